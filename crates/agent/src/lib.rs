@@ -1,0 +1,1 @@
+//! The Allot agent: runs tasks in sandboxes and cgroups.

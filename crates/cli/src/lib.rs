@@ -1,0 +1,1 @@
+//! Allot, a cluster manager: the command line and both daemons.

@@ -1,0 +1,66 @@
+//! What goes into the core, and what comes out.
+
+use allot_model::agent::{Order, Report};
+use allot_model::records::Change;
+use allot_model::scheduler::{Call, Event};
+use allot_model::{FrameworkId, Refusal, TaskId};
+
+/// One connection of a framework or an agent. The shell never uses a number twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(pub u64);
+
+/// Pairs an operator's command with its reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// A framework's call. On a session that has not subscribed, or was closed, any call but
+    /// `Subscribe` is answered with [`Message::Close`].
+    Scheduler(SessionId, Call),
+    /// An agent's report, under the same rule with `Register`.
+    Agent(SessionId, Report),
+    /// The connection is gone. Safe to repeat.
+    Closed(SessionId),
+    /// Answered with exactly one [`Message::Reply`].
+    Operator(RequestId, Command),
+    /// This many changes, counted from the core's start, are durable.
+    Committed(u64),
+    /// Runs the timers that are due, then allocates. Send one after each batch of inputs, and at
+    /// `next_deadline`. With nothing to do it costs nothing.
+    Tick,
+}
+
+/// What an operator asks for. Each names its object by id or by name, never by a prefix.
+#[derive(Clone, Debug)]
+pub enum Command {
+    KillTask(String),
+    TeardownFramework(String),
+}
+
+/// What a command acted on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Done {
+    Task(TaskId),
+    Framework(FrameworkId),
+}
+
+/// The shell delivers `messages` at once, in order. Those that depend on a change are not here
+/// until the core has been told that it is durable.
+#[derive(Debug, Default)]
+pub struct Effects {
+    /// To be stored in order. What one call of `handle` adds is stored all or not at all.
+    pub changes: Vec<Change>,
+    pub messages: Vec<Message>,
+}
+
+/// One that is addressed to a session that no longer exists is dropped by the shell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Message {
+    Scheduler(SessionId, Event),
+    Agent(SessionId, Order),
+    /// Ends the stream after what was sent before, with an error if there is one. The shell passes
+    /// on nothing more from that session.
+    Close(SessionId, Option<Refusal>),
+    Reply(RequestId, Result<Done, Refusal>),
+}

@@ -1,0 +1,1 @@
+//! The Allot master: gRPC services and storage around the core.

@@ -1,0 +1,171 @@
+//! A type for each id, so that one cannot stand in for another.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::{Invalid, limits};
+
+/// Ids end up in paths, logs and command lines, so they hold nothing that means something there.
+pub(crate) fn check_name(text: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-' | '@');
+    if text.is_empty() {
+        Err("it is empty".into())
+    } else if text.len() > limits::NAME_BYTES {
+        Err(format!("it is longer than {} bytes", limits::NAME_BYTES))
+    } else if let Some(c) = text.chars().find(|&c| !allowed(c)) {
+        Err(format!("it holds {c:?}; use letters, digits, '.', '_', '-' and '@'"))
+    } else if text.starts_with(['.', '-']) {
+        Err("it must not start with '.' or '-'".into())
+    } else {
+        Ok(())
+    }
+}
+
+macro_rules! text_id {
+    ($(#[$doc:meta])* $name:ident, $what:literal) => {
+        $(#[$doc])*
+        ///
+        /// Holds up to 253 letters, digits, `.`, `_`, `-` and `@`, and starts with neither `.`
+        /// nor `-`.
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Arc<str>);
+
+        impl $name {
+            /// The text of this value.
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Invalid;
+
+            fn from_str(text: &str) -> Result<Self, Invalid> {
+                check_name(text).map_err(|why| Invalid::value($what, text, why))?;
+                Ok(Self(text.into()))
+            }
+        }
+
+        impl std::borrow::Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+text_id!(
+    /// Made by a cluster's first master. Agents take orders from one cluster only.
+    ClusterId, "cluster id"
+);
+text_id!(
+    /// Made by an agent at its first start, and kept in its data directory.
+    AgentId, "agent id"
+);
+text_id!(
+    /// The name by which operators know an agent.
+    Hostname, "hostname"
+);
+text_id!(
+    /// Given to a framework by the master, and never given again.
+    FrameworkId, "framework id"
+);
+text_id!(
+    /// A framework's stable name. A restarted scheduler finds its tasks again by it.
+    FrameworkName, "framework name"
+);
+text_id!(
+    /// Tells one run of a process from the next, so that the older can be fenced.
+    InstanceId, "instance id"
+);
+text_id!(
+    /// Chosen by the framework, and unique in the cluster. A task id starts at most once.
+    TaskId, "task id"
+);
+text_id!(
+    /// A framework's own name for one of its demands.
+    DemandKey, "demand key"
+);
+text_id!(
+    /// One device of an agent, such as the `0` in `gpus:{0,1}`.
+    DeviceName, "device name"
+);
+
+impl FrameworkId {
+    /// The id of the `number`th framework to be added during `epoch`.
+    pub fn numbered(epoch: Epoch, number: u64) -> Self {
+        Self(format!("f{epoch}-{number}").into())
+    }
+}
+
+/// Rises each time a master starts to lead. Orders from an older epoch are refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Epoch(pub u64);
+
+impl fmt::Display for Epoch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Carries the master's epoch, so a late accept cannot match an offer made after a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct OfferId {
+    /// The epoch in which the offer was made.
+    pub epoch: Epoch,
+    /// Counts the offers of that epoch.
+    pub number: u64,
+}
+
+impl fmt::Display for OfferId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "o{}-{}", self.epoch, self.number)
+    }
+}
+
+impl FromStr for OfferId {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let parse = || {
+            let (epoch, number) = text.strip_prefix('o')?.split_once('-')?;
+            Some(Self { epoch: Epoch(epoch.parse().ok()?), number: number.parse().ok()? })
+        };
+        parse().ok_or_else(|| Invalid::value("offer id", text, "use the id that the offer carried"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_that_mean_something_to_a_path_or_a_shell_are_refused() {
+        let long = "x".repeat(254);
+        for text in ["", "../etc", "a/b", "..", ".", "-rf", "a b", "a\n", "a\0", "é", &long] {
+            assert!(text.parse::<TaskId>().is_err(), "{text:?}");
+        }
+        let error = "../x".parse::<TaskId>().unwrap_err().to_string();
+        assert!(error.starts_with("invalid task id \"../x\": it holds '/'"), "{error}");
+    }
+
+    #[test]
+    fn an_offer_id_reads_back() {
+        let id = OfferId { epoch: Epoch(3), number: 17 };
+        assert_eq!(id.to_string().parse(), Ok(id));
+        assert!("o3".parse::<OfferId>().is_err());
+    }
+}

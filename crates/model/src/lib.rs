@@ -1,0 +1,47 @@
+//! Allot's vocabulary: ids, resources, tasks, and the messages that carry them.
+//!
+//! Values are checked when they are made, so code that holds one need not check it again.
+//! Nothing here touches a clock, socket or disk.
+
+#![warn(missing_docs)]
+
+pub mod agent;
+mod attributes;
+mod demand;
+mod enforcement;
+mod ids;
+mod invalid;
+pub mod limits;
+mod ports;
+mod quantities;
+pub mod records;
+mod refusal;
+mod resource_name;
+mod resource_text;
+mod resources;
+mod role;
+pub mod scheduler;
+mod status;
+mod task;
+mod task_state;
+mod time;
+pub mod units;
+
+pub use attributes::Attributes;
+pub use demand::Demand;
+pub use enforcement::Enforcement;
+pub use ids::{
+    AgentId, ClusterId, DemandKey, DeviceName, Epoch, FrameworkId, FrameworkName, Hostname,
+    InstanceId, OfferId, TaskId,
+};
+pub use invalid::Invalid;
+pub use ports::Ports;
+pub use quantities::Quantities;
+pub use refusal::{Refusal, RefusalKind};
+pub use resource_name::ResourceName;
+pub use resources::Resources;
+pub use role::RoleName;
+pub use status::{Reason, TaskStatus};
+pub use task::{Command, TaskSpec};
+pub use task_state::{Outcome, Step, TaskEvent, TaskState, transition};
+pub use time::Time;

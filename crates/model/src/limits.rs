@@ -1,0 +1,40 @@
+//! The bounds on what clients and agents may send.
+
+use std::time::Duration;
+
+/// Bytes in an id or a name.
+pub const NAME_BYTES: usize = 253;
+/// Levels in a role's name: `eng/web` has two.
+pub const ROLE_DEPTH: usize = 8;
+/// Roles of one framework.
+pub const ROLES_PER_FRAMEWORK: usize = 1024;
+/// Any one amount of a resource, in bytes or thousandths.
+pub const AMOUNT: u64 = 1 << 60;
+/// Custom resources in one bundle.
+pub const CUSTOM_RESOURCES: usize = 64;
+/// Devices in one bundle.
+pub const DEVICES: usize = 256;
+/// Separate port ranges in a task, a demand or an agent's description.
+pub const PORT_RANGES: usize = 1024;
+/// Ports that one task or demand may ask for by count.
+pub const PORTS_BY_COUNT: u64 = 1024;
+/// Attributes of one agent.
+pub const ATTRIBUTES: usize = 64;
+/// Bytes in one task's name, command, environment and labels together.
+pub const TASK_BYTES: usize = 96 * 1024;
+/// Bytes in a status's message. Longer ones are cut.
+pub const MESSAGE_BYTES: usize = 2048;
+/// The longest grace period.
+pub const GRACE: Duration = Duration::from_secs(24 * 3600);
+/// The longest that tasks outlive their framework's connection, and the longest decline filter.
+pub const TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+/// Tasks that one demand may ask for.
+pub const DEMAND_COUNT: u64 = 1_000_000_000;
+/// Demands of one framework.
+pub const DEMANDS_PER_FRAMEWORK: usize = 1000;
+/// Launches in one accept, and tasks in one reconcile request or answer.
+pub const TASKS_PER_CALL: usize = 1000;
+/// Tasks on one agent.
+pub const TASKS_PER_AGENT: usize = 10_000;
+/// Bytes in one gRPC message.
+pub const WIRE_BYTES: usize = 16 * 1024 * 1024;

@@ -1,0 +1,88 @@
+//! What the master keeps on disk. Offers, demand and connections are never kept.
+
+#![allow(missing_docs)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::agent::AgentInfo;
+use crate::scheduler::FrameworkInfo;
+use crate::{
+    AgentId, DemandKey, FrameworkId, FrameworkName, Hostname, InstanceId, OfferId, Reason,
+    Resources, RoleName, TaskId, TaskSpec, TaskStatus, Time,
+};
+
+/// Changes are applied in order. Those from one input to the core are stored all or not at all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Put(Record),
+    Delete(RecordKey),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record {
+    Agent(Arc<AgentInfo>),
+    Framework(FrameworkRecord),
+    Task(Arc<TaskRecord>),
+    Progress(Box<Progress>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RecordKey {
+    Agent(AgentId),
+    Framework(FrameworkId),
+    Task(TaskId),
+    Progress(TaskId),
+}
+
+impl Record {
+    /// A record replaces the one with the same key.
+    pub fn key(&self) -> RecordKey {
+        match self {
+            Self::Agent(agent) => RecordKey::Agent(agent.id.clone()),
+            Self::Framework(framework) => RecordKey::Framework(framework.id.clone()),
+            Self::Task(task) => RecordKey::Task(task.spec.id.clone()),
+            Self::Progress(progress) => RecordKey::Progress(progress.latest.task.clone()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrameworkRecord {
+    pub id: FrameworkId,
+    pub info: FrameworkInfo,
+    /// The one instance that may resume.
+    pub instance: InstanceId,
+    /// Torn down, and kept only until its last task has ended.
+    pub removed: bool,
+}
+
+/// The part of a task that is fixed at its launch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TaskRecord {
+    pub spec: TaskSpec,
+    pub framework: FrameworkId,
+    /// The names are repeated here because history outlives frameworks and agents.
+    pub framework_name: FrameworkName,
+    pub role: RoleName,
+    pub agent: AgentId,
+    pub hostname: Hostname,
+    /// With the task's id, the key by which a repeated launch is known.
+    pub offer: OfferId,
+    pub demand: Option<DemandKey>,
+    /// What the task was given, with every port and device named.
+    pub resources: Resources,
+    pub launched_at: Time,
+}
+
+/// The part of a task that changes. It is small, and so cheap to write again. A task that has
+/// none is staging.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Progress {
+    pub latest: TaskStatus,
+    /// The updates that the framework has yet to acknowledge, oldest first.
+    pub unacknowledged: VecDeque<TaskStatus>,
+    /// Why a kill was asked for, if one was.
+    pub kill: Option<Reason>,
+    pub started_at: Option<Time>,
+}

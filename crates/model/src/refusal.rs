@@ -1,0 +1,45 @@
+//! The master's ways of saying no.
+
+use crate::Invalid;
+
+/// What a caller should do about a refusal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RefusalKind {
+    /// The request is wrong as written.
+    Invalid,
+    /// What it names does not exist, or no longer does.
+    NotFound,
+    /// The name is in use.
+    Taken,
+    /// A newer instance has taken over. This one must stop.
+    Superseded,
+    /// The request does not suit the cluster's present state.
+    Conflict,
+    /// A limit is reached for now. Try again later.
+    Busy,
+}
+
+/// A request that the master will not carry out, with the cause and the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct Refusal {
+    /// For programs.
+    pub kind: RefusalKind,
+    /// For people.
+    pub message: String,
+}
+
+impl Refusal {
+    /// A refusal of this kind.
+    pub fn new(kind: RefusalKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+}
+
+impl From<Invalid> for Refusal {
+    fn from(invalid: Invalid) -> Self {
+        Self::new(RefusalKind::Invalid, invalid.to_string())
+    }
+}

@@ -1,0 +1,153 @@
+//! What a framework and the master say to each other. `scheduler.proto` states each rule.
+
+#![allow(missing_docs)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{
+    AgentId, Attributes, ClusterId, Demand, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname,
+    InstanceId, OfferId, Resources, RoleName, TaskId, TaskSpec, TaskStatus,
+};
+
+/// How long a framework's tasks outlive its connection, unless it says otherwise.
+pub const DEFAULT_FAILOVER_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrameworkInfo {
+    pub name: FrameworkName,
+    /// Never empty.
+    pub roles: Vec<RoleName>,
+    pub failover_timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Call {
+    Subscribe(Subscribe),
+    Declare(Demand),
+    Accept(Accept),
+    Decline { offer: OfferId, refuse: Duration },
+    Kill(TaskRef),
+    Acknowledge { task: TaskId, sequence: u64 },
+    Reconcile(Vec<TaskRef>),
+    Teardown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subscribe {
+    pub info: FrameworkInfo,
+    pub instance: InstanceId,
+    pub claim: Claim,
+}
+
+/// What a subscriber expects of the name that it gives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Claim {
+    /// Add the framework, or take it over from an older instance.
+    TakeOver,
+    /// Add the framework, and be refused if the name is in use.
+    Exclusive,
+    /// The same instance is back after a broken connection.
+    Resume(FrameworkId),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Accept {
+    pub offer: OfferId,
+    pub launches: Vec<Launch>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub task: TaskSpec,
+    /// The demand that this launch lowers.
+    pub demand: Option<DemandKey>,
+}
+
+/// A task, and the agent that the framework believes it to be on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TaskRef {
+    pub task: TaskId,
+    pub agent: Option<AgentId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Subscribed(Subscribed),
+    Offer(Offer),
+    Rescinded {
+        offer: OfferId,
+        reason: String,
+    },
+    Launched {
+        offer: OfferId,
+        results: Vec<LaunchResult>,
+    },
+    Update(TaskStatus),
+    /// `last` is set on the final part of the answer to one call.
+    Reconciled {
+        answers: Vec<Answer>,
+        last: bool,
+    },
+    DemandRefused {
+        key: DemandKey,
+        message: String,
+    },
+    TornDown,
+    Heartbeat,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subscribed {
+    pub framework: FrameworkId,
+    pub cluster: ClusterId,
+    pub epoch: Epoch,
+    pub heartbeat_interval: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub id: OfferId,
+    pub role: RoleName,
+    pub agent: AgentId,
+    pub hostname: Hostname,
+    pub attributes: Arc<Attributes>,
+    pub resources: Resources,
+    /// How many tasks of each demand the resources are meant for.
+    pub slots: Vec<(DemandKey, u64)>,
+    pub expires_in: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LaunchResult {
+    pub task: TaskId,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Stored, and on its way to the agent.
+    Accepted,
+    /// Nothing happened, and the same task may be launched on a later offer.
+    Dropped(String),
+    /// Nothing happened, and the task is wrong as written.
+    Invalid(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub task: TaskId,
+    pub finding: Finding,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finding {
+    /// The status that the framework is being sent, or else the latest.
+    Known(TaskStatus),
+    /// The named agent is connected and has no such task.
+    Gone,
+    /// The master has no such task, and cannot ask the named agent.
+    Unreachable,
+    /// The master knows neither the task nor an agent to ask.
+    Unknown,
+}

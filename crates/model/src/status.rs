@@ -1,0 +1,121 @@
+//! The numbered reports of a task's progress.
+
+use std::fmt;
+
+use crate::{TaskId, TaskState, Time, limits};
+
+/// Why a task entered its state, for programs. The status's message says it for people.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The command exited; see the exit code.
+    Exited,
+    /// A signal that Allot did not send ended the command.
+    Signaled,
+    /// The kernel killed one of the task's processes at its memory limit.
+    OutOfMemory,
+    /// The command could not be started: no such program, directory or permitted user.
+    LaunchFailed,
+    /// The master refused the task as it was written.
+    InvalidTask,
+    /// The agent could not prepare for the task, through no fault of the task's.
+    AgentFault,
+    /// The task's framework asked for the kill.
+    KilledByFramework,
+    /// An operator asked for the kill.
+    KilledByOperator,
+    /// The task's framework was torn down, or stayed away too long.
+    FrameworkRemoved,
+    /// The agent is silent.
+    AgentUnreachable,
+    /// The agent is back.
+    AgentReturned,
+    /// The agent stayed silent too long.
+    AgentLost,
+    /// The agent, or its machine, started again and cannot tell how the task ended.
+    AgentRestarted,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Exited => "exited",
+            Self::Signaled => "signaled",
+            Self::OutOfMemory => "out_of_memory",
+            Self::LaunchFailed => "launch_failed",
+            Self::InvalidTask => "invalid_task",
+            Self::AgentFault => "agent_fault",
+            Self::KilledByFramework => "killed_by_framework",
+            Self::KilledByOperator => "killed_by_operator",
+            Self::FrameworkRemoved => "framework_removed",
+            Self::AgentUnreachable => "agent_unreachable",
+            Self::AgentReturned => "agent_returned",
+            Self::AgentLost => "agent_lost",
+            Self::AgentRestarted => "agent_restarted",
+        })
+    }
+}
+
+/// One step in a task's life.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TaskStatus {
+    /// The task.
+    pub task: TaskId,
+    /// Rises from 1 with each update that the sender makes for this task. An update that arrives
+    /// again has the same number. The status of a task just launched has 0, and is no update.
+    pub sequence: u64,
+    /// The state entered.
+    pub state: TaskState,
+    /// When, by the clock of whoever saw it.
+    pub time: Time,
+    /// Why, where there is more to say than the state.
+    pub reason: Option<Reason>,
+    /// The same, for people.
+    pub message: String,
+    /// The command's exit code, if it exited. A program that is not found gives 127, and one that
+    /// cannot be run 126, as in a shell.
+    pub exit_code: Option<i32>,
+    /// The signal that ended the command, if one did.
+    pub signal: Option<i32>,
+    /// The memory limit that was enforced, in bytes.
+    pub mem_limit: Option<u64>,
+    /// The most memory that the task used, in bytes, where it was measured.
+    pub mem_peak: Option<u64>,
+    /// Bytes written to stdout and stderr together, once the task has ended and if they are known.
+    pub output_bytes: Option<u64>,
+}
+
+impl TaskStatus {
+    /// A status with no reason or details.
+    pub fn new(task: TaskId, sequence: u64, state: TaskState, time: Time) -> Self {
+        Self {
+            task,
+            sequence,
+            state,
+            time,
+            reason: None,
+            message: String::new(),
+            exit_code: None,
+            signal: None,
+            mem_limit: None,
+            mem_peak: None,
+            output_bytes: None,
+        }
+    }
+
+    /// Sets the reason and the message.
+    #[must_use]
+    pub fn because(mut self, reason: Reason, message: impl Into<String>) -> Self {
+        self.reason = Some(reason);
+        self.with_message(message)
+    }
+
+    /// Sets the message, cut to [`limits::MESSAGE_BYTES`].
+    #[must_use]
+    pub fn with_message(mut self, message: impl Into<String>) -> Self {
+        self.message = message.into();
+        self.message.truncate(self.message.floor_char_boundary(limits::MESSAGE_BYTES));
+        self
+    }
+}

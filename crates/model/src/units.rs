@@ -1,0 +1,146 @@
+//! Amounts as people write them: `0.25` cpus and `512MiB`.
+
+use crate::limits;
+
+/// Bytes in a mebibyte.
+pub const MIB: u64 = 1 << 20;
+
+const SIZE_UNITS: [(&str, u32); 6] =
+    [("EiB", 60), ("PiB", 50), ("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)];
+
+/// Multiplies a decimal number by `scale` and rounds to the nearest, with no floating point.
+fn scale_decimal(text: &str, scale: u64) -> Result<u64, String> {
+    if text.starts_with('-') {
+        return Err("an amount cannot be negative".into());
+    }
+    if text.contains(',') {
+        return Err("a comma could mark decimals or thousands; write 1.5 or 1500".into());
+    }
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let digits = || whole.bytes().chain(fraction.bytes());
+    if digits().next().is_none() || !digits().all(|byte| byte.is_ascii_digit()) {
+        return Err("expected a number, such as 2 or 0.5".into());
+    }
+    let fraction = &fraction[..fraction.len().min(15)];
+    let divisor = 10u128.pow(fraction.len() as u32);
+    let too_large = || "the amount is too large".to_string();
+    let scaled = (whole.bytes().chain(fraction.bytes()))
+        .try_fold(0u128, |sum, digit| sum.checked_mul(10)?.checked_add((digit - b'0').into()))
+        .and_then(|number| number.checked_mul(scale.into())?.checked_add(divisor / 2))
+        .ok_or_else(too_large)?;
+    match u64::try_from(scaled / divisor) {
+        Ok(0) if digits().any(|byte| byte != b'0') => Err("the amount rounds to zero".into()),
+        Ok(amount) if amount <= limits::AMOUNT => Ok(amount),
+        _ => Err(too_large()),
+    }
+}
+
+/// Reads a decimal number as thousandths, rounded to the nearest. The error is the cause alone.
+pub fn parse_thousandths(text: &str) -> Result<u64, String> {
+    scale_decimal(text.trim(), 1000)
+}
+
+/// Reads a size as bytes. Every unit is a power of two, and a bare number is MiB. The error is
+/// the cause alone.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let text = text.trim();
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = text[number.len()..].to_ascii_lowercase();
+    let number = number.trim_end();
+    if number.is_empty() {
+        return Err("expected a size, such as 512MiB or 2GiB".into());
+    }
+    let shift = match unit.as_str() {
+        "" => {
+            let is_huge = number.parse::<f64>().is_ok_and(|mebibytes| mebibytes > 16_777_216.0);
+            if is_huge && number.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+                return Err(format!(
+                    "a bare number is MiB, and this one is probably bytes; write {number}B or \
+                     {number}MiB"
+                ));
+            }
+            20
+        }
+        "b" => 0,
+        _ => SIZE_UNITS
+            .iter()
+            .find(|(name, _)| {
+                unit.strip_prefix(&name[..1].to_ascii_lowercase())
+                    .is_some_and(|rest| matches!(rest, "" | "b" | "i" | "ib"))
+            })
+            .map(|&(_, shift)| shift)
+            .ok_or("unknown unit; use B, KiB, MiB, GiB or TiB")?,
+    };
+    scale_decimal(number, 1 << shift)
+}
+
+/// Writes thousandths as a decimal number with no trailing zeros.
+pub fn format_thousandths(amount: u64) -> String {
+    let text = format!("{}.{:03}", amount / 1000, amount % 1000);
+    text.trim_end_matches('0').trim_end_matches('.').to_string()
+}
+
+/// Writes bytes exactly, in the largest unit that divides them.
+pub fn format_size(bytes: u64) -> String {
+    let divides = |&&(_, shift): &&(&str, u32)| bytes != 0 && bytes.trailing_zeros() >= shift;
+    match SIZE_UNITS.iter().find(divides) {
+        Some((name, shift)) => format!("{}{name}", bytes >> shift),
+        None => format!("{bytes}B"),
+    }
+}
+
+/// Writes bytes for a reader, to one decimal at most.
+pub fn format_size_rounded(bytes: u64) -> String {
+    match SIZE_UNITS.iter().find(|(_, shift)| bytes >> shift != 0) {
+        Some((name, shift)) => {
+            let number = format!("{:.1}", bytes as f64 / (1u64 << shift) as f64);
+            format!("{}{name}", number.trim_end_matches(".0"))
+        }
+        None => format!("{bytes}B"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_powers_of_two_however_they_are_spelt() {
+        for text in ["512", "512M", "512m", "512 MB", "512Mi", "0.5GiB", ".5g", " 524288k "] {
+            assert_eq!(parse_size(text), Ok(512 * MIB), "{text:?}");
+        }
+        assert_eq!(parse_size("16777216"), Ok(1 << 44));
+    }
+
+    #[test]
+    fn bad_sizes_name_their_cause() {
+        for (text, cause) in [
+            ("16777217", "probably bytes"),
+            ("-1g", "negative"),
+            ("NaN", "expected a size"),
+            ("1,5g", "comma"),
+            ("3 parsecs", "unknown unit"),
+            ("9999999999999999999999999999999999999999g", "too large"),
+        ] {
+            let error = parse_size(text).unwrap_err();
+            assert!(error.contains(cause), "{text:?}: {error}");
+        }
+    }
+
+    #[test]
+    fn scalars_round_to_the_nearest_thousandth() {
+        assert_eq!(parse_thousandths("1.5123"), Ok(1512));
+        assert_eq!(parse_thousandths("0.0005"), Ok(1));
+        assert_eq!(parse_thousandths("0"), Ok(0));
+        for text in ["0.0004", "NaN", "inf", "-1", "", ".", "1.2.3", "1e3"] {
+            assert!(parse_thousandths(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn amounts_are_written_briefly() {
+        assert_eq!([0, 100, 10_000].map(format_thousandths), ["0", "0.1", "10"]);
+        assert_eq!([0, 1536 * MIB, 1 << 30].map(format_size), ["0B", "1536MiB", "1GiB"]);
+        assert_eq!([1536 * MIB, 10 << 30].map(format_size_rounded), ["1.5GiB", "10GiB"]);
+    }
+}

@@ -1,0 +1,19 @@
+//! Compiles the definitions with protox, so that no `protoc` is needed.
+
+use std::path::PathBuf;
+
+use prost::Message;
+
+const API: [&str; 3] =
+    ["allot/v1/agent.proto", "allot/v1/operator.proto", "allot/v1/scheduler.proto"];
+const STORE: [&str; 1] = ["allot/store/master.proto"];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=proto");
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("api.bin"), protox::compile(API, ["proto"])?.encode_to_vec())?;
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .compile_fds(protox::compile(API.iter().chain(&STORE), ["proto"])?)?;
+    Ok(())
+}

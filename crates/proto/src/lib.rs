@@ -1,0 +1,19 @@
+//! Allot's gRPC API and stored records, with their conversions to and from the model.
+//!
+//! A model value becomes a message through `From`. A message becomes a model value through
+//! `TryFrom`, which is where outside input is checked.
+
+/// The public API, generated from `proto/allot/v1`.
+#[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]
+pub mod v1 {
+    tonic::include_proto!("allot.v1");
+}
+
+/// The records on disk, generated from `proto/allot/store`.
+#[allow(clippy::large_enum_variant)]
+pub mod store {
+    tonic::include_proto!("allot.store");
+}
+
+/// The encoded descriptors of the public API, for gRPC reflection.
+pub const API_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.bin"));

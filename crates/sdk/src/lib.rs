@@ -1,0 +1,1 @@
+//! Write schedulers and operator tools for an Allot cluster.

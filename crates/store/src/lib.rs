@@ -1,0 +1,1 @@
+//! Durable storage with group commit, on sled.
