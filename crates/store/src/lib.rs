@@ -1,1 +1,21 @@
-//! Durable storage with group commit, on sled.
+//! Durable storage for a daemon's state: atomic batches, a format version, and group commit.
+//!
+//! [`Store::commit`] returns once a batch would survive a power cut. A [`Writer`] does the same on
+//! a thread of its own, and joins whatever queues up during one sync into the next. Keys and
+//! values are plain bytes: what they mean is the daemon's business.
+
+#![warn(missing_docs)]
+
+mod batch;
+mod directory;
+mod error;
+mod pieces;
+mod store;
+mod writer;
+
+pub use batch::Batch;
+pub use directory::Format;
+pub use error::Error;
+pub use pieces::{KEY_BYTES, VALUE_BYTES};
+pub use store::{Entry, Store};
+pub use writer::{Sink, Writer};
