@@ -1,0 +1,2 @@
+//! End-to-end tests on real processes. They share one binary, so that they link once and run in
+//! parallel.
