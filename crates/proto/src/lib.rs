@@ -1,7 +1,23 @@
 //! Allot's gRPC API and stored records, with their conversions to and from the model.
 //!
 //! A model value becomes a message through `From`. A message becomes a model value through
-//! `TryFrom`, which is where outside input is checked.
+//! `TryFrom`, which is where outside input is checked. Whether a well-formed task or demand makes
+//! sense is not judged here, so that the master can answer for each one alone.
+
+mod agent;
+mod backoff;
+mod fields;
+mod masters;
+mod records;
+mod refusal;
+mod resources;
+mod scheduler_calls;
+mod scheduler_events;
+mod task;
+
+pub use backoff::Backoff;
+pub use masters::Masters;
+pub use refusal::{refusal_of, status_of};
 
 /// The public API, generated from `proto/allot/v1`.
 #[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]

@@ -1,0 +1,213 @@
+//! Conversions for `agent.proto`. Relayed requests and responses have no form in the model, so a
+//! receiver matches those on the message before it converts.
+
+use allot_model::agent::{AgentInfo, Assignment, HeldTask, Isolation, Order, Register, Report};
+use allot_model::{Epoch, Invalid, Resources, limits};
+
+use crate::fields::{
+    heartbeat_interval, millis, optional, present, read_all, read_attributes, required, write_all,
+    write_attributes,
+};
+use crate::resources::granted;
+use crate::v1;
+use crate::v1::agent_order::Order as WireOrder;
+use crate::v1::agent_report::Report as WireReport;
+
+/// A full agent also holds the ended tasks whose acknowledgements it missed.
+const HELD_TASKS: usize = 2 * limits::TASKS_PER_AGENT;
+
+impl From<Isolation> for v1::Isolation {
+    fn from(isolation: Isolation) -> Self {
+        match isolation {
+            Isolation::None => Self::None,
+            Isolation::CgroupsV1 => Self::CgroupsV1,
+            Isolation::CgroupsV2 => Self::CgroupsV2,
+        }
+    }
+}
+
+impl TryFrom<v1::Isolation> for Isolation {
+    type Error = Invalid;
+
+    fn try_from(isolation: v1::Isolation) -> Result<Self, Invalid> {
+        match isolation {
+            v1::Isolation::None => Ok(Self::None),
+            v1::Isolation::CgroupsV1 => Ok(Self::CgroupsV1),
+            v1::Isolation::CgroupsV2 => Ok(Self::CgroupsV2),
+            v1::Isolation::Unspecified => {
+                Err(Invalid::new("the agent's isolation is missing, or is of an unknown kind"))
+            }
+        }
+    }
+}
+
+impl From<AgentInfo> for v1::AgentInfo {
+    fn from(info: AgentInfo) -> Self {
+        Self {
+            id: info.id.to_string(),
+            hostname: info.hostname.to_string(),
+            resources: Some(info.resources.into()),
+            attributes: write_attributes(&info.attributes),
+            isolation: v1::Isolation::from(info.isolation).into(),
+            enforces: Some(info.enforces.into()),
+            version: info.version,
+        }
+    }
+}
+
+impl TryFrom<v1::AgentInfo> for AgentInfo {
+    type Error = Invalid;
+
+    fn try_from(message: v1::AgentInfo) -> Result<Self, Invalid> {
+        let isolation = message.isolation().try_into()?;
+        let resources: Resources = message.resources.unwrap_or_default().try_into()?;
+        resources.check_capacity()?;
+        let version = message.version;
+        if version.len() > limits::NAME_BYTES || version.contains(char::is_control) {
+            let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);
+            return Err(Invalid::value("version", &version, why));
+        }
+        Ok(Self {
+            id: message.id.parse()?,
+            hostname: message.hostname.parse()?,
+            resources,
+            attributes: read_attributes(&message.attributes)?,
+            isolation,
+            enforces: message.enforces.unwrap_or_default().try_into()?,
+            version,
+        })
+    }
+}
+
+impl From<HeldTask> for v1::HeldTask {
+    fn from(HeldTask { id, resources, started, ended }: HeldTask) -> Self {
+        Self { id: id.to_string(), resources: Some(resources.into()), started, ended }
+    }
+}
+
+impl TryFrom<v1::HeldTask> for HeldTask {
+    type Error = Invalid;
+
+    fn try_from(message: v1::HeldTask) -> Result<Self, Invalid> {
+        let v1::HeldTask { id, resources, started, ended } = message;
+        Ok(Self { id: id.parse()?, resources: granted(resources)?, started, ended })
+    }
+}
+
+impl From<Register> for v1::Register {
+    fn from(register: Register) -> Self {
+        let membership = register.membership.map(|(id, epoch)| (id.to_string(), epoch.0));
+        let (cluster_id, epoch) = membership.unwrap_or_default();
+        Self {
+            info: Some(register.info.into()),
+            instance_id: register.instance.to_string(),
+            cluster_id,
+            epoch,
+            tasks: write_all(register.tasks),
+        }
+    }
+}
+
+impl TryFrom<v1::Register> for Register {
+    type Error = Invalid;
+
+    fn try_from(message: v1::Register) -> Result<Self, Invalid> {
+        Invalid::unless_within("tasks on one agent", message.tasks.len(), HELD_TASKS)?;
+        Ok(Self {
+            info: required("the agent's info", message.info)?,
+            instance: message.instance_id.parse()?,
+            membership: optional(&message.cluster_id)?.map(|id| (id, Epoch(message.epoch))),
+            tasks: read_all(message.tasks)?,
+        })
+    }
+}
+
+impl From<Report> for v1::AgentReport {
+    fn from(report: Report) -> Self {
+        let report = match report {
+            Report::Register(register) => WireReport::Register((*register).into()),
+            Report::Update(status) => WireReport::Update(status.into()),
+            Report::Heartbeat => WireReport::Heartbeat(v1::Heartbeat {}),
+        };
+        Self { report: Some(report) }
+    }
+}
+
+impl TryFrom<v1::AgentReport> for Report {
+    type Error = Invalid;
+
+    fn try_from(message: v1::AgentReport) -> Result<Self, Invalid> {
+        match present("the report", message.report)? {
+            WireReport::Register(register) => Ok(Self::Register(Box::new(register.try_into()?))),
+            WireReport::Update(status) => Ok(Self::Update(status.try_into()?)),
+            WireReport::Heartbeat(_) => Ok(Self::Heartbeat),
+            WireReport::Response(_) => Err(Invalid::new("a relayed response is out of place")),
+        }
+    }
+}
+
+impl From<Assignment> for v1::Assignment {
+    fn from(assignment: Assignment) -> Self {
+        Self {
+            task: Some(assignment.task.into()),
+            framework_name: assignment.framework.to_string(),
+            resources: Some(assignment.resources.into()),
+        }
+    }
+}
+
+impl TryFrom<v1::Assignment> for Assignment {
+    type Error = Invalid;
+
+    fn try_from(message: v1::Assignment) -> Result<Self, Invalid> {
+        Ok(Self {
+            task: required("an assignment's task", message.task)?,
+            framework: message.framework_name.parse()?,
+            resources: granted(message.resources)?,
+        })
+    }
+}
+
+impl From<Order> for v1::AgentOrder {
+    fn from(order: Order) -> Self {
+        let order = match order {
+            Order::Registered { cluster, epoch, heartbeat_interval } => {
+                WireOrder::Registered(v1::Registered {
+                    cluster_id: cluster.to_string(),
+                    epoch: epoch.0,
+                    heartbeat_interval_millis: millis(heartbeat_interval),
+                })
+            }
+            Order::Launch(assignment) => WireOrder::Launch((*assignment).into()),
+            Order::Kill(task) => {
+                WireOrder::Kill(v1::TaskRef { task_id: task.to_string(), agent_id: String::new() })
+            }
+            Order::Acknowledge { task, sequence } => {
+                WireOrder::Acknowledge(v1::Acknowledge { task_id: task.to_string(), sequence })
+            }
+            Order::Heartbeat => WireOrder::Heartbeat(v1::Heartbeat {}),
+        };
+        Self { order: Some(order) }
+    }
+}
+
+impl TryFrom<v1::AgentOrder> for Order {
+    type Error = Invalid;
+
+    fn try_from(message: v1::AgentOrder) -> Result<Self, Invalid> {
+        match present("the order", message.order)? {
+            WireOrder::Registered(registered) => Ok(Self::Registered {
+                cluster: registered.cluster_id.parse()?,
+                epoch: Epoch(registered.epoch),
+                heartbeat_interval: heartbeat_interval(registered.heartbeat_interval_millis)?,
+            }),
+            WireOrder::Launch(assignment) => Ok(Self::Launch(Box::new(assignment.try_into()?))),
+            WireOrder::Kill(task) => Ok(Self::Kill(task.task_id.parse()?)),
+            WireOrder::Acknowledge(v1::Acknowledge { task_id, sequence }) => {
+                Ok(Self::Acknowledge { task: task_id.parse()?, sequence })
+            }
+            WireOrder::Heartbeat(_) => Ok(Self::Heartbeat),
+            WireOrder::Request(_) => Err(Invalid::new("a relayed request is out of place")),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Conversions for the master's stored records.
+
+use std::sync::Arc;
+
+use allot_model::records::{FrameworkRecord, Progress, Record, TaskRecord};
+use allot_model::{Invalid, Time};
+
+use crate::fields::{optional, present, read_all, required, text_or_empty, write_all};
+use crate::resources::granted;
+use crate::store;
+use crate::store::record::Record as Stored;
+use crate::task::{read_reason, write_reason};
+
+impl From<Record> for store::Record {
+    fn from(record: Record) -> Self {
+        let record = match record {
+            Record::Agent(info) => {
+                Stored::Agent(store::Agent { info: Some(Arc::unwrap_or_clone(info).into()) })
+            }
+            Record::Framework(framework) => Stored::Framework(store::Framework {
+                id: framework.id.to_string(),
+                info: Some(framework.info.into()),
+                instance_id: framework.instance.to_string(),
+                removed: framework.removed,
+            }),
+            Record::Task(task) => Stored::Task(write_task(Arc::unwrap_or_clone(task))),
+            Record::Progress(progress) => Stored::Progress(store::Progress {
+                latest: Some(progress.latest.into()),
+                unacknowledged: write_all(progress.unacknowledged),
+                kill: write_reason(progress.kill),
+                started_unix_micros: progress.started_at.map(Time::as_micros),
+            }),
+        };
+        Self { record: Some(record) }
+    }
+}
+
+impl TryFrom<store::Record> for Record {
+    type Error = Invalid;
+
+    fn try_from(stored: store::Record) -> Result<Self, Invalid> {
+        Ok(match present("the record", stored.record)? {
+            Stored::Agent(agent) => Self::Agent(Arc::new(required("an agent's info", agent.info)?)),
+            Stored::Framework(framework) => Self::Framework(FrameworkRecord {
+                id: framework.id.parse()?,
+                info: required("a framework's info", framework.info)?,
+                instance: framework.instance_id.parse()?,
+                removed: framework.removed,
+            }),
+            Stored::Task(task) => Self::Task(Arc::new(read_task(task)?)),
+            Stored::Progress(progress) => Self::Progress(Box::new(Progress {
+                latest: required("a task's latest status", progress.latest)?,
+                unacknowledged: read_all(progress.unacknowledged)?.into(),
+                kill: read_reason(progress.kill),
+                started_at: progress.started_unix_micros.map(Time::from_micros),
+            })),
+        })
+    }
+}
+
+fn write_task(task: TaskRecord) -> store::Task {
+    store::Task {
+        spec: Some(task.spec.into()),
+        framework_id: task.framework.to_string(),
+        framework_name: task.framework_name.to_string(),
+        role: task.role.to_string(),
+        agent_id: task.agent.to_string(),
+        hostname: task.hostname.to_string(),
+        offer_id: task.offer.to_string(),
+        demand_key: text_or_empty(task.demand),
+        resources: Some(task.resources.into()),
+        launched_unix_micros: task.launched_at.as_micros(),
+    }
+}
+
+fn read_task(task: store::Task) -> Result<TaskRecord, Invalid> {
+    Ok(TaskRecord {
+        spec: required("a task's spec", task.spec)?,
+        framework: task.framework_id.parse()?,
+        framework_name: task.framework_name.parse()?,
+        role: task.role.parse()?,
+        agent: task.agent_id.parse()?,
+        hostname: task.hostname.parse()?,
+        offer: task.offer_id.parse()?,
+        demand: optional(&task.demand_key)?,
+        resources: granted(task.resources)?,
+        launched_at: Time::from_micros(task.launched_unix_micros),
+    })
+}

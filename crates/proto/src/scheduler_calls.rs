@@ -1,0 +1,181 @@
+//! Conversions for what a framework sends, in `scheduler.proto`.
+
+use std::collections::BTreeSet;
+
+use allot_model::scheduler::{
+    Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, Launch, Subscribe, TaskRef,
+};
+use allot_model::{Demand, Invalid, RoleName, limits};
+
+use crate::fields::{
+    millis, optional, present, read_all, required, text_or_empty, timeout, write_all,
+};
+use crate::v1;
+use crate::v1::scheduler_call::Call as Wire;
+
+impl From<Call> for v1::SchedulerCall {
+    fn from(call: Call) -> Self {
+        let call = match call {
+            Call::Subscribe(subscribe) => Wire::Subscribe(subscribe.into()),
+            Call::Declare(demand) => Wire::Declare(demand.into()),
+            Call::Accept(Accept { offer, launches }) => Wire::Accept(v1::Accept {
+                offer_id: offer.to_string(),
+                launches: write_all(launches),
+            }),
+            Call::Decline { offer, refuse } => Wire::Decline(v1::Decline {
+                offer_id: offer.to_string(),
+                refuse_millis: millis(refuse),
+            }),
+            Call::Kill(task) => Wire::Kill(task.into()),
+            Call::Acknowledge { task, sequence } => {
+                Wire::Acknowledge(v1::Acknowledge { task_id: task.to_string(), sequence })
+            }
+            Call::Reconcile(tasks) => Wire::Reconcile(v1::Reconcile { tasks: write_all(tasks) }),
+            Call::Teardown => Wire::Teardown(v1::Teardown {}),
+        };
+        Self { call: Some(call) }
+    }
+}
+
+impl TryFrom<v1::SchedulerCall> for Call {
+    type Error = Invalid;
+
+    fn try_from(message: v1::SchedulerCall) -> Result<Self, Invalid> {
+        Ok(match present("the call", message.call)? {
+            Wire::Subscribe(subscribe) => Self::Subscribe(subscribe.try_into()?),
+            Wire::Declare(demand) => Self::Declare(demand.try_into()?),
+            Wire::Accept(v1::Accept { offer_id, launches }) => {
+                let what = "launches in one accept";
+                Invalid::unless_within(what, launches.len(), limits::TASKS_PER_CALL)?;
+                Self::Accept(Accept { offer: offer_id.parse()?, launches: read_all(launches)? })
+            }
+            Wire::Decline(decline) => Self::Decline {
+                offer: decline.offer_id.parse()?,
+                refuse: timeout("the time to refuse an offer", decline.refuse_millis)?,
+            },
+            Wire::Kill(task) => Self::Kill(task.try_into()?),
+            Wire::Acknowledge(v1::Acknowledge { task_id, sequence }) => {
+                Self::Acknowledge { task: task_id.parse()?, sequence }
+            }
+            Wire::Reconcile(v1::Reconcile { tasks }) => {
+                let what = "tasks in one reconcile request";
+                Invalid::unless_within(what, tasks.len(), limits::TASKS_PER_CALL)?;
+                Self::Reconcile(read_all(tasks)?)
+            }
+            Wire::Teardown(_) => Self::Teardown,
+        })
+    }
+}
+
+impl From<FrameworkInfo> for v1::FrameworkInfo {
+    fn from(info: FrameworkInfo) -> Self {
+        Self {
+            name: info.name.to_string(),
+            roles: info.roles.iter().map(ToString::to_string).collect(),
+            failover_timeout_millis: Some(millis(info.failover_timeout)),
+        }
+    }
+}
+
+impl TryFrom<v1::FrameworkInfo> for FrameworkInfo {
+    type Error = Invalid;
+
+    fn try_from(message: v1::FrameworkInfo) -> Result<Self, Invalid> {
+        Invalid::unless_within("roles", message.roles.len(), limits::ROLES_PER_FRAMEWORK)?;
+        let roles = message.roles.iter().map(|role| role.parse());
+        let mut roles = roles.collect::<Result<Vec<RoleName>, _>>()?;
+        let mut seen = BTreeSet::new();
+        if let Some(role) = roles.iter().find(|&role| !seen.insert(role)) {
+            return Err(Invalid::new(format!("the role {role} is given twice")));
+        }
+        if roles.is_empty() {
+            roles.push(RoleName::default());
+        }
+        let failover_timeout = match message.failover_timeout_millis {
+            Some(millis) => timeout("the failover timeout", millis)?,
+            None => DEFAULT_FAILOVER_TIMEOUT,
+        };
+        Ok(Self { name: message.name.parse()?, roles, failover_timeout })
+    }
+}
+
+impl From<Subscribe> for v1::Subscribe {
+    fn from(subscribe: Subscribe) -> Self {
+        let claim = match subscribe.claim {
+            Claim::TakeOver => None,
+            Claim::Exclusive => Some(v1::subscribe::Claim::Exclusive(true)),
+            Claim::Resume(id) => Some(v1::subscribe::Claim::Resume(id.to_string())),
+        };
+        let instance_id = subscribe.instance.to_string();
+        Self { info: Some(subscribe.info.into()), instance_id, claim }
+    }
+}
+
+impl TryFrom<v1::Subscribe> for Subscribe {
+    type Error = Invalid;
+
+    fn try_from(message: v1::Subscribe) -> Result<Self, Invalid> {
+        let claim = match message.claim {
+            None | Some(v1::subscribe::Claim::Exclusive(false)) => Claim::TakeOver,
+            Some(v1::subscribe::Claim::Exclusive(true)) => Claim::Exclusive,
+            Some(v1::subscribe::Claim::Resume(id)) => Claim::Resume(id.parse()?),
+        };
+        let info = required("the framework's info", message.info)?;
+        Ok(Self { info, instance: message.instance_id.parse()?, claim })
+    }
+}
+
+impl From<Demand> for v1::Demand {
+    fn from(demand: Demand) -> Self {
+        Self {
+            key: demand.key.to_string(),
+            role: text_or_empty(demand.role),
+            shape: Some(demand.shape.into()),
+            count: demand.count,
+            priority: demand.priority,
+            requires: Some(demand.requires.into()),
+        }
+    }
+}
+
+impl TryFrom<v1::Demand> for Demand {
+    type Error = Invalid;
+
+    fn try_from(message: v1::Demand) -> Result<Self, Invalid> {
+        let shape = message.shape.unwrap_or_default().try_into()?;
+        let mut demand = Self::new(message.key.parse()?, shape, message.count);
+        demand.role = optional(&message.role)?;
+        demand.priority = message.priority;
+        demand.requires = message.requires.unwrap_or_default().try_into()?;
+        Ok(demand)
+    }
+}
+
+impl From<Launch> for v1::Launch {
+    fn from(launch: Launch) -> Self {
+        Self { task: Some(launch.task.into()), demand_key: text_or_empty(launch.demand) }
+    }
+}
+
+impl TryFrom<v1::Launch> for Launch {
+    type Error = Invalid;
+
+    fn try_from(message: v1::Launch) -> Result<Self, Invalid> {
+        let task = required("a launch's task", message.task)?;
+        Ok(Self { task, demand: optional(&message.demand_key)? })
+    }
+}
+
+impl From<TaskRef> for v1::TaskRef {
+    fn from(task: TaskRef) -> Self {
+        Self { task_id: task.task.to_string(), agent_id: text_or_empty(task.agent) }
+    }
+}
+
+impl TryFrom<v1::TaskRef> for TaskRef {
+    type Error = Invalid;
+
+    fn try_from(message: v1::TaskRef) -> Result<Self, Invalid> {
+        Ok(Self { task: message.task_id.parse()?, agent: optional(&message.agent_id)? })
+    }
+}

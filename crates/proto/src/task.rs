@@ -1,0 +1,141 @@
+//! Conversions for `task.proto`.
+
+use std::time::Duration;
+
+use allot_model::{Command, Invalid, Outcome, Reason, TaskSpec, TaskState, TaskStatus, Time};
+
+use crate::fields::millis;
+use crate::v1;
+
+impl From<TaskSpec> for v1::TaskSpec {
+    fn from(spec: TaskSpec) -> Self {
+        let Command { argv, env, cwd, user, .. } = spec.command;
+        Self {
+            id: spec.id.to_string(),
+            name: spec.name,
+            resources: Some(spec.resources.into()),
+            command: Some(v1::Command { argv, env, cwd, user }),
+            grace_millis: Some(millis(spec.grace)),
+            requires: Some(spec.requires.into()),
+            labels: spec.labels,
+        }
+    }
+}
+
+impl TryFrom<v1::TaskSpec> for TaskSpec {
+    type Error = Invalid;
+
+    fn try_from(message: v1::TaskSpec) -> Result<Self, Invalid> {
+        let v1::Command { argv, env, cwd, user } = message.command.unwrap_or_default();
+        let mut command = Command::new(argv);
+        command.env = env;
+        command.cwd = cwd;
+        command.user = user;
+        let resources = message.resources.unwrap_or_default().try_into()?;
+        let mut spec = Self::new(message.id.parse()?, resources, command);
+        spec.name = message.name;
+        spec.grace = message.grace_millis.map_or(Self::DEFAULT_GRACE, Duration::from_millis);
+        spec.requires = message.requires.unwrap_or_default().try_into()?;
+        spec.labels = message.labels;
+        Ok(spec)
+    }
+}
+
+const STATES: [(TaskState, v1::TaskState); 9] = [
+    (TaskState::Staging, v1::TaskState::Staging),
+    (TaskState::Running, v1::TaskState::Running),
+    (TaskState::Killing, v1::TaskState::Killing),
+    (TaskState::Unreachable, v1::TaskState::Unreachable),
+    (TaskState::Ended(Outcome::Finished), v1::TaskState::Finished),
+    (TaskState::Ended(Outcome::Failed), v1::TaskState::Failed),
+    (TaskState::Ended(Outcome::Killed), v1::TaskState::Killed),
+    (TaskState::Ended(Outcome::Lost), v1::TaskState::Lost),
+    (TaskState::Ended(Outcome::Dropped), v1::TaskState::Dropped),
+];
+
+impl From<TaskState> for v1::TaskState {
+    fn from(state: TaskState) -> Self {
+        let row = STATES.iter().find(|row| row.0 == state);
+        row.expect("every state of the model has a row in STATES").1
+    }
+}
+
+impl TryFrom<v1::TaskState> for TaskState {
+    type Error = Invalid;
+
+    fn try_from(state: v1::TaskState) -> Result<Self, Invalid> {
+        read_state(state.into())
+    }
+}
+
+/// A final state from a newer release reads as a failure, so that nobody waits for the task for
+/// ever, and nobody takes it for a success.
+fn read_state(number: i32) -> Result<TaskState, Invalid> {
+    match STATES.iter().find(|row| i32::from(row.1) == number) {
+        Some(row) => Ok(row.0),
+        None if number >= v1::TaskState::Finished.into() => Ok(TaskState::Ended(Outcome::Failed)),
+        None => Err(Invalid::new(format!("{number} is no task state that this release knows"))),
+    }
+}
+
+const REASONS: [(Reason, v1::Reason); 13] = [
+    (Reason::Exited, v1::Reason::Exited),
+    (Reason::Signaled, v1::Reason::Signaled),
+    (Reason::OutOfMemory, v1::Reason::OutOfMemory),
+    (Reason::LaunchFailed, v1::Reason::LaunchFailed),
+    (Reason::InvalidTask, v1::Reason::InvalidTask),
+    (Reason::AgentFault, v1::Reason::AgentFault),
+    (Reason::KilledByFramework, v1::Reason::KilledByFramework),
+    (Reason::KilledByOperator, v1::Reason::KilledByOperator),
+    (Reason::FrameworkRemoved, v1::Reason::FrameworkRemoved),
+    (Reason::AgentUnreachable, v1::Reason::AgentUnreachable),
+    (Reason::AgentReturned, v1::Reason::AgentReturned),
+    (Reason::AgentLost, v1::Reason::AgentLost),
+    (Reason::AgentRestarted, v1::Reason::AgentRestarted),
+];
+
+pub(crate) fn write_reason(reason: Option<Reason>) -> i32 {
+    let Some(reason) = reason else { return v1::Reason::Unspecified.into() };
+    let row = REASONS.iter().find(|row| row.0 == reason);
+    row.expect("every reason of the model has a row in REASONS").1.into()
+}
+
+pub(crate) fn read_reason(number: i32) -> Option<Reason> {
+    REASONS.iter().find(|row| i32::from(row.1) == number).map(|row| row.0)
+}
+
+impl From<TaskStatus> for v1::TaskStatus {
+    fn from(status: TaskStatus) -> Self {
+        Self {
+            task_id: status.task.to_string(),
+            sequence: status.sequence,
+            state: v1::TaskState::from(status.state).into(),
+            time_unix_micros: status.time.as_micros(),
+            reason: write_reason(status.reason),
+            message: status.message,
+            exit_code: status.exit_code,
+            signal: status.signal,
+            mem_limit_bytes: status.mem_limit,
+            mem_peak_bytes: status.mem_peak,
+            output_bytes: status.output_bytes,
+        }
+    }
+}
+
+impl TryFrom<v1::TaskStatus> for TaskStatus {
+    type Error = Invalid;
+
+    fn try_from(message: v1::TaskStatus) -> Result<Self, Invalid> {
+        let (task, state) = (message.task_id.parse()?, read_state(message.state)?);
+        let time = Time::from_micros(message.time_unix_micros);
+        let mut status =
+            Self::new(task, message.sequence, state, time).with_message(message.message);
+        status.reason = read_reason(message.reason);
+        status.exit_code = message.exit_code;
+        status.signal = message.signal;
+        status.mem_limit = message.mem_limit_bytes;
+        status.mem_peak = message.mem_peak_bytes;
+        status.output_bytes = message.output_bytes;
+        Ok(status)
+    }
+}
