@@ -1,0 +1,213 @@
+//! The client for operators' tools: listings, explanations and kills.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::{TaskId, limits};
+use allot_proto::v1::operator_client::OperatorClient;
+use tokio::sync::Mutex;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use crate::dial::Dialer;
+use crate::{Error, OutputReader, api};
+
+/// Reads never wait for storage, so a master that takes this long is not working.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+/// For calls that wait for a commit, or for a task to write something.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Client = OperatorClient<Channel>;
+
+/// Looks at a cluster, and stops work in it. Clones share one connection.
+///
+/// A call that finds the connection broken tries each listed master before it fails.
+///
+/// ```no_run
+/// # async fn example() -> Result<(), allot_sdk::Error> {
+/// use allot_sdk::{Operator, TaskQuery};
+///
+/// let operator = Operator::connect("127.0.0.1:5050").await?;
+/// for task in operator.tasks(TaskQuery::default().live_only()).await? {
+///     println!("{} on {}", task.id, task.hostname);
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Operator(Arc<Connection>);
+
+#[derive(Debug)]
+struct Connection {
+    dialer: Dialer,
+    /// The number counts dials, so that many calls that fail together dial once.
+    channel: Mutex<(u64, Channel)>,
+}
+
+/// Which tasks to list. The default is all that the master remembers.
+#[derive(Clone, Debug, Default)]
+pub struct TaskQuery {
+    framework: String,
+    live_only: bool,
+}
+
+impl TaskQuery {
+    /// Only the tasks of the framework with this id or name, which may since have been removed.
+    #[must_use]
+    pub fn framework(mut self, framework: impl Into<String>) -> Self {
+        self.framework = framework.into();
+        self
+    }
+
+    /// Leaves out the tasks that have ended.
+    #[must_use]
+    pub fn live_only(mut self) -> Self {
+        self.live_only = true;
+        self
+    }
+}
+
+impl Operator {
+    /// Connects to the first of `masters`, written `host:port,host:port`, that answers.
+    pub async fn connect(masters: &str) -> Result<Self, Error> {
+        let dialer = Dialer::new(masters)?;
+        let channel = Mutex::new((0, dialer.dial().await?));
+        Ok(Self(Arc::new(Connection { dialer, channel })))
+    }
+
+    /// The cluster's leader, capacity and counts.
+    pub async fn status(&self) -> Result<api::ClusterStatus, Error> {
+        let send = |mut client: Client, request| async move { client.get_status(request).await };
+        self.call(READ_TIMEOUT, api::GetStatusRequest {}, send).await
+    }
+
+    /// Every agent.
+    pub async fn agents(&self) -> Result<Vec<api::AgentView>, Error> {
+        let send = |mut client: Client, request| async move { client.list_agents(request).await };
+        let request = |page| api::ListAgentsRequest { page };
+        self.list(request, send, |page| (page.agents, page.next_page_token)).await
+    }
+
+    /// Every framework.
+    pub async fn frameworks(&self) -> Result<Vec<api::FrameworkView>, Error> {
+        let send =
+            |mut client: Client, request| async move { client.list_frameworks(request).await };
+        let request = |page| api::ListFrameworksRequest { page };
+        self.list(request, send, |page| (page.frameworks, page.next_page_token)).await
+    }
+
+    /// Every outstanding offer.
+    pub async fn offers(&self) -> Result<Vec<api::OfferView>, Error> {
+        let send = |mut client: Client, request| async move { client.list_offers(request).await };
+        let request = |page| api::ListOffersRequest { page };
+        self.list(request, send, |page| (page.offers, page.next_page_token)).await
+    }
+
+    /// The tasks that match `query`, in the order of their ids.
+    pub async fn tasks(&self, query: TaskQuery) -> Result<Vec<api::TaskView>, Error> {
+        let send = |mut client: Client, request| async move { client.list_tasks(request).await };
+        let request = |page| api::ListTasksRequest {
+            page,
+            framework: query.framework.clone(),
+            live_only: query.live_only,
+        };
+        self.list(request, send, |page| (page.tasks, page.next_page_token)).await
+    }
+
+    /// The task with this id, name or unique prefix.
+    pub async fn task(&self, task: &str) -> Result<api::TaskView, Error> {
+        let send = |mut client: Client, request| async move { client.get_task(request).await };
+        self.call(READ_TIMEOUT, api::GetTaskRequest { task: task.into() }, send).await
+    }
+
+    /// Why the demand of the framework with this id, name or unique prefix is not running.
+    pub async fn explain(&self, framework: &str) -> Result<api::ExplainResponse, Error> {
+        let send = |mut client: Client, request| async move { client.explain(request).await };
+        self.call(READ_TIMEOUT, api::ExplainRequest { framework: framework.into() }, send).await
+    }
+
+    /// Kills the task with this whole id or name. Returns once the order is stored, which may be
+    /// before the task has ended.
+    pub async fn kill_task(&self, task: &str) -> Result<api::KillTaskResponse, Error> {
+        let send = |mut client: Client, request| async move { client.kill_task(request).await };
+        self.call(WAIT_TIMEOUT, api::KillTaskRequest { task: task.into() }, send).await
+    }
+
+    /// Kills the tasks of the framework with this whole id or name, and removes it.
+    pub async fn teardown_framework(
+        &self,
+        framework: &str,
+    ) -> Result<api::TeardownFrameworkResponse, Error> {
+        let send =
+            |mut client: Client, request| async move { client.teardown_framework(request).await };
+        let request = api::TeardownFrameworkRequest { framework: framework.into() };
+        self.call(WAIT_TIMEOUT, request, send).await
+    }
+
+    /// Reads a task's output from the start: what it has written so far or, with `follow`, all
+    /// that it writes until it ends.
+    pub fn output(&self, task: &TaskId, follow: bool) -> OutputReader {
+        OutputReader::new(self.clone(), task, follow)
+    }
+
+    pub(crate) async fn read_output(
+        &self,
+        request: api::ReadOutputRequest,
+    ) -> Result<api::ReadOutputResponse, Error> {
+        let send = |mut client: Client, request| async move { client.read_output(request).await };
+        self.call(WAIT_TIMEOUT, request, send).await
+    }
+
+    async fn list<Q: Clone, A, T, F: Future<Output = Result<Response<A>, Status>>>(
+        &self,
+        request: impl Fn(Option<api::Page>) -> Q,
+        send: impl Fn(Client, Q) -> F + Copy,
+        split: impl Fn(A) -> (Vec<T>, String),
+    ) -> Result<Vec<T>, Error> {
+        let mut all = Vec::new();
+        let mut token = String::new();
+        loop {
+            let request = request(Some(api::Page { size: 0, token }));
+            let (items, next) = split(self.call(READ_TIMEOUT, request, send).await?);
+            all.extend(items);
+            if next.is_empty() {
+                return Ok(all);
+            }
+            token = next;
+        }
+    }
+
+    async fn call<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+        &self,
+        timeout: Duration,
+        request: Q,
+        send: impl Fn(Client, Q) -> F,
+    ) -> Result<A, Error> {
+        let Connection { dialer, channel } = &*self.0;
+        let mut tries = 0;
+        loop {
+            let (dial, current) = channel.lock().await.clone();
+            let client = Client::new(current).max_decoding_message_size(limits::WIRE_BYTES);
+            tries += 1;
+            // A broken connection may be an old one, so its master earns a second try. Silence
+            // does not.
+            let (error, allowed) =
+                match tokio::time::timeout(timeout, send(client, request.clone())).await {
+                    Ok(Ok(response)) => return Ok(response.into_inner()),
+                    Ok(Err(status)) => {
+                        (Error::from_status(&dialer.masters, &status), dialer.count() + 1)
+                    }
+                    Err(_) => {
+                        let cause = format!("no answer in {} s", timeout.as_secs());
+                        (Error::unreachable(&dialer.masters, cause), dialer.count())
+                    }
+                };
+            if tries >= allowed || !matches!(error, Error::Unreachable { .. }) {
+                return Err(error);
+            }
+            let mut channel = channel.lock().await;
+            if channel.0 == dial {
+                *channel = (dial + 1, dialer.dial().await?);
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Reading a task's output, by offsets, so that a broken connection loses and repeats nothing.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use allot_model::TaskId;
+use allot_proto::Backoff;
+use tokio::time::Instant;
+
+use crate::{Error, Operator, api};
+
+/// One of a task's two output streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stream {
+    /// Standard output.
+    Stdout,
+    /// Standard error.
+    Stderr,
+}
+
+/// The next bytes of one stream. They may end within a line, or within a character.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Output {
+    /// Where the task wrote them.
+    pub stream: Stream,
+    /// The bytes.
+    pub data: Vec<u8>,
+    /// How many bytes before these the agent no longer keeps.
+    pub skipped: u64,
+}
+
+/// Reads one task's output. Made by [`Operator::output`].
+#[derive(Debug)]
+pub struct OutputReader {
+    operator: Operator,
+    request: api::ReadOutputRequest,
+    patience: Duration,
+    ready: VecDeque<Output>,
+    done: bool,
+}
+
+impl OutputReader {
+    pub(crate) fn new(operator: Operator, task: &TaskId, follow: bool) -> Self {
+        let request = api::ReadOutputRequest {
+            task_id: task.to_string(),
+            wait: follow,
+            ..Default::default()
+        };
+        let patience = Duration::from_secs(if follow { 600 } else { 3 });
+        Self { operator, request, patience, ready: VecDeque::new(), done: false }
+    }
+
+    /// Sets how long [`next`](Self::next) keeps trying while the master or the task's agent is
+    /// away: 10 minutes when following, and else 3 seconds.
+    #[must_use]
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
+    /// The next piece, or `None` at the end. Each stream is in order; the order between the two is
+    /// not kept.
+    ///
+    /// After an error or a cancellation, calling again goes on from the same place.
+    pub async fn next(&mut self) -> Result<Option<Output>, Error> {
+        while self.ready.is_empty() && !self.done {
+            let response = self.read().await?;
+            self.done = response.caught_up && (response.ended || !self.request.wait);
+            for (stream, chunk, offset) in [
+                (Stream::Stdout, response.stdout, &mut self.request.stdout_offset),
+                (Stream::Stderr, response.stderr, &mut self.request.stderr_offset),
+            ] {
+                let Some(chunk) = chunk else { continue };
+                let skipped = chunk.offset.saturating_sub(*offset);
+                if skipped > 0 || !chunk.data.is_empty() {
+                    *offset = chunk.offset.saturating_add(chunk.data.len() as u64);
+                    self.ready.push_back(Output { stream, data: chunk.data, skipped });
+                }
+            }
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    async fn read(&self) -> Result<api::ReadOutputResponse, Error> {
+        let mut backoff = Backoff::new();
+        let mut failing_since = None;
+        loop {
+            match self.operator.read_output(self.request.clone()).await {
+                Err(error) if error.is_transient() => {
+                    let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
+                    if failing_for >= self.patience {
+                        return Err(error);
+                    }
+                    tokio::time::sleep(backoff.next_delay().min(self.patience - failing_for)).await;
+                }
+                result => return result,
+            }
+        }
+    }
+}
