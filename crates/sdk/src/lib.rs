@@ -1,15 +1,41 @@
 //! Write schedulers and operator tools for an Allot cluster.
+//!
+//! A [`Framework`] runs tasks. This is a whole program:
+//!
+//! ```no_run
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+//!
+//! A scheduler that places tasks itself calls [`Framework::declare`] and answers each [`Offer`];
+//! see `examples/work_queue.rs`. An [`Operator`] lists what is in the cluster and reads output.
 
 #![warn(missing_docs)]
 
+mod builder;
 mod dial;
 mod error;
+mod event;
+mod framework;
+mod link;
+mod offer;
 mod operator;
 mod output;
+mod shared;
+mod state;
+mod task;
 
-pub use allot_model::{Invalid, Refusal, RefusalKind, TaskId};
+pub use allot_model::{
+    AgentId, Attributes, Demand, DemandKey, Enforcement, FrameworkId, FrameworkName, Hostname,
+    Invalid, OfferId, Outcome, Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources,
+    RoleName, TaskId, TaskState, TaskStatus, Time,
+};
 /// The messages of the gRPC API, in which [`Operator`] answers.
 pub use allot_proto::v1 as api;
+pub use builder::FrameworkBuilder;
 pub use error::Error;
+pub use event::Event;
+pub use framework::Framework;
+pub use offer::Offer;
 pub use operator::{Operator, TaskQuery};
 pub use output::{Output, OutputReader, Stream};
+pub use task::Task;

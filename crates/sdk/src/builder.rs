@@ -1,0 +1,86 @@
+//! A framework's settings, and its first connection.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::scheduler::{DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
+use allot_proto::v1;
+
+use crate::dial::Dialer;
+use crate::shared::Shared;
+use crate::state::State;
+use crate::{Error, Framework, link};
+
+/// The settings of a framework that has yet to connect. Made by [`Framework::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct FrameworkBuilder {
+    name: String,
+    roles: Vec<String>,
+    failover_timeout: Duration,
+    connect_timeout: Duration,
+    exclusive: bool,
+}
+
+impl FrameworkBuilder {
+    pub(crate) fn new(name: String) -> Self {
+        Self {
+            name,
+            roles: Vec::new(),
+            failover_timeout: DEFAULT_FAILOVER_TIMEOUT,
+            connect_timeout: Duration::from_secs(1),
+            exclusive: false,
+        }
+    }
+
+    /// Adds a role that tasks may be charged to. The first is for tasks that name none. Without
+    /// any, the framework has the role `default`.
+    pub fn role(mut self, role: impl Into<String>) -> Self {
+        self.roles.push(role.into());
+        self
+    }
+
+    /// Sets how long tasks outlive the connection: a week by default, and at most a year.
+    pub fn failover_timeout(mut self, timeout: Duration) -> Self {
+        self.failover_timeout = timeout;
+        self
+    }
+
+    /// Sets how long [`connect`](Self::connect) keeps starting new tries when no master answers.
+    /// The default is a second. Once connected, the SDK never gives up.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = timeout;
+        self
+    }
+
+    /// Makes [`connect`](Self::connect) fail with [`Taken`](crate::RefusalKind::Taken) if the name
+    /// is in use, rather than take the framework over.
+    pub fn exclusive(mut self) -> Self {
+        self.exclusive = true;
+        self
+    }
+
+    /// Connects to `masters`, written `host:port,host:port`.
+    ///
+    /// If a framework of this name exists, this instance takes it over and the older one is
+    /// fenced. [`Framework::tasks`] then lists the tasks that came with it, and each one's state
+    /// arrives as an event.
+    pub async fn connect(self, masters: &str) -> Result<Framework, Error> {
+        let dialer = Dialer::new(masters)?;
+        // Through the message, so that the checks are the master's own.
+        let info = FrameworkInfo::try_from(v1::FrameworkInfo {
+            name: self.name,
+            roles: self.roles,
+            failover_timeout_millis: Some(
+                self.failover_timeout.as_millis().try_into().unwrap_or(u64::MAX),
+            ),
+        })?;
+        let instance = uuid::Uuid::new_v4().simple().to_string().parse()?;
+        let shared = Arc::new(Shared::new(State::new(info.clone(), instance, self.exclusive)));
+        let (link, ready) = link::start(shared.clone(), dialer, self.connect_timeout)?;
+        match ready.await {
+            Ok(id) => Ok(Framework::new(shared, link, id, info.name)),
+            Err(_) => Err(link.ended().await.err().unwrap_or_else(link::stopped)),
+        }
+    }
+}

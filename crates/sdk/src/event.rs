@@ -1,0 +1,85 @@
+//! What a framework is told.
+
+use allot_model::{DemandKey, OfferId, Outcome, TaskId, TaskStatus};
+
+use crate::{Offer, Task};
+
+/// News for a framework. Ignore the kinds that you have no use for.
+///
+/// A task's `id` is the one that [`submit`](crate::Framework::submit) or
+/// [`launch`](Offer::launch) returned. The cluster knows the task as `status.task`, which differs
+/// once the SDK has run it again; use that one with an [`Operator`](crate::Operator).
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A task entered a state that is not final.
+    #[non_exhaustive]
+    TaskUpdated {
+        /// The task.
+        id: TaskId,
+        /// Its state, and why.
+        status: TaskStatus,
+    },
+    /// A task is over. This is its last event, and comes once.
+    #[non_exhaustive]
+    TaskEnded {
+        /// The task.
+        id: TaskId,
+        /// How it ended.
+        outcome: Outcome,
+        /// The exit code, the reason and the like.
+        status: TaskStatus,
+    },
+    /// Resources for a [declared](crate::Framework::declare) demand.
+    Offer(Offer),
+    /// An offer that the program holds has become larger.
+    #[non_exhaustive]
+    OfferGrew {
+        /// The offer.
+        id: OfferId,
+    },
+    /// An offer that the program holds is gone. Launches on it are dropped.
+    #[non_exhaustive]
+    OfferRescinded {
+        /// The offer.
+        id: OfferId,
+        /// Why, for people.
+        reason: String,
+    },
+    /// A task given to [`Offer::launch`] did not start, and the SDK has forgotten it. Its demand
+    /// has risen by one again, so another offer will come.
+    #[non_exhaustive]
+    LaunchDropped {
+        /// The id that the launch returned.
+        id: TaskId,
+        /// The task, which keeps that id. It may be launched again.
+        task: Task,
+        /// Why, for people.
+        reason: String,
+    },
+    /// The master did not record a declared demand, and the SDK has withdrawn it.
+    #[non_exhaustive]
+    DemandRefused {
+        /// The demand.
+        key: DemandKey,
+        /// Why, for people.
+        reason: String,
+    },
+    /// The answer to [`reconcile`](crate::Framework::reconcile), for one task.
+    #[non_exhaustive]
+    Reconciled {
+        /// The task.
+        id: TaskId,
+        /// Its status, or `None` if the master has no such task.
+        status: Option<TaskStatus>,
+    },
+    /// The connection broke. Tasks run on, every call still works, and the SDK is dialling.
+    #[non_exhaustive]
+    Disconnected {
+        /// Why, for people.
+        reason: String,
+    },
+    /// The connection is back.
+    #[non_exhaustive]
+    Reconnected {},
+}

@@ -1,0 +1,168 @@
+//! The program's handle on a framework. It only reads and changes the shared state; the talking is
+//! done by `link`.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::{Demand, FrameworkId, FrameworkName, TaskId};
+
+use crate::link::Link;
+use crate::shared::Shared;
+use crate::state::{Goodbye, News};
+use crate::{Error, Event, FrameworkBuilder, Offer, Task};
+
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A scheduler's place in the cluster.
+///
+/// [`submit`](Self::submit) gets a task run. To place tasks yourself, [`declare`](Self::declare)
+/// demand and answer each [`Event::Offer`]. One framework may do both.
+///
+/// A thread of the SDK's own watches the connection, dials again, repeats what went unanswered and
+/// launches submitted tasks, so the program may block for as long as it likes. No method but the
+/// async ones waits for the master, and all work while it is away.
+///
+/// Dropping a framework leaves its tasks running, as a crash would.
+pub struct Framework {
+    shared: Arc<Shared>,
+    link: Link,
+    id: FrameworkId,
+    name: FrameworkName,
+}
+
+impl Framework {
+    /// Starts to describe a framework. A restarted program finds its tasks again by `name`.
+    pub fn builder(name: impl Into<String>) -> FrameworkBuilder {
+        FrameworkBuilder::new(name.into())
+    }
+
+    pub(crate) fn new(
+        shared: Arc<Shared>,
+        link: Link,
+        id: FrameworkId,
+        name: FrameworkName,
+    ) -> Self {
+        Self { shared, link, id, name }
+    }
+
+    /// The id that the master gave.
+    pub fn id(&self) -> &FrameworkId {
+        &self.id
+    }
+
+    /// The framework's name.
+    pub fn name(&self) -> &FrameworkName {
+        &self.name
+    }
+
+    /// Queues a task to run wherever there is room, and returns the id that its events will carry.
+    ///
+    /// The task leads to exactly one [`Event::TaskEnded`]. If it is wrong as written, it fails
+    /// with [`Reason::InvalidTask`](crate::Reason::InvalidTask). If it ends as
+    /// [`Dropped`](crate::Outcome::Dropped), and so never started, the SDK runs it again up to 5
+    /// times before saying so. Submitting an id that is among [`tasks`](Self::tasks) does nothing.
+    ///
+    /// Tasks with the same needs start in the order submitted. The queue is in this process's
+    /// memory; past 1,000,000 unfinished tasks, new ones end as dropped at once.
+    pub fn submit(&self, task: Task) -> TaskId {
+        self.shared.change(|state| state.submit(task))
+    }
+
+    /// Stops a task at whatever stage it has reached. One that is still queued never starts. Its
+    /// [`Event::TaskEnded`] follows, as killed unless it ended first.
+    ///
+    /// Returns false, and does nothing, if the task is not among [`tasks`](Self::tasks).
+    pub fn kill(&self, id: &TaskId) -> bool {
+        self.shared.change(|state| state.kill(id))
+    }
+
+    /// Says how many tasks of one shape the program still wants to launch, replacing the demand
+    /// with the same key. A count of zero withdraws it.
+    ///
+    /// Leave out of the count the tasks already given to [`Offer::launch`]: each launch lowers it,
+    /// and each [`Event::LaunchDropped`] raises it again. A program may have 500 demands. Keys
+    /// that start with `submit.` are the SDK's own.
+    pub fn declare(&self, demand: Demand) -> Result<(), Error> {
+        Ok(self.shared.change(|state| state.declare(demand))?)
+    }
+
+    /// Asks the master about tasks, such as those in the program's own records. Each gets an
+    /// [`Event::Reconciled`]. The SDK does this by itself for the tasks that it knows.
+    pub fn reconcile(&self, ids: impl IntoIterator<Item = TaskId>) {
+        let ids = ids.into_iter().collect();
+        self.shared.change(|state| state.reconcile(ids));
+    }
+
+    /// Every task, queued, launched or taken over, whose end the program has yet to be given, in
+    /// the order of their ids.
+    pub fn tasks(&self) -> Vec<TaskId> {
+        let mut ids = self.shared.lock().task_ids();
+        ids.sort_unstable();
+        ids
+    }
+
+    /// The next event, or `None` if there are no tasks, no demand and no open questions.
+    ///
+    /// Calling this says that the event before is dealt with, and only then is the master told. If
+    /// the program dies first, its successor gets that event again.
+    ///
+    /// This is cancel safe. An error is final: a newer instance has taken over, or the framework
+    /// was removed.
+    pub async fn next_event(&mut self) -> Result<Option<Event>, Error> {
+        loop {
+            let (event, idle) = self.poll()?;
+            if event.is_some() || idle {
+                return Ok(event);
+            }
+            self.shared.wake_program.notified().await;
+        }
+    }
+
+    /// As [`next_event`](Self::next_event), but goes on waiting when there is no work. For a
+    /// scheduler that takes work from elsewhere in a `select!`.
+    pub async fn wait_for_event(&mut self) -> Result<Event, Error> {
+        loop {
+            if let (Some(event), _) = self.poll()? {
+                return Ok(event);
+            }
+            self.shared.wake_program.notified().await;
+        }
+    }
+
+    fn poll(&self) -> Result<(Option<Event>, bool), Error> {
+        let (news, idle) = self.shared.change(|state| (state.next_news(), state.is_idle()));
+        let event = news?.map(|news| match news {
+            News::Event(event) => event,
+            News::Offer(offer) => Event::Offer(Offer::new(self.shared.clone(), offer)),
+        });
+        Ok((event, idle))
+    }
+
+    /// Kills the tasks that are left and removes the framework, which frees its name. Returns once
+    /// the master has stored that, or fails after 30 seconds.
+    pub async fn finish(self) -> Result<(), Error> {
+        self.leave(Goodbye::Finish).await
+    }
+
+    /// Leaves with the launched tasks running, for a successor to take over within the failover
+    /// timeout. The last event counts as dealt with. Tasks that are still queued never start.
+    ///
+    /// Fails if no master can be told within 30 seconds; the tasks run on all the same.
+    pub async fn detach(self) -> Result<(), Error> {
+        self.leave(Goodbye::Detach).await
+    }
+
+    async fn leave(self, goodbye: Goodbye) -> Result<(), Error> {
+        self.shared.change(|state| state.say_goodbye(goodbye));
+        let masters = self.link.masters.clone();
+        let ended = tokio::time::timeout(GOODBYE_TIMEOUT, self.link.ended()).await;
+        ended.unwrap_or_else(|_| Err(Error::unreachable(&masters, "no answer in 30 s")))
+    }
+}
+
+impl fmt::Debug for Framework {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Framework({} as {})", self.name, self.id)
+    }
+}

@@ -1,0 +1,212 @@
+//! The SDK's thread: dials, carries calls and events, and notices silence.
+//!
+//! Must not decide what is said; that is `state`'s. It has a runtime of its own, so nothing that
+//! the program does to its threads can hold it up.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::scheduler::Event;
+use allot_model::{FrameworkId, Refusal, RefusalKind, limits};
+use allot_proto::v1::scheduler_client::SchedulerClient;
+use allot_proto::{Backoff, Masters, v1};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+
+use crate::Error;
+use crate::dial::Dialer;
+use crate::shared::Shared;
+use crate::state::Goodbye;
+
+/// The answer to a subscription waits for a commit.
+const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A shorter silence says more about a busy machine than about the master.
+const LEAST_SILENCE: Duration = Duration::from_secs(1);
+/// Demand is stated at most this often, so that a burst of submissions makes few calls.
+const DEMAND_PACE: Duration = Duration::from_millis(2);
+const CALLS_IN_TRANSIT: usize = 256;
+
+/// The thread runs until it has ended by itself, or this is dropped.
+pub(crate) struct Link {
+    pub(crate) masters: Masters,
+    ended: oneshot::Receiver<Result<(), Error>>,
+}
+
+impl Link {
+    pub(crate) async fn ended(self) -> Result<(), Error> {
+        self.ended.await.unwrap_or_else(|_| Err(stopped()))
+    }
+}
+
+pub(crate) fn stopped() -> Error {
+    Error::Internal("the SDK's thread has stopped; this is a bug in Allot".into())
+}
+
+/// The receiver gets the framework's id once its tasks are known, and is closed if that fails.
+pub(crate) fn start(
+    shared: Arc<Shared>,
+    dialer: Dialer,
+    connect_timeout: Duration,
+) -> Result<(Link, oneshot::Receiver<FrameworkId>), Error> {
+    let (ready, on_ready) = oneshot::channel();
+    let (mut end, ended) = oneshot::channel();
+    let link = Link { masters: dialer.masters.clone(), ended };
+    let cannot_start = |error| Error::Internal(format!("cannot start the SDK's thread: {error}"));
+    let main = move || {
+        let backoff = Backoff::new();
+        let mut driver = Driver { shared: shared.clone(), dialer, backoff, ready: Some(ready) };
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            runtime.map_err(cannot_start)?.block_on(async {
+                tokio::select! {
+                    result = driver.run(connect_timeout) => result,
+                    () = end.closed() => Ok(()),
+                }
+            })
+        }));
+        let result = result.unwrap_or_else(|_| Err(stopped()));
+        shared.change(|state| state.stop(result.clone().err().unwrap_or_else(stopped)));
+        let _ = end.send(result);
+    };
+    std::thread::Builder::new().name("allot-sdk".into()).spawn(main).map_err(cannot_start)?;
+    Ok((link, on_ready))
+}
+
+struct Driver {
+    shared: Arc<Shared>,
+    dialer: Dialer,
+    backoff: Backoff,
+    ready: Option<oneshot::Sender<FrameworkId>>,
+}
+
+impl Driver {
+    async fn run(&mut self, connect_timeout: Duration) -> Result<(), Error> {
+        let began = Instant::now();
+        let mut failures = 0;
+        loop {
+            let Err(error) = self.session().await else { return Ok(()) };
+            let finishing = self.shared.lock().goodbye() == Some(Goodbye::Finish);
+            if finishing && error.refusal_kind() == Some(RefusalKind::NotFound) {
+                // The teardown was stored, and its answer lost.
+                return Ok(());
+            }
+            failures += 1;
+            let tried_enough =
+                failures >= self.dialer.count() && began.elapsed() >= connect_timeout;
+            let is_final = matches!(error, Error::Refused(_)) && !error.is_transient();
+            if is_final || (self.ready.is_some() && tried_enough) {
+                return Err(error);
+            }
+            tracing::debug!("no connection to the master: {error}");
+            let reason = match error {
+                Error::Unreachable { cause, .. } => cause,
+                error => error.to_string(),
+            };
+            self.shared.change(|state| state.disconnect(reason));
+            sleep(self.backoff.next_delay()).await;
+        }
+    }
+
+    /// One connection. It ends well only when the program has said goodbye.
+    async fn session(&mut self) -> Result<(), Error> {
+        let masters = self.dialer.masters.clone();
+        let broken = |cause: &str| Error::unreachable(&masters, cause);
+        let mut client = SchedulerClient::new(self.dialer.dial().await?)
+            .max_decoding_message_size(limits::WIRE_BYTES);
+        let (sender, calls) = mpsc::channel::<v1::SchedulerCall>(CALLS_IN_TRANSIT);
+        let subscribe = self.shared.lock().subscription();
+        sender.try_send(subscribe.into()).expect("the channel is new");
+        let mut events = timeout(SUBSCRIBE_TIMEOUT, client.session(ReceiverStream::new(calls)))
+            .await
+            .map_err(|_| broken("it does not answer"))?
+            .map_err(|status| Error::from_status(&masters, &status))?
+            .into_inner();
+
+        let mut sender = Some(sender);
+        let mut unsent = VecDeque::new();
+        let mut silence = SUBSCRIBE_TIMEOUT;
+        let mut heard = Instant::now();
+        let mut demand_due = Instant::now();
+        loop {
+            let (demand_waits, all_said) = {
+                let mut state = self.shared.lock();
+                // Calls are taken only as fast as they leave, so changes to demand pile into one.
+                if unsent.is_empty() {
+                    if state.has_demand_to_state() && Instant::now() >= demand_due {
+                        state.state_demand();
+                        demand_due = Instant::now() + DEMAND_PACE;
+                    }
+                    unsent = state.take_calls();
+                }
+                (state.has_demand_to_state(), state.is_detached())
+            };
+            if all_said && unsent.is_empty() {
+                // The master hangs up in turn, once it has read all that came before.
+                sender = None;
+            }
+            let room = async { sender.as_ref()?.reserve().await.ok() };
+            tokio::select! {
+                biased;
+                Some(permit) = room, if !unsent.is_empty() => {
+                    if let Some(call) = unsent.pop_front() {
+                        permit.send(v1::SchedulerCall::from(call));
+                    }
+                }
+                message = events.message() => {
+                    heard = Instant::now();
+                    let message = match message {
+                        Ok(Some(message)) => message,
+                        Ok(None) if all_said => return Ok(()),
+                        Ok(None) => return Err(broken("it closed the connection")),
+                        Err(status) => return Err(Error::from_status(&masters, &status)),
+                    };
+                    match read(message)? {
+                        Some(Event::TornDown) => return self.torn_down(),
+                        Some(event) => {
+                            if let Event::Subscribed(subscribed) = &event {
+                                silence = (subscribed.heartbeat_interval * 3).max(LEAST_SILENCE);
+                            }
+                            self.receive(event);
+                        }
+                        None => {}
+                    }
+                }
+                () = self.shared.wake_link.notified() => {}
+                () = sleep_until(demand_due), if demand_waits && unsent.is_empty() => {}
+                () = sleep_until(heard + silence) => return Err(broken("it fell silent")),
+            }
+        }
+    }
+
+    fn receive(&mut self, event: Event) {
+        // Not on Subscribed: a master that hangs up straight after would be dialled without pause.
+        if event == Event::Heartbeat {
+            self.backoff.reset();
+        }
+        let id = self.shared.change(|state| {
+            state.receive(event);
+            state.ready_as().filter(|_| self.ready.is_some()).cloned()
+        });
+        if let Some((id, ready)) = id.and_then(|id| Some((id, self.ready.take()?))) {
+            self.backoff.reset();
+            let _ = ready.send(id);
+        }
+    }
+
+    fn torn_down(&self) -> Result<(), Error> {
+        if self.shared.lock().goodbye() == Some(Goodbye::Finish) {
+            return Ok(());
+        }
+        let message = "the framework was torn down, and its tasks are killed";
+        Err(Refusal::new(RefusalKind::NotFound, message).into())
+    }
+}
+
+/// An event of a kind that a newer master has added is `None`.
+fn read(message: v1::SchedulerEvent) -> Result<Option<Event>, Error> {
+    let event = message.event.is_some().then(|| Event::try_from(message)).transpose();
+    event.map_err(|why| Error::Internal(format!("the master sent a malformed event: {why}")))
+}

@@ -1,0 +1,40 @@
+//! Where the program's threads and the SDK's meet: the state, and a bell for each side.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::Notify;
+
+use crate::state::State;
+
+pub(crate) struct Shared {
+    /// Never held across an await, or while the program's code runs.
+    state: Mutex<State>,
+    pub(crate) wake_link: Notify,
+    pub(crate) wake_program: Notify,
+}
+
+impl Shared {
+    pub(crate) fn new(state: State) -> Self {
+        Self { state: Mutex::new(state), wake_link: Notify::new(), wake_program: Notify::new() }
+    }
+
+    /// Poison is ignored so that a panic on the SDK's thread reaches the program as an error.
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the state, and wakes each side that this gives something to do.
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let result = change(&mut state);
+        let (for_link, for_program) = (state.has_calls(), state.has_news());
+        drop(state);
+        if for_link {
+            self.wake_link.notify_one();
+        }
+        if for_program {
+            self.wake_program.notify_one();
+        }
+        result
+    }
+}

@@ -1,0 +1,243 @@
+//! All that the SDK knows of one framework, and what it says to the master and to the program.
+//!
+//! Must not touch a socket or wait. This file owns the connection's life and the two queues; tasks,
+//! offers and demand have a file each.
+
+mod demands;
+mod offers;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod updates;
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::mem;
+use std::sync::Arc;
+
+use allot_model::scheduler::{self, Call, Claim, FrameworkInfo, Launch, Subscribe};
+use allot_model::{
+    AgentId, FrameworkId, InstanceId, OfferId, RefusalKind, RoleName, TaskId, TaskStatus,
+};
+
+use self::demands::Demands;
+use self::offers::Held;
+use self::tasks::Tracked;
+use crate::task::Common;
+use crate::{Error, Event};
+
+pub(crate) struct State {
+    info: FrameworkInfo,
+    instance: InstanceId,
+    claim: Claim,
+    connected: bool,
+    goodbye: Option<Goodbye>,
+    stopped: Option<Error>,
+
+    /// For the master. Nothing is kept for a later connection, which starts from the state.
+    calls: VecDeque<Call>,
+    /// For the program.
+    notices: VecDeque<Notice>,
+
+    /// By the id that the program knows.
+    tasks: HashMap<TaskId, Tracked>,
+    /// Counts tasks, to name and to order them.
+    numbered: u64,
+    /// The template of the last valid submission, so that its clones need no second look.
+    checked: Option<Arc<Common>>,
+    /// The tasks of an earlier instance, gathered until the first reconciliation is complete.
+    inheritance: Option<BTreeMap<TaskId, TaskStatus>>,
+    /// The updates that the program has yet to finish with, and the one that it is dealing with.
+    unhandled: HashSet<Receipt>,
+    in_hand: Option<Receipt>,
+    /// The tasks to ask about until the master answers: for the SDK, and for the program.
+    doubts: HashSet<TaskId>,
+    questions: HashSet<TaskId>,
+
+    demands: Demands,
+    offers: BTreeMap<OfferId, Held>,
+    /// The last offer spent on each agent and role. News of its growth may still be on the way.
+    spent: HashMap<(AgentId, RoleName), OfferId>,
+    unanswered: BTreeMap<OfferId, Vec<Launch>>,
+}
+
+/// Names an update: the task as the cluster knows it, and the sequence number.
+type Receipt = (TaskId, u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Goodbye {
+    Finish,
+    Detach,
+}
+
+/// Something to tell the program. Most are made into events only when it asks, so that what it is
+/// told agrees with what it has done in the meantime.
+enum Notice {
+    /// Never an offer: dropping one takes the lock on this state.
+    Event(Event),
+    Status(TaskId, TaskStatus),
+    LaunchDropped(TaskId, String),
+    Offer(OfferId),
+}
+
+#[derive(Debug)]
+pub(crate) enum News {
+    Event(Event),
+    Offer(Box<scheduler::Offer>),
+}
+
+impl State {
+    pub(crate) fn new(info: FrameworkInfo, instance: InstanceId, exclusive: bool) -> Self {
+        Self {
+            info,
+            instance,
+            claim: if exclusive { Claim::Exclusive } else { Claim::TakeOver },
+            connected: false,
+            goodbye: None,
+            stopped: None,
+            calls: VecDeque::new(),
+            notices: VecDeque::new(),
+            tasks: HashMap::new(),
+            numbered: 0,
+            checked: None,
+            inheritance: Some(BTreeMap::new()),
+            unhandled: HashSet::new(),
+            in_hand: None,
+            doubts: HashSet::new(),
+            questions: HashSet::new(),
+            demands: Demands::default(),
+            offers: BTreeMap::new(),
+            spent: HashMap::new(),
+            unanswered: BTreeMap::new(),
+        }
+    }
+
+    /// The first call of a connection.
+    pub(crate) fn subscription(&self) -> Call {
+        let (info, instance) = (self.info.clone(), self.instance.clone());
+        Call::Subscribe(Subscribe { info, instance, claim: self.claim.clone() })
+    }
+
+    /// The framework's id, once the tasks that came with it are known.
+    pub(crate) fn ready_as(&self) -> Option<&FrameworkId> {
+        match &self.claim {
+            Claim::Resume(id) if self.inheritance.is_none() => Some(id),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn receive(&mut self, event: scheduler::Event) {
+        use scheduler::Event as Heard;
+        match event {
+            Heard::Subscribed(subscribed) => self.connect(subscribed.framework),
+            Heard::Offer(offer) => self.offered(offer),
+            Heard::Rescinded { offer, reason } => self.rescind(offer, &reason),
+            Heard::Launched { offer, results } => self.launched(offer, results),
+            Heard::Update(status) => self.update(status),
+            Heard::Reconciled { answers, last } => self.reconciled(answers, last),
+            Heard::DemandRefused { key, message } => self.demand_refused(key, message),
+            Heard::Heartbeat => {
+                self.reclaim_offers();
+                self.ask_again();
+            }
+            Heard::TornDown => {}
+        }
+    }
+
+    /// Accepts go before kills, so that a kill finds its task, and before demand, which is stated
+    /// without them.
+    fn connect(&mut self, id: FrameworkId) {
+        self.claim = Claim::Resume(id);
+        self.connected = true;
+        if self.inheritance.is_some() {
+            return self.call(Call::Reconcile(Vec::new()));
+        }
+        self.tell(Event::Reconnected {});
+        if self.goodbye == Some(Goodbye::Finish) {
+            return self.call(Call::Teardown);
+        }
+        self.repeat_accepts();
+        self.repeat_kills();
+        self.doubt_launched_tasks();
+        self.demands.restate_all();
+    }
+
+    pub(crate) fn disconnect(&mut self, reason: String) {
+        self.calls.clear();
+        if mem::take(&mut self.connected) && self.inheritance.is_none() {
+            self.tell(Event::Disconnected { reason });
+        }
+        self.forget_offers();
+    }
+
+    pub(crate) fn say_goodbye(&mut self, goodbye: Goodbye) {
+        self.acknowledge_in_hand();
+        self.goodbye = Some(goodbye);
+        if goodbye == Goodbye::Finish {
+            self.call(Call::Teardown);
+        }
+    }
+
+    pub(crate) fn goodbye(&self) -> Option<Goodbye> {
+        self.goodbye
+    }
+
+    /// Whether the program is leaving, and this connection has been given all that it must carry.
+    pub(crate) fn is_detached(&self) -> bool {
+        self.goodbye == Some(Goodbye::Detach) && self.connected && self.calls.is_empty()
+    }
+
+    /// There will be no more connections.
+    pub(crate) fn stop(&mut self, error: Error) {
+        // What a fenced instance has not seen is its successor's to deal with.
+        if error.refusal_kind() == Some(RefusalKind::Superseded) {
+            self.notices.clear();
+        }
+        self.connected = false;
+        self.offers.clear();
+        self.stopped = Some(error);
+    }
+
+    fn call(&mut self, call: Call) {
+        if self.connected {
+            self.calls.push_back(call);
+        }
+    }
+
+    pub(crate) fn has_calls(&self) -> bool {
+        !self.calls.is_empty() || self.has_demand_to_state() || self.goodbye.is_some()
+    }
+
+    pub(crate) fn take_calls(&mut self) -> VecDeque<Call> {
+        mem::take(&mut self.calls)
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.notices.push_back(Notice::Event(event));
+    }
+
+    pub(crate) fn has_news(&self) -> bool {
+        !self.notices.is_empty() || self.stopped.is_some()
+    }
+
+    /// Whether nothing that the program has asked for is outstanding.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.tasks.is_empty() && self.questions.is_empty() && self.demands.none_declared()
+    }
+
+    /// The program has finished with the news before, and wants more.
+    pub(crate) fn next_news(&mut self) -> Result<Option<News>, Error> {
+        self.acknowledge_in_hand();
+        while let Some(notice) = self.notices.pop_front() {
+            let news = match notice {
+                Notice::Event(event) => Some(News::Event(event)),
+                Notice::Status(id, status) => Some(News::Event(self.hand_over_status(id, status))),
+                Notice::LaunchDropped(id, reason) => self.hand_back(id, reason).map(News::Event),
+                Notice::Offer(id) => self.hand_over_offer(id),
+            };
+            if news.is_some() {
+                return Ok(news);
+            }
+        }
+        self.stopped.clone().map_or(Ok(None), Err)
+    }
+}

@@ -1,0 +1,254 @@
+//! Tasks, from the program's request to the master's verdict on their launch.
+//!
+//! A task stays in the table until the program is given its last event.
+
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use allot_model::scheduler::{Accept, Call, LaunchResult, TaskRef, Verdict};
+use allot_model::{
+    AgentId, DemandKey, Invalid, OfferId, Outcome, Reason, TaskId, TaskState, TaskStatus, Time,
+};
+
+use super::{Notice, State};
+use crate::{Event, Task};
+
+const MOST_TASKS: usize = 1_000_000;
+/// The suffix lets a later instance tell which task a rerun stands for.
+const RERUN: &str = ".rerun-";
+
+pub(super) struct Tracked {
+    pub(super) origin: Origin,
+    pub(super) stage: Stage,
+    /// The id in the cluster, which changes with each rerun.
+    pub(super) attempt: TaskId,
+    pub(super) agent: Option<AgentId>,
+    /// The sequence number and state of the last status passed on for this attempt.
+    pub(super) seen: Option<(u64, TaskState)>,
+    pub(super) doomed: bool,
+}
+
+pub(super) enum Origin {
+    Submitted {
+        task: Task,
+        number: u64,
+    },
+    /// Given to an offer by the program, and not yet accepted.
+    Placed {
+        task: Task,
+        demand: Option<DemandKey>,
+    },
+    /// The SDK will not launch it.
+    Settled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Queued,
+    Launching(OfferId),
+    Launched,
+    /// Its last event is waiting for the program.
+    Over,
+}
+
+impl Tracked {
+    pub(super) fn new(attempt: TaskId, origin: Origin, stage: Stage) -> Self {
+        Self { origin, stage, attempt, agent: None, seen: None, doomed: false }
+    }
+
+    pub(super) fn reference(&self) -> TaskRef {
+        TaskRef { task: self.attempt.clone(), agent: self.agent.clone() }
+    }
+}
+
+/// The id that the program knows, and which rerun of it this is.
+pub(super) fn split_attempt(attempt: &TaskId) -> (TaskId, u32) {
+    let split = || {
+        let (id, rerun) = attempt.as_str().rsplit_once(RERUN)?;
+        Some((id.parse().ok()?, rerun.parse().ok()?))
+    };
+    split().unwrap_or_else(|| (attempt.clone(), 0))
+}
+
+pub(super) fn attempt_id(id: &TaskId, rerun: u32) -> Option<TaskId> {
+    format!("{id}{RERUN}{rerun}").parse().ok()
+}
+
+/// A status of the SDK's making. Its number is 0, which marks it as needing no acknowledgement.
+pub(super) fn local_status(attempt: TaskId, state: TaskState) -> TaskStatus {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    TaskStatus::new(attempt, 0, state, Time::default() + now)
+}
+
+fn killed_before_launch(attempt: TaskId) -> TaskStatus {
+    local_status(attempt, TaskState::Ended(Outcome::Killed))
+        .because(Reason::KilledByFramework, "killed before it was launched")
+}
+
+impl State {
+    /// Gives a task an id if it has none, and a number.
+    pub(super) fn identify(&mut self, task: &mut Task) -> (TaskId, u64) {
+        self.numbered += 1;
+        let id = task.id.get_or_insert_with(|| {
+            let (name, instance) = (self.info.name.as_str(), self.instance.as_str());
+            let (name, instance) =
+                (&name[..name.len().min(64)], &instance[..instance.len().min(12)]);
+            let id = format!("{name}.{instance}.{}", self.numbered);
+            id.parse().expect("valid names and a number make a valid id")
+        });
+        (id.clone(), self.numbered)
+    }
+
+    pub(super) fn check_task(&mut self, id: &TaskId, task: &Task) -> Result<(), Invalid> {
+        if split_attempt(id).0 != *id {
+            let why = format!("ids that end in {RERUN:?} and a number are the SDK's own");
+            return Err(Invalid::value("task id", id.as_str(), why));
+        }
+        // What a clone adds is checked at its launch.
+        if !self.checked.as_ref().is_some_and(|common| Arc::ptr_eq(common, &task.common)) {
+            task.spec(id.clone()).validate()?;
+            self.check_role(task.common.needs.role.as_ref())?;
+            self.checked = Some(task.common.clone());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn submit(&mut self, mut task: Task) -> TaskId {
+        let (id, number) = self.identify(&mut task);
+        if self.tasks.contains_key(&id) {
+            return id;
+        }
+        let checked = self.check_task(&id, &task);
+        let common = task.common.clone();
+        let origin = Origin::Submitted { task, number };
+        self.tasks.insert(id.clone(), Tracked::new(id.clone(), origin, Stage::Queued));
+        if let Err(why) = checked {
+            self.refuse_task(id.clone(), &why.to_string());
+        } else if let Err(why) = Invalid::unless_within("tasks", self.tasks.len(), MOST_TASKS) {
+            let status = local_status(id.clone(), TaskState::Ended(Outcome::Dropped));
+            self.end(id.clone(), status.with_message(why.to_string()));
+        } else {
+            self.demands.enqueue(&common.needs, number, id.clone());
+        }
+        id
+    }
+
+    pub(crate) fn kill(&mut self, id: &TaskId) -> bool {
+        let Some(tracked) = self.tasks.get_mut(id) else { return false };
+        if std::mem::replace(&mut tracked.doomed, true) {
+            return true;
+        }
+        let reference = tracked.reference();
+        match (tracked.stage, &tracked.origin) {
+            (Stage::Queued, Origin::Submitted { task, number }) => {
+                self.demands.dequeue(&task.common.needs, *number);
+                self.end(id.clone(), killed_before_launch(reference.task));
+            }
+            (Stage::Launching(_) | Stage::Launched, _) => self.call(Call::Kill(reference)),
+            (Stage::Queued | Stage::Over, _) => {}
+        }
+        true
+    }
+
+    pub(crate) fn task_ids(&self) -> Vec<TaskId> {
+        self.tasks.keys().cloned().collect()
+    }
+
+    pub(super) fn end(&mut self, id: TaskId, status: TaskStatus) {
+        if let Some(tracked) = self.tasks.get_mut(&id) {
+            tracked.stage = Stage::Over;
+            self.notices.push_back(Notice::Status(id, status));
+        }
+    }
+
+    /// Ends a task that is wrong as written, and is in no queue.
+    pub(super) fn refuse_task(&mut self, id: TaskId, why: &str) {
+        let Some(tracked) = self.tasks.get(&id) else { return };
+        let status = local_status(tracked.attempt.clone(), TaskState::Ended(Outcome::Failed));
+        self.settle(&id);
+        self.end(id, status.because(Reason::InvalidTask, why));
+    }
+
+    /// The program's launch will not be handed back to it.
+    pub(super) fn settle(&mut self, id: &TaskId) {
+        let Some(tracked) = self.tasks.get_mut(id) else { return };
+        if let Origin::Placed { demand, .. } = &tracked.origin {
+            if let Some(key) = demand {
+                self.demands.settle(key, false);
+            }
+            tracked.origin = Origin::Settled;
+        }
+    }
+
+    pub(super) fn launched(&mut self, offer: OfferId, results: Vec<LaunchResult>) {
+        let launches = self.unanswered.remove(&offer).unwrap_or_default();
+        for (launch, result) in launches.into_iter().zip(results) {
+            let (id, _) = split_attempt(&launch.task.id);
+            // After a reconnection, an update can overtake the answer to a repeated accept.
+            let Some(tracked) = self.tasks.get_mut(&id) else { continue };
+            if tracked.stage != Stage::Launching(offer) {
+                continue;
+            }
+            match result.verdict {
+                Verdict::Accepted => {
+                    tracked.stage = Stage::Launched;
+                    self.settle(&id);
+                    continue;
+                }
+                Verdict::Dropped(why) => self.drop_launch(id, why),
+                Verdict::Invalid(why) => self.refuse_task(id, &why),
+            }
+            if let Some(key) = launch.demand {
+                self.demands.restate(key);
+            }
+        }
+    }
+
+    /// The launch came to nothing, and the id is unused.
+    pub(super) fn drop_launch(&mut self, id: TaskId, why: String) {
+        let Some(tracked) = self.tasks.get_mut(&id) else { return };
+        tracked.agent = None;
+        match &tracked.origin {
+            Origin::Submitted { .. } if tracked.doomed => {
+                let status = killed_before_launch(tracked.attempt.clone());
+                self.end(id, status);
+            }
+            Origin::Submitted { task, number } => {
+                tracked.stage = Stage::Queued;
+                self.demands.enqueue(&task.common.needs, *number, id);
+            }
+            Origin::Placed { .. } | Origin::Settled => {
+                tracked.stage = Stage::Over;
+                self.notices.push_back(Notice::LaunchDropped(id, why));
+            }
+        }
+    }
+
+    /// The demand rises only now, as the program hears of it. Were it to rise earlier, a count
+    /// that the program declared in between would wipe that out.
+    pub(super) fn hand_back(&mut self, id: TaskId, reason: String) -> Option<Event> {
+        let tracked = self.tasks.remove(&id)?;
+        let Origin::Placed { task, demand } = tracked.origin else { return None };
+        if let Some(key) = demand {
+            self.demands.settle(&key, !tracked.doomed);
+        }
+        Some(if tracked.doomed {
+            let status = killed_before_launch(id.clone());
+            Event::TaskEnded { id, outcome: Outcome::Killed, status }
+        } else {
+            Event::LaunchDropped { id, task, reason }
+        })
+    }
+
+    /// The master knows a repeat by its offer id, and gives it the first answer.
+    pub(super) fn repeat_accepts(&mut self) {
+        for (&offer, launches) in &self.unanswered {
+            self.calls.push_back(Call::Accept(Accept { offer, launches: launches.clone() }));
+        }
+    }
+
+    pub(super) fn repeat_kills(&mut self) {
+        let doomed = self.tasks.values().filter(|task| task.doomed && task.stage != Stage::Over);
+        self.calls.extend(doomed.map(|task| Call::Kill(task.reference())));
+    }
+}

@@ -1,0 +1,1 @@
+//! The state against a master that each test plays by hand.

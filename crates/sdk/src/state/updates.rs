@@ -1,0 +1,168 @@
+//! Status updates: passing each on once, acknowledging it when the program is done with it, and
+//! asking the master about what may have been missed.
+
+use std::cmp::Reverse;
+
+use allot_model::scheduler::{Answer, Call, Finding, TaskRef};
+use allot_model::{Outcome, TaskId, TaskState, TaskStatus, limits};
+
+use super::tasks::{Origin, Stage, Tracked, attempt_id, local_status, split_attempt};
+use super::{Notice, State};
+use crate::Event;
+
+const MOST_RERUNS: u32 = 5;
+
+impl State {
+    pub(super) fn update(&mut self, status: TaskStatus) {
+        if let Some(inheritance) = &mut self.inheritance {
+            if inheritance.get(&status.task).is_none_or(|known| known.sequence < status.sequence) {
+                inheritance.insert(status.task.clone(), status);
+            }
+            return;
+        }
+        let receipt = (status.task.clone(), status.sequence);
+        if self.pass_on(status) {
+            self.unhandled.insert(receipt);
+        } else if !self.unhandled.contains(&receipt) {
+            // The acknowledgement was lost, or the SDK has dealt with the update itself.
+            self.acknowledge(receipt);
+        }
+    }
+
+    /// Queues a status for the program, unless it is a repeat or the task is run again.
+    ///
+    /// Every task of the framework was inherited or launched from here. So one that is not in the
+    /// table has ended and been dealt with, and no list of those is needed.
+    fn pass_on(&mut self, status: TaskStatus) -> bool {
+        let (id, rerun) = split_attempt(&status.task);
+        let Some(tracked) = self.tasks.get_mut(&id) else { return false };
+        let is_launched = matches!(tracked.stage, Stage::Launching(_) | Stage::Launched);
+        let is_new = tracked.seen.is_none_or(|(sequence, _)| sequence < status.sequence);
+        if tracked.attempt != status.task || !is_launched || !(is_new || status.state.is_ended()) {
+            return false;
+        }
+        if status.state == TaskState::Ended(Outcome::Dropped)
+            && !tracked.doomed
+            && rerun < MOST_RERUNS
+            && matches!(tracked.origin, Origin::Submitted { .. })
+            && let Some(attempt) = attempt_id(&id, rerun + 1)
+        {
+            tracked.attempt = attempt;
+            tracked.seen = None;
+            self.drop_launch(id, status.message);
+            return false;
+        }
+        tracked.seen = Some((status.sequence, status.state));
+        tracked.stage = if status.state.is_ended() { Stage::Over } else { Stage::Launched };
+        self.settle(&id);
+        self.notices.push_back(Notice::Status(id, status));
+        true
+    }
+
+    pub(super) fn hand_over_status(&mut self, id: TaskId, status: TaskStatus) -> Event {
+        self.in_hand = Some((status.task.clone(), status.sequence));
+        let Some(outcome) = status.state.outcome() else {
+            return Event::TaskUpdated { id, status };
+        };
+        self.tasks.remove(&id);
+        Event::TaskEnded { id, outcome, status }
+    }
+
+    pub(super) fn acknowledge_in_hand(&mut self) {
+        if let Some(receipt) = self.in_hand.take() {
+            self.unhandled.remove(&receipt);
+            self.acknowledge(receipt);
+        }
+    }
+
+    fn acknowledge(&mut self, (task, sequence): (TaskId, u64)) {
+        if sequence > 0 {
+            self.call(Call::Acknowledge { task, sequence });
+        }
+    }
+
+    pub(crate) fn reconcile(&mut self, ids: Vec<TaskId>) {
+        let attempt = |id| self.tasks.get(&id).map_or(id, |tracked| tracked.attempt.clone());
+        let attempts: Vec<_> = ids.into_iter().map(attempt).collect();
+        self.questions.extend(attempts.iter().cloned());
+        self.ask_about(attempts);
+    }
+
+    /// Asks about all that is launched, which a master that lost its data may not know.
+    pub(super) fn doubt_launched_tasks(&mut self) {
+        let launched = self.tasks.values().filter(|tracked| tracked.stage == Stage::Launched);
+        self.doubts = launched.map(|tracked| tracked.attempt.clone()).collect();
+        self.ask_again();
+    }
+
+    /// A master that has just restarted holds some answers back.
+    pub(super) fn ask_again(&mut self) {
+        self.ask_about(self.doubts.union(&self.questions).cloned().collect());
+    }
+
+    fn ask_about(&mut self, attempts: Vec<TaskId>) {
+        for batch in attempts.chunks(limits::TASKS_PER_CALL) {
+            let references = batch.iter().map(|attempt| TaskRef {
+                task: attempt.clone(),
+                agent: self.tasks.get(&split_attempt(attempt).0).and_then(|t| t.agent.clone()),
+            });
+            self.call(Call::Reconcile(references.collect()));
+        }
+    }
+
+    pub(super) fn reconciled(&mut self, answers: Vec<Answer>, last: bool) {
+        for Answer { task, finding } in answers {
+            if self.questions.remove(&task) {
+                let status = match &finding {
+                    Finding::Known(status) => Some(status.clone()),
+                    Finding::Gone | Finding::Unreachable | Finding::Unknown => None,
+                };
+                self.tell(Event::Reconciled { id: split_attempt(&task).0, status });
+            }
+            // Only a task known to be accepted is in doubt. Any other may just not be there yet.
+            if self.doubts.remove(&task) || self.inheritance.is_some() {
+                self.resolve(task, finding);
+            }
+        }
+        if last {
+            self.inherit();
+        }
+    }
+
+    fn resolve(&mut self, attempt: TaskId, finding: Finding) {
+        match finding {
+            Finding::Known(status) if status.sequence > 0 || self.inheritance.is_some() => {
+                self.update(status);
+            }
+            Finding::Known(_) => {}
+            Finding::Gone | Finding::Unknown => {
+                let status = local_status(attempt, TaskState::Ended(Outcome::Lost));
+                self.pass_on(status.with_message("the master no longer knows the task"));
+            }
+            Finding::Unreachable => {
+                let (id, _) = split_attempt(&attempt);
+                let Some(tracked) = self.tasks.get_mut(&id) else { return };
+                let (sequence, state) = tracked.seen.unwrap_or((0, TaskState::Staging));
+                if tracked.stage == Stage::Launched && state != TaskState::Unreachable {
+                    tracked.seen = Some((sequence, TaskState::Unreachable));
+                    let status = local_status(attempt.clone(), TaskState::Unreachable)
+                        .with_message("the master does not know the task, and its agent is away");
+                    self.notices.push_back(Notice::Status(id, status));
+                }
+                self.doubts.insert(attempt);
+            }
+        }
+    }
+
+    /// Takes on the tasks of an earlier instance. Of several runs of one task, the last counts.
+    fn inherit(&mut self) {
+        let Some(inheritance) = self.inheritance.take() else { return };
+        let mut statuses: Vec<_> = inheritance.into_values().collect();
+        statuses.sort_by_cached_key(|status| Reverse(split_attempt(&status.task).1));
+        for status in statuses {
+            let tracked = Tracked::new(status.task.clone(), Origin::Settled, Stage::Launched);
+            self.tasks.entry(split_attempt(&status.task).0).or_insert(tracked);
+            self.update(status);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The description of a task, as a program builds it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::units::MIB;
+use allot_model::{
+    Command, DemandKey, Enforcement, ResourceName, Resources, RoleName, TaskId, TaskSpec,
+};
+
+/// A command to run, and what it needs.
+///
+/// Clones share what they have in common, so build one task and clone it to make many. Giving a
+/// clone its own [`id`](Self::id), [`name`](Self::name) or [`env`](Self::env) copies nothing.
+///
+/// ```
+/// # fn main() -> Result<(), allot_sdk::Invalid> {
+/// let render = allot_sdk::Task::command(["render", "--fast"]).resources("cpus:2;mem:1GiB".parse()?);
+/// let frames = (0..100).map(|frame| render.clone().env("FRAME", frame.to_string()));
+/// # assert_eq!(frames.count(), 100);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Task {
+    pub(crate) common: Arc<Common>,
+    pub(crate) id: Option<TaskId>,
+    name: String,
+    /// Set while `common` was shared. These win over its variables.
+    env: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Common {
+    pub(crate) needs: Needs,
+    pub(crate) demand: Option<DemandKey>,
+    command: Command,
+    grace: Duration,
+    labels: BTreeMap<String, String>,
+}
+
+/// What the allocator knows of a task. Submitted tasks that agree in this share a demand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Needs {
+    pub(crate) resources: Resources,
+    pub(crate) role: Option<RoleName>,
+    pub(crate) priority: i32,
+    pub(crate) requires: Enforcement,
+}
+
+impl Task {
+    /// A task that runs a program with its arguments, on 1 cpu and 512 MiB. No shell is involved,
+    /// and a program without a `/` is looked up in the task's `PATH`.
+    pub fn command(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let resources = Resources::default()
+            .with_amount(&ResourceName::Cpus, 1000)
+            .with_amount(&ResourceName::Mem, 512 * MIB);
+        let common = Common {
+            needs: Needs { resources, role: None, priority: 0, requires: Enforcement::default() },
+            demand: None,
+            command: Command::new(argv),
+            grace: TaskSpec::DEFAULT_GRACE,
+            labels: BTreeMap::new(),
+        };
+        Self { common: Arc::new(common), id: None, name: String::new(), env: Vec::new() }
+    }
+
+    /// Chooses the id, which must be unique in the cluster. Without this, the SDK makes one.
+    ///
+    /// An id starts at most once, so a restarted program may submit again what it is unsure of.
+    /// Ids that end in `.rerun-` and a number are the SDK's own.
+    pub fn id(mut self, id: TaskId) -> Self {
+        self.id = Some(id);
+        self
+    }
+
+    /// Sets a name for listings. It need not be unique.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Replaces all that the task needs, as in `"cpus:0.5;mem:1GiB;ports:2".parse()?`.
+    pub fn resources(self, resources: Resources) -> Self {
+        self.change(|common| common.needs.resources = resources)
+    }
+
+    /// Sets one environment variable.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        match Arc::get_mut(&mut self.common) {
+            Some(common) if self.env.is_empty() => {
+                common.command.env.insert(name.into(), value.into());
+            }
+            _ => self.env.push((name.into(), value.into())),
+        }
+        self
+    }
+
+    /// Sets the working directory. The default is the sandbox, where a relative path also starts.
+    pub fn cwd(self, directory: impl Into<String>) -> Self {
+        self.change(|common| common.command.cwd = Some(directory.into()))
+    }
+
+    /// Runs as this user, whom the agent must permit. The default is the agent's first.
+    pub fn user(self, user: impl Into<String>) -> Self {
+        self.change(|common| common.command.user = Some(user.into()))
+    }
+
+    /// Sets the time between SIGTERM and SIGKILL. The default is 30 seconds.
+    pub fn grace(self, grace: Duration) -> Self {
+        self.change(|common| common.grace = grace)
+    }
+
+    /// Runs only on an agent that enforces these limits.
+    pub fn require(self, limits: Enforcement) -> Self {
+        self.change(|common| common.needs.requires = limits)
+    }
+
+    /// Adds a note, which listings show.
+    pub fn label(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.change(|common| drop(common.labels.insert(name.into(), value.into())))
+    }
+
+    /// Charges a submitted task to this one of the framework's roles, and not to its first. A task
+    /// launched on an [`Offer`](crate::Offer) is charged to the offer's role.
+    pub fn role(self, role: RoleName) -> Self {
+        self.change(|common| common.needs.role = Some(role))
+    }
+
+    /// Among a framework's submitted tasks in one role, a higher priority starts first. The
+    /// default is 0.
+    pub fn priority(self, priority: i32) -> Self {
+        self.change(|common| common.needs.priority = priority)
+    }
+
+    /// Names the declared demand that launching this task on an [`Offer`](crate::Offer) lowers.
+    /// Without this, it is the demand of the task's shape among those that the offer is meant for.
+    pub fn demand(self, key: DemandKey) -> Self {
+        self.change(|common| common.demand = Some(key))
+    }
+
+    fn change(mut self, change: impl FnOnce(&mut Common)) -> Self {
+        change(Arc::make_mut(&mut self.common));
+        self
+    }
+
+    pub(crate) fn spec(&self, id: TaskId) -> TaskSpec {
+        let Common { needs, command, grace, labels, .. } = &*self.common;
+        let mut spec = TaskSpec::new(id, needs.resources.clone(), command.clone());
+        spec.command.env.extend(self.env.iter().cloned());
+        spec.name.clone_from(&self.name);
+        spec.grace = *grace;
+        spec.requires = needs.requires;
+        spec.labels.clone_from(labels);
+        spec
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clones_variables_are_its_own_and_the_last_one_set_wins() {
+        let value = |task: &Task| task.spec("t".parse().unwrap()).command.env["A"].clone();
+        let original = Task::command(["true"]).env("A", "1");
+        let clone = original.clone().env("A", "2");
+        assert!(Arc::ptr_eq(&original.common, &clone.common));
+        assert_eq!([value(&original), value(&clone)], ["1", "2"]);
+        drop(original);
+        assert_eq!(value(&clone.env("A", "3")), "3");
+    }
+}
