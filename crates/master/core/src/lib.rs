@@ -5,9 +5,27 @@
 //! effects. Its shell stores the changes, reports them [`Input::Committed`], and delivers the
 //! messages.
 
+mod accounts;
+mod agents;
+mod allocator;
+mod books;
+mod frameworks;
+mod invariants;
 mod io;
+mod machine;
+mod offers;
+mod outbox;
+mod reads;
+mod recovery;
 mod settings;
+mod table;
+mod tasks;
+mod timers;
 pub mod views;
+mod wants;
 
+pub use invariants::Violation;
 pub use io::{Command, Done, Effects, Input, Message, RequestId, SessionId};
+pub use machine::Core;
+pub use recovery::RecoveryError;
 pub use settings::Settings;

@@ -1,0 +1,71 @@
+//! What silence means: disconnected at once, unreachable after a while, and at last lost.
+
+use allot_model::agent::Order;
+use allot_model::records::RecordKey;
+use allot_model::{Outcome, Reason, Refusal, RefusalKind, TaskEvent};
+
+use crate::table::AgentKey;
+use crate::timers::Timer;
+use crate::{Core, Message, SessionId};
+
+impl Core {
+    /// The timer is left alone, and looks at `last_heard` when it fires.
+    pub(crate) fn answer_heartbeat(&mut self, agent: AgentKey, session: SessionId) {
+        self.agents.rows[agent].last_heard = self.now;
+        self.out.send(Message::Agent(session, Order::Heartbeat));
+    }
+
+    pub(crate) fn disconnect_agent(&mut self, agent: AgentKey) {
+        self.agents.rows[agent].session = None;
+        self.agents.connected -= 1;
+        while let Some((_, &offer)) = self.agents.rows[agent].offers.first_key_value() {
+            self.rescind(offer, "its agent disconnected");
+        }
+        self.agent_shrank(agent);
+    }
+
+    pub(crate) fn judge_silence(&mut self, agent: AgentKey) {
+        let row = &self.agents.rows[agent];
+        let unreachable_at = row.last_heard + self.settings.agent_timeout;
+        let lost_at = row.last_heard + self.settings.lost_after;
+        if self.now < unreachable_at {
+            self.timers.set(Timer::Silence(agent), unreachable_at);
+        } else if row.counted {
+            self.mark_unreachable(agent);
+            self.timers.set(Timer::Silence(agent), lost_at);
+        } else {
+            self.forget_agent(agent);
+        }
+    }
+
+    fn mark_unreachable(&mut self, agent: AgentKey) {
+        let silence = format!("silent for {:?}", self.settings.agent_timeout);
+        if let Some(session) = self.agents.rows[agent].session {
+            self.close(
+                session,
+                Refusal::new(RefusalKind::Busy, format!("the agent was {silence}")),
+            );
+        }
+        self.agents.set_awaited(agent, false);
+        self.uncount_agent(agent);
+        let message = format!("agent {} has been {silence}", self.agents.rows[agent].info.hostname);
+        self.advance_all_on(agent, TaskEvent::AgentSilent, Reason::AgentUnreachable, &message);
+    }
+
+    fn forget_agent(&mut self, agent: AgentKey) {
+        let hostname = &self.agents.rows[agent].info.hostname;
+        let message = format!("agent {hostname} was silent for {:?}", self.settings.lost_after);
+        self.advance_all_on(agent, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
+        self.clear_standings_on(agent);
+        let row = self.agents.rows.remove(agent);
+        self.agents.by_id.remove(&row.info.id);
+        self.agents.known_total -= row.info.resources.amounts();
+        self.out.delete(RecordKey::Agent(row.info.id.clone()));
+    }
+
+    fn advance_all_on(&mut self, agent: AgentKey, event: TaskEvent, reason: Reason, message: &str) {
+        for id in self.agents.rows[agent].live_tasks().cloned().collect::<Vec<_>>() {
+            self.advance(&id, event, reason, message);
+        }
+    }
+}

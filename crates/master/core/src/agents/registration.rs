@@ -1,0 +1,133 @@
+//! Admits an agent, and settles the differences between its list of tasks and the master's.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_model::agent::{AgentInfo, HeldTask, Order, Register};
+use allot_model::records::Record;
+use allot_model::{Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId};
+
+use crate::machine::Peer;
+use crate::table::AgentKey;
+use crate::timers::Timer;
+use crate::{Core, Message, SessionId};
+
+/// Kinds of resource in the whole cluster. Every sum carries them all.
+const RESOURCE_KINDS: usize = 256;
+
+impl Core {
+    pub(crate) fn register(&mut self, session: SessionId, call: Register) -> Result<(), Refusal> {
+        self.check_admission(&call)?;
+        let agent = self.take_description(call.info);
+        let row = &mut self.agents.rows[agent];
+        row.session = Some(session);
+        row.last_heard = self.now;
+        self.agents.connected += 1;
+        self.agents.set_awaited(agent, false);
+        self.sessions.insert(session, Peer::Agent(agent));
+        self.timers.set(Timer::Silence(agent), self.now + self.settings.agent_timeout);
+        let registered = Order::Registered {
+            cluster: self.cluster.clone(),
+            epoch: self.epoch,
+            heartbeat_interval: self.settings.heartbeat_interval(),
+        };
+        self.out.send(Message::Agent(session, registered));
+        self.compare_tasks(agent, call.tasks);
+        self.count_agent(agent);
+        Ok(())
+    }
+
+    fn check_admission(&self, call: &Register) -> Result<(), Refusal> {
+        let refuse = |message: String| Err(Refusal::new(RefusalKind::Conflict, message));
+        match &call.membership {
+            Some((cluster, _)) if *cluster != self.cluster => {
+                return refuse(format!(
+                    "this agent belongs to cluster {cluster}, and this master leads cluster {}; \
+                     point it at its own master, or give it an empty data directory",
+                    self.cluster
+                ));
+            }
+            Some((_, epoch)) if *epoch > self.epoch => {
+                return refuse(format!(
+                    "this agent has seen epoch {epoch}, and this master is at epoch {}; the \
+                     master is running on an old copy of its data directory",
+                    self.epoch
+                ));
+            }
+            _ => {}
+        }
+        call.info.resources.check_capacity()?;
+        match self.agents.known_total.checked_add(call.info.resources.amounts()) {
+            None => refuse("with this agent, a resource of the cluster would exceed 2^64".into()),
+            Some(total) if total.iter().count() > RESOURCE_KINDS => refuse(format!(
+                "with this agent, the cluster would have more than {RESOURCE_KINDS} kinds of resource"
+            )),
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// Leaves the agent known, without a connection and not counted. Writes only what is new.
+    fn take_description(&mut self, info: AgentInfo) -> AgentKey {
+        let info = Arc::new(info);
+        let Some(&agent) = self.agents.by_id.get(&info.id) else {
+            self.out.put(Record::Agent(info.clone()));
+            return self.agents.add(info, self.now);
+        };
+        if let Some(old) = self.agents.rows[agent].session {
+            let message = format!("agent {} has registered over another connection", info.id);
+            self.close(old, Refusal::new(RefusalKind::Superseded, message));
+        }
+        self.uncount_agent(agent);
+        let row = &mut self.agents.rows[agent];
+        if row.info != info {
+            self.agents.known_total -= row.info.resources.amounts();
+            self.agents.known_total += info.resources.amounts();
+            row.info = info.clone();
+            self.out.put(Record::Agent(info));
+        }
+        agent
+    }
+
+    fn compare_tasks(&mut self, agent: AgentKey, held: Vec<HeldTask>) {
+        let mut held: BTreeMap<_, _> = held.into_iter().map(|t| (t.id.clone(), t)).collect();
+        let row = &mut self.agents.rows[agent];
+        row.holdings.retain(|_, holding| holding.member.is_some());
+        for id in row.holdings.keys().cloned().collect::<Vec<_>>() {
+            match held.remove(&id) {
+                // Its final update follows.
+                Some(task) if task.ended => {}
+                Some(task) => self.resume_task(agent, &id, task.started),
+                None => self.settle_missing_task(agent, &id),
+            }
+        }
+        // Their resources stay out of offers until the agent says that they have ended.
+        for stray in held.into_values().filter(|task| !task.ended) {
+            self.order_when_durable(agent, Order::Kill(stray.id.clone()));
+            self.hold(agent, stray.id, None, stray.resources);
+        }
+    }
+
+    fn resume_task(&mut self, agent: AgentKey, id: &TaskId, started: bool) {
+        let doomed = self.tasks.rows[id].progress.kill.is_some();
+        let event = TaskEvent::AgentReturned { started, doomed };
+        self.advance(id, event, Reason::AgentReturned, "its agent is back");
+        if doomed {
+            self.order_when_durable(agent, Order::Kill(id.clone()));
+        }
+    }
+
+    /// An agent forgets a task only after the master has stored its end. So one that it lacks
+    /// never reached it, unless the agent has lost state.
+    fn settle_missing_task(&mut self, agent: AgentKey, id: &TaskId) {
+        let progress = &self.tasks.rows[id].progress;
+        if progress.started_at.is_some() {
+            let message = "its agent came back without it";
+            self.advance(id, TaskEvent::Ended(Outcome::Lost), Reason::AgentRestarted, message);
+        } else if let Some(reason) = progress.kill {
+            self.advance(id, TaskEvent::Ended(Outcome::Killed), reason, "killed before it started");
+        } else {
+            self.resume_task(agent, id, false);
+            self.send_launch(agent, id);
+        }
+    }
+}

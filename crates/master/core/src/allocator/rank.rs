@@ -1,0 +1,78 @@
+//! Shares as integers, and the capacity that they are fractions of.
+
+use allot_model::{Quantities, ResourceName};
+
+/// A share divided by a weight, in units of 2^-64. Equal fractions give equal ranks.
+pub(crate) type Rank = u128;
+
+/// The resource that dominates a shape, as its place among the cluster's resources.
+pub(crate) type Lane = u8;
+
+/// A set of lanes, one bit for each.
+pub(crate) type Lanes = u64;
+
+/// For a want with no shape, which ranks by dominant shares alone.
+pub(crate) const NO_LANE: Lane = 63;
+
+/// Ranks are worked out anew when capacity has moved by more than one part in this many. So one
+/// agent joining thousands does not cost a visit to every want.
+const DRIFT: u64 = 256;
+
+pub(crate) fn rank(amount: u64, total: u64, weight: u64) -> Rank {
+    (u128::from(amount) << 64).checked_div(u128::from(total) * u128::from(weight)).unwrap_or(0)
+}
+
+/// Ports are handed out, but make up no share.
+fn shared(amounts: &Quantities) -> impl Iterator<Item = (&ResourceName, u64)> {
+    amounts.iter().filter(|(name, _)| **name != ResourceName::Ports)
+}
+
+/// The largest fraction of any one resource, for showing.
+pub(crate) fn dominant_share(amounts: &Quantities, total: &Quantities) -> f64 {
+    let ranks = shared(amounts).map(|(name, amount)| rank(amount, total.get(name), 1));
+    ranks.max().unwrap_or(0) as f64 / 2f64.powi(64)
+}
+
+/// The capacity that ranks are measured against.
+#[derive(Default)]
+pub(crate) struct Basis {
+    totals: Vec<(ResourceName, u64)>,
+    /// The lanes whose resource has run out.
+    pub exhausted: Lanes,
+}
+
+impl Basis {
+    pub fn of(total: &Quantities) -> Self {
+        let totals = shared(total).map(|(name, amount)| (name.clone(), amount)).collect();
+        Self { totals, exhausted: 0 }
+    }
+
+    pub fn is_close_to(&self, total: &Quantities) -> bool {
+        shared(total).count() == self.totals.len()
+            && self.totals.iter().all(|(name, old)| old.abs_diff(total.get(name)) <= old / DRIFT)
+    }
+
+    /// The lanes of which `free` has nothing.
+    pub fn lacking_in(&self, free: &Quantities) -> Lanes {
+        let lanes = self.totals.iter().take(NO_LANE.into()).enumerate();
+        lanes.filter(|(_, (name, _))| free.get(name) == 0).map(|(lane, _)| 1 << lane).sum()
+    }
+
+    pub fn resource(&self, lane: Lane) -> Option<&(ResourceName, u64)> {
+        self.totals.get(usize::from(lane)).filter(|_| lane != NO_LANE)
+    }
+
+    pub fn lane(&self, shape: &Quantities) -> Lane {
+        let ranks = self.totals.iter().map(|(name, total)| rank(shape.get(name), *total, 1));
+        let top =
+            ranks.enumerate().filter(|&(_, rank)| rank != 0).rev().max_by_key(|&(_, rank)| rank);
+        top.map_or(NO_LANE, |(lane, _)| lane.min(NO_LANE.into()) as Lane)
+    }
+
+    /// The weighted dominant share, leaving out some lanes.
+    pub fn dominant(&self, held: &Quantities, weight: u64, except: Lanes) -> Rank {
+        let counted = |lane: usize| lane >= NO_LANE.into() || except & (1 << lane) == 0;
+        let totals = self.totals.iter().enumerate().filter(|&(lane, _)| counted(lane));
+        totals.map(|(_, (name, total))| rank(held.get(name), *total, weight)).max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,89 @@
+//! The frameworks that the master knows, and what belongs to each.
+
+mod removal;
+mod subscription;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use allot_model::records::FrameworkRecord;
+use allot_model::scheduler::Event;
+use allot_model::{DemandKey, FrameworkId, FrameworkName, RoleName, TaskId};
+
+use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
+use crate::{Core, Message, SessionId};
+
+pub(crate) struct Framework {
+    pub record: FrameworkRecord,
+    /// The count of changes at which its record is durable.
+    pub durable_at: u64,
+    pub session: Option<SessionId>,
+    /// Whether the session has been sent `Subscribed`. Until then it gets no offers.
+    pub welcomed: bool,
+    /// Its account in each role where it has had demand or tasks.
+    pub members: BTreeMap<RoleName, AccountKey>,
+    pub demands: BTreeMap<DemandKey, WantKey>,
+    pub offers: BTreeSet<u64>,
+    pub standings: BTreeSet<(AccountKey, AgentKey)>,
+    /// Those that are alive, and those whose end it has not acknowledged.
+    pub tasks: BTreeSet<TaskId>,
+    pub live_tasks: u64,
+    /// The latest kills that named no known task, in case their launches are still to come.
+    pub early_kills: VecDeque<TaskId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Frameworks {
+    pub rows: Table<FrameworkKey, Framework>,
+    pub by_id: BTreeMap<FrameworkId, FrameworkKey>,
+    /// Leaves out those that are removed, whose names are free again.
+    pub by_name: BTreeMap<FrameworkName, FrameworkKey>,
+    pub connected: u64,
+    /// Frameworks added in this epoch.
+    added: u64,
+    /// Sessions that wait for their framework's record to be durable, by `durable_at`.
+    joining: BTreeSet<(u64, SessionId)>,
+}
+
+impl Frameworks {
+    pub fn add(&mut self, record: FrameworkRecord) -> FrameworkKey {
+        let key = self.rows.insert(Framework {
+            record: record.clone(),
+            durable_at: 0,
+            session: None,
+            welcomed: false,
+            members: BTreeMap::new(),
+            demands: BTreeMap::new(),
+            offers: BTreeSet::new(),
+            standings: BTreeSet::new(),
+            tasks: BTreeSet::new(),
+            live_tasks: 0,
+            early_kills: VecDeque::new(),
+        });
+        self.by_id.insert(record.id, key);
+        if !record.removed {
+            self.by_name.insert(record.info.name, key);
+        }
+        key
+    }
+}
+
+impl Core {
+    /// Sends an event that depends on no change.
+    pub(crate) fn tell(&mut self, framework: FrameworkKey, event: Event) {
+        self.tell_after(0, framework, event);
+    }
+
+    /// Sends an event once the first `changes` changes are durable, and never before `Subscribed`.
+    pub(crate) fn tell_after(&mut self, changes: u64, framework: FrameworkKey, event: Event) {
+        let row = &self.frameworks.rows[framework];
+        if let Some(session) = row.session {
+            self.out.send_after(changes.max(row.durable_at), Message::Scheduler(session, event));
+        }
+    }
+
+    /// The framework's account in a role.
+    pub(crate) fn member(&mut self, framework: FrameworkKey, role: &RoleName) -> AccountKey {
+        let members = &mut self.frameworks.rows[framework].members;
+        *members.entry(role.clone()).or_insert_with(|| self.accounts.open_member(role))
+    }
+}

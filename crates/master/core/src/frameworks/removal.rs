@@ -1,0 +1,67 @@
+//! The end of a framework: its tasks are killed, and it is forgotten with the last of them.
+
+use allot_model::records::{Record, RecordKey};
+use allot_model::scheduler::Event;
+use allot_model::{Reason, Refusal, RefusalKind};
+
+use crate::machine::Peer;
+use crate::table::FrameworkKey;
+use crate::timers::Timer;
+use crate::{Core, Message, SessionId};
+
+impl Core {
+    pub(crate) fn tear_down_on_request(&mut self, framework: FrameworkKey) {
+        if let Some(session) = self.detach(framework) {
+            self.out.send_when_durable(Message::Scheduler(session, Event::TornDown));
+            self.out.send_when_durable(Message::Close(session, None));
+        }
+        self.remove_framework(framework);
+    }
+
+    pub(crate) fn tear_down_for_operator(&mut self, framework: FrameworkKey) {
+        if let Some(session) = self.detach(framework) {
+            let name = &self.frameworks.rows[framework].record.info.name;
+            let message = format!("an operator tore down framework {name}");
+            let refusal = Refusal::new(RefusalKind::NotFound, message);
+            self.out.send_when_durable(Message::Close(session, Some(refusal)));
+        }
+        self.remove_framework(framework);
+    }
+
+    /// The session stays open for the last word, and what it sends meanwhile is ignored.
+    fn detach(&mut self, framework: FrameworkKey) -> Option<SessionId> {
+        let session = self.frameworks.rows[framework].session?;
+        self.sessions.insert(session, Peer::Leaving);
+        self.disconnect_framework(framework);
+        Some(session)
+    }
+
+    /// The framework has no connection.
+    pub(crate) fn remove_framework(&mut self, framework: FrameworkKey) {
+        self.timers.cancel(Timer::Failover(framework));
+        let row = &mut self.frameworks.rows[framework];
+        if std::mem::replace(&mut row.record.removed, true) {
+            return;
+        }
+        self.frameworks.by_name.remove(&row.record.info.name);
+        if row.live_tasks != 0 {
+            self.out.put(Record::Framework(row.record.clone()));
+        }
+        for id in row.tasks.iter().cloned().collect::<Vec<_>>() {
+            self.kill(&id, Reason::FrameworkRemoved);
+            self.discard_updates(&id);
+        }
+        self.forget_framework_if_done(framework);
+    }
+
+    pub(crate) fn forget_framework_if_done(&mut self, framework: FrameworkKey) {
+        let row = &self.frameworks.rows[framework];
+        if !row.record.removed || !row.tasks.is_empty() {
+            return;
+        }
+        let row = self.frameworks.rows.remove(framework);
+        self.frameworks.by_id.remove(&row.record.id);
+        row.members.into_values().for_each(|member| self.close_account(member));
+        self.out.delete(RecordKey::Framework(row.record.id));
+    }
+}

@@ -1,0 +1,150 @@
+//! A framework's connections: adding it, taking it over, resuming, and losing touch.
+
+use std::collections::BTreeSet;
+
+use allot_model::records::{FrameworkRecord, Record};
+use allot_model::scheduler::{Claim, Event, Subscribe, Subscribed};
+use allot_model::{FrameworkId, Refusal, RefusalKind};
+
+use crate::machine::Peer;
+use crate::table::FrameworkKey;
+use crate::timers::Timer;
+use crate::{Core, SessionId};
+
+/// Frameworks at one time, connected or not.
+const FRAMEWORKS: usize = 100_000;
+
+fn superseded(record: &FrameworkRecord) -> Refusal {
+    let name = &record.info.name;
+    Refusal::new(
+        RefusalKind::Superseded,
+        format!("a newer instance has taken over framework {name}"),
+    )
+}
+
+impl Core {
+    pub(crate) fn subscribe(&mut self, session: SessionId, call: Subscribe) -> Result<(), Refusal> {
+        let (framework, changed) = match self.claimed_framework(&call)? {
+            Some(framework) => (framework, self.take_over(framework, call)),
+            None => (self.add_framework(call)?, true),
+        };
+        let row = &mut self.frameworks.rows[framework];
+        if changed {
+            self.out.put(Record::Framework(row.record.clone()));
+            row.durable_at = self.out.written();
+        }
+        row.session = Some(session);
+        self.frameworks.joining.insert((row.durable_at, session));
+        self.frameworks.connected += 1;
+        self.sessions.insert(session, Peer::Framework(framework));
+        self.timers.cancel(Timer::Failover(framework));
+        self.welcome_durable_frameworks();
+        Ok(())
+    }
+
+    fn claimed_framework(&self, call: &Subscribe) -> Result<Option<FrameworkKey>, Refusal> {
+        let name = &call.info.name;
+        let holder =
+            self.frameworks.by_name.get(name).map(|&key| (key, &self.frameworks.rows[key]));
+        let is_same_instance = holder.is_some_and(|(_, row)| row.record.instance == call.instance);
+        match (&call.claim, holder) {
+            (Claim::Resume(id), Some((_, row))) if row.record.id == *id && !is_same_instance => {
+                Err(superseded(&row.record))
+            }
+            (Claim::Resume(id), _) if holder.is_none_or(|(_, row)| row.record.id != *id) => {
+                Err(Refusal::new(
+                    RefusalKind::NotFound,
+                    format!(
+                        "framework {name} ({id}) was torn down, or stayed away longer than its \
+                         failover timeout"
+                    ),
+                ))
+            }
+            (Claim::Exclusive, Some(_)) if !is_same_instance => Err(Refusal::new(
+                RefusalKind::Taken,
+                format!("a framework named {name} exists; choose another name, or tear it down"),
+            )),
+            _ => Ok(holder.map(|(key, _)| key)),
+        }
+    }
+
+    fn add_framework(&mut self, call: Subscribe) -> Result<FrameworkKey, Refusal> {
+        if self.frameworks.rows.len() >= FRAMEWORKS {
+            let message = format!("the cluster has its limit of {FRAMEWORKS} frameworks");
+            return Err(Refusal::new(RefusalKind::Busy, message));
+        }
+        self.frameworks.added += 1;
+        Ok(self.frameworks.add(FrameworkRecord {
+            id: FrameworkId::numbered(self.epoch, self.frameworks.added),
+            info: call.info,
+            instance: call.instance,
+            removed: false,
+        }))
+    }
+
+    /// Fences the old connection, and says whether the record changed.
+    fn take_over(&mut self, framework: FrameworkKey, call: Subscribe) -> bool {
+        let row = &self.frameworks.rows[framework];
+        if let Some(old) = row.session {
+            self.close(old, superseded(&row.record));
+        }
+        let record = &mut self.frameworks.rows[framework].record;
+        let changed = record.info != call.info || record.instance != call.instance;
+        record.info = call.info;
+        record.instance = call.instance;
+        if changed {
+            self.close_former_members(framework);
+        }
+        changed
+    }
+
+    /// Closes the accounts in roles that the framework has left, unless tasks are charged there.
+    fn close_former_members(&mut self, framework: FrameworkKey) {
+        let row = &mut self.frameworks.rows[framework];
+        let charged = row.tasks.iter().map(|id| &self.tasks.rows[id].record.role);
+        let kept: BTreeSet<_> = charged.chain(&row.record.info.roles).collect();
+        let former: Vec<_> = row.members.extract_if(.., |role, _| !kept.contains(role)).collect();
+        former.into_iter().for_each(|(_, member)| self.close_account(member));
+    }
+
+    /// A framework learns its id only once a restarted master would know it too.
+    pub(crate) fn welcome_durable_frameworks(&mut self) {
+        while let Some(&(durable_at, session)) = self.frameworks.joining.first()
+            && self.out.is_durable(durable_at)
+        {
+            self.frameworks.joining.pop_first();
+            if let Some(&Peer::Framework(framework)) = self.sessions.get(&session) {
+                self.welcome(framework);
+            }
+        }
+    }
+
+    fn welcome(&mut self, framework: FrameworkKey) {
+        let row = &mut self.frameworks.rows[framework];
+        row.welcomed = true;
+        let tasks: Vec<_> = row.tasks.iter().cloned().collect();
+        let subscribed = Subscribed {
+            framework: row.record.id.clone(),
+            cluster: self.cluster.clone(),
+            epoch: self.epoch,
+            heartbeat_interval: self.settings.heartbeat_interval(),
+        };
+        self.tell(framework, Event::Subscribed(subscribed));
+        tasks.iter().for_each(|id| self.send_update(id));
+        self.review_wants_of(framework);
+    }
+
+    /// Offers, demand and filters belong to the connection. Tasks do not.
+    pub(crate) fn disconnect_framework(&mut self, framework: FrameworkKey) {
+        let row = &mut self.frameworks.rows[framework];
+        row.session = None;
+        row.welcomed = false;
+        self.frameworks.connected -= 1;
+        self.timers.set(Timer::Failover(framework), self.now + row.record.info.failover_timeout);
+        while let Some(&offer) = self.frameworks.rows[framework].offers.first() {
+            self.close_offer(offer);
+        }
+        self.withdraw_wants_of(framework);
+        self.clear_standings_of(framework);
+    }
+}

@@ -1,0 +1,198 @@
+//! The core's state, and the dispatch of each input to the module whose subject it is.
+
+use std::collections::BTreeMap;
+
+use allot_model::agent::Report;
+use allot_model::scheduler::{Call, Event};
+use allot_model::{ClusterId, Epoch, Reason, Refusal, RefusalKind, Time};
+
+use crate::accounts::Accounts;
+use crate::agents::Agents;
+use crate::allocator::Allocator;
+use crate::books::Totals;
+use crate::frameworks::Frameworks;
+use crate::offers::Offers;
+use crate::outbox::Outbox;
+use crate::table::{AgentKey, FrameworkKey};
+use crate::tasks::Tasks;
+use crate::timers::{Timer, Timers};
+use crate::wants::Wants;
+use crate::{Command, Done, Effects, Input, Message, SessionId, Settings};
+
+/// Everything that the leading master knows. Made by [`Core::recover`].
+pub struct Core {
+    pub(crate) settings: Settings,
+    pub(crate) cluster: ClusterId,
+    pub(crate) epoch: Epoch,
+    /// The time of the input in hand.
+    pub(crate) now: Time,
+    pub(crate) sessions: BTreeMap<SessionId, Peer>,
+    pub(crate) agents: Agents,
+    pub(crate) frameworks: Frameworks,
+    pub(crate) tasks: Tasks,
+    pub(crate) offers: Offers,
+    pub(crate) wants: Wants,
+    pub(crate) accounts: Accounts,
+    pub(crate) totals: Totals,
+    pub(crate) allocator: Allocator,
+    pub(crate) timers: Timers,
+    pub(crate) out: Outbox,
+}
+
+/// Who is at the other end of a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Peer {
+    Agent(AgentKey),
+    Framework(FrameworkKey),
+    /// A framework that is torn down, and waits to be told so.
+    Leaving,
+}
+
+impl Core {
+    pub(crate) fn empty(settings: Settings, cluster: ClusterId, epoch: Epoch, now: Time) -> Self {
+        Self {
+            settings,
+            cluster,
+            epoch,
+            now,
+            sessions: BTreeMap::new(),
+            agents: Agents::default(),
+            frameworks: Frameworks::default(),
+            tasks: Tasks::default(),
+            offers: Offers::default(),
+            wants: Wants::default(),
+            accounts: Accounts::default(),
+            totals: Totals::default(),
+            allocator: Allocator::default(),
+            timers: Timers::default(),
+            out: Outbox::default(),
+        }
+    }
+
+    /// Takes one input, and adds what follows from it to `effects`.
+    pub fn handle(&mut self, now: Time, input: Input, effects: &mut Effects) {
+        self.now = now.max(self.now);
+        match input {
+            Input::Scheduler(session, call) => self.on_call(session, call),
+            Input::Agent(session, report) => self.on_report(session, report),
+            Input::Closed(session) => self.on_closed(session),
+            Input::Operator(request, command) => match self.on_command(command) {
+                Ok(done) => self.out.send_when_durable(Message::Reply(request, Ok(done))),
+                Err(refusal) => self.out.send(Message::Reply(request, Err(refusal))),
+            },
+            Input::Committed(changes) => {
+                self.out.commit(changes);
+                self.welcome_durable_frameworks();
+            }
+            Input::Tick => {
+                while let Some(timer) = self.timers.pop_due(self.now) {
+                    self.on_timer(timer);
+                }
+                self.allocate();
+            }
+        }
+        let before = effects.messages.len();
+        self.out.drain_into(effects);
+        for message in &effects.messages[before..] {
+            if let Message::Close(session, _) = message {
+                self.sessions.remove(session);
+            }
+        }
+    }
+
+    /// When the next [`Input::Tick`] is due, if no other input comes first.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.timers.next()
+    }
+
+    fn on_call(&mut self, session: SessionId, call: Call) {
+        let handled = match (self.sessions.get(&session).copied(), call) {
+            (None, Call::Subscribe(subscribe)) => self.subscribe(session, subscribe),
+            (Some(Peer::Framework(framework)), call) => self.on_subscribed_call(framework, call),
+            (Some(Peer::Leaving), _) => Ok(()),
+            _ => Err(Refusal::new(RefusalKind::Invalid, "the first call must be Subscribe")),
+        };
+        if let Err(refusal) = handled {
+            self.close(session, refusal);
+        }
+    }
+
+    fn on_subscribed_call(&mut self, framework: FrameworkKey, call: Call) -> Result<(), Refusal> {
+        match call {
+            Call::Subscribe(_) => {
+                return Err(Refusal::new(RefusalKind::Invalid, "a stream subscribes only once"));
+            }
+            Call::Declare(demand) => {
+                let key = demand.key.clone();
+                if let Err(invalid) = self.declare(framework, demand) {
+                    self.tell(
+                        framework,
+                        Event::DemandRefused { key, message: invalid.to_string() },
+                    );
+                }
+            }
+            Call::Accept(accept) => self.accept(framework, accept),
+            Call::Decline { offer, refuse } => self.decline(framework, offer, refuse),
+            Call::Kill(task) => self.kill_for_framework(framework, task),
+            Call::Acknowledge { task, sequence } => self.acknowledge(framework, &task, sequence),
+            Call::Reconcile(tasks) => self.reconcile(framework, &tasks),
+            Call::Teardown => self.tear_down_on_request(framework),
+        }
+        Ok(())
+    }
+
+    fn on_report(&mut self, session: SessionId, report: Report) {
+        let handled = match (self.sessions.get(&session).copied(), report) {
+            (None, Report::Register(register)) => self.register(session, *register),
+            (Some(Peer::Agent(agent)), Report::Update(status)) => self.record_update(agent, status),
+            (Some(Peer::Agent(agent)), Report::Heartbeat) => {
+                self.answer_heartbeat(agent, session);
+                Ok(())
+            }
+            _ => Err(Refusal::new(RefusalKind::Invalid, "an agent registers first, and only once")),
+        };
+        if let Err(refusal) = handled {
+            self.close(session, refusal);
+        }
+    }
+
+    fn on_command(&mut self, command: Command) -> Result<Done, Refusal> {
+        match command {
+            Command::KillTask(task) => {
+                let id = self.task_named(&task)?;
+                self.kill(&id, Reason::KilledByOperator);
+                Ok(Done::Task(id))
+            }
+            Command::TeardownFramework(name) => {
+                let framework = self.framework_named(&name)?;
+                let id = self.frameworks.rows[framework].record.id.clone();
+                self.tear_down_for_operator(framework);
+                Ok(Done::Framework(id))
+            }
+        }
+    }
+
+    fn on_timer(&mut self, timer: Timer) {
+        match timer {
+            Timer::Silence(agent) => self.judge_silence(agent),
+            Timer::Failover(framework) => self.remove_framework(framework),
+            Timer::Offer(offer) => self.on_offer_timer(offer),
+            Timer::Standing(agent, member) => self.age_standing(agent, member),
+            Timer::Resend(task) => self.resend_update(&task),
+        }
+    }
+
+    fn on_closed(&mut self, session: SessionId) {
+        match self.sessions.remove(&session) {
+            Some(Peer::Agent(agent)) => self.disconnect_agent(agent),
+            Some(Peer::Framework(framework)) => self.disconnect_framework(framework),
+            Some(Peer::Leaving) | None => {}
+        }
+    }
+
+    /// Hangs up on a peer.
+    pub(crate) fn close(&mut self, session: SessionId, refusal: Refusal) {
+        self.on_closed(session);
+        self.out.send(Message::Close(session, Some(refusal)));
+    }
+}

@@ -1,0 +1,70 @@
+//! Collects effects, and holds back the messages that depend on a change until it is durable.
+
+use std::collections::VecDeque;
+
+use allot_model::records::{Change, Record, RecordKey};
+
+use crate::{Effects, Message};
+
+#[derive(Default)]
+pub(crate) struct Outbox {
+    ready: Effects,
+    /// Changes since the core's start, and how many of them are durable.
+    written: u64,
+    committed: u64,
+    /// From the input in hand, which may yet write more.
+    holding: Vec<Message>,
+    /// Each waits for a count of durable changes. The counts never fall, so the order is kept.
+    held: VecDeque<(u64, Message)>,
+}
+
+impl Outbox {
+    pub fn put(&mut self, record: Record) {
+        self.written += 1;
+        self.ready.changes.push(Change::Put(record));
+    }
+
+    pub fn delete(&mut self, key: RecordKey) {
+        self.written += 1;
+        self.ready.changes.push(Change::Delete(key));
+    }
+
+    pub fn send(&mut self, message: Message) {
+        self.ready.messages.push(message);
+    }
+
+    /// Sends once everything written by the end of this input is durable.
+    pub fn send_when_durable(&mut self, message: Message) {
+        self.holding.push(message);
+    }
+
+    /// Sends at once if the first `changes` changes are durable.
+    pub fn send_after(&mut self, changes: u64, message: Message) {
+        if self.is_durable(changes) { self.send(message) } else { self.send_when_durable(message) }
+    }
+
+    pub fn is_durable(&self, changes: u64) -> bool {
+        changes <= self.committed
+    }
+
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    pub fn uncommitted(&self) -> u64 {
+        self.written - self.committed
+    }
+
+    pub fn commit(&mut self, changes: u64) {
+        self.committed = changes.clamp(self.committed, self.written);
+    }
+
+    /// Ends an input.
+    pub fn drain_into(&mut self, effects: &mut Effects) {
+        self.held.extend(self.holding.drain(..).map(|message| (self.written, message)));
+        effects.changes.append(&mut self.ready.changes);
+        effects.messages.append(&mut self.ready.messages);
+        let released = self.held.partition_point(|&(changes, _)| changes <= self.committed);
+        effects.messages.extend(self.held.drain(..released).map(|(_, message)| message));
+    }
+}

@@ -1,0 +1,162 @@
+//! The cluster's status, and its listings a page at a time.
+
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use allot_model::{Quantities, Refusal, RefusalKind, Time};
+
+use crate::Core;
+use crate::agents::Agent;
+use crate::allocator::dominant_share;
+use crate::frameworks::Framework;
+use crate::tasks::Task;
+use crate::views::{
+    AgentView, Capacity, ClusterStatus, FrameworkState, FrameworkView, OfferView, PAGE_SIZE, Page,
+    PageRequest, TaskFilter, TaskView,
+};
+
+/// A filtered page ends after looking at this many rows, however few it has found.
+const ROWS_PER_PAGE: usize = 10 * PAGE_SIZE;
+
+fn after<'a, K: Borrow<str> + Ord, V>(
+    map: &'a BTreeMap<K, V>,
+    request: &PageRequest,
+) -> impl Iterator<Item = (&'a K, &'a V)> {
+    map.range::<str, _>((Bound::Excluded(request.token.as_str()), Bound::Unbounded))
+}
+
+fn page<K: ToString, V, T>(
+    rows: impl Iterator<Item = (K, V)>,
+    request: &PageRequest,
+    mut view: impl FnMut(&K, V) -> Option<T>,
+) -> Page<T> {
+    let size = if (1..PAGE_SIZE).contains(&request.size) { request.size } else { PAGE_SIZE };
+    let mut items = Vec::new();
+    let mut rows = rows.enumerate().peekable();
+    while let Some((seen, (key, row))) = rows.next() {
+        items.extend(view(&key, row));
+        if (items.len() == size || seen == ROWS_PER_PAGE) && rows.peek().is_some() {
+            return Page { items, next: Some(key.to_string()) };
+        }
+    }
+    Page { items, next: None }
+}
+
+impl From<&Task> for TaskView {
+    fn from(task: &Task) -> Self {
+        let status = task.progress.latest.clone();
+        Self { record: task.record.clone(), status, started_at: task.progress.started_at }
+    }
+}
+
+fn agent_view(agent: &Agent, now: Time) -> AgentView {
+    let total = Some(agent.info.resources.amounts()).filter(|_| agent.counted);
+    AgentView {
+        info: agent.info.clone(),
+        state: agent.state(),
+        capacity: Capacity {
+            total: total.cloned().unwrap_or_default(),
+            used: agent.used.clone(),
+            offered: agent.offered.clone(),
+            free: agent.free.amounts().clone(),
+            ..Capacity::default()
+        },
+        live_tasks: agent.holdings.len() as u64,
+        silent_for: now.since(agent.last_heard),
+    }
+}
+
+impl Core {
+    pub fn status(&self) -> ClusterStatus {
+        ClusterStatus {
+            cluster: self.cluster.clone(),
+            epoch: self.epoch,
+            capacity: Capacity {
+                total: self.totals.total.clone(),
+                used: self.totals.used.clone(),
+                offered: self.totals.offered.clone(),
+                free: self.totals.free.clone(),
+                ..Capacity::default()
+            },
+            agents: self.agents.rows.len() as u64,
+            connected_agents: self.agents.connected,
+            frameworks: self.frameworks.rows.len() as u64,
+            connected_frameworks: self.frameworks.connected,
+            live_tasks: self.tasks.live,
+            waiting_tasks: self.wants.tasks,
+            offers: self.offers.rows.len() as u64,
+            changes: self.out.written(),
+            uncommitted_changes: self.out.uncommitted(),
+        }
+    }
+
+    pub fn list_agents(&self, now: Time, request: &PageRequest) -> Page<AgentView> {
+        page(after(&self.agents.by_id, request), request, |_, &agent| {
+            Some(agent_view(&self.agents.rows[agent], now))
+        })
+    }
+
+    pub fn list_frameworks(&self, request: &PageRequest) -> Page<FrameworkView> {
+        page(after(&self.frameworks.by_id, request), request, |_, &framework| {
+            Some(self.framework_view(&self.frameworks.rows[framework]))
+        })
+    }
+
+    fn framework_view(&self, framework: &Framework) -> FrameworkView {
+        let (mut used, mut offered) = (Quantities::default(), Quantities::default());
+        for &member in framework.members.values() {
+            used += &self.accounts[member].used;
+            offered += &self.accounts[member].offered();
+        }
+        FrameworkView {
+            id: framework.record.id.clone(),
+            info: framework.record.info.clone(),
+            state: match (framework.record.removed, framework.session) {
+                (true, _) => FrameworkState::Removed,
+                (false, Some(_)) => FrameworkState::Connected,
+                (false, None) => FrameworkState::Disconnected,
+            },
+            share: dominant_share(&used, &self.totals.total),
+            used,
+            offered,
+            live_tasks: framework.live_tasks,
+            waiting_tasks: framework
+                .demands
+                .values()
+                .map(|&w| self.wants.rows[w].demand.count)
+                .sum(),
+            offers: framework.offers.len() as u64,
+        }
+    }
+
+    pub fn list_offers(
+        &self,
+        now: Time,
+        request: &PageRequest,
+    ) -> Result<Page<OfferView>, Refusal> {
+        let last = if request.token.is_empty() { Ok(0) } else { request.token.parse::<u64>() };
+        let last = last.map_err(|_| {
+            Refusal::new(RefusalKind::Invalid, "the page token is not one from this listing")
+        })?;
+        let rows = self.offers.rows.range((Bound::Excluded(last), Bound::Unbounded));
+        Ok(page(rows, request, |&&number, offer| {
+            let framework = &self.frameworks.rows[offer.framework].record;
+            Some(OfferView {
+                offer: self.describe_offer(number, now),
+                framework: framework.id.clone(),
+                framework_name: framework.info.name.clone(),
+                age: now.since(offer.made_at),
+            })
+        }))
+    }
+
+    pub fn list_tasks(&self, filter: &TaskFilter, request: &PageRequest) -> Page<TaskView> {
+        page(after(&self.tasks.rows, request), request, |_, task| {
+            let owner = [task.record.framework.as_str(), task.record.framework_name.as_str()];
+            let is_owned = filter.framework.as_deref().is_none_or(|name| owner.contains(&name));
+            (is_owned && !(filter.live_only && task.state().is_ended()))
+                .then(|| task.as_ref().into())
+        })
+    }
+}

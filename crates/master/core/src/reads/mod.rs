@@ -1,0 +1,5 @@
+//! What readers may ask of the core. Nothing here changes it.
+
+mod explain;
+mod listings;
+mod lookup;

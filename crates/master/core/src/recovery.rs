@@ -1,0 +1,85 @@
+//! Builds the core from stored records. Damage is reported, never skipped.
+
+use std::collections::BTreeMap;
+
+use allot_model::records::Record;
+use allot_model::{ClusterId, Epoch, TaskId, Time};
+
+use crate::tasks::Task;
+use crate::timers::Timer;
+use crate::{Core, Settings};
+
+/// The stored records contradict each other.
+#[derive(Debug, thiserror::Error)]
+#[error("the stored state is damaged: task {task} has no {missing} record")]
+pub struct RecoveryError {
+    task: TaskId,
+    missing: &'static str,
+}
+
+impl Core {
+    /// A core that knows what `records` hold, in any order, and has no connections.
+    ///
+    /// Every timeout starts afresh, since nobody is to blame for the master's absence.
+    pub fn recover(
+        settings: Settings,
+        cluster: ClusterId,
+        epoch: Epoch,
+        now: Time,
+        records: Vec<Record>,
+    ) -> Result<Self, RecoveryError> {
+        let mut core = Self::empty(settings, cluster, epoch, now);
+        let mut tasks = BTreeMap::new();
+        let mut progresses = Vec::new();
+        for record in records {
+            match record {
+                Record::Agent(info) => {
+                    let agent = core.agents.add(info, now);
+                    core.agents.set_awaited(agent, true);
+                    core.count_agent(agent);
+                    core.timers.set(Timer::Silence(agent), now + core.settings.agent_timeout);
+                }
+                Record::Framework(record) => {
+                    let patience = record.info.failover_timeout.max(core.settings.agent_timeout);
+                    let is_awaited = !record.removed;
+                    let framework = core.frameworks.add(record);
+                    if is_awaited {
+                        core.timers.set(Timer::Failover(framework), now + patience);
+                    }
+                }
+                Record::Task(record) => {
+                    drop(tasks.insert(record.spec.id.clone(), Task::new(record)))
+                }
+                Record::Progress(progress) => progresses.push(progress),
+            }
+        }
+        for progress in progresses {
+            let id = progress.latest.task.clone();
+            let task = tasks.get_mut(&id).ok_or(RecoveryError { task: id, missing: "launch" })?;
+            task.progress = *progress;
+        }
+        let mut history = Vec::new();
+        for (id, task) in tasks {
+            if task.is_settled() {
+                history.push((task.progress.latest.time, id));
+                core.tasks.add(task);
+            } else {
+                core.recover_task(task).map_err(|missing| RecoveryError { task: id, missing })?;
+            }
+        }
+        history.sort();
+        core.tasks.history = history.into_iter().map(|(_, id)| id).collect();
+        core.trim_history();
+        Ok(core)
+    }
+
+    fn recover_task(&mut self, task: Task) -> Result<(), &'static str> {
+        let framework = *self.frameworks.by_id.get(&task.record.framework).ok_or("framework")?;
+        let agent = match task.state().is_ended() {
+            true => None,
+            false => Some(*self.agents.by_id.get(&task.record.agent).ok_or("agent")?),
+        };
+        self.track(task, framework, agent);
+        Ok(())
+    }
+}

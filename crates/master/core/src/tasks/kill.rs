@@ -1,0 +1,47 @@
+//! Kills: remembered in storage, and carried out at whatever stage the task has reached.
+
+use allot_model::agent::Order;
+use allot_model::scheduler::TaskRef;
+use allot_model::{Reason, TaskEvent, TaskId};
+
+use crate::Core;
+use crate::table::FrameworkKey;
+
+/// Kills of unknown tasks that are remembered for each framework.
+const EARLY_KILLS: usize = 1000;
+
+impl Core {
+    pub(crate) fn kill_for_framework(&mut self, framework: FrameworkKey, target: TaskRef) {
+        let row = &mut self.frameworks.rows[framework];
+        if row.tasks.contains(&target.task) {
+            return self.kill(&target.task, Reason::KilledByFramework);
+        }
+        if !self.tasks.rows.contains_key(&target.task) {
+            if row.early_kills.len() == EARLY_KILLS {
+                row.early_kills.pop_front();
+            }
+            row.early_kills.push_back(target.task.clone());
+        }
+        self.answer_kill(framework, &target);
+    }
+
+    pub(super) fn take_early_kill(&mut self, framework: FrameworkKey, id: &TaskId) -> bool {
+        let kills = &mut self.frameworks.rows[framework].early_kills;
+        kills.iter().position(|kill| kill == id).and_then(|at| kills.remove(at)).is_some()
+    }
+
+    pub(crate) fn kill(&mut self, id: &TaskId, reason: Reason) {
+        let task = self.tasks.get_mut(id);
+        let Some(agent) = task.agent.filter(|_| task.progress.kill.is_none()) else { return };
+        task.progress.kill = Some(reason);
+        let message = match reason {
+            Reason::KilledByOperator => "an operator asked for the kill",
+            Reason::FrameworkRemoved => "its framework was removed",
+            _ => "its framework asked for the kill",
+        };
+        if !self.advance(id, TaskEvent::KillRequested, reason, message) {
+            self.store_progress(id);
+        }
+        self.order_when_durable(agent, Order::Kill(id.clone()));
+    }
+}

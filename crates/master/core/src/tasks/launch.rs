@@ -1,0 +1,174 @@
+//! Accepting an offer: each launch is judged, stored, and only then sent to its agent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::agent::{Assignment, Order};
+use allot_model::records::{Record, TaskRecord};
+use allot_model::scheduler::{Accept, Event, Launch, LaunchResult, Verdict};
+use allot_model::{OfferId, Outcome, Reason, Resources, TaskEvent, TaskId, TaskSpec, limits};
+
+use super::Task;
+use crate::Core;
+use crate::offers::Offer;
+use crate::table::{AgentKey, FrameworkKey};
+
+/// Ended tasks that one framework may leave unacknowledged and still launch more.
+const UNACKNOWLEDGED_ENDS: u64 = 100_000;
+
+/// An offer while it is being spent.
+struct Spending {
+    offer: Offer,
+    left: Resources,
+    /// Ports and devices that some launch asks for by name, which the others must not pick.
+    named: Resources,
+}
+
+impl Spending {
+    fn take(&mut self, request: &Resources) -> Option<Resources> {
+        let others = self.named.lacking(&request.named());
+        let picked =
+            self.left.without(&others).pick(request).or_else(|| self.left.pick(request))?;
+        self.left -= &picked;
+        Some(picked)
+    }
+}
+
+impl Core {
+    pub(crate) fn accept(&mut self, framework: FrameworkKey, accept: Accept) {
+        let mut spending = self.offer_of(framework, accept.offer).map(|number| {
+            let offer = self.close_offer(number);
+            let mut named = Resources::default();
+            for launch in &accept.launches {
+                named +=
+                    &offer.resources.without(&named).pick_up_to(&launch.task.resources.named());
+            }
+            Spending { left: offer.resources.clone(), offer, named }
+        });
+        let mut results = Vec::with_capacity(accept.launches.len());
+        for launch in accept.launches {
+            let task = launch.task.id.clone();
+            let verdict = self.launch(framework, accept.offer, spending.as_mut(), launch).err();
+            results.push(LaunchResult { task, verdict: verdict.unwrap_or(Verdict::Accepted) });
+        }
+        let any_accepted = results.iter().any(|result| result.verdict == Verdict::Accepted);
+        if let Some(spent) = spending.filter(|_| !any_accepted && !results.is_empty()) {
+            // The same offer at once would only bring the same launches again.
+            self.filter(&spent.offer, Duration::ZERO);
+        }
+        let depends_on = if any_accepted { self.out.written() } else { 0 };
+        self.tell_after(depends_on, framework, Event::Launched { offer: accept.offer, results });
+    }
+
+    fn launch(
+        &mut self,
+        framework: FrameworkKey,
+        offer: OfferId,
+        spending: Option<&mut Spending>,
+        launch: Launch,
+    ) -> Result<(), Verdict> {
+        // The key comes before the offer, so that a repeat after a failover gets the first answer.
+        if let Some(known) = self.tasks.rows.get(&launch.task.id) {
+            let is_own = known.record.framework == self.frameworks.rows[framework].record.id;
+            return if is_own && known.record.offer == offer {
+                Ok(())
+            } else {
+                Err(reused(&launch.task.id))
+            };
+        }
+        launch.task.validate().map_err(|invalid| Verdict::Invalid(invalid.to_string()))?;
+        let spending = spending.ok_or_else(|| {
+            Verdict::Dropped(format!("offer {offer} is no longer valid; launch on a later offer"))
+        })?;
+        let agent = spending.offer.agent;
+        self.check_agent_takes(agent, &launch.task)?;
+        self.check_room_to_launch(framework, agent)?;
+        let resources = spending.take(&launch.task.resources).ok_or_else(|| {
+            Verdict::Invalid(format!(
+                "task {} needs {}, and what is left of offer {offer} is {}; ask for less",
+                launch.task.id, launch.task.resources, spending.left
+            ))
+        })?;
+
+        let (owner, host) =
+            (&self.frameworks.rows[framework].record, &self.agents.rows[agent].info);
+        let record = Arc::new(TaskRecord {
+            spec: launch.task,
+            framework: owner.id.clone(),
+            framework_name: owner.info.name.clone(),
+            role: self.accounts[spending.offer.member].role.clone(),
+            agent: host.id.clone(),
+            hostname: host.hostname.clone(),
+            offer,
+            demand: launch.demand,
+            resources,
+            launched_at: self.now,
+        });
+        self.start(framework, agent, record);
+        Ok(())
+    }
+
+    fn check_agent_takes(&self, agent: AgentKey, task: &TaskSpec) -> Result<(), Verdict> {
+        let row = &self.agents.rows[agent];
+        if row.holdings.contains_key(&task.id) {
+            return Err(reused(&task.id));
+        }
+        let missing = task.requires.missing_from(row.info.enforces);
+        if !missing.is_empty() {
+            return Err(Verdict::Invalid(format!(
+                "task {} requires limits on {missing}, which agent {} does not enforce; require \
+                 them in the demand too",
+                task.id, row.info.hostname
+            )));
+        }
+        Ok(())
+    }
+
+    fn check_room_to_launch(
+        &self,
+        framework: FrameworkKey,
+        agent: AgentKey,
+    ) -> Result<(), Verdict> {
+        let row = &self.frameworks.rows[framework];
+        let cause = if self.out.uncommitted() >= self.settings.max_uncommitted {
+            "the master's storage is behind; launch again later".to_string()
+        } else if row.tasks.len() as u64 - row.live_tasks >= UNACKNOWLEDGED_ENDS {
+            format!("the ends of {UNACKNOWLEDGED_ENDS} tasks await acknowledgement; send it first")
+        } else if self.agents.rows[agent].holdings.len() >= limits::TASKS_PER_AGENT {
+            format!("the agent has its limit of {} tasks", limits::TASKS_PER_AGENT)
+        } else {
+            return Ok(());
+        };
+        Err(Verdict::Dropped(cause))
+    }
+
+    fn start(&mut self, framework: FrameworkKey, agent: AgentKey, record: Arc<TaskRecord>) {
+        let id = &record.spec.id;
+        self.out.put(Record::Task(record.clone()));
+        let task = Task { durable_at: self.out.written(), ..Task::new(record.clone()) };
+        self.track(task, framework, Some(agent));
+        if let Some(key) = &record.demand {
+            self.lower_demand(framework, key);
+        }
+        if self.take_early_kill(framework, id) {
+            let killed = TaskEvent::Ended(Outcome::Killed);
+            self.advance(id, killed, Reason::KilledByFramework, "killed before it started");
+        } else {
+            self.send_launch(agent, id);
+        }
+    }
+
+    pub(crate) fn send_launch(&mut self, agent: AgentKey, id: &TaskId) {
+        let record = &self.tasks.rows[id].record;
+        let assignment = Assignment {
+            task: record.spec.clone(),
+            framework: record.framework_name.clone(),
+            resources: record.resources.clone(),
+        };
+        self.order_when_durable(agent, Order::Launch(Box::new(assignment)));
+    }
+}
+
+fn reused(id: &TaskId) -> Verdict {
+    Verdict::Invalid(format!("task id {id} has been used; give each attempt an id of its own"))
+}

@@ -1,0 +1,128 @@
+//! The tasks that the master knows: the live ones, and a bounded history of the rest.
+
+mod kill;
+mod launch;
+mod reconcile;
+mod updates;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use allot_model::records::{Progress, Record, RecordKey, TaskRecord};
+use allot_model::{TaskId, TaskState, TaskStatus};
+
+use crate::Core;
+use crate::table::{AgentKey, FrameworkKey};
+
+pub(crate) struct Task {
+    pub record: Arc<TaskRecord>,
+    pub progress: Progress,
+    /// The count of changes at which its latest status is durable.
+    pub durable_at: u64,
+    /// Until it has ended.
+    pub agent: Option<AgentKey>,
+    /// Until it is history.
+    pub framework: Option<FrameworkKey>,
+}
+
+impl Task {
+    /// A task that is staging, and tied to nothing yet.
+    pub fn new(record: Arc<TaskRecord>) -> Self {
+        let id = record.spec.id.clone();
+        let progress = Progress {
+            latest: TaskStatus::new(id, 0, TaskState::Staging, record.launched_at),
+            unacknowledged: VecDeque::new(),
+            kill: None,
+            started_at: None,
+        };
+        Self { record, progress, durable_at: 0, agent: None, framework: None }
+    }
+
+    pub fn state(&self) -> TaskState {
+        self.progress.latest.state
+    }
+
+    /// Whether it has ended and nobody is still to be told.
+    pub fn is_settled(&self) -> bool {
+        self.state().is_ended() && self.progress.unacknowledged.is_empty()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Tasks {
+    /// Boxed, because a tree's nodes are half empty and a task is large.
+    pub rows: BTreeMap<TaskId, Box<Task>>,
+    pub by_name: BTreeMap<String, BTreeSet<TaskId>>,
+    /// Settled tasks, oldest first.
+    pub history: VecDeque<TaskId>,
+    pub live: u64,
+}
+
+impl Tasks {
+    pub fn get_mut(&mut self, id: &TaskId) -> &mut Task {
+        self.rows.get_mut(id).expect("an id is forgotten when its task is removed")
+    }
+
+    pub fn add(&mut self, task: Task) {
+        let spec = &task.record.spec;
+        if !spec.name.is_empty() {
+            self.by_name.entry(spec.name.clone()).or_default().insert(spec.id.clone());
+        }
+        self.rows.insert(spec.id.clone(), Box::new(task));
+    }
+
+    fn remove(&mut self, id: &TaskId) {
+        let Some(task) = self.rows.remove(id) else { return };
+        let name = &task.record.spec.name;
+        if self.by_name.get_mut(name).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
+            self.by_name.remove(name);
+        }
+    }
+}
+
+impl Core {
+    /// Ties a task that is not settled to its framework and, if it is alive, to its agent.
+    pub(crate) fn track(
+        &mut self,
+        mut task: Task,
+        framework: FrameworkKey,
+        agent: Option<AgentKey>,
+    ) {
+        let id = task.record.spec.id.clone();
+        task.framework = Some(framework);
+        task.agent = agent;
+        if let Some(agent) = agent {
+            let member = self.member(framework, &task.record.role);
+            self.hold(agent, id.clone(), Some(member), task.record.resources.clone());
+            self.frameworks.rows[framework].live_tasks += 1;
+            self.tasks.live += 1;
+        }
+        self.frameworks.rows[framework].tasks.insert(id);
+        self.tasks.add(task);
+    }
+
+    /// Moves a task to history if it is settled.
+    fn retire_if_settled(&mut self, id: &TaskId) {
+        let task = self.tasks.get_mut(id);
+        let settled = task.is_settled();
+        let Some(framework) = task.framework.take_if(|_| settled) else { return };
+        if !task.record.spec.command.env.is_empty() {
+            // Nothing reads it again, and it is both the bulk of a task and where secrets are.
+            Arc::make_mut(&mut task.record).spec.command.env.clear();
+            self.out.put(Record::Task(task.record.clone()));
+        }
+        self.frameworks.rows[framework].tasks.remove(id);
+        self.tasks.history.push_back(id.clone());
+        self.trim_history();
+    }
+
+    pub(crate) fn trim_history(&mut self) {
+        while self.tasks.history.len() > self.settings.task_history
+            && let Some(id) = self.tasks.history.pop_front()
+        {
+            self.tasks.remove(&id);
+            self.out.delete(RecordKey::Progress(id.clone()));
+            self.out.delete(RecordKey::Task(id));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Answers a framework's questions about the state of its tasks.
+
+use allot_model::limits;
+use allot_model::scheduler::{Answer, Event, Finding, TaskRef};
+
+use crate::Core;
+use crate::table::FrameworkKey;
+
+impl Core {
+    pub(crate) fn reconcile(&mut self, framework: FrameworkKey, asked: &[TaskRef]) {
+        if asked.is_empty() {
+            let tracked = self.frameworks.rows[framework].tasks.iter();
+            let all: Vec<_> = tracked.map(|id| TaskRef { task: id.clone(), agent: None }).collect();
+            self.answer(framework, &all, true);
+        } else {
+            self.answer(framework, asked, true);
+        }
+    }
+
+    /// Never marked as the last part, which would end some reconciliation early.
+    pub(super) fn answer_kill(&mut self, framework: FrameworkKey, target: &TaskRef) {
+        self.answer(framework, std::slice::from_ref(target), false);
+    }
+
+    fn answer(&mut self, framework: FrameworkKey, asked: &[TaskRef], mark_last: bool) {
+        let known = asked.iter().filter_map(|target| self.tasks.rows.get(&target.task));
+        let depends_on = known.map(|task| task.durable_at).max().unwrap_or(0);
+        let mut rest: Vec<_> = (asked.iter())
+            .filter_map(|target| {
+                Some(Answer { task: target.task.clone(), finding: self.find(framework, target)? })
+            })
+            .collect();
+        while rest.len() > limits::TASKS_PER_CALL {
+            let answers = rest.split_off(rest.len() - limits::TASKS_PER_CALL);
+            self.tell_after(depends_on, framework, Event::Reconciled { answers, last: false });
+        }
+        if mark_last || !rest.is_empty() {
+            let event = Event::Reconciled { answers: rest, last: mark_last };
+            self.tell_after(depends_on, framework, event);
+        }
+    }
+
+    /// `None` while an agent that might hold the task is awaited.
+    fn find(&self, framework: FrameworkKey, target: &TaskRef) -> Option<Finding> {
+        let owner = &self.frameworks.rows[framework].record.id;
+        if let Some(task) =
+            self.tasks.rows.get(&target.task).filter(|t| t.record.framework == *owner)
+        {
+            // Anything later than the update in hand would reach the framework out of order.
+            let current = task.progress.unacknowledged.front().unwrap_or(&task.progress.latest);
+            return Some(Finding::Known(current.clone()));
+        }
+        let Some(id) = &target.agent else {
+            return (self.agents.awaited == 0).then_some(Finding::Unknown);
+        };
+        match self.agents.by_id.get(id).map(|&agent| &self.agents.rows[agent]) {
+            None => Some(Finding::Unknown),
+            Some(agent) if agent.awaited => None,
+            Some(agent) if agent.session.is_some() => Some(Finding::Gone),
+            Some(_) => Some(Finding::Unreachable),
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Status updates: from the agent into storage, and from there to the framework, in order and
+//! again until each is acknowledged.
+
+use std::time::Duration;
+
+use allot_model::agent::Order;
+use allot_model::records::Record;
+use allot_model::scheduler::Event;
+use allot_model::{
+    Outcome, Reason, Refusal, RefusalKind, Step, TaskEvent, TaskId, TaskState, TaskStatus,
+    transition,
+};
+
+use crate::Core;
+use crate::table::{AgentKey, FrameworkKey};
+use crate::timers::Timer;
+
+const RESEND_AFTER: Duration = Duration::from_secs(30);
+
+/// Updates kept for one task. Only an agent that comes and goes while the framework is away makes
+/// more, and then the oldest round trip that has not been sent is dropped.
+const QUEUED_UPDATES: usize = 16;
+
+impl Core {
+    /// Takes an agent's update, and acknowledges it once it is stored.
+    pub(crate) fn record_update(
+        &mut self,
+        agent: AgentKey,
+        status: TaskStatus,
+    ) -> Result<(), Refusal> {
+        let event = match status.state {
+            TaskState::Running => TaskEvent::Started,
+            TaskState::Ended(outcome) => TaskEvent::Ended(outcome),
+            other => {
+                let message = format!("an agent reports a task as running or ended, not {other}");
+                return Err(Refusal::new(RefusalKind::Invalid, message));
+            }
+        };
+        let (task, sequence) = (status.task.clone(), status.sequence);
+        let row = &mut self.agents.rows[agent];
+        row.last_heard = self.now;
+        match row.holdings.get(&task).map(|holding| holding.member) {
+            Some(Some(_)) => self.apply_report(event, status),
+            Some(None) if status.state.is_ended() => self.release(agent, &task),
+            // Late, repeated, or about a task that is not this agent's to report.
+            Some(None) | None => {}
+        }
+        self.order_when_durable(agent, Order::Acknowledge { task, sequence });
+        Ok(())
+    }
+
+    fn apply_report(&mut self, event: TaskEvent, mut status: TaskStatus) {
+        let id = status.task.clone();
+        let task = self.tasks.get_mut(&id);
+        let is_first_start = event == TaskEvent::Started && task.progress.started_at.is_none();
+        if is_first_start {
+            task.progress.started_at = Some(status.time);
+        }
+        if event == TaskEvent::Ended(Outcome::Killed) {
+            // The agent does not know who asked.
+            status.reason = task.progress.kill.or(status.reason);
+        }
+        match transition(task.state(), event) {
+            Step::MoveTo(_) => self.enter(status),
+            Step::Stay if is_first_start => self.store_progress(&id),
+            Step::Stay => {}
+        }
+    }
+
+    /// Applies something that the master itself has concluded, and says whether the task moved.
+    pub(crate) fn advance(
+        &mut self,
+        id: &TaskId,
+        event: TaskEvent,
+        reason: Reason,
+        message: &str,
+    ) -> bool {
+        let Step::MoveTo(state) = transition(self.tasks.rows[id].state(), event) else {
+            return false;
+        };
+        self.enter(TaskStatus::new(id.clone(), 0, state, self.now).because(reason, message));
+        true
+    }
+
+    fn enter(&mut self, mut status: TaskStatus) {
+        let id = status.task.clone();
+        let task = self.tasks.get_mut(&id);
+        let framework = task.framework.expect("a task in history does not move");
+        status.sequence = task.progress.latest.sequence + 1;
+        let queue = &mut task.progress.unacknowledged;
+        if !self.frameworks.rows[framework].record.removed {
+            if queue.len() >= QUEUED_UPDATES {
+                queue.drain(1..3);
+            }
+            queue.push_back(status.clone());
+        }
+        let is_next = queue.len() == 1;
+        let freed_on = task.agent.take_if(|_| status.state.is_ended());
+        task.progress.latest = status;
+        self.store_progress(&id);
+        self.tasks.get_mut(&id).durable_at = self.out.written();
+        if let Some(agent) = freed_on {
+            self.release(agent, &id);
+            self.frameworks.rows[framework].live_tasks -= 1;
+            self.tasks.live -= 1;
+        }
+        if is_next {
+            self.send_update(&id);
+        }
+        self.retire_if_settled(&id);
+        self.forget_framework_if_done(framework);
+    }
+
+    pub(super) fn store_progress(&mut self, id: &TaskId) {
+        self.out.put(Record::Progress(Box::new(self.tasks.rows[id].progress.clone())));
+    }
+
+    /// Sends the task's oldest unacknowledged update, if it has one and its framework is there.
+    pub(crate) fn send_update(&mut self, id: &TaskId) {
+        let task = &self.tasks.rows[id];
+        if let (Some(framework), Some(status)) =
+            (task.framework, task.progress.unacknowledged.front())
+            && self.frameworks.rows[framework].welcomed
+        {
+            self.tell_after(task.durable_at, framework, Event::Update(status.clone()));
+            self.timers.set(Timer::Resend(id.clone()), self.now + RESEND_AFTER);
+        }
+    }
+
+    pub(crate) fn resend_update(&mut self, id: &TaskId) {
+        if self.out.is_durable(self.tasks.rows[id].durable_at) {
+            self.send_update(id);
+        } else {
+            // Copies must not pile up behind storage that is stuck.
+            self.timers.set(Timer::Resend(id.clone()), self.now + RESEND_AFTER);
+        }
+    }
+
+    pub(crate) fn acknowledge(&mut self, framework: FrameworkKey, id: &TaskId, sequence: u64) {
+        let Some(task) = self.tasks.rows.get_mut(id) else { return };
+        let queue = &mut task.progress.unacknowledged;
+        if task.framework == Some(framework)
+            && queue.front().is_some_and(|s| s.sequence == sequence)
+        {
+            queue.pop_front();
+            self.after_acknowledgement(id);
+        }
+    }
+
+    /// Nobody is left to acknowledge them.
+    pub(crate) fn discard_updates(&mut self, id: &TaskId) {
+        if !std::mem::take(&mut self.tasks.get_mut(id).progress.unacknowledged).is_empty() {
+            self.after_acknowledgement(id);
+        }
+    }
+
+    fn after_acknowledgement(&mut self, id: &TaskId) {
+        self.timers.cancel(Timer::Resend(id.clone()));
+        self.store_progress(id);
+        self.send_update(id);
+        self.retire_if_settled(id);
+    }
+}

@@ -1,0 +1,53 @@
+//! Every deadline of the core, in order. Whoever removes an object cancels its timers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_model::{TaskId, Time};
+
+use crate::table::{AccountKey, AgentKey, FrameworkKey};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Timer {
+    /// The agent may have been silent too long.
+    Silence(AgentKey),
+    /// The framework has stayed away too long.
+    Failover(FrameworkKey),
+    Offer(u64),
+    /// Something in a member's standing on an agent runs out.
+    Standing(AgentKey, AccountKey),
+    /// An update is still not acknowledged.
+    Resend(TaskId),
+}
+
+#[derive(Default)]
+pub(crate) struct Timers {
+    queue: BTreeSet<(Time, Timer)>,
+    due: BTreeMap<Timer, Time>,
+}
+
+impl Timers {
+    /// Replaces the timer's deadline, if it had one.
+    pub fn set(&mut self, timer: Timer, at: Time) {
+        if let Some(old) = self.due.insert(timer.clone(), at) {
+            self.queue.remove(&(old, timer.clone()));
+        }
+        self.queue.insert((at, timer));
+    }
+
+    pub fn cancel(&mut self, timer: Timer) {
+        if let Some(at) = self.due.remove(&timer) {
+            self.queue.remove(&(at, timer));
+        }
+    }
+
+    pub fn next(&self) -> Option<Time> {
+        self.queue.first().map(|&(at, _)| at)
+    }
+
+    pub fn pop_due(&mut self, now: Time) -> Option<Timer> {
+        self.next().filter(|&at| at <= now)?;
+        let (_, timer) = self.queue.pop_first()?;
+        self.due.remove(&timer);
+        Some(timer)
+    }
+}
