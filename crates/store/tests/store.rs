@@ -157,3 +157,41 @@ fn a_killed_process_leaves_every_acknowledged_batch_whole() {
         assert!(round_of(&Store::open(dir.path(), FORMAT).unwrap()) >= acknowledged);
     }
 }
+
+/// Runs itself under a limit on the size of files, which fails writes as a full disk does.
+#[test]
+fn a_write_that_fails_is_reported_and_costs_nothing_acknowledged() {
+    const NAME: &str = "a_write_that_fails_is_reported_and_costs_nothing_acknowledged";
+    if let Some(dir) = std::env::var_os("STORE_VICTIM_DIR") {
+        let store = Store::open(dir, FORMAT).unwrap();
+        let commit = |n: u32| {
+            let mut batch = Batch::new();
+            batch.put(n.to_be_bytes(), pattern(50_000));
+            store.commit(batch)
+        };
+        let (stored, error) = (0..1000).find_map(|n| Some((n, commit(n).err()?))).unwrap();
+        assert!(error.to_string().contains("File too large"), "{error}");
+        assert!(commit(0).unwrap_err().to_string().contains("an earlier write failed"));
+        println!("\nstored {stored}");
+        return;
+    }
+
+    let dir = tempfile::tempdir().unwrap();
+    let victim = Command::new("sh")
+        .args(["-c", r#"trap "" XFSZ; ulimit -f 4096; exec "$@""#, "sh"])
+        .arg(std::env::current_exe().unwrap())
+        .args([NAME, "--exact", "--nocapture"])
+        .env("STORE_VICTIM_DIR", dir.path())
+        .output()
+        .unwrap();
+    assert!(victim.status.success(), "{}", String::from_utf8_lossy(&victim.stderr));
+    let stdout = String::from_utf8(victim.stdout).unwrap();
+    let stored: usize =
+        stdout.lines().find_map(|l| l.strip_prefix("stored ")?.parse().ok()).unwrap();
+
+    let store = Store::open(dir.path(), FORMAT).unwrap();
+    let entries = store.entries().unwrap();
+    assert!(stored > 0 && (stored..=stored + 1).contains(&entries.len()), "{}", entries.len());
+    assert!(entries.iter().all(|(_, value)| *value == pattern(50_000)));
+    put(&store, "again", "with room");
+}
