@@ -1,0 +1,222 @@
+//! Whatever arrives, in whatever order, the books balance.
+//!
+//! The inputs come from small pools of names, so that they collide: stale offers, repeated
+//! launches, reports from the wrong agent, crashes that lose what was not synced. [`Master`] checks
+//! the invariants and the commit gate after each.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::{Command, Input, Message, RequestId, SessionId, Settings};
+use allot_model::agent::{AgentInfo, HeldTask, Isolation, Order, Register, Report};
+use allot_model::scheduler::{
+    Accept, Call, Claim, Event, FrameworkInfo, Launch, Offer, Subscribe, TaskRef,
+};
+use allot_model::{Demand, Outcome, Resources, TaskId, TaskState, TaskStatus};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::master::Master;
+use crate::world::task;
+
+const MACHINES: [&str; 3] =
+    ["cpus:4;mem:4GiB;ports:[80-83]", "cpus:2;mem:8GiB;gpus:{a,b}", "cpus:0.5;mem:1GiB;ports:[80]"];
+const SHAPES: [&str; 6] = [
+    "cpus:0.1;mem:64",
+    "cpus:1;mem:3GiB",
+    "cpus:3",
+    "mem:1GiB;ports:2",
+    "cpus:0.5;gpus:1",
+    "cpus:0.3;ports:[80]",
+];
+const ROLES: [&str; 4] = ["a", "a/x", "a/y", "b"];
+
+/// A kind of input, and three numbers that choose its details.
+type Step = (u8, usize, usize, usize);
+
+#[derive(Default)]
+struct Peers {
+    sessions: u64,
+    agents: [u64; 3],
+    frameworks: [u64; 3],
+    offers: Vec<(SessionId, Offer)>,
+    updates: Vec<(SessionId, TaskStatus)>,
+    launches: Vec<(SessionId, HeldTask)>,
+    accepts: Vec<(usize, Accept)>,
+    /// The last update that any framework saw of each task.
+    seen: BTreeMap<TaskId, TaskStatus>,
+}
+
+fn pick<T: std::str::FromStr<Err: std::fmt::Debug>>(pool: &[&str], index: usize) -> T {
+    pool[index % pool.len()].parse().unwrap()
+}
+
+fn recent<T>(items: &[T], back: usize) -> Option<&T> {
+    items.get(items.len().checked_sub(1 + back % 4)?).or(items.last())
+}
+
+impl Peers {
+    fn register(&mut self, who: usize, machine: usize, forgotten: usize) -> Input {
+        self.sessions += 1;
+        self.agents[who] = self.sessions;
+        let info = AgentInfo {
+            id: pick(&["a1", "a2", "a3"], who),
+            hostname: pick(&["a1", "a2", "a3"], who),
+            resources: pick(&MACHINES, who + machine / 10),
+            attributes: Arc::default(),
+            isolation: Isolation::None,
+            enforces: Default::default(),
+            version: String::new(),
+        };
+        let tasks = self.launches.iter().skip(forgotten).map(|(_, task)| task.clone()).collect();
+        let register = Register { info, instance: "i".parse().unwrap(), membership: None, tasks };
+        Input::Agent(SessionId(self.sessions), Report::Register(Box::new(register)))
+    }
+
+    fn subscribe(&mut self, who: usize, role: usize, instance: usize) -> Input {
+        self.sessions += 1;
+        self.frameworks[who] = self.sessions;
+        let info = FrameworkInfo {
+            name: pick(&["f", "g", "h"], who),
+            roles: vec![pick(&ROLES, role), pick(&ROLES, role + 1)],
+            failover_timeout: Duration::from_secs(100),
+        };
+        let call =
+            Subscribe { info, instance: pick(&["1", "2"], instance), claim: Claim::TakeOver };
+        Input::Scheduler(SessionId(self.sessions), Call::Subscribe(call))
+    }
+
+    fn accept(&mut self, back: usize, first_id: usize) -> Option<Input> {
+        let (session, offer) = recent(&self.offers, back)?;
+        let launch = |(index, (key, _)): (usize, &(allot_model::DemandKey, u64))| {
+            let shape: Resources = pick(&SHAPES, key.as_str().parse().unwrap());
+            Launch {
+                task: task(&format!("t{}", first_id + index), shape),
+                demand: Some(key.clone()),
+            }
+        };
+        let launches = offer.slots.iter().chain(&offer.slots).enumerate().map(launch).collect();
+        let accept = Accept { offer: offer.id, launches };
+        let who = self.frameworks.iter().position(|&own| own == session.0).unwrap_or(0);
+        self.accepts.push((who, accept.clone()));
+        Some(Input::Scheduler(*session, Call::Accept(accept)))
+    }
+
+    fn input(&mut self, (kind, who, x, y): Step) -> Option<Input> {
+        let call = |call| Input::Scheduler(SessionId(self.frameworks[who]), call);
+        let launched = recent(&self.launches, x);
+        let task_id = launched.map_or_else(|| pick(&["t0", "t1"], y), |(_, task)| task.id.clone());
+        Some(match kind {
+            0..=1 => self.register(who, x, y),
+            2..=3 => self.subscribe(who, x, y),
+            4..=8 => {
+                let key = (x % SHAPES.len()).to_string().parse().unwrap();
+                let mut demand = Demand::new(key, pick(&SHAPES, x), y as u64);
+                demand.priority = (x / SHAPES.len()) as i32;
+                call(Call::Declare(demand))
+            }
+            9..=13 => self.accept(who, x * 12 + y)?,
+            14 => {
+                let (who, accept) = recent(&self.accepts, x)?.clone();
+                Input::Scheduler(SessionId(self.frameworks[who]), Call::Accept(accept))
+            }
+            15 => {
+                let (session, offer) = recent(&self.offers, x)?;
+                let refuse = Duration::from_secs(y as u64);
+                Input::Scheduler(*session, Call::Decline { offer: offer.id, refuse })
+            }
+            16..=19 => {
+                let state = [TaskState::Running, TaskState::Ended(Outcome::Finished)][y % 2];
+                let status = TaskStatus::new(task_id, 1 + y as u64 % 2, state, Default::default());
+                let session = if y > 9 { SessionId(self.agents[who]) } else { launched?.0 };
+                Input::Agent(session, Report::Update(status))
+            }
+            20..=22 => {
+                let (session, status) = recent(&self.updates, x)?.clone();
+                Input::Scheduler(
+                    session,
+                    Call::Acknowledge { task: status.task, sequence: status.sequence },
+                )
+            }
+            23 => call(Call::Kill(TaskRef { task: task_id, agent: None })),
+            _ => match y {
+                0..=2 => Input::Closed(SessionId(self.agents[who])),
+                3..=4 => Input::Closed(SessionId(self.frameworks[who])),
+                5 => call(Call::Teardown),
+                6 => Input::Operator(RequestId(0), Command::TeardownFramework("f".into())),
+                7..=8 => Input::Operator(RequestId(0), Command::KillTask(task_id.to_string())),
+                _ => call(Call::Reconcile(Vec::new())),
+            },
+        })
+    }
+
+    fn observe(&mut self, message: &Message) {
+        match message {
+            Message::Scheduler(session, Event::Offer(offer)) => {
+                self.offers.push((*session, offer.clone()))
+            }
+            Message::Scheduler(session, Event::Update(status)) => {
+                if let Some(before) = self.seen.insert(status.task.clone(), status.clone()) {
+                    let is_same = before.sequence == status.sequence;
+                    assert!(!is_same || before == *status, "{before:?} became {status:?}");
+                    let is_revived = before.state.is_ended() && status.sequence > before.sequence;
+                    assert!(!is_revived, "{status:?} followed {before:?}");
+                }
+                self.updates.push((*session, status.clone()));
+            }
+            Message::Agent(session, Order::Launch(launch)) => {
+                let (id, resources) = (launch.task.id.clone(), launch.resources.clone());
+                self.launches
+                    .push((*session, HeldTask { id, resources, started: false, ended: false }));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Plays the steps, and returns every message.
+fn play(steps: &[Step]) -> Vec<Message> {
+    let mut master = Master::new(Settings::default());
+    let (mut peers, mut all) = (Peers::default(), Vec::new());
+    let connect = || (0..3).flat_map(|who| [(0, who, 0, 0), (2, who, who, 0), (30, 0, 0, 9)]);
+    let steps = connect().chain(steps.iter().flat_map(|&step| {
+        let reconnect = connect().take(if step.0 == 40 { 3 * (step.1 + 1) } else { 0 });
+        std::iter::once(step).chain(reconnect)
+    }));
+    for step @ (kind, _, x, y) in steps {
+        let messages = match kind {
+            0..=25 => peers.input(step).map(|input| master.handle(input)).unwrap_or_default(),
+            26..=32 => (0..=y).map_while(|_| master.sync_one()).flatten().collect(),
+            33..=39 => {
+                let seconds = if kind == 39 { [1, 1, 2, 31, 31, 700][x % 6] } else { 0 };
+                master.now = master.now + Duration::from_secs(seconds);
+                master.handle(Input::Tick)
+            }
+            _ => {
+                master.crash();
+                Vec::new()
+            }
+        };
+        messages.iter().for_each(|message| peers.observe(message));
+        all.extend(messages);
+    }
+    all
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    prop::collection::vec((0u8..=40, 0usize..3, 0usize..12, 0usize..12), 0..200)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn the_books_balance_and_equal_inputs_give_equal_effects(steps in steps()) {
+        prop_assert_eq!(play(&steps), play(&steps));
+    }
+}

@@ -1,0 +1,217 @@
+//! The commands of a scenario file. Each is one line: words, then options as `name=value`.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::views::{PageRequest, TaskFilter};
+use allot_core::{Command, Input, RequestId, Settings};
+use allot_model::agent::{AgentInfo, Isolation};
+use allot_model::scheduler::{
+    Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, Launch, Subscribe, TaskRef,
+};
+use allot_model::{Demand, Outcome, TaskState};
+
+use crate::world::{Agent, World, task};
+
+fn parse<T: FromStr<Err: Debug>>(text: &str) -> T {
+    text.parse().unwrap_or_else(|error| panic!("{text:?}: {error:?}"))
+}
+
+fn duration(text: &str) -> Duration {
+    humantime::parse_duration(text).unwrap()
+}
+
+fn task_ref(text: &str) -> TaskRef {
+    let (task, agent) = text.split_once('@').map_or((text, None), |(t, a)| (t, Some(parse(a))));
+    TaskRef { task: parse(task), agent }
+}
+
+struct Options<'a>(BTreeMap<&'a str, &'a str>);
+
+impl<'a> Options<'a> {
+    fn text(&mut self, name: &str) -> Option<&'a str> {
+        self.0.remove(name)
+    }
+
+    fn get<T: FromStr<Err: Debug>>(&mut self, name: &str) -> Option<T> {
+        self.text(name).map(parse)
+    }
+
+    fn duration(&mut self, name: &str) -> Option<Duration> {
+        self.text(name).map(duration)
+    }
+}
+
+pub fn run(world: &mut World, line: &str) {
+    let (options, words): (Vec<_>, Vec<_>) = line.split_whitespace().partition(|w| w.contains('='));
+    let options =
+        &mut Options(options.iter().filter_map(|option| option.split_once('=')).collect());
+    match words[..] {
+        ["settings"] => *world = World::new(settings(options)),
+        ["wait", span] => world.wait(duration(span)),
+        ["storage", "blocks"] => world.storage_blocked = true,
+        ["storage", "resumes"] => world.storage_blocked = false,
+        ["master", "restarts"] => world.crash(),
+        ["agent", name, ref rest @ ..] => agent(world, name, rest, options),
+        ["framework", name] => subscribe(world, name, options),
+        ["operator", ref rest @ ..] => world.input(Input::Operator(RequestId(0), command(rest))),
+        ["show", ref rest @ ..] => {
+            world.settle();
+            show(world, rest);
+        }
+        [name, ref rest @ ..] => framework(world, name, rest, options),
+        [] => {}
+    }
+    assert!(options.0.is_empty(), "unknown options in {line:?}");
+}
+
+fn settings(options: &mut Options) -> Settings {
+    let mut settings = Settings::default();
+    settings.task_history = options.get("task_history").unwrap_or(settings.task_history);
+    settings.max_uncommitted = options.get("max_uncommitted").unwrap_or(settings.max_uncommitted);
+    settings
+}
+
+fn command(words: &[&str]) -> Command {
+    match words {
+        ["kills", task] => Command::KillTask(task.to_string()),
+        ["tears-down", framework] => Command::TeardownFramework(framework.to_string()),
+        _ => panic!("unknown command: operator {words:?}"),
+    }
+}
+
+fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
+    match words {
+        ["has", resources] => {
+            let info = AgentInfo {
+                id: parse(name),
+                hostname: parse(name),
+                resources: parse(resources),
+                attributes: Arc::new(options.get("attributes").unwrap_or_default()),
+                isolation: Isolation::None,
+                enforces: options.get("enforces").unwrap_or_default(),
+                version: String::new(),
+            };
+            let tasks = world.agents.remove(name).map(|old| old.tasks).unwrap_or_default();
+            let (session, manual) =
+                (world.open_session(name), options.text("reports") == Some("manual"));
+            world.agents.insert(name.into(), Agent { info, session, manual, silent: false, tasks });
+            world.register(name);
+        }
+        ["returns"] => world.register(name),
+        ["hangs"] => world.agents.get_mut(name).unwrap().silent = true,
+        ["disconnects"] => {
+            world.agents.get_mut(name).unwrap().silent = true;
+            world.input(Input::Closed(world.agents[name].session));
+        }
+        ["forgets", id] => drop(world.agents.get_mut(name).unwrap().tasks.remove(*id)),
+        ["reports", id, state] => {
+            let state = match *state {
+                "running" => TaskState::Running,
+                "finished" => TaskState::Ended(Outcome::Finished),
+                "killed" => TaskState::Ended(Outcome::Killed),
+                _ => panic!("unknown state {state}"),
+            };
+            world.report(name, &parse(id), state);
+        }
+        _ => panic!("unknown command: agent {name} {words:?}"),
+    }
+}
+
+fn subscribe(world: &mut World, name: &str, options: &mut Options) {
+    let info = FrameworkInfo {
+        name: parse(name),
+        roles: options.text("roles").unwrap_or("default").split(',').map(parse).collect(),
+        failover_timeout: options.duration("failover").unwrap_or(DEFAULT_FAILOVER_TIMEOUT),
+    };
+    let session = world.open_session(name);
+    let claim =
+        if options.text("claim") == Some("exclusive") { Claim::Exclusive } else { Claim::TakeOver };
+    let call = Subscribe { info, instance: parse(options.text("instance").unwrap_or("1")), claim };
+    let framework = world.frameworks.entry(name.into()).or_default();
+    framework.session = Some(session);
+    framework.subscribe = Some(call.clone());
+    framework.manual_acks = options.text("acks") == Some("manual");
+    framework.takes = options.text("offers") == Some("takes");
+    framework.lasts = options.duration("lasts");
+    world.call(name, Call::Subscribe(call));
+}
+
+fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
+    let call = match *words {
+        ["wants", count, shape] => {
+            let key = parse(options.text("key").unwrap_or("d"));
+            let mut demand = Demand::new(key, parse(shape), parse(count));
+            demand.role = options.get("role");
+            demand.priority = options.get("priority").unwrap_or(0);
+            demand.requires = options.get("requires").unwrap_or_default();
+            let shapes = &mut world.frameworks.get_mut(name).unwrap().shapes;
+            shapes.insert(demand.key.clone(), demand.shape.clone());
+            Call::Declare(demand)
+        }
+        ["accepts", offer, ref tasks @ ..] => {
+            let demand = Some(parse(options.text("key").unwrap_or("d")));
+            let requires = options.get("requires").unwrap_or_default();
+            let launch = |pair: &[&str]| {
+                let mut task = task(pair[0], parse(pair[1]));
+                task.requires = requires;
+                Launch { task, demand: Clone::clone(&demand) }
+            };
+            Call::Accept(Accept {
+                offer: parse(offer),
+                launches: tasks.chunks(2).map(launch).collect(),
+            })
+        }
+        ["declines", offer] => Call::Decline {
+            offer: parse(offer),
+            refuse: options.duration("for").unwrap_or_default(),
+        },
+        ["acks", id, sequence] => Call::Acknowledge { task: parse(id), sequence: parse(sequence) },
+        ["kills", id] => Call::Kill(task_ref(id)),
+        ["reconciles", ref ids @ ..] => {
+            Call::Reconcile(ids.iter().copied().map(task_ref).collect())
+        }
+        ["tears-down"] => Call::Teardown,
+        ["disconnects"] => {
+            return world.input(Input::Closed(world.frameworks[name].session.unwrap()));
+        }
+        ["resumes"] => {
+            let session = world.open_session(name);
+            let framework = world.frameworks.get_mut(name).unwrap();
+            framework.session = Some(session);
+            let mut call = framework.subscribe.clone().unwrap();
+            call.claim = Claim::Resume(framework.id.clone().unwrap());
+            call.instance = options.get("instance").unwrap_or(call.instance);
+            Call::Subscribe(call)
+        }
+        _ => panic!("unknown command: {name} {words:?}"),
+    };
+    world.call(name, call);
+}
+
+fn show(world: &mut World, words: &[&str]) {
+    let (core, now, all) = (&world.master.core, world.master.now, &PageRequest::default());
+    let lines: Vec<_> = match words {
+        ["usage"] => (core.list_frameworks(all).items.iter())
+            .map(|f| {
+                format!("{} runs {} on {}, share {:.3}", f.info.name, f.live_tasks, f.used, f.share)
+            })
+            .collect(),
+        ["capacity"] => {
+            let c = core.status().capacity;
+            vec![format!("used {}, offered {}, free {}", c.used, c.offered, c.free)]
+        }
+        ["tasks"] => (core.list_tasks(&TaskFilter::default(), all).items.iter())
+            .map(|task| format!("{} is {}", task.status.task, task.status.state))
+            .collect(),
+        ["writes"] => vec![format!("{} writes", world.master.writes)],
+        ["why", framework] => (core.explain(now, framework).unwrap().demands.iter())
+            .map(|why| format!("{}: {}", why.demand.key, why.summary))
+            .collect(),
+        _ => panic!("unknown command: show {words:?}"),
+    };
+    world.seen.extend(lines);
+}

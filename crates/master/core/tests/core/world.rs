@@ -1,0 +1,269 @@
+//! Model agents and frameworks around a master, on virtual time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use allot_core::{Input, Message, SessionId, Settings};
+use allot_model::agent::{AgentInfo, HeldTask, Order, Register, Report};
+use allot_model::scheduler::{
+    Accept, Answer, Call, Event, Finding, Launch, Offer, Subscribe, Verdict,
+};
+use allot_model::{
+    Command, DemandKey, FrameworkId, OfferId, Outcome, Resources, TaskId, TaskSpec, TaskState,
+    TaskStatus, Time,
+};
+
+use crate::master::Master;
+
+pub struct Agent {
+    pub info: AgentInfo,
+    pub session: SessionId,
+    /// Its orders are shown, and the script reports for it.
+    pub manual: bool,
+    pub silent: bool,
+    pub tasks: BTreeMap<TaskId, HeldTask>,
+}
+
+#[derive(Default)]
+pub struct Framework {
+    pub subscribe: Option<Subscribe>,
+    pub id: Option<FrameworkId>,
+    pub session: Option<SessionId>,
+    /// Its updates are shown, and the script acknowledges them.
+    pub manual_acks: bool,
+    /// It launches whatever it is offered, and nothing that it is sent is shown.
+    pub takes: bool,
+    pub shapes: BTreeMap<DemandKey, Resources>,
+    /// How long the tasks that it takes run. Without it they never end.
+    pub lasts: Option<Duration>,
+    pub launched: u64,
+}
+
+pub struct World {
+    pub master: Master,
+    pub agents: BTreeMap<String, Agent>,
+    pub frameworks: BTreeMap<String, Framework>,
+    pub storage_blocked: bool,
+    /// What has been seen since it was last taken.
+    pub seen: Vec<String>,
+    names: Vec<String>,
+    inbox: Vec<Message>,
+    exits: BTreeMap<(Time, TaskId), String>,
+}
+
+pub fn task(id: &str, resources: Resources) -> TaskSpec {
+    TaskSpec::new(id.parse().unwrap(), resources, Command::new(["true"]))
+}
+
+impl World {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            master: Master::new(settings),
+            agents: BTreeMap::new(),
+            frameworks: BTreeMap::new(),
+            storage_blocked: false,
+            seen: Vec::new(),
+            names: Vec::new(),
+            inbox: Vec::new(),
+            exits: BTreeMap::new(),
+        }
+    }
+
+    pub fn open_session(&mut self, name: &str) -> SessionId {
+        self.names.push(name.to_string());
+        SessionId(self.names.len() as u64 - 1)
+    }
+
+    pub fn input(&mut self, input: Input) {
+        let messages = self.master.handle(input);
+        self.inbox.extend(messages);
+    }
+
+    pub fn call(&mut self, framework: &str, call: Call) {
+        self.input(Input::Scheduler(self.frameworks[framework].session.unwrap(), call));
+    }
+
+    pub fn register(&mut self, name: &str) {
+        let session = self.open_session(name);
+        let agent = self.agents.get_mut(name).unwrap();
+        (agent.session, agent.silent) = (session, false);
+        let register = Register {
+            info: agent.info.clone(),
+            instance: "i".parse().unwrap(),
+            membership: None,
+            tasks: agent.tasks.values().cloned().collect(),
+        };
+        self.input(Input::Agent(session, Report::Register(Box::new(register))));
+    }
+
+    pub fn report(&mut self, name: &str, id: &TaskId, state: TaskState) {
+        let agent = self.agents.get_mut(name).unwrap();
+        if state.is_ended() {
+            agent.tasks.remove(id);
+        } else if let Some(task) = agent.tasks.get_mut(id) {
+            task.started = true;
+        }
+        let status =
+            TaskStatus::new(id.clone(), 1 + u64::from(state.is_ended()), state, self.master.now);
+        let session = agent.session;
+        self.input(Input::Agent(session, Report::Update(status)));
+    }
+
+    pub fn crash(&mut self) {
+        self.master.crash();
+        self.inbox.clear();
+        self.agents.values_mut().for_each(|agent| agent.silent = true);
+    }
+
+    /// Lets everything happen that takes no time.
+    pub fn settle(&mut self) {
+        for _ in 0..10_000 {
+            while !self.storage_blocked
+                && let Some(messages) = self.master.sync_one()
+            {
+                self.inbox.extend(messages);
+            }
+            if self.inbox.is_empty() {
+                self.input(Input::Tick);
+                let is_synced =
+                    self.storage_blocked || self.master.core.status().uncommitted_changes == 0;
+                if self.inbox.is_empty() && is_synced {
+                    return;
+                }
+            }
+            for message in std::mem::take(&mut self.inbox) {
+                self.deliver(message);
+            }
+        }
+        panic!("the cluster never comes to rest");
+    }
+
+    pub fn wait(&mut self, span: Duration) {
+        self.settle();
+        let end = self.master.now + span;
+        while self.master.now < end {
+            let exit = self.exits.keys().next().map(|&(at, _)| at);
+            let beat = self.master.now + self.master.settings.heartbeat_interval();
+            let next = [exit, self.master.core.next_deadline()].into_iter().flatten();
+            self.master.now = next.fold(end.min(beat), Time::min);
+            let beating = self.agents.values().filter(|agent| !agent.silent);
+            for session in beating.map(|agent| agent.session).collect::<Vec<_>>() {
+                self.input(Input::Agent(session, Report::Heartbeat));
+            }
+            while let Some(exit) = self.exits.first_entry().filter(|e| e.key().0 <= self.master.now)
+            {
+                let ((_, id), agent) = exit.remove_entry();
+                self.report(&agent, &id, TaskState::Ended(Outcome::Finished));
+            }
+            self.settle();
+        }
+    }
+
+    fn deliver(&mut self, message: Message) {
+        let name = |session: SessionId| self.names[session.0 as usize].clone();
+        match message {
+            Message::Agent(session, order) => self.obey(&name(session), order),
+            Message::Scheduler(session, event) => self.react(&name(session), event),
+            Message::Close(session, None) => self.seen.push(format!("{}: closed", name(session))),
+            Message::Close(session, Some(refusal)) => {
+                self.seen.push(format!("{}: closed as {:?}", name(session), refusal.kind));
+            }
+            Message::Reply(_, Ok(_)) => self.seen.push("operator: done".into()),
+            Message::Reply(_, Err(refusal)) => self.seen.push(format!("operator: {refusal}")),
+        }
+    }
+
+    fn obey(&mut self, name: &str, order: Order) {
+        let agent = self.agents.get_mut(name).unwrap();
+        match order {
+            _ if agent.silent => {}
+            Order::Launch(launch) => {
+                let (id, resources) = (launch.task.id, launch.resources);
+                let held = HeldTask {
+                    id: id.clone(),
+                    resources: resources.clone(),
+                    started: false,
+                    ended: false,
+                };
+                assert!(agent.tasks.insert(id.clone(), held).is_none(), "{id} was launched twice");
+                if agent.manual {
+                    return self.seen.push(format!("{name}: start {id} with {resources}"));
+                }
+                self.report(name, &id, TaskState::Running);
+                if let Some(lasts) = self.frameworks[launch.framework.as_str()].lasts {
+                    self.exits.insert((self.master.now + lasts, id), name.to_string());
+                }
+            }
+            Order::Kill(id) if agent.manual => self.seen.push(format!("{name}: kill {id}")),
+            Order::Kill(id) => self.report(name, &id, TaskState::Ended(Outcome::Killed)),
+            Order::Acknowledge { task, sequence } if agent.manual => {
+                self.seen.push(format!("{name}: stored {task} #{sequence}"));
+            }
+            Order::Acknowledge { .. } | Order::Registered { .. } | Order::Heartbeat => {}
+        }
+    }
+
+    fn react(&mut self, name: &str, event: Event) {
+        let framework = self.frameworks.get_mut(name).unwrap();
+        match event {
+            Event::Subscribed(subscribed) => framework.id = Some(subscribed.framework),
+            Event::Update(status) if !framework.manual_acks => {
+                self.call(name, Call::Acknowledge { task: status.task, sequence: status.sequence });
+            }
+            Event::Offer(offer) if framework.takes => self.take(name, &offer),
+            _ if framework.takes => {}
+            event => self.seen.extend(describe(event).iter().map(|line| format!("{name}: {line}"))),
+        }
+    }
+
+    fn take(&mut self, name: &str, offer: &Offer) {
+        let framework = self.frameworks.get_mut(name).unwrap();
+        let mut launches = Vec::new();
+        for (key, count) in &offer.slots {
+            for _ in 0..*count {
+                framework.launched += 1;
+                let task =
+                    task(&format!("{name}-{}", framework.launched), framework.shapes[key].clone());
+                launches.push(Launch { task, demand: Some(key.clone()) });
+            }
+        }
+        self.call(name, Call::Accept(Accept { offer: offer.id, launches }));
+    }
+}
+
+fn describe_status(status: &TaskStatus) -> String {
+    let reason = status.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+    format!("{} #{} {}{reason}", status.task, status.sequence, status.state)
+}
+
+fn describe(event: Event) -> Vec<String> {
+    let line = match event {
+        Event::Offer(offer) => {
+            format!("offer {} on {} of {}", offer.id, offer.agent, offer.resources)
+        }
+        Event::Rescinded { offer, .. } => format!("rescinded {offer}"),
+        Event::Launched { offer, results } => {
+            let verdict = |offer: OfferId, verdict| match verdict {
+                Verdict::Accepted => format!("accepted on {offer}"),
+                Verdict::Dropped(_) => "dropped".to_string(),
+                Verdict::Invalid(why) => format!("invalid: {why}"),
+            };
+            return results
+                .into_iter()
+                .map(|r| format!("{} {}", r.task, verdict(offer, r.verdict)))
+                .collect();
+        }
+        Event::Update(status) => format!("update {}", describe_status(&status)),
+        Event::Reconciled { answers, .. } => {
+            let line = |Answer { task, finding }| match finding {
+                Finding::Known(status) => format!("answer {}", describe_status(&status)),
+                other => format!("answer {task} {other:?}"),
+            };
+            return answers.into_iter().map(line).collect();
+        }
+        Event::DemandRefused { message, .. } => format!("refused: {message}"),
+        Event::TornDown => "torn down".to_string(),
+        Event::Subscribed(_) | Event::Heartbeat => return Vec::new(),
+    };
+    vec![line]
+}
