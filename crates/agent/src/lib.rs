@@ -1,1 +1,41 @@
-//! The Allot agent: runs tasks in sandboxes and cgroups.
+//! The Allot agent: reports a machine's resources to the master, and runs tasks on it.
+//!
+//! The `ledger` decides, and does no I/O. The `driver` feeds it from the `link` to the master, the
+//! store and the `supervisor`, a separate process that is the parent of every task.
+//!
+//! ```no_run
+//! # async fn serve() -> Result<(), allot_agent::Error> {
+//! // The first line of `main`, before any thread starts.
+//! allot_agent::supervisor_main_if_requested();
+//!
+//! let mut agent = allot_agent::Agent::start(allot_agent::Config::new("/var/lib/allot")).await?;
+//! Err(agent.failed().await)
+//! # }
+//! ```
+
+#![warn(missing_docs)]
+
+mod agent;
+mod cgroups;
+mod clock;
+mod config;
+mod data_dir;
+mod detect;
+mod driver;
+mod ending;
+mod error;
+mod isolation;
+mod launcher;
+mod ledger;
+mod link;
+mod process;
+mod reads;
+mod sandboxes;
+mod state;
+mod supervisor;
+mod users;
+
+pub use agent::Agent;
+pub use config::{Config, IsolationMode, ResourceOverrides};
+pub use error::Error;
+pub use supervisor::supervisor_main_if_requested;

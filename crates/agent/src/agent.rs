@@ -1,0 +1,145 @@
+//! Starts an agent from its configuration, and is the handle on it.
+
+use std::future::pending;
+use std::sync::Arc;
+
+use allot_model::Invalid;
+use allot_model::agent::{AgentInfo, Isolation};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
+use tracing::{info, warn};
+
+use crate::cgroups::{Ceiling, Layout, Mounts};
+use crate::data_dir::DataDir;
+use crate::detect::{self, Machine};
+use crate::driver::{Driver, Parts};
+use crate::launcher::Launcher;
+use crate::ledger::Ledger;
+use crate::state::{self, State};
+use crate::supervisor::wire::Hello;
+use crate::users::Users;
+use crate::{Config, Error, isolation, link, sandboxes};
+
+/// The most that Linux accepts in `pids.max`.
+const MOST_PROCESSES: u64 = 4 * 1024 * 1024;
+const QUEUED_ORDERS: usize = 1024;
+
+/// A running agent. Dropping it stops the agent without waiting.
+pub struct Agent {
+    driver: Option<JoinHandle<Result<(), Error>>>,
+    stop: oneshot::Sender<()>,
+    registered: watch::Receiver<bool>,
+}
+
+impl Agent {
+    /// Takes over the tasks of an earlier run, and starts to dial the master.
+    ///
+    /// The program must call [`supervisor_main_if_requested`](crate::supervisor_main_if_requested).
+    pub async fn start(config: Config) -> Result<Self, Error> {
+        let masters = config.masters.clone();
+        let parts = tokio::task::spawn_blocking(move || prepare(config)).await??;
+        let (has_registered, registered) = watch::channel(false);
+        let driver = Driver::start(parts, has_registered).await?;
+        let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
+        let link = tokio::spawn(link::run(masters, events));
+        let (stop, stopped) = oneshot::channel();
+        Ok(Self {
+            driver: Some(tokio::spawn(driver.run(link, events_in, stopped))),
+            stop,
+            registered,
+        })
+    }
+
+    /// Resolves once a master has accepted the agent, and never if the agent fails first.
+    pub async fn registered(&self) {
+        if self.registered.clone().wait_for(|&registered| registered).await.is_err() {
+            pending().await
+        }
+    }
+
+    /// Resolves, once, if the agent cannot go on. Losing the master is no failure.
+    pub async fn failed(&mut self) -> Error {
+        let Some(driver) = &mut self.driver else { return pending().await };
+        let outcome = driver.await;
+        self.driver = None;
+        match outcome {
+            Ok(Ok(())) => pending().await,
+            Ok(Err(error)) => error,
+            Err(panic) => panic.into(),
+        }
+    }
+
+    /// Stops the agent. Its tasks run on, unless it is embedded.
+    pub async fn shutdown(self) {
+        drop(self.stop);
+        if let Some(driver) = self.driver
+            && let Ok(Err(error)) = driver.await
+        {
+            warn!("{error}");
+        }
+    }
+}
+
+fn prepare(config: Config) -> Result<Parts, Error> {
+    if !(1..=MOST_PROCESSES).contains(&config.max_processes) {
+        let why = format!("use a number from 1 to {MOST_PROCESSES}");
+        return Err(
+            Invalid::value("--max-processes", &config.max_processes.to_string(), why).into()
+        );
+    }
+    let hostname = config.hostname.clone().map_or_else(detect::hostname, Ok)?;
+    let changes_user = nix::unistd::geteuid().is_root() && !config.embedded;
+    let users = if changes_user { Users::look_up(&config.task_users)? } else { Users::own() };
+    if !changes_user && config.task_users != Config::new("").task_users {
+        warn!("--task-users is ignored: only an agent run by root can change the user");
+    }
+
+    let State { store, identity, tasks } = State::open(&config.data_dir)?;
+    let dir = DataDir::prepare(&config.data_dir, changes_user)?;
+    warn_of_obstacles(&dir, &users);
+    let ceiling = Ceiling::read(&Mounts::read(), config.cgroup_root.as_deref());
+    let resources =
+        Machine::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
+    let cgroups = isolation::choose(&config, &identity.agent)?;
+    let info = AgentInfo {
+        id: identity.agent.clone(),
+        hostname,
+        resources,
+        attributes: Arc::new(config.attributes),
+        isolation: cgroups.as_ref().map_or(Isolation::None, Layout::isolation),
+        enforces: cgroups.as_ref().map(Layout::enforces).unwrap_or_default(),
+        version: env!("CARGO_PKG_VERSION").into(),
+    };
+    info!(
+        "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",
+        info.id, info.hostname, info.resources, info.isolation, info.enforces
+    );
+
+    Ok(Parts {
+        instance: state::random_id().parse()?,
+        identity,
+        store: Arc::new(store),
+        ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),
+        hello: Hello { cgroups, embedded: config.embedded },
+        remover: sandboxes::start_remover(dir.clone())?,
+        launcher: Launcher {
+            dir,
+            users,
+            enforces: info.enforces,
+            max_processes: config.max_processes,
+        },
+        info,
+    })
+}
+
+fn warn_of_obstacles(dir: &DataDir, users: &Users) {
+    for user in users.iter() {
+        if let Some(obstacle) = user.credentials.as_ref().and_then(|user| dir.obstacle_for(user)) {
+            let (name, obstacle) = (&user.name, obstacle.display());
+            warn!(
+                "user {name} may not pass through {obstacle}: its tasks start in their sandboxes, but \
+                 cannot use $ALLOT_SANDBOX or $HOME; run `chmod o+x {obstacle}`, or move --data-dir"
+            );
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The wall clock, for the times that statuses show. Nothing is timed by it.
+
+use std::time::SystemTime;
+
+use allot_model::Time;
+
+pub(crate) fn now() -> Time {
+    Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

@@ -1,0 +1,110 @@
+//! What an operator can set on an agent.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use allot_model::{Attributes, Hostname, Invalid, ResourceName, Resources};
+use allot_proto::Masters;
+
+/// How to run an [`Agent`](crate::Agent).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Holds the agent's state, and its tasks' sandboxes and output. It is made if missing.
+    pub data_dir: PathBuf,
+    /// The masters to dial.
+    pub masters: Masters,
+    /// The default is the machine's.
+    pub hostname: Option<Hostname>,
+    /// What it leaves out is detected.
+    pub resources: ResourceOverrides,
+    /// Shown to frameworks with each offer.
+    pub attributes: Attributes,
+    /// Bytes of the detected memory to keep for the system. The default is 5%, at least 256 MiB.
+    pub system_reserve: Option<u64>,
+    /// Whether tasks get cgroups.
+    pub isolation: IsolationMode,
+    /// An existing cgroup to make the tasks' cgroups beneath, in place of the agent's own.
+    pub cgroup_root: Option<PathBuf>,
+    /// The users that an agent run by root starts tasks as. The first is the default.
+    pub task_users: Vec<String>,
+    /// The processes and threads that one task may have.
+    pub max_processes: u64,
+    /// The agent is part of a program that a person runs. Tasks run as that person, missing cgroups
+    /// are only a warning, and the tasks end when the agent does, however it ends.
+    pub embedded: bool,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new(data_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            data_dir: data_dir.into(),
+            masters: Masters::default(),
+            hostname: None,
+            resources: ResourceOverrides::default(),
+            attributes: Attributes::default(),
+            system_reserve: None,
+            isolation: IsolationMode::Auto,
+            cgroup_root: None,
+            task_users: vec!["nobody".into()],
+            max_processes: 4096,
+            embedded: false,
+        }
+    }
+}
+
+/// Resources that take the place of those detected. One that is given as zero is not offered.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ResourceOverrides {
+    pub(crate) given: Resources,
+    pub(crate) names: BTreeSet<ResourceName>,
+}
+
+impl FromStr for ResourceOverrides {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (given, names) = Resources::parse_with_names(text)?;
+        given.check_capacity()?;
+        Ok(Self { given, names })
+    }
+}
+
+/// Whether an agent puts its tasks in cgroups.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IsolationMode {
+    /// If it can. An agent that is run by root, and is not embedded, must be able to.
+    #[default]
+    Auto,
+    /// Always, or it does not start.
+    Cgroups,
+    /// Never. Each task has a process group and no limits.
+    None,
+}
+
+impl FromStr for IsolationMode {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "cgroups" => Ok(Self::Cgroups),
+            "none" => Ok(Self::None),
+            _ => Err(Invalid::value("isolation", text, "use auto, cgroups or none")),
+        }
+    }
+}
+
+impl fmt::Display for IsolationMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Cgroups => "cgroups",
+            Self::None => "none",
+        })
+    }
+}

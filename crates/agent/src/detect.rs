@@ -1,0 +1,129 @@
+//! What the machine has, and what the agent offers of it.
+
+use std::fs;
+use std::path::Path;
+
+use allot_model::units::{MIB, format_size_rounded};
+use allot_model::{Hostname, Invalid, ResourceName, Resources};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use tracing::warn;
+
+use crate::ResourceOverrides;
+use crate::cgroups::Ceiling;
+
+/// Below the range from which Linux picks the ports of outgoing connections.
+const DEFAULT_PORTS: std::ops::RangeInclusive<u16> = 31000..=32000;
+const GIB: u64 = 1024 * MIB;
+
+pub(crate) struct Machine {
+    cpu_millis: u64,
+    mem_bytes: u64,
+    disk_bytes: u64,
+}
+
+impl Machine {
+    pub fn detect(data_dir: &Path, ceiling: Ceiling) -> Self {
+        let cpus = match sched_getaffinity(Pid::from_raw(0)) {
+            Ok(set) => (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).count(),
+            // The machine has more cpus than a `CpuSet` holds.
+            Err(_) => std::thread::available_parallelism().map_or(1, usize::from),
+        };
+        let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+        let kib = meminfo.lines().find_map(|line| {
+            line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse::<u64>().ok()
+        });
+        // The size and not the free space, which would change with every restart.
+        let disk = nix::sys::statvfs::statvfs(data_dir)
+            .map_or(0, |disk| u128::from(disk.blocks()) * u128::from(disk.fragment_size()));
+        Self {
+            cpu_millis: (cpus as u64 * 1000).min(ceiling.cpu_millis.unwrap_or(u64::MAX)),
+            mem_bytes: (kib.unwrap_or(0) * 1024).min(ceiling.mem_bytes.unwrap_or(u64::MAX)),
+            disk_bytes: disk.min(allot_model::limits::AMOUNT.into()) as u64,
+        }
+    }
+
+    pub fn offer(
+        &self,
+        overrides: &ResourceOverrides,
+        reserve: Option<u64>,
+    ) -> Result<Resources, Invalid> {
+        let reserve = reserve.unwrap_or((self.mem_bytes / 20).max(256 * MIB));
+        let mem = self.mem_bytes.saturating_sub(reserve) / MIB * MIB;
+        if mem == 0 && !overrides.names.contains(&ResourceName::Mem) {
+            return Err(Invalid::new(format!(
+                "the system reserve of {} leaves none of the {} of memory for tasks; lower \
+                 --system-reserve, or give mem in --resources",
+                format_size_rounded(reserve),
+                format_size_rounded(self.mem_bytes),
+            )));
+        }
+        let disk = (self.disk_bytes - (self.disk_bytes / 2).min(5 * GIB)) / MIB * MIB;
+
+        let mut resources = overrides.given.clone();
+        for (name, present, offered) in [
+            (ResourceName::Cpus, self.cpu_millis, self.cpu_millis),
+            (ResourceName::Mem, self.mem_bytes, mem),
+            (ResourceName::Disk, self.disk_bytes, disk),
+        ] {
+            let given = resources.amounts().get(&name);
+            if !overrides.names.contains(&name) {
+                resources = resources.with_amount(&name, offered);
+            } else if given > present {
+                let (given, present) = (name.format_rounded(given), name.format_rounded(present));
+                warn!(
+                    "offering {name}:{given}, which is more than the {present} that this machine has"
+                );
+            }
+        }
+        if !overrides.names.contains(&ResourceName::Ports) {
+            resources = resources.with_ports([DEFAULT_PORTS].into_iter().collect());
+        }
+        Ok(resources)
+    }
+}
+
+pub(crate) fn hostname() -> Result<Hostname, Invalid> {
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    name.to_string_lossy()
+        .parse()
+        .map_err(|error| Invalid::new(format!("{error}; choose another with --hostname")))
+}
+
+/// Changes when the machine starts again. Empty if the kernel does not say.
+pub(crate) fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offer(mem_bytes: u64, overrides: &str, reserve: Option<u64>) -> Result<String, Invalid> {
+        let machine = Machine { cpu_millis: 2000, mem_bytes, disk_bytes: 100 * GIB };
+        machine.offer(&overrides.parse()?, reserve).map(|resources| resources.to_string())
+    }
+
+    #[test]
+    fn the_system_keeps_a_twentieth_of_the_memory_and_at_least_256_mib() {
+        let all = "cpus:2;mem:19GiB;disk:95GiB;ports:[31000-32000]";
+        assert_eq!(offer(20 * GIB, "", None).unwrap(), all);
+        assert!(offer(GIB, "", None).unwrap().contains("mem:768MiB"));
+        assert!(offer(GIB, "", Some(0)).unwrap().contains("mem:1GiB"));
+        assert!(offer(GIB, "", Some(GIB)).unwrap_err().to_string().contains("--system-reserve"));
+    }
+
+    #[test]
+    fn an_override_may_exceed_the_machine_or_switch_a_resource_off() {
+        let offered = offer(128 * MIB, "cpus:64;mem:1GiB;disk:0;ports:[]", None);
+        assert_eq!(offered.unwrap(), "cpus:64;mem:1GiB");
+        assert!(offer(GIB, "ports:5", None).is_err());
+    }
+
+    #[test]
+    fn the_limits_of_the_agents_cgroup_count() {
+        let ceiling = Ceiling { cpu_millis: Some(500), mem_bytes: Some(MIB) };
+        let machine = Machine::detect(Path::new("/"), ceiling);
+        assert_eq!((machine.cpu_millis, machine.mem_bytes), (500, MIB));
+    }
+}

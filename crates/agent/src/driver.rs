@@ -1,0 +1,318 @@
+//! The agent's loop: feeds the ledger from the master, the store and the supervisor, and carries
+//! out what it decides. Nothing in it blocks.
+
+use std::future::pending;
+use std::io;
+use std::mem::take;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::agent::{AgentInfo, Order, Register, Report};
+use allot_model::{ClusterId, Epoch, InstanceId, TaskId};
+use allot_proto::Backoff;
+use allot_proto::v1::{self, relayed_request};
+use allot_store::{Batch, Store};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tonic::Code;
+use tracing::{debug, warn};
+
+use crate::launcher::Launcher;
+use crate::ledger::{Effects, Ledger};
+use crate::link::{self, Event, Session};
+use crate::reads::{self, Reads};
+use crate::state::{self, Identity};
+use crate::supervisor::client::Client;
+use crate::supervisor::wire::{self, Hello, Notice};
+use crate::{Error, clock};
+
+/// How long a change that no launch waits for is held back, to share a sync with others.
+const UNHURRIED: Duration = Duration::from_millis(100);
+/// Supervisors in a row that may fail to answer before the agent gives up.
+const SUPERVISOR_TRIES: u32 = 6;
+/// A task that cannot be killed must not hold up the agent's exit.
+const SUPERVISOR_EXIT: Duration = Duration::from_secs(10);
+const EVENTS_PER_TURN: usize = 256;
+
+/// What the driver is made from.
+pub(crate) struct Parts {
+    pub info: AgentInfo,
+    pub instance: InstanceId,
+    pub identity: Identity,
+    pub store: Arc<Store>,
+    pub ledger: Ledger,
+    pub launcher: Launcher,
+    pub hello: Hello,
+    pub remover: std::sync::mpsc::Sender<TaskId>,
+}
+
+pub(crate) struct Driver {
+    parts: Parts,
+    reads: Reads,
+    supervisor: Client,
+    /// Whether it has yet to tell all that it holds.
+    greeting: bool,
+    supervisor_tries: u32,
+    backoff: Backoff,
+    session: Option<Session>,
+    registered: watch::Sender<bool>,
+    identity_changed: bool,
+    commit: Option<JoinHandle<Result<(), allot_store::Error>>>,
+    commit_due: Option<Instant>,
+}
+
+impl Driver {
+    /// Returns once the supervisor has told what became of the tasks.
+    pub async fn start(parts: Parts, registered: watch::Sender<bool>) -> Result<Self, Error> {
+        let supervisor = Client::connect(&parts.launcher.dir, parts.hello.clone()).await;
+        let mut driver = Self {
+            reads: Reads::new(parts.launcher.dir.clone()),
+            supervisor: supervisor.map_err(|cause| parts.supervisor_error(cause))?,
+            parts,
+            greeting: true,
+            supervisor_tries: 0,
+            backoff: Backoff::new(),
+            session: None,
+            registered,
+            identity_changed: false,
+            commit: None,
+            commit_due: None,
+        };
+        while driver.greeting {
+            let notices = driver.supervisor.exchange().await;
+            driver.on_notices(notices).await?;
+        }
+        Ok(driver)
+    }
+
+    /// Runs until `stop` is sent or dropped, or the agent cannot go on.
+    pub async fn run(
+        mut self,
+        mut link: JoinHandle<Error>,
+        mut events: mpsc::Receiver<Event>,
+        mut stop: oneshot::Receiver<()>,
+    ) -> Result<(), Error> {
+        let mut batch = Vec::new();
+        let outcome = loop {
+            self.act();
+            let due = self.commit_due.filter(|_| self.commit.is_none());
+            let step = tokio::select! {
+                _ = &mut stop => break Ok(()),
+                error = &mut link => Err(error.unwrap_or_else(Error::from)),
+                1.. = events.recv_many(&mut batch, EVENTS_PER_TURN) => {
+                    batch.drain(..).for_each(|event| self.on_event(event));
+                    Ok(())
+                }
+                notices = self.supervisor.exchange() => self.on_notices(notices).await,
+                result = finish(&mut self.commit) => result.map(|()| self.parts.ledger.committed()),
+                () = until(due) => Ok(()),
+            };
+            if step.is_err() {
+                break step;
+            }
+        };
+        link.abort();
+        self.close(outcome.is_ok()).await;
+        outcome
+    }
+
+    fn on_event(&mut self, event: Event) {
+        let Parts { ledger, launcher, .. } = &mut self.parts;
+        match event {
+            Event::Dialled(reply) => {
+                self.session = None;
+                let _ = reply.send(self.parts.register());
+            }
+            Event::Registered { cluster, epoch, session, reply } => {
+                let _ = reply.send(self.join(cluster, epoch, session));
+            }
+            Event::Order(Order::Launch(assignment)) => {
+                let (id, resources) = (assignment.task.id.clone(), assignment.resources.clone());
+                ledger.launch(clock::now(), id.clone(), resources, launcher.plan(*assignment));
+                self.reads.wake(id.as_str(), ledger.has_ended(id.as_str()));
+            }
+            Event::Order(Order::Kill(id)) => ledger.kill(clock::now(), id),
+            Event::Order(Order::Acknowledge { task, sequence }) => {
+                ledger.acknowledge(task, sequence)
+            }
+            Event::Order(Order::Registered { .. } | Order::Heartbeat) => {}
+            Event::Request(request) => self.on_request(request),
+        }
+    }
+
+    fn join(&mut self, cluster: ClusterId, epoch: Epoch, session: Session) -> Result<(), String> {
+        self.identity_changed |= self.parts.identity.join(cluster, epoch)?;
+        self.parts.ledger.effects.updates = self.parts.ledger.unacknowledged().cloned().collect();
+        self.session = Some(session);
+        self.registered.send_replace(true);
+        Ok(())
+    }
+
+    fn on_request(&mut self, v1::RelayedRequest { id, request }: v1::RelayedRequest) {
+        let Some(session) = &self.session else { return };
+        let begun = match request {
+            Some(relayed_request::Request::ReadOutput(read)) => {
+                let progress = self.parts.ledger.has_ended(&read.task_id);
+                self.reads.begin(id, read, progress, session.answers.clone())
+            }
+            None => Err((
+                Code::Unimplemented,
+                "the agent is too old for this request; upgrade it".into(),
+            )),
+        };
+        if let Err((code, message)) = begun {
+            let _ = session.reports.send(link::report_of(reads::refusal(id, code, message)));
+        }
+    }
+
+    async fn on_notices(&mut self, notices: io::Result<Vec<Notice>>) -> Result<(), Error> {
+        let notices = match notices {
+            Ok(notices) => notices,
+            Err(cause) => return self.replace_supervisor(cause).await,
+        };
+        let ledger = &mut self.parts.ledger;
+        for notice in notices {
+            match notice {
+                Notice::Holding(holding) if holding.version != wire::VERSION => {
+                    return Err(Error::SupervisorVersion {
+                        found: holding.version,
+                        supported: wire::VERSION,
+                    });
+                }
+                Notice::Holding(holding) => {
+                    ledger.supervisor_arrived(holding.tasks);
+                    (self.greeting, self.supervisor_tries) = (false, 0);
+                    self.backoff.reset();
+                }
+                Notice::Started(started) => ledger.started(&started),
+                Notice::Ended(end) => ledger.ended(&end),
+                Notice::Wrote(id) => self.reads.wake(&id, ledger.has_ended(&id)),
+            }
+        }
+        Ok(())
+    }
+
+    async fn replace_supervisor(&mut self, cause: io::Error) -> Result<(), Error> {
+        self.parts.ledger.supervisor_left();
+        // Otherwise it may just have been on its way out, having had neither agent nor tasks.
+        if !std::mem::replace(&mut self.greeting, true) {
+            warn!("lost the supervisor: {cause}; starting another");
+        }
+        self.supervisor_tries += 1;
+        if self.supervisor_tries >= SUPERVISOR_TRIES {
+            return Err(self.parts.supervisor_error(cause));
+        }
+        sleep(self.backoff.next_delay()).await;
+        let supervisor = Client::connect(&self.parts.launcher.dir, self.parts.hello.clone()).await;
+        self.supervisor = supervisor.map_err(|cause| self.parts.supervisor_error(cause))?;
+        Ok(())
+    }
+
+    /// Carries out the ledger's effects, and starts a commit if one is due.
+    fn act(&mut self) {
+        let Effects { updates, requests, discard } = take(&mut self.parts.ledger.effects);
+        requests.into_iter().for_each(|request| self.supervisor.send(request));
+        for status in updates {
+            debug!(task = %status.task, state = %status.state, message = ?status.message);
+            if status.state.is_ended() {
+                self.reads.wake(status.task.as_str(), Some(true));
+            }
+            if let Some(session) = &self.session {
+                let _ = session.reports.send(Report::Update(status).into());
+            }
+        }
+        for task in discard {
+            let _ = self.parts.remover.send(task);
+        }
+
+        if self.identity_changed || self.parts.ledger.has_changes() {
+            let now = Instant::now();
+            let due = *self.commit_due.get_or_insert(now + UNHURRIED);
+            let urgent = self.identity_changed || self.parts.ledger.launch_waits();
+            if self.commit.is_none() && (urgent || due <= now) {
+                self.begin_commit();
+            }
+        }
+    }
+
+    /// One at a time: what changes during a sync goes into the next.
+    fn begin_commit(&mut self) {
+        let mut batch = Batch::new();
+        if take(&mut self.identity_changed) {
+            state::put_identity(&mut batch, &self.parts.identity);
+        }
+        for (id, record) in self.parts.ledger.take_changes() {
+            state::put_task(&mut batch, &id, record);
+        }
+        let store = self.parts.store.clone();
+        self.commit = Some(tokio::task::spawn_blocking(move || store.commit(batch)));
+        self.commit_due = None;
+    }
+
+    async fn close(mut self, mut save: bool) {
+        self.session = None;
+        // Once for the commit under way, and once for what has changed since.
+        for _ in 0..2 {
+            if save && self.commit.is_none() && self.parts.ledger.has_changes() {
+                self.begin_commit();
+            }
+            if self.commit.is_some() {
+                match finish(&mut self.commit).await {
+                    Ok(()) => self.parts.ledger.committed(),
+                    Err(error) => {
+                        warn!("{error}");
+                        save = false;
+                    }
+                }
+            }
+        }
+        for request in take(&mut self.parts.ledger.effects.requests) {
+            self.supervisor.send(request);
+        }
+        let will_exit = self.parts.hello.embedded || !self.parts.ledger.has_live_tasks();
+        let goodbye = async {
+            self.supervisor.hang_up().await;
+            if will_exit {
+                self.supervisor.exited().await;
+            }
+        };
+        if timeout(SUPERVISOR_EXIT, goodbye).await.is_err() {
+            warn!("the supervisor is still busy, and is left to finish by itself");
+        }
+        if let Err(error) = crate::cgroups::leave_leaf() {
+            warn!("{error}");
+        }
+    }
+}
+
+impl Parts {
+    fn register(&self) -> Register {
+        Register {
+            info: self.info.clone(),
+            instance: self.instance.clone(),
+            membership: self.identity.membership.clone(),
+            tasks: self.ledger.held(),
+        }
+    }
+
+    fn supervisor_error(&self, cause: io::Error) -> Error {
+        Error::Supervisor { cause, log: self.launcher.dir.supervisor_log() }
+    }
+}
+
+async fn finish(
+    commit: &mut Option<JoinHandle<Result<(), allot_store::Error>>>,
+) -> Result<(), Error> {
+    let Some(running) = commit else { return pending().await };
+    let result = running.await;
+    *commit = None;
+    Ok(result??)
+}
+
+async fn until(moment: Option<Instant>) {
+    match moment {
+        Some(moment) => sleep_until(moment).await,
+        None => pending().await,
+    }
+}

@@ -1,0 +1,119 @@
+//! Turns the master's assignment into what the supervisor needs, or refuses it.
+
+use std::collections::BTreeMap;
+
+use allot_model::agent::Assignment;
+use allot_model::{Enforcement, Outcome, Reason};
+
+use crate::cgroups::Limits;
+use crate::data_dir::DataDir;
+use crate::supervisor::wire::Launch;
+use crate::users::Users;
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// A task that holds a whole range of ports would otherwise overflow its environment.
+const PORT_VARIABLES: usize = allot_model::limits::PORTS_BY_COUNT as usize;
+
+pub(crate) struct Launcher {
+    pub dir: DataDir,
+    pub users: Users,
+    pub enforces: Enforcement,
+    pub max_processes: u64,
+}
+
+/// The end of a task that is never started.
+#[derive(Debug)]
+pub(crate) struct Rejection {
+    pub outcome: Outcome,
+    pub reason: Reason,
+    pub message: String,
+    pub exit_code: Option<i32>,
+}
+
+impl Rejection {
+    pub fn new(outcome: Outcome, reason: Reason, message: impl Into<String>) -> Self {
+        Self { outcome, reason, message: message.into(), exit_code: None }
+    }
+}
+
+impl Launcher {
+    pub fn plan(&self, assignment: Assignment) -> Result<Launch, Rejection> {
+        let Assignment { task, resources, .. } = assignment;
+        task.validate()
+            .map_err(|why| Rejection::new(Outcome::Failed, Reason::InvalidTask, why.to_string()))?;
+        let missing = task.requires.missing_from(self.enforces);
+        if !missing.is_empty() {
+            let why =
+                format!("the task requires limits on {missing}, which this agent does not enforce");
+            return Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why));
+        }
+        let user = self.users.choose(task.command.user.as_deref()).map_err(|why| Rejection {
+            exit_code: Some(126),
+            ..Rejection::new(Outcome::Failed, Reason::LaunchFailed, why)
+        })?;
+
+        let sandbox = self.dir.sandbox(task.id.as_str()).to_string_lossy().into_owned();
+        let defaults =
+            [("PATH", PATH), ("HOME", &sandbox), ("USER", &user.name), ("LOGNAME", &user.name)];
+        let mut env: BTreeMap<String, String> =
+            defaults.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        env.extend(task.command.env);
+        // After the task's own, which may be a copy of another task's.
+        env.insert("ALLOT_TASK_ID".into(), task.id.to_string());
+        env.insert("ALLOT_SANDBOX".into(), sandbox);
+        for (index, port) in resources.ports().iter().take(PORT_VARIABLES).enumerate() {
+            env.insert(format!("ALLOT_PORT{index}"), port.to_string());
+        }
+
+        Ok(Launch {
+            id: task.id.to_string(),
+            argv: task.command.argv,
+            env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            cwd: task.command.cwd,
+            user: user.credentials.clone(),
+            user_name: user.name.clone(),
+            limits: Limits {
+                cpu_millis: resources.amounts().cpu_millis(),
+                mem_bytes: Some(resources.amounts().mem_bytes()).filter(|&bytes| bytes > 0),
+                processes: self.max_processes,
+            },
+            grace_millis: task.grace.as_millis() as u64,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_model::{Command, Resources, TaskSpec};
+
+    use super::*;
+
+    fn plan(change: impl FnOnce(&mut TaskSpec)) -> Result<Launch, Rejection> {
+        let resources: Resources = "cpus:1;ports:[80,443]".parse().unwrap();
+        let mut task =
+            TaskSpec::new("t".parse().unwrap(), resources.clone(), Command::new(["true"]));
+        change(&mut task);
+        let (dir, enforces) = (DataDir::at("/data".into()), "cpus".parse().unwrap());
+        let launcher = Launcher { dir, users: Users::own(), enforces, max_processes: 10 };
+        launcher.plan(Assignment { task, framework: "f".parse().unwrap(), resources })
+    }
+
+    #[test]
+    fn a_task_may_replace_the_defaults_but_not_what_names_it() {
+        let own = [("PATH", "/opt"), ("ALLOT_SANDBOX", "/x")].map(|(k, v)| (k.into(), v.into()));
+        let env = plan(|task| task.command.env = own.into()).unwrap().env;
+        for variable in ["PATH=/opt", "ALLOT_SANDBOX=/data/sandboxes/t", "ALLOT_PORT1=443"] {
+            assert!(env.iter().any(|found| found == variable), "{variable} in {env:?}");
+        }
+    }
+
+    #[test]
+    fn a_limit_that_is_not_enforced_and_a_user_who_is_not_permitted_are_refused() {
+        let refusal = plan(|task| task.requires = "cpus,mem".parse().unwrap()).unwrap_err();
+        assert_eq!(refusal.outcome, Outcome::Dropped);
+        assert!(refusal.message.contains("limits on mem,"), "{refusal:?}");
+
+        let refusal = plan(|task| task.command.user = Some("some-stranger".into())).unwrap_err();
+        assert_eq!((refusal.reason, refusal.exit_code), (Reason::LaunchFailed, Some(126)));
+    }
+}

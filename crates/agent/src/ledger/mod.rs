@@ -1,0 +1,296 @@
+//! The tasks that the agent answers for, and what to do about each order and each notice.
+//!
+//! Touches no clock, socket or disk. Two orderings make it safe to be killed at any moment: a
+//! launch reaches the supervisor only once it is stored, and the supervisor forgets an end only
+//! once that is stored. Updates to the master wait for neither.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
+use std::mem::take;
+
+use allot_model::agent::HeldTask;
+use allot_model::{Outcome, Reason, Resources, TaskId, TaskState, TaskStatus, Time, limits};
+
+use crate::cgroups::Layout;
+use crate::ending::{self, Known};
+use crate::launcher::Rejection;
+use crate::state::TaskRecord;
+use crate::supervisor::wire::{Abandon, End, Launch, Request, Started};
+
+/// Ended tasks whose sandbox and output are kept, and whose ids are refused.
+const RETIRED_TASKS: usize = 10_000;
+
+#[derive(Default)]
+pub(crate) struct Effects {
+    /// For the master, if there is one. The rest are sent when it is back.
+    pub updates: Vec<TaskStatus>,
+    /// For the supervisor, likewise.
+    pub requests: Vec<Request>,
+    /// Tasks whose files are to go.
+    pub discard: Vec<TaskId>,
+}
+
+struct Task {
+    record: TaskRecord,
+    /// Until it is handed to the supervisor, which happens once.
+    launch: Option<Box<Launch>>,
+    stored: bool,
+    doomed: bool,
+}
+
+pub(crate) struct Ledger {
+    pub effects: Effects,
+    boot_id: String,
+    cgroups: Option<Layout>,
+    tasks: BTreeMap<TaskId, Task>,
+    /// Oldest first.
+    retired: VecDeque<TaskId>,
+    retired_ids: HashSet<TaskId>,
+    changed: BTreeSet<TaskId>,
+    launch_waits: bool,
+    /// The tasks in the commit under way, and whether each had ended.
+    storing: Vec<(TaskId, bool)>,
+    supervised: bool,
+}
+
+impl Ledger {
+    /// `sandboxes` are those on disk, oldest first.
+    pub fn recover(
+        boot_id: String,
+        cgroups: Option<Layout>,
+        records: Vec<(TaskId, TaskRecord)>,
+        sandboxes: Vec<TaskId>,
+    ) -> Self {
+        let recovered = |record| Task { record, launch: None, stored: true, doomed: false };
+        let mut ledger = Self {
+            effects: Effects::default(),
+            boot_id,
+            cgroups,
+            tasks: records.into_iter().map(|(id, record)| (id, recovered(record))).collect(),
+            retired: VecDeque::new(),
+            retired_ids: HashSet::new(),
+            changed: BTreeSet::new(),
+            launch_waits: false,
+            storing: Vec::new(),
+            supervised: false,
+        };
+        for id in sandboxes {
+            if !ledger.tasks.contains_key(&id) {
+                ledger.retire(id);
+            }
+        }
+        ledger
+    }
+
+    pub fn held(&self) -> Vec<HeldTask> {
+        let held = |(id, Task { record, .. }): (&TaskId, &Task)| HeldTask {
+            id: id.clone(),
+            resources: record.resources.clone(),
+            started: record.started,
+            ended: record.ended,
+        };
+        self.tasks.iter().map(held).collect()
+    }
+
+    pub fn unacknowledged(&self) -> impl Iterator<Item = &TaskStatus> {
+        self.tasks.values().flat_map(|task| &task.record.unacknowledged)
+    }
+
+    pub fn has_live_tasks(&self) -> bool {
+        self.tasks.values().any(|task| !task.record.ended)
+    }
+
+    /// `None` for a task that is not known.
+    pub fn has_ended(&self, id: &str) -> Option<bool> {
+        let held = self.tasks.get(id).map(|task| task.record.ended);
+        held.or(self.retired_ids.contains(id).then_some(true))
+    }
+
+    pub fn launch(
+        &mut self,
+        now: Time,
+        id: TaskId,
+        resources: Resources,
+        plan: Result<Launch, Rejection>,
+    ) {
+        if self.tasks.contains_key(&id) {
+            return;
+        }
+        let plan = if self.retired_ids.contains(&id) {
+            let why = "this agent has already had a task with this id; choose a new one";
+            Err(Rejection::new(Outcome::Dropped, Reason::InvalidTask, why))
+        } else if self.is_full() {
+            let why = format!("this agent has its limit of {} tasks", limits::TASKS_PER_AGENT);
+            Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why))
+        } else {
+            plan
+        };
+        let task = self.admit(&id, resources);
+        match plan {
+            Ok(launch) => {
+                task.launch = Some(Box::new(launch));
+                self.launch_waits = true;
+            }
+            Err(Rejection { outcome, reason, message, exit_code }) => {
+                let mut status = never_started(id, outcome, now).because(reason, message);
+                status.exit_code = exit_code;
+                self.report(status);
+            }
+        }
+    }
+
+    pub fn kill(&mut self, now: Time, id: TaskId) {
+        match self.tasks.get_mut(&id) {
+            Some(task) if task.record.ended => return,
+            Some(task) if task.launch.is_none() => {
+                task.doomed = true;
+                return self.request(Request::Kill(id.to_string()));
+            }
+            Some(task) => task.launch = None,
+            // The record keeps the launch from starting, should it still come.
+            None => drop(self.admit(&id, Resources::default())),
+        }
+        self.report(
+            never_started(id, Outcome::Killed, now).with_message("killed before it started"),
+        );
+    }
+
+    pub fn acknowledge(&mut self, id: TaskId, sequence: u64) {
+        let Some(Task { record, .. }) = self.tasks.get_mut(&id) else { return };
+        record.unacknowledged.retain(|status| status.sequence > sequence);
+        if record.ended && record.unacknowledged.is_empty() {
+            self.tasks.remove(&id);
+            self.retire(id.clone());
+        }
+        self.changed.insert(id);
+    }
+
+    pub fn started(&mut self, Started { id, unix_micros }: &Started) {
+        if let Some((id, task)) = self.tasks.get_key_value(id.as_str())
+            && !task.record.started
+            && !task.record.ended
+        {
+            let time = Time::from_micros(*unix_micros);
+            self.report(TaskStatus::new(id.clone(), 1, TaskState::Running, time));
+        }
+    }
+
+    pub fn ended(&mut self, end: &End) {
+        if let Some(unix_micros) = end.started_unix_micros {
+            self.started(&Started { id: end.id.clone(), unix_micros });
+        }
+        match self.tasks.get_key_value(end.id.as_str()) {
+            Some((id, Task { record, .. })) if !record.ended => {
+                let known =
+                    Known { started: record.started, rebooted: record.boot_id != self.boot_id };
+                self.report(ending::status(id.clone(), end, known));
+            }
+            // Told again. The next commit is followed by word to forget it.
+            _ => self.changed.extend(end.id.parse::<TaskId>()),
+        }
+    }
+
+    /// A supervisor has told every start and end that it knows. `live` are the tasks that it has.
+    pub fn supervisor_arrived(&mut self, live: Vec<String>) {
+        self.supervised = true;
+        let mut strangers: BTreeSet<String> = live.into_iter().collect();
+        for (id, task) in self.tasks.iter_mut().filter(|(_, task)| !task.record.ended) {
+            let request = if strangers.remove(id.as_str()) {
+                task.doomed.then(|| Request::Kill(id.to_string()))
+            } else if task.launch.is_some() {
+                task.launch.take_if(|_| task.stored).map(Request::Launch)
+            } else {
+                let cgroups = task.record.cgroups.clone();
+                Some(Request::Abandon(Abandon { id: id.to_string(), cgroups }))
+            };
+            self.effects.requests.extend(request);
+        }
+        // Their records are gone, so nobody counts what they use.
+        self.effects.requests.extend(strangers.into_iter().map(Request::Kill));
+    }
+
+    pub fn supervisor_left(&mut self) {
+        self.supervised = false;
+    }
+
+    pub fn has_changes(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    /// Whether a task cannot start until the next commit. Other changes are in no hurry.
+    pub fn launch_waits(&self) -> bool {
+        self.launch_waits
+    }
+
+    /// What to store, with `None` for a removal. [`committed`](Self::committed) comes before the
+    /// next call.
+    pub fn take_changes(&mut self) -> Vec<(TaskId, Option<TaskRecord>)> {
+        self.launch_waits = false;
+        let change = |id: TaskId| {
+            let record = self.tasks.get(&id).map(|task| task.record.clone());
+            self.storing.push((id.clone(), record.as_ref().is_none_or(|record| record.ended)));
+            (id, record)
+        };
+        take(&mut self.changed).into_iter().map(change).collect()
+    }
+
+    pub fn committed(&mut self) {
+        for (id, ended) in take(&mut self.storing) {
+            if ended {
+                self.request(Request::Forget(id.to_string()));
+            } else if let Some(task) = self.tasks.get_mut(&id) {
+                task.stored = true;
+                let launch = task.launch.take_if(|_| self.supervised);
+                self.effects.requests.extend(launch.map(Request::Launch));
+            }
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        let live = self.tasks.values().filter(|task| !task.record.ended);
+        self.tasks.len() >= limits::TASKS_PER_AGENT && live.count() >= limits::TASKS_PER_AGENT
+    }
+
+    fn admit(&mut self, id: &TaskId, resources: Resources) -> &mut Task {
+        self.changed.insert(id.clone());
+        let (boot_id, cgroups) = (self.boot_id.clone(), self.cgroups.clone());
+        let record = TaskRecord { resources, boot_id, cgroups, ..TaskRecord::default() };
+        let task = Task { record, launch: None, stored: false, doomed: false };
+        self.tasks.entry(id.clone()).or_insert(task)
+    }
+
+    fn report(&mut self, status: TaskStatus) {
+        let Some(Task { record, .. }) = self.tasks.get_mut(&status.task) else { return };
+        record.started |= status.state == TaskState::Running;
+        record.ended |= status.state.is_ended();
+        record.unacknowledged.push(status.clone());
+        self.changed.insert(status.task.clone());
+        self.effects.updates.push(status);
+    }
+
+    fn request(&mut self, request: Request) {
+        if self.supervised {
+            self.effects.requests.push(request);
+        }
+    }
+
+    fn retire(&mut self, id: TaskId) {
+        if self.retired_ids.insert(id.clone()) {
+            self.retired.push_back(id);
+        }
+        if self.retired.len() > RETIRED_TASKS
+            && let Some(oldest) = self.retired.pop_front()
+        {
+            self.retired_ids.remove(&oldest);
+            self.effects.discard.push(oldest);
+        }
+    }
+}
+
+fn never_started(id: TaskId, outcome: Outcome, now: Time) -> TaskStatus {
+    let mut status = TaskStatus::new(id, 1, TaskState::Ended(outcome), now);
+    status.output_bytes = Some(0);
+    status
+}

@@ -1,0 +1,205 @@
+//! The connection to the master: dials, registers, sends heartbeats, and passes orders on.
+//!
+//! It runs apart from the driver, so a heartbeat waits for nothing that the agent is doing.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use allot_model::agent::{Order, Register, Report};
+use allot_model::{ClusterId, Epoch, RefusalKind, limits};
+use allot_proto::v1::agent_link_client::AgentLinkClient;
+use allot_proto::v1::{self, agent_order, agent_report};
+use allot_proto::{Backoff, Masters, refusal_of};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{MissedTickBehavior, timeout};
+use tokio_stream::Stream;
+use tonic::transport::Endpoint;
+use tonic::{Status, Streaming};
+use tracing::{debug, info, warn};
+
+use crate::Error;
+
+/// A master that has just started may have many agents to admit.
+const REGISTRATION: Duration = Duration::from_secs(30);
+const SILENT_INTERVALS: u32 = 3;
+
+/// The driver's way to the master, for as long as one connection lasts.
+pub(crate) struct Session {
+    /// Bounded by the number of tasks, and by the master's bound on its requests.
+    pub reports: mpsc::UnboundedSender<v1::AgentReport>,
+    pub answers: mpsc::Sender<v1::RelayedResponse>,
+}
+
+pub(crate) enum Event {
+    Dialled(oneshot::Sender<Register>),
+    /// The reply says why the agent will not take this master's orders.
+    Registered {
+        cluster: ClusterId,
+        epoch: Epoch,
+        session: Session,
+        reply: oneshot::Sender<Result<(), String>>,
+    },
+    Order(Order),
+    Request(v1::RelayedRequest),
+}
+
+enum Hangup {
+    Retry(String),
+    Stop(Error),
+}
+
+impl From<Status> for Hangup {
+    fn from(status: Status) -> Self {
+        let message = status.message().escape_debug().to_string();
+        match refusal_of(&status) {
+            Some(refusal) if refusal.kind == RefusalKind::Superseded => {
+                Self::Stop(Error::Superseded(message))
+            }
+            _ => Self::Retry(message),
+        }
+    }
+}
+
+fn retry(why: impl ToString) -> Hangup {
+    Hangup::Retry(why.to_string())
+}
+
+/// Returns only when the agent must stop.
+pub(crate) async fn run(masters: Masters, events: mpsc::Sender<Event>) -> Error {
+    let endpoints = masters.endpoints();
+    let mut link =
+        Link { events, backoff: Backoff::new(), complaints: vec![String::new(); endpoints.len()] };
+    loop {
+        for (index, (endpoint, address)) in endpoints.iter().zip(masters.addresses()).enumerate() {
+            let Err(hangup) = link.session(endpoint, address).await;
+            match hangup {
+                Hangup::Stop(error) => return error,
+                Hangup::Retry(why) if link.complaints[index] == why => {
+                    debug!("master {address}: {why}")
+                }
+                Hangup::Retry(why) => {
+                    warn!(
+                        "no link to the master at {address}: {why}; tasks go on, and the agent keeps trying"
+                    );
+                    link.complaints[index] = why;
+                }
+            }
+        }
+        tokio::time::sleep(link.backoff.next_delay()).await;
+    }
+}
+
+struct Link {
+    events: mpsc::Sender<Event>,
+    backoff: Backoff,
+    /// The last one logged about each master.
+    complaints: Vec<String>,
+}
+
+impl Link {
+    async fn session(&mut self, endpoint: &Endpoint, address: &str) -> Result<Infallible, Hangup> {
+        let channel = endpoint.connect().await.map_err(|error| retry(root_cause(&error)))?;
+        let mut client =
+            AgentLinkClient::new(channel).max_decoding_message_size(limits::WIRE_BYTES);
+        let (beats, beats_out) = mpsc::channel(1);
+        let (reports, reports_out) = mpsc::unbounded_channel();
+        let (answers, answers_out) = mpsc::channel(2);
+        let register = Report::Register(Box::new(self.ask(Event::Dialled).await?));
+        reports.send(register.into()).map_err(retry)?;
+
+        let outgoing = Outgoing { beats: beats_out, reports: reports_out, answers: answers_out };
+        let response = timeout(REGISTRATION, client.session(outgoing)).await;
+        let mut orders = response.map_err(|_| retry("it does not answer"))??.into_inner();
+        let first = next(&mut orders, REGISTRATION).await?.try_into().map_err(retry)?;
+        let Order::Registered { cluster, epoch, heartbeat_interval } = first else {
+            return Err(retry("it sent an order before registering the agent"));
+        };
+        let (session, joined) = (Session { reports, answers }, cluster.clone());
+        self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
+            .await?
+            .map_err(retry)?;
+        info!("registered with the master at {address} (cluster {joined}, epoch {epoch})");
+        self.backoff.reset();
+        self.complaints.fill(String::new());
+
+        tokio::select! {
+            never = beat(beats, heartbeat_interval) => match never {},
+            hangup = self.obey(orders, heartbeat_interval.saturating_mul(SILENT_INTERVALS)) => hangup,
+        }
+    }
+
+    async fn obey(
+        &self,
+        mut orders: Streaming<v1::AgentOrder>,
+        patience: Duration,
+    ) -> Result<Infallible, Hangup> {
+        loop {
+            let event = match next(&mut orders, patience).await?.order {
+                // An order of a later release reads as none.
+                None | Some(agent_order::Order::Heartbeat(_)) => continue,
+                Some(agent_order::Order::Request(request)) => Event::Request(request),
+                order => Event::Order(v1::AgentOrder { order }.try_into().map_err(retry)?),
+            };
+            self.events.send(event).await.map_err(retry)?;
+        }
+    }
+
+    async fn ask<T>(&self, event: impl FnOnce(oneshot::Sender<T>) -> Event) -> Result<T, Hangup> {
+        let (reply, answer) = oneshot::channel();
+        self.events.send(event(reply)).await.map_err(retry)?;
+        answer.await.map_err(retry)
+    }
+}
+
+async fn next(
+    orders: &mut Streaming<v1::AgentOrder>,
+    patience: Duration,
+) -> Result<v1::AgentOrder, Hangup> {
+    let order =
+        timeout(patience, orders.message()).await.map_err(|_| retry("it has fallen silent"))?;
+    order?.ok_or_else(|| retry("it closed the connection"))
+}
+
+async fn beat(beats: mpsc::Sender<()>, interval: Duration) -> Infallible {
+    let mut ticks = tokio::time::interval(interval.max(Duration::from_millis(1)));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        // One that is still queued says as much.
+        let _ = beats.try_send(());
+    }
+}
+
+fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// Heartbeats go before updates, and updates before output. It ends with the session.
+struct Outgoing {
+    beats: mpsc::Receiver<()>,
+    reports: mpsc::UnboundedReceiver<v1::AgentReport>,
+    answers: mpsc::Receiver<v1::RelayedResponse>,
+}
+
+impl Stream for Outgoing {
+    type Item = v1::AgentReport;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if let Poll::Ready(beat) = self.beats.poll_recv(context) {
+            return Poll::Ready(beat.map(|()| Report::Heartbeat.into()));
+        }
+        if let Poll::Ready(report) = self.reports.poll_recv(context) {
+            return Poll::Ready(report);
+        }
+        self.answers.poll_recv(context).map(|answer| answer.map(report_of))
+    }
+}
+
+pub(crate) fn report_of(answer: v1::RelayedResponse) -> v1::AgentReport {
+    v1::AgentReport { report: Some(agent_report::Report::Response(answer)) }
+}

@@ -1,0 +1,99 @@
+//! The system calls on processes that have no safe wrapper. All of the crate's `unsafe` is here.
+
+#![allow(unsafe_code)]
+
+mod spawn;
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::signal::{self, Signal};
+use nix::unistd::Pid;
+
+pub(crate) use spawn::{Failure, Inherited, Program, Step, spawn, try_entering};
+
+/// A process that cannot be mistaken for a later one with the same number. Before Linux 5.3 there
+/// is only the number.
+pub(crate) struct Handle {
+    pid: i32,
+    fd: Option<OwnedFd>,
+}
+
+impl Handle {
+    /// `None` if the process is gone.
+    pub fn open(pid: i32) -> Option<Self> {
+        // SAFETY: the call takes no pointer.
+        match Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }) {
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            Ok(fd) => Some(Self { pid, fd: Some(unsafe { OwnedFd::from_raw_fd(fd as i32) }) }),
+            Err(Errno::ESRCH) => None,
+            Err(_) => Some(Self { pid, fd: None }),
+        }
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// Does nothing if the process is gone.
+    pub fn signal(&self, signal: Signal) {
+        let Some(fd) = &self.fd else {
+            let _ = signal::kill(Pid::from_raw(self.pid), signal);
+            return;
+        };
+        let info = std::ptr::null::<libc::siginfo_t>();
+        // SAFETY: the descriptor is open, and the call accepts a null `info`.
+        unsafe {
+            libc::syscall(libc::SYS_pidfd_send_signal, fd.as_raw_fd(), signal as i32, info, 0)
+        };
+    }
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+/// Collects one child that has ended. The wrapper in nix loses those that a real-time signal ended.
+pub(crate) fn reap() -> Option<(i32, Exit)> {
+    wait(-1, libc::WNOHANG)
+}
+
+fn wait(pid: i32, flags: i32) -> Option<(i32, Exit)> {
+    let mut status = 0;
+    loop {
+        // SAFETY: `status` outlives the call.
+        match Errno::result(unsafe { libc::waitpid(pid, &mut status, flags) }) {
+            Err(Errno::EINTR) => {}
+            Ok(0) | Err(_) => return None,
+            Ok(pid) if libc::WIFSIGNALED(status) => {
+                return Some((pid, Exit::Signal(libc::WTERMSIG(status))));
+            }
+            Ok(pid) => return Some((pid, Exit::Code(libc::WEXITSTATUS(status)))),
+        }
+    }
+}
+
+/// Drops the descriptors and ignored signals that this process inherited, so that no task has to.
+/// Must run before anything is opened.
+pub(crate) fn shed_inheritance() {
+    let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = listed.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|&fd| fd > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet.
+        unsafe { libc::close(fd) };
+    }
+    for signal in (1..=64).filter(|&signal| signal != libc::SIGPIPE) {
+        restore_default_action(signal);
+    }
+}
+
+/// Goes past the C library, which refuses the two signals that its own `posix_spawn` leaves ignored.
+fn restore_default_action(signal: i32) {
+    let default = [0u64; 8];
+    // SAFETY: zeros are the default action in every layout of the kernel's structure, and the
+    // array is larger than any of them.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, 8usize) };
+}

@@ -1,0 +1,95 @@
+//! The files of ended tasks: listed at start-up, and removed on a thread of their own.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::mpsc;
+
+use allot_model::TaskId;
+use tracing::warn;
+
+use crate::Error;
+use crate::data_dir::{DataDir, Stream};
+
+/// Oldest first.
+pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
+    let path = dir.sandboxes();
+    let entries = fs::read_dir(&path).map_err(Error::io("list", &path))?.flatten();
+    let dated = |entry: fs::DirEntry| {
+        Some((entry.metadata().ok()?.modified().ok()?, entry.file_name().to_str()?.parse().ok()?))
+    };
+    let mut found: Vec<(_, TaskId)> = entries.filter_map(dated).collect();
+    found.sort_unstable();
+    Ok(found.into_iter().map(|(_, id)| id).collect())
+}
+
+/// The thread ends when the sender is dropped.
+pub(crate) fn start_remover(dir: DataDir) -> Result<mpsc::Sender<TaskId>, Error> {
+    let (sender, tasks) = mpsc::channel::<TaskId>();
+    let path = dir.sandboxes();
+    let failed = Error::io("start the thread that cleans", &path);
+    let work = move || {
+        for task in tasks {
+            if let Err(error) = remove(&dir, task.as_str()) {
+                warn!("cannot remove the files of task {task}: {error}");
+            }
+        }
+    };
+    std::thread::Builder::new().name("sandboxes".into()).spawn(work).map_err(failed)?;
+    Ok(sender)
+}
+
+fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
+    let unless_missing = |result: io::Result<()>| match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result,
+    };
+    for stream in Stream::BOTH {
+        unless_missing(fs::remove_file(dir.output(task, stream)))?;
+    }
+    // Last, since it is how a restarted agent finds the rest. Links in it are not followed.
+    let sandbox = dir.sandbox(task);
+    match unless_missing(fs::remove_dir_all(&sandbox)) {
+        // Root is not stopped by modes, and must not go by paths that a task's user can change.
+        Err(error)
+            if error.kind() == ErrorKind::PermissionDenied && !nix::unistd::geteuid().is_root() =>
+        {
+            make_writable(&sandbox);
+            fs::remove_dir_all(&sandbox)
+        }
+        result => result,
+    }
+}
+
+/// Build tools leave read-only directories.
+fn make_writable(dir: &Path) {
+    let _ = fs::set_permissions(dir, Permissions::from_mode(0o700));
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+        make_writable(&entry.path());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sandbox_goes_with_its_read_only_parts_and_without_what_it_links_to() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = DataDir::prepare(root.path(), false).unwrap();
+        let (cache, kept) = (dir.sandbox("t").join("cache"), root.path().join("kept"));
+        for path in [&cache, &kept] {
+            fs::create_dir_all(path.join("inner")).unwrap();
+        }
+        std::os::unix::fs::symlink(&kept, cache.join("link")).unwrap();
+        fs::set_permissions(&cache, Permissions::from_mode(0o500)).unwrap();
+        fs::write(dir.output("t", Stream::Stderr), "text").unwrap();
+        assert_eq!(list(&dir).unwrap(), ["t".parse().unwrap()]);
+
+        remove(&dir, "t").unwrap();
+        assert_eq!(list(&dir).unwrap(), []);
+        assert!(kept.join("inner").exists() && !dir.output("t", Stream::Stderr).exists());
+    }
+}

@@ -1,0 +1,213 @@
+//! What the agent keeps in its store: who it is, whose it is, and the tasks that it answers for.
+//!
+//! Fields are only ever added. Any other change raises the format's version.
+
+use std::path::Path;
+
+use allot_model::{AgentId, ClusterId, Epoch, Invalid, Resources, TaskId, TaskStatus};
+use allot_proto::v1;
+use allot_store::{Batch, Format, Store};
+use prost::Message;
+
+use crate::Error;
+use crate::cgroups::Layout;
+
+const FORMAT: Format = Format { kind: "agent", version: 1 };
+const IDENTITY: &str = "identity";
+const TASK_PREFIX: &str = "task/";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Identity {
+    pub agent: AgentId,
+    /// The cluster joined, and the highest epoch seen there.
+    pub membership: Option<(ClusterId, Epoch)>,
+}
+
+impl Identity {
+    /// Accepts a master, and says whether that changed anything. The error is why not.
+    pub fn join(&mut self, cluster: ClusterId, epoch: Epoch) -> Result<bool, String> {
+        match &self.membership {
+            Some((own, _)) if *own != cluster => Err(format!(
+                "it leads cluster {cluster}, and this agent belongs to cluster {own}; correct \
+                 --master, or move the agent by giving it an empty --data-dir"
+            )),
+            Some((_, seen)) if *seen > epoch => Err(format!(
+                "its epoch {epoch} is older than epoch {seen}, which this agent has seen: it has \
+                 been deposed, or runs on an old copy of its data"
+            )),
+            Some((_, seen)) if *seen == epoch => Ok(false),
+            _ => {
+                self.membership = Some((cluster, epoch));
+                Ok(true)
+            }
+        }
+    }
+}
+
+/// The command is left out: a task that did not reach the supervisor is dropped, not retried.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct TaskRecord {
+    pub resources: Resources,
+    /// Of the machine, at the launch.
+    pub boot_id: String,
+    pub cgroups: Option<Layout>,
+    pub started: bool,
+    pub ended: bool,
+    /// Oldest first.
+    pub unacknowledged: Vec<TaskStatus>,
+}
+
+#[derive(Message)]
+struct StoredIdentity {
+    #[prost(string, tag = "1")]
+    agent_id: String,
+    #[prost(string, optional, tag = "2")]
+    cluster_id: Option<String>,
+    #[prost(uint64, tag = "3")]
+    epoch: u64,
+}
+
+#[derive(Message)]
+struct StoredTask {
+    #[prost(message, required, tag = "1")]
+    resources: v1::Resources,
+    #[prost(string, tag = "2")]
+    boot_id: String,
+    #[prost(message, optional, tag = "3")]
+    cgroups: Option<Layout>,
+    #[prost(bool, tag = "4")]
+    started: bool,
+    #[prost(bool, tag = "5")]
+    ended: bool,
+    #[prost(message, repeated, tag = "6")]
+    unacknowledged: Vec<v1::TaskStatus>,
+}
+
+pub(crate) struct State {
+    pub store: Store,
+    pub identity: Identity,
+    pub tasks: Vec<(TaskId, TaskRecord)>,
+}
+
+impl State {
+    /// Gives a new directory its identity.
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let store = Store::open(dir, FORMAT)?;
+        let (mut identity, mut tasks) = (None, Vec::new());
+        for (key, value) in store.entries()? {
+            let key = String::from_utf8_lossy(&key);
+            let read = match key.strip_prefix(TASK_PREFIX) {
+                Some(id) => read_task(id, &value).map(|task| tasks.push(task)),
+                None if key == IDENTITY => read_identity(&value).map(|read| identity = Some(read)),
+                None => Ok(()),
+            };
+            read.map_err(|why| allot_store::Error::Damaged {
+                path: dir.into(),
+                detail: format!("record {key:?}: {why}"),
+            })?;
+        }
+        let identity = match identity {
+            Some(identity) => identity,
+            None => {
+                let identity = Identity { agent: random_id().parse()?, membership: None };
+                let mut batch = Batch::new();
+                put_identity(&mut batch, &identity);
+                store.commit(batch)?;
+                identity
+            }
+        };
+        Ok(Self { store, identity, tasks })
+    }
+}
+
+pub(crate) fn random_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
+    let (cluster, epoch) = identity.membership.clone().unzip();
+    let stored = StoredIdentity {
+        agent_id: identity.agent.to_string(),
+        cluster_id: cluster.map(|cluster| cluster.to_string()),
+        epoch: epoch.unwrap_or_default().0,
+    };
+    batch.put(IDENTITY, stored.encode_to_vec());
+}
+
+/// `None` removes the task.
+pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord>) {
+    let key = format!("{TASK_PREFIX}{id}");
+    let Some(TaskRecord { resources, boot_id, cgroups, started, ended, unacknowledged }) = record
+    else {
+        return batch.delete(key);
+    };
+    let resources = resources.into();
+    let unacknowledged = unacknowledged.into_iter().map(Into::into).collect();
+    let stored = StoredTask { resources, boot_id, cgroups, started, ended, unacknowledged };
+    batch.put(key, stored.encode_to_vec());
+}
+
+fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Invalid> {
+    M::decode(bytes).map_err(|error| Invalid::new(error.to_string()))
+}
+
+fn read_identity(bytes: &[u8]) -> Result<Identity, Invalid> {
+    let stored: StoredIdentity = decode(bytes)?;
+    let cluster = stored.cluster_id.map(|id| id.parse()).transpose()?;
+    Ok(Identity {
+        agent: stored.agent_id.parse()?,
+        membership: cluster.zip(Some(Epoch(stored.epoch))),
+    })
+}
+
+fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
+    let StoredTask { resources, boot_id, cgroups, started, ended, unacknowledged } = decode(bytes)?;
+    let resources = resources.try_into()?;
+    let unacknowledged =
+        unacknowledged.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
+    Ok((id.parse()?, TaskRecord { resources, boot_id, cgroups, started, ended, unacknowledged }))
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_model::{TaskState, Time};
+
+    use super::*;
+
+    #[test]
+    fn another_cluster_and_an_older_epoch_are_refused() {
+        let mut identity = Identity { agent: "a".parse().unwrap(), membership: None };
+        let mut join = |cluster: &str, epoch| identity.join(cluster.parse().unwrap(), Epoch(epoch));
+        assert_eq!([join("c", 2), join("c", 2), join("c", 3)], [Ok(true), Ok(false), Ok(true)]);
+        assert!(join("c", 2).unwrap_err().contains("older than epoch 3"));
+        assert!(join("other", 9).unwrap_err().contains("belongs to cluster c"));
+        assert_eq!(join("c", 3), Ok(false));
+    }
+
+    #[test]
+    fn identity_membership_and_updates_are_there_after_a_restart() {
+        let dir = tempfile::tempdir().unwrap();
+        let State { store, mut identity, .. } = State::open(dir.path()).unwrap();
+        identity.membership = Some(("c".parse().unwrap(), Epoch(7)));
+        let id: TaskId = "t".parse().unwrap();
+        let record = TaskRecord {
+            resources: "cpus:1;ports:[80]".parse().unwrap(),
+            started: true,
+            unacknowledged: vec![TaskStatus::new(
+                id.clone(),
+                1,
+                TaskState::Running,
+                Time::default(),
+            )],
+            ..TaskRecord::default()
+        };
+        let mut batch = Batch::new();
+        put_identity(&mut batch, &identity);
+        put_task(&mut batch, &id, Some(record.clone()));
+        store.commit(batch).unwrap();
+        drop(store);
+
+        let state = State::open(dir.path()).unwrap();
+        assert_eq!((state.identity, state.tasks), (identity, vec![(id, record)]));
+    }
+}

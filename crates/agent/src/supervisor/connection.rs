@@ -1,0 +1,76 @@
+//! The supervisor's end of its connection to the agent. It never blocks.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+
+use super::wire::{self, Inbox, Notice, NoticeFrame, Request, RequestFrame};
+
+pub(super) struct Connection {
+    stream: UnixStream,
+    token: u64,
+    inbox: Inbox,
+    /// Bounded by the number of tasks: each starts and ends once.
+    outbox: Vec<u8>,
+    awaits_room: bool,
+}
+
+impl Connection {
+    pub fn new(stream: UnixStream, epoll: &Epoll, token: u64) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        epoll.add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
+        Ok(Self { stream, token, inbox: Inbox::default(), outbox: Vec::new(), awaits_room: false })
+    }
+
+    pub fn close(self, epoll: &Epoll) {
+        let _ = epoll.delete(&self.stream);
+    }
+
+    /// Reads more only once every request in hand is taken, so a backlog waits in the agent.
+    pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<()> {
+        if self.has_request() {
+            return Ok(());
+        }
+        match self.stream.read(buffer) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(count) => self.inbox.extend(&buffer[..count]),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    pub fn has_request(&self) -> bool {
+        self.inbox.has_frame()
+    }
+
+    /// `None` also for a request that only a later release knows.
+    pub fn take_request(&mut self) -> io::Result<Option<Request>> {
+        Ok(self.inbox.take::<RequestFrame>()?.and_then(|frame| frame.request))
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    pub fn send(&mut self, notices: impl Iterator<Item = Notice>, epoll: &Epoll) -> io::Result<()> {
+        for notice in notices {
+            wire::put_frame(&NoticeFrame { notice: Some(notice) }, &mut self.outbox);
+        }
+        while self.is_backed_up() {
+            match self.stream.write(&self.outbox) {
+                Ok(count) => drop(self.outbox.drain(..count)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) => return Err(error),
+            }
+        }
+        if self.awaits_room != self.is_backed_up() {
+            self.awaits_room = self.is_backed_up();
+            let mut flags = EpollFlags::EPOLLIN;
+            flags.set(EpollFlags::EPOLLOUT, self.awaits_room);
+            epoll.modify(&self.stream, &mut EpollEvent::new(flags, self.token))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! The ends that no agent has collected, kept in a file so that the supervisor is free to exit.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use super::log;
+use super::wire::{self, End, Inbox};
+
+pub(super) struct Journal {
+    path: PathBuf,
+    exists: bool,
+}
+
+impl Journal {
+    /// Also returns the ends in the file, up to a torn tail.
+    pub fn open(path: PathBuf) -> (Self, Vec<End>) {
+        let mut inbox = Inbox::default();
+        let exists = fs::read(&path).map(|bytes| inbox.extend(&bytes)).is_ok();
+        (Self { path, exists }, std::iter::from_fn(|| inbox.take().ok()?).collect())
+    }
+
+    pub fn append(&mut self, end: &End) {
+        let mut bytes = Vec::new();
+        wire::put_frame(end, &mut bytes);
+        self.exists = true;
+        let file = File::options().create(true).append(true).open(&self.path);
+        self.note(file.and_then(|mut file| file.write_all(&bytes)));
+    }
+
+    /// Makes these the only ends in the file, durably.
+    pub fn replace<'a>(&mut self, ends: impl Iterator<Item = &'a End>) {
+        let mut bytes = Vec::new();
+        ends.for_each(|end| wire::put_frame(end, &mut bytes));
+        if bytes.is_empty() {
+            return self.clear();
+        }
+        self.exists = true;
+        let draft = self.path.with_extension("new");
+        self.note(File::create(&draft).and_then(|mut file| {
+            file.write_all(&bytes)?;
+            file.sync_data()?;
+            fs::rename(&draft, &self.path)
+        }));
+    }
+
+    pub fn clear(&mut self) {
+        if std::mem::take(&mut self.exists) {
+            self.note(fs::remove_file(&self.path));
+        }
+    }
+
+    fn note(&self, result: io::Result<()>) {
+        if let Err(error) = result {
+            log(format_args!("cannot update {}: {error}", self.path.display()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_torn_tail_costs_only_the_last_end() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("ends");
+        let ends = ["a", "b", "c"].map(|id| End { id: id.into(), ..End::default() });
+        let (mut journal, _) = Journal::open(path.clone());
+        journal.replace(ends[..2].iter());
+        journal.append(&ends[2]);
+        assert_eq!(Journal::open(path.clone()).1, ends);
+
+        let bytes = fs::read(&path).unwrap();
+        fs::write(&path, &bytes[..bytes.len() - 1]).unwrap();
+        assert_eq!(Journal::open(path).1, ends[..2]);
+    }
+}

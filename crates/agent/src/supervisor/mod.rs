@@ -1,0 +1,72 @@
+//! The supervisor: one small process for each agent, and the parent of all its tasks.
+//!
+//! It starts tasks, copies their output, reaps them and keeps their ends until the agent has
+//! stored them. It has one thread and no runtime, knows nothing of the master, and outlives the
+//! agent for as long as it has tasks. `client` is the agent's side.
+
+pub(crate) mod client;
+mod connection;
+mod journal;
+mod output;
+mod server;
+mod start;
+mod strays;
+mod task;
+mod tasks;
+pub(crate) mod wire;
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
+
+use nix::sys::prctl;
+use nix::sys::stat::{Mode, umask};
+
+use crate::data_dir::DataDir;
+use crate::process;
+
+/// The process's name, and the `argv[0]` that asks for it.
+const NAME: &CStr = c"allot-supervisor";
+
+/// Runs the supervisor and exits, if this process was started as one. Otherwise does nothing.
+///
+/// The agent starts its supervisor by executing its own program again, so every program that
+/// starts an [`Agent`](crate::Agent) calls this on the first line of `main`.
+pub fn supervisor_main_if_requested() {
+    let mut args = std::env::args_os();
+    if args.next().is_none_or(|name| name.as_encoded_bytes() != NAME.to_bytes()) {
+        return;
+    }
+    let dir = args.next().ok_or_else(|| io::Error::other("only an agent starts a supervisor"));
+    match dir.and_then(|dir| run(DataDir::at(dir.into()))) {
+        Ok(()) => std::process::exit(0),
+        Err(error) => {
+            log(format_args!("stopping: {error}"));
+            std::process::exit(1)
+        }
+    }
+}
+
+fn run(dir: DataDir) -> io::Result<()> {
+    process::shed_inheritance();
+    // Out of reach of the signals that a terminal sends the agent.
+    nix::unistd::setsid()?;
+    prctl::set_name(NAME)?;
+    // A process whose parent dies becomes this one's to reap.
+    prctl::set_child_subreaper(true)?;
+    umask(Mode::from_bits_truncate(0o022));
+    // The last supervisor may still be writing its journal and removing its cgroups.
+    let lock = File::create(dir.supervisor().join("lock"))?;
+    lock.lock()?;
+    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    server::Server::new(dir, listener)?.run()
+}
+
+/// Writes a line to the supervisor's log. A full disk is no reason to stop.
+fn log(message: impl std::fmt::Display) {
+    use io::Write;
+    let seconds = crate::clock::now().as_micros() / 1_000_000;
+    let _ = writeln!(io::stderr(), "{seconds} {message}");
+}

@@ -1,0 +1,136 @@
+//! The steps of a launch: sandbox, cgroup, pipes, process. Also says in words why one failed.
+
+use std::ffi::CString;
+use std::fs::DirBuilder;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use nix::errno::Errno;
+
+use super::output::Output;
+use super::wire::{Cause, End, Launch};
+use crate::cgroups::{Entrance, Group};
+use crate::process::{self, Failure, Inherited, Program, Step};
+
+/// A process that is on its way to its program.
+pub(super) struct Child {
+    pub pid: i32,
+    pub attempt: Attempt,
+    pub outputs: [Output; 2],
+}
+
+/// What it takes to learn, and to say, whether the program was reached.
+pub(super) struct Attempt {
+    pub report: OwnedFd,
+    program: String,
+    /// The `PATH` that is searched, if the program is not given by its path.
+    search: Option<String>,
+    cwd: String,
+    user: String,
+}
+
+/// The error is the supervisor's own trouble, never the task's.
+pub(super) fn start(
+    launch: &Launch,
+    sandbox: &Path,
+    group: Option<&Group>,
+    inherited: &Inherited,
+) -> Result<Child, String> {
+    let user = launch.user.as_ref();
+    // This fails if the id has been here before, and it comes first: a task without a sandbox
+    // never started.
+    DirBuilder::new()
+        .mode(0o700)
+        .create(sandbox)
+        .and_then(|()| match user {
+            Some(user) => std::os::unix::fs::chown(sandbox, Some(user.uid), Some(user.gid)),
+            None => Ok(()),
+        })
+        .map_err(|error| format!("cannot make the sandbox {}: {error}", sandbox.display()))?;
+    let entrance = match group {
+        Some(group) => group.create(&launch.limits).and_then(|()| group.entrance()),
+        None => Ok(Entrance::default()),
+    };
+    let entrance = entrance.map_err(|error| error.to_string())?;
+    spawn(launch, sandbox, &entrance, inherited)
+        .map_err(|error| format!("cannot start a process: {error}"))
+}
+
+fn spawn(
+    launch: &Launch,
+    sandbox: &Path,
+    entrance: &Entrance,
+    inherited: &Inherited,
+) -> io::Result<Child> {
+    let name = launch.argv.first().cloned().unwrap_or_default();
+    let path = launch.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
+    let search = (!name.contains('/')).then(|| path.unwrap_or_default().to_owned());
+    let candidates = match &search {
+        Some(path) => path.split(':').map(|dir| c_path(&Path::new(dir).join(&name))).collect(),
+        None => c_path(Path::new(&name)).map(|path| vec![path]),
+    };
+    let c_strings = |texts: &[String]| -> Result<Vec<_>, _> {
+        texts.iter().map(|text| CString::new(text.as_str())).collect()
+    };
+    let user = launch.user.as_ref();
+    let ((stdout, stdout_inlet), (stderr, stderr_inlet)) =
+        (Output::open(user)?, Output::open(user)?);
+    let program = Program {
+        candidates: candidates?,
+        searched: search.is_some(),
+        argv: c_strings(&launch.argv)?,
+        env: c_strings(&launch.env)?,
+        sandbox: c_path(sandbox)?,
+        cwd: launch.cwd.as_deref().map(CString::new).transpose()?,
+        user,
+        stdout: stdout_inlet.as_fd(),
+        stderr: stderr_inlet.as_fd(),
+        dies_with_parent: entrance.lists.is_empty(),
+    };
+    let (pid, report) = process::spawn(&program, entrance, inherited)?;
+    let (cwd, user) = (launch.cwd.clone().unwrap_or_default(), launch.user_name.clone());
+    let attempt = Attempt { report, program: name, search, cwd, user };
+    Ok(Child { pid, attempt, outputs: [stdout, stderr] })
+}
+
+fn c_path(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_encoded_bytes())?)
+}
+
+impl Attempt {
+    pub fn explain(&self, Failure { step, errno }: Failure, end: &mut End) {
+        let Self { program, cwd, user, .. } = self;
+        let why = errno.desc().to_lowercase();
+        let (exit_code, message) = match (step, errno, &self.search) {
+            (Step::JoinCgroup, ..) => (None, format!("cannot join the task's cgroup: {why}")),
+            (Step::Prepare, ..) => (None, format!("cannot prepare the task's process: {why}")),
+            (Step::BecomeUser, ..) => (None, format!("cannot become the user {user}: {why}")),
+            (Step::ChangeDirectory, ..) => {
+                (Some(126), format!("cannot enter the working directory {cwd:?} as {user}: {why}"))
+            }
+            (Step::Execute, Errno::ENOENT, Some(path)) => (
+                Some(127),
+                format!(
+                    "program {program:?} not found in PATH {path:?}; install it on the agent or \
+                     give its full path"
+                ),
+            ),
+            (Step::Execute, Errno::ENOENT, None) => (
+                Some(127),
+                format!("program {program:?} not found, or the interpreter that it names is not"),
+            ),
+            (Step::Execute, Errno::ENOEXEC, _) => (
+                Some(126),
+                format!(
+                    "cannot run {program:?}: it is no program for this machine; a script needs a \
+                     first line such as #!/bin/sh"
+                ),
+            ),
+            (Step::Execute, ..) => (Some(126), format!("cannot run {program:?} as {user}: {why}")),
+        };
+        end.set_cause(if exit_code.is_some() { Cause::BadCommand } else { Cause::Fault });
+        (end.exit_code, end.message) = (exit_code, message);
+    }
+}

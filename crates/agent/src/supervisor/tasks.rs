@@ -1,0 +1,340 @@
+//! The supervisor's table of tasks, from a launch until the agent says to forget the end.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+
+use super::journal::Journal;
+use super::output::Flow;
+use super::task::Task;
+use super::wire::{self, Abandon, Cause, End, Holding, Launch, Notice, Started};
+use super::{log, start, strays};
+use crate::cgroups::{Group, Layout};
+use crate::clock;
+use crate::data_dir::{DataDir, Stream};
+use crate::process::{self, Exit, Failure, Inherited};
+
+/// An epoll token is a task's key times this, plus a stream's index or [`REPORT`]. Keys start at 1,
+/// which leaves the first tokens to the server.
+pub(super) const TOKENS_PER_TASK: u64 = 4;
+const REPORT: u64 = 2;
+/// Enough reads to empty the largest pipe. A process that escaped could keep it full for ever.
+const LAST_COPIES: usize = 32;
+
+type Key = u64;
+
+pub(super) struct Tasks {
+    dir: DataDir,
+    epoll: Rc<Epoll>,
+    inherited: Inherited,
+    /// For new tasks.
+    layout: Option<Arc<Layout>>,
+    /// Every layout that has been in use, to be removed at the end.
+    layouts: Vec<Arc<Layout>>,
+    last_key: Key,
+    live: HashMap<Key, Task>,
+    by_id: HashMap<String, Key>,
+    by_leader: HashMap<i32, Key>,
+    /// The tasks on their way out, and when to look at each again.
+    leaving: BTreeMap<Key, Instant>,
+    ended: BTreeMap<String, End>,
+    journal: Journal,
+    /// `None` while no agent listens.
+    notices: Option<Vec<Notice>>,
+    wrote: BTreeSet<Key>,
+    strays_killed: bool,
+}
+
+impl Tasks {
+    pub fn new(dir: DataDir, epoll: Rc<Epoll>) -> io::Result<Self> {
+        let (journal, ended) = Journal::open(dir.supervisor().join("ends"));
+        Ok(Self {
+            dir,
+            epoll,
+            inherited: Inherited::capture()?,
+            layout: None,
+            layouts: Vec::new(),
+            last_key: 0,
+            live: HashMap::new(),
+            by_id: HashMap::new(),
+            by_leader: HashMap::new(),
+            leaving: BTreeMap::new(),
+            ended: ended.into_iter().map(|end| (end.id.clone(), end)).collect(),
+            journal,
+            notices: None,
+            wrote: BTreeSet::new(),
+            strays_killed: false,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.live.is_empty()
+    }
+
+    pub fn agent_arrived(&mut self, layout: Option<Layout>) {
+        self.layout = layout.map(|layout| self.remember(layout));
+        if let Some(Err(error)) = self.layout.as_ref().map(|layout| layout.create()) {
+            log(error);
+        }
+        let started = self.live.values().filter_map(|Task { end, .. }| {
+            Some(Notice::Started(Started {
+                id: end.id.clone(),
+                unix_micros: end.started_unix_micros?,
+            }))
+        });
+        let ended = self.ended.values().cloned().map(Notice::Ended);
+        let tasks = self.by_id.keys().cloned().collect();
+        let holding = Notice::Holding(Holding { version: wire::VERSION, tasks });
+        self.notices = Some(started.chain(ended).chain([holding]).collect());
+    }
+
+    pub fn agent_left(&mut self) {
+        self.notices = None;
+        self.journal.replace(self.ended.values());
+    }
+
+    /// News of output is held back while the agent is behind, so that it cannot pile up.
+    pub fn take_notices(&mut self, with_output: bool) -> impl Iterator<Item = Notice> {
+        let wrote = if with_output { std::mem::take(&mut self.wrote) } else { BTreeSet::new() };
+        let notices = self.notices.as_mut().map(std::mem::take).unwrap_or_default();
+        let wrote = wrote.into_iter().filter_map(|key| self.live.get(&key));
+        notices.into_iter().chain(wrote.map(|task| Notice::Wrote(task.end.id.clone())))
+    }
+
+    pub fn launch(&mut self, launch: &Launch) {
+        if self.holds(&launch.id) {
+            return;
+        }
+        let group = self.layout.clone().map(|layout| Group::of(layout, &launch.id));
+        let sandbox = self.dir.sandbox(&launch.id);
+        let child = match start::start(launch, &sandbox, group.as_ref(), &self.inherited) {
+            Ok(child) => child,
+            Err(why) => return self.refuse(&launch.id, why, group),
+        };
+        let limited = group.as_ref().is_some_and(Group::limits_memory);
+        let mut task = Task::new(launch.id.clone(), Cause::Exited, group);
+        task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
+        task.grace = Duration::from_millis(launch.grace_millis);
+        (task.leader, task.process_group) = (Some(child.pid), Some(child.pid));
+        (task.attempt, task.outputs) = (Some(Box::new(child.attempt)), child.outputs);
+        let key = self.insert(task);
+        self.by_leader.insert(child.pid, key);
+        if let Err(error) = self.watch(key) {
+            log(format_args!(
+                "stopping task {}, whose pipes cannot be watched: {error}",
+                launch.id
+            ));
+            self.terminate(key, Cause::Shutdown);
+        }
+    }
+
+    /// Ends a task that was never started.
+    pub fn refuse(&mut self, id: &str, why: String, group: Option<Group>) {
+        let mut task = Task::new(id.into(), Cause::Fault, group);
+        task.end.message = why;
+        let key = self.insert(task);
+        self.leaving.insert(key, Instant::now());
+    }
+
+    pub fn abandon(&mut self, Abandon { id, cgroups }: Abandon) {
+        if self.holds(&id) {
+            return;
+        }
+        let cause = match self.dir.sandbox(&id).try_exists() {
+            Ok(false) => Cause::NoTrace,
+            Ok(true) | Err(_) => Cause::Abandoned,
+        };
+        let group = cgroups.map(|layout| Group::of(self.remember(layout), &id));
+        // One search finds the processes of all the tasks that the last supervisor left.
+        if cause == Cause::Abandoned && group.is_none() && !self.strays_killed {
+            self.strays_killed = true;
+            strays::kill(&self.dir, |task| self.by_id.contains_key(task));
+        }
+        let key = self.insert(Task::new(id, cause, group));
+        self.leaving.insert(key, Instant::now());
+    }
+
+    pub fn kill(&mut self, id: &str) {
+        if let Some(&key) = self.by_id.get(id) {
+            self.terminate(key, Cause::Killed);
+        }
+    }
+
+    pub fn stop_all(&mut self, with_grace: bool) {
+        for key in self.live.keys().copied().collect::<Vec<_>>() {
+            self.terminate(key, Cause::Shutdown);
+        }
+        if !with_grace {
+            self.live.values_mut().for_each(|task| task.cut_grace(Instant::now()));
+        }
+    }
+
+    pub fn forget(&mut self, id: &str) {
+        self.ended.remove(id);
+        if self.ended.is_empty() {
+            self.journal.clear();
+        }
+    }
+
+    /// One of a task's pipes is readable.
+    pub fn on_ready(&mut self, token: u64, buffer: &mut [u8]) {
+        let key = token / TOKENS_PER_TASK;
+        match token % TOKENS_PER_TASK {
+            REPORT => self.read_report(key),
+            index => drop(self.copy(key, Stream::BOTH[index as usize], buffer)),
+        }
+    }
+
+    pub fn reap(&mut self) {
+        let now = Instant::now();
+        let mut orphans = false;
+        while let Some((pid, exit)) = process::reap() {
+            let Some(key) = self.by_leader.remove(&pid) else {
+                orphans = true;
+                continue;
+            };
+            self.read_report(key);
+            let Some(task) = self.live.get_mut(&key) else { continue };
+            task.leader = None;
+            match exit {
+                _ if task.end.started_unix_micros.is_none() => {}
+                Exit::Code(code) => task.end.exit_code = Some(code),
+                Exit::Signal(signal) => task.end.signal = Some(signal),
+            }
+            self.leaving.insert(key, now);
+        }
+        if orphans {
+            // Any of them may have been the last of its task.
+            self.leaving.values_mut().for_each(|due| *due = now);
+        }
+    }
+
+    /// Attends to the tasks on their way out, and returns when that is next needed.
+    pub fn wind_down(&mut self, buffer: &mut [u8]) -> Option<Instant> {
+        let now = Instant::now();
+        let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
+        for (key, _) in due {
+            match self.live.get_mut(&key).and_then(|task| task.wind_down(now)) {
+                Some(next) => drop(self.leaving.insert(key, next)),
+                None => self.finish(key, buffer),
+            }
+        }
+        self.leaving.values().min().copied()
+    }
+
+    /// Leaves the machine as it was found. No task may be left.
+    pub fn close(mut self, embedded: bool) {
+        self.agent_left();
+        if embedded && self.layout.is_none() {
+            strays::kill(&self.dir, |_| false);
+        }
+        let removed = self.layouts.iter().map(|layout| layout.remove());
+        removed.filter_map(Result::err).for_each(log);
+        if let Err(error) = crate::cgroups::leave_leaf() {
+            log(error);
+        }
+    }
+
+    fn holds(&self, id: &str) -> bool {
+        self.by_id.contains_key(id) || self.ended.contains_key(id)
+    }
+
+    fn remember(&mut self, layout: Layout) -> Arc<Layout> {
+        let layout = Arc::new(layout);
+        if !self.layouts.contains(&layout) {
+            self.layouts.push(layout.clone());
+        }
+        layout
+    }
+
+    fn insert(&mut self, task: Task) -> Key {
+        self.last_key += 1;
+        self.by_id.insert(task.end.id.clone(), self.last_key);
+        self.live.insert(self.last_key, task);
+        self.last_key
+    }
+
+    fn watch(&self, key: Key) -> nix::Result<()> {
+        let Some(Task { outputs: [stdout, stderr], attempt, .. }) = self.live.get(&key) else {
+            return Ok(());
+        };
+        let report = attempt.as_ref().map(|attempt| &attempt.report);
+        let pipes = [stdout.pipe.as_ref(), stderr.pipe.as_ref(), report];
+        (key * TOKENS_PER_TASK..).zip(pipes.into_iter().flatten()).try_for_each(|(token, pipe)| {
+            self.epoll.add(pipe, EpollEvent::new(EpollFlags::EPOLLIN, token))
+        })
+    }
+
+    fn terminate(&mut self, key: Key, cause: Cause) {
+        if let Some(task) = self.live.get_mut(&key) {
+            let now = Instant::now();
+            task.terminate(cause, now);
+            self.leaving.insert(key, now);
+        }
+    }
+
+    fn read_report(&mut self, key: Key) {
+        let Some(task) = self.live.get_mut(&key) else { return };
+        let Some(attempt) = task.attempt.take() else { return };
+        match Failure::read(&attempt.report) {
+            Some(failure) => attempt.explain(failure, &mut task.end),
+            None => {
+                let started =
+                    Started { id: task.end.id.clone(), unix_micros: clock::now().as_micros() };
+                task.end.started_unix_micros = Some(started.unix_micros);
+                if let Some(notices) = &mut self.notices {
+                    notices.push(Notice::Started(started));
+                }
+            }
+        }
+        unwatch(&self.epoll, Some(attempt.report));
+    }
+
+    fn copy(&mut self, key: Key, stream: Stream, buffer: &mut [u8]) -> Flow {
+        let Some(task) = self.live.get_mut(&key) else { return Flow::Closed };
+        let output = &mut task.outputs[stream as usize];
+        let flow = output.copy(|| self.dir.output(&task.end.id, stream), buffer);
+        match flow {
+            Flow::Copied => drop(self.wrote.insert(key)),
+            Flow::Closed => unwatch(&self.epoll, output.pipe.take()),
+            Flow::Dry => {}
+        }
+        flow
+    }
+
+    fn finish(&mut self, key: Key, buffer: &mut [u8]) {
+        for stream in Stream::BOTH {
+            for _ in 0..LAST_COPIES {
+                if self.copy(key, stream, buffer) != Flow::Copied {
+                    break;
+                }
+            }
+        }
+        let Some(Task { mut end, outputs, .. }) = self.live.remove(&key) else { return };
+        self.by_id.remove(&end.id);
+        self.wrote.remove(&key);
+        end.unix_micros = clock::now().as_micros();
+        for output in outputs {
+            end.output_bytes += output.stored;
+            end.lost_output_bytes += output.lost;
+            unwatch(&self.epoll, output.pipe);
+        }
+        match &mut self.notices {
+            Some(notices) => notices.push(Notice::Ended(end.clone())),
+            None => self.journal.append(&end),
+        }
+        self.ended.insert(end.id.clone(), end);
+    }
+}
+
+/// Closing is not enough while a new child still has a copy of the descriptor.
+fn unwatch(epoll: &Epoll, pipe: Option<OwnedFd>) {
+    if let Some(pipe) = pipe {
+        let _ = epoll.delete(pipe);
+    }
+}

@@ -1,0 +1,226 @@
+//! What the agent and its supervisor say to each other: protobuf, each message after its length.
+//!
+//! The two may be of different releases. Fields are only ever added, and any other change raises
+//! [`VERSION`].
+
+use prost::Message;
+
+use crate::cgroups::{Layout, Limits};
+
+pub(crate) const VERSION: u32 = 1;
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct RequestFrame {
+    #[prost(oneof = "Request", tags = "1, 2, 3, 4, 5")]
+    pub request: Option<Request>,
+}
+
+#[derive(Clone, PartialEq, prost::Oneof)]
+pub(crate) enum Request {
+    /// Comes first. The answer is every start and end that the supervisor holds, then `Holding`.
+    #[prost(message, tag = "1")]
+    Hello(Hello),
+    #[prost(message, tag = "2")]
+    Launch(Box<Launch>),
+    #[prost(string, tag = "3")]
+    Kill(String),
+    /// The task's end is in the agent's store.
+    #[prost(string, tag = "4")]
+    Forget(String),
+    /// Kill what is left of a task that this supervisor does not hold, and report its end.
+    #[prost(message, tag = "5")]
+    Abandon(Abandon),
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Hello {
+    /// Where to make the cgroups of the tasks launched from now on.
+    #[prost(message, optional, tag = "1")]
+    pub cgroups: Option<Layout>,
+    /// Kill every task when this connection ends.
+    #[prost(bool, tag = "2")]
+    pub embedded: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Launch {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(string, repeated, tag = "2")]
+    pub argv: Vec<String>,
+    /// The whole environment, as `NAME=VALUE`.
+    #[prost(string, repeated, tag = "3")]
+    pub env: Vec<String>,
+    #[prost(string, optional, tag = "4")]
+    pub cwd: Option<String>,
+    /// `None` for the supervisor's own.
+    #[prost(message, optional, tag = "5")]
+    pub user: Option<Credentials>,
+    #[prost(message, required, tag = "6")]
+    pub limits: Limits,
+    #[prost(uint64, tag = "7")]
+    pub grace_millis: u64,
+    /// For messages.
+    #[prost(string, tag = "8")]
+    pub user_name: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Credentials {
+    #[prost(uint32, tag = "1")]
+    pub uid: u32,
+    #[prost(uint32, tag = "2")]
+    pub gid: u32,
+    #[prost(uint32, repeated, tag = "3")]
+    pub groups: Vec<u32>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Abandon {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    /// The layout under which it was launched.
+    #[prost(message, optional, tag = "2")]
+    pub cgroups: Option<Layout>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct NoticeFrame {
+    #[prost(oneof = "Notice", tags = "1, 2, 3, 4")]
+    pub notice: Option<Notice>,
+}
+
+#[derive(Clone, PartialEq, prost::Oneof)]
+pub(crate) enum Notice {
+    #[prost(message, tag = "1")]
+    Holding(Holding),
+    #[prost(message, tag = "2")]
+    Started(Started),
+    /// No process of the task is left, and all its output is in the files.
+    #[prost(message, tag = "3")]
+    Ended(End),
+    /// The task's output has grown.
+    #[prost(string, tag = "4")]
+    Wrote(String),
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Holding {
+    #[prost(uint32, tag = "1")]
+    pub version: u32,
+    /// The tasks that have not ended.
+    #[prost(string, repeated, tag = "2")]
+    pub tasks: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Started {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(uint64, tag = "2")]
+    pub unix_micros: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct End {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(uint64, optional, tag = "2")]
+    pub started_unix_micros: Option<u64>,
+    #[prost(uint64, tag = "3")]
+    pub unix_micros: u64,
+    #[prost(enumeration = "Cause", tag = "4")]
+    pub cause: i32,
+    /// Explains `BadCommand` and `Fault`.
+    #[prost(string, tag = "5")]
+    pub message: String,
+    #[prost(int32, optional, tag = "6")]
+    pub exit_code: Option<i32>,
+    #[prost(int32, optional, tag = "7")]
+    pub signal: Option<i32>,
+    #[prost(uint64, tag = "8")]
+    pub oom_kills: u64,
+    #[prost(uint64, optional, tag = "9")]
+    pub mem_limit: Option<u64>,
+    #[prost(uint64, optional, tag = "10")]
+    pub mem_peak: Option<u64>,
+    #[prost(uint64, tag = "11")]
+    pub output_bytes: u64,
+    /// Output that could not be written to disk.
+    #[prost(uint64, tag = "12")]
+    pub lost_output_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub(crate) enum Cause {
+    /// An earlier supervisor may have started it.
+    Abandoned = 0,
+    /// The command ended by itself.
+    Exited = 1,
+    Killed = 2,
+    /// The supervisor was told to stop.
+    Shutdown = 3,
+    /// The command could not be started as written.
+    BadCommand = 4,
+    /// The supervisor could not prepare for it.
+    Fault = 5,
+    /// Abandoned, and it has no sandbox, which is the first thing that a launch makes.
+    NoTrace = 6,
+}
+
+pub(crate) fn put_frame(message: &impl Message, buffer: &mut Vec<u8>) {
+    let body = message.encode_to_vec();
+    buffer.extend((body.len() as u32).to_le_bytes());
+    buffer.extend(body);
+}
+
+/// Bytes that have arrived, and are taken out one whole message at a time.
+#[derive(Default)]
+pub(crate) struct Inbox {
+    bytes: Vec<u8>,
+    taken: usize,
+}
+
+impl Inbox {
+    pub fn extend(&mut self, bytes: &[u8]) {
+        self.bytes.drain(..std::mem::take(&mut self.taken));
+        self.bytes.extend(bytes);
+    }
+
+    fn frame(&self) -> Option<&[u8]> {
+        let (length, rest) = self.bytes[self.taken..].split_first_chunk()?;
+        rest.get(..u32::from_le_bytes(*length) as usize)
+    }
+
+    pub fn has_frame(&self) -> bool {
+        self.frame().is_some()
+    }
+
+    pub fn take<M: Message + Default>(&mut self) -> std::io::Result<Option<M>> {
+        let Some(frame) = self.frame() else { return Ok(None) };
+        let message = M::decode(frame)?;
+        self.taken += size_of::<u32>() + frame.len();
+        Ok(Some(message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_come_out_whole_however_the_bytes_arrive() {
+        let sent = ["a", "bb"].map(|id| RequestFrame { request: Some(Request::Kill(id.into())) });
+        let mut bytes = Vec::new();
+        sent.iter().for_each(|frame| put_frame(frame, &mut bytes));
+        for size in 1..=bytes.len() {
+            let (mut inbox, mut received) = (Inbox::default(), Vec::<RequestFrame>::new());
+            for piece in bytes.chunks(size) {
+                inbox.extend(piece);
+                received.extend(std::iter::from_fn(|| inbox.take().unwrap()));
+            }
+            assert_eq!(received, sent);
+        }
+    }
+}

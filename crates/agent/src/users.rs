@@ -1,0 +1,64 @@
+//! The users that tasks may run as, looked up once: a slow directory service must not stall a launch.
+
+use std::ffi::CString;
+
+use allot_model::Invalid;
+use nix::unistd::{self, geteuid};
+
+use crate::supervisor::wire::Credentials;
+
+pub(crate) struct User {
+    pub name: String,
+    /// `None` for the agent's own.
+    pub credentials: Option<Credentials>,
+}
+
+/// Never empty. The first is the default.
+pub(crate) struct Users(Vec<User>);
+
+impl Users {
+    pub fn own() -> Self {
+        let entry = unistd::User::from_uid(geteuid()).ok().flatten();
+        let name = entry.map_or_else(|| geteuid().to_string(), |user| user.name);
+        Self(vec![User { name, credentials: None }])
+    }
+
+    pub fn look_up(names: &[String]) -> Result<Self, Invalid> {
+        if names.is_empty() {
+            return Err(Invalid::new(
+                "--task-users is empty; name a user for tasks, such as nobody",
+            ));
+        }
+        names.iter().map(|name| look_up(name)).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &User> {
+        self.0.iter()
+    }
+
+    pub fn choose(&self, wanted: Option<&str>) -> Result<&User, String> {
+        self.iter().find(|user| wanted.is_none_or(|name| user.name == name)).ok_or_else(|| {
+            let permitted = self.iter().map(|user| &*user.name).collect::<Vec<_>>().join(", ");
+            let remedy = match self.iter().any(|user| user.credentials.is_some()) {
+                true => "choose one of those, or add the user to the agent's --task-users",
+                false => "only an agent run by root can change the user",
+            };
+            let wanted = wanted.unwrap_or_default();
+            format!(
+                "user {wanted:?} is not permitted: this agent runs tasks as {permitted}; {remedy}"
+            )
+        })
+    }
+}
+
+fn look_up(name: &str) -> Result<User, Invalid> {
+    let invalid = |why: String| Invalid::value("task user", name, why);
+    let failed = |errno| invalid(format!("the look-up failed: {errno}"));
+    let missing = || invalid("there is no such user; create it, or change --task-users".into());
+    let user = unistd::User::from_name(name).map_err(failed)?.ok_or_else(missing)?;
+    let c_name = CString::new(name).map_err(|_| missing())?;
+    let groups = unistd::getgrouplist(&c_name, user.gid).map_err(failed)?;
+    let groups = groups.into_iter().map(|group| group.as_raw()).collect();
+    let credentials = Credentials { uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups };
+    Ok(User { name: name.into(), credentials: Some(credentials) })
+}
