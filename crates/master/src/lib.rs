@@ -1,1 +1,30 @@
-//! The Allot master: gRPC services and storage around the core.
+//! The Allot master: the shell that gives the core a clock, a disk and a port.
+//!
+//! ```text
+//! services ──inbox──▶ engine (one thread, owns the core) ──outboxes──▶ streams
+//!                        │ changes            ▲ how many are durable
+//!                        ▼                    │
+//!                     writer (one thread, owns the store)
+//! ```
+//!
+//! The engine waits for nothing but work: neither for the disk, nor for a peer.
+
+#![warn(missing_docs)]
+
+mod config;
+mod engine;
+mod error;
+mod inbox;
+mod master;
+mod outbox;
+mod peers;
+mod relay;
+mod server;
+mod services;
+mod storage;
+
+pub use allot_core::Settings;
+pub use config::Config;
+pub use error::Error;
+pub use master::Master;
+pub use storage::FORMAT;

@@ -1,0 +1,57 @@
+//! What a master is started with.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use allot_core::Settings;
+
+use crate::Error;
+
+/// What a master is started with.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where the cluster's state is kept. It is created if it is missing.
+    pub data_dir: PathBuf,
+    /// The one port for gRPC and HTTP. Port 0 picks a free one.
+    pub listen: SocketAddr,
+    /// The address by which others reach this master, if it is not the one listened on.
+    pub advertise: Option<String>,
+    /// Allows `listen` to be other than loopback, although nobody is authenticated.
+    pub insecure: bool,
+    /// How the core behaves.
+    pub settings: Settings,
+}
+
+impl Config {
+    /// The defaults: `127.0.0.1:5050`, and the core's default settings.
+    pub fn new(data_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            data_dir: data_dir.into(),
+            listen: (Ipv4Addr::LOCALHOST, 5050).into(),
+            advertise: None,
+            insecure: false,
+            settings: Settings::default(),
+        }
+    }
+
+    pub(crate) fn is_exposed(&self) -> bool {
+        !self.listen.ip().to_canonical().is_loopback()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.is_exposed() && !self.insecure {
+            return Err(Error::NotLoopback(self.listen));
+        }
+        let Settings { offer_lease, agent_timeout, lost_after, .. } = self.settings;
+        let spans = [
+            ("offer-lease", offer_lease),
+            ("agent-timeout", agent_timeout),
+            ("lost-after", lost_after),
+        ];
+        match spans.into_iter().find(|(_, span)| span.is_zero()) {
+            Some((name, _)) => Err(Error::ZeroDuration(name)),
+            None => Ok(()),
+        }
+    }
+}

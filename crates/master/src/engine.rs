@@ -1,0 +1,143 @@
+//! The loop on the core's thread. It reads the clock, and never waits for a disk or a peer.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant, SystemTime};
+
+use allot_core::{Core, Done, Effects, Input, Message, RequestId};
+use allot_model::records::Change;
+use allot_model::{Refusal, RefusalKind, Time};
+use allot_store::Writer;
+use tokio::sync::oneshot;
+
+use crate::inbox::{Mail, Queues, Sight};
+use crate::peers::Peers;
+
+/// Each turn gives inputs and reads a slice of their own, so neither can starve the other.
+const INPUT_SLICE: Duration = Duration::from_millis(5);
+const READ_SLICE: Duration = Duration::from_millis(1);
+/// Operators' commands that may wait for storage at once.
+const WAITING_COMMANDS: usize = 4096;
+
+/// The wall clock, read once and counted on from there, so that setting it expires nothing.
+#[derive(Clone, Copy)]
+pub(crate) struct Clock {
+    origin: Time,
+    started: Instant,
+}
+
+impl Clock {
+    pub(crate) fn start() -> Self {
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { origin: Time::default() + since_1970, started: Instant::now() }
+    }
+
+    pub(crate) fn now(&self) -> Time {
+        self.origin + self.started.elapsed()
+    }
+}
+
+pub(crate) struct Engine {
+    core: Core,
+    clock: Clock,
+    effects: Effects,
+    peers: Peers,
+    commands: HashMap<RequestId, oneshot::Sender<Result<Done, Refusal>>>,
+    next_request: u64,
+    /// What the core was last told.
+    durable: u64,
+}
+
+impl Engine {
+    pub(crate) fn new(core: Core, clock: Clock) -> Self {
+        Self {
+            core,
+            clock,
+            effects: Effects::default(),
+            peers: Peers::default(),
+            commands: HashMap::new(),
+            next_request: 0,
+            durable: 0,
+        }
+    }
+
+    /// Returns when told to stop. Every stream and every waiting call then ends as unavailable.
+    pub(crate) fn run(mut self, queues: Queues, writer: &Writer<Change>) {
+        while !queues.signals.is_stopping() {
+            let durable = queues.signals.durable();
+            if durable > self.durable {
+                self.durable = durable;
+                self.handle(Input::Committed(durable));
+            }
+            let more_mail = drain(queues.mail.try_iter(), INPUT_SLICE, |(mail, _room)| {
+                self.receive(mail);
+            });
+            // Before the tick as well, so that the sync runs while the core allocates.
+            writer.submit(std::mem::take(&mut self.effects.changes));
+            self.handle(Input::Tick);
+            writer.submit(std::mem::take(&mut self.effects.changes));
+
+            let more_reads = drain(queues.reads.try_iter(), READ_SLICE, |(read, _room)| {
+                read(Sight { now: self.clock.now(), core: &self.core, peers: &self.peers });
+            });
+            if !more_mail && !more_reads {
+                // A wake-up that came since the last park makes this one return at once.
+                match self.core.next_deadline() {
+                    Some(deadline) => std::thread::park_timeout(deadline.since(self.clock.now())),
+                    None => std::thread::park(),
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, mail: Mail) {
+        match mail {
+            Mail::Opened(session, peer) => self.peers.open(session, peer),
+            Mail::From(session, input) => {
+                if self.peers.is_open(session) {
+                    self.handle(input);
+                }
+            }
+            Mail::Ended(session, status) => {
+                self.peers.close(session, status);
+                self.handle(Input::Closed(session));
+            }
+            Mail::Command(_, reply) if self.commands.len() >= WAITING_COMMANDS => {
+                let why = "too many commands are waiting for the master's disk; try again later";
+                let _ = reply.send(Err(Refusal::new(RefusalKind::Busy, why)));
+            }
+            Mail::Command(command, reply) => {
+                let request = RequestId(self.next_request);
+                self.next_request += 1;
+                self.commands.insert(request, reply);
+                self.handle(Input::Operator(request, command));
+            }
+        }
+    }
+
+    fn handle(&mut self, input: Input) {
+        self.core.handle(self.clock.now(), input, &mut self.effects);
+        for message in self.effects.messages.drain(..) {
+            match message {
+                Message::Scheduler(session, event) => self.peers.tell_framework(session, event),
+                Message::Agent(session, order) => self.peers.tell_agent(session, order),
+                Message::Close(session, refusal) => {
+                    self.peers.close(session, refusal.map(allot_proto::status_of));
+                }
+                Message::Reply(request, result) => {
+                    if let Some(reply) = self.commands.remove(&request) {
+                        let _ = reply.send(result);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Serves items until there are none or `slice` is spent. Returns whether some may be left.
+fn drain<T>(mut items: impl Iterator<Item = T>, slice: Duration, mut serve: impl FnMut(T)) -> bool {
+    let began = Instant::now();
+    items.any(|item| {
+        serve(item);
+        began.elapsed() >= slice
+    })
+}

@@ -1,0 +1,39 @@
+//! Why a master does not start, or must stop.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+/// Why a master does not start, or must stop. Each message is complete.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error(
+        "refusing to listen on {0}: there is no authentication, so whoever reaches that address \
+         could run commands on every agent; listen on a loopback address, or pass --insecure if \
+         the network is trusted"
+    )]
+    NotLoopback(SocketAddr),
+    #[error("--{0} is zero; give it a duration such as 30s")]
+    ZeroDuration(&'static str),
+    #[error("cannot listen on {address}: {cause}; choose another address with --listen")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error(transparent)]
+    Store(#[from] allot_store::Error),
+    #[error(
+        "the state in {dir} is damaged: {detail}; restore it from a copy, or choose another \
+         --data-dir"
+    )]
+    Damaged { dir: PathBuf, detail: String },
+    #[error(
+        "stopping, because a change could not be stored: {0}. Tasks keep running; start the master \
+         again once the cause is mended"
+    )]
+    WriteFailed(allot_store::Error),
+    #[error(
+        "stopping after an internal error: {0}. Tasks keep running; start the master again, and \
+         please report this"
+    )]
+    Internal(String),
+}

@@ -1,0 +1,236 @@
+//! The queue of messages on their way to one peer. Adding to it never waits.
+//!
+//! Messages stay in the model's form until the connection takes them, so the engine's thread does
+//! no encoding.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+
+use tokio::sync::Notify;
+use tokio_stream::Stream;
+use tonic::Status;
+
+/// A queue that has drained keeps room for this many, however large a burst made it.
+const KEPT_SLOTS: usize = 64;
+
+pub(crate) trait Outgoing: Send + Sized + 'static {
+    type Wire;
+    /// Above the largest burst that the core may send a peer that reads.
+    const QUEUE_BYTES: usize;
+
+    /// Roughly the memory that this message holds.
+    fn bytes(&self) -> usize;
+    /// Whether this message tells the peer that it has been admitted.
+    fn admits(&self) -> bool;
+    /// What the shell sends to show that an idle connection is alive, if anything.
+    fn heartbeat() -> Option<Self>;
+    fn into_wire(self) -> Self::Wire;
+}
+
+pub(crate) struct Outbox<T> {
+    state: Mutex<State<T>>,
+    /// Told when the peer is admitted, and when the stream is closed.
+    changed: Notify,
+}
+
+struct State<T> {
+    queue: VecDeque<T>,
+    bytes: usize,
+    taken: u64,
+    admitted: bool,
+    closed: bool,
+    error: Option<Status>,
+    reader: Option<Waker>,
+}
+
+/// An outbox at one moment.
+pub(crate) struct Condition {
+    pub(crate) admitted: bool,
+    pub(crate) closed: bool,
+    pub(crate) is_empty: bool,
+    /// How many messages the connection has taken so far.
+    pub(crate) taken: u64,
+}
+
+impl<T: Outgoing> Outbox<T> {
+    pub(crate) fn new() -> (Arc<Self>, Outflow<T>) {
+        let state = State {
+            queue: VecDeque::new(),
+            bytes: 0,
+            taken: 0,
+            admitted: false,
+            closed: false,
+            error: None,
+            reader: None,
+        };
+        let outbox = Arc::new(Self { state: Mutex::new(state), changed: Notify::new() });
+        (outbox.clone(), Outflow { outbox, ended: false })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State<T>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Queues a message, or cuts the peer off if that is one too many.
+    pub(crate) fn push(&self, message: T) {
+        let mut state = self.state();
+        if state.closed {
+            return;
+        }
+        if state.bytes + message.bytes() > T::QUEUE_BYTES {
+            drop(state);
+            let mib = T::QUEUE_BYTES >> 20;
+            return self.cut_off(Some(not_reading(&format!("{mib} MiB of messages are waiting"))));
+        }
+        if message.admits() {
+            state.admitted = true;
+            self.changed.notify_one();
+        }
+        state.bytes += message.bytes();
+        state.queue.push_back(message);
+        wake_reader(state);
+    }
+
+    /// Ends the stream after what is queued. Only the first end counts.
+    pub(crate) fn close(&self, error: Option<Status>) {
+        let mut state = self.state();
+        if !state.closed {
+            state.closed = true;
+            state.error = error;
+            self.changed.notify_one();
+            wake_reader(state);
+        }
+    }
+
+    /// Ends the stream and discards what is queued. The peer gets what matters when it is back.
+    pub(crate) fn cut_off(&self, error: Option<Status>) {
+        let mut state = self.state();
+        let discarded = std::mem::take(&mut state.queue);
+        state.bytes = 0;
+        // A stream with a gap must not end as if all had been said.
+        if !state.closed || state.error.is_none() && !discarded.is_empty() {
+            state.error = error;
+        }
+        state.closed = true;
+        self.changed.notify_one();
+        wake_reader(state);
+    }
+
+    pub(crate) fn condition(&self) -> Condition {
+        let State { admitted, closed, taken, ref queue, .. } = *self.state();
+        Condition { admitted, closed, is_empty: queue.is_empty(), taken }
+    }
+
+    pub(crate) fn error(&self) -> Option<Status> {
+        self.state().error.clone()
+    }
+
+    /// For one waiter: returns when the peer is admitted or the stream is closed.
+    pub(crate) async fn changed(&self) {
+        self.changed.notified().await;
+    }
+}
+
+fn wake_reader<T>(mut state: MutexGuard<'_, State<T>>) {
+    let reader = state.reader.take();
+    drop(state);
+    if let Some(reader) = reader {
+        reader.wake();
+    }
+}
+
+pub(crate) fn not_reading(sign: &str) -> Status {
+    Status::resource_exhausted(format!(
+        "disconnected for not reading: {sign}; read the stream at all times, and connect again"
+    ))
+}
+
+/// The connection's end of an outbox. Dropping it closes the outbox.
+pub(crate) struct Outflow<T: Outgoing> {
+    outbox: Arc<Outbox<T>>,
+    ended: bool,
+}
+
+impl<T: Outgoing> Stream for Outflow<T> {
+    type Item = Result<T::Wire, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { outbox, ended } = &mut *self;
+        let mut state = outbox.state();
+        if let Some(message) = state.queue.pop_front() {
+            state.bytes -= message.bytes();
+            state.taken += 1;
+            drop(state);
+            Poll::Ready(Some(Ok(message.into_wire())))
+        } else if state.closed {
+            Poll::Ready(state.error.clone().filter(|_| !std::mem::replace(ended, true)).map(Err))
+        } else {
+            state.queue.shrink_to(KEPT_SLOTS);
+            state.reader = Some(cx.waker().clone());
+            Poll::Pending
+        }
+    }
+}
+
+impl<T: Outgoing> Drop for Outflow<T> {
+    fn drop(&mut self) {
+        self.outbox.cut_off(None);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio_stream::StreamExt;
+    use tonic::Code;
+
+    use super::*;
+
+    impl Outgoing for usize {
+        type Wire = usize;
+        const QUEUE_BYTES: usize = 10;
+
+        fn bytes(&self) -> usize {
+            *self
+        }
+
+        fn admits(&self) -> bool {
+            false
+        }
+
+        fn heartbeat() -> Option<Self> {
+            None
+        }
+
+        fn into_wire(self) -> usize {
+            self
+        }
+    }
+
+    async fn rest(outflow: Outflow<usize>) -> Vec<Result<usize, Code>> {
+        outflow.map(|item| item.map_err(|status| status.code())).take(10).collect().await
+    }
+
+    #[tokio::test]
+    async fn a_close_follows_what_was_queued_and_nothing_follows_it() {
+        let (outbox, outflow) = Outbox::new();
+        outbox.push(1);
+        outbox.close(Some(Status::aborted("fenced")));
+        outbox.push(2);
+        outbox.close(None);
+        assert_eq!(rest(outflow).await, [Ok(1), Err(Code::Aborted)]);
+    }
+
+    #[tokio::test]
+    async fn reading_makes_room_and_overflowing_cuts_the_peer_off() {
+        let (outbox, mut outflow) = Outbox::new();
+        for _ in 0..3 {
+            outbox.push(10);
+            assert_eq!(outflow.next().await.unwrap().unwrap(), 10);
+        }
+        outbox.push(10);
+        outbox.push(1);
+        assert_eq!(rest(outflow).await, [Err(Code::ResourceExhausted)]);
+    }
+}

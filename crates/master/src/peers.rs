@@ -1,0 +1,155 @@
+//! The open sessions as the engine knows them, and what each kind of peer is sent.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use allot_core::SessionId;
+use allot_model::agent::Order;
+use allot_model::scheduler::{Event, Finding, Verdict};
+use allot_proto::v1;
+use tonic::Status;
+
+use crate::inbox;
+use crate::outbox::{Outbox, Outgoing};
+use crate::relay::Relay;
+
+/// What a message, or an item in one, is taken to hold besides its texts.
+const ITEM_BYTES: usize = 256;
+
+/// One session. Dropping it ends the stream, so no stream outlives the engine.
+pub(crate) enum Peer {
+    Framework(Arc<Outbox<Event>>),
+    Agent(Arc<Relay>),
+}
+
+impl Peer {
+    fn close(&self, error: Option<Status>) {
+        match self {
+            Self::Framework(outbox) => outbox.close(error),
+            Self::Agent(relay) => relay.close(error),
+        }
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.close(Some(inbox::stopping()));
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Peers(HashMap<SessionId, Peer>);
+
+impl Peers {
+    pub(crate) fn open(&mut self, session: SessionId, peer: Peer) {
+        self.0.insert(session, peer);
+    }
+
+    pub(crate) fn is_open(&self, session: SessionId) -> bool {
+        self.0.contains_key(&session)
+    }
+
+    pub(crate) fn close(&mut self, session: SessionId, error: Option<Status>) {
+        if let Some(peer) = self.0.remove(&session) {
+            peer.close(error);
+        }
+    }
+
+    pub(crate) fn tell_framework(&self, session: SessionId, event: Event) {
+        if let Some(Peer::Framework(outbox)) = self.0.get(&session) {
+            outbox.push(event);
+        }
+    }
+
+    pub(crate) fn tell_agent(&self, session: SessionId, order: Order) {
+        if let Some(relay) = self.relay(session) {
+            relay.outbox.push(ToAgent::Order(order));
+        }
+    }
+
+    pub(crate) fn relay(&self, session: SessionId) -> Option<&Arc<Relay>> {
+        match self.0.get(&session)? {
+            Peer::Agent(relay) => Some(relay),
+            Peer::Framework(_) => None,
+        }
+    }
+}
+
+impl Outgoing for Event {
+    type Wire = v1::SchedulerEvent;
+    /// Holds 100,000 updates with the longest messages, all sent again on subscribing.
+    const QUEUE_BYTES: usize = 256 << 20;
+
+    fn bytes(&self) -> usize {
+        let verdict = |verdict: &Verdict| match verdict {
+            Verdict::Accepted => 0,
+            Verdict::Dropped(why) | Verdict::Invalid(why) => why.len(),
+        };
+        let finding = |finding: &Finding| match finding {
+            Finding::Known(status) => status.message.len(),
+            Finding::Gone | Finding::Unreachable | Finding::Unknown => 0,
+        };
+        ITEM_BYTES
+            + match self {
+                Self::Offer(offer) => ITEM_BYTES + size_of_val(&offer.slots[..]),
+                Self::Launched { results, .. } => {
+                    results.iter().map(|result| ITEM_BYTES + verdict(&result.verdict)).sum()
+                }
+                Self::Reconciled { answers, .. } => {
+                    answers.iter().map(|answer| ITEM_BYTES + finding(&answer.finding)).sum()
+                }
+                Self::Update(status) => status.message.len(),
+                Self::Rescinded { reason: text, .. }
+                | Self::DemandRefused { message: text, .. } => text.len(),
+                Self::Subscribed(_) | Self::TornDown | Self::Heartbeat => 0,
+            }
+    }
+
+    fn admits(&self) -> bool {
+        matches!(self, Self::Subscribed(_))
+    }
+
+    fn heartbeat() -> Option<Self> {
+        Some(Self::Heartbeat)
+    }
+
+    fn into_wire(self) -> Self::Wire {
+        self.into()
+    }
+}
+
+pub(crate) enum ToAgent {
+    Order(Order),
+    Request(v1::RelayedRequest),
+}
+
+impl Outgoing for ToAgent {
+    type Wire = v1::AgentOrder;
+    /// Holds as many of the largest launches as one agent may have tasks.
+    const QUEUE_BYTES: usize = 1 << 30;
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Order(Order::Launch(assignment)) => 2 * ITEM_BYTES + assignment.task.text_bytes(),
+            Self::Order(_) | Self::Request(_) => ITEM_BYTES,
+        }
+    }
+
+    fn admits(&self) -> bool {
+        matches!(self, Self::Order(Order::Registered { .. }))
+    }
+
+    /// The core answers each of the agent's own.
+    fn heartbeat() -> Option<Self> {
+        None
+    }
+
+    fn into_wire(self) -> Self::Wire {
+        match self {
+            Self::Order(order) => order.into(),
+            Self::Request(request) => {
+                v1::AgentOrder { order: Some(v1::agent_order::Order::Request(request)) }
+            }
+        }
+    }
+}

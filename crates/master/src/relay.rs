@@ -1,0 +1,109 @@
+//! Operators' reads that one agent has been asked to answer.
+//!
+//! Each connection has its own table, so only the agent that was asked can answer.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use allot_proto::v1::{self, relayed_request::Request, relayed_response::Response};
+use tokio::sync::oneshot;
+use tonic::{Code, Status};
+
+use crate::outbox::Outbox;
+use crate::peers::ToAgent;
+
+const WAITING_READS: usize = 4096;
+/// Twice as long as an agent may wait for a task's output.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub(crate) struct Relay {
+    pub(crate) outbox: Arc<Outbox<ToAgent>>,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    waiting: HashMap<u64, oneshot::Sender<Option<Response>>>,
+    next_id: u64,
+    closed: bool,
+}
+
+/// Takes its row out of the table however the caller leaves.
+struct Row<'a>(&'a Relay, u64);
+
+impl Drop for Row<'_> {
+    fn drop(&mut self) {
+        self.0.table().waiting.remove(&self.1);
+    }
+}
+
+pub(crate) fn disconnected() -> Status {
+    Status::unavailable("the task's agent has disconnected; try again when it is back")
+}
+
+impl Relay {
+    pub(crate) fn new(outbox: Arc<Outbox<ToAgent>>) -> Arc<Self> {
+        Arc::new(Self { outbox, table: Mutex::default() })
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) async fn read_output(
+        &self,
+        request: v1::ReadOutputRequest,
+    ) -> Result<v1::ReadOutputResponse, Status> {
+        match self.ask(Request::ReadOutput(request)).await? {
+            Some(Response::ReadOutput(output)) => Ok(output),
+            Some(Response::Error(error)) => Err(match Code::from(error.code) {
+                Code::Ok => Status::unknown(error.message),
+                code => Status::new(code, error.message),
+            }),
+            None => Err(Status::internal("the task's agent gave an answer of an unknown kind")),
+        }
+    }
+
+    async fn ask(&self, request: Request) -> Result<Option<Response>, Status> {
+        let (reply, replied) = oneshot::channel();
+        let row = self.enter(reply)?;
+        let request = v1::RelayedRequest { id: row.1, request: Some(request) };
+        self.outbox.push(ToAgent::Request(request));
+        match tokio::time::timeout(PATIENCE, replied).await {
+            Ok(answer) => answer.map_err(|_| disconnected()),
+            Err(_) => Err(Status::unavailable(format!(
+                "the task's agent did not answer within {PATIENCE:?}; try again"
+            ))),
+        }
+    }
+
+    fn enter(&self, reply: oneshot::Sender<Option<Response>>) -> Result<Row<'_>, Status> {
+        let mut table = self.table();
+        if table.closed {
+            return Err(disconnected());
+        }
+        if table.waiting.len() >= WAITING_READS {
+            return Err(Status::unavailable(format!(
+                "{WAITING_READS} reads are already waiting for the task's agent; try again later"
+            )));
+        }
+        let id = table.next_id;
+        table.next_id += 1;
+        table.waiting.insert(id, reply);
+        Ok(Row(self, id))
+    }
+
+    /// An answer that nobody waits for any more is dropped.
+    pub(crate) fn answer(&self, response: v1::RelayedResponse) {
+        if let Some(reply) = self.table().waiting.remove(&response.id) {
+            let _ = reply.send(response.response);
+        }
+    }
+
+    /// Ends the agent's stream, and fails every read that waits for it.
+    pub(crate) fn close(&self, error: Option<Status>) {
+        self.outbox.close(error);
+        *self.table() = Table { closed: true, ..Table::default() };
+    }
+}

@@ -1,0 +1,57 @@
+//! The `AgentLink` service: an agent's stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::{Input, SessionId};
+use allot_model::Invalid;
+use allot_proto::v1::{self, agent_link_server::AgentLink, agent_report::Report};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::session::{Dialect, Session};
+use crate::inbox::Inbox;
+use crate::outbox::{Outbox, Outflow};
+use crate::peers::{Peer, ToAgent};
+use crate::relay::Relay;
+
+pub(crate) struct AgentLinkService {
+    pub(crate) inbox: Inbox,
+    pub(crate) heartbeat_interval: Duration,
+}
+
+#[tonic::async_trait]
+impl AgentLink for AgentLinkService {
+    type SessionStream = Outflow<ToAgent>;
+
+    async fn session(
+        &self,
+        request: Request<Streaming<v1::AgentReport>>,
+    ) -> Result<Response<Self::SessionStream>, Status> {
+        let (outbox, orders) = Outbox::new();
+        let relay = Relay::new(outbox.clone());
+        let peer = (Peer::Agent(relay.clone()), outbox);
+        Session::spawn(Agent(relay), self.inbox.clone(), peer, self.heartbeat_interval, request);
+        Ok(Response::new(orders))
+    }
+}
+
+struct Agent(Arc<Relay>);
+
+impl Dialect for Agent {
+    type In = v1::AgentReport;
+    type Out = ToAgent;
+    const NOUN: &'static str = "agent";
+    const FIRST_MESSAGE: &'static str = "Register";
+
+    fn understand(&self, session: SessionId, message: Self::In) -> Result<Option<Input>, Invalid> {
+        match message.report {
+            Some(Report::Response(response)) => {
+                self.0.answer(response);
+                Ok(None)
+            }
+            // A kind of report that a newer agent knows must not cost it its connection.
+            None => Ok(None),
+            Some(_) => Ok(Some(Input::Agent(session, message.try_into()?))),
+        }
+    }
+}

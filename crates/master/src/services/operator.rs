@@ -1,0 +1,178 @@
+//! The `Operator` service. The engine hands out copies, which are converted here.
+
+use allot_core::views::{Page, PageRequest, TaskFilter};
+use allot_core::{Command, Done};
+use allot_model::{Invalid, Refusal, TaskId};
+use allot_proto::v1::{self, operator_server::Operator};
+use tokio::sync::Semaphore;
+use tonic::{Request, Response, Status};
+use tracing::info;
+
+use super::views;
+use crate::inbox::{Inbox, Sight};
+use crate::relay;
+
+/// Below the 4 MiB that most gRPC clients accept by default.
+const PAGE_BYTES: usize = 3 * 1024 * 1024;
+/// Far above any id, name or page token.
+const TEXT_BYTES: usize = 1024;
+/// Half of the calls that the server takes at once, since these may wait for seconds.
+const RELAYED_READS: usize = crate::server::CALLS / 2;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub(crate) struct OperatorService {
+    inbox: Inbox,
+    leader: String,
+    relay_room: Semaphore,
+}
+
+impl OperatorService {
+    pub(crate) fn new(inbox: Inbox, leader: String) -> Self {
+        Self { inbox, leader, relay_room: Semaphore::new(RELAYED_READS) }
+    }
+
+    /// One page, and the token of the next. A page that comes out too large is asked for again
+    /// with fewer items, since only the core can say where a shorter one ends.
+    async fn page<V: Send + 'static, M: prost::Message>(
+        &self,
+        page: Option<v1::Page>,
+        list: impl Fn(Sight<'_>, &PageRequest) -> Result<Page<V>, Refusal> + Clone + Send + 'static,
+        convert: fn(V) -> M,
+    ) -> Result<(Vec<M>, String), Status> {
+        let page = page.unwrap_or_default();
+        let (mut size, token) = (page.size as usize, short("page token", page.token)?);
+        loop {
+            let (list, request) = (list.clone(), PageRequest { size, token: token.clone() });
+            let Page { items, next } = self.inbox.read(move |sight| list(sight, &request)).await?;
+            let (found, mut bytes) = (items.len(), 0);
+            let fits = |item: &M| {
+                let is_first = bytes == 0;
+                bytes += item.encoded_len() + 1;
+                is_first || bytes <= PAGE_BYTES
+            };
+            let messages: Vec<M> = items.into_iter().map(convert).take_while(fits).collect();
+            if messages.len() == found {
+                return Ok((messages, next.unwrap_or_default()));
+            }
+            size = messages.len();
+        }
+    }
+
+    /// The id of what the command acted on.
+    async fn command(&self, command: Command) -> Result<String, Status> {
+        Ok(match self.inbox.command(command, TEXT_BYTES).await? {
+            Done::Task(id) => id.to_string(),
+            Done::Framework(id) => id.to_string(),
+        })
+    }
+}
+
+fn invalid(why: Invalid) -> Status {
+    allot_proto::status_of(why.into())
+}
+
+fn short(what: &str, text: String) -> Result<String, Status> {
+    if text.len() > TEXT_BYTES {
+        return Err(invalid(Invalid::value(what, &text, "it is too long to name anything")));
+    }
+    Ok(text)
+}
+
+#[tonic::async_trait]
+impl Operator for OperatorService {
+    async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::ClusterStatus> {
+        let status = self.inbox.read(|sight| Ok(sight.core.status())).await?;
+        Ok(Response::new(views::status(status, self.leader.clone())))
+    }
+
+    async fn list_agents(
+        &self,
+        request: Request<v1::ListAgentsRequest>,
+    ) -> Answer<v1::ListAgentsResponse> {
+        let list = |at: Sight<'_>, page: &PageRequest| Ok(at.core.list_agents(at.now, page));
+        let (agents, next_page_token) =
+            self.page(request.into_inner().page, list, views::agent).await?;
+        Ok(Response::new(v1::ListAgentsResponse { agents, next_page_token }))
+    }
+
+    async fn list_frameworks(
+        &self,
+        request: Request<v1::ListFrameworksRequest>,
+    ) -> Answer<v1::ListFrameworksResponse> {
+        let list = |at: Sight<'_>, page: &PageRequest| Ok(at.core.list_frameworks(page));
+        let (frameworks, next_page_token) =
+            self.page(request.into_inner().page, list, views::framework).await?;
+        Ok(Response::new(v1::ListFrameworksResponse { frameworks, next_page_token }))
+    }
+
+    async fn list_offers(
+        &self,
+        request: Request<v1::ListOffersRequest>,
+    ) -> Answer<v1::ListOffersResponse> {
+        let list = |at: Sight<'_>, page: &PageRequest| at.core.list_offers(at.now, page);
+        let (offers, next_page_token) =
+            self.page(request.into_inner().page, list, views::offer).await?;
+        Ok(Response::new(v1::ListOffersResponse { offers, next_page_token }))
+    }
+
+    async fn list_tasks(
+        &self,
+        request: Request<v1::ListTasksRequest>,
+    ) -> Answer<v1::ListTasksResponse> {
+        let v1::ListTasksRequest { page, framework, live_only } = request.into_inner();
+        let framework = Some(short("framework", framework)?).filter(|name| !name.is_empty());
+        let filter = TaskFilter { framework, live_only };
+        let list = move |at: Sight<'_>, page: &PageRequest| Ok(at.core.list_tasks(&filter, page));
+        let (tasks, next_page_token) = self.page(page, list, views::task).await?;
+        Ok(Response::new(v1::ListTasksResponse { tasks, next_page_token }))
+    }
+
+    async fn get_task(&self, request: Request<v1::GetTaskRequest>) -> Answer<v1::TaskView> {
+        let task = short("task", request.into_inner().task)?;
+        Ok(Response::new(views::task(self.inbox.read(move |at| at.core.find_task(&task)).await?)))
+    }
+
+    async fn read_output(
+        &self,
+        request: Request<v1::ReadOutputRequest>,
+    ) -> Answer<v1::ReadOutputResponse> {
+        let request = request.into_inner();
+        let task: TaskId = request.task_id.parse().map_err(invalid)?;
+        let _room = self.relay_room.try_acquire().map_err(|_| {
+            Status::unavailable(format!(
+                "{RELAYED_READS} reads of output are already under way; try again later"
+            ))
+        })?;
+        let find =
+            move |at: Sight<'_>| Ok(at.peers.relay(at.core.session_of_task(&task)?).cloned());
+        let relay = self.inbox.read(find).await?.ok_or_else(relay::disconnected)?;
+        relay.read_output(request).await.map(Response::new)
+    }
+
+    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {
+        let framework = short("framework", request.into_inner().framework)?;
+        let found = self.inbox.read(move |at| at.core.explain(at.now, &framework)).await?;
+        Ok(Response::new(views::explanations(found)))
+    }
+
+    async fn kill_task(
+        &self,
+        request: Request<v1::KillTaskRequest>,
+    ) -> Answer<v1::KillTaskResponse> {
+        let task = short("task", request.into_inner().task)?;
+        let task_id = self.command(Command::KillTask(task)).await?;
+        Ok(Response::new(v1::KillTaskResponse { task_id }))
+    }
+
+    async fn teardown_framework(
+        &self,
+        request: Request<v1::TeardownFrameworkRequest>,
+    ) -> Answer<v1::TeardownFrameworkResponse> {
+        let from = request.remote_addr().map(tracing::field::display);
+        let framework = short("framework", request.into_inner().framework)?;
+        let framework_id = self.command(Command::TeardownFramework(framework)).await?;
+        info!(from, "framework {framework_id} torn down by an operator");
+        Ok(Response::new(v1::TeardownFrameworkResponse { framework_id }))
+    }
+}

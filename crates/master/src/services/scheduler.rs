@@ -1,0 +1,47 @@
+//! The `Scheduler` service: a framework's stream.
+
+use std::time::Duration;
+
+use allot_core::{Input, SessionId};
+use allot_model::Invalid;
+use allot_model::scheduler::Event;
+use allot_proto::v1::{self, scheduler_server::Scheduler};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::session::{Dialect, Session};
+use crate::inbox::Inbox;
+use crate::outbox::{Outbox, Outflow};
+use crate::peers::Peer;
+
+pub(crate) struct SchedulerService {
+    pub(crate) inbox: Inbox,
+    pub(crate) heartbeat_interval: Duration,
+}
+
+#[tonic::async_trait]
+impl Scheduler for SchedulerService {
+    type SessionStream = Outflow<Event>;
+
+    async fn session(
+        &self,
+        request: Request<Streaming<v1::SchedulerCall>>,
+    ) -> Result<Response<Self::SessionStream>, Status> {
+        let (outbox, events) = Outbox::new();
+        let peer = (Peer::Framework(outbox.clone()), outbox);
+        Session::spawn(Framework, self.inbox.clone(), peer, self.heartbeat_interval, request);
+        Ok(Response::new(events))
+    }
+}
+
+struct Framework;
+
+impl Dialect for Framework {
+    type In = v1::SchedulerCall;
+    type Out = Event;
+    const NOUN: &'static str = "framework";
+    const FIRST_MESSAGE: &'static str = "Subscribe";
+
+    fn understand(&self, session: SessionId, call: Self::In) -> Result<Option<Input>, Invalid> {
+        Ok(Some(Input::Scheduler(session, call.try_into()?)))
+    }
+}

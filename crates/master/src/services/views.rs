@@ -1,0 +1,124 @@
+//! The core's views as messages.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::views::{
+    AgentState, AgentView, Capacity, ClusterStatus, Explanation, Explanations, FrameworkState,
+    FrameworkView, OfferView, TaskView,
+};
+use allot_model::Time;
+use allot_proto::v1;
+
+fn millis(span: Duration) -> u64 {
+    u64::try_from(span.as_millis()).unwrap_or(u64::MAX)
+}
+
+fn capacity(capacity: Capacity) -> v1::Capacity {
+    v1::Capacity {
+        total: Some(capacity.total.into()),
+        used: Some(capacity.used.into()),
+        overhead: Some(capacity.overhead.into()),
+        offered: Some(capacity.offered.into()),
+        earmarked: Some(capacity.earmarked.into()),
+        free: Some(capacity.free.into()),
+    }
+}
+
+pub(super) fn status(status: ClusterStatus, leader: String) -> v1::ClusterStatus {
+    v1::ClusterStatus {
+        cluster_id: status.cluster.to_string(),
+        epoch: status.epoch.0,
+        leader,
+        version: env!("CARGO_PKG_VERSION").into(),
+        capacity: Some(capacity(status.capacity)),
+        agents: status.agents,
+        connected_agents: status.connected_agents,
+        frameworks: status.frameworks,
+        connected_frameworks: status.connected_frameworks,
+        live_tasks: status.live_tasks,
+        waiting_tasks: status.waiting_tasks,
+        offers: status.offers,
+        changes: status.changes,
+        uncommitted_changes: status.uncommitted_changes,
+    }
+}
+
+pub(super) fn agent(view: AgentView) -> v1::AgentView {
+    let state = match view.state {
+        AgentState::Connected => v1::AgentState::Connected,
+        AgentState::Disconnected => v1::AgentState::Disconnected,
+        AgentState::Unreachable => v1::AgentState::Unreachable,
+    };
+    v1::AgentView {
+        info: Some(Arc::unwrap_or_clone(view.info).into()),
+        state: state.into(),
+        capacity: Some(capacity(view.capacity)),
+        live_tasks: view.live_tasks,
+        silent_for_millis: millis(view.silent_for),
+    }
+}
+
+pub(super) fn framework(view: FrameworkView) -> v1::FrameworkView {
+    let state = match view.state {
+        FrameworkState::Connected => v1::FrameworkState::Connected,
+        FrameworkState::Disconnected => v1::FrameworkState::Disconnected,
+        FrameworkState::Removed => v1::FrameworkState::Removed,
+    };
+    v1::FrameworkView {
+        id: view.id.to_string(),
+        info: Some(view.info.into()),
+        state: state.into(),
+        used: Some(view.used.into()),
+        offered: Some(view.offered.into()),
+        share: view.share,
+        live_tasks: view.live_tasks,
+        waiting_tasks: view.waiting_tasks,
+        offers: view.offers,
+    }
+}
+
+pub(super) fn offer(view: OfferView) -> v1::OfferView {
+    v1::OfferView {
+        offer: Some(view.offer.into()),
+        framework_id: view.framework.to_string(),
+        framework_name: view.framework_name.to_string(),
+        age_millis: millis(view.age),
+    }
+}
+
+/// The environment is left out, because it may hold secrets.
+pub(super) fn task(view: TaskView) -> v1::TaskView {
+    let record = &*view.record;
+    v1::TaskView {
+        id: record.spec.id.to_string(),
+        name: record.spec.name.clone(),
+        framework_id: record.framework.to_string(),
+        framework_name: record.framework_name.to_string(),
+        role: record.role.to_string(),
+        agent_id: record.agent.to_string(),
+        hostname: record.hostname.to_string(),
+        resources: Some(record.resources.clone().into()),
+        argv: record.spec.command.argv.clone(),
+        labels: record.spec.labels.clone(),
+        status: Some(view.status.into()),
+        launched_unix_micros: record.launched_at.as_micros(),
+        started_unix_micros: view.started_at.map(Time::as_micros),
+    }
+}
+
+pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
+    let explanation = |one: Explanation| v1::Explanation {
+        demand: Some(one.demand.into()),
+        offered: one.offered,
+        waited_millis: millis(one.waited),
+        suitable_agents: one.suitable_agents,
+        summary: one.summary,
+    };
+    v1::ExplainResponse {
+        framework_id: found.framework.to_string(),
+        framework_name: found.framework_name.to_string(),
+        demands: found.demands.into_iter().map(explanation).collect(),
+        omitted: found.omitted,
+    }
+}

@@ -1,0 +1,88 @@
+//! The master's records as keys and bytes, and the cluster's identity.
+
+use std::path::Path;
+
+use allot_model::records::{Change, Record, RecordKey};
+use allot_model::{ClusterId, Epoch};
+use allot_proto::store as stored;
+use allot_store::{Batch, Format, Store};
+use prost::Message;
+
+use crate::Error;
+
+/// The format of a master's data directory.
+pub const FORMAT: Format = Format { kind: "master", version: 1 };
+
+const CLUSTER_KEY: &[u8] = b"cluster";
+
+pub(crate) struct Recovered {
+    pub(crate) cluster: ClusterId,
+    /// One above the stored epoch. It must be stored before anyone hears of it.
+    pub(crate) epoch: Epoch,
+    pub(crate) records: Vec<Record>,
+}
+
+/// Reads everything. A record that cannot be read is an error, and is never skipped.
+pub(crate) fn recover(store: &Store, dir: &Path) -> Result<Recovered, Error> {
+    let damaged = |detail| Error::Damaged { dir: dir.into(), detail };
+    let mut identity = None;
+    let mut records = Vec::new();
+    for (key, value) in store.entries()? {
+        let read = if key == CLUSTER_KEY {
+            decode_identity(&value).map(|found| identity = Some(found))
+        } else {
+            decode_record(&key, &value).map(|record| records.push(record))
+        };
+        read.map_err(|why| damaged(format!("record \"{}\": {why}", key.escape_ascii())))?;
+    }
+    let (cluster, epoch) = match identity {
+        Some(identity) => identity,
+        None if records.is_empty() => {
+            (uuid::Uuid::new_v4().to_string().parse().expect("a UUID is a valid id"), Epoch(1))
+        }
+        None => return Err(damaged("it holds records, but no cluster id".into())),
+    };
+    Ok(Recovered { cluster, epoch, records })
+}
+
+pub(crate) fn identity(cluster: &ClusterId, epoch: Epoch) -> Batch {
+    let mut batch = Batch::new();
+    let value = stored::Cluster { id: cluster.to_string(), epoch: epoch.0 };
+    batch.put(CLUSTER_KEY, value.encode_to_vec());
+    batch
+}
+
+pub(crate) fn encode(change: Change, batch: &mut Batch) {
+    match change {
+        Change::Put(record) => {
+            batch.put(key_of(&record.key()), stored::Record::from(record).encode_to_vec());
+        }
+        Change::Delete(key) => batch.delete(key_of(&key)),
+    }
+}
+
+fn key_of(key: &RecordKey) -> String {
+    match key {
+        RecordKey::Agent(id) => format!("agent/{id}"),
+        RecordKey::Framework(id) => format!("framework/{id}"),
+        RecordKey::Task(id) => format!("task/{id}"),
+        RecordKey::Progress(id) => format!("progress/{id}"),
+    }
+}
+
+type Unreadable = Box<dyn std::error::Error>;
+
+/// The cluster's id, and the epoch that follows the stored one.
+fn decode_identity(value: &[u8]) -> Result<(ClusterId, Epoch), Unreadable> {
+    let found = stored::Cluster::decode(value)?;
+    Ok((found.id.parse()?, Epoch(found.epoch.checked_add(1).ok_or("the epoch cannot rise")?)))
+}
+
+fn decode_record(key: &[u8], value: &[u8]) -> Result<Record, Unreadable> {
+    let record = Record::try_from(stored::Record::decode(value)?)?;
+    let expected = key_of(&record.key());
+    if expected.as_bytes() != key {
+        return Err(format!("it describes {expected}").into());
+    }
+    Ok(record)
+}

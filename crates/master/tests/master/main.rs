@@ -1,0 +1,9 @@
+//! The master over real gRPC on loopback, with raw clients for frameworks and agents.
+
+mod clients;
+mod fixture;
+mod operator;
+mod port;
+mod recovery;
+mod storage;
+mod streams;
