@@ -15,6 +15,7 @@ mod config;
 mod engine;
 mod error;
 mod inbox;
+mod layers;
 mod master;
 mod outbox;
 mod peers;

@@ -153,3 +153,17 @@ impl Outgoing for ToAgent {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use allot_model::{TaskState, TaskStatus, Time, limits};
+
+    use super::*;
+
+    #[test]
+    fn a_frameworks_queue_holds_a_hundred_thousand_of_the_longest_updates() {
+        let status = TaskStatus::new("t".parse().unwrap(), 1, TaskState::Running, Time::default());
+        let update = Event::Update(status.with_message("x".repeat(limits::MESSAGE_BYTES)));
+        assert!(100_000 * update.bytes() <= Event::QUEUE_BYTES);
+    }
+}

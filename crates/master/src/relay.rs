@@ -107,3 +107,19 @@ impl Relay {
         *self.table() = Table { closed: true, ..Table::default() };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waiting_reads_are_bounded_and_one_that_leaves_makes_room() {
+        let (outbox, _orders) = Outbox::new();
+        let relay = Relay::new(outbox);
+        let enter = || relay.enter(oneshot::channel().0);
+        let mut rows: Vec<_> = (0..WAITING_READS).map(|_| enter().unwrap()).collect();
+        assert!(enter().is_err_and(|status| status.message().contains("already waiting")));
+        rows.pop();
+        assert!(enter().is_ok());
+    }
+}

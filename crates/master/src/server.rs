@@ -1,34 +1,29 @@
-//! The one port: its routes, gRPC and HTTP, and the layer that every call passes through.
+//! The one port: its socket, and its routes for gRPC and HTTP.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use allot_model::limits::WIRE_BYTES;
 use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
 use allot_proto::v1::operator_server::{self, OperatorServer};
 use allot_proto::v1::scheduler_server::{self, SchedulerServer};
 use axum::Router;
-use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::Response;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::Semaphore;
 use tokio_stream::StreamExt;
+use tonic::Code;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
-use tonic::{Code, Status};
 use tonic_health::ServingStatus;
-use tracing::{Instrument, debug, debug_span, warn};
+use tracing::warn;
 
-use crate::Error;
 use crate::inbox::Inbox;
 use crate::services::{AgentLinkService, OperatorService, SchedulerService};
+use crate::{Error, layers};
 
-/// Calls that may wait for their answer at once. A stream counts only until it is open.
-pub(crate) const CALLS: usize = 16_384;
 /// No request to the `Operator` service has more than a few names in it.
 const OPERATOR_REQUEST_BYTES: usize = 64 * 1024;
 /// After a restart every agent dials at once. The kernel caps this at `net.core.somaxconn`.
@@ -81,11 +76,9 @@ pub(crate) async fn routes(
         .add_service(
             OperatorServer::new(operator).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
         );
-    Ok(grpc
-        .into_axum_router()
-        .route("/health", axum::routing::get(health_page).with_state(inbox))
-        .fallback(not_found)
-        .layer(middleware::from_fn_with_state(Arc::new(Semaphore::new(CALLS)), admit)))
+    let health_page = axum::routing::get(health_page).with_state(inbox);
+    let routes = grpc.into_axum_router().route("/health", health_page).fallback(not_found);
+    Ok(layers::wrap(routes, layers::CALLS))
 }
 
 /// Stops listening at `stop`, and returns when the last connection has closed.
@@ -113,20 +106,6 @@ pub(crate) async fn serve(
         .map_err(|error| Error::Internal(format!("the server failed: {error}")))
 }
 
-/// Traces every call, and refuses at once those beyond [`CALLS`].
-async fn admit(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
-    let Ok(_room) = room.try_acquire() else {
-        let why = format!("the master is already serving {CALLS} calls; try again later");
-        return refuse(&request, Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE, &why);
-    };
-    let span = debug_span!("call", path = request.uri().path());
-    let began = Instant::now();
-    let response = next.run(request).instrument(span.clone()).await;
-    let grpc = Status::from_header_map(response.headers()).map(|status| status.code());
-    debug!(parent: &span, http = response.status().as_u16(), ?grpc, took = ?began.elapsed());
-    response
-}
-
 /// Answers through the core's thread, so a core that is stuck shows as a check that times out.
 async fn health_page(State(inbox): State<Inbox>) -> (StatusCode, &'static str) {
     match inbox.read(|_| Ok(())).await {
@@ -135,16 +114,7 @@ async fn health_page(State(inbox): State<Inbox>) -> (StatusCode, &'static str) {
     }
 }
 
-async fn not_found(request: Request) -> Response {
-    refuse(&request, Code::Unimplemented, StatusCode::NOT_FOUND, "this master has no such path")
-}
-
-/// A refusal in the protocol that the caller speaks.
-fn refuse(request: &Request, grpc: Code, http: StatusCode, why: &str) -> Response {
-    let content_type = request.headers().get(header::CONTENT_TYPE);
-    if content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc")) {
-        Status::new(grpc, why).into_http()
-    } else {
-        (http, format!("{why}\n")).into_response()
-    }
+async fn not_found(headers: HeaderMap) -> Response {
+    let why = "this master has no such path";
+    layers::refuse(&headers, Code::Unimplemented, StatusCode::NOT_FOUND, why)
 }

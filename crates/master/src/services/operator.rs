@@ -17,7 +17,7 @@ const PAGE_BYTES: usize = 3 * 1024 * 1024;
 /// Far above any id, name or page token.
 const TEXT_BYTES: usize = 1024;
 /// Half of the calls that the server takes at once, since these may wait for seconds.
-const RELAYED_READS: usize = crate::server::CALLS / 2;
+const RELAYED_READS: usize = crate::layers::CALLS / 2;
 
 type Answer<T> = Result<Response<T>, Status>;
 

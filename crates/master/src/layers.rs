@@ -1,0 +1,87 @@
+//! The tower layers that every call passes through, gRPC and HTTP alike.
+
+use std::time::Instant;
+
+use axum::error_handling::HandleErrorLayer;
+use axum::extract::Request;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::{BoxError, Router};
+use tonic::{Code, Status};
+use tower::ServiceBuilder;
+use tower::limit::GlobalConcurrencyLimitLayer;
+use tracing::{Instrument, debug, debug_span};
+
+/// Calls that may wait for their answer at once. A stream counts only until it is open.
+pub(crate) const CALLS: usize = 16_384;
+
+/// Traces every call, and refuses at once those beyond `calls`.
+pub(crate) fn wrap(routes: Router, calls: usize) -> Router {
+    // Routes cannot fail, so the only error is the one from shedding.
+    let overloaded = move |headers: HeaderMap, _: BoxError| async move {
+        let why = format!("the master is already serving {calls} calls; try again later");
+        refuse(&headers, Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE, &why)
+    };
+    routes.layer(
+        ServiceBuilder::new()
+            .layer(middleware::from_fn(trace))
+            .layer(HandleErrorLayer::new(overloaded))
+            .load_shed()
+            .layer(GlobalConcurrencyLimitLayer::new(calls)),
+    )
+}
+
+async fn trace(request: Request, next: Next) -> Response {
+    let span = debug_span!("call", path = request.uri().path());
+    let began = Instant::now();
+    let response = next.run(request).instrument(span.clone()).await;
+    debug!(
+        parent: &span,
+        http = response.status().as_u16(),
+        grpc = ?Status::from_header_map(response.headers()).map(|status| status.code()),
+        took = ?began.elapsed(),
+    );
+    response
+}
+
+/// A refusal in the protocol that the caller speaks.
+pub(crate) fn refuse(headers: &HeaderMap, grpc: Code, http: StatusCode, why: &str) -> Response {
+    let content_type = headers.get(header::CONTENT_TYPE);
+    if content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc")) {
+        Status::new(grpc, why).into_http()
+    } else {
+        (http, format!("{why}\n")).into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::{Context, Waker};
+
+    use axum::body::Body;
+    use axum::routing::get;
+    use tower::ServiceExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn all_routes_share_one_limit_and_a_caller_that_leaves_makes_room() {
+        let routes = Router::new()
+            .route("/slow", get(std::future::pending::<()>))
+            .route("/quick", get(async || ()));
+        let routes = wrap(routes, 1);
+        let call = |path, content_type| {
+            let request = Request::get(path).header(header::CONTENT_TYPE, content_type);
+            routes.clone().oneshot(request.body(Body::empty()).unwrap())
+        };
+
+        let mut slow = Box::pin(call("/slow", "text/plain"));
+        assert!(slow.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        assert_eq!(call("/quick", "text/plain").await.unwrap().status(), 503);
+        let grpc = call("/quick", "application/grpc").await.unwrap();
+        assert_eq!(Status::from_header_map(grpc.headers()).unwrap().code(), Code::Unavailable);
+        drop(slow);
+        assert_eq!(call("/quick", "text/plain").await.unwrap().status(), 200);
+    }
+}
