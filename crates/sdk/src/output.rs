@@ -59,10 +59,16 @@ impl OutputReader {
         self
     }
 
+    /// Starts or stops following, from where the reader is.
+    pub fn set_follow(&mut self, follow: bool) {
+        self.request.wait = follow;
+        self.done = false;
+    }
+
     /// The next piece, or `None` at the end. Each stream is in order; the order between the two is
     /// not kept.
     ///
-    /// After an error or a cancellation, calling again goes on from the same place.
+    /// After the end, an error or a cancellation, calling again goes on from the same place.
     pub async fn next(&mut self) -> Result<Option<Output>, Error> {
         while self.ready.is_empty() && !self.done {
             let response = self.read().await?;
@@ -79,6 +85,7 @@ impl OutputReader {
                 }
             }
         }
+        self.done &= !self.ready.is_empty();
         Ok(self.ready.pop_front())
     }
 

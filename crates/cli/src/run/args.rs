@@ -1,0 +1,201 @@
+//! The flags of `allot run`, and the task that they describe.
+
+use std::path::Path;
+use std::time::Duration;
+
+use allot_model::{Enforcement, FrameworkName, Invalid, ResourceName, Resources, RoleName, limits};
+use allot_sdk::Task;
+use anyhow::{Context, bail};
+use nix::unistd::{User, getuid};
+
+/// Leaves room in a task's id for what follows the run's name.
+const NAME_BYTES: usize = 200;
+
+const AFTER_HELP: &str = "\
+Examples:
+  allot run --local -n 20 --cpus 0.1 --mem 64MiB -- sh -c 'echo hello from $ALLOT_TASK_INDEX'
+  allot run --local -- ./script.sh
+  allot run --cpus 4 --mem 8GiB --gpus 1 --env WANDB_API_KEY --cwd /data -- python3 train.py
+  allot run -n 1000 --retries 2 --name thumbnails -- /opt/bin/thumbnail
+
+Each task gets ALLOT_TASK_ID, ALLOT_TASK_INDEX (from 0), ALLOT_SANDBOX and ALLOT_PORT0...
+With several tasks, each line of output starts with its task's index.
+
+Ctrl-C or SIGTERM kills the tasks and waits for them. A second one leaves at once.
+
+Exit code:
+  0      every task succeeded
+  1      some of several tasks did not; a single task gives its own code
+  125    allot itself failed
+  128+N  signal N stopped the run, or its single task";
+
+/// Run a command as one task or many, and show the output
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP, allow_negative_numbers = true)]
+pub struct Args {
+    /// Run on this machine with no cluster, in this directory and environment
+    #[arg(long)]
+    pub(super) local: bool,
+    /// A name for listings, which no other live run may have
+    #[arg(long, value_parser = name)]
+    pub(super) name: Option<FrameworkName>,
+    /// The role to charge [default: users/LOGIN]
+    #[arg(long)]
+    role: Option<RoleName>,
+    /// How many tasks to run
+    #[arg(short = 'n', long, default_value = "1", value_parser = count)]
+    pub(super) count: u64,
+    /// Cores for each task
+    #[arg(long, value_name = "N", default_value = "1", allow_hyphen_values = true)]
+    #[arg(value_parser = |text: &str| ResourceName::Cpus.parse_amount(text))]
+    cpus: u64,
+    /// Memory for each task; a bare number is MiB
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", allow_hyphen_values = true)]
+    #[arg(value_parser = |text: &str| ResourceName::Mem.parse_amount(text))]
+    mem: u64,
+    /// Sandbox space for each task
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    #[arg(value_parser = |text: &str| ResourceName::Disk.parse_amount(text))]
+    disk: Option<u64>,
+    /// GPUs for each task
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = |text: &str| ResourceName::gpus().parse_amount(text))]
+    gpus: Option<u64>,
+    /// How many ports each task gets
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = |text: &str| ResourceName::Ports.parse_amount(text))]
+    ports: Option<u64>,
+    /// Set a variable, or pass on your own; may be repeated
+    #[arg(short, long, value_name = "K[=V]", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// Where tasks start [default: the sandbox, or here with --local]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
+    /// Run as this user, whom the agent must permit
+    #[arg(long)]
+    user: Option<String>,
+    /// Rank within the role; higher is first
+    #[arg(long, value_name = "N", default_value = "0")]
+    priority: i32,
+    /// The time between SIGTERM and SIGKILL
+    #[arg(long, value_name = "DURATION", default_value = "30s", allow_hyphen_values = true)]
+    #[arg(value_parser = grace)]
+    grace: Duration,
+    /// How often to run a failed or lost task again
+    #[arg(long, value_name = "N", default_value = "0", value_parser = retries)]
+    pub(super) retries: u32,
+    /// Run only where these limits are enforced: cpus, mem, processes
+    #[arg(long, value_name = "LIMITS")]
+    require: Option<Enforcement>,
+    /// Show only the tasks' output, and what goes wrong
+    #[arg(short, long)]
+    pub(super) quiet: bool,
+    /// The program and its arguments; no shell is involved
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+fn name(text: &str) -> Result<FrameworkName, Invalid> {
+    Invalid::unless_within("bytes in the name", text.len(), NAME_BYTES)?;
+    text.parse()
+}
+
+fn count(text: &str) -> Result<u64, String> {
+    let count = text.parse().ok().filter(|count| (1..=limits::DEMAND_COUNT).contains(count));
+    count.ok_or(format!("expected a whole number from 1 to {}", limits::DEMAND_COUNT))
+}
+
+fn retries(text: &str) -> Result<u32, &'static str> {
+    text.parse().map_err(|_| "expected a whole number, 0 or more")
+}
+
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some(("", _)) => Err("the variable has no name"),
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => match std::env::var(text) {
+            Ok(value) => Ok((text.into(), value)),
+            Err(std::env::VarError::NotPresent) => Err("it is not set here; write NAME=VALUE"),
+            Err(std::env::VarError::NotUnicode(_)) => Err("its value is not UTF-8"),
+        },
+    }
+}
+
+fn grace(text: &str) -> Result<Duration, &'static str> {
+    // In lower case, because humantime reads `5M` as five months.
+    match humantime::parse_duration(&text.to_ascii_lowercase()) {
+        Ok(grace) if grace <= limits::GRACE => Ok(grace),
+        _ => Err("expected a duration with its unit, from 0s to 24h, such as 500ms or 5min"),
+    }
+}
+
+impl Args {
+    pub(super) fn role(&self) -> RoleName {
+        self.role.clone().unwrap_or_else(|| {
+            let login = User::from_uid(getuid()).ok().flatten().map(|user| user.name);
+            let role = login.and_then(|login| format!("users/{login}").parse().ok());
+            role.unwrap_or_else(|| {
+                format!("users/{}", getuid()).parse().expect("a number is a valid name")
+            })
+        })
+    }
+
+    /// Whether the program's path leads into the sandbox, which is empty.
+    pub(super) fn expects_local_file(&self) -> bool {
+        let is_relative = |program: &String| program.contains('/') && !program.starts_with('/');
+        !self.local && self.cwd.is_none() && self.command.first().is_some_and(is_relative)
+    }
+
+    /// What all the tasks have in common.
+    pub(super) fn template(&self) -> anyhow::Result<Task> {
+        let resources = Resources::default()
+            .with_amount(&ResourceName::Cpus, self.cpus)
+            .with_amount(&ResourceName::Mem, self.mem)
+            .with_amount(&ResourceName::Disk, self.disk.unwrap_or(0))
+            .with_amount(&ResourceName::gpus(), self.gpus.unwrap_or(0))
+            .with_amount(&ResourceName::Ports, self.ports.unwrap_or(0));
+        resources.check_request()?;
+        let mut task = Task::command(&self.command)
+            .resources(resources)
+            .priority(self.priority)
+            .grace(self.grace)
+            .require(self.require.unwrap_or_default());
+        if let Some(user) = &self.user {
+            task = task.user(user);
+        }
+        if self.local {
+            task = task.cwd(local_directory(self.cwd.as_deref())?);
+        } else if let Some(cwd) = &self.cwd {
+            task = task.cwd(cwd);
+        }
+        let inherited = if self.local { local_environment() } else { Vec::new() };
+        let variables = inherited.into_iter().chain(self.env.iter().cloned());
+        Ok(variables.fold(task, |task, (name, value)| task.env(name, value)))
+    }
+}
+
+fn local_directory(cwd: Option<&str>) -> anyhow::Result<String> {
+    let directory = std::path::absolute(Path::new(cwd.unwrap_or(".")))
+        .context("cannot tell the working directory; give a whole path with --cwd")?;
+    match directory.into_os_string().into_string() {
+        Ok(directory) => Ok(directory),
+        Err(directory) => {
+            bail!("the directory {directory:?} is not UTF-8; give another with --cwd")
+        }
+    }
+}
+
+/// A run that is itself a task must not hand its own identity and ports down.
+fn local_environment() -> Vec<(String, String)> {
+    let is_a_tasks = |name: &str| {
+        name == "ALLOT_SANDBOX" || name.starts_with("ALLOT_TASK_") || name.starts_with("ALLOT_PORT")
+    };
+    let variables = std::env::vars_os().filter_map(|(name, value)| {
+        let text = name.to_str().zip(value.to_str()).filter(|(name, _)| !name.contains('='));
+        if text.is_none() {
+            tracing::warn!("tasks do not get the variable {name:?}, which is not plain UTF-8");
+        }
+        text.map(|(name, value)| (name.to_string(), value.to_string()))
+    });
+    variables.filter(|(name, _)| !is_a_tasks(name)).collect()
+}

@@ -1,0 +1,131 @@
+//! The run's terminal: tasks' output, the run's own notes, and the progress bar.
+//!
+//! One thread does all the writing. A slow reader of the output then holds up the fetching of more
+//! output, and never the handling of Ctrl-C.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+
+use allot_sdk::Stream;
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+use crate::failure::escaped;
+
+/// Pieces of output that may wait to be written.
+const QUEUED_OUTPUT: usize = 64;
+
+#[derive(Clone)]
+pub struct Console {
+    writes: mpsc::UnboundedSender<Message>,
+    room: Arc<Semaphore>,
+    has_bar: bool,
+    quiet: bool,
+}
+
+enum Message {
+    Write(Stream, Vec<u8>, Option<OwnedSemaphorePermit>),
+    Progress { done: u64, message: String },
+    Close(oneshot::Sender<()>),
+}
+
+impl Console {
+    /// The receiver gets the first failure to write to stdout.
+    pub fn start(tasks: u64, quiet: bool) -> io::Result<(Self, mpsc::Receiver<io::Error>)> {
+        // A single task's output may stop within a line, where a bar would write over it.
+        let bar = (tasks > 1 && !quiet && io::stderr().is_terminal()).then(|| {
+            let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}");
+            ProgressBar::new(tasks).with_style(style.expect("the template is well formed"))
+        });
+        let (writes, messages) = mpsc::unbounded_channel();
+        let (failed, failure) = mpsc::channel(1);
+        let has_bar = bar.is_some();
+        let writer = Writer { bar, failed: Some(failed) };
+        std::thread::Builder::new().name("console".into()).spawn(move || writer.run(messages))?;
+        Ok((
+            Self { writes, room: Arc::new(Semaphore::new(QUEUED_OUTPUT)), has_bar, quiet },
+            failure,
+        ))
+    }
+
+    pub async fn output(&self, stream: Stream, bytes: Vec<u8>) {
+        if !bytes.is_empty() {
+            let permit = self.room.clone().acquire_owned().await.ok();
+            let _ = self.writes.send(Message::Write(stream, bytes, permit));
+        }
+    }
+
+    /// Says what goes wrong.
+    pub fn warn(&self, text: &str) {
+        let line = format!("allot: {}\n", escaped(text));
+        let _ = self.writes.send(Message::Write(Stream::Stderr, line.into_bytes(), None));
+    }
+
+    /// Says how things are going.
+    pub fn note(&self, text: &str) {
+        if !self.quiet {
+            self.warn(text);
+        }
+    }
+
+    pub fn progress(&self, done: u64, running: usize, failed: u64) {
+        if self.has_bar {
+            let message = match failed {
+                0 => format!("{running} running"),
+                _ => format!("{running} running, {failed} failed"),
+            };
+            let _ = self.writes.send(Message::Progress { done, message });
+        }
+    }
+
+    /// Waits until all is written, and takes the bar away.
+    pub async fn close(&self) {
+        let (done, flushed) = oneshot::channel();
+        let _ = self.writes.send(Message::Close(done));
+        let _ = flushed.await;
+    }
+}
+
+struct Writer {
+    bar: Option<ProgressBar>,
+    /// Gone once stdout has failed, after which its output is thrown away.
+    failed: Option<mpsc::Sender<io::Error>>,
+}
+
+impl Writer {
+    fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
+        while let Some(message) = messages.blocking_recv() {
+            match (message, self.bar.clone()) {
+                (Message::Write(stream, bytes, _room), None) => self.write(stream, &bytes),
+                (Message::Write(stream, bytes, _room), Some(bar)) => {
+                    bar.suspend(|| self.write(stream, &bytes));
+                }
+                (Message::Progress { .. }, None) => {}
+                (Message::Progress { done, message }, Some(bar)) => {
+                    bar.set_position(done);
+                    bar.set_message(message);
+                }
+                (Message::Close(done), _) => {
+                    self.bar.take().inspect(|bar| bar.finish_and_clear());
+                    let _ = done.send(());
+                }
+            }
+        }
+    }
+
+    fn write(&mut self, stream: Stream, bytes: &[u8]) {
+        match stream {
+            // There is nowhere to report a failure of stderr.
+            Stream::Stderr => _ = io::stderr().write_all(bytes),
+            Stream::Stdout if self.failed.is_none() => {}
+            Stream::Stdout => {
+                let mut stdout = io::stdout().lock();
+                if let Err(error) = stdout.write_all(bytes).and_then(|()| stdout.flush())
+                    && let Some(failed) = self.failed.take()
+                {
+                    let _ = failed.try_send(error);
+                }
+            }
+        }
+    }
+}

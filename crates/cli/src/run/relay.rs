@@ -1,0 +1,161 @@
+//! Bringing each task's output to the console, with a bounded number of reads in progress.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::TaskId;
+use allot_sdk::{Error, Operator, Output, OutputReader, Stream};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::console::Console;
+use super::lines::Lines;
+
+/// Tasks whose output is followed as it is written. The others are looked at in turn.
+const FOLLOWERS: usize = 64;
+const LOOKERS: usize = 16;
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A task that ends within this time costs one read, or none if it wrote nothing.
+const FIRST_READ_AFTER: Duration = Duration::from_millis(50);
+/// How long an ended task's output is waited for, while the master or the agent is away.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What a relay needs to know of its task's end.
+#[derive(Clone)]
+pub struct Ending {
+    /// How much the task wrote, if that is known.
+    pub bytes: Option<u64>,
+    /// Whether there is an agent to ask for it.
+    pub is_readable: bool,
+    /// To be said after the output.
+    pub remark: Option<String>,
+}
+
+/// Tells a relay that its task has ended. Dropping it says that the task never started.
+pub type Watcher = watch::Sender<Option<Ending>>;
+
+pub struct Relays {
+    shared: Arc<Shared>,
+    running: JoinSet<bool>,
+}
+
+struct Shared {
+    operator: Operator,
+    console: Console,
+    followers: Semaphore,
+    lookers: Semaphore,
+}
+
+impl Relays {
+    pub fn new(operator: Operator, console: Console) -> Self {
+        let (followers, lookers) = (Semaphore::new(FOLLOWERS), Semaphore::new(LOOKERS));
+        let shared = Arc::new(Shared { operator, console, followers, lookers });
+        Self { shared, running: JoinSet::new() }
+    }
+
+    pub fn start(&mut self, task: TaskId, label: Option<String>) -> Watcher {
+        let (watcher, ending) = watch::channel(None);
+        let relay = Relay {
+            reader: self.shared.operator.output(&task, false).patience(PATIENCE),
+            shared: self.shared.clone(),
+            task,
+            stdout: Lines::new(label.clone()),
+            stderr: Lines::new(label),
+            bytes_read: 0,
+        };
+        self.running.spawn(relay.run(ending));
+        watcher
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.len()
+    }
+
+    /// Waits for a relay to end, and tells whether it showed all that it should.
+    pub async fn next_done(&mut self) -> Option<bool> {
+        Some(self.running.join_next().await?.unwrap_or(false))
+    }
+}
+
+struct Relay {
+    shared: Arc<Shared>,
+    task: TaskId,
+    reader: OutputReader,
+    stdout: Lines,
+    stderr: Lines,
+    bytes_read: u64,
+}
+
+impl Relay {
+    async fn run(mut self, mut ending: watch::Receiver<Option<Ending>>) -> bool {
+        let shared = self.shared.clone();
+        let mut pause = FIRST_READ_AFTER;
+        while timeout(pause, ended(&mut ending)).await.is_err() {
+            // An error is left for the last read to report, since it may pass.
+            let follower = shared.followers.try_acquire();
+            let _looker = match follower {
+                Ok(_) => None,
+                Err(_) => shared.lookers.acquire().await.ok(),
+            };
+            self.reader.set_follow(follower.is_ok());
+            while let Some(output) = self.next_while_alive(&mut ending).await {
+                self.show(output).await;
+            }
+            pause = LOOK_EVERY;
+        }
+
+        let Some(ending) = ending.borrow().clone() else { return true };
+        let has_more = ending.is_readable && ending.bytes != Some(self.bytes_read);
+        let result = if has_more { self.show_the_rest().await } else { Ok(()) };
+        shared.console.output(Stream::Stdout, self.stdout.finish()).await;
+        shared.console.output(Stream::Stderr, self.stderr.finish()).await;
+        if let Err(error) = &result {
+            shared.console.warn(&format!("cannot read the output of {}: {error}", self.task));
+        }
+        if let Some(remark) = &ending.remark {
+            shared.console.warn(remark);
+        }
+        result.is_ok()
+    }
+
+    async fn next_while_alive(
+        &mut self,
+        ending: &mut watch::Receiver<Option<Ending>>,
+    ) -> Option<Output> {
+        // A read returns by itself when the task ends, unless the agent is gone.
+        let overdue = async {
+            ended(ending).await;
+            sleep(LOOK_EVERY).await;
+        };
+        tokio::select! {
+            output = self.reader.next() => output.ok().flatten(),
+            () = overdue => None,
+        }
+    }
+
+    async fn show_the_rest(&mut self) -> Result<(), Error> {
+        let shared = self.shared.clone();
+        let _looker = shared.lookers.acquire().await;
+        self.reader.set_follow(false);
+        while let Some(output) = self.reader.next().await? {
+            self.show(output).await;
+        }
+        Ok(())
+    }
+
+    async fn show(&mut self, Output { stream, data, skipped, .. }: Output) {
+        self.bytes_read += skipped + data.len() as u64;
+        let console = &self.shared.console;
+        let lines = if stream == Stream::Stdout { &mut self.stdout } else { &mut self.stderr };
+        if skipped > 0 {
+            console.output(stream, lines.finish()).await;
+            console.warn(&format!("{skipped} bytes that {} wrote are no longer kept", self.task));
+        }
+        console.output(stream, lines.push(data)).await;
+    }
+}
+
+async fn ended(ending: &mut watch::Receiver<Option<Ending>>) {
+    let _ = ending.wait_for(Option::is_some).await;
+}

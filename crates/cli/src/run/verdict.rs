@@ -1,0 +1,64 @@
+//! What a task's end means for the run: its exit code, and the words for it.
+
+use allot_model::{Outcome, Reason, TaskStatus};
+use nix::sys::signal::Signal::SIGKILL;
+
+/// The fault is the run's own, and not a task's.
+pub const OWN_FAILURE: u8 = 125;
+
+pub fn signal_code(signal: i32) -> u8 {
+    u8::try_from(signal.saturating_add(128)).unwrap_or(1)
+}
+
+/// The exit code of a run with this one task. It is 0 only for success, although a task that was
+/// killed, or lost a child to its memory limit, may have exited with 0.
+pub fn exit_code(outcome: Outcome, status: &TaskStatus) -> u8 {
+    let own = status.exit_code.and_then(|code| u8::try_from(code).ok()).filter(|&code| code != 0);
+    match (outcome, own.or(status.signal.map(signal_code))) {
+        (Outcome::Finished, _) => 0,
+        (Outcome::Lost | Outcome::Dropped, _) => OWN_FAILURE,
+        (_, Some(code)) => code,
+        (_, None) if status.reason == Some(Reason::OutOfMemory) => signal_code(SIGKILL as i32),
+        (_, None) => 1,
+    }
+}
+
+pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
+    let what = match outcome {
+        Outcome::Failed => "failed".into(),
+        Outcome::Dropped => "could not be started".into(),
+        outcome => format!("was {outcome}"),
+    };
+    let why = match (status.message.as_str(), status.exit_code, status.signal) {
+        ("", Some(code), _) => format!(": exit code {code}"),
+        ("", None, Some(signal)) => format!(": signal {signal}"),
+        ("", None, None) => String::new(),
+        (message, ..) => format!(": {message}"),
+    };
+    format!("task {} {what}{why}", status.task)
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_model::{TaskState, Time};
+
+    use super::*;
+
+    #[test]
+    fn only_success_gives_zero() {
+        for (outcome, code, signal, reason, expected) in [
+            (Outcome::Finished, Some(0), None, Reason::Exited, 0),
+            (Outcome::Failed, Some(3), None, Reason::Exited, 3),
+            (Outcome::Failed, None, Some(11), Reason::Signaled, 139),
+            (Outcome::Failed, Some(0), None, Reason::OutOfMemory, 137),
+            (Outcome::Killed, Some(0), None, Reason::KilledByOperator, 1),
+            (Outcome::Lost, None, None, Reason::AgentLost, 125),
+        ] {
+            let state = TaskState::Ended(outcome);
+            let mut status = TaskStatus::new("t".parse().unwrap(), 1, state, Time::default())
+                .because(reason, "");
+            (status.exit_code, status.signal) = (code, signal);
+            assert_eq!(exit_code(outcome, &status), expected, "{status:?}");
+        }
+    }
+}

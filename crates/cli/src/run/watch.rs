@@ -1,0 +1,138 @@
+//! The run's loop: it waits for events, signals and output until all is over.
+
+use std::io;
+
+use allot_model::Reason;
+use allot_sdk::{Event, Framework};
+use anyhow::{anyhow, bail};
+use nix::sys::signal::Signal::{self, SIGPIPE};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+
+use super::FAILOVER_TIMEOUT;
+use super::batch::Batch;
+use super::console::Console;
+use super::verdict::{OWN_FAILURE, signal_code};
+use crate::signals::StopSignals;
+
+/// The master forgets a task some time after its end is acknowledged, and its output with it. So
+/// no more events are taken while this many ended tasks are unread.
+const MOST_UNREAD: usize = 1000;
+
+pub enum End {
+    /// Every task has ended, and all output is shown.
+    Complete(u8),
+    /// A second signal said not to wait.
+    Abandoned(u8),
+}
+
+pub struct Watch<'a> {
+    pub framework: &'a mut Framework,
+    pub batch: Batch<'a>,
+    pub console: Console,
+    pub stdout_failure: mpsc::Receiver<io::Error>,
+    pub signals: &'a mut StopSignals,
+}
+
+pub fn code_for(signal_name: &str) -> u8 {
+    signal_name.parse().map_or(OWN_FAILURE, |signal: Signal| signal_code(signal as i32))
+}
+
+impl Watch<'_> {
+    pub async fn run(mut self) -> anyhow::Result<End> {
+        // Set once the tasks have been told to stop, to what the run then ends with.
+        let mut stopped: Option<anyhow::Result<u8>> = None;
+        let mut signalled = false;
+        let mut shown_all = true;
+        let mut give_up_at = None;
+        self.batch.fill(self.framework);
+        loop {
+            let is_over = !self.batch.has_live_tasks() && self.batch.relays.count() == 0;
+            let wants_events = self.batch.has_live_tasks() && self.batch.unread() < MOST_UNREAD;
+            let stop = tokio::select! {
+                biased;
+                name = self.signals.next() => {
+                    if std::mem::replace(&mut signalled, true) || is_over {
+                        return Ok(End::Abandoned(code_for(name)));
+                    }
+                    self.console.note("killing the tasks; interrupt again to leave at once");
+                    Ok(code_for(name))
+                }
+                Some(error) = self.stdout_failure.recv() => stdout_failed(error),
+                () = self.console.close(), if is_over => break,
+                Some(complete) = self.batch.relays.next_done() => {
+                    shown_all &= complete;
+                    continue;
+                }
+                event = self.framework.wait_for_event(), if wants_events => {
+                    match self.handle(event?, &mut give_up_at) {
+                        Ok(()) => continue,
+                        Err(error) => Err(error),
+                    }
+                }
+                () = sleep_until(give_up_at.unwrap_or_else(Instant::now)),
+                    if give_up_at.is_some() && wants_events =>
+                {
+                    let time = humantime::format_duration(FAILOVER_TIMEOUT);
+                    bail!("no master has answered for {time}; the tasks may still be running");
+                }
+            };
+            if stopped.is_none() {
+                stopped = Some(stop);
+                self.batch.stop(self.framework);
+            }
+        }
+        let stopped = stopped.or_else(|| self.stdout_failure.try_recv().ok().map(stdout_failed));
+        Ok(End::Complete(match stopped {
+            Some(stop) => stop?,
+            None => self.conclude(shown_all).await,
+        }))
+    }
+
+    fn handle(&mut self, event: Event, give_up_at: &mut Option<Instant>) -> anyhow::Result<()> {
+        match event {
+            Event::TaskUpdated { id, status, .. } => self.batch.updated(id, &status),
+            // All the tasks are alike, so the others are as wrong.
+            Event::TaskEnded { id, status, .. } if status.reason == Some(Reason::InvalidTask) => {
+                self.batch.forget(&id);
+                bail!("{}", status.message);
+            }
+            Event::TaskEnded { id, outcome, status, .. } => {
+                self.batch.ended(self.framework, &id, outcome, &status);
+            }
+            Event::Disconnected { reason, .. } => {
+                *give_up_at = Some(Instant::now() + FAILOVER_TIMEOUT);
+                self.console.note(&format!("lost the master ({reason}); the tasks run on"));
+            }
+            Event::Reconnected { .. } => {
+                *give_up_at = None;
+                self.console.note("the master is back");
+            }
+            _ => {}
+        }
+        self.batch.fill(self.framework);
+        Ok(())
+    }
+
+    async fn conclude(&self, shown_all: bool) -> u8 {
+        let (failed, total) = (self.batch.failed, self.batch.failed + self.batch.succeeded);
+        match (failed, total) {
+            (0, _) if shown_all => 0,
+            (0, _) => OWN_FAILURE,
+            (_, 1) => self.batch.exit_code,
+            _ => {
+                self.console.warn(&format!("{failed} of {total} tasks did not succeed"));
+                self.console.close().await;
+                1
+            }
+        }
+    }
+}
+
+/// A closed pipe ends the run as it would end any command in a pipeline.
+fn stdout_failed(error: io::Error) -> anyhow::Result<u8> {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe => Ok(signal_code(SIGPIPE as i32)),
+        _ => Err(anyhow!(error).context("cannot write the output")),
+    }
+}
