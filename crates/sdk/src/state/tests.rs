@@ -1,1 +1,266 @@
-//! The state against a master that each test plays by hand.
+//! The state against a master that each test plays, for the races that real processes seldom show.
+
+use std::time::Duration;
+
+use allot_model::scheduler::{
+    Answer, Call, Event as Heard, Finding, FrameworkInfo, LaunchResult, Offer, Subscribed, Verdict,
+};
+use allot_model::{
+    Demand, Epoch, OfferId, Outcome, ResourceName, Resources, RoleName, TaskState, TaskStatus, Time,
+};
+
+use super::{News, State};
+use crate::{Event, Task};
+
+const DROPPED: TaskState = TaskState::Ended(Outcome::Dropped);
+const FINISHED: TaskState = TaskState::Ended(Outcome::Finished);
+const NOTHING: [&str; 0] = [];
+
+fn cpus(count: u64) -> Resources {
+    Resources::default().with_amount(&ResourceName::Cpus, count * 1000)
+}
+
+fn task(id: &str) -> Task {
+    Task::command(["true"]).resources(cpus(1)).id(id.parse().unwrap())
+}
+
+fn offer_id(number: u64) -> OfferId {
+    OfferId { epoch: Epoch(1), number }
+}
+
+fn status(id: &str, sequence: u64, state: TaskState) -> TaskStatus {
+    TaskStatus::new(id.parse().unwrap(), sequence, state, Time::default())
+}
+
+impl State {
+    fn inheriting(statuses: Vec<TaskStatus>) -> Self {
+        let (name, roles) = ("f".parse().unwrap(), vec![RoleName::default()]);
+        let info = FrameworkInfo { name, roles, failover_timeout: Duration::ZERO };
+        let mut state = Self::new(info, "i".parse().unwrap(), false);
+        state.reconnect();
+        let answer = |s: TaskStatus| Answer { task: s.task.clone(), finding: Finding::Known(s) };
+        let answers = statuses.into_iter().map(answer).collect();
+        state.take_calls();
+        state.receive(Heard::Reconciled { answers, last: true });
+        state
+    }
+
+    fn fresh() -> Self {
+        Self::inheriting(Vec::new())
+    }
+
+    fn reconnect(&mut self) {
+        self.disconnect("cut".into());
+        self.receive(Heard::Subscribed(Subscribed {
+            framework: "f1-1".parse().unwrap(),
+            cluster: "c".parse().unwrap(),
+            epoch: Epoch(1),
+            heartbeat_interval: Duration::from_secs(1),
+        }));
+    }
+
+    fn want(&mut self, count: u64) {
+        self.declare(Demand::new("own".parse().unwrap(), cpus(1), count)).unwrap();
+    }
+
+    fn get_offer(&mut self, number: u64, slots: &[(&str, u64)]) -> Offer {
+        let offer = Offer {
+            id: offer_id(number),
+            role: RoleName::default(),
+            agent: "a1".parse().unwrap(),
+            hostname: "a1".parse().unwrap(),
+            attributes: Default::default(),
+            resources: cpus(slots.iter().map(|slot| slot.1).sum()),
+            slots: slots.iter().map(|(key, count)| (key.parse().unwrap(), *count)).collect(),
+            expires_in: Duration::from_secs(30),
+        };
+        self.receive(Heard::Offer(offer.clone()));
+        offer
+    }
+
+    fn answer(&mut self, number: u64, verdict: Verdict) {
+        let result = |task| LaunchResult { task, verdict: verdict.clone() };
+        let launches = self.unanswered[&offer_id(number)].iter();
+        let results = launches.map(|launch| result(launch.task.id.clone())).collect();
+        self.launched(offer_id(number), results);
+    }
+
+    /// What the master is sent next.
+    fn said(&mut self) -> Vec<String> {
+        self.state_demand();
+        let describe = |call| match call {
+            Call::Declare(demand) => format!("declare {} {}", demand.key, demand.count),
+            Call::Accept(accept) => {
+                let ids: Vec<_> = accept.launches.iter().map(|l| l.task.id.as_str()).collect();
+                format!("accept {} {}", accept.offer.number, ids.join(" "))
+            }
+            Call::Decline { offer, .. } => format!("decline {}", offer.number),
+            Call::Kill(target) => format!("kill {}", target.task),
+            Call::Acknowledge { task, sequence } => format!("ack {task} {sequence}"),
+            Call::Reconcile(tasks) => format!("reconcile {}", tasks.len()),
+            other => format!("{other:?}"),
+        };
+        self.take_calls().into_iter().map(describe).collect()
+    }
+
+    /// All that the program is told next, less the news of the connection.
+    fn told(&mut self) -> Vec<String> {
+        let describe = |news| match news {
+            News::Offer(offer) => Some(format!("offer {} {}", offer.id.number, offer.resources)),
+            News::Event(
+                Event::TaskUpdated { id, status } | Event::TaskEnded { id, status, .. },
+            ) => Some(format!("{id} {} as {}", status.state, status.task)),
+            News::Event(Event::LaunchDropped { id, .. }) => Some(format!("{id} handed back")),
+            News::Event(Event::OfferGrew { id }) => Some(format!("grew {}", id.number)),
+            News::Event(Event::OfferRescinded { id, .. }) => Some(format!("gone {}", id.number)),
+            News::Event(_) => None,
+        };
+        std::iter::from_fn(|| self.next_news().unwrap()).filter_map(describe).collect()
+    }
+}
+
+#[test]
+fn a_hundred_thousand_submissions_make_one_call_and_an_accept_stays_within_its_limit() {
+    let mut state = State::fresh();
+    let template = Task::command(["true"]).resources(cpus(1));
+    for _ in 0..100_000 {
+        state.submit(template.clone());
+    }
+    assert_eq!(state.said(), ["declare submit.1 100000"]);
+    state.get_offer(1, &[("submit.1", 5000)]);
+    assert_eq!(state.unanswered[&offer_id(1)].len(), 1000);
+}
+
+#[test]
+fn a_dropped_launch_is_asked_for_again_and_keeps_its_place() {
+    let mut state = State::fresh();
+    state.submit(task("a"));
+    state.submit(task("b"));
+    state.said();
+    state.get_offer(1, &[("submit.1", 1)]);
+    // The offer's growth crosses the accept.
+    state.get_offer(1, &[("submit.1", 2)]);
+    assert_eq!(state.said(), ["accept 1 a"]);
+    state.answer(1, Verdict::Dropped("gone".into()));
+    assert_eq!(state.said(), ["declare submit.1 2"]);
+    state.get_offer(2, &[("submit.1", 2)]);
+    assert_eq!(state.said(), ["accept 2 a b"]);
+    assert_eq!(state.told(), NOTHING);
+}
+
+#[test]
+fn a_task_that_ends_dropped_is_run_again_five_times_under_one_handle() {
+    let mut state = State::fresh();
+    state.submit(task("a"));
+    for run in 1..=6 {
+        let id = if run == 1 { "a".into() } else { format!("a.rerun-{}", run - 1) };
+        state.said();
+        state.get_offer(run, &[(&format!("submit.{run}"), 1)]);
+        assert_eq!(state.said(), [format!("accept {run} {id}")]);
+        state.answer(run, Verdict::Accepted);
+        state.update(status(&id, 1, DROPPED));
+    }
+    assert_eq!(state.told(), ["a dropped as a.rerun-5"]);
+    assert!(state.is_idle());
+}
+
+#[test]
+fn a_new_connection_repeats_accepts_then_kills_then_the_demand_that_is_left() {
+    let mut state = State::fresh();
+    let ids = ["a", "b", "c"].map(|id| state.submit(task(id)));
+    state.get_offer(1, &[("submit.1", 2)]);
+    state.kill(&ids[0]);
+    state.reconnect();
+    assert_eq!(state.said(), ["accept 1 a b", "kill a", "declare submit.1 1"]);
+    state.answer(1, Verdict::Dropped("gone".into()));
+    assert_eq!(state.said(), ["declare submit.1 2"]);
+    assert_eq!(state.told(), ["a killed as a"]);
+}
+
+#[test]
+fn an_update_is_acknowledged_only_once_the_program_asks_for_more() {
+    let mut state = State::fresh();
+    state.submit(task("a"));
+    state.get_offer(1, &[("submit.1", 1)]);
+    state.said();
+    state.update(status("a", 1, FINISHED));
+    state.answer(1, Verdict::Accepted);
+    assert!(state.next_news().unwrap().is_some());
+    state.update(status("a", 1, FINISHED));
+    assert_eq!(state.said(), NOTHING);
+    assert_eq!(state.told(), NOTHING);
+    assert_eq!(state.said(), ["ack a 1"]);
+    state.update(status("a", 1, FINISHED));
+    assert_eq!((state.said(), state.told()), (vec!["ack a 1".into()], vec![]));
+}
+
+#[test]
+fn an_offer_that_grows_is_one_offer() {
+    let mut state = State::fresh();
+    state.want(9);
+    for count in [1, 2] {
+        state.get_offer(1, &[("own", count)]);
+    }
+    assert_eq!(state.told(), ["offer 1 cpus:2"]);
+    for count in [3, 4] {
+        state.get_offer(1, &[("own", count)]);
+    }
+    assert_eq!(state.told(), ["grew 1"]);
+    state.decline(offer_id(1), Duration::ZERO);
+    state.get_offer(1, &[("own", 5)]);
+    assert_eq!(state.told(), NOTHING);
+
+    state.get_offer(2, &[("own", 1)]);
+    state.rescind(offer_id(2), "before it was seen");
+    assert_eq!(state.told(), NOTHING);
+}
+
+#[test]
+fn a_launch_on_an_offer_that_is_gone_is_handed_back_with_its_demand() {
+    let mut state = State::fresh();
+    state.want(1);
+    let offer = state.get_offer(1, &[("own", 1)]);
+    state.told();
+    state.reconnect();
+    state.launch(&offer, vec![task("a")]);
+    assert_eq!(state.said(), ["declare own 0"]);
+    assert_eq!(state.told(), ["gone 1", "a handed back"]);
+    assert_eq!(state.said(), ["declare own 1"]);
+}
+
+#[test]
+fn an_offer_that_the_program_sits_on_does_not_hold_up_submitted_tasks() {
+    let mut state = State::fresh();
+    state.want(1);
+    state.submit(task("a"));
+    state.get_offer(1, &[("own", 1)]);
+    state.told();
+    state.said();
+    state.get_offer(1, &[("own", 1), ("submit.1", 1)]);
+    assert_eq!(state.said(), NOTHING);
+    state.receive(Heard::Heartbeat);
+    assert_eq!(state.said(), ["accept 1 a"]);
+    assert_eq!(state.told(), ["gone 1"]);
+}
+
+#[test]
+fn a_task_that_the_master_has_forgotten_is_lost_once_it_says_so() {
+    let mut state = State::inheriting(vec![status("a", 1, TaskState::Running)]);
+    state.told();
+    state.reconnect();
+    state.receive(Heard::Heartbeat);
+    assert_eq!(state.said(), ["reconcile 1", "reconcile 1"]);
+    state.reconciled(vec![Answer { task: "a".parse().unwrap(), finding: Finding::Gone }], true);
+    assert_eq!(state.told(), ["a lost as a"]);
+    state.receive(Heard::Heartbeat);
+    assert_eq!(state.said(), NOTHING);
+}
+
+#[test]
+fn a_successor_knows_a_rerun_by_the_first_id() {
+    let runs = vec![status("a", 1, DROPPED), status("a.rerun-1", 0, TaskState::Staging)];
+    let mut state = State::inheriting(runs);
+    assert_eq!(state.told(), ["a staging as a.rerun-1"]);
+    state.kill(&"a".parse().unwrap());
+    assert_eq!(state.said(), ["ack a 1", "kill a.rerun-1"]);
+}
