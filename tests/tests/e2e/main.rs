@@ -1,2 +1,7 @@
 //! End-to-end tests on real processes. They share one binary, so that they link once and run in
 //! parallel.
+
+mod agent;
+mod isolation;
+mod rig;
+mod storage;
