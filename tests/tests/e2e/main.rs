@@ -4,4 +4,6 @@
 mod agent;
 mod isolation;
 mod rig;
+mod run;
+mod sdk;
 mod storage;
