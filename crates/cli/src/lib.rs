@@ -1,1 +1,12 @@
-//! Allot, a cluster manager: the command line and both daemons.
+//! The wiring and terminal output of `allot`, `allot-master` and `allot-agent`.
+//!
+//! This library exists so that the three binaries can share code. Programs use `allot-sdk`.
+
+pub mod client;
+pub mod daemon;
+mod embedded;
+mod failure;
+mod logging;
+mod run;
+mod runtime;
+mod signals;

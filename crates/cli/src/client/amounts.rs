@@ -1,0 +1,129 @@
+//! Resources as the commands show them, in JSON and in tables.
+
+use std::collections::BTreeMap;
+
+use allot_model::units::{format_size_rounded, format_thousandths};
+use allot_sdk::api;
+use serde::Serialize;
+use serde::ser::SerializeMap;
+
+/// In JSON, `{"cpus": 4.0, "mem": 8589934592}`, and every other resource of which there is some.
+/// Sizes are bytes, and `ports` is a count.
+#[derive(Default)]
+pub struct Amounts(api::Resources);
+
+impl From<Option<api::Resources>> for Amounts {
+    fn from(resources: Option<api::Resources>) -> Self {
+        Self(resources.unwrap_or_default())
+    }
+}
+
+impl Amounts {
+    /// `cpus` and `mem`, then every other resource of which there is some.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let Self(resources) = self;
+        (["cpus", "mem"].into_iter())
+            .chain((resources.disk_bytes != 0).then_some("disk"))
+            .chain((resources.port_count != 0).then_some("ports"))
+            .chain(resources.custom_millis.keys().map(String::as_str))
+    }
+
+    /// One amount, for a reader.
+    pub fn text(&self, name: &str) -> String {
+        let size = |bytes| if bytes == 0 { "0".into() } else { format_size_rounded(bytes) };
+        match name {
+            "cpus" => format_thousandths(self.0.cpu_millis),
+            "mem" => size(self.0.mem_bytes),
+            "disk" => size(self.0.disk_bytes),
+            "ports" => self.0.port_count.to_string(),
+            _ => format_thousandths(self.0.custom_millis.get(name).copied().unwrap_or_default()),
+        }
+    }
+
+    /// Every amount, for a reader: `cpus:4;mem:8GiB`.
+    pub fn summary(&self) -> String {
+        let entries = self.names().map(|name| format!("{name}:{}", self.text(name)));
+        entries.collect::<Vec<_>>().join(";")
+    }
+
+    /// Which ports and devices these are.
+    pub fn named(&self) -> Named {
+        let devices = self.0.devices.iter().map(|(kind, set)| (kind.clone(), set.names.clone()));
+        Named {
+            port_ranges: self.0.ports.iter().map(|range| [range.first, range.last]).collect(),
+            devices: devices.collect(),
+        }
+    }
+}
+
+impl Serialize for Amounts {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        let whole = |thousandths: u64| thousandths as f64 / 1000.0;
+        for name in self.names() {
+            match name {
+                "cpus" => map.serialize_entry(name, &whole(self.0.cpu_millis)),
+                "mem" => map.serialize_entry(name, &self.0.mem_bytes),
+                "disk" => map.serialize_entry(name, &self.0.disk_bytes),
+                "ports" => map.serialize_entry(name, &self.0.port_count),
+                _ => map.serialize_entry(name, &whole(self.0.custom_millis[name])),
+            }?;
+        }
+        map.end()
+    }
+}
+
+/// The ports and devices behind some amounts.
+#[derive(Serialize)]
+pub struct Named {
+    /// The first and last port of each range.
+    port_ranges: Vec<[u32; 2]>,
+    devices: BTreeMap<String, Vec<String>>,
+}
+
+impl Named {
+    /// `ports:[80,90-99];gpus:{0,1}`.
+    pub fn summary(&self) -> String {
+        let range = |&[first, last]: &[u32; 2]| match first == last {
+            true => first.to_string(),
+            false => format!("{first}-{last}"),
+        };
+        let ranges: Vec<_> = self.port_ranges.iter().map(range).collect();
+        let ports = (!ranges.is_empty()).then(|| format!("ports:[{}]", ranges.join(",")));
+        let devices =
+            self.devices.iter().map(|(kind, set)| format!("{kind}:{{{}}}", set.join(",")));
+        ports.into_iter().chain(devices).collect::<Vec<_>>().join(";")
+    }
+}
+
+/// `total` is the sum of the rest.
+#[derive(Serialize)]
+pub struct Capacity {
+    pub total: Amounts,
+    pub used: Amounts,
+    pub overhead: Amounts,
+    pub offered: Amounts,
+    pub earmarked: Amounts,
+    pub free: Amounts,
+}
+
+impl From<Option<api::Capacity>> for Capacity {
+    fn from(capacity: Option<api::Capacity>) -> Self {
+        let capacity = capacity.unwrap_or_default();
+        Self {
+            total: capacity.total.into(),
+            used: capacity.used.into(),
+            overhead: capacity.overhead.into(),
+            offered: capacity.offered.into(),
+            earmarked: capacity.earmarked.into(),
+            free: capacity.free.into(),
+        }
+    }
+}
+
+impl Capacity {
+    /// `used/total` of one resource.
+    pub fn usage(&self, name: &str) -> String {
+        format!("{}/{}", self.used.text(name), self.total.text(name))
+    }
+}

@@ -1,0 +1,38 @@
+//! `allot logs`.
+
+use std::io;
+
+use allot_sdk::{Operator, Output, Stream};
+
+use super::output;
+
+const EXAMPLES: &str = "\
+Examples:
+  allot logs web-1
+  allot logs -f web-1 2>&1 | grep ERROR";
+
+/// Print a task's stdout to stdout, and its stderr to stderr
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Go on printing until the task ends
+    #[arg(short, long)]
+    follow: bool,
+    /// A task's id, its name, or a unique prefix of either
+    task: String,
+}
+
+pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
+    let id = operator.task(&args.task).await?.id.parse()?;
+    let mut reader = operator.output(&id, args.follow);
+    while let Some(Output { stream, data, skipped, .. }) = reader.next().await? {
+        if skipped > 0 {
+            tracing::warn!("{skipped} bytes are missing here; the agent no longer keeps them");
+        }
+        match stream {
+            Stream::Stdout => output::bytes(io::stdout(), &data)?,
+            Stream::Stderr => output::bytes(io::stderr(), &data)?,
+        }
+    }
+    Ok(())
+}

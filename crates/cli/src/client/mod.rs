@@ -1,0 +1,141 @@
+//! `allot`: its command line, and the way from there to each command.
+
+mod amounts;
+mod dev;
+mod listings;
+mod logs;
+mod output;
+mod status;
+mod tasks;
+
+use std::process::ExitCode;
+
+use allot_model::TaskId;
+use allot_proto::Masters;
+use allot_sdk::Operator;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::output::Format;
+use crate::{failure, logging, run, runtime};
+
+/// What `allot run` exits with when the fault is its own, and not a task's.
+const RUN_FAILED: u8 = 125;
+
+const EXAMPLES: &str = "\
+Examples:
+  allot run --local -n 20 --cpus 0.1 -- sh -c 'echo hello from $ALLOT_TASK_INDEX'
+  allot dev --agents 3                    a cluster to play with
+  allot --master 10.0.0.1:5050 status
+  allot tasks --live --json";
+
+/// Runs tasks on an Allot cluster, and shows what the cluster is doing
+#[derive(Parser)]
+#[command(name = "allot", version, after_help = EXAMPLES)]
+struct Cli {
+    /// Where to find the master
+    #[arg(long, global = true, env = "ALLOT_MASTER", value_name = "ADDR,...", default_value_t)]
+    #[arg(display_order = 100)]
+    master: Masters,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(Box<run::Args>),
+    Dev(dev::Args),
+    #[command(flatten)]
+    Operate(Operation),
+}
+
+/// The commands that need only an operator's connection.
+#[derive(Subcommand)]
+enum Operation {
+    /// Show the cluster's capacity, and how much of it is in use
+    #[command(after_help = "Examples:\n  allot status\n  allot status --json | jq .capacity.free")]
+    Status(Format),
+    /// List the agents, with what each has, uses and enforces
+    #[command(after_help = "Examples:\n  allot agents\n  allot agents --json | jq '.[].hostname'")]
+    Agents(Format),
+    /// List the frameworks, with each one's share of the cluster
+    #[command(after_help = "Examples:\n  allot frameworks\n  allot frameworks --json")]
+    Frameworks(Format),
+    /// List the offers that frameworks have yet to answer
+    #[command(after_help = "Examples:\n  allot offers\n  allot offers --json")]
+    Offers(Format),
+    Tasks(tasks::Args),
+    Logs(logs::Args),
+    /// Stop tasks: SIGTERM, then SIGKILL after each one's grace period
+    #[command(after_help = "Examples:\n  allot kill web-1 web-2")]
+    Kill {
+        /// A task's whole id
+        #[arg(value_name = "TASK", required = true)]
+        tasks: Vec<TaskId>,
+    },
+    /// Act on one framework
+    #[command(subcommand, after_help = "Examples:\n  allot framework teardown nightly-etl")]
+    Framework(FrameworkOperation),
+}
+
+#[derive(Subcommand)]
+enum FrameworkOperation {
+    /// Kill a framework's tasks, and remove it
+    #[command(after_help = "Examples:\n  allot framework teardown nightly-etl")]
+    Teardown {
+        /// The framework's whole name or id
+        #[arg(value_name = "NAME")]
+        framework: allot_model::FrameworkName,
+    },
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let code = if asks_for_run() { RUN_FAILED } else { failure::USAGE };
+            return failure::report(&failure::usage_error(error), code);
+        }
+    };
+    let outcome = match cli.command {
+        Command::Run(args) => {
+            logging::for_command();
+            return runtime::block_on(run::run(*args, &cli.master))
+                .unwrap_or_else(|error| failure::report(&error, RUN_FAILED));
+        }
+        Command::Dev(args) => runtime::block_on(dev::run(args)),
+        Command::Operate(operation) => {
+            logging::for_command();
+            runtime::block_on(operate(operation, &cli.master))
+        }
+    };
+    match outcome.flatten() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) => failure::report(&error, 1),
+    }
+}
+
+/// Finds the subcommand of a command line that did not parse.
+fn asks_for_run() -> bool {
+    let command = Cli::command();
+    let mut words = std::env::args_os().skip(1);
+    words.find(|word| command.find_subcommand(word).is_some()).is_some_and(|word| word == "run")
+}
+
+async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> {
+    let operator = Operator::connect(&masters.to_string()).await?;
+    match operation {
+        Operation::Status(format) => status::show(&operator, format).await,
+        Operation::Agents(format) => listings::agents(&operator, format).await,
+        Operation::Frameworks(format) => listings::frameworks(&operator, format).await,
+        Operation::Offers(format) => listings::offers(&operator, format).await,
+        Operation::Tasks(args) => tasks::show(&operator, args).await,
+        Operation::Logs(args) => logs::show(&operator, args).await,
+        Operation::Kill { tasks } => tasks::kill(&operator, &tasks).await,
+        Operation::Framework(FrameworkOperation::Teardown { framework }) => {
+            operator.teardown_framework(framework.as_str()).await?;
+            output::line(format_args!("tore down {framework}; its tasks are being killed"))
+        }
+    }
+}

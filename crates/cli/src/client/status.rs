@@ -1,0 +1,71 @@
+//! `allot status`.
+
+use allot_sdk::Operator;
+use serde::Serialize;
+
+use super::amounts::Capacity;
+use super::output::{self, Format};
+
+#[derive(Serialize)]
+struct Status {
+    leader: String,
+    cluster_id: String,
+    epoch: u64,
+    version: String,
+    capacity: Capacity,
+    agents: u64,
+    connected_agents: u64,
+    frameworks: u64,
+    connected_frameworks: u64,
+    live_tasks: u64,
+    waiting_tasks: u64,
+    offers: u64,
+    changes: u64,
+    uncommitted_changes: u64,
+}
+
+pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
+    let status = operator.status().await?;
+    let status = Status {
+        leader: status.leader,
+        cluster_id: status.cluster_id,
+        epoch: status.epoch,
+        version: status.version,
+        capacity: status.capacity.into(),
+        agents: status.agents,
+        connected_agents: status.connected_agents,
+        frameworks: status.frameworks,
+        connected_frameworks: status.connected_frameworks,
+        live_tasks: status.live_tasks,
+        waiting_tasks: status.waiting_tasks,
+        offers: status.offers,
+        changes: status.changes,
+        uncommitted_changes: status.uncommitted_changes,
+    };
+    if format.json {
+        return output::json(&status);
+    }
+
+    let connected = |some, all| match all - u64::min(some, all) {
+        0 => format!("{some} connected"),
+        away => format!("{some} connected, {away} not"),
+    };
+    let facts = [
+        ("Leader", format!("{} (version {})", status.leader, status.version)),
+        ("Cluster", format!("{} (epoch {})", status.cluster_id, status.epoch)),
+        ("Agents", connected(status.connected_agents, status.agents)),
+        ("Frameworks", connected(status.connected_frameworks, status.frameworks)),
+        ("Tasks", format!("{} live, {} waiting", status.live_tasks, status.waiting_tasks)),
+        ("Offers", status.offers.to_string()),
+    ];
+    output::table(facts.map(|(name, fact)| [name.into(), fact]))?;
+    output::line("")?;
+
+    let Capacity { total, used, overhead, offered, earmarked, free } = &status.capacity;
+    let header = ["RESOURCE", "TOTAL", "USED", "OVERHEAD", "OFFERED", "EARMARKED", "FREE"];
+    output::listing(format, &total.names().collect::<Vec<_>>(), header, |&name| {
+        let [total, used, overhead, offered, earmarked, free] =
+            [total, used, overhead, offered, earmarked, free].map(|amounts| amounts.text(name));
+        [name.into(), total, used, overhead, offered, earmarked, free]
+    })
+}

@@ -1,0 +1,121 @@
+//! `allot-agent`: its flags, and its life from start to shutdown.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use allot_agent::{Agent, Config, IsolationMode, ResourceOverrides};
+use allot_model::{Attributes, Hostname, units};
+use allot_proto::Masters;
+use anyhow::ensure;
+
+use super::{CommonFlags, Daemon, LAYERS_HELP, values};
+use crate::signals::StopSignals;
+
+const EXAMPLES: &str = "\
+Examples:
+  allot-agent --data-dir /var/lib/allot-agent --master 10.0.0.1:5050 --task-users nobody
+  allot-agent --data-dir ./agent --resources 'cpus:4;mem:8GiB' --attributes 'rack:r1'
+  allot-agent --config /etc/allot/agent.toml";
+
+/// An agent of an Allot cluster: it lends this machine's resources, and runs tasks on them
+#[derive(Debug, clap::Parser)]
+#[command(name = "allot-agent", version, after_help = format!("{LAYERS_HELP}\n\n{EXAMPLES}"))]
+struct Flags {
+    #[command(flatten)]
+    common: CommonFlags,
+    /// Where to find the master
+    #[arg(long, value_name = "ADDR,...", default_value_t)]
+    master: Masters,
+    /// The name under which this agent is listed [default: the machine's]
+    #[arg(long, value_name = "NAME")]
+    hostname: Option<Hostname>,
+    /// What to lend, as in 'cpus:4;mem:8GiB;ports:[31000-32000]'; the rest is detected
+    #[arg(long, value_name = "NAME:AMOUNT;...")]
+    resources: Option<ResourceOverrides>,
+    /// What describes this machine, as in 'rack:r1;zone:west'
+    #[arg(long, value_name = "NAME:VALUE;...")]
+    attributes: Option<Attributes>,
+    /// Memory to leave for the system when mem is detected [default: 5%, at least 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    system_reserve: Option<u64>,
+    /// How to limit tasks: auto, cgroups or none
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    isolation: IsolationMode,
+    /// The cgroup beneath which tasks run [default: the one the agent starts in]
+    #[arg(long, value_name = "PATH", value_parser = values::directory)]
+    cgroup_root: Option<PathBuf>,
+    /// The users as whom an agent run by root may start tasks; the first is the default
+    #[arg(long, value_name = "USER,...")]
+    task_users: Option<String>,
+    /// The most processes and threads that one task may have
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
+    #[arg(default_value_t = Config::new(PathBuf::new()).max_processes)]
+    max_processes: u64,
+}
+
+impl Daemon for Flags {
+    type Config = Config;
+
+    fn common(&self) -> &CommonFlags {
+        &self.common
+    }
+
+    fn config(&self) -> anyhow::Result<Config> {
+        ensure!(
+            !(self.cgroup_root.is_some() && matches!(self.isolation, IsolationMode::None)),
+            "--isolation none makes no cgroups, so it has no use for --cgroup-root; drop one"
+        );
+        let mut config = Config::new(self.common.data_dir()?);
+        config.masters = self.master.clone();
+        config.hostname = self.hostname.clone();
+        config.resources = self.resources.clone().unwrap_or_default();
+        config.attributes = self.attributes.clone().unwrap_or_default();
+        config.system_reserve = self.system_reserve;
+        config.isolation = self.isolation;
+        config.cgroup_root = self.cgroup_root.clone();
+        config.max_processes = self.max_processes;
+        if let Some(users) = &self.task_users {
+            let names = users.split([',', ' ']).filter(|name| !name.is_empty());
+            config.task_users = names.map(String::from).collect();
+            ensure!(!config.task_users.is_empty(), "--task-users is empty; name at least one");
+        }
+        Ok(config)
+    }
+
+    async fn serve(config: Config) -> anyhow::Result<()> {
+        let mut signals = StopSignals::catch()?;
+        let mut agent = Agent::start(config).await?;
+        let outcome = signals.or_failure(agent.failed()).await;
+        signals.unless_repeated(agent.shutdown()).await?;
+        Ok(outcome?)
+    }
+}
+
+/// Runs the agent until a signal or a failure stops it. Its tasks run on.
+pub fn main() -> ExitCode {
+    super::main::<Flags>()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::layers::read_all;
+
+    fn config(file: &str) -> String {
+        format!("{:?}", read_all::<Flags>(file, &[], &[]).unwrap().config().unwrap())
+    }
+
+    #[test]
+    fn a_file_means_the_same_however_it_is_saved() {
+        let plain = "data-dir = 'd'\nmaster = 'a:1,b:2'\ntask-users = 'x,y'\nmax-processes = '9'\n\
+                     resources = 'cpus:0.5;mem:1GiB;ports:[80,90-99];gpus:{0,1}'\n\
+                     attributes = 'rack:r1;version:1.10'\n";
+        let typed = "data_dir = 'd'\nmaster = ['a:1', 'b:2']\nTASK_USERS = ['x', 'y']\n\
+                     max_processes = 9\nattributes = { rack = 'r1', version = 1.10 }\n\
+                     [resources]\ncpus = 0.5\nmem = 1_024\nports = [80, '90-99']\ngpus = [0, 1]\n";
+        let windows = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
+        assert!(config(plain).contains("1.10"));
+        assert_eq!(config(typed), config(plain));
+        assert_eq!(config(&windows), config(plain));
+    }
+}

@@ -1,0 +1,159 @@
+//! `allot-master`: its flags, and its life from start to shutdown.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use allot_master::{Config, Master, Settings};
+use allot_proto::Masters;
+use anyhow::ensure;
+use clap::ArgAction;
+
+use super::values::{self, Span};
+use super::{CommonFlags, Daemon, LAYERS_HELP};
+use crate::signals::StopSignals;
+
+const EXAMPLES: &str = "\
+Examples:
+  allot-master --data-dir /var/lib/allot-master
+  allot-master --config /etc/allot/master.toml --log-level debug";
+
+/// The master of an Allot cluster: it offers the agents' resources to frameworks, in fair order
+#[derive(Debug, clap::Parser)]
+#[command(name = "allot-master", version, after_help = format!("{LAYERS_HELP}\n\n{EXAMPLES}"))]
+struct Flags {
+    #[command(flatten)]
+    common: CommonFlags,
+    /// The address to serve on; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", value_parser = values::listen_address)]
+    #[arg(default_value_t = Config::new(PathBuf::new()).listen)]
+    listen: SocketAddr,
+    /// The address at which others reach this master [default: the one it serves on]
+    #[arg(long, value_name = "ADDR", value_parser = one_address)]
+    advertise: Option<String>,
+    /// Serve beyond loopback, although whoever reaches the port can run commands on every agent
+    #[arg(long, value_name = "BOOL", value_parser = values::yes_or_no, action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
+    insecure: bool,
+    /// An offer that gets no answer is rescinded after this long
+    #[arg(long, value_name = "DURATION", default_value_t = Span(Settings::default().offer_lease))]
+    offer_lease: Span,
+    /// An agent that is silent this long is unreachable, and so are its tasks
+    #[arg(long, value_name = "DURATION", default_value_t = Span(Settings::default().agent_timeout))]
+    agent_timeout: Span,
+    /// An agent that is silent this long is forgotten, and its tasks are lost
+    #[arg(long, value_name = "DURATION", default_value_t = Span(Settings::default().lost_after))]
+    lost_after: Span,
+    /// How many ended tasks are kept, for listings and to refuse their ids
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<usize>)]
+    #[arg(default_value_t = Settings::default().task_history)]
+    task_history: usize,
+    /// With this many changes not yet on disk, launches are refused until the disk catches up
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
+    #[arg(default_value_t = Settings::default().max_uncommitted)]
+    max_uncommitted: u64,
+}
+
+fn one_address(text: &str) -> anyhow::Result<String> {
+    let masters: Masters = text.parse()?;
+    ensure!(masters.addresses().len() == 1, "a master has one address");
+    Ok(masters.to_string())
+}
+
+impl Daemon for Flags {
+    type Config = Config;
+
+    fn common(&self) -> &CommonFlags {
+        &self.common
+    }
+
+    fn config(&self) -> anyhow::Result<Config> {
+        let Self { agent_timeout, lost_after, .. } = self;
+        ensure!(
+            lost_after >= agent_timeout,
+            "--lost-after ({lost_after}) is shorter than --agent-timeout ({agent_timeout}), but \
+             an agent is unreachable before it is lost; raise the first or lower the second"
+        );
+        let mut config = Config::new(self.common.data_dir()?);
+        config.listen = self.listen;
+        config.advertise = self.advertise.clone();
+        config.insecure = self.insecure;
+        config.settings.offer_lease = self.offer_lease.0;
+        config.settings.agent_timeout = agent_timeout.0;
+        config.settings.lost_after = lost_after.0;
+        config.settings.task_history = self.task_history;
+        config.settings.max_uncommitted = self.max_uncommitted;
+        let heartbeat = config.settings.heartbeat_interval();
+        ensure!(
+            agent_timeout.0 >= 2 * heartbeat,
+            "--agent-timeout ({agent_timeout}) would pass between heartbeats; make it at least {}",
+            Span(2 * heartbeat)
+        );
+        Ok(config)
+    }
+
+    async fn serve(config: Config) -> anyhow::Result<()> {
+        let mut signals = StopSignals::catch()?;
+        let mut master = Master::start(config).await?;
+        signals.or_failure(master.failed()).await?;
+        signals.unless_repeated(master.shutdown()).await
+    }
+}
+
+/// Runs the master until a signal or a failure stops it.
+pub fn main() -> ExitCode {
+    super::main::<Flags>()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::layers::read_all;
+
+    #[test]
+    fn a_flag_wins_over_a_variable_and_a_variable_over_the_file() {
+        let file = "data-dir = 'd'\noffer-lease = '1s'\nagent_timeout = '1s'\nlost-after = '1h'";
+        let variables =
+            [("ALLOT_OFFER_LEASE", "2s"), ("ALLOT_AGENT_TIMEOUT", "2s"), ("ALLOT_LOST_AFTER", "")];
+        let flags: Flags = read_all(file, &variables, &["--offer-lease", "3s"]).unwrap();
+        let Settings { offer_lease, agent_timeout, lost_after, .. } =
+            flags.config().unwrap().settings;
+        assert_eq!([offer_lease, agent_timeout, lost_after].map(|d| d.as_secs()), [3, 2, 3600]);
+    }
+
+    #[test]
+    fn a_switch_can_be_turned_off_from_above() {
+        let insecure = |variables, flags| {
+            read_all::<Flags>("insecure = true", variables, flags).unwrap().insecure
+        };
+        assert!(insecure(&[], &[]));
+        assert!(!insecure(&[("ALLOT_INSECURE", "0")], &[]));
+        assert!(!insecure(&[], &["--insecure=false"]));
+        assert!(insecure(&[("ALLOT_INSECURE", "no")], &["--insecure"]));
+    }
+
+    #[test]
+    fn a_mistake_names_its_place_and_its_remedy() {
+        for (file, message) in [
+            (
+                "\nofer_lease = '1s'",
+                "line 2: unknown key \"ofer_lease\"; did you mean \"offer-lease\"",
+            ),
+            ("zzz = 1", "the keys are data-dir, log-level, listen"),
+            ("[server]\nlisten = ':1'", "under no [section]"),
+            (
+                "offer-lease = 30",
+                "line 1: offer-lease: invalid value \"30\": a duration needs a unit",
+            ),
+            ("offer-lease = 30s", "line 1: "),
+            ("data-dir = ['a', 'b']", "expected one value"),
+            ("data-dir = 'a'\ndata_dir = 'b'", "data-dir is given twice"),
+            ("log-level = 'loud'", "use one of error, warn, info, debug, trace"),
+        ] {
+            let error = read_all::<Flags>(file, &[], &[]).unwrap_err();
+            assert!(error.starts_with("FILE, line ") && error.contains(message), "{error}");
+        }
+        let error = read_all::<Flags>("", &[("ALLOT_TASK_HISTORY", "0")], &[]).unwrap_err();
+        assert!(error.starts_with("ALLOT_TASK_HISTORY: invalid value \"0\""), "{error}");
+    }
+}

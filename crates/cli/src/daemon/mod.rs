@@ -1,0 +1,74 @@
+//! What the two daemons share: reading their flags, logging, and how they end.
+
+pub mod agent;
+mod file;
+mod layers;
+pub mod master;
+pub(crate) mod values;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+
+use crate::failure;
+use crate::logging::{self, LogLevel};
+
+const LAYERS_HELP: &str = "\
+Every flag is also a variable and a key in the --config file: --data-dir is ALLOT_DATA_DIR and \
+data-dir = \"...\". A flag wins over a variable, and a variable over the file.";
+
+#[derive(Debug, clap::Args)]
+struct CommonFlags {
+    /// A TOML file whose keys are these flags
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the daemon keeps its state; made if it is missing [required]
+    #[arg(long, value_name = "DIR", value_parser = values::directory)]
+    data_dir: Option<PathBuf>,
+    /// How much to log to stderr
+    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
+    log_level: LogLevel,
+    /// Check the flags, variables and file, and exit without starting
+    #[arg(long)]
+    check: bool,
+}
+
+impl CommonFlags {
+    fn data_dir(&self) -> anyhow::Result<PathBuf> {
+        let remedy =
+            "give --data-dir DIR, set ALLOT_DATA_DIR, or put data-dir in the --config file";
+        self.data_dir.clone().with_context(|| format!("no data directory; {remedy}"))
+    }
+}
+
+/// A daemon, as its flags describe it.
+trait Daemon: clap::Parser {
+    type Config;
+
+    fn common(&self) -> &CommonFlags;
+
+    /// Refuses flags that contradict each other.
+    fn config(&self) -> anyhow::Result<Self::Config>;
+
+    /// Returns once the daemon has stopped.
+    async fn serve(config: Self::Config) -> anyhow::Result<()>;
+}
+
+fn main<D: Daemon>() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let read = layers::read::<D>(&arguments, |name| std::env::var_os(name))
+        .and_then(|flags| Ok((flags.config()?, flags)));
+    let (config, flags) = match read {
+        Ok(read) => read,
+        Err(error) => return failure::report(&error, failure::USAGE),
+    };
+    if flags.common().check {
+        return ExitCode::SUCCESS;
+    }
+    logging::for_daemon(flags.common().log_level);
+    match crate::runtime::block_on(D::serve(config)).flatten() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => failure::report(&error, 1),
+    }
+}

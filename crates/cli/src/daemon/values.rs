@@ -1,0 +1,105 @@
+//! The kinds of value that the daemons' flags take.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use allot_model::limits;
+
+/// A duration from a millisecond to a year, written like `500ms`, `30s` or `5min`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span(pub Duration);
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // In lower case, because humantime reads `5M` as five months.
+        let text = text.trim().to_ascii_lowercase();
+        if text.starts_with('-') {
+            return Err("a duration cannot be negative".into());
+        }
+        if text.parse::<f64>().is_ok_and(f64::is_normal) {
+            return Err(format!("a duration needs a unit; write {text}s or {text}ms"));
+        }
+        match humantime::parse_duration(&text) {
+            Ok(span) if span < Duration::from_millis(1) => Err("it must be at least 1ms".into()),
+            Ok(span) if span > limits::TIMEOUT => Err("it must be at most 365 days".into()),
+            Ok(span) => Ok(Self(span)),
+            Err(_) => Err("expected a duration, such as 500ms, 30s or 5min".into()),
+        }
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
+/// A whole number above zero.
+pub fn count<N: FromStr + Default + PartialEq>(text: &str) -> Result<N, &'static str> {
+    let number = text.trim().parse().ok().filter(|number| *number != N::default());
+    number.ok_or("expected a whole number above zero")
+}
+
+pub fn yes_or_no(text: &str) -> Result<bool, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err("expected true or false"),
+    }
+}
+
+pub fn directory(text: &str) -> Result<PathBuf, &'static str> {
+    match text.chars().next() {
+        None => Err("the path is empty"),
+        Some('~') => Err("only a shell expands '~'; write the whole path"),
+        Some(_) => Ok(text.into()),
+    }
+}
+
+/// `IP:PORT` or `HOST:PORT`. A name stands for its IPv4 address if it has one.
+pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let addresses = text.trim().to_socket_addrs().into_iter().flatten();
+    (addresses.min_by_key(SocketAddr::is_ipv6))
+        .ok_or("expected an address of this machine and a port, such as 127.0.0.1:5050")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_read_as_people_write_them() {
+        for (text, millis) in [
+            ("500ms", 500),
+            ("1secs", 1000),
+            ("1.5s", 1500),
+            (" 30 S", 30_000),
+            ("5min", 300_000),
+            ("5M", 300_000),
+            ("1h 30m", 5_400_000),
+        ] {
+            assert_eq!(text.parse(), Ok(Span(Duration::from_millis(millis))), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn bad_durations_name_their_cause() {
+        for (text, cause) in [
+            ("30", "write 30s"),
+            ("0", "at least 1ms"),
+            ("0s", "at least 1ms"),
+            ("-1s", "negative"),
+            ("2years", "at most"),
+            ("NaN", "expected a duration"),
+            ("", "expected a duration"),
+        ] {
+            let error = text.parse::<Span>().unwrap_err();
+            assert!(error.contains(cause), "{text:?}: {error}");
+        }
+    }
+}

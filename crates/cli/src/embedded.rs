@@ -1,0 +1,117 @@
+//! A master and its agents inside this process, for `allot run --local` and `allot dev`.
+
+use std::fs::Permissions;
+use std::future::poll_fn;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
+use std::task::Poll;
+
+use allot_agent::{Agent, ResourceOverrides};
+use allot_master::Master;
+use allot_proto::Masters;
+use anyhow::{Context, anyhow};
+use tempfile::TempDir;
+
+/// The most agents that one process may embed. Each has a store and a supervisor of its own.
+pub const MAX_AGENTS: u16 = 32;
+const FIRST_PORT: u16 = 31000;
+const PORTS: u16 = 1000;
+
+/// What to embed. The default is one agent, and a master on a free loopback port.
+pub struct EmbeddedOptions {
+    /// From 1 to [`MAX_AGENTS`].
+    pub agents: u16,
+    pub listen: SocketAddr,
+    /// What each agent has. What this leaves out is detected.
+    pub resources: Option<ResourceOverrides>,
+}
+
+impl Default for EmbeddedOptions {
+    fn default() -> Self {
+        Self { agents: 1, listen: (Ipv4Addr::LOCALHOST, 0).into(), resources: None }
+    }
+}
+
+/// A cluster that keeps its state in a temporary directory, and ends with this process.
+pub struct Embedded {
+    agents: Vec<Agent>,
+    master: Master,
+    directory: TempDir,
+}
+
+impl Embedded {
+    /// Returns once every agent is registered.
+    pub async fn start(options: EmbeddedOptions) -> anyhow::Result<Self> {
+        let directory = tempfile::Builder::new()
+            .prefix("allot-")
+            // The stores hold the tasks' environments.
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir()
+            .context("cannot make a temporary directory; set TMPDIR to one that is writable")?;
+        let mut config = allot_master::Config::new(directory.path().join("master"));
+        config.listen = options.listen;
+        let master = Master::start(config).await?;
+        let mut cluster = Self { agents: Vec::new(), master, directory };
+        match cluster.start_agents(&options).await {
+            Ok(()) => Ok(cluster),
+            Err(error) => {
+                cluster.shutdown().await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn start_agents(&mut self, options: &EmbeddedOptions) -> anyhow::Result<()> {
+        for index in 0..options.agents {
+            let name = format!("agent-{index}");
+            let mut config = allot_agent::Config::new(self.directory.path().join(&name));
+            config.masters = self.masters();
+            config.embedded = true;
+            if options.agents > 1 {
+                // They share one machine, so they cannot share its name or its ports.
+                let share = PORTS / options.agents;
+                let first = FIRST_PORT + index * share;
+                config.hostname = Some(name.parse()?);
+                config.resources = format!("ports:[{first}-{}]", first + share - 1).parse()?;
+            }
+            if let Some(resources) = &options.resources {
+                config.resources = resources.clone();
+            }
+            self.agents.push(Agent::start(config).await?);
+        }
+        for agent in &mut self.agents {
+            agent.registered().await;
+        }
+        Ok(())
+    }
+
+    /// Where clients find the master.
+    pub fn masters(&self) -> Masters {
+        self.master.address().into()
+    }
+
+    /// Resolves if the master or an agent must stop.
+    pub async fn failed(&mut self) -> anyhow::Error {
+        let mut agents: Vec<_> = self.agents.iter_mut().map(|a| Box::pin(a.failed())).collect();
+        let any_agent = poll_fn(|context| {
+            let mut polls = agents.iter_mut().map(|failed| failed.as_mut().poll(context));
+            polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+        });
+        tokio::select! {
+            error = self.master.failed() => anyhow!(error).context("the master stopped"),
+            error = any_agent => anyhow!(error).context("an agent stopped"),
+        }
+    }
+
+    /// Kills the tasks that are left, and removes the temporary directory.
+    pub async fn shutdown(self) {
+        for agent in self.agents {
+            agent.shutdown().await;
+        }
+        self.master.shutdown().await;
+        let path = self.directory.path().to_owned();
+        if let Err(error) = self.directory.close() {
+            tracing::warn!("cannot remove {}: {error}", path.display());
+        }
+    }
+}

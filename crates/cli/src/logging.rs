@@ -1,0 +1,77 @@
+//! Where log lines go, and how they look.
+
+use std::fmt;
+use std::io::{self, IsTerminal};
+
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::registry::LookupSpan;
+
+/// The values of `--log-level`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogLevel {
+    Error,
+    #[value(alias = "warning")]
+    Warn,
+    Info,
+    Debug,
+    Trace,
+}
+
+/// Libraries speak only of trouble: h2 and sled would drown Allot's own debug lines.
+fn targets(level: LogLevel) -> Targets {
+    let level = match level {
+        LogLevel::Error => LevelFilter::ERROR,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Debug => LevelFilter::DEBUG,
+        LogLevel::Trace => LevelFilter::TRACE,
+    };
+    Targets::new().with_target("allot", level).with_default(level.min(LevelFilter::WARN))
+}
+
+/// Lines with a time and a level, on stderr.
+pub fn for_daemon(level: LogLevel) {
+    let colour_is_welcome = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let layer = tracing_subscriber::fmt::layer()
+        .with_ansi(io::stderr().is_terminal() && colour_is_welcome)
+        .with_target(false)
+        .with_writer(io::stderr)
+        // Reporting a closed stderr on stderr would panic.
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(layer).with(targets(level)).init();
+}
+
+/// Warnings and errors only, written as a command writes them.
+pub fn for_command() {
+    let layer = tracing_subscriber::fmt::layer()
+        .with_ansi(false)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .event_format(Plain);
+    tracing_subscriber::registry().with(layer).with(targets(LogLevel::Warn)).init();
+}
+
+struct Plain;
+
+impl<S, F> FormatEvent<S, F> for Plain
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    F: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, F>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let is_error = *event.metadata().level() == Level::ERROR;
+        writer.write_str(if is_error { "error: " } else { "warning: " })?;
+        context.format_fields(writer.by_ref(), event)?;
+        writeln!(writer)
+    }
+}
