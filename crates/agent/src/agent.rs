@@ -87,7 +87,11 @@ fn prepare(config: Config) -> Result<Parts, Error> {
             Invalid::value("--max-processes", &config.max_processes.to_string(), why).into()
         );
     }
-    let hostname = config.hostname.clone().map_or_else(detect::hostname, Ok)?;
+    let hostname = match config.hostname.clone().map_or_else(detect::hostname, Ok) {
+        // Nobody has to tell an embedded agent's machine from another.
+        Err(_) if config.embedded => "localhost".parse()?,
+        hostname => hostname?,
+    };
     let changes_user = nix::unistd::geteuid().is_root() && !config.embedded;
     let users = if changes_user { Users::look_up(&config.task_users)? } else { Users::own() };
     if !changes_user && config.task_users != Config::new("").task_users {

@@ -31,6 +31,7 @@ use crate::{Error, clock};
 const UNHURRIED: Duration = Duration::from_millis(100);
 /// Supervisors in a row that may fail to answer before the agent gives up.
 const SUPERVISOR_TRIES: u32 = 6;
+const SUPERVISOR_GREETING: Duration = Duration::from_secs(60);
 /// A task that cannot be killed must not hold up the agent's exit.
 const SUPERVISOR_EXIT: Duration = Duration::from_secs(10);
 const EVENTS_PER_TURN: usize = 256;
@@ -80,7 +81,11 @@ impl Driver {
             commit_due: None,
         };
         while driver.greeting {
-            let notices = driver.supervisor.exchange().await;
+            let Ok(notices) = timeout(SUPERVISOR_GREETING, driver.supervisor.exchange()).await
+            else {
+                let cause = io::Error::other("it is running, but does not answer");
+                return Err(driver.parts.supervisor_error(cause));
+            };
             driver.on_notices(notices).await?;
         }
         Ok(driver)
