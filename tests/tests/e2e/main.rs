@@ -2,6 +2,8 @@
 //! parallel.
 
 mod agent;
+mod bad_input;
+mod cli;
 mod isolation;
 mod rig;
 mod run;

@@ -36,7 +36,7 @@ struct Flags {
     #[arg(long, value_name = "NAME:VALUE;...")]
     attributes: Option<Attributes>,
     /// Memory to leave for the system when mem is detected [default: 5%, at least 256MiB]
-    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
     system_reserve: Option<u64>,
     /// How to limit tasks: auto, cgroups or none
     #[arg(long, value_name = "MODE", default_value = "auto")]
@@ -45,6 +45,7 @@ struct Flags {
     #[arg(long, value_name = "PATH", value_parser = values::directory)]
     cgroup_root: Option<PathBuf>,
     /// The users as whom an agent run by root may start tasks; the first is the default
+    /// [default: nobody]
     #[arg(long, value_name = "USER,...")]
     task_users: Option<String>,
     /// The most processes and threads that one task may have

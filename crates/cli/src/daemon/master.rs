@@ -36,13 +36,16 @@ struct Flags {
     #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
     insecure: bool,
     /// An offer that gets no answer is rescinded after this long
-    #[arg(long, value_name = "DURATION", default_value_t = Span(Settings::default().offer_lease))]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().offer_lease))]
     offer_lease: Span,
     /// An agent that is silent this long is unreachable, and so are its tasks
-    #[arg(long, value_name = "DURATION", default_value_t = Span(Settings::default().agent_timeout))]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().agent_timeout))]
     agent_timeout: Span,
     /// An agent that is silent this long is forgotten, and its tasks are lost
-    #[arg(long, value_name = "DURATION", default_value_t = Span(Settings::default().lost_after))]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().lost_after))]
     lost_after: Span,
     /// How many ended tasks are kept, for listings and to refuse their ids
     #[arg(long, value_name = "COUNT", value_parser = values::count::<usize>)]
