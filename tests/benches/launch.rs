@@ -1,0 +1,161 @@
+//! What it costs to run a task: throughput, latency and memory, beside the cost of `fork` alone.
+//!
+//! docs/performance.md gives the method.
+
+use std::time::{Duration, Instant};
+
+use allot_sdk::{Event, Framework, Outcome, Task, TaskState};
+use allot_tests::{Cluster, within_deadline};
+use anyhow::{Context, Result, bail, ensure};
+
+const ROUNDS: usize = 3;
+const BURST: usize = 2000;
+const LATENCY_SAMPLES: usize = 300;
+const SLEEPERS: usize = 500;
+/// Room for 40 tasks of the burst at once, and for all the sleepers.
+const AGENT: [&str; 4] = ["--isolation", "cgroups", "--resources", "cpus:4;mem:8GiB"];
+
+fn task(command: &[&str], resources: &str) -> Result<Task> {
+    Ok(Task::command(command.iter().copied()).resources(resources.parse()?))
+}
+
+fn short_task() -> Result<Task> {
+    task(&["/bin/true"], "cpus:0.1;mem:32MiB")
+}
+
+async fn connect(cluster: &Cluster) -> Result<Framework> {
+    Ok(Framework::builder("bench").connect(&cluster.address()).await?)
+}
+
+/// Waits for `count` tasks to be in `state`. A task that fails spoils the measurement.
+async fn until(framework: &mut Framework, count: usize, state: TaskState) -> Result<()> {
+    let mut seen = 0;
+    while seen < count {
+        let event = within_deadline("an event", framework.wait_for_event()).await?;
+        let (Event::TaskUpdated { status, .. } | Event::TaskEnded { status, .. }) = event else {
+            continue;
+        };
+        if status.state == state {
+            seen += 1;
+        } else if status.state.is_ended() {
+            bail!("task {} {}: {}", status.task, status.state, status.message);
+        }
+    }
+    Ok(())
+}
+
+async fn tasks_per_second(framework: &mut Framework, count: usize) -> Result<f64> {
+    let start = Instant::now();
+    for _ in 0..count {
+        framework.submit(short_task()?);
+    }
+    until(framework, count, TaskState::Ended(Outcome::Finished)).await?;
+    Ok(count as f64 / start.elapsed().as_secs_f64())
+}
+
+fn xargs_per_second(count: usize) -> Result<f64> {
+    let mut shell = std::process::Command::new("/bin/sh");
+    // Tasks start with a clean environment. Cargo's library path would slow only this side.
+    shell.env_clear().env("PATH", "/usr/bin:/bin");
+    shell.args(["-c", &format!("seq {count} | xargs -n1 -P2 /bin/true")]);
+    let start = Instant::now();
+    ensure!(shell.status()?.success(), "xargs failed");
+    Ok(count as f64 / start.elapsed().as_secs_f64())
+}
+
+/// Sorted times from `submit` to the news that the task runs, one task at a time.
+async fn latencies(framework: &mut Framework) -> Result<Vec<Duration>> {
+    let mut samples = Vec::new();
+    for _ in 0..LATENCY_SAMPLES {
+        let (task, start) = (short_task()?, Instant::now());
+        framework.submit(task);
+        until(framework, 1, TaskState::Running).await?;
+        samples.push(start.elapsed());
+        until(framework, 1, TaskState::Ended(Outcome::Finished)).await?;
+    }
+    samples.sort();
+    Ok(samples)
+}
+
+/// The proportional set size of master, agent and supervisor together.
+fn daemons_kib(cluster: &Cluster) -> Result<f64> {
+    let tasks = cluster.task_processes();
+    let mut daemons = cluster.processes();
+    daemons.retain(|pid| !tasks.contains(pid));
+    ensure!(daemons.len() == 3, "expected master, agent and supervisor; found {daemons:?}");
+    let pss = |pid: &u32| -> Result<f64> {
+        let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+        let line = rollup.lines().find_map(|line| line.strip_prefix("Pss:")).context("no Pss")?;
+        Ok(line.trim_end_matches("kB").trim().parse()?)
+    };
+    daemons.iter().map(pss).sum()
+}
+
+/// KiB when idle, and with the sleepers running. The daemons are fresh, because memory freed
+/// after a burst would hide the growth.
+async fn memory() -> Result<(f64, f64)> {
+    let cluster = Cluster::with_agent(&AGENT);
+    let mut framework = connect(&cluster).await?;
+    tasks_per_second(&mut framework, 1).await?;
+    let idle = daemons_kib(&cluster)?;
+    for _ in 0..SLEEPERS {
+        framework.submit(task(&["/bin/sleep", "3600"], "cpus:0.005;mem:16MiB")?);
+    }
+    until(&mut framework, SLEEPERS, TaskState::Running).await?;
+    let loaded = daemons_kib(&cluster)?;
+    framework.finish().await?;
+    Ok((idle, loaded))
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    // `cargo test --all-targets` runs this too, without the flag.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        return Ok(());
+    }
+    let cluster = Cluster::with_agent(&AGENT);
+    let agent = &cluster.json(["agents"])[0];
+    println!(
+        "{} build, {} cores, {} enforcing {}, state in {}",
+        if cfg!(debug_assertions) { "debug" } else { "release" },
+        std::thread::available_parallelism()?,
+        agent["isolation"].as_str().context("no isolation")?,
+        agent["enforces"],
+        cluster.root().display(),
+    );
+    let mut framework = connect(&cluster).await?;
+    tasks_per_second(&mut framework, 100).await?;
+
+    let samples = latencies(&mut framework).await?;
+    let millis = |percent: usize| {
+        samples[(samples.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1000.0
+    };
+    let (mut floors, mut rates) = (Vec::new(), Vec::new());
+    for round in 1..=ROUNDS {
+        let floor = xargs_per_second(BURST)?;
+        let rate = tasks_per_second(&mut framework, BURST).await?;
+        println!("round {round}: xargs {floor:.0}/s, allot {rate:.0}/s");
+        floors.push(floor);
+        rates.push(rate);
+    }
+    framework.finish().await?;
+    drop(cluster);
+    let (floor, rate) = (median(floors), median(rates));
+    let (idle, loaded) = memory().await?;
+
+    println!();
+    println!("xargs -P2 /bin/true       {floor:8.0} tasks/s");
+    println!("allot /bin/true           {rate:8.0} tasks/s");
+    println!("ratio                     {:8.1} %", 100.0 * rate / floor);
+    println!("submit to start, median   {:8.1} ms", millis(50));
+    println!("submit to start, p99      {:8.1} ms", millis(99));
+    println!("memory per running task   {:8.1} KiB", (loaded - idle) / SLEEPERS as f64);
+    println!("memory when idle          {:8.1} MiB", idle / 1024.0);
+    println!("memory with {SLEEPERS} tasks     {:8.1} MiB", loaded / 1024.0);
+    Ok(())
+}
