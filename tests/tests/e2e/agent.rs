@@ -92,9 +92,15 @@ fn output_survives_whatever_the_task_does_to_its_streams_and_sandbox() {
 
 pub fn kills_with_sigterm_then_sigkill(isolation: &str) {
     let mut rig = Rig::start(isolation);
-    // The shell dies at once. The grace period is its child's too.
-    let child = format!("trap '{}; echo tidied; exit' TERM; echo up; sleep 600 & wait", rig.gate());
-    let mut polite = script("polite", "sh -c \"$CHILD\" & wait");
+    // The shell dies at once. The grace period is its child's too. All are forked before "up",
+    // since a shell's new child loses a signal that comes while it still has the shell's trap.
+    let child = format!(
+        "sleep 600 & trap '{}; echo tidied; exit' TERM; echo up; while :; do wait; done",
+        rig.gate()
+    );
+    // Only a cgroup leads to a child that has left the process group.
+    let detach = if isolation == "none" { "" } else { "setsid" };
+    let mut polite = script("polite", &format!("{detach} sh -c \"$CHILD\" & wait"));
     polite.command.env.insert("CHILD".into(), child);
     polite.grace = Duration::from_secs(600);
     let mut stubborn = script("stubborn", "trap '' TERM; echo up; sleep 600");

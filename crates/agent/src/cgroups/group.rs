@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::sys::signal::Signal;
+use nix::unistd::{Pid, getpgid};
 
 use super::files::{self, CgroupError};
 use super::{Controller, Layout, Limits, v1, v2};
@@ -75,10 +76,12 @@ impl Group {
         pids
     }
 
-    /// Signals every process but `except`.
-    pub fn signal(&self, signal: Signal, except: Option<i32>) {
+    /// Signals every process that is not in the process group `except`.
+    pub fn signal(&self, signal: Signal, except: Option<Pid>) {
         let mut pids = self.processes();
-        pids.retain(|&pid| Some(pid) != except);
+        if let Some(except) = except {
+            pids.retain(|&pid| getpgid(Some(Pid::from_raw(pid))) != Ok(except));
+        }
         for batch in pids.chunks(SIGNAL_BATCH) {
             // A number may pass to a stranger at any time. One that is still listed after its
             // handle was opened has not.

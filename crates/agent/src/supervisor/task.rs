@@ -86,21 +86,21 @@ impl Task {
     }
 
     fn signal(&self, signal: Signal) {
-        let reached_leader = match (&self.group, self.process_group) {
-            (Some(group), _) if signal == Signal::SIGKILL => {
-                group.kill();
-                false
-            }
-            (Some(group), _) => {
-                group.signal(signal, self.leader);
-                false
-            }
-            (None, Some(id)) => signal::killpg(Pid::from_raw(id), signal).is_ok(),
-            (None, None) => false,
-        };
-        // It may not have joined its group yet. Its number is safe, since it is not reaped.
-        if let Some(leader) = self.leader.filter(|_| !reached_leader) {
+        // The process group goes first and in one step, which no fork outruns. One by one, a shell
+        // could see its child die, and exit, before its own trap is due. With a cgroup to go by,
+        // the group's number is used only while the unreaped leader keeps it from changing hands.
+        let id = if self.group.is_some() { self.leader } else { self.process_group };
+        let id = id.map(Pid::from_raw);
+        if id.is_some_and(|id| signal::killpg(id, signal).is_err())
+            && let Some(leader) = self.leader
+        {
+            // It has yet to make its process group.
             let _ = signal::kill(Pid::from_raw(leader), signal);
+        }
+        match &self.group {
+            Some(group) if signal == Signal::SIGKILL => group.kill(),
+            Some(group) => group.signal(signal, id),
+            None => {}
         }
     }
 
