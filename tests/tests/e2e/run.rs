@@ -206,3 +206,23 @@ fn bad_input_gets_one_clear_message() {
         assert!(ran.stderr.contains(cause), "{args:?}: {ran}");
     }
 }
+
+#[test]
+fn a_paused_reader_pauses_the_run_and_misses_nothing() {
+    const COUNT: usize = 2400;
+    let cluster = Cluster::start();
+    let mut allot = cluster.command("allot");
+    allot.args(["run", "--cpus", "0.04", "--mem", "32MiB", "-n", &COUNT.to_string()]);
+    allot.args(["--", "printf", "%16000s\\n", "x"]).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut allot = allot.spawn().unwrap();
+    let launched = cluster.wait_for("the run comes to rest", || {
+        let status = cluster.json(["status"]);
+        let is_idle = status["live_tasks"] == 0 && status["waiting_tasks"] == 0;
+        is_idle.then(|| cluster.list(["tasks"]).len()).filter(|&launched| launched > 1000)
+    });
+    assert!(launched < COUNT, "{launched} tasks ran with nobody reading");
+    let stdout = BufReader::new(allot.stdout.take().unwrap());
+    let reader = std::thread::spawn(|| stdout.lines().map(Result::unwrap).count());
+    assert!(cluster.wait_for("the run ends", || allot.try_wait().unwrap()).success());
+    assert_eq!(reader.join().unwrap(), COUNT);
+}

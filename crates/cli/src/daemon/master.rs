@@ -47,7 +47,8 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().lost_after))]
     lost_after: Span,
-    /// How many ended tasks are kept, for listings and to refuse their ids
+    /// How many ended tasks are kept, for listings, to refuse their ids and to find their output;
+    /// below the default, `allot run` can lose output
     #[arg(long, value_name = "COUNT", value_parser = values::count::<usize>)]
     #[arg(default_value_t = Settings::default().task_history)]
     task_history: usize,

@@ -1,6 +1,6 @@
 //! The run's tasks: submitting them, running failed ones again, and counting how they end.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use allot_model::{Outcome, Reason, TaskId, TaskState, TaskStatus};
 use allot_sdk::{Framework, Task};
@@ -11,6 +11,9 @@ use super::{Args, verdict};
 
 /// No more than this many tasks are submitted and unfinished, however many the run has.
 const WINDOW: usize = 100_000;
+/// The master and the agents keep only the last 10,000 ended tasks, and a queued task runs whether
+/// or not output is being read. So this bounds the queued tasks and `behind` together.
+const BACKLOG: usize = 2000;
 
 pub struct Batch<'a> {
     args: &'a Args,
@@ -23,6 +26,9 @@ pub struct Batch<'a> {
     live: HashMap<TaskId, Attempt>,
     /// The relays of the tasks that have started and not ended.
     started: HashMap<TaskId, Watcher>,
+    /// The oldest ended task that is unread, and all that ended after it, with their relays. Those
+    /// that wrote nothing count too, since they push it out of the history all the same.
+    behind: VecDeque<Option<Watcher>>,
     /// Why tasks could not be started. Each cause is said once.
     launch_failures: HashSet<String>,
     stopping: bool,
@@ -55,6 +61,7 @@ impl<'a> Batch<'a> {
             submitted: 0,
             live: HashMap::new(),
             started: HashMap::new(),
+            behind: VecDeque::new(),
             launch_failures: HashSet::new(),
             stopping: false,
             succeeded: 0,
@@ -73,11 +80,20 @@ impl<'a> Batch<'a> {
     }
 
     pub fn fill(&mut self, framework: &Framework) {
-        while !self.stopping && self.submitted < self.args.count && self.live.len() < WINDOW {
+        let is_read = |relay: &Option<Watcher>| relay.as_ref().is_none_or(Watcher::is_closed);
+        while self.behind.front().is_some_and(is_read) {
+            self.behind.pop_front();
+        }
+        while !self.stopping && self.submitted < self.args.count && self.has_room() {
             self.submit(framework, Attempt { index: self.submitted, retry: 0 });
             self.submitted += 1;
         }
         self.console.progress(self.succeeded + self.failed, self.started.len(), self.failed);
+    }
+
+    fn has_room(&self) -> bool {
+        let queued = self.live.len().saturating_sub(self.started.len());
+        self.live.len() < WINDOW && queued + self.behind.len() < BACKLOG
     }
 
     fn submit(&mut self, framework: &Framework, attempt: Attempt) {
@@ -139,8 +155,12 @@ impl<'a> Batch<'a> {
             let label = self.label(attempt);
             let watcher = watcher.unwrap_or_else(|| self.relays.start(status.task.clone(), label));
             watcher.send_replace(Some(Ending { bytes: status.output_bytes, is_readable, remark }));
-        } else if let Some(remark) = remark {
-            self.console.warn(&remark);
+            self.behind.push_back(Some(watcher));
+        } else {
+            self.behind.push_back(None);
+            if let Some(remark) = remark {
+                self.console.warn(&remark);
+            }
         }
 
         self.exit_code = verdict::exit_code(how, status);

@@ -62,6 +62,7 @@ impl Watch<'_> {
                 () = self.console.close(), if is_over => break,
                 Some(complete) = self.batch.relays.next_done() => {
                     shown_all &= complete;
+                    self.batch.fill(self.framework);
                     continue;
                 }
                 event = self.framework.wait_for_event(), if wants_events => {
