@@ -192,6 +192,7 @@ impl Driver {
                 }
                 Notice::Started(started) => ledger.started(&started),
                 Notice::Ended(end) => ledger.ended(&end),
+                Notice::Returned(launch) => ledger.returned(clock::now(), launch),
                 Notice::Wrote(id) => self.reads.wake(&id, ledger.has_ended(&id)),
             }
         }

@@ -251,3 +251,23 @@ fn a_user_without_cgroup_rights_is_told_once_and_tasks_run_unless_they_require_l
     assert!(end.message.contains("requires limits on mem"), "{end:?}");
     assert_eq!(rig.agent().stderr().matches("tasks run without limits").count(), 1);
 }
+
+#[test]
+fn launches_wait_out_a_stopping_supervisor_and_can_be_killed_meanwhile() {
+    let mut rig = Rig::start("none");
+    let text = format!("trap '{}; exit' TERM; echo up; while :; do sleep 1; done", rig.gate());
+    let mut slow = script("slow", &text);
+    slow.grace = Duration::from_secs(600);
+    rig.run_until_output(slow);
+    rig.run_until_output(script("quick", "echo up; exec sleep 600"));
+    let supervisor = Pid::from_raw(rig.supervisor().unwrap() as i32);
+    nix::sys::signal::kill(supervisor, Signal::SIGTERM).unwrap();
+    assert_eq!(rig.end_of("quick").state.outcome(), Some(Outcome::Lost));
+
+    rig.launch(task("kept", &["true"]));
+    rig.launch(task("unwanted", &["true"]));
+    rig.kill("unwanted");
+    assert_eq!(rig.end_of("unwanted").state.outcome(), Some(Outcome::Killed));
+    rig.open_gate();
+    assert_eq!(rig.end_of("kept").state, FINISHED);
+}

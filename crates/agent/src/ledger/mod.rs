@@ -34,7 +34,7 @@ pub(crate) struct Effects {
 
 struct Task {
     record: TaskRecord,
-    /// Until it is handed to the supervisor, which happens once.
+    /// Unless a supervisor has been handed it, and has not handed it back.
     launch: Option<Box<Launch>>,
     stored: bool,
     doomed: bool,
@@ -53,6 +53,8 @@ pub(crate) struct Ledger {
     /// The tasks in the commit under way, and whether each had ended.
     storing: Vec<(TaskId, bool)>,
     supervised: bool,
+    /// Not while the supervisor is away, or known to be stopping.
+    may_launch: bool,
 }
 
 impl Ledger {
@@ -75,6 +77,7 @@ impl Ledger {
             launch_waits: false,
             storing: Vec::new(),
             supervised: false,
+            may_launch: false,
         };
         for id in sandboxes {
             if !ledger.tasks.contains_key(&id) {
@@ -192,9 +195,20 @@ impl Ledger {
         }
     }
 
+    /// The supervisor is stopping, so this launch and later ones wait for the next.
+    pub fn returned(&mut self, now: Time, launch: Box<Launch>) {
+        self.may_launch = false;
+        let Ok(id) = launch.id.parse::<TaskId>() else { return };
+        let Some(task) = self.tasks.get_mut(&id).filter(|task| !task.record.ended) else { return };
+        task.launch = Some(launch);
+        if task.doomed {
+            self.kill(now, id);
+        }
+    }
+
     /// A supervisor has told every start and end that it knows. `live` are the tasks that it has.
     pub fn supervisor_arrived(&mut self, live: Vec<String>) {
-        self.supervised = true;
+        (self.supervised, self.may_launch) = (true, true);
         let mut strangers: BTreeSet<String> = live.into_iter().collect();
         for (id, task) in self.tasks.iter_mut().filter(|(_, task)| !task.record.ended) {
             let request = if strangers.remove(id.as_str()) {
@@ -212,7 +226,7 @@ impl Ledger {
     }
 
     pub fn supervisor_left(&mut self) {
-        self.supervised = false;
+        (self.supervised, self.may_launch) = (false, false);
     }
 
     pub fn has_changes(&self) -> bool {
@@ -242,7 +256,7 @@ impl Ledger {
                 self.request(Request::Forget(id.to_string()));
             } else if let Some(task) = self.tasks.get_mut(&id) {
                 task.stored = true;
-                let launch = task.launch.take_if(|_| self.supervised);
+                let launch = task.launch.take_if(|_| self.may_launch);
                 self.effects.requests.extend(launch.map(Request::Launch));
             }
         }

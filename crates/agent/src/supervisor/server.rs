@@ -147,11 +147,7 @@ impl Server {
                     self.tasks.agent_arrived(hello.cgroups);
                 }
                 Ok(Some(Request::Launch(launch))) if self.stopping => {
-                    self.tasks.refuse(
-                        &launch.id,
-                        "the agent's supervisor is stopping".into(),
-                        None,
-                    );
+                    self.tasks.hand_back(launch);
                 }
                 Ok(Some(Request::Launch(launch))) => {
                     launches += 1;

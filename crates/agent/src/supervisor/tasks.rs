@@ -133,8 +133,16 @@ impl Tasks {
         }
     }
 
+    pub fn hand_back(&mut self, launch: Box<Launch>) {
+        if !self.holds(&launch.id)
+            && let Some(notices) = &mut self.notices
+        {
+            notices.push(Notice::Returned(launch));
+        }
+    }
+
     /// Ends a task that was never started.
-    pub fn refuse(&mut self, id: &str, why: String, group: Option<Group>) {
+    fn refuse(&mut self, id: &str, why: String, group: Option<Group>) {
         let mut task = Task::new(id.into(), Cause::Fault, group);
         task.end.message = why;
         let key = self.insert(task);

@@ -86,7 +86,7 @@ pub(crate) struct Abandon {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct NoticeFrame {
-    #[prost(oneof = "Notice", tags = "1, 2, 3, 4")]
+    #[prost(oneof = "Notice", tags = "1, 2, 3, 4, 5")]
     pub notice: Option<Notice>,
 }
 
@@ -102,6 +102,9 @@ pub(crate) enum Notice {
     /// The task's output has grown.
     #[prost(string, tag = "4")]
     Wrote(String),
+    /// This supervisor is stopping, and has not touched the launch. It is for the next one.
+    #[prost(message, tag = "5")]
+    Returned(Box<Launch>),
 }
 
 #[derive(Clone, PartialEq, Message)]
