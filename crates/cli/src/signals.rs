@@ -7,6 +7,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 pub struct StopSignals {
     terminate: Signal,
     interrupt: Signal,
+    hangup: Option<Signal>,
 }
 
 impl StopSignals {
@@ -14,15 +15,28 @@ impl StopSignals {
         Ok(Self {
             terminate: signal(SignalKind::terminate()).context("cannot catch SIGTERM")?,
             interrupt: signal(SignalKind::interrupt()).context("cannot catch SIGINT")?,
+            hangup: None,
         })
+    }
+
+    /// SIGHUP too, for a cluster that ends with this process. Under `nohup` it stays ignored.
+    pub fn and_hangup(mut self) -> anyhow::Result<Self> {
+        if !is_ignored(SignalKind::hangup()) {
+            self.hangup = Some(signal(SignalKind::hangup()).context("cannot catch SIGHUP")?);
+        }
+        Ok(self)
     }
 
     /// Waits for the next one, and gives its name.
     pub async fn next(&mut self) -> &'static str {
-        tokio::select! {
+        let name = tokio::select! {
             _ = self.terminate.recv() => "SIGTERM",
             _ = self.interrupt.recv() => "SIGINT",
-        }
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => "SIGHUP",
+        };
+        // A closing terminal may send two, which is not a request to hurry. The handler stays.
+        self.hangup = None;
+        name
     }
 
     /// Waits for `failed` or for a signal, whichever is first.
@@ -43,4 +57,11 @@ impl StopSignals {
             name = self.next() => anyhow::bail!("{name} cut the shutdown short"),
         }
     }
+}
+
+fn is_ignored(kind: SignalKind) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & (1 << (kind.as_raw_value() - 1)) != 0)
 }

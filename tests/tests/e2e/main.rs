@@ -5,6 +5,7 @@ mod agent;
 mod bad_input;
 mod cli;
 mod isolation;
+mod leaving;
 mod rig;
 mod run;
 mod sdk;

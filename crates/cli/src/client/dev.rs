@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 
 use allot_agent::ResourceOverrides;
 use allot_proto::Masters;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::output;
 use crate::daemon::values;
@@ -44,8 +43,7 @@ fn loopback(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     logging::for_daemon(args.log_level);
-    let mut signals = StopSignals::catch()?;
-    let mut terminal_closed = signal(SignalKind::hangup())?;
+    let mut signals = StopSignals::catch()?.and_hangup()?;
     let Args { agents, listen, resources, .. } = args;
     let mut cluster = Embedded::start(EmbeddedOptions { agents, listen, resources }).await?;
 
@@ -62,10 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
          allot status\n\nCtrl-C stops the cluster and its tasks."
     ));
 
-    let outcome = tokio::select! {
-        outcome = signals.or_failure(cluster.failed()) => outcome,
-        _ = terminal_closed.recv() => Ok(()),
-    };
+    let outcome = signals.or_failure(cluster.failed()).await;
     signals.unless_repeated(cluster.shutdown()).await?;
     outcome
 }

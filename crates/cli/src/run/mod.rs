@@ -46,6 +46,7 @@ async fn run_somewhere(args: &Args, masters: &Masters) -> anyhow::Result<End> {
     if !args.local {
         return run_on(masters, args, template, &mut signals).await;
     }
+    let mut signals = signals.and_hangup()?;
     let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
     let masters = cluster.masters();
     let end = tokio::select! {
