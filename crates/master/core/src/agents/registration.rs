@@ -43,7 +43,8 @@ impl Core {
             Some((cluster, _)) if *cluster != self.cluster => {
                 return refuse(format!(
                     "this agent belongs to cluster {cluster}, and this master leads cluster {}; \
-                     point it at its own master, or give it an empty data directory",
+                     point it at its own master, or stop its tasks by sending its \
+                     allot-supervisor SIGTERM and then give it an empty data directory",
                     self.cluster
                 ));
             }
