@@ -38,4 +38,5 @@ mod users;
 pub use agent::Agent;
 pub use config::{Config, IsolationMode, ResourceOverrides};
 pub use error::Error;
+pub use sandboxes::remove_tree;
 pub use supervisor::supervisor_main_if_requested;

@@ -49,14 +49,18 @@ fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
         unless_missing(fs::remove_file(dir.output(task, stream)))?;
     }
     // Last, since it is how a restarted agent finds the rest. Links in it are not followed.
-    let sandbox = dir.sandbox(task);
-    match unless_missing(fs::remove_dir_all(&sandbox)) {
+    unless_missing(remove_tree(&dir.sandbox(task)))
+}
+
+/// Removes a directory that tasks have written in, even if they left parts of it read-only.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(path) {
         // Root is not stopped by modes, and must not go by paths that a task's user can change.
         Err(error)
             if error.kind() == ErrorKind::PermissionDenied && !nix::unistd::geteuid().is_root() =>
         {
-            make_writable(&sandbox);
-            fs::remove_dir_all(&sandbox)
+            make_writable(path);
+            fs::remove_dir_all(path)
         }
         result => result,
     }

@@ -4,13 +4,13 @@ use std::fs::Permissions;
 use std::future::poll_fn;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::task::Poll;
 
 use allot_agent::{Agent, ResourceOverrides};
 use allot_master::Master;
 use allot_proto::Masters;
 use anyhow::{Context, anyhow};
-use tempfile::TempDir;
 
 /// The most agents that one process may embed. Each has a store and a supervisor of its own.
 pub const MAX_AGENTS: u16 = 32;
@@ -36,7 +36,18 @@ impl Default for EmbeddedOptions {
 pub struct Embedded {
     agents: Vec<Agent>,
     master: Master,
-    directory: TempDir,
+    directory: Directory,
+}
+
+/// Removed when dropped, so also when a shutdown is cut short.
+struct Directory(PathBuf);
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        if let Err(error) = allot_agent::remove_tree(&self.0) {
+            tracing::warn!("cannot remove {}: {error}", self.0.display());
+        }
+    }
 }
 
 impl Embedded {
@@ -48,7 +59,8 @@ impl Embedded {
             .permissions(Permissions::from_mode(0o700))
             .tempdir()
             .context("cannot make a temporary directory; set TMPDIR to one that is writable")?;
-        let mut config = allot_master::Config::new(directory.path().join("master"));
+        let directory = Directory(directory.keep());
+        let mut config = allot_master::Config::new(directory.0.join("master"));
         config.listen = options.listen;
         let master = Master::start(config).await?;
         let mut cluster = Self { agents: Vec::new(), master, directory };
@@ -64,7 +76,7 @@ impl Embedded {
     async fn start_agents(&mut self, options: &EmbeddedOptions) -> anyhow::Result<()> {
         for index in 0..options.agents {
             let name = format!("agent-{index}");
-            let mut config = allot_agent::Config::new(self.directory.path().join(&name));
+            let mut config = allot_agent::Config::new(self.directory.0.join(&name));
             config.masters = self.masters();
             config.embedded = true;
             if options.agents > 1 {
@@ -109,9 +121,5 @@ impl Embedded {
             agent.shutdown().await;
         }
         self.master.shutdown().await;
-        let path = self.directory.path().to_owned();
-        if let Err(error) = self.directory.close() {
-            tracing::warn!("cannot remove {}: {error}", path.display());
-        }
     }
 }

@@ -1,9 +1,10 @@
 //! What `allot run` and `allot dev` leave behind when they end.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use allot_tests::{Cluster, Signal, Site, binary};
+use allot_tests::{Cluster, Signal, Site, binary, is_root};
 use tokio::signal::unix::{SignalKind, signal};
 
 const POLITE: &str = "trap 'echo bye; exit' TERM; echo up; while :; do sleep 1; done";
@@ -53,4 +54,21 @@ async fn a_hangup_leaves_tasks_on_a_cluster_running() {
     run.signal(Signal::SIGHUP);
     assert_eq!(run.wait().code(), None);
     assert_eq!(cluster.tasks_in("running").len(), 1);
+}
+
+#[test]
+fn an_ordinary_users_local_run_removes_read_only_directories() {
+    let site = Site::new();
+    let mut allot = site.command("allot");
+    if is_root() {
+        // The build directory may be out of another user's reach.
+        let copy = site.root().join("allot");
+        site.start(Command::new("install").arg(binary("allot")).arg(&copy)).wait().success();
+        allot = Command::new(copy);
+        allot.env("TMPDIR", site.tmp()).current_dir(site.scratch()).uid(65534).gid(65534);
+    }
+    let script = "cd $ALLOT_SANDBOX && mkdir -p cache/inner && chmod 500 cache";
+    allot.args(["run", "--local", "--mem", "64", "--", "sh", "-c", script]);
+    site.start(&mut allot).wait().success();
+    assert_eq!(fs::read_dir(site.tmp()).unwrap().count(), 0);
 }
