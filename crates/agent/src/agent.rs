@@ -93,7 +93,11 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         hostname => hostname?,
     };
     let changes_user = nix::unistd::geteuid().is_root() && !config.embedded;
-    let users = if changes_user { Users::look_up(&config.task_users)? } else { Users::own() };
+    let users = if changes_user {
+        Users::look_up(&config.task_users)?
+    } else {
+        Users::own(config.embedded)
+    };
     if !changes_user && config.task_users != Config::new("").task_users {
         warn!("--task-users is ignored: only an agent run by root can change the user");
     }

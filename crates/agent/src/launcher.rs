@@ -94,7 +94,7 @@ mod tests {
             TaskSpec::new("t".parse().unwrap(), resources.clone(), Command::new(["true"]));
         change(&mut task);
         let (dir, enforces) = (DataDir::at("/data".into()), "cpus".parse().unwrap());
-        let launcher = Launcher { dir, users: Users::own(), enforces, max_processes: 10 };
+        let launcher = Launcher { dir, users: Users::own(false), enforces, max_processes: 10 };
         launcher.plan(Assignment { task, framework: "f".parse().unwrap(), resources })
     }
 

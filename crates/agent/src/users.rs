@@ -13,14 +13,22 @@ pub(crate) struct User {
     pub credentials: Option<Credentials>,
 }
 
-/// Never empty. The first is the default.
-pub(crate) struct Users(Vec<User>);
+pub(crate) struct Users {
+    /// Never empty. The first is the default.
+    permitted: Vec<User>,
+    /// For whoever asks for another user.
+    remedy: &'static str,
+}
 
 impl Users {
-    pub fn own() -> Self {
+    pub fn own(embedded: bool) -> Self {
         let entry = unistd::User::from_uid(geteuid()).ok().flatten();
         let name = entry.map_or_else(|| geteuid().to_string(), |user| user.name);
-        Self(vec![User { name, credentials: None }])
+        let remedy = match embedded {
+            true => "--local and dev never change the user; leave out --user, or use a cluster",
+            false => "only an agent run by root can change the user",
+        };
+        Self { permitted: vec![User { name, credentials: None }], remedy }
     }
 
     pub fn look_up(names: &[String]) -> Result<Self, Invalid> {
@@ -29,20 +37,20 @@ impl Users {
                 "--task-users is empty; name a user for tasks, such as nobody",
             ));
         }
-        names.iter().map(|name| look_up(name)).collect::<Result<_, _>>().map(Self)
+        Ok(Self {
+            permitted: names.iter().map(|name| look_up(name)).collect::<Result<_, _>>()?,
+            remedy: "choose one of those, or add the user to the agent's --task-users",
+        })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &User> {
-        self.0.iter()
+        self.permitted.iter()
     }
 
     pub fn choose(&self, wanted: Option<&str>) -> Result<&User, String> {
         self.iter().find(|user| wanted.is_none_or(|name| user.name == name)).ok_or_else(|| {
             let permitted = self.iter().map(|user| &*user.name).collect::<Vec<_>>().join(", ");
-            let remedy = match self.iter().any(|user| user.credentials.is_some()) {
-                true => "choose one of those, or add the user to the agent's --task-users",
-                false => "only an agent run by root can change the user",
-            };
+            let remedy = self.remedy;
             let wanted = wanted.unwrap_or_default();
             format!(
                 "user {wanted:?} is not permitted: this agent runs tasks as {permitted}; {remedy}"

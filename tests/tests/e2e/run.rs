@@ -199,6 +199,11 @@ fn bad_input_gets_one_clear_message() {
         (&["--grace", "5", "--", "true"], 125, "with its unit"),
         (&["--master", &dead, "--", "true"], 125, "cannot reach a master"),
         (&["-n", "50", "--", ""], 125, "the command is empty"),
+        (
+            &["--local", "--quiet", "--mem", "64", "--user", "stranger", "--", "true"],
+            126,
+            "never change the user",
+        ),
         (&["--quiet", "--", "no-such-program"], 127, "no-such-program"),
     ] {
         let ran = cluster.allot([&["run"], args].concat());
