@@ -113,6 +113,7 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         id: identity.agent.clone(),
         hostname,
         resources,
+        reservations: config.resources.reservations.clone(),
         attributes: Arc::new(config.attributes),
         isolation: cgroups.as_ref().map_or(Isolation::None, Layout::isolation),
         enforces: cgroups.as_ref().map(Layout::enforces).unwrap_or_default(),
@@ -122,6 +123,9 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",
         info.id, info.hostname, info.resources, info.isolation, info.enforces
     );
+    for (role, reserved) in &info.reservations {
+        info!("of that, {reserved:#} is reserved for role {role}");
+    }
 
     Ok(Parts {
         instance: state::random_id().parse()?,

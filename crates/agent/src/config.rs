@@ -1,12 +1,13 @@
 //! What an operator can set on an agent.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use allot_model::{Attributes, Hostname, Invalid, ResourceName, Resources};
+use allot_model::{Attributes, Hostname, Invalid};
 use allot_proto::Masters;
+
+use crate::ResourceOverrides;
 
 /// How to run an [`Agent`](crate::Agent).
 #[derive(Clone, Debug)]
@@ -53,23 +54,6 @@ impl Config {
             max_processes: 4096,
             embedded: false,
         }
-    }
-}
-
-/// Resources that take the place of those detected. One that is given as zero is not offered.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ResourceOverrides {
-    pub(crate) given: Resources,
-    pub(crate) names: BTreeSet<ResourceName>,
-}
-
-impl FromStr for ResourceOverrides {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let (given, names) = Resources::parse_with_names(text)?;
-        given.check_capacity()?;
-        Ok(Self { given, names })
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use allot_model::units::{MIB, format_size_rounded};
-use allot_model::{Hostname, Invalid, ResourceName, Resources};
+use allot_model::{Hostname, Invalid, ResourceName, Resources, check_reservations};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use tracing::warn;
@@ -79,6 +79,12 @@ impl Machine {
         if !overrides.names.contains(&ResourceName::Ports) {
             resources = resources.with_ports([DEFAULT_PORTS].into_iter().collect());
         }
+        // Ports that a role names are offered even if they lie outside the default range.
+        let ports = overrides.reservations.values().map(Resources::ports);
+        let ports = ports.fold(resources.ports().clone(), |all, named| all.union(named));
+        resources = resources.with_ports(ports);
+        check_reservations(&resources, &overrides.reservations)
+            .map_err(|why| Invalid::new(format!("{why}; correct --resources")))?;
         Ok(resources)
     }
 }
@@ -118,6 +124,33 @@ mod tests {
         let offered = offer(128 * MIB, "cpus:64;mem:1GiB;disk:0;ports:[]", None);
         assert_eq!(offered.unwrap(), "cpus:64;mem:1GiB");
         assert!(offer(GIB, "ports:5", None).is_err());
+    }
+
+    #[test]
+    fn a_reservation_adds_to_what_is_given_and_comes_out_of_what_is_detected() {
+        let offered = |text: &str| offer(20 * GIB, &format!("disk:0;{text}"), None);
+        for (text, total) in [
+            ("cpus:2;mem:1024;cpus(a):4;mem(a):2048", "cpus:6;mem:3GiB;ports:[31000-32000]"),
+            ("cpus(a):1;mem(b):1g;ports(a):5", "cpus:2;mem:19GiB;ports:[31000-32000]"),
+            ("cpus:0;cpus(a):8;ports(a):[80]", "cpus:8;mem:19GiB;ports:[80,31000-32000]"),
+            ("ports:[90];ports(a):[80];seats(a):2", "cpus:2;mem:19GiB;ports:[80,90];seats:2"),
+            ("ports:[];gpus:2", "cpus:2;mem:19GiB;gpus:{0,1}"),
+            ("ports:[];gpus:1;gpus(a):{0};gpus(b):1", "cpus:2;mem:19GiB;gpus:{0,1,2}"),
+        ] {
+            assert_eq!(offered(text).unwrap(), total, "{text}");
+        }
+        for (text, cause) in [
+            ("cpus(a):3", "role a cannot have cpus:3 reserved"),
+            ("ports:[80-90];ports(a):[80]", "given twice"),
+            ("gpus(a):{0};gpus(b):{0}", "given twice"),
+            ("ports:[80-90];ports(a):2", "must name"),
+            ("gpus:1000000000", "too many devices"),
+            ("cpus(a):0", "reserves nothing"),
+            ("cpus(a//b):1", "invalid role"),
+        ] {
+            let error = offered(text).unwrap_err().to_string();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
     }
 
     #[test]

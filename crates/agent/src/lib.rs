@@ -28,6 +28,7 @@ mod isolation;
 mod launcher;
 mod ledger;
 mod link;
+mod overrides;
 mod process;
 mod reads;
 mod sandboxes;
@@ -36,7 +37,8 @@ mod supervisor;
 mod users;
 
 pub use agent::Agent;
-pub use config::{Config, IsolationMode, ResourceOverrides};
+pub use config::{Config, IsolationMode};
 pub use error::Error;
+pub use overrides::ResourceOverrides;
 pub use sandboxes::remove_tree;
 pub use supervisor::supervisor_main_if_requested;

@@ -16,7 +16,7 @@ use crate::peers::{Peer, Peers};
 
 const INPUT_BYTES: usize = 32 * 1024 * 1024;
 const INPUTS: usize = 2048;
-const READS: usize = 256;
+pub(crate) const READS: usize = 256;
 
 pub(crate) enum Mail {
     Opened(SessionId, Peer),

@@ -24,7 +24,7 @@ mod server;
 mod services;
 mod storage;
 
-pub use allot_core::Settings;
+pub use allot_core::{PlacementPolicy, Settings};
 pub use config::Config;
 pub use error::Error;
 pub use master::Master;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::{
     AgentId, Attributes, ClusterId, Enforcement, Epoch, FrameworkName, Hostname, InstanceId,
-    Resources, TaskId, TaskSpec, TaskStatus,
+    Reservations, Resources, TaskId, TaskSpec, TaskStatus,
 };
 
 /// What an agent says about itself. The master stores it when it changes, and never else.
@@ -19,6 +19,8 @@ pub struct AgentInfo {
     pub id: AgentId,
     pub hostname: Hostname,
     pub resources: Resources,
+    /// The static ones. They are part of `resources`.
+    pub reservations: Reservations,
     pub attributes: Arc<Attributes>,
     pub isolation: Isolation,
     pub enforces: Enforcement,
@@ -86,4 +88,11 @@ pub struct Assignment {
     pub framework: FrameworkName,
     /// What the task was given, with every port and device named.
     pub resources: Resources,
+}
+
+impl AgentInfo {
+    /// The value of an attribute, `hostname` included.
+    pub fn attribute(&self, name: &str) -> Option<&str> {
+        if name == "hostname" { Some(self.hostname.as_str()) } else { self.attributes.get(name) }
+    }
 }

@@ -1,6 +1,6 @@
 //! What a framework says that it still wants to launch.
 
-use crate::{DemandKey, Enforcement, Invalid, Resources, RoleName, limits};
+use crate::{Constraint, DemandKey, Enforcement, Invalid, Resources, RoleName, limits};
 
 /// A number of tasks of one shape, still to be launched. No demand, no offers.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,12 +19,15 @@ pub struct Demand {
     pub priority: i32,
     /// Only agents that enforce these limits are offered.
     pub requires: Enforcement,
+    /// Only agents that meet all of these are offered.
+    pub constraints: Vec<Constraint>,
 }
 
 impl Demand {
     /// A demand for `count` tasks of `shape`, in the framework's first role.
     pub fn new(key: DemandKey, shape: Resources, count: u64) -> Self {
-        Self { key, role: None, shape, count, priority: 0, requires: Enforcement::default() }
+        let (requires, constraints) = Default::default();
+        Self { key, role: None, shape, count, priority: 0, requires, constraints }
     }
 
     /// Checks the limits on a demand.
@@ -37,6 +40,7 @@ impl Demand {
                 limits::DEMAND_COUNT
             )));
         }
+        Invalid::unless_within("constraints", self.constraints.len(), limits::CONSTRAINTS)?;
         // A withdrawal needs only its key.
         if self.count == 0 { Ok(()) } else { self.shape.check_request() }
     }

@@ -7,6 +7,7 @@
 
 pub mod agent;
 mod attributes;
+mod constraint;
 mod demand;
 mod enforcement;
 mod ids;
@@ -16,10 +17,12 @@ mod ports;
 mod quantities;
 pub mod records;
 mod refusal;
+mod reservations;
 mod resource_name;
 mod resource_text;
 mod resources;
 mod role;
+mod role_settings;
 pub mod scheduler;
 mod status;
 mod task;
@@ -28,6 +31,7 @@ mod time;
 pub mod units;
 
 pub use attributes::Attributes;
+pub use constraint::{Constraint, Rule};
 pub use demand::Demand;
 pub use enforcement::Enforcement;
 pub use ids::{
@@ -38,9 +42,11 @@ pub use invalid::Invalid;
 pub use ports::Ports;
 pub use quantities::Quantities;
 pub use refusal::{Refusal, RefusalKind};
+pub use reservations::{Reservations, check_reservations, split_reservations};
 pub use resource_name::ResourceName;
 pub use resources::Resources;
 pub use role::RoleName;
+pub use role_settings::{Limit, RoleSettings, RoleUpdate, Weight};
 pub use status::{Reason, TaskStatus};
 pub use task::{Command, TaskSpec};
 pub use task_state::{Outcome, Step, TaskEvent, TaskState, transition};

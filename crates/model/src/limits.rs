@@ -38,3 +38,9 @@ pub const TASKS_PER_CALL: usize = 1000;
 pub const TASKS_PER_AGENT: usize = 10_000;
 /// Bytes in one gRPC message.
 pub const WIRE_BYTES: usize = 16 * 1024 * 1024;
+/// Constraints on one demand.
+pub const CONSTRAINTS: usize = 16;
+/// Values in one constraint's set.
+pub const CONSTRAINT_VALUES: usize = 256;
+/// Reservations on one agent.
+pub const RESERVATIONS: usize = 64;

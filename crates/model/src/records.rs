@@ -9,7 +9,7 @@ use crate::agent::AgentInfo;
 use crate::scheduler::FrameworkInfo;
 use crate::{
     AgentId, DemandKey, FrameworkId, FrameworkName, Hostname, InstanceId, OfferId, Reason,
-    Resources, RoleName, TaskId, TaskSpec, TaskStatus, Time,
+    Resources, RoleName, RoleSettings, TaskId, TaskSpec, TaskStatus, Time,
 };
 
 /// Changes are applied in order. Those from one input to the core are stored all or not at all.
@@ -25,6 +25,8 @@ pub enum Record {
     Framework(FrameworkRecord),
     Task(Arc<TaskRecord>),
     Progress(Box<Progress>),
+    Role(RoleName, RoleSettings),
+    Reservation(ReservationRecord),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +35,8 @@ pub enum RecordKey {
     Framework(FrameworkId),
     Task(TaskId),
     Progress(TaskId),
+    Role(RoleName),
+    Reservation(AgentId, RoleName),
 }
 
 impl Record {
@@ -43,6 +47,8 @@ impl Record {
             Self::Framework(framework) => RecordKey::Framework(framework.id.clone()),
             Self::Task(task) => RecordKey::Task(task.spec.id.clone()),
             Self::Progress(progress) => RecordKey::Progress(progress.latest.task.clone()),
+            Self::Role(role, _) => RecordKey::Role(role.clone()),
+            Self::Reservation(it) => RecordKey::Reservation(it.agent.clone(), it.role.clone()),
         }
     }
 }
@@ -85,4 +91,13 @@ pub struct Progress {
     /// Why a kill was asked for, if one was.
     pub kill: Option<Reason>,
     pub started_at: Option<Time>,
+}
+
+/// A dynamic reservation. It outlives its agent's absence, however long.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReservationRecord {
+    pub agent: AgentId,
+    pub hostname: Hostname,
+    pub role: RoleName,
+    pub resources: Resources,
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::{
     AgentId, Attributes, ClusterId, Demand, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname,
-    InstanceId, OfferId, Resources, RoleName, TaskId, TaskSpec, TaskStatus,
+    InstanceId, OfferId, Quantities, Resources, RoleName, TaskId, TaskSpec, TaskStatus,
 };
 
 /// How long a framework's tasks outlive its connection, unless it says otherwise.
@@ -25,6 +25,8 @@ pub struct FrameworkInfo {
 pub enum Call {
     Subscribe(Subscribe),
     Declare(Demand),
+    Revive { roles: Vec<RoleName>, minimum: Option<Quantities> },
+    Suppress { roles: Vec<RoleName> },
     Accept(Accept),
     Decline { offer: OfferId, refuse: Duration },
     Kill(TaskRef),
@@ -115,6 +117,8 @@ pub struct Offer {
     pub resources: Resources,
     /// How many tasks of each demand the resources are meant for.
     pub slots: Vec<(DemandKey, u64)>,
+    pub open: bool,
+    pub held_for: Duration,
     pub expires_in: Duration,
 }
 

@@ -2,7 +2,7 @@
 //! receiver matches those on the message before it converts.
 
 use allot_model::agent::{AgentInfo, Assignment, HeldTask, Isolation, Order, Register, Report};
-use allot_model::{Epoch, Invalid, Resources, limits};
+use allot_model::{Epoch, Invalid, Reservations, Resources, check_reservations, limits};
 
 use crate::fields::{
     heartbeat_interval, millis, optional, present, read_all, read_attributes, required, write_all,
@@ -51,6 +51,9 @@ impl From<AgentInfo> for v1::AgentInfo {
             isolation: v1::Isolation::from(info.isolation).into(),
             enforces: Some(info.enforces.into()),
             version: info.version,
+            reservations: (info.reservations.into_iter())
+                .map(|(role, resources)| (role.to_string(), resources.into()))
+                .collect(),
         }
     }
 }
@@ -62,6 +65,12 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
         let isolation = message.isolation().try_into()?;
         let resources: Resources = message.resources.unwrap_or_default().try_into()?;
         resources.check_capacity()?;
+        let count = message.reservations.len();
+        Invalid::unless_within("reservations on one agent", count, limits::RESERVATIONS)?;
+        let reservations = (message.reservations.into_iter())
+            .map(|(role, reserved)| Ok((role.parse()?, reserved.try_into()?)))
+            .collect::<Result<Reservations, Invalid>>()?;
+        check_reservations(&resources, &reservations)?;
         let version = message.version;
         if version.len() > limits::NAME_BYTES || version.contains(char::is_control) {
             let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);
@@ -71,6 +80,7 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
             id: message.id.parse()?,
             hostname: message.hostname.parse()?,
             resources,
+            reservations,
             attributes: read_attributes(&message.attributes)?,
             isolation,
             enforces: message.enforces.unwrap_or_default().try_into()?,

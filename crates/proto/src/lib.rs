@@ -6,11 +6,13 @@
 
 mod agent;
 mod backoff;
+mod constraint;
 mod fields;
 mod masters;
 mod records;
 mod refusal;
 mod resources;
+mod roles;
 mod scheduler_calls;
 mod scheduler_events;
 mod task;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allot_model::records::{FrameworkRecord, Progress, Record, TaskRecord};
+use allot_model::records::{FrameworkRecord, Progress, Record, ReservationRecord, TaskRecord};
 use allot_model::{Invalid, Time};
 
 use crate::fields::{optional, present, read_all, required, text_or_empty, write_all};
@@ -30,6 +30,16 @@ impl From<Record> for store::Record {
                 kill: write_reason(progress.kill),
                 started_unix_micros: progress.started_at.map(Time::as_micros),
             }),
+            Record::Role(name, settings) => Stored::Role(store::Role {
+                name: name.to_string(),
+                settings: Some(settings.into()),
+            }),
+            Record::Reservation(reservation) => Stored::Reservation(store::Reservation {
+                agent_id: reservation.agent.to_string(),
+                hostname: reservation.hostname.to_string(),
+                role: reservation.role.to_string(),
+                resources: Some(reservation.resources.into()),
+            }),
         };
         Self { record: Some(record) }
     }
@@ -54,6 +64,15 @@ impl TryFrom<store::Record> for Record {
                 kill: read_reason(progress.kill),
                 started_at: progress.started_unix_micros.map(Time::from_micros),
             })),
+            Stored::Role(role) => {
+                Self::Role(role.name.parse()?, required("a role's settings", role.settings)?)
+            }
+            Stored::Reservation(reservation) => Self::Reservation(ReservationRecord {
+                agent: reservation.agent_id.parse()?,
+                hostname: reservation.hostname.parse()?,
+                role: reservation.role.parse()?,
+                resources: granted(reservation.resources)?,
+            }),
         })
     }
 }

@@ -74,6 +74,15 @@ pub(crate) fn granted(message: Option<v1::Resources>) -> Result<Resources, Inval
     Ok(resources.with_ports(ports).with_amount(&ResourceName::Ports, message.port_count))
 }
 
+/// Reads amounts that stand for any ports or devices, where a name would be silently lost.
+pub(crate) fn counted(what: &str, message: v1::Resources) -> Result<Quantities, Invalid> {
+    let resources = Resources::try_from(message)?;
+    if !resources.named().is_empty() {
+        return Err(Invalid::new(format!("{what} counts ports and devices; do not name them")));
+    }
+    Ok(resources.amounts().clone())
+}
+
 fn custom_name(text: &str) -> Result<ResourceName, Invalid> {
     let name: ResourceName = text.parse()?;
     if !name.is_custom() {

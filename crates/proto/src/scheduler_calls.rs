@@ -10,6 +10,7 @@ use allot_model::{Demand, Invalid, RoleName, limits};
 use crate::fields::{
     millis, optional, present, read_all, required, text_or_empty, timeout, write_all,
 };
+use crate::resources::counted;
 use crate::v1;
 use crate::v1::scheduler_call::Call as Wire;
 
@@ -18,6 +19,11 @@ impl From<Call> for v1::SchedulerCall {
         let call = match call {
             Call::Subscribe(subscribe) => Wire::Subscribe(subscribe.into()),
             Call::Declare(demand) => Wire::Declare(demand.into()),
+            Call::Revive { roles, minimum } => Wire::Revive(v1::Revive {
+                roles: write_roles(&roles),
+                minimum: minimum.map(Into::into),
+            }),
+            Call::Suppress { roles } => Wire::Suppress(v1::Suppress { roles: write_roles(&roles) }),
             Call::Accept(Accept { offer, launches }) => Wire::Accept(v1::Accept {
                 offer_id: offer.to_string(),
                 launches: write_all(launches),
@@ -44,6 +50,11 @@ impl TryFrom<v1::SchedulerCall> for Call {
         Ok(match present("the call", message.call)? {
             Wire::Subscribe(subscribe) => Self::Subscribe(subscribe.try_into()?),
             Wire::Declare(demand) => Self::Declare(demand.try_into()?),
+            Wire::Revive(v1::Revive { roles, minimum }) => Self::Revive {
+                roles: read_roles(&roles)?,
+                minimum: minimum.map(|it| counted("an open offer's minimum", it)).transpose()?,
+            },
+            Wire::Suppress(v1::Suppress { roles }) => Self::Suppress { roles: read_roles(&roles)? },
             Wire::Accept(v1::Accept { offer_id, launches }) => {
                 let what = "launches in one accept";
                 Invalid::unless_within(what, launches.len(), limits::TASKS_PER_CALL)?;
@@ -67,11 +78,20 @@ impl TryFrom<v1::SchedulerCall> for Call {
     }
 }
 
+fn write_roles(roles: &[RoleName]) -> Vec<String> {
+    roles.iter().map(ToString::to_string).collect()
+}
+
+fn read_roles(roles: &[String]) -> Result<Vec<RoleName>, Invalid> {
+    Invalid::unless_within("roles", roles.len(), limits::ROLES_PER_FRAMEWORK)?;
+    roles.iter().map(|role| role.parse()).collect()
+}
+
 impl From<FrameworkInfo> for v1::FrameworkInfo {
     fn from(info: FrameworkInfo) -> Self {
         Self {
             name: info.name.to_string(),
-            roles: info.roles.iter().map(ToString::to_string).collect(),
+            roles: write_roles(&info.roles),
             failover_timeout_millis: Some(millis(info.failover_timeout)),
         }
     }
@@ -81,9 +101,7 @@ impl TryFrom<v1::FrameworkInfo> for FrameworkInfo {
     type Error = Invalid;
 
     fn try_from(message: v1::FrameworkInfo) -> Result<Self, Invalid> {
-        Invalid::unless_within("roles", message.roles.len(), limits::ROLES_PER_FRAMEWORK)?;
-        let roles = message.roles.iter().map(|role| role.parse());
-        let mut roles = roles.collect::<Result<Vec<RoleName>, _>>()?;
+        let mut roles = read_roles(&message.roles)?;
         let mut seen = BTreeSet::new();
         if let Some(role) = roles.iter().find(|&role| !seen.insert(role)) {
             return Err(Invalid::new(format!("the role {role} is given twice")));
@@ -134,6 +152,7 @@ impl From<Demand> for v1::Demand {
             count: demand.count,
             priority: demand.priority,
             requires: Some(demand.requires.into()),
+            constraints: write_all(demand.constraints),
         }
     }
 }
@@ -147,6 +166,9 @@ impl TryFrom<v1::Demand> for Demand {
         demand.role = optional(&message.role)?;
         demand.priority = message.priority;
         demand.requires = message.requires.unwrap_or_default().try_into()?;
+        let count = message.constraints.len();
+        Invalid::unless_within("constraints on one demand", count, limits::CONSTRAINTS)?;
+        demand.constraints = read_all(message.constraints)?;
         Ok(demand)
     }
 }

@@ -91,6 +91,8 @@ impl From<Offer> for v1::Offer {
                 .map(|(key, count)| v1::Slots { demand_key: key.to_string(), count: *count })
                 .collect(),
             expires_in_millis: millis(offer.expires_in),
+            open: offer.open,
+            held_for_millis: millis(offer.held_for),
         }
     }
 }
@@ -108,6 +110,8 @@ impl TryFrom<v1::Offer> for Offer {
             attributes: read_attributes(&message.attributes)?,
             resources: granted(message.resources)?,
             slots: slots.collect::<Result<_, Invalid>>()?,
+            open: message.open,
+            held_for: Duration::from_millis(message.held_for_millis),
             expires_in: Duration::from_millis(message.expires_in_millis),
         })
     }

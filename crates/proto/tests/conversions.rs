@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::agent::{AgentInfo, Assignment, HeldTask, Isolation, Order, Register, Report};
-use allot_model::records::{FrameworkRecord, Progress, Record, TaskRecord};
+use allot_model::records::{FrameworkRecord, Progress, Record, ReservationRecord, TaskRecord};
 use allot_model::scheduler::*;
 use allot_model::*;
 use allot_proto::{refusal_of, status_of, store, v1};
@@ -64,6 +64,7 @@ fn agent() -> AgentInfo {
         id: read("a"),
         hostname: read("h"),
         resources: resources(),
+        reservations: [(read("a/b"), read("cpus:1;ports:[80];gpus:1"))].into(),
         attributes: Arc::new(read("rack:r1")),
         isolation: Isolation::CgroupsV2,
         enforces: read("mem"),
@@ -80,14 +81,26 @@ fn offer(resources: Resources) -> Offer {
         attributes: Arc::new(read("rack:r1")),
         resources,
         slots: vec![(read("k"), 3)],
+        open: true,
+        held_for: SPAN / 3,
         expires_in: SPAN,
     }
+}
+
+fn update() -> RoleUpdate {
+    let mut update = RoleUpdate::default();
+    (update.weight, update.guarantee) = (Some(read("2.5")), Some(read("cpus:1;gpus:1")));
+    (update.limit, update.revocable) = (Some(read("cpus:4;disk:0")), Some(false));
+    update.force = true;
+    update
 }
 
 #[test]
 fn calls_survive() {
     let mut demand = Demand::new(read("k"), resources(), 7);
     (demand.role, demand.priority, demand.requires) = (Some(read("r")), -1, read("mem"));
+    let constraints = ["a=1", "a!=1", "a in (1,2)", "a exists", "max 2 per a", "spread over a"];
+    demand.constraints = constraints.map(read).into();
     let subscribe =
         |claim| Call::Subscribe(Subscribe { info: framework(), instance: read("i"), claim });
     let launches = [None, Some(read("k"))].map(|demand| Launch { task: spec(), demand }).into();
@@ -102,6 +115,9 @@ fn calls_survive() {
         Call::Kill(TaskRef { task: read("t"), agent: None }),
         Call::Acknowledge { task: read("t"), sequence: 4 },
         Call::Reconcile(vec![TaskRef { task: read("t"), agent: Some(read("a")) }]),
+        Call::Revive { roles: vec![], minimum: None },
+        Call::Revive { roles: vec![read("a/b")], minimum: Some(read("cpus:1;ports:2")) },
+        Call::Suppress { roles: vec![read("a"), read("b")] },
         Call::Teardown,
     ] {
         survives::<v1::SchedulerCall, _>(call);
@@ -176,6 +192,13 @@ fn records_survive() {
             resources: resources(),
             launched_at: Time::from_micros(8),
         })),
+        Record::Role(read("a/b"), update().applied_to(&RoleSettings::default())),
+        Record::Reservation(ReservationRecord {
+            agent: read("a"),
+            hostname: read("h"),
+            role: read("r"),
+            resources: resources(),
+        }),
         Record::Progress(Box::new(Progress {
             latest: status(),
             unacknowledged: [status()].into(),
@@ -273,4 +296,51 @@ fn refusals_survive_and_a_broken_connection_is_none() {
     let mut broken = tonic::Status::unavailable("tcp connect error");
     broken.set_source(Arc::new(std::io::Error::other("refused")));
     assert_eq!(refusal_of(&broken), None);
+}
+
+#[test]
+fn a_role_update_tells_leaving_a_setting_from_clearing_it() {
+    let mut cleared = RoleUpdate::default();
+    (cleared.guarantee, cleared.limit) = (Some(Quantities::default()), Some(Limit::default()));
+    for update in [update(), cleared, RoleUpdate::default()] {
+        survives::<v1::SetRoleRequest, (RoleName, _)>((read("a/b"), update));
+    }
+}
+
+#[test]
+fn malformed_role_updates_are_refused() {
+    use v1::SetRoleRequest as Set;
+    let good = || Set::from((read("a"), update()));
+    let limit = |name: &str, most| Some(v1::Limit { amounts: [(name.into(), most)].into() });
+    for (message, cause) in [
+        (Set { role: "a//b".into(), ..good() }, "invalid role"),
+        (Set { weight_millis: Some(0), ..good() }, "0.001 to 1000000"),
+        (Set { weight_millis: Some(u64::MAX), ..good() }, "0.001 to 1000000"),
+        (Set { guarantee: Some(resources().into()), ..good() }, "do not name them"),
+        (Set { limit: limit("CPUS", 1), ..good() }, "lower case"),
+        (Set { limit: limit("mem", u64::MAX), ..good() }, "above the limit"),
+    ] {
+        refused::<(RoleName, RoleUpdate), _>(message, cause);
+    }
+}
+
+#[test]
+fn malformed_constraints_and_reservations_are_refused() {
+    use v1::constraint::{Rule as Wire, Values};
+    let one_of = |n| Some(Wire::OneOf(Values { values: vec!["v".into(); n] }));
+    for (attribute, rule, cause) in [
+        ("rack", None, "missing"),
+        ("rack", Some(Wire::MaxPer(0)), "at least 1"),
+        ("rack", one_of(0), "at least one value"),
+        ("rack", one_of(257), "limit is 256"),
+        ("ra ck", one_of(1), "invalid attribute"),
+    ] {
+        refused::<Constraint, _>(v1::Constraint { attribute: attribute.into(), rule }, cause);
+    }
+    let mut demand = Demand::new(read("k"), resources(), 1);
+    demand.constraints = vec![read("a=1"); 17];
+    refused::<Demand, _>(v1::Demand::from(demand), "limit is 16");
+    let reservations = [(read("a"), read("cpus:1")), (read("b"), read("cpus:1"))].into();
+    let beyond = v1::AgentInfo::from(AgentInfo { reservations, ..agent() });
+    refused::<AgentInfo, _>(beyond, "role b cannot have cpus:1 reserved");
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_model::Quantities;
 use allot_model::scheduler::{DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
 use allot_proto::v1;
 
@@ -20,6 +21,8 @@ pub struct FrameworkBuilder {
     failover_timeout: Duration,
     connect_timeout: Duration,
     exclusive: bool,
+    open_offers: bool,
+    minimum_offer: Option<Quantities>,
 }
 
 impl FrameworkBuilder {
@@ -30,6 +33,8 @@ impl FrameworkBuilder {
             failover_timeout: DEFAULT_FAILOVER_TIMEOUT,
             connect_timeout: Duration::from_secs(1),
             exclusive: false,
+            open_offers: false,
+            minimum_offer: None,
         }
     }
 
@@ -60,13 +65,29 @@ impl FrameworkBuilder {
         self
     }
 
+    /// Takes open offers in every role from the start: all that is free on an agent, whether or
+    /// not there is demand. [`Framework::suppress`] stops them.
+    ///
+    /// Prefer declared demand where you can. Only that earns earmarks, and each offer that ends
+    /// unused puts the framework last on its agent for a while.
+    pub fn open_offers(mut self) -> Self {
+        self.open_offers = true;
+        self
+    }
+
+    /// Sets the least that is worth an open offer. The default is 0.01 cpus and 32 MiB.
+    pub fn minimum_offer(mut self, minimum: Quantities) -> Self {
+        self.minimum_offer = Some(minimum);
+        self
+    }
+
     /// Connects to `masters`, written `host:port,host:port`.
     ///
     /// If a framework of this name exists, this instance takes it over and the older one is
     /// fenced. [`Framework::tasks`] then lists the tasks that came with it, and each one's state
     /// arrives as an event.
     pub async fn connect(self, masters: &str) -> Result<Framework, Error> {
-        let dialer = Dialer::new(masters)?;
+        let dialer = Arc::new(Dialer::new(masters)?);
         // Through the message, so that the checks are the master's own.
         let info = FrameworkInfo::try_from(v1::FrameworkInfo {
             name: self.name,
@@ -76,10 +97,17 @@ impl FrameworkBuilder {
             ),
         })?;
         let instance = uuid::Uuid::new_v4().simple().to_string().parse()?;
-        let shared = Arc::new(Shared::new(State::new(info.clone(), instance, self.exclusive)));
+        let mut state = State::new(info.clone(), instance, self.exclusive);
+        if let Some(minimum) = self.minimum_offer {
+            state.set_minimum(minimum)?;
+        }
+        if self.open_offers {
+            state.revive(info.roles.clone())?;
+        }
+        let shared = Arc::new(Shared::new(state));
         let (link, ready) = link::start(shared.clone(), dialer, self.connect_timeout)?;
         match ready.await {
-            Ok(id) => Ok(Framework::new(shared, link, id, info.name)),
+            Ok(id) => Ok(Framework::new(shared, link, id, info)),
             Err(_) => Err(link.ended().await.err().unwrap_or_else(link::stopped)),
         }
     }

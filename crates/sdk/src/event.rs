@@ -30,7 +30,8 @@ pub enum Event {
         /// The exit code, the reason and the like.
         status: TaskStatus,
     },
-    /// Resources for a [declared](crate::Framework::declare) demand.
+    /// Resources for a [declared](crate::Framework::declare) demand, or an
+    /// [open offer](crate::FrameworkBuilder::open_offers).
     Offer(Offer),
     /// An offer that the program holds has become larger.
     #[non_exhaustive]
@@ -38,7 +39,8 @@ pub enum Event {
         /// The offer.
         id: OfferId,
     },
-    /// An offer that the program holds is gone. Launches on it are dropped.
+    /// An offer that the program holds is gone. Launches on it are dropped, and show the master
+    /// that this framework needs a longer hold.
     #[non_exhaustive]
     OfferRescinded {
         /// The offer.
@@ -46,8 +48,8 @@ pub enum Event {
         /// Why, for people.
         reason: String,
     },
-    /// A task given to [`Offer::launch`] did not start, and the SDK has forgotten it. Its demand
-    /// has risen by one again, so another offer will come.
+    /// A task given to [`Offer::launch`] did not start, and the SDK has forgotten it. Its demand,
+    /// if any, has risen by one again, so another offer will come.
     #[non_exhaustive]
     LaunchDropped {
         /// The id that the launch returned.

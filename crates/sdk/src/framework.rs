@@ -5,19 +5,21 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{Demand, FrameworkId, FrameworkName, TaskId};
+use allot_model::scheduler::FrameworkInfo;
+use allot_model::{Demand, FrameworkId, FrameworkName, Quantities, RoleName, TaskId};
 
 use crate::link::Link;
 use crate::shared::Shared;
 use crate::state::{Goodbye, News};
-use crate::{Error, Event, FrameworkBuilder, Offer, Task};
+use crate::{AgentWatch, Error, Event, FrameworkBuilder, Offer, Task};
 
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A scheduler's place in the cluster.
 ///
 /// [`submit`](Self::submit) gets a task run. To place tasks yourself, [`declare`](Self::declare)
-/// demand and answer each [`Event::Offer`]. One framework may do both.
+/// demand, or take [open offers](FrameworkBuilder::open_offers), and answer each [`Event::Offer`].
+/// One framework may do all three.
 ///
 /// A thread of the SDK's own watches the connection, dials again, repeats what went unanswered and
 /// launches submitted tasks, so the program may block for as long as it likes. No method but the
@@ -28,7 +30,7 @@ pub struct Framework {
     shared: Arc<Shared>,
     link: Link,
     id: FrameworkId,
-    name: FrameworkName,
+    info: FrameworkInfo,
 }
 
 impl Framework {
@@ -41,9 +43,9 @@ impl Framework {
         shared: Arc<Shared>,
         link: Link,
         id: FrameworkId,
-        name: FrameworkName,
+        info: FrameworkInfo,
     ) -> Self {
-        Self { shared, link, id, name }
+        Self { shared, link, id, info }
     }
 
     /// The id that the master gave.
@@ -53,7 +55,12 @@ impl Framework {
 
     /// The framework's name.
     pub fn name(&self) -> &FrameworkName {
-        &self.name
+        &self.info.name
+    }
+
+    /// The roles that its tasks may be charged to. The first is for those that name none.
+    pub fn roles(&self) -> &[RoleName] {
+        &self.info.roles
     }
 
     /// Queues a task to run wherever there is room, and returns the id that its events will carry.
@@ -64,7 +71,9 @@ impl Framework {
     /// times before saying so. Submitting an id that is among [`tasks`](Self::tasks) does nothing.
     ///
     /// Tasks with the same needs start in the order submitted. The queue is in this process's
-    /// memory; past 1,000,000 unfinished tasks, new ones end as dropped at once.
+    /// memory; past 1,000,000 unfinished tasks, new ones end as dropped at once. The master is
+    /// shown 500 kinds of task at a time: the 250 with the highest priority, then age, and the
+    /// others in turns of a second.
     pub fn submit(&self, task: Task) -> TaskId {
         self.shared.change(|state| state.submit(task))
     }
@@ -87,6 +96,40 @@ impl Framework {
         Ok(self.shared.change(|state| state.declare(demand))?)
     }
 
+    /// Takes [open offers](FrameworkBuilder::open_offers) in every role, and ends the refusals made
+    /// by declining. They stay on across broken connections.
+    pub fn revive(&self) {
+        self.revive_roles(self.roles()).expect("the roles are the framework's own");
+    }
+
+    /// As [`revive`](Self::revive), for some roles. Fails, and changes nothing, if one of them is
+    /// not the framework's.
+    pub fn revive_roles(&self, roles: &[RoleName]) -> Result<(), Error> {
+        Ok(self.shared.change(|state| state.revive(roles.to_vec()))?)
+    }
+
+    /// Stops open offers in every role. Those in the program's hands stay valid, and demand and
+    /// submitted tasks are served as before.
+    pub fn suppress(&self) {
+        self.suppress_roles(self.roles()).expect("the roles are the framework's own");
+    }
+
+    /// As [`suppress`](Self::suppress), for some roles. Fails, and changes nothing, if one of them
+    /// is not the framework's.
+    pub fn suppress_roles(&self, roles: &[RoleName]) -> Result<(), Error> {
+        Ok(self.shared.change(|state| state.suppress(roles.to_vec()))?)
+    }
+
+    /// Changes the least that is worth an open offer. This revives the roles that take them.
+    pub fn set_minimum_offer(&self, minimum: Quantities) -> Result<(), Error> {
+        Ok(self.shared.change(|state| state.set_minimum(minimum))?)
+    }
+
+    /// Follows the agents and their free capacity, which needs no offers and holds nothing.
+    pub fn watch_agents(&self) -> AgentWatch {
+        AgentWatch::new(self.link.dialer.clone())
+    }
+
     /// Asks the master about tasks, such as those in the program's own records. Each gets an
     /// [`Event::Reconciled`]. The SDK does this by itself for the tasks that it knows.
     pub fn reconcile(&self, ids: impl IntoIterator<Item = TaskId>) {
@@ -102,7 +145,8 @@ impl Framework {
         ids
     }
 
-    /// The next event, or `None` if there are no tasks, no demand and no open questions.
+    /// The next event, or `None` if there are no tasks, no demand, no unanswered questions and no
+    /// role that takes open offers.
     ///
     /// Calling this says that the event before is dealt with, and only then is the master told. If
     /// the program dies first, its successor gets that event again.
@@ -155,7 +199,7 @@ impl Framework {
 
     async fn leave(self, goodbye: Goodbye) -> Result<(), Error> {
         self.shared.change(|state| state.say_goodbye(goodbye));
-        let masters = self.link.masters.clone();
+        let masters = self.link.dialer.masters.clone();
         let ended = tokio::time::timeout(GOODBYE_TIMEOUT, self.link.ended()).await;
         ended.unwrap_or_else(|_| Err(Error::unreachable(&masters, "no answer in 30 s")))
     }
@@ -163,6 +207,6 @@ impl Framework {
 
 impl fmt::Debug for Framework {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Framework({} as {})", self.name, self.id)
+        write!(f, "Framework({} as {})", self.info.name, self.id)
     }
 }

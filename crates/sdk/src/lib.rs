@@ -6,8 +6,10 @@
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 //!
-//! A scheduler that places tasks itself calls [`Framework::declare`] and answers each [`Offer`];
-//! see `examples/work_queue.rs`. An [`Operator`] lists what is in the cluster and reads output.
+//! A scheduler that places tasks itself calls [`Framework::declare`], or takes
+//! [open offers](FrameworkBuilder::open_offers), and answers each [`Offer`]; see
+//! `examples/work_queue.rs`. An [`Operator`] lists what is in the cluster, reads output, and
+//! sets roles and reservations.
 
 #![warn(missing_docs)]
 
@@ -17,17 +19,20 @@ mod error;
 mod event;
 mod framework;
 mod link;
+mod needs;
 mod offer;
 mod operator;
 mod output;
 mod shared;
 mod state;
 mod task;
+mod watch;
 
 pub use allot_model::{
-    AgentId, Attributes, Demand, DemandKey, Enforcement, FrameworkId, FrameworkName, Hostname,
-    Invalid, OfferId, Outcome, Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources,
-    RoleName, TaskId, TaskState, TaskStatus, Time,
+    AgentId, Attributes, Constraint, Demand, DemandKey, Enforcement, FrameworkId, FrameworkName,
+    Hostname, Invalid, Limit, OfferId, Outcome, Quantities, Reason, Refusal, RefusalKind,
+    ResourceName, Resources, RoleName, RoleSettings, RoleUpdate, Rule, TaskId, TaskState,
+    TaskStatus, Time, Weight,
 };
 /// The messages of the gRPC API, in which [`Operator`] answers.
 pub use allot_proto::v1 as api;
@@ -39,3 +44,4 @@ pub use offer::Offer;
 pub use operator::{Operator, TaskQuery};
 pub use output::{Output, OutputReader, Stream};
 pub use task::Task;
+pub use watch::AgentWatch;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use allot_model::scheduler::Event;
 use allot_model::{FrameworkId, Refusal, RefusalKind, limits};
 use allot_proto::v1::scheduler_client::SchedulerClient;
-use allot_proto::{Backoff, Masters, v1};
+use allot_proto::{Backoff, v1};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -27,11 +27,13 @@ const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
 const LEAST_SILENCE: Duration = Duration::from_secs(1);
 /// Demand is stated at most this often, so that a burst of submissions makes few calls.
 const DEMAND_PACE: Duration = Duration::from_millis(2);
+/// How long the kinds of task that take turns at being declared each get.
+const TURN: Duration = Duration::from_secs(1);
 const CALLS_IN_TRANSIT: usize = 256;
 
 /// The thread runs until it has ended by itself, or this is dropped.
 pub(crate) struct Link {
-    pub(crate) masters: Masters,
+    pub(crate) dialer: Arc<Dialer>,
     ended: oneshot::Receiver<Result<(), Error>>,
 }
 
@@ -48,12 +50,12 @@ pub(crate) fn stopped() -> Error {
 /// The receiver gets the framework's id once its tasks are known, and is closed if that fails.
 pub(crate) fn start(
     shared: Arc<Shared>,
-    dialer: Dialer,
+    dialer: Arc<Dialer>,
     connect_timeout: Duration,
 ) -> Result<(Link, oneshot::Receiver<FrameworkId>), Error> {
     let (ready, on_ready) = oneshot::channel();
     let (mut end, ended) = oneshot::channel();
-    let link = Link { masters: dialer.masters.clone(), ended };
+    let link = Link { dialer: dialer.clone(), ended };
     let cannot_start = |error| Error::Internal(format!("cannot start the SDK's thread: {error}"));
     let main = move || {
         let backoff = Backoff::new();
@@ -77,7 +79,7 @@ pub(crate) fn start(
 
 struct Driver {
     shared: Arc<Shared>,
-    dialer: Dialer,
+    dialer: Arc<Dialer>,
     backoff: Backoff,
     ready: Option<oneshot::Sender<FrameworkId>>,
 }
@@ -130,11 +132,17 @@ impl Driver {
         let mut silence = SUBSCRIBE_TIMEOUT;
         let mut heard = Instant::now();
         let mut demand_due = Instant::now();
+        let mut turn_ends = None;
         loop {
             let (demand_waits, all_said) = {
                 let mut state = self.shared.lock();
                 // Calls are taken only as fast as they leave, so changes to demand pile into one.
                 if unsent.is_empty() {
+                    if turn_ends.take_if(|end| Instant::now() >= *end).is_some() {
+                        state.next_turn();
+                    }
+                    turn_ends = (state.kinds_take_turns())
+                        .then(|| turn_ends.unwrap_or_else(|| Instant::now() + TURN));
                     if state.has_demand_to_state() && Instant::now() >= demand_due {
                         state.state_demand();
                         demand_due = Instant::now() + DEMAND_PACE;
@@ -176,6 +184,8 @@ impl Driver {
                 }
                 () = self.shared.wake_link.notified() => {}
                 () = sleep_until(demand_due), if demand_waits && unsent.is_empty() => {}
+                () = sleep_until(turn_ends.unwrap_or(heard)),
+                    if turn_ends.is_some() && unsent.is_empty() => {}
                 () = sleep_until(heard + silence) => return Err(broken("it fell silent")),
             }
         }

@@ -62,6 +62,23 @@ impl Offer {
         usize::try_from(count).unwrap_or(usize::MAX)
     }
 
+    /// Whether it holds resources beyond its slots, because the framework takes
+    /// [open offers](crate::FrameworkBuilder::open_offers).
+    pub fn is_open(&self) -> bool {
+        self.read(|offer| offer.open)
+    }
+
+    /// How much longer the offer is safe from other frameworks. After that it is rescinded as soon
+    /// as one of them wants it.
+    pub fn held_for(&self) -> Duration {
+        self.shared.lock().time_left(self.id(), |offer| offer.held_for)
+    }
+
+    /// How much longer the offer lasts if nobody else wants it.
+    pub fn expires_in(&self) -> Duration {
+        self.shared.lock().time_left(self.id(), |offer| offer.expires_in)
+    }
+
     /// Whether the offer is known to be gone.
     pub fn is_rescinded(&self) -> bool {
         self.shared.lock().offer(self.id()).is_none()
@@ -72,6 +89,10 @@ impl Offer {
     /// Each task leads to one [`TaskEnded`](crate::Event::TaskEnded) or one
     /// [`LaunchDropped`](crate::Event::LaunchDropped). One offer takes at most 1,000 tasks and
     /// 8 MiB of commands, and the launches past that are dropped. Launching none declines.
+    ///
+    /// Launch what you have decided on even if the offer has been rescinded meanwhile. The tasks
+    /// are handed back, but the master sees how long the decision took, and holds the framework's
+    /// later offers for twice that, up to 5 seconds.
     pub fn launch(self, tasks: impl IntoIterator<Item = Task>) -> Vec<TaskId> {
         // The iterator is the program's code, and may itself call the SDK.
         let tasks = tasks.into_iter().collect();
@@ -83,6 +104,9 @@ impl Offer {
 
     /// Hands the offer back, and refuses this much, or less, of this agent for `refuse`, which is
     /// brought within a second and a year.
+    ///
+    /// Refusing an open offer does not hold up the framework's own tasks. It lasts a second if a
+    /// submitted task waits that might fit, and new demand in the role ends the role's refusals.
     pub fn decline_for(self, refuse: Duration) {
         self.shared.change(|state| state.decline(self.id(), refuse));
     }

@@ -1,16 +1,16 @@
-//! The client for operators' tools: listings, explanations and kills.
+//! The client for operators' tools: listings, explanations, kills, roles and reservations.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{TaskId, limits};
+use allot_model::{Resources, RoleName, RoleSettings, RoleUpdate, TaskId, limits};
 use allot_proto::v1::operator_client::OperatorClient;
 use tokio::sync::Mutex;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use crate::dial::Dialer;
-use crate::{Error, OutputReader, api};
+use crate::{AgentWatch, Error, OutputReader, api};
 
 /// Reads never wait for storage, so a master that takes this long is not working.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
@@ -19,7 +19,7 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Client = OperatorClient<Channel>;
 
-/// Looks at a cluster, and stops work in it. Clones share one connection.
+/// Looks at a cluster, stops work in it, and sets its roles. Clones share one connection.
 ///
 /// A call that finds the connection broken tries each listed master before it fails.
 ///
@@ -38,7 +38,7 @@ pub struct Operator(Arc<Connection>);
 
 #[derive(Debug)]
 struct Connection {
-    dialer: Dialer,
+    dialer: Arc<Dialer>,
     /// The number counts dials, so that many calls that fail together dial once.
     channel: Mutex<(u64, Channel)>,
 }
@@ -69,7 +69,7 @@ impl TaskQuery {
 impl Operator {
     /// Connects to the first of `masters`, written `host:port,host:port`, that answers.
     pub async fn connect(masters: &str) -> Result<Self, Error> {
-        let dialer = Dialer::new(masters)?;
+        let dialer = Arc::new(Dialer::new(masters)?);
         let channel = Mutex::new((0, dialer.dial().await?));
         Ok(Self(Arc::new(Connection { dialer, channel })))
     }
@@ -141,6 +141,65 @@ impl Operator {
             |mut client: Client, request| async move { client.teardown_framework(request).await };
         let request = api::TeardownFrameworkRequest { framework: framework.into() };
         self.call(WAIT_TIMEOUT, request, send).await
+    }
+
+    /// Every role that has settings, frameworks, tasks or reservations, and the roles above them.
+    pub async fn roles(&self) -> Result<Vec<api::RoleView>, Error> {
+        let send = |mut client: Client, request| async move { client.list_roles(request).await };
+        let request = |page| api::ListRolesRequest { page };
+        self.list(request, send, |page| (page.roles, page.next_page_token)).await
+    }
+
+    /// Changes a role's settings, and returns them all once they are stored. Offers that the new
+    /// settings would not have allowed are rescinded.
+    pub async fn set_role(
+        &self,
+        role: &RoleName,
+        update: RoleUpdate,
+    ) -> Result<RoleSettings, Error> {
+        let send = |mut client: Client, request| async move { client.set_role(request).await };
+        let request = api::SetRoleRequest::from((role.clone(), update));
+        let settings = self.call(WAIT_TIMEOUT, request, send).await?.settings.unwrap_or_default();
+        RoleSettings::try_from(settings)
+            .map_err(|why| Error::Internal(format!("the master sent malformed settings: {why}")))
+    }
+
+    /// Returns a role to its defaults. Its tasks, reservations and sub-roles stay.
+    pub async fn remove_role(&self, role: &RoleName) -> Result<(), Error> {
+        let send = |mut client: Client, request| async move { client.remove_role(request).await };
+        let request = api::RemoveRoleRequest { role: role.to_string() };
+        self.call(WAIT_TIMEOUT, request, send).await.map(drop)
+    }
+
+    /// Ties part of the agent with this id or hostname to a role, in place of the role's earlier
+    /// dynamic reservation there. What other roles' tasks use of it is theirs until they end.
+    pub async fn reserve(
+        &self,
+        agent: &str,
+        role: &RoleName,
+        resources: Resources,
+    ) -> Result<api::ReserveResponse, Error> {
+        let send = |mut client: Client, request| async move { client.reserve(request).await };
+        let (role, resources) = (role.to_string(), Some(resources.into()));
+        self.call(WAIT_TIMEOUT, api::ReserveRequest { agent: agent.into(), role, resources }, send)
+            .await
+    }
+
+    /// Removes a role's dynamic reservation on the agent with this id or hostname.
+    pub async fn unreserve(
+        &self,
+        agent: &str,
+        role: &RoleName,
+    ) -> Result<api::UnreserveResponse, Error> {
+        let send = |mut client: Client, request| async move { client.unreserve(request).await };
+        let request = api::UnreserveRequest { agent: agent.into(), role: role.to_string() };
+        self.call(WAIT_TIMEOUT, request, send).await
+    }
+
+    /// Follows the agents and their free capacity. It connects at its first
+    /// [`next`](AgentWatch::next).
+    pub fn watch_agents(&self) -> AgentWatch {
+        AgentWatch::new(self.0.dialer.clone())
     }
 
     /// Reads a task's output from the start: what it has written so far or, with `follow`, all

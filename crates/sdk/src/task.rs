@@ -6,8 +6,11 @@ use std::time::Duration;
 
 use allot_model::units::MIB;
 use allot_model::{
-    Command, DemandKey, Enforcement, ResourceName, Resources, RoleName, TaskId, TaskSpec,
+    Command, Constraint, DemandKey, Enforcement, ResourceName, Resources, RoleName, TaskId,
+    TaskSpec,
 };
+
+use crate::needs::Needs;
 
 /// A command to run, and what it needs.
 ///
@@ -40,15 +43,6 @@ pub(crate) struct Common {
     labels: BTreeMap<String, String>,
 }
 
-/// What the allocator knows of a task. Submitted tasks that agree in this share a demand.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Needs {
-    pub(crate) resources: Resources,
-    pub(crate) role: Option<RoleName>,
-    pub(crate) priority: i32,
-    pub(crate) requires: Enforcement,
-}
-
 impl Task {
     /// A task that runs a program with its arguments, on 1 cpu and 512 MiB. No shell is involved,
     /// and a program without a `/` is looked up in the task's `PATH`.
@@ -57,7 +51,7 @@ impl Task {
             .with_amount(&ResourceName::Cpus, 1000)
             .with_amount(&ResourceName::Mem, 512 * MIB);
         let common = Common {
-            needs: Needs { resources, role: None, priority: 0, requires: Enforcement::default() },
+            needs: Needs { resources, ..Needs::default() },
             demand: None,
             command: Command::new(argv),
             grace: TaskSpec::DEFAULT_GRACE,
@@ -117,6 +111,26 @@ impl Task {
         self.change(|common| common.needs.requires = limits)
     }
 
+    /// Adds a condition on where the task runs, as in `"max 1 per hostname".parse()?`. A task may
+    /// have 16.
+    ///
+    /// `max N per` and `spread over` count the framework's live tasks of the same kind: those
+    /// submitted with the same resources, role, priority, required limits, constraints and
+    /// [`group`](Self::group), by this instance or an earlier one.
+    ///
+    /// A task launched on an [`Offer`](crate::Offer) fails as invalid if the agent does not meet
+    /// its constraints, or if its declared demand lacks one of them that counts tasks.
+    pub fn constraint(self, constraint: Constraint) -> Self {
+        self.change(|common| common.needs.constrain(constraint))
+    }
+
+    /// Makes submitted tasks a kind of their own, so that the [constraints](Self::constraint) of
+    /// two services with the same needs count apart. The name is written like an id, in at most
+    /// 200 bytes.
+    pub fn group(self, name: impl Into<String>) -> Self {
+        self.change(|common| common.needs.group = Some(name.into()))
+    }
+
     /// Adds a note, which listings show.
     pub fn label(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.change(|common| drop(common.labels.insert(name.into(), value.into())))
@@ -136,6 +150,7 @@ impl Task {
 
     /// Names the declared demand that launching this task on an [`Offer`](crate::Offer) lowers.
     /// Without this, it is the demand of the task's shape among those that the offer is meant for.
+    /// What an open offer holds beyond its slots is meant for none.
     pub fn demand(self, key: DemandKey) -> Self {
         self.change(|common| common.demand = Some(key))
     }

@@ -93,7 +93,7 @@ fn an_empty_cluster_has_zeros_and_empty_arrays() {
     for part in ["total", "used", "overhead", "offered", "earmarked", "free"] {
         assert_eq!(status["capacity"][part], json!({"cpus": 0.0, "mem": 0}), "{part}");
     }
-    for listing in ["agents", "frameworks", "offers", "tasks"] {
+    for listing in ["agents", "frameworks", "offers", "roles", "tasks"] {
         assert_eq!(cluster.json([listing]), json!([]));
         assert_eq!(table(&cluster, &[listing]).len(), 1, "only a header");
     }
@@ -117,7 +117,7 @@ fn the_listings_agree_on_what_runs() {
     assert_eq!(agent["attributes"], json!({"rack": "r1"}));
     assert_eq!(agent["devices"], json!({"gpus": ["a", "b"]}));
     let row = &table(&cluster, &["agents"])[1];
-    assert!(row.starts_with("agent-0 connected 1 1/4 4GiB/8GiB none rack:r1 "), "{row}");
+    assert!(row.starts_with("agent-0 connected 1 1/4 4GiB/8GiB - - - none rack:r1 "), "{row}");
 
     let framework = &cluster.json(["frameworks"])[0];
     assert_eq!((&framework["name"], &framework["used"]), (&json!("web"), &used));
@@ -301,8 +301,10 @@ fn dev_serves_its_agents_and_takes_everything_with_it() {
 #[test]
 fn every_command_has_help_with_an_example() {
     let site = Site::new();
-    for command in "run dev status agents frameworks offers tasks logs kill framework".split(' ') {
-        let help = site.run("allot", [command, "--help"]).success().stdout;
+    let commands = "run,dev,status,agents,frameworks,offers,roles,tasks,explain,logs,kill,\
+                    framework,role,role set,role remove,reserve,unreserve";
+    for command in commands.split(',') {
+        let help = site.run("allot", command.split(' ').chain(["--help"])).success().stdout;
         assert!(help.contains(&format!("Examples:\n  allot {command}")), "{help}");
     }
 }

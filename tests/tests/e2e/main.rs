@@ -4,9 +4,14 @@
 mod agent;
 mod bad_input;
 mod cli;
+mod constraints;
 mod isolation;
 mod leaving;
+mod offers;
+mod open_offers;
 mod rig;
+mod roles;
 mod run;
+mod schedulers;
 mod sdk;
 mod storage;

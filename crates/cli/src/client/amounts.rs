@@ -46,6 +46,13 @@ impl Amounts {
         entries.collect::<Vec<_>>().join(";")
     }
 
+    /// As [`summary`](Self::summary), without the zeros. It is empty if there is nothing.
+    pub fn brief(&self) -> String {
+        let amounts = self.names().map(|name| (name, self.text(name)));
+        let entries = amounts.filter(|(_, text)| text != "0");
+        entries.map(|(name, text)| format!("{name}:{text}")).collect::<Vec<_>>().join(";")
+    }
+
     /// Which ports and devices these are.
     pub fn named(&self) -> Named {
         let devices = self.0.devices.iter().map(|(kind, set)| (kind.clone(), set.names.clone()));

@@ -1,82 +1,10 @@
-//! `allot agents`, `allot frameworks` and `allot offers`.
-
-use std::collections::BTreeMap;
-use std::time::Duration;
+//! `allot frameworks` and `allot offers`.
 
 use allot_sdk::{Operator, api};
 use serde::Serialize;
 
-use super::amounts::{Amounts, Capacity, Named};
-use super::output::{self, Format, brief, enum_word};
-
-fn seconds(millis: u64) -> f64 {
-    millis as f64 / 1000.0
-}
-
-fn brief_seconds(seconds: f64) -> String {
-    brief(Duration::from_secs_f64(seconds))
-}
-
-#[derive(Serialize)]
-struct Agent {
-    id: String,
-    hostname: String,
-    state: String,
-    version: String,
-    isolation: String,
-    enforces: Vec<&'static str>,
-    attributes: BTreeMap<String, String>,
-    resources: Amounts,
-    #[serde(flatten)]
-    named: Named,
-    capacity: Capacity,
-    live_tasks: u64,
-    silent_seconds: f64,
-}
-
-impl From<api::AgentView> for Agent {
-    fn from(view: api::AgentView) -> Self {
-        let state = enum_word(view.state().as_str_name(), "AGENT_STATE_");
-        let info = view.info.unwrap_or_default();
-        let isolation = enum_word(info.isolation().as_str_name(), "ISOLATION_").replace('_', "-");
-        let api::Enforcement { cpus, mem, processes } = info.enforces.unwrap_or_default();
-        let limits = [("cpus", cpus), ("mem", mem), ("processes", processes)];
-        let resources = Amounts::from(info.resources);
-        Self {
-            id: info.id,
-            hostname: info.hostname,
-            state,
-            version: info.version,
-            isolation,
-            enforces: limits.into_iter().filter_map(|(name, on)| on.then_some(name)).collect(),
-            attributes: info.attributes,
-            named: resources.named(),
-            resources,
-            capacity: view.capacity.into(),
-            live_tasks: view.live_tasks,
-            silent_seconds: seconds(view.silent_for_millis),
-        }
-    }
-}
-
-pub async fn agents(operator: &Operator, format: Format) -> anyhow::Result<()> {
-    let mut agents: Vec<Agent> = operator.agents().await?.into_iter().map(Into::into).collect();
-    agents.sort_by(|left, right| left.hostname.cmp(&right.hostname));
-    let header = ["HOSTNAME", "STATE", "TASKS", "CPUS", "MEM", "ENFORCES", "ATTRIBUTES", "ID"];
-    output::listing(format, &agents, header, |agent| {
-        let attributes = agent.attributes.iter().map(|(name, value)| format!("{name}:{value}"));
-        [
-            agent.hostname.clone(),
-            agent.state.clone(),
-            agent.live_tasks.to_string(),
-            agent.capacity.usage("cpus"),
-            agent.capacity.usage("mem"),
-            if agent.enforces.is_empty() { "none".into() } else { agent.enforces.join(",") },
-            attributes.collect::<Vec<_>>().join(";"),
-            agent.id.clone(),
-        ]
-    })
-}
+use super::amounts::{Amounts, Named};
+use super::output::{self, Format, brief_seconds, enum_word, percent, seconds};
 
 #[derive(Serialize)]
 struct Framework {
@@ -87,6 +15,9 @@ struct Framework {
     share: f64,
     used: Amounts,
     offered: Amounts,
+    earmarked: Amounts,
+    open_roles: Vec<String>,
+    hold_seconds: f64,
     live_tasks: u64,
     waiting_tasks: u64,
     offers: u64,
@@ -104,6 +35,9 @@ impl From<api::FrameworkView> for Framework {
             share: view.share,
             used: view.used.into(),
             offered: view.offered.into(),
+            earmarked: view.earmarked.into(),
+            open_roles: view.open_roles,
+            hold_seconds: seconds(view.hold_millis),
             live_tasks: view.live_tasks,
             waiting_tasks: view.waiting_tasks,
             offers: view.offers,
@@ -115,19 +49,33 @@ pub async fn frameworks(operator: &Operator, format: Format) -> anyhow::Result<(
     let views = operator.frameworks().await?;
     let mut frameworks: Vec<Framework> = views.into_iter().map(Into::into).collect();
     frameworks.sort_by(|left, right| left.name.cmp(&right.name));
-    let header =
-        ["NAME", "STATE", "ROLES", "SHARE", "CPUS", "MEM", "TASKS", "WAITING", "OFFERS", "ID"];
+    let header = [
+        "NAME",
+        "STATE",
+        "ROLES",
+        "SHARE",
+        "CPUS",
+        "MEM",
+        "TASKS",
+        "WAITING",
+        "OFFERS",
+        "OFFERED",
+        "EARMARKED",
+        "ID",
+    ];
     output::listing(format, &frameworks, header, |framework| {
         [
             framework.name.clone(),
             framework.state.clone(),
             framework.roles.join(","),
-            format!("{:.1}%", framework.share * 100.0),
+            percent(framework.share),
             framework.used.text("cpus"),
             framework.used.text("mem"),
             framework.live_tasks.to_string(),
             framework.waiting_tasks.to_string(),
             framework.offers.to_string(),
+            framework.offered.brief(),
+            framework.earmarked.brief(),
             framework.id.clone(),
         ]
     })
@@ -144,7 +92,9 @@ struct Offer {
     resources: Amounts,
     #[serde(flatten)]
     named: Named,
+    open: bool,
     age_seconds: f64,
+    held_for_seconds: f64,
     expires_in_seconds: f64,
 }
 
@@ -161,7 +111,9 @@ impl From<api::OfferView> for Offer {
             agent_id: offer.agent_id,
             named: resources.named(),
             resources,
+            open: offer.open,
             age_seconds: seconds(view.age_millis),
+            held_for_seconds: seconds(offer.held_for_millis),
             expires_in_seconds: seconds(offer.expires_in_millis),
         }
     }
@@ -169,14 +121,21 @@ impl From<api::OfferView> for Offer {
 
 pub async fn offers(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let offers: Vec<Offer> = operator.offers().await?.into_iter().map(Into::into).collect();
-    let header = ["ID", "FRAMEWORK", "ROLE", "HOSTNAME", "AGE", "EXPIRES", "RESOURCES"];
+    let header =
+        ["ID", "FRAMEWORK", "ROLE", "HOSTNAME", "KIND", "AGE", "HOLD", "EXPIRES", "RESOURCES"];
     output::listing(format, &offers, header, |offer| {
         [
             offer.id.clone(),
             offer.framework.clone(),
             offer.role.clone(),
             offer.hostname.clone(),
+            if offer.open { "open" } else { "demand" }.into(),
             brief_seconds(offer.age_seconds),
+            if offer.held_for_seconds > 0.0 {
+                brief_seconds(offer.held_for_seconds)
+            } else {
+                String::new()
+            },
             brief_seconds(offer.expires_in_seconds),
             offer.resources.summary(),
         ]

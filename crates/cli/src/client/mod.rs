@@ -1,10 +1,14 @@
 //! `allot`: its command line, and the way from there to each command.
 
+mod agents;
 mod amounts;
 mod dev;
+mod explain;
 mod listings;
 mod logs;
 mod output;
+mod reservations;
+mod roles;
 mod status;
 mod tasks;
 
@@ -54,16 +58,18 @@ enum Operation {
     /// Show the cluster's capacity, and how much of it is in use
     #[command(after_help = "Examples:\n  allot status\n  allot status --json | jq .capacity.free")]
     Status(Format),
-    /// List the agents, with what each has, uses and enforces
-    #[command(after_help = "Examples:\n  allot agents\n  allot agents --json | jq '.[].hostname'")]
-    Agents(Format),
+    Agents(agents::Args),
     /// List the frameworks, with each one's share of the cluster
     #[command(after_help = "Examples:\n  allot frameworks\n  allot frameworks --json")]
     Frameworks(Format),
     /// List the offers that frameworks have yet to answer
     #[command(after_help = "Examples:\n  allot offers\n  allot offers --json")]
     Offers(Format),
+    /// List the roles, with each one's settings, its share and its fair share
+    #[command(after_help = "Examples:\n  allot roles\n  allot roles --json | jq '.[].fair_share'")]
+    Roles(Format),
     Tasks(tasks::Args),
+    Explain(explain::Args),
     Logs(logs::Args),
     /// Stop tasks: SIGTERM, then SIGKILL after each one's grace period
     #[command(after_help = "Examples:\n  allot kill web-1 web-2")]
@@ -75,6 +81,12 @@ enum Operation {
     /// Act on one framework
     #[command(subcommand, after_help = "Examples:\n  allot framework teardown nightly-etl")]
     Framework(FrameworkOperation),
+    /// Set a role's weight, guarantee and limit
+    #[command(subcommand)]
+    #[command(after_help = "Examples:\n  allot role set eng --weight 2\n  allot role remove eng")]
+    Role(roles::Operation),
+    Reserve(Box<reservations::Reserve>),
+    Unreserve(reservations::Unreserve),
 }
 
 #[derive(Subcommand)]
@@ -127,10 +139,15 @@ async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> 
     let operator = Operator::connect(&masters.to_string()).await?;
     match operation {
         Operation::Status(format) => status::show(&operator, format).await,
-        Operation::Agents(format) => listings::agents(&operator, format).await,
+        Operation::Agents(args) => agents::show(&operator, args).await,
         Operation::Frameworks(format) => listings::frameworks(&operator, format).await,
         Operation::Offers(format) => listings::offers(&operator, format).await,
         Operation::Tasks(args) => tasks::show(&operator, args).await,
+        Operation::Roles(format) => roles::list(&operator, format).await,
+        Operation::Explain(args) => explain::show(&operator, args).await,
+        Operation::Role(operation) => roles::operate(&operator, operation).await,
+        Operation::Reserve(args) => reservations::reserve(&operator, *args).await,
+        Operation::Unreserve(args) => reservations::unreserve(&operator, args).await,
         Operation::Logs(args) => logs::show(&operator, args).await,
         Operation::Kill { tasks } => tasks::kill(&operator, &tasks).await,
         Operation::Framework(FrameworkOperation::Teardown { framework }) => {

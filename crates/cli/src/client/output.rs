@@ -37,15 +37,47 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string_pretty(value)?)
 }
 
+fn cell(text: String) -> String {
+    if text.is_empty() { "-".into() } else { escaped(&text) }
+}
+
 /// Columns with no borders and one row to a line, so that `grep` and `awk` work.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> anyhow::Result<()> {
     let mut table = comfy_table::Table::new();
     table.load_preset(NOTHING);
     for row in rows {
-        table.add_row(row.map(|cell| if cell.is_empty() { "-".into() } else { escaped(&cell) }));
+        table.add_row(row.map(cell));
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     line(table.trim_fmt())
+}
+
+/// A table whose rows come over time. The header is printed again whenever a column widens.
+pub struct GrowingTable<const N: usize> {
+    header: [&'static str; N],
+    widths: [usize; N],
+}
+
+impl<const N: usize> GrowingTable<N> {
+    pub fn new(header: [&'static str; N]) -> Self {
+        Self { header, widths: [0; N] }
+    }
+
+    pub fn print(&mut self, rows: impl Iterator<Item = [String; N]>) -> anyhow::Result<()> {
+        let header = self.header.map(String::from);
+        let rows: Vec<_> = std::iter::once(header).chain(rows.map(|row| row.map(cell))).collect();
+        let before = self.widths;
+        for row in &rows {
+            // The last column pushes no other aside.
+            for (width, text) in self.widths.iter_mut().zip(row).take(N - 1) {
+                *width = text.chars().count().max(*width);
+            }
+        }
+        rows.iter().skip(usize::from(self.widths == before)).try_for_each(|row| {
+            let cells = row.iter().zip(self.widths).map(|(text, width)| format!("{text:width$}"));
+            line(cells.collect::<Vec<_>>().join("  "))
+        })
+    }
 }
 
 /// Prints `items` as a JSON array, or as a table.
@@ -67,6 +99,19 @@ pub fn enum_word(name: &str, prefix: &str) -> String {
         "UNSPECIFIED" => "unknown".into(),
         word => word.to_ascii_lowercase(),
     }
+}
+
+/// A share from 0 to 1, as in `12.5%`.
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
+pub fn seconds(millis: u64) -> f64 {
+    millis as f64 / 1000.0
+}
+
+pub fn brief_seconds(seconds: f64) -> String {
+    brief(Duration::from_secs_f64(seconds))
 }
 
 /// A duration in its two largest units, such as `3m12s`.

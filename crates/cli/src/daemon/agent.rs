@@ -15,6 +15,7 @@ const EXAMPLES: &str = "\
 Examples:
   allot-agent --data-dir /var/lib/allot-agent --master 10.0.0.1:5050 --task-users nobody
   allot-agent --data-dir ./agent --resources 'cpus:4;mem:8GiB' --attributes 'rack:r1'
+  allot-agent --data-dir ./agent --resources 'cpus:2;mem:1GiB;cpus(db):4;mem(db):8GiB'
   allot-agent --config /etc/allot/agent.toml";
 
 /// An agent of an Allot cluster: it lends this machine's resources, and runs tasks on them
@@ -29,7 +30,8 @@ struct Flags {
     /// The name under which this agent is listed [default: the machine's]
     #[arg(long, value_name = "NAME")]
     hostname: Option<Hostname>,
-    /// What to lend, as in 'cpus:4;mem:8GiB;ports:[31000-32000]'; the rest is detected
+    /// What to lend, as in 'cpus:4;mem:8GiB;ports:[31000-32000]'; the rest is detected. An entry
+    /// such as 'cpus(ROLE):2' is reserved for that role
     #[arg(long, value_name = "NAME:AMOUNT;...")]
     resources: Option<ResourceOverrides>,
     /// What describes this machine, as in 'rack:r1;zone:west'
@@ -118,5 +120,9 @@ mod tests {
         assert!(config(plain).contains("1.10"));
         assert_eq!(config(typed), config(plain));
         assert_eq!(config(&windows), config(plain));
+        assert_eq!(
+            config("data-dir = 'd'\nresources = { 'cpus(a)' = 1, 'ports(a)' = [80] }"),
+            config("data-dir = 'd'\nresources = 'cpus(a):1;ports(a):[80]'")
+        );
     }
 }

@@ -71,7 +71,9 @@ fn flag_text(flag: &Arg, value: &DeValue) -> anyhow::Result<String> {
             let entries = table.iter().map(|(name, value)| {
                 let (name, value) = (name.get_ref(), value.get_ref());
                 Ok(match value {
-                    DeValue::Array(_) if name == "ports" => format!("{name}:[{}]", list(value)?),
+                    DeValue::Array(_) if name == "ports" || name.starts_with("ports(") => {
+                        format!("{name}:[{}]", list(value)?)
+                    }
                     DeValue::Array(_) => format!("{name}:{{{}}}", list(value)?),
                     _ => format!("{name}:{}", scalar(value)?),
                 })

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use allot_master::{Config, Master, Settings};
+use allot_master::{Config, Master, PlacementPolicy, Settings};
 use allot_proto::Masters;
 use anyhow::ensure;
 use clap::ArgAction;
@@ -39,6 +39,16 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().offer_lease))]
     offer_lease: Span,
+    /// For this long an offer is safe from other frameworks [default: 500ms, or the lease if shorter]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    offer_hold: Option<Span>,
+    /// Demand that has waited this long, and is passed over, has an agent's resources gathered for it
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().earmark_after))]
+    earmark_after: Span,
+    /// Which agent a task goes to: pack picks the fullest, and spread the emptiest
+    #[arg(long, value_name = "POLICY", default_value_t = Settings::default().placement)]
+    placement: PlacementPolicy,
     /// An agent that is silent this long is unreachable, and so are its tasks
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().agent_timeout))]
@@ -72,7 +82,14 @@ impl Daemon for Flags {
     }
 
     fn config(&self) -> anyhow::Result<Config> {
-        let Self { agent_timeout, lost_after, .. } = self;
+        let Self { agent_timeout, lost_after, offer_lease, .. } = self;
+        let hold =
+            self.offer_hold.unwrap_or(Span(Settings::default().offer_hold).min(*offer_lease));
+        ensure!(
+            hold <= *offer_lease,
+            "--offer-hold ({hold}) is longer than --offer-lease ({offer_lease}), but an offer ends \
+             with its lease; lower the first or raise the second"
+        );
         ensure!(
             lost_after >= agent_timeout,
             "--lost-after ({lost_after}) is shorter than --agent-timeout ({agent_timeout}), but \
@@ -82,7 +99,10 @@ impl Daemon for Flags {
         config.listen = self.listen;
         config.advertise = self.advertise.clone();
         config.insecure = self.insecure;
-        config.settings.offer_lease = self.offer_lease.0;
+        config.settings.offer_lease = offer_lease.0;
+        config.settings.offer_hold = hold.0;
+        config.settings.earmark_after = self.earmark_after.0;
+        config.settings.placement = self.placement;
         config.settings.agent_timeout = agent_timeout.0;
         config.settings.lost_after = lost_after.0;
         config.settings.task_history = self.task_history;
@@ -123,6 +143,26 @@ mod tests {
         let Settings { offer_lease, agent_timeout, lost_after, .. } =
             flags.config().unwrap().settings;
         assert_eq!([offer_lease, agent_timeout, lost_after].map(|d| d.as_secs()), [3, 2, 3600]);
+    }
+
+    #[test]
+    fn a_short_lease_shortens_the_default_hold_and_refuses_a_longer_one() {
+        let hold = |flags| {
+            let config = read_all::<Flags>("data-dir = 'd'", &[], flags).unwrap().config();
+            config.map(|config| config.settings.offer_hold.as_millis()).map_err(|e| e.to_string())
+        };
+        assert_eq!(hold(&[]), Ok(500));
+        assert_eq!(hold(&["--offer-lease=200ms"]), Ok(200));
+        assert_eq!(hold(&["--offer-hold=30s"]), Ok(30_000));
+        assert!(hold(&["--offer-hold=31s"]).unwrap_err().contains("longer than --offer-lease"));
+    }
+
+    #[test]
+    fn the_allocators_knobs_reach_the_core() {
+        let file = "data-dir = 'd'\nplacement = 'spread'";
+        let flags: Flags = read_all(file, &[("ALLOT_EARMARK_AFTER", "3s")], &[]).unwrap();
+        let Settings { placement, earmark_after, .. } = flags.config().unwrap().settings;
+        assert_eq!((placement, earmark_after.as_secs()), (PlacementPolicy::Spread, 3));
     }
 
     #[test]

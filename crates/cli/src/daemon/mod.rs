@@ -6,6 +6,8 @@ mod layers;
 pub mod master;
 pub(crate) mod values;
 
+pub(crate) use values::yes_or_no;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 

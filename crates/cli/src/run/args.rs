@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use allot_model::{Enforcement, FrameworkName, Invalid, ResourceName, Resources, RoleName, limits};
+use allot_model::{
+    Constraint, Enforcement, FrameworkName, Invalid, ResourceName, Resources, RoleName, limits,
+};
 use allot_sdk::Task;
 use anyhow::{Context, bail};
 use nix::unistd::{User, getuid};
@@ -17,6 +19,12 @@ Examples:
   allot run --local -- ./script.sh
   allot run --cpus 4 --mem 8GiB --gpus 1 --env WANDB_API_KEY --cwd /data -- python3 train.py
   allot run -n 1000 --retries 2 --name thumbnails -- /opt/bin/thumbnail
+  allot run -n 3 --constraint rack=r1 --constraint 'max 1 per hostname' -- /opt/bin/probe
+
+Constraints, on an agent's attributes or its hostname:
+  rack=r1   rack!=r1   'rack in (r1,r2)'   'rack exists'
+  'max 2 per rack'     at most 2 of the run's tasks at a time share a rack
+  'spread over rack'   prefer the rack with the fewest of them
 
 Each task gets ALLOT_TASK_ID, ALLOT_TASK_INDEX (from 0), ALLOT_SANDBOX and ALLOT_PORT0...
 With several tasks, each line of output starts with its task's index.
@@ -77,6 +85,9 @@ pub struct Args {
     /// Rank within the role; higher is first
     #[arg(long, value_name = "N", default_value = "0")]
     priority: i32,
+    /// Run only on agents that meet this; may be repeated
+    #[arg(long, value_name = "EXPR")]
+    constraint: Vec<Constraint>,
     /// The time between SIGTERM and SIGKILL
     #[arg(long, value_name = "DURATION", default_value = "30s", allow_hyphen_values = true)]
     #[arg(value_parser = grace)]
@@ -160,6 +171,8 @@ impl Args {
             .priority(self.priority)
             .grace(self.grace)
             .require(self.require.unwrap_or_default());
+        Invalid::unless_within("constraints", self.constraint.len(), limits::CONSTRAINTS)?;
+        task = self.constraint.iter().cloned().fold(task, Task::constraint);
         if let Some(user) = &self.user {
             task = task.user(user);
         }

@@ -1,45 +1,127 @@
-//! Saying why the run's tasks wait.
+//! Saying why the run's tasks wait, and what would change that.
 
 use std::time::Duration;
 
 use allot_model::FrameworkId;
 use allot_sdk::Operator;
+use allot_sdk::api::Explanation;
 use tokio::time::{Instant, sleep};
 
 use super::console::Console;
 
-/// An answer costs the master a look at every agent, so the questions soon thin out.
+/// An answer costs the master a look at every agent, so the questions thin out while it stays the
+/// same.
 const FIRST_PAUSE: Duration = Duration::from_millis(400);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+const PAUSE_AFTER_CHANGE: Duration = Duration::from_secs(3);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A shorter wait is ordinary queueing.
 const WORTH_SAYING: Duration = Duration::from_secs(1);
-/// On a busy cluster the summary's numbers change all the time.
+/// On a busy cluster the nearest cause changes all the time.
 const SAY_AT_MOST_EVERY: Duration = Duration::from_secs(10);
 
 /// Runs until it is dropped.
 pub async fn explain(operator: Operator, framework: FrameworkId, console: Console) {
-    let mut said: Option<(String, bool, Instant)> = None;
-    let mut pause = FIRST_PAUSE;
+    let mut narrator = Narrator { seen: None, said: None, pause: FIRST_PAUSE };
     loop {
-        sleep(pause).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        sleep(narrator.pause).await;
         // A master that is away is reported by the run itself.
-        let Ok(answer) = operator.explain(framework.as_str()).await else { continue };
-        let Some(why) = answer.demands.into_iter().next() else { continue };
-        if why.demand.is_some_and(|demand| why.offered >= demand.count) {
-            continue;
-        }
-        let fits_nowhere = why.suitable_agents == 0;
-        let has_waited = Duration::from_millis(why.waited_millis) >= WORTH_SAYING;
-        let is_news = said.as_ref().is_none_or(|(summary, fitted_nowhere, when)| {
-            *summary != why.summary
-                && (fits_nowhere || *fitted_nowhere || when.elapsed() >= SAY_AT_MOST_EVERY)
-        });
-        if is_news && (fits_nowhere || has_waited) {
+        let answer = operator.explain(framework.as_str()).await.ok();
+        let why = answer.and_then(|answer| answer.demands.into_iter().next());
+        let why = why.filter(|why| why.demand.as_ref().is_some_and(|it| why.offered < it.count));
+        if narrator.is_news(why.as_ref(), Instant::now())
+            && let Some(why) = why
+        {
             // Even a quiet run must not wait for ever without a word.
-            let say = if fits_nowhere { Console::warn } else { Console::note };
-            say(&console, &format!("waiting: {}", why.summary));
-            said = Some((why.summary, fits_nowhere, Instant::now()));
+            let say = if why.suitable_agents == 0 { Console::warn } else { Console::note };
+            say(&console, &line(&why));
         }
+    }
+}
+
+fn line(why: &Explanation) -> String {
+    let remedy = match why.causes.first() {
+        _ if !why.earmarks.is_empty() => "it starts once enough tasks there have ended",
+        Some(cause) => &cause.remedy,
+        None if why.suitable_agents == 0 => "start one with allot-agent",
+        None => return format!("waiting: {}", why.summary),
+    };
+    format!("waiting: {}; {remedy}", why.summary)
+}
+
+/// An answer less its ages, counts and hostnames, which move while the cause stays.
+#[derive(Clone, PartialEq)]
+struct Kind {
+    fits_nowhere: bool,
+    has_earmark: bool,
+    /// The nearest one's kind and resource.
+    cause: Option<(i32, String)>,
+}
+
+impl Kind {
+    fn of(why: &Explanation) -> Self {
+        let has_earmark = !why.earmarks.is_empty();
+        let cause = why.causes.first().filter(|_| !has_earmark);
+        let cause = cause.map(|cause| (cause.kind, cause.resource.clone()));
+        Self { fits_nowhere: why.suitable_agents == 0, has_earmark, cause }
+    }
+}
+
+/// Decides which answers to show, and when to ask again.
+struct Narrator {
+    seen: Option<Kind>,
+    said: Option<(Kind, Instant)>,
+    pause: Duration,
+}
+
+impl Narrator {
+    fn is_news(&mut self, why: Option<&Explanation>, now: Instant) -> bool {
+        let kind = why.map(Kind::of);
+        let longest = if kind == self.seen { LONGEST_PAUSE } else { PAUSE_AFTER_CHANGE };
+        self.pause = (self.pause * 2).min(longest);
+        self.seen.clone_from(&kind);
+        let Some((why, kind)) = why.zip(kind) else { return false };
+        let has_waited = Duration::from_millis(why.waited_millis) >= WORTH_SAYING;
+        let differs = self.said.as_ref().is_none_or(|(said, when)| {
+            *said != kind
+                && (kind.fits_nowhere || said.fits_nowhere || now >= *when + SAY_AT_MOST_EVERY)
+        });
+        let is_news = differs && (kind.fits_nowhere || has_waited);
+        if is_news {
+            self.said = Some((kind, now));
+        }
+        is_news
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_sdk::api::{Cause, cause};
+
+    use super::*;
+
+    fn answer(kind: cause::Kind, seconds: u64) -> Explanation {
+        Explanation {
+            waited_millis: seconds * 1000,
+            suitable_agents: 1,
+            summary: format!("for {seconds}s so far"),
+            causes: vec![Cause { kind: kind.into(), remedy: "wait".into(), ..Default::default() }],
+            ..Default::default()
+        }
+    }
+
+    #[test]
+    fn a_cause_is_said_once_and_asked_about_ever_less_until_it_changes() {
+        let mut narrator = Narrator { seen: None, said: None, pause: FIRST_PAUSE };
+        let start = Instant::now();
+        let mut hear = |kind, seconds| {
+            let now = start + Duration::from_secs(seconds);
+            (narrator.is_news(Some(&answer(kind, seconds)), now), narrator.pause)
+        };
+        let said = (0..100).filter(|&seconds| hear(cause::Kind::Offered, seconds).0);
+        assert_eq!(said.collect::<Vec<_>>(), [1]);
+        assert_eq!(hear(cause::Kind::Offered, 100), (false, LONGEST_PAUSE));
+        assert_eq!(hear(cause::Kind::Busy, 130), (true, PAUSE_AFTER_CHANGE));
+        assert_eq!(hear(cause::Kind::Offered, 133), (false, PAUSE_AFTER_CHANGE));
+        assert_eq!(line(&answer(cause::Kind::Busy, 2)), "waiting: for 2s so far; wait");
     }
 }

@@ -7,73 +7,106 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use allot_model::{Quantities, ResourceName, RoleName};
+use allot_model::{AgentId, Quantities, ResourceName, RoleName, RoleSettings};
 
-use crate::table::{AccountKey, Table};
+use crate::table::{AccountKey, AgentKey, Table};
 
-/// Weights are in thousandths.
-const UNIT_WEIGHT: u64 = 1000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Level {
+    #[default]
     Root,
     Role,
     Group,
     Member,
 }
 
+/// Each sum includes the accounts beneath.
+#[derive(Default)]
 pub(crate) struct Account {
     pub level: Level,
     /// The role that this is, or belongs to. Meaningless at the root.
     pub role: RoleName,
     pub parent: Option<AccountKey>,
     pub children: BTreeSet<AccountKey>,
-    group: Option<AccountKey>,
-    pub weight: u64,
+    pub group: Option<AccountKey>,
+    /// Only a role has other than the defaults.
+    pub settings: RoleSettings,
+    /// The counted agents on which this very role has a reservation.
+    pub reserved_on: BTreeSet<AgentKey>,
+    /// The agents, known or not, on which it has a dynamic one.
+    pub dynamic_on: BTreeSet<AgentId>,
+
     pub used: Quantities,
-    /// Used and offered together, which is what ranks.
+    pub earmarked: Quantities,
+    /// Used, offered and earmarked together, which is what ranks.
     pub held: Quantities,
-    /// For each resource, how many waiting wants beneath this account need some.
-    wanting: Quantities,
-    /// This account's weight, for each resource that it holds or wants.
+    pub idle_reserved: Quantities,
+    /// For each resource, how many waiting wants need some.
+    pub wanting: Quantities,
+
+    /// This account's weight, for each resource that it uses or wants.
     stake: Quantities,
     /// The sum of the children's stakes: what an equal split divides by.
     pub children_stakes: Quantities,
+    /// Its guarantee, or the sum of what its children are promised if that is more.
+    pub promised: Quantities,
+    pub children_promised: Quantities,
+    /// What must be kept free for it: the rest of its guarantee, or of its children's.
+    pub unmet: Quantities,
+    pub children_unmet: Quantities,
+
     /// Of two accounts with equal rank, the one served longer ago goes first.
     pub last_served: u64,
 }
 
+fn greater(a: &Quantities, b: &Quantities) -> Quantities {
+    let mut greater = a.beyond(b);
+    greater += b;
+    greater
+}
+
 impl Account {
-    fn new(level: Level, role: RoleName, parent: Option<AccountKey>) -> Self {
-        Self {
-            level,
-            role,
-            parent,
-            children: BTreeSet::new(),
-            group: None,
-            weight: UNIT_WEIGHT,
-            used: Quantities::default(),
-            held: Quantities::default(),
-            wanting: Quantities::default(),
-            stake: Quantities::default(),
-            children_stakes: Quantities::default(),
-            last_served: 0,
-        }
+    pub fn weight(&self) -> u64 {
+        self.settings.weight.thousandths()
     }
 
     pub fn offered(&self) -> Quantities {
-        self.held.beyond(&self.used)
+        self.held.beyond(&self.used).beyond(&self.earmarked)
+    }
+
+    /// What counts against its guarantee and its limit.
+    pub fn consumed(&self) -> Quantities {
+        let mut consumed = self.held.clone();
+        consumed += &self.idle_reserved;
+        consumed
     }
 
     pub fn has_sub_roles(&self) -> bool {
         self.level == Level::Role && self.children.len() > usize::from(self.group.is_some())
     }
 
+    /// Whether something other than a child keeps it open.
+    pub fn is_pinned(&self) -> bool {
+        !self.reserved_on.is_empty()
+            || !self.dynamic_on.is_empty()
+            || self.settings != RoleSettings::default()
+    }
+
+    /// An offer is no stake, or idle frameworks would thin out the others' floor by looking on.
     fn due_stake(&self) -> Quantities {
-        let mut stake = self.held.map(|_, _| self.weight);
-        self.wanting.iter().for_each(|(name, _)| stake.set(name, self.weight));
+        let mut stake = Quantities::default();
+        for (name, _) in self.used.iter().chain(self.wanting.iter()) {
+            stake.set(name, self.weight());
+        }
         stake.set(&ResourceName::Ports, 0);
         stake
+    }
+
+    pub fn due_unmet(&self) -> Quantities {
+        if self.settings.guarantee.is_empty() {
+            return self.children_unmet.clone();
+        }
+        greater(&self.settings.guarantee.beyond(&self.consumed()), &self.children_unmet)
     }
 }
 
@@ -86,7 +119,7 @@ pub(crate) struct Accounts {
 impl Default for Accounts {
     fn default() -> Self {
         let mut rows = Table::default();
-        let root = rows.insert(Account::new(Level::Root, RoleName::default(), None));
+        let root = rows.insert(Account::default());
         Self { rows, root, roles: BTreeMap::new() }
     }
 }
@@ -99,6 +132,9 @@ impl Index<AccountKey> for Accounts {
     }
 }
 
+/// Picks one sum out of an account.
+type Field = fn(&mut Account) -> &mut Quantities;
+
 impl Accounts {
     pub fn iter(&self) -> impl Iterator<Item = (AccountKey, &Account)> {
         self.rows.iter()
@@ -109,8 +145,14 @@ impl Accounts {
         std::iter::successors(Some(account), |&key| self.rows[key].parent)
     }
 
+    pub fn is_within(&self, account: AccountKey, other: AccountKey) -> bool {
+        self.chain(account).any(|key| key == other)
+    }
+
     fn add_child(&mut self, parent: AccountKey, level: Level, role: &RoleName) -> AccountKey {
-        let child = self.rows.insert(Account::new(level, role.clone(), Some(parent)));
+        let account =
+            Account { level, role: role.clone(), parent: Some(parent), ..Account::default() };
+        let child = self.rows.insert(account);
         self.rows[parent].children.insert(child);
         child
     }
@@ -136,10 +178,12 @@ impl Accounts {
         self.add_child(group, Level::Member, role)
     }
 
-    /// Removes an account that holds and wants nothing, and each above it that this leaves empty.
+    /// Removes an account unless something keeps it, and then likewise each above it. A member must
+    /// hold and want nothing.
     pub fn close(&mut self, key: AccountKey) {
         let account = &self.rows[key];
-        let Some(parent) = account.parent.filter(|_| account.children.is_empty()) else { return };
+        let is_empty = account.children.is_empty() && !account.is_pinned();
+        let Some(parent) = account.parent.filter(|_| is_empty) else { return };
         let account = self.rows.remove(key);
         self.rows[parent].children.remove(&key);
         match account.level {
@@ -150,14 +194,46 @@ impl Accounts {
         self.close(parent);
     }
 
-    /// Changes a member and every account above it.
-    pub fn post(&mut self, member: AccountKey, change: impl Fn(&mut Account)) {
-        let mut next = Some(member);
+    /// A role's `reserved_on` and `dynamic_on`, to change.
+    pub fn pins(&mut self, role: AccountKey) -> (&mut BTreeSet<AgentKey>, &mut BTreeSet<AgentId>) {
+        let account = &mut self.rows[role];
+        (&mut account.reserved_on, &mut account.dynamic_on)
+    }
+
+    pub fn configure(&mut self, role: AccountKey, settings: RoleSettings) {
+        self.rows[role].settings = settings;
+        for key in self.chain(role).collect::<Vec<_>>() {
+            let account = &self.rows[key];
+            let promised = greater(&account.settings.guarantee, &account.children_promised);
+            self.carry_up(key, promised, |it| &mut it.promised, |it| &mut it.children_promised);
+        }
+        self.post(role, |_| {});
+    }
+
+    /// Changes an account and every one above it.
+    pub fn post(&mut self, account: AccountKey, change: impl Fn(&mut Account)) {
+        let mut next = Some(account);
         while let Some(key) = next {
             let account = &mut self.rows[key];
             change(account);
             next = account.parent;
-            self.restake(key);
+            if next.is_some() {
+                let (stake, unmet) = (account.due_stake(), account.due_unmet());
+                self.carry_up(key, stake, |it| &mut it.stake, |it| &mut it.children_stakes);
+                self.carry_up(key, unmet, |it| &mut it.unmet, |it| &mut it.children_unmet);
+            }
+        }
+    }
+
+    /// Sets one of an account's sums, and keeps its parent's total of those in step.
+    fn carry_up(&mut self, key: AccountKey, new: Quantities, own: Field, total: Field) {
+        let account = &mut self.rows[key];
+        if let Some(parent) = account.parent
+            && *own(account) != new
+        {
+            let old = std::mem::replace(own(account), new.clone());
+            *total(&mut self.rows[parent]) -= &old;
+            *total(&mut self.rows[parent]) += &new;
         }
     }
 
@@ -167,24 +243,5 @@ impl Accounts {
             self.rows[key].last_served = turn;
             next = self.rows[key].parent;
         }
-    }
-
-    fn restake(&mut self, key: AccountKey) {
-        let account = &mut self.rows[key];
-        let Some(parent) = account.parent else { return };
-        let stake = account.due_stake();
-        if stake != account.stake {
-            let old = std::mem::replace(&mut account.stake, stake.clone());
-            self.rows[parent].children_stakes -= &old;
-            self.rows[parent].children_stakes += &stake;
-        }
-    }
-
-    /// A want of this shape has begun, or ceased, to wait.
-    pub fn count_want(&mut self, member: AccountKey, shape: &Quantities, waiting: bool) {
-        let ones = shape.map(|_, _| 1);
-        self.post(member, |account| {
-            if waiting { account.wanting += &ones } else { account.wanting -= &ones }
-        });
     }
 }

@@ -1,4 +1,4 @@
-//! Moves resources between free, offered and used, keeping the agent, the accounts and the
+//! Moves resources between free, offered, earmarked and used, keeping the agent, the accounts and the
 //! cluster's totals in step. No other module changes any of those sums.
 
 use allot_model::{Quantities, Resources, TaskId};
@@ -13,32 +13,66 @@ pub(crate) struct Totals {
     pub total: Quantities,
     pub used: Quantities,
     pub offered: Quantities,
+    pub earmarked: Quantities,
     pub free: Quantities,
+    /// What is free, connected and not reserved: all that can go to meet a guarantee.
+    pub spare: Quantities,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Promise {
+    Offer,
+    Earmark,
 }
 
 impl Core {
-    pub(crate) fn book_offer(&mut self, agent: AgentKey, member: AccountKey, taken: &Resources) {
-        let amounts = taken.amounts();
-        let row = &mut self.agents.rows[agent];
-        row.free -= taken;
-        row.offered += amounts;
-        self.totals.free -= amounts;
-        self.totals.offered += amounts;
-        self.accounts.post(member, |account| account.held += amounts);
-        self.holdings_changed(member);
-        self.agent_shrank(agent);
+    pub(crate) fn book_promise(
+        &mut self,
+        kind: Promise,
+        agent: AgentKey,
+        member: AccountKey,
+        taken: &Resources,
+    ) {
+        self.agents.rows[agent].free -= taken;
+        self.totals.free -= taken.amounts();
+        self.post_promise(kind, agent, member, |sum| *sum += taken.amounts());
     }
 
-    pub(crate) fn unbook_offer(&mut self, agent: AgentKey, member: AccountKey, given: &Resources) {
-        let amounts = given.amounts();
-        let row = &mut self.agents.rows[agent];
-        row.free += given;
-        row.offered -= amounts;
-        self.totals.free += amounts;
-        self.totals.offered -= amounts;
-        self.accounts.post(member, |account| account.held -= amounts);
+    /// The caller says what has come free, unless this is only a trial.
+    pub(crate) fn unbook_promise(
+        &mut self,
+        kind: Promise,
+        agent: AgentKey,
+        member: AccountKey,
+        given: &Resources,
+    ) {
+        self.agents.rows[agent].free += given;
+        self.totals.free += given.amounts();
+        self.post_promise(kind, agent, member, |sum| *sum -= given.amounts());
+    }
+
+    fn post_promise(
+        &mut self,
+        kind: Promise,
+        agent: AgentKey,
+        member: AccountKey,
+        change: impl Fn(&mut Quantities),
+    ) {
+        match kind {
+            Promise::Offer => {
+                change(&mut self.agents.rows[agent].offered);
+                change(&mut self.totals.offered);
+            }
+            Promise::Earmark => change(&mut self.totals.earmarked),
+        }
+        self.accounts.post(member, |account| {
+            change(&mut account.held);
+            if kind == Promise::Earmark {
+                change(&mut account.earmarked);
+            }
+        });
         self.holdings_changed(member);
-        self.agent_grew(agent);
+        self.agent_changed(agent);
     }
 
     /// Sets resources aside for a task. It has no member if the master has given it up.
@@ -52,9 +86,9 @@ impl Core {
         let mut holding = Holding { member, needs, booked: Resources::default() };
         if self.agents.rows[agent].counted {
             self.book_holding(agent, &mut holding);
-            self.agent_shrank(agent);
         }
         self.agents.rows[agent].holdings.insert(task, holding);
+        self.agent_changed(agent);
     }
 
     pub(crate) fn release(&mut self, agent: AgentKey, task: &TaskId) {
@@ -100,6 +134,7 @@ impl Core {
                 account.used -= amounts;
                 account.held -= amounts;
             });
+            self.wake_throttled(member);
             self.holdings_changed(member);
         }
     }
@@ -118,14 +153,16 @@ impl Core {
         self.totals.total += row.free.amounts();
         self.totals.free += row.free.amounts();
         self.for_each_holding(agent, Self::book_holding);
+        self.apply_reservations(agent);
         self.agent_grew(agent);
     }
 
-    /// The reverse, for an agent that has no connection and so no offers.
+    /// The reverse, for an agent that has no connection and so no offers or earmark.
     pub(crate) fn uncount_agent(&mut self, agent: AgentKey) {
         if !self.agents.rows[agent].counted {
             return;
         }
+        self.lift_reservations(agent);
         self.for_each_holding(agent, Self::unbook_holding);
         let row = &mut self.agents.rows[agent];
         row.counted = false;
@@ -133,5 +170,6 @@ impl Core {
         let all = std::mem::take(&mut row.free);
         self.totals.total -= all.amounts();
         self.totals.free -= all.amounts();
+        self.agent_changed(agent);
     }
 }

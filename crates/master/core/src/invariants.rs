@@ -23,8 +23,13 @@ macro_rules! ensure {
     };
 }
 
-/// Used, then held.
-type Sums = BTreeMap<AccountKey, (Quantities, Quantities)>;
+const USED: usize = 0;
+const OFFERED: usize = 1;
+const EARMARKED: usize = 2;
+const IDLE_RESERVED: usize = 3;
+
+type Parts = [Quantities; 4];
+type Sums = BTreeMap<AccountKey, Parts>;
 
 impl Core {
     /// Checks the whole state. It takes time in proportion to the cluster, so it is for tests and
@@ -40,9 +45,13 @@ impl Core {
     /// Checks what holds after a tick: nothing is free while a want that may have it fits.
     pub fn check_nothing_is_left_free(&self) -> Result<(), Violation> {
         for (_, want) in self.wants.rows.iter().filter(|(_, want)| want.waiting) {
-            for (key, agent) in self.agents.rows.iter().filter(|(_, a)| a.session.is_some()) {
+            let allowance = self.allowance(want.member);
+            for (_, agent) in self.agents.rows.iter().filter(|(_, a)| a.session.is_some()) {
                 let (demand, host) = (&want.demand.key, &agent.info.hostname);
-                ensure!(self.fit(want, key).is_err(), "demand {demand} waits, and fits on {host}");
+                ensure!(
+                    self.fit(want, agent, &allowance).is_err(),
+                    "demand {demand} waits, and fits on {host}"
+                );
             }
         }
         Ok(())
@@ -50,43 +59,60 @@ impl Core {
 
     fn check_agents(&self) -> Result<Sums, Violation> {
         let (mut totals, mut sums) = (Totals::default(), Sums::new());
-        for (_, agent) in self.agents.rows.iter() {
+        for (key, agent) in self.agents.rows.iter() {
             let host = &agent.info.hostname;
             let mut left =
                 if agent.counted { agent.info.resources.clone() } else { Resources::default() };
             totals.total += left.amounts();
-            let (mut used, mut offered) = (Quantities::default(), Quantities::default());
-            let held =
-                agent.holdings.values().map(|holding| (holding.member, &holding.booked, true));
-            let offers = agent.offers.values().map(|number| &self.offers.rows[number]);
-            for (member, piece, is_used) in
-                held.chain(offers.map(|o| (Some(o.member), &o.resources, false)))
-            {
+            let mut own = Parts::default();
+            let used = agent.holdings.values().map(|it| (USED, it.member, &it.booked));
+            let offered =
+                self.offers_on(agent).map(|(_, it)| (OFFERED, Some(it.member), &it.resources));
+            let earmarked =
+                agent.earmark.iter().map(|it| (EARMARKED, Some(it.member), &it.gathered));
+            for (part, member, piece) in used.chain(offered).chain(earmarked) {
                 ensure!(piece.fits_within(&left), "{host}: {piece} is promised twice");
                 left -= piece;
-                *(if is_used { &mut used } else { &mut offered }) += piece.amounts();
+                own[part] += piece.amounts();
                 for account in member.into_iter().flat_map(|member| self.accounts.chain(member)) {
-                    let (used, held) = sums.entry(account).or_default();
-                    *held += piece.amounts();
-                    if is_used {
-                        *used += piece.amounts();
-                    }
+                    sums.entry(account).or_default()[part] += piece.amounts();
                 }
             }
+            let mut spare = agent.session.map(|_| left.amounts().clone()).unwrap_or_default();
+            for (reserved, idle) in
+                agent.reserved.iter().zip(self.idle_reservations(agent, |_| false))
+            {
+                spare = spare.beyond(&idle);
+                for account in self.accounts.chain(reserved.role) {
+                    sums.entry(account).or_default()[IDLE_RESERVED] += &idle;
+                }
+            }
+            let mut ripe = Quantities::default();
+            self.offers_on(agent)
+                .filter(|(_, it)| it.ripe)
+                .for_each(|(_, it)| ripe += it.resources.amounts());
+            let slots: u64 = self.offers_on(agent).flat_map(|(_, it)| it.slots.values()).sum();
             ensure!(left == agent.free, "{host}: {left} is left, and {} is free", agent.free);
+            let cached = (&agent.used, &agent.offered, &agent.ripe, agent.slots);
             ensure!(
-                used == agent.used && offered == agent.offered,
+                cached == (&own[USED], &own[OFFERED], &ripe, slots),
                 "{host}: its sums have drifted"
             );
             let is_short = agent.holdings.values().any(|h| !h.needs.fits_within(&h.booked));
             ensure!(agent.overbooked == (is_short && agent.counted), "{host}: a task is short");
-            ensure!(
-                agent.session.is_some() || agent.offers.is_empty(),
-                "{host}: offered while away"
-            );
-            totals.used += &used;
-            totals.offered += &offered;
+            let is_promised = !agent.offers.is_empty() || agent.earmark.is_some();
+            ensure!(agent.session.is_some() || !is_promised, "{host}: promised while away");
+            if let Some(earmark) = &agent.earmark {
+                let want = self.wants.rows.get(earmark.want);
+                let is_wanted =
+                    want.is_some_and(|it| it.waiting && !it.open && it.earmarks.contains(&key));
+                ensure!(is_wanted, "{host}: an earmark has outlived its demand");
+            }
+            totals.used += &own[USED];
+            totals.offered += &own[OFFERED];
+            totals.earmarked += &own[EARMARKED];
             totals.free += left.amounts();
+            totals.spare += &spare;
         }
         ensure!(totals == self.totals, "the totals are {:?}, and sum to {totals:?}", self.totals);
         Ok(sums)
@@ -94,15 +120,27 @@ impl Core {
 
     fn check_accounts(&self, sums: &Sums) -> Result<(), Violation> {
         for (key, account) in self.accounts.iter() {
-            let (used, held) = sums.get(&key).cloned().unwrap_or_default();
-            let role = &account.role;
-            ensure!(account.used == used, "{role} is charged {}, and uses {used}", account.used);
-            ensure!(account.held == held, "{role} is ranked on {}, and holds {held}", account.held);
+            let (role, parts) = (&account.role, sums.get(&key).cloned().unwrap_or_default());
+            let charged =
+                [&account.used, &account.offered(), &account.earmarked, &account.idle_reserved];
+            ensure!(
+                charged == parts.each_ref(),
+                "{role} is charged {charged:?}, and holds {parts:?}"
+            );
+            let mut unmet = Quantities::default();
+            account.children.iter().for_each(|&child| unmet += &self.accounts[child].due_unmet());
+            ensure!(
+                unmet == account.children_unmet,
+                "what is owed to the sub-roles of {role} has drifted"
+            );
         }
         let members: usize = self.frameworks.rows.iter().map(|(_, row)| row.members.len()).sum();
         let leaves =
             self.accounts.iter().filter(|(_, a)| a.parent.is_some() && a.children.is_empty());
-        ensure!(leaves.count() == members, "an account has outlived its framework");
+        ensure!(
+            leaves.filter(|(_, a)| !a.is_pinned()).count() == members,
+            "an account has outlived its use"
+        );
         Ok(())
     }
 
@@ -153,8 +191,13 @@ impl Core {
             let name = &want.demand.key;
             ensure!(want.offered == slots.get(&key).copied().unwrap_or(0), "{name}: slots drifted");
             ensure!(want.offered <= want.demand.count, "{name}: offered more than it wants");
+            ensure!(
+                want.placed == self.placed_afresh(key),
+                "{name}: its count by attribute drifted"
+            );
         }
-        let counts: u64 = self.wants.rows.iter().map(|(_, want)| want.demand.count).sum();
+        let counts: u64 =
+            self.wants.rows.iter().filter(|(_, it)| !it.open).map(|(_, it)| it.demand.count).sum();
         ensure!(counts == self.wants.tasks, "the count of waiting tasks has drifted");
         Ok(())
     }

@@ -3,7 +3,9 @@
 use allot_model::agent::{Order, Report};
 use allot_model::records::Change;
 use allot_model::scheduler::{Call, Event};
-use allot_model::{FrameworkId, Refusal, TaskId};
+use allot_model::{
+    AgentId, DemandKey, FrameworkId, Refusal, Resources, RoleName, RoleSettings, RoleUpdate, TaskId,
+};
 
 /// One connection of a framework or an agent. The shell never uses a number twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,6 +38,10 @@ pub enum Input {
 pub enum Command {
     KillTask(String),
     TeardownFramework(String),
+    SetRole(RoleName, RoleUpdate),
+    RemoveRole(RoleName),
+    Reserve { agent: String, role: RoleName, resources: Resources },
+    Unreserve { agent: String, role: RoleName },
 }
 
 /// What a command acted on.
@@ -43,6 +49,9 @@ pub enum Command {
 pub enum Done {
     Task(TaskId),
     Framework(FrameworkId),
+    /// With the settings that it now has.
+    Role(RoleSettings),
+    Agent(AgentId),
 }
 
 /// The shell delivers `messages` at once, in order. Those that depend on a change are not here
@@ -52,6 +61,19 @@ pub struct Effects {
     /// To be stored in order. What one call of `handle` adds is stored all or not at all.
     pub changes: Vec<Change>,
     pub messages: Vec<Message>,
+    /// In the order in which they were decided, if the settings ask for them.
+    pub placements: Vec<Placement>,
+}
+
+/// One decision of the allocator. An offer is the sum of several.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub framework: FrameworkId,
+    pub role: RoleName,
+    /// `None` for an open offer.
+    pub demand: Option<DemandKey>,
+    pub agent: AgentId,
+    pub resources: Resources,
 }
 
 /// One that is addressed to a session that no longer exists is dropped by the shell.

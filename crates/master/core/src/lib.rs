@@ -17,6 +17,7 @@ mod offers;
 mod outbox;
 mod reads;
 mod recovery;
+mod roles;
 mod settings;
 mod table;
 mod tasks;
@@ -25,7 +26,7 @@ pub mod views;
 mod wants;
 
 pub use invariants::Violation;
-pub use io::{Command, Done, Effects, Input, Message, RequestId, SessionId};
+pub use io::{Command, Done, Effects, Input, Message, Placement, RequestId, SessionId};
 pub use machine::Core;
 pub use recovery::RecoveryError;
-pub use settings::Settings;
+pub use settings::{PlacementPolicy, Settings};

@@ -13,6 +13,7 @@ use crate::books::Totals;
 use crate::frameworks::Frameworks;
 use crate::offers::Offers;
 use crate::outbox::Outbox;
+use crate::roles::DynamicReservations;
 use crate::table::{AgentKey, FrameworkKey};
 use crate::tasks::Tasks;
 use crate::timers::{Timer, Timers};
@@ -33,6 +34,7 @@ pub struct Core {
     pub(crate) offers: Offers,
     pub(crate) wants: Wants,
     pub(crate) accounts: Accounts,
+    pub(crate) dynamic: DynamicReservations,
     pub(crate) totals: Totals,
     pub(crate) allocator: Allocator,
     pub(crate) timers: Timers,
@@ -62,6 +64,7 @@ impl Core {
             offers: Offers::default(),
             wants: Wants::default(),
             accounts: Accounts::default(),
+            dynamic: DynamicReservations::new(),
             totals: Totals::default(),
             allocator: Allocator::default(),
             timers: Timers::default(),
@@ -131,6 +134,8 @@ impl Core {
                     );
                 }
             }
+            Call::Revive { roles, minimum } => self.revive(framework, roles, minimum)?,
+            Call::Suppress { roles } => self.suppress(framework, roles)?,
             Call::Accept(accept) => self.accept(framework, accept),
             Call::Decline { offer, refuse } => self.decline(framework, offer, refuse),
             Call::Kill(task) => self.kill_for_framework(framework, task),
@@ -169,6 +174,12 @@ impl Core {
                 self.tear_down_for_operator(framework);
                 Ok(Done::Framework(id))
             }
+            Command::SetRole(role, update) => self.set_role(&role, &update).map(Done::Role),
+            Command::RemoveRole(role) => self.remove_role(&role).map(Done::Role),
+            Command::Reserve { agent, role, resources } => {
+                self.reserve(&agent, role, resources).map(Done::Agent)
+            }
+            Command::Unreserve { agent, role } => self.unreserve(&agent, &role).map(Done::Agent),
         }
     }
 
@@ -177,6 +188,7 @@ impl Core {
             Timer::Silence(agent) => self.judge_silence(agent),
             Timer::Failover(framework) => self.remove_framework(framework),
             Timer::Offer(offer) => self.on_offer_timer(offer),
+            Timer::Overdue(want) => self.review_overdue(want),
             Timer::Standing(agent, member) => self.age_standing(agent, member),
             Timer::Resend(task) => self.resend_update(&task),
         }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use allot_model::records::{Change, Record, RecordKey};
 
-use crate::{Effects, Message};
+use crate::{Effects, Message, Placement};
 
 #[derive(Default)]
 pub(crate) struct Outbox {
@@ -27,6 +27,10 @@ impl Outbox {
     pub fn delete(&mut self, key: RecordKey) {
         self.written += 1;
         self.ready.changes.push(Change::Delete(key));
+    }
+
+    pub fn trace(&mut self, placement: Placement) {
+        self.ready.placements.push(placement);
     }
 
     pub fn send(&mut self, message: Message) {
@@ -63,6 +67,7 @@ impl Outbox {
     pub fn drain_into(&mut self, effects: &mut Effects) {
         self.held.extend(self.holding.drain(..).map(|message| (self.written, message)));
         effects.changes.append(&mut self.ready.changes);
+        effects.placements.append(&mut self.ready.placements);
         effects.messages.append(&mut self.ready.messages);
         let released = self.held.partition_point(|&(changes, _)| changes <= self.committed);
         effects.messages.extend(self.held.drain(..released).map(|(_, message)| message));

@@ -50,6 +50,15 @@ impl Core {
                 Record::Task(record) => {
                     drop(tasks.insert(record.spec.id.clone(), Task::new(record)))
                 }
+                Record::Role(role, settings) => {
+                    let account = core.accounts.open_role(&role);
+                    core.accounts.configure(account, settings);
+                }
+                Record::Reservation(record) => {
+                    let agent = core.agents.by_id.get(&record.agent).copied();
+                    core.add_dynamic(record);
+                    agent.into_iter().for_each(|agent| core.reapply_reservations(agent));
+                }
                 Record::Progress(progress) => progresses.push(progress),
             }
         }

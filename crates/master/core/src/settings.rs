@@ -1,6 +1,42 @@
 //! The knobs of the core, and their defaults.
 
+use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
+
+use allot_model::Invalid;
+
+/// Which agent a task goes to when several could take it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PlacementPolicy {
+    /// The fullest, which keeps whole machines free for big tasks.
+    #[default]
+    Pack,
+    /// The emptiest.
+    Spread,
+}
+
+impl FromStr for PlacementPolicy {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "pack" => Ok(Self::Pack),
+            "spread" => Ok(Self::Spread),
+            _ => Err(Invalid::value("placement", text, "use pack or spread")),
+        }
+    }
+}
+
+impl fmt::Display for PlacementPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pack => "pack",
+            Self::Spread => "spread",
+        })
+    }
+}
 
 /// How the core behaves. Nothing here is stored, so a restart may change any of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -8,6 +44,11 @@ use std::time::Duration;
 pub struct Settings {
     /// An offer that gets no answer is rescinded after this long.
     pub offer_lease: Duration,
+    /// For this long an offer is safe from other frameworks.
+    pub offer_hold: Duration,
+    /// Declared demand that has waited this long, and is passed over, gets an earmark.
+    pub earmark_after: Duration,
+    pub placement: PlacementPolicy,
     /// An agent that is silent this long is unreachable, and so are its tasks.
     pub agent_timeout: Duration,
     /// An agent that is silent this long is forgotten, and its tasks are lost.
@@ -16,16 +57,22 @@ pub struct Settings {
     pub task_history: usize,
     /// With this many changes not yet durable, launches are dropped as retryable.
     pub max_uncommitted: u64,
+    /// Report each decision in [`Effects::placements`](crate::Effects::placements).
+    pub trace_placements: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
             offer_lease: Duration::from_secs(30),
+            offer_hold: Duration::from_millis(500),
+            earmark_after: Duration::from_secs(10),
+            placement: PlacementPolicy::default(),
             agent_timeout: Duration::from_secs(60),
             lost_after: Duration::from_secs(600),
             task_history: 10_000,
             max_uncommitted: 50_000,
+            trace_placements: false,
         }
     }
 }

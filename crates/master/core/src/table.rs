@@ -28,6 +28,12 @@ macro_rules! row_keys {
 
 row_keys!(AccountKey, AgentKey, FrameworkKey, WantKey);
 
+impl WantKey {
+    /// The ends of a range that takes in every want.
+    pub const FIRST: Self = Self(0);
+    pub const LAST: Self = Self(u32::MAX);
+}
+
 pub(crate) struct Table<K, T> {
     rows: Vec<Option<T>>,
     vacant: Vec<usize>,

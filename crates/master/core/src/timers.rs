@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{TaskId, Time};
 
-use crate::table::{AccountKey, AgentKey, FrameworkKey};
+use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
@@ -12,7 +12,10 @@ pub(crate) enum Timer {
     Silence(AgentKey),
     /// The framework has stayed away too long.
     Failover(FrameworkKey),
+    /// The offer's hold or its lease may be over.
     Offer(u64),
+    /// The want may have waited long enough for an earmark.
+    Overdue(WantKey),
     /// Something in a member's standing on an agent runs out.
     Standing(AgentKey, AccountKey),
     /// An update is still not acknowledged.

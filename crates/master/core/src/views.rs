@@ -7,7 +7,8 @@ use allot_model::agent::AgentInfo;
 use allot_model::records::TaskRecord;
 use allot_model::scheduler::{FrameworkInfo, Offer};
 use allot_model::{
-    ClusterId, Demand, Epoch, FrameworkId, FrameworkName, Quantities, TaskStatus, Time,
+    AgentId, ClusterId, Demand, Epoch, FrameworkId, FrameworkName, Hostname, Quantities,
+    ResourceName, Resources, RoleName, RoleSettings, TaskStatus, Time,
 };
 
 /// The most items in one page.
@@ -70,6 +71,52 @@ pub struct AgentView {
     pub capacity: Capacity,
     pub live_tasks: u64,
     pub silent_for: Duration,
+    pub reservations: Vec<ReservationView>,
+    pub earmarked_for: Option<FrameworkName>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReservationView {
+    pub role: RoleName,
+    pub agent: AgentId,
+    pub hostname: Hostname,
+    pub resources: Resources,
+    pub dynamic: bool,
+}
+
+/// How far a watcher has read. The default is a watcher that knows nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WatchCursor {
+    pub(crate) seen: u64,
+    /// Removals before this are of agents that the watcher was never shown.
+    pub(crate) began: Option<u64>,
+}
+
+/// Apply `reset`, then `removed`, then `agents`.
+#[derive(Clone, Debug)]
+pub struct AgentChanges {
+    pub reset: bool,
+    pub removed: Vec<AgentId>,
+    pub agents: Vec<AgentView>,
+    /// If not, ask again at once.
+    pub caught_up: bool,
+    pub cursor: WatchCursor,
+}
+
+/// Every sum includes the role's sub-roles, except `frameworks` and the reservations.
+#[derive(Clone, Debug)]
+pub struct RoleView {
+    pub name: RoleName,
+    pub settings: RoleSettings,
+    pub used: Quantities,
+    pub offered: Quantities,
+    pub earmarked: Quantities,
+    pub share: f64,
+    pub fair_share: f64,
+    pub frameworks: u64,
+    /// The first hundred.
+    pub reservations: Vec<ReservationView>,
+    pub reserved: Quantities,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +133,9 @@ pub struct FrameworkView {
     pub state: FrameworkState,
     pub used: Quantities,
     pub offered: Quantities,
+    pub earmarked: Quantities,
+    pub open_roles: Vec<RoleName>,
+    pub hold: Duration,
     /// The dominant share of `used`.
     pub share: f64,
     pub live_tasks: u64,
@@ -131,4 +181,48 @@ pub struct Explanation {
     pub waited: Duration,
     pub suitable_agents: u64,
     pub summary: String,
+    pub open: bool,
+    pub causes: Vec<Cause>,
+    pub place_in_line: u64,
+    pub line_length: u64,
+    pub framework_share: f64,
+    pub role_share: f64,
+    pub role_fair_share: f64,
+    pub earmarks: Vec<EarmarkView>,
+}
+
+/// In order of how near the demand is to starting on the agent, the nearest last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum CauseKind {
+    Disconnected,
+    Unenforced,
+    Constraint,
+    TooSmall,
+    Full,
+    Busy,
+    Taken,
+    Reserved,
+    Earmarked,
+    Offered,
+    Filter,
+    Limit,
+    Guarantee,
+}
+
+/// One thing that stops a demand on some agents.
+#[derive(Clone, Debug)]
+pub struct Cause {
+    pub kind: CauseKind,
+    pub agents: u64,
+    /// The resource to blame, and how much is missing on the nearest agent.
+    pub shortfall: Option<(ResourceName, u64)>,
+    pub detail: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct EarmarkView {
+    pub hostname: Hostname,
+    pub gathered: Resources,
+    pub age: Duration,
 }

@@ -5,7 +5,11 @@ mod operator;
 mod scheduler;
 mod session;
 mod views;
+mod watch;
 
 pub(crate) use agent_link::AgentLinkService;
 pub(crate) use operator::OperatorService;
 pub(crate) use scheduler::SchedulerService;
+
+/// Below the 4 MiB that most gRPC clients accept by default.
+const PAGE_BYTES: usize = 3 * 1024 * 1024;

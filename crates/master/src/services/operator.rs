@@ -2,18 +2,17 @@
 
 use allot_core::views::{Page, PageRequest, TaskFilter};
 use allot_core::{Command, Done};
-use allot_model::{Invalid, Refusal, TaskId};
+use allot_model::{Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId};
 use allot_proto::v1::{self, operator_server::Operator};
 use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 use tracing::info;
 
-use super::views;
+use super::watch::{Changes, Watchers};
+use super::{PAGE_BYTES, views};
 use crate::inbox::{Inbox, Sight};
 use crate::relay;
 
-/// Below the 4 MiB that most gRPC clients accept by default.
-const PAGE_BYTES: usize = 3 * 1024 * 1024;
 /// Far above any id, name or page token.
 const TEXT_BYTES: usize = 1024;
 /// Half of the calls that the server takes at once, since these may wait for seconds.
@@ -25,11 +24,12 @@ pub(crate) struct OperatorService {
     inbox: Inbox,
     leader: String,
     relay_room: Semaphore,
+    watchers: Watchers,
 }
 
 impl OperatorService {
     pub(crate) fn new(inbox: Inbox, leader: String) -> Self {
-        Self { inbox, leader, relay_room: Semaphore::new(RELAYED_READS) }
+        Self { inbox, leader, relay_room: Semaphore::new(RELAYED_READS), watchers: Watchers::new() }
     }
 
     /// One page, and the token of the next. A page that comes out too large is asked for again
@@ -61,11 +61,25 @@ impl OperatorService {
 
     /// The id of what the command acted on.
     async fn command(&self, command: Command) -> Result<String, Status> {
-        Ok(match self.inbox.command(command, TEXT_BYTES).await? {
-            Done::Task(id) => id.to_string(),
-            Done::Framework(id) => id.to_string(),
-        })
+        match self.inbox.command(command, TEXT_BYTES).await? {
+            Done::Task(id) => Ok(id.to_string()),
+            Done::Framework(id) => Ok(id.to_string()),
+            Done::Agent(id) => Ok(id.to_string()),
+            other @ Done::Role(_) => Err(out_of_place(&other)),
+        }
     }
+
+    /// The settings that the command left its role with.
+    async fn role_command(&self, command: Command) -> Result<RoleSettings, Status> {
+        match self.inbox.command(command, TEXT_BYTES).await? {
+            Done::Role(settings) => Ok(settings),
+            other => Err(out_of_place(&other)),
+        }
+    }
+}
+
+fn out_of_place(answer: &Done) -> Status {
+    Status::internal(format!("the core answered the command with {answer:?}"))
 }
 
 fn invalid(why: Invalid) -> Status {
@@ -174,5 +188,64 @@ impl Operator for OperatorService {
         let framework_id = self.command(Command::TeardownFramework(framework)).await?;
         info!(from, "framework {framework_id} torn down by an operator");
         Ok(Response::new(v1::TeardownFrameworkResponse { framework_id }))
+    }
+
+    async fn list_roles(
+        &self,
+        request: Request<v1::ListRolesRequest>,
+    ) -> Answer<v1::ListRolesResponse> {
+        let list = |at: Sight<'_>, page: &PageRequest| Ok(at.core.list_roles(page));
+        let (roles, next_page_token) =
+            self.page(request.into_inner().page, list, views::role).await?;
+        Ok(Response::new(v1::ListRolesResponse { roles, next_page_token }))
+    }
+
+    async fn set_role(&self, request: Request<v1::SetRoleRequest>) -> Answer<v1::SetRoleResponse> {
+        let from = request.remote_addr().map(tracing::field::display);
+        let (role, update): (RoleName, _) = request.into_inner().try_into().map_err(invalid)?;
+        let settings = self.role_command(Command::SetRole(role.clone(), update)).await?;
+        let RoleSettings { weight, guarantee, limit, revocable, .. } = &settings;
+        info!(from, %weight, %guarantee, %limit, revocable, "role {role} set by an operator");
+        Ok(Response::new(v1::SetRoleResponse { settings: Some(settings.into()) }))
+    }
+
+    async fn remove_role(
+        &self,
+        request: Request<v1::RemoveRoleRequest>,
+    ) -> Answer<v1::RemoveRoleResponse> {
+        let from = request.remote_addr().map(tracing::field::display);
+        let role: RoleName = request.into_inner().role.parse().map_err(invalid)?;
+        self.role_command(Command::RemoveRole(role.clone())).await?;
+        info!(from, "role {role} returned to its defaults by an operator");
+        Ok(Response::new(v1::RemoveRoleResponse {}))
+    }
+
+    async fn reserve(&self, request: Request<v1::ReserveRequest>) -> Answer<v1::ReserveResponse> {
+        let from = request.remote_addr().map(tracing::field::display);
+        let v1::ReserveRequest { agent, role, resources } = request.into_inner();
+        let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
+        let resources = Resources::try_from(resources.unwrap_or_default()).map_err(invalid)?;
+        let what = format!("{resources} reserved for role {role}");
+        let agent_id = self.command(Command::Reserve { agent, role, resources }).await?;
+        info!(from, "{what} on agent {agent_id} by an operator");
+        Ok(Response::new(v1::ReserveResponse { agent_id }))
+    }
+
+    async fn unreserve(
+        &self,
+        request: Request<v1::UnreserveRequest>,
+    ) -> Answer<v1::UnreserveResponse> {
+        let from = request.remote_addr().map(tracing::field::display);
+        let v1::UnreserveRequest { agent, role } = request.into_inner();
+        let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
+        let agent_id = self.command(Command::Unreserve { agent, role: role.clone() }).await?;
+        info!(from, "reservation for role {role} on agent {agent_id} removed by an operator");
+        Ok(Response::new(v1::UnreserveResponse { agent_id }))
+    }
+
+    type WatchAgentsStream = Changes;
+
+    async fn watch_agents(&self, _: Request<v1::WatchAgentsRequest>) -> Answer<Changes> {
+        self.watchers.open(self.inbox.clone()).map(Response::new)
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::views::{
-    AgentState, AgentView, Capacity, ClusterStatus, Explanation, Explanations, FrameworkState,
-    FrameworkView, OfferView, TaskView,
+    AgentState, AgentView, Capacity, Cause, CauseKind, ClusterStatus, EarmarkView, Explanation,
+    Explanations, FrameworkState, FrameworkView, OfferView, ReservationView, RoleView, TaskView,
 };
 use allot_model::Time;
 use allot_proto::v1;
@@ -56,6 +56,33 @@ pub(super) fn agent(view: AgentView) -> v1::AgentView {
         capacity: Some(capacity(view.capacity)),
         live_tasks: view.live_tasks,
         silent_for_millis: millis(view.silent_for),
+        reservations: view.reservations.into_iter().map(reservation).collect(),
+        earmarked_for: view.earmarked_for.map(|name| name.to_string()).unwrap_or_default(),
+    }
+}
+
+fn reservation(view: ReservationView) -> v1::Reservation {
+    v1::Reservation {
+        role: view.role.to_string(),
+        agent_id: view.agent.to_string(),
+        hostname: view.hostname.to_string(),
+        resources: Some(view.resources.into()),
+        dynamic: view.dynamic,
+    }
+}
+
+pub(super) fn role(view: RoleView) -> v1::RoleView {
+    v1::RoleView {
+        name: view.name.to_string(),
+        settings: Some(view.settings.into()),
+        used: Some(view.used.into()),
+        offered: Some(view.offered.into()),
+        earmarked: Some(view.earmarked.into()),
+        share: view.share,
+        fair_share: view.fair_share,
+        frameworks: view.frameworks,
+        reservations: view.reservations.into_iter().map(reservation).collect(),
+        reserved: Some(view.reserved.into()),
     }
 }
 
@@ -75,6 +102,9 @@ pub(super) fn framework(view: FrameworkView) -> v1::FrameworkView {
         live_tasks: view.live_tasks,
         waiting_tasks: view.waiting_tasks,
         offers: view.offers,
+        earmarked: Some(view.earmarked.into()),
+        open_roles: view.open_roles.iter().map(ToString::to_string).collect(),
+        hold_millis: millis(view.hold),
     }
 }
 
@@ -114,11 +144,56 @@ pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
         waited_millis: millis(one.waited),
         suitable_agents: one.suitable_agents,
         summary: one.summary,
+        open: one.open,
+        causes: one.causes.into_iter().map(cause).collect(),
+        place_in_line: one.place_in_line,
+        line_length: one.line_length,
+        framework_share: one.framework_share,
+        role_share: one.role_share,
+        role_fair_share: one.role_fair_share,
+        earmarks: one.earmarks.into_iter().map(earmark).collect(),
     };
     v1::ExplainResponse {
         framework_id: found.framework.to_string(),
         framework_name: found.framework_name.to_string(),
         demands: found.demands.into_iter().map(explanation).collect(),
         omitted: found.omitted,
+    }
+}
+
+fn cause(cause: Cause) -> v1::Cause {
+    use v1::cause::Kind;
+    let kind = match cause.kind {
+        CauseKind::Disconnected => Kind::Disconnected,
+        CauseKind::Unenforced => Kind::Unenforced,
+        CauseKind::Constraint => Kind::Constraint,
+        CauseKind::TooSmall => Kind::TooSmall,
+        CauseKind::Full => Kind::Full,
+        CauseKind::Busy => Kind::Busy,
+        CauseKind::Taken => Kind::Taken,
+        CauseKind::Reserved => Kind::Reserved,
+        CauseKind::Earmarked => Kind::Earmarked,
+        CauseKind::Offered => Kind::Offered,
+        CauseKind::Filter => Kind::Filter,
+        CauseKind::Limit => Kind::Limit,
+        CauseKind::Guarantee => Kind::Guarantee,
+    };
+    let (resource, shortfall) =
+        cause.shortfall.map(|(name, amount)| (name.to_string(), amount)).unwrap_or_default();
+    v1::Cause {
+        kind: kind.into(),
+        agents: cause.agents,
+        resource,
+        shortfall,
+        detail: cause.detail,
+        remedy: cause.remedy,
+    }
+}
+
+fn earmark(view: EarmarkView) -> v1::Earmark {
+    v1::Earmark {
+        hostname: view.hostname.to_string(),
+        gathered: Some(view.gathered.into()),
+        age_millis: millis(view.age),
     }
 }

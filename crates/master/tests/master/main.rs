@@ -5,5 +5,7 @@ mod fixture;
 mod operator;
 mod port;
 mod recovery;
+mod roles;
 mod storage;
 mod streams;
+mod watch;

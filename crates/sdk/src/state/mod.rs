@@ -1,10 +1,13 @@
 //! All that the SDK knows of one framework, and what it says to the master and to the program.
 //!
 //! Must not touch a socket or wait. This file owns the connection's life and the two queues; tasks,
-//! offers and demand have a file each.
+//! offers and demand have files of their own.
 
 mod demands;
+mod launches;
 mod offers;
+mod open;
+mod queues;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -21,6 +24,7 @@ use allot_model::{
 
 use self::demands::Demands;
 use self::offers::Held;
+use self::open::Open;
 use self::tasks::Tracked;
 use crate::task::Common;
 use crate::{Error, Event};
@@ -54,7 +58,10 @@ pub(crate) struct State {
     questions: HashSet<TaskId>,
 
     demands: Demands,
+    open: Open,
     offers: BTreeMap<OfferId, Held>,
+    /// The offers that the master has rescinded on this connection, and the program still has.
+    lapsed: HashSet<OfferId>,
     /// The last offer spent on each agent and role. News of its growth may still be on the way.
     spent: HashMap<(AgentId, RoleName), OfferId>,
     unanswered: BTreeMap<OfferId, Vec<Launch>>,
@@ -87,6 +94,7 @@ pub(crate) enum News {
 
 impl State {
     pub(crate) fn new(info: FrameworkInfo, instance: InstanceId, exclusive: bool) -> Self {
+        let first_role = info.roles.first().cloned().unwrap_or_default();
         Self {
             info,
             instance,
@@ -104,7 +112,9 @@ impl State {
             in_hand: None,
             doubts: HashSet::new(),
             questions: HashSet::new(),
-            demands: Demands::default(),
+            demands: Demands::new(first_role),
+            open: Open::default(),
+            lapsed: HashSet::new(),
             offers: BTreeMap::new(),
             spent: HashMap::new(),
             unanswered: BTreeMap::new(),
@@ -130,7 +140,7 @@ impl State {
         match event {
             Heard::Subscribed(subscribed) => self.connect(subscribed.framework),
             Heard::Offer(offer) => self.offered(offer),
-            Heard::Rescinded { offer, reason } => self.rescind(offer, &reason),
+            Heard::Rescinded { offer, reason } => self.lapse(offer, &reason),
             Heard::Launched { offer, results } => self.launched(offer, results),
             Heard::Update(status) => self.update(status),
             Heard::Reconciled { answers, last } => self.reconciled(answers, last),
@@ -149,7 +159,8 @@ impl State {
         self.claim = Claim::Resume(id);
         self.connected = true;
         if self.inheritance.is_some() {
-            return self.call(Call::Reconcile(Vec::new()));
+            self.call(Call::Reconcile(Vec::new()));
+            return self.restate_open_roles();
         }
         self.tell(Event::Reconnected {});
         if self.goodbye == Some(Goodbye::Finish) {
@@ -159,6 +170,7 @@ impl State {
         self.repeat_kills();
         self.doubt_launched_tasks();
         self.demands.restate_all();
+        self.restate_open_roles();
     }
 
     pub(crate) fn disconnect(&mut self, reason: String) {
@@ -194,6 +206,7 @@ impl State {
         }
         self.connected = false;
         self.offers.clear();
+        self.lapsed.clear();
         self.stopped = Some(error);
     }
 
@@ -204,7 +217,10 @@ impl State {
     }
 
     pub(crate) fn has_calls(&self) -> bool {
-        !self.calls.is_empty() || self.has_demand_to_state() || self.goodbye.is_some()
+        !self.calls.is_empty()
+            || self.has_demand_to_state()
+            || self.goodbye.is_some()
+            || self.kinds_take_turns()
     }
 
     pub(crate) fn take_calls(&mut self) -> VecDeque<Call> {
@@ -221,7 +237,10 @@ impl State {
 
     /// Whether nothing that the program has asked for is outstanding.
     pub(crate) fn is_idle(&self) -> bool {
-        self.tasks.is_empty() && self.questions.is_empty() && self.demands.none_declared()
+        self.tasks.is_empty()
+            && self.questions.is_empty()
+            && self.demands.none_declared()
+            && self.open.roles.is_empty()
     }
 
     /// The program has finished with the news before, and wants more.

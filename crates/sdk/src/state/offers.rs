@@ -1,54 +1,45 @@
-//! Offers: spending them on submitted tasks, or lending them to the program.
+//! Offers: which go to submitted tasks, which are lent to the program, and how they end unused.
 //!
 //! An offer can be accepted once, and what an accept leaves over is offered again. So one that is
 //! meant for both kinds of demand goes to whichever side uses it first.
 
+use std::collections::BTreeSet;
 use std::mem;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use allot_model::scheduler::{Accept, Call, Launch, Offer};
-use allot_model::{DemandKey, OfferId, Resources, TaskId, TaskSpec, limits};
+use allot_model::scheduler::{Accept, Call, Offer};
+use allot_model::{DemandKey, OfferId};
 
-use super::tasks::{Origin, Stage, Tracked};
 use super::{News, Notice, State};
-use crate::{Event, Task};
+use crate::Event;
 
-const LEAST_REFUSAL: Duration = Duration::from_secs(1);
-const ACCEPT_BYTES: usize = limits::WIRE_BYTES / 2;
+pub(super) const LEAST_REFUSAL: Duration = Duration::from_secs(1);
 
 /// An offer that is the program's to answer.
 pub(super) struct Held {
     offer: Offer,
+    /// When the offer's spans of time began.
+    heard_at: Instant,
     /// Whether the program has it.
     handed_over: bool,
     /// Whether a notice about it is waiting.
     noticed: bool,
 }
 
-/// The launches of one accept, kept within what one call may carry.
-#[derive(Default)]
-struct Batch {
-    launches: Vec<Launch>,
-    bytes: usize,
-}
-
-impl Batch {
-    fn is_full(&self) -> bool {
-        self.launches.len() >= limits::TASKS_PER_CALL || self.bytes >= ACCEPT_BYTES
-    }
-
-    fn push(&mut self, task: TaskSpec, demand: Option<DemandKey>) {
-        let devices: usize = task.resources.devices().values().map(|names| names.len()).sum();
-        let names = 2 + devices + task.resources.amounts().custom().count();
-        let ports = 16 * task.resources.ports().ranges().len();
-        self.bytes += task.text_bytes() + names * (limits::NAME_BYTES + 16) + ports;
-        self.launches.push(Launch { task, demand });
-    }
-}
-
 impl State {
     pub(crate) fn offer(&self, id: OfferId) -> Option<&Offer> {
         self.offers.get(&id).map(|held| &held.offer)
+    }
+
+    /// What is left of one of an offer's spans of time, which is nothing once it is gone.
+    pub(crate) fn time_left(&self, id: OfferId, span: fn(&Offer) -> Duration) -> Duration {
+        let left = |held: &Held| span(&held.offer).saturating_sub(held.heard_at.elapsed());
+        self.offers.get(&id).map_or(Duration::ZERO, left)
+    }
+
+    fn is_wanted(&self, offer: &Offer) -> bool {
+        (offer.open && self.open.roles.contains(&offer.role))
+            || offer.slots.iter().any(|(key, _)| self.demands.may_want(key))
     }
 
     pub(super) fn offered(&mut self, offer: Offer) {
@@ -63,14 +54,18 @@ impl State {
             if self.launch_submitted(&offer) {
                 return;
             }
-            if offer.slots.iter().all(|(key, _)| self.demands.declared_shape(key).is_none()) {
-                return self.send_decline(&offer, LEAST_REFUSAL);
+            match (self.is_wanted(&offer), offer.open) {
+                (true, _) => {}
+                // It crossed a suppression, and a filter would only hold up later demand.
+                (false, true) => return self.send_back(&offer),
+                (false, false) => return self.send_decline(&offer, LEAST_REFUSAL),
             }
         }
         if !noticed {
             self.notices.push_back(Notice::Offer(id));
         }
-        self.offers.insert(id, Held { offer, handed_over, noticed: true });
+        self.offers
+            .insert(id, Held { offer, heard_at: Instant::now(), handed_over, noticed: true });
     }
 
     pub(super) fn hand_over_offer(&mut self, id: OfferId) -> Option<News> {
@@ -83,6 +78,14 @@ impl State {
         })
     }
 
+    /// The master has taken the offer back.
+    pub(super) fn lapse(&mut self, id: OfferId, reason: &str) {
+        if self.offers.get(&id).is_some_and(|held| held.handed_over) {
+            self.lapsed.insert(id);
+        }
+        self.rescind(id, reason);
+    }
+
     pub(super) fn rescind(&mut self, id: OfferId, reason: &str) {
         if self.offers.remove(&id).is_some_and(|held| held.handed_over) {
             self.tell(Event::OfferRescinded { id, reason: reason.into() });
@@ -91,141 +94,69 @@ impl State {
 
     pub(super) fn forget_offers(&mut self) {
         self.spent.clear();
+        self.lapsed.clear();
         while let Some((&id, _)) = self.offers.first_key_value() {
             self.rescind(id, "the connection to the master broke");
         }
     }
 
-    /// Takes back the offers that have grown room for submitted tasks while the program held them.
+    /// Takes back the offers that have room for submitted tasks while the program holds them.
     /// This waits for a heartbeat, to give a program that is about to answer its chance.
     pub(super) fn reclaim_offers(&mut self) {
         let has_room =
-            |offer: &&Offer| offer.slots.iter().any(|s| self.demands.first(&s.0).is_some());
+            |offer: &&Offer| offer.slots.iter().any(|s| self.demands.queues.first(&s.0).is_some());
         let offers = self.offers.values().map(|held| &held.offer).filter(has_room);
         for offer in offers.cloned().collect::<Vec<_>>() {
             if self.launch_submitted(&offer) {
                 self.rescind(offer.id, "it was spent on submitted tasks");
             }
         }
+        self.return_offers(|state, held| {
+            held.heard_at.elapsed() >= held.offer.held_for && state.is_in_the_way(&held.offer)
+        });
+    }
+
+    /// Makes room for kinds of submitted task that the master has just been told of.
+    pub(super) fn return_unseen_offers_for(&mut self, kinds: &BTreeSet<DemandKey>) {
+        if !kinds.is_empty() {
+            self.return_offers(|state, held| {
+                !held.handed_over && kinds.iter().any(|key| state.could_serve(&held.offer, key))
+            });
+        }
+    }
+
+    pub(super) fn return_unwanted_offers(&mut self) {
+        self.return_offers(|state, held| !held.handed_over && !state.is_wanted(&held.offer));
+    }
+
+    fn return_offers(&mut self, applies: impl Fn(&Self, &Held) -> bool) {
+        let offers = self.offers.values().filter(|held| applies(self, held));
+        for offer in offers.map(|held| held.offer.clone()).collect::<Vec<_>>() {
+            self.send_back(&offer);
+            self.rescind(offer.id, "it was handed back to make room for submitted tasks");
+        }
     }
 
     pub(crate) fn decline(&mut self, id: OfferId, refuse: Duration) {
+        self.lapsed.remove(&id);
         if let Some(Held { offer, .. }) = self.offers.remove(&id)
             && !self.launch_submitted(&offer)
         {
-            self.send_decline(&offer, refuse.clamp(LEAST_REFUSAL, limits::TIMEOUT));
+            let refuse = self.refusal(&offer, refuse);
+            self.send_decline(&offer, refuse);
         }
     }
 
-    /// Fills the offer's slots from the queues. False if that launched nothing.
-    fn launch_submitted(&mut self, offer: &Offer) -> bool {
-        if self.goodbye.is_some() {
-            return false;
-        }
-        let mut batch = Batch::default();
-        let mut left = offer.resources.clone();
-        // Named ports and devices go first, or a task that takes any might be given them.
-        let mut slots: Vec<_> = offer.slots.iter().collect();
-        slots.sort_by_key(|(key, _)| {
-            self.demands.first(key).map(|first| first.2.named().is_empty())
-        });
-        for (key, count) in slots {
-            let mut room = *count;
-            while room > 0
-                && !batch.is_full()
-                && let Some((number, id, needs)) = self.demands.first(key)
-                && let Some(picked) = left.pick(needs)
-            {
-                let id = id.clone();
-                self.demands.take(key, number);
-                let tracked = self.tasks.get_mut(&id).expect("a queued task is in the table");
-                let Origin::Submitted { task, .. } = &tracked.origin else {
-                    unreachable!("only submitted tasks are queued")
-                };
-                let spec = task.spec(tracked.attempt.clone());
-                if let Err(why) = spec.validate() {
-                    self.refuse_task(id, &why.to_string());
-                    self.demands.restate(key.clone());
-                    continue;
-                }
-                tracked.stage = Stage::Launching(offer.id);
-                tracked.agent = Some(offer.agent.clone());
-                batch.push(spec, Some(key.clone()));
-                left -= &picked;
-                room -= 1;
-            }
-        }
-        self.send_accept(offer, batch)
-    }
-
-    /// The program's launch. `first` is the offer as it was handed over.
-    pub(crate) fn launch(&mut self, first: &Offer, tasks: Vec<Task>) -> Vec<TaskId> {
-        let is_live = self.offers.contains_key(&first.id);
-        let mut slots = self.offer(first.id).unwrap_or(first).slots.clone();
-        let mut batch = Batch::default();
-        let mut ids = Vec::with_capacity(tasks.len());
-        for mut task in tasks {
-            let (id, _) = self.identify(&mut task);
-            ids.push(id.clone());
-            if self.tasks.contains_key(&id) {
-                continue;
-            }
-            let spec = task.spec(id.clone());
-            let checked = self.check_task(&id, &task).and_then(|()| spec.validate());
-            let demand = task.common.demand.clone();
-            let demand = demand.or_else(|| self.demand_for(&spec.resources, &mut slots));
-            let demand = demand.filter(|key| self.demands.lower(key));
-            let origin = Origin::Placed { task, demand: demand.clone() };
-            let mut tracked = Tracked::new(id.clone(), origin, Stage::Launching(first.id));
-            tracked.agent = Some(first.agent.clone());
-            self.tasks.insert(id.clone(), tracked);
-            match checked {
-                Err(why) => self.refuse_task(id, &why.to_string()),
-                Ok(()) if !is_live => self.drop_launch(id, format!("offer {} is gone", first.id)),
-                Ok(()) if batch.is_full() => {
-                    self.drop_launch(id, "one offer takes no more tasks than those before".into());
-                }
-                Ok(()) => {
-                    batch.push(spec, demand);
-                    continue;
-                }
-            }
-            if let Some(key) = demand {
-                self.demands.restate(key);
-            }
-        }
-        if self.send_accept(first, batch) {
-            self.offers.remove(&first.id);
-        }
-        ids
-    }
-
-    /// Of the demands that an offer is meant for, the likeliest for a task that names none.
-    fn demand_for(&self, needs: &Resources, slots: &mut [(DemandKey, u64)]) -> Option<DemandKey> {
-        let ranked = slots.iter_mut().filter_map(|slot| {
-            let shape = self.demands.declared_shape(&slot.0)?;
-            let differs = shape.amounts() != needs.amounts();
-            Some(((differs, !needs.amounts().fits_within(shape.amounts()), slot.1 == 0), slot))
-        });
-        let (_, (key, room)) = ranked.min_by_key(|(rank, _)| *rank)?;
-        *room = room.saturating_sub(1);
-        Some(key.clone())
-    }
-
-    fn send_accept(&mut self, offer: &Offer, Batch { launches, .. }: Batch) -> bool {
-        if launches.is_empty() {
-            return false;
-        }
-        self.unanswered.insert(offer.id, launches.clone());
-        self.spend(offer, Call::Accept(Accept { offer: offer.id, launches }));
-        true
+    /// Returns an offer without refusing anything.
+    fn send_back(&mut self, offer: &Offer) {
+        self.spend(offer, Call::Accept(Accept { offer: offer.id, launches: Vec::new() }));
     }
 
     fn send_decline(&mut self, offer: &Offer, refuse: Duration) {
         self.spend(offer, Call::Decline { offer: offer.id, refuse });
     }
 
-    fn spend(&mut self, offer: &Offer, call: Call) {
+    pub(super) fn spend(&mut self, offer: &Offer, call: Call) {
         self.spent.insert((offer.agent.clone(), offer.role.clone()), offer.id);
         self.call(call);
     }

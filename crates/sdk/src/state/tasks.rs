@@ -107,6 +107,7 @@ impl State {
         // What a clone adds is checked at its launch.
         if !self.checked.as_ref().is_some_and(|common| Arc::ptr_eq(common, &task.common)) {
             task.spec(id.clone()).validate()?;
+            task.common.needs.validate()?;
             self.check_role(task.common.needs.role.as_ref())?;
             self.checked = Some(task.common.clone());
         }
@@ -128,7 +129,7 @@ impl State {
             let status = local_status(id.clone(), TaskState::Ended(Outcome::Dropped));
             self.end(id.clone(), status.with_message(why.to_string()));
         } else {
-            self.demands.enqueue(&common.needs, number, id.clone());
+            self.demands.queues.enqueue(&common.needs, number, id.clone());
         }
         id
     }
@@ -141,7 +142,7 @@ impl State {
         let reference = tracked.reference();
         match (tracked.stage, &tracked.origin) {
             (Stage::Queued, Origin::Submitted { task, number }) => {
-                self.demands.dequeue(&task.common.needs, *number);
+                self.demands.queues.dequeue(&task.common.needs, *number);
                 self.end(id.clone(), killed_before_launch(reference.task));
             }
             (Stage::Launching(_) | Stage::Launched, _) => self.call(Call::Kill(reference)),
@@ -195,6 +196,12 @@ impl State {
                     self.settle(&id);
                     continue;
                 }
+                // Its demand is stated when the program has it back. A count without it would make
+                // the master rescind the offer that is meant for the next try.
+                Verdict::Dropped(why) if matches!(tracked.origin, Origin::Placed { .. }) => {
+                    self.drop_launch(id, why);
+                    continue;
+                }
                 Verdict::Dropped(why) => self.drop_launch(id, why),
                 Verdict::Invalid(why) => self.refuse_task(id, &why),
             }
@@ -215,7 +222,7 @@ impl State {
             }
             Origin::Submitted { task, number } => {
                 tracked.stage = Stage::Queued;
-                self.demands.enqueue(&task.common.needs, *number, id);
+                self.demands.queues.enqueue(&task.common.needs, *number, id);
             }
             Origin::Placed { .. } | Origin::Settled => {
                 tracked.stage = Stage::Over;
@@ -231,6 +238,7 @@ impl State {
         let Origin::Placed { task, demand } = tracked.origin else { return None };
         if let Some(key) = demand {
             self.demands.settle(&key, !tracked.doomed);
+            self.demands.restate(key);
         }
         Some(if tracked.doomed {
             let status = killed_before_launch(id.clone());

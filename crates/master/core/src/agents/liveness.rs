@@ -21,7 +21,8 @@ impl Core {
         while let Some((_, &offer)) = self.agents.rows[agent].offers.first_key_value() {
             self.rescind(offer, "its agent disconnected");
         }
-        self.agent_shrank(agent);
+        self.drop_earmark(agent);
+        self.agent_changed(agent);
     }
 
     pub(crate) fn judge_silence(&mut self, agent: AgentKey) {
@@ -58,6 +59,7 @@ impl Core {
         self.advance_all_on(agent, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
         self.clear_standings_on(agent);
         let row = self.agents.rows.remove(agent);
+        self.agents.note_removal(&row);
         self.agents.by_id.remove(&row.info.id);
         self.agents.known_total -= row.info.resources.amounts();
         self.out.delete(RecordKey::Agent(row.info.id.clone()));

@@ -1,5 +1,6 @@
 //! The agents that the master knows, and what each holds.
 
+mod changes;
 mod liveness;
 mod registration;
 
@@ -9,7 +10,10 @@ use std::sync::Arc;
 use allot_model::agent::{AgentInfo, Order};
 use allot_model::{AgentId, Quantities, Resources, TaskId, Time};
 
+use self::changes::Changes;
+use crate::allocator::Earmark;
 use crate::offers::Standing;
+use crate::roles::Reserved;
 use crate::table::{AccountKey, AgentKey, Table};
 use crate::views::AgentState;
 use crate::{Core, Message, SessionId};
@@ -28,6 +32,17 @@ pub(crate) struct Agent {
     pub free: Resources,
     pub used: Quantities,
     pub offered: Quantities,
+    /// The part of `offered` whose hold is over.
+    pub ripe: Quantities,
+    /// The tasks that its offers are for.
+    pub slots: u64,
+    /// Its part of the cluster's spare resources.
+    pub spare: Quantities,
+    pub earmark: Option<Earmark>,
+    /// Each sub-role's comes before its parent's.
+    pub reserved: Vec<Reserved>,
+    /// The number of its latest change.
+    change: u64,
     pub holdings: BTreeMap<TaskId, Holding>,
     /// The one offer that each member may have here.
     pub offers: BTreeMap<AccountKey, u64>,
@@ -52,6 +67,11 @@ impl Agent {
         }
     }
 
+    /// When the member ceases to be last here, if it is.
+    pub fn last_until(&self, member: AccountKey) -> Option<Time> {
+        self.standings.get(&member)?.last_until
+    }
+
     /// The tasks that the master answers for.
     pub fn live_tasks(&self) -> impl Iterator<Item = &TaskId> {
         self.holdings.iter().filter(|(_, holding)| holding.member.is_some()).map(|(id, _)| id)
@@ -62,6 +82,7 @@ impl Agent {
 pub(crate) struct Agents {
     pub rows: Table<AgentKey, Agent>,
     pub by_id: BTreeMap<AgentId, AgentKey>,
+    pub changes: Changes,
     pub connected: u64,
     pub awaited: u64,
     /// The resources of all, counted or not. As long as this sum does not overflow, none does.
@@ -83,6 +104,12 @@ impl Agents {
             free: Resources::default(),
             used: Quantities::default(),
             offered: Quantities::default(),
+            ripe: Quantities::default(),
+            slots: 0,
+            spare: Quantities::default(),
+            earmark: None,
+            reserved: Vec::new(),
+            change: 0,
             holdings: BTreeMap::new(),
             offers: BTreeMap::new(),
             standings: BTreeMap::new(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register};
 use allot_model::records::Record;
-use allot_model::{Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId};
+use allot_model::{Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_reservations};
 
 use crate::machine::Peer;
 use crate::table::AgentKey;
@@ -58,6 +58,7 @@ impl Core {
             _ => {}
         }
         call.info.resources.check_capacity()?;
+        check_reservations(&call.info.resources, &call.info.reservations)?;
         match self.agents.known_total.checked_add(call.info.resources.amounts()) {
             None => refuse("with this agent, a resource of the cluster would exceed 2^64".into()),
             Some(total) if total.iter().count() > RESOURCE_KINDS => refuse(format!(
@@ -85,6 +86,7 @@ impl Core {
             self.agents.known_total += info.resources.amounts();
             row.info = info.clone();
             self.out.put(Record::Agent(info));
+            self.recount_tasks_on(agent);
         }
         agent
     }

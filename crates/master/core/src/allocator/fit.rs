@@ -4,87 +4,157 @@
 
 use allot_model::{Resources, limits};
 
+use super::room::Room;
 use crate::Core;
 use crate::agents::Agent;
-use crate::table::AgentKey;
+use crate::roles::Allowance;
 use crate::wants::Want;
 
 /// What the want would be given.
 pub(crate) struct Fit {
-    /// One, unless it takes more to get past a filter.
+    /// One, unless it takes more to get past a filter. None for an open offer.
     pub slots: u64,
-    /// That many tasks' worth.
     pub request: Resources,
+    /// Whether another framework's ripe offer must be rescinded for it.
+    pub reclaims: bool,
 }
 
-/// Why a want cannot be served on an agent. The causes that waiting cannot cure come first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Why a want cannot be served on an agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Miss {
     /// The agent does not enforce a limit that is required.
     Unenforced,
-    /// It could not hold the task even if it were empty.
-    TooSmall,
-    /// Not enough is free.
-    Busy,
+    /// The demand's constraint with this index.
+    Constraint(usize),
+    /// The agent has as many tasks as it may.
+    Full,
+    NoRoom,
     /// The framework has refused that much there.
     Filtered,
+    /// The allowance's bound with this index.
+    Quota(usize),
 }
 
 impl Core {
-    pub(crate) fn fit(&self, want: &Want, agent: AgentKey) -> Result<Fit, Miss> {
-        let agent = &self.agents.rows[agent];
-        let shape = &want.demand.shape;
+    /// The checks that do not depend on what is free.
+    pub(super) fn suits(&self, want: &Want, agent: &Agent) -> Result<(), Miss> {
         if !want.demand.requires.missing_from(agent.info.enforces).is_empty() {
-            return Err(Miss::Unenforced);
-        }
-        if !shape.fits_within(&agent.free) {
-            return Err(if shape.fits_within(&agent.info.resources) {
-                Miss::Busy
-            } else {
-                Miss::TooSmall
-            });
-        }
-        let room = self.task_room(agent);
-        if room == 0 {
-            return Err(Miss::Busy);
-        }
-        let slots = self.slots_past_filters(want, agent);
-        if slots == 1 {
-            return Ok(Fit { slots, request: shape.clone() });
-        }
-        let request =
-            Resources::from(shape.amounts().map(|_, amount| amount.saturating_mul(slots)));
-        let can_repeat = shape.named().is_empty() && slots <= want.unserved().min(room);
-        if can_repeat && request.fits_within(&agent.free) {
-            Ok(Fit { slots, request })
+            Err(Miss::Unenforced)
+        } else if let Some(index) = want.broken_constraint(&agent.info, 1) {
+            Err(Miss::Constraint(index))
+        } else if task_room(agent) == 0 {
+            Err(Miss::Full)
         } else {
-            Err(Miss::Filtered)
+            Ok(())
         }
     }
 
-    /// How many more tasks the agent may be given.
-    fn task_room(&self, agent: &Agent) -> u64 {
-        let offers = agent.offers.values().map(|number| &self.offers.rows[number]);
-        let promised: u64 = offers.flat_map(|offer| offer.slots.values()).sum();
-        (limits::TASKS_PER_AGENT as u64).saturating_sub(agent.holdings.len() as u64 + promised)
+    pub(crate) fn fit(
+        &self,
+        want: &Want,
+        agent: &Agent,
+        allowance: &Allowance,
+    ) -> Result<Fit, Miss> {
+        self.suits(want, agent)?;
+        let may_reclaim = !agent.ripe.is_empty()
+            && agent.last_until(want.member).is_none()
+            && self.offers_on(agent).any(|(_, offer)| want.may_reclaim(offer));
+        let attempt = |reclaims: bool| {
+            let returned = |offer: &_| want.may_reclaim(offer);
+            let room = self.room(want.member, agent, reclaims.then_some(&returned));
+            let (slots, request) = match want.open {
+                true => (0, self.open_addition(want, agent, room, allowance)?),
+                false => self.declared_addition(want, agent, &room, allowance)?,
+            };
+            Ok(Fit { slots, request, reclaims })
+        };
+        // An open offer is all that can be had. A task takes from others only if it must.
+        match (may_reclaim, want.open) {
+            (false, _) => attempt(false),
+            (true, true) => attempt(true),
+            (true, false) => attempt(false).or_else(|_: Miss| attempt(true)),
+        }
+    }
+
+    fn declared_addition(
+        &self,
+        want: &Want,
+        agent: &Agent,
+        room: &Room,
+        allowance: &Allowance,
+    ) -> Result<(u64, Resources), Miss> {
+        let shape = &want.demand.shape;
+        if !shape.fits_within(&room.pool) {
+            return Err(Miss::NoRoom);
+        }
+        let slots = self.slots_past_filters(want, agent);
+        let mut request = shape.clone();
+        if slots > 1 {
+            request = shape.amounts().map(|_, amount| amount.saturating_mul(slots)).into();
+            let can_repeat = shape.named().is_empty()
+                && slots <= want.unserved().min(task_room(agent))
+                && want.broken_constraint(&agent.info, slots).is_none();
+            if !can_repeat || !request.fits_within(&room.pool) {
+                return Err(Miss::Filtered);
+            }
+        }
+        match room.blocking(allowance, request.amounts()) {
+            Some(bound) => Err(Miss::Quota(bound)),
+            None => Ok((slots, request)),
+        }
+    }
+
+    fn own_offer(&self, want: &Want, agent: &Agent) -> Option<&Resources> {
+        agent.offers.get(&want.member).map(|number| &self.offers.rows[number].resources)
     }
 
     /// The fewest tasks that make the member's offer on the agent larger than all that it refused.
-    fn slots_past_filters(&self, want: &Want, agent: &Agent) -> u64 {
+    pub(super) fn slots_past_filters(&self, want: &Want, agent: &Agent) -> u64 {
         let Some(standing) = agent.standings.get(&want.member) else { return 1 };
         let (shape, nothing) = (&want.demand.shape, Resources::default());
-        let own =
-            agent.offers.get(&want.member).map_or(&nothing, |n| &self.offers.rows[n].resources);
-        let covered = standing
-            .filters
-            .iter()
-            .filter(|filter| own.fits_within(&filter.refused))
-            .map(|filter| {
-                let rest = filter.refused.without(own);
-                let times =
-                    shape.amounts().iter().map(|(name, amount)| rest.amounts().get(name) / amount);
-                times.min().filter(|_| shape.fits_within(&rest)).unwrap_or(0)
-            });
+        let own = self.own_offer(want, agent).unwrap_or(&nothing);
+        let filters =
+            standing.filters.iter().filter(|it| it.binds_demand && own.fits_within(&it.refused));
+        let covered = filters.map(|filter| {
+            let rest = filter.refused.without(own);
+            let times =
+                shape.amounts().iter().map(|(name, amount)| rest.amounts().get(name) / amount);
+            times.min().filter(|_| shape.fits_within(&rest)).unwrap_or(0)
+        });
         covered.max().unwrap_or(0) + 1
     }
+
+    fn open_addition(
+        &self,
+        want: &Want,
+        agent: &Agent,
+        room: Room,
+        allowance: &Allowance,
+    ) -> Result<Resources, Miss> {
+        let (minimum, own) = (want.demand.shape.amounts(), self.own_offer(want, agent));
+        let lacking = own.map_or_else(|| minimum.clone(), |own| minimum.beyond(own.amounts()));
+        if room.pool.is_empty() || !lacking.fits_within(room.pool.amounts()) {
+            return Err(Miss::NoRoom);
+        }
+        if let Some(bound) = room.blocking(allowance, minimum) {
+            return Err(Miss::Quota(bound));
+        }
+        let addition = room.cut(allowance, room.pool.as_ref().clone());
+        let is_refused = agent.standings.get(&want.member).is_some_and(|standing| {
+            let mut whole = own.cloned().unwrap_or_default();
+            whole += &addition;
+            standing.filters.iter().any(|filter| whole.fits_within(&filter.refused))
+        });
+        if is_refused || addition.is_empty() || !lacking.fits_within(addition.amounts()) {
+            return Err(room
+                .blocking(allowance, room.pool.amounts())
+                .map_or(Miss::Filtered, Miss::Quota));
+        }
+        Ok(addition)
+    }
+}
+
+/// How many more tasks the agent may be given.
+fn task_room(agent: &Agent) -> u64 {
+    (limits::TASKS_PER_AGENT as u64).saturating_sub(agent.holdings.len() as u64 + agent.slots)
 }

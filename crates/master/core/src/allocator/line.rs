@@ -193,8 +193,8 @@ impl Line {
             if is_active && !is_alone { self.dominant(child, accounts, basis) } else { 0 };
         filings.extend(self.nodes[child].lanes().map(|lane| {
             let resource = basis.resource(lane);
-            let share =
-                resource.map(|(name, total)| rank(account.held.get(name), *total, account.weight));
+            let share = resource
+                .map(|(name, total)| rank(account.held.get(name), *total, account.weight()));
             Filing {
                 lane,
                 lane_share: (share.unwrap_or(Rank::MAX), account.last_served, child),
@@ -211,7 +211,7 @@ impl Line {
 
     fn dominant(&mut self, key: AccountKey, accounts: &Accounts, basis: &Basis) -> Rank {
         let except = if accounts[key].has_sub_roles() { basis.exhausted } else { 0 };
-        basis.dominant(&self.counted_holding(key, accounts, basis), accounts[key].weight, except)
+        basis.dominant(&self.counted_holding(key, accounts, basis), accounts[key].weight(), except)
     }
 
     /// Hierarchical DRF: the children that can still grow count only up to the lowest share among
@@ -232,7 +232,7 @@ impl Line {
             .map(|&child| {
                 let held = self.counted_holding(child, accounts, basis);
                 let can_grow = self.nodes[child].is_active();
-                (can_grow.then(|| basis.dominant(&held, accounts[child].weight, 0)), held)
+                (can_grow.then(|| basis.dominant(&held, accounts[child].weight(), 0)), held)
             })
             .collect();
         let lowest = children.iter().filter_map(|&(share, _)| share).min().unwrap_or(0);
@@ -240,7 +240,7 @@ impl Line {
         for (share, held) in children {
             sum += &match share.filter(|&share| share > lowest) {
                 Some(share) => {
-                    held.map(|_, amount| (u128::from(amount) * lowest).div_ceil(share) as u64)
+                    held.map(|_, it| (it as f64 * lowest as f64 / share as f64).round() as u64)
                 }
                 None => held,
             };
@@ -272,11 +272,7 @@ impl Line {
         if let Some(alone) = node.unranked {
             return Some((alone, lanes));
         }
-        let split = |lane| {
-            let stakes =
-                basis.resource(lane).map(|(name, _)| accounts[parent].children_stakes.get(name));
-            rank(1, 1, stakes.unwrap_or(0))
-        };
+        let split = |lane| equal_split(parent, lane, accounts, basis);
         let best_except = |except: Option<AccountKey>| {
             let other = |order: &&Order| Some(order.2) != except;
             (node.children.iter().filter(|&(lane, _)| lanes & (1 << lane) != 0))
@@ -298,4 +294,43 @@ impl Line {
         });
         Some((winner, lanes & ahead.map(|filing| 1 << filing.lane).sum::<Lanes>()))
     }
+
+    /// How many of `others` are ahead of the want where their paths part, if it is in line.
+    pub fn count_ahead(
+        &self,
+        want: WantKey,
+        others: impl Iterator<Item = WantKey>,
+        accounts: &Accounts,
+        basis: &Basis,
+    ) -> Option<usize> {
+        let order = |account: AccountKey, lane: Lane| {
+            let filing = self.nodes[account].filings.iter().find(|filing| filing.lane == lane)?;
+            let split = equal_split(accounts[account].parent?, lane, accounts, basis);
+            let floor = Some(filing.lane_share).filter(|share| share.0 < split);
+            floor.into_iter().chain([filing.dominant_share]).min()
+        };
+        let own = self.tickets[want]?;
+        let chain: Vec<_> = accounts.chain(own.member).collect();
+        let is_ahead = |other: WantKey| {
+            let theirs = self.tickets[other]?;
+            if theirs.member == own.member {
+                let order = |ticket: Ticket| (Reverse(ticket.priority), ticket.last_served);
+                return Some(order(theirs) < order(own));
+            }
+            let (their_side, at) = accounts.chain(theirs.member).find_map(|account| {
+                Some((
+                    account,
+                    chain.iter().position(|&key| Some(key) == accounts[account].parent)?,
+                ))
+            })?;
+            Some(order(their_side, theirs.lane)? < order(chain[at - 1], own.lane)?)
+        };
+        Some(others.filter(|&other| is_ahead(other) == Some(true)).count())
+    }
+}
+
+/// The rank below which a child of `parent` holds less than its weighted part of a resource.
+fn equal_split(parent: AccountKey, lane: Lane, accounts: &Accounts, basis: &Basis) -> Rank {
+    let stakes = basis.resource(lane).map(|(name, _)| accounts[parent].children_stakes.get(name));
+    rank(1, 1, stakes.unwrap_or(0))
 }

@@ -1,66 +1,113 @@
 //! One pass of allocation: serves the first want in line that fits, one task at a time, until none
 //! does.
+//!
+//! A pass is made of rounds, because a rescind can free something for a want that was already
+//! tried. Wants are served where they are last only once no round has anything left to give.
 
 use std::collections::BTreeMap;
 
+use allot_model::Time;
+
 use super::rank::Basis;
-use super::search::{Shortlist, Spot};
-use crate::Core;
-use crate::table::WantKey;
+use super::search::{Search, Shortlist, Spot};
+use crate::table::{AgentKey, WantKey};
+use crate::{Core, Placement};
+
+/// Agents with a reservation for the want's role that each search tries first.
+const RESERVED_TRIED: usize = 4;
 
 #[derive(Default)]
-struct Pass {
+struct Round {
+    even_if_last: bool,
     shortlists: BTreeMap<WantKey, Shortlist>,
     /// Taken out of the line because they fit nowhere, and put back at the end.
     parked: Vec<WantKey>,
+    /// Overdue wants whose turn has come and gone, in the order of the line.
+    overlooked: Vec<WantKey>,
+    /// Wants that fit only where they are last, and whether that was on an agent that had not grown.
+    last_resort: BTreeMap<WantKey, bool>,
 }
 
 impl Core {
     pub(crate) fn allocate(&mut self) {
-        if self.allocator.waiting.is_empty() {
-            return self.allocator.grown.clear();
+        let (mut last_resort, mut grown) = (BTreeMap::<WantKey, bool>::new(), Vec::new());
+        while !self.allocator.waiting.is_empty() {
+            self.notice_met_guarantees();
+            let mut round = Round::default();
+            if !self.allocator.grown.is_empty() || !self.allocator.unsearched.is_empty() {
+                self.refresh_basis();
+                self.gather_all();
+                let fresh: Vec<_> = std::mem::take(&mut self.allocator.grown).into_iter().collect();
+                self.run_round(&fresh, &mut round);
+                grown.extend(fresh);
+            } else if !last_resort.is_empty() {
+                round.even_if_last = true;
+                last_resort.retain(|want, _| self.allocator.waiting.contains(want));
+                self.allocator
+                    .unsearched
+                    .extend(last_resort.iter().filter(|(_, all)| **all).map(|(w, _)| w));
+                self.stock_fresh(&std::mem::take(&mut grown));
+                self.serve_among(
+                    std::mem::take(&mut last_resort).into_keys().collect(),
+                    &mut round,
+                );
+            } else {
+                break;
+            }
+            self.allocator.fresh.clear();
+            for (want, all) in round.last_resort {
+                *last_resort.entry(want).or_default() |= all;
+            }
         }
-        while !self.allocator.grown.is_empty() || !self.allocator.unsearched.is_empty() {
-            self.run_pass();
-        }
+        self.allocator.grown.clear();
+        self.allocator.line.settle(&self.accounts, &self.allocator.basis);
         self.send_new_offers();
     }
 
-    fn run_pass(&mut self) {
-        self.refresh_basis();
-        for agent in std::mem::take(&mut self.allocator.grown) {
+    fn stock_fresh(&mut self, agents: &[AgentKey]) {
+        for &agent in agents {
             self.allocator.fresh.copy(agent, &self.allocator.shelves);
         }
-        let mut pass = Pass::default();
-        let rest = if self.walk_line(&mut pass) {
-            &self.allocator.unsearched
-        } else {
-            &self.allocator.waiting
-        };
-        let rest: Vec<_> =
-            rest.iter().copied().filter(|&want| self.allocator.line.has(want)).collect();
-        self.serve_among(&rest, &mut pass);
-        for want in pass.parked {
-            let ticket = self.ticket(want);
-            self.allocator.line.enter(want, ticket, &self.accounts);
+    }
+
+    fn run_round(&mut self, fresh: &[AgentKey], round: &mut Round) {
+        self.stock_fresh(fresh);
+        self.grow_open_offers_later(fresh);
+        let is_walked = self.walk_line(round);
+        let rest = if is_walked { &self.allocator.unsearched } else { &self.allocator.waiting };
+        let rest = rest.iter().chain(self.allocator.growable.keys()).copied();
+        let rest = rest.filter(|&want| self.allocator.line.has(want)).collect();
+        self.serve_among(rest, round);
+        for &want in &round.parked {
+            self.reenter_line(want);
         }
-        self.allocator.fresh.clear();
+        self.allocator.growable.clear();
+    }
+
+    /// An open offer can grow by less than its minimum, which the shelves would not turn up.
+    fn grow_open_offers_later(&mut self, fresh: &[AgentKey]) {
+        for &agent in fresh.iter().filter(|&&agent| self.allocator.fresh.has(agent)) {
+            for number in self.agents.rows[agent].offers.values() {
+                let offer = &self.offers.rows[number];
+                if let Some(&want) = self.frameworks.rows[offer.framework].open.get(&offer.member) {
+                    self.allocator.growable.entry(want).or_default().push(agent);
+                }
+            }
+        }
     }
 
     fn refresh_basis(&mut self) {
-        if self.allocator.basis.is_close_to(&self.totals.total) {
-            return;
-        }
-        self.allocator.basis = Basis::of(&self.totals.total);
-        for want in self.allocator.waiting.clone() {
-            let ticket = self.ticket(want);
-            self.allocator.line.enter(want, ticket, &self.accounts);
+        if !self.allocator.basis.is_close_to(&self.totals.total) {
+            self.allocator.basis = Basis::of(&self.totals.total);
+            for want in self.allocator.waiting.clone() {
+                self.reenter_line(want);
+            }
         }
     }
 
     /// Hands out what has come free, in the order of the whole line. Gives up, and says so, once
     /// so many wants have not fitted that trying all of them is cheaper than ranking each.
-    fn walk_line(&mut self, pass: &mut Pass) -> bool {
+    fn walk_line(&mut self, round: &mut Round) -> bool {
         let least = |counts: &BTreeMap<u64, usize>| counts.keys().next().copied().unwrap_or(0);
         loop {
             let allocator = &mut self.allocator;
@@ -68,30 +115,34 @@ impl Core {
             {
                 return true;
             }
-            if pass.parked.len() > 8 + allocator.waiting.len() / 32 {
+            if round.parked.len() > 8 + allocator.waiting.len() / 32 {
                 return false;
             }
             allocator.basis.exhausted = allocator.basis.lacking_in(&self.totals.free);
             let Some(want) = allocator.line.first(&self.accounts, &allocator.basis) else {
                 return true;
             };
-            match self.find_spot(want, pass) {
-                Some(spot) => self.serve(want, spot),
-                None => {
-                    self.allocator.line.leave(want, &self.accounts);
-                    pass.parked.push(want);
-                }
+            if !self.take_turn(want, round) {
+                self.allocator.line.leave(want, &self.accounts);
+                round.parked.push(want);
             }
         }
     }
 
     /// No want outside `wants` fits anywhere, so only those of them that fit need ranking.
-    fn serve_among(&mut self, wants: &[WantKey], pass: &mut Pass) {
-        for &want in wants {
-            if self.find_spot(want, pass).is_some() {
-                let ticket = self.ticket(want);
-                self.allocator.contenders.enter(want, ticket, &self.accounts);
-            }
+    fn serve_among(&mut self, mut wants: Vec<WantKey>, round: &mut Round) {
+        wants.retain(|&want| {
+            self.find_spot(want, round).is_some() || self.may_reclaim_allowance(want, round)
+        });
+        if !wants.is_empty() && !round.even_if_last {
+            let overdue = self.allocator.overdue.iter().copied();
+            wants.extend(
+                overdue.filter(|&want| self.allocator.line.has(want) && self.may_earmark_for(want)),
+            );
+        }
+        for want in wants {
+            let ticket = self.ticket(want);
+            self.allocator.contenders.enter(want, ticket, &self.accounts);
         }
         loop {
             let allocator = &mut self.allocator;
@@ -99,45 +150,122 @@ impl Core {
             let Some(want) = allocator.contenders.first(&self.accounts, &allocator.basis) else {
                 return;
             };
-            match self.find_spot(want, pass) {
-                Some(spot) => self.serve(want, spot),
-                None => self.allocator.contenders.leave(want, &self.accounts),
+            if !self.take_turn(want, round) {
+                self.allocator.contenders.leave(want, &self.accounts);
             }
         }
     }
 
-    fn find_spot(&mut self, want: WantKey, pass: &mut Pass) -> Option<Spot> {
-        let allocator = &self.allocator;
-        let shelves = if allocator.unsearched.contains(&want) {
-            &allocator.shelves
-        } else {
-            &allocator.fresh
+    fn may_reclaim_allowance(&self, want: WantKey, round: &Round) -> bool {
+        let row = &self.wants.rows[want];
+        let has_claims = !self.offers.ripe.is_empty() || !row.earmarks.is_empty();
+        has_claims
+            && !round.even_if_last
+            && self.allowance(row.member).blocking(row.demand.shape.amounts()).is_some()
+    }
+
+    /// Serves the want once, or gives an earmark to one that this would pass over. False if the
+    /// want fits nowhere.
+    fn take_turn(&mut self, want: WantKey, round: &mut Round) -> bool {
+        let spot = self.find_spot(want, round).or_else(|| {
+            let row =
+                Some(&self.wants.rows[want]).filter(|_| self.may_reclaim_allowance(want, round))?;
+            let blocker = self.allowance(row.member).blocking(row.demand.shape.amounts())?.account;
+            self.reclaim_allowance(want, blocker)
+        });
+        let Some(spot) = spot else {
+            round.overlooked.extend(self.may_earmark_for(want).then_some(want));
+            return false;
         };
-        let spot =
-            self.search(&self.wants.rows[want], shelves, pass.shortlists.entry(want).or_default());
+        let member = self.wants.rows[want].member;
+        match round.overlooked.iter().position(|&ahead| self.would_pass_over(ahead, member, &spot))
+        {
+            Some(at) => self.add_earmark(round.overlooked.remove(at), spot.agent),
+            None => self.serve(want, spot, self.now),
+        }
+        true
+    }
+
+    fn find_spot(&mut self, key: WantKey, round: &mut Round) -> Option<Spot> {
+        let (allocator, want) = (&self.allocator, &self.wants.rows[key]);
+        let is_new = allocator.unsearched.contains(&key);
+        let shape = want.demand.shape.amounts();
+        if !is_new && !want.open && !allocator.fresh.may_hold(shape.cpu_millis(), shape.mem_bytes())
+        {
+            return None;
+        }
+        let allowance = self.allowance(want.member);
+        let is_blocked = allowance.blocking(want.demand.shape.amounts()).is_some();
+        let search = Search::new(self, want, &allowance, round.even_if_last);
+        let reserved = self
+            .accounts
+            .chain(want.member)
+            .flat_map(|role| &self.accounts[role].reserved_on)
+            .copied();
+        let spot = if is_blocked {
+            search.sample(reserved)
+        } else {
+            let also: Vec<_> = reserved
+                .filter(|&agent| allocator.shelves.has(agent))
+                .take(RESERVED_TRIED)
+                .collect();
+            let shelves = if is_new { &allocator.shelves } else { &allocator.fresh };
+            let mut shortlist = round.shortlists.remove(&key).unwrap_or_default();
+            let spot = search.among(shelves, &also, &mut shortlist).or_else(|| {
+                // Only now, and only if it has not been tried there.
+                let framework = &self.frameworks.rows[want.framework];
+                let everywhere =
+                    framework.offers.iter().filter(|_| want.open && (is_new || round.even_if_last));
+                let here = allocator.growable.get(&key).into_iter().flatten().rev().copied();
+                search.sample(here.chain(everywhere.map(|number| self.offers.rows[number].agent)))
+            });
+            round.shortlists.extend((!shortlist.is_empty()).then_some((key, shortlist)));
+            spot
+        };
         if spot.is_none() {
-            self.allocator.unsearched.remove(&want);
+            if search.fits_where_last.get() {
+                *round.last_resort.entry(key).or_default() |= is_new;
+            }
+            if is_blocked || search.met_quota.get() {
+                self.throttle(key, &allowance);
+            }
+            self.allocator.unsearched.remove(&key);
         }
         spot
     }
 
-    fn serve(&mut self, want: WantKey, spot: Spot) {
-        let turn = self.allocator.next_turn();
-        self.wants.rows[want].last_served = turn;
-        self.accounts.mark_served(self.wants.rows[want].member, turn);
-        let ticket = self.ticket(want);
-        for line in [&mut self.allocator.line, &mut self.allocator.contenders] {
-            if line.has(want) {
-                line.enter(want, ticket, &self.accounts);
-            }
+    pub(super) fn serve(&mut self, want: WantKey, spot: Spot, held_since: Time) {
+        let (turn, agent) = (self.allocator.next_turn(), spot.agent);
+        let row = &mut self.wants.rows[want];
+        (row.last_served, row.earmarks_tried) = (turn, 0);
+        let (framework, member) = (row.framework, row.member);
+        self.accounts.mark_served(member, turn);
+        self.update_ticket(want);
+        self.note_progress(want);
+        let resources = self.make_room(want, agent, &spot.fit.request);
+        if self.settings.trace_placements {
+            let row = &self.wants.rows[want];
+            self.out.trace(Placement {
+                framework: self.frameworks.rows[framework].record.id.clone(),
+                role: self.accounts[member].role.clone(),
+                demand: (!row.open).then(|| row.demand.key.clone()),
+                agent: self.agents.rows[agent].info.id.clone(),
+                resources: resources.clone(),
+            });
         }
-        let agent = &self.agents.rows[spot.agent];
-        let had_filters = agent.standings.contains_key(&ticket.member);
-        let resources = agent.free.pick_up_to(&spot.fit.request);
-        self.grant(want, spot.agent, &resources, spot.fit.slots);
-        if had_filters {
-            // With the offer past the filter, the member's other wants may join it.
-            self.agent_grew(spot.agent);
+        self.grant(want, agent, &resources, spot.fit.slots, held_since);
+        self.drop_earmarks_of(want);
+        if spot.fit.slots == 0 && !self.agents.rows[agent].free.is_empty() {
+            // A quota may have cut the open offer, which then grows when that loosens.
+            self.throttle(want, &self.allowance(member));
+        }
+        let has_filters =
+            self.agents.rows[agent].standings.get(&member).is_some_and(|it| !it.filters.is_empty());
+        let takes_open =
+            spot.fit.slots != 0 && self.frameworks.rows[framework].open.contains_key(&member);
+        if has_filters || takes_open {
+            // Now that the member has an offer there, its other wants may be able to join it.
+            self.agent_grew(agent);
         }
     }
 }

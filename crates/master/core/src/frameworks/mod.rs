@@ -4,10 +4,11 @@ mod removal;
 mod subscription;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
 
 use allot_model::records::FrameworkRecord;
 use allot_model::scheduler::Event;
-use allot_model::{DemandKey, FrameworkId, FrameworkName, RoleName, TaskId};
+use allot_model::{DemandKey, FrameworkId, FrameworkName, Quantities, RoleName, TaskId, Time};
 
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
 use crate::{Core, Message, SessionId};
@@ -19,10 +20,18 @@ pub(crate) struct Framework {
     pub session: Option<SessionId>,
     /// Whether the session has been sent `Subscribed`. Until then it gets no offers.
     pub welcomed: bool,
-    /// Its account in each role where it has had demand or tasks.
+    /// Its account in each role that it has or in which it has tasks.
     pub members: BTreeMap<RoleName, AccountKey>,
     pub demands: BTreeMap<DemandKey, WantKey>,
+    /// The members that take open offers.
+    pub open: BTreeMap<AccountKey, WantKey>,
+    /// What each member's last task needed.
+    pub last_shapes: BTreeMap<AccountKey, Quantities>,
     pub offers: BTreeSet<u64>,
+    /// When each was made, of the latest offers that it kept too long.
+    pub lapsed: BTreeMap<u64, Time>,
+    /// The hold that its late accepts have shown it to need.
+    pub earned_hold: Duration,
     pub standings: BTreeSet<(AccountKey, AgentKey)>,
     /// Those that are alive, and those whose end it has not acknowledged.
     pub tasks: BTreeSet<TaskId>,
@@ -53,7 +62,11 @@ impl Frameworks {
             welcomed: false,
             members: BTreeMap::new(),
             demands: BTreeMap::new(),
+            open: BTreeMap::new(),
+            last_shapes: BTreeMap::new(),
             offers: BTreeSet::new(),
+            lapsed: BTreeMap::new(),
+            earned_hold: Duration::ZERO,
             standings: BTreeSet::new(),
             tasks: BTreeSet::new(),
             live_tasks: 0,
@@ -85,5 +98,14 @@ impl Core {
     pub(crate) fn member(&mut self, framework: FrameworkKey, role: &RoleName) -> AccountKey {
         let members = &mut self.frameworks.rows[framework].members;
         *members.entry(role.clone()).or_insert_with(|| self.accounts.open_member(role))
+    }
+
+    /// The members hold and want nothing, and the framework no longer lists them.
+    fn close_members(&mut self, framework: FrameworkKey, members: &BTreeSet<AccountKey>) {
+        self.clear_standings_of(framework, |member| members.contains(&member));
+        for &member in members {
+            self.frameworks.rows[framework].last_shapes.remove(&member);
+            self.close_account(member);
+        }
     }
 }

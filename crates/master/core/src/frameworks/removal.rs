@@ -59,9 +59,9 @@ impl Core {
         if !row.record.removed || !row.tasks.is_empty() {
             return;
         }
+        self.close_members(framework, &row.members.values().copied().collect());
         let row = self.frameworks.rows.remove(framework);
         self.frameworks.by_id.remove(&row.record.id);
-        row.members.into_values().for_each(|member| self.close_account(member));
         self.out.delete(RecordKey::Framework(row.record.id));
     }
 }

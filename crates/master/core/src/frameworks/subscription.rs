@@ -28,6 +28,9 @@ impl Core {
             Some(framework) => (framework, self.take_over(framework, call)),
             None => (self.add_framework(call)?, true),
         };
+        for role in self.frameworks.rows[framework].record.info.roles.clone() {
+            self.member(framework, &role);
+        }
         let row = &mut self.frameworks.rows[framework];
         if changed {
             self.out.put(Record::Framework(row.record.clone()));
@@ -103,8 +106,9 @@ impl Core {
         let row = &mut self.frameworks.rows[framework];
         let charged = row.tasks.iter().map(|id| &self.tasks.rows[id].record.role);
         let kept: BTreeSet<_> = charged.chain(&row.record.info.roles).collect();
-        let former: Vec<_> = row.members.extract_if(.., |role, _| !kept.contains(role)).collect();
-        former.into_iter().for_each(|(_, member)| self.close_account(member));
+        let former = row.members.extract_if(.., |role, _| !kept.contains(role));
+        let former = former.map(|(_, member)| member).collect();
+        self.close_members(framework, &former);
     }
 
     /// A framework learns its id only once a restarted master would know it too.
@@ -134,7 +138,7 @@ impl Core {
         self.review_wants_of(framework);
     }
 
-    /// Offers, demand and filters belong to the connection. Tasks do not.
+    /// Offers, demand and filters belong to the connection. Tasks and penalties do not.
     pub(crate) fn disconnect_framework(&mut self, framework: FrameworkKey) {
         let row = &mut self.frameworks.rows[framework];
         row.session = None;
@@ -142,9 +146,10 @@ impl Core {
         self.frameworks.connected -= 1;
         self.timers.set(Timer::Failover(framework), self.now + row.record.info.failover_timeout);
         while let Some(&offer) = self.frameworks.rows[framework].offers.first() {
-            self.close_offer(offer);
+            let unused = self.close_offer(offer);
+            self.put_last(&unused);
         }
         self.withdraw_wants_of(framework);
-        self.clear_standings_of(framework);
+        self.drop_filters(framework, |_| true);
     }
 }

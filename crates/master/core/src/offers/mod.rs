@@ -3,6 +3,7 @@
 //! Owns each offer from its making until it is accepted, declined or rescinded, exactly once.
 //! Must not pick who is next (`allocator`) or change a task (`tasks`). Offers are never stored.
 
+mod holds;
 mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +14,8 @@ use allot_model::{OfferId, Resources, Time};
 
 pub(crate) use self::standing::Standing;
 use crate::Core;
+use crate::agents::Agent;
+use crate::books::Promise;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
 
@@ -21,55 +24,101 @@ pub(crate) struct Offer {
     pub member: AccountKey,
     pub agent: AgentKey,
     pub resources: Resources,
-    /// How many tasks of each want the resources are for.
+    /// How many tasks of each declared demand the resources are for.
     pub slots: BTreeMap<WantKey, u64>,
+    /// Whether it has resources beyond those.
+    pub open: bool,
+    /// Growth never moves this.
     pub made_at: Time,
+    /// Earlier than `made_at` if the resources were gathered by an earmark.
+    pub held_since: Time,
+    /// Whether its hold is over.
+    pub ripe: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Offers {
-    pub rows: BTreeMap<u64, Offer>,
+    pub rows: BTreeMap<u64, Box<Offer>>,
+    pub ripe: BTreeSet<u64>,
     made: u64,
+    /// Offers up to this number have been sent at least once.
+    announced: u64,
     /// Made or grown in this pass, and to be sent once at its end.
     unsent: BTreeSet<u64>,
 }
 
+impl Offers {
+    pub fn get_mut(&mut self, number: u64) -> &mut Offer {
+        self.rows.get_mut(&number).expect("a number is forgotten when its offer is closed")
+    }
+}
+
 impl Core {
-    /// The number of an offer that is still open, and is this framework's.
+    /// The number of an offer that is still out, and is this framework's.
     pub(crate) fn offer_of(&self, framework: FrameworkKey, id: OfferId) -> Option<u64> {
         let offer = self.offers.rows.get(&id.number).filter(|_| id.epoch == self.epoch)?;
         (offer.framework == framework).then_some(id.number)
     }
 
-    /// Adds `slots` tasks' worth of free resources to the want's one offer on the agent.
+    pub(crate) fn offers_on<'a>(
+        &'a self,
+        agent: &'a Agent,
+    ) -> impl Iterator<Item = (u64, &'a Offer)> {
+        agent.offers.values().map(|number| (*number, &*self.offers.rows[number]))
+    }
+
+    /// Adds free resources to the one offer that the want's member has on the agent: `slots`
+    /// tasks' worth, or with none as an open offer.
     pub(crate) fn grant(
         &mut self,
         want: WantKey,
         agent: AgentKey,
         resources: &Resources,
         slots: u64,
+        held_since: Time,
     ) {
         let (framework, member) = (self.wants.rows[want].framework, self.wants.rows[want].member);
-        let number = *self.agents.rows[agent].offers.entry(member).or_insert_with(|| {
-            self.offers.made += 1;
-            self.offers.made
-        });
-        let offer = self.offers.rows.entry(number).or_insert_with(|| {
-            self.frameworks.rows[framework].offers.insert(number);
-            self.timers.set(Timer::Offer(number), self.now + self.settings.offer_lease);
-            let (resources, slots) = Default::default();
-            Offer { framework, member, agent, resources, slots, made_at: self.now }
-        });
+        let existing = self.agents.rows[agent].offers.get(&member).copied();
+        let number = existing.unwrap_or_else(|| self.open_offer(framework, member, agent));
+        let offer = self.offers.get_mut(number);
         offer.resources += resources;
-        *offer.slots.entry(want).or_default() += slots;
+        offer.held_since = offer.held_since.min(held_since);
+        offer.open |= slots == 0;
+        if offer.ripe {
+            self.agents.rows[agent].ripe += resources.amounts();
+        }
+        if slots != 0 {
+            *offer.slots.entry(want).or_default() += slots;
+            self.count_slots(want, agent, slots, true);
+        }
         self.offers.unsent.insert(number);
-        self.book_offer(agent, member, resources);
-        self.wants.rows[want].offered += slots;
-        self.review_want(want);
+        self.book_promise(Promise::Offer, agent, member, resources);
+    }
+
+    fn open_offer(&mut self, framework: FrameworkKey, member: AccountKey, agent: AgentKey) -> u64 {
+        self.offers.made += 1;
+        let number = self.offers.made;
+        let offer = Offer {
+            framework,
+            member,
+            agent,
+            resources: Resources::default(),
+            slots: BTreeMap::new(),
+            open: false,
+            made_at: self.now,
+            held_since: self.now,
+            ripe: false,
+        };
+        self.offers.rows.insert(number, Box::new(offer));
+        self.agents.rows[agent].offers.insert(member, number);
+        self.frameworks.rows[framework].offers.insert(number);
+        self.review_hold(number);
+        number
     }
 
     pub(crate) fn send_new_offers(&mut self) {
-        while let Some(number) = self.offers.unsent.pop_first() {
+        self.offers.announced = self.offers.made;
+        for number in std::mem::take(&mut self.offers.unsent) {
             let event = Event::Offer(self.describe_offer(number, self.now));
             self.tell(self.offers.rows[&number].framework, event);
         }
@@ -87,40 +136,76 @@ impl Core {
             attributes: agent.attributes.clone(),
             resources: offer.resources.clone(),
             slots: slots.map(|(&want, &n)| (self.wants.rows[want].demand.key.clone(), n)).collect(),
+            open: offer.open,
+            held_for: if offer.ripe { Duration::ZERO } else { self.hold_ends(number).since(now) },
             expires_in: (offer.made_at + self.settings.offer_lease).since(now),
+        }
+    }
+
+    /// Takes an offer off its agent's books, or puts it back, and tells nobody. This is how the
+    /// allocator finds out what a rescind would allow.
+    pub(crate) fn lift_offer(&mut self, number: u64, lifted: bool) {
+        let offer = &self.offers.rows[&number];
+        let (agent, member, resources) = (offer.agent, offer.member, offer.resources.clone());
+        let row = &mut self.agents.rows[agent];
+        let ripe = if offer.ripe { resources.amounts().clone() } else { Default::default() };
+        if lifted {
+            row.offers.remove(&member);
+            row.ripe -= &ripe;
+            self.unbook_promise(Promise::Offer, agent, member, &resources);
+        } else {
+            row.offers.insert(member, number);
+            row.ripe += &ripe;
+            self.book_promise(Promise::Offer, agent, member, &resources);
         }
     }
 
     /// Returns the resources to the agent's one free pool, and the slots to their wants.
     pub(crate) fn close_offer(&mut self, number: u64) -> Offer {
-        let offer = self.offers.rows.remove(&number).expect("an offer is closed once");
+        self.lift_offer(number, true);
+        let offer = *self.offers.rows.remove(&number).expect("an offer is closed once");
         self.offers.unsent.remove(&number);
+        self.offers.ripe.remove(&number);
         self.timers.cancel(Timer::Offer(number));
         self.frameworks.rows[offer.framework].offers.remove(&number);
-        self.agents.rows[offer.agent].offers.remove(&offer.member);
-        self.unbook_offer(offer.agent, offer.member, &offer.resources);
         for (&want, &slots) in &offer.slots {
-            self.wants.rows[want].offered -= slots;
-            self.review_want(want);
+            self.count_slots(want, offer.agent, slots, false);
         }
+        self.came_free(offer.agent, offer.member);
         offer
     }
 
     pub(crate) fn rescind(&mut self, number: u64, reason: &str) -> Offer {
         let offer = self.close_offer(number);
-        let id = OfferId { epoch: self.epoch, number };
-        self.tell(offer.framework, Event::Rescinded { offer: id, reason: reason.into() });
+        if number <= self.offers.announced {
+            let id = OfferId { epoch: self.epoch, number };
+            self.tell(offer.framework, Event::Rescinded { offer: id, reason: reason.into() });
+        }
         offer
+    }
+
+    /// Ends the offers and earmarks for whose member and agent `applies` holds, with no blame.
+    pub(crate) fn take_back_promises(
+        &mut self,
+        applies: impl Fn(&Self, AccountKey, AgentKey) -> bool,
+        reason: &str,
+    ) {
+        let offers = self.offers.rows.iter().filter(|(_, it)| applies(self, it.member, it.agent));
+        for number in offers.map(|(&number, _)| number).collect::<Vec<_>>() {
+            self.rescind(number, reason);
+        }
+        for (agent, member) in self.earmarks() {
+            if applies(self, member, agent) {
+                self.drop_earmark(agent);
+            }
+        }
     }
 
     pub(crate) fn decline(&mut self, framework: FrameworkKey, id: OfferId, refuse: Duration) {
         if let Some(number) = self.offer_of(framework, id) {
             let offer = self.close_offer(number);
             self.filter(&offer, refuse);
+            self.put_last(&offer);
         }
-    }
-
-    pub(crate) fn on_offer_timer(&mut self, number: u64) {
-        self.rescind(number, "its lease ran out");
     }
 }

@@ -4,12 +4,13 @@ use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::ops::Bound;
 
-use allot_model::{Quantities, Refusal, RefusalKind, Time};
+use allot_model::{FrameworkName, Quantities, Refusal, RefusalKind, Time};
 
+use super::roles::static_reservation;
 use crate::Core;
 use crate::agents::Agent;
 use crate::allocator::dominant_share;
-use crate::frameworks::Framework;
+use crate::table::{AgentKey, FrameworkKey};
 use crate::tasks::Task;
 use crate::views::{
     AgentView, Capacity, ClusterStatus, FrameworkState, FrameworkView, OfferView, PAGE_SIZE, Page,
@@ -19,14 +20,14 @@ use crate::views::{
 /// A filtered page ends after looking at this many rows, however few it has found.
 const ROWS_PER_PAGE: usize = 10 * PAGE_SIZE;
 
-fn after<'a, K: Borrow<str> + Ord, V>(
+pub(super) fn after<'a, K: Borrow<str> + Ord, V>(
     map: &'a BTreeMap<K, V>,
     request: &PageRequest,
 ) -> impl Iterator<Item = (&'a K, &'a V)> {
     map.range::<str, _>((Bound::Excluded(request.token.as_str()), Bound::Unbounded))
 }
 
-fn page<K: ToString, V, T>(
+pub(super) fn page<K: ToString, V, T>(
     rows: impl Iterator<Item = (K, V)>,
     request: &PageRequest,
     mut view: impl FnMut(&K, V) -> Option<T>,
@@ -50,23 +51,6 @@ impl From<&Task> for TaskView {
     }
 }
 
-fn agent_view(agent: &Agent, now: Time) -> AgentView {
-    let total = Some(agent.info.resources.amounts()).filter(|_| agent.counted);
-    AgentView {
-        info: agent.info.clone(),
-        state: agent.state(),
-        capacity: Capacity {
-            total: total.cloned().unwrap_or_default(),
-            used: agent.used.clone(),
-            offered: agent.offered.clone(),
-            free: agent.free.amounts().clone(),
-            ..Capacity::default()
-        },
-        live_tasks: agent.holdings.len() as u64,
-        silent_for: now.since(agent.last_heard),
-    }
-}
-
 impl Core {
     pub fn status(&self) -> ClusterStatus {
         ClusterStatus {
@@ -76,6 +60,7 @@ impl Core {
                 total: self.totals.total.clone(),
                 used: self.totals.used.clone(),
                 offered: self.totals.offered.clone(),
+                earmarked: self.totals.earmarked.clone(),
                 free: self.totals.free.clone(),
                 ..Capacity::default()
             },
@@ -93,21 +78,52 @@ impl Core {
 
     pub fn list_agents(&self, now: Time, request: &PageRequest) -> Page<AgentView> {
         page(after(&self.agents.by_id, request), request, |_, &agent| {
-            Some(agent_view(&self.agents.rows[agent], now))
+            Some(self.agent_view(agent, now))
         })
+    }
+
+    pub(super) fn agent_view(&self, agent: AgentKey, now: Time) -> AgentView {
+        let agent = &self.agents.rows[agent];
+        let total = Some(agent.info.resources.amounts()).filter(|_| agent.counted);
+        let earmarked = agent.earmark.as_ref().map(|earmark| earmark.gathered.amounts());
+        let fixed =
+            agent.info.reservations.keys().filter_map(|role| static_reservation(agent, role));
+        AgentView {
+            info: agent.info.clone(),
+            state: agent.state(),
+            capacity: Capacity {
+                total: total.cloned().unwrap_or_default(),
+                used: agent.used.clone(),
+                offered: agent.offered.clone(),
+                earmarked: earmarked.cloned().unwrap_or_default(),
+                free: agent.free.amounts().clone(),
+                ..Capacity::default()
+            },
+            live_tasks: agent.holdings.len() as u64,
+            silent_for: now.since(agent.last_heard),
+            reservations: fixed.chain(self.dynamic_on(&agent.info.id).map(Into::into)).collect(),
+            earmarked_for: self.earmarked_for(agent).cloned(),
+        }
+    }
+
+    pub(super) fn earmarked_for(&self, agent: &Agent) -> Option<&FrameworkName> {
+        let framework = self.wants.rows[agent.earmark.as_ref()?.want].framework;
+        Some(&self.frameworks.rows[framework].record.info.name)
     }
 
     pub fn list_frameworks(&self, request: &PageRequest) -> Page<FrameworkView> {
         page(after(&self.frameworks.by_id, request), request, |_, &framework| {
-            Some(self.framework_view(&self.frameworks.rows[framework]))
+            Some(self.framework_view(framework))
         })
     }
 
-    fn framework_view(&self, framework: &Framework) -> FrameworkView {
-        let (mut used, mut offered) = (Quantities::default(), Quantities::default());
+    fn framework_view(&self, key: FrameworkKey) -> FrameworkView {
+        let framework = &self.frameworks.rows[key];
+        let [mut used, mut offered, mut earmarked] = <[Quantities; 3]>::default();
         for &member in framework.members.values() {
             used += &self.accounts[member].used;
             offered += &self.accounts[member].offered();
+            earmarked += &self.accounts[member].earmarked;
         }
         FrameworkView {
             id: framework.record.id.clone(),
@@ -120,6 +136,9 @@ impl Core {
             share: dominant_share(&used, &self.totals.total),
             used,
             offered,
+            earmarked,
+            open_roles: framework.open.keys().map(|&it| self.accounts[it].role.clone()).collect(),
+            hold: self.hold_of(key),
             live_tasks: framework.live_tasks,
             waiting_tasks: framework
                 .demands

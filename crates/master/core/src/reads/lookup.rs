@@ -7,7 +7,7 @@ use std::ops::Bound;
 
 use allot_model::{Invalid, Refusal, RefusalKind, TaskId};
 
-use crate::table::FrameworkKey;
+use crate::table::{AgentKey, FrameworkKey};
 use crate::views::TaskView;
 use crate::{Core, SessionId};
 
@@ -98,6 +98,17 @@ impl Core {
                 format!("agent {host}, which has {id}, is not connected"),
             )
         })
+    }
+
+    /// By id or hostname. Among agents with one hostname, those that are connected come first.
+    pub(crate) fn agent_named(&self, text: &str) -> Result<AgentKey, Refusal> {
+        if let Some(&agent) = self.agents.by_id.get(text) {
+            return Ok(agent);
+        }
+        let named = || self.agents.rows.iter().filter(|(_, it)| it.info.hostname.as_str() == text);
+        let any_connected = named().any(|(_, it)| it.session.is_some());
+        let matches = named().filter(|(_, it)| it.session.is_some() == any_connected);
+        Ok(self.agents.by_id[only("agent", text, matches.map(|(_, it)| &it.info.id))?])
     }
 
     pub(crate) fn framework_named(&self, text: &str) -> Result<FrameworkKey, Refusal> {

@@ -3,3 +3,6 @@
 mod explain;
 mod listings;
 mod lookup;
+mod obstacles;
+mod roles;
+mod watch;

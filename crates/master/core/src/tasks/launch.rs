@@ -52,9 +52,17 @@ impl Core {
             results.push(LaunchResult { task, verdict: verdict.unwrap_or(Verdict::Accepted) });
         }
         let any_accepted = results.iter().any(|result| result.verdict == Verdict::Accepted);
-        if let Some(spent) = spending.filter(|_| !any_accepted && !results.is_empty()) {
-            // The same offer at once would only bring the same launches again.
-            self.filter(&spent.offer, Duration::ZERO);
+        match spending {
+            _ if any_accepted => {}
+            Some(unused) => {
+                self.put_last(&unused.offer);
+                if !results.is_empty() {
+                    // The same offer at once would only bring the same launches again.
+                    self.filter(&unused.offer, Duration::ZERO);
+                }
+            }
+            None if results.is_empty() => {}
+            None => self.learn_from_late_accept(framework, accept.offer),
         }
         let depends_on = if any_accepted { self.out.written() } else { 0 };
         self.tell_after(depends_on, framework, Event::Launched { offer: accept.offer, results });
@@ -82,6 +90,7 @@ impl Core {
         })?;
         let agent = spending.offer.agent;
         self.check_agent_takes(agent, &launch.task)?;
+        self.check_constraints(framework, agent, &launch)?;
         self.check_room_to_launch(framework, agent)?;
         let resources = spending.take(&launch.task.resources).ok_or_else(|| {
             Verdict::Invalid(format!(
@@ -122,6 +131,25 @@ impl Core {
             )));
         }
         Ok(())
+    }
+
+    /// A launch beyond the offer's slots has not been through the allocator's checks.
+    fn check_constraints(
+        &self,
+        framework: FrameworkKey,
+        agent: AgentKey,
+        launch: &Launch,
+    ) -> Result<(), Verdict> {
+        let demands = &self.frameworks.rows[framework].demands;
+        let want = launch.demand.as_ref().and_then(|key| demands.get(key));
+        let host = &self.agents.rows[agent].info;
+        let Some(want) = want.map(|&want| &self.wants.rows[want]) else { return Ok(()) };
+        want.broken_constraint(host, 1).map_or(Ok(()), |index| {
+            Err(Verdict::Invalid(format!(
+                "task {} on {} would break the constraint '{}' of demand {}",
+                launch.task.id, host.hostname, want.demand.constraints[index], want.demand.key
+            )))
+        })
     }
 
     fn check_room_to_launch(

@@ -94,6 +94,8 @@ impl Core {
         if let Some(agent) = agent {
             let member = self.member(framework, &task.record.role);
             self.hold(agent, id.clone(), Some(member), task.record.resources.clone());
+            self.count_task(framework, task.record.demand.as_ref(), agent, true);
+            self.note_launch(framework, member, task.record.resources.amounts());
             self.frameworks.rows[framework].live_tasks += 1;
             self.tasks.live += 1;
         }

@@ -101,6 +101,8 @@ impl Core {
         self.tasks.get_mut(&id).durable_at = self.out.written();
         if let Some(agent) = freed_on {
             self.release(agent, &id);
+            let key = self.tasks.rows[&id].record.demand.clone();
+            self.count_task(framework, key.as_ref(), agent, false);
             self.frameworks.rows[framework].live_tasks -= 1;
             self.tasks.live -= 1;
         }

@@ -13,7 +13,9 @@ use allot_model::agent::{AgentInfo, HeldTask, Isolation, Order, Register, Report
 use allot_model::scheduler::{
     Accept, Call, Claim, Event, FrameworkInfo, Launch, Offer, Subscribe, TaskRef,
 };
-use allot_model::{Demand, Outcome, Resources, TaskId, TaskState, TaskStatus};
+use allot_model::{
+    Demand, Outcome, Resources, RoleUpdate, TaskId, TaskState, TaskStatus, split_reservations,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -30,6 +32,9 @@ const SHAPES: [&str; 6] = [
     "cpus:0.5;gpus:1",
     "cpus:0.3;ports:[80]",
 ];
+const QUOTAS: [&str; 4] = ["cpus:1", "cpus:3;mem:4GiB", "gpus:1;mem:1GiB", ""];
+const CONSTRAINTS: [&str; 4] =
+    ["max 1 per rack", "spread over hostname", "rack=r1", "max 2 per hostname"];
 const ROLES: [&str; 4] = ["a", "a/x", "a/y", "b"];
 
 /// A kind of input, and three numbers that choose its details.
@@ -64,7 +69,10 @@ impl Peers {
             id: pick(&["a1", "a2", "a3"], who),
             hostname: pick(&["a1", "a2", "a3"], who),
             resources: pick(&MACHINES, who + machine / 10),
-            attributes: Arc::default(),
+            reservations: split_reservations(["", "", "cpus(a):0.5;mem(a/x):512"][machine % 3])
+                .unwrap()
+                .1,
+            attributes: Arc::new(pick(&["rack:r1", "rack:r1", "", "rack:r2"], who + machine / 8)),
             isolation: Isolation::None,
             enforces: Default::default(),
             version: String::new(),
@@ -107,13 +115,36 @@ impl Peers {
         let call = |call| Input::Scheduler(SessionId(self.frameworks[who]), call);
         let launched = recent(&self.launches, x);
         let task_id = launched.map_or_else(|| pick(&["t0", "t1"], y), |(_, task)| task.id.clone());
+        let operator = |command| Input::Operator(RequestId(0), command);
+        let agent = || ["a1", "a2", "a3"][who].to_string();
         Some(match kind {
+            41..=43 => call(Call::Revive {
+                roles: Vec::new(),
+                minimum: (y == 0).then(|| pick(&SHAPES, x)),
+            }),
+            44 => call(Call::Suppress { roles: Vec::new() }),
+            45..=46 => {
+                let mut update = RoleUpdate::default();
+                update.weight = (who == 0).then(|| pick(&["1", "3"], y));
+                update.guarantee = (who == 1).then(|| pick(&QUOTAS, y));
+                update.limit = (who == 2).then(|| pick(&QUOTAS, y));
+                update.force = x > 5;
+                operator(Command::SetRole(pick(&ROLES, x), update))
+            }
+            47 => operator(Command::Reserve {
+                agent: agent(),
+                role: pick(&ROLES, x),
+                resources: pick(&SHAPES, y),
+            }),
+            48 if y < 6 => operator(Command::Unreserve { agent: agent(), role: pick(&ROLES, x) }),
+            48 => operator(Command::RemoveRole(pick(&ROLES, x))),
             0..=1 => self.register(who, x, y),
             2..=3 => self.subscribe(who, x, y),
             4..=8 => {
                 let key = (x % SHAPES.len()).to_string().parse().unwrap();
                 let mut demand = Demand::new(key, pick(&SHAPES, x), y as u64);
                 demand.priority = (x / SHAPES.len()) as i32;
+                demand.constraints.extend((x > 7).then(|| pick(&CONSTRAINTS, x)));
                 call(Call::Declare(demand))
             }
             9..=13 => self.accept(who, x * 12 + y)?,
@@ -186,14 +217,24 @@ fn play(steps: &[Step]) -> Vec<Message> {
     }));
     for step @ (kind, _, x, y) in steps {
         let messages = match kind {
-            0..=25 => peers.input(step).map(|input| master.handle(input)).unwrap_or_default(),
-            26..=32 => (0..=y).map_while(|_| master.sync_one()).flatten().collect(),
-            33..=39 => {
-                let seconds = if kind == 39 { [1, 1, 2, 31, 31, 700][x % 6] } else { 0 };
-                master.now = master.now + Duration::from_secs(seconds);
-                master.handle(Input::Tick)
+            0..=25 | 41..=48 => {
+                peers.input(step).map(|input| master.handle(input)).unwrap_or_default()
             }
-            _ => {
+            26..=32 => (0..=y).map_while(|_| master.sync_one()).flatten().collect(),
+            33..=39 | 49.. => {
+                let millis = if kind >= 49 {
+                    [100, 300, 600, 600, 1000, 2000, 5000, 11_000][x % 8]
+                } else {
+                    0
+                };
+                let millis =
+                    if kind == 39 && y < 3 { [31_000, 31_000, 700_000][y] } else { millis };
+                master.now = master.now + Duration::from_millis(millis);
+                let messages = master.handle(Input::Tick);
+                master.check_explanations();
+                messages
+            }
+            40 => {
                 master.crash();
                 Vec::new()
             }
@@ -205,7 +246,7 @@ fn play(steps: &[Step]) -> Vec<Message> {
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
-    prop::collection::vec((0u8..=40, 0usize..3, 0usize..12, 0usize..12), 0..200)
+    prop::collection::vec((0u8..=54, 0usize..3, 0usize..12, 0usize..12), 0..200)
 }
 
 proptest! {

@@ -1,7 +1,13 @@
 //! The core's behaviour: scenario files, and properties under random inputs.
 
 mod any_order;
+mod bots;
+mod fairness;
+mod limits;
 mod master;
+mod reference;
 mod scenario;
 mod script;
+mod show;
+mod watch;
 mod world;

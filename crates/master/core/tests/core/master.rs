@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use allot_core::{Core, Effects, Input, Message, Settings};
+use allot_core::views::PageRequest;
+use allot_core::{Core, Effects, Input, Message, Placement, Settings};
 use allot_model::agent::Order;
 use allot_model::records::{Change, Record, RecordKey};
 use allot_model::scheduler::{Event, Verdict};
@@ -15,6 +16,7 @@ pub struct Master {
     pub now: Time,
     /// Changes since the first start.
     pub writes: u64,
+    pub placements: Vec<Placement>,
     disk: BTreeMap<RecordKey, Record>,
     /// The changes of each input that are not yet on disk.
     unsynced: VecDeque<Vec<Change>>,
@@ -23,11 +25,15 @@ pub struct Master {
 
 impl Master {
     pub fn new(settings: Settings) -> Self {
-        let (epoch, now) = (Epoch(1), Time::from_micros(1_000_000));
+        let (epoch, now) = (Epoch(1), Time::default());
         let core =
             Core::recover(settings.clone(), "c".parse().unwrap(), epoch, now, vec![]).unwrap();
-        let (disk, unsynced) = Default::default();
-        Self { core, settings, epoch, now, writes: 0, disk, unsynced, committed: 0 }
+        let (placements, disk, unsynced) = Default::default();
+        Self { core, settings, epoch, now, writes: 0, placements, disk, unsynced, committed: 0 }
+    }
+
+    pub fn age(&self) -> std::time::Duration {
+        self.now.since(Time::default())
     }
 
     pub fn handle(&mut self, input: Input) -> Vec<Message> {
@@ -38,6 +44,7 @@ impl Master {
         if is_tick {
             self.core.check_nothing_is_left_free().unwrap();
         }
+        self.placements.append(&mut effects.placements);
         if !effects.changes.is_empty() {
             self.writes += effects.changes.len() as u64;
             self.unsynced.push_back(effects.changes);
@@ -68,6 +75,23 @@ impl Master {
                 );
             }
             _ => {}
+        }
+    }
+
+    /// After a tick, whatever waits is stopped by something on every agent.
+    pub fn check_explanations(&self) {
+        let agents = self.core.status().agents;
+        for framework in self.core.list_frameworks(&PageRequest::default()).items {
+            for why in self.core.explain(self.now, framework.id.as_str()).unwrap().demands {
+                if why.place_in_line != 0 {
+                    assert_eq!(
+                        why.causes.iter().map(|cause| cause.agents).sum::<u64>(),
+                        agents,
+                        "{why:?}"
+                    );
+                    assert!(why.causes.iter().all(|cause| !cause.remedy.is_empty()), "{why:?}");
+                }
+            }
         }
     }
 

@@ -1,4 +1,5 @@
 //! The commands of a scenario file. Each is one line: words, then options as `name=value`.
+//! A constraint is written with `_` for a space, and `&` joins several.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -6,21 +7,22 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::views::{PageRequest, TaskFilter};
 use allot_core::{Command, Input, RequestId, Settings};
 use allot_model::agent::{AgentInfo, Isolation};
 use allot_model::scheduler::{
     Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, Launch, Subscribe, TaskRef,
 };
-use allot_model::{Demand, Outcome, TaskState};
+use allot_model::{Demand, Outcome, Resources, RoleUpdate, TaskState, split_reservations};
 
+use crate::bots::Manner;
+use crate::show::show;
 use crate::world::{Agent, World, task};
 
 fn parse<T: FromStr<Err: Debug>>(text: &str) -> T {
     text.parse().unwrap_or_else(|error| panic!("{text:?}: {error:?}"))
 }
 
-fn duration(text: &str) -> Duration {
+pub fn duration(text: &str) -> Duration {
     humantime::parse_duration(text).unwrap()
 }
 
@@ -57,6 +59,20 @@ pub fn run(world: &mut World, line: &str) {
         ["master", "restarts"] => world.crash(),
         ["agent", name, ref rest @ ..] => agent(world, name, rest, options),
         ["framework", name] => subscribe(world, name, options),
+        ["role", role] => {
+            let mut update = RoleUpdate::default();
+            update.weight = options.get("weight");
+            update.guarantee = options.get("guarantee");
+            update.limit = options.get("limit");
+            update.force = options.get("force").unwrap_or(false);
+            world.input(Input::Operator(RequestId(0), Command::SetRole(parse(role), update)));
+        }
+        ["repeat", times, ref rest @ ..] => {
+            let template =
+                line.split_once(rest[0]).map(|(_, tail)| format!("{}{tail}", rest[0])).unwrap();
+            return (1..=parse(times))
+                .for_each(|n: u32| run(world, &template.replace('%', &n.to_string())));
+        }
         ["operator", ref rest @ ..] => world.input(Input::Operator(RequestId(0), command(rest))),
         ["show", ref rest @ ..] => {
             world.settle();
@@ -72,6 +88,8 @@ fn settings(options: &mut Options) -> Settings {
     let mut settings = Settings::default();
     settings.task_history = options.get("task_history").unwrap_or(settings.task_history);
     settings.max_uncommitted = options.get("max_uncommitted").unwrap_or(settings.max_uncommitted);
+    settings.placement = options.get("placement").unwrap_or(settings.placement);
+    settings.earmark_after = options.duration("earmark_after").unwrap_or(settings.earmark_after);
     settings
 }
 
@@ -79,6 +97,15 @@ fn command(words: &[&str]) -> Command {
     match words {
         ["kills", task] => Command::KillTask(task.to_string()),
         ["tears-down", framework] => Command::TeardownFramework(framework.to_string()),
+        ["reserves", agent, role, resources] => Command::Reserve {
+            agent: agent.to_string(),
+            role: parse(role),
+            resources: parse(resources),
+        },
+        ["unreserves", agent, role] => {
+            Command::Unreserve { agent: agent.to_string(), role: parse(role) }
+        }
+        ["removes", role] => Command::RemoveRole(parse(role)),
         _ => panic!("unknown command: operator {words:?}"),
     }
 }
@@ -86,10 +113,14 @@ fn command(words: &[&str]) -> Command {
 fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
     match words {
         ["has", resources] => {
+            let (unreserved, reservations) = split_reservations(resources).unwrap();
+            let mut resources: Resources = parse(&unreserved);
+            reservations.values().for_each(|reserved| resources += reserved);
             let info = AgentInfo {
                 id: parse(name),
                 hostname: parse(name),
-                resources: parse(resources),
+                resources,
+                reservations,
                 attributes: Arc::new(options.get("attributes").unwrap_or_default()),
                 isolation: Isolation::None,
                 enforces: options.get("enforces").unwrap_or_default(),
@@ -135,8 +166,19 @@ fn subscribe(world: &mut World, name: &str, options: &mut Options) {
     framework.session = Some(session);
     framework.subscribe = Some(call.clone());
     framework.manual_acks = options.text("acks") == Some("manual");
-    framework.takes = options.text("offers") == Some("takes");
-    framework.lasts = options.duration("lasts");
+    framework.manner = match options.text("offers") {
+        None => Manner::Scripted,
+        Some("takes") => Manner::Takes,
+        Some("hoards") => Manner::Hoards,
+        Some("declines") => Manner::Declines,
+        Some(other) => panic!("unknown manner {other}"),
+    };
+    framework.thinks = options.duration("thinks").unwrap_or_default();
+    framework.open_shape = options.get("fills");
+    framework.lasts = options.text("lasts").map(|range| {
+        let (least, most) = range.split_once("..").unwrap_or((range, range));
+        (duration(least), duration(most))
+    });
     world.call(name, Call::Subscribe(call));
 }
 
@@ -148,6 +190,8 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             demand.role = options.get("role");
             demand.priority = options.get("priority").unwrap_or(0);
             demand.requires = options.get("requires").unwrap_or_default();
+            let constraints = options.text("where").into_iter().flat_map(|all| all.split('&'));
+            demand.constraints = constraints.map(|text| parse(&text.replace('_', " "))).collect();
             let shapes = &mut world.frameworks.get_mut(name).unwrap().shapes;
             shapes.insert(demand.key.clone(), demand.shape.clone());
             Call::Declare(demand)
@@ -169,6 +213,13 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             offer: parse(offer),
             refuse: options.duration("for").unwrap_or_default(),
         },
+        ["revives", ref roles @ ..] => Call::Revive {
+            roles: roles.iter().copied().map(parse).collect(),
+            minimum: options.get("minimum"),
+        },
+        ["suppresses", ref roles @ ..] => {
+            Call::Suppress { roles: roles.iter().copied().map(parse).collect() }
+        }
         ["acks", id, sequence] => Call::Acknowledge { task: parse(id), sequence: parse(sequence) },
         ["kills", id] => Call::Kill(task_ref(id)),
         ["reconciles", ref ids @ ..] => {
@@ -190,28 +241,4 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
         _ => panic!("unknown command: {name} {words:?}"),
     };
     world.call(name, call);
-}
-
-fn show(world: &mut World, words: &[&str]) {
-    let (core, now, all) = (&world.master.core, world.master.now, &PageRequest::default());
-    let lines: Vec<_> = match words {
-        ["usage"] => (core.list_frameworks(all).items.iter())
-            .map(|f| {
-                format!("{} runs {} on {}, share {:.3}", f.info.name, f.live_tasks, f.used, f.share)
-            })
-            .collect(),
-        ["capacity"] => {
-            let c = core.status().capacity;
-            vec![format!("used {}, offered {}, free {}", c.used, c.offered, c.free)]
-        }
-        ["tasks"] => (core.list_tasks(&TaskFilter::default(), all).items.iter())
-            .map(|task| format!("{} is {}", task.status.task, task.status.state))
-            .collect(),
-        ["writes"] => vec![format!("{} writes", world.master.writes)],
-        ["why", framework] => (core.explain(now, framework).unwrap().demands.iter())
-            .map(|why| format!("{}: {}", why.demand.key, why.summary))
-            .collect(),
-        _ => panic!("unknown command: show {words:?}"),
-    };
-    world.seen.extend(lines);
 }

@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_core::{Input, Message, SessionId, Settings};
+use allot_core::{Done, Input, Message, SessionId, Settings};
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register, Report};
-use allot_model::scheduler::{
-    Accept, Answer, Call, Event, Finding, Launch, Offer, Subscribe, Verdict,
-};
+use allot_model::scheduler::{Answer, Call, Event, Finding, Offer, Subscribe, Verdict};
 use allot_model::{
     Command, DemandKey, FrameworkId, OfferId, Outcome, Resources, TaskId, TaskSpec, TaskState,
     TaskStatus, Time,
 };
 
+use crate::bots::Manner;
 use crate::master::Master;
 
 pub struct Agent {
@@ -31,12 +30,27 @@ pub struct Framework {
     pub session: Option<SessionId>,
     /// Its updates are shown, and the script acknowledges them.
     pub manual_acks: bool,
-    /// It launches whatever it is offered, and nothing that it is sent is shown.
-    pub takes: bool,
+    pub manner: Manner,
+    /// How long it takes to answer an offer.
+    pub thinks: Duration,
+    pub in_hand: BTreeMap<OfferId, Offer>,
+    pub offers_seen: usize,
     pub shapes: BTreeMap<DemandKey, Resources>,
-    /// How long the tasks that it takes run. Without it they never end.
-    pub lasts: Option<Duration>,
+    /// What it fills open offers with.
+    pub open_shape: Option<Resources>,
+    /// The least and the most time that its tasks run. Without it they never end.
+    pub lasts: Option<(Duration, Duration)>,
+    pub attempts: u64,
+    /// Tasks that reached an agent.
     pub launched: u64,
+    /// The cpu time of its tasks that end by themselves, and when the first of any started.
+    pub cpu_seconds: f64,
+    pub first_start: Option<Time>,
+}
+
+pub enum Action {
+    Exit(String, TaskId),
+    Answer(String, OfferId),
 }
 
 pub struct World {
@@ -48,7 +62,8 @@ pub struct World {
     pub seen: Vec<String>,
     names: Vec<String>,
     inbox: Vec<Message>,
-    exits: BTreeMap<(Time, TaskId), String>,
+    agenda: BTreeMap<(Time, u64), Action>,
+    planned: u64,
 }
 
 pub fn task(id: &str, resources: Resources) -> TaskSpec {
@@ -65,7 +80,8 @@ impl World {
             seen: Vec::new(),
             names: Vec::new(),
             inbox: Vec::new(),
-            exits: BTreeMap::new(),
+            agenda: BTreeMap::new(),
+            planned: 0,
         }
     }
 
@@ -142,21 +158,33 @@ impl World {
         self.settle();
         let end = self.master.now + span;
         while self.master.now < end {
-            let exit = self.exits.keys().next().map(|&(at, _)| at);
-            let beat = self.master.now + self.master.settings.heartbeat_interval();
-            let next = [exit, self.master.core.next_deadline()].into_iter().flatten();
+            let action = self.agenda.keys().next().map(|&(at, _)| at);
+            let interval = self.master.settings.heartbeat_interval().as_micros() as u64;
+            let beat = Time::from_micros((self.master.now.as_micros() / interval + 1) * interval);
+            let next = [action, self.master.core.next_deadline()].into_iter().flatten();
             self.master.now = next.fold(end.min(beat), Time::min);
-            let beating = self.agents.values().filter(|agent| !agent.silent);
+            let is_beat = self.master.now == beat || self.master.now == end;
+            let beating = self.agents.values().filter(|agent| is_beat && !agent.silent);
             for session in beating.map(|agent| agent.session).collect::<Vec<_>>() {
                 self.input(Input::Agent(session, Report::Heartbeat));
             }
-            while let Some(exit) = self.exits.first_entry().filter(|e| e.key().0 <= self.master.now)
+            while let Some(due) =
+                self.agenda.first_entry().filter(|it| it.key().0 <= self.master.now)
             {
-                let ((_, id), agent) = exit.remove_entry();
-                self.report(&agent, &id, TaskState::Ended(Outcome::Finished));
+                match due.remove() {
+                    Action::Exit(agent, id) => {
+                        self.report(&agent, &id, TaskState::Ended(Outcome::Finished))
+                    }
+                    Action::Answer(framework, offer) => self.answer(&framework, offer),
+                }
             }
             self.settle();
         }
+    }
+
+    pub fn plan(&mut self, after: Duration, action: Action) {
+        self.planned += 1;
+        self.agenda.insert((self.master.now + after, self.planned), action);
     }
 
     fn deliver(&mut self, message: Message) {
@@ -168,6 +196,7 @@ impl World {
             Message::Close(session, Some(refusal)) => {
                 self.seen.push(format!("{}: closed as {:?}", name(session), refusal.kind));
             }
+            Message::Reply(_, Ok(Done::Role(_) | Done::Agent(_))) => {}
             Message::Reply(_, Ok(_)) => self.seen.push("operator: done".into()),
             Message::Reply(_, Err(refusal)) => self.seen.push(format!("operator: {refusal}")),
         }
@@ -190,8 +219,16 @@ impl World {
                     return self.seen.push(format!("{name}: start {id} with {resources}"));
                 }
                 self.report(name, &id, TaskState::Running);
-                if let Some(lasts) = self.frameworks[launch.framework.as_str()].lasts {
-                    self.exits.insert((self.master.now + lasts, id), name.to_string());
+                let framework = self.frameworks.get_mut(launch.framework.as_str()).unwrap();
+                framework.launched += 1;
+                framework.first_start.get_or_insert(self.master.now);
+                if let Some((least, most)) = framework.lasts {
+                    // Multiples of the golden ratio spread evenly, so tasks do not end in step.
+                    let lasts = least
+                        + (most - least).mul_f64((framework.launched as f64 * 0.618_034).fract());
+                    framework.cpu_seconds +=
+                        lasts.as_secs_f64() * resources.amounts().cpu_millis() as f64 / 1000.0;
+                    self.plan(lasts, Action::Exit(name.to_string(), id));
                 }
             }
             Order::Kill(id) if agent.manual => self.seen.push(format!("{name}: kill {id}")),
@@ -210,24 +247,12 @@ impl World {
             Event::Update(status) if !framework.manual_acks => {
                 self.call(name, Call::Acknowledge { task: status.task, sequence: status.sequence });
             }
-            Event::Offer(offer) if framework.takes => self.take(name, &offer),
-            _ if framework.takes => {}
+            Event::Offer(offer) if framework.manner != Manner::Scripted => {
+                self.consider(name, offer)
+            }
+            _ if framework.manner != Manner::Scripted => {}
             event => self.seen.extend(describe(event).iter().map(|line| format!("{name}: {line}"))),
         }
-    }
-
-    fn take(&mut self, name: &str, offer: &Offer) {
-        let framework = self.frameworks.get_mut(name).unwrap();
-        let mut launches = Vec::new();
-        for (key, count) in &offer.slots {
-            for _ in 0..*count {
-                framework.launched += 1;
-                let task =
-                    task(&format!("{name}-{}", framework.launched), framework.shapes[key].clone());
-                launches.push(Launch { task, demand: Some(key.clone()) });
-            }
-        }
-        self.call(name, Call::Accept(Accept { offer: offer.id, launches }));
     }
 }
 

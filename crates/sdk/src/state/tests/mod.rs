@@ -1,5 +1,8 @@
 //! The state against a master that each test plays, for the races that real processes seldom show.
 
+mod open;
+mod turns;
+
 use std::time::Duration;
 
 use allot_model::scheduler::{
@@ -14,6 +17,8 @@ use crate::{Event, Task};
 
 const DROPPED: TaskState = TaskState::Ended(Outcome::Dropped);
 const FINISHED: TaskState = TaskState::Ended(Outcome::Finished);
+/// Stands for the key of the kind that `task` makes.
+const QUEUE: &str = "queue";
 const NOTHING: [&str; 0] = [];
 
 fn cpus(count: u64) -> Resources {
@@ -22,6 +27,10 @@ fn cpus(count: u64) -> Resources {
 
 fn task(id: &str) -> Task {
     Task::command(["true"]).resources(cpus(1)).id(id.parse().unwrap())
+}
+
+fn queue_key() -> String {
+    task("any").common.needs.key(&RoleName::default()).to_string()
 }
 
 fn offer_id(number: u64) -> OfferId {
@@ -64,14 +73,21 @@ impl State {
     }
 
     fn get_offer(&mut self, number: u64, slots: &[(&str, u64)]) -> Offer {
+        self.get_open_offer(number, slots, 0)
+    }
+
+    fn get_open_offer(&mut self, number: u64, slots: &[(&str, u64)], spare: u64) -> Offer {
+        let key = |key: &str| key.replace(QUEUE, &queue_key()).parse().unwrap();
         let offer = Offer {
             id: offer_id(number),
             role: RoleName::default(),
             agent: "a1".parse().unwrap(),
             hostname: "a1".parse().unwrap(),
             attributes: Default::default(),
-            resources: cpus(slots.iter().map(|slot| slot.1).sum()),
-            slots: slots.iter().map(|(key, count)| (key.parse().unwrap(), *count)).collect(),
+            resources: cpus(slots.iter().map(|slot| slot.1).sum::<u64>() + spare),
+            slots: slots.iter().map(|(name, count)| (key(name), *count)).collect(),
+            open: spare > 0,
+            held_for: Duration::ZERO,
             expires_in: Duration::from_secs(30),
         };
         self.receive(Heard::Offer(offer.clone()));
@@ -89,12 +105,16 @@ impl State {
     fn said(&mut self) -> Vec<String> {
         self.state_demand();
         let describe = |call| match call {
-            Call::Declare(demand) => format!("declare {} {}", demand.key, demand.count),
+            Call::Declare(demand) => {
+                format!("declare {} {}", demand.key, demand.count).replace(&queue_key(), QUEUE)
+            }
             Call::Accept(accept) => {
                 let ids: Vec<_> = accept.launches.iter().map(|l| l.task.id.as_str()).collect();
                 format!("accept {} {}", accept.offer.number, ids.join(" "))
             }
-            Call::Decline { offer, .. } => format!("decline {}", offer.number),
+            Call::Decline { offer, refuse } => format!("decline {} {refuse:?}", offer.number),
+            Call::Revive { roles, minimum } => format!("revive {} {minimum:?}", roles[0]),
+            Call::Suppress { roles } => format!("suppress {}", roles[0]),
             Call::Kill(target) => format!("kill {}", target.task),
             Call::Acknowledge { task, sequence } => format!("ack {task} {sequence}"),
             Call::Reconcile(tasks) => format!("reconcile {}", tasks.len()),
@@ -126,8 +146,8 @@ fn a_hundred_thousand_submissions_make_one_call_and_an_accept_stays_within_its_l
     for _ in 0..100_000 {
         state.submit(template.clone());
     }
-    assert_eq!(state.said(), ["declare submit.1 100000"]);
-    state.get_offer(1, &[("submit.1", 5000)]);
+    assert_eq!(state.said(), ["declare queue 100000"]);
+    state.get_offer(1, &[("queue", 5000)]);
     assert_eq!(state.unanswered[&offer_id(1)].len(), 1000);
 }
 
@@ -137,13 +157,13 @@ fn a_dropped_launch_is_asked_for_again_and_keeps_its_place() {
     state.submit(task("a"));
     state.submit(task("b"));
     state.said();
-    state.get_offer(1, &[("submit.1", 1)]);
+    state.get_offer(1, &[("queue", 1)]);
     // The offer's growth crosses the accept.
-    state.get_offer(1, &[("submit.1", 2)]);
+    state.get_offer(1, &[("queue", 2)]);
     assert_eq!(state.said(), ["accept 1 a"]);
     state.answer(1, Verdict::Dropped("gone".into()));
-    assert_eq!(state.said(), ["declare submit.1 2"]);
-    state.get_offer(2, &[("submit.1", 2)]);
+    assert_eq!(state.said(), ["declare queue 2"]);
+    state.get_offer(2, &[("queue", 2)]);
     assert_eq!(state.said(), ["accept 2 a b"]);
     assert_eq!(state.told(), NOTHING);
 }
@@ -155,7 +175,7 @@ fn a_task_that_ends_dropped_is_run_again_five_times_under_one_handle() {
     for run in 1..=6 {
         let id = if run == 1 { "a".into() } else { format!("a.rerun-{}", run - 1) };
         state.said();
-        state.get_offer(run, &[(&format!("submit.{run}"), 1)]);
+        state.get_offer(run, &[("queue", 1)]);
         assert_eq!(state.said(), [format!("accept {run} {id}")]);
         state.answer(run, Verdict::Accepted);
         state.update(status(&id, 1, DROPPED));
@@ -168,12 +188,12 @@ fn a_task_that_ends_dropped_is_run_again_five_times_under_one_handle() {
 fn a_new_connection_repeats_accepts_then_kills_then_the_demand_that_is_left() {
     let mut state = State::fresh();
     let ids = ["a", "b", "c"].map(|id| state.submit(task(id)));
-    state.get_offer(1, &[("submit.1", 2)]);
+    state.get_offer(1, &[("queue", 2)]);
     state.kill(&ids[0]);
     state.reconnect();
-    assert_eq!(state.said(), ["accept 1 a b", "kill a", "declare submit.1 1"]);
+    assert_eq!(state.said(), ["accept 1 a b", "kill a", "declare queue 1"]);
     state.answer(1, Verdict::Dropped("gone".into()));
-    assert_eq!(state.said(), ["declare submit.1 2"]);
+    assert_eq!(state.said(), ["declare queue 2"]);
     assert_eq!(state.told(), ["a killed as a"]);
 }
 
@@ -181,7 +201,7 @@ fn a_new_connection_repeats_accepts_then_kills_then_the_demand_that_is_left() {
 fn an_update_is_acknowledged_only_once_the_program_asks_for_more() {
     let mut state = State::fresh();
     state.submit(task("a"));
-    state.get_offer(1, &[("submit.1", 1)]);
+    state.get_offer(1, &[("queue", 1)]);
     state.said();
     state.update(status("a", 1, FINISHED));
     state.answer(1, Verdict::Accepted);
@@ -236,7 +256,7 @@ fn an_offer_that_the_program_sits_on_does_not_hold_up_submitted_tasks() {
     state.get_offer(1, &[("own", 1)]);
     state.told();
     state.said();
-    state.get_offer(1, &[("own", 1), ("submit.1", 1)]);
+    state.get_offer(1, &[("own", 1), ("queue", 1)]);
     assert_eq!(state.said(), NOTHING);
     state.receive(Heard::Heartbeat);
     assert_eq!(state.said(), ["accept 1 a"]);
@@ -263,4 +283,38 @@ fn a_successor_knows_a_rerun_by_the_first_id() {
     assert_eq!(state.told(), ["a staging as a.rerun-1"]);
     state.kill(&"a".parse().unwrap());
     assert_eq!(state.said(), ["ack a 1", "kill a.rerun-1"]);
+}
+
+#[test]
+fn a_launch_on_a_rescinded_offer_is_sent_and_the_offer_for_the_next_try_is_kept() {
+    let mut state = State::fresh();
+    state.want(1);
+    state.said();
+    let offer = state.get_offer(1, &[("own", 1)]);
+    state.told();
+    state.receive(Heard::Rescinded { offer: offer.id, reason: "wanted".into() });
+    state.launch(&offer, vec![task("a")]);
+    assert_eq!(state.said(), ["accept 1 a"]);
+    state.answer(1, Verdict::Dropped("late".into()));
+    state.get_offer(2, &[("own", 1)]);
+    assert_eq!(state.said(), NOTHING);
+    assert_eq!(state.told(), ["gone 1", "a handed back", "offer 2 cpus:1"]);
+    assert_eq!(state.said(), ["declare own 1"]);
+}
+
+#[test]
+fn a_constraint_that_nothing_would_keep_fails_the_task() {
+    let mut state = State::fresh();
+    let under = |id, constraint: &str| task(id).constraint(constraint.parse().unwrap());
+    state.want(3);
+    let offer = state.get_offer(1, &[("own", 3)]);
+    state.told();
+    let tasks = [under("a", "rack=r1"), under("b", "max 1 per rack"), under("c", "hostname=a1")];
+    state.launch(&offer, tasks.into());
+    state.submit(task("d").group("no spaces"));
+    state.submit(
+        (0..17).fold(task("e"), |task, n| task.constraint(format!("a{n} exists").parse().unwrap())),
+    );
+    assert_eq!(state.said(), ["accept 1 c", "declare own 0"]);
+    assert_eq!(state.told(), ["a", "b", "d", "e"].map(|id| format!("{id} failed as {id}")));
 }

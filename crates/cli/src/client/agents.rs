@@ -1,0 +1,196 @@
+//! `allot agents`, once or as a watch.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use allot_sdk::{Operator, api};
+use serde::Serialize;
+
+use super::amounts::{Amounts, Capacity, Named};
+use super::output::{self, Format, GrowingTable, enum_word, seconds};
+use super::reservations::Reservation;
+
+const EXAMPLES: &str = "\
+Examples:
+  allot agents
+  allot agents --json | jq '.[].hostname'
+  allot agents --watch
+  allot agents --watch --json | jq -c '.agents[] | [.hostname, .capacity.free]'";
+
+/// List the agents, with what each has, uses and enforces
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Go on printing each agent's free capacity when it changes; with --json, an object a line
+    #[arg(short, long)]
+    watch: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Agent {
+    id: String,
+    hostname: String,
+    state: String,
+    version: String,
+    isolation: String,
+    enforces: Vec<&'static str>,
+    attributes: BTreeMap<String, String>,
+    resources: Amounts,
+    #[serde(flatten)]
+    named: Named,
+    capacity: Capacity,
+    reservations: Vec<Reservation>,
+    earmarked_for: Option<String>,
+    live_tasks: u64,
+    silent_seconds: f64,
+}
+
+impl From<api::AgentView> for Agent {
+    fn from(view: api::AgentView) -> Self {
+        let state = enum_word(view.state().as_str_name(), "AGENT_STATE_");
+        let info = view.info.unwrap_or_default();
+        let isolation = enum_word(info.isolation().as_str_name(), "ISOLATION_").replace('_', "-");
+        let api::Enforcement { cpus, mem, processes } = info.enforces.unwrap_or_default();
+        let limits = [("cpus", cpus), ("mem", mem), ("processes", processes)];
+        let resources = Amounts::from(info.resources);
+        Self {
+            id: info.id,
+            hostname: info.hostname,
+            state,
+            version: info.version,
+            isolation,
+            enforces: limits.into_iter().filter_map(|(name, on)| on.then_some(name)).collect(),
+            attributes: info.attributes,
+            named: resources.named(),
+            resources,
+            capacity: view.capacity.into(),
+            reservations: view.reservations.into_iter().map(Into::into).collect(),
+            earmarked_for: Some(view.earmarked_for).filter(|name| !name.is_empty()),
+            live_tasks: view.live_tasks,
+            silent_seconds: seconds(view.silent_for_millis),
+        }
+    }
+}
+
+impl Agent {
+    fn attributes(&self) -> String {
+        let entries = self.attributes.iter().map(|(name, value)| format!("{name}:{value}"));
+        entries.collect::<Vec<_>>().join(";")
+    }
+
+    fn reserved(&self) -> String {
+        self.reservations.iter().map(Reservation::entries).collect::<Vec<_>>().join(";")
+    }
+}
+
+fn by_hostname(views: Vec<api::AgentView>) -> Vec<Agent> {
+    let mut agents: Vec<Agent> = views.into_iter().map(Into::into).collect();
+    agents.sort_by(|left, right| left.hostname.cmp(&right.hostname));
+    agents
+}
+
+pub async fn show(operator: &Operator, Args { watch, format }: Args) -> anyhow::Result<()> {
+    match (watch, format.json) {
+        (false, _) => list(operator, format).await,
+        (true, false) => watch_as_table(operator).await,
+        (true, true) => watch_as_json(operator).await,
+    }
+}
+
+async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
+    let header = [
+        "HOSTNAME",
+        "STATE",
+        "TASKS",
+        "CPUS",
+        "MEM",
+        "OFFERED",
+        "EARMARKED",
+        "RESERVED",
+        "ENFORCES",
+        "ATTRIBUTES",
+        "ID",
+    ];
+    output::listing(format, &by_hostname(operator.agents().await?), header, |agent| {
+        [
+            agent.hostname.clone(),
+            agent.state.clone(),
+            agent.live_tasks.to_string(),
+            agent.capacity.usage("cpus"),
+            agent.capacity.usage("mem"),
+            agent.capacity.offered.brief(),
+            agent.capacity.earmarked.brief(),
+            agent.reserved(),
+            if agent.enforces.is_empty() { "none".into() } else { agent.enforces.join(",") },
+            agent.attributes(),
+            agent.id.clone(),
+        ]
+    })
+}
+
+#[derive(Serialize)]
+struct Changes {
+    reset: bool,
+    removed_ids: Vec<String>,
+    agents: Vec<Agent>,
+}
+
+async fn watch_as_json(operator: &Operator) -> anyhow::Result<()> {
+    let mut watch = operator.watch_agents();
+    loop {
+        let api::AgentChanges { reset, removed_ids, agents, .. } = watch.next().await?;
+        let changes = Changes { reset, removed_ids, agents: by_hostname(agents) };
+        output::line(serde_json::to_string(&changes)?)?;
+    }
+}
+
+async fn watch_as_table(operator: &Operator) -> anyhow::Result<()> {
+    let mut table = GrowingTable::new([
+        "TIME",
+        "HOSTNAME",
+        "STATE",
+        "TASKS",
+        "FREE",
+        "OFFERED",
+        "EARMARKED",
+        "RESERVED",
+        "ATTRIBUTES",
+    ]);
+    let mut watch = operator.watch_agents();
+    let mut hostnames = BTreeMap::<String, String>::new();
+    loop {
+        let changes = watch.next().await?;
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let agents = by_hostname(changes.agents);
+        // A new listing names no removals, so those that it lacks are worked out here.
+        let mut removed: BTreeMap<_, _> = match changes.reset {
+            true => std::mem::take(&mut hostnames),
+            false => {
+                changes.removed_ids.iter().filter_map(|id| hostnames.remove_entry(id)).collect()
+            }
+        };
+        for agent in &agents {
+            removed.remove(&agent.id);
+            hostnames.insert(agent.id.clone(), agent.hostname.clone());
+        }
+        let removed = removed.into_values().map(|hostname| {
+            let mut cells = [time.clone(), hostname, "removed".into()].into_iter();
+            std::array::from_fn(|_| cells.next().unwrap_or_default())
+        });
+        table.print(removed.chain(agents.iter().map(|agent| {
+            [
+                time.clone(),
+                agent.hostname.clone(),
+                agent.state.clone(),
+                agent.live_tasks.to_string(),
+                agent.capacity.free.summary(),
+                agent.capacity.offered.brief(),
+                agent.capacity.earmarked.brief(),
+                agent.reserved(),
+                agent.attributes(),
+            ]
+        })))?;
+    }
+}

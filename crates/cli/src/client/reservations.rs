@@ -1,0 +1,98 @@
+//! `allot reserve` and `allot unreserve`, and reservations as the listings show them.
+
+use allot_model::{Hostname, Resources, RoleName};
+use allot_sdk::{Operator, api};
+use serde::Serialize;
+
+use super::amounts::{Amounts, Named};
+use super::output::{self, Format};
+
+const RESERVE_EXAMPLES: &str = "\
+Examples:
+  allot reserve node-7 --role db --resources 'cpus:8;mem:32GiB'
+  allot reserve edge-1 --role eng/web --resources 'cpus:1;ports:[31080]'";
+
+/// Keep part of one agent for a role and its sub-roles; tasks that run there are not stopped
+#[derive(clap::Args)]
+#[command(after_help = RESERVE_EXAMPLES)]
+pub struct Reserve {
+    #[command(flatten)]
+    target: Target,
+    /// All that the role is to have reserved there, beyond the agent's own --resources
+    #[arg(long)]
+    resources: Resources,
+}
+
+/// Remove a reservation that `allot reserve` made
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  allot unreserve node-7 --role db")]
+pub struct Unreserve {
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(clap::Args)]
+struct Target {
+    /// The agent's whole hostname or id
+    #[arg(value_name = "HOSTNAME")]
+    agent: Hostname,
+    /// The role whose reservation it is
+    #[arg(long)]
+    role: RoleName,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+pub struct Reservation {
+    role: String,
+    hostname: String,
+    agent_id: String,
+    resources: Amounts,
+    #[serde(flatten)]
+    named: Named,
+    dynamic: bool,
+}
+
+impl From<api::Reservation> for Reservation {
+    fn from(view: api::Reservation) -> Self {
+        let api::Reservation { role, agent_id, hostname, resources, dynamic } = view;
+        let resources = Amounts::from(resources);
+        Self { role, hostname, agent_id, named: resources.named(), resources, dynamic }
+    }
+}
+
+impl Reservation {
+    /// In the form of an agent's `--resources`: `cpus(db):8;mem(db):32GiB`.
+    pub fn entries(&self) -> String {
+        self.resources.brief().replace(':', &format!("({}):", self.role))
+    }
+}
+
+/// A role's dynamic reservation on one agent, after a command.
+#[derive(Serialize)]
+struct Outcome {
+    agent_id: String,
+    role: String,
+    resources: Amounts,
+}
+
+pub async fn reserve(operator: &Operator, args: Reserve) -> anyhow::Result<()> {
+    let Reserve { target: Target { agent, role, format }, resources } = args;
+    let agent_id = operator.reserve(agent.as_str(), &role, resources.clone()).await?.agent_id;
+    if format.json {
+        let resources = Some(resources.into()).into();
+        return output::json(&Outcome { agent_id, role: role.to_string(), resources });
+    }
+    output::line(format_args!("reserved {resources} on {agent} for role {role}"))
+}
+
+pub async fn unreserve(operator: &Operator, args: Unreserve) -> anyhow::Result<()> {
+    let Target { agent, role, format } = args.target;
+    let agent_id = operator.unreserve(agent.as_str(), &role).await?.agent_id;
+    if format.json {
+        let resources = Amounts::default();
+        return output::json(&Outcome { agent_id, role: role.to_string(), resources });
+    }
+    output::line(format_args!("role {role} now has no dynamic reservation on {agent}"))
+}

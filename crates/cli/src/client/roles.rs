@@ -1,0 +1,214 @@
+//! `allot roles`, `allot role set` and `allot role remove`.
+
+use allot_model::{
+    Invalid, Limit, Quantities, RefusalKind, ResourceName, Resources, RoleName, RoleSettings,
+    RoleUpdate, Weight,
+};
+use allot_sdk::{Error, Operator, api};
+use clap::ArgGroup;
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+use super::amounts::Amounts;
+use super::output::{self, Format, percent};
+use super::reservations::Reservation;
+use crate::daemon::yes_or_no;
+
+const SET_EXAMPLES: &str = "\
+Examples:
+  allot role set eng --weight 2
+  allot role set eng/web --guarantee 'cpus:8;mem:32GiB' --revocable false
+  allot role set interns --limit 'cpus:16;gpus:0'
+  allot role set interns --limit none";
+
+#[derive(clap::Subcommand)]
+pub enum Operation {
+    Set(Box<Set>),
+    /// Return a role to its defaults; its tasks, reservations and sub-roles stay
+    #[command(after_help = "Examples:\n  allot role remove interns")]
+    Remove {
+        /// The role's whole name
+        role: RoleName,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+/// Change a role's settings, which cover its sub-roles too; those not given stay as they are
+#[derive(clap::Args)]
+#[command(after_help = SET_EXAMPLES)]
+#[command(group = ArgGroup::new("setting").required(true).multiple(true))]
+pub struct Set {
+    /// A name such as eng or eng/web; the role need not exist yet
+    role: RoleName,
+    /// Its claim against its siblings, from 0.001 to 1000000; a role starts with 1
+    #[arg(long, group = "setting", allow_hyphen_values = true)]
+    weight: Option<Weight>,
+    /// What is held back from other roles while this one does not use it
+    #[arg(long, group = "setting", value_name = "RESOURCES|none", value_parser = guarantee)]
+    guarantee: Option<Quantities>,
+    /// The most that it may hold; a resource that is left out has no limit, and 0 forbids one
+    #[arg(long, group = "setting", value_name = "RESOURCES|none")]
+    limit: Option<Limit>,
+    /// Whether its work may be revoked; a role starts with true
+    #[arg(long, group = "setting", value_name = "BOOL", value_parser = yes_or_no)]
+    revocable: Option<bool>,
+    /// Accept guarantees beyond the cluster, and a limit below what the role holds; nothing is killed
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn guarantee(text: &str) -> Result<Quantities, Invalid> {
+    if text.trim().eq_ignore_ascii_case("none") {
+        return Ok(Quantities::default());
+    }
+    let resources: Resources = text.parse()?;
+    if !resources.named().is_empty() {
+        let why = "it holds only amounts; use allot reserve for particular ports and devices";
+        return Err(Invalid::value("guarantee", text, why));
+    }
+    Ok(resources.amounts().clone())
+}
+
+#[derive(Serialize)]
+struct Settings {
+    name: String,
+    weight: f64,
+    guarantee: Amounts,
+    #[serde(serialize_with = "limit_as_json")]
+    limit: Limit,
+    revocable: bool,
+}
+
+impl Settings {
+    fn new(name: String, settings: RoleSettings) -> Self {
+        Self {
+            name,
+            weight: settings.weight.thousandths() as f64 / 1000.0,
+            guarantee: Some(settings.guarantee.into()).into(),
+            limit: settings.limit,
+            revocable: settings.revocable,
+        }
+    }
+}
+
+/// Only what is limited appears, since zero is a limit too.
+fn limit_as_json<S: Serializer>(limit: &Limit, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(limit.iter().map(|(name, most)| {
+        let most = match name {
+            ResourceName::Mem | ResourceName::Disk | ResourceName::Ports => json!(most),
+            _ => json!(most as f64 / 1000.0),
+        };
+        (name.as_str(), most)
+    }))
+}
+
+pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
+    match operation {
+        Operation::Set(args) => set(operator, *args).await,
+        Operation::Remove { role, format } => {
+            operator.remove_role(&role).await?;
+            report(&role, RoleSettings::default(), format)
+        }
+    }
+}
+
+async fn set(operator: &Operator, args: Set) -> anyhow::Result<()> {
+    let mut update = RoleUpdate::default();
+    update.weight = args.weight;
+    update.guarantee = args.guarantee;
+    update.limit = args.limit;
+    update.revocable = args.revocable;
+    update.force = args.force;
+    match operator.set_role(&args.role, update).await {
+        Ok(settings) => report(&args.role, settings, args.format),
+        Err(Error::Refused(refusal)) if refusal.kind == RefusalKind::Conflict && !args.force => {
+            anyhow::bail!("{refusal} (--force)")
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn report(role: &RoleName, settings: RoleSettings, format: Format) -> anyhow::Result<()> {
+    if format.json {
+        return output::json(&Settings::new(role.to_string(), settings));
+    }
+    let RoleSettings { weight, guarantee, limit, revocable, .. } = settings;
+    let guarantee = if guarantee.is_empty() { "none".into() } else { guarantee.to_string() };
+    output::line(format_args!(
+        "role {role} now has weight {weight}, guarantee {guarantee}, limit {limit}, revocable \
+         {revocable}"
+    ))
+}
+
+#[derive(Serialize)]
+struct Role {
+    #[serde(flatten)]
+    settings: Settings,
+    share: f64,
+    fair_share: f64,
+    used: Amounts,
+    offered: Amounts,
+    earmarked: Amounts,
+    reserved: Amounts,
+    reservations: Vec<Reservation>,
+    frameworks: u64,
+}
+
+impl TryFrom<api::RoleView> for Role {
+    type Error = Invalid;
+
+    fn try_from(view: api::RoleView) -> Result<Self, Invalid> {
+        Ok(Self {
+            settings: Settings::new(view.name, view.settings.unwrap_or_default().try_into()?),
+            share: view.share,
+            fair_share: view.fair_share,
+            used: view.used.into(),
+            offered: view.offered.into(),
+            earmarked: view.earmarked.into(),
+            reserved: view.reserved.into(),
+            reservations: view.reservations.into_iter().map(Into::into).collect(),
+            frameworks: view.frameworks,
+        })
+    }
+}
+
+pub async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
+    let roles = operator.roles().await?.into_iter().map(Role::try_from);
+    let mut roles = roles.collect::<Result<Vec<_>, _>>()?;
+    // By parts, or `eng-x` would come between `eng` and `eng/web`.
+    roles.sort_by(|left, right| left.settings.name.split('/').cmp(right.settings.name.split('/')));
+    let header = [
+        "ROLE",
+        "WEIGHT",
+        "SHARE",
+        "FAIR-SHARE",
+        "USED",
+        "OFFERED",
+        "EARMARKED",
+        "GUARANTEE",
+        "LIMIT",
+        "RESERVED",
+        "REVOCABLE",
+        "FRAMEWORKS",
+    ];
+    output::listing(format, &roles, header, |role| {
+        let Settings { name, weight, guarantee, limit, revocable } = &role.settings;
+        [
+            name.clone(),
+            weight.to_string(),
+            percent(role.share),
+            percent(role.fair_share),
+            role.used.brief(),
+            role.offered.brief(),
+            role.earmarked.brief(),
+            guarantee.brief(),
+            if limit.is_empty() { String::new() } else { limit.to_string() },
+            role.reserved.brief(),
+            revocable.to_string(),
+            role.frameworks.to_string(),
+        ]
+    })
+}

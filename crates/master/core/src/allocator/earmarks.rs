@@ -1,0 +1,198 @@
+//! Earmarks: an agent's resources gather for a demand that smaller ones keep overtaking.
+//!
+//! An earmark has no time limit, which would starve the demand. If it stops growing, the demand may
+//! have a second agent as well, and after that it trades its older one, each time after twice the
+//! wait.
+
+use allot_model::{Resources, Time};
+
+use super::search::{Search, Spot};
+use crate::Core;
+use crate::books::Promise;
+use crate::table::{AccountKey, AgentKey, WantKey};
+use crate::timers::Timer;
+
+const PER_WANT: usize = 2;
+
+pub(crate) struct Earmark {
+    pub want: WantKey,
+    pub member: AccountKey,
+    pub gathered: Resources,
+    /// What `gathered` was while the earmark is lifted.
+    lifted: Resources,
+    pub since: Time,
+}
+
+impl Core {
+    /// The agent and member of each, the oldest first.
+    pub(crate) fn earmarks(&self) -> Vec<(AgentKey, AccountKey)> {
+        let member = |&agent| Some((agent, self.agents.rows[agent].earmark.as_ref()?.member));
+        self.allocator.earmarked.iter().filter_map(member).collect()
+    }
+
+    /// Few demands have earmarks at once, since what gathers lies idle.
+    pub(super) fn may_earmark_for(&self, want: WantKey) -> bool {
+        let most = 4 + self.agents.connected as usize / 100;
+        self.allocator.overdue.contains(&want)
+            && (self.allocator.earmarked.len() < most || !self.wants.rows[want].earmarks.is_empty())
+    }
+
+    /// The want has got somewhere, so its wait starts again.
+    pub(super) fn note_progress(&mut self, want: WantKey) {
+        self.wants.rows[want].progress_at = self.now;
+        if self.allocator.overdue.remove(&want) {
+            self.review_overdue(want);
+        }
+    }
+
+    /// The timer is left alone while the want makes progress, and looks again when it fires.
+    pub(crate) fn review_overdue(&mut self, want: WantKey) {
+        let row = &self.wants.rows[want];
+        let doublings = if row.earmarks.is_empty() { 0 } else { row.earmarks_tried.min(16) };
+        let due = row.progress_at + self.settings.earmark_after.saturating_mul(1 << doublings);
+        if due <= self.now && row.progress_at < self.now {
+            self.allocator.overdue.insert(want);
+        } else {
+            self.timers
+                .set(Timer::Overdue(want), due.max(self.now + std::time::Duration::from_millis(1)));
+        }
+    }
+
+    /// Whether giving `spot` to `taker` would pass over a want that is ahead of it, on an agent
+    /// where the want could start one day.
+    pub(super) fn would_pass_over(&self, key: WantKey, taker: AccountKey, spot: &Spot) -> bool {
+        let (want, agent) = (&self.wants.rows[key], &self.agents.rows[spot.agent]);
+        let (shape, taken) = (want.demand.shape.amounts(), spot.fit.request.amounts());
+        let is_candidate = agent.earmark.is_none()
+            && self.may_earmark_for(key)
+            && !shape.least(taken).is_empty()
+            && agent.last_until(want.member).is_none()
+            && self.suits(want, agent).is_ok()
+            && want.demand.shape.fits_within(&self.capacity_for(want.member, agent))
+            && self.slots_past_filters(want, agent) == 1;
+        is_candidate && {
+            // A want that its quota holds up is passed over only by those who share that quota.
+            let allowance = self.allowance(want.member);
+            let shares = |bound: &crate::roles::Bound| {
+                bound.room != 0
+                    && taken.get(&bound.resource) != 0
+                    && self.accounts.is_within(taker, bound.account)
+            };
+            allowance.could_ever_admit(shape) && allowance.blocking(shape).is_none_or(shares)
+        }
+    }
+
+    pub(super) fn add_earmark(&mut self, want: WantKey, agent: AgentKey) {
+        if let Some(&oldest) = self.wants.rows[want]
+            .earmarks
+            .first()
+            .filter(|_| self.wants.rows[want].earmarks.len() == PER_WANT)
+        {
+            self.drop_earmark(oldest);
+        }
+        let row = &mut self.wants.rows[want];
+        row.earmarks.push(agent);
+        row.earmarks_tried += 1;
+        let (gathered, lifted) = Default::default();
+        self.agents.rows[agent].earmark =
+            Some(Earmark { want, member: row.member, gathered, lifted, since: self.now });
+        self.allocator.earmarked.push(agent);
+        self.note_progress(want);
+        self.gather(agent);
+    }
+
+    /// Earmarks take what they lack before anybody else is served.
+    pub(super) fn gather_all(&mut self) {
+        for agent in self.allocator.earmarked.clone() {
+            self.gather(agent);
+        }
+    }
+
+    fn gather(&mut self, agent: AgentKey) {
+        let row = &self.agents.rows[agent];
+        let Some(earmark) = &row.earmark else { return };
+        let (key, member, since) = (earmark.want, earmark.member, earmark.since);
+        let want = &self.wants.rows[key];
+        let allowance = self.allowance(member);
+        if self.suits(want, row).is_err()
+            || !allowance.could_ever_admit(want.demand.shape.amounts())
+        {
+            return self.drop_earmark(agent);
+        }
+        let lacking = want.demand.shape.lacking(&earmark.gathered);
+        let room = self.room(member, row, Some(&|offer| want.may_reclaim(offer)));
+        let more = room.cut(&allowance, room.pool.pick_up_to(&lacking));
+        let blocker =
+            room.blocking(&allowance, lacking.amounts()).map(|bound| allowance.0[bound].account);
+        let is_complete = lacking.fits_within(&more);
+        if !more.is_empty() {
+            let more = self.make_room(key, agent, &more);
+            if let Some(earmark) = &mut self.agents.rows[agent].earmark {
+                earmark.gathered += &more;
+                self.book_promise(Promise::Earmark, agent, member, &more);
+                self.note_progress(key);
+            }
+        }
+        if is_complete {
+            self.drop_earmarks_of(key);
+            let allowance = self.allowance(member);
+            if let Some(spot) =
+                Search::new(self, &self.wants.rows[key], &allowance, false).spot(agent)
+            {
+                self.serve(key, spot, since);
+            }
+        } else if let Some(blocker) = blocker {
+            self.settle_rivalry(agent, key, blocker);
+        }
+    }
+
+    /// Two earmarks that each hold part of one quota would wait for each other for ever. The older
+    /// wins, unless both are one want's: then the older is the one that stalled.
+    fn settle_rivalry(&mut self, agent: AgentKey, want: WantKey, quota: AccountKey) {
+        let younger = self.earmarks().into_iter().skip_while(|&(other, _)| other != agent).skip(1);
+        for (other, member) in younger {
+            if self.wants.rows[want].earmarks.contains(&other) {
+                return self.drop_earmark(agent);
+            } else if self.accounts.is_within(member, quota) {
+                self.drop_earmark(other);
+            }
+        }
+    }
+
+    /// Takes what has gathered off the books, or puts it back, and tells nobody.
+    pub(super) fn lift_earmark(&mut self, agent: AgentKey, lifted: bool) {
+        let Some(earmark) = &mut self.agents.rows[agent].earmark else { return };
+        std::mem::swap(&mut earmark.gathered, &mut earmark.lifted);
+        let member = earmark.member;
+        if lifted {
+            let resources = earmark.lifted.clone();
+            self.unbook_promise(Promise::Earmark, agent, member, &resources);
+        } else {
+            let resources = earmark.gathered.clone();
+            self.book_promise(Promise::Earmark, agent, member, &resources);
+        }
+    }
+
+    pub(crate) fn drop_earmark(&mut self, agent: AgentKey) {
+        self.lift_earmark(agent, true);
+        let Some(earmark) = self.agents.rows[agent].earmark.take() else { return };
+        self.allocator.earmarked.retain(|&other| other != agent);
+        self.wants.rows[earmark.want].earmarks.retain(|&other| other != agent);
+        self.note_progress(earmark.want);
+        self.came_free(agent, earmark.member);
+    }
+
+    pub(super) fn drop_earmarks_of(&mut self, want: WantKey) {
+        while let Some(&agent) = self.wants.rows[want].earmarks.last() {
+            self.drop_earmark(agent);
+        }
+    }
+
+    /// A member that is last on an agent has no earmark there.
+    pub(crate) fn drop_earmark_of(&mut self, member: AccountKey, agent: AgentKey) {
+        if self.agents.rows[agent].earmark.as_ref().is_some_and(|earmark| earmark.member == member)
+        {
+            self.drop_earmark(agent);
+        }
+    }
+}

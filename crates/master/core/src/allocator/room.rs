@@ -1,0 +1,147 @@
+//! What one member could take from one agent: what is free there, less other roles' reservations,
+//! and within its allowance.
+
+use std::borrow::Cow;
+
+use allot_model::{Quantities, ResourceName, Resources};
+
+use crate::Core;
+use crate::agents::Agent;
+use crate::offers::Offer;
+use crate::roles::{Allowance, Bound};
+use crate::table::{AccountKey, AgentKey, WantKey};
+use crate::wants::Want;
+
+pub(crate) struct Room<'a> {
+    core: &'a Core,
+    pub pool: Cow<'a, Resources>,
+    /// What is idle of each reservation that the member may use.
+    own: Vec<(AccountKey, Quantities)>,
+}
+
+impl Room<'_> {
+    /// An idle reservation is charged already, so taking it costs nothing more.
+    fn most(&self, bound: &Bound) -> u64 {
+        let within =
+            self.own.iter().filter(|(role, _)| self.core.accounts.is_within(*role, bound.account));
+        within.fold(bound.room, |most, (_, idle)| most.saturating_add(idle.get(&bound.resource)))
+    }
+
+    /// The index of the first bound that `request` exceeds here.
+    pub fn blocking(&self, allowance: &Allowance, request: &Quantities) -> Option<usize> {
+        allowance.0.iter().position(|bound| request.get(&bound.resource) > self.most(bound))
+    }
+
+    /// The part of `piece` that the allowance admits here.
+    pub fn cut(&self, allowance: &Allowance, mut piece: Resources) -> Resources {
+        for bound in &allowance.0 {
+            let over = piece.amounts().get(&bound.resource).saturating_sub(self.most(bound));
+            if over != 0 {
+                piece = piece.without(&Resources::default().with_amount(&bound.resource, over));
+            }
+        }
+        piece
+    }
+}
+
+impl Want {
+    pub fn may_reclaim(&self, offer: &Offer) -> bool {
+        offer.ripe && offer.framework != self.framework
+    }
+}
+
+impl Core {
+    /// The room as it would be with the `returned` offers rescinded.
+    pub(crate) fn room<'a>(
+        &'a self,
+        member: AccountKey,
+        agent: &'a Agent,
+        returned: Option<&dyn Fn(&Offer) -> bool>,
+    ) -> Room<'a> {
+        let mut room = Room { core: self, pool: Cow::Borrowed(&agent.free), own: Vec::new() };
+        let idle = match returned {
+            None => agent.reserved.iter().map(|reserved| reserved.idle.clone()).collect(),
+            Some(returned) => {
+                for (_, offer) in self.offers_on(agent).filter(|(_, offer)| returned(offer)) {
+                    *room.pool.to_mut() += &offer.resources;
+                }
+                self.idle_reservations(agent, returned)
+            }
+        };
+        for (reserved, idle) in agent.reserved.iter().zip(idle) {
+            if self.accounts.is_within(member, reserved.role) {
+                room.own.push((reserved.role, idle));
+            } else {
+                let scalars =
+                    idle.iter().filter(|(name, _)| reserved.resources.named_amount(name) == 0);
+                let add = |kept: Resources, (name, amount): (&ResourceName, u64)| {
+                    kept.with_amount(name, amount)
+                };
+                room.pool =
+                    Cow::Owned(room.pool.without(&scalars.fold(reserved.resources.named(), add)));
+            }
+        }
+        room
+    }
+
+    /// What the member could have of the agent if it were empty.
+    pub(crate) fn capacity_for<'a>(
+        &self,
+        member: AccountKey,
+        agent: &'a Agent,
+    ) -> Cow<'a, Resources> {
+        let foreign = agent.reserved.iter().filter(|it| !self.accounts.is_within(member, it.role));
+        foreign.fold(Cow::Borrowed(&agent.info.resources), |rest, it| {
+            Cow::Owned(rest.without(&it.resources))
+        })
+    }
+
+    /// Rescinds as few ripe offers as it takes for the want to have `request`, and picks that.
+    pub(super) fn make_room(
+        &mut self,
+        want: WantKey,
+        agent: AgentKey,
+        request: &Resources,
+    ) -> Resources {
+        while let Some(number) = self.offer_in_the_way(&self.wants.rows[want], agent, request) {
+            self.rescind_unused(number, "its hold is over, and another framework wants it");
+        }
+        let member = self.wants.rows[want].member;
+        if !self.agents.rows[agent].reserved.is_empty() {
+            // A guarantee that is met from a parent's reservation holds less back from the others.
+            self.wake_throttled(member);
+        }
+        let row = &self.agents.rows[agent];
+        let pool = self.room(member, row, None).pool;
+        // Its own reserved ports and devices first, which leaves the others for everybody.
+        let mut picked = Resources::default();
+        for reserved in row.reserved.iter().filter(|it| self.accounts.is_within(member, it.role)) {
+            picked +=
+                &pool.pick_up_to(&reserved.resources.named()).pick_up_to(&request.lacking(&picked));
+        }
+        if picked.is_empty() {
+            return pool.pick_up_to(request);
+        }
+        picked += &pool.without(&picked).pick_up_to(&request.lacking(&picked));
+        picked
+    }
+
+    fn offer_in_the_way(&self, want: &Want, agent: AgentKey, request: &Resources) -> Option<u64> {
+        let agent = Some(&self.agents.rows[agent]).filter(|agent| !agent.ripe.is_empty())?;
+        let room = self.room(want.member, agent, None);
+        let lacking = request.lacking(&room.pool.pick_up_to(request));
+        if lacking.is_empty()
+            && room.blocking(&self.allowance(want.member), request.amounts()).is_none()
+        {
+            return None;
+        }
+        let ripe = self.offers_on(agent).filter(|(_, offer)| want.may_reclaim(offer));
+        let usefulness = |offer: &Offer| {
+            (
+                !lacking.fits_within(&offer.resources),
+                offer.resources.pick_up_to(&lacking).is_empty(),
+            )
+        };
+        ripe.min_by_key(|&(number, offer)| (usefulness(offer), number)).map(|(number, _)| number)
+    }
+}

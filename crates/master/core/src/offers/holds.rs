@@ -1,0 +1,92 @@
+//! For how long an offer is safe, and what follows when it is not used.
+//!
+//! An offer is held for a short while, and is then ripe: any other framework that wants it takes
+//! it. The lease ends it in any case.
+
+use std::time::Duration;
+
+use allot_model::{OfferId, Time};
+
+use crate::Core;
+use crate::table::FrameworkKey;
+use crate::timers::Timer;
+
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
+
+/// Rescinded offers of one framework that a late accept can still be matched to.
+const LAPSED_OFFERS: usize = 4096;
+
+impl Core {
+    pub(crate) fn hold_of(&self, framework: FrameworkKey) -> Duration {
+        self.frameworks.rows[framework].earned_hold.max(self.settings.offer_hold)
+    }
+
+    pub(crate) fn hold_ends(&self, number: u64) -> Time {
+        let offer = &self.offers.rows[&number];
+        let is_last = self.agents.rows[offer.agent].last_until(offer.member).is_some();
+        let hold = if is_last { Duration::ZERO } else { self.hold_of(offer.framework) };
+        offer.made_at + hold.min(self.settings.offer_lease)
+    }
+
+    /// Makes the offer ripe or not, as its hold now requires, and sets its timer.
+    pub(super) fn review_hold(&mut self, number: u64) {
+        let hold_ends = self.hold_ends(number);
+        let ripe = hold_ends <= self.now;
+        let offer = self.offers.get_mut(number);
+        let next = if ripe { offer.made_at + self.settings.offer_lease } else { hold_ends };
+        self.timers.set(Timer::Offer(number), next);
+        if std::mem::replace(&mut offer.ripe, ripe) == ripe {
+            return;
+        }
+        let (agent, member, amounts) =
+            (offer.agent, offer.member, offer.resources.amounts().clone());
+        if ripe {
+            self.offers.ripe.insert(number);
+            self.agents.rows[agent].ripe += &amounts;
+            if !amounts.is_empty() {
+                self.came_free(agent, member);
+            }
+        } else {
+            self.offers.ripe.remove(&number);
+            self.agents.rows[agent].ripe -= &amounts;
+            self.agent_changed(agent);
+        }
+    }
+
+    pub(crate) fn on_offer_timer(&mut self, number: u64) {
+        if self.now < self.offers.rows[&number].made_at + self.settings.offer_lease {
+            self.review_hold(number);
+        } else {
+            self.rescind_unused(number, "its lease ran out");
+        }
+    }
+
+    /// Rescinds an offer that its framework has had time to use.
+    pub(crate) fn rescind_unused(&mut self, number: u64, reason: &str) {
+        let offer = self.rescind(number, reason);
+        self.put_last(&offer);
+        let lapsed = &mut self.frameworks.rows[offer.framework].lapsed;
+        lapsed.insert(number, offer.made_at);
+        if lapsed.len() > LAPSED_OFFERS {
+            lapsed.pop_first();
+        }
+    }
+
+    /// A framework that is slow, and not idle, gets the time that it needs.
+    pub(crate) fn learn_from_late_accept(&mut self, framework: FrameworkKey, offer: OfferId) {
+        let lapsed = &mut self.frameworks.rows[framework].lapsed;
+        let Some(made_at) =
+            (offer.epoch == self.epoch).then(|| lapsed.remove(&offer.number)).flatten()
+        else {
+            return;
+        };
+        let needed = (2 * self.now.since(made_at)).min(LONGEST_HOLD);
+        if needed > self.hold_of(framework) {
+            self.frameworks.rows[framework].earned_hold = needed;
+            self.pardon(framework);
+            for number in self.frameworks.rows[framework].offers.clone() {
+                self.review_hold(number);
+            }
+        }
+    }
+}

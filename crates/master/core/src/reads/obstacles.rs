@@ -1,0 +1,298 @@
+//! Names what stops a want on one agent, and puts it into words.
+
+use std::time::Duration;
+
+use allot_model::{ResourceName, Resources, Rule, Time, limits};
+
+use crate::Core;
+use crate::agents::Agent;
+use crate::allocator::Miss;
+use crate::roles::Allowance;
+use crate::views::CauseKind;
+use crate::wants::Want;
+
+/// Agents with equal obstacles are counted together.
+#[derive(PartialEq, Eq)]
+pub(super) struct Obstacle {
+    /// Whether no task's end would clear it.
+    pub is_lasting: bool,
+    pub kind: CauseKind,
+    pub resource: Option<ResourceName>,
+    /// Of the constraint or the bound.
+    index: usize,
+}
+
+impl Ord for Obstacle {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        let key = |it: &Self| (!it.is_lasting, it.kind, it.index);
+        key(self).cmp(&key(other)).then_with(|| other.resource.cmp(&self.resource))
+    }
+}
+
+impl PartialOrd for Obstacle {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// One agent that has the obstacle.
+#[derive(Clone, Copy)]
+pub(super) struct Sighting<'a> {
+    pub agent: &'a Agent,
+    pub shortfall: u64,
+}
+
+fn brief(span: Duration) -> String {
+    match span.as_millis() {
+        millis @ ..1000 => format!("{millis}ms"),
+        1000..120_000 => format!("{}s", span.as_secs()),
+        _ => format!("{}min", span.as_secs() / 60),
+    }
+}
+
+/// The first resource of which `pool` lacks some.
+fn shortfall(shape: &Resources, pool: &Resources) -> Option<(ResourceName, u64)> {
+    let lacking = (!shape.fits_within(pool)).then(|| shape.lacking(&pool.pick_up_to(shape)))?;
+    lacking.amounts().iter().next().map(|(name, amount)| (name.clone(), amount))
+}
+
+impl Core {
+    /// `None` if the want fits there.
+    pub(super) fn obstacle<'a>(
+        &self,
+        want: &Want,
+        agent: &'a Agent,
+        allowance: &Allowance,
+    ) -> Option<(Obstacle, Sighting<'a>)> {
+        let plain =
+            |kind, is_lasting, index| (Obstacle { is_lasting, kind, resource: None, index }, 0);
+        let (obstacle, shortfall) = match self.fit(want, agent, allowance) {
+            _ if agent.session.is_none() => plain(CauseKind::Disconnected, true, 0),
+            Ok(_) => return None,
+            Err(Miss::Unenforced) => plain(CauseKind::Unenforced, true, 0),
+            Err(Miss::Constraint(index)) => {
+                plain(CauseKind::Constraint, !want.demand.constraints[index].counts_tasks(), index)
+            }
+            Err(Miss::Full) => plain(CauseKind::Full, false, 0),
+            Err(Miss::Filtered) => plain(CauseKind::Filter, false, 0),
+            Err(Miss::Quota(index)) => self.quota_obstacle(want, allowance, index),
+            Err(Miss::NoRoom) => {
+                let (kind, is_lasting, short) = self.lack_of_room(want, agent);
+                let (resource, amount) = short.unzip();
+                (Obstacle { is_lasting, kind, resource, index: 0 }, amount.unwrap_or(0))
+            }
+        };
+        Some((obstacle, Sighting { agent, shortfall }))
+    }
+
+    pub(super) fn quota_obstacle(
+        &self,
+        want: &Want,
+        allowance: &Allowance,
+        index: usize,
+    ) -> (Obstacle, u64) {
+        let bound = &allowance.0[index];
+        let kind = if bound.account == self.accounts.root {
+            CauseKind::Guarantee
+        } else {
+            CauseKind::Limit
+        };
+        let shortfall = want.demand.shape.amounts().get(&bound.resource).saturating_sub(bound.room);
+        (
+            Obstacle { is_lasting: false, kind, resource: Some(bound.resource.clone()), index },
+            shortfall,
+        )
+    }
+
+    /// Takes away one thing at a time from the whole agent, to see which makes it too little.
+    fn lack_of_room(
+        &self,
+        want: &Want,
+        agent: &Agent,
+    ) -> (CauseKind, bool, Option<(ResourceName, u64)>) {
+        let shape = &want.demand.shape;
+        if let short @ Some(_) = shortfall(shape, &agent.info.resources) {
+            return (CauseKind::TooSmall, true, short);
+        }
+        if let short @ Some(_) = shortfall(shape, &self.capacity_for(want.member, agent)) {
+            return (CauseKind::Reserved, true, short);
+        }
+        let mut unused = agent.free.clone();
+        self.offers_on(agent).for_each(|(_, offer)| unused += &offer.resources);
+        agent.earmark.iter().for_each(|earmark| unused += &earmark.gathered);
+        if let short @ Some(_) = shortfall(&shape.named(), &unused) {
+            return (CauseKind::Taken, false, short);
+        }
+        if let short @ Some(_) = shortfall(shape, &unused) {
+            return (CauseKind::Busy, false, short);
+        }
+        let mut pool = self.room(want.member, agent, Some(&|_| true)).pool.into_owned();
+        if shape.fits_within(&pool) {
+            return (CauseKind::Offered, false, None);
+        }
+        agent.earmark.iter().for_each(|earmark| pool += &earmark.gathered);
+        match shortfall(shape, &pool) {
+            None => (CauseKind::Earmarked, false, None),
+            short => (CauseKind::Reserved, false, short),
+        }
+    }
+
+    /// What stops the want, and what would change that.
+    pub(super) fn describe(
+        &self,
+        now: Time,
+        want: &Want,
+        allowance: &Allowance,
+        obstacle: &Obstacle,
+        Sighting { agent, shortfall }: Sighting,
+    ) -> (String, String) {
+        let (host, shape) = (&agent.info.hostname, &want.demand.shape);
+        let name = obstacle.resource.as_ref().unwrap_or(&ResourceName::Cpus);
+        let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
+        let (needed, short) = (amount(shape.amounts().get(name)), amount(shortfall));
+        let named = shape.named();
+        match obstacle.kind {
+            CauseKind::Disconnected => (
+                format!("{host} is not connected"),
+                "start its agent, or mend its connection".into(),
+            ),
+            CauseKind::Unenforced => (
+                format!(
+                    "limits on {} are not enforced",
+                    want.demand.requires.missing_from(agent.info.enforces)
+                ),
+                "run an agent with cgroups, or do not require them".into(),
+            ),
+            CauseKind::Constraint => {
+                let constraint = &want.demand.constraints[obstacle.index];
+                let remedy = match constraint.rule() {
+                    Rule::MaxPer(_) => format!(
+                        "wait for one of its tasks to end, or add another {}",
+                        constraint.attribute()
+                    ),
+                    _ => "change the constraint, or add an agent that meets it".into(),
+                };
+                (format!("the constraint '{constraint}' is not met"), remedy)
+            }
+            CauseKind::TooSmall if named.amounts().get(name) != 0 => (
+                format!("it needs {named}, which the agent does not have"),
+                "ask for others, or for any by count".into(),
+            ),
+            CauseKind::TooSmall => (
+                format!(
+                    "it needs {needed}, and the largest ({host}) is {short} short even when empty"
+                ),
+                "ask for less, or add a larger agent".into(),
+            ),
+            CauseKind::Full => (
+                format!("the limit of {} tasks is reached", limits::TASKS_PER_AGENT),
+                "wait for a task to end".into(),
+            ),
+            CauseKind::Busy => (
+                format!(
+                    "tasks use too much: it needs {needed}, and the nearest ({host}) is {short} short"
+                ),
+                "wait for tasks to end, ask for less, or add an agent".into(),
+            ),
+            CauseKind::Taken => {
+                let mut holders = agent
+                    .holdings
+                    .iter()
+                    .filter(|(_, it)| !it.booked.pick_up_to(&named).is_empty());
+                let holder =
+                    holders.next().map_or_else(|| "a task".into(), |(id, _)| format!("task {id}"));
+                (
+                    format!("{named} is taken, on {host} by {holder}"),
+                    "wait for that task, or ask for any by count".into(),
+                )
+            }
+            CauseKind::Reserved => {
+                let foreign = agent
+                    .reserved
+                    .iter()
+                    .filter(|it| !self.accounts.is_within(want.member, it.role));
+                let roles: Vec<_> =
+                    foreign.map(|it| self.accounts[it.role].role.as_str()).take(3).collect();
+                (
+                    format!(
+                        "the room is reserved: on {host} for {}, which leaves it {short} short",
+                        roles.join(", ")
+                    ),
+                    "run in that role, or unreserve".into(),
+                )
+            }
+            CauseKind::Earmarked => (
+                format!(
+                    "the room is earmarked: on {host} for {}",
+                    self.earmarked_for(agent).map_or("", |it| it.as_str())
+                ),
+                "wait until the task for which it gathers has started".into(),
+            ),
+            CauseKind::Offered => self.describe_offered(now, want, agent),
+            CauseKind::Filter => {
+                let filters =
+                    agent.standings.get(&want.member).into_iter().flat_map(|it| &it.filters);
+                let left = filters.map(|filter| filter.until.since(now)).max().unwrap_or_default();
+                (
+                    format!(
+                        "the framework has declined that much: on {host} for another {}",
+                        brief(left)
+                    ),
+                    "wait for the filter to end, or revive".into(),
+                )
+            }
+            CauseKind::Limit => {
+                let account = &self.accounts[allowance.0[obstacle.index].account];
+                let limit = account
+                    .settings
+                    .limit
+                    .iter()
+                    .find(|&(limited, _)| limited == name)
+                    .map_or(0, |it| it.1);
+                let (role, held) =
+                    (&account.role, name.format_rounded(account.consumed().get(name)));
+                (
+                    format!(
+                        "role {role} has a limit of {} and holds {held}, which leaves it {short} short",
+                        amount(limit)
+                    ),
+                    format!("wait for the role's tasks to end, or raise the limit of {role}"),
+                )
+            }
+            CauseKind::Guarantee => {
+                let root = &self.accounts[self.accounts.root];
+                let owed = root.children.iter().map(|&role| &self.accounts[role]);
+                let role =
+                    owed.max_by_key(|role| role.unmet.get(name)).map_or("", |it| it.role.as_str());
+                (
+                    format!(
+                        "{} is held back for guarantees, most of it for role {role}, which leaves it {short} short",
+                        amount(root.children_unmet.get(name))
+                    ),
+                    "lower that guarantee, give this role one, or add an agent".into(),
+                )
+            }
+        }
+    }
+
+    fn describe_offered(&self, now: Time, want: &Want, agent: &Agent) -> (String, String) {
+        let oldest = self
+            .offers_on(agent)
+            .min_by_key(|&(number, it)| (it.framework == want.framework, number));
+        let Some((number, offer)) = oldest else { return Default::default() };
+        let holder = &self.frameworks.rows[offer.framework].record.info.name;
+        let (host, age) = (&agent.info.hostname, brief(now.since(offer.made_at)));
+        let remedy = match agent.last_until(want.member) {
+            _ if offer.framework == want.framework => "answer the framework's own offer".into(),
+            Some(until) => format!(
+                "it left an offer there unused, so it takes from no other for another {}",
+                brief(until.since(now))
+            ),
+            None => format!(
+                "wait: the hold on that offer ends in {}",
+                brief(self.hold_ends(number).since(now))
+            ),
+        };
+        (format!("the room is on offer: on {host} to {holder}, for {age} so far"), remedy)
+    }
+}

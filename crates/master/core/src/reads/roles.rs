@@ -1,0 +1,80 @@
+//! The listing of roles, with each one's share beside its fair share.
+
+use std::collections::BTreeMap;
+
+use allot_model::records::ReservationRecord;
+use allot_model::{Quantities, RoleName};
+
+use super::listings::{after, page};
+use crate::Core;
+use crate::agents::Agent;
+use crate::allocator::dominant_share;
+use crate::table::AccountKey;
+use crate::views::{Page, PageRequest, ReservationView, RoleView};
+
+const RESERVATIONS_SHOWN: usize = 100;
+
+/// For each parent that has been looked at, the sum of its busy children's weights.
+pub(super) type BusyWeights = BTreeMap<AccountKey, u64>;
+
+impl From<&ReservationRecord> for ReservationView {
+    fn from(record: &ReservationRecord) -> Self {
+        let ReservationRecord { agent, hostname, role, resources } = record.clone();
+        Self { role, agent, hostname, resources, dynamic: true }
+    }
+}
+
+pub(super) fn static_reservation(agent: &Agent, role: &RoleName) -> Option<ReservationView> {
+    Some(ReservationView {
+        role: role.clone(),
+        agent: agent.info.id.clone(),
+        hostname: agent.info.hostname.clone(),
+        resources: agent.info.reservations.get(role)?.clone(),
+        dynamic: false,
+    })
+}
+
+impl Core {
+    pub fn list_roles(&self, request: &PageRequest) -> Page<RoleView> {
+        let mut busy = BusyWeights::new();
+        page(after(&self.accounts.roles, request), request, |_, &key| {
+            Some(self.role_view(key, &mut busy))
+        })
+    }
+
+    fn role_view(&self, key: AccountKey, busy: &mut BusyWeights) -> RoleView {
+        let account = &self.accounts[key];
+        let agents = || account.reserved_on.iter().map(|&agent| &self.agents.rows[agent]);
+        let mut reserved = Quantities::default();
+        for it in agents().flat_map(|agent| &agent.reserved).filter(|it| it.role == key) {
+            reserved += it.resources.amounts();
+        }
+        let dynamic = account.dynamic_on.iter().map(|id| (&self.dynamic[id][&account.role]).into());
+        let fixed = agents().filter_map(|agent| static_reservation(agent, &account.role));
+        RoleView {
+            name: account.role.clone(),
+            settings: account.settings.clone(),
+            used: account.used.clone(),
+            offered: account.offered(),
+            earmarked: account.earmarked.clone(),
+            share: dominant_share(&account.used, &self.totals.total),
+            fair_share: self.fair_share(key, busy),
+            frameworks: account.group.map_or(0, |group| self.accounts[group].children.len() as u64),
+            reservations: dynamic.chain(fixed).take(RESERVATIONS_SHOWN).collect(),
+            reserved,
+        }
+    }
+
+    /// The account's weighted part of its parent's, among itself and the siblings that are busy.
+    pub(super) fn fair_share(&self, key: AccountKey, busy: &mut BusyWeights) -> f64 {
+        let Some(parent) = self.accounts[key].parent else { return 1.0 };
+        let busy_weight = |&key: &AccountKey| {
+            let account = &self.accounts[key];
+            if account.used.is_empty() && account.wanting.is_empty() { 0 } else { account.weight() }
+        };
+        let siblings = &self.accounts[parent].children;
+        let all = *busy.entry(parent).or_insert_with(|| siblings.iter().map(busy_weight).sum());
+        let weight = self.accounts[key].weight();
+        self.fair_share(parent, busy) * weight as f64 / (all - busy_weight(&key) + weight) as f64
+    }
+}

@@ -1,0 +1,82 @@
+//! How much more a member may be given, under the limits above it and the guarantees of others.
+
+use allot_model::{Quantities, ResourceName};
+
+use crate::Core;
+use crate::table::AccountKey;
+
+/// One resource, as one account bounds it. The root's bounds keep other roles' guarantees free.
+pub(crate) struct Bound {
+    pub account: AccountKey,
+    pub resource: ResourceName,
+    /// How much more may be taken, beyond what is reserved within the account.
+    pub room: u64,
+    /// What `room` could come to if every task ended.
+    pub most: u64,
+}
+
+/// Empty where no quota applies.
+#[derive(Default)]
+pub(crate) struct Allowance(pub Vec<Bound>);
+
+impl Allowance {
+    /// The first bound that `request` exceeds, with no help from a reservation.
+    pub fn blocking(&self, request: &Quantities) -> Option<&Bound> {
+        self.0.iter().find(|bound| request.get(&bound.resource) > bound.room)
+    }
+
+    /// By how much `request` exceeds the bounds, as one number that is fit only to compare.
+    pub fn excess(&self, request: &Quantities) -> u128 {
+        let over = |bound: &Bound| request.get(&bound.resource).saturating_sub(bound.room);
+        self.0.iter().map(|bound| u128::from(over(bound))).sum()
+    }
+
+    pub fn could_ever_admit(&self, request: &Quantities) -> bool {
+        self.0.iter().all(|bound| request.get(&bound.resource) <= bound.most)
+    }
+}
+
+impl Core {
+    /// The resources that guarantees bound. One that is met only by ripe offers would be unmet if
+    /// they were taken.
+    pub(crate) fn owed(&self) -> &Quantities {
+        let root = &self.accounts[self.accounts.root];
+        if self.offers.ripe.is_empty() { &root.children_unmet } else { &root.children_promised }
+    }
+
+    pub(crate) fn allowance(&self, member: AccountKey) -> Allowance {
+        let mut bounds = Vec::new();
+        // The guarantees from the member up that it may draw on: what is unmet, and all of them.
+        let (mut claim, mut right) = (Quantities::default(), Quantities::default());
+        for key in self.accounts.chain(member) {
+            let account = &self.accounts[key];
+            let mut bound = |resource: &ResourceName, available: u64, whole: u64| {
+                let beyond_others = |amount: u64, promised: &Quantities, own: &Quantities| {
+                    own.get(resource).saturating_add(amount.saturating_sub(promised.get(resource)))
+                };
+                bounds.push(Bound {
+                    account: key,
+                    resource: resource.clone(),
+                    room: beyond_others(available, &account.children_unmet, &claim).min(available),
+                    most: beyond_others(whole, &account.children_promised, &right).min(whole),
+                });
+            };
+            for (resource, limit) in account.settings.limit.iter() {
+                bound(resource, limit.saturating_sub(account.consumed().get(resource)), limit);
+            }
+            if account.parent.is_none() {
+                for (resource, _) in self.owed().iter() {
+                    // The agents see to it that nobody takes more than there is.
+                    let least = |amount: u64, own: &Quantities| amount.max(own.get(resource));
+                    let (spare, total) =
+                        (self.totals.spare.get(resource), self.totals.total.get(resource));
+                    bound(resource, least(spare, &claim), least(total, &right));
+                }
+            } else if !account.settings.guarantee.is_empty() {
+                claim += &account.unmet.beyond(&account.children_unmet);
+                right += &account.promised.beyond(&account.children_promised);
+            }
+        }
+        Allowance(bounds)
+    }
+}

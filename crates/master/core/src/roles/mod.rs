@@ -1,0 +1,8 @@
+//! What operators decide about roles, and what that allows each of them.
+
+mod allowance;
+mod reservations;
+mod settings;
+
+pub(crate) use self::allowance::{Allowance, Bound};
+pub(crate) use self::reservations::{DynamicReservations, Reserved};

@@ -1,0 +1,122 @@
+//! What frameworks want: each declared demand, and open offers in each role.
+//!
+//! Owns the counts, and tells the allocator when a want begins or ceases to wait.
+
+mod declared;
+mod open;
+mod placed;
+
+use allot_model::{Demand, Invalid, Quantities, RoleName, Time};
+
+pub(crate) use self::placed::Placed;
+use crate::Core;
+use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
+
+pub(crate) struct Want {
+    pub framework: FrameworkKey,
+    pub member: AccountKey,
+    /// For open offers, the shape is their minimum and the count stays at one.
+    pub demand: Demand,
+    pub open: bool,
+    /// The shape that ranks it. For open offers, that of the member's last task.
+    pub profile: Quantities,
+    /// Whether it has a stake in the resources of its profile. Open offers have one only while they
+    /// are being used.
+    pub keen: bool,
+    /// Slots on offer; never above the demand's count.
+    pub offered: u64,
+    pub placed: Placed,
+    /// Whether it is in line.
+    pub waiting: bool,
+    /// When it was declared, or last had a launch.
+    pub since: Time,
+    /// Of a member's wants with equal priority, the one served longer ago goes first.
+    pub last_served: u64,
+    /// When it was last offered or gathered anything, or began to wait.
+    pub progress_at: Time,
+    /// The agents that gather for it, the oldest first.
+    pub earmarks: Vec<AgentKey>,
+    /// Earmarks made for it since it was last served.
+    pub earmarks_tried: u32,
+}
+
+impl Want {
+    pub fn unserved(&self) -> u64 {
+        self.demand.count.saturating_sub(self.offered)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Wants {
+    pub rows: Table<WantKey, Want>,
+    /// The sum of the declared counts.
+    pub tasks: u64,
+}
+
+impl Core {
+    /// The named role if it is one of the framework's, and its first if none is named.
+    fn own_role(
+        &self,
+        framework: FrameworkKey,
+        role: Option<RoleName>,
+    ) -> Result<RoleName, Invalid> {
+        let info = &self.frameworks.rows[framework].record.info;
+        match role {
+            None => Ok(info.roles.first().cloned().unwrap_or_default()),
+            Some(role) if info.roles.contains(&role) => Ok(role),
+            Some(role) => Err(Invalid::new(format!(
+                "framework {} did not subscribe with the role {role}",
+                info.name
+            ))),
+        }
+    }
+
+    fn new_want(&mut self, framework: FrameworkKey, member: AccountKey, demand: Demand) -> Want {
+        Want {
+            framework,
+            member,
+            open: false,
+            profile: demand.shape.amounts().clone(),
+            keen: true,
+            demand,
+            offered: 0,
+            placed: Placed::default(),
+            waiting: false,
+            since: self.now,
+            last_served: self.allocator.next_turn(),
+            progress_at: self.now,
+            earmarks: Vec::new(),
+            earmarks_tried: 0,
+        }
+    }
+
+    /// Puts the want in line or takes it out, as its counts now require.
+    fn review_want(&mut self, want: WantKey) {
+        let row = &mut self.wants.rows[want];
+        let waiting = row.unserved() != 0 && self.frameworks.rows[row.framework].welcomed;
+        match (std::mem::replace(&mut row.waiting, waiting), waiting) {
+            (false, true) => self.join_line(want),
+            (true, false) => self.leave_line(want),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn wants_of(&self, framework: FrameworkKey) -> Vec<WantKey> {
+        let row = &self.frameworks.rows[framework];
+        row.demands.values().chain(row.open.values()).copied().collect()
+    }
+
+    pub(crate) fn review_wants_of(&mut self, framework: FrameworkKey) {
+        self.wants_of(framework).into_iter().for_each(|want| self.review_want(want));
+    }
+
+    pub(crate) fn withdraw_wants_of(&mut self, framework: FrameworkKey) {
+        for want in self.wants_of(framework) {
+            if self.wants.rows[want].open {
+                self.stop_open_offers(want)
+            } else {
+                self.withdraw(want)
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! A naive allocator for flat roles, with books of its own and no index: it works out every rank
+//! afresh for every placement, and objects if a demand that fits was ahead of the one served.
+
+use std::collections::BTreeMap;
+
+use allot_model::{Quantities, ResourceName};
+
+pub struct Wish {
+    pub framework: String,
+    pub role: String,
+    pub key: String,
+    pub shape: Quantities,
+    pub count: u64,
+}
+
+#[derive(Default)]
+pub struct Reference {
+    pub weights: BTreeMap<String, f64>,
+    pub wishes: Vec<Wish>,
+    total: Quantities,
+    free: BTreeMap<String, Quantities>,
+    /// By framework. `held` includes offers.
+    used: BTreeMap<String, Quantities>,
+    held: BTreeMap<String, Quantities>,
+}
+
+/// The accounts that are compared at one level: roles, or the frameworks of one role.
+struct Level<'a> {
+    wishes: Vec<&'a Wish>,
+    account: fn(&Wish) -> &String,
+    weights: Option<&'a BTreeMap<String, f64>>,
+}
+
+impl Reference {
+    pub fn add_agent(&mut self, name: &str, total: Quantities) {
+        self.total += &total;
+        self.free.insert(name.into(), total);
+    }
+
+    pub fn free(&self) -> Quantities {
+        self.free.values().fold(Quantities::default(), |sum, free| sum.checked_add(free).unwrap())
+    }
+
+    pub fn end(&mut self, framework: &str, agent: &str, amounts: &Quantities) {
+        *self.free.get_mut(agent).unwrap() += amounts;
+        *self.held.get_mut(framework).unwrap() -= amounts;
+        *self.used.get_mut(framework).unwrap() -= amounts;
+    }
+
+    /// The pass is over, so nothing that waits may fit.
+    pub fn launch_offers(&mut self) {
+        self.used = self.held.clone();
+        assert!(!self.wishes.iter().any(|wish| self.fits(wish)), "something that fits was left");
+    }
+
+    fn fits(&self, wish: &Wish) -> bool {
+        wish.count != 0 && self.free.values().any(|free| wish.shape.fits_within(free))
+    }
+
+    fn fraction(&self, name: &ResourceName, amount: u64) -> f64 {
+        amount as f64 / self.total.get(name) as f64
+    }
+
+    fn dominant(&self, amounts: &Quantities) -> (ResourceName, f64) {
+        let fractions =
+            amounts.iter().map(|(name, amount)| (name.clone(), self.fraction(name, amount)));
+        fractions
+            .fold((ResourceName::Cpus, 0.0), |top, next| if next.1 > top.1 { next } else { top })
+    }
+
+    fn rank(&self, level: &Level, wish: &Wish) -> f64 {
+        let of = |account: &String| {
+            level.wishes.iter().filter(|it| (level.account)(it) == account).collect::<Vec<_>>()
+        };
+        let sum = |books: &BTreeMap<String, Quantities>, account: &String| {
+            let own = books
+                .iter()
+                .filter(|(name, _)| of(account).iter().any(|it| it.framework == **name));
+            own.fold(Quantities::default(), |sum, (_, amounts)| sum.checked_add(amounts).unwrap())
+        };
+        let weight = |account: &String| level.weights.map_or(1.0, |weights| weights[account]);
+        let (account, (resource, _)) = ((level.account)(wish), self.dominant(&wish.shape));
+        let has_stake = |account: &&String| {
+            sum(&self.used, account).get(&resource) != 0
+                || of(account).iter().any(|it| it.count != 0 && it.shape.get(&resource) != 0)
+        };
+        let siblings: std::collections::BTreeSet<_> =
+            level.wishes.iter().map(|it| (level.account)(it)).collect();
+        let split =
+            weight(account) / siblings.into_iter().filter(has_stake).map(weight).sum::<f64>();
+        let held = sum(&self.held, account);
+        let share = self.fraction(&resource, held.get(&resource));
+        (if share < split - 1e-9 { share } else { self.dominant(&held).1 }) / weight(account)
+    }
+
+    pub fn judge(&mut self, framework: &str, key: &str, agent: &str) {
+        let at =
+            self.wishes.iter().position(|it| it.framework == framework && it.key == key).unwrap();
+        let served = &self.wishes[at];
+        let roles = Level {
+            wishes: self.wishes.iter().collect(),
+            account: |it| &it.role,
+            weights: Some(&self.weights),
+        };
+        let peers = self.wishes.iter().filter(|it| it.role == served.role).collect();
+        let peers = Level { wishes: peers, account: |it| &it.framework, weights: None };
+        let other_roles_wait = self.wishes.iter().any(|it| it.role != served.role && it.count != 0);
+        for rival in self.wishes.iter().filter(|it| self.fits(it) && it.framework != framework) {
+            // Against other roles, a role's turn is earned by a shape, and is only for such shapes.
+            let is_same_lane = self.dominant(&rival.shape).0 == self.dominant(&served.shape).0;
+            let level = match rival.role == served.role {
+                true if other_roles_wait && !is_same_lane => continue,
+                true => &peers,
+                false => &roles,
+            };
+            let (theirs, ours) = (self.rank(level, rival), self.rank(level, served));
+            assert!(
+                ours <= theirs + 1e-9,
+                "{framework} at {ours} went before {} at {theirs}",
+                rival.framework
+            );
+        }
+        let shape = served.shape.clone();
+        self.wishes[at].count -= 1;
+        *self.free.get_mut(agent).unwrap() -= &shape;
+        *self.held.entry(framework.into()).or_default() += &shape;
+    }
+}

@@ -1,0 +1,89 @@
+//! The `show` commands of a scenario file.
+
+use std::collections::BTreeMap;
+
+use allot_core::views::{PageRequest, TaskFilter};
+
+use crate::script::duration;
+use crate::world::World;
+
+pub fn show(world: &mut World, words: &[&str]) {
+    let (core, now, all) = (&world.master.core, world.master.now, &PageRequest::default());
+    let tasks = |filter| core.list_tasks(&filter, all).items;
+    let lines: Vec<_> = match *words {
+        ["usage", ref names @ ..] => (core.list_frameworks(all).items.iter())
+            .filter(|f| names.is_empty() || names.contains(&f.info.name.as_str()))
+            .map(|f| {
+                format!("{} runs {} on {}, share {:.3}", f.info.name, f.live_tasks, f.used, f.share)
+            })
+            .collect(),
+        ["capacity"] => {
+            let c = core.status().capacity;
+            vec![format!("used {}, offered {}, free {}", c.used, c.offered, c.free)]
+        }
+        ["earmarked"] => vec![format!("earmarked {}", core.status().capacity.earmarked)],
+        ["roles"] => (core.list_roles(all).items.iter())
+            .map(|r| {
+                format!(
+                    "{} uses {}, is offered {}, share {:.2} of {:.2}",
+                    r.name, r.used, r.offered, r.share, r.fair_share
+                )
+            })
+            .collect(),
+        ["tasks"] => (tasks(TaskFilter::default()).iter())
+            .map(|task| format!("{} is {}", task.status.task, task.status.state))
+            .collect(),
+        ["hosts", framework] => {
+            let mut counts = BTreeMap::<_, u32>::new();
+            for task in tasks(TaskFilter { framework: Some(framework.into()), live_only: true }) {
+                *counts.entry(task.record.hostname.clone()).or_default() += 1;
+            }
+            vec![format!("{framework} is on {counts:?}")]
+        }
+        ["writes"] => vec![format!("{} writes", world.master.writes)],
+        ["why", framework] => (core.explain(now, framework).unwrap().demands.iter())
+            .map(|why| format!("{}: {}", why.demand.key, why.summary))
+            .collect(),
+        ["causes", framework] => (core.explain(now, framework).unwrap().demands.iter())
+            .flat_map(|why| &why.causes)
+            .map(|cause| {
+                format!("{} {:?}: {}; {}", cause.agents, cause.kind, cause.detail, cause.remedy)
+            })
+            .collect(),
+        ["line"] => {
+            let frameworks = core.list_frameworks(all).items.into_iter().map(|f| f.info.name);
+            let places = frameworks.flat_map(|name| {
+                let demands = core.explain(now, name.as_str()).unwrap().demands;
+                demands.into_iter().map(move |why| (why.place_in_line, name.clone()))
+            });
+            vec![format!("{:?}", places.collect::<BTreeMap<_, _>>())]
+        }
+        // The figure itself is shown only when it is out of range.
+        ["cpu-percent", framework, range] => {
+            let capacity = core.status().capacity.total.cpu_millis() as f64 / 1000.0;
+            let percent = 100.0 * world.frameworks[framework].cpu_seconds
+                / capacity
+                / world.master.age().as_secs_f64();
+            println!("{framework} had {percent:.1}% of the cpus");
+            let (least, most) = range.split_once("..").unwrap();
+            let is_within = (least.parse().unwrap()..=most.parse().unwrap()).contains(&percent);
+            vec![format!(
+                "{framework} had {}% of the cpus",
+                if is_within { range.into() } else { percent.to_string() }
+            )]
+        }
+        ["first-start", framework, "by", latest] => {
+            let start = world.frameworks[framework]
+                .first_start
+                .map(|at| world.master.age() - now.since(at));
+            let is_within = start.is_some_and(|start| start <= duration(latest));
+            vec![if is_within {
+                format!("{framework} started by {latest}")
+            } else {
+                format!("{start:?}")
+            }]
+        }
+        _ => panic!("unknown command: show {words:?}"),
+    };
+    world.seen.extend(lines);
+}

@@ -1,0 +1,122 @@
+//! The stream behind `WatchAgents`.
+//!
+//! Each watcher pulls from the core only when its stream has room, so a slow one skips to the
+//! present, and costs the master no more than one page of agents.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::views::{AgentChanges, WatchCursor};
+use allot_proto::v1;
+use prost::Message;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::{PAGE_BYTES, views};
+use crate::inbox::Inbox;
+
+/// Half of the read queue, so that watchers cannot keep listings and health checks out of it.
+const WATCHERS: usize = crate::inbox::READS / 2;
+/// The pause of a watcher that has caught up. Changes within it are merged.
+const INTERVAL: Duration = Duration::from_millis(100);
+
+type Item = Result<v1::AgentChanges, Status>;
+pub(super) type Changes = ReceiverStream<Item>;
+
+pub(super) struct Watchers {
+    room: Arc<Semaphore>,
+}
+
+impl Watchers {
+    pub(super) fn new() -> Self {
+        Self { room: Arc::new(Semaphore::new(WATCHERS)) }
+    }
+
+    pub(super) fn open(&self, inbox: Inbox) -> Result<Changes, Status> {
+        let room = self.room.clone().try_acquire_owned().map_err(|_| {
+            Status::unavailable(format!(
+                "{WATCHERS} clients already watch the agents; list them, or try again later"
+            ))
+        })?;
+        let (stream, changes) = mpsc::channel(1);
+        tokio::spawn(async move {
+            tokio::select! {
+                () = stream.closed() => {}
+                Err(status) = feed(&inbox, &stream) => drop(stream.send(Err(status)).await),
+            }
+            drop(room);
+        });
+        Ok(ReceiverStream::new(changes))
+    }
+}
+
+/// Returns when the master stops or the watcher leaves.
+async fn feed(inbox: &Inbox, stream: &mpsc::Sender<Item>) -> Result<(), Status> {
+    let left = |_| Status::cancelled("the watcher has left");
+    let (mut cursor, mut is_current) = (WatchCursor::default(), false);
+    loop {
+        drop(stream.reserve().await.map_err(left)?);
+        let changes = inbox.read(move |at| Ok(at.core.watch_agents(at.now, cursor))).await?;
+        let is_news = changes.reset || !changes.removed.is_empty() || !changes.agents.is_empty();
+        let must_tell = is_news || !is_current;
+        (cursor, is_current) = (changes.cursor, changes.caught_up);
+        if must_tell {
+            for message in split(message(changes), PAGE_BYTES) {
+                stream.reserve().await.map_err(left)?.send(Ok(message));
+            }
+        }
+        if is_current {
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+}
+
+fn message(changes: AgentChanges) -> v1::AgentChanges {
+    v1::AgentChanges {
+        reset: changes.reset,
+        removed_ids: changes.removed.iter().map(ToString::to_string).collect(),
+        agents: changes.agents.into_iter().map(views::agent).collect(),
+        caught_up: changes.caught_up,
+    }
+}
+
+/// Messages that together mean the same. Only a lone agent may take one above `most` bytes.
+fn split(mut whole: v1::AgentChanges, most: usize) -> Vec<v1::AgentChanges> {
+    let agents = std::mem::take(&mut whole.agents);
+    let caught_up = std::mem::take(&mut whole.caught_up);
+    let (mut parts, mut bytes, mut part) = (Vec::new(), whole.encoded_len(), whole);
+    for agent in agents {
+        let size = agent.encoded_len();
+        let size = 1 + prost::length_delimiter_len(size) + size;
+        if bytes + size > most {
+            parts.push(std::mem::take(&mut part));
+            bytes = 0;
+        }
+        bytes += size;
+        part.agents.push(agent);
+    }
+    parts.push(v1::AgentChanges { caught_up, ..part });
+    parts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_page_resets_in_its_first_message_and_is_caught_up_in_its_last() {
+        let agent = |n| v1::AgentView { earmarked_for: format!("{n:40}"), ..Default::default() };
+        let agents: Vec<_> = (0..5).map(agent).collect();
+        let removed_ids = vec!["gone".into()];
+        let whole =
+            v1::AgentChanges { reset: true, removed_ids, agents: agents.clone(), caught_up: true };
+        assert_eq!(split(whole.clone(), 1000), std::slice::from_ref(&whole));
+
+        let parts = split(whole, 100);
+        let flags = parts.iter().map(|part| (part.reset, part.removed_ids.len(), part.caught_up));
+        assert_eq!(Vec::from_iter(flags), [(true, 1, false), (false, 0, false), (false, 0, true)]);
+        assert!(parts.iter().all(|part| part.encoded_len() <= 100));
+        assert_eq!(Vec::from_iter(parts.into_iter().flat_map(|part| part.agents)), agents);
+    }
+}

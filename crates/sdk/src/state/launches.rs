@@ -1,0 +1,176 @@
+//! Spending an offer: on submitted tasks, or on those that the program places.
+
+use allot_model::scheduler::{Accept, Call, Launch, Offer};
+use allot_model::{DemandKey, Invalid, Resources, TaskId, TaskSpec, limits};
+
+use super::State;
+use super::tasks::{Origin, Stage, Tracked};
+use crate::Task;
+use crate::needs::Needs;
+
+const ACCEPT_BYTES: usize = limits::WIRE_BYTES / 2;
+
+/// The launches of one accept, kept within what one call may carry.
+#[derive(Default)]
+struct Batch {
+    launches: Vec<Launch>,
+    bytes: usize,
+}
+
+impl Batch {
+    fn is_full(&self) -> bool {
+        self.launches.len() >= limits::TASKS_PER_CALL || self.bytes >= ACCEPT_BYTES
+    }
+
+    fn push(&mut self, task: TaskSpec, demand: Option<DemandKey>) {
+        let devices: usize = task.resources.devices().values().map(|names| names.len()).sum();
+        let names = 2 + devices + task.resources.amounts().custom().count();
+        let ports = 16 * task.resources.ports().ranges().len();
+        self.bytes += task.text_bytes() + names * (limits::NAME_BYTES + 16) + ports;
+        self.launches.push(Launch { task, demand });
+    }
+}
+
+impl State {
+    /// Fills the offer's slots from the queues. False if that launched nothing.
+    pub(super) fn launch_submitted(&mut self, offer: &Offer) -> bool {
+        if self.goodbye.is_some() {
+            return false;
+        }
+        let mut batch = Batch::default();
+        let mut left = offer.resources.clone();
+        // Named ports and devices go first, or a task that takes any might be given them.
+        let mut slots: Vec<_> = offer.slots.iter().collect();
+        slots.sort_by_key(|(key, _)| {
+            self.demands.queues.first(key).map(|first| first.2.named().is_empty())
+        });
+        for (key, count) in slots {
+            let mut room = *count;
+            while room > 0
+                && !batch.is_full()
+                && let Some((number, id, needs)) = self.demands.queues.first(key)
+                && let Some(picked) = left.pick(needs)
+            {
+                let id = id.clone();
+                self.demands.queues.take(key, number);
+                let tracked = self.tasks.get_mut(&id).expect("a queued task is in the table");
+                let Origin::Submitted { task, .. } = &tracked.origin else {
+                    unreachable!("only submitted tasks are queued")
+                };
+                let spec = task.spec(tracked.attempt.clone());
+                if let Err(why) = spec.validate() {
+                    self.refuse_task(id, &why.to_string());
+                    self.demands.restate(key.clone());
+                    continue;
+                }
+                tracked.stage = Stage::Launching(offer.id);
+                tracked.agent = Some(offer.agent.clone());
+                batch.push(spec, Some(key.clone()));
+                left -= &picked;
+                room -= 1;
+            }
+        }
+        self.send_accept(offer, batch)
+    }
+
+    /// The program's launch. `first` is the offer as it was handed over.
+    pub(crate) fn launch(&mut self, first: &Offer, tasks: Vec<Task>) -> Vec<TaskId> {
+        // An accept that comes too late is how the master learns to hold offers for longer.
+        let can_send = self.lapsed.remove(&first.id) || self.offers.contains_key(&first.id);
+        let is_open = self.offer(first.id).unwrap_or(first).open;
+        let mut slots = self.offer(first.id).unwrap_or(first).slots.clone();
+        let mut batch = Batch::default();
+        let mut ids = Vec::with_capacity(tasks.len());
+        for mut task in tasks {
+            let (id, _) = self.identify(&mut task);
+            ids.push(id.clone());
+            if self.tasks.contains_key(&id) {
+                continue;
+            }
+            let spec = task.spec(id.clone());
+            let demand = task.common.demand.clone();
+            let demand = demand.or_else(|| self.demand_for(&spec.resources, &mut slots, is_open));
+            let checked = (self.check_task(&id, &task))
+                .and_then(|()| spec.validate())
+                .and_then(|()| self.check_constraints(&task.common.needs, first, demand.as_ref()));
+            let demand = demand.filter(|key| self.demands.lower(key));
+            let origin = Origin::Placed { task, demand: demand.clone() };
+            let mut tracked = Tracked::new(id.clone(), origin, Stage::Launching(first.id));
+            tracked.agent = Some(first.agent.clone());
+            self.tasks.insert(id.clone(), tracked);
+            match checked {
+                Err(why) => self.refuse_task(id, &why.to_string()),
+                Ok(()) if !can_send => self.drop_launch(id, format!("offer {} is gone", first.id)),
+                Ok(()) if batch.is_full() => {
+                    self.drop_launch(id, "one offer takes no more tasks than those before".into());
+                }
+                Ok(()) => {
+                    batch.push(spec, demand);
+                    continue;
+                }
+            }
+            if let Some(key) = demand {
+                self.demands.restate(key);
+            }
+        }
+        if self.send_accept(first, batch) {
+            self.offers.remove(&first.id);
+        }
+        ids
+    }
+
+    /// The master knows constraints only as part of a demand.
+    fn check_constraints(
+        &self,
+        needs: &Needs,
+        offer: &Offer,
+        demand: Option<&DemandKey>,
+    ) -> Result<(), Invalid> {
+        if let Some(unmet) = needs.unmet_on(offer) {
+            return Err(Invalid::new(format!(
+                "agent {} does not meet the constraint '{unmet}'; declare a demand with it, to be \
+                 offered only agents that do",
+                offer.hostname
+            )));
+        }
+        let declared = demand.and_then(|key| self.demands.declared(key));
+        let is_kept = |it| declared.is_some_and(|demand| demand.constraints.contains(it));
+        match needs.constraints.iter().find(|it| it.counts_tasks() && !is_kept(it)) {
+            None => Ok(()),
+            Some(uncounted) => Err(Invalid::new(format!(
+                "the constraint '{uncounted}' counts the tasks of a demand; declare one with it, \
+                 or submit the task"
+            ))),
+        }
+    }
+
+    /// Of the demands that an offer is meant for, the likeliest for a task that names none.
+    /// On an open offer a task may be for none of them, so it must match a slot exactly.
+    fn demand_for(
+        &self,
+        needs: &Resources,
+        slots: &mut [(DemandKey, u64)],
+        is_open: bool,
+    ) -> Option<DemandKey> {
+        let ranked = slots.iter_mut().filter_map(|slot| {
+            let shape = &self.demands.declared(&slot.0)?.shape;
+            let differs = shape.amounts() != needs.amounts();
+            if is_open && (differs || slot.1 == 0) {
+                return None;
+            }
+            Some(((differs, !needs.amounts().fits_within(shape.amounts()), slot.1 == 0), slot))
+        });
+        let (_, (key, room)) = ranked.min_by_key(|(rank, _)| *rank)?;
+        *room = room.saturating_sub(1);
+        Some(key.clone())
+    }
+
+    fn send_accept(&mut self, offer: &Offer, Batch { launches, .. }: Batch) -> bool {
+        if launches.is_empty() {
+            return false;
+        }
+        self.unanswered.insert(offer.id, launches.clone());
+        self.spend(offer, Call::Accept(Accept { offer: offer.id, launches }));
+        true
+    }
+}

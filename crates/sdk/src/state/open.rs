@@ -1,0 +1,86 @@
+//! Open offers: the roles that take them, and keeping them out of the way of the framework's own
+//! demand.
+//!
+//! The master never takes an offer back for its holder's own demand, so the SDK hands such offers
+//! back itself.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use allot_model::scheduler::{Call, Offer};
+use allot_model::{DemandKey, Invalid, Quantities, Resources, RoleName, limits};
+
+use super::State;
+use super::offers::LEAST_REFUSAL;
+
+#[derive(Default)]
+pub(super) struct Open {
+    pub(super) roles: BTreeSet<RoleName>,
+    minimum: Option<Quantities>,
+}
+
+impl State {
+    pub(crate) fn revive(&mut self, roles: Vec<RoleName>) -> Result<(), Invalid> {
+        roles.iter().try_for_each(|role| self.check_role(Some(role)))?;
+        self.open.roles.extend(roles.iter().cloned());
+        self.send_revive(roles);
+        Ok(())
+    }
+
+    pub(crate) fn suppress(&mut self, roles: Vec<RoleName>) -> Result<(), Invalid> {
+        roles.iter().try_for_each(|role| self.check_role(Some(role)))?;
+        let roles: Vec<_> = roles.into_iter().filter(|role| self.open.roles.remove(role)).collect();
+        if !roles.is_empty() {
+            self.call(Call::Suppress { roles });
+            self.return_unwanted_offers();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_minimum(&mut self, minimum: Quantities) -> Result<(), Invalid> {
+        Resources::from(minimum.clone())
+            .check_request()
+            .map_err(|why| Invalid::value("minimum offer", &minimum.to_string(), why))?;
+        self.open.minimum = Some(minimum);
+        self.restate_open_roles();
+        Ok(())
+    }
+
+    pub(super) fn restate_open_roles(&mut self) {
+        self.send_revive(self.open.roles.iter().cloned().collect());
+    }
+
+    fn send_revive(&mut self, roles: Vec<RoleName>) {
+        // To the master, no roles stand for all of them.
+        if roles.is_empty() || self.goodbye.is_some() {
+            return;
+        }
+        // Demand goes first, or an open offer would swallow the room for it.
+        if self.has_demand_to_state() {
+            self.state_demand();
+        }
+        self.call(Call::Revive { roles, minimum: self.open.minimum.clone() });
+    }
+
+    /// Whether this is an open offer on which a task of the submitted kind might run.
+    pub(super) fn could_serve(&self, offer: &Offer, key: &DemandKey) -> bool {
+        offer.open
+            && self.demands.queues.needs(key).is_some_and(|(role, needs)| {
+                *role == offer.role
+                    && needs.resources.fits_within(&offer.resources)
+                    && needs.unmet_on(offer).is_none()
+            })
+    }
+
+    pub(super) fn is_in_the_way(&self, offer: &Offer) -> bool {
+        offer.open && self.demands.queues.shown().any(|key| self.could_serve(offer, key))
+    }
+
+    /// For how long to refuse an offer that the program would refuse for `asked`.
+    pub(super) fn refusal(&self, offer: &Offer, asked: Duration) -> Duration {
+        if asked <= LEAST_REFUSAL || self.is_in_the_way(offer) {
+            return LEAST_REFUSAL;
+        }
+        asked.min(limits::TIMEOUT)
+    }
+}

@@ -1,0 +1,171 @@
+//! The submitted tasks that wait, in a queue for each kind, and which kinds the master is shown.
+//!
+//! The master takes only so many demands. Past that, the best kinds stay shown, so that they keep
+//! their place in line and can earn earmarks, and the others take turns.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use allot_model::{Demand, DemandKey, Resources, RoleName, TaskId, limits};
+
+use crate::needs::Needs;
+
+/// The program's own demands get the other half of what the master allows.
+const SHOWN: usize = limits::DEMANDS_PER_FRAMEWORK / 2;
+const ALWAYS_SHOWN: usize = SHOWN / 2;
+
+type Rank = (Reverse<i32>, u64);
+
+#[derive(Default)]
+pub(super) struct Queues {
+    first_role: RoleName,
+    /// None is empty.
+    queues: HashMap<DemandKey, Queue>,
+    /// Tasks come in runs of one kind, which need their key made only once.
+    last_kind: Option<(Needs, DemandKey)>,
+    made: u64,
+    turn: u64,
+    ranked: BTreeMap<Rank, DemandKey>,
+    shown: BTreeSet<Rank>,
+    /// By the turn since which each has waited.
+    parked: BTreeSet<(u64, Rank)>,
+    /// The keys whose count the master may have wrong.
+    pub(super) changed: BTreeSet<DemandKey>,
+    /// Those of them that it has yet to be shown.
+    pub(super) new: BTreeSet<DemandKey>,
+}
+
+struct Queue {
+    needs: Needs,
+    rank: Rank,
+    parked_in: Option<u64>,
+    /// By the number that each got when it was submitted.
+    tasks: BTreeMap<u64, TaskId>,
+}
+
+impl Queues {
+    pub(super) fn new(first_role: RoleName) -> Self {
+        Self { first_role, ..Self::default() }
+    }
+
+    fn key(&mut self, needs: &Needs) -> DemandKey {
+        self.last_kind.take_if(|(last, _)| last != needs);
+        self.last_kind.get_or_insert_with(|| (needs.clone(), needs.key(&self.first_role))).1.clone()
+    }
+
+    pub(super) fn enqueue(&mut self, needs: &Needs, number: u64, id: TaskId) {
+        let key = self.key(needs);
+        let queue = self.queues.entry(key.clone()).or_insert_with(|| {
+            self.made += 1;
+            let rank = (Reverse(needs.priority), self.made);
+            self.ranked.insert(rank, key.clone());
+            self.parked.insert((self.turn, rank));
+            Queue { needs: needs.clone(), rank, parked_in: Some(self.turn), tasks: BTreeMap::new() }
+        });
+        queue.tasks.insert(number, id);
+        if queue.parked_in.is_none() {
+            self.changed.insert(key);
+        }
+        self.fill();
+    }
+
+    /// Takes out a task that is not to be launched after all.
+    pub(super) fn dequeue(&mut self, needs: &Needs, number: u64) {
+        let key = self.key(needs);
+        self.take(&key, number);
+        self.changed.insert(key);
+    }
+
+    /// The number and id of the first in one queue, and what it needs.
+    pub(super) fn first(&self, key: &DemandKey) -> Option<(u64, &TaskId, &Resources)> {
+        let queue = self.queues.get(key)?;
+        let (&number, id) = queue.tasks.first_key_value()?;
+        Some((number, id, &queue.needs.resources))
+    }
+
+    /// Takes a task out of its queue, to launch it.
+    pub(super) fn take(&mut self, key: &DemandKey, number: u64) {
+        let Some(queue) = self.queues.get_mut(key) else { return };
+        queue.tasks.remove(&number);
+        if queue.tasks.is_empty() {
+            self.remove(key);
+        }
+    }
+
+    /// Returns the tasks that were in the queue.
+    pub(super) fn remove(&mut self, key: &DemandKey) -> Option<Vec<TaskId>> {
+        let queue = self.queues.remove(key)?;
+        self.ranked.remove(&queue.rank);
+        self.shown.remove(&queue.rank);
+        if let Some(turn) = queue.parked_in {
+            self.parked.remove(&(turn, queue.rank));
+        }
+        // Should the last launches be dropped, the master would count this and the next kind
+        // against its limit.
+        if self.has_parked() {
+            self.changed.insert(key.clone());
+        }
+        self.fill();
+        Some(queue.tasks.into_values().collect())
+    }
+
+    pub(super) fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
+    /// Gives the kinds that have been parked longest the places of all but the best.
+    pub(super) fn rotate(&mut self) {
+        self.turn += 1;
+        let best: BTreeSet<_> = self.ranked.keys().take(ALWAYS_SHOWN).copied().collect();
+        let before = self.shown.clone();
+        before.difference(&best).for_each(|&rank| self.set_parked(rank, Some(self.turn)));
+        best.difference(&before).for_each(|&rank| self.set_parked(rank, None));
+        self.fill();
+    }
+
+    fn fill(&mut self) {
+        while self.shown.len() < SHOWN
+            && let Some(&(_, rank)) = self.parked.first()
+        {
+            self.set_parked(rank, None);
+        }
+    }
+
+    fn set_parked(&mut self, rank: Rank, parked_in: Option<u64>) {
+        let key = &self.ranked[&rank];
+        let queue = self.queues.get_mut(key).expect("each rank has its queue");
+        match std::mem::replace(&mut queue.parked_in, parked_in) {
+            Some(turn) => self.parked.remove(&(turn, rank)),
+            None => self.shown.remove(&rank),
+        };
+        match parked_in {
+            Some(turn) => self.parked.insert((turn, rank)),
+            None => self.shown.insert(rank),
+        };
+        self.new.extend(parked_in.is_none().then(|| key.clone()));
+        self.changed.insert(key.clone());
+    }
+
+    pub(super) fn shown(&self) -> impl Iterator<Item = &DemandKey> {
+        self.shown.iter().map(|rank| &self.ranked[rank])
+    }
+
+    /// The role and the needs of a kind.
+    pub(super) fn needs(&self, key: &DemandKey) -> Option<(&RoleName, &Needs)> {
+        let needs = &self.queues.get(key)?.needs;
+        Some((needs.role.as_ref().unwrap_or(&self.first_role), needs))
+    }
+
+    /// What the master should hold under `key`.
+    pub(super) fn demand(&self, key: DemandKey) -> Demand {
+        let Some(Queue { needs, tasks, parked_in: None, .. }) = self.queues.get(&key) else {
+            return Demand::new(key, Resources::default(), 0);
+        };
+        let mut demand = Demand::new(key, needs.resources.clone(), tasks.len() as u64);
+        demand.role.clone_from(&needs.role);
+        demand.priority = needs.priority;
+        demand.requires = needs.requires;
+        demand.constraints.clone_from(&needs.constraints);
+        demand
+    }
+}

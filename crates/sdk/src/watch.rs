@@ -1,0 +1,166 @@
+//! Watching the agents: a picture of the cluster that follows its changes, and holds no resources.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::limits;
+use allot_proto::Backoff;
+use allot_proto::v1::operator_client::OperatorClient;
+use tokio::time::{Instant, sleep_until, timeout};
+use tonic::Streaming;
+
+use crate::dial::Dialer;
+use crate::{Error, api};
+
+const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Follows the agents, their attributes and their free capacity. Made by
+/// [`Operator::watch_agents`](crate::Operator::watch_agents) or
+/// [`Framework::watch_agents`](crate::Framework::watch_agents).
+///
+/// ```no_run
+/// # async fn example(operator: allot_sdk::Operator) -> Result<(), allot_sdk::Error> {
+/// let mut watch = operator.watch_agents();
+/// while watch.agents().len() < 3 {
+///     watch.next().await?;
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct AgentWatch {
+    dialer: Arc<Dialer>,
+    /// On a connection of its own, so that a watch that nobody reads holds up no other call.
+    stream: Option<Streaming<api::AgentChanges>>,
+    agents: BTreeMap<String, api::AgentView>,
+    /// A listing that is still arriving. It replaces `agents` once it is whole.
+    listing: Option<BTreeMap<String, api::AgentView>>,
+    patience: Duration,
+    backoff: Backoff,
+    failing_since: Option<Instant>,
+    dial_at: Instant,
+}
+
+impl AgentWatch {
+    pub(crate) fn new(dialer: Arc<Dialer>) -> Self {
+        Self {
+            dialer,
+            stream: None,
+            agents: BTreeMap::new(),
+            listing: None,
+            patience: Duration::from_secs(600),
+            backoff: Backoff::new(),
+            failing_since: None,
+            dial_at: Instant::now(),
+        }
+    }
+
+    /// Sets how long [`next`](Self::next) keeps trying while no master answers. The default is 10
+    /// minutes.
+    #[must_use]
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
+    /// Every agent as of the last [`next`](Self::next), in the order of their ids. There are none
+    /// before the first.
+    pub fn agents(&self) -> impl ExactSizeIterator<Item = &api::AgentView> {
+        self.agents.values()
+    }
+
+    /// Waits for changes, applies them to [`agents`](Self::agents), and returns them.
+    ///
+    /// The first answer, and the first after a broken connection, has `reset` set and lists every
+    /// agent. A slow reader gets the latest state and no backlog.
+    ///
+    /// After an error or a cancellation, calling again goes on with nothing missed.
+    pub async fn next(&mut self) -> Result<api::AgentChanges, Error> {
+        loop {
+            match self.read().await {
+                Ok(changes) => {
+                    self.failing_since = None;
+                    if let Some(changes) = self.apply(changes) {
+                        self.backoff.reset();
+                        return Ok(changes);
+                    }
+                }
+                Err(error) => {
+                    self.stream = None;
+                    self.dial_at = Instant::now() + self.backoff.next_delay();
+                    let failing_for = self.failing_since.get_or_insert_with(Instant::now).elapsed();
+                    if !error.is_transient() || failing_for >= self.patience {
+                        self.failing_since = None;
+                        return Err(error);
+                    }
+                }
+            }
+        }
+    }
+
+    async fn read(&mut self) -> Result<api::AgentChanges, Error> {
+        let masters = &self.dialer.masters;
+        let failed = |status| Error::from_status(masters, &status);
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            none => {
+                sleep_until(self.dial_at).await;
+                let mut client = OperatorClient::new(self.dialer.dial().await?)
+                    .max_decoding_message_size(limits::WIRE_BYTES);
+                let opened = timeout(OPEN_TIMEOUT, client.watch_agents(api::WatchAgentsRequest {}))
+                    .await
+                    .map_err(|_| Error::unreachable(masters, "it does not answer"))?;
+                none.insert(opened.map_err(failed)?.into_inner())
+            }
+        };
+        let changes = stream.message().await.map_err(failed)?;
+        changes.ok_or_else(|| Error::unreachable(masters, "it closed the connection"))
+    }
+
+    /// What to tell the program, which is nothing in the middle of a listing.
+    fn apply(&mut self, changes: api::AgentChanges) -> Option<api::AgentChanges> {
+        if changes.reset {
+            self.listing = Some(BTreeMap::new());
+        }
+        let picture = self.listing.as_mut().unwrap_or(&mut self.agents);
+        for id in &changes.removed_ids {
+            picture.remove(id);
+        }
+        for agent in &changes.agents {
+            let id = agent.info.as_ref().map(|info| info.id.clone()).unwrap_or_default();
+            picture.insert(id, agent.clone());
+        }
+        if self.listing.is_none() {
+            return Some(changes);
+        }
+        self.agents = self.listing.take_if(|_| changes.caught_up)?;
+        let agents = self.agents.values().cloned().collect();
+        Some(api::AgentChanges { reset: true, removed_ids: Vec::new(), agents, caught_up: true })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changes(reset: bool, ids: &[&str], caught_up: bool) -> api::AgentChanges {
+        let view = |id: &&str| api::AgentView {
+            info: Some(api::AgentInfo { id: id.to_string(), ..Default::default() }),
+            ..Default::default()
+        };
+        let agents = ids.iter().map(view).collect();
+        api::AgentChanges { reset, removed_ids: Vec::new(), agents, caught_up }
+    }
+
+    #[test]
+    fn the_old_picture_stands_until_a_new_listing_is_whole() {
+        let mut watch = AgentWatch::new(Arc::new(Dialer::new("127.0.0.1:1").unwrap()));
+        watch.apply(changes(true, &["a", "b"], true));
+        assert_eq!(watch.apply(changes(true, &["b"], false)), None);
+        assert_eq!(Vec::from_iter(watch.agents.keys()), ["a", "b"]);
+        let whole = watch.apply(changes(false, &["c"], true));
+        assert_eq!(whole, Some(changes(true, &["b", "c"], true)));
+        watch.apply(api::AgentChanges { removed_ids: vec!["b".into()], ..Default::default() });
+        assert_eq!(Vec::from_iter(watch.agents.keys()), ["c"]);
+    }
+}
