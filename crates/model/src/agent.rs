@@ -8,9 +8,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::scheduler::ExecutorMessage;
 use crate::{
     AgentId, Attributes, ClusterId, Enforcement, Epoch, FrameworkName, Hostname, InstanceId,
-    Reservations, Resources, TaskId, TaskSpec, TaskStatus,
+    Quantities, Reservations, Resources, TaskId, TaskSpec, TaskStatus,
 };
 
 /// What an agent says about itself. The master stores it when it changes, and never else.
@@ -21,6 +22,8 @@ pub struct AgentInfo {
     pub resources: Resources,
     /// The static ones. They are part of `resources`.
     pub reservations: Reservations,
+    /// For each task that it starts itself.
+    pub overhead: Quantities,
     pub attributes: Arc<Attributes>,
     pub isolation: Isolation,
     pub enforces: Enforcement,
@@ -50,6 +53,8 @@ impl fmt::Display for Isolation {
 pub enum Report {
     Register(Box<Register>),
     Update(TaskStatus),
+    Condition(Condition),
+    Message(ExecutorMessage),
     Heartbeat,
 }
 
@@ -61,11 +66,23 @@ pub struct Register {
     pub membership: Option<(ClusterId, Epoch)>,
     /// Every task that is alive, or whose end the master has not acknowledged.
     pub tasks: Vec<HeldTask>,
+    pub condition: Condition,
+}
+
+/// How the agent is doing. It is never stored.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Condition {
+    /// Why it should be given no tasks, if it should not.
+    pub set_aside: Option<String>,
+    pub warnings: Vec<String>,
+    /// The cpus and memory that the agent and its supervisor have lately used themselves.
+    pub measured_overhead: Quantities,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HeldTask {
     pub id: TaskId,
+    /// With its overhead.
     pub resources: Resources,
     pub started: bool,
     pub ended: bool,
@@ -77,6 +94,7 @@ pub enum Order {
     Registered { cluster: ClusterId, epoch: Epoch, heartbeat_interval: Duration },
     Launch(Box<Assignment>),
     Kill(TaskId),
+    Message(ExecutorMessage),
     Acknowledge { task: TaskId, sequence: u64 },
     Heartbeat,
 }
@@ -88,6 +106,8 @@ pub struct Assignment {
     pub framework: FrameworkName,
     /// What the task was given, with every port and device named.
     pub resources: Resources,
+    /// Added to `resources` for the task's limits.
+    pub overhead: Quantities,
 }
 
 impl AgentInfo {

@@ -21,13 +21,25 @@ pub struct Demand {
     pub requires: Enforcement,
     /// Only agents that meet all of these are offered.
     pub constraints: Vec<Constraint>,
+    /// Whether the tasks are for the framework's executors. Only agents that run one are then
+    /// offered, and with no room for overhead.
+    pub in_executors: bool,
 }
 
 impl Demand {
     /// A demand for `count` tasks of `shape`, in the framework's first role.
     pub fn new(key: DemandKey, shape: Resources, count: u64) -> Self {
         let (requires, constraints) = Default::default();
-        Self { key, role: None, shape, count, priority: 0, requires, constraints }
+        Self {
+            key,
+            role: None,
+            shape,
+            count,
+            priority: 0,
+            requires,
+            constraints,
+            in_executors: false,
+        }
     }
 
     /// Checks the limits on a demand.

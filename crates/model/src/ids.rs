@@ -100,6 +100,11 @@ text_id!(
     DemandKey, "demand key"
 );
 text_id!(
+    /// A framework's own name for one of its notes.
+    NoteKey,
+    "note key"
+);
+text_id!(
     /// One device of an agent, such as the `0` in `gpus:{0,1}`.
     DeviceName, "device name"
 );

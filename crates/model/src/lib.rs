@@ -10,9 +10,12 @@ mod attributes;
 mod constraint;
 mod demand;
 mod enforcement;
+mod file;
+mod health;
 mod ids;
 mod invalid;
 pub mod limits;
+mod overhead;
 mod ports;
 mod quantities;
 pub mod records;
@@ -34,11 +37,14 @@ pub use attributes::Attributes;
 pub use constraint::{Constraint, Rule};
 pub use demand::Demand;
 pub use enforcement::Enforcement;
+pub use file::{File, Source};
+pub use health::{HealthCheck, Probe};
 pub use ids::{
     AgentId, ClusterId, DemandKey, DeviceName, Epoch, FrameworkId, FrameworkName, Hostname,
-    InstanceId, OfferId, TaskId,
+    InstanceId, NoteKey, OfferId, TaskId,
 };
 pub use invalid::Invalid;
+pub use overhead::{OverheadPolicy, check_overhead};
 pub use ports::Ports;
 pub use quantities::Quantities;
 pub use refusal::{Refusal, RefusalKind};
@@ -48,6 +54,6 @@ pub use resources::Resources;
 pub use role::RoleName;
 pub use role_settings::{Limit, RoleSettings, RoleUpdate, Weight};
 pub use status::{Reason, TaskStatus};
-pub use task::{Command, TaskSpec};
+pub use task::{Command, TaskKind, TaskSpec};
 pub use task_state::{Outcome, Step, TaskEvent, TaskState, transition};
 pub use time::Time;

@@ -44,3 +44,15 @@ pub const CONSTRAINTS: usize = 16;
 pub const CONSTRAINT_VALUES: usize = 256;
 /// Reservations on one agent.
 pub const RESERVATIONS: usize = 64;
+/// Files of one task.
+pub const FILES: usize = 64;
+/// Bytes that travel with one task: the content of its files, or the data for its executor.
+pub const PAYLOAD_BYTES: usize = 256 * 1024;
+/// Bytes in one message between a framework and its executor.
+pub const EXECUTOR_MESSAGE_BYTES: usize = 64 * 1024;
+/// Notes of one framework.
+pub const NOTES: usize = 16;
+/// Bytes in one note.
+pub const NOTE_BYTES: usize = 512 * 1024;
+/// Warnings in one report of an agent's condition.
+pub const WARNINGS: usize = 16;

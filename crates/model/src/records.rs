@@ -8,8 +8,9 @@ use std::sync::Arc;
 use crate::agent::AgentInfo;
 use crate::scheduler::FrameworkInfo;
 use crate::{
-    AgentId, DemandKey, FrameworkId, FrameworkName, Hostname, InstanceId, OfferId, Reason,
-    Resources, RoleName, RoleSettings, TaskId, TaskSpec, TaskStatus, Time,
+    AgentId, DemandKey, FrameworkId, FrameworkName, Hostname, InstanceId, NoteKey, OfferId,
+    OverheadPolicy, Quantities, Reason, Resources, RoleName, RoleSettings, TaskId, TaskSpec,
+    TaskStatus, Time,
 };
 
 /// Changes are applied in order. Those from one input to the core are stored all or not at all.
@@ -27,6 +28,7 @@ pub enum Record {
     Progress(Box<Progress>),
     Role(RoleName, RoleSettings),
     Reservation(ReservationRecord),
+    Note(FrameworkId, NoteKey, Arc<[u8]>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +39,7 @@ pub enum RecordKey {
     Progress(TaskId),
     Role(RoleName),
     Reservation(AgentId, RoleName),
+    Note(FrameworkId, NoteKey),
 }
 
 impl Record {
@@ -47,6 +50,7 @@ impl Record {
             Self::Framework(framework) => RecordKey::Framework(framework.id.clone()),
             Self::Task(task) => RecordKey::Task(task.spec.id.clone()),
             Self::Progress(progress) => RecordKey::Progress(progress.latest.task.clone()),
+            Self::Note(framework, key, _) => RecordKey::Note(framework.clone(), key.clone()),
             Self::Role(role, _) => RecordKey::Role(role.clone()),
             Self::Reservation(it) => RecordKey::Reservation(it.agent.clone(), it.role.clone()),
         }
@@ -78,6 +82,9 @@ pub struct TaskRecord {
     pub demand: Option<DemandKey>,
     /// What the task was given, with every port and device named.
     pub resources: Resources,
+    /// The agent's and the master's settings at the launch. Exactly this is given back.
+    pub overhead: Quantities,
+    pub overhead_policy: OverheadPolicy,
     pub launched_at: Time,
 }
 

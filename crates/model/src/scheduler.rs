@@ -2,12 +2,13 @@
 
 #![allow(missing_docs)]
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
     AgentId, Attributes, ClusterId, Demand, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname,
-    InstanceId, OfferId, Quantities, Resources, RoleName, TaskId, TaskSpec, TaskStatus,
+    InstanceId, NoteKey, OfferId, Quantities, Resources, RoleName, TaskId, TaskSpec, TaskStatus,
 };
 
 /// How long a framework's tasks outlive its connection, unless it says otherwise.
@@ -25,14 +26,31 @@ pub struct FrameworkInfo {
 pub enum Call {
     Subscribe(Subscribe),
     Declare(Demand),
-    Revive { roles: Vec<RoleName>, minimum: Option<Quantities> },
-    Suppress { roles: Vec<RoleName> },
+    Revive {
+        roles: Vec<RoleName>,
+        minimum: Option<Quantities>,
+    },
+    Suppress {
+        roles: Vec<RoleName>,
+    },
     Accept(Accept),
-    Decline { offer: OfferId, refuse: Duration },
+    Decline {
+        offer: OfferId,
+        refuse: Duration,
+    },
     Kill(TaskRef),
-    Acknowledge { task: TaskId, sequence: u64 },
+    Acknowledge {
+        task: TaskId,
+        sequence: u64,
+    },
     Reconcile(Vec<TaskRef>),
     Teardown,
+    Message(ExecutorMessage),
+    /// An empty value removes the note.
+    Note {
+        key: NoteKey,
+        value: Arc<[u8]>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,6 +113,7 @@ pub enum Event {
         key: DemandKey,
         message: String,
     },
+    Message(ExecutorMessage),
     TornDown,
     Heartbeat,
 }
@@ -105,6 +124,7 @@ pub struct Subscribed {
     pub cluster: ClusterId,
     pub epoch: Epoch,
     pub heartbeat_interval: Duration,
+    pub notes: BTreeMap<NoteKey, Arc<[u8]>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,6 +138,9 @@ pub struct Offer {
     /// How many tasks of each demand the resources are meant for.
     pub slots: Vec<(DemandKey, u64)>,
     pub open: bool,
+    /// What each launch takes beyond its task, unless that is in an executor.
+    pub overhead: Quantities,
+    pub executors: Vec<TaskId>,
     pub held_for: Duration,
     pub expires_in: Duration,
 }
@@ -154,4 +177,11 @@ pub enum Finding {
     Unreachable,
     /// The master knows neither the task nor an agent to ask.
     Unknown,
+}
+
+/// Passes between a framework and one of its executors, at most once.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExecutorMessage {
+    pub executor: TaskId,
+    pub data: Vec<u8>,
 }

@@ -1,6 +1,7 @@
 //! The numbered reports of a task's progress.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::{TaskId, TaskState, Time, limits};
 
@@ -34,6 +35,16 @@ pub enum Reason {
     AgentLost,
     /// The agent, or its machine, started again and cannot tell how the task ended.
     AgentRestarted,
+    /// It ran past its time limit.
+    TimeLimit,
+    /// Its sandbox grew past its `disk`.
+    DiskLimit,
+    /// Its health check failed too often.
+    Unhealthy,
+    /// One of its files could not be fetched, checked or unpacked.
+    FetchFailed,
+    /// Its custom executor ended first.
+    ExecutorEnded,
 }
 
 impl fmt::Display for Reason {
@@ -52,6 +63,11 @@ impl fmt::Display for Reason {
             Self::AgentReturned => "agent_returned",
             Self::AgentLost => "agent_lost",
             Self::AgentRestarted => "agent_restarted",
+            Self::TimeLimit => "time_limit",
+            Self::DiskLimit => "disk_limit",
+            Self::Unhealthy => "unhealthy",
+            Self::FetchFailed => "fetch_failed",
+            Self::ExecutorEnded => "executor_ended",
         })
     }
 }
@@ -84,6 +100,12 @@ pub struct TaskStatus {
     pub mem_peak: Option<u64>,
     /// Bytes written to stdout and stderr together, once the task has ended and if they are known.
     pub output_bytes: Option<u64>,
+    /// The verdict of its health check, once there is one. A change is an update of a running task.
+    pub healthy: Option<bool>,
+    /// The CPU time that it used, once it has ended and where that was measured.
+    pub cpu_time: Option<Duration>,
+    /// For how long its CPU cap held it back.
+    pub throttled_time: Option<Duration>,
 }
 
 impl TaskStatus {
@@ -101,6 +123,9 @@ impl TaskStatus {
             mem_limit: None,
             mem_peak: None,
             output_bytes: None,
+            healthy: None,
+            cpu_time: None,
+            throttled_time: None,
         }
     }
 

@@ -1,9 +1,10 @@
 //! What a framework asks an agent to run.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Enforcement, Invalid, Resources, TaskId, limits};
+use crate::{Enforcement, File, HealthCheck, Invalid, Resources, TaskId, limits};
 
 /// A program and the setting in which it starts. No shell is involved.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,6 +45,26 @@ impl Command {
     }
 }
 
+/// Who runs a task.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TaskKind {
+    /// The agent runs its command.
+    #[default]
+    Command,
+    /// The agent runs its command, which is a custom executor: it holds its own resources for as
+    /// long as it lives, and runs the framework's tasks of the next kind.
+    Executor,
+    /// A custom executor runs it, and has its resources for that long. It has no command, files or
+    /// health check of its own.
+    InExecutor {
+        /// The executor's task. It is alive, on the same agent and of the same framework.
+        executor: TaskId,
+        /// Tells the executor what to do.
+        data: Arc<[u8]>,
+    },
+}
+
 /// Everything that describes one task.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -62,6 +83,16 @@ pub struct TaskSpec {
     pub requires: Enforcement,
     /// The framework's own notes, shown in listings.
     pub labels: BTreeMap<String, String>,
+    /// Who runs it.
+    pub kind: TaskKind,
+    /// Whether its cpus are a hard cap, and not only a weight.
+    pub cpu_cap: bool,
+    /// After running this long it is killed, and has failed.
+    pub time_limit: Option<Duration>,
+    /// How the agent tells whether it is well.
+    pub health: Option<HealthCheck>,
+    /// Put into its sandbox before it starts, in order.
+    pub files: Vec<File>,
 }
 
 impl TaskSpec {
@@ -78,19 +109,83 @@ impl TaskSpec {
             grace: Self::DEFAULT_GRACE,
             requires: Enforcement::default(),
             labels: BTreeMap::new(),
+            kind: TaskKind::Command,
+            cpu_cap: false,
+            time_limit: None,
+            health: None,
+            files: Vec::new(),
         }
     }
 
     /// The bytes of text in the task, counting eight more for each string to cover its framing.
     pub fn text_bytes(&self) -> usize {
         let labels = self.labels.iter().flat_map(|(name, value)| [name, value]);
-        self.command.texts().chain(labels).chain([&self.name]).map(|text| text.len() + 8).sum()
+        let features = self
+            .files
+            .iter()
+            .flat_map(File::texts)
+            .chain(self.health.iter().flat_map(HealthCheck::texts));
+        let texts = self.command.texts().chain(labels).chain([&self.name]).chain(features);
+        texts.map(|text| text.len() + 8).sum()
+    }
+
+    /// The bytes of file content and executor data that travel with the task.
+    pub fn payload_bytes(&self) -> usize {
+        let data = if let TaskKind::InExecutor { data, .. } = &self.kind { data.len() } else { 0 };
+        data + self.files.iter().map(|file| file.content().len()).sum::<usize>()
+    }
+
+    /// The custom executor that runs it, if one does.
+    pub fn executor(&self) -> Option<&TaskId> {
+        if let TaskKind::InExecutor { executor, .. } = &self.kind { Some(executor) } else { None }
+    }
+
+    /// Whether it holds anything that only its start needs.
+    pub fn has_inputs(&self) -> bool {
+        !self.command.env.is_empty() || !self.files.is_empty() || self.payload_bytes() != 0
+    }
+
+    /// Drops what only its start needs, which is both its bulk and where secrets are.
+    pub fn drop_inputs(&mut self) {
+        self.command.env.clear();
+        self.files.clear();
+        if let TaskKind::InExecutor { data, .. } = &mut self.kind {
+            *data = Arc::default();
+        }
+    }
+
+    fn validate_features(&self) -> Result<(), Invalid> {
+        if self.executor().is_none() {
+            self.command.validate()?;
+        } else if self.command != Command::default()
+            || !self.files.is_empty()
+            || self.health.is_some()
+            || self.cpu_cap
+        {
+            return Err(Invalid::new(
+                "a task in an executor has no command, files, health check or CPU cap; give them to the executor",
+            ));
+        }
+        if self.cpu_cap && self.resources.amounts().cpu_millis() < 10 {
+            return Err(Invalid::new("a CPU cap needs at least 0.01 cpus"));
+        }
+        if self.time_limit.is_some_and(|limit| limit.as_millis() == 0 || limit > limits::TIMEOUT) {
+            return Err(Invalid::new("a time limit is from 1ms to a year"));
+        }
+        self.health.iter().try_for_each(|health| health.validate(&self.resources))?;
+        Invalid::unless_within("files", self.files.len(), limits::FILES)?;
+        self.files.iter().try_for_each(File::validate)?;
+        Invalid::unless_within(
+            "bytes sent along with the task",
+            self.payload_bytes(),
+            limits::PAYLOAD_BYTES,
+        )
     }
 
     /// Checks that the task could be started, and that it is within the limits.
     pub fn validate(&self) -> Result<(), Invalid> {
         self.resources.check_request()?;
-        self.command.validate()?;
+        self.validate_features()?;
         if self.name.len() > limits::NAME_BYTES || self.name.contains(char::is_control) {
             let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);
             return Err(Invalid::value("task name", &self.name, why));

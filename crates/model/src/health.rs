@@ -1,0 +1,101 @@
+//! How an agent tells whether a running task is well.
+
+use std::time::Duration;
+
+use crate::{Invalid, Resources, limits};
+
+/// A probe that the agent repeats while the task runs. Each change of verdict is an update.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HealthCheck {
+    /// What to try.
+    pub probe: Probe,
+    /// The time between the end of one try and the start of the next.
+    pub interval: Duration,
+    /// A try that takes longer has failed.
+    pub timeout: Duration,
+    /// Failures do not count for this long after the start, unless a try has succeeded.
+    pub start_period: Duration,
+    /// After this many failures in a row the task is killed, and has failed. Zero never kills.
+    pub max_failures: u32,
+}
+
+/// One try of a [`HealthCheck`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Probe {
+    /// Runs as the task does, within its limits, and must exit with 0.
+    Command(Vec<String>),
+    /// A GET on loopback that must be answered with a status from 200 to 399.
+    Http {
+        /// Which of the task's ports: 0 for `ALLOT_PORT0`.
+        port_index: u32,
+        /// Starts with `/`.
+        path: String,
+    },
+    /// A connection on loopback that must be accepted.
+    Tcp {
+        /// Which of the task's ports: 0 for `ALLOT_PORT0`.
+        port_index: u32,
+    },
+}
+
+impl HealthCheck {
+    /// Every 10 seconds, with 5 to answer, 30 to start, and a kill after 3 failures.
+    pub fn new(probe: Probe) -> Self {
+        let seconds = Duration::from_secs;
+        Self {
+            probe,
+            interval: seconds(10),
+            timeout: seconds(5),
+            start_period: seconds(30),
+            max_failures: 3,
+        }
+    }
+
+    pub(crate) fn texts(&self) -> &[String] {
+        match &self.probe {
+            Probe::Command(argv) => argv,
+            Probe::Http { path, .. } => std::slice::from_ref(path),
+            Probe::Tcp { .. } => &[],
+        }
+    }
+
+    pub(crate) fn validate(&self, resources: &Resources) -> Result<(), Invalid> {
+        let allowed = Duration::from_millis(100)..=limits::GRACE;
+        if !allowed.contains(&self.interval)
+            || !allowed.contains(&self.timeout)
+            || self.start_period > limits::GRACE
+        {
+            return Err(Invalid::new(
+                "a health check's interval and timeout are from 100ms to 24h, and its start period at most 24h",
+            ));
+        }
+        let ports = resources.amounts().port_count();
+        match &self.probe {
+            Probe::Command(argv)
+                if argv.first().is_none_or(String::is_empty)
+                    || argv.iter().any(|it| it.contains('\0')) =>
+            {
+                Err(Invalid::new("the health command is empty, or holds a NUL byte"))
+            }
+            Probe::Http { port_index, .. } | Probe::Tcp { port_index }
+                if u64::from(*port_index) >= ports =>
+            {
+                Err(Invalid::new(format!(
+                    "the health check needs ALLOT_PORT{port_index}, and the task asks for {ports} ports"
+                )))
+            }
+            Probe::Http { path, .. }
+                if !path.starts_with('/') || !path.bytes().all(|it| it.is_ascii_graphic()) =>
+            {
+                Err(Invalid::value(
+                    "health path",
+                    path,
+                    "start with '/', and percent-encode spaces and the like",
+                ))
+            }
+            Probe::Command(_) | Probe::Http { .. } | Probe::Tcp { .. } => Ok(()),
+        }
+    }
+}

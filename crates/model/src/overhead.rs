@@ -1,0 +1,69 @@
+//! Executor overhead: what running a task costs an agent beyond the task itself, and who pays.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{Invalid, Quantities, ResourceName};
+
+/// Who pays for executor overhead.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OverheadPolicy {
+    /// It takes capacity and counts toward shares, but not toward the role's quota.
+    #[default]
+    Uncharged,
+    /// It counts toward the role's quota too.
+    Charged,
+    /// It lies within what the task asks for, and a task that asks for less is refused.
+    Minimum,
+}
+
+impl OverheadPolicy {
+    /// What a launch takes from its offer beyond the task's own resources.
+    pub fn added(self, overhead: &Quantities) -> Quantities {
+        match self {
+            Self::Uncharged | Self::Charged => overhead.clone(),
+            Self::Minimum => Quantities::default(),
+        }
+    }
+}
+
+/// Checks an agent's executor overhead against what the agent has.
+pub fn check_overhead(overhead: &Quantities, total: &Quantities) -> Result<(), Invalid> {
+    let refuse = |why: String| Err(Invalid::value("executor overhead", &overhead.to_string(), why));
+    for (name, amount) in overhead.iter() {
+        if name.is_custom() || *name == ResourceName::Ports {
+            return refuse("it may hold only cpus, mem and disk".into());
+        }
+        if amount > total.get(name) {
+            return refuse(format!(
+                "the agent has only {name}:{}",
+                name.format_rounded(total.get(name))
+            ));
+        }
+    }
+    Ok(())
+}
+
+impl FromStr for OverheadPolicy {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "uncharged" => Ok(Self::Uncharged),
+            "charged" => Ok(Self::Charged),
+            "minimum" => Ok(Self::Minimum),
+            _ => Err(Invalid::value("overhead policy", text, "use uncharged, charged or minimum")),
+        }
+    }
+}
+
+impl fmt::Display for OverheadPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Uncharged => "uncharged",
+            Self::Charged => "charged",
+            Self::Minimum => "minimum",
+        })
+    }
+}
