@@ -110,6 +110,7 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         Machine::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
     let cgroups = isolation::choose(&config, &identity.agent)?;
     let info = AgentInfo {
+        overhead: Default::default(),
         id: identity.agent.clone(),
         hostname,
         resources,

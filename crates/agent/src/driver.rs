@@ -141,7 +141,7 @@ impl Driver {
             Event::Order(Order::Acknowledge { task, sequence }) => {
                 ledger.acknowledge(task, sequence)
             }
-            Event::Order(Order::Registered { .. } | Order::Heartbeat) => {}
+            Event::Order(Order::Registered { .. } | Order::Message(_) | Order::Heartbeat) => {}
             Event::Request(request) => self.on_request(request),
         }
     }
@@ -161,7 +161,7 @@ impl Driver {
                 let progress = self.parts.ledger.has_ended(&read.task_id);
                 self.reads.begin(id, read, progress, session.answers.clone())
             }
-            None => Err((
+            _ => Err((
                 Code::Unimplemented,
                 "the agent is too old for this request; upgrade it".into(),
             )),
@@ -295,6 +295,7 @@ impl Driver {
 impl Parts {
     fn register(&self) -> Register {
         Register {
+            condition: Default::default(),
             info: self.info.clone(),
             instance: self.instance.clone(),
             membership: self.identity.membership.clone(),

@@ -95,7 +95,12 @@ mod tests {
         change(&mut task);
         let (dir, enforces) = (DataDir::at("/data".into()), "cpus".parse().unwrap());
         let launcher = Launcher { dir, users: Users::own(false), enforces, max_processes: 10 };
-        launcher.plan(Assignment { task, framework: "f".parse().unwrap(), resources })
+        launcher.plan(Assignment {
+            task,
+            framework: "f".parse().unwrap(),
+            resources,
+            overhead: Default::default(),
+        })
     }
 
     #[test]

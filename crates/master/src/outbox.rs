@@ -14,6 +14,9 @@ use tonic::Status;
 
 /// A queue that has drained keeps room for this many, however large a burst made it.
 const KEPT_SLOTS: usize = 64;
+/// A message that may be lost is dropped while this much waits, so that a flood of them neither
+/// cuts the peer off nor holds up for long the messages that matter.
+const EXPENDABLE_BYTES: usize = 16 << 20;
 
 pub(crate) trait Outgoing: Send + Sized + 'static {
     type Wire;
@@ -22,6 +25,10 @@ pub(crate) trait Outgoing: Send + Sized + 'static {
 
     /// Roughly the memory that this message holds.
     fn bytes(&self) -> usize;
+    /// Whether this message is promised at most once, and may be dropped.
+    fn is_expendable(&self) -> bool {
+        false
+    }
     /// Whether this message tells the peer that it has been admitted.
     fn admits(&self) -> bool;
     /// What the shell sends to show that an idle connection is alive, if anything.
@@ -76,7 +83,7 @@ impl<T: Outgoing> Outbox<T> {
     /// Queues a message, or cuts the peer off if that is one too many.
     pub(crate) fn push(&self, message: T) {
         let mut state = self.state();
-        if state.closed {
+        if state.closed || message.is_expendable() && state.bytes >= EXPENDABLE_BYTES {
             return;
         }
         if state.bytes + message.bytes() > T::QUEUE_BYTES {

@@ -7,6 +7,7 @@ use allot_core::SessionId;
 use allot_model::agent::Order;
 use allot_model::scheduler::{Event, Finding, Verdict};
 use allot_proto::v1;
+use prost::Message as _;
 use tonic::Status;
 
 use crate::inbox;
@@ -91,7 +92,9 @@ impl Outgoing for Event {
         };
         ITEM_BYTES
             + match self {
-                Self::Offer(offer) => ITEM_BYTES + size_of_val(&offer.slots[..]),
+                Self::Offer(offer) => {
+                    ITEM_BYTES + size_of_val(&offer.slots[..]) + size_of_val(&offer.executors[..])
+                }
                 Self::Launched { results, .. } => {
                     results.iter().map(|result| ITEM_BYTES + verdict(&result.verdict)).sum()
                 }
@@ -101,8 +104,14 @@ impl Outgoing for Event {
                 Self::Update(status) => status.message.len(),
                 Self::Rescinded { reason: text, .. }
                 | Self::DemandRefused { message: text, .. } => text.len(),
-                Self::Subscribed(_) | Self::TornDown | Self::Heartbeat => 0,
+                Self::Message(message) => message.data.len(),
+                Self::Subscribed(it) => it.notes.values().map(|note| note.len()).sum(),
+                Self::TornDown | Self::Heartbeat => 0,
             }
+    }
+
+    fn is_expendable(&self) -> bool {
+        matches!(self, Self::Message(_))
     }
 
     fn admits(&self) -> bool {
@@ -126,13 +135,21 @@ pub(crate) enum ToAgent {
 impl Outgoing for ToAgent {
     type Wire = v1::AgentOrder;
     /// Holds as many of the largest launches as one agent may have tasks.
-    const QUEUE_BYTES: usize = 1 << 30;
+    const QUEUE_BYTES: usize = 4 << 30;
 
     fn bytes(&self) -> usize {
         match self {
-            Self::Order(Order::Launch(assignment)) => 2 * ITEM_BYTES + assignment.task.text_bytes(),
-            Self::Order(_) | Self::Request(_) => ITEM_BYTES,
+            Self::Order(Order::Launch(assignment)) => {
+                2 * ITEM_BYTES + assignment.task.text_bytes() + assignment.task.payload_bytes()
+            }
+            Self::Order(Order::Message(message)) => ITEM_BYTES + message.data.len(),
+            Self::Request(request) => ITEM_BYTES + request.encoded_len(),
+            Self::Order(_) => ITEM_BYTES,
         }
+    }
+
+    fn is_expendable(&self) -> bool {
+        matches!(self, Self::Order(Order::Message(_)))
     }
 
     fn admits(&self) -> bool {

@@ -39,7 +39,18 @@ impl Drop for Row<'_> {
 }
 
 pub(crate) fn disconnected() -> Status {
-    Status::unavailable("the task's agent has disconnected; try again when it is back")
+    Status::unavailable("the agent has disconnected; try again when it is back")
+}
+
+/// The status for any answer but the one that was asked for.
+fn failure(response: Option<Response>) -> Status {
+    match response {
+        Some(Response::Error(error)) => match Code::from(error.code) {
+            Code::Ok => Status::unknown(error.message),
+            code => Status::new(code, error.message),
+        },
+        _ => Status::internal("the agent gave an answer of an unknown kind"),
+    }
 }
 
 impl Relay {
@@ -57,11 +68,27 @@ impl Relay {
     ) -> Result<v1::ReadOutputResponse, Status> {
         match self.ask(Request::ReadOutput(request)).await? {
             Some(Response::ReadOutput(output)) => Ok(output),
-            Some(Response::Error(error)) => Err(match Code::from(error.code) {
-                Code::Ok => Status::unknown(error.message),
-                code => Status::new(code, error.message),
-            }),
-            None => Err(Status::internal("the task's agent gave an answer of an unknown kind")),
+            other => Err(failure(other)),
+        }
+    }
+
+    pub(crate) async fn read_file(
+        &self,
+        request: v1::ReadFileRequest,
+    ) -> Result<v1::ReadFileResponse, Status> {
+        match self.ask(Request::ReadFile(request)).await? {
+            Some(Response::ReadFile(file)) => Ok(file),
+            other => Err(failure(other)),
+        }
+    }
+
+    pub(crate) async fn read_usage(
+        &self,
+        request: v1::ReadUsageRequest,
+    ) -> Result<v1::ReadUsageResponse, Status> {
+        match self.ask(Request::ReadUsage(request)).await? {
+            Some(Response::ReadUsage(usage)) => Ok(usage),
+            other => Err(failure(other)),
         }
     }
 
@@ -73,7 +100,7 @@ impl Relay {
         match tokio::time::timeout(PATIENCE, replied).await {
             Ok(answer) => answer.map_err(|_| disconnected()),
             Err(_) => Err(Status::unavailable(format!(
-                "the task's agent did not answer within {PATIENCE:?}; try again"
+                "the agent did not answer within {PATIENCE:?}; try again"
             ))),
         }
     }
@@ -85,7 +112,7 @@ impl Relay {
         }
         if table.waiting.len() >= WAITING_READS {
             return Err(Status::unavailable(format!(
-                "{WAITING_READS} reads are already waiting for the task's agent; try again later"
+                "{WAITING_READS} reads are already waiting for the agent; try again later"
             )));
         }
         let id = table.next_id;

@@ -67,6 +67,7 @@ fn key_of(key: &RecordKey) -> String {
         RecordKey::Framework(id) => format!("framework/{id}"),
         RecordKey::Task(id) => format!("task/{id}"),
         RecordKey::Progress(id) => format!("progress/{id}"),
+        RecordKey::Note(framework, key) => format!("note/{framework}/{key}"),
         RecordKey::Role(role) => format!("role/{role}"),
         // An agent's id holds no slash, so no two pairs share a key.
         RecordKey::Reservation(agent, role) => format!("reservation/{agent}/{role}"),

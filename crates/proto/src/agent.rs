@@ -1,14 +1,18 @@
 //! Conversions for `agent.proto`. Relayed requests and responses have no form in the model, so a
 //! receiver matches those on the message before it converts.
 
-use allot_model::agent::{AgentInfo, Assignment, HeldTask, Isolation, Order, Register, Report};
-use allot_model::{Epoch, Invalid, Reservations, Resources, check_reservations, limits};
+use allot_model::agent::{
+    AgentInfo, Assignment, Condition, HeldTask, Isolation, Order, Register, Report,
+};
+use allot_model::{
+    Epoch, Invalid, Reservations, Resources, check_overhead, check_reservations, limits,
+};
 
 use crate::fields::{
-    heartbeat_interval, millis, optional, present, read_all, read_attributes, required, write_all,
-    write_attributes,
+    self, heartbeat_interval, millis, optional, present, read_all, read_attributes, required,
+    write_all, write_attributes,
 };
-use crate::resources::granted;
+use crate::resources::{granted, read_overhead, write_overhead};
 use crate::v1;
 use crate::v1::agent_order::Order as WireOrder;
 use crate::v1::agent_report::Report as WireReport;
@@ -51,6 +55,7 @@ impl From<AgentInfo> for v1::AgentInfo {
             isolation: v1::Isolation::from(info.isolation).into(),
             enforces: Some(info.enforces.into()),
             version: info.version,
+            overhead: write_overhead(info.overhead),
             reservations: (info.reservations.into_iter())
                 .map(|(role, resources)| (role.to_string(), resources.into()))
                 .collect(),
@@ -71,6 +76,8 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
             .map(|(role, reserved)| Ok((role.parse()?, reserved.try_into()?)))
             .collect::<Result<Reservations, Invalid>>()?;
         check_reservations(&resources, &reservations)?;
+        let overhead = read_overhead(message.overhead)?;
+        check_overhead(&overhead, resources.amounts())?;
         let version = message.version;
         if version.len() > limits::NAME_BYTES || version.contains(char::is_control) {
             let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);
@@ -81,10 +88,37 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
             hostname: message.hostname.parse()?,
             resources,
             reservations,
+            overhead,
             attributes: read_attributes(&message.attributes)?,
             isolation,
             enforces: message.enforces.unwrap_or_default().try_into()?,
             version,
+        })
+    }
+}
+
+impl From<Condition> for v1::Condition {
+    fn from(condition: Condition) -> Self {
+        Self {
+            set_aside: condition.set_aside.unwrap_or_default(),
+            warnings: condition.warnings,
+            measured_overhead: write_overhead(condition.measured_overhead),
+        }
+    }
+}
+
+impl TryFrom<v1::Condition> for Condition {
+    type Error = Invalid;
+
+    /// What is past the limits is cut, so that an agent in trouble keeps its connection.
+    fn try_from(message: v1::Condition) -> Result<Self, Invalid> {
+        let warnings = message.warnings.into_iter().take(limits::WARNINGS);
+        let mut warnings: Vec<_> = warnings.map(fields::message).collect();
+        warnings.shrink_to_fit();
+        Ok(Self {
+            set_aside: Some(fields::message(message.set_aside)).filter(|why| !why.is_empty()),
+            warnings,
+            measured_overhead: read_overhead(message.measured_overhead)?,
         })
     }
 }
@@ -114,6 +148,7 @@ impl From<Register> for v1::Register {
             cluster_id,
             epoch,
             tasks: write_all(register.tasks),
+            condition: Some(register.condition.into()),
         }
     }
 }
@@ -128,6 +163,7 @@ impl TryFrom<v1::Register> for Register {
             instance: message.instance_id.parse()?,
             membership: optional(&message.cluster_id)?.map(|id| (id, Epoch(message.epoch))),
             tasks: read_all(message.tasks)?,
+            condition: message.condition.unwrap_or_default().try_into()?,
         })
     }
 }
@@ -137,6 +173,8 @@ impl From<Report> for v1::AgentReport {
         let report = match report {
             Report::Register(register) => WireReport::Register((*register).into()),
             Report::Update(status) => WireReport::Update(status.into()),
+            Report::Condition(condition) => WireReport::Condition(condition.into()),
+            Report::Message(message) => WireReport::Message(message.into()),
             Report::Heartbeat => WireReport::Heartbeat(v1::Heartbeat {}),
         };
         Self { report: Some(report) }
@@ -150,6 +188,8 @@ impl TryFrom<v1::AgentReport> for Report {
         match present("the report", message.report)? {
             WireReport::Register(register) => Ok(Self::Register(Box::new(register.try_into()?))),
             WireReport::Update(status) => Ok(Self::Update(status.try_into()?)),
+            WireReport::Condition(condition) => Ok(Self::Condition(condition.try_into()?)),
+            WireReport::Message(message) => Ok(Self::Message(message.try_into()?)),
             WireReport::Heartbeat(_) => Ok(Self::Heartbeat),
             WireReport::Response(_) => Err(Invalid::new("a relayed response is out of place")),
         }
@@ -162,6 +202,7 @@ impl From<Assignment> for v1::Assignment {
             task: Some(assignment.task.into()),
             framework_name: assignment.framework.to_string(),
             resources: Some(assignment.resources.into()),
+            overhead: write_overhead(assignment.overhead),
         }
     }
 }
@@ -174,6 +215,7 @@ impl TryFrom<v1::Assignment> for Assignment {
             task: required("an assignment's task", message.task)?,
             framework: message.framework_name.parse()?,
             resources: granted(message.resources)?,
+            overhead: read_overhead(message.overhead)?,
         })
     }
 }
@@ -195,6 +237,7 @@ impl From<Order> for v1::AgentOrder {
             Order::Acknowledge { task, sequence } => {
                 WireOrder::Acknowledge(v1::Acknowledge { task_id: task.to_string(), sequence })
             }
+            Order::Message(message) => WireOrder::Message(message.into()),
             Order::Heartbeat => WireOrder::Heartbeat(v1::Heartbeat {}),
         };
         Self { order: Some(order) }
@@ -216,6 +259,7 @@ impl TryFrom<v1::AgentOrder> for Order {
             WireOrder::Acknowledge(v1::Acknowledge { task_id, sequence }) => {
                 Ok(Self::Acknowledge { task: task_id.parse()?, sequence })
             }
+            WireOrder::Message(message) => Ok(Self::Message(message.try_into()?)),
             WireOrder::Heartbeat(_) => Ok(Self::Heartbeat),
             WireOrder::Request(_) => Err(Invalid::new("a relayed request is out of place")),
         }

@@ -43,6 +43,15 @@ pub(crate) fn millis(span: Duration) -> u64 {
     u64::try_from(span.as_millis()).unwrap_or(u64::MAX)
 }
 
+pub(crate) fn micros(span: Duration) -> u64 {
+    u64::try_from(span.as_micros()).unwrap_or(u64::MAX)
+}
+
+pub(crate) fn note(value: Vec<u8>) -> Result<Arc<[u8]>, Invalid> {
+    Invalid::unless_within("bytes in a note", value.len(), limits::NOTE_BYTES)?;
+    Ok(value.into())
+}
+
 pub(crate) fn timeout(what: &str, millis: u64) -> Result<Duration, Invalid> {
     let span = Duration::from_millis(millis);
     if span > limits::TIMEOUT {
@@ -62,6 +71,7 @@ pub(crate) fn heartbeat_interval(millis: u64) -> Result<Duration, Invalid> {
 /// Cuts a message for people to its limit. Refusing it would lose the news that it comes with.
 pub(crate) fn message(mut text: String) -> String {
     text.truncate(text.floor_char_boundary(limits::MESSAGE_BYTES));
+    text.shrink_to_fit();
     text
 }
 

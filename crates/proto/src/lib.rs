@@ -7,6 +7,7 @@
 mod agent;
 mod backoff;
 mod constraint;
+mod features;
 mod fields;
 mod masters;
 mod records;

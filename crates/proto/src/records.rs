@@ -5,11 +5,11 @@ use std::sync::Arc;
 use allot_model::records::{FrameworkRecord, Progress, Record, ReservationRecord, TaskRecord};
 use allot_model::{Invalid, Time};
 
-use crate::fields::{optional, present, read_all, required, text_or_empty, write_all};
-use crate::resources::granted;
-use crate::store;
+use crate::fields::{note, optional, present, read_all, required, text_or_empty, write_all};
+use crate::resources::{granted, read_overhead, read_policy, write_overhead};
 use crate::store::record::Record as Stored;
 use crate::task::{read_reason, write_reason};
+use crate::{store, v1};
 
 impl From<Record> for store::Record {
     fn from(record: Record) -> Self {
@@ -29,6 +29,11 @@ impl From<Record> for store::Record {
                 unacknowledged: write_all(progress.unacknowledged),
                 kill: write_reason(progress.kill),
                 started_unix_micros: progress.started_at.map(Time::as_micros),
+            }),
+            Record::Note(framework, key, value) => Stored::Note(store::Note {
+                framework_id: framework.to_string(),
+                key: key.to_string(),
+                value: value.to_vec(),
             }),
             Record::Role(name, settings) => Stored::Role(store::Role {
                 name: name.to_string(),
@@ -64,6 +69,9 @@ impl TryFrom<store::Record> for Record {
                 kill: read_reason(progress.kill),
                 started_at: progress.started_unix_micros.map(Time::from_micros),
             })),
+            Stored::Note(it) => {
+                Self::Note(it.framework_id.parse()?, it.key.parse()?, note(it.value)?)
+            }
             Stored::Role(role) => {
                 Self::Role(role.name.parse()?, required("a role's settings", role.settings)?)
             }
@@ -88,6 +96,8 @@ fn write_task(task: TaskRecord) -> store::Task {
         offer_id: task.offer.to_string(),
         demand_key: text_or_empty(task.demand),
         resources: Some(task.resources.into()),
+        overhead: write_overhead(task.overhead),
+        overhead_policy: v1::OverheadPolicy::from(task.overhead_policy).into(),
         launched_unix_micros: task.launched_at.as_micros(),
     }
 }
@@ -103,6 +113,8 @@ fn read_task(task: store::Task) -> Result<TaskRecord, Invalid> {
         offer: task.offer_id.parse()?,
         demand: optional(&task.demand_key)?,
         resources: granted(task.resources)?,
+        overhead: read_overhead(task.overhead)?,
+        overhead_policy: read_policy(task.overhead_policy)?,
         launched_at: Time::from_micros(task.launched_unix_micros),
     })
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use allot_model::{Enforcement, Invalid, Ports, Quantities, ResourceName, Resources, limits};
+use allot_model::{
+    Enforcement, Invalid, OverheadPolicy, Ports, Quantities, ResourceName, Resources, limits,
+};
 
 use crate::v1;
 
@@ -81,6 +83,39 @@ pub(crate) fn counted(what: &str, message: v1::Resources) -> Result<Quantities, 
         return Err(Invalid::new(format!("{what} counts ports and devices; do not name them")));
     }
     Ok(resources.amounts().clone())
+}
+
+pub(crate) fn read_overhead(message: Option<v1::Resources>) -> Result<Quantities, Invalid> {
+    counted("executor overhead", message.unwrap_or_default())
+}
+
+/// None is left out, so that it costs nothing on the wire or on disk.
+pub(crate) fn write_overhead(overhead: Quantities) -> Option<v1::Resources> {
+    (!overhead.is_empty()).then(|| overhead.into())
+}
+
+impl From<OverheadPolicy> for v1::OverheadPolicy {
+    fn from(policy: OverheadPolicy) -> Self {
+        match policy {
+            OverheadPolicy::Uncharged => Self::Uncharged,
+            OverheadPolicy::Charged => Self::Charged,
+            OverheadPolicy::Minimum => Self::Minimum,
+            other => unreachable!("the policy {other} has no form on the wire"),
+        }
+    }
+}
+
+/// One from a newer release is refused, because a guess would put the books wrong.
+pub(crate) fn read_policy(number: i32) -> Result<OverheadPolicy, Invalid> {
+    use v1::OverheadPolicy as Wire;
+    match Wire::try_from(number) {
+        Ok(Wire::Unspecified | Wire::Uncharged) => Ok(OverheadPolicy::Uncharged),
+        Ok(Wire::Charged) => Ok(OverheadPolicy::Charged),
+        Ok(Wire::Minimum) => Ok(OverheadPolicy::Minimum),
+        Err(_) => {
+            Err(Invalid::new(format!("{number} is no overhead policy that this release knows")))
+        }
+    }
 }
 
 fn custom_name(text: &str) -> Result<ResourceName, Invalid> {

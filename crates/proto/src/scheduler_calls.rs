@@ -8,7 +8,7 @@ use allot_model::scheduler::{
 use allot_model::{Demand, Invalid, RoleName, limits};
 
 use crate::fields::{
-    millis, optional, present, read_all, required, text_or_empty, timeout, write_all,
+    millis, note, optional, present, read_all, required, text_or_empty, timeout, write_all,
 };
 use crate::resources::counted;
 use crate::v1;
@@ -37,6 +37,10 @@ impl From<Call> for v1::SchedulerCall {
                 Wire::Acknowledge(v1::Acknowledge { task_id: task.to_string(), sequence })
             }
             Call::Reconcile(tasks) => Wire::Reconcile(v1::Reconcile { tasks: write_all(tasks) }),
+            Call::Message(message) => Wire::Message(message.into()),
+            Call::Note { key, value } => {
+                Wire::Note(v1::Note { key: key.to_string(), value: value.to_vec() })
+            }
             Call::Teardown => Wire::Teardown(v1::Teardown {}),
         };
         Self { call: Some(call) }
@@ -72,6 +76,10 @@ impl TryFrom<v1::SchedulerCall> for Call {
                 let what = "tasks in one reconcile request";
                 Invalid::unless_within(what, tasks.len(), limits::TASKS_PER_CALL)?;
                 Self::Reconcile(read_all(tasks)?)
+            }
+            Wire::Message(message) => Self::Message(message.try_into()?),
+            Wire::Note(v1::Note { key, value }) => {
+                Self::Note { key: key.parse()?, value: note(value)? }
             }
             Wire::Teardown(_) => Self::Teardown,
         })
@@ -153,6 +161,7 @@ impl From<Demand> for v1::Demand {
             priority: demand.priority,
             requires: Some(demand.requires.into()),
             constraints: write_all(demand.constraints),
+            in_executors: demand.in_executors,
         }
     }
 }
@@ -165,6 +174,7 @@ impl TryFrom<v1::Demand> for Demand {
         let mut demand = Self::new(message.key.parse()?, shape, message.count);
         demand.role = optional(&message.role)?;
         demand.priority = message.priority;
+        demand.in_executors = message.in_executors;
         demand.requires = message.requires.unwrap_or_default().try_into()?;
         let count = message.constraints.len();
         Invalid::unless_within("constraints on one demand", count, limits::CONSTRAINTS)?;

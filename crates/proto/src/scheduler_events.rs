@@ -6,10 +6,10 @@ use allot_model::scheduler::{Answer, Event, Finding, LaunchResult, Offer, Subscr
 use allot_model::{Epoch, Invalid};
 
 use crate::fields::{
-    self, heartbeat_interval, millis, present, read_all, read_attributes, required, write_all,
-    write_attributes,
+    self, heartbeat_interval, millis, note, present, read_all, read_attributes, required,
+    write_all, write_attributes,
 };
-use crate::resources::granted;
+use crate::resources::{granted, read_overhead, write_overhead};
 use crate::v1;
 use crate::v1::answer::Finding as WireFinding;
 use crate::v1::launch_result::Verdict as WireVerdict;
@@ -23,6 +23,9 @@ impl From<Event> for v1::SchedulerEvent {
                 cluster_id: subscribed.cluster.to_string(),
                 epoch: subscribed.epoch.0,
                 heartbeat_interval_millis: millis(subscribed.heartbeat_interval),
+                notes: (subscribed.notes.iter())
+                    .map(|(key, value)| (key.to_string(), value.to_vec()))
+                    .collect(),
             }),
             Event::Offer(offer) => Wire::Offer(offer.into()),
             Event::Rescinded { offer, reason } => {
@@ -39,6 +42,7 @@ impl From<Event> for v1::SchedulerEvent {
             Event::DemandRefused { key, message } => {
                 Wire::DemandRefused(v1::DemandRefused { key: key.to_string(), message })
             }
+            Event::Message(message) => Wire::Message(message.into()),
             Event::TornDown => Wire::TornDown(v1::TornDown {}),
             Event::Heartbeat => Wire::Heartbeat(v1::Heartbeat {}),
         };
@@ -56,6 +60,9 @@ impl TryFrom<v1::SchedulerEvent> for Event {
                 cluster: subscribed.cluster_id.parse()?,
                 epoch: Epoch(subscribed.epoch),
                 heartbeat_interval: heartbeat_interval(subscribed.heartbeat_interval_millis)?,
+                notes: (subscribed.notes.into_iter())
+                    .map(|(key, value)| Ok((key.parse()?, note(value)?)))
+                    .collect::<Result<_, Invalid>>()?,
             }),
             Wire::Offer(offer) => Self::Offer(offer.try_into()?),
             Wire::Rescinded(v1::Rescinded { offer_id, reason }) => {
@@ -71,6 +78,7 @@ impl TryFrom<v1::SchedulerEvent> for Event {
             Wire::DemandRefused(v1::DemandRefused { key, message }) => {
                 Self::DemandRefused { key: key.parse()?, message: fields::message(message) }
             }
+            Wire::Message(message) => Self::Message(message.try_into()?),
             Wire::TornDown(_) => Self::TornDown,
             Wire::Heartbeat(_) => Self::Heartbeat,
         })
@@ -92,6 +100,8 @@ impl From<Offer> for v1::Offer {
                 .collect(),
             expires_in_millis: millis(offer.expires_in),
             open: offer.open,
+            overhead: write_overhead(offer.overhead),
+            executor_ids: offer.executors.iter().map(ToString::to_string).collect(),
             held_for_millis: millis(offer.held_for),
         }
     }
@@ -111,6 +121,12 @@ impl TryFrom<v1::Offer> for Offer {
             resources: granted(message.resources)?,
             slots: slots.collect::<Result<_, Invalid>>()?,
             open: message.open,
+            overhead: read_overhead(message.overhead)?,
+            executors: message
+                .executor_ids
+                .iter()
+                .map(|id| id.parse())
+                .collect::<Result<_, _>>()?,
             held_for: Duration::from_millis(message.held_for_millis),
             expires_in: Duration::from_millis(message.expires_in_millis),
         })

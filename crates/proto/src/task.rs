@@ -2,14 +2,26 @@
 
 use std::time::Duration;
 
-use allot_model::{Command, Invalid, Outcome, Reason, TaskSpec, TaskState, TaskStatus, Time};
+use allot_model::{
+    Command, Invalid, Outcome, Reason, TaskKind, TaskSpec, TaskState, TaskStatus, Time,
+};
 
-use crate::fields::millis;
+use crate::fields::{micros, millis, read_all, write_all};
 use crate::v1;
+use crate::v1::task_spec::Kind as WireKind;
 
 impl From<TaskSpec> for v1::TaskSpec {
     fn from(spec: TaskSpec) -> Self {
         let Command { argv, env, cwd, user, .. } = spec.command;
+        let kind = match spec.kind {
+            TaskKind::Command => None,
+            TaskKind::Executor => Some(WireKind::Executor(v1::Executor {})),
+            TaskKind::InExecutor { executor, data } => Some(WireKind::InExecutor(v1::InExecutor {
+                executor_id: executor.to_string(),
+                data: data.to_vec(),
+            })),
+            other => unreachable!("{other:?} has no form on the wire"),
+        };
         Self {
             id: spec.id.to_string(),
             name: spec.name,
@@ -18,6 +30,11 @@ impl From<TaskSpec> for v1::TaskSpec {
             grace_millis: Some(millis(spec.grace)),
             requires: Some(spec.requires.into()),
             labels: spec.labels,
+            kind,
+            cpu_cap: spec.cpu_cap,
+            time_limit_millis: spec.time_limit.map(millis),
+            health: spec.health.map(Into::into),
+            files: write_all(spec.files),
         }
     }
 }
@@ -37,6 +54,17 @@ impl TryFrom<v1::TaskSpec> for TaskSpec {
         spec.grace = message.grace_millis.map_or(Self::DEFAULT_GRACE, Duration::from_millis);
         spec.requires = message.requires.unwrap_or_default().try_into()?;
         spec.labels = message.labels;
+        spec.kind = match message.kind {
+            None => TaskKind::Command,
+            Some(WireKind::Executor(_)) => TaskKind::Executor,
+            Some(WireKind::InExecutor(it)) => {
+                TaskKind::InExecutor { executor: it.executor_id.parse()?, data: it.data.into() }
+            }
+        };
+        spec.cpu_cap = message.cpu_cap;
+        spec.time_limit = message.time_limit_millis.map(Duration::from_millis);
+        spec.health = message.health.map(TryInto::try_into).transpose()?;
+        spec.files = read_all(message.files)?;
         Ok(spec)
     }
 }
@@ -78,7 +106,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
     }
 }
 
-const REASONS: [(Reason, v1::Reason); 13] = [
+const REASONS: [(Reason, v1::Reason); 18] = [
     (Reason::Exited, v1::Reason::Exited),
     (Reason::Signaled, v1::Reason::Signaled),
     (Reason::OutOfMemory, v1::Reason::OutOfMemory),
@@ -92,6 +120,11 @@ const REASONS: [(Reason, v1::Reason); 13] = [
     (Reason::AgentReturned, v1::Reason::AgentReturned),
     (Reason::AgentLost, v1::Reason::AgentLost),
     (Reason::AgentRestarted, v1::Reason::AgentRestarted),
+    (Reason::TimeLimit, v1::Reason::TimeLimit),
+    (Reason::DiskLimit, v1::Reason::DiskLimit),
+    (Reason::Unhealthy, v1::Reason::Unhealthy),
+    (Reason::FetchFailed, v1::Reason::FetchFailed),
+    (Reason::ExecutorEnded, v1::Reason::ExecutorEnded),
 ];
 
 pub(crate) fn write_reason(reason: Option<Reason>) -> i32 {
@@ -118,6 +151,9 @@ impl From<TaskStatus> for v1::TaskStatus {
             mem_limit_bytes: status.mem_limit,
             mem_peak_bytes: status.mem_peak,
             output_bytes: status.output_bytes,
+            healthy: status.healthy,
+            cpu_micros: status.cpu_time.map(micros),
+            throttled_micros: status.throttled_time.map(micros),
         }
     }
 }
@@ -136,6 +172,9 @@ impl TryFrom<v1::TaskStatus> for TaskStatus {
         status.mem_limit = message.mem_limit_bytes;
         status.mem_peak = message.mem_peak_bytes;
         status.output_bytes = message.output_bytes;
+        status.healthy = message.healthy;
+        status.cpu_time = message.cpu_micros.map(Duration::from_micros);
+        status.throttled_time = message.throttled_micros.map(Duration::from_micros);
         Ok(status)
     }
 }

@@ -155,7 +155,12 @@ impl Rig {
 
     pub fn launch(&self, task: TaskSpec) {
         let (framework, resources) = ("rig".parse().unwrap(), task.resources.clone());
-        self.send(Order::Launch(Box::new(Assignment { task, framework, resources })));
+        self.send(Order::Launch(Box::new(Assignment {
+            task,
+            framework,
+            resources,
+            overhead: Default::default(),
+        })));
     }
 
     pub fn kill(&self, id: &str) {

@@ -54,6 +54,7 @@ impl Core {
                     let account = core.accounts.open_role(&role);
                     core.accounts.configure(account, settings);
                 }
+                Record::Note(..) => {}
                 Record::Reservation(record) => {
                     let agent = core.agents.by_id.get(&record.agent).copied();
                     core.add_dynamic(record);

@@ -1,20 +1,24 @@
 //! The `Operator` service. The engine hands out copies, which are converted here.
 
+use std::sync::Arc;
+
 use allot_core::views::{Page, PageRequest, TaskFilter};
-use allot_core::{Command, Done};
+use allot_core::{Command, Core, Done, SessionId};
 use allot_model::{Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId};
 use allot_proto::v1::{self, operator_server::Operator};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
 use tracing::info;
 
 use super::watch::{Changes, Watchers};
 use super::{PAGE_BYTES, views};
 use crate::inbox::{Inbox, Sight};
-use crate::relay;
+use crate::relay::{self, Relay};
 
 /// Far above any id, name or page token.
 const TEXT_BYTES: usize = 1024;
+/// Linux's `PATH_MAX`.
+const PATH_BYTES: usize = 4096;
 /// Half of the calls that the server takes at once, since these may wait for seconds.
 const RELAYED_READS: usize = crate::layers::CALLS / 2;
 
@@ -57,6 +61,20 @@ impl OperatorService {
             }
             size = messages.len();
         }
+    }
+
+    /// The way to one agent, and a place among the reads that are under way.
+    async fn relay(
+        &self,
+        session: impl FnOnce(&Core) -> Result<SessionId, Refusal> + Send + 'static,
+    ) -> Result<(Arc<Relay>, SemaphorePermit<'_>), Status> {
+        let room = self.relay_room.try_acquire().map_err(|_| {
+            Status::unavailable(format!(
+                "{RELAYED_READS} reads from agents are already under way; try again later"
+            ))
+        })?;
+        let find = move |at: Sight<'_>| Ok(at.peers.relay(session(at.core)?).cloned());
+        Ok((self.inbox.read(find).await?.ok_or_else(relay::disconnected)?, room))
     }
 
     /// The id of what the command acted on.
@@ -153,15 +171,28 @@ impl Operator for OperatorService {
     ) -> Answer<v1::ReadOutputResponse> {
         let request = request.into_inner();
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
-        let _room = self.relay_room.try_acquire().map_err(|_| {
-            Status::unavailable(format!(
-                "{RELAYED_READS} reads of output are already under way; try again later"
-            ))
-        })?;
-        let find =
-            move |at: Sight<'_>| Ok(at.peers.relay(at.core.session_of_task(&task)?).cloned());
-        let relay = self.inbox.read(find).await?.ok_or_else(relay::disconnected)?;
+        let (relay, _room) = self.relay(move |core| core.session_of_task(&task)).await?;
         relay.read_output(request).await.map(Response::new)
+    }
+
+    async fn read_file(
+        &self,
+        request: Request<v1::ReadFileRequest>,
+    ) -> Answer<v1::ReadFileResponse> {
+        let request = request.into_inner();
+        let task: TaskId = request.task_id.parse().map_err(invalid)?;
+        Invalid::unless_within("bytes in a path", request.path.len(), PATH_BYTES)
+            .map_err(invalid)?;
+        let (relay, _room) = self.relay(move |core| core.session_of_task(&task)).await?;
+        relay.read_file(request).await.map(Response::new)
+    }
+
+    async fn read_usage(&self, _: Request<v1::ReadUsageRequest>) -> Answer<v1::ReadUsageResponse> {
+        Err(Status::unimplemented("this master does not relay usage"))
+    }
+
+    async fn count_room(&self, _: Request<v1::CountRoomRequest>) -> Answer<v1::CountRoomResponse> {
+        Err(Status::unimplemented("this master does not count room"))
     }
 
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {

@@ -7,7 +7,7 @@ use allot_core::views::{
     AgentState, AgentView, Capacity, Cause, CauseKind, ClusterStatus, EarmarkView, Explanation,
     Explanations, FrameworkState, FrameworkView, OfferView, ReservationView, RoleView, TaskView,
 };
-use allot_model::Time;
+use allot_model::{TaskKind, Time};
 use allot_proto::v1;
 
 fn millis(span: Duration) -> u64 {
@@ -41,6 +41,7 @@ pub(super) fn status(status: ClusterStatus, leader: String) -> v1::ClusterStatus
         offers: status.offers,
         changes: status.changes,
         uncommitted_changes: status.uncommitted_changes,
+        ..Default::default()
     }
 }
 
@@ -58,6 +59,7 @@ pub(super) fn agent(view: AgentView) -> v1::AgentView {
         silent_for_millis: millis(view.silent_for),
         reservations: view.reservations.into_iter().map(reservation).collect(),
         earmarked_for: view.earmarked_for.map(|name| name.to_string()).unwrap_or_default(),
+        condition: None,
     }
 }
 
@@ -83,6 +85,7 @@ pub(super) fn role(view: RoleView) -> v1::RoleView {
         frameworks: view.frameworks,
         reservations: view.reservations.into_iter().map(reservation).collect(),
         reserved: Some(view.reserved.into()),
+        ..Default::default()
     }
 }
 
@@ -105,6 +108,7 @@ pub(super) fn framework(view: FrameworkView) -> v1::FrameworkView {
         earmarked: Some(view.earmarked.into()),
         open_roles: view.open_roles.iter().map(ToString::to_string).collect(),
         hold_millis: millis(view.hold),
+        overhead: None,
     }
 }
 
@@ -134,6 +138,9 @@ pub(super) fn task(view: TaskView) -> v1::TaskView {
         status: Some(view.status.into()),
         launched_unix_micros: record.launched_at.as_micros(),
         started_unix_micros: view.started_at.map(Time::as_micros),
+        overhead: Some(record.overhead_policy.added(&record.overhead).into()),
+        is_executor: record.spec.kind == TaskKind::Executor,
+        executor_id: record.spec.executor().map(ToString::to_string).unwrap_or_default(),
     }
 }
 

@@ -149,7 +149,7 @@ impl State {
                 self.reclaim_offers();
                 self.ask_again();
             }
-            Heard::TornDown => {}
+            Heard::Message(_) | Heard::TornDown => {}
         }
     }
 

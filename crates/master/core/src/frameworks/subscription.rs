@@ -128,6 +128,7 @@ impl Core {
         row.welcomed = true;
         let tasks: Vec<_> = row.tasks.iter().cloned().collect();
         let subscribed = Subscribed {
+            notes: Default::default(),
             framework: row.record.id.clone(),
             cluster: self.cluster.clone(),
             epoch: self.epoch,

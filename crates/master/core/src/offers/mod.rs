@@ -129,6 +129,8 @@ impl Core {
         let agent = &self.agents.rows[offer.agent].info;
         let slots = offer.slots.iter();
         scheduler::Offer {
+            overhead: Default::default(),
+            executors: Vec::new(),
             id: OfferId { epoch: self.epoch, number },
             role: self.accounts[offer.member].role.clone(),
             agent: agent.id.clone(),

@@ -102,6 +102,8 @@ impl Core {
         let (owner, host) =
             (&self.frameworks.rows[framework].record, &self.agents.rows[agent].info);
         let record = Arc::new(TaskRecord {
+            overhead: Default::default(),
+            overhead_policy: Default::default(),
             spec: launch.task,
             framework: owner.id.clone(),
             framework_name: owner.info.name.clone(),
@@ -189,6 +191,7 @@ impl Core {
     pub(crate) fn send_launch(&mut self, agent: AgentKey, id: &TaskId) {
         let record = &self.tasks.rows[id].record;
         let assignment = Assignment {
+            overhead: Default::default(),
             task: record.spec.clone(),
             framework: record.framework_name.clone(),
             resources: record.resources.clone(),

@@ -61,6 +61,7 @@ impl State {
     fn reconnect(&mut self) {
         self.disconnect("cut".into());
         self.receive(Heard::Subscribed(Subscribed {
+            notes: Default::default(),
             framework: "f1-1".parse().unwrap(),
             cluster: "c".parse().unwrap(),
             epoch: Epoch(1),
@@ -79,6 +80,8 @@ impl State {
     fn get_open_offer(&mut self, number: u64, slots: &[(&str, u64)], spare: u64) -> Offer {
         let key = |key: &str| key.replace(QUEUE, &queue_key()).parse().unwrap();
         let offer = Offer {
+            overhead: Default::default(),
+            executors: Vec::new(),
             id: offer_id(number),
             role: RoleName::default(),
             agent: "a1".parse().unwrap(),
