@@ -1,6 +1,7 @@
 //! Finds the programs under test, and makes sure that they are fresh.
 //!
-//! Cargo builds no other package's binaries for a test, so the harness asks it to, once.
+//! Cargo builds no other package's binaries for a test, so the harness asks it to, once. On a
+//! machine without cargo, `ALLOT_TEST_PROGRAMS` names a directory that holds them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,9 @@ static PROGRAMS: LazyLock<anyhow::Result<BTreeMap<String, PathBuf>>> = LazyLock:
 
 /// The path of a binary or an example of this workspace, in the profile of the running test.
 pub fn binary(name: &str) -> PathBuf {
+    if let Some(dir) = std::env::var_os("ALLOT_TEST_PROGRAMS") {
+        return Path::new(&dir).join(name);
+    }
     let programs = PROGRAMS.as_ref().unwrap_or_else(|error| panic!("{error:#}"));
     programs.get(name).cloned().unwrap_or_else(|| panic!("no {name} among {:?}", programs.keys()))
 }
