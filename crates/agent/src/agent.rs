@@ -10,6 +10,7 @@ use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
 use crate::cgroups::{Ceiling, Layout, Mounts};
+use crate::condition::Conditions;
 use crate::data_dir::DataDir;
 use crate::detect::{self, Machine};
 use crate::driver::{Driver, Parts};
@@ -130,6 +131,7 @@ fn prepare(config: Config) -> Result<Parts, Error> {
 
     Ok(Parts {
         instance: state::random_id().parse()?,
+        conditions: Conditions::default(),
         identity,
         store: Arc::new(store),
         ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),

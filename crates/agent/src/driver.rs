@@ -7,7 +7,7 @@ use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::agent::{AgentInfo, Order, Register, Report};
+use allot_model::agent::{AgentInfo, Condition, Order, Register, Report};
 use allot_model::{ClusterId, Epoch, InstanceId, TaskId};
 use allot_proto::Backoff;
 use allot_proto::v1::{self, relayed_request};
@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::Code;
 use tracing::{debug, warn};
 
+use crate::condition::Conditions;
 use crate::launcher::Launcher;
 use crate::ledger::{Effects, Ledger};
 use crate::link::{self, Event, Session};
@@ -40,6 +41,7 @@ const EVENTS_PER_TURN: usize = 256;
 pub(crate) struct Parts {
     pub info: AgentInfo,
     pub instance: InstanceId,
+    pub conditions: Conditions,
     pub identity: Identity,
     pub store: Arc<Store>,
     pub ledger: Ledger,
@@ -58,6 +60,8 @@ pub(crate) struct Driver {
     backoff: Backoff,
     session: Option<Session>,
     registered: watch::Sender<bool>,
+    /// As last sent in a `Register`.
+    registered_condition: Condition,
     identity_changed: bool,
     commit: Option<JoinHandle<Result<(), allot_store::Error>>>,
     commit_due: Option<Instant>,
@@ -76,6 +80,7 @@ impl Driver {
             backoff: Backoff::new(),
             session: None,
             registered,
+            registered_condition: Condition::default(),
             identity_changed: false,
             commit: None,
             commit_due: None,
@@ -99,6 +104,7 @@ impl Driver {
         mut stop: oneshot::Receiver<()>,
     ) -> Result<(), Error> {
         let mut batch = Vec::new();
+        let mut condition = self.parts.conditions.changes();
         let outcome = loop {
             self.act();
             let due = self.commit_due.filter(|_| self.commit.is_none());
@@ -111,6 +117,10 @@ impl Driver {
                 }
                 notices = self.supervisor.exchange() => self.on_notices(notices).await,
                 result = finish(&mut self.commit) => result.map(|()| self.parts.ledger.committed()),
+                () = condition.next() => {
+                    self.report_condition();
+                    Ok(())
+                }
                 () = until(due) => Ok(()),
             };
             if step.is_err() {
@@ -127,7 +137,9 @@ impl Driver {
         match event {
             Event::Dialled(reply) => {
                 self.session = None;
-                let _ = reply.send(self.parts.register());
+                let register = self.parts.register();
+                self.registered_condition = register.condition.clone();
+                let _ = reply.send(register);
             }
             Event::Registered { cluster, epoch, session, reply } => {
                 let _ = reply.send(self.join(cluster, epoch, session));
@@ -150,8 +162,17 @@ impl Driver {
         self.identity_changed |= self.parts.identity.join(cluster, epoch)?;
         self.parts.ledger.effects.updates = self.parts.ledger.unacknowledged().cloned().collect();
         self.session = Some(session);
+        if self.parts.conditions.current() != self.registered_condition {
+            self.report_condition();
+        }
         self.registered.send_replace(true);
         Ok(())
+    }
+
+    fn report_condition(&self) {
+        if let Some(session) = &self.session {
+            let _ = session.reports.send(Report::Condition(self.parts.conditions.current()).into());
+        }
     }
 
     fn on_request(&mut self, v1::RelayedRequest { id, request }: v1::RelayedRequest) {
@@ -300,6 +321,7 @@ impl Parts {
             instance: self.instance.clone(),
             membership: self.identity.membership.clone(),
             tasks: self.ledger.held(),
+            condition: self.conditions.current(),
         }
     }
 

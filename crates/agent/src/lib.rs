@@ -18,6 +18,7 @@
 mod agent;
 mod cgroups;
 mod clock;
+mod condition;
 mod config;
 mod data_dir;
 mod detect;
