@@ -316,7 +316,6 @@ impl Driver {
 impl Parts {
     fn register(&self) -> Register {
         Register {
-            condition: Default::default(),
             info: self.info.clone(),
             instance: self.instance.clone(),
             membership: self.identity.membership.clone(),
