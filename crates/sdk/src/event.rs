@@ -20,6 +20,16 @@ pub enum Event {
         /// Its state, and why.
         status: TaskStatus,
     },
+    /// A task's [health check](Task::health) gave its first verdict, or a different one.
+    #[non_exhaustive]
+    HealthChanged {
+        /// The task.
+        id: TaskId,
+        /// The verdict.
+        healthy: bool,
+        /// Its message says why a check failed.
+        status: TaskStatus,
+    },
     /// A task is over. This is its last event, and comes once.
     #[non_exhaustive]
     TaskEnded {

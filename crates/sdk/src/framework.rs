@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::scheduler::FrameworkInfo;
-use allot_model::{Demand, FrameworkId, FrameworkName, Quantities, RoleName, TaskId};
+use allot_model::{Demand, FrameworkId, FrameworkName, NoteKey, Quantities, RoleName, TaskId};
 
 use crate::link::Link;
 use crate::shared::Shared;
@@ -123,6 +123,29 @@ impl Framework {
     /// Changes the least that is worth an open offer. This revives the roles that take them.
     pub fn set_minimum_offer(&self, minimum: Quantities) -> Result<(), Error> {
         Ok(self.shared.change(|state| state.set_minimum(minimum))?)
+    }
+
+    /// Keeps a value at the master for whichever instance of the framework connects next. An empty
+    /// one removes the note. A framework may have 16 notes of 512 KiB, and they end with it.
+    ///
+    /// The note is stored before the event in hand is acknowledged, and before any task that is
+    /// submitted later starts. So a successor gets a note that covers an event, or the event again,
+    /// or both. A note that a broken connection lost is sent again.
+    pub fn set_note(&self, key: NoteKey, value: impl Into<Arc<[u8]>>) -> Result<(), Error> {
+        let value = value.into();
+        Ok(self.shared.change(|state| state.set_note(key, value))?)
+    }
+
+    /// A note, as this instance last set it, or else as an earlier one left it.
+    pub fn note(&self, key: &NoteKey) -> Option<Arc<[u8]>> {
+        self.shared.lock().note(key)
+    }
+
+    /// The keys of all the notes, in order.
+    pub fn note_keys(&self) -> Vec<NoteKey> {
+        let mut keys = self.shared.lock().note_keys();
+        keys.sort_unstable();
+        keys
     }
 
     /// Follows the agents and their free capacity, which needs no offers and holds nothing.

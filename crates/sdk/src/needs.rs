@@ -43,6 +43,13 @@ impl Needs {
         }
     }
 
+    /// What one such task takes from the offer, with its overhead.
+    pub(crate) fn taken_from(&self, offer: &Offer) -> Resources {
+        let mut taken = self.resources.clone();
+        taken += &Resources::from(offer.overhead.clone());
+        taken
+    }
+
     /// The first constraint that the offer's agent fails, wherever the other tasks are.
     pub(crate) fn unmet_on(&self, offer: &Offer) -> Option<&Constraint> {
         self.constraints.iter().find(|constraint| {

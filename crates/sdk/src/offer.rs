@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{
-    AgentId, Attributes, DemandKey, Hostname, OfferId, Resources, RoleName, TaskId, scheduler,
+    AgentId, Attributes, DemandKey, Hostname, OfferId, Quantities, Resources, RoleName, TaskId,
+    scheduler,
 };
 
 use crate::Task;
@@ -56,6 +57,12 @@ impl Offer {
         self.read(|offer| offer.resources.clone())
     }
 
+    /// What each launch takes from [`resources`](Self::resources) beyond its task, unless that is
+    /// in an executor. The [`slots`](Self::slots) have room for it.
+    pub fn overhead(&self) -> Quantities {
+        self.read(|offer| offer.overhead.clone())
+    }
+
     /// How many tasks of the demand with this key the offer is meant for.
     pub fn slots(&self, key: &DemandKey) -> usize {
         let count = self.read(|offer| offer.slots.iter().find(|s| s.0 == *key).map_or(0, |s| s.1));
@@ -88,7 +95,7 @@ impl Offer {
     ///
     /// Each task leads to one [`TaskEnded`](crate::Event::TaskEnded) or one
     /// [`LaunchDropped`](crate::Event::LaunchDropped). One offer takes at most 1,000 tasks and
-    /// 8 MiB of commands, and the launches past that are dropped. Launching none declines.
+    /// 8 MiB of commands and files, and the launches past that are dropped. Launching none declines.
     ///
     /// Launch what you have decided on even if the offer has been rescinded meanwhile. The tasks
     /// are handed back, but the master sees how long the decision took, and holds the framework's

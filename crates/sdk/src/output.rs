@@ -59,6 +59,13 @@ impl OutputReader {
         self
     }
 
+    /// Leaves out this many bytes of each stream, such as those that an earlier reader has had.
+    #[must_use]
+    pub fn starting_at(mut self, stdout: u64, stderr: u64) -> Self {
+        (self.request.stdout_offset, self.request.stderr_offset) = (stdout, stderr);
+        self
+    }
+
     /// Starts or stops following, from where the reader is.
     pub fn set_follow(&mut self, follow: bool) {
         self.request.wait = follow;

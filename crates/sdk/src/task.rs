@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use allot_model::units::MIB;
 use allot_model::{
-    Command, Constraint, DemandKey, Enforcement, ResourceName, Resources, RoleName, TaskId,
-    TaskSpec,
+    Command, Constraint, DemandKey, Enforcement, File, HealthCheck, ResourceName, Resources,
+    RoleName, TaskId, TaskSpec,
 };
 
 use crate::needs::Needs;
@@ -41,6 +41,10 @@ pub(crate) struct Common {
     command: Command,
     grace: Duration,
     labels: BTreeMap<String, String>,
+    cpu_cap: bool,
+    time_limit: Option<Duration>,
+    health: Option<HealthCheck>,
+    files: Vec<File>,
 }
 
 impl Task {
@@ -56,6 +60,10 @@ impl Task {
             command: Command::new(argv),
             grace: TaskSpec::DEFAULT_GRACE,
             labels: BTreeMap::new(),
+            cpu_cap: false,
+            time_limit: None,
+            health: None,
+            files: Vec::new(),
         };
         Self { common: Arc::new(common), id: None, name: String::new(), env: Vec::new() }
     }
@@ -106,6 +114,31 @@ impl Task {
         self.change(|common| common.grace = grace)
     }
 
+    /// Makes the task's cpus a hard cap. Without this they are a weight, and it may use what is
+    /// idle. Only an agent that enforces `cpus` applies the cap; [`require`](Self::require) that to
+    /// run on no other.
+    pub fn cpu_cap(self, capped: bool) -> Self {
+        self.change(|common| common.cpu_cap = capped)
+    }
+
+    /// Kills the task once it has run this long. It then fails with
+    /// [`Reason::TimeLimit`](crate::Reason::TimeLimit).
+    pub fn time_limit(self, limit: Duration) -> Self {
+        self.change(|common| common.time_limit = Some(limit))
+    }
+
+    /// Has the agent probe the task while it runs. Each new verdict is an
+    /// [`Event::HealthChanged`](crate::Event::HealthChanged).
+    pub fn health(self, check: HealthCheck) -> Self {
+        self.change(|common| common.health = Some(check))
+    }
+
+    /// Puts a file into the sandbox before the task starts. A task may have 64, with 256 KiB of
+    /// [content](crate::Source::Content) in all. Clones and queued tasks share that content.
+    pub fn file(self, file: File) -> Self {
+        self.change(|common| common.files.push(file))
+    }
+
     /// Runs only on an agent that enforces these limits.
     pub fn require(self, limits: Enforcement) -> Self {
         self.change(|common| common.needs.requires = limits)
@@ -131,7 +164,7 @@ impl Task {
         self.change(|common| common.needs.group = Some(name.into()))
     }
 
-    /// Adds a note, which listings show.
+    /// Adds a label, which listings show.
     pub fn label(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.change(|common| drop(common.labels.insert(name.into(), value.into())))
     }
@@ -168,6 +201,10 @@ impl Task {
         spec.grace = *grace;
         spec.requires = needs.requires;
         spec.labels.clone_from(labels);
+        spec.cpu_cap = self.common.cpu_cap;
+        spec.time_limit = self.common.time_limit;
+        spec.health.clone_from(&self.common.health);
+        spec.files.clone_from(&self.common.files);
         spec
     }
 }

@@ -26,7 +26,8 @@ impl Batch {
         let devices: usize = task.resources.devices().values().map(|names| names.len()).sum();
         let names = 2 + devices + task.resources.amounts().custom().count();
         let ports = 16 * task.resources.ports().ranges().len();
-        self.bytes += task.text_bytes() + names * (limits::NAME_BYTES + 16) + ports;
+        self.bytes +=
+            task.text_bytes() + task.payload_bytes() + names * (limits::NAME_BYTES + 16) + ports;
         self.launches.push(Launch { task, demand });
     }
 }
@@ -48,8 +49,9 @@ impl State {
             let mut room = *count;
             while room > 0
                 && !batch.is_full()
-                && let Some((number, id, needs)) = self.demands.queues.first(key)
-                && let Some(picked) = left.pick(needs)
+                && let Some((number, id, _)) = self.demands.queues.first(key)
+                && let Some((_, needs)) = self.demands.queues.needs(key)
+                && let Some(picked) = left.pick(&needs.taken_from(offer))
             {
                 let id = id.clone();
                 self.demands.queues.take(key, number);

@@ -5,6 +5,7 @@
 
 mod demands;
 mod launches;
+mod notes;
 mod offers;
 mod open;
 mod queues;
@@ -23,6 +24,7 @@ use allot_model::{
 };
 
 use self::demands::Demands;
+use self::notes::Notes;
 use self::offers::Held;
 use self::open::Open;
 use self::tasks::Tracked;
@@ -57,6 +59,7 @@ pub(crate) struct State {
     doubts: HashSet<TaskId>,
     questions: HashSet<TaskId>,
 
+    notes: Notes,
     demands: Demands,
     open: Open,
     offers: BTreeMap<OfferId, Held>,
@@ -112,6 +115,7 @@ impl State {
             in_hand: None,
             doubts: HashSet::new(),
             questions: HashSet::new(),
+            notes: Notes::new(),
             demands: Demands::new(first_role),
             open: Open::default(),
             lapsed: HashSet::new(),
@@ -138,7 +142,7 @@ impl State {
     pub(crate) fn receive(&mut self, event: scheduler::Event) {
         use scheduler::Event as Heard;
         match event {
-            Heard::Subscribed(subscribed) => self.connect(subscribed.framework),
+            Heard::Subscribed(subscribed) => self.connect(subscribed),
             Heard::Offer(offer) => self.offered(offer),
             Heard::Rescinded { offer, reason } => self.lapse(offer, &reason),
             Heard::Launched { offer, results } => self.launched(offer, results),
@@ -153,11 +157,12 @@ impl State {
         }
     }
 
-    /// Accepts go before kills, so that a kill finds its task, and before demand, which is stated
-    /// without them.
-    fn connect(&mut self, id: FrameworkId) {
-        self.claim = Claim::Resume(id);
+    /// Notes go first. Accepts go before kills, so that a kill finds its task, and before demand,
+    /// which is stated without them.
+    fn connect(&mut self, subscribed: scheduler::Subscribed) {
+        self.claim = Claim::Resume(subscribed.framework);
         self.connected = true;
+        self.settle_notes(subscribed.notes);
         if self.inheritance.is_some() {
             self.call(Call::Reconcile(Vec::new()));
             return self.restate_open_roles();

@@ -67,7 +67,7 @@ impl State {
         offer.open
             && self.demands.queues.needs(key).is_some_and(|(role, needs)| {
                 *role == offer.role
-                    && needs.resources.fits_within(&offer.resources)
+                    && needs.taken_from(offer).fits_within(&offer.resources)
                     && needs.unmet_on(offer).is_none()
             })
     }

@@ -26,6 +26,8 @@ pub(super) struct Tracked {
     /// The sequence number and state of the last status passed on for this attempt.
     pub(super) seen: Option<(u64, TaskState)>,
     pub(super) doomed: bool,
+    /// The state and the health that the program was last given.
+    pub(super) told: (Option<TaskState>, Option<bool>),
 }
 
 pub(super) enum Origin {
@@ -53,7 +55,7 @@ pub(super) enum Stage {
 
 impl Tracked {
     pub(super) fn new(attempt: TaskId, origin: Origin, stage: Stage) -> Self {
-        Self { origin, stage, attempt, agent: None, seen: None, doomed: false }
+        Self { origin, stage, attempt, agent: None, seen: None, doomed: false, told: (None, None) }
     }
 
     pub(super) fn reference(&self) -> TaskRef {

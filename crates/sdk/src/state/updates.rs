@@ -62,10 +62,26 @@ impl State {
     pub(super) fn hand_over_status(&mut self, id: TaskId, status: TaskStatus) -> Event {
         self.in_hand = Some((status.task.clone(), status.sequence));
         let Some(outcome) = status.state.outcome() else {
-            return Event::TaskUpdated { id, status };
+            return self.hand_over_live_status(id, status);
         };
         self.tasks.remove(&id);
         Event::TaskEnded { id, outcome, status }
+    }
+
+    fn hand_over_live_status(&mut self, id: TaskId, status: TaskStatus) -> Event {
+        if let Some(Tracked { told: (state, health), .. }) = self.tasks.get_mut(&id) {
+            let is_same_state = state.replace(status.state) == Some(status.state);
+            if let Some(healthy) = status.healthy.filter(|&healthy| *health != Some(healthy)) {
+                if is_same_state {
+                    *health = Some(healthy);
+                    return Event::HealthChanged { id, healthy, status };
+                }
+                // One update makes two events, and is acknowledged after the second.
+                self.in_hand = None;
+                self.notices.push_front(Notice::Status(id.clone(), status.clone()));
+            }
+        }
+        Event::TaskUpdated { id, status }
     }
 
     pub(super) fn acknowledge_in_hand(&mut self) {
