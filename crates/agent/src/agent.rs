@@ -109,9 +109,10 @@ fn prepare(config: Config) -> Result<Parts, Error> {
     let ceiling = Ceiling::read(&Mounts::read(), config.cgroup_root.as_deref());
     let resources =
         Machine::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
+    allot_model::check_overhead(&config.executor_overhead, resources.amounts())?;
     let cgroups = isolation::choose(&config, &identity.agent)?;
     let info = AgentInfo {
-        overhead: Default::default(),
+        overhead: config.executor_overhead.clone(),
         id: identity.agent.clone(),
         hostname,
         resources,
@@ -125,6 +126,9 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",
         info.id, info.hostname, info.resources, info.isolation, info.enforces
     );
+    if !info.overhead.is_empty() {
+        info!("executor overhead is {} for each task", info.overhead);
+    }
     for (role, reserved) in &info.reservations {
         info!("of that, {reserved:#} is reserved for role {role}");
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use allot_model::{Attributes, Hostname, Invalid};
+use allot_model::{Attributes, Hostname, Invalid, Quantities};
 use allot_proto::Masters;
 
 use crate::ResourceOverrides;
@@ -25,6 +25,8 @@ pub struct Config {
     pub attributes: Attributes,
     /// Bytes of the detected memory to keep for the system. The default is 5%, at least 256 MiB.
     pub system_reserve: Option<u64>,
+    /// What each task that the agent starts costs beyond itself: cpus, mem and disk.
+    pub executor_overhead: Quantities,
     /// Whether tasks get cgroups.
     pub isolation: IsolationMode,
     /// An existing cgroup to make the tasks' cgroups beneath, in place of the agent's own.
@@ -48,6 +50,7 @@ impl Config {
             resources: ResourceOverrides::default(),
             attributes: Attributes::default(),
             system_reserve: None,
+            executor_overhead: Quantities::default(),
             isolation: IsolationMode::Auto,
             cgroup_root: None,
             task_users: vec!["nobody".into()],

@@ -4,7 +4,9 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::agent::{AgentInfo, Assignment, HeldTask, Isolation, Order, Register, Report};
+use allot_model::agent::{
+    AgentInfo, Assignment, Condition, HeldTask, Isolation, Order, Register, Report,
+};
 use allot_model::records::{FrameworkRecord, Progress, Record, ReservationRecord, TaskRecord};
 use allot_model::scheduler::*;
 use allot_model::*;
@@ -43,6 +45,7 @@ fn spec() -> TaskSpec {
     let mut spec = TaskSpec::new(read("t"), read("cpus:1;ports:2;gpus:1"), command);
     (spec.name, spec.grace, spec.requires) = ("name".into(), SPAN, read("cpus,processes"));
     spec.labels.insert("k".into(), "v".into());
+    (spec.cpu_cap, spec.time_limit, spec.kind) = (true, Some(SPAN), TaskKind::Executor);
     spec
 }
 
@@ -52,6 +55,8 @@ fn status() -> TaskStatus {
         .because(Reason::OutOfMemory, "too big");
     (status.exit_code, status.signal) = (Some(0), Some(9));
     (status.mem_limit, status.mem_peak, status.output_bytes) = (Some(4), Some(5), Some(0));
+    (status.healthy, status.cpu_time) = (Some(false), Some(Duration::from_micros(6)));
+    status.throttled_time = Some(Duration::from_micros(7));
     status
 }
 
@@ -69,6 +74,7 @@ fn agent() -> AgentInfo {
         isolation: Isolation::CgroupsV2,
         enforces: read("mem"),
         version: "1".into(),
+        overhead: read("cpus:0.25;mem:1"),
     }
 }
 
@@ -82,8 +88,22 @@ fn offer(resources: Resources) -> Offer {
         resources,
         slots: vec![(read("k"), 3)],
         open: true,
+        overhead: read("cpus:0.25"),
+        executors: vec![read("e")],
         held_for: SPAN / 3,
         expires_in: SPAN,
+    }
+}
+
+fn message() -> ExecutorMessage {
+    ExecutorMessage { executor: read("e"), data: vec![0, 255] }
+}
+
+fn condition() -> Condition {
+    Condition {
+        set_aside: Some("ill".into()),
+        warnings: vec!["w".into()],
+        measured_overhead: read("mem:3"),
     }
 }
 
@@ -100,6 +120,7 @@ fn calls_survive() {
     let mut demand = Demand::new(read("k"), resources(), 7);
     (demand.role, demand.priority, demand.requires) = (Some(read("r")), -1, read("mem"));
     let constraints = ["a=1", "a!=1", "a in (1,2)", "a exists", "max 2 per a", "spread over a"];
+    demand.in_executors = true;
     demand.constraints = constraints.map(read).into();
     let subscribe =
         |claim| Call::Subscribe(Subscribe { info: framework(), instance: read("i"), claim });
@@ -119,6 +140,8 @@ fn calls_survive() {
         Call::Revive { roles: vec![read("a/b")], minimum: Some(read("cpus:1;ports:2")) },
         Call::Suppress { roles: vec![read("a"), read("b")] },
         Call::Teardown,
+        Call::Message(message()),
+        Call::Note { key: read("k"), value: [1].into() },
     ] {
         survives::<v1::SchedulerCall, _>(call);
     }
@@ -138,6 +161,7 @@ fn events_survive() {
             cluster,
             epoch: Epoch(2),
             heartbeat_interval: SPAN,
+            notes: [(read("k"), [1].into())].into(),
         }),
         Event::Offer(offer(resources())),
         Event::Rescinded { offer: read("o1-2"), reason: "r".into() },
@@ -146,6 +170,7 @@ fn events_survive() {
         Event::Reconciled { answers, last: true },
         Event::DemandRefused { key: read("k"), message: "m".into() },
         Event::TornDown,
+        Event::Message(message()),
         Event::Heartbeat,
     ] {
         survives::<v1::SchedulerEvent, _>(event);
@@ -157,18 +182,33 @@ fn reports_and_orders_survive() {
     for membership in [None, Some((read("c"), Epoch(2)))] {
         let tasks =
             vec![HeldTask { id: read("t"), resources: resources(), started: true, ended: false }];
-        let register = Register { info: agent(), instance: read("i"), membership, tasks };
+        let register = Register {
+            info: agent(),
+            instance: read("i"),
+            membership,
+            tasks,
+            condition: condition(),
+        };
         survives::<v1::AgentReport, _>(Report::Register(Box::new(register)));
     }
     survives::<v1::AgentReport, _>(Report::Update(status()));
     survives::<v1::AgentReport, _>(Report::Heartbeat);
-    let assignment = Assignment { task: spec(), framework: read("f"), resources: resources() };
+    survives::<v1::AgentReport, _>(Report::Message(message()));
+    survives::<v1::AgentReport, _>(Report::Condition(condition()));
+    survives::<v1::AgentReport, _>(Report::Condition(Condition::default()));
+    let assignment = Assignment {
+        task: spec(),
+        framework: read("f"),
+        resources: resources(),
+        overhead: read("mem:1"),
+    };
     for order in [
         Order::Registered { cluster: read("c"), epoch: Epoch(2), heartbeat_interval: SPAN },
         Order::Launch(Box::new(assignment)),
         Order::Kill(read("t")),
         Order::Acknowledge { task: read("t"), sequence: 4 },
         Order::Heartbeat,
+        Order::Message(message()),
     ] {
         survives::<v1::AgentOrder, _>(order);
     }
@@ -190,8 +230,11 @@ fn records_survive() {
             offer: read("o1-2"),
             demand: Some(read("k")),
             resources: resources(),
+            overhead: read("cpus:0.25"),
+            overhead_policy: OverheadPolicy::Minimum,
             launched_at: Time::from_micros(8),
         })),
+        Record::Note(read("f1-1"), read("k"), [1].into()),
         Record::Role(read("a/b"), update().applied_to(&RoleSettings::default())),
         Record::Reservation(ReservationRecord {
             agent: read("a"),

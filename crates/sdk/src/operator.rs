@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{Resources, RoleName, RoleSettings, RoleUpdate, TaskId, limits};
+use allot_model::{AgentId, Resources, RoleName, RoleSettings, RoleUpdate, TaskId, limits};
 use allot_proto::v1::operator_client::OperatorClient;
 use tokio::sync::Mutex;
 use tonic::transport::Channel;
@@ -206,6 +206,40 @@ impl Operator {
     /// that it writes until it ends.
     pub fn output(&self, task: &TaskId, follow: bool) -> OutputReader {
         OutputReader::new(self.clone(), task, follow)
+    }
+
+    /// Reads part of a file, or of a directory's entries, in a task's sandbox. `path` is relative
+    /// to the sandbox, and links are never followed. Until the answer is the `last`, ask again with
+    /// `offset` raised by the bytes or entries that came.
+    pub async fn read_file(
+        &self,
+        task: &TaskId,
+        path: &str,
+        offset: u64,
+    ) -> Result<api::ReadFileResponse, Error> {
+        let send = |mut client: Client, request| async move { client.read_file(request).await };
+        let request = api::ReadFileRequest { task_id: task.to_string(), path: path.into(), offset };
+        self.call(WAIT_TIMEOUT, request, send).await
+    }
+
+    /// What one agent's live tasks use now. It is refused as busy while the agent is away.
+    pub async fn usage(&self, agent: &AgentId) -> Result<api::ReadUsageResponse, Error> {
+        let send = |mut client: Client, request| async move { client.read_usage(request).await };
+        self.call(WAIT_TIMEOUT, api::ReadUsageRequest { agent_id: agent.to_string() }, send).await
+    }
+
+    /// How many more tasks of `shape` would fit, and what stops the next. With a role, its limit,
+    /// guarantee and reservations count. Nothing is held for the caller.
+    pub async fn count_room(
+        &self,
+        shape: Resources,
+        role: Option<&RoleName>,
+    ) -> Result<api::CountRoomResponse, Error> {
+        shape.check_request()?;
+        let send = |mut client: Client, request| async move { client.count_room(request).await };
+        let role = role.map(ToString::to_string).unwrap_or_default();
+        self.call(READ_TIMEOUT, api::CountRoomRequest { shape: Some(shape.into()), role }, send)
+            .await
     }
 
     pub(crate) async fn read_output(

@@ -93,7 +93,7 @@ fn an_empty_cluster_has_zeros_and_empty_arrays() {
     for part in ["total", "used", "overhead", "offered", "earmarked", "free"] {
         assert_eq!(status["capacity"][part], json!({"cpus": 0.0, "mem": 0}), "{part}");
     }
-    for listing in ["agents", "frameworks", "offers", "roles", "tasks"] {
+    for listing in ["agents", "frameworks", "offers", "roles", "tasks", "top"] {
         assert_eq!(cluster.json([listing]), json!([]));
         assert_eq!(table(&cluster, &[listing]).len(), 1, "only a header");
     }
@@ -117,7 +117,11 @@ fn the_listings_agree_on_what_runs() {
     assert_eq!(agent["attributes"], json!({"rack": "r1"}));
     assert_eq!(agent["devices"], json!({"gpus": ["a", "b"]}));
     let row = &table(&cluster, &["agents"])[1];
-    assert!(row.starts_with("agent-0 connected 1 1/4 4GiB/8GiB - - - none rack:r1 "), "{row}");
+    assert!(
+        row.starts_with("agent-0 connected 1 1/4 4GiB/8GiB - - - cpus:3;mem:4GiB - - "),
+        "{row}"
+    );
+    assert!(row.contains(" none rack:r1 "), "{row}");
 
     let framework = &cluster.json(["frameworks"])[0];
     assert_eq!((&framework["name"], &framework["used"]), (&json!("web"), &used));
@@ -128,7 +132,8 @@ fn the_listings_agree_on_what_runs() {
     let task = cluster.json(["tasks", &id[..5]]);
     assert_eq!((&task["resources"], &task["port_ranges"]), (&used, &json!([[4000, 4000]])));
     assert!(task["started_at"].is_string() && task["ended_at"].is_null());
-    assert_eq!(cluster.json(["tasks", "--live"]), json!([task]));
+    let live = cluster.list(["tasks", "--live"]);
+    assert_eq!((live.len(), &live[0]["id"]), (1, &task["id"]));
     let early = cluster.list(["tasks", "--framework", "early"]);
     assert_eq!((early.len(), &early[0]["exit_code"]), (1, &json!(3)));
 
@@ -302,7 +307,7 @@ fn dev_serves_its_agents_and_takes_everything_with_it() {
 fn every_command_has_help_with_an_example() {
     let site = Site::new();
     let commands = "run,dev,status,agents,frameworks,offers,roles,tasks,explain,logs,kill,\
-                    framework,role,role set,role remove,reserve,unreserve";
+                    framework,role,role set,role remove,top,capacity,cp,reserve,unreserve";
     for command in commands.split(',') {
         let help = site.run("allot", command.split(' ').chain(["--help"])).success().stdout;
         assert!(help.contains(&format!("Examples:\n  allot {command}")), "{help}");

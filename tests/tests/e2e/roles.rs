@@ -75,7 +75,10 @@ fn weights_divide_the_cluster_from_the_moment_they_are_set() {
     add_agent(&mut cluster, "cpus:4");
     settle(&cluster, &[("a", 3, 17), ("b", 1, 19)]);
     let table = squeezed(&allot(&cluster, "roles"));
-    assert!(table.contains("\na 3 75.0% 75.0% cpus:3;mem:48MiB - - - - - true 1\n"), "{table}");
+    assert!(
+        table.contains("\na 3 75.0% 75.0% cpus:3;mem:48MiB - - - cpus:3;mem:48MiB - - - true 1\n"),
+        "{table}"
+    );
 
     allot(&cluster, "role remove a");
     allot(&cluster, "role set b --weight 3");

@@ -9,13 +9,17 @@ use serde::Serialize;
 use super::amounts::{Amounts, Capacity, Named};
 use super::output::{self, Format, GrowingTable, enum_word, seconds};
 use super::reservations::Reservation;
+use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
 Examples:
   allot agents
   allot agents --json | jq '.[].hostname'
   allot agents --watch
-  allot agents --watch --json | jq -c '.agents[] | [.hostname, .capacity.free]'";
+  allot agents --watch --json | jq -c '.agents[] | [.hostname, .capacity.free]'
+
+CPUS and MEM are used/total. OVERHEAD is the executor overhead that is booked, PER-TASK what each
+new task adds to it, and MEASURED what the agent and its supervisor really use.";
 
 /// List the agents, with what each has, uses and enforces
 #[derive(clap::Args)]
@@ -41,6 +45,10 @@ struct Agent {
     #[serde(flatten)]
     named: Named,
     capacity: Capacity,
+    executor_overhead: Amounts,
+    measured_overhead: Amounts,
+    set_aside: Option<String>,
+    warnings: Vec<String>,
     reservations: Vec<Reservation>,
     earmarked_for: Option<String>,
     live_tasks: u64,
@@ -54,6 +62,7 @@ impl From<api::AgentView> for Agent {
         let isolation = enum_word(info.isolation().as_str_name(), "ISOLATION_").replace('_', "-");
         let api::Enforcement { cpus, mem, processes } = info.enforces.unwrap_or_default();
         let limits = [("cpus", cpus), ("mem", mem), ("processes", processes)];
+        let condition = view.condition.unwrap_or_default();
         let resources = Amounts::from(info.resources);
         Self {
             id: info.id,
@@ -66,6 +75,10 @@ impl From<api::AgentView> for Agent {
             named: resources.named(),
             resources,
             capacity: view.capacity.into(),
+            executor_overhead: info.overhead.into(),
+            measured_overhead: condition.measured_overhead.into(),
+            set_aside: Some(condition.set_aside).filter(|why| !why.is_empty()),
+            warnings: condition.warnings,
             reservations: view.reservations.into_iter().map(Into::into).collect(),
             earmarked_for: Some(view.earmarked_for).filter(|name| !name.is_empty()),
             live_tasks: view.live_tasks,
@@ -75,6 +88,21 @@ impl From<api::AgentView> for Agent {
 }
 
 impl Agent {
+    fn state(&self) -> String {
+        match self.set_aside {
+            Some(_) if self.state == "connected" => "set-aside".into(),
+            _ => self.state.clone(),
+        }
+    }
+
+    /// What is wrong with it, a line each.
+    fn troubles(&self) -> impl Iterator<Item = String> {
+        let set_aside =
+            self.set_aside.iter().map(|why| format!("{} is set aside: {why}", self.hostname));
+        let warnings = self.warnings.iter().map(|it| format!("{} warns: {it}", self.hostname));
+        set_aside.chain(warnings).map(|line| escaped(&line))
+    }
+
     fn attributes(&self) -> String {
         let entries = self.attributes.iter().map(|(name, value)| format!("{name}:{value}"));
         entries.collect::<Vec<_>>().join(";")
@@ -106,28 +134,46 @@ async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
         "TASKS",
         "CPUS",
         "MEM",
+        "OVERHEAD",
         "OFFERED",
         "EARMARKED",
+        "FREE",
         "RESERVED",
+        "PER-TASK",
+        "MEASURED",
         "ENFORCES",
         "ATTRIBUTES",
         "ID",
     ];
-    output::listing(format, &by_hostname(operator.agents().await?), header, |agent| {
+    let agents = by_hostname(operator.agents().await?);
+    output::listing(format, &agents, header, |agent| {
         [
             agent.hostname.clone(),
-            agent.state.clone(),
+            agent.state(),
             agent.live_tasks.to_string(),
             agent.capacity.usage("cpus"),
             agent.capacity.usage("mem"),
+            agent.capacity.overhead.brief(),
             agent.capacity.offered.brief(),
             agent.capacity.earmarked.brief(),
+            format!(
+                "cpus:{};mem:{}",
+                agent.capacity.free.text("cpus"),
+                agent.capacity.free.text("mem")
+            ),
             agent.reserved(),
+            agent.executor_overhead.brief(),
+            agent.measured_overhead.brief(),
             if agent.enforces.is_empty() { "none".into() } else { agent.enforces.join(",") },
             agent.attributes(),
             agent.id.clone(),
         ]
-    })
+    })?;
+    let troubles: Vec<_> = agents.iter().flat_map(Agent::troubles).collect();
+    if format.json || troubles.is_empty() {
+        return Ok(());
+    }
+    output::line(format_args!("\n{}", troubles.join("\n")))
 }
 
 #[derive(Serialize)]
@@ -183,7 +229,7 @@ async fn watch_as_table(operator: &Operator) -> anyhow::Result<()> {
             [
                 time.clone(),
                 agent.hostname.clone(),
-                agent.state.clone(),
+                agent.state(),
                 agent.live_tasks.to_string(),
                 agent.capacity.free.summary(),
                 agent.capacity.offered.brief(),

@@ -53,6 +53,10 @@ impl Amounts {
         entries.map(|(name, text)| format!("{name}:{text}")).collect::<Vec<_>>().join(";")
     }
 
+    pub fn brief_or_none(&self) -> String {
+        Some(self.brief()).filter(|text| !text.is_empty()).unwrap_or_else(|| "none".into())
+    }
+
     /// Which ports and devices these are.
     pub fn named(&self) -> Named {
         let devices = self.0.devices.iter().map(|(kind, set)| (kind.clone(), set.names.clone()));

@@ -64,7 +64,7 @@ struct Earmark {
 }
 
 #[derive(Serialize)]
-struct Cause {
+pub struct Cause {
     kind: String,
     agents: u64,
     resource: Option<String>,
@@ -88,6 +88,15 @@ impl From<api::Cause> for Cause {
             detail: cause.detail,
             remedy: cause.remedy,
         }
+    }
+}
+
+impl Cause {
+    /// The cause and its remedy, each with its label.
+    pub fn facts(&self) -> [(String, String); 2] {
+        // A quota may be next in the way while something else comes first on every agent.
+        let label = if self.agents == 0 { "Also".into() } else { counted(self.agents, "agent") };
+        [(label, self.detail.clone()), (String::new(), format!("-> {}", self.remedy))]
     }
 }
 
@@ -128,7 +137,7 @@ impl From<api::Explanation> for Demand {
     }
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
@@ -166,14 +175,7 @@ impl Demand {
             let (gathered, age) = (gathered.summary(), brief_seconds(*age_seconds));
             add("Earmark", format!("{hostname} has gathered {gathered} in {age}"));
         }
-        for Cause { agents, detail, remedy, .. } in &self.causes {
-            // A quota may be next in the way while something else comes first on every agent.
-            add(
-                &if *agents == 0 { "Also".into() } else { counted(*agents, "agent") },
-                detail.clone(),
-            );
-            add("", format!("-> {remedy}"));
-        }
+        facts.extend(self.causes.iter().flat_map(Cause::facts));
         facts
     }
 }

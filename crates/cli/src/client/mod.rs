@@ -2,6 +2,8 @@
 
 mod agents;
 mod amounts;
+mod capacity;
+mod cp;
 mod dev;
 mod explain;
 mod listings;
@@ -11,6 +13,8 @@ mod reservations;
 mod roles;
 mod status;
 mod tasks;
+mod top;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -69,8 +73,11 @@ enum Operation {
     #[command(after_help = "Examples:\n  allot roles\n  allot roles --json | jq '.[].fair_share'")]
     Roles(Format),
     Tasks(tasks::Args),
+    Top(top::Args),
     Explain(explain::Args),
+    Capacity(capacity::Args),
     Logs(logs::Args),
+    Cp(cp::Args),
     /// Stop tasks: SIGTERM, then SIGKILL after each one's grace period
     #[command(after_help = "Examples:\n  allot kill web-1 web-2")]
     Kill {
@@ -148,6 +155,9 @@ async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> 
         Operation::Role(operation) => roles::operate(&operator, operation).await,
         Operation::Reserve(args) => reservations::reserve(&operator, *args).await,
         Operation::Unreserve(args) => reservations::unreserve(&operator, args).await,
+        Operation::Top(args) => top::show(&operator, args).await,
+        Operation::Capacity(args) => capacity::show(&operator, args).await,
+        Operation::Cp(args) => cp::copy(&operator, args).await,
         Operation::Logs(args) => logs::show(&operator, args).await,
         Operation::Kill { tasks } => tasks::kill(&operator, &tasks).await,
         Operation::Framework(FrameworkOperation::Teardown { framework }) => {

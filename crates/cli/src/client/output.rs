@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
+use allot_model::units::format_size_rounded;
 use comfy_table::presets::NOTHING;
 use serde::Serialize;
 
@@ -43,13 +44,17 @@ fn cell(text: String) -> String {
 
 /// Columns with no borders and one row to a line, so that `grep` and `awk` work.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> anyhow::Result<()> {
+    line(table_text(rows))
+}
+
+pub fn table_text<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = comfy_table::Table::new();
     table.load_preset(NOTHING);
     for row in rows {
         table.add_row(row.map(cell));
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    line(table.trim_fmt())
+    table.trim_fmt()
 }
 
 /// A table whose rows come over time. The header is printed again whenever a column widens.
@@ -104,6 +109,21 @@ pub fn enum_word(name: &str, prefix: &str) -> String {
 /// A share from 0 to 1, as in `12.5%`.
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
+}
+
+pub fn size(bytes: Option<u64>) -> String {
+    bytes.map(format_size_rounded).unwrap_or_default()
+}
+
+pub fn count(number: Option<impl Display>) -> String {
+    number.map(|number| number.to_string()).unwrap_or_default()
+}
+
+/// CPU time, which keeps its hundredths for the first minute.
+pub fn time_used(seconds: Option<f64>) -> String {
+    let text =
+        |seconds| if seconds < 60.0 { format!("{seconds:.2}s") } else { brief_seconds(seconds) };
+    seconds.map(text).unwrap_or_default()
 }
 
 pub fn seconds(millis: u64) -> f64 {

@@ -3,8 +3,8 @@
 use allot_sdk::Operator;
 use serde::Serialize;
 
-use super::amounts::Capacity;
-use super::output::{self, Format};
+use super::amounts::{Amounts, Capacity};
+use super::output::{self, Format, enum_word};
 
 #[derive(Serialize)]
 struct Status {
@@ -13,8 +13,11 @@ struct Status {
     epoch: u64,
     version: String,
     capacity: Capacity,
+    overhead_policy: String,
+    measured_overhead: Amounts,
     agents: u64,
     connected_agents: u64,
+    set_aside_agents: u64,
     frameworks: u64,
     connected_frameworks: u64,
     live_tasks: u64,
@@ -27,6 +30,9 @@ struct Status {
 pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let status = operator.status().await?;
     let status = Status {
+        overhead_policy: enum_word(status.overhead_policy().as_str_name(), "OVERHEAD_POLICY_"),
+        measured_overhead: status.measured_overhead.into(),
+        set_aside_agents: status.set_aside_agents,
         leader: status.leader,
         cluster_id: status.cluster_id,
         epoch: status.epoch,
@@ -50,13 +56,21 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
         0 => format!("{some} connected"),
         away => format!("{some} connected, {away} not"),
     };
+    let set_aside = match status.set_aside_agents {
+        0 => String::new(),
+        some => format!(", {some} set aside (allot agents says why)"),
+    };
+    let [booked, measured] =
+        [&status.capacity.overhead, &status.measured_overhead].map(Amounts::brief_or_none);
+    let policy = &status.overhead_policy;
     let facts = [
         ("Leader", format!("{} (version {})", status.leader, status.version)),
         ("Cluster", format!("{} (epoch {})", status.cluster_id, status.epoch)),
-        ("Agents", connected(status.connected_agents, status.agents)),
+        ("Agents", connected(status.connected_agents, status.agents) + &set_aside),
         ("Frameworks", connected(status.connected_frameworks, status.frameworks)),
         ("Tasks", format!("{} live, {} waiting", status.live_tasks, status.waiting_tasks)),
         ("Offers", status.offers.to_string()),
+        ("Overhead", format!("{booked} booked, {measured} measured (policy {policy})")),
     ];
     output::table(facts.map(|(name, fact)| [name.into(), fact]))?;
     output::line("")?;

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use allot_model::units::format_size_rounded;
 use allot_model::{FrameworkName, TaskId};
 use allot_sdk::{Operator, TaskQuery, api};
 use serde::Serialize;
 
 use super::amounts::{Amounts, Named};
-use super::output::{self, Format, Moment, enum_word};
+use super::output::{self, Format, Moment, count, enum_word, size, time_used};
+use super::usage::{Sample, Usage};
 
 const COMMAND_WIDTH: usize = 40;
+/// These say more than the exit code or signal that comes with them.
+const TELLING_REASONS: [&str; 6] =
+    ["out_of_memory", "time_limit", "disk_limit", "unhealthy", "fetch_failed", "executor_ended"];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -58,7 +61,12 @@ struct Task {
     exit_code: Option<i32>,
     signal: Option<i32>,
     mem_limit: Option<u64>,
-    mem_peak: Option<u64>,
+    #[serde(flatten)]
+    usage: Usage,
+    overhead: Amounts,
+    healthy: Option<bool>,
+    is_executor: bool,
+    executor_id: Option<String>,
 }
 
 /// States from `FINISHED` on are final, those that are newer than this program too.
@@ -66,8 +74,9 @@ fn has_ended(status: &api::TaskStatus) -> bool {
     status.state >= api::TaskState::Finished as i32
 }
 
-impl From<api::TaskView> for Task {
-    fn from(view: api::TaskView) -> Self {
+impl Task {
+    fn new(view: api::TaskView, sample: &Sample) -> Self {
+        let live = sample.of(&view).map(|reading| reading.usage);
         let status = view.status.unwrap_or_default();
         let resources = Amounts::from(view.resources);
         Self {
@@ -91,13 +100,27 @@ impl From<api::TaskView> for Task {
             exit_code: status.exit_code,
             signal: status.signal,
             mem_limit: status.mem_limit_bytes,
-            mem_peak: status.mem_peak_bytes,
+            usage: live.unwrap_or_else(|| Usage::from(&status)),
+            overhead: view.overhead.into(),
+            healthy: status.healthy,
+            is_executor: view.is_executor,
+            executor_id: Some(view.executor_id).filter(|id| !id.is_empty()),
             message: status.message,
         }
     }
-}
 
-impl Task {
+    fn health(&self) -> String {
+        self.healthy.map_or("", |healthy| if healthy { "healthy" } else { "unhealthy" }).into()
+    }
+
+    fn kind(&self) -> String {
+        match &self.executor_id {
+            Some(executor) => format!("in:{executor}"),
+            None if self.is_executor => "executor".into(),
+            None => String::new(),
+        }
+    }
+
     /// Quoted as a shell would need it.
     fn command_line(&self) -> String {
         let is_plain = |c: char| c.is_alphanumeric() || "-_./:=@,+%".contains(c);
@@ -111,13 +134,13 @@ impl Task {
         words.collect::<Vec<_>>().join(" ")
     }
 
-    fn row(&self) -> [String; 9] {
+    fn row(&self) -> [String; 15] {
         let mut command = self.command_line();
         if command.chars().count() > COMMAND_WIDTH {
             command = command.chars().take(COMMAND_WIDTH - 3).collect::<String>() + "...";
         }
         let exit = match (self.reason.as_deref(), self.exit_code, self.signal) {
-            (Some("out_of_memory"), ..) => "out_of_memory".into(),
+            (Some(reason), ..) if TELLING_REASONS.contains(&reason) => reason.into(),
             (_, Some(code), _) => code.to_string(),
             (_, None, Some(signal)) => format!("signal:{signal}"),
             (_, None, None) => String::new(),
@@ -130,32 +153,44 @@ impl Task {
             self.hostname.clone(),
             self.resources.text("cpus"),
             self.resources.text("mem"),
+            time_used(self.usage.cpu_seconds),
+            time_used(self.usage.throttled_seconds),
+            size(self.usage.mem_used),
+            size(self.usage.mem_peak),
+            self.health(),
+            self.kind(),
             self.launched_at.age(),
             command,
         ]
     }
 
     fn print_detail(&self) -> anyhow::Result<()> {
-        let number = |number: Option<i32>| number.map(|n| n.to_string()).unwrap_or_default();
         let moment = |moment: Option<Moment>| moment.map(Moment::for_reader).unwrap_or_default();
-        let size = |bytes: Option<u64>| bytes.map(format_size_rounded).unwrap_or_default();
         let labels = self.labels.iter().map(|(name, value)| format!("{name}={value}"));
         let facts = [
             ("Task", self.id.clone()),
             ("Name", self.name.clone()),
             ("State", self.state.clone()),
+            ("Health", self.health()),
             ("Reason", self.reason.clone().unwrap_or_default()),
             ("Message", self.message.clone()),
-            ("Exit code", number(self.exit_code)),
-            ("Signal", number(self.signal)),
+            ("Exit code", count(self.exit_code)),
+            ("Signal", count(self.signal)),
             ("Command", self.command_line()),
+            ("Kind", self.kind()),
             ("Framework", format!("{} ({})", self.framework, self.framework_id)),
             ("Role", self.role.clone()),
             ("Agent", format!("{} ({})", self.hostname, self.agent_id)),
             ("Resources", self.resources.summary()),
+            ("Overhead", self.overhead.brief()),
             ("Assigned", self.named.summary()),
+            ("CPU time", time_used(self.usage.cpu_seconds)),
+            ("Throttled", time_used(self.usage.throttled_seconds)),
+            ("Memory used", size(self.usage.mem_used)),
             ("Memory limit", size(self.mem_limit)),
-            ("Memory peak", size(self.mem_peak)),
+            ("Memory peak", size(self.usage.mem_peak)),
+            ("Disk used", size(self.usage.disk_used)),
+            ("Processes", count(self.usage.processes)),
             ("Labels", labels.collect::<Vec<_>>().join(" ")),
             ("Launched", self.launched_at.for_reader()),
             ("Started", moment(self.started_at)),
@@ -168,7 +203,10 @@ impl Task {
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if let Some(task) = &args.task {
-        let task = Task::from(operator.task(task).await?);
+        let view = operator.task(task).await?;
+        let sample = Sample::take(operator, std::slice::from_ref(&view)).await;
+        sample.warn();
+        let task = Task::new(view, &sample);
         return if args.format.json { output::json(&task) } else { task.print_detail() };
     }
     let mut query = TaskQuery::default();
@@ -178,10 +216,29 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if args.live {
         query = query.live_only();
     }
-    let mut tasks: Vec<Task> = operator.tasks(query).await?.into_iter().map(Into::into).collect();
+    let views = operator.tasks(query).await?;
+    let sample = Sample::take(operator, &views).await;
+    sample.warn();
+    let mut tasks: Vec<_> = views.into_iter().map(|view| Task::new(view, &sample)).collect();
     // By length first, so that task 10 follows task 9.
     tasks.sort_by_key(|task| (task.launched_at, task.id.len()));
-    let header = ["ID", "STATE", "EXIT", "FRAMEWORK", "HOSTNAME", "CPUS", "MEM", "AGE", "COMMAND"];
+    let header = [
+        "ID",
+        "STATE",
+        "EXIT",
+        "FRAMEWORK",
+        "HOSTNAME",
+        "CPUS",
+        "MEM",
+        "CPU-TIME",
+        "THROTTLED",
+        "MEM-USED",
+        "MEM-PEAK",
+        "HEALTH",
+        "KIND",
+        "AGE",
+        "COMMAND",
+    ];
     output::listing(args.format, &tasks, header, Task::row)
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use allot_agent::{Agent, Config, IsolationMode, ResourceOverrides};
-use allot_model::{Attributes, Hostname, units};
+use allot_model::{Attributes, Hostname, Quantities, units};
 use allot_proto::Masters;
 use anyhow::ensure;
 
@@ -40,6 +40,10 @@ struct Flags {
     /// Memory to leave for the system when mem is detected [default: 5%, at least 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
     system_reserve: Option<u64>,
+    /// What running one task costs beyond the task itself, as in 'cpus:0.25;mem:128MiB'
+    #[arg(long, value_name = "NAME:AMOUNT;...", default_value = "none")]
+    #[arg(value_parser = values::overhead)]
+    executor_overhead: Quantities,
     /// How to limit tasks: auto, cgroups or none
     #[arg(long, value_name = "MODE", default_value = "auto")]
     isolation: IsolationMode,
@@ -74,6 +78,7 @@ impl Daemon for Flags {
         config.resources = self.resources.clone().unwrap_or_default();
         config.attributes = self.attributes.clone().unwrap_or_default();
         config.system_reserve = self.system_reserve;
+        config.executor_overhead = self.executor_overhead.clone();
         config.isolation = self.isolation;
         config.cgroup_root = self.cgroup_root.clone();
         config.max_processes = self.max_processes;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use allot_model::limits;
+use allot_model::{Invalid, Quantities, check_overhead, limits};
 
 /// A duration from a millisecond to a year, written like `500ms`, `30s` or `5min`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +51,16 @@ pub fn yes_or_no(text: &str) -> Result<bool, &'static str> {
         "false" | "no" | "off" | "0" => Ok(false),
         _ => Err("expected true or false"),
     }
+}
+
+pub fn overhead(text: &str) -> Result<Quantities, Invalid> {
+    if matches!(&*text.trim().to_ascii_lowercase(), "" | "0" | "none") {
+        return Ok(Quantities::default());
+    }
+    let overhead = text.parse()?;
+    // Only the kinds can be checked here, since what the machine has is not yet known.
+    check_overhead(&overhead, &overhead)?;
+    Ok(overhead)
 }
 
 pub fn directory(text: &str) -> Result<PathBuf, &'static str> {

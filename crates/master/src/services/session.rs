@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use allot_core::{Input, SessionId};
 use allot_model::Invalid;
+use allot_model::agent::Condition;
 use tokio::time::{Instant, MissedTickBehavior};
 use tonic::{Code, Request, Status, Streaming};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::inbox::{Inbox, Mail};
 use crate::outbox::{self, Outbox, Outgoing};
@@ -78,6 +79,7 @@ impl<D: Dialect> Session<D> {
     async fn listen(&self, mut messages: Streaming<D::In>) -> Result<(), Status> {
         use allot_model::{agent::Report, scheduler::Call};
         let mut awaits_teardown = false;
+        let mut condition = Condition::default();
         while let Some(message) = next(&mut messages).await? {
             let bytes = prost::Message::encoded_len(&message);
             let input = self.dialect.understand(self.id, message);
@@ -86,7 +88,11 @@ impl<D: Dialect> Session<D> {
             };
             match &input {
                 Input::Scheduler(_, Call::Subscribe(call)) => self.call_it(&call.info.name),
-                Input::Agent(_, Report::Register(call)) => self.call_it(&call.info.hostname),
+                Input::Agent(_, Report::Register(call)) => {
+                    self.call_it(&call.info.hostname);
+                    self.log_change(&mut condition, &call.condition);
+                }
+                Input::Agent(_, Report::Condition(now)) => self.log_change(&mut condition, now),
                 Input::Scheduler(_, Call::Teardown) => awaits_teardown = true,
                 _ => {}
             }
@@ -162,6 +168,21 @@ impl<D: Dialect> Session<D> {
 
     fn call_it(&self, name: &impl ToString) {
         self.name.get_or_init(|| name.to_string());
+    }
+
+    /// Logs what is new in an agent's condition, and remembers it.
+    fn log_change(&self, before: &mut Condition, now: &Condition) {
+        let Some(name) = self.name.get() else { return };
+        let plain = |text: &str| text.replace(char::is_control, " ");
+        match (&before.set_aside, &now.set_aside) {
+            (None, Some(why)) => warn!("agent {name} is set aside: {}", plain(why)),
+            (Some(_), None) => info!("agent {name} takes tasks again"),
+            (None, None) | (Some(_), Some(_)) => {}
+        }
+        for warning in now.warnings.iter().filter(|it| !before.warnings.contains(it)) {
+            warn!("agent {name} warns: {}", plain(warning));
+        }
+        before.clone_from(now);
     }
 
     fn log(&self, event: &str) {

@@ -1,0 +1,195 @@
+//! `allot top`: what the running tasks use, the busiest first.
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use allot_model::FrameworkName;
+use allot_model::units::format_size_rounded;
+use allot_sdk::{Operator, TaskQuery, api};
+use serde::Serialize;
+use terminal_size::{Height, Width, terminal_size_of};
+
+use super::amounts::Amounts;
+use super::output::{self, Format, count, size, time_used};
+use super::usage::{Sample, Usage};
+use crate::daemon::Span;
+use crate::failure::escaped;
+
+/// The first rates are measured over at most this long, so that something shows soon.
+const FIRST_INTERVAL: Duration = Duration::from_secs(1);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+
+const HEADER: [&str; 12] = [
+    "ID",
+    "FRAMEWORK",
+    "HOSTNAME",
+    "CPUS",
+    "CPUS-USED",
+    "CPU-TIME",
+    "THROTTLED",
+    "MEM",
+    "MEM-USED",
+    "MEM-PEAK",
+    "DISK-USED",
+    "PROCESSES",
+];
+
+const EXAMPLES: &str = "\
+Examples:
+  allot top
+  allot top --framework nightly-etl --sort mem
+  allot top --json | jq '.[] | [.id, .cpus_used, .mem_used]'
+
+On a terminal it refreshes until Ctrl-C. Anywhere else it prints once.";
+
+/// Show the CPU and memory that running tasks use, the busiest first
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Only the tasks of the framework with this name or id
+    #[arg(long, value_name = "NAME")]
+    framework: Option<FrameworkName>,
+    /// What to order the tasks by
+    #[arg(long, value_name = "RESOURCE", default_value = "cpus", ignore_case = true)]
+    sort: Order,
+    /// The time between refreshes
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = interval)]
+    #[arg(allow_hyphen_values = true)]
+    interval: Duration,
+    /// Print once, even on a terminal
+    #[arg(long)]
+    once: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Order {
+    Cpus,
+    Mem,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let Span(span) = text.parse()?;
+    (span >= SHORTEST_INTERVAL).then_some(span).ok_or_else(|| "it must be at least 100ms".into())
+}
+
+#[derive(Serialize)]
+struct Row {
+    id: String,
+    name: String,
+    framework: String,
+    hostname: String,
+    resources: Amounts,
+    cpus_used: Option<f64>,
+    #[serde(flatten)]
+    usage: Usage,
+}
+
+impl Row {
+    fn cells(&self) -> [String; 12] {
+        [
+            self.id.clone(),
+            self.framework.clone(),
+            self.hostname.clone(),
+            self.resources.text("cpus"),
+            self.cpus_used.map(|cpus| format!("{cpus:.2}")).unwrap_or_default(),
+            time_used(self.usage.cpu_seconds),
+            time_used(self.usage.throttled_seconds),
+            self.resources.text("mem"),
+            size(self.usage.mem_used),
+            size(self.usage.mem_peak),
+            size(self.usage.disk_used),
+            count(self.usage.processes),
+        ]
+    }
+}
+
+/// The rows, with rates since `last`, which becomes the new sample.
+async fn measure(
+    operator: &Operator,
+    args: &Args,
+    last: &mut Sample,
+) -> Result<Vec<Row>, allot_sdk::Error> {
+    let mut query = TaskQuery::default().live_only();
+    if let Some(framework) = &args.framework {
+        query = query.framework(framework.as_str());
+    }
+    let mut tasks = operator.tasks(query).await?;
+    // What a task in an executor uses is in that executor's row.
+    tasks.retain(|task| task.executor_id.is_empty());
+    let now = Sample::take(operator, &tasks).await;
+    let row = |task: api::TaskView| Row {
+        cpus_used: now.of(&task).zip(last.of(&task)).and_then(|(now, last)| now.cpus_since(last)),
+        usage: now.of(&task).map(|reading| reading.usage).unwrap_or_default(),
+        id: task.id,
+        name: task.name,
+        framework: task.framework_name,
+        hostname: task.hostname,
+        resources: task.resources.into(),
+    };
+    let mut rows: Vec<_> = tasks.into_iter().map(row).collect();
+    let load = |row: &Row| match args.sort {
+        Order::Cpus => row.cpus_used.unwrap_or(-1.0),
+        Order::Mem => row.usage.mem_used.map_or(-1.0, |bytes| bytes as f64),
+    };
+    rows.sort_by(|left, right| load(right).total_cmp(&load(left)));
+    *last = now;
+    Ok(rows)
+}
+
+pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
+    let mut sample = Sample::default();
+    if !measure(operator, &args, &mut sample).await?.is_empty() {
+        tokio::time::sleep(args.interval.min(FIRST_INTERVAL)).await;
+    }
+    if args.once || args.format.json || !io::stdout().is_terminal() {
+        let rows = measure(operator, &args, &mut sample).await?;
+        sample.warn();
+        return output::listing(args.format, &rows, HEADER, Row::cells);
+    }
+    loop {
+        let (Width(width), Height(height)) =
+            terminal_size_of(io::stdout()).unwrap_or((Width(u16::MAX), Height(24)));
+        let text = match measure(operator, &args, &mut sample).await {
+            Ok(rows) => page(&rows, sample.warning(), height.into()),
+            Err(error) if error.is_transient() => escaped(&format!("trying again: {error}")),
+            Err(error) => return Err(error.into()),
+        };
+        output::bytes(io::stdout(), frame(&text, width.into(), height.into()).as_bytes())?;
+        tokio::time::sleep(args.interval).await;
+    }
+}
+
+fn page(rows: &[Row], warning: Option<String>, height: usize) -> String {
+    let cpus = rows.iter().filter_map(|row| row.cpus_used).fold(0.0, |sum, cpus| sum + cpus);
+    let mem = rows.iter().filter_map(|row| row.usage.mem_used).fold(0, u64::saturating_add);
+    let cells = rows.iter().take(height).map(Row::cells);
+    format!(
+        "Tasks: {}  CPUs used: {cpus:.2}  Memory used: {}\n{}\n{}",
+        rows.len(),
+        format_size_rounded(mem),
+        warning.unwrap_or_default(),
+        output::table_text(std::iter::once(HEADER.map(String::from)).chain(cells))
+    )
+}
+
+/// Draws over the last frame, which does not flicker as clearing does. No mode is set, so however
+/// the process ends there is none to restore.
+fn frame(text: &str, width: usize, height: usize) -> String {
+    let lines = text
+        .lines()
+        .take(height.saturating_sub(1))
+        .map(|line| line.chars().take(width.saturating_sub(1)).collect::<String>() + "\x1b[K\n");
+    format!("\x1b[H{}\x1b[J", lines.collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_neither_wraps_nor_scrolls() {
+        assert_eq!(frame("abcdef\né\nthird", 4, 3), "\x1b[Habc\x1b[K\né\x1b[K\n\x1b[J");
+    }
+}

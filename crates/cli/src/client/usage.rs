@@ -1,0 +1,166 @@
+//! What live tasks use now, gathered from their agents.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use allot_sdk::{Operator, api};
+use serde::Serialize;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
+
+const AGENTS_AT_ONCE: usize = 64;
+/// An agent that has died without closing its connection must not hold up a listing.
+const PATIENCE_FOR_ONE: Duration = Duration::from_secs(3);
+const PATIENCE_FOR_ALL: Duration = Duration::from_secs(10);
+
+/// What was not measured is `None`.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Usage {
+    pub cpu_seconds: Option<f64>,
+    pub throttled_seconds: Option<f64>,
+    pub mem_used: Option<u64>,
+    pub mem_peak: Option<u64>,
+    pub disk_used: Option<u64>,
+    pub processes: Option<u64>,
+}
+
+fn seconds(micros: u64) -> f64 {
+    micros as f64 / 1e6
+}
+
+impl From<&api::TaskUsage> for Usage {
+    fn from(usage: &api::TaskUsage) -> Self {
+        Self {
+            cpu_seconds: usage.cpu_micros.map(seconds),
+            throttled_seconds: usage.throttled_micros.map(seconds),
+            mem_used: usage.mem_bytes,
+            mem_peak: usage.mem_peak_bytes,
+            disk_used: usage.disk_bytes,
+            processes: usage.processes,
+        }
+    }
+}
+
+impl From<&api::TaskStatus> for Usage {
+    fn from(status: &api::TaskStatus) -> Self {
+        Self {
+            cpu_seconds: status.cpu_micros.map(seconds),
+            throttled_seconds: status.throttled_micros.map(seconds),
+            mem_peak: status.mem_peak_bytes,
+            ..Self::default()
+        }
+    }
+}
+
+/// One task's usage at one moment.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    /// By its agent's clock.
+    micros: u64,
+    pub usage: Usage,
+}
+
+impl Reading {
+    /// The cores that the task kept busy since `earlier`.
+    pub fn cpus_since(&self, earlier: &Self) -> Option<f64> {
+        let span = self.micros.checked_sub(earlier.micros).filter(|&span| span > 0)?;
+        let used = self.usage.cpu_seconds? - earlier.usage.cpu_seconds?;
+        // A count that fell was restarted, and says nothing.
+        (used >= 0.0).then(|| used / seconds(span))
+    }
+}
+
+#[derive(Default)]
+pub struct Sample {
+    /// By the ids of the agent and the task, so that no agent speaks for another's.
+    readings: HashMap<String, HashMap<String, Reading>>,
+    /// The hostname of each agent that gave nothing, and why.
+    silent: Vec<(String, String)>,
+}
+
+impl Sample {
+    /// Asks each agent that has one of these tasks running.
+    pub async fn take(operator: &Operator, tasks: &[api::TaskView]) -> Self {
+        let running = tasks.iter().filter(|task| is_running(task));
+        let agents: BTreeMap<_, _> = running.map(|it| (&it.agent_id, &it.hostname)).collect();
+        let end = Instant::now() + PATIENCE_FOR_ALL;
+        let (mut sample, mut asked) = (Self::default(), JoinSet::new());
+        let mut agents = agents.into_iter();
+        loop {
+            for (id, hostname) in agents.by_ref().take(AGENTS_AT_ONCE - asked.len()) {
+                let (operator, id, hostname) = (operator.clone(), id.clone(), hostname.clone());
+                asked.spawn(async move { (ask(&operator, &id, end).await, id, hostname) });
+            }
+            match asked.join_next().await.map(|it| it.expect("asking an agent does not panic")) {
+                Some((Ok(answer), id, _)) => {
+                    let micros = answer.time_unix_micros;
+                    let readings = (answer.tasks.iter())
+                        .map(|it| (it.task_id.clone(), Reading { micros, usage: it.into() }));
+                    sample.readings.insert(id, readings.collect());
+                }
+                Some((Err(why), _, hostname)) => sample.silent.push((hostname, why.to_string())),
+                None => return sample,
+            }
+        }
+    }
+
+    pub fn of(&self, task: &api::TaskView) -> Option<&Reading> {
+        self.readings.get(&task.agent_id)?.get(&task.id).filter(|_| is_running(task))
+    }
+
+    /// One line on the agents that gave nothing, if there are any.
+    pub fn warning(&self) -> Option<String> {
+        let (hostname, why) = self.silent.iter().min()?;
+        Some(crate::failure::escaped(&match self.silent.len() - 1 {
+            0 => format!("no usage from {hostname}: {why}"),
+            more => format!("no usage from {hostname} and {more} more: {why}"),
+        }))
+    }
+
+    pub fn warn(&self) {
+        if let Some(warning) = self.warning() {
+            tracing::warn!("{warning}");
+        }
+    }
+}
+
+fn is_running(task: &api::TaskView) -> bool {
+    use api::TaskState::{Killing, Running};
+    task.status.as_ref().is_some_and(|status| matches!(status.state(), Running | Killing))
+}
+
+async fn ask(
+    operator: &Operator,
+    id: &str,
+    end: Instant,
+) -> anyhow::Result<api::ReadUsageResponse> {
+    let now = Instant::now();
+    anyhow::ensure!(now < end, "other agents took too long to answer");
+    match timeout_at(end.min(now + PATIENCE_FOR_ONE), operator.usage(&id.parse()?)).await {
+        Ok(answer) => Ok(answer?),
+        Err(_) => anyhow::bail!("it did not answer in time"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_needs_a_clock_and_a_count_that_both_moved_forward() {
+        let at = |micros, cpu_seconds| Reading {
+            micros,
+            usage: Usage { cpu_seconds, ..Usage::default() },
+        };
+        let earlier = at(1_000_000, Some(4.0));
+        assert_eq!(at(3_000_000, Some(7.0)).cpus_since(&earlier), Some(1.5));
+        for later in [
+            at(1_000_000, Some(5.0)),
+            at(9, Some(5.0)),
+            at(2_000_000, Some(1.0)),
+            at(2_000_000, None),
+        ] {
+            assert_eq!(later.cpus_since(&earlier), None);
+        }
+    }
+}
