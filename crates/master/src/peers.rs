@@ -173,9 +173,32 @@ impl Outgoing for ToAgent {
 
 #[cfg(test)]
 mod tests {
+    use allot_model::scheduler::ExecutorMessage;
     use allot_model::{TaskState, TaskStatus, Time, limits};
 
     use super::*;
+
+    #[test]
+    fn a_flood_of_executor_messages_is_dropped_and_leaves_room_for_what_matters() {
+        use std::task::{Context, Poll, Waker};
+        use tokio_stream::Stream;
+
+        let (outbox, outflow) = Outbox::new();
+        let data = vec![0; limits::EXECUTOR_MESSAGE_BYTES];
+        let flood = Event::QUEUE_BYTES / data.len() + 1;
+        let message = Event::Message(ExecutorMessage { executor: "e".parse().unwrap(), data });
+        (0..flood).for_each(|_| outbox.push(message.clone()));
+        outbox.push(Event::TornDown);
+        outbox.close(None);
+
+        let mut outflow = std::pin::pin!(outflow);
+        let next = || match outflow.as_mut().poll_next(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(event) => event.map(Result::unwrap),
+            Poll::Pending => panic!("a closed stream does not wait"),
+        };
+        let sent: Vec<_> = std::iter::from_fn(next).take(flood).collect();
+        assert_eq!((sent.len(), sent.last()), (257, Some(&Event::TornDown.into())));
+    }
 
     #[test]
     fn a_frameworks_queue_holds_a_hundred_thousand_of_the_longest_updates() {

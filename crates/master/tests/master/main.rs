@@ -1,6 +1,7 @@
 //! The master over real gRPC on loopback, with raw clients for frameworks and agents.
 
 mod clients;
+mod executors;
 mod fixture;
 mod operator;
 mod port;
