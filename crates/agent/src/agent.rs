@@ -14,6 +14,7 @@ use crate::condition::Conditions;
 use crate::data_dir::DataDir;
 use crate::detect::{self, Machine};
 use crate::driver::{Driver, Parts};
+use crate::health::machine::MachineCheck;
 use crate::launcher::Launcher;
 use crate::ledger::Ledger;
 use crate::state::{self, State};
@@ -38,9 +39,11 @@ impl Agent {
     /// The program must call [`supervisor_main_if_requested`](crate::supervisor_main_if_requested).
     pub async fn start(config: Config) -> Result<Self, Error> {
         let masters = config.masters.clone();
+        let machine_check = MachineCheck::of(&config);
         let parts = tokio::task::spawn_blocking(move || prepare(config)).await??;
         let (has_registered, registered) = watch::channel(false);
-        let driver = Driver::start(parts, has_registered).await?;
+        let mut driver = Driver::start(parts, has_registered).await?;
+        driver.watch_health(machine_check).await;
         let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
         let link = tokio::spawn(link::run(masters, events));
         let (stop, stopped) = oneshot::channel();
@@ -146,6 +149,7 @@ fn prepare(config: Config) -> Result<Parts, Error> {
             users,
             enforces: info.enforces,
             max_processes: config.max_processes,
+            device_kinds: info.resources.devices().keys().cloned().collect(),
         },
         info,
     })

@@ -30,7 +30,6 @@ pub(crate) struct Changes(watch::Receiver<Entries>);
 
 impl Conditions {
     /// `None` withdraws the reason. The agent is set aside while any key has one.
-    #[allow(dead_code)]
     pub fn set_aside(&self, key: &'static str, reason: Option<String>) {
         let reason = reason.as_deref().map(one_line);
         match (self.set(|entries| &mut entries.reasons, key, reason.clone()), reason) {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use allot_model::{Attributes, Hostname, Invalid, Quantities};
 use allot_proto::Masters;
@@ -35,6 +36,13 @@ pub struct Config {
     pub task_users: Vec<String>,
     /// The processes and threads that one task may have.
     pub max_processes: u64,
+    /// A shell command that the agent repeats as its own user. While it fails, the agent takes no
+    /// new tasks, and its output is the reason.
+    pub health_command: Option<String>,
+    /// The time between two runs of it.
+    pub health_interval: Duration,
+    /// A run that takes longer has failed.
+    pub health_timeout: Duration,
     /// The agent is part of a program that a person runs. Tasks run as that person, missing cgroups
     /// are only a warning, and the tasks end when the agent does, however it ends.
     pub embedded: bool,
@@ -55,6 +63,9 @@ impl Config {
             cgroup_root: None,
             task_users: vec!["nobody".into()],
             max_processes: 4096,
+            health_command: None,
+            health_interval: Duration::from_secs(30),
+            health_timeout: Duration::from_secs(10),
             embedded: false,
         }
     }

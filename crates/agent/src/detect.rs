@@ -1,10 +1,11 @@
 //! What the machine has, and what the agent offers of it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use allot_model::units::{MIB, format_size_rounded};
-use allot_model::{Hostname, Invalid, ResourceName, Resources, check_reservations};
+use allot_model::{DeviceName, Hostname, Invalid, ResourceName, Resources, check_reservations};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use tracing::warn;
@@ -20,6 +21,7 @@ pub(crate) struct Machine {
     cpu_millis: u64,
     mem_bytes: u64,
     disk_bytes: u64,
+    gpus: BTreeSet<DeviceName>,
 }
 
 impl Machine {
@@ -40,6 +42,7 @@ impl Machine {
             cpu_millis: (cpus as u64 * 1000).min(ceiling.cpu_millis.unwrap_or(u64::MAX)),
             mem_bytes: (kib.unwrap_or(0) * 1024).min(ceiling.mem_bytes.unwrap_or(u64::MAX)),
             disk_bytes: disk.min(allot_model::limits::AMOUNT.into()) as u64,
+            gpus: crate::devices::detect_gpus(Path::new("/dev")),
         }
     }
 
@@ -76,6 +79,15 @@ impl Machine {
                 );
             }
         }
+        let gpus = ResourceName::gpus();
+        if !overrides.names.contains(&gpus) && !self.gpus.is_empty() {
+            // A device that a role names otherwise than by number may be any of those detected.
+            let named = resources.devices().get(&gpus).cloned().unwrap_or_default();
+            let numbered = named.iter().all(|name| name.as_str().parse::<u8>().is_ok());
+            if numbered {
+                resources = resources.with_devices(&gpus, &named | &self.gpus)?;
+            }
+        }
         if !overrides.names.contains(&ResourceName::Ports) {
             resources = resources.with_ports([DEFAULT_PORTS].into_iter().collect());
         }
@@ -106,7 +118,8 @@ mod tests {
     use super::*;
 
     fn offer(mem_bytes: u64, overrides: &str, reserve: Option<u64>) -> Result<String, Invalid> {
-        let machine = Machine { cpu_millis: 2000, mem_bytes, disk_bytes: 100 * GIB };
+        let machine =
+            Machine { cpu_millis: 2000, mem_bytes, disk_bytes: 100 * GIB, gpus: [].into() };
         machine.offer(&overrides.parse()?, reserve).map(|resources| resources.to_string())
     }
 
@@ -150,6 +163,18 @@ mod tests {
         ] {
             let error = offered(text).unwrap_err().to_string();
             assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn detected_gpus_are_offered_unless_the_operator_gives_others() {
+        let gpus = ["0", "1"].map(|name| name.parse().unwrap()).into();
+        let machine = Machine { cpu_millis: 1000, mem_bytes: GIB, disk_bytes: 0, gpus };
+        for (text, count) in
+            [("", 2), ("gpus:0", 0), ("gpus:{x}", 1), ("gpus(a):1", 2), ("gpus(a):{x}", 1)]
+        {
+            let offered = machine.offer(&text.parse().unwrap(), None).unwrap();
+            assert_eq!(offered.named_amount(&ResourceName::gpus()), count * 1000, "{text}");
         }
     }
 

@@ -1,6 +1,8 @@
 //! The agent's loop: feeds the ledger from the master, the store and the supervisor, and carries
 //! out what it decides. Nothing in it blocks.
 
+mod health;
+
 use std::future::pending;
 use std::io;
 use std::mem::take;
@@ -13,12 +15,15 @@ use allot_proto::Backoff;
 use allot_proto::v1::{self, relayed_request};
 use allot_store::{Batch, Store};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::Code;
 use tracing::{debug, warn};
 
+use crate::browse::Browser;
 use crate::condition::Conditions;
+use crate::health::Checks;
+use crate::health::launches::Launches;
 use crate::launcher::Launcher;
 use crate::ledger::{Effects, Ledger};
 use crate::link::{self, Event, Session};
@@ -53,6 +58,10 @@ pub(crate) struct Parts {
 pub(crate) struct Driver {
     parts: Parts,
     reads: Reads,
+    browser: Browser,
+    checks: Checks,
+    machine_check: JoinSet<()>,
+    launches: Launches,
     supervisor: Client,
     /// Whether it has yet to tell all that it holds.
     greeting: bool,
@@ -73,6 +82,10 @@ impl Driver {
         let supervisor = Client::connect(&parts.launcher.dir, parts.hello.clone()).await;
         let mut driver = Self {
             reads: Reads::new(parts.launcher.dir.clone()),
+            browser: Browser::new(parts.launcher.dir.clone(), &parts.launcher.users),
+            checks: Checks::new(parts.launcher.dir.clone()),
+            machine_check: JoinSet::new(),
+            launches: Launches::new(parts.conditions.clone()),
             supervisor: supervisor.map_err(|cause| parts.supervisor_error(cause))?,
             parts,
             greeting: true,
@@ -117,6 +130,14 @@ impl Driver {
                 }
                 notices = self.supervisor.exchange() => self.on_notices(notices).await,
                 result = finish(&mut self.commit) => result.map(|()| self.parts.ledger.committed()),
+                Some((task, finding)) = self.checks.findings.recv() => {
+                    self.parts.ledger.found(clock::now(), task, finding);
+                    Ok(())
+                }
+                () = until(self.launches.due()), if !self.greeting => {
+                    self.probe_launches();
+                    Ok(())
+                }
                 () = condition.next() => {
                     self.report_condition();
                     Ok(())
@@ -133,7 +154,7 @@ impl Driver {
     }
 
     fn on_event(&mut self, event: Event) {
-        let Parts { ledger, launcher, .. } = &mut self.parts;
+        let Parts { ledger, launcher, conditions, .. } = &mut self.parts;
         match event {
             Event::Dialled(reply) => {
                 self.session = None;
@@ -146,7 +167,8 @@ impl Driver {
             }
             Event::Order(Order::Launch(assignment)) => {
                 let (id, resources) = (assignment.task.id.clone(), assignment.resources.clone());
-                ledger.launch(clock::now(), id.clone(), resources, launcher.plan(*assignment));
+                let plan = health::admit(conditions).and_then(|()| launcher.plan(*assignment));
+                ledger.launch(clock::now(), id.clone(), resources, plan);
                 self.reads.wake(id.as_str(), ledger.has_ended(id.as_str()));
             }
             Event::Order(Order::Kill(id)) => ledger.kill(clock::now(), id),
@@ -182,6 +204,9 @@ impl Driver {
                 let progress = self.parts.ledger.has_ended(&read.task_id);
                 self.reads.begin(id, read, progress, session.answers.clone())
             }
+            Some(relayed_request::Request::ReadFile(read)) => {
+                self.browser.begin(id, read, session.answers.clone())
+            }
             _ => Err((
                 Code::Unimplemented,
                 "the agent is too old for this request; upgrade it".into(),
@@ -197,8 +222,11 @@ impl Driver {
             Ok(notices) => notices,
             Err(cause) => return self.replace_supervisor(cause).await,
         };
-        let ledger = &mut self.parts.ledger;
         for notice in notices {
+            if self.concerns_only_a_probe(&notice) {
+                continue;
+            }
+            let ledger = &mut self.parts.ledger;
             match notice {
                 Notice::Holding(holding) if holding.version != wire::VERSION => {
                     return Err(Error::SupervisorVersion {
@@ -242,6 +270,7 @@ impl Driver {
         requests.into_iter().for_each(|request| self.supervisor.send(request));
         for status in updates {
             debug!(task = %status.task, state = %status.state, message = ?status.message);
+            self.follow_with_checks(&status);
             if status.state.is_ended() {
                 self.reads.wake(status.task.as_str(), Some(true));
             }

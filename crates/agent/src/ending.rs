@@ -36,6 +36,11 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
         // Only the master knows who asked.
         Cause::Killed => (Outcome::Killed, None, format!("killed on request; the command {exit}")),
         Cause::BadCommand => (Outcome::Failed, Some(Reason::LaunchFailed), end.message.clone()),
+        Cause::FetchFailed if end.oom_kills > 0 => {
+            let why = "out of memory while fetching its files; ask for more mem";
+            (Outcome::Failed, Some(Reason::FetchFailed), why.into())
+        }
+        Cause::FetchFailed => (Outcome::Failed, Some(Reason::FetchFailed), end.message.clone()),
         Cause::Fault => (Outcome::Dropped, Some(Reason::AgentFault), end.message.clone()),
         Cause::Shutdown => lost("the agent's supervisor was told to stop, and stopped the task"),
         Cause::Abandoned | Cause::NoTrace if known.rebooted => lost("the machine started again"),

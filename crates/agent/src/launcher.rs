@@ -7,6 +7,9 @@ use allot_model::{Enforcement, Outcome, Reason};
 
 use crate::cgroups::Limits;
 use crate::data_dir::DataDir;
+use crate::devices;
+use crate::fetch::Files;
+use crate::health::Health;
 use crate::supervisor::wire::Launch;
 use crate::users::Users;
 
@@ -19,6 +22,8 @@ pub(crate) struct Launcher {
     pub users: Users,
     pub enforces: Enforcement,
     pub max_processes: u64,
+    /// The kinds of device that the agent has.
+    pub device_kinds: Vec<allot_model::ResourceName>,
 }
 
 /// The end of a task that is never started.
@@ -64,8 +69,11 @@ impl Launcher {
         for (index, port) in resources.ports().iter().take(PORT_VARIABLES).enumerate() {
             env.insert(format!("ALLOT_PORT{index}"), port.to_string());
         }
+        env.extend(devices::variables(&self.device_kinds, &resources));
 
-        Ok(Launch {
+        let mut launch = Launch {
+            files: Files::plan(&task.files, resources.amounts().disk_bytes()),
+            health: None,
             id: task.id.to_string(),
             argv: task.command.argv,
             env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
@@ -78,7 +86,10 @@ impl Launcher {
                 processes: self.max_processes,
             },
             grace_millis: task.grace.as_millis() as u64,
-        })
+        };
+        let health = task.health.and_then(|check| Health::plan(&check, &launch, &resources));
+        launch.health = health.map(Box::new);
+        Ok(launch)
     }
 }
 
@@ -94,7 +105,13 @@ mod tests {
             TaskSpec::new("t".parse().unwrap(), resources.clone(), Command::new(["true"]));
         change(&mut task);
         let (dir, enforces) = (DataDir::at("/data".into()), "cpus".parse().unwrap());
-        let launcher = Launcher { dir, users: Users::own(false), enforces, max_processes: 10 };
+        let launcher = Launcher {
+            dir,
+            users: Users::own(false),
+            enforces,
+            max_processes: 10,
+            device_kinds: Vec::new(),
+        };
         launcher.plan(Assignment {
             task,
             framework: "f".parse().unwrap(),

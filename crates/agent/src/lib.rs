@@ -16,15 +16,19 @@
 #![warn(missing_docs)]
 
 mod agent;
+mod browse;
 mod cgroups;
 mod clock;
 mod condition;
 mod config;
 mod data_dir;
 mod detect;
+mod devices;
 mod driver;
 mod ending;
 mod error;
+mod fetch;
+mod health;
 mod isolation;
 mod launcher;
 mod ledger;

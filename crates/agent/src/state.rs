@@ -11,6 +11,7 @@ use prost::Message;
 
 use crate::Error;
 use crate::cgroups::Layout;
+use crate::health::Health;
 
 const FORMAT: Format = Format { kind: "agent", version: 1 };
 const IDENTITY: &str = "identity";
@@ -55,6 +56,8 @@ pub(crate) struct TaskRecord {
     pub ended: bool,
     /// Oldest first.
     pub unacknowledged: Vec<TaskStatus>,
+    /// Until it has ended.
+    pub health: Option<Box<Health>>,
 }
 
 #[derive(Message)]
@@ -81,6 +84,8 @@ struct StoredTask {
     ended: bool,
     #[prost(message, repeated, tag = "6")]
     unacknowledged: Vec<v1::TaskStatus>,
+    #[prost(message, optional, boxed, tag = "30")]
+    health: Option<Box<Health>>,
 }
 
 pub(crate) struct State {
@@ -137,13 +142,14 @@ pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
 /// `None` removes the task.
 pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord>) {
     let key = format!("{TASK_PREFIX}{id}");
-    let Some(TaskRecord { resources, boot_id, cgroups, started, ended, unacknowledged }) = record
+    let Some(TaskRecord { resources, boot_id, cgroups, started, ended, unacknowledged, health }) =
+        record
     else {
         return batch.delete(key);
     };
     let resources = resources.into();
     let unacknowledged = unacknowledged.into_iter().map(Into::into).collect();
-    let stored = StoredTask { resources, boot_id, cgroups, started, ended, unacknowledged };
+    let stored = StoredTask { resources, boot_id, cgroups, started, ended, unacknowledged, health };
     batch.put(key, stored.encode_to_vec());
 }
 
@@ -161,11 +167,15 @@ fn read_identity(bytes: &[u8]) -> Result<Identity, Invalid> {
 }
 
 fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
-    let StoredTask { resources, boot_id, cgroups, started, ended, unacknowledged } = decode(bytes)?;
+    let StoredTask { resources, boot_id, cgroups, started, ended, unacknowledged, health } =
+        decode(bytes)?;
     let resources = resources.try_into()?;
     let unacknowledged =
         unacknowledged.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
-    Ok((id.parse()?, TaskRecord { resources, boot_id, cgroups, started, ended, unacknowledged }))
+    Ok((
+        id.parse()?,
+        TaskRecord { resources, boot_id, cgroups, started, ended, unacknowledged, health },
+    ))
 }
 
 #[cfg(test)]

@@ -6,6 +6,8 @@ mod bad_input;
 mod cli;
 mod constraints;
 mod cp;
+mod files;
+mod health;
 mod isolation;
 mod leaving;
 mod offers;

@@ -6,7 +6,7 @@ use std::process::Command as OsCommand;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use allot_model::agent::{Assignment, Order, Register, Report};
+use allot_model::agent::{Assignment, Condition, Order, Register, Report};
 use allot_model::{Command, Epoch, Resources, TaskSpec, TaskState, TaskStatus};
 use allot_proto::v1::agent_link_server::{AgentLink, AgentLinkServer};
 use allot_proto::v1::{self, agent_order, agent_report, relayed_request, relayed_response};
@@ -65,6 +65,8 @@ pub struct Rig {
     sessions: mpsc::Receiver<Session>,
     /// Received on this connection and not yet asked for.
     updates: Vec<TaskStatus>,
+    /// The last one reported.
+    pub condition: Condition,
     _runtime: tokio::runtime::Runtime,
     pub site: Site,
 }
@@ -92,6 +94,7 @@ impl Rig {
             session: None,
             sessions,
             updates: Vec::new(),
+            condition: Condition::default(),
             _runtime: runtime,
             site,
         }
@@ -146,6 +149,7 @@ impl Rig {
         let Report::Register(register) = model(self.receive()) else { panic!("no Register") };
         let (cluster, heartbeat_interval) = (cluster.parse().unwrap(), Duration::from_secs(600));
         self.send(Order::Registered { cluster, epoch: Epoch(epoch), heartbeat_interval });
+        self.condition = register.condition.clone();
         *register
     }
 
@@ -181,8 +185,41 @@ impl Rig {
     }
 
     fn keep(&mut self, report: agent_report::Report) {
-        let Report::Update(status) = model(report) else { panic!("expected an update") };
-        self.updates.push(status);
+        match model(report) {
+            Report::Update(status) => self.updates.push(status),
+            Report::Condition(condition) => self.condition = condition,
+            report => panic!("unexpected: {report:?}"),
+        }
+    }
+
+    pub fn wait_for_condition(&mut self, holds: impl Fn(&Condition) -> bool) {
+        let begun = std::time::Instant::now();
+        while !holds(&self.condition) {
+            assert!(begun.elapsed() < DEADLINE, "the condition stays {:?}", self.condition);
+            self.keep(self.receive());
+        }
+    }
+
+    pub fn read_file(
+        &mut self,
+        id: &str,
+        path: &str,
+        offset: u64,
+    ) -> Result<v1::ReadFileResponse, tonic::Code> {
+        let read = v1::ReadFileRequest { task_id: id.into(), path: path.into(), offset };
+        let request = Some(relayed_request::Request::ReadFile(read));
+        let order = Some(agent_order::Order::Request(v1::RelayedRequest { id: 1, request }));
+        self.send(v1::AgentOrder { order });
+        loop {
+            match self.receive() {
+                agent_report::Report::Response(answer) => match answer.response {
+                    Some(relayed_response::Response::ReadFile(read)) => return Ok(read),
+                    Some(relayed_response::Response::Error(it)) => return Err(it.code.into()),
+                    other => panic!("{other:?}"),
+                },
+                report => self.keep(report),
+            }
+        }
     }
 
     /// Waits for a task's end, and acknowledges it.

@@ -6,6 +6,7 @@
 
 #[cfg(test)]
 mod tests;
+mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::mem::take;
@@ -13,6 +14,7 @@ use std::mem::take;
 use allot_model::agent::HeldTask;
 use allot_model::{Outcome, Reason, Resources, TaskId, TaskState, TaskStatus, Time, limits};
 
+use self::verdicts::Verdicts;
 use crate::cgroups::Layout;
 use crate::ending::{self, Known};
 use crate::launcher::Rejection;
@@ -38,6 +40,7 @@ struct Task {
     launch: Option<Box<Launch>>,
     stored: bool,
     doomed: bool,
+    verdicts: Verdicts,
 }
 
 pub(crate) struct Ledger {
@@ -65,7 +68,13 @@ impl Ledger {
         records: Vec<(TaskId, TaskRecord)>,
         sandboxes: Vec<TaskId>,
     ) -> Self {
-        let recovered = |record| Task { record, launch: None, stored: true, doomed: false };
+        let recovered = |record: TaskRecord| Task {
+            verdicts: Verdicts::recovered(&record),
+            doomed: record.health.as_ref().is_some_and(|health| health.fatal.is_some()),
+            record,
+            launch: None,
+            stored: true,
+        };
         let mut ledger = Self {
             effects: Effects::default(),
             boot_id,
@@ -98,7 +107,9 @@ impl Ledger {
     }
 
     pub fn unacknowledged(&self) -> impl Iterator<Item = &TaskStatus> {
-        self.tasks.values().flat_map(|task| &task.record.unacknowledged)
+        self.tasks.values().flat_map(|task| {
+            task.record.unacknowledged.iter().filter(|status| task.verdicts.may_send(status))
+        })
     }
 
     pub fn has_live_tasks(&self) -> bool {
@@ -132,7 +143,8 @@ impl Ledger {
         };
         let task = self.admit(&id, resources);
         match plan {
-            Ok(launch) => {
+            Ok(mut launch) => {
+                task.record.health = launch.health.take();
                 task.launch = Some(Box::new(launch));
                 self.launch_waits = true;
             }
@@ -243,7 +255,10 @@ impl Ledger {
     pub fn take_changes(&mut self) -> Vec<(TaskId, Option<TaskRecord>)> {
         self.launch_waits = false;
         let change = |id: TaskId| {
-            let record = self.tasks.get(&id).map(|task| task.record.clone());
+            let record = self.tasks.get_mut(&id).map(|task| {
+                task.begin_storing_verdicts();
+                task.record.clone()
+            });
             self.storing.push((id.clone(), record.as_ref().is_none_or(|record| record.ended)));
             (id, record)
         };
@@ -258,6 +273,7 @@ impl Ledger {
                 task.stored = true;
                 let launch = task.launch.take_if(|_| self.may_launch);
                 self.effects.requests.extend(launch.map(Request::Launch));
+                self.verdicts_stored(&id);
             }
         }
     }
@@ -271,12 +287,20 @@ impl Ledger {
         self.changed.insert(id.clone());
         let (boot_id, cgroups) = (self.boot_id.clone(), self.cgroups.clone());
         let record = TaskRecord { resources, boot_id, cgroups, ..TaskRecord::default() };
-        let task = Task { record, launch: None, stored: false, doomed: false };
+        let task = Task {
+            record,
+            launch: None,
+            stored: false,
+            doomed: false,
+            verdicts: Verdicts::default(),
+        };
         self.tasks.entry(id.clone()).or_insert(task)
     }
 
-    fn report(&mut self, status: TaskStatus) {
-        let Some(Task { record, .. }) = self.tasks.get_mut(&status.task) else { return };
+    fn report(&mut self, mut status: TaskStatus) {
+        let Some(task) = self.tasks.get_mut(&status.task) else { return };
+        task.add_health(&mut status);
+        let record = &mut task.record;
         record.started |= status.state == TaskState::Running;
         record.ended |= status.state.is_ended();
         record.unacknowledged.push(status.clone());

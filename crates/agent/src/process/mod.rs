@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod as_task;
 mod spawn;
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -10,7 +11,8 @@ use nix::errno::Errno;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
-pub(crate) use spawn::{Failure, Inherited, Program, Step, spawn, try_entering};
+pub(crate) use as_task::{join_task, with_file_rights};
+pub(crate) use spawn::{Failure, Inherited, Program, Step, become_command, spawn, try_entering};
 
 /// A process that cannot be mistaken for a later one with the same number. Before Linux 5.3 there
 /// is only the number.

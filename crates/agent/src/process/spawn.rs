@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -17,7 +17,7 @@ use nix::sys::signal::SigSet;
 
 use super::Exit;
 use crate::cgroups::Entrance;
-use crate::supervisor::wire::Credentials;
+use crate::supervisor::wire::{Credentials, Launch};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// Where the child keeps the pipe on which it reports a failure.
@@ -34,6 +34,8 @@ pub(crate) struct Program<'a> {
     pub sandbox: CString,
     pub cwd: Option<CString>,
     pub user: Option<&'a Credentials>,
+    /// For the fetcher, which takes this as stdin and reports in the command's place.
+    pub brief: Option<BorrowedFd<'a>>,
     pub stdout: BorrowedFd<'a>,
     pub stderr: BorrowedFd<'a>,
     /// For a process that no cgroup would lead anyone to, should its parent die.
@@ -95,9 +97,6 @@ pub(crate) fn spawn(
     entrance: &Entrance,
     inherited: &Inherited,
 ) -> io::Result<(i32, OwnedFd)> {
-    let pointers = |strings: &[CString]| -> Vec<*const c_char> {
-        strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
-    };
     let (argv, env) = (pointers(&program.argv), pointers(&program.env));
     let (report, reporter) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
     let parent = nix::unistd::getpid().as_raw();
@@ -106,13 +105,41 @@ pub(crate) fn spawn(
         let Err(failure) = joined
             .and_then(|()| prepare(program, inherited, &mut reporter))
             .and_then(|()| settle(program, parent))
-            .and_then(|()| execute(program, &argv, &env));
+            .and_then(|()| execute(&program.candidates, program.searched, &argv, &env));
         let bytes = [failure.step as u8, failure.errno as u8];
         // SAFETY: the buffer has the length given.
         unsafe { libc::write(reporter, bytes.as_ptr().cast(), bytes.len()) };
         127
     })?;
     Ok((pid, report))
+}
+
+/// The fetcher's last step, which does and reports what the child of [`spawn`] would have.
+pub(crate) fn become_command(launch: &Launch) {
+    let attempt = || {
+        let invalid = Failure { step: Step::Prepare, errno: Errno::EINVAL };
+        let c_strings = |texts: &[String]| -> Result<Vec<_>, _> {
+            texts.iter().map(|text| CString::new(text.as_str()).map_err(|_| invalid)).collect()
+        };
+        let (argv, env) = (c_strings(&launch.argv)?, c_strings(&launch.env)?);
+        let (candidates, search) = launch.candidates().map_err(|_| invalid)?;
+        // SAFETY: the call takes no pointer.
+        check(Step::Prepare, unsafe { libc::fcntl(REPORT_FD, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+        if let Some(cwd) = &launch.cwd {
+            let entered = nix::unistd::chdir(cwd.as_str());
+            entered.map_err(|errno| Failure { step: Step::ChangeDirectory, errno })?;
+        }
+        super::restore_default_action(libc::SIGPIPE);
+        execute(&candidates, search.is_some(), &pointers(&argv), &pointers(&env))
+    };
+    let Err(failure) = attempt();
+    let bytes = [failure.step as u8, failure.errno as u8];
+    // SAFETY: the buffer has the length given.
+    unsafe { libc::write(REPORT_FD, bytes.as_ptr().cast(), bytes.len()) };
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
 }
 
 /// Starts a process that joins the cgroup and exits, and waits for it.
@@ -169,10 +196,11 @@ fn prepare(program: &Program, inherited: &Inherited, reporter: &mut RawFd) -> Re
     // or closed are this child's copies, and their owners are never dropped here.
     unsafe {
         check(libc::setsid())?;
-        check(libc::dup2(inherited.null.as_raw_fd(), 0))?;
+        check(libc::dup2(program.brief.unwrap_or(inherited.null.as_fd()).as_raw_fd(), 0))?;
         check(libc::dup2(program.stdout.as_raw_fd(), 1))?;
         check(libc::dup2(program.stderr.as_raw_fd(), 2))?;
-        check(libc::dup3(*reporter, REPORT_FD, libc::O_CLOEXEC))?;
+        let flags = if program.brief.is_some() { 0 } else { libc::O_CLOEXEC };
+        check(libc::dup3(*reporter, REPORT_FD, flags))?;
         *reporter = REPORT_FD;
         // Exec closes them too, but a child that hangs before it must not hold the supervisor's.
         libc::syscall(libc::SYS_close_range, REPORT_FD + 1, u32::MAX, 0);
@@ -213,20 +241,21 @@ fn settle(program: &Program, parent: i32) -> Result<(), Failure> {
 }
 
 fn execute(
-    program: &Program,
+    candidates: &[CString],
+    searched: bool,
     argv: &[*const c_char],
     env: &[*const c_char],
 ) -> Result<Infallible, Failure> {
     // SAFETY: the path ends in NUL.
     let exists = |path: &CStr| unsafe { libc::access(path.as_ptr(), libc::F_OK) } == 0;
     let mut errno = Errno::ENOENT;
-    for path in &program.candidates {
-        // SAFETY: both arrays end in null, and point to strings that `program` owns.
+    for path in candidates {
+        // SAFETY: both arrays end in null, and point to strings that the caller owns.
         unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
         match Errno::last() {
             Errno::ENOENT | Errno::ENOTDIR => {}
             // A directory in PATH that the user may not enter does not hold the program.
-            Errno::EACCES if program.searched && !exists(path) => {}
+            Errno::EACCES if searched && !exists(path) => {}
             Errno::EACCES => errno = Errno::EACCES,
             errno => return Err(Failure { step: Step::Execute, errno }),
         }

@@ -36,7 +36,11 @@ const NAME: &CStr = c"allot-supervisor";
 /// starts an [`Agent`](crate::Agent) calls this on the first line of `main`.
 pub fn supervisor_main_if_requested() {
     let mut args = std::env::args_os();
-    if args.next().is_none_or(|name| name.as_encoded_bytes() != NAME.to_bytes()) {
+    let name = args.next();
+    if name.as_ref().is_some_and(|name| name == crate::fetch::NAME) {
+        crate::fetch::main();
+    }
+    if name.is_none_or(|name| name.as_encoded_bytes() != NAME.to_bytes()) {
         return;
     }
     let dir = args.next().ok_or_else(|| io::Error::other("only an agent starts a supervisor"));

@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use super::output::Output;
 use super::wire::{Cause, End, Launch};
 use crate::cgroups::{Entrance, Group};
+use crate::fetch::{self, Brief, Verdict};
 use crate::process::{self, Failure, Inherited, Program, Step};
 
 /// A process that is on its way to its program.
@@ -24,6 +25,8 @@ pub(super) struct Child {
 /// What it takes to learn, and to say, whether the program was reached.
 pub(super) struct Attempt {
     pub report: OwnedFd,
+    /// Of a task that has files.
+    pub brief: Option<Brief>,
     program: String,
     /// The `PATH` that is searched, if the program is not given by its path.
     search: Option<String>,
@@ -65,20 +68,17 @@ fn spawn(
     inherited: &Inherited,
 ) -> io::Result<Child> {
     let name = launch.argv.first().cloned().unwrap_or_default();
-    let path = launch.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
-    let search = (!name.contains('/')).then(|| path.unwrap_or_default().to_owned());
-    let candidates = match &search {
-        Some(path) => path.split(':').map(|dir| c_path(&Path::new(dir).join(&name))).collect(),
-        None => c_path(Path::new(&name)).map(|path| vec![path]),
-    };
+    let (candidates, search) = launch.candidates()?;
+    let brief = launch.files.is_some().then(|| Brief::new(launch)).transpose()?;
     let c_strings = |texts: &[String]| -> Result<Vec<_>, _> {
         texts.iter().map(|text| CString::new(text.as_str())).collect()
     };
     let user = launch.user.as_ref();
     let ((stdout, stdout_inlet), (stderr, stderr_inlet)) =
         (Output::open(user)?, Output::open(user)?);
-    let program = Program {
-        candidates: candidates?,
+    let mut program = Program {
+        candidates,
+        brief: brief.as_ref().map(Brief::as_fd),
         searched: search.is_some(),
         argv: c_strings(&launch.argv)?,
         env: c_strings(&launch.env)?,
@@ -89,9 +89,14 @@ fn spawn(
         stderr: stderr_inlet.as_fd(),
         dies_with_parent: entrance.lists.is_empty(),
     };
+    if brief.is_some() {
+        (program.candidates, program.searched) = (vec![c"/proc/self/exe".into()], false);
+        (program.argv, program.cwd) = (vec![CString::new(fetch::NAME)?], None);
+        program.env.retain(|variable| variable.to_str().is_ok_and(fetch::heeds));
+    }
     let (pid, report) = process::spawn(&program, entrance, inherited)?;
     let (cwd, user) = (launch.cwd.clone().unwrap_or_default(), launch.user_name.clone());
-    let attempt = Attempt { report, program: name, search, cwd, user };
+    let attempt = Attempt { report, brief, program: name, search, cwd, user };
     Ok(Child { pid, attempt, outputs: [stdout, stderr] })
 }
 
@@ -99,14 +104,61 @@ fn c_path(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_encoded_bytes())?)
 }
 
+impl Launch {
+    /// The paths at which to look for the program, and the `PATH` that they come from, if they do.
+    pub fn candidates(&self) -> io::Result<(Vec<CString>, Option<String>)> {
+        let name = self.argv.first().map_or("", String::as_str);
+        if name.contains('/') {
+            return Ok((vec![c_path(Path::new(name))?], None));
+        }
+        let path = self.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
+        let path = path.unwrap_or_default();
+        let candidates = path.split(':').map(|dir| c_path(&Path::new(dir).join(name)));
+        Ok((candidates.collect::<Result<_, _>>()?, Some(path.into())))
+    }
+}
+
 impl Attempt {
-    pub fn explain(&self, Failure { step, errno }: Failure, end: &mut End) {
+    /// Once the report is readable. If the command has not started, `end` is told why.
+    pub fn has_started(&self, end: &mut End) -> bool {
+        let (cause, why) =
+            match (self.brief.as_ref().map(Brief::verdict), Failure::read(&self.report)) {
+                (None | Some(Some(Verdict::Fetched)), None) => return true,
+                (Some(None), Some(Failure { step: Step::Execute, errno })) => {
+                    let (user, why) = (&self.user, errno.desc().to_lowercase());
+                    (
+                        Cause::FetchFailed,
+                        format!("{user} cannot run the agent's program to fetch files: {why}"),
+                    )
+                }
+                (_, Some(failure)) => {
+                    self.explain(failure, end);
+                    return false;
+                }
+                (Some(Some(Verdict::Failed(why))), None) => (Cause::FetchFailed, why),
+                (Some(Some(Verdict::Fault(why))), None) => (Cause::Fault, why),
+                (Some(None), None) => {
+                    (Cause::FetchFailed, "the process that fetches its files died".into())
+                }
+            };
+        // A kill keeps its cause.
+        if end.cause() == Cause::Exited {
+            end.set_cause(cause);
+            end.message = why;
+        }
+        false
+    }
+
+    fn explain(&self, Failure { step, errno }: Failure, end: &mut End) {
         let Self { program, cwd, user, .. } = self;
         let why = errno.desc().to_lowercase();
         let (exit_code, message) = match (step, errno, &self.search) {
             (Step::JoinCgroup, ..) => (None, format!("cannot join the task's cgroup: {why}")),
             (Step::Prepare, ..) => (None, format!("cannot prepare the task's process: {why}")),
             (Step::BecomeUser, ..) => (None, format!("cannot become the user {user}: {why}")),
+            (Step::Execute, Errno::EIO | Errno::ENFILE, _) => {
+                (None, format!("cannot run {program:?}: {why}"))
+            }
             (Step::ChangeDirectory, ..) => {
                 (Some(126), format!("cannot enter the working directory {cwd:?} as {user}: {why}"))
             }

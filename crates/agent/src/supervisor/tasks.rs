@@ -17,7 +17,7 @@ use super::{log, start, strays};
 use crate::cgroups::{Group, Layout};
 use crate::clock;
 use crate::data_dir::{DataDir, Stream};
-use crate::process::{self, Exit, Failure, Inherited};
+use crate::process::{self, Exit, Inherited};
 
 /// An epoll token is a task's key times this, plus a stream's index or [`REPORT`]. Keys start at 1,
 /// which leaves the first tokens to the server.
@@ -289,15 +289,12 @@ impl Tasks {
     fn read_report(&mut self, key: Key) {
         let Some(task) = self.live.get_mut(&key) else { return };
         let Some(attempt) = task.attempt.take() else { return };
-        match Failure::read(&attempt.report) {
-            Some(failure) => attempt.explain(failure, &mut task.end),
-            None => {
-                let started =
-                    Started { id: task.end.id.clone(), unix_micros: clock::now().as_micros() };
-                task.end.started_unix_micros = Some(started.unix_micros);
-                if let Some(notices) = &mut self.notices {
-                    notices.push(Notice::Started(started));
-                }
+        if attempt.has_started(&mut task.end) {
+            let started =
+                Started { id: task.end.id.clone(), unix_micros: clock::now().as_micros() };
+            task.end.started_unix_micros = Some(started.unix_micros);
+            if let Some(notices) = &mut self.notices {
+                notices.push(Notice::Started(started));
             }
         }
         unwatch(&self.epoll, Some(attempt.report));

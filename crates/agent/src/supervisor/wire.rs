@@ -63,9 +63,14 @@ pub(crate) struct Launch {
     /// For messages.
     #[prost(string, tag = "8")]
     pub user_name: String,
+    #[prost(message, optional, tag = "30")]
+    pub files: Option<crate::fetch::Files>,
+    /// For the ledger, which takes it out.
+    #[prost(message, optional, boxed, tag = "31")]
+    pub health: Option<Box<crate::health::Health>>,
 }
 
-#[derive(Clone, PartialEq, Message)]
+#[derive(Clone, PartialEq, Eq, Message)]
 pub(crate) struct Credentials {
     #[prost(uint32, tag = "1")]
     pub uid: u32,
@@ -170,6 +175,7 @@ pub(crate) enum Cause {
     Fault = 5,
     /// Abandoned, and it has no sandbox, which is the first thing that a launch makes.
     NoTrace = 6,
+    FetchFailed = 30,
 }
 
 pub(crate) fn put_frame(message: &impl Message, buffer: &mut Vec<u8>) {

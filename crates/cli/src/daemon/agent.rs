@@ -58,6 +58,18 @@ struct Flags {
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
     #[arg(default_value_t = Config::new(PathBuf::new()).max_processes)]
     max_processes: u64,
+    /// A shell command that tells whether this machine is fit for tasks; while it fails, the agent
+    /// takes no new ones, and its output is the reason
+    #[arg(long, value_name = "COMMAND")]
+    health_command: Option<String>,
+    /// The time between two runs of the health command
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = values::Span(Config::new(PathBuf::new()).health_interval))]
+    health_interval: values::Span,
+    /// A run of the health command that takes longer has failed
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = values::Span(Config::new(PathBuf::new()).health_timeout))]
+    health_timeout: values::Span,
 }
 
 impl Daemon for Flags {
@@ -82,6 +94,9 @@ impl Daemon for Flags {
         config.isolation = self.isolation;
         config.cgroup_root = self.cgroup_root.clone();
         config.max_processes = self.max_processes;
+        config.health_command = self.health_command.clone();
+        (config.health_interval, config.health_timeout) =
+            (self.health_interval.0, self.health_timeout.0);
         if let Some(users) = &self.task_users {
             let names = users.split([',', ' ']).filter(|name| !name.is_empty());
             config.task_users = names.map(String::from).collect();

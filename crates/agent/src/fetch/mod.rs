@@ -1,0 +1,177 @@
+//! The fetcher: puts a task's files into its sandbox, and then becomes its command.
+//!
+//! It is the task's own first process, so it has the task's user, cgroup and limits, and a kill
+//! reaches it like any other. Its stdin is a [`Brief`].
+
+mod brief;
+mod download;
+mod tree;
+mod unpack;
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use allot_model::Source;
+use ring::digest::{Context, SHA256};
+
+pub(crate) use self::brief::{Brief, Verdict};
+use self::tree::Tree;
+use crate::process;
+use crate::supervisor::wire::Launch;
+
+/// The `argv[0]` that asks for the fetcher.
+pub(crate) const NAME: &str = "allot-fetch";
+/// For a task that asks for no disk.
+const DEFAULT_BYTES: u64 = 10 << 30;
+
+/// A task's files, as they travel to the supervisor.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Files {
+    #[prost(message, repeated, tag = "1")]
+    items: Vec<Item>,
+    /// Zero if the task asks for none.
+    #[prost(uint64, tag = "2")]
+    disk_bytes: u64,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Item {
+    #[prost(string, tag = "1")]
+    path: String,
+    #[prost(oneof = "Origin", tags = "2, 3, 4")]
+    origin: Option<Origin>,
+    #[prost(string, optional, tag = "5")]
+    sha256: Option<String>,
+    #[prost(bool, tag = "6")]
+    unpack: bool,
+    #[prost(bool, tag = "7")]
+    executable: bool,
+}
+
+#[derive(Clone, PartialEq, prost::Oneof)]
+enum Origin {
+    #[prost(bytes, tag = "2")]
+    Content(Vec<u8>),
+    #[prost(string, tag = "3")]
+    Path(String),
+    #[prost(string, tag = "4")]
+    Url(String),
+}
+
+impl Files {
+    /// `None` if there are none, which leaves the fetcher out of the launch.
+    pub fn plan(files: &[allot_model::File], disk_bytes: u64) -> Option<Self> {
+        let item = |file: &allot_model::File| Item {
+            path: file.path.clone(),
+            origin: match &file.source {
+                Source::Content(content) => Some(Origin::Content(content.to_vec())),
+                Source::Path(path) => Some(Origin::Path(path.clone())),
+                Source::Url(url) => Some(Origin::Url(url.clone())),
+                _ => None,
+            },
+            sha256: file.sha256.clone(),
+            unpack: file.unpack,
+            executable: file.executable,
+        };
+        (!files.is_empty()).then(|| Self { items: files.iter().map(item).collect(), disk_bytes })
+    }
+}
+
+/// Whether the fetcher sees this `NAME=VALUE` of the task's. Others, such as `LD_PRELOAD`, are
+/// meant for the command.
+pub(crate) fn heeds(variable: &str) -> bool {
+    let name = variable.split('=').next().unwrap_or_default().to_ascii_uppercase();
+    name.ends_with("_PROXY") || name.starts_with("SSL_CERT_") || name == "ALLOT_SANDBOX"
+}
+
+pub(crate) fn main() -> ! {
+    let Ok((brief, launch)) = Brief::receive() else {
+        eprintln!("only an agent starts {NAME}");
+        std::process::exit(1)
+    };
+    let verdict = fetch_all(&launch);
+    if brief.answer(&verdict).is_ok() && verdict == Verdict::Fetched {
+        process::become_command(&launch);
+    }
+    std::process::exit(1)
+}
+
+fn fetch_all(launch: &Launch) -> Verdict {
+    let Some(files) = &launch.files else { return Verdict::Fetched };
+    let limit = if files.disk_bytes == 0 { DEFAULT_BYTES } else { files.disk_bytes };
+    let mut tree = match Tree::open(Path::new("."), limit) {
+        Ok(tree) => tree,
+        Err(error) => return Verdict::Fault(format!("cannot open the sandbox: {error}")),
+    };
+    for item in &files.items {
+        if let Err(error) = fetch(item, &mut tree) {
+            // An address is left out: it may hold a secret.
+            let why = format!("cannot fetch {:?}: {error}", item.path);
+            let why = crate::condition::one_line(&why);
+            return if tree.disk_failed() { Verdict::Fault(why) } else { Verdict::Failed(why) };
+        }
+    }
+    Verdict::Fetched
+}
+
+fn fetch(item: &Item, tree: &mut Tree) -> io::Result<()> {
+    let source: Box<dyn Read + '_> = match &item.origin {
+        Some(Origin::Content(content)) => Box::new(&content[..]),
+        Some(Origin::Path(path)) => Box::new(open_local(path)?),
+        Some(Origin::Url(url)) => Box::new(download::get(url)?),
+        None => return Err(io::Error::other("the agent knows no such source; upgrade it")),
+    };
+    let mut source = Summed { source, sum: item.sha256.as_ref().map(|_| Context::new(&SHA256)) };
+    let path = Path::new(&item.path);
+    if !item.unpack {
+        tree.file(path, if item.executable { 0o755 } else { 0o644 }, &mut source)?;
+        return source.check(item);
+    }
+    // Stored first, so that nothing is unpacked before its checksum is known to be right.
+    let (mut archive, size) = tree.scratch(&mut source)?;
+    source.check(item)?;
+    archive.rewind()?;
+    unpack::unpack(archive, path, tree)?;
+    tree.refund(size);
+    Ok(())
+}
+
+fn open_local(path: &str) -> io::Result<File> {
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(path).map_err(|error| {
+        io::Error::other(format!("the task's user cannot open {path:?} on the agent: {error}"))
+    })?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other(format!("{path:?} is not a regular file")));
+    }
+    Ok(file)
+}
+
+/// Sums what is read through it.
+struct Summed<R> {
+    source: R,
+    sum: Option<Context>,
+}
+
+impl<R: Read> Read for Summed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        if let Some(sum) = &mut self.sum {
+            sum.update(&buffer[..count]);
+        }
+        Ok(count)
+    }
+}
+
+impl<R> Summed<R> {
+    fn check(self, item: &Item) -> io::Result<()> {
+        let Some((sum, wanted)) = self.sum.zip(item.sha256.as_ref()) else { return Ok(()) };
+        let found: String = sum.finish().as_ref().iter().map(|it| format!("{it:02x}")).collect();
+        if found.eq_ignore_ascii_case(wanted) {
+            return Ok(());
+        }
+        Err(io::Error::other(format!("its SHA-256 is {found}, not {wanted}")))
+    }
+}
