@@ -4,8 +4,12 @@ use std::path::PathBuf;
 
 use prost::Message;
 
-const API: [&str; 3] =
-    ["allot/v1/agent.proto", "allot/v1/operator.proto", "allot/v1/scheduler.proto"];
+const API: [&str; 4] = [
+    "allot/v1/agent.proto",
+    "allot/v1/executor.proto",
+    "allot/v1/operator.proto",
+    "allot/v1/scheduler.proto",
+];
 const STORE: [&str; 1] = ["allot/store/master.proto"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

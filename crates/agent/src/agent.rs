@@ -139,6 +139,7 @@ fn prepare(config: Config) -> Result<Parts, Error> {
     Ok(Parts {
         instance: state::random_id().parse()?,
         conditions: Conditions::default(),
+        executor_timeout: config.executor_timeout,
         identity,
         store: Arc::new(store),
         ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),

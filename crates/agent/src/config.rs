@@ -28,6 +28,8 @@ pub struct Config {
     pub system_reserve: Option<u64>,
     /// What each task that the agent starts costs beyond itself: cpus, mem and disk.
     pub executor_overhead: Quantities,
+    /// How long a custom executor may stay unsubscribed, or keep the memory of an ended task.
+    pub executor_timeout: Duration,
     /// Whether tasks get cgroups.
     pub isolation: IsolationMode,
     /// An existing cgroup to make the tasks' cgroups beneath, in place of the agent's own.
@@ -59,6 +61,7 @@ impl Config {
             attributes: Attributes::default(),
             system_reserve: None,
             executor_overhead: Quantities::default(),
+            executor_timeout: Duration::from_secs(60),
             isolation: IsolationMode::Auto,
             cgroup_root: None,
             task_users: vec!["nobody".into()],

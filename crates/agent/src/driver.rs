@@ -22,6 +22,7 @@ use tracing::{debug, warn};
 
 use crate::browse::Browser;
 use crate::condition::Conditions;
+use crate::executors::{Hub, Input};
 use crate::health::Checks;
 use crate::health::launches::Launches;
 use crate::launcher::Launcher;
@@ -47,6 +48,7 @@ pub(crate) struct Parts {
     pub info: AgentInfo,
     pub instance: InstanceId,
     pub conditions: Conditions,
+    pub executor_timeout: Duration,
     pub identity: Identity,
     pub store: Arc<Store>,
     pub ledger: Ledger,
@@ -63,6 +65,7 @@ pub(crate) struct Driver {
     machine_check: JoinSet<()>,
     launches: Launches,
     supervisor: Client,
+    executors: Hub,
     /// Whether it has yet to tell all that it holds.
     greeting: bool,
     supervisor_tries: u32,
@@ -79,6 +82,7 @@ pub(crate) struct Driver {
 impl Driver {
     /// Returns once the supervisor has told what became of the tasks.
     pub async fn start(parts: Parts, registered: watch::Sender<bool>) -> Result<Self, Error> {
+        let executors = Hub::start(&parts.launcher, parts.executor_timeout)?;
         let supervisor = Client::connect(&parts.launcher.dir, parts.hello.clone()).await;
         let mut driver = Self {
             reads: Reads::new(parts.launcher.dir.clone()),
@@ -88,6 +92,7 @@ impl Driver {
             launches: Launches::new(parts.conditions.clone()),
             supervisor: supervisor.map_err(|cause| parts.supervisor_error(cause))?,
             parts,
+            executors,
             greeting: true,
             supervisor_tries: 0,
             backoff: Backoff::new(),
@@ -129,6 +134,10 @@ impl Driver {
                     Ok(())
                 }
                 notices = self.supervisor.exchange() => self.on_notices(notices).await,
+                inputs = self.executors.inputs() => {
+                    inputs.into_iter().for_each(|input| self.on_executor_input(input));
+                    Ok(())
+                }
                 result = finish(&mut self.commit) => result.map(|()| self.parts.ledger.committed()),
                 Some((task, finding)) = self.checks.findings.recv() => {
                     self.parts.ledger.found(clock::now(), task, finding);
@@ -165,6 +174,13 @@ impl Driver {
             Event::Registered { cluster, epoch, session, reply } => {
                 let _ = reply.send(self.join(cluster, epoch, session));
             }
+            Event::Order(Order::Launch(assignment)) if assignment.task.executor().is_some() => {
+                let id = assignment.task.id.clone();
+                ledger.launch_guest(clock::now(), *assignment, launcher.enforces);
+                // A read that came first must not wait for output that never comes.
+                self.reads.wake(id.as_str(), Some(true));
+            }
+            Event::Order(Order::Message(message)) => self.executors.deliver(ledger, message),
             Event::Order(Order::Launch(assignment)) => {
                 let (id, resources) = (assignment.task.id.clone(), assignment.resources.clone());
                 let plan = health::admit(conditions).and_then(|()| launcher.plan(*assignment));
@@ -175,8 +191,15 @@ impl Driver {
             Event::Order(Order::Acknowledge { task, sequence }) => {
                 ledger.acknowledge(task, sequence)
             }
-            Event::Order(Order::Registered { .. } | Order::Message(_) | Order::Heartbeat) => {}
+            Event::Order(Order::Registered { .. } | Order::Heartbeat) => {}
             Event::Request(request) => self.on_request(request),
+        }
+    }
+
+    fn on_executor_input(&mut self, input: Input) {
+        let message = self.executors.on_input(&mut self.parts.ledger, input);
+        if let Some((message, session)) = message.zip(self.session.as_ref()) {
+            session.pass_on(message);
         }
     }
 
@@ -199,7 +222,11 @@ impl Driver {
 
     fn on_request(&mut self, v1::RelayedRequest { id, request }: v1::RelayedRequest) {
         let Some(session) = &self.session else { return };
+        let in_executor = request.as_ref().and_then(|it| self.parts.ledger.redirect(it));
         let begun = match request {
+            _ if in_executor.is_some() => {
+                Err((Code::InvalidArgument, in_executor.unwrap_or_default()))
+            }
             Some(relayed_request::Request::ReadOutput(read)) => {
                 let progress = self.parts.ledger.has_ended(&read.task_id);
                 self.reads.begin(id, read, progress, session.answers.clone())
@@ -266,6 +293,7 @@ impl Driver {
 
     /// Carries out the ledger's effects, and starts a commit if one is due.
     fn act(&mut self) {
+        self.executors.act(&mut self.parts.ledger);
         let Effects { updates, requests, discard } = take(&mut self.parts.ledger.effects);
         requests.into_iter().for_each(|request| self.supervisor.send(request));
         for status in updates {

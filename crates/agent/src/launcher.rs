@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_model::agent::Assignment;
-use allot_model::{Enforcement, Outcome, Reason};
+use allot_model::{Enforcement, Outcome, Reason, TaskKind, TaskSpec};
 
 use crate::cgroups::Limits;
 use crate::data_dir::DataDir;
@@ -41,17 +41,23 @@ impl Rejection {
     }
 }
 
+/// What holds for every task, whoever runs it.
+pub(crate) fn check(task: &TaskSpec, enforces: Enforcement) -> Result<(), Rejection> {
+    task.validate()
+        .map_err(|why| Rejection::new(Outcome::Failed, Reason::InvalidTask, why.to_string()))?;
+    let missing = task.requires.missing_from(enforces);
+    if !missing.is_empty() {
+        let why =
+            format!("the task requires limits on {missing}, which this agent does not enforce");
+        return Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why));
+    }
+    Ok(())
+}
+
 impl Launcher {
     pub fn plan(&self, assignment: Assignment) -> Result<Launch, Rejection> {
         let Assignment { task, resources, .. } = assignment;
-        task.validate()
-            .map_err(|why| Rejection::new(Outcome::Failed, Reason::InvalidTask, why.to_string()))?;
-        let missing = task.requires.missing_from(self.enforces);
-        if !missing.is_empty() {
-            let why =
-                format!("the task requires limits on {missing}, which this agent does not enforce");
-            return Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why));
-        }
+        check(&task, self.enforces)?;
         let user = self.users.choose(task.command.user.as_deref()).map_err(|why| Rejection {
             exit_code: Some(126),
             ..Rejection::new(Outcome::Failed, Reason::LaunchFailed, why)
@@ -66,6 +72,12 @@ impl Launcher {
         // After the task's own, which may be a copy of another task's.
         env.insert("ALLOT_TASK_ID".into(), task.id.to_string());
         env.insert("ALLOT_SANDBOX".into(), sandbox);
+        let executor_secret = (task.kind == TaskKind::Executor).then(crate::state::random_id);
+        if let Some(secret) = &executor_secret {
+            let socket = crate::executors::socket::path(&self.dir);
+            env.insert("ALLOT_EXECUTOR_SOCKET".into(), socket.to_string_lossy().into_owned());
+            env.insert("ALLOT_EXECUTOR_SECRET".into(), secret.clone());
+        }
         for (index, port) in resources.ports().iter().take(PORT_VARIABLES).enumerate() {
             env.insert(format!("ALLOT_PORT{index}"), port.to_string());
         }
@@ -80,6 +92,7 @@ impl Launcher {
             cwd: task.command.cwd,
             user: user.credentials.clone(),
             user_name: user.name.clone(),
+            executor_secret,
             limits: Limits {
                 cpu_millis: resources.amounts().cpu_millis(),
                 mem_bytes: Some(resources.amounts().mem_bytes()).filter(|&bytes| bytes > 0),
@@ -95,7 +108,7 @@ impl Launcher {
 
 #[cfg(test)]
 mod tests {
-    use allot_model::{Command, Resources, TaskSpec};
+    use allot_model::{Command, Resources};
 
     use super::*;
 

@@ -27,6 +27,7 @@ mod devices;
 mod driver;
 mod ending;
 mod error;
+mod executors;
 mod fetch;
 mod health;
 mod isolation;

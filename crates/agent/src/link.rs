@@ -4,15 +4,17 @@
 
 use std::convert::Infallible;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use allot_model::agent::{Order, Register, Report};
+use allot_model::scheduler::ExecutorMessage;
 use allot_model::{ClusterId, Epoch, RefusalKind, limits};
 use allot_proto::v1::agent_link_client::AgentLinkClient;
 use allot_proto::v1::{self, agent_order, agent_report};
 use allot_proto::{Backoff, Masters, refusal_of};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, timeout};
 use tokio_stream::Stream;
 use tonic::transport::Endpoint;
@@ -20,16 +22,31 @@ use tonic::{Status, Streaming};
 use tracing::{debug, info, warn};
 
 use crate::Error;
+use crate::executors::message_cost;
 
 /// A master that has just started may have many agents to admit.
 const REGISTRATION: Duration = Duration::from_secs(30);
 const SILENT_INTERVALS: u32 = 3;
+/// Bytes of executors' messages that wait for the master.
+const MESSAGE_BYTES: usize = 16 * 1024 * 1024;
 
 /// The driver's way to the master, for as long as one connection lasts.
 pub(crate) struct Session {
     /// Bounded by the number of tasks, and by the master's bound on its requests.
     pub reports: mpsc::UnboundedSender<v1::AgentReport>,
     pub answers: mpsc::Sender<v1::RelayedResponse>,
+    /// What is left of [`MESSAGE_BYTES`].
+    message_room: Arc<Semaphore>,
+}
+
+impl Session {
+    /// Queues an executor's message in order with the updates, unless the master is far behind.
+    pub fn pass_on(&self, message: ExecutorMessage) {
+        if let Ok(room) = self.message_room.try_acquire_many(message_cost(message.data.len())) {
+            room.forget();
+            let _ = self.reports.send(Report::Message(message).into());
+        }
+    }
 }
 
 pub(crate) enum Event {
@@ -109,14 +126,20 @@ impl Link {
         let register = Report::Register(Box::new(self.ask(Event::Dialled).await?));
         reports.send(register.into()).map_err(retry)?;
 
-        let outgoing = Outgoing { beats: beats_out, reports: reports_out, answers: answers_out };
+        let message_room = Arc::new(Semaphore::new(MESSAGE_BYTES));
+        let outgoing = Outgoing {
+            beats: beats_out,
+            reports: reports_out,
+            answers: answers_out,
+            message_room: message_room.clone(),
+        };
         let response = timeout(REGISTRATION, client.session(outgoing)).await;
         let mut orders = response.map_err(|_| retry("it does not answer"))??.into_inner();
         let first = next(&mut orders, REGISTRATION).await?.try_into().map_err(retry)?;
         let Order::Registered { cluster, epoch, heartbeat_interval } = first else {
             return Err(retry("it sent an order before registering the agent"));
         };
-        let (session, joined) = (Session { reports, answers }, cluster.clone());
+        let (session, joined) = (Session { reports, answers, message_room }, cluster.clone());
         self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
             .await?
             .map_err(retry)?;
@@ -184,6 +207,7 @@ struct Outgoing {
     beats: mpsc::Receiver<()>,
     reports: mpsc::UnboundedReceiver<v1::AgentReport>,
     answers: mpsc::Receiver<v1::RelayedResponse>,
+    message_room: Arc<Semaphore>,
 }
 
 impl Stream for Outgoing {
@@ -194,6 +218,11 @@ impl Stream for Outgoing {
             return Poll::Ready(beat.map(|()| Report::Heartbeat.into()));
         }
         if let Poll::Ready(report) = self.reports.poll_recv(context) {
+            if let Some(v1::AgentReport { report: Some(agent_report::Report::Message(it)) }) =
+                &report
+            {
+                self.message_room.add_permits(message_cost(it.data.len()) as usize);
+            }
             return Poll::Ready(report);
         }
         self.answers.poll_recv(context).map(|answer| answer.map(report_of))

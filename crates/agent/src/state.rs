@@ -11,6 +11,7 @@ use prost::Message;
 
 use crate::Error;
 use crate::cgroups::Layout;
+use crate::executors::records::{ExecutorRecord, GuestRecord};
 use crate::health::Health;
 
 const FORMAT: Format = Format { kind: "agent", version: 1 };
@@ -49,6 +50,10 @@ impl Identity {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TaskRecord {
     pub resources: Resources,
+    /// If it is a custom executor.
+    pub executor: Option<ExecutorRecord>,
+    /// If it runs in one.
+    pub guest: Option<GuestRecord>,
     /// Of the machine, at the launch.
     pub boot_id: String,
     pub cgroups: Option<Layout>,
@@ -74,6 +79,10 @@ struct StoredIdentity {
 struct StoredTask {
     #[prost(message, required, tag = "1")]
     resources: v1::Resources,
+    #[prost(message, optional, tag = "40")]
+    executor: Option<ExecutorRecord>,
+    #[prost(message, optional, tag = "41")]
+    guest: Option<GuestRecord>,
     #[prost(string, tag = "2")]
     boot_id: String,
     #[prost(message, optional, tag = "3")]
@@ -142,14 +151,33 @@ pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
 /// `None` removes the task.
 pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord>) {
     let key = format!("{TASK_PREFIX}{id}");
-    let Some(TaskRecord { resources, boot_id, cgroups, started, ended, unacknowledged, health }) =
-        record
+    let Some(TaskRecord {
+        resources,
+        executor,
+        guest,
+        boot_id,
+        cgroups,
+        started,
+        ended,
+        unacknowledged,
+        health,
+    }) = record
     else {
         return batch.delete(key);
     };
     let resources = resources.into();
     let unacknowledged = unacknowledged.into_iter().map(Into::into).collect();
-    let stored = StoredTask { resources, boot_id, cgroups, started, ended, unacknowledged, health };
+    let stored = StoredTask {
+        resources,
+        executor,
+        guest,
+        boot_id,
+        cgroups,
+        started,
+        ended,
+        unacknowledged,
+        health,
+    };
     batch.put(key, stored.encode_to_vec());
 }
 
@@ -167,14 +195,33 @@ fn read_identity(bytes: &[u8]) -> Result<Identity, Invalid> {
 }
 
 fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
-    let StoredTask { resources, boot_id, cgroups, started, ended, unacknowledged, health } =
-        decode(bytes)?;
+    let StoredTask {
+        resources,
+        executor,
+        guest,
+        boot_id,
+        cgroups,
+        started,
+        ended,
+        unacknowledged,
+        health,
+    } = decode(bytes)?;
     let resources = resources.try_into()?;
     let unacknowledged =
         unacknowledged.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
     Ok((
         id.parse()?,
-        TaskRecord { resources, boot_id, cgroups, started, ended, unacknowledged, health },
+        TaskRecord {
+            resources,
+            executor,
+            guest,
+            boot_id,
+            cgroups,
+            started,
+            ended,
+            unacknowledged,
+            health,
+        },
     ))
 }
 

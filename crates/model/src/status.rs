@@ -45,6 +45,8 @@ pub enum Reason {
     FetchFailed,
     /// Its custom executor ended first.
     ExecutorEnded,
+    /// The custom executor did not subscribe, or did not stop a task, in time.
+    ExecutorUnresponsive,
 }
 
 impl fmt::Display for Reason {
@@ -68,6 +70,7 @@ impl fmt::Display for Reason {
             Self::Unhealthy => "unhealthy",
             Self::FetchFailed => "fetch_failed",
             Self::ExecutorEnded => "executor_ended",
+            Self::ExecutorUnresponsive => "executor_unresponsive",
         })
     }
 }

@@ -106,7 +106,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
     }
 }
 
-const REASONS: [(Reason, v1::Reason); 18] = [
+const REASONS: [(Reason, v1::Reason); 19] = [
     (Reason::Exited, v1::Reason::Exited),
     (Reason::Signaled, v1::Reason::Signaled),
     (Reason::OutOfMemory, v1::Reason::OutOfMemory),
@@ -125,6 +125,7 @@ const REASONS: [(Reason, v1::Reason); 18] = [
     (Reason::Unhealthy, v1::Reason::Unhealthy),
     (Reason::FetchFailed, v1::Reason::FetchFailed),
     (Reason::ExecutorEnded, v1::Reason::ExecutorEnded),
+    (Reason::ExecutorUnresponsive, v1::Reason::ExecutorUnresponsive),
 ];
 
 pub(crate) fn write_reason(reason: Option<Reason>) -> i32 {

@@ -85,6 +85,15 @@ pub enum Event {
         /// Its status, or `None` if the master has no such task.
         status: Option<TaskStatus>,
     },
+    /// From [`Executor::send_message`](crate::Executor::send_message). While 4,096 wait for the
+    /// program, later ones are dropped.
+    #[non_exhaustive]
+    Message {
+        /// The executor's task.
+        executor: TaskId,
+        /// What it sent.
+        data: Vec<u8>,
+    },
     /// The connection broke. Tasks run on, every call still works, and the SDK is dialling.
     #[non_exhaustive]
     Disconnected {

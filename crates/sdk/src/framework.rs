@@ -27,7 +27,7 @@ const GOODBYE_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// Dropping a framework leaves its tasks running, as a crash would.
 pub struct Framework {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     link: Link,
     id: FrameworkId,
     info: FrameworkInfo,

@@ -9,7 +9,8 @@
 //! A scheduler that places tasks itself calls [`Framework::declare`], or takes
 //! [open offers](FrameworkBuilder::open_offers), and answers each [`Offer`]; see
 //! `examples/work_queue.rs`. An [`Operator`] lists what is in the cluster, reads output, and
-//! sets roles and reservations.
+//! sets roles and reservations. An [`Executor`] is a framework's own long-lived process on an
+//! agent; see `examples/spark.rs`.
 
 #![warn(missing_docs)]
 
@@ -17,6 +18,8 @@ mod builder;
 mod dial;
 mod error;
 mod event;
+mod executor;
+mod executors;
 mod framework;
 mod link;
 mod needs;
@@ -39,6 +42,7 @@ pub use allot_proto::v1 as api;
 pub use builder::FrameworkBuilder;
 pub use error::Error;
 pub use event::Event;
+pub use executor::{Executor, ExecutorEvent, ExecutorTask};
 pub use framework::Framework;
 pub use offer::Offer;
 pub use operator::{Operator, TaskQuery};

@@ -18,6 +18,7 @@ pub(crate) struct Needs {
     pub(crate) requires: Enforcement,
     pub(crate) constraints: Vec<Constraint>,
     pub(crate) group: Option<String>,
+    pub(crate) in_executors: bool,
 }
 
 impl Needs {
@@ -74,6 +75,9 @@ impl Needs {
             names.iter().for_each(|name| _ = write!(text, "{kind}={name};"));
         }
         self.constraints.iter().for_each(|constraint| _ = write!(text, "\n{constraint}"));
+        if self.in_executors {
+            text.push_str("\nin executors");
+        }
         let group = self.group.as_ref().map(|group| format!("{group}.")).unwrap_or_default();
         let key = format!("{KEY_PREFIX}{group}{:032x}", fnv1a(text.as_bytes()));
         key.parse().expect("a checked group and a number make a valid key")

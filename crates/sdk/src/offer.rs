@@ -118,7 +118,7 @@ impl Offer {
         self.shared.change(|state| state.decline(self.id(), refuse));
     }
 
-    fn read<T>(&self, read: impl FnOnce(&scheduler::Offer) -> T) -> T {
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&scheduler::Offer) -> T) -> T {
         read(self.shared.lock().offer(self.id()).unwrap_or(&self.first))
     }
 }

@@ -10,6 +10,7 @@ use allot_model::{
     RoleName, TaskId, TaskSpec,
 };
 
+use crate::executors::Runner;
 use crate::needs::Needs;
 
 /// A command to run, and what it needs.
@@ -37,6 +38,7 @@ pub struct Task {
 #[derive(Clone, Debug)]
 pub(crate) struct Common {
     pub(crate) needs: Needs,
+    pub(crate) runner: Runner,
     pub(crate) demand: Option<DemandKey>,
     command: Command,
     grace: Duration,
@@ -56,6 +58,7 @@ impl Task {
             .with_amount(&ResourceName::Mem, 512 * MIB);
         let common = Common {
             needs: Needs { resources, ..Needs::default() },
+            runner: Runner::default(),
             demand: None,
             command: Command::new(argv),
             grace: TaskSpec::DEFAULT_GRACE,
@@ -188,7 +191,7 @@ impl Task {
         self.change(|common| common.demand = Some(key))
     }
 
-    fn change(mut self, change: impl FnOnce(&mut Common)) -> Self {
+    pub(crate) fn change(mut self, change: impl FnOnce(&mut Common)) -> Self {
         change(Arc::make_mut(&mut self.common));
         self
     }
@@ -197,6 +200,7 @@ impl Task {
         let Common { needs, command, grace, labels, .. } = &*self.common;
         let mut spec = TaskSpec::new(id, needs.resources.clone(), command.clone());
         spec.command.env.extend(self.env.iter().cloned());
+        spec.kind = self.common.runner.kind(&spec.id);
         spec.name.clone_from(&self.name);
         spec.grace = *grace;
         spec.requires = needs.requires;

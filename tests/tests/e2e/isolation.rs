@@ -1,5 +1,7 @@
 //! What cgroups and a change of user do for a task. These run on cgroup v1 and on v2.
 
+mod executors;
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};

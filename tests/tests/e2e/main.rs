@@ -6,6 +6,8 @@ mod bad_input;
 mod cli;
 mod constraints;
 mod cp;
+mod executor_link;
+mod executors;
 mod files;
 mod health;
 mod isolation;

@@ -122,7 +122,7 @@ impl Group {
         self.layout.unified.as_ref().map(|dir| Path::new(dir).join(&self.name))
     }
 
-    fn directory(&self, controller: Controller) -> Option<PathBuf> {
+    pub(super) fn directory(&self, controller: Controller) -> Option<PathBuf> {
         self.layout.directory(controller).map(|dir| dir.join(&self.name))
     }
 

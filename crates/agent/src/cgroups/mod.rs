@@ -5,6 +5,7 @@
 mod files;
 mod group;
 mod mounts;
+mod resize;
 mod setup;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ use allot_model::agent::Isolation;
 pub(crate) use files::CgroupError;
 pub(crate) use group::{Entrance, Group, Usage};
 pub(crate) use mounts::Mounts;
+pub(crate) use resize::{Resized, resize};
 pub(crate) use setup::{Shortfall, probe};
 pub(crate) use v2::leave_leaf;
 

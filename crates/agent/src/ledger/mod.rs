@@ -4,6 +4,8 @@
 //! launch reaches the supervisor only once it is stored, and the supervisor forgets an end only
 //! once that is stored. Updates to the master wait for neither.
 
+mod executors;
+mod guests;
 #[cfg(test)]
 mod tests;
 mod verdicts;
@@ -14,6 +16,8 @@ use std::mem::take;
 use allot_model::agent::HeldTask;
 use allot_model::{Outcome, Reason, Resources, TaskId, TaskState, TaskStatus, Time, limits};
 
+pub(crate) use self::executors::Errand;
+use self::executors::Executors;
 use self::verdicts::Verdicts;
 use crate::cgroups::Layout;
 use crate::ending::{self, Known};
@@ -45,6 +49,7 @@ struct Task {
 
 pub(crate) struct Ledger {
     pub effects: Effects,
+    pub executors: Executors,
     boot_id: String,
     cgroups: Option<Layout>,
     tasks: BTreeMap<TaskId, Task>,
@@ -77,6 +82,7 @@ impl Ledger {
         };
         let mut ledger = Self {
             effects: Effects::default(),
+            executors: Executors::default(),
             boot_id,
             cgroups,
             tasks: records.into_iter().map(|(id, record)| (id, recovered(record))).collect(),
@@ -88,6 +94,7 @@ impl Ledger {
             supervised: false,
             may_launch: false,
         };
+        ledger.recover_executors();
         for id in sandboxes {
             if !ledger.tasks.contains_key(&id) {
                 ledger.retire(id);
@@ -132,16 +139,10 @@ impl Ledger {
         if self.tasks.contains_key(&id) {
             return;
         }
-        let plan = if self.retired_ids.contains(&id) {
-            let why = "this agent has already had a task with this id; choose a new one";
-            Err(Rejection::new(Outcome::Dropped, Reason::InvalidTask, why))
-        } else if self.is_full() {
-            let why = format!("this agent has its limit of {} tasks", limits::TASKS_PER_AGENT);
-            Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why))
-        } else {
-            plan
-        };
+        let plan = self.check_admission(&id).and(plan).and_then(|it| self.check_executors(it));
+        let executor = plan.as_ref().ok().and_then(|launch| self.admit_executor(&id, launch));
         let task = self.admit(&id, resources);
+        task.record.executor = executor;
         match plan {
             Ok(mut launch) => {
                 task.record.health = launch.health.take();
@@ -157,6 +158,9 @@ impl Ledger {
     }
 
     pub fn kill(&mut self, now: Time, id: TaskId) {
+        if self.kill_guest(now, &id) {
+            return;
+        }
         match self.tasks.get_mut(&id) {
             Some(task) if task.record.ended => return,
             Some(task) if task.launch.is_none() => {
@@ -176,8 +180,10 @@ impl Ledger {
         let Some(Task { record, .. }) = self.tasks.get_mut(&id) else { return };
         record.unacknowledged.retain(|status| status.sequence > sequence);
         if record.ended && record.unacknowledged.is_empty() {
-            self.tasks.remove(&id);
-            self.retire(id.clone());
+            // A task in an executor has no files, and must not push out those of others.
+            if self.tasks.remove(&id).is_some_and(|task| task.record.guest.is_none()) {
+                self.retire(id.clone());
+            }
         }
         self.changed.insert(id);
     }
@@ -223,6 +229,9 @@ impl Ledger {
         (self.supervised, self.may_launch) = (true, true);
         let mut strangers: BTreeSet<String> = live.into_iter().collect();
         for (id, task) in self.tasks.iter_mut().filter(|(_, task)| !task.record.ended) {
+            if task.record.guest.is_some() {
+                continue;
+            }
             let request = if strangers.remove(id.as_str()) {
                 task.doomed.then(|| Request::Kill(id.to_string()))
             } else if task.launch.is_some() {
@@ -268,6 +277,7 @@ impl Ledger {
     pub fn committed(&mut self) {
         for (id, ended) in take(&mut self.storing) {
             if ended {
+                self.guest_end_is_stored(&id);
                 self.request(Request::Forget(id.to_string()));
             } else if let Some(task) = self.tasks.get_mut(&id) {
                 task.stored = true;
@@ -275,6 +285,18 @@ impl Ledger {
                 self.effects.requests.extend(launch.map(Request::Launch));
                 self.verdicts_stored(&id);
             }
+        }
+    }
+
+    fn check_admission(&self, id: &TaskId) -> Result<(), Rejection> {
+        if self.retired_ids.contains(id) {
+            let why = "this agent has already had a task with this id; choose a new one";
+            Err(Rejection::new(Outcome::Dropped, Reason::InvalidTask, why))
+        } else if self.is_full() {
+            let why = format!("this agent has its limit of {} tasks", limits::TASKS_PER_AGENT);
+            Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why))
+        } else {
+            Ok(())
         }
     }
 
@@ -298,6 +320,7 @@ impl Ledger {
     }
 
     fn report(&mut self, mut status: TaskStatus) {
+        self.close_executor(&mut status);
         let Some(task) = self.tasks.get_mut(&status.task) else { return };
         task.add_health(&mut status);
         let record = &mut task.record;

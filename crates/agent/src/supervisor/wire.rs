@@ -68,6 +68,9 @@ pub(crate) struct Launch {
     /// For the ledger, which takes it out.
     #[prost(message, optional, boxed, tag = "31")]
     pub health: Option<Box<crate::health::Health>>,
+    /// For a custom executor. It is in `env` too, and the supervisor has no use for it.
+    #[prost(string, optional, tag = "40")]
+    pub executor_secret: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Eq, Message)]

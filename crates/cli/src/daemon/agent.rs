@@ -44,6 +44,10 @@ struct Flags {
     #[arg(long, value_name = "NAME:AMOUNT;...", default_value = "none")]
     #[arg(value_parser = values::overhead)]
     executor_overhead: Quantities,
+    /// How long a custom executor may stay unsubscribed, or keep the memory of an ended task
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = values::Span(Config::new(PathBuf::new()).executor_timeout))]
+    executor_timeout: values::Span,
     /// How to limit tasks: auto, cgroups or none
     #[arg(long, value_name = "MODE", default_value = "auto")]
     isolation: IsolationMode,
@@ -91,6 +95,7 @@ impl Daemon for Flags {
         config.attributes = self.attributes.clone().unwrap_or_default();
         config.system_reserve = self.system_reserve;
         config.executor_overhead = self.executor_overhead.clone();
+        config.executor_timeout = self.executor_timeout.0;
         config.isolation = self.isolation;
         config.cgroup_root = self.cgroup_root.clone();
         config.max_processes = self.max_processes;

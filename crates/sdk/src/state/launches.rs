@@ -1,7 +1,7 @@
 //! Spending an offer: on submitted tasks, or on those that the program places.
 
 use allot_model::scheduler::{Accept, Call, Launch, Offer};
-use allot_model::{DemandKey, Invalid, Resources, TaskId, TaskSpec, limits};
+use allot_model::{DemandKey, Invalid, TaskId, TaskSpec, limits};
 
 use super::State;
 use super::tasks::{Origin, Stage, Tracked};
@@ -59,7 +59,7 @@ impl State {
                 let Origin::Submitted { task, .. } = &tracked.origin else {
                     unreachable!("only submitted tasks are queued")
                 };
-                let spec = task.spec(tracked.attempt.clone());
+                let mut spec = task.spec(tracked.attempt.clone());
                 if let Err(why) = spec.validate() {
                     self.refuse_task(id, &why.to_string());
                     self.demands.restate(key.clone());
@@ -67,6 +67,11 @@ impl State {
                 }
                 tracked.stage = Stage::Launching(offer.id);
                 tracked.agent = Some(offer.agent.clone());
+                if let Err(why) = self.choose_executor(&mut spec, None, offer) {
+                    // The executor ended as the offer was made, so the task waits for the next.
+                    self.drop_launch(id, why.to_string());
+                    break;
+                }
                 batch.push(spec, Some(key.clone()));
                 left -= &picked;
                 room -= 1;
@@ -89,10 +94,13 @@ impl State {
             if self.tasks.contains_key(&id) {
                 continue;
             }
-            let spec = task.spec(id.clone());
+            let mut spec = task.spec(id.clone());
+            let named = task.common.runner.executor.as_ref();
+            let chosen = self.choose_executor(&mut spec, named, first);
             let demand = task.common.demand.clone();
-            let demand = demand.or_else(|| self.demand_for(&spec.resources, &mut slots, is_open));
+            let demand = demand.or_else(|| self.demand_for(&spec, &mut slots, is_open));
             let checked = (self.check_task(&id, &task))
+                .and(chosen)
                 .and_then(|()| spec.validate())
                 .and_then(|()| self.check_constraints(&task.common.needs, first, demand.as_ref()));
             let demand = demand.filter(|key| self.demands.lower(key));
@@ -150,12 +158,14 @@ impl State {
     /// On an open offer a task may be for none of them, so it must match a slot exactly.
     fn demand_for(
         &self,
-        needs: &Resources,
+        task: &TaskSpec,
         slots: &mut [(DemandKey, u64)],
         is_open: bool,
     ) -> Option<DemandKey> {
         let ranked = slots.iter_mut().filter_map(|slot| {
-            let shape = &self.demands.declared(&slot.0)?.shape;
+            let demand = self.demands.declared(&slot.0);
+            let demand = demand.filter(|it| it.in_executors == task.executor().is_some())?;
+            let (shape, needs) = (&demand.shape, &task.resources);
             let differs = shape.amounts() != needs.amounts();
             if is_open && (differs || slot.1 == 0) {
                 return None;

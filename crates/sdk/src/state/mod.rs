@@ -4,6 +4,7 @@
 //! offers and demand have files of their own.
 
 mod demands;
+mod executors;
 mod launches;
 mod notes;
 mod offers;
@@ -24,6 +25,7 @@ use allot_model::{
 };
 
 use self::demands::Demands;
+pub(crate) use self::executors::known_as;
 use self::notes::Notes;
 use self::offers::Held;
 use self::open::Open;
@@ -60,6 +62,11 @@ pub(crate) struct State {
     questions: HashSet<TaskId>,
 
     notes: Notes,
+    /// Counts the tasks for which the SDK chose an executor.
+    executor_turn: usize,
+    /// Among the notices.
+    unread_messages: usize,
+
     demands: Demands,
     open: Open,
     offers: BTreeMap<OfferId, Held>,
@@ -117,6 +124,8 @@ impl State {
             questions: HashSet::new(),
             notes: Notes::new(),
             demands: Demands::new(first_role),
+            executor_turn: 0,
+            unread_messages: 0,
             open: Open::default(),
             lapsed: HashSet::new(),
             offers: BTreeMap::new(),
@@ -153,7 +162,8 @@ impl State {
                 self.reclaim_offers();
                 self.ask_again();
             }
-            Heard::Message(_) | Heard::TornDown => {}
+            Heard::Message(message) => self.message_came(message),
+            Heard::TornDown => {}
         }
     }
 
@@ -253,6 +263,10 @@ impl State {
         self.acknowledge_in_hand();
         while let Some(notice) = self.notices.pop_front() {
             let news = match notice {
+                Notice::Event(event @ Event::Message { .. }) => {
+                    self.unread_messages -= 1;
+                    Some(News::Event(event))
+                }
                 Notice::Event(event) => Some(News::Event(event)),
                 Notice::Status(id, status) => Some(News::Event(self.hand_over_status(id, status))),
                 Notice::LaunchDropped(id, reason) => self.hand_back(id, reason).map(News::Event),

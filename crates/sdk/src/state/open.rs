@@ -68,6 +68,7 @@ impl State {
             && self.demands.queues.needs(key).is_some_and(|(role, needs)| {
                 *role == offer.role
                     && needs.taken_from(offer).fits_within(&offer.resources)
+                    && !(needs.in_executors && offer.executors.is_empty())
                     && needs.unmet_on(offer).is_none()
             })
     }

@@ -164,6 +164,7 @@ impl Queues {
         let mut demand = Demand::new(key, needs.resources.clone(), tasks.len() as u64);
         demand.role.clone_from(&needs.role);
         demand.priority = needs.priority;
+        demand.in_executors = needs.in_executors;
         demand.requires = needs.requires;
         demand.constraints.clone_from(&needs.constraints);
         demand

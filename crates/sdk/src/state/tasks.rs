@@ -121,7 +121,7 @@ impl State {
         if self.tasks.contains_key(&id) {
             return id;
         }
-        let checked = self.check_task(&id, &task);
+        let checked = self.check_task(&id, &task).and(super::executors::check_submitted(&task));
         let common = task.common.clone();
         let origin = Origin::Submitted { task, number };
         self.tasks.insert(id.clone(), Tracked::new(id.clone(), origin, Stage::Queued));

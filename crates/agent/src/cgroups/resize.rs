@@ -1,0 +1,63 @@
+//! Changing the limits of a cgroup that has processes in it.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use super::files::{self, CgroupError};
+use super::{Controller, Group, Layout, Limits, v1, v2};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Resized {
+    Fully,
+    /// The memory limit is where it was, because the new one is below these bytes in use.
+    ExceptMemory(u64),
+}
+
+/// Blocks while the kernel reclaims memory. The limit on processes is not touched, because the
+/// supervisor lowers it to kill the group.
+pub(crate) fn resize(layout: Layout, task: &str, limits: &Limits) -> Result<Resized, CgroupError> {
+    let unified = layout.unified.is_some();
+    let group = Group::of(layout.into(), task);
+    if let Some(dir) = group.directory(Controller::Cpu) {
+        let limit = if unified { v2::limit } else { v1::limit };
+        limit(&dir, Controller::Cpu, limits)?;
+    }
+    match group.directory(Controller::Memory).zip(limits.mem_bytes) {
+        Some((dir, bytes)) if unified => resize_v2(&dir, bytes),
+        Some((dir, bytes)) => resize_v1(&dir, bytes),
+        None => Ok(Resized::Fully),
+    }
+}
+
+/// What is charged, less the page cache that the kernel can drop.
+fn in_use(dir: &Path, charged: &str, cache: [&str; 2]) -> u64 {
+    let cache = cache.iter().filter_map(|key| files::keyed(dir, "memory.stat", key)).sum();
+    files::number(dir, charged).unwrap_or(0).saturating_sub(cache)
+}
+
+/// The kernel would meet a limit below the use by killing.
+fn resize_v2(dir: &Path, bytes: u64) -> Result<Resized, CgroupError> {
+    let used = in_use(dir, "memory.current", ["active_file", "inactive_file"]);
+    if used > bytes && v2::mem_cap(dir).is_none_or(|limit| bytes < limit) {
+        return Ok(Resized::ExceptMemory(used));
+    }
+    files::write(dir, "memory.max", bytes).map(|()| Resized::Fully)
+}
+
+/// The limit on memory and swap together may at no moment be the lower one.
+fn resize_v1(dir: &Path, bytes: u64) -> Result<Resized, CgroupError> {
+    let memory = || files::write(dir, "memory.limit_in_bytes", bytes);
+    let both = || files::write_if_there(dir, "memory.memsw.limit_in_bytes", bytes).map(drop);
+    if v1::mem_cap(dir).is_some_and(|limit| bytes >= limit) {
+        return both().and_then(|()| memory()).map(|()| Resized::Fully);
+    }
+    let used = in_use(dir, "memory.usage_in_bytes", ["total_active_file", "total_inactive_file"]);
+    // The kernel would refuse too, but only after emptying the cache, or swapping.
+    if used > bytes {
+        return Ok(Resized::ExceptMemory(used));
+    }
+    match memory().and_then(|()| both()) {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(Resized::ExceptMemory(used)),
+        result => result.map(|()| Resized::Fully),
+    }
+}

@@ -1,0 +1,165 @@
+//! An executor's thread: dials the agent's socket, again and again, and carries calls and events.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::{Invalid, Refusal, RefusalKind, TaskId};
+use allot_proto::Backoff;
+use allot_proto::v1::ExecutorCall;
+use allot_proto::v1::executor_call::{Call, Subscribe};
+use allot_proto::v1::executor_event::Event;
+use allot_proto::v1::executor_link_client::ExecutorLinkClient;
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Endpoint;
+use tonic::{Code, Status};
+
+use super::mailbox::Mailbox;
+use crate::Error;
+use crate::error::root_cause;
+use crate::link::stopped;
+
+pub(super) const SECRET: &str = "ALLOT_EXECUTOR_SECRET";
+const CALLS_IN_TRANSIT: usize = 64;
+/// Dialling a local socket is cheap, and the agent's patience runs from the moment it is back.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+pub(super) struct Address {
+    pub executor: TaskId,
+    secret: String,
+    /// Leads to the socket through `_directory`, so that it fits the 107 bytes of a socket's path.
+    endpoint: Endpoint,
+    _directory: File,
+}
+
+impl Address {
+    pub fn from_environment() -> Result<Self, Error> {
+        let variable = |name| {
+            std::env::var(name).map_err(|_| {
+                Invalid::new(format!("{name} is not set; launch this program with Task::executor"))
+            })
+        };
+        let (secret, socket) = (variable(SECRET)?, variable("ALLOT_EXECUTOR_SOCKET")?);
+        let unusable = |why: String| Invalid::value("ALLOT_EXECUTOR_SOCKET", &socket, why);
+        let mut path = PathBuf::from(&socket);
+        let name = path.file_name().unwrap_or_default().display().to_string();
+        path.pop();
+        let directory = File::open(path).map_err(|error| {
+            unusable(format!("{error}; the task's user must be able to reach the agent's data"))
+        })?;
+        let endpoint = format!("unix:///proc/self/fd/{}/{name}", directory.as_raw_fd());
+        let endpoint = Endpoint::from_shared(endpoint).map_err(|why| unusable(why.to_string()))?;
+        let executor = variable("ALLOT_TASK_ID")?.parse()?;
+        Ok(Self { executor, secret, endpoint, _directory: directory })
+    }
+}
+
+enum Hangup {
+    Retry(String),
+    Stop(Error),
+}
+
+impl From<Status> for Hangup {
+    fn from(status: Status) -> Self {
+        let kind = match status.code() {
+            Code::Unauthenticated => RefusalKind::NotFound,
+            Code::Aborted => RefusalKind::Superseded,
+            Code::PermissionDenied | Code::InvalidArgument => RefusalKind::Invalid,
+            _ => return Self::Retry(status.message().into()),
+        };
+        Self::Stop(Refusal::new(kind, status.message()).into())
+    }
+}
+
+/// The thread ends when the receiver is dropped.
+pub(super) fn start(
+    address: Address,
+    mailbox: Arc<Mailbox>,
+) -> Result<oneshot::Receiver<Result<(), Error>>, Error> {
+    let (mut end, ended) = oneshot::channel();
+    let cannot_start = |error| Error::Internal(format!("cannot start the SDK's thread: {error}"));
+    let main = move || {
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            runtime.map_err(cannot_start)?.block_on(async {
+                tokio::select! {
+                    result = run(&address, &mailbox) => result,
+                    () = end.closed() => Ok(()),
+                }
+            })
+        }));
+        let result = result.unwrap_or_else(|_| Err(stopped()));
+        let gone = || Invalid::new("the Executor has been dropped or finished").into();
+        mailbox.change(|state| state.stopped = Some(result.clone().err().unwrap_or_else(gone)));
+        let _ = end.send(result);
+    };
+    std::thread::Builder::new().name("allot-sdk".into()).spawn(main).map_err(cannot_start)?;
+    Ok(ended)
+}
+
+async fn run(address: &Address, mailbox: &Mailbox) -> Result<(), Error> {
+    let mut backoff = Backoff::new();
+    loop {
+        match session(address, mailbox, &mut backoff).await {
+            Ok(()) => return Ok(()),
+            Err(Hangup::Stop(error)) => return Err(error),
+            Err(Hangup::Retry(why)) => tracing::debug!("no connection to the agent: {why}"),
+        }
+        tokio::time::sleep(backoff.next_delay().min(LONGEST_PAUSE)).await;
+    }
+}
+
+/// One connection. It ends well only when the program has finished.
+async fn session(
+    address: &Address,
+    mailbox: &Mailbox,
+    backoff: &mut Backoff,
+) -> Result<(), Hangup> {
+    let channel = address.endpoint.connect().await;
+    let mut client = ExecutorLinkClient::new(channel.map_err(|e| Hangup::Retry(root_cause(&e)))?);
+    let (sender, calls) = mpsc::channel(CALLS_IN_TRANSIT);
+    let subscribe = Subscribe {
+        executor_id: address.executor.to_string(),
+        secret: address.secret.clone(),
+        task_ids: mailbox.lock().start_over(),
+    };
+    let subscribe = ExecutorCall { call: Some(Call::Subscribe(subscribe)) };
+    sender.try_send(subscribe).expect("the channel is new");
+    let mut events = client.session(ReceiverStream::new(calls)).await?.into_inner();
+
+    let mut sender = Some(sender);
+    loop {
+        if mailbox.lock().is_finished() {
+            // The agent hangs up in turn, once it has read all that came before.
+            sender = None;
+        }
+        let has_calls = mailbox.lock().has_calls();
+        let room = async { sender.as_ref()?.reserve().await.ok() };
+        tokio::select! {
+            Some(permit) = room, if has_calls => {
+                if let Some(call) = mailbox.lock().next_call() {
+                    permit.send(ExecutorCall { call: Some(call) });
+                }
+            }
+            message = events.message() => match message?.map(|message| message.event) {
+                Some(Some(event)) => {
+                    if matches!(event, Event::Subscribed(_)) {
+                        backoff.reset();
+                    }
+                    mailbox.change(|state| state.receive(event)).map_err(|why| {
+                        Hangup::Stop(Error::Internal(format!("the agent sent a bad event: {why}")))
+                    })?;
+                }
+                // An event of a later release.
+                Some(None) => {}
+                None if sender.is_none() => return Ok(()),
+                None => return Err(Hangup::Retry("it closed the connection".into())),
+            },
+            () = mailbox.wake_link.notified() => {}
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! All that the SDK knows as an executor, shared by the program's threads and the SDK's.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use allot_model::{Invalid, TaskId, limits};
+use allot_proto::v1::TaskState;
+use allot_proto::v1::executor_call::{Call, Update};
+use allot_proto::v1::executor_event::{Event, Launch};
+use tokio::sync::{Notify, watch};
+
+use super::task::Order;
+use super::{UNREAD_MESSAGES, check_message};
+use crate::Error;
+
+#[derive(Default)]
+pub(super) struct Mailbox {
+    /// Never held across an await, or while the program's code runs.
+    state: Mutex<State>,
+    pub wake_link: Notify,
+    wake_program: Notify,
+}
+
+/// For the program.
+pub(super) enum Item {
+    Task(Box<Order>),
+    Kill(TaskId),
+    Message(Vec<u8>),
+}
+
+/// A task whose end the agent has yet to acknowledge.
+struct Held {
+    /// `None` until the program has it.
+    latest: Option<(TaskState, String)>,
+    killed: watch::Sender<bool>,
+}
+
+impl Held {
+    fn has_ended(&self) -> bool {
+        self.latest.as_ref().is_some_and(|(state, _)| *state != TaskState::Running)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub has_subscribed: bool,
+    pub is_finishing: bool,
+    pub stopped: Option<Error>,
+    tasks: BTreeMap<TaskId, Held>,
+    items: VecDeque<Item>,
+    unread_messages: usize,
+    /// The tasks whose latest state this stream has yet to carry.
+    unreported: BTreeSet<TaskId>,
+    unsent_messages: VecDeque<Vec<u8>>,
+}
+
+impl Mailbox {
+    /// Poison is ignored so that a panic on the SDK's thread reaches the program as an error.
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the state, and wakes both sides.
+    pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.lock());
+        self.wake_link.notify_one();
+        self.wake_program.notify_one();
+        result
+    }
+
+    /// Waits until `take` gives a value. Only one caller may wait at a time.
+    pub async fn wait<T>(&self, mut take: impl FnMut(&mut State) -> Option<T>) -> Result<T, Error> {
+        loop {
+            let taken = {
+                let mut state = self.lock();
+                state.stopped.clone().map_or_else(|| Ok(take(&mut state)), Err)?
+            };
+            if let Some(value) = taken {
+                self.wake_link.notify_one();
+                return Ok(value);
+            }
+            self.wake_program.notified().await;
+        }
+    }
+
+    pub fn send_message(&self, data: Vec<u8>) -> Result<(), Error> {
+        self.change(|state| {
+            state.stopped.clone().map_or(Ok(()), Err)?;
+            check_message(&data, state.unsent_messages.len())?;
+            state.unsent_messages.push_back(data);
+            Ok(())
+        })
+    }
+}
+
+impl State {
+    /// Begins a new stream, and returns the tasks to name in its subscription.
+    pub fn start_over(&mut self) -> Vec<String> {
+        self.unreported = self.tasks.keys().cloned().collect();
+        self.tasks.keys().map(TaskId::to_string).collect()
+    }
+
+    /// Messages go first, so that what a task sent is ahead of its end.
+    pub fn next_call(&mut self) -> Option<Call> {
+        if let Some(data) = self.unsent_messages.pop_front() {
+            return Some(Call::Message(data));
+        }
+        std::iter::from_fn(|| self.unreported.pop_first()).find_map(|id| {
+            let (state, message) = self.tasks.get(&id)?.latest.clone()?;
+            Some(Call::Update(Update { task_id: id.to_string(), state: state.into(), message }))
+        })
+    }
+
+    pub fn has_calls(&self) -> bool {
+        !(self.unsent_messages.is_empty() && self.unreported.is_empty())
+    }
+
+    /// Whether the program is leaving, and the agent is owed nothing.
+    pub fn is_finished(&self) -> bool {
+        self.is_finishing && !self.has_calls() && !self.tasks.values().any(Held::has_ended)
+    }
+
+    pub fn receive(&mut self, event: Event) -> Result<(), Invalid> {
+        match event {
+            Event::Subscribed(_) => self.has_subscribed = true,
+            Event::Launch(Launch { task_id, name, resources, data, labels }) => {
+                let id: TaskId = task_id.parse()?;
+                let resources = resources.unwrap_or_default().try_into()?;
+                let (kill, killed) = watch::channel(false);
+                self.tasks.insert(id.clone(), Held { latest: None, killed: kill });
+                let order = Order { id, name, resources, data, labels, killed };
+                self.items.push_back(Item::Task(Box::new(order)));
+            }
+            Event::Kill(kill) => {
+                let id = kill.task_id.parse()?;
+                match self.tasks.get(&id) {
+                    Some(held) if held.latest.is_none() => {
+                        self.end(&id, TaskState::Killed, "killed before it started".into());
+                    }
+                    Some(held) if !held.killed.send_replace(true) => {
+                        self.items.push_back(Item::Kill(id));
+                    }
+                    _ => {}
+                }
+            }
+            Event::Acknowledged(end) => drop(self.tasks.remove(end.task_id.as_str())),
+            Event::Message(_) if self.unread_messages >= UNREAD_MESSAGES => {}
+            Event::Message(data) => {
+                self.unread_messages += 1;
+                self.items.push_back(Item::Message(data));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn next_item(&mut self) -> Option<Item> {
+        while let Some(item) = self.items.pop_front() {
+            let id = match &item {
+                Item::Task(order) => &order.id,
+                Item::Kill(id) => id,
+                Item::Message(_) => {
+                    self.unread_messages -= 1;
+                    return Some(item);
+                }
+            };
+            let Some(held) = self.tasks.get_mut(id).filter(|held| !held.has_ended()) else {
+                continue;
+            };
+            held.latest = Some((TaskState::Running, String::new()));
+            self.unreported.insert(id.clone());
+            return Some(item);
+        }
+        None
+    }
+
+    /// The first end is the one that counts.
+    pub fn end(&mut self, id: &TaskId, how: TaskState, mut message: String) {
+        if let Some(held) = self.tasks.get_mut(id).filter(|held| !held.has_ended()) {
+            message.truncate(message.floor_char_boundary(limits::MESSAGE_BYTES));
+            held.latest = Some((how, message));
+            self.unreported.insert(id.clone());
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The program's handle when it is a custom executor. The talking is done by `link`.
+
+mod link;
+mod mailbox;
+mod task;
+
+use std::fmt;
+use std::sync::Arc;
+
+use allot_model::{Invalid, TaskId};
+use tokio::sync::oneshot;
+
+use self::link::Address;
+use self::mailbox::{Item, Mailbox};
+pub use self::task::ExecutorTask;
+use crate::Error;
+
+/// A framework's own long-lived process on an agent, launched as a
+/// [`Task::executor`](crate::Task::executor).
+///
+/// A thread of the SDK's own keeps the connection. While the agent restarts, tasks run on, and
+/// their ends are reported once it is back.
+///
+/// ```no_run
+/// use allot_sdk::{Executor, ExecutorEvent};
+///
+/// # async fn serve() -> Result<(), allot_sdk::Error> {
+/// let mut executor = Executor::connect().await?;
+/// loop {
+///     if let ExecutorEvent::Task(task) = executor.next_event().await? {
+///         let length = task.data().len();
+///         task.finish(format!("{length} bytes"));
+///     }
+/// }
+/// # }
+/// ```
+pub struct Executor {
+    id: TaskId,
+    mailbox: Arc<Mailbox>,
+    /// The thread runs until it has ended by itself, or this is dropped.
+    ended: oneshot::Receiver<Result<(), Error>>,
+}
+
+/// What an executor is told. Ignore the kinds that you have no use for.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum ExecutorEvent {
+    /// A task to run. It counts as running from now on.
+    Task(ExecutorTask),
+    /// A task that the program holds is to stop, as [`ExecutorTask::is_killed`] also says. Unless
+    /// it ends within its grace period, the agent kills the whole executor.
+    #[non_exhaustive]
+    Kill {
+        /// The task.
+        id: TaskId,
+    },
+    /// From [`Framework::send_message`](crate::Framework::send_message).
+    #[non_exhaustive]
+    Message {
+        /// What the framework sent.
+        data: Vec<u8>,
+    },
+}
+
+impl Executor {
+    /// Whether an agent started this process as an executor. For a program that is also the
+    /// scheduler.
+    pub fn is_requested() -> bool {
+        std::env::var_os(link::SECRET).is_some()
+    }
+
+    /// Subscribes with what the agent put in the environment, and waits for as long as the agent is
+    /// away. Call it early: the agent kills an executor that takes a minute, by default.
+    pub async fn connect() -> Result<Self, Error> {
+        let address = Address::from_environment()?;
+        let (id, mailbox) = (address.executor.clone(), Arc::new(Mailbox::default()));
+        let ended = link::start(address, mailbox.clone())?;
+        mailbox.wait(|state| state.has_subscribed.then_some(())).await?;
+        Ok(Self { id, mailbox, ended })
+    }
+
+    /// The executor's own id in the cluster.
+    pub fn id(&self) -> &TaskId {
+        &self.id
+    }
+
+    /// Waits for the next event. This is cancel safe. An error is final: the agent no longer knows
+    /// this executor, or another process has subscribed in its place.
+    ///
+    /// A task that is killed before the program has asked for it never appears.
+    pub async fn next_event(&mut self) -> Result<ExecutorEvent, Error> {
+        Ok(match self.mailbox.wait(|state| state.next_item()).await? {
+            Item::Task(order) => {
+                ExecutorEvent::Task(ExecutorTask::new(self.mailbox.clone(), order))
+            }
+            Item::Kill(id) => ExecutorEvent::Kill { id },
+            Item::Message(data) => ExecutorEvent::Message { data },
+        })
+    }
+
+    /// Sends up to 64 KiB to the framework, which gets an [`Event::Message`](crate::Event::Message)
+    /// at most once. It is lost if the framework, or the master, is away when the agent gets it.
+    ///
+    /// Fails, as [transient](Error::is_transient), while 1,024 messages wait for the agent.
+    pub fn send_message(&self, data: impl Into<Vec<u8>>) -> Result<(), Error> {
+        self.mailbox.send_message(data.into())
+    }
+
+    /// Waits until the agent has the messages sent so far, and has stored the ends reported so far.
+    /// Call it before exiting: a task whose end the agent has not heard of fails with the executor.
+    pub async fn finish(self) -> Result<(), Error> {
+        self.mailbox.change(|state| state.is_finishing = true);
+        self.ended.await.unwrap_or_else(|_| Err(crate::link::stopped()))
+    }
+}
+
+impl fmt::Debug for Executor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Executor({})", self.id)
+    }
+}
+
+/// Messages that may wait to be sent, on either side.
+const QUEUED_MESSAGES: usize = 1024;
+
+/// Checks a message that is to go behind `queued` others.
+pub(crate) fn check_message(data: &[u8], queued: usize) -> Result<(), Error> {
+    use allot_model::{Refusal, RefusalKind, limits};
+    Invalid::unless_within("bytes in a message", data.len(), limits::EXECUTOR_MESSAGE_BYTES)?;
+    if queued >= QUEUED_MESSAGES {
+        let why = format!("{QUEUED_MESSAGES} messages are waiting to be sent; try again later");
+        return Err(Refusal::new(RefusalKind::Busy, why).into());
+    }
+    Ok(())
+}
+
+/// Messages that may wait for the program, on either side. Later ones are dropped.
+pub(crate) const UNREAD_MESSAGES: usize = 4096;
