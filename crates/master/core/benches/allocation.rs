@@ -35,12 +35,18 @@ impl Cluster {
                 resources: MACHINE.parse().unwrap(),
                 reservations: Default::default(),
                 attributes: Arc::default(),
+                overhead: Default::default(),
                 isolation: Isolation::None,
                 enforces: Default::default(),
                 version: String::new(),
             };
-            let register =
-                Register { info, instance: "i".parse().unwrap(), membership: None, tasks: vec![] };
+            let register = Register {
+                info,
+                instance: "i".parse().unwrap(),
+                condition: Default::default(),
+                membership: None,
+                tasks: vec![],
+            };
             this.handle(Input::Agent(SessionId(index), Report::Register(Box::new(register))));
         }
         for index in 0..frameworks {
@@ -143,8 +149,8 @@ fn report(what: &str, counted: &str, run: impl Fn() -> (Duration, usize)) {
 }
 
 fn main() {
-    let (flat, nested): (fn(u64) -> String, fn(u64) -> String) =
-        (|index| format!("r{index}"), |index| format!("p{}/r{index}", index % 50));
+    let flat = |index| format!("r{index}");
+    let nested = |index| format!("p{}/r{index}", index % 50);
     println!("Median of {RUNS} runs");
     report("10,000 agents, 1,000 frameworks: first allocation", "offers", || {
         first_allocation(10_000, 1000, flat, false)

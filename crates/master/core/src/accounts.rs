@@ -36,10 +36,15 @@ pub(crate) struct Account {
     /// The agents, known or not, on which it has a dynamic one.
     pub dynamic_on: BTreeSet<AgentId>,
 
+    /// With the overhead.
     pub used: Quantities,
+    pub overhead: Quantities,
     pub earmarked: Quantities,
     /// Used, offered and earmarked together, which is what ranks.
     pub held: Quantities,
+    /// The part of `held` that is overhead and counts toward no quota, and the tasks' part of that.
+    pub waived: Quantities,
+    pub waived_in_use: Quantities,
     pub idle_reserved: Quantities,
     /// For each resource, how many waiting wants need some.
     pub wanting: Quantities,
@@ -76,9 +81,16 @@ impl Account {
 
     /// What counts against its guarantee and its limit.
     pub fn consumed(&self) -> Quantities {
-        let mut consumed = self.held.clone();
+        let mut consumed = self.held.beyond(&self.waived);
         consumed += &self.idle_reserved;
         consumed
+    }
+
+    /// The same, less offers and earmarks.
+    pub fn charged(&self) -> Quantities {
+        let mut charged = self.used.beyond(&self.waived_in_use);
+        charged += &self.idle_reserved;
+        charged
     }
 
     pub fn has_sub_roles(&self) -> bool {

@@ -11,7 +11,9 @@ use crate::table::{AccountKey, AgentKey};
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Totals {
     pub total: Quantities,
+    /// With the overhead.
     pub used: Quantities,
+    pub overhead: Quantities,
     pub offered: Quantities,
     pub earmarked: Quantities,
     pub free: Quantities,
@@ -25,17 +27,38 @@ pub(crate) enum Promise {
     Earmark,
 }
 
+/// Resources of one agent that somebody is given.
+#[derive(Clone, Default)]
+pub(crate) struct Piece {
+    pub resources: Resources,
+    /// The part that is executor overhead and counts toward no quota.
+    pub waived: Quantities,
+}
+
+impl From<Resources> for Piece {
+    fn from(resources: Resources) -> Self {
+        Self { resources, waived: Quantities::default() }
+    }
+}
+
+impl Piece {
+    /// Some of these resources. The overhead is the first part to be met.
+    pub fn part(&self, resources: Resources) -> Self {
+        Self { waived: self.waived.least(resources.amounts()), resources }
+    }
+}
+
 impl Core {
     pub(crate) fn book_promise(
         &mut self,
         kind: Promise,
         agent: AgentKey,
         member: AccountKey,
-        taken: &Resources,
+        taken: &Piece,
     ) {
-        self.agents.rows[agent].free -= taken;
-        self.totals.free -= taken.amounts();
-        self.post_promise(kind, agent, member, |sum| *sum += taken.amounts());
+        self.agents.rows[agent].free -= &taken.resources;
+        self.totals.free -= taken.resources.amounts();
+        self.post_promise(kind, agent, member, taken, |sum, part| *sum += part);
     }
 
     /// The caller says what has come free, unless this is only a trial.
@@ -44,11 +67,11 @@ impl Core {
         kind: Promise,
         agent: AgentKey,
         member: AccountKey,
-        given: &Resources,
+        given: &Piece,
     ) {
-        self.agents.rows[agent].free += given;
-        self.totals.free += given.amounts();
-        self.post_promise(kind, agent, member, |sum| *sum -= given.amounts());
+        self.agents.rows[agent].free += &given.resources;
+        self.totals.free += given.resources.amounts();
+        self.post_promise(kind, agent, member, given, |sum, part| *sum -= part);
     }
 
     fn post_promise(
@@ -56,8 +79,10 @@ impl Core {
         kind: Promise,
         agent: AgentKey,
         member: AccountKey,
-        change: impl Fn(&mut Quantities),
+        piece: &Piece,
+        post: fn(&mut Quantities, &Quantities),
     ) {
+        let change = |sum: &mut Quantities| post(sum, piece.resources.amounts());
         match kind {
             Promise::Offer => {
                 change(&mut self.agents.rows[agent].offered);
@@ -67,6 +92,7 @@ impl Core {
         }
         self.accounts.post(member, |account| {
             change(&mut account.held);
+            post(&mut account.waived, &piece.waived);
             if kind == Promise::Earmark {
                 change(&mut account.earmarked);
             }
@@ -75,15 +101,8 @@ impl Core {
         self.agent_changed(agent);
     }
 
-    /// Sets resources aside for a task. It has no member if the master has given it up.
-    pub(crate) fn hold(
-        &mut self,
-        agent: AgentKey,
-        task: TaskId,
-        member: Option<AccountKey>,
-        needs: Resources,
-    ) {
-        let mut holding = Holding { member, needs, booked: Resources::default() };
+    /// Sets resources aside for a task.
+    pub(crate) fn hold(&mut self, agent: AgentKey, task: TaskId, mut holding: Holding) {
         if self.agents.rows[agent].counted {
             self.book_holding(agent, &mut holding);
         }
@@ -107,34 +126,40 @@ impl Core {
         let row = &mut self.agents.rows[agent];
         holding.booked = row.free.pick_up_to(&holding.needs);
         row.overbooked |= !holding.needs.fits_within(&holding.booked);
-        let amounts = holding.booked.amounts();
         row.free -= &holding.booked;
-        row.used += amounts;
-        self.totals.free -= amounts;
-        self.totals.used += amounts;
-        if let Some(member) = holding.member {
-            self.accounts.post(member, |account| {
-                account.used += amounts;
-                account.held += amounts;
-            });
-            self.holdings_changed(member);
-        }
+        self.totals.free -= holding.booked.amounts();
+        self.post_holding(agent, holding, |sum, part| *sum += part);
     }
 
     fn unbook_holding(&mut self, agent: AgentKey, holding: &mut Holding) {
-        let booked = std::mem::take(&mut holding.booked);
-        let amounts = booked.amounts();
+        self.agents.rows[agent].free += &holding.booked;
+        self.totals.free += holding.booked.amounts();
+        self.post_holding(agent, holding, |sum, part| *sum -= part);
+        holding.booked = Resources::default();
+        holding.member.into_iter().for_each(|member| self.wake_throttled(member));
+    }
+
+    fn post_holding(
+        &mut self,
+        agent: AgentKey,
+        holding: &Holding,
+        post: fn(&mut Quantities, &Quantities),
+    ) {
+        let (amounts, overhead, waived) =
+            (holding.booked.amounts(), holding.booked_overhead(), holding.waived());
         let row = &mut self.agents.rows[agent];
-        row.free += &booked;
-        row.used -= amounts;
-        self.totals.free += amounts;
-        self.totals.used -= amounts;
+        post(&mut row.used, amounts);
+        post(&mut row.overhead, &overhead);
+        post(&mut self.totals.used, amounts);
+        post(&mut self.totals.overhead, &overhead);
         if let Some(member) = holding.member {
             self.accounts.post(member, |account| {
-                account.used -= amounts;
-                account.held -= amounts;
+                post(&mut account.used, amounts);
+                post(&mut account.held, amounts);
+                post(&mut account.overhead, &overhead);
+                post(&mut account.waived, &waived);
+                post(&mut account.waived_in_use, &waived);
             });
-            self.wake_throttled(member);
             self.holdings_changed(member);
         }
     }

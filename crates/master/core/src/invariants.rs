@@ -27,8 +27,9 @@ const USED: usize = 0;
 const OFFERED: usize = 1;
 const EARMARKED: usize = 2;
 const IDLE_RESERVED: usize = 3;
+const WAIVED: usize = 4;
 
-type Parts = [Quantities; 4];
+type Parts = [Quantities; 5];
 type Sums = BTreeMap<AccountKey, Parts>;
 
 impl Core {
@@ -46,7 +47,7 @@ impl Core {
     pub fn check_nothing_is_left_free(&self) -> Result<(), Violation> {
         for (_, want) in self.wants.rows.iter().filter(|(_, want)| want.waiting) {
             let allowance = self.allowance(want.member);
-            for (_, agent) in self.agents.rows.iter().filter(|(_, a)| a.session.is_some()) {
+            for (_, agent) in self.agents.rows.iter().filter(|(_, a)| a.is_open()) {
                 let (demand, host) = (&want.demand.key, &agent.info.hostname);
                 ensure!(
                     self.fit(want, agent, &allowance).is_err(),
@@ -69,7 +70,7 @@ impl Core {
             let offered =
                 self.offers_on(agent).map(|(_, it)| (OFFERED, Some(it.member), &it.resources));
             let earmarked =
-                agent.earmark.iter().map(|it| (EARMARKED, Some(it.member), &it.gathered));
+                agent.earmark.iter().map(|it| (EARMARKED, Some(it.member), &it.gathered.resources));
             for (part, member, piece) in used.chain(offered).chain(earmarked) {
                 ensure!(piece.fits_within(&left), "{host}: {piece} is promised twice");
                 left -= piece;
@@ -78,7 +79,8 @@ impl Core {
                     sums.entry(account).or_default()[part] += piece.amounts();
                 }
             }
-            let mut spare = agent.session.map(|_| left.amounts().clone()).unwrap_or_default();
+            let mut spare =
+                if agent.is_open() { left.amounts().clone() } else { Quantities::default() };
             for (reserved, idle) in
                 agent.reserved.iter().zip(self.idle_reservations(agent, |_| false))
             {
@@ -86,6 +88,18 @@ impl Core {
                 for account in self.accounts.chain(reserved.role) {
                     sums.entry(account).or_default()[IDLE_RESERVED] += &idle;
                 }
+            }
+            let mut overhead = Quantities::default();
+            agent.holdings.values().for_each(|holding| overhead += &holding.booked_overhead());
+            ensure!(overhead == agent.overhead, "{host}: its overhead has drifted");
+            totals.overhead += &overhead;
+            let tasks = agent.holdings.values().filter_map(|it| Some((it.member?, it.waived())));
+            let offers = self.offers_on(agent).map(|(_, it)| (it.member, it.waived.clone()));
+            let earmark = agent.earmark.iter().map(|it| (it.member, it.gathered.waived.clone()));
+            for (member, waived) in tasks.chain(offers).chain(earmark) {
+                self.accounts
+                    .chain(member)
+                    .for_each(|it| sums.entry(it).or_default()[WAIVED] += &waived);
             }
             let mut ripe = Quantities::default();
             self.offers_on(agent)
@@ -101,7 +115,7 @@ impl Core {
             let is_short = agent.holdings.values().any(|h| !h.needs.fits_within(&h.booked));
             ensure!(agent.overbooked == (is_short && agent.counted), "{host}: a task is short");
             let is_promised = !agent.offers.is_empty() || agent.earmark.is_some();
-            ensure!(agent.session.is_some() || !is_promised, "{host}: promised while away");
+            ensure!(agent.is_open() || !is_promised, "{host}: promised while away");
             if let Some(earmark) = &agent.earmark {
                 let want = self.wants.rows.get(earmark.want);
                 let is_wanted =
@@ -121,8 +135,13 @@ impl Core {
     fn check_accounts(&self, sums: &Sums) -> Result<(), Violation> {
         for (key, account) in self.accounts.iter() {
             let (role, parts) = (&account.role, sums.get(&key).cloned().unwrap_or_default());
-            let charged =
-                [&account.used, &account.offered(), &account.earmarked, &account.idle_reserved];
+            let charged = [
+                &account.used,
+                &account.offered(),
+                &account.earmarked,
+                &account.idle_reserved,
+                &account.waived,
+            ];
             ensure!(
                 charged == parts.each_ref(),
                 "{role} is charged {charged:?}, and holds {parts:?}"

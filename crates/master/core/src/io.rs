@@ -78,6 +78,7 @@ pub struct Placement {
 
 /// One that is addressed to a session that no longer exists is dropped by the shell.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub enum Message {
     Scheduler(SessionId, Event),
     Agent(SessionId, Order),

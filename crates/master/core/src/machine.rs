@@ -141,7 +141,8 @@ impl Core {
             Call::Kill(task) => self.kill_for_framework(framework, task),
             Call::Acknowledge { task, sequence } => self.acknowledge(framework, &task, sequence),
             Call::Reconcile(tasks) => self.reconcile(framework, &tasks),
-            Call::Message(_) | Call::Note { .. } => {}
+            Call::Message(message) => self.message_to_executor(framework, message),
+            Call::Note { key, value } => self.set_note(framework, key, value)?,
             Call::Teardown => self.tear_down_on_request(framework),
         }
         Ok(())
@@ -151,7 +152,14 @@ impl Core {
         let handled = match (self.sessions.get(&session).copied(), report) {
             (None, Report::Register(register)) => self.register(session, *register),
             (Some(Peer::Agent(agent)), Report::Update(status)) => self.record_update(agent, status),
-            (Some(Peer::Agent(_)), Report::Condition(_) | Report::Message(_)) => Ok(()),
+            (Some(Peer::Agent(agent)), Report::Condition(condition)) => {
+                self.set_condition(agent, condition);
+                Ok(())
+            }
+            (Some(Peer::Agent(agent)), Report::Message(message)) => {
+                self.message_from_executor(agent, message);
+                Ok(())
+            }
             (Some(Peer::Agent(agent)), Report::Heartbeat) => {
                 self.answer_heartbeat(agent, session);
                 Ok(())

@@ -6,6 +6,9 @@ use allot_model::records::{Change, Record, RecordKey};
 
 use crate::{Effects, Message, Placement};
 
+/// With this many messages held, those that may be dropped are.
+const OPTIONAL_BACKLOG: usize = 10_000;
+
 #[derive(Default)]
 pub(crate) struct Outbox {
     ready: Effects,
@@ -45,6 +48,13 @@ impl Outbox {
     /// Sends at once if the first `changes` changes are durable.
     pub fn send_after(&mut self, changes: u64, message: Message) {
         if self.is_durable(changes) { self.send(message) } else { self.send_when_durable(message) }
+    }
+
+    /// Like `send_after`, for a message that may be dropped and must not pile up.
+    pub fn send_unless_backed_up(&mut self, changes: u64, message: Message) {
+        if self.is_durable(changes) || self.held.len() < OPTIONAL_BACKLOG {
+            self.send_after(changes, message);
+        }
     }
 
     pub fn is_durable(&self, changes: u64) -> bool {

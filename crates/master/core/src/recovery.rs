@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_model::records::Record;
-use allot_model::{ClusterId, Epoch, TaskId, Time};
+use allot_model::{ClusterId, Epoch, Time};
 
 use crate::tasks::Task;
 use crate::timers::Timer;
@@ -11,9 +11,9 @@ use crate::{Core, Settings};
 
 /// The stored records contradict each other.
 #[derive(Debug, thiserror::Error)]
-#[error("the stored state is damaged: task {task} has no {missing} record")]
+#[error("the stored state is damaged: {what} has no {missing} record")]
 pub struct RecoveryError {
-    task: TaskId,
+    what: String,
     missing: &'static str,
 }
 
@@ -30,7 +30,7 @@ impl Core {
     ) -> Result<Self, RecoveryError> {
         let mut core = Self::empty(settings, cluster, epoch, now);
         let mut tasks = BTreeMap::new();
-        let mut progresses = Vec::new();
+        let (mut progresses, mut notes) = (Vec::new(), Vec::new());
         for record in records {
             match record {
                 Record::Agent(info) => {
@@ -54,18 +54,26 @@ impl Core {
                     let account = core.accounts.open_role(&role);
                     core.accounts.configure(account, settings);
                 }
-                Record::Note(..) => {}
                 Record::Reservation(record) => {
                     let agent = core.agents.by_id.get(&record.agent).copied();
                     core.add_dynamic(record);
                     agent.into_iter().for_each(|agent| core.reapply_reservations(agent));
                 }
+                Record::Note(framework, key, value) => notes.push((framework, key, value)),
                 Record::Progress(progress) => progresses.push(progress),
             }
         }
+        for (id, key, value) in notes {
+            let orphan =
+                || RecoveryError { what: format!("note {key} of {id}"), missing: "framework" };
+            let framework = *core.frameworks.by_id.get(&id).ok_or_else(orphan)?;
+            core.frameworks.rows[framework].notes.insert(key, value);
+        }
         for progress in progresses {
             let id = progress.latest.task.clone();
-            let task = tasks.get_mut(&id).ok_or(RecoveryError { task: id, missing: "launch" })?;
+            let task = tasks
+                .get_mut(&id)
+                .ok_or_else(|| RecoveryError { what: format!("task {id}"), missing: "launch" })?;
             task.progress = *progress;
         }
         let mut history = Vec::new();
@@ -74,7 +82,8 @@ impl Core {
                 history.push((task.progress.latest.time, id));
                 core.tasks.add(task);
             } else {
-                core.recover_task(task).map_err(|missing| RecoveryError { task: id, missing })?;
+                core.recover_task(task)
+                    .map_err(|missing| RecoveryError { what: format!("task {id}"), missing })?;
             }
         }
         history.sort();

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use allot_model::Invalid;
+use allot_model::{Invalid, OverheadPolicy};
 
 /// Which agent a task goes to when several could take it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +49,8 @@ pub struct Settings {
     /// Declared demand that has waited this long, and is passed over, gets an earmark.
     pub earmark_after: Duration,
     pub placement: PlacementPolicy,
+    /// For launches from now on. Each task keeps the policy that it was launched under.
+    pub overhead_policy: OverheadPolicy,
     /// An agent that is silent this long is unreachable, and so are its tasks.
     pub agent_timeout: Duration,
     /// An agent that is silent this long is forgotten, and its tasks are lost.
@@ -68,6 +70,7 @@ impl Default for Settings {
             offer_hold: Duration::from_millis(500),
             earmark_after: Duration::from_secs(10),
             placement: PlacementPolicy::default(),
+            overhead_policy: OverheadPolicy::default(),
             agent_timeout: Duration::from_secs(60),
             lost_after: Duration::from_secs(600),
             task_history: 10_000,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::agent::AgentInfo;
+use allot_model::agent::{AgentInfo, Condition};
 use allot_model::records::TaskRecord;
 use allot_model::scheduler::{FrameworkInfo, Offer};
 use allot_model::{
-    AgentId, ClusterId, Demand, Epoch, FrameworkId, FrameworkName, Hostname, Quantities,
-    ResourceName, Resources, RoleName, RoleSettings, TaskStatus, Time,
+    AgentId, ClusterId, Demand, Epoch, FrameworkId, FrameworkName, Hostname, OverheadPolicy,
+    Quantities, ResourceName, Resources, RoleName, RoleSettings, TaskStatus, Time,
 };
 
 /// The most items in one page.
@@ -55,6 +55,9 @@ pub struct ClusterStatus {
     pub offers: u64,
     pub changes: u64,
     pub uncommitted_changes: u64,
+    pub overhead_policy: OverheadPolicy,
+    pub measured_overhead: Quantities,
+    pub set_aside_agents: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +76,7 @@ pub struct AgentView {
     pub silent_for: Duration,
     pub reservations: Vec<ReservationView>,
     pub earmarked_for: Option<FrameworkName>,
+    pub condition: Condition,
 }
 
 #[derive(Clone, Debug)]
@@ -117,6 +121,10 @@ pub struct RoleView {
     /// The first hundred.
     pub reservations: Vec<ReservationView>,
     pub reserved: Quantities,
+    /// Not part of `used`, and part of `share`.
+    pub overhead: Quantities,
+    /// What its tasks and reservations count toward its quota.
+    pub charged: Quantities,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,6 +144,8 @@ pub struct FrameworkView {
     pub earmarked: Quantities,
     pub open_roles: Vec<RoleName>,
     pub hold: Duration,
+    /// Not part of `used`, and part of `share`.
+    pub overhead: Quantities,
     /// The dominant share of `used`.
     pub share: f64,
     pub live_tasks: u64,
@@ -195,11 +205,14 @@ pub struct Explanation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CauseKind {
     Disconnected,
+    SetAside,
     Unenforced,
     Constraint,
+    NoExecutor,
     TooSmall,
     Full,
     Busy,
+    Overhead,
     Taken,
     Reserved,
     Earmarked,
@@ -225,4 +238,13 @@ pub struct EarmarkView {
     pub hostname: Hostname,
     pub gathered: Resources,
     pub age: Duration,
+}
+
+/// How many more tasks of one shape would fit.
+#[derive(Clone, Debug)]
+pub struct RoomCount {
+    pub tasks: u64,
+    pub tasks_without_overhead: u64,
+    /// What stops the one after those.
+    pub causes: Vec<Cause>,
 }

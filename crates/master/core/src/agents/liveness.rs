@@ -1,6 +1,6 @@
 //! What silence means: disconnected at once, unreachable after a while, and at last lost.
 
-use allot_model::agent::Order;
+use allot_model::agent::{Condition, Order};
 use allot_model::records::RecordKey;
 use allot_model::{Outcome, Reason, Refusal, RefusalKind, TaskEvent};
 
@@ -18,11 +18,32 @@ impl Core {
     pub(crate) fn disconnect_agent(&mut self, agent: AgentKey) {
         self.agents.rows[agent].session = None;
         self.agents.connected -= 1;
+        self.withdraw_from_offer(agent, "its agent disconnected");
+        self.set_condition(agent, Condition::default());
+    }
+
+    fn withdraw_from_offer(&mut self, agent: AgentKey, reason: &str) {
         while let Some((_, &offer)) = self.agents.rows[agent].offers.first_key_value() {
-            self.rescind(offer, "its agent disconnected");
+            self.rescind(offer, reason);
         }
         self.drop_earmark(agent);
-        self.agent_changed(agent);
+    }
+
+    pub(crate) fn set_condition(&mut self, agent: AgentKey, mut condition: Condition) {
+        let row = &mut self.agents.rows[agent];
+        // Held to what the agent has, the sum cannot overflow.
+        condition.measured_overhead =
+            condition.measured_overhead.least(row.info.resources.amounts());
+        self.agents.measured_overhead -= &row.condition.measured_overhead;
+        self.agents.measured_overhead += &condition.measured_overhead;
+        let (was_aside, is_aside) =
+            (row.condition.set_aside.is_some(), condition.set_aside.is_some());
+        row.condition = condition;
+        self.agents.set_aside = self.agents.set_aside + u64::from(is_aside) - u64::from(was_aside);
+        if is_aside {
+            self.withdraw_from_offer(agent, "its agent is set aside");
+        }
+        if was_aside && !is_aside { self.agent_grew(agent) } else { self.agent_changed(agent) }
     }
 
     pub(crate) fn judge_silence(&mut self, agent: AgentKey) {

@@ -4,24 +4,28 @@ mod changes;
 mod liveness;
 mod registration;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::agent::{AgentInfo, Order};
-use allot_model::{AgentId, Quantities, Resources, TaskId, Time};
+use allot_model::agent::{AgentInfo, Condition, Order};
+use allot_model::records::TaskRecord;
+use allot_model::{AgentId, InstanceId, OverheadPolicy, Quantities, Resources, TaskId, Time};
 
 use self::changes::Changes;
 use crate::allocator::Earmark;
 use crate::offers::Standing;
 use crate::roles::Reserved;
-use crate::table::{AccountKey, AgentKey, Table};
+use crate::table::{AccountKey, AgentKey, FrameworkKey, Table};
 use crate::views::AgentState;
 use crate::{Core, Message, SessionId};
 
 pub(crate) struct Agent {
     pub info: Arc<AgentInfo>,
-    /// Only an agent with a session is offered.
+
     pub session: Option<SessionId>,
+    /// The process at the other end of the session.
+    pub instance: Option<InstanceId>,
+    pub condition: Condition,
     pub last_heard: Time,
     /// Read from storage, and neither back nor given up yet.
     pub awaited: bool,
@@ -30,7 +34,11 @@ pub(crate) struct Agent {
     /// Its tasks need more than it has, because it came back with less.
     pub overbooked: bool,
     pub free: Resources,
+    /// With the overhead.
     pub used: Quantities,
+    pub overhead: Quantities,
+    /// Those that can take tasks. No set is empty.
+    pub executors: BTreeMap<FrameworkKey, BTreeSet<TaskId>>,
     pub offered: Quantities,
     /// The part of `offered` whose hold is over.
     pub ripe: Quantities,
@@ -53,12 +61,48 @@ pub(crate) struct Agent {
 pub(crate) struct Holding {
     /// `None` for a stray: a task that the master has given up, which is being killed.
     pub member: Option<AccountKey>,
+    /// With the overhead.
     pub needs: Resources,
+    /// As it was at the launch, whatever the settings are now.
+    pub overhead: Quantities,
+    pub policy: OverheadPolicy,
     /// What was taken from the agent's free pool for it: `needs`, unless the agent is overbooked.
     pub booked: Resources,
 }
 
+impl Holding {
+    pub fn of(record: &TaskRecord, member: AccountKey) -> Self {
+        let (mut needs, overhead, policy) =
+            (record.resources.clone(), record.overhead.clone(), record.overhead_policy);
+        needs += &policy.added(&overhead).into();
+        Self { member: Some(member), needs, overhead, policy, booked: Resources::default() }
+    }
+
+    pub fn stray(needs: Resources) -> Self {
+        let (overhead, policy, booked) = Default::default();
+        Self { member: None, needs, overhead, policy, booked }
+    }
+
+    pub fn booked_overhead(&self) -> Quantities {
+        self.overhead.least(self.booked.amounts())
+    }
+
+    /// The part of what is booked that counts toward no quota.
+    pub fn waived(&self) -> Quantities {
+        if self.policy == OverheadPolicy::Uncharged {
+            self.booked_overhead()
+        } else {
+            Quantities::default()
+        }
+    }
+}
+
 impl Agent {
+    /// Whether it may be offered.
+    pub fn is_open(&self) -> bool {
+        self.session.is_some() && self.condition.set_aside.is_none()
+    }
+
     pub fn state(&self) -> AgentState {
         match (self.session, self.counted) {
             (Some(_), _) => AgentState::Connected,
@@ -85,6 +129,9 @@ pub(crate) struct Agents {
     pub changes: Changes,
     pub connected: u64,
     pub awaited: u64,
+    pub set_aside: u64,
+    /// The sum over the connected agents.
+    pub measured_overhead: Quantities,
     /// The resources of all, counted or not. As long as this sum does not overflow, none does.
     pub known_total: Quantities,
 }
@@ -97,6 +144,10 @@ impl Agents {
         let key = self.rows.insert(Agent {
             info,
             session: None,
+            instance: None,
+            condition: Condition::default(),
+            overhead: Quantities::default(),
+            executors: BTreeMap::new(),
             last_heard: now,
             awaited: false,
             counted: false,

@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register};
 use allot_model::records::Record;
-use allot_model::{Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_reservations};
+use allot_model::{
+    Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_overhead, check_reservations,
+};
 
+use super::{Agent, Holding};
 use crate::machine::Peer;
 use crate::table::AgentKey;
 use crate::timers::Timer;
@@ -21,6 +24,7 @@ impl Core {
         let agent = self.take_description(call.info);
         let row = &mut self.agents.rows[agent];
         row.session = Some(session);
+        row.instance = Some(call.instance);
         row.last_heard = self.now;
         self.agents.connected += 1;
         self.agents.set_awaited(agent, false);
@@ -34,6 +38,7 @@ impl Core {
         self.out.send(Message::Agent(session, registered));
         self.compare_tasks(agent, call.tasks);
         self.count_agent(agent);
+        self.set_condition(agent, call.condition);
         Ok(())
     }
 
@@ -57,7 +62,23 @@ impl Core {
             }
             _ => {}
         }
+        let known = self.agents.by_id.get(&call.info.id).map(|&agent| &self.agents.rows[agent]);
+        let is_alive = |agent: &&Agent| {
+            agent.session.is_some()
+                && self.now.since(agent.last_heard) < 2 * self.settings.heartbeat_interval()
+        };
+        if let Some(twin) =
+            known.filter(is_alive).filter(|it| it.instance.as_ref() != Some(&call.instance))
+        {
+            let message = format!(
+                "agent {} is connected from {}; if this data directory is a copy of that one, give \
+                 this agent an empty one",
+                call.info.id, twin.info.hostname
+            );
+            return Err(Refusal::new(RefusalKind::Taken, message));
+        }
         call.info.resources.check_capacity()?;
+        check_overhead(&call.info.overhead, call.info.resources.amounts())?;
         check_reservations(&call.info.resources, &call.info.reservations)?;
         match self.agents.known_total.checked_add(call.info.resources.amounts()) {
             None => refuse("with this agent, a resource of the cluster would exceed 2^64".into()),
@@ -95,7 +116,10 @@ impl Core {
         let mut held: BTreeMap<_, _> = held.into_iter().map(|t| (t.id.clone(), t)).collect();
         let row = &mut self.agents.rows[agent];
         row.holdings.retain(|_, holding| holding.member.is_some());
-        for id in row.holdings.keys().cloned().collect::<Vec<_>>() {
+        let mut ids: Vec<_> = row.holdings.keys().cloned().collect();
+        // An executor's launch goes before its tasks'.
+        ids.sort_by_key(|id| self.tasks.rows[id].record.spec.executor().is_some());
+        for id in ids {
             match held.remove(&id) {
                 // Its final update follows.
                 Some(task) if task.ended => {}
@@ -106,7 +130,7 @@ impl Core {
         // Their resources stay out of offers until the agent says that they have ended.
         for stray in held.into_values().filter(|task| !task.ended) {
             self.order_when_durable(agent, Order::Kill(stray.id.clone()));
-            self.hold(agent, stray.id, None, stray.resources);
+            self.hold(agent, stray.id, Holding::stray(stray.resources));
         }
     }
 

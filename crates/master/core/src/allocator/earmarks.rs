@@ -4,11 +4,11 @@
 //! have a second agent as well, and after that it trades its older one, each time after twice the
 //! wait.
 
-use allot_model::{Resources, Time};
+use allot_model::Time;
 
 use super::search::{Search, Spot};
 use crate::Core;
-use crate::books::Promise;
+use crate::books::{Piece, Promise};
 use crate::table::{AccountKey, AgentKey, WantKey};
 use crate::timers::Timer;
 
@@ -17,9 +17,9 @@ const PER_WANT: usize = 2;
 pub(crate) struct Earmark {
     pub want: WantKey,
     pub member: AccountKey,
-    pub gathered: Resources,
+    pub gathered: Piece,
     /// What `gathered` was while the earmark is lifted.
-    lifted: Resources,
+    lifted: Piece,
     pub since: Time,
 }
 
@@ -62,13 +62,16 @@ impl Core {
     /// where the want could start one day.
     pub(super) fn would_pass_over(&self, key: WantKey, taker: AccountKey, spot: &Spot) -> bool {
         let (want, agent) = (&self.wants.rows[key], &self.agents.rows[spot.agent]);
-        let (shape, taken) = (want.demand.shape.amounts(), spot.fit.request.amounts());
+        let (shape, taken) = (want.demand.shape.amounts(), spot.fit.request.resources.amounts());
         let is_candidate = agent.earmark.is_none()
             && self.may_earmark_for(key)
             && !shape.least(taken).is_empty()
             && agent.last_until(want.member).is_none()
             && self.suits(want, agent).is_ok()
-            && want.demand.shape.fits_within(&self.capacity_for(want.member, agent))
+            && self
+                .needs(want, agent)
+                .resources
+                .fits_within(&self.capacity_for(want.member, agent))
             && self.slots_past_filters(want, agent) == 1;
         is_candidate && {
             // A want that its quota holds up is passed over only by those who share that quota.
@@ -119,16 +122,20 @@ impl Core {
         {
             return self.drop_earmark(agent);
         }
-        let lacking = want.demand.shape.lacking(&earmark.gathered);
+        let needs = self.needs(want, row);
+        let lacking = Piece {
+            resources: needs.resources.lacking(&earmark.gathered.resources),
+            waived: needs.waived.beyond(&earmark.gathered.waived),
+        };
         let room = self.room(member, row, Some(&|offer| want.may_reclaim(offer)));
-        let more = room.cut(&allowance, room.pool.pick_up_to(&lacking));
-        let blocker =
-            room.blocking(&allowance, lacking.amounts()).map(|bound| allowance.0[bound].account);
-        let is_complete = lacking.fits_within(&more);
-        if !more.is_empty() {
+        let more = room.cut(&allowance, lacking.part(room.pool.pick_up_to(&lacking.resources)));
+        let blocker = room.blocking(&allowance, &lacking).map(|bound| allowance.0[bound].account);
+        let is_complete = lacking.resources.fits_within(&more.resources);
+        if !more.resources.is_empty() {
             let more = self.make_room(key, agent, &more);
             if let Some(earmark) = &mut self.agents.rows[agent].earmark {
-                earmark.gathered += &more;
+                earmark.gathered.resources += &more.resources;
+                earmark.gathered.waived += &more.waived;
                 self.book_promise(Promise::Earmark, agent, member, &more);
                 self.note_progress(key);
             }

@@ -2,11 +2,12 @@
 //!
 //! The allocator and `explain` both ask here, so the two cannot disagree.
 
-use allot_model::{Resources, limits};
+use allot_model::{Quantities, Resources, limits};
 
 use super::room::Room;
 use crate::Core;
 use crate::agents::Agent;
+use crate::books::Piece;
 use crate::roles::Allowance;
 use crate::wants::Want;
 
@@ -14,7 +15,7 @@ use crate::wants::Want;
 pub(crate) struct Fit {
     /// One, unless it takes more to get past a filter. None for an open offer.
     pub slots: u64,
-    pub request: Resources,
+    pub request: Piece,
     /// Whether another framework's ripe offer must be rescinded for it.
     pub reclaims: bool,
 }
@@ -28,6 +29,10 @@ pub(crate) enum Miss {
     Constraint(usize),
     /// The agent has as many tasks as it may.
     Full,
+    /// The demand is for executors, and the framework has none there.
+    NoExecutor,
+    /// The overhead must lie within the task, and is larger.
+    BelowOverhead,
     NoRoom,
     /// The framework has refused that much there.
     Filtered,
@@ -42,6 +47,13 @@ impl Core {
             Err(Miss::Unenforced)
         } else if let Some(index) = want.broken_constraint(&agent.info, 1) {
             Err(Miss::Constraint(index))
+        } else if want.demand.in_executors && !agent.executors.contains_key(&want.framework) {
+            Err(Miss::NoExecutor)
+        } else if !want.open
+            && !want.demand.in_executors
+            && self.is_below_overhead(&want.demand.shape, agent)
+        {
+            Err(Miss::BelowOverhead)
         } else if task_room(agent) == 0 {
             Err(Miss::Full)
         } else {
@@ -82,23 +94,30 @@ impl Core {
         agent: &Agent,
         room: &Room,
         allowance: &Allowance,
-    ) -> Result<(u64, Resources), Miss> {
+    ) -> Result<(u64, Piece), Miss> {
         let shape = &want.demand.shape;
         if !shape.fits_within(&room.pool) {
             return Err(Miss::NoRoom);
         }
         let slots = self.slots_past_filters(want, agent);
-        let mut request = shape.clone();
+        let mut request = self.needs(want, agent);
+        if !request.resources.fits_within(&room.pool) {
+            return Err(Miss::NoRoom);
+        }
         if slots > 1 {
-            request = shape.amounts().map(|_, amount| amount.saturating_mul(slots)).into();
+            let times = |one: &Quantities| one.map(|_, amount| amount.saturating_mul(slots));
+            request = Piece {
+                resources: times(request.resources.amounts()).into(),
+                waived: times(&request.waived),
+            };
             let can_repeat = shape.named().is_empty()
                 && slots <= want.unserved().min(task_room(agent))
                 && want.broken_constraint(&agent.info, slots).is_none();
-            if !can_repeat || !request.fits_within(&room.pool) {
+            if !can_repeat || !request.resources.fits_within(&room.pool) {
                 return Err(Miss::Filtered);
             }
         }
-        match room.blocking(allowance, request.amounts()) {
+        match room.blocking(allowance, &request) {
             Some(bound) => Err(Miss::Quota(bound)),
             None => Ok((slots, request)),
         }
@@ -111,7 +130,7 @@ impl Core {
     /// The fewest tasks that make the member's offer on the agent larger than all that it refused.
     pub(super) fn slots_past_filters(&self, want: &Want, agent: &Agent) -> u64 {
         let Some(standing) = agent.standings.get(&want.member) else { return 1 };
-        let (shape, nothing) = (&want.demand.shape, Resources::default());
+        let (shape, nothing) = (&self.needs(want, agent).resources, Resources::default());
         let own = self.own_offer(want, agent).unwrap_or(&nothing);
         let filters =
             standing.filters.iter().filter(|it| it.binds_demand && own.fits_within(&it.refused));
@@ -130,25 +149,31 @@ impl Core {
         agent: &Agent,
         room: Room,
         allowance: &Allowance,
-    ) -> Result<Resources, Miss> {
-        let (minimum, own) = (want.demand.shape.amounts(), self.own_offer(want, agent));
-        let lacking = own.map_or_else(|| minimum.clone(), |own| minimum.beyond(own.amounts()));
+    ) -> Result<Piece, Miss> {
+        let (mut minimum, own) = (self.needs(want, agent), self.own_offer(want, agent));
+        let least = minimum.resources.amounts();
+        let lacking = own.map_or_else(|| least.clone(), |own| least.beyond(own.amounts()));
         if room.pool.is_empty() || !lacking.fits_within(room.pool.amounts()) {
             return Err(Miss::NoRoom);
         }
-        if let Some(bound) = room.blocking(allowance, minimum) {
+        if let Some(bound) = room.blocking(allowance, &minimum) {
             return Err(Miss::Quota(bound));
         }
-        let addition = room.cut(allowance, room.pool.as_ref().clone());
+        if own.is_some() {
+            // Only one launch is sure to come of an offer, so only one overhead is waived.
+            minimum.waived = Quantities::default();
+        }
+        let all = minimum.part(room.pool.as_ref().clone());
+        let cut_by = room.blocking(allowance, &all);
+        let addition = room.cut(allowance, all);
+        let added = &addition.resources;
         let is_refused = agent.standings.get(&want.member).is_some_and(|standing| {
             let mut whole = own.cloned().unwrap_or_default();
-            whole += &addition;
+            whole += added;
             standing.filters.iter().any(|filter| whole.fits_within(&filter.refused))
         });
-        if is_refused || addition.is_empty() || !lacking.fits_within(addition.amounts()) {
-            return Err(room
-                .blocking(allowance, room.pool.amounts())
-                .map_or(Miss::Filtered, Miss::Quota));
+        if is_refused || added.is_empty() || !lacking.fits_within(added.amounts()) {
+            return Err(cut_by.map_or(Miss::Filtered, Miss::Quota));
         }
         Ok(addition)
     }

@@ -6,6 +6,7 @@
 mod earmarks;
 mod fit;
 mod line;
+mod needs;
 mod pass;
 mod rank;
 mod room;
@@ -188,7 +189,7 @@ impl Core {
         let row = &self.agents.rows[agent];
         let mut stock = row.free.amounts().clone();
         stock += &row.ripe;
-        let stock = Some(&stock).filter(|stock| row.session.is_some() && !stock.is_empty());
+        let stock = Some(&stock).filter(|stock| row.is_open() && !stock.is_empty());
         self.allocator.shelves.put(agent, stock);
         if self.allocator.fresh.has(agent) {
             self.allocator.fresh.put(agent, stock);

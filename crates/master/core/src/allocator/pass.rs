@@ -242,7 +242,7 @@ impl Core {
         self.accounts.mark_served(member, turn);
         self.update_ticket(want);
         self.note_progress(want);
-        let resources = self.make_room(want, agent, &spot.fit.request);
+        let piece = self.make_room(want, agent, &spot.fit.request);
         if self.settings.trace_placements {
             let row = &self.wants.rows[want];
             self.out.trace(Placement {
@@ -250,10 +250,10 @@ impl Core {
                 role: self.accounts[member].role.clone(),
                 demand: (!row.open).then(|| row.demand.key.clone()),
                 agent: self.agents.rows[agent].info.id.clone(),
-                resources: resources.clone(),
+                resources: piece.resources.clone(),
             });
         }
-        self.grant(want, agent, &resources, spot.fit.slots, held_since);
+        self.grant(want, agent, &piece, spot.fit.slots, held_since);
         self.drop_earmarks_of(want);
         if spot.fit.slots == 0 && !self.agents.rows[agent].free.is_empty() {
             // A quota may have cut the open offer, which then grows when that loosens.

@@ -7,6 +7,7 @@ use allot_model::{Quantities, ResourceName, Resources};
 
 use crate::Core;
 use crate::agents::Agent;
+use crate::books::Piece;
 use crate::offers::Offer;
 use crate::roles::{Allowance, Bound};
 use crate::table::{AccountKey, AgentKey, WantKey};
@@ -20,24 +21,32 @@ pub(crate) struct Room<'a> {
 }
 
 impl Room<'_> {
-    /// An idle reservation is charged already, so taking it costs nothing more.
-    fn most(&self, bound: &Bound) -> u64 {
+    /// By how much the piece exceeds a bound here.
+    fn excess(&self, bound: &Bound, piece: &Piece) -> u64 {
+        let name = &bound.resource;
+        // An idle reservation is charged already, so taking it costs nothing more.
         let within =
             self.own.iter().filter(|(role, _)| self.core.accounts.is_within(*role, bound.account));
-        within.fold(bound.room, |most, (_, idle)| most.saturating_add(idle.get(&bound.resource)))
+        let most = within.fold(bound.room, |most, (_, idle)| most.saturating_add(idle.get(name)));
+        let whole = piece.resources.amounts().get(name);
+        let charged = whole.saturating_sub(piece.waived.get(name));
+        // Overhead that no quota is charged for still uses up what is held back for others.
+        let takes_spare = bound.account == self.core.accounts.root && charged > bound.claim;
+        (if takes_spare { whole } else { charged }).saturating_sub(most)
     }
 
-    /// The index of the first bound that `request` exceeds here.
-    pub fn blocking(&self, allowance: &Allowance, request: &Quantities) -> Option<usize> {
-        allowance.0.iter().position(|bound| request.get(&bound.resource) > self.most(bound))
+    /// The index of the first bound that the piece exceeds here.
+    pub fn blocking(&self, allowance: &Allowance, piece: &Piece) -> Option<usize> {
+        allowance.0.iter().position(|bound| self.excess(bound, piece) != 0)
     }
 
     /// The part of `piece` that the allowance admits here.
-    pub fn cut(&self, allowance: &Allowance, mut piece: Resources) -> Resources {
+    pub fn cut(&self, allowance: &Allowance, mut piece: Piece) -> Piece {
         for bound in &allowance.0 {
-            let over = piece.amounts().get(&bound.resource).saturating_sub(self.most(bound));
+            let over = self.excess(bound, &piece);
             if over != 0 {
-                piece = piece.without(&Resources::default().with_amount(&bound.resource, over));
+                let over = Resources::default().with_amount(&bound.resource, over);
+                piece = piece.part(piece.resources.without(&over));
             }
         }
         piece
@@ -96,14 +105,10 @@ impl Core {
         })
     }
 
-    /// Rescinds as few ripe offers as it takes for the want to have `request`, and picks that.
-    pub(super) fn make_room(
-        &mut self,
-        want: WantKey,
-        agent: AgentKey,
-        request: &Resources,
-    ) -> Resources {
-        while let Some(number) = self.offer_in_the_way(&self.wants.rows[want], agent, request) {
+    /// Rescinds as few ripe offers as it takes for the want to have `piece`, and picks that.
+    pub(super) fn make_room(&mut self, want: WantKey, agent: AgentKey, piece: &Piece) -> Piece {
+        let request = &piece.resources;
+        while let Some(number) = self.offer_in_the_way(&self.wants.rows[want], agent, piece) {
             self.rescind_unused(number, "its hold is over, and another framework wants it");
         }
         let member = self.wants.rows[want].member;
@@ -120,19 +125,18 @@ impl Core {
                 &pool.pick_up_to(&reserved.resources.named()).pick_up_to(&request.lacking(&picked));
         }
         if picked.is_empty() {
-            return pool.pick_up_to(request);
+            return piece.part(pool.pick_up_to(request));
         }
         picked += &pool.without(&picked).pick_up_to(&request.lacking(&picked));
-        picked
+        piece.part(picked)
     }
 
-    fn offer_in_the_way(&self, want: &Want, agent: AgentKey, request: &Resources) -> Option<u64> {
+    fn offer_in_the_way(&self, want: &Want, agent: AgentKey, piece: &Piece) -> Option<u64> {
+        let request = &piece.resources;
         let agent = Some(&self.agents.rows[agent]).filter(|agent| !agent.ripe.is_empty())?;
         let room = self.room(want.member, agent, None);
         let lacking = request.lacking(&room.pool.pick_up_to(request));
-        if lacking.is_empty()
-            && room.blocking(&self.allowance(want.member), request.amounts()).is_none()
-        {
+        if lacking.is_empty() && room.blocking(&self.allowance(want.member), piece).is_none() {
             return None;
         }
         let ripe = self.offers_on(agent).filter(|(_, offer)| want.may_reclaim(offer));

@@ -98,7 +98,7 @@ impl<'a> Search<'a> {
 
     pub fn spot(&self, agent: AgentKey) -> Option<Spot> {
         let (want, row) = (self.want, &self.core.agents.rows[agent]);
-        row.session?;
+        row.is_open().then_some(())?;
         let fit = self.core.fit(want, row, self.allowance).inspect_err(|miss| {
             self.met_quota.set(self.met_quota.get() || matches!(miss, Miss::Quota(_)));
         });

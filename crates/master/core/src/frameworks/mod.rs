@@ -1,14 +1,18 @@
 //! The frameworks that the master knows, and what belongs to each.
 
+mod notes;
 mod removal;
 mod subscription;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::records::FrameworkRecord;
 use allot_model::scheduler::Event;
-use allot_model::{DemandKey, FrameworkId, FrameworkName, Quantities, RoleName, TaskId, Time};
+use allot_model::{
+    DemandKey, FrameworkId, FrameworkName, NoteKey, Quantities, RoleName, TaskId, Time,
+};
 
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
 use crate::{Core, Message, SessionId};
@@ -36,6 +40,7 @@ pub(crate) struct Framework {
     /// Those that are alive, and those whose end it has not acknowledged.
     pub tasks: BTreeSet<TaskId>,
     pub live_tasks: u64,
+    pub notes: BTreeMap<NoteKey, Arc<[u8]>>,
     /// The latest kills that named no known task, in case their launches are still to come.
     pub early_kills: VecDeque<TaskId>,
 }
@@ -70,6 +75,7 @@ impl Frameworks {
             standings: BTreeSet::new(),
             tasks: BTreeSet::new(),
             live_tasks: 0,
+            notes: BTreeMap::new(),
             early_kills: VecDeque::new(),
         });
         self.by_id.insert(record.id, key);

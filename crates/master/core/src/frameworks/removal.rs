@@ -51,6 +51,7 @@ impl Core {
             self.kill(&id, Reason::FrameworkRemoved);
             self.discard_updates(&id);
         }
+        self.drop_notes(framework);
         self.forget_framework_if_done(framework);
     }
 

@@ -128,8 +128,8 @@ impl Core {
         row.welcomed = true;
         let tasks: Vec<_> = row.tasks.iter().cloned().collect();
         let subscribed = Subscribed {
-            notes: Default::default(),
             framework: row.record.id.clone(),
+            notes: row.notes.clone(),
             cluster: self.cluster.clone(),
             epoch: self.epoch,
             heartbeat_interval: self.settings.heartbeat_interval(),

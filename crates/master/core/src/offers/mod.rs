@@ -10,12 +10,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::scheduler::{self, Event};
-use allot_model::{OfferId, Resources, Time};
+use allot_model::{OfferId, Quantities, Resources, Time};
 
 pub(crate) use self::standing::Standing;
 use crate::Core;
 use crate::agents::Agent;
-use crate::books::Promise;
+use crate::books::{Piece, Promise};
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
 
@@ -23,7 +23,10 @@ pub(crate) struct Offer {
     pub framework: FrameworkKey,
     pub member: AccountKey,
     pub agent: AgentKey,
+    /// With room for the overhead.
     pub resources: Resources,
+    /// The part of that which counts toward no quota.
+    pub waived: Quantities,
     /// How many tasks of each declared demand the resources are for.
     pub slots: BTreeMap<WantKey, u64>,
     /// Whether it has resources beyond those.
@@ -73,7 +76,7 @@ impl Core {
         &mut self,
         want: WantKey,
         agent: AgentKey,
-        resources: &Resources,
+        piece: &Piece,
         slots: u64,
         held_since: Time,
     ) {
@@ -81,18 +84,19 @@ impl Core {
         let existing = self.agents.rows[agent].offers.get(&member).copied();
         let number = existing.unwrap_or_else(|| self.open_offer(framework, member, agent));
         let offer = self.offers.get_mut(number);
-        offer.resources += resources;
+        offer.resources += &piece.resources;
+        offer.waived += &piece.waived;
         offer.held_since = offer.held_since.min(held_since);
         offer.open |= slots == 0;
         if offer.ripe {
-            self.agents.rows[agent].ripe += resources.amounts();
+            self.agents.rows[agent].ripe += piece.resources.amounts();
         }
         if slots != 0 {
             *offer.slots.entry(want).or_default() += slots;
             self.count_slots(want, agent, slots, true);
         }
         self.offers.unsent.insert(number);
-        self.book_promise(Promise::Offer, agent, member, resources);
+        self.book_promise(Promise::Offer, agent, member, piece);
     }
 
     fn open_offer(&mut self, framework: FrameworkKey, member: AccountKey, agent: AgentKey) -> u64 {
@@ -103,6 +107,7 @@ impl Core {
             member,
             agent,
             resources: Resources::default(),
+            waived: Quantities::default(),
             slots: BTreeMap::new(),
             open: false,
             made_at: self.now,
@@ -126,11 +131,10 @@ impl Core {
 
     pub(crate) fn describe_offer(&self, number: u64, now: Time) -> scheduler::Offer {
         let offer = &self.offers.rows[&number];
-        let agent = &self.agents.rows[offer.agent].info;
+        let host = &self.agents.rows[offer.agent];
+        let agent = &host.info;
         let slots = offer.slots.iter();
         scheduler::Offer {
-            overhead: Default::default(),
-            executors: Vec::new(),
             id: OfferId { epoch: self.epoch, number },
             role: self.accounts[offer.member].role.clone(),
             agent: agent.id.clone(),
@@ -139,6 +143,14 @@ impl Core {
             resources: offer.resources.clone(),
             slots: slots.map(|(&want, &n)| (self.wants.rows[want].demand.key.clone(), n)).collect(),
             open: offer.open,
+            overhead: self.added_overhead(host),
+            executors: host
+                .executors
+                .get(&offer.framework)
+                .into_iter()
+                .flatten()
+                .cloned()
+                .collect(),
             held_for: if offer.ripe { Duration::ZERO } else { self.hold_ends(number).since(now) },
             expires_in: (offer.made_at + self.settings.offer_lease).since(now),
         }
@@ -148,17 +160,18 @@ impl Core {
     /// allocator finds out what a rescind would allow.
     pub(crate) fn lift_offer(&mut self, number: u64, lifted: bool) {
         let offer = &self.offers.rows[&number];
-        let (agent, member, resources) = (offer.agent, offer.member, offer.resources.clone());
+        let (agent, member) = (offer.agent, offer.member);
+        let piece = Piece { resources: offer.resources.clone(), waived: offer.waived.clone() };
         let row = &mut self.agents.rows[agent];
-        let ripe = if offer.ripe { resources.amounts().clone() } else { Default::default() };
+        let ripe = if offer.ripe { offer.resources.amounts().clone() } else { Default::default() };
         if lifted {
             row.offers.remove(&member);
             row.ripe -= &ripe;
-            self.unbook_promise(Promise::Offer, agent, member, &resources);
+            self.unbook_promise(Promise::Offer, agent, member, &piece);
         } else {
             row.offers.insert(member, number);
             row.ripe += &ripe;
-            self.book_promise(Promise::Offer, agent, member, &resources);
+            self.book_promise(Promise::Offer, agent, member, &piece);
         }
     }
 

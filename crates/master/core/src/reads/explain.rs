@@ -41,7 +41,8 @@ impl Core {
         let earmarks: Vec<_> = (want.earmarks.iter().map(|&agent| &self.agents.rows[agent]))
             .filter_map(|agent| {
                 let earmark = agent.earmark.as_ref()?;
-                let (hostname, gathered) = (agent.info.hostname.clone(), earmark.gathered.clone());
+                let (hostname, gathered) =
+                    (agent.info.hostname.clone(), earmark.gathered.resources.clone());
                 Some(EarmarkView { hostname, gathered, age: now.since(earmark.since) })
             })
             .collect();

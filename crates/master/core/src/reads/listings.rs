@@ -58,11 +58,11 @@ impl Core {
             epoch: self.epoch,
             capacity: Capacity {
                 total: self.totals.total.clone(),
-                used: self.totals.used.clone(),
+                used: self.totals.used.beyond(&self.totals.overhead),
+                overhead: self.totals.overhead.clone(),
                 offered: self.totals.offered.clone(),
                 earmarked: self.totals.earmarked.clone(),
                 free: self.totals.free.clone(),
-                ..Capacity::default()
             },
             agents: self.agents.rows.len() as u64,
             connected_agents: self.agents.connected,
@@ -73,6 +73,9 @@ impl Core {
             offers: self.offers.rows.len() as u64,
             changes: self.out.written(),
             uncommitted_changes: self.out.uncommitted(),
+            overhead_policy: self.settings.overhead_policy,
+            measured_overhead: self.agents.measured_overhead.clone(),
+            set_aside_agents: self.agents.set_aside,
         }
     }
 
@@ -85,19 +88,20 @@ impl Core {
     pub(super) fn agent_view(&self, agent: AgentKey, now: Time) -> AgentView {
         let agent = &self.agents.rows[agent];
         let total = Some(agent.info.resources.amounts()).filter(|_| agent.counted);
-        let earmarked = agent.earmark.as_ref().map(|earmark| earmark.gathered.amounts());
+        let earmarked = agent.earmark.as_ref().map(|earmark| earmark.gathered.resources.amounts());
         let fixed =
             agent.info.reservations.keys().filter_map(|role| static_reservation(agent, role));
         AgentView {
             info: agent.info.clone(),
             state: agent.state(),
+            condition: agent.condition.clone(),
             capacity: Capacity {
                 total: total.cloned().unwrap_or_default(),
-                used: agent.used.clone(),
+                used: agent.used.beyond(&agent.overhead),
+                overhead: agent.overhead.clone(),
                 offered: agent.offered.clone(),
                 earmarked: earmarked.cloned().unwrap_or_default(),
                 free: agent.free.amounts().clone(),
-                ..Capacity::default()
             },
             live_tasks: agent.holdings.len() as u64,
             silent_for: now.since(agent.last_heard),
@@ -119,9 +123,10 @@ impl Core {
 
     fn framework_view(&self, key: FrameworkKey) -> FrameworkView {
         let framework = &self.frameworks.rows[key];
-        let [mut used, mut offered, mut earmarked] = <[Quantities; 3]>::default();
+        let [mut used, mut overhead, mut offered, mut earmarked] = <[Quantities; 4]>::default();
         for &member in framework.members.values() {
             used += &self.accounts[member].used;
+            overhead += &self.accounts[member].overhead;
             offered += &self.accounts[member].offered();
             earmarked += &self.accounts[member].earmarked;
         }
@@ -134,7 +139,8 @@ impl Core {
                 (false, None) => FrameworkState::Disconnected,
             },
             share: dominant_share(&used, &self.totals.total),
-            used,
+            used: used.beyond(&overhead),
+            overhead,
             offered,
             earmarked,
             open_roles: framework.open.keys().map(|&it| self.accounts[it].role.clone()).collect(),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::ops::Bound;
 
-use allot_model::{Invalid, Refusal, RefusalKind, TaskId};
+use allot_model::{AgentId, Invalid, Refusal, RefusalKind, TaskId};
 
 use crate::table::{AgentKey, FrameworkKey};
 use crate::views::TaskView;
@@ -109,6 +109,17 @@ impl Core {
         let any_connected = named().any(|(_, it)| it.session.is_some());
         let matches = named().filter(|(_, it)| it.session.is_some() == any_connected);
         Ok(self.agents.by_id[only("agent", text, matches.map(|(_, it)| &it.info.id))?])
+    }
+
+    pub fn session_of_agent(&self, id: &AgentId) -> Result<SessionId, Refusal> {
+        let agent = &self.agents.rows[self.agent_named(id.as_str())?];
+        let away = || {
+            Refusal::new(
+                RefusalKind::Busy,
+                format!("agent {} is not connected", agent.info.hostname),
+            )
+        };
+        agent.session.ok_or_else(away)
     }
 
     pub(crate) fn framework_named(&self, text: &str) -> Result<FrameworkKey, Refusal> {

@@ -5,4 +5,5 @@ mod listings;
 mod lookup;
 mod obstacles;
 mod roles;
+mod room;
 mod watch;

@@ -68,7 +68,10 @@ impl Core {
             |kind, is_lasting, index| (Obstacle { is_lasting, kind, resource: None, index }, 0);
         let (obstacle, shortfall) = match self.fit(want, agent, allowance) {
             _ if agent.session.is_none() => plain(CauseKind::Disconnected, true, 0),
+            _ if !agent.is_open() => plain(CauseKind::SetAside, true, 0),
             Ok(_) => return None,
+            Err(Miss::NoExecutor) => plain(CauseKind::NoExecutor, true, 0),
+            Err(Miss::BelowOverhead) => plain(CauseKind::Overhead, true, 0),
             Err(Miss::Unenforced) => plain(CauseKind::Unenforced, true, 0),
             Err(Miss::Constraint(index)) => {
                 plain(CauseKind::Constraint, !want.demand.constraints[index].counts_tasks(), index)
@@ -110,27 +113,36 @@ impl Core {
         want: &Want,
         agent: &Agent,
     ) -> (CauseKind, bool, Option<(ResourceName, u64)>) {
-        let shape = &want.demand.shape;
+        let (bare, shape) = (&want.demand.shape, &self.needs(want, agent).resources);
+        let has_overhead = !self.added_overhead(agent).is_empty() && !want.demand.in_executors;
         if let short @ Some(_) = shortfall(shape, &agent.info.resources) {
-            return (CauseKind::TooSmall, true, short);
+            let is_overhead = has_overhead && bare.fits_within(&agent.info.resources);
+            return (
+                if is_overhead { CauseKind::Overhead } else { CauseKind::TooSmall },
+                true,
+                short,
+            );
         }
         if let short @ Some(_) = shortfall(shape, &self.capacity_for(want.member, agent)) {
             return (CauseKind::Reserved, true, short);
         }
         let mut unused = agent.free.clone();
         self.offers_on(agent).for_each(|(_, offer)| unused += &offer.resources);
-        agent.earmark.iter().for_each(|earmark| unused += &earmark.gathered);
+        agent.earmark.iter().for_each(|earmark| unused += &earmark.gathered.resources);
         if let short @ Some(_) = shortfall(&shape.named(), &unused) {
             return (CauseKind::Taken, false, short);
         }
         if let short @ Some(_) = shortfall(shape, &unused) {
-            return (CauseKind::Busy, false, short);
+            let policy = self.settings.overhead_policy;
+            unused += &policy.added(&agent.overhead).into();
+            let is_overhead = !want.open && bare.fits_within(&unused);
+            return (if is_overhead { CauseKind::Overhead } else { CauseKind::Busy }, false, short);
         }
         let mut pool = self.room(want.member, agent, Some(&|_| true)).pool.into_owned();
         if shape.fits_within(&pool) {
             return (CauseKind::Offered, false, None);
         }
-        agent.earmark.iter().for_each(|earmark| pool += &earmark.gathered);
+        agent.earmark.iter().for_each(|earmark| pool += &earmark.gathered.resources);
         match shortfall(shape, &pool) {
             None => (CauseKind::Earmarked, false, None),
             short => (CauseKind::Reserved, false, short),
@@ -146,7 +158,7 @@ impl Core {
         obstacle: &Obstacle,
         Sighting { agent, shortfall }: Sighting,
     ) -> (String, String) {
-        let (host, shape) = (&agent.info.hostname, &want.demand.shape);
+        let (host, shape) = (&agent.info.hostname, &self.needs(want, agent).resources);
         let name = obstacle.resource.as_ref().unwrap_or(&ResourceName::Cpus);
         let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
         let (needed, short) = (amount(shape.amounts().get(name)), amount(shortfall));
@@ -155,6 +167,30 @@ impl Core {
             CauseKind::Disconnected => (
                 format!("{host} is not connected"),
                 "start its agent, or mend its connection".into(),
+            ),
+            CauseKind::SetAside => (
+                format!(
+                    "{host} is set aside: {}",
+                    agent.condition.set_aside.as_deref().unwrap_or_default()
+                ),
+                "mend the machine, and it returns by itself".into(),
+            ),
+            CauseKind::NoExecutor => {
+                ("the framework has no executor there".into(), "launch an executor".into())
+            }
+            CauseKind::Overhead if obstacle.resource.is_none() => (
+                format!(
+                    "it is smaller than the executor overhead of {} on {host}",
+                    agent.info.overhead
+                ),
+                "ask for at least that, or change the overhead policy".into(),
+            ),
+            CauseKind::Overhead => (
+                format!(
+                    "executor overhead takes the room: it needs {needed} with its own, overhead on {host} already holds {}, and it is {short} short",
+                    amount(agent.overhead.get(name))
+                ),
+                "use fewer, larger tasks, or lower the agent's --executor-overhead".into(),
             ),
             CauseKind::Unenforced => (
                 format!(

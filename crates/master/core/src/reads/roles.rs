@@ -54,7 +54,9 @@ impl Core {
         RoleView {
             name: account.role.clone(),
             settings: account.settings.clone(),
-            used: account.used.clone(),
+            used: account.used.beyond(&account.overhead),
+            overhead: account.overhead.clone(),
+            charged: account.charged(),
             offered: account.offered(),
             earmarked: account.earmarked.clone(),
             share: dominant_share(&account.used, &self.totals.total),

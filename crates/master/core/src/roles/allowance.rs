@@ -13,6 +13,8 @@ pub(crate) struct Bound {
     pub room: u64,
     /// What `room` could come to if every task ended.
     pub most: u64,
+    /// The part of `room` that is the member's own by guarantee.
+    pub claim: u64,
 }
 
 /// Empty where no quota applies.
@@ -57,6 +59,7 @@ impl Core {
                 bounds.push(Bound {
                     account: key,
                     resource: resource.clone(),
+                    claim: claim.get(resource),
                     room: beyond_others(available, &account.children_unmet, &claim).min(available),
                     most: beyond_others(whole, &account.children_promised, &right).min(whole),
                 });

@@ -173,7 +173,7 @@ impl Core {
             .offers_on(agent)
             .filter(|(_, it)| !returned(it))
             .map(|(_, it)| (it.member, &it.resources));
-        let earmark = agent.earmark.iter().map(|it| (it.member, &it.gathered));
+        let earmark = agent.earmark.iter().map(|it| (it.member, &it.gathered.resources));
         for (member, held) in tasks.chain(offers).chain(earmark) {
             let mut rest = held.amounts().clone();
             for (reserved, idle) in agent.reserved.iter().zip(&mut idle) {
@@ -191,7 +191,8 @@ impl Core {
     pub(crate) fn count_idle_reservations(&mut self, agent: AgentKey) {
         let idle = self.idle_reservations(&self.agents.rows[agent], |_| false);
         let row = &mut self.agents.rows[agent];
-        let mut spare = row.session.map(|_| row.free.amounts().clone()).unwrap_or_default();
+        let mut spare =
+            if row.is_open() { row.free.amounts().clone() } else { Quantities::default() };
         for (reserved, idle) in row.reserved.iter_mut().zip(idle) {
             spare = spare.beyond(&idle);
             if reserved.idle != idle {

@@ -88,7 +88,7 @@ impl Core {
             ));
         }
         let account = &self.accounts[key];
-        let kept = account.consumed().beyond(&account.held.beyond(&account.used));
+        let kept = account.charged();
         match new.limit.exceeded_by(&kept).filter(|_| new.limit != old.limit) {
             None => Ok(()),
             Some((name, limit)) => unless_forced(format!(

@@ -34,6 +34,9 @@ impl Core {
         let task = self.tasks.get_mut(id);
         let Some(agent) = task.agent.filter(|_| task.progress.kill.is_none()) else { return };
         task.progress.kill = Some(reason);
+        if let Some(framework) = task.framework {
+            self.review_executor(id, framework, agent);
+        }
         let message = match reason {
             Reason::KilledByOperator => "an operator asked for the kill",
             Reason::FrameworkRemoved => "its framework was removed",

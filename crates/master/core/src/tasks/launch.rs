@@ -6,7 +6,9 @@ use std::time::Duration;
 use allot_model::agent::{Assignment, Order};
 use allot_model::records::{Record, TaskRecord};
 use allot_model::scheduler::{Accept, Event, Launch, LaunchResult, Verdict};
-use allot_model::{OfferId, Outcome, Reason, Resources, TaskEvent, TaskId, TaskSpec, limits};
+use allot_model::{
+    OfferId, Outcome, Quantities, Reason, Resources, TaskEvent, TaskId, TaskSpec, limits,
+};
 
 use super::Task;
 use crate::Core;
@@ -92,18 +94,40 @@ impl Core {
         self.check_agent_takes(agent, &launch.task)?;
         self.check_constraints(framework, agent, &launch)?;
         self.check_room_to_launch(framework, agent)?;
-        let resources = spending.take(&launch.task.resources).ok_or_else(|| {
+        let host = &self.agents.rows[agent];
+        let (overhead, overhead_policy) =
+            (host.info.overhead.clone(), self.settings.overhead_policy);
+        let overhead = match launch.task.executor() {
+            Some(executor) => {
+                self.check_executor(framework, agent, executor).map(|()| Quantities::default())?
+            }
+            None if self.is_below_overhead(&launch.task.resources, host) => {
+                return Err(Verdict::Invalid(format!(
+                    "task {} asks for {}, which is below the executor overhead of {overhead} on {}; ask for at least that",
+                    launch.task.id, launch.task.resources, host.info.hostname
+                )));
+            }
+            None => overhead,
+        };
+        let added = Resources::from(overhead_policy.added(&overhead));
+        let mut needs = launch.task.resources.clone();
+        needs += &added;
+        let mut resources = spending.take(&needs).ok_or_else(|| {
+            let with = if added.is_empty() {
+                String::new()
+            } else {
+                format!(" and executor overhead of {added}")
+            };
             Verdict::Invalid(format!(
-                "task {} needs {}, and what is left of offer {offer} is {}; ask for less",
+                "task {} needs {}{with}, and what is left of offer {offer} is {}; ask for less",
                 launch.task.id, launch.task.resources, spending.left
             ))
         })?;
+        resources -= &added;
 
         let (owner, host) =
             (&self.frameworks.rows[framework].record, &self.agents.rows[agent].info);
         let record = Arc::new(TaskRecord {
-            overhead: Default::default(),
-            overhead_policy: Default::default(),
             spec: launch.task,
             framework: owner.id.clone(),
             framework_name: owner.info.name.clone(),
@@ -113,6 +137,8 @@ impl Core {
             offer,
             demand: launch.demand,
             resources,
+            overhead,
+            overhead_policy,
             launched_at: self.now,
         });
         self.start(framework, agent, record);
@@ -191,10 +217,10 @@ impl Core {
     pub(crate) fn send_launch(&mut self, agent: AgentKey, id: &TaskId) {
         let record = &self.tasks.rows[id].record;
         let assignment = Assignment {
-            overhead: Default::default(),
             task: record.spec.clone(),
             framework: record.framework_name.clone(),
             resources: record.resources.clone(),
+            overhead: record.overhead_policy.added(&record.overhead),
         };
         self.order_when_durable(agent, Order::Launch(Box::new(assignment)));
     }

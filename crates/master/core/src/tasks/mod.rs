@@ -1,5 +1,6 @@
 //! The tasks that the master knows: the live ones, and a bounded history of the rest.
 
+mod executors;
 mod kill;
 mod launch;
 mod reconcile;
@@ -12,6 +13,7 @@ use allot_model::records::{Progress, Record, RecordKey, TaskRecord};
 use allot_model::{TaskId, TaskState, TaskStatus};
 
 use crate::Core;
+use crate::agents::Holding;
 use crate::table::{AgentKey, FrameworkKey};
 
 pub(crate) struct Task {
@@ -93,14 +95,15 @@ impl Core {
         task.agent = agent;
         if let Some(agent) = agent {
             let member = self.member(framework, &task.record.role);
-            self.hold(agent, id.clone(), Some(member), task.record.resources.clone());
+            self.hold(agent, id.clone(), Holding::of(&task.record, member));
             self.count_task(framework, task.record.demand.as_ref(), agent, true);
             self.note_launch(framework, member, task.record.resources.amounts());
             self.frameworks.rows[framework].live_tasks += 1;
             self.tasks.live += 1;
         }
-        self.frameworks.rows[framework].tasks.insert(id);
+        self.frameworks.rows[framework].tasks.insert(id.clone());
         self.tasks.add(task);
+        agent.into_iter().for_each(|agent| self.review_executor(&id, framework, agent));
     }
 
     /// Moves a task to history if it is settled.
@@ -108,9 +111,8 @@ impl Core {
         let task = self.tasks.get_mut(id);
         let settled = task.is_settled();
         let Some(framework) = task.framework.take_if(|_| settled) else { return };
-        if !task.record.spec.command.env.is_empty() {
-            // Nothing reads it again, and it is both the bulk of a task and where secrets are.
-            Arc::make_mut(&mut task.record).spec.command.env.clear();
+        if task.record.spec.has_inputs() {
+            Arc::make_mut(&mut task.record).spec.drop_inputs();
             self.out.put(Record::Task(task.record.clone()));
         }
         self.frameworks.rows[framework].tasks.remove(id);

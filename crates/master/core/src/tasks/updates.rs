@@ -17,7 +17,7 @@ use crate::timers::Timer;
 
 const RESEND_AFTER: Duration = Duration::from_secs(30);
 
-/// Updates kept for one task. Only an agent that comes and goes while the framework is away makes
+/// Updates kept for one task. Only an agent or a health that comes and goes makes
 /// more, and then the oldest round trip that has not been sent is dropped.
 const QUEUED_UPDATES: usize = 16;
 
@@ -60,8 +60,12 @@ impl Core {
             // The agent does not know who asked.
             status.reason = task.progress.kill.or(status.reason);
         }
+        let is_new_health = task.state() == status.state
+            && task.progress.latest.healthy != status.healthy
+            && status.healthy.is_some();
         match transition(task.state(), event) {
             Step::MoveTo(_) => self.enter(status),
+            Step::Stay if is_new_health => self.enter(status),
             Step::Stay if is_first_start => self.store_progress(&id),
             Step::Stay => {}
         }
@@ -78,7 +82,9 @@ impl Core {
         let Step::MoveTo(state) = transition(self.tasks.rows[id].state(), event) else {
             return false;
         };
-        self.enter(TaskStatus::new(id.clone(), 0, state, self.now).because(reason, message));
+        let mut status = TaskStatus::new(id.clone(), 0, state, self.now).because(reason, message);
+        status.healthy = self.tasks.rows[id].progress.latest.healthy.filter(|_| !state.is_ended());
+        self.enter(status);
         true
     }
 
@@ -101,6 +107,7 @@ impl Core {
         self.tasks.get_mut(&id).durable_at = self.out.written();
         if let Some(agent) = freed_on {
             self.release(agent, &id);
+            self.review_executor(&id, framework, agent);
             let key = self.tasks.rows[&id].record.demand.clone();
             self.count_task(framework, key.as_ref(), agent, false);
             self.frameworks.rows[framework].live_tasks -= 1;

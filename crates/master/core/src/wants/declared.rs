@@ -3,6 +3,7 @@
 use allot_model::{Demand, DemandKey, Invalid, RoleName, limits};
 
 use crate::Core;
+use crate::agents::Agent;
 use crate::offers::Offer;
 use crate::table::{AgentKey, FrameworkKey, WantKey};
 
@@ -19,6 +20,7 @@ impl Core {
             old.into_iter().for_each(|want| self.withdraw(want));
             return Ok(());
         }
+        self.check_above_overhead(&demand)?;
         let role = self.own_role(framework, demand.role.take())?;
         demand.role = Some(role.clone());
         let Some(want) = old else {
@@ -39,6 +41,20 @@ impl Core {
             self.add_demand(framework, &role, demand);
         }
         Ok(())
+    }
+
+    /// Waiting would be of no use if every agent refused the tasks.
+    fn check_above_overhead(&self, demand: &Demand) -> Result<(), Invalid> {
+        let mut agents = self.agents.rows.iter().map(|(_, agent)| agent);
+        let is_below =
+            |agent: &Agent| !demand.in_executors && self.is_below_overhead(&demand.shape, agent);
+        match agents.next() {
+            Some(first) if is_below(first) && agents.all(is_below) => Err(Invalid::new(format!(
+                "{} is below the executor overhead on every agent ({} on {}), and the overhead policy is minimum; ask for at least that",
+                demand.shape, first.info.overhead, first.info.hostname
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn add_demand(&mut self, framework: FrameworkKey, role: &RoleName, demand: Demand) {

@@ -18,6 +18,8 @@ pub(crate) struct Want {
     /// For open offers, the shape is their minimum and the count stays at one.
     pub demand: Demand,
     pub open: bool,
+    /// For open offers with no minimum of their own: memory is needed except beside an executor.
+    pub needs_some_mem: bool,
     /// The shape that ranks it. For open offers, that of the member's last task.
     pub profile: Quantities,
     /// Whether it has a stake in the resources of its profile. Open offers have one only while they
@@ -76,6 +78,7 @@ impl Core {
             framework,
             member,
             open: false,
+            needs_some_mem: false,
             profile: demand.shape.amounts().clone(),
             keen: true,
             demand,

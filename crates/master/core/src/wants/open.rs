@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use allot_model::units::MIB;
 use allot_model::{Demand, Invalid, Quantities, ResourceName, Resources, RoleName};
 
 use super::Want;
@@ -28,8 +27,8 @@ impl Core {
         roles: Vec<RoleName>,
         minimum: Option<Quantities>,
     ) -> Result<(), Invalid> {
-        let usual =
-            || [(ResourceName::Cpus, 10), (ResourceName::Mem, 32 * MIB)].into_iter().collect();
+        let needs_some_mem = minimum.is_none();
+        let usual = || [(ResourceName::Cpus, 10)].into_iter().collect();
         let minimum = Resources::from(minimum.unwrap_or_else(usual));
         minimum.check_request()?;
         let members = self.members_in(framework, roles)?;
@@ -45,6 +44,7 @@ impl Core {
             let profile = last_shapes.get(&member).cloned().unwrap_or_default();
             let want = Want {
                 open: true,
+                needs_some_mem,
                 profile,
                 keen: false,
                 ..self.new_want(framework, member, demand)

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::{Command, Input, Message, RequestId, SessionId, Settings};
-use allot_model::agent::{AgentInfo, HeldTask, Isolation, Order, Register, Report};
+use allot_model::agent::{AgentInfo, Condition, HeldTask, Isolation, Order, Register, Report};
 use allot_model::scheduler::{
     Accept, Call, Claim, Event, FrameworkInfo, Launch, Offer, Subscribe, TaskRef,
 };
 use allot_model::{
-    Demand, Outcome, Resources, RoleUpdate, TaskId, TaskState, TaskStatus, split_reservations,
+    Demand, Outcome, Resources, RoleUpdate, TaskId, TaskKind, TaskState, TaskStatus,
+    split_reservations,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -73,12 +74,19 @@ impl Peers {
                 .unwrap()
                 .1,
             attributes: Arc::new(pick(&["rack:r1", "rack:r1", "", "rack:r2"], who + machine / 8)),
+            overhead: pick(&["", "cpus:0.25;mem:64", "", "cpus:0.1"], machine),
             isolation: Isolation::None,
             enforces: Default::default(),
             version: String::new(),
         };
         let tasks = self.launches.iter().skip(forgotten).map(|(_, task)| task.clone()).collect();
-        let register = Register { info, instance: "i".parse().unwrap(), membership: None, tasks };
+        let register = Register {
+            info,
+            instance: "i".parse().unwrap(),
+            condition: Default::default(),
+            membership: None,
+            tasks,
+        };
         Input::Agent(SessionId(self.sessions), Report::Register(Box::new(register)))
     }
 
@@ -99,10 +107,15 @@ impl Peers {
         let (session, offer) = recent(&self.offers, back)?;
         let launch = |(index, (key, _)): (usize, &(allot_model::DemandKey, u64))| {
             let shape: Resources = pick(&SHAPES, key.as_str().parse().unwrap());
-            Launch {
-                task: task(&format!("t{}", first_id + index), shape),
-                demand: Some(key.clone()),
+            let mut task = task(&format!("t{}", first_id + index), shape);
+            if let Some(executor) = offer.executors.first().filter(|_| first_id.is_multiple_of(2)) {
+                task.kind =
+                    TaskKind::InExecutor { executor: executor.clone(), data: Arc::default() };
+                task.command = Default::default();
+            } else if first_id.is_multiple_of(3) {
+                task.kind = TaskKind::Executor;
             }
+            Launch { task, demand: Some(key.clone()) }
         };
         let launches = offer.slots.iter().chain(&offer.slots).enumerate().map(launch).collect();
         let accept = Accept { offer: offer.id, launches };
@@ -122,6 +135,11 @@ impl Peers {
                 roles: Vec::new(),
                 minimum: (y == 0).then(|| pick(&SHAPES, x)),
             }),
+            44 if y > 5 => {
+                let condition =
+                    Condition { set_aside: (y > 8).then(String::new), ..Condition::default() };
+                Input::Agent(SessionId(self.agents[who]), Report::Condition(condition))
+            }
             44 => call(Call::Suppress { roles: Vec::new() }),
             45..=46 => {
                 let mut update = RoleUpdate::default();
@@ -143,6 +161,7 @@ impl Peers {
             4..=8 => {
                 let key = (x % SHAPES.len()).to_string().parse().unwrap();
                 let mut demand = Demand::new(key, pick(&SHAPES, x), y as u64);
+                demand.in_executors = y == 11;
                 demand.priority = (x / SHAPES.len()) as i32;
                 demand.constraints.extend((x > 7).then(|| pick(&CONSTRAINTS, x)));
                 call(Call::Declare(demand))
@@ -209,6 +228,7 @@ impl Peers {
 /// Plays the steps, and returns every message.
 fn play(steps: &[Step]) -> Vec<Message> {
     let mut master = Master::new(Settings::default());
+    let policy = |index| pick(&["uncharged", "charged", "minimum"], index);
     let (mut peers, mut all) = (Peers::default(), Vec::new());
     let connect = || (0..3).flat_map(|who| [(0, who, 0, 0), (2, who, who, 0), (30, 0, 0, 9)]);
     let steps = connect().chain(steps.iter().flat_map(|&step| {
@@ -235,6 +255,7 @@ fn play(steps: &[Step]) -> Vec<Message> {
                 messages
             }
             40 => {
+                master.settings.overhead_policy = policy(x);
                 master.crash();
                 Vec::new()
             }

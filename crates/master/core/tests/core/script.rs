@@ -8,11 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::{Command, Input, RequestId, Settings};
-use allot_model::agent::{AgentInfo, Isolation};
+use allot_model::agent::{AgentInfo, Condition, Isolation, Report};
 use allot_model::scheduler::{
-    Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, Launch, Subscribe, TaskRef,
+    Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, ExecutorMessage, FrameworkInfo, Launch,
+    Subscribe, TaskRef,
 };
-use allot_model::{Demand, Outcome, Resources, RoleUpdate, TaskState, split_reservations};
+use allot_model::{
+    Demand, Outcome, Resources, RoleUpdate, TaskKind, TaskState, TaskStatus, split_reservations,
+};
 
 use crate::bots::Manner;
 use crate::show::show;
@@ -29,6 +32,10 @@ pub fn duration(text: &str) -> Duration {
 fn task_ref(text: &str) -> TaskRef {
     let (task, agent) = text.split_once('@').map_or((text, None), |(t, a)| (t, Some(parse(a))));
     TaskRef { task: parse(task), agent }
+}
+
+fn message(executor: &str) -> ExecutorMessage {
+    ExecutorMessage { executor: parse(executor), data: Vec::new() }
 }
 
 struct Options<'a>(BTreeMap<&'a str, &'a str>);
@@ -56,7 +63,12 @@ pub fn run(world: &mut World, line: &str) {
         ["wait", span] => world.wait(duration(span)),
         ["storage", "blocks"] => world.storage_blocked = true,
         ["storage", "resumes"] => world.storage_blocked = false,
-        ["master", "restarts"] => world.crash(),
+        ["master", "restarts"] => {
+            let settings = &mut world.master.settings;
+            settings.overhead_policy =
+                options.get("overhead_policy").unwrap_or(settings.overhead_policy);
+            world.crash();
+        }
         ["agent", name, ref rest @ ..] => agent(world, name, rest, options),
         ["framework", name] => subscribe(world, name, options),
         ["role", role] => {
@@ -88,6 +100,7 @@ fn settings(options: &mut Options) -> Settings {
     let mut settings = Settings::default();
     settings.task_history = options.get("task_history").unwrap_or(settings.task_history);
     settings.max_uncommitted = options.get("max_uncommitted").unwrap_or(settings.max_uncommitted);
+    settings.overhead_policy = options.get("overhead_policy").unwrap_or(settings.overhead_policy);
     settings.placement = options.get("placement").unwrap_or(settings.placement);
     settings.earmark_after = options.duration("earmark_after").unwrap_or(settings.earmark_after);
     settings
@@ -122,6 +135,7 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                 resources,
                 reservations,
                 attributes: Arc::new(options.get("attributes").unwrap_or_default()),
+                overhead: options.get("overhead").unwrap_or_default(),
                 isolation: Isolation::None,
                 enforces: options.get("enforces").unwrap_or_default(),
                 version: String::new(),
@@ -129,8 +143,30 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
             let tasks = world.agents.remove(name).map(|old| old.tasks).unwrap_or_default();
             let (session, manual) =
                 (world.open_session(name), options.text("reports") == Some("manual"));
-            world.agents.insert(name.into(), Agent { info, session, manual, silent: false, tasks });
+            world.agents.insert(
+                name.into(),
+                Agent {
+                    info,
+                    session,
+                    manual,
+                    silent: false,
+                    instance: parse(options.text("instance").unwrap_or("1")),
+                    tasks,
+                },
+            );
             world.register(name);
+        }
+        ["is", mood @ ("well" | "broken")] => {
+            let set_aside = (*mood == "broken").then(|| "its disk is full".into());
+            let report = Report::Condition(Condition { set_aside, ..Condition::default() });
+            world.input(Input::Agent(world.agents[name].session, report));
+        }
+        ["messages", executor] => world
+            .input(Input::Agent(world.agents[name].session, Report::Message(message(executor)))),
+        ["reports", id, health @ ("healthy" | "unhealthy")] => {
+            let mut status = TaskStatus::new(parse(id), 2, TaskState::Running, world.master.now);
+            status.healthy = Some(*health == "healthy");
+            world.input(Input::Agent(world.agents[name].session, Report::Update(status)));
         }
         ["returns"] => world.register(name),
         ["hangs"] => world.agents.get_mut(name).unwrap().silent = true,
@@ -188,6 +224,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             let key = parse(options.text("key").unwrap_or("d"));
             let mut demand = Demand::new(key, parse(shape), parse(count));
             demand.role = options.get("role");
+            demand.in_executors = options.text("in") == Some("executors");
             demand.priority = options.get("priority").unwrap_or(0);
             demand.requires = options.get("requires").unwrap_or_default();
             let constraints = options.text("where").into_iter().flat_map(|all| all.split('&'));
@@ -200,7 +237,17 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             let demand = Some(parse(options.text("key").unwrap_or("d")));
             let requires = options.get("requires").unwrap_or_default();
             let launch = |pair: &[&str]| {
-                let mut task = task(pair[0], parse(pair[1]));
+                // `+e` is an executor, and `t@e` a task in it.
+                let (id, executor) =
+                    pair[0].split_once('@').map_or((pair[0], None), |(t, e)| (t, Some(e)));
+                let mut task = task(id.trim_start_matches('+'), parse(pair[1]));
+                if let Some(executor) = executor {
+                    task.kind =
+                        TaskKind::InExecutor { executor: parse(executor), data: Arc::default() };
+                    task.command = Default::default();
+                } else if id.starts_with('+') {
+                    task.kind = TaskKind::Executor;
+                }
                 task.requires = requires;
                 Launch { task, demand: Clone::clone(&demand) }
             };
@@ -224,6 +271,10 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
         ["kills", id] => Call::Kill(task_ref(id)),
         ["reconciles", ref ids @ ..] => {
             Call::Reconcile(ids.iter().copied().map(task_ref).collect())
+        }
+        ["messages", executor] => Call::Message(message(executor)),
+        ["notes", key, ref value @ ..] => {
+            Call::Note { key: parse(key), value: value.concat().into_bytes().into() }
         }
         ["tears-down"] => Call::Teardown,
         ["disconnects"] => {

@@ -21,6 +21,23 @@ pub fn show(world: &mut World, words: &[&str]) {
             let c = core.status().capacity;
             vec![format!("used {}, offered {}, free {}", c.used, c.offered, c.free)]
         }
+        ["overhead"] => {
+            let c = core.status().capacity;
+            let charged = core.list_roles(all).items.remove(0).charged;
+            vec![format!(
+                "used {}, overhead {}, free {}, charged {charged}",
+                c.used, c.overhead, c.free
+            )]
+        }
+        ["room", shape, ref role @ ..] => {
+            let count = core
+                .count_room(now, shape.parse().unwrap(), role.first().map(|it| it.parse().unwrap()))
+                .unwrap();
+            vec![format!(
+                "{} fit ({} without overhead), then {}",
+                count.tasks, count.tasks_without_overhead, count.causes[0].detail
+            )]
+        }
         ["earmarked"] => vec![format!("earmarked {}", core.status().capacity.earmarked)],
         ["roles"] => (core.list_roles(all).items.iter())
             .map(|r| {

@@ -1,14 +1,15 @@
 //! Model agents and frameworks around a master, on virtual time.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::{Done, Input, Message, SessionId, Settings};
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register, Report};
 use allot_model::scheduler::{Answer, Call, Event, Finding, Offer, Subscribe, Verdict};
 use allot_model::{
-    Command, DemandKey, FrameworkId, OfferId, Outcome, Resources, TaskId, TaskSpec, TaskState,
-    TaskStatus, Time,
+    Command, DemandKey, FrameworkId, InstanceId, OfferId, Outcome, Resources, TaskId, TaskSpec,
+    TaskState, TaskStatus, Time,
 };
 
 use crate::bots::Manner;
@@ -20,6 +21,7 @@ pub struct Agent {
     /// Its orders are shown, and the script reports for it.
     pub manual: bool,
     pub silent: bool,
+    pub instance: InstanceId,
     pub tasks: BTreeMap<TaskId, HeldTask>,
 }
 
@@ -105,7 +107,8 @@ impl World {
         (agent.session, agent.silent) = (session, false);
         let register = Register {
             info: agent.info.clone(),
-            instance: "i".parse().unwrap(),
+            instance: agent.instance.clone(),
+            condition: Default::default(),
             membership: None,
             tasks: agent.tasks.values().cloned().collect(),
         };
@@ -236,6 +239,9 @@ impl World {
             Order::Acknowledge { task, sequence } if agent.manual => {
                 self.seen.push(format!("{name}: stored {task} #{sequence}"));
             }
+            Order::Message(message) => {
+                self.seen.push(format!("{name}: message for {}", message.executor))
+            }
             Order::Acknowledge { .. } | Order::Registered { .. } | Order::Heartbeat => {}
         }
     }
@@ -243,7 +249,13 @@ impl World {
     fn react(&mut self, name: &str, event: Event) {
         let framework = self.frameworks.get_mut(name).unwrap();
         match event {
-            Event::Subscribed(subscribed) => framework.id = Some(subscribed.framework),
+            Event::Subscribed(subscribed) => {
+                framework.id = Some(subscribed.framework);
+                let note = |(key, value): (_, &Arc<[u8]>)| {
+                    format!("{name}: note {key} is {}", value.escape_ascii())
+                };
+                self.seen.extend(subscribed.notes.iter().map(note));
+            }
             Event::Update(status) if !framework.manual_acks => {
                 self.call(name, Call::Acknowledge { task: status.task, sequence: status.sequence });
             }
@@ -259,6 +271,7 @@ impl World {
 fn describe_status(status: &TaskStatus) -> String {
     let reason = status.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
     format!("{} #{} {}{reason}", status.task, status.sequence, status.state)
+        + status.healthy.map_or("", |well| if well { ", healthy" } else { ", unhealthy" })
 }
 
 fn describe(event: Event) -> Vec<String> {
@@ -287,6 +300,7 @@ fn describe(event: Event) -> Vec<String> {
             return answers.into_iter().map(line).collect();
         }
         Event::DemandRefused { message, .. } => format!("refused: {message}"),
+        Event::Message(message) => format!("message from {}", message.executor),
         Event::TornDown => "torn down".to_string(),
         Event::Subscribed(_) | Event::Heartbeat => return Vec::new(),
     };

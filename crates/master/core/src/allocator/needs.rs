@@ -1,0 +1,44 @@
+//! What one task takes from an agent, with the executor overhead and who pays for that.
+
+use allot_model::units::MIB;
+use allot_model::{OverheadPolicy, Quantities, ResourceName, Resources};
+
+use crate::Core;
+use crate::agents::Agent;
+use crate::books::Piece;
+use crate::wants::Want;
+
+/// An open offer has this much at least, unless it is for an executor's tasks.
+const OPEN_OFFER_MEM: u64 = 32 * MIB;
+
+impl Core {
+    /// What a launch on the agent takes beyond its task, unless that is in an executor.
+    pub(crate) fn added_overhead(&self, agent: &Agent) -> Quantities {
+        self.settings.overhead_policy.added(&agent.info.overhead)
+    }
+
+    /// Under the `minimum` policy the overhead must fit within the task.
+    pub(crate) fn is_below_overhead(&self, shape: &Resources, agent: &Agent) -> bool {
+        self.settings.overhead_policy == OverheadPolicy::Minimum
+            && !agent.info.overhead.fits_within(shape.amounts())
+    }
+
+    /// The least that is of use to the want on the agent.
+    pub(crate) fn needs(&self, want: &Want, agent: &Agent) -> Piece {
+        let mut piece = Piece::from(want.demand.shape.clone());
+        if want.demand.in_executors || (want.open && agent.executors.contains_key(&want.framework))
+        {
+            return piece;
+        }
+        if want.needs_some_mem {
+            piece.resources = piece.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);
+        }
+        if !agent.info.overhead.is_empty() {
+            piece.resources += &self.added_overhead(agent).into();
+            if self.settings.overhead_policy == OverheadPolicy::Uncharged {
+                piece.waived = agent.info.overhead.clone();
+            }
+        }
+        piece
+    }
+}
