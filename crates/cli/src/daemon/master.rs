@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use allot_master::{Config, Master, PlacementPolicy, Settings};
+use allot_model::OverheadPolicy;
 use allot_proto::Masters;
 use anyhow::ensure;
 use clap::ArgAction;
@@ -49,6 +50,10 @@ struct Flags {
     /// Which agent a task goes to: pack picks the fullest, and spread the emptiest
     #[arg(long, value_name = "POLICY", default_value_t = Settings::default().placement)]
     placement: PlacementPolicy,
+    /// Who pays for executor overhead: uncharged leaves it out of a role's quota, charged counts
+    /// it, and minimum takes it from within each task
+    #[arg(long, value_name = "POLICY", default_value_t = Settings::default().overhead_policy)]
+    overhead_policy: OverheadPolicy,
     /// An agent that is silent this long is unreachable, and so are its tasks
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().agent_timeout))]
@@ -103,6 +108,7 @@ impl Daemon for Flags {
         config.settings.offer_hold = hold.0;
         config.settings.earmark_after = self.earmark_after.0;
         config.settings.placement = self.placement;
+        config.settings.overhead_policy = self.overhead_policy;
         config.settings.agent_timeout = agent_timeout.0;
         config.settings.lost_after = lost_after.0;
         config.settings.task_history = self.task_history;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allot_core::views::{Page, PageRequest, TaskFilter};
 use allot_core::{Command, Core, Done, SessionId};
-use allot_model::{Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId};
+use allot_model::{AgentId, Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId};
 use allot_proto::v1::{self, operator_server::Operator};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
@@ -187,12 +187,25 @@ impl Operator for OperatorService {
         relay.read_file(request).await.map(Response::new)
     }
 
-    async fn read_usage(&self, _: Request<v1::ReadUsageRequest>) -> Answer<v1::ReadUsageResponse> {
-        Err(Status::unimplemented("this master does not relay usage"))
+    async fn read_usage(
+        &self,
+        request: Request<v1::ReadUsageRequest>,
+    ) -> Answer<v1::ReadUsageResponse> {
+        let request = request.into_inner();
+        let agent: AgentId = request.agent_id.parse().map_err(invalid)?;
+        let (relay, _room) = self.relay(move |core| core.session_of_agent(&agent)).await?;
+        relay.read_usage(request).await.map(Response::new)
     }
 
-    async fn count_room(&self, _: Request<v1::CountRoomRequest>) -> Answer<v1::CountRoomResponse> {
-        Err(Status::unimplemented("this master does not count room"))
+    async fn count_room(
+        &self,
+        request: Request<v1::CountRoomRequest>,
+    ) -> Answer<v1::CountRoomResponse> {
+        let v1::CountRoomRequest { shape, role } = request.into_inner();
+        let shape = Resources::try_from(shape.unwrap_or_default()).map_err(invalid)?;
+        let role = (!role.is_empty()).then(|| role.parse()).transpose().map_err(invalid)?;
+        let room = self.inbox.read(move |at| at.core.count_room(at.now, shape, role)).await?;
+        Ok(Response::new(views::room(room)))
     }
 
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use allot_core::views::{
     AgentState, AgentView, Capacity, Cause, CauseKind, ClusterStatus, EarmarkView, Explanation,
-    Explanations, FrameworkState, FrameworkView, OfferView, ReservationView, RoleView, TaskView,
+    Explanations, FrameworkState, FrameworkView, OfferView, ReservationView, RoleView, RoomCount,
+    TaskView,
 };
 use allot_model::{TaskKind, Time};
 use allot_proto::v1;
@@ -41,7 +42,9 @@ pub(super) fn status(status: ClusterStatus, leader: String) -> v1::ClusterStatus
         offers: status.offers,
         changes: status.changes,
         uncommitted_changes: status.uncommitted_changes,
-        ..Default::default()
+        overhead_policy: v1::OverheadPolicy::from(status.overhead_policy).into(),
+        measured_overhead: Some(status.measured_overhead.into()),
+        set_aside_agents: status.set_aside_agents,
     }
 }
 
@@ -59,7 +62,7 @@ pub(super) fn agent(view: AgentView) -> v1::AgentView {
         silent_for_millis: millis(view.silent_for),
         reservations: view.reservations.into_iter().map(reservation).collect(),
         earmarked_for: view.earmarked_for.map(|name| name.to_string()).unwrap_or_default(),
-        condition: None,
+        condition: Some(view.condition.into()),
     }
 }
 
@@ -85,7 +88,8 @@ pub(super) fn role(view: RoleView) -> v1::RoleView {
         frameworks: view.frameworks,
         reservations: view.reservations.into_iter().map(reservation).collect(),
         reserved: Some(view.reserved.into()),
-        ..Default::default()
+        overhead: Some(view.overhead.into()),
+        charged: Some(view.charged.into()),
     }
 }
 
@@ -108,7 +112,7 @@ pub(super) fn framework(view: FrameworkView) -> v1::FrameworkView {
         earmarked: Some(view.earmarked.into()),
         open_roles: view.open_roles.iter().map(ToString::to_string).collect(),
         hold_millis: millis(view.hold),
-        overhead: None,
+        overhead: Some(view.overhead.into()),
     }
 }
 
@@ -168,6 +172,14 @@ pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
     }
 }
 
+pub(super) fn room(room: RoomCount) -> v1::CountRoomResponse {
+    v1::CountRoomResponse {
+        tasks: room.tasks,
+        tasks_without_overhead: room.tasks_without_overhead,
+        causes: room.causes.into_iter().map(cause).collect(),
+    }
+}
+
 fn cause(cause: Cause) -> v1::Cause {
     use v1::cause::Kind;
     let kind = match cause.kind {
@@ -184,6 +196,9 @@ fn cause(cause: Cause) -> v1::Cause {
         CauseKind::Filter => Kind::Filter,
         CauseKind::Limit => Kind::Limit,
         CauseKind::Guarantee => Kind::Guarantee,
+        CauseKind::Overhead => Kind::Overhead,
+        CauseKind::SetAside => Kind::SetAside,
+        CauseKind::NoExecutor => Kind::NoExecutor,
     };
     let (resource, shortfall) =
         cause.shortfall.map(|(name, amount)| (name.to_string(), amount)).unwrap_or_default();
