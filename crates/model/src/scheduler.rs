@@ -69,6 +69,8 @@ pub enum Claim {
     Exclusive,
     /// The same instance is back after a broken connection.
     Resume(FrameworkId),
+    /// Take the framework over, and be refused unless it exists and has this note.
+    Successor(NoteKey),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

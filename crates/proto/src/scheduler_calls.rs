@@ -130,6 +130,7 @@ impl From<Subscribe> for v1::Subscribe {
         let claim = match subscribe.claim {
             Claim::TakeOver => None,
             Claim::Exclusive => Some(v1::subscribe::Claim::Exclusive(true)),
+            Claim::Successor(key) => Some(v1::subscribe::Claim::Successor(key.to_string())),
             Claim::Resume(id) => Some(v1::subscribe::Claim::Resume(id.to_string())),
         };
         let instance_id = subscribe.instance.to_string();
@@ -144,6 +145,7 @@ impl TryFrom<v1::Subscribe> for Subscribe {
         let claim = match message.claim {
             None | Some(v1::subscribe::Claim::Exclusive(false)) => Claim::TakeOver,
             Some(v1::subscribe::Claim::Exclusive(true)) => Claim::Exclusive,
+            Some(v1::subscribe::Claim::Successor(key)) => Claim::Successor(key.parse()?),
             Some(v1::subscribe::Claim::Resume(id)) => Claim::Resume(id.parse()?),
         };
         let info = required("the framework's info", message.info)?;

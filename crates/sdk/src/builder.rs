@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::Quantities;
-use allot_model::scheduler::{DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
+use allot_model::scheduler::{Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
+use allot_model::{NoteKey, Quantities};
 use allot_proto::v1;
 
 use crate::dial::Dialer;
@@ -20,7 +20,7 @@ pub struct FrameworkBuilder {
     roles: Vec<String>,
     failover_timeout: Duration,
     connect_timeout: Duration,
-    exclusive: bool,
+    claim: Claim,
     open_offers: bool,
     minimum_offer: Option<Quantities>,
 }
@@ -32,7 +32,7 @@ impl FrameworkBuilder {
             roles: Vec::new(),
             failover_timeout: DEFAULT_FAILOVER_TIMEOUT,
             connect_timeout: Duration::from_secs(1),
-            exclusive: false,
+            claim: Claim::TakeOver,
             open_offers: false,
             minimum_offer: None,
         }
@@ -61,7 +61,16 @@ impl FrameworkBuilder {
     /// Makes [`connect`](Self::connect) fail with [`Taken`](crate::RefusalKind::Taken) if the name
     /// is in use, rather than take the framework over.
     pub fn exclusive(mut self) -> Self {
-        self.exclusive = true;
+        self.claim = Claim::Exclusive;
+        self
+    }
+
+    /// Makes [`connect`](Self::connect) take the framework over only if it exists and has this
+    /// [note](Framework::set_note). Otherwise it fails with
+    /// [`NotFound`](crate::RefusalKind::NotFound), and nothing is added or fenced. This replaces
+    /// [`exclusive`](Self::exclusive).
+    pub fn successor(mut self, note: NoteKey) -> Self {
+        self.claim = Claim::Successor(note);
         self
     }
 
@@ -97,7 +106,7 @@ impl FrameworkBuilder {
             ),
         })?;
         let instance = uuid::Uuid::new_v4().simple().to_string().parse()?;
-        let mut state = State::new(info.clone(), instance, self.exclusive);
+        let mut state = State::new(info.clone(), instance, self.claim);
         if let Some(minimum) = self.minimum_offer {
             state.set_minimum(minimum)?;
         }

@@ -2,6 +2,7 @@
 //! parallel.
 
 mod agent;
+mod attach;
 mod bad_input;
 mod cli;
 mod constraints;
@@ -18,6 +19,7 @@ mod overhead;
 mod rig;
 mod roles;
 mod run;
+mod run_features;
 mod schedulers;
 mod sdk;
 mod storage;

@@ -8,17 +8,17 @@ use std::process::Stdio;
 use allot_tests::{Cluster, Finished, Process, ReservedPort, Signal, Site};
 
 /// Starts `allot run` with small tasks, which run `script` in the scratch directory.
-fn start(cluster: &Cluster, flags: &[&str], script: &str) -> Process {
+pub fn start(cluster: &Cluster, flags: &[&str], script: &str) -> Process {
     let scratch = cluster.scratch();
     let common = ["run", "--cpus", "0.04", "--mem", "32MiB", "--cwd", scratch.to_str().unwrap()];
     cluster.spawn([&common[..], flags, &["--", "sh", "-c", script]].concat())
 }
 
-fn run(cluster: &Cluster, flags: &[&str], script: &str) -> Finished {
+pub fn run(cluster: &Cluster, flags: &[&str], script: &str) -> Finished {
     start(cluster, flags, script).wait()
 }
 
-fn sorted(lines: impl Iterator<Item: Into<String>>) -> Vec<String> {
+pub fn sorted(lines: impl Iterator<Item: Into<String>>) -> Vec<String> {
     let mut lines: Vec<_> = lines.map(Into::into).collect();
     lines.sort();
     lines

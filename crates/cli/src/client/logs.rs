@@ -27,7 +27,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     let mut reader = operator.output(&id, args.follow);
     while let Some(Output { stream, data, skipped, .. }) = reader.next().await? {
         if skipped > 0 {
-            tracing::warn!("{skipped} bytes are missing here; the agent no longer keeps them");
+            tracing::warn!("{}", crate::run::skipped(stream, skipped));
         }
         match stream {
             Stream::Stdout => output::bytes(io::stdout(), &data)?,

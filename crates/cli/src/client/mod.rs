@@ -51,6 +51,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(Box<run::Args>),
+    Attach(run::AttachArgs),
     Dev(dev::Args),
     #[command(flatten)]
     Operate(Operation),
@@ -122,6 +123,11 @@ pub fn main() -> ExitCode {
             return runtime::block_on(run::run(*args, &cli.master))
                 .unwrap_or_else(|error| failure::report(&error, RUN_FAILED));
         }
+        Command::Attach(args) => {
+            logging::for_command();
+            return runtime::block_on(run::attach(args, &cli.master))
+                .unwrap_or_else(|error| failure::report(&error, RUN_FAILED));
+        }
         Command::Dev(args) => runtime::block_on(dev::run(args)),
         Command::Operate(operation) => {
             logging::for_command();
@@ -139,7 +145,9 @@ pub fn main() -> ExitCode {
 fn asks_for_run() -> bool {
     let command = Cli::command();
     let mut words = std::env::args_os().skip(1);
-    words.find(|word| command.find_subcommand(word).is_some()).is_some_and(|word| word == "run")
+    words
+        .find(|word| command.find_subcommand(word).is_some())
+        .is_some_and(|word| word == "run" || word == "attach")
 }
 
 async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> {

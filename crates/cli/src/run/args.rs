@@ -4,14 +4,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use allot_model::{
-    Constraint, Enforcement, FrameworkName, Invalid, ResourceName, Resources, RoleName, limits,
+    Command, Constraint, Enforcement, File, FrameworkName, Invalid, ResourceName, Resources,
+    RoleName, TaskSpec, limits,
 };
-use allot_sdk::Task;
 use anyhow::{Context, bail};
 use nix::unistd::{User, getuid};
 
+use super::files::{self, Sandbox};
+use super::health::HealthArgs;
+use super::job::Job;
+
 /// Leaves room in a task's id for what follows the run's name.
-const NAME_BYTES: usize = 200;
+const NAME_BYTES: usize = 190;
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -20,6 +24,17 @@ Examples:
   allot run --cpus 4 --mem 8GiB --gpus 1 --env WANDB_API_KEY --cwd /data -- python3 train.py
   allot run -n 1000 --retries 2 --name thumbnails -- /opt/bin/thumbnail
   allot run -n 3 --constraint rack=r1 --constraint 'max 1 per hostname' -- /opt/bin/probe
+  allot run --file params.json --time-limit 2h --cpus 2 --cpu-cap -- ./train.sh
+  allot run --fetch https://example.com/data.tar.gz,sha256=HEX,unpack,as=data -- ./train.sh
+  allot run --health-http /ready --health-interval 2s --retries 5 -- ./serve.sh
+
+Files go into the task's sandbox, where it starts. A COMMAND that begins with ./ is sent along like
+a --file, unless there is a --cwd. What is sent may be 256 KiB in all; --fetch anything larger.
+With --local the task starts here and COMMAND is not sent; files still go to $ALLOT_SANDBOX.
+
+Options of --fetch, after commas:
+  sha256=HEX   fail unless it has this checksum      as=NAME      its path in the sandbox
+  unpack       unpack a tar, tar.gz or zip there     executable   let it be run
 
 Constraints, on an agent's attributes or its hostname:
   rack=r1   rack!=r1   'rack in (r1,r2)'   'rack exists'
@@ -29,7 +44,8 @@ Constraints, on an agent's attributes or its hostname:
 Each task gets ALLOT_TASK_ID, ALLOT_TASK_INDEX (from 0), ALLOT_SANDBOX and ALLOT_PORT0...
 With several tasks, each line of output starts with its task's index.
 
-Ctrl-C or SIGTERM kills the tasks and waits for them. A second one leaves at once.
+Ctrl-C or SIGTERM kills the tasks and waits for them. A second one leaves at once. If the client is
+lost in any other way, the tasks run on for 10 minutes, and `allot attach NAME` resumes the run.
 
 Exit code:
   0      every task succeeded
@@ -46,13 +62,13 @@ pub struct Args {
     pub(super) local: bool,
     /// A name for listings, which no other live run may have
     #[arg(long, value_parser = name)]
-    pub(super) name: Option<FrameworkName>,
+    name: Option<FrameworkName>,
     /// The role to charge [default: users/LOGIN]
     #[arg(long)]
     role: Option<RoleName>,
     /// How many tasks to run
     #[arg(short = 'n', long, default_value = "1", value_parser = count)]
-    pub(super) count: u64,
+    count: u64,
     /// Cores for each task
     #[arg(long, value_name = "N", default_value = "1", allow_hyphen_values = true)]
     #[arg(value_parser = |text: &str| ResourceName::Cpus.parse_amount(text))]
@@ -82,6 +98,19 @@ pub struct Args {
     /// Run as this user, whom the agent must permit
     #[arg(long)]
     user: Option<String>,
+    /// Send a file along, to the same relative path or else by its name; may be repeated, up to
+    /// 256 KiB in all
+    #[arg(long, value_name = "PATH")]
+    file: Vec<String>,
+    /// Have the agent fetch an http(s):// address, or a path of its own; may be repeated
+    #[arg(long, value_name = "SOURCE[,OPTION]...", value_parser = files::fetch)]
+    fetch: Vec<File>,
+    /// Never use more than --cpus, even when the machine is idle
+    #[arg(long)]
+    cpu_cap: bool,
+    /// Kill a task that has run this long; it has then failed
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = duration)]
+    time_limit: Option<Duration>,
     /// Rank within the role; higher is first
     #[arg(long, value_name = "N", default_value = "0")]
     priority: i32,
@@ -94,7 +123,7 @@ pub struct Args {
     grace: Duration,
     /// How often to run a failed or lost task again
     #[arg(long, value_name = "N", default_value = "0", value_parser = retries)]
-    pub(super) retries: u32,
+    retries: u32,
     /// Run only where these limits are enforced: cpus, mem, processes
     #[arg(long, value_name = "LIMITS")]
     require: Option<Enforcement>,
@@ -104,9 +133,11 @@ pub struct Args {
     /// The program and its arguments; no shell is involved
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<String>,
+    #[command(flatten)]
+    health: HealthArgs,
 }
 
-fn name(text: &str) -> Result<FrameworkName, Invalid> {
+pub(super) fn name(text: &str) -> Result<FrameworkName, Invalid> {
     Invalid::unless_within("bytes in the name", text.len(), NAME_BYTES)?;
     text.parse()
 }
@@ -132,9 +163,14 @@ fn variable(text: &str) -> Result<(String, String), &'static str> {
     }
 }
 
-fn grace(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
     // In lower case, because humantime reads `5M` as five months.
-    match humantime::parse_duration(&text.to_ascii_lowercase()) {
+    humantime::parse_duration(&text.to_ascii_lowercase())
+        .map_err(|_| "expected a duration with its unit, such as 500ms or 5min")
+}
+
+fn grace(text: &str) -> Result<Duration, &'static str> {
+    match duration(text) {
         Ok(grace) if grace <= limits::GRACE => Ok(grace),
         _ => Err("expected a duration with its unit, from 0s to 24h, such as 500ms or 5min"),
     }
@@ -151,39 +187,45 @@ impl Args {
         })
     }
 
-    /// Whether the program's path leads into the sandbox, which is empty.
-    pub(super) fn expects_local_file(&self) -> bool {
-        let is_relative = |program: &String| program.contains('/') && !program.starts_with('/');
-        !self.local && self.cwd.is_none() && self.command.first().is_some_and(is_relative)
-    }
-
-    /// What all the tasks have in common.
-    pub(super) fn template(&self) -> anyhow::Result<Task> {
+    pub(super) fn job(&self) -> anyhow::Result<Job> {
         let resources = Resources::default()
             .with_amount(&ResourceName::Cpus, self.cpus)
             .with_amount(&ResourceName::Mem, self.mem)
             .with_amount(&ResourceName::Disk, self.disk.unwrap_or(0))
             .with_amount(&ResourceName::gpus(), self.gpus.unwrap_or(0))
-            .with_amount(&ResourceName::Ports, self.ports.unwrap_or(0));
-        resources.check_request()?;
-        let mut task = Task::command(&self.command)
-            .resources(resources)
-            .priority(self.priority)
-            .grace(self.grace)
-            .require(self.require.unwrap_or_default());
+            .with_amount(&ResourceName::Ports, self.ports.unwrap_or(self.health.ports_needed()));
         Invalid::unless_within("constraints", self.constraint.len(), limits::CONSTRAINTS)?;
-        task = self.constraint.iter().cloned().fold(task, Task::constraint);
-        if let Some(user) = &self.user {
-            task = task.user(user);
-        }
+
+        let mut command = Command::new(&self.command);
+        command.user.clone_from(&self.user);
+        command.cwd.clone_from(&self.cwd);
         if self.local {
-            task = task.cwd(local_directory(self.cwd.as_deref())?);
-        } else if let Some(cwd) = &self.cwd {
-            task = task.cwd(cwd);
+            command.cwd = Some(local_directory(self.cwd.as_deref())?);
+            command.env.extend(local_environment());
         }
-        let inherited = if self.local { local_environment() } else { Vec::new() };
-        let variables = inherited.into_iter().chain(self.env.iter().cloned());
-        Ok(variables.fold(task, |task, (name, value)| task.env(name, value)))
+        command.env.extend(self.env.iter().cloned());
+
+        let mut sandbox = Sandbox::new(self.fetch.clone())?;
+        self.file.iter().try_for_each(|path| sandbox.send(path))?;
+        let is_in_sandbox = |program: &&String| {
+            command.cwd.is_none() && program.contains('/') && !program.starts_with('/')
+        };
+        let program = self.command.first().filter(is_in_sandbox);
+        program.iter().try_for_each(|program| sandbox.send_program(program))?;
+        let program_is_missing = program.is_some_and(|program| !sandbox.may_hold(program));
+
+        let mut spec = TaskSpec::new("template".parse()?, resources, command);
+        spec.name = self.name.as_ref().map(ToString::to_string).unwrap_or_default();
+        spec.grace = self.grace;
+        spec.requires = self.require.unwrap_or_default();
+        spec.cpu_cap = self.cpu_cap;
+        spec.time_limit = self.time_limit;
+        spec.health = self.health.check();
+        spec.files = sandbox.files;
+        spec.validate()?;
+        let Self { priority, count, retries, .. } = *self;
+        let constraints = self.constraint.clone();
+        Ok(Job { spec, priority, constraints, count, retries, program_is_missing })
     }
 }
 

@@ -1,13 +1,18 @@
 //! The run's tasks: submitting them, running failed ones again, and counting how they end.
 
+mod resume;
+
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use allot_model::{Outcome, Reason, TaskId, TaskState, TaskStatus};
-use allot_sdk::{Framework, Task};
+use allot_sdk::{Error, Framework, Operator, Task};
 
+use super::attempt::Attempt;
 use super::console::Console;
+use super::job::Job;
+use super::progress::{self, Progress};
 use super::relay::{Ending, Relays, Watcher};
-use super::{Args, verdict};
+use super::verdict;
 
 /// No more than this many tasks are submitted and unfinished, however many the run has.
 const WINDOW: usize = 100_000;
@@ -15,14 +20,20 @@ const WINDOW: usize = 100_000;
 /// or not output is being read. So this bounds the queued tasks and `behind` together.
 const BACKLOG: usize = 2000;
 
-pub struct Batch<'a> {
-    args: &'a Args,
+pub struct Batch {
+    job: Job,
     template: Task,
-    /// Starts each task's id, and is never used by another run.
+    /// Starts the id of each task that this client submits.
     stem: String,
     console: Console,
     pub relays: Relays,
-    submitted: u64,
+    pub progress: Progress,
+    /// Whether the run's notes are kept, so that it can be attached to.
+    pub is_resumable: bool,
+    /// Every index below this has been submitted, taken over or done.
+    next_index: u64,
+    /// The indices from `next_index` on that an earlier client has launched.
+    taken_over: HashSet<u64>,
     live: HashMap<TaskId, Attempt>,
     /// The relays of the tasks that have started and not ended.
     started: HashMap<TaskId, Watcher>,
@@ -31,42 +42,37 @@ pub struct Batch<'a> {
     behind: VecDeque<Option<Watcher>>,
     /// Why tasks could not be started. Each cause is said once.
     launch_failures: HashSet<String>,
-    stopping: bool,
-    pub succeeded: u64,
-    pub failed: u64,
-    /// That of the task that ended last.
-    pub exit_code: u8,
+    unhealthy: HashSet<TaskId>,
+    /// The last task that ended after running, and whether all ids are just the stem and an index.
+    last_run: Option<TaskId>,
+    has_plain_ids: bool,
 }
 
-#[derive(Clone, Copy)]
-struct Attempt {
-    index: u64,
-    retry: u32,
-}
-
-impl<'a> Batch<'a> {
+impl Batch {
     pub fn new(
-        args: &'a Args,
-        template: Task,
+        job: Job,
+        progress: Progress,
         stem: String,
+        operator: Operator,
         console: Console,
-        relays: Relays,
     ) -> Self {
         Self {
-            args,
-            template,
+            template: job.template(),
+            relays: Relays::new(operator, console.clone(), progress.shown.clone(), job.count > 1),
+            job,
             stem,
             console,
-            relays,
-            submitted: 0,
+            progress,
+            is_resumable: false,
+            next_index: 0,
+            taken_over: HashSet::new(),
             live: HashMap::new(),
             started: HashMap::new(),
             behind: VecDeque::new(),
             launch_failures: HashSet::new(),
-            stopping: false,
-            succeeded: 0,
-            failed: 0,
-            exit_code: 0,
+            unhealthy: HashSet::new(),
+            last_run: None,
+            has_plain_ids: true,
         }
     }
 
@@ -84,11 +90,22 @@ impl<'a> Batch<'a> {
         while self.behind.front().is_some_and(is_read) {
             self.behind.pop_front();
         }
-        while !self.stopping && self.submitted < self.args.count && self.has_room() {
-            self.submit(framework, Attempt { index: self.submitted, retry: 0 });
-            self.submitted += 1;
+        while self.progress.stopped.is_none() && self.has_room() {
+            let index = self.progress.done.next_absent(self.next_index);
+            if index >= self.job.count {
+                break;
+            }
+            self.next_index = index + 1;
+            if !self.taken_over.remove(&index) {
+                let retry = self.progress.retries.get(&index).copied().unwrap_or(0);
+                self.submit(framework, Attempt { index, retry, drops: 0 });
+            }
         }
-        self.console.progress(self.succeeded + self.failed, self.started.len(), self.failed);
+        self.console.progress(
+            || self.progress.done.count(),
+            self.started.len(),
+            self.progress.failed,
+        );
     }
 
     fn has_room(&self) -> bool {
@@ -97,22 +114,18 @@ impl<'a> Batch<'a> {
     }
 
     fn submit(&mut self, framework: &Framework, attempt: Attempt) {
-        let Attempt { index, retry } = attempt;
-        let id = match retry {
-            0 => format!("{}.{index}", self.stem),
-            _ => format!("{}.{index}.retry-{retry}", self.stem),
-        };
-        let id = id.parse().expect("the run's name leaves room for the numbers");
+        let (id, index) = (attempt.id(&self.stem), attempt.index);
         let mut task = self.template.clone().id(id).env("ALLOT_TASK_INDEX", index.to_string());
-        if let Some(name) = &self.args.name {
+        if let Some(name) = self.job.name() {
             task = task.name(format!("{name}.{index}"));
         }
         self.live.insert(framework.submit(task), attempt);
     }
 
     /// Kills every task, the last first, so that none starts in the room that another leaves.
-    pub fn stop(&mut self, framework: &Framework) {
-        self.stopping = true;
+    pub fn stop(&mut self, framework: &Framework, exit_code: u8) {
+        self.progress.stopped = Some(exit_code);
+        self.keep(framework, Progress::save);
         let mut live: Vec<_> = self.live.iter().collect();
         live.sort_unstable_by_key(|(id, attempt)| (self.started.contains_key(*id), !attempt.index));
         for (id, _) in live {
@@ -129,7 +142,7 @@ impl<'a> Batch<'a> {
         let Some(&attempt) = self.live.get(&id) else { return };
         match status.state {
             TaskState::Running | TaskState::Killing if !self.started.contains_key(&id) => {
-                let watcher = self.relays.start(status.task.clone(), self.label(attempt));
+                let watcher = self.relays.start(status.task.clone(), attempt);
                 self.started.insert(id, watcher);
             }
             TaskState::Unreachable => {
@@ -140,65 +153,122 @@ impl<'a> Batch<'a> {
         }
     }
 
+    pub fn health_changed(&mut self, id: TaskId, healthy: bool, status: &TaskStatus) {
+        if !healthy {
+            let why = if status.message.is_empty() { "" } else { ": " };
+            self.console.warn(&format!("task {} is unhealthy{why}{}", status.task, status.message));
+            self.unhealthy.insert(id);
+        } else if self.unhealthy.remove(&id) {
+            self.console.warn(&format!("task {} is healthy again", status.task));
+        } else if self.job.count == 1 {
+            self.console.note(&format!("task {} is healthy", status.task));
+        }
+    }
+
     pub fn ended(&mut self, framework: &Framework, id: &TaskId, how: Outcome, status: &TaskStatus) {
         let Some(attempt) = self.live.remove(id) else { return };
-        let will_retry = attempt.retry < self.args.retries
-            && !self.stopping
-            && !matches!(how, Outcome::Finished | Outcome::Killed);
-        let remark = self.remark(how, status, will_retry.then_some(attempt.retry + 1));
+        self.unhealthy.remove(id);
+        let next = attempt.next(how, self.job.retries).filter(|_| self.progress.stopped.is_none());
+        let remark = self.remark(how, status, next);
 
         let watcher = self.started.remove(id);
         let has_run =
             watcher.is_some() || status.output_bytes.is_some() || how == Outcome::Finished;
+        if has_run {
+            self.has_plain_ids &= status.task == *id;
+            self.last_run = Some(status.task.clone());
+        }
         let is_readable = has_run && how != Outcome::Lost && status.output_bytes != Some(0);
         if watcher.is_some() || is_readable {
-            let label = self.label(attempt);
-            let watcher = watcher.unwrap_or_else(|| self.relays.start(status.task.clone(), label));
-            watcher.send_replace(Some(Ending { bytes: status.output_bytes, is_readable, remark }));
+            let watcher =
+                watcher.unwrap_or_else(|| self.relays.start(status.task.clone(), attempt));
+            let (bytes, is_last) = (status.output_bytes, next.is_none());
+            watcher.send_replace(Some(Ending { bytes, is_readable, remark, is_last }));
             self.behind.push_back(Some(watcher));
         } else {
             self.behind.push_back(None);
             if let Some(remark) = remark {
                 self.console.warn(&remark);
             }
+            if next.is_none() {
+                self.progress.shown.finish(attempt.index);
+            }
         }
 
-        self.exit_code = verdict::exit_code(how, status);
-        if will_retry {
-            self.submit(framework, Attempt { retry: attempt.retry + 1, ..attempt });
-        } else if how == Outcome::Finished {
-            self.succeeded += 1;
+        self.progress.exit_code = verdict::exit_code(how, status);
+        if let Some(next) = next {
+            self.has_plain_ids = false;
+            self.progress.retries.insert(next.index, next.retry);
         } else {
-            self.failed += 1;
+            self.progress.retries.remove(&attempt.index);
+            self.progress.done.insert(attempt.index);
+            self.progress.failed += u64::from(how != Outcome::Finished);
+        }
+        // Before the next event is asked for, which acknowledges this one.
+        self.keep(framework, Progress::save);
+        if let Some(next) = next {
+            self.submit(framework, next);
         }
     }
 
-    fn remark(&mut self, how: Outcome, status: &TaskStatus, retry: Option<u32>) -> Option<String> {
+    fn remark(
+        &mut self,
+        how: Outcome,
+        status: &TaskStatus,
+        next: Option<Attempt>,
+    ) -> Option<String> {
         let mut remark = verdict::describe(how, status);
         match (how, status.reason) {
             (Outcome::Finished, _) => return None,
-            (Outcome::Killed, _) if self.stopping => return None,
+            (Outcome::Killed, _) if self.progress.stopped.is_some() => return None,
+            (Outcome::Dropped, _) if next.is_some() => return None,
             // The run's own exit code says it.
-            (Outcome::Failed, Some(Reason::Exited)) if self.args.count == 1 && retry.is_none() => {
+            (Outcome::Failed, Some(Reason::Exited)) if self.job.count == 1 && next.is_none() => {
                 return None;
             }
-            (_, Some(Reason::LaunchFailed)) => {
+            (_, Some(reason @ (Reason::LaunchFailed | Reason::FetchFailed))) => {
                 if !self.launch_failures.insert(status.message.clone()) {
                     return None;
                 }
-                if self.args.expects_local_file() {
-                    remark += "; a task starts in its sandbox, so give a whole path or --cwd";
+                if reason == Reason::LaunchFailed && self.job.program_is_missing {
+                    remark += "; a task starts in its sandbox, so send the program with --file, \
+                               or give a whole path or --cwd";
                 }
             }
             _ => {}
         }
-        if let Some(retry) = retry {
-            remark += &format!("; retry {retry} of {}", self.args.retries);
+        if let Some(next) = next {
+            remark += &format!("; retry {} of {}", next.retry, self.job.retries);
         }
         Some(remark)
     }
 
-    fn label(&self, attempt: Attempt) -> Option<String> {
-        (self.args.count > 1).then(|| format!("[{}] ", attempt.index))
+    /// Where the output and the sandboxes are, if any task has run.
+    pub fn directions(&self, run: &str) -> Option<String> {
+        let (id, stem) = (self.last_run.as_ref()?, &self.stem);
+        let uses = "for `allot logs ID` and `allot cp ID:PATH .`";
+        Some(match self.job.count {
+            1 => format!("{uses}, the task is {id}"),
+            count if self.has_plain_ids => {
+                format!("{uses}, the tasks are {stem}.0 to {stem}.{}", count - 1)
+            }
+            _ => format!("{uses}, `allot tasks --framework {run}` lists the tasks"),
+        })
+    }
+
+    /// Sets notes. Stale ones would have tasks run twice, so if that fails the run is given up as
+    /// one to attach to.
+    pub fn keep(
+        &mut self,
+        framework: &Framework,
+        save: impl FnOnce(&Progress, &Framework) -> Result<(), Error>,
+    ) {
+        if self.is_resumable
+            && let Err(error) = save(&self.progress, framework)
+        {
+            self.is_resumable = false;
+            let _ = framework.set_note(progress::job_key(), []);
+            self.console.warn(&format!("this run cannot be attached to: {error}"));
+        }
     }
 }

@@ -26,6 +26,7 @@ pub struct Console {
 enum Message {
     Write(Stream, Vec<u8>, Option<OwnedSemaphorePermit>),
     Progress { done: u64, message: String },
+    Then(Box<dyn FnOnce() + Send>),
     Close(oneshot::Sender<()>),
 }
 
@@ -55,6 +56,11 @@ impl Console {
         }
     }
 
+    /// Runs `action` once all that came before has been written.
+    pub fn then(&self, action: impl FnOnce() + Send + 'static) {
+        let _ = self.writes.send(Message::Then(Box::new(action)));
+    }
+
     /// Says what goes wrong.
     pub fn warn(&self, text: &str) {
         let line = format!("allot: {}\n", escaped(text));
@@ -68,13 +74,13 @@ impl Console {
         }
     }
 
-    pub fn progress(&self, done: u64, running: usize, failed: u64) {
+    pub fn progress(&self, done: impl FnOnce() -> u64, running: usize, failed: u64) {
         if self.has_bar {
             let message = match failed {
                 0 => format!("{running} running"),
                 _ => format!("{running} running, {failed} failed"),
             };
-            let _ = self.writes.send(Message::Progress { done, message });
+            let _ = self.writes.send(Message::Progress { done: done(), message });
         }
     }
 
@@ -105,6 +111,7 @@ impl Writer {
                     bar.set_position(done);
                     bar.set_message(message);
                 }
+                (Message::Then(action), _) => action(),
                 (Message::Close(done), _) => {
                     self.bar.take().inspect(|bar| bar.finish_and_clear());
                     let _ = done.send(());

@@ -29,6 +29,11 @@ impl Lines {
         shown
     }
 
+    /// How many bytes wait for the end of their line.
+    pub fn held_back(&self) -> u64 {
+        self.unfinished.len() as u64
+    }
+
     /// The last line, if it lacked its newline.
     pub fn finish(&mut self) -> Vec<u8> {
         let mut shown = Vec::new();

@@ -1,11 +1,19 @@
-//! `allot run`: a framework that runs one command some number of times, and shows the output.
+//! `allot run` and `allot attach`: a framework that runs one command some number of times, and
+//! shows the output.
 //!
 //! This file owns the run's beginning and end: the embedded cluster, the connections, the teardown.
 
 mod args;
+mod attach;
+mod attempt;
 mod batch;
 mod console;
+mod files;
+mod health;
+mod job;
 mod lines;
+mod progress;
+mod ranges;
 mod relay;
 mod verdict;
 mod waiting;
@@ -14,15 +22,18 @@ mod watch;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use allot_model::TaskStatus;
 use allot_proto::Masters;
-use allot_sdk::{Framework, Operator, RefusalKind, Task};
+use allot_sdk::{Framework, Operator, RefusalKind, Stream};
 use anyhow::{Context, anyhow};
 use tokio::time::timeout;
 
 pub use self::args::Args;
+pub use self::attach::AttachArgs;
 use self::batch::Batch;
 use self::console::Console;
-use self::relay::Relays;
+use self::job::Job;
+use self::progress::Progress;
 use self::watch::{End, Watch};
 use crate::embedded::{Embedded, EmbeddedOptions};
 use crate::failure;
@@ -33,24 +44,51 @@ const FAILOVER_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long each step of tidying up may take, when the run must not wait.
 const HASTE: Duration = Duration::from_secs(1);
 
+/// A run that has its connections, whether it is new or taken over.
+struct Start {
+    operator: Operator,
+    framework: Framework,
+    job: Job,
+    progress: Progress,
+    stem: String,
+    /// What the master remembers of the tasks of earlier clients, if there were any.
+    history: Option<Vec<TaskStatus>>,
+    is_local: bool,
+}
+
 pub async fn run(args: Args, masters: &Masters) -> ExitCode {
-    match run_somewhere(&args, masters).await {
+    exit_code(run_somewhere(&args, masters).await)
+}
+
+pub async fn attach(args: AttachArgs, masters: &Masters) -> ExitCode {
+    let start = attach::take_over(masters, &args);
+    exit_code(async { see_through(start, args.quiet, &mut StopSignals::catch()?).await }.await)
+}
+
+/// The words for output that was gone before it could be read.
+pub fn skipped(stream: Stream, bytes: u64) -> String {
+    let stream = if stream == Stream::Stdout { "stdout" } else { "stderr" };
+    format!("skipped {bytes} bytes of {stream}, which the agent has rotated away")
+}
+
+fn exit_code(end: anyhow::Result<End>) -> ExitCode {
+    match end {
         Ok(End::Complete(code) | End::Abandoned(code)) => ExitCode::from(code),
         Err(error) => failure::report(&error, verdict::OWN_FAILURE),
     }
 }
 
 async fn run_somewhere(args: &Args, masters: &Masters) -> anyhow::Result<End> {
-    let template = args.template()?;
+    let job = args.job()?;
     let mut signals = StopSignals::catch()?;
     if !args.local {
-        return run_on(masters, args, template, &mut signals).await;
+        return see_through(connect(masters, args, job), args.quiet, &mut signals).await;
     }
     let mut signals = signals.and_hangup()?;
     let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
     let masters = cluster.masters();
     let end = tokio::select! {
-        end = run_on(&masters, args, template, &mut signals) => end,
+        end = see_through(connect(&masters, args, job), args.quiet, &mut signals) => end,
         error = cluster.failed() => Err(error),
     };
     // Cut short or not, the tasks and the directory go away with the embedded cluster.
@@ -62,32 +100,35 @@ async fn run_somewhere(args: &Args, masters: &Masters) -> anyhow::Result<End> {
     end
 }
 
-async fn run_on(
-    masters: &Masters,
-    args: &Args,
-    template: Task,
+async fn see_through(
+    start: impl Future<Output = anyhow::Result<Start>>,
+    quiet: bool,
     signals: &mut StopSignals,
 ) -> anyhow::Result<End> {
-    // A name may be used again by a later run, and a task's id may not.
-    let unique = uuid::Uuid::new_v4().simple().to_string();
-    let stem = format!("{}-{}", args.name.as_ref().map_or("run", |n| n.as_str()), &unique[..12]);
-    let (operator, mut framework) = tokio::select! {
-        connections = connect(masters, args, &stem) => connections?,
+    let Start { operator, mut framework, job, progress, stem, history, is_local } = tokio::select! {
+        start = start => start?,
         name = signals.next() => return Ok(End::Abandoned(watch::code_for(name))),
     };
     let (console, stdout_failure) =
-        Console::start(args.count, args.quiet).context("cannot start a thread")?;
+        Console::start(job.count, quiet).context("cannot start a thread")?;
 
     let why = waiting::explain(operator.clone(), framework.id().clone(), console.clone());
     let explainer = tokio::spawn(why);
-    let relays = Relays::new(operator, console.clone());
-    let batch = Batch::new(args, template, stem, console.clone(), relays);
+    let mut batch = Batch::new(job, progress, stem, operator, console.clone());
+    let says_name = history.is_none();
+    match history {
+        Some(history) => batch.resume(&framework, history),
+        None if is_local => {}
+        None => batch.make_resumable(&framework),
+    }
     let watch = Watch {
         framework: &mut framework,
         batch,
         console: console.clone(),
         stdout_failure,
         signals,
+        is_local,
+        says_name,
     };
     let end = watch.run().await;
     explainer.abort();
@@ -108,22 +149,20 @@ async fn run_on(
     end
 }
 
-async fn connect(
-    masters: &Masters,
-    args: &Args,
-    stem: &str,
-) -> anyhow::Result<(Operator, Framework)> {
+async fn connect(masters: &Masters, args: &Args, job: Job) -> anyhow::Result<Start> {
     let masters = masters.to_string();
-    let name = args.name.as_ref().map_or(stem, |name| name.as_str());
+    let stem = attempt::new_stem(job.name());
+    let name = job.name().unwrap_or(&stem);
     let builder = Framework::builder(name).role(args.role().as_str()).exclusive();
     let framework = match builder.failover_timeout(FAILOVER_TIMEOUT).connect(&masters).await {
         Err(error) if error.refusal_kind() == Some(RefusalKind::Taken) => {
             return Err(anyhow!(
-                "the name {name} is in use; choose another, or end its owner with `allot \
-                 framework teardown {name}`"
+                "the name {name} is in use; choose another, resume that run with `allot attach \
+                 {name}`, or end it with `allot framework teardown {name}`"
             ));
         }
         framework => framework?,
     };
-    Ok((Operator::connect(&masters).await?, framework))
+    let (operator, progress) = (Operator::connect(&masters).await?, Progress::default());
+    Ok(Start { operator, framework, job, progress, stem, history: None, is_local: args.local })
 }

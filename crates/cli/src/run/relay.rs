@@ -9,8 +9,10 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::attempt::Attempt;
 use super::console::Console;
 use super::lines::Lines;
+use super::progress::Shown;
 
 /// Tasks whose output is followed as it is written. The others are looked at in turn.
 const FOLLOWERS: usize = 64;
@@ -30,6 +32,8 @@ pub struct Ending {
     pub is_readable: bool,
     /// To be said after the output.
     pub remark: Option<String>,
+    /// Whether its index is not to be run again.
+    pub is_last: bool,
 }
 
 /// Tells a relay that its task has ended. Dropping it says that the task never started.
@@ -43,26 +47,32 @@ pub struct Relays {
 struct Shared {
     operator: Operator,
     console: Console,
+    shown: Shown,
+    is_labelled: bool,
     followers: Semaphore,
     lookers: Semaphore,
 }
 
 impl Relays {
-    pub fn new(operator: Operator, console: Console) -> Self {
+    pub fn new(operator: Operator, console: Console, shown: Shown, is_labelled: bool) -> Self {
         let (followers, lookers) = (Semaphore::new(FOLLOWERS), Semaphore::new(LOOKERS));
-        let shared = Arc::new(Shared { operator, console, followers, lookers });
+        let shared = Arc::new(Shared { operator, console, shown, is_labelled, followers, lookers });
         Self { shared, running: JoinSet::new() }
     }
 
-    pub fn start(&mut self, task: TaskId, label: Option<String>) -> Watcher {
+    pub fn start(&mut self, task: TaskId, attempt: Attempt) -> Watcher {
+        let label = self.shared.is_labelled.then(|| format!("[{}] ", attempt.index));
+        let offsets = self.shared.shown.offsets(attempt);
+        let reader = self.shared.operator.output(&task, false).patience(PATIENCE);
         let (watcher, ending) = watch::channel(None);
         let relay = Relay {
-            reader: self.shared.operator.output(&task, false).patience(PATIENCE),
+            reader: reader.starting_at(offsets[0], offsets[1]),
             shared: self.shared.clone(),
             task,
             stdout: Lines::new(label.clone()),
             stderr: Lines::new(label),
-            bytes_read: 0,
+            attempt,
+            offsets,
         };
         self.running.spawn(relay.run(ending));
         watcher
@@ -84,7 +94,9 @@ struct Relay {
     reader: OutputReader,
     stdout: Lines,
     stderr: Lines,
-    bytes_read: u64,
+    attempt: Attempt,
+    /// How far stdout and stderr have been read.
+    offsets: [u64; 2],
 }
 
 impl Relay {
@@ -106,7 +118,7 @@ impl Relay {
         }
 
         let Some(ending) = ending.borrow().clone() else { return true };
-        let has_more = ending.is_readable && ending.bytes != Some(self.bytes_read);
+        let has_more = ending.is_readable && ending.bytes != Some(self.offsets.iter().sum());
         let result = if has_more { self.show_the_rest().await } else { Ok(()) };
         shared.console.output(Stream::Stdout, self.stdout.finish()).await;
         shared.console.output(Stream::Stderr, self.stderr.finish()).await;
@@ -115,6 +127,10 @@ impl Relay {
         }
         if let Some(remark) = &ending.remark {
             shared.console.warn(remark);
+        }
+        if ending.is_last {
+            let shown = shared.shown.clone();
+            shared.console.then(move || shown.finish(self.attempt.index));
         }
         result.is_ok()
     }
@@ -145,14 +161,21 @@ impl Relay {
     }
 
     async fn show(&mut self, Output { stream, data, skipped, .. }: Output) {
-        self.bytes_read += skipped + data.len() as u64;
+        let offset = &mut self.offsets[usize::from(stream == Stream::Stderr)];
+        *offset += skipped + data.len() as u64;
         let console = &self.shared.console;
         let lines = if stream == Stream::Stdout { &mut self.stdout } else { &mut self.stderr };
         if skipped > 0 {
             console.output(stream, lines.finish()).await;
-            console.warn(&format!("{skipped} bytes that {} wrote are no longer kept", self.task));
+            console.warn(&format!("task {}: {}", self.task, super::skipped(stream, skipped)));
         }
-        console.output(stream, lines.push(data)).await;
+        let bytes = lines.push(data);
+        if !bytes.is_empty() {
+            console.output(stream, bytes).await;
+            let (shown, attempt) = (self.shared.shown.clone(), self.attempt);
+            let offset = *offset - lines.held_back();
+            console.then(move || shown.advance(attempt, stream, offset));
+        }
     }
 }
 

@@ -24,10 +24,14 @@ pub fn exit_code(outcome: Outcome, status: &TaskStatus) -> u8 {
 }
 
 pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
-    let what = match outcome {
-        Outcome::Failed => "failed".into(),
-        Outcome::Dropped => "could not be started".into(),
-        outcome => format!("was {outcome}"),
+    let what = match (outcome, status.reason) {
+        (_, Some(Reason::TimeLimit)) => "reached its time limit".into(),
+        (_, Some(Reason::DiskLimit)) => "went over its disk limit".into(),
+        (_, Some(Reason::Unhealthy)) => "failed its health check".into(),
+        (_, Some(Reason::FetchFailed)) => "could not fetch its files".into(),
+        (Outcome::Failed, _) => "failed".into(),
+        (Outcome::Dropped, _) => "could not be started".into(),
+        (outcome, _) => format!("was {outcome}"),
     };
     let why = match (status.message.as_str(), status.exit_code, status.signal) {
         ("", Some(code), _) => format!(": exit code {code}"),

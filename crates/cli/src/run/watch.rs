@@ -1,23 +1,29 @@
 //! The run's loop: it waits for events, signals and output until all is over.
 
 use std::io;
+use std::time::Duration;
 
 use allot_model::Reason;
-use allot_sdk::{Event, Framework};
+use allot_sdk::{Event, Framework, RefusalKind};
 use anyhow::{anyhow, bail};
 use nix::sys::signal::Signal::{self, SIGPIPE};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::FAILOVER_TIMEOUT;
 use super::batch::Batch;
 use super::console::Console;
+use super::progress::Progress;
 use super::verdict::{OWN_FAILURE, signal_code};
 use crate::signals::StopSignals;
 
 /// The master forgets a task some time after its end is acknowledged, and its output with it. So
 /// no more events are taken while this many ended tasks are unread.
 const MOST_UNREAD: usize = 1000;
+/// How often what has been shown is noted, and so how much of it `allot attach` may show again.
+const NOTE_EVERY: Duration = Duration::from_millis(500);
+/// A shorter run is over before anyone could want to attach to it.
+const SAY_NAME_AFTER: Duration = Duration::from_secs(2);
 
 pub enum End {
     /// Every task has ended, and all output is shown.
@@ -28,10 +34,14 @@ pub enum End {
 
 pub struct Watch<'a> {
     pub framework: &'a mut Framework,
-    pub batch: Batch<'a>,
+    pub batch: Batch,
     pub console: Console,
     pub stdout_failure: mpsc::Receiver<io::Error>,
     pub signals: &'a mut StopSignals,
+    /// Whether the tasks' sandboxes go away with this process.
+    pub is_local: bool,
+    /// Whether the user has yet to learn how to attach.
+    pub says_name: bool,
 }
 
 pub fn code_for(signal_name: &str) -> u8 {
@@ -41,7 +51,14 @@ pub fn code_for(signal_name: &str) -> u8 {
 impl Watch<'_> {
     pub async fn run(mut self) -> anyhow::Result<End> {
         // Set once the tasks have been told to stop, to what the run then ends with.
-        let mut stopped: Option<anyhow::Result<u8>> = None;
+        let mut stopped: Option<anyhow::Result<u8>> = self.batch.progress.stopped.map(Ok);
+        if let Some(code) = self.batch.progress.stopped {
+            self.console.note("the run was being stopped; killing its tasks");
+            self.batch.stop(self.framework, code);
+        }
+        let began = Instant::now();
+        let mut ticks = interval(NOTE_EVERY);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut signalled = false;
         let mut shown_all = true;
         let mut give_up_at = None;
@@ -60,13 +77,22 @@ impl Watch<'_> {
                 }
                 Some(error) = self.stdout_failure.recv() => stdout_failed(error),
                 () = self.console.close(), if is_over => break,
+                _ = ticks.tick(), if self.batch.is_resumable && !is_over => {
+                    self.batch.keep(self.framework, Progress::save_with_offsets);
+                    if began.elapsed() >= SAY_NAME_AFTER && std::mem::take(&mut self.says_name) {
+                        let name = self.framework.name();
+                        self.console.note(&format!("if cut off, resume with `allot attach {name}`"));
+                    }
+                    continue;
+                }
                 Some(complete) = self.batch.relays.next_done() => {
                     shown_all &= complete;
                     self.batch.fill(self.framework);
                     continue;
                 }
                 event = self.framework.wait_for_event(), if wants_events => {
-                    match self.handle(event?, &mut give_up_at) {
+                    let event = event.map_err(|error| self.cut_off(error))?;
+                    match self.handle(event, &mut give_up_at) {
                         Ok(()) => continue,
                         Err(error) => Err(error),
                     }
@@ -79,20 +105,37 @@ impl Watch<'_> {
                 }
             };
             if stopped.is_none() {
+                self.batch.stop(self.framework, *stop.as_ref().unwrap_or(&OWN_FAILURE));
                 stopped = Some(stop);
-                self.batch.stop(self.framework);
             }
         }
         let stopped = stopped.or_else(|| self.stdout_failure.try_recv().ok().map(stdout_failed));
+        // A reader that has closed the pipe wants no more words.
+        let is_unheard = matches!(stopped, Some(Ok(code)) if code == signal_code(SIGPIPE as i32));
+        if let Some(directions) = self.batch.directions(self.framework.name().as_str())
+            && !(self.is_local || is_unheard)
+        {
+            self.console.note(&directions);
+        }
         Ok(End::Complete(match stopped {
             Some(stop) => stop?,
             None => self.conclude(shown_all).await,
         }))
     }
 
+    fn cut_off(&self, error: allot_sdk::Error) -> anyhow::Error {
+        if error.refusal_kind() != Some(RefusalKind::Superseded) {
+            return error.into();
+        }
+        anyhow!("another client has attached to {}; the run goes on there", self.framework.name())
+    }
+
     fn handle(&mut self, event: Event, give_up_at: &mut Option<Instant>) -> anyhow::Result<()> {
         match event {
             Event::TaskUpdated { id, status, .. } => self.batch.updated(id, &status),
+            Event::HealthChanged { id, healthy, status, .. } => {
+                self.batch.health_changed(id, healthy, &status);
+            }
             // All the tasks are alike, so the others are as wrong.
             Event::TaskEnded { id, status, .. } if status.reason == Some(Reason::InvalidTask) => {
                 self.batch.forget(&id);
@@ -116,11 +159,11 @@ impl Watch<'_> {
     }
 
     async fn conclude(&self, shown_all: bool) -> u8 {
-        let (failed, total) = (self.batch.failed, self.batch.failed + self.batch.succeeded);
+        let (failed, total) = (self.batch.progress.failed, self.batch.progress.done.count());
         match (failed, total) {
             (0, _) if shown_all => 0,
             (0, _) => OWN_FAILURE,
-            (_, 1) => self.batch.exit_code,
+            (_, 1) => self.batch.progress.exit_code,
             _ => {
                 self.console.warn(&format!("{failed} of {total} tasks did not succeed"));
                 self.console.close().await;

@@ -103,12 +103,12 @@ pub(crate) enum News {
 }
 
 impl State {
-    pub(crate) fn new(info: FrameworkInfo, instance: InstanceId, exclusive: bool) -> Self {
+    pub(crate) fn new(info: FrameworkInfo, instance: InstanceId, claim: Claim) -> Self {
         let first_role = info.roles.first().cloned().unwrap_or_default();
         Self {
             info,
             instance,
-            claim: if exclusive { Claim::Exclusive } else { Claim::TakeOver },
+            claim,
             connected: false,
             goodbye: None,
             stopped: None,

@@ -7,7 +7,8 @@ mod turns;
 use std::time::Duration;
 
 use allot_model::scheduler::{
-    Answer, Call, Event as Heard, Finding, FrameworkInfo, LaunchResult, Offer, Subscribed, Verdict,
+    Answer, Call, Claim, Event as Heard, Finding, FrameworkInfo, LaunchResult, Offer, Subscribed,
+    Verdict,
 };
 use allot_model::{
     Demand, Epoch, OfferId, Outcome, ResourceName, Resources, RoleName, TaskState, TaskStatus, Time,
@@ -46,7 +47,7 @@ impl State {
     fn inheriting(statuses: Vec<TaskStatus>) -> Self {
         let (name, roles) = ("f".parse().unwrap(), vec![RoleName::default()]);
         let info = FrameworkInfo { name, roles, failover_timeout: Duration::ZERO };
-        let mut state = Self::new(info, "i".parse().unwrap(), false);
+        let mut state = Self::new(info, "i".parse().unwrap(), Claim::TakeOver);
         state.reconnect();
         let answer = |s: TaskStatus| Answer { task: s.task.clone(), finding: Finding::Known(s) };
         let answers = statuses.into_iter().map(answer).collect();

@@ -1,0 +1,61 @@
+//! `allot attach`: taking over a run whose client has vanished.
+
+use allot_model::FrameworkName;
+use allot_proto::Masters;
+use allot_sdk::{Framework, Operator, RefusalKind, TaskQuery};
+use anyhow::{Context, anyhow, bail};
+
+use super::progress::{self, Progress};
+use super::{FAILOVER_TIMEOUT, Start, attempt};
+
+const AFTER_HELP: &str = "\
+Examples:
+  allot run -n 1000 --name thumbnails -- ./thumbnail.sh     and then the terminal is lost
+  allot attach thumbnails
+  allot frameworks                                          lists the runs that had no --name
+
+A run can be attached to for 10 minutes after its client was last connected. After that its tasks
+are killed. A client that is still there is told so, and leaves. The last half second of output
+may be shown again. Signals and exit codes are those of `allot run`.";
+
+/// Resume a run whose client was killed, or lost its terminal
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct AttachArgs {
+    /// The run's whole name
+    name: FrameworkName,
+    /// Show only the tasks' output, and what goes wrong
+    #[arg(short, long)]
+    pub(super) quiet: bool,
+}
+
+pub async fn take_over(masters: &Masters, args: &AttachArgs) -> anyhow::Result<Start> {
+    let (masters, name) = (masters.to_string(), args.name.as_str());
+    let operator = Operator::connect(&masters).await?;
+    let frameworks = operator.frameworks().await?.into_iter();
+    let mut live = frameworks.filter(|it| it.state() != allot_sdk::api::FrameworkState::Removed);
+    let Some(info) = live.find_map(|it| it.info.filter(|info| info.name == name)) else {
+        let time = humantime::format_duration(FAILOVER_TIMEOUT);
+        bail!(
+            "there is no run named {name}: it has ended, has been without a client for over \
+             {time}, or never was; `allot frameworks` lists the runs, and `allot tasks --framework \
+             {name}` what is known of this one"
+        );
+    };
+    let builder = Framework::builder(name).failover_timeout(FAILOVER_TIMEOUT);
+    let builder = info.roles.iter().fold(builder, |builder, role| builder.role(role));
+    let framework = match builder.successor(progress::job_key()).connect(&masters).await {
+        Err(error) if error.refusal_kind() == Some(RefusalKind::NotFound) => {
+            bail!("{name} is not a run that can be attached to, and is left as it is: {error}");
+        }
+        framework => framework?,
+    };
+    let (job, progress) = Progress::load(&framework).ok_or_else(|| {
+        anyhow!("cannot read the notes of {name}; attach with the release that started it")
+    })?;
+    let history = (operator.tasks(TaskQuery::default().framework(framework.id().as_str())).await)
+        .context("cannot list the run's tasks, which run on; attach again")?;
+    let history = history.into_iter().filter_map(|task| task.status?.try_into().ok());
+    let (stem, history) = (attempt::new_stem(job.name()), Some(history.collect()));
+    Ok(Start { operator, framework, job, progress, stem, history, is_local: false })
+}

@@ -1,0 +1,73 @@
+//! What a run is to do, in the form that a note keeps for `allot attach`.
+
+use allot_model::{Constraint, TaskSpec};
+use allot_proto::v1;
+use allot_sdk::Task;
+use prost::Message;
+
+pub struct Job {
+    /// What the tasks have in common. Its name is the run's, if that was given one.
+    pub spec: TaskSpec,
+    pub priority: i32,
+    pub constraints: Vec<Constraint>,
+    pub count: u64,
+    pub retries: u32,
+    /// The program's path leads into the sandbox, where nothing puts it.
+    pub program_is_missing: bool,
+}
+
+/// Another release may read this, so a tag is never used again.
+#[derive(Message)]
+struct Stored {
+    #[prost(message, optional, tag = "1")]
+    spec: Option<v1::TaskSpec>,
+    #[prost(sint32, tag = "2")]
+    priority: i32,
+    #[prost(string, repeated, tag = "3")]
+    constraints: Vec<String>,
+    #[prost(uint64, tag = "4")]
+    count: u64,
+    #[prost(uint32, tag = "5")]
+    retries: u32,
+    #[prost(bool, tag = "6")]
+    program_is_missing: bool,
+}
+
+impl Job {
+    pub fn name(&self) -> Option<&str> {
+        Some(self.spec.name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    pub fn template(&self) -> Task {
+        let TaskSpec { command, resources, health, files, .. } = self.spec.clone();
+        let mut task = Task::command(command.argv)
+            .resources(resources)
+            .priority(self.priority)
+            .grace(self.spec.grace)
+            .require(self.spec.requires)
+            .cpu_cap(self.spec.cpu_cap);
+        task = command.cwd.into_iter().fold(task, Task::cwd);
+        task = command.user.into_iter().fold(task, Task::user);
+        task = self.spec.time_limit.into_iter().fold(task, Task::time_limit);
+        task = health.into_iter().fold(task, Task::health);
+        task = files.into_iter().fold(task, Task::file);
+        task = self.constraints.iter().cloned().fold(task, Task::constraint);
+        command.env.into_iter().fold(task, |task, (name, value)| task.env(name, value))
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let Self { priority, count, retries, program_is_missing, .. } = *self;
+        let spec = Some(self.spec.clone().into());
+        let constraints = self.constraints.iter().map(ToString::to_string).collect();
+        Stored { spec, priority, constraints, count, retries, program_is_missing }.encode_to_vec()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let Stored { spec, priority, constraints, count, retries, program_is_missing } =
+            Stored::decode(bytes).ok()?;
+        let spec = TaskSpec::try_from(spec?).ok()?;
+        super::args::name(if spec.name.is_empty() { "run" } else { &spec.name }).ok()?;
+        let constraints = constraints.iter().map(|it| it.parse().ok()).collect::<Option<_>>()?;
+        Some(Self { spec, priority, constraints, count, retries, program_is_missing })
+    }
+}

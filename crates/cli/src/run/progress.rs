@@ -1,0 +1,161 @@
+//! How far a run has come, and the notes that keep it for `allot attach`.
+//!
+//! The count of ended tasks is exact: its note is set before each end is acknowledged. What has
+//! been shown is noted after it is written, so output may be repeated but is not left out.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allot_sdk::{Error, Framework, NoteKey, Stream};
+use prost::Message;
+
+use super::attempt::Attempt;
+use super::job::Job;
+use super::ranges::Ranges;
+
+/// So many fit in a note. The output of any further task is shown again from its start.
+const MOST_OFFSETS: usize = 10_000;
+
+fn key(name: &str) -> NoteKey {
+    name.parse().expect("the keys are valid")
+}
+
+/// A framework with this note is a run.
+pub fn job_key() -> NoteKey {
+    key("allot-run.job")
+}
+
+fn progress_key() -> NoteKey {
+    key("allot-run.progress")
+}
+
+fn offsets_key() -> NoteKey {
+    key("allot-run.offsets")
+}
+
+#[derive(Default)]
+pub struct Progress {
+    /// The indices that have succeeded, or failed for good.
+    pub done: Ranges,
+    pub failed: u64,
+    /// The retries spent on the other indices.
+    pub retries: BTreeMap<u64, u32>,
+    /// That of the task that ended last.
+    pub exit_code: u8,
+    /// What the run ends with, once it has been told to stop.
+    pub stopped: Option<u8>,
+    pub shown: Shown,
+}
+
+/// What has reached the terminal. The console's thread adds to it.
+#[derive(Clone, Default)]
+pub struct Shown(Arc<Mutex<Marks>>);
+
+#[derive(Default)]
+struct Marks {
+    whole: Ranges,
+    /// Bytes of stdout and stderr, for the other indices.
+    offsets: BTreeMap<Attempt, [u64; 2]>,
+}
+
+/// Another release may read these, so a tag is never used again.
+#[derive(Message)]
+struct StoredProgress {
+    #[prost(uint64, repeated, tag = "1")]
+    done: Vec<u64>,
+    #[prost(uint64, tag = "2")]
+    failed: u64,
+    #[prost(btree_map = "uint64, uint32", tag = "3")]
+    retries: BTreeMap<u64, u32>,
+    #[prost(uint32, tag = "4")]
+    exit_code: u32,
+    #[prost(uint32, optional, tag = "5")]
+    stopped: Option<u32>,
+    #[prost(uint64, repeated, tag = "6")]
+    shown: Vec<u64>,
+}
+
+#[derive(Message)]
+struct StoredOffsets {
+    /// For each attempt: its index, retry and drops, then its two offsets.
+    #[prost(uint64, repeated, tag = "1")]
+    rows: Vec<u64>,
+}
+
+impl Shown {
+    fn lock(&self) -> MutexGuard<'_, Marks> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn offsets(&self, attempt: Attempt) -> [u64; 2] {
+        self.lock().offsets.get(&attempt).copied().unwrap_or_default()
+    }
+
+    pub fn advance(&self, attempt: Attempt, stream: Stream, offset: u64) {
+        let mut marks = self.lock();
+        if !marks.whole.contains(attempt.index) {
+            let offsets = marks.offsets.entry(attempt).or_default();
+            offsets[usize::from(stream == Stream::Stderr)] = offset;
+        }
+    }
+
+    /// The index will write no more, and all that it wrote is shown.
+    pub fn finish(&self, index: u64) {
+        let mut marks = self.lock();
+        marks.whole.insert(index);
+        let at = |number| Attempt { index, retry: number, drops: number };
+        marks.offsets.extract_if(at(0)..=at(u32::MAX), |_, _| true).for_each(drop);
+    }
+
+    pub fn whole(&self) -> Ranges {
+        self.lock().whole.clone()
+    }
+}
+
+impl Progress {
+    pub fn save(&self, framework: &Framework) -> Result<(), Error> {
+        let stored = StoredProgress {
+            done: self.done.to_lengths(),
+            failed: self.failed,
+            retries: self.retries.clone(),
+            exit_code: self.exit_code.into(),
+            stopped: self.stopped.map(u32::from),
+            shown: self.shown.lock().whole.to_lengths(),
+        };
+        framework.set_note(progress_key(), stored.encode_to_vec())
+    }
+
+    /// The offsets are taken first and sent last, so an index that has left them is noted as whole.
+    pub fn save_with_offsets(&self, framework: &Framework) -> Result<(), Error> {
+        let row = |(it, offsets): (&Attempt, &[u64; 2])| {
+            [it.index, it.retry.into(), it.drops.into(), offsets[0], offsets[1]]
+        };
+        let rows = self.shown.lock().offsets.iter().take(MOST_OFFSETS).flat_map(row).collect();
+        self.save(framework)?;
+        framework.set_note(offsets_key(), StoredOffsets { rows }.encode_to_vec())
+    }
+
+    /// `None` if the notes are not those of a run.
+    pub fn load(framework: &Framework) -> Option<(Job, Self)> {
+        let job = Job::decode(&framework.note(&job_key())?)?;
+        let note = |key| framework.note(&key).unwrap_or_default();
+        let stored = StoredProgress::decode(&*note(progress_key())).ok()?;
+        let mut offsets = BTreeMap::new();
+        for row in StoredOffsets::decode(&*note(offsets_key())).ok()?.rows.chunks(5) {
+            let &[index, retry, drops, stdout, stderr] = row else { return None };
+            let (retry, drops) = (retry.try_into().ok()?, drops.try_into().ok()?);
+            offsets.insert(Attempt { index, retry, drops }, [stdout, stderr]);
+        }
+        let whole = Ranges::from_lengths(&stored.shown, job.count)?;
+        offsets.retain(|attempt, _| !whole.contains(attempt.index));
+        let progress = Self {
+            done: Ranges::from_lengths(&stored.done, job.count)?,
+            failed: stored.failed,
+            retries: stored.retries,
+            exit_code: stored.exit_code.try_into().ok()?,
+            stopped: stored.stopped.map(u8::try_from).transpose().ok()?,
+            shown: Shown(Arc::new(Mutex::new(Marks { whole, offsets }))),
+        };
+        Some((job, progress))
+    }
+}
