@@ -47,7 +47,9 @@ impl Needs {
     /// What one such task takes from the offer, with its overhead.
     pub(crate) fn taken_from(&self, offer: &Offer) -> Resources {
         let mut taken = self.resources.clone();
-        taken += &Resources::from(offer.overhead.clone());
+        if !self.in_executors {
+            taken += &Resources::from(offer.overhead.clone());
+        }
         taken
     }
 

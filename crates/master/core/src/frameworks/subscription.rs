@@ -63,6 +63,12 @@ impl Core {
                     ),
                 ))
             }
+            (Claim::Successor(key), _)
+                if holder.is_none_or(|(_, row)| !row.notes.contains_key(key)) =>
+            {
+                let message = format!("there is no framework named {name} with the note {key}");
+                Err(Refusal::new(RefusalKind::NotFound, message))
+            }
             (Claim::Exclusive, Some(_)) if !is_same_instance => Err(Refusal::new(
                 RefusalKind::Taken,
                 format!("a framework named {name} exists; choose another name, or tear it down"),
