@@ -31,7 +31,6 @@ fn every_index_runs_once_across_killed_clients_and_a_killed_master() {
     let mut client = start(&cluster, &["-n", "150", "--name", "many"], &script);
     let mut shown = String::new();
     for goal in [20, 60, 100] {
-        client.wait_for_output("] ");
         cluster.wait_until("more have run", || lines_of(&cluster, "ran").len() >= goal);
         shown += &cut_off(client);
         if goal == 60 {
