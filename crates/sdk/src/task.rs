@@ -43,6 +43,8 @@ pub(crate) struct Common {
     command: Command,
     grace: Duration,
     labels: BTreeMap<String, String>,
+    /// As the program gave them. `needs` adds what a CPU cap implies.
+    required: Enforcement,
     cpu_cap: bool,
     time_limit: Option<Duration>,
     health: Option<HealthCheck>,
@@ -63,6 +65,7 @@ impl Task {
             command: Command::new(argv),
             grace: TaskSpec::DEFAULT_GRACE,
             labels: BTreeMap::new(),
+            required: Enforcement::default(),
             cpu_cap: false,
             time_limit: None,
             health: None,
@@ -118,10 +121,10 @@ impl Task {
     }
 
     /// Makes the task's cpus a hard cap. Without this they are a weight, and it may use what is
-    /// idle. Only an agent that enforces `cpus` applies the cap; [`require`](Self::require) that to
-    /// run on no other.
+    /// idle. A capped task runs only on an agent that enforces `cpus`.
     pub fn cpu_cap(self, capped: bool) -> Self {
-        self.change(|common| common.cpu_cap = capped)
+        let required = self.common.required;
+        self.change(|common| common.cpu_cap = capped).require(required)
     }
 
     /// Kills the task once it has run this long. It then fails with
@@ -144,7 +147,10 @@ impl Task {
 
     /// Runs only on an agent that enforces these limits.
     pub fn require(self, limits: Enforcement) -> Self {
-        self.change(|common| common.needs.requires = limits)
+        self.change(|common| {
+            (common.required, common.needs.requires) = (limits, limits);
+            common.needs.requires.cpus |= common.cpu_cap;
+        })
     }
 
     /// Adds a condition on where the task runs, as in `"max 1 per hostname".parse()?`. A task may
@@ -216,6 +222,13 @@ impl Task {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cpu_cap_needs_an_agent_that_enforces_cpus() {
+        let capped = Task::command(["true"]).cpu_cap(true).require("mem".parse().unwrap());
+        assert_eq!(capped.common.needs.requires, "cpus,mem".parse().unwrap());
+        assert_eq!(capped.cpu_cap(false).common.needs.requires, "mem".parse().unwrap());
+    }
 
     #[test]
     fn a_clones_variables_are_its_own_and_the_last_one_set_wins() {

@@ -82,10 +82,17 @@ fn fetch_takes_an_address_or_a_path_and_says_when_it_fails() {
 #[test]
 fn a_task_that_is_ended_by_a_limit_says_which() {
     let cluster = Cluster::start();
-    let timed = run(&cluster, &["--cpu-cap", "--time-limit", "200ms"], "exec sleep 600");
+    let timed = run(&cluster, &["--time-limit", "200ms"], "exec sleep 600");
     assert_says(timed, "reached its time limit");
     let script = "head -c 4000000 /dev/urandom > $ALLOT_SANDBOX/big; exec sleep 600";
     assert_says(run(&cluster, &["--disk", "1MiB"], script), "went over its disk limit");
+}
+
+#[test]
+fn a_capped_task_waits_for_an_agent_that_can_cap_it() {
+    let cluster = Cluster::with_agent(&["--isolation", "none"]);
+    start(&cluster, &["--cpu-cap"], "true").wait_for_output("waiting: fits no agent");
+    assert!(cluster.list(["tasks"]).is_empty());
 }
 
 #[test]

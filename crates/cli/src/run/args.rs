@@ -105,7 +105,7 @@ pub struct Args {
     /// Have the agent fetch an http(s):// address, or a path of its own; may be repeated
     #[arg(long, value_name = "SOURCE[,OPTION]...", value_parser = files::fetch)]
     fetch: Vec<File>,
-    /// Never use more than --cpus, even when the machine is idle
+    /// Never use more than --cpus, even when the machine is idle; implies --require cpus
     #[arg(long)]
     cpu_cap: bool,
     /// Kill a task that has run this long; it has then failed
