@@ -5,13 +5,13 @@
 use std::time::{Duration, Instant};
 
 use allot_sdk::{Event, Framework, Outcome, Task, TaskState};
-use allot_tests::{Cluster, within_deadline};
+use allot_tests::{Cluster, DEADLINE, within_deadline};
 use anyhow::{Context, Result, bail, ensure};
 
 const ROUNDS: usize = 3;
 const BURST: usize = 2000;
 const LATENCY_SAMPLES: usize = 300;
-const SLEEPERS: usize = 500;
+const SLEEPERS: usize = 1000;
 /// Room for 40 tasks of the burst at once, and for all the sleepers.
 const AGENT: [&str; 4] = ["--isolation", "cgroups", "--resources", "cpus:4;mem:8GiB"];
 
@@ -77,8 +77,8 @@ async fn latencies(framework: &mut Framework) -> Result<Vec<Duration>> {
     Ok(samples)
 }
 
-/// The proportional set size of master, agent and supervisor together.
-fn daemons_kib(cluster: &Cluster) -> Result<f64> {
+/// The proportional set size of the master, and of agent and supervisor together.
+fn daemons_kib(cluster: &Cluster) -> Result<[f64; 2]> {
     let tasks = cluster.task_processes();
     let mut daemons = cluster.processes();
     daemons.retain(|pid| !tasks.contains(pid));
@@ -88,23 +88,49 @@ fn daemons_kib(cluster: &Cluster) -> Result<f64> {
         let line = rollup.lines().find_map(|line| line.strip_prefix("Pss:")).context("no Pss")?;
         Ok(line.trim_end_matches("kB").trim().parse()?)
     };
-    daemons.iter().map(pss).sum()
+    let master = cluster.master.pid();
+    Ok([pss(&master)?, daemons.iter().filter(|&&pid| pid != master).map(pss).sum::<Result<_>>()?])
 }
 
-/// KiB when idle, and with the sleepers running. The daemons are fresh, because memory freed
-/// after a burst would hide the growth.
-async fn memory() -> Result<(f64, f64)> {
-    let cluster = Cluster::with_agent(&AGENT);
+/// From the start of an agent, after a `kill -9` of the last, until the master has registered it,
+/// which follows the supervisor's account of every task.
+fn takeover(cluster: &mut Cluster) -> Result<Duration> {
+    cluster.kill_agent(0);
+    let (daemon, start) = (&mut cluster.agents[0].daemon, Instant::now());
+    daemon.spawn();
+    while !daemon.process().stderr().contains("registered with the master") {
+        ensure!(daemon.process().is_running() && start.elapsed() < DEADLINE, "{}", daemon.log());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let elapsed = start.elapsed();
+    ensure!(cluster.task_processes().len() == SLEEPERS, "tasks were lost in the restart");
+    Ok(elapsed)
+}
+
+/// The daemons are fresh, because memory freed after a burst would hide the growth.
+async fn sleepers() -> Result<()> {
+    let mut cluster = Cluster::with_agent(&AGENT);
     let mut framework = connect(&cluster).await?;
     tasks_per_second(&mut framework, 1).await?;
     let idle = daemons_kib(&cluster)?;
     for _ in 0..SLEEPERS {
-        framework.submit(task(&["/bin/sleep", "3600"], "cpus:0.005;mem:16MiB")?);
+        framework.submit(task(&["/bin/sleep", "3600"], "cpus:0.004;mem:8MiB")?);
     }
     until(&mut framework, SLEEPERS, TaskState::Running).await?;
     let loaded = daemons_kib(&cluster)?;
+    let takeovers = (0..ROUNDS).map(|_| Ok(takeover(&mut cluster)?.as_secs_f64() * 1000.0));
+    let takeover = median(takeovers.collect::<Result<_>>()?);
     framework.finish().await?;
-    Ok((idle, loaded))
+
+    let each = |kib: f64| kib / SLEEPERS as f64;
+    let (all_idle, all_loaded) = (idle[0] + idle[1], loaded[0] + loaded[1]);
+    println!("memory per running task   {:8.1} KiB", each(all_loaded - all_idle));
+    println!("  in agent and supervisor {:8.1} KiB", each(loaded[1] - idle[1]));
+    println!("  with their idle memory  {:8.1} KiB", each(loaded[1]));
+    println!("memory when idle          {:8.1} MiB", all_idle / 1024.0);
+    println!("memory with {SLEEPERS} tasks    {:8.1} MiB", all_loaded / 1024.0);
+    println!("takeover of {SLEEPERS} tasks    {takeover:8.1} ms");
+    Ok(())
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -117,6 +143,9 @@ async fn main() -> Result<()> {
     // `cargo test --all-targets` runs this too, without the flag.
     if !std::env::args().any(|argument| argument == "--bench") {
         return Ok(());
+    }
+    if std::env::args().any(|argument| argument == "sleepers") {
+        return sleepers().await;
     }
     let cluster = Cluster::with_agent(&AGENT);
     let agent = &cluster.json(["agents"])[0];
@@ -146,7 +175,6 @@ async fn main() -> Result<()> {
     framework.finish().await?;
     drop(cluster);
     let (floor, rate) = (median(floors), median(rates));
-    let (idle, loaded) = memory().await?;
 
     println!();
     println!("xargs -P2 /bin/true       {floor:8.0} tasks/s");
@@ -154,8 +182,5 @@ async fn main() -> Result<()> {
     println!("ratio                     {:8.1} %", 100.0 * rate / floor);
     println!("submit to start, median   {:8.1} ms", millis(50));
     println!("submit to start, p99      {:8.1} ms", millis(99));
-    println!("memory per running task   {:8.1} KiB", (loaded - idle) / SLEEPERS as f64);
-    println!("memory when idle          {:8.1} MiB", idle / 1024.0);
-    println!("memory with {SLEEPERS} tasks     {:8.1} MiB", loaded / 1024.0);
-    Ok(())
+    sleepers().await
 }

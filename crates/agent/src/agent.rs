@@ -15,15 +15,18 @@ use crate::data_dir::DataDir;
 use crate::detect::{self, Machine};
 use crate::driver::{Driver, Parts};
 use crate::health::machine::MachineCheck;
+use crate::housekeeping::{Disk, Housekeeper};
 use crate::launcher::Launcher;
 use crate::ledger::Ledger;
 use crate::state::{self, State};
 use crate::supervisor::wire::Hello;
 use crate::users::Users;
-use crate::{Config, Error, isolation, link, sandboxes};
+use crate::{Config, Error, isolation, link, place, sandboxes};
 
 /// The most that Linux accepts in `pids.max`.
 const MOST_PROCESSES: u64 = 4 * 1024 * 1024;
+/// Any less would have the supervisor make a file for each read of a pipe.
+const LEAST_OUTPUT: u64 = 64 * 1024;
 const QUEUED_ORDERS: usize = 1024;
 
 /// A running agent. Dropping it stops the agent without waiting.
@@ -91,6 +94,10 @@ fn prepare(config: Config) -> Result<Parts, Error> {
             Invalid::value("--max-processes", &config.max_processes.to_string(), why).into()
         );
     }
+    if config.max_output < LEAST_OUTPUT {
+        let given = allot_model::units::format_size(config.max_output);
+        return Err(Invalid::value("--max-output", &given, "use at least 64KiB").into());
+    }
     let hostname = match config.hostname.clone().map_or_else(detect::hostname, Ok) {
         // Nobody has to tell an embedded agent's machine from another.
         Err(_) if config.embedded => "localhost".parse()?,
@@ -106,8 +113,10 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         warn!("--task-users is ignored: only an agent run by root can change the user");
     }
 
-    let State { store, identity, tasks } = State::open(&config.data_dir)?;
+    let mut state = State::open(&config.data_dir)?;
     let dir = DataDir::prepare(&config.data_dir, changes_user)?;
+    place::settle(&mut state, &dir)?;
+    let State { store, identity, tasks, .. } = state;
     warn_of_obstacles(&dir, &users);
     let ceiling = Ceiling::read(&Mounts::read(), config.cgroup_root.as_deref());
     let resources =
@@ -143,7 +152,12 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         identity,
         store: Arc::new(store),
         ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),
-        hello: Hello { cgroups, embedded: config.embedded },
+        hello: Hello { cgroups, embedded: config.embedded, pid: Some(std::process::id() as i32) },
+        housekeeper: Housekeeper::new(Disk {
+            dir: dir.clone(),
+            keep_for: config.keep_sandboxes,
+            reserve: config.disk_reserve,
+        }),
         remover: sandboxes::start_remover(dir.clone())?,
         launcher: Launcher {
             dir,
@@ -151,6 +165,7 @@ fn prepare(config: Config) -> Result<Parts, Error> {
             enforces: info.enforces,
             max_processes: config.max_processes,
             device_kinds: info.resources.devices().keys().cloned().collect(),
+            max_output: config.max_output,
         },
         info,
     })

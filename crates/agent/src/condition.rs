@@ -40,7 +40,6 @@ impl Conditions {
     }
 
     /// `None` withdraws the warning. It is logged when it first appears.
-    #[allow(dead_code)]
     pub fn warn(&self, key: &'static str, warning: Option<String>) {
         let warning = warning.as_deref().map(one_line);
         if !self.set(|entries| &mut entries.warnings, key, warning.clone())
@@ -51,7 +50,6 @@ impl Conditions {
     }
 
     /// Every new value is a message to the master, so the caller rounds it.
-    #[allow(dead_code)]
     pub fn measured_overhead(&self, overhead: Quantities) {
         self.0.send_if_modified(|entries| {
             std::mem::replace(&mut entries.overhead, overhead) != entries.overhead

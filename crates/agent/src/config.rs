@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use allot_model::units::MIB;
 use allot_model::{Attributes, Hostname, Invalid, Quantities};
 use allot_proto::Masters;
 
@@ -45,6 +46,12 @@ pub struct Config {
     pub health_interval: Duration,
     /// A run that takes longer has failed.
     pub health_timeout: Duration,
+    /// The bytes kept of a task's stdout, and again of its stderr. Older output is dropped.
+    pub max_output: u64,
+    /// How long the sandbox and output of an ended task are kept.
+    pub keep_sandboxes: Duration,
+    /// The bytes to keep free on the data directory's file system.
+    pub disk_reserve: u64,
     /// The agent is part of a program that a person runs. Tasks run as that person, missing cgroups
     /// are only a warning, and the tasks end when the agent does, however it ends.
     pub embedded: bool,
@@ -69,6 +76,9 @@ impl Config {
             health_command: None,
             health_interval: Duration::from_secs(30),
             health_timeout: Duration::from_secs(10),
+            max_output: 128 * MIB,
+            keep_sandboxes: Duration::from_secs(7 * 24 * 3600),
+            disk_reserve: 1024 * MIB,
             embedded: false,
         }
     }

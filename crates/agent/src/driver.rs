@@ -25,6 +25,7 @@ use crate::condition::Conditions;
 use crate::executors::{Hub, Input};
 use crate::health::Checks;
 use crate::health::launches::Launches;
+use crate::housekeeping::Housekeeper;
 use crate::launcher::Launcher;
 use crate::ledger::{Effects, Ledger};
 use crate::link::{self, Event, Session};
@@ -32,6 +33,7 @@ use crate::reads::{self, Reads};
 use crate::state::{self, Identity};
 use crate::supervisor::client::Client;
 use crate::supervisor::wire::{self, Hello, Notice};
+use crate::usage::Meter;
 use crate::{Error, clock};
 
 /// How long a change that no launch waits for is held back, to share a sync with others.
@@ -54,6 +56,7 @@ pub(crate) struct Parts {
     pub ledger: Ledger,
     pub launcher: Launcher,
     pub hello: Hello,
+    pub housekeeper: Housekeeper,
     pub remover: std::sync::mpsc::Sender<TaskId>,
 }
 
@@ -64,6 +67,7 @@ pub(crate) struct Driver {
     checks: Checks,
     machine_check: JoinSet<()>,
     launches: Launches,
+    meter: Meter,
     supervisor: Client,
     executors: Hub,
     /// Whether it has yet to tell all that it holds.
@@ -93,6 +97,7 @@ impl Driver {
             supervisor: supervisor.map_err(|cause| parts.supervisor_error(cause))?,
             parts,
             executors,
+            meter: Meter::new(),
             greeting: true,
             supervisor_tries: 0,
             backoff: Backoff::new(),
@@ -151,6 +156,7 @@ impl Driver {
                     self.report_condition();
                     Ok(())
                 }
+                result = self.parts.housekeeper.round(&mut self.parts.ledger, &self.parts.conditions) => result,
                 () = until(due) => Ok(()),
             };
             if step.is_err() {
@@ -182,7 +188,9 @@ impl Driver {
             }
             Event::Order(Order::Message(message)) => self.executors.deliver(ledger, message),
             Event::Order(Order::Launch(assignment)) => {
-                let (id, resources) = (assignment.task.id.clone(), assignment.resources.clone());
+                let (id, mut resources) =
+                    (assignment.task.id.clone(), assignment.resources.clone());
+                resources += &assignment.overhead.clone().into();
                 let plan = health::admit(conditions).and_then(|()| launcher.plan(*assignment));
                 ledger.launch(clock::now(), id.clone(), resources, plan);
                 self.reads.wake(id.as_str(), ledger.has_ended(id.as_str()));
@@ -227,6 +235,10 @@ impl Driver {
             _ if in_executor.is_some() => {
                 Err((Code::InvalidArgument, in_executor.unwrap_or_default()))
             }
+            Some(relayed_request::Request::ReadUsage(_)) => {
+                let Parts { ledger, housekeeper, .. } = &self.parts;
+                self.meter.begin(id, ledger, &housekeeper.sizes, session.answers.clone())
+            }
             Some(relayed_request::Request::ReadOutput(read)) => {
                 let progress = self.parts.ledger.has_ended(&read.task_id);
                 self.reads.begin(id, read, progress, session.answers.clone())
@@ -262,6 +274,7 @@ impl Driver {
                     });
                 }
                 Notice::Holding(holding) => {
+                    self.parts.housekeeper.supervisor = holding.pid;
                     ledger.supervisor_arrived(holding.tasks);
                     (self.greeting, self.supervisor_tries) = (false, 0);
                     self.backoff.reset();
@@ -269,6 +282,7 @@ impl Driver {
                 Notice::Started(started) => ledger.started(&started),
                 Notice::Ended(end) => ledger.ended(&end),
                 Notice::Returned(launch) => ledger.returned(clock::now(), launch),
+                Notice::Stuck(id) => self.parts.housekeeper.stuck(id, &self.parts.conditions),
                 Notice::Wrote(id) => self.reads.wake(&id, ledger.has_ended(&id)),
             }
         }

@@ -1,5 +1,7 @@
 //! Reads the supervisor's facts about a task's end as a state, a reason and a message.
 
+use std::time::Duration;
+
 use allot_model::units::format_size_rounded;
 use allot_model::{Outcome, Reason, TaskId, TaskState, TaskStatus, Time};
 use nix::sys::signal::Signal;
@@ -21,12 +23,16 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
             Ok(signal) => format!("ended by {signal}"),
             Err(_) => format!("ended by signal {number}"),
         },
+        (None, None) if end.adopted => "ended with an unknown exit status".into(),
         (None, None) => "never started".into(),
     };
     let lost = |why: &str| (Outcome::Lost, Some(Reason::AgentRestarted), why.to_string());
     let (outcome, reason, mut message) = match end.cause() {
         Cause::Exited if end.oom_kills > 0 => {
             (Outcome::Failed, Some(Reason::OutOfMemory), out_of_memory(end, &exit))
+        }
+        Cause::Exited if end.adopted => {
+            lost("it ran to its end, but its exit status is unknown: its supervisor had died")
         }
         Cause::Exited if end.exit_code == Some(0) => {
             (Outcome::Finished, Some(Reason::Exited), exit)
@@ -35,6 +41,15 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
         Cause::Exited => (Outcome::Failed, Some(Reason::Exited), exit),
         // Only the master knows who asked.
         Cause::Killed => (Outcome::Killed, None, format!("killed on request; the command {exit}")),
+        Cause::TimeLimit => {
+            let why = format!("it ran past its time limit; the command {exit}");
+            (Outcome::Failed, Some(Reason::TimeLimit), why)
+        }
+        Cause::DiskLimit => (
+            Outcome::Failed,
+            Some(Reason::DiskLimit),
+            format!("{}; ask for more disk", end.message),
+        ),
         Cause::BadCommand => (Outcome::Failed, Some(Reason::LaunchFailed), end.message.clone()),
         Cause::FetchFailed if end.oom_kills > 0 => {
             let why = "out of memory while fetching its files; ask for more mem";
@@ -50,7 +65,7 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
             "the agent stopped before the task started".into(),
         ),
         Cause::Abandoned | Cause::NoTrace => {
-            lost("the agent's supervisor died; what was left of the task has been killed")
+            lost("the agent's supervisor died and the command is gone, its exit status unknown")
         }
     };
     if end.lost_output_bytes > 0 {
@@ -66,6 +81,8 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
     status.reason = reason;
     (status.exit_code, status.signal) = (end.exit_code, end.signal);
     (status.mem_limit, status.mem_peak) = (end.mem_limit, end.mem_peak);
+    status.cpu_time = end.cpu_micros.map(Duration::from_micros);
+    status.throttled_time = end.throttled_micros.map(Duration::from_micros);
     status.output_bytes = (outcome != Outcome::Lost).then_some(end.output_bytes);
     status
 }

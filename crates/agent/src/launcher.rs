@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use allot_model::agent::Assignment;
-use allot_model::{Enforcement, Outcome, Reason, TaskKind, TaskSpec};
+use allot_model::{Enforcement, Outcome, Quantities, Reason, TaskKind, TaskSpec};
 
 use crate::cgroups::Limits;
 use crate::data_dir::DataDir;
 use crate::devices;
 use crate::fetch::Files;
 use crate::health::Health;
-use crate::supervisor::wire::Launch;
+use crate::supervisor::wire::{Launch, Terms};
 use crate::users::Users;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -24,6 +24,7 @@ pub(crate) struct Launcher {
     pub max_processes: u64,
     /// The kinds of device that the agent has.
     pub device_kinds: Vec<allot_model::ResourceName>,
+    pub max_output: u64,
 }
 
 /// The end of a task that is never started.
@@ -56,8 +57,12 @@ pub(crate) fn check(task: &TaskSpec, enforces: Enforcement) -> Result<(), Reject
 
 impl Launcher {
     pub fn plan(&self, assignment: Assignment) -> Result<Launch, Rejection> {
-        let Assignment { task, resources, .. } = assignment;
+        let Assignment { task, resources, overhead, .. } = assignment;
         check(&task, self.enforces)?;
+        if task.cpu_cap && !self.enforces.cpus {
+            let why = "the task asks for a CPU cap, and this agent has no cgroups that limit cpus";
+            return Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why));
+        }
         let user = self.users.choose(task.command.user.as_deref()).map_err(|why| Rejection {
             exit_code: Some(126),
             ..Rejection::new(Outcome::Failed, Reason::LaunchFailed, why)
@@ -83,6 +88,11 @@ impl Launcher {
         }
         env.extend(devices::variables(&self.device_kinds, &resources));
 
+        // Overhead widens a limit. It makes none where the task asks for none.
+        let limit = |of: fn(&Quantities) -> u64| match of(resources.amounts()) {
+            0 => 0,
+            own => own.saturating_add(of(&overhead)),
+        };
         let mut launch = Launch {
             files: Files::plan(&task.files, resources.amounts().disk_bytes()),
             health: None,
@@ -94,11 +104,18 @@ impl Launcher {
             user_name: user.name.clone(),
             executor_secret,
             limits: Limits {
-                cpu_millis: resources.amounts().cpu_millis(),
-                mem_bytes: Some(resources.amounts().mem_bytes()).filter(|&bytes| bytes > 0),
+                cpu_millis: resources.amounts().cpu_millis().saturating_add(overhead.cpu_millis()),
+                cpu_cap: task.cpu_cap,
+                mem_bytes: Some(limit(Quantities::mem_bytes)).filter(|&bytes| bytes > 0),
                 processes: self.max_processes,
             },
-            grace_millis: task.grace.as_millis() as u64,
+            terms: Terms {
+                grace_millis: task.grace.as_millis() as u64,
+                time_limit_millis: task.time_limit.map(|limit| limit.as_millis() as u64),
+                output_bytes: Some(self.max_output),
+                disk_bytes: limit(Quantities::disk_bytes),
+                cpu_cap: task.cpu_cap,
+            },
         };
         let health = task.health.and_then(|check| Health::plan(&check, &launch, &resources));
         launch.health = health.map(Box::new);
@@ -123,6 +140,7 @@ mod tests {
             users: Users::own(false),
             enforces,
             max_processes: 10,
+            max_output: 10,
             device_kinds: Vec::new(),
         };
         launcher.plan(Assignment {

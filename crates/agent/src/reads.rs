@@ -1,8 +1,7 @@
 //! Answers the reads of output that the master passes on, waiting for more where asked to.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use tonic::Code;
 
 use crate::data_dir::{DataDir, Stream};
+use crate::segments;
 
 const CHUNK_BYTES: u64 = 256 * 1024;
 const WAIT: Duration = Duration::from_secs(10);
@@ -143,23 +143,10 @@ fn is_empty(response: &ReadOutputResponse) -> bool {
 
 fn read(dir: &DataDir, request: &ReadOutputRequest, ended: bool) -> io::Result<ReadOutputResponse> {
     let mut caught_up = true;
-    let mut chunk = |stream, offset: u64| {
-        let mut data = Vec::new();
-        match File::open(dir.output(&request.task_id, stream)) {
-            // The file is made by the first write.
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => return Err(error),
-            Ok(mut file) => {
-                let left = file.metadata()?.len().saturating_sub(offset);
-                caught_up &= left <= CHUNK_BYTES;
-                if left > 0 {
-                    file.seek(SeekFrom::Start(offset))?;
-                    data.reserve_exact(left.min(CHUNK_BYTES) as usize);
-                    file.take(left.min(CHUNK_BYTES)).read_to_end(&mut data)?;
-                }
-            }
-        }
-        Ok(Some(OutputChunk { offset, data }))
+    let mut chunk = |stream, offset| -> io::Result<_> {
+        let piece = segments::read(&dir.output(&request.task_id, stream), offset, CHUNK_BYTES)?;
+        caught_up &= piece.is_last;
+        Ok(Some(OutputChunk { offset: piece.offset, data: piece.data }))
     };
     let stdout = chunk(Stream::Stdout, request.stdout_offset)?;
     let stderr = chunk(Stream::Stderr, request.stderr_offset)?;

@@ -11,6 +11,7 @@ use tracing::warn;
 
 use crate::Error;
 use crate::data_dir::{DataDir, Stream};
+use crate::segments;
 
 /// Oldest first.
 pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
@@ -40,13 +41,14 @@ pub(crate) fn start_remover(dir: DataDir) -> Result<mpsc::Sender<TaskId>, Error>
     Ok(sender)
 }
 
-fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
+pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
     let unless_missing = |result: io::Result<()>| match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         result => result,
     };
     for stream in Stream::BOTH {
         unless_missing(fs::remove_file(dir.output(task, stream)))?;
+        unless_missing(fs::remove_dir_all(segments::later(&dir.output(task, stream))))?;
     }
     // Last, since it is how a restarted agent finds the rest. Links in it are not followed.
     unless_missing(remove_tree(&dir.sandbox(task)))

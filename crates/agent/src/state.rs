@@ -13,6 +13,8 @@ use crate::Error;
 use crate::cgroups::Layout;
 use crate::executors::records::{ExecutorRecord, GuestRecord};
 use crate::health::Health;
+use crate::place::{self, Place};
+use crate::supervisor::wire::Terms;
 
 const FORMAT: Format = Format { kind: "agent", version: 1 };
 const IDENTITY: &str = "identity";
@@ -57,6 +59,9 @@ pub(crate) struct TaskRecord {
     /// Of the machine, at the launch.
     pub boot_id: String,
     pub cgroups: Option<Layout>,
+    pub terms: Terms,
+    /// The command's process. It is believed only along with the boot and the cgroup.
+    pub leader: Option<i32>,
     pub started: bool,
     pub ended: bool,
     /// Oldest first.
@@ -95,11 +100,17 @@ struct StoredTask {
     unacknowledged: Vec<v1::TaskStatus>,
     #[prost(message, optional, boxed, tag = "30")]
     health: Option<Box<Health>>,
+    #[prost(message, required, tag = "20")]
+    terms: Terms,
+    #[prost(int32, optional, tag = "21")]
+    leader: Option<i32>,
 }
 
 pub(crate) struct State {
     pub store: Store,
     pub identity: Identity,
+    /// Where the directory was when it was last used.
+    pub place: Place,
     pub tasks: Vec<(TaskId, TaskRecord)>,
 }
 
@@ -108,11 +119,13 @@ impl State {
     pub fn open(dir: &Path) -> Result<Self, Error> {
         let store = Store::open(dir, FORMAT)?;
         let (mut identity, mut tasks) = (None, Vec::new());
+        let mut place = Place::of(dir)?;
         for (key, value) in store.entries()? {
             let key = String::from_utf8_lossy(&key);
             let read = match key.strip_prefix(TASK_PREFIX) {
                 Some(id) => read_task(id, &value).map(|task| tasks.push(task)),
                 None if key == IDENTITY => read_identity(&value).map(|read| identity = Some(read)),
+                None if key == place::KEY => decode(&value).map(|read| place = read),
                 None => Ok(()),
             };
             read.map_err(|why| allot_store::Error::Damaged {
@@ -126,11 +139,12 @@ impl State {
                 let identity = Identity { agent: random_id().parse()?, membership: None };
                 let mut batch = Batch::new();
                 put_identity(&mut batch, &identity);
+                batch.put(place::KEY, place.encode_to_vec());
                 store.commit(batch)?;
                 identity
             }
         };
-        Ok(Self { store, identity, tasks })
+        Ok(Self { store, identity, place, tasks })
     }
 }
 
@@ -157,6 +171,8 @@ pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord
         guest,
         boot_id,
         cgroups,
+        terms,
+        leader,
         started,
         ended,
         unacknowledged,
@@ -173,6 +189,8 @@ pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord
         guest,
         boot_id,
         cgroups,
+        terms,
+        leader,
         started,
         ended,
         unacknowledged,
@@ -201,6 +219,8 @@ fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
         guest,
         boot_id,
         cgroups,
+        terms,
+        leader,
         started,
         ended,
         unacknowledged,
@@ -217,6 +237,8 @@ fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
             guest,
             boot_id,
             cgroups,
+            terms,
+            leader,
             started,
             ended,
             unacknowledged,

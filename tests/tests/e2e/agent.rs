@@ -178,8 +178,9 @@ fn tasks_outlive_the_agent_and_keep_their_true_exit_status() {
     outlives_its_agent("none");
 }
 
-pub fn recovers_from_the_supervisors_death(isolation: &str) {
-    let mut rig = Rig::start(isolation);
+#[test]
+fn without_cgroups_the_tasks_of_a_dead_supervisor_are_killed_and_reported_lost() {
+    let mut rig = Rig::start("none");
     for with_agent in [false, true] {
         let id = format!("with-agent-{with_agent}");
         rig.run_until_output(script(&id, "setsid sleep 600 & echo up; sleep 600"));
@@ -199,11 +200,6 @@ pub fn recovers_from_the_supervisors_death(isolation: &str) {
         wait_until("its processes are gone", || rig.site.task_processes().is_empty());
     }
     assert_eq!(rig.run(task("next", &["true"])).0.state, FINISHED);
-}
-
-#[test]
-fn the_tasks_of_a_dead_supervisor_are_killed_and_reported_lost() {
-    recovers_from_the_supervisors_death("none");
 }
 
 #[test]

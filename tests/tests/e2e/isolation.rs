@@ -4,18 +4,21 @@ mod executors;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
 use allot_model::{Outcome, Reason};
 use allot_tests::{is_alive, wait_until};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
 
-use crate::agent;
 use crate::rig::{Rig, script, task};
+use crate::{agent, housekeeping};
 
 const MIB: u64 = 1 << 20;
 
 /// The cgroups, in every hierarchy, whose path holds this text.
-fn cgroups_with(text: &str) -> Vec<PathBuf> {
+pub fn cgroups_with(text: &str) -> Vec<PathBuf> {
     let (mut found, mut unseen) = (Vec::new(), vec![PathBuf::from("/sys/fs/cgroup")]);
     while let Some(dir) = unseen.pop() {
         let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
@@ -24,10 +27,6 @@ fn cgroups_with(text: &str) -> Vec<PathBuf> {
         found.extend(dir.to_string_lossy().contains(text).then_some(dir));
     }
     found
-}
-
-fn count(dir: impl AsRef<Path>) -> usize {
-    fs::read_dir(dir).unwrap().count()
 }
 
 #[test]
@@ -102,50 +101,6 @@ fn a_root_agent_that_cannot_make_cgroups_does_not_start() {
 
 #[test]
 #[ignore = "needs root and cgroups"]
-fn nothing_leaks_after_thousands_of_tasks_good_and_bad() {
-    let mut rig = Rig::new(&[]);
-    let id = rig.restart_agent().info.id.to_string();
-    rig.run(task("first", &["true"]));
-    let pids = [rig.agent().pid(), rig.supervisor().unwrap()];
-    let census = |rig: &Rig| {
-        let descriptors = pids.map(|pid| count(format!("/proc/{pid}/fd")));
-        (descriptors, cgroups_with(&id).len(), rig.site.processes().len())
-    };
-    let before = census(&rig);
-
-    for round in 0..20 {
-        let ids: Vec<_> = (0..100).map(|number| format!("t{round}-{number}")).collect();
-        for (number, id) in ids.iter().enumerate() {
-            rig.launch(match number % 5 {
-                0 => task(id, &["true"]),
-                1 => task(id, &["no-such-program"]),
-                2 => task(id, &["/etc/passwd"]),
-                3 => script(id, "sleep 600 & echo out; exit 1"),
-                _ => task(id, &["sleep", "600"]),
-            });
-        }
-        // Once the first has ended, these are at every stage of their launch.
-        rig.end_of(&ids[0]);
-        ids.iter().skip(4).step_by(5).for_each(|id| rig.kill(id));
-        for (number, id) in ids.iter().enumerate().skip(1) {
-            let end = rig.end_of(id);
-            let expected = [
-                Outcome::Finished,
-                Outcome::Failed,
-                Outcome::Failed,
-                Outcome::Failed,
-                Outcome::Killed,
-            ];
-            assert_eq!(end.state.outcome(), Some(expected[number % 5]), "{end:?}");
-        }
-    }
-    wait_until("every count is back", || census(&rig) == before);
-    rig.stop_agent();
-    assert_eq!((cgroups_with(&id), rig.site.processes()), (vec![], vec![]));
-}
-
-#[test]
-#[ignore = "needs root and cgroups"]
 fn a_task_at_its_process_limit_harms_no_other() {
     let mut rig = Rig::new(&["--max-processes", "20"]);
     rig.restart_agent();
@@ -194,6 +149,84 @@ fn tasks_in_cgroups_outlive_the_agent() {
 
 #[test]
 #[ignore = "needs root and cgroups"]
-fn the_cgroups_of_a_dead_supervisor_are_emptied() {
-    agent::recovers_from_the_supervisors_death("cgroups");
+fn overhead_widens_the_limits_and_is_held_with_the_task() {
+    let mut rig = Rig::start("cgroups");
+    let text = format!("dd if=/dev/zero of=/dev/null bs=80M count=1 2>/dev/null; {}", rig.gate());
+    rig.launch_with_overhead(script("t", &text), "cpus:0.25;mem:64MiB");
+    rig.next_update("t");
+    let register = rig.restart_agent();
+    assert_eq!(register.tasks[0].resources, "cpus:0.75;mem:128MiB".parse().unwrap());
+    let dirs = cgroups_with(&format!("{}/t-t", register.info.id));
+    let read = |file| dirs.iter().find_map(|dir| fs::read_to_string(dir.join(file)).ok());
+    assert!(
+        read("cpu.weight").map_or(read("cpu.shares") == Some("768\n".into()), |it| it == "75\n")
+    );
+    rig.open_gate();
+    let end = rig.end_of("t");
+    assert_eq!((end.state.outcome(), end.mem_limit), (Some(Outcome::Finished), Some(128 * MIB)));
+}
+
+#[test]
+#[ignore = "needs root and cgroups"]
+fn two_busy_tasks_share_one_core_by_their_cpus() {
+    let mut rig = Rig::start("cgroups");
+    let (allowed, mut one) = (sched_getaffinity(Pid::from_raw(0)).unwrap(), CpuSet::new());
+    one.set((0..CpuSet::count()).find(|&cpu| allowed.is_set(cpu).unwrap()).unwrap()).unwrap();
+    for (id, resources) in [("small", "cpus:0.25"), ("large", "cpus:0.75")] {
+        let mut busy = script(id, "echo $$; while :; do :; done");
+        busy.resources = resources.parse().unwrap();
+        let pid = rig.run_until_output(busy).trim().parse().unwrap();
+        sched_setaffinity(Pid::from_raw(pid), &one).unwrap();
+    }
+    let mut read = || ["small", "large"].map(|id| rig.usage(id).cpu_micros.unwrap_or(0) as f64);
+    let (before, mut used) = (read(), [0.0; 2]);
+    wait_until("they have used three seconds", || {
+        let now = read();
+        used = [now[0] - before[0], now[1] - before[1]];
+        used[0] + used[1] > 3e6
+    });
+    assert!((2.4..3.8).contains(&(used[1] / used[0])), "{used:?}");
+}
+
+#[test]
+#[ignore = "needs root and cgroups"]
+fn only_a_task_that_asks_for_a_cap_is_throttled() {
+    let mut rig = Rig::start("cgroups");
+    for (id, cpu_cap) in [("free", false), ("capped", true)] {
+        let mut busy = script(id, "echo up; while :; do :; done");
+        (busy.resources, busy.cpu_cap) = ("cpus:0.05".parse().unwrap(), cpu_cap);
+        rig.run_until_output(busy);
+    }
+    wait_until("the cap bites", || rig.usage("capped").throttled_micros > Some(500_000));
+    assert_eq!(rig.usage("free").throttled_micros, Some(0));
+    rig.kill("capped");
+    let end = rig.end_of("capped");
+    assert!(end.throttled_time > Some(Duration::from_millis(500)), "{end:?}");
+    assert!(end.cpu_time > Some(Duration::ZERO), "{end:?}");
+}
+
+#[test]
+#[ignore = "needs root and cgroups"]
+fn a_fork_bomb_harms_no_other_task() {
+    let mut rig = Rig::new(&["--max-processes", "30"]);
+    rig.restart_agent();
+    rig.run_until_output(script("bystander", &format!("echo up; {}", rig.gate())));
+    // The depth keeps the machine safe should the limit not hold.
+    let bomb = "b() { [ $1 = 0 ] || { (b $(($1 - 1))) & (b $(($1 - 1))) & }; exec sleep 600; }; \
+                (b 8) & exec sleep 600";
+    rig.launch(script("bomb", bomb));
+    wait_until("it hits its limit", || rig.output("bomb").contains("fork"));
+    assert!(rig.usage("bomb").processes.unwrap() <= 30);
+    assert_eq!(rig.run(script("newcomer", "echo fine | cat")).1, "fine\n");
+    rig.open_gate();
+    assert_eq!(rig.end_of("bystander").state.outcome(), Some(Outcome::Finished));
+    rig.kill("bomb");
+    rig.end_of("bomb");
+    assert_eq!(rig.site.task_processes(), [0; 0]);
+}
+
+#[test]
+#[ignore = "needs root and cgroups"]
+fn usage_is_read_from_cgroups() {
+    housekeeping::reports_usage("cgroups");
 }

@@ -158,13 +158,31 @@ impl Rig {
     }
 
     pub fn launch(&self, task: TaskSpec) {
+        self.launch_with_overhead(task, "cpus:0");
+    }
+
+    pub fn launch_with_overhead(&self, task: TaskSpec, overhead: &str) {
         let (framework, resources) = ("rig".parse().unwrap(), task.resources.clone());
-        self.send(Order::Launch(Box::new(Assignment {
-            task,
-            framework,
-            resources,
-            overhead: Default::default(),
-        })));
+        let overhead = overhead.parse::<Resources>().unwrap().amounts().clone();
+        self.send(Order::Launch(Box::new(Assignment { task, framework, resources, overhead })));
+    }
+
+    pub fn ask(&mut self, request: relayed_request::Request) -> relayed_response::Response {
+        let request = v1::RelayedRequest { id: 1, request: Some(request) };
+        self.send(v1::AgentOrder { order: Some(agent_order::Order::Request(request)) });
+        loop {
+            match self.receive() {
+                agent_report::Report::Response(answer) => return answer.response.unwrap(),
+                report => self.keep(report),
+            }
+        }
+    }
+
+    /// Empty until the agent knows that the task runs.
+    pub fn usage(&mut self, id: &str) -> v1::TaskUsage {
+        let answer = self.ask(relayed_request::Request::ReadUsage(Default::default()));
+        let relayed_response::Response::ReadUsage(read) = answer else { panic!("{answer:?}") };
+        read.tasks.into_iter().find(|task| task.task_id == id).unwrap_or_default()
     }
 
     pub fn kill(&self, id: &str) {
@@ -250,21 +268,10 @@ impl Rig {
     /// Stdout, then stderr. If there is none yet, waits as the agent does.
     pub fn output(&mut self, id: &str) -> String {
         let read = v1::ReadOutputRequest { task_id: id.into(), wait: true, ..Default::default() };
-        let request = Some(relayed_request::Request::ReadOutput(read));
-        let order = Some(agent_order::Order::Request(v1::RelayedRequest { id: 1, request }));
-        self.send(v1::AgentOrder { order });
-        loop {
-            match self.receive() {
-                agent_report::Report::Response(answer) => {
-                    let Some(relayed_response::Response::ReadOutput(read)) = answer.response else {
-                        panic!("{answer:?}");
-                    };
-                    let data = read.stdout.into_iter().chain(read.stderr).flat_map(|c| c.data);
-                    return String::from_utf8(data.collect()).unwrap();
-                }
-                report => self.keep(report),
-            }
-        }
+        let answer = self.ask(relayed_request::Request::ReadOutput(read));
+        let relayed_response::Response::ReadOutput(read) = answer else { panic!("{answer:?}") };
+        let data = read.stdout.into_iter().chain(read.stderr).flat_map(|chunk| chunk.data);
+        String::from_utf8(data.collect()).unwrap()
     }
 
     pub fn supervisor(&self) -> Option<u32> {

@@ -19,6 +19,11 @@ impl CgroupError {
         Self { action: action.into(), path: path.into(), error }
     }
 
+    /// Names the purpose that the failed step had.
+    pub(super) fn during(self, purpose: &str) -> Self {
+        Self { action: format!("{purpose}: the kernel refuses to {}", self.action), ..self }
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.error.kind()
     }

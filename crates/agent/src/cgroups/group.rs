@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getpgid};
 
 use super::files::{self, CgroupError};
-use super::{Controller, Layout, Limits, v1, v2};
+use super::{Controller, Layout, Limits, meters, v1, v2};
 use crate::process::Handle;
 
 /// Processes signalled at a time, which bounds the descriptors that this takes.
@@ -48,10 +48,16 @@ impl Group {
 
     pub fn limit(&self, limits: &Limits) -> Result<(), CgroupError> {
         let limit = if self.layout.unified.is_some() { v2::limit } else { v1::limit };
-        Controller::ALL.into_iter().try_for_each(|controller| match self.directory(controller) {
-            Some(dir) => limit(&dir, controller, limits),
-            None => Ok(()),
-        })
+        Controller::ALL.into_iter().try_for_each(|controller| {
+            match self.directory(controller) {
+                Some(dir) => limit(&dir, controller, limits),
+                None => Ok(()),
+            }
+        })?;
+        match self.directory(Controller::Cpu) {
+            Some(dir) if limits.cpu_cap => meters::cap(&dir, limits, self.layout.unified.is_some()),
+            _ => Ok(()),
+        }
     }
 
     pub fn entrance(&self) -> Result<Entrance, CgroupError> {
@@ -118,7 +124,11 @@ impl Group {
         self.directories().try_for_each(|dir| files::remove_tree(&dir))
     }
 
-    fn unified(&self) -> Option<PathBuf> {
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub(super) fn unified(&self) -> Option<PathBuf> {
         self.layout.unified.as_ref().map(|dir| Path::new(dir).join(&self.name))
     }
 

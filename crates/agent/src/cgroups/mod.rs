@@ -4,6 +4,7 @@
 
 mod files;
 mod group;
+mod meters;
 mod mounts;
 mod resize;
 mod setup;
@@ -48,6 +49,9 @@ pub(crate) struct Limits {
     pub mem_bytes: Option<u64>,
     #[prost(uint64, tag = "3")]
     pub processes: u64,
+    /// Whether the cpus are a hard cap as well as a weight.
+    #[prost(bool, tag = "20")]
+    pub cpu_cap: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::files::{self, CgroupError};
-use super::{Controller, Group, Layout, Limits, v1, v2};
+use super::{Controller, Group, Layout, Limits, meters, v1, v2};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Resized {
@@ -21,6 +21,9 @@ pub(crate) fn resize(layout: Layout, task: &str, limits: &Limits) -> Result<Resi
     if let Some(dir) = group.directory(Controller::Cpu) {
         let limit = if unified { v2::limit } else { v1::limit };
         limit(&dir, Controller::Cpu, limits)?;
+        if limits.cpu_cap {
+            meters::cap(&dir, limits, unified)?;
+        }
     }
     match group.directory(Controller::Memory).zip(limits.mem_bytes) {
         Some((dir, bytes)) if unified => resize_v2(&dir, bytes),

@@ -70,7 +70,12 @@ fn try_out(layout: Layout) -> Result<(), CgroupError> {
             }
         }
         layout.create()?;
-        group.create(&Limits { cpu_millis: 1000, mem_bytes: Some(1 << 30), processes: 16 })?;
+        group.create(&Limits {
+            cpu_millis: 1000,
+            mem_bytes: Some(1 << 30),
+            processes: 16,
+            cpu_cap: false,
+        })?;
         process::try_entering(&group.entrance()?).map_err(|error| {
             let dir = layout.directories().first().copied().unwrap_or(Path::new(""));
             CgroupError::new("start a process beneath", dir, error)

@@ -8,7 +8,8 @@ use tempfile::TempDir;
 
 use super::*;
 
-const LIMITS: Limits = Limits { cpu_millis: 500, mem_bytes: Some(1 << 26), processes: 64 };
+const LIMITS: Limits =
+    Limits { cpu_millis: 500, mem_bytes: Some(1 << 26), processes: 64, cpu_cap: false };
 
 struct Tree(TempDir);
 

@@ -8,6 +8,7 @@ mod executors;
 mod guests;
 #[cfg(test)]
 mod tests;
+mod upkeep;
 mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
@@ -23,7 +24,7 @@ use crate::cgroups::Layout;
 use crate::ending::{self, Known};
 use crate::launcher::Rejection;
 use crate::state::TaskRecord;
-use crate::supervisor::wire::{Abandon, End, Launch, Request, Started};
+use crate::supervisor::wire::{Abandon, Adoption, End, Launch, Request, Started};
 
 /// Ended tasks whose sandbox and output are kept, and whose ids are refused.
 const RETIRED_TASKS: usize = 10_000;
@@ -56,6 +57,8 @@ pub(crate) struct Ledger {
     /// Oldest first.
     retired: VecDeque<TaskId>,
     retired_ids: HashSet<TaskId>,
+    /// Since housekeeping last asked.
+    newly_retired: Vec<TaskId>,
     changed: BTreeSet<TaskId>,
     launch_waits: bool,
     /// The tasks in the commit under way, and whether each had ended.
@@ -88,6 +91,7 @@ impl Ledger {
             tasks: records.into_iter().map(|(id, record)| (id, recovered(record))).collect(),
             retired: VecDeque::new(),
             retired_ids: HashSet::new(),
+            newly_retired: Vec::new(),
             changed: BTreeSet::new(),
             launch_waits: false,
             storing: Vec::new(),
@@ -146,6 +150,7 @@ impl Ledger {
         match plan {
             Ok(mut launch) => {
                 task.record.health = launch.health.take();
+                task.record.terms = launch.terms;
                 task.launch = Some(Box::new(launch));
                 self.launch_waits = true;
             }
@@ -183,12 +188,16 @@ impl Ledger {
             // A task in an executor has no files, and must not push out those of others.
             if self.tasks.remove(&id).is_some_and(|task| task.record.guest.is_none()) {
                 self.retire(id.clone());
+                self.newly_retired.push(id.clone());
             }
         }
         self.changed.insert(id);
     }
 
-    pub fn started(&mut self, Started { id, unix_micros }: &Started) {
+    pub fn started(&mut self, Started { id, unix_micros, leader }: &Started) {
+        if let Some(task) = self.tasks.get_mut(id.as_str()) {
+            task.record.leader = leader.or(task.record.leader);
+        }
         if let Some((id, task)) = self.tasks.get_key_value(id.as_str())
             && !task.record.started
             && !task.record.ended
@@ -200,7 +209,7 @@ impl Ledger {
 
     pub fn ended(&mut self, end: &End) {
         if let Some(unix_micros) = end.started_unix_micros {
-            self.started(&Started { id: end.id.clone(), unix_micros });
+            self.started(&Started { id: end.id.clone(), unix_micros, leader: None });
         }
         match self.tasks.get_key_value(end.id.as_str()) {
             Some((id, Task { record, .. })) if !record.ended => {
@@ -237,8 +246,11 @@ impl Ledger {
             } else if task.launch.is_some() {
                 task.launch.take_if(|_| task.stored).map(Request::Launch)
             } else {
-                let cgroups = task.record.cgroups.clone();
-                Some(Request::Abandon(Abandon { id: id.to_string(), cgroups }))
+                let TaskRecord { terms, leader, ref cgroups, ref boot_id, .. } = task.record;
+                let adoption = (*boot_id == self.boot_id).then_some(Adoption { terms, leader });
+                let abandon = Abandon { id: id.to_string(), cgroups: cgroups.clone(), adoption };
+                self.effects.requests.push(Request::Abandon(abandon));
+                task.doomed.then(|| Request::Kill(id.to_string()))
             };
             self.effects.requests.extend(request);
         }
@@ -331,7 +343,7 @@ impl Ledger {
         self.effects.updates.push(status);
     }
 
-    fn request(&mut self, request: Request) {
+    pub fn request(&mut self, request: Request) {
         if self.supervised {
             self.effects.requests.push(request);
         }

@@ -45,6 +45,7 @@ fn expect(ledger: &mut Ledger, expected: &[&str]) {
         Request::Kill(id) => format!("kill {id}"),
         Request::Forget(id) => format!("forget {id}"),
         Request::Abandon(abandon) => format!("abandon {}", abandon.id),
+        Request::Overflow(overflow) => format!("overflow {}", overflow.id),
     });
     assert_eq!(updates.chain(requests).collect::<Vec<_>>(), expected);
 }

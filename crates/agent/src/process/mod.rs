@@ -58,23 +58,41 @@ pub(crate) enum Exit {
     Signal(i32),
 }
 
-/// Collects one child that has ended. The wrapper in nix loses those that a real-time signal ended.
-pub(crate) fn reap() -> Option<(i32, Exit)> {
+/// Collects one child that has ended, with the microseconds of CPU that it and the children that it
+/// waited for have used. The wrapper in nix loses those that a real-time signal ended.
+pub(crate) fn reap() -> Option<(i32, Exit, u64)> {
     wait(-1, libc::WNOHANG)
 }
 
-fn wait(pid: i32, flags: i32) -> Option<(i32, Exit)> {
-    let mut status = 0;
-    loop {
-        // SAFETY: `status` outlives the call.
-        match Errno::result(unsafe { libc::waitpid(pid, &mut status, flags) }) {
+fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, u64)> {
+    // SAFETY: the structure holds only integers.
+    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    let pid = loop {
+        // SAFETY: `status` and `usage` outlive the call.
+        match Errno::result(unsafe { libc::wait4(pid, &mut status, flags, &mut usage) }) {
             Err(Errno::EINTR) => {}
             Ok(0) | Err(_) => return None,
-            Ok(pid) if libc::WIFSIGNALED(status) => {
-                return Some((pid, Exit::Signal(libc::WTERMSIG(status))));
-            }
-            Ok(pid) => return Some((pid, Exit::Code(libc::WEXITSTATUS(status)))),
+            Ok(pid) => break pid,
         }
+    };
+    let exit = match libc::WIFSIGNALED(status) {
+        true => Exit::Signal(libc::WTERMSIG(status)),
+        false => Exit::Code(libc::WEXITSTATUS(status)),
+    };
+    let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
+    Some((pid, exit, micros(usage.ru_utime) + micros(usage.ru_stime)))
+}
+
+/// Takes a descriptor that was left open across the exec of this program, and closes it to the next.
+pub(crate) fn inherit(fd: i32) -> std::io::Result<OwnedFd> {
+    // SAFETY: the calls take no pointer. All that this program opens or has already taken is closed
+    // on exec, so a descriptor that is not, beyond the standard three, has no owner.
+    unsafe {
+        if fd <= 2 || Errno::result(libc::fcntl(fd, libc::F_GETFD))? != 0 {
+            return Err(Errno::EBADF.into());
+        }
+        Errno::result(libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC))?;
+        Ok(OwnedFd::from_raw_fd(fd))
     }
 }
 

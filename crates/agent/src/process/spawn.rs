@@ -44,7 +44,7 @@ pub(crate) struct Program<'a> {
 
 /// The settings in which the supervisor differs from its tasks.
 pub(crate) struct Inherited {
-    open_files: libc::rlimit,
+    pub open_files: libc::rlimit,
     shielded_from_oom: bool,
     null: File,
 }
@@ -147,9 +147,9 @@ pub(crate) fn try_entering(entrance: &Entrance) -> io::Result<()> {
     let pid = fork_into(entrance, |joined| joined.map_or_else(|why| why.errno as i32, |()| 0))?;
     match super::wait(pid, 0) {
         // There is no status to collect in a process that was started with SIGCHLD ignored.
-        Some((_, Exit::Code(0))) | None => Ok(()),
-        Some((_, Exit::Code(errno))) => Err(io::Error::from_raw_os_error(errno)),
-        Some((_, Exit::Signal(signal))) => Err(io::Error::other(format!("signal {signal}"))),
+        Some((_, Exit::Code(0), _)) | None => Ok(()),
+        Some((_, Exit::Code(errno), _)) => Err(io::Error::from_raw_os_error(errno)),
+        Some((_, Exit::Signal(signal), _)) => Err(io::Error::other(format!("signal {signal}"))),
     }
 }
 

@@ -1,6 +1,7 @@
 //! The supervisor's end of its connection to the agent. It never blocks.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
@@ -39,6 +40,11 @@ impl Connection {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// The socket, while no part of a message is held on this side of it.
+    pub fn at_rest(&self) -> Option<BorrowedFd<'_>> {
+        (self.inbox.is_empty() && self.outbox.is_empty()).then(|| self.stream.as_fd())
     }
 
     pub fn has_request(&self) -> bool {

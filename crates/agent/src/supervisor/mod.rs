@@ -9,17 +9,17 @@ mod connection;
 mod journal;
 mod output;
 mod server;
+mod spool;
 mod start;
 mod strays;
 mod task;
 mod tasks;
+mod upgrade;
 pub(crate) mod wire;
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsString};
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixListener;
 
 use nix::sys::prctl;
 use nix::sys::stat::{Mode, umask};
@@ -44,7 +44,7 @@ pub fn supervisor_main_if_requested() {
         return;
     }
     let dir = args.next().ok_or_else(|| io::Error::other("only an agent starts a supervisor"));
-    match dir.and_then(|dir| run(DataDir::at(dir.into()))) {
+    match dir.and_then(|dir| run(DataDir::at(dir.into()), args.next())) {
         Ok(()) => std::process::exit(0),
         Err(error) => {
             log(format_args!("stopping: {error}"));
@@ -53,19 +53,21 @@ pub fn supervisor_main_if_requested() {
     }
 }
 
-fn run(dir: DataDir) -> io::Result<()> {
+fn run(dir: DataDir, handover: Option<OsString>) -> io::Result<()> {
+    prctl::set_name(NAME)?;
+    if let Some(number) = handover {
+        return server::Server::resume(dir, upgrade::Handover::receive(&number)?)?.run();
+    }
     process::shed_inheritance();
     // Out of reach of the signals that a terminal sends the agent.
     nix::unistd::setsid()?;
-    prctl::set_name(NAME)?;
     // A process whose parent dies becomes this one's to reap.
     prctl::set_child_subreaper(true)?;
     umask(Mode::from_bits_truncate(0o022));
     // The last supervisor may still be writing its journal and removing its cgroups.
     let lock = File::create(dir.supervisor().join("lock"))?;
     lock.lock()?;
-    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    server::Server::new(dir, listener)?.run()
+    server::Server::new(dir, lock)?.run()
 }
 
 /// Writes a line to the supervisor's log. A full disk is no reason to stop.

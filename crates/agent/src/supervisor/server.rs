@@ -1,6 +1,8 @@
 //! The supervisor's loop: waits for the agent, signals and pipes, and decides when to exit.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
 use std::time::Instant;
@@ -13,8 +15,10 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use super::connection::Connection;
 use super::log;
 use super::tasks::{TOKENS_PER_TASK, Tasks};
-use super::wire::Request;
+use super::upgrade::{self, Handover};
+use super::wire::{Hello, Request};
 use crate::data_dir::DataDir;
+use crate::process;
 
 const LISTENER: u64 = 0;
 const AGENT: u64 = 1;
@@ -31,10 +35,15 @@ pub(super) struct Server {
     tasks: Tasks,
     embedded: bool,
     stopping: bool,
+    dir: DataDir,
+    lock: File,
+    /// The agent's hello and its program, until this process has changed to that.
+    upgrade: Option<(Hello, File)>,
 }
 
 impl Server {
-    pub fn new(dir: DataDir, listener: UnixListener) -> io::Result<Self> {
+    pub fn new(dir: DataDir, lock: File) -> io::Result<Self> {
+        let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
         let epoll = Rc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
         let caught = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP];
         let caught = SigSet::from_iter(caught);
@@ -44,14 +53,56 @@ impl Server {
         listener.set_nonblocking(true)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         epoll.add(&signals, EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
-        let tasks = Tasks::new(dir, epoll.clone())?;
-        Ok(Self { epoll, listener, signals, agent: None, tasks, embedded: false, stopping: false })
+        let tasks = Tasks::new(dir.clone(), epoll.clone())?;
+        Ok(Self {
+            epoll,
+            listener,
+            signals,
+            agent: None,
+            tasks,
+            embedded: false,
+            stopping: false,
+            dir,
+            lock,
+            upgrade: None,
+        })
+    }
+
+    /// Goes on from where the program that this one has replaced left off.
+    pub fn resume(dir: DataDir, handover: Handover) -> io::Result<Self> {
+        let Handover { table, hello, greeted, agent, lock } = handover;
+        let mut server = Self::new(dir, process::inherit(lock)?.into())?;
+        server.agent =
+            Some(Connection::new(process::inherit(agent)?.into(), &server.epoll, AGENT)?);
+        server.embedded = hello.embedded;
+        server.tasks.unpack(table)?;
+        match greeted {
+            true => server.tasks.agent_stayed(hello.cgroups),
+            false => server.tasks.agent_arrived(hello.cgroups),
+        }
+        log("changed to the agent's program");
+        Ok(server)
+    }
+
+    /// Returns if no upgrade is due, if it must wait for a quieter moment, or if it fails.
+    fn try_upgrade(&mut self, greeted: bool) {
+        let Some((hello, program)) = self.upgrade.as_ref().filter(|_| !self.stopping) else {
+            return;
+        };
+        let Some(agent) = self.agent.as_ref().and_then(Connection::at_rest) else { return };
+        let Some((table, mut kept)) = self.tasks.pack() else { return };
+        kept.extend([agent, self.lock.as_fd()]);
+        let (agent, lock) = (agent.as_raw_fd(), self.lock.as_raw_fd());
+        let handover = Handover { table, hello: hello.clone(), greeted, agent, lock };
+        let error = handover.execute(program, &self.dir, &kept);
+        log(format_args!("cannot change to the agent's program, and going on as before: {error}"));
+        self.upgrade = None;
     }
 
     pub fn run(mut self) -> io::Result<()> {
         let mut buffer = vec![0; 64 * 1024];
         let mut events = [EpollEvent::empty(); 128];
-        let mut deadline = None;
+        let mut deadline = Some(Instant::now());
         // The agent that started this process has connected already.
         self.accept();
         while !self.tasks.is_empty() || (self.agent.is_some() && !self.stopping) {
@@ -73,6 +124,7 @@ impl Server {
                 agent.send(std::iter::empty(), epoll)?;
                 agent.send(tasks.take_notices(!agent.is_backed_up()), epoll)
             });
+            self.try_upgrade(true);
             if self.stopping && self.agent.is_none() {
                 // Losing the agent just now may have made tasks due.
                 deadline = self.tasks.wind_down(&mut buffer);
@@ -115,6 +167,7 @@ impl Server {
     fn drop_agent(&mut self) {
         let Some(agent) = self.agent.take() else { return };
         agent.close(&self.epoll);
+        self.upgrade = None;
         self.tasks.agent_left();
         if self.embedded {
             self.stopping = true;
@@ -143,6 +196,8 @@ impl Server {
         {
             match agent.take_request() {
                 Ok(Some(Request::Hello(hello))) => {
+                    self.upgrade = upgrade::newer_program(&hello).map(|it| (hello.clone(), it));
+                    self.try_upgrade(false);
                     self.embedded = hello.embedded;
                     self.tasks.agent_arrived(hello.cgroups);
                 }
@@ -156,6 +211,7 @@ impl Server {
                 Ok(Some(Request::Kill(id))) => self.tasks.kill(&id),
                 Ok(Some(Request::Forget(id))) => self.tasks.forget(&id),
                 Ok(Some(Request::Abandon(abandon))) => self.tasks.abandon(abandon),
+                Ok(Some(Request::Overflow(overflow))) => self.tasks.overflow(overflow),
                 Ok(None) => log("ignoring a request of a later release"),
                 Err(error) => {
                     log(format_args!("cannot read the agent's request: {error}"));

@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use super::output::Output;
 use super::wire::{Cause, End, Launch};
 use crate::cgroups::{Entrance, Group};
+use crate::data_dir::Stream;
 use crate::fetch::{self, Brief, Verdict};
 use crate::process::{self, Failure, Inherited, Program, Step};
 
@@ -74,8 +75,13 @@ fn spawn(
         texts.iter().map(|text| CString::new(text.as_str())).collect()
     };
     let user = launch.user.as_ref();
+    let open = |stream| -> io::Result<_> {
+        let (output, inlet) = Output::open(user)?;
+        let is_adoptable = !entrance.lists.is_empty();
+        Ok((output, if is_adoptable { Output::make_lasting(inlet, stream)? } else { inlet }))
+    };
     let ((stdout, stdout_inlet), (stderr, stderr_inlet)) =
-        (Output::open(user)?, Output::open(user)?);
+        (open(Stream::Stdout)?, open(Stream::Stderr)?);
     let mut program = Program {
         candidates,
         brief: brief.as_ref().map(Brief::as_fd),

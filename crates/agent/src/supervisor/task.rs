@@ -9,13 +9,17 @@ use nix::unistd::Pid;
 use super::log;
 use super::output::Output;
 use super::start::Attempt;
-use super::wire::{Cause, End};
+use super::tasks::Ward;
+use super::wire::{Cause, End, Terms};
 use crate::cgroups::Group;
+use crate::procfs::Stat;
 
 /// The death of a process is heard of at once. These pauses are for one that the supervisor is not
 /// the parent of, or that does not die.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Long enough for the kernel to free the memory of a large process.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) struct Task {
     /// Filled in as things happen.
@@ -28,9 +32,17 @@ pub(super) struct Task {
     pub group: Option<Group>,
     /// Stands in for the cgroup where there is none.
     pub process_group: Option<i32>,
-    pub grace: Duration,
+    /// Takes the place of the leader in an adopted task.
+    pub ward: Option<Ward>,
+    pub terms: Terms,
+    /// When the time limit runs out.
+    pub deadline: Option<Instant>,
+    /// Its entry among the alarms.
+    pub alarm: Option<Instant>,
+    /// Whether the present agent has been told that it does not die.
+    pub told_stuck: bool,
     /// When SIGKILL is due, once the task is on its way out.
-    kill_at: Option<Instant>,
+    pub kill_at: Option<Instant>,
     pause: Duration,
 }
 
@@ -43,22 +55,41 @@ impl Task {
             outputs: Default::default(),
             group,
             process_group: None,
-            grace: Duration::ZERO,
+            ward: None,
+            terms: Terms::default(),
+            deadline: None,
+            alarm: None,
+            told_stuck: false,
             kill_at: None,
             pause: FIRST_PAUSE,
         }
     }
 
+    /// Whether its command has yet to end.
+    pub fn runs(&self) -> bool {
+        self.leader.is_some() || self.ward.is_some()
+    }
+
+    pub fn is_stuck(&self, now: Instant) -> bool {
+        self.kill_at.is_some_and(|kill_at| now >= kill_at + STUCK_AFTER)
+    }
+
     /// Sends SIGTERM to every process, and starts the grace period. A task whose command has
     /// already ended keeps that outcome.
     pub fn terminate(&mut self, cause: Cause, now: Instant) {
-        if self.kill_at.is_some() || self.leader.is_none() {
+        if self.kill_at.is_some() || !self.runs() {
             return;
         }
         if self.end.cause() == Cause::Exited {
             self.end.set_cause(cause);
         }
-        self.kill_at = Some(now + self.grace);
+        if let Some(group) = self.group.as_ref().filter(|group| group.cpu().is_none()) {
+            // A command that is killed waits for no child, so its own count would lack theirs.
+            let members = group.processes().into_iter().filter_map(Stat::of);
+            self.end.cpu_micros =
+                Some(members.map(|it| it.cpu_micros + it.children_cpu_micros).sum());
+        }
+        self.kill_at = Some(now + Duration::from_millis(self.terms.grace_millis));
         self.signal(Signal::SIGTERM);
     }
 
@@ -69,7 +100,8 @@ impl Task {
     /// Moves a task that is on its way out along. Returns when to call again, or `None` once no
     /// process and no cgroup is left.
     pub fn wind_down(&mut self, now: Instant) -> Option<Instant> {
-        if self.leader.is_none() && self.clear_away() {
+        self.ward.take_if(|ward| !ward.is_alive());
+        if !self.runs() && self.clear_away() {
             return None;
         }
         // What a command leaves behind when it ends by itself gets no grace.
@@ -116,6 +148,10 @@ impl Task {
         let usage = group.usage();
         self.end.oom_kills = self.end.oom_kills.max(usage.oom_kills);
         self.end.mem_peak = self.end.mem_peak.max(usage.mem_peak);
+        self.end.cpu_micros = self.end.cpu_micros.max(group.cpu());
+        if self.terms.cpu_cap {
+            self.end.throttled_micros = self.end.throttled_micros.max(group.throttled());
+        }
         match group.remove() {
             Ok(()) => true,
             // A process that is still exiting is no longer listed.

@@ -1,23 +1,29 @@
 //! The supervisor's table of tasks, from a launch until the agent says to forget the end.
 
+mod adoption;
+mod alarms;
+mod carry;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
 use super::journal::Journal;
 use super::output::Flow;
 use super::task::Task;
-use super::wire::{self, Abandon, Cause, End, Holding, Launch, Notice, Started};
+use super::wire::{self, Abandon, Cause, End, Holding, Launch, Notice, Overflow, Started};
 use super::{log, start, strays};
 use crate::cgroups::{Group, Layout};
 use crate::clock;
 use crate::data_dir::{DataDir, Stream};
 use crate::process::{self, Exit, Inherited};
+pub(super) use adoption::Ward;
+pub(super) use carry::Table;
 
 /// An epoll token is a task's key times this, plus a stream's index or [`REPORT`]. Keys start at 1,
 /// which leaves the first tokens to the server.
@@ -42,6 +48,7 @@ pub(super) struct Tasks {
     by_leader: HashMap<i32, Key>,
     /// The tasks on their way out, and when to look at each again.
     leaving: BTreeMap<Key, Instant>,
+    alarms: BTreeSet<(Instant, Key)>,
     ended: BTreeMap<String, End>,
     journal: Journal,
     /// `None` while no agent listens.
@@ -64,6 +71,7 @@ impl Tasks {
             by_id: HashMap::new(),
             by_leader: HashMap::new(),
             leaving: BTreeMap::new(),
+            alarms: BTreeSet::new(),
             ended: ended.into_iter().map(|end| (end.id.clone(), end)).collect(),
             journal,
             notices: None,
@@ -81,15 +89,18 @@ impl Tasks {
         if let Some(Err(error)) = self.layout.as_ref().map(|layout| layout.create()) {
             log(error);
         }
-        let started = self.live.values().filter_map(|Task { end, .. }| {
+        self.live.values_mut().for_each(|task| task.told_stuck = false);
+        let started = self.live.values().filter_map(|Task { end, process_group, .. }| {
             Some(Notice::Started(Started {
                 id: end.id.clone(),
                 unix_micros: end.started_unix_micros?,
+                leader: *process_group,
             }))
         });
         let ended = self.ended.values().cloned().map(Notice::Ended);
         let tasks = self.by_id.keys().cloned().collect();
-        let holding = Notice::Holding(Holding { version: wire::VERSION, tasks });
+        let pid = Some(std::process::id() as i32);
+        let holding = Notice::Holding(Holding { version: wire::VERSION, tasks, pid });
         self.notices = Some(started.chain(ended).chain([holding]).collect());
     }
 
@@ -119,7 +130,7 @@ impl Tasks {
         let limited = group.as_ref().is_some_and(Group::limits_memory);
         let mut task = Task::new(launch.id.clone(), Cause::Exited, group);
         task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
-        task.grace = Duration::from_millis(launch.grace_millis);
+        task.terms = launch.terms;
         (task.leader, task.process_group) = (Some(child.pid), Some(child.pid));
         (task.attempt, task.outputs) = (Some(Box::new(child.attempt)), child.outputs);
         let key = self.insert(task);
@@ -149,7 +160,7 @@ impl Tasks {
         self.leaving.insert(key, Instant::now());
     }
 
-    pub fn abandon(&mut self, Abandon { id, cgroups }: Abandon) {
+    pub fn abandon(&mut self, Abandon { id, cgroups, adoption }: Abandon) {
         if self.holds(&id) {
             return;
         }
@@ -163,8 +174,26 @@ impl Tasks {
             self.strays_killed = true;
             strays::kill(&self.dir, |task| self.by_id.contains_key(task));
         }
-        let key = self.insert(Task::new(id, cause, group));
-        self.leaving.insert(key, Instant::now());
+        let task = Task::new(id, cause, group);
+        let remains = match adoption {
+            Some(adoption) => self.adopt(task, adoption),
+            None => Some(task),
+        };
+        if let Some(task) = remains {
+            let key = self.insert(task);
+            self.leaving.insert(key, Instant::now());
+        }
+    }
+
+    pub fn overflow(&mut self, Overflow { id, why }: Overflow) {
+        let Some(&key) = self.by_id.get(&id) else { return };
+        self.terminate(key, Cause::DiskLimit);
+        if let Some(task) = self.live.get_mut(&key).filter(|it| it.end.cause() == Cause::DiskLimit)
+        {
+            task.end.message = why;
+            // It would spend its grace period filling the disk.
+            task.cut_grace(Instant::now());
+        }
     }
 
     pub fn kill(&mut self, id: &str) {
@@ -201,7 +230,7 @@ impl Tasks {
     pub fn reap(&mut self) {
         let now = Instant::now();
         let mut orphans = false;
-        while let Some((pid, exit)) = process::reap() {
+        while let Some((pid, exit, cpu_micros)) = process::reap() {
             let Some(key) = self.by_leader.remove(&pid) else {
                 orphans = true;
                 continue;
@@ -209,6 +238,7 @@ impl Tasks {
             self.read_report(key);
             let Some(task) = self.live.get_mut(&key) else { continue };
             task.leader = None;
+            task.end.cpu_micros = task.end.cpu_micros.max(Some(cpu_micros));
             match exit {
                 _ if task.end.started_unix_micros.is_none() => {}
                 Exit::Code(code) => task.end.exit_code = Some(code),
@@ -225,14 +255,18 @@ impl Tasks {
     /// Attends to the tasks on their way out, and returns when that is next needed.
     pub fn wind_down(&mut self, buffer: &mut [u8]) -> Option<Instant> {
         let now = Instant::now();
+        self.ring_alarms(now);
         let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
         for (key, _) in due {
             match self.live.get_mut(&key).and_then(|task| task.wind_down(now)) {
-                Some(next) => drop(self.leaving.insert(key, next)),
+                Some(next) => {
+                    self.leaving.insert(key, next);
+                    self.tell_if_stuck(key, now);
+                }
                 None => self.finish(key, buffer),
             }
         }
-        self.leaving.values().min().copied()
+        self.leaving.values().chain(self.alarms.first().map(|(at, _)| at)).min().copied()
     }
 
     /// Leaves the machine as it was found. No task may be left.
@@ -273,8 +307,10 @@ impl Tasks {
         };
         let report = attempt.as_ref().map(|attempt| &attempt.report);
         let pipes = [stdout.pipe.as_ref(), stderr.pipe.as_ref(), report];
-        (key * TOKENS_PER_TASK..).zip(pipes.into_iter().flatten()).try_for_each(|(token, pipe)| {
-            self.epoll.add(pipe, EpollEvent::new(EpollFlags::EPOLLIN, token))
+        (key * TOKENS_PER_TASK..).zip(pipes).try_for_each(|(token, pipe)| {
+            pipe.map_or(Ok(()), |it| {
+                self.epoll.add(it, EpollEvent::new(EpollFlags::EPOLLIN, token))
+            })
         })
     }
 
@@ -290,20 +326,26 @@ impl Tasks {
         let Some(task) = self.live.get_mut(&key) else { return };
         let Some(attempt) = task.attempt.take() else { return };
         if attempt.has_started(&mut task.end) {
-            let started =
-                Started { id: task.end.id.clone(), unix_micros: clock::now().as_micros() };
+            let started = Started {
+                id: task.end.id.clone(),
+                unix_micros: clock::now().as_micros(),
+                leader: task.process_group,
+            };
+            task.deadline = task.terms.time_limit().map(|limit| Instant::now() + limit);
             task.end.started_unix_micros = Some(started.unix_micros);
             if let Some(notices) = &mut self.notices {
                 notices.push(Notice::Started(started));
             }
         }
         unwatch(&self.epoll, Some(attempt.report));
+        self.set_alarm(key, Instant::now());
     }
 
     fn copy(&mut self, key: Key, stream: Stream, buffer: &mut [u8]) -> Flow {
         let Some(task) = self.live.get_mut(&key) else { return Flow::Closed };
         let output = &mut task.outputs[stream as usize];
-        let flow = output.copy(|| self.dir.output(&task.end.id, stream), buffer);
+        let flow =
+            output.copy(|| self.dir.output(&task.end.id, stream), task.terms.output_bytes, buffer);
         match flow {
             Flow::Copied => drop(self.wrote.insert(key)),
             Flow::Closed => unwatch(&self.epoll, output.pipe.take()),
@@ -320,13 +362,16 @@ impl Tasks {
                 }
             }
         }
-        let Some(Task { mut end, outputs, .. }) = self.live.remove(&key) else { return };
+        let Some(Task { mut end, outputs, alarm, .. }) = self.live.remove(&key) else { return };
+        if let Some(at) = alarm {
+            self.alarms.remove(&(at, key));
+        }
         self.by_id.remove(&end.id);
         self.wrote.remove(&key);
         end.unix_micros = clock::now().as_micros();
         for output in outputs {
-            end.output_bytes += output.stored;
-            end.lost_output_bytes += output.lost;
+            end.output_bytes += output.spool.position;
+            end.lost_output_bytes += output.spool.lost;
             unwatch(&self.epoll, output.pipe);
         }
         match &mut self.notices {

@@ -3,6 +3,8 @@
 //! The two may be of different releases. Fields are only ever added, and any other change raises
 //! [`VERSION`].
 
+use std::time::Duration;
+
 use prost::Message;
 
 use crate::cgroups::{Layout, Limits};
@@ -11,7 +13,7 @@ pub(crate) const VERSION: u32 = 1;
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct RequestFrame {
-    #[prost(oneof = "Request", tags = "1, 2, 3, 4, 5")]
+    #[prost(oneof = "Request", tags = "1, 2, 3, 4, 5, 20")]
     pub request: Option<Request>,
 }
 
@@ -27,9 +29,12 @@ pub(crate) enum Request {
     /// The task's end is in the agent's store.
     #[prost(string, tag = "4")]
     Forget(String),
-    /// Kill what is left of a task that this supervisor does not hold, and report its end.
+    /// Adopt a task that this supervisor does not hold, or else kill its remains and report its end.
     #[prost(message, tag = "5")]
     Abandon(Abandon),
+    /// End a task for the disk that it takes.
+    #[prost(message, tag = "20")]
+    Overflow(Overflow),
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -40,6 +45,9 @@ pub(crate) struct Hello {
     /// Kill every task when this connection ends.
     #[prost(bool, tag = "2")]
     pub embedded: bool,
+    /// The agent's process. If its program is another, the supervisor changes to that.
+    #[prost(int32, optional, tag = "20")]
+    pub pid: Option<i32>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -58,8 +66,8 @@ pub(crate) struct Launch {
     pub user: Option<Credentials>,
     #[prost(message, required, tag = "6")]
     pub limits: Limits,
-    #[prost(uint64, tag = "7")]
-    pub grace_millis: u64,
+    #[prost(message, required, tag = "20")]
+    pub terms: Terms,
     /// For messages.
     #[prost(string, tag = "8")]
     pub user_name: String,
@@ -71,6 +79,46 @@ pub(crate) struct Launch {
     /// For a custom executor. It is in `env` too, and the supervisor has no use for it.
     #[prost(string, optional, tag = "40")]
     pub executor_secret: Option<String>,
+}
+
+/// What a supervisor must know of a running task. The agent stores them, for an adoption.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub(crate) struct Terms {
+    #[prost(uint64, tag = "1")]
+    pub grace_millis: u64,
+    #[prost(uint64, optional, tag = "2")]
+    pub time_limit_millis: Option<u64>,
+    /// Kept of each stream.
+    #[prost(uint64, optional, tag = "3")]
+    pub output_bytes: Option<u64>,
+    /// Of the sandbox. Zero is no limit.
+    #[prost(uint64, tag = "4")]
+    pub disk_bytes: u64,
+    #[prost(bool, tag = "5")]
+    pub cpu_cap: bool,
+}
+
+impl Terms {
+    pub fn time_limit(&self) -> Option<Duration> {
+        self.time_limit_millis.map(Duration::from_millis)
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Overflow {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(string, tag = "2")]
+    pub why: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(crate) struct Adoption {
+    #[prost(message, required, tag = "1")]
+    pub terms: Terms,
+    /// Which of the cgroup's processes is the command.
+    #[prost(int32, optional, tag = "2")]
+    pub leader: Option<i32>,
 }
 
 #[derive(Clone, PartialEq, Eq, Message)]
@@ -90,11 +138,14 @@ pub(crate) struct Abandon {
     /// The layout under which it was launched.
     #[prost(message, optional, tag = "2")]
     pub cgroups: Option<Layout>,
+    /// `None` if the machine has started again since.
+    #[prost(message, optional, tag = "20")]
+    pub adoption: Option<Adoption>,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct NoticeFrame {
-    #[prost(oneof = "Notice", tags = "1, 2, 3, 4, 5")]
+    #[prost(oneof = "Notice", tags = "1, 2, 3, 4, 5, 20")]
     pub notice: Option<Notice>,
 }
 
@@ -113,6 +164,9 @@ pub(crate) enum Notice {
     /// This supervisor is stopping, and has not touched the launch. It is for the next one.
     #[prost(message, tag = "5")]
     Returned(Box<Launch>),
+    /// The task has a process that SIGKILL has not ended. Its end follows if that changes.
+    #[prost(string, tag = "20")]
+    Stuck(String),
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -122,6 +176,9 @@ pub(crate) struct Holding {
     /// The tasks that have not ended.
     #[prost(string, repeated, tag = "2")]
     pub tasks: Vec<String>,
+    /// The supervisor's process.
+    #[prost(int32, optional, tag = "20")]
+    pub pid: Option<i32>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -130,6 +187,9 @@ pub(crate) struct Started {
     pub id: String,
     #[prost(uint64, tag = "2")]
     pub unix_micros: u64,
+    /// The command's process, which also names its process group.
+    #[prost(int32, optional, tag = "20")]
+    pub leader: Option<i32>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -142,7 +202,7 @@ pub(crate) struct End {
     pub unix_micros: u64,
     #[prost(enumeration = "Cause", tag = "4")]
     pub cause: i32,
-    /// Explains `BadCommand` and `Fault`.
+    /// Explains `BadCommand`, `Fault` and `DiskLimit`.
     #[prost(string, tag = "5")]
     pub message: String,
     #[prost(int32, optional, tag = "6")]
@@ -160,6 +220,13 @@ pub(crate) struct End {
     /// Output that could not be written to disk.
     #[prost(uint64, tag = "12")]
     pub lost_output_bytes: u64,
+    #[prost(uint64, optional, tag = "20")]
+    pub cpu_micros: Option<u64>,
+    #[prost(uint64, optional, tag = "21")]
+    pub throttled_micros: Option<u64>,
+    /// The supervisor that started it died, and with it the means to learn its exit status.
+    #[prost(bool, tag = "22")]
+    pub adopted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -179,6 +246,8 @@ pub(crate) enum Cause {
     /// Abandoned, and it has no sandbox, which is the first thing that a launch makes.
     NoTrace = 6,
     FetchFailed = 30,
+    TimeLimit = 20,
+    DiskLimit = 21,
 }
 
 pub(crate) fn put_frame(message: &impl Message, buffer: &mut Vec<u8>) {
@@ -203,6 +272,10 @@ impl Inbox {
     fn frame(&self) -> Option<&[u8]> {
         let (length, rest) = self.bytes[self.taken..].split_first_chunk()?;
         rest.get(..u32::from_le_bytes(*length) as usize)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.taken == self.bytes.len()
     }
 
     pub fn has_frame(&self) -> bool {

@@ -74,6 +74,15 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = values::Span(Config::new(PathBuf::new()).health_timeout))]
     health_timeout: values::Span,
+    /// How much to keep of a task's stdout, and again of its stderr [default: 128MiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
+    max_output: Option<u64>,
+    /// How long to keep the sandbox and output of an ended task [default: 7d]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    keep_sandboxes: Option<values::Span>,
+    /// Space to keep free on the data directory's file system [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
+    disk_reserve: Option<u64>,
 }
 
 impl Daemon for Flags {
@@ -102,6 +111,9 @@ impl Daemon for Flags {
         config.health_command = self.health_command.clone();
         (config.health_interval, config.health_timeout) =
             (self.health_interval.0, self.health_timeout.0);
+        config.max_output = self.max_output.unwrap_or(config.max_output);
+        config.keep_sandboxes = self.keep_sandboxes.map_or(config.keep_sandboxes, |span| span.0);
+        config.disk_reserve = self.disk_reserve.unwrap_or(config.disk_reserve);
         if let Some(users) = &self.task_users {
             let names = users.split([',', ' ']).filter(|name| !name.is_empty());
             config.task_users = names.map(String::from).collect();

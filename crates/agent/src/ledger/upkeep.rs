@@ -1,0 +1,43 @@
+//! What the ledger tells housekeeping and the meter of its tasks, and hears back.
+
+use std::mem::take;
+
+use allot_model::TaskId;
+
+use super::Ledger;
+use crate::state::TaskRecord;
+
+impl Ledger {
+    /// The tasks that have processes of their own.
+    pub fn running(&self) -> impl Iterator<Item = (&TaskId, &TaskRecord)> {
+        let records = self.tasks.iter().map(|(id, task)| (id, &task.record));
+        records.filter(|(_, record)| record.leader.is_some() && !record.ended)
+    }
+
+    /// What each of them may hold in its sandbox, or zero. An executor has its tasks' disk too.
+    pub fn disk_limits(&self) -> Vec<(TaskId, u64)> {
+        let limit = |(id, record): (&TaskId, &TaskRecord)| {
+            let host = self.executors.live.get(id).filter(|_| record.terms.disk_bytes > 0);
+            let guests = host.into_iter().flat_map(|host| host.guests.keys());
+            let lent = guests.filter_map(|id| self.tasks.get(id));
+            let lent = lent.map(|guest| guest.record.resources.amounts().disk_bytes());
+            (id.clone(), lent.fold(record.terms.disk_bytes, u64::saturating_add))
+        };
+        self.running().map(limit).collect()
+    }
+
+    pub fn oldest_retired(&self, count: usize) -> Vec<TaskId> {
+        self.retired.iter().take(count).cloned().collect()
+    }
+
+    pub fn take_newly_retired(&mut self) -> Vec<TaskId> {
+        take(&mut self.newly_retired)
+    }
+
+    /// These tasks' files are gone.
+    pub fn collected(&mut self, tasks: &[TaskId]) {
+        if tasks.iter().filter(|id| self.retired_ids.remove(*id)).count() > 0 {
+            self.retired.retain(|id| self.retired_ids.contains(id));
+        }
+    }
+}

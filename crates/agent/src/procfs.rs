@@ -1,0 +1,78 @@
+//! What `/proc` tells of a process: its age, its group, and what it uses.
+
+use std::fs;
+use std::time::Duration;
+
+use nix::unistd::{SysconfVar, sysconf};
+
+/// `USER_HZ`, which is 100 on every architecture that Rust builds for.
+const TICK_MICROS: u64 = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stat {
+    pub is_zombie: bool,
+    pub group: i32,
+    pub cpu_micros: u64,
+    /// Of the children that it has waited for.
+    pub children_cpu_micros: u64,
+    pub threads: u64,
+    /// Since the machine started. With the id, this tells one process from any other.
+    pub start_ticks: u64,
+    pub resident_bytes: u64,
+}
+
+impl Stat {
+    pub fn of(pid: i32) -> Option<Self> {
+        Self::parse(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        // The name before them may hold anything. They are numbered as in proc_pid_stat(5).
+        let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten()? as u64;
+        let threads = field(20)?;
+        Some(Self {
+            // A process whose first thread alone has exited shows the same state.
+            is_zombie: matches!(fields[0], "Z" | "X") && threads <= 1,
+            group: field(5)? as i32,
+            cpu_micros: (field(14)? + field(15)?) * TICK_MICROS,
+            children_cpu_micros: (field(16)? + field(17)?) * TICK_MICROS,
+            threads,
+            start_ticks: field(22)?,
+            resident_bytes: field(24)? * page,
+        })
+    }
+
+    pub fn age(&self) -> Duration {
+        let uptime = fs::read_to_string("/proc/uptime").unwrap_or_default();
+        let uptime = uptime.split(' ').next().and_then(|seconds| seconds.parse().ok());
+        let uptime = Duration::try_from_secs_f64(uptime.unwrap_or(0.0)).unwrap_or_default();
+        uptime.saturating_sub(Duration::from_micros(self.start_ticks * TICK_MICROS))
+    }
+}
+
+pub(crate) fn all() -> impl Iterator<Item = Stat> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Stat::of(entry.file_name().to_str()?.parse().ok()?))
+}
+
+/// Its memory, with each shared page divided among those who share it.
+pub(crate) fn proportional_bytes(pid: i32) -> Option<u64> {
+    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+    let line = rollup.lines().find_map(|line| line.strip_prefix("Pss:"))?;
+    Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? * 1024)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pass_for_fields() {
+        let text = "7 (a) Z 1 2) S 1 9 9 0 -1 0 0 0 0 0 3 4 5 6 20 0 2 0 800 1000 10 0";
+        let stat = Stat::parse(text).unwrap();
+        assert_eq!((stat.is_zombie, stat.group, stat.start_ticks), (false, 9, 800));
+        assert_eq!((stat.cpu_micros, stat.children_cpu_micros), (70_000, 110_000));
+    }
+}

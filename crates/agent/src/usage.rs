@@ -1,0 +1,87 @@
+//! Reads what running tasks use: from their cgroups, and from `/proc` for what those do not count.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use allot_model::TaskId;
+use allot_proto::v1::relayed_response::Response;
+use allot_proto::v1::{ReadUsageResponse, RelayedResponse, TaskUsage};
+use tokio::sync::{Semaphore, mpsc};
+use tonic::Code;
+
+use crate::cgroups::{Group, Layout};
+use crate::clock;
+use crate::ledger::Ledger;
+use crate::procfs::{self, Stat};
+
+const READS: usize = 4;
+
+struct Subject {
+    id: TaskId,
+    cgroups: Option<Layout>,
+    leader: Option<i32>,
+    disk_bytes: Option<u64>,
+}
+
+pub(crate) struct Meter(Arc<Semaphore>);
+
+impl Meter {
+    pub fn new() -> Self {
+        Self(Semaphore::new(READS).into())
+    }
+
+    /// Answers on `answers` in the background. The error is an answer to send at once.
+    pub fn begin(
+        &self,
+        id: u64,
+        ledger: &Ledger,
+        sandbox_sizes: &HashMap<TaskId, u64>,
+        answers: mpsc::Sender<RelayedResponse>,
+    ) -> Result<(), (Code, String)> {
+        let permit = self.0.clone().try_acquire_owned().map_err(|_| {
+            (Code::Unavailable, format!("the agent is serving {READS} reads of usage; try again"))
+        })?;
+        let subjects = Vec::from_iter(ledger.running().map(|(id, record)| Subject {
+            id: id.clone(),
+            cgroups: record.cgroups.clone(),
+            leader: record.leader,
+            disk_bytes: sandbox_sizes.get(id).copied(),
+        }));
+        tokio::spawn(async move {
+            if let Ok(usage) = tokio::task::spawn_blocking(|| read(subjects)).await {
+                let response = Some(Response::ReadUsage(usage));
+                let _ = answers.send(RelayedResponse { id, response }).await;
+            }
+            drop(permit);
+        });
+        Ok(())
+    }
+}
+
+fn read(subjects: Vec<Subject>) -> ReadUsageResponse {
+    let mut process_groups = HashMap::<i32, Vec<Stat>>::new();
+    if subjects.iter().any(|subject| subject.cgroups.is_none()) {
+        procfs::all().for_each(|stat| process_groups.entry(stat.group).or_default().push(stat));
+    }
+    let time_unix_micros = clock::now().as_micros();
+    let tasks = subjects.into_iter().map(|Subject { id, cgroups, leader, disk_bytes }| {
+        let mut usage = TaskUsage { task_id: id.to_string(), disk_bytes, ..TaskUsage::default() };
+        let members = match cgroups.map(|layout| Group::of(layout.into(), id.as_str())) {
+            Some(group) => {
+                (usage.cpu_micros, usage.throttled_micros) = (group.cpu(), group.throttled());
+                (usage.mem_bytes, usage.mem_peak_bytes) = (group.mem(), group.usage().mem_peak);
+                usage.processes = group.threads();
+                let is_whole = usage.cpu_micros.and(usage.mem_bytes).and(usage.processes).is_some();
+                let pids = if is_whole { Vec::new() } else { group.processes() };
+                pids.into_iter().filter_map(Stat::of).collect()
+            }
+            None => leader.and_then(|pid| process_groups.remove(&pid)).unwrap_or_default(),
+        };
+        let sum = |of: fn(&Stat) -> u64| members.iter().map(of).reduce(u64::saturating_add);
+        usage.cpu_micros = usage.cpu_micros.or(sum(|it| it.cpu_micros + it.children_cpu_micros));
+        usage.mem_bytes = usage.mem_bytes.or(sum(|it| it.resident_bytes));
+        usage.processes = usage.processes.or(sum(|it| it.threads));
+        usage
+    });
+    ReadUsageResponse { time_unix_micros, tasks: tasks.collect() }
+}

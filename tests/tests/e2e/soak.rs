@@ -1,0 +1,70 @@
+//! What is left of an agent's machine after very many tasks.
+
+use std::fs;
+
+use allot_model::Outcome;
+use allot_tests::wait_until;
+
+use crate::isolation::cgroups_with;
+use crate::rig::{Rig, proc_file, script, task};
+
+/// The agent remembers each of the last 10,000 ids, which takes a part of this.
+const GROWTH_KIB: u64 = 4096;
+
+fn heap_kib(pid: u32) -> u64 {
+    let status = proc_file(pid, "status");
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs root and cgroups"]
+fn nothing_leaks_after_ten_thousand_tasks_good_and_bad() {
+    let mut rig = Rig::new(&[]);
+    let id = rig.restart_agent().info.id.to_string();
+    rig.run(task("first", &["true"]));
+    let pids = [rig.agent().pid(), rig.supervisor().unwrap()];
+    let census = |rig: &Rig| {
+        let descriptors = pids.map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count());
+        (descriptors, cgroups_with(&id).len(), rig.site.processes().len())
+    };
+    // The least of several, since the agent opens a file now and then.
+    let before = (0..5).map(|_| census(&rig)).min().unwrap();
+    let mut halfway = [0; 2];
+
+    for round in 0..100 {
+        if round == 50 {
+            halfway = pids.map(heap_kib);
+        }
+        let ids: Vec<_> = (0..100).map(|number| format!("t{round}-{number}")).collect();
+        for (number, id) in ids.iter().enumerate() {
+            rig.launch(match number % 5 {
+                0 => task(id, &["true"]),
+                1 => task(id, &["no-such-program"]),
+                2 => task(id, &["/etc/passwd"]),
+                3 => script(id, "sleep 600 & echo out; exit 1"),
+                _ => task(id, &["sleep", "600"]),
+            });
+        }
+        // Once the first has ended, these are at every stage of their launch.
+        rig.end_of(&ids[0]);
+        ids.iter().skip(4).step_by(5).for_each(|id| rig.kill(id));
+        for (number, id) in ids.iter().enumerate().skip(1) {
+            let end = rig.end_of(id);
+            let expected = [
+                Outcome::Finished,
+                Outcome::Failed,
+                Outcome::Failed,
+                Outcome::Failed,
+                Outcome::Killed,
+            ];
+            assert_eq!(end.state.outcome(), Some(expected[number % 5]), "{end:?}");
+        }
+    }
+    wait_until("every count is back", || census(&rig) == before);
+    let last = pids.map(heap_kib);
+    println!("KiB of agent and supervisor: {halfway:?} halfway, {last:?} at the end");
+    assert!(last[0] < halfway[0] + GROWTH_KIB && last[1] < halfway[1] + GROWTH_KIB / 16);
+    rig.stop_agent();
+    assert_eq!((cgroups_with(&id), rig.site.processes()), (vec![], vec![]));
+}
