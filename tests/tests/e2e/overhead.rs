@@ -90,7 +90,7 @@ fn under_minimum_all_four_run_and_a_smaller_task_is_refused() {
     assert!(small.stderr.contains("overhead"), "{small}");
     let _run = run(&cluster, "four", "-n 4");
     running(&cluster, 4);
-    assert_eq!(books(&cluster), [4.0, 0.0, 0.0, 4.0]);
+    assert_eq!(books(&cluster), [3.0, 1.0, 0.0, 4.0], "the overhead shows, within the tasks");
 }
 
 #[test]

@@ -142,7 +142,7 @@ pub(super) fn task(view: TaskView) -> v1::TaskView {
         status: Some(view.status.into()),
         launched_unix_micros: record.launched_at.as_micros(),
         started_unix_micros: view.started_at.map(Time::as_micros),
-        overhead: Some(record.overhead_policy.added(&record.overhead).into()),
+        overhead: Some(record.overhead.clone().into()),
         is_executor: record.spec.kind == TaskKind::Executor,
         executor_id: record.spec.executor().map(ToString::to_string).unwrap_or_default(),
     }
