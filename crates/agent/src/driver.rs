@@ -2,6 +2,7 @@
 //! out what it decides. Nothing in it blocks.
 
 mod health;
+mod requests;
 
 use std::future::pending;
 use std::io;
@@ -12,12 +13,10 @@ use std::time::Duration;
 use allot_model::agent::{AgentInfo, Condition, Order, Register, Report};
 use allot_model::{ClusterId, Epoch, InstanceId, TaskId};
 use allot_proto::Backoff;
-use allot_proto::v1::{self, relayed_request};
 use allot_store::{Batch, Store};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use tonic::Code;
 use tracing::{debug, warn};
 
 use crate::browse::Browser;
@@ -28,8 +27,8 @@ use crate::health::launches::Launches;
 use crate::housekeeping::Housekeeper;
 use crate::launcher::Launcher;
 use crate::ledger::{Effects, Ledger};
-use crate::link::{self, Event, Session};
-use crate::reads::{self, Reads};
+use crate::link::{Event, Session};
+use crate::reads::Reads;
 use crate::state::{self, Identity};
 use crate::supervisor::client::Client;
 use crate::supervisor::wire::{self, Hello, Notice};
@@ -225,34 +224,6 @@ impl Driver {
     fn report_condition(&self) {
         if let Some(session) = &self.session {
             let _ = session.reports.send(Report::Condition(self.parts.conditions.current()).into());
-        }
-    }
-
-    fn on_request(&mut self, v1::RelayedRequest { id, request }: v1::RelayedRequest) {
-        let Some(session) = &self.session else { return };
-        let in_executor = request.as_ref().and_then(|it| self.parts.ledger.redirect(it));
-        let begun = match request {
-            _ if in_executor.is_some() => {
-                Err((Code::InvalidArgument, in_executor.unwrap_or_default()))
-            }
-            Some(relayed_request::Request::ReadUsage(_)) => {
-                let Parts { ledger, housekeeper, .. } = &self.parts;
-                self.meter.begin(id, ledger, &housekeeper.sizes, session.answers.clone())
-            }
-            Some(relayed_request::Request::ReadOutput(read)) => {
-                let progress = self.parts.ledger.has_ended(&read.task_id);
-                self.reads.begin(id, read, progress, session.answers.clone())
-            }
-            Some(relayed_request::Request::ReadFile(read)) => {
-                self.browser.begin(id, read, session.answers.clone())
-            }
-            _ => Err((
-                Code::Unimplemented,
-                "the agent is too old for this request; upgrade it".into(),
-            )),
-        };
-        if let Err((code, message)) = begun {
-            let _ = session.reports.send(link::report_of(reads::refusal(id, code, message)));
         }
     }
 
