@@ -45,7 +45,10 @@ pub(crate) struct Account {
     /// The part of `held` that is overhead and counts toward no quota, and the tasks' part of that.
     pub waived: Quantities,
     pub waived_in_use: Quantities,
+    pub reserved: Quantities,
     pub idle_reserved: Quantities,
+    /// The part of `reserved` that is this very role's.
+    pub own_reserved: Quantities,
     /// For each resource, how many waiting wants need some.
     pub wanting: Quantities,
 
@@ -210,6 +213,12 @@ impl Accounts {
     pub fn pins(&mut self, role: AccountKey) -> (&mut BTreeSet<AgentKey>, &mut BTreeSet<AgentId>) {
         let account = &mut self.rows[role];
         (&mut account.reserved_on, &mut account.dynamic_on)
+    }
+
+    pub fn count_reservation(&mut self, role: AccountKey, amounts: &Quantities, added: bool) {
+        let change = |sum: &mut Quantities| if added { *sum += amounts } else { *sum -= amounts };
+        change(&mut self.rows[role].own_reserved);
+        self.post(role, |account| change(&mut account.reserved));
     }
 
     pub fn configure(&mut self, role: AccountKey, settings: RoleSettings) {

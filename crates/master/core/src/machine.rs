@@ -199,6 +199,7 @@ impl Core {
             Timer::Failover(framework) => self.remove_framework(framework),
             Timer::Offer(offer) => self.on_offer_timer(offer),
             Timer::Overdue(want) => self.review_overdue(want),
+            Timer::Penalty(agent, framework) => self.end_penalty(agent, framework),
             Timer::Standing(agent, member) => self.age_standing(agent, member),
             Timer::Resend(task) => self.resend_update(&task),
         }

@@ -16,7 +16,9 @@ pub(crate) enum Timer {
     Offer(u64),
     /// The want may have waited long enough for an earmark.
     Overdue(WantKey),
-    /// Something in a member's standing on an agent runs out.
+    /// The framework ceases to be last on the agent.
+    Penalty(AgentKey, FrameworkKey),
+    /// One of a member's filters on an agent runs out.
     Standing(AgentKey, AccountKey),
     /// An update is still not acknowledged.
     Resend(TaskId),

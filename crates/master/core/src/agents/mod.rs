@@ -55,6 +55,10 @@ pub(crate) struct Agent {
     /// The one offer that each member may have here.
     pub offers: BTreeMap<AccountKey, u64>,
     pub standings: BTreeMap<AccountKey, Standing>,
+    /// Until when each is offered only what nobody else wants here, with no hold.
+    pub last: BTreeMap<FrameworkKey, Time>,
+    /// Who last accepted little of an open offer here, when, and since when it had held that.
+    pub nibbled: Option<(FrameworkKey, Time, Time)>,
 }
 
 /// The resources of one task that has not ended.
@@ -111,9 +115,9 @@ impl Agent {
         }
     }
 
-    /// When the member ceases to be last here, if it is.
-    pub fn last_until(&self, member: AccountKey) -> Option<Time> {
-        self.standings.get(&member)?.last_until
+    /// When the framework ceases to be last here, if it is.
+    pub fn last_until(&self, framework: FrameworkKey) -> Option<Time> {
+        self.last.get(&framework).copied()
     }
 
     /// The tasks that the master answers for.
@@ -164,6 +168,8 @@ impl Agents {
             holdings: BTreeMap::new(),
             offers: BTreeMap::new(),
             standings: BTreeMap::new(),
+            last: BTreeMap::new(),
+            nibbled: None,
         });
         self.by_id.insert(id, key);
         key

@@ -4,15 +4,20 @@
 //! have a second agent as well, and after that it trades its older one, each time after twice the
 //! wait.
 
+use std::collections::BTreeSet;
+
 use allot_model::Time;
 
 use super::search::{Search, Spot};
 use crate::Core;
 use crate::books::{Piece, Promise};
-use crate::table::{AccountKey, AgentKey, WantKey};
+use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
 
 const PER_WANT: usize = 2;
+
+/// Counting those that have stalled, this many times as many demands may have earmarks.
+const STALLED_FACTOR: usize = 8;
 
 pub(crate) struct Earmark {
     pub want: WantKey,
@@ -32,9 +37,19 @@ impl Core {
 
     /// Few demands have earmarks at once, since what gathers lies idle.
     pub(super) fn may_earmark_for(&self, want: WantKey) -> bool {
-        let most = 4 + self.agents.connected as usize / 100;
-        self.allocator.overdue.contains(&want)
-            && (self.allocator.earmarked.len() < most || !self.wants.rows[want].earmarks.is_empty())
+        let (overdue, most) = (&self.allocator.overdue, 4 + self.agents.connected as usize / 100);
+        let has_place = || {
+            let earmarks = self
+                .allocator
+                .earmarked
+                .iter()
+                .filter_map(|&it| self.agents.rows[it].earmark.as_ref());
+            let wants: BTreeSet<_> = earmarks.map(|earmark| earmark.want).collect();
+            // One that is overdue again has stalled, and must not keep the others from theirs.
+            wants.contains(&want)
+                || (wants.difference(overdue).count() < most && wants.len() < STALLED_FACTOR * most)
+        };
+        overdue.contains(&want) && has_place()
     }
 
     /// The want has got somewhere, so its wait starts again.
@@ -66,7 +81,7 @@ impl Core {
         let is_candidate = agent.earmark.is_none()
             && self.may_earmark_for(key)
             && !shape.least(taken).is_empty()
-            && agent.last_until(want.member).is_none()
+            && agent.last_until(want.framework).is_none()
             && self.suits(want, agent).is_ok()
             && self
                 .needs(want, agent)
@@ -195,9 +210,12 @@ impl Core {
         }
     }
 
-    /// A member that is last on an agent has no earmark there.
-    pub(crate) fn drop_earmark_of(&mut self, member: AccountKey, agent: AgentKey) {
-        if self.agents.rows[agent].earmark.as_ref().is_some_and(|earmark| earmark.member == member)
+    /// A framework that is last on an agent has no earmark there.
+    pub(crate) fn drop_earmark_of(&mut self, framework: FrameworkKey, agent: AgentKey) {
+        if self.agents.rows[agent]
+            .earmark
+            .as_ref()
+            .is_some_and(|it| self.wants.rows[it.want].framework == framework)
         {
             self.drop_earmark(agent);
         }

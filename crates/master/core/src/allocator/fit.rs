@@ -69,7 +69,7 @@ impl Core {
     ) -> Result<Fit, Miss> {
         self.suits(want, agent)?;
         let may_reclaim = !agent.ripe.is_empty()
-            && agent.last_until(want.member).is_none()
+            && agent.last_until(want.framework).is_none()
             && self.offers_on(agent).any(|(_, offer)| want.may_reclaim(offer));
         let attempt = |reclaims: bool| {
             let returned = |offer: &_| want.may_reclaim(offer);

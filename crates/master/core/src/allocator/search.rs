@@ -103,7 +103,7 @@ impl<'a> Search<'a> {
             self.met_quota.set(self.met_quota.get() || matches!(miss, Miss::Quota(_)));
         });
         let fit = fit.ok()?;
-        if !self.even_if_last && row.last_until(want.member).is_some() {
+        if !self.even_if_last && row.last_until(want.framework).is_some() {
             self.fits_where_last.set(true);
             return None;
         }

@@ -37,6 +37,7 @@ pub(crate) struct Framework {
     /// The hold that its late accepts have shown it to need.
     pub earned_hold: Duration,
     pub standings: BTreeSet<(AccountKey, AgentKey)>,
+    pub last_on: BTreeSet<AgentKey>,
     /// Those that are alive, and those whose end it has not acknowledged.
     pub tasks: BTreeSet<TaskId>,
     pub live_tasks: u64,
@@ -73,6 +74,7 @@ impl Frameworks {
             lapsed: BTreeMap::new(),
             earned_hold: Duration::ZERO,
             standings: BTreeSet::new(),
+            last_on: BTreeSet::new(),
             tasks: BTreeSet::new(),
             live_tasks: 0,
             notes: BTreeMap::new(),
@@ -108,7 +110,7 @@ impl Core {
 
     /// The members hold and want nothing, and the framework no longer lists them.
     fn close_members(&mut self, framework: FrameworkKey, members: &BTreeSet<AccountKey>) {
-        self.clear_standings_of(framework, |member| members.contains(&member));
+        self.drop_filters(framework, |member| members.contains(&member));
         for &member in members {
             self.frameworks.rows[framework].last_shapes.remove(&member);
             self.close_account(member);

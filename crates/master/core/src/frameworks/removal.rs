@@ -60,7 +60,10 @@ impl Core {
         if !row.record.removed || !row.tasks.is_empty() {
             return;
         }
-        self.close_members(framework, &row.members.values().copied().collect());
+        let members = row.members.values().copied().collect();
+        self.pardon(framework);
+        self.close_members(framework, &members);
+
         let row = self.frameworks.rows.remove(framework);
         self.frameworks.by_id.remove(&row.record.id);
         self.out.delete(RecordKey::Framework(row.record.id));

@@ -5,9 +5,11 @@
 
 use std::time::Duration;
 
-use allot_model::{OfferId, Time};
+use allot_model::{OfferId, Resources, Time};
 
+use super::Offer;
 use crate::Core;
+use crate::allocator::dominant_share;
 use crate::table::FrameworkKey;
 use crate::timers::Timer;
 
@@ -23,9 +25,9 @@ impl Core {
 
     pub(crate) fn hold_ends(&self, number: u64) -> Time {
         let offer = &self.offers.rows[&number];
-        let is_last = self.agents.rows[offer.agent].last_until(offer.member).is_some();
+        let is_last = self.agents.rows[offer.agent].last_until(offer.framework).is_some();
         let hold = if is_last { Duration::ZERO } else { self.hold_of(offer.framework) };
-        offer.made_at + hold.min(self.settings.offer_lease)
+        (offer.hold_from + hold).min(offer.made_at + self.settings.offer_lease)
     }
 
     /// Makes the offer ripe or not, as its hold now requires, and sets its timer.
@@ -59,6 +61,16 @@ impl Core {
         } else {
             self.rescind_unused(number, "its lease ran out");
         }
+    }
+
+    /// One small launch from each open offer must not buy a new hold on all the rest.
+    pub(crate) fn note_leftover(&mut self, offer: &Offer, left: &Resources) {
+        let is_little = dominant_share(
+            &offer.resources.amounts().beyond(left.amounts()),
+            offer.resources.amounts(),
+        ) < 0.5;
+        self.agents.rows[offer.agent].nibbled =
+            (offer.open && is_little).then_some((offer.framework, self.now, offer.hold_from));
     }
 
     /// Rescinds an offer that its framework has had time to use.

@@ -33,6 +33,8 @@ pub(crate) struct Offer {
     pub open: bool,
     /// Growth never moves this.
     pub made_at: Time,
+    /// Earlier than `made_at` if it is what the framework left of its last open offer.
+    pub hold_from: Time,
     /// Earlier than `made_at` if the resources were gathered by an earmark.
     pub held_since: Time,
     /// Whether its hold is over.
@@ -102,7 +104,12 @@ impl Core {
     fn open_offer(&mut self, framework: FrameworkKey, member: AccountKey, agent: AgentKey) -> u64 {
         self.offers.made += 1;
         let number = self.offers.made;
+        let nibbled = self.agents.rows[agent].nibbled.take();
+        let inherited = nibbled.filter(|&(by, at, _)| {
+            by == framework && self.now.since(at) < self.settings.offer_hold
+        });
         let offer = Offer {
+            hold_from: inherited.map_or(self.now, |(_, _, since)| since),
             framework,
             member,
             agent,

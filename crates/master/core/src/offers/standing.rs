@@ -26,8 +26,6 @@ const LONGEST_PENALTY: Duration = Duration::from_secs(300);
 pub(crate) struct Standing {
     framework: FrameworkKey,
     pub filters: Vec<Filter>,
-    /// Until then it is offered only what nobody else wants there, with no hold.
-    pub last_until: Option<Time>,
 }
 
 /// Blocks an offer of this much or less. Each filter is judged alone.
@@ -62,12 +60,29 @@ impl Core {
     /// The offer has ended without a launch.
     pub(crate) fn put_last(&mut self, offer: &Offer) {
         let penalty = self.now.since(offer.held_since).saturating_mul(PENALTY_FACTOR);
-        let until = Some(self.now + penalty.clamp(SHORTEST_PENALTY, LONGEST_PENALTY));
-        self.change_standing(offer.framework, offer.member, offer.agent, |standing| {
-            standing.last_until = standing.last_until.max(until);
-        });
-        self.note_unused_offer(offer.framework, offer.member);
-        self.drop_earmark_of(offer.member, offer.agent);
+        let (framework, agent) = (offer.framework, offer.agent);
+        let until = self.agents.rows[agent].last.entry(framework).or_default();
+        *until = (*until).max(self.now + penalty.clamp(SHORTEST_PENALTY, LONGEST_PENALTY));
+        self.timers.set(Timer::Penalty(agent, framework), *until);
+        self.frameworks.rows[framework].last_on.insert(agent);
+        self.note_unused_offer(framework, offer.member);
+        self.drop_earmark_of(framework, agent);
+        let others =
+            self.offers_on(&self.agents.rows[agent]).filter(|(_, it)| it.framework == framework);
+        for number in others.map(|(number, _)| number).collect::<Vec<_>>() {
+            self.review_hold(number);
+        }
+    }
+
+    pub(crate) fn end_penalty(&mut self, agent: AgentKey, framework: FrameworkKey) {
+        self.agents.rows[agent].last.remove(&framework);
+        self.frameworks.rows[framework].last_on.remove(&agent);
+        self.timers.cancel(Timer::Penalty(agent, framework));
+        self.agent_grew(agent);
+        for member in self.frameworks.rows[framework].members.values().copied().collect::<Vec<_>>()
+        {
+            self.wake_throttled(member);
+        }
     }
 
     fn change_standing(
@@ -79,10 +94,10 @@ impl Core {
     ) {
         let standing = self.agents.rows[agent].standings.entry(member).or_insert_with(|| {
             self.frameworks.rows[framework].standings.insert((member, agent));
-            Standing { framework, filters: Vec::new(), last_until: None }
+            Standing { framework, filters: Vec::new() }
         });
         change(standing);
-        let ends = standing.filters.iter().map(|filter| filter.until).chain(standing.last_until);
+        let ends = standing.filters.iter().map(|filter| filter.until);
         if let Some(at) = ends.min() {
             self.timers.set(Timer::Standing(agent, member), at);
         } else {
@@ -103,20 +118,7 @@ impl Core {
         let now = self.now;
         self.relax(agent, member, |standing| {
             standing.filters.retain(|filter| filter.until > now);
-            standing.last_until.take_if(|until| *until <= now);
         });
-    }
-
-    fn relax_all(
-        &mut self,
-        framework: FrameworkKey,
-        applies: impl Fn(AccountKey) -> bool,
-        change: fn(&mut Standing),
-    ) {
-        let all = self.frameworks.rows[framework].standings.iter().copied();
-        for (member, agent) in all.filter(|&(member, _)| applies(member)).collect::<Vec<_>>() {
-            self.relax(agent, member, change);
-        }
     }
 
     pub(crate) fn drop_filters(
@@ -124,29 +126,24 @@ impl Core {
         framework: FrameworkKey,
         applies: impl Fn(AccountKey) -> bool,
     ) {
-        self.relax_all(framework, applies, |standing| standing.filters.clear());
+        let all = self.frameworks.rows[framework].standings.iter().copied();
+        for (member, agent) in all.filter(|&(member, _)| applies(member)).collect::<Vec<_>>() {
+            self.relax(agent, member, |standing| standing.filters.clear());
+        }
     }
 
-    pub(super) fn pardon(&mut self, framework: FrameworkKey) {
-        self.relax_all(framework, |_| true, |standing| standing.last_until = None);
-    }
-
-    pub(crate) fn clear_standings_of(
-        &mut self,
-        framework: FrameworkKey,
-        applies: impl Fn(AccountKey) -> bool,
-    ) {
-        self.relax_all(framework, applies, clear);
+    pub(crate) fn pardon(&mut self, framework: FrameworkKey) {
+        while let Some(&agent) = self.frameworks.rows[framework].last_on.first() {
+            self.end_penalty(agent, framework);
+        }
     }
 
     pub(crate) fn clear_standings_on(&mut self, agent: AgentKey) {
         while let Some((&member, _)) = self.agents.rows[agent].standings.first_key_value() {
-            self.relax(agent, member, clear);
+            self.relax(agent, member, |standing| standing.filters.clear());
+        }
+        while let Some((&framework, _)) = self.agents.rows[agent].last.first_key_value() {
+            self.end_penalty(agent, framework);
         }
     }
-}
-
-fn clear(standing: &mut Standing) {
-    standing.filters.clear();
-    standing.last_until = None;
 }

@@ -83,7 +83,11 @@ impl Core {
         }
         // Room would not help a demand that its quota holds up, so say that even on a full cluster.
         let shape = want.demand.shape.amounts();
-        if let Some(bound) = allowance.0.iter().position(|it| shape.get(&it.resource) > it.room)
+        let is_to_blame = |it: &crate::roles::Bound| {
+            shape.get(&it.resource) > it.room
+                && (it.account != self.accounts.root || self.owed_to_others(want, it).is_some())
+        };
+        if let Some(bound) = allowance.0.iter().position(is_to_blame)
             && let Some((_, sighting)) =
                 tally.iter().find(|(it, _)| !it.is_lasting).map(|(_, it)| *it)
         {
@@ -117,8 +121,8 @@ impl Core {
                 )
             }
             (None, _) => "an offer is on its way".into(),
-            (Some(cause), _) if suitable == 0 => format!("fits no agent: {}", cause.detail),
             (Some(cause), _) if cause.kind >= CauseKind::Limit => cause.detail.clone(),
+            (Some(cause), _) if suitable == 0 => format!("fits no agent: {}", cause.detail),
             (Some(cause), _) => format!(
                 "on {} of {} agents, {}",
                 cause.agents,

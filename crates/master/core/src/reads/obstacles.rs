@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use allot_model::{ResourceName, Resources, Rule, Time, limits};
+use allot_model::{ResourceName, Resources, RoleName, Rule, Time, limits};
 
 use crate::Core;
 use crate::agents::Agent;
 use crate::allocator::Miss;
-use crate::roles::Allowance;
+use crate::roles::{Allowance, Bound};
 use crate::views::CauseKind;
 use crate::wants::Want;
 
@@ -24,7 +24,7 @@ pub(super) struct Obstacle {
 
 impl Ord for Obstacle {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        let key = |it: &Self| (!it.is_lasting, it.kind, it.index);
+        let key = |it: &Self| (!it.is_lasting || it.kind >= CauseKind::Limit, it.kind, it.index);
         key(self).cmp(&key(other)).then_with(|| other.resource.cmp(&self.resource))
     }
 }
@@ -101,10 +101,8 @@ impl Core {
             CauseKind::Limit
         };
         let shortfall = want.demand.shape.amounts().get(&bound.resource).saturating_sub(bound.room);
-        (
-            Obstacle { is_lasting: false, kind, resource: Some(bound.resource.clone()), index },
-            shortfall,
-        )
+        let is_lasting = want.demand.shape.amounts().get(&bound.resource) > bound.most;
+        (Obstacle { is_lasting, kind, resource: Some(bound.resource.clone()), index }, shortfall)
     }
 
     /// Takes away one thing at a time from the whole agent, to see which makes it too little.
@@ -144,6 +142,9 @@ impl Core {
         }
         agent.earmark.iter().for_each(|earmark| pool += &earmark.gathered.resources);
         match shortfall(shape, &pool) {
+            None if agent.earmark.as_ref().is_some_and(|it| it.member == want.member) => {
+                (CauseKind::Busy, false, shortfall(shape, &agent.free))
+            }
             None => (CauseKind::Earmarked, false, None),
             short => (CauseKind::Reserved, false, short),
         }
@@ -277,38 +278,66 @@ impl Core {
                     "wait for the filter to end, or revive".into(),
                 )
             }
-            CauseKind::Limit => {
-                let account = &self.accounts[allowance.0[obstacle.index].account];
-                let limit = account
-                    .settings
-                    .limit
-                    .iter()
-                    .find(|&(limited, _)| limited == name)
-                    .map_or(0, |it| it.1);
-                let (role, held) =
-                    (&account.role, name.format_rounded(account.consumed().get(name)));
-                (
-                    format!(
-                        "role {role} has a limit of {} and holds {held}, which leaves it {short} short",
-                        amount(limit)
-                    ),
-                    format!("wait for the role's tasks to end, or raise the limit of {role}"),
-                )
-            }
-            CauseKind::Guarantee => {
-                let root = &self.accounts[self.accounts.root];
-                let owed = root.children.iter().map(|&role| &self.accounts[role]);
-                let role =
-                    owed.max_by_key(|role| role.unmet.get(name)).map_or("", |it| it.role.as_str());
-                (
-                    format!(
-                        "{} is held back for guarantees, most of it for role {role}, which leaves it {short} short",
-                        amount(root.children_unmet.get(name))
-                    ),
-                    "lower that guarantee, give this role one, or add an agent".into(),
-                )
+            CauseKind::Limit | CauseKind::Guarantee => {
+                self.describe_quota(want, &allowance.0[obstacle.index], obstacle, &short)
             }
         }
+    }
+
+    /// The other role beneath `account` for which most of a resource is held back, and the sum.
+    pub(super) fn owed_to_others(&self, want: &Want, bound: &Bound) -> Option<(&RoleName, u64)> {
+        let name = &bound.resource;
+        let own: Vec<_> =
+            self.accounts.chain(want.member).take_while(|&it| it != bound.account).collect();
+        let siblings = own
+            .iter()
+            .filter_map(|&it| self.accounts[it].parent)
+            .flat_map(|it| &self.accounts[it].children);
+        let others = siblings
+            .filter(|it| !own.contains(it))
+            .map(|&it| &self.accounts[it])
+            .filter(|it| it.unmet.get(name) != 0);
+        let most = others.clone().max_by_key(|it| it.unmet.get(name))?;
+        Some((&most.role, others.map(|it| it.unmet.get(name)).sum()))
+    }
+
+    fn describe_quota(
+        &self,
+        want: &Want,
+        bound: &Bound,
+        obstacle: &Obstacle,
+        short: &str,
+    ) -> (String, String) {
+        let (account, name) = (&self.accounts[bound.account], &bound.resource);
+        let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
+        let owed = self.owed_to_others(want, bound).map(|(role, sum)| {
+            format!("{} is held back for guarantees, most of it for role {role}", amount(sum))
+        });
+        let Some((_, limit)) = account.settings.limit.iter().find(|&(limited, _)| limited == name)
+        else {
+            let owed = owed.unwrap_or_else(|| "other roles' guarantees need the rest".into());
+            return (
+                format!("{owed}, which leaves it {short} short"),
+                "lower that guarantee, raise this role's, or add an agent".into(),
+            );
+        };
+        let role = &account.role;
+        let idle = Some(account.idle_reserved.get(name)).filter(|&idle| idle != 0);
+        let idle =
+            idle.map(|idle| format!(" ({} of it reserved and idle)", name.format_rounded(idle)));
+        let detail = format!(
+            "role {role} has a limit of {} and holds {}{}{}, which leaves it {short} short",
+            amount(limit),
+            name.format_rounded(account.consumed().get(name)),
+            idle.unwrap_or_default(),
+            owed.map(|owed| format!(", and {owed}")).unwrap_or_default()
+        );
+        let first = if obstacle.is_lasting {
+            "waiting will not help: ask for less"
+        } else {
+            "wait for the role's tasks to end"
+        };
+        (detail, format!("{first}, or raise the limit of {role}"))
     }
 
     fn describe_offered(&self, now: Time, want: &Want, agent: &Agent) -> (String, String) {
@@ -318,7 +347,7 @@ impl Core {
         let Some((number, offer)) = oldest else { return Default::default() };
         let holder = &self.frameworks.rows[offer.framework].record.info.name;
         let (host, age) = (&agent.info.hostname, brief(now.since(offer.made_at)));
-        let remedy = match agent.last_until(want.member) {
+        let remedy = match agent.last_until(want.framework) {
             _ if offer.framework == want.framework => "answer the framework's own offer".into(),
             Some(until) => format!(
                 "it left an offer there unused, so it takes from no other for another {}",

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use allot_model::RoleName;
 use allot_model::records::ReservationRecord;
-use allot_model::{Quantities, RoleName};
 
 use super::listings::{after, page};
 use crate::Core;
@@ -45,10 +45,6 @@ impl Core {
     fn role_view(&self, key: AccountKey, busy: &mut BusyWeights) -> RoleView {
         let account = &self.accounts[key];
         let agents = || account.reserved_on.iter().map(|&agent| &self.agents.rows[agent]);
-        let mut reserved = Quantities::default();
-        for it in agents().flat_map(|agent| &agent.reserved).filter(|it| it.role == key) {
-            reserved += it.resources.amounts();
-        }
         let dynamic = account.dynamic_on.iter().map(|id| (&self.dynamic[id][&account.role]).into());
         let fixed = agents().filter_map(|agent| static_reservation(agent, &account.role));
         RoleView {
@@ -63,7 +59,7 @@ impl Core {
             fair_share: self.fair_share(key, busy),
             frameworks: account.group.map_or(0, |group| self.accounts[group].children.len() as u64),
             reservations: dynamic.chain(fixed).take(RESERVATIONS_SHOWN).collect(),
-            reserved,
+            reserved: account.own_reserved.clone(),
         }
     }
 

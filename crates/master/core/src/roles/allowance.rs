@@ -15,6 +15,8 @@ pub(crate) struct Bound {
     pub most: u64,
     /// The part of `room` that is the member's own by guarantee.
     pub claim: u64,
+    /// By how much reservations have taken the account past its limit. That much of them is unusable.
+    pub debt: u64,
 }
 
 /// Empty where no quota applies.
@@ -50,22 +52,36 @@ impl Core {
         let mut bounds = Vec::new();
         // The guarantees from the member up that it may draw on: what is unmet, and all of them.
         let (mut claim, mut right) = (Quantities::default(), Quantities::default());
+        let mut usable = Quantities::default();
         for key in self.accounts.chain(member) {
             let account = &self.accounts[key];
-            let mut bound = |resource: &ResourceName, available: u64, whole: u64| {
+            usable += &account.own_reserved;
+            let mut bound = |resource: &ResourceName, available: u64, whole: u64, debt: u64| {
                 let beyond_others = |amount: u64, promised: &Quantities, own: &Quantities| {
                     own.get(resource).saturating_add(amount.saturating_sub(promised.get(resource)))
                 };
+                let room = beyond_others(available, &account.children_unmet, &claim).min(available);
+                // What others hold of their own reservations goes back to those.
+                let foreign = account.reserved.get(resource) - usable.get(resource);
+                let returning = account.consumed().get(resource).saturating_sub(foreign);
+                let most = beyond_others(whole, &account.children_promised, &right).min(whole);
                 bounds.push(Bound {
+                    debt,
                     account: key,
                     resource: resource.clone(),
                     claim: claim.get(resource),
-                    room: beyond_others(available, &account.children_unmet, &claim).min(available),
-                    most: beyond_others(whole, &account.children_promised, &right).min(whole),
+                    room,
+                    most: most.min(room.saturating_add(returning)),
                 });
             };
             for (resource, limit) in account.settings.limit.iter() {
-                bound(resource, limit.saturating_sub(account.consumed().get(resource)), limit);
+                let consumed = account.consumed().get(resource);
+                bound(
+                    resource,
+                    limit.saturating_sub(consumed),
+                    limit,
+                    consumed.saturating_sub(limit),
+                );
             }
             if account.parent.is_none() {
                 for (resource, _) in self.owed().iter() {
@@ -73,7 +89,7 @@ impl Core {
                     let least = |amount: u64, own: &Quantities| amount.max(own.get(resource));
                     let (spare, total) =
                         (self.totals.spare.get(resource), self.totals.total.get(resource));
-                    bound(resource, least(spare, &claim), least(total, &right));
+                    bound(resource, least(spare, &claim), least(total, &right), 0);
                 }
             } else if !account.settings.guarantee.is_empty() {
                 claim += &account.unmet.beyond(&account.children_unmet);

@@ -44,6 +44,14 @@ impl Core {
         let all =
             info.reservations.iter().chain(others.map(|other| (&other.role, &other.resources)));
         check_reservations(&info.resources, all.chain([(&role, &resources)]))?;
+        let old = self
+            .dynamic_on(&info.id)
+            .find(|old| old.role == role)
+            .map(|old| old.resources.amounts());
+        self.check_limits_allow(
+            &role,
+            &resources.amounts().beyond(old.unwrap_or(&Quantities::default())),
+        )?;
         let record = ReservationRecord {
             agent: info.id.clone(),
             hostname: info.hostname.clone(),
@@ -57,6 +65,25 @@ impl Core {
             self.reapply_reservations(agent);
         }
         Ok(info.id.clone())
+    }
+
+    fn check_limits_allow(&self, role: &RoleName, more: &Quantities) -> Result<(), Refusal> {
+        let roles = std::iter::successors(Some(role.clone()), RoleName::parent);
+        for account in
+            roles.filter_map(|role| Some(&self.accounts[*self.accounts.roles.get(&role)?]))
+        {
+            let total = more.map(|name, amount| amount.saturating_add(account.reserved.get(name)));
+            if let Some((name, limit)) = account.settings.limit.exceeded_by(&total) {
+                let (total, limit) =
+                    (name.format_rounded(total.get(name)), name.format_rounded(limit));
+                let message = format!(
+                    "role {} would have {name}:{total} reserved, which is above its limit of {limit}; raise the limit first",
+                    account.role
+                );
+                return Err(Refusal::new(RefusalKind::Conflict, message));
+            }
+        }
+        Ok(())
     }
 
     /// The agent need not be known any more.
@@ -139,6 +166,7 @@ impl Core {
         for (Reverse(role), resources) in by_role {
             let role = self.accounts.open_role(&role);
             self.accounts.pins(role).0.insert(agent);
+            self.accounts.count_reservation(role, resources.amounts(), true);
             self.agents.rows[agent].reserved.push(Reserved {
                 role,
                 resources,
@@ -153,6 +181,7 @@ impl Core {
             self.accounts.post(reserved.role, |account| account.idle_reserved -= &reserved.idle);
             self.wake_throttled(reserved.role);
             self.accounts.pins(reserved.role).0.remove(&agent);
+            self.accounts.count_reservation(reserved.role, reserved.resources.amounts(), false);
             self.close_account(reserved.role);
         }
     }

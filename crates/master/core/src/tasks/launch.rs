@@ -55,7 +55,8 @@ impl Core {
         }
         let any_accepted = results.iter().any(|result| result.verdict == Verdict::Accepted);
         match spending {
-            _ if any_accepted => {}
+            Some(spent) if any_accepted => self.note_leftover(&spent.offer, &spent.left),
+            None if any_accepted => {}
             Some(unused) => {
                 self.put_last(&unused.offer);
                 if !results.is_empty() {

@@ -12,6 +12,9 @@ pub(crate) use self::placed::Placed;
 use crate::Core;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
 
+/// The most tasks of one demand that are on offer at once, which bounds the work of one pass.
+const SLOTS_ON_OFFER: u64 = 50_000;
+
 pub(crate) struct Want {
     pub framework: FrameworkKey,
     pub member: AccountKey,
@@ -44,7 +47,7 @@ pub(crate) struct Want {
 
 impl Want {
     pub fn unserved(&self) -> u64 {
-        self.demand.count.saturating_sub(self.offered)
+        self.demand.count.min(SLOTS_ON_OFFER).saturating_sub(self.offered)
     }
 }
 
