@@ -176,8 +176,13 @@ fn the_tasks_of_an_executor_that_exits_end_with_it_and_later_ones_are_dropped() 
     rig.launch(puppet(&rig, "e"));
     run_guest(&mut rig, guest("bystander", "e", "wait"));
     rig.launch(guest("fatal", "e", "exit"));
-    assert_eq!(rig.end_of("e").exit_code, Some(3));
+    assert_eq!(rig.next_update("e").state, TaskState::Running);
+    assert_eq!(rig.next_update("e").exit_code, Some(3));
+    assert!(rig.has_update("bystander"), "a task ends before its executor");
+    rig.register("cluster", 5);
+    rig.end_of("e");
     for id in ["bystander", "fatal"] {
+        assert!(rig.has_update(id), "and so it is when the ends are sent again");
         let end = rig.end_of(id);
         assert_eq!(verdict(&end), (Outcome::Failed, Some(Reason::ExecutorEnded)));
         assert_eq!(end.message, "its executor e ended: exited with code 3");

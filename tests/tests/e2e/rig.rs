@@ -202,6 +202,11 @@ impl Rig {
         }
     }
 
+    /// Whether an update of this task came before the last one that was asked for.
+    pub fn has_update(&self, id: &str) -> bool {
+        self.updates.iter().any(|status| status.task.as_str() == id)
+    }
+
     fn keep(&mut self, report: agent_report::Report) {
         match model(report) {
             Report::Update(status) => self.updates.push(status),

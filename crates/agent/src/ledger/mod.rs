@@ -117,8 +117,10 @@ impl Ledger {
         self.tasks.iter().map(held).collect()
     }
 
+    /// The end of a task in an executor goes before that of the executor.
     pub fn unacknowledged(&self) -> impl Iterator<Item = &TaskStatus> {
-        self.tasks.values().flat_map(|task| {
+        let of = |guests| self.tasks.values().filter(move |it| it.record.guest.is_some() == guests);
+        of(true).chain(of(false)).flat_map(|task| {
             task.record.unacknowledged.iter().filter(|status| task.verdicts.may_send(status))
         })
     }
