@@ -110,7 +110,12 @@ fn fetch_all(launch: &Launch) -> Verdict {
             // An address is left out: it may hold a secret.
             let why = format!("cannot fetch {:?}: {error}", item.path);
             let why = crate::condition::one_line(&why);
-            return if tree.disk_failed() { Verdict::Fault(why) } else { Verdict::Failed(why) };
+            return match tree.disk_error() {
+                Some(libc::EIO | libc::EROFS) => Verdict::Fault(why),
+                // It was promised the space.
+                Some(libc::ENOSPC) if files.disk_bytes != 0 => Verdict::Fault(why),
+                _ => Verdict::Failed(why),
+            };
         }
     }
     Verdict::Fetched

@@ -19,17 +19,17 @@ pub(super) struct Tree {
     root: OwnedFd,
     limit: u64,
     used: u64,
-    disk_failed: bool,
+    disk_error: Option<i32>,
 }
 
 impl Tree {
     pub fn open(root: &Path, limit: u64) -> io::Result<Self> {
-        Ok(Self { root: File::open(root)?.into(), limit, used: 0, disk_failed: false })
+        Ok(Self { root: File::open(root)?.into(), limit, used: 0, disk_error: None })
     }
 
-    /// Whether a write failed for a reason that lies with the machine.
-    pub fn disk_failed(&self) -> bool {
-        self.disk_failed
+    /// The number of the error, if a write has failed.
+    pub fn disk_error(&self) -> Option<i32> {
+        self.disk_error
     }
 
     pub fn directory(&mut self, path: &Path) -> io::Result<()> {
@@ -127,9 +127,7 @@ impl Tree {
     }
 
     fn on_disk<T>(&mut self, result: Result<T, impl Into<io::Error>>) -> io::Result<T> {
-        result.map_err(Into::into).inspect_err(|error| {
-            self.disk_failed = matches!(error.raw_os_error(), Some(libc::EIO | libc::EROFS));
-        })
+        result.map_err(Into::into).inspect_err(|error| self.disk_error = error.raw_os_error())
     }
 }
 

@@ -140,3 +140,30 @@ fn the_oldest_sandboxes_go_and_a_held_tasks_stays() {
         [Some(false), None, Some(true)]
     );
 }
+
+#[test]
+fn a_verdict_and_its_kill_wait_for_the_disk_and_outlive_the_agent() {
+    let mut ledger = supervised();
+    let plan = Launch { id: "t".into(), health: Some(Box::default()), ..Launch::default() };
+    ledger.launch(NOW, id("t"), Resources::default(), Ok(plan));
+    commit(&mut ledger);
+    ledger.started(&Started { id: "t".into(), unix_micros: 1 });
+    ledger.take_changes();
+    ledger.effects = Effects::default();
+    ledger.found(NOW, id("t"), crate::health::Finding::Fatal("sick".into()));
+    // That commit began before the verdict.
+    ledger.committed();
+    assert!(ledger.effects.updates.is_empty() && ledger.effects.requests.is_empty());
+    assert_eq!(ledger.unacknowledged().count(), 1);
+
+    let records = commit(&mut ledger);
+    assert_eq!(ledger.effects.updates[0].healthy, Some(false));
+    assert_eq!(ledger.effects.requests, [Request::Kill("t".into())]);
+
+    let mut ledger = recover(records);
+    ledger.supervisor_arrived(vec!["t".into()]);
+    assert_eq!(ledger.effects.requests, [Request::Kill("t".into())]);
+    ledger.ended(&End { id: "t".into(), cause: Cause::Killed.into(), ..End::default() });
+    let end = &ledger.effects.updates[0];
+    assert_eq!((end.sequence, end.reason), (3, Some(Reason::Unhealthy)));
+}
