@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allot_model::agent::Order;
 use allot_model::{HealthCheck, Outcome, Probe, Reason, TaskSpec, TaskState, TaskStatus};
-use allot_tests::{DEADLINE, wait_for, wait_until};
+use allot_tests::{Cluster, DEADLINE, wait_for, wait_until};
 
 use crate::rig::{Rig, task};
 
@@ -139,4 +139,17 @@ fn the_operators_command_sets_the_agent_aside_with_its_output() {
     assert_eq!(rig.run(task("late", &["true"])).0.exit_code, Some(0));
     fs::remove_file(gate).unwrap();
     rig.wait_for_condition(|it| it.set_aside.is_some());
+}
+
+#[test]
+fn a_broken_machine_does_not_swallow_the_queue() {
+    let mut cluster = Cluster::with_agent(&["--isolation", "none"]);
+    let sandboxes = cluster.agents[0].daemon.data_dir().join("sandboxes");
+    fs::remove_dir(sandboxes).unwrap();
+    let run = cluster.spawn(["run", "-n", "20", "--", "true"]);
+    cluster.wait_until("the agent is listed as set aside", || {
+        cluster.list(["agents"])[0].to_string().contains("launches fail")
+    });
+    cluster.add_agent(&["--isolation", "none"]);
+    run.wait().success();
 }
