@@ -147,7 +147,7 @@ fn a_verdict_and_its_kill_wait_for_the_disk_and_outlive_the_agent() {
     let plan = Launch { id: "t".into(), health: Some(Box::default()), ..Launch::default() };
     ledger.launch(NOW, id("t"), Resources::default(), Ok(plan));
     commit(&mut ledger);
-    ledger.started(&Started { id: "t".into(), unix_micros: 1 });
+    ledger.started(&Started { id: "t".into(), unix_micros: 1, ..Started::default() });
     ledger.take_changes();
     ledger.effects = Effects::default();
     ledger.found(NOW, id("t"), crate::health::Finding::Fatal("sick".into()));
