@@ -44,6 +44,7 @@ mod sandboxes;
 mod segments;
 mod state;
 mod supervisor;
+mod tree;
 mod usage;
 mod users;
 
@@ -51,5 +52,5 @@ pub use agent::Agent;
 pub use config::{Config, IsolationMode};
 pub use error::Error;
 pub use overrides::ResourceOverrides;
-pub use sandboxes::remove_tree;
 pub use supervisor::supervisor_main_if_requested;
+pub use tree::remove_tree;

@@ -1,9 +1,7 @@
 //! The files of ended tasks: listed at start-up, and removed on a thread of their own.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::sync::mpsc;
 
 use allot_model::TaskId;
@@ -12,6 +10,7 @@ use tracing::warn;
 use crate::Error;
 use crate::data_dir::{DataDir, Stream};
 use crate::segments;
+use crate::tree::remove_tree;
 
 /// Oldest first.
 pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
@@ -54,31 +53,11 @@ pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
     unless_missing(remove_tree(&dir.sandbox(task)))
 }
 
-/// Removes a directory that tasks have written in, even if they left parts of it read-only.
-pub fn remove_tree(path: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(path) {
-        // Root is not stopped by modes, and must not go by paths that a task's user can change.
-        Err(error)
-            if error.kind() == ErrorKind::PermissionDenied && !nix::unistd::geteuid().is_root() =>
-        {
-            make_writable(path);
-            fs::remove_dir_all(path)
-        }
-        result => result,
-    }
-}
-
-/// Build tools leave read-only directories.
-fn make_writable(dir: &Path) {
-    let _ = fs::set_permissions(dir, Permissions::from_mode(0o700));
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
-        make_writable(&entry.path());
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs::Permissions;
+    use std::os::unix::fs::PermissionsExt;
+
     use super::*;
 
     #[test]

@@ -1,9 +1,7 @@
 //! Keeps the data directory within bounds: measures sandboxes, and removes those of ended tasks.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::time::Duration;
 
 use allot_model::TaskId;
@@ -15,6 +13,7 @@ use tracing::warn;
 
 use crate::data_dir::DataDir;
 use crate::sandboxes;
+use crate::tree::{DEEPEST, size_of_tree};
 
 /// However short of space, the agent leaves this long to fetch a task's output and results.
 const LEAST_KEPT: Duration = Duration::from_secs(60);
@@ -68,7 +67,12 @@ impl Disk {
         let (before, shortage) = (std::mem::take(sizes), self.shortage());
         let (mut verdicts, mut fastest) = (Vec::new(), None);
         for (task, limit) in live.into_iter().filter(|it| it.1 > 0 || shortage.is_some()) {
-            let size = size_of_tree(&self.dir.sandbox(task.as_str()));
+            let Some(size) = size_of_tree(&self.dir.sandbox(task.as_str())) else {
+                let why =
+                    format!("its sandbox is over {DEEPEST} directories deep, too deep to measure");
+                verdicts.push((task, why));
+                continue;
+            };
             let growth = before.get(&task).map_or(0, |before| size.saturating_sub(*before));
             if limit > 0 && size > limit {
                 let (size, limit) = (format_size_rounded(size), format_size_rounded(limit));
@@ -90,44 +94,5 @@ impl Disk {
             verdicts.push((task, why));
         }
         verdicts
-    }
-}
-
-/// The blocks in use. It follows no link, stays on one file system, and counts each file once.
-fn size_of_tree(root: &Path) -> u64 {
-    let Ok(top) = fs::symlink_metadata(root) else { return 0 };
-    let (mut size, mut unseen, mut linked) = (0, vec![root.to_owned()], HashSet::new());
-    while let Some(dir) = unseen.pop() {
-        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-            let Some(found) = entry.metadata().ok().filter(|it| it.dev() == top.dev()) else {
-                continue;
-            };
-            if found.is_dir() {
-                unseen.push(entry.path());
-            } else if found.nlink() > 1 && !linked.insert(found.ino()) {
-                continue;
-            }
-            size += found.blocks() * 512;
-        }
-    }
-    size
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn links_and_holes_take_no_room() {
-        let (sandbox, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let at = |name| sandbox.path().join(name);
-        let noise: Vec<u8> = (0..1 << 16).flat_map(|_| *uuid::Uuid::new_v4().as_bytes()).collect();
-        fs::create_dir(at("inner")).unwrap();
-        fs::write(at("inner/file"), &noise).unwrap();
-        fs::write(outside.path().join("file"), &noise).unwrap();
-        fs::hard_link(at("inner/file"), at("again")).unwrap();
-        std::os::unix::fs::symlink(outside.path(), at("link")).unwrap();
-        fs::File::create(at("hole")).unwrap().set_len(1 << 30).unwrap();
-        assert_eq!(size_of_tree(sandbox.path()) >> 20, 1);
     }
 }

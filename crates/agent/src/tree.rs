@@ -1,0 +1,150 @@
+//! Measures and removes directory trees that tasks have made, however deep they are.
+//!
+//! Each step goes through an open directory and follows no link, so neither the length of a path
+//! nor a task that moves things meanwhile can lead it astray.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+/// Measuring holds a descriptor for each level.
+pub(crate) const DEEPEST: usize = 256;
+
+struct Directory(File);
+
+impl Directory {
+    fn open(path: &Path) -> io::Result<Self> {
+        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+        File::options().read(true).custom_flags(flags).open(path).map(Self)
+    }
+
+    fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+    }
+
+    /// Removes all but the subdirectories, and names those.
+    fn remove_files(&self) -> io::Result<Vec<OsString>> {
+        let mut directories = Vec::new();
+        for entry in fs::read_dir(self.path())? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                make_writable(&entry.path());
+                directories.push(entry.file_name());
+            } else {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Ok(directories)
+    }
+}
+
+/// Build tools leave read-only directories. Root is not stopped by modes, and must not change one
+/// by a name that a task's user can replace with a link.
+fn make_writable(directory: &Path) {
+    if !nix::unistd::geteuid().is_root() {
+        let _ = fs::set_permissions(directory, Permissions::from_mode(0o700));
+    }
+}
+
+/// Removes a directory that tasks have written in, even if they left parts of it read-only.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    match fs::remove_dir(path) {
+        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => make_writable(path),
+        Err(error) if error.kind() == ErrorKind::NotADirectory => return fs::remove_file(path),
+        result => return result,
+    }
+    let top = Directory::open(path)?;
+    let mut waiting = top.remove_files()?;
+    // What lies deeper is moved up to the top, so depth costs neither stack nor descriptors.
+    while let Some(name) = waiting.pop() {
+        let directory = Directory::open(&top.path().join(&name))?;
+        for inner in directory.remove_files()? {
+            let lifted = OsString::from(uuid::Uuid::new_v4().to_string());
+            fs::rename(directory.path().join(inner), top.path().join(&lifted))?;
+            waiting.push(lifted);
+        }
+        fs::remove_dir(top.path().join(name))?;
+    }
+    fs::remove_dir(path)
+}
+
+/// The blocks in use, or `None` for a tree with more than [`DEEPEST`] levels. It stays on one file
+/// system, and counts each file once.
+pub(crate) fn size_of_tree(root: &Path) -> Option<u64> {
+    let Ok(top) = fs::symlink_metadata(root) else { return Some(0) };
+    let (mut size, mut linked) = (0, HashSet::new());
+    // The path of each goes through its parent's descriptor, which must stay open until then.
+    let mut unseen = vec![(root.to_owned(), 0, None)];
+    while let Some((path, depth, _parent)) = unseen.pop() {
+        if depth > DEEPEST {
+            return None;
+        }
+        let Ok(directory) = Directory::open(&path).map(Rc::new) else { continue };
+        for entry in fs::read_dir(directory.path()).into_iter().flatten().flatten() {
+            let Some(found) = entry.metadata().ok().filter(|it| it.dev() == top.dev()) else {
+                continue;
+            };
+            if found.is_dir() {
+                unseen.push((entry.path(), depth + 1, Some(directory.clone())));
+            } else if found.nlink() > 1 && !linked.insert(found.ino()) {
+                continue;
+            }
+            size += found.blocks() * 512;
+        }
+    }
+    Some(size)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A mebibyte that no file system can compress.
+    fn noise() -> Vec<u8> {
+        (0..1 << 16).flat_map(|_| *uuid::Uuid::new_v4().as_bytes()).collect()
+    }
+
+    fn bury(root: &Path, name: &str, levels: usize) {
+        let mut directory = Directory::open(root).unwrap();
+        for _ in 0..levels {
+            fs::create_dir(directory.path().join(name)).unwrap();
+            directory = Directory::open(&directory.path().join(name)).unwrap();
+        }
+        fs::write(directory.path().join("file"), noise()).unwrap();
+    }
+
+    #[test]
+    fn links_and_holes_take_no_room() {
+        let (sandbox, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let at = |name| sandbox.path().join(name);
+        bury(sandbox.path(), "inner", 1);
+        bury(outside.path(), "inner", 1);
+        fs::hard_link(at("inner/file"), at("again")).unwrap();
+        std::os::unix::fs::symlink(outside.path(), at("link")).unwrap();
+        File::create(at("hole")).unwrap().set_len(1 << 30).unwrap();
+        assert_eq!(size_of_tree(sandbox.path()).unwrap() >> 20, 1);
+    }
+
+    #[test]
+    fn a_file_whose_path_is_too_long_to_open_is_counted() {
+        let sandbox = tempfile::tempdir().unwrap();
+        bury(sandbox.path(), &"d".repeat(200), 25);
+        assert_eq!(size_of_tree(sandbox.path()).unwrap() >> 20, 1);
+    }
+
+    #[test]
+    fn a_tree_too_deep_to_measure_says_so_and_is_removed() {
+        let root = tempfile::tempdir().unwrap();
+        let sandbox = root.path().join("sandbox");
+        fs::create_dir(&sandbox).unwrap();
+        bury(&sandbox, "d", 20_000);
+        assert_eq!(size_of_tree(&sandbox), None);
+        remove_tree(&sandbox).unwrap();
+        assert!(!sandbox.exists());
+    }
+}
