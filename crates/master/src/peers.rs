@@ -88,7 +88,7 @@ impl Outgoing for Event {
         };
         let finding = |finding: &Finding| match finding {
             Finding::Known(status) => status.message.len(),
-            Finding::Gone | Finding::Unreachable | Finding::Unknown => 0,
+            Finding::Gone | Finding::GoneByOperator | Finding::Unreachable | Finding::Unknown => 0,
         };
         ITEM_BYTES
             + match self {
@@ -106,6 +106,11 @@ impl Outgoing for Event {
                 | Self::DemandRefused { message: text, .. } => text.len(),
                 Self::Message(message) => message.data.len(),
                 Self::Subscribed(it) => it.notes.values().map(|note| note.len()).sum(),
+                Self::Revocation(it) => {
+                    it.tasks.len() * ITEM_BYTES
+                        + it.message.len()
+                        + it.refusal.as_ref().map_or(0, String::len)
+                }
                 Self::TornDown | Self::Heartbeat => 0,
             }
     }

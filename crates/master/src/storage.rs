@@ -69,6 +69,9 @@ fn key_of(key: &RecordKey) -> String {
         RecordKey::Progress(id) => format!("progress/{id}"),
         RecordKey::Note(framework, key) => format!("note/{framework}/{key}"),
         RecordKey::Role(role) => format!("role/{role}"),
+        RecordKey::Revocation(agent) => format!("revocation/{agent}"),
+        RecordKey::Maintenance(agent) => format!("maintenance/{agent}"),
+        RecordKey::RevocationMode => "revocation-mode".into(),
         // An agent's id holds no slash, so no two pairs share a key.
         RecordKey::Reservation(agent, role) => format!("reservation/{agent}/{role}"),
     }

@@ -109,6 +109,24 @@ text_id!(
     DeviceName, "device name"
 );
 
+text_id!(
+    /// Given by the master to one revocation, or to one agent's drain.
+    RevocationId,
+    "revocation id"
+);
+
+impl RevocationId {
+    /// The id of the `number`th revocation to begin during `epoch`.
+    pub fn numbered(epoch: Epoch, number: u64) -> Self {
+        Self(format!("r{epoch}-{number}").into())
+    }
+
+    /// The id of an agent's drain.
+    pub fn of_drain(agent: &AgentId) -> Self {
+        Self(format!("drain-{agent:.200}").into())
+    }
+}
+
 impl FrameworkId {
     /// The id of the `number`th framework to be added during `epoch`.
     pub fn numbered(epoch: Epoch, number: u64) -> Self {

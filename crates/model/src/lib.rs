@@ -24,6 +24,7 @@ mod reservations;
 mod resource_name;
 mod resource_text;
 mod resources;
+mod revocation;
 mod role;
 mod role_settings;
 pub mod scheduler;
@@ -41,7 +42,7 @@ pub use file::{File, Source};
 pub use health::{HealthCheck, Probe};
 pub use ids::{
     AgentId, ClusterId, DemandKey, DeviceName, Epoch, FrameworkId, FrameworkName, Hostname,
-    InstanceId, NoteKey, OfferId, TaskId,
+    InstanceId, NoteKey, OfferId, RevocationId, TaskId,
 };
 pub use invalid::Invalid;
 pub use overhead::{OverheadPolicy, check_overhead};
@@ -51,6 +52,7 @@ pub use refusal::{Refusal, RefusalKind};
 pub use reservations::{Reservations, check_reservations, split_reservations};
 pub use resource_name::ResourceName;
 pub use resources::Resources;
+pub use revocation::{Maintenance, MaintenanceKind, RevocationMode, RevocationNotice};
 pub use role::RoleName;
 pub use role_settings::{Limit, RoleSettings, RoleUpdate, Weight};
 pub use status::{Reason, TaskStatus};

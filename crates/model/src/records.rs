@@ -8,9 +8,9 @@ use std::sync::Arc;
 use crate::agent::AgentInfo;
 use crate::scheduler::FrameworkInfo;
 use crate::{
-    AgentId, DemandKey, FrameworkId, FrameworkName, Hostname, InstanceId, NoteKey, OfferId,
-    OverheadPolicy, Quantities, Reason, Resources, RoleName, RoleSettings, TaskId, TaskSpec,
-    TaskStatus, Time,
+    AgentId, DemandKey, FrameworkId, FrameworkName, Hostname, InstanceId, Maintenance, NoteKey,
+    OfferId, OverheadPolicy, Quantities, Reason, Resources, RevocationId, RevocationMode, RoleName,
+    RoleSettings, TaskId, TaskSpec, TaskStatus, Time,
 };
 
 /// Changes are applied in order. Those from one input to the core are stored all or not at all.
@@ -29,6 +29,13 @@ pub enum Record {
     Role(RoleName, RoleSettings),
     Reservation(ReservationRecord),
     Note(FrameworkId, NoteKey, Arc<[u8]>),
+    Revocation(Box<RevocationRecord>),
+    Maintenance(AgentId, Maintenance),
+    /// An operator's choice. It holds for as long as the master's own setting stays `configured`.
+    RevocationMode {
+        chosen: RevocationMode,
+        configured: RevocationMode,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +47,9 @@ pub enum RecordKey {
     Role(RoleName),
     Reservation(AgentId, RoleName),
     Note(FrameworkId, NoteKey),
+    Revocation(AgentId),
+    Maintenance(AgentId),
+    RevocationMode,
 }
 
 impl Record {
@@ -51,6 +61,9 @@ impl Record {
             Self::Task(task) => RecordKey::Task(task.spec.id.clone()),
             Self::Progress(progress) => RecordKey::Progress(progress.latest.task.clone()),
             Self::Note(framework, key, _) => RecordKey::Note(framework.clone(), key.clone()),
+            Self::Revocation(it) => RecordKey::Revocation(it.agent.clone()),
+            Self::Maintenance(agent, _) => RecordKey::Maintenance(agent.clone()),
+            Self::RevocationMode { .. } => RecordKey::RevocationMode,
             Self::Role(role, _) => RecordKey::Role(role.clone()),
             Self::Reservation(it) => RecordKey::Reservation(it.agent.clone(), it.role.clone()),
         }
@@ -80,6 +93,8 @@ pub struct TaskRecord {
     /// With the task's id, the key by which a repeated launch is known.
     pub offer: OfferId,
     pub demand: Option<DemandKey>,
+    /// That demand's, or zero.
+    pub priority: i32,
     /// What the task was given, with every port and device named.
     pub resources: Resources,
     /// The agent's and the master's settings at the launch. Exactly this is given back.
@@ -107,4 +122,24 @@ pub struct ReservationRecord {
     pub hostname: Hostname,
     pub role: RoleName,
     pub resources: Resources,
+}
+
+/// A revocation in progress. An agent has at most one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RevocationRecord {
+    pub id: RevocationId,
+    pub agent: AgentId,
+    pub claimant: FrameworkId,
+    pub demand: DemandKey,
+    pub victims: Vec<Victim>,
+    pub signal_at: Time,
+    pub signalled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Victim {
+    pub task: TaskId,
+    pub reason: Reason,
+    /// Its framework gave it up in place of another.
+    pub volunteered: bool,
 }

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use crate::{
     AgentId, Attributes, ClusterId, Demand, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname,
-    InstanceId, NoteKey, OfferId, Quantities, Resources, RoleName, TaskId, TaskSpec, TaskStatus,
+    InstanceId, NoteKey, OfferId, Quantities, Resources, RevocationId, RevocationNotice, RoleName,
+    TaskId, TaskSpec, TaskStatus, Time,
 };
 
 /// How long a framework's tasks outlive its connection, unless it says otherwise.
@@ -45,6 +46,10 @@ pub enum Call {
     },
     Reconcile(Vec<TaskRef>),
     Teardown,
+    Substitute {
+        revocation: RevocationId,
+        tasks: Vec<TaskId>,
+    },
     Message(ExecutorMessage),
     /// An empty value removes the note.
     Note {
@@ -116,6 +121,7 @@ pub enum Event {
         message: String,
     },
     Message(ExecutorMessage),
+    Revocation(RevocationNotice),
     TornDown,
     Heartbeat,
 }
@@ -143,6 +149,8 @@ pub struct Offer {
     /// What each launch takes beyond its task, unless that is in an executor.
     pub overhead: Quantities,
     pub executors: Vec<TaskId>,
+    /// The start and the deadline of a drain that is planned.
+    pub drain: Option<(Time, Time)>,
     pub held_for: Duration,
     pub expires_in: Duration,
 }
@@ -179,6 +187,8 @@ pub enum Finding {
     Unreachable,
     /// The master knows neither the task nor an agent to ask.
     Unknown,
+    /// An operator has marked the named agent as gone.
+    GoneByOperator,
 }
 
 /// Passes between a framework and one of its executors, at most once.

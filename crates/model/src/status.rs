@@ -45,8 +45,25 @@ pub enum Reason {
     FetchFailed,
     /// Its custom executor ended first.
     ExecutorEnded,
+    /// Revoked for another role's guarantee.
+    Guarantee,
+    /// Revoked for another's fair share.
+    FairShare,
+    /// Revoked for a higher priority in its own role.
+    Priority,
+    /// Revoked because its agent is being drained.
+    Drained,
+    /// An operator has marked its agent as gone.
+    AgentGone,
     /// The custom executor did not subscribe, or did not stop a task, in time.
     ExecutorUnresponsive,
+}
+
+impl Reason {
+    /// Whether a task that is killed for this reason ends as revoked.
+    pub fn is_revocation(self) -> bool {
+        matches!(self, Self::Guarantee | Self::FairShare | Self::Priority | Self::Drained)
+    }
 }
 
 impl fmt::Display for Reason {
@@ -70,6 +87,11 @@ impl fmt::Display for Reason {
             Self::Unhealthy => "unhealthy",
             Self::FetchFailed => "fetch_failed",
             Self::ExecutorEnded => "executor_ended",
+            Self::Guarantee => "guarantee",
+            Self::FairShare => "fair_share",
+            Self::Priority => "priority",
+            Self::Drained => "drained",
+            Self::AgentGone => "agent_gone",
             Self::ExecutorUnresponsive => "executor_unresponsive",
         })
     }

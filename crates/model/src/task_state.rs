@@ -17,6 +17,8 @@ pub enum Outcome {
     Lost,
     /// It never started, through no fault of its own, so running it again is safe.
     Dropped,
+    /// The master took its resources back, whatever its exit code was. It did nothing wrong.
+    Revoked,
 }
 
 /// Where a task is in its life.
@@ -112,6 +114,7 @@ impl fmt::Display for Outcome {
             Self::Killed => "killed",
             Self::Lost => "lost",
             Self::Dropped => "dropped",
+            Self::Revoked => "revoked",
         })
     }
 }

@@ -13,6 +13,7 @@ mod masters;
 mod records;
 mod refusal;
 mod resources;
+mod revocation;
 mod roles;
 mod scheduler_calls;
 mod scheduler_events;
@@ -21,6 +22,7 @@ mod task;
 pub use backoff::Backoff;
 pub use masters::Masters;
 pub use refusal::{refusal_of, status_of};
+pub use task::write_reason;
 
 /// The public API, generated from `proto/allot/v1`.
 #[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]

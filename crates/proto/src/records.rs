@@ -35,6 +35,17 @@ impl From<Record> for store::Record {
                 key: key.to_string(),
                 value: value.to_vec(),
             }),
+            Record::Revocation(revocation) => Stored::Revocation((*revocation).into()),
+            Record::Maintenance(agent, maintenance) => Stored::Maintenance(store::Maintenance {
+                agent_id: agent.to_string(),
+                maintenance: Some(maintenance.into()),
+            }),
+            Record::RevocationMode { chosen, configured } => {
+                Stored::RevocationChoice(store::RevocationChoice {
+                    chosen: v1::RevocationMode::from(chosen).into(),
+                    configured: v1::RevocationMode::from(configured).into(),
+                })
+            }
             Record::Role(name, settings) => Stored::Role(store::Role {
                 name: name.to_string(),
                 settings: Some(settings.into()),
@@ -72,6 +83,15 @@ impl TryFrom<store::Record> for Record {
             Stored::Note(it) => {
                 Self::Note(it.framework_id.parse()?, it.key.parse()?, note(it.value)?)
             }
+            Stored::Revocation(it) => Self::Revocation(Box::new(it.try_into()?)),
+            Stored::Maintenance(it) => Self::Maintenance(
+                it.agent_id.parse()?,
+                required("an agent's maintenance", it.maintenance)?,
+            ),
+            Stored::RevocationChoice(it) => Self::RevocationMode {
+                chosen: it.chosen().try_into()?,
+                configured: it.configured().try_into()?,
+            },
             Stored::Role(role) => {
                 Self::Role(role.name.parse()?, required("a role's settings", role.settings)?)
             }
@@ -95,6 +115,7 @@ fn write_task(task: TaskRecord) -> store::Task {
         hostname: task.hostname.to_string(),
         offer_id: task.offer.to_string(),
         demand_key: text_or_empty(task.demand),
+        priority: task.priority,
         resources: Some(task.resources.into()),
         overhead: write_overhead(task.overhead),
         overhead_policy: v1::OverheadPolicy::from(task.overhead_policy).into(),
@@ -112,6 +133,7 @@ fn read_task(task: store::Task) -> Result<TaskRecord, Invalid> {
         hostname: task.hostname.parse()?,
         offer: task.offer_id.parse()?,
         demand: optional(&task.demand_key)?,
+        priority: task.priority,
         resources: granted(task.resources)?,
         overhead: read_overhead(task.overhead)?,
         overhead_policy: read_policy(task.overhead_policy)?,

@@ -41,6 +41,10 @@ impl From<Call> for v1::SchedulerCall {
             Call::Note { key, value } => {
                 Wire::Note(v1::Note { key: key.to_string(), value: value.to_vec() })
             }
+            Call::Substitute { revocation, tasks } => Wire::Substitute(v1::Substitute {
+                revocation_id: revocation.to_string(),
+                task_ids: tasks.iter().map(ToString::to_string).collect(),
+            }),
             Call::Teardown => Wire::Teardown(v1::Teardown {}),
         };
         Self { call: Some(call) }
@@ -80,6 +84,12 @@ impl TryFrom<v1::SchedulerCall> for Call {
             Wire::Message(message) => Self::Message(message.try_into()?),
             Wire::Note(v1::Note { key, value }) => {
                 Self::Note { key: key.parse()?, value: note(value)? }
+            }
+            Wire::Substitute(v1::Substitute { revocation_id, task_ids }) => {
+                let what = "tasks in one substitution";
+                Invalid::unless_within(what, task_ids.len(), limits::TASKS_PER_CALL)?;
+                let tasks = task_ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
+                Self::Substitute { revocation: revocation_id.parse()?, tasks }
             }
             Wire::Teardown(_) => Self::Teardown,
         })

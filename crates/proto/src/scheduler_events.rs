@@ -10,6 +10,7 @@ use crate::fields::{
     write_all, write_attributes,
 };
 use crate::resources::{granted, read_overhead, write_overhead};
+use crate::revocation::{read_window, write_window};
 use crate::v1;
 use crate::v1::answer::Finding as WireFinding;
 use crate::v1::launch_result::Verdict as WireVerdict;
@@ -43,6 +44,7 @@ impl From<Event> for v1::SchedulerEvent {
                 Wire::DemandRefused(v1::DemandRefused { key: key.to_string(), message })
             }
             Event::Message(message) => Wire::Message(message.into()),
+            Event::Revocation(notice) => Wire::Revocation(notice.into()),
             Event::TornDown => Wire::TornDown(v1::TornDown {}),
             Event::Heartbeat => Wire::Heartbeat(v1::Heartbeat {}),
         };
@@ -79,6 +81,7 @@ impl TryFrom<v1::SchedulerEvent> for Event {
                 Self::DemandRefused { key: key.parse()?, message: fields::message(message) }
             }
             Wire::Message(message) => Self::Message(message.try_into()?),
+            Wire::Revocation(notice) => Self::Revocation(notice.try_into()?),
             Wire::TornDown(_) => Self::TornDown,
             Wire::Heartbeat(_) => Self::Heartbeat,
         })
@@ -102,6 +105,7 @@ impl From<Offer> for v1::Offer {
             open: offer.open,
             overhead: write_overhead(offer.overhead),
             executor_ids: offer.executors.iter().map(ToString::to_string).collect(),
+            drain: offer.drain.map(write_window),
             held_for_millis: millis(offer.held_for),
         }
     }
@@ -127,6 +131,7 @@ impl TryFrom<v1::Offer> for Offer {
                 .iter()
                 .map(|id| id.parse())
                 .collect::<Result<_, _>>()?,
+            drain: message.drain.map(read_window),
             held_for: Duration::from_millis(message.held_for_millis),
             expires_in: Duration::from_millis(message.expires_in_millis),
         })
@@ -164,6 +169,7 @@ impl From<Answer> for v1::Answer {
             Finding::Known(status) => (WireFinding::Known, Some(status.into())),
             Finding::Gone => (WireFinding::Gone, None),
             Finding::Unreachable => (WireFinding::Unreachable, None),
+            Finding::GoneByOperator => (WireFinding::GoneByOperator, None),
             Finding::Unknown => (WireFinding::Unknown, None),
         };
         Self { task_id: answer.task.to_string(), finding: finding.into(), status }
@@ -178,6 +184,7 @@ impl TryFrom<v1::Answer> for Answer {
             WireFinding::Known => Finding::Known(required("a known task's status", answer.status)?),
             WireFinding::Gone => Finding::Gone,
             WireFinding::Unreachable => Finding::Unreachable,
+            WireFinding::GoneByOperator => Finding::GoneByOperator,
             WireFinding::Unknown => Finding::Unknown,
             WireFinding::Unspecified => return Err(Invalid::new("an answer has no known finding")),
         };

@@ -69,7 +69,7 @@ impl TryFrom<v1::TaskSpec> for TaskSpec {
     }
 }
 
-const STATES: [(TaskState, v1::TaskState); 9] = [
+const STATES: [(TaskState, v1::TaskState); 10] = [
     (TaskState::Staging, v1::TaskState::Staging),
     (TaskState::Running, v1::TaskState::Running),
     (TaskState::Killing, v1::TaskState::Killing),
@@ -78,6 +78,7 @@ const STATES: [(TaskState, v1::TaskState); 9] = [
     (TaskState::Ended(Outcome::Failed), v1::TaskState::Failed),
     (TaskState::Ended(Outcome::Killed), v1::TaskState::Killed),
     (TaskState::Ended(Outcome::Lost), v1::TaskState::Lost),
+    (TaskState::Ended(Outcome::Revoked), v1::TaskState::Revoked),
     (TaskState::Ended(Outcome::Dropped), v1::TaskState::Dropped),
 ];
 
@@ -106,7 +107,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
     }
 }
 
-const REASONS: [(Reason, v1::Reason); 19] = [
+const REASONS: [(Reason, v1::Reason); 24] = [
     (Reason::Exited, v1::Reason::Exited),
     (Reason::Signaled, v1::Reason::Signaled),
     (Reason::OutOfMemory, v1::Reason::OutOfMemory),
@@ -125,10 +126,16 @@ const REASONS: [(Reason, v1::Reason); 19] = [
     (Reason::Unhealthy, v1::Reason::Unhealthy),
     (Reason::FetchFailed, v1::Reason::FetchFailed),
     (Reason::ExecutorEnded, v1::Reason::ExecutorEnded),
+    (Reason::Guarantee, v1::Reason::Guarantee),
+    (Reason::FairShare, v1::Reason::FairShare),
+    (Reason::Priority, v1::Reason::Priority),
+    (Reason::Drained, v1::Reason::Drained),
+    (Reason::AgentGone, v1::Reason::AgentGone),
     (Reason::ExecutorUnresponsive, v1::Reason::ExecutorUnresponsive),
 ];
 
-pub(crate) fn write_reason(reason: Option<Reason>) -> i32 {
+/// A reason as the number that messages carry.
+pub fn write_reason(reason: Option<Reason>) -> i32 {
     let Some(reason) = reason else { return v1::Reason::Unspecified.into() };
     let row = REASONS.iter().find(|row| row.0 == reason);
     row.expect("every reason of the model has a row in REASONS").1.into()

@@ -90,6 +90,7 @@ fn offer(resources: Resources) -> Offer {
         open: true,
         overhead: read("cpus:0.25"),
         executors: vec![read("e")],
+        drain: Some((Time::from_micros(5), Time::from_micros(7))),
         held_for: SPAN / 3,
         expires_in: SPAN,
     }
@@ -232,6 +233,7 @@ fn records_survive() {
             resources: resources(),
             overhead: read("cpus:0.25"),
             overhead_policy: OverheadPolicy::Minimum,
+            priority: -3,
             launched_at: Time::from_micros(8),
         })),
         Record::Note(read("f1-1"), read("k"), [1].into()),

@@ -1,6 +1,8 @@
 //! What a framework is told.
 
-use allot_model::{DemandKey, OfferId, Outcome, TaskId, TaskStatus};
+use std::time::Instant;
+
+use allot_model::{DemandKey, OfferId, Outcome, Reason, RevocationId, TaskId, TaskStatus};
 
 use crate::{Offer, Task};
 
@@ -93,6 +95,28 @@ pub enum Event {
         executor: TaskId,
         /// What it sent.
         data: Vec<u8>,
+    },
+    /// Tasks on one agent are about to be revoked. Submitted ones are then queued again.
+    #[non_exhaustive]
+    Revocation {
+        /// A later notice with the same id replaces this one.
+        id: RevocationId,
+        /// The tasks.
+        tasks: Vec<TaskId>,
+        /// When they get SIGTERM.
+        deadline: Instant,
+        /// Why, for programs.
+        reason: Option<Reason>,
+        /// For whom and why, for people.
+        message: String,
+        /// Why other tasks were not taken in their place, if this answers such an offer.
+        refusal: Option<String>,
+    },
+    /// The tasks of an earlier [`Revocation`](Self::Revocation) run on.
+    #[non_exhaustive]
+    RevocationCalledOff {
+        /// The revocation.
+        id: RevocationId,
     },
     /// The connection broke. Tasks run on, every call still works, and the SDK is dialling.
     #[non_exhaustive]

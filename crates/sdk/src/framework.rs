@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::scheduler::FrameworkInfo;
-use allot_model::{Demand, FrameworkId, FrameworkName, NoteKey, Quantities, RoleName, TaskId};
+use allot_model::{
+    Demand, FrameworkId, FrameworkName, NoteKey, Quantities, RevocationId, RoleName, TaskId,
+};
 
 use crate::link::Link;
 use crate::shared::Shared;
@@ -158,6 +160,15 @@ impl Framework {
     pub fn reconcile(&self, ids: impl IntoIterator<Item = TaskId>) {
         let ids = ids.into_iter().collect();
         self.shared.change(|state| state.reconcile(ids));
+    }
+
+    /// Gives up at most 1,000 other tasks or executors in place of those in an
+    /// [`Event::Revocation`]. They must be on the same agent, and leave the claimant room enough.
+    /// The answer is another such event. While disconnected this does nothing; the notice comes
+    /// again after the reconnect.
+    pub fn substitute(&self, revocation: &RevocationId, tasks: impl IntoIterator<Item = TaskId>) {
+        let tasks = tasks.into_iter().collect();
+        self.shared.change(|state| state.substitute(revocation.clone(), tasks));
     }
 
     /// Every task, queued, launched or taken over, whose end the program has yet to be given, in

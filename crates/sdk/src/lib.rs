@@ -34,8 +34,8 @@ mod watch;
 pub use allot_model::{
     AgentId, Attributes, Constraint, Demand, DemandKey, Enforcement, File, FrameworkId,
     FrameworkName, HealthCheck, Hostname, Invalid, Limit, NoteKey, OfferId, Outcome, Probe,
-    Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources, RoleName, RoleSettings,
-    RoleUpdate, Rule, Source, TaskId, TaskState, TaskStatus, Time, Weight,
+    Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources, RevocationId, RoleName,
+    RoleSettings, RoleUpdate, Rule, Source, TaskId, TaskState, TaskStatus, Time, Weight,
 };
 /// The messages of the gRPC API, in which [`Operator`] answers.
 pub use allot_proto::v1 as api;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allot_model::{
     AgentId, Attributes, DemandKey, Hostname, OfferId, Quantities, Resources, RoleName, TaskId,
-    scheduler,
+    Time, scheduler,
 };
 
 use crate::Task;
@@ -73,6 +73,12 @@ impl Offer {
     /// [open offers](crate::FrameworkBuilder::open_offers).
     pub fn is_open(&self) -> bool {
         self.read(|offer| offer.open)
+    }
+
+    /// The start and the deadline of the agent's drain, if one is planned. Tasks that remain at
+    /// the deadline are revoked.
+    pub fn drain(&self) -> Option<(Time, Time)> {
+        self.read(|offer| offer.drain)
     }
 
     /// How much longer the offer is safe from other frameworks. After that it is rescinded as soon

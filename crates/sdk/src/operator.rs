@@ -1,5 +1,7 @@
 //! The client for operators' tools: listings, explanations, kills, roles and reservations.
 
+mod maintenance;
+
 use std::sync::Arc;
 use std::time::Duration;
 

@@ -8,6 +8,7 @@ mod dev;
 mod explain;
 mod listings;
 mod logs;
+mod maintenance;
 mod output;
 mod reservations;
 mod roles;
@@ -93,6 +94,15 @@ enum Operation {
     #[command(subcommand)]
     #[command(after_help = "Examples:\n  allot role set eng --weight 2\n  allot role remove eng")]
     Role(roles::Operation),
+    /// Cordon, drain or activate agents, or mark them as gone
+    #[command(subcommand, after_help = "Examples:\n  allot agent drain n1")]
+    Agent(maintenance::Operation),
+    /// Show or set whether work is revoked for waiting demand
+    #[command(after_help = "Examples:\n  allot revocation dry-run")]
+    Revocation {
+        /// on, dry-run or off
+        mode: Option<allot_model::RevocationMode>,
+    },
     Reserve(Box<reservations::Reserve>),
     Unreserve(reservations::Unreserve),
 }
@@ -163,6 +173,8 @@ async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> 
         Operation::Role(operation) => roles::operate(&operator, operation).await,
         Operation::Reserve(args) => reservations::reserve(&operator, *args).await,
         Operation::Unreserve(args) => reservations::unreserve(&operator, args).await,
+        Operation::Agent(operation) => maintenance::operate(&operator, operation).await,
+        Operation::Revocation { mode } => maintenance::revocation(&operator, mode).await,
         Operation::Top(args) => top::show(&operator, args).await,
         Operation::Capacity(args) => capacity::show(&operator, args).await,
         Operation::Cp(args) => cp::copy(&operator, args).await,

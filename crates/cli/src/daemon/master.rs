@@ -47,6 +47,26 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().earmark_after))]
     earmark_after: Span,
+    /// Whether work is revoked for waiting demand: on, dry-run or off
+    #[arg(long, value_name = "MODE")]
+    #[arg(default_value_t = Settings::default().revocation)]
+    revocation: allot_model::RevocationMode,
+    /// Work is revoked for declared demand that has waited this long
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().revoke_after))]
+    revoke_after: Span,
+    /// A framework is told this long before the signal; at most half of revoke-after
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().revoke_notice))]
+    revoke_notice: Span,
+    /// The most tasks revoked in a second, drains aside
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
+    #[arg(default_value_t = Settings::default().revoke_rate)]
+    revoke_rate: u32,
+    /// Younger work is revoked only for a guarantee
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().min_runtime))]
+    min_runtime: Span,
     /// Which agent a task goes to: pack picks the fullest, and spread the emptiest
     #[arg(long, value_name = "POLICY", default_value_t = Settings::default().placement)]
     placement: PlacementPolicy,
@@ -107,6 +127,11 @@ impl Daemon for Flags {
         config.settings.offer_lease = offer_lease.0;
         config.settings.offer_hold = hold.0;
         config.settings.earmark_after = self.earmark_after.0;
+        config.settings.revocation = self.revocation;
+        config.settings.revoke_after = self.revoke_after.0;
+        config.settings.revoke_notice = self.revoke_notice.0;
+        config.settings.revoke_rate = self.revoke_rate;
+        config.settings.min_runtime = self.min_runtime.0;
         config.settings.placement = self.placement;
         config.settings.overhead_policy = self.overhead_policy;
         config.settings.agent_timeout = agent_timeout.0;

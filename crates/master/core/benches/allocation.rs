@@ -18,6 +18,7 @@ const SHAPES: [&str; 4] =
 struct Cluster {
     core: Core,
     agents: u64,
+    now: Time,
 }
 
 impl Cluster {
@@ -25,9 +26,9 @@ impl Cluster {
     fn new(agents: u64, frameworks: u64, role: fn(u64) -> String) -> Self {
         let cluster = "bench".parse().unwrap();
         let mut settings = Settings::default();
-        settings.max_uncommitted = u64::MAX;
+        (settings.max_uncommitted, settings.min_runtime) = (u64::MAX, Duration::ZERO);
         let core = Core::recover(settings, cluster, Epoch(1), Time::default(), vec![]).unwrap();
-        let mut this = Self { core, agents };
+        let mut this = Self { core, agents, now: Time::default() };
         for index in 0..agents {
             let info = AgentInfo {
                 id: format!("{index}").parse().unwrap(),
@@ -65,7 +66,7 @@ impl Cluster {
 
     fn handle(&mut self, input: Input) -> Vec<Message> {
         let mut effects = Effects::default();
-        self.core.handle(Time::default(), input, &mut effects);
+        self.core.handle(self.now, input, &mut effects);
         effects.messages
     }
 
@@ -141,6 +142,40 @@ fn refill(agents: u64, frameworks: u64) -> (Duration, usize) {
     (start.elapsed() / ENDS as u32, running.len() - before)
 }
 
+/// On a cluster that `holders` frameworks have filled with 20 tasks an agent: the time of the tick
+/// in which victims are chosen for a newcomer's task of this shape, and the notices that it sends.
+fn choose_victims(agents: u64, holders: u64, shape: &str, constraint: &str) -> (Duration, usize) {
+    let mut cluster = Cluster::new(agents, holders + 1, |index| format!("r{index}"));
+    let small: Resources = "cpus:1.2;mem:4GiB".parse().unwrap();
+    for index in 0..holders {
+        cluster.call(
+            index,
+            Call::Declare(Demand::new("d".parse().unwrap(), small.clone(), agents * 20 / holders)),
+        );
+    }
+    for message in cluster.handle(Input::Tick) {
+        let Message::Scheduler(session, Event::Offer(offer)) = message else { continue };
+        let launch = |index| {
+            let id = format!("{}-{index}", offer.id).parse().unwrap();
+            let task = TaskSpec::new(id, small.clone(), allot_model::Command::new(["true"]));
+            Launch { task, demand: Some(offer.slots[0].0.clone()) }
+        };
+        let launches = (0..offer.slots[0].1).map(launch).collect();
+        cluster
+            .handle(Input::Scheduler(session, Call::Accept(Accept { offer: offer.id, launches })));
+    }
+    assert_eq!(cluster.core.status().live_tasks, agents * 20);
+    let mut demand = Demand::new("d".parse().unwrap(), shape.parse().unwrap(), 1);
+    demand.constraints.push(constraint.parse().unwrap());
+    cluster.call(holders, Call::Declare(demand));
+    cluster.handle(Input::Tick);
+    cluster.handle(Input::Committed(u64::MAX));
+    cluster.now = Time::default() + Duration::from_secs(30);
+    let start = Instant::now();
+    cluster.handle(Input::Tick);
+    (start.elapsed(), cluster.handle(Input::Committed(u64::MAX)).len())
+}
+
 fn report(what: &str, counted: &str, run: impl Fn() -> (Duration, usize)) {
     let mut runs: Vec<_> = (0..RUNS).map(|_| run()).collect();
     runs.sort();
@@ -165,4 +200,10 @@ fn main() {
         refill(5000, 1000)
     });
     report("The same, 50,000 agents", "launches", || refill(50_000, 1000));
+    report("10,000 agents, 200,000 tasks: choosing victims", "notices", || {
+        choose_victims(10_000, 100, "cpus:4;mem:8GiB", "hostname exists")
+    });
+    report("The same, where no agent would do", "notices", || {
+        choose_victims(10_000, 100, "cpus:4;mem:8GiB", "rack exists")
+    });
 }

@@ -9,7 +9,7 @@ use std::ops::Index;
 
 use allot_model::{AgentId, Quantities, ResourceName, RoleName, RoleSettings};
 
-use crate::table::{AccountKey, AgentKey, Table};
+use crate::table::{AccountKey, AgentKey, Table, tally};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Level {
@@ -39,6 +39,13 @@ pub(crate) struct Account {
     /// With the overhead.
     pub used: Quantities,
     pub overhead: Quantities,
+    /// The part of `used` that is being killed.
+    pub leaving: Quantities,
+    /// Whether this role, or one above it, is not revocable.
+    pub firm: bool,
+    /// For a member: how many of its tasks are on each agent, and have each priority.
+    pub tasks_on: BTreeMap<AgentKey, usize>,
+    pub priorities: BTreeMap<i32, usize>,
     pub earmarked: Quantities,
     /// Used, offered and earmarked together, which is what ranks.
     pub held: Quantities,
@@ -62,6 +69,9 @@ pub(crate) struct Account {
     /// What must be kept free for it: the rest of its guarantee, or of its children's.
     pub unmet: Quantities,
     pub children_unmet: Quantities,
+    /// What could not be revoked for anybody else: its guarantee, or more if it holds that firmly.
+    pub pledged: Quantities,
+    pub children_pledged: Quantities,
 
     /// Of two accounts with equal rank, the one served longer ago goes first.
     pub last_served: u64,
@@ -117,6 +127,14 @@ impl Account {
         stake
     }
 
+    fn due_pledged(&self) -> Quantities {
+        match self.level {
+            Level::Member if self.firm => self.held.clone(),
+            _ if self.settings.guarantee.is_empty() => self.children_pledged.clone(),
+            _ => greater(&self.settings.guarantee, &self.children_pledged),
+        }
+    }
+
     pub fn due_unmet(&self) -> Quantities {
         if self.settings.guarantee.is_empty() {
             return self.children_unmet.clone();
@@ -165,8 +183,13 @@ impl Accounts {
     }
 
     fn add_child(&mut self, parent: AccountKey, level: Level, role: &RoleName) -> AccountKey {
-        let account =
-            Account { level, role: role.clone(), parent: Some(parent), ..Account::default() };
+        let account = Account {
+            level,
+            role: role.clone(),
+            parent: Some(parent),
+            firm: self.rows[parent].firm,
+            ..Account::default()
+        };
         let child = self.rows.insert(account);
         self.rows[parent].children.insert(child);
         child
@@ -223,12 +246,34 @@ impl Accounts {
 
     pub fn configure(&mut self, role: AccountKey, settings: RoleSettings) {
         self.rows[role].settings = settings;
+        self.review_firmness(role);
         for key in self.chain(role).collect::<Vec<_>>() {
             let account = &self.rows[key];
             let promised = greater(&account.settings.guarantee, &account.children_promised);
             self.carry_up(key, promised, |it| &mut it.promised, |it| &mut it.children_promised);
         }
         self.post(role, |_| {});
+    }
+
+    fn review_firmness(&mut self, key: AccountKey) {
+        let account = &self.rows[key];
+        let firm =
+            !account.settings.revocable || account.parent.is_some_and(|it| self.rows[it].firm);
+        if std::mem::replace(&mut self.rows[key].firm, firm) != firm {
+            self.post(key, |_| {});
+            self.rows[key]
+                .children
+                .clone()
+                .into_iter()
+                .for_each(|child| self.review_firmness(child));
+        }
+    }
+
+    /// A task of the member has come to be booked, or has ceased to be.
+    pub fn count_task(&mut self, member: AccountKey, agent: AgentKey, priority: i32, added: bool) {
+        let account = &mut self.rows[member];
+        tally(&mut account.tasks_on, agent, added);
+        tally(&mut account.priorities, priority, added);
     }
 
     /// Changes an account and every one above it.
@@ -239,7 +284,9 @@ impl Accounts {
             change(account);
             next = account.parent;
             if next.is_some() {
-                let (stake, unmet) = (account.due_stake(), account.due_unmet());
+                let (stake, unmet, pledged) =
+                    (account.due_stake(), account.due_unmet(), account.due_pledged());
+                self.carry_up(key, pledged, |it| &mut it.pledged, |it| &mut it.children_pledged);
                 self.carry_up(key, stake, |it| &mut it.stake, |it| &mut it.children_stakes);
                 self.carry_up(key, unmet, |it| &mut it.unmet, |it| &mut it.children_unmet);
             }

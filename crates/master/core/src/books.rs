@@ -112,7 +112,9 @@ impl Core {
 
     pub(crate) fn release(&mut self, agent: AgentKey, task: &TaskId) {
         let Some(mut holding) = self.agents.rows[agent].holdings.remove(task) else { return };
-        self.unbook_holding(agent, &mut holding);
+        if self.agents.rows[agent].counted {
+            self.unbook_holding(agent, &mut holding);
+        }
         if self.agents.rows[agent].overbooked {
             // What has come free belongs first to the tasks that run without it.
             self.for_each_holding(agent, Self::unbook_holding);
@@ -122,6 +124,16 @@ impl Core {
         self.agent_grew(agent);
     }
 
+    /// The task is being killed.
+    pub(crate) fn mark_leaving(&mut self, agent: AgentKey, task: &TaskId) {
+        if let Some(holding) = self.agents.rows[agent].holdings.get_mut(task)
+            && let Some(member) = holding.member.filter(|_| !holding.leaving)
+        {
+            holding.leaving = true;
+            self.accounts.post(member, |account| account.leaving += holding.booked.amounts());
+        }
+    }
+
     fn book_holding(&mut self, agent: AgentKey, holding: &mut Holding) {
         let row = &mut self.agents.rows[agent];
         holding.booked = row.free.pick_up_to(&holding.needs);
@@ -129,6 +141,10 @@ impl Core {
         row.free -= &holding.booked;
         self.totals.free -= holding.booked.amounts();
         self.post_holding(agent, holding, |sum, part| *sum += part);
+        holding
+            .member
+            .into_iter()
+            .for_each(|it| self.accounts.count_task(it, agent, holding.priority, true));
     }
 
     fn unbook_holding(&mut self, agent: AgentKey, holding: &mut Holding) {
@@ -136,7 +152,10 @@ impl Core {
         self.totals.free += holding.booked.amounts();
         self.post_holding(agent, holding, |sum, part| *sum -= part);
         holding.booked = Resources::default();
-        holding.member.into_iter().for_each(|member| self.wake_throttled(member));
+        if let Some(member) = holding.member {
+            self.accounts.count_task(member, agent, holding.priority, false);
+            self.wake_throttled(member);
+        }
     }
 
     fn post_holding(
@@ -156,6 +175,9 @@ impl Core {
             self.accounts.post(member, |account| {
                 post(&mut account.used, amounts);
                 post(&mut account.held, amounts);
+                if holding.leaving {
+                    post(&mut account.leaving, amounts);
+                }
                 post(&mut account.overhead, &overhead);
                 post(&mut account.waived, &waived);
                 post(&mut account.waived_in_use, &waived);

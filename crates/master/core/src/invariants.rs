@@ -122,6 +122,13 @@ impl Core {
                     want.is_some_and(|it| it.waiting && !it.open && it.earmarks.contains(&key));
                 ensure!(is_wanted, "{host}: an earmark has outlived its demand");
             }
+            if let Some(revocation) = self.revoker.by_agent.get(&key) {
+                let gathers_for = agent.earmark.as_ref().map(|earmark| earmark.want);
+                ensure!(
+                    gathers_for == revocation.want,
+                    "{host}: a revocation's room is not kept for it"
+                );
+            }
             totals.used += &own[USED];
             totals.offered += &own[OFFERED];
             totals.earmarked += &own[EARMARKED];

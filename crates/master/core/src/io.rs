@@ -1,10 +1,13 @@
 //! What goes into the core, and what comes out.
 
+use std::time::Duration;
+
 use allot_model::agent::{Order, Report};
 use allot_model::records::Change;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{
-    AgentId, DemandKey, FrameworkId, Refusal, Resources, RoleName, RoleSettings, RoleUpdate, TaskId,
+    AgentId, DemandKey, FrameworkId, Refusal, Resources, RevocationMode, RoleName, RoleSettings,
+    RoleUpdate, TaskId,
 };
 
 /// One connection of a framework or an agent. The shell never uses a number twice.
@@ -42,6 +45,22 @@ pub enum Command {
     RemoveRole(RoleName),
     Reserve { agent: String, role: RoleName, resources: Resources },
     Unreserve { agent: String, role: RoleName },
+    SetRevocation(RevocationMode),
+    SetMaintenance { agents: Vec<String>, action: MaintenanceAction, reason: String },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum MaintenanceAction {
+    Activate,
+    Cordon,
+    /// The deadline counts from the start. Without one, tasks get a revocation's notice.
+    Drain {
+        start_in: Duration,
+        deadline: Option<Duration>,
+    },
+    Gone {
+        force: bool,
+    },
 }
 
 /// What a command acted on.
@@ -52,6 +71,8 @@ pub enum Done {
     /// With the settings that it now has.
     Role(RoleSettings),
     Agent(AgentId),
+    Agents(Vec<AgentId>),
+    RevocationMode,
 }
 
 /// The shell delivers `messages` at once, in order. Those that depend on a change are not here

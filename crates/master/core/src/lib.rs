@@ -12,11 +12,13 @@ mod books;
 mod frameworks;
 mod invariants;
 mod io;
+mod journal;
 mod machine;
 mod offers;
 mod outbox;
 mod reads;
 mod recovery;
+mod revocation;
 mod roles;
 mod settings;
 mod table;
@@ -26,7 +28,9 @@ pub mod views;
 mod wants;
 
 pub use invariants::Violation;
-pub use io::{Command, Done, Effects, Input, Message, Placement, RequestId, SessionId};
+pub use io::{
+    Command, Done, Effects, Input, MaintenanceAction, Message, Placement, RequestId, SessionId,
+};
 pub use machine::Core;
 pub use recovery::RecoveryError;
 pub use settings::{PlacementPolicy, Settings};

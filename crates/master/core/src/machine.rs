@@ -11,8 +11,10 @@ use crate::agents::Agents;
 use crate::allocator::Allocator;
 use crate::books::Totals;
 use crate::frameworks::Frameworks;
+use crate::journal::Journal;
 use crate::offers::Offers;
 use crate::outbox::Outbox;
+use crate::revocation::Revoker;
 use crate::roles::DynamicReservations;
 use crate::table::{AgentKey, FrameworkKey};
 use crate::tasks::Tasks;
@@ -37,6 +39,8 @@ pub struct Core {
     pub(crate) dynamic: DynamicReservations,
     pub(crate) totals: Totals,
     pub(crate) allocator: Allocator,
+    pub(crate) revoker: Revoker,
+    pub(crate) journal: Journal,
     pub(crate) timers: Timers,
     pub(crate) out: Outbox,
 }
@@ -46,7 +50,7 @@ pub struct Core {
 pub(crate) enum Peer {
     Agent(AgentKey),
     Framework(FrameworkKey),
-    /// A framework that is torn down, and waits to be told so.
+    /// A framework that is torn down or an agent that is gone, which waits to be told so.
     Leaving,
 }
 
@@ -67,6 +71,8 @@ impl Core {
             dynamic: DynamicReservations::new(),
             totals: Totals::default(),
             allocator: Allocator::default(),
+            revoker: Revoker::default(),
+            journal: Journal::default(),
             timers: Timers::default(),
             out: Outbox::default(),
         }
@@ -87,12 +93,7 @@ impl Core {
                 self.out.commit(changes);
                 self.welcome_durable_frameworks();
             }
-            Input::Tick => {
-                while let Some(timer) = self.timers.pop_due(self.now) {
-                    self.on_timer(timer);
-                }
-                self.allocate();
-            }
+            Input::Tick => self.tick(),
         }
         let before = effects.messages.len();
         self.out.drain_into(effects);
@@ -106,6 +107,25 @@ impl Core {
     /// When the next [`Input::Tick`] is due, if no other input comes first.
     pub fn next_deadline(&self) -> Option<Time> {
         self.timers.next()
+    }
+
+    fn tick(&mut self) {
+        loop {
+            self.resume_revocations();
+            // Room that has appeared must be handed out before anything is revoked for want of it.
+            let mut afterwards = Vec::new();
+            while let Some(timer) = self.timers.pop_due(self.now) {
+                match timer {
+                    Timer::Look | Timer::Revocation(_) => afterwards.push(timer),
+                    _ => self.on_timer(timer),
+                }
+            }
+            self.allocate();
+            if afterwards.is_empty() {
+                return self.send_new_offers();
+            }
+            afterwards.into_iter().rev().for_each(|timer| self.on_timer(timer));
+        }
     }
 
     fn on_call(&mut self, session: SessionId, call: Call) {
@@ -143,6 +163,7 @@ impl Core {
             Call::Reconcile(tasks) => self.reconcile(framework, &tasks),
             Call::Message(message) => self.message_to_executor(framework, message),
             Call::Note { key, value } => self.set_note(framework, key, value)?,
+            Call::Substitute { revocation, tasks } => self.substitute(framework, revocation, tasks),
             Call::Teardown => self.tear_down_on_request(framework),
         }
         Ok(())
@@ -164,6 +185,7 @@ impl Core {
                 self.answer_heartbeat(agent, session);
                 Ok(())
             }
+            (Some(Peer::Leaving), _) => Ok(()),
             _ => Err(Refusal::new(RefusalKind::Invalid, "an agent registers first, and only once")),
         };
         if let Err(refusal) = handled {
@@ -185,6 +207,13 @@ impl Core {
                 Ok(Done::Framework(id))
             }
             Command::SetRole(role, update) => self.set_role(&role, &update).map(Done::Role),
+            Command::SetRevocation(mode) => {
+                self.set_revocation_mode(mode);
+                Ok(Done::RevocationMode)
+            }
+            Command::SetMaintenance { agents, action, reason } => {
+                self.set_maintenance(&agents, action, reason).map(Done::Agents)
+            }
             Command::RemoveRole(role) => self.remove_role(&role).map(Done::Role),
             Command::Reserve { agent, role, resources } => {
                 self.reserve(&agent, role, resources).map(Done::Agent)
@@ -201,6 +230,13 @@ impl Core {
             Timer::Overdue(want) => self.review_overdue(want),
             Timer::Penalty(agent, framework) => self.end_penalty(agent, framework),
             Timer::Standing(agent, member) => self.age_standing(agent, member),
+            Timer::Claim(want) => self.review_claim(want),
+            Timer::Look => self.look_for_victims(),
+            Timer::Revocation(agent) if self.revoker.by_agent.contains_key(&agent) => {
+                self.on_revocation_timer(agent)
+            }
+            Timer::Revocation(_) => {}
+            Timer::Drain(agent) => self.follow_maintenance(agent),
             Timer::Resend(task) => self.resend_update(&task),
         }
     }
@@ -211,6 +247,13 @@ impl Core {
             Some(Peer::Framework(framework)) => self.disconnect_framework(framework),
             Some(Peer::Leaving) | None => {}
         }
+    }
+
+    /// Hangs up once the peer can rely on the reason.
+    pub(crate) fn close_when_durable(&mut self, session: SessionId, refusal: Refusal) {
+        self.on_closed(session);
+        self.sessions.insert(session, Peer::Leaving);
+        self.out.send_when_durable(Message::Close(session, Some(refusal)));
     }
 
     /// Hangs up on a peer.

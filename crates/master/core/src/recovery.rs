@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_model::records::Record;
+use allot_model::records::{Record, RecordKey};
 use allot_model::{ClusterId, Epoch, Time};
 
 use crate::tasks::Task;
@@ -29,7 +29,8 @@ impl Core {
         records: Vec<Record>,
     ) -> Result<Self, RecoveryError> {
         let mut core = Self::empty(settings, cluster, epoch, now);
-        let mut tasks = BTreeMap::new();
+        core.revoker.mode = core.settings.revocation;
+        let (mut tasks, mut revocations) = (BTreeMap::new(), Vec::new());
         let (mut progresses, mut notes) = (Vec::new(), Vec::new());
         for record in records {
             match record {
@@ -60,6 +61,14 @@ impl Core {
                     agent.into_iter().for_each(|agent| core.reapply_reservations(agent));
                 }
                 Record::Note(framework, key, value) => notes.push((framework, key, value)),
+                Record::Revocation(record) => revocations.push(*record),
+                Record::Maintenance(agent, it) => drop(core.agents.maintenance.insert(agent, it)),
+                Record::RevocationMode { chosen, configured }
+                    if configured == core.settings.revocation =>
+                {
+                    core.revoker.mode = chosen
+                }
+                Record::RevocationMode { .. } => core.out.delete(RecordKey::RevocationMode),
                 Record::Progress(progress) => progresses.push(progress),
             }
         }
@@ -85,6 +94,16 @@ impl Core {
                 core.recover_task(task)
                     .map_err(|missing| RecoveryError { what: format!("task {id}"), missing })?;
             }
+        }
+        for record in revocations {
+            let orphan =
+                || RecoveryError { what: format!("revocation {}", record.id), missing: "agent" };
+            let agent = *core.agents.by_id.get(&record.agent).ok_or_else(orphan)?;
+            core.recover_revocation(agent, record);
+        }
+        let maintained = core.agents.maintenance.keys().filter_map(|id| core.agents.by_id.get(id));
+        for agent in maintained.copied().collect::<Vec<_>>() {
+            core.follow_maintenance(agent);
         }
         history.sort();
         core.tasks.history = history.into_iter().map(|(_, id)| id).collect();

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use allot_model::{Invalid, OverheadPolicy};
+use allot_model::{Invalid, OverheadPolicy, RevocationMode};
 
 /// Which agent a task goes to when several could take it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +49,16 @@ pub struct Settings {
     /// Declared demand that has waited this long, and is passed over, gets an earmark.
     pub earmark_after: Duration,
     pub placement: PlacementPolicy,
+    /// An operator's choice on the live cluster goes before this.
+    pub revocation: RevocationMode,
+    /// Work is signalled for declared demand that has waited this long.
+    pub revoke_after: Duration,
+    /// Its framework is told this much sooner, or half of `revoke_after` if that is less.
+    pub revoke_notice: Duration,
+    /// Victims a second, in the whole cluster. Drains are not counted.
+    pub revoke_rate: u32,
+    /// Younger work is revoked only for a guarantee.
+    pub min_runtime: Duration,
     /// For launches from now on. Each task keeps the policy that it was launched under.
     pub overhead_policy: OverheadPolicy,
     /// An agent that is silent this long is unreachable, and so are its tasks.
@@ -70,6 +80,11 @@ impl Default for Settings {
             offer_hold: Duration::from_millis(500),
             earmark_after: Duration::from_secs(10),
             placement: PlacementPolicy::default(),
+            revocation: RevocationMode::default(),
+            revoke_after: Duration::from_secs(30),
+            revoke_notice: Duration::from_secs(5),
+            revoke_rate: 10,
+            min_runtime: Duration::from_secs(60),
             overhead_policy: OverheadPolicy::default(),
             agent_timeout: Duration::from_secs(60),
             lost_after: Duration::from_secs(600),
@@ -81,6 +96,10 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub(crate) fn notice(&self) -> Duration {
+        self.revoke_notice.min(self.revoke_after / 2)
+    }
+
     /// How often agents send a heartbeat, and how often the shell sends one to each framework.
     pub fn heartbeat_interval(&self) -> Duration {
         (self.agent_timeout / 4).clamp(Duration::from_millis(50), Duration::from_secs(5))

@@ -1,5 +1,6 @@
 //! Rows found by small typed numbers, so that the allocator never compares strings.
 
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
@@ -110,5 +111,14 @@ impl<K: RowKey, T: Default> IndexMut<K> for Column<T> {
             self.values.resize_with(key.row() + 1, T::default);
         }
         &mut self.values[key.row()]
+    }
+}
+
+/// Counts one more of `key`, or one fewer. No count is left at zero.
+pub(crate) fn tally<K: Ord + Copy>(counts: &mut BTreeMap<K, usize>, key: K, added: bool) {
+    let count = counts.entry(key).or_default();
+    *count = if added { *count + 1 } else { *count - 1 };
+    if *count == 0 {
+        counts.remove(&key);
     }
 }

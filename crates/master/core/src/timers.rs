@@ -22,6 +22,14 @@ pub(crate) enum Timer {
     Standing(AgentKey, AccountKey),
     /// An update is still not acknowledged.
     Resend(TaskId),
+    /// The want may have a claim on revocation now.
+    Claim(WantKey),
+    /// It is time to look for victims.
+    Look,
+    /// The notice is over, or the revocation has taken too long.
+    Revocation(AgentKey),
+    /// The drain's start or deadline has come.
+    Drain(AgentKey),
 }
 
 #[derive(Default)]

@@ -7,8 +7,9 @@ use allot_model::agent::{AgentInfo, Condition};
 use allot_model::records::TaskRecord;
 use allot_model::scheduler::{FrameworkInfo, Offer};
 use allot_model::{
-    AgentId, ClusterId, Demand, Epoch, FrameworkId, FrameworkName, Hostname, OverheadPolicy,
-    Quantities, ResourceName, Resources, RoleName, RoleSettings, TaskStatus, Time,
+    AgentId, ClusterId, Demand, Epoch, FrameworkId, FrameworkName, Hostname, Maintenance,
+    OverheadPolicy, Quantities, Reason, ResourceName, Resources, RevocationMode, RoleName,
+    RoleSettings, TaskId, TaskStatus, Time,
 };
 
 /// The most items in one page.
@@ -58,6 +59,8 @@ pub struct ClusterStatus {
     pub overhead_policy: OverheadPolicy,
     pub measured_overhead: Quantities,
     pub set_aside_agents: u64,
+    pub revocation: RevocationMode,
+    pub revocations: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +80,7 @@ pub struct AgentView {
     pub reservations: Vec<ReservationView>,
     pub earmarked_for: Option<FrameworkName>,
     pub condition: Condition,
+    pub maintenance: Option<Maintenance>,
 }
 
 #[derive(Clone, Debug)]
@@ -199,6 +203,7 @@ pub struct Explanation {
     pub role_share: f64,
     pub role_fair_share: f64,
     pub earmarks: Vec<EarmarkView>,
+    pub revocation: String,
 }
 
 /// In order of how near the demand is to starting on the agent, the nearest last.
@@ -206,6 +211,7 @@ pub struct Explanation {
 pub enum CauseKind {
     Disconnected,
     SetAside,
+    Maintenance,
     Unenforced,
     Constraint,
     NoExecutor,
@@ -247,4 +253,30 @@ pub struct RoomCount {
     pub tasks_without_overhead: u64,
     /// What stops the one after those.
     pub causes: Vec<Cause>,
+}
+
+#[derive(Clone, Debug)]
+pub struct EventBatch {
+    /// Events before these are lost to the reader.
+    pub missed: bool,
+    pub events: Vec<ClusterEvent>,
+    /// If not, ask again at once.
+    pub caught_up: bool,
+    /// What to ask for the events after, next time.
+    pub cursor: String,
+}
+
+/// `operator.proto` says what each field holds.
+#[derive(Clone, Debug)]
+pub struct ClusterEvent {
+    pub id: String,
+    pub time: Time,
+    pub subject: &'static str,
+    pub what: String,
+    pub hostname: Option<Hostname>,
+    pub framework: Option<FrameworkName>,
+    pub task: Option<TaskId>,
+    pub reason: Option<Reason>,
+    pub claimant: Option<FrameworkName>,
+    pub message: String,
 }

@@ -1,6 +1,8 @@
 //! The gRPC services. Messages become model values here, and nothing unchecked goes further.
 
 mod agent_link;
+mod events;
+mod maintenance;
 mod operator;
 mod scheduler;
 mod session;

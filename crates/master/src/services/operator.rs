@@ -10,8 +10,9 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
 use tracing::info;
 
+use super::events::{Batches, Readers};
 use super::watch::{Changes, Watchers};
-use super::{PAGE_BYTES, views};
+use super::{PAGE_BYTES, maintenance, views};
 use crate::inbox::{Inbox, Sight};
 use crate::relay::{self, Relay};
 
@@ -28,12 +29,19 @@ pub(crate) struct OperatorService {
     inbox: Inbox,
     leader: String,
     relay_room: Semaphore,
+    readers: Readers,
     watchers: Watchers,
 }
 
 impl OperatorService {
     pub(crate) fn new(inbox: Inbox, leader: String) -> Self {
-        Self { inbox, leader, relay_room: Semaphore::new(RELAYED_READS), watchers: Watchers::new() }
+        Self {
+            inbox,
+            leader,
+            relay_room: Semaphore::new(RELAYED_READS),
+            watchers: Watchers::new(),
+            readers: Readers::new(),
+        }
     }
 
     /// One page, and the token of the next. A page that comes out too large is asked for again
@@ -83,7 +91,7 @@ impl OperatorService {
             Done::Task(id) => Ok(id.to_string()),
             Done::Framework(id) => Ok(id.to_string()),
             Done::Agent(id) => Ok(id.to_string()),
-            other @ Done::Role(_) => Err(out_of_place(&other)),
+            other => Err(out_of_place(&other)),
         }
     }
 
@@ -285,6 +293,42 @@ impl Operator for OperatorService {
         let agent_id = self.command(Command::Unreserve { agent, role: role.clone() }).await?;
         info!(from, "reservation for role {role} on agent {agent_id} removed by an operator");
         Ok(Response::new(v1::UnreserveResponse { agent_id }))
+    }
+
+    async fn set_revocation(
+        &self,
+        request: Request<v1::SetRevocationRequest>,
+    ) -> Answer<v1::SetRevocationResponse> {
+        let from = request.remote_addr().map(tracing::field::display);
+        let mode = request.into_inner().mode().try_into().map_err(invalid)?;
+        self.inbox.command(Command::SetRevocation(mode), TEXT_BYTES).await?;
+        info!(from, "revocation set to {mode} by an operator");
+        Ok(Response::new(v1::SetRevocationResponse {}))
+    }
+
+    async fn set_maintenance(
+        &self,
+        request: Request<v1::SetMaintenanceRequest>,
+    ) -> Answer<v1::SetMaintenanceResponse> {
+        let from = request.remote_addr().map(tracing::field::display);
+        let mut request = request.into_inner();
+        let agents = request.agents.into_iter().map(|agent| short("agent", agent));
+        request.agents = agents.collect::<Result<_, _>>()?;
+        let (action, bytes) = (request.action, prost::Message::encoded_len(&request));
+        let command = maintenance::command(request).map_err(invalid)?;
+        let agent_ids: Vec<_> = match self.inbox.command(command, TEXT_BYTES + bytes).await? {
+            Done::Agents(ids) => ids.iter().map(ToString::to_string).collect(),
+            other => return Err(out_of_place(&other)),
+        };
+        info!(from, ?action, agents = ?agent_ids, "maintenance set by an operator");
+        Ok(Response::new(v1::SetMaintenanceResponse { agent_ids }))
+    }
+
+    type WatchEventsStream = Batches;
+
+    async fn watch_events(&self, request: Request<v1::WatchEventsRequest>) -> Answer<Batches> {
+        let v1::WatchEventsRequest { after, follow } = request.into_inner();
+        self.readers.open(self.inbox.clone(), short("event id", after)?, follow).map(Response::new)
     }
 
     type WatchAgentsStream = Changes;

@@ -44,6 +44,8 @@ pub(super) fn status(status: ClusterStatus, leader: String) -> v1::ClusterStatus
         uncommitted_changes: status.uncommitted_changes,
         overhead_policy: v1::OverheadPolicy::from(status.overhead_policy).into(),
         measured_overhead: Some(status.measured_overhead.into()),
+        revocation: v1::RevocationMode::from(status.revocation).into(),
+        revocations: status.revocations,
         set_aside_agents: status.set_aside_agents,
     }
 }
@@ -62,6 +64,7 @@ pub(super) fn agent(view: AgentView) -> v1::AgentView {
         silent_for_millis: millis(view.silent_for),
         reservations: view.reservations.into_iter().map(reservation).collect(),
         earmarked_for: view.earmarked_for.map(|name| name.to_string()).unwrap_or_default(),
+        maintenance: view.maintenance.map(Into::into),
         condition: Some(view.condition.into()),
     }
 }
@@ -162,6 +165,7 @@ pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
         framework_share: one.framework_share,
         role_share: one.role_share,
         role_fair_share: one.role_fair_share,
+        revocation: one.revocation,
         earmarks: one.earmarks.into_iter().map(earmark).collect(),
     };
     v1::ExplainResponse {
@@ -198,6 +202,7 @@ fn cause(cause: Cause) -> v1::Cause {
         CauseKind::Guarantee => Kind::Guarantee,
         CauseKind::Overhead => Kind::Overhead,
         CauseKind::SetAside => Kind::SetAside,
+        CauseKind::Maintenance => Kind::Maintenance,
         CauseKind::NoExecutor => Kind::NoExecutor,
     };
     let (resource, shortfall) =

@@ -158,6 +158,17 @@ impl State {
             Heard::Update(status) => self.update(status),
             Heard::Reconciled { answers, last } => self.reconciled(answers, last),
             Heard::DemandRefused { key, message } => self.demand_refused(key, message),
+            Heard::Revocation(notice) if notice.tasks.is_empty() => {
+                self.tell(Event::RevocationCalledOff { id: notice.id });
+            }
+            Heard::Revocation(notice) => self.tell(Event::Revocation {
+                id: notice.id,
+                tasks: notice.tasks.iter().map(|task| tasks::split_attempt(task).0).collect(),
+                deadline: std::time::Instant::now() + notice.signal_in,
+                reason: notice.reason,
+                message: notice.message,
+                refusal: notice.refusal,
+            }),
             Heard::Heartbeat => {
                 self.reclaim_offers();
                 self.ask_again();

@@ -26,6 +26,8 @@ pub(super) struct Tracked {
     /// The sequence number and state of the last status passed on for this attempt.
     pub(super) seen: Option<(u64, TaskState)>,
     pub(super) doomed: bool,
+    /// Runs that were dropped. Revoked ones do not count.
+    pub(super) drops: u32,
     /// The state and the health that the program was last given.
     pub(super) told: (Option<TaskState>, Option<bool>),
 }
@@ -55,7 +57,8 @@ pub(super) enum Stage {
 
 impl Tracked {
     pub(super) fn new(attempt: TaskId, origin: Origin, stage: Stage) -> Self {
-        Self { origin, stage, attempt, agent: None, seen: None, doomed: false, told: (None, None) }
+        let told = (None, None);
+        Self { origin, stage, attempt, agent: None, seen: None, doomed: false, drops: 0, told }
     }
 
     pub(super) fn reference(&self) -> TaskRef {

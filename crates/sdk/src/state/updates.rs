@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use allot_model::scheduler::{Answer, Call, Finding, TaskRef};
-use allot_model::{Outcome, TaskId, TaskState, TaskStatus, limits};
+use allot_model::{Outcome, Reason, RevocationId, TaskId, TaskState, TaskStatus, limits};
 
 use super::tasks::{Origin, Stage, Tracked, attempt_id, local_status, split_attempt};
 use super::{Notice, State};
@@ -41,12 +41,14 @@ impl State {
         if tracked.attempt != status.task || !is_launched || !(is_new || status.state.is_ended()) {
             return false;
         }
-        if status.state == TaskState::Ended(Outcome::Dropped)
+        let is_dropped = status.state == TaskState::Ended(Outcome::Dropped);
+        let is_revoked = status.state == TaskState::Ended(Outcome::Revoked);
+        if (is_revoked || (is_dropped && tracked.drops < MOST_RERUNS))
             && !tracked.doomed
-            && rerun < MOST_RERUNS
             && matches!(tracked.origin, Origin::Submitted { .. })
-            && let Some(attempt) = attempt_id(&id, rerun + 1)
+            && let Some(attempt) = attempt_id(&id, rerun.saturating_add(1))
         {
+            tracked.drops += u32::from(is_dropped);
             tracked.attempt = attempt;
             tracked.seen = None;
             self.drop_launch(id, status.message);
@@ -104,6 +106,12 @@ impl State {
         self.ask_about(attempts);
     }
 
+    pub(crate) fn substitute(&mut self, revocation: RevocationId, ids: Vec<TaskId>) {
+        let attempt = |id| self.tasks.get(&id).map_or(id, |tracked| tracked.attempt.clone());
+        let tasks = ids.into_iter().map(attempt).collect();
+        self.call(Call::Substitute { revocation, tasks });
+    }
+
     /// Asks about all that is launched, which a master that lost its data may not know.
     pub(super) fn doubt_launched_tasks(&mut self) {
         let launched = self.tasks.values().filter(|tracked| tracked.stage == Stage::Launched);
@@ -131,7 +139,10 @@ impl State {
             if self.questions.remove(&task) {
                 let status = match &finding {
                     Finding::Known(status) => Some(status.clone()),
-                    Finding::Gone | Finding::Unreachable | Finding::Unknown => None,
+                    Finding::Gone
+                    | Finding::GoneByOperator
+                    | Finding::Unreachable
+                    | Finding::Unknown => None,
                 };
                 self.tell(Event::Reconciled { id: split_attempt(&task).0, status });
             }
@@ -154,6 +165,11 @@ impl State {
             Finding::Gone | Finding::Unknown => {
                 let status = local_status(attempt, TaskState::Ended(Outcome::Lost));
                 self.pass_on(status.with_message("the master no longer knows the task"));
+            }
+            Finding::GoneByOperator => {
+                let mut status = local_status(attempt, TaskState::Ended(Outcome::Lost));
+                status.reason = Some(Reason::AgentGone);
+                self.pass_on(status.with_message("an operator has marked its agent as gone"));
             }
             Finding::Unreachable => {
                 let (id, _) = split_attempt(&attempt);

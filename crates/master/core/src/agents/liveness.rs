@@ -18,11 +18,12 @@ impl Core {
     pub(crate) fn disconnect_agent(&mut self, agent: AgentKey) {
         self.agents.rows[agent].session = None;
         self.agents.connected -= 1;
+        self.log_agent(agent, "disconnected", "");
         self.withdraw_from_offer(agent, "its agent disconnected");
         self.set_condition(agent, Condition::default());
     }
 
-    fn withdraw_from_offer(&mut self, agent: AgentKey, reason: &str) {
+    pub(crate) fn withdraw_from_offer(&mut self, agent: AgentKey, reason: &str) {
         while let Some((_, &offer)) = self.agents.rows[agent].offers.first_key_value() {
             self.rescind(offer, reason);
         }
@@ -38,7 +39,9 @@ impl Core {
         self.agents.measured_overhead += &condition.measured_overhead;
         let (was_aside, is_aside) =
             (row.condition.set_aside.is_some(), condition.set_aside.is_some());
+        let why = condition.set_aside.as_ref().filter(|_| !was_aside).map(|why| format!(": {why}"));
         row.condition = condition;
+        why.into_iter().for_each(|why| self.log_agent(agent, "set_aside", &why));
         self.agents.set_aside = self.agents.set_aside + u64::from(is_aside) - u64::from(was_aside);
         if is_aside {
             self.withdraw_from_offer(agent, "its agent is set aside");
@@ -68,6 +71,7 @@ impl Core {
                 Refusal::new(RefusalKind::Busy, format!("the agent was {silence}")),
             );
         }
+        self.log_agent(agent, "unreachable", "");
         self.agents.set_awaited(agent, false);
         self.uncount_agent(agent);
         let message = format!("agent {} has been {silence}", self.agents.rows[agent].info.hostname);
@@ -78,6 +82,15 @@ impl Core {
         let hostname = &self.agents.rows[agent].info.hostname;
         let message = format!("agent {hostname} was silent for {:?}", self.settings.lost_after);
         self.advance_all_on(agent, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
+        self.log_agent(agent, "lost", "");
+        self.remove_agent(agent);
+    }
+
+    /// The agent is not counted, and has no tasks.
+    pub(super) fn remove_agent(&mut self, agent: AgentKey) {
+        self.abandon_revocation(agent, "its agent is gone");
+        self.timers.cancel(Timer::Silence(agent));
+        self.timers.cancel(Timer::Drain(agent));
         self.clear_standings_on(agent);
         let row = self.agents.rows.remove(agent);
         self.agents.note_removal(&row);
@@ -86,7 +99,13 @@ impl Core {
         self.out.delete(RecordKey::Agent(row.info.id.clone()));
     }
 
-    fn advance_all_on(&mut self, agent: AgentKey, event: TaskEvent, reason: Reason, message: &str) {
+    pub(super) fn advance_all_on(
+        &mut self,
+        agent: AgentKey,
+        event: TaskEvent,
+        reason: Reason,
+        message: &str,
+    ) {
         for id in self.agents.rows[agent].live_tasks().cloned().collect::<Vec<_>>() {
             self.advance(&id, event, reason, message);
         }

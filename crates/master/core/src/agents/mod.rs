@@ -2,6 +2,7 @@
 
 mod changes;
 mod liveness;
+mod maintenance;
 mod registration;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,7 +10,9 @@ use std::sync::Arc;
 
 use allot_model::agent::{AgentInfo, Condition, Order};
 use allot_model::records::TaskRecord;
-use allot_model::{AgentId, InstanceId, OverheadPolicy, Quantities, Resources, TaskId, Time};
+use allot_model::{
+    AgentId, InstanceId, Maintenance, OverheadPolicy, Quantities, Resources, TaskId, Time,
+};
 
 use self::changes::Changes;
 use crate::allocator::Earmark;
@@ -26,6 +29,10 @@ pub(crate) struct Agent {
     /// The process at the other end of the session.
     pub instance: Option<InstanceId>,
     pub condition: Condition,
+    /// By an operator, or by a drain that has begun.
+    pub cordoned: bool,
+    /// A stored revocation here waits for its claimant to come back.
+    pub awaits_claimant: bool,
     pub last_heard: Time,
     /// Read from storage, and neither back nor given up yet.
     pub awaited: bool,
@@ -70,6 +77,9 @@ pub(crate) struct Holding {
     /// As it was at the launch, whatever the settings are now.
     pub overhead: Quantities,
     pub policy: OverheadPolicy,
+    pub priority: i32,
+    /// Whether it is being killed.
+    pub leaving: bool,
     /// What was taken from the agent's free pool for it: `needs`, unless the agent is overbooked.
     pub booked: Resources,
 }
@@ -79,12 +89,20 @@ impl Holding {
         let (mut needs, overhead, policy) =
             (record.resources.clone(), record.overhead.clone(), record.overhead_policy);
         needs += &policy.added(&overhead).into();
-        Self { member: Some(member), needs, overhead, policy, booked: Resources::default() }
+        Self {
+            member: Some(member),
+            needs,
+            overhead,
+            policy,
+            priority: record.priority,
+            leaving: false,
+            booked: Resources::default(),
+        }
     }
 
     pub fn stray(needs: Resources) -> Self {
         let (overhead, policy, booked) = Default::default();
-        Self { member: None, needs, overhead, policy, booked }
+        Self { member: None, needs, overhead, policy, priority: 0, leaving: false, booked }
     }
 
     pub fn booked_overhead(&self) -> Quantities {
@@ -104,7 +122,10 @@ impl Holding {
 impl Agent {
     /// Whether it may be offered.
     pub fn is_open(&self) -> bool {
-        self.session.is_some() && self.condition.set_aside.is_none()
+        self.session.is_some()
+            && self.condition.set_aside.is_none()
+            && !self.cordoned
+            && !self.awaits_claimant
     }
 
     pub fn state(&self) -> AgentState {
@@ -134,6 +155,8 @@ pub(crate) struct Agents {
     pub connected: u64,
     pub awaited: u64,
     pub set_aside: u64,
+    /// It outlives the agent's absence, however long.
+    pub maintenance: BTreeMap<AgentId, Maintenance>,
     /// The sum over the connected agents.
     pub measured_overhead: Quantities,
     /// The resources of all, counted or not. As long as this sum does not overflow, none does.
@@ -152,6 +175,8 @@ impl Agents {
             condition: Condition::default(),
             overhead: Quantities::default(),
             executors: BTreeMap::new(),
+            cordoned: false,
+            awaits_claimant: false,
             last_heard: now,
             awaited: false,
             counted: false,

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register};
 use allot_model::records::Record;
 use allot_model::{
-    Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_overhead, check_reservations,
+    MaintenanceKind, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_overhead,
+    check_reservations,
 };
 
 use super::{Agent, Holding};
@@ -39,6 +40,8 @@ impl Core {
         self.compare_tasks(agent, call.tasks);
         self.count_agent(agent);
         self.set_condition(agent, call.condition);
+        self.log_agent(agent, "connected", "");
+        self.follow_maintenance(agent);
         Ok(())
     }
 
@@ -61,6 +64,14 @@ impl Core {
                 ));
             }
             _ => {}
+        }
+        if self
+            .agents
+            .maintenance
+            .get(&call.info.id)
+            .is_some_and(|it| it.kind == MaintenanceKind::Gone)
+        {
+            return Err(super::maintenance::gone(&call.info.id));
         }
         let known = self.agents.by_id.get(&call.info.id).map(|&agent| &self.agents.rows[agent]);
         let is_alive = |agent: &&Agent| {
@@ -151,7 +162,8 @@ impl Core {
             let message = "its agent came back without it";
             self.advance(id, TaskEvent::Ended(Outcome::Lost), Reason::AgentRestarted, message);
         } else if let Some(reason) = progress.kill {
-            self.advance(id, TaskEvent::Ended(Outcome::Killed), reason, "killed before it started");
+            let outcome = if reason.is_revocation() { Outcome::Revoked } else { Outcome::Killed };
+            self.advance(id, TaskEvent::Ended(outcome), reason, "killed before it started");
         } else {
             self.resume_task(agent, id, false);
             self.send_launch(agent, id);

@@ -10,9 +10,11 @@ use allot_model::Time;
 
 use super::search::{Search, Spot};
 use crate::Core;
+use crate::agents::Agent;
 use crate::books::{Piece, Promise};
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
+use crate::wants::Want;
 
 const PER_WANT: usize = 2;
 
@@ -81,13 +83,7 @@ impl Core {
         let is_candidate = agent.earmark.is_none()
             && self.may_earmark_for(key)
             && !shape.least(taken).is_empty()
-            && agent.last_until(want.framework).is_none()
-            && self.suits(want, agent).is_ok()
-            && self
-                .needs(want, agent)
-                .resources
-                .fits_within(&self.capacity_for(want.member, agent))
-            && self.slots_past_filters(want, agent) == 1;
+            && self.could_start_on(want, agent);
         is_candidate && {
             // A want that its quota holds up is passed over only by those who share that quota.
             let allowance = self.allowance(want.member);
@@ -100,13 +96,42 @@ impl Core {
         }
     }
 
-    pub(super) fn add_earmark(&mut self, want: WantKey, agent: AgentKey) {
-        if let Some(&oldest) = self.wants.rows[want]
-            .earmarks
-            .first()
-            .filter(|_| self.wants.rows[want].earmarks.len() == PER_WANT)
+    /// Whether the want would be offered the agent if that were empty.
+    pub(crate) fn could_start_on(&self, want: &Want, agent: &Agent) -> bool {
+        agent.is_open()
+            && agent.last_until(want.framework).is_none()
+            && self.suits(want, agent).is_ok()
+            && self.needs(want, agent).resources.fits_within(&self.capacity_for(want.member, agent))
+            && self.slots_past_filters(want, agent) == 1
+    }
+
+    /// Those that belong to no revocation, the oldest first.
+    fn plain_earmarks(&self, want: WantKey) -> Vec<AgentKey> {
+        let all = self.wants.rows[want].earmarks.iter().copied();
+        all.filter(|agent| !self.revoker.by_agent.contains_key(agent)).collect()
+    }
+
+    /// The want has been served once. It keeps a revocation for each task that it still lacks,
+    /// and rather those whose victims have had their signal.
+    pub(super) fn drop_needless_earmarks(&mut self, want: WantKey) {
+        self.plain_earmarks(want).into_iter().for_each(|agent| self.drop_earmark(agent));
+        self.drop_surplus_revocations(want);
+    }
+
+    pub(crate) fn drop_surplus_revocations(&mut self, want: WantKey) {
+        let mut rest = self.wants.rows[want].earmarks.clone();
+        rest.retain(|agent| self.revoker.by_agent.contains_key(agent));
+        rest.sort_by_key(|agent| !self.revoker.by_agent[agent].record.signalled);
+        for agent in rest.into_iter().skip(self.wants.rows[want].unserved() as usize) {
+            self.abandon_revocation(agent, "its claimant has room elsewhere, or wants less");
+        }
+    }
+
+    pub(crate) fn add_earmark(&mut self, want: WantKey, agent: AgentKey) {
+        if let plain @ [oldest, ..] = &self.plain_earmarks(want)[..]
+            && plain.len() == PER_WANT
         {
-            self.drop_earmark(oldest);
+            self.drop_earmark(*oldest);
         }
         let row = &mut self.wants.rows[want];
         row.earmarks.push(agent);
@@ -156,7 +181,12 @@ impl Core {
             }
         }
         if is_complete {
-            self.drop_earmarks_of(key);
+            if !self.revoker.by_agent.contains_key(&agent) {
+                self.restart_claim(key);
+            }
+            self.end_revocation(agent, Ok(()));
+            self.drop_earmark(agent);
+            self.plain_earmarks(key).into_iter().for_each(|other| self.drop_earmark(other));
             let allowance = self.allowance(member);
             if let Some(spot) =
                 Search::new(self, &self.wants.rows[key], &allowance, false).spot(agent)
@@ -172,8 +202,11 @@ impl Core {
     /// wins, unless both are one want's: then the older is the one that stalled.
     fn settle_rivalry(&mut self, agent: AgentKey, want: WantKey, quota: AccountKey) {
         let younger = self.earmarks().into_iter().skip_while(|&(other, _)| other != agent).skip(1);
+        let mut younger: Vec<_> = younger.collect();
+        younger.retain(|(other, _)| !self.revoker.by_agent.contains_key(other));
+        let is_plain = !self.revoker.by_agent.contains_key(&agent);
         for (other, member) in younger {
-            if self.wants.rows[want].earmarks.contains(&other) {
+            if is_plain && self.wants.rows[want].earmarks.contains(&other) {
                 return self.drop_earmark(agent);
             } else if self.accounts.is_within(member, quota) {
                 self.drop_earmark(other);
@@ -198,6 +231,10 @@ impl Core {
     pub(crate) fn drop_earmark(&mut self, agent: AgentKey) {
         self.lift_earmark(agent, true);
         let Some(earmark) = self.agents.rows[agent].earmark.take() else { return };
+        self.end_revocation(
+            agent,
+            Err("its claimant has left, has room elsewhere, or can no longer use the agent"),
+        );
         self.allocator.earmarked.retain(|&other| other != agent);
         self.wants.rows[earmark.want].earmarks.retain(|&other| other != agent);
         self.note_progress(earmark.want);

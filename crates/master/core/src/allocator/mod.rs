@@ -22,10 +22,10 @@ pub(crate) use self::earmarks::Earmark;
 pub(crate) use self::fit::Miss;
 use self::line::{Line, Ticket};
 use self::rank::Basis;
-pub(crate) use self::rank::dominant_share;
+pub(crate) use self::rank::{Rank, dominant_share, rank};
 use self::shelves::Shelves;
 use crate::Core;
-use crate::table::{AccountKey, AgentKey, WantKey};
+use crate::table::{AccountKey, AgentKey, WantKey, tally};
 use crate::timers::Timer;
 
 #[derive(Default)]
@@ -68,14 +68,6 @@ impl Allocator {
     }
 }
 
-fn tally(counts: &mut BTreeMap<u64, usize>, amount: u64, joins: bool) {
-    let count = counts.entry(amount).or_default();
-    *count = if joins { *count + 1 } else { *count - 1 };
-    if *count == 0 {
-        counts.remove(&amount);
-    }
-}
-
 impl Core {
     fn ticket(&self, want: WantKey) -> Ticket {
         let row = &self.wants.rows[want];
@@ -111,12 +103,15 @@ impl Core {
         if !self.wants.rows[want].open {
             self.wants.rows[want].progress_at = self.now;
             self.review_overdue(want);
+            self.wants.rows[want].unserved_since = self.now;
+            self.review_claim(want);
         }
     }
 
     pub(crate) fn leave_line(&mut self, want: WantKey) {
         self.drop_earmarks_of(want);
         self.unthrottle(want);
+        self.end_claim(want);
         self.allocator.line.leave(want, &self.accounts);
         self.allocator.contenders.leave(want, &self.accounts);
         self.allocator.waiting.remove(&want);
@@ -186,6 +181,7 @@ impl Core {
     pub(crate) fn agent_changed(&mut self, agent: AgentKey) {
         self.count_idle_reservations(agent);
         self.agents.note_change(agent);
+        self.note_cluster_change();
         let row = &self.agents.rows[agent];
         let mut stock = row.free.amounts().clone();
         stock += &row.ripe;

@@ -61,7 +61,6 @@ impl Core {
         }
         self.allocator.grown.clear();
         self.allocator.line.settle(&self.accounts, &self.allocator.basis);
-        self.send_new_offers();
     }
 
     fn stock_fresh(&mut self, agents: &[AgentKey]) {
@@ -181,7 +180,10 @@ impl Core {
         match round.overlooked.iter().position(|&ahead| self.would_pass_over(ahead, member, &spot))
         {
             Some(at) => self.add_earmark(round.overlooked.remove(at), spot.agent),
-            None => self.serve(want, spot, self.now),
+            None => {
+                self.restart_claim(want);
+                self.serve(want, spot, self.now);
+            }
         }
         true
     }
@@ -254,7 +256,7 @@ impl Core {
             });
         }
         self.grant(want, agent, &piece, spot.fit.slots, held_since);
-        self.drop_earmarks_of(want);
+        self.drop_needless_earmarks(want);
         if spot.fit.slots == 0 && !self.agents.rows[agent].free.is_empty() {
             // A quota may have cut the open offer, which then grows when that loosens.
             self.throttle(want, &self.allowance(member));

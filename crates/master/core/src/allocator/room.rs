@@ -2,8 +2,9 @@
 //! and within its allowance.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
-use allot_model::{Quantities, ResourceName, Resources};
+use allot_model::{Quantities, ResourceName, Resources, TaskId};
 
 use crate::Core;
 use crate::agents::Agent;
@@ -22,7 +23,7 @@ pub(crate) struct Room<'a> {
 
 impl Room<'_> {
     /// By how much the piece exceeds a bound here.
-    fn excess(&self, bound: &Bound, piece: &Piece) -> u64 {
+    pub fn excess(&self, bound: &Bound, piece: &Piece) -> u64 {
         let name = &bound.resource;
         // An idle reservation is charged already, so taking it costs nothing more.
         let within =
@@ -78,6 +79,44 @@ impl Core {
                 self.idle_reservations(agent, returned)
             }
         };
+        self.withhold_reservations(room, member, agent, idle)
+    }
+
+    /// The room as it would be with these tasks gone, and perhaps every offer and earmark too.
+    pub(crate) fn room_after<'a>(
+        &'a self,
+        member: AccountKey,
+        agent: &'a Agent,
+        gone: &BTreeSet<&TaskId>,
+        promises_too: bool,
+    ) -> Room<'a> {
+        let mut pool = agent.free.clone();
+        gone.iter().for_each(|id| pool += &agent.holdings[*id].booked);
+        let offers = self.offers_on(agent).map(|(_, it)| (it.member, &it.resources));
+        let promises =
+            offers.chain(agent.earmark.iter().map(|it| (it.member, &it.gathered.resources)));
+        let (returned, kept): (Vec<_>, Vec<_>) = promises.partition(|_| promises_too);
+        returned.into_iter().for_each(|(_, resources)| pool += resources);
+        let staying = agent.holdings.iter().filter(|(id, _)| !gone.contains(id));
+        let idle = self.idle_beside(
+            agent,
+            staying.filter_map(|(_, it)| Some((it.member?, &it.booked))).chain(kept),
+        );
+        self.withhold_reservations(
+            Room { core: self, pool: Cow::Owned(pool), own: Vec::new() },
+            member,
+            agent,
+            idle,
+        )
+    }
+
+    fn withhold_reservations<'a>(
+        &self,
+        mut room: Room<'a>,
+        member: AccountKey,
+        agent: &Agent,
+        idle: Vec<Quantities>,
+    ) -> Room<'a> {
         for (reserved, idle) in agent.reserved.iter().zip(idle) {
             if self.accounts.is_within(member, reserved.role) {
                 room.own.push((reserved.role, idle));

@@ -51,6 +51,7 @@ impl Core {
     }
 
     pub(crate) fn wake_all_throttled(&mut self) {
+        self.note_cluster_change();
         let woken = std::mem::take(&mut self.allocator.throttled);
         self.allocator.unsearched.extend(woken.into_iter().map(|(_, want)| want));
     }
@@ -65,7 +66,12 @@ impl Core {
             let offer = &self.offers.rows[number];
             want.may_reclaim(offer) && self.accounts.is_within(offer.member, blocker)
         });
-        let own = want.earmarks.iter().copied().map(Claim::OwnEarmark);
+        let own = want
+            .earmarks
+            .iter()
+            .copied()
+            .filter(|it| !self.revoker.by_agent.contains_key(it))
+            .map(Claim::OwnEarmark);
         let claims: Vec<_> = own.chain(ripe.take(OFFERS_TRIED).map(Claim::RipeOffer)).collect();
         if claims.is_empty() {
             return None;

@@ -52,6 +52,7 @@ impl Core {
             self.discard_updates(&id);
         }
         self.drop_notes(framework);
+        self.log_framework(framework, "removed");
         self.forget_framework_if_done(framework);
     }
 

@@ -143,6 +143,8 @@ impl Core {
         self.tell(framework, Event::Subscribed(subscribed));
         tasks.iter().for_each(|id| self.send_update(id));
         self.review_wants_of(framework);
+        self.repeat_notices(framework);
+        self.log_framework(framework, "connected");
     }
 
     /// Offers, demand and filters belong to the connection. Tasks and penalties do not.
@@ -157,6 +159,7 @@ impl Core {
             self.put_last(&unused);
         }
         self.withdraw_wants_of(framework);
+        self.log_framework(framework, "disconnected");
         self.drop_filters(framework, |_| true);
     }
 }

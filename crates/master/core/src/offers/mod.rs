@@ -18,6 +18,7 @@ use crate::agents::Agent;
 use crate::books::{Piece, Promise};
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
+use crate::views::ClusterEvent;
 
 pub(crate) struct Offer {
     pub framework: FrameworkKey,
@@ -150,6 +151,7 @@ impl Core {
             resources: offer.resources.clone(),
             slots: slots.map(|(&want, &n)| (self.wants.rows[want].demand.key.clone(), n)).collect(),
             open: offer.open,
+            drain: self.drain_of(offer.agent),
             overhead: self.added_overhead(host),
             executors: host
                 .executors
@@ -201,6 +203,17 @@ impl Core {
         let offer = self.close_offer(number);
         if number <= self.offers.announced {
             let id = OfferId { epoch: self.epoch, number };
+            let name = self.frameworks.rows[offer.framework].record.info.name.clone();
+            let host = self.agents.rows[offer.agent].info.hostname.clone();
+            let message = format!(
+                "offer {id} of {:#} on {host} to {name} is rescinded: {reason}",
+                offer.resources
+            );
+            let event = ClusterEvent::new("rescind", "rescinded", message);
+            self.journal.add(
+                self.now,
+                ClusterEvent { framework: Some(name), hostname: Some(host), ..event },
+            );
             self.tell(offer.framework, Event::Rescinded { offer: id, reason: reason.into() });
         }
         offer

@@ -57,6 +57,11 @@ impl Core {
             suitable_agents,
             summary: self.summary(want, &causes, &earmarks, suitable_agents),
             open: want.open,
+            revocation: if suitable_agents == 0 {
+                "revocation cannot help: it fits no agent".into()
+            } else {
+                self.explain_revocation(want, now)
+            },
             causes,
             place_in_line,
             line_length,

@@ -76,6 +76,8 @@ impl Core {
             overhead_policy: self.settings.overhead_policy,
             measured_overhead: self.agents.measured_overhead.clone(),
             set_aside_agents: self.agents.set_aside,
+            revocation: self.revoker.mode,
+            revocations: self.revoker.by_agent.len() as u64,
         }
     }
 
@@ -95,6 +97,7 @@ impl Core {
             info: agent.info.clone(),
             state: agent.state(),
             condition: agent.condition.clone(),
+            maintenance: self.agents.maintenance.get(&agent.info.id).cloned(),
             capacity: Capacity {
                 total: total.cloned().unwrap_or_default(),
                 used: agent.used.beyond(&agent.overhead),

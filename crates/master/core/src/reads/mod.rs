@@ -7,3 +7,5 @@ mod obstacles;
 mod roles;
 mod room;
 mod watch;
+
+pub(crate) use self::obstacles::brief;

@@ -42,7 +42,7 @@ pub(super) struct Sighting<'a> {
     pub shortfall: u64,
 }
 
-fn brief(span: Duration) -> String {
+pub(crate) fn brief(span: Duration) -> String {
     match span.as_millis() {
         millis @ ..1000 => format!("{millis}ms"),
         1000..120_000 => format!("{}s", span.as_secs()),
@@ -68,6 +68,8 @@ impl Core {
             |kind, is_lasting, index| (Obstacle { is_lasting, kind, resource: None, index }, 0);
         let (obstacle, shortfall) = match self.fit(want, agent, allowance) {
             _ if agent.session.is_none() => plain(CauseKind::Disconnected, true, 0),
+            _ if agent.cordoned => plain(CauseKind::Maintenance, true, 0),
+            _ if agent.awaits_claimant => plain(CauseKind::Earmarked, false, 0),
             _ if !agent.is_open() => plain(CauseKind::SetAside, true, 0),
             Ok(_) => return None,
             Err(Miss::NoExecutor) => plain(CauseKind::NoExecutor, true, 0),
@@ -176,6 +178,10 @@ impl Core {
                 ),
                 "mend the machine, and it returns by itself".into(),
             ),
+            CauseKind::Maintenance => (
+                format!("{host} is cordoned or being drained"),
+                "activate it, or add an agent".into(),
+            ),
             CauseKind::NoExecutor => {
                 ("the framework has no executor there".into(), "launch an executor".into())
             }
@@ -261,7 +267,7 @@ impl Core {
             CauseKind::Earmarked => (
                 format!(
                     "the room is earmarked: on {host} for {}",
-                    self.earmarked_for(agent).map_or("", |it| it.as_str())
+                    self.earmarked_for(agent).map_or("a revocation", |it| it.as_str())
                 ),
                 "wait until the task for which it gathers has started".into(),
             ),

@@ -69,7 +69,9 @@ impl Core {
     fn count_room_on(&self, agent: &Agent, account: AccountKey, shape: &Resources) -> Count {
         let none = |kind| Count { tasks: 0, without_overhead: 0, stop: (kind, None), shortfall: 0 };
         if !agent.is_open() {
-            return none(if agent.session.is_some() {
+            return none(if agent.cordoned {
+                CauseKind::Maintenance
+            } else if agent.session.is_some() {
                 CauseKind::SetAside
             } else {
                 CauseKind::Disconnected
@@ -134,6 +136,7 @@ fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -
             ("the agent is not connected", "start it, or mend its connection")
         }
         CauseKind::SetAside => ("the agent has set itself aside", "see why in the list of agents"),
+        CauseKind::Maintenance => ("the agent is cordoned or being drained", "activate it"),
         CauseKind::Full => ("the agent has as many tasks as it may", "add an agent"),
         CauseKind::Overhead if short.is_none() => {
             ("the task is smaller than the executor overhead", "ask for more")

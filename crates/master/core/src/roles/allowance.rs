@@ -1,8 +1,9 @@
 //! How much more a member may be given, under the limits above it and the guarantees of others.
 
-use allot_model::{Quantities, ResourceName};
+use allot_model::{Quantities, ResourceName, RevocationMode};
 
 use crate::Core;
+use crate::accounts::Level;
 use crate::table::AccountKey;
 
 /// One resource, as one account bounds it. The root's bounds keep other roles' guarantees free.
@@ -48,6 +49,35 @@ impl Core {
         if self.offers.ripe.is_empty() { &root.children_unmet } else { &root.children_promised }
     }
 
+    /// Idle guarantees are lent to work that can be revoked. Other work must leave them coverable.
+    fn unlent_bounds(&self, member: AccountKey) -> Vec<Bound> {
+        let root = &self.accounts[self.accounts.root];
+        if !self.accounts[member].firm {
+            return Vec::new();
+        }
+        let (mut claim, mut right) = (Quantities::default(), Quantities::default());
+        for account in self
+            .accounts
+            .chain(member)
+            .map(|key| &self.accounts[key])
+            .filter(|it| it.level == Level::Role)
+        {
+            claim += &account.pledged.beyond(&account.children_pledged);
+            right += &account.promised.beyond(&account.children_promised);
+        }
+        let surplus = self.totals.total.beyond(&root.idle_reserved).beyond(&root.children_pledged);
+        let most = self.totals.total.beyond(&root.children_promised);
+        let bound = |(name, _): (&ResourceName, u64)| Bound {
+            account: self.accounts.root,
+            resource: name.clone(),
+            room: claim.get(name).saturating_add(surplus.get(name)),
+            most: right.get(name).saturating_add(most.get(name)),
+            claim: claim.get(name),
+            debt: 0,
+        };
+        root.children_promised.iter().map(bound).collect()
+    }
+
     pub(crate) fn allowance(&self, member: AccountKey) -> Allowance {
         let mut bounds = Vec::new();
         // The guarantees from the member up that it may draw on: what is unmet, and all of them.
@@ -83,7 +113,9 @@ impl Core {
                     consumed.saturating_sub(limit),
                 );
             }
-            if account.parent.is_none() {
+            if account.parent.is_none() && self.revoker.mode == RevocationMode::On {
+                bounds.extend(self.unlent_bounds(member));
+            } else if account.parent.is_none() {
                 for (resource, _) in self.owed().iter() {
                     // The agents see to it that nobody takes more than there is.
                     let least = |amount: u64, own: &Quantities| amount.max(own.get(resource));

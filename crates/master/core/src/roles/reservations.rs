@@ -192,18 +192,27 @@ impl Core {
         agent: &Agent,
         returned: impl Fn(&Offer) -> bool,
     ) -> Vec<Quantities> {
-        let mut idle: Vec<_> =
-            agent.reserved.iter().map(|it| it.resources.amounts().clone()).collect();
-        if idle.is_empty() {
-            return idle;
-        }
         let tasks = agent.holdings.values().filter_map(|it| Some((it.member?, &it.booked)));
         let offers = self
             .offers_on(agent)
             .filter(|(_, it)| !returned(it))
             .map(|(_, it)| (it.member, &it.resources));
         let earmark = agent.earmark.iter().map(|it| (it.member, &it.gathered.resources));
-        for (member, held) in tasks.chain(offers).chain(earmark) {
+        self.idle_beside(agent, tasks.chain(offers).chain(earmark))
+    }
+
+    /// What is idle of each of the agent's reservations when these members hold this much.
+    pub(crate) fn idle_beside<'a>(
+        &self,
+        agent: &Agent,
+        holders: impl Iterator<Item = (AccountKey, &'a Resources)>,
+    ) -> Vec<Quantities> {
+        let mut idle: Vec<_> =
+            agent.reserved.iter().map(|it| it.resources.amounts().clone()).collect();
+        if idle.is_empty() {
+            return idle;
+        }
+        for (member, held) in holders {
             let mut rest = held.amounts().clone();
             for (reserved, idle) in agent.reserved.iter().zip(&mut idle) {
                 if self.accounts.is_within(member, reserved.role) {

@@ -130,7 +130,8 @@ impl Core {
     fn enforce_settings(&mut self, key: AccountKey, old: &RoleSettings) {
         let (account, root) = (&self.accounts[key], self.accounts.root);
         let is_reweighted = account.settings.weight != old.weight && !account.children.is_empty();
-        let is_short = !account.settings.guarantee.fits_within(&old.guarantee)
+        let is_short = (!account.settings.guarantee.fits_within(&old.guarantee)
+            || account.settings.revocable != old.revocable)
             && !self.accounts[root].children_unmet.fits_within(&self.totals.spare);
         let is_over_limit = |&above: &AccountKey| {
             let mut due = self.accounts[above].consumed();

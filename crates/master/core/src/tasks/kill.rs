@@ -31,17 +31,22 @@ impl Core {
     }
 
     pub(crate) fn kill(&mut self, id: &TaskId, reason: Reason) {
+        let message = match reason {
+            Reason::KilledByOperator => "an operator asked for the kill",
+            Reason::FrameworkRemoved => "its framework was removed",
+            _ => "its framework asked for the kill",
+        };
+        self.kill_because(id, reason, message);
+    }
+
+    pub(crate) fn kill_because(&mut self, id: &TaskId, reason: Reason, message: &str) {
         let task = self.tasks.get_mut(id);
         let Some(agent) = task.agent.filter(|_| task.progress.kill.is_none()) else { return };
         task.progress.kill = Some(reason);
         if let Some(framework) = task.framework {
             self.review_executor(id, framework, agent);
         }
-        let message = match reason {
-            Reason::KilledByOperator => "an operator asked for the kill",
-            Reason::FrameworkRemoved => "its framework was removed",
-            _ => "its framework asked for the kill",
-        };
+        self.mark_leaving(agent, id);
         if !self.advance(id, TaskEvent::KillRequested, reason, message) {
             self.store_progress(id);
         }

@@ -136,6 +136,11 @@ impl Core {
             agent: host.id.clone(),
             hostname: host.hostname.clone(),
             offer,
+            priority: launch
+                .demand
+                .as_ref()
+                .and_then(|key| self.frameworks.rows[framework].demands.get(key))
+                .map_or(0, |&want| self.wants.rows[want].demand.priority),
             demand: launch.demand,
             resources,
             overhead,

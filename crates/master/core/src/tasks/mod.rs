@@ -95,7 +95,14 @@ impl Core {
         task.agent = agent;
         if let Some(agent) = agent {
             let member = self.member(framework, &task.record.role);
-            self.hold(agent, id.clone(), Holding::of(&task.record, member));
+            self.hold(
+                agent,
+                id.clone(),
+                Holding {
+                    leaving: task.progress.kill.is_some(),
+                    ..Holding::of(&task.record, member)
+                },
+            );
             self.count_task(framework, task.record.demand.as_ref(), agent, true);
             self.note_launch(framework, member, task.record.resources.amounts());
             self.frameworks.rows[framework].live_tasks += 1;

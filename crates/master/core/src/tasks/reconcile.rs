@@ -1,7 +1,7 @@
 //! Answers a framework's questions about the state of its tasks.
 
-use allot_model::limits;
 use allot_model::scheduler::{Answer, Event, Finding, TaskRef};
+use allot_model::{MaintenanceKind, limits};
 
 use crate::Core;
 use crate::table::FrameworkKey;
@@ -54,6 +54,14 @@ impl Core {
             return (self.agents.awaited == 0).then_some(Finding::Unknown);
         };
         match self.agents.by_id.get(id).map(|&agent| &self.agents.rows[agent]) {
+            None if self
+                .agents
+                .maintenance
+                .get(id)
+                .is_some_and(|it| it.kind == MaintenanceKind::Gone) =>
+            {
+                Some(Finding::GoneByOperator)
+            }
             None => Some(Finding::Unknown),
             Some(agent) if agent.awaited => None,
             Some(agent) if agent.session.is_some() => Some(Finding::Gone),

@@ -14,6 +14,7 @@ use allot_model::{
 use crate::Core;
 use crate::table::{AgentKey, FrameworkKey};
 use crate::timers::Timer;
+use crate::views::ClusterEvent;
 
 const RESEND_AFTER: Duration = Duration::from_secs(30);
 
@@ -56,7 +57,13 @@ impl Core {
         if is_first_start {
             task.progress.started_at = Some(status.time);
         }
-        if event == TaskEvent::Ended(Outcome::Killed) {
+        if let Some(reason) =
+            task.progress.kill.filter(|it| it.is_revocation() && status.state.is_ended())
+        {
+            let why = Some(&task.progress.latest).filter(|it| it.reason == Some(reason));
+            status = status.because(reason, why.map_or("revoked", |it| &it.message));
+            status.state = TaskState::Ended(Outcome::Revoked);
+        } else if event == TaskEvent::Ended(Outcome::Killed) {
             // The agent does not know who asked.
             status.reason = task.progress.kill.or(status.reason);
         }
@@ -102,6 +109,12 @@ impl Core {
         }
         let is_next = queue.len() == 1;
         let freed_on = task.agent.take_if(|_| status.state.is_ended());
+        let detail =
+            if status.message.is_empty() { String::new() } else { format!(": {}", status.message) };
+        let message =
+            format!("task {id} of {} is {}{detail}", task.record.framework_name, status.state);
+        let event = ClusterEvent::new("task", status.state, message).about(&task.record);
+        self.journal.add(self.now, ClusterEvent { reason: status.reason, ..event });
         task.progress.latest = status;
         self.store_progress(&id);
         self.tasks.get_mut(&id).durable_at = self.out.written();

@@ -91,6 +91,10 @@ impl Core {
         self.wants.tasks = self.wants.tasks + count - old;
         let rescinded = self.rescind_surplus(want);
         self.review_want(want);
+        if count < old {
+            self.drop_surplus_revocations(want);
+        }
+        self.note_cluster_change();
         if count == 0 {
             let row = self.wants.rows.remove(want);
             self.frameworks.rows[framework].demands.remove(&row.demand.key);

@@ -39,6 +39,8 @@ pub(crate) struct Want {
     pub last_served: u64,
     /// When it was last offered or gathered anything, or began to wait.
     pub progress_at: Time,
+    /// When it began to wait, or was last served other than by a revocation.
+    pub unserved_since: Time,
     /// The agents that gather for it, the oldest first.
     pub earmarks: Vec<AgentKey>,
     /// Earmarks made for it since it was last served.
@@ -91,6 +93,7 @@ impl Core {
             since: self.now,
             last_served: self.allocator.next_turn(),
             progress_at: self.now,
+            unserved_since: self.now,
             earmarks: Vec::new(),
             earmarks_tried: 0,
         }

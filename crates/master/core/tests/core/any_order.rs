@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::{Command, Input, Message, RequestId, SessionId, Settings};
+use allot_core::{Command, Input, MaintenanceAction, Message, RequestId, SessionId, Settings};
 use allot_model::agent::{AgentInfo, Condition, HeldTask, Isolation, Order, Register, Report};
 use allot_model::scheduler::{
     Accept, Call, Claim, Event, FrameworkInfo, Launch, Offer, Subscribe, TaskRef,
@@ -141,11 +141,35 @@ impl Peers {
                 Input::Agent(SessionId(self.agents[who]), Report::Condition(condition))
             }
             44 => call(Call::Suppress { roles: Vec::new() }),
+            46 if y > 7 => {
+                let action = match x {
+                    0..=3 => MaintenanceAction::Activate,
+                    4..=6 => MaintenanceAction::Cordon,
+                    7..=10 => MaintenanceAction::Drain {
+                        start_in: Duration::from_secs(x as u64 - 7),
+                        deadline: None,
+                    },
+                    _ => MaintenanceAction::Gone { force: true },
+                };
+                operator(Command::SetMaintenance {
+                    agents: vec![agent()],
+                    action,
+                    reason: String::new(),
+                })
+            }
+            46 if y > 5 => {
+                operator(Command::SetRevocation(pick(&["on", "off", "on", "dry-run"], x)))
+            }
+            23 if y > 5 => call(Call::Substitute {
+                revocation: pick(&["r1-1", "r1-2", "r2-1"], y),
+                tasks: vec![task_id],
+            }),
             45..=46 => {
                 let mut update = RoleUpdate::default();
                 update.weight = (who == 0).then(|| pick(&["1", "3"], y));
                 update.guarantee = (who == 1).then(|| pick(&QUOTAS, y));
                 update.limit = (who == 2).then(|| pick(&QUOTAS, y));
+                update.revocable = Some(y % 3 != 0);
                 update.force = x > 5;
                 operator(Command::SetRole(pick(&ROLES, x), update))
             }
@@ -227,7 +251,9 @@ impl Peers {
 
 /// Plays the steps, and returns every message.
 fn play(steps: &[Step]) -> Vec<Message> {
-    let mut master = Master::new(Settings::default());
+    let mut settings = Settings::default();
+    (settings.revoke_after, settings.min_runtime) = (Duration::from_secs(1), Duration::ZERO);
+    let mut master = Master::new(settings);
     let policy = |index| pick(&["uncharged", "charged", "minimum"], index);
     let (mut peers, mut all) = (Peers::default(), Vec::new());
     let connect = || (0..3).flat_map(|who| [(0, who, 0, 0), (2, who, who, 0), (30, 0, 0, 9)]);

@@ -6,6 +6,7 @@ mod fairness;
 mod limits;
 mod master;
 mod reference;
+mod revocation;
 mod scenario;
 mod script;
 mod show;

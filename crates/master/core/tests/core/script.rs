@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::{Command, Input, RequestId, Settings};
+use allot_core::{Command, Input, MaintenanceAction, RequestId, Settings};
 use allot_model::agent::{AgentInfo, Condition, Isolation, Report};
 use allot_model::scheduler::{
     Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, ExecutorMessage, FrameworkInfo, Launch,
@@ -76,6 +76,7 @@ pub fn run(world: &mut World, line: &str) {
             update.weight = options.get("weight");
             update.guarantee = options.get("guarantee");
             update.limit = options.get("limit");
+            update.revocable = options.get("revocable");
             update.force = options.get("force").unwrap_or(false);
             world.input(Input::Operator(RequestId(0), Command::SetRole(parse(role), update)));
         }
@@ -85,7 +86,9 @@ pub fn run(world: &mut World, line: &str) {
             return (1..=parse(times))
                 .for_each(|n: u32| run(world, &template.replace('%', &n.to_string())));
         }
-        ["operator", ref rest @ ..] => world.input(Input::Operator(RequestId(0), command(rest))),
+        ["operator", ref rest @ ..] => {
+            world.input(Input::Operator(RequestId(0), command(rest, options)))
+        }
         ["show", ref rest @ ..] => {
             world.settle();
             show(world, rest);
@@ -101,13 +104,32 @@ fn settings(options: &mut Options) -> Settings {
     settings.task_history = options.get("task_history").unwrap_or(settings.task_history);
     settings.max_uncommitted = options.get("max_uncommitted").unwrap_or(settings.max_uncommitted);
     settings.overhead_policy = options.get("overhead_policy").unwrap_or(settings.overhead_policy);
+    settings.revocation = options.get("revocation").unwrap_or(settings.revocation);
+    settings.revoke_rate = options.get("revoke_rate").unwrap_or(settings.revoke_rate);
     settings.placement = options.get("placement").unwrap_or(settings.placement);
     settings.earmark_after = options.duration("earmark_after").unwrap_or(settings.earmark_after);
     settings
 }
 
-fn command(words: &[&str]) -> Command {
+fn command(words: &[&str], options: &mut Options) -> Command {
+    let maintain = |agent: &str, action| Command::SetMaintenance {
+        agents: vec![agent.into()],
+        action,
+        reason: String::new(),
+    };
     match words {
+        ["revocation", mode] => Command::SetRevocation(parse(mode)),
+        ["cordons", agent] => maintain(agent, MaintenanceAction::Cordon),
+        ["activates", agent] => maintain(agent, MaintenanceAction::Activate),
+        ["drains", agent] => {
+            let (start_in, deadline) =
+                (options.duration("in").unwrap_or_default(), options.duration("deadline"));
+            maintain(agent, MaintenanceAction::Drain { start_in, deadline })
+        }
+        ["writes-off", agent] => maintain(
+            agent,
+            MaintenanceAction::Gone { force: options.get("force").unwrap_or(false) },
+        ),
         ["kills", task] => Command::KillTask(task.to_string()),
         ["tears-down", framework] => Command::TeardownFramework(framework.to_string()),
         ["reserves", agent, role, resources] => Command::Reserve {
@@ -229,8 +251,12 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             demand.requires = options.get("requires").unwrap_or_default();
             let constraints = options.text("where").into_iter().flat_map(|all| all.split('&'));
             demand.constraints = constraints.map(|text| parse(&text.replace('_', " "))).collect();
-            let shapes = &mut world.frameworks.get_mut(name).unwrap().shapes;
-            shapes.insert(demand.key.clone(), demand.shape.clone());
+            world
+                .frameworks
+                .get_mut(name)
+                .unwrap()
+                .demands
+                .insert(demand.key.clone(), demand.clone());
             Call::Declare(demand)
         }
         ["accepts", offer, ref tasks @ ..] => {
@@ -276,6 +302,10 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
         ["notes", key, ref value @ ..] => {
             Call::Note { key: parse(key), value: value.concat().into_bytes().into() }
         }
+        ["substitutes", id, ref tasks @ ..] => Call::Substitute {
+            revocation: parse(id),
+            tasks: tasks.iter().copied().map(parse).collect(),
+        },
         ["tears-down"] => Call::Teardown,
         ["disconnects"] => {
             return world.input(Input::Closed(world.frameworks[name].session.unwrap()));

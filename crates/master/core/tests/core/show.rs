@@ -38,6 +38,32 @@ pub fn show(world: &mut World, words: &[&str]) {
                 count.tasks, count.tasks_without_overhead, count.causes[0].detail
             )]
         }
+        ["revoked"] => (world.revocation_events().into_iter())
+            .filter(|event| matches!(event.what.as_str(), "signalled" | "would_revoke"))
+            .map(|event| format!("at {}s {}", event.time.as_micros() / 1_000_000, event.message))
+            .collect(),
+        ["help", framework] => core
+            .explain(now, framework)
+            .unwrap()
+            .demands
+            .into_iter()
+            .map(|why| why.revocation)
+            .collect(),
+        ["executors"] => {
+            let mut counts = BTreeMap::<_, (u32, bool)>::new();
+            for task in world.live_tasks() {
+                let (executors, is_working) =
+                    counts.entry(task.record.framework_name.clone()).or_default();
+                *executors += u32::from(task.record.spec.executor().is_none());
+                *is_working |= task.record.spec.executor().is_some();
+            }
+            counts
+                .iter()
+                .map(|(name, (n, is_working))| {
+                    format!("{name} has {n}, {}", if *is_working { "at work" } else { "idle" })
+                })
+                .collect()
+        }
         ["earmarked"] => vec![format!("earmarked {}", core.status().capacity.earmarked)],
         ["roles"] => (core.list_roles(all).items.iter())
             .map(|r| {

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_core::views::{ClusterEvent, PageRequest, TaskFilter, TaskView};
 use allot_core::{Done, Input, Message, SessionId, Settings};
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register, Report};
 use allot_model::scheduler::{Answer, Call, Event, Finding, Offer, Subscribe, Verdict};
 use allot_model::{
-    Command, DemandKey, FrameworkId, InstanceId, OfferId, Outcome, Resources, TaskId, TaskSpec,
-    TaskState, TaskStatus, Time,
+    Command, Demand, DemandKey, FrameworkId, InstanceId, OfferId, Outcome, Resources, TaskId,
+    TaskKind, TaskSpec, TaskState, TaskStatus, Time,
 };
 
 use crate::bots::Manner;
@@ -37,7 +38,8 @@ pub struct Framework {
     pub thinks: Duration,
     pub in_hand: BTreeMap<OfferId, Offer>,
     pub offers_seen: usize,
-    pub shapes: BTreeMap<DemandKey, Resources>,
+    /// Each with the count that it has yet to launch.
+    pub demands: BTreeMap<DemandKey, Demand>,
     /// What it fills open offers with.
     pub open_shape: Option<Resources>,
     /// The least and the most time that its tasks run. Without it they never end.
@@ -128,6 +130,23 @@ impl World {
         self.input(Input::Agent(session, Report::Update(status)));
     }
 
+    pub fn live_tasks(&self) -> impl Iterator<Item = TaskView> + use<> {
+        let filter = TaskFilter { framework: None, live_only: true };
+        self.master.core.list_tasks(&filter, &PageRequest::default()).items.into_iter()
+    }
+
+    pub fn revocation_events(&self) -> Vec<ClusterEvent> {
+        let (mut events, mut cursor) = (Vec::new(), String::new());
+        loop {
+            let batch = self.master.core.events_after(&cursor).unwrap();
+            events.extend(batch.events.into_iter().filter(|event| event.subject == "revocation"));
+            if batch.caught_up {
+                return events;
+            }
+            cursor = batch.cursor;
+        }
+    }
+
     pub fn crash(&mut self) {
         self.master.crash();
         self.inbox.clear();
@@ -199,7 +218,10 @@ impl World {
             Message::Close(session, Some(refusal)) => {
                 self.seen.push(format!("{}: closed as {:?}", name(session), refusal.kind));
             }
-            Message::Reply(_, Ok(Done::Role(_) | Done::Agent(_))) => {}
+            Message::Reply(
+                _,
+                Ok(Done::Role(_) | Done::Agent(_) | Done::Agents(_) | Done::RevocationMode),
+            ) => {}
             Message::Reply(_, Ok(_)) => self.seen.push("operator: done".into()),
             Message::Reply(_, Err(refusal)) => self.seen.push(format!("operator: {refusal}")),
         }
@@ -225,7 +247,9 @@ impl World {
                 let framework = self.frameworks.get_mut(launch.framework.as_str()).unwrap();
                 framework.launched += 1;
                 framework.first_start.get_or_insert(self.master.now);
-                if let Some((least, most)) = framework.lasts {
+                if let Some((least, most)) =
+                    framework.lasts.filter(|_| launch.task.kind != TaskKind::Executor)
+                {
                     // Multiples of the golden ratio spread evenly, so tasks do not end in step.
                     let lasts = least
                         + (most - least).mul_f64((framework.launched as f64 * 0.618_034).fract());
@@ -257,6 +281,11 @@ impl World {
                 self.seen.extend(subscribed.notes.iter().map(note));
             }
             Event::Update(status) if !framework.manual_acks => {
+                if status.state == TaskState::Ended(Outcome::Revoked)
+                    && framework.manner == Manner::Takes
+                {
+                    self.ask_again(name, &status.task);
+                }
                 self.call(name, Call::Acknowledge { task: status.task, sequence: status.sequence });
             }
             Event::Offer(offer) if framework.manner != Manner::Scripted => {
@@ -278,6 +307,7 @@ fn describe(event: Event) -> Vec<String> {
     let line = match event {
         Event::Offer(offer) => {
             format!("offer {} on {} of {}", offer.id, offer.agent, offer.resources)
+                + if offer.drain.is_some() { ", to be drained" } else { "" }
         }
         Event::Rescinded { offer, .. } => format!("rescinded {offer}"),
         Event::Launched { offer, results } => {
@@ -301,6 +331,17 @@ fn describe(event: Event) -> Vec<String> {
         }
         Event::DemandRefused { message, .. } => format!("refused: {message}"),
         Event::Message(message) => format!("message from {}", message.executor),
+        Event::Revocation(notice) => match notice.reason {
+            Some(reason) => {
+                let refusal =
+                    notice.refusal.map(|why| format!("; refused: {why}")).unwrap_or_default();
+                format!(
+                    "notice {} for {:?} in {:?} ({reason}){refusal}",
+                    notice.id, notice.tasks, notice.signal_in
+                )
+            }
+            None => format!("called off {}", notice.id),
+        },
         Event::TornDown => "torn down".to_string(),
         Event::Subscribed(_) | Event::Heartbeat => return Vec::new(),
     };

@@ -1,0 +1,106 @@
+//! `allot agent` and `allot revocation`.
+
+use std::time::Duration;
+
+use allot_model::RevocationMode;
+use allot_sdk::Operator;
+
+use super::output;
+use crate::daemon::values::Span;
+
+#[derive(clap::Args)]
+pub struct Agents {
+    /// An agent's whole hostname or id
+    #[arg(value_name = "HOSTNAME", required = true)]
+    names: Vec<String>,
+    /// Why, for whoever looks later
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    reason: String,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Operation {
+    /// Give agents no new tasks, and kill nothing
+    #[command(after_help = "Examples:\n  allot agent cordon n1 n2 --reason 'bad disk'")]
+    Cordon(Agents),
+    /// Give agents no new tasks, and revoke those that remain at the deadline
+    #[command(after_help = "Examples:\n  allot agent drain n1 --in 2h --deadline 30min")]
+    Drain {
+        #[command(flatten)]
+        agents: Agents,
+        /// Start after this long, and announce the window in offers until then
+        #[arg(long = "in", value_name = "DURATION")]
+        start_in: Option<Span>,
+        /// How long tasks have to end by themselves [default: a revocation's notice]
+        #[arg(long, value_name = "DURATION")]
+        deadline: Option<Span>,
+        /// Return at once, while tasks are left
+        #[arg(long)]
+        no_wait: bool,
+    },
+    /// End a cordon or a drain
+    #[command(after_help = "Examples:\n  allot agent activate n1")]
+    Activate(Agents),
+    /// Mark agents as gone for good: their tasks are lost
+    #[command(after_help = "Examples:\n  allot agent gone n1")]
+    Gone {
+        #[command(flatten)]
+        agents: Agents,
+        /// Even if one is connected
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
+    let (ids, done) = match operation {
+        Operation::Cordon(it) => (operator.cordon(&it.names, &it.reason).await?, "cordoned"),
+        Operation::Activate(it) => (operator.activate(&it.names, &it.reason).await?, "active"),
+        Operation::Gone { agents, force } => {
+            (operator.gone(&agents.names, force, &agents.reason).await?, "gone")
+        }
+        Operation::Drain { agents, start_in, deadline, no_wait } => {
+            let start_in = start_in.map_or(Duration::ZERO, |it| it.0);
+            let ids = operator
+                .drain(&agents.names, start_in, deadline.map(|it| it.0), &agents.reason)
+                .await?;
+            if no_wait || !start_in.is_zero() {
+                (ids, "to be drained")
+            } else {
+                wait(operator, &ids).await?;
+                (ids, "drained")
+            }
+        }
+    };
+    output::line(format_args!("{} agent(s) {done}", ids.len()))
+}
+
+async fn wait(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
+    use allot_sdk::api::maintenance::Kind;
+    let mut shown = 0;
+    loop {
+        let mut left = 0;
+        for agent in operator.agents().await? {
+            if agent.info.is_some_and(|info| ids.contains(&info.id)) {
+                let is_draining =
+                    matches!(agent.maintenance.and_then(|it| it.kind), Some(Kind::Drain(_)));
+                anyhow::ensure!(is_draining, "the drain was called off by another command");
+                left += agent.live_tasks;
+            }
+        }
+        if left == 0 {
+            return Ok(());
+        }
+        if std::mem::replace(&mut shown, left) != left {
+            output::line(format_args!("draining: {left} task(s) left"))?;
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+}
+
+pub async fn revocation(operator: &Operator, mode: Option<RevocationMode>) -> anyhow::Result<()> {
+    if let Some(mode) = mode {
+        operator.set_revocation(mode).await?;
+    }
+    output::line(RevocationMode::try_from(operator.status().await?.revocation())?)
+}

@@ -1,0 +1,103 @@
+//! The latest things that have happened, for operators to follow. Never stored.
+
+use std::collections::VecDeque;
+
+use allot_model::records::TaskRecord;
+use allot_model::{Epoch, Invalid, Refusal, Time};
+
+use crate::Core;
+use crate::table::{AgentKey, FrameworkKey};
+use crate::views::{ClusterEvent, EventBatch, PAGE_SIZE};
+
+const KEPT: usize = 10_000;
+
+#[derive(Default)]
+pub(crate) struct Journal {
+    events: VecDeque<ClusterEvent>,
+    /// The number of the latest.
+    latest: u64,
+}
+
+impl ClusterEvent {
+    pub(crate) fn new(subject: &'static str, what: impl ToString, message: String) -> Self {
+        let (id, time, hostname, framework, task, reason, claimant) = Default::default();
+        Self {
+            id,
+            time,
+            subject,
+            what: what.to_string(),
+            hostname,
+            framework,
+            task,
+            reason,
+            claimant,
+            message,
+        }
+    }
+
+    pub(crate) fn about(mut self, task: &TaskRecord) -> Self {
+        self.hostname = Some(task.hostname.clone());
+        self.framework = Some(task.framework_name.clone());
+        self.task = Some(task.spec.id.clone());
+        self
+    }
+}
+
+impl Journal {
+    pub fn add(&mut self, now: Time, mut event: ClusterEvent) {
+        event.time = now;
+        self.latest += 1;
+        if self.events.len() == KEPT {
+            self.events.pop_front();
+        }
+        self.events.push_back(event);
+    }
+}
+
+impl Core {
+    pub(crate) fn log_agent(&mut self, agent: AgentKey, what: &str, detail: &str) {
+        let hostname = self.agents.rows[agent].info.hostname.clone();
+        let message = format!("agent {hostname} is {}{detail}", what.replace('_', " "));
+        self.journal.add(
+            self.now,
+            ClusterEvent { hostname: Some(hostname), ..ClusterEvent::new("agent", what, message) },
+        );
+    }
+
+    pub(crate) fn log_framework(&mut self, framework: FrameworkKey, what: &str) {
+        let name = self.frameworks.rows[framework].record.info.name.clone();
+        let event = ClusterEvent::new("framework", what, format!("framework {name} is {what}"));
+        self.journal.add(self.now, ClusterEvent { framework: Some(name), ..event });
+    }
+
+    /// The events after the one with this id, or with none the oldest that are kept.
+    pub fn events_after(&self, after: &str) -> Result<EventBatch, Refusal> {
+        let parse = || {
+            let (epoch, number) = after.strip_prefix('e')?.split_once('-')?;
+            Some((Epoch(epoch.parse().ok()?), number.parse::<u64>().ok()?))
+        };
+        let seen = parse();
+        if seen.is_none() && !after.is_empty() {
+            return Err(
+                Invalid::value("event id", after, "use the id that an event carried").into()
+            );
+        }
+        let Journal { events, latest } = &self.journal;
+        let forgotten = latest - events.len() as u64;
+        let kept = seen.filter(|&(epoch, number)| {
+            epoch == self.epoch && (forgotten..=*latest).contains(&number)
+        });
+        let from = kept.map_or(forgotten, |(_, number)| number);
+        let id = |number| format!("e{}-{number}", self.epoch);
+        let page = events.range((from - forgotten) as usize..).take(PAGE_SIZE).zip(from + 1..);
+        let events: Vec<_> =
+            page.map(|(event, number)| ClusterEvent { id: id(number), ..event.clone() }).collect();
+        let up_to = from + events.len() as u64;
+        Ok(EventBatch {
+            missed: seen.is_some() && kept.is_none(),
+            events,
+            caught_up: up_to == *latest,
+            cursor: id(up_to),
+        })
+    }
+}

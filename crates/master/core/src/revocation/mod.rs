@@ -1,0 +1,43 @@
+//! Revocation: taking resources back for declared demand that has waited.
+//!
+//! `rules` says whom a claimant may revoke, `victims` picks the cheapest set on one agent, `trigger`
+//! decides when to look, and `progress` sees a revocation through. The room is handed over by an
+//! earmark, which gathers only what the agent has confirmed to be free.
+
+mod progress;
+mod rules;
+mod trigger;
+mod victims;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_model::records::RevocationRecord;
+use allot_model::{RevocationMode, Time};
+
+use crate::table::{AgentKey, WantKey};
+
+pub(crate) struct Revocation {
+    pub record: RevocationRecord,
+    /// `None` after a restart, until the agent and the demand are both back. The agent is offered
+    /// to nobody meanwhile.
+    pub want: Option<WantKey>,
+    /// The count of changes at which its record is durable.
+    durable_at: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Revoker {
+    pub mode: RevocationMode,
+    pub by_agent: BTreeMap<AgentKey, Revocation>,
+    /// Those of them that have no want.
+    unclaimed: BTreeSet<AgentKey>,
+    begun: u64,
+    /// Wants that have waited long enough, each under the turn at which it was last looked at.
+    claimants: BTreeMap<WantKey, u64>,
+    /// Claimants last looked at before this turn are due another look, because something changed.
+    changed_at: u64,
+    /// Whether the timer for the next look is set for soon.
+    look_is_due: bool,
+    /// Each victim moves this on by its part of a second. Ahead of the present, nothing is revoked.
+    budget_spent_until: Time,
+}

@@ -1,0 +1,202 @@
+//! Whether one claimant may have one piece of work revoked, and for which reason.
+
+use std::collections::BTreeMap;
+
+use allot_model::{Quantities, Reason, Time};
+
+use crate::Core;
+use crate::accounts::{Account, Level};
+use crate::allocator::{Rank, rank};
+use crate::table::AccountKey;
+use crate::wants::Want;
+
+/// Why work is safe from a claimant. The later, the nearer it is to being revocable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Protection {
+    NoClaim,
+    Guaranteed,
+    NotRevocable,
+    /// Until then.
+    Young(Time),
+}
+
+/// What each account is about to lose, beyond what is already on its way out.
+pub(super) type Losses = BTreeMap<AccountKey, Quantities>;
+
+/// Work that a claimant has its eye on.
+pub(super) struct Work<'a> {
+    pub member: AccountKey,
+    pub amounts: &'a Quantities,
+    pub priority: i32,
+    pub launched_at: Time,
+}
+
+/// One claimant's view of the books, with the revocations in progress taken as done.
+pub(super) struct Court<'a> {
+    pub core: &'a Core,
+    pub want: &'a Want,
+    chain: Vec<AccountKey>,
+    leaving: Losses,
+    coming: Losses,
+}
+
+pub(super) fn post(core: &Core, sums: &mut Losses, member: AccountKey, amounts: &Quantities) {
+    core.accounts.chain(member).for_each(|account| *sums.entry(account).or_default() += amounts);
+}
+
+impl<'a> Court<'a> {
+    /// Leaves out the revocation on `except`, which is being judged again.
+    pub fn new(core: &'a Core, want: &'a Want, except: Option<crate::table::AgentKey>) -> Self {
+        let (mut leaving, mut coming) = (Losses::new(), Losses::new());
+        for (&agent, revocation) in
+            core.revoker.by_agent.iter().filter(|(agent, _)| Some(**agent) != except)
+        {
+            let row = &core.agents.rows[agent];
+            // Those that have had their signal are in each account's own sum.
+            let noticed = revocation
+                .record
+                .victims
+                .iter()
+                .filter_map(|victim| row.holdings.get(&victim.task));
+            for holding in noticed.filter(|holding| !holding.leaving) {
+                holding
+                    .member
+                    .into_iter()
+                    .for_each(|it| post(core, &mut leaving, it, holding.booked.amounts()));
+            }
+            if let Some(claimant) = revocation.want.map(|want| &core.wants.rows[want]) {
+                post(
+                    core,
+                    &mut coming,
+                    claimant.member,
+                    core.needs(claimant, row).resources.amounts(),
+                );
+            }
+        }
+        Self { core, want, chain: core.accounts.chain(want.member).collect(), leaving, coming }
+    }
+
+    /// What the account will have once all that is under way has happened, and then `losses`.
+    fn outlook(&self, key: AccountKey, losses: &Losses) -> Quantities {
+        let account = &self.core.accounts[key];
+        let mut holds = account.used.beyond(&account.leaving);
+        self.coming.get(&key).into_iter().for_each(|coming| holds += coming);
+        [&self.leaving, losses]
+            .into_iter()
+            .filter_map(|it| it.get(&key))
+            .fold(holds, |rest, it| rest.beyond(it))
+    }
+
+    /// The same, as it counts toward the account's guarantee.
+    fn charged(&self, key: AccountKey, losses: &Losses) -> Quantities {
+        let account = &self.core.accounts[key];
+        let mut charged = self.outlook(key, losses).beyond(&account.waived_in_use);
+        charged += &account.idle_reserved;
+        charged
+    }
+
+    /// The dominant share, or under the progress floor the share of what dominates `shape`.
+    fn rank(&self, key: AccountKey, holds: &Quantities, shape: &Quantities) -> Rank {
+        let (account, total) = (&self.core.accounts[key], &self.core.totals.total);
+        let shared = |(name, _): &(&_, u64)| **name != allot_model::ResourceName::Ports;
+        let share = |name| rank(holds.get(name), total.get(name), account.weight());
+        let dominant = holds.iter().filter(shared).map(|(name, _)| share(name)).max().unwrap_or(0);
+        let lanes = shape.iter().filter(shared);
+        let lane =
+            lanes.min_by_key(|&(name, amount)| std::cmp::Reverse(rank(amount, total.get(name), 1)));
+        let stakes =
+            |name| account.parent.map_or(0, |it| self.core.accounts[it].children_stakes.get(name));
+        lane.map(|(name, _)| (share(name), rank(1, 1, stakes(name))))
+            .filter(|(share, split)| share < split)
+            .map_or(dominant, |it| it.0)
+    }
+
+    /// Whether the task that is wanted lies within a guarantee among `side`.
+    fn is_guaranteed(&self, side: &[AccountKey]) -> bool {
+        let shape = self.want.demand.shape.amounts();
+        let (mut named, mut claim) = (Quantities::default(), Quantities::default());
+        for &key in side {
+            let account = &self.core.accounts[key];
+            let mut taken = self.charged(key, &Losses::new());
+            taken += &account.offered();
+            taken += &account.children_unmet;
+            named += &account.settings.guarantee;
+            claim += &account.settings.guarantee.beyond(&taken);
+        }
+        let mut covered = shape.iter().filter(|(name, _)| named.get(name) != 0).peekable();
+        covered.peek().is_some() && covered.all(|(name, amount)| amount <= claim.get(name))
+    }
+
+    /// Work is beyond a guarantee if, without it, the role still has all of one resource that it uses.
+    fn is_sheltered(&self, key: AccountKey, work: &Work, losses: &Losses) -> bool {
+        let guarantee = &self.core.accounts[key].settings.guarantee;
+        let mut covered =
+            guarantee.iter().filter(|(name, _)| work.amounts.get(name) != 0).peekable();
+        covered.peek().is_some() && {
+            let left = self.charged(key, losses);
+            covered.all(|(name, guaranteed)| left.get(name) < guaranteed)
+        }
+    }
+
+    /// Whether any work of the member could be revoked. It errs toward yes.
+    pub fn may_have_a_case(&self, member: AccountKey) -> Result<(), Protection> {
+        let account = &self.core.accounts[member];
+        let Some(&lowest) = account.priorities.keys().next() else {
+            return Err(Protection::NoClaim);
+        };
+        // With no shape, the member ranks by its dominant share, which is as high as it can.
+        let work = Work {
+            member,
+            amounts: &Quantities::default(),
+            priority: lowest,
+            launched_at: Time::default(),
+        };
+        self.ground(&work, &Losses::new())?;
+        if account.firm { Err(Protection::NotRevocable) } else { Ok(()) }
+    }
+
+    /// `losses` includes the work itself.
+    pub fn judge(&self, work: &Work, losses: &Losses, now: Time) -> Result<Reason, Protection> {
+        let reason = self.ground(work, losses)?;
+        let mature_at = work.launched_at + self.core.settings.min_runtime;
+        if self.core.accounts[work.member].firm {
+            Err(Protection::NotRevocable)
+        } else if reason != Reason::Guarantee && now < mature_at {
+            Err(Protection::Young(mature_at))
+        } else {
+            Ok(reason)
+        }
+    }
+
+    fn ground(&self, work: &Work, losses: &Losses) -> Result<Reason, Protection> {
+        let accounts = &self.core.accounts;
+        let theirs: Vec<_> =
+            accounts.chain(work.member).take_while(|key| !self.chain.contains(key)).collect();
+        let common = theirs.last().and_then(|&key| accounts[key].parent).unwrap_or(work.member);
+        let ours = &self.chain[..self.chain.iter().position(|&key| key == common).unwrap_or(0)];
+        if matches!(accounts[common], Account { level: Level::Group | Level::Member, .. }) {
+            // Fair shares must not take back what a priority has won, or the two would never settle.
+            match work.priority.cmp(&self.want.demand.priority) {
+                std::cmp::Ordering::Less => return Ok(Reason::Priority),
+                std::cmp::Ordering::Greater => return Err(Protection::NoClaim),
+                std::cmp::Ordering::Equal => {}
+            }
+        }
+        let (Some(&our_side), Some(&their_side)) = (ours.last(), theirs.last()) else {
+            return Err(Protection::NoClaim);
+        };
+        let reason = if self.is_guaranteed(ours) {
+            Reason::Guarantee
+        } else {
+            let mut holds = self.outlook(our_side, &Losses::new());
+            holds += &accounts[our_side].offered();
+            let our_rank = self.rank(our_side, &holds, self.want.demand.shape.amounts());
+            let their_rank = self.rank(their_side, &self.outlook(their_side, losses), work.amounts);
+            (our_rank < their_rank).then_some(Reason::FairShare).ok_or(Protection::NoClaim)?
+        };
+        match theirs.iter().any(|&key| self.is_sheltered(key, work, losses)) {
+            true => Err(Protection::Guaranteed),
+            false => Ok(reason),
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! When to look for victims: once a demand has waited, and again only after something has changed.
+
+use std::time::Duration;
+
+use allot_model::records::Record;
+use allot_model::{RevocationMode, Rule, Time};
+
+use super::rules::{Court, Protection};
+use super::victims::{Hindrance, Hunt};
+use crate::Core;
+use crate::reads::brief;
+use crate::table::WantKey;
+use crate::timers::Timer;
+use crate::wants::Want;
+
+/// A cluster that keeps changing is looked at no more often than this.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const SEARCHES_PER_LOOK: usize = 16;
+
+impl Core {
+    pub(crate) fn set_revocation_mode(&mut self, mode: RevocationMode) {
+        if std::mem::replace(&mut self.revoker.mode, mode) == mode {
+            return;
+        }
+        self.out.put(Record::RevocationMode { chosen: mode, configured: self.settings.revocation });
+        self.log_mode(mode);
+        if mode != RevocationMode::On {
+            let unsignalled = self.revoker.by_agent.iter().filter(|(_, it)| !it.record.signalled);
+            for agent in unsignalled.map(|(&agent, _)| agent).collect::<Vec<_>>() {
+                self.abandon_revocation(agent, "revocation was turned off");
+            }
+            if !self.accounts[self.accounts.root].children_unmet.fits_within(&self.totals.spare) {
+                self.take_back_promises(|_, _, _| true, "guarantees are no longer lent");
+            }
+        }
+        self.wake_all_throttled();
+        self.note_cluster_change();
+    }
+
+    /// The notice is given ahead, so that the signal comes when the demand has waited its time.
+    fn claim_begins(&self, want: &Want) -> Time {
+        want.unserved_since + self.settings.revoke_after.saturating_sub(self.settings.notice())
+    }
+
+    /// The timer is left alone while the want is being served, and looks again when it fires.
+    pub(crate) fn review_claim(&mut self, want: WantKey) {
+        let begins = self.claim_begins(&self.wants.rows[want]);
+        if self.now < begins {
+            self.revoker.claimants.remove(&want);
+            self.timers.set(Timer::Claim(want), begins);
+        } else {
+            self.revoker.claimants.insert(want, 0);
+            self.revoker.changed_at = self.allocator.next_turn();
+            self.revoker.look_is_due = true;
+            self.timers.set(Timer::Look, self.now);
+        }
+    }
+
+    /// The want has been served in the ordinary way, so its wait starts again.
+    pub(crate) fn restart_claim(&mut self, want: WantKey) {
+        self.wants.rows[want].unserved_since = self.now;
+        if self.revoker.claimants.contains_key(&want) {
+            self.review_claim(want);
+        }
+    }
+
+    pub(crate) fn end_claim(&mut self, want: WantKey) {
+        self.revoker.claimants.remove(&want);
+        self.timers.cancel(Timer::Claim(want));
+    }
+
+    /// While there are no claimants this costs nothing.
+    pub(crate) fn note_cluster_change(&mut self) {
+        if !self.revoker.claimants.is_empty() {
+            self.revoker.changed_at = self.allocator.next_turn();
+            self.look_again_soon();
+        }
+    }
+
+    fn look_again_soon(&mut self) {
+        if !std::mem::replace(&mut self.revoker.look_is_due, true) {
+            self.timers.set(Timer::Look, self.now + LOOK_INTERVAL);
+        }
+    }
+
+    fn wants_another_revocation(&self, want: &Want) -> bool {
+        let under_way =
+            want.earmarks.iter().filter(|agent| self.revoker.by_agent.contains_key(agent)).count()
+                as u64;
+        // Two at once could each be for the one task that a rack still has room for.
+        let is_capped =
+            want.demand.constraints.iter().any(|it| matches!(it.rule(), Rule::MaxPer(_)));
+        under_way < if is_capped { 1 } else { want.unserved() }
+    }
+
+    /// Runs after allocation, so every claimant is known to fit nowhere.
+    pub(crate) fn look_for_victims(&mut self) {
+        self.revoker.look_is_due = false;
+        if self.revoker.mode == RevocationMode::Off {
+            return;
+        }
+        let due =
+            self.revoker.claimants.iter().filter(|&(_, &looked)| looked < self.revoker.changed_at);
+        let mut due: Vec<_> = due.map(|(&want, &looked)| (looked, want)).collect();
+        due.sort_unstable();
+        let mut is_unfinished = due.len() > SEARCHES_PER_LOOK;
+        let mut due: Vec<_> =
+            due.into_iter().take(SEARCHES_PER_LOOK).map(|(_, want)| want).collect();
+        due.sort_by_cached_key(|&want| self.place_in_line(want).0);
+        let mut due = std::collections::VecDeque::from(due);
+        for _ in 0..2 * SEARCHES_PER_LOOK {
+            let Some(want) = due
+                .pop_front()
+                .filter(|_| self.revoker.budget_spent_until <= self.now + LOOK_INTERVAL)
+            else {
+                is_unfinished |= self.revoker.budget_spent_until > self.now + LOOK_INTERVAL;
+                break;
+            };
+            due.extend(self.look_for(want).then_some(want));
+        }
+        if is_unfinished || !due.is_empty() {
+            self.look_again_soon();
+        }
+    }
+
+    /// Whether a revocation began.
+    fn look_for(&mut self, key: WantKey) -> bool {
+        let Some(looked) = self.revoker.claimants.get_mut(&key) else { return false };
+        *looked = self.allocator.next_turn();
+        let want = &self.wants.rows[key];
+        if !self.wants_another_revocation(want) {
+            return false;
+        }
+        let mut hunt = Hunt::new(Court::new(self, want, None), self.now);
+        let (plan, matures_at) = (hunt.plan(), hunt.matures_at);
+        match plan {
+            Ok(plan) if self.revoker.mode == RevocationMode::On => {
+                let cost = Duration::from_secs(plan.victims.len() as u64)
+                    / self.settings.revoke_rate.max(1);
+                self.revoker.budget_spent_until =
+                    self.revoker.budget_spent_until.max(self.now) + cost;
+                // It may want more, so it is due another look whether or not anything changes.
+                self.revoker.claimants.insert(key, 0);
+                self.begin_revocation(key, plan.agent, plan.victims);
+                return true;
+            }
+            Ok(plan) => {
+                self.log_victims(
+                    self.wants.rows[key].framework,
+                    &plan.victims,
+                    "would_revoke",
+                    "would lose",
+                );
+                self.restart_claim(key);
+            }
+            Err(hindrance) => {
+                let soon = (hindrance == Hindrance::RoomIsComing)
+                    .then(|| self.now + Duration::from_secs(30));
+                matures_at
+                    .or(soon)
+                    .into_iter()
+                    .for_each(|at| self.timers.set(Timer::Claim(key), at));
+            }
+        }
+        false
+    }
+
+    /// When revocation will help the want, or why it will not.
+    pub(crate) fn explain_revocation(&self, want: &Want, now: Time) -> String {
+        let mut own = want
+            .earmarks
+            .iter()
+            .filter_map(|agent| Some((agent, &self.revoker.by_agent.get(agent)?.record)));
+        if let Some((&agent, record)) = own.next() {
+            let (host, count) = (&self.agents.rows[agent].info.hostname, record.victims.len());
+            return match record.signalled {
+                true => format!(
+                    "{count} on {host} are revoked for it, and it starts when they have exited"
+                ),
+                false => format!(
+                    "{count} on {host} will be revoked for it in {}",
+                    brief(record.signal_at.since(now))
+                ),
+            };
+        }
+        match self.revoker.mode {
+            _ if want.open => return "nothing is revoked for open offers; declare demand".into(),
+            _ if !want.waiting => return String::new(),
+            RevocationMode::Off => return "revocation is off".into(),
+            _ => {}
+        }
+        let at = self.claim_begins(want).max(now);
+        let mut hunt = Hunt::new(Court::new(self, want, None), at);
+        match hunt.plan() {
+            Ok(plan) => {
+                let (host, count) = (&self.agents.rows[plan.agent].info.hostname, plan.victims.len());
+                let verb = if self.revoker.mode == RevocationMode::On { "will" } else { "would, but for the dry run," };
+                let (reason, wait) = (plan.victims[0].reason, brief((at + self.settings.notice()).since(now)));
+                format!("as things stand, {count} on {host} {verb} be revoked for it in {wait} ({reason})")
+            }
+            Err(Hindrance::RoomIsComing) => "nothing need be revoked: enough is already on its way out".into(),
+            Err(Hindrance::NoUse) => "revocation cannot help: on no agent would what may be revoked let it start".into(),
+            Err(Hindrance::Protected(protection)) => match protection {
+                Protection::NoClaim => "revocation cannot help: no guarantee, fair share or priority gives it a claim on enough".into(),
+                Protection::Guaranteed => "revocation cannot help: the work in its way is within its role's guarantee".into(),
+                Protection::NotRevocable => "revocation cannot help: the work in its way is in a role that is not revocable".into(),
+                Protection::Young(_) => {
+                    let wait = brief(hunt.matures_at.unwrap_or(at).since(now));
+                    format!("revocation may help in {wait}, when work in its way has had its minimum runtime")
+                }
+            },
+        }
+    }
+}

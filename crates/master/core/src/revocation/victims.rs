@@ -1,0 +1,364 @@
+//! Picks the smallest, least costly set of work on one agent after which a claimant can start.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use allot_model::records::Victim;
+use allot_model::{Quantities, Reason, TaskId, TaskKind, Time};
+
+use super::rules::{Court, Losses, Protection, Work, post};
+use crate::agents::Agent;
+use crate::allocator::dominant_share;
+use crate::roles::Allowance;
+use crate::table::{AccountKey, AgentKey};
+
+/// The search takes the best of this many agents that would do.
+const CHOICES: usize = 32;
+
+/// A task that has not gone this long after its grace period is not counted on to go.
+const OVERDUE_EXIT: Duration = Duration::from_secs(30);
+
+/// What is revoked as one: a task, or an executor with its tasks.
+struct Unit<'a> {
+    tasks: Vec<&'a TaskId>,
+    member: AccountKey,
+    amounts: Quantities,
+    priority: i32,
+    launched_at: Time,
+    /// None for an idle executor.
+    work_lost: usize,
+}
+
+impl Unit<'_> {
+    fn work(&self) -> Work<'_> {
+        Work {
+            member: self.member,
+            amounts: &self.amounts,
+            priority: self.priority,
+            launched_at: self.launched_at,
+        }
+    }
+}
+
+/// Tasks lost, victims, the highest priority among them, their size, then their running time.
+type Cost = (usize, usize, i32, u64, Duration);
+
+pub(super) struct Plan {
+    pub agent: AgentKey,
+    pub victims: Vec<Victim>,
+    cost: Cost,
+}
+
+/// Why nothing is to be revoked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Hindrance {
+    /// Enough is on its way out already.
+    RoomIsComing,
+    /// The weakest protection that was met.
+    Protected(Protection),
+    /// There is work to revoke, and it would not make room.
+    NoUse,
+}
+
+/// One search, and what has stood in its way.
+pub(super) struct Hunt<'a> {
+    court: Court<'a>,
+    allowance: Allowance,
+    now: Time,
+    protection: Protection,
+    /// When the first of the work that is too young ceases to be.
+    pub matures_at: Option<Time>,
+    met_revocable: bool,
+}
+
+impl<'a> Hunt<'a> {
+    pub fn new(court: Court<'a>, now: Time) -> Self {
+        let allowance = court.core.allowance(court.want.member);
+        Self {
+            court,
+            allowance,
+            now,
+            protection: Protection::NoClaim,
+            matures_at: None,
+            met_revocable: false,
+        }
+    }
+
+    fn note(&mut self, protection: Protection) {
+        self.protection = self.protection.max(protection);
+        if let Protection::Young(at) = protection {
+            self.matures_at = Some(self.matures_at.map_or(at, |first| first.min(at)));
+        }
+    }
+
+    pub fn plan(&mut self) -> Result<Plan, Hindrance> {
+        let core = self.court.core;
+        let mut members = Vec::new();
+        for (_, framework) in core.frameworks.rows.iter() {
+            for &member in
+                framework.members.values().filter(|&&it| !core.accounts[it].used.is_empty())
+            {
+                match self.court.may_have_a_case(member) {
+                    Ok(()) => members.push(member),
+                    Err(protection) => self.note(protection),
+                }
+            }
+        }
+        let share = |member: AccountKey| {
+            (dominant_share(&core.accounts[member].used, &core.totals.total) * 1e12) as u64
+        };
+        members.sort_by_cached_key(|&member| std::cmp::Reverse(share(member)));
+        let suspects: BTreeSet<_> = members.iter().copied().collect();
+        let (mut seen, mut plans) = (BTreeSet::new(), Vec::new());
+        let agents = members.iter().flat_map(|&member| core.accounts[member].tasks_on.keys());
+        for &agent in agents.filter(|&&agent| seen.insert(agent)) {
+            plans.extend(self.plan_on(agent, &suspects)?);
+            if plans.len() == CHOICES {
+                break;
+            }
+        }
+        plans.into_iter().min_by_key(|plan| plan.cost).ok_or(match self.protection {
+            Protection::NoClaim if self.met_revocable => Hindrance::NoUse,
+            protection => Hindrance::Protected(protection),
+        })
+    }
+
+    /// The tasks that are being killed anyway.
+    pub fn on_their_way(&self, agent: &'a Agent) -> BTreeSet<&'a TaskId> {
+        let leaving =
+            agent.holdings.iter().filter(|(_, holding)| holding.leaving).map(|(id, _)| id);
+        let is_expected = |id: &&TaskId| {
+            let task = &self.court.core.tasks.rows[*id];
+            self.now < task.progress.latest.time + task.record.spec.grace + OVERDUE_EXIT
+        };
+        leaving.filter(is_expected).collect()
+    }
+
+    /// What the claimant would still lack with these tasks gone, and with them any offer or earmark.
+    pub fn lacking(
+        &self,
+        agent: &Agent,
+        gone: &BTreeSet<&TaskId>,
+        promises_too: bool,
+    ) -> Quantities {
+        let (core, want) = (self.court.core, self.court.want);
+        let needs = core.needs(want, agent);
+        let room = core.room_after(want.member, agent, gone, promises_too);
+        let mut lacking =
+            needs.resources.lacking(&room.pool.pick_up_to(&needs.resources)).amounts().clone();
+        for bound in &self.allowance.0 {
+            // What is revoked was never counted against the guarantees, so it gives nothing back.
+            let shares = |member| {
+                bound.account != core.accounts.root
+                    && core.accounts.is_within(member, bound.account)
+            };
+            let tasks = gone
+                .iter()
+                .map(|id| &agent.holdings[*id])
+                .filter(|it| it.member.is_some_and(shares));
+            let freed: u64 =
+                tasks.map(|it| it.booked.amounts().beyond(&it.waived()).get(&bound.resource)).sum();
+            let own = agent.earmark.iter().filter(|it| shares(it.member)).map(|it| &it.gathered);
+            let held: u64 =
+                own.map(|it| it.resources.amounts().beyond(&it.waived).get(&bound.resource)).sum();
+            let over = core
+                .room(want.member, agent, None)
+                .excess(bound, &needs)
+                .saturating_sub(freed + held);
+            lacking.set(&bound.resource, lacking.get(&bound.resource).max(over));
+        }
+        lacking
+    }
+
+    fn plan_on(
+        &mut self,
+        key: AgentKey,
+        suspects: &BTreeSet<AccountKey>,
+    ) -> Result<Option<Plan>, Hindrance> {
+        let (core, want) = (self.court.core, self.court.want);
+        let agent = &core.agents.rows[key];
+        if agent.overbooked
+            || core.revoker.by_agent.contains_key(&key)
+            || !core.could_start_on(want, agent)
+        {
+            self.met_revocable = true;
+            return Ok(None);
+        }
+        let leaving = self.on_their_way(agent);
+        if !leaving.is_empty()
+            && agent.earmark.is_none()
+            && self.lacking(agent, &leaving, false).is_empty()
+        {
+            return Err(Hindrance::RoomIsComing);
+        }
+        let units = self.units(agent, suspects);
+        if units.is_empty() || self.lacking(agent, &leaving, true).is_empty() {
+            return Ok(None);
+        }
+        let lacking = |set: &[&Unit<'a>]| {
+            let tasks = set.iter().flat_map(|unit| &unit.tasks).copied();
+            self.lacking(agent, &leaving.iter().copied().chain(tasks).collect(), true)
+        };
+        let mut gathered: Vec<&Unit> = Vec::new();
+        let mut short = lacking(&[]);
+        let whole = short.clone();
+        for unit in &units {
+            if short.is_empty() {
+                break;
+            }
+            let overlaps =
+                gathered.iter().any(|other| unit.tasks.iter().any(|id| other.tasks.contains(id)));
+            if short.least(&unit.amounts).is_empty() {
+                continue;
+            }
+            // An executor takes the place of those of its tasks that were chosen before it.
+            let mut wider = gathered.clone();
+            wider.retain(|other| !overlaps || !unit.tasks.contains(&other.tasks[0]));
+            wider.push(unit);
+            let less = lacking(&wider);
+            if less != short && self.reasons(&wider).is_some() {
+                (gathered, short) = (wider, less);
+            }
+        }
+        // No victim stays that could be spared, the dearest being spared first.
+        for index in (0..gathered.len()).rev().filter(|_| short.is_empty()) {
+            let spared = gathered.remove(index);
+            if !lacking(&gathered).is_empty() {
+                gathered.insert(index, spared);
+            }
+        }
+        let alone =
+            units.iter().filter(|unit| whole.fits_within(&unit.amounts)).map(|unit| vec![unit]);
+        let mut sets: Vec<_> = alone.chain(short.is_empty().then_some(gathered)).collect();
+        sets.sort_by_cached_key(|set| self.cost(set));
+        Ok(sets.into_iter().filter(|set| lacking(set).is_empty()).find_map(|set| {
+            let victims = set.iter().zip(self.reasons(&set)?).flat_map(|(unit, reason)| {
+                unit.tasks.iter().map(move |&task| Victim {
+                    task: task.clone(),
+                    reason,
+                    volunteered: false,
+                })
+            });
+            Some(Plan { agent: key, victims: victims.collect(), cost: self.cost(&set) })
+        }))
+    }
+
+    /// The work there that could be revoked by itself, the cheapest first.
+    fn units(&mut self, agent: &'a Agent, suspects: &BTreeSet<AccountKey>) -> Vec<Unit<'a>> {
+        let (core, want) = (self.court.core, self.court.want);
+        let staying = agent.holdings.iter().filter(|(_, it)| !it.leaving && it.member.is_some());
+        let ids =
+            staying.filter(|(_, it)| it.member.is_some_and(|member| suspects.contains(&member)));
+        let mut units = self.group(agent, ids.map(|(id, _)| id));
+        units.retain(|unit| {
+            let task = &core.tasks.rows[unit.tasks[0]];
+            let is_needed = want.demand.in_executors
+                && task.record.spec.kind == TaskKind::Executor
+                && task.framework == Some(want.framework);
+            let mut losses = Losses::new();
+            post(core, &mut losses, unit.member, &unit.amounts);
+            !is_needed
+                && self
+                    .court
+                    .judge(&unit.work(), &losses, self.now)
+                    .inspect_err(|&it| self.note(it))
+                    .is_ok()
+        });
+        self.met_revocable |= !units.is_empty();
+        units.sort_by_key(|unit| {
+            (unit.work_lost, unit.priority, std::cmp::Reverse(unit.launched_at))
+        });
+        units
+    }
+
+    /// A unit for each of these tasks. That of an executor has the executor first.
+    fn group(&self, agent: &'a Agent, ids: impl Iterator<Item = &'a TaskId>) -> Vec<Unit<'a>> {
+        let core = self.court.core;
+        let mut inside = BTreeMap::<_, Vec<_>>::new();
+        for (id, _) in agent
+            .holdings
+            .iter()
+            .filter(|(_, it)| !agent.executors.is_empty() && !it.leaving && it.member.is_some())
+        {
+            if let Some(executor) = core.tasks.rows[id].record.spec.executor() {
+                inside.entry(executor).or_default().push(id);
+            }
+        }
+        ids.filter_map(|id| {
+            let (record, member) = (&core.tasks.rows[id].record, agent.holdings[id].member?);
+            let tasks: Vec<_> =
+                [id].into_iter().chain(inside.get(id).into_iter().flatten().copied()).collect();
+            let mut amounts = Quantities::default();
+            for holding in tasks.iter().map(|id| &agent.holdings[*id]) {
+                // The protections of another role are not the executor's to give away.
+                (holding.member == Some(member)).then(|| amounts += holding.booked.amounts())?;
+            }
+            let priority = tasks.iter().map(|id| core.tasks.rows[*id].record.priority).max()?;
+            let work_lost = tasks.len() - usize::from(record.spec.kind == TaskKind::Executor);
+            Some(Unit {
+                tasks,
+                member,
+                amounts,
+                priority,
+                launched_at: record.launched_at,
+                work_lost,
+            })
+        })
+        .collect()
+    }
+
+    /// The reason for each, if the rules hold for the set as a whole.
+    fn reasons(&self, set: &[&Unit]) -> Option<Vec<Reason>> {
+        let mut losses = Losses::new();
+        set.iter().for_each(|unit| post(self.court.core, &mut losses, unit.member, &unit.amounts));
+        set.iter().map(|unit| self.court.judge(&unit.work(), &losses, self.now).ok()).collect()
+    }
+
+    fn cost(&self, set: &[&Unit]) -> Cost {
+        let size = |unit: &&Unit| {
+            (dominant_share(&unit.amounts, &self.court.core.totals.total) * 1e12) as u64
+        };
+        (
+            set.iter().map(|unit| unit.work_lost).sum(),
+            set.len(),
+            set.iter().map(|unit| unit.priority).max().unwrap_or(0),
+            set.iter().map(size).sum(),
+            set.iter().map(|unit| self.now.since(unit.launched_at)).sum(),
+        )
+    }
+
+    /// Those of a revocation's victims that are still needed, or `None` if it is no longer right.
+    pub fn confirm(&self, agent: &'a Agent, victims: &'a [Victim]) -> Option<Vec<Victim>> {
+        let live =
+            victims.iter().filter(|it| agent.holdings.get(&it.task).is_some_and(|it| !it.leaving));
+        let heads = live.filter(|victim| {
+            let executor = self.court.core.tasks.rows[&victim.task].record.spec.executor();
+            executor.is_none_or(|executor| victims.iter().all(|other| other.task != *executor))
+        });
+        let heads: BTreeMap<_, _> = heads.map(|victim| (&victim.task, victim)).collect();
+        let mut units = self.group(agent, heads.keys().copied());
+        let leaving = self.on_their_way(agent);
+        let suffices = |units: &[Unit]| {
+            let tasks = units.iter().flat_map(|unit| &unit.tasks).copied();
+            self.lacking(agent, &leaving.iter().copied().chain(tasks).collect(), true).is_empty()
+        };
+        for index in (0..units.len()).rev() {
+            let spared = units.remove(index);
+            if !suffices(&units) {
+                units.insert(index, spared);
+            }
+        }
+        let chosen: Vec<_> =
+            units.iter().filter(|unit| !heads[unit.tasks[0]].volunteered).collect();
+        (suffices(&units) && self.reasons(&chosen).is_some()).then(|| {
+            let like_head = |unit: &Unit| {
+                let head = heads[unit.tasks[0]];
+                unit.tasks
+                    .iter()
+                    .map(|&task| Victim { task: task.clone(), ..head.clone() })
+                    .collect::<Vec<_>>()
+            };
+            units.iter().flat_map(like_head).collect()
+        })
+    }
+}

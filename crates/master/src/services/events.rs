@@ -1,0 +1,101 @@
+//! The stream behind `WatchEvents`.
+//!
+//! Each reader pulls from the core only when its stream has room, so a slow one costs the master
+//! no more than one page, and is told if the journal has moved on without it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_core::views::{ClusterEvent, EventBatch};
+use allot_proto::v1;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use crate::inbox::Inbox;
+
+/// With the watchers of agents, this leaves a quarter of the read queue to everyone else.
+const READERS: usize = crate::inbox::READS / 4;
+/// The pause of a reader that has caught up.
+const INTERVAL: Duration = Duration::from_millis(100);
+/// Even with the longest texts, this many stay below the size that clients accept.
+const EVENTS_PER_MESSAGE: usize = 250;
+
+type Item = Result<v1::EventBatch, Status>;
+pub(super) type Batches = ReceiverStream<Item>;
+
+pub(super) struct Readers {
+    room: Arc<Semaphore>,
+}
+
+impl Readers {
+    pub(super) fn new() -> Self {
+        Self { room: Arc::new(Semaphore::new(READERS)) }
+    }
+
+    pub(super) fn open(
+        &self,
+        inbox: Inbox,
+        after: String,
+        follow: bool,
+    ) -> Result<Batches, Status> {
+        let room = self.room.clone().try_acquire_owned().map_err(|_| {
+            Status::unavailable(format!("{READERS} clients already read events; try again later"))
+        })?;
+        let (stream, batches) = mpsc::channel(1);
+        tokio::spawn(async move {
+            tokio::select! {
+                () = stream.closed() => {}
+                fed = feed(&inbox, &stream, after, follow) => if let Err(status) = fed {
+                    drop(stream.send(Err(status)).await);
+                },
+            }
+            drop(room);
+        });
+        Ok(ReceiverStream::new(batches))
+    }
+}
+
+async fn feed(
+    inbox: &Inbox,
+    stream: &mpsc::Sender<Item>,
+    mut after: String,
+    follow: bool,
+) -> Result<(), Status> {
+    let left = |_| Status::cancelled("the reader has left");
+    loop {
+        drop(stream.reserve().await.map_err(left)?);
+        let EventBatch { mut missed, events, caught_up, cursor } =
+            inbox.read(move |at| at.core.events_after(&after)).await?;
+        after = cursor;
+        let mut events = events.into_iter();
+        while missed || events.len() > 0 {
+            let events = events.by_ref().take(EVENTS_PER_MESSAGE).map(message).collect();
+            let batch = v1::EventBatch { missed: std::mem::take(&mut missed), events };
+            stream.reserve().await.map_err(left)?.send(Ok(batch));
+        }
+        match (caught_up, follow) {
+            (true, true) => tokio::time::sleep(INTERVAL).await,
+            (true, false) => return Ok(()),
+            (false, _) => {}
+        }
+    }
+}
+
+fn message(event: ClusterEvent) -> v1::ClusterEvent {
+    fn text(name: Option<impl ToString>) -> String {
+        name.map(|name| name.to_string()).unwrap_or_default()
+    }
+    v1::ClusterEvent {
+        id: event.id,
+        time_unix_micros: event.time.as_micros(),
+        subject: event.subject.into(),
+        what: event.what,
+        hostname: text(event.hostname),
+        framework_name: text(event.framework),
+        task_id: text(event.task),
+        reason: allot_proto::write_reason(event.reason),
+        claimant: text(event.claimant),
+        message: event.message,
+    }
+}

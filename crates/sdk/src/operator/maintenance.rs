@@ -1,0 +1,69 @@
+//! The operator's calls that take resources back: the revocation mode, and maintenance.
+
+use std::time::Duration;
+
+use allot_model::RevocationMode;
+
+use super::{Client, Operator, WAIT_TIMEOUT};
+use crate::api::set_maintenance_request::{Action, Activate, Drain, Gone};
+use crate::{Error, api};
+
+impl Operator {
+    /// Sets whether work is revoked for waiting demand.
+    pub async fn set_revocation(&self, mode: RevocationMode) -> Result<(), Error> {
+        let send =
+            |mut client: Client, request| async move { client.set_revocation(request).await };
+        let request = api::SetRevocationRequest { mode: api::RevocationMode::from(mode).into() };
+        self.call(WAIT_TIMEOUT, request, send).await.map(drop)
+    }
+
+    /// Gives these agents, named by hostname or id, no new tasks. Returns their ids.
+    pub async fn cordon(&self, agents: &[String], reason: &str) -> Result<Vec<String>, Error> {
+        self.maintain(agents, Action::Cordon(api::maintenance::Cordon {}), reason).await
+    }
+
+    /// Cordons them after `start_in`, and revokes the tasks that remain `deadline` after that.
+    pub async fn drain(
+        &self,
+        agents: &[String],
+        start_in: Duration,
+        deadline: Option<Duration>,
+        reason: &str,
+    ) -> Result<Vec<String>, Error> {
+        let millis = |span: Duration| u64::try_from(span.as_millis()).unwrap_or(u64::MAX);
+        let drain =
+            Drain { start_in_millis: millis(start_in), deadline_millis: deadline.map(millis) };
+        self.maintain(agents, Action::Drain(drain), reason).await
+    }
+
+    /// Ends a cordon or a drain.
+    pub async fn activate(&self, agents: &[String], reason: &str) -> Result<Vec<String>, Error> {
+        self.maintain(agents, Action::Activate(Activate {}), reason).await
+    }
+
+    /// Marks them as gone for good, and their tasks as lost. A connected agent needs `force`.
+    pub async fn gone(
+        &self,
+        agents: &[String],
+        force: bool,
+        reason: &str,
+    ) -> Result<Vec<String>, Error> {
+        self.maintain(agents, Action::Gone(Gone { force }), reason).await
+    }
+
+    async fn maintain(
+        &self,
+        agents: &[String],
+        action: Action,
+        reason: &str,
+    ) -> Result<Vec<String>, Error> {
+        let send =
+            |mut client: Client, request| async move { client.set_maintenance(request).await };
+        let request = api::SetMaintenanceRequest {
+            agents: agents.into(),
+            action: Some(action),
+            reason: reason.into(),
+        };
+        Ok(self.call(WAIT_TIMEOUT, request, send).await?.agent_ids)
+    }
+}
