@@ -82,6 +82,7 @@ impl State {
     fn get_open_offer(&mut self, number: u64, slots: &[(&str, u64)], spare: u64) -> Offer {
         let key = |key: &str| key.replace(QUEUE, &queue_key()).parse().unwrap();
         let offer = Offer {
+            drain: None,
             overhead: Default::default(),
             executors: Vec::new(),
             id: offer_id(number),
