@@ -45,7 +45,7 @@ pub use event::Event;
 pub use executor::{Executor, ExecutorEvent, ExecutorTask};
 pub use framework::Framework;
 pub use offer::Offer;
-pub use operator::{Operator, TaskQuery};
+pub use operator::{EventWatch, Operator, TaskQuery};
 pub use output::{Output, OutputReader, Stream};
 pub use task::Task;
 pub use watch::AgentWatch;

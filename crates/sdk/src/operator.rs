@@ -1,5 +1,6 @@
 //! The client for operators' tools: listings, explanations, kills, roles and reservations.
 
+mod events;
 mod maintenance;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use tokio::sync::Mutex;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
+pub use self::events::EventWatch;
 use crate::dial::Dialer;
 use crate::{AgentWatch, Error, OutputReader, api};
 

@@ -116,12 +116,12 @@ fn the_listings_agree_on_what_runs() {
     assert_eq!((&agent["resources"], &agent["capacity"]["used"]), (&total, &used));
     assert_eq!(agent["attributes"], json!({"rack": "r1"}));
     assert_eq!(agent["devices"], json!({"gpus": ["a", "b"]}));
-    let row = &table(&cluster, &["agents"])[1];
+    let row = &table(&cluster, &["agents", "--wide"])[1];
     assert!(
-        row.starts_with("agent-0 connected 1 1/4 4GiB/8GiB - - - cpus:3;mem:4GiB - - "),
+        row.starts_with("agent-0 connected 1 1/4 4GiB/8GiB - - - cpus:3;mem:4GiB - rack:r1 - "),
         "{row}"
     );
-    assert!(row.contains(" none rack:r1 "), "{row}");
+    assert!(row.contains(" none "), "{row}");
 
     let framework = &cluster.json(["frameworks"])[0];
     assert_eq!((&framework["name"], &framework["used"]), (&json!("web"), &used));
@@ -307,7 +307,8 @@ fn dev_serves_its_agents_and_takes_everything_with_it() {
 fn every_command_has_help_with_an_example() {
     let site = Site::new();
     let commands = "run,dev,status,agents,frameworks,offers,roles,tasks,explain,logs,kill,\
-                    framework,role,role set,role remove,top,capacity,cp,reserve,unreserve";
+                    framework,role,role set,role remove,top,capacity,cp,reserve,unreserve,\
+                    events,revocation,agent,agent cordon,agent drain,agent activate,agent gone";
     for command in commands.split(',') {
         let help = site.run("allot", command.split(' ').chain(["--help"])).success().stdout;
         assert!(help.contains(&format!("Examples:\n  allot {command}")), "{help}");

@@ -7,6 +7,7 @@ use allot_sdk::{Operator, api};
 use serde::Serialize;
 
 use super::amounts::{Amounts, Capacity, Named};
+use super::drain::Maintenance;
 use super::output::{self, Format, GrowingTable, enum_word, seconds};
 use super::reservations::Reservation;
 use crate::failure::escaped;
@@ -14,20 +15,24 @@ use crate::failure::escaped;
 const EXAMPLES: &str = "\
 Examples:
   allot agents
+  allot agents --wide
   allot agents --json | jq '.[].hostname'
   allot agents --watch
   allot agents --watch --json | jq -c '.agents[] | [.hostname, .capacity.free]'
 
-CPUS and MEM are used/total. OVERHEAD is the executor overhead that is booked, PER-TASK what each
-new task adds to it, and MEASURED what the agent and its supervisor really use.";
+CPUS and MEM are used/total, and OVERHEAD is the executor overhead that is booked. With --wide,
+PER-TASK is what each new task adds to that, and MEASURED what the agent and its supervisor use.";
 
-/// List the agents, with what each has, uses and enforces
+/// List the agents, with what each has and uses, and its maintenance
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Go on printing each agent's free capacity when it changes; with --json, an object a line
     #[arg(short, long)]
     watch: bool,
+    /// Also show each one's overhead in detail, the limits that it enforces, and its id
+    #[arg(long, conflicts_with = "watch")]
+    wide: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -48,6 +53,7 @@ struct Agent {
     executor_overhead: Amounts,
     measured_overhead: Amounts,
     set_aside: Option<String>,
+    maintenance: Option<Maintenance>,
     warnings: Vec<String>,
     reservations: Vec<Reservation>,
     earmarked_for: Option<String>,
@@ -58,6 +64,7 @@ struct Agent {
 impl From<api::AgentView> for Agent {
     fn from(view: api::AgentView) -> Self {
         let state = enum_word(view.state().as_str_name(), "AGENT_STATE_");
+        let maintenance = Maintenance::of(&view);
         let info = view.info.unwrap_or_default();
         let isolation = enum_word(info.isolation().as_str_name(), "ISOLATION_").replace('_', "-");
         let api::Enforcement { cpus, mem, processes } = info.enforces.unwrap_or_default();
@@ -78,6 +85,7 @@ impl From<api::AgentView> for Agent {
             executor_overhead: info.overhead.into(),
             measured_overhead: condition.measured_overhead.into(),
             set_aside: Some(condition.set_aside).filter(|why| !why.is_empty()),
+            maintenance,
             warnings: condition.warnings,
             reservations: view.reservations.into_iter().map(Into::into).collect(),
             earmarked_for: Some(view.earmarked_for).filter(|name| !name.is_empty()),
@@ -89,18 +97,24 @@ impl From<api::AgentView> for Agent {
 
 impl Agent {
     fn state(&self) -> String {
-        match self.set_aside {
-            Some(_) if self.state == "connected" => "set-aside".into(),
-            _ => self.state.clone(),
+        let state = match self.set_aside {
+            Some(_) if self.state == "connected" => "set-aside",
+            _ => &self.state,
+        };
+        match self.maintenance.as_ref().map(|it| it.state.replace('_', "-")) {
+            None => state.into(),
+            Some(maintenance) if state == "connected" => maintenance,
+            Some(maintenance) => format!("{state},{maintenance}"),
         }
     }
 
-    /// What is wrong with it, a line each.
+    /// Its maintenance and what is wrong with it, a line each.
     fn troubles(&self) -> impl Iterator<Item = String> {
         let set_aside =
             self.set_aside.iter().map(|why| format!("{} is set aside: {why}", self.hostname));
         let warnings = self.warnings.iter().map(|it| format!("{} warns: {it}", self.hostname));
-        set_aside.chain(warnings).map(|line| escaped(&line))
+        let maintenance = self.maintenance.iter().map(|it| it.describe(&self.hostname));
+        maintenance.chain(set_aside).chain(warnings).map(|line| escaped(&line))
     }
 
     fn attributes(&self) -> String {
@@ -119,15 +133,20 @@ fn by_hostname(views: Vec<api::AgentView>) -> Vec<Agent> {
     agents
 }
 
-pub async fn show(operator: &Operator, Args { watch, format }: Args) -> anyhow::Result<()> {
+pub async fn show(operator: &Operator, Args { watch, wide, format }: Args) -> anyhow::Result<()> {
     match (watch, format.json) {
-        (false, _) => list(operator, format).await,
+        (false, _) => list(operator, format, wide).await,
         (true, false) => watch_as_table(operator).await,
         (true, true) => watch_as_json(operator).await,
     }
 }
 
-async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
+/// The columns that are shown without `--wide`.
+fn narrow<T: Clone>(wide: [T; 15]) -> [T; 11] {
+    std::array::from_fn(|column| wide[column].clone())
+}
+
+async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result<()> {
     let header = [
         "HOSTNAME",
         "STATE",
@@ -139,14 +158,14 @@ async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
         "EARMARKED",
         "FREE",
         "RESERVED",
+        "ATTRIBUTES",
         "PER-TASK",
         "MEASURED",
         "ENFORCES",
-        "ATTRIBUTES",
         "ID",
     ];
     let agents = by_hostname(operator.agents().await?);
-    output::listing(format, &agents, header, |agent| {
+    let row = |agent: &Agent| {
         [
             agent.hostname.clone(),
             agent.state(),
@@ -162,13 +181,17 @@ async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
                 agent.capacity.free.text("mem")
             ),
             agent.reserved(),
+            agent.attributes(),
             agent.executor_overhead.brief(),
             agent.measured_overhead.brief(),
             if agent.enforces.is_empty() { "none".into() } else { agent.enforces.join(",") },
-            agent.attributes(),
             agent.id.clone(),
         ]
-    })?;
+    };
+    match wide {
+        true => output::listing(format, &agents, header, row)?,
+        false => output::listing(format, &agents, narrow(header), |agent| narrow(row(agent)))?,
+    }
     let troubles: Vec<_> = agents.iter().flat_map(Agent::troubles).collect();
     if format.json || troubles.is_empty() {
         return Ok(());

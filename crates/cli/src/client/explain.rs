@@ -46,6 +46,7 @@ struct Demand {
     constraints: Vec<String>,
     waited_seconds: f64,
     summary: String,
+    revocation: Option<String>,
     suitable_agents: u64,
     place_in_line: u64,
     line_length: u64,
@@ -125,6 +126,7 @@ impl From<api::Explanation> for Demand {
             constraints: demand.constraints.into_iter().map(constraint).collect(),
             waited_seconds: seconds(view.waited_millis),
             summary: view.summary,
+            revocation: Some(view.revocation).filter(|text| !text.is_empty()),
             suitable_agents: view.suitable_agents,
             place_in_line: view.place_in_line,
             line_length: view.line_length,
@@ -160,6 +162,7 @@ impl Demand {
             }
         };
         add("Why", self.summary.clone());
+        add("Revocation", self.revocation.clone().unwrap_or_default());
         add("Names", self.named.summary());
         add("Constraints", self.constraints.join("; "));
         if self.offered != 0 && !self.open {

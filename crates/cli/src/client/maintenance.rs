@@ -5,8 +5,17 @@ use std::time::Duration;
 use allot_model::RevocationMode;
 use allot_sdk::Operator;
 
-use super::output;
+use super::explain::counted;
+use super::{drain, output};
 use crate::daemon::values::Span;
+
+const DRAIN_EXAMPLES: &str = "\
+Examples:
+  allot agent drain n1 n2 --deadline 10min --reason 'new kernel'
+  allot agent drain n1 --in 2h --deadline 30min
+
+A drain goes on if this command is interrupted. Repeating it never puts the window off; to do that,
+cordon or activate the agent first.";
 
 #[derive(clap::Args)]
 pub struct Agents {
@@ -24,17 +33,17 @@ pub enum Operation {
     #[command(after_help = "Examples:\n  allot agent cordon n1 n2 --reason 'bad disk'")]
     Cordon(Agents),
     /// Give agents no new tasks, and revoke those that remain at the deadline
-    #[command(after_help = "Examples:\n  allot agent drain n1 --in 2h --deadline 30min")]
+    #[command(after_help = DRAIN_EXAMPLES)]
     Drain {
         #[command(flatten)]
         agents: Agents,
         /// Start after this long, and announce the window in offers until then
         #[arg(long = "in", value_name = "DURATION")]
         start_in: Option<Span>,
-        /// How long tasks have to end by themselves [default: a revocation's notice]
+        /// How long from the start tasks have to end by themselves [default: a revocation's notice]
         #[arg(long, value_name = "DURATION")]
         deadline: Option<Span>,
-        /// Return at once, while tasks are left
+        /// Return at once, as with --in, and do not wait for the tasks to end
         #[arg(long)]
         no_wait: bool,
     },
@@ -55,47 +64,22 @@ pub enum Operation {
 pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
     let (ids, done) = match operation {
         Operation::Cordon(it) => (operator.cordon(&it.names, &it.reason).await?, "cordoned"),
-        Operation::Activate(it) => (operator.activate(&it.names, &it.reason).await?, "active"),
+        Operation::Activate(it) => (operator.activate(&it.names, &it.reason).await?, "activated"),
         Operation::Gone { agents, force } => {
-            (operator.gone(&agents.names, force, &agents.reason).await?, "gone")
+            (operator.gone(&agents.names, force, &agents.reason).await?, "marked as gone:")
         }
         Operation::Drain { agents, start_in, deadline, no_wait } => {
             let start_in = start_in.map_or(Duration::ZERO, |it| it.0);
             let ids = operator
                 .drain(&agents.names, start_in, deadline.map(|it| it.0), &agents.reason)
                 .await?;
-            if no_wait || !start_in.is_zero() {
-                (ids, "to be drained")
-            } else {
-                wait(operator, &ids).await?;
-                (ids, "drained")
-            }
+            return match no_wait || !start_in.is_zero() {
+                true => drain::show(operator, &ids).await,
+                false => drain::wait(operator, &ids).await,
+            };
         }
     };
-    output::line(format_args!("{} agent(s) {done}", ids.len()))
-}
-
-async fn wait(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
-    use allot_sdk::api::maintenance::Kind;
-    let mut shown = 0;
-    loop {
-        let mut left = 0;
-        for agent in operator.agents().await? {
-            if agent.info.is_some_and(|info| ids.contains(&info.id)) {
-                let is_draining =
-                    matches!(agent.maintenance.and_then(|it| it.kind), Some(Kind::Drain(_)));
-                anyhow::ensure!(is_draining, "the drain was called off by another command");
-                left += agent.live_tasks;
-            }
-        }
-        if left == 0 {
-            return Ok(());
-        }
-        if std::mem::replace(&mut shown, left) != left {
-            output::line(format_args!("draining: {left} task(s) left"))?;
-        }
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
+    output::line(format_args!("{done} {}", counted(ids.len() as u64, "agent")))
 }
 
 pub async fn revocation(operator: &Operator, mode: Option<RevocationMode>) -> anyhow::Result<()> {

@@ -5,6 +5,8 @@ mod amounts;
 mod capacity;
 mod cp;
 mod dev;
+mod drain;
+mod events;
 mod explain;
 mod listings;
 mod logs;
@@ -75,6 +77,7 @@ enum Operation {
     #[command(after_help = "Examples:\n  allot roles\n  allot roles --json | jq '.[].fair_share'")]
     Roles(Format),
     Tasks(tasks::Args),
+    Events(events::Args),
     Top(top::Args),
     Explain(explain::Args),
     Capacity(capacity::Args),
@@ -175,6 +178,7 @@ async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> 
         Operation::Unreserve(args) => reservations::unreserve(&operator, args).await,
         Operation::Agent(operation) => maintenance::operate(&operator, operation).await,
         Operation::Revocation { mode } => maintenance::revocation(&operator, mode).await,
+        Operation::Events(args) => events::show(&operator, args).await,
         Operation::Top(args) => top::show(&operator, args).await,
         Operation::Capacity(args) => capacity::show(&operator, args).await,
         Operation::Cp(args) => cp::copy(&operator, args).await,

@@ -160,8 +160,17 @@ impl Moment {
         brief(self.0.elapsed().unwrap_or_default())
     }
 
+    /// How far in the future it lies, if it does.
+    pub fn ahead(self) -> Option<Duration> {
+        self.0.duration_since(SystemTime::now()).ok()
+    }
+
+    pub fn to_the_second(self) -> String {
+        humantime::format_rfc3339_seconds(self.0).to_string()
+    }
+
     pub fn for_reader(self) -> String {
-        format!("{} ({} ago)", humantime::format_rfc3339_seconds(self.0), self.age())
+        format!("{} ({} ago)", self.to_the_second(), self.age())
     }
 }
 

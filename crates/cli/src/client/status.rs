@@ -13,6 +13,8 @@ struct Status {
     epoch: u64,
     version: String,
     capacity: Capacity,
+    revocation: String,
+    revocations: u64,
     overhead_policy: String,
     measured_overhead: Amounts,
     agents: u64,
@@ -31,6 +33,8 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let status = operator.status().await?;
     let status = Status {
         overhead_policy: enum_word(status.overhead_policy().as_str_name(), "OVERHEAD_POLICY_"),
+        revocation: enum_word(status.revocation().as_str_name(), "REVOCATION_MODE_").replace('_', "-"),
+        revocations: status.revocations,
         measured_overhead: status.measured_overhead.into(),
         set_aside_agents: status.set_aside_agents,
         leader: status.leader,
@@ -70,6 +74,7 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
         ("Frameworks", connected(status.connected_frameworks, status.frameworks)),
         ("Tasks", format!("{} live, {} waiting", status.live_tasks, status.waiting_tasks)),
         ("Offers", status.offers.to_string()),
+        ("Revocation", format!("{}, {} in progress", status.revocation, status.revocations)),
         ("Overhead", format!("{booked} booked, {measured} measured (policy {policy})")),
     ];
     output::table(facts.map(|(name, fact)| [name.into(), fact]))?;

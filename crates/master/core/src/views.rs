@@ -61,6 +61,8 @@ pub struct ClusterStatus {
     pub set_aside_agents: u64,
     pub revocation: RevocationMode,
     pub revocations: u64,
+    /// How long before the signal a framework is told.
+    pub revocation_notice: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

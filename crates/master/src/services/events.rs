@@ -63,15 +63,22 @@ async fn feed(
     follow: bool,
 ) -> Result<(), Status> {
     let left = |_| Status::cancelled("the reader has left");
+    // Even with nothing to read, the reader needs a cursor, or it could not tell a restart.
+    let mut is_first = true;
     loop {
         drop(stream.reserve().await.map_err(left)?);
         let EventBatch { mut missed, events, caught_up, cursor } =
             inbox.read(move |at| at.core.events_after(&after)).await?;
         after = cursor;
-        let mut events = events.into_iter();
-        while missed || events.len() > 0 {
-            let events = events.by_ref().take(EVENTS_PER_MESSAGE).map(message).collect();
-            let batch = v1::EventBatch { missed: std::mem::take(&mut missed), events };
+        let mut rest = events.into_iter();
+        while std::mem::take(&mut is_first) || missed || rest.len() > 0 {
+            let events: Vec<_> = rest.by_ref().take(EVENTS_PER_MESSAGE).map(message).collect();
+            let batch = v1::EventBatch {
+                missed: std::mem::take(&mut missed),
+                cursor: events.last().map_or(&after, |event| &event.id).clone(),
+                caught_up: caught_up && rest.len() == 0,
+                events,
+            };
             stream.reserve().await.map_err(left)?.send(Ok(batch));
         }
         match (caught_up, follow) {
@@ -89,7 +96,7 @@ fn message(event: ClusterEvent) -> v1::ClusterEvent {
     v1::ClusterEvent {
         id: event.id,
         time_unix_micros: event.time.as_micros(),
-        subject: event.subject.into(),
+        kind: event.subject.into(),
         what: event.what,
         hostname: text(event.hostname),
         framework_name: text(event.framework),

@@ -1,16 +1,24 @@
-//! An operator's request for maintenance, as a checked command.
+//! An operator's request for maintenance, as a checked command that is harmless to repeat.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use allot_core::views::{AgentState, PageRequest};
 use allot_core::{Command, MaintenanceAction};
-use allot_model::{Invalid, limits};
+use allot_model::{Invalid, MaintenanceKind, limits};
 use allot_proto::v1::{self, set_maintenance_request::Action};
+use tonic::Status;
+
+use crate::inbox::Inbox;
 
 const AGENTS: usize = 1000;
 const REASON_BYTES: usize = 2048;
 
 pub(super) fn command(request: v1::SetMaintenanceRequest) -> Result<Command, Invalid> {
     let v1::SetMaintenanceRequest { agents, action, reason } = request;
+    if agents.is_empty() {
+        return Err(Invalid::new("no agent is named; give at least one hostname or id"));
+    }
     Invalid::unless_within("agents in one request", agents.len(), AGENTS)?;
     Invalid::unless_within("bytes in a reason", reason.len(), REASON_BYTES)?;
     let action = match action {
@@ -26,6 +34,59 @@ pub(super) fn command(request: v1::SetMaintenanceRequest) -> Result<Command, Inv
         }
     };
     Ok(Command::SetMaintenance { agents, action, reason })
+}
+
+/// Takes out of a drain the agents whose window starts and ends no later, and returns their ids.
+/// The request counts from now, so without this each retry would put the window off.
+pub(super) async fn skip_draining(
+    inbox: &Inbox,
+    command: &mut Command,
+) -> Result<BTreeSet<String>, Status> {
+    let mut skipped = BTreeSet::new();
+    let Command::SetMaintenance {
+        agents, action: MaintenanceAction::Drain { start_in, deadline }, ..
+    } = command
+    else {
+        return Ok(skipped);
+    };
+    let (now, notice) = inbox.read(|at| Ok((at.now, at.core.status().revocation_notice))).await?;
+    let asked_start = now + *start_in;
+    let asked_deadline = asked_start + deadline.unwrap_or(notice);
+
+    // For each name, the agents that answer to it, and whether each is drained soon enough.
+    let mut named: BTreeMap<_, _> = agents.iter().map(|name| (name.clone(), Vec::new())).collect();
+    let mut next = Some(String::new());
+    while let Some(token) = next {
+        let request = PageRequest { size: 0, token };
+        let page = inbox.read(move |at| Ok(at.core.list_agents(at.now, &request))).await?;
+        next = page.next;
+        for agent in page.items {
+            let is_sooner = matches!(
+                agent.maintenance.map(|it| it.kind),
+                Some(MaintenanceKind::Drain { start, deadline })
+                    if start <= asked_start && deadline <= asked_deadline
+            );
+            let is_connected = agent.state == AgentState::Connected;
+            for name in [agent.info.id.as_str(), agent.info.hostname.as_str()] {
+                if let Some(matches) = named.get_mut(name) {
+                    matches.push((agent.info.id.to_string(), is_connected, is_sooner));
+                }
+            }
+        }
+    }
+    // As in the core, a connected agent hides an absent one of its name. The core refuses a name
+    // that is still ambiguous.
+    for matches in named.values_mut().filter(|it| it.iter().any(|&(_, connected, _)| connected)) {
+        matches.retain(|&(_, connected, _)| connected);
+    }
+    agents.retain(|name| match named[name].as_slice() {
+        [(id, _, true)] => {
+            skipped.insert(id.clone());
+            false
+        }
+        _ => true,
+    });
+    Ok(skipped)
 }
 
 fn span(millis: u64) -> Result<Duration, Invalid> {

@@ -315,11 +315,14 @@ impl Operator for OperatorService {
         let agents = request.agents.into_iter().map(|agent| short("agent", agent));
         request.agents = agents.collect::<Result<_, _>>()?;
         let (action, bytes) = (request.action, prost::Message::encoded_len(&request));
-        let command = maintenance::command(request).map_err(invalid)?;
-        let agent_ids: Vec<_> = match self.inbox.command(command, TEXT_BYTES + bytes).await? {
-            Done::Agents(ids) => ids.iter().map(ToString::to_string).collect(),
+        let mut command = maintenance::command(request).map_err(invalid)?;
+        let mut ids = maintenance::skip_draining(&self.inbox, &mut command).await?;
+        // Sent even with no agent left, so that the answer waits for the first try to be durable.
+        match self.inbox.command(command, TEXT_BYTES + bytes).await? {
+            Done::Agents(done) => ids.extend(done.iter().map(ToString::to_string)),
             other => return Err(out_of_place(&other)),
-        };
+        }
+        let agent_ids = Vec::from_iter(ids);
         info!(from, ?action, agents = ?agent_ids, "maintenance set by an operator");
         Ok(Response::new(v1::SetMaintenanceResponse { agent_ids }))
     }

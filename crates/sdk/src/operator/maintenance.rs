@@ -23,6 +23,10 @@ impl Operator {
     }
 
     /// Cordons them after `start_in`, and revokes the tasks that remain `deadline` after that.
+    /// Without one, tasks get a revocation's notice.
+    ///
+    /// An agent whose drain starts and ends no later than that keeps it, so a repeat is harmless.
+    /// To put a drain off, cordon or activate the agent first.
     pub async fn drain(
         &self,
         agents: &[String],

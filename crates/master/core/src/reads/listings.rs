@@ -77,6 +77,7 @@ impl Core {
             measured_overhead: self.agents.measured_overhead.clone(),
             set_aside_agents: self.agents.set_aside,
             revocation: self.revoker.mode,
+            revocation_notice: self.settings.notice(),
             revocations: self.revoker.by_agent.len() as u64,
         }
     }

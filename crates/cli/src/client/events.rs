@@ -1,0 +1,137 @@
+//! `allot events`: what has happened in the cluster, once or as it happens.
+
+use allot_sdk::{Operator, api};
+use serde::Serialize;
+
+use super::output::{self, Format, Moment, enum_word};
+use crate::failure::escaped;
+
+const EXAMPLES: &str = "\
+Examples:
+  allot events --kind revocation
+  allot events -f --agent n1
+  allot events -f --json --after e3-1200 | jq -r .message
+
+The master keeps the last 10,000 events since its start. An entry of the kind `missed` stands
+where some may be lost, whatever the filters.";
+
+const KINDS: [&str; 5] = ["task", "agent", "framework", "rescind", "revocation"];
+
+/// Show what has happened to tasks, agents, frameworks and offers, and who lost what to whom
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Go on printing events as they happen; with --json, an object a line
+    #[arg(short, long)]
+    follow: bool,
+    /// Start after the event with this id
+    #[arg(long, value_name = "CURSOR")]
+    after: Option<String>,
+    /// Only these kinds
+    #[arg(long, value_name = "KIND,...", value_delimiter = ',', value_parser = KINDS)]
+    kind: Vec<String>,
+    /// Only those of the framework with this whole name, as owner or as claimant
+    #[arg(long, value_name = "NAME")]
+    framework: Option<String>,
+    /// Only those on the agent with this whole hostname
+    #[arg(long, value_name = "HOSTNAME")]
+    agent: Option<String>,
+    /// Only those of the task with this whole id
+    #[arg(long, value_name = "TASK")]
+    task: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Default, Serialize)]
+struct Event {
+    id: Option<String>,
+    time: Option<Moment>,
+    kind: String,
+    what: Option<String>,
+    hostname: Option<String>,
+    framework: Option<String>,
+    task: Option<String>,
+    reason: Option<String>,
+    claimant: Option<String>,
+    message: String,
+}
+
+impl From<api::ClusterEvent> for Event {
+    fn from(event: api::ClusterEvent) -> Self {
+        let given = |text: String| Some(text).filter(|text| !text.is_empty());
+        Self {
+            reason: (event.reason != 0).then(|| enum_word(event.reason().as_str_name(), "REASON_")),
+            id: given(event.id),
+            time: Some(Moment::from_micros(event.time_unix_micros)),
+            kind: event.kind,
+            what: given(event.what),
+            hostname: given(event.hostname),
+            framework: given(event.framework_name),
+            task: given(event.task_id),
+            claimant: given(event.claimant),
+            message: event.message,
+        }
+    }
+}
+
+impl Event {
+    fn missed() -> Self {
+        let message = "events may be missing here: the master has restarted, or no longer keeps them";
+        Self { kind: "missed".into(), message: message.into(), ..Self::default() }
+    }
+
+    /// Fixed widths, because a follower cannot know what is to come.
+    fn line(&self) -> String {
+        let time = self.time.map_or("-".into(), Moment::to_the_second);
+        let id = self.id.as_deref().unwrap_or("-");
+        escaped(&format!("{time:20}  {id:9}  {:10}  {}", self.kind, self.message))
+    }
+}
+
+impl Args {
+    fn wants(&self, event: &api::ClusterEvent) -> bool {
+        let is = |wanted: &Option<String>, found| wanted.as_ref().is_none_or(|it| it == found);
+        (self.kind.is_empty() || self.kind.contains(&event.kind))
+            && (is(&self.framework, &event.framework_name) || is(&self.framework, &event.claimant))
+            && is(&self.agent, &event.hostname)
+            && is(&self.task, &event.task_id)
+    }
+
+    fn select(&self, batch: api::EventBatch) -> impl Iterator<Item = Event> {
+        let events = batch.events.into_iter().filter(|event| self.wants(event));
+        batch.missed.then(Event::missed).into_iter().chain(events.map(Into::into))
+    }
+}
+
+pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
+    if args.follow {
+        return follow(operator, &args).await;
+    }
+    let (mut events, mut after) = (Vec::new(), args.after.clone());
+    loop {
+        let page = operator.events(after.as_deref()).await?;
+        let caught_up = page.caught_up;
+        after = Some(page.cursor.clone());
+        events.extend(args.select(page));
+        if caught_up {
+            break;
+        }
+    }
+    match args.format.json {
+        true => output::json(&events),
+        false => events.iter().try_for_each(|event| output::line(event.line())),
+    }
+}
+
+async fn follow(operator: &Operator, args: &Args) -> anyhow::Result<()> {
+    let mut watch = operator.watch_events(args.after.as_deref());
+    loop {
+        for event in args.select(watch.next().await?) {
+            match args.format.json {
+                true => output::line(serde_json::to_string(&event)?)?,
+                false => output::line(event.line())?,
+            }
+        }
+    }
+}
