@@ -92,9 +92,14 @@ impl Daemon {
     /// Sends a signal, and waits for its end.
     #[track_caller]
     pub fn stop(&mut self, signal: Signal) -> Finished {
-        let process = self.process.take().expect("a running daemon");
-        process.signal(signal);
-        let finished = process.wait();
+        self.process().signal(signal);
+        self.wait()
+    }
+
+    /// Waits for it to exit by itself.
+    #[track_caller]
+    pub fn wait(&mut self) -> Finished {
+        let finished = self.process.take().expect("a running daemon").wait();
         self.earlier_logs += &finished.stderr;
         finished
     }

@@ -1,6 +1,7 @@
 //! The agent's loop: feeds the ledger from the master, the store and the supervisor, and carries
 //! out what it decides. Nothing in it blocks.
 
+mod dismissal;
 mod health;
 mod requests;
 
@@ -163,7 +164,11 @@ impl Driver {
             }
         };
         link.abort();
-        self.close(outcome.is_ok()).await;
+        let save = match outcome {
+            Err(Error::Gone(_)) => self.end_all_tasks(stop).await,
+            _ => outcome.is_ok(),
+        };
+        self.close(save).await;
         outcome
     }
 

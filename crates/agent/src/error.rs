@@ -31,6 +31,8 @@ pub enum Error {
     SupervisorVersion { found: u32, supported: u32 },
     #[error("the master refuses this agent: {0}")]
     Superseded(String),
+    #[error("this agent has killed its tasks and stops: {0}")]
+    Gone(String),
     #[error("the agent stopped through a bug in Allot: {0}")]
     Bug(String),
 }

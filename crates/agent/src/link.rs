@@ -74,6 +74,7 @@ impl From<Status> for Hangup {
             Some(refusal) if refusal.kind == RefusalKind::Superseded => {
                 Self::Stop(Error::Superseded(message))
             }
+            Some(refusal) if refusal.kind == RefusalKind::Gone => Self::Stop(Error::Gone(message)),
             _ => Self::Retry(message),
         }
     }
@@ -231,4 +232,19 @@ impl Stream for Outgoing {
 
 pub(crate) fn report_of(answer: v1::RelayedResponse) -> v1::AgentReport {
     v1::AgentReport { report: Some(agent_report::Report::Response(answer)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_model::Refusal;
+    use allot_proto::status_of;
+
+    use super::*;
+
+    #[test]
+    fn only_the_masters_marker_means_gone() {
+        let hangup = |kind| Hangup::from(status_of(Refusal::new(kind, "marked as gone")));
+        assert!(matches!(hangup(RefusalKind::Gone), Hangup::Stop(Error::Gone(_))));
+        assert!(matches!(hangup(RefusalKind::NotFound), Hangup::Retry(_)));
+    }
 }

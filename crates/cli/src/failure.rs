@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
 
-/// The exit code for a bad flag, variable or configuration file.
+/// The exit code for a bad flag, variable or configuration file, and for an agent that is gone.
 pub const USAGE: u8 = 2;
 
 /// Makes anyone's text safe for one line of a terminal.

@@ -18,6 +18,8 @@ pub enum RefusalKind {
     Conflict,
     /// A limit is reached for now. Try again later.
     Busy,
+    /// An operator has marked this agent as gone. It must kill its tasks and stop.
+    Gone,
 }
 
 /// A request that the master will not carry out, with the cause and the remedy.

@@ -96,7 +96,8 @@ pub enum Event {
         /// What it sent.
         data: Vec<u8>,
     },
-    /// Tasks on one agent are about to be revoked. Submitted ones are then queued again.
+    /// Tasks on one agent are about to be revoked. Submitted ones are then
+    /// [queued again](Task::requeue).
     #[non_exhaustive]
     Revocation {
         /// A later notice with the same id replaces this one.

@@ -70,7 +70,8 @@ impl Framework {
     /// The task leads to exactly one [`Event::TaskEnded`]. If it is wrong as written, it fails
     /// with [`Reason::InvalidTask`](crate::Reason::InvalidTask). If it ends as
     /// [`Dropped`](crate::Outcome::Dropped), and so never started, the SDK runs it again up to 5
-    /// times before saying so. Submitting an id that is among [`tasks`](Self::tasks) does nothing.
+    /// times before saying so. If it is revoked, it is [queued again](Task::requeue), any number
+    /// of times. Submitting an id that is among [`tasks`](Self::tasks) does nothing.
     ///
     /// Tasks with the same needs start in the order submitted. The queue is in this process's
     /// memory; past 1,000,000 unfinished tasks, new ones end as dropped at once. The master is

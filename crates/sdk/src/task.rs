@@ -40,6 +40,7 @@ pub(crate) struct Common {
     pub(crate) needs: Needs,
     pub(crate) runner: Runner,
     pub(crate) demand: Option<DemandKey>,
+    pub(crate) requeue: bool,
     command: Command,
     grace: Duration,
     labels: BTreeMap<String, String>,
@@ -62,6 +63,7 @@ impl Task {
             needs: Needs { resources, ..Needs::default() },
             runner: Runner::default(),
             demand: None,
+            requeue: true,
             command: Command::new(argv),
             grace: TaskSpec::DEFAULT_GRACE,
             labels: BTreeMap::new(),
@@ -195,6 +197,12 @@ impl Task {
     /// What an open offer holds beyond its slots is meant for none.
     pub fn demand(self, key: DemandKey) -> Self {
         self.change(|common| common.demand = Some(key))
+    }
+
+    /// Whether [`submit`](crate::Framework::submit) queues the task again when it is revoked, as
+    /// it does by default. If not, the task ends as [`Revoked`](crate::Outcome::Revoked).
+    pub fn requeue(self, requeue: bool) -> Self {
+        self.change(|common| common.requeue = requeue)
     }
 
     pub(crate) fn change(mut self, change: impl FnOnce(&mut Common)) -> Self {

@@ -183,6 +183,13 @@ impl Ledger {
         );
     }
 
+    pub fn kill_all(&mut self, now: Time) {
+        let live = self.tasks.iter().filter(|(_, task)| !task.record.ended);
+        for id in live.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.kill(now, id);
+        }
+    }
+
     pub fn acknowledge(&mut self, id: TaskId, sequence: u64) {
         let Some(Task { record, .. }) = self.tasks.get_mut(&id) else { return };
         record.unacknowledged.retain(|status| status.sequence > sequence);

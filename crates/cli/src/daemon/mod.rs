@@ -71,6 +71,10 @@ fn main<D: Daemon>() -> ExitCode {
     logging::for_daemon(flags.common().log_level);
     match crate::runtime::block_on(D::serve(config)).flatten() {
         Ok(()) => ExitCode::SUCCESS,
+        // Starting it again would not help.
+        Err(error) if matches!(error.downcast_ref(), Some(allot_agent::Error::Gone(_))) => {
+            failure::report(&error, failure::USAGE)
+        }
         Err(error) => failure::report(&error, 1),
     }
 }

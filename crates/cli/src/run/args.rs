@@ -15,7 +15,7 @@ use super::health::HealthArgs;
 use super::job::Job;
 
 /// Leaves room in a task's id for what follows the run's name.
-const NAME_BYTES: usize = 190;
+pub(super) const NAME_BYTES: usize = 170;
 
 const AFTER_HELP: &str = "\
 Examples:

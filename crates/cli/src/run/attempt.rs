@@ -14,7 +14,9 @@ pub struct Attempt {
     pub index: u64,
     /// How many of `--retries` were spent before it.
     pub retry: u32,
-    /// How many tries since the last retry were dropped, and so never started.
+    /// How many tries before it were revoked.
+    pub revocations: u32,
+    /// How many tries since the last that ran were dropped, and so never started.
     pub drops: u32,
 }
 
@@ -26,11 +28,14 @@ pub fn new_stem(name: Option<&str>) -> String {
 }
 
 impl Attempt {
-    /// The try that follows this one's end, if any. A dropped task never started, so it spends no
-    /// retry.
+    /// The try that follows this one's end, if any. A dropped task never started, and a revoked one
+    /// is not at fault, so neither spends a retry.
     pub fn next(self, how: Outcome, retries: u32) -> Option<Self> {
         match how {
             Outcome::Finished | Outcome::Killed => None,
+            Outcome::Revoked => {
+                Some(Self { revocations: self.revocations.checked_add(1)?, drops: 0, ..self })
+            }
             Outcome::Dropped => {
                 (self.drops < MOST_DROPS).then(|| Self { drops: self.drops + 1, ..self })
             }
@@ -41,17 +46,20 @@ impl Attempt {
     pub fn id(self, stem: &str) -> TaskId {
         let part = |word, number| if number > 0 { format!(".{word}-{number}") } else { "".into() };
         let (retry, again) = (part("retry", self.retry), part("again", self.drops));
-        let id = format!("{stem}.{}{retry}{again}", self.index);
+        let back = part("back", self.revocations);
+        let id = format!("{stem}.{}{retry}{back}{again}", self.index);
         id.parse().expect("the run's name leaves room for the numbers")
     }
 
     /// Reads an id of any of the run's clients, whose stems are all as long as `stem`.
     pub fn of(id: &str, stem: &str) -> Option<Self> {
         let mut parts = id.get(stem.len()..)?.strip_prefix('.')?.split('.');
-        let mut attempt = Self { index: parts.next()?.parse().ok()?, retry: 0, drops: 0 };
+        let index = parts.next()?.parse().ok()?;
+        let mut attempt = Self { index, retry: 0, revocations: 0, drops: 0 };
         for part in parts {
             match part.split_once('-')? {
                 ("retry", number) => attempt.retry = number.parse().ok()?,
+                ("back", number) => attempt.revocations = number.parse().ok()?,
                 ("again", number) => attempt.drops = number.parse().ok()?,
                 // The SDK's own reruns stand for the same try.
                 _ => {}
@@ -67,7 +75,7 @@ mod tests {
 
     #[test]
     fn drops_spend_no_retries_and_have_a_bound_of_their_own() {
-        let at = |retry, drops| Attempt { index: 0, retry, drops };
+        let at = |retry, drops| Attempt { index: 0, retry, revocations: 0, drops };
         assert_eq!(at(0, 0).next(Outcome::Dropped, 0), Some(at(0, 1)));
         assert_eq!(at(0, 1).next(Outcome::Failed, 1), Some(at(1, 0)));
         assert_eq!(at(1, 0).next(Outcome::Lost, 1), None);
@@ -75,10 +83,26 @@ mod tests {
     }
 
     #[test]
+    fn a_revocation_spends_no_retry_and_gives_a_later_try() {
+        let revoked = Attempt { index: 0, retry: 1, revocations: 99, drops: 2 };
+        let next = revoked.next(Outcome::Revoked, 1).unwrap();
+        assert_eq!(next, Attempt { revocations: 100, drops: 0, ..revoked });
+        assert!(next > revoked);
+    }
+
+    #[test]
+    fn the_longest_name_leaves_room_for_the_largest_numbers() {
+        let stem = new_stem(Some(&"n".repeat(crate::run::args::NAME_BYTES)));
+        let (retry, revocations) = (u32::MAX, u32::MAX);
+        let id = Attempt { index: u64::MAX, retry, revocations, drops: MOST_DROPS }.id(&stem);
+        assert!(format!("{id}.rerun-5").parse::<TaskId>().is_ok());
+    }
+
+    #[test]
     fn another_client_reads_the_attempt_from_the_id() {
         let name = Some("a.1.retry-9");
-        for (retry, drops) in [(0, 0), (2, 0), (0, 1), (3, 2)] {
-            let attempt = Attempt { index: 40, retry, drops };
+        for (retry, revocations, drops) in [(0, 0, 0), (2, 0, 0), (0, 4, 0), (0, 0, 1), (3, 1, 2)] {
+            let attempt = Attempt { index: 40, retry, revocations, drops };
             let id = attempt.id(&new_stem(name));
             for id in [id.to_string(), format!("{id}.rerun-2")] {
                 assert_eq!(Attempt::of(&id, &new_stem(name)), Some(attempt));

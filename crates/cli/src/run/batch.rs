@@ -1,4 +1,4 @@
-//! The run's tasks: submitting them, running failed ones again, and counting how they end.
+//! The run's tasks: submitting them, running failed and revoked ones again, and counting how they end.
 
 mod resume;
 
@@ -97,8 +97,7 @@ impl Batch {
             }
             self.next_index = index + 1;
             if !self.taken_over.remove(&index) {
-                let retry = self.progress.retries.get(&index).copied().unwrap_or(0);
-                self.submit(framework, Attempt { index, retry, drops: 0 });
+                self.submit(framework, self.progress.due(index));
             }
         }
         self.console.progress(
@@ -196,11 +195,10 @@ impl Batch {
         }
 
         self.progress.exit_code = verdict::exit_code(how, status);
-        if let Some(next) = next {
+        self.progress.set_due(attempt.index, next);
+        if next.is_some() {
             self.has_plain_ids = false;
-            self.progress.retries.insert(next.index, next.retry);
         } else {
-            self.progress.retries.remove(&attempt.index);
             self.progress.done.insert(attempt.index);
             self.progress.failed += u64::from(how != Outcome::Finished);
         }
@@ -222,6 +220,9 @@ impl Batch {
             (Outcome::Finished, _) => return None,
             (Outcome::Killed, _) if self.progress.stopped.is_some() => return None,
             (Outcome::Dropped, _) if next.is_some() => return None,
+            (Outcome::Revoked, _) if next.is_some() => {
+                return Some(remark + "; it is queued again");
+            }
             // The run's own exit code says it.
             (Outcome::Failed, Some(Reason::Exited)) if self.job.count == 1 && next.is_none() => {
                 return None;

@@ -43,6 +43,8 @@ impl Job {
         let mut task = Task::command(command.argv)
             .resources(resources)
             .priority(self.priority)
+            // The run does it, so that each try has its own output and a place in the notes.
+            .requeue(false)
             .grace(self.spec.grace)
             .require(self.spec.requires)
             .cpu_cap(self.spec.cpu_cap);

@@ -39,7 +39,9 @@ pub struct Progress {
     pub done: Ranges,
     pub failed: u64,
     /// The retries spent on the other indices.
-    pub retries: BTreeMap<u64, u32>,
+    retries: BTreeMap<u64, u32>,
+    /// How often each of them has been revoked.
+    revocations: BTreeMap<u64, u32>,
     /// That of the task that ended last.
     pub exit_code: u8,
     /// What the run ends with, once it has been told to stop.
@@ -73,11 +75,13 @@ struct StoredProgress {
     stopped: Option<u32>,
     #[prost(uint64, repeated, tag = "6")]
     shown: Vec<u64>,
+    #[prost(btree_map = "uint64, uint32", tag = "7")]
+    revocations: BTreeMap<u64, u32>,
 }
 
 #[derive(Message)]
 struct StoredOffsets {
-    /// For each attempt: its index, retry and drops, then its two offsets.
+    /// For each attempt: its index, retry, revocations and drops, then its two offsets.
     #[prost(uint64, repeated, tag = "1")]
     rows: Vec<u64>,
 }
@@ -103,7 +107,7 @@ impl Shown {
     pub fn finish(&self, index: u64) {
         let mut marks = self.lock();
         marks.whole.insert(index);
-        let at = |number| Attempt { index, retry: number, drops: number };
+        let at = |number| Attempt { index, retry: number, revocations: number, drops: number };
         marks.offsets.extract_if(at(0)..=at(u32::MAX), |_, _| true).for_each(drop);
     }
 
@@ -113,11 +117,30 @@ impl Shown {
 }
 
 impl Progress {
+    /// The earliest try at an index whose end is not yet dealt with.
+    pub fn due(&self, index: u64) -> Attempt {
+        let count = |counts: &BTreeMap<u64, u32>| counts.get(&index).copied().unwrap_or(0);
+        let (retry, revocations) = (count(&self.retries), count(&self.revocations));
+        Attempt { index, retry, revocations, drops: 0 }
+    }
+
+    /// Records the try that follows at an index, or that none does.
+    pub fn set_due(&mut self, index: u64, next: Option<Attempt>) {
+        let (retry, revocations) = next.map_or((0, 0), |next| (next.retry, next.revocations));
+        for (counts, count) in [(&mut self.retries, retry), (&mut self.revocations, revocations)] {
+            match count {
+                0 => counts.remove(&index),
+                _ => counts.insert(index, count),
+            };
+        }
+    }
+
     pub fn save(&self, framework: &Framework) -> Result<(), Error> {
         let stored = StoredProgress {
             done: self.done.to_lengths(),
             failed: self.failed,
             retries: self.retries.clone(),
+            revocations: self.revocations.clone(),
             exit_code: self.exit_code.into(),
             stopped: self.stopped.map(u32::from),
             shown: self.shown.lock().whole.to_lengths(),
@@ -128,7 +151,8 @@ impl Progress {
     /// The offsets are taken first and sent last, so an index that has left them is noted as whole.
     pub fn save_with_offsets(&self, framework: &Framework) -> Result<(), Error> {
         let row = |(it, offsets): (&Attempt, &[u64; 2])| {
-            [it.index, it.retry.into(), it.drops.into(), offsets[0], offsets[1]]
+            let [retry, revocations, drops] = [it.retry, it.revocations, it.drops].map(u64::from);
+            [it.index, retry, revocations, drops, offsets[0], offsets[1]]
         };
         let rows = self.shown.lock().offsets.iter().take(MOST_OFFSETS).flat_map(row).collect();
         self.save(framework)?;
@@ -141,10 +165,11 @@ impl Progress {
         let note = |key| framework.note(&key).unwrap_or_default();
         let stored = StoredProgress::decode(&*note(progress_key())).ok()?;
         let mut offsets = BTreeMap::new();
-        for row in StoredOffsets::decode(&*note(offsets_key())).ok()?.rows.chunks(5) {
-            let &[index, retry, drops, stdout, stderr] = row else { return None };
+        for row in StoredOffsets::decode(&*note(offsets_key())).ok()?.rows.chunks(6) {
+            let &[index, retry, revocations, drops, stdout, stderr] = row else { return None };
             let (retry, drops) = (retry.try_into().ok()?, drops.try_into().ok()?);
-            offsets.insert(Attempt { index, retry, drops }, [stdout, stderr]);
+            let revocations = revocations.try_into().ok()?;
+            offsets.insert(Attempt { index, retry, revocations, drops }, [stdout, stderr]);
         }
         let whole = Ranges::from_lengths(&stored.shown, job.count)?;
         offsets.retain(|attempt, _| !whole.contains(attempt.index));
@@ -152,6 +177,7 @@ impl Progress {
             done: Ranges::from_lengths(&stored.done, job.count)?,
             failed: stored.failed,
             retries: stored.retries,
+            revocations: stored.revocations,
             exit_code: stored.exit_code.try_into().ok()?,
             stopped: stored.stopped.map(u8::try_from).transpose().ok()?,
             shown: Shown(Arc::new(Mutex::new(Marks { whole, offsets }))),

@@ -24,6 +24,10 @@ pub fn exit_code(outcome: Outcome, status: &TaskStatus) -> u8 {
 }
 
 pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
+    // The master's message is then a whole clause, which names the claimant and its claim.
+    if outcome == Outcome::Revoked && status.message.starts_with("revoked") {
+        return format!("task {} was {}", status.task, status.message);
+    }
     let what = match (outcome, status.reason) {
         (_, Some(Reason::TimeLimit)) => "reached its time limit".into(),
         (_, Some(Reason::DiskLimit)) => "went over its disk limit".into(),

@@ -39,6 +39,15 @@ pub async fn explain(operator: Operator, framework: FrameworkId, console: Consol
 }
 
 fn line(why: &Explanation) -> String {
+    let mut line = cause_and_remedy(why);
+    // Where no agent suits, revocation is beside the point.
+    if why.suitable_agents > 0 && !why.revocation.is_empty() {
+        line += &format!("; {}", why.revocation);
+    }
+    line
+}
+
+fn cause_and_remedy(why: &Explanation) -> String {
     let remedy = match why.causes.first() {
         _ if !why.earmarks.is_empty() => "it starts once enough tasks there have ended",
         Some(cause) => &cause.remedy,

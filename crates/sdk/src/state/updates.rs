@@ -42,15 +42,16 @@ impl State {
             return false;
         }
         let is_dropped = status.state == TaskState::Ended(Outcome::Dropped);
-        let is_revoked = status.state == TaskState::Ended(Outcome::Revoked);
-        if (is_revoked || (is_dropped && tracked.drops < MOST_RERUNS))
+        let is_requeued = status.state == TaskState::Ended(Outcome::Revoked)
+            && matches!(&tracked.origin, Origin::Submitted { task, .. } if task.common.requeue);
+        if (is_requeued || (is_dropped && tracked.drops < MOST_RERUNS))
             && !tracked.doomed
             && matches!(tracked.origin, Origin::Submitted { .. })
             && let Some(attempt) = attempt_id(&id, rerun.saturating_add(1))
         {
             tracked.drops += u32::from(is_dropped);
             tracked.attempt = attempt;
-            tracked.seen = None;
+            (tracked.seen, tracked.told) = (None, (None, None));
             self.drop_launch(id, status.message);
             return false;
         }

@@ -24,8 +24,8 @@ impl Batch {
         let tasks = framework.tasks().into_iter();
         let tasks = tasks.filter_map(|id| Some((Attempt::of(id.as_str(), &self.stem)?, id)));
         for (attempt, id) in tasks.collect::<BTreeMap<_, _>>() {
-            let spent = self.progress.retries.get(&attempt.index).copied().unwrap_or(0);
-            if !self.progress.done.contains(attempt.index) && attempt.retry >= spent {
+            let due = self.progress.due(attempt.index);
+            if !self.progress.done.contains(attempt.index) && attempt >= due {
                 latest.insert(attempt.index, (id, attempt));
             }
         }

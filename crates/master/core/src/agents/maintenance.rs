@@ -17,7 +17,7 @@ pub(super) fn gone(id: &AgentId) -> Refusal {
     let message = format!(
         "an operator has marked agent {id} as gone; to join again, give it an empty data directory"
     );
-    Refusal::new(RefusalKind::NotFound, message)
+    Refusal::new(RefusalKind::Gone, message)
 }
 
 impl Core {
