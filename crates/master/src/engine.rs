@@ -116,6 +116,7 @@ impl Engine {
 
     fn handle(&mut self, input: Input) {
         self.core.handle(self.clock.now(), input, &mut self.effects);
+        self.effects.observations.clear();
         for message in self.effects.messages.drain(..) {
             match message {
                 Message::Scheduler(session, event) => self.peers.tell_framework(session, event),

@@ -45,7 +45,7 @@ pub use ids::{
     InstanceId, NoteKey, OfferId, RevocationId, TaskId,
 };
 pub use invalid::Invalid;
-pub use overhead::{OverheadPolicy, check_overhead};
+pub use overhead::{OverheadPolicy, check_overhead, parse_overhead};
 pub use ports::Ports;
 pub use quantities::Quantities;
 pub use refusal::{Refusal, RefusalKind};

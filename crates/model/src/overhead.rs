@@ -45,6 +45,17 @@ pub fn check_overhead(overhead: &Quantities, total: &Quantities) -> Result<(), I
     Ok(())
 }
 
+/// Reads an agent's executor overhead. Nothing, `0` and `none` all stand for none.
+pub fn parse_overhead(text: &str) -> Result<Quantities, Invalid> {
+    if matches!(&*text.trim().to_ascii_lowercase(), "" | "0" | "none") {
+        return Ok(Quantities::default());
+    }
+    let overhead = text.parse()?;
+    // Only the kinds can be checked here, since what the machine has is not yet known.
+    check_overhead(&overhead, &overhead)?;
+    Ok(overhead)
+}
+
 impl FromStr for OverheadPolicy {
     type Err = Invalid;
 

@@ -1,5 +1,7 @@
 //! Amounts as people write them: `0.25` cpus and `512MiB`.
 
+use std::time::Duration;
+
 use crate::limits;
 
 /// Bytes in a mebibyte.
@@ -97,6 +99,38 @@ pub fn format_size_rounded(bytes: u64) -> String {
             format!("{}{name}", number.trim_end_matches(".0"))
         }
         None => format!("{bytes}B"),
+    }
+}
+
+/// Reads a duration of up to a year, written like `0s`, `500ms` or `5min`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    // In lower case, because humantime reads `5M` as five months.
+    let text = text.trim().to_ascii_lowercase();
+    if text.starts_with('-') {
+        return Err("a duration cannot be negative".into());
+    }
+    if text.parse::<f64>().is_ok_and(f64::is_normal) {
+        return Err(format!("a duration needs a unit; write {text}s or {text}ms"));
+    }
+    match humantime::parse_duration(&text) {
+        Ok(span) if span > crate::limits::TIMEOUT => Err("it must be at most 365 days".into()),
+        Ok(span) => Ok(span),
+        Err(_) => Err("expected a duration, such as 500ms, 30s or 5min".into()),
+    }
+}
+
+/// Like [`parse_duration`], for what must last a millisecond at least.
+pub fn parse_period(text: &str) -> Result<Duration, String> {
+    let span = parse_duration(text)?;
+    if span < Duration::from_millis(1) { Err("it must be at least 1ms".into()) } else { Ok(span) }
+}
+
+/// Reads `true`, `yes`, `on` or `1`, and their opposites.
+pub fn parse_bool(text: &str) -> Result<bool, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err("expected true or false"),
     }
 }
 

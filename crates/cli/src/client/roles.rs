@@ -12,7 +12,6 @@ use serde_json::json;
 use super::amounts::Amounts;
 use super::output::{self, Format, percent};
 use super::reservations::Reservation;
-use crate::daemon::yes_or_no;
 
 const SET_EXAMPLES: &str = "\
 Examples:
@@ -51,7 +50,7 @@ pub struct Set {
     #[arg(long, group = "setting", value_name = "RESOURCES|none")]
     limit: Option<Limit>,
     /// Whether its work may be revoked; a role starts with true
-    #[arg(long, group = "setting", value_name = "BOOL", value_parser = yes_or_no)]
+    #[arg(long, group = "setting", value_name = "BOOL", value_parser = allot_model::units::parse_bool)]
     revocable: Option<bool>,
     /// Accept guarantees beyond the cluster, and a limit below what the role holds; nothing is killed
     #[arg(long)]

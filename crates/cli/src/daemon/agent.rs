@@ -42,7 +42,7 @@ struct Flags {
     system_reserve: Option<u64>,
     /// What running one task costs beyond the task itself, as in 'cpus:0.25;mem:128MiB'
     #[arg(long, value_name = "NAME:AMOUNT;...", default_value = "none")]
-    #[arg(value_parser = values::overhead)]
+    #[arg(value_parser = allot_model::parse_overhead)]
     executor_overhead: Quantities,
     /// How long a custom executor may stay unsubscribed, or keep the memory of an ended task
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]

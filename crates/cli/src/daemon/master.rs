@@ -33,7 +33,7 @@ struct Flags {
     #[arg(long, value_name = "ADDR", value_parser = one_address)]
     advertise: Option<String>,
     /// Serve beyond loopback, although whoever reaches the port can run commands on every agent
-    #[arg(long, value_name = "BOOL", value_parser = values::yes_or_no, action = ArgAction::Set)]
+    #[arg(long, value_name = "BOOL", value_parser = allot_model::units::parse_bool, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
     insecure: bool,
     /// An offer that gets no answer is rescinded after this long
@@ -110,16 +110,6 @@ impl Daemon for Flags {
         let Self { agent_timeout, lost_after, offer_lease, .. } = self;
         let hold =
             self.offer_hold.unwrap_or(Span(Settings::default().offer_hold).min(*offer_lease));
-        ensure!(
-            hold <= *offer_lease,
-            "--offer-hold ({hold}) is longer than --offer-lease ({offer_lease}), but an offer ends \
-             with its lease; lower the first or raise the second"
-        );
-        ensure!(
-            lost_after >= agent_timeout,
-            "--lost-after ({lost_after}) is shorter than --agent-timeout ({agent_timeout}), but \
-             an agent is unreachable before it is lost; raise the first or lower the second"
-        );
         let mut config = Config::new(self.common.data_dir()?);
         config.listen = self.listen;
         config.advertise = self.advertise.clone();
@@ -138,6 +128,7 @@ impl Daemon for Flags {
         config.settings.lost_after = lost_after.0;
         config.settings.task_history = self.task_history;
         config.settings.max_uncommitted = self.max_uncommitted;
+        config.settings.check()?;
         let heartbeat = config.settings.heartbeat_interval();
         ensure!(
             agent_timeout.0 >= 2 * heartbeat,

@@ -6,7 +6,7 @@ mod layers;
 pub mod master;
 pub(crate) mod values;
 
-pub(crate) use values::{Span, yes_or_no};
+pub(crate) use values::Span;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use allot_model::{Invalid, Quantities, check_overhead, limits};
+use allot_model::units;
 
 /// A duration from a millisecond to a year, written like `500ms`, `30s` or `5min`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,20 +16,7 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // In lower case, because humantime reads `5M` as five months.
-        let text = text.trim().to_ascii_lowercase();
-        if text.starts_with('-') {
-            return Err("a duration cannot be negative".into());
-        }
-        if text.parse::<f64>().is_ok_and(f64::is_normal) {
-            return Err(format!("a duration needs a unit; write {text}s or {text}ms"));
-        }
-        match humantime::parse_duration(&text) {
-            Ok(span) if span < Duration::from_millis(1) => Err("it must be at least 1ms".into()),
-            Ok(span) if span > limits::TIMEOUT => Err("it must be at most 365 days".into()),
-            Ok(span) => Ok(Self(span)),
-            Err(_) => Err("expected a duration, such as 500ms, 30s or 5min".into()),
-        }
+        units::parse_period(text).map(Self)
     }
 }
 
@@ -43,24 +30,6 @@ impl fmt::Display for Span {
 pub fn count<N: FromStr + Default + PartialEq>(text: &str) -> Result<N, &'static str> {
     let number = text.trim().parse().ok().filter(|number| *number != N::default());
     number.ok_or("expected a whole number above zero")
-}
-
-pub fn yes_or_no(text: &str) -> Result<bool, &'static str> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "true" | "yes" | "on" | "1" => Ok(true),
-        "false" | "no" | "off" | "0" => Ok(false),
-        _ => Err("expected true or false"),
-    }
-}
-
-pub fn overhead(text: &str) -> Result<Quantities, Invalid> {
-    if matches!(&*text.trim().to_ascii_lowercase(), "" | "0" | "none") {
-        return Ok(Quantities::default());
-    }
-    let overhead = text.parse()?;
-    // Only the kinds can be checked here, since what the machine has is not yet known.
-    check_overhead(&overhead, &overhead)?;
-    Ok(overhead)
 }
 
 pub fn directory(text: &str) -> Result<PathBuf, &'static str> {

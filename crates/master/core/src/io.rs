@@ -10,6 +10,8 @@ use allot_model::{
     RoleUpdate, TaskId,
 };
 
+use crate::figures::Observation;
+
 /// One connection of a framework or an agent. The shell never uses a number twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SessionId(pub u64);
@@ -84,6 +86,7 @@ pub struct Effects {
     pub messages: Vec<Message>,
     /// In the order in which they were decided, if the settings ask for them.
     pub placements: Vec<Placement>,
+    pub observations: Vec<Observation>,
 }
 
 /// One decision of the allocator. An offer is the sum of several.

@@ -9,6 +9,7 @@ mod accounts;
 mod agents;
 mod allocator;
 mod books;
+pub mod figures;
 mod frameworks;
 mod invariants;
 mod io;
@@ -33,4 +34,4 @@ pub use io::{
 };
 pub use machine::Core;
 pub use recovery::RecoveryError;
-pub use settings::{PlacementPolicy, Settings};
+pub use settings::{PlacementPolicy, Protections, Settings};

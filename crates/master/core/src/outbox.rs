@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use allot_model::records::{Change, Record, RecordKey};
 
+use crate::figures::Observation;
 use crate::{Effects, Message, Placement};
 
 /// With this many messages held, those that may be dropped are.
@@ -34,6 +35,10 @@ impl Outbox {
 
     pub fn trace(&mut self, placement: Placement) {
         self.ready.placements.push(placement);
+    }
+
+    pub fn observe(&mut self, observation: Observation) {
+        self.ready.observations.push(observation);
     }
 
     pub fn send(&mut self, message: Message) {
@@ -78,6 +83,7 @@ impl Outbox {
         self.held.extend(self.holding.drain(..).map(|message| (self.written, message)));
         effects.changes.append(&mut self.ready.changes);
         effects.placements.append(&mut self.ready.placements);
+        effects.observations.append(&mut self.ready.observations);
         effects.messages.append(&mut self.ready.messages);
         let released = self.held.partition_point(|&(changes, _)| changes <= self.committed);
         effects.messages.extend(self.held.drain(..released).map(|(_, message)| message));

@@ -38,6 +38,36 @@ impl fmt::Display for PlacementPolicy {
     }
 }
 
+/// The rules that keep Allot's promises. A master always has them all. The simulator can switch
+/// each off, to show what it is worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Protections {
+    /// Without it an offer is safe for its whole lease, and leaving it unused costs nothing.
+    pub holds: bool,
+    /// Without it, ranks are plain dominant shares.
+    pub progress_floor: bool,
+    /// Without it nothing is gathered for a big task.
+    pub earmarks: bool,
+    /// Without it what a launch leaves over counts as refused, an offer does not grow once it is
+    /// sent, and the pieces of an agent are not joined.
+    pub whole_offers: bool,
+    /// Without it, overhead is taken at launch but is in no offer, and is reported as free.
+    pub visible_overhead: bool,
+}
+
+impl Default for Protections {
+    fn default() -> Self {
+        Self {
+            holds: true,
+            progress_floor: true,
+            earmarks: true,
+            whole_offers: true,
+            visible_overhead: true,
+        }
+    }
+}
+
 /// How the core behaves. Nothing here is stored, so a restart may change any of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -71,6 +101,10 @@ pub struct Settings {
     pub max_uncommitted: u64,
     /// Report each decision in [`Effects::placements`](crate::Effects::placements).
     pub trace_placements: bool,
+    /// An agent counts as heard from while it is connected, so that a simulated year needs no
+    /// heartbeats.
+    pub trust_connections: bool,
+    pub protections: Protections,
 }
 
 impl Default for Settings {
@@ -91,11 +125,37 @@ impl Default for Settings {
             task_history: 10_000,
             max_uncommitted: 50_000,
             trace_placements: false,
+            trust_connections: false,
+            protections: Protections::default(),
         }
     }
 }
 
 impl Settings {
+    /// Refuses settings that contradict each other.
+    pub fn check(&self) -> Result<(), Invalid> {
+        let [hold, lease, lost, timeout] =
+            [self.offer_hold, self.offer_lease, self.lost_after, self.agent_timeout];
+        let shown = humantime::format_duration;
+        if hold > lease {
+            return Err(Invalid::new(format!(
+                "--offer-hold ({}) is longer than --offer-lease ({}), but an offer ends with its \
+                 lease; lower the first or raise the second",
+                shown(hold),
+                shown(lease)
+            )));
+        }
+        if lost < timeout {
+            return Err(Invalid::new(format!(
+                "--lost-after ({}) is shorter than --agent-timeout ({}), but an agent is \
+                 unreachable before it is lost; raise the first or lower the second",
+                shown(lost),
+                shown(timeout)
+            )));
+        }
+        Ok(())
+    }
+
     pub(crate) fn notice(&self) -> Duration {
         self.revoke_notice.min(self.revoke_after / 2)
     }

@@ -18,6 +18,10 @@ impl Core {
     pub(crate) fn disconnect_agent(&mut self, agent: AgentKey) {
         self.agents.rows[agent].session = None;
         self.agents.connected -= 1;
+        if self.settings.trust_connections {
+            self.agents.rows[agent].last_heard = self.now;
+            self.timers.set(Timer::Silence(agent), self.now + self.settings.agent_timeout);
+        }
         self.log_agent(agent, "disconnected", "");
         self.withdraw_from_offer(agent, "its agent disconnected");
         self.set_condition(agent, Condition::default());
@@ -51,6 +55,9 @@ impl Core {
 
     pub(crate) fn judge_silence(&mut self, agent: AgentKey) {
         let row = &self.agents.rows[agent];
+        if self.settings.trust_connections && row.session.is_some() {
+            return;
+        }
         let unreachable_at = row.last_heard + self.settings.agent_timeout;
         let lost_at = row.last_heard + self.settings.lost_after;
         if self.now < unreachable_at {

@@ -65,6 +65,9 @@ impl Core {
     /// The timer is left alone while the want makes progress, and looks again when it fires.
     pub(crate) fn review_overdue(&mut self, want: WantKey) {
         let row = &self.wants.rows[want];
+        if !self.settings.protections.earmarks {
+            return;
+        }
         let doublings = if row.earmarks.is_empty() { 0 } else { row.earmarks_tried.min(16) };
         let due = row.progress_at + self.settings.earmark_after.saturating_mul(1 << doublings);
         if due <= self.now && row.progress_at < self.now {

@@ -8,6 +8,7 @@ use super::room::Room;
 use crate::Core;
 use crate::agents::Agent;
 use crate::books::Piece;
+use crate::offers::Offer;
 use crate::roles::Allowance;
 use crate::wants::Want;
 
@@ -68,9 +69,19 @@ impl Core {
         allowance: &Allowance,
     ) -> Result<Fit, Miss> {
         self.suits(want, agent)?;
+        let is_whole = self.settings.protections.whole_offers;
+        if !is_whole && agent.offers.get(&want.member).is_some_and(|&it| self.offers.is_sent(it)) {
+            return Err(Miss::NoRoom);
+        }
+        let is_enough = |offer: &Offer| match want.open {
+            true => agent.free.is_empty() && agent.offers.len() == 1,
+            false => want.demand.shape.fits_within(&offer.resources),
+        };
         let may_reclaim = !agent.ripe.is_empty()
             && agent.last_until(want.framework).is_none()
-            && self.offers_on(agent).any(|(_, offer)| want.may_reclaim(offer));
+            && self
+                .offers_on(agent)
+                .any(|(_, it)| want.may_reclaim(it) && (is_whole || is_enough(it)));
         let attempt = |reclaims: bool| {
             let returned = |offer: &_| want.may_reclaim(offer);
             let room = self.room(want.member, agent, reclaims.then_some(&returned));

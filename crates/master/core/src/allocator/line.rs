@@ -332,5 +332,5 @@ impl Line {
 /// The rank below which a child of `parent` holds less than its weighted part of a resource.
 fn equal_split(parent: AccountKey, lane: Lane, accounts: &Accounts, basis: &Basis) -> Rank {
     let stakes = basis.resource(lane).map(|(name, _)| accounts[parent].children_stakes.get(name));
-    rank(1, 1, stakes.unwrap_or(0))
+    rank(1, 1, stakes.filter(|_| basis.has_floor).unwrap_or(0))
 }

@@ -14,7 +14,10 @@ const OPEN_OFFER_MEM: u64 = 32 * MIB;
 impl Core {
     /// What a launch on the agent takes beyond its task, unless that is in an executor.
     pub(crate) fn added_overhead(&self, agent: &Agent) -> Quantities {
-        self.settings.overhead_policy.added(&agent.info.overhead)
+        match self.settings.protections.visible_overhead {
+            true => self.settings.overhead_policy.added(&agent.info.overhead),
+            false => Quantities::default(),
+        }
     }
 
     /// Under the `minimum` policy the overhead must fit within the task.
@@ -33,7 +36,7 @@ impl Core {
         if want.needs_some_mem {
             piece.resources = piece.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);
         }
-        if !agent.info.overhead.is_empty() {
+        if !agent.info.overhead.is_empty() && self.settings.protections.visible_overhead {
             piece.resources += &self.added_overhead(agent).into();
             if self.settings.overhead_policy == OverheadPolicy::Uncharged {
                 piece.waived = agent.info.overhead.clone();

@@ -97,7 +97,8 @@ impl Core {
 
     fn refresh_basis(&mut self) {
         if !self.allocator.basis.is_close_to(&self.totals.total) {
-            self.allocator.basis = Basis::of(&self.totals.total);
+            self.allocator.basis =
+                Basis::of(&self.totals.total, self.settings.protections.progress_floor);
             for want in self.allocator.waiting.clone() {
                 self.reenter_line(want);
             }

@@ -39,12 +39,14 @@ pub(crate) struct Basis {
     totals: Vec<(ResourceName, u64)>,
     /// The lanes whose resource has run out.
     pub exhausted: Lanes,
+    /// Whether the progress floor applies.
+    pub has_floor: bool,
 }
 
 impl Basis {
-    pub fn of(total: &Quantities) -> Self {
+    pub fn of(total: &Quantities, has_floor: bool) -> Self {
         let totals = shared(total).map(|(name, amount)| (name.clone(), amount)).collect();
-        Self { totals, exhausted: 0 }
+        Self { totals, exhausted: 0, has_floor }
     }
 
     pub fn is_close_to(&self, total: &Quantities) -> bool {

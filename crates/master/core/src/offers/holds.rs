@@ -15,6 +15,9 @@ use crate::timers::Timer;
 
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
+/// Only without the protection of whole offers. It is the default refusal of Mesos.
+const LEFTOVER_REFUSED: Duration = Duration::from_secs(5);
+
 /// Rescinded offers of one framework that a late accept can still be matched to.
 const LAPSED_OFFERS: usize = 4096;
 
@@ -27,6 +30,7 @@ impl Core {
         let offer = &self.offers.rows[&number];
         let is_last = self.agents.rows[offer.agent].last_until(offer.framework).is_some();
         let hold = if is_last { Duration::ZERO } else { self.hold_of(offer.framework) };
+        let hold = if self.settings.protections.holds { hold } else { Duration::MAX };
         (offer.hold_from + hold).min(offer.made_at + self.settings.offer_lease)
     }
 
@@ -65,6 +69,9 @@ impl Core {
 
     /// One small launch from each open offer must not buy a new hold on all the rest.
     pub(crate) fn note_leftover(&mut self, offer: &Offer, left: &Resources) {
+        if !self.settings.protections.whole_offers && !left.is_empty() {
+            self.filter(offer, left, LEFTOVER_REFUSED);
+        }
         let is_little = dominant_share(
             &offer.resources.amounts().beyond(left.amounts()),
             offer.resources.amounts(),

@@ -16,6 +16,7 @@ pub(crate) use self::standing::Standing;
 use crate::Core;
 use crate::agents::Agent;
 use crate::books::{Piece, Promise};
+use crate::figures::{Observation, OfferEnd};
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
 use crate::views::ClusterEvent;
@@ -54,6 +55,10 @@ pub(crate) struct Offers {
 }
 
 impl Offers {
+    pub fn is_sent(&self, number: u64) -> bool {
+        number <= self.announced
+    }
+
     pub fn get_mut(&mut self, number: u64) -> &mut Offer {
         self.rows.get_mut(&number).expect("a number is forgotten when its offer is closed")
     }
@@ -199,9 +204,16 @@ impl Core {
         offer
     }
 
+    pub(crate) fn observe_end(&mut self, offer: &Offer, end: OfferEnd) {
+        let framework = self.frameworks.rows[offer.framework].record.info.name.clone();
+        let held = self.now.since(offer.made_at);
+        self.out.observe(Observation::OfferEnded { framework, held, end });
+    }
+
     pub(crate) fn rescind(&mut self, number: u64, reason: &str) -> Offer {
         let offer = self.close_offer(number);
-        if number <= self.offers.announced {
+        if self.offers.is_sent(number) {
+            self.observe_end(&offer, OfferEnd::Rescinded);
             let id = OfferId { epoch: self.epoch, number };
             let name = self.frameworks.rows[offer.framework].record.info.name.clone();
             let host = self.agents.rows[offer.agent].info.hostname.clone();
@@ -239,7 +251,8 @@ impl Core {
     pub(crate) fn decline(&mut self, framework: FrameworkKey, id: OfferId, refuse: Duration) {
         if let Some(number) = self.offer_of(framework, id) {
             let offer = self.close_offer(number);
-            self.filter(&offer, refuse);
+            self.observe_end(&offer, OfferEnd::Declined);
+            self.filter(&offer, &offer.resources, refuse);
             self.put_last(&offer);
         }
     }

@@ -37,7 +37,7 @@ pub(crate) struct Filter {
 }
 
 impl Core {
-    pub(crate) fn filter(&mut self, offer: &Offer, refuse: Duration) {
+    pub(crate) fn filter(&mut self, offer: &Offer, refused: &Resources, refuse: Duration) {
         let until = self.now + refuse.clamp(SHORTEST_FILTER, limits::TIMEOUT);
         let binds_demand = !offer.slots.is_empty();
         self.change_standing(
@@ -48,17 +48,20 @@ impl Core {
                 filters.retain(|old| {
                     old.until > until
                         || (old.binds_demand && !binds_demand)
-                        || !old.refused.fits_within(&offer.resources)
+                        || !old.refused.fits_within(refused)
                 });
                 filters.sort_by_key(|filter| std::cmp::Reverse(filter.until));
                 filters.truncate(FILTERS - 1);
-                filters.push(Filter { refused: offer.resources.clone(), until, binds_demand });
+                filters.push(Filter { refused: refused.clone(), until, binds_demand });
             },
         );
     }
 
     /// The offer has ended without a launch.
     pub(crate) fn put_last(&mut self, offer: &Offer) {
+        if !self.settings.protections.holds {
+            return self.note_unused_offer(offer.framework, offer.member);
+        }
         let penalty = self.now.since(offer.held_since).saturating_mul(PENALTY_FACTOR);
         let (framework, agent) = (offer.framework, offer.agent);
         let until = self.agents.rows[agent].last.entry(framework).or_default();

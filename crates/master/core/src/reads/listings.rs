@@ -52,18 +52,26 @@ impl From<&Task> for TaskView {
 }
 
 impl Core {
+    pub fn capacity(&self) -> Capacity {
+        let mut capacity = Capacity {
+            total: self.totals.total.clone(),
+            used: self.totals.used.beyond(&self.totals.overhead),
+            overhead: self.totals.overhead.clone(),
+            offered: self.totals.offered.clone(),
+            earmarked: self.totals.earmarked.clone(),
+            free: self.totals.free.clone(),
+        };
+        if !self.settings.protections.visible_overhead {
+            capacity.free += &std::mem::take(&mut capacity.overhead);
+        }
+        capacity
+    }
+
     pub fn status(&self) -> ClusterStatus {
         ClusterStatus {
             cluster: self.cluster.clone(),
             epoch: self.epoch,
-            capacity: Capacity {
-                total: self.totals.total.clone(),
-                used: self.totals.used.beyond(&self.totals.overhead),
-                overhead: self.totals.overhead.clone(),
-                offered: self.totals.offered.clone(),
-                earmarked: self.totals.earmarked.clone(),
-                free: self.totals.free.clone(),
-            },
+            capacity: self.capacity(),
             agents: self.agents.rows.len() as u64,
             connected_agents: self.agents.connected,
             frameworks: self.frameworks.rows.len() as u64,

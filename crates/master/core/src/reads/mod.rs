@@ -1,6 +1,7 @@
 //! What readers may ask of the core. Nothing here changes it.
 
 mod explain;
+mod figures;
 mod listings;
 mod lookup;
 mod obstacles;

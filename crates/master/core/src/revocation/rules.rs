@@ -107,7 +107,7 @@ impl<'a> Court<'a> {
         let stakes =
             |name| account.parent.map_or(0, |it| self.core.accounts[it].children_stakes.get(name));
         lane.map(|(name, _)| (share(name), rank(1, 1, stakes(name))))
-            .filter(|(share, split)| share < split)
+            .filter(|(share, split)| share < split && self.core.settings.protections.progress_floor)
             .map_or(dominant, |it| it.0)
     }
 

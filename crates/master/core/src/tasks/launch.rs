@@ -12,6 +12,7 @@ use allot_model::{
 
 use super::Task;
 use crate::Core;
+use crate::figures::{Observation, OfferEnd};
 use crate::offers::Offer;
 use crate::table::{AgentKey, FrameworkKey};
 
@@ -45,7 +46,16 @@ impl Core {
                 named +=
                     &offer.resources.without(&named).pick_up_to(&launch.task.resources.named());
             }
-            Spending { left: offer.resources.clone(), offer, named }
+            let mut left = offer.resources.clone();
+            if !self.settings.protections.visible_overhead {
+                // No offer has room for the overhead, so it comes out of what happens to be free.
+                let host = &self.agents.rows[offer.agent];
+                let all = host.info.overhead.map(|_, it| it * accept.launches.len() as u64);
+                left += &host.free.amounts().beyond(left.amounts()).least(&all).into();
+            }
+            let is_used = !accept.launches.is_empty();
+            self.observe_end(&offer, if is_used { OfferEnd::Accepted } else { OfferEnd::Declined });
+            Spending { left, offer, named }
         });
         let mut results = Vec::with_capacity(accept.launches.len());
         for launch in accept.launches {
@@ -61,7 +71,7 @@ impl Core {
                 self.put_last(&unused.offer);
                 if !results.is_empty() {
                     // The same offer at once would only bring the same launches again.
-                    self.filter(&unused.offer, Duration::ZERO);
+                    self.filter(&unused.offer, &unused.offer.resources, Duration::ZERO);
                 }
             }
             None if results.is_empty() => {}
@@ -209,9 +219,8 @@ impl Core {
         self.out.put(Record::Task(record.clone()));
         let task = Task { durable_at: self.out.written(), ..Task::new(record.clone()) };
         self.track(task, framework, Some(agent));
-        if let Some(key) = &record.demand {
-            self.lower_demand(framework, key);
-        }
+        let waited = record.demand.as_ref().and_then(|key| self.lower_demand(framework, key));
+        self.out.observe(Observation::Launched { role: record.role.clone(), waited });
         if self.take_early_kill(framework, id) {
             let killed = TaskEvent::Ended(Outcome::Killed);
             self.advance(id, killed, Reason::KilledByFramework, "killed before it started");

@@ -12,6 +12,7 @@ use allot_model::{
 };
 
 use crate::Core;
+use crate::figures::Observation;
 use crate::table::{AgentKey, FrameworkKey};
 use crate::timers::Timer;
 use crate::views::ClusterEvent;
@@ -56,6 +57,8 @@ impl Core {
         let is_first_start = event == TaskEvent::Started && task.progress.started_at.is_none();
         if is_first_start {
             task.progress.started_at = Some(status.time);
+            let took = self.now.since(task.record.launched_at);
+            self.out.observe(Observation::Started { took });
         }
         if let Some(reason) =
             task.progress.kill.filter(|it| it.is_revocation() && status.state.is_ended())
@@ -115,6 +118,14 @@ impl Core {
             format!("task {id} of {} is {}{detail}", task.record.framework_name, status.state);
         let event = ClusterEvent::new("task", status.state, message).about(&task.record);
         self.journal.add(self.now, ClusterEvent { reason: status.reason, ..event });
+        if let TaskState::Ended(outcome) = status.state {
+            self.out.observe(Observation::Ended {
+                outcome,
+                reason: status.reason,
+                ran: self.now.since(task.record.launched_at),
+                amounts: task.record.resources.amounts().clone(),
+            });
+        }
         task.progress.latest = status;
         self.store_progress(&id);
         self.tasks.get_mut(&id).durable_at = self.out.written();

@@ -1,5 +1,7 @@
 //! Declared demand: set absolutely by the framework, and lowered by its launches.
 
+use std::time::Duration;
+
 use allot_model::{Demand, DemandKey, Invalid, RoleName, limits};
 
 use crate::Core;
@@ -60,19 +62,26 @@ impl Core {
     fn add_demand(&mut self, framework: FrameworkKey, role: &RoleName, demand: Demand) {
         let (member, key) = (self.member(framework, role), demand.key.clone());
         self.wants.tasks += demand.count;
-        let want = self.new_want(framework, member, demand);
+        let mut want = self.new_want(framework, member, demand);
+        want.arrivals.add(self.now, want.demand.count);
         let want = self.wants.rows.insert(want);
         self.frameworks.rows[framework].demands.insert(key, want);
         self.recount_placed(want);
         self.review_want(want);
     }
 
-    /// A launch has been accepted under this key.
-    pub(crate) fn lower_demand(&mut self, framework: FrameworkKey, key: &DemandKey) {
-        if let Some(&want) = self.frameworks.rows[framework].demands.get(key) {
-            self.wants.rows[want].since = self.now;
-            self.set_count(want, self.wants.rows[want].demand.count - 1);
-        }
+    /// A launch has been accepted under this key. Returns how long its task has waited.
+    pub(crate) fn lower_demand(
+        &mut self,
+        framework: FrameworkKey,
+        key: &DemandKey,
+    ) -> Option<Duration> {
+        let want = *self.frameworks.rows[framework].demands.get(key)?;
+        let row = &mut self.wants.rows[want];
+        row.since = self.now;
+        let (declared, count) = (row.arrivals.take_oldest(), row.demand.count - 1);
+        self.set_count(want, count);
+        declared.map(|at| self.now.since(at))
     }
 
     pub(super) fn withdraw(&mut self, want: WantKey) {
@@ -81,6 +90,12 @@ impl Core {
 
     /// Lowering a demand is a way to hand offers back, and must not be a cheaper one than a decline.
     fn restate(&mut self, want: WantKey, count: u64) {
+        let row = &mut self.wants.rows[want];
+        match count.checked_sub(row.demand.count) {
+            Some(0) => {}
+            Some(more) => row.arrivals.add(self.now, more),
+            None => row.arrivals.drop_newest(row.demand.count - count),
+        }
         self.set_count(want, count).iter().for_each(|unused| self.put_last(unused));
     }
 

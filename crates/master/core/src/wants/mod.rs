@@ -2,12 +2,14 @@
 //!
 //! Owns the counts, and tells the allocator when a want begins or ceases to wait.
 
+mod arrivals;
 mod declared;
 mod open;
 mod placed;
 
 use allot_model::{Demand, Invalid, Quantities, RoleName, Time};
 
+use self::arrivals::Arrivals;
 pub(crate) use self::placed::Placed;
 use crate::Core;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
@@ -31,6 +33,8 @@ pub(crate) struct Want {
     /// Slots on offer; never above the demand's count.
     pub offered: u64,
     pub placed: Placed,
+    /// Empty for open offers.
+    pub arrivals: Arrivals,
     /// Whether it is in line.
     pub waiting: bool,
     /// When it was declared, or last had a launch.
@@ -89,6 +93,7 @@ impl Core {
             demand,
             offered: 0,
             placed: Placed::default(),
+            arrivals: Arrivals::default(),
             waiting: false,
             since: self.now,
             last_served: self.allocator.next_turn(),

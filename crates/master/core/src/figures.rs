@@ -1,0 +1,74 @@
+//! The figures that metrics and the simulator both report, each defined here once.
+//!
+//! [`Figures`] is the state at one moment. An [`Observation`] is something that happened.
+
+use std::time::Duration;
+
+use allot_model::{FrameworkName, Outcome, Quantities, Reason, ResourceName, RoleName};
+
+use crate::views::Capacity;
+
+/// The cluster at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Figures {
+    pub capacity: Capacity,
+    /// What all declared demand asks for.
+    pub wanted: Quantities,
+    /// In order of name. Each includes its sub-roles.
+    pub roles: Vec<(RoleName, Standing)>,
+    /// One for each framework and role in which it holds or wants something.
+    pub frameworks: Vec<(FrameworkName, RoleName, Standing)>,
+}
+
+/// How a role, or a framework within one, is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Standing {
+    /// The dominant share of its tasks, with their overhead and without its offers.
+    pub share: f64,
+    /// Its weighted part of the cluster, among those that hold or want something.
+    pub fair_share: f64,
+    /// Declared and not yet launched.
+    pub waiting_tasks: u64,
+    /// Since the longest waiting of those was declared.
+    pub oldest_wait: Duration,
+}
+
+impl Standing {
+    /// How far it is below its fair share. Who wants nothing more is not short of anything.
+    pub fn fair_share_gap(&self) -> f64 {
+        if self.waiting_tasks == 0 { 0.0 } else { (self.fair_share - self.share).max(0.0) }
+    }
+}
+
+impl Capacity {
+    /// The fraction of a resource that tasks have, without their overhead.
+    pub fn utilisation(&self, resource: &ResourceName) -> f64 {
+        self.used.get(resource) as f64 / self.total.get(resource).max(1) as f64
+    }
+
+    /// What no task has, up to the amount that waiting tasks ask for.
+    pub fn idle_while_wanted(&self, wanted: &Quantities) -> Quantities {
+        self.total.beyond(&self.used).beyond(&self.overhead).least(wanted)
+    }
+}
+
+/// Something for counters and histograms.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Observation {
+    /// A launch was accepted, this long after the task was added to its declared demand. Tasks of
+    /// one demand count as launched in the order in which they were declared.
+    Launched { role: RoleName, waited: Option<Duration> },
+    /// The agent's word that a task runs came this long after its launch was accepted.
+    Started { took: Duration },
+    /// `ran` counts from the launch. With a revoked task, `ran` times `amounts` is lost work.
+    Ended { outcome: Outcome, reason: Option<Reason>, ran: Duration, amounts: Quantities },
+    /// An offer that a framework was sent has ended, this long after it was made.
+    OfferEnded { framework: FrameworkName, held: Duration, end: OfferEnd },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum OfferEnd {
+    Accepted,
+    Declined,
+    Rescinded,
+}
