@@ -1,12 +1,27 @@
 //! Recorded workloads and lists of machines, from the files in which they come.
 
+mod agents;
+mod alibaba;
+mod collect;
+mod cook;
+mod error;
+mod format;
+mod json;
+pub mod limits;
+mod number;
+mod plain;
+mod swf;
+mod table;
+mod text;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{
-    Attributes, FrameworkName, Invalid, Quantities, Reservations, Resources, RoleName,
-    check_reservations, split_reservations,
-};
+use allot_model::{Attributes, FrameworkName, Quantities, Reservations, Resources, RoleName};
+
+pub use agents::parse_agent_resources;
+pub use error::TraceError;
+pub use format::{Format, read_agents, read_trace};
 
 /// Tasks that arrive together and are alike.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,18 +67,4 @@ pub struct AgentGroup {
     pub attributes: Arc<Attributes>,
     pub overhead: Quantities,
     pub joins_at: Duration,
-}
-
-/// Reads what `allot-agent --resources` takes into the total and its reserved part. Nothing is
-/// detected, and `gpus:2` stays an amount, of which a task may ask for a fraction.
-pub fn parse_agent_resources(text: &str) -> Result<(Resources, Reservations), Invalid> {
-    let (unreserved, reservations) = split_reservations(text)?;
-    let mut total: Resources = unreserved.parse()?;
-    for reserved in reservations.values() {
-        total += &reserved.lacking(&total.named());
-        total.check_limits()?;
-    }
-    total.check_capacity()?;
-    check_reservations(&total, &reservations)?;
-    Ok((total, reservations))
 }

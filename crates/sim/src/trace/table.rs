@@ -1,0 +1,281 @@
+//! Delimited text: finds the header and the separator, and hands out rows by column name.
+
+use std::fmt::Display;
+
+use csv::StringRecord;
+
+use super::collect::Notes;
+use super::error::{Fault, quoted};
+use super::number::{self, Convention, Mark};
+use super::text;
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// Lines with text among which the header is sought.
+const HEADER_WITHIN: usize = 50;
+/// Other names for a column. One that was overlooked would silently ask for nothing.
+const ALIASES: [(&str, &str); 4] =
+    [("cpu", "cpus"), ("memory", "mem"), ("gpu", "gpus"), ("hostname", "name")];
+
+/// The columns of one kind of table.
+pub(super) struct Schema {
+    /// What a message calls such a file.
+    pub what: &'static str,
+    pub required: &'static [&'static str],
+    pub optional: &'static [&'static str],
+    /// Those of the above that hold no number.
+    pub textual: &'static [&'static str],
+}
+
+impl Schema {
+    fn column(&self, heading: &str) -> Option<&'static str> {
+        let heading = heading.trim_start_matches('#').trim().to_ascii_lowercase();
+        let heading = heading.replace([' ', '-', '_'], "");
+        let named = |name: &str| {
+            let mut all = self.required.iter().chain(self.optional).copied();
+            all.find(|column| column.replace('_', "") == name)
+        };
+        named(&heading).or_else(|| named(ALIASES.iter().find(|(alias, _)| *alias == heading)?.1))
+    }
+}
+
+fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes())
+}
+
+fn is_blank(line: &str) -> bool {
+    line.chars().all(|c| c.is_whitespace() || matches!(c, ',' | ';' | '|' | '"'))
+}
+
+pub(super) struct Table<'a> {
+    pub schema: &'static Schema,
+    separator: u8,
+    header: StringRecord,
+    header_line: u64,
+    /// Lines with text above the header.
+    titles: usize,
+    /// The known columns, with their positions.
+    columns: Vec<(&'static str, usize)>,
+    /// All that follows the header.
+    body: &'a str,
+}
+
+impl<'a> Table<'a> {
+    /// Finds the first line that is a header of one of `schemas`. If there is none, the fault says
+    /// what the nearest lacks.
+    pub fn find(text: &'a str, schemas: &[&'static Schema]) -> Result<Self, Fault> {
+        text::check_line_lengths(text)?;
+        let mut nearest: Option<(Self, &str)> = None;
+        let mut end = 0;
+        let lines = text::lines(text).map(|(number, line)| {
+            end += line.len() + 1;
+            (number, line, text.get(end..).unwrap_or_default())
+        });
+        let lines = lines.filter(|(_, line, _)| !is_blank(line)).take(HEADER_WITHIN);
+        for (titles, (header_line, line, body)) in lines.enumerate() {
+            for separator in SEPARATORS {
+                let Some(Ok(header)) = reader(line, separator).records().next() else { continue };
+                // No header is this wide, and looking through it for each schema would be slow.
+                if header.len() > 20_000 {
+                    continue;
+                }
+                for &schema in schemas {
+                    let known = |(at, heading)| Some((schema.column(heading)?, at));
+                    let columns = header.iter().enumerate().filter_map(known).collect();
+                    let header = header.clone();
+                    let table =
+                        Self { schema, separator, header, header_line, titles, columns, body };
+                    if table.missing().is_empty() {
+                        return Ok(table);
+                    }
+                    if nearest.as_ref().is_none_or(|(best, _)| table.found() > best.found()) {
+                        nearest = Some((table, line));
+                    }
+                }
+            }
+        }
+        let Some((table, line)) = nearest else { return Err(Fault::new("it has no header")) };
+        let why = format!(
+            "expected a header; as {} it lacks {}",
+            table.schema.what,
+            match &table.missing()[..] {
+                [one] => format!("the column {one}"),
+                several => format!("the columns {}", several.join(", ")),
+            }
+        );
+        Err(Fault::found(line, why).on_line(table.header_line))
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().find(|(column, _)| *column == name).map(|&(_, at)| at)
+    }
+
+    fn missing(&self) -> Vec<&'static str> {
+        self.schema.required.iter().copied().filter(|name| self.position(name).is_none()).collect()
+    }
+
+    fn found(&self) -> usize {
+        self.schema.required.len() - self.missing().len()
+    }
+
+    /// Looks through all the numbers for those that show the decimal mark.
+    fn convention(&self) -> Convention {
+        if self.separator == b',' && !self.body.contains('"') {
+            return Convention::Plain;
+        }
+        let numeric = self.columns.iter().filter(|(name, _)| !self.schema.textual.contains(name));
+        let numeric: Vec<_> = numeric.map(|&(_, at)| at).collect();
+        let (mut reader, mut record) = (reader(self.body, self.separator), StringRecord::new());
+        let mut shown = None;
+        while reader.read_record(&mut record).unwrap_or(false) {
+            for mark in numeric.iter().filter_map(|&at| Mark::shown_by(record.get(at)?.trim())) {
+                if shown.replace(mark).is_some_and(|earlier| earlier != mark) {
+                    return Convention::Unknown;
+                }
+            }
+        }
+        // Semicolons are how spreadsheets save where the comma marks decimals.
+        let otherwise =
+            if self.separator == b';' { Convention::Unknown } else { Convention::Plain };
+        shown.map_or(otherwise, Convention::Shown)
+    }
+
+    fn check_header(&self, notes: &mut Notes) -> Result<(), Fault> {
+        for &(name, at) in &self.columns {
+            if let Some(first) = self.position(name).filter(|&first| first != at) {
+                let why = format!("column {} is {name} already; remove one of them", first + 1);
+                let fault = Fault::found(&self.header[at], why);
+                return Err(fault.on_line(self.header_line).in_column(at + 1));
+            }
+        }
+        let is_unused = |name: &&str| !name.is_empty() && self.schema.column(name).is_none();
+        let unused: Vec<_> = self.header.iter().map(str::trim).filter(is_unused).collect();
+        let names: Vec<_> = unused.iter().take(10).map(|name| quoted(name)).collect();
+        notes.add_many(format!("columns not used ({})", names.join(", ")), unused.len() as u64);
+        notes.add_many("lines above the header, skipped", self.titles as u64);
+        Ok(())
+    }
+
+    /// Calls `each` for every row that holds data.
+    pub fn rows(
+        &self,
+        notes: &mut Notes,
+        mut each: impl FnMut(&Row, &mut Notes) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        self.check_header(notes)?;
+        let convention = self.convention();
+        let named = self.header.iter().enumerate().filter(|(_, name)| !name.trim().is_empty());
+        let width = named.last().map_or(0, |(at, _)| at + 1);
+        let (mut reader, mut record) = (reader(self.body, self.separator), StringRecord::new());
+        loop {
+            let start = reader.position().clone();
+            if !reader.read_record(&mut record).map_err(Fault::new)? {
+                return Ok(());
+            }
+            // The reader counts the empty lines before a row as part of it.
+            let span = &self.body[start.byte() as usize..reader.position().byte() as usize];
+            let raw = span.trim_start_matches('\n');
+            let line = self.header_line + start.line() + (span.len() - raw.len()) as u64;
+            let raw = raw.trim_end_matches('\n');
+            let row = Row { table: self, record: &record, convention, line };
+            // Only a quote that is never closed takes in the file's last line end.
+            if record.as_slice().ends_with('\n') && !raw.trim_end().ends_with('"') {
+                let fault = Fault::found(raw, "expected the quote (\") to be closed");
+                return Err(fault.on_line(line).in_column(record.len()));
+            }
+            if is_blank(raw) {
+                continue;
+            }
+            if raw.trim_start().starts_with('#') && record.len() < self.schema.required.len() {
+                notes.add("comment lines, skipped");
+            } else if row.is_header() {
+                notes.add("repeats of the header, skipped");
+            } else {
+                row.check_form(width, raw, notes)?;
+                each(&row, notes)?;
+            }
+        }
+    }
+}
+
+pub(super) struct Row<'a> {
+    table: &'a Table<'a>,
+    record: &'a StringRecord,
+    convention: Convention,
+    pub line: u64,
+}
+
+impl Row<'_> {
+    fn is_header(&self) -> bool {
+        let header = &self.table.header;
+        let mut columns = self.table.columns.iter();
+        columns.all(|&(name, at)| self.text(name).eq_ignore_ascii_case(header[at].trim()))
+    }
+
+    fn check_form(&self, width: usize, raw: &str, notes: &mut Notes) -> Result<(), Fault> {
+        let mut beyond = self.record.iter().enumerate().skip(width);
+        if let Some((at, cell)) = beyond.find(|(_, cell)| !cell.trim().is_empty()) {
+            let separator = char::from(self.table.separator);
+            let why = format!(
+                "the header has only {width} columns; put quotes around a value that holds \
+                 {separator:?}"
+            );
+            return Err(Fault::found(cell, why).on_line(self.line).in_column(at + 1));
+        }
+        if self.record.len() < width {
+            notes.add("rows shorter than the header, whose last cells count as empty");
+        }
+        if raw.contains('\n') {
+            let mut names = self.table.columns.iter().map(|&(name, _)| name);
+            if let Some(name) = names.find(|name| self.text(name).contains('\n')) {
+                return Err(self.refuse(name, "expected one line; is a quote (\") left open?"));
+            }
+            notes.add("rows with line breaks between quotes in an unused column");
+        }
+        Ok(())
+    }
+
+    /// A cell without the space around it. It is empty if the file has no such column.
+    pub fn text(&self, name: &str) -> &str {
+        self.table.position(name).and_then(|at| self.record.get(at)).unwrap_or_default().trim()
+    }
+
+    pub fn refuse(&self, name: &str, why: impl Display) -> Fault {
+        let fault = Fault::found(self.text(name), why).on_line(self.line);
+        match self.table.position(name) {
+            Some(at) => fault.in_column(format!("{} ({name})", at + 1)),
+            None => fault,
+        }
+    }
+
+    /// Reads a cell that must be filled. A number comes to `parse` with a decimal point.
+    pub fn get<T, E: Display>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, Fault> {
+        let text = match self.text(name) {
+            "" => return Err(self.refuse(name, "expected a value in every row")),
+            text if self.table.schema.textual.contains(&name) => text.into(),
+            text => number::normalise(text, self.convention).map_err(|e| self.refuse(name, e))?,
+        };
+        parse(&text).map_err(|why| self.refuse(name, why))
+    }
+
+    /// Like [`get`](Self::get), for a cell that may be empty.
+    pub fn optional<T, E: Display>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, Fault> {
+        if self.text(name).is_empty() { Ok(None) } else { self.get(name, parse).map(Some) }
+    }
+
+    /// What a report calls this row.
+    pub fn label(&self) -> String {
+        match self.text("name") {
+            "" => format!("line {}", self.line),
+            name => name.into(),
+        }
+    }
+}
