@@ -34,6 +34,16 @@ pub fn parse_agent_resources(text: &str) -> Result<(Resources, Reservations), In
     Ok((total, reservations))
 }
 
+impl AgentGroup {
+    /// The name of the agent at `index`, counted from 0: `web` if it is alone, or else `web-1`.
+    pub fn hostname(&self, index: u64) -> Result<Hostname, Invalid> {
+        match self.count {
+            1 => self.name.parse(),
+            _ => format!("{}-{}", self.name, index + 1).parse(),
+        }
+    }
+}
+
 /// One agent that is there from the start, with no attributes and no overhead.
 pub(super) fn one(
     name: &Hostname,
@@ -53,7 +63,7 @@ pub(super) fn one(
 #[derive(Default)]
 pub(super) struct Agents {
     groups: Vec<AgentGroup>,
-    hostnames: HashSet<String>,
+    hostnames: HashSet<Hostname>,
     count: u64,
 }
 
@@ -65,8 +75,11 @@ impl Agents {
         }
         self.count += group.count;
         Invalid::unless_within("agents", self.count as usize, limits::AGENTS as usize)?;
-        if !self.hostnames.insert(group.name.clone()) {
-            return Err(Invalid::new("an earlier agent has this name; each needs its own"));
+        for index in 0..group.count {
+            if let Some(name) = self.hostnames.replace(group.hostname(index)?) {
+                let why = format!("an earlier agent is called {name}; each needs its own name");
+                return Err(Invalid::new(why));
+            }
         }
         self.groups.push(group);
         Ok(())

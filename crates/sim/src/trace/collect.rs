@@ -1,7 +1,7 @@
 //! Gathers what the readers find into a [`Trace`], within the limits.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::{FrameworkName, Invalid, Resources, RoleName};
@@ -127,6 +127,12 @@ impl Jobs {
                 pair[0].name
             )));
         }
+        let spellings =
+            tenants.iter().map(|t| t.name.as_str().trim_end_matches('.').to_lowercase());
+        notes.add_many(
+            "tenants named like another but for case or a final '.', kept apart",
+            (tenants.len() - spellings.collect::<BTreeSet<_>>().len()) as u64,
+        );
         Ok(Trace { tenants, notes: notes.into_lines() })
     }
 }

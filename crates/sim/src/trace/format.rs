@@ -10,6 +10,9 @@ use super::error::Fault;
 use super::table::Table;
 use super::{AgentGroup, Trace, TraceError, alibaba, cook, json, plain, swf, text};
 
+const NOT_TASKS: &str = "it lists agents, not tasks";
+const NOT_AGENTS: &str = "it lists tasks, not agents";
+
 /// The formats of a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -65,12 +68,14 @@ fn trace(text: &str, format: Option<Format>) -> Result<Trace, Fault> {
         Some(Format::Alibaba) => alibaba::trace(&Table::find(text, &[&alibaba::PODS])?),
         Some(Format::Cook) => cook::trace(text),
         Some(Format::Swf) => swf::trace(text),
-        None if json::is_json(text) => cook::trace(text),
+        None if json::is_json(text) => cook::trace(text).map_err(|fault| {
+            if cook::agents(text).is_ok() { Fault::new(NOT_TASKS) } else { fault }
+        }),
         None => match Table::find(text, &[&plain::TASKS, &alibaba::PODS]) {
             Ok(table) if std::ptr::eq(table.schema, &plain::TASKS) => plain::trace(&table),
             Ok(table) => alibaba::trace(&table),
             Err(_) if swf::resembles(text) => swf::trace(text),
-            Err(_) if agents(text).is_ok() => Err(Fault::new("it lists agents, not tasks")),
+            Err(_) if agents(text).is_ok() => Err(Fault::new(NOT_TASKS)),
             Err(fault) => Err(fault),
         },
     }
@@ -78,11 +83,13 @@ fn trace(text: &str, format: Option<Format>) -> Result<Trace, Fault> {
 
 fn agents(text: &str) -> Result<Vec<AgentGroup>, Fault> {
     if json::is_json(text) {
-        return cook::agents(text);
+        return cook::agents(text).map_err(|fault| {
+            if cook::trace(text).is_ok() { Fault::new(NOT_AGENTS) } else { fault }
+        });
     }
     // An exported trace has the columns `name` and `resources` too.
     if Table::find(text, &[&plain::TASKS, &alibaba::PODS]).is_ok() {
-        return Err(Fault::new("it lists tasks, not agents"));
+        return Err(Fault::new(NOT_AGENTS));
     }
     let table = Table::find(text, &[&plain::AGENTS, &alibaba::NODES])?;
     if std::ptr::eq(table.schema, &plain::AGENTS) {

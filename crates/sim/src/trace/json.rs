@@ -16,11 +16,15 @@ pub(super) struct Node<'a> {
     text: &'a str,
 }
 
+/// Whether a list of objects, or an object, starts on one of the first lines. It need not be
+/// right, so that a comment above it is named as a fault in JSON. A title such as `[March]` is not.
 pub(super) fn is_json(text: &str) -> bool {
     let text = text.trim_start();
-    // A title such as `[March]` above a table is not.
-    text.starts_with('{')
-        || text.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']))
+    let later = text.match_indices('\n').take(3).map(|(at, _)| &text[at..]);
+    std::iter::once(text).chain(later).any(|rest| {
+        let mut marks = rest.chars().filter(|c| !c.is_whitespace());
+        matches!((marks.next(), marks.next()), (Some('['), Some('{')) | (Some('{'), Some('"')))
+    }) || text.trim_end() == "[]"
 }
 
 /// The items of a list, or of several lists, or objects one after another.
@@ -67,18 +71,16 @@ impl<'a> Node<'a> {
         Ok(items.into_iter().map(|item| Self { text: item.get(), ..self }).collect())
     }
 
-    /// A key whose value is `null` counts as absent.
     pub fn object(self) -> Result<Object<'a>, Fault> {
-        let fields: BTreeMap<String, Option<&RawValue>> = self.decode("an object")?;
-        let fields = fields
-            .into_iter()
-            .filter_map(|(key, value)| Some((key, Self { text: value?.get(), ..self })));
+        let fields: BTreeMap<String, &RawValue> = self.decode("an object")?;
+        let fields =
+            fields.into_iter().map(|(key, value)| (key, Self { text: value.get(), ..self }));
         Ok(Object { node: self, fields: fields.collect() })
     }
 
     /// Reads a string, or a number or boolean as it is written.
     pub fn text<T, E: Display>(self, parse: impl FnOnce(&str) -> Result<T, E>) -> Result<T, Fault> {
-        let parsed = if self.text.starts_with(['"', '[', '{']) {
+        let parsed = if self.text.starts_with(['"', '[', '{']) || self.text == "null" {
             parse(self.decode::<String>("a string or a number")?.trim())
         } else {
             parse(self.text)
@@ -98,12 +100,13 @@ pub(super) struct Object<'a> {
 }
 
 impl<'a> Object<'a> {
+    /// A key whose value is `null` counts as absent.
     pub fn optional(&self, key: &str) -> Option<Node<'a>> {
-        self.fields.get(key).copied()
+        self.fields.get(key).copied().filter(|value| value.text != "null")
     }
 
     pub fn get(&self, key: &str) -> Result<Node<'a>, Fault> {
         let missing = || Fault::new(format!("expected the key {key:?} in this object"));
-        self.optional(key).ok_or_else(|| self.node.place(missing()))
+        self.fields.get(key).copied().ok_or_else(|| self.node.place(missing()))
     }
 }

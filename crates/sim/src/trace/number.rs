@@ -22,6 +22,11 @@ fn parts(text: &str) -> (&str, &str, &str) {
     (sign, digits, tail)
 }
 
+/// A spreadsheet keeps `1.5GiB` as text, so its mark need not be that of the other cells.
+fn is_unit(tail: &str) -> bool {
+    tail.ends_with(char::is_alphabetic)
+}
+
 impl Mark {
     /// The digits with a decimal point and no groups, if they are a number under this mark.
     fn read(self, digits: &str) -> Option<String> {
@@ -39,8 +44,8 @@ impl Mark {
 
     /// The only mark under which this cell is a number: `0,5` shows one, and `1,500` does not.
     pub fn shown_by(text: &str) -> Option<Self> {
-        let digits = parts(text).1;
-        if !digits.contains(['.', ',']) {
+        let (_, digits, tail) = parts(text);
+        if !digits.contains(['.', ',']) || is_unit(tail) {
             return None;
         }
         match (Self::Point.read(digits), Self::Comma.read(digits)) {
@@ -66,11 +71,15 @@ pub(super) fn normalise(text: &str, convention: Convention) -> Result<Cow<'_, st
     if text.bytes().all(|byte| byte.is_ascii_digit()) {
         return Ok(text.into());
     }
+    if let Some(joined) = without_spaced_groups(text) {
+        // With the thousands set apart, a mark can only stand for decimals.
+        return Ok(joined.replace(',', ".").into());
+    }
     let (sign, digits, tail) = parts(text);
     let digits = match (Mark::Point.read(digits), Mark::Comma.read(digits)) {
         (Some(point), Some(comma)) if point != comma => match convention {
             Convention::Shown(Mark::Point) => point,
-            Convention::Shown(Mark::Comma) => comma,
+            Convention::Shown(Mark::Comma) if digits.contains(',') || !is_unit(tail) => comma,
             Convention::Plain if !digits.contains(',') => point,
             _ => {
                 let (decimal, whole) =
@@ -89,6 +98,18 @@ pub(super) fn normalise(text: &str, convention: Convention) -> Result<Cow<'_, st
         Ok(number) if !tail.is_empty() && number.is_finite() => number.to_string().into(),
         _ => text.into(),
     })
+}
+
+/// Reads `12 500,5` and `12'500.5` as one number.
+fn without_spaced_groups(text: &str) -> Option<String> {
+    const GAPS: [char; 6] = [' ', '\u{a0}', '\u{2009}', '\u{202f}', '\'', '\u{2019}'];
+    let (first, others) = text.split(['.', ',']).next()?.split_once(GAPS)?;
+    let is_digits = |group: &str| group.bytes().all(|byte| byte.is_ascii_digit());
+    let first = first.strip_prefix('-').unwrap_or(first);
+    let is_grouped = (1..=3).contains(&first.len())
+        && is_digits(first)
+        && others.split(GAPS).all(|three| three.len() == 3 && is_digits(three));
+    is_grouped.then(|| text.replace(GAPS, ""))
 }
 
 /// The unit in which a file counts time.

@@ -71,6 +71,7 @@ fn shape(row: &Row) -> Result<Resources, Fault> {
 }
 
 pub(super) fn agents(table: &Table) -> Result<Vec<AgentGroup>, Fault> {
+    check_unused(table)?;
     let mut agents = Agents::default();
     table.rows(&mut Notes::default(), |row, _| {
         let name = row.get("name", str::parse)?;
@@ -84,4 +85,18 @@ pub(super) fn agents(table: &Table) -> Result<Vec<AgentGroup>, Fault> {
         agents.add(group).map_err(|why| row.refuse("name", why))
     })?;
     agents.finish()
+}
+
+/// A list of agents has no notes, so a column that seems meant to count is not passed over.
+fn check_unused(table: &Table) -> Result<(), Fault> {
+    for (at, heading) in table.unused() {
+        let heading = heading.to_ascii_lowercase();
+        let is_near = |name: &&&str| {
+            name.ends_with(&format!("_{heading}")) || strsim::osa_distance(name, &heading) <= 1
+        };
+        if let Some(name) = AGENTS.optional.iter().find(is_near) {
+            return Err(table.refuse_heading(at, format!("write {name}, or remove the column")));
+        }
+    }
+    Ok(())
 }

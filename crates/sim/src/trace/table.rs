@@ -26,13 +26,17 @@ pub(super) struct Schema {
     pub textual: &'static [&'static str],
 }
 
+/// What is left to compare once case, spaces and punctuation are set aside.
+fn squeezed(text: &str) -> String {
+    text.replace([' ', '\u{a0}', '-', '_', '#'], "").trim().to_ascii_lowercase()
+}
+
 impl Schema {
     fn column(&self, heading: &str) -> Option<&'static str> {
-        let heading = heading.trim_start_matches('#').trim().to_ascii_lowercase();
-        let heading = heading.replace([' ', '-', '_'], "");
+        let heading = squeezed(heading);
         let named = |name: &str| {
             let mut all = self.required.iter().chain(self.optional).copied();
-            all.find(|column| column.replace('_', "") == name)
+            all.find(|column| column.bytes().filter(|&byte| byte != b'_').eq(name.bytes()))
         };
         named(&heading).or_else(|| named(ALIASES.iter().find(|(alias, _)| *alias == heading)?.1))
     }
@@ -73,7 +77,15 @@ impl<'a> Table<'a> {
         });
         let lines = lines.filter(|(_, line, _)| !is_blank(line)).take(HEADER_WITHIN);
         for (titles, (header_line, line, body)) in lines.enumerate() {
+            // A reader is costly to make, so only lines that name a column get one. The first
+            // always does, to have something to show if none is a header.
+            let words = squeezed(line);
+            let mut required = schemas.iter().flat_map(|schema| schema.required);
+            let is_likely = required.any(|name| words.contains(&squeezed(name)));
             for separator in SEPARATORS {
+                if nearest.is_some() && !(is_likely && line.as_bytes().contains(&separator)) {
+                    continue;
+                }
                 let Some(Ok(header)) = reader(line, separator).records().next() else { continue };
                 // No header is this wide, and looking through it for each schema would be slow.
                 if header.len() > 20_000 {
@@ -140,17 +152,25 @@ impl<'a> Table<'a> {
         shown.map_or(otherwise, Convention::Shown)
     }
 
+    /// The positions and headings of the columns that the schema does not know.
+    pub fn unused(&self) -> impl Iterator<Item = (usize, &str)> {
+        let all = self.header.iter().map(str::trim).enumerate();
+        all.filter(|(_, name)| !name.is_empty() && self.schema.column(name).is_none())
+    }
+
+    pub fn refuse_heading(&self, at: usize, why: impl Display) -> Fault {
+        Fault::found(&self.header[at], why).on_line(self.header_line).in_column(at + 1)
+    }
+
     fn check_header(&self, notes: &mut Notes) -> Result<(), Fault> {
         for &(name, at) in &self.columns {
             if let Some(first) = self.position(name).filter(|&first| first != at) {
                 let why = format!("column {} is {name} already; remove one of them", first + 1);
-                let fault = Fault::found(&self.header[at], why);
-                return Err(fault.on_line(self.header_line).in_column(at + 1));
+                return Err(self.refuse_heading(at, why));
             }
         }
-        let is_unused = |name: &&str| !name.is_empty() && self.schema.column(name).is_none();
-        let unused: Vec<_> = self.header.iter().map(str::trim).filter(is_unused).collect();
-        let names: Vec<_> = unused.iter().take(10).map(|name| quoted(name)).collect();
+        let unused: Vec<_> = self.unused().collect();
+        let names: Vec<_> = unused.iter().take(10).map(|(_, name)| quoted(name)).collect();
         notes.add_many(format!("columns not used ({})", names.join(", ")), unused.len() as u64);
         notes.add_many("lines above the header, skipped", self.titles as u64);
         Ok(())
@@ -179,7 +199,8 @@ impl<'a> Table<'a> {
             let raw = raw.trim_end_matches('\n');
             let row = Row { table: self, record: &record, convention, line };
             // Only a quote that is never closed takes in the file's last line end.
-            if record.as_slice().ends_with('\n') && !raw.trim_end().ends_with('"') {
+            let last = record.iter().next_back().unwrap_or_default();
+            if last.ends_with('\n') && !raw.trim_end().ends_with('"') {
                 let fault = Fault::found(raw, "expected the quote (\") to be closed");
                 return Err(fault.on_line(line).in_column(record.len()));
             }
@@ -192,6 +213,9 @@ impl<'a> Table<'a> {
                 notes.add("repeats of the header, skipped");
             } else {
                 row.check_form(width, raw, notes)?;
+                if is_blank(&self.body[reader.position().byte() as usize..]) {
+                    row.check_is_no_sum()?;
+                }
                 each(&row, notes)?;
             }
         }
@@ -233,6 +257,17 @@ impl Row<'_> {
             notes.add("rows with line breaks between quotes in an unused column");
         }
         Ok(())
+    }
+
+    /// A spreadsheet's last row of sums would pass for one very large task or agent.
+    fn check_is_no_sum(&self) -> Result<(), Fault> {
+        let is_sum = |name: &&str| matches!(self.text(name), "Total" | "TOTAL" | "Totals" | "Sum");
+        match self.table.columns.iter().map(|&(name, _)| name).find(is_sum) {
+            Some(name) => {
+                Err(self.refuse(name, "this looks like a row of sums; remove or rename it"))
+            }
+            None => Ok(()),
+        }
     }
 
     /// A cell without the space around it. It is empty if the file has no such column.
