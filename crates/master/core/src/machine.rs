@@ -258,6 +258,10 @@ impl Core {
 
     /// Hangs up on a peer.
     pub(crate) fn close(&mut self, session: SessionId, refusal: Refusal) {
+        // These are final, and rest on a removal that a crash could still undo.
+        if matches!(refusal.kind, RefusalKind::NotFound | RefusalKind::Gone) {
+            return self.close_when_durable(session, refusal);
+        }
         self.on_closed(session);
         self.out.send(Message::Close(session, Some(refusal)));
     }

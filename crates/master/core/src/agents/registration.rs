@@ -1,13 +1,13 @@
 //! Admits an agent, and settles the differences between its list of tasks and the master's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register};
 use allot_model::records::Record;
 use allot_model::{
-    MaintenanceKind, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_overhead,
-    check_reservations,
+    InstanceId, MaintenanceKind, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId,
+    check_overhead, check_reservations,
 };
 
 use super::{Agent, Holding};
@@ -22,7 +22,7 @@ const RESOURCE_KINDS: usize = 256;
 impl Core {
     pub(crate) fn register(&mut self, session: SessionId, call: Register) -> Result<(), Refusal> {
         self.check_admission(&call)?;
-        let agent = self.take_description(call.info);
+        let agent = self.take_description(call.info, &call.instance);
         let row = &mut self.agents.rows[agent];
         row.session = Some(session);
         row.instance = Some(call.instance);
@@ -88,6 +88,10 @@ impl Core {
             );
             return Err(Refusal::new(RefusalKind::Taken, message));
         }
+        if known.is_some_and(|agent| self.is_overtaken(agent, call)) {
+            let message = "this registration is older than what the agent has reported since";
+            return Err(Refusal::new(RefusalKind::Busy, message));
+        }
         call.info.resources.check_capacity()?;
         check_overhead(&call.info.overhead, call.info.resources.amounts())?;
         check_reservations(&call.info.resources, &call.info.reservations)?;
@@ -100,8 +104,18 @@ impl Core {
         }
     }
 
+    /// Whether this came late, on a connection that the agent has given up. A process never forgets
+    /// a task that it has started, so a list that lacks one was made before.
+    fn is_overtaken(&self, agent: &Agent, call: &Register) -> bool {
+        agent.instance.as_ref() == Some(&call.instance) && {
+            let held: BTreeSet<_> = call.tasks.iter().map(|task| &task.id).collect();
+            let mut missing = agent.live_tasks().filter(|id| !held.contains(id));
+            missing.any(|id| self.tasks.rows[id].progress.started_at.is_some())
+        }
+    }
+
     /// Leaves the agent known, without a connection and not counted. Writes only what is new.
-    fn take_description(&mut self, info: AgentInfo) -> AgentKey {
+    fn take_description(&mut self, info: AgentInfo, instance: &InstanceId) -> AgentKey {
         let info = Arc::new(info);
         let Some(&agent) = self.agents.by_id.get(&info.id) else {
             self.out.put(Record::Agent(info.clone()));
@@ -109,7 +123,10 @@ impl Core {
         };
         if let Some(old) = self.agents.rows[agent].session {
             let message = format!("agent {} has registered over another connection", info.id);
-            self.close(old, Refusal::new(RefusalKind::Superseded, message));
+            // One process's connections can arrive out of order, so this may be the one it uses.
+            let is_same = self.agents.rows[agent].instance.as_ref() == Some(instance);
+            let kind = if is_same { RefusalKind::Busy } else { RefusalKind::Superseded };
+            self.close(old, Refusal::new(kind, message));
         }
         self.uncount_agent(agent);
         let row = &mut self.agents.rows[agent];

@@ -95,7 +95,12 @@ impl Core {
     fn take_over(&mut self, framework: FrameworkKey, call: Subscribe) -> bool {
         let row = &self.frameworks.rows[framework];
         if let Some(old) = row.session {
-            self.close(old, superseded(&row.record));
+            // One instance's connections can arrive out of order, so this may be the one it uses.
+            let refusal = match row.record.instance == call.instance {
+                true => Refusal::new(RefusalKind::Busy, "this instance has connected again"),
+                false => superseded(&row.record),
+            };
+            self.close(old, refusal);
         }
         let record = &mut self.frameworks.rows[framework].record;
         let changed = record.info != call.info || record.instance != call.instance;

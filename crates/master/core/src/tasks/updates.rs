@@ -155,7 +155,12 @@ impl Core {
             (task.framework, task.progress.unacknowledged.front())
             && self.frameworks.rows[framework].welcomed
         {
-            self.tell_after(task.durable_at, framework, Event::Update(status.clone()));
+            let durable_at = task.durable_at;
+            self.tell_after(durable_at, framework, Event::Update(status.clone()));
+            if !self.out.is_durable(durable_at) {
+                // It is held for all that is written by now, and the next must not overtake it.
+                self.tasks.get_mut(id).durable_at = self.out.written();
+            }
             self.timers.set(Timer::Resend(id.clone()), self.now + RESEND_AFTER);
         }
     }

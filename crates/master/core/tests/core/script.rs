@@ -62,6 +62,7 @@ pub fn run(world: &mut World, line: &str) {
         ["settings"] => *world = World::new(settings(options)),
         ["wait", span] => world.wait(duration(span)),
         ["storage", "blocks"] => world.storage_blocked = true,
+        ["storage", "syncs", inputs] => world.sync(parse(inputs)),
         ["storage", "resumes"] => world.storage_blocked = false,
         ["master", "restarts"] => {
             let settings = &mut world.master.settings;
@@ -196,7 +197,19 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
             world.agents.get_mut(name).unwrap().silent = true;
             world.input(Input::Closed(world.agents[name].session));
         }
-        ["forgets", id] => drop(world.agents.get_mut(name).unwrap().tasks.remove(*id)),
+        ["forgets", id] => {
+            let agent = world.agents.get_mut(name).unwrap();
+            agent.tasks.remove(*id);
+            agent.instance = parse(&format!("without-{id}"));
+        }
+        // A registration from before it had any task arrives on a connection of its own.
+        ["echoes"] => {
+            let agent = world.agents.get_mut(name).unwrap();
+            let (session, tasks) = (agent.session, std::mem::take(&mut agent.tasks));
+            world.register(name);
+            let agent = world.agents.get_mut(name).unwrap();
+            (agent.session, agent.tasks) = (session, tasks);
+        }
         ["reports", id, state] => {
             let state = match *state {
                 "running" => TaskState::Running,

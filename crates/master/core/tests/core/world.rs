@@ -153,6 +153,13 @@ impl World {
         self.agents.values_mut().for_each(|agent| agent.silent = true);
     }
 
+    /// Makes the changes of this many inputs durable, even while storage is blocked.
+    pub fn sync(&mut self, inputs: usize) {
+        for _ in 0..inputs {
+            self.inbox.extend(self.master.sync_one().unwrap());
+        }
+    }
+
     /// Lets everything happen that takes no time.
     pub fn settle(&mut self) {
         for _ in 0..10_000 {
