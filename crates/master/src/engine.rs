@@ -1,6 +1,7 @@
 //! The loop on the core's thread. It reads the clock, and never waits for a disk or a peer.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use allot_core::{Core, Done, Effects, Input, Message, RequestId};
@@ -10,6 +11,7 @@ use allot_store::Writer;
 use tokio::sync::oneshot;
 
 use crate::inbox::{Mail, Queues, Sight};
+use crate::metrics::Metrics;
 use crate::peers::Peers;
 
 /// Each turn gives inputs and reads a slice of their own, so neither can starve the other.
@@ -41,6 +43,7 @@ pub(crate) struct Engine {
     clock: Clock,
     effects: Effects,
     peers: Peers,
+    metrics: Arc<Metrics>,
     commands: HashMap<RequestId, oneshot::Sender<Result<Done, Refusal>>>,
     next_request: u64,
     /// What the core was last told.
@@ -48,12 +51,13 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(core: Core, clock: Clock) -> Self {
+    pub(crate) fn new(core: Core, clock: Clock, metrics: Arc<Metrics>) -> Self {
         Self {
             core,
             clock,
             effects: Effects::default(),
             peers: Peers::default(),
+            metrics,
             commands: HashMap::new(),
             next_request: 0,
             durable: 0,
@@ -73,8 +77,11 @@ impl Engine {
             });
             // Before the tick as well, so that the sync runs while the core allocates.
             writer.submit(std::mem::take(&mut self.effects.changes));
+            let began = Instant::now();
             self.handle(Input::Tick);
+            let allocation = began.elapsed();
             writer.submit(std::mem::take(&mut self.effects.changes));
+            self.metrics.record_turn(&mut self.effects.observations, allocation);
 
             let more_reads = drain(queues.reads.try_iter(), READ_SLICE, |(read, _room)| {
                 read(Sight { now: self.clock.now(), core: &self.core, peers: &self.peers });
@@ -116,7 +123,6 @@ impl Engine {
 
     fn handle(&mut self, input: Input) {
         self.core.handle(self.clock.now(), input, &mut self.effects);
-        self.effects.observations.clear();
         for message in self.effects.messages.drain(..) {
             match message {
                 Message::Scheduler(session, event) => self.peers.tell_framework(session, event),

@@ -118,6 +118,13 @@ impl Inbox {
         SessionId(self.sessions.fetch_add(1, Ordering::Relaxed))
     }
 
+    /// An input that is large counts as several, as it does toward the limit.
+    pub(crate) fn queue_lengths(&self) -> [(&'static str, usize); 2] {
+        let bytes = INPUT_BYTES - self.mail_room.available_permits();
+        let reads = READS - self.read_room.available_permits();
+        [("inputs", bytes.div_ceil(INPUT_BYTES / INPUTS)), ("reads", reads)]
+    }
+
     /// Queues mail that took `bytes` on the wire, waiting for room.
     pub(crate) async fn send(&self, mail: Mail, bytes: usize) -> Result<(), Status> {
         // With a least weight, one budget bounds both the bytes and the count.

@@ -17,6 +17,7 @@ mod error;
 mod inbox;
 mod layers;
 mod master;
+mod metrics;
 mod outbox;
 mod peers;
 mod relay;

@@ -16,6 +16,7 @@ use tracing::{info, warn};
 
 use crate::engine::{Clock, Engine};
 use crate::inbox::{Inbox, Signals};
+use crate::metrics::Metrics;
 use crate::storage::{self, Recovered};
 use crate::{Config, Error, server};
 
@@ -58,14 +59,15 @@ impl Master {
         let signals = Arc::new(Signals::default());
         let (inbox, queues) = Inbox::new(signals.clone());
         let leader = config.advertise.clone().unwrap_or_else(|| address.to_string());
-        let routes = server::routes(inbox, leader, config.settings.heartbeat_interval()).await?;
+        let metrics = Arc::new(Metrics::default());
+        let routes = server::routes(inbox, metrics.clone(), leader, &config.settings).await?;
 
         let (fail, failures) = mpsc::unbounded_channel();
         let encode = |change, batch: &mut _| {
             log_departure(&change);
             storage::encode(change, batch);
         };
-        let writer = Writer::start(sink, encode, {
+        let writer = Writer::start(metrics.timed(sink), encode, {
             let (signals, fail) = (signals.clone(), fail.clone());
             move |progress| match progress {
                 Ok(changes) => signals.set_durable(changes),
@@ -83,7 +85,7 @@ impl Master {
             move || {
                 queues.signals.attach(std::thread::current());
                 // The changes of a turn that panicked never reach the writer.
-                let run = || Engine::new(core, clock).run(queues, &writer);
+                let run = || Engine::new(core, clock, metrics).run(queues, &writer);
                 if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
                     let _ = fail.send(Error::Internal(describe(&*panic)));
                 }

@@ -130,6 +130,10 @@ impl<T: Outgoing> Outbox<T> {
         Condition { admitted, closed, is_empty: queue.is_empty(), taken }
     }
 
+    pub(crate) fn queued(&self) -> usize {
+        self.state().queue.len()
+    }
+
     pub(crate) fn error(&self) -> Option<Status> {
         self.state().error.clone()
     }

@@ -68,6 +68,18 @@ impl Peers {
         }
     }
 
+    /// The messages that connections have yet to take.
+    pub(crate) fn queued(&self) -> [(&'static str, usize); 2] {
+        let (mut frameworks, mut agents) = (0, 0);
+        for peer in self.0.values() {
+            match peer {
+                Peer::Framework(outbox) => frameworks += outbox.queued(),
+                Peer::Agent(relay) => agents += relay.outbox.queued(),
+            }
+        }
+        [("to_frameworks", frameworks), ("to_agents", agents)]
+    }
+
     pub(crate) fn relay(&self, session: SessionId) -> Option<&Arc<Relay>> {
         match self.0.get(&session)? {
             Peer::Agent(relay) => Some(relay),

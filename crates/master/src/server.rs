@@ -1,8 +1,10 @@
 //! The one port: its socket, and its routes for gRPC and HTTP.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use allot_core::Settings;
 use allot_model::limits::WIRE_BYTES;
 use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
 use allot_proto::v1::operator_server::{self, OperatorServer};
@@ -21,6 +23,7 @@ use tonic_health::ServingStatus;
 use tracing::warn;
 
 use crate::inbox::Inbox;
+use crate::metrics::{self, Metrics};
 use crate::services::{AgentLinkService, OperatorService, SchedulerService};
 use crate::{Error, layers};
 
@@ -47,8 +50,9 @@ pub(crate) fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Err
 
 pub(crate) async fn routes(
     inbox: Inbox,
+    metrics: Arc<Metrics>,
     leader: String,
-    heartbeat_interval: Duration,
+    settings: &Settings,
 ) -> Result<Router, Error> {
     let (reporter, health) = tonic_health::server::health_reporter();
     for service in [
@@ -65,6 +69,7 @@ pub(crate) async fn routes(
     };
     let bug = |error| Error::Internal(format!("the API's descriptors are unreadable: {error}"));
 
+    let heartbeat_interval = settings.heartbeat_interval();
     let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
     let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
     let operator = OperatorService::new(inbox.clone(), leader);
@@ -76,8 +81,9 @@ pub(crate) async fn routes(
         .add_service(
             OperatorServer::new(operator).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
         );
+    let metrics_page = metrics::route(metrics, inbox.clone());
     let health_page = axum::routing::get(health_page).with_state(inbox);
-    let routes = grpc.into_axum_router().route("/health", health_page).fallback(not_found);
+    let routes = grpc.into_axum_router().route("/health", health_page).route("/metrics", metrics_page).fallback(not_found);
     Ok(layers::wrap(routes, layers::CALLS))
 }
 

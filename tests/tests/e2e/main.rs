@@ -17,6 +17,7 @@ mod housekeeping;
 mod isolation;
 mod leaving;
 mod maintenance;
+mod metrics;
 mod offers;
 mod open_offers;
 mod overhead;

@@ -17,10 +17,12 @@ async fn http(cluster: &Fixture, path: &str, headers: &str) -> String {
 }
 
 #[tokio::test]
-async fn http_has_health_and_nothing_else() {
+async fn http_has_health_and_metrics_and_nothing_else() {
     let cluster = Fixture::start().await;
     let health = http(&cluster, "/health", "").await;
     assert!(health.starts_with("HTTP/1.1 200") && health.ends_with("ok\n"), "{health}");
+    let metrics = http(&cluster, "/metrics", "").await;
+    assert!(metrics.contains("content-type: text/plain; version=0.0.4"), "{metrics}");
     let unknown = http(&cluster, "/nothing", "").await;
     assert!(unknown.starts_with("HTTP/1.1 404"), "{unknown}");
     let grpc = http(&cluster, "/allot.v9.Next/Call", "Content-Type: application/grpc\r\n").await;

@@ -1,0 +1,158 @@
+//! The gauges of the cluster as a whole, of its roles and of its frameworks.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use allot_core::figures::{Figures, Standing};
+use allot_core::views::{Capacity, ClusterStatus};
+use allot_model::ResourceName;
+
+use super::bounds::{self, Fold, OTHER, fold};
+use super::page::{Page, in_base_unit};
+
+/// A [`Standing`] with its gap worked out, since a gap between two maxima would be nobody's.
+#[derive(Default)]
+struct Row {
+    standing: Standing,
+    gap: f64,
+}
+
+impl From<&Standing> for Row {
+    fn from(standing: &Standing) -> Self {
+        Self { standing: *standing, gap: standing.fair_share_gap() }
+    }
+}
+
+impl Fold for Row {
+    fn absorb(&mut self, other: Self) {
+        let (mine, theirs) = (&mut self.standing, other.standing);
+        mine.waiting_tasks += theirs.waiting_tasks;
+        mine.oldest_wait = mine.oldest_wait.max(theirs.oldest_wait);
+        mine.share = mine.share.max(theirs.share);
+        mine.fair_share = mine.fair_share.max(theirs.fair_share);
+        self.gap = self.gap.max(other.gap);
+    }
+}
+
+impl Row {
+    /// The longest wait first, then the largest share. Shares are not negative, so their bits
+    /// are in the same order as they are.
+    fn rank(&self) -> impl Ord + use<> {
+        Reverse((self.standing.oldest_wait, self.standing.share.to_bits()))
+    }
+}
+
+type Gauge = (&'static str, &'static str, fn(&Row) -> f64);
+
+/// Each is written for roles, and again for frameworks.
+const STANDING: [Gauge; 5] = [
+    ("waiting_tasks", "Tasks that are declared and not yet launched.", |row| {
+        row.standing.waiting_tasks as f64
+    }),
+    ("oldest_wait_seconds", "Since the longest waiting task was declared.", |row| {
+        row.standing.oldest_wait.as_secs_f64()
+    }),
+    ("share", "The dominant share of its tasks, with their overhead.", |row| row.standing.share),
+    ("fair_share", "Its weighted part among those that hold or want something.", |row| {
+        row.standing.fair_share
+    }),
+    ("fair_share_gap", "How far it is below its fair share while tasks wait.", |row| row.gap),
+];
+
+pub(super) fn write_standings(figures: &Figures, page: &mut Page<'_>) -> fmt::Result {
+    let depth = |role: &str| role.matches('/').count();
+    let roles = fold(
+        figures.roles.iter().map(|(role, standing)| (role.as_str(), Row::from(standing))),
+        bounds::ROLES,
+        |role, row| (depth(role), row.rank()),
+        // The role at the top has counted them already.
+        |role, row| row.standing.waiting_tasks *= u64::from(depth(role) == 0),
+    );
+    let members = figures.frameworks.iter();
+    let members = fold(
+        members.map(|(name, role, it)| ((name.as_str(), role.as_str()), Row::from(it))),
+        bounds::FRAMEWORKS,
+        |_, row| row.rank(),
+        |_, _| {},
+    );
+    for (name, help, value) in STANDING {
+        let rows = roles.iter().map(|(role, row)| ([("role", role.unwrap_or(OTHER))], value(row)));
+        page.gauges(&format!("allot_{name}"), help, rows)?;
+        let rows = members.iter().map(|(member, row)| {
+            let (framework, role) = member.unwrap_or((OTHER, OTHER));
+            ([("framework", framework), ("role", role)], value(row))
+        });
+        page.gauges(&format!("allot_framework_{name}"), help, rows)?;
+    }
+    Ok(())
+}
+
+const STATES: [&str; 5] = ["used", "overhead", "offered", "earmarked", "free"];
+
+#[derive(Default)]
+struct Resource {
+    by_state: [f64; STATES.len()],
+    utilisation: f64,
+    idle_while_wanted: f64,
+}
+
+impl Fold for Resource {
+    fn absorb(&mut self, other: Self) {
+        self.by_state.iter_mut().zip(other.by_state).for_each(|(mine, theirs)| *mine += theirs);
+        self.utilisation = self.utilisation.max(other.utilisation);
+        self.idle_while_wanted += other.idle_while_wanted;
+    }
+}
+
+pub(super) fn write_capacity(figures: &Figures, page: &mut Page<'_>) -> fmt::Result {
+    let capacity @ Capacity { total, used, overhead, offered, earmarked, free } = &figures.capacity;
+    let idle = capacity.idle_while_wanted(&figures.wanted);
+    // These two stay at zero when the last agent goes, so that a rule can see it.
+    let always = [ResourceName::Cpus, ResourceName::Mem];
+    let others = total.iter().map(|(name, _)| name).filter(|name| !always.contains(name));
+    let rows = always.iter().chain(others).map(|name| {
+        let by_state = [used, overhead, offered, earmarked, free];
+        let row = Resource {
+            by_state: by_state.map(|amounts| in_base_unit(name, amounts.get(name))),
+            utilisation: capacity.utilisation(name),
+            idle_while_wanted: in_base_unit(name, idle.get(name)),
+        };
+        (name, row)
+    });
+    let gpus = ResourceName::gpus();
+    let rows =
+        fold(rows, bounds::RESOURCES, |&name, _| name.is_custom() && *name != gpus, |_, _| {});
+    let rows = || rows.iter().map(|(name, row)| (name.map_or(OTHER, ResourceName::as_str), row));
+
+    let by_state = rows().flat_map(|(name, row)| {
+        let states = STATES.into_iter().zip(row.by_state);
+        states.map(move |(state, amount)| ([("resource", name), ("state", state)], amount))
+    });
+    page.gauges("allot_capacity", "Cores, bytes or pieces. The states add up to all.", by_state)?;
+    page.gauges(
+        "allot_utilisation",
+        "The fraction that tasks have, without their overhead.",
+        rows().map(|(name, row)| ([("resource", name)], row.utilisation)),
+    )?;
+    page.gauges(
+        "allot_idle_while_wanted",
+        "What no task has, up to the amount that waiting tasks ask for.",
+        rows().map(|(name, row)| ([("resource", name)], row.idle_while_wanted)),
+    )
+}
+
+pub(super) fn write_counts(status: &ClusterStatus, page: &mut Page<'_>) -> fmt::Result {
+    let by_state = |(state, count): (&'static str, u64)| ([("state", state)], count as f64);
+    let tasks = [("waiting", status.waiting_tasks), ("live", status.live_tasks)];
+    page.gauges("allot_tasks", "Tasks that have not ended.", tasks.map(by_state))?;
+    let connected = status.connected_frameworks;
+    let frameworks = [("connected", connected), ("disconnected", status.frameworks - connected)];
+    page.gauges("allot_frameworks", "Frameworks that are known.", frameworks.map(by_state))?;
+    page.gauge("allot_offers", "Offers that await an answer.", status.offers as f64)?;
+    page.gauge(
+        "allot_revocations_in_progress",
+        "Agents on which tasks are being revoked for waiting demand.",
+        status.revocations as f64,
+    )?;
+    page.gauge("allot_epoch", "Rises each time a master starts to lead.", status.epoch.0 as f64)
+}

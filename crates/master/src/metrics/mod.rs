@@ -1,0 +1,59 @@
+//! `/metrics`: what is counted as it happens, and what a scrape asks the core for.
+//!
+//! [`Metrics`] belongs to the process and not to the engine, so counters outlast a core and a
+//! master without one still has a page.
+
+mod agents;
+mod bounds;
+mod cluster;
+mod page;
+mod scrape;
+mod tally;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use allot_core::figures::Observation;
+use allot_store::{Batch, Sink};
+use prometheus_client::metrics::histogram::Histogram;
+
+pub(crate) use self::scrape::route;
+use self::tally::Tally;
+
+/// A scrape holds the lock only to copy the tally, whose size is bounded.
+#[derive(Debug, Default)]
+pub(crate) struct Metrics(Mutex<Tally>);
+
+impl Metrics {
+    fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Counts one turn of the engine, and empties `observations`.
+    pub(crate) fn record_turn(&self, observations: &mut Vec<Observation>, allocation: Duration) {
+        let mut tally = self.tally();
+        tally.allocations.observe(allocation.as_secs_f64());
+        observations.drain(..).for_each(|observation| tally.observe(observation));
+    }
+
+    /// Times each commit of `sink`.
+    pub(crate) fn timed<S: Sink>(&self, sink: S) -> Timed<S> {
+        Timed { sink, commits: self.tally().commits.clone() }
+    }
+}
+
+pub(crate) struct Timed<S> {
+    sink: S,
+    commits: Histogram,
+}
+
+impl<S: Sink> Sink for Timed<S> {
+    fn commit(&mut self, batch: Batch) -> Result<(), allot_store::Error> {
+        let began = Instant::now();
+        self.sink.commit(batch)?;
+        self.commits.observe(began.elapsed().as_secs_f64());
+        Ok(())
+    }
+}

@@ -1,0 +1,176 @@
+//! Answers scrapes: one gathering at a time, with a rest after each in proportion to its cost.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allot_core::figures::Figures;
+use allot_core::views::{ClusterStatus, PageRequest};
+use allot_model::Hostname;
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, get};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
+use prometheus_client::registry::Registry;
+use tokio::sync::Mutex;
+use tonic::Status;
+
+use super::page::Page;
+use super::tally::{Present, Tally};
+use super::{Metrics, agents, cluster};
+use crate::inbox::{Inbox, Sight};
+
+/// Half of the time that Prometheus gives a scrape by default.
+const CORE_PATIENCE: Duration = Duration::from_secs(5);
+/// However many scrapes come, the core spends at most a twentieth of its time on them.
+const REST_PER_COST: u32 = 19;
+
+struct Scraper {
+    metrics: Arc<Metrics>,
+    inbox: Inbox,
+    /// The latest page, and when its gathering began.
+    latest: Option<(Instant, Bytes)>,
+    /// The core's time that the latest gathering took, and when that ended.
+    cost: Duration,
+    ended: Instant,
+}
+
+pub(crate) fn route(metrics: Arc<Metrics>, inbox: Inbox) -> MethodRouter {
+    let scraper =
+        Scraper { metrics, inbox, latest: None, cost: Duration::ZERO, ended: Instant::now() };
+    get(answer).with_state(Arc::new(Mutex::new(scraper)))
+}
+
+async fn answer(State(scraper): State<Arc<Mutex<Scraper>>>) -> Response {
+    let asked = Instant::now();
+    let mut scraper = scraper.lock_owned().await;
+    // In a task of its own, so that a caller who hangs up cannot skip the rest.
+    match tokio::spawn(async move { scraper.page(asked).await }).await {
+        Ok(Some(page)) => {
+            ([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], page).into_response()
+        }
+        _ => (StatusCode::INTERNAL_SERVER_ERROR, "cannot write the metrics\n").into_response(),
+    }
+}
+
+impl Scraper {
+    /// A page that is no older than `asked`. Those who ask while one is gathered share the next.
+    async fn page(&mut self, asked: Instant) -> Option<Bytes> {
+        if let Some((_, page)) = self.latest.as_ref().filter(|(began, _)| *began > asked) {
+            return Some(page.clone());
+        }
+        let rest = std::mem::take(&mut self.cost) * REST_PER_COST;
+        tokio::time::sleep_until((self.ended + rest).into()).await;
+
+        let (began, queues) = (Instant::now(), self.inbox.queue_lengths());
+        let core = match tokio::time::timeout(CORE_PATIENCE, self.ask_core()).await {
+            Ok(Ok(snapshot)) => Core::Answered(Box::new(snapshot)),
+            Ok(Err(_)) => Core::Absent,
+            Err(_) => Core::Stuck,
+        };
+        self.ended = Instant::now();
+        let metrics = self.metrics.clone();
+        let page = tokio::task::spawn_blocking(move || render(&metrics, began, queues, core));
+        let page = Bytes::from(page.await.ok()?.ok()?);
+        self.latest = Some((began, page.clone()));
+        Some(page)
+    }
+
+    /// The agents come a page at a time, and the core goes on with its work in between.
+    async fn ask_core(&mut self) -> Result<Snapshot, Status> {
+        let look = |at: Sight<'_>| (at.core.figures(at.now), at.core.status(), at.peers.queued());
+        let (figures, status, outgoing) = self.read(look).await?;
+        let (mut agents, mut next) = (Vec::new(), Some(String::new()));
+        while let Some(token) = next {
+            let request = PageRequest { size: 0, token };
+            let page = self.read(move |at| at.core.list_agents(at.now, &request)).await?;
+            agents.extend(page.items.into_iter().map(agents::row));
+            next = page.next;
+        }
+        Ok(Snapshot { figures, status, outgoing, agents })
+    }
+
+    async fn read<T: Send + 'static>(
+        &mut self,
+        look: impl FnOnce(Sight<'_>) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let timed = move |at: Sight<'_>| {
+            let began = Instant::now();
+            Ok((look(at), began.elapsed()))
+        };
+        let (seen, cost) = self.inbox.read(timed).await?;
+        self.cost += cost;
+        Ok(seen)
+    }
+}
+
+/// Lengths by the name of their queue.
+pub(super) type Queues = [(&'static str, usize); 2];
+
+#[derive(Debug)]
+pub(super) enum Core {
+    Answered(Box<Snapshot>),
+    Stuck,
+    Absent,
+}
+
+#[derive(Debug)]
+pub(super) struct Snapshot {
+    pub(super) figures: Figures,
+    pub(super) status: ClusterStatus,
+    pub(super) outgoing: Queues,
+    pub(super) agents: Vec<(Hostname, agents::Row)>,
+}
+
+pub(super) fn render(
+    metrics: &Metrics,
+    now: Instant,
+    incoming: Queues,
+    core: Core,
+) -> Result<String, fmt::Error> {
+    let present = match &core {
+        Core::Answered(snapshot) => Some(Present::from(&snapshot.figures)),
+        Core::Absent => Some(Present::default()),
+        Core::Stuck => None,
+    };
+    let tally = metrics.tally().copy_and_sweep(now, present.as_ref());
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(Scrape { tally, incoming, core }));
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry).map(|()| text)
+}
+
+#[derive(Debug)]
+struct Scrape {
+    tally: Tally,
+    incoming: Queues,
+    core: Core,
+}
+
+impl Collector for Scrape {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let page = &mut Page(encoder);
+        let version = [([("version", env!("CARGO_PKG_VERSION"))], 1.0)];
+        page.gauges("allot_build_info", "The release that this master runs.", version)?;
+        let leading = !matches!(self.core, Core::Absent);
+        page.gauge("allot_leading", "One if this master runs the core.", leading.into())?;
+        let stuck = matches!(self.core, Core::Stuck);
+        page.gauge("allot_core_stuck", "One if the core did not answer in time.", stuck.into())?;
+        self.tally.write(page)?;
+
+        let mut queues = Vec::from(self.incoming);
+        if let Core::Answered(snapshot) = &self.core {
+            cluster::write_standings(&snapshot.figures, page)?;
+            cluster::write_capacity(&snapshot.figures, page)?;
+            cluster::write_counts(&snapshot.status, page)?;
+            agents::write(&snapshot.agents, page)?;
+            queues.extend(snapshot.outgoing);
+            queues.push(("uncommitted", snapshot.status.uncommitted_changes as usize));
+        }
+        let queues = queues.into_iter().map(|(name, length)| ([("queue", name)], length as f64));
+        page.gauges("allot_queue_length", "What waits in each of the master's queues.", queues)
+    }
+}

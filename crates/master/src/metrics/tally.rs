@@ -1,0 +1,206 @@
+//! The counters and histograms.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use allot_core::figures::{Figures, Observation, OfferEnd};
+use allot_model::{FrameworkName, Outcome, Reason, ResourceName, RoleName};
+use prometheus_client::metrics::histogram::Histogram;
+
+use super::bounds::{self, Series};
+use super::page::{Page, in_base_unit};
+
+const WAIT_BUCKETS: [f64; 14] =
+    [0.005, 0.025, 0.1, 0.5, 1., 2.5, 10., 30., 60., 300., 900., 3600., 14400., 86400.];
+const HOLD_BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1., 5., 30., 120.];
+const WORK_BUCKETS: [f64; 12] =
+    [0.0001, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1., 2.5, 10.];
+
+/// A role is gone between any two of its jobs, and its counts should not start again each time.
+pub(super) const ROLE_LINGER: Duration = Duration::from_secs(3600);
+
+/// These are shown from the start, since a rate misses the first count of a new series.
+const OUTCOMES: [Outcome; 6] = {
+    use Outcome::{Dropped, Failed, Finished, Killed, Lost, Revoked};
+    [Finished, Failed, Killed, Lost, Dropped, Revoked]
+};
+const REVOKED_FOR: [Reason; 4] =
+    [Reason::Guarantee, Reason::FairShare, Reason::Priority, Reason::Drained];
+const OFFER_ENDS: [(OfferEnd, &str); 3] = [
+    (OfferEnd::Accepted, "accepted"),
+    (OfferEnd::Declined, "declined"),
+    (OfferEnd::Rescinded, "rescinded"),
+];
+
+/// A copy shares its histograms with the original.
+#[derive(Clone, Debug)]
+pub(super) struct Tally {
+    pub(super) allocations: Histogram,
+    pub(super) commits: Histogram,
+    starts: Histogram,
+    waits: Series<RoleName, Waits>,
+    offers: Series<FrameworkName, Offers>,
+    launched: u64,
+    rescinds: u64,
+    ended: HashMap<Outcome, u64>,
+    revoked: HashMap<Reason, Losses>,
+}
+
+#[derive(Clone, Debug)]
+struct Waits(Histogram);
+
+impl Default for Waits {
+    fn default() -> Self {
+        Self(Histogram::new(WAIT_BUCKETS))
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Offers {
+    holds: Histogram,
+    ends: [u64; OFFER_ENDS.len()],
+}
+
+impl Default for Offers {
+    fn default() -> Self {
+        Self { holds: Histogram::new(HOLD_BUCKETS), ends: Default::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+struct Losses {
+    tasks: u64,
+    cpu_seconds: f64,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self {
+            allocations: Histogram::new(WORK_BUCKETS),
+            commits: Histogram::new(WORK_BUCKETS),
+            starts: Histogram::new(WAIT_BUCKETS),
+            waits: Series::new(bounds::ROLES, ROLE_LINGER),
+            offers: Series::new(bounds::FRAMEWORKS, Duration::ZERO),
+            launched: 0,
+            rescinds: 0,
+            ended: OUTCOMES.map(|outcome| (outcome, 0)).into(),
+            revoked: REVOKED_FOR.map(|reason| (reason, Losses::default())).into(),
+        }
+    }
+}
+
+/// Who is in the cluster.
+#[derive(Default)]
+pub(super) struct Present {
+    roles: HashSet<RoleName>,
+    frameworks: HashSet<FrameworkName>,
+}
+
+impl From<&Figures> for Present {
+    fn from(figures: &Figures) -> Self {
+        Self {
+            roles: figures.roles.iter().map(|(role, _)| role.clone()).collect(),
+            frameworks: figures.frameworks.iter().map(|(name, ..)| name.clone()).collect(),
+        }
+    }
+}
+
+impl Tally {
+    pub(super) fn observe(&mut self, observation: Observation) {
+        match observation {
+            Observation::Launched { role, waited } => {
+                self.launched += 1;
+                if let Some(waited) = waited {
+                    self.waits.of(role).0.observe(waited.as_secs_f64());
+                }
+            }
+            Observation::Started { took } => self.starts.observe(took.as_secs_f64()),
+            Observation::Ended { outcome, reason, ran, amounts } => {
+                *self.ended.entry(outcome).or_default() += 1;
+                if let (Outcome::Revoked, Some(reason)) = (outcome, reason) {
+                    let cpus = in_base_unit(&ResourceName::Cpus, amounts.cpu_millis());
+                    let losses = self.revoked.entry(reason).or_default();
+                    losses.tasks += 1;
+                    losses.cpu_seconds += ran.as_secs_f64() * cpus;
+                }
+            }
+            Observation::OfferEnded { framework, held, end } => {
+                self.rescinds += u64::from(end == OfferEnd::Rescinded);
+                let offers = self.offers.of(framework);
+                offers.holds.observe(held.as_secs_f64());
+                for (count, (kind, _)) in offers.ends.iter_mut().zip(OFFER_ENDS) {
+                    *count += u64::from(kind == end);
+                }
+            }
+        }
+    }
+
+    /// A copy for one scrape, which is the last to show those that have left.
+    pub(super) fn copy_and_sweep(&mut self, now: Instant, present: Option<&Present>) -> Self {
+        let copy = self.clone();
+        if let Some(present) = present {
+            self.waits.sweep(now, |role| present.roles.contains(role));
+            self.offers.sweep(now, |name| present.frameworks.contains(name));
+        }
+        copy
+    }
+
+    pub(super) fn write(&self, page: &mut Page<'_>) -> fmt::Result {
+        let launched = [([], self.launched as f64)];
+        page.counters("allot_tasks_launched", "Launches that were accepted.", launched)?;
+        let ended = by_word(&self.ended);
+        page.counters(
+            "allot_tasks_ended",
+            "Tasks that have ended.",
+            ended.iter().map(|(word, count)| ([("outcome", &**word)], **count as f64)),
+        )?;
+        page.histograms(
+            "allot_wait_seconds",
+            "From a task's being declared to its launch.",
+            self.waits.iter().map(|(role, waits)| ([("role", role)], &waits.0)),
+        )?;
+        page.histograms(
+            "allot_start_seconds",
+            "From a launch to the agent's word that the task runs.",
+            [([], &self.starts)],
+        )?;
+        page.histograms(
+            "allot_offer_hold_seconds",
+            "From an offer's making to its end.",
+            self.offers.iter().map(|(name, offers)| ([("framework", name)], &offers.holds)),
+        )?;
+        let ends = self.offers.iter().flat_map(|(name, offers)| {
+            let ends = OFFER_ENDS.into_iter().zip(offers.ends);
+            ends.map(move |((_, end), count)| ([("framework", name), ("end", end)], count as f64))
+        });
+        page.counters("allot_offers_ended", "Offers that have ended.", ends)?;
+        let rescinds = [([], self.rescinds as f64)];
+        page.counters("allot_rescinds", "Offers that the master took back.", rescinds)?;
+        let revoked = by_word(&self.revoked);
+        page.counters(
+            "allot_revocations",
+            "Tasks that ended as revoked.",
+            revoked.iter().map(|(word, lost)| ([("reason", &**word)], lost.tasks as f64)),
+        )?;
+        page.counters(
+            "allot_lost_work_cpu_seconds",
+            "The cpus of revoked tasks, times the time from their launch to their end.",
+            revoked.iter().map(|(word, lost)| ([("reason", &**word)], lost.cpu_seconds)),
+        )?;
+        page.histograms(
+            "allot_allocation_seconds",
+            "One pass of the allocator, with the timers that were due.",
+            [([], &self.allocations)],
+        )?;
+        page.histograms(
+            "allot_commit_seconds",
+            "Writing and syncing one batch of changes.",
+            [([], &self.commits)],
+        )
+    }
+}
+
+fn by_word<K: ToString, V>(map: &HashMap<K, V>) -> BTreeMap<String, &V> {
+    map.iter().map(|(key, value)| (key.to_string(), value)).collect()
+}
