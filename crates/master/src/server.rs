@@ -72,7 +72,7 @@ pub(crate) async fn routes(
     let heartbeat_interval = settings.heartbeat_interval();
     let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
     let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
-    let operator = OperatorService::new(inbox.clone(), leader);
+    let operator = OperatorService::new(inbox.clone(), leader, settings.clone());
     let grpc = Routes::new(health)
         .add_service(reflection().build_v1().map_err(bug)?)
         .add_service(reflection().build_v1alpha().map_err(bug)?)
@@ -81,9 +81,13 @@ pub(crate) async fn routes(
         .add_service(
             OperatorServer::new(operator).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
         );
-    let metrics_page = metrics::route(metrics, inbox.clone());
+    let metrics_page = metrics::route(metrics, inbox.clone(), metrics::CORE_PATIENCE);
     let health_page = axum::routing::get(health_page).with_state(inbox);
-    let routes = grpc.into_axum_router().route("/health", health_page).route("/metrics", metrics_page).fallback(not_found);
+    let routes = grpc
+        .into_axum_router()
+        .route("/health", health_page)
+        .route("/metrics", metrics_page)
+        .fallback(not_found);
     Ok(layers::wrap(routes, layers::CALLS))
 }
 

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::agent::AgentInfo;
 use crate::scheduler::FrameworkInfo;
@@ -101,6 +102,8 @@ pub struct TaskRecord {
     pub overhead: Quantities,
     pub overhead_policy: OverheadPolicy,
     pub launched_at: Time,
+    /// From its being declared to its launch, if it was declared.
+    pub waited: Option<Duration>,
 }
 
 /// The part of a task that changes. It is small, and so cheap to write again. A task that has

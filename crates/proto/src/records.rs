@@ -1,6 +1,7 @@
 //! Conversions for the master's stored records.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use allot_model::records::{FrameworkRecord, Progress, Record, ReservationRecord, TaskRecord};
 use allot_model::{Invalid, Time};
@@ -120,6 +121,7 @@ fn write_task(task: TaskRecord) -> store::Task {
         overhead: write_overhead(task.overhead),
         overhead_policy: v1::OverheadPolicy::from(task.overhead_policy).into(),
         launched_unix_micros: task.launched_at.as_micros(),
+        waited_micros: task.waited.map(|span| span.as_micros() as u64),
     }
 }
 
@@ -138,5 +140,6 @@ fn read_task(task: store::Task) -> Result<TaskRecord, Invalid> {
         overhead: read_overhead(task.overhead)?,
         overhead_policy: read_policy(task.overhead_policy)?,
         launched_at: Time::from_micros(task.launched_unix_micros),
+        waited: task.waited_micros.map(Duration::from_micros),
     })
 }

@@ -235,6 +235,7 @@ fn records_survive() {
             overhead_policy: OverheadPolicy::Minimum,
             priority: -3,
             launched_at: Time::from_micros(8),
+            waited: Some(Duration::from_micros(5)),
         })),
         Record::Note(read("f1-1"), read("k"), [1].into()),
         Record::Role(read("a/b"), update().applied_to(&RoleSettings::default())),

@@ -308,6 +308,7 @@ fn every_command_has_help_with_an_example() {
     let site = Site::new();
     let commands = "run,dev,status,agents,frameworks,offers,roles,tasks,explain,logs,kill,\
                     framework,role,role set,role remove,top,capacity,cp,reserve,unreserve,\
+                    trace,trace export,\
                     events,revocation,agent,agent cordon,agent drain,agent activate,agent gone";
     for command in commands.split(',') {
         let help = site.run("allot", command.split(' ').chain(["--help"])).success().stdout;

@@ -32,3 +32,4 @@ mod sdk;
 mod soak;
 mod storage;
 mod top;
+mod trace_export;

@@ -17,6 +17,7 @@ mod roles;
 mod status;
 mod tasks;
 mod top;
+mod trace;
 mod usage;
 
 use std::process::ExitCode;
@@ -106,6 +107,9 @@ enum Operation {
         /// on, dry-run or off
         mode: Option<allot_model::RevocationMode>,
     },
+    /// Record the cluster's workload, for the simulator
+    #[command(subcommand, after_help = "Examples:\n  allot trace export today")]
+    Trace(trace::Operation),
     Reserve(Box<reservations::Reserve>),
     Unreserve(reservations::Unreserve),
 }
@@ -178,6 +182,7 @@ async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> 
         Operation::Unreserve(args) => reservations::unreserve(&operator, args).await,
         Operation::Agent(operation) => maintenance::operate(&operator, operation).await,
         Operation::Revocation { mode } => maintenance::revocation(&operator, mode).await,
+        Operation::Trace(operation) => trace::operate(&operator, operation).await,
         Operation::Events(args) => events::show(&operator, args).await,
         Operation::Top(args) => top::show(&operator, args).await,
         Operation::Capacity(args) => capacity::show(&operator, args).await,

@@ -70,7 +70,7 @@ struct Task {
 }
 
 /// States from `FINISHED` on are final, those that are newer than this program too.
-fn has_ended(status: &api::TaskStatus) -> bool {
+pub fn has_ended(status: &api::TaskStatus) -> bool {
     status.state >= api::TaskState::Finished as i32
 }
 

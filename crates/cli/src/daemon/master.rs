@@ -188,6 +188,21 @@ mod tests {
     }
 
     #[test]
+    fn the_settings_that_a_master_reports_read_back_as_its_file() {
+        let flags = "--offer-lease=90s --offer-hold=1500ms --earmark-after=1s --placement=spread \
+                     --revocation=dry-run --revoke-after=2min --revoke-notice=3s --revoke-rate=4 \
+                     --min-runtime=5h --overhead-policy=charged --agent-timeout=6s \
+                     --lost-after=70days --task-history=8 --max-uncommitted=9";
+        let settings = |file: &str, flags: &[&str]| {
+            let flags: Flags = read_all(&format!("data-dir = 'd'\n{file}"), &[], flags).unwrap();
+            flags.config().unwrap().settings
+        };
+        let set = settings("", &flags.split(' ').collect::<Vec<_>>());
+        let lines = set.entries().into_iter().map(|(key, value)| format!("{key} = '{value}'\n"));
+        assert_eq!(settings(&lines.collect::<String>(), &[]), set);
+    }
+
+    #[test]
     fn a_switch_can_be_turned_off_from_above() {
         let insecure = |variables, flags| {
             read_all::<Flags>("insecure = true", variables, flags).unwrap().insecure

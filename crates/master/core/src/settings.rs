@@ -156,6 +156,27 @@ impl Settings {
         Ok(())
     }
 
+    /// Those that an operator can set, as the master's configuration file has them.
+    pub fn entries(&self) -> Vec<(&'static str, String)> {
+        let span = |span| humantime::format_duration(span).to_string();
+        vec![
+            ("offer_lease", span(self.offer_lease)),
+            ("offer_hold", span(self.offer_hold)),
+            ("earmark_after", span(self.earmark_after)),
+            ("placement", self.placement.to_string()),
+            ("revocation", self.revocation.to_string()),
+            ("revoke_after", span(self.revoke_after)),
+            ("revoke_notice", span(self.revoke_notice)),
+            ("revoke_rate", self.revoke_rate.to_string()),
+            ("min_runtime", span(self.min_runtime)),
+            ("overhead_policy", self.overhead_policy.to_string()),
+            ("agent_timeout", span(self.agent_timeout)),
+            ("lost_after", span(self.lost_after)),
+            ("task_history", self.task_history.to_string()),
+            ("max_uncommitted", self.max_uncommitted.to_string()),
+        ]
+    }
+
     pub(crate) fn notice(&self) -> Duration {
         self.revoke_notice.min(self.revoke_after / 2)
     }

@@ -95,7 +95,8 @@ pub(super) fn write(agents: &[(Hostname, Row)], page: &mut Page<'_>) -> fmt::Res
     let rows = agents.iter().map(|(name, row)| (name.as_str(), row.clone()));
     let rows = fold(rows, bounds::AGENTS, |_, row| is_well(row), |_, _| {});
     let rows = || rows.iter().map(|(name, row)| (name.unwrap_or(OTHER), row));
-    let each = |value: fn(&Row) -> f64| rows().map(move |(name, it)| ([("agent", name)], value(it)));
+    let each =
+        |value: fn(&Row) -> f64| rows().map(move |(name, it)| ([("agent", name)], value(it)));
 
     let states = rows().flat_map(|(name, row)| {
         let states = STATES.into_iter().zip(row.states).filter(|&(_, count)| count != 0);
@@ -111,7 +112,9 @@ pub(super) fn write(agents: &[(Hostname, Row)], page: &mut Page<'_>) -> fmt::Res
         let series = rows().flat_map(|(name, row)| {
             let all = resources.iter().zip(row.total).zip(amounts(row));
             let owned = all.filter(|&((_, total), _)| total != 0.0);
-            owned.map(move |((it, _), amount)| ([("agent", name), ("resource", it.as_str())], amount))
+            owned.map(move |((it, _), amount)| {
+                ([("agent", name), ("resource", it.as_str())], amount)
+            })
         });
         page.gauges(metric, help, series)?;
     }

@@ -19,7 +19,7 @@ use allot_core::figures::Observation;
 use allot_store::{Batch, Sink};
 use prometheus_client::metrics::histogram::Histogram;
 
-pub(crate) use self::scrape::route;
+pub(crate) use self::scrape::{CORE_PATIENCE, route};
 use self::tally::Tally;
 
 /// A scrape holds the lock only to copy the tally, whose size is bounded.

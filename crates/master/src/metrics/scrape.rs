@@ -24,13 +24,14 @@ use super::{Metrics, agents, cluster};
 use crate::inbox::{Inbox, Sight};
 
 /// Half of the time that Prometheus gives a scrape by default.
-const CORE_PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const CORE_PATIENCE: Duration = Duration::from_secs(5);
 /// However many scrapes come, the core spends at most a twentieth of its time on them.
 const REST_PER_COST: u32 = 19;
 
 struct Scraper {
     metrics: Arc<Metrics>,
     inbox: Inbox,
+    patience: Duration,
     /// The latest page, and when its gathering began.
     latest: Option<(Instant, Bytes)>,
     /// The core's time that the latest gathering took, and when that ended.
@@ -38,9 +39,15 @@ struct Scraper {
     ended: Instant,
 }
 
-pub(crate) fn route(metrics: Arc<Metrics>, inbox: Inbox) -> MethodRouter {
-    let scraper =
-        Scraper { metrics, inbox, latest: None, cost: Duration::ZERO, ended: Instant::now() };
+pub(crate) fn route(metrics: Arc<Metrics>, inbox: Inbox, patience: Duration) -> MethodRouter {
+    let scraper = Scraper {
+        metrics,
+        inbox,
+        patience,
+        latest: None,
+        cost: Duration::ZERO,
+        ended: Instant::now(),
+    };
     get(answer).with_state(Arc::new(Mutex::new(scraper)))
 }
 
@@ -66,7 +73,7 @@ impl Scraper {
         tokio::time::sleep_until((self.ended + rest).into()).await;
 
         let (began, queues) = (Instant::now(), self.inbox.queue_lengths());
-        let core = match tokio::time::timeout(CORE_PATIENCE, self.ask_core()).await {
+        let core = match tokio::time::timeout(self.patience, self.ask_core()).await {
             Ok(Ok(snapshot)) => Core::Answered(Box::new(snapshot)),
             Ok(Err(_)) => Core::Absent,
             Err(_) => Core::Stuck,

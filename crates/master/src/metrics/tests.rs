@@ -24,7 +24,10 @@ impl Samples {
         let mut samples = BTreeMap::new();
         for line in page.lines().filter(|line| !line.starts_with('#')) {
             let (series, value) = line.rsplit_once(' ').unwrap();
-            assert!(samples.insert(series.into(), value.parse().unwrap()).is_none(), "{line} twice");
+            assert!(
+                samples.insert(series.into(), value.parse().unwrap()).is_none(),
+                "{line} twice"
+            );
         }
         Self(samples)
     }
@@ -177,12 +180,12 @@ fn only_revoked_work_is_lost() {
     assert_eq!(page.get("allot_revocations_total{reason='priority'}"), Some(1.0));
 }
 
-#[tokio::test(start_paused = true)]
+#[tokio::test]
 async fn a_master_whose_core_is_stuck_or_gone_still_has_its_counters() {
     let metrics = Arc::new(Metrics::default());
     record(&metrics, [launched("eng")]);
     let (inbox, unserved) = Inbox::new(Arc::default());
-    let route = route(metrics, inbox);
+    let route = route(metrics, inbox, Duration::from_millis(1));
     let get = async || {
         let response = route.clone().oneshot(Request::new(Body::empty())).await.unwrap();
         let page = to_bytes(response.into_body(), usize::MAX).await.unwrap();
@@ -193,4 +196,14 @@ async fn a_master_whose_core_is_stuck_or_gone_still_has_its_counters() {
     assert_eq!(get().await, [Some(1.0), Some(1.0), Some(1.0), None]);
     drop(unserved);
     assert_eq!(get().await, [Some(0.0), Some(0.0), Some(1.0), None]);
+}
+
+#[tokio::test]
+async fn a_crowd_of_scrapes_asks_the_core_twice_at_most() {
+    let (inbox, unserved) = Inbox::new(Arc::default());
+    let route = route(Arc::default(), inbox, Duration::from_millis(1));
+    let scrapes = (0..50).map(|_| route.clone().oneshot(Request::new(Body::empty())));
+    let responses = tokio::task::JoinSet::from_iter(scrapes).join_all().await;
+    assert!(responses.into_iter().all(|response| response.unwrap().status() == 200));
+    assert!((1..=2).contains(&unserved.reads.try_iter().count()));
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allot_core::views::{Page, PageRequest, TaskFilter};
-use allot_core::{Command, Core, Done, SessionId};
+use allot_core::{Command, Core, Done, SessionId, Settings};
 use allot_model::{AgentId, Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId};
 use allot_proto::v1::{self, operator_server::Operator};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -28,16 +28,18 @@ type Answer<T> = Result<Response<T>, Status>;
 pub(crate) struct OperatorService {
     inbox: Inbox,
     leader: String,
+    settings: Settings,
     relay_room: Semaphore,
     readers: Readers,
     watchers: Watchers,
 }
 
 impl OperatorService {
-    pub(crate) fn new(inbox: Inbox, leader: String) -> Self {
+    pub(crate) fn new(inbox: Inbox, leader: String, settings: Settings) -> Self {
         Self {
             inbox,
             leader,
+            settings,
             relay_room: Semaphore::new(RELAYED_READS),
             watchers: Watchers::new(),
             readers: Readers::new(),
@@ -122,8 +124,8 @@ fn short(what: &str, text: String) -> Result<String, Status> {
 #[tonic::async_trait]
 impl Operator for OperatorService {
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::ClusterStatus> {
-        let status = self.inbox.read(|sight| Ok(sight.core.status())).await?;
-        Ok(Response::new(views::status(status, self.leader.clone())))
+        let (status, now) = self.inbox.read(|at| Ok((at.core.status(), at.now))).await?;
+        Ok(Response::new(views::status(status, now, self.leader.clone(), self.settings.clone())))
     }
 
     async fn list_agents(

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_core::Settings;
 use allot_core::views::{
     AgentState, AgentView, Capacity, Cause, CauseKind, ClusterStatus, EarmarkView, Explanation,
     Explanations, FrameworkState, FrameworkView, OfferView, ReservationView, RoleView, RoomCount,
@@ -26,7 +27,13 @@ fn capacity(capacity: Capacity) -> v1::Capacity {
     }
 }
 
-pub(super) fn status(status: ClusterStatus, leader: String) -> v1::ClusterStatus {
+pub(super) fn status(
+    status: ClusterStatus,
+    now: Time,
+    leader: String,
+    mut settings: Settings,
+) -> v1::ClusterStatus {
+    settings.revocation = status.revocation;
     v1::ClusterStatus {
         cluster_id: status.cluster.to_string(),
         epoch: status.epoch.0,
@@ -47,6 +54,8 @@ pub(super) fn status(status: ClusterStatus, leader: String) -> v1::ClusterStatus
         revocation: v1::RevocationMode::from(status.revocation).into(),
         revocations: status.revocations,
         set_aside_agents: status.set_aside_agents,
+        settings: settings.entries().into_iter().map(|(key, value)| (key.into(), value)).collect(),
+        time_unix_micros: now.as_micros(),
     }
 }
 
@@ -146,6 +155,8 @@ pub(super) fn task(view: TaskView) -> v1::TaskView {
         launched_unix_micros: record.launched_at.as_micros(),
         started_unix_micros: view.started_at.map(Time::as_micros),
         overhead: Some(record.overhead.clone().into()),
+        waited_micros: record.waited.map(|span| span.as_micros() as u64),
+        priority: record.priority,
         is_executor: record.spec.kind == TaskKind::Executor,
         executor_id: record.spec.executor().map(ToString::to_string).unwrap_or_default(),
     }

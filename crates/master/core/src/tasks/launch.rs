@@ -138,6 +138,9 @@ impl Core {
 
         let (owner, host) =
             (&self.frameworks.rows[framework].record, &self.agents.rows[agent].info);
+        let demands = &self.frameworks.rows[framework].demands;
+        let want = launch.demand.as_ref().and_then(|key| demands.get(key));
+        let want = want.map(|&want| &self.wants.rows[want]);
         let record = Arc::new(TaskRecord {
             spec: launch.task,
             framework: owner.id.clone(),
@@ -146,11 +149,8 @@ impl Core {
             agent: host.id.clone(),
             hostname: host.hostname.clone(),
             offer,
-            priority: launch
-                .demand
-                .as_ref()
-                .and_then(|key| self.frameworks.rows[framework].demands.get(key))
-                .map_or(0, |&want| self.wants.rows[want].demand.priority),
+            priority: want.map_or(0, |want| want.demand.priority),
+            waited: want.and_then(|want| want.arrivals.oldest()).map(|at| self.now.since(at)),
             demand: launch.demand,
             resources,
             overhead,
