@@ -14,6 +14,7 @@ mod maintenance;
 mod output;
 mod reservations;
 mod roles;
+mod sim;
 mod status;
 mod tasks;
 mod top;
@@ -57,6 +58,7 @@ enum Command {
     Run(Box<run::Args>),
     Attach(run::AttachArgs),
     Dev(dev::Args),
+    Sim(Box<sim::Args>),
     #[command(flatten)]
     Operate(Operation),
 }
@@ -146,6 +148,7 @@ pub fn main() -> ExitCode {
                 .unwrap_or_else(|error| failure::report(&error, RUN_FAILED));
         }
         Command::Dev(args) => runtime::block_on(dev::run(args)),
+        Command::Sim(args) => Ok(sim::run(&args)),
         Command::Operate(operation) => {
             logging::for_command();
             runtime::block_on(operate(operation, &cli.master))

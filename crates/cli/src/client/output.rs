@@ -47,11 +47,11 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> any
     line(table_text(rows))
 }
 
-pub fn table_text<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table_text(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> String {
     let mut table = comfy_table::Table::new();
     table.load_preset(NOTHING);
     for row in rows {
-        table.add_row(row.map(cell));
+        table.add_row(row.into_iter().map(cell));
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()

@@ -1,0 +1,70 @@
+//! `[master]` and `[protections]`: the core's settings, under the names that the daemon has.
+
+use allot_core::Settings;
+use allot_model::units::{parse_bool, parse_period};
+
+use super::document::Entry;
+use super::fields::{count, table};
+use super::{Result, refuse};
+
+/// The keys of `[master]`.
+pub const KEYS: [&str; 14] = [
+    "offer_lease",
+    "offer_hold",
+    "earmark_after",
+    "revocation",
+    "revoke_after",
+    "revoke_notice",
+    "revoke_rate",
+    "min_runtime",
+    "placement",
+    "overhead_policy",
+    "agent_timeout",
+    "lost_after",
+    "task_history",
+    "max_uncommitted",
+];
+
+pub const PROTECTIONS: [&str; 5] =
+    ["holds", "progress_floor", "earmarks", "whole_offers", "visible_overhead"];
+
+pub fn read(entries: &[Entry]) -> Result<Settings> {
+    let (master, mut it) = (table(entries, "master", &KEYS)?, Settings::default());
+    for (key, value) in [
+        ("offer_lease", &mut it.offer_lease),
+        ("offer_hold", &mut it.offer_hold),
+        ("earmark_after", &mut it.earmark_after),
+        ("revoke_after", &mut it.revoke_after),
+        ("revoke_notice", &mut it.revoke_notice),
+        ("min_runtime", &mut it.min_runtime),
+        ("agent_timeout", &mut it.agent_timeout),
+        ("lost_after", &mut it.lost_after),
+    ] {
+        *value = master.get(key, parse_period)?.unwrap_or(*value);
+    }
+    if !master.has("offer_hold") {
+        it.offer_hold = it.offer_hold.min(it.offer_lease);
+    }
+    it.revocation = master.parsed("revocation")?.unwrap_or(it.revocation);
+    it.placement = master.parsed("placement")?.unwrap_or(it.placement);
+    it.overhead_policy = master.parsed("overhead_policy")?.unwrap_or(it.overhead_policy);
+    let counted = |key| master.get(key, count(1, u32::MAX.into()));
+    it.revoke_rate = counted("revoke_rate")?.map_or(it.revoke_rate, |rate| rate as u32);
+    it.task_history = counted("task_history")?.map_or(it.task_history, |tasks| tasks as usize);
+    it.max_uncommitted = counted("max_uncommitted")?.unwrap_or(it.max_uncommitted);
+    it.check().or_else(|why| refuse(master.place, why))?;
+    it.trust_connections = true;
+
+    let (protections, on) = (table(entries, "protections", &PROTECTIONS)?, &mut it.protections);
+    let switches = [
+        &mut on.holds,
+        &mut on.progress_floor,
+        &mut on.earmarks,
+        &mut on.whole_offers,
+        &mut on.visible_overhead,
+    ];
+    for (key, switch) in PROTECTIONS.into_iter().zip(switches) {
+        *switch = protections.get(key, parse_bool)?.unwrap_or(true);
+    }
+    Ok(it)
+}

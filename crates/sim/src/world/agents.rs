@@ -1,0 +1,182 @@
+//! Model agents: each starts what it is told to, and reports the end when its time has come.
+
+use std::collections::BTreeMap;
+
+use allot_core::{Input, SessionId};
+use allot_model::agent::{AgentInfo, Assignment, HeldTask, Isolation, Order, Register, Report};
+use allot_model::{Invalid, Outcome, Resources, TaskId, TaskState, TaskStatus, Time};
+
+use super::clock::Happening;
+use super::schedulers::number_of;
+use super::{Peer, World};
+use crate::trace::AgentGroup;
+
+pub struct Machine<'a> {
+    pub group: &'a AgentGroup,
+    pub info: AgentInfo,
+    pub session: Option<SessionId>,
+    /// How many things keep it from the master. That it has yet to join is one.
+    pub absences: u32,
+    processes: BTreeMap<u64, Process>,
+}
+
+/// Kept until the master has acknowledged its end.
+struct Process {
+    id: TaskId,
+    resources: Resources,
+    executor: Option<u64>,
+    stop_time: std::time::Duration,
+    /// An executor has none until it is killed.
+    exit: Option<(Time, Outcome)>,
+    ended: Option<Outcome>,
+}
+
+pub fn machines(groups: &[AgentGroup]) -> Result<Vec<Machine<'_>>, Invalid> {
+    let mut machines = Vec::new();
+    for group in groups {
+        for number in 1..=group.count {
+            let name = match group.count {
+                1 => group.name.clone(),
+                _ => format!("{}-{number}", group.name),
+            };
+            let info = AgentInfo {
+                id: format!("a{:07}", machines.len()).parse()?,
+                hostname: name.parse()?,
+                resources: group.resources.clone(),
+                reservations: group.reservations.clone(),
+                overhead: group.overhead.clone(),
+                attributes: group.attributes.clone(),
+                isolation: Isolation::None,
+                enforces: Default::default(),
+                version: String::new(),
+            };
+            let processes = BTreeMap::new();
+            machines.push(Machine { group, info, session: None, absences: 1, processes });
+        }
+    }
+    Ok(machines)
+}
+
+impl World<'_> {
+    /// One of the things that kept the agent away is over.
+    pub(super) fn join(&mut self, agent: usize) {
+        self.machines[agent].absences -= 1;
+        self.last_progress = self.now;
+        self.register(agent);
+    }
+
+    pub(super) fn register(&mut self, agent: usize) {
+        if self.machines[agent].absences != 0 || self.outages != 0 {
+            return;
+        }
+        let session = self.new_session(Peer::Agent(agent));
+        let machine = &mut self.machines[agent];
+        machine.session = Some(session);
+        let held = |it: &Process| HeldTask {
+            id: it.id.clone(),
+            resources: it.resources.clone(),
+            started: true,
+            ended: it.ended.is_some(),
+        };
+        let register = Register {
+            info: machine.info.clone(),
+            instance: "model".parse().expect("a valid id"),
+            membership: None,
+            tasks: machine.processes.values().map(held).collect(),
+            condition: Default::default(),
+        };
+        let tasks: Vec<_> = machine.processes.keys().copied().collect();
+        self.tell_core(Input::Agent(session, Report::Register(Box::new(register))));
+        tasks.into_iter().for_each(|task| self.report(agent, task));
+    }
+
+    pub(super) fn cut_off(&mut self, agent: usize) {
+        self.machines[agent].absences += 1;
+        if let Some(session) = self.machines[agent].session.take() {
+            self.tell_core(Input::Closed(session));
+        }
+    }
+
+    pub(super) fn lose_processes(&mut self, agent: usize) {
+        let lost = std::mem::take(&mut self.machines[agent].processes).into_values();
+        let executing = lost.filter(|it| it.exit.is_some() && it.ended.is_none());
+        self.meter.executing -= executing.count() as u64;
+    }
+
+    pub(super) fn obey(&mut self, agent: usize, session: SessionId, order: Order) {
+        if self.machines[agent].session != Some(session) {
+            return;
+        }
+        match order {
+            Order::Launch(assignment) => self.spawn(agent, *assignment),
+            Order::Kill(id) => self.terminate(agent, number_of(&id)),
+            Order::Acknowledge { task, sequence: 2 } => {
+                self.machines[agent].processes.remove(&number_of(&task));
+            }
+            _ => {}
+        }
+    }
+
+    fn spawn(&mut self, agent: usize, assignment: Assignment) {
+        let Assignment { task: spec, mut resources, overhead, .. } = assignment;
+        let (task, processes) = (number_of(&spec.id), &mut self.machines[agent].processes);
+        let Some(attempt) = self.attempts.get(&task).filter(|_| !processes.contains_key(&task))
+        else {
+            return;
+        };
+        let executor = spec.executor().map(number_of);
+        let is_orphan = executor.is_some_and(|it| processes.get(&it).is_none_or(|it| it.ended.is_some()));
+        let exit = match attempt.job {
+            _ if is_orphan => Some((self.now, Outcome::Dropped)),
+            job => job.map(|job| (self.now + job.duration, Outcome::Finished)),
+        };
+        resources += &overhead.into();
+        let (id, stop_time) = (spec.id, spec.grace);
+        processes.insert(task, Process { id, resources, executor, stop_time, exit, ended: None });
+        if let Some((at, _)) = exit {
+            self.meter.executing += 1;
+            self.clock.set(at, Happening::Exit { agent, task });
+        }
+        self.report(agent, task);
+    }
+
+    fn terminate(&mut self, agent: usize, task: u64) {
+        let Some(process) = self.machines[agent].processes.get_mut(&task) else { return };
+        let at = self.now + process.stop_time;
+        if process.ended.is_none() && process.exit.is_none_or(|(own, _)| own > at) {
+            self.meter.executing += u64::from(process.exit.is_none());
+            process.exit = Some((at, Outcome::Killed));
+            self.clock.set(at, Happening::Exit { agent, task });
+        }
+    }
+
+    pub(super) fn exit(&mut self, agent: usize, task: u64) {
+        let processes = &self.machines[agent].processes;
+        let alive = processes.get(&task).filter(|it| it.ended.is_none());
+        let Some((_, outcome)) = alive.and_then(|it| it.exit) else { return };
+        let mut ends = Vec::new();
+        if outcome == Outcome::Killed {
+            let own = processes.iter().filter(|(_, it)| it.executor == Some(task) && it.ended.is_none());
+            ends.extend(own.map(|(&task, _)| (task, Outcome::Lost)));
+        }
+        for (task, outcome) in ends.into_iter().chain([(task, outcome)]) {
+            self.machines[agent].processes.entry(task).and_modify(|it| it.ended = Some(outcome));
+            self.meter.executing -= 1;
+            self.report(agent, task);
+        }
+        self.last_progress = self.now;
+    }
+
+    fn report(&mut self, agent: usize, task: u64) {
+        let machine = &self.machines[agent];
+        let Some((session, process)) = machine.session.zip(machine.processes.get(&task)) else {
+            return;
+        };
+        let (sequence, state) = match process.ended {
+            Some(outcome) => (2, TaskState::Ended(outcome)),
+            None => (1, TaskState::Running),
+        };
+        let status = TaskStatus::new(process.id.clone(), sequence, state, self.now);
+        self.tell_core(Input::Agent(session, Report::Update(status)));
+    }
+}

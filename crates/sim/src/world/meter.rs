@@ -1,0 +1,185 @@
+//! Measures a run as it goes. Capacity is summed exactly over time, and shares are sampled.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use allot_core::figures::{Observation, OfferEnd, Standing};
+use allot_core::views::Capacity;
+use allot_model::{FrameworkName, Outcome, Quantities, ResourceName, Resources, Time};
+
+use super::World;
+use crate::report::{Sample, Unplaced};
+use crate::scenario::{Scenario, Workload};
+
+/// When there are this many samples, every other one is dropped and the interval doubles.
+const SAMPLES: usize = 512;
+
+/// Amounts times seconds.
+#[derive(Clone, Copy, Default)]
+pub struct Integrals {
+    pub total: f64,
+    pub used: f64,
+    pub overhead: f64,
+    pub offered: f64,
+    pub earmarked: f64,
+    pub free: f64,
+    pub idle_while_wanted: f64,
+}
+
+/// Shares times seconds.
+#[derive(Clone, Copy, Default)]
+pub struct Shares {
+    pub share: f64,
+    pub fair_share: f64,
+    pub gap: f64,
+    /// For how long it had tasks, waiting or running.
+    pub active: f64,
+}
+
+#[derive(Default)]
+pub struct Meter {
+    /// Frameworks with tasks still to arrive.
+    pub sources: usize,
+    pub waiting: u64,
+    /// As the frameworks see it.
+    pub running: u64,
+    /// Processes that are going to end by themselves.
+    pub executing: u64,
+    pub finished: u64,
+    wanted: Vec<(ResourceName, u128)>,
+    pub never_fit: Vec<Unplaced>,
+    pub resources: Vec<(ResourceName, Integrals)>,
+    places: HashMap<FrameworkName, usize>,
+    pub shares: Vec<Shares>,
+    pub samples: Vec<Sample>,
+    interval: Duration,
+    next_sample: Time,
+    pub offers: u64,
+    pub offer_seconds: f64,
+    pub rescinds: u64,
+    pub revocations: u64,
+    pub lost_work: f64,
+}
+
+impl Meter {
+    pub fn new(scenario: &Scenario) -> Self {
+        let names = scenario.agents.iter().flat_map(|group| group.resources.amounts().iter());
+        let names = names.map(|(name, _)| name.clone()).filter(|it| *it != ResourceName::Ports);
+        let names: BTreeSet<_> = names.collect();
+        // A run with no duration lasts at least until its last arrival.
+        let arrivals = scenario.frameworks.iter().map(|it| match &it.workload {
+            Workload::Recorded(all) => all.last().map_or(0.0, |it| it.at.as_secs_f64()),
+            Workload::Generated(it) => it.rate.map_or(0.0, |rate| it.tasks as f64 / rate),
+        });
+        let horizon = scenario.duration.map(|it| it.as_secs_f64());
+        let horizon = horizon.unwrap_or_else(|| arrivals.fold(1.0, f64::max).min(1e9));
+        let interval = Duration::from_secs_f64((horizon / 499.0).max(0.001));
+        let frameworks = scenario.frameworks.iter().enumerate();
+        Self {
+            sources: scenario.frameworks.len(),
+            wanted: names.iter().map(|name| (name.clone(), 0)).collect(),
+            resources: names.into_iter().map(|name| (name, Integrals::default())).collect(),
+            places: frameworks.map(|(place, it)| (it.name.clone(), place)).collect(),
+            shares: vec![Shares::default(); scenario.frameworks.len()],
+            interval,
+            next_sample: Time::default() + interval / 2,
+            ..Self::default()
+        }
+    }
+
+    pub fn count_waiting(&mut self, shape: &Resources, count: u64, joins: bool) {
+        self.waiting = if joins { self.waiting + count } else { self.waiting - count };
+        for (name, wanted) in &mut self.wanted {
+            let all = u128::from(shape.amounts().get(name)) * u128::from(count);
+            *wanted = if joins { *wanted + all } else { *wanted - all };
+        }
+    }
+
+    pub fn observe(&mut self, observation: Observation) {
+        match observation {
+            Observation::OfferEnded { held, end, .. } => {
+                self.offers += 1;
+                self.offer_seconds += held.as_secs_f64();
+                self.rescinds += u64::from(end == OfferEnd::Rescinded);
+            }
+            Observation::Ended { outcome: Outcome::Revoked, ran, amounts, .. } => {
+                self.revocations += 1;
+                self.lost_work += ran.as_secs_f64() * amounts.cpu_millis() as f64 / 1000.0;
+            }
+            _ => {}
+        }
+    }
+
+    fn integrate(&mut self, capacity: &Capacity, seconds: f64) {
+        let capped = |amount: u128| u64::try_from(amount).unwrap_or(u64::MAX);
+        let wanted: Quantities = self.wanted.iter().map(|(name, it)| (name.clone(), capped(*it))).collect();
+        let idle = capacity.idle_while_wanted(&wanted);
+        for (name, sums) in &mut self.resources {
+            let part = |amounts: &Quantities| amounts.get(name) as f64 * seconds;
+            sums.total += part(&capacity.total);
+            sums.used += part(&capacity.used);
+            sums.overhead += part(&capacity.overhead);
+            sums.offered += part(&capacity.offered);
+            sums.earmarked += part(&capacity.earmarked);
+            sums.free += part(&capacity.free);
+            sums.idle_while_wanted += part(&idle);
+        }
+    }
+}
+
+impl World<'_> {
+    /// Moves the time on. Nothing happens in between.
+    pub(super) fn advance(&mut self, to: Time) {
+        let capacity = self.core.capacity();
+        self.meter.integrate(&capacity, to.since(self.now).as_secs_f64());
+        let mut standings = None;
+        while self.meter.next_sample < to {
+            let standings = standings.get_or_insert_with(|| self.standings());
+            self.sample(&capacity, standings);
+        }
+        self.now = self.now.max(to);
+    }
+
+    fn standings(&self) -> Vec<Standing> {
+        let mut standings = vec![Standing::default(); self.schedulers.len()];
+        for (name, _, standing) in self.core.figures(self.now).frameworks {
+            standings[self.meter.places[&name]] = standing;
+        }
+        // The master cannot see the queue of a framework that takes open offers.
+        for (standing, it) in standings.iter_mut().zip(&self.schedulers) {
+            standing.waiting_tasks = it.backlog.waiting;
+        }
+        standings
+    }
+
+    fn sample(&mut self, capacity: &Capacity, standings: &[Standing]) {
+        let meter = &mut self.meter;
+        let seconds = meter.interval.as_secs_f64();
+        for ((sums, standing), it) in meter.shares.iter_mut().zip(standings).zip(&self.schedulers) {
+            if it.backlog.waiting + it.running != 0 {
+                sums.active += seconds;
+                sums.share += standing.share * seconds;
+                sums.fair_share += standing.fair_share * seconds;
+                sums.gap += standing.fair_share_gap() * seconds;
+            }
+        }
+        let fractions = |amounts: &Quantities| {
+            let of = |name| amounts.get(name) as f64 / capacity.total.get(name).max(1) as f64;
+            meter.resources.iter().map(|(name, _)| of(name) as f32).collect()
+        };
+        let sample = Sample {
+            seconds: meter.next_sample.since(Time::default()).as_secs_f64(),
+            waiting_tasks: meter.waiting,
+            used: fractions(&capacity.used),
+            offered: fractions(&capacity.offered),
+            overhead: fractions(&capacity.overhead),
+            shares: standings.iter().map(|it| it.share as f32).collect(),
+        };
+        meter.samples.push(sample);
+        meter.next_sample = meter.next_sample + meter.interval;
+        if meter.samples.len() == SAMPLES {
+            meter.samples = std::mem::take(&mut meter.samples).into_iter().step_by(2).collect();
+            meter.interval = meter.interval.saturating_mul(2);
+        }
+    }
+}

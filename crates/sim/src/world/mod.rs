@@ -1,0 +1,274 @@
+//! The event loop: the core in the middle, and everything else as happenings on a clock.
+//!
+//! Messages take no time. Frameworks take at least a millisecond to answer an offer, and storage
+//! takes `commit_time`.
+
+mod agents;
+mod arrivals;
+mod backlog;
+mod clock;
+mod failures;
+mod fit;
+mod meter;
+mod offers;
+mod schedulers;
+mod summary;
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use allot_core::{Command, Core, Effects, Input, Message, RequestId, SessionId};
+use allot_model::records::{Change, Record, RecordKey};
+use allot_model::{Epoch, Refusal, Time};
+
+use self::agents::Machine;
+use self::clock::{Clock, Happening};
+use self::meter::Meter;
+use self::schedulers::{Attempt, Scheduler};
+use crate::report::{Ending, Run};
+use crate::scenario::{FailureKind, Scenario};
+
+/// Steps between two reports of progress.
+const PROGRESS_STEPS: u64 = 4096;
+
+/// Marks a command whose refusal does not end the run.
+const OPTIONAL: RequestId = RequestId(1);
+
+#[derive(Clone, Copy)]
+enum Peer {
+    Agent(usize),
+    Framework(usize),
+}
+
+struct World<'a> {
+    scenario: &'a Scenario,
+    now: Time,
+    clock: Clock,
+    core: Core,
+    epoch: Epoch,
+    /// How many failures keep the master down.
+    outages: u32,
+    effects: Effects,
+    /// Whether the core has had input since its last tick.
+    stirred: bool,
+    written: u64,
+    is_committing: bool,
+    /// Kept only if the master is to restart.
+    stored: Option<BTreeMap<RecordKey, Record>>,
+    /// By session number.
+    peers: Vec<Peer>,
+    machines: Vec<Machine<'a>>,
+    schedulers: Vec<Scheduler<'a>>,
+    /// Each launch whose end its framework has yet to hear, by the number in its task id.
+    attempts: HashMap<u64, Attempt<'a>>,
+    launches: u64,
+    meter: Meter,
+    /// When a task last arrived, started or ended, or a failure began or ended.
+    last_progress: Time,
+    refusal: Option<Refusal>,
+}
+
+/// Runs a scenario to its end. `progress` is given the fraction that is done, now and then.
+///
+/// Fails if the master refuses what the scenario asks of it, such as a guarantee above a limit.
+pub fn simulate(scenario: &Scenario, mut progress: impl FnMut(f64)) -> Result<Run, Refusal> {
+    let mut world = World::new(scenario)?;
+    let end = scenario.duration.map(|span| Time::default() + span);
+    let tasks = scenario.frameworks.iter().map(|it| it.expected_tasks(scenario.duration));
+    let tasks = tasks.sum::<f64>().max(1.0);
+    let mut steps = 0;
+    let ending = loop {
+        world.settle();
+        if let Some(refusal) = world.refusal.take() {
+            return Err(refusal);
+        }
+        let timer = world.core.next_deadline().filter(|_| world.outages == 0);
+        let next = world.clock.next().into_iter().chain(timer).min();
+        match end {
+            Some(end) if next.is_none_or(|next| next > end) => {
+                world.advance(end);
+                break Ending::Duration;
+            }
+            None if world.is_done() => break Ending::Finished,
+            None if world.is_stalled(next) => break Ending::Stalled,
+            _ => {}
+        }
+        world.advance(next.unwrap_or(world.now));
+        world.stirred |= timer.is_some_and(|timer| timer <= world.now);
+        while let Some(happening) = world.clock.pop_due(world.now) {
+            world.happen(happening);
+        }
+        steps += 1;
+        if steps % PROGRESS_STEPS == 0 {
+            progress(match end {
+                Some(end) => world.now.as_micros() as f64 / end.as_micros().max(1) as f64,
+                None => world.meter.finished as f64 / tasks,
+            });
+        }
+    };
+    debug_assert!(world.core.check_invariants().is_ok());
+    Ok(world.summary(ending))
+}
+
+fn start_core(scenario: &Scenario, epoch: Epoch, now: Time, records: Vec<Record>) -> Core {
+    let cluster = "simulated".parse().expect("a valid id");
+    Core::recover(scenario.settings.clone(), cluster, epoch, now, records)
+        .expect("the core reads back what it wrote")
+}
+
+impl<'a> World<'a> {
+    fn new(scenario: &'a Scenario) -> Result<Self, Refusal> {
+        let (now, epoch) = (Time::default(), Epoch(1));
+        let restarts = scenario.failures.iter().any(|it| it.kind == FailureKind::Master);
+        let mut world = Self {
+            scenario,
+            now,
+            clock: Clock::default(),
+            core: start_core(scenario, epoch, now, Vec::new()),
+            epoch,
+            outages: 0,
+            effects: Effects::default(),
+            stirred: false,
+            written: 0,
+            is_committing: false,
+            stored: restarts.then(BTreeMap::new),
+            peers: Vec::new(),
+            machines: agents::machines(&scenario.agents)?,
+            schedulers: scenario.frameworks.iter().map(|it| Scheduler::new(it, scenario.seed)).collect(),
+            attempts: HashMap::new(),
+            launches: 0,
+            meter: Meter::new(scenario),
+            last_progress: now,
+            refusal: None,
+        };
+        for (role, update) in &scenario.roles {
+            world.command(Command::SetRole(role.clone(), update.clone()));
+        }
+        for (agent, machine) in world.machines.iter().enumerate() {
+            world.clock.set(now + machine.group.joins_at, Happening::Join(agent));
+        }
+        for (framework, it) in scenario.frameworks.iter().enumerate() {
+            world.clock.set(now + it.start, Happening::Start(framework));
+        }
+        for (failure, it) in scenario.failures.iter().enumerate() {
+            world.clock.set(now + it.at, Happening::Failure(failure));
+        }
+        Ok(world)
+    }
+
+    fn happen(&mut self, happening: Happening) {
+        match happening {
+            Happening::Join(agent) => self.join(agent),
+            Happening::Start(framework) => self.start_framework(framework),
+            Happening::Arrival(framework) => self.take_arrivals(framework),
+            Happening::Answer(framework, offer) => self.answer(framework, offer),
+            Happening::Rummage(framework) => self.use_hoard(framework),
+            Happening::Exit { agent, task } => self.exit(agent, task),
+            Happening::Commit(epoch, changes) if epoch == self.epoch => {
+                self.is_committing = false;
+                self.tell_core(Input::Committed(changes));
+                self.schedule_commit(changes);
+            }
+            Happening::Commit(..) => {}
+            Happening::Failure(failure) => self.begin_failure(failure),
+            Happening::Recovery(failure) => self.end_failure(failure),
+        }
+    }
+
+    fn tell_core(&mut self, input: Input) {
+        if self.outages == 0 {
+            self.stirred = true;
+            self.core.handle(self.now, input, &mut self.effects);
+        }
+    }
+
+    fn command(&mut self, command: Command) {
+        self.tell_core(Input::Operator(RequestId(0), command));
+    }
+
+    fn new_session(&mut self, peer: Peer) -> SessionId {
+        self.peers.push(peer);
+        SessionId(self.peers.len() as u64 - 1)
+    }
+
+    /// Passes messages until nothing more happens at this moment.
+    fn settle(&mut self) {
+        let mut messages = Vec::new();
+        loop {
+            self.store(self.scenario.commit_time.is_zero());
+            self.effects.observations.drain(..).for_each(|it| self.meter.observe(it));
+            std::mem::swap(&mut messages, &mut self.effects.messages);
+            if messages.is_empty() {
+                if !std::mem::take(&mut self.stirred) || self.outages != 0 {
+                    return;
+                }
+                self.core.handle(self.now, Input::Tick, &mut self.effects);
+            }
+            messages.drain(..).for_each(|message| self.deliver(message));
+        }
+    }
+
+    fn store(&mut self, at_once: bool) {
+        let before = self.written;
+        self.written += self.effects.changes.len() as u64;
+        for change in self.effects.changes.drain(..) {
+            match (&mut self.stored, change) {
+                (Some(stored), Change::Put(record)) => drop(stored.insert(record.key(), record)),
+                (Some(stored), Change::Delete(key)) => drop(stored.remove(&key)),
+                (None, _) => {}
+            }
+        }
+        if at_once && self.written != before {
+            self.tell_core(Input::Committed(self.written));
+        } else {
+            self.schedule_commit(before);
+        }
+    }
+
+    /// As in the master, what is written during one commit makes up the next.
+    fn schedule_commit(&mut self, handed_over: u64) {
+        if self.written != handed_over && !std::mem::replace(&mut self.is_committing, true) {
+            let commit = Happening::Commit(self.epoch, self.written);
+            self.clock.set(self.now + self.scenario.commit_time, commit);
+        }
+    }
+
+    fn deliver(&mut self, message: Message) {
+        match message {
+            Message::Scheduler(session, event) => {
+                if let Peer::Framework(framework) = self.peers[session.0 as usize] {
+                    self.hear(framework, event);
+                }
+            }
+            Message::Agent(session, order) => {
+                if let Peer::Agent(agent) = self.peers[session.0 as usize] {
+                    self.obey(agent, session, order);
+                }
+            }
+            Message::Reply(OPTIONAL, _) => {}
+            Message::Close(_, Some(refusal)) | Message::Reply(_, Err(refusal)) => {
+                self.refusal.get_or_insert(refusal);
+            }
+            Message::Close(_, None) | Message::Reply(_, Ok(_)) => {}
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        self.meter.sources == 0 && self.meter.waiting == 0 && self.meter.running == 0
+    }
+
+    /// Whether the tasks that remain wait for something that is not going to happen.
+    fn is_stalled(&self, next: Option<Time>) -> bool {
+        let it = &self.scenario.settings;
+        let patience = || {
+            let reaction = self.scenario.frameworks.iter().map(|it| it.reaction + it.refuse).max();
+            let timers = it.offer_lease + it.earmark_after + it.revoke_after + it.min_runtime;
+            2 * (timers + it.lost_after + reaction.unwrap_or_default() + Duration::from_secs(600))
+        };
+        next.is_none_or(|next| {
+            !self.clock.has_work_ahead()
+                && self.meter.executing == 0
+                && next.since(self.last_progress) > patience()
+        })
+    }
+}
