@@ -17,6 +17,7 @@ pub struct Quantities {
     custom: Vec<(ResourceName, u64)>,
 }
 
+#[inline]
 fn slot(name: &ResourceName) -> Option<usize> {
     match name {
         ResourceName::Cpus => Some(0),
@@ -29,26 +30,31 @@ fn slot(name: &ResourceName) -> Option<usize> {
 
 impl Quantities {
     /// Thousandths of a core.
+    #[inline]
     pub fn cpu_millis(&self) -> u64 {
         self.built_in[0]
     }
 
     /// Bytes of memory.
+    #[inline]
     pub fn mem_bytes(&self) -> u64 {
         self.built_in[1]
     }
 
     /// Bytes of sandbox space.
+    #[inline]
     pub fn disk_bytes(&self) -> u64 {
         self.built_in[2]
     }
 
     /// The number of ports.
+    #[inline]
     pub fn port_count(&self) -> u64 {
         self.built_in[3]
     }
 
     /// The amount of one resource.
+    #[inline]
     pub fn get(&self, name: &ResourceName) -> u64 {
         match slot(name) {
             Some(slot) => self.built_in[slot],
@@ -71,22 +77,26 @@ impl Quantities {
     }
 
     /// Each amount that is not zero, the built-in resources first.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (&ResourceName, u64)> {
         let built_in = BUILT_IN.iter().zip(self.built_in).filter(|&(_, amount)| amount != 0);
         built_in.chain(self.custom())
     }
 
     /// Each amount of a custom resource that is not zero.
+    #[inline]
     pub fn custom(&self) -> impl Iterator<Item = (&ResourceName, u64)> {
         self.custom.iter().map(|(name, amount)| (name, *amount))
     }
 
     /// Whether every amount is zero.
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.built_in == [0; 4] && self.custom.is_empty()
+        self.built_in.iter().all(|&amount| amount == 0) && self.custom.is_empty()
     }
 
     /// Whether `other` has at least this much of everything.
+    #[inline]
     pub fn fits_within(&self, other: &Self) -> bool {
         self.built_in.iter().zip(&other.built_in).all(|(mine, theirs)| mine <= theirs)
             && self.custom.iter().all(|(name, amount)| *amount <= other.get(name))
@@ -103,12 +113,24 @@ impl Quantities {
 
     /// What this has beyond `other`.
     pub fn beyond(&self, other: &Self) -> Self {
-        self.map(|name, amount| amount.saturating_sub(other.get(name)))
+        self.paired(other, u64::saturating_sub)
     }
 
     /// The smaller of the two amounts, for each resource.
     pub fn least(&self, other: &Self) -> Self {
-        self.map(|name, amount| amount.min(other.get(name)))
+        self.paired(other, u64::min)
+    }
+
+    /// `pick` must give zero where this has zero.
+    #[inline]
+    fn paired(&self, other: &Self, pick: impl Fn(u64, u64) -> u64) -> Self {
+        let built_in = std::array::from_fn(|at| pick(self.built_in[at], other.built_in[at]));
+        let mut custom = Vec::new();
+        for (name, amount) in self.custom() {
+            let picked = Some(pick(amount, other.get(name))).filter(|&it| it != 0);
+            custom.extend(picked.map(|it| (name.clone(), it)));
+        }
+        Self { built_in, custom }
     }
 
     /// Replaces each amount that is not zero.
@@ -128,6 +150,7 @@ impl FromIterator<(ResourceName, u64)> for Quantities {
 }
 
 impl AddAssign<&Self> for Quantities {
+    #[inline]
     fn add_assign(&mut self, other: &Self) {
         for (mine, theirs) in self.built_in.iter_mut().zip(other.built_in) {
             *mine += theirs;
@@ -142,6 +165,7 @@ impl AddAssign<&Self> for Quantities {
 ///
 /// If `other` does not fit. Clamping to zero would hide a double spend.
 impl SubAssign<&Self> for Quantities {
+    #[inline]
     fn sub_assign(&mut self, other: &Self) {
         assert!(other.fits_within(self), "{other} was taken from {self}");
         for (mine, theirs) in self.built_in.iter_mut().zip(other.built_in) {

@@ -106,7 +106,7 @@ impl Core {
         if self.agents.rows[agent].counted {
             self.book_holding(agent, &mut holding);
         }
-        self.agents.rows[agent].holdings.insert(task, holding);
+        self.agents.rows[agent].holdings.insert(task, Box::new(holding));
         self.agent_changed(agent);
     }
 

@@ -1,12 +1,12 @@
 //! Every deadline of the core, in order. Whoever removes an object cancels its timers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 
 use allot_model::{TaskId, Time};
 
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Timer {
     /// The agent may have been silent too long.
     Silence(AgentKey),
@@ -35,7 +35,7 @@ pub(crate) enum Timer {
 #[derive(Default)]
 pub(crate) struct Timers {
     queue: BTreeSet<(Time, Timer)>,
-    due: BTreeMap<Timer, Time>,
+    due: HashMap<Timer, Time>,
 }
 
 impl Timers {

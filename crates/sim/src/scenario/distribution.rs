@@ -15,6 +15,13 @@ pub(crate) enum Distribution {
 }
 
 impl Distribution {
+    pub fn typical(self) -> f64 {
+        match self {
+            Self::Fixed(it) | Self::Exponential { mean: it } | Self::Lognormal { median: it, .. } => it,
+            Self::Uniform { least, most } => (least + most) / 2.0,
+        }
+    }
+
     pub fn draw(self, random: &mut fastrand::Rng) -> Duration {
         let mut surprise = || -(1.0 - random.f64()).ln();
         let seconds = match self {

@@ -34,14 +34,10 @@ struct Process {
 pub fn machines(groups: &[AgentGroup]) -> Result<Vec<Machine<'_>>, Invalid> {
     let mut machines = Vec::new();
     for group in groups {
-        for number in 1..=group.count {
-            let name = match group.count {
-                1 => group.name.clone(),
-                _ => format!("{}-{number}", group.name),
-            };
+        for index in 0..group.count {
             let info = AgentInfo {
                 id: format!("a{:07}", machines.len()).parse()?,
-                hostname: name.parse()?,
+                hostname: group.hostname(index)?,
                 resources: group.resources.clone(),
                 reservations: group.reservations.clone(),
                 overhead: group.overhead.clone(),

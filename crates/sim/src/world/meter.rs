@@ -66,10 +66,17 @@ impl Meter {
         let names = scenario.agents.iter().flat_map(|group| group.resources.amounts().iter());
         let names = names.map(|(name, _)| name.clone()).filter(|it| *it != ResourceName::Ports);
         let names: BTreeSet<_> = names.collect();
-        // A run with no duration lasts at least until its last arrival.
+        // A run with no duration lasts at least until a typical task, arriving last, has ended.
         let arrivals = scenario.frameworks.iter().map(|it| match &it.workload {
-            Workload::Recorded(all) => all.last().map_or(0.0, |it| it.at.as_secs_f64()),
-            Workload::Generated(it) => it.rate.map_or(0.0, |rate| it.tasks as f64 / rate),
+            Workload::Recorded(all) => {
+                let mut durations: Vec<_> = all.iter().map(|it| it.duration).collect();
+                durations.sort_unstable();
+                let last = all.last().zip(durations.get(durations.len() / 2));
+                last.map_or(0.0, |(last, &median)| (last.at + median).as_secs_f64())
+            }
+            Workload::Generated(it) => {
+                it.rate.map_or(0.0, |rate| it.tasks as f64 / rate) + it.task_duration.typical()
+            }
         });
         let horizon = scenario.duration.map(|it| it.as_secs_f64());
         let horizon = horizon.unwrap_or_else(|| arrivals.fold(1.0, f64::max).min(1e9));

@@ -31,6 +31,9 @@ use crate::scenario::{FailureKind, Scenario};
 /// Steps between two reports of progress.
 const PROGRESS_STEPS: u64 = 4096;
 
+/// When much happens at one moment, effects are passed on after about this many.
+const BATCH: usize = 64;
+
 /// Marks a command whose refusal does not end the run.
 const OPTIONAL: RequestId = RequestId(1);
 
@@ -49,6 +52,7 @@ struct World<'a> {
     /// How many failures keep the master down.
     outages: u32,
     effects: Effects,
+    spare_messages: Vec<Message>,
     /// Whether the core has had input since its last tick.
     stirred: bool,
     written: u64,
@@ -97,6 +101,9 @@ pub fn simulate(scenario: &Scenario, mut progress: impl FnMut(f64)) -> Result<Ru
         world.stirred |= timer.is_some_and(|timer| timer <= world.now);
         while let Some(happening) = world.clock.pop_due(world.now) {
             world.happen(happening);
+            if world.effects.messages.len() + world.effects.changes.len() > BATCH {
+                world.pass_messages();
+            }
         }
         steps += 1;
         if steps % PROGRESS_STEPS == 0 {
@@ -128,6 +135,7 @@ impl<'a> World<'a> {
             epoch,
             outages: 0,
             effects: Effects::default(),
+            spare_messages: Vec::new(),
             stirred: false,
             written: 0,
             is_committing: false,
@@ -191,21 +199,27 @@ impl<'a> World<'a> {
         SessionId(self.peers.len() as u64 - 1)
     }
 
-    /// Passes messages until nothing more happens at this moment.
+    /// Goes on until nothing more happens at this moment.
     fn settle(&mut self) {
-        let mut messages = Vec::new();
+        self.pass_messages();
+        while std::mem::take(&mut self.stirred) && self.outages == 0 {
+            self.core.handle(self.now, Input::Tick, &mut self.effects);
+            self.pass_messages();
+        }
+    }
+
+    fn pass_messages(&mut self) {
+        let mut messages = std::mem::take(&mut self.spare_messages);
         loop {
             self.store(self.scenario.commit_time.is_zero());
             self.effects.observations.drain(..).for_each(|it| self.meter.observe(it));
-            std::mem::swap(&mut messages, &mut self.effects.messages);
-            if messages.is_empty() {
-                if !std::mem::take(&mut self.stirred) || self.outages != 0 {
-                    return;
-                }
-                self.core.handle(self.now, Input::Tick, &mut self.effects);
+            if self.effects.messages.is_empty() {
+                break;
             }
+            std::mem::swap(&mut messages, &mut self.effects.messages);
             messages.drain(..).for_each(|message| self.deliver(message));
         }
+        self.spare_messages = messages;
     }
 
     fn store(&mut self, at_once: bool) {

@@ -1,6 +1,6 @@
 //! Numbers each change to an agent, for watchers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use allot_model::AgentId;
 
@@ -13,8 +13,8 @@ const REMOVALS_KEPT: usize = 10_000;
 #[derive(Default)]
 pub(crate) struct Changes {
     pub latest: u64,
-    /// Each agent once, under its latest change.
-    pub agents: BTreeMap<u64, AgentKey>,
+    /// In order. An entry is void once its agent has changed again, or is gone.
+    log: Vec<(u64, AgentKey)>,
     pub removed: VecDeque<(u64, AgentId)>,
     pub forgotten_up_to: u64,
 }
@@ -22,14 +22,24 @@ pub(crate) struct Changes {
 impl Agents {
     pub fn note_change(&mut self, agent: AgentKey) {
         self.changes.latest += 1;
-        let old = std::mem::replace(&mut self.rows[agent].change, self.changes.latest);
-        self.changes.agents.remove(&old);
-        self.changes.agents.insert(self.changes.latest, agent);
+        self.rows[agent].change = self.changes.latest;
+        let log = &mut self.changes.log;
+        log.pop_if(|last| last.1 == agent);
+        log.push((self.changes.latest, agent));
+        if log.len() > 2 * self.rows.len() + 16 {
+            log.retain(|&(number, key)| self.rows.get(key).is_some_and(|it| it.change == number));
+        }
+    }
+
+    /// Each agent that has changed since, once, with the number of its latest change.
+    pub fn changed_after(&self, seen: u64) -> impl Iterator<Item = (u64, AgentKey)> {
+        let log = &self.changes.log;
+        let later = log[log.partition_point(|&(number, _)| number <= seen)..].iter().copied();
+        later.filter(|&(number, key)| self.rows.get(key).is_some_and(|it| it.change == number))
     }
 
     pub(super) fn note_removal(&mut self, agent: &Agent) {
         let changes = &mut self.changes;
-        changes.agents.remove(&agent.change);
         changes.latest += 1;
         changes.removed.push_back((changes.latest, agent.info.id.clone()));
         if changes.removed.len() > REMOVALS_KEPT

@@ -58,7 +58,8 @@ pub(crate) struct Agent {
     pub reserved: Vec<Reserved>,
     /// The number of its latest change.
     change: u64,
-    pub holdings: BTreeMap<TaskId, Holding>,
+    /// Boxed, because a tree's nodes are mostly empty and a holding is large.
+    pub holdings: BTreeMap<TaskId, Box<Holding>>,
     /// The one offer that each member may have here.
     pub offers: BTreeMap<AccountKey, u64>,
     pub standings: BTreeMap<AccountKey, Standing>,

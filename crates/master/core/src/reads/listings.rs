@@ -189,7 +189,8 @@ impl Core {
     }
 
     pub fn list_tasks(&self, filter: &TaskFilter, request: &PageRequest) -> Page<TaskView> {
-        page(after(&self.tasks.rows, request), request, |_, task| {
+        page(after(&self.tasks.ids, request), request, |&id, ()| {
+            let task = &self.tasks.rows[id];
             let owner = [task.record.framework.as_str(), task.record.framework_name.as_str()];
             let is_owned = filter.framework.as_deref().is_none_or(|name| owner.contains(&name));
             (is_owned && !(filter.live_only && task.state().is_ended()))

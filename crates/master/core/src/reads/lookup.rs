@@ -72,7 +72,7 @@ impl Core {
     /// The task with this id, name or unique prefix of either.
     pub fn find_task(&self, text: &str) -> Result<TaskView, Refusal> {
         let id = self.task_named(text).or_else(|refusal| {
-            let by_id = with_prefix(&self.tasks.rows, text).map(|(id, _)| id);
+            let by_id = with_prefix(&self.tasks.ids, text).map(|(id, _)| id);
             let by_name = with_prefix(&self.tasks.by_name, text).flat_map(|(_, ids)| ids);
             let mut matches = by_id.chain(by_name).peekable();
             match refusal.kind == RefusalKind::NotFound && matches.peek().is_some() {

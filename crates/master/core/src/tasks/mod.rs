@@ -6,7 +6,7 @@ mod launch;
 mod reconcile;
 mod updates;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use allot_model::records::{Progress, Record, RecordKey, TaskRecord};
@@ -52,8 +52,9 @@ impl Task {
 
 #[derive(Default)]
 pub(crate) struct Tasks {
-    /// Boxed, because a tree's nodes are half empty and a task is large.
-    pub rows: BTreeMap<TaskId, Box<Task>>,
+    /// Its order differs from run to run, so whatever walks the tasks goes by `ids`.
+    pub rows: HashMap<TaskId, Box<Task>>,
+    pub ids: BTreeMap<TaskId, ()>,
     pub by_name: BTreeMap<String, BTreeSet<TaskId>>,
     /// Settled tasks, oldest first.
     pub history: VecDeque<TaskId>,
@@ -70,11 +71,13 @@ impl Tasks {
         if !spec.name.is_empty() {
             self.by_name.entry(spec.name.clone()).or_default().insert(spec.id.clone());
         }
+        self.ids.insert(spec.id.clone(), ());
         self.rows.insert(spec.id.clone(), Box::new(task));
     }
 
     fn remove(&mut self, id: &TaskId) {
         let Some(task) = self.rows.remove(id) else { return };
+        self.ids.remove(id);
         let name = &task.record.spec.name;
         if self.by_name.get_mut(name).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
             self.by_name.remove(name);

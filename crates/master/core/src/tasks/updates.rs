@@ -108,6 +108,7 @@ impl Core {
             if queue.len() >= QUEUED_UPDATES {
                 queue.drain(1..3);
             }
+            queue.reserve_exact(1);
             queue.push_back(status.clone());
         }
         let is_next = queue.len() == 1;
@@ -181,6 +182,7 @@ impl Core {
             && queue.front().is_some_and(|s| s.sequence == sequence)
         {
             queue.pop_front();
+            queue.shrink_to_fit();
             self.after_acknowledgement(id);
         }
     }
