@@ -170,7 +170,7 @@ async fn a_dry_run_reports_and_revokes_nothing() {
     let first = within_deadline("an event about revocation", async {
         loop {
             let events = batches.message().await.unwrap().unwrap().events;
-            if let Some(event) = events.into_iter().find(|it| it.subject == "revocation") {
+            if let Some(event) = events.into_iter().find(|it| it.kind == "revocation") {
                 return event;
             }
         }
