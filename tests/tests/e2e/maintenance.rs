@@ -78,8 +78,8 @@ async fn a_drain_moves_work_to_another_agent_even_with_revocation_off() {
     assert!(drain.wait().success().stdout.ends_with("drained 1 agent\n"));
     assert_eq!(maintenance(&cluster, "agent-0")["state"], "drained");
     assert_eq!(cluster.tasks_in("revoked")[0]["reason"], "drained");
-    let moved = cluster.wait_for("it runs again", || cluster.tasks_in("running").pop());
-    assert_eq!(moved["hostname"], "agent-1");
+    next_running(&mut framework).await;
+    assert_eq!(cluster.tasks_in("running")[0]["hostname"], "agent-1");
 }
 
 #[tokio::test]

@@ -114,9 +114,10 @@ fn sub_roles_divide_their_parents_share() {
 }
 
 #[test]
-fn an_idle_guarantee_is_held_back_for_its_role() {
+fn an_idle_guarantee_is_held_back_from_work_that_cannot_be_revoked() {
     let mut cluster = master();
     add_agent(&mut cluster, "cpus:4");
+    allot(&cluster, "role set batch --revocable no");
     allot(&cluster, "role set db --guarantee cpus:3 --revocable no");
     let _batch = run(&cluster, "batch", "--role batch -n 4");
     settle(&cluster, &[("batch", 1, 3)]);

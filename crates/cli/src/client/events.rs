@@ -77,7 +77,8 @@ impl From<api::ClusterEvent> for Event {
 
 impl Event {
     fn missed() -> Self {
-        let message = "events may be missing here: the master has restarted, or no longer keeps them";
+        let message =
+            "events may be missing here: the master has restarted, or no longer keeps them";
         Self { kind: "missed".into(), message: message.into(), ..Self::default() }
     }
 

@@ -33,7 +33,8 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let status = operator.status().await?;
     let status = Status {
         overhead_policy: enum_word(status.overhead_policy().as_str_name(), "OVERHEAD_POLICY_"),
-        revocation: enum_word(status.revocation().as_str_name(), "REVOCATION_MODE_").replace('_', "-"),
+        revocation: enum_word(status.revocation().as_str_name(), "REVOCATION_MODE_")
+            .replace('_', "-"),
         revocations: status.revocations,
         measured_overhead: status.measured_overhead.into(),
         set_aside_agents: status.set_aside_agents,

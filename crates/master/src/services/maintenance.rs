@@ -44,7 +44,9 @@ pub(super) async fn skip_draining(
 ) -> Result<BTreeSet<String>, Status> {
     let mut skipped = BTreeSet::new();
     let Command::SetMaintenance {
-        agents, action: MaintenanceAction::Drain { start_in, deadline }, ..
+        agents,
+        action: MaintenanceAction::Drain { start_in, deadline },
+        ..
     } = command
     else {
         return Ok(skipped);

@@ -23,6 +23,9 @@ pub(crate) enum Protection {
 /// What each account is about to lose, beyond what is already on its way out.
 pub(super) type Losses = BTreeMap<AccountKey, Quantities>;
 
+/// A member's dominant rank where its path parts from the claimant's, then its own.
+pub(super) type Plenty = (Rank, Rank);
+
 /// Work that a claimant has its eye on.
 pub(super) struct Work<'a> {
     pub member: AccountKey,
@@ -109,6 +112,12 @@ impl<'a> Court<'a> {
         lane.map(|(name, _)| (share(name), rank(1, 1, stakes(name))))
             .filter(|(share, split)| share < split)
             .map_or(dominant, |it| it.0)
+    }
+
+    pub fn plenty(&self, member: AccountKey) -> Plenty {
+        let rank = |key| self.rank(key, &self.outlook(key, &Losses::new()), &Quantities::default());
+        let theirs = self.core.accounts.chain(member).take_while(|key| !self.chain.contains(key));
+        (theirs.last().map_or(0, rank), rank(member))
     }
 
     /// Whether the task that is wanted lies within a guarantee among `side`.

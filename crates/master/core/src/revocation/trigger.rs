@@ -154,8 +154,9 @@ impl Core {
                 self.restart_claim(key);
             }
             Err(hindrance) => {
-                let soon = (hindrance == Hindrance::RoomIsComing)
-                    .then(|| self.now + Duration::from_secs(30));
+                let soon =
+                    matches!(hindrance, Hindrance::RoomIsComing | Hindrance::IdleExecutorIsNext)
+                        .then(|| self.now + Duration::from_secs(30));
                 matures_at
                     .or(soon)
                     .into_iter()
@@ -199,6 +200,7 @@ impl Core {
                 format!("as things stand, {count} on {host} {verb} be revoked for it in {wait} ({reason})")
             }
             Err(Hindrance::RoomIsComing) => "nothing need be revoked: enough is already on its way out".into(),
+            Err(Hindrance::IdleExecutorIsNext) => "an idle executor will be revoked for it, after the revocation that is under way on its agent".into(),
             Err(Hindrance::NoUse) => "revocation cannot help: on no agent would what may be revoked let it start".into(),
             Err(Hindrance::Protected(protection)) => match protection {
                 Protection::NoClaim => "revocation cannot help: no guarantee, fair share or priority gives it a claim on enough".into(),

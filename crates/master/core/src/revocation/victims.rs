@@ -1,12 +1,13 @@
 //! Picks the smallest, least costly set of work on one agent after which a claimant can start.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::records::Victim;
 use allot_model::{Quantities, Reason, TaskId, TaskKind, Time};
 
-use super::rules::{Court, Losses, Protection, Work, post};
+use super::rules::{Court, Losses, Plenty, Protection, Work, post};
 use crate::agents::Agent;
 use crate::allocator::dominant_share;
 use crate::roles::Allowance;
@@ -27,6 +28,8 @@ struct Unit<'a> {
     launched_at: Time,
     /// None for an idle executor.
     work_lost: usize,
+    /// Taking from any but the richest would give the victim a claim on them in turn.
+    plenty: Plenty,
 }
 
 impl Unit<'_> {
@@ -40,8 +43,9 @@ impl Unit<'_> {
     }
 }
 
-/// Tasks lost, victims, the highest priority among them, their size, then their running time.
-type Cost = (usize, usize, i32, u64, Duration);
+/// Tasks lost, victims, the highest priority among them, their size, how little the poorest of
+/// their owners has, then their running time.
+type Cost = (usize, usize, i32, u64, Reverse<Option<Plenty>>, Duration);
 
 pub(super) struct Plan {
     pub agent: AgentKey,
@@ -56,6 +60,8 @@ pub(super) enum Hindrance {
     RoomIsComing,
     /// The weakest protection that was met.
     Protected(Protection),
+    /// An idle executor would do, once the revocation on its agent is over.
+    IdleExecutorIsNext,
     /// There is work to revoke, and it would not make room.
     NoUse,
 }
@@ -107,7 +113,7 @@ impl<'a> Hunt<'a> {
         let share = |member: AccountKey| {
             (dominant_share(&core.accounts[member].used, &core.totals.total) * 1e12) as u64
         };
-        members.sort_by_cached_key(|&member| std::cmp::Reverse(share(member)));
+        members.sort_by_cached_key(|&member| Reverse(share(member)));
         let suspects: BTreeSet<_> = members.iter().copied().collect();
         let (mut seen, mut plans) = (BTreeSet::new(), Vec::new());
         let agents = members.iter().flat_map(|&member| core.accounts[member].tasks_on.keys());
@@ -117,9 +123,31 @@ impl<'a> Hunt<'a> {
                 break;
             }
         }
-        plans.into_iter().min_by_key(|plan| plan.cost).ok_or(match self.protection {
+        let best = plans.into_iter().min_by_key(|plan| plan.cost).ok_or(match self.protection {
             Protection::NoClaim if self.met_revocable => Hindrance::NoUse,
             protection => Hindrance::Protected(protection),
+        })?;
+        // A guarantee does not wait for a cheaper victim.
+        let can_wait = best.cost.0 != 0 && best.victims[0].reason != Reason::Guarantee;
+        match can_wait && self.is_idle_executor_next(&suspects) {
+            true => Err(Hindrance::IdleExecutorIsNext),
+            false => Ok(best),
+        }
+    }
+
+    /// Whether an agent that is busy with another revocation has an idle executor that would do.
+    fn is_idle_executor_next(&mut self, suspects: &BTreeSet<AccountKey>) -> bool {
+        let (core, want) = (self.court.core, self.court.want);
+        core.revoker.by_agent.iter().any(|(&key, revocation)| {
+            let agent = &core.agents.rows[key];
+            let would_do = |unit: &Unit| {
+                unit.work_lost == 0
+                    && revocation.record.victims.iter().all(|it| it.task != *unit.tasks[0])
+                    && core.needs(want, agent).resources.amounts().fits_within(&unit.amounts)
+            };
+            !agent.executors.is_empty()
+                && core.could_start_on(want, agent)
+                && self.units(agent, suspects).iter().any(would_do)
         })
     }
 
@@ -266,7 +294,7 @@ impl<'a> Hunt<'a> {
         });
         self.met_revocable |= !units.is_empty();
         units.sort_by_key(|unit| {
-            (unit.work_lost, unit.priority, std::cmp::Reverse(unit.launched_at))
+            (unit.work_lost, unit.priority, Reverse(unit.plenty), Reverse(unit.launched_at))
         });
         units
     }
@@ -284,6 +312,7 @@ impl<'a> Hunt<'a> {
                 inside.entry(executor).or_default().push(id);
             }
         }
+        let mut plenty = BTreeMap::new();
         ids.filter_map(|id| {
             let (record, member) = (&core.tasks.rows[id].record, agent.holdings[id].member?);
             let tasks: Vec<_> =
@@ -302,6 +331,7 @@ impl<'a> Hunt<'a> {
                 priority,
                 launched_at: record.launched_at,
                 work_lost,
+                plenty: *plenty.entry(member).or_insert_with(|| self.court.plenty(member)),
             })
         })
         .collect()
@@ -323,6 +353,7 @@ impl<'a> Hunt<'a> {
             set.len(),
             set.iter().map(|unit| unit.priority).max().unwrap_or(0),
             set.iter().map(size).sum(),
+            Reverse(set.iter().map(|unit| unit.plenty).min()),
             set.iter().map(|unit| self.now.since(unit.launched_at)).sum(),
         )
     }
