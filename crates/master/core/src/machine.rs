@@ -170,7 +170,11 @@ impl Core {
     }
 
     fn on_report(&mut self, session: SessionId, report: Report) {
-        let handled = match (self.sessions.get(&session).copied(), report) {
+        let peer = self.sessions.get(&session).copied();
+        if let Some(Peer::Agent(agent)) = peer {
+            self.end_missing_tasks(agent);
+        }
+        let handled = match (peer, report) {
             (None, Report::Register(register)) => self.register(session, *register),
             (Some(Peer::Agent(agent)), Report::Update(status)) => self.record_update(agent, status),
             (Some(Peer::Agent(agent)), Report::Condition(condition)) => {

@@ -128,6 +128,7 @@ impl Agent {
         match message {
             Down::Order(Order::Registered { cluster, epoch, .. }) => {
                 (self.membership, self.is_registered) = (Some((cluster, epoch)), true);
+                self.send(stage, Report::Heartbeat);
                 if stage.plant != Some(Plant::AgentNeverResends) {
                     self.resend(stage);
                 }

@@ -59,6 +59,8 @@ pub(crate) struct Agent {
     /// The number of its latest change.
     change: u64,
     pub holdings: BTreeMap<TaskId, Holding>,
+    /// The tasks that its registration lacked, which end with its next report.
+    pub missing: Vec<TaskId>,
     /// The one offer that each member may have here.
     pub offers: BTreeMap<AccountKey, u64>,
     pub standings: BTreeMap<AccountKey, Standing>,
@@ -191,6 +193,7 @@ impl Agents {
             reserved: Vec::new(),
             change: 0,
             holdings: BTreeMap::new(),
+            missing: Vec::new(),
             offers: BTreeMap::new(),
             standings: BTreeMap::new(),
             last: BTreeMap::new(),

@@ -1,13 +1,13 @@
 //! Admits an agent, and settles the differences between its list of tasks and the master's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register};
 use allot_model::records::Record;
 use allot_model::{
-    InstanceId, MaintenanceKind, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId,
-    check_overhead, check_reservations,
+    MaintenanceKind, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_overhead,
+    check_reservations,
 };
 
 use super::{Agent, Holding};
@@ -22,7 +22,7 @@ const RESOURCE_KINDS: usize = 256;
 impl Core {
     pub(crate) fn register(&mut self, session: SessionId, call: Register) -> Result<(), Refusal> {
         self.check_admission(&call)?;
-        let agent = self.take_description(call.info, &call.instance);
+        let agent = self.take_description(call.info);
         let row = &mut self.agents.rows[agent];
         row.session = Some(session);
         row.instance = Some(call.instance);
@@ -42,6 +42,9 @@ impl Core {
         self.set_condition(agent, call.condition);
         self.log_agent(agent, "connected", "");
         self.follow_maintenance(agent);
+        if self.settings.trust_connections {
+            self.end_missing_tasks(agent);
+        }
         Ok(())
     }
 
@@ -88,10 +91,6 @@ impl Core {
             );
             return Err(Refusal::new(RefusalKind::Taken, message));
         }
-        if known.is_some_and(|agent| self.is_overtaken(agent, call)) {
-            let message = "this registration is older than what the agent has reported since";
-            return Err(Refusal::new(RefusalKind::Busy, message));
-        }
         call.info.resources.check_capacity()?;
         check_overhead(&call.info.overhead, call.info.resources.amounts())?;
         check_reservations(&call.info.resources, &call.info.reservations)?;
@@ -104,18 +103,8 @@ impl Core {
         }
     }
 
-    /// Whether this came late, on a connection that the agent has given up. A process never forgets
-    /// a task that it has started, so a list that lacks one was made before.
-    fn is_overtaken(&self, agent: &Agent, call: &Register) -> bool {
-        agent.instance.as_ref() == Some(&call.instance) && {
-            let held: BTreeSet<_> = call.tasks.iter().map(|task| &task.id).collect();
-            let mut missing = agent.live_tasks().filter(|id| !held.contains(id));
-            missing.any(|id| self.tasks.rows[id].progress.started_at.is_some())
-        }
-    }
-
     /// Leaves the agent known, without a connection and not counted. Writes only what is new.
-    fn take_description(&mut self, info: AgentInfo, instance: &InstanceId) -> AgentKey {
+    fn take_description(&mut self, info: AgentInfo) -> AgentKey {
         let info = Arc::new(info);
         let Some(&agent) = self.agents.by_id.get(&info.id) else {
             self.out.put(Record::Agent(info.clone()));
@@ -123,10 +112,8 @@ impl Core {
         };
         if let Some(old) = self.agents.rows[agent].session {
             let message = format!("agent {} has registered over another connection", info.id);
-            // One process's connections can arrive out of order, so this may be the one it uses.
-            let is_same = self.agents.rows[agent].instance.as_ref() == Some(instance);
-            let kind = if is_same { RefusalKind::Busy } else { RefusalKind::Superseded };
-            self.close(old, Refusal::new(kind, message));
+            // Connections can arrive out of order, so the old one may be the one in use.
+            self.close(old, Refusal::new(RefusalKind::Busy, message));
         }
         self.uncount_agent(agent);
         let row = &mut self.agents.rows[agent];
@@ -143,6 +130,7 @@ impl Core {
     fn compare_tasks(&mut self, agent: AgentKey, held: Vec<HeldTask>) {
         let mut held: BTreeMap<_, _> = held.into_iter().map(|t| (t.id.clone(), t)).collect();
         let row = &mut self.agents.rows[agent];
+        row.missing.clear();
         row.holdings.retain(|_, holding| holding.member.is_some());
         let mut ids: Vec<_> = row.holdings.keys().cloned().collect();
         // An executor's launch goes before its tasks'.
@@ -163,7 +151,8 @@ impl Core {
     }
 
     fn resume_task(&mut self, agent: AgentKey, id: &TaskId, started: bool) {
-        let doomed = self.tasks.rows[id].progress.kill.is_some();
+        let progress = &self.tasks.rows[id].progress;
+        let (started, doomed) = (started || progress.started_at.is_some(), progress.kill.is_some());
         let event = TaskEvent::AgentReturned { started, doomed };
         self.advance(id, event, Reason::AgentReturned, "its agent is back");
         if doomed {
@@ -175,15 +164,28 @@ impl Core {
     /// never reached it, unless the agent has lost state.
     fn settle_missing_task(&mut self, agent: AgentKey, id: &TaskId) {
         let progress = &self.tasks.rows[id].progress;
-        if progress.started_at.is_some() {
-            let message = "its agent came back without it";
-            self.advance(id, TaskEvent::Ended(Outcome::Lost), Reason::AgentRestarted, message);
-        } else if let Some(reason) = progress.kill {
-            let outcome = if reason.is_revocation() { Outcome::Revoked } else { Outcome::Killed };
-            self.advance(id, TaskEvent::Ended(outcome), reason, "killed before it started");
+        if progress.started_at.is_some() || progress.kill.is_some() {
+            self.agents.rows[agent].missing.push(id.clone());
         } else {
             self.resume_task(agent, id, false);
             self.send_launch(agent, id);
+        }
+    }
+
+    /// A registration can come late, on a connection that the agent has given up, and lack tasks
+    /// that run. So none is ended for that until the agent is heard again on the same connection.
+    pub(crate) fn end_missing_tasks(&mut self, agent: AgentKey) {
+        for id in std::mem::take(&mut self.agents.rows[agent].missing) {
+            let progress = &self.tasks.rows[&id].progress;
+            let (outcome, reason, message) = match progress.kill {
+                Some(reason) if progress.started_at.is_none() => (
+                    if reason.is_revocation() { Outcome::Revoked } else { Outcome::Killed },
+                    reason,
+                    "killed before it started",
+                ),
+                _ => (Outcome::Lost, Reason::AgentRestarted, "its agent came back without it"),
+            };
+            self.advance(&id, TaskEvent::Ended(outcome), reason, message);
         }
     }
 }

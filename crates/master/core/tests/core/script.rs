@@ -197,18 +197,11 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
             world.agents.get_mut(name).unwrap().silent = true;
             world.input(Input::Closed(world.agents[name].session));
         }
-        ["forgets", id] => {
-            let agent = world.agents.get_mut(name).unwrap();
-            agent.tasks.remove(*id);
-            agent.instance = parse(&format!("without-{id}"));
-        }
-        // A registration from before it had any task arrives on a connection of its own.
+        ["forgets", id] => drop(world.agents.get_mut(name).unwrap().tasks.remove(*id)),
+        // A registration from before it had any task arrives, on a connection that it has given up.
         ["echoes"] => {
-            let agent = world.agents.get_mut(name).unwrap();
-            let (session, tasks) = (agent.session, std::mem::take(&mut agent.tasks));
-            world.register(name);
-            let agent = world.agents.get_mut(name).unwrap();
-            (agent.session, agent.tasks) = (session, tasks);
+            let session = world.send_registration(name, Vec::new());
+            world.input(Input::Closed(session));
         }
         ["reports", id, state] => {
             let state = match *state {

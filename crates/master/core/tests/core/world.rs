@@ -104,17 +104,27 @@ impl World {
     }
 
     pub fn register(&mut self, name: &str) {
-        let session = self.open_session(name);
+        let session =
+            self.send_registration(name, self.agents[name].tasks.values().cloned().collect());
         let agent = self.agents.get_mut(name).unwrap();
         (agent.session, agent.silent) = (session, false);
+        let is_admitted = |it: &Message| matches!(it, Message::Agent(to, _) if *to == session);
+        if self.inbox.iter().any(is_admitted) {
+            self.input(Input::Agent(session, Report::Heartbeat));
+        }
+    }
+
+    pub fn send_registration(&mut self, name: &str, tasks: Vec<HeldTask>) -> SessionId {
+        let (session, agent) = (self.open_session(name), &self.agents[name]);
         let register = Register {
             info: agent.info.clone(),
             instance: agent.instance.clone(),
             condition: Default::default(),
             membership: None,
-            tasks: agent.tasks.values().cloned().collect(),
+            tasks,
         };
         self.input(Input::Agent(session, Report::Register(Box::new(register))));
+        session
     }
 
     pub fn report(&mut self, name: &str, id: &TaskId, state: TaskState) {
