@@ -202,15 +202,18 @@ impl Agent {
         self.session = stage.dial(Peer::Agent(self.index));
         let Some(session) = self.session else { return self.redial(stage) };
         self.heard_at = stage.now;
-        let understates = stage.plant == Some(Plant::AgentUnderstatesTasks);
+        let mut info = self.info.clone();
+        if stage.plant == Some(Plant::AgentOverstatesResources) {
+            info.resources += &parse("cpus:1");
+        }
         let held = |(id, entry): (&TaskId, &Entry)| HeldTask {
             id: id.clone(),
-            resources: if understates { Resources::default() } else { entry.resources.clone() },
+            resources: entry.resources.clone(),
             started: entry.started,
             ended: entry.ended,
         };
         let register = Register {
-            info: self.info.clone(),
+            info,
             instance: parse(&format!("life-{}", self.life)),
             membership: self.membership.clone(),
             tasks: self.ledger.iter().map(held).collect(),

@@ -23,7 +23,7 @@ use crate::stage::{Plant, Seen};
 use crate::world::World;
 
 const USUAL_SEEDS: Range<u64> = 0..200;
-const FAILURES_SHOWN: usize = 50;
+const FAILURES_SHOWN: usize = 10;
 
 fn chosen_seeds() -> Range<u64> {
     let Ok(text) = std::env::var("ALLOT_FAULT_SEEDS") else { return USUAL_SEEDS };
@@ -100,8 +100,8 @@ fn catches_an_agent_that_forgets_a_started_id() {
 }
 
 #[test]
-fn catches_an_agent_that_hides_its_tasks() {
-    assert_caught(Plant::AgentUnderstatesTasks, Rule::WithinCapacity);
+fn catches_an_agent_that_claims_more_than_it_has() {
+    assert_caught(Plant::AgentOverstatesResources, Rule::WithinCapacity);
 }
 
 #[test]

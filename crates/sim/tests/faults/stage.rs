@@ -24,8 +24,8 @@ pub enum Plant {
     UpdateSkipped,
     /// An agent that restarts has no record of its tasks.
     AgentForgetsIds,
-    /// An agent registers its tasks as holding nothing.
-    AgentUnderstatesTasks,
+    /// An agent registers a cpu more than it has.
+    AgentOverstatesResources,
     AgentNeverResends,
 }
 
