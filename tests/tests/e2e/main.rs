@@ -29,6 +29,7 @@ mod run;
 mod run_features;
 mod schedulers;
 mod sdk;
+mod sim;
 mod soak;
 mod storage;
 mod top;

@@ -67,6 +67,8 @@ fn an_export_has_the_tasks_as_they_were_declared_with_the_agents_and_the_setting
     ] {
         assert!(scenario.contains(part), "{scenario}");
     }
+    let replay = cluster.json(["sim", dir.join("scenario.toml").to_str().unwrap()]);
+    assert_eq!([&replay["tasks_submitted"], &replay["tasks_finished"]], [4, 4], "{replay}");
 }
 
 #[test]

@@ -68,3 +68,28 @@ pub fn read(entries: &[Entry]) -> Result<Settings> {
     }
     Ok(it)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_setting_that_a_master_reports_can_be_set() {
+        let mut lines = vec!["[master]".to_string()];
+        let mut wanted = Vec::new();
+        for ((key, default), number) in Settings::default().entries().into_iter().zip(0..) {
+            let value = match key {
+                "placement" => "spread".into(),
+                "revocation" => "dry-run".into(),
+                "overhead_policy" => "charged".into(),
+                "offer_lease" => "50s".into(),
+                _ if default.parse::<u64>().is_ok() => format!("{}", 100 + number),
+                _ => format!("{}s", 31 + number),
+            };
+            lines.push(format!("{key} = {value:?}"));
+            wanted.push((key, value));
+        }
+        let document = super::super::document::parse("", &lines.join("\n")).unwrap();
+        assert_eq!(read(&document.entries).unwrap().entries(), wanted);
+    }
+}

@@ -16,7 +16,6 @@ use allot_core::Settings;
 use allot_model::{Constraint, FrameworkName, Resources, RoleName, RoleUpdate};
 
 pub(crate) use self::distribution::Distribution;
-pub use self::master::KEYS as MASTER_KEYS;
 pub use self::source::Source;
 use crate::trace::{AgentGroup, Submission};
 

@@ -83,6 +83,7 @@ impl World<'_> {
         };
         let tasks: Vec<_> = machine.processes.keys().copied().collect();
         self.tell_core(Input::Agent(session, Report::Register(Box::new(register))));
+        self.tell_core(Input::Agent(session, Report::Heartbeat));
         tasks.into_iter().for_each(|task| self.report(agent, task));
     }
 

@@ -60,6 +60,8 @@ pub(crate) struct Agent {
     change: u64,
     /// Boxed, because a tree's nodes are mostly empty and a holding is large.
     pub holdings: BTreeMap<TaskId, Box<Holding>>,
+    /// The tasks that its registration lacked, which end with its next report.
+    pub missing: Vec<TaskId>,
     /// The one offer that each member may have here.
     pub offers: BTreeMap<AccountKey, u64>,
     pub standings: BTreeMap<AccountKey, Standing>,
@@ -192,6 +194,7 @@ impl Agents {
             reserved: Vec::new(),
             change: 0,
             holdings: BTreeMap::new(),
+            missing: Vec::new(),
             offers: BTreeMap::new(),
             standings: BTreeMap::new(),
             last: BTreeMap::new(),
