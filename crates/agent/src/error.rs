@@ -29,8 +29,6 @@ pub enum Error {
          {supported}; start this release once the tasks have ended, or run the one that started them"
     )]
     SupervisorVersion { found: u32, supported: u32 },
-    #[error("the master refuses this agent: {0}")]
-    Superseded(String),
     #[error("this agent has killed its tasks and stops: {0}")]
     Gone(String),
     #[error("the agent stopped through a bug in Allot: {0}")]

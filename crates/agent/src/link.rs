@@ -71,9 +71,6 @@ impl From<Status> for Hangup {
     fn from(status: Status) -> Self {
         let message = status.message().escape_debug().to_string();
         match refusal_of(&status) {
-            Some(refusal) if refusal.kind == RefusalKind::Superseded => {
-                Self::Stop(Error::Superseded(message))
-            }
             Some(refusal) if refusal.kind == RefusalKind::Gone => Self::Stop(Error::Gone(message)),
             _ => Self::Retry(message),
         }

@@ -10,11 +10,20 @@ static BUILT_IN: [ResourceName; 4] =
 /// An integer amount of each resource, in the unit that its [`ResourceName`] states.
 ///
 /// Written like `cpus:4;mem:8GiB;gpus:2`. A resource that is absent has the amount zero.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Default, PartialEq, Eq, Hash)]
 pub struct Quantities {
     built_in: [u64; 4],
     /// Sorted by name, with no zeros. Usually empty, so that a copy allocates nothing.
     custom: Vec<(ResourceName, u64)>,
+}
+
+/// The allocator copies these all the time, and nearly all have nothing custom.
+impl Clone for Quantities {
+    #[inline]
+    fn clone(&self) -> Self {
+        let custom = if self.custom.is_empty() { Vec::new() } else { self.custom.clone() };
+        Self { built_in: self.built_in, custom }
+    }
 }
 
 #[inline]
@@ -113,29 +122,27 @@ impl Quantities {
 
     /// What this has beyond `other`.
     pub fn beyond(&self, other: &Self) -> Self {
-        self.paired(other, u64::saturating_sub)
+        self.map(|name, amount| amount.saturating_sub(other.get(name)))
     }
 
     /// The smaller of the two amounts, for each resource.
     pub fn least(&self, other: &Self) -> Self {
-        self.paired(other, u64::min)
-    }
-
-    /// `pick` must give zero where this has zero.
-    #[inline]
-    fn paired(&self, other: &Self, pick: impl Fn(u64, u64) -> u64) -> Self {
-        let built_in = std::array::from_fn(|at| pick(self.built_in[at], other.built_in[at]));
-        let mut custom = Vec::new();
-        for (name, amount) in self.custom() {
-            let picked = Some(pick(amount, other.get(name))).filter(|&it| it != 0);
-            custom.extend(picked.map(|it| (name.clone(), it)));
-        }
-        Self { built_in, custom }
+        self.map(|name, amount| amount.min(other.get(name)))
     }
 
     /// Replaces each amount that is not zero.
+    #[inline]
     pub fn map(&self, mut change: impl FnMut(&ResourceName, u64) -> u64) -> Self {
-        self.iter().map(|(name, amount)| (name.clone(), change(name, amount))).collect()
+        let built_in = std::array::from_fn(|at| match self.built_in[at] {
+            0 => 0,
+            amount => change(&BUILT_IN[at], amount),
+        });
+        let mut custom = Vec::new();
+        for (name, amount) in self.custom() {
+            let changed = Some(change(name, amount)).filter(|&it| it != 0);
+            custom.extend(changed.map(|it| (name.clone(), it)));
+        }
+        Self { built_in, custom }
     }
 }
 

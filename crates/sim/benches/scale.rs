@@ -35,10 +35,13 @@ fn main() {
     let only = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
     for (name, arrivals) in [("steady", "rate = 2"), ("burst", "")] {
         let mut times = Vec::new();
-        for tasks in [100_000, 1_000_000].into_iter().filter(|it| format!("{name}-{it}.").contains(&only)) {
+        for tasks in
+            [100_000, 1_000_000].into_iter().filter(|it| format!("{name}-{it}.").contains(&only))
+        {
             let began = Instant::now();
             let source = Source::parse(name, &scenario(tasks, arrivals)).expect("valid TOML");
-            let run = simulate(&source.scenarios().expect("a valid scenario")[0], |_| {}).expect("a run");
+            let run =
+                simulate(&source.scenarios().expect("a valid scenario")[0], |_| {}).expect("a run");
             assert_eq!(run.tasks.tasks_finished, tasks);
             times.push(began.elapsed().as_secs_f64());
             println!(

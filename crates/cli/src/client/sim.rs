@@ -74,7 +74,8 @@ pub struct Args {
 
 impl Args {
     fn source(&self) -> anyhow::Result<Source> {
-        let mut source = self.scenario.as_deref().map(Source::open).transpose()?.unwrap_or_default();
+        let mut source =
+            self.scenario.as_deref().map(Source::open).transpose()?.unwrap_or_default();
         if let Some(variant) = &self.variant {
             source.choose(variant)?;
         }
@@ -104,24 +105,38 @@ impl Args {
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     if args.list {
-        return output::table(shipped::ALL.map(|(name, text)| [name.into(), shipped::description(text)]));
+        return output::table(
+            shipped::ALL.map(|(name, text)| [name.into(), shipped::description(text)]),
+        );
     } else if args.print {
         let name = args.title();
-        let text = shipped::text(&name).with_context(|| format!("no shipped scenario is named {name:?}; see --list"))?;
+        let text = shipped::text(&name)
+            .with_context(|| format!("no shipped scenario is named {name:?}; see --list"))?;
         return output::line(text.trim_end());
     }
     let scenarios = args.source()?.scenarios()?;
     // Opened first, so that a wrong path does not cost a long run.
     let unwritable = |path: &PathBuf| format!("cannot write {}", path.display());
     if let Some(path) = &args.html {
-        let is_input = |input: PathBuf| input.canonicalize().is_ok_and(|it| path.canonicalize().is_ok_and(|own| own == it));
+        let is_input = |input: PathBuf| {
+            input.canonicalize().is_ok_and(|it| path.canonicalize().is_ok_and(|own| own == it))
+        };
         let inputs = [&args.trace, &args.agents_file].into_iter().flatten().map(PathBuf::from);
-        anyhow::ensure!(!inputs.chain(args.scenario.clone()).any(is_input), "--html would overwrite the input {}", path.display());
-        std::fs::File::options().create(true).append(true).open(path).with_context(|| unwritable(path))?;
+        anyhow::ensure!(
+            !inputs.chain(args.scenario.clone()).any(is_input),
+            "--html would overwrite the input {}",
+            path.display()
+        );
+        std::fs::File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .with_context(|| unwritable(path))?;
     }
     let runs = scenarios.iter().map(simulate).collect::<anyhow::Result<Vec<_>>>()?;
     if let Some(path) = &args.html {
-        std::fs::write(path, report::page(&args.title(), &runs)).with_context(|| unwritable(path))?;
+        std::fs::write(path, report::page(&args.title(), &runs))
+            .with_context(|| unwritable(path))?;
     }
     match runs.split_first() {
         Some((first, compared)) if args.format.json => output::json(&Report { first, compared }),
@@ -132,7 +147,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 fn simulate(scenario: &Scenario) -> anyhow::Result<Run> {
     const STEPS: u64 = 1000;
     let style = ProgressStyle::with_template("{msg} [{wide_bar}] {percent}%, {eta} left")?;
-    let bar = ProgressBar::new(STEPS).with_style(style.progress_chars("=> ")).with_message(escaped(&scenario.name));
+    let bar = ProgressBar::new(STEPS)
+        .with_style(style.progress_chars("=> "))
+        .with_message(escaped(&scenario.name));
     let run = allot_sim::simulate(scenario, |done| {
         // A short run is over before a bar would help.
         if bar.elapsed().as_millis() > 300 {
@@ -147,7 +164,9 @@ fn show(runs: &[Run]) -> anyhow::Result<()> {
     let description = runs.first().map(|run| &run.description).filter(|it| !it.is_empty());
     let mut parts: Vec<_> = description.into_iter().map(|it| escaped(it)).collect();
     for table in tables::tables(runs) {
-        parts.push(format!("{}\n{}", table.title, output::table_text(table.rows)).trim_start().into());
+        parts.push(
+            format!("{}\n{}", table.title, output::table_text(table.rows)).trim_start().into(),
+        );
     }
     let notes = tables::notes(runs).into_iter().map(|note| format!("note: {}", escaped(note)));
     parts.extend(Some(notes.collect::<Vec<_>>().join("\n")).filter(|it| !it.is_empty()));

@@ -119,10 +119,9 @@ impl Account {
 
     /// An offer is no stake, or idle frameworks would thin out the others' floor by looking on.
     fn due_stake(&self) -> Quantities {
-        let mut stake = Quantities::default();
-        for (name, _) in self.used.iter().chain(self.wanting.iter()) {
-            stake.set(name, self.weight());
-        }
+        let (mut stake, weight) = (self.used.clone(), self.weight());
+        stake += &self.wanting;
+        let mut stake = stake.map(|_, _| weight);
         stake.set(&ResourceName::Ports, 0);
         stake
     }

@@ -63,7 +63,8 @@ fn plots(run: &Run, scales: &Scales) -> Markup {
         name: name.into(),
         points: run.samples.iter().map(|it| (it.seconds, figure(it))).collect(),
     };
-    let mut tenants: Vec<_> = run.tenants.iter().enumerate().filter(|(_, it)| it.tasks.tasks_submitted != 0).collect();
+    let mut tenants: Vec<_> =
+        run.tenants.iter().enumerate().filter(|(_, it)| it.tasks.tasks_submitted != 0).collect();
     let which = match tenants.len() {
         0..=LINES => "by tenant".into(),
         all => {
@@ -76,7 +77,13 @@ fn plots(run: &Run, scales: &Scales) -> Markup {
         tenants.iter().map(|&(at, it)| over_time(&it.name, &|it| it.shares[at].into())).collect();
     let waits = tenants.iter().map(|(_, it)| Line {
         name: it.name.clone(),
-        points: it.wait_seconds.percentiles.iter().zip(0..).map(|(&wait, at)| (wait, f64::from(at) / 100.0)).collect(),
+        points: it
+            .wait_seconds
+            .percentiles
+            .iter()
+            .zip(0..)
+            .map(|(&wait, at)| (wait, f64::from(at) / 100.0))
+            .collect(),
     });
     let queue = [over_time("waiting", &|it| it.waiting_tasks as f64)];
     html! {

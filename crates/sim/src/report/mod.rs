@@ -128,7 +128,13 @@ impl Waits {
         let at = |percent: usize| micros[(micros.len() * percent).div_ceil(100).max(1) - 1];
         let percentiles: Vec<_> = (0..=100).map(|percent| at(percent) as f64 / 1e6).collect();
         let mean = micros.iter().map(|&it| it as f64).sum::<f64>() / micros.len() as f64 / 1e6;
-        Self { mean, p50: percentiles[50], p99: percentiles[99], max: percentiles[100], percentiles }
+        Self {
+            mean,
+            p50: percentiles[50],
+            p99: percentiles[99],
+            max: percentiles[100],
+            percentiles,
+        }
     }
 }
 
@@ -173,7 +179,13 @@ pub struct Unplaced {
 }
 
 impl Unplaced {
-    pub(crate) fn new(tenant: &FrameworkName, name: &str, shape: &Resources, count: u64, why: &str) -> Self {
+    pub(crate) fn new(
+        tenant: &FrameworkName,
+        name: &str,
+        shape: &Resources,
+        count: u64,
+        why: &str,
+    ) -> Self {
         let (tenant, shape) = (tenant.to_string(), shape.to_string());
         Self { tenant, name: name.into(), shape, count, reason: why.into() }
     }

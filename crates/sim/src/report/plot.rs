@@ -51,7 +51,9 @@ impl Axis {
         let quarters = (0..=4).map(|quarter| self.end() * f64::from(quarter) / 4.0);
         let tick = |value: f64, label| (self.position(value), label);
         match self {
-            Self::Time(_) => quarters.map(|it| tick(it, if it == 0.0 { "0".into() } else { time(it) })).collect(),
+            Self::Time(_) => {
+                quarters.map(|it| tick(it, if it == 0.0 { "0".into() } else { time(it) })).collect()
+            }
             Self::LogTime(_) => [1e-3, 1e-2, 0.1, 1.0, 10.0, 120.0, 3600.0, 86400.0, 2_592_000.0]
                 .into_iter()
                 .filter(|&it| it <= self.end())

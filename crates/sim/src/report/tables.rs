@@ -21,7 +21,8 @@ pub fn time(seconds: f64) -> String {
         _ => (seconds / 86400.0, "d"),
     };
     let text = format!("{amount:.*}", usize::from(amount < 100.0) + usize::from(amount < 10.0));
-    let short = if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { &text };
+    let short =
+        if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { &text };
     format!("{short}{unit}")
 }
 
@@ -66,7 +67,8 @@ fn figures(runs: &[Run]) -> Table {
     row("wait p99", true, &|run| time(run.wait_seconds.p99));
     row("wait max", true, &|run| time(run.wait_seconds.max));
     row("fair share gap", true, &|run| percent(run.fair_share_gap));
-    let mut resources: Vec<_> = runs.iter().flat_map(|run| &run.utilisation.0).map(|it| &it.0).collect();
+    let mut resources: Vec<_> =
+        runs.iter().flat_map(|run| &run.utilisation.0).map(|it| &it.0).collect();
     let mut seen = std::collections::BTreeSet::new();
     resources.retain(|&name| seen.insert(name));
     type Part = fn(&Run) -> &ByResource;
@@ -101,9 +103,11 @@ fn tenants(runs: &[Run]) -> Table {
         title = format!("The {SHOWN} of {} tenants that wait longest", all.len());
         all.sort_by(|left, right| right.wait_seconds.p99.total_cmp(&left.wait_seconds.p99));
     }
-    let header = "TENANT RUN SUBMITTED FINISHED REVOKED WAIT-P50 WAIT-P99 WAIT-MAX SHARE FAIR-SHARE GAP";
+    let header =
+        "TENANT RUN SUBMITTED FINISHED REVOKED WAIT-P50 WAIT-P99 WAIT-MAX SHARE FAIR-SHARE GAP";
     let mut rows = vec![header.split(' ').map(String::from).collect::<Vec<_>>()];
-    for (tenant, run) in all.iter().take(SHOWN).flat_map(|it| runs.iter().map(move |run| (it, run))) {
+    for (tenant, run) in all.iter().take(SHOWN).flat_map(|it| runs.iter().map(move |run| (it, run)))
+    {
         let Some(it) = run.tenants.iter().find(|it| it.name == tenant.name) else { continue };
         let (tasks, waits) = (&it.tasks, &it.wait_seconds);
         let counts = [tasks.tasks_submitted, tasks.tasks_finished, tasks.tasks_revoked];
@@ -117,10 +121,12 @@ fn tenants(runs: &[Run]) -> Table {
 }
 
 fn unplaced(what: &str, runs: &[Run], list: fn(&Run) -> &Vec<Unplaced>) -> Option<Table> {
-    let mut rows = vec![["TASK", "RUN", "TENANT", "COUNT", "SHAPE", "WHY"].map(String::from).to_vec()];
+    let mut rows =
+        vec![["TASK", "RUN", "TENANT", "COUNT", "SHAPE", "WHY"].map(String::from).to_vec()];
     for run in runs {
         rows.extend(list(run).iter().take(SHOWN).map(|it| {
-            let cells = [&it.name, &run.name, &it.tenant, &it.count.to_string(), &it.shape, &it.reason];
+            let cells =
+                [&it.name, &run.name, &it.tenant, &it.count.to_string(), &it.shape, &it.reason];
             cells.map(String::clone).to_vec()
         }));
     }

@@ -17,7 +17,9 @@ pub(crate) enum Distribution {
 impl Distribution {
     pub fn typical(self) -> f64 {
         match self {
-            Self::Fixed(it) | Self::Exponential { mean: it } | Self::Lognormal { median: it, .. } => it,
+            Self::Fixed(it)
+            | Self::Exponential { mean: it }
+            | Self::Lognormal { median: it, .. } => it,
             Self::Uniform { least, most } => (least + most) / 2.0,
         }
     }

@@ -44,9 +44,10 @@ type Item<'a> = (&'a str, usize, &'a DeValue<'a>);
 
 /// In the order of the file.
 fn items<'a>(table: &'a DeTable<'a>) -> Vec<Item<'a>> {
-    let item = |(key, value): (&'a Spanned<std::borrow::Cow<'a, str>>, &'a Spanned<DeValue<'a>>)| {
-        (&**key.get_ref(), key.span().start, value.get_ref())
-    };
+    let item =
+        |(key, value): (&'a Spanned<std::borrow::Cow<'a, str>>, &'a Spanned<DeValue<'a>>)| {
+            (&**key.get_ref(), key.span().start, value.get_ref())
+        };
     let mut items: Vec<_> = table.iter().map(item).collect();
     items.sort_by_key(|&(_, at, _)| at);
     items

@@ -30,7 +30,9 @@ impl Source {
             return Self::parse(&file, text);
         }
         let mut bytes = Vec::new();
-        if let Err(error) = File::open(path).and_then(|it| it.take(BYTES + 1).read_to_end(&mut bytes)) {
+        if let Err(error) =
+            File::open(path).and_then(|it| it.take(BYTES + 1).read_to_end(&mut bytes))
+        {
             let names: Vec<_> = shipped::ALL.iter().map(|(name, _)| *name).collect();
             let why = format!("{error}; the shipped scenarios are {}", names.join(", "));
             return refuse(&format!("cannot read {file}"), why);
@@ -116,7 +118,8 @@ impl Source {
             return refuse(origin, format!("unknown key; {}", suggestion(&field, known)));
         }
         let all = self.document.entries.iter().chain(&self.overrides);
-        let mut known: Vec<_> = all.filter(|it| it.section == section).map(|it| &*it.name).collect();
+        let mut known: Vec<_> =
+            all.filter(|it| it.section == section).map(|it| &*it.name).collect();
         known.sort_unstable();
         known.dedup();
         let names = match name {
@@ -129,7 +132,10 @@ impl Source {
             _ if known.contains(&name) || (section == "roles" && !name.is_empty()) => vec![name],
             _ => {
                 let remedy = suggestion(name, known.iter().copied());
-                return refuse(origin, format!("none of the {section} is named {name:?}; {remedy}"));
+                return refuse(
+                    origin,
+                    format!("none of the {section} is named {name:?}; {remedy}"),
+                );
             }
         };
         let entry = |name: &str| Entry {
@@ -188,12 +194,14 @@ fn scenario(name: &str, entries: &[Entry]) -> Result<Scenario> {
     let fields = table(entries, "trace", &tenants::trace_keys())?;
     let unreadable = |error: crate::trace::TraceError| ScenarioError(error.to_string());
     let listed = fields.parsed::<PathBuf>("agents_file")?.map(|path| read_agents(&path));
-    let agents = cluster::agents(entries, listed.transpose().map_err(unreadable)?.unwrap_or_default())?;
+    let agents =
+        cluster::agents(entries, listed.transpose().map_err(unreadable)?.unwrap_or_default())?;
     let format = fields.parsed("format")?;
     let trace = fields.parsed::<PathBuf>("file")?.map(|path| read_trace(&path, format));
     let trace = trace.transpose().map_err(unreadable)?;
     if trace.is_none()
-        && let Some(key) = tenants::trace_keys().iter().find(|&&it| it != "agents_file" && fields.has(it))
+        && let Some(key) =
+            tenants::trace_keys().iter().find(|&&it| it != "agents_file" && fields.has(it))
     {
         return refuse(fields.origin(key), "this is about a trace, and no trace file is given");
     }

@@ -17,17 +17,8 @@ const QUICKEST: Duration = Duration::from_millis(1);
 
 const CONDUCT: [&str; 6] =
     ["behaviour", "reaction", "refuse", "stop_time", "constraints", "executor"];
-const OWN: [&str; 9] = [
-    "count",
-    "role",
-    "start",
-    "tasks",
-    "rate",
-    "shape",
-    "task_duration",
-    "priority",
-    "executors",
-];
+const OWN: [&str; 9] =
+    ["count", "role", "start", "tasks", "rate", "shape", "task_duration", "priority", "executors"];
 
 pub fn trace_keys() -> Vec<&'static str> {
     let own = ["file", "format", "agents_file", "at_once", "speedup", "executors"];
@@ -89,7 +80,8 @@ fn recorded(fields: &Fields, mut tenant: Tenant) -> Result<Framework> {
 }
 
 fn generated(fields: &Fields, name: &str, duration: Option<Duration>) -> Result<Framework> {
-    let (tasks, rate) = (fields.get("tasks", count(0, TASKS))?, fields.get("rate", number(1e-9, 1e6))?);
+    let (tasks, rate) =
+        (fields.get("tasks", count(0, TASKS))?, fields.get("rate", number(1e-9, 1e6))?);
     let is_idle = tasks == Some(0) || (tasks.is_none() && rate.is_none());
     let shapes = fields.list("shape", shape)?;
     let task_duration = fields.parsed("task_duration")?;
@@ -98,7 +90,10 @@ fn generated(fields: &Fields, name: &str, duration: Option<Duration>) -> Result<
     } else if !is_idle && task_duration.is_none() {
         return fields.missing("task_duration", "\"exponential(30s)\"");
     } else if tasks.is_none() && rate.is_some() && duration.is_none() {
-        return refuse(fields.origin("rate"), "this never ends; give tasks, or a duration at the top");
+        return refuse(
+            fields.origin("rate"),
+            "this never ends; give tasks, or a duration at the top",
+        );
     } else if tasks.is_none() && is_idle && !shapes.is_empty() {
         return fields.missing("tasks", "100, or a rate");
     }
@@ -144,7 +139,10 @@ fn with_conduct(
     }
     let constraints: Vec<Constraint> = fields.list("constraints", str::parse)?;
     if constraints.len() > limits::CONSTRAINTS {
-        return refuse(fields.origin("constraints"), format!("the limit is {}", limits::CONSTRAINTS));
+        return refuse(
+            fields.origin("constraints"),
+            format!("the limit is {}", limits::CONSTRAINTS),
+        );
     } else if behaviour.takes_open_offers() && constraints.iter().any(Constraint::counts_tasks) {
         return refuse(fields.origin("constraints"), "max and spread need declared demand");
     }

@@ -17,7 +17,7 @@ pub struct Machine<'a> {
     pub session: Option<SessionId>,
     /// How many things keep it from the master. That it has yet to join is one.
     pub absences: u32,
-    processes: BTreeMap<u64, Process>,
+    processes: BTreeMap<u64, Box<Process>>,
 }
 
 /// Kept until the master has acknowledged its end.
@@ -78,12 +78,11 @@ impl World<'_> {
             info: machine.info.clone(),
             instance: "model".parse().expect("a valid id"),
             membership: None,
-            tasks: machine.processes.values().map(held).collect(),
+            tasks: machine.processes.values().map(|it| held(it)).collect(),
             condition: Default::default(),
         };
         let tasks: Vec<_> = machine.processes.keys().copied().collect();
         self.tell_core(Input::Agent(session, Report::Register(Box::new(register))));
-        self.tell_core(Input::Agent(session, Report::Heartbeat));
         tasks.into_iter().for_each(|task| self.report(agent, task));
     }
 
@@ -122,14 +121,18 @@ impl World<'_> {
             return;
         };
         let executor = spec.executor().map(number_of);
-        let is_orphan = executor.is_some_and(|it| processes.get(&it).is_none_or(|it| it.ended.is_some()));
+        let is_orphan =
+            executor.is_some_and(|it| processes.get(&it).is_none_or(|it| it.ended.is_some()));
         let exit = match attempt.job {
             _ if is_orphan => Some((self.now, Outcome::Dropped)),
             job => job.map(|job| (self.now + job.duration, Outcome::Finished)),
         };
         resources += &overhead.into();
         let (id, stop_time) = (spec.id, spec.grace);
-        processes.insert(task, Process { id, resources, executor, stop_time, exit, ended: None });
+        processes.insert(
+            task,
+            Box::new(Process { id, resources, executor, stop_time, exit, ended: None }),
+        );
         if let Some((at, _)) = exit {
             self.meter.executing += 1;
             self.clock.set(at, Happening::Exit { agent, task });
@@ -153,7 +156,8 @@ impl World<'_> {
         let Some((_, outcome)) = alive.and_then(|it| it.exit) else { return };
         let mut ends = Vec::new();
         if outcome == Outcome::Killed {
-            let own = processes.iter().filter(|(_, it)| it.executor == Some(task) && it.ended.is_none());
+            let own =
+                processes.iter().filter(|(_, it)| it.executor == Some(task) && it.ended.is_none());
             ends.extend(own.map(|(&task, _)| (task, Outcome::Lost)));
         }
         for (task, outcome) in ends.into_iter().chain([(task, outcome)]) {

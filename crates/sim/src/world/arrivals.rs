@@ -61,9 +61,9 @@ impl<'a> Arrivals<'a> {
             }
             Workload::Generated(it) if self.taken >= it.tasks => None,
             Workload::Generated(it) => match it.rate {
-                Some(rate) => {
-                    Some(last + Distribution::Exponential { mean: 1.0 / rate }.draw(&mut self.random))
-                }
+                Some(rate) => Some(
+                    last + Distribution::Exponential { mean: 1.0 / rate }.draw(&mut self.random),
+                ),
                 None => (self.taken < it.shapes.len() as u64).then_some(last),
             },
         };
@@ -88,7 +88,10 @@ impl<'a> Arrivals<'a> {
                     shape: &it.shapes[shape as usize],
                     priority: it.priority,
                     count,
-                    durations: Durations::Drawn { from: it.task_duration, seed: self.random.u64(..) },
+                    durations: Durations::Drawn {
+                        from: it.task_duration,
+                        seed: self.random.u64(..),
+                    },
                 }
             }
         };

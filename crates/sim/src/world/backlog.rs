@@ -96,8 +96,7 @@ impl<'a> Backlog<'a> {
 
     /// If the class has no tasks it gives up its place. Says so, and who has the place now.
     pub fn retire(&mut self, class: usize) -> Option<Option<usize>> {
-        (self.classes[class].waiting == 0 && self.active.remove(&class)).then(|| {
-            self.in_reserve.pop_front().inspect(|&next| _ = self.active.insert(next))
-        })
+        (self.classes[class].waiting == 0 && self.active.remove(&class))
+            .then(|| self.in_reserve.pop_front().inspect(|&next| _ = self.active.insert(next)))
     }
 }

@@ -119,7 +119,8 @@ impl Meter {
 
     fn integrate(&mut self, capacity: &Capacity, seconds: f64) {
         let capped = |amount: u128| u64::try_from(amount).unwrap_or(u64::MAX);
-        let wanted: Quantities = self.wanted.iter().map(|(name, it)| (name.clone(), capped(*it))).collect();
+        let wanted: Quantities =
+            self.wanted.iter().map(|(name, it)| (name.clone(), capped(*it))).collect();
         let idle = capacity.idle_while_wanted(&wanted);
         for (name, sums) in &mut self.resources {
             let part = |amounts: &Quantities| amounts.get(name) as f64 * seconds;

@@ -142,7 +142,11 @@ impl<'a> World<'a> {
             stored: restarts.then(BTreeMap::new),
             peers: Vec::new(),
             machines: agents::machines(&scenario.agents)?,
-            schedulers: scenario.frameworks.iter().map(|it| Scheduler::new(it, scenario.seed)).collect(),
+            schedulers: scenario
+                .frameworks
+                .iter()
+                .map(|it| Scheduler::new(it, scenario.seed))
+                .collect(),
             attempts: HashMap::new(),
             launches: 0,
             meter: Meter::new(scenario),

@@ -75,7 +75,8 @@ impl<'a> World<'a> {
                 let class = &it.backlog.classes[number];
                 let mut needs = class.shape.clone();
                 needs += &Resources::from(offer.overhead.clone());
-                let order = (Reverse(class.priority), class.queue.front()?.since, Reverse(class.waiting));
+                let order =
+                    (Reverse(class.priority), class.queue.front()?.since, Reverse(class.waiting));
                 Some((order, number, left.pick(&needs)?))
             });
             let Some((_, class, taken)) = fitting.min_by_key(|it| it.0) else { break };
@@ -89,7 +90,8 @@ impl<'a> World<'a> {
         self.launches += 1;
         self.attempts.insert(self.launches, Attempt { job });
         let it = &mut self.schedulers[framework];
-        let mut task = TaskSpec::new(task_id(self.launches), Resources::default(), Command::default());
+        let mut task =
+            TaskSpec::new(task_id(self.launches), Resources::default(), Command::default());
         task.grace = it.spec.stop_time;
         let demand = match (job, &it.spec.behaviour) {
             (Some(job), behaviour) => {
@@ -98,8 +100,11 @@ impl<'a> World<'a> {
                 it.running += 1;
                 self.meter.running += 1;
                 self.meter.count_waiting(class.shape, 1, false);
-                if let (Behaviour::Spark { .. }, Some(executor)) = (behaviour, offer.executors.first()) {
-                    task.kind = TaskKind::InExecutor { executor: executor.clone(), data: [].into() };
+                if let (Behaviour::Spark { .. }, Some(executor)) =
+                    (behaviour, offer.executors.first())
+                {
+                    task.kind =
+                        TaskKind::InExecutor { executor: executor.clone(), data: [].into() };
                 }
                 (!offer.open).then(|| class.key.clone())
             }

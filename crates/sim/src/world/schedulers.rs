@@ -124,7 +124,13 @@ impl<'a> World<'a> {
             it.tally.submitted += count;
             if let Some(why) = &it.backlog.classes[class].misfit {
                 it.tally.never_fit += count;
-                self.meter.never_fit.push(Unplaced::new(&spec.name, arrival.name, shape, count, why));
+                self.meter.never_fit.push(Unplaced::new(
+                    &spec.name,
+                    arrival.name,
+                    shape,
+                    count,
+                    why,
+                ));
             } else {
                 let (name, durations) = (arrival.name, arrival.durations);
                 self.enqueue(framework, class, Batch { name, since: self.now, count, durations });
@@ -173,7 +179,9 @@ impl<'a> World<'a> {
             Behaviour::Open | Behaviour::Hoards => {
                 let wants = it.backlog.waiting != 0 || spec.behaviour == Behaviour::Hoards;
                 match (std::mem::replace(&mut it.wants_open_offers, wants), wants) {
-                    (false, true) => self.call(framework, Call::Revive { roles: vec![], minimum: None }),
+                    (false, true) => {
+                        self.call(framework, Call::Revive { roles: vec![], minimum: None })
+                    }
                     (true, false) => self.call(framework, Call::Suppress { roles: vec![] }),
                     _ => {}
                 }
@@ -185,7 +193,10 @@ impl<'a> World<'a> {
                 let spent: Vec<_> = it.executors.iter().take_while(|_| is_done).cloned().collect();
                 self.call(framework, Call::Declare(demand));
                 for task in spent {
-                    self.call(framework, Call::Kill(allot_model::scheduler::TaskRef { task, agent: None }));
+                    self.call(
+                        framework,
+                        Call::Kill(allot_model::scheduler::TaskRef { task, agent: None }),
+                    );
                 }
             }
             Behaviour::Declares | Behaviour::Slow => {}
@@ -222,7 +233,8 @@ impl<'a> World<'a> {
     fn hear_verdict(&mut self, framework: usize, result: LaunchResult) {
         if result.verdict != Verdict::Accepted {
             self.close_attempt(framework, &result.task, None);
-        } else if let Some(job) = self.attempts.get(&number_of(&result.task)).and_then(|it| it.job) {
+        } else if let Some(job) = self.attempts.get(&number_of(&result.task)).and_then(|it| it.job)
+        {
             let waited = self.now.since(job.since).as_micros() as u64;
             self.schedulers[framework].tally.waits.push(waited);
             self.last_progress = self.now;
@@ -255,7 +267,11 @@ impl<'a> World<'a> {
             it.tally.lost += u64::from(outcome == Some(Outcome::Lost));
             let since = if outcome.is_some() { self.now } else { job.since };
             let durations = Durations::Known(job.duration);
-            self.enqueue(framework, job.class, Batch { name: job.name, since, count: 1, durations });
+            self.enqueue(
+                framework,
+                job.class,
+                Batch { name: job.name, since, count: 1, durations },
+            );
             self.declare(framework, job.class);
         }
         self.review_wants(framework);

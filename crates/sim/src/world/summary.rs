@@ -48,7 +48,13 @@ impl World<'_> {
         let (meter, seconds) = (self.meter, self.now.since(Time::default()).as_secs_f64());
         let ratio = |part: f64, whole: f64| if whole == 0.0 { 0.0 } else { part / whole };
         let each = |figure: &dyn Fn(&ResourceName, &Integrals) -> f64| {
-            ByResource(meter.resources.iter().map(|(name, it)| (name.to_string(), figure(name, it))).collect())
+            ByResource(
+                meter
+                    .resources
+                    .iter()
+                    .map(|(name, it)| (name.to_string(), figure(name, it)))
+                    .collect(),
+            )
         };
         let mean = |part: fn(&Integrals) -> f64| {
             each(&|name, it| match name {
@@ -99,9 +105,13 @@ impl World<'_> {
         let mut stuck = Vec::new();
         for class in &it.backlog.classes {
             let own = explained.iter().find(|it| it.demand.key == class.key);
-            let why = own.or(explained.first()).map_or("it gets no offer that it can use", |it| &it.summary);
+            let why = own
+                .or(explained.first())
+                .map_or("it gets no offer that it can use", |it| &it.summary);
             let batches = class.queue.iter();
-            stuck.extend(batches.map(|batch| Unplaced::new(&it.spec.name, batch.name, class.shape, batch.count, why)));
+            stuck.extend(batches.map(|batch| {
+                Unplaced::new(&it.spec.name, batch.name, class.shape, batch.count, why)
+            }));
         }
         stuck
     }
