@@ -108,7 +108,7 @@ impl fmt::Display for Limit {
 pub struct RoleSettings {
     /// Its claim against its siblings.
     pub weight: Weight,
-    /// Held back from other roles for as long as this one does not use it.
+    /// What it can always have. While idle, this is lent only to work that can be revoked.
     pub guarantee: Quantities,
     /// The most that it may hold.
     pub limit: Limit,

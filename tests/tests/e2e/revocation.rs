@@ -105,7 +105,7 @@ fn a_waiting_run_says_when_revocation_will_help() {
     guarantee(&cluster, "cpus:0.04");
     let _victim = victim(&cluster, &[], &format!("echo up; {GATE}"));
     let owner = start(&cluster, &["--role", "owner"], "true");
-    owner.wait_for_output("1 on agent-0 will be revoked for it in ");
+    owner.wait_for_output("1 task on agent-0 will be revoked for it in ");
 }
 
 #[test]

@@ -43,7 +43,7 @@ pub struct Set {
     /// Its claim against its siblings, from 0.001 to 1000000; a role starts with 1
     #[arg(long, group = "setting", allow_hyphen_values = true)]
     weight: Option<Weight>,
-    /// What is held back from other roles while this one does not use it
+    /// What the role can always have; while idle it is lent to work that can be revoked
     #[arg(long, group = "setting", value_name = "RESOURCES|none", value_parser = guarantee)]
     guarantee: Option<Quantities>,
     /// The most that it may hold; a resource that is left out has no limit, and 0 forbids one

@@ -144,7 +144,13 @@ fn refill(agents: u64, frameworks: u64) -> (Duration, usize) {
 
 /// On a cluster that `holders` frameworks have filled with 20 tasks an agent: the time of the tick
 /// in which victims are chosen for a newcomer's task of this shape, and the notices that it sends.
-fn choose_victims(agents: u64, holders: u64, shape: &str, constraint: &str) -> (Duration, usize) {
+fn choose_victims(
+    agents: u64,
+    holders: u64,
+    shape: &str,
+    constraint: &str,
+    ticks_before: u32,
+) -> (Duration, usize) {
     let mut cluster = Cluster::new(agents, holders + 1, |index| format!("r{index}"));
     let small: Resources = "cpus:1.2;mem:4GiB".parse().unwrap();
     for index in 0..holders {
@@ -171,6 +177,10 @@ fn choose_victims(agents: u64, holders: u64, shape: &str, constraint: &str) -> (
     cluster.handle(Input::Tick);
     cluster.handle(Input::Committed(u64::MAX));
     cluster.now = Time::default() + Duration::from_secs(30);
+    for _ in 0..ticks_before {
+        cluster.handle(Input::Tick);
+        cluster.now = cluster.now + Duration::from_secs(2);
+    }
     let start = Instant::now();
     cluster.handle(Input::Tick);
     (start.elapsed(), cluster.handle(Input::Committed(u64::MAX)).len())
@@ -201,9 +211,12 @@ fn main() {
     });
     report("The same, 50,000 agents", "launches", || refill(50_000, 1000));
     report("10,000 agents, 200,000 tasks: choosing victims", "notices", || {
-        choose_victims(10_000, 100, "cpus:4;mem:8GiB", "hostname exists")
+        choose_victims(10_000, 100, "cpus:4;mem:8GiB", "hostname exists", 0)
     });
     report("The same, where no agent would do", "notices", || {
-        choose_victims(10_000, 100, "cpus:4;mem:8GiB", "rack exists")
+        choose_victims(10_000, 100, "cpus:4;mem:8GiB", "rack exists", 0)
+    });
+    report("The same, at each later tick", "notices", || {
+        choose_victims(10_000, 100, "cpus:4;mem:8GiB", "rack exists", 2)
     });
 }

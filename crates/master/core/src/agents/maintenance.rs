@@ -43,6 +43,14 @@ impl Core {
                         Invalid::new("a drain's start and deadline are within a year").into()
                     );
                 }
+                let mut rows = agents.iter().map(|&agent| &self.agents.rows[agent]);
+                if let Some(closed) = rows.find(|it| it.cordoned && !start_in.is_zero()) {
+                    let message = format!(
+                        "agent {} takes no tasks now, and would until a later window began; drain it now, or activate it first",
+                        closed.info.hostname
+                    );
+                    return Err(Refusal::new(RefusalKind::Conflict, message));
+                }
                 Some(MaintenanceKind::Drain {
                     start: self.now + start_in,
                     deadline: self.now + start_in + deadline,

@@ -187,6 +187,7 @@ impl Core {
             if !self.revoker.by_agent.contains_key(&agent) {
                 self.restart_claim(key);
             }
+            let is_won = self.revoker.by_agent.get(&agent).is_some_and(|it| it.record.signalled);
             self.end_revocation(agent, Ok(()));
             self.drop_earmark(agent);
             self.plain_earmarks(key).into_iter().for_each(|other| self.drop_earmark(other));
@@ -195,6 +196,9 @@ impl Core {
                 Search::new(self, &self.wants.rows[key], &allowance, false).spot(agent)
             {
                 self.serve(key, spot, since);
+                if let Some(&number) = self.agents.rows[agent].offers.get(&member) {
+                    self.offers.get_mut(number).won |= is_won;
+                }
             }
         } else if let Some(blocker) = blocker {
             self.settle_rivalry(agent, key, blocker);

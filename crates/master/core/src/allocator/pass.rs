@@ -178,8 +178,10 @@ impl Core {
             return false;
         };
         let member = self.wants.rows[want].member;
-        match round.overlooked.iter().position(|&ahead| self.would_pass_over(ahead, member, &spot))
-        {
+        let passed =
+            round.overlooked.iter().position(|&it| self.would_pass_over(it, member, &spot));
+        // What a guarantee lends is not for an earmark to keep from its owner.
+        match passed.filter(|_| self.wants.rows[want].open || !self.is_guaranteed(want)) {
             Some(at) => self.add_earmark(round.overlooked.remove(at), spot.agent),
             None => {
                 self.restart_claim(want);

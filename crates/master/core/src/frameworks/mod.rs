@@ -36,6 +36,8 @@ pub(crate) struct Framework {
     pub lapsed: BTreeMap<u64, Time>,
     /// The hold that its late accepts have shown it to need.
     pub earned_hold: Duration,
+    /// Until when nothing is revoked for it, and how often in a row it has wasted what was.
+    pub suspension: Option<(Time, u32)>,
     pub standings: BTreeSet<(AccountKey, AgentKey)>,
     pub last_on: BTreeSet<AgentKey>,
     /// Those that are alive, and those whose end it has not acknowledged.
@@ -73,6 +75,7 @@ impl Frameworks {
             offers: BTreeSet::new(),
             lapsed: BTreeMap::new(),
             earned_hold: Duration::ZERO,
+            suspension: None,
             standings: BTreeSet::new(),
             last_on: BTreeSet::new(),
             tasks: BTreeSet::new(),

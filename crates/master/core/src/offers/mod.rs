@@ -41,6 +41,8 @@ pub(crate) struct Offer {
     pub held_since: Time,
     /// Whether its hold is over.
     pub ripe: bool,
+    /// Whether work was revoked to make room for it.
+    pub won: bool,
 }
 
 #[derive(Default)]
@@ -126,6 +128,7 @@ impl Core {
             made_at: self.now,
             held_since: self.now,
             ripe: false,
+            won: false,
         };
         self.offers.rows.insert(number, Box::new(offer));
         self.agents.rows[agent].offers.insert(member, number);

@@ -59,6 +59,9 @@ impl Core {
 
     /// The offer has ended without a launch.
     pub(crate) fn put_last(&mut self, offer: &Offer) {
+        if offer.won {
+            self.suspend_claims(offer.framework);
+        }
         if !self.settings.protections.holds {
             return self.note_unused_offer(offer.framework, offer.member);
         }

@@ -264,6 +264,10 @@ impl Core {
                     "run in that role, or unreserve".into(),
                 )
             }
+            CauseKind::Earmarked if agent.awaits_claimant => (
+                format!("{host} is kept for a revocation from before the master's restart"),
+                "wait until its claimant is back, or --agent-timeout has passed".into(),
+            ),
             CauseKind::Earmarked => (
                 format!(
                     "the room is earmarked: on {host} for {}",

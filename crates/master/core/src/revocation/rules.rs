@@ -23,8 +23,13 @@ pub(crate) enum Protection {
 /// What each account is about to lose, beyond what is already on its way out.
 pub(super) type Losses = BTreeMap<AccountKey, Quantities>;
 
-/// A member's dominant rank where its path parts from the claimant's, then its own.
-pub(super) type Plenty = (Rank, Rank);
+/// How much a victim's owners have, as dominant ranks.
+#[derive(Clone, Copy)]
+pub(super) struct Plenty {
+    /// Where its path parts from the claimant's, then its own role's. Zero in the claimant's role.
+    pub roles: (Rank, Rank),
+    pub framework: Rank,
+}
 
 /// Work that a claimant has its eye on.
 pub(super) struct Work<'a> {
@@ -117,7 +122,13 @@ impl<'a> Court<'a> {
     pub fn plenty(&self, member: AccountKey) -> Plenty {
         let rank = |key| self.rank(key, &self.outlook(key, &Losses::new()), &Quantities::default());
         let theirs = self.core.accounts.chain(member).take_while(|key| !self.chain.contains(key));
-        (theirs.last().map_or(0, rank), rank(member))
+        let mut groups = theirs.skip(1).peekable();
+        let role = groups.peek().copied().map_or(0, rank);
+        Plenty { roles: (groups.last().map_or(0, rank), role), framework: rank(member) }
+    }
+
+    pub fn has_guarantee(&self) -> bool {
+        self.is_guaranteed(&self.chain[..self.chain.len() - 1])
     }
 
     /// Whether the task that is wanted lies within a guarantee among `side`.
@@ -137,13 +148,17 @@ impl<'a> Court<'a> {
     }
 
     /// Work is beyond a guarantee if, without it, the role still has all of one resource that it uses.
-    fn is_sheltered(&self, key: AccountKey, work: &Work, losses: &Losses) -> bool {
+    /// Work that lies only partly beyond has borrowed that part, and another guarantee takes it back.
+    fn is_sheltered(&self, key: AccountKey, work: &Work, losses: &Losses, reason: Reason) -> bool {
         let guarantee = &self.core.accounts[key].settings.guarantee;
         let mut covered =
             guarantee.iter().filter(|(name, _)| work.amounts.get(name) != 0).peekable();
         covered.peek().is_some() && {
             let left = self.charged(key, losses);
-            covered.all(|(name, guaranteed)| left.get(name) < guaranteed)
+            covered.all(|(name, guaranteed)| match reason {
+                Reason::Guarantee => left.get(name) + work.amounts.get(name) <= guaranteed,
+                _ => left.get(name) < guaranteed,
+            })
         }
     }
 
@@ -203,7 +218,7 @@ impl<'a> Court<'a> {
             let their_rank = self.rank(their_side, &self.outlook(their_side, losses), work.amounts);
             (our_rank < their_rank).then_some(Reason::FairShare).ok_or(Protection::NoClaim)?
         };
-        match theirs.iter().any(|&key| self.is_sheltered(key, work, losses)) {
+        match theirs.iter().any(|&key| self.is_sheltered(key, work, losses, reason)) {
             true => Err(Protection::Guaranteed),
             false => Ok(reason),
         }

@@ -9,13 +9,21 @@ use super::rules::{Court, Protection};
 use super::victims::{Hindrance, Hunt};
 use crate::Core;
 use crate::reads::brief;
-use crate::table::WantKey;
+use crate::table::{AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
 use crate::wants::Want;
 
 /// A cluster that keeps changing is looked at no more often than this.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const SEARCHES_PER_LOOK: usize = 16;
+
+/// A suspension doubles each time, up to about a day.
+const FIRST_SUSPENSION: Duration = Duration::from_secs(300);
+const DOUBLINGS: u32 = 8;
+
+fn tasks(count: usize) -> String {
+    if count == 1 { "1 task".into() } else { format!("{count} tasks") }
+}
 
 impl Core {
     pub(crate) fn set_revocation_mode(&mut self, mode: RevocationMode) {
@@ -39,7 +47,40 @@ impl Core {
 
     /// The notice is given ahead, so that the signal comes when the demand has waited its time.
     fn claim_begins(&self, want: &Want) -> Time {
-        want.unserved_since + self.settings.revoke_after.saturating_sub(self.settings.notice())
+        let wait = self.settings.revoke_after.saturating_sub(self.settings.notice());
+        let suspension = self.frameworks.rows[want.framework].suspension;
+        (want.unserved_since + wait).max(suspension.map(|it| it.0).unwrap_or_default())
+    }
+
+    /// Work was killed for the framework, and it has left the room unused.
+    pub(crate) fn suspend_claims(&mut self, framework: FrameworkKey) {
+        let suspension = &mut self.frameworks.rows[framework].suspension;
+        if suspension.is_none_or(|(until, _)| until <= self.now) {
+            let times = suspension.map_or(0, |it| it.1 + 1).min(DOUBLINGS);
+            *suspension = Some((self.now + FIRST_SUSPENSION * (1 << times), times));
+        }
+        let claimant = self.frameworks.rows[framework].record.id.clone();
+        let own = self.revoker.by_agent.iter().filter(|(_, it)| it.record.claimant == claimant);
+        let pending = own.filter(|(_, it)| !it.record.signalled).map(|(&agent, _)| agent);
+        for agent in pending.collect::<Vec<_>>() {
+            self.abandon_revocation(agent, "its claimant has left revoked room unused");
+        }
+        self.review_claims_of(framework);
+    }
+
+    /// A launch shows that the framework uses what it gets.
+    pub(crate) fn restore_claims(&mut self, framework: FrameworkKey) {
+        if self.frameworks.rows[framework].suspension.take().is_some() {
+            self.review_claims_of(framework);
+        }
+    }
+
+    fn review_claims_of(&mut self, framework: FrameworkKey) {
+        for want in self.frameworks.rows[framework].demands.values().copied().collect::<Vec<_>>() {
+            if self.wants.rows[want].waiting {
+                self.review_claim(want);
+            }
+        }
     }
 
     /// The timer is left alone while the want is being served, and looks again when it fires.
@@ -123,12 +164,40 @@ impl Core {
         }
     }
 
+    /// Whether the want's next task lies within a guarantee.
+    pub(crate) fn is_guaranteed(&self, want: WantKey) -> bool {
+        let want = &self.wants.rows[want];
+        self.accounts.chain(want.member).any(|it| !self.accounts[it].settings.guarantee.is_empty())
+            && Court::new(self, want, None).has_guarantee()
+    }
+
+    /// An agent on which nothing but another's earmark keeps a guaranteed task from starting.
+    fn borrowing_earmark(&self, key: WantKey) -> Option<AgentKey> {
+        let want = &self.wants.rows[key];
+        let hunt = Hunt::new(Court::new(self, want, None), self.now);
+        self.earmarks().into_iter().map(|(agent, _)| agent).find(|agent| {
+            let row = &self.agents.rows[*agent];
+            !self.revoker.by_agent.contains_key(agent)
+                && row.earmark.as_ref().is_some_and(|it| !self.is_guaranteed(it.want))
+                && self.could_start_on(want, row)
+                && hunt.lacking(row, &Default::default(), true).is_empty()
+        })
+    }
+
     /// Whether a revocation began.
     fn look_for(&mut self, key: WantKey) -> bool {
         let Some(looked) = self.revoker.claimants.get_mut(&key) else { return false };
         *looked = self.allocator.next_turn();
         let want = &self.wants.rows[key];
         if !self.wants_another_revocation(want) {
+            return false;
+        }
+        if self.revoker.mode == RevocationMode::On
+            && self.is_guaranteed(key)
+            && let Some(agent) = self.borrowing_earmark(key)
+        {
+            self.withdraw_from_offer(agent, "its resources are claimed by a guarantee");
+            self.add_earmark(key, agent);
             return false;
         }
         let mut hunt = Hunt::new(Court::new(self, want, None), self.now);
@@ -173,11 +242,12 @@ impl Core {
             .iter()
             .filter_map(|agent| Some((agent, &self.revoker.by_agent.get(agent)?.record)));
         if let Some((&agent, record)) = own.next() {
-            let (host, count) = (&self.agents.rows[agent].info.hostname, record.victims.len());
+            let (host, count) =
+                (&self.agents.rows[agent].info.hostname, tasks(record.victims.len()));
             return match record.signalled {
-                true => format!(
-                    "{count} on {host} are revoked for it, and it starts when they have exited"
-                ),
+                true => {
+                    format!("{count} on {host} had the signal, and it starts when the room is free")
+                }
                 false => format!(
                     "{count} on {host} will be revoked for it in {}",
                     brief(record.signal_at.since(now))
@@ -190,11 +260,19 @@ impl Core {
             RevocationMode::Off => return "revocation is off".into(),
             _ => {}
         }
+        if let Some((until, _)) =
+            self.frameworks.rows[want.framework].suspension.filter(|it| now < it.0)
+        {
+            let wait = brief(until.since(now));
+            return format!(
+                "it left revoked room unused, so nothing is revoked for it for {wait}, or until it launches a task"
+            );
+        }
         let at = self.claim_begins(want).max(now);
         let mut hunt = Hunt::new(Court::new(self, want, None), at);
         match hunt.plan() {
             Ok(plan) => {
-                let (host, count) = (&self.agents.rows[plan.agent].info.hostname, plan.victims.len());
+                let (host, count) = (&self.agents.rows[plan.agent].info.hostname, tasks(plan.victims.len()));
                 let verb = if self.revoker.mode == RevocationMode::On { "will" } else { "would, but for the dry run," };
                 let (reason, wait) = (plan.victims[0].reason, brief((at + self.settings.notice()).since(now)));
                 format!("as things stand, {count} on {host} {verb} be revoked for it in {wait} ({reason})")

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_model::records::Victim;
-use allot_model::{Quantities, Reason, TaskId, TaskKind, Time};
+use allot_model::{Quantities, Reason, TaskId, TaskKind, TaskSpec, Time};
 
 use super::rules::{Court, Losses, Plenty, Protection, Work, post};
 use crate::agents::Agent;
-use crate::allocator::dominant_share;
+use crate::allocator::{Rank, dominant_share};
 use crate::roles::Allowance;
 use crate::table::{AccountKey, AgentKey};
 
@@ -43,9 +43,20 @@ impl Unit<'_> {
     }
 }
 
-/// Tasks lost, victims, the highest priority among them, their size, how little the poorest of
-/// their owners has, then their running time.
-type Cost = (usize, usize, i32, u64, Reverse<Option<Plenty>>, Duration);
+/// Lower is better, field by field.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Cost {
+    /// The claimant would soon be revoked there itself.
+    is_to_be_drained: bool,
+    work_lost: usize,
+    victims: usize,
+    /// A priority means something only within its role, so the role is chosen first.
+    poorest_role: Reverse<Option<(Rank, Rank)>>,
+    highest_priority: i32,
+    size: u64,
+    poorest_framework: Reverse<Option<Rank>>,
+    running_time: Duration,
+}
 
 pub(super) struct Plan {
     pub agent: AgentKey,
@@ -75,6 +86,8 @@ pub(super) struct Hunt<'a> {
     /// When the first of the work that is too young ceases to be.
     pub matures_at: Option<Time>,
     met_revocable: bool,
+    /// For how many of the claimant's tasks room is on its way.
+    room_coming: u64,
 }
 
 impl<'a> Hunt<'a> {
@@ -87,6 +100,7 @@ impl<'a> Hunt<'a> {
             protection: Protection::NoClaim,
             matures_at: None,
             met_revocable: false,
+            room_coming: 0,
         }
     }
 
@@ -124,11 +138,12 @@ impl<'a> Hunt<'a> {
             }
         }
         let best = plans.into_iter().min_by_key(|plan| plan.cost).ok_or(match self.protection {
+            _ if self.room_coming != 0 => Hindrance::RoomIsComing,
             Protection::NoClaim if self.met_revocable => Hindrance::NoUse,
             protection => Hindrance::Protected(protection),
         })?;
         // A guarantee does not wait for a cheaper victim.
-        let can_wait = best.cost.0 != 0 && best.victims[0].reason != Reason::Guarantee;
+        let can_wait = best.cost.work_lost != 0 && best.victims[0].reason != Reason::Guarantee;
         match can_wait && self.is_idle_executor_next(&suspects) {
             true => Err(Hindrance::IdleExecutorIsNext),
             false => Ok(best),
@@ -151,13 +166,15 @@ impl<'a> Hunt<'a> {
         })
     }
 
-    /// The tasks that are being killed anyway.
+    /// The tasks that are being killed anyway, and will be gone as soon as a usual victim would.
     pub fn on_their_way(&self, agent: &'a Agent) -> BTreeSet<&'a TaskId> {
         let leaving =
             agent.holdings.iter().filter(|(_, holding)| holding.leaving).map(|(id, _)| id);
         let is_expected = |id: &&TaskId| {
             let task = &self.court.core.tasks.rows[*id];
-            self.now < task.progress.latest.time + task.record.spec.grace + OVERDUE_EXIT
+            let killed_at = task.progress.latest.time + task.record.spec.grace;
+            let soon = self.court.core.settings.notice() + TaskSpec::DEFAULT_GRACE;
+            self.now < killed_at + OVERDUE_EXIT && killed_at <= self.now + soon
         };
         leaving.filter(is_expected).collect()
     }
@@ -217,7 +234,20 @@ impl<'a> Hunt<'a> {
             && agent.earmark.is_none()
             && self.lacking(agent, &leaving, false).is_empty()
         {
-            return Err(Hindrance::RoomIsComing);
+            let (room, needs) =
+                (core.room_after(want.member, agent, &leaving, false), core.needs(want, agent));
+            let times = needs
+                .resources
+                .amounts()
+                .iter()
+                .map(|(name, it)| room.pool.amounts().get(name) / it);
+            self.room_coming += times.min().unwrap_or(1).max(1);
+            let under_way =
+                want.earmarks.iter().filter(|it| core.revoker.by_agent.contains_key(it));
+            return match self.room_coming + under_way.count() as u64 >= want.unserved() {
+                true => Err(Hindrance::RoomIsComing),
+                false => Ok(None),
+            };
         }
         let units = self.units(agent, suspects);
         if units.is_empty() || self.lacking(agent, &leaving, true).is_empty() {
@@ -258,7 +288,7 @@ impl<'a> Hunt<'a> {
         let alone =
             units.iter().filter(|unit| whole.fits_within(&unit.amounts)).map(|unit| vec![unit]);
         let mut sets: Vec<_> = alone.chain(short.is_empty().then_some(gathered)).collect();
-        sets.sort_by_cached_key(|set| self.cost(set));
+        sets.sort_by_cached_key(|set| self.cost(key, set));
         Ok(sets.into_iter().filter(|set| lacking(set).is_empty()).find_map(|set| {
             let victims = set.iter().zip(self.reasons(&set)?).flat_map(|(unit, reason)| {
                 unit.tasks.iter().map(move |&task| Victim {
@@ -267,7 +297,7 @@ impl<'a> Hunt<'a> {
                     volunteered: false,
                 })
             });
-            Some(Plan { agent: key, victims: victims.collect(), cost: self.cost(&set) })
+            Some(Plan { agent: key, victims: victims.collect(), cost: self.cost(key, &set) })
         }))
     }
 
@@ -294,7 +324,8 @@ impl<'a> Hunt<'a> {
         });
         self.met_revocable |= !units.is_empty();
         units.sort_by_key(|unit| {
-            (unit.work_lost, unit.priority, Reverse(unit.plenty), Reverse(unit.launched_at))
+            let Plenty { roles, framework } = unit.plenty;
+            (unit.work_lost, Reverse(roles), unit.priority, Reverse((framework, unit.launched_at)))
         });
         units
     }
@@ -344,18 +375,20 @@ impl<'a> Hunt<'a> {
         set.iter().map(|unit| self.court.judge(&unit.work(), &losses, self.now).ok()).collect()
     }
 
-    fn cost(&self, set: &[&Unit]) -> Cost {
+    fn cost(&self, agent: AgentKey, set: &[&Unit]) -> Cost {
         let size = |unit: &&Unit| {
             (dominant_share(&unit.amounts, &self.court.core.totals.total) * 1e12) as u64
         };
-        (
-            set.iter().map(|unit| unit.work_lost).sum(),
-            set.len(),
-            set.iter().map(|unit| unit.priority).max().unwrap_or(0),
-            set.iter().map(size).sum(),
-            Reverse(set.iter().map(|unit| unit.plenty).min()),
-            set.iter().map(|unit| self.now.since(unit.launched_at)).sum(),
-        )
+        Cost {
+            is_to_be_drained: self.court.core.drain_of(agent).is_some(),
+            work_lost: set.iter().map(|unit| unit.work_lost).sum(),
+            victims: set.len(),
+            poorest_role: Reverse(set.iter().map(|unit| unit.plenty.roles).min()),
+            highest_priority: set.iter().map(|unit| unit.priority).max().unwrap_or(0),
+            size: set.iter().map(size).sum(),
+            poorest_framework: Reverse(set.iter().map(|unit| unit.plenty.framework).min()),
+            running_time: set.iter().map(|unit| self.now.since(unit.launched_at)).sum(),
+        }
     }
 
     /// Those of a revocation's victims that are still needed, or `None` if it is no longer right.

@@ -219,6 +219,7 @@ impl Core {
         self.out.put(Record::Task(record.clone()));
         let task = Task { durable_at: self.out.written(), ..Task::new(record.clone()) };
         self.track(task, framework, Some(agent));
+        self.restore_claims(framework);
         let waited = record.demand.as_ref().and_then(|key| self.lower_demand(framework, key));
         self.out.observe(Observation::Launched { role: record.role.clone(), waited });
         if self.take_early_kill(framework, id) {

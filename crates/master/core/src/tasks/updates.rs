@@ -113,8 +113,11 @@ impl Core {
         }
         let is_next = queue.len() == 1;
         let freed_on = task.agent.take_if(|_| status.state.is_ended());
-        let detail =
-            if status.message.is_empty() { String::new() } else { format!(": {}", status.message) };
+        let detail = match status.message.strip_prefix("revoked") {
+            Some(why) if status.state.is_ended() => why.into(),
+            _ if status.message.is_empty() => String::new(),
+            _ => format!(": {}", status.message),
+        };
         let message =
             format!("task {id} of {} is {}{detail}", task.record.framework_name, status.state);
         let event = ClusterEvent::new("task", status.state, message).about(&task.record);

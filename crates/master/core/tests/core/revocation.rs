@@ -137,6 +137,54 @@ proptest! {
     }
 
     #[test]
+    fn every_guarantee_that_is_asked_for_is_met_in_the_end(
+        machines in machines(),
+        askers in askers(),
+    ) {
+        let mut world = cluster(&machines, [1, 1]);
+        run(&mut world, "role b guarantee=cpus:1");
+        for (index, &asker) in askers.iter().filter(|it| ROLES[it.0] != "owed").enumerate() {
+            arrive(&mut world, index, asker);
+            world.settle();
+        }
+        run(&mut world, "framework Owner roles=owed offers=takes");
+        run(&mut world, "Owner wants 3 cpus:1");
+        world.wait(Duration::from_secs(120));
+        let own = world.live_tasks().filter(|it| it.record.framework_name.as_str() == "Owner");
+        prop_assert_eq!(own.count(), 3);
+    }
+
+    #[test]
+    fn the_framework_that_holds_the_memory_keeps_its_third_of_the_cpus(
+        agents in 1u64..4,
+        cpus in 2u64..6,
+        arrival in 0usize..3,
+        pause in 1u64..100,
+    ) {
+        let mut world = World::new(Settings::default());
+        run(&mut world, &format!("repeat {agents} agent a% has cpus:{};mem:10GiB", 3 * cpus));
+        run(&mut world, "framework M roles=m offers=takes");
+        run(&mut world, &format!("M wants {agents} mem:6GiB key=memory"));
+        world.settle();
+        let mut names = vec!["X", "Y"];
+        names.insert(arrival, "M");
+        for name in names {
+            if name != "M" {
+                run(&mut world, &format!("framework {name} roles={name} offers=takes"));
+            }
+            run(&mut world, &format!("{name} wants 999 cpus:1;mem:16MiB"));
+            world.wait(Duration::from_secs(pause));
+        }
+        world.wait(Duration::from_secs(600));
+        let settled = world.revocation_events().len();
+        world.wait(Duration::from_secs(300));
+        prop_assert_eq!(world.revocation_events().len(), settled);
+        let own = world.live_tasks().filter(|it| it.record.framework_name.as_str() == "M");
+        let held: u64 = own.map(|it| it.record.resources.amounts().cpu_millis()).sum();
+        prop_assert_eq!(held, 1000 * agents * cpus);
+    }
+
+    #[test]
     fn nothing_is_revoked_for_an_idle_framework_or_a_demand_that_cannot_start(
         machines in machines(),
         size in (1u64..4, 1u64..4),
