@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use prost::Message;
 
-const API: [&str; 4] = [
+const API: [&str; 5] = [
     "allot/v1/agent.proto",
     "allot/v1/executor.proto",
+    "allot/v1/masters.proto",
     "allot/v1/operator.proto",
     "allot/v1/scheduler.proto",
 ];
-const STORE: [&str; 1] = ["allot/store/master.proto"];
+const STORE: [&str; 2] = ["allot/store/master.proto", "allot/store/replication.proto"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");

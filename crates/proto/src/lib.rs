@@ -9,6 +9,7 @@ mod backoff;
 mod constraint;
 mod features;
 mod fields;
+mod leader;
 mod masters;
 mod records;
 mod refusal;
@@ -20,6 +21,7 @@ mod scheduler_events;
 mod task;
 
 pub use backoff::Backoff;
+pub use leader::{LEADER_KEY, MASTERS_KEY};
 pub use masters::Masters;
 pub use refusal::{refusal_of, status_of};
 pub use task::write_reason;
@@ -30,7 +32,7 @@ pub mod v1 {
     tonic::include_proto!("allot.v1");
 }
 
-/// The records on disk, generated from `proto/allot/store`.
+/// The records on disk and their replication, generated from `proto/allot/store`.
 #[allow(clippy::large_enum_variant)]
 pub mod store {
     tonic::include_proto!("allot.store");

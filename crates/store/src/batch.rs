@@ -39,4 +39,24 @@ impl Batch {
     pub fn is_empty(&self) -> bool {
         self.writes.is_empty()
     }
+
+    /// The bytes of all writes that were made, superseded ones too.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Each key in order, with its new value or `None` for its removal.
+    pub fn writes(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+        self.writes.iter().map(|(key, value)| (&**key, value.as_deref()))
+    }
+}
+
+/// Gives what [`Batch::writes`] shows.
+impl IntoIterator for Batch {
+    type Item = (Vec<u8>, Option<Vec<u8>>);
+    type IntoIter = std::collections::btree_map::IntoIter<Vec<u8>, Option<Vec<u8>>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.writes.into_iter()
+    }
 }

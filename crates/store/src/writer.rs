@@ -21,6 +21,12 @@ impl Sink for Store {
     }
 }
 
+impl Sink for std::sync::Arc<Store> {
+    fn commit(&mut self, batch: Batch) -> Result<(), Error> {
+        Store::commit(self, batch)
+    }
+}
+
 /// Stores changes of type `T` in order, without making their sender wait.
 ///
 /// The queue has no bound of its own. The sender knows how many changes it has submitted and how
