@@ -31,7 +31,10 @@ fn targets(level: LogLevel) -> Targets {
         LogLevel::Debug => LevelFilter::DEBUG,
         LogLevel::Trace => LevelFilter::TRACE,
     };
-    Targets::new().with_target("allot", level).with_default(level.min(LevelFilter::WARN))
+    // openraft repeats an error for each heartbeat to a member that is down. Allot says it once.
+    let raft = if level >= LevelFilter::DEBUG { LevelFilter::WARN } else { LevelFilter::OFF };
+    let targets = Targets::new().with_target("allot", level).with_target("openraft", raft);
+    targets.with_default(level.min(LevelFilter::WARN))
 }
 
 /// Lines with a time and a level, on stderr.

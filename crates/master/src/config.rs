@@ -2,10 +2,12 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use allot_core::Settings;
 
 use crate::Error;
+use crate::replication::MEMBERS;
 
 /// What a master is started with.
 #[derive(Clone, Debug)]
@@ -17,6 +19,13 @@ pub struct Config {
     pub listen: SocketAddr,
     /// The address by which others reach this master, if it is not the one listened on.
     pub advertise: Option<String>,
+    /// Each `host:port` of a group that is to be founded or joined, this master's among them. A
+    /// member goes by the list in its data directory.
+    pub peers: Vec<String>,
+    /// In a group, a leader that is silent this long is replaced.
+    pub election_timeout: Duration,
+    /// In a group, the log is compacted after this many entries, and half as many are kept.
+    pub checkpoint_entries: u64,
     /// Allows `listen` to be other than loopback, although nobody is authenticated.
     pub insecure: bool,
     /// How the core behaves.
@@ -30,6 +39,9 @@ impl Config {
             data_dir: data_dir.into(),
             listen: (Ipv4Addr::LOCALHOST, 5050).into(),
             advertise: None,
+            peers: Vec::new(),
+            election_timeout: Duration::from_secs(1),
+            checkpoint_entries: 1000,
             insecure: false,
             settings: Settings::default(),
         }
@@ -42,6 +54,12 @@ impl Config {
     pub(crate) fn check(&self) -> Result<(), Error> {
         if self.is_exposed() && !self.insecure {
             return Err(Error::NotLoopback(self.listen));
+        }
+        if !(100..=60_000).contains(&self.election_timeout.as_millis()) {
+            return Err(Error::ElectionTimeout);
+        }
+        if self.peers.len() > MEMBERS {
+            return Err(Error::Peers(format!("a group has at most {MEMBERS} members")));
         }
         let Settings { offer_lease, agent_timeout, lost_after, .. } = self.settings;
         let spans = [

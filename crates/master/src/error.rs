@@ -17,6 +17,10 @@ pub enum Error {
     NotLoopback(SocketAddr),
     #[error("--{0} is zero; give it a duration such as 30s")]
     ZeroDuration(&'static str),
+    #[error("--peers: {0}")]
+    Peers(String),
+    #[error("--election-timeout is from 100ms to 1min")]
+    ElectionTimeout,
     #[error("cannot listen on {address}: {cause}; choose another address with --listen")]
     Listen { address: SocketAddr, cause: io::Error },
     #[error(transparent)]
@@ -36,4 +40,10 @@ pub enum Error {
          please report this"
     )]
     Internal(String),
+}
+
+impl Error {
+    pub(crate) fn damaged(store: &allot_store::Store) -> impl FnOnce(String) -> Self {
+        |detail| Self::Damaged { dir: store.path().into(), detail }
+    }
 }

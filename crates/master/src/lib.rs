@@ -7,23 +7,28 @@
 //!                     writer (one thread, owns the store)
 //! ```
 //!
-//! The engine waits for nothing but work: neither for the disk, nor for a peer.
+//! The engine waits for nothing but work: neither for the disk, nor for a peer. In a group, the
+//! writer commits through Raft, and only the leader has an engine.
 
 #![warn(missing_docs)]
 
 mod config;
 mod engine;
 mod error;
+mod front;
 mod inbox;
 mod layers;
 mod master;
 mod metrics;
 mod outbox;
 mod peers;
+mod reign;
 mod relay;
+mod replication;
 mod server;
 mod services;
 mod storage;
+mod succession;
 
 pub use allot_core::{PlacementPolicy, Settings};
 pub use config::Config;

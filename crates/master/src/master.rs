@@ -1,24 +1,20 @@
-//! A running master: starting its threads and its server, and stopping them.
+//! A running master, alone or in a group: starting its parts, and stopping them in order.
 
-use std::any::Any;
 use std::net::SocketAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::Core;
-use allot_model::records::{Change, RecordKey};
-use allot_store::{Sink, Store, Writer};
+use allot_store::{Sink, Store};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::engine::{Clock, Engine};
-use crate::inbox::{Inbox, Signals};
-use crate::metrics::Metrics;
-use crate::storage::{self, Recovered};
-use crate::{Config, Error, server};
+use crate::front::Front;
+use crate::reign::Reign;
+use crate::replication::{self, Group};
+use crate::services::Records;
+use crate::{Config, Error, FORMAT, server, succession};
 
 /// How long a shutdown waits for peers to take their last messages, and for the last sync.
 const PEER_PATIENCE: Duration = Duration::from_secs(1);
@@ -28,96 +24,95 @@ const DISK_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Debug)]
 pub struct Master {
     address: SocketAddr,
-    signals: Arc<Signals>,
     failures: mpsc::UnboundedReceiver<Error>,
+    /// Dropping it tells `life` to end.
+    running: oneshot::Sender<()>,
+    life: JoinHandle<()>,
     server: JoinHandle<()>,
-    store_closed: oneshot::Receiver<()>,
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(call).await.map_err(|error| Error::Internal(error.to_string()))?
 }
 
 impl Master {
-    /// Recovers the cluster from the data directory, or founds one, and serves it.
+    /// Recovers the cluster from the data directory, or founds one, and serves it. A member of a
+    /// group returns as soon as it listens, whoever leads.
     pub async fn start(config: Config) -> Result<Self, Error> {
         Self::start_with_sink(config, |store| store).await
     }
 
-    /// As [`Master::start`], with every write going through what `wrap` puts in front of the store.
+    /// As [`Master::start`], with every write of a single master going through what `wrap` puts in
+    /// front of the store.
     pub async fn start_with_sink<S: Sink>(
         config: Config,
-        wrap: impl FnOnce(Store) -> S + Send + 'static,
+        wrap: impl FnOnce(Arc<Store>) -> S + Send + 'static,
     ) -> Result<Self, Error> {
         config.check()?;
-        let clock = Clock::start();
-        let recovery = tokio::task::spawn_blocking({
-            let config = config.clone();
-            move || recover(&config, clock, wrap)
-        });
-        let (core, sink) = recovery.await.map_err(|error| Error::Internal(error.to_string()))??;
-        let status = core.status();
-
+        let dir = config.data_dir.clone();
+        let (store, entries) = blocking(move || {
+            let store = Store::open(dir, FORMAT)?;
+            let entries = store.entries()?;
+            Ok((Arc::new(store), entries))
+        })
+        .await?;
         // After the store, whose lock waits for a master that is still on its way out.
         let (listener, address) = server::bind(config.listen)?;
-        let signals = Arc::new(Signals::default());
-        let (inbox, queues) = Inbox::new(signals.clone());
-        let leader = config.advertise.clone().unwrap_or_else(|| address.to_string());
-        let metrics = Arc::new(Metrics::default());
-        let routes = server::routes(inbox, metrics.clone(), leader, &config.settings).await?;
+        let (config, (fail, failures)) = (Arc::new(config), mpsc::unbounded_channel());
+        let (running, stop) = oneshot::channel();
+        let (serving, stop_serving) = oneshot::channel::<()>();
 
-        let (fail, failures) = mpsc::unbounded_channel();
-        let encode = |change, batch: &mut _| {
-            log_departure(&change);
-            storage::encode(change, batch);
-        };
-        let writer = Writer::start(metrics.timed(sink), encode, {
-            let (signals, fail) = (signals.clone(), fail.clone());
-            move |progress| match progress {
-                Ok(changes) => signals.set_durable(changes),
-                Err(error) => {
-                    let _ = fail.send(Error::WriteFailed(error));
-                    signals.stop();
-                }
-            }
-        })?;
-
-        let (engine_running, engine_stopped) = oneshot::channel::<()>();
-        let (store_open, store_closed) = oneshot::channel();
-        let engine = std::thread::Builder::new().name("master-core".into()).spawn({
+        let (routes, life) = if config.peers.is_empty() && !replication::is_member(&entries) {
+            let front = Front::new(config.clone(), None).await?;
+            let (settings, metrics, sink) =
+                (config.clone(), front.metrics.clone(), wrap(store.clone()));
+            let entries = replication::without_own(entries);
+            let (mut reign, inbox) =
+                blocking(move || Reign::begin(&settings, metrics, entries, sink)).await?;
+            let leader = config.advertise.clone().unwrap_or_else(|| address.to_string());
+            front.lead(inbox, leader, Records::Own(Arc::downgrade(&store))).await;
             let fail = fail.clone();
-            move || {
-                queues.signals.attach(std::thread::current());
-                // The changes of a turn that panicked never reach the writer.
-                let run = || Engine::new(core, clock, metrics).run(queues, &writer);
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
-                    let _ = fail.send(Error::Internal(describe(&*panic)));
+            let life = async move {
+                tokio::select! {
+                    failure = reign.failed() => drop(fail.send(failure)),
+                    _ = stop => {}
                 }
-                drop(engine_running);
-                drop(writer);
-                drop(store_open);
-            }
-        });
-        let engine = engine.map_err(|e| Error::Internal(format!("cannot start a thread: {e}")))?;
-        signals.attach(engine.thread().clone());
-
+                drop(serving);
+                reign.end().await;
+                drop(store);
+            };
+            (front.routes(), tokio::spawn(life))
+        } else {
+            let (settings, failures) = (config.clone(), fail.clone());
+            let (group, own) =
+                blocking(move || Group::open(&settings, store, &entries, failures)).await?;
+            let front = Front::new(config.clone(), Some(group.clone())).await?;
+            let (routes, fail) = (front.routes(), fail.clone());
+            let life = async move {
+                let outcome = tokio::select! {
+                    failure = group.clone().run(own) => Err(failure),
+                    outcome = succession::run(&group, &front, stop) => outcome,
+                };
+                outcome.err().into_iter().for_each(|failure| drop(fail.send(failure)));
+                front.follow().await;
+                group.shutdown().await;
+                drop(serving);
+            };
+            (routes, tokio::spawn(life))
+        };
         let server = tokio::spawn(async move {
-            let stop = async { drop(engine_stopped.await) };
+            let stop = async { drop(stop_serving.await) };
             if let Err(error) = server::serve(listener, routes, stop).await {
                 let _ = fail.send(error);
             }
         });
-
-        info!(
-            cluster = %status.cluster,
-            epoch = %status.epoch,
-            agents = status.agents,
-            frameworks = status.frameworks,
-            live_tasks = status.live_tasks,
-            "state loaded from {}",
-            config.data_dir.display(),
-        );
         if config.is_exposed() {
             warn!("no authentication: whoever reaches this port can run commands on every agent");
         }
         info!("listening on {address}");
-        Ok(Self { address, signals, failures, server, store_closed })
+        Ok(Self { address, failures, running, life, server })
     }
 
     /// The address that is listened on, with its real port.
@@ -136,8 +131,8 @@ impl Master {
     /// Ends every stream, stores what is pending, and frees the port and the data directory.
     /// Tasks keep running.
     pub async fn shutdown(mut self) {
-        self.signals.stop();
-        if timeout(DISK_PATIENCE, &mut self.store_closed).await.is_err() {
+        drop(self.running);
+        if timeout(DISK_PATIENCE, &mut self.life).await.is_err() {
             warn!("the disk has not answered for {DISK_PATIENCE:?}; stopping without it");
         }
         // A peer that does not read, or that watches our health, would keep its connection forever.
@@ -146,42 +141,4 @@ impl Master {
             let _ = (&mut self.server).await;
         }
     }
-}
-
-impl Drop for Master {
-    fn drop(&mut self) {
-        self.signals.stop();
-    }
-}
-
-/// Rebuilds the core under a new epoch, which is durable on return.
-fn recover<S: Sink>(
-    config: &Config,
-    clock: Clock,
-    wrap: impl FnOnce(Store) -> S,
-) -> Result<(Core, S), Error> {
-    let dir = &config.data_dir;
-    let store = Store::open(dir, storage::FORMAT)?;
-    let Recovered { cluster, epoch, records } = storage::recover(&store, dir)?;
-    let identity = storage::identity(&cluster, epoch);
-    let core = Core::recover(config.settings.clone(), cluster, epoch, clock.now(), records)
-        .map_err(|why| Error::Damaged { dir: dir.clone(), detail: why.to_string() })?;
-    let mut sink = wrap(store);
-    sink.commit(identity)?;
-    Ok((core, sink))
-}
-
-/// A peer that leaves for good has often had no stream for long, so only its record shows it.
-fn log_departure(change: &Change) {
-    match change {
-        Change::Delete(RecordKey::Agent(id)) => info!("agent {id} is lost, and forgotten"),
-        Change::Delete(RecordKey::Framework(id)) => info!("framework {id} is removed"),
-        Change::Delete(_) | Change::Put(_) => {}
-    }
-}
-
-fn describe(panic: &(dyn Any + Send)) -> String {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
-    format!("the core panicked ({})", text.unwrap_or("without a message"))
 }

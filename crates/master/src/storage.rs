@@ -5,7 +5,7 @@ use std::path::Path;
 use allot_model::records::{Change, Record, RecordKey};
 use allot_model::{ClusterId, Epoch};
 use allot_proto::store as stored;
-use allot_store::{Batch, Format, Store};
+use allot_store::{Batch, Entry, Format};
 use prost::Message;
 
 use crate::Error;
@@ -23,11 +23,11 @@ pub(crate) struct Recovered {
 }
 
 /// Reads everything. A record that cannot be read is an error, and is never skipped.
-pub(crate) fn recover(store: &Store, dir: &Path) -> Result<Recovered, Error> {
+pub(crate) fn recover(entries: Vec<Entry>, dir: &Path) -> Result<Recovered, Error> {
     let damaged = |detail| Error::Damaged { dir: dir.into(), detail };
     let mut identity = None;
     let mut records = Vec::new();
-    for (key, value) in store.entries()? {
+    for (key, value) in entries {
         let read = if key == CLUSTER_KEY {
             decode_identity(&value).map(|found| identity = Some(found))
         } else {

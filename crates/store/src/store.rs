@@ -58,6 +58,11 @@ impl Store {
         Ok(Self { db, log, path, broken: Mutex::new(false), _directory: directory })
     }
 
+    /// The database's own directory, for messages.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Every key with its value, in the order of the keys.
     pub fn entries(&self) -> Result<Vec<Entry>, Error> {
         let _turn = self.turn()?;

@@ -32,6 +32,13 @@ struct Flags {
     /// The address at which others reach this master [default: the one it serves on]
     #[arg(long, value_name = "ADDR", value_parser = one_address)]
     advertise: Option<String>,
+    /// Every member of a new group of masters, this one included; three or five make sense
+    #[arg(long, value_name = "ADDR,...")]
+    peers: Option<Masters>,
+    /// In a group, a leader that is silent this long is replaced
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Config::new(PathBuf::new()).election_timeout))]
+    election_timeout: Span,
     /// Serve beyond loopback, although whoever reaches the port can run commands on every agent
     #[arg(long, value_name = "BOOL", value_parser = allot_model::units::parse_bool, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
@@ -113,6 +120,8 @@ impl Daemon for Flags {
         let mut config = Config::new(self.common.data_dir()?);
         config.listen = self.listen;
         config.advertise = self.advertise.clone();
+        config.peers = self.peers.iter().flat_map(Masters::addresses).cloned().collect();
+        config.election_timeout = self.election_timeout.0;
         config.insecure = self.insecure;
         config.settings.offer_lease = offer_lease.0;
         config.settings.offer_hold = hold.0;

@@ -3,6 +3,7 @@
 mod agent_link;
 mod events;
 mod maintenance;
+mod masters;
 mod operator;
 mod scheduler;
 mod session;
@@ -10,6 +11,7 @@ mod views;
 mod watch;
 
 pub(crate) use agent_link::AgentLinkService;
+pub(crate) use masters::{MastersService, Records};
 pub(crate) use operator::OperatorService;
 pub(crate) use scheduler::SchedulerService;
 

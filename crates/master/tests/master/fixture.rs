@@ -47,7 +47,7 @@ impl Disk {
     }
 }
 
-struct Watched(Arc<Disk>, Store);
+struct Watched(Arc<Disk>, Arc<Store>);
 
 impl Sink for Watched {
     fn commit(&mut self, batch: Batch) -> Result<(), Error> {
@@ -58,7 +58,7 @@ impl Sink for Watched {
             let cause = std::io::ErrorKind::StorageFull.into();
             return Err(Error::Io { action: "write", path: "state".into(), cause });
         }
-        self.1.commit(batch)
+        Store::commit(&self.1, batch)
     }
 }
 

@@ -3,6 +3,7 @@
 mod clients;
 mod executors;
 mod fixture;
+mod group;
 mod operator;
 mod port;
 mod recovery;

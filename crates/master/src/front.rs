@@ -1,0 +1,185 @@
+//! The routes behind the port, which change with the lead, and the way from a follower to it.
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use allot_model::limits::WIRE_BYTES;
+use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
+use allot_proto::v1::masters_server::{self, MastersServer};
+use allot_proto::v1::operator_server::{self, OperatorServer};
+use allot_proto::v1::scheduler_server::{self, SchedulerServer};
+use allot_proto::{LEADER_KEY, MASTERS_KEY};
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use tonic::Code;
+use tonic::service::Routes;
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+use tower::ServiceExt;
+
+use crate::inbox::Inbox;
+use crate::metrics::{self, Metrics};
+use crate::replication::{self, Group, Standing};
+use crate::services::{
+    AgentLinkService, MastersService, OperatorService, Records, SchedulerService,
+};
+use crate::{Config, Error, layers};
+
+/// No request to the `Operator` service has more than a few names in it.
+const OPERATOR_REQUEST_BYTES: usize = 64 * 1024;
+
+/// The services that only the leader has.
+const LEADERS: [&str; 4] = [
+    scheduler_server::SERVICE_NAME,
+    agent_link_server::SERVICE_NAME,
+    operator_server::SERVICE_NAME,
+    masters_server::SERVICE_NAME,
+];
+
+#[derive(Clone)]
+pub(crate) struct Front {
+    pub(crate) config: Arc<Config>,
+    pub(crate) metrics: Arc<Metrics>,
+    group: Option<Arc<Group>>,
+    health: HealthReporter,
+    /// What every master serves, whether or not it leads.
+    common: Router,
+    following: Router,
+    leading: Arc<RwLock<Option<Router>>>,
+}
+
+impl Front {
+    pub(crate) async fn new(config: Arc<Config>, group: Option<Arc<Group>>) -> Result<Self, Error> {
+        let (health, health_service) = tonic_health::server::health_reporter();
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(allot_proto::API_DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let bug = |error| Error::Internal(format!("the API's descriptors are unreadable: {error}"));
+        let mut common = Routes::new(health_service)
+            .add_service(reflection().build_v1().map_err(bug)?)
+            .add_service(reflection().build_v1alpha().map_err(bug)?);
+        if let Some(group) = &group {
+            common = common.add_service(replication::service(group.clone()));
+        }
+        let metrics = Arc::new(Metrics::default());
+        let masters = MastersService {
+            group: group.clone(),
+            address: String::new(),
+            records: Records::Elsewhere,
+        };
+        // Nobody reads this inbox, so the page has only what needs no core.
+        let nobody = Inbox::new(Arc::default()).0;
+        let following = Router::new()
+            .route_service(
+                &format!("/{}/ListMasters", masters_server::SERVICE_NAME),
+                MastersServer::new(masters),
+            )
+            .route("/health", axum::routing::get(follower_health))
+            .fallback(send_on)
+            .with_state(group.clone())
+            .route("/metrics", metrics::route(metrics.clone(), nobody, metrics::CORE_PATIENCE));
+        let (common, leading) = (common.into_axum_router(), Arc::default());
+        let front = Self { config, metrics, group, health, common, following, leading };
+        front.follow().await;
+        Ok(front)
+    }
+
+    pub(crate) fn routes(&self) -> Router {
+        let front = self.clone();
+        let routes = self.common.clone().fallback(move |request| front.clone().dispatch(request));
+        layers::wrap(routes, layers::CALLS)
+    }
+
+    async fn dispatch(self, request: Request) -> Response {
+        let leading = self.leading.read().unwrap_or_else(PoisonError::into_inner).clone();
+        let mut response = leading.unwrap_or(self.following).oneshot(request).await.into_response();
+        let members = standing(&self.group).members.join(",");
+        if let Some(members) = HeaderValue::try_from(members).ok().filter(|it| !it.is_empty()) {
+            response.headers_mut().insert(MASTERS_KEY, members);
+        }
+        response
+    }
+
+    /// Serves the core behind `inbox`, as the leader at `address`.
+    pub(crate) async fn lead(&self, inbox: Inbox, address: String, records: Records) {
+        let settings = &self.config.settings;
+        let heartbeat_interval = settings.heartbeat_interval();
+        let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
+        let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
+        let operator = OperatorService::new(inbox.clone(), address.clone(), settings.clone());
+        let masters = MastersService { group: self.group.clone(), address, records };
+        let grpc =
+            Routes::new(SchedulerServer::new(scheduler).max_decoding_message_size(WIRE_BYTES))
+                .add_service(AgentLinkServer::new(agent_link).max_decoding_message_size(WIRE_BYTES))
+                .add_service(
+                    OperatorServer::new(operator).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
+                )
+                .add_service(
+                    MastersServer::new(masters).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
+                );
+        let metrics_page =
+            metrics::route(self.metrics.clone(), inbox.clone(), metrics::CORE_PATIENCE);
+        let routes = grpc
+            .into_axum_router()
+            .route("/health", axum::routing::get(leader_health).with_state(inbox))
+            .route("/metrics", metrics_page)
+            .fallback(not_found);
+        self.set_leading(Some(routes), ServingStatus::Serving).await;
+    }
+
+    pub(crate) async fn follow(&self) {
+        self.set_leading(None, ServingStatus::NotServing).await;
+    }
+
+    async fn set_leading(&self, routes: Option<Router>, status: ServingStatus) {
+        *self.leading.write().unwrap_or_else(PoisonError::into_inner) = routes;
+        for service in LEADERS {
+            self.health.set_service_status(service, status).await;
+        }
+    }
+}
+
+fn standing(group: &Option<Arc<Group>>) -> Standing {
+    group.as_ref().map(|it| it.standing().borrow().clone()).unwrap_or_default()
+}
+
+/// Answers through the core's thread, so a core that is stuck shows as a check that times out.
+async fn leader_health(State(inbox): State<Inbox>) -> (StatusCode, &'static str) {
+    match inbox.read(|_| Ok(())).await {
+        Ok(()) => (StatusCode::OK, "ok\n"),
+        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
+    }
+}
+
+async fn follower_health(State(group): State<Option<Arc<Group>>>) -> (StatusCode, String) {
+    match standing(&group).leader {
+        Some(leader) => (StatusCode::OK, format!("ok, following {leader}\n")),
+        None => (StatusCode::SERVICE_UNAVAILABLE, "no leader\n".into()),
+    }
+}
+
+async fn send_on(State(group): State<Option<Arc<Group>>>, request: Request) -> Response {
+    let service = request.uri().path().split('/').nth(1).unwrap_or_default();
+    if !LEADERS.contains(&service) {
+        return not_found(request.headers().clone()).await;
+    }
+    let leader = standing(&group).leader;
+    let why = match &leader {
+        Some(leader) => format!("this master does not lead; {leader} does"),
+        None => "this master does not lead, and knows of no leader; see 'allot masters'".into(),
+    };
+    let mut response =
+        layers::refuse(request.headers(), Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE, &why);
+    if let Ok(leader) = HeaderValue::try_from(leader.unwrap_or_default()) {
+        response.headers_mut().insert(LEADER_KEY, leader);
+    }
+    response
+}
+
+async fn not_found(headers: HeaderMap) -> Response {
+    let why = "this master has no such path";
+    layers::refuse(&headers, Code::Unimplemented, StatusCode::NOT_FOUND, why)
+}

@@ -1,0 +1,117 @@
+//! One spell of leading: a core under a new epoch, its thread, and the writer behind it.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use allot_core::Core;
+use allot_model::records::{Change, RecordKey};
+use allot_store::{Entry, Sink, Writer};
+use tokio::sync::{mpsc, oneshot};
+use tracing::info;
+
+use crate::engine::{Clock, Engine};
+use crate::inbox::{Inbox, Signals};
+use crate::metrics::Metrics;
+use crate::storage::{self, Recovered};
+use crate::{Config, Error};
+
+/// Dropping it stops the core, and every stream with it.
+#[derive(Debug)]
+pub(crate) struct Reign {
+    signals: Arc<Signals>,
+    /// What has stopped the core: a write that failed, or a panic.
+    failures: mpsc::UnboundedReceiver<Error>,
+    sink_dropped: oneshot::Receiver<()>,
+}
+
+impl Reign {
+    /// Rebuilds the core from `entries` under a new epoch, which is durable on return. Blocks.
+    pub(crate) fn begin(
+        config: &Config,
+        metrics: Arc<Metrics>,
+        entries: Vec<Entry>,
+        mut sink: impl Sink,
+    ) -> Result<(Self, Inbox), Error> {
+        let (dir, clock) = (&config.data_dir, Clock::start());
+        let Recovered { cluster, epoch, records } = storage::recover(entries, dir)?;
+        let identity = storage::identity(&cluster, epoch);
+        let core = Core::recover(config.settings.clone(), cluster, epoch, clock.now(), records)
+            .map_err(|why| Error::Damaged { dir: dir.clone(), detail: why.to_string() })?;
+        sink.commit(identity)?;
+        let status = core.status();
+
+        let signals = Arc::new(Signals::default());
+        let (inbox, queues) = Inbox::new(signals.clone());
+        let (fail, failures) = mpsc::unbounded_channel();
+        let encode = |change, batch: &mut _| {
+            log_departure(&change);
+            storage::encode(change, batch);
+        };
+        let writer = Writer::start(metrics.timed(sink), encode, {
+            let (signals, fail) = (signals.clone(), fail.clone());
+            move |progress| match progress {
+                Ok(changes) => signals.set_durable(changes),
+                Err(error) => {
+                    let _ = fail.send(Error::WriteFailed(error));
+                    signals.stop();
+                }
+            }
+        })?;
+        let (has_sink, sink_dropped) = oneshot::channel();
+        let engine = std::thread::Builder::new().name("master-core".into()).spawn(move || {
+            queues.signals.attach(std::thread::current());
+            // The changes of a turn that panicked never reach the writer.
+            let run = || Engine::new(core, clock, metrics).run(queues, &writer);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
+                let _ = fail.send(Error::Internal(describe(&*panic)));
+            }
+            drop(writer);
+            drop(has_sink);
+        });
+        let engine = engine.map_err(|e| Error::Internal(format!("cannot start a thread: {e}")))?;
+        signals.attach(engine.thread().clone());
+        info!(
+            cluster = %status.cluster,
+            epoch = %status.epoch,
+            agents = status.agents,
+            frameworks = status.frameworks,
+            live_tasks = status.live_tasks,
+            "state loaded from {}",
+            dir.display(),
+        );
+        Ok((Self { signals, failures, sink_dropped }, inbox))
+    }
+
+    /// Safe to cancel.
+    pub(crate) async fn failed(&mut self) -> Error {
+        self.failures.recv().await.unwrap_or_else(|| Error::Internal("the core has stopped".into()))
+    }
+
+    /// Returns once what the core has written is stored, or never will be.
+    pub(crate) async fn end(mut self) {
+        self.signals.stop();
+        let _ = (&mut self.sink_dropped).await;
+    }
+}
+
+impl Drop for Reign {
+    fn drop(&mut self) {
+        self.signals.stop();
+    }
+}
+
+/// A peer that leaves for good has often had no stream for long, so only its record shows it.
+fn log_departure(change: &Change) {
+    match change {
+        Change::Delete(RecordKey::Agent(id)) => info!("agent {id} is lost, and forgotten"),
+        Change::Delete(RecordKey::Framework(id)) => info!("framework {id} is removed"),
+        Change::Delete(_) | Change::Put(_) => {}
+    }
+}
+
+fn describe(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
+    format!("the core panicked ({})", text.unwrap_or("without a message"))
+}

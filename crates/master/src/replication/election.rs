@@ -1,0 +1,73 @@
+//! Heartbeats and elections, which openraft is told to leave to this loop.
+//!
+//! Its own would have a member that was cut off raise its term, and depose a sound leader on its
+//! return. Here a member stands only once a majority has said that it, too, has no leader.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use openraft::ServerState;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use super::{Group, Raft, wire};
+
+/// A checkpoint is made once this much has been applied since the last.
+const CHECKPOINT_BYTES: usize = 4 << 20;
+
+/// Returns only if Raft has stopped.
+pub async fn beat(group: Arc<Group>, raft: Raft) {
+    let mut beats = interval(group.election_timeout / 8);
+    beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        beats.tick().await;
+        if group.state().is_some_and(|it| it.recent_bytes() > CHECKPOINT_BYTES) {
+            let _ = raft.trigger().snapshot().await;
+        }
+        // Only a leader acts on this. Any member then reports afresh how it stands.
+        if raft.trigger().heartbeat().await.is_err() {
+            return;
+        }
+    }
+}
+
+pub async fn campaign(group: Arc<Group>, raft: Raft) {
+    let timeout = group.election_timeout;
+    loop {
+        let jitter = timeout.mul_f32(0.02 + fastrand::f32() / 4.0);
+        let due =
+            group.heard_leader().map(|at| (at + timeout).saturating_duration_since(Instant::now()));
+        sleep(due.unwrap_or_default() + jitter).await;
+        if !group.hears_leader() && would_win(&group, &raft).await && !group.hears_leader() {
+            let _ = raft.trigger().elect().await;
+            // Long enough for the voters' disks, on all but the slowest.
+            sleep(timeout.mul_f32(0.25 + fastrand::f32() / 2.0)).await;
+        }
+    }
+}
+
+async fn would_win(group: &Group, raft: &Raft) -> bool {
+    let metrics = raft.metrics().borrow().clone();
+    let membership = metrics.membership_config.membership();
+    if metrics.state == ServerState::Leader || membership.voter_ids().all(|it| it != group.node) {
+        return false;
+    }
+    let own_log = group.last_log();
+    let addresses = membership.nodes().map(|(_, it)| &it.addr);
+    let mut answers = group.network.greet_each(addresses, group.election_timeout / 2);
+    let mut backers = std::collections::BTreeSet::from([group.node]);
+    loop {
+        let mut sets = membership.get_joint_config().iter();
+        if sets.all(|voters| 2 * voters.intersection(&backers).count() > voters.len()) {
+            return true;
+        }
+        match answers.join_next().await {
+            Some(Ok((_, Ok(it))))
+                if !it.has_leader && it.last_log.map(wire::read_id) <= own_log =>
+            {
+                backers.insert(it.node);
+            }
+            Some(_) => {}
+            None => return false,
+        }
+    }
+}

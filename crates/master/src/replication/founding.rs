@@ -1,0 +1,141 @@
+//! How a group comes to be: once, and only when every listed master says that it is in none.
+//!
+//! The founder writes a checkpoint that names all members. The others know nothing until it sends
+//! them that as a snapshot, along with any state that it had as a single master.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use allot_proto::store::Greeting;
+use allot_store::Batch;
+use openraft::{BasicNode, CommittedLeaderId};
+use prost::Message;
+use tonic::Status;
+
+use super::network::cause;
+use super::wire::{self, Checkpoint};
+use super::{LogId, Membership, PURGED_KEY, StoredMembership, VOTE_KEY, Vote, state};
+use crate::FORMAT;
+
+pub const GREETING_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Nothing is to be done until something changes, for this reason.
+    Wait(String),
+    /// The group's founder, or its leader, is going to call.
+    Listen(String),
+    Found(BTreeMap<u64, BasicNode>),
+    /// The list is wrong, and waiting would not mend it.
+    Refuse(String),
+}
+
+/// What a master that is in no group makes of the answers of all `peers`, its own among them.
+pub fn judge(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Status>]) -> Verdict {
+    let answered =
+        || peers.iter().zip(answers).filter_map(|(peer, it)| Some((peer, it.as_ref().ok()?)));
+    let own_address = answered().find(|(_, it)| it.node == own.node).map(|(peer, _)| peer);
+    if let Some((peer, member)) = answered().find(|(_, it)| it.is_member && it.node != own.node) {
+        let address = own_address.map_or("ADDR", |it| it);
+        return match (own.has_state, member.members.contains(&own.node)) {
+            (true, _) => Verdict::Refuse(format!(
+                "{peer} is in a group already, and this data directory holds a cluster of its own; \
+                 give an empty one to whichever is to join the other"
+            )),
+            (false, true) => Verdict::Listen("waiting for the leader's records".into()),
+            (false, false) => Verdict::Listen(format!(
+                "{peer} is in a group already; to join it, run 'allot masters add {address}', after \
+                 'allot masters remove {address}' if this master has lost its data directory"
+            )),
+        };
+    }
+    if let Some((peer, Err(why))) = peers.iter().zip(answers).find(|(_, it)| it.is_err()) {
+        let why = match why.code() {
+            tonic::Code::Unimplemented => "it runs without --peers".into(),
+            _ => cause(why),
+        };
+        return Verdict::Wait(format!(
+            "a new group needs all its members; waiting for {peer} ({why})"
+        ));
+    }
+    let nodes: BTreeMap<_, _> =
+        answered().map(|(peer, it)| (it.node, BasicNode::new(peer))).collect();
+    let holders: Vec<_> = answered().filter(|(_, it)| it.has_state).collect();
+    if own_address.is_none() {
+        Verdict::Refuse("none of them is this master; list every member, this one included".into())
+    } else if nodes.len() < peers.len() {
+        Verdict::Refuse(
+            "two of them are the same master, or have copies of one data directory".into(),
+        )
+    } else if let Some((peer, _)) = answered().find(|(_, it)| it.format != FORMAT.version) {
+        Verdict::Refuse(format!("{peer} runs a release with another stored format"))
+    } else if let [(one, _), (other, _), ..] = holders[..] {
+        Verdict::Refuse(format!(
+            "{one} and {other} both hold a cluster's state; start all but one with an empty data directory"
+        ))
+    } else {
+        let founder = holders.first().copied().or_else(|| answered().min_by_key(|(_, it)| it.node));
+        match founder {
+            Some((peer, it)) if it.node != own.node => {
+                Verdict::Listen(format!("waiting for {peer} to found the group"))
+            }
+            _ => Verdict::Found(nodes),
+        }
+    }
+}
+
+/// What makes a store that of a founder.
+pub fn charter(founder: u64, nodes: BTreeMap<u64, BasicNode>) -> Batch {
+    let (id, mut batch) = (LogId::new(CommittedLeaderId::new(1, founder), 1), Batch::new());
+    let membership = Membership::new(vec![nodes.keys().copied().collect()], nodes);
+    let membership = StoredMembership::new(Some(id), membership);
+    state::put_checkpoint(&Checkpoint { applied: Some(id), membership }, &mut batch);
+    batch.put(PURGED_KEY, wire::write_id(id).encode_to_vec());
+    batch.put(VOTE_KEY, wire::write_vote(Vote::new(1, founder)).encode_to_vec());
+    batch
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first of three judges. `e` is empty, `s` has state, `m` is a member and `-` is silent.
+    fn verdict(kinds: &str, nodes: [u64; 3]) -> String {
+        let greeting = |(kind, node)| Greeting {
+            node,
+            format: FORMAT.version,
+            is_member: kind == 'm',
+            has_state: kind != 'e',
+            ..Default::default()
+        };
+        let answer = |it: (char, u64)| {
+            if it.0 == '-' { Err(Status::unavailable("down")) } else { Ok(greeting(it)) }
+        };
+        let answers: Vec<_> = kinds.chars().zip(nodes).map(answer).collect();
+        let own = Greeting { node: 5, ..answers[0].clone().unwrap() };
+        format!("{:?}", judge(&own, &["a", "b", "c"].map(String::from), &answers))
+    }
+
+    #[test]
+    fn only_a_full_list_of_newcomers_founds_a_group_and_only_one_of_them_does() {
+        for (kinds, nodes, wanted) in [
+            ("eee", [5, 6, 7], "Found"),
+            ("eee", [5, 4, 7], "Listen(\"waiting for b to found"),
+            ("see", [5, 4, 3], "Found"),
+            ("ees", [5, 6, 7], "Listen(\"waiting for c to found"),
+            ("ee-", [5, 6, 7], "Wait(\"a new group needs all its members; waiting for c"),
+            (
+                "eem",
+                [5, 6, 7],
+                "Listen(\"c is in a group already; to join it, run 'allot masters add a'",
+            ),
+            ("s-m", [5, 6, 7], "Refuse(\"c is in a group already"),
+            ("ses", [5, 6, 7], "Refuse(\"a and c both hold"),
+            ("eee", [5, 6, 6], "Refuse(\"two of them are the same"),
+            ("eee", [8, 6, 7], "Refuse(\"none of them is this master"),
+        ] {
+            let verdict = verdict(kinds, nodes);
+            assert!(verdict.starts_with(wanted), "{kinds} {nodes:?}: {verdict}");
+        }
+    }
+}

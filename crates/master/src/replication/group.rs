@@ -1,0 +1,322 @@
+//! This master as a member of a group: getting in, and what it may do once it leads.
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use allot_proto::store::{Changes, Greeting, Write};
+use allot_store::{Batch, Entry, Sink, Store};
+use openraft::{ChangeMembers, ServerState, SnapshotPolicy};
+use prost::Message;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+use super::founding::{self, GREETING_PATIENCE, Verdict};
+use super::log::Log;
+use super::network::Network;
+use super::state::State;
+use super::wire::{self, Own};
+use super::{Disk, LogId, NODE_KEY, Raft, election};
+use crate::{Config, Error, FORMAT};
+
+const FOUNDING_PAUSE: Duration = Duration::from_millis(200);
+
+pub(crate) struct Group {
+    pub(super) node: u64,
+    pub(super) network: Network,
+    pub(super) election_timeout: Duration,
+    pub(super) raft: OnceLock<Raft>,
+    pub(super) peers: Vec<String>,
+    /// Why it is in no group yet.
+    pub(super) waiting: Mutex<String>,
+    /// One change of members at a time.
+    pub(super) changing: tokio::sync::Mutex<()>,
+    storage: OnceLock<(Log, State)>,
+    disk: Disk,
+    had_state: bool,
+    was_member: bool,
+    checkpoint_entries: u64,
+    heard_leader: Mutex<Option<Instant>>,
+    standing: watch::Sender<Standing>,
+}
+
+/// What this member knows of the lead.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Standing {
+    /// The term in which it leads with a majority behind it.
+    pub leads: Option<u64>,
+    /// The address of another member that leads.
+    pub leader: Option<String>,
+    pub members: Vec<String>,
+}
+
+impl Group {
+    /// `entries` are all that the store holds.
+    pub fn open(
+        config: &Config,
+        store: Arc<Store>,
+        entries: &[Entry],
+        failures: mpsc::UnboundedSender<Error>,
+    ) -> Result<(Arc<Self>, Own), Error> {
+        let own = Own::read(entries).map_err(Error::damaged(&store))?;
+        let node = own.node.unwrap_or_else(|| uuid::Uuid::new_v4().as_u64_pair().1);
+        let mut batch = Batch::new();
+        batch.put(NODE_KEY, node.encode_to_vec());
+        Store::commit(&store, batch)?;
+        let group = Self {
+            node,
+            network: Network::default(),
+            election_timeout: config.election_timeout,
+            raft: OnceLock::new(),
+            peers: config.peers.clone(),
+            waiting: Mutex::default(),
+            changing: Default::default(),
+            storage: OnceLock::new(),
+            disk: Disk { store, failures },
+            had_state: entries.iter().any(|(key, _)| !key.starts_with(super::OWN)),
+            was_member: super::is_member(entries),
+            checkpoint_entries: config.checkpoint_entries.max(1),
+            heard_leader: Mutex::default(),
+            standing: watch::Sender::default(),
+        };
+        Ok((Arc::new(group), own))
+    }
+
+    /// Gets into the group and takes part in it. Returns only with what has ended that.
+    pub async fn run(self: Arc<Self>, mut own: Own) -> Error {
+        let outcome = async {
+            if !self.was_member && self.await_founding().await? {
+                let entries = self.disk.run(Store::entries).await.map_err(internal)?;
+                own = Own::read(&entries).map_err(Error::damaged(&self.disk.store))?;
+            }
+            let raft = self.start_raft(own).await?;
+            let mut chores = JoinSet::new();
+            chores.spawn(election::beat(self.clone(), raft.clone()));
+            chores.spawn(election::campaign(self.clone(), raft.clone()));
+            chores.spawn(self.clone().advise_until_admitted());
+            self.follow_metrics(&raft).await
+        };
+        let Err(error): Result<std::convert::Infallible, _> = outcome.await;
+        error
+    }
+
+    async fn judge_peers(&self) -> Verdict {
+        let answers = self.network.greet_all(self.peers.iter(), GREETING_PATIENCE).await;
+        founding::judge(&self.greeting(), &self.peers, &answers)
+    }
+
+    fn wait_because(&self, why: String) {
+        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        if *waiting != why {
+            info!("{why}");
+            *waiting = why;
+        }
+    }
+
+    /// Whether this master has founded the group. If not, another is going to call.
+    async fn await_founding(&self) -> Result<bool, Error> {
+        loop {
+            match self.judge_peers().await {
+                Verdict::Wait(why) => self.wait_because(why),
+                Verdict::Listen(_) => return Ok(false),
+                Verdict::Refuse(why) => return Err(Error::Peers(why)),
+                Verdict::Found(nodes) => {
+                    info!("founding a group of {}", self.peers.join(", "));
+                    self.disk
+                        .commit(founding::charter(self.node, nodes))
+                        .await
+                        .map_err(internal)?;
+                    return Ok(true);
+                }
+            }
+            tokio::time::sleep(FOUNDING_PAUSE).await;
+        }
+    }
+
+    async fn advise_until_admitted(self: Arc<Self>) {
+        while self.last_log().is_none() {
+            match self.judge_peers().await {
+                Verdict::Wait(why) | Verdict::Listen(why) | Verdict::Refuse(why) => {
+                    self.wait_because(why)
+                }
+                Verdict::Found(_) => self.wait_because(
+                    "the group's founder has lost its data directory; restart this master".into(),
+                ),
+            }
+            tokio::time::sleep(5 * FOUNDING_PAUSE).await;
+        }
+    }
+
+    async fn start_raft(&self, own: Own) -> Result<Raft, Error> {
+        let millis = self.election_timeout.as_millis() as u64;
+        let config = openraft::Config {
+            // openraft takes this for the time within which an append must be answered, and the
+            // longer election timeout for the leader's lease.
+            heartbeat_interval: millis * 8 / 10,
+            election_timeout_min: millis * 9 / 10,
+            election_timeout_max: millis,
+            enable_heartbeat: false,
+            enable_elect: false,
+            snapshot_policy: SnapshotPolicy::LogsSinceLast(self.checkpoint_entries),
+            max_in_snapshot_log_to_keep: self.checkpoint_entries / 2,
+            ..Default::default()
+        };
+        let config = Arc::new(config.validate().map_err(internal)?);
+        let state = State::new(self.disk.clone(), own.checkpoint.clone());
+        let (log, state) =
+            self.storage.get_or_init(|| (Log::new(self.disk.clone(), own), state)).clone();
+        let raft = Raft::new(self.node, config, self.network.clone(), log, state)
+            .await
+            .map_err(internal)?;
+        Ok(self.raft.get_or_init(|| raft).clone())
+    }
+
+    async fn follow_metrics(&self, raft: &Raft) -> Result<std::convert::Infallible, Error> {
+        let mut metrics = raft.metrics();
+        let (mut acknowledged, mut was_listed) = (None, false);
+        // A tenth more than the followers wait would do. The rest is for a machine that is busy.
+        let lease = self.election_timeout * 3 / 2;
+        loop {
+            // If Raft is stuck on its disk it reports nothing, and the lease runs out all the same.
+            let changed = tokio::time::timeout(self.election_timeout / 4, metrics.changed()).await;
+            let now = metrics.borrow_and_update();
+            now.running_state.clone().map_err(internal)?;
+            if let Ok(changed) = changed {
+                changed.map_err(internal)?;
+                let since =
+                    now.millis_since_quorum_ack.filter(|_| now.state == ServerState::Leader);
+                acknowledged =
+                    since.and_then(|it| Instant::now().checked_sub(Duration::from_millis(it)));
+            }
+            let members = now.membership_config.membership();
+            let leader = now.current_leader.filter(|&it| it != self.node && self.hears_leader());
+            let is_listed = members.get_node(&self.node).is_some();
+            if std::mem::replace(&mut was_listed, is_listed) && !is_listed {
+                warn!("this master has been removed from its group; stop it");
+            }
+            let standing = Standing {
+                leads: acknowledged.filter(|at| at.elapsed() < lease).map(|_| now.current_term),
+                leader: leader.and_then(|it| members.get_node(&it)).map(|it| it.addr.clone()),
+                members: members.nodes().map(|(_, it)| it.addr.clone()).collect(),
+            };
+            self.standing.send_if_modified(|old| std::mem::replace(old, standing) != *old);
+        }
+    }
+
+    pub fn standing(&self) -> watch::Receiver<Standing> {
+        self.standing.subscribe()
+    }
+
+    /// The address under which the group knows this member.
+    pub fn address(&self) -> Option<String> {
+        let metrics = self.raft.get()?.metrics();
+        let membership = metrics.borrow().membership_config.clone();
+        membership.membership().get_node(&self.node).map(|it| it.addr.clone())
+    }
+
+    pub(super) fn state(&self) -> Option<&State> {
+        self.storage.get().map(|(_, state)| state)
+    }
+
+    pub(super) fn last_log(&self) -> Option<LogId> {
+        self.storage.get().and_then(|(log, _)| log.last())
+    }
+
+    pub(super) fn note_leader(&self) {
+        *self.heard_leader.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+    }
+
+    pub(super) fn heard_leader(&self) -> Option<Instant> {
+        *self.heard_leader.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn hears_leader(&self) -> bool {
+        self.heard_leader().is_some_and(|at| at.elapsed() < self.election_timeout)
+    }
+
+    pub(super) fn greeting(&self) -> Greeting {
+        let (last_log, is_leader) = (self.last_log(), self.standing.borrow().leads.is_some());
+        let membership = self.raft.get().map(|it| it.metrics().borrow().membership_config.clone());
+        Greeting {
+            node: self.node,
+            version: env!("CARGO_PKG_VERSION").into(),
+            format: FORMAT.version,
+            is_member: self.was_member || last_log.is_some(),
+            has_state: self.had_state,
+            has_leader: is_leader || self.hears_leader(),
+            is_leader,
+            last_log: last_log.map(wire::write_id),
+            members: membership.iter().flat_map(|it| it.nodes()).map(|(&node, _)| node).collect(),
+        }
+    }
+
+    /// The means to act as the leader, for as long as this member leads in `term`.
+    pub fn term(self: &Arc<Self>, term: u64) -> Term {
+        Term { group: self.clone(), term, runtime: tokio::runtime::Handle::current() }
+    }
+
+    pub async fn shutdown(&self) {
+        self.standing.send_modify(|it| it.leads = None);
+        if let Some(raft) = self.raft.get() {
+            let _ = raft.shutdown().await;
+        }
+    }
+}
+
+fn internal(error: impl std::fmt::Display) -> Error {
+    Error::Internal(format!("replication failed ({error})"))
+}
+
+/// One spell as the leader. It is over for good at the first write that fails.
+#[derive(Clone)]
+pub(crate) struct Term {
+    group: Arc<Group>,
+    term: u64,
+    runtime: tokio::runtime::Handle,
+}
+
+/// This member no longer leads.
+#[derive(Debug)]
+pub(crate) struct Deposed;
+
+impl Term {
+    pub async fn ended(&self) {
+        let _ = self.group.standing().wait_for(|it| it.leads != Some(self.term)).await;
+    }
+
+    /// Returns once a majority has synced the batch. After an error it may yet take effect.
+    async fn write(&self, batch: Batch) -> Result<(), Deposed> {
+        let writes = batch.into_iter().map(|(key, value)| Write { key, value }).collect();
+        let raft = self.group.raft.get().ok_or(Deposed)?;
+        tokio::select! {
+            biased;
+            () = self.ended() => Err(Deposed),
+            written = raft.client_write(Changes { term: self.term, writes }) => {
+                written.ok().filter(|it| it.data).map(drop).ok_or(Deposed)
+            }
+        }
+    }
+
+    /// All records, with every write that anyone has been told of or could still be.
+    pub async fn records(&self) -> Result<Vec<Entry>, Deposed> {
+        self.write(Batch::new()).await?;
+        self.group.state().ok_or(Deposed)?.records().await.map_err(|_| Deposed)
+    }
+
+    /// Ends a change of members that an earlier leader left half done.
+    pub async fn finish_change(&self) {
+        let Some(raft) = self.group.raft.get() else { return };
+        let _turn = self.group.changing.lock().await;
+        let membership = raft.metrics().borrow().membership_config.clone();
+        if membership.membership().get_joint_config().len() > 1 {
+            let _ = raft.change_membership(ChangeMembers::AddVoterIds([].into()), false).await;
+        }
+    }
+}
+
+impl Sink for Term {
+    fn commit(&mut self, batch: Batch) -> Result<(), allot_store::Error> {
+        let deposed = |Deposed| allot_store::Error::Writer("this master no longer leads".into());
+        self.runtime.block_on(self.write(batch)).map_err(deposed)
+    }
+}

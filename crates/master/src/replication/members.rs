@@ -1,0 +1,197 @@
+//! Listing the members, and adding and removing them without risking the majority.
+
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use allot_proto::store::Greeting;
+use allot_proto::v1::{MasterState, MasterView};
+use openraft::{BasicNode, ChangeMembers};
+use tonic::Status;
+
+use super::founding::GREETING_PATIENCE;
+use super::network::cause;
+use super::{Group, Membership, Raft};
+use crate::FORMAT;
+
+/// More would only make each write slower.
+pub(crate) const MEMBERS: usize = 9;
+const CATCH_UP: Duration = Duration::from_secs(900);
+/// A learner this close to the leader holds up no write by getting its vote.
+const CLOSE_ENOUGH: u64 = 50;
+
+pub(super) const REPLACED: &str = "it has lost the member's data directory, and is kept out; \
+    'allot masters remove' it, then 'allot masters add' it";
+
+fn refuse<T>(why: impl Into<String>) -> Result<T, Status> {
+    Err(Status::failed_precondition(why))
+}
+
+fn interrupted(error: impl std::fmt::Display) -> Status {
+    tracing::debug!("a change of members failed: {error}");
+    Status::unavailable("the lead changed meanwhile; see 'allot masters', and try again")
+}
+
+impl Group {
+    fn membership(&self) -> Membership {
+        let metrics = self.raft.get().map(Raft::metrics);
+        metrics.map(|it| it.borrow().membership_config.membership().clone()).unwrap_or_default()
+    }
+
+    async fn greet_members(&self, membership: &Membership) -> Vec<(u64, Result<Greeting, Status>)> {
+        let addresses = membership.nodes().map(|(_, it)| &it.addr);
+        let answers = self.network.greet_all(addresses, GREETING_PATIENCE).await;
+        membership.nodes().map(|(&node, _)| node).zip(answers).collect()
+    }
+
+    /// A master that is in no group yet shows its peers.
+    pub async fn list(&self) -> Vec<MasterView> {
+        let membership = self.membership();
+        let mut listed: Vec<_> =
+            membership.nodes().map(|(&node, it)| (Some(node), &it.addr)).collect();
+        if listed.is_empty() {
+            listed = self.peers.iter().map(|peer| (None, peer)).collect();
+        }
+        listed.sort_by_key(|&(_, address)| address);
+        let answers = self.network.greet_all(listed.iter().map(|it| it.1), GREETING_PATIENCE).await;
+        let length = |it: &Greeting| it.last_log.map_or(0, |id| id.index);
+        let longest = answers.iter().flatten().map(length).max().unwrap_or(0);
+        let view =
+            |((node, address), answer): ((Option<u64>, &String), Result<Greeting, Status>)| {
+                let (state, problem) = match &answer {
+                    Err(why) => (MasterState::Unreachable, cause(why)),
+                    Ok(it) if node.is_some_and(|node| node != it.node) => {
+                        (MasterState::Replaced, REPLACED.into())
+                    }
+                    Ok(it) if it.format != FORMAT.version => (
+                        MasterState::Unreachable,
+                        "it runs a release with another stored format".into(),
+                    ),
+                    Ok(it) if it.is_leader => (MasterState::Leader, String::new()),
+                    Ok(it) if node.is_none() && !it.is_member => {
+                        let why = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+                        (
+                            MasterState::Waiting,
+                            if it.node == self.node { why.clone() } else { String::new() },
+                        )
+                    }
+                    Ok(it) if membership.learner_ids().any(|node| node == it.node) => (
+                        MasterState::Learner,
+                        "it has no vote until 'allot masters add' has completed".into(),
+                    ),
+                    Ok(it) if it.has_leader => (MasterState::Follower, String::new()),
+                    Ok(_) => (MasterState::Follower, "it hears from no leader".into()),
+                };
+                let takes_part = matches!(
+                    state,
+                    MasterState::Leader | MasterState::Follower | MasterState::Learner
+                );
+                MasterView {
+                    address: address.clone(),
+                    state: state.into(),
+                    lag: answer.as_ref().ok().filter(|_| takes_part).map(|it| longest - length(it)),
+                    version: answer.map(|it| it.version).unwrap_or_default(),
+                    problem,
+                }
+            };
+        listed.into_iter().zip(answers).map(view).collect()
+    }
+
+    /// Goes on if the caller leaves, since a change that stops halfway needs both majorities.
+    pub async fn change(self: Arc<Self>, address: String, adds: bool) -> Result<(), Status> {
+        let change = async move {
+            let Ok(_turn) = self.changing.try_lock() else {
+                return refuse("another change of members is under way; see 'allot masters'");
+            };
+            let raft = self.raft.get().ok_or_else(|| interrupted("Raft is not running"))?;
+            if adds { self.add(raft, &address).await } else { self.remove(raft, &address).await }
+        };
+        tokio::spawn(change).await.map_err(interrupted)?
+    }
+
+    async fn add(&self, raft: &Raft, address: &str) -> Result<(), Status> {
+        let membership = self.membership();
+        let newcomer = self.network.greet(address, 3 * GREETING_PATIENCE).await.or_else(|why| {
+            refuse(format!(
+                "{address} does not answer ({}); start it with --peers and an empty data directory",
+                cause(&why)
+            ))
+        })?;
+        let (node, known) = (newcomer.node, membership.get_node(&newcomer.node));
+        if let Some(known) = known.filter(|it| it.addr != address) {
+            return refuse(format!("{address} is the member {}", known.addr));
+        } else if known.is_none() {
+            if membership.nodes().any(|(_, it)| it.addr == address) {
+                return refuse(format!("{address} is a member already, but {REPLACED}"));
+            } else if newcomer.is_member || newcomer.has_state {
+                return refuse(format!(
+                    "{address} holds a cluster's state; start it with an empty data directory"
+                ));
+            } else if newcomer.format != FORMAT.version {
+                return refuse(format!("{address} runs a release with another stored format"));
+            } else if membership.nodes().count() >= MEMBERS {
+                return refuse(format!("the group has its limit of {MEMBERS} members"));
+            }
+            raft.add_learner(node, BasicNode::new(address), false).await.map_err(interrupted)?;
+        }
+        self.await_catch_up(raft, node, address).await?;
+        raft.change_membership(ChangeMembers::AddVoterIds([node].into()), false)
+            .await
+            .map_err(interrupted)?;
+        tracing::info!("master {address} is added");
+        Ok(())
+    }
+
+    async fn await_catch_up(&self, raft: &Raft, node: u64, address: &str) -> Result<(), Status> {
+        let began = std::time::Instant::now();
+        loop {
+            let metrics = raft.metrics().borrow().clone();
+            let progress = metrics.replication.ok_or_else(|| interrupted("it no longer leads"))?;
+            let matched = progress.get(&node).copied().flatten();
+            if matched
+                .is_some_and(|it| it.index + CLOSE_ENOUGH >= metrics.last_log_index.unwrap_or(0))
+            {
+                return Ok(());
+            }
+            let answer = self.network.greet(address, 10 * GREETING_PATIENCE).await;
+            if began.elapsed() > CATCH_UP || !answer.is_ok_and(|it| it.node == node) {
+                return refuse(format!(
+                    "{address} has not caught up, and has no vote; add it again, or remove it"
+                ));
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    async fn remove(&self, raft: &Raft, address: &str) -> Result<(), Status> {
+        let membership = self.membership();
+        let Some((&node, _)) = membership.nodes().find(|(_, it)| it.addr == address) else {
+            let all: Vec<_> = membership.nodes().map(|(_, it)| &*it.addr).collect();
+            return Err(Status::not_found(format!(
+                "{address} is no member; the members are {}",
+                all.join(", ")
+            )));
+        };
+        let others: Vec<_> = membership.voter_ids().filter(|&it| it != node).collect();
+        let answers = self.greet_members(&membership).await;
+        let is_sound = |(node, it): &&(u64, Result<Greeting, Status>)| {
+            others.contains(node) && it.as_ref().is_ok_and(|it| it.node == *node && it.has_leader)
+        };
+        let sound = answers.iter().filter(is_sound).count();
+        let change = if membership.learner_ids().any(|it| it == node) {
+            ChangeMembers::RemoveNodes([node].into())
+        } else if others.is_empty() {
+            return refuse(format!("{address} is the only member"));
+        } else if 2 * sound <= others.len() {
+            return refuse(format!(
+                "without {address}, only {sound} of {} members would be working, which is no majority; \
+                 first bring back or remove those that are not",
+                others.len()
+            ));
+        } else {
+            ChangeMembers::RemoveVoters([node].into())
+        };
+        raft.change_membership(change, false).await.map_err(interrupted)?;
+        tracing::info!("master {address} is removed");
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! The calls that this member takes from the others.
+
+use std::sync::Arc;
+
+use allot_proto::store::replication_server::{Replication, ReplicationServer};
+use allot_proto::store::{self as stored, Addressee};
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::state::{self, SnapshotData};
+use super::{Group, OWN, Raft, wire};
+use crate::FORMAT;
+
+/// Above the largest entry: a full group commit, and then all that one turn of the core writes.
+const REQUEST_BYTES: usize = 2 * allot_store::VALUE_BYTES;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub(crate) struct Service(Arc<Group>);
+
+pub(crate) fn service(group: Arc<Group>) -> ReplicationServer<Service> {
+    ReplicationServer::new(Service(group)).max_decoding_message_size(REQUEST_BYTES)
+}
+
+/// Keeps out a master that has lost its disk, and with it the promises that it gave.
+pub(super) fn check_addressee(to: Option<Addressee>, node: u64, format: u32) -> Result<(), Status> {
+    let to = to.unwrap_or_default();
+    if to.node != node {
+        Err(Status::failed_precondition(super::members::REPLACED))
+    } else if to.format != format {
+        Err(Status::failed_precondition(format!(
+            "it stores format {format}, and the caller format {}; run the same release on both",
+            to.format
+        )))
+    } else {
+        Ok(())
+    }
+}
+
+fn stopped(error: impl ToString) -> Status {
+    Status::unavailable(error.to_string())
+}
+
+fn check_writes(writes: &[stored::Write]) -> Result<(), Status> {
+    let is_bad =
+        |it: &stored::Write| it.key.starts_with(OWN) || it.key.len() > allot_store::KEY_BYTES;
+    match writes.iter().any(is_bad) {
+        true => Err(Status::invalid_argument("a key is not that of a cluster's record")),
+        false => Ok(()),
+    }
+}
+
+impl Service {
+    fn raft(&self, to: Option<Addressee>) -> Result<&Raft, Status> {
+        check_addressee(to, self.0.node, FORMAT.version)?;
+        self.0.raft.get().ok_or_else(|| stopped("it is still starting"))
+    }
+}
+
+#[tonic::async_trait]
+impl Replication for Service {
+    async fn greet(&self, _: Request<stored::GreetRequest>) -> Answer<stored::Greeting> {
+        Ok(Response::new(self.0.greeting()))
+    }
+
+    async fn append(
+        &self,
+        request: Request<stored::AppendRequest>,
+    ) -> Answer<stored::AppendResponse> {
+        let request = request.into_inner();
+        let raft = self.raft(request.to)?;
+        for entry in &request.entries {
+            if let Some(stored::log_entry::Payload::Changes(changes)) = &entry.payload {
+                check_writes(&changes.writes)?;
+            }
+        }
+        let entries = request.entries.into_iter().map(wire::read_entry);
+        let request = AppendEntriesRequest {
+            vote: wire::read_vote(request.vote),
+            prev_log_id: request.previous.map(wire::read_id),
+            entries: entries.collect::<Result<_, _>>().map_err(Status::invalid_argument)?,
+            leader_commit: request.committed.map(wire::read_id),
+        };
+        let mut response = stored::AppendResponse::default();
+        match raft.append_entries(request).await.map_err(stopped)? {
+            AppendEntriesResponse::HigherVote(vote) => {
+                response.higher_vote = Some(wire::write_vote(vote))
+            }
+            answer => {
+                response.conflict = answer.is_conflict();
+                self.0.note_leader();
+            }
+        }
+        Ok(Response::new(response))
+    }
+
+    async fn elect(&self, request: Request<stored::ElectRequest>) -> Answer<stored::ElectResponse> {
+        let request = request.into_inner();
+        let vote =
+            VoteRequest::new(wire::read_vote(request.vote), request.last_log.map(wire::read_id));
+        let answer = self.raft(request.to)?.vote(vote).await.map_err(stopped)?;
+        Ok(Response::new(stored::ElectResponse {
+            vote: Some(wire::write_vote(answer.vote)),
+            granted: answer.vote_granted,
+            last_log: answer.last_log_id.map(wire::write_id),
+        }))
+    }
+
+    async fn install(
+        &self,
+        request: Request<Streaming<stored::SnapshotPart>>,
+    ) -> Answer<stored::InstallResponse> {
+        let mut parts = request.into_inner();
+        let mut next = async || {
+            parts.message().await?.ok_or_else(|| Status::aborted("the snapshot is cut short"))
+        };
+        let mut part = next().await?;
+        let (raft, vote) = (self.raft(part.to)?, wire::read_vote(part.vote));
+        let checkpoint =
+            part.checkpoint.take().ok_or_else(|| Status::invalid_argument("no checkpoint"))?;
+        let mut records = Vec::new();
+        loop {
+            check_writes(&part.records)?;
+            records
+                .extend(part.records.into_iter().map(|it| (it.key, it.value.unwrap_or_default())));
+            if part.is_last {
+                break;
+            }
+            part = next().await?;
+        }
+        tracing::info!("catching up from a snapshot of {} records", records.len());
+        let snapshot = state::snapshot(&checkpoint.into(), SnapshotData::Received(records));
+        let answer = raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
+        Ok(Response::new(stored::InstallResponse { vote: Some(wire::write_vote(answer.vote)) }))
+    }
+}

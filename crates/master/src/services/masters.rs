@@ -1,0 +1,111 @@
+//! The `Masters` service: the members of the group, and backups.
+
+use std::sync::{Arc, Weak};
+
+use allot_proto::v1::{self, masters_server::Masters};
+use allot_store::{Entry, Store};
+use tonic::{Request, Response, Status};
+
+use crate::replication::{self, Group, Term};
+
+type Answer<T> = Result<Response<T>, Status>;
+
+/// Where the leader finds all of the cluster's records.
+pub(crate) enum Records {
+    /// Weak, so that a connection that lingers does not keep the data directory locked.
+    Own(Weak<Store>),
+    Replicated(Term),
+    /// This master does not lead.
+    Elsewhere,
+}
+
+impl Records {
+    /// The records at one moment, with every change that was acknowledged before the call.
+    async fn read(&self) -> Result<Vec<Entry>, Status> {
+        match self {
+            Self::Own(store) => {
+                let store = store.upgrade().ok_or_else(crate::inbox::stopping)?;
+                let entries = crate::master::blocking(move || Ok(store.entries()?)).await;
+                entries
+                    .map(replication::without_own)
+                    .map_err(|why| Status::internal(why.to_string()))
+            }
+            Self::Replicated(term) => term.records().await.map_err(|_| crate::inbox::stopping()),
+            Self::Elsewhere => Err(crate::inbox::stopping()),
+        }
+    }
+}
+
+pub(crate) struct MastersService {
+    pub(crate) group: Option<Arc<Group>>,
+    /// This master's, if it leads.
+    pub(crate) address: String,
+    pub(crate) records: Records,
+}
+
+impl MastersService {
+    async fn change(&self, address: &str, adds: bool) -> Result<(), Status> {
+        let masters: allot_proto::Masters = address
+            .parse()
+            .map_err(|why: allot_model::Invalid| allot_proto::status_of(why.into()))?;
+        let [address] = masters.addresses() else {
+            return Err(Status::invalid_argument("name one master at a time"));
+        };
+        let group = self.group.clone().ok_or_else(|| {
+            Status::failed_precondition(
+                "this is a single master; to make a group, restart it with --peers, and start the \
+                 others with the same list and empty data directories",
+            )
+        })?;
+        group.change(address.clone(), adds).await
+    }
+}
+
+#[tonic::async_trait]
+impl Masters for MastersService {
+    type SaveBackupStream = tokio_stream::Iter<std::vec::IntoIter<Result<v1::BackupPart, Status>>>;
+
+    async fn list_masters(
+        &self,
+        _: Request<v1::ListMastersRequest>,
+    ) -> Answer<v1::ListMastersResponse> {
+        let masters = match &self.group {
+            Some(group) => group.list().await,
+            None => vec![v1::MasterView {
+                address: self.address.clone(),
+                state: v1::MasterState::Leader.into(),
+                lag: Some(0),
+                version: env!("CARGO_PKG_VERSION").into(),
+                problem: String::new(),
+            }],
+        };
+        Ok(Response::new(v1::ListMastersResponse { masters }))
+    }
+
+    async fn add_master(
+        &self,
+        request: Request<v1::AddMasterRequest>,
+    ) -> Answer<v1::AddMasterResponse> {
+        self.change(&request.get_ref().address, true).await?;
+        Ok(Response::new(v1::AddMasterResponse {}))
+    }
+
+    async fn remove_master(
+        &self,
+        request: Request<v1::RemoveMasterRequest>,
+    ) -> Answer<v1::RemoveMasterResponse> {
+        self.change(&request.get_ref().address, false).await?;
+        Ok(Response::new(v1::RemoveMasterResponse {}))
+    }
+
+    async fn save_backup(
+        &self,
+        _: Request<v1::SaveBackupRequest>,
+    ) -> Answer<Self::SaveBackupStream> {
+        let records = self.records.read().await?;
+        Err(Status::unimplemented(format!(
+            "{} records cannot be saved by this release",
+            records.len()
+        )))
+    }
+}
