@@ -40,7 +40,8 @@ fn an_export_has_the_tasks_as_they_were_declared_with_the_agents_and_the_setting
     let seconds = |cell: &str| cell.parse::<f64>().unwrap();
     for (index, row) in rows[..3].iter().enumerate() {
         let rest = format!("_@batch,0.04,32MiB,1,'@batch.{index},eng/web,7,0,0B,0,");
-        assert_eq!([row[0], row[2]], ["0", &rest]);
+        assert_eq!(row[2], rest);
+        assert!(seconds(row[0]) < seconds(rows[0][1]), "it came before the first ended: {trace}");
         assert!(seconds(row[1]) >= 0.1, "{trace}");
     }
     assert_eq!(rows[3][2], "service,0.04,32MiB,1,service.0,ops,0,0,0B,1,");

@@ -110,7 +110,7 @@ impl Daemon for Flags {
         let Self { agent_timeout, lost_after, offer_lease, .. } = self;
         let hold =
             self.offer_hold.unwrap_or(Span(Settings::default().offer_hold).min(*offer_lease));
-        let mut config = Config::new(self.common.data_dir()?);
+        let mut config = Config::new(PathBuf::new());
         config.listen = self.listen;
         config.advertise = self.advertise.clone();
         config.insecure = self.insecure;
@@ -135,6 +135,7 @@ impl Daemon for Flags {
             "--agent-timeout ({agent_timeout}) would pass between heartbeats; make it at least {}",
             Span(2 * heartbeat)
         );
+        config.data_dir = self.common.data_dir()?;
         Ok(config)
     }
 
