@@ -55,8 +55,7 @@ impl Directory {
                 let detail = "the file that names its format is missing".into();
                 return Err(Error::Damaged { path: state, detail });
             }
-            write_format(&marker, format)?;
-            sync(&state)?;
+            replace(&marker, &format!("{} {}\n", format.kind, format.version))?;
         }
         Ok(Self { state, _lock: lock })
     }
@@ -122,13 +121,15 @@ fn check_format(dir: &Path, marker: &Path, format: Format) -> Result<bool, Error
     }
 }
 
-fn write_format(marker: &Path, format: Format) -> Result<(), Error> {
-    let draft = marker.with_extension("new");
+/// Writes a small file durably, whole or not at all.
+pub(crate) fn replace(path: &Path, text: &str) -> Result<(), Error> {
+    let draft = path.with_extension("new");
     let write = || {
         let mut file = File::create(&draft)?;
-        file.write_all(format!("{} {}\n", format.kind, format.version).as_bytes())?;
+        file.write_all(text.as_bytes())?;
         file.sync_all()?;
-        fs::rename(&draft, marker)
+        fs::rename(&draft, path)
     };
-    write().map_err(Error::io("write", marker))
+    write().map_err(Error::io("write", path))?;
+    path.parent().map_or(Ok(()), sync)
 }

@@ -51,7 +51,13 @@ impl Error {
 
     pub(crate) fn sled(action: &'static str, path: &Path) -> impl FnOnce(sled::Error) -> Self {
         move |error| match error {
+            sled::Error::Io(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                Self::Damaged { path: path.into(), detail: "its log is cut short".into() }
+            }
             sled::Error::Io(cause) => Self::Io { action, path: path.into(), cause },
+            sled::Error::Corruption { .. } => {
+                Self::Damaged { path: path.into(), detail: "part of it fails its checksum".into() }
+            }
             other => Self::Damaged { path: path.into(), detail: other.to_string() },
         }
     }

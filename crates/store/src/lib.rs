@@ -11,6 +11,7 @@ mod directory;
 mod error;
 mod pieces;
 mod store;
+mod tally;
 mod writer;
 
 pub use batch::Batch;

@@ -7,8 +7,9 @@
 //!
 //! | Key | Value |
 //! |---|---|
-//! | `r`, the record's key | the number of further pieces (2 bytes), the first piece |
+//! | `r`, the record's key | the number of further pieces (2 bytes), a CRC-32 of the whole record, the first piece |
 //! | `x`, the record's key, the piece's number (2 bytes) | a further piece |
+//! | `s` | the [`Seal`]: commits (8 bytes), the sum of all records' CRCs (8 bytes) |
 
 use std::path::Path;
 
@@ -23,34 +24,82 @@ pub(crate) const SEGMENT_BYTES: usize = 512 * 1024;
 const PIECE_BYTES: usize = 4096;
 const HEAD: &[u8] = b"r";
 const FURTHER: &[u8] = b"x";
+const SEAL: &[u8] = b"s";
+
+/// What the database says of itself. Every batch rewrites it.
+///
+/// sled checks each message that it reads, but skips a damaged stretch in the older part of its
+/// log. Pages then lack some of their changes, which only a sum over all records shows.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Seal {
+    pub(crate) commits: u64,
+    sum: u64,
+}
+
+impl Seal {
+    pub(crate) fn read(tree: &sled::Tree, path: &Path) -> Result<Self, Error> {
+        let Some(bytes) = tree.get(SEAL).map_err(Error::sled("read", path))? else {
+            return Ok(Self::default());
+        };
+        let ([commits, sum], []) = bytes.as_chunks() else {
+            let detail = "its checksum cannot be read".into();
+            return Err(Error::Damaged { path: path.into(), detail });
+        };
+        Ok(Self { commits: u64::from_be_bytes(*commits), sum: u64::from_be_bytes(*sum) })
+    }
+}
+
+/// What precedes a record's first piece.
+struct Head {
+    further: u16,
+    checksum: u32,
+}
+
+fn checksum(key: &[u8], value: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(key.len() as u32);
+    hasher.update(key);
+    hasher.update(value);
+    hasher.finalize()
+}
 
 fn further_key(key: &[u8], number: u16) -> Vec<u8> {
     [FURTHER, key, &number.to_be_bytes()].concat()
 }
 
 fn damaged(path: &Path, key: &[u8]) -> Error {
-    let detail = format!("part of the record \"{}\" is missing", key.escape_ascii());
+    let detail = format!("part of the record \"{}\" is missing or wrong", key.escape_ascii());
     Error::Damaged { path: path.into(), detail }
 }
 
-/// The number of further pieces, and the first piece.
-fn parse_head<'a>(path: &Path, key: &[u8], head: &'a [u8]) -> Result<(u16, &'a [u8]), Error> {
-    let (count, first) = head.split_first_chunk().ok_or_else(|| damaged(path, key))?;
-    Ok((u16::from_be_bytes(*count), first))
+/// The head, and the first piece.
+fn parse_head<'a>(path: &Path, key: &[u8], bytes: &'a [u8]) -> Result<(Head, &'a [u8]), Error> {
+    let (further, rest) = bytes.split_first_chunk().ok_or_else(|| damaged(path, key))?;
+    let (checksum, first) = rest.split_first_chunk().ok_or_else(|| damaged(path, key))?;
+    let (further, checksum) = (u16::from_be_bytes(*further), u32::from_be_bytes(*checksum));
+    Ok((Head { further, checksum }, first))
 }
 
 fn within(what: &'static str, bytes: usize, limit: usize) -> Result<(), Error> {
     if bytes > limit { Err(Error::TooLarge { what, bytes, limit }) } else { Ok(()) }
 }
 
-/// The writes that turn what `tree` holds into what `batch` asks for.
-pub(crate) fn split(tree: &sled::Tree, path: &Path, batch: Batch) -> Result<sled::Batch, Error> {
+/// The writes that turn what `tree` holds into what `batch` asks for, and the seal after them.
+pub(crate) fn split(
+    tree: &sled::Tree,
+    path: &Path,
+    mut seal: Seal,
+    batch: Batch,
+) -> Result<(sled::Batch, Seal), Error> {
     let mut writes = sled::Batch::default();
     for (key, value) in batch.writes {
         within("key", key.len(), KEY_BYTES)?;
         let head_key = [HEAD, &key].concat();
         let had = match tree.get(&head_key).map_err(Error::sled("read", path))? {
-            Some(head) => parse_head(path, &key, &head)?.0,
+            Some(bytes) => {
+                let (head, _) = parse_head(path, &key, &bytes)?;
+                seal.sum = seal.sum.wrapping_sub(head.checksum.into());
+                head.further
+            }
             None => 0,
         };
         let mut count = 0;
@@ -62,7 +111,12 @@ pub(crate) fn split(tree: &sled::Tree, path: &Path, batch: Batch) -> Result<sled
                 writes.insert(further_key(&key, count), piece);
                 count += 1;
             }
-            writes.insert(head_key, [&count.to_be_bytes(), first].concat());
+            let checksum = checksum(&key, &value);
+            seal.sum = seal.sum.wrapping_add(checksum.into());
+            writes.insert(
+                head_key,
+                [&count.to_be_bytes()[..], &checksum.to_be_bytes(), first].concat(),
+            );
         } else {
             writes.remove(head_key);
         }
@@ -70,22 +124,32 @@ pub(crate) fn split(tree: &sled::Tree, path: &Path, batch: Batch) -> Result<sled
             writes.remove(further_key(&key, stale));
         }
     }
-    Ok(writes)
+    seal.commits += 1;
+    writes.insert(SEAL, [seal.commits.to_be_bytes(), seal.sum.to_be_bytes()].as_flattened());
+    Ok((writes, seal))
 }
 
-/// Every record, whole, in the order of the keys.
-pub(crate) fn join(tree: &sled::Tree, path: &Path) -> Result<Vec<Entry>, Error> {
-    let mut entries = Vec::new();
+/// Every record, whole, in the order of the keys. They must add up to `seal`.
+pub(crate) fn join(tree: &sled::Tree, path: &Path, seal: Seal) -> Result<Vec<Entry>, Error> {
+    let (mut entries, mut sum) = (Vec::new(), 0_u64);
     for found in tree.scan_prefix(HEAD) {
         let (head_key, head) = found.map_err(Error::sled("read", path))?;
         let key = &head_key[HEAD.len()..];
-        let (count, first) = parse_head(path, key, &head)?;
+        let (head, first) = parse_head(path, key, &head)?;
         let mut value = first.to_vec();
-        for number in 0..count {
+        for number in 0..head.further {
             let piece = tree.get(further_key(key, number)).map_err(Error::sled("read", path))?;
             value.extend_from_slice(&piece.ok_or_else(|| damaged(path, key))?);
         }
+        if checksum(key, &value) != head.checksum {
+            return Err(damaged(path, key));
+        }
+        sum = sum.wrapping_add(head.checksum.into());
         entries.push((key.to_vec(), value));
+    }
+    if sum != seal.sum {
+        let detail = "records are missing or out of date: their checksums do not add up".into();
+        return Err(Error::Damaged { path: path.into(), detail });
     }
     Ok(entries)
 }
@@ -104,8 +168,8 @@ mod tests {
                 Some(bytes) => batch.put("key", vec![7; bytes]),
                 None => batch.delete("key"),
             }
-            db.apply_batch(split(&db, dir.path(), batch).unwrap()).unwrap();
-            assert_eq!(db.len(), pieces);
+            db.apply_batch(split(&db, dir.path(), Seal::default(), batch).unwrap().0).unwrap();
+            assert_eq!(db.len(), pieces + 1, "the pieces and the seal");
         }
     }
 }
