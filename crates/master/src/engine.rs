@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 
 use crate::inbox::{Mail, Queues, Sight};
 use crate::metrics::Metrics;
+use crate::pauses::PauseWatch;
 use crate::peers::Peers;
 
 /// Each turn gives inputs and reads a slice of their own, so neither can starve the other.
@@ -41,6 +42,7 @@ impl Clock {
 pub(crate) struct Engine {
     core: Core,
     clock: Clock,
+    pauses: PauseWatch,
     effects: Effects,
     peers: Peers,
     metrics: Arc<Metrics>,
@@ -53,6 +55,7 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn new(core: Core, clock: Clock, metrics: Arc<Metrics>) -> Self {
         Self {
+            pauses: PauseWatch::new(core.heartbeat_interval(), clock.now(), SystemTime::now()),
             core,
             clock,
             effects: Effects::default(),
@@ -88,10 +91,9 @@ impl Engine {
             });
             if !more_mail && !more_reads {
                 // A wake-up that came since the last park makes this one return at once.
-                match self.core.next_deadline() {
-                    Some(deadline) => std::thread::park_timeout(deadline.since(self.clock.now())),
-                    None => std::thread::park(),
-                }
+                let due = self.core.next_deadline();
+                let sleep = due.map_or(Duration::MAX, |at| at.since(self.clock.now()));
+                std::thread::park_timeout(sleep.min(self.pauses.longest_sleep()));
             }
         }
     }
@@ -122,7 +124,16 @@ impl Engine {
     }
 
     fn handle(&mut self, input: Input) {
-        self.core.handle(self.clock.now(), input, &mut self.effects);
+        let now = self.clock.now();
+        if let Some(span) = self.pauses.look(now, SystemTime::now()) {
+            if span > 2 * self.core.heartbeat_interval() {
+                tracing::warn!(
+                    "the master did not run for {span:.1?}, which counts against nobody"
+                );
+            }
+            self.core.handle(now, Input::Paused(span), &mut self.effects);
+        }
+        self.core.handle(now, input, &mut self.effects);
         for message in self.effects.messages.drain(..) {
             match message {
                 Message::Scheduler(session, event) => self.peers.tell_framework(session, event),

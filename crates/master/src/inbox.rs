@@ -1,13 +1,15 @@
 //! The ways to the engine: a bounded queue of inputs, another of reads, and two signals.
 //!
 //! Senders wait for room in turn, which slows a peer that floods down to the core's pace. The
-//! signals take no room, so a full queue cannot hold up a commit or a stop.
+//! signals take no room, so a full queue cannot hold up a commit or a stop. Registrations have a small
+//! room of their own, so when every agent comes at once, little stands before a heartbeat.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::Thread;
 
 use allot_core::{Command, Core, Done, Input, SessionId};
+use allot_model::agent::Report;
 use allot_model::{Refusal, Time};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tonic::Status;
@@ -16,6 +18,9 @@ use crate::peers::{Peer, Peers};
 
 const INPUT_BYTES: usize = 32 * 1024 * 1024;
 const INPUTS: usize = 2048;
+const REGISTRATIONS: usize = 64;
+/// With a least weight, one budget bounds both the bytes and the count.
+const LEAST_WEIGHT: usize = INPUT_BYTES / INPUTS;
 pub(crate) const READS: usize = 256;
 
 pub(crate) enum Mail {
@@ -89,6 +94,7 @@ impl Signals {
 pub(crate) struct Inbox {
     mail: mpsc::Sender<Queued<Mail>>,
     mail_room: Arc<Semaphore>,
+    registration_room: Arc<Semaphore>,
     reads: mpsc::Sender<Queued<Read>>,
     read_room: Arc<Semaphore>,
     sessions: Arc<AtomicU64>,
@@ -106,6 +112,7 @@ impl Inbox {
         let inbox = Self {
             mail,
             mail_room: Arc::new(Semaphore::new(INPUT_BYTES)),
+            registration_room: Arc::new(Semaphore::new(REGISTRATIONS * LEAST_WEIGHT)),
             reads,
             read_room: Arc::new(Semaphore::new(READS)),
             sessions: Arc::default(),
@@ -122,14 +129,18 @@ impl Inbox {
     pub(crate) fn queue_lengths(&self) -> [(&'static str, usize); 2] {
         let bytes = INPUT_BYTES - self.mail_room.available_permits();
         let reads = READS - self.read_room.available_permits();
-        [("inputs", bytes.div_ceil(INPUT_BYTES / INPUTS)), ("reads", reads)]
+        [("inputs", bytes.div_ceil(LEAST_WEIGHT)), ("reads", reads)]
     }
 
     /// Queues mail that took `bytes` on the wire, waiting for room.
     pub(crate) async fn send(&self, mail: Mail, bytes: usize) -> Result<(), Status> {
-        // With a least weight, one budget bounds both the bytes and the count.
-        let weight = bytes.clamp(INPUT_BYTES / INPUTS, INPUT_BYTES) as u32;
-        let room = self.mail_room.clone().acquire_many_owned(weight).await;
+        let (room, size) = match mail {
+            Mail::From(_, Input::Agent(_, Report::Register(_))) => {
+                (&self.registration_room, REGISTRATIONS * LEAST_WEIGHT)
+            }
+            _ => (&self.mail_room, INPUT_BYTES),
+        };
+        let room = room.clone().acquire_many_owned(bytes.clamp(LEAST_WEIGHT, size) as u32).await;
         self.mail.send((mail, room.map_err(|_| stopping())?)).map_err(|_| stopping())?;
         self.signals.wake();
         Ok(())
@@ -157,5 +168,49 @@ impl Inbox {
         self.reads.send((read, room.map_err(|_| stopping())?)).map_err(|_| stopping())?;
         self.signals.wake();
         replied.await.map_err(|_| stopping())?.map_err(allot_proto::status_of)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_proto::v1;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_heartbeat_passes_ten_thousand_registrations_and_all_of_them_follow() {
+        let (inbox, queues) = Inbox::new(Arc::default());
+        let info = v1::AgentInfo {
+            id: "a".into(),
+            hostname: "a".into(),
+            resources: Some(v1::Resources { cpu_millis: 1, mem_bytes: 1, ..Default::default() }),
+            isolation: v1::Isolation::None.into(),
+            ..Default::default()
+        };
+        let call = v1::Register { info: Some(info), instance_id: "i".into(), ..Default::default() };
+        let register = Report::Register(Box::new(call.try_into().unwrap()));
+        let send = |report| {
+            let (inbox, session) = (inbox.clone(), inbox.next_session());
+            tokio::spawn(async move {
+                inbox.send(Mail::From(session, Input::Agent(session, report)), 100).await
+            })
+        };
+        (0..10_000).for_each(|_| drop(send(register.clone())));
+        let heartbeat = send(Report::Heartbeat);
+        tokio::time::timeout(std::time::Duration::from_secs(60), heartbeat)
+            .await
+            .expect("it does not wait for the registrations")
+            .unwrap()
+            .unwrap();
+
+        let mut are_heartbeats = Vec::new();
+        for _ in 0..10_000 {
+            are_heartbeats.extend(queues.mail.try_iter().map(|(mail, _room)| {
+                matches!(mail, Mail::From(_, Input::Agent(_, Report::Heartbeat)))
+            }));
+            tokio::task::yield_now().await;
+        }
+        assert_eq!(are_heartbeats.iter().position(|&it| it), Some(REGISTRATIONS));
+        assert_eq!(are_heartbeats.len(), 10_001);
     }
 }

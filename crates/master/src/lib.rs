@@ -21,6 +21,7 @@ mod layers;
 mod master;
 mod metrics;
 mod outbox;
+mod pauses;
 mod peers;
 mod reign;
 mod relay;

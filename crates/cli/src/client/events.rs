@@ -15,7 +15,7 @@ Examples:
 The master keeps the last 10,000 events since its start. An entry of the kind `missed` stands
 where some may be lost, whatever the filters.";
 
-const KINDS: [&str; 5] = ["task", "agent", "framework", "rescind", "revocation"];
+const KINDS: [&str; 6] = ["task", "agent", "framework", "rescind", "revocation", "master"];
 
 /// Show what has happened to tasks, agents, frameworks and offers, and who lost what to whom
 #[derive(clap::Args)]

@@ -20,6 +20,7 @@ struct Status {
     agents: u64,
     connected_agents: u64,
     set_aside_agents: u64,
+    losses_on_hold: u64,
     frameworks: u64,
     connected_frameworks: u64,
     live_tasks: u64,
@@ -38,6 +39,7 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
         revocations: status.revocations,
         measured_overhead: status.measured_overhead.into(),
         set_aside_agents: status.set_aside_agents,
+        losses_on_hold: status.losses_on_hold,
         leader: status.leader,
         cluster_id: status.cluster_id,
         epoch: status.epoch,
@@ -80,6 +82,13 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
     ];
     output::table(facts.map(|(name, fact)| [name.into(), fact]))?;
     output::line("")?;
+    if status.losses_on_hold > 0 {
+        output::line(format_args!(
+            "Most agents are silent, so the master may be the one that is cut off. It declares none \
+             lost, though {} are overdue.\nIf they are dead, `allot agent gone` gives up their tasks.\n",
+            status.losses_on_hold
+        ))?;
+    }
 
     let Capacity { total, used, overhead, offered, earmarked, free } = &status.capacity;
     let header = ["RESOURCE", "TOTAL", "USED", "OVERHEAD", "OFFERED", "EARMARKED", "FREE"];

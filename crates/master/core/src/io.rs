@@ -33,6 +33,8 @@ pub enum Input {
     Operator(RequestId, Command),
     /// This many changes, counted from the core's start, are durable.
     Committed(u64),
+    /// The master has not run for this long since the last input. Send it before any other.
+    Paused(Duration),
     /// Runs the timers that are due, then allocates. Send one after each batch of inputs, and at
     /// `next_deadline`. With nothing to do it costs nothing.
     Tick,

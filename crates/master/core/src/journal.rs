@@ -70,6 +70,10 @@ impl Core {
         self.journal.add(self.now, ClusterEvent { framework: Some(name), ..event });
     }
 
+    pub(crate) fn log_master(&mut self, what: &str, message: String) {
+        self.journal.add(self.now, ClusterEvent::new("master", what, message));
+    }
+
     /// The events after the one with this id, or with none the oldest that are kept.
     pub fn events_after(&self, after: &str) -> Result<EventBatch, Refusal> {
         let parse = || {

@@ -17,6 +17,7 @@ mod journal;
 mod machine;
 mod offers;
 mod outbox;
+mod pause;
 mod reads;
 mod recovery;
 mod revocation;

@@ -80,6 +80,7 @@ impl Core {
 
     /// Takes one input, and adds what follows from it to `effects`.
     pub fn handle(&mut self, now: Time, input: Input, effects: &mut Effects) {
+        let elapsed = now.since(self.now);
         self.now = now.max(self.now);
         match input {
             Input::Scheduler(session, call) => self.on_call(session, call),
@@ -93,6 +94,7 @@ impl Core {
                 self.out.commit(changes);
                 self.welcome_durable_frameworks();
             }
+            Input::Paused(span) => self.on_pause(span, span.min(elapsed)),
             Input::Tick => self.tick(),
         }
         let before = effects.messages.len();
@@ -107,6 +109,11 @@ impl Core {
     /// When the next [`Input::Tick`] is due, if no other input comes first.
     pub fn next_deadline(&self) -> Option<Time> {
         self.timers.next()
+    }
+
+    /// As [`Settings::heartbeat_interval`].
+    pub fn heartbeat_interval(&self) -> std::time::Duration {
+        self.settings.heartbeat_interval()
     }
 
     fn tick(&mut self) {
@@ -229,6 +236,10 @@ impl Core {
     fn on_timer(&mut self, timer: Timer) {
         match timer {
             Timer::Silence(agent) => self.judge_silence(agent),
+            Timer::Losses => self.declare_losses(),
+            Timer::Failover(_) if self.now < self.frameworks.excused_until => {
+                self.timers.set(timer, self.frameworks.excused_until)
+            }
             Timer::Failover(framework) => self.remove_framework(framework),
             Timer::Offer(offer) => self.on_offer_timer(offer),
             Timer::Overdue(want) => self.review_overdue(want),

@@ -37,6 +37,7 @@ impl Core {
                 Record::Agent(info) => {
                     let agent = core.agents.add(info, now);
                     core.agents.set_awaited(agent, true);
+                    core.agents.rows[agent].expected = true;
                     core.count_agent(agent);
                     core.timers.set(Timer::Silence(agent), now + core.settings.agent_timeout);
                 }

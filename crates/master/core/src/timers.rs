@@ -1,6 +1,7 @@
 //! Every deadline of the core, in order. Whoever removes an object cancels its timers.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use allot_model::{TaskId, Time};
 
@@ -10,6 +11,8 @@ use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 pub(crate) enum Timer {
     /// The agent may have been silent too long.
     Silence(AgentKey),
+    /// Agents that have been silent too long may be declared lost.
+    Losses,
     /// The framework has stayed away too long.
     Failover(FrameworkKey),
     /// The offer's hold or its lease may be over.
@@ -51,6 +54,17 @@ impl Timers {
         if let Some(at) = self.due.remove(&timer) {
             self.queue.remove(&(at, timer));
         }
+    }
+
+    pub fn postpone(&mut self, span: Duration, applies: impl Fn(&Timer) -> bool) {
+        let chosen = self.queue.iter().filter(|(_, timer)| applies(timer));
+        for (at, timer) in chosen.cloned().collect::<Vec<_>>() {
+            self.set(timer, at + span);
+        }
+    }
+
+    pub fn is_set(&self, timer: &Timer) -> bool {
+        self.due.contains_key(timer)
     }
 
     pub fn next(&self) -> Option<Time> {

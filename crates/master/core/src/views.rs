@@ -59,6 +59,8 @@ pub struct ClusterStatus {
     pub overhead_policy: OverheadPolicy,
     pub measured_overhead: Quantities,
     pub set_aside_agents: u64,
+    /// Agents that would be lost by now, were not most of the cluster silent.
+    pub losses_on_hold: u64,
     pub revocation: RevocationMode,
     pub revocations: u64,
     /// How long before the signal a framework is told.

@@ -53,6 +53,7 @@ pub(super) fn status(
         measured_overhead: Some(status.measured_overhead.into()),
         revocation: v1::RevocationMode::from(status.revocation).into(),
         revocations: status.revocations,
+        losses_on_hold: status.losses_on_hold,
         set_aside_agents: status.set_aside_agents,
         settings: settings.entries().into_iter().map(|(key, value)| (key.into(), value)).collect(),
         time_unix_micros: now.as_micros(),

@@ -1,5 +1,7 @@
 //! What silence means: disconnected at once, unreachable after a while, and at last lost.
 
+use std::time::Duration;
+
 use allot_model::agent::{Condition, Order};
 use allot_model::records::RecordKey;
 use allot_model::{Outcome, Reason, Refusal, RefusalKind, TaskEvent};
@@ -58,16 +60,23 @@ impl Core {
         if self.settings.trust_connections && row.session.is_some() {
             return;
         }
-        let unreachable_at = row.last_heard + self.settings.agent_timeout;
-        let lost_at = row.last_heard + self.settings.lost_after;
-        if self.now < unreachable_at {
+        let due = |patience| (row.last_heard + patience).max(self.agents.excused_until);
+        let (unreachable_at, lost_at) =
+            (due(self.settings.agent_timeout), due(self.settings.lost_after));
+        if row.counted && self.now < unreachable_at {
             self.timers.set(Timer::Silence(agent), unreachable_at);
         } else if row.counted {
             self.mark_unreachable(agent);
             self.timers.set(Timer::Silence(agent), lost_at);
+        } else if self.now < lost_at {
+            self.timers.set(Timer::Silence(agent), lost_at);
         } else {
-            self.forget_agent(agent);
+            self.queue_loss(agent);
         }
+    }
+
+    pub(crate) fn excuse_agents(&mut self, span: Duration) {
+        self.agents.excused_until = self.agents.excused_until.max(self.now + span);
     }
 
     fn mark_unreachable(&mut self, agent: AgentKey) {
@@ -85,7 +94,7 @@ impl Core {
         self.advance_all_on(agent, TaskEvent::AgentSilent, Reason::AgentUnreachable, &message);
     }
 
-    fn forget_agent(&mut self, agent: AgentKey) {
+    pub(super) fn forget_agent(&mut self, agent: AgentKey) {
         let hostname = &self.agents.rows[agent].info.hostname;
         let message = format!("agent {hostname} was silent for {:?}", self.settings.lost_after);
         self.advance_all_on(agent, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
@@ -97,6 +106,7 @@ impl Core {
     pub(super) fn remove_agent(&mut self, agent: AgentKey) {
         self.abandon_revocation(agent, "its agent is gone");
         self.timers.cancel(Timer::Silence(agent));
+        self.strike_from_losses(agent);
         self.timers.cancel(Timer::Drain(agent));
         self.clear_standings_on(agent);
         let row = self.agents.rows.remove(agent);

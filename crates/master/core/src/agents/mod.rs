@@ -2,6 +2,7 @@
 
 mod changes;
 mod liveness;
+mod losses;
 mod maintenance;
 mod registration;
 
@@ -15,6 +16,7 @@ use allot_model::{
 };
 
 use self::changes::Changes;
+use self::losses::Losses;
 use crate::allocator::Earmark;
 use crate::offers::Standing;
 use crate::roles::Reserved;
@@ -36,6 +38,8 @@ pub(crate) struct Agent {
     pub last_heard: Time,
     /// Read from storage, and neither back nor given up yet.
     pub awaited: bool,
+    /// It has not registered since the master started, or was paused for long.
+    pub expected: bool,
     /// Whether its resources are in the cluster's totals. If not, its sums below are all zero.
     pub counted: bool,
     /// Its tasks need more than it has, because it came back with less.
@@ -157,6 +161,9 @@ pub(crate) struct Agents {
     pub changes: Changes,
     pub connected: u64,
     pub awaited: u64,
+    /// None is judged for its silence before this, because that may be the master's doing.
+    pub excused_until: Time,
+    pub losses: Losses,
     pub set_aside: u64,
     /// It outlives the agent's absence, however long.
     pub maintenance: BTreeMap<AgentId, Maintenance>,
@@ -182,6 +189,7 @@ impl Agents {
             awaits_claimant: false,
             last_heard: now,
             awaited: false,
+            expected: false,
             counted: false,
             overbooked: false,
             free: Resources::default(),

@@ -27,6 +27,11 @@ impl Core {
         row.session = Some(session);
         row.instance = Some(call.instance);
         row.last_heard = self.now;
+        if std::mem::take(&mut row.expected) {
+            // Others may be waiting their turn behind it.
+            self.excuse_agents(self.settings.heartbeat_interval());
+        }
+        self.strike_from_losses(agent);
         self.agents.connected += 1;
         self.agents.set_awaited(agent, false);
         self.sessions.insert(session, Peer::Agent(agent));

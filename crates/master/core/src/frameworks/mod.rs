@@ -55,6 +55,8 @@ pub(crate) struct Frameworks {
     /// Leaves out those that are removed, whose names are free again.
     pub by_name: BTreeMap<FrameworkName, FrameworkKey>,
     pub connected: u64,
+    /// None is removed for its absence before this, because that may be the master's doing.
+    pub excused_until: Time,
     /// Frameworks added in this epoch.
     added: u64,
     /// Sessions that wait for their framework's record to be durable, by `durable_at`.

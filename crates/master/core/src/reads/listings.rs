@@ -83,6 +83,7 @@ impl Core {
             uncommitted_changes: self.out.uncommitted(),
             overhead_policy: self.settings.overhead_policy,
             measured_overhead: self.agents.measured_overhead.clone(),
+            losses_on_hold: self.agents.losses.on_hold(),
             set_aside_agents: self.agents.set_aside,
             revocation: self.revoker.mode,
             revocation_notice: self.settings.notice(),

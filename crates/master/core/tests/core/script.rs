@@ -64,6 +64,11 @@ pub fn run(world: &mut World, line: &str) {
         ["storage", "blocks"] => world.storage_blocked = true,
         ["storage", "syncs", inputs] => world.sync(parse(inputs)),
         ["storage", "resumes"] => world.storage_blocked = false,
+        ["master", "pauses", span] => {
+            world.settle();
+            world.master.now = world.master.now + duration(span);
+            world.input(Input::Paused(duration(span)));
+        }
         ["master", "restarts"] => {
             let settings = &mut world.master.settings;
             settings.overhead_policy =
@@ -107,6 +112,7 @@ fn settings(options: &mut Options) -> Settings {
     settings.overhead_policy = options.get("overhead_policy").unwrap_or(settings.overhead_policy);
     settings.revocation = options.get("revocation").unwrap_or(settings.revocation);
     settings.revoke_rate = options.get("revoke_rate").unwrap_or(settings.revoke_rate);
+    settings.lost_after = options.duration("lost_after").unwrap_or(settings.lost_after);
     settings.placement = options.get("placement").unwrap_or(settings.placement);
     settings.earmark_after = options.duration("earmark_after").unwrap_or(settings.earmark_after);
     settings

@@ -83,6 +83,18 @@ pub fn show(world: &mut World, words: &[&str]) {
             }
             vec![format!("{framework} is on {counts:?}")]
         }
+        ["agents"] => {
+            let mut counts = BTreeMap::<_, u32>::new();
+            for agent in core.list_agents(now, all).items {
+                *counts.entry(format!("{:?}", agent.state).to_lowercase()).or_default() += 1;
+            }
+            let counts: String = counts.iter().map(|(state, n)| format!("{n} {state}, ")).collect();
+            vec![format!("{counts}{} on hold", core.status().losses_on_hold)]
+        }
+        ["master"] => (core.events_after("").unwrap().events.into_iter())
+            .filter(|event| event.subject == "master")
+            .map(|event| event.message)
+            .collect(),
         ["writes"] => vec![format!("{} writes", world.master.writes)],
         ["why", framework] => (core.explain(now, framework).unwrap().demands.iter())
             .map(|why| format!("{}: {}", why.demand.key, why.summary))
