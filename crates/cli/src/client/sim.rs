@@ -68,7 +68,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["scenario", "trace", "json"])]
     list: bool,
     /// Print a shipped scenario, to start one of your own from
-    #[arg(long, requires = "scenario", conflicts_with_all = ["json", "html", "set", "sweep"])]
+    #[arg(long, requires = "scenario", conflicts_with_all = ["json", "html", "set", "sweep", "variant", "seed", "trace"])]
     print: bool,
 }
 
@@ -121,7 +121,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         let is_input = |input: PathBuf| {
             input.canonicalize().is_ok_and(|it| path.canonicalize().is_ok_and(|own| own == it))
         };
-        let inputs = [&args.trace, &args.agents_file].into_iter().flatten().map(PathBuf::from);
+        let inputs = scenarios.iter().flat_map(|it| &it.inputs).cloned();
         anyhow::ensure!(
             !inputs.chain(args.scenario.clone()).any(is_input),
             "--html would overwrite the input {}",

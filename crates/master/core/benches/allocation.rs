@@ -169,6 +169,8 @@ fn choose_victims(
         let launches = (0..offer.slots[0].1).map(launch).collect();
         cluster
             .handle(Input::Scheduler(session, Call::Accept(Accept { offer: offer.id, launches })));
+        // Freeing all launches at once would leave the timed tick a heap to tidy.
+        cluster.handle(Input::Committed(u64::MAX));
     }
     assert_eq!(cluster.core.status().live_tasks, agents * 20);
     let mut demand = Demand::new("d".parse().unwrap(), shape.parse().unwrap(), 1);
@@ -187,6 +189,9 @@ fn choose_victims(
 }
 
 fn report(what: &str, counted: &str, run: impl Fn() -> (Duration, usize)) {
+    if std::env::args().skip(1).any(|word| !word.starts_with('-') && !what.contains(&word)) {
+        return;
+    }
     let mut runs: Vec<_> = (0..RUNS).map(|_| run()).collect();
     runs.sort();
     let (median, count) = runs[RUNS / 2];

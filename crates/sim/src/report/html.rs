@@ -13,7 +13,10 @@ pub fn page(title: &str, runs: &[Run]) -> String {
     let most = |figure: fn(&Run) -> f64| runs.iter().map(figure).fold(0.0, f64::max);
     let scales = Scales {
         time: Axis::Time(most(|run| run.simulated_seconds)),
-        wait: Axis::LogTime(most(|run| run.wait_seconds.max)),
+        wait: Axis::LogTime(most(|run| {
+            let waits = run.tenants.iter().flat_map(|it| &it.wait_seconds.percentiles);
+            waits.copied().filter(|it| it.is_finite()).fold(0.0, f64::max)
+        })),
         queue: Axis::Count(most(|run| {
             run.samples.iter().map(|it| it.waiting_tasks).max().unwrap_or(0) as f64
         })),
@@ -82,6 +85,7 @@ fn plots(run: &Run, scales: &Scales) -> Markup {
             .percentiles
             .iter()
             .zip(0..)
+            .filter(|(wait, _)| wait.is_finite())
             .map(|(&wait, at)| (wait, f64::from(at) / 100.0))
             .collect(),
     });

@@ -92,7 +92,7 @@ impl AddAssign for Tasks {
     }
 }
 
-/// Its shares are means over the time in which it had tasks.
+/// Its shares are means over the time in which it had tasks, if it was seen with any.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Tenant {
@@ -101,12 +101,13 @@ pub struct Tenant {
     #[serde(flatten)]
     pub tasks: Tasks,
     pub wait_seconds: Waits,
-    pub share: f64,
-    pub fair_share: f64,
-    pub fair_share_gap: f64,
+    pub share: Option<f64>,
+    pub fair_share: Option<f64>,
+    pub fair_share_gap: Option<f64>,
 }
 
 /// One wait for each launch, and one for each task that still waits, for as long as it has.
+/// That of a task that is stuck is infinite, which JSON shows as null.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Waits {
@@ -120,14 +121,17 @@ pub struct Waits {
 }
 
 impl Waits {
+    pub(crate) const NEVER: u64 = u64::MAX;
+
     pub(crate) fn of(micros: &mut [u64]) -> Self {
         if micros.is_empty() {
             return Self::default();
         }
         micros.sort_unstable();
+        let seconds = |it: u64| if it == Self::NEVER { f64::INFINITY } else { it as f64 / 1e6 };
         let at = |percent: usize| micros[(micros.len() * percent).div_ceil(100).max(1) - 1];
-        let percentiles: Vec<_> = (0..=100).map(|percent| at(percent) as f64 / 1e6).collect();
-        let mean = micros.iter().map(|&it| it as f64).sum::<f64>() / micros.len() as f64 / 1e6;
+        let percentiles: Vec<_> = (0..=100).map(|percent| seconds(at(percent))).collect();
+        let mean = micros.iter().map(|&it| seconds(it)).sum::<f64>() / micros.len() as f64;
         Self {
             mean,
             p50: percentiles[50],

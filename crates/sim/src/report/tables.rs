@@ -14,6 +14,7 @@ pub struct Table {
 /// A time in the unit that suits it, with three digits.
 pub fn time(seconds: f64) -> String {
     let (amount, unit) = match seconds {
+        f64::INFINITY => return "never".into(),
         ..0.9995 => (seconds * 1000.0, "ms"),
         ..120.0 => (seconds, "s"),
         ..7200.0 => (seconds / 60.0, "min"),
@@ -113,8 +114,14 @@ fn tenants(runs: &[Run]) -> Table {
         let counts = [tasks.tasks_submitted, tasks.tasks_finished, tasks.tasks_revoked];
         let cells = [it.name.clone(), run.name.clone()].into_iter();
         let cells = (cells.chain(counts.map(|count| count.to_string())))
-            .chain([waits.p50, waits.p99, waits.max].map(time))
-            .chain([it.share, it.fair_share, it.fair_share_gap].map(percent));
+            .chain(
+                [waits.p50, waits.p99, waits.max]
+                    .map(|it| if waits.percentiles.is_empty() { "-".into() } else { time(it) }),
+            )
+            .chain(
+                [it.share, it.fair_share, it.fair_share_gap]
+                    .map(|it| it.map_or("-".into(), percent)),
+            );
         rows.push(cells.collect());
     }
     without_run_if_alone(Table { title, rows }, runs)

@@ -35,6 +35,8 @@ fn refuse<T>(place: &str, why: impl std::fmt::Display) -> Result<T> {
 pub struct Scenario {
     /// What tells this run from those that it is compared with.
     pub name: String,
+    /// The trace and the list of agents that were read for it.
+    pub inputs: Vec<std::path::PathBuf>,
     pub(crate) description: String,
     pub(crate) seed: u64,
     /// Without one, the run ends when its work is done.

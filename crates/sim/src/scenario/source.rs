@@ -29,6 +29,12 @@ impl Source {
         if let Some(text) = shipped::text(&file).filter(|_| !path.is_file()) {
             return Self::parse(&file, text);
         }
+        if path
+            .extension()
+            .is_some_and(|it| ["csv", "swf", "json"].iter().any(|end| it.eq_ignore_ascii_case(end)))
+        {
+            return refuse(&file, "a scenario is TOML; give a trace with --trace");
+        }
         let mut bytes = Vec::new();
         if let Err(error) =
             File::open(path).and_then(|it| it.take(BYTES + 1).read_to_end(&mut bytes))
@@ -211,7 +217,17 @@ fn scenario(name: &str, entries: &[Entry]) -> Result<Scenario> {
     } else if let Some(speedup) = fields.parsed::<String>("speedup")? {
         notes.push(format!("the trace's tasks arrive {speedup} times as fast as recorded"));
     }
+    let frameworks = tenants::read(entries, trace.map(|trace| (&fields, trace)), duration)?;
+    for (role, _) in
+        roles.iter().filter(|(role, _)| !frameworks.iter().any(|it| it.role.is_within(role)))
+    {
+        notes.push(format!("no framework is in the role {role}"));
+    }
     Ok(Scenario {
+        inputs: [fields.parsed("file")?, fields.parsed("agents_file")?]
+            .into_iter()
+            .flatten()
+            .collect(),
         name: match name {
             "" => top.parsed("name")?.unwrap_or_else(|| "base".into()),
             _ => name.into(),
@@ -220,7 +236,7 @@ fn scenario(name: &str, entries: &[Entry]) -> Result<Scenario> {
         seed,
         duration,
         commit_time: top.get("commit_time", span)?.unwrap_or_default(),
-        frameworks: tenants::read(entries, trace.map(|trace| (&fields, trace)), duration)?,
+        frameworks,
         failures: cluster::failures(entries, &agents, seed)?,
         settings,
         agents,

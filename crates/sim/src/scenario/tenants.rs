@@ -123,13 +123,13 @@ fn with_conduct(
         Some("open") => Behaviour::Open,
         Some("hoards") => Behaviour::Hoards,
         Some("slow") => Behaviour::Slow,
-        Some("spark") => match fields.get("executor", shape)? {
-            Some(executor) => {
-                let executors = fields.get("executors", count(1, TASKS))?.unwrap_or(TASKS);
-                Behaviour::Spark { executor, executors }
+        Some("spark") => {
+            match (fields.get("executor", shape)?, fields.get("executors", count(1, TASKS))?) {
+                (Some(executor), Some(executors)) => Behaviour::Spark { executor, executors },
+                (None, _) => return fields.missing("executor", "\"cpus:0.1;mem:8GiB\""),
+                (_, None) => return fields.missing("executors", "10"),
             }
-            None => return fields.missing("executor", "\"cpus:0.1;mem:8GiB\""),
-        },
+        }
         _ => Behaviour::Declares,
     };
     if !matches!(behaviour, Behaviour::Spark { .. })

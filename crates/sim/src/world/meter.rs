@@ -1,4 +1,5 @@
-//! Measures a run as it goes. Capacity is summed exactly over time, and shares are sampled.
+//! Measures a run as it goes. Capacity is summed exactly over time, and so are the shares of a
+//! small scenario. Those of a large one are sampled.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -13,6 +14,10 @@ use crate::scenario::{Scenario, Workload};
 
 /// When there are this many samples, every other one is dropped and the interval doubles.
 const SAMPLES: usize = 512;
+
+/// Looking at the shares costs a step for each framework and demand. Up to this many, it is done
+/// after every step. With more, it is done so seldom that it costs little.
+const EXACT_UP_TO: usize = 32;
 
 /// Amounts times seconds.
 #[derive(Clone, Copy, Default)]
@@ -51,6 +56,9 @@ pub struct Meter {
     pub resources: Vec<(ResourceName, Integrals)>,
     places: HashMap<FrameworkName, usize>,
     pub shares: Vec<Shares>,
+    /// The latest look: when, and the standing of each framework that had tasks then.
+    looked: (Time, Vec<(Standing, bool)>),
+    steps_until_look: usize,
     pub samples: Vec<Sample>,
     interval: Duration,
     next_sample: Time,
@@ -140,37 +148,43 @@ impl World<'_> {
     pub(super) fn advance(&mut self, to: Time) {
         let capacity = self.core.capacity();
         self.meter.integrate(&capacity, to.since(self.now).as_secs_f64());
-        let mut standings = None;
+        if self.now < to && (self.meter.steps_until_look == 0 || self.meter.next_sample < to) {
+            self.look_at_shares();
+        }
+        self.meter.steps_until_look = self.meter.steps_until_look.saturating_sub(1);
         while self.meter.next_sample < to {
-            let standings = standings.get_or_insert_with(|| self.standings());
-            self.sample(&capacity, standings);
+            self.sample(&capacity);
         }
         self.now = self.now.max(to);
     }
 
-    fn standings(&self) -> Vec<Standing> {
-        let mut standings = vec![Standing::default(); self.schedulers.len()];
+    /// What the last look found counts until now.
+    pub(super) fn look_at_shares(&mut self) {
+        let mut standings = vec![(Standing::default(), false); self.schedulers.len()];
         for (name, _, standing) in self.core.figures(self.now).frameworks {
-            standings[self.meter.places[&name]] = standing;
+            standings[self.meter.places[&name]].0 = standing;
         }
-        // The master cannot see the queue of a framework that takes open offers.
-        for (standing, it) in standings.iter_mut().zip(&self.schedulers) {
+        let mut size = 0;
+        for ((standing, is_active), it) in standings.iter_mut().zip(&self.schedulers) {
+            // The master cannot see the queue of a framework that takes open offers.
             standing.waiting_tasks = it.backlog.waiting;
+            *is_active = it.backlog.waiting + it.running != 0;
+            size += 1 + it.backlog.active.len();
         }
-        standings
+        let meter = &mut self.meter;
+        meter.steps_until_look = if size <= EXACT_UP_TO { 0 } else { 4 * size };
+        let (then, before) = std::mem::replace(&mut meter.looked, (self.now, standings));
+        let seconds = self.now.since(then).as_secs_f64();
+        for (sums, (standing, _)) in meter.shares.iter_mut().zip(before).filter(|(_, it)| it.1) {
+            sums.active += seconds;
+            sums.share += standing.share * seconds;
+            sums.fair_share += standing.fair_share * seconds;
+            sums.gap += standing.fair_share_gap() * seconds;
+        }
     }
 
-    fn sample(&mut self, capacity: &Capacity, standings: &[Standing]) {
+    fn sample(&mut self, capacity: &Capacity) {
         let meter = &mut self.meter;
-        let seconds = meter.interval.as_secs_f64();
-        for ((sums, standing), it) in meter.shares.iter_mut().zip(standings).zip(&self.schedulers) {
-            if it.backlog.waiting + it.running != 0 {
-                sums.active += seconds;
-                sums.share += standing.share * seconds;
-                sums.fair_share += standing.fair_share * seconds;
-                sums.gap += standing.fair_share_gap() * seconds;
-            }
-        }
         let fractions = |amounts: &Quantities| {
             let of = |name| amounts.get(name) as f64 / capacity.total.get(name).max(1) as f64;
             meter.resources.iter().map(|(name, _)| of(name) as f32).collect()
@@ -181,7 +195,7 @@ impl World<'_> {
             used: fractions(&capacity.used),
             offered: fractions(&capacity.offered),
             overhead: fractions(&capacity.overhead),
-            shares: standings.iter().map(|it| it.share as f32).collect(),
+            shares: meter.looked.1.iter().map(|it| it.0.share as f32).collect(),
         };
         meter.samples.push(sample);
         meter.next_sample = meter.next_sample + meter.interval;

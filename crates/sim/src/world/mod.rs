@@ -281,7 +281,11 @@ impl<'a> World<'a> {
         let patience = || {
             let reaction = self.scenario.frameworks.iter().map(|it| it.reaction + it.refuse).max();
             let timers = it.offer_lease + it.earmark_after + it.revoke_after + it.min_runtime;
-            2 * (timers + it.lost_after + reaction.unwrap_or_default() + Duration::from_secs(600))
+            2 * (4 * self.scenario.commit_time
+                + timers
+                + it.lost_after
+                + reaction.unwrap_or_default()
+                + Duration::from_secs(600))
         };
         next.is_none_or(|next| {
             !self.clock.has_work_ahead()

@@ -9,6 +9,7 @@ use crate::report::{ByResource, Ending, MeanCapacity, Run, Tasks, Tenant, Unplac
 
 impl World<'_> {
     pub(super) fn summary(mut self, ending: Ending) -> Run {
+        self.look_at_shares();
         let stuck = match ending {
             Ending::Stalled => self.schedulers.iter().flat_map(|it| self.stuck(it)).collect(),
             _ => Vec::new(),
@@ -29,10 +30,13 @@ impl World<'_> {
             tasks += own;
             let mut waits = std::mem::take(&mut it.tally.waits);
             for batch in it.backlog.classes.iter().flat_map(|class| &class.queue) {
-                let so_far = self.now.since(batch.since).as_micros() as u64;
+                let so_far = match ending {
+                    Ending::Stalled => Waits::NEVER,
+                    _ => self.now.since(batch.since).as_micros() as u64,
+                };
                 waits.extend(std::iter::repeat_n(so_far, batch.count as usize));
             }
-            let mean = |sum: f64| if shares.active == 0.0 { 0.0 } else { sum / shares.active };
+            let mean = |sum: f64| (shares.active != 0.0).then(|| sum / shares.active);
             gap += shares.gap;
             tenants.push(Tenant {
                 name: it.spec.name.to_string(),

@@ -22,9 +22,13 @@ fn scenario(random: &mut fastrand::Rng) -> String {
             pick("0s 10s 2min"),
             pick("rate=1 rate=0.1 priority=1"),
             pick("0s 5s"),
-            pick("0.1 2 3 9"),
+            pick("0.1 2 2.5 9"),
             pick("1s 1min 5min"),
-            if behaviour == "spark" { "executor = 'cpus:0.25;mem:2GiB'" } else { "" },
+            if behaviour == "spark" {
+                "executor = 'cpus:0.25;mem:1GiB'\nexecutors = 1"
+            } else {
+                ""
+            },
         );
     }
     for name in ["x", "y"] {
@@ -42,9 +46,8 @@ fn every_task_is_accounted_for() {
         let run = super::run(&text);
         let tasks = run.tasks;
         let story = || format!("seed {seed}\n{text}\n{tasks:?}\n{:?}", run.stuck);
-        // Executors that fill the memory can leave no room for their own tasks.
-        assert!(run.ending == Ending::Finished || text.contains("spark"), "{}", story());
-        let ends = tasks.tasks_finished + tasks.tasks_never_fit + tasks.waiting_tasks;
+        assert!(run.ending == Ending::Finished, "{}", story());
+        let ends = tasks.tasks_finished + tasks.tasks_never_fit;
         assert_eq!((tasks.tasks_submitted, ends), (36, 36), "{}", story());
         let attempts = tasks.tasks_finished + tasks.tasks_revoked + tasks.tasks_lost;
         assert!(tasks.tasks_launched >= attempts, "{}", story());

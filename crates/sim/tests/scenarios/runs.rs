@@ -21,7 +21,7 @@ fn three_waves_of_three_leave_a_cpu_idle_until_the_last_has_started() {
     assert_eq!([run.wait_seconds.p50, run.wait_seconds.max], [10.002, 20.003]);
     assert_near(run.utilisation.get("cpus"), 0.75, 0.001);
     assert_near(run.idle_while_wanted.get("cpus"), 2.0 / 3.0, 0.001);
-    assert_near(tenant(&run, "a").share, 7.5 / 8.0, 0.01);
+    assert_near(tenant(&run, "a").share.unwrap(), 7.5 / 8.0, 0.01);
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn the_papers_example_gives_each_two_thirds() {
         work("a", 1000, "cpus:1;mem:4GiB", "10s"),
         work("b", 1000, "cpus:3;mem:1GiB", "10s"),
     ));
-    run.tenants.iter().for_each(|it| assert_near(it.share, 2.0 / 3.0, 0.01));
+    run.tenants.iter().for_each(|it| assert_near(it.share.unwrap(), 2.0 / 3.0, 0.01));
     assert_eq!((run.ending, run.tasks.tasks_running), (Ending::Duration, 5));
     assert_eq!(run.wait_seconds.max, 300.0);
 }
@@ -80,6 +80,8 @@ fn a_run_that_cannot_go_on_says_why() {
         work("a", 2, "cpus:2", "1s")
     ));
     assert_eq!((run.ending, run.tasks.waiting_tasks), (Ending::Stalled, 2));
+    let page = page("", std::slice::from_ref(&run));
+    assert!(run.wait_seconds.p50.is_infinite() && page.contains("never") && !page.contains("NaN"));
     assert!(
         run.stuck[0].count == 2 && run.stuck[0].reason.contains("guarantee"),
         "{:?}",
@@ -138,4 +140,42 @@ fn the_page_stands_alone_and_keeps_text_as_text() {
             .all(|it| !page.contains(it))
     );
     assert_eq!(page.matches("<figure>").count(), 5);
+}
+
+#[test]
+fn a_tenant_that_runs_for_a_moment_of_a_long_day_has_its_share() {
+    let tenants = [work("a", 1, "cpus:4", "10s"), work("b", 1, "cpus:2", "10s")];
+    let run = run(&format!(
+        "duration = '1day'\n{NODE}[roles.typo]\n{}{}start = '1h'",
+        tenants[0], tenants[1]
+    ));
+    assert_near(tenant(&run, "a").share.unwrap(), 1.0, 0.001);
+    assert_near(tenant(&run, "b").share.unwrap(), 0.5, 0.001);
+    assert_eq!(run.notes, ["no framework is in the role typo"]);
+}
+
+#[test]
+fn traces_in_the_public_formats_replay_on_their_own_machines() {
+    let pods = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,qos,pod_phase,creation_time,deletion_time,scheduled_time\n\
+        p1,1000,512,1,500,,LS,Running,0,60,0\np2,1000,512,1,500,,BE,Running,0,60,0\np3,1000,512,8,1000,,LS,Pending,5,9,\n";
+    let nodes = "sn,cpu_milli,memory_mib,gpu,model\nn1,4000,8192,1,T4\n";
+    let job = |cpus| {
+        format!(
+            r#"{{"job/uuid":"j{cpus}","job/user":"a","submit-time-ms":0,"run-time-ms":60000,"job/resource":[
+        {{"resource/type":"resource.type/cpus","resource/amount":{cpus}}},{{"resource/type":"resource.type/mem","resource/amount":64}}]}}"#
+        )
+    };
+    let jobs = format!("[{},{},{}]", job(1), job(2), job(9));
+    let hosts = r#"[{"hostname":"h","resources":{"cpus":{"*":4},"mem":{"*":1000}}}]"#;
+    for (trace, agents, misfit) in [(pods, nodes, "p3"), (&jobs, hosts, "j9")] {
+        let (dir, mut source) = (tempfile::tempdir().unwrap(), Source::default());
+        for (key, text) in [("file", trace), ("agents_file", agents)] {
+            std::fs::write(dir.path().join(key), text).unwrap();
+            source.put("", ["trace", "", key], dir.path().join(key).to_str().unwrap());
+        }
+        let run = runs_of(&source).remove(0);
+        assert_eq!((run.tasks.tasks_submitted, run.tasks.tasks_finished), (3, 2));
+        assert_eq!(run.never_fit[0].name, misfit);
+        assert_near(run.simulated_seconds, 60.0, 0.01);
+    }
 }
