@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use prost::Message;
 
-const API: [&str; 5] = [
+const API: [&str; 6] = [
+    "allot/v1/access.proto",
     "allot/v1/agent.proto",
     "allot/v1/executor.proto",
     "allot/v1/masters.proto",

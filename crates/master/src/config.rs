@@ -26,6 +26,8 @@ pub struct Config {
     pub election_timeout: Duration,
     /// In a group, the log is compacted after this many entries, and half as many are kept.
     pub checkpoint_entries: u64,
+    /// A directory that `allot init` has made. With it, every call needs TLS and a token.
+    pub credentials: Option<PathBuf>,
     /// Allows `listen` to be other than loopback, although nobody is authenticated.
     pub insecure: bool,
     /// How the core behaves.
@@ -42,13 +44,14 @@ impl Config {
             peers: Vec::new(),
             election_timeout: Duration::from_secs(1),
             checkpoint_entries: 1000,
+            credentials: None,
             insecure: false,
             settings: Settings::default(),
         }
     }
 
     pub(crate) fn is_exposed(&self) -> bool {
-        !self.listen.ip().to_canonical().is_loopback()
+        self.credentials.is_none() && !self.listen.ip().to_canonical().is_loopback()
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {

@@ -11,12 +11,14 @@ use std::path::PathBuf;
 pub enum Error {
     #[error(
         "refusing to listen on {0}: there is no authentication, so whoever reaches that address \
-         could run commands on every agent; listen on a loopback address, or pass --insecure if \
-         the network is trusted"
+         could run commands on every agent; give --credentials from 'allot init', or listen on \
+         a loopback address, or pass --insecure if the network is trusted"
     )]
     NotLoopback(SocketAddr),
     #[error("--{0} is zero; give it a duration such as 30s")]
     ZeroDuration(&'static str),
+    #[error("cannot use {path}: {why}; 'allot init' makes a master's credentials")]
+    Credentials { path: PathBuf, why: String },
     #[error("--peers: {0}")]
     Peers(String),
     #[error("--election-timeout is from 100ms to 1min")]

@@ -19,12 +19,14 @@ mod roles;
 mod scheduler_calls;
 mod scheduler_events;
 mod task;
+mod token;
 
 pub use backoff::Backoff;
 pub use leader::{LEADER_KEY, MASTERS_KEY};
 pub use masters::Masters;
 pub use refusal::{refusal_of, status_of};
 pub use task::write_reason;
+pub use token::{Hash, Token, hash_of};
 
 /// The public API, generated from `proto/allot/v1`.
 #[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]

@@ -1,0 +1,110 @@
+//! A token's text: `allot.ID.SECRET`, and then `.PIN` if it also names the cluster's CA.
+
+use std::fmt;
+use std::str::FromStr;
+
+use allot_model::Invalid;
+use ring::digest::{SHA256, digest};
+use ring::rand::{SecureRandom, SystemRandom};
+
+const ID_BYTES: usize = 6;
+const SECRET_BYTES: usize = 24;
+
+/// A SHA-256 hash.
+pub type Hash = [u8; 32];
+
+/// What its holder shows to a master. Only [`reveal`](Self::reveal) gives the secret away.
+#[derive(Clone)]
+pub struct Token {
+    id: [u8; ID_BYTES],
+    secret: [u8; SECRET_BYTES],
+    pin: Option<Hash>,
+}
+
+/// A secret is random, so no slower hash would make it harder to guess.
+pub fn hash_of(secret: &[u8]) -> Hash {
+    digest(&SHA256, secret).as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+impl Token {
+    /// A new token, which pins no CA.
+    pub fn generate() -> Self {
+        let (mut id, mut secret) = ([0; ID_BYTES], [0; SECRET_BYTES]);
+        for bytes in [&mut id[..], &mut secret] {
+            SystemRandom::new().fill(bytes).expect("the kernel has random numbers");
+        }
+        Self { id, secret, pin: None }
+    }
+
+    /// Names the token in listings. It is no secret.
+    pub fn id(&self) -> String {
+        hex::encode(self.id)
+    }
+
+    /// All that a master keeps of the secret.
+    pub fn hash(&self) -> Hash {
+        hash_of(&self.secret)
+    }
+
+    /// The hash of the CA's public key.
+    pub fn pin(&self) -> Option<Hash> {
+        self.pin
+    }
+
+    /// The same token, for a cluster with this CA.
+    #[must_use]
+    pub fn with_pin(self, pin: Option<Hash>) -> Self {
+        Self { pin, ..self }
+    }
+
+    /// The whole text.
+    pub fn reveal(&self) -> String {
+        let pin = self.pin.map(|pin| format!(".{}", hex::encode(pin))).unwrap_or_default();
+        format!("allot.{}.{}{pin}", self.id(), hex::encode(self.secret))
+    }
+}
+
+/// The error never quotes the text, which may be most of a secret.
+impl FromStr for Token {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        use hex::FromHex;
+        let parse = || {
+            let mut parts =
+                text.trim_start_matches('\u{feff}').trim().strip_prefix("allot.")?.split('.');
+            let id = FromHex::from_hex(parts.next()?).ok()?;
+            let secret = FromHex::from_hex(parts.next()?).ok()?;
+            let pin = parts.next().map(FromHex::from_hex).transpose().ok()?;
+            parts.next().is_none().then_some(Self { id, secret, pin })
+        };
+        parse().ok_or_else(|| {
+            Invalid::new(
+                "the token is malformed or cut short; it is one word that starts with 'allot.'",
+            )
+        })
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "token {}", self.id())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_reads_back_and_shows_its_secret_nowhere_else() {
+        let token = Token::generate().with_pin(Some([7; 32]));
+        let text = token.reveal();
+        let read: Token = format!("{text}\r\n").parse().unwrap();
+        assert_eq!((read.id(), read.hash(), read.pin()), (token.id(), token.hash(), token.pin()));
+        let error = text[..text.len() - 1].parse::<Token>().unwrap_err();
+        let secret = text.split('.').nth(2).unwrap();
+        assert!(!format!("{token:?} {error}").contains(secret));
+        assert_ne!(Token::generate().hash(), token.hash());
+    }
+}
