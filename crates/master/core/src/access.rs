@@ -1,0 +1,122 @@
+//! What a principal may do with frameworks and tasks, and how many of each it may have.
+//!
+//! Which calls a kind of token may make at all is the shell's to decide. A caller that comes with
+//! no grant, on a master without credentials, may do anything.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_model::scheduler::{Subscribe, Verdict};
+use allot_model::{Grant, Principal, Refusal, RefusalKind, TaskId, TaskSpec, TokenKind};
+
+use crate::table::FrameworkKey;
+use crate::{Command, Core, SessionId};
+
+#[derive(Default)]
+pub(crate) struct Principals {
+    /// Of the sessions that have yet to subscribe.
+    pub grants: BTreeMap<SessionId, Arc<Grant>>,
+    /// None is zero.
+    pub holdings: BTreeMap<Principal, Holdings>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Holdings {
+    pub frameworks: u64,
+    pub live_tasks: u64,
+}
+
+impl Principals {
+    pub fn change(&mut self, principal: Option<&Principal>, change: impl FnOnce(&mut Holdings)) {
+        let Some(principal) = principal else { return };
+        let holdings = self.holdings.entry(principal.clone()).or_default();
+        change(holdings);
+        if *holdings == Holdings::default() {
+            self.holdings.remove(principal);
+        }
+    }
+
+    fn of(&self, principal: &Principal) -> Holdings {
+        self.holdings.get(principal).copied().unwrap_or_default()
+    }
+}
+
+fn deny<T>(message: String) -> Result<T, Refusal> {
+    Err(Refusal::new(RefusalKind::Denied, message))
+}
+
+fn listed(names: &[impl ToString]) -> String {
+    names.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+}
+
+impl Core {
+    pub(crate) fn check_subscriber(&self, grant: &Grant, call: &Subscribe) -> Result<(), Refusal> {
+        let (principal, name) = (&grant.principal, &call.info.name);
+        if let Some(role) = call.info.roles.iter().find(|role| !grant.allows_role(role)) {
+            let own = listed(&grant.roles);
+            return deny(format!("the token of {principal} is not for the role {role}; it is for {own}"));
+        }
+        match self.frameworks.by_name.get(name).map(|&it| &self.frameworks.rows[it].record) {
+            Some(holder) if grant.rules_over(holder.principal.as_ref()) => Ok(()),
+            // It ran before the cluster had credentials, and only it knows its instance's id.
+            Some(holder) if holder.principal.is_none() && holder.instance == call.instance => Ok(()),
+            Some(_) => deny(format!("framework {name} belongs to another principal; choose another name")),
+            None if self.principals.of(principal).frameworks >= self.settings.max_frameworks => deny(format!(
+                "{principal} has its limit of {} frameworks; tear down those that are done",
+                self.settings.max_frameworks
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives the task its token's default user, if it names none.
+    pub(crate) fn check_launcher(&self, framework: FrameworkKey, task: &mut TaskSpec) -> Result<(), Verdict> {
+        let row = &self.frameworks.rows[framework];
+        if let Some(grant) = row.grant.as_ref().filter(|it| it.kind != TokenKind::Admin) {
+            match &task.command.user {
+                None if task.executor().is_none() => task.command.user = grant.task_users.first().cloned(),
+                Some(user) if !grant.task_users.contains(user) => {
+                    let own = match &grant.task_users[..] {
+                        [] => "name no user".into(),
+                        users => format!("it may use {}", listed(users)),
+                    };
+                    let principal = &grant.principal;
+                    return Err(Verdict::Invalid(format!(
+                        "the token of {principal} may not run tasks as {user:?}; {own}"
+                    )));
+                }
+                _ => {}
+            }
+        }
+        let most = self.settings.max_live_tasks;
+        match row.record.principal.as_ref().filter(|it| self.principals.of(it).live_tasks >= most) {
+            Some(principal) => Err(Verdict::Dropped(format!("{principal} has its limit of {most} live tasks"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses unless the task is the grant's own, or the grant an admin's.
+    pub fn check_task_owner(&self, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
+        match self.tasks.rows.get(id) {
+            Some(task) if !grant.rules_over(task.record.principal.as_ref()) => {
+                deny(format!("task {id} belongs to another principal than {}", grant.principal))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_commander(&self, grant: &Grant, command: &Command) -> Result<(), Refusal> {
+        match command {
+            _ if grant.kind == TokenKind::Admin => Ok(()),
+            Command::KillTask(task) => self.check_task_owner(grant, &self.task_named(task)?),
+            Command::TeardownFramework(name) => {
+                let record = &self.frameworks.rows[self.framework_named(name)?].record;
+                match grant.rules_over(record.principal.as_ref()) {
+                    true => Ok(()),
+                    false => deny(format!("framework {name} belongs to another principal than {}", grant.principal)),
+                }
+            }
+            _ => deny("only an admin's token may do this".into()),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Operators' commands: each is checked, carried out, and put in the journal with who gave it.
+
+use std::sync::Arc;
+
+use allot_model::records::{Record, RecordKey};
+use allot_model::{Grant, Reason, Refusal};
+
+use crate::views::ClusterEvent;
+use crate::{Command, Core, Done, MaintenanceAction};
+
+impl Core {
+    pub(crate) fn on_command(&mut self, command: Command) -> Result<Done, Refusal> {
+        let (grant, command): (Option<Arc<Grant>>, _) = match command {
+            Command::As(grant, command) => (Some(grant), *command),
+            command => (None, command),
+        };
+        grant.iter().try_for_each(|grant| self.check_commander(grant, &command))?;
+        let account = account_of(&command);
+        let done = self.carry_out(command)?;
+        if let Some((what, deed)) = account {
+            let principal = grant.map(|it| it.principal.clone());
+            let who = principal.as_ref().map_or("an operator", |it| it.as_str());
+            let event = ClusterEvent::new("admin", what, format!("{who} {deed}"));
+            self.journal.add(self.now, ClusterEvent { principal, ..event });
+        }
+        Ok(done)
+    }
+
+    fn carry_out(&mut self, command: Command) -> Result<Done, Refusal> {
+        match command {
+            Command::KillTask(task) => {
+                let id = self.task_named(&task)?;
+                self.kill(&id, Reason::KilledByOperator);
+                Ok(Done::Task(id))
+            }
+            Command::TeardownFramework(name) => {
+                let framework = self.framework_named(&name)?;
+                let id = self.frameworks.rows[framework].record.id.clone();
+                self.tear_down_for_operator(framework);
+                Ok(Done::Framework(id))
+            }
+            Command::SetRole(role, update) => self.set_role(&role, &update).map(Done::Role),
+            Command::SetRevocation(mode) => {
+                self.set_revocation_mode(mode);
+                Ok(Done::RevocationMode)
+            }
+            Command::SetMaintenance { agents, action, reason } => {
+                self.set_maintenance(&agents, action, reason).map(Done::Agents)
+            }
+            Command::RemoveRole(role) => self.remove_role(&role).map(Done::Role),
+            Command::Reserve { agent, role, resources } => {
+                self.reserve(&agent, role, resources).map(Done::Agent)
+            }
+            Command::Unreserve { agent, role } => self.unreserve(&agent, &role).map(Done::Agent),
+            Command::StoreToken { token, in_place_of, .. } => {
+                in_place_of.into_iter().for_each(|id| self.out.delete(RecordKey::Token(id)));
+                self.out.put(Record::Token(Box::new(token)));
+                Ok(Done::Recorded)
+            }
+            Command::Log { .. } => Ok(Done::Recorded),
+            Command::As(..) => self.on_command(command),
+        }
+    }
+}
+
+/// One word for the event, and the rest of a sentence that begins with who did it.
+fn account_of(command: &Command) -> Option<(&'static str, String)> {
+    Some(match command {
+        Command::KillTask(task) => ("kill", format!("killed task {task}")),
+        Command::TeardownFramework(name) => ("teardown", format!("tore down framework {name}")),
+        Command::SetRole(role, it) => {
+            let settings = [
+                it.weight.map(|it| format!(" weight={it}")),
+                it.guarantee.as_ref().map(|it| format!(" guarantee={it}")),
+                it.limit.as_ref().map(|it| format!(" limit={it}")),
+                it.revocable.map(|it| format!(" revocable={it}")),
+            ];
+            ("set_role", format!("set role {role}{}", String::from_iter(settings.into_iter().flatten())))
+        }
+        Command::RemoveRole(role) => ("remove_role", format!("removed role {role}")),
+        Command::Reserve { agent, role, resources } => {
+            ("reserve", format!("reserved {resources} on {agent} for {role}"))
+        }
+        Command::Unreserve { agent, role } => {
+            ("unreserve", format!("removed the reservation on {agent} for {role}"))
+        }
+        Command::SetRevocation(mode) => ("set_revocation", format!("set revocation to {mode}")),
+        Command::SetMaintenance { agents, action, .. } => {
+            let (what, verb) = match action {
+                MaintenanceAction::Activate => ("activate", "activated"),
+                MaintenanceAction::Cordon => ("cordon", "cordoned"),
+                MaintenanceAction::Drain { .. } => ("drain", "ordered a drain of"),
+                MaintenanceAction::Gone { .. } => ("gone", "marked as gone"),
+            };
+            match &agents[..] {
+                [] => return None,
+                [first, rest @ ..] if rest.len() > 4 => (what, format!("{verb} {first} and {} more agents", rest.len())),
+                all => (what, format!("{verb} {}", all.join(", "))),
+            }
+        }
+        Command::StoreToken { token, is_new, .. } => {
+            let (what, verb) = match (is_new, token.revoked) {
+                (true, _) => ("create_token", "created"),
+                (false, true) => ("revoke_token", "revoked"),
+                (false, false) => ("expire_token", "set an end to"),
+            };
+            (what, format!("{verb} the {} token {} of {}", token.grant.kind, token.id, token.grant.principal))
+        }
+        Command::Log { what, deed } => (what, deed.clone()),
+        Command::As(..) => return None,
+    })
+}

@@ -1,0 +1,168 @@
+//! The layer that authenticates, authorises and paces each call, and ends it with its token.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use allot_proto::{Hash, Token};
+use axum::Router;
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http_body::Frame;
+use tokio::sync::OwnedSemaphorePermit;
+use tonic::{Code, Status};
+use tracing::{Instrument, debug, info_span};
+
+use super::limits::Limits;
+use super::rules::{Rule, rule_for};
+use super::{Caller, Holder, Keyring, browsers};
+use crate::secrets::Secrets;
+use crate::{Config, layers};
+
+pub(crate) struct Guard {
+    /// `None` without credentials.
+    peer: Option<Hash>,
+    is_local: bool,
+    keyring: Arc<Keyring>,
+    limits: Limits,
+}
+
+struct Refused(Code, String);
+
+impl Guard {
+    pub(crate) fn new(config: &Config, secrets: Option<&Secrets>, keyring: Arc<Keyring>) -> Arc<Self> {
+        Arc::new(Self {
+            peer: secrets.map(|it| it.peer.hash()),
+            is_local: secrets.is_none() && !config.is_exposed(),
+            keyring,
+            limits: Limits::new(config.max_call_rate, config.max_streams),
+        })
+    }
+
+    /// Guards all that `routes` has by now, its fallback included.
+    pub(crate) fn around(self: &Arc<Self>, routes: Router) -> Router {
+        routes.layer(middleware::from_fn_with_state(self.clone(), guard))
+    }
+
+    async fn admit(&self, path: &str, headers: &HeaderMap) -> Result<(Caller, Option<OwnedSemaphorePermit>), Refused> {
+        let Some(peer) = self.peer else { return Ok(Default::default()) };
+        let unknown = |why: &str| Refused(Code::Unauthenticated, why.into());
+        let rule = rule_for(path).ok_or_else(|| Refused(Code::Unimplemented, layers::NO_SUCH_PATH.into()))?;
+        if rule == Rule::Anyone {
+            return Ok(Default::default());
+        }
+        let shown = headers.get(header::AUTHORIZATION).ok_or_else(|| {
+            unknown("this master needs a token; give it as ALLOT_TOKEN, or as 'Authorization: Bearer TOKEN'")
+        })?;
+        let token = token_in(shown).ok_or_else(|| unknown("the token is malformed or cut short"))?;
+        if rule == Rule::Peers && token.hash() == peer {
+            return Ok(Default::default());
+        }
+        let key = self.keyring.find(&token).ok_or_else(|| match rule {
+            Rule::Peers => unknown("its peer.token differs; give all masters credentials from one 'allot init'"),
+            _ => unknown("this cluster does not know the token"),
+        })?;
+        if let Some(why) = key.why_void() {
+            return Err(unknown(&why));
+        }
+        let grant = key.grant();
+        if !matches!(rule, Rule::Kinds(kinds) if kinds.contains(&grant.kind)) {
+            let (kind, what) = (grant.kind, path.trim_start_matches("/allot.v1."));
+            return Err(Refused(Code::PermissionDenied, format!("a token of the kind {kind} may not use {what}")));
+        }
+        let admitted = self.limits.admit(&grant).await;
+        let (allowance, place) = admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
+        Ok((Caller(Some(Holder { grant, key, allowance })), Some(place)))
+    }
+}
+
+/// As a bearer token, or as the password of HTTP Basic, whatever the user's name.
+fn token_in(authorization: &HeaderValue) -> Option<Token> {
+    let (scheme, text) = authorization.to_str().ok()?.trim().split_once(' ')?;
+    match &*scheme.to_ascii_lowercase() {
+        "bearer" => text.parse().ok(),
+        "basic" => {
+            let pair = String::from_utf8(BASE64_STANDARD.decode(text.trim()).ok()?).ok()?;
+            pair.split_once(':')?.1.parse().ok()
+        }
+        _ => None,
+    }
+}
+
+async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let objection = browsers::objection(&request, guard.is_local);
+    let (mut parts, body) = request.into_parts();
+    let admitted = match objection {
+        Some(why) => Err(Refused(Code::PermissionDenied, why.into())),
+        None => guard.admit(parts.uri.path(), &parts.headers).await,
+    };
+    let (caller, place) = match admitted {
+        Ok(admitted) => admitted,
+        Err(refused) => return refused.into_response(&parts.headers),
+    };
+    // What lies behind the guard has no use for the secret, and so cannot leak it.
+    parts.headers.remove(header::AUTHORIZATION);
+    parts.extensions.insert(caller.clone());
+    let (headers, request) = (parts.headers.clone(), Request::from_parts(parts, body));
+    let Some((grant, place)) = caller.grant().zip(place) else { return next.run(request).await };
+    let span = info_span!("as", principal = %grant.principal);
+    let mut cut_off: Pin<Box<dyn Future<Output = Status> + Send>> = Box::pin(caller.cut_off());
+    tokio::select! {
+        response = next.run(request).instrument(span) => {
+            response.map(|body| Body::new(Leashed { body: Some(body), cut_off, _place: place }))
+        }
+        status = &mut cut_off => Refused(status.code(), status.message().into()).into_response(&headers),
+    }
+}
+
+impl Refused {
+    fn into_response(self, headers: &HeaderMap) -> Response {
+        let Self(code, why) = self;
+        debug!("refused: {why}");
+        let status = match code {
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+            Code::Unimplemented => StatusCode::NOT_FOUND,
+            _ => StatusCode::FORBIDDEN,
+        };
+        let mut response = layers::refuse(headers, code, status, &why);
+        if response.status() == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}
+
+/// An answer that ends when its caller's token does.
+struct Leashed {
+    body: Option<Body>,
+    cut_off: Pin<Box<dyn Future<Output = Status> + Send>>,
+    _place: OwnedSemaphorePermit,
+}
+
+impl HttpBody for Leashed {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        let this = self.get_mut();
+        let Some(body) = &mut this.body else { return Poll::Ready(None) };
+        let Poll::Ready(status) = this.cut_off.as_mut().poll(cx) else { return Pin::new(body).poll_frame(cx) };
+        this.body = None;
+        let mut trailers = HeaderMap::new();
+        let written = status.add_header(&mut trailers).map_err(axum::Error::new);
+        Poll::Ready(Some(written.map(|()| Frame::trailers(trailers))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> http_body::SizeHint {
+        self.body.as_ref().map(Body::size_hint).unwrap_or_default()
+    }
+}

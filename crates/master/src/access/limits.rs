@@ -1,0 +1,83 @@
+//! How fast one principal may call, and how many calls it may have open.
+//!
+//! A principal has one budget for all its tokens and connections. Agents share a principal, so
+//! each of their streams has a budget of its own.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use allot_model::{Grant, Principal, TokenKind};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// In messages: what a call costs, and how many bytes cost as much as one more.
+const CALL: u32 = 10;
+const MESSAGE_BYTES: usize = 1024;
+/// An idle principal may spend this long's budget at once.
+const BURST: Duration = Duration::from_secs(2);
+/// A call that would wait longer is refused.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const AGENT_STREAMS: usize = 1_000_000;
+
+pub(super) struct Limits {
+    rate: u32,
+    streams: usize,
+    /// No more than there are tokens.
+    accounts: Mutex<HashMap<(Principal, bool), (Arc<Allowance>, Arc<Semaphore>)>>,
+}
+
+pub(super) struct Allowance {
+    cost: Duration,
+    /// When all that has been spent is earned.
+    paid_until: Mutex<Instant>,
+}
+
+impl Limits {
+    pub fn new(rate: u32, streams: usize) -> Self {
+        Self { rate, streams, accounts: Mutex::default() }
+    }
+
+    /// Waits for the caller's turn. The permit is its place among its open calls and streams.
+    pub async fn admit(&self, grant: &Grant) -> Result<(Arc<Allowance>, OwnedSemaphorePermit), String> {
+        let (principal, is_agent) = (&grant.principal, grant.kind == TokenKind::Agent);
+        let streams = if is_agent { AGENT_STREAMS } else { self.streams };
+        let fresh = || {
+            let cost = Duration::from_secs(1) / self.rate.max(1);
+            Arc::new(Allowance { cost, paid_until: Mutex::new(Instant::now()) })
+        };
+        let (shared, places) = (self.accounts.lock().unwrap_or_else(PoisonError::into_inner))
+            .entry((principal.clone(), is_agent))
+            .or_insert_with(|| (fresh(), Arc::new(Semaphore::new(streams))))
+            .clone();
+        let place = places.try_acquire_owned();
+        let place = place.map_err(|_| format!("{principal} has its limit of {streams} open calls and streams"))?;
+        let wait = shared.spend(CALL, LONGEST_WAIT).ok_or_else(|| {
+            format!("{principal} is above its limit of {} calls a second; slow down", self.rate / CALL)
+        })?;
+        sleep(wait).await;
+        Ok((if is_agent { fresh() } else { shared }, place))
+    }
+}
+
+impl Allowance {
+    /// How long the spender must wait. If that is above `longest`, nothing is spent.
+    fn spend(&self, messages: u32, longest: Duration) -> Option<Duration> {
+        let (mut paid_until, now) = (self.paid_until.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let until = now.max(*paid_until) + self.cost * messages;
+        let wait = Some((until - now).saturating_sub(BURST)).filter(|&wait| wait <= longest)?;
+        *paid_until = until;
+        Some(wait)
+    }
+
+    pub async fn spend_on_message(&self, bytes: usize) {
+        let messages = 1 + (bytes / MESSAGE_BYTES) as u32;
+        sleep(self.spend(messages, Duration::MAX).unwrap_or_default()).await;
+    }
+}
+
+/// Even a sleep of no time would wait for the timer's next millisecond.
+async fn sleep(wait: Duration) {
+    if !wait.is_zero() {
+        tokio::time::sleep(wait).await;
+    }
+}

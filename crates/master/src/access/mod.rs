@@ -1,0 +1,65 @@
+//! Who is calling, whether it may, and how much. Every door, gRPC or HTTP, has the same guard.
+
+mod browsers;
+mod guard;
+mod keyring;
+mod limits;
+mod rules;
+
+use std::sync::Arc;
+
+use allot_core::Command;
+use allot_model::Grant;
+use tonic::Status;
+
+pub(crate) use self::guard::Guard;
+pub(crate) use self::keyring::{Keyring, wall_clock};
+use self::keyring::Key;
+use self::limits::Allowance;
+
+/// What the guard has found out, as it leaves it in a request. The default is anyone, on a master
+/// without credentials.
+#[derive(Clone, Default)]
+pub(crate) struct Caller(Option<Holder>);
+
+#[derive(Clone)]
+struct Holder {
+    grant: Arc<Grant>,
+    key: Key,
+    allowance: Arc<Allowance>,
+}
+
+impl Caller {
+    /// Fails if the request has not been through the guard.
+    pub(crate) fn of<T>(request: &tonic::Request<T>) -> Result<Self, Status> {
+        let caller = request.extensions().get::<Self>().cloned();
+        caller.ok_or_else(|| Status::internal("this call has passed no guard"))
+    }
+
+    pub(crate) fn grant(&self) -> Option<&Arc<Grant>> {
+        self.0.as_ref().map(|it| &it.grant)
+    }
+
+    /// The command, as this caller's.
+    pub(crate) fn gives(&self, command: Command) -> Command {
+        match self.grant() {
+            Some(grant) => Command::As(grant.clone(), Box::new(command)),
+            None => command,
+        }
+    }
+
+    /// Resolves when its token expires or is revoked.
+    pub(crate) async fn cut_off(self) -> Status {
+        match self.0 {
+            Some(holder) => Status::unauthenticated(holder.key.ended().await),
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Waits until the caller may send a message of this size on a stream.
+    pub(crate) async fn pace(&self, bytes: usize) {
+        if let Some(holder) = &self.0 {
+            holder.allowance.spend_on_message(bytes).await;
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Who may use each RPC and route. What is not here is for nobody.
+
+use allot_model::TokenKind::{self, Admin, Agent, Framework, ReadOnly};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rule {
+    /// Even without a token.
+    Anyone,
+    /// The other members of the group.
+    Peers,
+    Kinds(&'static [TokenKind]),
+}
+
+const ANY_TOKEN: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework, Agent]);
+const READERS: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework]);
+/// The core then holds a framework's token to its principal's own.
+const OWNERS: Rule = Rule::Kinds(&[Admin, Framework]);
+const ADMINS: Rule = Rule::Kinds(&[Admin]);
+
+pub(super) fn rule_for(path: &str) -> Option<Rule> {
+    let (service, method) = path.strip_prefix('/')?.split_once('/').unwrap_or((path, ""));
+    Some(match (service, method) {
+        ("/health", "") | ("grpc.health.v1.Health", "Check" | "Watch") => Rule::Anyone,
+        ("/metrics", "") => Rule::Kinds(&[Admin, ReadOnly]),
+        (
+            "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection",
+            "ServerReflectionInfo",
+        ) => ANY_TOKEN,
+        ("allot.store.Replication", "Greet" | "Append" | "Elect" | "Install") => Rule::Peers,
+        ("allot.v1.AgentLink", "Session") => Rule::Kinds(&[Agent]),
+        ("allot.v1.Scheduler", "Session") => OWNERS,
+        ("allot.v1.Access", "GetIdentity") => ANY_TOKEN,
+        ("allot.v1.Access", "CreateToken" | "ListTokens" | "EndToken") => ADMINS,
+        ("allot.v1.Masters", "ListMasters") => READERS,
+        ("allot.v1.Masters", "AddMaster" | "RemoveMaster" | "SaveBackup") => ADMINS,
+        ("allot.v1.Operator", method) => match method {
+            "GetStatus" | "ListAgents" | "ListFrameworks" | "ListOffers" | "ListTasks" | "GetTask"
+            | "ListRoles" | "ReadUsage" | "CountRoom" | "Explain" | "WatchEvents"
+            | "WatchAgents" | "ReadOutput" => READERS,
+            "ReadFile" | "KillTask" | "TeardownFramework" => OWNERS,
+            "SetRole" | "RemoveRole" | "Reserve" | "Unreserve" | "SetRevocation"
+            | "SetMaintenance" => ADMINS,
+            _ => return None,
+        },
+        _ => return None,
+    })
+}

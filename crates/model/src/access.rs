@@ -1,0 +1,115 @@
+//! Who a caller is, and what its token allows.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::{Invalid, Principal, RoleName, Time, TokenId, limits};
+
+/// What a token is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TokenKind {
+    /// Everything but an agent's link.
+    Admin,
+    /// Listings, events, metrics and tasks' output.
+    ReadOnly,
+    /// Only an agent's link.
+    Agent,
+    /// Runs frameworks, reads listings, and acts on its principal's own tasks.
+    Framework,
+}
+
+impl FromStr for TokenKind {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match &*text.trim().to_ascii_lowercase().replace(['_', '-'], "") {
+            "admin" => Ok(Self::Admin),
+            "readonly" => Ok(Self::ReadOnly),
+            "agent" => Ok(Self::Agent),
+            "framework" => Ok(Self::Framework),
+            _ => Err(Invalid::value("kind of token", text, "use admin, read-only, agent or framework")),
+        }
+    }
+}
+
+impl fmt::Display for TokenKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Admin => "admin",
+            Self::ReadOnly => "read-only",
+            Self::Agent => "agent",
+            Self::Framework => "framework",
+        })
+    }
+}
+
+/// What a token allows, and to whom.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grant {
+    /// Owns what is started with the token.
+    pub principal: Principal,
+    /// What the token is for.
+    pub kind: TokenKind,
+    /// For a framework: its roles, with their sub-roles. The first is its default.
+    pub roles: Vec<RoleName>,
+    /// For a framework: the users as whom its tasks may run. The first is its default. With none,
+    /// they run only as each agent's default user.
+    pub task_users: Vec<String>,
+}
+
+impl Grant {
+    /// A grant with no roles or task users.
+    pub fn new(principal: Principal, kind: TokenKind) -> Self {
+        Self { principal, kind, roles: Vec::new(), task_users: Vec::new() }
+    }
+
+    /// Checks the grant, and gives a framework that has no role its principal's own.
+    pub fn checked(mut self) -> Result<Self, Invalid> {
+        Invalid::unless_within("roles of a token", self.roles.len(), limits::TOKEN_NAMES)?;
+        Invalid::unless_within("task users of a token", self.task_users.len(), limits::TOKEN_NAMES)?;
+        for user in &self.task_users {
+            crate::ids::check_name(user).map_err(|why| Invalid::value("task user", user, why))?;
+        }
+        if self.kind != TokenKind::Framework && !(self.roles.is_empty() && self.task_users.is_empty()) {
+            return Err(Invalid::new("only a framework's token is limited to roles and task users"));
+        }
+        if self.kind == TokenKind::Framework && self.roles.is_empty() {
+            self.roles.push(format!("users/{}", self.principal).parse()?);
+        }
+        Ok(self)
+    }
+
+    /// Whether it may run a framework in this role.
+    pub fn allows_role(&self, role: &RoleName) -> bool {
+        self.kind == TokenKind::Admin || self.roles.iter().any(|own| role.is_within(own))
+    }
+
+    /// Whether it may act on what belongs to `owner`. What was started before the cluster had
+    /// credentials has none.
+    pub fn rules_over(&self, owner: Option<&Principal>) -> bool {
+        self.kind == TokenKind::Admin || owner == Some(&self.principal)
+    }
+}
+
+/// What a master keeps of a token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct TokenRecord {
+    pub id: TokenId,
+    /// SHA-256 of the secret.
+    pub hash: [u8; 32],
+    pub grant: Arc<Grant>,
+    pub created_at: Time,
+    pub expires_at: Option<Time>,
+    pub revoked: bool,
+}
+
+impl TokenRecord {
+    /// Whether its time is over.
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.expires_at.is_some_and(|at| at <= now)
+    }
+}

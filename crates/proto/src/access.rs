@@ -1,0 +1,68 @@
+//! Conversions for grants and stored tokens.
+
+use std::sync::Arc;
+
+use allot_model::{Grant, Invalid, Time, TokenKind, TokenRecord};
+
+use crate::fields::required;
+use crate::{store, v1};
+
+const KINDS: [(TokenKind, v1::TokenKind); 4] = [
+    (TokenKind::Admin, v1::TokenKind::Admin),
+    (TokenKind::ReadOnly, v1::TokenKind::ReadOnly),
+    (TokenKind::Agent, v1::TokenKind::Agent),
+    (TokenKind::Framework, v1::TokenKind::Framework),
+];
+
+impl From<Grant> for v1::Grant {
+    fn from(grant: Grant) -> Self {
+        let kind = KINDS.iter().find(|it| it.0 == grant.kind).map(|it| it.1).unwrap_or_default();
+        Self {
+            principal: grant.principal.to_string(),
+            kind: kind.into(),
+            roles: grant.roles.iter().map(ToString::to_string).collect(),
+            task_users: grant.task_users,
+        }
+    }
+}
+
+impl TryFrom<v1::Grant> for Grant {
+    type Error = Invalid;
+
+    fn try_from(message: v1::Grant) -> Result<Self, Invalid> {
+        let kind = KINDS.iter().find(|it| it.1 == message.kind());
+        let kind = kind.ok_or_else(|| Invalid::new("the token's kind is missing or unknown"))?.0;
+        let mut grant = Self::new(message.principal.parse()?, kind);
+        grant.roles = message.roles.iter().map(|role| role.parse()).collect::<Result<_, _>>()?;
+        grant.task_users = message.task_users;
+        grant.checked()
+    }
+}
+
+impl From<TokenRecord> for store::Token {
+    fn from(token: TokenRecord) -> Self {
+        Self {
+            id: token.id.to_string(),
+            hash: token.hash.into(),
+            grant: Some(Arc::unwrap_or_clone(token.grant).into()),
+            created_unix_micros: token.created_at.as_micros(),
+            expires_unix_micros: token.expires_at.map(Time::as_micros),
+            revoked: token.revoked,
+        }
+    }
+}
+
+impl TryFrom<store::Token> for TokenRecord {
+    type Error = Invalid;
+
+    fn try_from(stored: store::Token) -> Result<Self, Invalid> {
+        Ok(Self {
+            id: stored.id.parse()?,
+            hash: stored.hash.try_into().map_err(|_| Invalid::new("a token's hash is not 32 bytes"))?,
+            grant: Arc::new(required("a token's grant", stored.grant)?),
+            created_at: Time::from_micros(stored.created_unix_micros),
+            expires_at: stored.expires_unix_micros.map(Time::from_micros),
+            revoked: stored.revoked,
+        })
+    }
+}
