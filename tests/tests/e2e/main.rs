@@ -11,6 +11,8 @@ mod events;
 mod executor_link;
 mod executors;
 mod files;
+mod fixtures;
+mod full_disk;
 mod gone;
 mod health;
 mod housekeeping;
