@@ -7,7 +7,7 @@ use allot_store::{Batch, Error, Sink, Store};
 use allot_tests::{Cluster, Site, wait_for};
 
 /// A store whose commits wait for as long as the test holds the lock.
-struct Gated(Arc<Mutex<()>>, Store);
+struct Gated(Arc<Mutex<()>>, Arc<Store>);
 
 impl Sink for Gated {
     fn commit(&mut self, batch: Batch) -> Result<(), Error> {
