@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use allot_model::Invalid;
 use allot_model::agent::{AgentInfo, Isolation};
+use allot_proto::Dialer;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
@@ -44,11 +45,12 @@ impl Agent {
         let masters = config.masters.clone();
         let machine_check = MachineCheck::of(&config);
         let parts = tokio::task::spawn_blocking(move || prepare(config)).await??;
+        let dialer = Arc::new(Dialer::new(masters, &parts.identity.masters));
         let (has_registered, registered) = watch::channel(false);
         let mut driver = Driver::start(parts, has_registered).await?;
         driver.watch_health(machine_check).await;
         let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
-        let link = tokio::spawn(link::run(masters, events));
+        let link = tokio::spawn(link::run(dialer, events));
         let (stop, stopped) = oneshot::channel();
         Ok(Self {
             driver: Some(tokio::spawn(driver.run(link, events_in, stopped))),

@@ -184,6 +184,10 @@ impl Driver {
             Event::Registered { cluster, epoch, session, reply } => {
                 let _ = reply.send(self.join(cluster, epoch, session));
             }
+            Event::Masters(masters) => {
+                self.parts.identity.masters = masters;
+                self.identity_changed = true;
+            }
             Event::Order(Order::Launch(assignment)) if assignment.task.executor().is_some() => {
                 let id = assignment.task.id.clone();
                 ledger.launch_guest(clock::now(), *assignment, launcher.enforces);

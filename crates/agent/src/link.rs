@@ -1,7 +1,8 @@
-//! The connection to the master: dials, registers, sends heartbeats, and passes orders on.
+//! The connection to the leading master: dials, registers, sends heartbeats, and passes orders on.
 //!
 //! It runs apart from the driver, so a heartbeat waits for nothing that the agent is doing.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,11 +14,10 @@ use allot_model::scheduler::ExecutorMessage;
 use allot_model::{ClusterId, Epoch, RefusalKind, limits};
 use allot_proto::v1::agent_link_client::AgentLinkClient;
 use allot_proto::v1::{self, agent_order, agent_report};
-use allot_proto::{Backoff, Masters, refusal_of};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use allot_proto::{Backoff, Dialer, Leader, Missed, refusal_of, root_cause};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, timeout};
 use tokio_stream::Stream;
-use tonic::transport::Endpoint;
 use tonic::{Status, Streaming};
 use tracing::{debug, info, warn};
 
@@ -27,6 +27,8 @@ use crate::executors::message_cost;
 /// A master that has just started may have many agents to admit.
 const REGISTRATION: Duration = Duration::from_secs(30);
 const SILENT_INTERVALS: u32 = 3;
+/// So many of the latest complaints are not logged again.
+const COMPLAINTS: usize = 16;
 /// Bytes of executors' messages that wait for the master.
 const MESSAGE_BYTES: usize = 16 * 1024 * 1024;
 
@@ -58,6 +60,8 @@ pub(crate) enum Event {
         session: Session,
         reply: oneshot::Sender<Result<(), String>>,
     },
+    /// The members of the group have changed.
+    Masters(Vec<String>),
     Order(Order),
     Request(v1::RelayedRequest),
 }
@@ -69,7 +73,8 @@ enum Hangup {
 
 impl From<Status> for Hangup {
     fn from(status: Status) -> Self {
-        let message = status.message().escape_debug().to_string();
+        let cause = std::error::Error::source(&status).map(root_cause);
+        let message = cause.unwrap_or_else(|| status.message().escape_debug().to_string());
         match refusal_of(&status) {
             Some(refusal) if refusal.kind == RefusalKind::Gone => Self::Stop(Error::Gone(message)),
             _ => Self::Retry(message),
@@ -82,42 +87,65 @@ fn retry(why: impl ToString) -> Hangup {
 }
 
 /// Returns only when the agent must stop.
-pub(crate) async fn run(masters: Masters, events: mpsc::Sender<Event>) -> Error {
-    let endpoints = masters.endpoints();
-    let mut link =
-        Link { events, backoff: Backoff::new(), complaints: vec![String::new(); endpoints.len()] };
-    loop {
-        for (index, (endpoint, address)) in endpoints.iter().zip(masters.addresses()).enumerate() {
-            let Err(hangup) = link.session(endpoint, address).await;
-            match hangup {
-                Hangup::Stop(error) => return error,
-                Hangup::Retry(why) if link.complaints[index] == why => {
-                    debug!("master {address}: {why}")
-                }
-                Hangup::Retry(why) => {
-                    warn!(
-                        "no link to the master at {address}: {why}; tasks go on, and the agent keeps trying"
-                    );
-                    link.complaints[index] = why;
-                }
-            }
-        }
-        tokio::time::sleep(link.backoff.next_delay()).await;
+pub(crate) async fn run(dialer: Arc<Dialer>, events: mpsc::Sender<Event>) -> Error {
+    tokio::select! {
+        never = report_members(dialer.members(), events.clone()) => match never {},
+        error = Link { dialer, events, backoff: Backoff::gentle(), complaints: VecDeque::new() }.run() => error,
     }
 }
 
+async fn report_members(
+    mut members: watch::Receiver<Vec<String>>,
+    events: mpsc::Sender<Event>,
+) -> Infallible {
+    while members.changed().await.is_ok() {
+        let now = members.borrow_and_update().clone();
+        let _ = events.send(Event::Masters(now)).await;
+    }
+    std::future::pending().await
+}
+
 struct Link {
+    dialer: Arc<Dialer>,
     events: mpsc::Sender<Event>,
     backoff: Backoff,
-    /// The last one logged about each master.
-    complaints: Vec<String>,
+    /// Those logged since the last registration.
+    complaints: VecDeque<String>,
 }
 
 impl Link {
-    async fn session(&mut self, endpoint: &Endpoint, address: &str) -> Result<Infallible, Hangup> {
-        let channel = endpoint.connect().await.map_err(|error| retry(root_cause(&error)))?;
+    async fn run(mut self) -> Error {
+        loop {
+            let given = self.dialer.given().clone();
+            let complaint = match self.dialer.dial().await {
+                Ok(mut leader) => match self.session(&mut leader).await {
+                    Err(Hangup::Stop(error)) => return error,
+                    Err(Hangup::Retry(why)) => {
+                        self.dialer.pass_over(&leader);
+                        format!("no link to the master at {}: {why}", leader.address())
+                    }
+                },
+                Err(Missed::Unreachable { cause }) => {
+                    format!("no link to the master at {given}: {}", cause.escape_debug())
+                }
+                Err(Missed::NoLeader { cause, .. }) => {
+                    format!("the masters at {given} have no leader: {}", cause.escape_debug())
+                }
+            };
+            if self.complaints.contains(&complaint) {
+                debug!("{complaint}");
+            } else {
+                warn!("{complaint}; tasks go on, and the agent keeps trying");
+                self.complaints.truncate(COMPLAINTS - 1);
+                self.complaints.push_front(complaint);
+            }
+            tokio::time::sleep(self.backoff.next_delay()).await;
+        }
+    }
+
+    async fn session(&mut self, leader: &mut Leader) -> Result<Infallible, Hangup> {
         let mut client =
-            AgentLinkClient::new(channel).max_decoding_message_size(limits::WIRE_BYTES);
+            AgentLinkClient::new(leader.channel()).max_decoding_message_size(limits::WIRE_BYTES);
         let (beats, beats_out) = mpsc::channel(1);
         let (reports, reports_out) = mpsc::unbounded_channel();
         let (answers, answers_out) = mpsc::channel(2);
@@ -141,9 +169,12 @@ impl Link {
         self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
             .await?
             .map_err(retry)?;
+        // Only now, so that another cluster's members never take the place of its own.
+        self.dialer.adopt(leader);
+        let address = leader.address();
         info!("registered with the master at {address} (cluster {joined}, epoch {epoch})");
         self.backoff.reset();
-        self.complaints.fill(String::new());
+        self.complaints.clear();
 
         tokio::select! {
             never = beat(beats, heartbeat_interval) => match never {},
@@ -191,13 +222,6 @@ async fn beat(beats: mpsc::Sender<()>, interval: Duration) -> Infallible {
         // One that is still queued says as much.
         let _ = beats.try_send(());
     }
-}
-
-fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
 }
 
 /// Heartbeats go before updates, and updates before output. It ends with the session.

@@ -25,6 +25,8 @@ pub(crate) struct Identity {
     pub agent: AgentId,
     /// The cluster joined, and the highest epoch seen there.
     pub membership: Option<(ClusterId, Epoch)>,
+    /// The members of that cluster's group of masters, as last heard.
+    pub masters: Vec<String>,
 }
 
 impl Identity {
@@ -78,6 +80,8 @@ struct StoredIdentity {
     cluster_id: Option<String>,
     #[prost(uint64, tag = "3")]
     epoch: u64,
+    #[prost(string, repeated, tag = "4")]
+    masters: Vec<String>,
 }
 
 #[derive(Message)]
@@ -136,7 +140,8 @@ impl State {
         let identity = match identity {
             Some(identity) => identity,
             None => {
-                let identity = Identity { agent: random_id().parse()?, membership: None };
+                let identity =
+                    Identity { agent: random_id().parse()?, membership: None, masters: Vec::new() };
                 let mut batch = Batch::new();
                 put_identity(&mut batch, &identity);
                 batch.put(place::KEY, place.encode_to_vec());
@@ -158,6 +163,7 @@ pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
         agent_id: identity.agent.to_string(),
         cluster_id: cluster.map(|cluster| cluster.to_string()),
         epoch: epoch.unwrap_or_default().0,
+        masters: identity.masters.clone(),
     };
     batch.put(IDENTITY, stored.encode_to_vec());
 }
@@ -209,6 +215,7 @@ fn read_identity(bytes: &[u8]) -> Result<Identity, Invalid> {
     Ok(Identity {
         agent: stored.agent_id.parse()?,
         membership: cluster.zip(Some(Epoch(stored.epoch))),
+        masters: stored.masters,
     })
 }
 
@@ -255,7 +262,8 @@ mod tests {
 
     #[test]
     fn another_cluster_and_an_older_epoch_are_refused() {
-        let mut identity = Identity { agent: "a".parse().unwrap(), membership: None };
+        let mut identity =
+            Identity { agent: "a".parse().unwrap(), membership: None, masters: Vec::new() };
         let mut join = |cluster: &str, epoch| identity.join(cluster.parse().unwrap(), Epoch(epoch));
         assert_eq!([join("c", 2), join("c", 2), join("c", 3)], [Ok(true), Ok(false), Ok(true)]);
         assert!(join("c", 2).unwrap_err().contains("older than epoch 3"));

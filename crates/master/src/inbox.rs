@@ -102,7 +102,7 @@ pub(crate) struct Inbox {
 }
 
 pub(crate) fn stopping() -> Status {
-    Status::unavailable("the master is stopping; connect again")
+    allot_proto::cut_short("the master is stopping; connect again")
 }
 
 impl Inbox {

@@ -7,6 +7,7 @@
 mod agent;
 mod backoff;
 mod constraint;
+mod dial;
 mod features;
 mod fields;
 mod leader;
@@ -21,7 +22,8 @@ mod scheduler_events;
 mod task;
 
 pub use backoff::Backoff;
-pub use leader::{LEADER_KEY, MASTERS_KEY};
+pub use dial::{Dialer, Leader, Missed, root_cause};
+pub use leader::{LEADER_KEY, MASTERS_KEY, cut_short, is_cut_short, is_redirection};
 pub use masters::Masters;
 pub use refusal::{refusal_of, status_of};
 pub use task::write_reason;

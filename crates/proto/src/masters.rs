@@ -24,23 +24,25 @@ impl Masters {
 
     /// An endpoint for each master, in the order given.
     pub fn endpoints(&self) -> Vec<Endpoint> {
-        let endpoints = self.0.iter().map(|address| {
-            endpoint(address)
-                .expect("each address was checked when it was read")
-                .tcp_nodelay(true)
-                .connect_timeout(CONNECT_TIMEOUT)
-                .http2_keep_alive_interval(KEEP_ALIVE)
-                .keep_alive_timeout(KEEP_ALIVE)
-        });
-        endpoints.collect()
+        self.0.iter().map(|address| tuned_endpoint(address)).collect()
     }
+}
+
+/// Every connection to a master starts here.
+pub(crate) fn tuned_endpoint(address: &str) -> Endpoint {
+    endpoint(address)
+        .expect("each address was checked when it was read")
+        .tcp_nodelay(true)
+        .connect_timeout(CONNECT_TIMEOUT)
+        .http2_keep_alive_interval(KEEP_ALIVE)
+        .keep_alive_timeout(KEEP_ALIVE)
 }
 
 fn endpoint(address: &str) -> Option<Endpoint> {
     Endpoint::from_shared(format!("http://{address}")).ok()
 }
 
-fn read_address(text: &str) -> Option<String> {
+pub(crate) fn read_address(text: &str) -> Option<String> {
     let text = text.strip_prefix("http://").map_or(text, |rest| rest.trim_end_matches('/'));
     let (host, port) = match text.rsplit_once(':') {
         Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok()?),

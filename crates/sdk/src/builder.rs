@@ -7,10 +7,9 @@ use allot_model::scheduler::{Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
 use allot_model::{NoteKey, Quantities};
 use allot_proto::v1;
 
-use crate::dial::Dialer;
 use crate::shared::Shared;
 use crate::state::State;
-use crate::{Error, Framework, link};
+use crate::{Error, Framework, dial, link};
 
 /// The settings of a framework that has yet to connect. Made by [`Framework::builder`].
 #[derive(Clone, Debug)]
@@ -52,7 +51,8 @@ impl FrameworkBuilder {
     }
 
     /// Sets how long [`connect`](Self::connect) keeps starting new tries when no master answers.
-    /// The default is a second. Once connected, the SDK never gives up.
+    /// The default is a second. Masters that answer get at least 15 seconds to elect a leader.
+    /// Once connected, the SDK never gives up.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.connect_timeout = timeout;
         self
@@ -96,7 +96,7 @@ impl FrameworkBuilder {
     /// fenced. [`Framework::tasks`] then lists the tasks that came with it, and each one's state
     /// arrives as an event.
     pub async fn connect(self, masters: &str) -> Result<Framework, Error> {
-        let dialer = Arc::new(Dialer::new(masters)?);
+        let dialer = dial::dialer(masters)?;
         // Through the message, so that the checks are the master's own.
         let info = FrameworkInfo::try_from(v1::FrameworkInfo {
             name: self.name,

@@ -1,44 +1,32 @@
-//! Finding a master that answers, among those listed.
+//! Reaching the leader, in the SDK's terms.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
+use std::time::Duration;
 
-use allot_proto::Masters;
-use tonic::transport::{Channel, Endpoint};
+use allot_proto::Missed;
+pub(crate) use allot_proto::{Dialer, Leader};
 
 use crate::Error;
-use crate::error::root_cause;
 
-#[derive(Debug)]
-pub(crate) struct Dialer {
-    pub(crate) masters: Masters,
-    endpoints: Vec<Endpoint>,
-    /// Each dial starts after the master last reached, since that one has just failed its caller.
-    next: AtomicUsize,
+/// How long a call waits for masters that answer to elect a leader.
+pub(crate) const LEADER_PATIENCE: Duration = Duration::from_secs(15);
+
+pub(crate) fn dialer(masters: &str) -> Result<Arc<Dialer>, Error> {
+    Ok(Arc::new(Dialer::new(masters.parse()?, &[])))
 }
 
-impl Dialer {
-    pub(crate) fn new(masters: &str) -> Result<Self, Error> {
-        let masters: Masters = masters.parse()?;
-        Ok(Self { endpoints: masters.endpoints(), masters, next: AtomicUsize::new(0) })
-    }
+/// Asks each master at most once.
+pub(crate) async fn leader(dialer: &Arc<Dialer>) -> Result<Leader, Error> {
+    let mut leader = dialer.dial().await.map_err(|missed| error(dialer, missed))?;
+    dialer.adopt(&mut leader);
+    Ok(leader)
+}
 
-    pub(crate) fn count(&self) -> usize {
-        self.endpoints.len()
-    }
-
-    /// Tries each master once.
-    pub(crate) async fn dial(&self) -> Result<Channel, Error> {
-        let first = self.next.load(Ordering::Relaxed);
-        let mut cause = String::new();
-        for index in (first..first + self.count()).map(|index| index % self.count()) {
-            match self.endpoints[index].connect().await {
-                Ok(channel) => {
-                    self.next.store(index + 1, Ordering::Relaxed);
-                    return Ok(channel);
-                }
-                Err(error) => cause = root_cause(&error),
-            }
+pub(crate) fn error(dialer: &Dialer, missed: Missed) -> Error {
+    match missed {
+        Missed::Unreachable { cause } => Error::unreachable(dialer.given(), cause),
+        Missed::NoLeader { cause, .. } => {
+            Error::NoLeader { masters: dialer.given().to_string(), cause }
         }
-        Err(Error::unreachable(&self.masters, cause))
     }
 }

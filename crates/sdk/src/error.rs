@@ -1,6 +1,7 @@
 //! The one error type of the SDK, and how gRPC statuses map to it.
 
 use allot_model::{Invalid, Refusal, RefusalKind};
+use allot_proto::root_cause;
 use tonic::Status;
 
 /// Why a call failed, or why a framework cannot go on.
@@ -20,6 +21,25 @@ pub enum Error {
         /// The addresses that were tried.
         masters: String,
         /// What went wrong with the last of them.
+        cause: String,
+    },
+    /// Masters answer, and none of them leads.
+    #[error("the masters at {masters} have no leader: {cause}; run `allot masters` to see why")]
+    #[non_exhaustive]
+    NoLeader {
+        /// The addresses that were given.
+        masters: String,
+        /// What they said.
+        cause: String,
+    },
+    /// A call that is not safe to repeat got no answer.
+    #[error(
+        "the call was cut off ({cause}), and may or may not have taken effect; check before you \
+         repeat it"
+    )]
+    #[non_exhaustive]
+    CutOff {
+        /// What became of the connection.
         cause: String,
     },
     /// The master said no. [`RefusalKind::Superseded`] tells a framework that a newer instance has
@@ -42,15 +62,30 @@ impl Error {
 
     /// Whether the same call may succeed later.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Unreachable { .. }) || self.refusal_kind() == Some(RefusalKind::Busy)
+        matches!(self, Self::Unreachable { .. } | Self::NoLeader { .. })
+            || self.refusal_kind() == Some(RefusalKind::Busy)
     }
 
     pub(crate) fn unreachable(masters: &impl ToString, cause: impl Into<String>) -> Self {
         Self::Unreachable { masters: masters.to_string(), cause: cause.into() }
     }
 
+    pub(crate) fn after_waiting(mut self, waited: std::time::Duration) -> Self {
+        if let Self::NoLeader { cause, .. } = &mut self {
+            *cause = format!("waited {} s for one, and {cause}", waited.as_secs());
+        }
+        self
+    }
+
     pub(crate) fn from_status(masters: &impl ToString, status: &Status) -> Self {
         use tonic::Code::{Cancelled, DeadlineExceeded, ResourceExhausted, Unknown};
+        if allot_proto::is_redirection(status) {
+            let cause = "the last one has stepped down".into();
+            return Self::NoLeader { masters: masters.to_string(), cause };
+        }
+        if allot_proto::is_cut_short(status) {
+            return Self::unreachable(masters, status.message());
+        }
         if let Some(refusal) = allot_proto::refusal_of(status) {
             return refusal.into();
         }
@@ -65,10 +100,4 @@ impl Error {
             }
         }
     }
-}
-
-/// The outer layers of a transport error say only "transport error".
-pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.last().unwrap_or(error).to_string()
 }

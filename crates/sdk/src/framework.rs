@@ -234,7 +234,7 @@ impl Framework {
 
     async fn leave(self, goodbye: Goodbye) -> Result<(), Error> {
         self.shared.change(|state| state.say_goodbye(goodbye));
-        let masters = self.link.dialer.masters.clone();
+        let masters = self.link.dialer.given().clone();
         let ended = tokio::time::timeout(GOODBYE_TIMEOUT, self.link.ended()).await;
         ended.unwrap_or_else(|_| Err(Error::unreachable(&masters, "no answer in 30 s")))
     }

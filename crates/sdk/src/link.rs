@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::scheduler::Event;
-use allot_model::{FrameworkId, Refusal, RefusalKind, limits};
+use allot_model::{Epoch, FrameworkId, Refusal, RefusalKind, limits};
 use allot_proto::v1::scheduler_client::SchedulerClient;
 use allot_proto::{Backoff, v1};
 use tokio::sync::{mpsc, oneshot};
@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Error;
-use crate::dial::Dialer;
+use crate::dial::{self, Dialer, LEADER_PATIENCE, Leader};
 use crate::shared::Shared;
 use crate::state::Goodbye;
 
@@ -58,8 +58,9 @@ pub(crate) fn start(
     let link = Link { dialer: dialer.clone(), ended };
     let cannot_start = |error| Error::Internal(format!("cannot start the SDK's thread: {error}"));
     let main = move || {
-        let backoff = Backoff::new();
-        let mut driver = Driver { shared: shared.clone(), dialer, backoff, ready: Some(ready) };
+        let backoff = Backoff::gentle();
+        let mut driver =
+            Driver { shared: shared.clone(), dialer, backoff, epoch: None, ready: Some(ready) };
         let result = catch_unwind(AssertUnwindSafe(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.map_err(cannot_start)?.block_on(async {
@@ -81,30 +82,41 @@ struct Driver {
     shared: Arc<Shared>,
     dialer: Arc<Dialer>,
     backoff: Backoff,
+    /// Of the last subscription.
+    epoch: Option<Epoch>,
     ready: Option<oneshot::Sender<FrameworkId>>,
 }
 
 impl Driver {
     async fn run(&mut self, connect_timeout: Duration) -> Result<(), Error> {
         let began = Instant::now();
-        let mut failures = 0;
         loop {
-            let Err(error) = self.session().await else { return Ok(()) };
+            let (error, may_elect) = match dial::leader(&self.dialer).await {
+                Ok(leader) => match self.session(&leader).await {
+                    Ok(()) => return Ok(()),
+                    Err(error) => {
+                        self.dialer.pass_over(&leader);
+                        (error, self.dialer.is_group())
+                    }
+                },
+                Err(error @ Error::NoLeader { .. }) => (error, true),
+                Err(error) => (error, false),
+            };
             let finishing = self.shared.lock().goodbye() == Some(Goodbye::Finish);
             if finishing && error.refusal_kind() == Some(RefusalKind::NotFound) {
                 // The teardown was stored, and its answer lost.
                 return Ok(());
             }
-            failures += 1;
-            let tried_enough =
-                failures >= self.dialer.count() && began.elapsed() >= connect_timeout;
+            let patience =
+                if may_elect { connect_timeout.max(LEADER_PATIENCE) } else { connect_timeout };
             let is_final = matches!(error, Error::Refused(_)) && !error.is_transient();
-            if is_final || (self.ready.is_some() && tried_enough) {
-                return Err(error);
+            if is_final || (self.ready.is_some() && began.elapsed() >= patience) {
+                return Err(error.after_waiting(patience));
             }
             tracing::debug!("no connection to the master: {error}");
             let reason = match error {
                 Error::Unreachable { cause, .. } => cause,
+                Error::NoLeader { .. } => "the masters have no leader; see `allot masters`".into(),
                 error => error.to_string(),
             };
             self.shared.change(|state| state.disconnect(reason));
@@ -113,11 +125,11 @@ impl Driver {
     }
 
     /// One connection. It ends well only when the program has said goodbye.
-    async fn session(&mut self) -> Result<(), Error> {
-        let masters = self.dialer.masters.clone();
+    async fn session(&mut self, leader: &Leader) -> Result<(), Error> {
+        let masters = self.dialer.given().clone();
         let broken = |cause: &str| Error::unreachable(&masters, cause);
-        let mut client = SchedulerClient::new(self.dialer.dial().await?)
-            .max_decoding_message_size(limits::WIRE_BYTES);
+        let mut client =
+            SchedulerClient::new(leader.channel()).max_decoding_message_size(limits::WIRE_BYTES);
         let (sender, calls) = mpsc::channel::<v1::SchedulerCall>(CALLS_IN_TRANSIT);
         let subscribe = self.shared.lock().subscription();
         sender.try_send(subscribe.into()).expect("the channel is new");
@@ -192,8 +204,9 @@ impl Driver {
     }
 
     fn receive(&mut self, event: Event) {
-        // Not on Subscribed: a master that hangs up straight after would be dialled without pause.
-        if event == Event::Heartbeat {
+        // Not on every Subscribed: a master that hangs up straight after would be dialled without pause.
+        let is_new_leader = matches!(&event, Event::Subscribed(it) if self.epoch.replace(it.epoch) != Some(it.epoch));
+        if is_new_leader || event == Event::Heartbeat {
             self.backoff.reset();
         }
         let id = self.shared.change(|state| {

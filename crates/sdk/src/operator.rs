@@ -1,20 +1,21 @@
 //! The client for operators' tools: listings, explanations, kills, roles and reservations.
 
+mod connection;
 mod events;
 mod maintenance;
+mod masters;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{AgentId, Resources, RoleName, RoleSettings, RoleUpdate, TaskId, limits};
 use allot_proto::v1::operator_client::OperatorClient;
-use tokio::sync::Mutex;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
+use self::connection::{Connection, Repeat};
 pub use self::events::EventWatch;
-use crate::dial::Dialer;
-use crate::{AgentWatch, Error, OutputReader, api};
+use crate::{AgentWatch, Error, OutputReader, api, dial};
 
 /// Reads never wait for storage, so a master that takes this long is not working.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +26,9 @@ type Client = OperatorClient<Channel>;
 
 /// Looks at a cluster, stops work in it, and sets its roles. Clones share one connection.
 ///
-/// A call that finds the connection broken tries each listed master before it fails.
+/// Calls go to the leader. While masters answer and none leads, a call waits 15 seconds for one and
+/// then fails with [`Error::NoLeader`]. A call that is cut off is sent again, except those that say
+/// that they fail with [`Error::CutOff`].
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), allot_sdk::Error> {
@@ -39,13 +42,6 @@ type Client = OperatorClient<Channel>;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Operator(Arc<Connection>);
-
-#[derive(Debug)]
-struct Connection {
-    dialer: Arc<Dialer>,
-    /// The number counts dials, so that many calls that fail together dial once.
-    channel: Mutex<(u64, Channel)>,
-}
 
 /// Which tasks to list. The default is all that the master remembers.
 #[derive(Clone, Debug, Default)]
@@ -71,11 +67,10 @@ impl TaskQuery {
 }
 
 impl Operator {
-    /// Connects to the first of `masters`, written `host:port,host:port`, that answers.
+    /// Connects to `masters`, written `host:port,host:port`, and learns of the rest of their group.
+    /// One of them must answer, but none need lead.
     pub async fn connect(masters: &str) -> Result<Self, Error> {
-        let dialer = Arc::new(Dialer::new(masters)?);
-        let channel = Mutex::new((0, dialer.dial().await?));
-        Ok(Self(Arc::new(Connection { dialer, channel })))
+        Ok(Self(Arc::new(Connection::open(dial::dialer(masters)?).await?)))
     }
 
     /// The cluster's leader, capacity and counts.
@@ -137,6 +132,7 @@ impl Operator {
     }
 
     /// Kills the tasks of the framework with this whole id or name, and removes it.
+    /// It may fail with [`Error::CutOff`].
     pub async fn teardown_framework(
         &self,
         framework: &str,
@@ -144,7 +140,7 @@ impl Operator {
         let send =
             |mut client: Client, request| async move { client.teardown_framework(request).await };
         let request = api::TeardownFrameworkRequest { framework: framework.into() };
-        self.call(WAIT_TIMEOUT, request, send).await
+        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await
     }
 
     /// Every role that has settings, frameworks, tasks or reservations, and the roles above them.
@@ -169,10 +165,11 @@ impl Operator {
     }
 
     /// Returns a role to its defaults. Its tasks, reservations and sub-roles stay.
+    /// It may fail with [`Error::CutOff`].
     pub async fn remove_role(&self, role: &RoleName) -> Result<(), Error> {
         let send = |mut client: Client, request| async move { client.remove_role(request).await };
         let request = api::RemoveRoleRequest { role: role.to_string() };
-        self.call(WAIT_TIMEOUT, request, send).await.map(drop)
+        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await.map(drop)
     }
 
     /// Ties part of the agent with this id or hostname to a role, in place of the role's earlier
@@ -190,6 +187,7 @@ impl Operator {
     }
 
     /// Removes a role's dynamic reservation on the agent with this id or hostname.
+    /// It may fail with [`Error::CutOff`].
     pub async fn unreserve(
         &self,
         agent: &str,
@@ -197,7 +195,7 @@ impl Operator {
     ) -> Result<api::UnreserveResponse, Error> {
         let send = |mut client: Client, request| async move { client.unreserve(request).await };
         let request = api::UnreserveRequest { agent: agent.into(), role: role.to_string() };
-        self.call(WAIT_TIMEOUT, request, send).await
+        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await
     }
 
     /// Follows the agents and their free capacity. It connects at its first
@@ -279,32 +277,17 @@ impl Operator {
         request: Q,
         send: impl Fn(Client, Q) -> F,
     ) -> Result<A, Error> {
-        let Connection { dialer, channel } = &*self.0;
-        let mut tries = 0;
-        loop {
-            let (dial, current) = channel.lock().await.clone();
-            let client = Client::new(current).max_decoding_message_size(limits::WIRE_BYTES);
-            tries += 1;
-            // A broken connection may be an old one, so its master earns a second try. Silence
-            // does not.
-            let (error, allowed) =
-                match tokio::time::timeout(timeout, send(client, request.clone())).await {
-                    Ok(Ok(response)) => return Ok(response.into_inner()),
-                    Ok(Err(status)) => {
-                        (Error::from_status(&dialer.masters, &status), dialer.count() + 1)
-                    }
-                    Err(_) => {
-                        let cause = format!("no answer in {} s", timeout.as_secs());
-                        (Error::unreachable(&dialer.masters, cause), dialer.count())
-                    }
-                };
-            if tries >= allowed || !matches!(error, Error::Unreachable { .. }) {
-                return Err(error);
-            }
-            let mut channel = channel.lock().await;
-            if channel.0 == dial {
-                *channel = (dial + 1, dialer.dial().await?);
-            }
-        }
+        self.call_as(Repeat::Safe, timeout, request, send).await
+    }
+
+    async fn call_as<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+        &self,
+        repeat: Repeat,
+        timeout: Duration,
+        request: Q,
+        send: impl Fn(Client, Q) -> F,
+    ) -> Result<A, Error> {
+        let client = |channel| Client::new(channel).max_decoding_message_size(limits::WIRE_BYTES);
+        self.0.call(repeat, timeout, |channel| send(client(channel), request.clone())).await
     }
 }

@@ -52,7 +52,7 @@ impl OutputReader {
     }
 
     /// Sets how long [`next`](Self::next) keeps trying while the master or the task's agent is
-    /// away: 10 minutes when following, and else 3 seconds.
+    /// away: 10 minutes when following, and else 3 seconds. The wait for an election comes on top.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
@@ -97,7 +97,7 @@ impl OutputReader {
     }
 
     async fn read(&self) -> Result<api::ReadOutputResponse, Error> {
-        let mut backoff = Backoff::new();
+        let mut backoff = Backoff::gentle();
         let mut failing_since = None;
         loop {
             match self.operator.read_output(self.request.clone()).await {

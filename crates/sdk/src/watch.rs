@@ -10,7 +10,7 @@ use allot_proto::v1::operator_client::OperatorClient;
 use tokio::time::{Instant, sleep_until, timeout};
 use tonic::Streaming;
 
-use crate::dial::Dialer;
+use crate::dial::{self, Dialer, Leader};
 use crate::{Error, api};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct AgentWatch {
     dialer: Arc<Dialer>,
     /// On a connection of its own, so that a watch that nobody reads holds up no other call.
-    stream: Option<Streaming<api::AgentChanges>>,
+    stream: Option<(Streaming<api::AgentChanges>, Leader)>,
     agents: BTreeMap<String, api::AgentView>,
     /// A listing that is still arriving. It replaces `agents` once it is whole.
     listing: Option<BTreeMap<String, api::AgentView>>,
@@ -49,13 +49,13 @@ impl AgentWatch {
             agents: BTreeMap::new(),
             listing: None,
             patience: Duration::from_secs(600),
-            backoff: Backoff::new(),
+            backoff: Backoff::gentle(),
             failing_since: None,
             dial_at: Instant::now(),
         }
     }
 
-    /// Sets how long [`next`](Self::next) keeps trying while no master answers. The default is 10
+    /// Sets how long [`next`](Self::next) keeps trying while no master leads. The default is 10
     /// minutes.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
@@ -99,18 +99,19 @@ impl AgentWatch {
     }
 
     async fn read(&mut self) -> Result<api::AgentChanges, Error> {
-        let masters = &self.dialer.masters;
+        let masters = self.dialer.given();
         let failed = |status| Error::from_status(masters, &status);
-        let stream = match &mut self.stream {
+        let (stream, _) = match &mut self.stream {
             Some(stream) => stream,
             none => {
                 sleep_until(self.dial_at).await;
-                let mut client = OperatorClient::new(self.dialer.dial().await?)
+                let leader = dial::leader(&self.dialer).await?;
+                let mut client = OperatorClient::new(leader.channel())
                     .max_decoding_message_size(limits::WIRE_BYTES);
                 let opened = timeout(OPEN_TIMEOUT, client.watch_agents(api::WatchAgentsRequest {}))
                     .await
                     .map_err(|_| Error::unreachable(masters, "it does not answer"))?;
-                none.insert(opened.map_err(failed)?.into_inner())
+                none.insert((opened.map_err(failed)?.into_inner(), leader))
             }
         };
         let changes = stream.message().await.map_err(failed)?;
@@ -154,7 +155,7 @@ mod tests {
 
     #[test]
     fn the_old_picture_stands_until_a_new_listing_is_whole() {
-        let mut watch = AgentWatch::new(Arc::new(Dialer::new("127.0.0.1:1").unwrap()));
+        let mut watch = AgentWatch::new(dial::dialer("127.0.0.1:1").unwrap());
         watch.apply(changes(true, &["a", "b"], true));
         assert_eq!(watch.apply(changes(true, &["b"], false)), None);
         assert_eq!(Vec::from_iter(watch.agents.keys()), ["a", "b"]);

@@ -11,6 +11,7 @@ mod explain;
 mod listings;
 mod logs;
 mod maintenance;
+mod masters;
 mod output;
 mod reservations;
 mod roles;
@@ -45,7 +46,7 @@ Examples:
 #[derive(Parser)]
 #[command(name = "allot", version, after_help = EXAMPLES)]
 struct Cli {
-    /// Where to find the master
+    /// Where to find the masters; one member of a group is enough
     #[arg(long, global = true, env = "ALLOT_MASTER", value_name = "ADDR,...", default_value_t)]
     #[arg(display_order = 100)]
     master: Masters,
@@ -69,6 +70,7 @@ enum Operation {
     /// Show the cluster's capacity, and how much of it is in use
     #[command(after_help = "Examples:\n  allot status\n  allot status --json | jq .capacity.free")]
     Status(Format),
+    Masters(masters::Args),
     Agents(agents::Args),
     /// List the frameworks, with each one's share of the cluster
     #[command(after_help = "Examples:\n  allot frameworks\n  allot frameworks --json")]
@@ -172,7 +174,12 @@ fn asks_for_run() -> bool {
 
 async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> {
     let operator = Operator::connect(&masters.to_string()).await?;
+    // Commands that follow something are more patient, but only once they have begun.
+    if !matches!(operation, Operation::Masters(_)) {
+        operator.wait_for_leader().await?;
+    }
     match operation {
+        Operation::Masters(args) => masters::operate(&operator, args).await,
         Operation::Status(format) => status::show(&operator, format).await,
         Operation::Agents(args) => agents::show(&operator, args).await,
         Operation::Frameworks(format) => listings::frameworks(&operator, format).await,

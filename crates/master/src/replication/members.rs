@@ -28,7 +28,7 @@ fn refuse<T>(why: impl Into<String>) -> Result<T, Status> {
 
 fn interrupted(error: impl std::fmt::Display) -> Status {
     tracing::debug!("a change of members failed: {error}");
-    Status::unavailable("the lead changed meanwhile; see 'allot masters', and try again")
+    allot_proto::cut_short("the lead changed meanwhile; see 'allot masters', and try again")
 }
 
 impl Group {
@@ -99,7 +99,9 @@ impl Group {
     /// Goes on if the caller leaves, since a change that stops halfway needs both majorities.
     pub async fn change(self: Arc<Self>, address: String, adds: bool) -> Result<(), Status> {
         let change = async move {
-            let Ok(_turn) = self.changing.try_lock() else {
+            // A new leader first ends any change that the last left half done.
+            let turn = tokio::time::timeout(3 * GREETING_PATIENCE, self.changing.lock());
+            let Ok(_turn) = turn.await else {
                 return refuse("another change of members is under way; see 'allot masters'");
             };
             let raft = self.raft.get().ok_or_else(|| interrupted("Raft is not running"))?;

@@ -65,6 +65,13 @@ impl MastersService {
 impl Masters for MastersService {
     type SaveBackupStream = tokio_stream::Iter<std::vec::IntoIter<Result<v1::BackupPart, Status>>>;
 
+    async fn find_leader(
+        &self,
+        _: Request<v1::FindLeaderRequest>,
+    ) -> Answer<v1::FindLeaderResponse> {
+        Ok(Response::new(v1::FindLeaderResponse {}))
+    }
+
     async fn list_masters(
         &self,
         _: Request<v1::ListMastersRequest>,

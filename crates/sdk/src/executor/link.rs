@@ -20,8 +20,8 @@ use tonic::{Code, Status};
 
 use super::mailbox::Mailbox;
 use crate::Error;
-use crate::error::root_cause;
 use crate::link::stopped;
+use allot_proto::root_cause;
 
 pub(super) const SECRET: &str = "ALLOT_EXECUTOR_SECRET";
 const CALLS_IN_TRANSIT: usize = 64;

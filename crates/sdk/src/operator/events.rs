@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tonic::{Response, Status, Streaming};
 
 use super::{Client, Operator, READ_TIMEOUT};
-use crate::dial::Dialer;
+use crate::dial::{self, Dialer, Leader};
 use crate::{Error, api};
 
 impl Operator {
@@ -32,7 +32,7 @@ impl Operator {
             stream: None,
             cursor: after.unwrap_or_default().into(),
             patience: Duration::from_secs(600),
-            backoff: Backoff::new(),
+            backoff: Backoff::gentle(),
             failing_since: None,
             dial_at: Instant::now(),
         }
@@ -60,7 +60,7 @@ impl Operator {
 pub struct EventWatch {
     dialer: Arc<Dialer>,
     /// On a connection of its own, so that a watch that nobody reads holds up no other call.
-    stream: Option<Streaming<api::EventBatch>>,
+    stream: Option<(Streaming<api::EventBatch>, Leader)>,
     cursor: String,
     patience: Duration,
     backoff: Backoff,
@@ -69,7 +69,7 @@ pub struct EventWatch {
 }
 
 impl EventWatch {
-    /// Sets how long [`next`](Self::next) keeps trying while no master answers. The default is 10
+    /// Sets how long [`next`](Self::next) keeps trying while no master leads. The default is 10
     /// minutes.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
@@ -106,19 +106,20 @@ impl EventWatch {
     }
 
     async fn read(&mut self) -> Result<api::EventBatch, Error> {
-        let masters = &self.dialer.masters;
+        let masters = self.dialer.given();
         let failed = |status| Error::from_status(masters, &status);
-        let stream = match &mut self.stream {
+        let (stream, _) = match &mut self.stream {
             Some(stream) => stream,
             none => {
                 sleep_until(self.dial_at).await;
-                let mut client = Client::new(self.dialer.dial().await?)
-                    .max_decoding_message_size(limits::WIRE_BYTES);
+                let leader = dial::leader(&self.dialer).await?;
+                let mut client =
+                    Client::new(leader.channel()).max_decoding_message_size(limits::WIRE_BYTES);
                 let request = api::WatchEventsRequest { after: self.cursor.clone(), follow: true };
                 let opened = timeout(READ_TIMEOUT, client.watch_events(request))
                     .await
                     .map_err(|_| Error::unreachable(masters, "it does not answer"))?;
-                none.insert(opened.map_err(failed)?.into_inner())
+                none.insert((opened.map_err(failed)?.into_inner(), leader))
             }
         };
         let batch = stream.message().await.map_err(failed)?;

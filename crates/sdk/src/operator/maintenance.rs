@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allot_model::RevocationMode;
 
-use super::{Client, Operator, WAIT_TIMEOUT};
+use super::{Client, Operator, Repeat, WAIT_TIMEOUT};
 use crate::api::set_maintenance_request::{Action, Activate, Drain, Gone};
 use crate::{Error, api};
 
@@ -46,6 +46,7 @@ impl Operator {
     }
 
     /// Marks them as gone for good, and their tasks as lost. A connected agent needs `force`.
+    /// It may fail with [`Error::CutOff`].
     pub async fn gone(
         &self,
         agents: &[String],
@@ -63,11 +64,12 @@ impl Operator {
     ) -> Result<Vec<String>, Error> {
         let send =
             |mut client: Client, request| async move { client.set_maintenance(request).await };
+        let repeat = if matches!(action, Action::Gone(_)) { Repeat::Never } else { Repeat::Safe };
         let request = api::SetMaintenanceRequest {
             agents: agents.into(),
             action: Some(action),
             reason: reason.into(),
         };
-        Ok(self.call(WAIT_TIMEOUT, request, send).await?.agent_ids)
+        Ok(self.call_as(repeat, WAIT_TIMEOUT, request, send).await?.agent_ids)
     }
 }

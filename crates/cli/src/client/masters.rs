@@ -1,0 +1,104 @@
+//! `allot masters`: the members of the group, and adding and removing them.
+
+use allot_proto::Masters;
+use allot_sdk::{Operator, api};
+use anyhow::ensure;
+use serde::Serialize;
+
+use super::output::{self, Format, enum_word};
+use crate::failure::escaped;
+
+const EXAMPLES: &str = "\
+Examples:
+  allot masters
+  allot masters --json | jq '.[] | select(.state == \"leader\")'
+  allot masters add 10.0.0.4:5050";
+
+/// List the masters, with the leader and each one's lag; or add or remove one
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    format: Format,
+    #[command(subcommand)]
+    change: Option<Change>,
+}
+
+#[derive(clap::Subcommand)]
+enum Change {
+    /// Take in a master that runs with --peers on an empty data directory, and wait until it votes
+    #[command(after_help = "Examples:\n  allot masters add 10.0.0.4:5050")]
+    Add(Member),
+    /// Take a master out of the group, if a majority of the rest works
+    #[command(after_help = "Examples:\n  allot masters remove 10.0.0.1:5050")]
+    Remove(Member),
+}
+
+#[derive(clap::Args)]
+struct Member {
+    /// Its HOST[:PORT], as the other masters, agents and clients reach it
+    #[arg(value_name = "ADDR", value_parser = one_address)]
+    address: String,
+}
+
+fn one_address(text: &str) -> anyhow::Result<String> {
+    let masters: Masters = text.parse()?;
+    ensure!(masters.addresses().len() == 1, "name one master at a time");
+    Ok(masters.to_string())
+}
+
+#[derive(Serialize)]
+struct Master {
+    address: String,
+    state: String,
+    lag: Option<u64>,
+    version: Option<String>,
+    problem: Option<String>,
+}
+
+impl From<api::MasterView> for Master {
+    fn from(view: api::MasterView) -> Self {
+        let known = |text: String| Some(text).filter(|text| !text.is_empty());
+        Self {
+            state: enum_word(view.state().as_str_name(), "MASTER_STATE_"),
+            address: view.address,
+            lag: view.lag,
+            version: known(view.version),
+            problem: known(view.problem),
+        }
+    }
+}
+
+pub async fn operate(operator: &Operator, Args { format, change }: Args) -> anyhow::Result<()> {
+    let done = match change {
+        None => return list(operator, format).await,
+        Some(Change::Add(Member { address })) => {
+            let note = format!("adding {address}; catching up may take minutes\n");
+            let _ = output::bytes(std::io::stderr(), note.as_bytes());
+            operator.add_master(&address).await?;
+            format!("added {address}; it has caught up, and votes")
+        }
+        Some(Change::Remove(Member { address })) => {
+            operator.remove_master(&address).await?;
+            format!("removed {address}; stop it, and do not use its data directory again")
+        }
+    };
+    if format.json { list(operator, format).await } else { output::line(done) }
+}
+
+async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
+    let masters: Vec<Master> = operator.masters().await?.into_iter().map(Into::into).collect();
+    output::listing(format, &masters, ["ADDRESS", "STATE", "LAG", "VERSION"], |it| {
+        let version = it.version.clone().unwrap_or_default();
+        [it.address.clone(), it.state.clone(), output::count(it.lag), version]
+    })?;
+    let problem = |it: &Master| Some(escaped(&format!("{}: {}", it.address, it.problem.as_ref()?)));
+    let mut notes: Vec<_> = masters.iter().filter_map(problem).collect();
+    if masters.iter().all(|it| it.state != "leader") {
+        notes.push("There is no leader. Tasks run on, and nothing new starts.".into());
+    }
+    if format.json || notes.is_empty() {
+        return Ok(());
+    }
+    output::line(format_args!("\n{}", notes.join("\n")))
+}

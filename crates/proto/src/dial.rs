@@ -1,0 +1,237 @@
+//! Connecting to the leader. Agents and the SDK dial nowhere else.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tonic::Code;
+use tonic::transport::Channel;
+
+use crate::leader::{MOST_LEARNED, Roster, addresses_in, is_redirection};
+use crate::v1::FindLeaderRequest;
+use crate::v1::masters_client::MastersClient;
+use crate::{LEADER_KEY, MASTERS_KEY, Masters, masters};
+
+/// For a connection and its first answer. A lone master gets longer, as there is no other to try.
+const MEMBER_PATIENCE: Duration = Duration::from_secs(3);
+const LONE_PATIENCE: Duration = Duration::from_secs(10);
+/// A master that has not answered by then does not keep the next from being asked.
+const HEAD_START: Duration = Duration::from_millis(250);
+/// A member that has been silent this long is pinged, and after as long again it is left.
+const MEMBER_SILENCE: Duration = Duration::from_secs(2);
+/// Members may all be replaced while one connection lasts, so they are asked for every one to two
+/// times this.
+const REFRESH: Duration = Duration::from_secs(10);
+
+/// Finds the leader among the masters that it was given and those that it learns of.
+#[derive(Debug)]
+pub struct Dialer {
+    given: Masters,
+    roster: Mutex<Roster>,
+    members: watch::Sender<Vec<String>>,
+}
+
+/// A connection to a master that has said that it leads.
+#[derive(Clone, Debug)]
+pub struct Leader {
+    address: String,
+    channel: Channel,
+    members: Vec<String>,
+    /// Ends with the last clone.
+    refresher: Option<Arc<JoinSet<()>>>,
+}
+
+/// Why no leader was found.
+#[derive(Debug)]
+pub enum Missed {
+    /// No master answered.
+    Unreachable {
+        /// What went wrong with the last.
+        cause: String,
+    },
+    /// Some master answered, so an election may be under way.
+    NoLeader {
+        /// What they said.
+        cause: String,
+        /// To one that answered, and a member if any did.
+        witness: Channel,
+    },
+}
+
+struct Answer {
+    channel: Channel,
+    leads: bool,
+    named: Option<String>,
+    members: Vec<String>,
+}
+
+impl Dialer {
+    /// `remembered` is what [`members`](Self::members) held in an earlier run.
+    pub fn new(given: Masters, remembered: &[String]) -> Self {
+        let roster = Mutex::new(Roster::new(&given, remembered));
+        Self { given, roster, members: watch::Sender::new(remembered.into()) }
+    }
+
+    fn roster(&self) -> MutexGuard<'_, Roster> {
+        self.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The addresses that it was given.
+    pub fn given(&self) -> &Masters {
+        &self.given
+    }
+
+    /// Whether there may be another master to turn to.
+    pub fn is_group(&self) -> bool {
+        self.roster().is_group()
+    }
+
+    /// The group's members, by the word of the leader last [adopted](Self::adopt).
+    pub fn members(&self) -> watch::Receiver<Vec<String>> {
+        self.members.subscribe()
+    }
+
+    /// Asks each master at most once, until one says that it leads.
+    pub async fn dial(&self) -> Result<Leader, Missed> {
+        let (mut asked, mut answers) = (Vec::new(), JoinSet::new());
+        let (mut failures, mut witness, mut named) = (Vec::new(), None, None);
+        let most = self.given.addresses().len() + 2 * MOST_LEARNED;
+        loop {
+            let next = self.roster().order().into_iter().find(|it| !asked.contains(it));
+            let next = next.filter(|_| asked.len() < most);
+            if let Some(address) = next.clone() {
+                asked.push(address.clone());
+                let is_group = self.is_group();
+                answers.spawn(async move { (greet(&address, is_group).await, address) });
+            }
+            let joined = tokio::select! {
+                joined = answers.join_next() => joined,
+                () = sleep(HEAD_START), if next.is_some() => continue,
+            };
+            match joined {
+                None => break,
+                Some(Ok((Ok(Answer { leads: true, channel, members, .. }), address))) => {
+                    return Ok(Leader { address, channel, members, refresher: None });
+                }
+                Some(Ok((Ok(answer), _))) => {
+                    self.roster().hear(&answer.members, answer.named.as_ref());
+                    named = answer.named.or(named);
+                    if witness.is_none() || !answer.members.is_empty() {
+                        witness = Some(answer.channel);
+                    }
+                }
+                Some(Ok((Err(cause), address))) => failures.push((address, cause)),
+                Some(Err(error)) => failures.push((String::new(), error.to_string())),
+            }
+        }
+        let Some(witness) = witness else {
+            return Err(Missed::Unreachable { cause: failures.pop().unwrap_or_default().1 });
+        };
+        let cause = match failures.iter().find(|(address, _)| Some(address) == named.as_ref()) {
+            Some((address, cause)) => format!("{address} is said to lead, but: {cause}"),
+            None => format!("{} of {} answer", asked.len() - failures.len(), asked.len()),
+        };
+        Err(Missed::NoLeader { cause, witness })
+    }
+
+    /// Takes this leader's word for who the members are, now and for as long as `leader` is kept.
+    pub fn adopt(self: &Arc<Self>, leader: &mut Leader) {
+        self.settle(&leader.address, leader.members.clone());
+        if leader.members.is_empty() {
+            return;
+        }
+        let (dialer, address) = (self.clone(), leader.address.clone());
+        let (channel, mut refresher) = (leader.channel.clone(), JoinSet::new());
+        refresher.spawn(async move {
+            loop {
+                sleep(REFRESH.mul_f64(1.0 + fastrand::f64())).await;
+                match within(MEMBER_PATIENCE, ask(channel.clone())).await {
+                    Ok(answer) if answer.leads => dialer.settle(&address, answer.members),
+                    Ok(answer) => dialer.roster().hear(&answer.members, answer.named.as_ref()),
+                    Err(_) => {}
+                }
+            }
+        });
+        leader.refresher = Some(Arc::new(refresher));
+    }
+
+    fn settle(&self, leader: &str, members: Vec<String>) {
+        self.roster().settle(leader, &members);
+        self.members.send_if_modified(|old| std::mem::replace(old, members) != *old);
+    }
+
+    /// Has all others asked before this one, which may go on saying that it leads.
+    pub fn pass_over(&self, leader: &Leader) {
+        self.roster().pass_over(&leader.address);
+    }
+}
+
+impl Leader {
+    /// Its `host:port`.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// For calls to it.
+    pub fn channel(&self) -> Channel {
+        self.channel.clone()
+    }
+
+    /// Asks it again.
+    pub async fn still_leads(&self) -> bool {
+        within(MEMBER_PATIENCE, ask(self.channel())).await.is_ok_and(|answer| answer.leads)
+    }
+}
+
+async fn greet(address: &str, is_group: bool) -> Result<Answer, String> {
+    if !is_group {
+        let answer = within(LONE_PATIENCE, async { ask(connect(address, false).await?).await });
+        let answer = answer.await?;
+        // Pings are set when a connection is made, so a member's leader is dialled again.
+        if !answer.leads || answer.members.is_empty() {
+            return Ok(answer);
+        }
+    }
+    within(MEMBER_PATIENCE, async { ask(connect(address, true).await?).await }).await
+}
+
+async fn connect(address: &str, is_member: bool) -> Result<Channel, String> {
+    let mut endpoint = masters::tuned_endpoint(address);
+    if is_member {
+        endpoint =
+            endpoint.http2_keep_alive_interval(MEMBER_SILENCE).keep_alive_timeout(MEMBER_SILENCE);
+    }
+    endpoint.connect().await.map_err(|error| root_cause(&error))
+}
+
+async fn ask(channel: Channel) -> Result<Answer, String> {
+    let answer = MastersClient::new(channel.clone()).find_leader(FindLeaderRequest {}).await;
+    let (leads, metadata) = match &answer {
+        Ok(response) => (true, response.metadata()),
+        Err(status) if is_redirection(status) => (false, status.metadata()),
+        // A server with only the service that the caller is after. That call will tell.
+        Err(status) if status.code() == Code::Unimplemented => (true, status.metadata()),
+        Err(status) => {
+            let source = std::error::Error::source(status);
+            return Err(source.map_or_else(|| status.message().into(), root_cause));
+        }
+    };
+    let named = addresses_in(metadata, LEADER_KEY).pop();
+    Ok(Answer { channel, leads, named, members: addresses_in(metadata, MASTERS_KEY) })
+}
+
+async fn within(
+    patience: Duration,
+    answer: impl Future<Output = Result<Answer, String>>,
+) -> Result<Answer, String> {
+    let silence = |_| Err(format!("no answer in {} s", patience.as_secs()));
+    timeout(patience, answer).await.unwrap_or_else(silence)
+}
+
+/// The innermost error. The outer layers of a transport error say only "transport error".
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.last().unwrap_or(error).to_string()
+}

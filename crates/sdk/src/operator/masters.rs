@@ -1,0 +1,80 @@
+//! The operator's calls about the masters themselves.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use allot_proto::v1::masters_client::MastersClient;
+use allot_proto::{Missed, is_redirection};
+use tokio::time::timeout;
+use tonic::{Code, Response};
+
+use super::{Operator, READ_TIMEOUT, Repeat, WAIT_TIMEOUT};
+use crate::{Error, api, dial};
+
+/// Somewhat more than the leader gives a new member to catch up.
+const ADD_TIMEOUT: Duration = Duration::from_secs(16 * 60);
+
+impl Operator {
+    /// Returns once there is a leader. Like any call, it waits 15 seconds for one.
+    pub async fn wait_for_leader(&self) -> Result<(), Error> {
+        self.0
+            .call(Repeat::Safe, READ_TIMEOUT, |channel| async move {
+                MastersClient::new(channel).find_leader(api::FindLeaderRequest {}).await
+            })
+            .await
+            .map(drop)
+    }
+
+    /// Each master and how it stands, as the leader sees them or, with no leader, any other.
+    pub async fn masters(&self) -> Result<Vec<api::MasterView>, Error> {
+        match self.list_masters().await {
+            // The one that was asked may have gone just then.
+            Err(Error::Unreachable { .. }) if self.0.dialer.is_group() => self.list_masters().await,
+            listed => listed,
+        }
+    }
+
+    async fn list_masters(&self) -> Result<Vec<api::MasterView>, Error> {
+        let dialer = &self.0.dialer;
+        let mut client = MastersClient::new(match dialer.dial().await {
+            Ok(leader) => leader.channel(),
+            Err(Missed::NoLeader { witness, .. }) => witness,
+            Err(missed) => return Err(dial::error(dialer, missed)),
+        });
+        let answer = timeout(READ_TIMEOUT, client.list_masters(api::ListMastersRequest {}))
+            .await
+            .map_err(|_| Error::unreachable(dialer.given(), "it does not answer"))?;
+        let listed = answer.map_err(|status| Error::from_status(dialer.given(), &status))?;
+        Ok(listed.into_inner().masters)
+    }
+
+    /// Takes in the master at `address`, which runs with `--peers` on an empty data directory.
+    /// Returns once it has caught up and votes, which may take minutes. A repeat is harmless.
+    pub async fn add_master(&self, address: &str) -> Result<(), Error> {
+        let send = |channel| async move {
+            let request = api::AddMasterRequest { address: address.into() };
+            MastersClient::new(channel).add_master(request).await
+        };
+        self.0.call(Repeat::Safe, ADD_TIMEOUT, send).await.map(drop)
+    }
+
+    /// Takes the master at `address`, which may be the leader, out of the group. It is refused
+    /// unless a majority of the rest works.
+    pub async fn remove_master(&self, address: &str) -> Result<(), Error> {
+        let may_be_done = &AtomicBool::new(false);
+        let send = |channel| async move {
+            let request = api::RemoveMasterRequest { address: address.into() };
+            match MastersClient::new(channel).remove_master(request).await {
+                Err(it) if it.code() == Code::NotFound && may_be_done.load(Ordering::Relaxed) => {
+                    Ok(Response::new(api::RemoveMasterResponse {}))
+                }
+                Err(status) => {
+                    may_be_done.fetch_or(!is_redirection(&status), Ordering::Relaxed);
+                    Err(status)
+                }
+                removed => removed,
+            }
+        };
+        self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await.map(drop)
+    }
+}
