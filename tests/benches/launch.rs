@@ -5,12 +5,13 @@
 use std::time::{Duration, Instant};
 
 use allot_sdk::{Event, Framework, Outcome, Task, TaskState};
-use allot_tests::{Cluster, DEADLINE, within_deadline};
+use allot_tests::{Cluster, DEADLINE, Group, within_deadline};
 use anyhow::{Context, Result, bail, ensure};
 
 const ROUNDS: usize = 3;
 const BURST: usize = 2000;
 const LATENCY_SAMPLES: usize = 300;
+const FAILOVERS: usize = 11;
 const SLEEPERS: usize = 1000;
 /// Room for 40 tasks of the burst at once, and for all the sleepers.
 const AGENT: [&str; 4] = ["--isolation", "cgroups", "--resources", "cpus:4;mem:8GiB"];
@@ -133,6 +134,49 @@ async fn sleepers() -> Result<()> {
     Ok(())
 }
 
+/// From a `kill -9` of the leader until the client hears that a task submitted just then runs.
+async fn failover(group: &mut Group, framework: &mut Framework) -> Result<Duration> {
+    let leader = group.wait_for_members(&[0, 1, 2]);
+    let start = Instant::now();
+    group.masters[leader].daemon.kill();
+    framework.submit(short_task()?);
+    until(framework, 1, TaskState::Running).await?;
+    let elapsed = start.elapsed();
+    until(framework, 1, TaskState::Ended(Outcome::Finished)).await?;
+    group.restart_master(leader);
+    Ok(elapsed)
+}
+
+/// One master and three take turns, so that both meet the same machine.
+async fn three_masters() -> Result<()> {
+    let (single, mut group) = (Cluster::with_agent(&AGENT), Group::start(&[]));
+    group.add_agent(&AGENT);
+    let masters = group.client(&[0, 1, 2]).masters;
+    let mut on_one = connect(&single).await?;
+    let mut on_three = Framework::builder("bench").connect(&masters).await?;
+    tasks_per_second(&mut on_one, 100).await?;
+    tasks_per_second(&mut on_three, 100).await?;
+    let (mut ones, mut threes, mut pauses) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        ones.push(tasks_per_second(&mut on_one, BURST).await?);
+        threes.push(tasks_per_second(&mut on_three, BURST).await?);
+    }
+    for _ in 0..FAILOVERS {
+        pauses.push(failover(&mut group, &mut on_three).await?.as_secs_f64());
+    }
+    on_one.finish().await?;
+    on_three.finish().await?;
+
+    let (one, three) = (median(ones), median(threes));
+    let longest = pauses.iter().copied().fold(0.0, f64::max);
+    println!("with one master           {one:8.0} tasks/s");
+    println!("with three masters        {three:8.0} tasks/s");
+    println!("ratio                     {:8.1} %", 100.0 * three / one);
+    println!("failover, median          {:8.2} s", median(pauses));
+    println!("failover, longest of {FAILOVERS}   {longest:8.2} s");
+    Ok(())
+}
+
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
@@ -146,6 +190,9 @@ async fn main() -> Result<()> {
     }
     if std::env::args().any(|argument| argument == "sleepers") {
         return sleepers().await;
+    }
+    if std::env::args().any(|argument| argument == "group") {
+        return three_masters().await;
     }
     let cluster = Cluster::with_agent(&AGENT);
     let agent = &cluster.json(["agents"])[0];
@@ -182,5 +229,6 @@ async fn main() -> Result<()> {
     println!("ratio                     {:8.1} %", 100.0 * rate / floor);
     println!("submit to start, median   {:8.1} ms", millis(50));
     println!("submit to start, p99      {:8.1} ms", millis(99));
-    sleepers().await
+    sleepers().await?;
+    three_masters().await
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use crate::network::Machine;
 use crate::site::kill_all;
 use crate::wait::poll;
 use crate::{Finished, Process, ReservedPort, Site, is_root};
@@ -26,13 +27,15 @@ pub struct Daemon {
     data_dir: PathBuf,
     /// The flags of its next start.
     pub flags: Vec<OsString>,
+    /// Where it runs, if not on the host's network.
+    pub(crate) machine: Option<Arc<Machine>>,
     process: Option<Process>,
     earlier_logs: String,
 }
 
 impl Daemon {
     /// Each of `defaults` applies unless `flags` names it.
-    fn new(
+    pub(crate) fn new(
         site: &Arc<Site>,
         program: &'static str,
         name: &str,
@@ -47,6 +50,7 @@ impl Daemon {
             program,
             data_dir: site.root().join(name),
             flags: flags.map(OsString::from).collect(),
+            machine: None,
             process: None,
             earlier_logs: String::new(),
         }
@@ -61,7 +65,7 @@ impl Daemon {
     pub fn command(&self) -> Command {
         let mut command = self.site.command(self.program);
         command.arg("--data-dir").arg(&self.data_dir).args(&self.flags);
-        command
+        self.machine.as_ref().map(|machine| machine.enter(&command)).unwrap_or(command)
     }
 
     /// Starts it, and does not wait for it to be ready. An earlier process is killed first.
@@ -114,6 +118,22 @@ impl Daemon {
 pub struct Agent {
     pub hostname: String,
     pub daemon: Daemon,
+}
+
+impl Agent {
+    pub(crate) fn new(site: &Arc<Site>, index: usize, masters: &str, flags: &[&str]) -> Self {
+        let name = format!("agent-{index}");
+        let mut defaults = vec![
+            ("--master", masters),
+            ("--hostname", &name),
+            ("--isolation", "none"),
+            ("--resources", DEFAULT_RESOURCES),
+        ];
+        defaults.extend(is_root().then_some(("--task-users", "nobody")));
+        let daemon = Daemon::new(site, "allot-agent", &name, &defaults, flags);
+        let given = flags.windows(2).find(|pair| pair[0] == "--hostname").map(|pair| pair[1]);
+        Self { hostname: given.unwrap_or(&name).to_string(), daemon }
+    }
 }
 
 /// One master and any number of agents. Dropping it ends them, their supervisors and their tasks.
@@ -174,17 +194,7 @@ impl Cluster {
 
     /// As [`add_agent`](Self::add_agent), but does not start it.
     pub fn define_agent(&mut self, flags: &[&str]) -> usize {
-        let (name, address) = (format!("agent-{}", self.agents.len()), self.address());
-        let mut defaults = vec![
-            ("--master", address.as_str()),
-            ("--hostname", &name),
-            ("--isolation", "none"),
-            ("--resources", DEFAULT_RESOURCES),
-        ];
-        defaults.extend(is_root().then_some(("--task-users", "nobody")));
-        let daemon = Daemon::new(&self.site, "allot-agent", &name, &defaults, flags);
-        let given = flags.windows(2).find(|pair| pair[0] == "--hostname").map(|pair| pair[1]);
-        self.agents.push(Agent { hostname: given.unwrap_or(&name).to_string(), daemon });
+        self.agents.push(Agent::new(&self.site, self.agents.len(), &self.address(), flags));
         self.agents.len() - 1
     }
 
@@ -281,14 +291,22 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // The master goes first, so that nothing new is launched. Agents go last and by SIGTERM,
-        // so that they can remove their cgroups.
-        self.master.kill();
-        poll(CLEAN_EXIT, || kill_all(self.task_processes()));
-        for process in self.agents.iter().filter_map(|agent| agent.daemon.process.as_ref()) {
-            process.signal(Signal::SIGTERM);
-            process.signal(Signal::SIGCONT);
-            poll(CLEAN_EXIT, || (!process.is_running()).then_some(()));
-        }
+        end_all(&self.site, [&mut self.master], &self.agents);
+    }
+}
+
+/// Masters go first, so that nothing new is launched. Agents go last and by SIGTERM, so that they
+/// can remove their cgroups.
+pub(crate) fn end_all<'a>(
+    site: &Site,
+    masters: impl IntoIterator<Item = &'a mut Daemon>,
+    agents: &[Agent],
+) {
+    masters.into_iter().for_each(Daemon::kill);
+    poll(CLEAN_EXIT, || kill_all(site.task_processes()));
+    for process in agents.iter().filter_map(|agent| agent.daemon.process.as_ref()) {
+        process.signal(Signal::SIGTERM);
+        process.signal(Signal::SIGCONT);
+        poll(CLEAN_EXIT, || (!process.is_running()).then_some(()));
     }
 }

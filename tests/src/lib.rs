@@ -15,6 +15,8 @@
 
 mod binaries;
 mod cluster;
+mod group;
+mod network;
 mod port;
 mod process;
 mod site;
@@ -22,6 +24,8 @@ mod wait;
 
 pub use binaries::binary;
 pub use cluster::{Agent, Cluster, DEFAULT_RESOURCES, Daemon};
+pub use group::{Client, Group, Member};
+pub use network::Network;
 pub use nix::sys::signal::Signal;
 pub use port::ReservedPort;
 pub use process::{Finished, Process};
