@@ -27,7 +27,7 @@ use crate::health::Checks;
 use crate::health::launches::Launches;
 use crate::housekeeping::Housekeeper;
 use crate::launcher::Launcher;
-use crate::ledger::{Effects, Ledger};
+use crate::ledger::{Effects, Ledger, receipt};
 use crate::link::{Event, Session};
 use crate::reads::Reads;
 use crate::state::{self, Identity};
@@ -189,8 +189,9 @@ impl Driver {
                 self.identity_changed = true;
             }
             Event::Order(Order::Launch(assignment)) if assignment.task.executor().is_some() => {
-                let id = assignment.task.id.clone();
+                let (id, receipt) = (assignment.task.id.clone(), receipt(&assignment));
                 ledger.launch_guest(clock::now(), *assignment, launcher.enforces);
+                ledger.keep_receipt(&id, receipt);
                 // A read that came first must not wait for output that never comes.
                 self.reads.wake(id.as_str(), Some(true));
             }
@@ -199,8 +200,10 @@ impl Driver {
                 let (id, mut resources) =
                     (assignment.task.id.clone(), assignment.resources.clone());
                 resources += &assignment.overhead.clone().into();
+                let receipt = receipt(&assignment);
                 let plan = health::admit(conditions).and_then(|()| launcher.plan(*assignment));
                 ledger.launch(clock::now(), id.clone(), resources, plan);
+                ledger.keep_receipt(&id, receipt);
                 self.reads.wake(id.as_str(), ledger.has_ended(id.as_str()));
             }
             Event::Order(Order::Kill(id)) => ledger.kill(clock::now(), id),

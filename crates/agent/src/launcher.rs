@@ -148,6 +148,7 @@ mod tests {
             framework: "f".parse().unwrap(),
             resources,
             overhead: Default::default(),
+            origin: None,
         })
     }
 

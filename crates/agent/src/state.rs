@@ -13,6 +13,7 @@ use crate::Error;
 use crate::cgroups::Layout;
 use crate::executors::records::{ExecutorRecord, GuestRecord};
 use crate::health::Health;
+use crate::ledger::Receipt;
 use crate::place::{self, Place};
 use crate::supervisor::wire::Terms;
 
@@ -50,7 +51,7 @@ impl Identity {
     }
 }
 
-/// The command is left out: a task that did not reach the supervisor is dropped, not retried.
+/// The inputs are left out: a task that did not reach the supervisor is dropped, not retried.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TaskRecord {
     pub resources: Resources,
@@ -70,6 +71,7 @@ pub(crate) struct TaskRecord {
     pub unacknowledged: Vec<TaskStatus>,
     /// Until it has ended.
     pub health: Option<Box<Health>>,
+    pub receipt: Receipt,
 }
 
 #[derive(Message)]
@@ -108,6 +110,8 @@ struct StoredTask {
     terms: Terms,
     #[prost(int32, optional, tag = "21")]
     leader: Option<i32>,
+    #[prost(bytes = "vec", tag = "50")]
+    receipt: Vec<u8>,
 }
 
 pub(crate) struct State {
@@ -183,6 +187,7 @@ pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord
         ended,
         unacknowledged,
         health,
+        receipt,
     }) = record
     else {
         return batch.delete(key);
@@ -201,6 +206,7 @@ pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord
         ended,
         unacknowledged,
         health,
+        receipt: receipt.to_vec(),
     };
     batch.put(key, stored.encode_to_vec());
 }
@@ -232,6 +238,7 @@ fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
         ended,
         unacknowledged,
         health,
+        receipt,
     } = decode(bytes)?;
     let resources = resources.try_into()?;
     let unacknowledged =
@@ -250,6 +257,7 @@ fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
             ended,
             unacknowledged,
             health,
+            receipt: receipt.into(),
         },
     ))
 }
@@ -280,6 +288,7 @@ mod tests {
         let record = TaskRecord {
             resources: "cpus:1;ports:[80]".parse().unwrap(),
             started: true,
+            receipt: [1, 2].into(),
             unacknowledged: vec![TaskStatus::new(
                 id.clone(),
                 1,

@@ -65,11 +65,7 @@ impl Front {
             common = common.add_service(replication::service(group.clone()));
         }
         let metrics = Arc::new(Metrics::default());
-        let masters = MastersService {
-            group: group.clone(),
-            address: String::new(),
-            records: Records::Elsewhere,
-        };
+        let masters = MastersService::new(group.clone(), String::new(), Records::Elsewhere);
         // Nobody reads this inbox, so the page has only what needs no core.
         let nobody = Inbox::new(Arc::default()).0;
         let following = Router::new()
@@ -110,7 +106,7 @@ impl Front {
         let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
         let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
         let operator = OperatorService::new(inbox.clone(), address.clone(), settings.clone());
-        let masters = MastersService { group: self.group.clone(), address, records };
+        let masters = MastersService::new(self.group.clone(), address, records);
         let grpc =
             Routes::new(SchedulerServer::new(scheduler).max_decoding_message_size(WIRE_BYTES))
                 .add_service(AgentLinkServer::new(agent_link).max_decoding_message_size(WIRE_BYTES))

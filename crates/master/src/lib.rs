@@ -12,6 +12,7 @@
 
 #![warn(missing_docs)]
 
+pub mod backup;
 mod config;
 mod engine;
 mod error;

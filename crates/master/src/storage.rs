@@ -13,7 +13,7 @@ use crate::Error;
 /// The format of a master's data directory.
 pub const FORMAT: Format = Format { kind: "master", version: 1 };
 
-const CLUSTER_KEY: &[u8] = b"cluster";
+pub(crate) const CLUSTER_KEY: &[u8] = b"cluster";
 
 pub(crate) struct Recovered {
     pub(crate) cluster: ClusterId,
@@ -72,6 +72,7 @@ fn key_of(key: &RecordKey) -> String {
         RecordKey::Revocation(agent) => format!("revocation/{agent}"),
         RecordKey::Maintenance(agent) => format!("maintenance/{agent}"),
         RecordKey::RevocationMode => "revocation-mode".into(),
+        RecordKey::Restore => "restore".into(),
         // An agent's id holds no slash, so no two pairs share a key.
         RecordKey::Reservation(agent, role) => format!("reservation/{agent}/{role}"),
     }

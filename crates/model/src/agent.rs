@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use crate::scheduler::ExecutorMessage;
 use crate::{
-    AgentId, Attributes, ClusterId, Enforcement, Epoch, FrameworkName, Hostname, InstanceId,
-    Quantities, Reservations, Resources, TaskId, TaskSpec, TaskStatus,
+    AgentId, Attributes, ClusterId, DemandKey, Enforcement, Epoch, FrameworkId, FrameworkName,
+    Hostname, InstanceId, OfferId, OverheadPolicy, Quantities, Reservations, Resources, RoleName,
+    TaskId, TaskSpec, TaskStatus, Time,
 };
 
 /// What an agent says about itself. The master stores it when it changes, and never else.
@@ -86,6 +87,8 @@ pub struct HeldTask {
     pub resources: Resources,
     pub started: bool,
     pub ended: bool,
+    /// Without its inputs, for a restored master that does not know the task.
+    pub assignment: Option<Box<Assignment>>,
 }
 
 /// From the master to the agent.
@@ -108,6 +111,22 @@ pub struct Assignment {
     pub resources: Resources,
     /// Added to `resources` for the task's limits.
     pub overhead: Quantities,
+    pub origin: Option<Box<Origin>>,
+}
+
+/// What else the master knows of a launch. The agent only keeps it, and hands it back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub framework: FrameworkId,
+    pub failover_timeout: Duration,
+    pub role: RoleName,
+    pub offer: OfferId,
+    pub demand: Option<DemandKey>,
+    pub priority: i32,
+    /// As it was booked, whether or not it is added to the task's limits.
+    pub overhead: Quantities,
+    pub overhead_policy: OverheadPolicy,
+    pub launched_at: Time,
 }
 
 impl AgentInfo {

@@ -132,6 +132,12 @@ impl FrameworkId {
     pub fn numbered(epoch: Epoch, number: u64) -> Self {
         Self(format!("f{epoch}-{number}").into())
     }
+
+    /// The reverse of [`numbered`](Self::numbered). A later framework's is greater.
+    pub fn number(&self) -> Option<(Epoch, u64)> {
+        let (epoch, number) = self.0.strip_prefix('f')?.split_once('-')?;
+        Some((Epoch(epoch.parse().ok()?), number.parse().ok()?))
+    }
 }
 
 /// Rises each time a master starts to lead. Orders from an older epoch are refused.

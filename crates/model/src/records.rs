@@ -9,9 +9,9 @@ use std::time::Duration;
 use crate::agent::AgentInfo;
 use crate::scheduler::FrameworkInfo;
 use crate::{
-    AgentId, DemandKey, FrameworkId, FrameworkName, Hostname, InstanceId, Maintenance, NoteKey,
-    OfferId, OverheadPolicy, Quantities, Reason, Resources, RevocationId, RevocationMode, RoleName,
-    RoleSettings, TaskId, TaskSpec, TaskStatus, Time,
+    AgentId, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname, InstanceId, Maintenance,
+    NoteKey, OfferId, OverheadPolicy, Quantities, Reason, Resources, RevocationId, RevocationMode,
+    RoleName, RoleSettings, TaskId, TaskSpec, TaskStatus, Time,
 };
 
 /// Changes are applied in order. Those from one input to the core are stored all or not at all.
@@ -37,6 +37,7 @@ pub enum Record {
         chosen: RevocationMode,
         configured: RevocationMode,
     },
+    Restore(Restore),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +52,7 @@ pub enum RecordKey {
     Revocation(AgentId),
     Maintenance(AgentId),
     RevocationMode,
+    Restore,
 }
 
 impl Record {
@@ -65,6 +67,7 @@ impl Record {
             Self::Revocation(it) => RecordKey::Revocation(it.agent.clone()),
             Self::Maintenance(agent, _) => RecordKey::Maintenance(agent.clone()),
             Self::RevocationMode { .. } => RecordKey::RevocationMode,
+            Self::Restore(_) => RecordKey::Restore,
             Self::Role(role, _) => RecordKey::Role(role.clone()),
             Self::Reservation(it) => RecordKey::Reservation(it.agent.clone(), it.role.clone()),
         }
@@ -145,4 +148,21 @@ pub struct Victim {
     pub reason: Reason,
     /// Its framework gave it up in place of another.
     pub volunteered: bool,
+}
+
+/// The latest restore from a backup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Restore {
+    /// Of what was made in an earlier epoch, the records may be stale or missing.
+    pub epoch: Epoch,
+    pub phase: RestorePhase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RestorePhase {
+    /// Agents report what they run, and frameworks wait.
+    TakingStock,
+    /// Agents and frameworks that come late are still believed.
+    Adopting,
+    Over,
 }

@@ -57,6 +57,8 @@ pub enum Reason {
     AgentGone,
     /// The custom executor did not subscribe, or did not stop a task, in time.
     ExecutorUnresponsive,
+    /// The master was restored from a backup, and lacks what became of the task after that.
+    MasterRestored,
 }
 
 impl Reason {
@@ -93,6 +95,7 @@ impl fmt::Display for Reason {
             Self::Drained => "drained",
             Self::AgentGone => "agent_gone",
             Self::ExecutorUnresponsive => "executor_unresponsive",
+            Self::MasterRestored => "master_restored",
         })
     }
 }

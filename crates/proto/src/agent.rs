@@ -2,17 +2,17 @@
 //! receiver matches those on the message before it converts.
 
 use allot_model::agent::{
-    AgentInfo, Assignment, Condition, HeldTask, Isolation, Order, Register, Report,
+    AgentInfo, Assignment, Condition, HeldTask, Isolation, Order, Origin, Register, Report,
 };
 use allot_model::{
-    Epoch, Invalid, Reservations, Resources, check_overhead, check_reservations, limits,
+    Epoch, Invalid, Reservations, Resources, Time, check_overhead, check_reservations, limits,
 };
 
 use crate::fields::{
     self, heartbeat_interval, millis, optional, present, read_all, read_attributes, required,
     write_all, write_attributes,
 };
-use crate::resources::{granted, read_overhead, write_overhead};
+use crate::resources::{granted, read_overhead, read_policy, write_overhead};
 use crate::v1;
 use crate::v1::agent_order::Order as WireOrder;
 use crate::v1::agent_report::Report as WireReport;
@@ -124,8 +124,9 @@ impl TryFrom<v1::Condition> for Condition {
 }
 
 impl From<HeldTask> for v1::HeldTask {
-    fn from(HeldTask { id, resources, started, ended }: HeldTask) -> Self {
-        Self { id: id.to_string(), resources: Some(resources.into()), started, ended }
+    fn from(HeldTask { id, resources, started, ended, assignment }: HeldTask) -> Self {
+        let assignment = assignment.map(|it| (*it).into());
+        Self { id: id.to_string(), resources: Some(resources.into()), started, ended, assignment }
     }
 }
 
@@ -133,8 +134,9 @@ impl TryFrom<v1::HeldTask> for HeldTask {
     type Error = Invalid;
 
     fn try_from(message: v1::HeldTask) -> Result<Self, Invalid> {
-        let v1::HeldTask { id, resources, started, ended } = message;
-        Ok(Self { id: id.parse()?, resources: granted(resources)?, started, ended })
+        let v1::HeldTask { id, resources, started, ended, assignment } = message;
+        let assignment = assignment.map(|it| it.try_into().map(Box::new)).transpose()?;
+        Ok(Self { id: id.parse()?, resources: granted(resources)?, started, ended, assignment })
     }
 }
 
@@ -203,6 +205,7 @@ impl From<Assignment> for v1::Assignment {
             framework_name: assignment.framework.to_string(),
             resources: Some(assignment.resources.into()),
             overhead: write_overhead(assignment.overhead),
+            origin: assignment.origin.map(|it| (*it).into()),
         }
     }
 }
@@ -216,6 +219,42 @@ impl TryFrom<v1::Assignment> for Assignment {
             framework: message.framework_name.parse()?,
             resources: granted(message.resources)?,
             overhead: read_overhead(message.overhead)?,
+            origin: message.origin.map(|it| it.try_into().map(Box::new)).transpose()?,
+        })
+    }
+}
+
+impl From<Origin> for v1::Origin {
+    fn from(origin: Origin) -> Self {
+        Self {
+            framework_id: origin.framework.to_string(),
+            failover_timeout_millis: millis(origin.failover_timeout),
+            role: origin.role.to_string(),
+            offer_id: origin.offer.to_string(),
+            demand_key: fields::text_or_empty(origin.demand),
+            priority: origin.priority,
+            overhead: write_overhead(origin.overhead),
+            overhead_policy: v1::OverheadPolicy::from(origin.overhead_policy).into(),
+            launched_unix_micros: origin.launched_at.as_micros(),
+        }
+    }
+}
+
+impl TryFrom<v1::Origin> for Origin {
+    type Error = Invalid;
+
+    fn try_from(message: v1::Origin) -> Result<Self, Invalid> {
+        let patience = message.failover_timeout_millis;
+        Ok(Self {
+            framework: message.framework_id.parse()?,
+            failover_timeout: fields::timeout("the failover timeout", patience)?,
+            role: message.role.parse()?,
+            offer: message.offer_id.parse()?,
+            demand: optional(&message.demand_key)?,
+            priority: message.priority,
+            overhead: read_overhead(message.overhead)?,
+            overhead_policy: read_policy(message.overhead_policy)?,
+            launched_at: Time::from_micros(message.launched_unix_micros),
         })
     }
 }

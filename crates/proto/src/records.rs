@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::records::{FrameworkRecord, Progress, Record, ReservationRecord, TaskRecord};
-use allot_model::{Invalid, Time};
+use allot_model::records::{
+    FrameworkRecord, Progress, Record, ReservationRecord, Restore, RestorePhase, TaskRecord,
+};
+use allot_model::{Epoch, Invalid, Time};
 
 use crate::fields::{note, optional, present, read_all, required, text_or_empty, write_all};
 use crate::resources::{granted, read_overhead, read_policy, write_overhead};
 use crate::store::record::Record as Stored;
+use crate::store::restore::Phase;
 use crate::task::{read_reason, write_reason};
 use crate::{store, v1};
 
@@ -46,6 +49,14 @@ impl From<Record> for store::Record {
                     chosen: v1::RevocationMode::from(chosen).into(),
                     configured: v1::RevocationMode::from(configured).into(),
                 })
+            }
+            Record::Restore(Restore { epoch, phase }) => {
+                let phase = match phase {
+                    RestorePhase::TakingStock => Phase::TakingStock,
+                    RestorePhase::Adopting => Phase::Adopting,
+                    RestorePhase::Over => Phase::Over,
+                };
+                Stored::Restore(store::Restore { epoch: epoch.0, phase: phase.into() })
             }
             Record::Role(name, settings) => Stored::Role(store::Role {
                 name: name.to_string(),
@@ -93,6 +104,15 @@ impl TryFrom<store::Record> for Record {
                 chosen: it.chosen().try_into()?,
                 configured: it.configured().try_into()?,
             },
+            Stored::Restore(it) => Self::Restore(Restore {
+                epoch: Epoch(it.epoch),
+                phase: match it.phase() {
+                    Phase::TakingStock => RestorePhase::TakingStock,
+                    Phase::Adopting => RestorePhase::Adopting,
+                    Phase::Over => RestorePhase::Over,
+                    Phase::Unspecified => return Err(Invalid::new("its phase is unknown")),
+                },
+            }),
             Stored::Role(role) => {
                 Self::Role(role.name.parse()?, required("a role's settings", role.settings)?)
             }

@@ -107,7 +107,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
     }
 }
 
-const REASONS: [(Reason, v1::Reason); 24] = [
+const REASONS: [(Reason, v1::Reason); 25] = [
     (Reason::Exited, v1::Reason::Exited),
     (Reason::Signaled, v1::Reason::Signaled),
     (Reason::OutOfMemory, v1::Reason::OutOfMemory),
@@ -132,6 +132,7 @@ const REASONS: [(Reason, v1::Reason); 24] = [
     (Reason::Drained, v1::Reason::Drained),
     (Reason::AgentGone, v1::Reason::AgentGone),
     (Reason::ExecutorUnresponsive, v1::Reason::ExecutorUnresponsive),
+    (Reason::MasterRestored, v1::Reason::MasterRestored),
 ];
 
 /// A reason as the number that messages carry.

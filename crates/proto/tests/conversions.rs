@@ -178,11 +178,37 @@ fn events_survive() {
     }
 }
 
+fn assignment() -> Assignment {
+    let origin = allot_model::agent::Origin {
+        framework: read("f1-1"),
+        failover_timeout: SPAN,
+        role: read("r"),
+        offer: read("o1-2"),
+        demand: Some(read("k")),
+        priority: -3,
+        overhead: read("mem:2"),
+        overhead_policy: OverheadPolicy::Minimum,
+        launched_at: Time::from_micros(8),
+    };
+    Assignment {
+        task: spec(),
+        framework: read("f"),
+        resources: resources(),
+        overhead: read("mem:1"),
+        origin: Some(Box::new(origin)),
+    }
+}
+
 #[test]
 fn reports_and_orders_survive() {
     for membership in [None, Some((read("c"), Epoch(2)))] {
-        let tasks =
-            vec![HeldTask { id: read("t"), resources: resources(), started: true, ended: false }];
+        let tasks = vec![HeldTask {
+            id: read("t"),
+            resources: resources(),
+            started: true,
+            ended: false,
+            assignment: Some(Box::new(assignment())),
+        }];
         let register = Register {
             info: agent(),
             instance: read("i"),
@@ -197,15 +223,9 @@ fn reports_and_orders_survive() {
     survives::<v1::AgentReport, _>(Report::Message(message()));
     survives::<v1::AgentReport, _>(Report::Condition(condition()));
     survives::<v1::AgentReport, _>(Report::Condition(Condition::default()));
-    let assignment = Assignment {
-        task: spec(),
-        framework: read("f"),
-        resources: resources(),
-        overhead: read("mem:1"),
-    };
     for order in [
         Order::Registered { cluster: read("c"), epoch: Epoch(2), heartbeat_interval: SPAN },
-        Order::Launch(Box::new(assignment)),
+        Order::Launch(Box::new(assignment())),
         Order::Kill(read("t")),
         Order::Acknowledge { task: read("t"), sequence: 4 },
         Order::Heartbeat,

@@ -1,5 +1,6 @@
 //! The client for operators' tools: listings, explanations, kills, roles and reservations.
 
+mod backup;
 mod connection;
 mod events;
 mod maintenance;

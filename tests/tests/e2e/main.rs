@@ -3,6 +3,7 @@
 
 mod agent;
 mod attach;
+mod backup;
 mod bad_input;
 mod cli;
 mod constraints;
@@ -26,6 +27,7 @@ mod offers;
 mod open_offers;
 mod overhead;
 mod partitions;
+mod pause;
 mod recovery;
 mod revocation;
 mod rig;

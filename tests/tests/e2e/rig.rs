@@ -164,7 +164,13 @@ impl Rig {
     pub fn launch_with_overhead(&self, task: TaskSpec, overhead: &str) {
         let (framework, resources) = ("rig".parse().unwrap(), task.resources.clone());
         let overhead = overhead.parse::<Resources>().unwrap().amounts().clone();
-        self.send(Order::Launch(Box::new(Assignment { task, framework, resources, overhead })));
+        self.send(Order::Launch(Box::new(Assignment {
+            task,
+            framework,
+            resources,
+            overhead,
+            origin: None,
+        })));
     }
 
     pub fn ask(&mut self, request: relayed_request::Request) -> relayed_response::Response {

@@ -105,5 +105,11 @@ fn assignment() -> Result<Assignment, Invalid> {
     let id: TaskId = format!("{PREFIX}{}", crate::state::random_id()).parse()?;
     let resources: Resources = "cpus:1;mem:64MiB".parse()?;
     let task = TaskSpec::new(id, resources.clone(), Command::new(["sh", "-c", "echo > probe"]));
-    Ok(Assignment { task, framework: "agent".parse()?, resources, overhead: Default::default() })
+    Ok(Assignment {
+        task,
+        framework: "agent".parse()?,
+        resources,
+        overhead: Default::default(),
+        origin: None,
+    })
 }

@@ -6,6 +6,7 @@
 
 mod executors;
 mod guests;
+mod receipts;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -14,11 +15,11 @@ mod verdicts;
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::mem::take;
 
-use allot_model::agent::HeldTask;
 use allot_model::{Outcome, Reason, Resources, TaskId, TaskState, TaskStatus, Time, limits};
 
 pub(crate) use self::executors::Errand;
 use self::executors::Executors;
+pub(crate) use self::receipts::{Receipt, receipt};
 use self::verdicts::Verdicts;
 use crate::cgroups::Layout;
 use crate::ending::{self, Known};
@@ -105,16 +106,6 @@ impl Ledger {
             }
         }
         ledger
-    }
-
-    pub fn held(&self) -> Vec<HeldTask> {
-        let held = |(id, Task { record, .. }): (&TaskId, &Task)| HeldTask {
-            id: id.clone(),
-            resources: record.resources.clone(),
-            started: record.started,
-            ended: record.ended,
-        };
-        self.tasks.iter().map(held).collect()
     }
 
     /// The end of a task in an executor goes before that of the executor.

@@ -2,6 +2,7 @@
 
 mod agents;
 mod amounts;
+mod backup;
 mod capacity;
 mod cp;
 mod dev;
@@ -60,6 +61,9 @@ enum Command {
     Attach(run::AttachArgs),
     Dev(dev::Args),
     Sim(Box<sim::Args>),
+    /// Save the cluster's state to a file, or restore it from one
+    #[command(subcommand, after_help = "Examples:\n  allot backup save monday.allot")]
+    Backup(backup::Operation),
     #[command(flatten)]
     Operate(Operation),
 }
@@ -151,6 +155,10 @@ pub fn main() -> ExitCode {
         }
         Command::Dev(args) => runtime::block_on(dev::run(args)),
         Command::Sim(args) => Ok(sim::run(&args)),
+        Command::Backup(operation) => {
+            logging::for_command();
+            runtime::block_on(backup::operate(operation, &cli.master))
+        }
         Command::Operate(operation) => {
             logging::for_command();
             runtime::block_on(operate(operation, &cli.master))

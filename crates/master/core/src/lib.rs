@@ -20,6 +20,7 @@ mod outbox;
 mod pause;
 mod reads;
 mod recovery;
+mod restore;
 mod revocation;
 mod roles;
 mod settings;
@@ -35,4 +36,5 @@ pub use io::{
 };
 pub use machine::Core;
 pub use recovery::RecoveryError;
+pub use restore::restoration;
 pub use settings::{PlacementPolicy, Protections, Settings};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_model::agent::Report;
+use allot_model::records::Restore;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{ClusterId, Epoch, Reason, Refusal, RefusalKind, Time};
 
@@ -27,6 +28,7 @@ pub struct Core {
     pub(crate) settings: Settings,
     pub(crate) cluster: ClusterId,
     pub(crate) epoch: Epoch,
+    pub(crate) restore: Option<Restore>,
     /// The time of the input in hand.
     pub(crate) now: Time,
     pub(crate) sessions: BTreeMap<SessionId, Peer>,
@@ -60,6 +62,7 @@ impl Core {
             settings,
             cluster,
             epoch,
+            restore: None,
             now,
             sessions: BTreeMap::new(),
             agents: Agents::default(),
@@ -236,6 +239,11 @@ impl Core {
     fn on_timer(&mut self, timer: Timer) {
         match timer {
             Timer::Silence(agent) => self.judge_silence(agent),
+            Timer::Stock => self.review_stock(),
+            Timer::Adoption => self.review_adoption(),
+            Timer::Failover(_) if self.is_taking_stock() => {
+                self.timers.set(timer, self.now + self.settings.agent_timeout)
+            }
             Timer::Losses => self.declare_losses(),
             Timer::Failover(_) if self.now < self.frameworks.excused_until => {
                 self.timers.set(timer, self.frameworks.excused_until)

@@ -15,8 +15,12 @@ impl Core {
             row.last_heard = row.last_heard + unseen;
             row.expected |= is_long;
         }
-        self.timers
-            .postpone(unseen, |timer| matches!(timer, Timer::Failover(_) | Timer::Revocation(_)));
+        self.timers.postpone(unseen, |timer| {
+            matches!(
+                timer,
+                Timer::Failover(_) | Timer::Revocation(_) | Timer::Stock | Timer::Adoption
+            )
+        });
         for number in self.offers.rows.keys().copied().collect::<Vec<_>>() {
             let offer = self.offers.get_mut(number);
             (offer.made_at, offer.hold_from) = (offer.made_at + unseen, offer.hold_from + unseen);

@@ -1,8 +1,6 @@
 //! Builds the core from stored records. Damage is reported, never skipped.
 
-use std::collections::BTreeMap;
-
-use allot_model::records::{Record, RecordKey};
+use allot_model::records::{Progress, Record, RecordKey};
 use allot_model::{ClusterId, Epoch, Time};
 
 use crate::tasks::Task;
@@ -15,6 +13,10 @@ use crate::{Core, Settings};
 pub struct RecoveryError {
     what: String,
     missing: &'static str,
+}
+
+fn unlaunched(progress: &Progress) -> RecoveryError {
+    RecoveryError { what: format!("task {}", progress.latest.task), missing: "launch" }
 }
 
 impl Core {
@@ -30,7 +32,7 @@ impl Core {
     ) -> Result<Self, RecoveryError> {
         let mut core = Self::empty(settings, cluster, epoch, now);
         core.revoker.mode = core.settings.revocation;
-        let (mut tasks, mut revocations) = (BTreeMap::new(), Vec::new());
+        let (mut tasks, mut revocations) = (Vec::new(), Vec::new());
         let (mut progresses, mut notes) = (Vec::new(), Vec::new());
         for record in records {
             match record {
@@ -49,9 +51,7 @@ impl Core {
                         core.timers.set(Timer::Failover(framework), now + patience);
                     }
                 }
-                Record::Task(record) => {
-                    drop(tasks.insert(record.spec.id.clone(), Task::new(record)))
-                }
+                Record::Task(record) => tasks.push(record),
                 Record::Role(role, settings) => {
                     let account = core.accounts.open_role(&role);
                     core.accounts.configure(account, settings);
@@ -70,6 +70,7 @@ impl Core {
                     core.revoker.mode = chosen
                 }
                 Record::RevocationMode { .. } => core.out.delete(RecordKey::RevocationMode),
+                Record::Restore(restore) => core.restore = Some(restore),
                 Record::Progress(progress) => progresses.push(progress),
             }
         }
@@ -79,15 +80,20 @@ impl Core {
             let framework = *core.frameworks.by_id.get(&id).ok_or_else(orphan)?;
             core.frameworks.rows[framework].notes.insert(key, value);
         }
-        for progress in progresses {
-            let id = progress.latest.task.clone();
-            let task = tasks
-                .get_mut(&id)
-                .ok_or_else(|| RecoveryError { what: format!("task {id}"), missing: "launch" })?;
-            task.progress = *progress;
-        }
+        // A store gives both in this order, so sorting costs one pass.
+        tasks.sort_by(|a, b| a.spec.id.cmp(&b.spec.id));
+        progresses.sort_by(|a, b| a.latest.task.cmp(&b.latest.task));
+        let mut progresses = progresses.into_iter().peekable();
+        core.tasks.rows.reserve(tasks.len());
         let mut history = Vec::new();
-        for (id, task) in tasks {
+        for record in tasks {
+            let (id, mut task) = (record.spec.id.clone(), Task::new(record));
+            if let Some(progress) = progresses.next_if(|it| it.latest.task <= id) {
+                if progress.latest.task != id {
+                    return Err(unlaunched(&progress));
+                }
+                task.progress = *progress;
+            }
             if task.is_settled() {
                 history.push((task.progress.latest.time, id));
                 core.tasks.add(task);
@@ -95,6 +101,9 @@ impl Core {
                 core.recover_task(task)
                     .map_err(|missing| RecoveryError { what: format!("task {id}"), missing })?;
             }
+        }
+        if let Some(progress) = progresses.next() {
+            return Err(unlaunched(&progress));
         }
         for record in revocations {
             let orphan =
@@ -109,6 +118,7 @@ impl Core {
         history.sort();
         core.tasks.history = history.into_iter().map(|(_, id)| id).collect();
         core.trim_history();
+        core.resume_restore();
         Ok(core)
     }
 

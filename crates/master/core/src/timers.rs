@@ -13,6 +13,10 @@ pub(crate) enum Timer {
     Silence(AgentKey),
     /// Agents that have been silent too long may be declared lost.
     Losses,
+    /// A restored master may have heard from all its agents.
+    Stock,
+    /// A restored master may have believed latecomers for long enough.
+    Adoption,
     /// The framework has stayed away too long.
     Failover(FrameworkKey),
     /// The offer's hold or its lease may be over.

@@ -1,12 +1,19 @@
 //! The `Masters` service: the members of the group, and backups.
 
+use std::pin::Pin;
 use std::sync::{Arc, Weak};
 
 use allot_proto::v1::{self, masters_server::Masters};
 use allot_store::{Entry, Store};
+use tokio::sync::Semaphore;
+use tokio_stream::Stream;
 use tonic::{Request, Response, Status};
 
 use crate::replication::{self, Group, Term};
+
+/// Backups that may be on their way at once. Each is held in memory.
+const BACKUPS: usize = 4;
+const PART_BYTES: usize = 1024 * 1024;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -41,9 +48,14 @@ pub(crate) struct MastersService {
     /// This master's, if it leads.
     pub(crate) address: String,
     pub(crate) records: Records,
+    backups: Arc<Semaphore>,
 }
 
 impl MastersService {
+    pub(crate) fn new(group: Option<Arc<Group>>, address: String, records: Records) -> Self {
+        Self { group, address, records, backups: Arc::new(Semaphore::new(BACKUPS)) }
+    }
+
     async fn change(&self, address: &str, adds: bool) -> Result<(), Status> {
         let masters: allot_proto::Masters = address
             .parse()
@@ -63,7 +75,7 @@ impl MastersService {
 
 #[tonic::async_trait]
 impl Masters for MastersService {
-    type SaveBackupStream = tokio_stream::Iter<std::vec::IntoIter<Result<v1::BackupPart, Status>>>;
+    type SaveBackupStream = Pin<Box<dyn Stream<Item = Result<v1::BackupPart, Status>> + Send>>;
 
     async fn find_leader(
         &self,
@@ -109,10 +121,16 @@ impl Masters for MastersService {
         &self,
         _: Request<v1::SaveBackupRequest>,
     ) -> Answer<Self::SaveBackupStream> {
+        let turn = self.backups.clone().try_acquire_owned().map_err(|_| {
+            Status::unavailable(format!("{BACKUPS} backups are being saved; try again later"))
+        })?;
         let records = self.records.read().await?;
-        Err(Status::unimplemented(format!(
-            "{} records cannot be saved by this release",
-            records.len()
-        )))
+        let bytes = crate::master::blocking(move || Ok(crate::backup::of_records(&records))).await;
+        let bytes = bytes.map_err(|why| Status::internal(why.to_string()))?;
+        let parts = (0..bytes.len()).step_by(PART_BYTES).map(move |start| {
+            let _held_by_the_stream = &turn;
+            Ok(v1::BackupPart { data: bytes[start..bytes.len().min(start + PART_BYTES)].into() })
+        });
+        Ok(Response::new(Box::pin(tokio_stream::iter(parts))))
     }
 }

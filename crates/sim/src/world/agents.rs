@@ -73,6 +73,7 @@ impl World<'_> {
             resources: it.resources.clone(),
             started: true,
             ended: it.ended.is_some(),
+            assignment: None,
         };
         let register = Register {
             info: machine.info.clone(),

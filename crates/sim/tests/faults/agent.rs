@@ -211,6 +211,7 @@ impl Agent {
             resources: entry.resources.clone(),
             started: entry.started,
             ended: entry.ended,
+            assignment: None,
         };
         let register = Register {
             info,

@@ -100,6 +100,7 @@ impl Core {
         self.advance_all_on(agent, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
         self.log_agent(agent, "lost", "");
         self.remove_agent(agent);
+        self.end_adoption();
     }
 
     /// The agent is not counted, and has no tasks.

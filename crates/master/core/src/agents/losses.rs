@@ -77,7 +77,7 @@ impl Core {
         let is_late = |row: &Agent| {
             !self.settings.trust_connections && self.now.since(row.last_heard) > 2 * beat
         };
-        let (mut silent, mut is_work_at_stake, mut may_yet_speak) = (0, false, false);
+        let (mut silent, mut is_work_at_stake, mut may_yet_speak) = (0, self.is_adopting(), false);
         for (_, row) in
             self.agents.rows.iter().filter(|(_, it)| it.session.is_none() || is_late(it))
         {

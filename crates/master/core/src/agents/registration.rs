@@ -13,6 +13,7 @@ use allot_model::{
 use super::{Agent, Holding};
 use crate::machine::Peer;
 use crate::table::AgentKey;
+use crate::tasks::Task;
 use crate::timers::Timer;
 use crate::{Core, Message, SessionId};
 
@@ -137,7 +138,10 @@ impl Core {
         let row = &mut self.agents.rows[agent];
         row.missing.clear();
         row.holdings.retain(|_, holding| holding.member.is_some());
-        let mut ids: Vec<_> = row.holdings.keys().cloned().collect();
+        if self.is_adopting() {
+            held.values_mut().for_each(|task| self.adopt_task(agent, task));
+        }
+        let mut ids: Vec<_> = self.agents.rows[agent].holdings.keys().cloned().collect();
         // An executor's launch goes before its tasks'.
         ids.sort_by_key(|id| self.tasks.rows[id].record.spec.executor().is_some());
         for id in ids {
@@ -156,6 +160,16 @@ impl Core {
     }
 
     fn resume_task(&mut self, agent: AgentKey, id: &TaskId, started: bool) {
+        let task = &self.tasks.rows[id];
+        if started && task.progress.started_at.is_none() && self.predates_restore(&task.record) {
+            // The agent's word of the start went to a master whose records are gone.
+            let launched_at = task.record.launched_at;
+            self.tasks.get_mut(id).progress.started_at = Some(launched_at);
+            let message = "the restored master has found it running";
+            if !self.advance(id, TaskEvent::Started, Reason::MasterRestored, message) {
+                self.store_progress(id);
+            }
+        }
         let progress = &self.tasks.rows[id].progress;
         let (started, doomed) = (started || progress.started_at.is_some(), progress.kill.is_some());
         let event = TaskEvent::AgentReturned { started, doomed };
@@ -166,10 +180,11 @@ impl Core {
     }
 
     /// An agent forgets a task only after the master has stored its end. So one that it lacks
-    /// never reached it, unless the agent has lost state.
+    /// never reached it, unless the agent or the master has lost state.
     fn settle_missing_task(&mut self, agent: AgentKey, id: &TaskId) {
-        let progress = &self.tasks.rows[id].progress;
-        if progress.started_at.is_some() || progress.kill.is_some() {
+        let Task { record, progress, .. } = &*self.tasks.rows[id];
+        if progress.started_at.is_some() || progress.kill.is_some() || self.predates_restore(record)
+        {
             self.agents.rows[agent].missing.push(id.clone());
         } else {
             self.resume_task(agent, id, false);
@@ -181,8 +196,13 @@ impl Core {
     /// that run. So none is ended for that until the agent is heard again on the same connection.
     pub(crate) fn end_missing_tasks(&mut self, agent: AgentKey) {
         for id in std::mem::take(&mut self.agents.rows[agent].missing) {
-            let progress = &self.tasks.rows[&id].progress;
+            let Task { record, progress, .. } = &*self.tasks.rows[&id];
             let (outcome, reason, message) = match progress.kill {
+                _ if self.predates_restore(record) => (
+                    Outcome::Lost,
+                    Reason::MasterRestored,
+                    "its agent no longer has it, and its end is not in the master's backup",
+                ),
                 Some(reason) if progress.started_at.is_none() => (
                     if reason.is_revocation() { Outcome::Revoked } else { Outcome::Killed },
                     reason,

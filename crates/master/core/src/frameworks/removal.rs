@@ -39,12 +39,13 @@ impl Core {
     /// The framework has no connection.
     pub(crate) fn remove_framework(&mut self, framework: FrameworkKey) {
         self.timers.cancel(Timer::Failover(framework));
+        let is_kept = self.may_adopt(&self.frameworks.rows[framework].record.id);
         let row = &mut self.frameworks.rows[framework];
         if std::mem::replace(&mut row.record.removed, true) {
             return;
         }
         self.frameworks.by_name.remove(&row.record.info.name);
-        if row.live_tasks != 0 {
+        if row.live_tasks != 0 || is_kept {
             self.out.put(Record::Framework(row.record.clone()));
         }
         for id in row.tasks.iter().cloned().collect::<Vec<_>>() {
@@ -58,7 +59,8 @@ impl Core {
 
     pub(crate) fn forget_framework_if_done(&mut self, framework: FrameworkKey) {
         let row = &self.frameworks.rows[framework];
-        if !row.record.removed || !row.tasks.is_empty() {
+        // Without its record, a restored master would adopt it again.
+        if !row.record.removed || !row.tasks.is_empty() || self.may_adopt(&row.record.id) {
             return;
         }
         let members = row.members.values().copied().collect();

@@ -7,6 +7,7 @@ use allot_model::scheduler::{Claim, Event, Subscribe, Subscribed};
 use allot_model::{FrameworkId, Refusal, RefusalKind};
 
 use crate::machine::Peer;
+use crate::restore::any_instance;
 use crate::table::FrameworkKey;
 use crate::timers::Timer;
 use crate::{Core, SessionId};
@@ -24,6 +25,12 @@ fn superseded(record: &FrameworkRecord) -> Refusal {
 
 impl Core {
     pub(crate) fn subscribe(&mut self, session: SessionId, call: Subscribe) -> Result<(), Refusal> {
+        self.check_stock_is_taken()?;
+        if let Claim::Resume(id) = &call.claim
+            && self.is_adopting()
+        {
+            self.adopt_framework(id, call.info.clone());
+        }
         let (framework, changed) = match self.claimed_framework(&call)? {
             Some(framework) => (framework, self.take_over(framework, call)),
             None => (self.add_framework(call)?, true),
@@ -51,7 +58,11 @@ impl Core {
             self.frameworks.by_name.get(name).map(|&key| (key, &self.frameworks.rows[key]));
         let is_same_instance = holder.is_some_and(|(_, row)| row.record.instance == call.instance);
         match (&call.claim, holder) {
-            (Claim::Resume(id), Some((_, row))) if row.record.id == *id && !is_same_instance => {
+            (Claim::Resume(id), Some((_, row)))
+                if row.record.id == *id
+                    && !is_same_instance
+                    && row.record.instance != any_instance() =>
+            {
                 Err(superseded(&row.record))
             }
             (Claim::Resume(id), _) if holder.is_none_or(|(_, row)| row.record.id != *id) => {
@@ -77,11 +88,16 @@ impl Core {
         }
     }
 
-    fn add_framework(&mut self, call: Subscribe) -> Result<FrameworkKey, Refusal> {
+    pub(crate) fn check_room_for_framework(&self) -> Result<(), Refusal> {
         if self.frameworks.rows.len() >= FRAMEWORKS {
             let message = format!("the cluster has its limit of {FRAMEWORKS} frameworks");
             return Err(Refusal::new(RefusalKind::Busy, message));
         }
+        Ok(())
+    }
+
+    fn add_framework(&mut self, call: Subscribe) -> Result<FrameworkKey, Refusal> {
+        self.check_room_for_framework()?;
         self.frameworks.added += 1;
         Ok(self.frameworks.add(FrameworkRecord {
             id: FrameworkId::numbered(self.epoch, self.frameworks.added),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::agent::{Assignment, Order};
+use allot_model::agent::{Assignment, Order, Origin};
 use allot_model::records::{Record, TaskRecord};
 use allot_model::scheduler::{Accept, Event, Launch, LaunchResult, Verdict};
 use allot_model::{
@@ -231,12 +231,24 @@ impl Core {
     }
 
     pub(crate) fn send_launch(&mut self, agent: AgentKey, id: &TaskId) {
-        let record = &self.tasks.rows[id].record;
+        let Task { record, framework, .. } = &*self.tasks.rows[id];
+        let origin = framework.map(|framework| Origin {
+            framework: record.framework.clone(),
+            failover_timeout: self.frameworks.rows[framework].record.info.failover_timeout,
+            role: record.role.clone(),
+            offer: record.offer,
+            demand: record.demand.clone(),
+            priority: record.priority,
+            overhead: record.overhead.clone(),
+            overhead_policy: record.overhead_policy,
+            launched_at: record.launched_at,
+        });
         let assignment = Assignment {
             task: record.spec.clone(),
             framework: record.framework_name.clone(),
             resources: record.resources.clone(),
             overhead: record.overhead_policy.added(&record.overhead),
+            origin: origin.map(Box::new),
         };
         self.order_when_durable(agent, Order::Launch(Box::new(assignment)));
     }

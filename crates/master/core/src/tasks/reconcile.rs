@@ -50,8 +50,10 @@ impl Core {
             let current = task.progress.unacknowledged.front().unwrap_or(&task.progress.latest);
             return Some(Finding::Known(current.clone()));
         }
+        // After a restore it may yet turn up, on an agent that the backup lacks.
+        let unknown = if self.is_adopting() { Finding::Unreachable } else { Finding::Unknown };
         let Some(id) = &target.agent else {
-            return (self.agents.awaited == 0).then_some(Finding::Unknown);
+            return (self.agents.awaited == 0).then_some(unknown);
         };
         match self.agents.by_id.get(id).map(|&agent| &self.agents.rows[agent]) {
             None if self
@@ -62,7 +64,7 @@ impl Core {
             {
                 Some(Finding::GoneByOperator)
             }
-            None => Some(Finding::Unknown),
+            None => Some(unknown),
             Some(agent) if agent.awaited => None,
             Some(agent) if agent.session.is_some() => Some(Finding::Gone),
             Some(_) => Some(Finding::Unreachable),

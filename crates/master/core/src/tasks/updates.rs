@@ -100,9 +100,10 @@ impl Core {
 
     fn enter(&mut self, mut status: TaskStatus) {
         let id = status.task.clone();
+        let floor = self.restore.map_or(0, |_| self.sequence_floor(&self.tasks.rows[&id].record));
         let task = self.tasks.get_mut(&id);
         let framework = task.framework.expect("a task in history does not move");
-        status.sequence = task.progress.latest.sequence + 1;
+        status.sequence = task.progress.latest.sequence.max(floor) + 1;
         let queue = &mut task.progress.unacknowledged;
         if !self.frameworks.rows[framework].record.removed {
             if queue.len() >= QUEUED_UPDATES {
@@ -148,7 +149,7 @@ impl Core {
         self.forget_framework_if_done(framework);
     }
 
-    pub(super) fn store_progress(&mut self, id: &TaskId) {
+    pub(crate) fn store_progress(&mut self, id: &TaskId) {
         self.out.put(Record::Progress(Box::new(self.tasks.rows[id].progress.clone())));
     }
 

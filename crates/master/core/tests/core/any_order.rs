@@ -241,8 +241,10 @@ impl Peers {
             }
             Message::Agent(session, Order::Launch(launch)) => {
                 let (id, resources) = (launch.task.id.clone(), launch.resources.clone());
-                self.launches
-                    .push((*session, HeldTask { id, resources, started: false, ended: false }));
+                self.launches.push((
+                    *session,
+                    HeldTask { id, resources, started: false, ended: false, assignment: None },
+                ));
             }
             _ => {}
         }

@@ -18,6 +18,7 @@ pub struct Master {
     pub writes: u64,
     pub placements: Vec<Placement>,
     disk: BTreeMap<RecordKey, Record>,
+    backup: BTreeMap<RecordKey, Record>,
     /// The changes of each input that are not yet on disk.
     unsynced: VecDeque<Vec<Change>>,
     committed: u64,
@@ -28,8 +29,19 @@ impl Master {
         let (epoch, now) = (Epoch(1), Time::default());
         let core =
             Core::recover(settings.clone(), "c".parse().unwrap(), epoch, now, vec![]).unwrap();
-        let (placements, disk, unsynced) = Default::default();
-        Self { core, settings, epoch, now, writes: 0, placements, disk, unsynced, committed: 0 }
+        let (placements, disk, backup, unsynced) = Default::default();
+        Self {
+            core,
+            settings,
+            epoch,
+            now,
+            writes: 0,
+            placements,
+            disk,
+            backup,
+            unsynced,
+            committed: 0,
+        }
     }
 
     pub fn age(&self) -> std::time::Duration {
@@ -99,12 +111,28 @@ impl Master {
     pub fn sync_one(&mut self) -> Option<Vec<Message>> {
         for change in self.unsynced.pop_front()? {
             self.committed += 1;
-            match change {
-                Change::Put(record) => self.disk.insert(record.key(), record),
-                Change::Delete(key) => self.disk.remove(&key),
-            };
+            self.store(change);
         }
         Some(self.handle(Input::Committed(self.committed)))
+    }
+
+    fn store(&mut self, change: Change) {
+        match change {
+            Change::Put(record) => self.disk.insert(record.key(), record),
+            Change::Delete(key) => self.disk.remove(&key),
+        };
+    }
+
+    pub fn save(&mut self) {
+        self.backup = self.disk.clone();
+    }
+
+    /// Puts the backup on the disk, for the next start.
+    pub fn restore(&mut self) {
+        self.disk = self.backup.clone();
+        self.epoch.0 += 1;
+        let records: Vec<_> = self.disk.values().cloned().collect();
+        allot_core::restoration(&records, self.epoch).into_iter().for_each(|it| self.store(it));
     }
 
     /// What was not synced is lost.

@@ -69,6 +69,15 @@ pub fn run(world: &mut World, line: &str) {
             world.master.now = world.master.now + duration(span);
             world.input(Input::Paused(duration(span)));
         }
+        ["master", "saves"] => {
+            world.settle();
+            world.master.save();
+        }
+        ["master", "restores"] => {
+            world.settle();
+            world.master.restore();
+            world.crash();
+        }
         ["master", "restarts"] => {
             let settings = &mut world.master.settings;
             settings.overhead_policy =

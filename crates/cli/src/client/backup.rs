@@ -1,0 +1,68 @@
+//! `allot backup`.
+
+use std::path::PathBuf;
+
+use allot_master::backup::{self, Destination, Summary};
+use allot_proto::Masters;
+use allot_sdk::Operator;
+
+use super::output::{self, Moment};
+use crate::failure::escaped;
+
+#[derive(clap::Subcommand)]
+pub enum Operation {
+    /// Write the cluster's state to a file that only you can read, and verify it
+    #[command(after_help = "Examples:\n  allot backup save monday.allot\n  \
+        allot backup save last.allot --data-dir /var/lib/allot-master")]
+    Save {
+        /// The file to write. It holds the environments of tasks
+        file: PathBuf,
+        /// Read the directory of a stopped master, and ask no running one
+        #[arg(long, value_name = "DIR")]
+        data_dir: Option<PathBuf>,
+        /// Replace the file if it exists
+        #[arg(long)]
+        force: bool,
+    },
+    /// Make a master's data directory from a backup
+    #[command(after_help = "Examples:\n  allot backup restore monday.allot --data-dir new\n\n\
+        Stop every master of the cluster before you start one on the directory.")]
+    Restore {
+        /// A file from `allot backup save`
+        file: PathBuf,
+        /// A new or empty directory
+        #[arg(long, value_name = "DIR")]
+        data_dir: PathBuf,
+    },
+}
+
+pub async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> {
+    let shown = |path: PathBuf| escaped(&path.to_string_lossy());
+    match operation {
+        Operation::Save { file, data_dir, force } => {
+            let destination = Destination::new(&file, force)?;
+            let bytes = match data_dir {
+                Some(dir) => backup::of_directory(&dir)?,
+                None => Operator::connect(&masters.to_string()).await?.save_backup().await?,
+            };
+            let summary = describe(&destination.save(bytes)?);
+            output::line(format_args!("saved and verified {}: {summary}", shown(file)))
+        }
+        Operation::Restore { file, data_dir } => {
+            let summary = describe(&backup::restore(&file, &data_dir)?);
+            output::line(format_args!("restored {summary}"))?;
+            output::line(format_args!(
+                "with every other master stopped, start allot-master with --data-dir {}",
+                shown(data_dir)
+            ))
+        }
+    }
+}
+
+fn describe(Summary { cluster, saved_at, agents, frameworks, live_tasks, .. }: &Summary) -> String {
+    let time = Moment::from_micros(saved_at.as_micros()).to_the_second();
+    format!(
+        "cluster {cluster} as of {time} (agents: {agents}, frameworks: {frameworks}, live tasks: \
+         {live_tasks})"
+    )
+}

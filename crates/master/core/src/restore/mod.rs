@@ -1,0 +1,140 @@
+//! A master that was restored from a backup, and knows less than its agents and frameworks do.
+//!
+//! It first takes stock: agents report what they run, and frameworks wait, so that none is told
+//! that a running task is gone. It goes on believing latecomers until an agent could be lost. So
+//! whatever it gives up, it gives up after the last adoption, and kills should it turn up.
+
+mod adoption;
+
+use allot_model::records::{Change, Record, RecordKey, Restore, RestorePhase, TaskRecord};
+use allot_model::{Epoch, FrameworkId, InstanceId, MaintenanceKind, Refusal, RefusalKind};
+
+use crate::Core;
+use crate::timers::Timer;
+
+/// A restore's epoch times this exceeds the number of any update that a task had before.
+const UPDATES_PER_EPOCH: u64 = 1000;
+
+/// Stands for whichever instance ran a framework last, which a backup cannot know.
+pub(crate) fn any_instance() -> InstanceId {
+    "@restored".parse().expect("a valid id")
+}
+
+/// What to change in a backup's records before a master starts on them. `epoch` is above every one
+/// that the cluster has had, and below the master's.
+///
+/// Nothing in the backup may stop work, since it may have been called off: revocations are dropped,
+/// and drains become cordons.
+pub fn restoration(records: &[Record], epoch: Epoch) -> Vec<Change> {
+    let amend = |record: &Record| match record.clone() {
+        Record::Framework(mut framework) => {
+            framework.instance = any_instance();
+            Some(Change::Put(Record::Framework(framework)))
+        }
+        Record::Revocation(it) => Some(Change::Delete(RecordKey::Revocation(it.agent))),
+        Record::Maintenance(agent, mut it) if matches!(it.kind, MaintenanceKind::Drain { .. }) => {
+            it.kind = MaintenanceKind::Cordon;
+            Some(Change::Put(Record::Maintenance(agent, it)))
+        }
+        _ => None,
+    };
+    let restore = Record::Restore(Restore { epoch, phase: RestorePhase::TakingStock });
+    records.iter().filter_map(amend).chain([Change::Put(restore)]).collect()
+}
+
+impl Core {
+    pub(crate) fn is_taking_stock(&self) -> bool {
+        self.restore.is_some_and(|it| it.phase == RestorePhase::TakingStock)
+    }
+
+    pub(crate) fn is_adopting(&self) -> bool {
+        self.restore.is_some_and(|it| it.phase != RestorePhase::Over)
+    }
+
+    /// Whether more may have happened to the task than its records say.
+    pub(crate) fn predates_restore(&self, task: &TaskRecord) -> bool {
+        self.restore.is_some_and(|it| task.offer.epoch < it.epoch)
+    }
+
+    /// Whether a framework with this id is believed to exist, unless a record says otherwise.
+    pub(crate) fn may_adopt(&self, id: &FrameworkId) -> bool {
+        let made_in = id.number().map(|(epoch, _)| epoch);
+        self.is_adopting() && made_in.zip(self.restore).is_some_and(|(made, it)| made < it.epoch)
+    }
+
+    /// The task's next update is numbered above this, and so above any that the backup lacks.
+    pub(crate) fn sequence_floor(&self, task: &TaskRecord) -> u64 {
+        let restore = self.restore.filter(|_| self.predates_restore(task));
+        restore.map_or(0, |it| it.epoch.0.saturating_mul(UPDATES_PER_EPOCH).min(u64::MAX / 2))
+    }
+
+    pub(crate) fn check_stock_is_taken(&self) -> Result<(), Refusal> {
+        if !self.is_taking_stock() {
+            return Ok(());
+        }
+        let message = format!(
+            "the master was restored from a backup, and first hears from its agents what they \
+             run; try again in {:?}, if not sooner",
+            self.settings.agent_timeout
+        );
+        Err(Refusal::new(RefusalKind::Busy, message))
+    }
+
+    /// Follows recovery. Like every timeout, these start afresh.
+    pub(crate) fn resume_restore(&mut self) {
+        if self.is_adopting() {
+            self.timers.set(Timer::Adoption, self.now + self.settings.lost_after);
+        }
+        if self.is_taking_stock() {
+            // Agents that the backup does not know cannot be awaited by name.
+            self.timers.set(Timer::Stock, self.now + 2 * self.settings.heartbeat_interval());
+            let message = "the master was restored from a backup, and takes stock of its agents";
+            self.log_master("restored", message.into());
+        }
+    }
+
+    pub(crate) fn review_stock(&mut self) {
+        if self.agents.awaited > 0 || self.now < self.agents.excused_until {
+            return self
+                .timers
+                .set(Timer::Stock, self.now + self.settings.heartbeat_interval() / 5);
+        }
+        self.enter_phase(RestorePhase::Adopting);
+        self.frameworks.excused_until = self.now + self.settings.agent_timeout;
+        let message = format!(
+            "{} agents are connected and {} tasks are live; frameworks may connect again",
+            self.agents.connected, self.tasks.live
+        );
+        self.log_master("stock_taken", message);
+    }
+
+    pub(crate) fn review_adoption(&mut self) {
+        let awaits_verdict = !self.agents.losses.overdue.is_empty();
+        if self.is_taking_stock() || awaits_verdict || self.now < self.agents.excused_until {
+            self.timers.set(Timer::Adoption, self.now + self.settings.heartbeat_interval());
+        } else {
+            self.end_adoption();
+        }
+    }
+
+    pub(crate) fn end_adoption(&mut self) {
+        if !self.is_adopting() {
+            return;
+        }
+        self.timers.cancel(Timer::Stock);
+        self.timers.cancel(Timer::Adoption);
+        self.enter_phase(RestorePhase::Over);
+        for framework in self.frameworks.by_id.values().copied().collect::<Vec<_>>() {
+            self.forget_framework_if_done(framework);
+        }
+        let message = "the restore is over, and a task that turns up unknown is killed";
+        self.log_master("restore_over", message.into());
+    }
+
+    fn enter_phase(&mut self, phase: RestorePhase) {
+        if let Some(restore) = &mut self.restore {
+            restore.phase = phase;
+            self.out.put(Record::Restore(*restore));
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Backups: the cluster's records in one file, which owes nothing to the store's layout.
+//!
+//! Every function here blocks.
+
+mod format;
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use allot_core::{Core, Settings};
+use allot_model::{ClusterId, Epoch, Time};
+use allot_store::{Batch, Entry, Store};
+
+pub use self::format::Flaw;
+use crate::storage::{self, Recovered};
+use crate::{FORMAT, replication};
+
+/// A restore commits about this much at a time.
+const BATCH_BYTES: usize = 4 * 1024 * 1024;
+
+/// Why a backup was not saved or restored. Each message is complete.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("{0} exists; choose another name, or pass --force to replace it")]
+    Exists(PathBuf),
+    #[error("{0} is not a regular file; give the name of the file to write")]
+    NotAFile(PathBuf),
+    #[error("cannot {action} {path}: {cause}")]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("{path} {flaw}")]
+    Unusable { path: PathBuf, flaw: Flaw },
+    #[error("{path} was not written, because the backup {flaw}")]
+    Unverified { path: PathBuf, flaw: Flaw },
+    #[error("{0} holds no master's state; give the --data-dir that the master ran with")]
+    NoState(PathBuf),
+    #[error("a master is running on {0}; leave out --data-dir to back up a live cluster")]
+    Running(PathBuf),
+    #[error("{dir} is not empty: it holds {entry:?}; restore into a new or empty directory")]
+    NotEmpty { dir: PathBuf, entry: String },
+    #[error(
+        "this machine's clock is behind the backup's epoch, and the new epoch is taken from it; \
+         set the clock"
+    )]
+    ClockBehind,
+    #[error(transparent)]
+    State(#[from] crate::Error),
+}
+
+impl Error {
+    fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.into(), cause }
+    }
+}
+
+impl From<allot_store::Error> for Error {
+    fn from(error: allot_store::Error) -> Self {
+        Self::State(error.into())
+    }
+}
+
+/// What a backup holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Summary {
+    pub cluster: ClusterId,
+    pub saved_at: Time,
+    pub agents: u64,
+    pub frameworks: u64,
+    pub live_tasks: u64,
+}
+
+fn now() -> Time {
+    Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// The bytes of a backup of these records, which are in the order of their keys.
+pub(crate) fn of_records(entries: &[Entry]) -> Vec<u8> {
+    format::encode(entries, now())
+}
+
+/// The bytes of a backup of a master that is not running, whether it is single or a member.
+pub fn of_directory(dir: &Path) -> Result<Vec<u8>, Error> {
+    // Opening a store would create one.
+    match fs::metadata(dir.join("state")) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => {
+            return Err(Error::NoState(dir.into()));
+        }
+        found => found.map_err(Error::io("read", dir))?,
+    };
+    let store = match Store::open(dir, FORMAT) {
+        Err(allot_store::Error::InUse { .. }) => return Err(Error::Running(dir.into())),
+        opened => opened?,
+    };
+    let entries = replication::records_of(&store)?;
+    if entries.is_empty() { Err(Error::NoState(dir.into())) } else { Ok(of_records(&entries)) }
+}
+
+/// A backup file to be. It appears whole or not at all, and only its owner can read it.
+#[derive(Debug)]
+pub struct Destination {
+    path: PathBuf,
+    folder: PathBuf,
+    draft: tempfile::NamedTempFile,
+    replaces: bool,
+}
+
+impl Destination {
+    /// Fails if the file cannot be written, or exists and is not to be replaced.
+    pub fn new(path: &Path, replaces: bool) -> Result<Self, Error> {
+        match fs::symlink_metadata(path) {
+            Ok(found) if !found.is_file() => return Err(Error::NotAFile(path.into())),
+            Ok(_) if !replaces => return Err(Error::Exists(path.into())),
+            _ => {}
+        }
+        let folder = path.parent().filter(|it| *it != "").unwrap_or(Path::new("."));
+        let draft = tempfile::Builder::new().prefix(".allot-backup-").tempfile_in(folder);
+        let draft = draft.map_err(Error::io("write", path))?;
+        Ok(Self { path: path.into(), folder: folder.into(), draft, replaces })
+    }
+
+    /// Writes the backup durably and reads it back. It gets its name only if a master could start
+    /// on it.
+    pub fn save(self, bytes: Vec<u8>) -> Result<Summary, Error> {
+        let Self { path, folder, draft, replaces } = self;
+        let written = draft.as_file().write_all(&bytes).and_then(|()| draft.as_file().sync_all());
+        written.map_err(Error::io("write", &path))?;
+        drop(bytes);
+        let summary = match open(draft.path()) {
+            Err(Error::Unusable { flaw, .. }) => return Err(Error::Unverified { path, flaw }),
+            opened => opened?.summary,
+        };
+        match if replaces { draft.persist(&path) } else { draft.persist_noclobber(&path) } {
+            Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => {
+                return Err(Error::Exists(path));
+            }
+            named => named.map_err(|failure| Error::io("write", &path)(failure.error))?,
+        };
+        File::open(&folder).and_then(|it| it.sync_all()).map_err(Error::io("sync", &folder))?;
+        Ok(summary)
+    }
+}
+
+struct Backup {
+    summary: Summary,
+    entries: Vec<Entry>,
+    recovered: Recovered,
+}
+
+/// Reads a backup, and checks all that a master checks at its start.
+fn open(path: &Path) -> Result<Backup, Error> {
+    let unusable = |flaw| Error::Unusable { path: path.into(), flaw };
+    let damaged = |detail| unusable(Flaw::Damaged(detail));
+    let bytes = File::open(path).and_then(format::read).map_err(Error::io("read", path))?;
+    let (entries, saved_at) = format::decode(&bytes).map_err(unusable)?;
+    drop(bytes);
+    if entries.is_empty() {
+        return Err(damaged("it holds no cluster".into()));
+    }
+    let recovered = match storage::recover(entries.clone(), path) {
+        Err(crate::Error::Damaged { detail, .. }) => return Err(damaged(detail)),
+        recovered => recovered?,
+    };
+    let (cluster, records) = (recovered.cluster.clone(), recovered.records.clone());
+    let core = Core::recover(Settings::default(), cluster, recovered.epoch, saved_at, records);
+    let status = core.map_err(|why| damaged(why.to_string()))?.status();
+    let (cluster, agents, frameworks, live_tasks) =
+        (status.cluster, status.agents, status.frameworks, status.live_tasks);
+    let summary = Summary { cluster, saved_at, agents, frameworks, live_tasks };
+    Ok(Backup { summary, entries, recovered })
+}
+
+/// Makes `dir`, which is new or empty, the data directory of a single master.
+pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
+    check_empty(dir)?;
+    let Backup { summary, entries, recovered } = open(file)?;
+    // An epoch rises by one at each start or election, which is slower than the clock. So this is
+    // above every one so far, whatever became of the cluster or of other restores of this backup.
+    let epoch = Epoch(now().as_micros() / 1000);
+    if epoch < recovered.epoch {
+        return Err(Error::ClockBehind);
+    }
+    let mut last = storage::identity(&summary.cluster, epoch);
+    for change in allot_core::restoration(&recovered.records, epoch) {
+        storage::encode(change, &mut last);
+    }
+
+    let store = Store::open(dir, FORMAT)?;
+    if !store.entries()?.is_empty() {
+        return Err(Error::NotEmpty { dir: dir.into(), entry: "state".into() });
+    }
+    // The cluster's id goes last. A master refuses records without one, and so a restore cut short.
+    let mut batch = Batch::new();
+    for (key, value) in entries.into_iter().filter(|(key, _)| key != storage::CLUSTER_KEY) {
+        batch.put(key, value);
+        if batch.bytes() >= BATCH_BYTES {
+            store.commit(std::mem::take(&mut batch))?;
+        }
+    }
+    store.commit(batch)?;
+    store.commit(last)?;
+    Ok(summary)
+}
+
+fn check_empty(dir: &Path) -> Result<(), Error> {
+    let names = match fs::read_dir(dir) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+        listing => listing.map_err(Error::io("read", dir))?,
+    };
+    for name in names {
+        let name = name.map_err(Error::io("read", dir))?.file_name();
+        // A file system of its own has this from the start.
+        if name != "lost+found" {
+            return Err(Error::NotEmpty { dir: dir.into(), entry: name.to_string_lossy().into() });
+        }
+    }
+    Ok(())
+}

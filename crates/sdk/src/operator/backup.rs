@@ -1,0 +1,28 @@
+//! The operator's call for a backup.
+
+use std::time::Duration;
+
+use allot_proto::v1::masters_client::MastersClient;
+use tonic::Response;
+
+use super::{Operator, Repeat};
+use crate::{Error, api};
+
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+impl Operator {
+    /// The bytes of a backup file, with every change that was acknowledged before the call. They
+    /// hold the environments of tasks, so keep them private.
+    pub async fn save_backup(&self) -> Result<Vec<u8>, Error> {
+        // One call from first part to last, so that a new leader starts it again.
+        let fetch = |channel| async move {
+            let answer = MastersClient::new(channel).save_backup(api::SaveBackupRequest {}).await?;
+            let (mut parts, mut bytes) = (answer.into_inner(), Vec::new());
+            while let Some(part) = parts.message().await? {
+                bytes.extend(part.data);
+            }
+            Ok(Response::new(bytes))
+        };
+        self.0.call(Repeat::Safe, TIMEOUT, fetch).await
+    }
+}
