@@ -13,6 +13,7 @@ use crate::Error;
 use crate::cgroups::Layout;
 use crate::executors::records::{ExecutorRecord, GuestRecord};
 use crate::health::Health;
+use crate::ledger::Receipt;
 use crate::place::{self, Place};
 use crate::supervisor::wire::Terms;
 
@@ -25,6 +26,8 @@ pub(crate) struct Identity {
     pub agent: AgentId,
     /// The cluster joined, and the highest epoch seen there.
     pub membership: Option<(ClusterId, Epoch)>,
+    /// The members of that cluster's group of masters, as last heard.
+    pub masters: Vec<String>,
 }
 
 impl Identity {
@@ -48,7 +51,7 @@ impl Identity {
     }
 }
 
-/// The command is left out: a task that did not reach the supervisor is dropped, not retried.
+/// The inputs are left out: a task that did not reach the supervisor is dropped, not retried.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TaskRecord {
     pub resources: Resources,
@@ -68,6 +71,7 @@ pub(crate) struct TaskRecord {
     pub unacknowledged: Vec<TaskStatus>,
     /// Until it has ended.
     pub health: Option<Box<Health>>,
+    pub receipt: Receipt,
 }
 
 #[derive(Message)]
@@ -78,6 +82,8 @@ struct StoredIdentity {
     cluster_id: Option<String>,
     #[prost(uint64, tag = "3")]
     epoch: u64,
+    #[prost(string, repeated, tag = "4")]
+    masters: Vec<String>,
 }
 
 #[derive(Message)]
@@ -104,6 +110,8 @@ struct StoredTask {
     terms: Terms,
     #[prost(int32, optional, tag = "21")]
     leader: Option<i32>,
+    #[prost(bytes = "vec", tag = "50")]
+    receipt: Vec<u8>,
 }
 
 pub(crate) struct State {
@@ -136,7 +144,8 @@ impl State {
         let identity = match identity {
             Some(identity) => identity,
             None => {
-                let identity = Identity { agent: random_id().parse()?, membership: None };
+                let identity =
+                    Identity { agent: random_id().parse()?, membership: None, masters: Vec::new() };
                 let mut batch = Batch::new();
                 put_identity(&mut batch, &identity);
                 batch.put(place::KEY, place.encode_to_vec());
@@ -158,6 +167,7 @@ pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
         agent_id: identity.agent.to_string(),
         cluster_id: cluster.map(|cluster| cluster.to_string()),
         epoch: epoch.unwrap_or_default().0,
+        masters: identity.masters.clone(),
     };
     batch.put(IDENTITY, stored.encode_to_vec());
 }
@@ -177,6 +187,7 @@ pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord
         ended,
         unacknowledged,
         health,
+        receipt,
     }) = record
     else {
         return batch.delete(key);
@@ -195,6 +206,7 @@ pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord
         ended,
         unacknowledged,
         health,
+        receipt: receipt.to_vec(),
     };
     batch.put(key, stored.encode_to_vec());
 }
@@ -209,6 +221,7 @@ fn read_identity(bytes: &[u8]) -> Result<Identity, Invalid> {
     Ok(Identity {
         agent: stored.agent_id.parse()?,
         membership: cluster.zip(Some(Epoch(stored.epoch))),
+        masters: stored.masters,
     })
 }
 
@@ -225,6 +238,7 @@ fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
         ended,
         unacknowledged,
         health,
+        receipt,
     } = decode(bytes)?;
     let resources = resources.try_into()?;
     let unacknowledged =
@@ -243,6 +257,7 @@ fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
             ended,
             unacknowledged,
             health,
+            receipt: receipt.into(),
         },
     ))
 }
@@ -255,7 +270,8 @@ mod tests {
 
     #[test]
     fn another_cluster_and_an_older_epoch_are_refused() {
-        let mut identity = Identity { agent: "a".parse().unwrap(), membership: None };
+        let mut identity =
+            Identity { agent: "a".parse().unwrap(), membership: None, masters: Vec::new() };
         let mut join = |cluster: &str, epoch| identity.join(cluster.parse().unwrap(), Epoch(epoch));
         assert_eq!([join("c", 2), join("c", 2), join("c", 3)], [Ok(true), Ok(false), Ok(true)]);
         assert!(join("c", 2).unwrap_err().contains("older than epoch 3"));
@@ -272,6 +288,7 @@ mod tests {
         let record = TaskRecord {
             resources: "cpus:1;ports:[80]".parse().unwrap(),
             started: true,
+            receipt: [1, 2].into(),
             unacknowledged: vec![TaskStatus::new(
                 id.clone(),
                 1,

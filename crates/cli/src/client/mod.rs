@@ -2,6 +2,7 @@
 
 mod agents;
 mod amounts;
+mod backup;
 mod capacity;
 mod cp;
 mod dev;
@@ -11,6 +12,7 @@ mod explain;
 mod listings;
 mod logs;
 mod maintenance;
+mod masters;
 mod output;
 mod reservations;
 mod roles;
@@ -45,7 +47,7 @@ Examples:
 #[derive(Parser)]
 #[command(name = "allot", version, after_help = EXAMPLES)]
 struct Cli {
-    /// Where to find the master
+    /// Where to find the masters; one member of a group is enough
     #[arg(long, global = true, env = "ALLOT_MASTER", value_name = "ADDR,...", default_value_t)]
     #[arg(display_order = 100)]
     master: Masters,
@@ -59,6 +61,9 @@ enum Command {
     Attach(run::AttachArgs),
     Dev(dev::Args),
     Sim(Box<sim::Args>),
+    /// Save the cluster's state to a file, or restore it from one
+    #[command(subcommand, after_help = "Examples:\n  allot backup save monday.allot")]
+    Backup(backup::Operation),
     #[command(flatten)]
     Operate(Operation),
 }
@@ -69,6 +74,7 @@ enum Operation {
     /// Show the cluster's capacity, and how much of it is in use
     #[command(after_help = "Examples:\n  allot status\n  allot status --json | jq .capacity.free")]
     Status(Format),
+    Masters(masters::Args),
     Agents(agents::Args),
     /// List the frameworks, with each one's share of the cluster
     #[command(after_help = "Examples:\n  allot frameworks\n  allot frameworks --json")]
@@ -149,6 +155,10 @@ pub fn main() -> ExitCode {
         }
         Command::Dev(args) => runtime::block_on(dev::run(args)),
         Command::Sim(args) => Ok(sim::run(&args)),
+        Command::Backup(operation) => {
+            logging::for_command();
+            runtime::block_on(backup::operate(operation, &cli.master))
+        }
         Command::Operate(operation) => {
             logging::for_command();
             runtime::block_on(operate(operation, &cli.master))
@@ -172,7 +182,12 @@ fn asks_for_run() -> bool {
 
 async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> {
     let operator = Operator::connect(&masters.to_string()).await?;
+    // Commands that follow something are more patient, but only once they have begun.
+    if !matches!(operation, Operation::Masters(_)) {
+        operator.wait_for_leader().await?;
+    }
     match operation {
+        Operation::Masters(args) => masters::operate(&operator, args).await,
         Operation::Status(format) => status::show(&operator, format).await,
         Operation::Agents(args) => agents::show(&operator, args).await,
         Operation::Frameworks(format) => listings::frameworks(&operator, format).await,
