@@ -28,6 +28,10 @@ pub struct Config {
     pub checkpoint_entries: u64,
     /// A directory that `allot init` has made. With it, every call needs TLS and a token.
     pub credentials: Option<PathBuf>,
+    /// Messages a second from one principal. A call counts as ten, and each KiB as one more.
+    pub max_call_rate: u32,
+    /// Calls and streams that one principal may have open.
+    pub max_streams: u32,
     /// Allows `listen` to be other than loopback, although nobody is authenticated.
     pub insecure: bool,
     /// How the core behaves.
@@ -45,6 +49,8 @@ impl Config {
             election_timeout: Duration::from_secs(1),
             checkpoint_entries: 1000,
             credentials: None,
+            max_call_rate: 100_000,
+            max_streams: 4000,
             insecure: false,
             settings: Settings::default(),
         }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use allot_model::limits::WIRE_BYTES;
+use allot_proto::v1::access_server::{self, AccessServer};
 use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
 use allot_proto::v1::masters_server::{self, MastersServer};
 use allot_proto::v1::operator_server::{self, OperatorServer};
@@ -18,11 +19,13 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 use tower::ServiceExt;
 
+use crate::access::{Guard, Keyring};
 use crate::inbox::Inbox;
 use crate::metrics::{self, Metrics};
 use crate::replication::{self, Group, Standing};
+use crate::secrets::Secrets;
 use crate::services::{
-    AgentLinkService, MastersService, OperatorService, Records, SchedulerService,
+    AccessService, AgentLinkService, MastersService, OperatorService, Records, SchedulerService,
 };
 use crate::{Config, Error, layers};
 
@@ -30,7 +33,8 @@ use crate::{Config, Error, layers};
 const OPERATOR_REQUEST_BYTES: usize = 64 * 1024;
 
 /// The services that only the leader has.
-const LEADERS: [&str; 4] = [
+const LEADERS: [&str; 5] = [
+    access_server::SERVICE_NAME,
     scheduler_server::SERVICE_NAME,
     agent_link_server::SERVICE_NAME,
     operator_server::SERVICE_NAME,
@@ -42,6 +46,8 @@ pub(crate) struct Front {
     pub(crate) config: Arc<Config>,
     pub(crate) metrics: Arc<Metrics>,
     group: Option<Arc<Group>>,
+    keyring: Arc<Keyring>,
+    guard: Arc<Guard>,
     health: HealthReporter,
     /// What every master serves, whether or not it leads.
     common: Router,
@@ -50,7 +56,13 @@ pub(crate) struct Front {
 }
 
 impl Front {
-    pub(crate) async fn new(config: Arc<Config>, group: Option<Arc<Group>>) -> Result<Self, Error> {
+    pub(crate) async fn new(
+        config: Arc<Config>,
+        secrets: Option<&Secrets>,
+        keyring: Arc<Keyring>,
+        group: Option<Arc<Group>>,
+    ) -> Result<Self, Error> {
+        let guard = Guard::new(&config, secrets, keyring.clone());
         let (health, health_service) = tonic_health::server::health_reporter();
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -65,7 +77,7 @@ impl Front {
             common = common.add_service(replication::service(group.clone()));
         }
         let metrics = Arc::new(Metrics::default());
-        let masters = MastersService::new(group.clone(), String::new(), Records::Elsewhere);
+        let masters = MastersService::new(group.clone(), String::new(), Records::Elsewhere, None);
         // Nobody reads this inbox, so the page has only what needs no core.
         let nobody = Inbox::new(Arc::default()).0;
         let following = Router::new()
@@ -74,11 +86,15 @@ impl Front {
                 MastersServer::new(masters),
             )
             .route("/health", axum::routing::get(follower_health))
-            .fallback(send_on)
             .with_state(group.clone())
             .route("/metrics", metrics::route(metrics.clone(), nobody, metrics::CORE_PATIENCE));
-        let (common, leading) = (common.into_axum_router(), Arc::default());
-        let front = Self { config, metrics, group, health, common, following, leading };
+        // A follower may not know a new token yet, so it points anyone to the leader.
+        let following = guard
+            .around(following)
+            .fallback_service(axum::routing::any(send_on).with_state(group.clone()));
+        let (common, leading) = (guard.around(common.into_axum_router()), Arc::default());
+        let front =
+            Self { config, metrics, group, keyring, guard, health, common, following, leading };
         front.follow().await;
         Ok(front)
     }
@@ -106,12 +122,17 @@ impl Front {
         let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
         let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
         let operator = OperatorService::new(inbox.clone(), address.clone(), settings.clone());
-        let masters = MastersService::new(self.group.clone(), address, records);
+        let masters =
+            MastersService::new(self.group.clone(), address, records, Some(inbox.clone()));
+        let access = AccessService::new(inbox.clone(), self.keyring.clone());
         let grpc =
             Routes::new(SchedulerServer::new(scheduler).max_decoding_message_size(WIRE_BYTES))
                 .add_service(AgentLinkServer::new(agent_link).max_decoding_message_size(WIRE_BYTES))
                 .add_service(
                     OperatorServer::new(operator).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
+                )
+                .add_service(
+                    AccessServer::new(access).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
                 )
                 .add_service(
                     MastersServer::new(masters).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
@@ -123,7 +144,7 @@ impl Front {
             .route("/health", axum::routing::get(leader_health).with_state(inbox))
             .route("/metrics", metrics_page)
             .fallback(not_found);
-        self.set_leading(Some(routes), ServingStatus::Serving).await;
+        self.set_leading(Some(self.guard.around(routes)), ServingStatus::Serving).await;
     }
 
     pub(crate) async fn follow(&self) {
@@ -176,6 +197,5 @@ async fn send_on(State(group): State<Option<Arc<Group>>>, request: Request) -> R
 }
 
 async fn not_found(headers: HeaderMap) -> Response {
-    let why = "this master has no such path";
-    layers::refuse(&headers, Code::Unimplemented, StatusCode::NOT_FOUND, why)
+    layers::refuse(&headers, Code::Unimplemented, StatusCode::NOT_FOUND, layers::NO_SUCH_PATH)
 }

@@ -16,6 +16,8 @@ use tracing::{Instrument, debug, debug_span};
 /// Calls that may wait for their answer at once. A stream counts only until it is open.
 pub(crate) const CALLS: usize = 16_384;
 
+pub(crate) const NO_SUCH_PATH: &str = "this master has no such path";
+
 /// Traces every call, and refuses at once those beyond `calls`.
 pub(crate) fn wrap(routes: Router, calls: usize) -> Router {
     // Routes cannot fail, so the only error is the one from shedding.

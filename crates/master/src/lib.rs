@@ -12,6 +12,7 @@
 
 #![warn(missing_docs)]
 
+mod access;
 pub mod backup;
 mod config;
 mod engine;

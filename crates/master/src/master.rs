@@ -10,9 +10,11 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
+use crate::access::Keyring;
 use crate::front::Front;
 use crate::reign::Reign;
 use crate::replication::{self, Group};
+use crate::secrets::Secrets;
 use crate::services::Records;
 use crate::{Config, Error, FORMAT, server, succession};
 
@@ -51,6 +53,7 @@ impl Master {
         wrap: impl FnOnce(Arc<Store>) -> S + Send + 'static,
     ) -> Result<Self, Error> {
         config.check()?;
+        let secrets = config.credentials.as_deref().map(Secrets::load).transpose()?;
         let dir = config.data_dir.clone();
         let (store, entries) = blocking(move || {
             let store = Store::open(dir, FORMAT)?;
@@ -58,6 +61,8 @@ impl Master {
             Ok((Arc::new(store), entries))
         })
         .await?;
+        let keyring = Arc::new(Keyring::new(secrets.as_ref()));
+        keyring.reset(&entries);
         // After the store, whose lock waits for a master that is still on its way out.
         let (listener, address) = server::bind(config.listen)?;
         let (config, (fail, failures)) = (Arc::new(config), mpsc::unbounded_channel());
@@ -65,9 +70,9 @@ impl Master {
         let (serving, stop_serving) = oneshot::channel::<()>();
 
         let (routes, life) = if config.peers.is_empty() && !replication::is_member(&entries) {
-            let front = Front::new(config.clone(), None).await?;
+            let front = Front::new(config.clone(), secrets.as_ref(), keyring.clone(), None).await?;
             let (settings, metrics, sink) =
-                (config.clone(), front.metrics.clone(), wrap(store.clone()));
+                (config.clone(), front.metrics.clone(), keyring.following(wrap(store.clone())));
             let entries = replication::without_own(entries);
             let (mut reign, inbox) =
                 blocking(move || Reign::begin(&settings, metrics, entries, sink)).await?;
@@ -85,10 +90,11 @@ impl Master {
             };
             (front.routes(), tokio::spawn(life))
         } else {
-            let (settings, failures) = (config.clone(), fail.clone());
+            let (settings, failures, tokens) = (config.clone(), fail.clone(), keyring.clone());
             let (group, own) =
-                blocking(move || Group::open(&settings, store, &entries, failures)).await?;
-            let front = Front::new(config.clone(), Some(group.clone())).await?;
+                blocking(move || Group::open(&settings, store, &entries, tokens, failures)).await?;
+            let front =
+                Front::new(config.clone(), secrets.as_ref(), keyring, Some(group.clone())).await?;
             let (routes, fail) = (front.routes(), fail.clone());
             let life = async move {
                 let outcome = tokio::select! {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use allot_model::TokenId;
 use allot_proto::{Hash, Token};
 
 use crate::Error;
@@ -20,7 +21,7 @@ pub fn admin_line(token: &Token) -> String {
 #[derive(Clone, Debug)]
 pub(crate) struct Secrets {
     pub peer: Token,
-    pub admins: Vec<(String, Hash)>,
+    pub admins: Vec<(TokenId, Hash)>,
 }
 
 impl Secrets {
@@ -38,7 +39,7 @@ impl Secrets {
             let id = words.next().filter(|it| it.len() == 12 && hex::decode(it).is_ok());
             let why =
                 || refuse(ADMIN_HASHES_FILE, format!("line {number} is not an id and a hash"));
-            id.map(str::to_ascii_lowercase).zip(hash).ok_or_else(why)
+            id.and_then(|it| it.to_ascii_lowercase().parse().ok()).zip(hash).ok_or_else(why)
         };
         let admins = read(ADMIN_HASHES_FILE)?;
         let lines = admins

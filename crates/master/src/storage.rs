@@ -13,6 +13,7 @@ use crate::Error;
 /// The format of a master's data directory.
 pub const FORMAT: Format = Format { kind: "master", version: 1 };
 
+pub(crate) const TOKEN_PREFIX: &str = "token/";
 pub(crate) const CLUSTER_KEY: &[u8] = b"cluster";
 
 pub(crate) struct Recovered {
@@ -68,6 +69,7 @@ fn key_of(key: &RecordKey) -> String {
         RecordKey::Task(id) => format!("task/{id}"),
         RecordKey::Progress(id) => format!("progress/{id}"),
         RecordKey::Note(framework, key) => format!("note/{framework}/{key}"),
+        RecordKey::Token(id) => format!("{TOKEN_PREFIX}{id}"),
         RecordKey::Role(role) => format!("role/{role}"),
         RecordKey::Revocation(agent) => format!("revocation/{agent}"),
         RecordKey::Maintenance(agent) => format!("maintenance/{agent}"),
@@ -86,7 +88,7 @@ fn decode_identity(value: &[u8]) -> Result<(ClusterId, Epoch), Unreadable> {
     Ok((found.id.parse()?, Epoch(found.epoch.checked_add(1).ok_or("the epoch cannot rise")?)))
 }
 
-fn decode_record(key: &[u8], value: &[u8]) -> Result<Record, Unreadable> {
+pub(crate) fn decode_record(key: &[u8], value: &[u8]) -> Result<Record, Unreadable> {
     let record = Record::try_from(stored::Record::decode(value)?)?;
     let expected = key_of(&record.key());
     if expected.as_bytes() != key {

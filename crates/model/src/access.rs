@@ -29,7 +29,11 @@ impl FromStr for TokenKind {
             "readonly" => Ok(Self::ReadOnly),
             "agent" => Ok(Self::Agent),
             "framework" => Ok(Self::Framework),
-            _ => Err(Invalid::value("kind of token", text, "use admin, read-only, agent or framework")),
+            _ => Err(Invalid::value(
+                "kind of token",
+                text,
+                "use admin, read-only, agent or framework",
+            )),
         }
     }
 }
@@ -69,12 +73,20 @@ impl Grant {
     /// Checks the grant, and gives a framework that has no role its principal's own.
     pub fn checked(mut self) -> Result<Self, Invalid> {
         Invalid::unless_within("roles of a token", self.roles.len(), limits::TOKEN_NAMES)?;
-        Invalid::unless_within("task users of a token", self.task_users.len(), limits::TOKEN_NAMES)?;
+        Invalid::unless_within(
+            "task users of a token",
+            self.task_users.len(),
+            limits::TOKEN_NAMES,
+        )?;
         for user in &self.task_users {
             crate::ids::check_name(user).map_err(|why| Invalid::value("task user", user, why))?;
         }
-        if self.kind != TokenKind::Framework && !(self.roles.is_empty() && self.task_users.is_empty()) {
-            return Err(Invalid::new("only a framework's token is limited to roles and task users"));
+        if self.kind != TokenKind::Framework
+            && !(self.roles.is_empty() && self.task_users.is_empty())
+        {
+            return Err(Invalid::new(
+                "only a framework's token is limited to roles and task users",
+            ));
         }
         if self.kind == TokenKind::Framework && self.roles.is_empty() {
             self.roles.push(format!("users/{}", self.principal).parse()?);

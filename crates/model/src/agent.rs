@@ -118,6 +118,7 @@ pub struct Assignment {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub framework: FrameworkId,
+    pub principal: Option<crate::Principal>,
     pub failover_timeout: Duration,
     pub role: RoleName,
     pub offer: OfferId,

@@ -115,6 +115,15 @@ text_id!(
     "revocation id"
 );
 
+text_id!(
+    /// The person or program to whom a token belongs.
+    Principal, "principal"
+);
+text_id!(
+    /// Names a token in listings. It is no secret.
+    TokenId, "token id"
+);
+
 impl RevocationId {
     /// The id of the `number`th revocation to begin during `epoch`.
     pub fn numbered(epoch: Epoch, number: u64) -> Self {

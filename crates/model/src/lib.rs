@@ -5,6 +5,7 @@
 
 #![warn(missing_docs)]
 
+mod access;
 pub mod agent;
 mod attributes;
 mod constraint;
@@ -34,6 +35,7 @@ mod task_state;
 mod time;
 pub mod units;
 
+pub use access::{Grant, TokenKind, TokenRecord};
 pub use attributes::Attributes;
 pub use constraint::{Constraint, Rule};
 pub use demand::Demand;
@@ -42,7 +44,7 @@ pub use file::{File, Source};
 pub use health::{HealthCheck, Probe};
 pub use ids::{
     AgentId, ClusterId, DemandKey, DeviceName, Epoch, FrameworkId, FrameworkName, Hostname,
-    InstanceId, NoteKey, OfferId, RevocationId, TaskId,
+    InstanceId, NoteKey, OfferId, Principal, RevocationId, TaskId, TokenId,
 };
 pub use invalid::Invalid;
 pub use overhead::{OverheadPolicy, check_overhead, parse_overhead};

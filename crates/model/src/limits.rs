@@ -56,3 +56,5 @@ pub const NOTES: usize = 16;
 pub const NOTE_BYTES: usize = 512 * 1024;
 /// Warnings in one report of an agent's condition.
 pub const WARNINGS: usize = 16;
+/// Roles of one token, and task users.
+pub const TOKEN_NAMES: usize = 32;

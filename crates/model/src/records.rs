@@ -10,8 +10,9 @@ use crate::agent::AgentInfo;
 use crate::scheduler::FrameworkInfo;
 use crate::{
     AgentId, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname, InstanceId, Maintenance,
-    NoteKey, OfferId, OverheadPolicy, Quantities, Reason, Resources, RevocationId, RevocationMode,
-    RoleName, RoleSettings, TaskId, TaskSpec, TaskStatus, Time,
+    NoteKey, OfferId, OverheadPolicy, Principal, Quantities, Reason, Resources, RevocationId,
+    RevocationMode, RoleName, RoleSettings, TaskId, TaskSpec, TaskStatus, Time, TokenId,
+    TokenRecord,
 };
 
 /// Changes are applied in order. Those from one input to the core are stored all or not at all.
@@ -38,6 +39,7 @@ pub enum Record {
         configured: RevocationMode,
     },
     Restore(Restore),
+    Token(Box<TokenRecord>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +55,7 @@ pub enum RecordKey {
     Maintenance(AgentId),
     RevocationMode,
     Restore,
+    Token(TokenId),
 }
 
 impl Record {
@@ -67,6 +70,7 @@ impl Record {
             Self::Revocation(it) => RecordKey::Revocation(it.agent.clone()),
             Self::Maintenance(agent, _) => RecordKey::Maintenance(agent.clone()),
             Self::RevocationMode { .. } => RecordKey::RevocationMode,
+            Self::Token(token) => RecordKey::Token(token.id.clone()),
             Self::Restore(_) => RecordKey::Restore,
             Self::Role(role, _) => RecordKey::Role(role.clone()),
             Self::Reservation(it) => RecordKey::Reservation(it.agent.clone(), it.role.clone()),
@@ -82,6 +86,8 @@ pub struct FrameworkRecord {
     pub instance: InstanceId,
     /// Torn down, and kept only until its last task has ended.
     pub removed: bool,
+    /// Whose it is, on a cluster with credentials.
+    pub principal: Option<Principal>,
 }
 
 /// The part of a task that is fixed at its launch.
@@ -91,6 +97,7 @@ pub struct TaskRecord {
     pub framework: FrameworkId,
     /// The names are repeated here because history outlives frameworks and agents.
     pub framework_name: FrameworkName,
+    pub principal: Option<Principal>,
     pub role: RoleName,
     pub agent: AgentId,
     pub hostname: Hostname,

@@ -20,6 +20,10 @@ pub enum RefusalKind {
     Busy,
     /// An operator has marked this agent as gone. It must kill its tasks and stop.
     Gone,
+    /// The caller has no token that holds.
+    Unauthenticated,
+    /// The caller's token does not allow this.
+    Denied,
 }
 
 /// A request that the master will not carry out, with the cause and the remedy.

@@ -58,7 +58,10 @@ impl TryFrom<store::Token> for TokenRecord {
     fn try_from(stored: store::Token) -> Result<Self, Invalid> {
         Ok(Self {
             id: stored.id.parse()?,
-            hash: stored.hash.try_into().map_err(|_| Invalid::new("a token's hash is not 32 bytes"))?,
+            hash: stored
+                .hash
+                .try_into()
+                .map_err(|_| Invalid::new("a token's hash is not 32 bytes"))?,
             grant: Arc::new(required("a token's grant", stored.grant)?),
             created_at: Time::from_micros(stored.created_unix_micros),
             expires_at: stored.expires_unix_micros.map(Time::from_micros),

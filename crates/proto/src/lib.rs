@@ -4,6 +4,7 @@
 //! `TryFrom`, which is where outside input is checked. Whether a well-formed task or demand makes
 //! sense is not judged here, so that the master can answer for each one alone.
 
+mod access;
 mod agent;
 mod backoff;
 mod constraint;

@@ -10,7 +10,7 @@ use tonic::{Code, Status};
 /// wrong address can produce the bare code.
 const GONE: &str = "allot-agent-gone";
 
-const CODES: [(RefusalKind, Code); 7] = [
+const CODES: [(RefusalKind, Code); 9] = [
     (RefusalKind::Invalid, Code::InvalidArgument),
     (RefusalKind::NotFound, Code::NotFound),
     (RefusalKind::Taken, Code::AlreadyExists),
@@ -18,6 +18,8 @@ const CODES: [(RefusalKind, Code); 7] = [
     (RefusalKind::Conflict, Code::FailedPrecondition),
     (RefusalKind::Busy, Code::Unavailable),
     (RefusalKind::Gone, Code::NotFound),
+    (RefusalKind::Unauthenticated, Code::Unauthenticated),
+    (RefusalKind::Denied, Code::PermissionDenied),
 ];
 
 /// The status with which the master sends a refusal.

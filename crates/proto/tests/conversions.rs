@@ -180,6 +180,7 @@ fn events_survive() {
 
 fn assignment() -> Assignment {
     let origin = allot_model::agent::Origin {
+        principal: Some("ann".parse().unwrap()),
         framework: read("f1-1"),
         failover_timeout: SPAN,
         role: read("r"),
@@ -240,8 +241,15 @@ fn records_survive() {
     let (id, instance) = (read("f1-1"), read("i"));
     for record in [
         Record::Agent(Arc::new(agent())),
-        Record::Framework(FrameworkRecord { id, info: framework(), instance, removed: true }),
+        Record::Framework(FrameworkRecord {
+            id,
+            info: framework(),
+            instance,
+            removed: true,
+            principal: Some("ann".parse().unwrap()),
+        }),
         Record::Task(Arc::new(TaskRecord {
+            principal: Some("ann".parse().unwrap()),
             spec: spec(),
             framework: read("f1-1"),
             framework_name: read("f"),

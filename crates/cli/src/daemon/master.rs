@@ -39,7 +39,26 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Config::new(PathBuf::new()).election_timeout))]
     election_timeout: Span,
-    /// Serve beyond loopback, although whoever reaches the port can run commands on every agent
+    /// This master's directory from `allot init`; every call then needs TLS and a token
+    #[arg(long, value_name = "DIR")]
+    credentials: Option<PathBuf>,
+    /// Messages a second from one principal; a call counts as ten, and each KiB as one more
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
+    #[arg(default_value_t = Config::new(PathBuf::new()).max_call_rate)]
+    max_call_rate: u32,
+    /// Calls and streams that one principal may have open
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
+    #[arg(default_value_t = Config::new(PathBuf::new()).max_streams)]
+    max_streams: u32,
+    /// Frameworks of one principal
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
+    #[arg(default_value_t = Settings::default().max_frameworks)]
+    max_frameworks: u64,
+    /// Live tasks of one principal
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
+    #[arg(default_value_t = Settings::default().max_live_tasks)]
+    max_live_tasks: u64,
+    /// Serve beyond loopback without credentials, although whoever reaches the port can run commands on every agent
     #[arg(long, value_name = "BOOL", value_parser = allot_model::units::parse_bool, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
     insecure: bool,
@@ -122,6 +141,10 @@ impl Daemon for Flags {
         config.advertise = self.advertise.clone();
         config.peers = self.peers.iter().flat_map(Masters::addresses).cloned().collect();
         config.election_timeout = self.election_timeout.0;
+        config.credentials.clone_from(&self.credentials);
+        (config.max_call_rate, config.max_streams) = (self.max_call_rate, self.max_streams);
+        config.settings.max_frameworks = self.max_frameworks;
+        config.settings.max_live_tasks = self.max_live_tasks;
         config.insecure = self.insecure;
         config.settings.offer_lease = offer_lease.0;
         config.settings.offer_hold = hold.0;

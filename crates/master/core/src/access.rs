@@ -10,6 +10,7 @@ use allot_model::scheduler::{Subscribe, Verdict};
 use allot_model::{Grant, Principal, Refusal, RefusalKind, TaskId, TaskSpec, TokenKind};
 
 use crate::table::FrameworkKey;
+use crate::tasks::Task;
 use crate::{Command, Core, SessionId};
 
 #[derive(Default)]
@@ -54,27 +55,67 @@ impl Core {
         let (principal, name) = (&grant.principal, &call.info.name);
         if let Some(role) = call.info.roles.iter().find(|role| !grant.allows_role(role)) {
             let own = listed(&grant.roles);
-            return deny(format!("the token of {principal} is not for the role {role}; it is for {own}"));
+            return deny(format!(
+                "the token of {principal} is not for the role {role}; it is for {own}"
+            ));
         }
         match self.frameworks.by_name.get(name).map(|&it| &self.frameworks.rows[it].record) {
             Some(holder) if grant.rules_over(holder.principal.as_ref()) => Ok(()),
             // It ran before the cluster had credentials, and only it knows its instance's id.
-            Some(holder) if holder.principal.is_none() && holder.instance == call.instance => Ok(()),
-            Some(_) => deny(format!("framework {name} belongs to another principal; choose another name")),
-            None if self.principals.of(principal).frameworks >= self.settings.max_frameworks => deny(format!(
-                "{principal} has its limit of {} frameworks; tear down those that are done",
-                self.settings.max_frameworks
-            )),
+            Some(holder) if holder.principal.is_none() && holder.instance == call.instance => {
+                Ok(())
+            }
+            Some(_) => {
+                deny(format!("framework {name} belongs to another principal; choose another name"))
+            }
+            None if self.principals.of(principal).frameworks >= self.settings.max_frameworks => {
+                deny(format!(
+                    "{principal} has its limit of {} frameworks; tear down those that are done",
+                    self.settings.max_frameworks
+                ))
+            }
             None => Ok(()),
         }
     }
 
+    /// A framework belongs to the first principal to have it. Says whether that is new.
+    pub(crate) fn give_owner(
+        &mut self,
+        framework: FrameworkKey,
+        principal: Option<Principal>,
+    ) -> bool {
+        let row = &mut self.frameworks.rows[framework];
+        let is_new = row.record.principal.is_none() && principal.is_some();
+        if is_new {
+            self.principals.change(principal.as_ref(), |it| {
+                it.frameworks += 1;
+                it.live_tasks += row.live_tasks;
+            });
+            row.record.principal = principal;
+        }
+        is_new
+    }
+
+    pub(crate) fn count_live_task(&mut self, framework: FrameworkKey, added: bool) {
+        let count = |count: &mut u64| *count = if added { *count + 1 } else { *count - 1 };
+        let row = &mut self.frameworks.rows[framework];
+        count(&mut row.live_tasks);
+        count(&mut self.tasks.live);
+        self.principals.change(row.record.principal.as_ref(), |it| count(&mut it.live_tasks));
+    }
+
     /// Gives the task its token's default user, if it names none.
-    pub(crate) fn check_launcher(&self, framework: FrameworkKey, task: &mut TaskSpec) -> Result<(), Verdict> {
+    pub(crate) fn check_launcher(
+        &self,
+        framework: FrameworkKey,
+        task: &mut TaskSpec,
+    ) -> Result<(), Verdict> {
         let row = &self.frameworks.rows[framework];
         if let Some(grant) = row.grant.as_ref().filter(|it| it.kind != TokenKind::Admin) {
             match &task.command.user {
-                None if task.executor().is_none() => task.command.user = grant.task_users.first().cloned(),
+                None if task.executor().is_none() => {
+                    task.command.user = grant.task_users.first().cloned()
+                }
                 Some(user) if !grant.task_users.contains(user) => {
                     let own = match &grant.task_users[..] {
                         [] => "name no user".into(),
@@ -90,15 +131,23 @@ impl Core {
         }
         let most = self.settings.max_live_tasks;
         match row.record.principal.as_ref().filter(|it| self.principals.of(it).live_tasks >= most) {
-            Some(principal) => Err(Verdict::Dropped(format!("{principal} has its limit of {most} live tasks"))),
+            Some(principal) => {
+                Err(Verdict::Dropped(format!("{principal} has its limit of {most} live tasks")))
+            }
             None => Ok(()),
         }
+    }
+
+    /// A task from before the cluster had credentials goes with its framework.
+    fn owner_of<'a>(&'a self, task: &'a Task) -> Option<&'a Principal> {
+        let framework = || self.frameworks.rows[task.framework?].record.principal.as_ref();
+        task.record.principal.as_ref().or_else(framework)
     }
 
     /// Refuses unless the task is the grant's own, or the grant an admin's.
     pub fn check_task_owner(&self, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
         match self.tasks.rows.get(id) {
-            Some(task) if !grant.rules_over(task.record.principal.as_ref()) => {
+            Some(task) if !grant.rules_over(self.owner_of(task)) => {
                 deny(format!("task {id} belongs to another principal than {}", grant.principal))
             }
             _ => Ok(()),
@@ -113,7 +162,10 @@ impl Core {
                 let record = &self.frameworks.rows[self.framework_named(name)?].record;
                 match grant.rules_over(record.principal.as_ref()) {
                     true => Ok(()),
-                    false => deny(format!("framework {name} belongs to another principal than {}", grant.principal)),
+                    false => deny(format!(
+                        "framework {name} belongs to another principal than {}",
+                        grant.principal
+                    )),
                 }
             }
             _ => deny("only an admin's token may do this".into()),

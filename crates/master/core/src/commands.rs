@@ -75,7 +75,10 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
                 it.limit.as_ref().map(|it| format!(" limit={it}")),
                 it.revocable.map(|it| format!(" revocable={it}")),
             ];
-            ("set_role", format!("set role {role}{}", String::from_iter(settings.into_iter().flatten())))
+            (
+                "set_role",
+                format!("set role {role}{}", String::from_iter(settings.into_iter().flatten())),
+            )
         }
         Command::RemoveRole(role) => ("remove_role", format!("removed role {role}")),
         Command::Reserve { agent, role, resources } => {
@@ -94,7 +97,9 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
             };
             match &agents[..] {
                 [] => return None,
-                [first, rest @ ..] if rest.len() > 4 => (what, format!("{verb} {first} and {} more agents", rest.len())),
+                [first, rest @ ..] if rest.len() > 4 => {
+                    (what, format!("{verb} {first} and {} more agents", rest.len()))
+                }
                 all => (what, format!("{verb} {}", all.join(", "))),
             }
         }
@@ -104,7 +109,13 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
                 (false, true) => ("revoke_token", "revoked"),
                 (false, false) => ("expire_token", "set an end to"),
             };
-            (what, format!("{verb} the {} token {} of {}", token.grant.kind, token.id, token.grant.principal))
+            (
+                what,
+                format!(
+                    "{verb} the {} token {} of {}",
+                    token.grant.kind, token.id, token.grant.principal
+                ),
+            )
         }
         Command::Log { what, deed } => (what, deed.clone()),
         Command::As(..) => return None,

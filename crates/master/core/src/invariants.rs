@@ -188,6 +188,17 @@ impl Core {
             [on_agents as u64, of_frameworks, self.tasks.live] == [live as u64; 3],
             "the counts of live tasks disagree"
         );
+        let mut principals = crate::access::Principals::default();
+        for (_, row) in self.frameworks.rows.iter() {
+            principals.change(row.record.principal.as_ref(), |it| {
+                it.frameworks += 1;
+                it.live_tasks += row.live_tasks;
+            });
+        }
+        ensure!(
+            principals.holdings == self.principals.holdings,
+            "the principals' counts are wrong"
+        );
         let tracked: usize = self.frameworks.rows.iter().map(|(_, f)| f.tasks.len()).sum();
         let history = self.tasks.history.len();
         ensure!(

@@ -1,13 +1,14 @@
 //! What goes into the core, and what comes out.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::agent::{Order, Report};
 use allot_model::records::Change;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{
-    AgentId, DemandKey, FrameworkId, Refusal, Resources, RevocationMode, RoleName, RoleSettings,
-    RoleUpdate, TaskId,
+    AgentId, DemandKey, FrameworkId, Grant, Refusal, Resources, RevocationMode, RoleName,
+    RoleSettings, RoleUpdate, TaskId, TokenId, TokenRecord,
 };
 
 use crate::figures::Observation;
@@ -25,6 +26,8 @@ pub enum Input {
     /// A framework's call. On a session that has not subscribed, or was closed, any call but
     /// `Subscribe` is answered with [`Message::Close`].
     Scheduler(SessionId, Call),
+    /// On a master with credentials, comes before a framework's first call.
+    Authenticated(SessionId, Arc<Grant>),
     /// An agent's report, under the same rule with `Register`.
     Agent(SessionId, Report),
     /// The connection is gone. Safe to repeat.
@@ -47,10 +50,34 @@ pub enum Command {
     TeardownFramework(String),
     SetRole(RoleName, RoleUpdate),
     RemoveRole(RoleName),
-    Reserve { agent: String, role: RoleName, resources: Resources },
-    Unreserve { agent: String, role: RoleName },
+    Reserve {
+        agent: String,
+        role: RoleName,
+        resources: Resources,
+    },
+    Unreserve {
+        agent: String,
+        role: RoleName,
+    },
     SetRevocation(RevocationMode),
-    SetMaintenance { agents: Vec<String>, action: MaintenanceAction, reason: String },
+    SetMaintenance {
+        agents: Vec<String>,
+        action: MaintenanceAction,
+        reason: String,
+    },
+    /// The core only stores tokens. The shell reads them from what is stored.
+    StoreToken {
+        token: TokenRecord,
+        is_new: bool,
+        in_place_of: Option<TokenId>,
+    },
+    /// Puts in the journal what the shell has done: one word, and a sentence without its subject.
+    Log {
+        what: &'static str,
+        deed: String,
+    },
+    /// A command from the holder of a token.
+    As(Arc<Grant>, Box<Command>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,6 +104,7 @@ pub enum Done {
     Agent(AgentId),
     Agents(Vec<AgentId>),
     RevocationMode,
+    Recorded,
 }
 
 /// The shell delivers `messages` at once, in order. Those that depend on a change are not here

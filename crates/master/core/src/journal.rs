@@ -31,6 +31,7 @@ impl ClusterEvent {
             task,
             reason,
             claimant,
+            principal: None,
             message,
         }
     }

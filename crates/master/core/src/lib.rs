@@ -5,10 +5,12 @@
 //! effects. Its shell stores the changes, reports them [`Input::Committed`], and delivers the
 //! messages.
 
+mod access;
 mod accounts;
 mod agents;
 mod allocator;
 mod books;
+mod commands;
 pub mod figures;
 mod frameworks;
 mod invariants;

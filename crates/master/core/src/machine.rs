@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use allot_model::agent::Report;
 use allot_model::records::Restore;
 use allot_model::scheduler::{Call, Event};
-use allot_model::{ClusterId, Epoch, Reason, Refusal, RefusalKind, Time};
+use allot_model::{ClusterId, Epoch, Refusal, RefusalKind, Time};
 
+use crate::access::Principals;
 use crate::accounts::Accounts;
 use crate::agents::Agents;
 use crate::allocator::Allocator;
@@ -21,7 +22,7 @@ use crate::table::{AgentKey, FrameworkKey};
 use crate::tasks::Tasks;
 use crate::timers::{Timer, Timers};
 use crate::wants::Wants;
-use crate::{Command, Done, Effects, Input, Message, SessionId, Settings};
+use crate::{Effects, Input, Message, SessionId, Settings};
 
 /// Everything that the leading master knows. Made by [`Core::recover`].
 pub struct Core {
@@ -32,6 +33,7 @@ pub struct Core {
     /// The time of the input in hand.
     pub(crate) now: Time,
     pub(crate) sessions: BTreeMap<SessionId, Peer>,
+    pub(crate) principals: Principals,
     pub(crate) agents: Agents,
     pub(crate) frameworks: Frameworks,
     pub(crate) tasks: Tasks,
@@ -65,6 +67,7 @@ impl Core {
             restore: None,
             now,
             sessions: BTreeMap::new(),
+            principals: Principals::default(),
             agents: Agents::default(),
             frameworks: Frameworks::default(),
             tasks: Tasks::default(),
@@ -87,6 +90,9 @@ impl Core {
         self.now = now.max(self.now);
         match input {
             Input::Scheduler(session, call) => self.on_call(session, call),
+            Input::Authenticated(session, grant) => {
+                drop(self.principals.grants.insert(session, grant))
+            }
             Input::Agent(session, report) => self.on_report(session, report),
             Input::Closed(session) => self.on_closed(session),
             Input::Operator(request, command) => match self.on_command(command) {
@@ -207,35 +213,6 @@ impl Core {
         }
     }
 
-    fn on_command(&mut self, command: Command) -> Result<Done, Refusal> {
-        match command {
-            Command::KillTask(task) => {
-                let id = self.task_named(&task)?;
-                self.kill(&id, Reason::KilledByOperator);
-                Ok(Done::Task(id))
-            }
-            Command::TeardownFramework(name) => {
-                let framework = self.framework_named(&name)?;
-                let id = self.frameworks.rows[framework].record.id.clone();
-                self.tear_down_for_operator(framework);
-                Ok(Done::Framework(id))
-            }
-            Command::SetRole(role, update) => self.set_role(&role, &update).map(Done::Role),
-            Command::SetRevocation(mode) => {
-                self.set_revocation_mode(mode);
-                Ok(Done::RevocationMode)
-            }
-            Command::SetMaintenance { agents, action, reason } => {
-                self.set_maintenance(&agents, action, reason).map(Done::Agents)
-            }
-            Command::RemoveRole(role) => self.remove_role(&role).map(Done::Role),
-            Command::Reserve { agent, role, resources } => {
-                self.reserve(&agent, role, resources).map(Done::Agent)
-            }
-            Command::Unreserve { agent, role } => self.unreserve(&agent, &role).map(Done::Agent),
-        }
-    }
-
     fn on_timer(&mut self, timer: Timer) {
         match timer {
             Timer::Silence(agent) => self.judge_silence(agent),
@@ -265,6 +242,7 @@ impl Core {
     }
 
     fn on_closed(&mut self, session: SessionId) {
+        self.principals.grants.remove(&session);
         match self.sessions.remove(&session) {
             Some(Peer::Agent(agent)) => self.disconnect_agent(agent),
             Some(Peer::Framework(framework)) => self.disconnect_framework(framework),

@@ -46,6 +46,7 @@ impl Core {
                 Record::Framework(record) => {
                     let patience = record.info.failover_timeout.max(core.settings.agent_timeout);
                     let is_awaited = !record.removed;
+                    core.principals.change(record.principal.as_ref(), |it| it.frameworks += 1);
                     let framework = core.frameworks.add(record);
                     if is_awaited {
                         core.timers.set(Timer::Failover(framework), now + patience);
@@ -71,6 +72,7 @@ impl Core {
                 }
                 Record::RevocationMode { .. } => core.out.delete(RecordKey::RevocationMode),
                 Record::Restore(restore) => core.restore = Some(restore),
+                Record::Token(_) => {}
                 Record::Progress(progress) => progresses.push(progress),
             }
         }

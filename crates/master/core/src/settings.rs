@@ -99,6 +99,10 @@ pub struct Settings {
     pub task_history: usize,
     /// With this many changes not yet durable, launches are dropped as retryable.
     pub max_uncommitted: u64,
+    /// Of one principal, connected or not.
+    pub max_frameworks: u64,
+    /// Of one principal. Further launches are dropped as retryable.
+    pub max_live_tasks: u64,
     /// Report each decision in [`Effects::placements`](crate::Effects::placements).
     pub trace_placements: bool,
     /// An agent counts as heard from while it is connected, so that a simulated year needs no
@@ -124,6 +128,8 @@ impl Default for Settings {
             lost_after: Duration::from_secs(600),
             task_history: 10_000,
             max_uncommitted: 50_000,
+            max_frameworks: 1000,
+            max_live_tasks: 100_000,
             trace_placements: false,
             trust_connections: false,
             protections: Protections::default(),

@@ -282,5 +282,6 @@ pub struct ClusterEvent {
     pub task: Option<TaskId>,
     pub reason: Option<Reason>,
     pub claimant: Option<FrameworkName>,
+    pub principal: Option<allot_model::Principal>,
     pub message: String,
 }

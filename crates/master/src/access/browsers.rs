@@ -17,12 +17,15 @@ pub(super) fn objection(request: &Request, is_local: bool) -> Option<&'static st
         return Some("a page of another site may not call this master");
     }
     // A page can point its own name at loopback. No browser speaks HTTP/2 without TLS.
-    let may_be_rebound = is_local && request.version() < Version::HTTP_2 && header(header::HOST).is_some();
-    (may_be_rebound && !host.is_some_and(|it| is_loopback(it.host())))
-        .then_some("this master has no credentials, and answers only to localhost or a loopback address")
+    let may_be_rebound =
+        is_local && request.version() < Version::HTTP_2 && header(header::HOST).is_some();
+    (may_be_rebound && !host.is_some_and(|it| is_loopback(it.host()))).then_some(
+        "this master has no credentials, and answers only to localhost or a loopback address",
+    )
 }
 
 fn is_loopback(host: &str) -> bool {
     let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
-    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|it| it.to_canonical().is_loopback())
+    host.eq_ignore_ascii_case("localhost")
+        || address.is_ok_and(|it| it.to_canonical().is_loopback())
 }

@@ -34,12 +34,16 @@ pub(crate) struct Guard {
 struct Refused(Code, String);
 
 impl Guard {
-    pub(crate) fn new(config: &Config, secrets: Option<&Secrets>, keyring: Arc<Keyring>) -> Arc<Self> {
+    pub(crate) fn new(
+        config: &Config,
+        secrets: Option<&Secrets>,
+        keyring: Arc<Keyring>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             peer: secrets.map(|it| it.peer.hash()),
             is_local: secrets.is_none() && !config.is_exposed(),
             keyring,
-            limits: Limits::new(config.max_call_rate, config.max_streams),
+            limits: Limits::new(config.max_call_rate, config.max_streams as usize),
         })
     }
 
@@ -48,22 +52,30 @@ impl Guard {
         routes.layer(middleware::from_fn_with_state(self.clone(), guard))
     }
 
-    async fn admit(&self, path: &str, headers: &HeaderMap) -> Result<(Caller, Option<OwnedSemaphorePermit>), Refused> {
+    async fn admit(
+        &self,
+        path: &str,
+        headers: &HeaderMap,
+    ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Refused> {
         let Some(peer) = self.peer else { return Ok(Default::default()) };
         let unknown = |why: &str| Refused(Code::Unauthenticated, why.into());
-        let rule = rule_for(path).ok_or_else(|| Refused(Code::Unimplemented, layers::NO_SUCH_PATH.into()))?;
+        let rule = rule_for(path)
+            .ok_or_else(|| Refused(Code::Unimplemented, layers::NO_SUCH_PATH.into()))?;
         if rule == Rule::Anyone {
             return Ok(Default::default());
         }
         let shown = headers.get(header::AUTHORIZATION).ok_or_else(|| {
             unknown("this master needs a token; give it as ALLOT_TOKEN, or as 'Authorization: Bearer TOKEN'")
         })?;
-        let token = token_in(shown).ok_or_else(|| unknown("the token is malformed or cut short"))?;
+        let token =
+            token_in(shown).ok_or_else(|| unknown("the token is malformed or cut short"))?;
         if rule == Rule::Peers && token.hash() == peer {
             return Ok(Default::default());
         }
         let key = self.keyring.find(&token).ok_or_else(|| match rule {
-            Rule::Peers => unknown("its peer.token differs; give all masters credentials from one 'allot init'"),
+            Rule::Peers => unknown(
+                "its peer.token differs; give all masters credentials from one 'allot init'",
+            ),
             _ => unknown("this cluster does not know the token"),
         })?;
         if let Some(why) = key.why_void() {
@@ -72,7 +84,10 @@ impl Guard {
         let grant = key.grant();
         if !matches!(rule, Rule::Kinds(kinds) if kinds.contains(&grant.kind)) {
             let (kind, what) = (grant.kind, path.trim_start_matches("/allot.v1."));
-            return Err(Refused(Code::PermissionDenied, format!("a token of the kind {kind} may not use {what}")));
+            return Err(Refused(
+                Code::PermissionDenied,
+                format!("a token of the kind {kind} may not use {what}"),
+            ));
         }
         let admitted = self.limits.admit(&grant).await;
         let (allowance, place) = admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
@@ -131,7 +146,9 @@ impl Refused {
         };
         let mut response = layers::refuse(headers, code, status, &why);
         if response.status() == StatusCode::UNAUTHORIZED {
-            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
     }
@@ -148,10 +165,15 @@ impl HttpBody for Leashed {
     type Data = Bytes;
     type Error = axum::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let this = self.get_mut();
         let Some(body) = &mut this.body else { return Poll::Ready(None) };
-        let Poll::Ready(status) = this.cut_off.as_mut().poll(cx) else { return Pin::new(body).poll_frame(cx) };
+        let Poll::Ready(status) = this.cut_off.as_mut().poll(cx) else {
+            return Pin::new(body).poll_frame(cx);
+        };
         this.body = None;
         let mut trailers = HeaderMap::new();
         let written = status.add_header(&mut trailers).map_err(axum::Error::new);

@@ -95,7 +95,10 @@ impl Keyring {
         let stored = entries.iter().filter_map(|(key, value)| token_in(key, value));
         let all = self.first_admins.iter().cloned().chain(stored);
         let all: BTreeMap<_, _> = all.map(|it| (it.id.clone(), it)).collect();
-        self.tokens.write().unwrap_or_else(PoisonError::into_inner).retain(|id, _| all.contains_key(id));
+        self.tokens
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
+            .retain(|id, _| all.contains_key(id));
         all.into_values().for_each(|token| self.put(token));
     }
 
@@ -113,7 +116,8 @@ impl Keyring {
 
     fn put(&self, token: TokenRecord) {
         let mut tokens = self.tokens.write().unwrap_or_else(PoisonError::into_inner);
-        let known = tokens.entry(token.id.clone()).or_insert_with(|| watch::Sender::new(token.clone()));
+        let known =
+            tokens.entry(token.id.clone()).or_insert_with(|| watch::Sender::new(token.clone()));
         known.send_replace(token);
     }
 
@@ -137,7 +141,8 @@ struct Followed<S>(Arc<Keyring>, S);
 impl<S: Sink> Sink for Followed<S> {
     fn commit(&mut self, batch: Batch) -> Result<(), allot_store::Error> {
         let tokens = batch.writes().filter(|(key, _)| key.starts_with(TOKEN_PREFIX.as_bytes()));
-        let tokens: Vec<_> = tokens.map(|(key, value)| (key.to_vec(), value.map(<[u8]>::to_vec))).collect();
+        let tokens: Vec<_> =
+            tokens.map(|(key, value)| (key.to_vec(), value.map(<[u8]>::to_vec))).collect();
         self.1.commit(batch)?;
         tokens.iter().for_each(|(key, value)| self.0.observe(key, value.as_deref()));
         Ok(())

@@ -38,7 +38,10 @@ impl Limits {
     }
 
     /// Waits for the caller's turn. The permit is its place among its open calls and streams.
-    pub async fn admit(&self, grant: &Grant) -> Result<(Arc<Allowance>, OwnedSemaphorePermit), String> {
+    pub async fn admit(
+        &self,
+        grant: &Grant,
+    ) -> Result<(Arc<Allowance>, OwnedSemaphorePermit), String> {
         let (principal, is_agent) = (&grant.principal, grant.kind == TokenKind::Agent);
         let streams = if is_agent { AGENT_STREAMS } else { self.streams };
         let fresh = || {
@@ -50,9 +53,14 @@ impl Limits {
             .or_insert_with(|| (fresh(), Arc::new(Semaphore::new(streams))))
             .clone();
         let place = places.try_acquire_owned();
-        let place = place.map_err(|_| format!("{principal} has its limit of {streams} open calls and streams"))?;
+        let place = place.map_err(|_| {
+            format!("{principal} has its limit of {streams} open calls and streams")
+        })?;
         let wait = shared.spend(CALL, LONGEST_WAIT).ok_or_else(|| {
-            format!("{principal} is above its limit of {} calls a second; slow down", self.rate / CALL)
+            format!(
+                "{principal} is above its limit of {} calls a second; slow down",
+                self.rate / CALL
+            )
         })?;
         sleep(wait).await;
         Ok((if is_agent { fresh() } else { shared }, place))
@@ -62,7 +70,8 @@ impl Limits {
 impl Allowance {
     /// How long the spender must wait. If that is above `longest`, nothing is spent.
     fn spend(&self, messages: u32, longest: Duration) -> Option<Duration> {
-        let (mut paid_until, now) = (self.paid_until.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let (mut paid_until, now) =
+            (self.paid_until.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
         let until = now.max(*paid_until) + self.cost * messages;
         let wait = Some((until - now).saturating_sub(BURST)).filter(|&wait| wait <= longest)?;
         *paid_until = until;

@@ -13,8 +13,8 @@ use allot_model::Grant;
 use tonic::Status;
 
 pub(crate) use self::guard::Guard;
-pub(crate) use self::keyring::{Keyring, wall_clock};
 use self::keyring::Key;
+pub(crate) use self::keyring::{Keyring, wall_clock};
 use self::limits::Allowance;
 
 /// What the guard has found out, as it leaves it in a request. The default is anyone, on a master

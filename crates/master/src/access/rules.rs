@@ -29,13 +29,13 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
         ("allot.store.Replication", "Greet" | "Append" | "Elect" | "Install") => Rule::Peers,
         ("allot.v1.AgentLink", "Session") => Rule::Kinds(&[Agent]),
         ("allot.v1.Scheduler", "Session") => OWNERS,
-        ("allot.v1.Access", "GetIdentity") => ANY_TOKEN,
+        ("allot.v1.Access", "GetIdentity") | ("allot.v1.Masters", "FindLeader") => ANY_TOKEN,
         ("allot.v1.Access", "CreateToken" | "ListTokens" | "EndToken") => ADMINS,
         ("allot.v1.Masters", "ListMasters") => READERS,
         ("allot.v1.Masters", "AddMaster" | "RemoveMaster" | "SaveBackup") => ADMINS,
         ("allot.v1.Operator", method) => match method {
-            "GetStatus" | "ListAgents" | "ListFrameworks" | "ListOffers" | "ListTasks" | "GetTask"
-            | "ListRoles" | "ReadUsage" | "CountRoom" | "Explain" | "WatchEvents"
+            "GetStatus" | "ListAgents" | "ListFrameworks" | "ListOffers" | "ListTasks"
+            | "GetTask" | "ListRoles" | "ReadUsage" | "CountRoom" | "Explain" | "WatchEvents"
             | "WatchAgents" | "ReadOutput" => READERS,
             "ReadFile" | "KillTask" | "TeardownFramework" => OWNERS,
             "SetRole" | "RemoveRole" | "Reserve" | "Unreserve" | "SetRevocation"

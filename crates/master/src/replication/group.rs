@@ -33,6 +33,7 @@ pub(crate) struct Group {
     pub(super) changing: tokio::sync::Mutex<()>,
     storage: OnceLock<(Log, State)>,
     disk: Disk,
+    keyring: Arc<crate::access::Keyring>,
     had_state: bool,
     was_member: bool,
     checkpoint_entries: u64,
@@ -56,6 +57,7 @@ impl Group {
         config: &Config,
         store: Arc<Store>,
         entries: &[Entry],
+        keyring: Arc<crate::access::Keyring>,
         failures: mpsc::UnboundedSender<Error>,
     ) -> Result<(Arc<Self>, Own), Error> {
         let own = Own::read(entries).map_err(Error::damaged(&store))?;
@@ -73,6 +75,7 @@ impl Group {
             changing: Default::default(),
             storage: OnceLock::new(),
             disk: Disk { store, failures },
+            keyring,
             had_state: entries.iter().any(|(key, _)| !key.starts_with(super::OWN)),
             was_member: super::is_member(entries),
             checkpoint_entries: config.checkpoint_entries.max(1),
@@ -162,7 +165,7 @@ impl Group {
             ..Default::default()
         };
         let config = Arc::new(config.validate().map_err(internal)?);
-        let state = State::new(self.disk.clone(), own.checkpoint.clone());
+        let state = State::new(self.disk.clone(), own.checkpoint.clone(), self.keyring.clone());
         let (log, state) =
             self.storage.get_or_init(|| (Log::new(self.disk.clone(), own), state)).clone();
         let raft = Raft::new(self.node, config, self.network.clone(), log, state)

@@ -139,7 +139,6 @@ impl Group {
         raft.change_membership(ChangeMembers::AddVoterIds([node].into()), false)
             .await
             .map_err(interrupted)?;
-        tracing::info!("master {address} is added");
         Ok(())
     }
 
@@ -193,7 +192,6 @@ impl Group {
             ChangeMembers::RemoveVoters([node].into())
         };
         raft.change_membership(change, false).await.map_err(interrupted)?;
-        tracing::info!("master {address} is removed");
         Ok(())
     }
 }

@@ -16,12 +16,15 @@ use tokio::sync::Mutex;
 
 use super::wire::Checkpoint;
 use super::{CHECKPOINT_KEY, Disk, LogEntry, LogId, StorageResult, StoredMembership, Types};
+use crate::access::Keyring;
 
 #[derive(Clone)]
 pub struct State(Arc<Shared>);
 
 struct Shared {
     disk: Disk,
+    /// Kept in step with what is applied.
+    keyring: Arc<Keyring>,
     /// Held while the store's records change or are read. Taken before `recent`.
     stored: Mutex<Checkpoint>,
     recent: Mutex<Recent>,
@@ -39,10 +42,16 @@ pub enum SnapshotData {
     Received(Vec<Entry>),
 }
 
-/// False if the entry is void, because its core had lost the lead by then.
+/// `None` if the entry is void, because its core had lost the lead by then.
+fn valid_writes(entry: &LogEntry) -> Option<&[stored::Write]> {
+    let EntryPayload::Normal(changes) = &entry.payload else { return Some(&[]) };
+    (changes.term == entry.log_id.leader_id.term).then_some(&changes.writes)
+}
+
+/// False if the entry is void.
 pub(super) fn add_writes(entry: LogEntry, batch: &mut Batch) -> bool {
-    let EntryPayload::Normal(changes) = entry.payload else { return true };
-    let is_valid = changes.term == entry.log_id.leader_id.term;
+    let is_valid = valid_writes(&entry).is_some();
+    let EntryPayload::Normal(changes) = entry.payload else { return is_valid };
     for write in changes.writes.into_iter().filter(|_| is_valid) {
         match write.value {
             Some(value) => batch.put(write.key, value),
@@ -78,9 +87,15 @@ fn read(store: &Store) -> Result<Vec<Entry>, allot_store::Error> {
 }
 
 impl State {
-    pub(super) fn new(disk: Disk, checkpoint: Checkpoint) -> Self {
+    pub(super) fn new(disk: Disk, checkpoint: Checkpoint, keyring: Arc<Keyring>) -> Self {
         let recent = Mutex::new(Recent { up_to: checkpoint.clone(), writes: Batch::new() });
-        Self(Arc::new(Shared { disk, stored: checkpoint.into(), recent, recent_bytes: 0.into() }))
+        Self(Arc::new(Shared {
+            disk,
+            keyring,
+            stored: checkpoint.into(),
+            recent,
+            recent_bytes: 0.into(),
+        }))
     }
 
     /// What the next checkpoint would write.
@@ -133,6 +148,8 @@ impl RaftStateMachine<Types> for State {
             if let EntryPayload::Membership(membership) = &entry.payload {
                 up_to.membership = StoredMembership::new(up_to.applied, membership.clone());
             }
+            let own = valid_writes(&entry).unwrap_or_default();
+            own.iter().for_each(|it| self.0.keyring.observe(&it.key, it.value.as_deref()));
             add_writes(entry, writes)
         };
         let answers = entries.into_iter().map(apply).collect();
@@ -159,6 +176,7 @@ impl RaftStateMachine<Types> for State {
             SnapshotData::Stored(other) => other.latest_snapshot().await?.1,
         };
         let mut stored = self.0.stored.lock().await;
+        self.0.keyring.reset(&records);
         let checkpoint =
             Checkpoint { applied: meta.last_log_id, membership: meta.last_membership.clone() };
         let mut batch = Batch::new();

@@ -18,7 +18,7 @@ fn open(dir: &TempDir) -> (Arc<Store>, Log, State) {
     let store = Arc::new(Store::open(dir, crate::FORMAT).unwrap());
     let own = Own::read(&store.entries().unwrap()).unwrap();
     let disk = Disk { store: store.clone(), failures: tokio::sync::mpsc::unbounded_channel().0 };
-    let state = State::new(disk.clone(), own.checkpoint.clone());
+    let state = State::new(disk.clone(), own.checkpoint.clone(), Arc::default());
     (store, Log::new(disk, own), state)
 }
 

@@ -61,7 +61,11 @@ impl AccessService {
     }
 
     /// Keeps its turn until the change is stored, even if the caller leaves.
-    async fn store(&self, caller: Caller, decide: impl FnOnce() -> Result<Command, Status>) -> Result<(), Status> {
+    async fn store(
+        &self,
+        caller: Caller,
+        decide: impl FnOnce() -> Result<Command, Status>,
+    ) -> Result<(), Status> {
         let turn = self.turn.clone().lock_owned().await;
         let (inbox, command) = (self.inbox.clone(), caller.gives(decide()?));
         let stored = tokio::spawn(async move { (inbox.command(command, 0).await, turn).0 });
@@ -76,8 +80,12 @@ impl Access for AccessService {
         Ok(Response::new(v1::Identity { grant }))
     }
 
-    async fn create_token(&self, request: Request<v1::CreateTokenRequest>) -> Answer<v1::CreateTokenResponse> {
-        let (caller, request, now) = (secured_caller(&request)?, request.into_inner(), wall_clock());
+    async fn create_token(
+        &self,
+        request: Request<v1::CreateTokenRequest>,
+    ) -> Answer<v1::CreateTokenResponse> {
+        let (caller, request, now) =
+            (secured_caller(&request)?, request.into_inner(), wall_clock());
         let grant = Grant::try_from(request.grant.unwrap_or_default()).map_err(invalid)?;
         let secret = Token::generate();
         let token = TokenRecord {
@@ -90,19 +98,36 @@ impl Access for AccessService {
         };
         self.store(caller, || {
             let all = self.keyring.all();
-            let void = all.iter().filter(|it| (it.revoked || it.has_expired(now)) && !self.keyring.is_first_admin(&it.id));
+            let void = all.iter().filter(|it| {
+                (it.revoked || it.has_expired(now)) && !self.keyring.is_first_admin(&it.id)
+            });
             let in_place_of = void.min_by_key(|it| it.created_at).filter(|_| all.len() >= TOKENS);
             if all.len() >= TOKENS && in_place_of.is_none() {
-                return Err(Status::failed_precondition(format!("the cluster has its limit of {TOKENS} tokens; revoke one")));
+                return Err(Status::failed_precondition(format!(
+                    "the cluster has its limit of {TOKENS} tokens; revoke one"
+                )));
             }
-            Ok(Command::StoreToken { token: token.clone(), is_new: true, in_place_of: in_place_of.map(|it| it.id.clone()) })
+            Ok(Command::StoreToken {
+                token: token.clone(),
+                is_new: true,
+                in_place_of: in_place_of.map(|it| it.id.clone()),
+            })
         })
         .await?;
-        info!("the {} token {} of {} is created", token.grant.kind, token.id, token.grant.principal);
-        Ok(Response::new(v1::CreateTokenResponse { view: Some(view(token)), token: secret.reveal() }))
+        info!(
+            "the {} token {} of {} is created",
+            token.grant.kind, token.id, token.grant.principal
+        );
+        Ok(Response::new(v1::CreateTokenResponse {
+            view: Some(view(token)),
+            token: secret.reveal(),
+        }))
     }
 
-    async fn list_tokens(&self, request: Request<v1::ListTokensRequest>) -> Answer<v1::ListTokensResponse> {
+    async fn list_tokens(
+        &self,
+        request: Request<v1::ListTokensRequest>,
+    ) -> Answer<v1::ListTokensResponse> {
         secured_caller(&request)?;
         let mut tokens = self.keyring.all();
         tokens.sort_by_key(|it| it.created_at);
@@ -110,19 +135,27 @@ impl Access for AccessService {
     }
 
     async fn end_token(&self, request: Request<v1::EndTokenRequest>) -> Answer<v1::TokenView> {
-        let (caller, request, now) = (secured_caller(&request)?, request.into_inner(), wall_clock());
+        let (caller, request, now) =
+            (secured_caller(&request)?, request.into_inner(), wall_clock());
         let mut ended = None;
         self.store(caller, || {
             let all = self.keyring.all();
             // The text is not quoted, in case it is a whole token.
             let token = all.iter().find(|it| it.id.as_str() == request.id).cloned();
-            let mut token = token.ok_or_else(|| Status::not_found("no token has that id; see 'allot token list'"))?;
-            let is_admin = |it: &TokenRecord| it.grant.kind == TokenKind::Admin && !it.revoked && !it.has_expired(now);
+            let mut token = token
+                .ok_or_else(|| Status::not_found("no token has that id; see 'allot token list'"))?;
+            let is_admin = |it: &TokenRecord| {
+                it.grant.kind == TokenKind::Admin && !it.revoked && !it.has_expired(now)
+            };
             if is_admin(&token) && !all.iter().any(|it| is_admin(it) && it.id != token.id) {
-                return Err(Status::failed_precondition("this is the last admin token; create another first"));
+                return Err(Status::failed_precondition(
+                    "this is the last admin token; create another first",
+                ));
             }
             match request.expires_in_millis.map(|millis| end_after(now, millis)) {
-                Some(end) => token.expires_at = Some(token.expires_at.map_or(end, |old| old.min(end))),
+                Some(end) => {
+                    token.expires_at = Some(token.expires_at.map_or(end, |old| old.min(end)))
+                }
                 None => token.revoked = true,
             }
             ended = Some(token.clone());

@@ -30,7 +30,7 @@ impl AgentLink for AgentLinkService {
         let (outbox, orders) = Outbox::new();
         let relay = Relay::new(outbox.clone());
         let peer = (Peer::Agent(relay.clone()), outbox);
-        Session::spawn(Agent(relay), self.inbox.clone(), peer, self.heartbeat_interval, request);
+        Session::spawn(Agent(relay), self.inbox.clone(), peer, self.heartbeat_interval, request)?;
         Ok(Response::new(orders))
     }
 }

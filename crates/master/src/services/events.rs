@@ -104,5 +104,6 @@ fn message(event: ClusterEvent) -> v1::ClusterEvent {
         reason: allot_proto::write_reason(event.reason),
         claimant: text(event.claimant),
         message: event.message,
+        principal: text(event.principal),
     }
 }

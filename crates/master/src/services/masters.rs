@@ -9,6 +9,8 @@ use tokio::sync::Semaphore;
 use tokio_stream::Stream;
 use tonic::{Request, Response, Status};
 
+use crate::access::Caller;
+use crate::inbox::Inbox;
 use crate::replication::{self, Group, Term};
 
 /// Backups that may be on their way at once. Each is held in memory.
@@ -48,15 +50,29 @@ pub(crate) struct MastersService {
     /// This master's, if it leads.
     pub(crate) address: String,
     pub(crate) records: Records,
+    inbox: Option<Inbox>,
     backups: Arc<Semaphore>,
 }
 
 impl MastersService {
-    pub(crate) fn new(group: Option<Arc<Group>>, address: String, records: Records) -> Self {
-        Self { group, address, records, backups: Arc::new(Semaphore::new(BACKUPS)) }
+    pub(crate) fn new(
+        group: Option<Arc<Group>>,
+        address: String,
+        records: Records,
+        inbox: Option<Inbox>,
+    ) -> Self {
+        Self { group, address, records, inbox, backups: Arc::new(Semaphore::new(BACKUPS)) }
     }
 
-    async fn change(&self, address: &str, adds: bool) -> Result<(), Status> {
+    /// A leader that has removed itself has no event log left, and only its own log tells.
+    async fn log(&self, caller: Caller, what: &'static str, deed: String) {
+        tracing::info!("an operator {deed}");
+        if let Some(inbox) = &self.inbox {
+            let _ = inbox.command(caller.gives(allot_core::Command::Log { what, deed }), 0).await;
+        }
+    }
+
+    async fn change(&self, caller: Caller, address: &str, adds: bool) -> Result<(), Status> {
         let masters: allot_proto::Masters = address
             .parse()
             .map_err(|why: allot_model::Invalid| allot_proto::status_of(why.into()))?;
@@ -69,7 +85,11 @@ impl MastersService {
                  others with the same list and empty data directories",
             )
         })?;
-        group.change(address.clone(), adds).await
+        group.change(address.clone(), adds).await?;
+        let (what, verb) =
+            if adds { ("add_master", "added") } else { ("remove_master", "removed") };
+        self.log(caller, what, format!("{verb} master {address}")).await;
+        Ok(())
     }
 }
 
@@ -105,7 +125,7 @@ impl Masters for MastersService {
         &self,
         request: Request<v1::AddMasterRequest>,
     ) -> Answer<v1::AddMasterResponse> {
-        self.change(&request.get_ref().address, true).await?;
+        self.change(Caller::of(&request)?, &request.get_ref().address, true).await?;
         Ok(Response::new(v1::AddMasterResponse {}))
     }
 
@@ -113,18 +133,19 @@ impl Masters for MastersService {
         &self,
         request: Request<v1::RemoveMasterRequest>,
     ) -> Answer<v1::RemoveMasterResponse> {
-        self.change(&request.get_ref().address, false).await?;
+        self.change(Caller::of(&request)?, &request.get_ref().address, false).await?;
         Ok(Response::new(v1::RemoveMasterResponse {}))
     }
 
     async fn save_backup(
         &self,
-        _: Request<v1::SaveBackupRequest>,
+        request: Request<v1::SaveBackupRequest>,
     ) -> Answer<Self::SaveBackupStream> {
         let turn = self.backups.clone().try_acquire_owned().map_err(|_| {
             Status::unavailable(format!("{BACKUPS} backups are being saved; try again later"))
         })?;
         let records = self.records.read().await?;
+        self.log(Caller::of(&request)?, "save_backup", "read a backup".into()).await;
         let bytes = crate::master::blocking(move || Ok(crate::backup::of_records(&records))).await;
         let bytes = bytes.map_err(|why| Status::internal(why.to_string()))?;
         let parts = (0..bytes.len()).step_by(PART_BYTES).map(move |start| {

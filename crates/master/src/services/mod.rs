@@ -1,5 +1,6 @@
 //! The gRPC services. Messages become model values here, and nothing unchecked goes further.
 
+mod access;
 mod agent_link;
 mod events;
 mod maintenance;
@@ -10,6 +11,7 @@ mod session;
 mod views;
 mod watch;
 
+pub(crate) use access::AccessService;
 pub(crate) use agent_link::AgentLinkService;
 pub(crate) use masters::{MastersService, Records};
 pub(crate) use operator::OperatorService;

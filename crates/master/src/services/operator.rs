@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use allot_core::views::{Page, PageRequest, TaskFilter};
 use allot_core::{Command, Core, Done, SessionId, Settings};
-use allot_model::{AgentId, Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId};
+use allot_model::{
+    AgentId, Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId, TokenKind,
+};
 use allot_proto::v1::{self, operator_server::Operator};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
@@ -13,6 +15,7 @@ use tracing::info;
 use super::events::{Batches, Readers};
 use super::watch::{Changes, Watchers};
 use super::{PAGE_BYTES, maintenance, views};
+use crate::access::Caller;
 use crate::inbox::{Inbox, Sight};
 use crate::relay::{self, Relay};
 
@@ -106,6 +109,13 @@ impl OperatorService {
     }
 }
 
+/// The session of the task's agent, unless the caller is a framework and the task another's.
+fn sandbox_of(core: &Core, caller: &Caller, task: &TaskId) -> Result<SessionId, Refusal> {
+    let mut framework = caller.grant().into_iter().filter(|it| it.kind == TokenKind::Framework);
+    framework.try_for_each(|grant| core.check_task_owner(grant, task))?;
+    core.session_of_task(task)
+}
+
 fn out_of_place(answer: &Done) -> Status {
     Status::internal(format!("the core answered the command with {answer:?}"))
 }
@@ -179,9 +189,9 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ReadOutputRequest>,
     ) -> Answer<v1::ReadOutputResponse> {
-        let request = request.into_inner();
+        let (caller, request) = (Caller::of(&request)?, request.into_inner());
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
-        let (relay, _room) = self.relay(move |core| core.session_of_task(&task)).await?;
+        let (relay, _room) = self.relay(move |core| sandbox_of(core, &caller, &task)).await?;
         relay.read_output(request).await.map(Response::new)
     }
 
@@ -189,11 +199,11 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ReadFileRequest>,
     ) -> Answer<v1::ReadFileResponse> {
-        let request = request.into_inner();
+        let (caller, request) = (Caller::of(&request)?, request.into_inner());
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
         Invalid::unless_within("bytes in a path", request.path.len(), PATH_BYTES)
             .map_err(invalid)?;
-        let (relay, _room) = self.relay(move |core| core.session_of_task(&task)).await?;
+        let (relay, _room) = self.relay(move |core| sandbox_of(core, &caller, &task)).await?;
         relay.read_file(request).await.map(Response::new)
     }
 
@@ -228,8 +238,9 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::KillTaskRequest>,
     ) -> Answer<v1::KillTaskResponse> {
+        let caller = Caller::of(&request)?;
         let task = short("task", request.into_inner().task)?;
-        let task_id = self.command(Command::KillTask(task)).await?;
+        let task_id = self.command(caller.gives(Command::KillTask(task))).await?;
         Ok(Response::new(v1::KillTaskResponse { task_id }))
     }
 
@@ -237,9 +248,11 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::TeardownFrameworkRequest>,
     ) -> Answer<v1::TeardownFrameworkResponse> {
-        let from = request.remote_addr().map(tracing::field::display);
+        let (from, caller) =
+            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let framework = short("framework", request.into_inner().framework)?;
-        let framework_id = self.command(Command::TeardownFramework(framework)).await?;
+        let framework_id =
+            self.command(caller.gives(Command::TeardownFramework(framework))).await?;
         info!(from, "framework {framework_id} torn down by an operator");
         Ok(Response::new(v1::TeardownFrameworkResponse { framework_id }))
     }
@@ -255,9 +268,11 @@ impl Operator for OperatorService {
     }
 
     async fn set_role(&self, request: Request<v1::SetRoleRequest>) -> Answer<v1::SetRoleResponse> {
-        let from = request.remote_addr().map(tracing::field::display);
+        let (from, caller) =
+            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let (role, update): (RoleName, _) = request.into_inner().try_into().map_err(invalid)?;
-        let settings = self.role_command(Command::SetRole(role.clone(), update)).await?;
+        let settings =
+            self.role_command(caller.gives(Command::SetRole(role.clone(), update))).await?;
         let RoleSettings { weight, guarantee, limit, revocable, .. } = &settings;
         info!(from, %weight, %guarantee, %limit, revocable, "role {role} set by an operator");
         Ok(Response::new(v1::SetRoleResponse { settings: Some(settings.into()) }))
@@ -267,20 +282,23 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::RemoveRoleRequest>,
     ) -> Answer<v1::RemoveRoleResponse> {
-        let from = request.remote_addr().map(tracing::field::display);
+        let (from, caller) =
+            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let role: RoleName = request.into_inner().role.parse().map_err(invalid)?;
-        self.role_command(Command::RemoveRole(role.clone())).await?;
+        self.role_command(caller.gives(Command::RemoveRole(role.clone()))).await?;
         info!(from, "role {role} returned to its defaults by an operator");
         Ok(Response::new(v1::RemoveRoleResponse {}))
     }
 
     async fn reserve(&self, request: Request<v1::ReserveRequest>) -> Answer<v1::ReserveResponse> {
-        let from = request.remote_addr().map(tracing::field::display);
+        let (from, caller) =
+            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let v1::ReserveRequest { agent, role, resources } = request.into_inner();
         let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
         let resources = Resources::try_from(resources.unwrap_or_default()).map_err(invalid)?;
         let what = format!("{resources} reserved for role {role}");
-        let agent_id = self.command(Command::Reserve { agent, role, resources }).await?;
+        let agent_id =
+            self.command(caller.gives(Command::Reserve { agent, role, resources })).await?;
         info!(from, "{what} on agent {agent_id} by an operator");
         Ok(Response::new(v1::ReserveResponse { agent_id }))
     }
@@ -289,10 +307,12 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::UnreserveRequest>,
     ) -> Answer<v1::UnreserveResponse> {
-        let from = request.remote_addr().map(tracing::field::display);
+        let (from, caller) =
+            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let v1::UnreserveRequest { agent, role } = request.into_inner();
         let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
-        let agent_id = self.command(Command::Unreserve { agent, role: role.clone() }).await?;
+        let agent_id =
+            self.command(caller.gives(Command::Unreserve { agent, role: role.clone() })).await?;
         info!(from, "reservation for role {role} on agent {agent_id} removed by an operator");
         Ok(Response::new(v1::UnreserveResponse { agent_id }))
     }
@@ -301,9 +321,10 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::SetRevocationRequest>,
     ) -> Answer<v1::SetRevocationResponse> {
-        let from = request.remote_addr().map(tracing::field::display);
+        let (from, caller) =
+            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let mode = request.into_inner().mode().try_into().map_err(invalid)?;
-        self.inbox.command(Command::SetRevocation(mode), TEXT_BYTES).await?;
+        self.inbox.command(caller.gives(Command::SetRevocation(mode)), TEXT_BYTES).await?;
         info!(from, "revocation set to {mode} by an operator");
         Ok(Response::new(v1::SetRevocationResponse {}))
     }
@@ -312,7 +333,8 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::SetMaintenanceRequest>,
     ) -> Answer<v1::SetMaintenanceResponse> {
-        let from = request.remote_addr().map(tracing::field::display);
+        let (from, caller) =
+            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let mut request = request.into_inner();
         let agents = request.agents.into_iter().map(|agent| short("agent", agent));
         request.agents = agents.collect::<Result<_, _>>()?;
@@ -320,7 +342,7 @@ impl Operator for OperatorService {
         let mut command = maintenance::command(request).map_err(invalid)?;
         let mut ids = maintenance::skip_draining(&self.inbox, &mut command).await?;
         // Sent even with no agent left, so that the answer waits for the first try to be durable.
-        match self.inbox.command(command, TEXT_BYTES + bytes).await? {
+        match self.inbox.command(caller.gives(command), TEXT_BYTES + bytes).await? {
             Done::Agents(done) => ids.extend(done.iter().map(ToString::to_string)),
             other => return Err(out_of_place(&other)),
         }

@@ -9,6 +9,7 @@ use allot_proto::v1::{self, scheduler_server::Scheduler};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::session::{Dialect, Session};
+use crate::access::Caller;
 use crate::inbox::Inbox;
 use crate::outbox::{Outbox, Outflow};
 use crate::peers::Peer;
@@ -28,12 +29,22 @@ impl Scheduler for SchedulerService {
     ) -> Result<Response<Self::SessionStream>, Status> {
         let (outbox, events) = Outbox::new();
         let peer = (Peer::Framework(outbox.clone()), outbox);
-        Session::spawn(Framework, self.inbox.clone(), peer, self.heartbeat_interval, request);
+        let default_role = Caller::of(&request)?.grant().and_then(|it| it.roles.first().cloned());
+        Session::spawn(
+            Framework { default_role },
+            self.inbox.clone(),
+            peer,
+            self.heartbeat_interval,
+            request,
+        )?;
         Ok(Response::new(events))
     }
 }
 
-struct Framework;
+struct Framework {
+    /// The first of its token's.
+    default_role: Option<allot_model::RoleName>,
+}
 
 impl Dialect for Framework {
     type In = v1::SchedulerCall;
@@ -41,7 +52,12 @@ impl Dialect for Framework {
     const NOUN: &'static str = "framework";
     const FIRST_MESSAGE: &'static str = "Subscribe";
 
-    fn understand(&self, session: SessionId, call: Self::In) -> Result<Option<Input>, Invalid> {
+    fn understand(&self, session: SessionId, mut call: Self::In) -> Result<Option<Input>, Invalid> {
+        if let Some(v1::scheduler_call::Call::Subscribe(subscribe)) = &mut call.call
+            && let Some(info) = subscribe.info.as_mut().filter(|it| it.roles.is_empty())
+        {
+            info.roles.extend(self.default_role.as_ref().map(ToString::to_string));
+        }
         Ok(Some(Input::Scheduler(session, call.try_into()?)))
     }
 }

@@ -12,6 +12,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tonic::{Code, Request, Status, Streaming};
 use tracing::{info, warn};
 
+use crate::access::Caller;
 use crate::inbox::{Inbox, Mail};
 use crate::outbox::{self, Outbox, Outgoing};
 use crate::peers::Peer;
@@ -37,6 +38,7 @@ pub(super) struct Session<D: Dialect> {
     inbox: Inbox,
     outbox: Arc<Outbox<D::Out>>,
     from: Option<SocketAddr>,
+    caller: Caller,
     /// From the peer's first message.
     name: OnceLock<String>,
 }
@@ -49,10 +51,12 @@ impl<D: Dialect> Session<D> {
         (peer, outbox): (Peer, Arc<Outbox<D::Out>>),
         beat: Duration,
         request: Request<Streaming<D::In>>,
-    ) {
-        let (id, from) = (inbox.next_session(), request.remote_addr());
-        let session = Self { id, dialect, inbox, outbox, from, name: OnceLock::new() };
+    ) -> Result<(), Status> {
+        let (id, from, caller) =
+            (inbox.next_session(), request.remote_addr(), Caller::of(&request)?);
+        let session = Self { id, dialect, inbox, outbox, from, caller, name: OnceLock::new() };
         tokio::spawn(session.serve(peer, beat, request.into_inner()));
+        Ok(())
     }
 
     async fn serve(self, peer: Peer, beat: Duration, messages: Streaming<D::In>) {
@@ -61,6 +65,10 @@ impl<D: Dialect> Session<D> {
         }
         let error = tokio::select! {
             biased;
+            void = self.caller.clone().cut_off() => {
+                self.outbox.cut_off(Some(void.clone()));
+                Some(void)
+            }
             error = self.watch(beat) => error,
             heard = self.listen(messages) => heard.err(),
         };
@@ -82,12 +90,19 @@ impl<D: Dialect> Session<D> {
         let mut condition = Condition::default();
         while let Some(message) = next(&mut messages).await? {
             let bytes = prost::Message::encoded_len(&message);
+            self.caller.pace(bytes).await;
             let input = self.dialect.understand(self.id, message);
             let Some(input) = input.map_err(|why| allot_proto::status_of(why.into()))? else {
                 continue;
             };
             match &input {
-                Input::Scheduler(_, Call::Subscribe(call)) => self.call_it(&call.info.name),
+                Input::Scheduler(_, Call::Subscribe(call)) => {
+                    self.call_it(&call.info.name);
+                    if let Some(grant) = self.caller.grant() {
+                        let vouch = Input::Authenticated(self.id, grant.clone());
+                        self.inbox.send(Mail::From(self.id, vouch), 0).await?;
+                    }
+                }
                 Input::Agent(_, Report::Register(call)) => {
                     self.call_it(&call.info.hostname);
                     self.log_change(&mut condition, &call.condition);
@@ -188,7 +203,13 @@ impl<D: Dialect> Session<D> {
     fn log(&self, event: &str) {
         let name = self.name.get().map(|name| format!(" {name}")).unwrap_or_default();
         let event = event.replace(char::is_control, " ");
-        info!(from = self.from.map(tracing::field::display), "{}{name} {event}", D::NOUN);
+        let principal = self.caller.grant().map(|it| it.principal.as_str());
+        info!(
+            from = self.from.map(tracing::field::display),
+            principal,
+            "{}{name} {event}",
+            D::NOUN
+        );
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) struct Framework {
     /// The count of changes at which its record is durable.
     pub durable_at: u64,
     pub session: Option<SessionId>,
+    /// Of the token with which it last subscribed.
+    pub grant: Option<Arc<allot_model::Grant>>,
     /// Whether the session has been sent `Subscribed`. Until then it gets no offers.
     pub welcomed: bool,
     /// Its account in each role that it has or in which it has tasks.
@@ -69,6 +71,7 @@ impl Frameworks {
             record: record.clone(),
             durable_at: 0,
             session: None,
+            grant: None,
             welcomed: false,
             members: BTreeMap::new(),
             demands: BTreeMap::new(),

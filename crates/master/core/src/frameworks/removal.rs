@@ -68,6 +68,7 @@ impl Core {
         self.close_members(framework, &members);
 
         let row = self.frameworks.rows.remove(framework);
+        self.principals.change(row.record.principal.as_ref(), |it| it.frameworks -= 1);
         self.frameworks.by_id.remove(&row.record.id);
         self.out.delete(RecordKey::Framework(row.record.id));
     }

@@ -26,15 +26,20 @@ fn superseded(record: &FrameworkRecord) -> Refusal {
 impl Core {
     pub(crate) fn subscribe(&mut self, session: SessionId, call: Subscribe) -> Result<(), Refusal> {
         self.check_stock_is_taken()?;
+        let grant = self.principals.grants.remove(&session);
+        grant.iter().try_for_each(|grant| self.check_subscriber(grant, &call))?;
+        let principal = grant.as_ref().map(|it| it.principal.clone());
         if let Claim::Resume(id) = &call.claim
             && self.is_adopting()
         {
-            self.adopt_framework(id, call.info.clone());
+            self.adopt_framework(id, call.info.clone(), principal.clone());
         }
         let (framework, changed) = match self.claimed_framework(&call)? {
             Some(framework) => (framework, self.take_over(framework, call)),
             None => (self.add_framework(call)?, true),
         };
+        let changed = self.give_owner(framework, principal) || changed;
+        self.frameworks.rows[framework].grant = grant;
         for role in self.frameworks.rows[framework].record.info.roles.clone() {
             self.member(framework, &role);
         }
@@ -104,6 +109,7 @@ impl Core {
             info: call.info,
             instance: call.instance,
             removed: false,
+            principal: None,
         }))
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allot_model::agent::{Assignment, HeldTask};
 use allot_model::records::{FrameworkRecord, Record, TaskRecord};
 use allot_model::scheduler::FrameworkInfo;
-use allot_model::{FrameworkId, limits};
+use allot_model::{FrameworkId, Principal, limits};
 
 use super::any_instance;
 use crate::Core;
@@ -26,6 +26,7 @@ impl Core {
             spec,
             framework: origin.framework,
             framework_name: name.clone(),
+            principal: origin.principal.clone(),
             role: origin.role.clone(),
             agent: host.id.clone(),
             hostname: host.hostname.clone(),
@@ -44,7 +45,10 @@ impl Core {
         }
         let (roles, failover_timeout) = (vec![origin.role], origin.failover_timeout);
         let info = FrameworkInfo { name, roles, failover_timeout };
-        let Some(framework) = self.adopt_framework(&record.framework, info) else { return };
+        let Some(framework) = self.adopt_framework(&record.framework, info, origin.principal)
+        else {
+            return;
+        };
         record.framework = self.frameworks.rows[framework].record.id.clone();
 
         let message = format!("task {} of {} is adopted", held.id, record.framework_name);
@@ -60,6 +64,7 @@ impl Core {
         &mut self,
         id: &FrameworkId,
         info: FrameworkInfo,
+        principal: Option<Principal>,
     ) -> Option<FrameworkKey> {
         if !self.may_adopt(id) {
             return None;
@@ -71,7 +76,7 @@ impl Core {
             let row = &self.frameworks.rows[holder];
             if !self.may_adopt(&row.record.id) {
                 // It came after the restore, and would have taken this one over.
-                return Some(holder);
+                return (row.record.principal == principal).then_some(holder);
             }
             // A name has one framework at a time, so the earlier of the two was removed.
             if row.record.id.number() > id.number() || row.session.is_some() {
@@ -81,9 +86,15 @@ impl Core {
         }
         self.check_room_for_framework().ok()?;
         let patience = info.failover_timeout.max(self.settings.agent_timeout);
-        let record =
-            FrameworkRecord { id: id.clone(), info, instance: any_instance(), removed: false };
+        let record = FrameworkRecord {
+            id: id.clone(),
+            info,
+            instance: any_instance(),
+            removed: false,
+            principal,
+        };
         self.out.put(Record::Framework(record.clone()));
+        self.principals.change(record.principal.as_ref(), |it| it.frameworks += 1);
         let framework = self.frameworks.add(record);
         self.frameworks.rows[framework].durable_at = self.out.written();
         self.timers.set(Timer::Failover(framework), self.now + patience);

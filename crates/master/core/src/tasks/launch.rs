@@ -86,7 +86,7 @@ impl Core {
         framework: FrameworkKey,
         offer: OfferId,
         spending: Option<&mut Spending>,
-        launch: Launch,
+        mut launch: Launch,
     ) -> Result<(), Verdict> {
         // The key comes before the offer, so that a repeat after a failover gets the first answer.
         if let Some(known) = self.tasks.rows.get(&launch.task.id) {
@@ -97,6 +97,7 @@ impl Core {
                 Err(reused(&launch.task.id))
             };
         }
+        self.check_launcher(framework, &mut launch.task)?;
         launch.task.validate().map_err(|invalid| Verdict::Invalid(invalid.to_string()))?;
         let spending = spending.ok_or_else(|| {
             Verdict::Dropped(format!("offer {offer} is no longer valid; launch on a later offer"))
@@ -145,6 +146,7 @@ impl Core {
             spec: launch.task,
             framework: owner.id.clone(),
             framework_name: owner.info.name.clone(),
+            principal: owner.principal.clone(),
             role: self.accounts[spending.offer.member].role.clone(),
             agent: host.id.clone(),
             hostname: host.hostname.clone(),
@@ -234,6 +236,7 @@ impl Core {
         let Task { record, framework, .. } = &*self.tasks.rows[id];
         let origin = framework.map(|framework| Origin {
             framework: record.framework.clone(),
+            principal: record.principal.clone(),
             failover_timeout: self.frameworks.rows[framework].record.info.failover_timeout,
             role: record.role.clone(),
             offer: record.offer,

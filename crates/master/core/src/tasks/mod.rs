@@ -108,8 +108,7 @@ impl Core {
             );
             self.count_task(framework, task.record.demand.as_ref(), agent, true);
             self.note_launch(framework, member, task.record.resources.amounts());
-            self.frameworks.rows[framework].live_tasks += 1;
-            self.tasks.live += 1;
+            self.count_live_task(framework, true);
         }
         self.frameworks.rows[framework].tasks.insert(id.clone());
         self.tasks.add(task);

@@ -139,8 +139,7 @@ impl Core {
             self.review_executor(&id, framework, agent);
             let key = self.tasks.rows[&id].record.demand.clone();
             self.count_task(framework, key.as_ref(), agent, false);
-            self.frameworks.rows[framework].live_tasks -= 1;
-            self.tasks.live -= 1;
+            self.count_live_task(framework, false);
         }
         if is_next {
             self.send_update(&id);
