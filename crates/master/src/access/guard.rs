@@ -125,6 +125,10 @@ async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     let (headers, request) = (parts.headers.clone(), Request::from_parts(parts, body));
     let Some((grant, place)) = caller.grant().zip(place) else { return next.run(request).await };
     let span = info_span!("as", principal = %grant.principal);
+    if request.uri().path().ends_with("/EndToken") {
+        // It may end the caller's own token, and still owes an answer.
+        return next.run(request).instrument(span).await;
+    }
     let mut cut_off: Pin<Box<dyn Future<Output = Status> + Send>> = Box::pin(caller.cut_off());
     tokio::select! {
         response = next.run(request).instrument(span) => {

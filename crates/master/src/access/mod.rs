@@ -5,6 +5,8 @@ mod guard;
 mod keyring;
 mod limits;
 mod rules;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
