@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use allot_model::limits::WIRE_BYTES;
+use allot_proto::v1::operator_client::OperatorClient;
 use allot_proto::v1::{self, agent_report::Report, scheduler_call::Call, scheduler_event::Event};
 use tonic::Code;
 
@@ -108,4 +109,27 @@ async fn a_teardown_is_answered_though_the_caller_has_stopped_sending() {
     until(async || matches!(framework.next().await, Event::TornDown(_))).await;
     assert_eq!(soon(framework.stream.message()).await.unwrap(), None);
     assert!(matches!(agent.next().await, v1::agent_order::Order::Kill(_)));
+}
+
+#[tokio::test]
+async fn a_launch_goes_through_while_more_callers_poll_than_there_is_room_for() {
+    let cluster = Fixture::start().await;
+    let mut agent = Agent::register(&cluster.channel, registration("a", 1)).await;
+    let mut framework = Framework::subscribe(&cluster.channel, "f").await;
+    let (answered, mut answers) = tokio::sync::mpsc::unbounded_channel();
+    let mut pollers = tokio::task::JoinSet::new();
+    for _ in 0..4 {
+        let client = OperatorClient::new(cluster.stopped.endpoint().connect().await.unwrap());
+        for (mut client, answered) in vec![(client, answered.clone()); 100] {
+            pollers.spawn(async move {
+                while client.list_agents(v1::ListAgentsRequest::default()).await.is_ok() {
+                    let _ = answered.send(());
+                }
+            });
+        }
+    }
+    soon(answers.recv()).await;
+    framework.launch(vec![task("t")]).await;
+    assert_eq!(agent.assignment().await.id, "t");
+    assert!(pollers.try_join_next().is_none(), "a poller was refused");
 }
