@@ -131,10 +131,27 @@ pub(crate) fn split(
 
 /// Every record, whole, in the order of the keys. They must add up to `seal`.
 pub(crate) fn join(tree: &sled::Tree, path: &Path, seal: Seal) -> Result<Vec<Entry>, Error> {
+    let (entries, sum) = join_some(tree, path, |_| true)?;
+    if sum != seal.sum {
+        let detail = "records are missing or out of date: their checksums do not add up".into();
+        return Err(Error::Damaged { path: path.into(), detail });
+    }
+    Ok(entries)
+}
+
+/// The wanted records, and the sum of their checksums.
+pub(crate) fn join_some(
+    tree: &sled::Tree,
+    path: &Path,
+    is_wanted: impl Fn(&[u8]) -> bool,
+) -> Result<(Vec<Entry>, u64), Error> {
     let (mut entries, mut sum) = (Vec::new(), 0_u64);
     for found in tree.scan_prefix(HEAD) {
         let (head_key, head) = found.map_err(Error::sled("read", path))?;
         let key = &head_key[HEAD.len()..];
+        if !is_wanted(key) {
+            continue;
+        }
         let (head, first) = parse_head(path, key, &head)?;
         let mut value = first.to_vec();
         for number in 0..head.further {
@@ -147,11 +164,7 @@ pub(crate) fn join(tree: &sled::Tree, path: &Path, seal: Seal) -> Result<Vec<Ent
         sum = sum.wrapping_add(head.checksum.into());
         entries.push((key.to_vec(), value));
     }
-    if sum != seal.sum {
-        let detail = "records are missing or out of date: their checksums do not add up".into();
-        return Err(Error::Damaged { path: path.into(), detail });
-    }
-    Ok(entries)
+    Ok((entries, sum))
 }
 
 #[cfg(test)]

@@ -88,6 +88,12 @@ impl Store {
         reading(&self.path, || pieces::join(&self.db, &self.path, seal))
     }
 
+    /// The wanted entries, without holding up commits. The caller sees to it that no commit
+    /// meanwhile changes one of them.
+    pub fn entries_where(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<Entry>, Error> {
+        reading(&self.path, || pieces::join_some(&self.db, &self.path, is_wanted).map(|it| it.0))
+    }
+
     /// Stores the whole batch or none of it, and returns once it is durable.
     ///
     /// A batch with a key or value that is too large is refused and changes nothing. After any

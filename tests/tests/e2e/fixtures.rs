@@ -258,3 +258,17 @@ fn check_agent(file: &Path) {
 fn an_agents_directory_opens() {
     with_each("agent.tar.gz", record_agent, check_agent);
 }
+
+#[test]
+fn a_backup_is_restored() {
+    let backup = |cluster: &Cluster, verb: &str, file: &Path| {
+        let (file, dir) = (file.to_str().unwrap(), cluster.master.data_dir().to_str().unwrap());
+        cluster.allot(["backup", verb, file, "--data-dir", dir]).success();
+    };
+    let check = |file: &Path| {
+        let cluster = empty_cluster();
+        backup(&cluster, "restore", file);
+        check_master(cluster);
+    };
+    with_each("backup", |file| backup(&busy_cluster(false), "save", file), check);
+}

@@ -80,7 +80,7 @@ pub async fn operate(operator: &Operator, Args { format, change }: Args) -> anyh
         }
         Some(Change::Remove(Member { address })) => {
             operator.remove_master(&address).await?;
-            format!("removed {address}; stop it, and do not use its data directory again")
+            format!("removed {address}; it can be added again only on an empty data directory")
         }
     };
     if format.json { list(operator, format).await } else { output::line(done) }

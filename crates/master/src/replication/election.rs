@@ -66,6 +66,9 @@ async fn would_win(group: &Group, raft: &Raft) -> bool {
             {
                 backers.insert(it.node);
             }
+            Some(Ok((_, Ok(it)))) if it.has_leader && !it.members.contains(&group.node) => {
+                group.wait_because("this master has been removed from its group; stop it".into());
+            }
             Some(_) => {}
             None => return false,
         }

@@ -50,10 +50,7 @@ pub fn judge(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Statu
         };
     }
     if let Some((peer, Err(why))) = peers.iter().zip(answers).find(|(_, it)| it.is_err()) {
-        let why = match why.code() {
-            tonic::Code::Unimplemented => "it runs without --peers".into(),
-            _ => cause(why),
-        };
+        let why = cause(why);
         return Verdict::Wait(format!(
             "a new group needs all its members; waiting for {peer} ({why})"
         ));

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use allot_proto::store::{Changes, Greeting, Write};
+use allot_proto::store::Greeting;
 use allot_store::{Batch, Entry, Sink, Store};
 use openraft::{ChangeMembers, ServerState, SnapshotPolicy};
 use prost::Message;
@@ -16,7 +16,7 @@ use super::log::Log;
 use super::network::Network;
 use super::state::State;
 use super::wire::{self, Own};
-use super::{Disk, LogId, NODE_KEY, Raft, election};
+use super::{Disk, LogId, NODE_KEY, Raft, election, parts};
 use crate::{Config, Error, FORMAT};
 
 const FOUNDING_PAUSE: Duration = Duration::from_millis(200);
@@ -105,7 +105,7 @@ impl Group {
         founding::judge(&self.greeting(), &self.peers, &answers)
     }
 
-    fn wait_because(&self, why: String) {
+    pub(super) fn wait_because(&self, why: String) {
         let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         if *waiting != why {
             info!("{why}");
@@ -163,8 +163,10 @@ impl Group {
         };
         let config = Arc::new(config.validate().map_err(internal)?);
         let state = State::new(self.disk.clone(), own.checkpoint.clone());
-        let (log, state) =
-            self.storage.get_or_init(|| (Log::new(self.disk.clone(), own), state)).clone();
+        let (log, state) = self
+            .storage
+            .get_or_init(|| (Log::new(self.disk.clone(), state.clone(), own), state))
+            .clone();
         let raft = Raft::new(self.node, config, self.network.clone(), log, state)
             .await
             .map_err(internal)?;
@@ -173,7 +175,7 @@ impl Group {
 
     async fn follow_metrics(&self, raft: &Raft) -> Result<std::convert::Infallible, Error> {
         let mut metrics = raft.metrics();
-        let (mut acknowledged, mut was_listed) = (None, false);
+        let mut acknowledged = None;
         // A tenth more than the followers wait would do. The rest is for a machine that is busy.
         let lease = self.election_timeout * 3 / 2;
         loop {
@@ -190,16 +192,25 @@ impl Group {
             }
             let members = now.membership_config.membership();
             let leader = now.current_leader.filter(|&it| it != self.node && self.hears_leader());
-            let is_listed = members.get_node(&self.node).is_some();
-            if std::mem::replace(&mut was_listed, is_listed) && !is_listed {
-                warn!("this master has been removed from its group; stop it");
-            }
             let standing = Standing {
                 leads: acknowledged.filter(|at| at.elapsed() < lease).map(|_| now.current_term),
                 leader: leader.and_then(|it| members.get_node(&it)).map(|it| it.addr.clone()),
                 members: members.nodes().map(|(_, it)| it.addr.clone()).collect(),
             };
+            if standing.members != self.standing.borrow().members {
+                self.check_peers(&standing.members);
+            }
             self.standing.send_if_modified(|old| std::mem::replace(old, standing) != *old);
+        }
+    }
+
+    /// On an empty disk, only `--peers` keeps this master from founding a cluster of its own.
+    fn check_peers(&self, members: &[String]) {
+        if members.iter().any(|it| !self.peers.contains(it)) {
+            warn!(
+                "set --peers to {}, in case this master ever loses its data directory",
+                members.join(",")
+            );
         }
     }
 
@@ -286,15 +297,15 @@ impl Term {
 
     /// Returns once a majority has synced the batch. After an error it may yet take effect.
     async fn write(&self, batch: Batch) -> Result<(), Deposed> {
-        let writes = batch.into_iter().map(|(key, value)| Write { key, value }).collect();
         let raft = self.group.raft.get().ok_or(Deposed)?;
-        tokio::select! {
-            biased;
-            () = self.ended() => Err(Deposed),
-            written = raft.client_write(Changes { term: self.term, writes }) => {
-                written.ok().filter(|it| it.data).map(drop).ok_or(Deposed)
-            }
+        for part in parts::split(batch, self.term) {
+            tokio::select! {
+                biased;
+                () = self.ended() => return Err(Deposed),
+                written = raft.client_write(part) => written.ok().filter(|it| it.data).ok_or(Deposed)?,
+            };
         }
+        Ok(())
     }
 
     /// All records, with every write that anyone has been told of or could still be.

@@ -9,15 +9,15 @@ use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use prost::Message;
 
+use super::parts::PART_BYTES;
+use super::state::State;
 use super::wire::{self, Own};
 use super::{Disk, LogEntry, LogId, PURGED_KEY, StorageResult, Types, VOTE_KEY, Vote};
-
-/// One request to a follower is closed once it holds this much, so that it is answered in time.
-const REQUEST_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Log {
     disk: Disk,
+    state: State,
     kept: Arc<Mutex<Kept>>,
 }
 
@@ -28,9 +28,9 @@ struct Kept {
 }
 
 impl Log {
-    pub(super) fn new(disk: Disk, own: Own) -> Self {
+    pub(super) fn new(disk: Disk, state: State, own: Own) -> Self {
         let kept = Kept { vote: own.vote, purged: own.purged, entries: own.log };
-        Self { disk, kept: Arc::new(Mutex::new(kept)) }
+        Self { disk, state, kept: Arc::new(Mutex::new(kept)) }
     }
 
     fn kept(&self) -> MutexGuard<'_, Kept> {
@@ -67,7 +67,7 @@ impl RaftLogReader<Types> for Log {
         let (kept, mut bytes) = (self.kept(), 0);
         let entries = kept.entries.range(start..end.max(start)).map(|(_, entry)| entry);
         let fits = |entry: &&LogEntry| {
-            let had_room = bytes < REQUEST_BYTES;
+            let had_room = bytes < PART_BYTES;
             if let EntryPayload::Normal(changes) = &entry.payload {
                 bytes += changes.encoded_len();
             }
@@ -123,6 +123,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn purge(&mut self, up_to: LogId) -> StorageResult<()> {
+        self.state.covers(up_to).await;
         let mut batch = self.removal(..=up_to.index);
         batch.put(PURGED_KEY, wire::write_id(up_to).encode_to_vec());
         self.disk.commit(batch).await?;

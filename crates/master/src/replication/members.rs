@@ -53,8 +53,10 @@ impl Group {
         }
         listed.sort_by_key(|&(_, address)| address);
         let answers = self.network.greet_all(listed.iter().map(|it| it.1), GREETING_PATIENCE).await;
-        let length = |it: &Greeting| it.last_log.map_or(0, |id| id.index);
-        let longest = answers.iter().flatten().map(length).max().unwrap_or(0);
+        let end = |it: &Greeting| it.last_log.map_or((0, 0), |id| (id.term, id.index));
+        let best = answers.iter().flatten().map(end).max().unwrap_or_default();
+        // A deposed leader's log may be longer than the best, and is behind all the same.
+        let lag = |it: &Greeting| best.1.saturating_sub(end(it).1).max(u64::from(end(it) != best));
         let view =
             |((node, address), answer): ((Option<u64>, &String), Result<Greeting, Status>)| {
                 let (state, problem) = match &answer {
@@ -88,7 +90,7 @@ impl Group {
                 MasterView {
                     address: address.clone(),
                     state: state.into(),
-                    lag: answer.as_ref().ok().filter(|_| takes_part).map(|it| longest - length(it)),
+                    lag: answer.as_ref().ok().filter(|_| takes_part).map(lag),
                     version: answer.map(|it| it.version).unwrap_or_default(),
                     problem,
                 }

@@ -9,6 +9,7 @@ mod group;
 mod log;
 mod members;
 mod network;
+mod parts;
 mod service;
 mod state;
 #[cfg(test)]
@@ -61,9 +62,9 @@ pub(crate) fn records_of(store: &Store) -> Result<Vec<Entry>, crate::Error> {
     let entries = store.entries()?;
     let own = wire::Own::read(&entries).map_err(crate::Error::damaged(store))?;
     let applied = own.checkpoint.applied.map(|id| id.index);
-    let mut writes = allot_store::Batch::new();
+    let (mut writes, mut assembly) = (allot_store::Batch::new(), parts::Assembly::default());
     for entry in own.log.into_values().filter(|it| Some(it.log_id.index) > applied) {
-        state::add_writes(entry, &mut writes);
+        parts::add_writes(assembly.take(entry).unwrap_or_default(), &mut writes);
     }
     Ok(state::overlaid(without_own(entries), &writes))
 }

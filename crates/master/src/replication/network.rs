@@ -97,6 +97,9 @@ impl Network {
 
 /// Why a call failed, with the cause that tonic keeps beneath its own words.
 pub fn cause(status: &Status) -> String {
+    if status.code() == tonic::Code::Unimplemented {
+        return "it runs without --peers, as a cluster of its own".into();
+    }
     let sources = std::iter::successors(std::error::Error::source(status), |it| it.source());
     sources.last().map_or_else(|| status.message().into(), ToString::to_string)
 }

@@ -7,12 +7,11 @@ use allot_proto::store::{self as stored, Addressee};
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::state::{self, SnapshotData};
-use super::{Group, OWN, Raft, wire};
+use super::{Group, OWN, Raft, state, wire};
 use crate::FORMAT;
 
-/// Above the largest entry: a full group commit, and then all that one turn of the core writes.
-const REQUEST_BYTES: usize = 2 * allot_store::VALUE_BYTES;
+/// Far above a request, whose parts end with the record that fills them.
+const REQUEST_BYTES: usize = 16 << 20;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -129,7 +128,10 @@ impl Replication for Service {
             part = next().await?;
         }
         tracing::info!("catching up from a snapshot of {} records", records.len());
-        let snapshot = state::snapshot(&checkpoint.into(), SnapshotData::Received(records));
+        let snapshot = state::snapshot(
+            &checkpoint.into(),
+            self.0.state().ok_or_else(|| stopped("it is still starting"))?.received(records),
+        );
         let answer = raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
         Ok(Response::new(stored::InstallResponse { vote: Some(wire::write_vote(answer.vote)) }))
     }

@@ -12,8 +12,9 @@ use allot_store::{Batch, Entry, Store};
 use openraft::storage::RaftStateMachine;
 use openraft::{BasicNode, EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta};
 use prost::Message;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
+use super::parts::{Assembly, add_writes};
 use super::wire::Checkpoint;
 use super::{CHECKPOINT_KEY, Disk, LogEntry, LogId, StorageResult, StoredMembership, Types};
 
@@ -26,30 +27,38 @@ struct Shared {
     stored: Mutex<Checkpoint>,
     recent: Mutex<Recent>,
     recent_bytes: AtomicUsize,
+    /// The checkpoint's last entry, and how many snapshots are on their way into the store.
+    progress: watch::Sender<(Option<LogId>, usize)>,
 }
 
 struct Recent {
-    up_to: Checkpoint,
+    applied: Checkpoint,
+    /// What `writes` stand for. It is never in the middle of a commit's parts.
+    whole: Checkpoint,
     writes: Batch,
+    assembly: Assembly,
+}
+
+impl Recent {
+    fn at(checkpoint: &Checkpoint) -> Self {
+        let (applied, whole) = (checkpoint.clone(), checkpoint.clone());
+        Self { applied, whole, writes: Batch::new(), assembly: Assembly::default() }
+    }
+}
+
+/// Counts a snapshot as on its way for as long as it lives.
+pub struct Arriving(State);
+
+impl Drop for Arriving {
+    fn drop(&mut self) {
+        self.0.0.progress.send_modify(|it| it.1 -= 1);
+    }
 }
 
 /// The leader's is read only when a follower needs it.
 pub enum SnapshotData {
     Stored(State),
-    Received(Vec<Entry>),
-}
-
-/// False if the entry is void, because its core had lost the lead by then.
-pub(super) fn add_writes(entry: LogEntry, batch: &mut Batch) -> bool {
-    let EntryPayload::Normal(changes) = entry.payload else { return true };
-    let is_valid = changes.term == entry.log_id.leader_id.term;
-    for write in changes.writes.into_iter().filter(|_| is_valid) {
-        match write.value {
-            Some(value) => batch.put(write.key, value),
-            None => batch.delete(write.key),
-        }
-    }
-    is_valid
+    Received(Vec<Entry>, Arriving),
 }
 
 pub(super) fn overlaid(mut records: Vec<Entry>, writes: &Batch) -> Vec<Entry> {
@@ -73,14 +82,34 @@ pub(super) fn snapshot(checkpoint: &Checkpoint, data: SnapshotData) -> Snapshot<
     Snapshot { meta, snapshot: Box::new(data) }
 }
 
+/// The caller holds the checkpoint, so these do not change, while the log does.
 fn read(store: &Store) -> Result<Vec<Entry>, allot_store::Error> {
-    store.entries().map(super::without_own)
+    store.entries_where(|key| !key.starts_with(super::OWN))
 }
 
 impl State {
     pub(super) fn new(disk: Disk, checkpoint: Checkpoint) -> Self {
-        let recent = Mutex::new(Recent { up_to: checkpoint.clone(), writes: Batch::new() });
-        Self(Arc::new(Shared { disk, stored: checkpoint.into(), recent, recent_bytes: 0.into() }))
+        let (recent, progress) =
+            (Recent::at(&checkpoint).into(), watch::Sender::new((checkpoint.applied, 0)));
+        Self(Arc::new(Shared {
+            disk,
+            stored: checkpoint.into(),
+            recent,
+            recent_bytes: 0.into(),
+            progress,
+        }))
+    }
+
+    pub fn received(&self, records: Vec<Entry>) -> SnapshotData {
+        self.0.progress.send_modify(|it| it.1 += 1);
+        SnapshotData::Received(records, Arriving(self.clone()))
+    }
+
+    /// Waits for a snapshot that is to stand in for the log up to `id`. openraft purges the log as
+    /// soon as it has asked for the install, and a crash in between would leave neither.
+    pub async fn covers(&self, id: LogId) {
+        let mut progress = self.0.progress.subscribe();
+        let _ = progress.wait_for(|&(stored, arriving)| stored >= Some(id) || arriving == 0).await;
     }
 
     /// What the next checkpoint would write.
@@ -105,11 +134,12 @@ impl RaftSnapshotBuilder<Types> for State {
     async fn build_snapshot(&mut self) -> StorageResult<Snapshot<Types>> {
         let mut stored = self.0.stored.lock().await;
         let mut recent = self.0.recent.lock().await;
-        let (checkpoint, mut batch) = (recent.up_to.clone(), std::mem::take(&mut recent.writes));
+        let (checkpoint, mut batch) = (recent.whole.clone(), std::mem::take(&mut recent.writes));
         self.0.recent_bytes.store(0, Ordering::Relaxed);
         drop(recent);
         put_checkpoint(&checkpoint, &mut batch);
         self.0.disk.commit(batch).await?;
+        self.0.progress.send_modify(|it| it.0 = checkpoint.applied);
         *stored = checkpoint;
         Ok(snapshot(&stored, SnapshotData::Stored(self.clone())))
     }
@@ -119,7 +149,7 @@ impl RaftStateMachine<Types> for State {
     type SnapshotBuilder = Self;
 
     async fn applied_state(&mut self) -> StorageResult<(Option<LogId>, StoredMembership)> {
-        let Checkpoint { applied, membership } = self.0.recent.lock().await.up_to.clone();
+        let Checkpoint { applied, membership } = self.0.recent.lock().await.applied.clone();
         Ok((applied, membership))
     }
 
@@ -127,13 +157,17 @@ impl RaftStateMachine<Types> for State {
     where
         I: IntoIterator<Item = LogEntry, IntoIter: Send> + Send,
     {
-        let Recent { up_to, writes } = &mut *self.0.recent.lock().await;
+        let Recent { applied, whole, writes, assembly } = &mut *self.0.recent.lock().await;
         let apply = |entry: LogEntry| {
-            up_to.applied = Some(entry.log_id);
+            applied.applied = Some(entry.log_id);
             if let EntryPayload::Membership(membership) = &entry.payload {
-                up_to.membership = StoredMembership::new(up_to.applied, membership.clone());
+                applied.membership = StoredMembership::new(applied.applied, membership.clone());
             }
-            add_writes(entry, writes)
+            let taken = assembly.take(entry);
+            if assembly.is_empty() {
+                whole.clone_from(applied);
+            }
+            taken.map(|it| add_writes(it, writes)).is_some()
         };
         let answers = entries.into_iter().map(apply).collect();
         self.0.recent_bytes.store(writes.bytes(), Ordering::Relaxed);
@@ -145,7 +179,7 @@ impl RaftStateMachine<Types> for State {
     }
 
     async fn begin_receiving_snapshot(&mut self) -> StorageResult<Box<SnapshotData>> {
-        Ok(Box::new(SnapshotData::Received(Vec::new())))
+        Ok(Box::new(self.received(Vec::new())))
     }
 
     /// One batch, so that a crash leaves either the old records or the new.
@@ -154,9 +188,9 @@ impl RaftStateMachine<Types> for State {
         meta: &SnapshotMeta<u64, BasicNode>,
         data: Box<SnapshotData>,
     ) -> StorageResult<()> {
-        let records = match *data {
-            SnapshotData::Received(records) => records,
-            SnapshotData::Stored(other) => other.latest_snapshot().await?.1,
+        let (records, _arriving) = match *data {
+            SnapshotData::Received(records, arriving) => (records, Some(arriving)),
+            SnapshotData::Stored(other) => (other.latest_snapshot().await?.1, None),
         };
         let mut stored = self.0.stored.lock().await;
         let checkpoint =
@@ -174,8 +208,9 @@ impl RaftStateMachine<Types> for State {
             store.commit(batch)
         };
         self.0.disk.run(replace).await?;
-        *self.0.recent.lock().await = Recent { up_to: checkpoint.clone(), writes: Batch::new() };
+        *self.0.recent.lock().await = Recent::at(&checkpoint);
         self.0.recent_bytes.store(0, Ordering::Relaxed);
+        self.0.progress.send_modify(|it| it.0 = checkpoint.applied);
         *stored = checkpoint;
         Ok(())
     }

@@ -112,6 +112,9 @@ impl Own {
             own.take(key, value)
                 .map_err(|why| format!("record \"{}\": {why}", key.escape_ascii()))?;
         }
+        if own.purged > own.checkpoint.applied {
+            return Err("the log begins after the checkpoint".into());
+        }
         let first = own.purged.map_or(0, |id| id.index + 1);
         match own.log.keys().zip(first..).find(|&(&found, due)| found != due) {
             Some((_, due)) => Err(format!("entry {due} of the log is missing")),
