@@ -137,6 +137,24 @@ fn a_root_agent_runs_tasks_only_as_its_task_users() {
 
 #[test]
 #[ignore = "needs root and cgroups"]
+fn a_task_reads_nothing_of_the_agents_or_of_another_users() {
+    let mut rig = Rig::new(&["--task-users", "nobody,daemon"]);
+    let data_dir = rig.data_dir.display().to_string();
+    let mut run_as = |id, user: &str, text: &str| {
+        let mut task = script(id, text);
+        task.command.user = Some(user.into());
+        rig.run(task).1
+    };
+    let sandbox = run_as("first", "nobody", "echo hidden > secret; chmod 666 secret; printf $PWD");
+    let read = format!("cat {sandbox}/secret 2>/dev/null; true");
+    assert_eq!(run_as("same", "nobody", &read), "hidden\n");
+    assert_eq!(run_as("other", "daemon", &read), "");
+    let open = "\\( -readable -o -writable \\) ! -type d ! -user daemon";
+    assert_eq!(run_as("all", "daemon", &format!("find {data_dir} {open} 2>/dev/null; true")), "");
+}
+
+#[test]
+#[ignore = "needs root and cgroups"]
 fn a_kill_gives_the_whole_cgroup_its_grace() {
     agent::kills_with_sigterm_then_sigkill("cgroups");
 }

@@ -48,12 +48,14 @@ impl Maker {
         let choices: Vec<_> =
             fields.iter().filter(|it| it.oneof_index.is_some() && !it.proto3_optional()).collect();
         let common = choices.iter().filter(|it| COMMON.split(' ').any(|name| name == it.name()));
-        let common = self.random.choice(Vec::from_iter(common)).filter(|_| self.random.u8(..8) != 0);
-        let chosen = match name.ends_with("Call") || name.ends_with("Report") || name.ends_with("Request") {
-            _ if first => choices.first(),
-            true => common.or(self.random.choice(&choices)),
-            false => self.random.choice(&choices).filter(|_| self.is_odd()),
-        };
+        let common =
+            self.random.choice(Vec::from_iter(common)).filter(|_| self.random.u8(..8) != 0);
+        let chosen =
+            match name.ends_with("Call") || name.ends_with("Report") || name.ends_with("Request") {
+                _ if first => choices.first(),
+                true => common.or(self.random.choice(&choices)),
+                false => self.random.choice(&choices).filter(|_| self.is_odd()),
+            };
         for field in &fields {
             let is_needed = NEEDED.split_whitespace().any(|name| name == field.name());
             let times = match field.label() {
@@ -108,8 +110,12 @@ async fn no_message_stops_the_master_or_upsets_its_books() {
     for seed in 0..12 {
         let (site, random) =
             (Site::new(seed % 4 == 3, |_| {}).await, fastrand::Rng::with_seed(seed));
-        let mut maker =
-            Maker { offers: Vec::new(), messages: messages.clone(), random, oddness: [1, 5, 25][seed as usize % 3] };
+        let mut maker = Maker {
+            offers: Vec::new(),
+            messages: messages.clone(),
+            random,
+            oddness: [1, 5, 25][seed as usize % 3],
+        };
         let (token, mut open) = (format!("Bearer {}", site.admin), Vec::new());
         for step in 0..1000 {
             if step % 25 == 0 {
@@ -140,8 +146,10 @@ async fn no_message_stops_the_master_or_upsets_its_books() {
                 let Some((sender, method, _)) = maker.random.choice(&open) else { continue };
                 let _ = sender.send(framed(&[maker.message(method.input_type(), false)]));
             }
-            let offers = site.inbox.read(|at| at.core.list_offers(at.now, &Default::default())).await;
-            maker.offers = offers.iter().flat_map(|it| &it.items).map(|it| it.offer.id.to_string()).collect();
+            let offers =
+                site.inbox.read(|at| at.core.list_offers(at.now, &Default::default())).await;
+            maker.offers =
+                offers.iter().flat_map(|it| &it.items).map(|it| it.offer.id.to_string()).collect();
             let books = site.inbox.read(|at| Ok(at.core.check_invariants())).await;
             assert!(matches!(books, Ok(Ok(()))), "seed {seed}, step {step}: {books:?}");
         }
