@@ -74,6 +74,7 @@ impl Maker {
         let content = match field.r#type() {
             Type::Message => self.message(field.type_name(), false),
             Type::String | Type::Bytes if is_odd => self.random.choice(ODD_TEXTS).unwrap().into(),
+            Type::String if field.name() == "role" && self.random.u8(..4) != 0 => "default".into(),
             Type::String if field.name() == "offer_id" => {
                 self.random.choice(&self.offers).map_or("o1-1", |it| it).into()
             }

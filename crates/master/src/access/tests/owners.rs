@@ -99,7 +99,7 @@ async fn agent(site: &Site) -> Streaming<v1::AgentOrder> {
         ..Default::default()
     };
     let register =
-        v1::Register { info: Some(info), instance_id: "one".into(), ..Default::default() };
+        v1::Register { key, info: Some(info), instance_id: "one".into(), ..Default::default() };
     let reports = tokio_stream::once(v1::AgentReport { report: Some(Report::Register(register)) });
     let request =
         with(&site.token("agents", TokenKind::Agent).await, reports.chain(tokio_stream::pending()));
