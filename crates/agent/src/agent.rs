@@ -42,15 +42,18 @@ impl Agent {
     ///
     /// The program must call [`supervisor_main_if_requested`](crate::supervisor_main_if_requested).
     pub async fn start(config: Config) -> Result<Self, Error> {
-        let masters = config.masters.clone();
+        let (masters, credentials) = (config.masters.clone(), config.credentials.clone());
+        // Only a check: the files are read again for each connection.
+        let _ = credentials.loaded()?;
         let machine_check = MachineCheck::of(&config);
         let parts = tokio::task::spawn_blocking(move || prepare(config)).await??;
-        let dialer = Arc::new(Dialer::new(masters, &parts.identity.masters));
+        let dialer = Arc::new(Dialer::new(masters, credentials, &parts.identity.masters));
+        let key = parts.identity.key.clone();
         let (has_registered, registered) = watch::channel(false);
         let mut driver = Driver::start(parts, has_registered).await?;
         driver.watch_health(machine_check).await;
         let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
-        let link = tokio::spawn(link::run(dialer, events));
+        let link = tokio::spawn(link::run(dialer, key, events));
         let (stop, stopped) = oneshot::channel();
         Ok(Self {
             driver: Some(tokio::spawn(driver.run(link, events_in, stopped))),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allot_model::units::MIB;
 use allot_model::{Attributes, Hostname, Invalid, Quantities};
-use allot_proto::Masters;
+use allot_proto::{Credentials, Masters};
 
 use crate::ResourceOverrides;
 
@@ -19,6 +19,8 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// The masters to dial.
     pub masters: Masters,
+    /// An agent's token, for masters that have credentials.
+    pub credentials: Credentials,
     /// The default is the machine's.
     pub hostname: Option<Hostname>,
     /// What it leaves out is detected.
@@ -63,6 +65,7 @@ impl Config {
         Self {
             data_dir: data_dir.into(),
             masters: Masters::default(),
+            credentials: Credentials::none(),
             hostname: None,
             resources: ResourceOverrides::default(),
             attributes: Attributes::default(),

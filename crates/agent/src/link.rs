@@ -82,15 +82,19 @@ impl From<Status> for Hangup {
     }
 }
 
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
 fn retry(why: impl ToString) -> Hangup {
     Hangup::Retry(why.to_string())
 }
 
 /// Returns only when the agent must stop.
-pub(crate) async fn run(dialer: Arc<Dialer>, events: mpsc::Sender<Event>) -> Error {
+pub(crate) async fn run(dialer: Arc<Dialer>, key: Vec<u8>, events: mpsc::Sender<Event>) -> Error {
     tokio::select! {
         never = report_members(dialer.members(), events.clone()) => match never {},
-        error = Link { dialer, events, backoff: Backoff::gentle(), complaints: VecDeque::new() }.run() => error,
+        error = Link { dialer, key, events, backoff: Backoff::gentle(), complaints: VecDeque::new() }.run() => error,
     }
 }
 
@@ -107,6 +111,7 @@ async fn report_members(
 
 struct Link {
     dialer: Arc<Dialer>,
+    key: Vec<u8>,
     events: mpsc::Sender<Event>,
     backoff: Backoff,
     /// Those logged since the last registration.
@@ -127,6 +132,15 @@ impl Link {
                 },
                 Err(Missed::Unreachable { cause }) => {
                     format!("no link to the master at {given}: {}", cause.escape_debug())
+                }
+                Err(Missed::Untrusted { cause }) => {
+                    format!("no link to a master: {}", printable(&cause))
+                }
+                Err(Missed::Refused(refusal)) => {
+                    format!(
+                        "the master at {given} refuses this agent: {}",
+                        printable(&refusal.message)
+                    )
                 }
                 Err(Missed::NoLeader { cause, .. }) => {
                     format!("the masters at {given} have no leader: {}", cause.escape_debug())
@@ -149,8 +163,12 @@ impl Link {
         let (beats, beats_out) = mpsc::channel(1);
         let (reports, reports_out) = mpsc::unbounded_channel();
         let (answers, answers_out) = mpsc::channel(2);
-        let register = Report::Register(Box::new(self.ask(Event::Dialled).await?));
-        reports.send(register.into()).map_err(retry)?;
+        let mut register = v1::Register::from(self.ask(Event::Dialled).await?);
+        if self.dialer.credentials().has_token() {
+            register.key.clone_from(&self.key);
+        }
+        let report = Some(agent_report::Report::Register(register));
+        reports.send(v1::AgentReport { report }).map_err(retry)?;
 
         let message_room = Arc::new(Semaphore::new(MESSAGE_BYTES));
         let outgoing = Outgoing {

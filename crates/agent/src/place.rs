@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use crate::Error;
 use crate::data_dir::DataDir;
-use crate::state::{self, State};
+use crate::state::{self, Identity, State};
 
 pub(crate) const KEY: &str = "place";
 
@@ -87,8 +87,9 @@ pub(crate) fn settle(state: &mut State, dir: &DataDir) -> Result<(), Error> {
                     result => result.map_err(Error::io("remove", &path))?,
                 }
             }
-            let original =
-                std::mem::replace(&mut state.identity.agent, state::random_id().parse()?);
+            let Identity { agent, key, .. } = Identity::generate()?;
+            state.identity.key = key;
+            let original = std::mem::replace(&mut state.identity.agent, agent);
             let machine = if here.machine == was.machine { "" } else { " on another machine" };
             warn!(
                 "the data directory is a copy of {}{machine}; this agent takes a new id, and \

@@ -24,6 +24,8 @@ const TASK_PREFIX: &str = "task/";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Identity {
     pub agent: AgentId,
+    /// The secret from which the id is derived. Empty in a directory from before there were keys.
+    pub key: Vec<u8>,
     /// The cluster joined, and the highest epoch seen there.
     pub membership: Option<(ClusterId, Epoch)>,
     /// The members of that cluster's group of masters, as last heard.
@@ -31,6 +33,17 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
+    /// A new agent, of no cluster.
+    pub fn generate() -> Result<Self, Invalid> {
+        let key = allot_proto::new_agent_key();
+        Ok(Self {
+            agent: allot_proto::agent_id_of(&key).parse()?,
+            key,
+            membership: None,
+            masters: Vec::new(),
+        })
+    }
+
     /// Accepts a master, and says whether that changed anything. The error is why not.
     pub fn join(&mut self, cluster: ClusterId, epoch: Epoch) -> Result<bool, String> {
         match &self.membership {
@@ -84,6 +97,8 @@ struct StoredIdentity {
     epoch: u64,
     #[prost(string, repeated, tag = "4")]
     masters: Vec<String>,
+    #[prost(bytes = "vec", tag = "5")]
+    key: Vec<u8>,
 }
 
 #[derive(Message)]
@@ -144,8 +159,7 @@ impl State {
         let identity = match identity {
             Some(identity) => identity,
             None => {
-                let identity =
-                    Identity { agent: random_id().parse()?, membership: None, masters: Vec::new() };
+                let identity = Identity::generate()?;
                 let mut batch = Batch::new();
                 put_identity(&mut batch, &identity);
                 batch.put(place::KEY, place.encode_to_vec());
@@ -168,6 +182,7 @@ pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
         cluster_id: cluster.map(|cluster| cluster.to_string()),
         epoch: epoch.unwrap_or_default().0,
         masters: identity.masters.clone(),
+        key: identity.key.clone(),
     };
     batch.put(IDENTITY, stored.encode_to_vec());
 }
@@ -222,6 +237,7 @@ fn read_identity(bytes: &[u8]) -> Result<Identity, Invalid> {
         agent: stored.agent_id.parse()?,
         membership: cluster.zip(Some(Epoch(stored.epoch))),
         masters: stored.masters,
+        key: stored.key,
     })
 }
 
@@ -270,8 +286,7 @@ mod tests {
 
     #[test]
     fn another_cluster_and_an_older_epoch_are_refused() {
-        let mut identity =
-            Identity { agent: "a".parse().unwrap(), membership: None, masters: Vec::new() };
+        let mut identity = Identity::generate().unwrap();
         let mut join = |cluster: &str, epoch| identity.join(cluster.parse().unwrap(), Epoch(epoch));
         assert_eq!([join("c", 2), join("c", 2), join("c", 3)], [Ok(true), Ok(false), Ok(true)]);
         assert!(join("c", 2).unwrap_err().contains("older than epoch 3"));

@@ -10,3 +10,4 @@ mod logging;
 mod run;
 mod runtime;
 mod signals;
+mod target;

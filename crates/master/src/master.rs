@@ -16,6 +16,7 @@ use crate::reign::Reign;
 use crate::replication::{self, Group};
 use crate::secrets::Secrets;
 use crate::services::Records;
+use crate::tls::Tls;
 use crate::{Config, Error, FORMAT, server, succession};
 
 /// How long a shutdown waits for peers to take their last messages, and for the last sync.
@@ -54,6 +55,7 @@ impl Master {
     ) -> Result<Self, Error> {
         config.check()?;
         let secrets = config.credentials.as_deref().map(Secrets::load).transpose()?;
+        let tls = config.credentials.as_deref().map(Tls::load).transpose()?;
         let dir = config.data_dir.clone();
         let (store, entries) = blocking(move || {
             let store = Store::open(dir, FORMAT)?;
@@ -91,8 +93,10 @@ impl Master {
             (front.routes(), tokio::spawn(life))
         } else {
             let (settings, failures, tokens) = (config.clone(), fail.clone(), keyring.clone());
+            let tls = tls.clone();
             let (group, own) =
-                blocking(move || Group::open(&settings, store, &entries, tokens, failures)).await?;
+                blocking(move || Group::open(&settings, tls, store, &entries, tokens, failures))
+                    .await?;
             let front =
                 Front::new(config.clone(), secrets.as_ref(), keyring, Some(group.clone())).await?;
             let (routes, fail) = (front.routes(), fail.clone());
@@ -110,7 +114,7 @@ impl Master {
         };
         let server = tokio::spawn(async move {
             let stop = async { drop(stop_serving.await) };
-            if let Err(error) = server::serve(listener, routes, stop).await {
+            if let Err(error) = server::serve(listener, tls, routes, stop).await {
                 let _ = fail.send(error);
             }
         });

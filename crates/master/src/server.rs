@@ -1,17 +1,21 @@
 //! The one port: its socket, and the server on it.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tracing::warn;
 
-use crate::Error;
+use crate::tls::Tls;
+use crate::{Error, handshakes};
 
 /// After a restart every agent dials at once. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: u32 = 4096;
@@ -35,6 +39,7 @@ pub(crate) fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Err
 /// Stops listening at `stop`, and returns when the last connection has closed.
 pub(crate) async fn serve(
     listener: TcpListener,
+    tls: Option<Arc<Tls>>,
     routes: Router,
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
@@ -48,11 +53,21 @@ pub(crate) async fn serve(
         }
         accepted
     });
-    Server::builder()
+    let server = Server::builder()
         .accept_http1(true)
         .http2_keepalive_interval(Some(PING_INTERVAL))
-        .http2_keepalive_timeout(Some(PING_TIMEOUT))
-        .serve_with_incoming_shutdown(Routes::from(routes), incoming, stop)
-        .await
-        .map_err(|error| Error::Internal(format!("the server failed: {error}")))
+        .http2_keepalive_timeout(Some(PING_TIMEOUT));
+    let routes = Routes::from(routes);
+    let served = match tls {
+        None => server.serve_with_incoming_shutdown(routes, incoming, stop).await,
+        Some(tls) => {
+            let (done, secured) = mpsc::channel(1);
+            tokio::select! {
+                served = server.serve_with_incoming_shutdown(routes, ReceiverStream::new(secured), stop) => served,
+                () = handshakes::run(incoming, &tls, done) => Ok(()),
+                never = tls.clone().follow() => match never {},
+            }
+        }
+    };
+    served.map_err(|error| Error::Internal(format!("the server failed: {error}")))
 }

@@ -151,6 +151,7 @@ impl From<Register> for v1::Register {
             epoch,
             tasks: write_all(register.tasks),
             condition: Some(register.condition.into()),
+            key: Vec::new(),
         }
     }
 }

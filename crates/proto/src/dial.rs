@@ -3,16 +3,17 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use allot_model::{Refusal, RefusalKind};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tonic::Code;
-use tonic::transport::Channel;
 
+use crate::channel::Distrust;
 use crate::leader::{MOST_LEARNED, Roster, addresses_in, is_redirection};
 use crate::v1::FindLeaderRequest;
 use crate::v1::masters_client::MastersClient;
-use crate::{LEADER_KEY, MASTERS_KEY, Masters, masters};
+use crate::{Channel, Credentials, LEADER_KEY, MASTERS_KEY, Masters, Route};
 
 /// For a connection and its first answer. A lone master gets longer, as there is no other to try.
 const MEMBER_PATIENCE: Duration = Duration::from_secs(3);
@@ -29,6 +30,7 @@ const REFRESH: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub struct Dialer {
     given: Masters,
+    credentials: Credentials,
     roster: Mutex<Roster>,
     members: watch::Sender<Vec<String>>,
 }
@@ -58,7 +60,27 @@ pub enum Missed {
         /// To one that answered, and a member if any did.
         witness: Channel,
     },
+    /// Nothing that answered could be verified, or the credentials cannot be read.
+    Untrusted {
+        /// A whole message.
+        cause: String,
+    },
+    /// A master refused the token, or the lack of one, and none took it.
+    Refused(Refusal),
 }
+
+/// Why one master gave no answer, from the least telling to the most.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Unreachable,
+    Untrusted,
+    Unauthenticated,
+    Denied,
+    /// It knows the token, whatever the others say.
+    Busy,
+}
+
+type Greeting = Result<Answer, (Fault, String)>;
 
 struct Answer {
     channel: Channel,
@@ -69,9 +91,9 @@ struct Answer {
 
 impl Dialer {
     /// `remembered` is what [`members`](Self::members) held in an earlier run.
-    pub fn new(given: Masters, remembered: &[String]) -> Self {
+    pub fn new(given: Masters, credentials: Credentials, remembered: &[String]) -> Self {
         let roster = Mutex::new(Roster::new(&given, remembered));
-        Self { given, roster, members: watch::Sender::new(remembered.into()) }
+        Self { given, credentials, roster, members: watch::Sender::new(remembered.into()) }
     }
 
     fn roster(&self) -> MutexGuard<'_, Roster> {
@@ -81,6 +103,11 @@ impl Dialer {
     /// The addresses that it was given.
     pub fn given(&self) -> &Masters {
         &self.given
+    }
+
+    /// What it shows to masters.
+    pub fn credentials(&self) -> &Credentials {
+        &self.credentials
     }
 
     /// Whether there may be another master to turn to.
@@ -103,8 +130,9 @@ impl Dialer {
             let next = next.filter(|_| asked.len() < most);
             if let Some(address) = next.clone() {
                 asked.push(address.clone());
-                let is_group = self.is_group();
-                answers.spawn(async move { (greet(&address, is_group).await, address) });
+                let (is_group, credentials) = (self.is_group(), self.credentials.clone());
+                answers
+                    .spawn(async move { (greet(&address, &credentials, is_group).await, address) });
             }
             let joined = tokio::select! {
                 joined = answers.join_next() => joined,
@@ -123,14 +151,26 @@ impl Dialer {
                     }
                 }
                 Some(Ok((Err(cause), address))) => failures.push((address, cause)),
-                Some(Err(error)) => failures.push((String::new(), error.to_string())),
+                Some(Err(error)) => {
+                    failures.push((String::new(), (Fault::Unreachable, error.to_string())))
+                }
             }
         }
         let Some(witness) = witness else {
-            return Err(Missed::Unreachable { cause: failures.pop().unwrap_or_default().1 });
+            let worst = failures.into_iter().map(|it| it.1).max_by(|a, b| a.0.cmp(&b.0));
+            let (fault, cause) = worst.unwrap_or((Fault::Unreachable, String::new()));
+            return Err(match fault {
+                Fault::Unreachable => Missed::Unreachable { cause },
+                Fault::Untrusted => Missed::Untrusted { cause },
+                Fault::Unauthenticated => {
+                    Missed::Refused(Refusal::new(RefusalKind::Unauthenticated, cause))
+                }
+                Fault::Denied => Missed::Refused(Refusal::new(RefusalKind::Denied, cause)),
+                Fault::Busy => Missed::Refused(Refusal::new(RefusalKind::Busy, cause)),
+            });
         };
         let cause = match failures.iter().find(|(address, _)| Some(address) == named.as_ref()) {
-            Some((address, cause)) => format!("{address} is said to lead, but: {cause}"),
+            Some((address, (_, cause))) => format!("{address} is said to lead, but: {cause}"),
             None => format!("{} of {} answer", asked.len() - failures.len(), asked.len()),
         };
         Err(Missed::NoLeader { cause, witness })
@@ -185,28 +225,37 @@ impl Leader {
     }
 }
 
-async fn greet(address: &str, is_group: bool) -> Result<Answer, String> {
+async fn greet(address: &str, credentials: &Credentials, is_group: bool) -> Greeting {
     if !is_group {
-        let answer = within(LONE_PATIENCE, async { ask(connect(address, false).await?).await });
+        let answer =
+            within(LONE_PATIENCE, async { ask(connect(address, credentials, false).await?).await });
         let answer = answer.await?;
         // Pings are set when a connection is made, so a member's leader is dialled again.
         if !answer.leads || answer.members.is_empty() {
             return Ok(answer);
         }
     }
-    within(MEMBER_PATIENCE, async { ask(connect(address, true).await?).await }).await
+    within(MEMBER_PATIENCE, async { ask(connect(address, credentials, true).await?).await }).await
 }
 
-async fn connect(address: &str, is_member: bool) -> Result<Channel, String> {
-    let mut endpoint = masters::tuned_endpoint(address);
-    if is_member {
-        endpoint =
-            endpoint.http2_keep_alive_interval(MEMBER_SILENCE).keep_alive_timeout(MEMBER_SILENCE);
-    }
-    endpoint.connect().await.map_err(|error| root_cause(&error))
+async fn connect(
+    address: &str,
+    credentials: &Credentials,
+    is_member: bool,
+) -> Result<Channel, (Fault, String)> {
+    let route =
+        Route::new(address, credentials).map_err(|why| (Fault::Untrusted, why.to_string()))?;
+    let route = if is_member { route.pinging(MEMBER_SILENCE) } else { route };
+    route.connect().await.map_err(|error| broken(&error))
 }
 
-async fn ask(channel: Channel) -> Result<Answer, String> {
+fn broken(error: &(dyn std::error::Error + 'static)) -> (Fault, String) {
+    let is_distrust =
+        std::iter::successors(Some(error), |it| it.source()).any(|it| it.is::<Distrust>());
+    (if is_distrust { Fault::Untrusted } else { Fault::Unreachable }, root_cause(error))
+}
+
+async fn ask(channel: Channel) -> Greeting {
     let answer = MastersClient::new(channel.clone()).find_leader(FindLeaderRequest {}).await;
     let (leads, metadata) = match &answer {
         Ok(response) => (true, response.metadata()),
@@ -214,19 +263,22 @@ async fn ask(channel: Channel) -> Result<Answer, String> {
         // A server with only the service that the caller is after. That call will tell.
         Err(status) if status.code() == Code::Unimplemented => (true, status.metadata()),
         Err(status) => {
+            let fault = match status.code() {
+                Code::Unauthenticated => Fault::Unauthenticated,
+                Code::PermissionDenied => Fault::Denied,
+                Code::ResourceExhausted => Fault::Busy,
+                _ => Fault::Unreachable,
+            };
             let source = std::error::Error::source(status);
-            return Err(source.map_or_else(|| status.message().into(), root_cause));
+            return Err(source.map_or_else(|| (fault, status.message().into()), broken));
         }
     };
     let named = addresses_in(metadata, LEADER_KEY).pop();
     Ok(Answer { channel, leads, named, members: addresses_in(metadata, MASTERS_KEY) })
 }
 
-async fn within(
-    patience: Duration,
-    answer: impl Future<Output = Result<Answer, String>>,
-) -> Result<Answer, String> {
-    let silence = |_| Err(format!("no answer in {} s", patience.as_secs()));
+async fn within(patience: Duration, answer: impl Future<Output = Greeting>) -> Greeting {
+    let silence = |_| Err((Fault::Unreachable, format!("no answer in {} s", patience.as_secs())));
     timeout(patience, answer).await.unwrap_or_else(silence)
 }
 

@@ -7,7 +7,9 @@
 mod access;
 mod agent;
 mod backoff;
+mod channel;
 mod constraint;
+mod credentials;
 mod dial;
 mod features;
 mod fields;
@@ -22,14 +24,20 @@ mod scheduler_calls;
 mod scheduler_events;
 mod task;
 mod token;
+mod trust;
 
 pub use backoff::Backoff;
+pub use channel::{Bearer, Channel, Route, host_of};
+pub use credentials::{
+    Credentials, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, check_private, read_public, read_secret,
+};
 pub use dial::{Dialer, Leader, Missed, root_cause};
 pub use leader::{LEADER_KEY, MASTERS_KEY, cut_short, is_cut_short, is_redirection};
 pub use masters::Masters;
 pub use refusal::{refusal_of, status_of};
 pub use task::write_reason;
-pub use token::{Hash, Token, hash_of};
+pub use token::{Hash, Token, agent_id_of, hash_of, new_agent_key};
+pub use trust::{certificate_fault, certificates_in, crypto_provider, pin_of};
 
 /// The public API, generated from `proto/allot/v1`.
 #[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]

@@ -21,11 +21,6 @@ impl Masters {
     pub fn addresses(&self) -> &[String] {
         &self.0
     }
-
-    /// An endpoint for each master, in the order given.
-    pub fn endpoints(&self) -> Vec<Endpoint> {
-        self.0.iter().map(|address| tuned_endpoint(address)).collect()
-    }
 }
 
 /// Every connection to a master starts here.
@@ -100,7 +95,7 @@ mod tests {
     fn a_list_keeps_its_order_and_gains_the_default_port() {
         let masters: Masters = "m1, 10.0.0.2:7,[::1],[::1]:8,http://m3:9/".parse().unwrap();
         assert_eq!(masters.to_string(), "m1:5050,10.0.0.2:7,[::1]:5050,[::1]:8,m3:9");
-        assert_eq!(masters.endpoints().len(), 5);
+        assert_eq!(masters.addresses().len(), 5);
     }
 
     #[test]

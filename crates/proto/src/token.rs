@@ -26,6 +26,18 @@ pub fn hash_of(secret: &[u8]) -> Hash {
     digest(&SHA256, secret).as_ref().try_into().expect("SHA-256 has 32 bytes")
 }
 
+/// What proves an agent's id to be its own.
+pub fn new_agent_key() -> Vec<u8> {
+    let mut key = vec![0; 32];
+    SystemRandom::new().fill(&mut key).expect("the kernel has random numbers");
+    key
+}
+
+/// The id of the agent that has this key.
+pub fn agent_id_of(key: &[u8]) -> String {
+    hex::encode(&hash_of(key)[..16])
+}
+
 impl Token {
     /// A new token, which pins no CA.
     pub fn generate() -> Self {

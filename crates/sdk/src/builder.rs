@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use allot_model::scheduler::{Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
 use allot_model::{NoteKey, Quantities};
-use allot_proto::v1;
+use allot_proto::{Backoff, v1};
+use tokio::time::{Instant, sleep};
 
 use crate::shared::Shared;
 use crate::state::State;
-use crate::{Error, Framework, dial, link};
+use crate::{Credentials, Error, Framework, Operator, dial, link};
 
 /// The settings of a framework that has yet to connect. Made by [`Framework::builder`].
 #[derive(Clone, Debug)]
@@ -22,6 +23,7 @@ pub struct FrameworkBuilder {
     claim: Claim,
     open_offers: bool,
     minimum_offer: Option<Quantities>,
+    credentials: Option<Credentials>,
 }
 
 impl FrameworkBuilder {
@@ -34,11 +36,12 @@ impl FrameworkBuilder {
             claim: Claim::TakeOver,
             open_offers: false,
             minimum_offer: None,
+            credentials: None,
         }
     }
 
     /// Adds a role that tasks may be charged to. The first is for tasks that name none. Without
-    /// any, the framework has the role `default`.
+    /// any, the framework has the first role of its token, or else the role `default`.
     pub fn role(mut self, role: impl Into<String>) -> Self {
         self.roles.push(role.into());
         self
@@ -90,13 +93,43 @@ impl FrameworkBuilder {
         self
     }
 
+    /// Sets the token and the CA. The default is [`Credentials::from_env`].
+    pub fn credentials(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
+    }
+
+    async fn role_of_token(
+        &self,
+        masters: &str,
+        credentials: &Credentials,
+    ) -> Result<Option<String>, Error> {
+        let (began, mut backoff) = (Instant::now(), Backoff::gentle());
+        loop {
+            match async {
+                Operator::connect_with(masters, credentials.clone()).await?.identity().await
+            }
+            .await
+            {
+                Err(error) if error.is_transient() && began.elapsed() < self.connect_timeout => {
+                    sleep(backoff.next_delay()).await;
+                }
+                grant => return Ok(grant?.and_then(|it| it.roles.first().map(ToString::to_string))),
+            }
+        }
+    }
+
     /// Connects to `masters`, written `host:port,host:port`.
     ///
     /// If a framework of this name exists, this instance takes it over and the older one is
     /// fenced. [`Framework::tasks`] then lists the tasks that came with it, and each one's state
     /// arrives as an event.
-    pub async fn connect(self, masters: &str) -> Result<Framework, Error> {
-        let dialer = dial::dialer(masters)?;
+    pub async fn connect(mut self, masters: &str) -> Result<Framework, Error> {
+        let credentials = self.credentials.take().map_or_else(Credentials::from_env, Ok)?;
+        if self.roles.is_empty() && credentials.has_token() {
+            self.roles = Vec::from_iter(self.role_of_token(masters, &credentials).await?);
+        }
+        let dialer = dial::dialer(masters, credentials)?;
         // Through the message, so that the checks are the master's own.
         let info = FrameworkInfo::try_from(v1::FrameworkInfo {
             name: self.name,

@@ -6,13 +6,13 @@ use std::time::Duration;
 use allot_proto::Missed;
 pub(crate) use allot_proto::{Dialer, Leader};
 
-use crate::Error;
+use crate::{Credentials, Error};
 
 /// How long a call waits for masters that answer to elect a leader.
 pub(crate) const LEADER_PATIENCE: Duration = Duration::from_secs(15);
 
-pub(crate) fn dialer(masters: &str) -> Result<Arc<Dialer>, Error> {
-    Ok(Arc::new(Dialer::new(masters.parse()?, &[])))
+pub(crate) fn dialer(masters: &str, credentials: Credentials) -> Result<Arc<Dialer>, Error> {
+    Ok(Arc::new(Dialer::new(masters.parse()?, credentials, &[])))
 }
 
 /// Asks each master at most once.
@@ -25,6 +25,8 @@ pub(crate) async fn leader(dialer: &Arc<Dialer>) -> Result<Leader, Error> {
 pub(crate) fn error(dialer: &Dialer, missed: Missed) -> Error {
     match missed {
         Missed::Unreachable { cause } => Error::unreachable(dialer.given(), cause),
+        Missed::Untrusted { cause } => Error::Untrusted { cause },
+        Missed::Refused(refusal) => refusal.into(),
         Missed::NoLeader { cause, .. } => {
             Error::NoLeader { masters: dialer.given().to_string(), cause }
         }

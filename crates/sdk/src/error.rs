@@ -32,6 +32,14 @@ pub enum Error {
         /// What they said.
         cause: String,
     },
+    /// No master could be verified, so nothing was sent: a certificate is from another CA, out of
+    /// date or for another name, the master has no TLS, or the credentials cannot be read.
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Untrusted {
+        /// Which of these, and the remedy.
+        cause: String,
+    },
     /// A call that is not safe to repeat got no answer.
     #[error(
         "the call was cut off ({cause}), and may or may not have taken effect; check before you \

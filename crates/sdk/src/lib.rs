@@ -33,12 +33,14 @@ mod watch;
 
 pub use allot_model::{
     AgentId, Attributes, Constraint, Demand, DemandKey, Enforcement, File, FrameworkId,
-    FrameworkName, HealthCheck, Hostname, Invalid, Limit, NoteKey, OfferId, Outcome, Probe,
-    Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources, RevocationId, RoleName,
-    RoleSettings, RoleUpdate, Rule, Source, TaskId, TaskState, TaskStatus, Time, Weight,
+    FrameworkName, Grant, HealthCheck, Hostname, Invalid, Limit, NoteKey, OfferId, Outcome,
+    Principal, Probe, Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources,
+    RevocationId, RoleName, RoleSettings, RoleUpdate, Rule, Source, TaskId, TaskState, TaskStatus,
+    Time, TokenKind, Weight,
 };
 /// The messages of the gRPC API, in which [`Operator`] answers.
 pub use allot_proto::v1 as api;
+pub use allot_proto::{Credentials, Token};
 pub use builder::FrameworkBuilder;
 pub use error::Error;
 pub use event::Event;

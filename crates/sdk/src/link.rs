@@ -96,10 +96,16 @@ impl Driver {
                     Ok(()) => return Ok(()),
                     Err(error) => {
                         self.dialer.pass_over(&leader);
-                        (error, self.dialer.is_group())
+                        let is_busy = error.refusal_kind() == Some(RefusalKind::Busy);
+                        (
+                            error,
+                            self.dialer.is_group()
+                                || is_busy && self.dialer.credentials().has_token(),
+                        )
                     }
                 },
                 Err(error @ Error::NoLeader { .. }) => (error, true),
+                Err(error @ Error::Refused(_)) => (error, true),
                 Err(error) => (error, false),
             };
             let finishing = self.shared.lock().goodbye() == Some(Goodbye::Finish);
@@ -109,7 +115,12 @@ impl Driver {
             }
             let patience =
                 if may_elect { connect_timeout.max(LEADER_PATIENCE) } else { connect_timeout };
-            let is_final = matches!(error, Error::Refused(_)) && !error.is_transient();
+            let is_final = match error {
+                Error::Refused(_) => !error.is_transient(),
+                // A framework that has been connected waits for the certificate to be mended.
+                Error::Untrusted { .. } => self.ready.is_some(),
+                _ => false,
+            };
             if is_final || (self.ready.is_some() && began.elapsed() >= patience) {
                 return Err(error.after_waiting(patience));
             }

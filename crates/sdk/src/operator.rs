@@ -5,18 +5,19 @@ mod connection;
 mod events;
 mod maintenance;
 mod masters;
+mod tokens;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{AgentId, Resources, RoleName, RoleSettings, RoleUpdate, TaskId, limits};
+use allot_proto::Channel;
 use allot_proto::v1::operator_client::OperatorClient;
-use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use self::connection::{Connection, Repeat};
 pub use self::events::EventWatch;
-use crate::{AgentWatch, Error, OutputReader, api, dial};
+use crate::{AgentWatch, Credentials, Error, OutputReader, api, dial};
 
 /// Reads never wait for storage, so a master that takes this long is not working.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
@@ -69,9 +70,14 @@ impl TaskQuery {
 
 impl Operator {
     /// Connects to `masters`, written `host:port,host:port`, and learns of the rest of their group.
-    /// One of them must answer, but none need lead.
+    /// One of them must answer, but none need lead. It uses [`Credentials::from_env`].
     pub async fn connect(masters: &str) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Connection::open(dial::dialer(masters)?).await?)))
+        Self::connect_with(masters, Credentials::from_env()?).await
+    }
+
+    /// As [`connect`](Self::connect), with these credentials.
+    pub async fn connect_with(masters: &str, credentials: Credentials) -> Result<Self, Error> {
+        Ok(Self(Arc::new(Connection::open(dial::dialer(masters, credentials)?).await?)))
     }
 
     /// The cluster's leader, capacity and counts.

@@ -155,7 +155,8 @@ mod tests {
 
     #[test]
     fn the_old_picture_stands_until_a_new_listing_is_whole() {
-        let mut watch = AgentWatch::new(dial::dialer("127.0.0.1:1").unwrap());
+        let mut watch =
+            AgentWatch::new(dial::dialer("127.0.0.1:1", crate::Credentials::none()).unwrap());
         watch.apply(changes(true, &["a", "b"], true));
         assert_eq!(watch.apply(changes(true, &["b"], false)), None);
         assert_eq!(Vec::from_iter(watch.agents.keys()), ["a", "b"]);

@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
+use allot_proto::{TOKEN_FILE_VARIABLE, TOKEN_VARIABLE};
 use tokio::task::JoinSet;
 
 use super::probe;
@@ -36,7 +37,11 @@ impl MachineCheck {
 
     async fn once(&self, conditions: &Conditions) {
         let mut command = Command::new("/bin/sh");
-        command.arg("-c").arg(&self.script);
+        command
+            .arg("-c")
+            .arg(&self.script)
+            .env_remove(TOKEN_VARIABLE)
+            .env_remove(TOKEN_FILE_VARIABLE);
         let why = probe::run(command, self.timeout).await.err();
         conditions.set_aside("health command", why.map(|why| format!("health command: {why}")));
     }

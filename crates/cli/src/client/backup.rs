@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 
 use allot_master::backup::{self, Destination, Summary};
-use allot_proto::Masters;
-use allot_sdk::Operator;
 
 use super::output::{self, Moment};
 use crate::failure::escaped;
+use crate::target::TargetFlags;
 
 #[derive(clap::Subcommand)]
 pub enum Operation {
@@ -36,14 +35,14 @@ pub enum Operation {
     },
 }
 
-pub async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> {
+pub async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<()> {
     let shown = |path: PathBuf| escaped(&path.to_string_lossy());
     match operation {
         Operation::Save { file, data_dir, force } => {
             let destination = Destination::new(&file, force)?;
             let bytes = match data_dir {
                 Some(dir) => backup::of_directory(&dir)?,
-                None => Operator::connect(&masters.to_string()).await?.save_backup().await?,
+                None => target.resolve()?.operator().await?.save_backup().await?,
             };
             let summary = describe(&destination.save(bytes)?);
             output::line(format_args!("saved and verified {}: {summary}", shown(file)))

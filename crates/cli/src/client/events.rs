@@ -15,7 +15,7 @@ Examples:
 The master keeps the last 10,000 events since its start. An entry of the kind `missed` stands
 where some may be lost, whatever the filters.";
 
-const KINDS: [&str; 6] = ["task", "agent", "framework", "rescind", "revocation", "master"];
+const KINDS: [&str; 7] = ["task", "agent", "framework", "rescind", "revocation", "master", "admin"];
 
 /// Show what has happened to tasks, agents, frameworks and offers, and who lost what to whom
 #[derive(clap::Args)]
@@ -54,6 +54,7 @@ struct Event {
     task: Option<String>,
     reason: Option<String>,
     claimant: Option<String>,
+    principal: Option<String>,
     message: String,
 }
 
@@ -70,6 +71,7 @@ impl From<api::ClusterEvent> for Event {
             framework: given(event.framework_name),
             task: given(event.task_id),
             claimant: given(event.claimant),
+            principal: given(event.principal),
             message: event.message,
         }
     }

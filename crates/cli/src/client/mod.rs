@@ -9,6 +9,7 @@ mod dev;
 mod drain;
 mod events;
 mod explain;
+mod init;
 mod listings;
 mod logs;
 mod maintenance;
@@ -19,6 +20,7 @@ mod roles;
 mod sim;
 mod status;
 mod tasks;
+mod tokens;
 mod top;
 mod trace;
 mod usage;
@@ -26,11 +28,10 @@ mod usage;
 use std::process::ExitCode;
 
 use allot_model::TaskId;
-use allot_proto::Masters;
-use allot_sdk::Operator;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Format;
+use crate::target::TargetFlags;
 use crate::{failure, logging, run, runtime};
 
 /// What `allot run` exits with when the fault is its own, and not a task's.
@@ -47,10 +48,8 @@ Examples:
 #[derive(Parser)]
 #[command(name = "allot", version, after_help = EXAMPLES)]
 struct Cli {
-    /// Where to find the masters; one member of a group is enough
-    #[arg(long, global = true, env = "ALLOT_MASTER", value_name = "ADDR,...", default_value_t)]
-    #[arg(display_order = 100)]
-    master: Masters,
+    #[command(flatten)]
+    target: TargetFlags,
     #[command(subcommand)]
     command: Command,
 }
@@ -60,6 +59,7 @@ enum Command {
     Run(Box<run::Args>),
     Attach(run::AttachArgs),
     Dev(dev::Args),
+    Init(init::Args),
     Sim(Box<sim::Args>),
     /// Save the cluster's state to a file, or restore it from one
     #[command(subcommand, after_help = "Examples:\n  allot backup save monday.allot")]
@@ -118,6 +118,12 @@ enum Operation {
     /// Record the cluster's workload, for the simulator
     #[command(subcommand, after_help = "Examples:\n  allot trace export today")]
     Trace(trace::Operation),
+    /// Create, list and end the tokens that callers show
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  allot token create alice --kind framework\n  allot token list"
+    )]
+    Token(tokens::Operation),
     Reserve(Box<reservations::Reserve>),
     Unreserve(reservations::Unreserve),
 }
@@ -145,23 +151,24 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Run(args) => {
             logging::for_command();
-            return runtime::block_on(run::run(*args, &cli.master))
+            return runtime::block_on(run::run(*args, &cli.target))
                 .unwrap_or_else(|error| failure::report(&error, RUN_FAILED));
         }
         Command::Attach(args) => {
             logging::for_command();
-            return runtime::block_on(run::attach(args, &cli.master))
+            return runtime::block_on(run::attach(args, &cli.target))
                 .unwrap_or_else(|error| failure::report(&error, RUN_FAILED));
         }
         Command::Dev(args) => runtime::block_on(dev::run(args)),
+        Command::Init(args) => Ok(init::run(&args)),
         Command::Sim(args) => Ok(sim::run(&args)),
         Command::Backup(operation) => {
             logging::for_command();
-            runtime::block_on(backup::operate(operation, &cli.master))
+            runtime::block_on(backup::operate(operation, &cli.target))
         }
         Command::Operate(operation) => {
             logging::for_command();
-            runtime::block_on(operate(operation, &cli.master))
+            runtime::block_on(operate(operation, &cli.target))
         }
     };
     match outcome.flatten() {
@@ -180,8 +187,8 @@ fn asks_for_run() -> bool {
         .is_some_and(|word| word == "run" || word == "attach")
 }
 
-async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> {
-    let operator = Operator::connect(&masters.to_string()).await?;
+async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<()> {
+    let operator = target.resolve()?.operator().await?;
     // Commands that follow something are more patient, but only once they have begun.
     if !matches!(operation, Operation::Masters(_)) {
         operator.wait_for_leader().await?;
@@ -201,6 +208,7 @@ async fn operate(operation: Operation, masters: &Masters) -> anyhow::Result<()> 
         Operation::Agent(operation) => maintenance::operate(&operator, operation).await,
         Operation::Revocation { mode } => maintenance::revocation(&operator, mode).await,
         Operation::Trace(operation) => trace::operate(&operator, operation).await,
+        Operation::Token(operation) => tokens::operate(&operator, operation).await,
         Operation::Events(args) => events::show(&operator, args).await,
         Operation::Top(args) => top::show(&operator, args).await,
         Operation::Capacity(args) => capacity::show(&operator, args).await,

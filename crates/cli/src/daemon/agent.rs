@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use allot_agent::{Agent, Config, IsolationMode, ResourceOverrides};
 use allot_model::{Attributes, Hostname, Quantities, units};
-use allot_proto::Masters;
+use allot_proto::{Credentials, Masters};
 use anyhow::ensure;
 
 use super::{CommonFlags, Daemon, LAYERS_HELP, values};
@@ -16,6 +16,7 @@ Examples:
   allot-agent --data-dir /var/lib/allot-agent --master 10.0.0.1:5050 --task-users nobody
   allot-agent --data-dir ./agent --resources 'cpus:4;mem:8GiB' --attributes 'rack:r1'
   allot-agent --data-dir ./agent --resources 'cpus:2;mem:1GiB;cpus(db):4;mem(db):8GiB'
+  allot-agent --data-dir /var/lib/allot-agent --master m1,m2,m3 --token-file agent.token
   allot-agent --config /etc/allot/agent.toml";
 
 /// An agent of an Allot cluster: it lends this machine's resources, and runs tasks on them
@@ -27,6 +28,13 @@ struct Flags {
     /// Where to find the master
     #[arg(long, value_name = "ADDR,...", default_value_t)]
     master: Masters,
+    /// A file with an agent's token, read again for each connection [default: the token in
+    /// ALLOT_TOKEN]
+    #[arg(long, value_name = "FILE", value_parser = values::directory)]
+    token_file: Option<PathBuf>,
+    /// The CAs to verify masters against, in PEM [default: the one that the token pins]
+    #[arg(long, value_name = "FILE", value_parser = values::directory)]
+    ca_file: Option<PathBuf>,
     /// The name under which this agent is listed [default: the machine's]
     #[arg(long, value_name = "NAME")]
     hostname: Option<Hostname>,
@@ -99,6 +107,8 @@ impl Daemon for Flags {
         );
         let mut config = Config::new(self.common.data_dir()?);
         config.masters = self.master.clone();
+        config.credentials =
+            Credentials::from_files_or_env(self.token_file.clone(), self.ca_file.clone())?;
         config.hostname = self.hostname.clone();
         config.resources = self.resources.clone().unwrap_or_default();
         config.attributes = self.attributes.clone().unwrap_or_default();

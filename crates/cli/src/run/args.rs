@@ -4,9 +4,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use allot_model::{
-    Command, Constraint, Enforcement, File, FrameworkName, Invalid, ResourceName, Resources,
+    Command, Constraint, Enforcement, File, FrameworkName, Grant, Invalid, ResourceName, Resources,
     RoleName, TaskSpec, limits,
 };
+use allot_proto::{TOKEN_FILE_VARIABLE, TOKEN_VARIABLE};
 use anyhow::{Context, bail};
 use nix::unistd::{User, getuid};
 
@@ -63,9 +64,10 @@ pub struct Args {
     /// A name for listings, which no other live run may have
     #[arg(long, value_parser = name)]
     name: Option<FrameworkName>,
-    /// The role to charge [default: users/LOGIN]
+    /// The role to charge [default: the token's first, or users/PRINCIPAL, or with no token
+    /// users/LOGIN]
     #[arg(long)]
-    role: Option<RoleName>,
+    pub(super) role: Option<RoleName>,
     /// How many tasks to run
     #[arg(short = 'n', long, default_value = "1", value_parser = count)]
     count: u64,
@@ -155,6 +157,9 @@ fn variable(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=') {
         Some(("", _)) => Err("the variable has no name"),
         Some((name, value)) => Ok((name.into(), value.into())),
+        None if text == TOKEN_VARIABLE => Err(
+            "your own token is not passed on; make the task one of its own with `allot token create`",
+        ),
         None => match std::env::var(text) {
             Ok(value) => Ok((text.into(), value)),
             Err(std::env::VarError::NotPresent) => Err("it is not set here; write NAME=VALUE"),
@@ -177,8 +182,16 @@ fn grace(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Args {
-    pub(super) fn role(&self) -> RoleName {
-        self.role.clone().unwrap_or_else(|| {
+    pub(super) fn role(&self, grant: Option<Grant>) -> RoleName {
+        let granted = || {
+            let grant = grant?;
+            grant
+                .roles
+                .first()
+                .cloned()
+                .or_else(|| format!("users/{}", grant.principal).parse().ok())
+        };
+        self.role.clone().or_else(granted).unwrap_or_else(|| {
             let login = User::from_uid(getuid()).ok().flatten().map(|user| user.name);
             let role = login.and_then(|login| format!("users/{login}").parse().ok());
             role.unwrap_or_else(|| {
@@ -240,7 +253,7 @@ fn local_directory(cwd: Option<&str>) -> anyhow::Result<String> {
     }
 }
 
-/// A run that is itself a task must not hand its own identity and ports down.
+/// A run that is itself a task must not hand its own identity and ports down, and no run its token.
 fn local_environment() -> Vec<(String, String)> {
     let is_a_tasks = |name: &str| {
         name == "ALLOT_SANDBOX" || name.starts_with("ALLOT_TASK_") || name.starts_with("ALLOT_PORT")
@@ -252,5 +265,9 @@ fn local_environment() -> Vec<(String, String)> {
         }
         text.map(|(name, value)| (name.to_string(), value.to_string()))
     });
-    variables.filter(|(name, _)| !is_a_tasks(name)).collect()
+    variables
+        .filter(|(name, _)| {
+            !is_a_tasks(name) && name != TOKEN_VARIABLE && name != TOKEN_FILE_VARIABLE
+        })
+        .collect()
 }

@@ -1,12 +1,12 @@
 //! `allot attach`: taking over a run whose client has vanished.
 
 use allot_model::FrameworkName;
-use allot_proto::Masters;
-use allot_sdk::{Framework, Operator, RefusalKind, TaskQuery};
+use allot_sdk::{RefusalKind, TaskQuery};
 use anyhow::{Context, anyhow, bail};
 
 use super::progress::{self, Progress};
 use super::{FAILOVER_TIMEOUT, Start, attempt};
+use crate::target::TargetFlags;
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -29,9 +29,9 @@ pub struct AttachArgs {
     pub(super) quiet: bool,
 }
 
-pub async fn take_over(masters: &Masters, args: &AttachArgs) -> anyhow::Result<Start> {
-    let (masters, name) = (masters.to_string(), args.name.as_str());
-    let operator = Operator::connect(&masters).await?;
+pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Result<Start> {
+    let (target, name) = (target.resolve()?, args.name.as_str());
+    let operator = target.operator().await?;
     let frameworks = operator.frameworks().await?.into_iter();
     let mut live = frameworks.filter(|it| it.state() != allot_sdk::api::FrameworkState::Removed);
     let Some(info) = live.find_map(|it| it.info.filter(|info| info.name == name)) else {
@@ -42,9 +42,9 @@ pub async fn take_over(masters: &Masters, args: &AttachArgs) -> anyhow::Result<S
              {name}` what is known of this one"
         );
     };
-    let builder = Framework::builder(name).failover_timeout(FAILOVER_TIMEOUT);
+    let builder = target.framework(name).failover_timeout(FAILOVER_TIMEOUT);
     let builder = info.roles.iter().fold(builder, |builder, role| builder.role(role));
-    let framework = match builder.successor(progress::job_key()).connect(&masters).await {
+    let framework = match builder.successor(progress::job_key()).connect(&target.masters).await {
         Err(error) if error.refusal_kind() == Some(RefusalKind::NotFound) => {
             bail!("{name} is not a run that can be attached to, and is left as it is: {error}");
         }

@@ -23,7 +23,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use allot_model::TaskStatus;
-use allot_proto::Masters;
 use allot_sdk::{Framework, Operator, RefusalKind, Stream};
 use anyhow::{Context, anyhow};
 use tokio::time::timeout;
@@ -38,6 +37,7 @@ use self::watch::{End, Watch};
 use crate::embedded::{Embedded, EmbeddedOptions};
 use crate::failure;
 use crate::signals::StopSignals;
+use crate::target::{Target, TargetFlags};
 
 /// How long the tasks outlive a client that has vanished.
 const FAILOVER_TIMEOUT: Duration = Duration::from_secs(600);
@@ -56,12 +56,12 @@ struct Start {
     is_local: bool,
 }
 
-pub async fn run(args: Args, masters: &Masters) -> ExitCode {
-    exit_code(run_somewhere(&args, masters).await)
+pub async fn run(args: Args, target: &TargetFlags) -> ExitCode {
+    exit_code(run_somewhere(&args, target).await)
 }
 
-pub async fn attach(args: AttachArgs, masters: &Masters) -> ExitCode {
-    let start = attach::take_over(masters, &args);
+pub async fn attach(args: AttachArgs, target: &TargetFlags) -> ExitCode {
+    let start = attach::take_over(target, &args);
     exit_code(async { see_through(start, args.quiet, &mut StopSignals::catch()?).await }.await)
 }
 
@@ -78,17 +78,17 @@ fn exit_code(end: anyhow::Result<End>) -> ExitCode {
     }
 }
 
-async fn run_somewhere(args: &Args, masters: &Masters) -> anyhow::Result<End> {
+async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End> {
     let job = args.job()?;
     let mut signals = StopSignals::catch()?;
     if !args.local {
-        return see_through(connect(masters, args, job), args.quiet, &mut signals).await;
+        return see_through(connect(&target.resolve()?, args, job), args.quiet, &mut signals).await;
     }
     let mut signals = signals.and_hangup()?;
     let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
-    let masters = cluster.masters();
+    let target = Target::open(&cluster.masters());
     let end = tokio::select! {
-        end = see_through(connect(&masters, args, job), args.quiet, &mut signals) => end,
+        end = see_through(connect(&target, args, job), args.quiet, &mut signals) => end,
         error = cluster.failed() => Err(error),
     };
     // Cut short or not, the tasks and the directory go away with the embedded cluster.
@@ -149,12 +149,16 @@ async fn see_through(
     end
 }
 
-async fn connect(masters: &Masters, args: &Args, job: Job) -> anyhow::Result<Start> {
-    let masters = masters.to_string();
+async fn connect(target: &Target, args: &Args, job: Job) -> anyhow::Result<Start> {
+    let grant = match args.role.is_none() && target.credentials.has_token() {
+        true => target.operator().await?.identity().await?,
+        false => None,
+    };
     let stem = attempt::new_stem(job.name());
     let name = job.name().unwrap_or(&stem);
-    let builder = Framework::builder(name).role(args.role().as_str()).exclusive();
-    let framework = match builder.failover_timeout(FAILOVER_TIMEOUT).connect(&masters).await {
+    let builder = target.framework(name).role(args.role(grant).as_str()).exclusive();
+    let framework = match builder.failover_timeout(FAILOVER_TIMEOUT).connect(&target.masters).await
+    {
         Err(error) if error.refusal_kind() == Some(RefusalKind::Taken) => {
             return Err(anyhow!(
                 "the name {name} is in use; choose another, resume that run with `allot attach \
@@ -163,6 +167,6 @@ async fn connect(masters: &Masters, args: &Args, job: Job) -> anyhow::Result<Sta
         }
         framework => framework?,
     };
-    let (operator, progress) = (Operator::connect(&masters).await?, Progress::default());
+    let (operator, progress) = (target.operator().await?, Progress::default());
     Ok(Start { operator, framework, job, progress, stem, history: None, is_local: args.local })
 }

@@ -17,6 +17,7 @@ use super::network::Network;
 use super::state::State;
 use super::wire::{self, Own};
 use super::{Disk, LogId, NODE_KEY, Raft, election};
+use crate::tls::Tls;
 use crate::{Config, Error, FORMAT};
 
 const FOUNDING_PAUSE: Duration = Duration::from_millis(200);
@@ -55,6 +56,7 @@ impl Group {
     /// `entries` are all that the store holds.
     pub fn open(
         config: &Config,
+        tls: Option<Arc<Tls>>,
         store: Arc<Store>,
         entries: &[Entry],
         keyring: Arc<crate::access::Keyring>,
@@ -67,7 +69,7 @@ impl Group {
         Store::commit(&store, batch)?;
         let group = Self {
             node,
-            network: Network::default(),
+            network: Network::new(tls),
             election_timeout: config.election_timeout,
             raft: OnceLock::new(),
             peers: config.peers.clone(),

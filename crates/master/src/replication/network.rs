@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use allot_proto::Masters;
 use allot_proto::store::replication_client::ReplicationClient;
 use allot_proto::store::{self as stored, Addressee, Greeting};
+use allot_proto::{Channel, Credentials, Route};
 use openraft::error::{Fatal, RPCError, RaftError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
@@ -16,12 +16,12 @@ use openraft::{BasicNode, RaftNetwork, RaftNetworkFactory, Snapshot};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tonic::Status;
-use tonic::transport::Channel;
 use tracing::info;
 
 use super::state::SnapshotData;
 use super::{Types, Vote, wire};
 use crate::FORMAT;
+use crate::tls::Tls;
 
 const PART_BYTES: usize = 1 << 20;
 const INSTALL_PATIENCE: Duration = Duration::from_secs(600);
@@ -30,12 +30,19 @@ const RETRY_PAUSE: Duration = Duration::from_millis(200);
 type CallError = RPCError<u64, BasicNode, RaftError<u64>>;
 
 /// One connection to each address.
-#[derive(Clone, Default)]
-pub struct Network(Arc<Mutex<HashMap<String, Channel>>>);
+#[derive(Clone)]
+pub struct Network {
+    channels: Arc<Mutex<HashMap<String, Channel>>>,
+    tls: Option<Arc<Tls>>,
+}
 
 impl Network {
+    pub(crate) fn new(tls: Option<Arc<Tls>>) -> Self {
+        Self { channels: Arc::default(), tls }
+    }
+
     fn channels(&self) -> std::sync::MutexGuard<'_, HashMap<String, Channel>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.channels.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn client(&self, address: &str) -> Result<ReplicationClient<Channel>, Status> {
@@ -43,9 +50,10 @@ impl Network {
         if let Some(channel) = channels.get(address) {
             return Ok(ReplicationClient::new(channel.clone()));
         }
-        let masters =
-            address.parse::<Masters>().map_err(|why| Status::invalid_argument(why.to_string()))?;
-        let channel = masters.endpoints().swap_remove(0).connect_lazy();
+        let credentials = self.tls.as_deref().map_or_else(Credentials::none, Tls::peer_credentials);
+        let route = Route::new(address, &credentials);
+        let channel =
+            route.map_err(|why| Status::invalid_argument(why.to_string()))?.connect_lazy();
         channels.insert(address.into(), channel.clone());
         Ok(ReplicationClient::new(channel))
     }

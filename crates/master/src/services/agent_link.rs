@@ -9,6 +9,7 @@ use allot_proto::v1::{self, agent_link_server::AgentLink, agent_report::Report};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::session::{Dialect, Session};
+use crate::access::Caller;
 use crate::inbox::Inbox;
 use crate::outbox::{Outbox, Outflow};
 use crate::peers::{Peer, ToAgent};
@@ -30,12 +31,30 @@ impl AgentLink for AgentLinkService {
         let (outbox, orders) = Outbox::new();
         let relay = Relay::new(outbox.clone());
         let peer = (Peer::Agent(relay.clone()), outbox);
-        Session::spawn(Agent(relay), self.inbox.clone(), peer, self.heartbeat_interval, request)?;
+        let agent = Agent { relay, needs_key: Caller::of(&request)?.grant().is_some() };
+        Session::spawn(agent, self.inbox.clone(), peer, self.heartbeat_interval, request)?;
         Ok(Response::new(orders))
     }
 }
 
-struct Agent(Arc<Relay>);
+struct Agent {
+    relay: Arc<Relay>,
+    needs_key: bool,
+}
+
+/// Agents may share a token, so only the key keeps one from speaking for another.
+fn check_key(register: &v1::Register) -> Result<(), Invalid> {
+    if register.key.is_empty() {
+        return Err(Invalid::new(
+            "the agent has no key, as its data directory is from before there were keys; once its \
+             tasks have ended, start it on an empty --data-dir",
+        ));
+    }
+    match &register.info {
+        Some(info) if info.id == allot_proto::agent_id_of(&register.key) => Ok(()),
+        _ => Err(Invalid::new("the agent's key does not match its id")),
+    }
+}
 
 impl Dialect for Agent {
     type In = v1::AgentReport;
@@ -44,9 +63,14 @@ impl Dialect for Agent {
     const FIRST_MESSAGE: &'static str = "Register";
 
     fn understand(&self, session: SessionId, message: Self::In) -> Result<Option<Input>, Invalid> {
+        if self.needs_key
+            && let Some(Report::Register(register)) = &message.report
+        {
+            check_key(register)?;
+        }
         match message.report {
             Some(Report::Response(response)) => {
-                self.0.answer(response);
+                self.relay.answer(response);
                 Ok(None)
             }
             // A kind of report that a newer agent knows must not cost it its connection.

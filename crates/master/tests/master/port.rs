@@ -9,7 +9,8 @@ use crate::fixture::{Fixture, config, soon};
 
 async fn http(cluster: &Fixture, path: &str, headers: &str) -> String {
     let mut stream = tokio::net::TcpStream::connect(cluster.master.address()).await.unwrap();
-    let request = format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n");
+    let request =
+        format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n");
     stream.write_all(request.as_bytes()).await.unwrap();
     let mut response = String::new();
     soon(stream.read_to_string(&mut response)).await.unwrap();

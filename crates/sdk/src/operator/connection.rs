@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_proto::{Backoff, is_redirection};
+use allot_proto::{Backoff, Channel, is_redirection};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use tonic::transport::Channel;
-use tonic::{Response, Status};
+use tonic::{Code, Response, Status};
 
 use crate::Error;
 use crate::dial::{self, Dialer, LEADER_PATIENCE, Leader};
@@ -34,7 +33,7 @@ impl Connection {
     /// Needs a master that answers, but no leader.
     pub async fn open(dialer: Arc<Dialer>) -> Result<Self, Error> {
         match dial::leader(&dialer).await {
-            Err(error @ Error::Unreachable { .. }) => Err(error),
+            Err(error) if !may_pass(&error) => Err(error),
             found => Ok(Self { dialer, last: Mutex::new((Instant::now(), found)) }),
         }
     }
@@ -62,7 +61,7 @@ impl Connection {
         loop {
             let (dial, leader) = self.leader(failed).await;
             let error = match leader {
-                Err(error @ Error::NoLeader { .. }) => error,
+                Err(error) if may_pass(&error) => error,
                 Err(error) => return Err(error),
                 // Its one try is not spent on a connection that broke long ago.
                 Ok(leader) if repeat == Repeat::Never && !leader.still_leads().await => {
@@ -72,6 +71,15 @@ impl Connection {
                     Ok(Ok(response)) => return Ok(response.into_inner()),
                     Ok(Err(status)) => match Error::from_status(masters, &status) {
                         error if is_redirection(&status) => error,
+                        // Turned away at the door, and not acted on.
+                        error @ Error::Refused(_) if status.code() == Code::ResourceExhausted => {
+                            let waited = failing_since.get_or_insert(Instant::now()).elapsed();
+                            if waited >= LEADER_PATIENCE {
+                                return Err(error);
+                            }
+                            sleep(backoff.next_delay()).await;
+                            continue;
+                        }
                         error @ Error::Unreachable { .. } if repeat == Repeat::Safe => error,
                         Error::Unreachable { cause, .. } => return Err(Error::CutOff { cause }),
                         error => return Err(error),
@@ -96,4 +104,9 @@ impl Connection {
             }
         }
     }
+}
+
+/// Whether a failed dial is worth waiting out: masters answer, and are electing or busy.
+fn may_pass(error: &Error) -> bool {
+    error.is_transient() && !matches!(error, Error::Unreachable { .. })
 }

@@ -1,0 +1,164 @@
+//! `allot token`.
+
+use std::time::Duration;
+
+use allot_sdk::{Grant, Operator, Principal, RoleName, TokenKind, api};
+use serde::Serialize;
+
+use super::output::{self, Format, Moment, enum_word};
+
+const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+#[derive(clap::Subcommand)]
+pub enum Operation {
+    /// Make a token, and print it; it cannot be shown again
+    #[command(
+        after_help = "Examples:\n  (umask 077; allot token create agents --kind agent > agent.token)\n  \
+        allot token create etl --kind framework --role eng/etl --task-user etl --expires-in 90d"
+    )]
+    Create {
+        /// Who owns what is started with it; several tokens may have the same
+        principal: Principal,
+        /// admin, read-only, agent or framework
+        #[arg(long)]
+        kind: TokenKind,
+        /// For a framework: a role that it may use, with its sub-roles; may be repeated, and the
+        /// first is its default [default: users/PRINCIPAL]
+        #[arg(long, value_delimiter = ',')]
+        role: Vec<RoleName>,
+        /// For a framework: a user as whom its tasks may run; may be repeated, and the first is its
+        /// default [default: each agent's default user]
+        #[arg(long, value_name = "USER", value_delimiter = ',')]
+        task_user: Vec<String>,
+        /// How long it lasts [default: until it is revoked]
+        #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = life)]
+        expires_in: Option<Duration>,
+    },
+    /// List the tokens, without their secrets
+    #[command(after_help = "Examples:\n  allot token list\n  allot token list --json")]
+    List(Format),
+    /// End a token now, and with it its streams
+    #[command(after_help = "Examples:\n  allot token revoke 3f9c01ab77d2")]
+    Revoke {
+        /// As `allot token list` shows it
+        id: String,
+    },
+    /// Have a token end later, to leave time for replacing it
+    #[command(after_help = "Examples:\n  allot token expire 3f9c01ab77d2 --in 24h")]
+    Expire {
+        /// As `allot token list` shows it
+        id: String,
+        /// How long it has left; a token's life is never lengthened
+        #[arg(long = "in", value_name = "DURATION", allow_hyphen_values = true, value_parser = life)]
+        span: Duration,
+    },
+    /// Show what your own token allows
+    #[command(after_help = "Examples:\n  allot token whoami")]
+    Whoami(Format),
+}
+
+fn life(text: &str) -> Result<Duration, &'static str> {
+    // In lower case, because humantime reads `5M` as five months.
+    let span = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok();
+    span.filter(|it| (Duration::from_millis(1)..=LONGEST_LIFE).contains(it)).ok_or(
+        "expected a duration with its unit, above zero and below 100 years, such as 12h or 90d",
+    )
+}
+
+/// Of a whole token given by mistake, only the id goes any further.
+fn id_in(text: &str) -> String {
+    let text = text.trim().to_ascii_lowercase();
+    text.trim_start_matches("allot.").split('.').next().unwrap_or_default().into()
+}
+
+#[derive(Serialize)]
+struct Allowed {
+    principal: String,
+    kind: String,
+    roles: Vec<String>,
+    task_users: Vec<String>,
+}
+
+impl From<api::Grant> for Allowed {
+    fn from(grant: api::Grant) -> Self {
+        let kind = enum_word(grant.kind().as_str_name(), "TOKEN_KIND_").replace('_', "-");
+        Self { principal: grant.principal, kind, roles: grant.roles, task_users: grant.task_users }
+    }
+}
+
+impl Allowed {
+    fn cells(&self) -> [String; 4] {
+        [self.principal.clone(), self.kind.clone(), self.roles.join(","), self.task_users.join(",")]
+    }
+}
+
+#[derive(Serialize)]
+struct Listed {
+    id: String,
+    #[serde(flatten)]
+    allowed: Allowed,
+    state: &'static str,
+    created: Moment,
+    expires: Option<Moment>,
+}
+
+impl From<api::TokenView> for Listed {
+    fn from(view: api::TokenView) -> Self {
+        Self {
+            id: view.id,
+            allowed: view.grant.unwrap_or_default().into(),
+            state: match (view.revoked, view.expired) {
+                (true, _) => "revoked",
+                (_, true) => "expired",
+                _ => "valid",
+            },
+            created: Moment::from_micros(view.created_unix_micros),
+            expires: view.expires_unix_micros.map(Moment::from_micros),
+        }
+    }
+}
+
+fn report(token: Listed) -> anyhow::Result<()> {
+    let fate = match (token.state, token.expires) {
+        ("valid", Some(at)) => format!("expires at {}", at.to_the_second()),
+        (state, _) => format!("is {state}"),
+    };
+    output::line(crate::failure::escaped(&format!(
+        "token {} of {} {fate}",
+        token.id, token.allowed.principal
+    )))
+}
+
+pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
+    match operation {
+        Operation::Create { principal, kind, role, task_user, expires_in } => {
+            let mut grant = Grant::new(principal, kind);
+            (grant.roles, grant.task_users) = (role, task_user);
+            output::line(operator.create_token(grant, expires_in).await?.reveal())
+        }
+        Operation::List(format) => {
+            let tokens: Vec<Listed> =
+                operator.tokens().await?.into_iter().map(Into::into).collect();
+            let header = ["ID", "PRINCIPAL", "KIND", "ROLES", "TASK USERS", "STATE", "EXPIRES"];
+            output::listing(format, &tokens, header, |it| {
+                let [principal, kind, roles, users] = it.allowed.cells();
+                let expires = it.expires.map(Moment::to_the_second).unwrap_or_default();
+                [it.id.clone(), principal, kind, roles, users, it.state.into(), expires]
+            })
+        }
+        Operation::Revoke { id } => report(operator.revoke_token(&id_in(&id)).await?.into()),
+        Operation::Expire { id, span } => {
+            report(operator.expire_token(&id_in(&id), span).await?.into())
+        }
+        Operation::Whoami(format) => {
+            match operator.identity().await?.map(|it| Allowed::from(api::Grant::from(it))) {
+                own if format.json => output::json(&own),
+                Some(own) => output::table([
+                    ["PRINCIPAL", "KIND", "ROLES", "TASK USERS"].map(String::from),
+                    own.cells(),
+                ]),
+                None => output::line("this master has no credentials, and allows everything"),
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Which cluster a command of `allot` is for, and as whom: flag over variable over file.
+
+use std::path::{Path, PathBuf};
+
+use allot_proto::{Credentials, Masters, Token, check_private};
+use allot_sdk::{Framework, FrameworkBuilder, Operator};
+use anyhow::Context;
+use clap::Arg;
+
+use crate::daemon::file;
+
+#[derive(clap::Args)]
+pub struct TargetFlags {
+    /// Where to find the masters; one member of a group is enough [default: those in the
+    /// configuration file, or 127.0.0.1:5050]
+    #[arg(long, global = true, env = "ALLOT_MASTER", value_name = "ADDR,...", display_order = 100)]
+    master: Option<Masters>,
+    /// A file with your token [variable: ALLOT_TOKEN_FILE] [default: the token in ALLOT_TOKEN, or
+    /// in the configuration file]
+    #[arg(long, global = true, value_name = "FILE", display_order = 101)]
+    token_file: Option<PathBuf>,
+    /// The CAs to verify masters against, in PEM [variable: ALLOT_CA_FILE] [default: the one that
+    /// the token pins]
+    #[arg(long, global = true, value_name = "FILE", display_order = 102)]
+    ca_file: Option<PathBuf>,
+    /// A TOML file with master, token and ca-file [variable: ALLOT_CLI_CONFIG] [default:
+    /// ~/.config/allot/config.toml]
+    #[arg(long, global = true, value_name = "FILE", display_order = 103)]
+    config: Option<PathBuf>,
+}
+
+/// A cluster, and what is shown to it.
+pub struct Target {
+    pub masters: String,
+    pub credentials: Credentials,
+}
+
+#[derive(Default)]
+struct Saved {
+    masters: Masters,
+    token: Option<Token>,
+    ca_file: Option<PathBuf>,
+}
+
+/// An empty variable counts as unset.
+fn path_in(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|it| !it.is_empty()).map(PathBuf::from)
+}
+
+fn usual_file() -> Option<PathBuf> {
+    let base = path_in("XDG_CONFIG_HOME").filter(|it| it.is_absolute());
+    let base = base.or_else(|| Some(path_in("HOME")?.join(".config")))?;
+    Some(base.join("allot/config.toml")).filter(|it| it.exists())
+}
+
+impl Saved {
+    fn read(path: &Path) -> anyhow::Result<Self> {
+        let keys = [("master", "ADDR,..."), ("token", "TOKEN"), ("ca-file", "FILE")]
+            .map(|(key, shape)| Arg::new(key).long(key).value_name(shape));
+        let mut saved = Self::default();
+        for file::Entry { flag, text, origin } in file::read(path, &keys.each_ref())? {
+            match flag.get_id().as_str() {
+                "master" => saved.masters = text.parse().context(origin)?,
+                "token" => {
+                    check_private(path)?;
+                    saved.token = Some(text.parse().context(origin)?);
+                }
+                _ => saved.ca_file = Some(path.with_file_name("").join(text)),
+            }
+        }
+        Ok(saved)
+    }
+}
+
+impl TargetFlags {
+    pub fn resolve(&self) -> anyhow::Result<Target> {
+        let file = self.config.clone().or_else(|| path_in("ALLOT_CLI_CONFIG")).or_else(usual_file);
+        let mut saved = file.as_deref().map(Saved::read).transpose()?.unwrap_or_default();
+        let masters = self.master.clone().unwrap_or_else(|| saved.masters.clone());
+        let is_saved = |address: &String| {
+            saved.masters.addresses().iter().any(|it| it.eq_ignore_ascii_case(address))
+        };
+        if !masters.addresses().iter().all(is_saved) {
+            saved = Saved::default();
+        }
+        let mut credentials = Credentials::from_files_or_env(
+            self.token_file.clone().or_else(|| path_in(allot_proto::TOKEN_FILE_VARIABLE)),
+            self.ca_file.clone().or_else(|| path_in("ALLOT_CA_FILE")).or(saved.ca_file),
+        )?;
+        if let Some(token) = saved.token.filter(|_| !credentials.has_token()) {
+            credentials = credentials.with_token(token);
+        }
+        Ok(Target { masters: masters.to_string(), credentials: credentials.loaded()? })
+    }
+}
+
+impl Target {
+    /// A master that has no credentials.
+    pub fn open(masters: &Masters) -> Self {
+        Self { masters: masters.to_string(), credentials: Credentials::none() }
+    }
+
+    pub async fn operator(&self) -> Result<Operator, allot_sdk::Error> {
+        Operator::connect_with(&self.masters, self.credentials.clone()).await
+    }
+
+    pub fn framework(&self, name: &str) -> FrameworkBuilder {
+        Framework::builder(name).credentials(self.credentials.clone())
+    }
+}

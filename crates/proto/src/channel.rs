@@ -1,0 +1,172 @@
+//! One connection to a master: its TLS, and the token on each of its calls.
+
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::Invalid;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
+use rustls::{CertificateError, InvalidMessage};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Endpoint, Uri};
+use tonic::{Request, Status};
+
+use crate::{Credentials, Token, certificate_fault, masters};
+
+/// A connection whose calls carry the token, if there is one.
+pub type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
+
+/// Adds the token to a call. Only this module makes one, and with a token only for TLS.
+#[derive(Clone, Debug)]
+pub struct Bearer(Option<AsciiMetadataValue>);
+
+impl Bearer {
+    fn of(token: &Token) -> Self {
+        let text = format!("Bearer {}", token.clone().with_pin(None).reveal());
+        let mut value: AsciiMetadataValue = text.parse().expect("a token is ASCII");
+        value.set_sensitive(true);
+        Self(Some(value))
+    }
+}
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}
+
+/// Something answers at the address, and cannot be verified as a master of this cluster.
+#[derive(Debug)]
+pub(crate) struct Distrust(String);
+
+impl fmt::Display for Distrust {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Error for Distrust {}
+
+/// The way to one master.
+pub struct Route {
+    endpoint: Endpoint,
+    tls: Option<Tls>,
+    bearer: Bearer,
+}
+
+#[derive(Clone)]
+struct Tls {
+    connector: TlsConnector,
+    name: ServerName<'static>,
+    address: String,
+}
+
+/// The host of a `host:port`, as a certificate names it.
+pub fn host_of(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |it| it.0).trim_matches(['[', ']'])
+}
+
+impl Route {
+    /// Reads the files of `credentials`, and does not connect yet.
+    pub fn new(address: &str, credentials: &Credentials) -> Result<Self, Invalid> {
+        let refuse =
+            |why: &dyn fmt::Display| Invalid::value("master address", address, why.to_string());
+        let address = masters::read_address(address).ok_or_else(|| refuse(&"write HOST:PORT"))?;
+        let endpoint = masters::tuned_endpoint(&address);
+        let (token, Some(trust)) = credentials.read()? else {
+            return Ok(Self { endpoint, tls: None, bearer: Bearer(None) });
+        };
+        let name =
+            ServerName::try_from(host_of(&address).to_owned()).map_err(|why| refuse(&why))?;
+        let origin = format!("https://{address}").parse().map_err(|why| refuse(&why))?;
+        let connector = Arc::new(trust.client_config().map_err(|why| refuse(&why))?).into();
+        let bearer = token.as_ref().map_or(Bearer(None), Bearer::of);
+        Ok(Self {
+            endpoint: endpoint.origin(origin),
+            tls: Some(Tls { connector, name, address }),
+            bearer,
+        })
+    }
+
+    /// Pings after this much silence, and hangs up after as much again.
+    pub(crate) fn pinging(self, silence: Duration) -> Self {
+        Self {
+            endpoint: self.endpoint.http2_keep_alive_interval(silence).keep_alive_timeout(silence),
+            ..self
+        }
+    }
+
+    /// Connects now.
+    pub async fn connect(self) -> Result<Channel, tonic::transport::Error> {
+        let channel = match self.tls {
+            Some(tls) => {
+                self.endpoint
+                    .connect_with_connector(tower::service_fn(move |_: Uri| tls.clone().connect()))
+                    .await
+            }
+            None => self.endpoint.connect().await,
+        };
+        Ok(Channel::new(channel?, self.bearer))
+    }
+
+    /// Connects at the first call.
+    pub fn connect_lazy(self) -> Channel {
+        let channel = match self.tls {
+            Some(tls) => {
+                self.endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
+                    tls.clone().connect()
+                }))
+            }
+            None => self.endpoint.connect_lazy(),
+        };
+        Channel::new(channel, self.bearer)
+    }
+}
+
+impl Tls {
+    async fn connect(self) -> Result<TokioIo<TlsStream<TcpStream>>, Box<dyn Error + Send + Sync>> {
+        let stream = TcpStream::connect(&self.address).await?;
+        stream.set_nodelay(true)?;
+        match self.connector.connect(self.name, stream).await {
+            Ok(stream) => Ok(TokioIo::new(stream)),
+            Err(error) => match error.get_ref().and_then(|it| it.downcast_ref()) {
+                Some(error) => Err(Distrust(explain(&self.address, error)).into()),
+                None => Err(error.into()),
+            },
+        }
+    }
+}
+
+fn explain(address: &str, error: &rustls::Error) -> String {
+    use CertificateError::{BadSignature, ExpiredContext, NotValidForNameContext, UnknownIssuer};
+    match error {
+        rustls::Error::InvalidCertificate(error) => {
+            let remedy = match error {
+                UnknownIssuer | BadSignature => {
+                    "; the token or --ca-file has the wrong CA for this cluster"
+                }
+                ExpiredContext { .. } => {
+                    "; renew it with `allot init --renew`, or correct this machine's clock"
+                }
+                NotValidForNameContext { .. } => "; use the name in the certificate",
+                _ => "",
+            };
+            format!("the certificate of {address} {}{remedy}", certificate_fault(error))
+        }
+        rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType) => format!(
+            "{address} does not speak TLS, and a token is never sent without it; start that master \
+             with --credentials, or give no token"
+        ),
+        error => format!("TLS with {address} failed: {error}"),
+    }
+}

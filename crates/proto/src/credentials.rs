@@ -1,0 +1,183 @@
+//! What a client shows to masters, and what it knows them by.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use allot_model::Invalid;
+use rustls::pki_types::CertificateDer;
+
+use crate::Token;
+use crate::trust::{Trust, certificates_in, pin_of};
+
+/// The variable that holds a token.
+pub const TOKEN_VARIABLE: &str = "ALLOT_TOKEN";
+
+/// The variable that names a file with a token.
+pub const TOKEN_FILE_VARIABLE: &str = "ALLOT_TOKEN_FILE";
+
+/// Above a system's whole bundle of CAs.
+const FILE_BYTES: u64 = 1 << 20;
+
+/// A token, and the CA if it is not the one that the token pins. With either, every connection uses
+/// TLS. Files are read again for each connection.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Credentials {
+    token: Option<Source<Token>>,
+    authorities: Option<Source<Vec<CertificateDer<'static>>>>,
+}
+
+#[derive(Clone, Debug)]
+enum Source<T> {
+    Given(T),
+    File(PathBuf),
+}
+
+impl Credentials {
+    /// No token and no TLS, for a master that has no credentials.
+    pub fn none() -> Self {
+        Self { token: None, authorities: None }
+    }
+
+    /// From `ALLOT_TOKEN_FILE` or else `ALLOT_TOKEN`, and `ALLOT_CA_FILE`. Empty counts as unset.
+    pub fn from_env() -> Result<Self, Invalid> {
+        let path = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+        Self::from_files_or_env(path(TOKEN_FILE_VARIABLE), path("ALLOT_CA_FILE"))
+    }
+
+    /// From these files, with `ALLOT_TOKEN` if there is none for the token.
+    pub fn from_files_or_env(
+        token_file: Option<PathBuf>,
+        ca_file: Option<PathBuf>,
+    ) -> Result<Self, Invalid> {
+        let token = match (token_file, std::env::var_os(TOKEN_VARIABLE).filter(|it| !it.is_empty()))
+        {
+            (Some(path), _) => Some(Source::File(path)),
+            (None, Some(text)) => {
+                Some(Source::Given(parse_token(&text.to_string_lossy(), TOKEN_VARIABLE)?))
+            }
+            (None, None) => None,
+        };
+        Ok(Self { token, authorities: ca_file.map(Source::File) })
+    }
+
+    /// Shows this token.
+    pub fn with_token(self, token: Token) -> Self {
+        Self { token: Some(Source::Given(token)), ..self }
+    }
+
+    /// Shows the token in this file, which other users must not be able to read.
+    pub fn with_token_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { token: Some(Source::File(path.into())), ..self }
+    }
+
+    /// Trusts the CAs in this PEM file, and not the token's pin.
+    pub fn with_ca_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { authorities: Some(Source::File(path.into())), ..self }
+    }
+
+    /// Trusts these CAs, and not the token's pin.
+    #[doc(hidden)]
+    pub fn with_authorities(self, authorities: Vec<CertificateDer<'static>>) -> Self {
+        Self { authorities: Some(Source::Given(authorities)), ..self }
+    }
+
+    /// Whether there is a token to show.
+    pub fn has_token(&self) -> bool {
+        self.token.is_some()
+    }
+
+    /// Reads the files now and never again, so that they may be pipes.
+    pub fn loaded(&self) -> Result<Self, Invalid> {
+        let loaded = Self {
+            token: self.token()?.map(Source::Given),
+            authorities: self.authorities()?.map(Source::Given),
+        };
+        loaded.read().map(|_| loaded)
+    }
+
+    /// Gives a new token of the same cluster the pin of the CA that these trust.
+    pub fn pin(&self, token: Token) -> Result<Token, Invalid> {
+        let own = self.token()?.and_then(|it| it.pin());
+        let pins: Vec<_> = self.authorities()?.iter().flatten().filter_map(pin_of).collect();
+        Ok(token.with_pin(match pins[..] {
+            [only] => Some(only),
+            _ => own.filter(|own| pins.is_empty() || pins.contains(own)),
+        }))
+    }
+
+    fn token(&self) -> Result<Option<Token>, Invalid> {
+        let read = |source: &Source<Token>| match source {
+            Source::Given(token) => Ok(token.clone()),
+            Source::File(path) => {
+                parse_token(&String::from_utf8_lossy(&read_secret(path)?), path.display())
+            }
+        };
+        self.token.as_ref().map(read).transpose()
+    }
+
+    fn authorities(&self) -> Result<Option<Vec<CertificateDer<'static>>>, Invalid> {
+        let read = |source: &Source<Vec<_>>| match source {
+            Source::Given(authorities) => Ok(authorities.clone()),
+            Source::File(path) => certificates_in(&read_public(path)?, path),
+        };
+        self.authorities.as_ref().map(read).transpose()
+    }
+
+    /// There is never a token without a way to verify whom it is shown to.
+    pub(crate) fn read(&self) -> Result<(Option<Token>, Option<Trust>), Invalid> {
+        let token = self.token()?;
+        let trust = match (self.authorities()?, &token) {
+            (Some(authorities), _) => Some(Trust::Authorities(authorities)),
+            (None, Some(token)) => Some(Trust::Pin(token.pin().ok_or_else(|| {
+                Invalid::new(
+                    "the token pins no CA, so no master can be verified; give the whole token, or the \
+                     cluster's ca.pem with --ca-file or ALLOT_CA_FILE",
+                )
+            })?)),
+            (None, None) => None,
+        };
+        Ok((token, trust))
+    }
+}
+
+fn parse_token(text: &str, origin: impl std::fmt::Display) -> Result<Token, Invalid> {
+    text.parse().map_err(|why| Invalid::new(format!("{origin}: {why}")))
+}
+
+/// Refuses a file that others than its owner and group may read or write.
+pub fn check_private(path: &Path) -> Result<(), Invalid> {
+    let found = std::fs::metadata(path).map_err(|why| unreadable(path, why))?;
+    if found.is_file() && found.mode() & 0o006 != 0 {
+        let path = path.display();
+        return Err(Invalid::new(format!(
+            "{path} holds a secret, and is open to other users; run `chmod 600 {path}`"
+        )));
+    }
+    Ok(())
+}
+
+/// The bytes of a small file that passes [`check_private`].
+pub fn read_secret(path: &Path) -> Result<Vec<u8>, Invalid> {
+    check_private(path).and_then(|()| read_public(path))
+}
+
+/// The bytes of a small file.
+pub fn read_public(path: &Path) -> Result<Vec<u8>, Invalid> {
+    let mut bytes = Vec::new();
+    (File::open(path).and_then(|file| file.take(FILE_BYTES + 1).read_to_end(&mut bytes)))
+        .map_err(|why| unreadable(path, why))?;
+    if bytes.len() as u64 > FILE_BYTES {
+        return Err(unreadable(path, "it is above the limit of 1MiB"));
+    }
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
+}
+
+fn unreadable(path: &Path, why: impl std::fmt::Display) -> Invalid {
+    if path.to_string_lossy().parse::<Token>().is_ok() {
+        return Invalid::new("a token stands where a file's name belongs; give it as ALLOT_TOKEN");
+    }
+    Invalid::new(format!("cannot read {}: {why}", path.display()))
+}
