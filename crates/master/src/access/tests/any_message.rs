@@ -5,9 +5,11 @@
 
 use std::collections::BTreeMap;
 
+use allot_proto::v1::TaskState;
 use prost::encoding::{WireType, encode_key, encode_varint};
-use prost_types::DescriptorProto;
 use prost_types::field_descriptor_proto::{Label, Type};
+use prost_types::{DescriptorProto, MethodDescriptorProto};
+use tokio::sync::mpsc::UnboundedSender;
 use tokio_stream::StreamExt;
 
 use super::{Site, descriptors, framed, methods};
@@ -75,6 +77,7 @@ impl Maker {
             Type::Message => self.message(field.type_name(), false),
             Type::String | Type::Bytes if is_odd => self.random.choice(ODD_TEXTS).unwrap().into(),
             Type::String if field.name() == "role" && self.random.u8(..4) != 0 => "default".into(),
+            Type::String if field.name() == "id" => format!("n{}", self.random.u8(..40)).into(),
             Type::String if field.name() == "offer_id" => {
                 self.random.choice(&self.offers).map_or("o1-1", |it| it).into()
             }
@@ -85,8 +88,14 @@ impl Maker {
             }
             _ => {
                 encode_key(number, WireType::Varint, bytes);
-                let usual =
-                    self.random.u64(1..4) * if field.name().ends_with("millis") { 1000 } else { 1 };
+                let usual = match field.name() {
+                    "state" => {
+                        self.random.choice([TaskState::Running, TaskState::Finished]).unwrap()
+                            as u64
+                    }
+                    name if name.ends_with("millis") => 1000 * self.random.u64(1..3),
+                    _ => self.random.u64(1..4),
+                };
                 return encode_varint(
                     if is_odd { self.random.choice(ODD_NUMBERS).unwrap() } else { usual },
                     bytes,
@@ -117,7 +126,8 @@ async fn no_message_stops_the_master_or_upsets_its_books() {
             random,
             oddness: [1, 5, 25][seed as usize % 3],
         };
-        let (token, mut open) = (format!("Bearer {}", site.admin), Vec::new());
+        let token = format!("Bearer {}", site.admin);
+        let mut open: Vec<(UnboundedSender<Vec<u8>>, &MethodDescriptorProto, _)> = Vec::new();
         for step in 0..1000 {
             if step % 25 == 0 {
                 let (path, method) = streams[step / 25 % streams.len()];
@@ -141,6 +151,13 @@ async fn no_message_stops_the_master_or_upsets_its_books() {
                 // These wait for an agent's answer, which never comes.
                 if !path.contains("/Read") || maker.oddness == 25 {
                     site.send(path, &[("authorization", &token)], framed(&[message])).await;
+                }
+            } else if !maker.offers.is_empty() && maker.random.bool() {
+                // Whose the offer is does not show, so all frameworks try.
+                let (calls, mut accept) = (&messages[".allot.v1.SchedulerCall"].field, Vec::new());
+                maker.field(calls.iter().find(|it| it.name() == "accept").unwrap(), &mut accept);
+                for (sender, ..) in open.iter().filter(|it| it.1.input_type().ends_with("Call")) {
+                    let _ = sender.send(framed(std::slice::from_ref(&accept)));
                 }
             } else {
                 open.retain(|it| !it.0.is_closed());
