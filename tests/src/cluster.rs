@@ -27,6 +27,8 @@ pub struct Daemon {
     data_dir: PathBuf,
     /// The flags of its next start.
     pub flags: Vec<OsString>,
+    /// The variables of its next start.
+    pub variables: Vec<(&'static str, String)>,
     /// Where it runs, if not on the host's network.
     pub(crate) machine: Option<Arc<Machine>>,
     process: Option<Process>,
@@ -50,6 +52,7 @@ impl Daemon {
             program,
             data_dir: site.root().join(name),
             flags: flags.map(OsString::from).collect(),
+            variables: Vec::new(),
             machine: None,
             process: None,
             earlier_logs: String::new(),
@@ -64,7 +67,11 @@ impl Daemon {
     /// The command that starts it.
     pub fn command(&self) -> Command {
         let mut command = self.site.command(self.program);
-        command.arg("--data-dir").arg(&self.data_dir).args(&self.flags);
+        command
+            .arg("--data-dir")
+            .arg(&self.data_dir)
+            .args(&self.flags)
+            .envs(self.variables.clone());
         self.machine.as_ref().map(|machine| machine.enter(&command)).unwrap_or(command)
     }
 

@@ -11,7 +11,7 @@ use crate::network::Machine;
 use crate::{Agent, Daemon, Finished, Network, Process, ReservedPort, Site, wait_for, wait_until};
 
 /// Several groups on few cores starve each other until none can keep a leader.
-static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+pub(crate) static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
 /// A master's daemon, and its `host:port`.
 pub struct Member {

@@ -19,6 +19,7 @@ mod group;
 mod network;
 mod port;
 mod process;
+mod secured;
 mod site;
 mod wait;
 
@@ -29,5 +30,6 @@ pub use network::Network;
 pub use nix::sys::signal::Signal;
 pub use port::ReservedPort;
 pub use process::{Finished, Process};
+pub use secured::Secured;
 pub use site::{Site, is_alive, is_root};
 pub use wait::{DEADLINE, wait_for, wait_until, within_deadline};

@@ -107,7 +107,13 @@ impl Front {
 
     async fn dispatch(self, request: Request) -> Response {
         let leading = self.leading.read().unwrap_or_else(PoisonError::into_inner).clone();
+        let seeks_leader = leading.is_none() && request.uri().path().ends_with("/FindLeader");
         let mut response = leading.unwrap_or(self.following).oneshot(request).await.into_response();
+        // A follower that refuses a token may only be behind, so it sends the caller on all the same.
+        let leader = || HeaderValue::try_from(standing(&self.group).leader.unwrap_or_default());
+        if seeks_leader && let Ok(leader) = leader() {
+            response.headers_mut().insert(LEADER_KEY, leader);
+        }
         let members = standing(&self.group).members.join(",");
         if let Some(members) = HeaderValue::try_from(members).ok().filter(|it| !it.is_empty()) {
             response.headers_mut().insert(MASTERS_KEY, members);

@@ -156,7 +156,11 @@ impl Dialer {
                 }
             }
         }
-        let Some(witness) = witness else {
+        // A follower may not know a token yet, so it is the leader's refusal that counts.
+        let is_refusal = |(address, (fault, _)): &(String, (Fault, String))| {
+            *fault > Fault::Untrusted && Some(address) == named.as_ref()
+        };
+        let Some(witness) = witness.filter(|_| !failures.iter().any(is_refusal)) else {
             let worst = failures.into_iter().map(|it| it.1).max_by(|a, b| a.0.cmp(&b.0));
             let (fault, cause) = worst.unwrap_or((Fault::Unreachable, String::new()));
             return Err(match fault {

@@ -36,6 +36,7 @@ mod run;
 mod run_features;
 mod schedulers;
 mod sdk;
+mod secure;
 mod sim;
 mod soak;
 mod storage;
