@@ -289,5 +289,9 @@ async fn within(patience: Duration, answer: impl Future<Output = Greeting>) -> G
 /// The innermost error. The outer layers of a transport error say only "transport error".
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.last().unwrap_or(error).to_string()
+    match chain.last().unwrap_or(error).to_string() {
+        // rustls's words for any master that dies, with a link to its manual. h2 keeps only the text.
+        cause if cause.contains("close_notify") => "it closed the connection".into(),
+        cause => cause,
+    }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use allot_proto::v1::agent_link_client::AgentLinkClient;
 use allot_proto::{Credentials, Route, agent_id_of, v1};
-use allot_sdk::{Framework, RefusalKind};
+use allot_sdk::{Framework, Operator, RefusalKind};
 use allot_tests::{Finished, Secured, wait_for, wait_until, within_deadline};
 use serde_json::json;
 
@@ -214,6 +214,7 @@ async fn an_agent_cannot_register_under_anothers_id() {
         let info = Some(v1::AgentInfo {
             id: id.into(),
             hostname: "other".into(),
+            isolation: v1::Isolation::None.into(),
             resources,
             ..Default::default()
         });
@@ -229,4 +230,22 @@ async fn an_agent_cannot_register_under_anothers_id() {
     assert!(register(&taken, &key).await.unwrap_err().message().contains("does not match"));
     assert!(register(&taken, &[]).await.unwrap_err().message().contains("has no key"));
     assert!(register(&agent_id_of(&key), &key).await.unwrap().is_some());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_call_over_a_limit_waits_for_room() {
+    let mut cluster = Secured::start(1);
+    let token = cluster.token("alice --kind framework").parse().unwrap();
+    cluster.masters[0].flags.push("--max-streams=1".into());
+    cluster.restart_master(0);
+    let (master, credentials) = (&cluster.addresses[0], Credentials::none().with_token(token));
+    let operator = Operator::connect_with(master, credentials.clone()).await.unwrap();
+    let holder =
+        Framework::builder("holder").credentials(credentials).connect(master).await.unwrap();
+    let refusals = || cluster.masters[0].log().matches("refused: ").count();
+    let before = refusals();
+    let call = tokio::spawn(async move { operator.status().await });
+    wait_until("the call is refused twice", || refusals() >= before + 2);
+    holder.finish().await.unwrap();
+    call.await.unwrap().unwrap();
 }
