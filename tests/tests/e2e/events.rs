@@ -97,7 +97,10 @@ fn a_follower_resumes_after_a_restart_and_says_that_it_may_have_missed_events() 
     let seen = followed(&cluster, &follower, "now dry-run");
     assert_eq!(whats(&seen), ["mode", "missed", "mode"]);
     assert_eq!(seen[1]["kind"], "missed");
-    assert_eq!(events(&cluster, &format!("--after {}", first["id"].as_str().unwrap())), seen[1..]);
+    assert_eq!(
+        events(&cluster, &format!("--kind revocation --after {}", first["id"].as_str().unwrap())),
+        seen[1..]
+    );
 }
 
 #[tokio::test]

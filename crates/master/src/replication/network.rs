@@ -108,8 +108,8 @@ pub fn cause(status: &Status) -> String {
     if status.code() == tonic::Code::Unimplemented {
         return "it runs without --peers, as a cluster of its own".into();
     }
-    let sources = std::iter::successors(std::error::Error::source(status), |it| it.source());
-    sources.last().map_or_else(|| status.message().into(), ToString::to_string)
+    std::error::Error::source(status)
+        .map_or_else(|| status.message().into(), allot_proto::root_cause)
 }
 
 impl RaftNetworkFactory<Types> for Network {
