@@ -29,7 +29,7 @@ pub fn report(error: &anyhow::Error, code: u8) -> ExitCode {
 }
 
 /// Leaves out a cause that its error has already quoted.
-fn one_line(error: &anyhow::Error) -> String {
+pub fn one_line(error: &anyhow::Error) -> String {
     let mut line = error.to_string();
     for cause in error.chain().skip(1).map(ToString::to_string) {
         if !line.contains(&cause) {

@@ -22,6 +22,13 @@ pub enum LogLevel {
     Trace,
 }
 
+/// The values of `--log-format`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
 /// Libraries speak only of trouble: h2 and sled would drown Allot's own debug lines.
 fn targets(level: LogLevel) -> Targets {
     let level = match level {
@@ -38,14 +45,17 @@ fn targets(level: LogLevel) -> Targets {
 }
 
 /// Lines with a time and a level, on stderr.
-pub fn for_daemon(level: LogLevel) {
+pub fn for_daemon(level: LogLevel, format: LogFormat) {
     let colour_is_welcome = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let layer = tracing_subscriber::fmt::layer()
-        .with_ansi(io::stderr().is_terminal() && colour_is_welcome)
         .with_target(false)
         .with_writer(io::stderr)
         // Reporting a closed stderr on stderr would panic.
         .log_internal_errors(false);
+    let layer = match format {
+        LogFormat::Text => layer.with_ansi(io::stderr().is_terminal() && colour_is_welcome).boxed(),
+        LogFormat::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
+    };
     tracing_subscriber::registry().with(layer).with(targets(level)).init();
 }
 

@@ -37,6 +37,7 @@ mod run_features;
 mod schedulers;
 mod sdk;
 mod secure;
+mod service;
 mod sim;
 mod soak;
 mod storage;

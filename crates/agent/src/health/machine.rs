@@ -37,11 +37,11 @@ impl MachineCheck {
 
     async fn once(&self, conditions: &Conditions) {
         let mut command = Command::new("/bin/sh");
-        command
-            .arg("-c")
-            .arg(&self.script)
-            .env_remove(TOKEN_VARIABLE)
-            .env_remove(TOKEN_FILE_VARIABLE);
+        command.arg("-c").arg(&self.script);
+        // Only the agent speaks for itself, to the masters and to systemd.
+        for name in [TOKEN_VARIABLE, TOKEN_FILE_VARIABLE, "NOTIFY_SOCKET"] {
+            command.env_remove(name);
+        }
         let why = probe::run(command, self.timeout).await.err();
         conditions.set_aside("health command", why.map(|why| format!("health command: {why}")));
     }

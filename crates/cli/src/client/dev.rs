@@ -42,7 +42,7 @@ fn loopback(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    logging::for_daemon(args.log_level);
+    logging::for_daemon(args.log_level, logging::LogFormat::Text);
     let mut signals = StopSignals::catch()?.and_hangup()?;
     let Args { agents, listen, resources, .. } = args;
     let mut cluster = Embedded::start(EmbeddedOptions { agents, listen, resources }).await?;

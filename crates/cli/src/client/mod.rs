@@ -13,6 +13,7 @@ mod init;
 mod listings;
 mod logs;
 mod maintenance;
+mod manuals;
 mod masters;
 mod output;
 mod reservations;
@@ -66,6 +67,8 @@ enum Command {
     Backup(backup::Operation),
     #[command(flatten)]
     Operate(Operation),
+    Completions(manuals::Completions),
+    ManPages(manuals::ManPages),
 }
 
 /// The commands that need only an operator's connection.
@@ -162,6 +165,8 @@ pub fn main() -> ExitCode {
         Command::Dev(args) => runtime::block_on(dev::run(args)),
         Command::Init(args) => Ok(init::run(&args)),
         Command::Sim(args) => Ok(sim::run(&args)),
+        Command::Completions(args) => Ok(manuals::completions(&args)),
+        Command::ManPages(args) => Ok(manuals::man_pages(&args)),
         Command::Backup(operation) => {
             logging::for_command();
             runtime::block_on(backup::operate(operation, &cli.target))

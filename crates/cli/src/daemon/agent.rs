@@ -7,8 +7,9 @@ use allot_agent::{Agent, Config, IsolationMode, ResourceOverrides};
 use allot_model::{Attributes, Hostname, Quantities, units};
 use allot_proto::{Credentials, Masters};
 use anyhow::ensure;
+use sd_notify::NotifyState;
 
-use super::{CommonFlags, Daemon, LAYERS_HELP, values};
+use super::{CommonFlags, Daemon, LAYERS_HELP, notify, values};
 use crate::signals::StopSignals;
 
 const EXAMPLES: &str = "\
@@ -135,10 +136,17 @@ impl Daemon for Flags {
     async fn serve(config: Config) -> anyhow::Result<()> {
         let mut signals = StopSignals::catch()?;
         let mut agent = Agent::start(config).await?;
+        // Not once it has registered: a master that is down must not fail this unit.
+        notify(NotifyState::Ready);
         let outcome = signals.or_failure(agent.failed()).await;
+        notify(NotifyState::Stopping);
         signals.unless_repeated(agent.shutdown()).await?;
         Ok(outcome?)
     }
+}
+
+pub(crate) fn command() -> clap::Command {
+    <Flags as clap::CommandFactory>::command()
 }
 
 /// Runs the agent until a signal or a failure stops it. Its tasks run on.

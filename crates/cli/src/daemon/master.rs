@@ -9,9 +9,10 @@ use allot_model::OverheadPolicy;
 use allot_proto::Masters;
 use anyhow::ensure;
 use clap::ArgAction;
+use sd_notify::NotifyState;
 
 use super::values::{self, Span};
-use super::{CommonFlags, Daemon, LAYERS_HELP};
+use super::{CommonFlags, Daemon, LAYERS_HELP, notify};
 use crate::signals::StopSignals;
 
 const EXAMPLES: &str = "\
@@ -174,9 +175,16 @@ impl Daemon for Flags {
     async fn serve(config: Config) -> anyhow::Result<()> {
         let mut signals = StopSignals::catch()?;
         let mut master = Master::start(config).await?;
+        // Not once there is a leader: a group is founded only when all its members have started.
+        notify(NotifyState::Ready);
         signals.or_failure(master.failed()).await?;
+        notify(NotifyState::Stopping);
         signals.unless_repeated(master.shutdown()).await
     }
+}
+
+pub(crate) fn command() -> clap::Command {
+    <Flags as clap::CommandFactory>::command()
 }
 
 /// Runs the master until a signal or a failure stops it.
@@ -253,7 +261,7 @@ mod tests {
                 "\nofer_lease = '1s'",
                 "line 2: unknown key \"ofer_lease\"; did you mean \"offer-lease\"",
             ),
-            ("zzz = 1", "the keys are data-dir, log-level, listen"),
+            ("zzz = 1", "the keys are data-dir, log-level, log-format"),
             ("[server]\nlisten = ':1'", "under no [section]"),
             (
                 "offer-lease = 30",

@@ -12,9 +12,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use sd_notify::NotifyState;
 
 use crate::failure;
-use crate::logging::{self, LogLevel};
+use crate::logging::{self, LogFormat, LogLevel};
 
 const LAYERS_HELP: &str = "\
 Every flag is also a variable and a key in the --config file: --data-dir is ALLOT_DATA_DIR and \
@@ -31,6 +32,9 @@ struct CommonFlags {
     /// How much to log to stderr
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     log_level: LogLevel,
+    /// Whether a line of the log is text, or one JSON object
+    #[arg(long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    log_format: LogFormat,
     /// Check the flags, variables and file, and exit without starting
     #[arg(long)]
     check: bool,
@@ -57,6 +61,13 @@ trait Daemon: clap::Parser {
     async fn serve(config: Self::Config) -> anyhow::Result<()>;
 }
 
+/// Tells systemd, if it has asked to be told.
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot write to NOTIFY_SOCKET: {error}");
+    }
+}
+
 fn main<D: Daemon>() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
     let read = layers::read::<D>(&arguments, |name| std::env::var_os(name))
@@ -68,13 +79,19 @@ fn main<D: Daemon>() -> ExitCode {
     if flags.common().check {
         return ExitCode::SUCCESS;
     }
-    logging::for_daemon(flags.common().log_level);
-    match crate::runtime::block_on(D::serve(config)).flatten() {
-        Ok(()) => ExitCode::SUCCESS,
-        // Starting it again would not help.
-        Err(error) if matches!(error.downcast_ref(), Some(allot_agent::Error::Gone(_))) => {
-            failure::report(&error, failure::USAGE)
+    let CommonFlags { log_level, log_format, .. } = *flags.common();
+    logging::for_daemon(log_level, log_format);
+    let Err(error) = crate::runtime::block_on(D::serve(config)).flatten() else {
+        return ExitCode::SUCCESS;
+    };
+    // Starting it again would not help.
+    let is_gone = matches!(error.downcast_ref(), Some(allot_agent::Error::Gone(_)));
+    let code = if is_gone { failure::USAGE } else { 1 };
+    match log_format {
+        LogFormat::Text => failure::report(&error, code),
+        LogFormat::Json => {
+            tracing::error!("{}", failure::one_line(&error));
+            ExitCode::from(code)
         }
-        Err(error) => failure::report(&error, 1),
     }
 }
