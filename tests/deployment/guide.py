@@ -1,0 +1,145 @@
+"""Runs the commands of docs/deployment.md on empty machines, and checks what they leave.
+
+Usage: guide.py SCRATCH PACKAGE NEWER_PACKAGE GENERATED_PYTHON
+"""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from machines import ENVIRONMENT, PATIENCE, Machine, network, wait_until
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+MASTERS, AGENTS = ["m1", "m2", "m3"], ["a1", "a2"]
+UNITS = ["allot-master", "allot-agent", "allot-tasks"]
+
+
+def commands(heading: str) -> str:
+    """The shell blocks under one heading of the guide."""
+    page = (CHECKOUT / "docs/deployment.md").read_text()
+    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    blocks = re.findall(r"^```sh\n(.*?)^```$", section, re.DOTALL | re.MULTILINE)
+    assert blocks, f"no commands under {heading}"
+    return "".join(blocks)
+
+
+def follow(desk: Machine, heading: str) -> str:
+    print(f"-- {heading}", flush=True)
+    return desk.run(commands("Before you start") + commands(heading))
+
+
+def active_units(machine: Machine) -> list[str]:
+    return [unit for unit in UNITS if not machine.attempt(f"systemctl is-active {unit}").returncode]
+
+
+def check_installation(machine: Machine) -> None:
+    assert active_units(machine) == []
+    assert machine.run("find /etc/systemd -name 'allot*'") == ""
+    conffiles = machine.run("dpkg-query -W -f '${Conffiles}' allot").split()[::2]
+    assert conffiles == ["/etc/allot/agent.toml", "/etc/allot/master.toml"], conffiles
+    assert machine.run("dpkg --verify allot") == ""
+    machine.run("cd /usr/share; ls man/man1/allot-run.1.gz man/man8/allot-{master,agent}.8.gz")
+    machine.run("cd /usr/share; ls bash-completion/completions/allot{,-master,-agent} allot/*.yml")
+    # It only warns of a key that it does not know.
+    units = " ".join(f"/usr/lib/systemd/system/{unit}.service" for unit in UNITS)
+    complaints = machine.run(f"systemd-analyze verify --man=no {units} 2>&1")
+    assert "allot" not in complaints, complaints
+
+
+def check_secrets(machines: dict[str, Machine]) -> None:
+    as_nobody = "setpriv --reuid nobody --regid nogroup --clear-groups"
+    for name, path in [
+        ("m1", "/etc/allot/credentials"),
+        ("m1", "/var/lib/allot-master"),
+        ("a1", "/etc/allot/agent.token"),
+    ]:
+        machines[name].run(f"test -e {path}; {as_nobody} test ! -r {path}")
+    stranger = machines["a1"].attempt("allot --master m1 status")
+    assert stranger.returncode == 1, stranger
+
+
+def check_python(desk: Machine, generated: Path) -> None:
+    print("-- the scheduler in Python", flush=True)
+    scheduler = shlex.join([sys.executable, str(CHECKOUT / "examples/python/scheduler.py")])
+    desk.run("allot token create python --kind framework >python.token")
+    # Two of the three must send it on to the leader.
+    for master in MASTERS:
+        task, state = desk.run(
+            f"""PYTHONPATH={shlex.quote(str(generated))} ALLOT_MASTER={master}:5050 \
+            ALLOT_CA_FILE=cluster/ca.pem ALLOT_TOKEN=$(<python.token) \
+            {scheduler} echo by {master}"""
+        ).split()
+        assert state == "TASK_STATE_FINISHED"
+        assert desk.run(f"allot logs {task}") == f"by {master}\n"
+
+
+def check_upgrade(machines: dict[str, Machine], newer: Path) -> None:
+    desk = machines["desk"]
+    script = "touch /tmp/began; until [ -e /tmp/go ]; do sleep 0.1; done; echo spared"
+    run = subprocess.Popen(
+        desk.command(f"allot run --cpus 0.1 --retries 0 -- sh -c '{script}'"),
+        env=ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    wait_until(
+        "the task runs",
+        lambda: any(not machines[name].attempt("ls /tmp/began").returncode for name in AGENTS),
+    )
+
+    def pids(name: str) -> str:
+        unit = "allot-master" if name in MASTERS else "allot-agent"
+        return machines[name].run(f"systemctl is-active {unit}; cat /run/units/{unit}.service.pid")
+
+    before = {name: pids(name) for name in MASTERS + AGENTS}
+    desk.run(f"rm allot_*.deb; cp {shlex.quote(str(newer))} .")
+    follow(desk, "Upgrading")
+    for name, pid in before.items():
+        assert pids(name) != pid, f"the daemon on {name} was not restarted"
+        machines[name].run("touch /tmp/go")
+    output, _ = run.communicate(timeout=PATIENCE)
+    assert (run.returncode, output) == (0, "spared\n"), (run.returncode, output)
+
+
+def main() -> None:
+    scratch, package, newer, generated = (Path(word).resolve() for word in sys.argv[1:])
+    shared = [CHECKOUT, package.parent, generated, Path(sys.prefix), Path(sys.base_prefix)]
+    shared = [path for path in shared if not path.is_relative_to("/usr")]
+    with network(["desk", *MASTERS, *AGENTS], scratch, shared) as machines:
+        desk = machines["desk"]
+        desk.run(f"cp {shlex.quote(str(package))} .")
+        follow(desk, "1. Install the package")
+        check_installation(machines["m1"])
+        follow(desk, "2. Start the masters")
+        follow(desk, "3. Join the agents")
+        output = follow(desk, "4. Run a task")
+        assert len(set(re.findall(r"hello from \d+", output))) == 4, output
+
+        def agents() -> list[str]:
+            return sorted(a["hostname"] for a in json.loads(desk.run("allot agents --json")))
+
+        wait_until("both agents have joined", lambda: agents() == AGENTS)
+        assert len(json.loads(desk.run("allot masters --json"))) == len(MASTERS)
+        assert active_units(machines["m1"]) == ["allot-master"]
+        check_secrets(machines)
+        check_python(desk, generated)
+        check_upgrade(machines, newer)
+
+        print("-- removal", flush=True)
+        for name in ["m1", "a1"]:
+            machines[name].run(
+                """dpkg --purge allot; ls /var/lib/allot-*/*
+                test ! -e /usr/bin/allot"""
+            )
+            live = machines[name].run(
+                "for file in /run/units/*.pid; do cat /proc/$(<$file)/cmdline || true; done"
+            )
+            assert live == "", live
+    print("ok")
+
+
+if __name__ == "__main__":
+    main()
