@@ -57,8 +57,17 @@ def check_secrets(machines: dict[str, Machine]) -> None:
         ("a1", "/etc/allot/agent.token"),
     ]:
         machines[name].run(f"test -e {path}; {as_nobody} test ! -r {path}")
-    stranger = machines["a1"].attempt("allot --master m1 status")
-    assert stranger.returncode == 1, stranger
+
+
+def check_refusals(desk: Machine) -> None:
+    desk.run("allot init other --masters m1")
+    for flags, message in [
+        ("--config /dev/null --master m1", "needs a token"),
+        ("--config other/admin.toml", "wrong CA"),
+        ("--token-file first-job.token --master 10.0.0.2", "another host name"),
+    ]:
+        refused = desk.attempt(f"allot {flags} status")
+        assert refused.returncode == 1 and message in refused.stderr, refused
 
 
 def check_python(desk: Machine, generated: Path) -> None:
@@ -74,6 +83,18 @@ def check_python(desk: Machine, generated: Path) -> None:
         ).split()
         assert state == "TASK_STATE_FINISHED"
         assert desk.run(f"allot logs {task}") == f"by {master}\n"
+
+
+def check_renewal(desk: Machine) -> None:
+    def serves_its_file(master: str) -> bool:
+        served = f"ssl.get_server_certificate(('{master}', 5050))"
+        pem = desk.run(shlex.join([sys.executable, "-c", f"import ssl; print({served})"]))
+        return "".join(pem.split()) in "".join(desk.run(f"cat cluster/{master}/cert.pem").split())
+
+    before = desk.run("cat cluster/m1/cert.pem")
+    follow(desk, "Renewing the certificates")
+    assert desk.run("cat cluster/m1/cert.pem") != before
+    wait_until("the masters serve the new ones", lambda: all(map(serves_its_file, MASTERS)))
 
 
 def check_upgrade(machines: dict[str, Machine], newer: Path) -> None:
@@ -125,7 +146,9 @@ def main() -> None:
         assert len(json.loads(desk.run("allot masters --json"))) == len(MASTERS)
         assert active_units(machines["m1"]) == ["allot-master"]
         check_secrets(machines)
+        check_refusals(desk)
         check_python(desk, generated)
+        check_renewal(desk)
         check_upgrade(machines, newer)
 
         print("-- removal", flush=True)
