@@ -35,6 +35,7 @@ fn framework(number: u64) -> stored::Framework {
         id: format!("f1-{number}"),
         info: Some(v1::FrameworkInfo { name, roles, ..Default::default() }),
         instance_id: "one".into(),
+        principal: String::new(),
         removed: false,
     }
 }

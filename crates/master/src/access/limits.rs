@@ -23,8 +23,11 @@ pub(super) struct Limits {
     rate: u32,
     streams: usize,
     /// No more than there are tokens.
-    accounts: Mutex<HashMap<(Principal, bool), (Arc<Allowance>, Arc<Semaphore>)>>,
+    accounts: Mutex<HashMap<(Principal, bool), Account>>,
 }
+
+/// A budget, and the places for open calls.
+type Account = (Arc<Allowance>, Arc<Semaphore>);
 
 pub(super) struct Allowance {
     cost: Duration,

@@ -161,11 +161,8 @@ fn found(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, String)> {
             "Before that, put {CERTIFICATE_FILE} (the master's certificate, then any intermediate ones) and {KEY_FILE} (mode 600) into each master's directory."
         ),
     };
-    let peers = if masters.addresses().len() > 1 {
-        format!(" --peers {masters} --advertise HOST:PORT")
-    } else {
-        String::new()
-    };
+    let peers =
+        if masters.addresses().len() > 1 { format!(" --peers {masters}") } else { String::new() };
     let steps = format!(
         "made {dir}. Next:\n\
          1. Copy to each master its own directory, for only the master's user to read:{}\n\
