@@ -176,7 +176,11 @@ pub fn read_public(path: &Path) -> Result<Vec<u8>, Invalid> {
 }
 
 fn unreadable(path: &Path, why: impl std::fmt::Display) -> Invalid {
-    if path.to_string_lossy().parse::<Token>().is_ok() {
+    if path
+        .to_string_lossy()
+        .split_once('.')
+        .is_some_and(|(word, rest)| word == "allot" && rest.len() > 24)
+    {
         return Invalid::new("a token stands where a file's name belongs; give it as ALLOT_TOKEN");
     }
     Invalid::new(format!("cannot read {}: {why}", path.display()))

@@ -128,6 +128,6 @@ fn a_data_directory_of_a_newer_format() {
 fn an_address_beyond_loopback_without_insecure() {
     let site = Site::new();
     let args = ["--data-dir", "master", "--listen", "0.0.0.0:0"];
-    assert_refused(site.run("allot-master", args), 1, &["no authentication", "--insecure"]);
+    assert_refused(site.run("allot-master", args), 2, &["no authentication", "--insecure"]);
     assert_refused(site.run("allot", ["dev", "--listen", "0.0.0.0:0"]), 2, &["loopback"]);
 }

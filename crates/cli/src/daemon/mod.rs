@@ -85,8 +85,11 @@ fn main<D: Daemon>() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     // Starting it again would not help.
+    use allot_master::Error::{Credentials, ElectionTimeout, NotLoopback};
     let is_gone = matches!(error.downcast_ref(), Some(allot_agent::Error::Gone(_)));
-    let code = if is_gone { failure::USAGE } else { 1 };
+    let is_misconfigured =
+        matches!(error.downcast_ref(), Some(NotLoopback(_) | Credentials { .. } | ElectionTimeout));
+    let code = if is_gone || is_misconfigured { failure::USAGE } else { 1 };
     match log_format {
         LogFormat::Text => failure::report(&error, code),
         LogFormat::Json => {

@@ -129,13 +129,7 @@ impl Core {
                 _ => {}
             }
         }
-        let most = self.settings.max_live_tasks;
-        match row.record.principal.as_ref().filter(|it| self.principals.of(it).live_tasks >= most) {
-            Some(principal) => {
-                Err(Verdict::Dropped(format!("{principal} has its limit of {most} live tasks")))
-            }
-            None => Ok(()),
-        }
+        self.task_limit_reached(framework).map_or(Ok(()), |why| Err(Verdict::Dropped(why)))
     }
 
     /// A task from before the cluster had credentials goes with its framework.
@@ -145,13 +139,35 @@ impl Core {
     }
 
     /// Refuses unless the task is the grant's own, or the grant an admin's.
-    pub fn check_task_owner(&self, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
+    fn check_task_owner(&self, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
         match self.tasks.rows.get(id) {
             Some(task) if !grant.rules_over(self.owner_of(task)) => {
                 deny(format!("task {id} belongs to another principal than {}", grant.principal))
             }
             _ => Ok(()),
         }
+    }
+
+    /// The same, for its output and files. An agent keeps
+    /// those for longer than the master keeps an id, so they are this task's only once it has run.
+    pub fn check_sandbox_owner(&self, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
+        self.check_task_owner(grant, id)?;
+        let Some(progress) = self.tasks.rows.get(id).map(|it| &it.progress) else { return Ok(()) };
+        if progress.started_at.is_some() || progress.latest.output_bytes.is_some() {
+            Ok(())
+        } else if progress.latest.state.is_ended() {
+            Err(Refusal::new(RefusalKind::NotFound, format!("task {id} never started")))
+        } else {
+            Err(Refusal::new(RefusalKind::Busy, format!("task {id} has not started yet")))
+        }
+    }
+
+    /// Says so if the framework's principal may have no more live tasks.
+    pub(crate) fn task_limit_reached(&self, framework: FrameworkKey) -> Option<String> {
+        let (owner, most) =
+            (&self.frameworks.rows[framework].record.principal, self.settings.max_live_tasks);
+        let principal = owner.as_ref().filter(|it| self.principals.of(it).live_tasks >= most)?;
+        Some(format!("{principal} has its limit of {most} live tasks"))
     }
 
     pub(crate) fn check_commander(&self, grant: &Grant, command: &Command) -> Result<(), Refusal> {

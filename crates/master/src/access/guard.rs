@@ -89,7 +89,7 @@ impl Guard {
                 format!("a token of the kind {kind} may not use {what}"),
             ));
         }
-        let admitted = self.limits.admit(&grant).await;
+        let admitted = self.limits.admit(&grant, path.contains("/Watch")).await;
         let (allowance, place) = admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
         Ok((Caller(Some(Holder { grant, key, allowance })), Some(place)))
     }

@@ -17,6 +17,8 @@ const MESSAGE_BYTES: usize = 1024;
 const BURST: Duration = Duration::from_secs(2);
 /// A call that would wait longer is refused.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+/// All principals share a few places for following events and agents.
+const WATCHES: usize = 16;
 const AGENT_STREAMS: usize = 1_000_000;
 
 pub(super) struct Limits {
@@ -26,8 +28,8 @@ pub(super) struct Limits {
     accounts: Mutex<HashMap<(Principal, bool), Account>>,
 }
 
-/// A budget, and the places for open calls.
-type Account = (Arc<Allowance>, Arc<Semaphore>);
+/// A budget, and the places for open calls and for watches.
+type Account = (Arc<Allowance>, Arc<Semaphore>, Arc<Semaphore>);
 
 pub(super) struct Allowance {
     cost: Duration,
@@ -44,6 +46,7 @@ impl Limits {
     pub async fn admit(
         &self,
         grant: &Grant,
+        is_watch: bool,
     ) -> Result<(Arc<Allowance>, OwnedSemaphorePermit), String> {
         let (principal, is_agent) = (&grant.principal, grant.kind == TokenKind::Agent);
         let streams = if is_agent { AGENT_STREAMS } else { self.streams };
@@ -51,14 +54,19 @@ impl Limits {
             let cost = Duration::from_secs(1) / self.rate.max(1);
             Arc::new(Allowance { cost, paid_until: Mutex::new(Instant::now()) })
         };
-        let (shared, places) = (self.accounts.lock().unwrap_or_else(PoisonError::into_inner))
-            .entry((principal.clone(), is_agent))
-            .or_insert_with(|| (fresh(), Arc::new(Semaphore::new(streams))))
-            .clone();
+        let (shared, places, watches) =
+            (self.accounts.lock().unwrap_or_else(PoisonError::into_inner))
+                .entry((principal.clone(), is_agent))
+                .or_insert_with(|| {
+                    (fresh(), Arc::new(Semaphore::new(streams)), Arc::new(Semaphore::new(WATCHES)))
+                })
+                .clone();
+        let (places, most, what) = match is_watch {
+            true => (watches, WATCHES, "watches of events and agents"),
+            false => (places, streams, "open calls and streams"),
+        };
         let place = places.try_acquire_owned();
-        let place = place.map_err(|_| {
-            format!("{principal} has its limit of {streams} open calls and streams")
-        })?;
+        let place = place.map_err(|_| format!("{principal} has its limit of {most} {what}"))?;
         let wait = shared.spend(CALL, LONGEST_WAIT).ok_or_else(|| {
             format!(
                 "{principal} is above its limit of {} calls a second; slow down",

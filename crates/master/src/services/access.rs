@@ -147,9 +147,9 @@ impl Access for AccessService {
             let is_admin = |it: &TokenRecord| {
                 it.grant.kind == TokenKind::Admin && !it.revoked && !it.has_expired(now)
             };
-            if is_admin(&token) && !all.iter().any(|it| is_admin(it) && it.id != token.id) {
+            if is_admin(&token) && !all.iter().any(|it| is_admin(it) && it.expires_at.is_none() && it.id != token.id) {
                 return Err(Status::failed_precondition(
-                    "this is the last admin token; create another first",
+                    "the cluster would be left without a lasting admin token; first create one that does not expire",
                 ));
             }
             match request.expires_in_millis.map(|millis| end_after(now, millis)) {

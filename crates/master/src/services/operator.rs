@@ -112,7 +112,7 @@ impl OperatorService {
 /// The session of the task's agent, unless the caller is a framework and the task another's.
 fn sandbox_of(core: &Core, caller: &Caller, task: &TaskId) -> Result<SessionId, Refusal> {
     let mut framework = caller.grant().into_iter().filter(|it| it.kind == TokenKind::Framework);
-    framework.try_for_each(|grant| core.check_task_owner(grant, task))?;
+    framework.try_for_each(|grant| core.check_sandbox_owner(grant, task))?;
     core.session_of_task(task)
 }
 
@@ -241,6 +241,7 @@ impl Operator for OperatorService {
         let caller = Caller::of(&request)?;
         let task = short("task", request.into_inner().task)?;
         let task_id = self.command(caller.gives(Command::KillTask(task))).await?;
+        info!("task {task_id} killed by an operator");
         Ok(Response::new(v1::KillTaskResponse { task_id }))
     }
 

@@ -115,6 +115,9 @@ impl Core {
         earmarks: &[EarmarkView],
         suitable: u64,
     ) -> String {
+        if let Some(why) = self.task_limit_reached(want.framework) {
+            return why;
+        }
         let shape = &want.demand.shape;
         match (causes.first(), earmarks.last()) {
             _ if want.unserved() == 0 => "all of it is on offer to the framework".into(),

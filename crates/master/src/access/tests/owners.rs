@@ -141,6 +141,8 @@ async fn a_framework_keeps_to_its_roles_users_and_number_of_tasks_and_frameworks
         verdicts,
         [Verdict::Invalid, Verdict::Accepted, Verdict::Accepted, Verdict::Dropped]
     );
+    let explained = site.inbox.read(|at| at.core.explain(at.now, "f")).await.unwrap();
+    assert_eq!(explained.demands[0].summary, "ann has its limit of 2 live tasks");
     for user in ["web", "batch"] {
         let Some(Order::Launch(it)) = soon(orders.message()).await.unwrap().unwrap().order else {
             panic!("no launch")
@@ -194,6 +196,10 @@ async fn one_principal_cannot_read_kill_or_take_over_what_is_anothers_and_an_adm
         code(Framework::subscribe(&site, &bob, "etl", &[]).await),
     ];
     assert_eq!(codes, [Code::PermissionDenied; 5]);
+    // Until it has run, files under its id would be those of an earlier task, whoever's that was.
+    let read = v1::ReadOutputRequest { task_id: "t1".into(), ..Default::default() };
+    let early = operator.read_output(with(&ann, read)).await.unwrap_err();
+    assert!(early.message().contains("has not started yet"), "{early}");
     let mut own = Framework::subscribe(&site, &bob, "bobs", &[]).await.unwrap();
     own.send(Call::Kill(v1::TaskRef { task_id: "t1".into(), ..Default::default() }));
     own.next().await.unwrap();
@@ -239,6 +245,9 @@ async fn the_end_of_a_token_ends_its_streams_and_the_last_admins_is_kept() {
         }
     }
     assert_eq!(code(site.end(&site.admin, None).await), Code::FailedPrecondition);
+    let guest = site.token("guest", TokenKind::Admin).await;
+    site.end(&guest, Some(3_600_000)).await.unwrap();
+    assert_eq!(code(site.end(&site.admin, None).await), Code::FailedPrecondition);
     site.token("heir", TokenKind::Admin).await;
     site.end(&site.admin, None).await.unwrap();
     assert_eq!(code(site.end(&site.admin, None).await), Code::Unauthenticated);
@@ -263,6 +272,14 @@ async fn a_principal_that_floods_or_hoards_streams_is_refused_while_another_is_s
     assert_eq!(
         [code(status(&site, &ann).await), code(status(&site, &bob).await)],
         [Code::ResourceExhausted, Code::Ok]
+    );
+    let (mut operator, mut watches) = (OperatorClient::new(site.routes.clone()), Vec::new());
+    for token in [&bob; 17].into_iter().chain([&site.admin]) {
+        watches.push(operator.watch_agents(with(token, v1::WatchAgentsRequest::default())).await);
+    }
+    assert_eq!(
+        Vec::from_iter(watches.into_iter().map(code))[15..],
+        [Code::Ok, Code::ResourceExhausted, Code::Ok]
     );
     held.pop();
     assert_eq!(code(status(&site, &ann).await), Code::Ok);
