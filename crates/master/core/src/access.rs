@@ -153,7 +153,9 @@ impl Core {
     pub fn check_sandbox_owner(&self, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
         self.check_task_owner(grant, id)?;
         let Some(progress) = self.tasks.rows.get(id).map(|it| &it.progress) else { return Ok(()) };
-        if progress.started_at.is_some() || progress.latest.output_bytes.is_some() {
+        // An agent that refuses a task reports its output too, as empty.
+        let has_written = progress.latest.output_bytes.is_some_and(|bytes| bytes != 0);
+        if progress.started_at.is_some() || has_written {
             Ok(())
         } else if progress.latest.state.is_ended() {
             Err(Refusal::new(RefusalKind::NotFound, format!("task {id} never started")))

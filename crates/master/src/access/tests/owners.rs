@@ -89,7 +89,7 @@ impl Framework {
     }
 }
 
-async fn agent(site: &Site) -> Streaming<v1::AgentOrder> {
+async fn agent(site: &Site) -> (mpsc::UnboundedSender<v1::AgentReport>, Streaming<v1::AgentOrder>) {
     let key = b"the agent's own key, of 32 bytes".to_vec();
     let info = v1::AgentInfo {
         id: hex::encode(&allot_proto::hash_of(&key)[..16]),
@@ -100,13 +100,14 @@ async fn agent(site: &Site) -> Streaming<v1::AgentOrder> {
     };
     let register =
         v1::Register { key, info: Some(info), instance_id: "one".into(), ..Default::default() };
-    let reports = tokio_stream::once(v1::AgentReport { report: Some(Report::Register(register)) });
+    let (reports, queued) = mpsc::unbounded_channel();
+    reports.send(v1::AgentReport { report: Some(Report::Register(register)) }).unwrap();
     let request =
-        with(&site.token("agents", TokenKind::Agent).await, reports.chain(tokio_stream::pending()));
+        with(&site.token("agents", TokenKind::Agent).await, UnboundedReceiverStream::new(queued));
     let mut orders =
         AgentLinkClient::new(site.routes.clone()).session(request).await.unwrap().into_inner();
     soon(orders.message()).await.unwrap();
-    orders
+    (reports, orders)
 }
 
 fn code<T>(answer: Result<T, Status>) -> Code {
@@ -118,7 +119,7 @@ async fn a_framework_keeps_to_its_roles_users_and_number_of_tasks_and_frameworks
     let site =
         Site::new(true, |it| (it.settings.max_live_tasks, it.settings.max_frameworks) = (2, 2))
             .await;
-    let mut orders = agent(&site).await;
+    let (_reports, mut orders) = agent(&site).await;
     let names = |names: [&str; 2]| names.map(String::from).to_vec();
     let (roles, task_users) = (names(["eng", "ops"]), names(["web", "batch"]));
     let kind = TokenKind::Framework.into();
@@ -158,7 +159,7 @@ async fn a_framework_keeps_to_its_roles_users_and_number_of_tasks_and_frameworks
 async fn one_principal_cannot_read_kill_or_take_over_what_is_anothers_and_an_admins_deeds_are_logged()
  {
     let site = Site::secured().await;
-    let _orders = agent(&site).await;
+    let _link = agent(&site).await;
     let (ann, bob) = (
         site.token("ann", TokenKind::Framework).await,
         site.token("bob", TokenKind::Framework).await,
@@ -196,10 +197,6 @@ async fn one_principal_cannot_read_kill_or_take_over_what_is_anothers_and_an_adm
         code(Framework::subscribe(&site, &bob, "etl", &[]).await),
     ];
     assert_eq!(codes, [Code::PermissionDenied; 5]);
-    // Until it has run, files under its id would be those of an earlier task, whoever's that was.
-    let read = v1::ReadOutputRequest { task_id: "t1".into(), ..Default::default() };
-    let early = operator.read_output(with(&ann, read)).await.unwrap_err();
-    assert!(early.message().contains("has not started yet"), "{early}");
     let mut own = Framework::subscribe(&site, &bob, "bobs", &[]).await.unwrap();
     own.send(Call::Kill(v1::TaskRef { task_id: "t1".into(), ..Default::default() }));
     own.next().await.unwrap();
@@ -298,4 +295,26 @@ async fn a_principal_that_floods_or_hoards_streams_is_refused_while_another_is_s
     });
     assert!(refusal.await.message().contains("ann is above its limit of 1 calls a second"));
     assert_eq!(code(status(&site, &site.admin).await), Code::Ok);
+}
+
+/// The agent may still have the files of an earlier task with this id, whoever's that was.
+#[tokio::test]
+async fn a_task_that_its_agent_refuses_opens_no_sandbox() {
+    let site = Site::secured().await;
+    let (reports, _orders) = agent(&site).await;
+    let bob = site.token("bob", TokenKind::Framework).await;
+    let mut framework = Framework::subscribe(&site, &bob, "etl", &[]).await.unwrap();
+    assert_eq!(framework.launch(&[("reused", "")]).await, [Verdict::Accepted]);
+    let read = async || {
+        let request = v1::ReadFileRequest { task_id: "reused".into(), ..Default::default() };
+        OperatorClient::new(site.routes.clone()).read_file(with(&bob, request)).await.unwrap_err()
+    };
+    assert_eq!(read().await.message(), "task reused has not started yet");
+
+    let (task_id, state) = ("reused".into(), v1::TaskState::Dropped.into());
+    let status =
+        v1::TaskStatus { task_id, sequence: 1, state, output_bytes: Some(0), ..Default::default() };
+    reports.send(v1::AgentReport { report: Some(Report::Update(status)) }).unwrap();
+    assert!(matches!(framework.next().await, Ok(Event::Update(_))));
+    assert_eq!(read().await.message(), "task reused never started");
 }
