@@ -139,6 +139,7 @@ fn a_root_agent_runs_tasks_only_as_its_task_users() {
 #[ignore = "needs root and cgroups"]
 fn a_task_reads_nothing_of_the_agents_or_of_another_users() {
     let mut rig = Rig::new(&["--task-users", "nobody,daemon"]);
+    rig.restart_agent();
     let data_dir = rig.data_dir.display().to_string();
     let mut run_as = |id, user: &str, text: &str| {
         let mut task = script(id, text);
