@@ -151,7 +151,9 @@ fn a_task_reads_nothing_of_the_agents_or_of_another_users() {
     assert_eq!(run_as("same", "nobody", &read), "hidden\n");
     assert_eq!(run_as("other", "daemon", &read), "");
     let open = "\\( -readable -o -writable \\) ! -type d ! -user daemon";
-    assert_eq!(run_as("all", "daemon", &format!("find {data_dir} {open} 2>/dev/null; true")), "");
+    let found = run_as("all", "daemon", &format!("find {data_dir} {open} 2>/dev/null; true"));
+    // Executors run as task users. The agent checks who connects, and asks for a secret.
+    assert_eq!(found, format!("{data_dir}/executors/socket\n"));
 }
 
 #[test]
