@@ -120,8 +120,8 @@ async fn main() {
     let first = times[0];
     times.sort();
     println!(
-        "restart with {agents} agents and {tasks} live tasks: median {:.0?}, first {first:.0?}, \
-         slowest {:.0?}",
+        "restart with {agents} agents and {tasks} live tasks: median {:.2?}, first {first:.2?}, \
+         slowest {:.2?}",
         times[ROUNDS / 2],
         times[ROUNDS - 1]
     );
