@@ -24,7 +24,7 @@ pub fn escaped(text: &str) -> String {
 
 /// Prints the error and gives `code`.
 pub fn report(error: &anyhow::Error, code: u8) -> ExitCode {
-    let _ = writeln!(io::stderr(), "error: {}", one_line(error));
+    crate::logging::end_with(|| drop(writeln!(io::stderr(), "error: {}", one_line(error))));
     ExitCode::from(code)
 }
 

@@ -1,7 +1,8 @@
 //! Where log lines go, and how they look.
 
 use std::fmt;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
@@ -29,6 +30,34 @@ pub enum LogFormat {
     Json,
 }
 
+/// Read and written only under the lock on stderr.
+static ENDED: AtomicBool = AtomicBool::new(false);
+
+/// Lets `last` write, and nobody after it. Libraries' threads outlive the program's end, and their
+/// lines would bury its cause.
+pub fn end_with(last: impl FnOnce()) {
+    let _stderr = io::stderr().lock();
+    last();
+    ENDED.store(true, Ordering::Relaxed);
+}
+
+/// Stderr, until the log has ended.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let mut stderr = io::stderr().lock();
+        if !ENDED.load(Ordering::Relaxed) {
+            stderr.write_all(line)?;
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// Libraries speak only of trouble: h2 and sled would drown Allot's own debug lines.
 fn targets(level: LogLevel) -> Targets {
     let level = match level {
@@ -49,7 +78,7 @@ pub fn for_daemon(level: LogLevel, format: LogFormat) {
     let colour_is_welcome = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let layer = tracing_subscriber::fmt::layer()
         .with_target(false)
-        .with_writer(io::stderr)
+        .with_writer(|| Log)
         // Reporting a closed stderr on stderr would panic.
         .log_internal_errors(false);
     let layer = match format {
@@ -63,7 +92,7 @@ pub fn for_daemon(level: LogLevel, format: LogFormat) {
 pub fn for_command() {
     let layer = tracing_subscriber::fmt::layer()
         .with_ansi(false)
-        .with_writer(io::stderr)
+        .with_writer(|| Log)
         .log_internal_errors(false)
         .event_format(Plain);
     tracing_subscriber::registry().with(layer).with(targets(LogLevel::Warn)).init();

@@ -93,7 +93,7 @@ fn main<D: Daemon>() -> ExitCode {
     match log_format {
         LogFormat::Text => failure::report(&error, code),
         LogFormat::Json => {
-            tracing::error!("{}", failure::one_line(&error));
+            logging::end_with(|| tracing::error!("{}", failure::one_line(&error)));
             ExitCode::from(code)
         }
     }
