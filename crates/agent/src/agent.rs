@@ -138,6 +138,7 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         isolation: cgroups.as_ref().map_or(Isolation::None, Layout::isolation),
         enforces: cgroups.as_ref().map(Layout::enforces).unwrap_or_default(),
         version: env!("CARGO_PKG_VERSION").into(),
+        mesos_address: None,
     };
     info!(
         "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",

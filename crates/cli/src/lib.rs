@@ -5,6 +5,7 @@
 pub mod client;
 pub mod daemon;
 mod embedded;
+mod extensions;
 mod failure;
 mod logging;
 mod run;

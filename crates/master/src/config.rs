@@ -2,11 +2,13 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::Settings;
 
 use crate::Error;
+use crate::extension::Extension;
 use crate::replication::MEMBERS;
 
 /// What a master is started with.
@@ -36,6 +38,8 @@ pub struct Config {
     pub insecure: bool,
     /// How the core behaves.
     pub settings: Settings,
+    /// What else is served on the port.
+    pub extensions: Vec<Arc<dyn Extension>>,
 }
 
 impl Config {
@@ -53,6 +57,7 @@ impl Config {
             max_streams: 4000,
             insecure: false,
             settings: Settings::default(),
+            extensions: Vec::new(),
         }
     }
 

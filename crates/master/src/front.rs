@@ -11,7 +11,7 @@ use allot_proto::v1::scheduler_server::{self, SchedulerServer};
 use allot_proto::{LEADER_KEY, MASTERS_KEY};
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use tonic::Code;
 use tonic::service::Routes;
@@ -20,6 +20,7 @@ use tonic_health::server::HealthReporter;
 use tower::ServiceExt;
 
 use crate::access::{Guard, Keyring};
+use crate::extension::{Extension, Leader};
 use crate::inbox::Inbox;
 use crate::metrics::{self, Metrics};
 use crate::replication::{self, Group, Standing};
@@ -89,9 +90,9 @@ impl Front {
             .with_state(group.clone())
             .route("/metrics", metrics::route(metrics.clone(), nobody, metrics::CORE_PATIENCE));
         // A follower may not know a new token yet, so it points anyone to the leader.
-        let following = guard
-            .around(following)
-            .fallback_service(axum::routing::any(send_on).with_state(group.clone()));
+        let following = guard.around(following).fallback_service(
+            axum::routing::any(send_on).with_state((group.clone(), config.clone())),
+        );
         let (common, leading) = (guard.around(common.into_axum_router()), Arc::default());
         let front =
             Self { config, metrics, group, keyring, guard, health, common, following, leading };
@@ -128,6 +129,9 @@ impl Front {
         let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
         let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
         let operator = OperatorService::new(inbox.clone(), address.clone(), settings.clone());
+        let leader = Leader::new(inbox.clone(), address.clone(), self.config.clone());
+        let extensions = self.config.extensions.iter();
+        let extensions = extensions.map(|it| (it.clone(), it.routes(leader.clone()))).collect();
         let masters =
             MastersService::new(self.group.clone(), address, records, Some(inbox.clone()));
         let access = AccessService::new(inbox.clone(), self.keyring.clone());
@@ -149,7 +153,7 @@ impl Front {
             .into_axum_router()
             .route("/health", axum::routing::get(leader_health).with_state(inbox))
             .route("/metrics", metrics_page)
-            .fallback(not_found);
+            .fallback_service(axum::routing::any(extend).with_state(extensions));
         self.set_leading(Some(self.guard.around(routes)), ServingStatus::Serving).await;
     }
 
@@ -184,12 +188,33 @@ async fn follower_health(State(group): State<Option<Arc<Group>>>) -> (StatusCode
     }
 }
 
-async fn send_on(State(group): State<Option<Arc<Group>>>, request: Request) -> Response {
-    let service = request.uri().path().split('/').nth(1).unwrap_or_default();
-    if !LEADERS.contains(&service) {
+/// Each extension, with its routes for this reign.
+type Extensions = Arc<[(Arc<dyn Extension>, Router)]>;
+
+async fn extend(State(extensions): State<Extensions>, request: Request) -> Response {
+    match extensions.iter().find(|(it, _)| it.door(request.uri().path()).is_some()) {
+        Some((_, routes)) => routes.clone().oneshot(request).await.into_response(),
+        None => not_found(request.headers().clone()).await,
+    }
+}
+
+async fn send_on(
+    State((group, config)): State<(Option<Arc<Group>>, Arc<Config>)>,
+    request: Request,
+) -> Response {
+    let (uri, leader) = (request.uri(), standing(&group).leader);
+    let extension = config.extensions.iter().find(|it| it.door(uri.path()).is_some());
+    if extension.is_none() && !LEADERS.contains(&uri.path().split('/').nth(1).unwrap_or_default()) {
         return not_found(request.headers().clone()).await;
     }
-    let leader = standing(&group).leader;
+    if let Some((extension, leader)) = extension.zip(leader.as_ref())
+        && !layers::is_grpc(request.headers())
+        // A leader that is still reading its records must not send callers to itself.
+        && standing(&group).leads.is_none()
+    {
+        let location = format!("//{leader}{}", extension.path_on_leader(uri));
+        return (StatusCode::TEMPORARY_REDIRECT, [(header::LOCATION, location)]).into_response();
+    }
     let why = match &leader {
         Some(leader) => format!("this master does not lead; {leader} does"),
         None => "this master does not lead, and knows of no leader; see 'allot masters'".into(),

@@ -47,10 +47,14 @@ async fn trace(request: Request, next: Next) -> Response {
     response
 }
 
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    let content_type = headers.get(header::CONTENT_TYPE);
+    content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
+}
+
 /// A refusal in the protocol that the caller speaks.
 pub(crate) fn refuse(headers: &HeaderMap, grpc: Code, http: StatusCode, why: &str) -> Response {
-    let content_type = headers.get(header::CONTENT_TYPE);
-    if content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc")) {
+    if is_grpc(headers) {
         Status::new(grpc, why).into_http()
     } else {
         (http, format!("{why}\n")).into_response()

@@ -17,6 +17,7 @@ pub mod backup;
 mod config;
 mod engine;
 mod error;
+pub mod extension;
 mod front;
 mod handshakes;
 mod inbox;

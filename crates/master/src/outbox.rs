@@ -168,13 +168,18 @@ impl<T: Outgoing> Stream for Outflow<T> {
     type Item = Result<T::Wire, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { outbox, ended } = &mut *self;
+        self.poll_message(cx).map_ok(T::into_wire)
+    }
+}
+
+impl<T: Outgoing> Outflow<T> {
+    pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<T, Status>>> {
+        let Self { outbox, ended } = self;
         let mut state = outbox.state();
         if let Some(message) = state.queue.pop_front() {
             state.bytes -= message.bytes();
             state.taken += 1;
-            drop(state);
-            Poll::Ready(Some(Ok(message.into_wire())))
+            Poll::Ready(Some(Ok(message)))
         } else if state.closed {
             Poll::Ready(state.error.clone().filter(|_| !std::mem::replace(ended, true)).map(Err))
         } else {

@@ -29,6 +29,8 @@ pub struct AgentInfo {
     pub isolation: Isolation,
     pub enforces: Enforcement,
     pub version: String,
+    /// Where it serves the Mesos API, if it does.
+    pub mesos_address: Option<std::net::SocketAddr>,
 }
 
 /// How an agent holds a task's processes together.

@@ -58,6 +58,6 @@ pub use revocation::{Maintenance, MaintenanceKind, RevocationMode, RevocationNot
 pub use role::RoleName;
 pub use role_settings::{Limit, RoleSettings, RoleUpdate, Weight};
 pub use status::{Reason, TaskStatus};
-pub use task::{Command, TaskKind, TaskSpec};
+pub use task::{Command, MesosTask, TaskKind, TaskSpec};
 pub use task_state::{Outcome, Step, TaskEvent, TaskState, transition};
 pub use time::Time;

@@ -21,6 +21,8 @@ pub struct FrameworkInfo {
     /// Never empty.
     pub roles: Vec<RoleName>,
     pub failover_timeout: Duration,
+    /// For a framework of the Mesos API, the gateway's record of how it described itself.
+    pub mesos: Option<Arc<[u8]>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -134,6 +134,8 @@ pub struct TaskStatus {
     pub cpu_time: Option<Duration>,
     /// For how long its CPU cap held it back.
     pub throttled_time: Option<Duration>,
+    /// What its custom executor said with this update, for the framework alone.
+    pub data: Option<std::sync::Arc<[u8]>>,
 }
 
 impl TaskStatus {
@@ -154,6 +156,7 @@ impl TaskStatus {
             healthy: None,
             cpu_time: None,
             throttled_time: None,
+            data: None,
         }
     }
 

@@ -65,6 +65,20 @@ pub enum TaskKind {
     },
 }
 
+/// How the Mesos API knows a task. Only the gateway launches tasks that have this.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MesosTask {
+    /// Unique only among its framework's live tasks. Empty for an executor.
+    pub task_id: String,
+    /// For a command outside a group, the task's id.
+    pub executor_id: String,
+    /// Shared by the tasks of one group. Empty outside a group.
+    pub group: String,
+    /// What the gateway's two ends tell each other. It counts as sent along with the task.
+    pub description: Arc<[u8]>,
+}
+
 /// Everything that describes one task.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -93,6 +107,8 @@ pub struct TaskSpec {
     pub health: Option<HealthCheck>,
     /// Put into its sandbox before it starts, in order.
     pub files: Vec<File>,
+    /// Set if it came through the Mesos API. Its overhead is then overcommitted.
+    pub mesos: Option<Box<MesosTask>>,
 }
 
 impl TaskSpec {
@@ -114,6 +130,7 @@ impl TaskSpec {
             time_limit: None,
             health: None,
             files: Vec::new(),
+            mesos: None,
         }
     }
 
@@ -132,7 +149,8 @@ impl TaskSpec {
     /// The bytes of file content and executor data that travel with the task.
     pub fn payload_bytes(&self) -> usize {
         let data = if let TaskKind::InExecutor { data, .. } = &self.kind { data.len() } else { 0 };
-        data + self.files.iter().map(|file| file.content().len()).sum::<usize>()
+        let described = self.mesos.as_ref().map_or(0, |it| it.description.len());
+        data + described + self.files.iter().map(|file| file.content().len()).sum::<usize>()
     }
 
     /// The custom executor that runs it, if one does.
@@ -149,6 +167,7 @@ impl TaskSpec {
     pub fn drop_inputs(&mut self) {
         self.command.env.clear();
         self.files.clear();
+        self.mesos.iter_mut().for_each(|it| it.description = Arc::default());
         if let TaskKind::InExecutor { data, .. } = &mut self.kind {
             *data = Arc::default();
         }
@@ -184,7 +203,10 @@ impl TaskSpec {
 
     /// Checks that the task could be started, and that it is within the limits.
     pub fn validate(&self) -> Result<(), Invalid> {
-        self.resources.check_request()?;
+        // Mesos lets an executor live on what its tasks bring.
+        if !(self.mesos.is_some() && self.kind == TaskKind::Executor && self.resources.is_empty()) {
+            self.resources.check_request()?;
+        }
         self.validate_features()?;
         if self.name.len() > limits::NAME_BYTES || self.name.contains(char::is_control) {
             let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);

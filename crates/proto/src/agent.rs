@@ -55,6 +55,7 @@ impl From<AgentInfo> for v1::AgentInfo {
             isolation: v1::Isolation::from(info.isolation).into(),
             enforces: Some(info.enforces.into()),
             version: info.version,
+            mesos_address: fields::text_or_empty(info.mesos_address),
             overhead: write_overhead(info.overhead),
             reservations: (info.reservations.into_iter())
                 .map(|(role, resources)| (role.to_string(), resources.into()))
@@ -93,6 +94,9 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
             isolation,
             enforces: message.enforces.unwrap_or_default().try_into()?,
             version,
+            mesos_address: (Some(&message.mesos_address).filter(|it| !it.is_empty()))
+                .map(|it| it.parse().map_err(|why| Invalid::value("Mesos address", it, why)))
+                .transpose()?,
         })
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use allot_model::records::{
     FrameworkRecord, Progress, Record, ReservationRecord, Restore, RestorePhase, TaskRecord,
 };
+use allot_model::scheduler::FrameworkInfo;
 use allot_model::{Epoch, Invalid, Time};
 
 use crate::fields::{note, optional, present, read_all, required, text_or_empty, write_all};
@@ -23,6 +24,7 @@ impl From<Record> for store::Record {
             }
             Record::Framework(framework) => Stored::Framework(store::Framework {
                 id: framework.id.to_string(),
+                mesos: framework.info.mesos.as_deref().map(Vec::from),
                 info: Some(framework.info.into()),
                 instance_id: framework.instance.to_string(),
                 removed: framework.removed,
@@ -83,7 +85,10 @@ impl TryFrom<store::Record> for Record {
             Stored::Agent(agent) => Self::Agent(Arc::new(required("an agent's info", agent.info)?)),
             Stored::Framework(framework) => Self::Framework(FrameworkRecord {
                 id: framework.id.parse()?,
-                info: required("a framework's info", framework.info)?,
+                info: FrameworkInfo {
+                    mesos: framework.mesos.map(Into::into),
+                    ..required("a framework's info", framework.info)?
+                },
                 instance: framework.instance_id.parse()?,
                 principal: optional(&framework.principal)?,
                 removed: framework.removed,

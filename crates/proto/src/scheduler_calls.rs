@@ -131,7 +131,7 @@ impl TryFrom<v1::FrameworkInfo> for FrameworkInfo {
             Some(millis) => timeout("the failover timeout", millis)?,
             None => DEFAULT_FAILOVER_TIMEOUT,
         };
-        Ok(Self { name: message.name.parse()?, roles, failover_timeout })
+        Ok(Self { name: message.name.parse()?, roles, failover_timeout, mesos: None })
     }
 }
 
@@ -205,7 +205,8 @@ impl TryFrom<v1::Launch> for Launch {
     type Error = Invalid;
 
     fn try_from(message: v1::Launch) -> Result<Self, Invalid> {
-        let task = required("a launch's task", message.task)?;
+        let native = message.task.map(|task| v1::TaskSpec { mesos: None, ..task });
+        let task = required("a launch's task", native)?;
         Ok(Self { task, demand: optional(&message.demand_key)? })
     }
 }

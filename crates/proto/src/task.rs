@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allot_model::{
-    Command, Invalid, Outcome, Reason, TaskKind, TaskSpec, TaskState, TaskStatus, Time,
+    Command, Invalid, MesosTask, Outcome, Reason, TaskKind, TaskSpec, TaskState, TaskStatus, Time,
 };
 
 use crate::fields::{micros, millis, read_all, write_all};
@@ -35,6 +35,12 @@ impl From<TaskSpec> for v1::TaskSpec {
             time_limit_millis: spec.time_limit.map(millis),
             health: spec.health.map(Into::into),
             files: write_all(spec.files),
+            mesos: spec.mesos.map(|it| v1::MesosTask {
+                task_id: it.task_id,
+                executor_id: it.executor_id,
+                group: it.group,
+                description: it.description.to_vec(),
+            }),
         }
     }
 }
@@ -65,6 +71,12 @@ impl TryFrom<v1::TaskSpec> for TaskSpec {
         spec.time_limit = message.time_limit_millis.map(Duration::from_millis);
         spec.health = message.health.map(TryInto::try_into).transpose()?;
         spec.files = read_all(message.files)?;
+        spec.mesos = message.mesos.map(|it| {
+            let mut mesos = Box::<MesosTask>::default();
+            (mesos.task_id, mesos.executor_id) = (it.task_id, it.executor_id);
+            (mesos.group, mesos.description) = (it.group, it.description.into());
+            mesos
+        });
         Ok(spec)
     }
 }
@@ -163,6 +175,7 @@ impl From<TaskStatus> for v1::TaskStatus {
             healthy: status.healthy,
             cpu_micros: status.cpu_time.map(micros),
             throttled_micros: status.throttled_time.map(micros),
+            data: status.data.as_deref().map(Vec::from),
         }
     }
 }
@@ -184,6 +197,7 @@ impl TryFrom<v1::TaskStatus> for TaskStatus {
         status.healthy = message.healthy;
         status.cpu_time = message.cpu_micros.map(Duration::from_micros);
         status.throttled_time = message.throttled_micros.map(Duration::from_micros);
+        status.data = message.data.map(Into::into);
         Ok(status)
     }
 }

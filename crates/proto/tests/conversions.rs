@@ -61,7 +61,12 @@ fn status() -> TaskStatus {
 }
 
 fn framework() -> FrameworkInfo {
-    FrameworkInfo { name: read("f"), roles: vec![read("b/c"), read("a")], failover_timeout: SPAN }
+    FrameworkInfo {
+        name: read("f"),
+        roles: vec![read("b/c"), read("a")],
+        failover_timeout: SPAN,
+        mesos: None,
+    }
 }
 
 fn agent() -> AgentInfo {
@@ -75,6 +80,7 @@ fn agent() -> AgentInfo {
         enforces: read("mem"),
         version: "1".into(),
         overhead: read("cpus:0.25;mem:1"),
+        mesos_address: None,
     }
 }
 

@@ -138,6 +138,7 @@ impl Daemon for Flags {
         let hold =
             self.offer_hold.unwrap_or(Span(Settings::default().offer_hold).min(*offer_lease));
         let mut config = Config::new(PathBuf::new());
+        config.extensions = crate::extensions::all();
         config.listen = self.listen;
         config.advertise = self.advertise.clone();
         config.peers = self.peers.iter().flat_map(Masters::addresses).cloned().collect();

@@ -40,6 +40,7 @@ impl Cluster {
                 isolation: Isolation::None,
                 enforces: Default::default(),
                 version: String::new(),
+                mesos_address: None,
             };
             let register = Register {
                 info,
@@ -55,6 +56,7 @@ impl Cluster {
                 name: format!("f{index}").parse().unwrap(),
                 roles: vec![role(index).parse().unwrap()],
                 failover_timeout: Duration::ZERO,
+                mesos: None,
             };
             let subscribe =
                 Subscribe { info, instance: "i".parse().unwrap(), claim: Claim::TakeOver };

@@ -46,7 +46,7 @@ fn deny<T>(message: String) -> Result<T, Refusal> {
     Err(Refusal::new(RefusalKind::Denied, message))
 }
 
-fn listed(names: &[impl ToString]) -> String {
+pub(crate) fn listed(names: &[impl ToString]) -> String {
     names.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }
 

@@ -14,6 +14,7 @@ pub(crate) struct Totals {
     /// With the overhead.
     pub used: Quantities,
     pub overhead: Quantities,
+    pub overcommitted: Quantities,
     pub offered: Quantities,
     pub earmarked: Quantities,
     pub free: Quantities,
@@ -169,6 +170,8 @@ impl Core {
         let row = &mut self.agents.rows[agent];
         post(&mut row.used, amounts);
         post(&mut row.overhead, &overhead);
+        post(&mut row.overcommitted, &holding.overcommitted);
+        post(&mut self.totals.overcommitted, &holding.overcommitted);
         post(&mut self.totals.used, amounts);
         post(&mut self.totals.overhead, &overhead);
         if let Some(member) = holding.member {

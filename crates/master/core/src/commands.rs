@@ -5,6 +5,7 @@ use std::sync::Arc;
 use allot_model::records::{Record, RecordKey};
 use allot_model::{Grant, Reason, Refusal};
 
+use crate::access::listed;
 use crate::views::ClusterEvent;
 use crate::{Command, Core, Done, MaintenanceAction};
 
@@ -52,6 +53,12 @@ impl Core {
                 self.reserve(&agent, role, resources).map(Done::Agent)
             }
             Command::Unreserve { agent, role } => self.unreserve(&agent, &role).map(Done::Agent),
+            Command::ChangeReservations { agent, changes } => {
+                self.change_reservations(&agent, &changes).map(|()| Done::Agent(agent))
+            }
+            Command::AnswerAndReserve { session, answer, changes } => {
+                self.answer_and_reserve(session, *answer, &changes).map(Done::Agent)
+            }
             Command::StoreToken { token, in_place_of, .. } => {
                 in_place_of.into_iter().for_each(|id| self.out.delete(RecordKey::Token(id)));
                 self.out.put(Record::Token(Box::new(token)));
@@ -86,6 +93,12 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
         }
         Command::Unreserve { agent, role } => {
             ("unreserve", format!("removed the reservation on {agent} for {role}"))
+        }
+        Command::ChangeReservations { agent, changes } => {
+            ("reserve", format!("{} on {agent}", listed(changes)))
+        }
+        Command::AnswerAndReserve { answer, changes, .. } => {
+            ("reserve", format!("{} out of offer {}", listed(changes), answer.accept.offer))
         }
         Command::SetRevocation(mode) => ("set_revocation", format!("set revocation to {mode}")),
         Command::SetMaintenance { agents, action, .. } => {

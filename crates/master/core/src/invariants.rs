@@ -93,6 +93,11 @@ impl Core {
             agent.holdings.values().for_each(|holding| overhead += &holding.booked_overhead());
             ensure!(overhead == agent.overhead, "{host}: its overhead has drifted");
             totals.overhead += &overhead;
+            let mut overcommitted = Quantities::default();
+            let holdings = agent.holdings.values().filter(|_| agent.counted);
+            holdings.for_each(|holding| overcommitted += &holding.overcommitted);
+            ensure!(overcommitted == agent.overcommitted, "{host}: its overcommitment has drifted");
+            totals.overcommitted += &overcommitted;
             let tasks = agent.holdings.values().filter_map(|it| Some((it.member?, it.waived())));
             let offers = self.offers_on(agent).map(|(_, it)| (it.member, it.waived.clone()));
             let earmark = agent.earmark.iter().map(|it| (it.member, it.gathered.waived.clone()));

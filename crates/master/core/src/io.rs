@@ -12,6 +12,7 @@ use allot_model::{
 };
 
 use crate::figures::Observation;
+use crate::gateway::{Answer, GatewayCall, ReservationChange};
 
 /// One connection of a framework or an agent. The shell never uses a number twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,6 +27,8 @@ pub enum Input {
     /// A framework's call. On a session that has not subscribed, or was closed, any call but
     /// `Subscribe` is answered with [`Message::Close`].
     Scheduler(SessionId, Call),
+    /// The same, from the Mesos gateway on a framework's behalf.
+    Gateway(SessionId, GatewayCall),
     /// On a master with credentials, comes before a framework's first call.
     Authenticated(SessionId, Arc<Grant>),
     /// An agent's report, under the same rule with `Register`.
@@ -58,6 +61,17 @@ pub enum Command {
     Unreserve {
         agent: String,
         role: RoleName,
+    },
+    /// All or none. What is added must be free or on offer, and not reserved.
+    ChangeReservations {
+        agent: AgentId,
+        changes: Vec<ReservationChange>,
+    },
+    /// Answers an offer, and makes the changes on its agent before anyone else can have the rest.
+    AnswerAndReserve {
+        session: SessionId,
+        answer: Box<Answer>,
+        changes: Vec<ReservationChange>,
     },
     SetRevocation(RevocationMode),
     SetMaintenance {

@@ -13,6 +13,7 @@ mod books;
 mod commands;
 pub mod figures;
 mod frameworks;
+pub mod gateway;
 mod invariants;
 mod io;
 mod journal;

@@ -90,6 +90,7 @@ impl Core {
         self.now = now.max(self.now);
         match input {
             Input::Scheduler(session, call) => self.on_call(session, call),
+            Input::Gateway(session, call) => self.on_gateway_call(session, call),
             Input::Authenticated(session, grant) => {
                 drop(self.principals.grants.insert(session, grant))
             }

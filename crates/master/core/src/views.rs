@@ -40,6 +40,8 @@ pub struct Capacity {
     pub offered: Quantities,
     pub earmarked: Quantities,
     pub free: Quantities,
+    /// The overhead of tasks from the Mesos API, which is outside the sum.
+    pub overcommitted: Quantities,
 }
 
 #[derive(Clone, Debug)]

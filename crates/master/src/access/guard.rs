@@ -20,6 +20,7 @@ use tracing::{Instrument, debug, info_span};
 use super::limits::Limits;
 use super::rules::{Rule, rule_for};
 use super::{Caller, Holder, Keyring, browsers};
+use crate::extension::{Door, Extension};
 use crate::secrets::Secrets;
 use crate::{Config, layers};
 
@@ -29,6 +30,7 @@ pub(crate) struct Guard {
     is_local: bool,
     keyring: Arc<Keyring>,
     limits: Limits,
+    extensions: Vec<Arc<dyn Extension>>,
 }
 
 struct Refused(Code, String);
@@ -43,6 +45,7 @@ impl Guard {
             peer: secrets.map(|it| it.peer.hash()),
             is_local: secrets.is_none() && !config.is_exposed(),
             keyring,
+            extensions: config.extensions.clone(),
             limits: Limits::new(config.max_call_rate, config.max_streams as usize),
         })
     }
@@ -50,6 +53,10 @@ impl Guard {
     /// Guards all that `routes` has by now, its fallback included.
     pub(crate) fn around(self: &Arc<Self>, routes: Router) -> Router {
         routes.layer(middleware::from_fn_with_state(self.clone(), guard))
+    }
+
+    fn door(&self, path: &str) -> Option<Door> {
+        self.extensions.iter().find_map(|extension| extension.door(path))
     }
 
     async fn admit(
@@ -60,6 +67,7 @@ impl Guard {
         let Some(peer) = self.peer else { return Ok(Default::default()) };
         let unknown = |why: &str| Refused(Code::Unauthenticated, why.into());
         let rule = rule_for(path)
+            .or_else(|| self.door(path).map(Rule::from))
             .ok_or_else(|| Refused(Code::Unimplemented, layers::NO_SUCH_PATH.into()))?;
         if rule == Rule::Anyone {
             return Ok(Default::default());
@@ -117,7 +125,20 @@ async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     };
     let (caller, place) = match admitted {
         Ok(admitted) => admitted,
-        Err(refused) => return refused.into_response(&parts.headers),
+        Err(refused) => {
+            let mut response = refused.into_response(&parts.headers);
+            let headers = response.headers_mut();
+            if headers.contains_key(header::WWW_AUTHENTICATE)
+                && guard.door(parts.uri.path()).is_some()
+            {
+                // Some HTTP clients send their password only when they are asked for it.
+                headers.insert(
+                    header::WWW_AUTHENTICATE,
+                    HeaderValue::from_static("Basic realm=\"Allot\""),
+                );
+            }
+            return response;
+        }
     };
     // What lies behind the guard has no use for the secret, and so cannot leak it.
     parts.headers.remove(header::AUTHORIZATION);

@@ -22,7 +22,7 @@ use self::limits::Allowance;
 /// What the guard has found out, as it leaves it in a request. The default is anyone, on a master
 /// without credentials.
 #[derive(Clone, Default)]
-pub(crate) struct Caller(Option<Holder>);
+pub struct Caller(Option<Holder>);
 
 #[derive(Clone)]
 struct Holder {
@@ -38,7 +38,8 @@ impl Caller {
         caller.ok_or_else(|| Status::internal("this call has passed no guard"))
     }
 
-    pub(crate) fn grant(&self) -> Option<&Arc<Grant>> {
+    /// What its token allows. A master without credentials asks for none.
+    pub fn grant(&self) -> Option<&Arc<Grant>> {
         self.0.as_ref().map(|it| &it.grant)
     }
 
@@ -51,7 +52,7 @@ impl Caller {
     }
 
     /// Resolves when its token expires or is revoked.
-    pub(crate) async fn cut_off(self) -> Status {
+    pub async fn cut_off(self) -> Status {
         match self.0 {
             Some(holder) => Status::unauthenticated(holder.key.ended().await),
             None => std::future::pending().await,
@@ -59,7 +60,7 @@ impl Caller {
     }
 
     /// Waits until the caller may send a message of this size on a stream.
-    pub(crate) async fn pace(&self, bytes: usize) {
+    pub async fn pace(&self, bytes: usize) {
         if let Some(holder) = &self.0 {
             holder.allowance.spend_on_message(bytes).await;
         }

@@ -2,6 +2,8 @@
 
 use allot_model::TokenKind::{self, Admin, Agent, Framework, ReadOnly};
 
+use crate::extension::Door;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Rule {
     /// Even without a token.
@@ -11,6 +13,18 @@ pub(super) enum Rule {
     Kinds(&'static [TokenKind]),
 }
 
+impl From<Door> for Rule {
+    fn from(door: Door) -> Self {
+        match door {
+            Door::Anyone => Self::Anyone,
+            Door::Monitors => MONITORS,
+            Door::Readers => READERS,
+            Door::Owners => OWNERS,
+        }
+    }
+}
+
+const MONITORS: Rule = Rule::Kinds(&[Admin, ReadOnly]);
 const ANY_TOKEN: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework, Agent]);
 const READERS: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework]);
 /// The core then holds a framework's token to its principal's own.
@@ -21,7 +35,7 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
     let (service, method) = path.strip_prefix('/')?.split_once('/').unwrap_or((path, ""));
     Some(match (service, method) {
         ("/health", "") | ("grpc.health.v1.Health", "Check" | "Watch") => Rule::Anyone,
-        ("/metrics", "") => Rule::Kinds(&[Admin, ReadOnly]),
+        ("/metrics", "") => MONITORS,
         (
             "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection",
             "ServerReflectionInfo",

@@ -105,7 +105,8 @@ impl Fold for Resource {
 }
 
 pub(super) fn write_capacity(figures: &Figures, page: &mut Page<'_>) -> fmt::Result {
-    let capacity @ Capacity { total, used, overhead, offered, earmarked, free } = &figures.capacity;
+    let capacity @ Capacity { total, used, overhead, offered, earmarked, free, .. } =
+        &figures.capacity;
     let idle = capacity.idle_while_wanted(&figures.wanted);
     // These two stay at zero when the last agent goes, so that a rule can see it.
     let always = [ResourceName::Cpus, ResourceName::Mem];

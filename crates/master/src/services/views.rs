@@ -24,6 +24,7 @@ fn capacity(capacity: Capacity) -> v1::Capacity {
         offered: Some(capacity.offered.into()),
         earmarked: Some(capacity.earmarked.into()),
         free: Some(capacity.free.into()),
+        overcommitted: Some(capacity.overcommitted.into()),
     }
 }
 

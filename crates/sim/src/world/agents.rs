@@ -45,6 +45,7 @@ pub fn machines(groups: &[AgentGroup]) -> Result<Vec<Machine<'_>>, Invalid> {
                 isolation: Isolation::None,
                 enforces: Default::default(),
                 version: String::new(),
+                mesos_address: None,
             };
             let processes = BTreeMap::new();
             machines.push(Machine { group, info, session: None, absences: 1, processes });

@@ -107,7 +107,12 @@ impl<'a> World<'a> {
         (it.session, it.wants_open_offers) = (Some(session), false);
         let (name, roles) = (it.spec.name.clone(), vec![it.spec.role.clone()]);
         let subscribe = Subscribe {
-            info: FrameworkInfo { name, roles, failover_timeout: DEFAULT_FAILOVER_TIMEOUT },
+            info: FrameworkInfo {
+                name,
+                roles,
+                failover_timeout: DEFAULT_FAILOVER_TIMEOUT,
+                mesos: None,
+            },
             instance: "model".parse().expect("a valid id"),
             claim: Claim::TakeOver,
         };

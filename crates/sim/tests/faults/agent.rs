@@ -78,6 +78,7 @@ impl Agent {
             isolation: Isolation::None,
             enforces: Default::default(),
             version: String::new(),
+            mesos_address: None,
         };
         stage.after(0..500, Step::Agent(index, Alarm::Start));
         let (ledger, stored, retired, running, exited) = Default::default();

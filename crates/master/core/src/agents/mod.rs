@@ -48,6 +48,8 @@ pub(crate) struct Agent {
     /// With the overhead.
     pub used: Quantities,
     pub overhead: Quantities,
+    /// Overhead that takes no capacity.
+    pub overcommitted: Quantities,
     /// Those that can take tasks. No set is empty.
     pub executors: BTreeMap<FrameworkKey, BTreeSet<TaskId>>,
     pub offered: Quantities,
@@ -83,6 +85,8 @@ pub(crate) struct Holding {
     pub needs: Resources,
     /// As it was at the launch, whatever the settings are now.
     pub overhead: Quantities,
+    /// In place of `overhead`, for a task from the Mesos API.
+    pub overcommitted: Quantities,
     pub policy: OverheadPolicy,
     pub priority: i32,
     /// Whether it is being killed.
@@ -93,13 +97,17 @@ pub(crate) struct Holding {
 
 impl Holding {
     pub fn of(record: &TaskRecord, member: AccountKey) -> Self {
-        let (mut needs, overhead, policy) =
-            (record.resources.clone(), record.overhead.clone(), record.overhead_policy);
+        let (mut needs, policy) = (record.resources.clone(), record.overhead_policy);
+        let (overhead, overcommitted) = match record.spec.mesos {
+            None => (record.overhead.clone(), Quantities::default()),
+            Some(_) => (Quantities::default(), record.overhead.clone()),
+        };
         needs += &policy.added(&overhead).into();
         Self {
             member: Some(member),
             needs,
             overhead,
+            overcommitted,
             policy,
             priority: record.priority,
             leaving: false,
@@ -108,8 +116,17 @@ impl Holding {
     }
 
     pub fn stray(needs: Resources) -> Self {
-        let (overhead, policy, booked) = Default::default();
-        Self { member: None, needs, overhead, policy, priority: 0, leaving: false, booked }
+        let (overhead, overcommitted, policy, booked) = Default::default();
+        Self {
+            member: None,
+            needs,
+            overhead,
+            overcommitted,
+            policy,
+            priority: 0,
+            leaving: false,
+            booked,
+        }
     }
 
     pub fn booked_overhead(&self) -> Quantities {
@@ -184,6 +201,7 @@ impl Agents {
             instance: None,
             condition: Condition::default(),
             overhead: Quantities::default(),
+            overcommitted: Quantities::default(),
             executors: BTreeMap::new(),
             cordoned: false,
             awaits_claimant: false,

@@ -53,6 +53,7 @@ impl Core {
         } else if !want.open
             && !want.demand.in_executors
             && self.is_below_overhead(&want.demand.shape, agent)
+            && !self.overcommits(want.framework)
         {
             Err(Miss::BelowOverhead)
         } else if task_room(agent) == 0 {

@@ -6,6 +6,7 @@ use allot_model::{OverheadPolicy, Quantities, ResourceName, Resources};
 use crate::Core;
 use crate::agents::Agent;
 use crate::books::Piece;
+use crate::table::FrameworkKey;
 use crate::wants::Want;
 
 /// An open offer has this much at least, unless it is for an executor's tasks.
@@ -18,6 +19,11 @@ impl Core {
             true => self.settings.overhead_policy.added(&agent.info.overhead),
             false => Quantities::default(),
         }
+    }
+
+    /// Mesos clients fill their offers to the brim, so their overhead takes no room.
+    pub(crate) fn overcommits(&self, framework: FrameworkKey) -> bool {
+        self.frameworks.rows[framework].record.info.mesos.is_some()
     }
 
     /// Under the `minimum` policy the overhead must fit within the task.
@@ -36,7 +42,10 @@ impl Core {
         if want.needs_some_mem {
             piece.resources = piece.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);
         }
-        if !agent.info.overhead.is_empty() && self.settings.protections.visible_overhead {
+        if !agent.info.overhead.is_empty()
+            && self.settings.protections.visible_overhead
+            && !self.overcommits(want.framework)
+        {
             piece.resources += &self.added_overhead(agent).into();
             if self.settings.overhead_policy == OverheadPolicy::Uncharged {
                 piece.waived = agent.info.overhead.clone();

@@ -60,6 +60,7 @@ impl Core {
             offered: self.totals.offered.clone(),
             earmarked: self.totals.earmarked.clone(),
             free: self.totals.free.clone(),
+            overcommitted: self.totals.overcommitted.clone(),
         };
         if !self.settings.protections.visible_overhead {
             capacity.free += &std::mem::take(&mut capacity.overhead);
@@ -97,7 +98,7 @@ impl Core {
         })
     }
 
-    pub(super) fn agent_view(&self, agent: AgentKey, now: Time) -> AgentView {
+    pub(crate) fn agent_view(&self, agent: AgentKey, now: Time) -> AgentView {
         let agent = &self.agents.rows[agent];
         let total = Some(agent.info.resources.amounts()).filter(|_| agent.counted);
         let earmarked = agent.earmark.as_ref().map(|earmark| earmark.gathered.resources.amounts());
@@ -115,6 +116,7 @@ impl Core {
                 offered: agent.offered.clone(),
                 earmarked: earmarked.cloned().unwrap_or_default(),
                 free: agent.free.amounts().clone(),
+                overcommitted: agent.overcommitted.clone(),
             },
             live_tasks: agent.holdings.len() as u64,
             silent_for: now.since(agent.last_heard),
@@ -134,7 +136,7 @@ impl Core {
         })
     }
 
-    fn framework_view(&self, key: FrameworkKey) -> FrameworkView {
+    pub(crate) fn framework_view(&self, key: FrameworkKey) -> FrameworkView {
         let framework = &self.frameworks.rows[key];
         let [mut used, mut overhead, mut offered, mut earmarked] = <[Quantities; 4]>::default();
         for &member in framework.members.values() {

@@ -114,7 +114,9 @@ impl Core {
         agent: &Agent,
     ) -> (CauseKind, bool, Option<(ResourceName, u64)>) {
         let (bare, shape) = (&want.demand.shape, &self.needs(want, agent).resources);
-        let has_overhead = !self.added_overhead(agent).is_empty() && !want.demand.in_executors;
+        let has_overhead = !self.added_overhead(agent).is_empty()
+            && !want.demand.in_executors
+            && !self.overcommits(want.framework);
         if let short @ Some(_) = shortfall(shape, &agent.info.resources) {
             let is_overhead = has_overhead && bare.fits_within(&agent.info.resources);
             return (

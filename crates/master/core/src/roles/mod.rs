@@ -1,6 +1,7 @@
 //! What operators decide about roles, and what that allows each of them.
 
 mod allowance;
+mod reservation_changes;
 mod reservations;
 mod settings;
 

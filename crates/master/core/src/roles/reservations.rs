@@ -67,7 +67,11 @@ impl Core {
         Ok(info.id.clone())
     }
 
-    fn check_limits_allow(&self, role: &RoleName, more: &Quantities) -> Result<(), Refusal> {
+    pub(super) fn check_limits_allow(
+        &self,
+        role: &RoleName,
+        more: &Quantities,
+    ) -> Result<(), Refusal> {
         let roles = std::iter::successors(Some(role.clone()), RoleName::parent);
         for account in
             roles.filter_map(|role| Some(&self.accounts[*self.accounts.roles.get(&role)?]))

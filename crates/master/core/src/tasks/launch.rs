@@ -39,6 +39,15 @@ impl Spending {
 
 impl Core {
     pub(crate) fn accept(&mut self, framework: FrameworkKey, accept: Accept) {
+        self.spend_offer(framework, accept);
+    }
+
+    /// Returns the offer and what is left of it, if something was launched on it.
+    pub(crate) fn spend_offer(
+        &mut self,
+        framework: FrameworkKey,
+        accept: Accept,
+    ) -> Option<(Offer, Resources)> {
         let mut spending = self.offer_of(framework, accept.offer).map(|number| {
             let offer = self.close_offer(number);
             let mut named = Resources::default();
@@ -64,7 +73,7 @@ impl Core {
             results.push(LaunchResult { task, verdict: verdict.unwrap_or(Verdict::Accepted) });
         }
         let any_accepted = results.iter().any(|result| result.verdict == Verdict::Accepted);
-        match spending {
+        match &spending {
             Some(spent) if any_accepted => self.note_leftover(&spent.offer, &spent.left),
             None if any_accepted => {}
             Some(unused) => {
@@ -79,6 +88,7 @@ impl Core {
         }
         let depends_on = if any_accepted { self.out.written() } else { 0 };
         self.tell_after(depends_on, framework, Event::Launched { offer: accept.offer, results });
+        spending.filter(|_| any_accepted).map(|spent| (spent.offer, spent.left))
     }
 
     fn launch(
@@ -113,7 +123,9 @@ impl Core {
             Some(executor) => {
                 self.check_executor(framework, agent, executor).map(|()| Quantities::default())?
             }
-            None if self.is_below_overhead(&launch.task.resources, host) => {
+            None if launch.task.mesos.is_none()
+                && self.is_below_overhead(&launch.task.resources, host) =>
+            {
                 return Err(Verdict::Invalid(format!(
                     "task {} asks for {}, which is below the executor overhead of {overhead} on {}; ask for at least that",
                     launch.task.id, launch.task.resources, host.info.hostname
@@ -121,7 +133,10 @@ impl Core {
             }
             None => overhead,
         };
-        let added = Resources::from(overhead_policy.added(&overhead));
+        let added = match launch.task.mesos {
+            None => Resources::from(overhead_policy.added(&overhead)),
+            Some(_) => Resources::default(),
+        };
         let mut needs = launch.task.resources.clone();
         needs += &added;
         let mut resources = spending.take(&needs).ok_or_else(|| {
@@ -250,7 +265,10 @@ impl Core {
             task: record.spec.clone(),
             framework: record.framework_name.clone(),
             resources: record.resources.clone(),
-            overhead: record.overhead_policy.added(&record.overhead),
+            overhead: match record.spec.mesos {
+                None => record.overhead_policy.added(&record.overhead),
+                Some(_) => record.overhead.clone(),
+            },
             origin: origin.map(Box::new),
         };
         self.order_when_durable(agent, Order::Launch(Box::new(assignment)));

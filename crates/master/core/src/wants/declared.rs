@@ -22,7 +22,9 @@ impl Core {
             old.into_iter().for_each(|want| self.withdraw(want));
             return Ok(());
         }
-        self.check_above_overhead(&demand)?;
+        if !self.overcommits(framework) {
+            self.check_above_overhead(&demand)?;
+        }
         let role = self.own_role(framework, demand.role.take())?;
         demand.role = Some(role.clone());
         let Some(want) = old else {

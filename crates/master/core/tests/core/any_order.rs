@@ -78,6 +78,7 @@ impl Peers {
             isolation: Isolation::None,
             enforces: Default::default(),
             version: String::new(),
+            mesos_address: None,
         };
         let tasks = self.launches.iter().skip(forgotten).map(|(_, task)| task.clone()).collect();
         let register = Register {
@@ -97,6 +98,7 @@ impl Peers {
             name: pick(&["f", "g", "h"], who),
             roles: vec![pick(&ROLES, role), pick(&ROLES, role + 1)],
             failover_timeout: Duration::from_secs(100),
+            mesos: None,
         };
         let call =
             Subscribe { info, instance: pick(&["1", "2"], instance), claim: Claim::TakeOver };

@@ -177,6 +177,7 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                 isolation: Isolation::None,
                 enforces: options.get("enforces").unwrap_or_default(),
                 version: String::new(),
+                mesos_address: None,
             };
             let tasks = world.agents.remove(name).map(|old| old.tasks).unwrap_or_default();
             let (session, manual) =
@@ -236,6 +237,7 @@ fn subscribe(world: &mut World, name: &str, options: &mut Options) {
         name: parse(name),
         roles: options.text("roles").unwrap_or("default").split(',').map(parse).collect(),
         failover_timeout: options.duration("failover").unwrap_or(DEFAULT_FAILOVER_TIMEOUT),
+        mesos: None,
     };
     let session = world.open_session(name);
     let claim =

@@ -1,0 +1,143 @@
+//! How another crate serves paths on the master's port: behind its guard, and only while it leads.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use allot_core::gateway::GatewayCall;
+use allot_core::{Command, Core, Done, Input, SessionId};
+use allot_model::scheduler::{Call, Event};
+use allot_model::{Refusal, RefusalKind, Time};
+use axum::Router;
+use axum::http::Uri;
+use tonic::Status;
+
+use crate::Config;
+pub use crate::access::Caller;
+use crate::inbox::{Inbox, Mail};
+use crate::outbox::{Outbox, Outflow};
+use crate::peers::Peer;
+
+/// More paths on the master's port. A follower answers them with a redirect to the leader.
+pub trait Extension: std::fmt::Debug + Send + Sync {
+    /// Who may use `path`, or `None` if it is not this extension's.
+    fn door(&self, path: &str) -> Option<Door>;
+
+    /// Called each time this master begins to lead. Every request has a [`Caller`] among its
+    /// extensions.
+    fn routes(&self, leader: Leader) -> Router;
+
+    /// The path and query to which a follower sends a request for `uri`.
+    fn path_on_leader<'a>(&self, uri: &'a Uri) -> &'a str {
+        uri.path_and_query().map_or("/", |it| it.as_str())
+    }
+}
+
+/// The tokens that a path admits, on a master with credentials.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Door {
+    /// It needs none.
+    Anyone,
+    /// Admins' and read-only ones.
+    Monitors,
+    /// Those, and frameworks'.
+    Readers,
+    /// Admins' and frameworks'.
+    Owners,
+}
+
+/// The way to the core. Once the lead is lost, every call is refused as busy.
+#[derive(Clone)]
+pub struct Leader {
+    inbox: Inbox,
+    address: Arc<str>,
+    config: Arc<Config>,
+}
+
+fn refusal(status: Status) -> Refusal {
+    allot_proto::refusal_of(&status)
+        .unwrap_or_else(|| Refusal::new(RefusalKind::Busy, status.message()))
+}
+
+impl Leader {
+    pub(crate) fn new(inbox: Inbox, address: String, config: Arc<Config>) -> Self {
+        Self { inbox, address: address.into(), config }
+    }
+
+    /// The `host:port` by which others reach this master.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// What this master was started with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Runs `look` on the core's thread. It must cost no more than one page of a listing.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Core, Time) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        self.inbox.read(move |at| look(at.core, at.now)).await.map_err(refusal)
+    }
+
+    /// Returns once the command's effect is durable. The core checks that the caller may give it.
+    pub async fn command(&self, caller: &Caller, command: Command) -> Result<Done, Refusal> {
+        self.inbox.command(caller.gives(command), 0).await.map_err(refusal)
+    }
+
+    /// A connection to the core for a framework of the caller's. Its first call is `Subscribe`.
+    pub async fn connect(&self, caller: &Caller) -> Result<FrameworkSession, Refusal> {
+        let (id, (outbox, events)) = (self.inbox.next_session(), Outbox::new());
+        let session = FrameworkSession { id, inbox: self.inbox.clone(), events };
+        self.inbox.send(Mail::Opened(id, Peer::Framework(outbox)), 0).await.map_err(refusal)?;
+        if let Some(grant) = caller.grant() {
+            session.input(Input::Authenticated(id, grant.clone()), 0).await?;
+        }
+        Ok(session)
+    }
+}
+
+/// One framework's connection to the core. Dropping it disconnects the framework.
+pub struct FrameworkSession {
+    id: SessionId,
+    inbox: Inbox,
+    events: Outflow<Event>,
+}
+
+impl FrameworkSession {
+    /// How commands name it.
+    pub fn id(&self) -> SessionId {
+        self.id
+    }
+
+    /// Queues a call that holds about this many bytes.
+    pub async fn call(&self, call: Call, bytes: usize) -> Result<(), Refusal> {
+        self.input(Input::Scheduler(self.id, call), bytes).await
+    }
+
+    /// The same, for a call that only the Mesos gateway makes.
+    pub async fn gateway_call(&self, call: GatewayCall, bytes: usize) -> Result<(), Refusal> {
+        self.input(Input::Gateway(self.id, call), bytes).await
+    }
+
+    async fn input(&self, input: Input, bytes: usize) -> Result<(), Refusal> {
+        self.inbox.send(Mail::From(self.id, input), bytes).await.map_err(refusal)
+    }
+
+    /// The next event, or why there are no more, or `None` after a teardown. Safe to cancel.
+    pub async fn next(&mut self) -> Option<Result<Event, Refusal>> {
+        poll_fn(|context| self.events.poll_message(context)).await.map(|it| it.map_err(refusal))
+    }
+}
+
+impl Drop for FrameworkSession {
+    fn drop(&mut self) {
+        let (inbox, ended) = (self.inbox.clone(), Mail::Ended(self.id, None));
+        // Without a runtime, the master is gone too.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move { inbox.send(ended, 0).await });
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The Mesos v1 HTTP API on Allot. It only translates: every decision is the core's or the agent's.
+//!
+//! `wire` has the messages, `translate` turns them into the model's values and back, and `master`
+//! and `agent` serve them.
+
+#![warn(missing_docs)]
+
+mod http;
+mod json;
+mod master;
+mod records;
+mod translate;
+mod wire;
+
+pub use master::MasterApi;
+
+/// The release of Mesos whose API this is. Clients parse it as dotted integers.
+const VERSION: &str = "1.11.0";

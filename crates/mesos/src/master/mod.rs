@@ -1,0 +1,79 @@
+//! The master's end: which path is which endpoint, and who may use it.
+
+use allot_master::extension::{Caller, Door, Extension, Leader};
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use std::sync::Arc;
+
+use crate::http::{self, Failure};
+
+/// The scheduler API, the operator API and the read endpoints, for a master's `extensions`.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct MasterApi {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Endpoint {
+    Scheduler,
+    Redirect,
+}
+
+const ENDPOINTS: &[(&str, (Endpoint, Door))] = &[
+    ("/api/v1/scheduler", (Endpoint::Scheduler, Door::Owners)),
+    ("/redirect", (Endpoint::Redirect, Door::Anyone)),
+];
+
+fn endpoint(path: &str) -> Option<(Endpoint, Door)> {
+    http::endpoint(path, "/master", ENDPOINTS)
+}
+
+/// What lasts for as long as this master leads.
+struct Gateway {
+    leader: Leader,
+}
+
+impl MasterApi {
+    /// With the defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+impl Extension for MasterApi {
+    fn door(&self, path: &str) -> Option<Door> {
+        endpoint(path).map(|(_, door)| door)
+    }
+
+    fn routes(&self, leader: Leader) -> Router {
+        let gateway = Arc::new(Gateway { leader });
+        Router::new().fallback(move |request| gateway.clone().serve(request))
+    }
+
+    fn path_on_leader<'a>(&self, uri: &'a Uri) -> &'a str {
+        match endpoint(uri.path()) {
+            Some((Endpoint::Redirect, _)) => "",
+            _ => uri.path_and_query().map_or("/", |it| it.as_str()),
+        }
+    }
+}
+
+impl Gateway {
+    async fn serve(self: Arc<Self>, request: Request) -> Result<Response, Failure> {
+        let (head, body) = request.into_parts();
+        let found = endpoint(head.uri.path()).zip(head.extensions.get::<Caller>().cloned());
+        let ((endpoint, _), caller) =
+            found.ok_or_else(|| Failure(StatusCode::NOT_FOUND, "no such endpoint".into()))?;
+        match endpoint {
+            Endpoint::Scheduler => {
+                let _ = (caller, body);
+                Err(Failure(StatusCode::NOT_IMPLEMENTED, String::new()))
+            }
+            Endpoint::Redirect => {
+                let location = [(header::LOCATION, format!("//{}", self.leader.address()))];
+                Ok((StatusCode::TEMPORARY_REDIRECT, location).into_response())
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! A subscription's endless response, in RecordIO. Writing to it never waits for its reader.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+use crate::{http, json};
+
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
+const HEARTBEAT: &[u8] = b"20\n{\"type\":\"HEARTBEAT\"}";
+/// Some clients hand an event over only when the next record starts, so a heartbeat follows the
+/// last of a burst.
+const NUDGE_AFTER: Duration = Duration::from_millis(2);
+/// A reader is given up once this much waits for it, or nothing was taken for this long.
+const QUEUE_BYTES: usize = 64 << 20;
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The writing end. Dropping it ends the response after what was sent.
+pub struct Records {
+    queue: mpsc::UnboundedSender<Bytes>,
+    sent: usize,
+    taken: Arc<AtomicUsize>,
+    /// When the reader was last seen to keep up or to take something, and how much it had by then.
+    progress: (Instant, usize),
+    next_heartbeat: Instant,
+    has_overflowed: bool,
+}
+
+impl Records {
+    pub fn open() -> (Self, Response) {
+        let (queue, queued) = mpsc::unbounded_channel::<Bytes>();
+        let (taken, now) = (Arc::new(AtomicUsize::new(0)), Instant::now());
+        let count = taken.clone();
+        let body = Body::from_stream(UnboundedReceiverStream::new(queued).map(move |record| {
+            count.fetch_add(record.len(), Relaxed);
+            Ok::<_, Infallible>(record)
+        }));
+        let records = Self {
+            queue,
+            sent: 0,
+            taken,
+            progress: (now, 0),
+            next_heartbeat: now + HEARTBEAT_INTERVAL,
+            has_overflowed: false,
+        };
+        (records, ([(header::CONTENT_TYPE, http::JSON)], body).into_response())
+    }
+
+    pub fn send(&mut self, event: &impl Serialize) {
+        let text = json::write(event);
+        self.push([format!("{}\n", text.len()).into_bytes(), text].concat().into());
+        self.next_heartbeat = self.next_heartbeat.min(Instant::now() + NUDGE_AFTER);
+    }
+
+    /// Sends the last event, which no heartbeat may follow.
+    pub fn end_with(mut self, event: &impl Serialize) {
+        self.send(event);
+    }
+
+    fn push(&mut self, record: Bytes) {
+        self.has_overflowed |= self.sent - self.taken.load(Relaxed) > QUEUE_BYTES;
+        if !self.has_overflowed {
+            self.sent += record.len();
+            let _ = self.queue.send(record);
+        }
+    }
+
+    /// Sends heartbeats until the reader has left or is given up, and says which. Safe to cancel.
+    pub async fn keep_alive(&mut self) -> &'static str {
+        loop {
+            let (now, taken) = (Instant::now(), self.taken.load(Relaxed));
+            if taken == self.sent || taken != self.progress.1 {
+                self.progress = (now, taken);
+            }
+            if self.has_overflowed || now - self.progress.0 > PATIENCE {
+                return "it does not read its stream";
+            }
+            tokio::select! {
+                () = self.queue.closed() => return "it has closed its stream",
+                () = sleep_until(self.next_heartbeat) => {}
+            }
+            self.push(Bytes::from_static(HEARTBEAT));
+            self.next_heartbeat = Instant::now() + HEARTBEAT_INTERVAL;
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Roles, frameworks, agents, offers and the master, as the API describes them.
+
+use std::net::{IpAddr, SocketAddr};
+
+use allot_core::gateway::OfferDetails;
+use allot_model::{Invalid, RoleName, Time, agent, limits, scheduler};
+
+use super::resources::{self, Parts, Spelling};
+use crate::wire::{Address, AgentInfo, FrameworkInfo, Id, MasterInfo, Offer, Unavailability, Url};
+use crate::{VERSION, json};
+
+/// The first segment of an agent's paths, and its name in a `pid`.
+pub const AGENT_PROCESS: &str = "/slave(1)";
+/// What clients assume of an agent that names no port.
+const AGENT_PORT: u16 = 5051;
+
+/// `*` is the role `default`.
+pub fn read_role(text: &str) -> Result<RoleName, Invalid> {
+    if text == "*" { Ok(RoleName::default()) } else { text.parse() }
+}
+
+pub fn write_role(role: &RoleName) -> String {
+    if *role == RoleName::default() { "*".into() } else { role.to_string() }
+}
+
+/// As a Mesos framework described itself, or the nearest for a native one. Its id is its name.
+pub fn framework_info(info: &scheduler::FrameworkInfo) -> FrameworkInfo {
+    let described = info.mesos.as_ref().and_then(|it| json::read(it).ok());
+    described.unwrap_or_else(|| FrameworkInfo {
+        name: info.name.to_string(),
+        id: Some(Id::of(&info.name)),
+        failover_timeout: Some(info.failover_timeout.as_secs_f64()),
+        roles: info.roles.iter().map(write_role).collect(),
+        ..FrameworkInfo::default()
+    })
+}
+
+/// `address` is a `host:port`.
+pub fn master_info(id: String, address: &str) -> MasterInfo {
+    let (host, port) = address.rsplit_once(':').unwrap_or((address, ""));
+    let (hostname, port) = (host.trim_matches(['[', ']']).to_string(), port.parse().unwrap_or(0));
+    let ip = hostname.parse::<IpAddr>().ok();
+    MasterInfo {
+        id,
+        ip: if let Some(IpAddr::V4(ip)) = ip { u32::from_le_bytes(ip.octets()) } else { 0 },
+        port,
+        pid: format!("master@{address}"),
+        address: Address {
+            hostname: Some(hostname.clone()),
+            ip: ip.map(|it| it.to_string()),
+            port,
+        },
+        hostname,
+        version: VERSION.into(),
+    }
+}
+
+/// The agent's own IP address, unless it listens on all or on none.
+fn agent_ip(info: &agent::AgentInfo) -> Option<IpAddr> {
+    info.mesos_address.map(|it| it.ip()).filter(|ip| !ip.is_unspecified())
+}
+
+pub fn agent_port(info: &agent::AgentInfo) -> u16 {
+    info.mesos_address.map_or(AGENT_PORT, |it| it.port())
+}
+
+pub fn agent_pid(info: &agent::AgentInfo) -> String {
+    match agent_ip(info) {
+        Some(ip) => format!("slave(1)@{}", SocketAddr::new(ip, agent_port(info))),
+        None => format!("slave(1)@{}:{}", info.hostname, agent_port(info)),
+    }
+}
+
+pub fn agent_url(info: &agent::AgentInfo) -> Option<Url> {
+    let (hostname, port) = (info.hostname.to_string(), info.mesos_address?.port());
+    // Clients build addresses from `ip` alone.
+    let ip = Some(agent_ip(info).map_or(hostname.clone(), |ip| ip.to_string()));
+    let address = Address { hostname: Some(hostname), ip, port };
+    Some(Url { scheme: "http".into(), address, path: AGENT_PROCESS.into() })
+}
+
+pub fn agent_info(info: &agent::AgentInfo) -> AgentInfo {
+    let fixed =
+        info.reservations.iter().map(|(role, resources)| allot_core::views::ReservationView {
+            role: role.clone(),
+            agent: info.id.clone(),
+            hostname: info.hostname.clone(),
+            resources: resources.clone(),
+            dynamic: false,
+        });
+    AgentInfo {
+        hostname: info.hostname.to_string(),
+        port: agent_port(info),
+        id: Id::of(&info.id),
+        resources: Parts::of(&info.resources, &fixed.collect::<Vec<_>>()).write(Spelling::Both),
+        attributes: resources::attributes(&info.attributes),
+    }
+}
+
+/// A drain that is planned for a time ahead lasts until its deadline. One with the furthest
+/// deadline has no end.
+pub fn unavailability((start, deadline): (Time, Time)) -> Unavailability {
+    let span = Some(deadline.since(start)).filter(|it| !it.is_zero() && *it < limits::TIMEOUT);
+    Unavailability { start: start.into(), duration: span.map(Into::into) }
+}
+
+/// Without executors or `allocation_info`.
+pub fn offer(details: &OfferDetails, framework: &str, spelling: Spelling) -> Offer {
+    let OfferDetails { offer, agent, reserved } = details;
+    Offer {
+        id: Id::of(offer.id),
+        framework_id: Id::of(framework),
+        agent_id: Id::of(&offer.agent),
+        hostname: offer.hostname.to_string(),
+        url: agent_url(&agent.info),
+        resources: Parts::of(&offer.resources, reserved).write(spelling),
+        attributes: resources::attributes(&offer.attributes),
+        unavailability: offer.drain.map(unavailability),
+        ..Offer::default()
+    }
+}
