@@ -98,6 +98,7 @@ impl Launcher {
             health: None,
             id: task.id.to_string(),
             argv: task.command.argv,
+            program: task.command.program,
             env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
             cwd: task.command.cwd,
             user: user.credentials.clone(),

@@ -18,6 +18,9 @@ pub struct Command {
     pub cwd: Option<String>,
     /// One of the agent's permitted users. The default is its first.
     pub user: Option<String>,
+    /// What is executed in place of the first word of `argv`, which the program then only sees as
+    /// its name.
+    pub program: Option<String>,
 }
 
 impl Command {
@@ -28,11 +31,11 @@ impl Command {
 
     fn texts(&self) -> impl Iterator<Item = &String> {
         let env = self.env.iter().flat_map(|(name, value)| [name, value]);
-        self.argv.iter().chain(env).chain(&self.cwd).chain(&self.user)
+        self.argv.iter().chain(env).chain(&self.cwd).chain(&self.user).chain(&self.program)
     }
 
     fn validate(&self) -> Result<(), Invalid> {
-        if self.argv.first().is_none_or(String::is_empty) {
+        if self.argv.is_empty() || self.program.as_ref().unwrap_or(&self.argv[0]).is_empty() {
             return Err(Invalid::new("the command is empty; name a program to run"));
         }
         if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains('=')) {

@@ -12,7 +12,7 @@ use crate::v1::task_spec::Kind as WireKind;
 
 impl From<TaskSpec> for v1::TaskSpec {
     fn from(spec: TaskSpec) -> Self {
-        let Command { argv, env, cwd, user, .. } = spec.command;
+        let Command { argv, env, cwd, user, program, .. } = spec.command;
         let kind = match spec.kind {
             TaskKind::Command => None,
             TaskKind::Executor => Some(WireKind::Executor(v1::Executor {})),
@@ -26,7 +26,7 @@ impl From<TaskSpec> for v1::TaskSpec {
             id: spec.id.to_string(),
             name: spec.name,
             resources: Some(spec.resources.into()),
-            command: Some(v1::Command { argv, env, cwd, user }),
+            command: Some(v1::Command { argv, env, cwd, user, program }),
             grace_millis: Some(millis(spec.grace)),
             requires: Some(spec.requires.into()),
             labels: spec.labels,
@@ -49,11 +49,12 @@ impl TryFrom<v1::TaskSpec> for TaskSpec {
     type Error = Invalid;
 
     fn try_from(message: v1::TaskSpec) -> Result<Self, Invalid> {
-        let v1::Command { argv, env, cwd, user } = message.command.unwrap_or_default();
+        let v1::Command { argv, env, cwd, user, program } = message.command.unwrap_or_default();
         let mut command = Command::new(argv);
         command.env = env;
         command.cwd = cwd;
         command.user = user;
+        command.program = program;
         let resources = message.resources.unwrap_or_default().try_into()?;
         let mut spec = Self::new(message.id.parse()?, resources, command);
         spec.name = message.name;

@@ -72,6 +72,7 @@ fn accept() -> v1::SchedulerCall {
         env: [("A".into(), "b".into())].into(),
         cwd: Some("/srv".into()),
         user: Some("nobody".into()),
+        ..Default::default()
     };
     let task = v1::TaskSpec {
         id: "t1".into(),

@@ -68,7 +68,7 @@ fn spawn(
     entrance: &Entrance,
     inherited: &Inherited,
 ) -> io::Result<Child> {
-    let name = launch.argv.first().cloned().unwrap_or_default();
+    let name = launch.executable().to_string();
     let (candidates, search) = launch.candidates()?;
     let brief = launch.files.is_some().then(|| Brief::new(launch)).transpose()?;
     let c_strings = |texts: &[String]| -> Result<Vec<_>, _> {
@@ -111,9 +111,13 @@ fn c_path(path: &Path) -> io::Result<CString> {
 }
 
 impl Launch {
+    fn executable(&self) -> &str {
+        self.program.as_ref().or(self.argv.first()).map_or("", String::as_str)
+    }
+
     /// The paths at which to look for the program, and the `PATH` that they come from, if they do.
     pub fn candidates(&self) -> io::Result<(Vec<CString>, Option<String>)> {
-        let name = self.argv.first().map_or("", String::as_str);
+        let name = self.executable();
         if name.contains('/') {
             return Ok((vec![c_path(Path::new(name))?], None));
         }

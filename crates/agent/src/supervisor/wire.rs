@@ -79,6 +79,9 @@ pub(crate) struct Launch {
     /// For a custom executor. It is in `env` too, and the supervisor has no use for it.
     #[prost(string, optional, tag = "40")]
     pub executor_secret: Option<String>,
+    /// Executed in place of the first word of `argv`.
+    #[prost(string, optional, tag = "50")]
+    pub program: Option<String>,
 }
 
 /// What a supervisor must know of a running task. The agent stores them, for an adoption.
