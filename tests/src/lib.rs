@@ -16,6 +16,7 @@
 mod binaries;
 mod cluster;
 mod group;
+pub mod mesos;
 mod network;
 mod port;
 mod process;

@@ -31,7 +31,8 @@ fn agent(number: u64, cpus: u64) -> v1::AgentInfo {
 
 fn framework(number: u64) -> stored::Framework {
     let (name, roles) = (format!("service-{number}"), vec![format!("team-{}", number % 10)]);
-    stored::Framework { mesos: None,
+    stored::Framework {
+        mesos: None,
         id: format!("f1-{number}"),
         info: Some(v1::FrameworkInfo { name, roles, ..Default::default() }),
         instance_id: "one".into(),

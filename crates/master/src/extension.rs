@@ -87,6 +87,17 @@ impl Leader {
         self.inbox.command(caller.gives(command), 0).await.map_err(refusal)
     }
 
+    /// Returns once a command of about this many bytes is queued, with its outcome to come.
+    pub async fn submit(
+        &self,
+        caller: &Caller,
+        command: Command,
+        bytes: usize,
+    ) -> Result<impl Future<Output = Result<Done, Refusal>> + use<>, Refusal> {
+        let outcome = self.inbox.submit(caller.gives(command), bytes).await.map_err(refusal)?;
+        Ok(async { outcome.await.map_err(refusal) })
+    }
+
     /// A connection to the core for a framework of the caller's. Its first call is `Subscribe`.
     pub async fn connect(&self, caller: &Caller) -> Result<FrameworkSession, Refusal> {
         let (id, (outbox, events)) = (self.inbox.next_session(), Outbox::new());

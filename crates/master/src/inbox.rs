@@ -148,9 +148,18 @@ impl Inbox {
 
     /// Returns once the command's effect is durable.
     pub(crate) async fn command(&self, command: Command, bytes: usize) -> Result<Done, Status> {
+        self.submit(command, bytes).await?.await
+    }
+
+    /// Returns once the command is queued, with what [`Self::command`] would wait for.
+    pub(crate) async fn submit(
+        &self,
+        command: Command,
+        bytes: usize,
+    ) -> Result<impl Future<Output = Result<Done, Status>> + use<>, Status> {
         let (reply, replied) = oneshot::channel();
         self.send(Mail::Command(command, reply), bytes).await?;
-        replied.await.map_err(|_| stopping())?.map_err(allot_proto::status_of)
+        Ok(async { replied.await.map_err(|_| stopping())?.map_err(allot_proto::status_of) })
     }
 
     /// Runs `look` on the engine's thread. It must cost no more than one page.

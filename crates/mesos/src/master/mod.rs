@@ -1,5 +1,7 @@
 //! The master's end: which path is which endpoint, and who may use it.
 
+mod scheduler;
+
 use allot_master::extension::{Caller, Door, Extension, Leader};
 use axum::Router;
 use axum::extract::Request;
@@ -7,6 +9,7 @@ use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use std::sync::Arc;
 
+use self::scheduler::Schedulers;
 use crate::http::{self, Failure};
 
 /// The scheduler API, the operator API and the read endpoints, for a master's `extensions`.
@@ -32,6 +35,7 @@ fn endpoint(path: &str) -> Option<(Endpoint, Door)> {
 /// What lasts for as long as this master leads.
 struct Gateway {
     leader: Leader,
+    schedulers: Arc<Schedulers>,
 }
 
 impl MasterApi {
@@ -47,7 +51,7 @@ impl Extension for MasterApi {
     }
 
     fn routes(&self, leader: Leader) -> Router {
-        let gateway = Arc::new(Gateway { leader });
+        let gateway = Arc::new(Gateway { schedulers: Schedulers::new(leader.clone()), leader });
         Router::new().fallback(move |request| gateway.clone().serve(request))
     }
 
@@ -66,10 +70,7 @@ impl Gateway {
         let ((endpoint, _), caller) =
             found.ok_or_else(|| Failure(StatusCode::NOT_FOUND, "no such endpoint".into()))?;
         match endpoint {
-            Endpoint::Scheduler => {
-                let _ = (caller, body);
-                Err(Failure(StatusCode::NOT_IMPLEMENTED, String::new()))
-            }
+            Endpoint::Scheduler => self.schedulers.serve(caller, head, body).await,
             Endpoint::Redirect => {
                 let location = [(header::LOCATION, format!("//{}", self.leader.address()))];
                 Ok((StatusCode::TEMPORARY_REDIRECT, location).into_response())

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod resources;
 pub mod status;
+pub mod task;
 
 use allot_model::Invalid;
 

@@ -20,9 +20,8 @@ macro_rules! names {
     )*};
 }
 
-pub(crate) use {messages, names};
-
 mod cluster;
+pub mod scheduler;
 mod status;
 mod task;
 mod values;

@@ -124,3 +124,9 @@ impl From<Time> for Nanoseconds {
 pub fn seconds(time: Time) -> f64 {
     time.since(Time::default()).as_secs_f64()
 }
+
+/// A span given in seconds. A negative one is none.
+pub fn at_most_a_year(seconds: f64) -> Duration {
+    let year = allot_model::limits::TIMEOUT;
+    Duration::try_from_secs_f64(seconds.max(0.0)).map_or(year, |span| span.min(year))
+}

@@ -1,7 +1,7 @@
 //! Answers a framework's questions about the state of its tasks.
 
 use allot_model::scheduler::{Answer, Event, Finding, TaskRef};
-use allot_model::{MaintenanceKind, limits};
+use allot_model::{AgentId, MaintenanceKind, limits};
 
 use crate::Core;
 use crate::table::FrameworkKey;
@@ -40,7 +40,6 @@ impl Core {
         }
     }
 
-    /// `None` while an agent that might hold the task is awaited.
     fn find(&self, framework: FrameworkKey, target: &TaskRef) -> Option<Finding> {
         let owner = &self.frameworks.rows[framework].record.id;
         if let Some(task) =
@@ -50,9 +49,15 @@ impl Core {
             let current = task.progress.unacknowledged.front().unwrap_or(&task.progress.latest);
             return Some(Finding::Known(current.clone()));
         }
+        self.fate_of_unknown_task(target.agent.as_ref())
+    }
+
+    /// What to say of a task that the master lacks, and that is thought to be on `agent`. `None`
+    /// while an agent that might hold it is awaited.
+    pub fn fate_of_unknown_task(&self, agent: Option<&AgentId>) -> Option<Finding> {
         // After a restore it may yet turn up, on an agent that the backup lacks.
         let unknown = if self.is_adopting() { Finding::Unreachable } else { Finding::Unknown };
-        let Some(id) = &target.agent else {
+        let Some(id) = agent else {
             return (self.agents.awaited == 0).then_some(unknown);
         };
         match self.agents.by_id.get(id).map(|&agent| &self.agents.rows[agent]) {

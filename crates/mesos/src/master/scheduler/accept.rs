@@ -1,0 +1,357 @@
+//! ACCEPT: each operation is judged in turn against what is left of the offer.
+
+use std::collections::{BTreeSet, HashMap};
+
+use allot_core::Command;
+use allot_core::gateway::{Answer, GatewayCall, ReservationChange};
+use allot_model::scheduler::{Accept, Launch, LaunchResult, Verdict};
+use allot_model::{Invalid, Refusal, Resources, TaskId, TaskSpec, limits};
+
+use super::offers::Held;
+use super::session::Session;
+use super::updates::made_up;
+use crate::http::{Failure, required};
+use crate::translate::resources::Parts;
+use crate::translate::{lacks, task};
+use crate::wire::scheduler::{
+    self as wire, LaunchGroup, Operation, OperationState, OperationStatus, OperationType,
+};
+use crate::wire::{ExecutorInfo, ExecutorType, Id, Resource, TaskInfo, TaskState};
+
+const INVALID_OFFERS: &str = "REASON_INVALID_OFFERS";
+const TASK_INVALID: &str = "REASON_TASK_INVALID";
+const GROUP_INVALID: &str = "REASON_TASK_GROUP_INVALID";
+
+/// An offer while it is being spent.
+pub struct Spending {
+    /// With what is left of it.
+    pub held: Held,
+    launches: Vec<Launch>,
+    pub changes: Vec<ReservationChange>,
+    /// For those of the changes that asked for feedback.
+    pub feedback: Vec<OperationStatus>,
+}
+
+/// A task, a group, or an executor with its first tasks: all of it is launched or none.
+struct Unit {
+    left: Parts,
+    specs: Vec<TaskSpec>,
+}
+
+impl Unit {
+    fn take(&mut self, what: &str, list: &[Resource]) -> Result<Resources, Invalid> {
+        let wanted = Parts::read(list)?;
+        match self.left.take(&wanted) {
+            true => Ok(wanted.total()),
+            false => Err(Invalid::new(format!(
+                "the {what} needs {wanted}, and what is left of the offer is {}",
+                self.left
+            ))),
+        }
+    }
+}
+
+fn tasks_of(operation: &Operation) -> &[TaskInfo] {
+    match operation {
+        Operation { r#type: OperationType::Launch, launch: Some(it), .. } => &it.task_infos,
+        Operation { r#type: OperationType::LaunchGroup, launch_group: Some(it), .. } => {
+            &it.task_group.tasks
+        }
+        _ => &[],
+    }
+}
+
+impl Session {
+    pub async fn accept(&mut self, call: wire::Accept, bytes: usize) -> Result<(), Failure> {
+        let count = call.operations.iter().map(|it| tasks_of(it).len().max(1)).sum();
+        Invalid::unless_within("tasks and operations in one call", count, limits::TASKS_PER_AGENT)?;
+        for it in &call.operations {
+            match it.r#type {
+                OperationType::Launch => required("launch", it.launch.as_ref().map(|_| ()))?,
+                OperationType::LaunchGroup => {
+                    required("launch_group", it.launch_group.as_ref().map(|_| ()))?
+                }
+                _ => {}
+            }
+        }
+        // Some clients decline by accepting with nothing.
+        if call
+            .operations
+            .iter()
+            .all(|it| it.r#type == OperationType::Launch && tasks_of(it).is_empty())
+        {
+            return Ok(self.decline(call).await?);
+        }
+        let held = match self.take_offers(&call.offer_ids).await? {
+            Ok(held) => held,
+            Err(why) => {
+                for operation in &call.operations {
+                    self.refuse_tasks(
+                        tasks_of(operation),
+                        TaskState::TaskDropped,
+                        INVALID_OFFERS,
+                        why,
+                    );
+                    self.refuse_operation(operation, OperationState::OperationDropped, why);
+                }
+                return Ok(());
+            }
+        };
+        let (offer, seen) = (held.offer, held.parts.total());
+        let mut spending =
+            Spending { held, launches: Vec::new(), changes: Vec::new(), feedback: Vec::new() };
+        let mut untold = None;
+        for operation in &call.operations {
+            if let Err(why) = self.apply(operation, &mut spending).map_err(|it| it.to_string())
+                && !self.refuse_operation(operation, OperationState::OperationError, &why)
+            {
+                untold.get_or_insert(why);
+            }
+        }
+        let Spending { launches, changes, feedback, .. } = spending;
+        let answer =
+            Answer { accept: Accept { offer, launches }, seen, refuse: call.filters.span() };
+        if changes.is_empty() {
+            self.core.gateway_call(GatewayCall::Answer(answer), bytes).await?;
+        } else {
+            let command = Command::AnswerAndReserve {
+                session: self.core.id(),
+                answer: Box::new(answer),
+                changes,
+            };
+            let outcome = self.leader.submit(&self.caller, command, bytes).await?;
+            self.reserving.spawn(async move { (feedback, outcome.await) });
+        }
+        untold.map_or(Ok(()), |why| {
+            Err(Failure::bad_request(format!("{why}; any other operations were applied")))
+        })
+    }
+
+    /// The one offer that the ids stand for. Otherwise those that are alive go back, unfiltered.
+    async fn take_offers(&mut self, ids: &[Id]) -> Result<Result<Held, &'static str>, Refusal> {
+        let why = match ids {
+            [id] => return Ok(self.take_offer(id).ok_or("the offer is no longer valid")),
+            [] => "the call names no offer",
+            _ => {
+                "several offers cannot be combined: a framework has only one for each agent and role"
+            }
+        };
+        for id in ids {
+            if let Some(held) = self.take_offer(id) {
+                self.core.gateway_call(GatewayCall::Return(held.offer), 0).await?;
+            }
+        }
+        Ok(Err(why))
+    }
+
+    /// A task's refusal is an update, and no error.
+    fn apply(&mut self, operation: &Operation, spending: &mut Spending) -> Result<(), Invalid> {
+        match (operation.r#type, &operation.launch_group) {
+            (OperationType::Launch, _) => {
+                for task in tasks_of(operation) {
+                    let unit = self.plan_task(task, &spending.held);
+                    self.launch(unit, std::slice::from_ref(task), TASK_INVALID, spending);
+                }
+            }
+            (OperationType::LaunchGroup, Some(group)) => {
+                let unit = self.plan_group(group, &spending.held);
+                self.launch(unit, &group.task_group.tasks, GROUP_INVALID, spending);
+            }
+            (OperationType::Reserve | OperationType::Unreserve, _) => {
+                self.reserve(operation, spending)?
+            }
+            (OperationType::Unknown | OperationType::LaunchGroup, _) => {
+                return Err(Invalid::new("an operation's type is missing or unknown"));
+            }
+            (OperationType::CreateDisk | OperationType::DestroyDisk, _) => {
+                return Err(lacks("disk sources"));
+            }
+            _ => return Err(lacks("persistent volumes")),
+        }
+        Ok(())
+    }
+
+    fn launch(
+        &mut self,
+        unit: Result<Unit, Invalid>,
+        tasks: &[TaskInfo],
+        reason: &str,
+        spending: &mut Spending,
+    ) {
+        let Unit { left, specs } = match unit {
+            Ok(unit) => unit,
+            Err(why) => {
+                return self.refuse_tasks(tasks, TaskState::TaskError, reason, &why.to_string());
+            }
+        };
+        spending.held.parts = left;
+        for task in specs {
+            self.tasks.add(&task, spending.held.agent.clone());
+            let is_task = task.kind != allot_model::TaskKind::Executor;
+            let slots = if is_task { &mut spending.held.slots[..] } else { &mut [] };
+            let demand = self.demands.take_slot(slots, task.resources.amounts());
+            spending.launches.push(Launch { task, demand });
+        }
+    }
+
+    fn refuse_tasks(&mut self, tasks: &[TaskInfo], state: TaskState, reason: &str, why: &str) {
+        for task in tasks {
+            self.tell(made_up(
+                task.task_id.clone(),
+                Some(task.agent_id.clone()),
+                state,
+                Some(reason),
+                why,
+            ));
+        }
+    }
+
+    fn check_task(&self, task: &TaskInfo, held: &Held) -> Result<(), Invalid> {
+        if task.agent_id.value != held.agent.as_str() {
+            return Err(Invalid::value(
+                "agent id",
+                &task.agent_id.value,
+                format!("the offer is of {}", held.agent),
+            ));
+        }
+        if self.tasks.uses_of(&task.task_id.value).any(|(_, it)| !it.has_ended) {
+            return Err(Invalid::value("task id", &task.task_id.value, "a live task has it"));
+        }
+        let aliases =
+            task.resources.iter().filter_map(|it| it.allocation_info.as_ref()?.role.as_ref());
+        let own = self.profile.roles.iter().find(|it| it.name == held.role).map(|it| &it.alias);
+        match aliases.into_iter().find(|&alias| Some(alias) != own) {
+            Some(alias) => {
+                Err(Invalid::value("allocation_info.role", alias, "the offer is for another role"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn plan_task(&self, info: &TaskInfo, held: &Held) -> Result<Unit, Invalid> {
+        self.check_task(info, held)?;
+        let mut unit = Unit { left: held.parts.clone(), specs: Vec::new() };
+        let resources = unit.take("task", &info.resources)?;
+        let spec = match (&info.command, &info.executor) {
+            (Some(_), None) => self.profile.launcher().command(info, resources)?,
+            (None, Some(executor)) => {
+                let id = self.plan_executor(executor, held, &mut unit)?;
+                task::in_executor(info, resources, (id, &executor.executor_id.value), None)?
+            }
+            _ => return Err(Invalid::new("a task needs exactly one of command and executor")),
+        };
+        unit.specs.push(spec);
+        Ok(unit)
+    }
+
+    fn plan_group(
+        &self,
+        LaunchGroup { executor, task_group }: &LaunchGroup,
+        held: &Held,
+    ) -> Result<Unit, Invalid> {
+        let mut unit = Unit { left: held.parts.clone(), specs: Vec::new() };
+        let (group, executor_id) =
+            (uuid::Uuid::new_v4().simple().to_string(), &executor.executor_id.value);
+        let is_built_in =
+            executor.r#type == Some(ExecutorType::Default) || executor.command.is_none();
+        let custom = match is_built_in || task_group.tasks.is_empty() {
+            true => task::check_container(executor.container.as_ref()).map(|()| None)?,
+            false => Some(self.plan_executor(executor, held, &mut unit)?),
+        };
+        let mut ids = BTreeSet::new();
+        for info in &task_group.tasks {
+            self.check_task(info, held)?;
+            if !ids.insert(&info.task_id.value) {
+                return Err(Invalid::value(
+                    "task id",
+                    &info.task_id.value,
+                    "the group has it twice",
+                ));
+            }
+            let (resources, size) =
+                (unit.take("task", &info.resources)?, Some(task_group.tasks.len() as u32));
+            let mut spec = match custom.clone() {
+                Some(id) => task::in_executor(info, resources, (id, executor_id), size)?,
+                None => self.profile.launcher().command(info, resources)?,
+            };
+            self.check_user(&spec)?;
+            if let Some(mesos) = &mut spec.mesos {
+                (mesos.group, mesos.executor_id) =
+                    (group.clone(), task::checked_id("executor id", executor_id)?.into());
+            }
+            unit.specs.push(spec);
+        }
+        Ok(unit)
+    }
+
+    /// The core checks this too, but a task at a time.
+    fn check_user(&self, spec: &TaskSpec) -> Result<(), Invalid> {
+        match self.caller.grant().zip(spec.command.user.as_ref()) {
+            Some((grant, user))
+                if grant.kind != allot_model::TokenKind::Admin
+                    && !grant.task_users.contains(user) =>
+            {
+                Err(Invalid::value("user", user, "the framework's token may not run tasks as it"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The executor that is already there, or one that the unit starts and pays for.
+    fn plan_executor(
+        &self,
+        info: &ExecutorInfo,
+        held: &Held,
+        unit: &mut Unit,
+    ) -> Result<TaskId, Invalid> {
+        let (own, name) = (Some(Id::of(&self.profile.id)), &info.executor_id.value);
+        if info.framework_id.is_some() && info.framework_id != own {
+            return Err(Invalid::value("executor", name, "it names another framework"));
+        }
+        let mut info = ExecutorInfo { framework_id: own, ..info.clone() };
+        info.resources.iter_mut().for_each(|it| it.allocation_info = None);
+        match self.tasks.executor(&held.agent, name) {
+            Some((id, running)) if running.executor.as_deref() == Some(&info) => Ok(id.clone()),
+            Some(_) => Err(Invalid::value(
+                "executor",
+                name,
+                "it runs on the agent under another description",
+            )),
+            None => {
+                let spec = self
+                    .profile
+                    .launcher()
+                    .executor(&info, unit.take("executor", &info.resources)?)?;
+                let id = spec.id.clone();
+                unit.specs.push(spec);
+                Ok(id)
+            }
+        }
+    }
+
+    pub async fn on_launched(&mut self, results: Vec<LaunchResult>) -> Result<(), Refusal> {
+        let (mut refused_executors, mut broken_groups) = (HashMap::new(), BTreeSet::new());
+        for LaunchResult { task: id, verdict } in results {
+            let Some(task) = self.tasks.get(&id) else { continue };
+            let (task_id, agent_id) = (Id::of(&task.names.task), Some(Id::of(&task.names.agent)));
+            let (state, reason, why) =
+                match refused_executors.get(&task.names.container).unwrap_or(&verdict) {
+                    Verdict::Accepted if !task.is_command => continue,
+                    Verdict::Accepted => (TaskState::TaskStarting, None, "on its way to the agent"),
+                    Verdict::Dropped(why) => (TaskState::TaskDropped, Some(INVALID_OFFERS), &**why),
+                    Verdict::Invalid(why) => (TaskState::TaskError, Some(TASK_INVALID), &**why),
+                };
+            let (status, is_executor) =
+                (made_up(task_id, agent_id, state, reason, why), task.executor.is_some());
+            if verdict != Verdict::Accepted {
+                broken_groups.extend(self.tasks.remove(&id).map(|it| it.group));
+            }
+            match is_executor {
+                true => drop(refused_executors.insert(id, verdict)),
+                false => self.tell(status),
+            }
+        }
+        self.kill_all(broken_groups.iter().flat_map(|group| self.tasks.members(group)).collect())
+            .await
+    }
+}

@@ -1,0 +1,150 @@
+//! Inverse offers: for a drain of an agent that the framework uses, and for a revocation. Their
+//! answers change nothing but when the next is sent.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use allot_model::{AgentId, Reason, Resources, RevocationId, RevocationNotice};
+use tokio::time::Instant;
+
+use super::agents::Window;
+use super::session::Session;
+use crate::translate::resources::Parts;
+use crate::wire::scheduler::{
+    self as wire, Event, InverseAnswer, InverseOffer, RescindInverseOffer,
+};
+use crate::wire::{Id, Unavailability};
+
+/// A review looks at all of the framework's tasks, so there is at most one in this time, unless a
+/// window changes.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct InverseOffers {
+    drains: BTreeMap<AgentId, (Window, Standing)>,
+    /// Each with the time of its signal, when it lapses.
+    revocations: BTreeMap<RevocationId, (Id, Instant)>,
+    review_at: Option<Instant>,
+}
+
+enum Standing {
+    Unanswered(Id),
+    FilteredUntil(Instant),
+}
+
+fn fresh_id() -> Id {
+    Id::of(format!("inverse-{}", uuid::Uuid::new_v4()))
+}
+
+impl InverseOffers {
+    pub fn next_review(&self) -> Option<Instant> {
+        self.review_at
+    }
+
+    pub fn review_now(&mut self) {
+        self.review_at = Some(Instant::now());
+    }
+
+    pub fn review_soon(&mut self, is_needed: bool) {
+        self.review_at = self.review_at.or(is_needed.then(Instant::now));
+    }
+
+    pub fn answer(&mut self, InverseAnswer { inverse_offer_ids, filters }: InverseAnswer) {
+        let answered: BTreeSet<_> = inverse_offer_ids.into_iter().map(|it| it.value).collect();
+        self.revocations.retain(|_, (id, _)| !answered.contains(&id.value));
+        for (_, standing) in self.drains.values_mut() {
+            if matches!(standing, Standing::Unanswered(id) if answered.contains(&id.value)) {
+                *standing = Standing::FilteredUntil(Instant::now() + filters.span());
+            }
+        }
+    }
+}
+
+impl Session {
+    pub fn review_inverse_offers(&mut self, now: Instant) {
+        if self.inverse.review_at.is_none_or(|at| now < at) {
+            return;
+        }
+        let windows = self.news.windows.borrow().clone();
+        let outdated = self.inverse.drains.extract_if(.., |agent, (window, standing)| {
+            windows.get(agent) != Some(window)
+                || matches!(standing, Standing::FilteredUntil(at) if *at <= now)
+        });
+        let mut rescinded: Vec<_> = outdated
+            .filter_map(
+                |(_, (_, standing))| {
+                    if let Standing::Unanswered(id) = standing { Some(id) } else { None }
+                },
+            )
+            .collect();
+        rescinded.extend(
+            self.inverse.revocations.extract_if(.., |_, (_, at)| *at <= now).map(|(_, (id, _))| id),
+        );
+        rescinded.into_iter().for_each(|id| self.rescind_inverse(id));
+
+        let mut inverse_offers = Vec::new();
+        for agent in self.tasks.live().map(|(_, it)| &it.names.agent).chain(self.offers.agents()) {
+            if let Some(window) =
+                windows.get(agent).filter(|_| !self.inverse.drains.contains_key(agent))
+            {
+                let (id, Window { unavailability, url }) = (fresh_id(), window.clone());
+                self.inverse
+                    .drains
+                    .insert(agent.clone(), (window.clone(), Standing::Unanswered(id.clone())));
+                let (framework_id, agent_id) = (Id::of(&self.profile.id), Id::of(agent));
+                inverse_offers.push(InverseOffer {
+                    id,
+                    framework_id,
+                    agent_id,
+                    url,
+                    unavailability,
+                    resources: Vec::new(),
+                });
+            }
+        }
+        self.send_inverse(inverse_offers);
+        let is_idle = windows.is_empty() && self.inverse.revocations.is_empty();
+        self.inverse.review_at = (!is_idle).then(|| now + REVIEW_INTERVAL);
+    }
+
+    pub fn on_revocation(&mut self, notice: RevocationNotice) {
+        if let Some((id, _)) = self.inverse.revocations.remove(&notice.id) {
+            self.rescind_inverse(id);
+        }
+        let (mut agent, mut resources) = (None, Resources::default());
+        for task in notice.tasks.iter().filter_map(|id| self.tasks.get(id)) {
+            agent = Some(Id::of(&task.names.agent));
+            resources += &task.resources;
+        }
+        let Some(agent_id) = agent.filter(|_| notice.reason != Some(Reason::Drained)) else {
+            return;
+        };
+        let start = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + notice.signal_in;
+        let offer = InverseOffer {
+            id: fresh_id(),
+            framework_id: Id::of(&self.profile.id),
+            agent_id,
+            url: None,
+            unavailability: Unavailability { start: start.into(), duration: None },
+            resources: Parts::of(&resources, &[]).write(self.profile.spelling()),
+        };
+        self.inverse
+            .revocations
+            .insert(notice.id, (offer.id.clone(), Instant::now() + notice.signal_in));
+        self.inverse.review_soon(true);
+        self.send_inverse(vec![offer]);
+    }
+
+    fn send_inverse(&mut self, inverse_offers: Vec<InverseOffer>) {
+        if !inverse_offers.is_empty() {
+            self.records.send(&Event::InverseOffers {
+                inverse_offers: wire::InverseOffers { inverse_offers },
+            });
+        }
+    }
+
+    fn rescind_inverse(&mut self, inverse_offer_id: Id) {
+        let rescind_inverse_offer = RescindInverseOffer { inverse_offer_id };
+        self.records.send(&Event::RescindInverseOffer { rescind_inverse_offer });
+    }
+}

@@ -1,0 +1,230 @@
+//! The offers that a framework has been shown.
+//!
+//! The core's offers grow in place, and Mesos's never change. So one that has grown is rescinded
+//! and shown again under a new id, and its older ids stay good for what they showed.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use allot_core::gateway::{Answer, GatewayCall, OfferDetails};
+use allot_core::views::PAGE_SIZE;
+use allot_model::scheduler::Accept;
+use allot_model::{
+    AgentId, DemandKey, OfferId, Refusal, ResourceName, Resources, RoleName, limits,
+};
+use tokio::time::Instant;
+
+use super::profile::Role;
+use super::session::Session;
+use crate::translate::cluster;
+use crate::translate::resources::Parts;
+use crate::wire::scheduler::{self as wire, Event, Rescind};
+use crate::wire::{AllocationInfo, CapabilityType, Id, Offer};
+
+/// Growth is shown only on an offer that has gone unanswered this long. A quick framework would
+/// otherwise accept both ids, and lose the tasks that it put on the second.
+const GROWTH_SHOWN_AFTER: Duration = Duration::from_millis(400);
+const IDS_KEPT: usize = 64;
+
+#[derive(Default)]
+pub struct Offers {
+    shown: BTreeMap<OfferId, Shown>,
+    /// New from the core.
+    fresh: BTreeSet<OfferId>,
+    /// Those that have grown, by when to show that.
+    grown: BTreeSet<(Instant, OfferId)>,
+    /// News of an older offer that is not shown is of one that has been answered.
+    newest: Option<OfferId>,
+}
+
+struct Shown {
+    /// One for each id, the latest last.
+    versions: VecDeque<Held>,
+    at: Instant,
+}
+
+/// What one of the API's offer ids stands for.
+#[derive(Clone)]
+pub struct Held {
+    pub offer: OfferId,
+    version: u64,
+    pub agent: AgentId,
+    pub role: RoleName,
+    pub parts: Parts,
+    pub slots: Vec<(DemandKey, u64)>,
+}
+
+impl Held {
+    fn id(&self) -> Id {
+        Id::of(if self.version == 0 {
+            self.offer.to_string()
+        } else {
+            format!("{}.{}", self.offer, self.version)
+        })
+    }
+}
+
+impl Offers {
+    /// The core has made the offer, or added to it.
+    pub fn note(&mut self, offer: OfferId) {
+        if let Some(shown) = self.shown.get(&offer) {
+            self.grown.insert((shown.at + GROWTH_SHOWN_AFTER, offer));
+        } else if Some(offer) > self.newest {
+            self.newest = Some(offer);
+            self.fresh.insert(offer);
+        }
+    }
+
+    pub fn next_growth(&self) -> Option<Instant> {
+        self.grown.first().map(|&(at, _)| at)
+    }
+
+    pub fn find(&self, id: &Id) -> Option<&Held> {
+        let offer = id.value.split('.').next()?.parse().ok()?;
+        self.shown.get(&offer)?.versions.iter().find(|it| it.id() == *id)
+    }
+
+    pub fn agents(&self) -> impl Iterator<Item = &AgentId> {
+        self.shown.values().filter_map(|it| Some(&it.versions.back()?.agent))
+    }
+
+    /// Returns the id under which the framework last saw it.
+    fn close(&mut self, offer: OfferId) -> Option<Id> {
+        self.fresh.remove(&offer);
+        let shown = self.shown.remove(&offer)?;
+        self.grown.remove(&(shown.at + GROWTH_SHOWN_AFTER, offer));
+        shown.versions.back().map(Held::id)
+    }
+}
+
+impl Session {
+    pub fn rescind(&mut self, offer: OfferId) {
+        if let Some(offer_id) = self.offers.close(offer) {
+            self.records.send(&Event::Rescind { rescind: Rescind { offer_id } });
+        }
+    }
+
+    pub fn rescind_all(&mut self) {
+        self.offers.fresh.clear();
+        while let Some((&offer, _)) = self.offers.shown.first_key_value() {
+            self.rescind(offer);
+        }
+    }
+
+    /// Ends the offer that `id` stands for. A later id that has crossed this answer is rescinded.
+    pub fn take_offer(&mut self, id: &Id) -> Option<Held> {
+        let held = self.offers.find(id)?.clone();
+        if let Some(offer_id) = self.offers.close(held.offer).filter(|latest| latest != id) {
+            self.records.send(&Event::Rescind { rescind: Rescind { offer_id } });
+        }
+        Some(held)
+    }
+
+    pub async fn decline(&mut self, call: wire::Accept) -> Result<(), Refusal> {
+        for id in &call.offer_ids {
+            if let Some(held) = self.take_offer(id) {
+                self.refuse(held.offer, held.parts.total(), call.filters.span()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn refuse(
+        &self,
+        offer: OfferId,
+        seen: Resources,
+        refuse: Duration,
+    ) -> Result<(), Refusal> {
+        let answer = Answer { accept: Accept { offer, launches: Vec::new() }, seen, refuse };
+        self.core.gateway_call(GatewayCall::Answer(answer), 0).await
+    }
+
+    /// Sends the offers that are new, and the growth that is due.
+    pub async fn show_offers(&mut self, now: Instant) -> Result<(), Refusal> {
+        let mut due: Vec<_> = std::mem::take(&mut self.offers.fresh).into_iter().collect();
+        due.extend(self.offers.grown.extract_if(.., |&(at, _)| at <= now).map(|(_, offer)| offer));
+        for page in due.chunks(PAGE_SIZE).map(<[_]>::to_vec) {
+            let read = self.leader.read(move |core, now| {
+                Ok(page
+                    .into_iter()
+                    .filter_map(|id| core.offer_details(now, id))
+                    .collect::<Vec<_>>())
+            });
+            let mut offers = Vec::new();
+            for details in read.await? {
+                let role = self.profile.roles.iter().find(|it| it.name == details.offer.role);
+                match role.filter(|role| self.wants(role, &details)).map(|it| it.alias.clone()) {
+                    Some(alias) => offers.extend(self.show(details, alias, now)),
+                    None => {
+                        self.rescind(details.offer.id);
+                        self.refuse(details.offer.id, details.offer.resources, limits::TIMEOUT)
+                            .await?;
+                    }
+                }
+            }
+            if !offers.is_empty() {
+                self.records.send(&Event::Offers { offers: wire::Offers { offers } });
+                self.inverse.review_soon(self.news.has_windows());
+            }
+        }
+        Ok(())
+    }
+
+    fn wants(&self, role: &Role, OfferDetails { offer, agent, .. }: &OfferDetails) -> bool {
+        let has_gpus = agent.info.resources.amounts().get(&ResourceName::gpus()) != 0;
+        let is_enough = role.minimums.is_empty()
+            || !offer.slots.is_empty()
+            || role.minimums.iter().any(|it| it.fits_within(offer.resources.amounts()));
+        is_enough
+            && (!has_gpus || self.profile.info.can(CapabilityType::GpuResources))
+            && role.constraints.allow(&agent.info)
+    }
+
+    /// `None` if the framework has already been shown all of it.
+    fn show(&mut self, details: OfferDetails, alias: String, now: Instant) -> Option<Offer> {
+        let mut message =
+            cluster::offer(&details, self.profile.id.as_str(), self.profile.spelling());
+        let OfferDetails { offer, reserved, .. } = details;
+        let parts = Parts::of(&offer.resources, &reserved);
+        let shown = self
+            .offers
+            .shown
+            .entry(offer.id)
+            .or_insert_with(|| Shown { versions: VecDeque::new(), at: now });
+        let mut version = 0;
+        if let Some(last) = shown.versions.back() {
+            if last.parts == parts {
+                return None;
+            }
+            version = last.version + 1;
+            self.records.send(&Event::Rescind { rescind: Rescind { offer_id: last.id() } });
+        }
+        let held = Held {
+            offer: offer.id,
+            version,
+            agent: offer.agent,
+            role: offer.role,
+            parts,
+            slots: offer.slots,
+        };
+        message.id = held.id();
+        message.executor_ids = offer
+            .executors
+            .iter()
+            .filter_map(|it| Some(Id::of(&self.tasks.get(it)?.names.executor)))
+            .collect();
+        if self.profile.info.can(CapabilityType::MultiRole) {
+            message.allocation_info = Some(AllocationInfo { role: Some(alias) });
+            message
+                .resources
+                .iter_mut()
+                .for_each(|it| it.allocation_info.clone_from(&message.allocation_info));
+        }
+        if shown.versions.len() == IDS_KEPT {
+            shown.versions.pop_front();
+        }
+        shown.versions.push_back(held);
+        shown.at = now;
+        Some(message)
+    }
+}

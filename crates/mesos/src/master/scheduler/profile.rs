@@ -1,0 +1,141 @@
+//! What a framework has said about itself, checked.
+
+use std::collections::BTreeSet;
+
+use allot_model::scheduler::{self, Call};
+use allot_model::{FrameworkName, Grant, Invalid, Quantities, RoleName, TokenKind, limits};
+
+use super::constraints::Constraints;
+use crate::json;
+use crate::translate::resources::{self, Spelling};
+use crate::translate::task::Launcher;
+use crate::wire::scheduler::Subscribe;
+use crate::wire::{self, CapabilityType, FrameworkInfo, Id};
+
+/// It is stored, and sent along with each task.
+const INFO_BYTES: usize = 16 * 1024;
+
+pub struct Profile {
+    pub id: FrameworkName,
+    pub info: FrameworkInfo,
+    pub roles: Vec<Role>,
+    /// Where its tasks would go if it had no role.
+    default_role: RoleName,
+    /// Its token leaves the choice of a user to each agent.
+    has_no_user: bool,
+}
+
+pub struct Role {
+    /// As the framework calls it.
+    pub alias: String,
+    pub name: RoleName,
+    pub starts_suppressed: bool,
+    /// An offer must reach one of these, if there are any.
+    pub minimums: Vec<Quantities>,
+    pub constraints: Constraints,
+}
+
+impl Profile {
+    pub fn read(
+        id: FrameworkName,
+        call: Subscribe,
+        grant: Option<&Grant>,
+    ) -> Result<Self, Invalid> {
+        let info = FrameworkInfo { id: Some(Id::of(&id)), ..call.framework_info };
+        let failover_timeout =
+            info.failover_timeout.map(|it| wire::at_most_a_year(it).as_secs_f64());
+        let info = FrameworkInfo { failover_timeout, ..info };
+        Invalid::unless_within("bytes in framework_info", json::write(&info).len(), INFO_BYTES)?;
+        let role = info.role.as_deref().unwrap_or("*");
+        let aliases = match info.can(CapabilityType::MultiRole) {
+            true if role != "*" => {
+                return Err(Invalid::new("with MULTI_ROLE, set 'roles' and not 'role'"));
+            }
+            true => info.roles.clone(),
+            false if info.roles.is_empty() => vec![role.into()],
+            false => return Err(Invalid::new("'roles' needs the capability MULTI_ROLE")),
+        };
+        Invalid::unless_within("roles", aliases.len(), limits::ROLES_PER_FRAMEWORK)?;
+        let mut constraints = call.offer_constraints.unwrap_or_default().role_constraints;
+        if let Some(other) =
+            call.suppressed_roles.iter().chain(constraints.keys()).find(|it| !aliases.contains(it))
+        {
+            return Err(not_subscribed(other));
+        }
+        let default_role = grant.and_then(|it| it.roles.first().cloned()).unwrap_or_default();
+        let (mut roles, mut names) = (Vec::new(), BTreeSet::new());
+        for alias in aliases {
+            let name = if alias == "*" { default_role.clone() } else { alias.parse()? };
+            if !names.insert(name.clone()) {
+                return Err(Invalid::new(format!("the role {name} is given twice")));
+            }
+            let filters =
+                info.offer_filters.get(&alias).and_then(|it| it.min_allocatable_resources.as_ref());
+            let minimums = filters.into_iter().flat_map(|it| &it.quantities);
+            roles.push(Role {
+                name,
+                starts_suppressed: call.suppressed_roles.contains(&alias),
+                minimums: minimums
+                    .map(|it| resources::quantities(&it.quantities))
+                    .collect::<Result<_, _>>()?,
+                constraints: Constraints::read(constraints.remove(&alias).unwrap_or_default())?,
+                alias,
+            });
+        }
+        let has_no_user =
+            grant.is_some_and(|it| it.kind != TokenKind::Admin && it.task_users.is_empty());
+        Ok(Self { id, info, roles, default_role, has_no_user })
+    }
+
+    pub fn for_core(&self) -> scheduler::FrameworkInfo {
+        let mut roles: Vec<_> = self.roles.iter().map(|it| it.name.clone()).collect();
+        if roles.is_empty() {
+            roles.push(self.default_role.clone());
+        }
+        scheduler::FrameworkInfo {
+            name: self.id.clone(),
+            roles,
+            failover_timeout: wire::at_most_a_year(self.info.failover_timeout.unwrap_or(0.0)),
+            mesos: Some(json::write(&self.info).into()),
+        }
+    }
+
+    /// The roles with these aliases, or all if there are none.
+    pub fn roles_called(&self, aliases: &[String]) -> Result<Vec<&Role>, Invalid> {
+        if aliases.is_empty() {
+            return Ok(self.roles.iter().collect());
+        }
+        Invalid::unless_within("roles", aliases.len(), limits::ROLES_PER_FRAMEWORK)?;
+        let find = |alias: &String| {
+            self.roles.iter().find(|it| it.alias == *alias).ok_or_else(|| not_subscribed(alias))
+        };
+        aliases.iter().map(find).collect()
+    }
+
+    pub fn spelling(&self) -> Spelling {
+        if self.info.can(CapabilityType::ReservationRefinement) {
+            Spelling::New
+        } else {
+            Spelling::Old
+        }
+    }
+
+    pub fn launcher(&self) -> Launcher<'_> {
+        Launcher {
+            framework: &self.info,
+            user: Some(&*self.info.user).filter(|_| !self.has_no_user),
+        }
+    }
+}
+
+impl Role {
+    /// The core takes one minimum, so it gets what all have in common.
+    pub fn revive(&self) -> Call {
+        let common = self.minimums.iter().cloned().reduce(|one, other| one.least(&other));
+        Call::Revive { roles: vec![self.name.clone()], minimum: common.filter(|it| !it.is_empty()) }
+    }
+}
+
+fn not_subscribed(alias: &str) -> Invalid {
+    Invalid::value("role", alias, "the framework did not subscribe with it")
+}
