@@ -75,6 +75,7 @@ fn the_machine_comes_back_as_one_offer_whatever_became_of_the_leftover() {
         offer = f.offer();
         assert_eq!(size(&offer), (16.0, 16384.0));
     }
+    f.call("REVIVE", json!({}));
     f.launch(&offer, &[task(&offer, "t", (12.0, 8192.0), FOREVER)]);
     let leftover = f.offer();
     assert_eq!(size(&leftover), (4.0, 8192.0));
@@ -291,7 +292,7 @@ fn a_planned_drain_brings_one_inverse_offer_and_a_gone_agent_a_failure() {
     let mut f = subscribe(&cluster, json!({"capabilities": capabilities(&["PARTITION_AWARE"])}));
     take_one(&mut f, "t", (1.0, 64.0));
     let before = f.offer();
-    cluster.allot("agent drain agent-0 --start-in 1h --deadline 2h".split(' ')).success();
+    cluster.allot("agent drain agent-0 --in 1h --deadline 2h".split(' ')).success();
     assert_eq!(f.events.take("RESCIND")["offer_id"], before["id"]);
     let window = f.offer()["unavailability"].take();
     assert_eq!(window["duration"]["nanoseconds"], 7_200_000_000_000_u64);
