@@ -1,6 +1,7 @@
 //! Starts an agent from its configuration, and is the handle on it.
 
 use std::future::pending;
+use std::net::TcpListener;
 use std::sync::Arc;
 
 use allot_model::Invalid;
@@ -15,6 +16,7 @@ use crate::condition::Conditions;
 use crate::data_dir::DataDir;
 use crate::detect::{self, Machine};
 use crate::driver::{Driver, Parts};
+use crate::gateway::{self, Gateway, Setting};
 use crate::health::machine::MachineCheck;
 use crate::housekeeping::{Disk, Housekeeper};
 use crate::launcher::Launcher;
@@ -35,6 +37,7 @@ pub struct Agent {
     driver: Option<JoinHandle<Result<(), Error>>>,
     stop: oneshot::Sender<()>,
     registered: watch::Receiver<bool>,
+    gateway: Option<(TcpListener, Gateway)>,
 }
 
 impl Agent {
@@ -46,12 +49,13 @@ impl Agent {
         // Only a check: the files are read again for each connection.
         let _ = credentials.loaded()?;
         let machine_check = MachineCheck::of(&config);
-        let parts = tokio::task::spawn_blocking(move || prepare(config)).await??;
+        let (parts, listener) = tokio::task::spawn_blocking(move || prepare(config)).await??;
         let dialer = Arc::new(Dialer::new(masters, credentials, &parts.identity.masters));
         let key = parts.identity.key.clone();
         let (has_registered, registered) = watch::channel(false);
         let mut driver = Driver::start(parts, has_registered).await?;
         driver.watch_health(machine_check).await;
+        let gateway = listener.map(|listener| (listener, driver.gateway(dialer.clone())));
         let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
         let link = tokio::spawn(link::run(dialer, key, events));
         let (stop, stopped) = oneshot::channel();
@@ -59,7 +63,13 @@ impl Agent {
             driver: Some(tokio::spawn(driver.run(link, events_in, stopped))),
             stop,
             registered,
+            gateway,
         })
+    }
+
+    /// Once, if [`Config::mesos_listen`] is set: the socket, and what it takes to serve it.
+    pub fn gateway(&mut self) -> Option<(TcpListener, Gateway)> {
+        self.gateway.take()
     }
 
     /// Resolves once a master has accepted the agent, and never if the agent fails first.
@@ -92,7 +102,7 @@ impl Agent {
     }
 }
 
-fn prepare(config: Config) -> Result<Parts, Error> {
+fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
     if !(1..=MOST_PROCESSES).contains(&config.max_processes) {
         let why = format!("use a number from 1 to {MOST_PROCESSES}");
         return Err(
@@ -127,6 +137,8 @@ fn prepare(config: Config) -> Result<Parts, Error> {
     let resources =
         Machine::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
     allot_model::check_overhead(&config.executor_overhead, resources.amounts())?;
+    let listening = config.mesos_listen.map(|address| gateway::listen(address, &tasks));
+    let (listener, mesos_address) = listening.transpose()?.unzip();
     let cgroups = isolation::choose(&config, &identity.agent)?;
     let info = AgentInfo {
         overhead: config.executor_overhead.clone(),
@@ -138,12 +150,15 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         isolation: cgroups.as_ref().map_or(Isolation::None, Layout::isolation),
         enforces: cgroups.as_ref().map(Layout::enforces).unwrap_or_default(),
         version: env!("CARGO_PKG_VERSION").into(),
-        mesos_address: None,
+        mesos_address,
     };
     info!(
         "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",
         info.id, info.hostname, info.resources, info.isolation, info.enforces
     );
+    if let Some(address) = mesos_address {
+        info!("serving the Mesos API on {address}");
+    }
     if !info.overhead.is_empty() {
         info!("executor overhead is {} for each task", info.overhead);
     }
@@ -151,7 +166,7 @@ fn prepare(config: Config) -> Result<Parts, Error> {
         info!("of that, {reserved:#} is reserved for role {role}");
     }
 
-    Ok(Parts {
+    let parts = Parts {
         instance: state::random_id().parse()?,
         conditions: Conditions::default(),
         executor_timeout: config.executor_timeout,
@@ -172,9 +187,11 @@ fn prepare(config: Config) -> Result<Parts, Error> {
             max_processes: config.max_processes,
             device_kinds: info.resources.devices().keys().cloned().collect(),
             max_output: config.max_output,
+            mesos: Setting::new(&info, config.mesos_env),
         },
         info,
-    })
+    };
+    Ok((parts, listener))
 }
 
 fn warn_of_obstacles(dir: &DataDir, users: &Users) {

@@ -30,7 +30,7 @@ const OPEN_READS: usize = 256;
 /// Reads that hold data in memory.
 const BUSY_READS: usize = 4;
 
-type Refused = (Code, String);
+pub(crate) type Refused = (Code, String);
 
 #[derive(Clone)]
 pub(crate) struct Browser {
@@ -60,7 +60,8 @@ impl Browser {
         let browser = self.clone();
         tokio::spawn(async move {
             let _held = (open, browser.busy.clone().acquire_owned().await);
-            let read = tokio::task::spawn_blocking(move || browser.read(&request)).await;
+            let read =
+                tokio::task::spawn_blocking(move || browser.read(&request, CHUNK_BYTES)).await;
             let answer = match read.unwrap_or_else(|it| Err((Code::Internal, it.to_string()))) {
                 Ok(read) => RelayedResponse { id, response: Some(Response::ReadFile(read)) },
                 Err((code, why)) => refusal(id, code, why),
@@ -70,7 +71,8 @@ impl Browser {
         Ok(())
     }
 
-    fn read(&self, request: &ReadFileRequest) -> Result<ReadFileResponse, Refused> {
+    /// Blocks. Gives at most `most` bytes of a file.
+    pub fn read(&self, request: &ReadFileRequest, most: u64) -> Result<ReadFileResponse, Refused> {
         let task = request.task_id.parse::<TaskId>();
         let task = task.map_err(|why| (Code::InvalidArgument, why.to_string()))?;
         let sandbox = File::open(self.dir.sandbox(task.as_str())).map_err(|error| {
@@ -82,7 +84,7 @@ impl Browser {
                 _ => (Code::Internal, format!("cannot open the sandbox of task {task}: {error}")),
             }
         })?;
-        let read = || read(&sandbox, request.path.as_ref(), request.offset);
+        let read = || read(&sandbox, request.path.as_ref(), request.offset, most);
         let outcome = self.owner(&sandbox).and_then(|owner| match owner {
             Some(owner) => process::with_file_rights(&owner, read)?,
             None => read(),
@@ -108,7 +110,7 @@ impl Browser {
     }
 }
 
-fn read(sandbox: &File, path: &Path, offset: u64) -> io::Result<ReadFileResponse> {
+fn read(sandbox: &File, path: &Path, offset: u64, most: u64) -> io::Result<ReadFileResponse> {
     let mut place = sandbox.try_clone()?;
     for part in path.components().filter(|part| *part != Component::CurDir) {
         let Component::Normal(name) = part else {
@@ -133,10 +135,10 @@ fn read(sandbox: &File, path: &Path, offset: u64) -> io::Result<ReadFileResponse
         (response.entries, response.last) = list(&pinned, offset)?;
     } else {
         let mut file = File::open(pinned)?;
-        let wanted = found.len().saturating_sub(offset).min(CHUNK_BYTES);
+        let wanted = found.len().saturating_sub(offset).min(most);
         file.seek(SeekFrom::Start(offset.min(found.len())))?;
         let count = file.take(wanted).read_to_end(&mut response.data)? as u64;
-        response.last = count < CHUNK_BYTES || offset + count >= found.len();
+        response.last = count < most || offset + count >= found.len();
     }
     Ok(response)
 }

@@ -1,6 +1,8 @@
 //! What an operator can set on an agent.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -33,6 +35,10 @@ pub struct Config {
     pub executor_overhead: Quantities,
     /// How long a custom executor may stay unsubscribed, or keep the memory of an ended task.
     pub executor_timeout: Duration,
+    /// Where to listen for the Mesos API. [`Agent::gateway`](crate::Agent::gateway) hands it out.
+    pub mesos_listen: Option<SocketAddr>,
+    /// Variables for the tasks of the Mesos API, whose own come first.
+    pub mesos_env: BTreeMap<String, String>,
     /// Whether tasks get cgroups.
     pub isolation: IsolationMode,
     /// An existing cgroup to make the tasks' cgroups beneath, in place of the agent's own.
@@ -72,6 +78,8 @@ impl Config {
             system_reserve: None,
             executor_overhead: Quantities::default(),
             executor_timeout: Duration::from_secs(60),
+            mesos_listen: None,
+            mesos_env: BTreeMap::new(),
             isolation: IsolationMode::Auto,
             cgroup_root: None,
             task_users: vec!["nobody".into()],

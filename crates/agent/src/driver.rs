@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use allot_model::agent::{AgentInfo, Condition, Order, Register, Report};
 use allot_model::{ClusterId, Epoch, InstanceId, TaskId};
-use allot_proto::Backoff;
+use allot_proto::{Backoff, Dialer};
 use allot_store::{Batch, Store};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet};
@@ -23,6 +23,7 @@ use tracing::{debug, warn};
 use crate::browse::Browser;
 use crate::condition::Conditions;
 use crate::executors::{Hub, Input};
+use crate::gateway::Gateway;
 use crate::health::Checks;
 use crate::health::launches::Launches;
 use crate::housekeeping::Housekeeper;
@@ -190,7 +191,9 @@ impl Driver {
             }
             Event::Order(Order::Launch(assignment)) if assignment.task.executor().is_some() => {
                 let (id, receipt) = (assignment.task.id.clone(), receipt(&assignment));
+                let mesos = launcher.mesos.record(&assignment);
                 ledger.launch_guest(clock::now(), *assignment, launcher.enforces);
+                ledger.keep_mesos(&id, mesos);
                 ledger.keep_receipt(&id, receipt);
                 // A read that came first must not wait for output that never comes.
                 self.reads.wake(id.as_str(), Some(true));
@@ -200,13 +203,17 @@ impl Driver {
                 let (id, mut resources) =
                     (assignment.task.id.clone(), assignment.resources.clone());
                 resources += &assignment.overhead.clone().into();
-                let receipt = receipt(&assignment);
+                let (receipt, mesos) = (receipt(&assignment), launcher.mesos.record(&assignment));
                 let plan = health::admit(conditions).and_then(|()| launcher.plan(*assignment));
                 ledger.launch(clock::now(), id.clone(), resources, plan);
+                ledger.keep_mesos(&id, mesos);
                 ledger.keep_receipt(&id, receipt);
                 self.reads.wake(id.as_str(), ledger.has_ended(id.as_str()));
             }
             Event::Order(Order::Kill(id)) => ledger.kill(clock::now(), id),
+            Event::Order(Order::KillWithin { task, grace }) => {
+                ledger.kill_within(clock::now(), task, grace)
+            }
             Event::Order(Order::Acknowledge { task, sequence }) => {
                 ledger.acknowledge(task, sequence)
             }
@@ -216,10 +223,12 @@ impl Driver {
     }
 
     fn on_executor_input(&mut self, input: Input) {
-        let message = self.executors.on_input(&mut self.parts.ledger, input);
-        if let Some((message, session)) = message.zip(self.session.as_ref()) {
-            session.pass_on(message);
-        }
+        self.executors.on_input(&mut self.parts.ledger, self.session.as_ref(), input);
+    }
+
+    pub fn gateway(&self, dialer: Arc<Dialer>) -> Gateway {
+        let (info, dir) = (self.parts.info.clone(), self.parts.launcher.dir.clone());
+        Gateway::new(info, dir, self.executors.inlet(), self.browser.clone(), dialer)
     }
 
     fn join(&mut self, cluster: ClusterId, epoch: Epoch, session: Session) -> Result<(), String> {

@@ -25,6 +25,7 @@ pub(crate) struct Launcher {
     /// The kinds of device that the agent has.
     pub device_kinds: Vec<allot_model::ResourceName>,
     pub max_output: u64,
+    pub mesos: crate::gateway::Setting,
 }
 
 /// The end of a task that is never started.
@@ -57,13 +58,17 @@ pub(crate) fn check(task: &TaskSpec, enforces: Enforcement) -> Result<(), Reject
 
 impl Launcher {
     pub fn plan(&self, assignment: Assignment) -> Result<Launch, Rejection> {
-        let Assignment { task, resources, overhead, .. } = assignment;
+        let Assignment { task, framework, resources, overhead, .. } = assignment;
         check(&task, self.enforces)?;
         if task.cpu_cap && !self.enforces.cpus {
             let why = "the task asks for a CPU cap, and this agent has no cgroups that limit cpus";
             return Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why));
         }
-        let user = self.users.choose(task.command.user.as_deref()).map_err(|why| Rejection {
+        self.mesos.check(&task)?;
+        // A Mesos framework must name a user, and most name root.
+        let is_heeded = task.mesos.is_none() || !self.users.is_fixed();
+        let wanted = task.command.user.as_deref().filter(|_| is_heeded);
+        let user = self.users.choose(wanted).map_err(|why| Rejection {
             exit_code: Some(126),
             ..Rejection::new(Outcome::Failed, Reason::LaunchFailed, why)
         })?;
@@ -73,12 +78,15 @@ impl Launcher {
             [("PATH", PATH), ("HOME", &sandbox), ("USER", &user.name), ("LOGNAME", &user.name)];
         let mut env: BTreeMap<String, String> =
             defaults.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let executor_secret = (task.kind == TaskKind::Executor).then(crate::state::random_id);
+        let mesos = self.mesos.variables(&task, &framework, &sandbox, executor_secret.as_deref());
+        env.extend(task.mesos.iter().flat_map(|_| self.mesos.defaults.clone()));
         env.extend(task.command.env);
         // After the task's own, which may be a copy of another task's.
         env.insert("ALLOT_TASK_ID".into(), task.id.to_string());
         env.insert("ALLOT_SANDBOX".into(), sandbox);
-        let executor_secret = (task.kind == TaskKind::Executor).then(crate::state::random_id);
-        if let Some(secret) = &executor_secret {
+        env.extend(mesos.into_iter().map(|(name, value)| (name.into(), value)));
+        if let Some(secret) = executor_secret.as_ref().filter(|_| task.mesos.is_none()) {
             let socket = crate::executors::socket::path(&self.dir);
             env.insert("ALLOT_EXECUTOR_SOCKET".into(), socket.to_string_lossy().into_owned());
             env.insert("ALLOT_EXECUTOR_SECRET".into(), secret.clone());
@@ -143,6 +151,7 @@ mod tests {
             max_processes: 10,
             max_output: 10,
             device_kinds: Vec::new(),
+            mesos: Default::default(),
         };
         launcher.plan(Assignment {
             task,

@@ -29,6 +29,7 @@ mod ending;
 mod error;
 mod executors;
 mod fetch;
+pub mod gateway;
 mod health;
 mod housekeeping;
 mod isolation;

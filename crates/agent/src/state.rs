@@ -11,7 +11,7 @@ use prost::Message;
 
 use crate::Error;
 use crate::cgroups::Layout;
-use crate::executors::records::{ExecutorRecord, GuestRecord};
+use crate::executors::records::{ExecutorRecord, GuestRecord, MesosRecord};
 use crate::health::Health;
 use crate::ledger::Receipt;
 use crate::place::{self, Place};
@@ -85,6 +85,8 @@ pub(crate) struct TaskRecord {
     /// Until it has ended.
     pub health: Option<Box<Health>>,
     pub receipt: Receipt,
+    /// If it came through the Mesos API.
+    pub mesos: Option<Box<MesosRecord>>,
 }
 
 #[derive(Message)]
@@ -127,6 +129,8 @@ struct StoredTask {
     leader: Option<i32>,
     #[prost(bytes = "vec", tag = "50")]
     receipt: Vec<u8>,
+    #[prost(message, optional, boxed, tag = "60")]
+    mesos: Option<Box<MesosRecord>>,
 }
 
 pub(crate) struct State {
@@ -202,6 +206,7 @@ pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord
         ended,
         unacknowledged,
         health,
+        mesos,
         receipt,
     }) = record
     else {
@@ -221,6 +226,7 @@ pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord
         ended,
         unacknowledged,
         health,
+        mesos,
         receipt: receipt.to_vec(),
     };
     batch.put(key, stored.encode_to_vec());
@@ -254,6 +260,7 @@ fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
         ended,
         unacknowledged,
         health,
+        mesos,
         receipt,
     } = decode(bytes)?;
     let resources = resources.try_into()?;
@@ -273,6 +280,7 @@ fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
             ended,
             unacknowledged,
             health,
+            mesos,
             receipt: receipt.into(),
         },
     ))

@@ -16,11 +16,11 @@ use crate::procfs::{self, Stat};
 
 const READS: usize = 4;
 
-struct Subject {
-    id: TaskId,
-    cgroups: Option<Layout>,
-    leader: Option<i32>,
-    disk_bytes: Option<u64>,
+pub(crate) struct Subject {
+    pub id: TaskId,
+    pub cgroups: Option<Layout>,
+    pub leader: Option<i32>,
+    pub disk_bytes: Option<u64>,
 }
 
 pub(crate) struct Meter(Arc<Semaphore>);
@@ -58,7 +58,7 @@ impl Meter {
     }
 }
 
-fn read(subjects: Vec<Subject>) -> ReadUsageResponse {
+pub(crate) fn read(subjects: Vec<Subject>) -> ReadUsageResponse {
     let mut process_groups = HashMap::<i32, Vec<Stat>>::new();
     if subjects.iter().any(|subject| subject.cgroups.is_none()) {
         procfs::all().for_each(|stat| process_groups.entry(stat.group).or_default().push(stat));

@@ -47,6 +47,11 @@ impl Users {
         self.permitted.iter()
     }
 
+    /// Whether every task runs as the agent's own user.
+    pub fn is_fixed(&self) -> bool {
+        self.iter().all(|user| user.credentials.is_none())
+    }
+
     pub fn choose(&self, wanted: Option<&str>) -> Result<&User, String> {
         self.iter().find(|user| wanted.is_none_or(|name| user.name == name)).ok_or_else(|| {
             let permitted = self.iter().map(|user| &*user.name).collect::<Vec<_>>().join(", ");

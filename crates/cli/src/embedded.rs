@@ -24,11 +24,18 @@ pub struct EmbeddedOptions {
     pub listen: SocketAddr,
     /// What each agent has. What this leaves out is detected.
     pub resources: Option<ResourceOverrides>,
+    /// Whether the agents serve the Mesos API.
+    pub serves_mesos: bool,
 }
 
 impl Default for EmbeddedOptions {
     fn default() -> Self {
-        Self { agents: 1, listen: (Ipv4Addr::LOCALHOST, 0).into(), resources: None }
+        Self {
+            agents: 1,
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            resources: None,
+            serves_mesos: false,
+        }
     }
 }
 
@@ -90,7 +97,13 @@ impl Embedded {
             if let Some(resources) = &options.resources {
                 config.resources = resources.clone();
             }
-            self.agents.push(Agent::start(config).await?);
+            // Mesos frameworks know an agent by an address, so each has its own.
+            let address = Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + 1 + u32::from(index));
+            config.mesos_listen = options.serves_mesos.then_some((address, 0).into());
+            let mut agent = Agent::start(config).await?;
+            let served = allot_mesos::serve_agent(&mut agent);
+            self.agents.push(agent);
+            served?;
         }
         for agent in &mut self.agents {
             agent.registered().await;

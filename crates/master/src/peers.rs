@@ -113,7 +113,7 @@ impl Outgoing for Event {
                 Self::Reconciled { answers, .. } => {
                     answers.iter().map(|answer| ITEM_BYTES + finding(&answer.finding)).sum()
                 }
-                Self::Update(status) => status.message.len(),
+                Self::Update(status) => status.message.len() + status.data_bytes(),
                 Self::Rescinded { reason: text, .. }
                 | Self::DemandRefused { message: text, .. } => text.len(),
                 Self::Message(message) => message.data.len(),

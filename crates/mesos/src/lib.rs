@@ -5,6 +5,7 @@
 
 #![warn(missing_docs)]
 
+mod agent;
 mod http;
 mod json;
 mod master;
@@ -12,6 +13,7 @@ mod records;
 mod translate;
 mod wire;
 
+pub use agent::serve_agent;
 pub use master::MasterApi;
 
 /// The release of Mesos whose API this is. Clients parse it as dotted integers.

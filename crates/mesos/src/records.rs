@@ -67,6 +67,11 @@ impl Records {
         self.send(event);
     }
 
+    /// The bytes that wait for the reader.
+    pub fn backlog(&self) -> usize {
+        self.sent - self.taken.load(Relaxed)
+    }
+
     fn push(&mut self, record: Bytes) {
         self.has_overflowed |= self.sent - self.taken.load(Relaxed) > QUEUE_BYTES;
         if !self.has_overflowed {

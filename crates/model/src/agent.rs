@@ -99,6 +99,7 @@ pub enum Order {
     Registered { cluster: ClusterId, epoch: Epoch, heartbeat_interval: Duration },
     Launch(Box<Assignment>),
     Kill(TaskId),
+    KillWithin { task: TaskId, grace: Duration },
     Message(ExecutorMessage),
     Acknowledge { task: TaskId, sequence: u64 },
     Heartbeat,

@@ -50,6 +50,12 @@ pub const FILES: usize = 64;
 pub const PAYLOAD_BYTES: usize = 256 * 1024;
 /// Bytes in one message between a framework and its executor.
 pub const EXECUTOR_MESSAGE_BYTES: usize = 64 * 1024;
+/// Bytes of data in one status.
+pub const STATUS_DATA_BYTES: usize = 256 * 1024;
+/// Updates with data that wait for one task, on its agent and again on the master.
+pub const QUEUED_STATUSES: usize = 256;
+/// Bytes of data in those updates together.
+pub const QUEUED_STATUS_BYTES: usize = 1024 * 1024;
 /// Notes of one framework.
 pub const NOTES: usize = 16;
 /// Bytes in one note.

@@ -125,7 +125,11 @@ pub struct Progress {
     pub unacknowledged: VecDeque<TaskStatus>,
     /// Why a kill was asked for, if one was.
     pub kill: Option<Reason>,
+    /// The grace period that came with the kill, in place of the task's own.
+    pub kill_grace: Option<std::time::Duration>,
     pub started_at: Option<Time>,
+    /// The agent's number of the last update with data that was taken, by which a repeat is known.
+    pub relayed: u64,
 }
 
 /// A dynamic reservation. It outlives its agent's absence, however long.

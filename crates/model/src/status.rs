@@ -160,6 +160,17 @@ impl TaskStatus {
         }
     }
 
+    /// The size of its data.
+    pub fn data_bytes(&self) -> usize {
+        self.data.as_ref().map_or(0, |data| data.len())
+    }
+
+    /// Whether these updates of one task are more than may wait.
+    pub fn are_too_many<'a>(queue: impl ExactSizeIterator<Item = &'a Self>) -> bool {
+        queue.len() > limits::QUEUED_STATUSES
+            || queue.map(Self::data_bytes).sum::<usize>() > limits::QUEUED_STATUS_BYTES
+    }
+
     /// Sets the reason and the message.
     #[must_use]
     pub fn because(mut self, reason: Reason, message: impl Into<String>) -> Self {

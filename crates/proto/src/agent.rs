@@ -280,6 +280,10 @@ impl From<Order> for v1::AgentOrder {
             Order::Kill(task) => {
                 WireOrder::Kill(v1::TaskRef { task_id: task.to_string(), agent_id: String::new() })
             }
+            Order::KillWithin { task, grace } => WireOrder::KillWithin(v1::KillWithin {
+                task_id: task.to_string(),
+                grace_millis: millis(grace),
+            }),
             Order::Acknowledge { task, sequence } => {
                 WireOrder::Acknowledge(v1::Acknowledge { task_id: task.to_string(), sequence })
             }
@@ -302,6 +306,11 @@ impl TryFrom<v1::AgentOrder> for Order {
             }),
             WireOrder::Launch(assignment) => Ok(Self::Launch(Box::new(assignment.try_into()?))),
             WireOrder::Kill(task) => Ok(Self::Kill(task.task_id.parse()?)),
+            WireOrder::KillWithin(v1::KillWithin { task_id, grace_millis }) => {
+                let grace =
+                    std::time::Duration::from_millis(grace_millis).min(allot_model::limits::GRACE);
+                Ok(Self::KillWithin { task: task_id.parse()?, grace })
+            }
             WireOrder::Acknowledge(v1::Acknowledge { task_id, sequence }) => {
                 Ok(Self::Acknowledge { task: task_id.parse()?, sequence })
             }

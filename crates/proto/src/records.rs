@@ -33,6 +33,8 @@ impl From<Record> for store::Record {
             Record::Token(token) => Stored::Token((*token).into()),
             Record::Task(task) => Stored::Task(write_task(Arc::unwrap_or_clone(task))),
             Record::Progress(progress) => Stored::Progress(store::Progress {
+                kill_grace_millis: progress.kill_grace.map(crate::fields::millis),
+                relayed: progress.relayed,
                 latest: Some(progress.latest.into()),
                 unacknowledged: write_all(progress.unacknowledged),
                 kill: write_reason(progress.kill),
@@ -96,6 +98,8 @@ impl TryFrom<store::Record> for Record {
             Stored::Token(token) => Self::Token(Box::new(token.try_into()?)),
             Stored::Task(task) => Self::Task(Arc::new(read_task(task)?)),
             Stored::Progress(progress) => Self::Progress(Box::new(Progress {
+                kill_grace: progress.kill_grace_millis.map(std::time::Duration::from_millis),
+                relayed: progress.relayed,
                 latest: required("a task's latest status", progress.latest)?,
                 unacknowledged: read_all(progress.unacknowledged)?.into(),
                 kill: read_reason(progress.kill),

@@ -234,6 +234,7 @@ fn reports_and_orders_survive() {
         Order::Registered { cluster: read("c"), epoch: Epoch(2), heartbeat_interval: SPAN },
         Order::Launch(Box::new(assignment())),
         Order::Kill(read("t")),
+        Order::KillWithin { task: read("t"), grace: Duration::from_millis(1500) },
         Order::Acknowledge { task: read("t"), sequence: 4 },
         Order::Heartbeat,
         Order::Message(message()),
@@ -280,6 +281,8 @@ fn records_survive() {
             resources: resources(),
         }),
         Record::Progress(Box::new(Progress {
+            kill_grace: Some(Duration::from_millis(1500)),
+            relayed: 7,
             latest: status(),
             unacknowledged: [status()].into(),
             kill: Some(Reason::KilledByOperator),

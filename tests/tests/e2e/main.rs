@@ -22,6 +22,8 @@ mod isolation;
 mod leaving;
 mod load;
 mod maintenance;
+mod mesos_agent;
+mod mesos_agent_reads;
 mod mesos_offers;
 mod mesos_scheduler;
 mod metrics;

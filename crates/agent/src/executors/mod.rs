@@ -23,7 +23,8 @@ use tracing::debug;
 use crate::cgroups::{self, Resized};
 use crate::launcher::Launcher;
 use crate::ledger::{Errand, Ledger};
-use crate::{Error, clock};
+use crate::link::Session;
+use crate::{Error, clock, gateway};
 
 /// Live executors on one agent.
 pub(crate) const MOST_EXECUTORS: usize = 256;
@@ -32,18 +33,25 @@ const MAILBOX_BYTES: usize = 4 * 1024 * 1024;
 /// What a message counts for beyond its data, so that empty ones cannot pile up.
 const MESSAGE_COST: usize = 256;
 /// A launch, a kill and an acknowledgement for each task, and a full mailbox.
-const QUEUED_EVENTS: usize = 3 * limits::TASKS_PER_AGENT + MAILBOX_BYTES / MESSAGE_COST;
+pub(crate) const QUEUED_EVENTS: usize = 3 * limits::TASKS_PER_AGENT + MAILBOX_BYTES / MESSAGE_COST;
 const QUEUED_INPUTS: usize = 64;
 
+/// What an executor is told. Messages have the native form for both kinds of executor.
+pub(crate) enum Word {
+    Native(Event),
+    Gateway(gateway::Event),
+}
+
 /// An event, and the room that it takes in a mailbox.
-type Letter = (Event, Option<OwnedSemaphorePermit>);
-type Queued = Result<Letter, Status>;
+type Letter = (Word, Option<OwnedSemaphorePermit>);
+pub(crate) type Queued = Result<Letter, Status>;
 
 pub(crate) enum Input {
     Subscribe { session: u64, subscribe: Subscribe, events: mpsc::Sender<Queued> },
     Call { session: u64, call: Call },
     Left { session: u64, error: Option<Status> },
     Resized { executor: TaskId, result: Result<Resized, String> },
+    Visit(gateway::Visit),
 }
 
 /// The way to one executor.
@@ -91,23 +99,28 @@ impl Hub {
         inputs
     }
 
-    /// Returns a message for the framework, if the input is one.
-    pub fn on_input(&mut self, ledger: &mut Ledger, input: Input) -> Option<ExecutorMessage> {
+    pub fn inlet(&self) -> mpsc::Sender<Input> {
+        self.inlet.clone()
+    }
+
+    pub fn on_input(&mut self, ledger: &mut Ledger, master: Option<&Session>, input: Input) {
         match input {
             Input::Subscribe { session, subscribe, events } => {
                 self.subscribe(ledger, session, subscribe, events);
             }
             Input::Call { session, call } => {
-                let executor = self.sessions.get(&session)?.clone();
+                let Some(executor) = self.sessions.get(&session).cloned() else { return };
                 match obey(ledger, executor, call) {
-                    Ok(message) => return message,
+                    Ok(message) => {
+                        message.zip(master).into_iter().for_each(|(it, to)| to.pass_on(it))
+                    }
                     Err(status) => self.hang_up(ledger, session, Some(status)),
                 }
             }
             Input::Left { session, error } => self.hang_up(ledger, session, error),
             Input::Resized { executor, result } => ledger.resized(clock::now(), &executor, result),
+            Input::Visit(visit) => visit(gateway::Desk { hub: self, ledger, master }),
         }
-        None
     }
 
     /// Passes on the framework's message, unless the executor is gone or far behind.
@@ -120,7 +133,7 @@ impl Hub {
         let Ok(room) = line.room.clone().try_acquire_many_owned(message_cost(data.len())) else {
             return debug!(%executor, "dropped a message for an executor that is far behind");
         };
-        let letter = (Event::Message(data), Some(room));
+        let letter = (Word::Native(Event::Message(data)), Some(room));
         if line.stream.is_some() {
             self.send(ledger, &executor, letter);
         } else {
@@ -183,15 +196,27 @@ impl Hub {
                        ALLOT_EXECUTOR_SECRET as the agent set them";
             return drop(events.try_send(Err(Status::unauthenticated(why))));
         };
+        self.attach(ledger, session, executor, &task_ids, events);
+    }
+
+    /// Makes this the executor's stream. `held` are the tasks that it has.
+    pub fn attach(
+        &mut self,
+        ledger: &mut Ledger,
+        session: u64,
+        executor: TaskId,
+        held: &[String],
+        events: mpsc::Sender<Queued>,
+    ) {
         if let Some(&(older, _)) = self.line(&executor).stream.as_ref() {
             let why = "the executor has subscribed again on another stream";
             self.hang_up(ledger, older, Some(Status::aborted(why)));
         }
         self.sessions.insert(session, executor.clone());
-        ledger.subscribed(clock::now(), &executor, &task_ids);
+        ledger.subscribed(clock::now(), &executor, held);
         let line = self.line(&executor);
         line.stream = Some((session, events));
-        let greeting = (Event::Subscribed(Subscribed {}), None);
+        let greeting = (Word::Native(Event::Subscribed(Subscribed {})), None);
         for letter in [greeting].into_iter().chain(take(&mut line.waiting)) {
             self.send(ledger, &executor, letter);
         }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use allot_proto::v1::executor_call::Call;
 use allot_proto::v1::executor_link_server::{ExecutorLink, ExecutorLinkServer};
-use allot_proto::v1::{ExecutorCall, ExecutorEvent, executor_event};
+use allot_proto::v1::{ExecutorCall, ExecutorEvent};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -26,7 +26,7 @@ use tonic::transport::server::Connected;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::warn;
 
-use super::{Input, MOST_EXECUTORS, QUEUED_EVENTS, Queued};
+use super::{Input, MOST_EXECUTORS, QUEUED_EVENTS, Queued, Word};
 use crate::Error;
 use crate::data_dir::DataDir;
 
@@ -137,8 +137,10 @@ impl ExecutorLink for Service {
             };
             let _ = inputs.send(Input::Left { session, error }).await;
         });
-        let unwrap =
-            |(event, _room): (executor_event::Event, _)| ExecutorEvent { event: Some(event) };
+        let unwrap = |(word, _room)| match word {
+            Word::Native(event) => ExecutorEvent { event: Some(event) },
+            Word::Gateway(_) => ExecutorEvent::default(),
+        };
         let events = ReceiverStream::new(events_out).map(move |queued| queued.map(unwrap));
         Ok(Response::new(Box::pin(events)))
     }

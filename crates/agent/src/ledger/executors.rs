@@ -6,21 +6,21 @@ use std::time::Duration;
 
 use allot_model::units::format_size_rounded;
 use allot_model::{Outcome, Reason, TaskId, TaskState, TaskStatus, Time};
-use allot_proto::v1::executor_event::Event;
 use tracing::warn;
 
 use super::Ledger;
 use super::guests::{Guest, Room};
+use super::mesos::Shutdown;
 use crate::cgroups::{Layout, Limits, Resized};
-use crate::executors::MOST_EXECUTORS;
 use crate::executors::records::{ExecutorRecord, Verdict};
+use crate::executors::{MOST_EXECUTORS, Word};
 use crate::launcher::Rejection;
 use crate::supervisor::wire::{Launch, Request};
 
 const RESIZE_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) enum Errand {
-    Tell(TaskId, Event),
+    Tell(TaskId, Word),
     /// One at a time for each executor. [`Ledger::resized`] takes the result.
     Resize(TaskId, Layout, Limits),
     /// The executor has ended.
@@ -44,6 +44,10 @@ pub(super) struct Host {
     /// Its live tasks.
     pub guests: BTreeMap<TaskId, Guest>,
     pub subscribed: bool,
+    /// Since the agent started.
+    pub has_subscribed: bool,
+    /// Of a Mesos executor that is being killed.
+    pub shutdown: Option<Shutdown>,
     /// Since when it has been running and not subscribed.
     absent_since: Option<Time>,
     /// What its cgroup is known to have, and what it is being given.
@@ -95,16 +99,15 @@ impl Ledger {
 
     pub fn authenticate(&self, id: &str, secret: &str) -> Option<TaskId> {
         let (id, _) = self.executors.live.get_key_value(id)?;
-        let known = &self.tasks.get(id)?.record.executor.as_ref()?.secret;
-        // The time taken must not tell how much of a guess is right.
-        let difference = known.bytes().zip(secret.bytes()).fold(0, |sum, (a, b)| sum | (a ^ b));
-        (known.len() == secret.len() && difference == 0).then(|| id.clone())
+        let record = &self.tasks.get(id)?.record;
+        (record.mesos.is_none() && record.executor.as_ref()?.has_secret(secret)).then(|| id.clone())
     }
 
     /// `held` are the tasks that the executor says it has.
     pub fn subscribed(&mut self, now: Time, executor: &TaskId, held: &[String]) {
         let Some(host) = self.executors.live.get_mut(executor) else { return };
-        (host.subscribed, host.absent_since) = (true, None);
+        (host.subscribed, host.has_subscribed, host.absent_since) = (true, true, None);
+        host.shutdown.iter_mut().for_each(|shutdown| shutdown.is_told = false);
         let held: HashSet<_> = held.iter().map(String::as_str).collect();
         let mut missing = Vec::new();
         for (id, guest) in host.guests.iter_mut().filter(|(_, guest)| guest.is_handed()) {
@@ -155,13 +158,19 @@ impl Ledger {
         id: &TaskId,
         host: &mut Host,
     ) -> Option<Time> {
+        if host.shutdown.is_some() {
+            return self.tend_shutdown(now, id, host);
+        }
+        let least_mem = self.note_most_lent(id, host);
         let task = self.tasks.get(id).filter(|task| task.record.started && !task.doomed)?;
         let (record, cgroups) = (task.record.executor.as_ref()?, task.record.cgroups.as_ref());
         if let Some(verdict) = record.verdict.clone() {
             // An earlier run of the agent may have died before it could tell the supervisor.
             return self.condemn(id, verdict);
         }
-        let wanted = host.guests.values().fold(record.limits, |sum, guest| guest.add_to(sum));
+        let is_mesos = task.record.mesos.is_some();
+        let mut wanted = host.guests.values().fold(record.limits, |sum, guest| guest.add_to(sum));
+        wanted.mem_bytes = wanted.mem_bytes.max(least_mem);
         self.executors.errands.extend(host.resize(now, id, cgroups, wanted));
 
         let unresponsive = |message| Verdict { message, out_of_memory: false };
@@ -171,9 +180,10 @@ impl Ledger {
             at <= now
         };
         if !host.subscribed && is_due(*host.absent_since.get_or_insert(now) + patience) {
+            let place = if is_mesos { "$MESOS_AGENT_ENDPOINT" } else { "$ALLOT_EXECUTOR_SOCKET" };
             let why = format!(
                 "it did not subscribe within {patience:?}; an executor must connect to \
-                 $ALLOT_EXECUTOR_SOCKET, and again whenever its stream breaks"
+                 {place}, and again whenever its stream breaks"
             );
             return self.condemn(id, unresponsive(why));
         }
@@ -185,12 +195,15 @@ impl Ledger {
             );
             return self.condemn(id, Verdict { message, out_of_memory: true });
         }
+        // Mesos never ends an executor for a slow kill, so those written for it get longer.
+        let leeway = if is_mesos { patience } else { Duration::ZERO };
+        let unready = if is_mesos { self.unready_groups(host) } else { HashSet::new() };
         for (task, guest) in &mut host.guests {
             if host.subscribed {
-                self.tend_guest(now, id, task, guest);
+                self.tend_guest(now, id, task, guest, &unready);
             }
-            if guest.stop_by.is_some_and(&mut is_due) {
-                let grace = guest.grace;
+            if guest.stop_by.is_some_and(|at| is_due(at + leeway)) {
+                let grace = guest.grace + leeway;
                 let why =
                     format!("it did not stop task {task} within the grace period of {grace:?}");
                 return self.condemn(id, unresponsive(why));
@@ -226,6 +239,10 @@ impl Ledger {
             status.state = TaskState::Ended(Outcome::Failed);
             let why = format!("the agent killed the executor: {}", verdict.message);
             *status = status.clone().because(reason, why);
+        }
+        if host.shutdown.is_some() && matches!(outcome, Outcome::Finished | Outcome::Failed) {
+            (status.state, status.reason) = (TaskState::Ended(Outcome::Killed), None);
+            status.message = format!("shut down on request; the command {}", status.message);
         }
         status.mem_limit = status.mem_limit.max(host.size.and_then(|size| size.mem_bytes));
 

@@ -3,6 +3,7 @@
 //! A guest is handed over once, and only after it is stored. Its executor is told to forget its end
 //! only after that is stored.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use allot_model::agent::Assignment;
@@ -14,11 +15,13 @@ use allot_proto::v1::relayed_request::Request;
 
 use super::{Errand, Executors, Ledger};
 use crate::cgroups::Limits;
+use crate::executors::Word;
 use crate::executors::records::GuestRecord;
+use crate::gateway;
 use crate::launcher::Rejection;
 
 /// An executor cannot answer in no time, and its other tasks would pay for that.
-const LEAST_GRACE: Duration = Duration::from_secs(1);
+pub(super) const LEAST_GRACE: Duration = Duration::from_secs(1);
 /// Ended guests whose executor is remembered, and whose ids are refused.
 const PAST_GUESTS: usize = 10_000;
 
@@ -34,10 +37,13 @@ pub(super) struct Guest {
     /// Until it is handed over. After a restart there is no telling, so it counts as handed over.
     launch: Option<Box<Launch>>,
     cpu_millis: u64,
-    mem_bytes: u64,
+    pub mem_bytes: u64,
+    pub disk_bytes: u64,
     time_limit: Option<Duration>,
     handed_at: Option<Time>,
     pub grace: Duration,
+    /// The grace period that came with its kill.
+    pub kill_grace: Option<Duration>,
     pub room: Room,
     /// The master wants it killed.
     pub doomed: bool,
@@ -56,6 +62,8 @@ impl Guest {
             time_limit: record.time_limit_millis.map(Duration::from_millis),
             handed_at: record.handed_unix_micros.map(Time::from_micros),
             grace: Duration::from_millis(record.grace_millis).max(LEAST_GRACE),
+            disk_bytes: resources.amounts().disk_bytes(),
+            kill_grace: None,
             doomed: false,
             told_to_stop: false,
             stop_by: None,
@@ -89,7 +97,7 @@ impl Ledger {
         if self.tasks.contains_key(&task.id) {
             return;
         }
-        let is_open = self.has_executor(executor)
+        let is_open = self.executors.live.get(executor).is_some_and(|it| it.shutdown.is_none())
             && self.tasks.get(executor).is_some_and(|executor| !executor.doomed);
         let checked = self.check_admission(&task.id).and_then(|()| {
             if self.executor_of(task.id.as_str()).is_some() {
@@ -112,7 +120,7 @@ impl Ledger {
             task_id: task.id.to_string(),
             name: task.name,
             resources: Some(resources.clone().into()),
-            data: data.to_vec(),
+            data: task.mesos.as_ref().map_or(data, |it| &it.description).to_vec(),
             labels: task.labels,
         };
         let guest = Guest::new(&record, &resources, Some(Box::new(launch)));
@@ -146,7 +154,7 @@ impl Ledger {
         }
     }
 
-    fn guest(&mut self, id: &TaskId) -> Option<&mut Guest> {
+    pub(super) fn guest(&mut self, id: &TaskId) -> Option<&mut Guest> {
         let executor = &self.tasks.get(id)?.record.guest.as_ref()?.executor;
         self.executors.live.get_mut(executor.as_str())?.guests.get_mut(id)
     }
@@ -167,21 +175,32 @@ impl Ledger {
         true
     }
 
-    /// Tells a subscribed executor what it has yet to hear about one guest.
+    /// Tells a subscribed executor what it has yet to hear about one guest. The groups in
+    /// `unready` are not handed over yet.
     pub(super) fn tend_guest(
         &mut self,
         now: Time,
         executor: &TaskId,
         id: &TaskId,
         guest: &mut Guest,
+        unready: &HashSet<String>,
     ) {
-        let mut tell = |event| self.executors.errands.push(Errand::Tell(executor.clone(), event));
+        let mut tell = |word| self.executors.errands.push(Errand::Tell(executor.clone(), word));
         if guest.handed_at.is_none() {
             let Some(task) = self.tasks.get_mut(id) else { return };
-            if !task.stored || guest.room != Room::Made {
+            let mesos = task.record.mesos.as_ref();
+            let waits = mesos.is_some_and(|it| unready.contains(&it.group));
+            if !task.stored || guest.room != Room::Made || waits {
                 return;
             }
-            guest.launch.take().into_iter().for_each(|launch| tell(Event::Launch(*launch)));
+            match (guest.launch.take(), mesos) {
+                (Some(launch), None) => tell(Word::Native(Event::Launch(*launch))),
+                (Some(launch), Some(mesos)) => tell(Word::Gateway(gateway::Event::Launch {
+                    group: mesos.group.clone(),
+                    description: launch.data,
+                })),
+                (None, _) => {}
+            }
             guest.handed_at = Some(now);
             if let Some(record) = task.record.guest.as_mut().filter(|_| guest.time_limit.is_some())
             {
@@ -191,9 +210,16 @@ impl Ledger {
         }
         if (guest.doomed || guest.was_stopped_for_time(now)) && !guest.told_to_stop {
             guest.told_to_stop = true;
-            guest.stop_by.get_or_insert(now + guest.grace);
+            let end = now + guest.grace;
+            guest.stop_by = Some(guest.stop_by.map_or(end, |at| at.min(end)));
             let grace_millis = guest.grace.as_millis() as u64;
-            tell(Event::Kill(Kill { task_id: id.to_string(), grace_millis }));
+            tell(match self.tasks.get(id).and_then(|task| task.record.mesos.as_ref()) {
+                None => Word::Native(Event::Kill(Kill { task_id: id.to_string(), grace_millis })),
+                Some(mesos) => Word::Gateway(gateway::Event::Kill {
+                    task: mesos.task_id.clone(),
+                    grace: guest.kill_grace,
+                }),
+            });
         }
     }
 
@@ -244,7 +270,7 @@ impl Ledger {
     pub(super) fn guest_end_is_stored(&mut self, id: &TaskId) {
         if let Some(executor) = self.executors.owed.remove(id) {
             let event = Event::Acknowledged(Acknowledged { task_id: id.to_string() });
-            self.executors.errands.push(Errand::Tell(executor, event));
+            self.executors.errands.push(Errand::Tell(executor, Word::Native(event)));
         }
     }
 
@@ -267,6 +293,15 @@ impl Ledger {
         reason: Option<Reason>,
         message: String,
     ) {
+        // Number 1 is the start. The master may have had one that a crash made the agent forget.
+        let mut status =
+            TaskStatus::new(id, 2, TaskState::Ended(outcome), now).with_message(message);
+        status.reason = reason;
+        self.close_guest(status);
+    }
+
+    pub(super) fn close_guest(&mut self, mut status: TaskStatus) {
+        let id = status.task.clone();
         let executor = self.executor_of(id.as_str()).and_then(|it| it.parse::<TaskId>().ok());
         let Some(executor) = executor else { return };
         if let Some(host) = self.executors.live.get_mut(&executor) {
@@ -281,10 +316,7 @@ impl Ledger {
         {
             past.remove(&oldest);
         }
-        // Number 1 is the start. The master may have had one that a crash made the agent forget.
-        let mut status =
-            TaskStatus::new(id, 2, TaskState::Ended(outcome), now).with_message(message);
-        (status.reason, status.output_bytes) = (reason, Some(0));
+        status.output_bytes = Some(0);
         self.report(status);
     }
 }

@@ -6,6 +6,7 @@
 
 mod executors;
 mod guests;
+mod mesos;
 mod receipts;
 #[cfg(test)]
 mod tests;
@@ -52,6 +53,7 @@ struct Task {
 pub(crate) struct Ledger {
     pub effects: Effects,
     pub executors: Executors,
+    mesos: mesos::Books,
     boot_id: String,
     cgroups: Option<Layout>,
     tasks: BTreeMap<TaskId, Task>,
@@ -87,6 +89,7 @@ impl Ledger {
         let mut ledger = Self {
             effects: Effects::default(),
             executors: Executors::default(),
+            mesos: mesos::Books::default(),
             boot_id,
             cgroups,
             tasks: records.into_iter().map(|(id, record)| (id, recovered(record))).collect(),
@@ -156,14 +159,15 @@ impl Ledger {
     }
 
     pub fn kill(&mut self, now: Time, id: TaskId) {
-        if self.kill_guest(now, &id) {
+        if self.kill_guest(now, &id) || self.shut_down(now, &id) {
             return;
         }
         match self.tasks.get_mut(&id) {
             Some(task) if task.record.ended => return,
             Some(task) if task.launch.is_none() => {
                 task.doomed = true;
-                return self.request(Request::Kill(id.to_string()));
+                let request = task.kill_request(&id);
+                return self.request(request);
             }
             Some(task) => task.launch = None,
             // The record keeps the launch from starting, should it still come.
@@ -184,7 +188,9 @@ impl Ledger {
     pub fn acknowledge(&mut self, id: TaskId, sequence: u64) {
         let Some(Task { record, .. }) = self.tasks.get_mut(&id) else { return };
         record.unacknowledged.retain(|status| status.sequence > sequence);
+        self.effects.updates.extend(mesos::released(record, sequence));
         if record.ended && record.unacknowledged.is_empty() {
+            self.mesos.remember(&id, record);
             // A task in an executor has no files, and must not push out those of others.
             if self.tasks.remove(&id).is_some_and(|task| task.record.guest.is_none()) {
                 self.retire(id.clone());
@@ -242,7 +248,7 @@ impl Ledger {
                 continue;
             }
             let request = if strangers.remove(id.as_str()) {
-                task.doomed.then(|| Request::Kill(id.to_string()))
+                task.doomed.then(|| task.kill_request(id))
             } else if task.launch.is_some() {
                 task.launch.take_if(|_| task.stored).map(Request::Launch)
             } else {
@@ -250,7 +256,7 @@ impl Ledger {
                 let adoption = (*boot_id == self.boot_id).then_some(Adoption { terms, leader });
                 let abandon = Abandon { id: id.to_string(), cgroups: cgroups.clone(), adoption };
                 self.effects.requests.push(Request::Abandon(abandon));
-                task.doomed.then(|| Request::Kill(id.to_string()))
+                task.doomed.then(|| task.kill_request(id))
             };
             self.effects.requests.extend(request);
         }
@@ -275,6 +281,7 @@ impl Ledger {
     /// next call.
     pub fn take_changes(&mut self) -> Vec<(TaskId, Option<TaskRecord>)> {
         self.launch_waits = false;
+        self.mesos.begin_storing();
         let change = |id: TaskId| {
             let record = self.tasks.get_mut(&id).map(|task| {
                 task.begin_storing_verdicts();
@@ -287,6 +294,7 @@ impl Ledger {
     }
 
     pub fn committed(&mut self) {
+        self.executors.errands.extend(self.mesos.stored());
         for (id, ended) in take(&mut self.storing) {
             if ended {
                 self.guest_end_is_stored(&id);
@@ -338,8 +346,12 @@ impl Ledger {
         let record = &mut task.record;
         record.started |= status.state == TaskState::Running;
         record.ended |= status.state.is_ended();
-        record.unacknowledged.push(status.clone());
         self.changed.insert(status.task.clone());
+        self.mesos.count(record, &status);
+        if record.mesos.is_some() && record.guest.is_some() {
+            return self.effects.updates.extend(mesos::queue(record, status));
+        }
+        record.unacknowledged.push(status.clone());
         self.effects.updates.push(status);
     }
 

@@ -21,7 +21,10 @@ impl Ledger {
             let guests = host.into_iter().flat_map(|host| host.guests.keys());
             let lent = guests.filter_map(|id| self.tasks.get(id));
             let lent = lent.map(|guest| guest.record.resources.amounts().disk_bytes());
-            (id.clone(), lent.fold(record.terms.disk_bytes, u64::saturating_add))
+            let most =
+                record.mesos.as_ref().filter(|_| host.is_some()).map(|it| it.most_disk_bytes);
+            let lent = lent.fold(0, u64::saturating_add).max(most.unwrap_or(0));
+            (id.clone(), record.terms.disk_bytes.saturating_add(lent))
         };
         self.running().map(limit).collect()
     }

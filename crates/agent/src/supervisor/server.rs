@@ -209,6 +209,7 @@ impl Server {
                     self.tasks.launch(&launch);
                 }
                 Ok(Some(Request::Kill(id))) => self.tasks.kill(&id),
+                Ok(Some(Request::KillWithin(kill))) => self.tasks.kill_within(&kill),
                 Ok(Some(Request::Forget(id))) => self.tasks.forget(&id),
                 Ok(Some(Request::Abandon(abandon))) => self.tasks.abandon(abandon),
                 Ok(Some(Request::Overflow(overflow))) => self.tasks.overflow(overflow),

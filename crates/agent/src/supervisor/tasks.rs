@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
@@ -200,6 +200,15 @@ impl Tasks {
         if let Some(&key) = self.by_id.get(id) {
             self.terminate(key, Cause::Killed);
         }
+    }
+
+    pub fn kill_within(&mut self, wire::KillWithin { id, grace_millis }: &wire::KillWithin) {
+        if let Some(task) = self.by_id.get(id).and_then(|key| self.live.get_mut(key)) {
+            task.terms.grace_millis = *grace_millis;
+            let end = Instant::now() + Duration::from_millis(*grace_millis);
+            task.kill_at = task.kill_at.map(|at| at.min(end));
+        }
+        self.kill(id);
     }
 
     pub fn stop_all(&mut self, with_grace: bool) {

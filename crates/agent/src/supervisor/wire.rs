@@ -13,7 +13,7 @@ pub(crate) const VERSION: u32 = 1;
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct RequestFrame {
-    #[prost(oneof = "Request", tags = "1, 2, 3, 4, 5, 20")]
+    #[prost(oneof = "Request", tags = "1, 2, 3, 4, 5, 20, 21")]
     pub request: Option<Request>,
 }
 
@@ -35,6 +35,17 @@ pub(crate) enum Request {
     /// End a task for the disk that it takes.
     #[prost(message, tag = "20")]
     Overflow(Overflow),
+    #[prost(message, tag = "21")]
+    KillWithin(KillWithin),
+}
+
+/// A kill with this grace period. It can only shorten one that is under way.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct KillWithin {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(uint64, tag = "2")]
+    pub grace_millis: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]

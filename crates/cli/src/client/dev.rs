@@ -45,7 +45,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     logging::for_daemon(args.log_level, logging::LogFormat::Text);
     let mut signals = StopSignals::catch()?.and_hangup()?;
     let Args { agents, listen, resources, .. } = args;
-    let mut cluster = Embedded::start(EmbeddedOptions { agents, listen, resources }).await?;
+    let options = EmbeddedOptions { agents, listen, resources, serves_mesos: true };
+    let mut cluster = Embedded::start(options).await?;
 
     let masters = cluster.masters();
     let plural = if agents == 1 { "" } else { "s" };

@@ -1,5 +1,7 @@
 //! `allot-agent`: its flags, and its life from start to shutdown.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -57,6 +59,14 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = values::Span(Config::new(PathBuf::new()).executor_timeout))]
     executor_timeout: values::Span,
+    /// Where to serve the Mesos executor API and agent endpoints; port 0 picks a free one
+    /// [default: nowhere]
+    #[arg(long, value_name = "ADDR", value_parser = values::listen_address)]
+    mesos_listen: Option<SocketAddr>,
+    /// Variables for tasks and executors of the Mesos API, as in 'PATH=/opt/bin:/bin;LANG=C'
+    /// [default: the agent's own PATH]
+    #[arg(long, value_name = "NAME=VALUE;...", value_parser = values::variables)]
+    mesos_env: Option<BTreeMap<String, String>>,
     /// How to limit tasks: auto, cgroups or none
     #[arg(long, value_name = "MODE", default_value = "auto")]
     isolation: IsolationMode,
@@ -116,6 +126,8 @@ impl Daemon for Flags {
         config.system_reserve = self.system_reserve;
         config.executor_overhead = self.executor_overhead.clone();
         config.executor_timeout = self.executor_timeout.0;
+        config.mesos_listen = self.mesos_listen;
+        config.mesos_env = self.mesos_env.clone().unwrap_or_default();
         config.isolation = self.isolation;
         config.cgroup_root = self.cgroup_root.clone();
         config.max_processes = self.max_processes;
@@ -136,6 +148,7 @@ impl Daemon for Flags {
     async fn serve(config: Config) -> anyhow::Result<()> {
         let mut signals = StopSignals::catch()?;
         let mut agent = Agent::start(config).await?;
+        allot_mesos::serve_agent(&mut agent)?;
         // Not once it has registered: a master that is down must not fail this unit.
         notify(NotifyState::Ready);
         let outcome = signals.or_failure(agent.failed()).await;
@@ -172,6 +185,10 @@ mod tests {
                      max_processes = 9\nattributes = { rack = 'r1', version = 1.10 }\n\
                      [resources]\ncpus = 0.5\nmem = 1_024\nports = [80, '90-99']\ngpus = [0, 1]\n";
         let windows = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
+        assert_eq!(
+            config("data-dir = 'd'\nmesos-env = { PATH = '/a:/b', Options = '-Dx=1' }"),
+            config("data-dir = 'd'\nmesos-env = 'PATH=/a:/b; Options=-Dx=1;'")
+        );
         assert!(config(plain).contains("1.10"));
         assert_eq!(config(typed), config(plain));
         assert_eq!(config(&windows), config(plain));

@@ -1,5 +1,6 @@
 //! The kinds of value that the daemons' flags take.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -45,6 +46,20 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     let addresses = text.trim().to_socket_addrs().into_iter().flatten();
     (addresses.min_by_key(SocketAddr::is_ipv6))
         .ok_or("expected an address of this machine and a port, such as 127.0.0.1:5050")
+}
+
+/// `NAME=VALUE;...`. A table in a file is written with `:` for `=`.
+pub fn variables(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+    };
+    let read = |(index, entry): (usize, &str)| match entry.split_once(['=', ':']) {
+        Some((name, value)) if is_name(name.trim()) && !value.contains('\0') => {
+            Ok((name.trim().into(), value.into()))
+        }
+        _ => Err(format!("entry {} is not NAME=VALUE; a value cannot hold ';'", index + 1)),
+    };
+    text.split(';').filter(|entry| !entry.trim().is_empty()).enumerate().map(read).collect()
 }
 
 #[cfg(test)]

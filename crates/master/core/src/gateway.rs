@@ -60,7 +60,7 @@ impl Core {
         let Some(&Peer::Framework(framework)) = self.sessions.get(&session) else { return };
         match call {
             GatewayCall::Answer(answer) => self.answer_offer(framework, answer),
-            GatewayCall::Kill(task, _grace) => self.kill_for_framework(framework, task),
+            GatewayCall::Kill(task, grace) => self.kill_within(framework, task, grace),
             GatewayCall::Return(offer) => self.return_offer(framework, offer),
         }
     }

@@ -1,6 +1,6 @@
 //! Roles, frameworks, agents, offers and the master, as the API describes them.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use allot_core::gateway::OfferDetails;
 use allot_model::{Invalid, RoleName, Time, agent, limits, scheduler};
@@ -60,6 +60,15 @@ fn agent_ip(info: &agent::AgentInfo) -> Option<IpAddr> {
     info.mesos_address.map(|it| it.ip()).filter(|ip| !ip.is_unspecified())
 }
 
+/// Clients resolve it. So an agent with a loopback address of its own, as under `allot dev`, goes
+/// by that address.
+pub fn agent_hostname(info: &agent::AgentInfo) -> String {
+    match agent_ip(info) {
+        Some(IpAddr::V4(ip)) if ip.is_loopback() && ip != Ipv4Addr::LOCALHOST => ip.to_string(),
+        _ => info.hostname.to_string(),
+    }
+}
+
 pub fn agent_port(info: &agent::AgentInfo) -> u16 {
     info.mesos_address.map_or(AGENT_PORT, |it| it.port())
 }
@@ -72,7 +81,7 @@ pub fn agent_pid(info: &agent::AgentInfo) -> String {
 }
 
 pub fn agent_url(info: &agent::AgentInfo) -> Option<Url> {
-    let (hostname, port) = (info.hostname.to_string(), info.mesos_address?.port());
+    let (hostname, port) = (agent_hostname(info), info.mesos_address?.port());
     // Clients build addresses from `ip` alone.
     let ip = Some(agent_ip(info).map_or(hostname.clone(), |ip| ip.to_string()));
     let address = Address { hostname: Some(hostname), ip, port };
@@ -89,7 +98,7 @@ pub fn agent_info(info: &agent::AgentInfo) -> AgentInfo {
             dynamic: false,
         });
     AgentInfo {
-        hostname: info.hostname.to_string(),
+        hostname: agent_hostname(info),
         port: agent_port(info),
         id: Id::of(&info.id),
         resources: Parts::of(&info.resources, &fixed.collect::<Vec<_>>()).write(Spelling::Both),
@@ -111,7 +120,7 @@ pub fn offer(details: &OfferDetails, framework: &str, spelling: Spelling) -> Off
         id: Id::of(offer.id),
         framework_id: Id::of(framework),
         agent_id: Id::of(&offer.agent),
-        hostname: offer.hostname.to_string(),
+        hostname: agent_hostname(&agent.info),
         url: agent_url(&agent.info),
         resources: Parts::of(&offer.resources, reserved).write(spelling),
         attributes: resources::attributes(&offer.attributes),

@@ -21,6 +21,7 @@ macro_rules! names {
 }
 
 mod cluster;
+pub mod executor;
 pub mod scheduler;
 mod status;
 mod task;

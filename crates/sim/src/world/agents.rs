@@ -107,7 +107,9 @@ impl World<'_> {
         }
         match order {
             Order::Launch(assignment) => self.spawn(agent, *assignment),
-            Order::Kill(id) => self.terminate(agent, number_of(&id)),
+            Order::Kill(id) | Order::KillWithin { task: id, .. } => {
+                self.terminate(agent, number_of(&id))
+            }
             Order::Acknowledge { task, sequence: 2 } => {
                 self.machines[agent].processes.remove(&number_of(&task));
             }

@@ -135,7 +135,9 @@ impl Agent {
                 }
             }
             Down::Order(Order::Launch(assignment)) => self.launch(stage, *assignment),
-            Down::Order(Order::Kill(id)) => self.kill(stage, id),
+            Down::Order(Order::Kill(id) | Order::KillWithin { task: id, .. }) => {
+                self.kill(stage, id)
+            }
             Down::Order(Order::Acknowledge { task, sequence }) => {
                 self.acknowledge(stage, task, sequence)
             }

@@ -175,7 +175,7 @@ impl Core {
         let event = TaskEvent::AgentReturned { started, doomed };
         self.advance(id, event, Reason::AgentReturned, "its agent is back");
         if doomed {
-            self.order_when_durable(agent, Order::Kill(id.clone()));
+            self.order_when_durable(agent, self.tasks.rows[id].kill_order());
         }
     }
 

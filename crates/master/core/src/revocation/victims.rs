@@ -172,7 +172,8 @@ impl<'a> Hunt<'a> {
             agent.holdings.iter().filter(|(_, holding)| holding.leaving).map(|(id, _)| id);
         let is_expected = |id: &&TaskId| {
             let task = &self.court.core.tasks.rows[*id];
-            let killed_at = task.progress.latest.time + task.record.spec.grace;
+            let grace = task.progress.kill_grace.unwrap_or(task.record.spec.grace);
+            let killed_at = task.progress.latest.time + grace;
             let soon = self.court.core.settings.notice() + TaskSpec::DEFAULT_GRACE;
             self.now < killed_at + OVERDUE_EXIT && killed_at <= self.now + soon
         };

@@ -1,8 +1,9 @@
 //! Kills: remembered in storage, and carried out at whatever stage the task has reached.
 
-use allot_model::agent::Order;
+use std::time::Duration;
+
 use allot_model::scheduler::TaskRef;
-use allot_model::{Reason, TaskEvent, TaskId};
+use allot_model::{Reason, TaskEvent, TaskId, limits};
 
 use crate::Core;
 use crate::table::FrameworkKey;
@@ -23,6 +24,29 @@ impl Core {
             row.early_kills.push_back(target.task.clone());
         }
         self.answer_kill(framework, &target);
+    }
+
+    /// `grace` replaces the task's own. It can only shorten a kill that is under way.
+    pub(crate) fn kill_within(
+        &mut self,
+        framework: FrameworkKey,
+        target: TaskRef,
+        grace: Duration,
+    ) {
+        let task = self.tasks.rows.get_mut(&target.task);
+        if let Some(task) = task.filter(|it| it.framework == Some(framework))
+            && let Some(agent) = task.agent
+        {
+            if task.progress.kill.is_none() {
+                task.progress.kill_grace = Some(grace.min(limits::GRACE));
+            } else if grace < task.progress.kill_grace.unwrap_or(task.record.spec.grace) {
+                task.progress.kill_grace = Some(grace);
+                let order = task.kill_order();
+                self.store_progress(&target.task);
+                self.order_when_durable(agent, order);
+            }
+        }
+        self.kill_for_framework(framework, target);
     }
 
     pub(super) fn take_early_kill(&mut self, framework: FrameworkKey, id: &TaskId) -> bool {
@@ -50,6 +74,6 @@ impl Core {
         if !self.advance(id, TaskEvent::KillRequested, reason, message) {
             self.store_progress(id);
         }
-        self.order_when_durable(agent, Order::Kill(id.clone()));
+        self.order_when_durable(agent, self.tasks.rows[id].kill_order());
     }
 }

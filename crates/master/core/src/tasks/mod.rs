@@ -9,6 +9,7 @@ mod updates;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
+use allot_model::agent::Order;
 use allot_model::records::{Progress, Record, RecordKey, TaskRecord};
 use allot_model::{TaskId, TaskState, TaskStatus};
 
@@ -35,6 +36,8 @@ impl Task {
             latest: TaskStatus::new(id, 0, TaskState::Staging, record.launched_at),
             unacknowledged: VecDeque::new(),
             kill: None,
+            kill_grace: None,
+            relayed: 0,
             started_at: None,
         };
         Self { record, progress, durable_at: 0, agent: None, framework: None }
@@ -42,6 +45,15 @@ impl Task {
 
     pub fn state(&self) -> TaskState {
         self.progress.latest.state
+    }
+
+    /// What tells its agent to kill it.
+    pub fn kill_order(&self) -> Order {
+        let task = self.record.spec.id.clone();
+        match self.progress.kill_grace {
+            Some(grace) => Order::KillWithin { task, grace },
+            None => Order::Kill(task),
+        }
     }
 
     /// Whether it has ended and nobody is still to be told.

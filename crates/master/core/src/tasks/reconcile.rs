@@ -47,7 +47,10 @@ impl Core {
         {
             // Anything later than the update in hand would reach the framework out of order.
             let current = task.progress.unacknowledged.front().unwrap_or(&task.progress.latest);
-            return Some(Finding::Known(current.clone()));
+            let mut current = current.clone();
+            // It goes with the update. A thousand findings with data would fit in no message.
+            current.data = None;
+            return Some(Finding::Known(current));
         }
         self.fate_of_unknown_task(target.agent.as_ref())
     }

@@ -7,7 +7,7 @@ use allot_model::agent::Order;
 use allot_model::records::Record;
 use allot_model::scheduler::Event;
 use allot_model::{
-    Outcome, Reason, Refusal, RefusalKind, Step, TaskEvent, TaskId, TaskState, TaskStatus,
+    Outcome, Reason, Refusal, RefusalKind, Step, TaskEvent, TaskId, TaskState, TaskStatus, limits,
     transition,
 };
 
@@ -54,6 +54,14 @@ impl Core {
     fn apply_report(&mut self, event: TaskEvent, mut status: TaskStatus) {
         let id = status.task.clone();
         let task = self.tasks.get_mut(&id);
+        status.data.take_if(|data| data.len() > limits::STATUS_DATA_BYTES);
+        let is_relayed = status.data.is_some() && event == TaskEvent::Started;
+        if is_relayed {
+            if status.sequence <= task.progress.relayed {
+                return;
+            }
+            task.progress.relayed = status.sequence;
+        }
         let is_first_start = event == TaskEvent::Started && task.progress.started_at.is_none();
         if is_first_start {
             task.progress.started_at = Some(status.time);
@@ -75,6 +83,7 @@ impl Core {
             && status.healthy.is_some();
         match transition(task.state(), event) {
             Step::MoveTo(_) => self.enter(status),
+            Step::Stay if is_relayed => self.relay(status),
             Step::Stay if is_new_health => self.enter(status),
             Step::Stay if is_first_start => self.store_progress(&id),
             Step::Stay => {}
@@ -98,21 +107,53 @@ impl Core {
         true
     }
 
-    fn enter(&mut self, mut status: TaskStatus) {
-        let id = status.task.clone();
-        let floor = self.restore.map_or(0, |_| self.sequence_floor(&self.tasks.rows[&id].record));
-        let task = self.tasks.get_mut(&id);
+    /// Numbers an update and queues it for the framework. Returns whether it is the next to go.
+    fn enqueue(&mut self, status: &mut TaskStatus) -> bool {
+        let id = &status.task;
+        let floor = self.restore.map_or(0, |_| self.sequence_floor(&self.tasks.rows[id].record));
+        let task = self.tasks.get_mut(id);
         let framework = task.framework.expect("a task in history does not move");
         status.sequence = task.progress.latest.sequence.max(floor) + 1;
         let queue = &mut task.progress.unacknowledged;
         if !self.frameworks.rows[framework].record.removed {
-            if queue.len() >= QUEUED_UPDATES {
+            if task.progress.relayed == 0 && queue.len() >= QUEUED_UPDATES {
                 queue.drain(1..3);
             }
             queue.reserve_exact(1);
             queue.push_back(status.clone());
+            // The first has been sent, and the last is the news.
+            while queue.len() > 2 && TaskStatus::are_too_many(queue.iter()) {
+                queue.remove(1);
+            }
         }
-        let is_next = queue.len() == 1;
+        // It is for the framework alone, so it is kept nowhere but in the queue.
+        status.data = None;
+        queue.len() == 1
+    }
+
+    /// Passes on what a custom executor says of a task whose state stays as it is.
+    fn relay(&mut self, mut status: TaskStatus) {
+        let id = status.task.clone();
+        status.state = self.tasks.rows[&id].state();
+        let is_next = self.enqueue(&mut status);
+        let latest = &mut self.tasks.get_mut(&id).progress.latest;
+        latest.sequence = status.sequence;
+        // Otherwise it says why the task is being killed.
+        if latest.state == TaskState::Running {
+            latest.message = status.message;
+        }
+        self.store_progress(&id);
+        self.tasks.get_mut(&id).durable_at = self.out.written();
+        if is_next {
+            self.send_update(&id);
+        }
+    }
+
+    fn enter(&mut self, mut status: TaskStatus) {
+        let id = status.task.clone();
+        let is_next = self.enqueue(&mut status);
+        let task = self.tasks.get_mut(&id);
+        let framework = task.framework.expect("a task in history does not move");
         let freed_on = task.agent.take_if(|_| status.state.is_ended());
         let detail = match status.message.strip_prefix("revoked") {
             Some(why) if status.state.is_ended() => why.into(),

@@ -278,6 +278,9 @@ impl World {
                 }
             }
             Order::Kill(id) if agent.manual => self.seen.push(format!("{name}: kill {id}")),
+            Order::KillWithin { task, grace } => {
+                self.seen.push(format!("{name}: kill {task} within {grace:?}"));
+            }
             Order::Kill(id) => self.report(name, &id, TaskState::Ended(Outcome::Killed)),
             Order::Acknowledge { task, sequence } if agent.manual => {
                 self.seen.push(format!("{name}: stored {task} #{sequence}"));

@@ -1,0 +1,89 @@
+//! Asks the master whose a token is, and remembers the answer for a moment.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use allot_model::{Grant, RefusalKind};
+use allot_proto::v1::GetIdentityRequest;
+use allot_proto::v1::access_client::AccessClient;
+use allot_proto::{Dialer, Missed, Token};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout};
+
+use super::{Denial, Gateway};
+
+/// For this long a token that has ended may still be taken.
+const REMEMBERED_FOR: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Each is a connection to the master.
+const QUESTIONS: usize = 2;
+
+pub(super) struct Tokens {
+    dialer: Arc<Dialer>,
+    /// Only good ones, so the master's tokens bound it.
+    known: Mutex<HashMap<String, (Instant, Grant)>>,
+    questions: Semaphore,
+}
+
+impl Tokens {
+    pub fn new(dialer: Arc<Dialer>) -> Self {
+        Self { dialer, known: Mutex::default(), questions: Semaphore::new(QUESTIONS) }
+    }
+
+    fn known(&self) -> MutexGuard<'_, HashMap<String, (Instant, Grant)>> {
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        known.retain(|_, (since, _)| since.elapsed() < REMEMBERED_FOR);
+        known
+    }
+
+    async fn ask(&self, text: &str) -> Result<Grant, Denial> {
+        let own = self.dialer.credentials();
+        let token: Token = text.parse().map_err(|_| Denial::Impostor)?;
+        let _turn = self.questions.acquire().await;
+        // The caller has no say in which master is trusted.
+        let token = own.pin(token).map_err(|why| unavailable(&why.to_string()))?;
+        let members = self.dialer.members().borrow().clone();
+        let dialer =
+            Dialer::new(self.dialer.given().clone(), own.clone().with_token(token), &members);
+        let leader = dialer.dial().await.map_err(|missed| match missed {
+            Missed::Refused(it) if it.kind == RefusalKind::Busy => unavailable(&it.message),
+            Missed::Refused(_) => Denial::Impostor,
+            Missed::Unreachable { cause }
+            | Missed::NoLeader { cause, .. }
+            | Missed::Untrusted { cause } => unavailable(&cause),
+        })?;
+        let identity =
+            AccessClient::new(leader.channel()).get_identity(GetIdentityRequest {}).await;
+        let identity = identity.map_err(|status| unavailable(status.message()))?.into_inner();
+        let grant: Grant =
+            identity.grant.and_then(|it| it.try_into().ok()).ok_or(Denial::Impostor)?;
+        self.known().insert(text.into(), (Instant::now(), grant.clone()));
+        Ok(grant)
+    }
+}
+
+fn unavailable(cause: &str) -> Denial {
+    Denial::Unavailable(format!("cannot have the master check the token: {cause}"))
+}
+
+impl Gateway {
+    /// Whether the cluster has tokens at all.
+    pub fn has_credentials(&self) -> bool {
+        self.0.tokens.dialer.credentials().has_token()
+    }
+
+    /// What a token allows. In a cluster without credentials, none allows anything.
+    pub async fn grant_of(&self, token: &str) -> Result<Grant, Denial> {
+        let tokens = &self.0.tokens;
+        let known = tokens.known().get(token).map(|(_, grant)| grant.clone());
+        match known {
+            Some(grant) => Ok(grant),
+            None if !self.has_credentials() => Err(Denial::Impostor),
+            None => {
+                let answer = timeout(PATIENCE, tokens.ask(token)).await;
+                answer.unwrap_or_else(|_| Err(unavailable("it does not answer")))
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The calls of the executor API.
+
+use allot_agent::gateway::{Caller, Gateway, Update};
+use allot_model::{Outcome, limits};
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+
+use super::server::ForExecutor;
+use super::{Peer, access, stream};
+use crate::http::{self, Failure, required};
+use crate::json;
+use crate::wire::executor::{Call, CallType, Subscribe};
+use crate::wire::{Source, TaskState, TaskStatus};
+
+/// Bytes in a task's id.
+const ID_BYTES: usize = 1024;
+
+pub async fn serve(
+    agent: &Gateway,
+    peer: &Peer,
+    head: &Parts,
+    body: Body,
+) -> Result<Response, Failure> {
+    let proof = access::proof(agent, peer, head).await?;
+    let (call, _) = http::read_call::<Call>(head, body).await?;
+    let caller =
+        Caller { framework: call.framework_id.value, executor: call.executor_id.value, proof };
+    let mut response = StatusCode::ACCEPTED.into_response();
+    match required("type", call.r#type)? {
+        CallType::Subscribe => {
+            http::require_accepts_json(&head.headers)?;
+            response = subscribe(agent, caller, required("subscribe", call.subscribe)?).await?;
+        }
+        CallType::Update => {
+            let update = read_update(&caller, required("update", call.update)?.status)?;
+            let is_too_large = update.data.is_none();
+            if !is_too_large || update.outcome.is_some() {
+                agent.update(caller, update).await?;
+            }
+            if is_too_large {
+                return Err(too_large("status", limits::STATUS_DATA_BYTES));
+            }
+        }
+        CallType::Message => {
+            let data = required("message", call.message)?.data.0;
+            if data.len() > limits::EXECUTOR_MESSAGE_BYTES {
+                return Err(too_large("message", limits::EXECUTOR_MESSAGE_BYTES));
+            }
+            agent.message(caller, Some(data)).await?;
+        }
+        CallType::Heartbeat => agent.message(caller, None).await?,
+        CallType::Unknown => {
+            let why = "the type must be SUBSCRIBE, UPDATE, MESSAGE or HEARTBEAT";
+            return Err(Failure::bad_request(why));
+        }
+    }
+    response.extensions_mut().insert(ForExecutor);
+    Ok(response)
+}
+
+fn too_large(what: &str, limit: usize) -> Failure {
+    let why = format!("the {what} is above the limit of {} KiB", limit >> 10);
+    Failure(StatusCode::PAYLOAD_TOO_LARGE, why)
+}
+
+async fn subscribe(agent: &Gateway, caller: Caller, call: Subscribe) -> Result<Response, Failure> {
+    let tasks = call.unacknowledged_tasks.into_iter().map(|it| it.task_id.value).collect();
+    // An executor keeps an update that was refused, which must not cost it its subscription.
+    let updates = call.unacknowledged_updates.into_iter();
+    let updates = updates.filter_map(|it| read_update(&caller, it.status).ok());
+    let updates = updates.filter(|it| it.data.is_some() || it.outcome.is_some()).collect();
+    let (subscription, container, description) = agent.subscribe(caller, tasks, updates).await?;
+    stream::open(agent.info(), subscription, &container, &description)
+}
+
+/// One that is too large has no data. If it is a task's last, the task has failed, and does not
+/// wait for ever for an end.
+fn read_update(caller: &Caller, mut status: TaskStatus) -> Result<Update, Failure> {
+    use TaskState::*;
+    let uuid = required("update.status.uuid", status.uuid.take())?;
+    let tag = uuid.0.try_into().map_err(|_| Failure::bad_request("the uuid must have 16 bytes"))?;
+    if status.source != Some(Source::SourceExecutor) {
+        return Err(Failure::bad_request("the source of a status must be SOURCE_EXECUTOR"));
+    }
+    if status.executor_id.take().is_some_and(|it| it.value != caller.executor) {
+        return Err(Failure::bad_request("the status has another executor_id than the call"));
+    }
+    let outcome = match status.state {
+        TaskStaging | TaskUnreachable | TaskUnknown => {
+            let why = "an executor may not send TASK_STAGING, TASK_UNREACHABLE or TASK_UNKNOWN";
+            return Err(Failure::bad_request(why));
+        }
+        TaskStarting | TaskRunning | TaskKilling => None,
+        TaskFinished => Some(Outcome::Finished),
+        TaskKilled => Some(Outcome::Killed),
+        TaskFailed | TaskError => Some(Outcome::Failed),
+        TaskLost | TaskDropped | TaskGone | TaskGoneByOperator => Some(Outcome::Lost),
+    };
+    let (data, task) = (json::write(&status), status.task_id.value);
+    if task.len() > ID_BYTES {
+        return Err(Failure::bad_request("the task_id is longer than any task's"));
+    }
+    if data.len() > limits::STATUS_DATA_BYTES {
+        let Failure(_, why) = too_large("status", limits::STATUS_DATA_BYTES);
+        let message = format!("its executor has reported its end, but {why}");
+        return Ok(Update {
+            task,
+            tag,
+            outcome: outcome.and(Some(Outcome::Failed)),
+            message,
+            data: None,
+        });
+    }
+    Ok(Update { task, tag, outcome, message: status.message.unwrap_or_default(), data: Some(data) })
+}

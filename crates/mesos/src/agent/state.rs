@@ -1,0 +1,204 @@
+//! `/state` and `/monitor/statistics`. Neither shows a command or an environment.
+
+use std::collections::BTreeMap;
+
+use allot_agent::gateway::{Container, Gateway, Sandbox};
+use allot_model::{ResourceName, Resources};
+use axum::response::Response;
+use serde::Serialize;
+
+use crate::http::{self, Failure};
+use crate::translate::{cluster, resources};
+use crate::wire::{Description, ExecutorInfo, FrameworkInfo, TaskState};
+use crate::{VERSION, json};
+
+#[derive(Serialize)]
+struct State<'a> {
+    version: &'static str,
+    id: &'a str,
+    pid: String,
+    hostname: String,
+    resources: Flat,
+    attributes: BTreeMap<&'a str, &'a str>,
+    frameworks: Vec<Framework>,
+    completed_frameworks: Vec<Framework>,
+}
+
+#[derive(Default, Serialize)]
+struct Framework {
+    id: String,
+    name: String,
+    user: String,
+    executors: Vec<Executor>,
+    completed_executors: Vec<Executor>,
+}
+
+#[derive(Serialize)]
+struct Executor {
+    id: String,
+    name: String,
+    source: String,
+    container: String,
+    directory: String,
+    resources: Flat,
+    tasks: Vec<Task>,
+    queued_tasks: [Task; 0],
+    completed_tasks: [Task; 0],
+}
+
+#[derive(Serialize)]
+struct Task {
+    id: String,
+    name: String,
+    framework_id: String,
+    executor_id: String,
+    slave_id: String,
+    state: TaskState,
+    resources: Flat,
+}
+
+type Flat = BTreeMap<String, Amount>;
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Amount {
+    Scalar(f64),
+    Text(String),
+}
+
+#[derive(Serialize)]
+struct Measured {
+    executor_id: String,
+    executor_name: String,
+    framework_id: String,
+    source: String,
+    statistics: Statistics,
+}
+
+#[serde_with::skip_serializing_none]
+#[derive(Serialize)]
+struct Statistics {
+    timestamp: f64,
+    cpus_limit: f64,
+    /// With the system's time, which is not counted apart.
+    cpus_user_time_secs: Option<f64>,
+    cpus_system_time_secs: Option<f64>,
+    cpus_throttled_time_secs: Option<f64>,
+    mem_limit_bytes: u64,
+    mem_rss_bytes: Option<u64>,
+    mem_total_bytes: Option<u64>,
+    threads: Option<u64>,
+}
+
+fn flat(all: &Resources) -> Flat {
+    let mut flat =
+        Flat::from(["cpus", "mem", "disk", "gpus"].map(|it| (it.into(), Amount::Scalar(0.0))));
+    for (name, amount) in all.amounts().iter().filter(|it| *it.0 != ResourceName::Ports) {
+        flat.insert(name.to_string(), Amount::Scalar(resources::scalar(name, amount)));
+    }
+    let ports = resources::write(all).into_iter().filter_map(|it| it.ranges);
+    let ports: Vec<_> =
+        ports.flat_map(|it| it.range).map(|it| format!("{}-{}", it.begin, it.end)).collect();
+    if !ports.is_empty() {
+        flat.insert("ports".into(), Amount::Text(format!("[{}]", ports.join(", "))));
+    }
+    flat
+}
+
+/// Its framework, and its executor's name and source.
+fn describe(container: &Container) -> (FrameworkInfo, String, String) {
+    let Description { framework, executor, .. } =
+        json::read(&container.description).unwrap_or_default();
+    let (name, source) = match container.tasks.first().filter(|_| !container.is_executor) {
+        Some(task) => (format!("Command Executor (Task: {})", task.id), task.id.clone()),
+        None => {
+            let ExecutorInfo { name, source, .. } = executor.unwrap_or_default();
+            (name.unwrap_or_default(), source.unwrap_or_default())
+        }
+    };
+    (framework.unwrap_or_default(), name, source)
+}
+
+fn bare_executor(agent: &Gateway, sandbox: &Sandbox) -> Executor {
+    Executor {
+        id: sandbox.executor.clone(),
+        name: String::new(),
+        source: String::new(),
+        container: sandbox.id.to_string(),
+        directory: agent.path_of(sandbox).display().to_string(),
+        resources: flat(&Resources::default()),
+        tasks: Vec::new(),
+        queued_tasks: [],
+        completed_tasks: [],
+    }
+}
+
+pub async fn state(agent: &Gateway) -> Result<Response, Failure> {
+    let (info, mut frameworks) = (agent.info(), BTreeMap::<String, Framework>::new());
+    for container in agent.containers().await? {
+        let (FrameworkInfo { name: framework_name, user, .. }, name, source) = describe(&container);
+        let Container { sandbox, is_executor, resources, tasks, .. } = container;
+        let tasks = tasks.into_iter().map(|task| Task {
+            executor_id: match is_executor || sandbox.executor != task.id {
+                true => sandbox.executor.clone(),
+                false => String::new(),
+            },
+            id: task.id,
+            name: task.name,
+            framework_id: sandbox.framework.clone(),
+            slave_id: info.id.to_string(),
+            state: match (task.is_doomed, task.has_started) {
+                (true, _) => TaskState::TaskKilling,
+                (false, true) => TaskState::TaskRunning,
+                (false, false) => TaskState::TaskStaging,
+            },
+            resources: flat(&task.resources),
+        });
+        let (tasks, resources) = (tasks.collect(), flat(&resources));
+        let executor =
+            Executor { name, source, resources, tasks, ..bare_executor(agent, &sandbox) };
+        let framework = frameworks.entry(sandbox.framework).or_default();
+        (framework.name, framework.user) = (framework_name, user);
+        framework.executors.push(executor);
+    }
+    for sandbox in agent.sandboxes().await?.into_iter().filter(|it| it.has_ended) {
+        let executor = bare_executor(agent, &sandbox);
+        frameworks.entry(sandbox.framework).or_default().completed_executors.push(executor);
+    }
+    let frameworks = frameworks.into_iter().map(|(id, it)| Framework { id, ..it });
+    let (completed_frameworks, frameworks) = frameworks.partition(|it| it.executors.is_empty());
+    Ok(http::answer(&State {
+        version: VERSION,
+        id: info.id.as_str(),
+        pid: cluster::agent_pid(info),
+        hostname: cluster::agent_hostname(info),
+        resources: flat(&info.resources),
+        attributes: info.attributes.iter().collect(),
+        frameworks,
+        completed_frameworks,
+    }))
+}
+
+pub async fn statistics(agent: &Gateway) -> Result<Response, Failure> {
+    let usage = agent.usage().await?;
+    let timestamp = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+    let seconds = |micros: u64| micros as f64 / 1e6;
+    let measured = usage.into_iter().map(|(container, usage)| {
+        let (_, executor_name, source) = describe(&container);
+        let has = container.resources.amounts();
+        let statistics = Statistics {
+            timestamp,
+            cpus_limit: has.cpu_millis() as f64 / 1000.0,
+            cpus_user_time_secs: usage.cpu_micros.map(seconds),
+            cpus_system_time_secs: usage.cpu_micros.map(|_| 0.0),
+            cpus_throttled_time_secs: usage.throttled_micros.map(seconds),
+            mem_limit_bytes: has.mem_bytes(),
+            mem_rss_bytes: usage.mem_bytes,
+            mem_total_bytes: usage.mem_bytes,
+            threads: usage.processes,
+        };
+        let Sandbox { executor: executor_id, framework: framework_id, .. } = container.sandbox;
+        Measured { executor_id, executor_name, framework_id, source, statistics }
+    });
+    Ok(http::answer(&measured.collect::<Vec<_>>()))
+}
