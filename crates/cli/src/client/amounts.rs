@@ -107,7 +107,7 @@ impl Named {
     }
 }
 
-/// `total` is the sum of the rest.
+/// `total` is the sum of the rest, but for `overcommitted`.
 #[derive(Serialize)]
 pub struct Capacity {
     pub total: Amounts,
@@ -116,6 +116,7 @@ pub struct Capacity {
     pub offered: Amounts,
     pub earmarked: Amounts,
     pub free: Amounts,
+    pub overcommitted: Amounts,
 }
 
 impl From<Option<api::Capacity>> for Capacity {
@@ -128,6 +129,7 @@ impl From<Option<api::Capacity>> for Capacity {
             offered: capacity.offered.into(),
             earmarked: capacity.earmarked.into(),
             free: capacity.free.into(),
+            overcommitted: capacity.overcommitted.into(),
         }
     }
 }

@@ -69,6 +69,10 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
     };
     let [booked, measured] =
         [&status.capacity.overhead, &status.measured_overhead].map(Amounts::brief_or_none);
+    let overcommitted = match &*status.capacity.overcommitted.brief_or_none() {
+        "none" => String::new(),
+        some => format!(", {some} overcommitted"),
+    };
     let policy = &status.overhead_policy;
     let facts = [
         ("Leader", format!("{} (version {})", status.leader, status.version)),
@@ -78,7 +82,10 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
         ("Tasks", format!("{} live, {} waiting", status.live_tasks, status.waiting_tasks)),
         ("Offers", status.offers.to_string()),
         ("Revocation", format!("{}, {} in progress", status.revocation, status.revocations)),
-        ("Overhead", format!("{booked} booked, {measured} measured (policy {policy})")),
+        (
+            "Overhead",
+            format!("{booked} booked{overcommitted}, {measured} measured (policy {policy})"),
+        ),
     ];
     output::table(facts.map(|(name, fact)| [name.into(), fact]))?;
     output::line("")?;
@@ -90,7 +97,7 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
         ))?;
     }
 
-    let Capacity { total, used, overhead, offered, earmarked, free } = &status.capacity;
+    let Capacity { total, used, overhead, offered, earmarked, free, .. } = &status.capacity;
     let header = ["RESOURCE", "TOTAL", "USED", "OVERHEAD", "OFFERED", "EARMARKED", "FREE"];
     output::listing(format, &total.names().collect::<Vec<_>>(), header, |&name| {
         let [total, used, overhead, offered, earmarked, free] =

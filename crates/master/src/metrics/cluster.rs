@@ -94,6 +94,7 @@ struct Resource {
     by_state: [f64; STATES.len()],
     utilisation: f64,
     idle_while_wanted: f64,
+    overcommitted: f64,
 }
 
 impl Fold for Resource {
@@ -101,11 +102,12 @@ impl Fold for Resource {
         self.by_state.iter_mut().zip(other.by_state).for_each(|(mine, theirs)| *mine += theirs);
         self.utilisation = self.utilisation.max(other.utilisation);
         self.idle_while_wanted += other.idle_while_wanted;
+        self.overcommitted += other.overcommitted;
     }
 }
 
 pub(super) fn write_capacity(figures: &Figures, page: &mut Page<'_>) -> fmt::Result {
-    let capacity @ Capacity { total, used, overhead, offered, earmarked, free, .. } =
+    let capacity @ Capacity { total, used, overhead, offered, earmarked, free, overcommitted } =
         &figures.capacity;
     let idle = capacity.idle_while_wanted(&figures.wanted);
     // These two stay at zero when the last agent goes, so that a rule can see it.
@@ -117,6 +119,7 @@ pub(super) fn write_capacity(figures: &Figures, page: &mut Page<'_>) -> fmt::Res
             by_state: by_state.map(|amounts| in_base_unit(name, amounts.get(name))),
             utilisation: capacity.utilisation(name),
             idle_while_wanted: in_base_unit(name, idle.get(name)),
+            overcommitted: in_base_unit(name, overcommitted.get(name)),
         };
         (name, row)
     });
@@ -130,6 +133,11 @@ pub(super) fn write_capacity(figures: &Figures, page: &mut Page<'_>) -> fmt::Res
         states.map(move |(state, amount)| ([("resource", name), ("state", state)], amount))
     });
     page.gauges("allot_capacity", "Cores, bytes or pieces. The states add up to all.", by_state)?;
+    page.gauges(
+        "allot_overcommitted",
+        "The executor overhead of launches through the Mesos API, on top of the capacity.",
+        rows().map(|(name, row)| ([("resource", name)], row.overcommitted)),
+    )?;
     page.gauges(
         "allot_utilisation",
         "The fraction that tasks have, without their overhead.",
