@@ -14,6 +14,8 @@ use tonic::Status;
 use crate::Config;
 pub use crate::access::Caller;
 use crate::inbox::{Inbox, Mail};
+pub use crate::metrics::Counts;
+use crate::metrics::Metrics;
 use crate::outbox::{Outbox, Outflow};
 use crate::peers::Peer;
 
@@ -52,6 +54,7 @@ pub struct Leader {
     inbox: Inbox,
     address: Arc<str>,
     config: Arc<Config>,
+    metrics: Arc<Metrics>,
 }
 
 fn refusal(status: Status) -> Refusal {
@@ -60,8 +63,13 @@ fn refusal(status: Status) -> Refusal {
 }
 
 impl Leader {
-    pub(crate) fn new(inbox: Inbox, address: String, config: Arc<Config>) -> Self {
-        Self { inbox, address: address.into(), config }
+    pub(crate) fn new(
+        inbox: Inbox,
+        address: String,
+        config: Arc<Config>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        Self { inbox, address: address.into(), config, metrics }
     }
 
     /// The `host:port` by which others reach this master.
@@ -72,6 +80,11 @@ impl Leader {
     /// What this master was started with.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// What this master has counted since its process started.
+    pub fn counts(&self) -> Counts {
+        self.metrics.counts()
     }
 
     /// Runs `look` on the core's thread. It must cost no more than one page of a listing.

@@ -129,7 +129,8 @@ impl Front {
         let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
         let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
         let operator = OperatorService::new(inbox.clone(), address.clone(), settings.clone());
-        let leader = Leader::new(inbox.clone(), address.clone(), self.config.clone());
+        let leader =
+            Leader::new(inbox.clone(), address.clone(), self.config.clone(), self.metrics.clone());
         let extensions = self.config.extensions.iter();
         let extensions = extensions.map(|it| (it.clone(), it.routes(leader.clone()))).collect();
         let masters =

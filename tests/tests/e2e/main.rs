@@ -25,6 +25,7 @@ mod maintenance;
 mod mesos_agent;
 mod mesos_agent_reads;
 mod mesos_offers;
+mod mesos_operator;
 mod mesos_scheduler;
 mod metrics;
 mod offers;

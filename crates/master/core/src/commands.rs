@@ -105,7 +105,9 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
             let (what, verb) = match action {
                 MaintenanceAction::Activate => ("activate", "activated"),
                 MaintenanceAction::Cordon => ("cordon", "cordoned"),
-                MaintenanceAction::Drain { .. } => ("drain", "ordered a drain of"),
+                MaintenanceAction::Drain { .. } | MaintenanceAction::DrainBetween { .. } => {
+                    ("drain", "ordered a drain of")
+                }
                 MaintenanceAction::Gone { .. } => ("gone", "marked as gone"),
             };
             match &agents[..] {

@@ -8,7 +8,7 @@ use allot_model::records::Change;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{
     AgentId, DemandKey, FrameworkId, Grant, Refusal, Resources, RevocationMode, RoleName,
-    RoleSettings, RoleUpdate, TaskId, TokenId, TokenRecord,
+    RoleSettings, RoleUpdate, TaskId, Time, TokenId, TokenRecord,
 };
 
 use crate::figures::Observation;
@@ -102,6 +102,11 @@ pub enum MaintenanceAction {
     Drain {
         start_in: Duration,
         deadline: Option<Duration>,
+    },
+    /// A drain at stated times, which is the same however often it is ordered.
+    DrainBetween {
+        start: Time,
+        deadline: Time,
     },
     Gone {
         force: bool,

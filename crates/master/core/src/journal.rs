@@ -75,6 +75,11 @@ impl Core {
         self.journal.add(self.now, ClusterEvent::new("master", what, message));
     }
 
+    /// The id after which only events that are still to come lie.
+    pub fn latest_event(&self) -> String {
+        format!("e{}-{}", self.epoch, self.journal.latest)
+    }
+
     /// The events after the one with this id, or with none the oldest that are kept.
     pub fn events_after(&self, after: &str) -> Result<EventBatch, Refusal> {
         let parse = || {

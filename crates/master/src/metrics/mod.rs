@@ -12,10 +12,12 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use allot_core::figures::Observation;
+use allot_model::Outcome;
 use allot_store::{Batch, Sink};
 use prometheus_client::metrics::histogram::Histogram;
 
@@ -26,7 +28,23 @@ use self::tally::Tally;
 #[derive(Debug, Default)]
 pub(crate) struct Metrics(Mutex<Tally>);
 
+/// Some of what one process has counted.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Counts {
+    /// For how long it has counted.
+    pub uptime: Duration,
+    /// Tasks that have ended, with custom executors.
+    pub ended: HashMap<Outcome, u64>,
+    /// Passes of the allocator.
+    pub allocations: u64,
+}
+
 impl Metrics {
+    pub(crate) fn counts(&self) -> Counts {
+        self.tally().counts()
+    }
+
     fn tally(&self) -> MutexGuard<'_, Tally> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -34,6 +52,7 @@ impl Metrics {
     /// Counts one turn of the engine, and empties `observations`.
     pub(crate) fn record_turn(&self, observations: &mut Vec<Observation>, allocation: Duration) {
         let mut tally = self.tally();
+        tally.passes += 1;
         tally.allocations.observe(allocation.as_secs_f64());
         observations.drain(..).for_each(|observation| tally.observe(observation));
     }

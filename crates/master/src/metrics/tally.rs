@@ -8,6 +8,7 @@ use allot_core::figures::{Figures, Observation, OfferEnd};
 use allot_model::{FrameworkName, Outcome, Reason, ResourceName, RoleName};
 use prometheus_client::metrics::histogram::Histogram;
 
+use super::Counts;
 use super::bounds::{self, Series};
 use super::page::{Page, in_base_unit};
 
@@ -36,6 +37,8 @@ const OFFER_ENDS: [(OfferEnd, &str); 3] = [
 /// A copy shares its histograms with the original.
 #[derive(Clone, Debug)]
 pub(super) struct Tally {
+    began: Instant,
+    pub(super) passes: u64,
     pub(super) allocations: Histogram,
     pub(super) commits: Histogram,
     starts: Histogram,
@@ -77,6 +80,8 @@ struct Losses {
 impl Default for Tally {
     fn default() -> Self {
         Self {
+            began: Instant::now(),
+            passes: 0,
             allocations: Histogram::new(WORK_BUCKETS),
             commits: Histogram::new(WORK_BUCKETS),
             starts: Histogram::new(WAIT_BUCKETS),
@@ -107,6 +112,10 @@ impl From<&Figures> for Present {
 }
 
 impl Tally {
+    pub(super) fn counts(&self) -> Counts {
+        Counts { uptime: self.began.elapsed(), ended: self.ended.clone(), allocations: self.passes }
+    }
+
     pub(super) fn observe(&mut self, observation: Observation) {
         match observation {
             Observation::Launched { role, waited } => {

@@ -1,5 +1,6 @@
 //! The master's end: which path is which endpoint, and who may use it.
 
+mod operator;
 mod scheduler;
 
 use allot_master::extension::{Caller, Door, Extension, Leader};
@@ -9,6 +10,7 @@ use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use std::sync::Arc;
 
+use self::operator::{Operator, Page};
 use self::scheduler::Schedulers;
 use crate::http::{self, Failure};
 
@@ -21,11 +23,27 @@ pub struct MasterApi {}
 enum Endpoint {
     Scheduler,
     Redirect,
+    Operator,
+    Page(Page),
 }
 
 const ENDPOINTS: &[(&str, (Endpoint, Door))] = &[
     ("/api/v1/scheduler", (Endpoint::Scheduler, Door::Owners)),
     ("/redirect", (Endpoint::Redirect, Door::Anyone)),
+    ("/api/v1", (Endpoint::Operator, Door::Readers)),
+    ("/version", (Endpoint::Page(Page::Version), Door::Anyone)),
+    ("/health", (Endpoint::Page(Page::Health), Door::Anyone)),
+    ("/flags", (Endpoint::Page(Page::Flags), Door::Readers)),
+    ("/state", (Endpoint::Page(Page::State), Door::Readers)),
+    ("/state.json", (Endpoint::Page(Page::State), Door::Readers)),
+    ("/state-summary", (Endpoint::Page(Page::Summary), Door::Readers)),
+    ("/slaves", (Endpoint::Page(Page::Slaves), Door::Readers)),
+    ("/frameworks", (Endpoint::Page(Page::Frameworks), Door::Readers)),
+    ("/tasks", (Endpoint::Page(Page::Tasks), Door::Readers)),
+    ("/tasks.json", (Endpoint::Page(Page::Tasks), Door::Readers)),
+    ("/roles", (Endpoint::Page(Page::Roles), Door::Readers)),
+    ("/roles.json", (Endpoint::Page(Page::Roles), Door::Readers)),
+    ("/metrics/snapshot", (Endpoint::Page(Page::Metrics), Door::Monitors)),
 ];
 
 fn endpoint(path: &str) -> Option<(Endpoint, Door)> {
@@ -36,6 +54,7 @@ fn endpoint(path: &str) -> Option<(Endpoint, Door)> {
 struct Gateway {
     leader: Leader,
     schedulers: Arc<Schedulers>,
+    operator: Operator,
 }
 
 impl MasterApi {
@@ -51,7 +70,9 @@ impl Extension for MasterApi {
     }
 
     fn routes(&self, leader: Leader) -> Router {
-        let gateway = Arc::new(Gateway { schedulers: Schedulers::new(leader.clone()), leader });
+        let (schedulers, operator) =
+            (Schedulers::new(leader.clone()), Operator::new(leader.clone()));
+        let gateway = Arc::new(Gateway { leader, schedulers, operator });
         Router::new().fallback(move |request| gateway.clone().serve(request))
     }
 
@@ -71,6 +92,8 @@ impl Gateway {
             found.ok_or_else(|| Failure(StatusCode::NOT_FOUND, "no such endpoint".into()))?;
         match endpoint {
             Endpoint::Scheduler => self.schedulers.serve(caller, head, body).await,
+            Endpoint::Operator => self.operator.call(caller, &head, body).await,
+            Endpoint::Page(page) => self.operator.page(page, &head).await,
             Endpoint::Redirect => {
                 let location = [(header::LOCATION, format!("//{}", self.leader.address()))];
                 Ok((StatusCode::TEMPORARY_REDIRECT, location).into_response())

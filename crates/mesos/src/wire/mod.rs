@@ -22,9 +22,11 @@ macro_rules! names {
 
 mod cluster;
 pub mod executor;
+pub mod operator;
 pub mod scheduler;
 mod status;
 mod task;
+pub mod v0;
 mod values;
 
 pub use self::cluster::*;

@@ -1,6 +1,7 @@
 //! What operators decide about agents: cordons, drains, and that one is gone for good.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use allot_model::records::{Record, RecordKey};
 use allot_model::scheduler::Event;
@@ -37,24 +38,14 @@ impl Core {
             MaintenanceAction::Activate => None,
             MaintenanceAction::Cordon => Some(MaintenanceKind::Cordon),
             MaintenanceAction::Drain { start_in, deadline } => {
-                let deadline = deadline.unwrap_or(self.settings.notice());
-                if start_in.max(deadline) > limits::TIMEOUT {
-                    return Err(
-                        Invalid::new("a drain's start and deadline are within a year").into()
-                    );
-                }
-                let mut rows = agents.iter().map(|&agent| &self.agents.rows[agent]);
-                if let Some(closed) = rows.find(|it| it.cordoned && !start_in.is_zero()) {
-                    let message = format!(
-                        "agent {} takes no tasks now, and would until a later window began; drain it now, or activate it first",
-                        closed.info.hostname
-                    );
-                    return Err(Refusal::new(RefusalKind::Conflict, message));
-                }
-                Some(MaintenanceKind::Drain {
-                    start: self.now + start_in,
-                    deadline: self.now + start_in + deadline,
-                })
+                let span = deadline.unwrap_or(self.settings.notice());
+                self.check_drain(&agents, start_in, span)?;
+                let start = self.now + start_in;
+                Some(MaintenanceKind::Drain { start, deadline: start + span })
+            }
+            MaintenanceAction::DrainBetween { start, deadline } => {
+                self.check_drain(&agents, start.since(self.now), deadline.since(start))?;
+                Some(MaintenanceKind::Drain { start, deadline: deadline.max(start) })
             }
             MaintenanceAction::Gone { force } => match connected.next().filter(|_| !force) {
                 None => Some(MaintenanceKind::Gone),
@@ -69,6 +60,26 @@ impl Core {
         };
         let maintenance = kind.map(|kind| Maintenance { kind, reason });
         Ok(agents.into_iter().map(|agent| self.maintain(agent, maintenance.clone())).collect())
+    }
+
+    fn check_drain(
+        &self,
+        agents: &BTreeSet<AgentKey>,
+        start_in: Duration,
+        span: Duration,
+    ) -> Result<(), Refusal> {
+        if start_in.max(span) > limits::TIMEOUT {
+            return Err(Invalid::new("a drain's start and deadline are within a year").into());
+        }
+        let mut rows = agents.iter().map(|&agent| &self.agents.rows[agent]);
+        let Some(closed) = rows.find(|it| it.cordoned && !start_in.is_zero()) else {
+            return Ok(());
+        };
+        let message = format!(
+            "agent {} takes no tasks now, and would until a later window began; drain it now, or activate it first",
+            closed.info.hostname
+        );
+        Err(Refusal::new(RefusalKind::Conflict, message))
     }
 
     fn maintain(&mut self, agent: AgentKey, maintenance: Option<Maintenance>) -> AgentId {
