@@ -36,6 +36,8 @@ pub(crate) struct Executors {
     /// The executors of tasks that have ended, and those tasks, oldest first.
     pub(super) past: HashMap<TaskId, TaskId>,
     pub(super) past_order: VecDeque<TaskId>,
+    /// Why the latest executors and refused launches ended, for tasks that come just too late.
+    pub(super) epitaphs: VecDeque<(TaskId, String)>,
 }
 
 /// A live executor.
@@ -56,6 +58,15 @@ pub(super) struct Host {
     retry_at: Option<Time>,
     /// Since when it has used more memory than it has, and how much it uses.
     swollen: Option<(Time, u64)>,
+}
+
+impl Executors {
+    pub(super) fn note_end(&mut self, status: &TaskStatus) {
+        if self.epitaphs.len() == MOST_EXECUTORS {
+            self.epitaphs.pop_front();
+        }
+        self.epitaphs.push_back((status.task.clone(), status.message.clone()));
+    }
 }
 
 impl Ledger {
@@ -245,6 +256,8 @@ impl Ledger {
             status.message = format!("shut down on request; the command {}", status.message);
         }
         status.mem_limit = status.mem_limit.max(host.size.and_then(|size| size.mem_bytes));
+
+        self.executors.note_end(status);
 
         for (id, guest) in host.guests {
             let (outcome, reason) = match outcome {

@@ -106,7 +106,10 @@ impl Ledger {
             }
             crate::launcher::check(&task, enforces)?;
             is_open.then_some(()).ok_or_else(|| {
-                let why = format!("its executor {executor} has ended, or is being killed");
+                let why = match self.executors.epitaphs.iter().rfind(|it| it.0 == *executor) {
+                    Some((_, cause)) => format!("its executor {executor} has ended: {cause}"),
+                    None => format!("its executor {executor} has ended, or is being killed"),
+                };
                 Rejection::new(Outcome::Dropped, Reason::ExecutorEnded, why)
             })
         });

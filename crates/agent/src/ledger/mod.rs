@@ -153,6 +153,7 @@ impl Ledger {
             Err(Rejection { outcome, reason, message, exit_code }) => {
                 let mut status = never_started(id, outcome, now).because(reason, message);
                 status.exit_code = exit_code;
+                self.executors.note_end(&status);
                 self.report(status);
             }
         }
