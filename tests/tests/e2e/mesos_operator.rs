@@ -283,9 +283,8 @@ fn status_over_tls(
 ) -> u16 {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(cluster.file("ca.pem")).unwrap()).unwrap();
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let config = rustls::ClientConfig::builder_with_provider(provider);
-    let config = config.with_safe_default_protocol_versions().unwrap();
+    #[allow(deprecated, reason = "ring is the only provider that is built")]
+    let config = rustls::ClientConfig::builder();
     let config = config.with_root_certificates(roots).with_no_client_auth();
     let tls = rustls::ClientConnection::new(Arc::new(config), "127.0.0.1".try_into().unwrap());
     let socket = TcpStream::connect(&cluster.addresses[0]).unwrap();
