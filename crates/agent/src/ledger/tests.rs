@@ -42,6 +42,7 @@ fn expect(ledger: &mut Ledger, expected: &[&str]) {
     let requests = requests.into_iter().map(|request| match request {
         Request::Hello(_) => "hello".into(),
         Request::Launch(launch) => format!("launch {}", launch.id),
+        Request::KillWithin(it) => format!("kill {} within {}ms", it.id, it.grace_millis),
         Request::Kill(id) => format!("kill {id}"),
         Request::Forget(id) => format!("forget {id}"),
         Request::Abandon(abandon) => format!("abandon {}", abandon.id),
