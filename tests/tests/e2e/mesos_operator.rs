@@ -266,7 +266,9 @@ fn a_schedule_replaces_the_last_and_maintenance_drains() {
         ("DEACTIVATE_AGENT", false, true),
     ] {
         call(&cluster, kind, agent.clone()).is(200, "");
-        let listed = &read(&cluster, "GET_AGENTS")["agents"][0];
+        let all = read(&cluster, "GET_AGENTS")["agents"].take();
+        let is_it = |it: &&Value| it["agent_info"]["id"] == agent["agent_id"];
+        let listed = all.as_array().unwrap().iter().find(is_it).unwrap();
         assert_eq!(
             (&listed["active"], listed["drain_info"].is_object()),
             (&json!(active), is_drained)
