@@ -22,6 +22,7 @@ names! {
         TaskUnknown,
     }
 
+    #[allow(clippy::enum_variant_names, reason = "they are the API's")]
     pub enum Source { SourceMaster, SourceAgent, SourceExecutor, #[default] #[serde(other)] Unknown }
 }
 
