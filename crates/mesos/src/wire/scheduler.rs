@@ -198,7 +198,6 @@ messages! {
 
 #[derive(serde::Serialize)]
 #[serde(tag = "type", rename_all = "SCREAMING_SNAKE_CASE")]
-#[expect(clippy::large_enum_variant, reason = "an event is written as soon as it is made")]
 pub enum Event {
     Subscribed { subscribed: Subscribed },
     Offers { offers: Offers },
