@@ -2,6 +2,7 @@
 
 import getpass
 import sys
+import time
 from queue import Queue
 
 from addict import Dict
@@ -148,3 +149,11 @@ def test_the_operator_reads_state_sets_weights_and_follows_tasks(cluster: Cluste
     finally:
         operator.stop()
         operator.join()
+
+
+def test_an_idle_connection_stays_open(cluster: Cluster) -> None:
+    """pymesos makes all its calls over one, and repeats none. HTTP libraries close it at 30 s."""
+    operator = MesosOperatorMasterDriver(cluster.address)
+    health = operator.getHealth()
+    time.sleep(32)
+    assert operator.getHealth() == health
