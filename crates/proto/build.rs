@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use prost::Message;
 
-const API: [&str; 6] = [
+const API: [&str; 7] = [
     "allot/v1/access.proto",
     "allot/v1/agent.proto",
     "allot/v1/executor.proto",
+    "allot/v1/jobs.proto",
     "allot/v1/masters.proto",
     "allot/v1/operator.proto",
     "allot/v1/scheduler.proto",

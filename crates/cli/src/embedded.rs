@@ -69,7 +69,7 @@ impl Embedded {
         let directory = Directory(directory.keep());
         let mut config = allot_master::Config::new(directory.0.join("master"));
         config.listen = options.listen;
-        config.extensions = crate::extensions::all();
+        config.extensions = crate::extensions::all(true);
         let master = Master::start(config).await?;
         let mut cluster = Self { agents: Vec::new(), master, directory };
         match cluster.start_agents(&options).await {

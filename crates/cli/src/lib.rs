@@ -12,3 +12,4 @@ mod run;
 mod runtime;
 mod signals;
 mod target;
+mod toml_file;

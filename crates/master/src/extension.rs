@@ -6,7 +6,8 @@ use std::sync::Arc;
 use allot_core::gateway::GatewayCall;
 use allot_core::{Command, Core, Done, Input, SessionId};
 use allot_model::scheduler::{Call, Event};
-use allot_model::{Refusal, RefusalKind, Time};
+use allot_model::{Grant, Principal, Refusal, RefusalKind, Time, TokenKind};
+use allot_proto::Credentials;
 use axum::Router;
 use axum::http::Uri;
 use tonic::Status;
@@ -18,6 +19,8 @@ pub use crate::metrics::Counts;
 use crate::metrics::Metrics;
 use crate::outbox::{Outbox, Outflow};
 use crate::peers::Peer;
+use crate::pipes::CallersPipes;
+use crate::services::check_name;
 
 /// More paths on the master's port. A follower answers them with a redirect to the leader.
 pub trait Extension: std::fmt::Debug + Send + Sync {
@@ -54,6 +57,8 @@ pub struct Leader {
     inbox: Inbox,
     address: Arc<str>,
     config: Arc<Config>,
+    /// The gRPC services, with no guard.
+    services: Router,
     metrics: Arc<Metrics>,
 }
 
@@ -68,8 +73,9 @@ impl Leader {
         address: String,
         config: Arc<Config>,
         metrics: Arc<Metrics>,
+        services: Router,
     ) -> Self {
-        Self { inbox, address: address.into(), config, metrics }
+        Self { inbox, address: address.into(), config, metrics, services }
     }
 
     /// The `host:port` by which others reach this master.
@@ -85,6 +91,15 @@ impl Leader {
     /// What this master has counted since its process started.
     pub fn counts(&self) -> Counts {
         self.metrics.counts()
+    }
+
+    /// Lets the SDK reach this leader from within its process, whatever address it is given. It has
+    /// an admin's rights, what it starts belongs to `principal`, and only it may name a framework
+    /// `allot.` and something.
+    pub fn credentials(&self, principal: Option<Principal>) -> Credentials {
+        let caller = Caller::within(principal.map(|it| Arc::new(Grant::new(it, TokenKind::Admin))));
+        let (services, runtime) = (self.services.clone(), tokio::runtime::Handle::current());
+        Credentials::within_master(Arc::new(CallersPipes { services, caller, runtime }))
     }
 
     /// Runs `look` on the core's thread. It must cost no more than one page of a listing.
@@ -138,6 +153,7 @@ impl FrameworkSession {
 
     /// Queues a call that holds about this many bytes.
     pub async fn call(&self, call: Call, bytes: usize) -> Result<(), Refusal> {
+        check_name(&call)?;
         self.input(Input::Scheduler(self.id, call), bytes).await
     }
 

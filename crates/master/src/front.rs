@@ -129,12 +129,8 @@ impl Front {
         let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
         let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
         let operator = OperatorService::new(inbox.clone(), address.clone(), settings.clone());
-        let leader =
-            Leader::new(inbox.clone(), address.clone(), self.config.clone(), self.metrics.clone());
-        let extensions = self.config.extensions.iter();
-        let extensions = extensions.map(|it| (it.clone(), it.routes(leader.clone()))).collect();
         let masters =
-            MastersService::new(self.group.clone(), address, records, Some(inbox.clone()));
+            MastersService::new(self.group.clone(), address.clone(), records, Some(inbox.clone()));
         let access = AccessService::new(inbox.clone(), self.keyring.clone());
         let grpc =
             Routes::new(SchedulerServer::new(scheduler).max_decoding_message_size(WIRE_BYTES))
@@ -148,10 +144,19 @@ impl Front {
                 .add_service(
                     MastersServer::new(masters).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
                 );
+        let grpc = grpc.into_axum_router();
+        let leader = Leader::new(
+            inbox.clone(),
+            address.clone(),
+            self.config.clone(),
+            self.metrics.clone(),
+            grpc.clone(),
+        );
+        let extensions = self.config.extensions.iter();
+        let extensions = extensions.map(|it| (it.clone(), it.routes(leader.clone()))).collect();
         let metrics_page =
             metrics::route(self.metrics.clone(), inbox.clone(), metrics::CORE_PATIENCE);
         let routes = grpc
-            .into_axum_router()
             .route("/health", axum::routing::get(leader_health).with_state(inbox))
             .route("/metrics", metrics_page)
             .fallback_service(axum::routing::any(extend).with_state(extensions));

@@ -27,6 +27,7 @@ mod metrics;
 mod outbox;
 mod pauses;
 mod peers;
+mod pipes;
 mod reign;
 mod relay;
 mod replication;

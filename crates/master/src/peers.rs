@@ -123,7 +123,7 @@ impl Outgoing for Event {
                         + it.message.len()
                         + it.refusal.as_ref().map_or(0, String::len)
                 }
-                Self::TornDown | Self::Heartbeat => 0,
+                Self::Swapped { .. } | Self::TornDown | Self::Heartbeat => 0,
             }
     }
 

@@ -14,6 +14,7 @@ mod enforcement;
 mod file;
 mod health;
 mod ids;
+mod indices;
 mod invalid;
 pub mod limits;
 mod overhead;
@@ -46,6 +47,7 @@ pub use ids::{
     AgentId, ClusterId, DemandKey, DeviceName, Epoch, FrameworkId, FrameworkName, Hostname,
     InstanceId, NoteKey, OfferId, Principal, RevocationId, TaskId, TokenId,
 };
+pub use indices::Indices;
 pub use invalid::Invalid;
 pub use overhead::{OverheadPolicy, check_overhead, parse_overhead};
 pub use ports::Ports;

@@ -57,7 +57,9 @@ pub const QUEUED_STATUSES: usize = 256;
 /// Bytes of data in those updates together.
 pub const QUEUED_STATUS_BYTES: usize = 1024 * 1024;
 /// Notes of one framework.
-pub const NOTES: usize = 16;
+pub const NOTES: usize = 4096;
+/// Bytes in the values of all the notes of one framework.
+pub const ALL_NOTES_BYTES: usize = 12 * 1024 * 1024;
 /// Bytes in one note.
 pub const NOTE_BYTES: usize = 512 * 1024;
 /// Warnings in one report of an agent's condition.

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use crate::{
     AgentId, Attributes, ClusterId, Demand, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname,
-    InstanceId, NoteKey, OfferId, Quantities, Resources, RevocationId, RevocationNotice, RoleName,
-    TaskId, TaskSpec, TaskStatus, Time,
+    InstanceId, Invalid, NoteKey, OfferId, Quantities, Resources, RevocationId, RevocationNotice,
+    RoleName, TaskId, TaskSpec, TaskStatus, Time, limits,
 };
 
 /// How long a framework's tasks outlive its connection, unless it says otherwise.
@@ -58,6 +58,37 @@ pub enum Call {
         key: NoteKey,
         value: Arc<[u8]>,
     },
+    /// Answered with [`Event::Swapped`] under the same number.
+    Swap {
+        number: u64,
+        swaps: Vec<NoteSwap>,
+    },
+}
+
+/// One note's part in a compare-and-set. An empty value stands for no note.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NoteSwap {
+    pub key: NoteKey,
+    pub expected: Arc<[u8]>,
+    pub value: Arc<[u8]>,
+}
+
+impl NoteSwap {
+    pub fn new(key: NoteKey, expected: impl Into<Arc<[u8]>>, value: impl Into<Arc<[u8]>>) -> Self {
+        Self { key, expected: expected.into(), value: value.into() }
+    }
+}
+
+/// Checks the limits on a framework's notes, given the size of each.
+pub fn check_notes(sizes: impl Iterator<Item = usize>) -> Result<(), Invalid> {
+    let (mut notes, mut bytes) = (0, 0);
+    for size in sizes.filter(|&size| size != 0) {
+        Invalid::unless_within("bytes in a note", size, limits::NOTE_BYTES)?;
+        (notes, bytes) = (notes + 1, bytes + size);
+    }
+    Invalid::unless_within("notes", notes, limits::NOTES)?;
+    Invalid::unless_within("bytes in all notes", bytes, limits::ALL_NOTES_BYTES)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -124,6 +155,10 @@ pub enum Event {
     },
     Message(ExecutorMessage),
     Revocation(RevocationNotice),
+    Swapped {
+        number: u64,
+        applied: bool,
+    },
     TornDown,
     Heartbeat,
 }

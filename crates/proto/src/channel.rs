@@ -18,7 +18,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Endpoint, Uri};
 use tonic::{Request, Status};
 
-use crate::{Credentials, Token, certificate_fault, masters};
+use crate::{Credentials, Pipes, Token, certificate_fault, masters};
 
 /// A connection whose calls carry the token, if there is one.
 pub type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
@@ -61,6 +61,7 @@ impl Error for Distrust {}
 pub struct Route {
     endpoint: Endpoint,
     tls: Option<Tls>,
+    pipes: Option<Arc<dyn Pipes>>,
     bearer: Bearer,
 }
 
@@ -84,7 +85,12 @@ impl Route {
         let address = masters::read_address(address).ok_or_else(|| refuse(&"write HOST:PORT"))?;
         let endpoint = masters::tuned_endpoint(&address);
         let (token, Some(trust)) = credentials.read()? else {
-            return Ok(Self { endpoint, tls: None, bearer: Bearer(None) });
+            return Ok(Self {
+                endpoint,
+                tls: None,
+                pipes: credentials.pipes.clone(),
+                bearer: Bearer(None),
+            });
         };
         let name =
             ServerName::try_from(host_of(&address).to_owned()).map_err(|why| refuse(&why))?;
@@ -94,6 +100,7 @@ impl Route {
         Ok(Self {
             endpoint: endpoint.origin(origin),
             tls: Some(Tls { connector, name, address }),
+            pipes: None,
             bearer,
         })
     }
@@ -108,6 +115,9 @@ impl Route {
 
     /// Connects now.
     pub async fn connect(self) -> Result<Channel, tonic::transport::Error> {
+        if self.pipes.is_some() {
+            return Ok(self.connect_lazy());
+        }
         let channel = match self.tls {
             Some(tls) => {
                 self.endpoint
@@ -121,13 +131,19 @@ impl Route {
 
     /// Connects at the first call.
     pub fn connect_lazy(self) -> Channel {
-        let channel = match self.tls {
-            Some(tls) => {
+        let channel = match (self.tls, self.pipes) {
+            (_, Some(pipes)) => {
+                let open = move |_: Uri| {
+                    std::future::ready(std::io::Result::Ok(TokioIo::new(pipes.open())))
+                };
+                self.endpoint.connect_with_connector_lazy(tower::service_fn(open))
+            }
+            (Some(tls), None) => {
                 self.endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
                     tls.clone().connect()
                 }))
             }
-            None => self.endpoint.connect_lazy(),
+            (None, None) => self.endpoint.connect_lazy(),
         };
         Channel::new(channel, self.bearer)
     }

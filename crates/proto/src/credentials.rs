@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use allot_model::Invalid;
 use rustls::pki_types::CertificateDer;
@@ -27,6 +28,13 @@ const FILE_BYTES: u64 = 1 << 20;
 pub struct Credentials {
     token: Option<Source<Token>>,
     authorities: Option<Source<Vec<CertificateDer<'static>>>>,
+    pub(crate) pipes: Option<Arc<dyn Pipes>>,
+}
+
+/// Opens connections to a master in this process, which knows whose they are.
+#[doc(hidden)]
+pub trait Pipes: std::fmt::Debug + Send + Sync {
+    fn open(&self) -> tokio::io::DuplexStream;
 }
 
 #[derive(Clone, Debug)]
@@ -38,7 +46,7 @@ enum Source<T> {
 impl Credentials {
     /// No token and no TLS, for a master that has no credentials.
     pub fn none() -> Self {
-        Self { token: None, authorities: None }
+        Self { token: None, authorities: None, pipes: None }
     }
 
     /// From `ALLOT_TOKEN_FILE` or else `ALLOT_TOKEN`, and `ALLOT_CA_FILE`. Empty counts as unset.
@@ -60,7 +68,7 @@ impl Credentials {
             }
             (None, None) => None,
         };
-        Ok(Self { token, authorities: ca_file.map(Source::File) })
+        Ok(Self { token, authorities: ca_file.map(Source::File), pipes: None })
     }
 
     /// Shows this token.
@@ -84,6 +92,12 @@ impl Credentials {
         Self { authorities: Some(Source::Given(authorities)), ..self }
     }
 
+    /// With these, every address leads to the master behind `pipes`.
+    #[doc(hidden)]
+    pub fn within_master(pipes: Arc<dyn Pipes>) -> Self {
+        Self { pipes: Some(pipes), ..Self::none() }
+    }
+
     /// Whether there is a token to show.
     pub fn has_token(&self) -> bool {
         self.token.is_some()
@@ -94,6 +108,7 @@ impl Credentials {
         let loaded = Self {
             token: self.token()?.map(Source::Given),
             authorities: self.authorities()?.map(Source::Given),
+            pipes: self.pipes.clone(),
         };
         loaded.read().map(|_| loaded)
     }

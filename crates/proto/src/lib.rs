@@ -29,7 +29,8 @@ mod trust;
 pub use backoff::Backoff;
 pub use channel::{Bearer, Channel, Route, host_of};
 pub use credentials::{
-    Credentials, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, check_private, read_public, read_secret,
+    Credentials, Pipes, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, check_private, read_public,
+    read_secret,
 };
 pub use dial::{Dialer, Leader, Missed, root_cause};
 pub use leader::{LEADER_KEY, MASTERS_KEY, cut_short, is_cut_short, is_redirection};

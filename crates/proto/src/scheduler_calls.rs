@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use allot_model::scheduler::{
-    Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, Launch, Subscribe, TaskRef,
+    Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, Launch, NoteSwap, Subscribe,
+    TaskRef,
 };
 use allot_model::{Demand, Invalid, RoleName, limits};
 
@@ -38,6 +39,14 @@ impl From<Call> for v1::SchedulerCall {
             }
             Call::Reconcile(tasks) => Wire::Reconcile(v1::Reconcile { tasks: write_all(tasks) }),
             Call::Message(message) => Wire::Message(message.into()),
+            Call::Swap { number, swaps } => {
+                let part = |it: NoteSwap| v1::swap::Part {
+                    key: it.key.to_string(),
+                    expected: it.expected.to_vec(),
+                    value: it.value.to_vec(),
+                };
+                Wire::Swap(v1::Swap { number, parts: swaps.into_iter().map(part).collect() })
+            }
             Call::Note { key, value } => {
                 Wire::Note(v1::Note { key: key.to_string(), value: value.to_vec() })
             }
@@ -82,6 +91,16 @@ impl TryFrom<v1::SchedulerCall> for Call {
                 Self::Reconcile(read_all(tasks)?)
             }
             Wire::Message(message) => Self::Message(message.try_into()?),
+            Wire::Swap(v1::Swap { number, parts }) => {
+                Invalid::unless_within("notes in a swap", parts.len(), limits::NOTES)?;
+                let read = |it: v1::swap::Part| {
+                    Ok(NoteSwap::new(it.key.parse()?, note(it.expected)?, note(it.value)?))
+                };
+                Self::Swap {
+                    number,
+                    swaps: parts.into_iter().map(read).collect::<Result<_, Invalid>>()?,
+                }
+            }
             Wire::Note(v1::Note { key, value }) => {
                 Self::Note { key: key.parse()?, value: note(value)? }
             }

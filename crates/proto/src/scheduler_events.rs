@@ -45,6 +45,7 @@ impl From<Event> for v1::SchedulerEvent {
             }
             Event::Message(message) => Wire::Message(message.into()),
             Event::Revocation(notice) => Wire::Revocation(notice.into()),
+            Event::Swapped { number, applied } => Wire::Swapped(v1::Swapped { number, applied }),
             Event::TornDown => Wire::TornDown(v1::TornDown {}),
             Event::Heartbeat => Wire::Heartbeat(v1::Heartbeat {}),
         };
@@ -82,6 +83,7 @@ impl TryFrom<v1::SchedulerEvent> for Event {
             }
             Wire::Message(message) => Self::Message(message.try_into()?),
             Wire::Revocation(notice) => Self::Revocation(notice.try_into()?),
+            Wire::Swapped(v1::Swapped { number, applied }) => Self::Swapped { number, applied },
             Wire::TornDown(_) => Self::TornDown,
             Wire::Heartbeat(_) => Self::Heartbeat,
         })

@@ -68,6 +68,16 @@ impl Error {
         }
     }
 
+    /// The status with which a gRPC service passes this on.
+    pub fn into_status(self) -> Status {
+        match self {
+            Self::Invalid(invalid) => allot_proto::status_of(invalid.into()),
+            Self::Refused(refusal) => allot_proto::status_of(refusal),
+            Self::Internal(why) => Status::internal(why),
+            other => allot_proto::cut_short(&other.to_string()),
+        }
+    }
+
     /// Whether the same call may succeed later.
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Unreachable { .. } | Self::NoLeader { .. })

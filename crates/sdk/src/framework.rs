@@ -5,9 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::scheduler::FrameworkInfo;
+use allot_model::scheduler::{FrameworkInfo, NoteSwap};
 use allot_model::{
-    Demand, FrameworkId, FrameworkName, NoteKey, Quantities, RevocationId, RoleName, TaskId,
+    Demand, FrameworkId, FrameworkName, Invalid, NoteKey, Quantities, RevocationId, RoleName,
+    TaskId, limits,
 };
 
 use crate::link::Link;
@@ -63,6 +64,21 @@ impl Framework {
     /// The roles that its tasks may be charged to. The first is for those that name none.
     pub fn roles(&self) -> &[RoleName] {
         &self.info.roles
+    }
+
+    /// Adds a role, unless the framework has it. This makes a new connection, which ends the offers
+    /// that are out. A role that the token does not allow stops the framework.
+    pub fn add_role(&mut self, role: RoleName) -> Result<(), Error> {
+        if !self.info.roles.contains(&role) {
+            Invalid::unless_within(
+                "roles",
+                self.info.roles.len() + 1,
+                limits::ROLES_PER_FRAMEWORK,
+            )?;
+            self.info.roles.push(role.clone());
+            self.shared.change(|state| state.add_role(role));
+        }
+        Ok(())
     }
 
     /// Queues a task to run wherever there is room, and returns the id that its events will carry.
@@ -129,7 +145,8 @@ impl Framework {
     }
 
     /// Keeps a value at the master for whichever instance of the framework connects next. An empty
-    /// one removes the note. A framework may have 16 notes of 512 KiB, and they end with it.
+    /// one removes the note. A framework may have 4,096 notes of 512 KiB each and 12 MiB in all,
+    /// and they end with it.
     ///
     /// The note is stored before the event in hand is acknowledged, and before any task that is
     /// submitted later starts. So a successor gets a note that covers an event, or the event again,
@@ -137,6 +154,24 @@ impl Framework {
     pub fn set_note(&self, key: NoteKey, value: impl Into<Arc<[u8]>>) -> Result<(), Error> {
         let value = value.into();
         Ok(self.shared.change(|state| state.set_note(key, value))?)
+    }
+
+    /// Compare-and-set: gives each note its new value if all have the expected one, and says whether
+    /// they had. It returns once the change is stored, on a majority where there are several
+    /// masters, and waits for as long as none leads. Cancelling it does not call the change off.
+    ///
+    /// An instance that has been taken over gets an error, and changes nothing.
+    pub async fn swap_notes(
+        &mut self,
+        swaps: impl IntoIterator<Item = NoteSwap>,
+    ) -> Result<bool, Error> {
+        let swaps = swaps.into_iter().collect();
+        let Some(answer) = self.shared.change(|state| state.swap_notes(swaps))? else {
+            return Ok(false);
+        };
+        answer
+            .await
+            .map_err(|_| self.shared.lock().why_stopped().unwrap_or_else(crate::link::stopped))
     }
 
     /// A note, as this instance last set it, or else as an earlier one left it.

@@ -31,12 +31,13 @@ mod state;
 mod task;
 mod watch;
 
+pub use allot_model::scheduler::NoteSwap;
 pub use allot_model::{
-    AgentId, Attributes, Constraint, Demand, DemandKey, Enforcement, File, FrameworkId,
-    FrameworkName, Grant, HealthCheck, Hostname, Invalid, Limit, NoteKey, OfferId, Outcome,
-    Principal, Probe, Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources,
-    RevocationId, RoleName, RoleSettings, RoleUpdate, Rule, Source, TaskId, TaskState, TaskStatus,
-    Time, TokenKind, Weight,
+    AgentId, Attributes, Command, Constraint, Demand, DemandKey, Enforcement, File, FrameworkId,
+    FrameworkName, Grant, HealthCheck, Hostname, Indices, Invalid, Limit, NoteKey, OfferId,
+    Outcome, Principal, Probe, Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources,
+    RevocationId, RoleName, RoleSettings, RoleUpdate, Rule, Source, TaskId, TaskSpec, TaskState,
+    TaskStatus, Time, TokenKind, Weight, limits, units,
 };
 /// The messages of the gRPC API, in which [`Operator`] answers.
 pub use allot_proto::v1 as api;

@@ -159,6 +159,9 @@ impl Driver {
         loop {
             let (demand_waits, all_said) = {
                 let mut state = self.shared.lock();
+                if state.must_resubscribe() {
+                    return Err(broken("the framework subscribes again, with another role"));
+                }
                 // Calls are taken only as fast as they leave, so changes to demand pile into one.
                 if unsent.is_empty() {
                     if turn_ends.take_if(|end| Instant::now() >= *end).is_some() {

@@ -3,6 +3,7 @@
 mod backup;
 mod connection;
 mod events;
+mod jobs;
 mod maintenance;
 mod masters;
 mod tokens;

@@ -76,6 +76,17 @@ impl Task {
         Self { common: Arc::new(common), id: None, name: String::new(), env: Vec::new() }
     }
 
+    /// A task like `spec`, but for its id, its name and who runs it.
+    pub fn like(spec: &TaskSpec) -> Self {
+        let TaskSpec { command, resources, labels, health, files, .. } = spec.clone();
+        let task = Self::command([""; 0]).change(|common| {
+            (common.command, common.labels, common.health, common.files) =
+                (command, labels, health, files);
+            (common.grace, common.time_limit) = (spec.grace, spec.time_limit);
+        });
+        task.resources(resources).require(spec.requires).cpu_cap(spec.cpu_cap)
+    }
+
     /// Chooses the id, which must be unique in the cluster. Without this, the SDK makes one.
     ///
     /// An id starts at most once, so a restarted program may submit again what it is unsure of.

@@ -19,6 +19,7 @@ mod group;
 mod health;
 mod housekeeping;
 mod isolation;
+mod jobs;
 mod leaving;
 mod load;
 mod maintenance;

@@ -14,11 +14,12 @@ Examples:
   allot explain nightly-etl
   allot explain nightly-etl --json | jq '.demands[].causes[] | [.kind, .agents]'";
 
-/// Say why a framework's tasks are waiting, and what would start them
+/// Say why a framework's or a job's tasks are waiting, and what would start them
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A framework's id, its name, or a unique prefix of either
+    /// A framework's id or name, a job's name, or a unique prefix of one
+    #[arg(value_name = "FRAMEWORK|JOB")]
     framework: String,
     #[command(flatten)]
     format: Format,
@@ -202,7 +203,22 @@ impl Report {
 }
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
-    let found = operator.explain(&args.framework).await?;
+    // A whole name comes before a prefix, and then a framework before a job.
+    let (text, job) = (&args.framework, operator.job(&args.framework).await.ok());
+    let found = match (operator.explain(text).await, job) {
+        (Ok(it), Some(job))
+            if job.name != *text || [&it.framework_name, &it.framework_id].contains(&text) =>
+        {
+            it
+        }
+        (_, Some(job)) => {
+            if !args.format.json {
+                output::line(escaped(&super::job::headline(&job)))?;
+            }
+            super::job::explanation(operator, &job).await?
+        }
+        (found, None) => found?,
+    };
     let report = Report {
         framework: found.framework_name,
         framework_id: found.framework_id,

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use allot_sdk::{Operator, Output, Stream};
+use allot_sdk::{Operator, Output, Stream, TaskId};
 
 use super::output;
 
@@ -24,7 +24,11 @@ pub struct Args {
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     let id = operator.task(&args.task).await?.id.parse()?;
-    let mut reader = operator.output(&id, args.follow);
+    print(operator, &id, args.follow).await
+}
+
+pub async fn print(operator: &Operator, id: &TaskId, follow: bool) -> anyhow::Result<()> {
+    let mut reader = operator.output(id, follow);
     while let Some(Output { stream, data, skipped, .. }) = reader.next().await? {
         if skipped > 0 {
             tracing::warn!("{}", crate::run::skipped(stream, skipped));

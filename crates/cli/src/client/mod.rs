@@ -10,6 +10,7 @@ mod drain;
 mod events;
 mod explain;
 mod init;
+mod job;
 mod listings;
 mod logs;
 mod maintenance;
@@ -92,6 +93,12 @@ enum Operation {
     Events(events::Args),
     Top(top::Args),
     Explain(explain::Args),
+    /// Run and manage services, batch arrays and cron jobs
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  allot job run web.toml --wait\n  allot job list"
+    )]
+    Job(job::Operation),
     Capacity(capacity::Args),
     Logs(logs::Args),
     Cp(cp::Args),
@@ -207,6 +214,7 @@ async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<(
         Operation::Tasks(args) => tasks::show(&operator, args).await,
         Operation::Roles(format) => roles::list(&operator, format).await,
         Operation::Explain(args) => explain::show(&operator, args).await,
+        Operation::Job(operation) => job::operate(&operator, operation).await,
         Operation::Role(operation) => roles::operate(&operator, operation).await,
         Operation::Reserve(args) => reservations::reserve(&operator, *args).await,
         Operation::Unreserve(args) => reservations::unreserve(&operator, args).await,

@@ -63,6 +63,10 @@ struct Flags {
     #[arg(long, value_name = "BOOL", value_parser = allot_model::units::parse_bool, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
     insecure: bool,
+    /// Run the jobs of `allot job` while this master leads
+    #[arg(long, value_name = "BOOL", value_parser = allot_model::units::parse_bool, action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = true)]
+    jobs: bool,
     /// An offer that gets no answer is rescinded after this long
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().offer_lease))]
@@ -138,7 +142,7 @@ impl Daemon for Flags {
         let hold =
             self.offer_hold.unwrap_or(Span(Settings::default().offer_hold).min(*offer_lease));
         let mut config = Config::new(PathBuf::new());
-        config.extensions = crate::extensions::all();
+        config.extensions = crate::extensions::all(self.jobs);
         config.listen = self.listen;
         config.advertise = self.advertise.clone();
         config.peers = self.peers.iter().flat_map(Masters::addresses).cloned().collect();

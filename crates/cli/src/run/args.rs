@@ -191,13 +191,7 @@ impl Args {
                 .cloned()
                 .or_else(|| format!("users/{}", grant.principal).parse().ok())
         };
-        self.role.clone().or_else(granted).unwrap_or_else(|| {
-            let login = User::from_uid(getuid()).ok().flatten().map(|user| user.name);
-            let role = login.and_then(|login| format!("users/{login}").parse().ok());
-            role.unwrap_or_else(|| {
-                format!("users/{}", getuid()).parse().expect("a number is a valid name")
-            })
-        })
+        self.role.clone().or_else(granted).unwrap_or_else(login_role)
     }
 
     pub(super) fn job(&self) -> anyhow::Result<Job> {
@@ -218,7 +212,7 @@ impl Args {
         }
         command.env.extend(self.env.iter().cloned());
 
-        let mut sandbox = Sandbox::new(self.fetch.clone())?;
+        let mut sandbox = Sandbox::new(self.fetch.clone(), Default::default())?;
         self.file.iter().try_for_each(|path| sandbox.send(path))?;
         let is_in_sandbox = |program: &&String| {
             command.cwd.is_none() && program.contains('/') && !program.starts_with('/')
@@ -240,6 +234,12 @@ impl Args {
         let constraints = self.constraint.clone();
         Ok(Job { spec, priority, constraints, count, retries, program_is_missing })
     }
+}
+
+pub fn login_role() -> RoleName {
+    let login = User::from_uid(getuid()).ok().flatten().map(|user| user.name);
+    let role = login.and_then(|login| format!("users/{login}").parse().ok());
+    role.unwrap_or_else(|| format!("users/{}", getuid()).parse().expect("a number is a valid name"))
 }
 
 fn local_directory(cwd: Option<&str>) -> anyhow::Result<String> {

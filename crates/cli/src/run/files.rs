@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::PathBuf;
 
 use allot_model::{File, Source, limits};
 use anyhow::{Context, bail};
@@ -55,11 +55,13 @@ fn inside(path: &str) -> Option<String> {
 pub struct Sandbox {
     pub files: Vec<File>,
     sent: Vec<String>,
+    /// Where the paths of the files to send begin.
+    here: PathBuf,
 }
 
 impl Sandbox {
-    pub fn new(fetched: Vec<File>) -> anyhow::Result<Self> {
-        let mut sandbox = Self { files: Vec::new(), sent: Vec::new() };
+    pub fn new(fetched: Vec<File>, here: PathBuf) -> anyhow::Result<Self> {
+        let mut sandbox = Self { files: Vec::new(), sent: Vec::new(), here };
         fetched.into_iter().try_for_each(|file| sandbox.add(file))?;
         Ok(sandbox)
     }
@@ -84,7 +86,7 @@ impl Sandbox {
     /// Sends a program that is named as `./PATH`, unless it comes some other way.
     pub fn send_program(&mut self, program: &str) -> anyhow::Result<()> {
         let is_ours = program.starts_with("./") && inside(program).is_some();
-        let is_fetched = self.may_hold(program) && !Path::new(program).exists();
+        let is_fetched = self.may_hold(program) && !self.here.join(program).exists();
         if !is_ours || self.has(program) || is_fetched {
             return Ok(());
         }
@@ -99,14 +101,14 @@ impl Sandbox {
         }
         let cannot_read = || format!("cannot read {path}, to send it along");
         // Before it is opened, since a pipe would block that.
-        let metadata = std::fs::metadata(path).with_context(cannot_read)?;
+        let metadata = std::fs::metadata(self.here.join(path)).with_context(cannot_read)?;
         if !metadata.is_file() {
             bail!("{path} is not a plain file; name each file, or --fetch an archive with ,unpack");
         }
         let used: usize = self.files.iter().map(|file| file.content().len()).sum();
         let room = limits::PAYLOAD_BYTES - used;
         let mut content = Vec::new();
-        let opened = std::fs::File::open(path).with_context(cannot_read)?;
+        let opened = std::fs::File::open(self.here.join(path)).with_context(cannot_read)?;
         opened.take(room as u64 + 1).read_to_end(&mut content).with_context(cannot_read)?;
         if content.len() > room {
             bail!(

@@ -39,22 +39,9 @@ impl Job {
     }
 
     pub fn template(&self) -> Task {
-        let TaskSpec { command, resources, health, files, .. } = self.spec.clone();
-        let mut task = Task::command(command.argv)
-            .resources(resources)
-            .priority(self.priority)
-            // The run does it, so that each try has its own output and a place in the notes.
-            .requeue(false)
-            .grace(self.spec.grace)
-            .require(self.spec.requires)
-            .cpu_cap(self.spec.cpu_cap);
-        task = command.cwd.into_iter().fold(task, Task::cwd);
-        task = command.user.into_iter().fold(task, Task::user);
-        task = self.spec.time_limit.into_iter().fold(task, Task::time_limit);
-        task = health.into_iter().fold(task, Task::health);
-        task = files.into_iter().fold(task, Task::file);
-        task = self.constraints.iter().cloned().fold(task, Task::constraint);
-        command.env.into_iter().fold(task, |task, (name, value)| task.env(name, value))
+        // The run requeues by itself, so that each try has its own output and a place in the notes.
+        let task = Task::like(&self.spec).priority(self.priority).requeue(false);
+        self.constraints.iter().cloned().fold(task, Task::constraint)
     }
 
     pub fn encode(&self) -> Vec<u8> {

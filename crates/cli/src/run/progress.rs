@@ -11,7 +11,7 @@ use prost::Message;
 
 use super::attempt::Attempt;
 use super::job::Job;
-use super::ranges::Ranges;
+use allot_model::Indices;
 
 /// So many fit in a note. The output of any further task is shown again from its start.
 const MOST_OFFSETS: usize = 10_000;
@@ -36,7 +36,7 @@ fn offsets_key() -> NoteKey {
 #[derive(Default)]
 pub struct Progress {
     /// The indices that have succeeded, or failed for good.
-    pub done: Ranges,
+    pub done: Indices,
     pub failed: u64,
     /// The retries spent on the other indices.
     retries: BTreeMap<u64, u32>,
@@ -55,7 +55,7 @@ pub struct Shown(Arc<Mutex<Marks>>);
 
 #[derive(Default)]
 struct Marks {
-    whole: Ranges,
+    whole: Indices,
     /// Bytes of stdout and stderr, for the other indices.
     offsets: BTreeMap<Attempt, [u64; 2]>,
 }
@@ -111,7 +111,7 @@ impl Shown {
         marks.offsets.extract_if(at(0)..=at(u32::MAX), |_, _| true).for_each(drop);
     }
 
-    pub fn whole(&self) -> Ranges {
+    pub fn whole(&self) -> Indices {
         self.lock().whole.clone()
     }
 }
@@ -171,10 +171,10 @@ impl Progress {
             let revocations = revocations.try_into().ok()?;
             offsets.insert(Attempt { index, retry, revocations, drops }, [stdout, stderr]);
         }
-        let whole = Ranges::from_lengths(&stored.shown, job.count)?;
+        let whole = Indices::from_lengths(&stored.shown, job.count)?;
         offsets.retain(|attempt, _| !whole.contains(attempt.index));
         let progress = Self {
-            done: Ranges::from_lengths(&stored.done, job.count)?,
+            done: Indices::from_lengths(&stored.done, job.count)?,
             failed: stored.failed,
             retries: stored.retries,
             revocations: stored.revocations,

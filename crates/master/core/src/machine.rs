@@ -179,7 +179,8 @@ impl Core {
             Call::Acknowledge { task, sequence } => self.acknowledge(framework, &task, sequence),
             Call::Reconcile(tasks) => self.reconcile(framework, &tasks),
             Call::Message(message) => self.message_to_executor(framework, message),
-            Call::Note { key, value } => self.set_note(framework, key, value)?,
+            Call::Note { key, value } => self.set_notes(framework, [(key, value)].into())?,
+            Call::Swap { number, swaps } => self.swap_notes(framework, number, swaps)?,
             Call::Substitute { revocation, tasks } => self.substitute(framework, revocation, tasks),
             Call::Teardown => self.tear_down_on_request(framework),
         }

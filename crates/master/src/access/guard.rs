@@ -99,7 +99,14 @@ impl Guard {
         }
         let admitted = self.limits.admit(&grant, path.contains("/Watch")).await;
         let (allowance, place) = admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
-        Ok((Caller(Some(Holder { grant, key, allowance })), Some(place)))
+        Ok((
+            Caller {
+                grant: Some(grant),
+                holder: Some(Holder { key, allowance }),
+                is_within: false,
+            },
+            Some(place),
+        ))
     }
 }
 

@@ -22,16 +22,24 @@ use self::limits::Allowance;
 /// What the guard has found out, as it leaves it in a request. The default is anyone, on a master
 /// without credentials.
 #[derive(Clone, Default)]
-pub struct Caller(Option<Holder>);
+pub struct Caller {
+    grant: Option<Arc<Grant>>,
+    holder: Option<Holder>,
+    /// It runs in this process, and is neither paced nor cut off.
+    pub(crate) is_within: bool,
+}
 
 #[derive(Clone)]
 struct Holder {
-    grant: Arc<Grant>,
     key: Key,
     allowance: Arc<Allowance>,
 }
 
 impl Caller {
+    pub(crate) fn within(grant: Option<Arc<Grant>>) -> Self {
+        Self { grant, holder: None, is_within: true }
+    }
+
     /// Fails if the request has not been through the guard.
     pub(crate) fn of<T>(request: &tonic::Request<T>) -> Result<Self, Status> {
         let caller = request.extensions().get::<Self>().cloned();
@@ -40,7 +48,7 @@ impl Caller {
 
     /// What its token allows. A master without credentials asks for none.
     pub fn grant(&self) -> Option<&Arc<Grant>> {
-        self.0.as_ref().map(|it| &it.grant)
+        self.grant.as_ref()
     }
 
     /// The command, as this caller's.
@@ -53,7 +61,7 @@ impl Caller {
 
     /// Resolves when its token expires or is revoked.
     pub async fn cut_off(self) -> Status {
-        match self.0 {
+        match self.holder {
             Some(holder) => Status::unauthenticated(holder.key.ended().await),
             None => std::future::pending().await,
         }
@@ -61,7 +69,7 @@ impl Caller {
 
     /// Waits until the caller may send a message of this size on a stream.
     pub async fn pace(&self, bytes: usize) {
-        if let Some(holder) = &self.0 {
+        if let Some(holder) = &self.holder {
             holder.allowance.spend_on_message(bytes).await;
         }
     }

@@ -15,7 +15,7 @@ pub(crate) use access::AccessService;
 pub(crate) use agent_link::AgentLinkService;
 pub(crate) use masters::{MastersService, Records};
 pub(crate) use operator::OperatorService;
-pub(crate) use scheduler::SchedulerService;
+pub(crate) use scheduler::{SchedulerService, check_name};
 
 /// Below the 4 MiB that most gRPC clients accept by default.
 const PAGE_BYTES: usize = 3 * 1024 * 1024;

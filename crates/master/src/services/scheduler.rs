@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allot_core::{Input, SessionId};
 use allot_model::Invalid;
-use allot_model::scheduler::Event;
+use allot_model::scheduler::{Call, Event};
 use allot_proto::v1::{self, scheduler_server::Scheduler};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -29,9 +29,10 @@ impl Scheduler for SchedulerService {
     ) -> Result<Response<Self::SessionStream>, Status> {
         let (outbox, events) = Outbox::new();
         let peer = (Peer::Framework(outbox.clone()), outbox);
-        let default_role = Caller::of(&request)?.grant().and_then(|it| it.roles.first().cloned());
+        let caller = Caller::of(&request)?;
+        let default_role = caller.grant().and_then(|it| it.roles.first().cloned());
         Session::spawn(
-            Framework { default_role },
+            Framework { default_role, is_within: caller.is_within },
             self.inbox.clone(),
             peer,
             self.heartbeat_interval,
@@ -44,6 +45,18 @@ impl Scheduler for SchedulerService {
 struct Framework {
     /// The first of its token's.
     default_role: Option<allot_model::RoleName>,
+    is_within: bool,
+}
+
+/// The master's own frameworks act on their notes with an admin's rights, so nobody else may be one.
+pub(crate) fn check_name(call: &Call) -> Result<(), Invalid> {
+    match call {
+        Call::Subscribe(it) if it.info.name.as_str().starts_with("allot.") => {
+            let why = "names that start with \"allot.\" are the master's own";
+            Err(Invalid::value("framework name", it.info.name.as_str(), why))
+        }
+        _ => Ok(()),
+    }
 }
 
 impl Dialect for Framework {
@@ -58,6 +71,10 @@ impl Dialect for Framework {
         {
             info.roles.extend(self.default_role.as_ref().map(ToString::to_string));
         }
-        Ok(Some(Input::Scheduler(session, call.try_into()?)))
+        let call = call.try_into()?;
+        if !self.is_within {
+            check_name(&call)?;
+        }
+        Ok(Some(Input::Scheduler(session, call)))
     }
 }

@@ -26,7 +26,7 @@ use allot_model::{
 
 use self::demands::Demands;
 pub(crate) use self::executors::known_as;
-use self::notes::Notes;
+use self::notes::{Notes, Swaps};
 use self::offers::Held;
 use self::open::Open;
 use self::tasks::Tracked;
@@ -62,6 +62,9 @@ pub(crate) struct State {
     questions: HashSet<TaskId>,
 
     notes: Notes,
+    swaps: Swaps,
+    /// The roles have changed, which the master learns only from a subscription.
+    must_resubscribe: bool,
     /// Counts the tasks for which the SDK chose an executor.
     executor_turn: usize,
     /// Among the notices.
@@ -123,6 +126,8 @@ impl State {
             doubts: HashSet::new(),
             questions: HashSet::new(),
             notes: Notes::new(),
+            swaps: Swaps::new(),
+            must_resubscribe: false,
             demands: Demands::new(first_role),
             executor_turn: 0,
             unread_messages: 0,
@@ -135,9 +140,19 @@ impl State {
     }
 
     /// The first call of a connection.
-    pub(crate) fn subscription(&self) -> Call {
+    pub(crate) fn subscription(&mut self) -> Call {
+        self.must_resubscribe = false;
         let (info, instance) = (self.info.clone(), self.instance.clone());
         Call::Subscribe(Subscribe { info, instance, claim: self.claim.clone() })
+    }
+
+    pub(crate) fn add_role(&mut self, role: RoleName) {
+        self.info.roles.push(role);
+        self.must_resubscribe = true;
+    }
+
+    pub(crate) fn must_resubscribe(&self) -> bool {
+        self.must_resubscribe
     }
 
     /// The framework's id, once the tasks that came with it are known.
@@ -174,6 +189,7 @@ impl State {
                 self.ask_again();
             }
             Heard::Message(message) => self.message_came(message),
+            Heard::Swapped { number, applied } => self.swapped(number, applied),
             Heard::TornDown => {}
         }
     }
@@ -234,6 +250,7 @@ impl State {
         self.offers.clear();
         self.lapsed.clear();
         self.stopped = Some(error);
+        self.swaps.clear();
     }
 
     fn call(&mut self, call: Call) {
@@ -244,6 +261,7 @@ impl State {
 
     pub(crate) fn has_calls(&self) -> bool {
         !self.calls.is_empty()
+            || self.must_resubscribe
             || self.has_demand_to_state()
             || self.goodbye.is_some()
             || self.kinds_take_turns()

@@ -208,6 +208,7 @@ impl Framework {
                     self.call(stage, Call::Substitute { revocation: notice.id, tasks });
                 }
             }
+            Down::Event(Event::Swapped { .. }) => unreachable!("the model keeps no notes"),
             Down::Event(Event::Heartbeat) => self.ask(stage),
             Down::Event(Event::DemandRefused { message, .. }) => {
                 stage.referee.fail(Rule::ValidCallsPass, message)

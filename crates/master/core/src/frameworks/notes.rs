@@ -1,40 +1,59 @@
-//! The few values that a framework keeps for its next instance.
+//! A framework's key-value store: the notes that it keeps for its next instance.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_model::records::{Record, RecordKey};
-use allot_model::{Invalid, NoteKey, Refusal, RefusalKind, limits};
+use allot_model::scheduler::{Event, NoteSwap, check_notes};
+use allot_model::{NoteKey, Refusal, RefusalKind};
 
 use crate::Core;
 use crate::table::FrameworkKey;
 
 impl Core {
-    pub(crate) fn set_note(
+    /// All or none. An empty value removes its note.
+    pub(crate) fn set_notes(
         &mut self,
         framework: FrameworkKey,
-        key: NoteKey,
-        value: Arc<[u8]>,
+        mut values: BTreeMap<NoteKey, Arc<[u8]>>,
     ) -> Result<(), Refusal> {
         let row = &mut self.frameworks.rows[framework];
-        if row.notes.get(&key).map_or(value.is_empty(), |old| *old == value) {
-            return Ok(());
-        }
-        if self.out.uncommitted() >= self.settings.max_uncommitted {
+        values
+            .retain(|key, value| row.notes.get(key).map_or(!value.is_empty(), |old| old != value));
+        if !values.is_empty() && self.out.uncommitted() >= self.settings.max_uncommitted {
             return Err(Refusal::new(
                 RefusalKind::Busy,
                 "the master's storage is behind; try again later",
             ));
         }
-        if value.is_empty() {
-            row.notes.remove(&key);
-            self.out.delete(RecordKey::Note(row.record.id.clone(), key));
-        } else {
-            let notes = row.notes.len() + usize::from(!row.notes.contains_key(&key));
-            Invalid::unless_within("notes", notes, limits::NOTES)?;
-            Invalid::unless_within("bytes in a note", value.len(), limits::NOTE_BYTES)?;
-            row.notes.insert(key.clone(), value.clone());
-            self.out.put(Record::Note(row.record.id.clone(), key, value));
+        let kept = row.notes.iter().filter(|(key, _)| !values.contains_key(*key));
+        check_notes(kept.chain(&values).map(|(_, value)| value.len()))?;
+        for (key, value) in values {
+            if value.is_empty() {
+                row.notes.remove(&key);
+                self.out.delete(RecordKey::Note(row.record.id.clone(), key));
+            } else {
+                row.notes.insert(key.clone(), value.clone());
+                self.out.put(Record::Note(row.record.id.clone(), key, value));
+            }
         }
+        Ok(())
+    }
+
+    pub(crate) fn swap_notes(
+        &mut self,
+        framework: FrameworkKey,
+        number: u64,
+        swaps: Vec<NoteSwap>,
+    ) -> Result<(), Refusal> {
+        let notes = &self.frameworks.rows[framework].notes;
+        let has = |key: &NoteKey, value: &[u8]| notes.get(key).map_or(&[][..], |it| it) == value;
+        let applied = swaps.iter().all(|it| has(&it.key, &it.expected))
+            || swaps.iter().all(|it| has(&it.key, &it.value));
+        if applied {
+            self.set_notes(framework, swaps.into_iter().map(|it| (it.key, it.value)).collect())?;
+        }
+        self.tell_after(self.out.written(), framework, Event::Swapped { number, applied });
         Ok(())
     }
 

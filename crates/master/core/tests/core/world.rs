@@ -364,6 +364,7 @@ fn describe(event: Event) -> Vec<String> {
             }
             None => format!("called off {}", notice.id),
         },
+        Event::Swapped { applied, .. } => format!("swapped={applied}"),
         Event::TornDown => "torn down".to_string(),
         Event::Subscribed(_) | Event::Heartbeat => return Vec::new(),
     };

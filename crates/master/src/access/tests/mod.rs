@@ -143,7 +143,9 @@ fn descriptors() -> Vec<prost_types::FileDescriptorProto> {
 
 /// Each RPC of the master's, by its path. The executor's service is the agent's.
 fn methods() -> Vec<(String, prost_types::MethodDescriptorProto)> {
-    let services = descriptors().into_iter().filter(|it| !it.name().ends_with("executor.proto"));
+    // The agent serves the one, and an extension the other.
+    let elsewhere = ["allot/v1/executor.proto", "allot/v1/jobs.proto"];
+    let services = descriptors().into_iter().filter(|it| !elsewhere.contains(&it.name()));
     let methods = services.flat_map(|file| file.service).flat_map(|service| {
         let name = service.name().to_string();
         service.method.into_iter().map(move |it| (format!("/allot.v1.{name}/{}", it.name()), it))

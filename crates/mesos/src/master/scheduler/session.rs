@@ -195,7 +195,7 @@ impl Session {
                 tracing::warn!("a REQUEST of {} is refused: {message}", self.profile.id)
             }
             TornDown => return Err(over("it is torn down")),
-            Subscribed(_) | Heartbeat => {}
+            Subscribed(_) | Swapped { .. } | Heartbeat => {}
         }
         Ok(())
     }

@@ -1,0 +1,217 @@
+//! `allot job`.
+
+mod file;
+mod follow;
+mod keys;
+mod show;
+
+use std::path::PathBuf;
+
+use allot_sdk::api::change_job_request::{Change, Go};
+use allot_sdk::{Operator, TaskQuery, api};
+use anyhow::Context;
+
+use self::file::JobFile;
+pub use self::show::headline;
+use super::logs;
+use super::output::{self, Format};
+use crate::failure::escaped;
+
+const RUN_HELP: &str = "\
+Examples:
+  allot job run web.toml --wait
+
+The smallest job file:
+  name = \"web\"
+  kind = \"service\"      # or \"batch\", \"cron\"
+  count = 3
+  command = [\"sh\", \"-c\", \"exec python3 -m http.server $ALLOT_PORT0\"]
+  cpus = 0.5
+  mem = \"128MiB\"
+  ports = 1";
+
+#[derive(clap::Subcommand)]
+pub enum Operation {
+    /// Start a job, or update it to match its file
+    #[command(after_help = RUN_HELP)]
+    Run {
+        /// A job file, in TOML
+        file: PathBuf,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Show what `run` would change, and whether the job fits
+    #[command(after_help = "Examples:\n  allot job plan web.toml")]
+    Plan {
+        /// A job file, in TOML
+        file: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the jobs
+    #[command(after_help = "Examples:\n  allot job list --json")]
+    List(Format),
+    /// Show one job, with its instances or indices
+    #[command(after_help = "Examples:\n  allot job status web")]
+    Status(Reading),
+    /// Print the addresses of a service's healthy instances, one instance to a line
+    #[command(after_help = "Examples:\n  curl $(allot job endpoints web | head -1)")]
+    Endpoints(Reading),
+    /// Print the output of the latest task of one index
+    #[command(after_help = "Examples:\n  allot job logs web\n  allot job logs -f thumbnails 17")]
+    Logs {
+        /// Go on printing until that task ends
+        #[arg(short, long)]
+        follow: bool,
+        /// A job's name, or a unique prefix
+        name: String,
+        /// Which instance or index [default: the one that started last]
+        index: Option<u64>,
+    },
+    /// Change how many instances or indices a job has
+    #[command(after_help = "Examples:\n  allot job scale web 5")]
+    Scale {
+        #[command(flatten)]
+        job: Changing,
+        /// The new count
+        count: u64,
+    },
+    /// Replace a service's instances, retry a batch job's failed indices, or run a cron job now
+    #[command(after_help = "Examples:\n  allot job restart web --wait")]
+    Restart(Changing),
+    /// End an update, or go back to the description before it
+    #[command(after_help = "Examples:\n  allot job rollback web --wait")]
+    Rollback(Changing),
+    /// Kill a job's tasks; `run` or `restart` goes on from there
+    #[command(after_help = "Examples:\n  allot job stop web")]
+    Stop(Changing),
+    /// Kill a job's tasks, and forget the job
+    #[command(after_help = "Examples:\n  allot job remove web --wait")]
+    Remove(Changing),
+}
+
+#[derive(clap::Args)]
+pub struct Wait {
+    /// Show progress until there is an outcome, and exit with 1 if that is a failure
+    #[arg(short, long)]
+    wait: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Reading {
+    /// A job's name, or a unique prefix
+    name: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+pub struct Changing {
+    /// A job's whole name
+    name: String,
+    #[command(flatten)]
+    wait: Wait,
+}
+
+pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
+    let (job, change) = match operation {
+        Operation::Run { file, wait } => return run(operator, JobFile::read(&file)?, wait).await,
+        Operation::Plan { file, format } => {
+            let file = JobFile::read(&file)?;
+            let plan = operator
+                .plan_job(&request(&file))
+                .await
+                .map_err(|why| file.locate(&why).unwrap_or(why.into()))?;
+            return show::plan(&file.spec.name, &plan, format);
+        }
+        Operation::List(format) => return show::list(operator.jobs().await?, format),
+        Operation::Status(Reading { name, format }) => {
+            let job = operator.job(&name).await?;
+            let waits = if format.json { None } else { why_waiting(operator, &job).await };
+            return show::status(job, waits, format);
+        }
+        Operation::Endpoints(Reading { name, format }) => {
+            return show::endpoints(operator.endpoints(&name).await?, format);
+        }
+        Operation::Logs { follow, name, index } => {
+            return print_logs(operator, &name, index, follow).await;
+        }
+        Operation::Scale { job, count } => (job, Change::Scale(count)),
+        Operation::Restart(job) => (job, Change::Restart(Go {})),
+        Operation::Rollback(job) => (job, Change::Rollback(Go {})),
+        Operation::Stop(job) => (job, Change::Stop(Go {})),
+        Operation::Remove(job) => (job, Change::Remove(Go {})),
+    };
+    let view = operator.change_job(&job.name, change).await?;
+    match job.wait.wait {
+        true => {
+            follow::until_settled(
+                operator,
+                &view.name,
+                view.revision,
+                matches!(change, Change::Stop(_) | Change::Remove(_)),
+            )
+            .await
+        }
+        false => output::line(escaped(&headline(&view))),
+    }
+}
+
+fn request(file: &JobFile) -> api::RunJobRequest {
+    api::RunJobRequest {
+        spec: Some(file.spec.clone()),
+        default_role: crate::run::login_role().to_string(),
+    }
+}
+
+async fn run(operator: &Operator, file: JobFile, Wait { wait }: Wait) -> anyhow::Result<()> {
+    let name = &file.spec.name;
+    let plan = operator
+        .run_job(&request(&file))
+        .await
+        .map_err(|why| file.locate(&why).unwrap_or(why.into()))?;
+    show::plan(name, &plan, Format { json: false })?;
+    if wait {
+        return follow::until_settled(operator, name, plan.revision, false).await;
+    }
+    output::line(escaped(&headline(&operator.job(name).await?)))?;
+    output::line(format_args!("See `allot job status {name}`, or run this again with --wait."))
+}
+
+/// The part of its framework's explanation that is about the job.
+pub async fn explanation(
+    operator: &Operator,
+    job: &api::JobView,
+) -> Result<api::ExplainResponse, allot_sdk::Error> {
+    let (mut found, prefix) =
+        (operator.explain(&job.framework).await?, format!("submit.{}.", job.name));
+    found.demands.retain(|it| it.demand.as_ref().is_some_and(|it| it.key.starts_with(&prefix)));
+    Ok(found)
+}
+
+async fn why_waiting(operator: &Operator, job: &api::JobView) -> Option<String> {
+    explanation(operator, job).await.ok()?.demands.into_iter().next().map(|it| it.summary)
+}
+
+async fn print_logs(
+    operator: &Operator,
+    name: &str,
+    index: Option<u64>,
+    follow: bool,
+) -> anyhow::Result<()> {
+    let job = operator.job(name).await?;
+    let prefix = index.map_or(format!("{}.", job.name), |index| format!("{}.{index}.", job.name));
+    let tasks = operator.tasks(TaskQuery::default().framework(&job.framework)).await?;
+    let latest = tasks
+        .into_iter()
+        .filter(|it| it.id.starts_with(&prefix))
+        .max_by_key(|it| it.launched_unix_micros);
+    let which = index.map(|index| format!(" with the index {index}")).unwrap_or_default();
+    let task = latest.with_context(|| {
+        format!("no task of {}{which} has started, or the master no longer remembers one", job.name)
+    })?;
+    if index.is_none() && job.count > 1 {
+        tracing::warn!("this is the output of {} alone; give an index for another", task.name);
+    }
+    logs::print(operator, &task.id.parse()?, follow).await
+}

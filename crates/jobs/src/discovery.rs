@@ -1,0 +1,91 @@
+//! Where services' healthy instances are, over HTTP.
+
+use std::collections::BTreeMap;
+
+use allot_sdk::{Error, RefusalKind, api};
+use axum::Router;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use serde::Serialize;
+
+use crate::{DISCOVERY_PATH, Jobs};
+
+#[derive(Serialize)]
+struct Instance {
+    job: String,
+    index: u64,
+    task: String,
+    hostname: String,
+    ports: Vec<u32>,
+}
+
+/// In Prometheus's format for discovery over HTTP.
+#[derive(Serialize)]
+struct TargetGroup {
+    targets: [String; 1],
+    labels: BTreeMap<&'static str, String>,
+}
+
+pub fn routes(jobs: Jobs) -> Router {
+    Router::new()
+        .route(&format!("{DISCOVERY_PATH}services"), get(services))
+        .route(&format!("{DISCOVERY_PATH}services/{{job}}"), get(services))
+        .route(&format!("{DISCOVERY_PATH}prometheus"), get(prometheus))
+        .route(&format!("{DISCOVERY_PATH}prometheus/{{job}}"), get(prometheus))
+        .with_state(jobs)
+}
+
+async fn instances(jobs: &Jobs, job: Option<Path<String>>) -> Result<Vec<Instance>, Error> {
+    let all =
+        jobs.read(move |machine, _| machine.endpoints(job.as_ref().map(|it| it.as_str()))).await?;
+    let of_job = |api::ListEndpointsResponse { job, endpoints }| {
+        endpoints.into_iter().map(move |it| Instance {
+            job: job.clone(),
+            index: it.index,
+            task: it.task_id,
+            hostname: it.hostname,
+            ports: it.ports,
+        })
+    };
+    Ok(all.into_iter().flat_map(of_job).collect())
+}
+
+async fn services(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Response {
+    answer(instances(&jobs, job).await)
+}
+
+/// One group for each port of each instance.
+async fn prometheus(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Response {
+    let groups = |it: Instance| {
+        it.ports.clone().into_iter().enumerate().map(move |(at, port)| TargetGroup {
+            targets: [format!("{}:{port}", it.hostname)],
+            labels: BTreeMap::from([
+                ("__meta_allot_job", it.job.clone()),
+                ("__meta_allot_index", it.index.to_string()),
+                ("__meta_allot_task", it.task.clone()),
+                ("__meta_allot_port_index", at.to_string()),
+            ]),
+        })
+    };
+    answer(
+        instances(&jobs, job).await.map(|all| all.into_iter().flat_map(groups).collect::<Vec<_>>()),
+    )
+}
+
+fn answer(outcome: Result<impl Serialize, Error>) -> Response {
+    match outcome
+        .and_then(|it| serde_json::to_string(&it).map_err(|why| Error::Internal(why.to_string())))
+    {
+        Ok(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
+        Err(why) => {
+            let is_absent =
+                matches!(why.refusal_kind(), Some(RefusalKind::NotFound | RefusalKind::Invalid));
+            let status =
+                if is_absent { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE };
+            (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], format!("{why}\n"))
+                .into_response()
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! The shell around the machine: a clock, and one framework for each owner.
+//!
+//! An event's effects are handed to the SDK before the next event is asked for. So what an event
+//! changed is stored before it is acknowledged, and a successor has the one or the other.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, SystemTime};
+
+use allot_sdk::{
+    Credentials, Error, Event, Framework, NoteSwap, Operator, Principal, Reason, RefusalKind,
+    TaskId, TaskQuery, TaskState, Time, api, limits,
+};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::{error, warn};
+
+use crate::machine::{Effect, Effects, FRAMEWORK, Machine, News, Owner, Place, framework_of};
+
+/// News that comes within this time is looked at together.
+const TICK_PACE: Duration = Duration::from_millis(10);
+/// The wall clock may be set meanwhile.
+const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(1);
+
+/// The way to the masters.
+#[derive(Clone)]
+pub struct Cluster {
+    masters: String,
+    credentials: Arc<dyn Fn(Option<Principal>) -> Credentials + Send + Sync>,
+}
+
+impl Cluster {
+    /// `credentials` gives an admin's, in the name of a principal or of nobody.
+    pub fn new(
+        masters: impl Into<String>,
+        credentials: impl Fn(Option<Principal>) -> Credentials + Send + Sync + 'static,
+    ) -> Self {
+        Self { masters: masters.into(), credentials: Arc::new(credentials) }
+    }
+
+    pub(crate) async fn operator(&self) -> Result<Operator, Error> {
+        Operator::connect_with(&self.masters, (self.credentials)(None)).await
+    }
+}
+
+/// Something to do on the machine. It gives what is to be stored, and whom to tell once that is.
+pub type Errand = Box<dyn FnOnce(&mut Machine, Time) -> (Effects, Box<dyn FnOnce() + Send>) + Send>;
+
+struct Driver<'a> {
+    cluster: &'a Cluster,
+    operator: Operator,
+    machine: Machine,
+    frameworks: BTreeMap<Owner, Framework>,
+    /// Counts events, so that no owner is always asked first.
+    turns: usize,
+}
+
+fn now() -> Time {
+    Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn place_of(task: api::TaskView) -> Option<Place> {
+    let resources = task.resources?.try_into().ok()?;
+    Some(Place { agent: task.agent_id.parse().ok()?, hostname: task.hostname, resources })
+}
+
+/// Runs until it is dropped. After any failure it begins again from what is stored.
+pub async fn run(cluster: Cluster, mut errands: mpsc::Receiver<Errand>) {
+    let mut reported = String::new();
+    loop {
+        let Err(why) = async { Driver::load(&cluster).await?.serve(&mut errands).await }.await;
+        if !why.is_transient() && std::mem::replace(&mut reported, why.to_string()) != reported {
+            warn!("the scheduler of jobs starts again: {why}");
+        }
+        sleep(RETRY).await;
+    }
+}
+
+impl<'a> Driver<'a> {
+    async fn load(cluster: &'a Cluster) -> Result<Self, Error> {
+        let nonce = format!("{:.8}-", uuid::Uuid::new_v4().simple().to_string());
+        let (operator, frameworks) = (cluster.operator().await?, BTreeMap::new());
+        let mut driver =
+            Self { cluster, operator, machine: Machine::new(nonce), frameworks, turns: 0 };
+        let listed = driver.operator.frameworks().await?.into_iter();
+        for info in
+            listed.filter(|it| it.state() != api::FrameworkState::Removed).filter_map(|it| it.info)
+        {
+            let owner = match info.name.strip_prefix(FRAMEWORK) {
+                Some("") => None,
+                Some(rest) if rest.starts_with('.') => Some(rest[1..].parse()?),
+                _ => continue,
+            };
+            driver.connect(&owner, info.roles).await?;
+        }
+        if !driver.frameworks.is_empty() {
+            driver.inherit().await?;
+        }
+        Ok(driver)
+    }
+
+    async fn connect(&mut self, owner: &Owner, roles: Vec<String>) -> Result<(), Error> {
+        let builder = Framework::builder(framework_of(owner)).failover_timeout(limits::TIMEOUT);
+        let builder = roles.into_iter().fold(builder, |builder, role| builder.role(role));
+        let framework = builder
+            .credentials((self.cluster.credentials)(owner.clone()))
+            .connect(&self.cluster.masters)
+            .await?;
+        self.frameworks.insert(owner.clone(), framework);
+        Ok(())
+    }
+
+    /// Reads the jobs, and hears how their tasks are doing before anything is decided.
+    async fn inherit(&mut self) -> Result<(), Error> {
+        let live = self.operator.tasks(TaskQuery::default().live_only()).await?.into_iter();
+        let own = live.filter(|it| it.framework_name.starts_with(FRAMEWORK));
+        let mut places: BTreeMap<_, _> =
+            own.map(|it| (it.id.split(".rerun-").next().map(String::from), place_of(it))).collect();
+        for (owner, framework) in &self.frameworks {
+            let values: Vec<_> = framework
+                .note_keys()
+                .into_iter()
+                .filter_map(|key| Some((key.to_string(), framework.note(&key)?)))
+                .collect();
+            let notes = values.iter().map(|(key, value)| (key.clone(), &**value)).collect();
+            for complaint in self.machine.load(owner, &notes) {
+                error!("{complaint}; its tasks are left as they are");
+            }
+            for id in framework.tasks() {
+                let place = places.remove(&Some(id.to_string())).flatten();
+                self.machine.hear(now(), owner, News::Inherited(id, place));
+            }
+        }
+        while self.hear_if_waiting().await? {}
+        Ok(())
+    }
+
+    async fn serve(
+        mut self,
+        errands: &mut mpsc::Receiver<Errand>,
+    ) -> Result<std::convert::Infallible, Error> {
+        let mut ticked = Instant::now();
+        loop {
+            let due = self.machine.next_deadline().map(|at| at.since(now()).min(LONGEST_SLEEP));
+            let wake = (Instant::now() + due.unwrap_or_default()).max(ticked + TICK_PACE);
+            let is_due = due.is_some_and(|it| it.is_zero()) && ticked.elapsed() >= TICK_PACE;
+            tokio::select! {
+                biased;
+                () = async { if !is_due { sleep_until(wake).await } }, if due.is_some() => {
+                    self.tick().await?;
+                    ticked = Instant::now();
+                }
+                Some(errand) = errands.recv() => {
+                    let (effects, answer) = errand(&mut self.machine, now());
+                    self.commit(effects).await?;
+                    answer();
+                    // Readers cannot keep events waiting.
+                    self.hear_if_waiting().await?;
+                }
+                (owner, event) = next_event(&mut self.frameworks, self.turns) => self.hear(owner, event).await?,
+            }
+        }
+    }
+
+    async fn tick(&mut self) -> Result<(), Error> {
+        let effects = self.machine.tick(now());
+        let is_removal = |(_, effect): &&(Owner, Effect)| matches!(effect, Effect::Store(_, value) if value.is_empty());
+        let may_be_idle: Vec<_> =
+            effects.iter().filter(is_removal).map(|(owner, _)| owner.clone()).collect();
+        self.carry_out(effects);
+        for owner in may_be_idle {
+            if self
+                .frameworks
+                .get(&owner)
+                .is_some_and(|it| it.note_keys().is_empty() && it.tasks().is_empty())
+                && let Some(framework) = self.frameworks.remove(&owner)
+            {
+                framework.finish().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn hear_if_waiting(&mut self) -> Result<bool, Error> {
+        tokio::select! {
+            biased;
+            (owner, event) = next_event(&mut self.frameworks, self.turns) => self.hear(owner, event).await.map(|()| true),
+            () = std::future::ready(()) => Ok(false),
+        }
+    }
+
+    async fn hear(&mut self, owner: Owner, event: Result<Event, Error>) -> Result<(), Error> {
+        self.turns += 1;
+        let news = match event {
+            Ok(
+                Event::TaskUpdated { id, status, .. }
+                | Event::HealthChanged { id, status, .. }
+                | Event::TaskEnded { id, status, .. },
+            ) => {
+                let place =
+                    match status.state == TaskState::Running && self.machine.lacks_place(&id) {
+                        true => self.find_place(&status.task).await?,
+                        false => None,
+                    };
+                News::Task(id, status, place)
+            }
+            Ok(Event::Revocation { id, tasks, reason, .. }) => {
+                News::Revocation { id, tasks, is_drain: reason == Some(Reason::Drained) }
+            }
+            Ok(Event::RevocationCalledOff { id, .. }) => {
+                News::Revocation { id, tasks: Vec::new(), is_drain: false }
+            }
+            Ok(_) => return Ok(()),
+            Err(why) if why.refusal_kind() == Some(RefusalKind::NotFound) => {
+                warn!("{why}; its jobs are gone with it");
+                self.frameworks.remove(&owner);
+                self.machine.forget(&owner);
+                return Ok(());
+            }
+            Err(why) => return Err(why),
+        };
+        let effects = self.machine.hear(now(), &owner, news);
+        self.carry_out(effects);
+        Ok(())
+    }
+
+    async fn find_place(&self, task: &TaskId) -> Result<Option<Place>, Error> {
+        match self.operator.task(task.as_str()).await {
+            Err(why) if why.refusal_kind() == Some(RefusalKind::NotFound) => Ok(None),
+            found => found.map(place_of),
+        }
+    }
+
+    fn carry_out(&mut self, effects: Effects) {
+        for (owner, effect) in effects {
+            let Some(framework) = self.frameworks.get_mut(&owner) else { continue };
+            match effect {
+                // Starting again would bring the same event, and hold up every other job.
+                Effect::Store(key, value) => {
+                    if let Err(why) = framework.set_note(key.clone(), value) {
+                        error!(
+                            "{key} of {} is not stored, so its tasks may run again: {why}",
+                            framework.name()
+                        );
+                    }
+                }
+                Effect::Submit(id, role, task) => {
+                    // Past the limit on roles, the task fails and says why.
+                    let _ = framework.add_role(role);
+                    framework.submit(task.id(id));
+                }
+                Effect::Kill(id) => drop(framework.kill(&id)),
+                Effect::Substitute(revocation, tasks) => framework.substitute(&revocation, tasks),
+            }
+        }
+    }
+
+    /// Stores what a request has changed in one job, all or nothing.
+    async fn commit(&mut self, effects: Effects) -> Result<(), Error> {
+        let Some((owner, _)) = effects.first() else { return Ok(()) };
+        let owner = owner.clone();
+        if !self.frameworks.contains_key(&owner) {
+            self.connect(&owner, self.machine.roles_of(&owner)).await?;
+        }
+        let Some(framework) = self.frameworks.get_mut(&owner) else { return Ok(()) };
+        let swaps: Vec<_> = (effects.into_iter())
+            .filter_map(|(_, effect)| {
+                if let Effect::Store(key, value) = effect { Some((key, value)) } else { None }
+            })
+            .map(|(key, value)| {
+                NoteSwap::new(key.clone(), framework.note(&key).unwrap_or_default(), value)
+            })
+            .collect();
+        match framework.swap_notes(swaps).await? {
+            true => Ok(()),
+            false => Err(Error::Internal("the stored jobs are not as they were left".into())),
+        }
+    }
+}
+
+/// Safe to cancel. Asking an owner's framework says that its last event is dealt with.
+async fn next_event(
+    frameworks: &mut BTreeMap<Owner, Framework>,
+    turn: usize,
+) -> (Owner, Result<Event, Error>) {
+    let mut waits: Vec<_> =
+        frameworks.iter_mut().map(|(owner, it)| (owner, Box::pin(it.wait_for_event()))).collect();
+    let first = turn % waits.len().max(1);
+    waits.rotate_left(first);
+    poll_fn(|context| {
+        let mut polls = waits.iter_mut().map(|(owner, wait)| {
+            wait.as_mut().poll(context).map(|event| ((*owner).clone(), event))
+        });
+        polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+    })
+    .await
+}

@@ -1,0 +1,324 @@
+//! One job: its descriptions, what is stored of its progress, and its live tasks.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_sdk::{
+    AgentId, Indices, Outcome, Reason, RevocationId, Task, TaskId, TaskState, TaskStatus, Time,
+};
+
+use super::{Effect, Owner, Turn};
+use crate::spec::{Kind, Spec};
+
+#[derive(Clone)]
+pub struct Job {
+    pub name: String,
+    pub owner: Owner,
+    /// The present one, the one before, and the one that an update comes from.
+    pub revisions: BTreeMap<u64, Revision>,
+    pub state: State,
+    pub tasks: BTreeMap<TaskId, Live>,
+    /// By run and index. A service's run is 0.
+    pub setbacks: BTreeMap<(u64, u64), Setback>,
+    /// When the present batch of an update began.
+    pub batch_since: Option<Time>,
+    /// When it must be looked at again.
+    pub due: Option<Time>,
+    /// As last stored.
+    pub stored: (Option<State>, BTreeSet<u64>),
+}
+
+#[derive(Clone)]
+pub struct Revision {
+    pub spec: Spec,
+    /// Revisions whose tasks are alike share it.
+    pub generation: u64,
+    pub template: Task,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct State {
+    pub count: u64,
+    pub revision: u64,
+    pub previous: Option<u64>,
+    pub revisions_made: u64,
+    pub changed_at: Time,
+    /// The jobs in `after` no longer matter.
+    pub has_started: bool,
+    pub is_stopped: bool,
+    pub is_removed: bool,
+    pub update: Option<Update>,
+    /// The revision that was given up, and why.
+    pub rolled_back: Option<(u64, String)>,
+    /// The oldest first.
+    pub runs: Vec<Run>,
+    pub next_run: Option<Time>,
+    /// A run is due, and waits for the others to end.
+    pub run_is_queued: bool,
+    pub skipped_runs: u64,
+    pub last_failure: String,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Update {
+    pub from: u64,
+    pub from_count: u64,
+    /// The instances that are to run the new revision by now.
+    pub claimed: Indices,
+    pub failures: u64,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Run {
+    pub number: u64,
+    pub count: u64,
+    pub started_at: Time,
+    pub ended_at: Option<Time>,
+    pub is_cancelled: bool,
+    /// Succeeded, or failed for good.
+    pub ended: Indices,
+    pub failed: Indices,
+    /// For a run that is history, in place of the indices: how many succeeded and failed.
+    pub totals: Option<(u64, u64)>,
+    /// How often an index has failed, and the tag of the task that did so last.
+    pub attempts: BTreeMap<u64, (u32, String)>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Setback {
+    /// In a row.
+    pub failures: u32,
+    pub retry_at: Time,
+}
+
+#[derive(Clone)]
+pub struct Live {
+    pub index: u64,
+    /// A service's generation, or the number of a run.
+    pub series: u64,
+    /// Unknown for an inherited task of a run.
+    pub generation: Option<u64>,
+    pub phase: Phase,
+    pub since: Time,
+    pub healthy: Option<bool>,
+    /// Since when it has been running and, if it is checked, healthy.
+    pub well_since: Option<Time>,
+    pub is_stopping: bool,
+    pub drain: Option<RevocationId>,
+    pub place: Option<Place>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Unreachable,
+    Waiting,
+    Running,
+}
+
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub agent: AgentId,
+    pub hostname: String,
+    pub resources: allot_sdk::Resources,
+}
+
+/// What a task's id says: `JOB.INDEX.SERIES.TAG`.
+pub struct TaskName<'a> {
+    pub job: &'a str,
+    pub index: u64,
+    pub series: u64,
+    pub tag: &'a str,
+}
+
+impl<'a> TaskName<'a> {
+    pub fn parse(id: &'a TaskId) -> Option<Self> {
+        let mut parts = id.as_str().split('.');
+        Some(Self {
+            job: parts.next()?,
+            index: parts.next()?.parse().ok()?,
+            series: parts.next()?.parse().ok()?,
+            tag: parts.next()?,
+        })
+    }
+}
+
+impl Revision {
+    pub fn new(spec: Spec, generation: u64) -> Self {
+        Self { template: spec.template(), spec, generation }
+    }
+}
+
+impl Live {
+    fn new(now: Time, name: &TaskName, generation: Option<u64>) -> Self {
+        let (healthy, well_since, is_stopping, drain, place) = Default::default();
+        let TaskName { index, series, .. } = *name;
+        Self {
+            index,
+            series,
+            generation,
+            phase: Phase::Waiting,
+            since: now,
+            healthy,
+            well_since,
+            is_stopping,
+            drain,
+            place,
+        }
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.well_since.is_some() && !self.is_stopping
+    }
+}
+
+impl Job {
+    pub fn new(
+        owner: Owner,
+        name: String,
+        revisions: BTreeMap<u64, Revision>,
+        state: State,
+    ) -> Self {
+        let (tasks, setbacks, batch_since, due, stored) = Default::default();
+        Self { name, owner, revisions, state, tasks, setbacks, batch_since, due, stored }
+    }
+
+    pub fn target(&self) -> &Revision {
+        &self.revisions[&self.state.revision]
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.target().spec
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.state.has_started && !self.state.is_stopped
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.state.is_removed && self.tasks.is_empty()
+    }
+
+    /// Whether the jobs that come after it may start.
+    pub fn is_ready(&self, now: Time) -> bool {
+        match self.spec().kind {
+            Kind::Service(policy) => {
+                self.is_active() && self.instances_up(now, policy).count() >= self.state.count
+            }
+            Kind::Batch(_) => self.state.runs.last().is_some_and(Run::has_succeeded),
+            Kind::Cron(_) => false,
+        }
+    }
+
+    /// Whether it will not become ready by itself.
+    pub fn has_given_up(&self) -> bool {
+        self.state.is_stopped || self.state.runs.last().is_some_and(|run| run.ended_at.is_some())
+    }
+
+    pub fn inherit(&mut self, now: Time, id: TaskId, name: &TaskName, place: Option<Place>) {
+        let generation = self.spec().service().map(|_| name.series);
+        self.tasks.insert(id, Live { place, ..Live::new(now, name, generation) });
+    }
+
+    pub fn on_status(&mut self, now: Time, id: &TaskId, status: &TaskStatus, place: Option<Place>) {
+        if status.state.is_ended() {
+            return self.on_end(now, id, status);
+        }
+        let Some(generation) = self.tasks.get(id).map(|it| it.generation) else { return };
+        let revision = self.revisions.values().find(|it| Some(it.generation) == generation);
+        let is_checked =
+            revision.map_or(status.healthy.is_some(), |it| it.spec.task.health.is_some());
+        let Some(task) = self.tasks.get_mut(id) else { return };
+        task.place = place.or(task.place.take());
+        task.healthy = status.healthy;
+        task.is_stopping |= status.state == TaskState::Killing;
+        task.phase = match status.state {
+            TaskState::Unreachable => Phase::Unreachable,
+            TaskState::Staging => Phase::Waiting,
+            _ => Phase::Running,
+        };
+        let is_well = task.phase == Phase::Running && (!is_checked || status.healthy == Some(true));
+        task.well_since = is_well.then(|| task.well_since.unwrap_or(now));
+    }
+
+    fn on_end(&mut self, now: Time, id: &TaskId, status: &TaskStatus) {
+        let (Some(task), Some(outcome)) = (self.tasks.remove(id), status.state.outcome()) else {
+            return;
+        };
+        let is_blameless =
+            outcome == Outcome::Revoked || status.reason == Some(Reason::KilledByFramework);
+        let is_service = self.spec().service().is_some();
+        if !is_blameless && (is_service || outcome != Outcome::Finished) {
+            let message = &status.message[..status.message.floor_char_boundary(300)];
+            let detail = if message.is_empty() { String::new() } else { format!(": {message}") };
+            self.state.last_failure = format!(
+                "task {} {}{detail}",
+                status.task,
+                if outcome == Outcome::Finished { "exited".into() } else { outcome.to_string() }
+            );
+        }
+        match (is_blameless, TaskName::parse(id)) {
+            (false, _) if is_service => self.on_instance_end(now, &task, outcome),
+            (false, Some(name)) => self.on_index_end(now, &name, outcome),
+            _ => {}
+        }
+    }
+
+    /// Counts a failure, and has the next try wait.
+    pub fn set_back(&mut self, now: Time, key: (u64, u64)) {
+        let failures = self.setbacks.get(&key).map_or(0, |it| it.failures).saturating_add(1);
+        self.setbacks
+            .insert(key, Setback { failures, retry_at: now + self.spec().backoff(failures) });
+    }
+
+    pub fn wake_at(&mut self, at: Time) {
+        self.due = Some(self.due.map_or(at, |due| due.min(at)));
+    }
+
+    pub fn review(&mut self, turn: &mut Turn) {
+        self.due = None;
+        match self.spec().kind.clone() {
+            Kind::Service(_) => self.review_service(turn),
+            Kind::Batch(policy) => {
+                if self.is_active() && self.state.runs.is_empty() {
+                    self.begin_run(turn.now);
+                }
+                self.review_runs(turn, policy);
+            }
+            Kind::Cron(cron) => self.review_cron(turn, &cron),
+        }
+        let State { revision, previous, ref update, .. } = self.state;
+        let kept = [Some(revision), previous, update.as_ref().map(|it| it.from)];
+        self.revisions.retain(|number, _| kept.contains(&Some(*number)));
+    }
+
+    /// `run` is `None` for a service.
+    pub fn launch(&mut self, turn: &mut Turn, revision: u64, index: u64, run: Option<u64>) {
+        let Revision { spec, generation, template } = &self.revisions[&revision];
+        *turn.launched += 1;
+        let (series, tag) =
+            (run.unwrap_or(*generation), format!("{}{}", turn.nonce, turn.launched));
+        let id: TaskId = format!("{}.{index}.{series}.{tag}", self.name)
+            .parse()
+            .expect("a job's name and numbers make an id");
+        let task = template.clone().id(id.clone()).name(format!("{}.{index}", self.name));
+        let task = task.env("ALLOT_TASK_INDEX", index.to_string());
+        let task =
+            run.into_iter().fold(task, |task, run| task.env("ALLOT_JOB_RUN", run.to_string()));
+        turn.effects.push(Effect::Submit(id.clone(), spec.role.clone(), task));
+        let name = TaskName { job: &self.name, index, series, tag: &tag };
+        self.tasks.insert(id, Live::new(turn.now, &name, Some(*generation)));
+    }
+
+    pub fn stop_tasks(&mut self, turn: &mut Turn, applies: impl Fn(&Live) -> bool) {
+        for (id, task) in self.tasks.iter_mut().filter(|(_, it)| !it.is_stopping && applies(it)) {
+            task.is_stopping = true;
+            turn.effects.push(Effect::Kill(id.clone()));
+        }
+    }
+
+    pub fn stop_task(&mut self, turn: &mut Turn, id: &TaskId) {
+        if let Some(task) = self.tasks.get_mut(id).filter(|it| !it.is_stopping) {
+            task.is_stopping = true;
+            turn.effects.push(Effect::Kill(id.clone()));
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Notices: a drain moves a service's instances, and a revocation takes batch work in their place.
+
+use std::cmp::Reverse;
+
+use allot_sdk::{Quantities, RevocationId, TaskId};
+
+use super::job::{Job, Live, Phase};
+use super::{Effect, Effects, Machine, Owner};
+
+impl Machine {
+    pub(super) fn on_revocation(
+        &mut self,
+        owner: &Owner,
+        id: &RevocationId,
+        named: &[TaskId],
+        is_drain: bool,
+    ) -> Effects {
+        let named: std::collections::BTreeSet<_> = named.iter().collect();
+        for job in
+            self.jobs.values_mut().filter(|it| it.owner == *owner && it.spec().service().is_some())
+        {
+            for (task_id, task) in &mut job.tasks {
+                let is_drained = is_drain && named.contains(task_id);
+                if is_drained != (task.drain.as_ref() == Some(id)) {
+                    task.drain = is_drained.then(|| id.clone());
+                    self.stale.insert(job.name.clone());
+                }
+            }
+        }
+        let own = self.jobs.values().filter(|it| it.owner == *owner && !is_drain);
+        let all: Vec<(&Job, &TaskId, &Live)> =
+            own.flat_map(|job| job.tasks.iter().map(move |(id, it)| (job, id, it))).collect();
+        let (services, mut given): (Vec<_>, Vec<_>) = all
+            .iter()
+            .filter(|(_, id, _)| named.contains(id))
+            .partition(|(job, ..)| job.spec().service().is_some());
+        let Some(agent) = services
+            .iter()
+            .find_map(|(_, _, it): &&(&Job, &TaskId, &Live)| Some(&it.place.as_ref()?.agent))
+        else {
+            return Vec::new();
+        };
+        // The answer is a notice too. An agent has one revocation at a time.
+        if self.answered.contains(&(owner.clone(), agent.clone(), id.clone())) {
+            return Vec::new();
+        }
+        self.answered.retain(|(other, place, _)| (other, place) != (owner, agent));
+        self.answered.insert((owner.clone(), agent.clone(), id.clone()));
+
+        let amounts = |task: &Live| {
+            task.place.as_ref().map(|it| it.resources.amounts().clone()).unwrap_or_default()
+        };
+        let mut spare: Vec<_> = (all.iter())
+            .filter(|(job, id, it)| {
+                job.spec().service().is_none() && !named.contains(id) && it.phase == Phase::Running
+            })
+            .filter(|(_, _, it)| {
+                !it.is_stopping && it.place.as_ref().is_some_and(|it| it.agent == *agent)
+            })
+            .collect();
+        // The last goes first: the lowest priority, and then the youngest.
+        spare.sort_by_key(|(job, _, it)| (Reverse(job.spec().message.priority), it.well_since));
+        let (mut freed, mut is_any_spared) = (Quantities::default(), false);
+        for service in services {
+            // The claimant may well do without the ports, and the master checks that.
+            let needed = amounts(service.2)
+                .map(|name, amount| if name.as_str() == "ports" { 0 } else { amount });
+            let (mut trial, mut taken) = (freed.clone(), 0);
+            for (_, _, task) in spare.iter().rev() {
+                if needed.fits_within(&trial) {
+                    break;
+                }
+                trial += &amounts(task);
+                taken += 1;
+            }
+            if needed.fits_within(&trial) {
+                given.extend(spare.split_off(spare.len() - taken));
+                (freed, is_any_spared) = (trial.beyond(&needed), true);
+            } else {
+                given.push(service);
+            }
+        }
+        let tasks = given.into_iter().map(|(_, id, _)| (*id).clone()).collect();
+        is_any_spared
+            .then(|| (owner.clone(), Effect::Substitute(id.clone(), tasks)))
+            .into_iter()
+            .collect()
+    }
+}

@@ -1,0 +1,231 @@
+//! Services: keeping each instance up, and replacing it without taking too many down.
+//!
+//! An update claims the instances a batch at a time. An instance is to run the new revision once
+//! it is claimed, and the old one until then, so one that fails meanwhile comes back as it was.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use allot_sdk::{Indices, Outcome, TaskId, Time};
+
+use super::Turn;
+use super::job::{Job, Live, Phase};
+use crate::spec::Service;
+
+/// On a drain, a replacement that finds no room for this long is not waited for.
+const ROOM_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What may still be taken down, or started beside its original.
+struct Budget {
+    /// Counts instances on draining agents as down already.
+    for_updates: i64,
+    for_drains: i64,
+    surges: i64,
+}
+
+impl Live {
+    pub fn is_up(&self, now: Time, policy: Service) -> bool {
+        !self.is_stopping && self.well_since.is_some_and(|since| since + policy.min_healthy <= now)
+    }
+}
+
+impl Job {
+    fn indices(&self, applies: impl Fn(&Live) -> bool) -> Indices {
+        let (mut indices, wanted) = (Indices::default(), self.instances_wanted());
+        self.tasks
+            .values()
+            .filter(|it| it.index < wanted && applies(it))
+            .for_each(|it| indices.insert(it.index));
+        indices
+    }
+
+    pub fn instances_up(&self, now: Time, policy: Service) -> Indices {
+        self.indices(|it| it.is_up(now, policy))
+    }
+
+    pub fn instances_updated(&self, now: Time, policy: Service) -> Indices {
+        self.indices(|it| it.is_up(now, policy) && it.series == self.target().generation)
+    }
+
+    /// An update that lowers the count does so last.
+    pub fn instances_wanted(&self) -> u64 {
+        let before = self.state.update.as_ref().map_or(0, |it| it.from_count);
+        if self.is_active() { self.state.count.max(before) } else { 0 }
+    }
+
+    fn revision_for(&self, index: u64) -> u64 {
+        let update = self.state.update.as_ref().filter(|it| !it.claimed.contains(index));
+        update.map_or(self.state.revision, |it| it.from)
+    }
+
+    pub fn on_instance_end(&mut self, now: Time, task: &Live, outcome: Outcome) {
+        let key = (0, task.index);
+        if task.well_since.is_some_and(|since| since + self.spec().longest_backoff() <= now) {
+            self.setbacks.remove(&key);
+        }
+        let is_its_fault = matches!(outcome, Outcome::Failed | Outcome::Finished);
+        if is_its_fault || outcome == Outcome::Dropped {
+            self.set_back(now, key);
+        }
+        let tolerated = self.spec().service().map_or(0, |it| it.max_failures);
+        let is_new = task.series == self.target().generation;
+        if let Some(update) = self.state.update.as_mut().filter(|_| is_new && is_its_fault) {
+            update.failures += 1;
+            if update.failures > tolerated {
+                self.roll_back(self.state.last_failure.clone());
+            }
+        }
+    }
+
+    /// Gives up the update that is under way.
+    pub fn roll_back(&mut self, why: String) {
+        if let Some(update) = self.state.update.take() {
+            self.state.rolled_back = Some((self.state.revision, why));
+            (self.state.revision, self.state.count) = (update.from, update.from_count);
+            self.setbacks.clear();
+        }
+    }
+
+    fn advance_update(&mut self, now: Time) {
+        let (Some(policy), Some(mut update)) = (self.spec().service(), self.state.update.clone())
+        else {
+            return;
+        };
+        let count = self.state.count;
+        let updated = self.instances_updated(now, policy);
+        let unfinished = update
+            .claimed
+            .without(&updated)
+            .ranges()
+            .next()
+            .map(|it| it.start)
+            .filter(|&it| it < count);
+        if let Some(index) = unfinished.filter(|_| self.is_active()) {
+            let deadline = *self.batch_since.get_or_insert(now) + policy.deadline;
+            return match now < deadline {
+                true => self.wake_at(deadline),
+                false => self
+                    .roll_back(format!("instance {index} was not up within {:?}", policy.deadline)),
+            };
+        }
+        // Those that are down anyway go first, since they cost nothing.
+        let up = self.instances_up(now, policy);
+        let mut rest: Vec<_> = update.claimed.gaps(0..count).flatten().collect();
+        rest.sort_by_key(|&index| up.contains(index));
+        if rest.is_empty() || !self.is_active() {
+            if !self.spec().differences(&self.revisions[&update.from].spec).is_empty() {
+                self.state.previous = Some(update.from);
+            }
+            (self.state.update, self.batch_since) = (None, None);
+            return;
+        }
+        for index in rest.into_iter().take(policy.batch.try_into().unwrap_or(usize::MAX)) {
+            update.claimed.insert(index);
+            self.setbacks.remove(&(0, index));
+        }
+        (self.state.update, self.batch_since) = (Some(update), Some(now));
+        self.wake_at(now + policy.deadline);
+    }
+
+    pub fn review_service(&mut self, turn: &mut Turn) {
+        let now = turn.now;
+        self.advance_update(now);
+        let Some(policy) = self.spec().service() else { return };
+        let wanted = self.instances_wanted();
+        self.stop_tasks(turn, |it| it.index >= wanted);
+        self.setbacks.retain(|&(_, index), _| index < wanted);
+
+        let slack = |up: Indices| policy.max_down.min(wanted) as i64 - (wanted - up.count()) as i64;
+        let serving = self.indices(Live::is_serving);
+        let surging = self
+            .indices(|it| !it.is_stopping && !it.is_up(now, policy) && serving.contains(it.index));
+        let mut budget = Budget {
+            for_updates: slack(self.indices(|it| it.is_up(now, policy) && it.drain.is_none())),
+            for_drains: slack(self.instances_up(now, policy)),
+            surges: policy.batch.min(wanted) as i64 - surging.count() as i64,
+        };
+        let mut by_index = BTreeMap::<u64, Vec<_>>::new();
+        self.tasks.iter().for_each(|(id, it)| {
+            by_index.entry(it.index).or_default().push((id.clone(), it.clone()))
+        });
+        for index in 0..wanted {
+            let tasks = by_index.remove(&index).unwrap_or_default();
+            self.review_instance(turn, policy, index, &tasks, &mut budget);
+        }
+        let comes_up =
+            self.tasks.values().filter_map(|it| Some(it.well_since? + policy.min_healthy));
+        if let Some(at) = comes_up.filter(|&at| now < at).min() {
+            self.wake_at(at);
+        }
+    }
+
+    fn review_instance(
+        &mut self,
+        turn: &mut Turn,
+        policy: Service,
+        index: u64,
+        tasks: &[(TaskId, Live)],
+        budget: &mut Budget,
+    ) {
+        let (now, revision) = (turn.now, self.revision_for(index));
+        let generation = self.revisions[&revision].generation;
+        let fit = tasks.iter().filter(|(_, it)| {
+            it.series == generation
+                && !it.is_stopping
+                && it.drain.is_none()
+                && it.phase != Phase::Unreachable
+        });
+        let keeper = fit.max_by_key(|(_, it)| (it.is_up(now, policy), it.is_serving(), it.phase));
+        let is_settled = keeper.is_some_and(|(_, it)| it.is_up(now, policy));
+
+        // Of the others, one that serves, or may, stays until its replacement is up.
+        let mut serving = Vec::new();
+        let mut is_vacating =
+            tasks.iter().any(|(_, it)| it.is_stopping && it.phase != Phase::Unreachable);
+        for (id, task) in tasks
+            .iter()
+            .filter(|(id, it)| !it.is_stopping && keeper.is_none_or(|keeper| keeper.0 != *id))
+        {
+            if is_settled || !(task.is_serving() || task.phase == Phase::Unreachable) {
+                self.stop_task(turn, id);
+                is_vacating = true;
+            } else if task.is_serving() {
+                serving.push((id, task));
+            }
+        }
+        let is_moving = serving.iter().any(|(_, it)| it.drain.is_some());
+        let cost = i64::from(serving.iter().any(|(_, it)| it.is_up(now, policy)));
+        let may_stop = match keeper {
+            Some((_, waiting)) if is_moving && waiting.phase == Phase::Waiting => {
+                let is_patient = now < waiting.since + ROOM_PATIENCE;
+                if is_patient {
+                    self.wake_at(waiting.since + ROOM_PATIENCE);
+                }
+                !is_patient && policy.max_down > 0 && budget.for_drains >= cost
+            }
+            Some(_) => false,
+            None if serving.is_empty() && is_vacating => false,
+            None if serving.is_empty() || is_moving => {
+                return self.launch_instance(turn, revision, index);
+            }
+            None if policy.max_down > 0 => budget.for_updates >= cost,
+            None if budget.surges > 0 => {
+                budget.surges -= 1;
+                return self.launch_instance(turn, revision, index);
+            }
+            None => false,
+        };
+        if may_stop {
+            budget.for_drains -= cost;
+            budget.for_updates -= if is_moving { 0 } else { cost };
+            serving.iter().for_each(|(id, _)| self.stop_task(turn, id));
+        }
+    }
+
+    fn launch_instance(&mut self, turn: &mut Turn, revision: u64, index: u64) {
+        match self.setbacks.get(&(0, index)).map(|it| it.retry_at).filter(|&at| turn.now < at) {
+            Some(at) => self.wake_at(at),
+            None => self.launch(turn, revision, index, None),
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Jobs as notes: `job.NAME` has the progress, and `spec.NAME.REVISION` each description.
+//!
+//! Later releases read these, so a tag is never used again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_sdk::{Indices, Invalid, Time, api};
+use prost::Message;
+
+use super::job::{Job, Revision, Run, State, Update};
+use super::{Effect, Owner};
+use crate::spec::Spec;
+
+#[derive(Message)]
+struct StoredRevision {
+    #[prost(message, optional, tag = "1")]
+    spec: Option<api::JobSpec>,
+    #[prost(uint64, tag = "2")]
+    generation: u64,
+}
+
+#[derive(Message)]
+struct StoredState {
+    #[prost(uint64, tag = "1")]
+    count: u64,
+    #[prost(uint64, tag = "2")]
+    revision: u64,
+    #[prost(uint64, optional, tag = "3")]
+    previous: Option<u64>,
+    #[prost(uint64, tag = "4")]
+    revisions_made: u64,
+    #[prost(uint64, tag = "5")]
+    changed_unix_micros: u64,
+    #[prost(bool, tag = "6")]
+    has_started: bool,
+    #[prost(bool, tag = "7")]
+    is_stopped: bool,
+    #[prost(bool, tag = "8")]
+    is_removed: bool,
+    #[prost(message, optional, tag = "9")]
+    update: Option<StoredUpdate>,
+    #[prost(uint64, optional, tag = "10")]
+    rolled_back_revision: Option<u64>,
+    #[prost(string, tag = "11")]
+    rolled_back_because: String,
+    #[prost(message, repeated, tag = "12")]
+    runs: Vec<StoredRun>,
+    #[prost(uint64, optional, tag = "13")]
+    next_run_unix_micros: Option<u64>,
+    #[prost(bool, tag = "14")]
+    run_is_queued: bool,
+    #[prost(uint64, tag = "15")]
+    skipped_runs: u64,
+    #[prost(string, tag = "16")]
+    last_failure: String,
+}
+
+#[derive(Message)]
+struct StoredUpdate {
+    #[prost(uint64, tag = "1")]
+    from: u64,
+    #[prost(uint64, tag = "2")]
+    from_count: u64,
+    #[prost(uint64, repeated, tag = "3")]
+    claimed: Vec<u64>,
+    #[prost(uint64, tag = "4")]
+    failures: u64,
+}
+
+#[derive(Message)]
+struct StoredRun {
+    #[prost(uint64, tag = "1")]
+    number: u64,
+    #[prost(uint64, tag = "2")]
+    count: u64,
+    #[prost(uint64, tag = "3")]
+    started_unix_micros: u64,
+    #[prost(uint64, optional, tag = "4")]
+    ended_unix_micros: Option<u64>,
+    #[prost(bool, tag = "5")]
+    is_cancelled: bool,
+    #[prost(uint64, repeated, tag = "6")]
+    ended: Vec<u64>,
+    #[prost(uint64, repeated, tag = "7")]
+    failed: Vec<u64>,
+    #[prost(uint64, optional, tag = "8")]
+    total_succeeded: Option<u64>,
+    #[prost(uint64, optional, tag = "9")]
+    total_failed: Option<u64>,
+    #[prost(message, repeated, tag = "10")]
+    attempts: Vec<StoredAttempt>,
+}
+
+#[derive(Message)]
+struct StoredAttempt {
+    #[prost(uint64, tag = "1")]
+    index: u64,
+    #[prost(uint32, tag = "2")]
+    failures: u32,
+    #[prost(string, tag = "3")]
+    last_tag: String,
+}
+
+fn write(state: State) -> StoredState {
+    let attempt = |(index, (failures, last_tag))| StoredAttempt { index, failures, last_tag };
+    let run = |it: Run| StoredRun {
+        number: it.number,
+        count: it.count,
+        started_unix_micros: it.started_at.as_micros(),
+        ended_unix_micros: it.ended_at.map(Time::as_micros),
+        is_cancelled: it.is_cancelled,
+        ended: it.ended.to_lengths(),
+        failed: it.failed.to_lengths(),
+        total_succeeded: it.totals.map(|it| it.0),
+        total_failed: it.totals.map(|it| it.1),
+        attempts: it.attempts.into_iter().map(attempt).collect(),
+    };
+    let (rolled_back_revision, because) = state.rolled_back.unzip();
+    StoredState {
+        count: state.count,
+        revision: state.revision,
+        previous: state.previous,
+        revisions_made: state.revisions_made,
+        changed_unix_micros: state.changed_at.as_micros(),
+        has_started: state.has_started,
+        is_stopped: state.is_stopped,
+        is_removed: state.is_removed,
+        update: state.update.map(|Update { from, from_count, claimed, failures }| StoredUpdate {
+            from,
+            from_count,
+            claimed: claimed.to_lengths(),
+            failures,
+        }),
+        rolled_back_revision,
+        rolled_back_because: because.unwrap_or_default(),
+        runs: state.runs.into_iter().map(run).collect(),
+        next_run_unix_micros: state.next_run.map(Time::as_micros),
+        run_is_queued: state.run_is_queued,
+        skipped_runs: state.skipped_runs,
+        last_failure: state.last_failure,
+    }
+}
+
+fn read(stored: StoredState) -> Result<State, Invalid> {
+    let indices = |lengths: &[u64]| {
+        Indices::from_lengths(lengths, u64::MAX)
+            .ok_or_else(|| Invalid::new("its ranges are malformed"))
+    };
+    let run = |it: StoredRun| {
+        Ok(Run {
+            number: it.number,
+            count: it.count,
+            started_at: Time::from_micros(it.started_unix_micros),
+            ended_at: it.ended_unix_micros.map(Time::from_micros),
+            is_cancelled: it.is_cancelled,
+            ended: indices(&it.ended)?,
+            failed: indices(&it.failed)?,
+            totals: it.total_succeeded.zip(it.total_failed),
+            attempts: it
+                .attempts
+                .into_iter()
+                .map(|it| (it.index, (it.failures, it.last_tag)))
+                .collect(),
+        })
+    };
+    let update = |StoredUpdate { from, from_count, claimed, failures }| {
+        indices(&claimed).map(|claimed| Update { from, from_count, claimed, failures })
+    };
+    Ok(State {
+        count: stored.count,
+        revision: stored.revision,
+        previous: stored.previous,
+        revisions_made: stored.revisions_made,
+        changed_at: Time::from_micros(stored.changed_unix_micros),
+        has_started: stored.has_started,
+        is_stopped: stored.is_stopped,
+        is_removed: stored.is_removed,
+        update: stored.update.map(update).transpose()?,
+        rolled_back: stored.rolled_back_revision.zip(Some(stored.rolled_back_because)),
+        runs: stored.runs.into_iter().map(run).collect::<Result<_, Invalid>>()?,
+        next_run: stored.next_run_unix_micros.map(Time::from_micros),
+        run_is_queued: stored.run_is_queued,
+        skipped_runs: stored.skipped_runs,
+        last_failure: stored.last_failure,
+    })
+}
+
+fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Invalid> {
+    M::decode(bytes).map_err(|why| Invalid::new(why.to_string()))
+}
+
+pub fn read_all(
+    owner: &Owner,
+    notes: &BTreeMap<String, &[u8]>,
+) -> Vec<(String, Result<Job, Invalid>)> {
+    let read_job = |name: &str, bytes: &[u8]| {
+        let (state, prefix) = (read(decode(bytes)?)?, format!("spec.{name}."));
+        let mut revisions = BTreeMap::new();
+        for (number, bytes) in notes
+            .range(prefix.clone()..)
+            .map_while(|(key, it)| Some((key.strip_prefix(&prefix)?, it)))
+        {
+            let StoredRevision { spec, generation } = decode(bytes)?;
+            let number = number.parse().map_err(|why| Invalid::value("revision", number, why))?;
+            revisions
+                .insert(number, Revision::new(Spec::read(spec.unwrap_or_default())?, generation));
+        }
+        let needed =
+            [Some(state.revision), state.previous, state.update.as_ref().map(|it| it.from)];
+        if let Some(number) = needed.into_iter().flatten().find(|it| !revisions.contains_key(it)) {
+            return Err(Invalid::new(format!("its revision {number} is missing")));
+        }
+        let stored = (Some(state.clone()), revisions.keys().copied().collect());
+        Ok(Job { stored, ..Job::new(owner.clone(), name.into(), revisions, state) })
+    };
+    let jobs = notes.iter().filter_map(|(key, bytes)| Some((key.strip_prefix("job.")?, bytes)));
+    jobs.map(|(name, bytes)| (name.into(), read_job(name, bytes))).collect()
+}
+
+impl Job {
+    /// Stores what has changed, in an order of which any beginning can be read.
+    pub fn store(&mut self) -> Vec<Effect> {
+        let note = |key: String, value| {
+            Effect::Store(key.parse().expect("a job's name and a number make a key"), value)
+        };
+        let spec_key = |number: &u64| format!("spec.{}.{number}", self.name);
+        let state = Some(&self.state).filter(|_| !self.is_gone());
+        let kept: BTreeSet<_> =
+            self.revisions.keys().copied().filter(|_| state.is_some()).collect();
+        let mut effects = Vec::new();
+        for number in kept.difference(&self.stored.1) {
+            let Revision { spec, generation, .. } = &self.revisions[number];
+            let stored =
+                StoredRevision { spec: Some(spec.message.clone()), generation: *generation };
+            effects.push(note(spec_key(number), stored.encode_to_vec()));
+        }
+        if state != self.stored.0.as_ref() {
+            effects.push(note(
+                format!("job.{}", self.name),
+                state.map(|it| write(it.clone()).encode_to_vec()).unwrap_or_default(),
+            ));
+        }
+        effects.extend(
+            self.stored.1.difference(&kept).map(|number| note(spec_key(number), Vec::new())),
+        );
+        if !effects.is_empty() {
+            self.stored = (state.cloned(), kept);
+        }
+        effects
+    }
+}

@@ -1,0 +1,194 @@
+//! The machine on virtual time, beside a model of its framework.
+
+mod batch;
+mod cron;
+mod services;
+
+use std::time::Duration;
+
+use allot_sdk::api::change_job_request::{Change, Go};
+use allot_sdk::api::job_spec::Kind;
+use allot_sdk::api::{self, JobState};
+use allot_sdk::{Command, Outcome, Reason, TaskSpec, TaskState};
+
+use super::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+const GO: Go = Go {};
+
+#[derive(Clone, Default)]
+struct ModelTask {
+    is_running: bool,
+    is_killed: bool,
+}
+
+struct World {
+    machine: Machine,
+    now: Time,
+    notes: BTreeMap<String, Vec<u8>>,
+    tasks: BTreeMap<TaskId, ModelTask>,
+    substitutes: Vec<Vec<TaskId>>,
+    failovers: u32,
+}
+
+fn spec(name: &str, count: u64, command: &str, kind: Kind) -> api::JobSpec {
+    let task =
+        TaskSpec::new("t".parse().unwrap(), "cpus:1".parse().unwrap(), Command::new([command]));
+    api::JobSpec {
+        name: name.into(),
+        count,
+        task: Some(task.into()),
+        kind: Some(kind),
+        ..Default::default()
+    }
+}
+
+fn index(id: &TaskId) -> u64 {
+    TaskName::parse(id).unwrap().index
+}
+
+fn place() -> Option<Place> {
+    Some(Place {
+        agent: "a".parse().unwrap(),
+        hostname: "host".into(),
+        resources: "cpus:1".parse().unwrap(),
+    })
+}
+
+impl World {
+    fn new() -> Self {
+        // 2027-01-01, at midnight.
+        let (now, (notes, tasks, substitutes)) =
+            (Time::from_micros(1_798_761_600_000_000), Default::default());
+        Self { machine: Machine::new("0-".into()), now, notes, tasks, substitutes, failovers: 0 }
+    }
+
+    fn apply(&mut self, effects: Effects) {
+        for (_, effect) in effects {
+            match effect {
+                Effect::Store(key, value) if value.is_empty() => {
+                    drop(self.notes.remove(key.as_str()))
+                }
+                Effect::Store(key, value) => drop(self.notes.insert(key.to_string(), value)),
+                Effect::Submit(id, ..) => {
+                    assert!(self.tasks.insert(id, ModelTask::default()).is_none())
+                }
+                Effect::Kill(id) => self.tasks.get_mut(&id).unwrap().is_killed = true,
+                Effect::Substitute(_, tasks) => self.substitutes.push(tasks),
+            }
+        }
+    }
+
+    /// Lets time pass, with a tick at each deadline and at no other time.
+    fn pass(&mut self, span: Duration) {
+        let end = self.now + span;
+        for _ in 0..10_000 {
+            let Some(due) = self.machine.next_deadline().filter(|&it| it <= end) else {
+                return self.now = end;
+            };
+            self.now = self.now.max(due);
+            let effects = self.machine.tick(self.now);
+            self.apply(effects);
+        }
+        panic!("the machine does not come to rest");
+    }
+
+    fn try_run(&mut self, spec: api::JobSpec) -> Result<api::JobPlan, String> {
+        let request = api::RunJobRequest { spec: Some(spec), ..Default::default() };
+        let (plan, effects) = self.machine.run(self.now, None, request).map_err(|it| it.message)?;
+        self.apply(effects);
+        self.pass(Duration::ZERO);
+        Ok(plan)
+    }
+
+    fn run(&mut self, spec: api::JobSpec) -> api::JobPlan {
+        self.try_run(spec).unwrap()
+    }
+
+    fn change(&mut self, name: &str, change: Change) {
+        let effects = self.machine.change(self.now, None, name, change).unwrap();
+        self.apply(effects);
+        self.pass(Duration::ZERO);
+    }
+
+    fn hear(&mut self, news: News) {
+        let effects = self.machine.hear(self.now, &None, news);
+        self.apply(effects);
+    }
+
+    fn report(&mut self, id: &TaskId, state: TaskState, reason: Option<Reason>) {
+        let mut status = TaskStatus::new(id.clone(), 1, state, self.now);
+        status.reason = reason;
+        self.hear(News::Task(id.clone(), status, place()));
+    }
+
+    fn start(&mut self, id: &TaskId) {
+        self.tasks.get_mut(id).unwrap().is_running = true;
+        self.report(id, TaskState::Running, None);
+        self.pass(Duration::ZERO);
+    }
+
+    fn end(&mut self, id: &TaskId, outcome: Outcome) {
+        self.tasks.remove(id).unwrap();
+        let reason = (outcome == Outcome::Killed).then_some(Reason::KilledByFramework);
+        self.report(id, TaskState::Ended(outcome), reason);
+        self.pass(Duration::ZERO);
+    }
+
+    fn ids(&self, applies: impl Fn(&ModelTask) -> bool) -> Vec<TaskId> {
+        self.tasks.iter().filter(|(_, it)| applies(it)).map(|(id, _)| id.clone()).collect()
+    }
+
+    fn running(&self) -> Vec<TaskId> {
+        self.ids(|it| it.is_running && !it.is_killed)
+    }
+
+    fn waiting(&self) -> Vec<TaskId> {
+        self.ids(|it| !it.is_running && !it.is_killed)
+    }
+
+    fn reap(&mut self) {
+        self.ids(|it| it.is_killed).iter().for_each(|id| self.end(id, Outcome::Killed));
+    }
+
+    /// Ends what was killed, and starts what waits.
+    fn obey(&mut self) {
+        self.reap();
+        self.waiting().iter().for_each(|id| self.start(id));
+    }
+
+    /// Obeys for so many seconds.
+    fn live(&mut self, seconds: u32) {
+        for _ in 0..seconds {
+            self.obey();
+            self.pass(SECOND);
+        }
+    }
+
+    /// A new machine has only the notes and the tasks that were launched.
+    fn fail_over(&mut self, outage: Duration) {
+        self.failovers += 1;
+        (self.machine, self.now) =
+            (Machine::new(format!("{}-", self.failovers)), self.now + outage);
+        self.tasks.retain(|_, it| it.is_running);
+        let notes = self.notes.iter().map(|(key, value)| (key.clone(), &value[..])).collect();
+        assert_eq!(self.machine.load(&None, &notes), [""; 0]);
+        for (id, task) in self.tasks.clone() {
+            self.hear(News::Inherited(id.clone(), place()));
+            self.report(
+                &id,
+                if task.is_killed { TaskState::Killing } else { TaskState::Running },
+                None,
+            );
+        }
+        self.pass(Duration::ZERO);
+    }
+
+    fn view(&self, name: &str) -> api::JobView {
+        self.machine.view(self.now, name).unwrap()
+    }
+
+    fn state(&self, name: &str) -> JobState {
+        self.view(name).state()
+    }
+}

@@ -1,0 +1,191 @@
+use super::*;
+
+fn service(count: u64, command: &str, max_down: u64) -> api::JobSpec {
+    spec(
+        "web",
+        count,
+        command,
+        Kind::Service(api::ServiceSpec { max_down: Some(max_down), ..Default::default() }),
+    )
+}
+
+fn up(count: u64, max_down: u64) -> World {
+    let mut world = World::new();
+    world.run(service(count, "v1", max_down));
+    world.live(4);
+    assert_eq!(world.state("web"), JobState::Running);
+    world
+}
+
+fn generations(world: &World) -> Vec<u64> {
+    world.running().iter().map(|id| TaskName::parse(id).unwrap().series).collect()
+}
+
+fn drain(world: &mut World, name: &str, tasks: &[TaskId]) {
+    world.hear(News::Revocation {
+        id: name.parse().unwrap(),
+        tasks: tasks.to_vec(),
+        is_drain: true,
+    });
+    world.pass(Duration::ZERO);
+}
+
+#[test]
+fn an_instance_that_fails_comes_back_after_a_wait_that_doubles() {
+    let mut world = up(1, 1);
+    for seconds in [1, 2, 4] {
+        world.end(&world.running()[0], Outcome::Failed);
+        world.pass(seconds * SECOND - Duration::from_millis(1));
+        assert_eq!((world.tasks.len(), world.state("web")), (0, JobState::Degraded));
+        world.pass(Duration::from_millis(1));
+        world.obey();
+    }
+    for outcome in [Outcome::Revoked, Outcome::Lost] {
+        world.end(&world.running()[0], outcome);
+        assert_eq!(world.waiting().len(), 1);
+        world.obey();
+    }
+}
+
+#[test]
+fn an_update_goes_a_batch_at_a_time_and_only_what_changed_is_restarted() {
+    let mut world = up(3, 1);
+    let before = world.running();
+    assert!(world.run(service(3, "v1", 1)).differences.is_empty());
+    let plan = world.run(service(4, "v1", 2));
+    world.live(4);
+    assert_eq!((plan.starts, plan.replaces, &world.running()[..3]), (1, 0, &before[..]));
+
+    assert_eq!(world.run(service(4, "v2", 2)).replaces, 4);
+    world.live(2);
+    assert_eq!((generations(&world), world.state("web")), (vec![3, 3, 1, 1], JobState::Updating));
+    world.live(6);
+    assert_eq!((generations(&world), world.state("web")), (vec![3; 4], JobState::Running));
+    world.change("web", Change::Rollback(GO));
+    world.live(8);
+    assert_eq!(
+        world.run(service(4, "v1", 2)),
+        api::JobPlan { revision: 4, needed: 4, ..Default::default() }
+    );
+}
+
+#[test]
+fn a_failure_or_the_deadline_rolls_an_update_back_and_spares_the_rest() {
+    for fails in [true, false] {
+        let mut world = up(3, 1);
+        let before = world.running();
+        world.run(service(3, "bad", 1));
+        world.reap();
+        if fails {
+            world.end(&world.waiting()[0], Outcome::Failed)
+        } else {
+            world.pass(300 * SECOND)
+        }
+        world.live(5);
+        let view = world.view("web");
+        assert_eq!(
+            (view.state(), view.revision, view.rolled_back_revision),
+            (JobState::Running, 1, 2)
+        );
+        assert!(view.rolled_back_because.contains(if fails { "failed" } else { "not up within" }));
+        assert_eq!((generations(&world), &world.running()[1..]), (vec![1; 3], &before[1..]));
+    }
+}
+
+#[test]
+fn a_drain_starts_the_replacement_first_and_without_room_keeps_to_the_limit() {
+    let mut world = up(3, 1);
+    let before = world.running();
+    drain(&mut world, "drain-a", &before[..2]);
+    assert_eq!((world.running().len(), world.waiting().len()), (3, 2));
+    world.pass(60 * SECOND);
+    assert_eq!(world.running(), before[1..]);
+    // Nor may an update take another meanwhile.
+    world.run(service(3, "v2", 1));
+    world.pass(60 * SECOND);
+    assert_eq!(world.running(), before[1..]);
+    world.live(20);
+    assert_eq!(generations(&world), [2; 3]);
+
+    let before = world.running();
+    drain(&mut world, "drain-b", &before[..1]);
+    drain(&mut world, "drain-b", &[]);
+    world.live(5);
+    assert_eq!(world.ids(|_| true), before);
+}
+
+#[test]
+fn an_unreachable_instance_is_replaced_and_kept_if_it_returns_first() {
+    let mut world = up(1, 1);
+    let first = world.running()[0].clone();
+    world.report(&first, TaskState::Unreachable, None);
+    world.pass(SECOND);
+    assert_eq!(
+        (world.waiting().len(), world.machine.endpoints(Some("web")).unwrap()[0].endpoints.len()),
+        (1, 0)
+    );
+    world.start(&first);
+    world.live(4);
+    assert_eq!(world.ids(|_| true), [first]);
+}
+
+#[test]
+fn batch_work_is_offered_once_in_place_of_an_instance() {
+    let mut world = up(1, 1);
+    let instance = world.running();
+    world.run(spec("b", 2, "work", Kind::Batch(Default::default())));
+    for id in world.waiting() {
+        world.start(&id);
+        world.pass(SECOND);
+    }
+    for _ in 0..2 {
+        world.hear(News::Revocation {
+            id: "r1".parse().unwrap(),
+            tasks: instance.clone(),
+            is_drain: false,
+        });
+    }
+    assert_eq!(world.substitutes, [[world.running()[1].clone()]]);
+}
+
+#[test]
+fn whatever_the_order_no_more_are_down_than_allowed_and_all_end_up_to_date() {
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (count, max_down) = (random.u64(1..6), random.u64(0..3));
+        let (mut world, mut command) = (up(count, max_down), "v1");
+        for step in 0..60 {
+            match random.u8(..12) {
+                0 => {
+                    command = random.choice(["v1", "v2", "v3"]).unwrap();
+                    world.run(service(count, command, max_down));
+                }
+                1 => world.change("web", Change::Restart(GO)),
+                2 => world.fail_over(SECOND),
+                3 => {
+                    let task = random.choice(world.running());
+                    drain(&mut world, &format!("drain-{step}"), task.as_slice());
+                }
+                4..=6 => random.choice(world.waiting()).iter().for_each(|id| world.start(id)),
+                7..=8 => random
+                    .choice(world.ids(|it| it.is_killed))
+                    .iter()
+                    .for_each(|id| world.end(id, Outcome::Killed)),
+                _ => world.pass(2 * SECOND),
+            }
+            let serving: BTreeSet<_> = world.running().iter().map(index).collect();
+            assert!(count - serving.len() as u64 <= max_down, "seed {seed}, step {step}");
+        }
+        world.live(60);
+        let (view, plan) = (world.view("web"), world.run(service(count, command, max_down)));
+        assert_eq!(
+            (view.state(), world.tasks.len() as u64),
+            (JobState::Running, count),
+            "seed {seed}"
+        );
+        assert_eq!((plan.differences.len(), plan.replaces), (0, 0), "seed {seed}");
+        world.change("web", Change::Remove(GO));
+        world.obey();
+        assert!(world.notes.is_empty() && world.tasks.is_empty(), "seed {seed}");
+    }
+}

@@ -1,0 +1,273 @@
+//! What readers are shown of a job.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+
+use allot_sdk::api::job_instance::State as InstanceState;
+use allot_sdk::api::{self, JobKind, JobState};
+use allot_sdk::{Indices, Refusal, RefusalKind, TaskId, Time};
+
+use super::job::{Job, Live, Phase, Run};
+use super::{Machine, framework_of};
+use crate::spec::{Kind, Service};
+
+const PAGE: usize = 500;
+const INSTANCES_SHOWN: usize = 5000;
+
+fn ranges(indices: &Indices) -> Vec<api::IndexRange> {
+    indices.ranges().map(|it| api::IndexRange { first: it.start, last: it.end - 1 }).collect()
+}
+
+fn ports(task: &Live) -> Vec<u32> {
+    task.place.iter().flat_map(|it| it.resources.ports().iter()).map(u32::from).collect()
+}
+
+impl Machine {
+    /// By its name or a unique prefix.
+    fn find(&self, text: &str) -> Result<&Job, Refusal> {
+        let later = self.jobs.range::<str, _>((Included(text), Unbounded)).map(|(_, job)| job);
+        let matches: Vec<_> =
+            later.take_while(|it| !text.is_empty() && it.name.starts_with(text)).take(5).collect();
+        match matches[..] {
+            [job] => Ok(job),
+            [first, _, ..] if first.name != text => {
+                let names: Vec<_> = matches.iter().map(|it| &*it.name).collect();
+                Err(Refusal::new(
+                    RefusalKind::Conflict,
+                    format!("{text:?} matches several jobs: {}", names.join(", ")),
+                ))
+            }
+            _ => self.named(text),
+        }
+    }
+
+    pub fn list(&self, now: Time, after: &str) -> api::ListJobsResponse {
+        let later = self.jobs.range::<str, _>((Excluded(after), Unbounded));
+        let jobs: Vec<_> = later.take(PAGE).map(|(_, job)| self.summary(now, job)).collect();
+        let next_page_token = jobs.get(PAGE - 1).map(|it| it.name.clone()).unwrap_or_default();
+        api::ListJobsResponse { jobs, next_page_token }
+    }
+
+    pub fn view(&self, now: Time, text: &str) -> Result<api::JobView, Refusal> {
+        let job = self.find(text)?;
+        let runs = job.state.runs.iter().rev().map(|run| job.run_view(run, true)).collect();
+        Ok(api::JobView { instances: job.instances(now), runs, ..self.summary(now, job) })
+    }
+
+    /// Of the service with exactly this name, or of all.
+    pub fn endpoints(
+        &self,
+        name: Option<&str>,
+    ) -> Result<Vec<api::ListEndpointsResponse>, Refusal> {
+        let named = name.map(|name| self.named(name)).transpose()?;
+        if let Some(job) = named.filter(|it| it.spec().service().is_none()) {
+            let message = format!(
+                "{} is a {} job; only a service has endpoints",
+                job.name,
+                job.spec().kind_name()
+            );
+            return Err(Refusal::new(RefusalKind::Invalid, message));
+        }
+        let all = self.jobs.values().filter(|it| named.is_none() && it.spec().service().is_some());
+        let of_job = |job: &Job| {
+            let endpoint = |(id, task): (&TaskId, &Live)| {
+                let hostname = task.place.as_ref().filter(|_| task.is_serving())?.hostname.clone();
+                Some(api::Endpoint {
+                    index: task.index,
+                    task_id: id.to_string(),
+                    hostname,
+                    ports: ports(task),
+                })
+            };
+            let mut endpoints: Vec<_> = job.tasks.iter().filter_map(endpoint).collect();
+            endpoints.sort_by_key(|it| it.index);
+            api::ListEndpointsResponse { job: job.name.clone(), endpoints }
+        };
+        Ok(named.into_iter().chain(all).map(of_job).collect())
+    }
+
+    pub fn whole_name(&self, text: &str) -> Result<&str, Refusal> {
+        self.find(text).map(|it| &*it.name)
+    }
+
+    fn summary(&self, now: Time, job: &Job) -> api::JobView {
+        let (spec, state) = (job.spec(), &job.state);
+        let latest = state.runs.last().map(|run| job.run_view(run, false));
+        let (rolled_back_revision, rolled_back_because) =
+            state.rolled_back.clone().unwrap_or_default();
+        let mut view = api::JobView {
+            name: job.name.clone(),
+            role: spec.role.to_string(),
+            owner: job.owner.as_ref().map(ToString::to_string).unwrap_or_default(),
+            framework: framework_of(&job.owner),
+            revision: state.revision,
+            count: state.count,
+            resources: Some(spec.task.resources.clone().into()),
+            done: latest.as_ref().map_or(0, |it| it.succeeded_count),
+            running: job.tasks.values().filter(|it| it.phase == Phase::Running).count() as u64,
+            rolled_back_revision,
+            rolled_back_because,
+            schedule: spec.schedule_text(),
+            next_run_unix_micros: state.next_run.map(Time::as_micros),
+            skipped_runs: state.skipped_runs,
+            after: spec.message.after.clone(),
+            last_failure: state.last_failure.clone(),
+            changed_unix_micros: state.changed_at.as_micros(),
+            runs: latest.clone().into_iter().collect(),
+            ..api::JobView::default()
+        };
+        let progress = latest.as_ref().map(|run| {
+            let counts = [(run.failed_count, "failed"), (view.running, "running")]
+                .into_iter()
+                .filter(|it| it.0 != 0);
+            let rest: String = counts.map(|(count, what)| format!(", {count} {what}")).collect();
+            format!("{} of {} succeeded{rest}", run.succeeded_count, run.count)
+        });
+        let (kind, usual, summary) = match &spec.kind {
+            Kind::Service(policy) => {
+                let (state, summary) = job.service_state(now, *policy, &mut view);
+                (JobKind::Service, state, summary)
+            }
+            Kind::Batch(_) => (
+                JobKind::Batch,
+                latest.map_or(JobState::Running, |it| it.state()),
+                progress.unwrap_or("not started".into()),
+            ),
+            Kind::Cron(_) => {
+                let is_running = state.runs.iter().any(|it| it.ended_at.is_none());
+                let summary = latest
+                    .zip(progress)
+                    .map_or("no run yet".into(), |(run, it)| format!("run {}: {it}", run.number));
+                (
+                    JobKind::Cron,
+                    if is_running { JobState::Running } else { JobState::Scheduled },
+                    summary,
+                )
+            }
+        };
+        let (job_state, summary) = match self.awaited_by(job, now).filter(|_| !state.has_started) {
+            _ if state.is_removed => (JobState::Removing, summary),
+            _ if state.is_stopped && !job.tasks.is_empty() => (JobState::Stopping, summary),
+            _ if state.is_stopped && usual != JobState::Succeeded => (JobState::Stopped, summary),
+            Some((other, false)) => (JobState::Waiting, format!("waits for {other}")),
+            Some((other, true)) => (
+                JobState::Blocked,
+                format!("waits for {other}, which has failed, is stopped or is gone"),
+            ),
+            None => (usual, summary),
+        };
+        api::JobView { kind: kind.into(), state: job_state.into(), summary, ..view }
+    }
+}
+
+impl Job {
+    fn service_state(
+        &self,
+        now: Time,
+        policy: Service,
+        view: &mut api::JobView,
+    ) -> (JobState, String) {
+        let (count, up) = (self.state.count, self.instances_up(now, policy));
+        let updated = self.instances_updated(now, policy).count().min(count);
+        view.done = count - up.gaps(0..count).map(|it| it.end - it.start).sum::<u64>();
+        view.update = (self.state.update.as_ref()).map(|it| api::JobUpdate {
+            from_revision: it.from,
+            updated,
+            failures: it.failures,
+        });
+        let has_outdated = self
+            .tasks
+            .values()
+            .any(|it| it.series != self.target().generation && it.phase != Phase::Unreachable);
+        let has_failed =
+            up.gaps(0..count).flatten().any(|index| self.setbacks.contains_key(&(0, index)));
+        let state = match &self.state {
+            it if it.update.is_some() => JobState::Updating,
+            it if has_outdated && it.rolled_back.is_some() => JobState::RollingBack,
+            _ if has_outdated => JobState::Updating,
+            _ if view.done == count => JobState::Running,
+            _ if has_failed => JobState::Degraded,
+            _ => JobState::Starting,
+        };
+        let waiting =
+            self.tasks.values().filter(|it| it.phase == Phase::Waiting && !it.is_stopping).count();
+        let mut summary = format!("{} of {count} up", view.done);
+        if matches!(state, JobState::Updating | JobState::RollingBack) {
+            summary += &format!(", {updated} on revision {}", self.state.revision);
+        }
+        if waiting != 0 {
+            summary += &format!(", {waiting} waiting to start");
+        }
+        (state, summary)
+    }
+
+    fn instances(&self, now: Time) -> Vec<api::JobInstance> {
+        let policy = self.spec().service();
+        let mut all = BTreeMap::new();
+        for (id, task) in
+            self.tasks.iter().filter(|(_, it)| policy.is_some() || it.phase != Phase::Waiting)
+        {
+            let state = match task.phase {
+                Phase::Unreachable => InstanceState::Unreachable,
+                _ if task.is_stopping => InstanceState::Stopping,
+                Phase::Waiting => InstanceState::Waiting,
+                _ if task.healthy == Some(false) => InstanceState::Unhealthy,
+                _ if policy.is_some_and(|it| !task.is_up(now, it)) => InstanceState::Starting,
+                _ => InstanceState::Running,
+            };
+            let run = if policy.is_some() { 0 } else { task.series };
+            let instance = api::JobInstance {
+                index: task.index,
+                state: state.into(),
+                task_id: id.to_string(),
+                hostname: task.place.as_ref().map(|it| it.hostname.clone()).unwrap_or_default(),
+                ports: ports(task),
+                outdated: policy.is_some() && task.series != self.target().generation,
+                moving: task.drain.is_some(),
+                failures: self.setbacks.get(&(run, task.index)).map_or(0, |it| it.failures),
+            };
+            all.insert((task.index, Some(id)), instance);
+        }
+        for (&(_, index), it) in self.setbacks.iter().filter(|(_, it)| now < it.retry_at) {
+            let state = InstanceState::BackingOff.into();
+            all.insert(
+                (index, None),
+                api::JobInstance { index, state, failures: it.failures, ..Default::default() },
+            );
+        }
+        all.into_values().take(INSTANCES_SHOWN).collect()
+    }
+
+    fn run_view(&self, run: &Run, with_indices: bool) -> api::JobRun {
+        let (succeeded_count, failed_count) = run.totals();
+        let state = match (run.ended_at, run.is_cancelled) {
+            (None, false) => JobState::Running,
+            (None, true) => JobState::Stopping,
+            _ if run.has_succeeded() => JobState::Succeeded,
+            (Some(_), true) => JobState::Stopped,
+            (Some(_), false) => JobState::Failed,
+        };
+        let mut view = api::JobRun {
+            number: run.number,
+            state: state.into(),
+            started_unix_micros: run.started_at.as_micros(),
+            ended_unix_micros: run.ended_at.map(Time::as_micros),
+            count: run.count,
+            succeeded_count,
+            failed_count,
+            ..api::JobRun::default()
+        };
+        if with_indices && run.totals.is_none() {
+            let mut running = Indices::default();
+            let started = self
+                .tasks
+                .values()
+                .filter(|it| it.series == run.number && it.phase != Phase::Waiting);
+            started.for_each(|it| running.insert(it.index));
+            view.pending = ranges(&Indices::of(0..run.count).without(&run.ended).without(&running));
+            (view.succeeded, view.failed, view.running) =
+                (ranges(&run.succeeded()), ranges(&run.failed), ranges(&running));
+        }
+        view
+    }
+}

@@ -1,0 +1,348 @@
+//! A job's description, checked, and with its defaults filled in.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use allot_sdk::api::cron_spec::Overlap;
+use allot_sdk::api::job_plan::Difference;
+use allot_sdk::api::job_spec::Kind as WireKind;
+use allot_sdk::{Constraint, Invalid, RoleName, Task, TaskSpec, api, limits};
+
+use crate::JOB_LABEL;
+use crate::schedule::Schedule;
+
+const NAME_BYTES: usize = 63;
+const INSTANCES: u64 = 5000;
+const INDICES: u64 = 10_000_000;
+const AFTER: usize = 64;
+/// Each failed index may add a range to what is stored.
+pub const FAILED_INDICES: u64 = 10_000;
+
+#[derive(Clone, Debug)]
+pub struct Spec {
+    /// As it is stored.
+    pub message: api::JobSpec,
+    pub role: RoleName,
+    pub task: TaskSpec,
+    pub constraints: Vec<Constraint>,
+    pub kind: Kind,
+    backoff: (Duration, Duration),
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    Service(Service),
+    Batch(Batch),
+    Cron(Box<Cron>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Service {
+    pub max_down: u64,
+    pub batch: u64,
+    pub min_healthy: Duration,
+    pub deadline: Duration,
+    pub max_failures: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Batch {
+    pub parallelism: u64,
+    pub retries: u32,
+    pub max_failed: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cron {
+    pub schedule: Schedule,
+    pub overlap: Overlap,
+    pub skip_missed: bool,
+    pub run: Batch,
+}
+
+/// Checks all of a job that needs no cluster. The error begins with the key of the job file that
+/// is at fault, where that is one key.
+pub fn check(message: &api::JobSpec) -> Result<(), Invalid> {
+    let role = if message.role.is_empty() {
+        RoleName::default().to_string()
+    } else {
+        message.role.clone()
+    };
+    Spec::read(api::JobSpec { role, ..message.clone() }).map(drop)
+}
+
+/// "did you mean" and the nearest of `names`, if one is near.
+pub fn suggestion<'a>(given: &str, names: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    let given = given[..given.floor_char_boundary(80)].to_lowercase();
+    let distances =
+        names.into_iter().map(|name| (strsim::osa_distance(&given, &name.to_lowercase()), name));
+    let (distance, name) = distances.min()?;
+    (distance <= given.len().div_ceil(3)).then(|| format!("did you mean {name:?}?"))
+}
+
+pub fn flaw(key: &str, why: impl Display) -> Invalid {
+    Invalid::new(format!("{key}: {why}"))
+}
+
+fn check_name(key: &str, name: &str) -> Result<(), Invalid> {
+    let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || matches!(it, b'_' | b'-'));
+    if is_plain && (1..=NAME_BYTES).contains(&name.len()) && !name.starts_with('-') {
+        return Ok(());
+    }
+    Err(flaw(
+        key,
+        Invalid::value(
+            "job name",
+            name,
+            "use 1 to 63 letters, digits, '_' and '-', with no '-' first",
+        ),
+    ))
+}
+
+fn span(key: &str, millis: Option<u64>, usual: u64) -> Result<Duration, Invalid> {
+    let span = millis.map_or(Duration::from_secs(usual), Duration::from_millis);
+    if span > limits::TIMEOUT { Err(flaw(key, "it must be at most 365 days")) } else { Ok(span) }
+}
+
+fn at_least_one(key: &str, number: u64) -> Result<u64, Invalid> {
+    if number == 0 { Err(flaw(key, "it must be at least 1")) } else { Ok(number) }
+}
+
+impl Service {
+    fn read(it: &api::ServiceSpec) -> Result<Self, Invalid> {
+        let max_down = it.max_down.unwrap_or(1);
+        let min_healthy = span("min_healthy", it.min_healthy_millis, 3)?;
+        let deadline = span("update.deadline", it.deadline_millis, 300)?;
+        if deadline <= min_healthy {
+            return Err(flaw(
+                "update.deadline",
+                "it must be longer than min_healthy, or no update could succeed",
+            ));
+        }
+        let batch = at_least_one("update.batch", it.batch.unwrap_or(max_down.max(1)))?;
+        Ok(Self { max_down, batch, min_healthy, deadline, max_failures: it.max_failures })
+    }
+}
+
+impl Batch {
+    fn read(it: &api::BatchSpec) -> Result<Self, Invalid> {
+        let max_failed = it.max_failed.unwrap_or(FAILED_INDICES);
+        if max_failed > FAILED_INDICES {
+            return Err(flaw("max_failed", format!("it must be at most {FAILED_INDICES}")));
+        }
+        let parallelism = at_least_one("parallelism", it.parallelism.unwrap_or(u64::MAX))?;
+        Ok(Self { parallelism, retries: it.retries, max_failed })
+    }
+}
+
+impl Spec {
+    pub fn read(message: api::JobSpec) -> Result<Self, Invalid> {
+        check_name("name", &message.name)?;
+        let kind = match &message.kind {
+            None => {
+                return Err(flaw(
+                    "kind",
+                    "it is missing; write \"service\", \"batch\" or \"cron\"",
+                ));
+            }
+            Some(WireKind::Service(it)) => Kind::Service(Service::read(it)?),
+            Some(WireKind::Batch(it)) => Kind::Batch(Batch::read(it)?),
+            Some(WireKind::Cron(_)) if !message.after.is_empty() => {
+                return Err(flaw(
+                    "after",
+                    "a cron job goes by its schedule, and waits for no other",
+                ));
+            }
+            Some(WireKind::Cron(it)) => Kind::Cron(Box::new(Cron {
+                schedule: Schedule::read(&it.schedule, &it.time_zone)?,
+                overlap: if it.overlap() == Overlap::Unspecified {
+                    Overlap::Skip
+                } else {
+                    it.overlap()
+                },
+                skip_missed: it.skip_missed,
+                run: Batch::read(&it.run.unwrap_or_default())?,
+            })),
+        };
+        Invalid::unless_within("jobs", message.after.len(), AFTER)
+            .map_err(|why| flaw("after", why))?;
+        message.after.iter().try_for_each(|name| check_name("after", name))?;
+        if message.after.contains(&message.name) {
+            return Err(flaw(
+                "after",
+                format!("{0} -> {0} is a cycle; take {0:?} out", message.name),
+            ));
+        }
+        Invalid::unless_within("constraints", message.constraints.len(), limits::CONSTRAINTS)
+            .map_err(|why| flaw("constraints", why))?;
+        let constraints = message.constraints.iter().cloned().map(Constraint::try_from);
+        let task = message.task.clone().unwrap_or_default();
+        if task.kind.is_some() || task.mesos.is_some() {
+            return Err(Invalid::new("a job's task is a plain command"));
+        }
+        let task = TaskSpec::try_from(api::TaskSpec {
+            id: "template".into(),
+            name: String::new(),
+            ..task
+        })?;
+        task.validate()?;
+        let first = span("backoff", message.backoff_millis, 1)?.max(Duration::from_millis(10));
+        let spec = Self {
+            role: message.role.parse().map_err(|why| flaw("role", why))?,
+            task,
+            constraints: constraints
+                .collect::<Result<_, _>>()
+                .map_err(|why| flaw("constraints", why))?,
+            kind,
+            backoff: (first, span("max_backoff", message.max_backoff_millis, 60)?.max(first)),
+            message,
+        };
+        spec.check_count(spec.message.count).map(|()| spec)
+    }
+
+    pub fn check_count(&self, count: u64) -> Result<(), Invalid> {
+        let allowed = if self.service().is_some() { 0..=INSTANCES } else { 1..=INDICES };
+        match allowed.contains(&count) {
+            true => Ok(()),
+            false => Err(flaw(
+                "count",
+                format!("a {} job has {} to {}", self.kind_name(), allowed.start(), allowed.end()),
+            )),
+        }
+    }
+
+    pub fn kind_name(&self) -> &'static str {
+        match self.kind {
+            Kind::Service(_) => "service",
+            Kind::Batch(_) => "batch",
+            Kind::Cron(_) => "cron",
+        }
+    }
+
+    pub fn service(&self) -> Option<Service> {
+        if let Kind::Service(it) = self.kind { Some(it) } else { None }
+    }
+
+    /// How each run goes, for a batch or a cron job.
+    pub fn batch(&self) -> Option<Batch> {
+        match &self.kind {
+            Kind::Service(_) => None,
+            Kind::Batch(it) => Some(*it),
+            Kind::Cron(it) => Some(it.run),
+        }
+    }
+
+    /// The wait after this many failures in a row.
+    pub fn backoff(&self, failures: u32) -> Duration {
+        let (first, longest) = self.backoff;
+        first.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(longest)
+    }
+
+    /// A task that stays up this long has put its failures behind it.
+    pub fn longest_backoff(&self) -> Duration {
+        self.backoff.1
+    }
+
+    pub fn has_same_tasks(&self, other: &Self) -> bool {
+        (&self.task, &self.constraints, &self.role, self.message.priority)
+            == (&other.task, &other.constraints, &other.role, other.message.priority)
+    }
+
+    pub fn template(&self) -> Task {
+        let name = &self.message.name;
+        let task = Task::like(&self.task).group(name).label(JOB_LABEL, name).env("ALLOT_JOB", name);
+        let task = task.role(self.role.clone()).priority(self.message.priority).requeue(false);
+        self.constraints.iter().cloned().fold(task, Task::constraint)
+    }
+
+    /// The schedule with its zone, for a cron job.
+    pub fn schedule_text(&self) -> String {
+        let Some(WireKind::Cron(it)) = &self.message.kind else { return String::new() };
+        format!(
+            "{} in {}",
+            it.schedule,
+            if it.time_zone.is_empty() { "UTC" } else { &it.time_zone }
+        )
+    }
+
+    /// Everything but the count that differs from `old`, which is of the same kind.
+    pub fn differences(&self, old: &Self) -> Vec<Difference> {
+        let shown = old.settings().into_iter().zip(self.settings()).filter(|(old, new)| old != new);
+        let mut all: Vec<_> = shown
+            .map(|((key, before), (_, after))| Difference { key: key.into(), before, after })
+            .collect();
+        let (was, is) = (&old.task, &self.task);
+        let variables = was
+            .command
+            .env
+            .keys()
+            .chain(is.command.env.keys())
+            .collect::<std::collections::BTreeSet<_>>();
+        let variables =
+            variables.into_iter().filter(|it| was.command.env.get(*it) != is.command.env.get(*it));
+        let others = [
+            ("files", was.files != is.files),
+            ("health", was.health != is.health),
+            ("command", was.command.program != is.command.program),
+        ];
+        let others =
+            others.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_string());
+        all.extend(
+            variables
+                .map(|name| format!("env.{name}"))
+                .chain(others)
+                .map(|key| Difference { key, ..Difference::default() }),
+        );
+        all
+    }
+
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        let (task, time) = (&self.task, |span: Duration| format!("{span:?}"));
+        let optional = |text: Option<String>| text.unwrap_or("none".into());
+        let constraints: Vec<_> = self.constraints.iter().map(ToString::to_string).collect();
+        let mut all = vec![
+            ("role", self.role.to_string()),
+            ("priority", self.message.priority.to_string()),
+            ("command", format!("{:?}", task.command.argv)),
+            ("resources", task.resources.to_string()),
+            ("cwd", optional(task.command.cwd.clone())),
+            ("user", optional(task.command.user.clone())),
+            ("grace", time(task.grace)),
+            ("time_limit", optional(task.time_limit.map(time))),
+            ("cpu_cap", task.cpu_cap.to_string()),
+            ("require", task.requires.to_string()),
+            ("labels", format!("{:?}", task.labels)),
+            ("constraints", format!("{constraints:?}")),
+            ("after", format!("{:?}", self.message.after)),
+            ("backoff", time(self.backoff.0)),
+            ("max_backoff", time(self.backoff.1)),
+        ];
+        if let Some(it) = self.service() {
+            all.extend([
+                ("max_down", it.max_down.to_string()),
+                ("min_healthy", time(it.min_healthy)),
+                ("update.batch", it.batch.to_string()),
+                ("update.deadline", time(it.deadline)),
+                ("update.max_failures", it.max_failures.to_string()),
+            ]);
+        }
+        if let Some(it) = self.batch() {
+            let parallelism =
+                optional((it.parallelism != u64::MAX).then(|| it.parallelism.to_string()));
+            all.extend([
+                ("parallelism", parallelism),
+                ("retries", it.retries.to_string()),
+                ("max_failed", it.max_failed.to_string()),
+            ]);
+        }
+        if let Kind::Cron(it) = &self.kind {
+            let missed = if it.skip_missed { "skip" } else { "run" };
+            all.extend([
+                ("schedule", self.schedule_text()),
+                ("overlap", format!("{:?}", it.overlap).to_lowercase()),
+                ("missed", missed.into()),
+            ]);
+        }
+        all
+    }
+}

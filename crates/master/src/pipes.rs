@@ -1,0 +1,42 @@
+//! Connections to the gRPC services from within this process. They pass no port and no guard.
+
+use allot_proto::Pipes;
+use axum::Router;
+use axum::extract::Request;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::DuplexStream;
+use tokio::runtime::Handle;
+use tower::ServiceExt;
+
+use crate::access::Caller;
+
+const PIPE_BYTES: usize = 64 * 1024;
+
+pub(crate) struct CallersPipes {
+    pub services: Router,
+    pub caller: Caller,
+    pub runtime: Handle,
+}
+
+impl std::fmt::Debug for CallersPipes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("CallersPipes").field(&self.caller.grant()).finish()
+    }
+}
+
+impl Pipes for CallersPipes {
+    fn open(&self) -> DuplexStream {
+        let ((near, far), caller) = (tokio::io::duplex(PIPE_BYTES), self.caller.clone());
+        let service = self.services.clone().map_request(move |mut request: Request<_>| {
+            request.extensions_mut().insert(caller.clone());
+            request
+        });
+        self.runtime.spawn(async move {
+            let server = auto::Builder::new(TokioExecutor::new());
+            server.serve_connection(TokioIo::new(far), TowerToHyperService::new(service)).await
+        });
+        near
+    }
+}

@@ -1,0 +1,71 @@
+//! The operator's calls about jobs.
+
+use allot_model::limits;
+use allot_proto::Channel;
+use allot_proto::v1::change_job_request::Change;
+use allot_proto::v1::jobs_client::JobsClient;
+
+use super::{Operator, Repeat, WAIT_TIMEOUT};
+use crate::{Error, api};
+
+fn client(channel: Channel) -> JobsClient<Channel> {
+    JobsClient::new(channel).max_decoding_message_size(limits::WIRE_BYTES)
+}
+
+impl Operator {
+    /// Adds a job, or gives it a new description. Returns what that changes, once it is stored.
+    pub async fn run_job(&self, request: &api::RunJobRequest) -> Result<api::JobPlan, Error> {
+        let send = |channel| async move { client(channel).run_job(request.clone()).await };
+        self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
+    }
+
+    /// What [`run_job`](Self::run_job) would change, and whether there is room.
+    pub async fn plan_job(&self, request: &api::RunJobRequest) -> Result<api::JobPlan, Error> {
+        let send = |channel| async move { client(channel).plan_job(request.clone()).await };
+        self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
+    }
+
+    /// Every job, without its instances.
+    pub async fn jobs(&self) -> Result<Vec<api::JobView>, Error> {
+        let (mut jobs, mut request) = (Vec::new(), api::ListJobsRequest::default());
+        loop {
+            let asked = &request;
+            let send = |channel| async move { client(channel).list_jobs(asked.clone()).await };
+            let page = self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await?;
+            jobs.extend(page.jobs);
+            if page.next_page_token.is_empty() {
+                return Ok(jobs);
+            }
+            request.page_token = page.next_page_token;
+        }
+    }
+
+    /// The job with this name or unique prefix.
+    pub async fn job(&self, job: &str) -> Result<api::JobView, Error> {
+        let send = |channel| async move {
+            client(channel).get_job(api::GetJobRequest { job: job.into() }).await
+        };
+        self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
+    }
+
+    /// Scales, restarts, rolls back, stops or removes the job with this whole name. All but scaling
+    /// and stopping may fail with [`Error::CutOff`].
+    pub async fn change_job(&self, job: &str, change: Change) -> Result<api::JobView, Error> {
+        let repeat = if matches!(change, Change::Scale(_) | Change::Stop(_)) {
+            Repeat::Safe
+        } else {
+            Repeat::Never
+        };
+        let request = &api::ChangeJobRequest { job: job.into(), change: Some(change) };
+        let send = |channel| async move { client(channel).change_job(request.clone()).await };
+        self.0.call(repeat, WAIT_TIMEOUT, send).await
+    }
+
+    /// Where the healthy instances of the service with this name or unique prefix are.
+    pub async fn endpoints(&self, job: &str) -> Result<Vec<api::Endpoint>, Error> {
+        let send = |channel| async move {
+            client(channel).list_endpoints(api::GetJobRequest { job: job.into() }).await
+        };
+        Ok(self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await?.endpoints)
+    }
+}

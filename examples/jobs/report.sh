@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "$ALLOT_JOB: the squares are done"
