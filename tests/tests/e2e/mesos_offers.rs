@@ -59,6 +59,38 @@ fn a_hoarder_uses_nothing_and_keeps_nobody_waiting() {
 }
 
 #[test]
+fn a_late_accept_earns_a_longer_hold() {
+    let mut cluster = Cluster::with_master(&["--offer-hold", "1ms"]);
+    cluster.add_agent(&[]);
+    let mut slow = subscribe(&cluster, json!({"name": "slow"}));
+    let (offer, hold) =
+        (slow.offer(), || cluster.list(["frameworks"])[0]["hold_seconds"].as_f64().unwrap());
+    cluster.allot(["run", "--", "true"]).success();
+    slow.events.take("RESCIND");
+    assert_eq!(hold(), 0.001);
+    slow.launch(&offer, &[task(&offer, "t", (1.0, 64.0), FOREVER)]);
+    slow.until("t", "TASK_LOST");
+    cluster.wait_until("its hold is longer", || hold() > 0.001);
+}
+
+#[test]
+fn a_slow_framework_is_not_shown_growth_while_it_decides() {
+    let cluster = Cluster::start();
+    let mut f = subscribe(&cluster, json!({}));
+    // What it has shown to need is what the test is about, so it takes its time.
+    let decide = |seconds| std::thread::sleep(std::time::Duration::from_secs_f64(seconds));
+    let offer = f.offer();
+    decide(2.5);
+    f.launch(&offer, &[task(&offer, "first", (3.0, 64.0), "true")]);
+    let offer = f.offer();
+    f.until("first", "TASK_FINISHED");
+    decide(1.2);
+    f.launch(&offer, &[task(&offer, "second", (1.0, 64.0), "true")]);
+    f.until("second", "TASK_FINISHED");
+    assert!(f.events.skipped.iter().all(|it| it["type"] != "RESCIND"));
+}
+
+#[test]
 fn the_machine_comes_back_as_one_offer_whatever_became_of_the_leftover() {
     let cluster = Cluster::with_agent(&["--resources", "cpus:16;mem:16GiB"]);
     let mut f = subscribe(&cluster, json!({}));

@@ -84,6 +84,10 @@ fn invalid_tasks_are_judged_one_by_one_and_what_is_lacking_is_named() {
             with("hdfs", "command", json!({"value": "true", "uris": {"value": "hdfs://x/y"}})),
             "hdfs://",
         ),
+        (
+            with("image", "container", json!({"type": "MESOS", "docker": {"image": "x"}})),
+            "container images",
+        ),
         (with("neither", "command", Value::Null), "exactly one"),
     ];
     let mut tasks = vec![task(&offer, "live", SMALL, "sleep 600")];

@@ -240,6 +240,7 @@ impl Ledger {
         let Some(outcome) = status.state.outcome() else { return };
         let Some(host) = self.executors.live.remove(&status.task) else { return };
         self.executors.errands.push(Errand::Forget(status.task.clone()));
+        let is_mesos = self.tasks.get(&status.task).is_some_and(|task| task.record.mesos.is_some());
         let record = self.tasks.get(&status.task).and_then(|task| task.record.executor.as_ref());
         let verdict = record.and_then(|record| record.verdict.clone());
         if let Some(verdict) = verdict.filter(|_| outcome == Outcome::Killed) {
@@ -255,7 +256,13 @@ impl Ledger {
             (status.state, status.reason) = (TaskState::Ended(Outcome::Killed), None);
             status.message = format!("shut down on request; the command {}", status.message);
         }
-        status.mem_limit = status.mem_limit.max(host.size.and_then(|size| size.mem_bytes));
+        let first_limit = status.mem_limit;
+        status.mem_limit = first_limit.max(host.size.and_then(|size| size.mem_bytes));
+        if let Some((first, last)) = first_limit.zip(status.mem_limit) {
+            let [first, last] = [first, last]
+                .map(|it| format!("limit {}", allot_model::units::format_size_rounded(it)));
+            status.message = status.message.replacen(&first, &last, 1);
+        }
 
         self.executors.note_end(status);
 
@@ -266,6 +273,10 @@ impl Ledger {
                 _ if guest.doomed => (Outcome::Killed, Reason::ExecutorEnded),
                 _ if guest.was_stopped_for_time(status.time) => {
                     (Outcome::Failed, Reason::TimeLimit)
+                }
+                // Mesos frameworks retry with more memory on this reason alone.
+                _ if is_mesos && status.reason == Some(Reason::OutOfMemory) => {
+                    (Outcome::Failed, Reason::OutOfMemory)
                 }
                 _ => (Outcome::Failed, Reason::ExecutorEnded),
             };

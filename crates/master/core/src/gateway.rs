@@ -19,6 +19,8 @@ pub enum GatewayCall {
     Kill(TaskRef, Duration),
     /// Gives an offer back through no fault of the framework's: no filter, and no penalty.
     Return(OfferId),
+    /// The framework has launched on an offer that was rescinded, and may need a longer hold.
+    Late(OfferId),
 }
 
 /// Launches on an offer, if anything, and refuses the rest of it.
@@ -61,6 +63,7 @@ impl Core {
         match call {
             GatewayCall::Answer(answer) => self.answer_offer(framework, answer),
             GatewayCall::Kill(task, grace) => self.kill_within(framework, task, grace),
+            GatewayCall::Late(offer) => self.learn_from_late_accept(framework, offer),
             GatewayCall::Return(offer) => self.return_offer(framework, offer),
         }
     }

@@ -73,7 +73,7 @@ impl Guard {
             return Ok(Default::default());
         }
         let shown = headers.get(header::AUTHORIZATION).ok_or_else(|| {
-            unknown("this master needs a token; give it as ALLOT_TOKEN, or as 'Authorization: Bearer TOKEN'")
+            unknown("this master needs a token; give it as ALLOT_TOKEN, as 'Authorization: Bearer TOKEN', or as the password of HTTP Basic")
         })?;
         let token =
             token_in(shown).ok_or_else(|| unknown("the token is malformed or cut short"))?;

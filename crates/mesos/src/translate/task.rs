@@ -167,7 +167,10 @@ fn describe(
 pub fn check_container(container: Option<&ContainerInfo>) -> Result<(), Invalid> {
     let Some(it) = container else { return Ok(()) };
     let asked = [
-        (it.r#type == ContainerType::Docker, "container images, and no Docker"),
+        (
+            it.r#type == ContainerType::Docker || it.docker.is_some(),
+            "container images, and no Docker",
+        ),
         (it.mesos.as_ref().is_some_and(|it| it.image.is_some()), "container images"),
         (!it.volumes.is_empty(), "container volumes"),
         (it.network_infos.iter().any(|it| it.name.is_some()), "named container networks"),
@@ -234,6 +237,9 @@ fn health(check: &wire::HealthCheck, resources: &Resources) -> Result<HealthChec
     let is = |kind| check.r#type.is_none_or(|it| it == kind);
     let probe = match check {
         wire::HealthCheck { command: Some(command), .. } if is(CheckType::Command) => {
+            if command.user.is_some() || !command.uris.is_empty() {
+                return Err(lacks("user or uris for a health check, which runs as its task does"));
+            }
             let set =
                 variables(command)?.into_iter().map(|(name, value)| format!("{name}={value}"));
             let env = ["/usr/bin/env".to_string(), "--".into()].into_iter().chain(set);

@@ -81,6 +81,7 @@ messages! {
         pub hostname: Option<String>,
         #[serde(default)]
         pub volumes: Vec<Present>,
+        pub docker: Option<Present>,
         pub mesos: Option<MesosContainer>,
         #[serde(default)]
         pub network_infos: Vec<NetworkInfo>,

@@ -7,7 +7,7 @@ use allot_core::gateway::{Answer, GatewayCall, ReservationChange};
 use allot_model::scheduler::{Accept, Launch, LaunchResult, Verdict};
 use allot_model::{Invalid, Refusal, Resources, TaskId, TaskSpec, limits};
 
-use super::offers::Held;
+use super::offers::{Held, offer_behind};
 use super::session::Session;
 use super::updates::made_up;
 use crate::http::{Failure, required};
@@ -130,7 +130,10 @@ impl Session {
     /// The one offer that the ids stand for. Otherwise those that are alive go back, unfiltered.
     async fn take_offers(&mut self, ids: &[Id]) -> Result<Result<Held, &'static str>, Refusal> {
         let why = match ids {
-            [id] => return Ok(self.take_offer(id).ok_or("the offer is no longer valid")),
+            [id] => match self.take_offer(id) {
+                Some(held) => return Ok(Ok(held)),
+                None => "the offer is no longer valid",
+            },
             [] => "the call names no offer",
             _ => {
                 "several offers cannot be combined: a framework has only one for each agent and role"
@@ -139,6 +142,8 @@ impl Session {
         for id in ids {
             if let Some(held) = self.take_offer(id) {
                 self.core.gateway_call(GatewayCall::Return(held.offer), 0).await?;
+            } else if let Some(offer) = offer_behind(id) {
+                self.core.gateway_call(GatewayCall::Late(offer), 0).await?;
             }
         }
         Ok(Err(why))
@@ -252,11 +257,17 @@ impl Session {
         let mut unit = Unit { left: held.parts.clone(), specs: Vec::new() };
         let (group, executor_id) =
             (uuid::Uuid::new_v4().simple().to_string(), &executor.executor_id.value);
-        let is_built_in =
-            executor.r#type == Some(ExecutorType::Default) || executor.command.is_none();
-        let custom = match is_built_in || task_group.tasks.is_empty() {
-            true => task::check_container(executor.container.as_ref()).map(|()| None)?,
-            false => Some(self.plan_executor(executor, held, &mut unit)?),
+        let custom = match (executor.r#type, &executor.command) {
+            (Some(ExecutorType::Default), Some(_)) => {
+                return Err(Invalid::new("the default executor takes no command"));
+            }
+            (_, Some(_)) if !task_group.tasks.is_empty() => {
+                Some(self.plan_executor(executor, held, &mut unit)?)
+            }
+            // There is no process to give its resources to, but they must be ones that Allot has.
+            _ => task::check_container(executor.container.as_ref())
+                .and(Parts::read(&executor.resources))
+                .map(|_| None)?,
         };
         let mut ids = BTreeSet::new();
         for info in &task_group.tasks {

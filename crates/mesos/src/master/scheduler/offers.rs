@@ -21,9 +21,11 @@ use crate::translate::resources::Parts;
 use crate::wire::scheduler::{self as wire, Event, Rescind};
 use crate::wire::{AllocationInfo, CapabilityType, Id, Offer};
 
-/// Growth is shown only on an offer that has gone unanswered this long. A quick framework would
-/// otherwise accept both ids, and lose the tasks that it put on the second.
-const GROWTH_SHOWN_AFTER: Duration = Duration::from_millis(400);
+/// Growth is shown only on an offer that the framework seems to sit on: one that has gone unanswered
+/// for several times its slowest answer, within these bounds. It would otherwise accept both ids,
+/// and lose the tasks that it put on the second.
+const GROWTH_PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
+const SLOWEST_ANSWERS: u32 = 4;
 const IDS_KEPT: usize = 64;
 
 #[derive(Default)]
@@ -35,12 +37,14 @@ pub struct Offers {
     grown: BTreeSet<(Instant, OfferId)>,
     /// News of an older offer that is not shown is of one that has been answered.
     newest: Option<OfferId>,
+    slowest_answer: Duration,
 }
 
 struct Shown {
     /// One for each id, the latest last.
     versions: VecDeque<Held>,
-    at: Instant,
+    /// When its growth is to be shown, if it has grown.
+    grown: Option<Instant>,
 }
 
 /// What one of the API's offer ids stands for.
@@ -48,10 +52,15 @@ struct Shown {
 pub struct Held {
     pub offer: OfferId,
     version: u64,
+    shown_at: Instant,
     pub agent: AgentId,
     pub role: RoleName,
     pub parts: Parts,
     pub slots: Vec<(DemandKey, u64)>,
+}
+
+pub fn offer_behind(id: &Id) -> Option<OfferId> {
+    id.value.split('.').next()?.parse().ok()
 }
 
 impl Held {
@@ -67,8 +76,11 @@ impl Held {
 impl Offers {
     /// The core has made the offer, or added to it.
     pub fn note(&mut self, offer: OfferId) {
-        if let Some(shown) = self.shown.get(&offer) {
-            self.grown.insert((shown.at + GROWTH_SHOWN_AFTER, offer));
+        if let Some(Shown { versions, grown }) = self.shown.get_mut(&offer) {
+            let patience =
+                (SLOWEST_ANSWERS * self.slowest_answer).clamp(GROWTH_PATIENCE.0, GROWTH_PATIENCE.1);
+            *grown = grown.or(versions.back().map(|it| it.shown_at + patience));
+            self.grown.extend(grown.map(|at| (at, offer)));
         } else if Some(offer) > self.newest {
             self.newest = Some(offer);
             self.fresh.insert(offer);
@@ -80,8 +92,7 @@ impl Offers {
     }
 
     pub fn find(&self, id: &Id) -> Option<&Held> {
-        let offer = id.value.split('.').next()?.parse().ok()?;
-        self.shown.get(&offer)?.versions.iter().find(|it| it.id() == *id)
+        self.shown.get(&offer_behind(id)?)?.versions.iter().find(|it| it.id() == *id)
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &AgentId> {
@@ -92,7 +103,7 @@ impl Offers {
     fn close(&mut self, offer: OfferId) -> Option<Id> {
         self.fresh.remove(&offer);
         let shown = self.shown.remove(&offer)?;
-        self.grown.remove(&(shown.at + GROWTH_SHOWN_AFTER, offer));
+        shown.grown.map(|at| self.grown.remove(&(at, offer)));
         shown.versions.back().map(Held::id)
     }
 }
@@ -114,6 +125,7 @@ impl Session {
     /// Ends the offer that `id` stands for. A later id that has crossed this answer is rescinded.
     pub fn take_offer(&mut self, id: &Id) -> Option<Held> {
         let held = self.offers.find(id)?.clone();
+        self.offers.slowest_answer = self.offers.slowest_answer.max(held.shown_at.elapsed());
         if let Some(offer_id) = self.offers.close(held.offer).filter(|latest| latest != id) {
             self.records.send(&Event::Rescind { rescind: Rescind { offer_id } });
         }
@@ -190,7 +202,8 @@ impl Session {
             .offers
             .shown
             .entry(offer.id)
-            .or_insert_with(|| Shown { versions: VecDeque::new(), at: now });
+            .or_insert_with(|| Shown { versions: VecDeque::new(), grown: None });
+        shown.grown = None;
         let mut version = 0;
         if let Some(last) = shown.versions.back() {
             if last.parts == parts {
@@ -202,6 +215,7 @@ impl Session {
         let held = Held {
             offer: offer.id,
             version,
+            shown_at: now,
             agent: offer.agent,
             role: offer.role,
             parts,
@@ -224,7 +238,6 @@ impl Session {
             shown.versions.pop_front();
         }
         shown.versions.push_back(held);
-        shown.at = now;
         Some(message)
     }
 }
