@@ -143,8 +143,10 @@ fn is_empty(response: &ReadOutputResponse) -> bool {
 
 fn read(dir: &DataDir, request: &ReadOutputRequest, ended: bool) -> io::Result<ReadOutputResponse> {
     let mut caught_up = true;
-    let mut chunk = |stream, offset| -> io::Result<_> {
-        let piece = segments::read(&dir.output(&request.task_id, stream), offset, CHUNK_BYTES)?;
+    let mut chunk = |stream, offset: u64| -> io::Result<_> {
+        let first = dir.output(&request.task_id, stream);
+        let tail = request.tail_bytes.map_or(0, |tail| segments::size(&first).saturating_sub(tail));
+        let piece = segments::read(&first, offset.max(tail), CHUNK_BYTES)?;
         caught_up &= piece.is_last;
         Ok(Some(OutputChunk { offset: piece.offset, data: piece.data }))
     };
@@ -158,7 +160,20 @@ mod tests {
     use super::*;
 
     fn request(stdout_offset: u64) -> ReadOutputRequest {
-        ReadOutputRequest { task_id: "t".into(), stdout_offset, stderr_offset: 0, wait: true }
+        ReadOutputRequest { task_id: "t".into(), stdout_offset, wait: true, ..Default::default() }
+    }
+
+    #[test]
+    fn a_tail_skips_ahead_and_never_back() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = DataDir::prepare(root.path(), false).unwrap();
+        std::fs::write(dir.output("t", Stream::Stdout), "abcdef").unwrap();
+        let got = |(offset, tail)| {
+            let request = ReadOutputRequest { tail_bytes: Some(tail), ..request(offset) };
+            let chunk = read(&dir, &request, true).unwrap().stdout.unwrap();
+            format!("{} {}", chunk.offset, chunk.data.escape_ascii())
+        };
+        assert_eq!([(0, 2), (5, 2), (0, 99)].map(got), ["4 ef", "5 f", "0 abcdef"]);
     }
 
     #[test]

@@ -36,6 +36,12 @@ pub(crate) struct Piece {
     pub is_last: bool,
 }
 
+/// How many bytes the stream has had, kept or not.
+pub(crate) fn size(first: &Path) -> u64 {
+    let start = starts(first).pop().unwrap_or(0);
+    start + fs::metadata(path(first, start)).map_or(0, |file| file.len())
+}
+
 pub(crate) fn read(first: &Path, offset: u64, most: u64) -> io::Result<Piece> {
     // Listed before any is opened, so every segment but the last is complete.
     let starts = starts(first);

@@ -26,7 +26,7 @@ pub struct Output {
     pub stream: Stream,
     /// The bytes.
     pub data: Vec<u8>,
-    /// How many bytes before these the agent no longer keeps.
+    /// How many bytes before these the agent no longer keeps, or lie before the tail.
     pub skipped: u64,
 }
 
@@ -66,6 +66,13 @@ impl OutputReader {
         self
     }
 
+    /// Starts at most this many bytes before the end of each stream.
+    #[must_use]
+    pub fn tail(mut self, bytes: u64) -> Self {
+        self.request.tail_bytes = Some(bytes);
+        self
+    }
+
     /// Starts or stops following, from where the reader is.
     pub fn set_follow(&mut self, follow: bool) {
         self.request.wait = follow;
@@ -79,6 +86,7 @@ impl OutputReader {
     pub async fn next(&mut self) -> Result<Option<Output>, Error> {
         while self.ready.is_empty() && !self.done {
             let response = self.read().await?;
+            self.request.tail_bytes = None;
             self.done = response.caught_up && (response.ended || !self.request.wait);
             for (stream, chunk, offset) in [
                 (Stream::Stdout, response.stdout, &mut self.request.stdout_offset),

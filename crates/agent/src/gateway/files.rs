@@ -1,14 +1,12 @@
 //! The files of a sandbox, among which the task's output appears as `stdout` and `stderr`.
 
-use std::fs;
-
 use allot_proto::v1::ReadFileRequest;
 use allot_proto::v1::file_info::Kind;
 use tonic::Code;
 
 use super::{Denial, Gateway, Sandbox};
 use crate::browse::Refused;
-use crate::data_dir::{DataDir, Stream};
+use crate::data_dir::Stream;
 use crate::segments;
 
 const OUTPUTS: [(&str, Stream); 2] = [("stderr", Stream::Stderr), ("stdout", Stream::Stdout)];
@@ -53,12 +51,6 @@ fn stream_at(path: &str) -> Option<Stream> {
     OUTPUTS.iter().find(|(name, _)| *name == path).map(|&(_, stream)| stream)
 }
 
-fn output_size(dir: &DataDir, task: &str, stream: Stream) -> u64 {
-    let first = dir.output(task, stream);
-    let start = segments::starts(&first).pop().unwrap_or(0);
-    start + fs::metadata(segments::path(&first, start)).map_or(0, |file| file.len())
-}
-
 impl Sandbox {
     /// Whether this path in it is the task's output.
     pub fn is_output(path: &str) -> bool {
@@ -80,7 +72,7 @@ impl Gateway {
             if let Some(stream) = stream_at(&path) {
                 let piece = segments::read(&shared.dir.output(&task_id, stream), offset, most)
                     .map_err(|why| Denial::Unavailable(format!("cannot read {path}: {why}")))?;
-                let size = output_size(&shared.dir, &task_id, stream);
+                let size = segments::size(&shared.dir.output(&task_id, stream));
                 return Ok(Piece { offset: piece.offset, data: piece.data, size });
             }
             let read = shared.browser.read(&ReadFileRequest { task_id, path, offset }, most)?;
@@ -123,7 +115,7 @@ impl Gateway {
                     name: name.into(),
                     is_directory: false,
                     is_executable: false,
-                    size: output_size(&shared.dir, &request.task_id, stream),
+                    size: segments::size(&shared.dir.output(&request.task_id, stream)),
                 }));
                 entries.sort_by(|a, b| a.name.cmp(&b.name));
             }
