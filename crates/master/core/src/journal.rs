@@ -80,6 +80,18 @@ impl Core {
         format!("e{}-{}", self.epoch, self.journal.latest)
     }
 
+    /// The latest `most` events that `keep` takes, the latest first, each with its number. They
+    /// have no ids.
+    pub fn latest_events(
+        &self,
+        most: usize,
+        keep: impl Fn(u64, &ClusterEvent) -> bool,
+    ) -> Vec<(u64, ClusterEvent)> {
+        let all = (1..=self.journal.latest).rev().zip(self.journal.events.iter().rev());
+        let kept = all.filter(|(number, event)| keep(*number, event)).take(most);
+        kept.map(|(number, event)| (number, event.clone())).collect()
+    }
+
     /// The events after the one with this id, or with none the oldest that are kept.
     pub fn events_after(&self, after: &str) -> Result<EventBatch, Refusal> {
         let parse = || {

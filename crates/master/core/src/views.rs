@@ -8,8 +8,8 @@ use allot_model::records::TaskRecord;
 use allot_model::scheduler::{FrameworkInfo, Offer};
 use allot_model::{
     AgentId, ClusterId, Demand, Epoch, FrameworkId, FrameworkName, Hostname, Maintenance,
-    OverheadPolicy, Quantities, Reason, ResourceName, Resources, RevocationMode, RoleName,
-    RoleSettings, TaskId, TaskStatus, Time,
+    OverheadPolicy, Principal, Quantities, Reason, ResourceName, Resources, RevocationMode,
+    RoleName, RoleSettings, TaskId, TaskState, TaskStatus, Time,
 };
 
 /// The most items in one page.
@@ -185,6 +185,60 @@ pub struct TaskView {
     pub started_at: Option<Time>,
 }
 
+/// What a table of tasks shows.
+#[derive(Clone, Debug)]
+pub struct TaskBrief {
+    pub record: Arc<TaskRecord>,
+    /// As in the record. Sorting by it follows no pointer.
+    pub launched_at: Time,
+    pub state: TaskState,
+    pub since: Time,
+    pub reason: Option<Reason>,
+    pub exit_code: Option<i32>,
+    pub healthy: Option<bool>,
+}
+
+#[derive(Clone, Debug)]
+pub struct AgentDetails {
+    pub view: AgentView,
+    /// Whether what it has free counts in [`Core::stranded`](crate::Core::stranded).
+    pub is_stranded: bool,
+    pub tasks: Vec<TaskBrief>,
+}
+
+#[derive(Clone, Debug)]
+pub struct FrameworkDetails {
+    pub view: FrameworkView,
+    pub principal: Option<Principal>,
+    /// The oldest fifty.
+    pub offers: Vec<OfferView>,
+    /// The first fifty.
+    pub filters: Vec<FilterView>,
+    pub has_more_filters: bool,
+    /// The agents on which it is last in line, for an offer that it did not use.
+    pub last_on: u64,
+}
+
+/// A framework is not offered this much or less on this agent.
+#[derive(Clone, Debug)]
+pub struct FilterView {
+    pub agent: AgentId,
+    pub hostname: Hostname,
+    pub role: RoleName,
+    pub refused: Resources,
+    pub ends_in: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct WaitingDemand {
+    pub framework: FrameworkId,
+    pub framework_name: FrameworkName,
+    pub role: RoleName,
+    pub demand: Demand,
+    /// Since the oldest of its tasks was declared.
+    pub waited: Duration,
+}
+
 #[derive(Clone, Debug)]
 pub struct Explanations {
     pub framework: FrameworkId,
@@ -284,6 +338,6 @@ pub struct ClusterEvent {
     pub task: Option<TaskId>,
     pub reason: Option<Reason>,
     pub claimant: Option<FrameworkName>,
-    pub principal: Option<allot_model::Principal>,
+    pub principal: Option<Principal>,
     pub message: String,
 }

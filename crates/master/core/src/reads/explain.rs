@@ -28,11 +28,15 @@ impl Core {
             framework: record.id.clone(),
             framework_name: record.info.name.clone(),
             omitted: wants.len().saturating_sub(shown) as u64,
-            demands: wants.iter().take(shown).map(|&want| self.explain_want(now, want)).collect(),
+            demands: wants
+                .iter()
+                .take(shown)
+                .map(|&want| self.explain_want(now, want, true))
+                .collect(),
         })
     }
 
-    fn explain_want(&self, now: Time, key: WantKey) -> Explanation {
+    pub(super) fn explain_want(&self, now: Time, key: WantKey, foresee: bool) -> Explanation {
         let want = &self.wants.rows[key];
         let causes = if want.unserved() == 0 { Vec::new() } else { self.causes(now, want) };
         let is_hopeless = |cause: &&(Obstacle, Cause)| cause.0.is_lasting;
@@ -59,8 +63,10 @@ impl Core {
             open: want.open,
             revocation: if suitable_agents == 0 {
                 "revocation cannot help: it fits no agent".into()
-            } else {
+            } else if foresee {
                 self.explain_revocation(want, now)
+            } else {
+                String::new()
             },
             causes,
             place_in_line,

@@ -18,7 +18,7 @@ use crate::views::{
 };
 
 /// A filtered page ends after looking at this many rows, however few it has found.
-const ROWS_PER_PAGE: usize = 10 * PAGE_SIZE;
+pub(super) const ROWS_PER_PAGE: usize = 10 * PAGE_SIZE;
 
 pub(super) fn after<'a, K: Borrow<str> + Ord, V>(
     map: &'a BTreeMap<K, V>,

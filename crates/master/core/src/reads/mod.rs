@@ -1,5 +1,6 @@
 //! What readers may ask of the core. Nothing here changes it.
 
+mod details;
 mod explain;
 mod figures;
 mod listings;
