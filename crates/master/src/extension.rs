@@ -13,7 +13,8 @@ use axum::http::Uri;
 use tonic::Status;
 
 use crate::Config;
-pub use crate::access::Caller;
+use crate::access::Guard;
+pub use crate::access::{Caller, sign_out_cookie};
 use crate::inbox::{Inbox, Mail};
 pub use crate::metrics::Counts;
 use crate::metrics::Metrics;
@@ -49,6 +50,11 @@ pub enum Door {
     Readers,
     /// Admins' and frameworks'.
     Owners,
+    /// As `Readers`. A GET may also show the cookie from [`Leader::sign_in`].
+    Pages {
+        /// The path to which a GET with neither is sent. Its own path and query follow the `?`.
+        sign_in: &'static str,
+    },
 }
 
 /// The way to the core. Once the lead is lost, every call is refused as busy.
@@ -60,6 +66,7 @@ pub struct Leader {
     /// The gRPC services, with no guard.
     services: Router,
     metrics: Arc<Metrics>,
+    guard: Arc<Guard>,
 }
 
 fn refusal(status: Status) -> Refusal {
@@ -74,8 +81,9 @@ impl Leader {
         config: Arc<Config>,
         metrics: Arc<Metrics>,
         services: Router,
+        guard: Arc<Guard>,
     ) -> Self {
-        Self { inbox, address: address.into(), config, metrics, services }
+        Self { inbox, address: address.into(), config, metrics, services, guard }
     }
 
     /// The `host:port` by which others reach this master.
@@ -100,6 +108,12 @@ impl Leader {
         let caller = Caller::within(principal.map(|it| Arc::new(Grant::new(it, TokenKind::Admin))));
         let (services, runtime) = (self.services.clone(), tokio::runtime::Handle::current());
         Credentials::within_master(Arc::new(CallersPipes { services, caller, runtime }))
+    }
+
+    /// The `Set-Cookie` value that opens [`Door::Pages`] to the holder of `token`, for twelve hours
+    /// or until the token ends.
+    pub fn sign_in(&self, token: &str) -> Result<String, Refusal> {
+        self.guard.sign_in(token).map_err(|why| Refusal::new(RefusalKind::Unauthenticated, why))
     }
 
     /// Runs `look` on the core's thread. It must cost no more than one page of a listing.

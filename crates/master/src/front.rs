@@ -151,6 +151,7 @@ impl Front {
             self.config.clone(),
             self.metrics.clone(),
             grpc.clone(),
+            self.guard.clone(),
         );
         let extensions = self.config.extensions.iter();
         let extensions = extensions.map(|it| (it.clone(), it.routes(leader.clone()))).collect();

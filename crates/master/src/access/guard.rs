@@ -8,9 +8,10 @@ use allot_proto::{Hash, Token};
 use axum::Router;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body::Frame;
 use tokio::sync::OwnedSemaphorePermit;
@@ -18,11 +19,14 @@ use tonic::{Code, Status};
 use tracing::{Instrument, debug, info_span};
 
 use super::limits::Limits;
-use super::rules::{Rule, rule_for};
-use super::{Caller, Holder, Keyring, browsers};
+use super::rules::{READERS, Rule, rule_for};
+use super::{Caller, Holder, Keyring, browsers, passes, wall_clock};
 use crate::extension::{Door, Extension};
 use crate::secrets::Secrets;
 use crate::{Config, layers};
+
+const NO_TOKEN: &str = "this master needs a token; give it as ALLOT_TOKEN, as 'Authorization: \
+                        Bearer TOKEN', or as the password of HTTP Basic";
 
 pub(crate) struct Guard {
     /// `None` without credentials.
@@ -59,11 +63,35 @@ impl Guard {
         self.extensions.iter().find_map(|extension| extension.door(path))
     }
 
+    /// Where a browser signs in for this request, if it is one for which a pass counts.
+    fn sign_in_page(&self, request: &Parts) -> Option<&'static str> {
+        let is_visit = matches!(request.method, Method::GET | Method::HEAD)
+            && !layers::is_grpc(&request.headers)
+            && !request.headers.contains_key(header::AUTHORIZATION);
+        match is_visit.then(|| self.door(request.uri.path()))? {
+            Some(Door::Pages { sign_in }) => Some(sign_in),
+            _ => None,
+        }
+    }
+
+    /// The `Set-Cookie` value that opens the doors for pages to the holder of this token.
+    pub(crate) fn sign_in(&self, token: &str) -> Result<String, String> {
+        let peer = self.peer.ok_or("this master has no credentials, and needs no token")?;
+        let token: Token = token.parse().map_err(|_| "the token is malformed or cut short")?;
+        let key = self.keyring.find(&token).ok_or("this cluster does not know the token")?;
+        let kind = key.grant().kind;
+        match key.why_void() {
+            Some(why) => Err(why),
+            None if READERS.admits(kind) => Ok(passes::issue(&peer, &token.id(), wall_clock())),
+            None => Err(format!("a token of the kind {kind} may not look at the cluster")),
+        }
+    }
+
     async fn admit(
         &self,
-        path: &str,
-        headers: &HeaderMap,
+        request: &Parts,
     ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Refused> {
+        let (path, headers) = (request.uri.path(), &request.headers);
         let Some(peer) = self.peer else { return Ok(Default::default()) };
         let unknown = |why: &str| Refused(Code::Unauthenticated, why.into());
         let rule = rule_for(path)
@@ -72,25 +100,28 @@ impl Guard {
         if rule == Rule::Anyone {
             return Ok(Default::default());
         }
-        let shown = headers.get(header::AUTHORIZATION).ok_or_else(|| {
-            unknown("this master needs a token; give it as ALLOT_TOKEN, as 'Authorization: Bearer TOKEN', or as the password of HTTP Basic")
-        })?;
-        let token =
-            token_in(shown).ok_or_else(|| unknown("the token is malformed or cut short"))?;
-        if rule == Rule::Peers && token.hash() == peer {
-            return Ok(Default::default());
-        }
-        let key = self.keyring.find(&token).ok_or_else(|| match rule {
-            Rule::Peers => unknown(
-                "its peer.token differs; give all masters credentials from one 'allot init'",
-            ),
-            _ => unknown("this cluster does not know the token"),
-        })?;
+        let key = if self.sign_in_page(request).is_some() {
+            let key = passes::redeem(&peer, &self.keyring, headers, wall_clock());
+            key.ok_or_else(|| unknown("this browser has not signed in"))?
+        } else {
+            let shown = headers.get(header::AUTHORIZATION).ok_or_else(|| unknown(NO_TOKEN))?;
+            let token =
+                token_in(shown).ok_or_else(|| unknown("the token is malformed or cut short"))?;
+            if rule == Rule::Peers && token.hash() == peer {
+                return Ok(Default::default());
+            }
+            self.keyring.find(&token).ok_or_else(|| match rule {
+                Rule::Peers => unknown(
+                    "its peer.token differs; give all masters credentials from one 'allot init'",
+                ),
+                _ => unknown("this cluster does not know the token"),
+            })?
+        };
         if let Some(why) = key.why_void() {
             return Err(unknown(&why));
         }
         let grant = key.grant();
-        if !matches!(rule, Rule::Kinds(kinds) if kinds.contains(&grant.kind)) {
+        if !rule.admits(grant.kind) {
             let (kind, what) = (grant.kind, path.trim_start_matches("/allot.v1."));
             return Err(Refused(
                 Code::PermissionDenied,
@@ -128,11 +159,17 @@ async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     let (mut parts, body) = request.into_parts();
     let admitted = match objection {
         Some(why) => Err(Refused(Code::PermissionDenied, why.into())),
-        None => guard.admit(parts.uri.path(), &parts.headers).await,
+        None => guard.admit(&parts).await,
     };
     let (caller, place) = match admitted {
         Ok(admitted) => admitted,
         Err(refused) => {
+            if let (Code::Unauthenticated, Some(page)) = (refused.0, guard.sign_in_page(&parts)) {
+                let wanted = parts.uri.path_and_query().map_or("/", |it| it.as_str());
+                let headers = [(header::LOCATION, format!("{page}?{wanted}"))];
+                return (StatusCode::SEE_OTHER, headers, format!("{}\n", refused.1))
+                    .into_response();
+            }
             let mut response = refused.into_response(&parts.headers);
             let headers = response.headers_mut();
             if headers.contains_key(header::WWW_AUTHENTICATE)
@@ -149,6 +186,7 @@ async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     };
     // What lies behind the guard has no use for the secret, and so cannot leak it.
     parts.headers.remove(header::AUTHORIZATION);
+    parts.headers.remove(header::COOKIE);
     parts.extensions.insert(caller.clone());
     let (headers, request) = (parts.headers.clone(), Request::from_parts(parts, body));
     let Some((grant, place)) = caller.grant().zip(place) else { return next.run(request).await };

@@ -80,6 +80,12 @@ impl Keyring {
         known.map(|it| Key(it.subscribe()))
     }
 
+    /// For a caller that has proved by other means that it had the token.
+    pub(super) fn with_id(&self, id: &str) -> Option<Key> {
+        let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
+        tokens.get(id).map(|it| Key(it.subscribe()))
+    }
+
     pub(crate) fn all(&self) -> Vec<TokenRecord> {
         let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
         tokens.values().map(|it| it.borrow().clone()).collect()
@@ -114,7 +120,7 @@ impl Keyring {
         }
     }
 
-    fn put(&self, token: TokenRecord) {
+    pub(super) fn put(&self, token: TokenRecord) {
         let mut tokens = self.tokens.write().unwrap_or_else(PoisonError::into_inner);
         let known =
             tokens.entry(token.id.clone()).or_insert_with(|| watch::Sender::new(token.clone()));

@@ -4,6 +4,7 @@ mod browsers;
 mod guard;
 mod keyring;
 mod limits;
+mod passes;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ pub(crate) use self::guard::Guard;
 use self::keyring::Key;
 pub(crate) use self::keyring::{Keyring, wall_clock};
 use self::limits::Allowance;
+pub use self::passes::sign_out_cookie;
 
 /// What the guard has found out, as it leaves it in a request. The default is anyone, on a master
 /// without credentials.

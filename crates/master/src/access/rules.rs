@@ -13,12 +13,18 @@ pub(super) enum Rule {
     Kinds(&'static [TokenKind]),
 }
 
+impl Rule {
+    pub(super) fn admits(self, kind: TokenKind) -> bool {
+        matches!(self, Self::Kinds(kinds) if kinds.contains(&kind))
+    }
+}
+
 impl From<Door> for Rule {
     fn from(door: Door) -> Self {
         match door {
             Door::Anyone => Self::Anyone,
             Door::Monitors => MONITORS,
-            Door::Readers => READERS,
+            Door::Readers | Door::Pages { .. } => READERS,
             Door::Owners => OWNERS,
         }
     }
@@ -26,7 +32,7 @@ impl From<Door> for Rule {
 
 const MONITORS: Rule = Rule::Kinds(&[Admin, ReadOnly]);
 const ANY_TOKEN: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework, Agent]);
-const READERS: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework]);
+pub(super) const READERS: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework]);
 /// The core then holds a framework's token to its principal's own.
 const OWNERS: Rule = Rule::Kinds(&[Admin, Framework]);
 const ADMINS: Rule = Rule::Kinds(&[Admin]);

@@ -1,0 +1,95 @@
+//! The cookie by which a browser stays signed in.
+//!
+//! A browser sends a host's cookies to all of its ports. So the cookie is not the token, but a
+//! signed pass that names it, and that opens only the doors for pages.
+
+use std::time::Duration;
+
+use allot_model::Time;
+use allot_proto::Hash;
+use axum::http::{HeaderMap, header};
+use ring::hmac;
+
+use super::keyring::{Key, Keyring};
+
+/// With this prefix, a browser takes the cookie only from this very host, and over TLS.
+const NAME: &str = "__Host-allot";
+const LIFETIME: Duration = Duration::from_secs(12 * 3600);
+
+/// The `Set-Cookie` value that ends a browser's sign-in.
+pub fn sign_out_cookie() -> String {
+    cookie("", Duration::ZERO)
+}
+
+fn cookie(pass: &str, lifetime: Duration) -> String {
+    format!(
+        "{NAME}={pass}; Max-Age={}; Path=/; Secure; HttpOnly; SameSite=Strict",
+        lifetime.as_secs()
+    )
+}
+
+/// All masters of a group sign alike, so a pass outlives a restart.
+fn signer(peer: &Hash) -> hmac::Key {
+    hmac::Key::new(hmac::HMAC_SHA256, peer)
+}
+
+/// The `Set-Cookie` value that signs a browser in with the token that has this id.
+pub(super) fn issue(peer: &Hash, token_id: &str, now: Time) -> String {
+    let claim = format!("{token_id}.{}", (now + LIFETIME).as_micros());
+    let signature = hex::encode(hmac::sign(&signer(peer), claim.as_bytes()));
+    cookie(&format!("{claim}.{signature}"), LIFETIME)
+}
+
+/// The token of the pass among a request's cookies, if that is genuine and has not run out.
+pub(super) fn redeem(
+    peer: &Hash,
+    keyring: &Keyring,
+    headers: &HeaderMap,
+    now: Time,
+) -> Option<Key> {
+    // Other programs on this host may have set cookies that are not ASCII.
+    let cookies = headers.get_all(header::COOKIE).iter();
+    let cookies = cookies.flat_map(|it| it.as_bytes().split(|&byte| byte == b';'));
+    let mut cookies = cookies.filter_map(|it| str::from_utf8(it).ok());
+    let pass = cookies.find_map(|it| it.trim().strip_prefix(NAME)?.strip_prefix('='))?;
+    let (claim, signature) = pass.rsplit_once('.')?;
+    hmac::verify(&signer(peer), claim.as_bytes(), &hex::decode(signature).ok()?).ok()?;
+    let (token_id, until) = claim.split_once('.')?;
+    keyring.with_id(token_id).filter(|_| until.parse().is_ok_and(|it| now < Time::from_micros(it)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use allot_model::{Grant, TokenKind, TokenRecord};
+
+    use super::*;
+
+    #[test]
+    fn a_pass_holds_for_its_lifetime_on_its_own_cluster_and_cannot_be_altered() {
+        let (keyring, now) = (Keyring::default(), Time::from_micros(1));
+        for id in ["aa", "bb"] {
+            keyring.put(TokenRecord {
+                id: id.parse().unwrap(),
+                hash: [0; 32],
+                grant: Arc::new(Grant::new(id.parse().unwrap(), TokenKind::ReadOnly)),
+                created_at: now,
+                expires_at: None,
+                revoked: false,
+            });
+        }
+        let issued = issue(&[1; 32], "aa", now);
+        let pass = issued.split(';').next().unwrap();
+        let holder = |peer, pass: &str, at| {
+            let cookies = format!("other=é; {pass}; last=1").into_bytes().try_into().unwrap();
+            let headers = HeaderMap::from_iter([(header::COOKIE, cookies)]);
+            redeem(&[peer; 32], &keyring, &headers, at).map(|it| it.grant().principal.to_string())
+        };
+        assert_eq!(holder(1, pass, now + LIFETIME / 2).as_deref(), Some("aa"));
+        assert_eq!(holder(1, pass, now + LIFETIME), None);
+        assert_eq!(holder(2, pass, now), None);
+        assert_eq!(holder(1, &pass.replacen("=aa.", "=bb.", 1), now), None);
+        assert_eq!(holder(1, &pass.replacen("=aa.", "=aa.9", 1), now), None);
+    }
+}
