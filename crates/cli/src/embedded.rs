@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::task::Poll;
 
 use allot_agent::{Agent, ResourceOverrides};
-use allot_master::Master;
+use allot_master::{Master, Settings};
 use allot_proto::Masters;
 use anyhow::{Context, anyhow};
 
@@ -26,6 +26,9 @@ pub struct EmbeddedOptions {
     pub resources: Option<ResourceOverrides>,
     /// Whether the agents serve the Mesos API.
     pub serves_mesos: bool,
+    /// If not zero, the agents have an attribute `rack` with this many values.
+    pub racks: u16,
+    pub settings: Settings,
 }
 
 impl Default for EmbeddedOptions {
@@ -35,6 +38,8 @@ impl Default for EmbeddedOptions {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             resources: None,
             serves_mesos: false,
+            racks: 0,
+            settings: Settings::default(),
         }
     }
 }
@@ -69,6 +74,7 @@ impl Embedded {
         let directory = Directory(directory.keep());
         let mut config = allot_master::Config::new(directory.0.join("master"));
         config.listen = options.listen;
+        config.settings = options.settings.clone();
         config.extensions = crate::extensions::all(true);
         let master = Master::start(config).await?;
         let mut cluster = Self { agents: Vec::new(), master, directory };
@@ -96,6 +102,9 @@ impl Embedded {
             }
             if let Some(resources) = &options.resources {
                 config.resources = resources.clone();
+            }
+            if let Some(rack) = index.checked_rem(options.racks) {
+                config.attributes.insert("rack", &format!("r{rack}"))?;
             }
             // Mesos frameworks know an agent by an address, so each has its own.
             let address = Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + 1 + u32::from(index));

@@ -1,21 +1,33 @@
 //! What a master serves on its port besides its own services.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use allot_dashboard::Dashboard;
 use allot_jobs::{Cluster, Jobs, Submitter};
 use allot_master::extension::{Caller, Door, Extension, Leader};
 use axum::Router;
 use axum::extract::Request;
 
 /// The scheduler of jobs, which runs for as long as its master leads.
-#[derive(Debug)]
-struct JobScheduler;
+#[derive(Debug, Default)]
+struct JobScheduler {
+    /// Weak, so that the scheduler ends with the routes of its reign.
+    current: Mutex<Weak<Jobs>>,
+}
+
+impl JobScheduler {
+    fn current(&self) -> Option<Jobs> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner).upgrade().as_deref().cloned()
+    }
+}
 
 pub fn all(with_jobs: bool) -> Vec<Arc<dyn Extension>> {
     let mut all: Vec<Arc<dyn Extension>> = vec![Arc::new(allot_mesos::MasterApi::new())];
+    let jobs = Arc::new(JobScheduler::default());
     if with_jobs {
-        all.push(Arc::new(JobScheduler));
+        all.push(jobs.clone());
     }
+    all.push(Arc::new(Dashboard::new(move || jobs.current())));
     all
 }
 
@@ -32,11 +44,15 @@ impl Extension for JobScheduler {
         let address = leader.address().to_string();
         let jobs =
             Jobs::start(Cluster::new(address, move |principal| leader.credentials(principal)));
-        jobs.routes().layer(axum::middleware::map_request(async |mut request: Request| {
-            let submitter =
-                request.extensions().get::<Caller>().map(|it| Submitter(it.grant().cloned()));
-            submitter.map(|it| request.extensions_mut().insert(it));
-            request
-        }))
+        let jobs = Arc::new(jobs);
+        *self.current.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&jobs);
+        jobs.routes().layer(axum::Extension(jobs)).layer(axum::middleware::map_request(
+            async |mut request: Request| {
+                let submitter =
+                    request.extensions().get::<Caller>().map(|it| Submitter(it.grant().cloned()));
+                submitter.map(|it| request.extensions_mut().insert(it));
+                request
+            },
+        ))
     }
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use allot_agent::ResourceOverrides;
 use allot_proto::Masters;
 
-use super::output;
+use super::{demo, output};
 use crate::daemon::values;
 use crate::embedded::{Embedded, EmbeddedOptions, MAX_AGENTS};
 use crate::logging::{self, LogLevel};
@@ -14,25 +14,30 @@ use crate::signals::StopSignals;
 const EXAMPLES: &str = "\
 Examples:
   allot dev                               then, elsewhere: allot run -- hostname
+  allot dev --demo                        with work to look at in the dashboard
   allot dev --agents 3 --resources 'cpus:2;mem:1GiB'";
 
 /// Run a cluster in the foreground, to play with; it keeps nothing when it stops
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// How many agents to run
-    #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
+    /// How many agents to run [default: 1, or 8 for the demo]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_AGENTS)))]
-    agents: u16,
-    /// What each agent claims to have [default: the whole machine]
+    agents: Option<u16>,
+    /// Fill the cluster with roles, frameworks and jobs whose tasks only sleep
+    #[arg(long)]
+    demo: bool,
+    /// What each agent claims to have [default: the whole machine, or made up for the demo]
     #[arg(long, value_name = "NAME:AMOUNT;...")]
     resources: Option<ResourceOverrides>,
     /// The loopback address to serve on; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:5050", value_parser = loopback)]
     #[arg(env = "ALLOT_LISTEN")]
     listen: SocketAddr,
-    /// How much to log to stderr
+    /// How much to log to stderr; the demo logs only errors, since its agents warn of their claims
     #[arg(long, value_name = "LEVEL", default_value = "warn", ignore_case = true)]
+    #[arg(default_value_if("demo", "true", "error"))]
     log_level: LogLevel,
 }
 
@@ -44,11 +49,18 @@ fn loopback(text: &str) -> Result<SocketAddr, &'static str> {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     logging::for_daemon(args.log_level, logging::LogFormat::Text);
     let mut signals = StopSignals::catch()?.and_hangup()?;
-    let Args { agents, listen, resources, .. } = args;
-    let options = EmbeddedOptions { agents, listen, resources, serves_mesos: true };
+    let Args { agents, demo, listen, resources, .. } = args;
+    let agents = agents.unwrap_or(if demo { demo::AGENTS } else { 1 });
+    let mut options =
+        EmbeddedOptions { agents, listen, resources, serves_mesos: true, ..Default::default() };
+    if demo {
+        options.resources.get_or_insert(demo::RESOURCES.parse()?);
+        (options.settings, options.racks) = (demo::settings(), demo::RACKS);
+    }
     let mut cluster = Embedded::start(options).await?;
 
     let masters = cluster.masters();
+    let dashboard = allot_dashboard::PATH;
     let plural = if agents == 1 { "" } else { "s" };
     let export = match masters == Masters::default() {
         true => String::new(),
@@ -57,11 +69,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     // The cluster is of use even if nobody reads this.
     let _ = output::line(format_args!(
         "A master with {agents} agent{plural} is listening on {masters}\n\
+         Its dashboard is at http://{masters}{dashboard}\n\
          In another terminal, try:\n\n{export}  allot run -n 3 --cpus 0.1 -- echo hello\n  \
          allot status\n\nCtrl-C stops the cluster and its tasks."
     ));
 
-    let outcome = signals.or_failure(cluster.failed()).await;
+    let failure = async {
+        let address = masters.to_string();
+        tokio::select! {
+            error = cluster.failed() => error,
+            Err(error) = demo::run(&address), if demo => error.context("the demo stopped"),
+        }
+    };
+    let outcome = signals.or_failure(failure).await;
     signals.unless_repeated(cluster.shutdown()).await?;
     outcome
 }

@@ -5,6 +5,7 @@ mod amounts;
 mod backup;
 mod capacity;
 mod cp;
+mod demo;
 mod dev;
 mod drain;
 mod events;

@@ -1,0 +1,187 @@
+//! Bars and lines, as SVG with attributes: the content security policy allows no inline style.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use allot_core::views::Capacity;
+use allot_model::{Quantities, ResourceName, Time};
+use maud::{Markup, html};
+
+use super::parts::empty;
+use super::words::{amount, fraction, percent, span};
+
+/// A line chart shows the shortest of these that holds its samples, in minutes.
+const SPANS: [u64; 5] = [2, 4, 10, 30, 60];
+/// And reaches up to the lowest of these that holds its values.
+const TOPS: [f64; 6] = [0.02, 0.1, 0.2, 0.4, 0.6, 1.0];
+
+fn along(fraction: f64) -> String {
+    format!("{:.2}%", fraction.clamp(0.0, 1.0) * 100.0)
+}
+
+/// The fills that tell the parts of a bar apart without colour. Once on a page.
+fn patterns() -> Markup {
+    html! {
+        svg.defs aria-hidden="true" { defs {
+            pattern #stripes width="6" height="6" patternUnits="userSpaceOnUse"
+                patternTransform="rotate(45)" {
+                rect.ground width="6" height="6" {} rect.ink width="3" height="6" {}
+            }
+            pattern #dots width="5" height="5" patternUnits="userSpaceOnUse" {
+                rect.ground width="5" height="5" {} circle.ink cx="2.5" cy="2.5" r="1.5" {}
+            }
+        } }
+    }
+}
+
+/// Each resource as one bar, with the figures of its parts under it.
+pub fn capacity(capacity: &Capacity, stranded: &Quantities) -> Markup {
+    let Capacity { total, used, overhead, offered, earmarked, free, overcommitted } = capacity;
+    let parts = [
+        ("used", used),
+        ("overhead", overhead),
+        ("offered", offered),
+        ("earmarked", earmarked),
+        ("free", free),
+    ];
+    // Disk and ports are left over on every full agent. The two are read at different moments.
+    let is_scarce = |name: &ResourceName| !matches!(name, ResourceName::Disk | ResourceName::Ports);
+    let stranded =
+        stranded.least(free).map(|name, amount| if is_scarce(name) { amount } else { 0 });
+    let resource = |name: &ResourceName, all: u64| {
+        let mut left = 0.0;
+        let pieces = parts.map(|(class, part)| {
+            let width = fraction(part.get(name), all);
+            left += width;
+            (class, left - width, width)
+        });
+        let stranded = stranded.get(name);
+        let lost = fraction(stranded, all);
+        html! {
+            .resource data-key=(name) {
+                h3 { (name) }
+                p.headline {
+                    b {
+                        (percent(fraction(used.get(name), all)))
+                    } span.quiet { " used of " (amount(name, all)) }
+                }
+                svg.stack aria-hidden="true" {
+                    @for (class, left, width) in pieces {
+                        rect class=(class) x=(along(left)) width=(along(width)) height="100%" {}
+                    }
+                    rect.stranded x=(along(1.0 - lost)) width=(along(lost)) y="80%" height="20%" {}
+                }
+                ul.legend {
+                    @for (class, part) in parts {
+                        li.zero[part.get(name) == 0] {
+                            svg.swatch aria-hidden="true" {
+                                rect class=(class) width="100%" height="100%" {}
+                            }
+                            b { (amount(name, part.get(name))) } " " (class)
+                        }
+                    }
+                    @if stranded > 0 {
+                        li.caveat {
+                            svg.swatch aria-hidden="true" {
+                                rect.free width="100%" height="100%" {}
+                                rect.stranded y="70%" width="100%" height="30%" {}
+                            }
+                            b { (amount(name, stranded)) } " of that stranded"
+                        }
+                    }
+                    @if overcommitted.get(name) > 0 {
+                        li.caveat title="The overhead of Mesos tasks, which is outside the bar" {
+                            "+ " b { (amount(name, overcommitted.get(name))) } " overcommitted"
+                        }
+                    }
+                }
+            }
+        }
+    };
+    html! {
+        (patterns())
+        .resources { @for (name, all) in total.iter() { (resource(name, all)) } }
+        @if !stranded.is_empty() {
+            p.footnote {
+                "Stranded: free on an agent that is closed, away, or out of cpus or memory."
+            }
+        }
+    }
+}
+
+/// A fraction as a bar beside its figure. `mark` is another to compare it with.
+pub fn meter(value: f64, mark: Option<f64>) -> Markup {
+    html! {
+        span.meter {
+            svg aria-hidden="true" {
+                rect.free y="25%" width="100%" height="50%" rx="2" {}
+                rect.used y="25%" width=(along(value)) height="50%" rx="2" {}
+                @if let Some(mark) = mark {
+                    line.mark x1=(along(mark)) x2=(along(mark)) y2="100%" {}
+                }
+            }
+            span { (percent(value)) }
+        }
+    }
+}
+
+/// How line number `index` of a chart is drawn.
+pub fn line_sample(index: usize) -> Markup {
+    html! {
+        svg.sample aria-hidden="true" {
+            line class={ "line s" (index) } x2="100%" y1="50%" y2="50%" {}
+        }
+    }
+}
+
+/// A name, and its fractions by time, the oldest first. It has a gap where one is missing.
+pub type Line = (String, Vec<(Time, Option<f64>)>);
+
+pub fn lines(lines: &[Line], now: Time) -> Markup {
+    let points = || lines.iter().flat_map(|(_, points)| points);
+    let Some(first) = points().map(|it| it.0).min() else {
+        return empty("No role holds or wants anything.");
+    };
+    let mut spans = SPANS.into_iter().map(|minutes| Duration::from_secs(minutes * 60));
+    let width = spans.find(|&it| now.since(first) <= it).unwrap_or(Duration::from_secs(3600));
+    let highest = points().filter_map(|it| it.1).fold(0.0, f64::max);
+    let top = TOPS.into_iter().find(|&it| highest <= it).unwrap_or(1.0);
+    let path = |points: &[(Time, Option<f64>)]| {
+        let (mut path, mut pen) = (String::new(), 'M');
+        for &(time, value) in points.iter().filter(|it| now.since(it.0) <= width) {
+            let Some(value) = value else {
+                pen = 'M';
+                continue;
+            };
+            let x = 1000.0 * (1.0 - now.since(time).div_duration_f64(width));
+            let _ = write!(path, "{pen}{x:.0} {:.0}", 1000.0 * (1.0 - (value / top).min(1.0)));
+            pen = 'L';
+        }
+        path
+    };
+    let names: Vec<_> = lines.iter().map(|it| it.0.as_str()).collect();
+    html! {
+        figure.chart {
+            .y aria-hidden="true" {
+                @for part in [1.0, 0.5, 0.0] { span { (percent(top * part)) } }
+            }
+            svg viewBox="0 0 1000 1000" preserveAspectRatio="none" role="img"
+                aria-label={ (names.join(", ")) " over the last " (span(width)) } {
+                path.rule d="M0 0H1000M0 500H1000M0 1000H1000" {}
+                @for (index, (_, points)) in lines.iter().enumerate().rev() {
+                    path class={ "line s" (index) } d=(path(points)) {}
+                }
+            }
+            .x aria-hidden="true" {
+                span { (span(width)) " ago" } span { (span(width / 2)) " ago" } span { "now" }
+            }
+            figcaption {
+                ul.legend {
+                    @for (index, name) in names.iter().enumerate() {
+                        li { (line_sample(index)) (name) }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Headings, cards, tables and badges.
+
+use std::fmt::Display;
+
+use allot_model::{Outcome, TaskState};
+use maud::{Markup, Render, html};
+
+/// How a state should strike the reader. Each has a shape as well as a colour.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Good,
+    Busy,
+    Warn,
+    Bad,
+    Done,
+    Idle,
+}
+
+impl Tone {
+    fn class(self) -> &'static str {
+        match self {
+            Self::Good => "good",
+            Self::Busy => "busy",
+            Self::Warn => "warn",
+            Self::Bad => "bad",
+            Self::Done => "done",
+            Self::Idle => "idle",
+        }
+    }
+
+    pub fn badge(self, text: impl Display) -> Markup {
+        html! { span class={ "badge " (self.class()) } { (text) } }
+    }
+
+    pub fn notice(self, text: impl Render) -> Markup {
+        html! { p class={ "notice " (self.class()) } { (text) } }
+    }
+}
+
+pub fn task_badge(state: TaskState, healthy: Option<bool>) -> Markup {
+    let tone = match state {
+        TaskState::Running if healthy == Some(false) => return Tone::Warn.badge("unhealthy"),
+        TaskState::Running => Tone::Good,
+        TaskState::Unreachable | TaskState::Ended(Outcome::Revoked) => Tone::Warn,
+        TaskState::Ended(Outcome::Finished) => Tone::Done,
+        TaskState::Ended(Outcome::Failed | Outcome::Lost) => Tone::Bad,
+        TaskState::Ended(_) => Tone::Idle,
+        _ => Tone::Busy,
+    };
+    tone.badge(state)
+}
+
+pub fn heading(title: &str, summary: impl Render) -> Markup {
+    html! { header.heading { h1 { (title) } p.quiet { (summary) } } }
+}
+
+/// For a page about one thing of a section.
+pub fn subject(section: &str, name: impl Display, badges: Markup) -> Markup {
+    html! {
+        header.heading.subject {
+            a.crumb href={ "/ui/" (section.to_lowercase()) } { (section) }
+            h1 { bdi { (name) } }
+            (badges)
+        }
+    }
+}
+
+/// `id` lets an address point at it, and the script keep it when others come and go.
+pub fn card(id: &str, title: &str, aside: impl Render, body: Markup) -> Markup {
+    html! {
+        section.card id=(id) aria-label=(title) {
+            header { h2 { (title) } span.aside { (aside) } }
+            (body)
+        }
+    }
+}
+
+pub fn empty(text: impl Render) -> Markup {
+    html! { p.empty { (text) } }
+}
+
+/// A column is its heading, then perhaps `|` and its classes: `n` for numbers, `name`, `text` for
+/// sentences, `tight`, `wide` for one that a narrow screen leaves out, and `lean` for one that it
+/// shows without its bar. With no rows it shows `or`.
+pub fn table<const N: usize>(
+    columns: [&str; N],
+    rows: impl IntoIterator<Item = (impl Display, [Markup; N])>,
+    or: impl Render,
+) -> Markup {
+    let columns = columns.map(|it| it.split_once('|').map_or((it, None), |it| (it.0, Some(it.1))));
+    let is_for_numbers = |classes: &str| classes.split(' ').any(|it| it == "n");
+    let mut rows = rows.into_iter().peekable();
+    html! {
+        @if rows.peek().is_none() { (empty(or)) } @else {
+            .scroll { table {
+                thead {
+                    tr { @for (name, class) in columns { th scope="col" class=[class] { (name) } } }
+                }
+                tbody {
+                    @for (key, cells) in rows {
+                        tr data-key=(key) {
+                            @for (cell, (name, class)) in cells.into_iter().zip(columns) {
+                                @let is_number = class.is_some_and(is_for_numbers);
+                                td class=[class] data-label=[is_number.then_some(name)] { (cell) }
+                            }
+                        }
+                    }
+                }
+            } }
+        }
+    }
+}
+
+/// One entry of a `dl.facts`.
+pub fn fact(name: &str, value: impl Render) -> Markup {
+    html! { div data-key=(name) { dt { (name) } dd { (value) } } }
+}
+
+pub fn pairs<'a>(all: impl Iterator<Item = (&'a str, &'a str)>) -> Markup {
+    html! { @for (name, value) in all { code.pair { (name) "=" bdi { (value) } } " " } }
+}
+
+/// A cell of a table.
+pub fn cell(content: impl Render) -> Markup {
+    content.render()
+}

@@ -1,0 +1,59 @@
+//! Allot's dashboard: read-only web pages under `/ui/` on the master's port.
+//!
+//! ```text
+//! routes ──▶ pages ──▶ html (the frame, charts, listings, wording)
+//!              └─────▶ source (shared snapshots of the core, jobs and agents)
+//! ```
+//!
+//! Every page is whole HTML. One small script fetches it again and patches what differs.
+
+#![warn(missing_docs)]
+
+mod html;
+mod pages;
+mod routes;
+mod sign_in;
+mod source;
+mod visit;
+
+use std::sync::Arc;
+
+use allot_jobs::Jobs;
+use allot_master::extension::{Door, Extension, Leader};
+use axum::Router;
+
+/// The path of the first page.
+pub const PATH: &str = "/ui/";
+
+type CurrentJobs = Arc<dyn Fn() -> Option<Jobs> + Send + Sync>;
+
+/// The dashboard, as an extension of a master.
+pub struct Dashboard {
+    jobs: CurrentJobs,
+}
+
+impl Dashboard {
+    /// `jobs` gives the scheduler of jobs that runs in this master now, if one does.
+    pub fn new(jobs: impl Fn() -> Option<Jobs> + Send + Sync + 'static) -> Self {
+        Self { jobs: Arc::new(jobs) }
+    }
+}
+
+impl std::fmt::Debug for Dashboard {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Dashboard")
+    }
+}
+
+impl Extension for Dashboard {
+    fn door(&self, path: &str) -> Option<Door> {
+        if routes::is_public(path) {
+            return Some(Door::Anyone);
+        }
+        path.starts_with(PATH).then_some(Door::Pages { sign_in: sign_in::SIGN_IN })
+    }
+
+    fn routes(&self, leader: Leader) -> Router {
+        routes::all(source::Source::start(leader, self.jobs.clone()))
+    }
+}

@@ -1,0 +1,130 @@
+//! One agent: its capacity, tasks, attributes, isolation and overhead.
+
+use std::cmp::Reverse;
+
+use allot_core::Core;
+use allot_core::views::{AgentDetails, AgentState, AgentView};
+use allot_model::{MaintenanceKind, OverheadPolicy, Quantities, Time};
+use maud::{Markup, html};
+
+use super::{ROWS, Shown, agents, events, tasks};
+use crate::html::frame::Page;
+use crate::html::parts::{Tone, card, empty, fact, pairs, subject};
+use crate::html::words::{ago, amounts, count, nothing, sentence, span};
+use crate::html::{charts, links};
+use crate::visit::Visit;
+
+const EVENTS: usize = 10;
+
+pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
+    let look = move |core: &Core, now| Ok((core.agent_details(now, &name, ROWS)?, now));
+    let (AgentDetails { view, is_stranded, tasks: mut held }, now) =
+        source.leader.read(look).await?;
+    held.sort_by_key(|it| Reverse(it.launched_at));
+    let (hostname, own) = (&view.info.hostname, Some(view.info.hostname.clone()));
+    let latest = source
+        .events(EVENTS, move |_, it| {
+            !matches!(it.subject, "task" | "rescind") && it.hostname == own
+        })
+        .await?;
+    let capacity = match view.state {
+        AgentState::Unreachable => {
+            empty("While it is unreachable, its resources count toward nothing.")
+        }
+        _ if is_stranded => charts::capacity(&view.capacity, &view.capacity.free),
+        _ => charts::capacity(&view.capacity, &Quantities::default()),
+    };
+    let all = |section| links::filtered(section, &[("agent", hostname.as_str())]);
+    let all_tasks = html! {
+        (count(view.live_tasks, "live task")) " · "
+        a href=(all("tasks")) { "All, with those that ended" }
+    };
+    let body = html! {
+        (subject("Agents", hostname, agents::badges(&view, now)))
+        #notices { (notices(&view, now)) }
+        .columns #glance {
+            (card("capacity", "Capacity", "", capacity))
+            (card(
+                "machine",
+                "Machine",
+                "",
+                facts(&view, source.leader.config().settings.overhead_policy),
+            ))
+        }
+        (card("tasks", "Tasks", all_tasks, tasks::rows(held.iter(), now, "No task runs here.")))
+        (card(
+            "events",
+            "Events",
+            html! { a href=(all("events")) { "All, with those of tasks and offers" } },
+            events::rows(&latest, now, "Nothing has happened to it lately."),
+        ))
+    };
+    Ok(Page::new(hostname, body))
+}
+
+fn notices(view: &AgentView, now: Time) -> Markup {
+    html! {
+        @if view.state != AgentState::Connected {
+            (Tone::Bad.notice(format!("It has been silent for {}.", span(view.silent_for))))
+        }
+        @if let Some(why) = &view.condition.set_aside {
+            (Tone::Warn.notice(format!("It has set itself aside: {why}")))
+        }
+        @for warning in &view.condition.warnings { (Tone::Warn.notice(sentence(warning))) }
+        @if let Some(maintenance) = &view.maintenance {
+            (Tone::Idle.notice(html! {
+                @match maintenance.kind {
+                    MaintenanceKind::Cordon => "It is cordoned, and gets no new tasks.",
+                    MaintenanceKind::Gone => "It is marked as gone.",
+                    MaintenanceKind::Drain { start, deadline } => {
+                        "Drain: the start " (ago(start, now))
+                        ", and the deadline " (ago(deadline, now)) "."
+                    }
+                }
+                @if !maintenance.reason.is_empty() { " " q { bdi { (maintenance.reason) } } }
+            }))
+        }
+        @if let Some(name) = &view.earmarked_for {
+            (Tone::Busy.notice(html! {
+                "What comes free here is gathered for " (links::framework(name, name)) "."
+            }))
+        }
+    }
+}
+
+fn facts(view: &AgentView, policy: OverheadPolicy) -> Markup {
+    let info = &view.info;
+    let enforced: Vec<_> = info.enforces.names().collect();
+    let has_attributes = info.attributes.iter().next().is_some();
+    html! {
+        dl.facts {
+            (fact("Isolation", info.isolation.to_string()))
+            (fact(
+                "Limits enforced",
+                if enforced.is_empty() { "none".into() } else { enforced.join(", ") },
+            ))
+            (fact("Overhead for each task", amounts(&info.overhead)))
+            (fact("Overhead policy", policy.to_string()))
+            (fact("Measured overhead, in all", amounts(&view.condition.measured_overhead)))
+            (fact(
+                "Attributes",
+                if has_attributes { pairs(info.attributes.iter()) } else { nothing() },
+            ))
+            @if !info.resources.named().is_empty() {
+                (fact("Ports and devices", html! { code { (info.resources.named()) } }))
+            }
+            @if !view.reservations.is_empty() {
+                (fact(
+                    "Reserved",
+                    html! {
+                        @for it in &view.reservations {
+                            div { (links::role(&it.role)) ": " (amounts(it.resources.amounts())) }
+                        }
+                    },
+                ))
+            }
+            (fact("Version", &info.version))
+            (fact("Id", html! { code { (info.id) } }))
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The agents as a map, and as a table of one block of it.
+
+use allot_core::views::{AgentState, AgentView};
+use allot_model::{MaintenanceKind, ResourceName, Time};
+use maud::{Markup, html};
+
+use super::Shown;
+use crate::html::frame::Page;
+use crate::html::map::{self, BLOCK, Cell, Mark};
+use crate::html::parts::{Tone, heading, pairs, table};
+use crate::html::words::{bundle, count, fraction, nothing, tally};
+use crate::html::{charts, links};
+use crate::visit::Visit;
+
+const SHOW: [(&str, &str); 5] = [
+    ("all", "all"),
+    ("open", "open"),
+    ("closed", "closed"),
+    ("away", "away"),
+    ("warned", "with warnings"),
+];
+const ATTRIBUTES: usize = 4;
+
+pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+    let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
+    let look = |core: &allot_core::Core, now| Ok((core.capacity().total, now));
+    let ((total, now), all) = (source.leader.read(look).await?, source.agents().await?);
+    let mut measures = vec![("fullest", "fullest resource")];
+    let asked = params.get("load").and_then(|it| it.parse::<ResourceName>().ok());
+    let others = asked.iter().filter(|it| total.get(it) == 0 && it.as_str() != "fullest");
+    measures.extend(total.iter().map(|it| it.0).chain(others).map(|it| (it.as_str(), it.as_str())));
+    let measure = params.choice("load", "Load of", &measures)?;
+    let resource = asked.as_ref().filter(|_| measure.value != "fullest");
+    let order = params.choice("sort", "Sort by", &[("name", "name"), ("load", "load")])?;
+
+    let keep = |it: &&AgentView| {
+        let is_shown = match show.value {
+            "open" => mark(it, now).is_none(),
+            "closed" => is_closed(it, now),
+            "away" => it.state != AgentState::Connected,
+            "warned" => !it.condition.warnings.is_empty(),
+            _ => true,
+        };
+        // Ids are random, so a part of one would match by chance.
+        is_shown
+            && (params.get("q") == Some(it.info.id.as_str())
+                || search.finds_with(
+                    || [it.info.hostname.as_str()].into_iter(),
+                    || it.info.attributes.iter(),
+                ))
+    };
+    let mut found: Vec<_> = all.iter().filter(keep).map(|it| (it, load(it, resource))).collect();
+    if order.value == "load" {
+        found.sort_by(|a, b| b.1.total_cmp(&a.1));
+    }
+    let window = params.window(found.len(), BLOCK)?;
+    let cells = found.iter().map(|&(it, load)| Cell {
+        id: it.info.id.as_str(),
+        hostname: it.info.hostname.as_str(),
+        load,
+        mark: mark(it, now),
+    });
+    let (cells, page) = (cells.collect::<Vec<_>>(), window.rows.start / BLOCK + 1);
+    let rows = found[window.rows.clone()].iter().map(|&(it, load)| {
+        let cells = [
+            links::agent(&it.info.id, &it.info.hostname),
+            badges(it, now),
+            if it.state == AgentState::Unreachable { nothing() } else { charts::meter(load, None) },
+            tally(it.live_tasks),
+            free(it),
+            pairs(it.info.attributes.iter().take(ATTRIBUTES)),
+        ];
+        (&it.info.id, cells)
+    });
+    let none = if all.is_empty() { "No agent has registered." } else { "No agent matches." };
+    let body = html! {
+        (heading(
+            "Agents",
+            html! {
+                (count(found.len(), "agent")) ". Load is what tasks hold, with their overhead."
+            },
+        ))
+        (params.form("Search, such as node-1 or rack=r2", &[&show, &measure, &order], &[]))
+        @if !cells.is_empty() {
+            section.card #map aria-label="Map" {
+                (map::map(&cells, page, |page| params.with("page", &page.to_string())))
+            }
+        }
+        section.card #table tabindex="-1" {
+            (table(
+                ["Agent|name", "State", "Load", "Tasks|n", "Free|wide", "Attributes|wide"],
+                rows,
+                none,
+            ))
+        }
+        (params.pager(&window))
+    };
+    Ok(Page::new("Agents", body))
+}
+
+/// Of one resource, or of that of which its tasks hold the most.
+fn load(agent: &AgentView, resource: Option<&ResourceName>) -> f64 {
+    let capacity = &agent.capacity;
+    let of = |name| {
+        fraction(capacity.used.get(name) + capacity.overhead.get(name), capacity.total.get(name))
+    };
+    resource.map_or_else(|| capacity.total.iter().map(|it| of(it.0)).fold(0.0, f64::max), of)
+}
+
+/// Zeros too, since it is the resource that has run out that matters.
+fn free(agent: &AgentView) -> Markup {
+    let names = agent.capacity.total.iter().map(|it| it.0).filter(|it| **it != ResourceName::Ports);
+    bundle(names.map(|name| (name, agent.capacity.free.get(name))))
+}
+
+fn is_closed(agent: &AgentView, now: Time) -> bool {
+    let has_begun = |kind| !matches!(kind, MaintenanceKind::Drain { start, .. } if now < start);
+    agent.condition.set_aside.is_some()
+        || agent.maintenance.as_ref().is_some_and(|it| has_begun(it.kind))
+}
+
+fn mark(agent: &AgentView, now: Time) -> Option<Mark> {
+    match agent.state {
+        AgentState::Connected => is_closed(agent, now).then_some(Mark::Closed),
+        _ => Some(Mark::Away),
+    }
+}
+
+pub fn badges(agent: &AgentView, now: Time) -> Markup {
+    let warnings = agent.condition.warnings.len();
+    html! {
+        @match agent.state {
+            AgentState::Connected if is_closed(agent, now) => {}
+            AgentState::Connected => (Tone::Good.badge("open")),
+            AgentState::Disconnected => (Tone::Warn.badge("disconnected")),
+            AgentState::Unreachable => (Tone::Bad.badge("unreachable")),
+        }
+        @match agent.maintenance.as_ref().map(|it| it.kind) {
+            Some(MaintenanceKind::Cordon) => (Tone::Idle.badge("cordoned")),
+            Some(MaintenanceKind::Drain {
+                start, ..
+            }) if now < start => (Tone::Busy.badge("drain planned")),
+            Some(MaintenanceKind::Drain {
+                ..
+            }) if agent.live_tasks > 0 => (Tone::Busy.badge("draining")),
+            Some(MaintenanceKind::Drain { .. }) => (Tone::Idle.badge("drained")),
+            Some(MaintenanceKind::Gone) => (Tone::Bad.badge("gone")),
+            None => {}
+        }
+        @if agent.condition.set_aside.is_some() { (Tone::Warn.badge("set aside")) }
+        @if warnings > 0 { (Tone::Warn.badge(count(warnings, "warning"))) }
+    }
+}

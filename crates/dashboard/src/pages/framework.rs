@@ -1,0 +1,163 @@
+//! One framework: what it holds, what it waits for, and what became of its offers.
+
+use allot_core::Core;
+use allot_core::views::{FrameworkDetails, FrameworkView};
+use allot_model::RoleName;
+use maud::{Markup, html};
+
+use super::{Shown, events, frameworks, waiting};
+use crate::html::frame::Page;
+use crate::html::parts::{card, cell, fact, subject, table};
+use crate::html::words::{ago, amounts, count, number, span};
+use crate::html::{charts, links};
+use crate::source::Depth;
+use crate::visit::Visit;
+
+const DEMANDS: usize = 5;
+const EVENTS: usize = 5;
+
+pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
+    let look = move |core: &Core, now| Ok((core.framework_details(now, &name)?, now));
+    let (details, now) = source.leader.read(look).await?;
+    let (view, name) = (&details.view, &details.view.info.name);
+    let own = name.clone();
+    let (demands, waits) =
+        source.waiting(move |it, _, _| *it == own, 0, DEMANDS, Depth::Revocation).await?;
+    let latest = |subject: &'static str| {
+        let own = Some(name.clone());
+        source.events(EVENTS, move |_, it| {
+            it.subject == subject && (it.framework == own || it.claimant == own)
+        })
+    };
+    let (rescinds, revocations) = (latest("rescind").await?, latest("revocation").await?);
+    let rescinds =
+        rescinds.iter().map(|(number, it)| (number, [ago(it.time, now), cell(&it.message)]));
+    let filter = ("framework", name.as_str());
+    let all =
+        |kind| html! { a href=(links::filtered("events", &[filter, ("kind", kind)])) { "All" } };
+    let body = html! {
+        (subject("Frameworks", name, frameworks::badge(view)))
+        section.card #facts { (facts(&details)) }
+        @for wait in &waits { (waiting::explained(wait)) }
+        @if demands > waits.len() {
+            p.more #more {
+                a href=(links::filtered("waiting", &[filter])) {
+                    "All " (count(demands, "demand")) " that wait"
+                }
+            }
+        }
+        (card("offers", "Offers", offers_note(view, details.offers.len()), offers(&details)))
+        .columns #answers {
+            (card(
+                "refusals",
+                "Filters",
+                if details.has_more_filters { "the first fifty" } else { "" },
+                filters(&details),
+            ))
+            (card(
+                "rescinds",
+                "Rescinds",
+                all("rescind"),
+                table(
+                    ["When|tight", "What|text"], rescinds, "No offer has been taken back lately.",
+                ),
+            ))
+        }
+        @if !revocations.is_empty() {
+            (card(
+                "revocations",
+                "Revocations",
+                all("revocation"),
+                events::rows(&revocations, now, ""),
+            ))
+        }
+    };
+    Ok(Page::new(name, body))
+}
+
+fn facts(FrameworkDetails { view, principal, .. }: &FrameworkDetails) -> Markup {
+    let tasks = links::filtered("tasks", &[("framework", view.info.name.as_str())]);
+    let roles = |roles: &[RoleName]| {
+        html! {
+            @for (index, role) in roles.iter().enumerate() {
+                @if index > 0 { ", " } (links::role(role))
+            }
+        }
+    };
+    html! {
+        dl.facts {
+            (fact("Share", charts::meter(view.share, None)))
+            (fact("Used", amounts(&view.used)))
+            (fact("Offered, and not in its share", amounts(&view.offered)))
+            @if !view.overhead.is_empty() { (fact("Overhead", amounts(&view.overhead))) }
+            @if !view.earmarked.is_empty() { (fact("Earmarked", amounts(&view.earmarked))) }
+            (fact(
+                "Tasks",
+                html! {
+                    a href=(tasks) {
+                        (number(view.live_tasks)) " live"
+                    } ", " (number(view.waiting_tasks)) " waiting"
+                },
+            ))
+            (fact("Roles", roles(&view.info.roles)))
+            @if !view.open_roles.is_empty() {
+                (fact("Takes open offers in", roles(&view.open_roles)))
+            }
+            @if let Some(principal) = principal { (fact("Owner", principal.as_str())) }
+            (fact("Failover timeout", span(view.info.failover_timeout)))
+            (fact("API", if view.info.mesos.is_some() { "Mesos" } else { "Allot" }))
+            (fact("Id", html! { code { (view.id) } }))
+        }
+    }
+}
+
+fn offers_note(view: &FrameworkView, shown: usize) -> Markup {
+    html! {
+        @if view.offers > shown as u64 { "the oldest " (shown) " of " (number(view.offers)) " · " }
+        "each is safe from others for " (view.hold.as_millis()) "\u{a0}ms"
+    }
+}
+
+fn offers(details: &FrameworkDetails) -> Markup {
+    let rows = details.offers.iter().map(|it| {
+        let offer = &it.offer;
+        let tasks: u64 = offer.slots.iter().map(|slot| slot.1).sum();
+        let purpose = if tasks == 0 { "open".into() } else { count(tasks, "task") };
+        let cells = [
+            links::agent(&offer.agent, &offer.hostname),
+            amounts(offer.resources.amounts()),
+            links::role(&offer.role),
+            cell(purpose),
+            cell(span(it.age)),
+            cell(span(offer.expires_in)),
+        ];
+        (offer.id, cells)
+    });
+    let columns =
+        ["Agent|name", "Resources", "Role|wide", "For|wide", "Age|n", "Expires in|n wide"];
+    html! {
+        (table(columns, rows, "It holds no offers."))
+        @if details.last_on > 0 {
+            p.footnote {
+                "It is last in line on " (count(details.last_on, "agent"))
+                ", for offers that it did not use."
+            }
+        }
+    }
+}
+
+fn filters(details: &FrameworkDetails) -> Markup {
+    let rows = details.filters.iter().map(|it| {
+        let cells = [
+            links::agent(&it.agent, &it.hostname),
+            amounts(it.refused.amounts()),
+            cell(span(it.ends_in)),
+        ];
+        (format!("{} {} {}", it.agent, it.role, it.refused), cells)
+    });
+    table(
+        ["Agent|name", "Refused up to", "Ends in|n"],
+        rows,
+        "It has refused nothing that still counts.",
+    )
+}

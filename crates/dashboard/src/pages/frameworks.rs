@@ -1,0 +1,96 @@
+//! The list of frameworks: what each uses, beside what it is only offered.
+
+use allot_core::views::{FrameworkState, FrameworkView};
+use maud::{Markup, html};
+
+use super::{ROWS, Shown};
+use crate::html::frame::Page;
+use crate::html::parts::{Tone, heading, table};
+use crate::html::words::{amounts, count, nothing, number};
+use crate::html::{charts, links};
+use crate::visit::Visit;
+
+const SHOW: [(&str, &str); 4] = [
+    ("all", "all"),
+    ("waiting", "with tasks waiting"),
+    ("offered", "holding offers"),
+    ("disconnected", "disconnected"),
+];
+const ROLES: usize = 3;
+
+pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+    let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
+    let all = source.frameworks().await?;
+    let keep = |it: &&FrameworkView| {
+        let roles = || it.info.roles.iter().map(|role| role.as_str());
+        let is_shown = match show.value {
+            "waiting" => it.waiting_tasks > 0,
+            "offered" => it.offers > 0,
+            "disconnected" => it.state == FrameworkState::Disconnected,
+            _ => true,
+        };
+        is_shown
+            && search.finds(|| [it.info.name.as_str(), it.id.as_str()].into_iter().chain(roles()))
+    };
+    let found: Vec<_> = all.iter().filter(keep).collect();
+    let window = params.window(found.len(), ROWS)?;
+    let none = if all.is_empty() { "No framework has connected." } else { "No framework matches." };
+    let body = html! {
+        (heading(
+            "Frameworks", html! { (count(found.len(), "framework")) ", the largest share first" },
+        ))
+        (params.form("Search names and roles", &[&show], &[]))
+        section.card #table { (rows(&found[window.rows.clone()], none)) }
+        (params.pager(&window))
+    };
+    Ok(Page::new("Frameworks", body))
+}
+
+pub fn badge(view: &FrameworkView) -> Markup {
+    match view.state {
+        FrameworkState::Connected => Tone::Good.badge("connected"),
+        FrameworkState::Disconnected => Tone::Warn.badge("disconnected"),
+        FrameworkState::Removed => Tone::Idle.badge("removed"),
+    }
+}
+
+pub fn rows(frameworks: &[&FrameworkView], none: &str) -> Markup {
+    let counted = |section, filters: &[_], how_many: u64| match how_many {
+        0 => nothing(),
+        _ => html! { a href=(links::filtered(section, filters)) { (number(how_many)) } },
+    };
+    let rows = frameworks.iter().map(|it| {
+        let (name, roles) = (it.info.name.as_str(), &it.info.roles);
+        let roles = html! {
+            @for (index, role) in roles.iter().take(ROLES).enumerate() {
+                @if index > 0 { ", " } (links::role(role))
+            }
+            @if roles.len() > ROLES { span.quiet { " and " (roles.len() - ROLES) " more" } }
+        };
+        let cells = [
+            links::framework(&it.id, name),
+            badge(it),
+            roles,
+            charts::meter(it.share, None),
+            amounts(&it.used),
+            amounts(&it.offered),
+            counted("tasks", &[("framework", name), ("state", "live")], it.live_tasks),
+            counted("waiting", &[("framework", name)], it.waiting_tasks),
+        ];
+        (&it.id, cells)
+    });
+    table(
+        [
+            "Framework|name",
+            "State",
+            "Roles|wide",
+            "Share|lean",
+            "Used|wide",
+            "Offered|wide",
+            "Tasks|n",
+            "Waiting|n",
+        ],
+        rows,
+        none,
+    )
+}

@@ -1,0 +1,19 @@
+//! One module for each page. A plural lists, and a singular shows one.
+
+pub mod agent;
+pub mod agents;
+pub mod events;
+pub mod framework;
+pub mod frameworks;
+pub mod job;
+pub mod jobs;
+pub mod overview;
+pub mod roles;
+pub mod task;
+pub mod tasks;
+pub mod waiting;
+
+/// In one page of a table.
+const ROWS: usize = 50;
+
+type Shown = Result<crate::html::frame::Page, crate::visit::Problem>;

@@ -1,0 +1,158 @@
+//! The first page: who has the cluster, whether that is fair, and what waits.
+//!
+//! It is the same for everyone, so it is made once for all who follow it.
+
+use std::sync::Arc;
+
+use allot_core::views::ClusterStatus;
+use allot_model::{RevocationMode, Time};
+use allot_sdk::api::{MasterState, MasterView};
+use maud::{Markup, html};
+
+use super::{Shown, roles, waiting};
+use crate::html::charts::{self, Line};
+use crate::html::frame::Page;
+use crate::html::links;
+use crate::html::parts::{Tone, card, cell, empty, heading, table};
+use crate::html::words::{count, nothing, number, percent, sentence, variant};
+use crate::source::{Depth, FRESH, Masters, Role, Source};
+use crate::visit::{Problem, Visit};
+
+/// As many as the chart has kinds of line.
+const ROLES: usize = 6;
+const DEMANDS: usize = 5;
+
+pub async fn show(Visit { source, .. }: Visit) -> Shown {
+    let make = |_| async { Ok::<_, Problem>((body(&source).await?, FRESH)) };
+    Ok(Page::new("Overview", Markup::clone(&*source.overview.get((), make).await?)))
+}
+
+async fn body(source: &Arc<Source>) -> Result<Markup, Problem> {
+    let (status, now) = source.leader.read(|core, now| Ok((core.status(), now))).await?;
+    let (stranded, roles) = (source.stranded().await?, source.roles().await?);
+    let (demands, waits) = source.waiting(|_, _, _| true, 0, DEMANDS, Depth::Causes).await?;
+    let masters = source.masters().await;
+    let summary = html! {
+        a href="/ui/agents" { (count(status.agents, "agent")) } " · "
+        a href="/ui/frameworks" { (count(status.frameworks, "framework")) } " · "
+        a href="/ui/tasks?state=live" { (count(status.live_tasks, "live task")) } " · "
+        a href="/ui/waiting" { (number(status.waiting_tasks)) " waiting" }
+    };
+    let capacity = match status.capacity.total.is_empty() {
+        true => empty(html! {
+            "No agent is connected. Start " code { "allot-agent" } " on a machine to add it."
+        }),
+        false => charts::capacity(&status.capacity, &stranded),
+    };
+    let all_waiting = waiting::more(demands, &waits, "/ui/waiting");
+    let cluster = html! { "cluster " (status.cluster) " · epoch " (status.epoch) };
+    Ok(html! {
+        (heading("Overview", summary))
+        #notices { (notices(&status, masters.as_deref())) }
+        .columns #glance {
+            (card("capacity", "Capacity", "", capacity))
+            (card(
+                "shares",
+                "Who has it",
+                html! { a href="/ui/roles" { "All roles" } },
+                shares(source, &roles, now),
+            ))
+        }
+        (card("waiting", "What waits, and why", all_waiting, waiting::brief(&waits)))
+        (card("masters", "Masters", cluster, health(masters.as_deref())))
+    })
+}
+
+fn notices(status: &ClusterStatus, masters: Option<&Masters>) -> Markup {
+    let away = status.agents - status.connected_agents;
+    let members = masters.into_iter().flatten().flatten();
+    let ailing = members.filter(|it| !it.problem.is_empty()).count();
+    let notice = |tone: Tone, address: &str, link: String, rest: &str| {
+        tone.notice(html! { a href=(address) { (link) } " " (rest) })
+    };
+    html! {
+        @if ailing > 0 { (notice(Tone::Bad, "#masters", count(ailing, "master"), "in trouble.")) }
+        @if status.losses_on_hold > 0 {
+            (notice(Tone::Bad, "/ui/agents?state=away", count(status.losses_on_hold, "agent"),
+                "would be lost by now. While most agents are silent, none is declared lost."))
+        }
+        @if away > 0 {
+            (notice(Tone::Warn, "/ui/agents?state=away", count(away, "agent"), "not connected."))
+        }
+        @if status.set_aside_agents > 0 {
+            (notice(
+                Tone::Warn,
+                "/ui/agents?state=closed",
+                count(status.set_aside_agents, "agent"),
+                "set aside by a failed check.",
+            ))
+        }
+        @if status.revocation != RevocationMode::On && status.waiting_tasks > 0 {
+            (notice(Tone::Idle, "/ui/events?kind=revocation", format!(
+                "Revocation is {},", status.revocation,
+            ),
+                "so nothing is taken back for what waits."))
+        }
+    }
+}
+
+/// The roles in which work runs, the largest first. Their parents would only repeat them.
+fn shares(source: &Source, all: &[Role], now: Time) -> Markup {
+    let has_own_work = |role: &&Role| role.view.frameworks > 0 && roles::is_busy(role);
+    let mut busy: Vec<_> = all.iter().filter(has_own_work).collect();
+    // One that waits with nothing is as much of the answer as one that has much.
+    let claim = |role: &Role| {
+        role.view.share.max(if role.waiting > 0 { role.view.fair_share } else { 0.0 })
+    };
+    busy.sort_by(|a, b| claim(b).total_cmp(&claim(a)));
+    let more = busy.drain(busy.len().min(ROLES)..).count();
+    // By name, so that rows and lines keep their places and colours as shares change.
+    busy.sort_by_key(|role| &role.view.name);
+    let history = source.history();
+    let line = |role: &&Role| -> Line {
+        let past = history.of(&role.view.name).into_iter().map(|it| (it.time, it.share));
+        (role.view.name.to_string(), past.chain([(now, Some(role.view.share))]).collect())
+    };
+    let rows = busy.iter().enumerate().map(|(index, role)| {
+        let view = &role.view;
+        let name = html! { span.keyed { (charts::line_sample(index)) (links::role(&view.name)) } };
+        let share = charts::meter(view.share, Some(view.fair_share));
+        (&view.name, [name, share, cell(percent(view.fair_share)), roles::verdict(role)])
+    });
+    html! {
+        (table(
+            ["Role|name", "Share", "Fair|n", "Standing"], rows, "No role holds or wants anything.",
+        ))
+        @if more > 0 {
+            p.footnote { a href="/ui/roles" { (count(more, "smaller role")) } " not shown." }
+        }
+        @if !busy.is_empty() { (charts::lines(&busy.iter().map(line).collect::<Vec<_>>(), now)) }
+    }
+}
+
+fn health(masters: Option<&Masters>) -> Markup {
+    let row = |master: &MasterView| {
+        let tone = match master.state() {
+            MasterState::Leader | MasterState::Follower => Tone::Good,
+            MasterState::Learner | MasterState::Waiting => Tone::Busy,
+            _ => Tone::Bad,
+        };
+        let problem =
+            if master.problem.is_empty() { nothing() } else { cell(sentence(&master.problem)) };
+        let lag = master.lag.map_or_else(nothing, |lag| cell(number(lag)));
+        let cells = [
+            cell(&master.address),
+            tone.badge(variant(master.state())),
+            lag,
+            cell(&master.version),
+            problem,
+        ];
+        (master.address.clone(), cells)
+    };
+    let columns = ["Address", "State", "Lag|n wide", "Version|wide", "Problem|text"];
+    match masters {
+        None => empty("Asking the masters…"),
+        Some(Err(why)) => Tone::Bad.notice(sentence(why)),
+        Some(Ok(masters)) => table(columns, masters.iter().map(row), "No master is listed."),
+    }
+}

@@ -1,0 +1,219 @@
+//! The tree of roles, and one role: share against fair share, guarantee and limit.
+
+use allot_core::views::RoleView;
+use allot_model::{ResourceName, RoleName};
+use axum::http::StatusCode;
+use maud::{Markup, html};
+
+use super::{Shown, frameworks, waiting};
+use crate::html::frame::Page;
+use crate::html::parts::{Tone, card, cell, fact, heading, subject, table};
+use crate::html::words::{amount, amounts, bundle, count, fraction, nothing, percent, tally};
+use crate::html::{charts, links};
+use crate::source::{Depth, Role};
+use crate::visit::{Problem, Visit};
+
+const ROWS: usize = 200;
+/// Tasks are lumps, so a share this near its fair share counts as at it.
+const NEAR: f64 = 0.01;
+const LEGEND: &str = "A share is the largest fraction of any one resource that a role's tasks \
+                      hold. Offers never count. The upright mark is the fair share.";
+
+pub fn is_busy(role: &Role) -> bool {
+    role.waiting > 0 || role.view.share > 0.0
+}
+
+pub fn verdict(role: &Role) -> Markup {
+    let view = &role.view;
+    let is_at_limit =
+        view.settings.limit.iter().any(|(name, most)| most > 0 && view.charged.get(name) >= most);
+    match view.share - view.fair_share {
+        _ if !is_busy(role) => Tone::Idle.badge("idle"),
+        _ if is_at_limit => Tone::Idle.badge("at its limit"),
+        gap if gap < -NEAR && role.waiting > 0 => Tone::Warn.badge("below, waiting"),
+        gap if gap > NEAR => Tone::Busy.badge("above"),
+        _ if role.waiting > 0 => Tone::Good.badge("at its share"),
+        _ => Tone::Good.badge("satisfied"),
+    }
+}
+
+pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+    let (search, all) = (params.search()?, source.roles().await?);
+    let found = all.iter().filter(|it| search.finds(|| [it.view.name.as_str()].into_iter()));
+    let found: Vec<_> = found.collect();
+    let window = params.window(found.len(), ROWS)?;
+    let none = match search.is_empty() {
+        true => "No role has settings, frameworks or tasks yet.",
+        false => "No role matches.",
+    };
+    let body = html! {
+        (heading(
+            "Roles", html! { (count(found.len(), "role")) ", each with its sub-roles counted in" },
+        ))
+        (params.form("Search roles", &[], &[]))
+        section.card #table {
+            (tree(&found[window.rows.clone()], none))
+            @if !found.is_empty() { p.footnote { (LEGEND) } }
+        }
+        (params.pager(&window))
+    };
+    Ok(Page::new("Roles", body))
+}
+
+/// A role whose parent is among the rows is indented under it. Any other has its whole name.
+fn tree(roles: &[&Role], none: &str) -> Markup {
+    let mut above: Vec<&RoleName> = Vec::new();
+    let rows = roles.iter().map(|role| {
+        let view = &role.view;
+        above.retain(|it| view.name.is_within(it));
+        let whole = view.name.as_str();
+        let own = above.last().map_or(whole, |parent| &whole[parent.as_str().len() + 1..]);
+        let name = html! {
+            a class={ "branch d" (above.len().min(6)) } href={ "/ui/roles/" (whole) }
+                aria-label=(whole) {
+                (links::role_name(own))
+            }
+            @if !view.settings.revocable { " " span.tag { "not revocable" } }
+        };
+        above.push(&view.name);
+        let fair_share = Some(view.fair_share).filter(|_| is_busy(role));
+        let cells = [
+            name,
+            charts::meter(view.share, fair_share),
+            fair_share.map_or_else(nothing, |it| cell(percent(it))),
+            verdict(role),
+            tally(role.waiting),
+            amounts(&view.used),
+            amounts(&view.settings.guarantee),
+            bundle(view.settings.limit.iter()),
+            cell(view.settings.weight.to_string()),
+        ];
+        (whole, cells)
+    });
+    let columns = [
+        "Role|name",
+        "Share",
+        "Fair|n",
+        "Standing",
+        "Waiting|n wide",
+        "Used|wide",
+        "Guarantee|wide",
+        "Limit|wide",
+        "Weight|n wide",
+    ];
+    table(columns, rows, none)
+}
+
+pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
+    let (name, all) = (name.parse::<RoleName>()?, source.roles().await?);
+    let role = all.iter().find(|it| it.view.name == name).ok_or_else(|| {
+        Problem::new(
+            StatusCode::NOT_FOUND,
+            format!("role {name} has no settings, frameworks or tasks"),
+        )
+    })?;
+    let (view, now, own) = (&role.view, source.now().await?, name.clone());
+    let (demands, waits) = source
+        .waiting(move |_, it, _| it.is_within(&own), 0, waiting::DEMANDS, Depth::Causes)
+        .await?;
+    let frameworks = source.frameworks().await?;
+    let members: Vec<_> =
+        frameworks.iter().filter(|it| it.info.roles.contains(&name)).take(ROWS).collect();
+    let below = all.iter().filter(|it| it.view.name.is_within(&name) && it.view.name != name);
+    let below: Vec<_> = below.take(ROWS).collect();
+    let points = source.history().of(&name);
+    let shares = points.iter().map(|it| (it.time, it.share)).chain([(now, Some(view.share))]);
+    let fair = points.iter().map(|it| (it.time, it.fair_share));
+    let fair = fair.chain([(now, Some(view.fair_share).filter(|_| is_busy(role)))]);
+    let chart = charts::lines(
+        &[("share".into(), shares.collect()), ("fair share".into(), fair.collect())],
+        now,
+    );
+    let filter = [("role", name.as_str())];
+    let facts = html! {
+        dl.facts {
+            (fact("Share", charts::meter(view.share, Some(view.fair_share))))
+            (fact(
+                if is_busy(role) { "Fair share" } else { "Fair share, once busy" },
+                percent(view.fair_share),
+            ))
+            (fact("Weight", view.settings.weight.to_string()))
+            (fact("Revocable", if view.settings.revocable { "yes" } else { "no" }))
+            @if let Some(parent) = name.parent() { (fact("Within", links::role(parent))) }
+        }
+        (quota(view))
+    };
+    let reservations = view.reservations.iter().map(|it| {
+        let kind = if it.dynamic { "by an operator" } else { "in the agent's settings" };
+        (
+            format!("{} {kind}", it.agent),
+            [links::agent(&it.agent, &it.hostname), amounts(it.resources.amounts()), cell(kind)],
+        )
+    });
+    let body = html! {
+        (subject("Roles", &name, verdict(role)))
+        .columns #glance {
+            (card(
+                "quota",
+                "Holdings and quota",
+                html! { a href=(links::filtered("tasks", &filter)) { "Its tasks" } },
+                facts,
+            ))
+            (card("history", "Share over time", "", chart))
+        }
+        @if demands > 0 {
+            (card(
+                "waiting",
+                "What waits, and why",
+                waiting::more(demands, &waits, &links::filtered("waiting", &filter)),
+                waiting::brief(&waits),
+            ))
+        }
+        @if !below.is_empty() { (card("below", "Sub-roles", "", tree(&below, ""))) }
+        (card(
+            "frameworks",
+            "Frameworks",
+            "with what they hold in all their roles",
+            frameworks::rows(&members, "No framework is in this very role."),
+        ))
+        @if !view.reservations.is_empty() {
+            (card(
+                "reservations",
+                "Reservations",
+                amounts(&view.reserved),
+                table(["Agent|name", "Reserved", "Made"], reservations, ""),
+            ))
+        }
+    };
+    Ok(Page::new(&name, body))
+}
+
+fn quota(view: &RoleView) -> Markup {
+    let (guarantee, limit) = (&view.settings.guarantee, &view.settings.limit);
+    let held = [&view.charged, &view.offered, guarantee].into_iter().flat_map(|it| it.iter());
+    let names: std::collections::BTreeSet<_> = held.chain(limit.iter()).map(|it| it.0).collect();
+    let row = |name: &ResourceName| {
+        let some = |it: u64| if it == 0 { nothing() } else { cell(amount(name, it)) };
+        let against = |bound: Option<u64>| match bound {
+            None => nothing(),
+            Some(0) => cell("0"),
+            Some(bound) => {
+                html! {
+                    (amount(name, bound)) br; span.quiet {
+                        (percent(fraction(view.charged.get(name), bound))) " taken"
+                    }
+                }
+            }
+        };
+        let cells = [
+            cell(name.as_str()),
+            some(view.used.get(name)),
+            some(view.offered.get(name)),
+            against(Some(guarantee.get(name)).filter(|&it| it > 0)),
+            against(limit.iter().find(|it| it.0 == name).map(|it| it.1)),
+        ];
+        (name.clone(), cells)
+    };
+    let columns = ["Resource", "Used|n", "Offered|n", "Guarantee|n", "Limit|n"];
+    table(columns, names.into_iter().map(row), "It holds nothing, and has no guarantee or limit.")
+}

@@ -1,0 +1,146 @@
+//! The list of tasks, live and ended, with its search and filters.
+
+use allot_core::Core;
+use allot_core::views::TaskBrief;
+use allot_model::{Outcome, Reason, RoleName, TaskState, Time};
+use maud::{Markup, html};
+
+use super::{ROWS, Shown};
+use crate::html::frame::Page;
+use crate::html::links;
+use crate::html::parts::{Tone, cell, heading, table, task_badge};
+use crate::html::words::{ago, amounts, count, nothing, spaced};
+use crate::visit::Visit;
+
+const SHOW: [(&str, &str); 11] = [
+    ("all", "all"),
+    ("live", "live"),
+    ("running", "running"),
+    ("unhealthy", "unhealthy"),
+    ("unreachable", "unreachable"),
+    ("ended", "ended"),
+    ("finished", "finished"),
+    ("failed", "failed"),
+    ("killed", "killed"),
+    ("revoked", "revoked"),
+    ("lost", "lost"),
+];
+const PINNED: [&str; 4] = ["framework", "role", "agent", "job"];
+
+fn test_of(state: &str) -> fn(&TaskBrief) -> bool {
+    match state {
+        "live" => |it| !it.state.is_ended(),
+        "running" => |it| it.state == TaskState::Running,
+        "unhealthy" => |it| it.state == TaskState::Running && it.healthy == Some(false),
+        "unreachable" => |it| it.state == TaskState::Unreachable,
+        "ended" => |it| it.state.is_ended(),
+        "finished" => |it| it.state.outcome() == Some(Outcome::Finished),
+        "failed" => |it| it.state.outcome() == Some(Outcome::Failed),
+        "killed" => |it| it.state.outcome() == Some(Outcome::Killed),
+        "revoked" => |it| it.state.outcome() == Some(Outcome::Revoked),
+        "lost" => |it| it.state.outcome() == Some(Outcome::Lost),
+        _ => |_| true,
+    }
+}
+
+pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+    let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
+    let [framework, role, agent, job] = PINNED.map(|it| params.get(it));
+    let (role, is_shown) = (role.map(str::parse::<RoleName>).transpose()?, test_of(show.value));
+    let look = |core: &Core, now| Ok((core.status().waiting_tasks, now));
+    let (all, (waiting, now)) = (source.tasks().await?, source.leader.read(look).await?);
+    let keep = |task: &&TaskBrief| {
+        let (it, spec) = (&task.record, &task.record.spec);
+        let texts = || {
+            [
+                spec.id.as_str(),
+                &spec.name,
+                it.framework_name.as_str(),
+                it.role.as_str(),
+                it.hostname.as_str(),
+            ]
+            .into_iter()
+        };
+        is_shown(task)
+            && framework.is_none_or(|name| {
+                name == it.framework_name.as_str() || name == it.framework.as_str()
+            })
+            && role.as_ref().is_none_or(|role| it.role.is_within(role))
+            && agent.is_none_or(|name| name == it.hostname.as_str() || name == it.agent.as_str())
+            && job.is_none_or(|name| links::job_of_task(it) == Some(name))
+            && search
+                .finds_with(texts, || spec.labels.iter().map(|it| (it.0.as_str(), it.1.as_str())))
+    };
+    let found: Vec<_> = all.iter().filter(keep).collect();
+    let window = params.window(found.len(), ROWS)?;
+    let none = if all.is_empty() { "No task has been launched." } else { "No task matches." };
+    let body = html! {
+        (heading("Tasks", html! { (count(found.len(), "task")) ", the latest first" }))
+        (params.form("Search ids, names, hosts and labels", &[&show], &PINNED))
+        #notices {
+            @if waiting > 0 {
+                (Tone::Busy.notice(html! {
+                    "Not listed until launched: " a href="/ui/waiting" {
+                        (count(waiting, "waiting task"))
+                    } " in the cluster."
+                }))
+            }
+        }
+        section.card #table { (rows(found[window.rows.clone()].iter().copied(), now, none)) }
+        (params.pager(&window))
+    };
+    Ok(Page::new("Tasks", body))
+}
+
+/// In a word or two, if there is more to say than the state.
+fn ending(task: &TaskBrief) -> Markup {
+    match (task.reason, task.exit_code) {
+        _ if task.state.outcome().is_none_or(|it| it == Outcome::Finished) => nothing(),
+        (Some(Reason::Exited), Some(code)) => cell(format!("exit code {code}")),
+        (reason, _) => reason.map_or_else(nothing, |it| cell(spaced(it))),
+    }
+}
+
+pub fn rows<'a>(tasks: impl Iterator<Item = &'a TaskBrief>, now: Time, none: &str) -> Markup {
+    let rows = tasks.map(|task| {
+        let (it, spec) = (&task.record, &task.record.spec);
+        let name = html! {
+            a href={ "/ui/tasks/" (spec.id) } title=(spec.id) {
+                bdi { @if spec.name.is_empty() { (spec.id) } @else { (spec.name) } }
+            }
+        };
+        let owner = match links::job_of_task(it) {
+            Some(job) => html! { span.quiet { "job " } (links::job(job)) },
+            // Its framework may be gone, so this leads to its other tasks.
+            None if task.state.is_ended() => html! {
+                a href=(links::filtered("tasks", &[("framework", it.framework_name.as_str())])) {
+                    (it.framework_name)
+                }
+            },
+            None => links::framework(&it.framework, &it.framework_name),
+        };
+        let cells = [
+            name,
+            task_badge(task.state, task.healthy),
+            ago(task.since, now),
+            ending(task),
+            owner,
+            links::agent(&it.agent, &it.hostname),
+            amounts(it.resources.amounts()),
+        ];
+        (&spec.id, cells)
+    });
+    table(
+        [
+            "Task|name",
+            "State",
+            "Since|n",
+            "Reason|wide",
+            "Run by|name wide",
+            "Agent|name wide",
+            "Resources|wide",
+        ],
+        rows,
+        none,
+    )
+}

@@ -1,0 +1,173 @@
+//! Demand that waits, with its age and the allocator's own reasons.
+
+use allot_core::views::{Explanation, WaitingDemand};
+use allot_model::{DemandKey, FrameworkName, RoleName};
+use maud::{Markup, html};
+
+use super::Shown;
+use crate::html::frame::Page;
+use crate::html::links;
+use crate::html::parts::{Tone, card, cell, empty, fact, heading, table};
+use crate::html::words::{amounts, count, number, percent, sentence, span, tally};
+use crate::source::{Depth, Wait};
+use crate::visit::Visit;
+
+/// On one page. Explaining each costs a look at every agent.
+pub const DEMANDS: usize = 10;
+const NOTHING_WAITS: &str = "Nothing is waiting.";
+
+pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+    let search = params.search()?;
+    let [framework, demand, job] = ["framework", "demand", "job"].map(|it| params.owned(it));
+    let role = params.get("role").map(str::parse).transpose()?;
+    let is_filtered = !search.is_empty()
+        || role.is_some()
+        || [&framework, &demand, &job].iter().any(|it| it.is_some());
+    let keep = move |name: &FrameworkName, own: &RoleName, key: &DemandKey| {
+        let (name, key) = (name.as_str(), key.as_str());
+        framework.as_ref().is_none_or(|it| it == name)
+            && demand.as_ref().is_none_or(|it| it == key)
+            && job.as_deref().is_none_or(|it| links::job_of_demand(name, key) == Some(it))
+            && role.as_ref().is_none_or(|it| own.is_within(it))
+            && search.finds(|| [name, own.as_str(), key].into_iter())
+    };
+    let window =
+        params.window(source.waiting(keep.clone(), 0, 0, Depth::Causes).await?.0, DEMANDS)?;
+    let (all, waits) = source.waiting(keep, window.rows.start, DEMANDS, Depth::Revocation).await?;
+    let body = html! {
+        (heading("Waiting", html! { (count(all, "demand")) ", the oldest first" }))
+        (params.form("Search frameworks and roles", &[], &["framework", "demand", "job", "role"]))
+        @if waits.is_empty() {
+            section.card {
+                (empty(if is_filtered {
+                    "Nothing that matches is waiting."
+                } else { NOTHING_WAITS }))
+            }
+        }
+        @for wait in &waits { (explained(wait)) }
+        (params.pager(&window))
+    };
+    Ok(Page::new("Waiting", body))
+}
+
+fn key(waiting: &WaitingDemand) -> String {
+    format!("{}.{}", waiting.framework, waiting.demand.key)
+}
+
+/// Its job, if it has one, and else its framework.
+fn owner(waiting: &WaitingDemand) -> Markup {
+    match links::job_of_demand(waiting.framework_name.as_str(), waiting.demand.key.as_str()) {
+        Some(job) => html! { span.quiet { "job " } (links::job(job)) },
+        None => links::framework(&waiting.framework, &waiting.framework_name),
+    }
+}
+
+/// Reasons begin with hostnames too, so their case is left alone.
+fn reason((_, explanation): &Wait) -> &str {
+    explanation.as_ref().as_ref().map_or("it has just been served", |it| &it.summary)
+}
+
+/// The way from a brief listing of some of `all` demands to the whole one.
+pub fn more(all: usize, waits: &[Wait], address: &str) -> Markup {
+    html! {
+        @if all > waits.len() { a href=(address) { "All " (count(all, "demand")) } }
+        @else if all > 0 { a href=(address) { "In detail" } }
+    }
+}
+
+/// One line for each.
+pub fn brief(waits: &[Wait]) -> Markup {
+    let rows = waits.iter().map(|wait| {
+        let waiting = &wait.0;
+        let why = html! { a.reason href=(links::demand(waiting)) { (reason(wait)) } };
+        let (shape, tasks) =
+            (amounts(waiting.demand.shape.amounts()), number(waiting.demand.count));
+        (
+            key(waiting),
+            [
+                owner(waiting),
+                links::role(&waiting.role),
+                cell(tasks),
+                shape,
+                cell(span(waiting.waited)),
+                why,
+            ],
+        )
+    });
+    table(
+        ["Who|name", "Role|name wide", "Tasks|n", "Each needs|wide", "Waited|n", "Why|text"],
+        rows,
+        NOTHING_WAITS,
+    )
+}
+
+/// A card with all that is known.
+pub fn explained(wait: &Wait) -> Markup {
+    let (waiting, explanation) = (&wait.0, wait.1.as_ref().as_ref());
+    let demand = &waiting.demand;
+    let (framework, demand_key) = (waiting.framework_name.as_str(), demand.key.as_str());
+    let (who, way) = match links::job_of_demand(framework, demand_key) {
+        Some(job) => (job, html! { a href={ "/ui/jobs/" (job) } { "The job" } }),
+        None => (framework, links::framework(&waiting.framework, "The framework")),
+    };
+    let title =
+        format!("{who}: {} waiting for {}", count(demand.count, "task"), span(waiting.waited));
+    let is_hopeless = explanation.is_some_and(|it| it.suitable_agents == 0);
+    let body = html! {
+        (if is_hopeless { Tone::Warn } else { Tone::Busy }.notice(reason(wait)))
+        dl.facts {
+            // The keys that the SDK makes up say nothing.
+            @if !demand_key.starts_with("submit.") { (fact("Demand", demand_key)) }
+            (fact("Role", links::role(&waiting.role)))
+            (fact("Each needs", amounts(demand.shape.amounts())))
+            @if demand.priority != 0 { (fact("Priority", demand.priority)) }
+            @if !demand.constraints.is_empty() {
+                (fact(
+                    "Constraints",
+                    html! { @for it in &demand.constraints { code.pair { (it) } " " } },
+                ))
+            }
+            @if let Some(explanation) = explanation { (standing(explanation)) }
+        }
+        @if let Some(explanation) = explanation { (causes(waiting, explanation)) }
+    };
+    card(&key(waiting), &title, way, body)
+}
+
+fn standing(it: &Explanation) -> Markup {
+    html! {
+        @if it.place_in_line > 0 {
+            (fact(
+                "Place in line",
+                format!("{} of {}", number(it.place_in_line), number(it.line_length)),
+            ))
+        }
+        @if it.offered > 0 { (fact("On offer", count(it.offered, "task"))) }
+        (fact(
+            "Role's share",
+            format!("{}, and {} is fair", percent(it.role_share), percent(it.role_fair_share)),
+        ))
+        (fact("Could ever run on", count(it.suitable_agents, "agent")))
+    }
+}
+
+fn causes(waiting: &WaitingDemand, it: &Explanation) -> Markup {
+    let rows = it.causes.iter().enumerate().map(|(index, cause)| {
+        (index, [tally(cause.agents), cell(&cause.detail), cell(&cause.remedy)])
+    });
+    html! {
+        @if !it.causes.is_empty() {
+            (table(["Agents|n tight", "What stops it|text", "What would help|text"], rows, ""))
+        }
+        @for earmark in &it.earmarks {
+            p.footnote {
+                (links::agent(&earmark.hostname, &earmark.hostname)) " has gathered "
+                (amounts(earmark.gathered.amounts())) " for it in " (span(earmark.age)) "."
+            }
+        }
+        @if !it.revocation.is_empty() { p.footnote { (sentence(&it.revocation)) } }
+        @else if it.place_in_line > 0 {
+            p.footnote { a href=(links::demand(waiting)) { "Will revocation help?" } }
+        }
+    }
+}

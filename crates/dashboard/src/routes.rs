@@ -1,0 +1,97 @@
+//! Which path gives what, and the headers that every answer carries.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::http::{HeaderName, HeaderValue, StatusCode, header};
+use axum::middleware::map_response;
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::{MethodRouter, get, post};
+
+use crate::PATH;
+use crate::html::assets::ASSETS;
+use crate::html::frame::{self, Page};
+use crate::pages::{
+    agent, agents, events, framework, frameworks, job, jobs, overview, roles, task, tasks, waiting,
+};
+use crate::sign_in::{self, SIGN_IN, SIGN_OUT};
+use crate::source::Source;
+use crate::visit::{Problem, Visit};
+
+/// A form holds a token and an address.
+const FORM_BYTES: usize = 16 * 1024;
+
+const HEADERS: [(HeaderName, &str); 4] = [
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+         connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    // With `no-referrer`, a form's `Origin` would be null, and the guard would refuse it.
+    (header::REFERRER_POLICY, "same-origin"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+/// Whether the path says nothing about the cluster.
+pub fn is_public(path: &str) -> bool {
+    ["/", "/ui", SIGN_IN, SIGN_OUT].contains(&path) || ASSETS.iter().any(|it| it.path == path)
+}
+
+pub fn all(source: Arc<Source>) -> Router {
+    let mut routes = Router::new()
+        .route("/", get(Redirect::temporary(PATH)))
+        .route("/ui", get(Redirect::temporary(PATH)))
+        .route(PATH, page(overview::show))
+        .route("/ui/waiting", page(waiting::list))
+        .route("/ui/roles", page(roles::list))
+        .route("/ui/roles/{*name}", page(roles::show))
+        .route("/ui/frameworks", page(frameworks::list))
+        .route("/ui/frameworks/{name}", page(framework::show))
+        .route("/ui/agents", page(agents::list))
+        .route("/ui/agents/{name}", page(agent::show))
+        .route("/ui/tasks", page(tasks::list))
+        .route("/ui/tasks/{name}", page(task::show))
+        .route("/ui/jobs", page(jobs::list))
+        .route("/ui/jobs/{name}", page(job::show))
+        .route("/ui/events", page(events::list))
+        .route(SIGN_IN, get(sign_in::ask).post(sign_in::submit))
+        .route(SIGN_OUT, post(sign_in::leave))
+        .fallback(page(async |_| {
+            Err(Problem::new(StatusCode::NOT_FOUND, "the dashboard has no page at this address"))
+        }));
+    for asset in &ASSETS {
+        // Pages name an asset with its checksum, so it can be kept.
+        let headers =
+            [(header::CONTENT_TYPE, asset.kind), (header::CACHE_CONTROL, "max-age=86400")];
+        routes = routes.route(asset.path, get((headers, asset.text)));
+    }
+    routes.layer(DefaultBodyLimit::max(FORM_BYTES)).layer(map_response(protect)).with_state(source)
+}
+
+async fn protect(mut response: Response) -> Response {
+    for (name, value) in HEADERS {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+/// Puts what `show` makes, or its problem, in the frame.
+fn page<F>(show: impl Fn(Visit) -> F + Copy + Send + Sync + 'static) -> MethodRouter<Arc<Source>>
+where
+    F: Future<Output = Result<Page, Problem>> + Send,
+{
+    get(move |axum::extract::State(source), request: Request| async move {
+        let (mut parts, _) = request.into_parts();
+        let shown = match Visit::of(source, &mut parts).await {
+            Ok((visit, _place)) => show(visit).await,
+            Err(problem) => Err(problem),
+        };
+        let (status, page) = match shown {
+            Ok(page) => (StatusCode::OK, page),
+            Err(problem) => (problem.status, problem.page()),
+        };
+        (status, frame::around(&page, &parts)).into_response()
+    })
+}

@@ -1,0 +1,102 @@
+//! The form that trades a token for the guard's cookie, and the way out again.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use allot_master::extension::sign_out_cookie;
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{IntoResponse, Redirect, Response};
+use maud::html;
+
+use crate::PATH;
+use crate::html::frame;
+use crate::html::words::sentence;
+use crate::source::Source;
+
+pub const SIGN_IN: &str = "/ui/sign-in";
+pub const SIGN_OUT: &str = "/ui/sign-out";
+
+/// Only a page of the dashboard, so that no link can send someone elsewhere by way of the form.
+fn destination(wanted: &str) -> &str {
+    let is_plain = wanted.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
+    let path = wanted.split('?').next().unwrap_or_default().to_ascii_lowercase();
+    let climbs = path.replace("%2e", ".").contains("/..");
+    if is_plain && !climbs && wanted.starts_with(PATH) && !path.starts_with("/ui/sign-") {
+        wanted
+    } else {
+        PATH
+    }
+}
+
+pub async fn ask(State(source): State<Arc<Source>>, uri: Uri) -> Response {
+    let next = destination(uri.query().unwrap_or_default());
+    match source.leader.config().credentials {
+        Some(_) => form(next, None),
+        None => Redirect::to(next).into_response(),
+    }
+}
+
+pub async fn submit(State(source): State<Arc<Source>>, body: Bytes) -> Response {
+    let fields: HashMap<String, String> = serde_urlencoded::from_bytes(&body).unwrap_or_default();
+    let field = |name| fields.get(name).map_or("", String::as_str);
+    let next = destination(field("next"));
+    match source.leader.sign_in(field("token")) {
+        Ok(cookie) => ([(header::SET_COOKIE, cookie)], Redirect::to(next)).into_response(),
+        Err(refusal) => (StatusCode::FORBIDDEN, form(next, Some(&refusal.message))).into_response(),
+    }
+}
+
+pub async fn leave() -> Response {
+    ([(header::SET_COOKIE, sign_out_cookie())], Redirect::to(SIGN_IN)).into_response()
+}
+
+fn form(next: &str, refusal: Option<&str>) -> Response {
+    let body = html! {
+        main.gate {
+            form.card method="post" action=(SIGN_IN) {
+                (frame::brand())
+                h1 { "Sign in" }
+                @if let Some(why) = refusal {
+                    p.notice.bad #refusal role="alert" { (sentence(why)) }
+                }
+                label for="token" { "Token" }
+                input #token type="password" name="token" required autofocus
+                    autocomplete="current-password" placeholder="allot.…"
+                    aria-describedby=[refusal.map(|_| "refusal")];
+                input #next type="hidden" name="next" value=(next);
+                button.primary { "Sign in" }
+                p.quiet {
+                    "An admin can make you one with "
+                    code { "allot token create NAME --kind read-only" }
+                }
+            }
+        }
+    };
+    frame::document("Sign in", body).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn signing_in_leads_only_to_the_dashboards_own_pages() {
+        for own in ["/ui/tasks?q=a%20b&page=2", "/ui/roles/eng/web", "/ui/tasks?q=/.."] {
+            assert_eq!(destination(own), own);
+        }
+        for other in [
+            "",
+            "//example.org/ui/",
+            "https://example.org/ui/",
+            "/ui/../metrics",
+            "/ui/%2E./metrics",
+            "/ui/\\..\\metrics",
+            "/ui/a\r\nb",
+            SIGN_OUT,
+        ] {
+            assert_eq!(destination(other), PATH, "{other:?}");
+        }
+    }
+}

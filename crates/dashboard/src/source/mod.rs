@@ -1,0 +1,312 @@
+//! Where the pages get their facts.
+//!
+//! What costs a pass over agents or tasks is read a slice at a time, only when someone asks, and is
+//! shared by all who ask. The larger it is, the longer it is kept.
+
+pub mod history;
+pub mod sandbox;
+mod shared;
+
+use std::cmp::Reverse;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use allot_core::Core;
+use allot_core::views::{
+    AgentView, ClusterEvent, Explanation, FrameworkView, Page, PageRequest, RoleView, TaskBrief,
+    WaitingDemand,
+};
+use allot_jobs::Jobs;
+use allot_master::extension::Leader;
+use allot_model::{
+    AgentId, DemandKey, FrameworkId, FrameworkName, Quantities, Refusal, RefusalKind, RoleName,
+    Time,
+};
+use allot_sdk::{Operator, api};
+use maud::Markup;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+
+use self::history::History;
+use self::sandbox::Readings;
+pub use self::shared::Shared;
+use crate::CurrentJobs;
+use crate::html::words::natural_key;
+use crate::visit::Problem;
+
+/// Half of the core's queue of reads.
+const PAGES_AT_ONCE: usize = 128;
+/// The shortest lifetime of what is shared.
+pub const FRESH: Duration = Duration::from_millis(500);
+/// Foreseeing a revocation may cost a look at every task. A page starts no other after so many.
+const FORESEEN_TASKS: usize = 50_000;
+const MASTERS_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Source {
+    pub leader: Leader,
+    current_jobs: CurrentJobs,
+    places: Arc<Semaphore>,
+    operator: OnceCell<Operator>,
+    history: Mutex<History>,
+    /// The latest answer, and whether a page has shown it.
+    masters: Mutex<(Option<Arc<Masters>>, bool)>,
+    pub overview: Shared<Markup>,
+    roles: Shared<Vec<Role>>,
+    frameworks: Shared<Vec<FrameworkView>>,
+    agents: Shared<Vec<AgentView>>,
+    tasks: Shared<Vec<TaskBrief>>,
+    jobs: Shared<Vec<api::JobView>>,
+    stranded: Shared<Quantities>,
+    explanations: Shared<Option<Explanation>, (FrameworkId, DemandKey, bool)>,
+    usage: Shared<Readings, AgentId>,
+}
+
+/// How far demands are explained.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    Causes,
+    /// Also whether revocation will help. On a large cluster, only for the first few.
+    Revocation,
+}
+
+pub struct Role {
+    pub view: RoleView,
+    /// Tasks, with those of its sub-roles.
+    pub waiting: u64,
+}
+
+/// The masters, or why they could not be listed.
+pub type Masters = Result<Vec<api::MasterView>, String>;
+
+/// A demand that waits, and why. The reason is missing if it has been served meanwhile.
+pub type Wait = (WaitingDemand, Arc<Option<Explanation>>);
+
+/// For what has `rows`, of which `each_second` are worth reading again each second.
+fn lifetime(rows: usize, each_second: usize) -> Duration {
+    FRESH + Duration::from_secs_f64(rows as f64 / each_second as f64)
+}
+
+impl Source {
+    pub fn start(leader: Leader, current_jobs: CurrentJobs) -> Arc<Self> {
+        let source = Arc::new(Self {
+            leader,
+            current_jobs,
+            places: Arc::new(Semaphore::new(PAGES_AT_ONCE)),
+            operator: OnceCell::new(),
+            history: Mutex::default(),
+            masters: Mutex::default(),
+            overview: Shared::default(),
+            roles: Shared::default(),
+            frameworks: Shared::default(),
+            agents: Shared::default(),
+            tasks: Shared::default(),
+            jobs: Shared::default(),
+            stranded: Shared::default(),
+            explanations: Shared::default(),
+            usage: Shared::default(),
+        });
+        tokio::spawn(keep_house(Arc::downgrade(&source)));
+        source
+    }
+
+    pub fn place(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+        self.places.clone().try_acquire_owned().map_err(|_| {
+            let why = format!("the master is already making {PAGES_AT_ONCE} pages; try again");
+            Refusal::new(RefusalKind::Busy, why)
+        })
+    }
+
+    /// It has an admin's rights, so check the visitor's first.
+    async fn operator(&self) -> Result<&Operator, allot_sdk::Error> {
+        let connect =
+            || Operator::connect_with(self.leader.address(), self.leader.credentials(None));
+        self.operator.get_or_try_init(connect).await
+    }
+
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub async fn now(&self) -> Result<Time, Refusal> {
+        self.leader.read(|_, now| Ok(now)).await
+    }
+
+    async fn all<T: Send + 'static>(
+        &self,
+        list: fn(&Core, Time, &PageRequest) -> Page<T>,
+    ) -> Result<Vec<T>, Refusal> {
+        let (mut all, mut next) = (Vec::new(), Some(String::new()));
+        while let Some(token) = next {
+            let request = PageRequest { size: 0, token };
+            let page = self.leader.read(move |core, now| Ok(list(core, now, &request))).await?;
+            all.extend(page.items);
+            next = page.next;
+        }
+        Ok(all)
+    }
+
+    /// Each before its sub-roles.
+    pub async fn roles(&self) -> Result<Arc<Vec<Role>>, Refusal> {
+        let make = |_| async {
+            let mut roles = self.all(|core, _, page| core.list_roles(page)).await?;
+            roles.sort_by(|a, b| a.name.as_str().split('/').cmp(b.name.as_str().split('/')));
+            let standings = self.leader.read(|core, now| Ok(core.figures(now).roles)).await?;
+            let with_waiting = |view: RoleView| {
+                let found = standings.binary_search_by(|it| it.0.cmp(&view.name));
+                Role { waiting: found.map_or(0, |at| standings[at].1.waiting_tasks), view }
+            };
+            let roles: Vec<_> = roles.into_iter().map(with_waiting).collect();
+            let lifetime = lifetime(roles.len(), 1000);
+            Ok((roles, lifetime))
+        };
+        self.roles.get((), make).await
+    }
+
+    /// The largest share first.
+    pub async fn frameworks(&self) -> Result<Arc<Vec<FrameworkView>>, Refusal> {
+        let make = |_| async {
+            let mut all = self.all(|core, _, page| core.list_frameworks(page)).await?;
+            all.sort_by(|a, b| {
+                b.share.total_cmp(&a.share).then_with(|| a.info.name.cmp(&b.info.name))
+            });
+            let lifetime = lifetime(all.len(), 5000);
+            Ok((all, lifetime))
+        };
+        self.frameworks.get((), make).await
+    }
+
+    /// By hostname.
+    pub async fn agents(&self) -> Result<Arc<Vec<AgentView>>, Refusal> {
+        let make = |_| async {
+            let mut agents = self.all(Core::list_agents).await?;
+            agents.sort_by_cached_key(|it| natural_key(it.info.hostname.as_str()));
+            let lifetime = lifetime(agents.len(), 4000);
+            Ok((agents, lifetime))
+        };
+        self.agents.get((), make).await
+    }
+
+    /// The latest launch first.
+    pub async fn tasks(&self) -> Result<Arc<Vec<TaskBrief>>, Refusal> {
+        let make = |_| async {
+            let mut tasks = self.all(|core, _, page| core.task_briefs(page)).await?;
+            tasks.sort_by_key(|it| Reverse(it.launched_at));
+            let lifetime = lifetime(tasks.len(), 20_000);
+            Ok((tasks, lifetime))
+        };
+        self.tasks.get((), make).await
+    }
+
+    pub fn scheduler(&self) -> Result<Jobs, Refusal> {
+        let none = || Refusal::new(RefusalKind::NotFound, "this master runs no scheduler of jobs");
+        (self.current_jobs)().ok_or_else(none)
+    }
+
+    /// By name, and without their instances.
+    pub async fn jobs(&self) -> Result<Arc<Vec<api::JobView>>, Problem> {
+        let make = |_| async {
+            let (scheduler, mut jobs, mut token) = (self.scheduler()?, Vec::new(), String::new());
+            loop {
+                let page = scheduler.list(token).await?;
+                jobs.extend(page.jobs);
+                token = page.next_page_token;
+                if token.is_empty() {
+                    let lifetime = lifetime(jobs.len(), 2000);
+                    return Ok((jobs, lifetime));
+                }
+            }
+        };
+        self.jobs.get((), make).await
+    }
+
+    pub async fn stranded(&self) -> Result<Arc<Quantities>, Refusal> {
+        let look =
+            |core: &Core, _| Ok((core.stranded(), lifetime(core.status().agents as usize, 4000)));
+        self.stranded.get((), |_| self.leader.read(look)).await
+    }
+
+    /// How many demands `keep` takes and, past `skip`, those that have waited longest.
+    pub async fn waiting(
+        &self,
+        keep: impl Fn(&FrameworkName, &RoleName, &DemandKey) -> bool + Send + 'static,
+        skip: usize,
+        most: usize,
+        depth: Depth,
+    ) -> Result<(usize, Vec<Wait>), Refusal> {
+        let look = move |core: &Core, now| {
+            Ok((core.longest_waiting(now, keep, skip, most), core.status()))
+        };
+        let (((all, demands), status), mut waits) = (self.leader.read(look).await?, Vec::new());
+        let (agents, tasks) = (status.agents as usize, status.live_tasks as usize);
+        for (index, waiting) in demands.into_iter().enumerate() {
+            let foresee = depth == Depth::Revocation && index * tasks < FORESEEN_TASKS;
+            let lifetime = lifetime(if foresee { agents.max(tasks / 10) } else { agents }, 1000);
+            let key = (waiting.framework.clone(), waiting.demand.key.clone(), foresee);
+            let (framework, demand, _) = key.clone();
+            let explain = move |core: &Core, now| {
+                Ok((core.explain_demand(now, framework.as_str(), &demand, foresee), lifetime))
+            };
+            waits.push((waiting, self.explanations.get(key, |_| self.leader.read(explain)).await?));
+        }
+        Ok((all, waits))
+    }
+
+    /// The latest first, each with its number.
+    pub async fn events(
+        &self,
+        most: usize,
+        keep: impl Fn(u64, &ClusterEvent) -> bool + Send + 'static,
+    ) -> Result<Vec<(u64, ClusterEvent)>, Refusal> {
+        self.leader.read(move |core, _| Ok(core.latest_events(most, keep))).await
+    }
+
+    /// A member that is silent takes seconds to be found so. Hence they are asked in the
+    /// background, and a page waits only a moment for the first answer.
+    pub async fn masters(self: &Arc<Self>) -> Option<Arc<Masters>> {
+        let latest = || self.masters.lock().unwrap_or_else(PoisonError::into_inner);
+        let was_shown = std::mem::replace(&mut latest().1, true);
+        let is_first = !was_shown && latest().0.is_none();
+        if is_first {
+            let asking = tokio::spawn(self.clone().ask_masters());
+            let _ = tokio::time::timeout(Duration::from_millis(40), asking).await;
+        }
+        latest().0.clone()
+    }
+
+    async fn ask_masters(self: Arc<Self>) {
+        let list = async { self.operator().await?.masters().await };
+        let masters = match tokio::time::timeout(MASTERS_PATIENCE, list).await {
+            Ok(answer) => answer.map_err(|why| why.to_string()),
+            Err(_) => Err("the masters did not answer in time".into()),
+        };
+        self.masters.lock().unwrap_or_else(PoisonError::into_inner).0 = Some(Arc::new(masters));
+    }
+
+    fn sweep(self: &Arc<Self>) {
+        self.overview.sweep();
+        self.roles.sweep();
+        self.frameworks.sweep();
+        self.agents.sweep();
+        self.tasks.sweep();
+        self.jobs.sweep();
+        self.stranded.sweep();
+        self.explanations.sweep();
+        self.usage.sweep();
+        let mut masters = self.masters.lock().unwrap_or_else(PoisonError::into_inner);
+        match std::mem::take(&mut masters.1) {
+            true => drop(tokio::spawn(self.clone().ask_masters())),
+            false => masters.0 = None,
+        }
+    }
+}
+
+/// All that runs while nobody looks. It ends with the lead.
+async fn keep_house(source: Weak<Source>) {
+    while let Some(source) = source.upgrade() {
+        let sample = source.leader.read(|core, now| Ok((now, core.busy_roles()))).await;
+        let Ok((now, roles)) = sample else { return };
+        source.history().add(now, roles);
+        source.sweep();
+        drop(source);
+        tokio::time::sleep(history::INTERVAL).await;
+    }
+}

@@ -1,0 +1,153 @@
+//! What only a task's agent knows: its usage and its output.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::{AgentId, Grant, TaskId, TokenKind};
+use allot_sdk::{Stream, api};
+use axum::http::StatusCode;
+
+use super::Source;
+use crate::visit::Problem;
+
+/// Of each stream.
+pub const TAIL_BYTES: usize = 32 * 1024;
+/// The rest of a page is of use without its agent's answer.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Long enough for a rate to mean something.
+const READING_LIFETIME: Duration = Duration::from_secs(1);
+
+/// What an agent's tasks used at one moment.
+pub struct Readings {
+    micros: u64,
+    tasks: HashMap<String, Reading>,
+}
+
+pub struct Reading {
+    pub usage: api::TaskUsage,
+    /// The thousandths of a core that it kept busy since the reading before.
+    pub cpu_millis: Option<u64>,
+}
+
+impl Readings {
+    fn new(answer: api::ReadUsageResponse, earlier: Option<&Self>) -> Self {
+        let micros = answer.time_unix_micros;
+        let rate = |usage: &api::TaskUsage| {
+            let before = earlier?.tasks.get(&usage.task_id)?.usage.cpu_micros?;
+            let used = usage.cpu_micros?.checked_sub(before)?;
+            used.saturating_mul(1000).checked_div(micros.checked_sub(earlier?.micros)?)
+        };
+        let reading = |usage: api::TaskUsage| {
+            (usage.task_id.clone(), Reading { cpu_millis: rate(&usage), usage })
+        };
+        Self { micros, tasks: answer.tasks.into_iter().map(reading).collect() }
+    }
+
+    pub fn of(&self, task: &TaskId) -> Option<&Reading> {
+        self.tasks.get(task.as_str())
+    }
+}
+
+/// The end of one stream.
+#[derive(Default)]
+pub struct Tail {
+    bytes: Vec<u8>,
+    /// How many bytes came before.
+    pub skipped: u64,
+}
+
+impl Tail {
+    fn add(&mut self, skipped: u64, bytes: &[u8]) {
+        if skipped > 0 {
+            self.skipped =
+                self.skipped.saturating_add(skipped).saturating_add(self.bytes.len() as u64);
+            self.bytes.clear();
+        }
+        self.bytes.extend(bytes);
+        let extra = self.bytes.drain(..self.bytes.len().saturating_sub(TAIL_BYTES)).count();
+        self.skipped = self.skipped.saturating_add(extra as u64);
+    }
+
+    /// As a terminal would leave it, from the first whole line and without colours.
+    pub fn text(&self) -> String {
+        let text = String::from_utf8_lossy(&self.bytes);
+        let whole = text.split_once('\n').filter(|(_, rest)| self.skipped > 0 && !rest.is_empty());
+        let mut plain = String::new();
+        for line in whole.map_or(&*text, |(_, rest)| rest).lines() {
+            let mut rest = line.rsplit('\r').find(|it| !it.is_empty()).unwrap_or_default().chars();
+            while let Some(next) = rest.next() {
+                match next {
+                    '\x1b' if rest.as_str().starts_with('[') => {
+                        rest.by_ref().skip(1).find(|it| ('@'..='~').contains(it));
+                    }
+                    _ if next.is_control() && next != '\t' => {
+                        plain.push(char::REPLACEMENT_CHARACTER)
+                    }
+                    _ => plain.push(next),
+                }
+            }
+            plain.push('\n');
+        }
+        plain
+    }
+}
+
+async fn in_time<T>(asking: impl Future<Output = Result<T, Problem>>) -> Result<T, Problem> {
+    let late =
+        |_| Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the agent did not answer in time");
+    tokio::time::timeout(PATIENCE, asking).await.map_err(late)?
+}
+
+impl Source {
+    pub async fn usage(&self, agent: &AgentId) -> Result<Arc<Readings>, Problem> {
+        let make = |earlier: Option<Arc<Readings>>| async move {
+            let answer = self.operator().await?.usage(agent).await?;
+            Ok((Readings::new(answer, earlier.as_deref()), READING_LIFETIME))
+        };
+        in_time(self.usage.get(agent.clone(), make)).await
+    }
+
+    /// Standard output, then standard error. A framework's token sees only its own tasks'.
+    pub async fn output(
+        &self,
+        grant: Option<Arc<Grant>>,
+        task: &TaskId,
+    ) -> Result<[Tail; 2], Problem> {
+        if let Some(grant) = grant.filter(|it| it.kind == TokenKind::Framework) {
+            let task = task.clone();
+            self.leader.read(move |core, _| core.check_sandbox_owner(&grant, &task)).await?;
+        }
+        in_time(async {
+            let reader = self.operator().await?.output(task, false);
+            let mut reader = reader.tail(TAIL_BYTES as u64).patience(Duration::ZERO);
+            let mut tails = <[Tail; 2]>::default();
+            while let Some(piece) = reader.next().await? {
+                tails[usize::from(piece.stream == Stream::Stderr)].add(piece.skipped, &piece.data);
+            }
+            Ok(tails)
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_reads_as_on_a_terminal() {
+        let mut tail = Tail::default();
+        tail.add(0, b"\x1b[1;31mred\x1b[0m\r\n10%\r20%\r\n\tnul\0 \xff<b>");
+        assert_eq!(tail.text(), "red\n20%\n\tnul\u{fffd} \u{fffd}<b>\n");
+    }
+
+    #[test]
+    fn a_tail_is_bounded_and_starts_at_a_whole_line() {
+        let mut tail = Tail::default();
+        tail.add(7, &[b'a'; TAIL_BYTES]);
+        assert_eq!(tail.text().len(), TAIL_BYTES + 1);
+        tail.add(0, b"\nlast\n");
+        assert_eq!((tail.skipped, &*tail.text()), (13, "last\n"));
+    }
+}
