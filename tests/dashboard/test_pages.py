@@ -110,7 +110,7 @@ def test_search_works_by_keyboard_survives_updates_and_can_be_shared(
     link.focus()
     focused = link.get_attribute("href")
     cluster.allot("run", "--name=needle-2", "--cpus=1", "--", "true")
-    expect(rows).to_have_count(2)
+    expect(rows).to_contain_text(["needle-2", "needle"])
     assert page.evaluate("document.activeElement.getAttribute('href')") == focused
     page.get_by_label("Show").select_option("running")
     expect(rows).to_have_count(1)

@@ -63,7 +63,7 @@ fn form(next: &str, refusal: Option<&str>) -> Response {
                 }
                 label for="token" { "Token" }
                 input #token type="password" name="token" required autofocus
-                    autocomplete="current-password" placeholder="allot.…"
+                    autocomplete="current-password"
                     aria-describedby=[refusal.map(|_| "refusal")];
                 input #next type="hidden" name="next" value=(next);
                 button.primary { "Sign in" }

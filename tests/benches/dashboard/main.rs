@@ -43,7 +43,7 @@ const PAGES: [&[(&str, &str)]; 4] = [
         ("frameworks/asker", "waiting for"),
         ("agents?q=rack%3Dr0", "node-0"),
         ("tasks?role=team-3&page=20", "service-"),
-        ("events?q=nowhere", "No such"),
+        ("events?q=nowhere", "No event"),
         ("jobs/job-0", "Schedule"),
     ],
     &[
@@ -114,14 +114,14 @@ fn main() -> Result<()> {
         [agents, tasks] if agents > 0 && tasks >= 2 * agents => Fleet { agents, tasks },
         _ => bail!("give a number of agents and at least twice as many tasks, or neither"),
     };
-    // Demand is judged for revocation as usual, and all work is too young to be taken.
+    // The search for victims is the core's own work, which has its own benchmark.
     let mut cluster = Cluster::with_master(&[
         "--agent-timeout",
         "10m",
         "--lost-after",
         "1h",
-        "--min-runtime",
-        "24h",
+        "--revocation",
+        "off",
     ]);
     cluster.kill_master();
     std::fs::remove_dir_all(cluster.master.data_dir())?;

@@ -50,7 +50,7 @@ pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
     let body = html! {
         (heading("Events", "The last 10,000 since this master began to lead, the latest first"))
         (params.form("Search messages", &[&kind], &["framework", "agent"]))
-        section.card #table { (rows(&events, now, "No such event is kept.")) }
+        section.card #table { (rows(&events, now, "No event matches.")) }
         @if before.is_some() || older.is_some() {
             nav.pager #pager aria-label="Pages" {
                 a href=[before.map(|_| params.with("before", ""))] { "Latest" }

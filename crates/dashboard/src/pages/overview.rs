@@ -124,7 +124,7 @@ fn shares(source: &Source, all: &[Role], now: Time) -> Markup {
             ["Role|name", "Share", "Fair|n", "Standing"], rows, "No role holds or wants anything.",
         ))
         @if more > 0 {
-            p.footnote { a href="/ui/roles" { (count(more, "smaller role")) } " not shown." }
+            p.footnote { a href="/ui/roles" { (count(more, "more role")) } " not shown." }
         }
         @if !busy.is_empty() { (charts::lines(&busy.iter().map(line).collect::<Vec<_>>(), now)) }
     }

@@ -1,5 +1,7 @@
 //! The list of tasks, live and ended, with its search and filters.
 
+use std::cmp::Reverse;
+
 use allot_core::Core;
 use allot_core::views::TaskBrief;
 use allot_model::{Outcome, Reason, RoleName, TaskState, Time};
@@ -49,7 +51,7 @@ pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
     let (role, is_shown) = (role.map(str::parse::<RoleName>).transpose()?, test_of(show.value));
     let look = |core: &Core, now| Ok((core.status().waiting_tasks, now));
     let (all, (waiting, now)) = (source.tasks().await?, source.leader.read(look).await?);
-    let keep = |task: &&TaskBrief| {
+    let keep = |task: &TaskBrief| {
         let (it, spec) = (&task.record, &task.record.spec);
         let texts = || {
             [
@@ -71,8 +73,11 @@ pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
             && search
                 .finds_with(texts, || spec.labels.iter().map(|it| (it.0.as_str(), it.1.as_str())))
     };
-    let found: Vec<_> = all.iter().filter(keep).collect();
+    let found = all.iter().enumerate().filter(|(_, it)| keep(it));
+    let mut found: Vec<_> = found.map(|(index, it)| (Reverse(it.launched_at), index)).collect();
+    found.sort_unstable();
     let window = params.window(found.len(), ROWS)?;
+    let shown = found[window.rows.clone()].iter().map(|&(_, index)| &all[index]);
     let none = if all.is_empty() { "No task has been launched." } else { "No task matches." };
     let body = html! {
         (heading("Tasks", html! { (count(found.len(), "task")) ", the latest first" }))
@@ -86,7 +91,7 @@ pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
                 }))
             }
         }
-        section.card #table { (rows(found[window.rows.clone()].iter().copied(), now, none)) }
+        section.card #table { (rows(shown, now, none)) }
         (params.pager(&window))
     };
     Ok(Page::new("Tasks", body))

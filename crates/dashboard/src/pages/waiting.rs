@@ -167,7 +167,10 @@ fn causes(waiting: &WaitingDemand, it: &Explanation) -> Markup {
         }
         @if !it.revocation.is_empty() { p.footnote { (sentence(&it.revocation)) } }
         @else if it.place_in_line > 0 {
-            p.footnote { a href=(links::demand(waiting)) { "Will revocation help?" } }
+            p.footnote {
+                code { "allot explain " (waiting.framework_name) }
+                " says whether revocation will help."
+            }
         }
     }
 }

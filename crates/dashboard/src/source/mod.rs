@@ -7,7 +7,6 @@ pub mod history;
 pub mod sandbox;
 mod shared;
 
-use std::cmp::Reverse;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -37,8 +36,8 @@ use crate::visit::Problem;
 const PAGES_AT_ONCE: usize = 128;
 /// The shortest lifetime of what is shared.
 pub const FRESH: Duration = Duration::from_millis(500);
-/// Foreseeing a revocation may cost a look at every task. A page starts no other after so many.
-const FORESEEN_TASKS: usize = 50_000;
+/// Foreseeing a revocation may cost a look at every task. A page takes no more looks than this.
+const FORESEEN_TASKS: usize = 20_000;
 const MASTERS_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Source {
@@ -64,7 +63,7 @@ pub struct Source {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
     Causes,
-    /// Also whether revocation will help. On a large cluster, only for the first few.
+    /// Also whether revocation will help. The larger the cluster, the fewer are told.
     Revocation,
 }
 
@@ -185,11 +184,10 @@ impl Source {
         self.agents.get((), make).await
     }
 
-    /// The latest launch first.
+    /// By id. That is near their order in memory, which a search through all of them feels.
     pub async fn tasks(&self) -> Result<Arc<Vec<TaskBrief>>, Refusal> {
         let make = |_| async {
-            let mut tasks = self.all(|core, _, page| core.task_briefs(page)).await?;
-            tasks.sort_by_key(|it| Reverse(it.launched_at));
+            let tasks = self.all(|core, _, page| core.task_briefs(page)).await?;
             let lifetime = lifetime(tasks.len(), 20_000);
             Ok((tasks, lifetime))
         };
@@ -238,8 +236,8 @@ impl Source {
         let (((all, demands), status), mut waits) = (self.leader.read(look).await?, Vec::new());
         let (agents, tasks) = (status.agents as usize, status.live_tasks as usize);
         for (index, waiting) in demands.into_iter().enumerate() {
-            let foresee = depth == Depth::Revocation && index * tasks < FORESEEN_TASKS;
-            let lifetime = lifetime(if foresee { agents.max(tasks / 10) } else { agents }, 1000);
+            let foresee = depth == Depth::Revocation && (index + 1) * tasks <= FORESEEN_TASKS;
+            let lifetime = lifetime(if foresee { agents.max(tasks / 2) } else { agents }, 1000);
             let key = (waiting.framework.clone(), waiting.demand.key.clone(), foresee);
             let (framework, demand, _) = key.clone();
             let explain = move |core: &Core, now| {
