@@ -3,7 +3,7 @@
 //! An event's effects are handed to the SDK before the next event is asked for. So what an event
 //! changed is stored before it is acknowledged, and a successor has the one or the other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
@@ -54,6 +54,8 @@ struct Driver<'a> {
     operator: Operator,
     machine: Machine,
     frameworks: BTreeMap<Owner, Framework>,
+    /// Those whose notes may all be gone. A framework ends with its last.
+    may_be_idle: BTreeSet<Owner>,
     /// Counts events, so that no owner is always asked first.
     turns: usize,
 }
@@ -83,8 +85,14 @@ impl<'a> Driver<'a> {
     async fn load(cluster: &'a Cluster) -> Result<Self, Error> {
         let nonce = format!("{:.8}-", uuid::Uuid::new_v4().simple().to_string());
         let (operator, frameworks) = (cluster.operator().await?, BTreeMap::new());
-        let mut driver =
-            Self { cluster, operator, machine: Machine::new(nonce), frameworks, turns: 0 };
+        let mut driver = Self {
+            cluster,
+            operator,
+            machine: Machine::new(nonce),
+            frameworks,
+            may_be_idle: BTreeSet::new(),
+            turns: 0,
+        };
         let listed = driver.operator.frameworks().await?.into_iter();
         for info in
             listed.filter(|it| it.state() != api::FrameworkState::Removed).filter_map(|it| it.info)
@@ -110,6 +118,7 @@ impl<'a> Driver<'a> {
             .connect(&self.cluster.masters)
             .await?;
         self.frameworks.insert(owner.clone(), framework);
+        self.may_be_idle.insert(owner.clone());
         Ok(())
     }
 
@@ -135,7 +144,7 @@ impl<'a> Driver<'a> {
             }
         }
         while self.hear_if_waiting().await? {}
-        Ok(())
+        self.tick().await
     }
 
     async fn serve(
@@ -167,11 +176,8 @@ impl<'a> Driver<'a> {
 
     async fn tick(&mut self) -> Result<(), Error> {
         let effects = self.machine.tick(now());
-        let is_removal = |(_, effect): &&(Owner, Effect)| matches!(effect, Effect::Store(_, value) if value.is_empty());
-        let may_be_idle: Vec<_> =
-            effects.iter().filter(is_removal).map(|(owner, _)| owner.clone()).collect();
         self.carry_out(effects);
-        for owner in may_be_idle {
+        for owner in std::mem::take(&mut self.may_be_idle) {
             if self
                 .frameworks
                 .get(&owner)
@@ -240,6 +246,7 @@ impl<'a> Driver<'a> {
             match effect {
                 // Starting again would bring the same event, and hold up every other job.
                 Effect::Store(key, value) => {
+                    self.may_be_idle.extend(value.is_empty().then_some(owner));
                     if let Err(why) = framework.set_note(key.clone(), value) {
                         error!(
                             "{key} of {} is not stored, so its tasks may run again: {why}",
@@ -266,6 +273,7 @@ impl<'a> Driver<'a> {
             self.connect(&owner, self.machine.roles_of(&owner)).await?;
         }
         let Some(framework) = self.frameworks.get_mut(&owner) else { return Ok(()) };
+        self.may_be_idle.insert(owner);
         let swaps: Vec<_> = (effects.into_iter())
             .filter_map(|(_, effect)| {
                 if let Effect::Store(key, value) = effect { Some((key, value)) } else { None }

@@ -167,7 +167,7 @@ fn a_large_array_is_ranges_and_can_be_explained_stopped_and_removed() {
 
 #[test]
 fn a_service_and_a_batch_job_share_a_full_cluster_by_their_weights() {
-    let flags = "--revoke-after 200ms --revoke-notice 100ms --min-runtime 0s";
+    let flags = "--revoke-after 200ms --revoke-notice 100ms --min-runtime 1ms";
     let mut cluster = Cluster::with_master(&flags.split(' ').collect::<Vec<_>>());
     cluster.add_agent(&["--resources", "cpus:8"]);
     cluster.allot("role set web --weight 3".split(' ')).success();
@@ -195,7 +195,7 @@ fn a_revocation_takes_batch_work_before_an_instance() {
         "--revoke-notice",
         "5s",
         "--min-runtime",
-        "0s",
+        "1ms",
     ]);
     cluster.add_agent(&["--resources", "cpus:2"]);
     // The master would take the younger task.

@@ -206,6 +206,7 @@ impl Job {
             Some(_) => false,
             None if serving.is_empty() && is_vacating => false,
             None if serving.is_empty() || is_moving => {
+                is_moving.then(|| self.wake_at(now + ROOM_PATIENCE));
                 return self.launch_instance(turn, revision, index);
             }
             None if policy.max_down > 0 => budget.for_updates >= cost,
