@@ -98,6 +98,7 @@ impl Embedded {
                 let share = PORTS / options.agents;
                 let first = FIRST_PORT + index * share;
                 config.hostname = Some(name.parse()?);
+                config.attributes = "address:127.0.0.1".parse()?;
                 config.resources = format!("ports:[{first}-{}]", first + share - 1).parse()?;
             }
             if let Some(resources) = &options.resources {

@@ -18,6 +18,7 @@ struct Instance {
     index: u64,
     task: String,
     hostname: String,
+    address: String,
     ports: Vec<u32>,
 }
 
@@ -26,6 +27,11 @@ struct Instance {
 struct TargetGroup {
     targets: [String; 1],
     labels: BTreeMap<&'static str, String>,
+}
+
+/// With brackets around an IPv6 address.
+pub fn host_and_port(address: &str, port: u32) -> String {
+    if address.contains(':') { format!("[{address}]:{port}") } else { format!("{address}:{port}") }
 }
 
 pub fn routes(jobs: Jobs) -> Router {
@@ -46,6 +52,7 @@ async fn instances(jobs: &Jobs, job: Option<Path<String>>) -> Result<Vec<Instanc
             index: it.index,
             task: it.task_id,
             hostname: it.hostname,
+            address: it.address,
             ports: it.ports,
         })
     };
@@ -60,7 +67,7 @@ async fn services(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Respon
 async fn prometheus(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Response {
     let groups = |it: Instance| {
         it.ports.clone().into_iter().enumerate().map(move |(at, port)| TargetGroup {
-            targets: [format!("{}:{port}", it.hostname)],
+            targets: [host_and_port(&it.address, port)],
             labels: BTreeMap::from([
                 ("__meta_allot_job", it.job.clone()),
                 ("__meta_allot_index", it.index.to_string()),

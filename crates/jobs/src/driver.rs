@@ -11,13 +11,14 @@ use std::time::{Duration, SystemTime};
 
 use allot_sdk::{
     Credentials, Error, Event, Framework, NoteSwap, Operator, Principal, Reason, RefusalKind,
-    TaskId, TaskQuery, TaskState, Time, api, limits,
+    TaskState, Time, api, limits,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{error, warn};
 
-use crate::machine::{Effect, Effects, FRAMEWORK, Machine, News, Owner, Place, framework_of};
+use crate::machine::{Effect, Effects, FRAMEWORK, Machine, News, Owner, framework_of};
+use crate::places::Places;
 
 /// News that comes within this time is looked at together.
 const TICK_PACE: Duration = Duration::from_millis(10);
@@ -51,7 +52,7 @@ pub type Errand = Box<dyn FnOnce(&mut Machine, Time) -> (Effects, Box<dyn FnOnce
 
 struct Driver<'a> {
     cluster: &'a Cluster,
-    operator: Operator,
+    places: Places,
     machine: Machine,
     frameworks: BTreeMap<Owner, Framework>,
     /// Those whose notes may all be gone. A framework ends with its last.
@@ -62,11 +63,6 @@ struct Driver<'a> {
 
 fn now() -> Time {
     Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-}
-
-fn place_of(task: api::TaskView) -> Option<Place> {
-    let resources = task.resources?.try_into().ok()?;
-    Some(Place { agent: task.agent_id.parse().ok()?, hostname: task.hostname, resources })
 }
 
 /// Runs until it is dropped. After any failure it begins again from what is stored.
@@ -87,13 +83,13 @@ impl<'a> Driver<'a> {
         let (operator, frameworks) = (cluster.operator().await?, BTreeMap::new());
         let mut driver = Self {
             cluster,
-            operator,
+            places: Places::new(operator.clone()),
             machine: Machine::new(nonce),
             frameworks,
             may_be_idle: BTreeSet::new(),
             turns: 0,
         };
-        let listed = driver.operator.frameworks().await?.into_iter();
+        let listed = operator.frameworks().await?.into_iter();
         for info in
             listed.filter(|it| it.state() != api::FrameworkState::Removed).filter_map(|it| it.info)
         {
@@ -124,10 +120,7 @@ impl<'a> Driver<'a> {
 
     /// Reads the jobs, and hears how their tasks are doing before anything is decided.
     async fn inherit(&mut self) -> Result<(), Error> {
-        let live = self.operator.tasks(TaskQuery::default().live_only()).await?.into_iter();
-        let own = live.filter(|it| it.framework_name.starts_with(FRAMEWORK));
-        let mut places: BTreeMap<_, _> =
-            own.map(|it| (it.id.split(".rerun-").next().map(String::from), place_of(it))).collect();
+        let mut places = self.places.all().await?;
         for (owner, framework) in &self.frameworks {
             let values: Vec<_> = framework
                 .note_keys()
@@ -139,7 +132,7 @@ impl<'a> Driver<'a> {
                 error!("{complaint}; its tasks are left as they are");
             }
             for id in framework.tasks() {
-                let place = places.remove(&Some(id.to_string())).flatten();
+                let place = places.remove(id.as_str());
                 self.machine.hear(now(), owner, News::Inherited(id, place));
             }
         }
@@ -208,7 +201,7 @@ impl<'a> Driver<'a> {
             ) => {
                 let place =
                     match status.state == TaskState::Running && self.machine.lacks_place(&id) {
-                        true => self.find_place(&status.task).await?,
+                        true => self.places.of(&status.task).await?,
                         false => None,
                     };
                 News::Task(id, status, place)
@@ -231,13 +224,6 @@ impl<'a> Driver<'a> {
         let effects = self.machine.hear(now(), &owner, news);
         self.carry_out(effects);
         Ok(())
-    }
-
-    async fn find_place(&self, task: &TaskId) -> Result<Option<Place>, Error> {
-        match self.operator.task(task.as_str()).await {
-            Err(why) if why.refusal_kind() == Some(RefusalKind::NotFound) => Ok(None),
-            found => found.map(place_of),
-        }
     }
 
     fn carry_out(&mut self, effects: Effects) {

@@ -11,11 +11,13 @@
 mod discovery;
 mod driver;
 mod machine;
+mod places;
 mod room;
 mod schedule;
 mod service;
 mod spec;
 
+pub use discovery::host_and_port;
 pub use driver::Cluster;
 pub use service::{Jobs, Submitter};
 pub use spec::{check, suggestion};

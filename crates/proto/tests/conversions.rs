@@ -149,6 +149,10 @@ fn calls_survive() {
         Call::Teardown,
         Call::Message(message()),
         Call::Note { key: read("k"), value: [1].into() },
+        Call::Swap {
+            number: 7,
+            swaps: vec![allot_model::scheduler::NoteSwap::new(read("k"), [1], [2, 3])],
+        },
     ] {
         survives::<v1::SchedulerCall, _>(call);
     }
@@ -176,6 +180,7 @@ fn events_survive() {
         Event::Update(status()),
         Event::Reconciled { answers, last: true },
         Event::DemandRefused { key: read("k"), message: "m".into() },
+        Event::Swapped { number: 7, applied: true },
         Event::TornDown,
         Event::Message(message()),
         Event::Heartbeat,

@@ -301,7 +301,7 @@ fn the_service_example_runs() {
 
 #[test]
 fn healthy_instances_are_discovered_and_scaling_restarts_none() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::with_agent(&["--attributes", "address:::1"]);
     let get = |path: &str| mesos::get(&format!("{}/discovery/{path}", cluster.address()));
     let rest = "ports = 2\nmin_healthy = '0s'\n[health]\ncommand = 'test $ALLOT_TASK_INDEX != 1'\ninterval = '100ms'\nmax_failures = 0";
     cluster
@@ -318,14 +318,14 @@ fn healthy_instances_are_discovered_and_scaling_restarts_none() {
     let targets = get("prometheus/web").json();
     assert_eq!(
         (&targets[1]["targets"], &targets[1]["labels"]["__meta_allot_port_index"]),
-        (&json!(["agent-0:31001"]), &json!("1"))
+        (&json!(["[::1]:31001"]), &json!("1"))
     );
     assert!(
         cluster
             .allot(["job", "endpoints", "web"])
             .success()
             .stdout
-            .starts_with("agent-0:31000 agent-0:31001\n")
+            .starts_with("[::1]:31000 [::1]:31001\n")
     );
     get("services/wbe").is(404, "did you mean \"web\"?");
 }

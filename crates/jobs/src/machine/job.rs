@@ -118,6 +118,8 @@ pub enum Phase {
 pub struct Place {
     pub agent: AgentId,
     pub hostname: String,
+    /// By which the agent is reached, if that is not its hostname. Not looked up for a task without ports.
+    pub address: Option<String>,
     pub resources: allot_sdk::Resources,
 }
 

@@ -51,6 +51,7 @@ fn place() -> Option<Place> {
     Some(Place {
         agent: "a".parse().unwrap(),
         hostname: "host".into(),
+        address: None,
         resources: "cpus:1".parse().unwrap(),
     })
 }

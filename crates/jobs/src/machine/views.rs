@@ -71,11 +71,13 @@ impl Machine {
         let all = self.jobs.values().filter(|it| named.is_none() && it.spec().service().is_some());
         let of_job = |job: &Job| {
             let endpoint = |(id, task): (&TaskId, &Live)| {
-                let hostname = task.place.as_ref().filter(|_| task.is_serving())?.hostname.clone();
+                let place = task.place.clone().filter(|_| task.is_serving())?;
+                let address = place.address.unwrap_or(place.hostname.clone());
                 Some(api::Endpoint {
                     index: task.index,
                     task_id: id.to_string(),
-                    hostname,
+                    hostname: place.hostname,
+                    address,
                     ports: ports(task),
                 })
             };

@@ -264,7 +264,8 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
     }
 }
 
-pub fn plan(name: &str, plan: &api::JobPlan, format: Format) -> anyhow::Result<()> {
+pub fn plan(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow::Result<()> {
+    let (name, is_cron) = (&spec.name, matches!(spec.kind, Some(api::job_spec::Kind::Cron(_))));
     if format.json {
         let difference = |it: &api::job_plan::Difference| serde_json::json!({"key": it.key, "before": filled(it.before.clone()), "after": filled(it.after.clone())});
         return output::json(&serde_json::json!({
@@ -284,8 +285,15 @@ pub fn plan(name: &str, plan: &api::JobPlan, format: Format) -> anyhow::Result<(
     let counts = [(plan.starts, "start"), (plan.replaces, "replace"), (plan.stops, "stop")]
         .into_iter()
         .filter(|it| it.0 != 0);
-    let effects: Vec<_> =
-        counts.map(|(count, verb)| format!("{} to {verb}", counted(count, "task"))).collect();
+    let effects: Vec<_> = counts
+        .map(|(count, verb)| {
+            format!(
+                "{} to {verb}{}",
+                counted(count, "task"),
+                if is_cron { " in each run" } else { "" }
+            )
+        })
+        .collect();
     let what = match (plan.is_new, plan.differences.is_empty()) {
         (true, _) => "is new".into(),
         (false, true) => "is unchanged".into(),
@@ -313,12 +321,12 @@ pub fn plan(name: &str, plan: &api::JobPlan, format: Format) -> anyhow::Result<(
 
 pub fn endpoints(endpoints: Vec<api::Endpoint>, format: Format) -> anyhow::Result<()> {
     if format.json {
-        let json = |it: api::Endpoint| serde_json::json!({"index": it.index, "task": it.task_id, "hostname": it.hostname, "ports": it.ports});
+        let json = |it: api::Endpoint| serde_json::json!({"index": it.index, "task": it.task_id, "hostname": it.hostname, "address": it.address, "ports": it.ports});
         return output::json(&endpoints.into_iter().map(json).collect::<Vec<_>>());
     }
     endpoints.iter().try_for_each(|it| {
         let addresses: Vec<_> =
-            it.ports.iter().map(|port| format!("{}:{port}", it.hostname)).collect();
-        output::line(filled(addresses.join(" ")).unwrap_or(it.hostname.clone()))
+            it.ports.iter().map(|&port| allot_jobs::host_and_port(&it.address, port)).collect();
+        output::line(filled(addresses.join(" ")).unwrap_or(it.address.clone()))
     })
 }

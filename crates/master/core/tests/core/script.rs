@@ -325,6 +325,18 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
         ["notes", key, ref value @ ..] => {
             Call::Note { key: parse(key), value: value.concat().into_bytes().into() }
         }
+        ["swaps", ref parts @ ..] => {
+            // Each is KEY:EXPECTED:VALUE.
+            let swap = |part: &&str| {
+                let words: Vec<_> = part.split(':').collect();
+                allot_model::scheduler::NoteSwap::new(
+                    parse(words[0]),
+                    words[1].as_bytes(),
+                    words[2].as_bytes(),
+                )
+            };
+            Call::Swap { number: 1, swaps: parts.iter().map(swap).collect() }
+        }
         ["substitutes", id, ref tasks @ ..] => Call::Substitute {
             revocation: parse(id),
             tasks: tasks.iter().copied().map(parse).collect(),
