@@ -76,9 +76,15 @@ async fn prometheus(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Resp
             ]),
         })
     };
-    answer(
-        instances(&jobs, job).await.map(|all| all.into_iter().flat_map(groups).collect::<Vec<_>>()),
-    )
+    // Prometheus keeps its old targets after an error.
+    let found = instances(&jobs, job)
+        .await
+        .or_else(|why| if is_absent(&why) { Ok(Vec::new()) } else { Err(why) });
+    answer(found.map(|all| all.into_iter().flat_map(groups).collect::<Vec<_>>()))
+}
+
+fn is_absent(why: &Error) -> bool {
+    matches!(why.refusal_kind(), Some(RefusalKind::NotFound | RefusalKind::Invalid))
 }
 
 fn answer(outcome: Result<impl Serialize, Error>) -> Response {
@@ -87,10 +93,11 @@ fn answer(outcome: Result<impl Serialize, Error>) -> Response {
     {
         Ok(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
         Err(why) => {
-            let is_absent =
-                matches!(why.refusal_kind(), Some(RefusalKind::NotFound | RefusalKind::Invalid));
-            let status =
-                if is_absent { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE };
+            let status = if is_absent(&why) {
+                StatusCode::NOT_FOUND
+            } else {
+                StatusCode::SERVICE_UNAVAILABLE
+            };
             (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], format!("{why}\n"))
                 .into_response()
         }

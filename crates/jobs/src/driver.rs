@@ -98,7 +98,8 @@ impl<'a> Driver<'a> {
                 Some(rest) if rest.starts_with('.') => Some(rest[1..].parse()?),
                 _ => continue,
             };
-            driver.connect(&owner, info.roles).await?;
+            // The others are added as they are needed, which drops those that no longer are.
+            driver.connect(&owner, info.roles.into_iter().take(1).collect()).await?;
         }
         if !driver.frameworks.is_empty() {
             driver.inherit().await?;
@@ -129,7 +130,7 @@ impl<'a> Driver<'a> {
                 .collect();
             let notes = values.iter().map(|(key, value)| (key.clone(), &**value)).collect();
             for complaint in self.machine.load(owner, &notes) {
-                error!("{complaint}; its tasks are left as they are");
+                error!("{complaint}");
             }
             for id in framework.tasks() {
                 let place = places.remove(id.as_str());
@@ -137,6 +138,11 @@ impl<'a> Driver<'a> {
             }
         }
         while self.hear_if_waiting().await? {}
+        for id in self.machine.strays() {
+            warn!(
+                "task {id} belongs to no stored job; it runs on until you kill it, or run its job again"
+            );
+        }
         self.tick().await
     }
 

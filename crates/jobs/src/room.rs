@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_sdk::{Error, Operator, Quantities, Resources, Rule, api};
+use allot_sdk::{Enforcement, Error, Operator, Quantities, Resources, Rule, api};
 
 use crate::machine::Footprint;
 
@@ -21,10 +21,11 @@ pub async fn estimate(
     // The master knows about quotas and reservations, and takes no constraints.
     let counted = operator.count_room(shape, Some(&job.spec.role)).await?;
     let (placed, constraint) = place(&agents, job);
-    let is_bound = counted.causes.iter().any(|it| {
-        use api::cause::Kind::{Earmarked, Guarantee, Limit, Reserved};
-        matches!(it.kind(), Limit | Guarantee | Reserved | Earmarked)
-    });
+    let is_bound = job.places.is_empty()
+        || counted.causes.iter().any(|it| {
+            use api::cause::Kind::{Earmarked, Guarantee, Limit, Reserved};
+            matches!(it.kind(), Limit | Guarantee | Reserved | Earmarked)
+        });
     let room = if is_bound { placed.min(counted.tasks + job.places.len() as u64) } else { placed };
     plan.room = Some(room);
     if room < plan.needed {
@@ -37,7 +38,7 @@ pub async fn estimate(
     Ok(())
 }
 
-/// How many tasks the agents hold, and a constraint that keeps them from holding more.
+/// How many tasks the agents hold, and what besides their size keeps them from holding more.
 fn place(
     agents: &[api::AgentView],
     Footprint { spec, places }: &Footprint,
@@ -58,6 +59,24 @@ fn place(
         each += spec.task.resources.amounts();
         let mut fitting =
             each.iter().map(|(name, amount)| pool.get(name) / amount).min().unwrap_or(0);
+        let has =
+            Resources::try_from(info.resources.clone().unwrap_or_default()).unwrap_or_default();
+        let enforces = Enforcement::try_from(info.enforces.unwrap_or_default()).unwrap_or_default();
+        let (named, requires) =
+            (spec.task.resources.named(), spec.task.requires.missing_from(enforces));
+        let most = match () {
+            () if !requires.is_empty() || (spec.task.cpu_cap && !enforces.cpus) => {
+                Some((0, "agents do not enforce the limits that it requires"))
+            }
+            () if named.is_empty() => None,
+            () => Some((
+                named.fits_within(&has).into(),
+                "each agent has the ports or devices that it names at most once",
+            )),
+        };
+        if let Some((most, why)) = most.filter(|&(most, _)| most < fitting) {
+            (fitting, obstacle) = (most, Some(why.into()));
+        }
         let value = |name: &str| {
             if name == "hostname" { Some(&info.hostname) } else { info.attributes.get(name) }
         };

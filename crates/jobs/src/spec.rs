@@ -248,6 +248,13 @@ impl Spec {
             == (&other.task, &other.constraints, &other.role, other.message.priority)
     }
 
+    /// Whether its tasks do the same, wherever and with however much they run.
+    pub fn has_same_work(&self, other: &Self) -> bool {
+        let (own, other) = (&self.task, &other.task);
+        (&own.command.argv, &own.command.env, &own.command.cwd, &own.files)
+            == (&other.command.argv, &other.command.env, &other.command.cwd, &other.files)
+    }
+
     pub fn template(&self) -> Task {
         let name = &self.message.name;
         let task = Task::like(&self.task).group(name).label(JOB_LABEL, name).env("ALLOT_JOB", name);

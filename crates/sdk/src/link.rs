@@ -91,11 +91,15 @@ impl Driver {
     async fn run(&mut self, connect_timeout: Duration) -> Result<(), Error> {
         let began = Instant::now();
         loop {
+            let mut is_deliberate = false;
             let (error, may_elect) = match dial::leader(&self.dialer).await {
                 Ok(leader) => match self.session(&leader).await {
                     Ok(()) => return Ok(()),
                     Err(error) => {
-                        self.dialer.pass_over(&leader);
+                        is_deliberate = self.shared.lock().must_resubscribe();
+                        if !is_deliberate {
+                            self.dialer.pass_over(&leader);
+                        }
                         let is_busy = error.refusal_kind() == Some(RefusalKind::Busy);
                         (
                             error,
@@ -131,7 +135,9 @@ impl Driver {
                 error => error.to_string(),
             };
             self.shared.change(|state| state.disconnect(reason));
-            sleep(self.backoff.next_delay()).await;
+            if !is_deliberate {
+                sleep(self.backoff.next_delay()).await;
+            }
         }
     }
 

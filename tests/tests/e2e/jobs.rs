@@ -145,7 +145,17 @@ fn a_large_array_is_ranges_and_can_be_explained_stopped_and_removed() {
         (&plan["starts"], &plan["room"], &plan["fits"]),
         (&json!(100_000), &json!(4), &json!(false))
     );
-    cluster.allot(["job", "run", &path]).success();
+    for (rest, room) in
+        [("ports = [31005]", 1), ("require = 'mem'", 0), ("max_per = { hostname = 2 }", 2)]
+    {
+        assert_eq!(
+            cluster.json(["job", "plan", &file(&cluster, &sleepers("big", "batch", 5, rest))])["room"],
+            room
+        );
+    }
+    cluster
+        .allot(["job", "run", &file(&cluster, &sleepers("big", "batch", 100_000, ""))])
+        .success();
     cluster.wait_until("four run", || status(&cluster, "big")["running"] == 4);
     assert_eq!(status(&cluster, "bi")["runs"][0]["pending"], json!([[4, 99_999]]));
     assert!(cluster.allot(["job", "status", "big"]).success().stdout.contains("4-99999"));
@@ -286,6 +296,19 @@ fn the_batch_and_cron_examples_run_and_a_schedule_fires() {
             .contains("bad has failed")
     );
     assert_eq!(cluster.tasks_in("failed").len(), 2);
+    cluster
+        .allot([
+            "job",
+            "run",
+            &file(
+                &cluster,
+                "name = 'rare'\nkind = 'cron'\nschedule = '@yearly'\ncommand = 'exit 3'",
+            ),
+        ])
+        .success();
+    assert!(
+        cluster.allot(["job", "restart", "--wait", "rare"]).failure().stderr.contains("1 failed")
+    );
 }
 
 #[test]

@@ -52,7 +52,7 @@ pub struct State {
     /// The oldest first.
     pub runs: Vec<Run>,
     pub next_run: Option<Time>,
-    /// A run is due, and waits for the others to end.
+    /// A run is due, and waits for the others to end or, in a batch job, for the jobs in `after`.
     pub run_is_queued: bool,
     pub skipped_runs: u64,
     pub last_failure: String,
@@ -199,20 +199,26 @@ impl Job {
         self.state.is_removed && self.tasks.is_empty()
     }
 
+    /// None while a batch job's next run has yet to begin.
+    pub fn latest_run(&self) -> Option<&Run> {
+        let is_outdated = self.state.run_is_queued && matches!(self.spec().kind, Kind::Batch(_));
+        self.state.runs.last().filter(|_| !is_outdated)
+    }
+
     /// Whether the jobs that come after it may start.
     pub fn is_ready(&self, now: Time) -> bool {
         match self.spec().kind {
             Kind::Service(policy) => {
                 self.is_active() && self.instances_up(now, policy).count() >= self.state.count
             }
-            Kind::Batch(_) => self.state.runs.last().is_some_and(Run::has_succeeded),
+            Kind::Batch(_) => self.latest_run().is_some_and(Run::has_succeeded),
             Kind::Cron(_) => false,
         }
     }
 
     /// Whether it will not become ready by itself.
     pub fn has_given_up(&self) -> bool {
-        self.state.is_stopped || self.state.runs.last().is_some_and(|run| run.ended_at.is_some())
+        self.state.is_stopped || self.latest_run().is_some_and(|run| run.ended_at.is_some())
     }
 
     pub fn inherit(&mut self, now: Time, id: TaskId, name: &TaskName, place: Option<Place>) {
@@ -245,8 +251,9 @@ impl Job {
         let (Some(task), Some(outcome)) = (self.tasks.remove(id), status.state.outcome()) else {
             return;
         };
-        let is_blameless =
-            outcome == Outcome::Revoked || status.reason == Some(Reason::KilledByFramework);
+        let is_blameless = outcome == Outcome::Revoked
+            || (outcome == Outcome::Lost && task.is_stopping)
+            || status.reason == Some(Reason::KilledByFramework);
         let is_service = self.spec().service().is_some();
         if !is_blameless && (is_service || outcome != Outcome::Finished) {
             let message = &status.message[..status.message.floor_char_boundary(300)];
@@ -280,7 +287,8 @@ impl Job {
         match self.spec().kind.clone() {
             Kind::Service(_) => self.review_service(turn),
             Kind::Batch(policy) => {
-                if self.is_active() && self.state.runs.is_empty() {
+                if self.is_active() && self.latest_run().is_none() {
+                    self.state.run_is_queued = false;
                     self.begin_run(turn.now);
                 }
                 self.review_runs(turn, policy);

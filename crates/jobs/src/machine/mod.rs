@@ -61,6 +61,9 @@ pub struct Machine {
     jobs: BTreeMap<String, Job>,
     /// To be looked at in the next tick.
     stale: BTreeSet<String>,
+    /// Live tasks of jobs that are not stored, as after a restore from an older backup. They run on
+    /// until a job of their name does.
+    strays: BTreeMap<TaskId, Owner>,
     /// The revocations in which other tasks have been offered.
     answered: BTreeSet<(Owner, AgentId, RevocationId)>,
     /// Sets this run's task ids apart from every other's.
@@ -78,8 +81,8 @@ struct Turn<'a> {
 
 impl Machine {
     pub fn new(nonce: String) -> Self {
-        let (jobs, stale, answered) = Default::default();
-        Self { jobs, stale, answered, nonce, launched: 0 }
+        let (jobs, stale, strays, answered) = Default::default();
+        Self { jobs, stale, strays, answered, nonce, launched: 0 }
     }
 
     /// Takes on the jobs in an owner's notes. Returns a complaint for each that cannot be read.
@@ -101,6 +104,10 @@ impl Machine {
     /// The owner's framework is gone, and with it the jobs.
     pub fn forget(&mut self, owner: &Owner) {
         self.jobs.retain(|_, job| job.owner != *owner);
+    }
+
+    pub fn strays(&self) -> impl Iterator<Item = &TaskId> {
+        self.strays.keys()
     }
 
     pub fn roles_of(&self, owner: &Owner) -> Vec<String> {
@@ -125,7 +132,14 @@ impl Machine {
         let name = TaskName::parse(&id);
         let job =
             name.as_ref().and_then(|it| self.jobs.get_mut(it.job)).filter(|it| it.owner == *owner);
-        let Some((job, name)) = job.zip(name) else { return Vec::new() };
+        let Some((job, name)) = job.zip(name) else {
+            match news {
+                News::Task(_, status, _) if status.state.is_ended() => self.strays.remove(&id),
+                News::Inherited(..) => self.strays.insert(id, owner.clone()),
+                _ => None,
+            };
+            return Vec::new();
+        };
         self.stale.insert(job.name.clone());
         match news {
             News::Task(_, status, place) => job.on_status(now, &id, &status, place),
@@ -155,6 +169,11 @@ impl Machine {
             let mut turn =
                 Turn { now, nonce: &self.nonce, launched: &mut self.launched, effects: Vec::new() };
             job.state.has_started |= may_start;
+            let is_its_own = |id: &TaskId, owner: &mut Owner| {
+                *owner == job.owner && TaskName::parse(id).is_some_and(|it| it.job == name)
+            };
+            turn.effects
+                .extend(self.strays.extract_if(.., is_its_own).map(|(id, _)| Effect::Kill(id)));
             job.review(&mut turn);
             // What is stored goes first, so that no task is ahead of it.
             effects.extend(

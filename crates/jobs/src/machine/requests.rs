@@ -52,7 +52,9 @@ impl Machine {
             ),
             None if job.state.is_removed => refuse(
                 RefusalKind::Conflict,
-                format!("job {name} is being removed; wait for its tasks to end"),
+                format!(
+                    "job {name} is being removed; wait for its tasks to end, or if their agent is dead, run `allot agent gone`"
+                ),
             ),
             None => Ok(job),
         }
@@ -114,7 +116,12 @@ impl Machine {
         }
         let command = message.task.as_mut().and_then(|it| it.command.as_mut());
         if let Some((command, grant)) = command.zip(grant) {
-            command.user = command.user.take().or(grant.task_users.first().cloned());
+            // An admin who runs another's file must not change whom its tasks run as.
+            let usual = match old.filter(|it| it.owner.as_ref() != Some(&grant.principal)) {
+                Some(old) => old.spec().task.command.user.as_ref(),
+                None => grant.task_users.first(),
+            };
+            command.user = command.user.take().or(usual.cloned());
         }
         let spec = Spec::read(message)?;
         check_rights(grant, &spec)?;
@@ -169,27 +176,32 @@ impl Machine {
     ) -> Result<Effects, Refusal> {
         let mut job = self.owned(grant, name)?.clone();
         let conflict = |why: &str| refuse(RefusalKind::Conflict, format!("job {name} {why}"));
+        let has_succeeded = matches!(job.spec().kind, Kind::Batch(_)) && job.is_ready(now);
         match change {
+            Change::Restart(_) | Change::Rollback(_) if has_succeeded => {
+                return conflict(
+                    "has succeeded, and finished work never runs again; remove it and run it anew",
+                );
+            }
             Change::Scale(count) => {
                 job.spec().check_count(count)?;
-                job.state.update.iter_mut().for_each(|it| it.from_count = it.from_count.min(count));
+                job.state.update.iter_mut().for_each(|it| it.from_count = count);
                 job.set_count(count);
             }
             Change::Restart(_) => match job.spec().kind.clone() {
                 Kind::Service(_) if job.state.is_stopped => job.resume(),
                 Kind::Service(_) => job.revise(now, job.spec().clone(), true),
-                Kind::Batch(_) if job.is_ready(now) => {
-                    return conflict(
-                        "has succeeded, and finished work never runs again; remove it and run it anew",
-                    );
-                }
                 Kind::Batch(_) => {
                     job.state.runs.last_mut().into_iter().for_each(|it| it.resume(true));
                     job.resume();
                 }
                 Kind::Cron(cron) => {
                     job.resume();
+                    let skipped = job.state.skipped_runs;
                     job.run_is_due(now, cron.overlap);
+                    if job.state.skipped_runs != skipped {
+                        return conflict("has a run going, and its overlap allows no other now");
+                    }
                 }
             },
             Change::Rollback(_) if job.state.update.is_some() => {
@@ -203,7 +215,10 @@ impl Machine {
                 self.check_after(&spec)?;
                 job.revise(now, spec, false);
             }
-            Change::Stop(_) => job.state.is_stopped = true,
+            Change::Stop(_) => {
+                job.roll_back("the job was stopped during the update".into());
+                job.state.is_stopped = true;
+            }
             Change::Remove(_) => {
                 let awaits = |it: &&Job| {
                     !it.state.has_started && it.spec().message.after.contains(&job.name)
@@ -319,6 +334,7 @@ impl Job {
             .map(|it| &self.revisions[&it])
             .into_iter()
             .find(|it| !always && it.spec.has_same_tasks(&spec));
+        let is_new_work = !spec.has_same_work(self.spec());
         self.state.revisions_made += 1;
         let (number, is_service) = (self.state.revisions_made, spec.service().is_some());
         let generation = alike.map_or(number, |it| it.generation);
@@ -341,22 +357,22 @@ impl Job {
         if self.state.update.take().is_none() && !always {
             self.state.previous = Some(old);
         }
-        if matches!(self.spec().kind, Kind::Batch(_)) && generation != old_generation {
+        if matches!(self.spec().kind, Kind::Batch(_)) {
             match self.state.runs.last_mut() {
-                Some(run) if !run.has_succeeded() => run.resume(true),
-                Some(_) => self.begin_run(now),
-                None => {}
+                Some(run) if !run.has_succeeded() => run.resume(generation != old_generation),
+                // It waits for the jobs in `after` again.
+                Some(_) if is_new_work => {
+                    (self.state.run_is_queued, self.state.has_started) = (true, false)
+                }
+                _ => {}
             }
         }
     }
 
     fn set_count(&mut self, count: u64) {
         self.state.count = count;
-        if let Some(update) = &mut self.state.update {
-            // New instances have no older revision to keep.
-            (update.from_count..count).for_each(|index| update.claimed.insert(index));
-        }
         if matches!(self.spec().kind, Kind::Batch(_))
+            && !self.state.run_is_queued
             && let Some(run) = self.state.runs.last_mut().filter(|it| it.count != count)
         {
             run.count = count;
@@ -372,7 +388,7 @@ impl Job {
     }
 
     fn count_changes(&self, old: Option<&Job>, plan: &mut api::JobPlan) {
-        let unfinished = |job: &Job| match (&job.spec().kind, job.state.runs.last()) {
+        let unfinished = |job: &Job| match (&job.spec().kind, job.latest_run()) {
             _ if job.state.is_stopped => 0,
             (Kind::Batch(_), Some(run)) => {
                 run.ended.gaps(0..run.count).map(|it| it.end - it.start).sum()

@@ -47,10 +47,10 @@ impl Job {
         self.indices(|it| it.is_up(now, policy) && it.series == self.target().generation)
     }
 
-    /// An update that lowers the count does so last.
+    /// An update that raises the count does so last, since it may have to make the room.
     pub fn instances_wanted(&self) -> u64 {
-        let before = self.state.update.as_ref().map_or(0, |it| it.from_count);
-        if self.is_active() { self.state.count.max(before) } else { 0 }
+        let before = self.state.update.as_ref().map_or(u64::MAX, |it| it.from_count);
+        if self.is_active() { self.state.count.min(before) } else { 0 }
     }
 
     fn revision_for(&self, index: u64) -> u64 {
@@ -91,7 +91,7 @@ impl Job {
         else {
             return;
         };
-        let count = self.state.count;
+        let count = self.instances_wanted();
         let updated = self.instances_updated(now, policy);
         let unfinished = update
             .claimed
@@ -100,7 +100,7 @@ impl Job {
             .next()
             .map(|it| it.start)
             .filter(|&it| it < count);
-        if let Some(index) = unfinished.filter(|_| self.is_active()) {
+        if let Some(index) = unfinished {
             let deadline = *self.batch_since.get_or_insert(now) + policy.deadline;
             return match now < deadline {
                 true => self.wake_at(deadline),
@@ -112,7 +112,7 @@ impl Job {
         let up = self.instances_up(now, policy);
         let mut rest: Vec<_> = update.claimed.gaps(0..count).flatten().collect();
         rest.sort_by_key(|&index| up.contains(index));
-        if rest.is_empty() || !self.is_active() {
+        if rest.is_empty() {
             if !self.spec().differences(&self.revisions[&update.from].spec).is_empty() {
                 self.state.previous = Some(update.from);
             }

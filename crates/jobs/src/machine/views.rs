@@ -94,7 +94,7 @@ impl Machine {
 
     fn summary(&self, now: Time, job: &Job) -> api::JobView {
         let (spec, state) = (job.spec(), &job.state);
-        let latest = state.runs.last().map(|run| job.run_view(run, false));
+        let latest = job.latest_run().map(|run| job.run_view(run, false));
         let (rolled_back_revision, rolled_back_because) =
             state.rolled_back.clone().unwrap_or_default();
         let mut view = api::JobView {
@@ -267,8 +267,11 @@ impl Job {
                 .filter(|it| it.series == run.number && it.phase != Phase::Waiting);
             started.for_each(|it| running.insert(it.index));
             view.pending = ranges(&Indices::of(0..run.count).without(&run.ended).without(&running));
-            (view.succeeded, view.failed, view.running) =
-                (ranges(&run.succeeded()), ranges(&run.failed), ranges(&running));
+            (view.succeeded, view.failed, view.running) = (
+                ranges(&run.succeeded()),
+                ranges(&run.failed.without(&Indices::of(run.count..u64::MAX))),
+                ranges(&running),
+            );
         }
         view
     }

@@ -20,42 +20,53 @@ const MASTER_PATIENCE: Duration = Duration::from_secs(600);
 /// A service is tried for ever. Whoever waits for it gives up after this many failures in a row.
 const FAILURES: u32 = 3;
 
-/// `None` while the job is on its way to `revision`.
-fn outcome(job: &api::JobView, revision: u64, is_stop: bool) -> Option<anyhow::Result<()>> {
+/// What is waited for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    Revision(u64),
+    /// The end of a cron job's run.
+    Run(u64),
+    /// That it has stopped, or is gone.
+    Rest,
+}
+
+/// `None` while the job is on its way.
+fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
     let (name, is_service) = (&job.name, job.kind() == api::JobKind::Service);
-    Some(match job.state() {
-        JobState::Stopping | JobState::Removing | JobState::RollingBack => return None,
-        JobState::Stopped | JobState::Succeeded if is_stop => Ok(()),
-        _ if job.rolled_back_revision == revision => Err(anyhow!(
+    let keeps_failing =
+        job.instances.iter().any(|it| it.failures >= FAILURES && it.task_id.is_empty());
+    let failed = || Err(anyhow!("{}; {}", headline(job), job.last_failure));
+    Some(match (goal, job.state()) {
+        (_, JobState::Stopping | JobState::Removing) => return None,
+        (Goal::Rest, JobState::Stopped | JobState::Succeeded) => Ok(()),
+        (Goal::Rest, _) => Err(anyhow!("{name} has been started again")),
+        (_, JobState::Stopped | JobState::Blocked) => Err(anyhow!(headline(job))),
+        (Goal::Run(number), _) => match job.runs.iter().rfind(|it| it.number >= number)?.state() {
+            JobState::Running | JobState::Stopping => return None,
+            JobState::Succeeded => Ok(()),
+            _ => failed(),
+        },
+        (_, JobState::RollingBack) if !keeps_failing => return None,
+        (Goal::Revision(revision), _) if job.rolled_back_revision == revision => Err(anyhow!(
             "revision {revision} of {name} was rolled back, because {}",
             job.rolled_back_because
         )),
-        _ if is_service && job.revision != revision => {
+        (Goal::Revision(revision), _) if is_service && job.revision != revision => {
             Err(anyhow!("{name} has since been changed, to revision {}", job.revision))
         }
-        JobState::Running if is_service => Ok(()),
-        JobState::Succeeded | JobState::Scheduled => Ok(()),
-        JobState::Stopped | JobState::Blocked => Err(anyhow!(headline(job))),
-        JobState::Failed => Err(anyhow!("{}; {}", headline(job), job.last_failure)),
-        JobState::Degraded
-            if job.instances.iter().any(|it| it.failures >= FAILURES && it.task_id.is_empty()) =>
-        {
-            Err(anyhow!(
-                "{name} keeps failing, and is tried until you stop it; {}",
-                job.last_failure
-            ))
-        }
+        (_, JobState::Running) if is_service => Ok(()),
+        (_, JobState::Succeeded | JobState::Scheduled) => Ok(()),
+        (_, JobState::Failed) => failed(),
+        _ if is_service && keeps_failing && job.update.is_none() => Err(anyhow!(
+            "{name} keeps failing, and is tried until you stop it; {}",
+            job.last_failure
+        )),
         _ => return None,
     })
 }
 
-/// Fails if the job does. `is_stop` is for a job that was told to stop or to go.
-pub async fn until_settled(
-    operator: &Operator,
-    name: &str,
-    revision: u64,
-    is_stop: bool,
-) -> anyhow::Result<()> {
+/// Fails if the job does.
+pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyhow::Result<()> {
     let tell = |line: &str| output::bytes(io::stderr(), format!("{}\n", escaped(line)).as_bytes());
     let (mut told, mut told_at, mut is_explained) = (None, Instant::now(), false);
     let mut heard_at = Instant::now();
@@ -75,11 +86,11 @@ pub async fn until_settled(
                 return Err(error.into());
             }
             // Only other jobs begin with its name.
-            _ if is_stop => return output::line(format_args!("{name} is removed")),
+            _ if goal == Goal::Rest => return output::line(format_args!("{name} is removed")),
             _ => bail!("{name} has been removed"),
         };
         heard_at = Instant::now();
-        if let Some(outcome) = outcome(&job, revision, is_stop) {
+        if let Some(outcome) = outcome(&job, goal) {
             return outcome.and_then(|()| output::line(escaped(&headline(&job))));
         }
         let now = (job.state(), headline(&job));

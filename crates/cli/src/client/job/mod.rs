@@ -12,6 +12,7 @@ use allot_sdk::{Operator, TaskQuery, api};
 use anyhow::Context;
 
 use self::file::JobFile;
+use self::follow::Goal;
 pub use self::show::headline;
 use super::logs;
 use super::output::{self, Format};
@@ -143,16 +144,16 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::Remove(job) => (job, Change::Remove(Go {})),
     };
     let view = operator.change_job(&job.name, change).await?;
-    match job.wait.wait {
-        true => {
-            follow::until_settled(
-                operator,
-                &view.name,
-                view.revision,
-                matches!(change, Change::Stop(_) | Change::Remove(_)),
-            )
-            .await
+    let goal = match (change, view.runs.first()) {
+        (Change::Stop(_) | Change::Remove(_), _) => Goal::Rest,
+        // Unless the run began with this change, it is queued.
+        (Change::Restart(_), Some(run)) if view.kind() == api::JobKind::Cron => {
+            Goal::Run(run.number + u64::from(run.started_unix_micros != view.changed_unix_micros))
         }
+        _ => Goal::Revision(view.revision),
+    };
+    match job.wait.wait {
+        true => follow::until_settled(operator, &view.name, goal).await,
         false => output::line(escaped(&headline(&view))),
     }
 }
@@ -172,7 +173,7 @@ async fn run(operator: &Operator, file: JobFile, Wait { wait }: Wait) -> anyhow:
         .map_err(|why| file.locate(&why).unwrap_or(why.into()))?;
     show::plan(&file.spec, &plan, Format { json: false })?;
     if wait {
-        return follow::until_settled(operator, name, plan.revision, false).await;
+        return follow::until_settled(operator, name, Goal::Revision(plan.revision)).await;
     }
     output::line(escaped(&headline(&operator.job(name).await?)))?;
     output::line(format_args!("See `allot job status {name}`, or run this again with --wait."))

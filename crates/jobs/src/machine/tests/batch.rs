@@ -85,7 +85,7 @@ fn a_job_waits_for_others_and_a_cycle_changes_nothing() {
 fn a_job_has_no_more_rights_than_its_submitter() {
     let grant =
         |name: &str| Grant::new(name.parse().unwrap(), TokenKind::Framework).checked().unwrap();
-    let (mut machine, alice) = (Machine::new("n".into()), grant("alice"));
+    let (mut machine, mut alice) = (Machine::new("n".into()), grant("alice"));
     let mut run = |grant: &Grant, change: fn(&mut api::JobSpec)| {
         let mut spec = array("b", 1, 0, None);
         change(&mut spec);
@@ -97,10 +97,14 @@ fn a_job_has_no_more_rights_than_its_submitter() {
         it.task.as_mut().unwrap().command.as_mut().unwrap().user = Some("root".into())
     };
     assert!(run(&alice, as_root).unwrap_err().starts_with("user: "));
+    alice.task_users.push("daemon".into());
     run(&alice, |_| {}).unwrap();
+    // Nor does an admin's run change its user.
+    run(&Grant::new("root".parse().unwrap(), TokenKind::Admin), |_| {}).unwrap();
     assert!(run(&grant("bob"), |_| {}).unwrap_err().contains("another principal"));
     assert!(machine.change(Time::default(), Some(&grant("bob")), "b", Change::Stop(GO)).is_err());
-    assert_eq!(machine.view(Time::default(), "b").unwrap().role, "users/alice");
+    let view = machine.view(Time::default(), "b").unwrap();
+    assert_eq!((&*view.role, view.revision), ("users/alice", 1));
 }
 
 #[test]
@@ -136,4 +140,40 @@ fn whatever_happens_each_index_succeeds_exactly_once_and_within_the_cap() {
         successes.sort();
         assert_eq!(successes, Vec::from_iter(0..count), "seed {seed}");
     }
+}
+
+#[test]
+fn only_new_work_runs_again_and_it_waits_for_its_inputs_again() {
+    let mut world = World::new();
+    let edited = |mut job: api::JobSpec| {
+        job.task.as_mut().unwrap().command.as_mut().unwrap().argv.push("--new".into());
+        job
+    };
+    for job in [array("load", 1, 0, None), after("report", "load")] {
+        world.run(job);
+        world.end(&world.waiting()[0], Outcome::Finished);
+    }
+    world.run(api::JobSpec { priority: 1, ..array("load", 1, 0, None) });
+    assert!(
+        world.tasks.is_empty()
+            && world.machine.change(world.now, None, "load", Change::Rollback(GO)).is_err()
+    );
+
+    world.run(edited(array("load", 1, 0, None)));
+    assert_eq!(world.run(edited(after("report", "load"))).starts, 1);
+    world.fail_over(SECOND);
+    assert_eq!((world.tasks.len(), world.state("report")), (1, JobState::Waiting));
+    world.end(&world.waiting()[0], Outcome::Finished);
+    assert_eq!((world.tasks.len(), world.view("report").runs[0].number), (1, 2));
+}
+
+#[test]
+fn a_task_that_is_lost_while_its_job_stops_spends_no_retry() {
+    let mut world = World::new();
+    world.run(array("b", 1, 0, None));
+    world.obey();
+    world.change("b", Change::Stop(GO));
+    world.end(&world.ids(|_| true)[0], Outcome::Lost);
+    world.run(array("b", 1, 0, None));
+    assert_eq!(world.waiting().len(), 1);
 }

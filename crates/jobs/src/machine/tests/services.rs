@@ -189,3 +189,46 @@ fn whatever_the_order_no_more_are_down_than_allowed_and_all_end_up_to_date() {
         assert!(world.notes.is_empty() && world.tasks.is_empty(), "seed {seed}");
     }
 }
+
+#[test]
+fn an_update_that_changes_the_count_needs_no_more_room_than_before_or_after() {
+    for (before, after) in [(3, 2), (2, 4)] {
+        let mut world = World::new();
+        world.run(service(before, "v1", 1));
+        // There is room for two.
+        let live = |world: &mut World| {
+            for _ in 0..20 {
+                world.reap();
+                let room = 2 - world.running().len();
+                world.waiting().iter().take(room).for_each(|id| world.start(id));
+                world.pass(SECOND);
+            }
+        };
+        live(&mut world);
+        world.run(service(after, "v2", 1));
+        live(&mut world);
+        assert_eq!((generations(&world), world.tasks.len() as u64), (vec![2, 2], after));
+    }
+}
+
+#[test]
+fn a_stop_rolls_an_update_back_and_a_scale_outlasts_that() {
+    let mut world = up(2, 1);
+    world.run(service(2, "unproven", 1));
+    for change in [Change::Scale(3), Change::Stop(GO), Change::Restart(GO)] {
+        world.change("web", change);
+    }
+    world.live(5);
+    assert_eq!(generations(&world), [1; 3]);
+}
+
+#[test]
+fn tasks_of_a_job_that_a_backup_lacks_run_on_until_it_is_run_again() {
+    let mut world = up(2, 1);
+    world.notes.clear();
+    world.fail_over(SECOND);
+    let strays = world.running();
+    assert_eq!(world.machine.strays().count(), 2);
+    world.run(service(2, "v1", 1));
+    assert_eq!((world.ids(|it| it.is_killed), world.waiting().len()), (strays, 2));
+}
