@@ -218,7 +218,8 @@ impl Job {
         };
         if may_stop {
             budget.for_drains -= cost;
-            budget.for_updates -= if is_moving { 0 } else { cost };
+            let stays = |it: &Live| it.is_up(now, policy) && it.drain.is_none();
+            budget.for_updates -= i64::from(serving.iter().any(|(_, it)| stays(it)));
             serving.iter().for_each(|(id, _)| self.stop_task(turn, id));
         }
     }

@@ -150,7 +150,7 @@ fn batch_work_is_offered_once_in_place_of_an_instance() {
 
 #[test]
 fn whatever_the_order_no_more_are_down_than_allowed_and_all_end_up_to_date() {
-    for seed in 0..300 {
+    for seed in 0..1000 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (count, max_down) = (random.u64(1..6), random.u64(0..3));
         let (mut world, mut command) = (up(count, max_down), "v1");
