@@ -120,7 +120,7 @@ impl Jobs {
     ) -> Result<api::JobPlan, Error> {
         let _turn = self.plans.acquire().await;
         let (mut plan, footprint) =
-            self.read(move |machine, now| machine.plan(now, grant.as_deref(), request)).await?;
+            self.read(move |machine, _| machine.plan(grant.as_deref(), request)).await?;
         room::estimate(&self.cluster.operator().await?, &footprint, &mut plan).await?;
         Ok(plan)
     }

@@ -62,11 +62,10 @@ impl Machine {
 
     pub fn plan(
         &self,
-        now: Time,
         grant: Option<&Grant>,
         request: api::RunJobRequest,
     ) -> Result<(api::JobPlan, Footprint), Refusal> {
-        let (plan, job) = self.try_run(now, grant, request)?;
+        let (plan, job) = self.try_run(grant, request)?;
         let places = job.tasks.values().filter_map(|it| it.place.clone()).collect();
         Ok((plan, Footprint { spec: job.spec().clone(), places }))
     }
@@ -77,7 +76,7 @@ impl Machine {
         grant: Option<&Grant>,
         request: api::RunJobRequest,
     ) -> Result<(api::JobPlan, Effects), Refusal> {
-        let (plan, job) = self.try_run(now, grant, request)?;
+        let (plan, job) = self.try_run(grant, request)?;
         Ok((plan, self.commit(now, job)))
     }
 
@@ -93,7 +92,6 @@ impl Machine {
 
     fn try_run(
         &self,
-        now: Time,
         grant: Option<&Grant>,
         request: api::RunJobRequest,
     ) -> Result<(api::JobPlan, Job), Refusal> {
@@ -151,7 +149,7 @@ impl Machine {
                 plan.differences = spec.differences(old.spec());
                 let mut job = old.clone();
                 if !plan.differences.is_empty() {
-                    job.revise(now, spec, false);
+                    job.revise(spec, false);
                 }
                 if count != old.state.count {
                     let (before, after) = (old.state.count.to_string(), count.to_string());
@@ -190,7 +188,7 @@ impl Machine {
             }
             Change::Restart(_) => match job.spec().kind.clone() {
                 Kind::Service(_) if job.state.is_stopped => job.resume(),
-                Kind::Service(_) => job.revise(now, job.spec().clone(), true),
+                Kind::Service(_) => job.revise(job.spec().clone(), true),
                 Kind::Batch(_) => {
                     job.state.runs.last_mut().into_iter().for_each(|it| it.resume(true));
                     job.resume();
@@ -213,7 +211,7 @@ impl Machine {
                 };
                 let spec = job.revisions[&previous].spec.clone();
                 self.check_after(&spec)?;
-                job.revise(now, spec, false);
+                job.revise(spec, false);
             }
             Change::Stop(_) => {
                 job.roll_back("the job was stopped during the update".into());
@@ -327,7 +325,7 @@ impl Job {
     }
 
     /// Makes `spec` the description. Its tasks replace the present ones if they differ, or `always`.
-    fn revise(&mut self, now: Time, spec: Spec, always: bool) {
+    fn revise(&mut self, spec: Spec, always: bool) {
         let (old, old_generation) = (self.state.revision, self.target().generation);
         let stable = self.state.update.as_ref().map_or(old, |it| it.from);
         let alike = [old, stable]
