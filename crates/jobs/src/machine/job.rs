@@ -319,7 +319,11 @@ impl Job {
     }
 
     pub fn stop_tasks(&mut self, turn: &mut Turn, applies: impl Fn(&Live) -> bool) {
-        for (id, task) in self.tasks.iter_mut().filter(|(_, it)| !it.is_stopping && applies(it)) {
+        let mut doomed: Vec<_> =
+            self.tasks.iter_mut().filter(|(_, it)| !it.is_stopping && applies(it)).collect();
+        // Those that wait go first, or they would start in the room that the others leave.
+        doomed.sort_by_key(|(_, it)| it.phase);
+        for (id, task) in doomed {
             task.is_stopping = true;
             turn.effects.push(Effect::Kill(id.clone()));
         }
