@@ -213,3 +213,18 @@ def test_the_demo_prints_its_address_and_has_something_on_every_page(
     ]:
         page.goto(address + name)
         expect(page.locator("main")).to_contain_text(text)
+
+
+def test_a_limit_a_reservation_and_a_missing_enforcement_are_named(
+    cluster: Cluster, page: Page
+) -> None:
+    cluster.listing("role", "set", "q", "--limit=cpus:1.5")
+    cluster.run("held", "exec sleep 600", "-n2", "--cpus=1", "--role=q/k")
+    task = cluster.task_of("held")
+    hostname = cluster.listing("agents")[0]["hostname"]
+    cluster.listing("reserve", hostname, "--role=r", "--resources=cpus:2")
+    page.goto(cluster.url())
+    expect(page.locator("#shares [data-key='q/k']")).to_contain_text("at its limit")
+    expect(page.locator("#capacity [data-key=cpus]")).to_contain_text("2 of that stranded")
+    page.goto(cluster.url(f"tasks/{task}"))
+    expect(page.locator("main")).to_contain_text("enforces no limit on memory")

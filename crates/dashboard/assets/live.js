@@ -10,6 +10,8 @@ const main = document.getElementById("main");
 const toggle = document.getElementById("live");
 const stale = document.getElementById("stale");
 
+// Selected text keeps the page as it is.
+let isHeld = false;
 let isPaused = false;
 let failures = 0;
 let freshAt = new Date();
@@ -74,7 +76,7 @@ function followLogs(root) {
 }
 
 function show(problem) {
-  const state = isPaused ? "Paused" : problem ? "Stale" : "Live";
+  const state = isPaused || isHeld ? "Paused" : problem ? "Stale" : "Live";
   toggle.textContent = toggle.dataset.state = state;
   toggle.title = isPaused ? "Resume updates" : "Pause updates";
   const text = problem ? `${problem} This page is from ${freshAt.toLocaleTimeString()}.` : "";
@@ -88,6 +90,7 @@ async function refresh(isAsked = false) {
   request?.abort();
   const own = (request = new AbortController());
   let problem = "";
+  isHeld = false;
   try {
     const signal = AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE)]);
     const response = await fetch(location.href, { redirect: "manual", signal });
@@ -96,7 +99,9 @@ async function refresh(isAsked = false) {
     const text = await response.text();
     const page = new DOMParser().parseFromString(text, "text/html");
     const fresh = page.getElementById("main");
-    if (!response.ok) {
+    // What the page was about has ended, and the answer says so.
+    const isGone = response.status === 404 && fresh;
+    if (!response.ok && !isGone) {
       const why = fresh?.querySelector(".problem p")?.textContent ?? `${text.trim().slice(0, 200)}.`;
       problem = `Not up to date: ${why}`;
     } else if (isAsked || getSelection().isCollapsed || !main.contains(getSelection().anchorNode)) {
@@ -108,6 +113,8 @@ async function refresh(isAsked = false) {
       }
       document.title = page.title;
       freshAt = new Date();
+    } else {
+      isHeld = true;
     }
   } catch {
     if (own.signal.aborted) return;

@@ -25,18 +25,18 @@ pub struct Visit {
 }
 
 impl Visit {
-    /// The permit is its place among the pages that are being made.
+    /// The permits are its place among the pages that are being made.
     pub async fn of(
         source: Arc<Source>,
         request: &mut Parts,
-    ) -> Result<(Self, OwnedSemaphorePermit), Problem> {
-        let place = source.place()?;
+    ) -> Result<(Self, Vec<OwnedSemaphorePermit>), Problem> {
         let name = Option::<Path<String>>::from_request_parts(request, &()).await;
         let name = name.map_err(|_| Problem::bad_address("the name in it is not UTF-8"))?;
         let caller = request.extensions.get::<Caller>();
         let caller =
             caller.ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, "no guard was passed"))?;
         let (name, grant) = (name.map(|it| it.0).unwrap_or_default(), caller.grant().cloned());
+        let place = source.place(grant.as_ref().map(|it| &it.principal))?;
         Ok((Self { source, name, params: Params::of(&request.uri)?, grant }, place))
     }
 }

@@ -103,7 +103,7 @@ pub fn capacity(capacity: &Capacity, stranded: &Quantities) -> Markup {
         .resources { @for (name, all) in total.iter() { (resource(name, all)) } }
         @if !stranded.is_empty() {
             p.footnote {
-                "Stranded: free on an agent that is closed, away, or out of cpus or memory."
+                "Stranded: free, but reserved for one role, or on an agent that is closed, away, or out of cpus or memory."
             }
         }
     }

@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use super::{Shown, events, frameworks, waiting};
 use crate::html::frame::Page;
 use crate::html::parts::{card, cell, fact, subject, table};
-use crate::html::words::{ago, amounts, count, number, span};
+use crate::html::words::{ago, amounts, count, number, sentence, span};
 use crate::html::{charts, links};
 use crate::source::Depth;
 use crate::visit::Visit;
@@ -23,6 +23,7 @@ pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
     let own = name.clone();
     let (demands, waits) =
         source.waiting(move |it, _, _| *it == own, 0, DEMANDS, Depth::Revocation).await?;
+    let open_offers = source.open_offers(&view.id).await?;
     let latest = |subject: &'static str| {
         let own = Some(name.clone());
         source.events(EVENTS, move |_, it| {
@@ -38,6 +39,12 @@ pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
     let body = html! {
         (subject("Frameworks", name, frameworks::badge(view)))
         section.card #facts { (facts(&details)) }
+        @if let Some(it) = &*open_offers {
+            (card("open", "Open offers", "", html! {
+                p { (sentence(&it.summary)) }
+                p.footnote { "Nothing is earmarked or revoked for open offers. That takes declared demand." }
+            }))
+        }
         @for wait in &waits { (waiting::explained(wait)) }
         @if demands > waits.len() {
             p.more #more {

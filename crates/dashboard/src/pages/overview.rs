@@ -45,6 +45,15 @@ async fn body(source: &Arc<Source>) -> Result<Markup, Problem> {
         false => charts::capacity(&status.capacity, &stranded),
     };
     let all_waiting = waiting::more(demands, &waits, "/ui/waiting");
+    let what_waits = html! {
+        (waiting::brief(&waits))
+        @if roles.iter().any(|it| it.takes_open_offers) {
+            p.footnote {
+                "Only declared demand is listed. " a href="/ui/frameworks" { "Frameworks" }
+                " that take open offers, as those of the Mesos API do, may wait without saying so."
+            }
+        }
+    };
     let cluster = html! { "cluster " (status.cluster) " · epoch " (status.epoch) };
     Ok(html! {
         (heading("Overview", summary))
@@ -58,7 +67,7 @@ async fn body(source: &Arc<Source>) -> Result<Markup, Problem> {
                 shares(source, &roles, now),
             ))
         }
-        (card("waiting", "What waits, and why", all_waiting, waiting::brief(&waits)))
+        (card("waiting", "What waits, and why", all_waiting, what_waits))
         (card("masters", "Masters", cluster, health(masters.as_deref())))
     })
 }
@@ -102,7 +111,11 @@ fn shares(source: &Source, all: &[Role], now: Time) -> Markup {
     let mut busy: Vec<_> = all.iter().filter(has_own_work).collect();
     // One that waits with nothing is as much of the answer as one that has much.
     let claim = |role: &Role| {
-        role.view.share.max(if role.waiting > 0 { role.view.fair_share } else { 0.0 })
+        role.view.share.max(if role.waiting > 0 || role.takes_open_offers {
+            role.view.fair_share
+        } else {
+            0.0
+        })
     };
     busy.sort_by(|a, b| claim(b).total_cmp(&claim(a)));
     let more = busy.drain(busy.len().min(ROLES)..).count();

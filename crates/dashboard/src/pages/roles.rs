@@ -20,7 +20,7 @@ const LEGEND: &str = "A share is the largest fraction of any one resource that a
                       hold. Offers never count. The upright mark is the fair share.";
 
 pub fn is_busy(role: &Role) -> bool {
-    role.waiting > 0 || role.view.share > 0.0
+    role.waiting > 0 || role.view.share > 0.0 || role.takes_open_offers
 }
 
 pub fn verdict(role: &Role) -> Markup {
@@ -29,8 +29,9 @@ pub fn verdict(role: &Role) -> Markup {
         view.settings.limit.iter().any(|(name, most)| most > 0 && view.charged.get(name) >= most);
     match view.share - view.fair_share {
         _ if !is_busy(role) => Tone::Idle.badge("idle"),
-        _ if is_at_limit => Tone::Idle.badge("at its limit"),
+        _ if is_at_limit || role.is_limited => Tone::Idle.badge("at its limit"),
         gap if gap < -NEAR && role.waiting > 0 => Tone::Warn.badge("below, waiting"),
+        gap if gap < -NEAR && role.takes_open_offers => Tone::Idle.badge("below, takes offers"),
         gap if gap > NEAR => Tone::Busy.badge("above"),
         _ if role.waiting > 0 => Tone::Good.badge("at its share"),
         _ => Tone::Good.badge("satisfied"),

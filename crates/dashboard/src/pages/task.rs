@@ -36,6 +36,9 @@ pub async fn show(Visit { source, name, grant, .. }: Visit) -> Shown {
             format!("no task has the id or name {name:?}"),
         ));
     }
+    let agent = task.record.agent.clone();
+    let agent = source.leader.read(move |core, now| Ok(core.agent_with_id(now, &agent))).await?;
+    let is_unenforced = agent.is_some_and(|it| !it.info.enforces.mem);
     let own = Some(spec.id.clone());
     let events = source.events(EVENTS, move |_, it| it.task == own).await?;
     let is_measured = matches!(status.state, TaskState::Running | TaskState::Killing);
@@ -66,6 +69,12 @@ pub async fn show(Visit { source, name, grant, .. }: Visit) -> Shown {
         (Some(Err(problem)), _) => empty(sentence(&problem.message)),
         (readings, _) => {
             usage(&task, readings.iter().flatten().find_map(|it| it.of(&spec.id)), now)
+        }
+    };
+    let usage = html! {
+        (usage)
+        @if is_unenforced {
+            p.footnote { "Its agent enforces no limit on memory. The figure is what it asked for." }
         }
     };
     let title = if spec.name.is_empty() { spec.id.as_str() } else { &spec.name };

@@ -7,6 +7,7 @@ pub mod history;
 pub mod sandbox;
 mod shared;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -18,8 +19,8 @@ use allot_core::views::{
 use allot_jobs::Jobs;
 use allot_master::extension::Leader;
 use allot_model::{
-    AgentId, DemandKey, FrameworkId, FrameworkName, Quantities, Refusal, RefusalKind, RoleName,
-    Time,
+    AgentId, DemandKey, FrameworkId, FrameworkName, Principal, Quantities, Refusal, RefusalKind,
+    RoleName, Time,
 };
 use allot_sdk::{Operator, api};
 use maud::Markup;
@@ -34,6 +35,8 @@ use crate::visit::Problem;
 
 /// Half of the core's queue of reads.
 const PAGES_AT_ONCE: usize = 128;
+/// A page may wait seconds for an agent, and one principal must not take all the places so.
+const PAGES_OF_ONE: usize = 32;
 /// The shortest lifetime of what is shared.
 pub const FRESH: Duration = Duration::from_millis(500);
 /// Foreseeing a revocation may cost a look at every task. A page takes no more looks than this.
@@ -44,6 +47,8 @@ pub struct Source {
     pub leader: Leader,
     current_jobs: CurrentJobs,
     places: Arc<Semaphore>,
+    /// No more than there are tokens.
+    own_places: Mutex<BTreeMap<Principal, Arc<Semaphore>>>,
     operator: OnceCell<Operator>,
     history: Mutex<History>,
     /// The latest answer, and whether a page has shown it.
@@ -56,6 +61,7 @@ pub struct Source {
     jobs: Shared<Vec<api::JobView>>,
     stranded: Shared<Quantities>,
     explanations: Shared<Option<Explanation>, (FrameworkId, DemandKey, bool)>,
+    open_offers: Shared<Option<Explanation>, FrameworkId>,
     usage: Shared<Readings, AgentId>,
 }
 
@@ -71,6 +77,9 @@ pub struct Role {
     pub view: RoleView,
     /// Tasks, with those of its sub-roles.
     pub waiting: u64,
+    /// A limit holds all of those up.
+    pub is_limited: bool,
+    pub takes_open_offers: bool,
 }
 
 /// The masters, or why they could not be listed.
@@ -90,6 +99,7 @@ impl Source {
             leader,
             current_jobs,
             places: Arc::new(Semaphore::new(PAGES_AT_ONCE)),
+            own_places: Mutex::default(),
             operator: OnceCell::new(),
             history: Mutex::default(),
             masters: Mutex::default(),
@@ -101,15 +111,25 @@ impl Source {
             jobs: Shared::default(),
             stranded: Shared::default(),
             explanations: Shared::default(),
+            open_offers: Shared::default(),
             usage: Shared::default(),
         });
         tokio::spawn(keep_house(Arc::downgrade(&source)));
         source
     }
 
-    pub fn place(&self) -> Result<OwnedSemaphorePermit, Refusal> {
-        self.places.clone().try_acquire_owned().map_err(|_| {
-            let why = format!("the master is already making {PAGES_AT_ONCE} pages; try again");
+    /// One of all the places, and one of the principal's.
+    pub fn place(
+        &self,
+        principal: Option<&Principal>,
+    ) -> Result<Vec<OwnedSemaphorePermit>, Refusal> {
+        let own = principal.map(|it| {
+            let mut all = self.own_places.lock().unwrap_or_else(PoisonError::into_inner);
+            all.entry(it.clone()).or_insert_with(|| Semaphore::new(PAGES_OF_ONE).into()).clone()
+        });
+        let places = own.into_iter().chain([self.places.clone()]).map(Semaphore::try_acquire_owned);
+        places.collect::<Result<_, _>>().map_err(|_| {
+            let why = format!("the master makes {PAGES_AT_ONCE} pages at once, and {PAGES_OF_ONE} for one principal; try again");
             Refusal::new(RefusalKind::Busy, why)
         })
     }
@@ -151,7 +171,14 @@ impl Source {
             let standings = self.leader.read(|core, now| Ok(core.figures(now).roles)).await?;
             let with_waiting = |view: RoleView| {
                 let found = standings.binary_search_by(|it| it.0.cmp(&view.name));
-                Role { waiting: found.map_or(0, |at| standings[at].1.waiting_tasks), view }
+                let it = found.map(|at| standings[at].1).unwrap_or_default();
+                let is_limited = it.waiting_tasks > 0 && it.limited_tasks == it.waiting_tasks;
+                Role {
+                    waiting: it.waiting_tasks,
+                    is_limited,
+                    takes_open_offers: it.open_takers > 0,
+                    view,
+                }
             };
             let roles: Vec<_> = roles.into_iter().map(with_waiting).collect();
             let lifetime = lifetime(roles.len(), 1000);
@@ -248,6 +275,18 @@ impl Source {
         Ok((all, waits))
     }
 
+    /// Why a framework that takes open offers is not offered more.
+    pub async fn open_offers(&self, id: &FrameworkId) -> Result<Arc<Option<Explanation>>, Refusal> {
+        let own = id.clone();
+        let explain = move |core: &Core, now| {
+            Ok((
+                core.explain_open_offers(now, own.as_str()),
+                lifetime(core.status().agents as usize, 1000),
+            ))
+        };
+        self.open_offers.get(id.clone(), |_| self.leader.read(explain)).await
+    }
+
     /// The latest first, each with its number.
     pub async fn events(
         &self,
@@ -288,6 +327,7 @@ impl Source {
         self.jobs.sweep();
         self.stranded.sweep();
         self.explanations.sweep();
+        self.open_offers.sweep();
         self.usage.sweep();
         let mut masters = self.masters.lock().unwrap_or_else(PoisonError::into_inner);
         match std::mem::take(&mut masters.1) {

@@ -29,6 +29,10 @@ pub struct Standing {
     pub fair_share: f64,
     /// Declared and not yet launched.
     pub waiting_tasks: u64,
+    /// Those of them that a role's limit holds up.
+    pub limited_tasks: u64,
+    /// How many frameworks take open offers in it. They may want more, and do not say.
+    pub open_takers: u64,
     /// Since the longest waiting of those was declared.
     pub oldest_wait: Duration,
 }

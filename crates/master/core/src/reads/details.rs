@@ -139,6 +139,12 @@ impl Core {
         Some(self.explain_want(now, *framework.demands.get(demand)?, foresee))
     }
 
+    /// Explains the first role in which the framework with this id takes open offers.
+    pub fn explain_open_offers(&self, now: Time, framework: &str) -> Option<Explanation> {
+        let framework = &self.frameworks.rows[*self.frameworks.by_id.get(framework)?];
+        Some(self.explain_want(now, *framework.open.values().next()?, false))
+    }
+
     /// The share and the fair share of each role that holds or wants something.
     pub fn busy_roles(&self) -> Vec<(RoleName, f64, f64)> {
         let mut busy = BusyWeights::new();
@@ -152,12 +158,16 @@ impl Core {
             .collect()
     }
 
-    /// What is free on agents that are away or closed, or have no cpus or no memory left beyond a
+    /// What is free and reserved, or on agents that are away or closed, or have no cpus or no memory left beyond a
     /// task's overhead. It costs less than explaining one demand.
     pub fn stranded(&self) -> Quantities {
         let mut stranded = Quantities::default();
-        for (_, agent) in self.agents.rows.iter().filter(|(_, agent)| self.is_stranded(agent)) {
-            stranded += agent.free.amounts();
+        for (_, agent) in self.agents.rows.iter() {
+            if self.is_stranded(agent) {
+                stranded += agent.free.amounts();
+            } else if !agent.reserved.is_empty() {
+                stranded += &agent.free.amounts().beyond(&agent.spare);
+            }
         }
         stranded
     }

@@ -14,15 +14,29 @@ impl Core {
     pub fn figures(&self, now: Time) -> Figures {
         let mut waiting = BTreeMap::<AccountKey, Standing>::new();
         let mut wanted = Quantities::default();
-        for (_, want) in self.wants.rows.iter().filter(|(_, want)| !want.open) {
+        for (_, want) in self.wants.rows.iter() {
+            let chain = || self.accounts.chain(want.member);
+            if want.open {
+                chain().for_each(|account| waiting.entry(account).or_default().open_takers += 1);
+                continue;
+            }
+            let is_limited = chain().map(|key| &self.accounts[key]).any(|account| {
+                let (held, shape) = (account.charged(), want.demand.shape.amounts());
+                account
+                    .settings
+                    .limit
+                    .iter()
+                    .any(|(name, most)| shape.get(name) > most.saturating_sub(held.get(name)))
+            });
             for (name, amount) in want.demand.shape.amounts().iter() {
                 let all = amount.saturating_mul(want.demand.count);
                 wanted.set(name, wanted.get(name).saturating_add(all));
             }
             let waited = want.arrivals.oldest().map(|since| now.since(since)).unwrap_or_default();
-            for account in self.accounts.chain(want.member) {
+            for account in chain() {
                 let sum = waiting.entry(account).or_default();
                 sum.waiting_tasks += want.demand.count;
+                sum.limited_tasks += if is_limited { want.demand.count } else { 0 };
                 sum.oldest_wait = sum.oldest_wait.max(waited);
             }
         }
