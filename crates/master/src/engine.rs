@@ -10,6 +10,7 @@ use allot_model::{Refusal, RefusalKind, Time};
 use allot_store::Writer;
 use tokio::sync::oneshot;
 
+use crate::access::wall_clock;
 use crate::inbox::{Mail, Queues, Sight};
 use crate::metrics::Metrics;
 use crate::pauses::PauseWatch;
@@ -30,8 +31,7 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub(crate) fn start() -> Self {
-        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { origin: Time::default() + since_1970, started: Instant::now() }
+        Self { origin: wall_clock(), started: Instant::now() }
     }
 
     pub(crate) fn now(&self) -> Time {

@@ -7,13 +7,13 @@ mod format;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use allot_core::{Core, Settings};
 use allot_model::{ClusterId, Epoch, Time};
 use allot_store::{Batch, Entry, Store};
 
 pub use self::format::Flaw;
+use crate::access::wall_clock;
 use crate::storage::{self, Recovered};
 use crate::{FORMAT, replication};
 
@@ -74,13 +74,9 @@ pub struct Summary {
     pub live_tasks: u64,
 }
 
-fn now() -> Time {
-    Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-}
-
 /// The bytes of a backup of these records, which are in the order of their keys.
 pub(crate) fn of_records(entries: &[Entry]) -> Vec<u8> {
-    format::encode(entries, now())
+    format::encode(entries, wall_clock())
 }
 
 /// The bytes of a backup of a master that is not running, whether it is single or a member.
@@ -180,7 +176,7 @@ pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
     let Backup { summary, entries, recovered } = open(file)?;
     // An epoch rises by one at each start or election, which is slower than the clock. So this is
     // above every one so far, whatever became of the cluster or of other restores of this backup.
-    let epoch = Epoch(now().as_micros() / 1000);
+    let epoch = Epoch(wall_clock().as_micros() / 1000);
     if epoch < recovered.epoch {
         return Err(Error::ClockBehind);
     }
