@@ -1,0 +1,1 @@
+"""Measures Allot beside other schedulers. docs/performance.md has the method."""
