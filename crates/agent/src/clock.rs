@@ -5,5 +5,5 @@ use std::time::SystemTime;
 use allot_model::Time;
 
 pub(crate) fn now() -> Time {
-    Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    SystemTime::now().into()
 }

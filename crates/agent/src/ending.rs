@@ -37,7 +37,7 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
         Cause::Exited if end.exit_code == Some(0) => {
             (Outcome::Finished, Some(Reason::Exited), exit)
         }
-        Cause::Exited if end.signal.is_some() => (Outcome::Failed, Some(Reason::Signaled), exit),
+        Cause::Exited if end.signal.is_some() => (Outcome::Failed, Some(Reason::Signalled), exit),
         Cause::Exited => (Outcome::Failed, Some(Reason::Exited), exit),
         // Only the master knows who asked.
         Cause::Killed => (Outcome::Killed, None, format!("killed on request; the command {exit}")),

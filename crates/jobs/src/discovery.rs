@@ -16,7 +16,7 @@ use crate::{DISCOVERY_PATH, Jobs};
 struct Instance {
     job: String,
     index: u64,
-    task: String,
+    task_id: String,
     hostname: String,
     address: String,
     ports: Vec<u32>,
@@ -50,7 +50,7 @@ async fn instances(jobs: &Jobs, job: Option<Path<String>>) -> Result<Vec<Instanc
         endpoints.into_iter().map(move |it| Instance {
             job: job.clone(),
             index: it.index,
-            task: it.task_id,
+            task_id: it.task_id,
             hostname: it.hostname,
             address: it.address,
             ports: it.ports,
@@ -71,7 +71,7 @@ async fn prometheus(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Resp
             labels: BTreeMap::from([
                 ("__meta_allot_job", it.job.clone()),
                 ("__meta_allot_index", it.index.to_string()),
-                ("__meta_allot_task", it.task.clone()),
+                ("__meta_allot_task_id", it.task_id.clone()),
                 ("__meta_allot_port_index", at.to_string()),
             ]),
         })

@@ -62,7 +62,7 @@ struct Driver<'a> {
 }
 
 fn now() -> Time {
-    Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    SystemTime::now().into()
 }
 
 /// Runs until it is dropped. After any failure it begins again from what is stored.
@@ -133,7 +133,7 @@ impl<'a> Driver<'a> {
                 error!("{complaint}");
             }
             for id in framework.tasks() {
-                let place = places.remove(id.as_str());
+                let place = places.remove(&id);
                 self.machine.hear(now(), owner, News::Inherited(id, place));
             }
         }

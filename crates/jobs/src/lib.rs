@@ -20,7 +20,7 @@ mod spec;
 pub use discovery::host_and_port;
 pub use driver::Cluster;
 pub use service::{Jobs, Submitter};
-pub use spec::{check, suggestion};
+pub use spec::check;
 
 /// The gRPC service's paths begin with this.
 pub const API_PATH: &str = "/allot.v1.Jobs/";

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_sdk::{Error, Operator, RefusalKind, TaskId, TaskQuery, api};
+use allot_sdk::{Error, Operator, RefusalKind, Task, TaskId, TaskQuery, api};
 use tokio::time::Instant;
 
 use crate::machine::{FRAMEWORK, Place};
@@ -31,11 +31,11 @@ impl Places {
     }
 
     /// Of all jobs' live tasks, by the ids that their events carry.
-    pub async fn all(&mut self) -> Result<BTreeMap<String, Place>, Error> {
+    pub async fn all(&mut self) -> Result<BTreeMap<TaskId, Place>, Error> {
         let (live, mut places) =
             (self.operator.tasks(TaskQuery::default().live_only()).await?, BTreeMap::new());
         for task in live.into_iter().filter(|it| it.framework_name.starts_with(FRAMEWORK)) {
-            let id = task.id.split(".rerun-").next().map(String::from);
+            let id = task.id.parse().ok().map(|id| Task::first_id(&id));
             places.extend(id.zip(self.read(task).await?));
         }
         Ok(places)

@@ -1,12 +1,12 @@
 //! When a cron job is due.
 
-use allot_sdk::{Invalid, Time};
+use allot_sdk::{Invalid, Time, suggestion};
 use croner::Cron;
 use croner::parser::{CronParser, FixedTimeRule, Year};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 
-use crate::spec::{flaw, suggestion};
+use crate::spec::flaw;
 
 const SCHEDULE_BYTES: usize = 200;
 

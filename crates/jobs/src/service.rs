@@ -72,9 +72,9 @@ impl Jobs {
         discovery::routes(self.clone()).route_service(&format!("{API_PATH}{{method}}"), service)
     }
 
-    /// The jobs whose names come after `page_token`, 500 at a time.
-    pub async fn list(&self, page_token: String) -> Result<api::ListJobsResponse, Error> {
-        self.read(move |machine, now| Ok(machine.list(now, &page_token))).await
+    /// One page of the jobs, in the order of their names.
+    pub async fn list(&self, page: api::Page) -> Result<api::ListJobsResponse, Error> {
+        self.read(move |machine, now| Ok(machine.list(now, &page))).await
     }
 
     /// The job with this name or unique prefix.
@@ -155,7 +155,7 @@ impl jobs_server::Jobs for Jobs {
         &self,
         request: Request<api::ListJobsRequest>,
     ) -> Answer<api::ListJobsResponse> {
-        answer(self.list(request.into_inner().page_token).await)
+        answer(self.list(request.into_inner().page.unwrap_or_default()).await)
     }
 
     async fn get_job(&self, request: Request<api::GetJobRequest>) -> Answer<api::JobView> {

@@ -114,7 +114,7 @@ impl Outgoing for Event {
                     answers.iter().map(|answer| ITEM_BYTES + finding(&answer.finding)).sum()
                 }
                 Self::Update(status) => status.message.len() + status.data_bytes(),
-                Self::Rescinded { reason: text, .. }
+                Self::Rescinded { message: text, .. }
                 | Self::DemandRefused { message: text, .. } => text.len(),
                 Self::Message(message) => message.data.len(),
                 Self::Subscribed(it) => it.notes.values().map(|note| note.len()).sum(),

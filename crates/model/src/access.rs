@@ -71,6 +71,7 @@ impl Grant {
     }
 
     /// Checks the grant, and gives a framework that has no role its principal's own.
+    #[doc(hidden)]
     pub fn checked(mut self) -> Result<Self, Invalid> {
         Invalid::unless_within("roles of a token", self.roles.len(), limits::TOKEN_NAMES)?;
         Invalid::unless_within(
@@ -89,9 +90,15 @@ impl Grant {
             ));
         }
         if self.kind == TokenKind::Framework && self.roles.is_empty() {
-            self.roles.push(format!("users/{}", self.principal).parse()?);
+            self.roles.push(self.default_role()?);
         }
         Ok(self)
+    }
+
+    /// The role of work that names none: its first, or else `users/PRINCIPAL`. Fails if the
+    /// principal's name is too long for that.
+    pub fn default_role(&self) -> Result<RoleName, Invalid> {
+        self.roles.first().cloned().map_or_else(|| format!("users/{}", self.principal).parse(), Ok)
     }
 
     /// Whether it may run a framework in this role.
@@ -101,6 +108,7 @@ impl Grant {
 
     /// Whether it may act on what belongs to `owner`. What was started before the cluster had
     /// credentials has none.
+    #[doc(hidden)]
     pub fn rules_over(&self, owner: Option<&Principal>) -> bool {
         self.kind == TokenKind::Admin || owner == Some(&self.principal)
     }

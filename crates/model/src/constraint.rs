@@ -36,7 +36,7 @@ pub enum Rule {
     /// It has another value, or is absent.
     Differs(String),
     /// It has one of these values.
-    In(BTreeSet<String>),
+    OneOf(BTreeSet<String>),
     /// It has any value.
     Exists,
     /// At most this many tasks share a value.
@@ -50,10 +50,10 @@ impl Constraint {
     pub fn new(attribute: &str, rule: Rule) -> Result<Self, Invalid> {
         match &rule {
             Rule::Equals(value) | Rule::Differs(value) => drop(attribute_value(value)?),
-            Rule::In(values) if values.is_empty() => {
+            Rule::OneOf(values) if values.is_empty() => {
                 return Err(Invalid::new("a constraint with 'in' needs at least one value"));
             }
-            Rule::In(values) => {
+            Rule::OneOf(values) => {
                 Invalid::unless_within("values in a set", values.len(), limits::CONSTRAINT_VALUES)?;
                 values.iter().try_for_each(|value| attribute_value(value).map(drop))?;
             }
@@ -73,16 +73,18 @@ impl Constraint {
     }
 
     /// Whether the rule depends on where the demand's other tasks are.
+    #[doc(hidden)]
     pub fn counts_tasks(&self) -> bool {
         matches!(self.rule, Rule::MaxPer(_) | Rule::Spread)
     }
 
     /// Whether `tasks` of the demand, in all, may be where the attribute has `value`.
+    #[doc(hidden)]
     pub fn allows(&self, value: Option<&str>, tasks: u64) -> bool {
         match &self.rule {
             Rule::Equals(wanted) => value == Some(wanted),
             Rule::Differs(unwanted) => value != Some(unwanted),
-            Rule::In(wanted) => value.is_some_and(|value| wanted.contains(value)),
+            Rule::OneOf(wanted) => value.is_some_and(|value| wanted.contains(value)),
             Rule::Exists => value.is_some(),
             Rule::MaxPer(most) => tasks <= most.get().into(),
             Rule::Spread => true,
@@ -124,7 +126,7 @@ fn split(text: &str) -> Option<(&str, Rule)> {
             let list = inner
                 .or(Some(list).filter(|list| !list.contains(['(', ')', '[', ']', '{', '}'])))?;
             let values = list.split(',').map(unquoted).filter(|value| !value.is_empty());
-            Some((name, Rule::In(values.collect())))
+            Some((name, Rule::OneOf(values.collect())))
         }
         _ => None,
     }
@@ -148,7 +150,7 @@ impl fmt::Display for Constraint {
         match &self.rule {
             Rule::Equals(value) => write!(f, "{name}={value}"),
             Rule::Differs(value) => write!(f, "{name}!={value}"),
-            Rule::In(values) => {
+            Rule::OneOf(values) => {
                 write!(f, "{name} in ({})", Vec::from_iter(values.iter().cloned()).join(","))
             }
             Rule::Exists => write!(f, "{name} exists"),

@@ -28,7 +28,7 @@ pub enum Source {
     /// These bytes, which travel with the task.
     Content(Arc<[u8]>),
     /// An absolute path on the agent.
-    Path(String),
+    AgentPath(String),
     /// An `http://` or `https://` address.
     Url(String),
 }
@@ -40,17 +40,18 @@ impl File {
     }
 
     /// The bytes that travel with the task.
+    #[doc(hidden)]
     pub fn content(&self) -> &[u8] {
         match &self.source {
             Source::Content(content) => content,
-            Source::Path(_) | Source::Url(_) => &[],
+            Source::AgentPath(_) | Source::Url(_) => &[],
         }
     }
 
     pub(crate) fn texts(&self) -> impl Iterator<Item = &String> {
         let source = match &self.source {
             Source::Content(_) => None,
-            Source::Path(text) | Source::Url(text) => Some(text),
+            Source::AgentPath(text) | Source::Url(text) => Some(text),
         };
         [&self.path].into_iter().chain(source).chain(&self.sha256)
     }
@@ -78,7 +79,7 @@ impl File {
                 .is_some_and(|(it, _)| matches!(&*it.to_ascii_lowercase(), "http" | "https"))
         };
         match &self.source {
-            Source::Path(path) if !path.starts_with('/') => {
+            Source::AgentPath(path) if !path.starts_with('/') => {
                 Err(Invalid::value("file source", path, "a path on the agent starts with '/'"))
             }
             Source::Url(url) if !is_http(url) => Err(Invalid::value(
@@ -86,7 +87,7 @@ impl File {
                 url,
                 "an address starts with http:// or https://",
             )),
-            Source::Content(_) | Source::Path(_) | Source::Url(_) => Ok(()),
+            Source::Content(_) | Source::AgentPath(_) | Source::Url(_) => Ok(()),
         }
     }
 }

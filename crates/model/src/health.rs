@@ -27,6 +27,7 @@ pub enum Probe {
     /// Runs as the task does, within its limits, and must exit with 0.
     Command(Vec<String>),
     /// A GET on loopback that must be answered with a status from 200 to 399.
+    #[non_exhaustive]
     Http {
         /// Which of the task's ports: 0 for `ALLOT_PORT0`.
         port_index: u32,
@@ -34,10 +35,23 @@ pub enum Probe {
         path: String,
     },
     /// A connection on loopback that must be accepted.
+    #[non_exhaustive]
     Tcp {
         /// Which of the task's ports: 0 for `ALLOT_PORT0`.
         port_index: u32,
     },
+}
+
+impl Probe {
+    /// An [HTTP](Self::Http) probe.
+    pub fn http(port_index: u32, path: impl Into<String>) -> Self {
+        Self::Http { port_index, path: path.into() }
+    }
+
+    /// A [TCP](Self::Tcp) probe.
+    pub fn tcp(port_index: u32) -> Self {
+        Self::Tcp { port_index }
+    }
 }
 
 impl HealthCheck {

@@ -126,11 +126,13 @@ text_id!(
 
 impl RevocationId {
     /// The id of the `number`th revocation to begin during `epoch`.
+    #[doc(hidden)]
     pub fn numbered(epoch: Epoch, number: u64) -> Self {
         Self(format!("r{epoch}-{number}").into())
     }
 
     /// The id of an agent's drain.
+    #[doc(hidden)]
     pub fn of_drain(agent: &AgentId) -> Self {
         Self(format!("drain-{agent:.200}").into())
     }
@@ -138,11 +140,13 @@ impl RevocationId {
 
 impl FrameworkId {
     /// The id of the `number`th framework to be added during `epoch`.
+    #[doc(hidden)]
     pub fn numbered(epoch: Epoch, number: u64) -> Self {
         Self(format!("f{epoch}-{number}").into())
     }
 
     /// The reverse of [`numbered`](Self::numbered). A later framework's is greater.
+    #[doc(hidden)]
     pub fn number(&self) -> Option<(Epoch, u64)> {
         let (epoch, number) = self.0.strip_prefix('f')?.split_once('-')?;
         Some((Epoch(epoch.parse().ok()?), number.parse().ok()?))
@@ -163,8 +167,10 @@ impl fmt::Display for Epoch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OfferId {
     /// The epoch in which the offer was made.
+    #[doc(hidden)]
     pub epoch: Epoch,
     /// Counts the offers of that epoch.
+    #[doc(hidden)]
     pub number: u64,
 }
 

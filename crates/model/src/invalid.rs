@@ -12,6 +12,7 @@ impl Invalid {
     }
 
     /// Refuses `text` as a `what`. The text is shortened and escaped, since anyone may send it.
+    #[doc(hidden)]
     pub fn value(what: &str, text: &str, why: impl std::fmt::Display) -> Self {
         let shown: String = text.chars().take(80).collect();
         let more = if shown.len() < text.len() { "..." } else { "" };
@@ -19,6 +20,7 @@ impl Invalid {
     }
 
     /// Refuses `found` of `what` when it is above `limit`.
+    #[doc(hidden)]
     pub fn unless_within(what: &str, found: usize, limit: usize) -> Result<(), Self> {
         if found > limit {
             return Err(Self(format!("too many {what}: {found}, and the limit is {limit}")));

@@ -31,6 +31,7 @@ mod role;
 mod role_settings;
 pub mod scheduler;
 mod status;
+mod suggestion;
 mod task;
 mod task_state;
 mod time;
@@ -60,6 +61,7 @@ pub use revocation::{Maintenance, MaintenanceKind, RevocationMode, RevocationNot
 pub use role::RoleName;
 pub use role_settings::{Limit, RoleSettings, RoleUpdate, Weight};
 pub use status::{Reason, TaskStatus};
+pub use suggestion::suggestion;
 pub use task::{Command, MesosTask, TaskKind, TaskSpec};
 pub use task_state::{Outcome, Step, TaskEvent, TaskState, transition};
 pub use time::Time;

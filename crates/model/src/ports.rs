@@ -68,6 +68,7 @@ impl Ports {
     }
 
     /// The lowest `count` ports, or all if there are fewer.
+    #[doc(hidden)]
     pub fn lowest(&self, mut count: u64) -> Self {
         let mut ranges = Vec::new();
         for &(first, last) in &self.ranges {

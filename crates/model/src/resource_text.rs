@@ -40,6 +40,7 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
 
 impl Resources {
     /// Reads the text form, and also lists the resources that it mentions, even as zero.
+    #[doc(hidden)]
     pub fn parse_with_names(text: &str) -> Result<(Self, BTreeSet<ResourceName>), Invalid> {
         let mut resources = Self::default();
         let mut mentioned = BTreeSet::new();

@@ -86,6 +86,7 @@ impl Resources {
     }
 
     /// The part of one amount that named ports or devices make up.
+    #[doc(hidden)]
     pub fn named_amount(&self, name: &ResourceName) -> u64 {
         match name {
             ResourceName::Ports => self.ports.count(),
@@ -99,6 +100,7 @@ impl Resources {
     }
 
     /// Checks the limits on a bundle that comes from outside.
+    #[doc(hidden)]
     pub fn check_limits(&self) -> Result<(), Invalid> {
         if let Some((name, _)) = self.amounts.iter().find(|&(_, amount)| amount > limits::AMOUNT) {
             return Err(Invalid::new(format!("the amount of {name} is above the limit of 2^60")));
@@ -111,6 +113,7 @@ impl Resources {
     }
 
     /// Checks a bundle that a task or a demand asks for.
+    #[doc(hidden)]
     pub fn check_request(&self) -> Result<(), Invalid> {
         self.check_limits()?;
         if self.is_empty() {
@@ -128,6 +131,7 @@ impl Resources {
     }
 
     /// Checks a bundle that an agent says it has: ports, and any kind with devices, are all named.
+    #[doc(hidden)]
     pub fn check_capacity(&self) -> Result<(), Invalid> {
         self.check_limits()?;
         let mut kinds = std::iter::once(&ResourceName::Ports).chain(self.devices.keys());
@@ -154,6 +158,7 @@ impl Resources {
     }
 
     /// As much of `request` as this pool has.
+    #[doc(hidden)]
     pub fn pick_up_to(&self, request: &Self) -> Self {
         let mut picked = Self::from(request.amounts.least(&self.amounts));
         let unnamed = |name| request.amounts.get(name) - request.named_amount(name);
@@ -188,6 +193,7 @@ impl Resources {
     }
 
     /// What this request still lacks when it has `held`, which was picked for it.
+    #[doc(hidden)]
     pub fn lacking(&self, held: &Self) -> Self {
         let mut rest = Self::from(self.amounts.beyond(&held.amounts));
         rest.ports = self.ports.difference(&held.ports);

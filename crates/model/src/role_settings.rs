@@ -73,6 +73,7 @@ impl Limit {
     }
 
     /// The first resource of which `amounts` has more than is allowed, and its limit.
+    #[doc(hidden)]
     pub fn exceeded_by(&self, amounts: &Quantities) -> Option<(&ResourceName, u64)> {
         self.iter().find(|&(name, most)| amounts.get(name) > most)
     }
@@ -142,6 +143,7 @@ pub struct RoleUpdate {
 
 impl RoleUpdate {
     /// The settings that result from `old`.
+    #[doc(hidden)]
     pub fn applied_to(&self, old: &RoleSettings) -> RoleSettings {
         RoleSettings {
             weight: self.weight.unwrap_or(old.weight),

@@ -69,12 +69,16 @@ pub enum Call {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NoteSwap {
+    /// The note.
     pub key: NoteKey,
+    /// What it must hold now.
     pub expected: Arc<[u8]>,
+    /// What it is to hold.
     pub value: Arc<[u8]>,
 }
 
 impl NoteSwap {
+    /// Changes the note `key` from `expected` to `value`.
     pub fn new(key: NoteKey, expected: impl Into<Arc<[u8]>>, value: impl Into<Arc<[u8]>>) -> Self {
         Self { key, expected: expected.into(), value: value.into() }
     }
@@ -137,7 +141,7 @@ pub enum Event {
     Offer(Offer),
     Rescinded {
         offer: OfferId,
-        reason: String,
+        message: String,
     },
     Launched {
         offer: OfferId,

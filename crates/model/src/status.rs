@@ -12,7 +12,7 @@ pub enum Reason {
     /// The command exited; see the exit code.
     Exited,
     /// A signal that Allot did not send ended the command.
-    Signaled,
+    Signalled,
     /// The kernel killed one of the task's processes at its memory limit.
     OutOfMemory,
     /// The command could not be started: no such program, directory or permitted user.
@@ -72,7 +72,7 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Exited => "exited",
-            Self::Signaled => "signaled",
+            Self::Signalled => "signalled",
             Self::OutOfMemory => "out_of_memory",
             Self::LaunchFailed => "launch_failed",
             Self::InvalidTask => "invalid_task",
@@ -135,6 +135,7 @@ pub struct TaskStatus {
     /// For how long its CPU cap held it back.
     pub throttled_time: Option<Duration>,
     /// What its custom executor said with this update, for the framework alone.
+    #[doc(hidden)]
     pub data: Option<std::sync::Arc<[u8]>>,
 }
 
@@ -161,11 +162,13 @@ impl TaskStatus {
     }
 
     /// The size of its data.
+    #[doc(hidden)]
     pub fn data_bytes(&self) -> usize {
         self.data.as_ref().map_or(0, |data| data.len())
     }
 
     /// Whether these updates of one task are more than may wait.
+    #[doc(hidden)]
     pub fn are_too_many<'a>(queue: impl ExactSizeIterator<Item = &'a Self>) -> bool {
         queue.len() > limits::QUEUED_STATUSES
             || queue.map(Self::data_bytes).sum::<usize>() > limits::QUEUED_STATUS_BYTES

@@ -111,6 +111,7 @@ pub struct TaskSpec {
     /// Put into its sandbox before it starts, in order.
     pub files: Vec<File>,
     /// Set if it came through the Mesos API. Its overhead is then overcommitted.
+    #[doc(hidden)]
     pub mesos: Option<Box<MesosTask>>,
 }
 
@@ -138,6 +139,7 @@ impl TaskSpec {
     }
 
     /// The bytes of text in the task, counting eight more for each string to cover its framing.
+    #[doc(hidden)]
     pub fn text_bytes(&self) -> usize {
         let labels = self.labels.iter().flat_map(|(name, value)| [name, value]);
         let features = self
@@ -150,6 +152,7 @@ impl TaskSpec {
     }
 
     /// The bytes of file content and executor data that travel with the task.
+    #[doc(hidden)]
     pub fn payload_bytes(&self) -> usize {
         let data = if let TaskKind::InExecutor { data, .. } = &self.kind { data.len() } else { 0 };
         let described = self.mesos.as_ref().map_or(0, |it| it.description.len());
@@ -162,11 +165,13 @@ impl TaskSpec {
     }
 
     /// Whether it holds anything that only its start needs.
+    #[doc(hidden)]
     pub fn has_inputs(&self) -> bool {
         !self.command.env.is_empty() || !self.files.is_empty() || self.payload_bytes() != 0
     }
 
     /// Drops what only its start needs, which is both its bulk and where secrets are.
+    #[doc(hidden)]
     pub fn drop_inputs(&mut self) {
         self.command.env.clear();
         self.files.clear();

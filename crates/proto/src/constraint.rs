@@ -13,7 +13,7 @@ impl From<Constraint> for v1::Constraint {
         let rule = match constraint.rule() {
             Rule::Equals(value) => Some(Wire::Equals(value.clone())),
             Rule::Differs(value) => Some(Wire::Differs(value.clone())),
-            Rule::In(set) => Some(Wire::OneOf(Values { values: set.iter().cloned().collect() })),
+            Rule::OneOf(set) => Some(Wire::OneOf(Values { values: set.iter().cloned().collect() })),
             Rule::Exists => Some(Wire::Exists(Flag {})),
             Rule::MaxPer(most) => Some(Wire::MaxPer(most.get())),
             Rule::Spread => Some(Wire::Spread(Flag {})),
@@ -33,7 +33,7 @@ impl TryFrom<v1::Constraint> for Constraint {
             Wire::Differs(value) => Rule::Differs(value),
             Wire::OneOf(Values { values }) => {
                 Invalid::unless_within("values in a set", values.len(), limits::CONSTRAINT_VALUES)?;
-                Rule::In(values.into_iter().collect())
+                Rule::OneOf(values.into_iter().collect())
             }
             Wire::Exists(_) => Rule::Exists,
             Wire::MaxPer(most) => Rule::MaxPer(NonZeroU32::new(most).ok_or_else(|| {

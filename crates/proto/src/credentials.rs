@@ -56,19 +56,20 @@ impl Credentials {
     }
 
     /// From these files, with `ALLOT_TOKEN` if there is none for the token.
+    #[doc(hidden)]
     pub fn from_files_or_env(
         token_file: Option<PathBuf>,
         ca_file: Option<PathBuf>,
     ) -> Result<Self, Invalid> {
-        let token = match (token_file, std::env::var_os(TOKEN_VARIABLE).filter(|it| !it.is_empty()))
-        {
-            (Some(path), _) => Some(Source::File(path)),
+        let text = std::env::var_os(TOKEN_VARIABLE).filter(|it| !it.is_empty());
+        let credentials = match (token_file, text) {
+            (Some(path), _) => Self::none().with_token_file(path),
             (None, Some(text)) => {
-                Some(Source::Given(parse_token(&text.to_string_lossy(), TOKEN_VARIABLE)?))
+                Self::none().with_token(parse_token(&text.to_string_lossy(), TOKEN_VARIABLE)?)
             }
-            (None, None) => None,
+            (None, None) => Self::none(),
         };
-        Ok(Self { token, authorities: ca_file.map(Source::File), pipes: None })
+        Ok(ca_file.into_iter().fold(credentials, Self::with_ca_file))
     }
 
     /// Shows this token.
@@ -104,6 +105,7 @@ impl Credentials {
     }
 
     /// Reads the files now and never again, so that they may be pipes.
+    #[doc(hidden)]
     pub fn loaded(&self) -> Result<Self, Invalid> {
         let loaded = Self {
             token: self.token()?.map(Source::Given),
@@ -114,6 +116,7 @@ impl Credentials {
     }
 
     /// Gives a new token of the same cluster the pin of the CA that these trust.
+    #[doc(hidden)]
     pub fn pin(&self, token: Token) -> Result<Token, Invalid> {
         let own = self.token()?.and_then(|it| it.pin());
         let pins: Vec<_> = self.authorities()?.iter().flatten().filter_map(pin_of).collect();

@@ -14,7 +14,7 @@ impl From<File> for v1::File {
     fn from(file: File) -> Self {
         let source = match file.source {
             Source::Content(content) => WireSource::Content(content.to_vec()),
-            Source::Path(path) => WireSource::AgentPath(path),
+            Source::AgentPath(path) => WireSource::AgentPath(path),
             Source::Url(url) => WireSource::Url(url),
             other => unreachable!("{other:?} has no form on the wire"),
         };
@@ -34,7 +34,7 @@ impl TryFrom<v1::File> for File {
     fn try_from(message: v1::File) -> Result<Self, Invalid> {
         let source = match present("a file's source", message.source)? {
             WireSource::Content(content) => Source::Content(content.into()),
-            WireSource::AgentPath(path) => Source::Path(path),
+            WireSource::AgentPath(path) => Source::AgentPath(path),
             WireSource::Url(url) => Source::Url(url),
         };
         let mut file = Self::new(message.path, source);
@@ -49,8 +49,8 @@ impl From<HealthCheck> for v1::HealthCheck {
     fn from(check: HealthCheck) -> Self {
         let probe = match check.probe {
             Probe::Command(argv) => WireProbe::Command(CommandProbe { argv }),
-            Probe::Http { port_index, path } => WireProbe::Http(HttpProbe { port_index, path }),
-            Probe::Tcp { port_index } => WireProbe::Tcp(TcpProbe { port_index }),
+            Probe::Http { port_index, path, .. } => WireProbe::Http(HttpProbe { port_index, path }),
+            Probe::Tcp { port_index, .. } => WireProbe::Tcp(TcpProbe { port_index }),
             other => unreachable!("{other:?} has no form on the wire"),
         };
         Self {
@@ -69,8 +69,8 @@ impl TryFrom<v1::HealthCheck> for HealthCheck {
     fn try_from(message: v1::HealthCheck) -> Result<Self, Invalid> {
         let mut check = Self::new(match present("a health check's probe", message.probe)? {
             WireProbe::Command(CommandProbe { argv }) => Probe::Command(argv),
-            WireProbe::Http(HttpProbe { port_index, path }) => Probe::Http { port_index, path },
-            WireProbe::Tcp(TcpProbe { port_index }) => Probe::Tcp { port_index },
+            WireProbe::Http(HttpProbe { port_index, path }) => Probe::http(port_index, path),
+            WireProbe::Tcp(TcpProbe { port_index }) => Probe::tcp(port_index),
         });
         let span = |millis: Option<u64>, default| millis.map_or(default, Duration::from_millis);
         check.interval = span(message.interval_millis, check.interval);

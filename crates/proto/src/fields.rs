@@ -39,7 +39,8 @@ pub(crate) fn write_all<T, M: From<T>>(items: impl IntoIterator<Item = T>) -> Ve
     items.into_iter().map(M::from).collect()
 }
 
-pub(crate) fn millis(span: Duration) -> u64 {
+/// A span as a field in milliseconds. One that is too long becomes the longest.
+pub fn millis(span: Duration) -> u64 {
     u64::try_from(span.as_millis()).unwrap_or(u64::MAX)
 }
 

@@ -33,6 +33,7 @@ pub use credentials::{
     read_secret,
 };
 pub use dial::{Dialer, Leader, Missed, root_cause};
+pub use fields::millis;
 pub use leader::{LEADER_KEY, MASTERS_KEY, cut_short, is_cut_short, is_redirection};
 pub use masters::Masters;
 pub use refusal::{refusal_of, status_of};

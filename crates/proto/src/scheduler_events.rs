@@ -29,8 +29,8 @@ impl From<Event> for v1::SchedulerEvent {
                     .collect(),
             }),
             Event::Offer(offer) => Wire::Offer(offer.into()),
-            Event::Rescinded { offer, reason } => {
-                Wire::Rescinded(v1::Rescinded { offer_id: offer.to_string(), reason })
+            Event::Rescinded { offer, message } => {
+                Wire::Rescinded(v1::Rescinded { offer_id: offer.to_string(), message })
             }
             Event::Launched { offer, results } => Wire::Launched(v1::Launched {
                 offer_id: offer.to_string(),
@@ -68,8 +68,8 @@ impl TryFrom<v1::SchedulerEvent> for Event {
                     .collect::<Result<_, Invalid>>()?,
             }),
             Wire::Offer(offer) => Self::Offer(offer.try_into()?),
-            Wire::Rescinded(v1::Rescinded { offer_id, reason }) => {
-                Self::Rescinded { offer: offer_id.parse()?, reason: fields::message(reason) }
+            Wire::Rescinded(v1::Rescinded { offer_id, message }) => {
+                Self::Rescinded { offer: offer_id.parse()?, message: fields::message(message) }
             }
             Wire::Launched(v1::Launched { offer_id, results }) => {
                 Self::Launched { offer: offer_id.parse()?, results: read_all(results)? }

@@ -122,7 +122,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
 
 const REASONS: [(Reason, v1::Reason); 25] = [
     (Reason::Exited, v1::Reason::Exited),
-    (Reason::Signaled, v1::Reason::Signaled),
+    (Reason::Signalled, v1::Reason::Signalled),
     (Reason::OutOfMemory, v1::Reason::OutOfMemory),
     (Reason::LaunchFailed, v1::Reason::LaunchFailed),
     (Reason::InvalidTask, v1::Reason::InvalidTask),

@@ -40,6 +40,7 @@ pub fn agent_id_of(key: &[u8]) -> String {
 
 impl Token {
     /// A new token, which pins no CA.
+    #[doc(hidden)]
     pub fn generate() -> Self {
         let (mut id, mut secret) = ([0; ID_BYTES], [0; SECRET_BYTES]);
         for bytes in [&mut id[..], &mut secret] {
@@ -54,17 +55,20 @@ impl Token {
     }
 
     /// All that a master keeps of the secret.
+    #[doc(hidden)]
     pub fn hash(&self) -> Hash {
         hash_of(&self.secret)
     }
 
     /// The hash of the CA's public key.
+    #[doc(hidden)]
     pub fn pin(&self) -> Option<Hash> {
         self.pin
     }
 
     /// The same token, for a cluster with this CA.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_pin(self, pin: Option<Hash>) -> Self {
         Self { pin, ..self }
     }

@@ -175,7 +175,7 @@ fn events_survive() {
             notes: [(read("k"), [1].into())].into(),
         }),
         Event::Offer(offer(resources())),
-        Event::Rescinded { offer: read("o1-2"), reason: "r".into() },
+        Event::Rescinded { offer: read("o1-2"), message: "r".into() },
         Event::Launched { offer: read("o1-2"), results },
         Event::Update(status()),
         Event::Reconciled { answers, last: true },

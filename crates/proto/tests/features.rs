@@ -21,12 +21,13 @@ fn every_kind_of_task_file_and_probe_survives() {
     let mut spec = spec();
     survives(&spec);
     spec.kind = TaskKind::InExecutor { executor: "e".parse().unwrap(), data: [1, 2].into() };
-    let sources = [Source::Content([].into()), Source::Path("/p".into()), Source::Url("u".into())];
+    let sources =
+        [Source::Content([].into()), Source::AgentPath("/p".into()), Source::Url("u".into())];
     spec.files = sources.map(|source| File::new("f", source)).into();
     (spec.files[0].executable, spec.files[1].unpack) = (true, true);
     spec.files[2].sha256 = Some("0".repeat(64));
-    let http = Probe::Http { port_index: 1, path: "/".into() };
-    for probe in [Probe::Command(vec!["true".into()]), http, Probe::Tcp { port_index: 2 }] {
+    let http = Probe::http(1, "/");
+    for probe in [Probe::Command(vec!["true".into()]), http, Probe::tcp(2)] {
         let mut check = HealthCheck::new(probe);
         [check.interval, check.timeout, check.start_period] = [1, 2, 0].map(Duration::from_secs);
         check.max_failures = 0;
@@ -37,7 +38,7 @@ fn every_kind_of_task_file_and_probe_survives() {
 
 #[test]
 fn a_health_check_needs_only_its_probe() {
-    let check = HealthCheck::new(Probe::Tcp { port_index: 0 });
+    let check = HealthCheck::new(Probe::tcp(0));
     let probe = v1::HealthCheck::from(check.clone()).probe;
     assert_eq!(HealthCheck::try_from(v1::HealthCheck { probe, ..Default::default() }), Ok(check));
     assert!(HealthCheck::try_from(v1::HealthCheck::default()).is_err());

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_model::scheduler::{Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
 use allot_model::{NoteKey, Quantities};
-use allot_proto::{Backoff, v1};
+use allot_proto::{Backoff, millis, v1};
 use tokio::time::{Instant, sleep};
 
 use crate::shared::Shared;
@@ -134,9 +134,7 @@ impl FrameworkBuilder {
         let info = FrameworkInfo::try_from(v1::FrameworkInfo {
             name: self.name,
             roles: self.roles,
-            failover_timeout_millis: Some(
-                self.failover_timeout.as_millis().try_into().unwrap_or(u64::MAX),
-            ),
+            failover_timeout_millis: Some(millis(self.failover_timeout)),
         })?;
         let instance = uuid::Uuid::new_v4().simple().to_string().parse()?;
         let mut state = State::new(info.clone(), instance, self.claim);

@@ -69,6 +69,7 @@ impl Error {
     }
 
     /// The status with which a gRPC service passes this on.
+    #[doc(hidden)]
     pub fn into_status(self) -> Status {
         match self {
             Self::Invalid(invalid) => allot_proto::status_of(invalid.into()),

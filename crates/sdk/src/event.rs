@@ -58,7 +58,7 @@ pub enum Event {
         /// The offer.
         id: OfferId,
         /// Why, for people.
-        reason: String,
+        message: String,
     },
     /// A task given to [`Offer::launch`] did not start, and the SDK has forgotten it. Its demand,
     /// if any, has risen by one again, so another offer will come.
@@ -69,7 +69,7 @@ pub enum Event {
         /// The task, which keeps that id. It may be launched again.
         task: Task,
         /// Why, for people.
-        reason: String,
+        message: String,
     },
     /// The master did not record a declared demand, and the SDK has withdrawn it.
     #[non_exhaustive]
@@ -77,7 +77,7 @@ pub enum Event {
         /// The demand.
         key: DemandKey,
         /// Why, for people.
-        reason: String,
+        message: String,
     },
     /// The answer to [`reconcile`](crate::Framework::reconcile), for one task.
     #[non_exhaustive]
@@ -123,7 +123,7 @@ pub enum Event {
     #[non_exhaustive]
     Disconnected {
         /// Why, for people.
-        reason: String,
+        message: String,
     },
     /// The connection is back.
     #[non_exhaustive]

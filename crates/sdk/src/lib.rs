@@ -11,15 +11,19 @@
 //! `examples/work_queue.rs`. An [`Operator`] lists what is in the cluster, reads output, and
 //! sets roles and reservations. An [`Executor`] is a framework's own long-lived process on an
 //! agent; see `examples/spark.rs`.
+//!
+//! What these pages do not show is for Allot's own crates, and may change in any release.
 
 #![warn(missing_docs)]
 
+pub mod api;
 mod builder;
 mod dial;
 mod error;
 mod event;
 mod executor;
 mod executors;
+mod feed;
 mod framework;
 mod link;
 mod needs;
@@ -33,22 +37,32 @@ mod watch;
 
 pub use allot_model::scheduler::NoteSwap;
 pub use allot_model::{
-    AgentId, Attributes, Command, Constraint, Demand, DemandKey, Enforcement, File, FrameworkId,
-    FrameworkName, Grant, HealthCheck, Hostname, Indices, Invalid, Limit, NoteKey, OfferId,
-    Outcome, Principal, Probe, Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources,
-    RevocationId, RoleName, RoleSettings, RoleUpdate, Rule, Source, TaskId, TaskSpec, TaskState,
-    TaskStatus, Time, TokenKind, Weight, limits, units,
+    AgentId, Attributes, Command, Constraint, Demand, DemandKey, DeviceName, Enforcement, File,
+    FrameworkId, FrameworkName, Grant, HealthCheck, Hostname, Invalid, Limit, NoteKey, OfferId,
+    Outcome, Ports, Principal, Probe, Quantities, Reason, Refusal, RefusalKind, ResourceName,
+    Resources, RevocationId, RevocationMode, RoleName, RoleSettings, RoleUpdate, Rule, Source,
+    TaskId, TaskKind, TaskSpec, TaskState, TaskStatus, Time, TokenKind, Weight,
 };
-/// The messages of the gRPC API, in which [`Operator`] answers.
-pub use allot_proto::v1 as api;
+// For the scheduler of jobs.
+#[doc(hidden)]
+pub use allot_model::{Indices, suggestion};
 pub use allot_proto::{Credentials, Token};
 pub use builder::FrameworkBuilder;
 pub use error::Error;
 pub use event::Event;
 pub use executor::{Executor, ExecutorEvent, ExecutorTask};
 pub use framework::Framework;
-pub use offer::Offer;
-pub use operator::{EventWatch, Operator, TaskQuery};
+pub use offer::{DrainWindow, Offer};
+pub use operator::{EventWatch, JobChange, Operator, TaskQuery};
 pub use output::{Output, OutputReader, Stream};
 pub use task::Task;
 pub use watch::AgentWatch;
+
+/// The bounds on what a program may send. A later release may raise them.
+pub mod limits {
+    pub use allot_model::limits::{
+        ALL_NOTES_BYTES, CONSTRAINTS, DEMAND_COUNT, EXECUTOR_MESSAGE_BYTES, FILES, GRACE,
+        MESSAGE_BYTES, NAME_BYTES, NOTE_BYTES, NOTES, PAYLOAD_BYTES, ROLES_PER_FRAMEWORK,
+        TASK_BYTES, TASKS_PER_CALL, TIMEOUT,
+    };
+}

@@ -22,6 +22,16 @@ pub struct Offer {
     first: Box<scheduler::Offer>,
 }
 
+/// When an agent is to be drained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DrainWindow {
+    /// From then on it takes no new tasks.
+    pub start: Time,
+    /// The tasks that remain then are revoked.
+    pub deadline: Time,
+}
+
 impl Offer {
     pub(crate) fn new(shared: Arc<Shared>, first: Box<scheduler::Offer>) -> Self {
         Self { shared, first }
@@ -75,10 +85,9 @@ impl Offer {
         self.read(|offer| offer.open)
     }
 
-    /// The start and the deadline of the agent's drain, if one is planned. Tasks that remain at
-    /// the deadline are revoked.
-    pub fn drain(&self) -> Option<(Time, Time)> {
-        self.read(|offer| offer.drain)
+    /// The agent's drain, if one is planned.
+    pub fn drain(&self) -> Option<DrainWindow> {
+        self.read(|offer| offer.drain).map(|(start, deadline)| DrainWindow { start, deadline })
     }
 
     /// How much longer the offer is safe from other frameworks. After that it is rescinded as soon

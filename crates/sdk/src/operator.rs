@@ -1,4 +1,4 @@
-//! The client for operators' tools: listings, explanations, kills, roles and reservations.
+//! The client for operators' tools: its connection, listings, explanations and kills.
 
 mod backup;
 mod connection;
@@ -6,26 +6,29 @@ mod events;
 mod jobs;
 mod maintenance;
 mod masters;
+mod roles;
+mod sandboxes;
 mod tokens;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{AgentId, Resources, RoleName, RoleSettings, RoleUpdate, TaskId, limits};
-use allot_proto::Channel;
+use allot_model::{Resources, RoleName, limits};
 use allot_proto::v1::operator_client::OperatorClient;
+use allot_proto::{Channel, v1 as api};
 use tonic::{Response, Status};
 
 use self::connection::{Connection, Repeat};
 pub use self::events::EventWatch;
-use crate::{AgentWatch, Credentials, Error, OutputReader, api, dial};
+pub use self::jobs::JobChange;
+use crate::{AgentWatch, Credentials, Error, dial};
 
 /// Reads never wait for storage, so a master that takes this long is not working.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// For calls that wait for a commit, or for a task to write something.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Client = OperatorClient<Channel>;
+pub(crate) type Client = OperatorClient<Channel>;
 
 /// Looks at a cluster, stops work in it, and sets its roles. Clones share one connection.
 ///
@@ -151,91 +154,10 @@ impl Operator {
         self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await
     }
 
-    /// Every role that has settings, frameworks, tasks or reservations, and the roles above them.
-    pub async fn roles(&self) -> Result<Vec<api::RoleView>, Error> {
-        let send = |mut client: Client, request| async move { client.list_roles(request).await };
-        let request = |page| api::ListRolesRequest { page };
-        self.list(request, send, |page| (page.roles, page.next_page_token)).await
-    }
-
-    /// Changes a role's settings, and returns them all once they are stored. Offers that the new
-    /// settings would not have allowed are rescinded.
-    pub async fn set_role(
-        &self,
-        role: &RoleName,
-        update: RoleUpdate,
-    ) -> Result<RoleSettings, Error> {
-        let send = |mut client: Client, request| async move { client.set_role(request).await };
-        let request = api::SetRoleRequest::from((role.clone(), update));
-        let settings = self.call(WAIT_TIMEOUT, request, send).await?.settings.unwrap_or_default();
-        RoleSettings::try_from(settings)
-            .map_err(|why| Error::Internal(format!("the master sent malformed settings: {why}")))
-    }
-
-    /// Returns a role to its defaults. Its tasks, reservations and sub-roles stay.
-    /// It may fail with [`Error::CutOff`].
-    pub async fn remove_role(&self, role: &RoleName) -> Result<(), Error> {
-        let send = |mut client: Client, request| async move { client.remove_role(request).await };
-        let request = api::RemoveRoleRequest { role: role.to_string() };
-        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await.map(drop)
-    }
-
-    /// Ties part of the agent with this id or hostname to a role, in place of the role's earlier
-    /// dynamic reservation there. What other roles' tasks use of it is theirs until they end.
-    pub async fn reserve(
-        &self,
-        agent: &str,
-        role: &RoleName,
-        resources: Resources,
-    ) -> Result<api::ReserveResponse, Error> {
-        let send = |mut client: Client, request| async move { client.reserve(request).await };
-        let (role, resources) = (role.to_string(), Some(resources.into()));
-        self.call(WAIT_TIMEOUT, api::ReserveRequest { agent: agent.into(), role, resources }, send)
-            .await
-    }
-
-    /// Removes a role's dynamic reservation on the agent with this id or hostname.
-    /// It may fail with [`Error::CutOff`].
-    pub async fn unreserve(
-        &self,
-        agent: &str,
-        role: &RoleName,
-    ) -> Result<api::UnreserveResponse, Error> {
-        let send = |mut client: Client, request| async move { client.unreserve(request).await };
-        let request = api::UnreserveRequest { agent: agent.into(), role: role.to_string() };
-        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await
-    }
-
     /// Follows the agents and their free capacity. It connects at its first
     /// [`next`](AgentWatch::next).
     pub fn watch_agents(&self) -> AgentWatch {
         AgentWatch::new(self.0.dialer.clone())
-    }
-
-    /// Reads a task's output from the start: what it has written so far or, with `follow`, all
-    /// that it writes until it ends.
-    pub fn output(&self, task: &TaskId, follow: bool) -> OutputReader {
-        OutputReader::new(self.clone(), task, follow)
-    }
-
-    /// Reads part of a file, or of a directory's entries, in a task's sandbox. `path` is relative
-    /// to the sandbox, and links are never followed. Until the answer is the `last`, ask again with
-    /// `offset` raised by the bytes or entries that came.
-    pub async fn read_file(
-        &self,
-        task: &TaskId,
-        path: &str,
-        offset: u64,
-    ) -> Result<api::ReadFileResponse, Error> {
-        let send = |mut client: Client, request| async move { client.read_file(request).await };
-        let request = api::ReadFileRequest { task_id: task.to_string(), path: path.into(), offset };
-        self.call(WAIT_TIMEOUT, request, send).await
-    }
-
-    /// What one agent's live tasks use now. It is refused as busy while the agent is away.
-    pub async fn usage(&self, agent: &AgentId) -> Result<api::ReadUsageResponse, Error> {
-        let send = |mut client: Client, request| async move { client.read_usage(request).await };
-        self.call(WAIT_TIMEOUT, api::ReadUsageRequest { agent_id: agent.to_string() }, send).await
     }
 
     /// How many more tasks of `shape` would fit, and what stops the next. With a role, its limit,
@@ -250,14 +172,6 @@ impl Operator {
         let role = role.map(ToString::to_string).unwrap_or_default();
         self.call(READ_TIMEOUT, api::CountRoomRequest { shape: Some(shape.into()), role }, send)
             .await
-    }
-
-    pub(crate) async fn read_output(
-        &self,
-        request: api::ReadOutputRequest,
-    ) -> Result<api::ReadOutputResponse, Error> {
-        let send = |mut client: Client, request| async move { client.read_output(request).await };
-        self.call(WAIT_TIMEOUT, request, send).await
     }
 
     async fn list<Q: Clone, A, T, F: Future<Output = Result<Response<A>, Status>>>(

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use allot_model::TaskId;
-use allot_proto::Backoff;
+use allot_proto::{Backoff, v1 as api};
 use tokio::time::Instant;
 
-use crate::{Error, Operator, api};
+use crate::{Error, Operator};
 
 /// One of a task's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -96,6 +96,12 @@ impl Task {
         self
     }
 
+    /// The id that events carry, given a task's id in the cluster. They differ once the SDK has
+    /// run the task again.
+    pub fn first_id(id: &TaskId) -> TaskId {
+        crate::state::known_as(id)
+    }
+
     /// Sets a name for listings. It need not be unique.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = name.into();

@@ -4,16 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::limits;
-use allot_proto::Backoff;
-use allot_proto::v1::operator_client::OperatorClient;
-use tokio::time::{Instant, sleep_until, timeout};
-use tonic::Streaming;
+use allot_proto::v1 as api;
 
-use crate::dial::{self, Dialer, Leader};
-use crate::{Error, api};
-
-const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::Error;
+use crate::dial::Dialer;
+use crate::feed::Feed;
+use crate::operator::Client;
 
 /// Follows the agents, their attributes and their free capacity. Made by
 /// [`Operator::watch_agents`](crate::Operator::watch_agents) or
@@ -29,37 +25,22 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 /// ```
 #[derive(Debug)]
 pub struct AgentWatch {
-    dialer: Arc<Dialer>,
-    /// On a connection of its own, so that a watch that nobody reads holds up no other call.
-    stream: Option<(Streaming<api::AgentChanges>, Leader)>,
+    feed: Feed<api::AgentChanges>,
     agents: BTreeMap<String, api::AgentView>,
     /// A listing that is still arriving. It replaces `agents` once it is whole.
     listing: Option<BTreeMap<String, api::AgentView>>,
-    patience: Duration,
-    backoff: Backoff,
-    failing_since: Option<Instant>,
-    dial_at: Instant,
 }
 
 impl AgentWatch {
     pub(crate) fn new(dialer: Arc<Dialer>) -> Self {
-        Self {
-            dialer,
-            stream: None,
-            agents: BTreeMap::new(),
-            listing: None,
-            patience: Duration::from_secs(600),
-            backoff: Backoff::gentle(),
-            failing_since: None,
-            dial_at: Instant::now(),
-        }
+        Self { feed: Feed::new(dialer), agents: BTreeMap::new(), listing: None }
     }
 
     /// Sets how long [`next`](Self::next) keeps trying while no master leads. The default is 10
     /// minutes.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
-        self.patience = patience;
+        self.feed.patience = patience;
         self
     }
 
@@ -76,46 +57,16 @@ impl AgentWatch {
     ///
     /// After an error or a cancellation, calling again goes on with nothing missed.
     pub async fn next(&mut self) -> Result<api::AgentChanges, Error> {
+        let open = |mut client: Client| async move {
+            client.watch_agents(api::WatchAgentsRequest {}).await
+        };
         loop {
-            match self.read().await {
-                Ok(changes) => {
-                    self.failing_since = None;
-                    if let Some(changes) = self.apply(changes) {
-                        self.backoff.reset();
-                        return Ok(changes);
-                    }
-                }
-                Err(error) => {
-                    self.stream = None;
-                    self.dial_at = Instant::now() + self.backoff.next_delay();
-                    let failing_for = self.failing_since.get_or_insert_with(Instant::now).elapsed();
-                    if !error.is_transient() || failing_for >= self.patience {
-                        self.failing_since = None;
-                        return Err(error);
-                    }
-                }
+            let changes = self.feed.next(open).await?;
+            if let Some(changes) = self.apply(changes) {
+                self.feed.reset_backoff();
+                return Ok(changes);
             }
         }
-    }
-
-    async fn read(&mut self) -> Result<api::AgentChanges, Error> {
-        let masters = self.dialer.given();
-        let failed = |status| Error::from_status(masters, &status);
-        let (stream, _) = match &mut self.stream {
-            Some(stream) => stream,
-            none => {
-                sleep_until(self.dial_at).await;
-                let leader = dial::leader(&self.dialer).await?;
-                let mut client = OperatorClient::new(leader.channel())
-                    .max_decoding_message_size(limits::WIRE_BYTES);
-                let opened = timeout(OPEN_TIMEOUT, client.watch_agents(api::WatchAgentsRequest {}))
-                    .await
-                    .map_err(|_| Error::unreachable(masters, "it does not answer"))?;
-                none.insert((opened.map_err(failed)?.into_inner(), leader))
-            }
-        };
-        let changes = stream.message().await.map_err(failed)?;
-        changes.ok_or_else(|| Error::unreachable(masters, "it closed the connection"))
     }
 
     /// What to tell the program, which is nothing in the middle of a listing.
@@ -155,8 +106,9 @@ mod tests {
 
     #[test]
     fn the_old_picture_stands_until_a_new_listing_is_whole() {
-        let mut watch =
-            AgentWatch::new(dial::dialer("127.0.0.1:1", crate::Credentials::none()).unwrap());
+        let mut watch = AgentWatch::new(
+            crate::dial::dialer("127.0.0.1:1", crate::Credentials::none()).unwrap(),
+        );
         watch.apply(changes(true, &["a", "b"], true));
         assert_eq!(watch.apply(changes(true, &["b"], false)), None);
         assert_eq!(Vec::from_iter(watch.agents.keys()), ["a", "b"]);

@@ -53,8 +53,8 @@ fn each_way_to_end_is_reported_with_its_cause() {
     stranger.command.user = Some("no-such-user".into());
     for (task, reason, exit_code, words) in [
         (script("code", "exit 3"), Reason::Exited, Some(3), "code 3"),
-        (script("signal", "kill -USR1 $$"), Reason::Signaled, None, "SIGUSR1"),
-        (script("real-time", "kill -40 $$"), Reason::Signaled, None, "signal 40"),
+        (script("signal", "kill -USR1 $$"), Reason::Signalled, None, "SIGUSR1"),
+        (script("real-time", "kill -40 $$"), Reason::Signalled, None, "signal 40"),
         (task("name", &["no-such-thing"]), Reason::LaunchFailed, Some(127), "not found in PATH"),
         (task("path", &["./gone.sh"]), Reason::LaunchFailed, Some(127), "\"./gone.sh\" not found"),
         (task("data", &["/etc/passwd"]), Reason::LaunchFailed, Some(126), "permission denied"),

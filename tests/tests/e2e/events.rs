@@ -36,7 +36,10 @@ async fn every_kind_is_logged_filtered_and_printed_as_text() {
     let tasks = events(&cluster, "--kind task");
     assert!(whats(&tasks).ends_with(&["running", "finished"]), "{tasks:?}");
     assert_eq!([&tasks[0]["framework"], &tasks[0]["hostname"]], ["once", "agent-0"]);
-    assert_eq!(events(&cluster, &format!("--task {}", tasks[0]["task"].as_str().unwrap())), tasks);
+    assert_eq!(
+        events(&cluster, &format!("--task {}", tasks[0]["task_id"].as_str().unwrap())),
+        tasks
+    );
     assert_eq!(whats(&events(&cluster, "--framework hoarder")), ["connected", "rescinded"]);
     let others = events(&cluster, "--kind agent,revocation");
     assert_eq!(whats(&others), ["connected", "cordoned", "mode"]);
@@ -76,7 +79,7 @@ async fn a_revocation_is_explained_and_says_who_lost_what_to_whom_and_why() {
     story.dedup_by_key(|event| event["what"].clone());
     assert_eq!(whats(&story), ["would_revoke", "noticed", "signalled", "completed"]);
     for event in &story[..3] {
-        let facts = ["framework", "task", "hostname", "claimant", "reason"].map(|it| &event[it]);
+        let facts = ["framework", "task_id", "hostname", "claimant", "reason"].map(|it| &event[it]);
         assert_eq!(json!(facts), json!(["low", victim, "agent-0", "high", "priority"]));
         let message = event["message"].as_str().unwrap();
         assert!(message.starts_with("low ") && message.contains("(cpus:16;"), "{message}");

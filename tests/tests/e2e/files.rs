@@ -56,7 +56,7 @@ fn files_of_every_source_are_the_tasks_own_before_it_starts() {
     let packed = Command::new("sh").args(["-c", pack]).current_dir(rig.site.scratch()).status();
     assert!(packed.unwrap().success());
     let path = rig.site.scratch().join("a.tgz").display().to_string();
-    let mut archive = File::new("in", Source::Path(path));
+    let mut archive = File::new("in", Source::AgentPath(path));
     let mut download = File::new("abc", Source::Url(format!("http://127.0.0.1:{port}/moved")));
     let mut program = inline("bin/run", "#!/bin/sh\ncat ../abc d/l -; find .. ! -user $(id -u)");
     (archive.unpack, program.executable) = (true, true);
@@ -78,7 +78,7 @@ fn a_failed_fetch_names_its_cause_and_the_task_never_runs() {
     let (mut rig, port) = (Rig::start("none"), serve(answer));
     let url = |path| File::new("f", Source::Url(format!("http://127.0.0.1:{port}{path}")));
     let local = |name: &str| {
-        File::new("f", Source::Path(rig.site.scratch().join(name).display().to_string()))
+        File::new("f", Source::AgentPath(rig.site.scratch().join(name).display().to_string()))
     };
     let closed = rig.site.scratch().join("closed");
     fs::write(&closed, "").unwrap();
@@ -192,7 +192,7 @@ fn a_sandbox_is_read_in_parts_and_only_as_its_user_could() {
 #[ignore = "needs root and cgroups"]
 fn the_fetcher_is_in_the_tasks_cgroup_and_a_link_to_anothers_file_shows_nothing() {
     let mut rig = Rig::start("cgroups");
-    let own = File::new("f", Source::Path("/proc/self/cgroup".into()));
+    let own = File::new("f", Source::AgentPath("/proc/self/cgroup".into()));
     let output = rig.run(with(task("t", &["cat", "f"]), [own])).1;
     assert!(output.contains("/t-t\n"), "{output}");
 

@@ -63,7 +63,7 @@ fn http_and_tcp_checks_follow_the_tasks_port() {
         task.resources = format!("cpus:1;ports:[{port}]").parse().unwrap();
         task
     };
-    rig.launch(on_port("http", Probe::Http { port_index: 0, path: "/well".into() }));
+    rig.launch(on_port("http", Probe::http(0, "/well")));
     for (sequence, status, healthy) in [(2, 204, true), (3, 503, false), (4, 302, true)] {
         let (mut stream, _) = wait_for("the agent asks", || listener.accept().ok());
         let lines = BufReader::new(&stream).lines().map(Result::unwrap);
@@ -75,7 +75,7 @@ fn http_and_tcp_checks_follow_the_tasks_port() {
     rig.kill("http");
     assert_eq!(update(&mut rig, "http", 5).state.outcome(), Some(Outcome::Killed));
 
-    rig.launch(on_port("tcp", Probe::Tcp { port_index: 0 }));
+    rig.launch(on_port("tcp", Probe::tcp(0)));
     assert_eq!(update(&mut rig, "tcp", 2).healthy, Some(true));
     drop(listener);
     assert_eq!(update(&mut rig, "tcp", 3).healthy, Some(false));

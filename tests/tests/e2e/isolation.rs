@@ -60,7 +60,7 @@ fn an_oom_kill_is_reported_with_limit_and_peak_even_if_only_a_child_died() {
         );
     }
     let (end, _) = rig.run(script("look-alike", "kill -9 $$"));
-    assert_eq!(end.reason, Some(Reason::Signaled));
+    assert_eq!(end.reason, Some(Reason::Signalled));
     assert!(end.mem_peak.unwrap() < 32 * MIB, "{end:?}");
 
     let mut tiny = task("tiny", &["true"]);

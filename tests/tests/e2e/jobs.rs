@@ -379,7 +379,7 @@ fn jobs_run_under_their_submitters_rights() {
     run(&alice, "").success();
     let job = cluster.allot(&reader, "job status web --json").json();
     assert_eq!((&job["role"], &job["owner"]), (&json!("users/alice"), &json!("alice")));
-    let kill = format!("kill {}", job["instances"][0]["task"].as_str().unwrap());
+    let kill = format!("kill {}", job["instances"][0]["task_id"].as_str().unwrap());
     for command in ["job stop web", &kill, "framework teardown allot.jobs.alice"] {
         assert!(cluster.allot(&bob, command).failure().stderr.contains("another principal"));
     }

@@ -92,8 +92,8 @@ async fn a_window_is_announced_in_offers_and_no_repeat_puts_it_off() {
     let drain = "agent drain agent-0 --in 2h --deadline 30min --reason kernel";
     let said = allot(&cluster, drain);
     assert!(said.starts_with("agent-0 is to be drained from 2"), "{said}");
-    let (start, deadline) = next_offer(&mut framework).await.drain().unwrap();
-    assert_eq!(deadline.since(start), Duration::from_secs(1800));
+    let window = next_offer(&mut framework).await.drain().unwrap();
+    assert_eq!(window.deadline.since(window.start), Duration::from_secs(1800));
     assert!(before.is_rescinded());
     let planned = maintenance(&cluster, "agent-0");
     assert_eq!([&planned["state"], &planned["reason"]], ["drain_planned", "kernel"]);

@@ -76,7 +76,7 @@ fn the_figures_follow_a_queue_a_revocation_and_an_agent_that_goes() {
         ("allot_wait_seconds_count{role='eng/web'}", 2.0),
         ("allot_start_seconds_count", 2.0),
         ("allot_agents{state='active'}", 1.0),
-        ("allot_agent_tasks{agent='agent-0'}", 2.0),
+        ("allot_agent_live_tasks{agent='agent-0'}", 2.0),
         ("allot_agent_used{agent='agent-0',resource='cpus'}", 0.08),
     ]);
     for series in [
@@ -91,7 +91,7 @@ fn the_figures_follow_a_queue_a_revocation_and_an_agent_that_goes() {
     run(&cluster, &["--role", "ops", "--name", "brief"], "true").success();
     let page = Page::of(&cluster);
     page.has(&[
-        ("allot_revocations_total{reason='fair_share'}", 1.0),
+        ("allot_tasks_revoked_total{reason='fair_share'}", 1.0),
         ("allot_tasks_ended_total{outcome='revoked'}", 1.0),
         ("allot_tasks_ended_total{outcome='finished'}", 1.0),
     ]);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use allot_proto::v1;
 use allot_sdk::{Event, Framework, Operator, Outcome, Resources, TaskId, TaskState, api};
 use allot_tests::{Cluster, within_deadline};
 
@@ -226,20 +227,20 @@ async fn an_absurd_demand_count_is_refused_with_its_cause() {
     assert_eq!(next_offer(&mut framework).await.slots(&"own".parse().unwrap()), 16);
 
     // A client without the SDK's checks gets the same answer from the master.
-    use api::scheduler_call::Call;
-    let info = Some(api::FrameworkInfo { name: "raw".into(), ..Default::default() });
-    let subscribe = api::Subscribe { info, instance_id: "one".into(), claim: None };
+    use v1::scheduler_call::Call;
+    let info = Some(v1::FrameworkInfo { name: "raw".into(), ..Default::default() });
+    let subscribe = v1::Subscribe { info, instance_id: "one".into(), claim: None };
     let declare =
-        api::SchedulerCall::from(allot_model::scheduler::Call::Declare(demand(small(), 1 << 63)));
+        v1::SchedulerCall::from(allot_model::scheduler::Call::Declare(demand(small(), 1 << 63)));
     let (calls, sent) = tokio::sync::mpsc::unbounded_channel();
-    calls.send(api::SchedulerCall { call: Some(Call::Subscribe(subscribe)) }).unwrap();
+    calls.send(v1::SchedulerCall { call: Some(Call::Subscribe(subscribe)) }).unwrap();
     let address = format!("http://{}", cluster.address());
-    let mut client = api::scheduler_client::SchedulerClient::connect(address).await.unwrap();
+    let mut client = v1::scheduler_client::SchedulerClient::connect(address).await.unwrap();
     let sent = tokio_stream::wrappers::UnboundedReceiverStream::new(sent);
     let mut events = client.session(sent).await.unwrap().into_inner();
     let refusal = within_deadline("the refusal", async {
         loop {
-            use api::scheduler_event::Event::{DemandRefused, Subscribed};
+            use v1::scheduler_event::Event::{DemandRefused, Subscribed};
             match events.message().await.unwrap().unwrap().event {
                 Some(Subscribed(_)) => calls.send(declare.clone()).unwrap(),
                 Some(DemandRefused(refusal)) => return refusal.message,

@@ -101,7 +101,7 @@ fn health_is_reported_as_it_changes_and_ends_a_task_that_stays_unwell() {
     let quick = ["--health-interval", "100ms", "--health-start-period", "0s"];
     let well = cluster.scratch().join("well");
     let probe = format!("test -e {}", well.display());
-    let flags = [&quick[..], &["--health-cmd", &probe, "--health-failures", "0"]].concat();
+    let flags = [&quick[..], &["--health-cmd", &probe, "--health-max-failures", "0"]].concat();
     fs::write(&well, "").unwrap();
     let client = start(&cluster, &flags, "until [ -e gate ]; do sleep 0.05; done");
     client.wait_for_output("is healthy");

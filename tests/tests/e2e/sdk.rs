@@ -76,7 +76,7 @@ async fn outcomes(framework: &mut Framework) -> BTreeMap<TaskId, Outcome> {
                     assert!(outcomes.insert(id, outcome).is_none())
                 }
                 Event::TaskUpdated { id, .. } => assert!(!outcomes.contains_key(&id)),
-                Event::LaunchDropped { reason, .. } => panic!("a launch was dropped: {reason}"),
+                Event::LaunchDropped { message, .. } => panic!("a launch was dropped: {message}"),
                 _ => {}
             }
         }
@@ -335,7 +335,7 @@ async fn a_silent_master_is_noticed_and_a_dead_address_is_skipped() {
     let mut framework = connect("listener", &format!("{},{address}", dead.address())).await;
     wire.loses_events.store(true, SeqCst);
     let lost =
-        |event| if let Event::Disconnected { reason, .. } = event { Some(reason) } else { None };
+        |event| if let Event::Disconnected { message, .. } = event { Some(message) } else { None };
     assert!(until(&mut framework, lost).await.contains("silent"));
 
     let id = framework.submit(script(&cluster, "true"));

@@ -67,7 +67,7 @@ impl Files {
             path: file.path.clone(),
             origin: match &file.source {
                 Source::Content(content) => Some(Origin::Content(content.to_vec())),
-                Source::Path(path) => Some(Origin::Path(path.clone())),
+                Source::AgentPath(path) => Some(Origin::Path(path.clone())),
                 Source::Url(url) => Some(Origin::Url(url.clone())),
                 _ => None,
             },

@@ -69,10 +69,10 @@ impl Health {
                 (health.argv, health.env) = (argv.clone(), launch.env.clone());
                 (health.cwd, health.user) = (launch.cwd.clone(), launch.user.clone());
             }
-            Probe::Http { port_index, path } => {
+            Probe::Http { port_index, path, .. } => {
                 (health.port, health.http_path) = (port(*port_index)?, Some(path.clone()));
             }
-            Probe::Tcp { port_index } => health.port = port(*port_index)?,
+            Probe::Tcp { port_index, .. } => health.port = port(*port_index)?,
             _ => return None,
         }
         Some(health)

@@ -98,8 +98,8 @@ struct Listed {
     #[serde(flatten)]
     allowed: Allowed,
     state: &'static str,
-    created: Moment,
-    expires: Option<Moment>,
+    created_at: Moment,
+    expires_at: Option<Moment>,
 }
 
 impl From<api::TokenView> for Listed {
@@ -112,14 +112,14 @@ impl From<api::TokenView> for Listed {
                 (_, true) => "expired",
                 _ => "valid",
             },
-            created: Moment::from_micros(view.created_unix_micros),
-            expires: view.expires_unix_micros.map(Moment::from_micros),
+            created_at: Moment::from_micros(view.created_unix_micros),
+            expires_at: view.expires_unix_micros.map(Moment::from_micros),
         }
     }
 }
 
 fn report(token: Listed) -> anyhow::Result<()> {
-    let fate = match (token.state, token.expires) {
+    let fate = match (token.state, token.expires_at) {
         ("valid", Some(at)) => format!("expires at {}", at.to_the_second()),
         (state, _) => format!("is {state}"),
     };
@@ -139,10 +139,10 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::List(format) => {
             let tokens: Vec<Listed> =
                 operator.tokens().await?.into_iter().map(Into::into).collect();
-            let header = ["ID", "PRINCIPAL", "KIND", "ROLES", "TASK USERS", "STATE", "EXPIRES"];
+            let header = ["ID", "PRINCIPAL", "KIND", "ROLES", "TASK-USERS", "STATE", "EXPIRES"];
             output::listing(format, &tokens, header, |it| {
                 let [principal, kind, roles, users] = it.allowed.cells();
-                let expires = it.expires.map(Moment::to_the_second).unwrap_or_default();
+                let expires = it.expires_at.map(Moment::to_the_second).unwrap_or_default();
                 [it.id.clone(), principal, kind, roles, users, it.state.into(), expires]
             })
         }
@@ -154,7 +154,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             match operator.identity().await?.map(|it| Allowed::from(api::Grant::from(it))) {
                 own if format.json => output::json(&own),
                 Some(own) => output::table([
-                    ["PRINCIPAL", "KIND", "ROLES", "TASK USERS"].map(String::from),
+                    ["PRINCIPAL", "KIND", "ROLES", "TASK-USERS"].map(String::from),
                     own.cells(),
                 ]),
                 None => output::line("this master has no credentials, and allows everything"),

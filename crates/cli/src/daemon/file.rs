@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use allot_model::suggestion;
 use anyhow::{Context, bail, ensure};
 use clap::Arg;
 use toml::de::DeValue;
@@ -26,7 +27,7 @@ pub fn read<'a>(path: &Path, flags: &[&'a Arg]) -> anyhow::Result<Vec<Entry<'a>>
         let (place, key, value) = (place(key.span().start), key.get_ref(), value.get_ref());
         let long = key.to_ascii_lowercase().replace('_', "-");
         let Some(&flag) = flags.iter().find(|flag| flag.get_long() == Some(&long)) else {
-            bail!("{place}: unknown key {key:?}; {}", suggestion(&long, value, flags));
+            bail!("{place}: unknown key {key:?}; {}", remedy(&long, value, flags));
         };
         ensure!(entries.iter().all(|entry| entry.flag != flag), "{place}: {long} is given twice");
         let origin = format!("{place}: {key}");
@@ -35,14 +36,12 @@ pub fn read<'a>(path: &Path, flags: &[&'a Arg]) -> anyhow::Result<Vec<Entry<'a>>
     Ok(entries)
 }
 
-fn suggestion(unknown: &str, value: &DeValue, flags: &[&Arg]) -> String {
+fn remedy(unknown: &str, value: &DeValue, flags: &[&Arg]) -> String {
     let keys = || flags.iter().filter_map(|flag| flag.get_long());
-    let nearest = (keys().map(|key| (strsim::jaro_winkler(unknown, key), key)))
-        .max_by(|(left, _), (right, _)| left.total_cmp(right));
-    match nearest {
-        Some((likeness, key)) if likeness > 0.8 => format!("did you mean {key:?}?"),
-        _ if value.is_table() => "keys go at the top of the file, under no [section]".into(),
-        _ => format!("the keys are {}", keys().collect::<Vec<_>>().join(", ")),
+    match suggestion(unknown, keys()) {
+        Some(hint) => hint,
+        None if value.is_table() => "keys go at the top of the file, under no [section]".into(),
+        None => format!("the keys are {}", keys().collect::<Vec<_>>().join(", ")),
     }
 }
 

@@ -183,14 +183,7 @@ fn grace(text: &str) -> Result<Duration, &'static str> {
 
 impl Args {
     pub(super) fn role(&self, grant: Option<Grant>) -> RoleName {
-        let granted = || {
-            let grant = grant?;
-            grant
-                .roles
-                .first()
-                .cloned()
-                .or_else(|| format!("users/{}", grant.principal).parse().ok())
-        };
+        let granted = || grant?.default_role().ok();
         self.role.clone().or_else(granted).unwrap_or_else(login_role)
     }
 

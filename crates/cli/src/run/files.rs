@@ -12,7 +12,7 @@ pub fn fetch(text: &str) -> Result<File, String> {
     let mut parts = text.split(',');
     let place = parts.next().unwrap_or_default();
     let (source, path) = match place.split_once("://") {
-        _ if place.starts_with('/') => (Source::Path(place.into()), place),
+        _ if place.starts_with('/') => (Source::AgentPath(place.into()), place),
         Some((_, rest)) => {
             let rest = rest.split(['?', '#']).next().unwrap_or_default();
             (Source::Url(place.into()), rest.split_once('/').map_or("", |(_, path)| path))

@@ -32,7 +32,7 @@ pub struct HealthArgs {
     health_start_period: Option<Duration>,
     /// Kill the task after this many failures in a row; 0 never does [default: 3]
     #[arg(long, value_name = "N", requires = "probe")]
-    health_failures: Option<u32>,
+    health_max_failures: Option<u32>,
 }
 
 impl HealthArgs {
@@ -45,14 +45,14 @@ impl HealthArgs {
         let port_index = self.health_port.unwrap_or(0);
         let mut check = HealthCheck::new(match (&self.health_cmd, &self.health_http) {
             (Some(script), _) => Probe::Command(["/bin/sh", "-c", script].map(Into::into).into()),
-            (_, Some(path)) => Probe::Http { port_index, path: path.clone() },
-            _ if self.health_tcp => Probe::Tcp { port_index },
+            (_, Some(path)) => Probe::http(port_index, path),
+            _ if self.health_tcp => Probe::tcp(port_index),
             _ => return None,
         });
         check.interval = self.health_interval.unwrap_or(check.interval);
         check.timeout = self.health_timeout.unwrap_or(check.timeout);
         check.start_period = self.health_start_period.unwrap_or(check.start_period);
-        check.max_failures = self.health_failures.unwrap_or(check.max_failures);
+        check.max_failures = self.health_max_failures.unwrap_or(check.max_failures);
         Some(check)
     }
 }

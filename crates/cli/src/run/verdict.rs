@@ -57,7 +57,7 @@ mod tests {
         for (outcome, code, signal, reason, expected) in [
             (Outcome::Finished, Some(0), None, Reason::Exited, 0),
             (Outcome::Failed, Some(3), None, Reason::Exited, 3),
-            (Outcome::Failed, None, Some(11), Reason::Signaled, 139),
+            (Outcome::Failed, None, Some(11), Reason::Signalled, 139),
             (Outcome::Failed, Some(0), None, Reason::OutOfMemory, 137),
             (Outcome::Killed, Some(0), None, Reason::KilledByOperator, 1),
             (Outcome::Lost, None, None, Reason::AgentLost, 125),

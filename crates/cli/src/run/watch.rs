@@ -144,9 +144,9 @@ impl Watch<'_> {
             Event::TaskEnded { id, outcome, status, .. } => {
                 self.batch.ended(self.framework, &id, outcome, &status);
             }
-            Event::Disconnected { reason, .. } => {
+            Event::Disconnected { message, .. } => {
                 *give_up_at = Some(Instant::now() + FAILOVER_TIMEOUT);
-                self.console.note(&format!("lost the master ({reason}); the tasks run on"));
+                self.console.note(&format!("lost the master ({message}); the tasks run on"));
             }
             Event::Reconnected { .. } => {
                 *give_up_at = None;

@@ -114,7 +114,7 @@ fn verdict(TaskView { status, .. }: &TaskView) -> Markup {
         bdi { (sentence(&status.message)) }
         // With these two reasons, the message has said it all.
         @if let Some(reason) = status.reason.filter(|it| !matches!(
-            it, Reason::Exited | Reason::Signaled,
+            it, Reason::Exited | Reason::Signalled,
         )) {
             " " span.tag { "reason: " (spaced(reason)) }
             @if let Some(code) = status.exit_code { " " span.tag { "exit code " (code) } }

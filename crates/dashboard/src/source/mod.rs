@@ -231,7 +231,7 @@ impl Source {
         let make = |_| async {
             let (scheduler, mut jobs, mut token) = (self.scheduler()?, Vec::new(), String::new());
             loop {
-                let page = scheduler.list(token).await?;
+                let page = scheduler.list(api::Page { size: 0, token }).await?;
                 jobs.extend(page.jobs);
                 token = page.next_page_token;
                 if token.is_empty() {

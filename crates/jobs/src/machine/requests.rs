@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_sdk::api::change_job_request::Change;
 use allot_sdk::api::job_plan::Difference;
-use allot_sdk::{Grant, Indices, Invalid, Refusal, RefusalKind, Time, TokenKind, api};
+use allot_sdk::{Grant, Indices, Invalid, Refusal, RefusalKind, Time, TokenKind, api, suggestion};
 use prost::Message;
 
 use super::job::{Job, Place, Revision, State, Update};
 use super::{Effects, Machine, Owner};
-use crate::spec::{FAILED_INDICES, Kind, Spec, flaw, suggestion};
+use crate::spec::{FAILED_INDICES, Kind, Spec, flaw};
 
 const OWNERS: usize = 1000;
 /// Of one owner. Each has up to four notes, and the rest of the notes' room is for retries.
@@ -104,9 +104,7 @@ impl Machine {
         if message.role.is_empty() {
             message.role = match (old, grant) {
                 (Some(old), _) => old.spec().role.to_string(),
-                (_, Some(it)) => {
-                    it.roles.first().map_or(format!("users/{}", it.principal), ToString::to_string)
-                }
+                (_, Some(it)) => it.default_role()?.to_string(),
                 _ => Some(request.default_role)
                     .filter(|it| !it.is_empty())
                     .unwrap_or("default".into()),

@@ -6,7 +6,7 @@ mod services;
 
 use std::time::Duration;
 
-use allot_sdk::api::change_job_request::{Change, Go};
+use allot_sdk::api::change_job_request::{Change, Remove, Restart, Rollback, Stop};
 use allot_sdk::api::job_spec::Kind;
 use allot_sdk::api::{self, JobState};
 use allot_sdk::{Command, Outcome, Reason, TaskSpec, TaskState};
@@ -14,7 +14,6 @@ use allot_sdk::{Command, Outcome, Reason, TaskSpec, TaskState};
 use super::*;
 
 const SECOND: Duration = Duration::from_secs(1);
-const GO: Go = Go {};
 
 #[derive(Clone, Default)]
 struct ModelTask {

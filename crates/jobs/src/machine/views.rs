@@ -41,10 +41,11 @@ impl Machine {
         }
     }
 
-    pub fn list(&self, now: Time, after: &str) -> api::ListJobsResponse {
-        let later = self.jobs.range::<str, _>((Excluded(after), Unbounded));
-        let jobs: Vec<_> = later.take(PAGE).map(|(_, job)| self.summary(now, job)).collect();
-        let next_page_token = jobs.get(PAGE - 1).map(|it| it.name.clone()).unwrap_or_default();
+    pub fn list(&self, now: Time, page: &api::Page) -> api::ListJobsResponse {
+        let size = if page.size == 0 { PAGE } else { PAGE.min(page.size as usize) };
+        let later = self.jobs.range::<str, _>((Excluded(&*page.token), Unbounded));
+        let jobs: Vec<_> = later.take(size).map(|(_, job)| self.summary(now, job)).collect();
+        let next_page_token = jobs.get(size - 1).map(|it| it.name.clone()).unwrap_or_default();
         api::ListJobsResponse { jobs, next_page_token }
     }
 

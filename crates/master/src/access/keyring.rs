@@ -17,7 +17,7 @@ use crate::storage::{self, TOKEN_PREFIX};
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
 
 pub(crate) fn wall_clock() -> Time {
-    Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    SystemTime::now().into()
 }
 
 #[derive(Default)]

@@ -103,7 +103,7 @@ pub(super) fn write(agents: &[(Hostname, Row)], page: &mut Page<'_>) -> fmt::Res
         states.map(move |(state, count)| ([("agent", name), ("state", state)], count as f64))
     });
     page.gauges("allot_agent_state", "One for the state that it is in.", states)?;
-    page.gauges("allot_agent_tasks", "Its live tasks.", each(|row| row.tasks as f64))?;
+    page.gauges("allot_agent_live_tasks", "Its live tasks.", each(|row| row.tasks as f64))?;
     page.gauges("allot_agent_warnings", "Its warnings.", each(|row| row.warnings as f64))?;
     let silence = each(|row| row.silent_seconds);
     page.gauges("allot_agent_silent_seconds", "Since the master last heard from it.", silence)?;

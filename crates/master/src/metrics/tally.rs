@@ -188,7 +188,7 @@ impl Tally {
         page.counters("allot_rescinds", "Offers that the master took back.", rescinds)?;
         let revoked = by_word(&self.revoked);
         page.counters(
-            "allot_revocations",
+            "allot_tasks_revoked",
             "Tasks that ended as revoked.",
             revoked.iter().map(|(word, lost)| ([("reason", &**word)], lost.tasks as f64)),
         )?;

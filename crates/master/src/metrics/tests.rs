@@ -160,7 +160,7 @@ fn among_many_agents_the_one_in_trouble_keeps_its_name() {
     };
     let agents = (0..1000).map(agent).collect();
     let page = scrape_at(&Metrics::default(), Instant::now(), Figures::default(), agents);
-    assert_eq!(page.count_and_sum("allot_agent_tasks"), (bounds::AGENTS + 1, 2000.0));
+    assert_eq!(page.count_and_sum("allot_agent_live_tasks"), (bounds::AGENTS + 1, 2000.0));
     assert_eq!(page.get("allot_agent_state{agent='n999',state='unreachable'}"), Some(1.0));
     assert_eq!(page.get("allot_agents{state='active'}"), Some(999.0));
 }
@@ -178,7 +178,7 @@ fn only_revoked_work_is_lost() {
     record(&metrics, [revoked, ended(Outcome::Failed, Reason::Exited)]);
     let page = scrape(&metrics, Figures::default());
     assert_eq!(page.count_and_sum("allot_lost_work_cpu_seconds_total"), (4, 15.0));
-    assert_eq!(page.get("allot_revocations_total{reason='priority'}"), Some(1.0));
+    assert_eq!(page.get("allot_tasks_revoked_total{reason='priority'}"), Some(1.0));
 }
 
 #[tokio::test]

@@ -1,7 +1,6 @@
 //! The core's views as messages.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use allot_core::Settings;
 use allot_core::views::{
@@ -10,11 +9,7 @@ use allot_core::views::{
     TaskView,
 };
 use allot_model::{TaskKind, Time};
-use allot_proto::v1;
-
-fn millis(span: Duration) -> u64 {
-    u64::try_from(span.as_millis()).unwrap_or(u64::MAX)
-}
+use allot_proto::{millis, v1};
 
 fn capacity(capacity: Capacity) -> v1::Capacity {
     v1::Capacity {

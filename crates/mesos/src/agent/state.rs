@@ -1,11 +1,11 @@
 //! `/state` and `/monitor/statistics`. Neither shows a command or an environment.
 
-use std::collections::BTreeMap;
-
 use allot_agent::gateway::{Container, Gateway, Sandbox};
 use allot_model::{ResourceName, Resources};
 use axum::response::Response;
 use serde::Serialize;
+use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use crate::http::{self, Failure};
 use crate::translate::{cluster, resources};
@@ -181,7 +181,7 @@ pub async fn state(agent: &Gateway) -> Result<Response, Failure> {
 
 pub async fn statistics(agent: &Gateway) -> Result<Response, Failure> {
     let usage = agent.usage().await?;
-    let timestamp = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+    let timestamp = crate::wire::seconds(SystemTime::now());
     let seconds = |micros: u64| micros as f64 / 1e6;
     let measured = usage.into_iter().map(|(container, usage)| {
         let (_, executor_name, source) = describe(&container);

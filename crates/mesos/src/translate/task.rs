@@ -203,7 +203,7 @@ fn variables(info: &CommandInfo) -> Result<Vec<(String, String)>, Invalid> {
 fn file(uri: &wire::Uri) -> Result<File, Invalid> {
     let value = uri.value.strip_prefix("file://").unwrap_or(&uri.value);
     let (source, path) = match value.split_once("://") {
-        None => (Source::Path(value.into()), value),
+        None => (Source::AgentPath(value.into()), value),
         Some(("http" | "https", rest)) => {
             (Source::Url(value.into()), rest.split(['?', '#']).next().unwrap_or(rest))
         }
@@ -251,10 +251,10 @@ fn health(check: &wire::HealthCheck, resources: &Resources) -> Result<HealthChec
             }
             let path =
                 format!("/{}", http.path.as_deref().unwrap_or_default().trim_start_matches('/'));
-            Probe::Http { port_index: port_index(http.port)?, path }
+            Probe::http(port_index(http.port)?, path)
         }
         wire::HealthCheck { tcp: Some(tcp), .. } if is(CheckType::Tcp) => {
-            Probe::Tcp { port_index: port_index(tcp.port)? }
+            Probe::tcp(port_index(tcp.port)?)
         }
         _ => {
             return Err(Invalid::new(

@@ -121,8 +121,8 @@ impl From<Time> for Nanoseconds {
 }
 
 /// Since 1970, as in `timestamp`.
-pub fn seconds(time: Time) -> f64 {
-    time.since(Time::default()).as_secs_f64()
+pub fn seconds(time: impl Into<Time>) -> f64 {
+    time.into().since(Time::default()).as_secs_f64()
 }
 
 /// A span given in seconds. A negative one is none.

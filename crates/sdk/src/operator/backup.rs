@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use allot_proto::v1 as api;
 use allot_proto::v1::masters_client::MastersClient;
 use tonic::Response;
 
 use super::{Operator, Repeat};
-use crate::{Error, api};
+use crate::Error;
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 

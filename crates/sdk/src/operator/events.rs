@@ -1,16 +1,13 @@
 //! Reading what has happened in the cluster: a page at a time, or as a stream that resumes itself.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::limits;
-use allot_proto::Backoff;
-use tokio::time::{Instant, sleep_until, timeout};
-use tonic::{Response, Status, Streaming};
+use allot_proto::v1 as api;
+use tonic::{Response, Status};
 
 use super::{Client, Operator, READ_TIMEOUT};
-use crate::dial::{self, Dialer, Leader};
-use crate::{Error, api};
+use crate::Error;
+use crate::feed::Feed;
 
 impl Operator {
     /// One page of the events after the one with this id, or with `None` of the oldest that the
@@ -28,13 +25,8 @@ impl Operator {
     /// master keeps. It connects at its first [`next`](EventWatch::next).
     pub fn watch_events(&self, after: Option<&str>) -> EventWatch {
         EventWatch {
-            dialer: self.0.dialer.clone(),
-            stream: None,
+            feed: Feed::new(self.0.dialer.clone()),
             cursor: after.unwrap_or_default().into(),
-            patience: Duration::from_secs(600),
-            backoff: Backoff::gentle(),
-            failing_since: None,
-            dial_at: Instant::now(),
         }
     }
 }
@@ -58,14 +50,8 @@ impl Operator {
 /// ```
 #[derive(Debug)]
 pub struct EventWatch {
-    dialer: Arc<Dialer>,
-    /// On a connection of its own, so that a watch that nobody reads holds up no other call.
-    stream: Option<(Streaming<api::EventBatch>, Leader)>,
+    feed: Feed<api::EventBatch>,
     cursor: String,
-    patience: Duration,
-    backoff: Backoff,
-    failing_since: Option<Instant>,
-    dial_at: Instant,
 }
 
 impl EventWatch {
@@ -73,7 +59,7 @@ impl EventWatch {
     /// minutes.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
-        self.patience = patience;
+        self.feed.patience = patience;
         self
     }
 
@@ -84,45 +70,11 @@ impl EventWatch {
     ///
     /// After an error or a cancellation, calling again goes on where it stopped.
     pub async fn next(&mut self) -> Result<api::EventBatch, Error> {
-        loop {
-            match self.read().await {
-                Ok(batch) => {
-                    self.failing_since = None;
-                    self.backoff.reset();
-                    self.cursor.clone_from(&batch.cursor);
-                    return Ok(batch);
-                }
-                Err(error) => {
-                    self.stream = None;
-                    self.dial_at = Instant::now() + self.backoff.next_delay();
-                    let failing_for = self.failing_since.get_or_insert_with(Instant::now).elapsed();
-                    if !error.is_transient() || failing_for >= self.patience {
-                        self.failing_since = None;
-                        return Err(error);
-                    }
-                }
-            }
-        }
-    }
-
-    async fn read(&mut self) -> Result<api::EventBatch, Error> {
-        let masters = self.dialer.given();
-        let failed = |status| Error::from_status(masters, &status);
-        let (stream, _) = match &mut self.stream {
-            Some(stream) => stream,
-            none => {
-                sleep_until(self.dial_at).await;
-                let leader = dial::leader(&self.dialer).await?;
-                let mut client =
-                    Client::new(leader.channel()).max_decoding_message_size(limits::WIRE_BYTES);
-                let request = api::WatchEventsRequest { after: self.cursor.clone(), follow: true };
-                let opened = timeout(READ_TIMEOUT, client.watch_events(request))
-                    .await
-                    .map_err(|_| Error::unreachable(masters, "it does not answer"))?;
-                none.insert((opened.map_err(failed)?.into_inner(), leader))
-            }
-        };
-        let batch = stream.message().await.map_err(failed)?;
-        batch.ok_or_else(|| Error::unreachable(masters, "it closed the connection"))
+        let request = &api::WatchEventsRequest { after: self.cursor.clone(), follow: true };
+        let open = |mut client: Client| async move { client.watch_events(request.clone()).await };
+        let batch = self.feed.next(open).await?;
+        self.feed.reset_backoff();
+        self.cursor.clone_from(&batch.cursor);
+        Ok(batch)
     }
 }

@@ -2,11 +2,28 @@
 
 use allot_model::limits;
 use allot_proto::Channel;
-use allot_proto::v1::change_job_request::Change;
+use allot_proto::v1::change_job_request::{Change, Remove, Restart, Rollback, Stop};
 use allot_proto::v1::jobs_client::JobsClient;
 
 use super::{Operator, Repeat, WAIT_TIMEOUT};
 use crate::{Error, api};
+
+/// What [`Operator::change_job`] does to a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum JobChange {
+    /// Gives it this count.
+    Scale(u64),
+    /// A service's instances are replaced as in an update. A batch job runs its failed and
+    /// unfinished indices. A cron job runs now. A stopped job goes on.
+    Restart,
+    /// Ends an update under way, or goes back to the description before.
+    Rollback,
+    /// Kills its tasks, and keeps the job.
+    Stop,
+    /// Kills its tasks, and forgets the job once they have ended.
+    Remove,
+}
 
 fn client(channel: Channel) -> JobsClient<Channel> {
     JobsClient::new(channel).max_decoding_message_size(limits::WIRE_BYTES)
@@ -36,7 +53,7 @@ impl Operator {
             if page.next_page_token.is_empty() {
                 return Ok(jobs);
             }
-            request.page_token = page.next_page_token;
+            request.page = Some(api::Page { size: 0, token: page.next_page_token });
         }
     }
 
@@ -50,11 +67,13 @@ impl Operator {
 
     /// Scales, restarts, rolls back, stops or removes the job with this whole name. All but scaling
     /// and stopping may fail with [`Error::CutOff`].
-    pub async fn change_job(&self, job: &str, change: Change) -> Result<api::JobView, Error> {
-        let repeat = if matches!(change, Change::Scale(_) | Change::Stop(_)) {
-            Repeat::Safe
-        } else {
-            Repeat::Never
+    pub async fn change_job(&self, job: &str, change: JobChange) -> Result<api::JobView, Error> {
+        let (change, repeat) = match change {
+            JobChange::Scale(count) => (Change::Scale(count), Repeat::Safe),
+            JobChange::Stop => (Change::Stop(Stop {}), Repeat::Safe),
+            JobChange::Restart => (Change::Restart(Restart {}), Repeat::Never),
+            JobChange::Rollback => (Change::Rollback(Rollback {}), Repeat::Never),
+            JobChange::Remove => (Change::Remove(Remove {}), Repeat::Never),
         };
         let request = &api::ChangeJobRequest { job: job.into(), change: Some(change) };
         let send = |channel| async move { client(channel).change_job(request.clone()).await };

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use allot_model::RevocationMode;
+use allot_proto::v1::set_maintenance_request::{Action, Activate, Drain, Gone};
+use allot_proto::{millis, v1 as api};
 
 use super::{Client, Operator, Repeat, WAIT_TIMEOUT};
-use crate::api::set_maintenance_request::{Action, Activate, Drain, Gone};
-use crate::{Error, api};
+use crate::Error;
 
 impl Operator {
     /// Sets whether work is revoked for waiting demand.
@@ -34,7 +35,6 @@ impl Operator {
         deadline: Option<Duration>,
         reason: &str,
     ) -> Result<Vec<String>, Error> {
-        let millis = |span: Duration| u64::try_from(span.as_millis()).unwrap_or(u64::MAX);
         let drain =
             Drain { start_in_millis: millis(start_in), deadline_millis: deadline.map(millis) };
         self.maintain(agents, Action::Drain(drain), reason).await

@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use allot_proto::v1::masters_client::MastersClient;
-use allot_proto::{Missed, is_redirection};
+use allot_proto::{Missed, is_redirection, v1 as api};
 use tokio::time::timeout;
 use tonic::{Code, Response};
 
 use super::{Operator, READ_TIMEOUT, Repeat, WAIT_TIMEOUT};
-use crate::{Error, api, dial};
+use crate::{Error, dial};
 
 /// Somewhat more than the leader gives a new member to catch up.
 const ADD_TIMEOUT: Duration = Duration::from_secs(16 * 60);

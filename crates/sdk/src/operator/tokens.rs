@@ -4,13 +4,10 @@ use std::time::Duration;
 
 use allot_model::{Grant, Invalid};
 use allot_proto::v1::access_client::AccessClient;
+use allot_proto::{millis, v1 as api};
 
 use super::{Operator, READ_TIMEOUT, Repeat, WAIT_TIMEOUT};
-use crate::{Error, Token, api};
-
-fn millis(span: Duration) -> u64 {
-    span.as_millis().try_into().unwrap_or(u64::MAX)
-}
+use crate::{Error, Token};
 
 fn malformed(why: Invalid) -> Error {
     Error::Internal(format!("the master sent a malformed answer: {why}"))

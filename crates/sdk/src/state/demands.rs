@@ -151,13 +151,13 @@ impl State {
         self.return_unseen_offers_for(&kinds);
     }
 
-    pub(super) fn demand_refused(&mut self, key: DemandKey, reason: String) {
+    pub(super) fn demand_refused(&mut self, key: DemandKey, message: String) {
         if let Some(tasks) = self.demands.queues.remove(&key) {
             for id in tasks {
-                self.refuse_task(id, &reason);
+                self.refuse_task(id, &message);
             }
         } else if self.demands.declared.remove(&key).is_some() {
-            self.tell(Event::DemandRefused { key: key.clone(), reason });
+            self.tell(Event::DemandRefused { key: key.clone(), message });
         } else {
             return;
         }

@@ -168,7 +168,7 @@ impl State {
         match event {
             Heard::Subscribed(subscribed) => self.connect(subscribed),
             Heard::Offer(offer) => self.offered(offer),
-            Heard::Rescinded { offer, reason } => self.lapse(offer, &reason),
+            Heard::Rescinded { offer, message } => self.lapse(offer, &message),
             Heard::Launched { offer, results } => self.launched(offer, results),
             Heard::Update(status) => self.update(status),
             Heard::Reconciled { answers, last } => self.reconciled(answers, last),
@@ -218,7 +218,7 @@ impl State {
     pub(crate) fn disconnect(&mut self, reason: String) {
         self.calls.clear();
         if mem::take(&mut self.connected) && self.inheritance.is_none() {
-            self.tell(Event::Disconnected { reason });
+            self.tell(Event::Disconnected { message: reason });
         }
         self.forget_offers();
     }

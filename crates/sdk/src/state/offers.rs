@@ -88,7 +88,7 @@ impl State {
 
     pub(super) fn rescind(&mut self, id: OfferId, reason: &str) {
         if self.offers.remove(&id).is_some_and(|held| held.handed_over) {
-            self.tell(Event::OfferRescinded { id, reason: reason.into() });
+            self.tell(Event::OfferRescinded { id, message: reason.into() });
         }
     }
 

@@ -3,11 +3,11 @@
 //! A task stays in the table until the program is given its last event.
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use allot_model::scheduler::{Accept, Call, LaunchResult, TaskRef, Verdict};
 use allot_model::{
-    AgentId, DemandKey, Invalid, OfferId, Outcome, Reason, TaskId, TaskState, TaskStatus, Time,
+    AgentId, DemandKey, Invalid, OfferId, Outcome, Reason, TaskId, TaskState, TaskStatus,
 };
 
 use super::{Notice, State};
@@ -81,8 +81,7 @@ pub(super) fn attempt_id(id: &TaskId, rerun: u32) -> Option<TaskId> {
 
 /// A status of the SDK's making. Its number is 0, which marks it as needing no acknowledgement.
 pub(super) fn local_status(attempt: TaskId, state: TaskState) -> TaskStatus {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    TaskStatus::new(attempt, 0, state, Time::default() + now)
+    TaskStatus::new(attempt, 0, state, SystemTime::now().into())
 }
 
 fn killed_before_launch(attempt: TaskId) -> TaskStatus {
@@ -238,7 +237,7 @@ impl State {
 
     /// The demand rises only now, as the program hears of it. Were it to rise earlier, a count
     /// that the program declared in between would wipe that out.
-    pub(super) fn hand_back(&mut self, id: TaskId, reason: String) -> Option<Event> {
+    pub(super) fn hand_back(&mut self, id: TaskId, message: String) -> Option<Event> {
         let tracked = self.tasks.remove(&id)?;
         let Origin::Placed { task, demand } = tracked.origin else { return None };
         if let Some(key) = demand {
@@ -249,7 +248,7 @@ impl State {
             let status = killed_before_launch(id.clone());
             Event::TaskEnded { id, outcome: Outcome::Killed, status }
         } else {
-            Event::LaunchDropped { id, task, reason }
+            Event::LaunchDropped { id, task, message }
         })
     }
 

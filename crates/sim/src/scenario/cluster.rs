@@ -6,7 +6,7 @@ use allot_model::units::parse_bool;
 use allot_model::{Hostname, RoleName, RoleUpdate, check_overhead, parse_overhead};
 
 use super::document::Entry;
-use super::fields::{Fields, count, span, suggestion, tables, word};
+use super::fields::{Fields, count, remedy_for, span, tables, word};
 use super::{Failure, FailureKind, Result, refuse};
 use crate::trace::{AgentGroup, parse_agent_resources};
 
@@ -103,7 +103,7 @@ fn victims(
     let names = groups.iter().map(|group| &*group.name);
     let chosen = fields.list("agents", |text| {
         let name = names.clone().find(|&name| name == text);
-        name.ok_or_else(|| format!("no group has that name; {}", suggestion(text, names.clone())))
+        name.ok_or_else(|| format!("no group has that name; {}", remedy_for(text, names.clone())))
     })?;
     let all = groups.iter().flat_map(|group| (0..group.count).map(|_| &*group.name));
     let among = all.enumerate().filter(|(_, name)| chosen.is_empty() || chosen.contains(name));

@@ -21,13 +21,13 @@ pub struct Fields<'a> {
 }
 
 /// Ends a message about a word that is none of `known`.
-pub fn suggestion<'a>(unknown: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
-    let likeness = known.clone().map(|word| (strsim::jaro_winkler(unknown, word), word));
-    match likeness.max_by(|left, right| left.0.total_cmp(&right.0)) {
-        Some((likeness, word)) if likeness > 0.85 => format!("did you mean {word:?}?"),
-        Some(_) => format!("use one of {}", known.take(30).collect::<Vec<_>>().join(", ")),
-        None => "there are none".into(),
-    }
+pub fn remedy_for<'a>(unknown: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+    allot_model::suggestion(unknown, known.clone()).unwrap_or_else(|| {
+        match &known.take(30).collect::<Vec<_>>()[..] {
+            [] => "there are none".into(),
+            some => format!("use one of {}", some.join(", ")),
+        }
+    })
 }
 
 /// The section's tables, in the order in which they first appear.
@@ -39,7 +39,7 @@ pub fn tables<'a>(entries: &'a [Entry], section: &str, keys: &[&str]) -> Result<
             tables.len() - 1
         });
         if !entry.field.is_empty() && !keys.contains(&&*entry.field) {
-            let remedy = suggestion(&entry.field, keys.iter().copied());
+            let remedy = remedy_for(&entry.field, keys.iter().copied());
             return refuse(&entry.origin, format!("unknown key; {remedy}"));
         }
         tables[at].entries.insert(&entry.field, entry);
@@ -123,6 +123,6 @@ pub fn number(least: f64, most: f64) -> impl Fn(&str) -> std::result::Result<f64
 pub fn word(words: &[&'static str]) -> impl Fn(&str) -> std::result::Result<&'static str, String> {
     |text| {
         let found = words.iter().find(|word| word.eq_ignore_ascii_case(text.trim()));
-        found.copied().ok_or_else(|| suggestion(text, words.iter().copied()))
+        found.copied().ok_or_else(|| remedy_for(text, words.iter().copied()))
     }
 }

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::document::{self, Document, Entry, NAMED, SINGLE, normal};
-use super::fields::{count, span, suggestion, table};
+use super::fields::{count, remedy_for, span, table};
 use super::{Result, Scenario, ScenarioError, cluster, master, refuse, shipped, tenants};
 use crate::trace::{read_agents, read_trace};
 
@@ -103,7 +103,7 @@ impl Source {
     pub fn choose(&mut self, variant: &str) -> Result<()> {
         let variants = std::mem::take(&mut self.document.variants);
         let Some((name, entries)) = variants.iter().find(|(name, _)| name == variant) else {
-            let remedy = suggestion(variant, variants.iter().map(|(name, _)| &**name));
+            let remedy = remedy_for(variant, variants.iter().map(|(name, _)| &**name));
             return refuse("--variant", format!("no variant is named {variant:?}; {remedy}"));
         };
         self.document.entries.extend_from_slice(entries);
@@ -121,7 +121,7 @@ impl Source {
             section = "protections".into();
         } else if section.is_empty() && !TOP.contains(&&*field) {
             let known = master::KEYS.into_iter().chain(master::PROTECTIONS).chain(TOP);
-            return refuse(origin, format!("unknown key; {}", suggestion(&field, known)));
+            return refuse(origin, format!("unknown key; {}", remedy_for(&field, known)));
         }
         let all = self.document.entries.iter().chain(&self.overrides);
         let mut known: Vec<_> =
@@ -131,13 +131,13 @@ impl Source {
         let names = match name {
             "" if section.is_empty() || SINGLE.contains(&&*section) => vec![""],
             _ if !NAMED.contains(&&*section) => {
-                let remedy = suggestion(&section, NAMED.into_iter().chain(SINGLE));
+                let remedy = remedy_for(&section, NAMED.into_iter().chain(SINGLE));
                 return refuse(origin, format!("there is no table {path:?}; {remedy}"));
             }
             "" | "*" if !known.is_empty() => known,
             _ if known.contains(&name) || (section == "roles" && !name.is_empty()) => vec![name],
             _ => {
-                let remedy = suggestion(name, known.iter().copied());
+                let remedy = remedy_for(name, known.iter().copied());
                 return refuse(
                     origin,
                     format!("none of the {section} is named {name:?}; {remedy}"),

@@ -196,8 +196,8 @@ fn health(keys: &Keys) -> anyhow::Result<HealthCheck> {
             keys.switch("health.tcp")?,
         ) {
             (Some(argv), None, false) => Probe::Command(argv),
-            (None, Some(path), false) => Probe::Http { port_index, path },
-            (None, None, true) => Probe::Tcp { port_index },
+            (None, Some(path), false) => Probe::http(port_index, path),
+            (None, None, true) => Probe::tcp(port_index),
             _ => {
                 return Err(keys.flaw(
                     "health",

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use allot_jobs::suggestion;
-use allot_model::units;
+use allot_model::{suggestion, units};
 use anyhow::{anyhow, bail};
 use toml::de::{DeTable, DeValue};
 

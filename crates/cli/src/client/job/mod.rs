@@ -7,8 +7,7 @@ mod show;
 
 use std::path::PathBuf;
 
-use allot_sdk::api::change_job_request::{Change, Go};
-use allot_sdk::{Operator, TaskQuery, api};
+use allot_sdk::{JobChange, Operator, TaskQuery, api};
 use anyhow::Context;
 
 use self::file::JobFile;
@@ -137,17 +136,17 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::Logs { follow, name, index } => {
             return print_logs(operator, &name, index, follow).await;
         }
-        Operation::Scale { job, count } => (job, Change::Scale(count)),
-        Operation::Restart(job) => (job, Change::Restart(Go {})),
-        Operation::Rollback(job) => (job, Change::Rollback(Go {})),
-        Operation::Stop(job) => (job, Change::Stop(Go {})),
-        Operation::Remove(job) => (job, Change::Remove(Go {})),
+        Operation::Scale { job, count } => (job, JobChange::Scale(count)),
+        Operation::Restart(job) => (job, JobChange::Restart),
+        Operation::Rollback(job) => (job, JobChange::Rollback),
+        Operation::Stop(job) => (job, JobChange::Stop),
+        Operation::Remove(job) => (job, JobChange::Remove),
     };
     let view = operator.change_job(&job.name, change).await?;
     let goal = match (change, view.runs.first()) {
-        (Change::Stop(_) | Change::Remove(_), _) => Goal::Rest,
+        (JobChange::Stop | JobChange::Remove, _) => Goal::Rest,
         // Unless the run began with this change, it is queued.
-        (Change::Restart(_), Some(run)) if view.kind() == api::JobKind::Cron => {
+        (JobChange::Restart, Some(run)) if view.kind() == api::JobKind::Cron => {
             Goal::Run(run.number + u64::from(run.started_unix_micros != view.changed_unix_micros))
         }
         _ => Goal::Revision(view.revision),

@@ -29,10 +29,10 @@ struct Job {
     update: Option<Update>,
     rolled_back: Option<RolledBack>,
     schedule: Option<String>,
-    next_run: Option<Moment>,
+    next_run_at: Option<Moment>,
     skipped_runs: u64,
     last_failure: Option<String>,
-    changed: Moment,
+    changed_at: Moment,
     instances: Vec<Instance>,
     runs: Vec<Run>,
 }
@@ -54,7 +54,7 @@ struct RolledBack {
 struct Instance {
     index: u64,
     state: String,
-    task: Option<String>,
+    task_id: Option<String>,
     hostname: Option<String>,
     ports: Vec<u32>,
     outdated: bool,
@@ -69,8 +69,8 @@ type Ranges = Vec<[u64; 2]>;
 struct Run {
     number: u64,
     state: String,
-    started: Moment,
-    ended: Option<Moment>,
+    started_at: Moment,
+    ended_at: Option<Moment>,
     count: u64,
     succeeded_count: u64,
     failed_count: u64,
@@ -97,7 +97,7 @@ impl From<api::JobView> for Job {
         let instance = |it: api::JobInstance| Instance {
             state: enum_word(it.state().as_str_name(), "STATE_"),
             index: it.index,
-            task: filled(it.task_id),
+            task_id: filled(it.task_id),
             hostname: filled(it.hostname),
             ports: it.ports,
             outdated: it.outdated,
@@ -109,8 +109,8 @@ impl From<api::JobView> for Job {
         let run = |it: api::JobRun| Run {
             state: state_word(it.state()),
             number: it.number,
-            started: Moment::from_micros(it.started_unix_micros),
-            ended: it.ended_unix_micros.map(Moment::from_micros),
+            started_at: Moment::from_micros(it.started_unix_micros),
+            ended_at: it.ended_unix_micros.map(Moment::from_micros),
             count: it.count,
             succeeded_count: it.succeeded_count,
             failed_count: it.failed_count,
@@ -142,10 +142,10 @@ impl From<api::JobView> for Job {
             rolled_back: (revision != 0)
                 .then_some(RolledBack { revision, reason: view.rolled_back_because }),
             schedule: filled(view.schedule),
-            next_run: view.next_run_unix_micros.map(Moment::from_micros),
+            next_run_at: view.next_run_unix_micros.map(Moment::from_micros),
             skipped_runs: view.skipped_runs,
             last_failure: filled(view.last_failure),
-            changed: Moment::from_micros(view.changed_unix_micros),
+            changed_at: Moment::from_micros(view.changed_unix_micros),
             instances: view.instances.into_iter().map(instance).collect(),
             runs: view.runs.into_iter().map(run).collect(),
         }
@@ -188,7 +188,7 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
         return output::json(&job);
     }
     let next_run = job
-        .next_run
+        .next_run_at
         .map(|at| format!("{} (in {})", at.to_the_second(), brief(at.ahead().unwrap_or_default())));
     let indices = |of: fn(&Run) -> &Ranges| job.runs.first().and_then(|run| ranges_text(of(run)));
     let facts = [
@@ -225,7 +225,7 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
                 [
                     it.number.to_string(),
                     it.state.clone(),
-                    it.started.for_reader(),
+                    it.started_at.for_reader(),
                     it.succeeded_count.to_string(),
                     it.failed_count.to_string(),
                 ]
@@ -245,7 +245,7 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
                     .filter(|it| it.0)
                     .map(|it| it.1);
                 let [hostname, task] =
-                    [&it.hostname, &it.task].map(|it| it.clone().unwrap_or_default());
+                    [&it.hostname, &it.task_id].map(|it| it.clone().unwrap_or_default());
                 [
                     it.index.to_string(),
                     joined([&*it.state].into_iter().chain(marks)),
@@ -270,7 +270,7 @@ pub fn plan(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow:
         let difference = |it: &api::job_plan::Difference| serde_json::json!({"key": it.key, "before": filled(it.before.clone()), "after": filled(it.after.clone())});
         return output::json(&serde_json::json!({
             "name": name,
-            "new": plan.is_new,
+            "is_new": plan.is_new,
             "revision": plan.revision,
             "differences": plan.differences.iter().map(difference).collect::<Vec<_>>(),
             "starts": plan.starts,
@@ -321,7 +321,7 @@ pub fn plan(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow:
 
 pub fn endpoints(endpoints: Vec<api::Endpoint>, format: Format) -> anyhow::Result<()> {
     if format.json {
-        let json = |it: api::Endpoint| serde_json::json!({"index": it.index, "task": it.task_id, "hostname": it.hostname, "address": it.address, "ports": it.ports});
+        let json = |it: api::Endpoint| serde_json::json!({"index": it.index, "task_id": it.task_id, "hostname": it.hostname, "address": it.address, "ports": it.ports});
         return output::json(&endpoints.into_iter().map(json).collect::<Vec<_>>());
     }
     endpoints.iter().try_for_each(|it| {

@@ -38,7 +38,7 @@ fn only_failures_spend_retries_and_a_restart_runs_only_what_failed() {
     );
     world.run(array("b", 2, 1, None));
     assert!(world.tasks.is_empty());
-    world.change("b", Change::Restart(GO));
+    world.change("b", Change::Restart(Restart {}));
     assert_eq!(world.waiting().iter().map(index).collect::<Vec<_>>(), [1]);
 }
 
@@ -54,6 +54,19 @@ fn a_large_array_is_stored_and_shown_as_ranges() {
         (1, 1, 99_999, 1001)
     );
     assert!(world.notes.values().map(Vec::len).sum::<usize>() < 200);
+}
+
+#[test]
+fn jobs_are_listed_in_pages_of_the_size_that_is_asked_for() {
+    let mut world = World::new();
+    ["c", "a", "b"].into_iter().for_each(|name| drop(world.run(array(name, 1, 0, None))));
+    let page = |size, token: &str| {
+        let page = world.machine.list(world.now, &api::Page { size, token: token.into() });
+        (String::from_iter(page.jobs.into_iter().map(|it| it.name)), page.next_page_token)
+    };
+    assert_eq!(page(2, ""), ("ab".into(), "b".into()));
+    assert_eq!(page(2, "b"), ("c".into(), "".into()));
+    assert_eq!(page(0, ""), ("abc".into(), "".into()));
 }
 
 #[test]
@@ -73,7 +86,7 @@ fn a_job_waits_for_others_and_a_cycle_changes_nothing() {
 
     world.end(&world.waiting()[0], Outcome::Failed);
     assert_eq!(world.state("clean"), JobState::Blocked);
-    world.change("load", Change::Restart(GO));
+    world.change("load", Change::Restart(Restart {}));
     for name in ["load", "clean", "report"] {
         assert_eq!((world.tasks.len(), world.state(name)), (1, JobState::Running));
         world.end(&world.waiting()[0], Outcome::Finished);
@@ -102,7 +115,9 @@ fn a_job_has_no_more_rights_than_its_submitter() {
     // Nor does an admin's run change its user.
     run(&Grant::new("root".parse().unwrap(), TokenKind::Admin), |_| {}).unwrap();
     assert!(run(&grant("bob"), |_| {}).unwrap_err().contains("another principal"));
-    assert!(machine.change(Time::default(), Some(&grant("bob")), "b", Change::Stop(GO)).is_err());
+    assert!(
+        machine.change(Time::default(), Some(&grant("bob")), "b", Change::Stop(Stop {})).is_err()
+    );
     let view = machine.view(Time::default(), "b").unwrap();
     assert_eq!((&*view.role, view.revision), ("users/alice", 1));
 }
@@ -119,7 +134,7 @@ fn whatever_happens_each_index_succeeds_exactly_once_and_within_the_cap() {
             let task = random.choice(world.ids(|it| it.is_running));
             match (random.u8(..20), task) {
                 (0, _) => world.fail_over(SECOND),
-                (1, _) => world.change("b", Change::Stop(GO)),
+                (1, _) => world.change("b", Change::Stop(Stop {})),
                 (2..=4, _) => drop(world.run(job.clone())),
                 (5, Some(id)) => world.end(
                     &id,
@@ -156,7 +171,10 @@ fn only_new_work_runs_again_and_it_waits_for_its_inputs_again() {
     world.run(api::JobSpec { priority: 1, ..array("load", 1, 0, None) });
     assert!(
         world.tasks.is_empty()
-            && world.machine.change(world.now, None, "load", Change::Rollback(GO)).is_err()
+            && world
+                .machine
+                .change(world.now, None, "load", Change::Rollback(Rollback {}))
+                .is_err()
     );
 
     world.run(edited(array("load", 1, 0, None)));
@@ -172,7 +190,7 @@ fn a_task_that_is_lost_while_its_job_stops_spends_no_retry() {
     let mut world = World::new();
     world.run(array("b", 1, 0, None));
     world.obey();
-    world.change("b", Change::Stop(GO));
+    world.change("b", Change::Stop(Stop {}));
     world.end(&world.ids(|_| true)[0], Outcome::Lost);
     world.run(array("b", 1, 0, None));
     assert_eq!(world.waiting().len(), 1);

@@ -64,9 +64,9 @@ fn history_is_bounded_and_a_stopped_job_misses_nothing() {
         world.end(&world.waiting()[0], Outcome::Finished);
     }
     assert_eq!((runs(&world), world.view("c").runs[0].number), (vec![JobState::Succeeded; 10], 30));
-    world.change("c", Change::Stop(GO));
+    world.change("c", Change::Stop(Stop {}));
     world.pass(5 * HOUR);
     assert!(world.tasks.is_empty());
-    world.change("c", Change::Restart(GO));
+    world.change("c", Change::Restart(Restart {}));
     assert_eq!(world.tasks.len(), 1);
 }

@@ -61,7 +61,7 @@ fn an_update_goes_a_batch_at_a_time_and_only_what_changed_is_restarted() {
     assert_eq!((generations(&world), world.state("web")), (vec![3, 3, 1, 1], JobState::Updating));
     world.live(6);
     assert_eq!((generations(&world), world.state("web")), (vec![3; 4], JobState::Running));
-    world.change("web", Change::Rollback(GO));
+    world.change("web", Change::Rollback(Rollback {}));
     world.live(8);
     assert_eq!(
         world.run(service(4, "v1", 2)),
@@ -160,7 +160,7 @@ fn whatever_the_order_no_more_are_down_than_allowed_and_all_end_up_to_date() {
                     command = random.choice(["v1", "v2", "v3"]).unwrap();
                     world.run(service(count, command, max_down));
                 }
-                1 => world.change("web", Change::Restart(GO)),
+                1 => world.change("web", Change::Restart(Restart {})),
                 2 => world.fail_over(SECOND),
                 3 => {
                     let task = random.choice(world.running());
@@ -184,7 +184,7 @@ fn whatever_the_order_no_more_are_down_than_allowed_and_all_end_up_to_date() {
             "seed {seed}"
         );
         assert_eq!((plan.differences.len(), plan.replaces), (0, 0), "seed {seed}");
-        world.change("web", Change::Remove(GO));
+        world.change("web", Change::Remove(Remove {}));
         world.obey();
         assert!(world.notes.is_empty() && world.tasks.is_empty(), "seed {seed}");
     }
@@ -215,7 +215,7 @@ fn an_update_that_changes_the_count_needs_no_more_room_than_before_or_after() {
 fn a_stop_rolls_an_update_back_and_a_scale_outlasts_that() {
     let mut world = up(2, 1);
     world.run(service(2, "unproven", 1));
-    for change in [Change::Scale(3), Change::Stop(GO), Change::Restart(GO)] {
+    for change in [Change::Scale(3), Change::Stop(Stop {}), Change::Restart(Restart {})] {
         world.change("web", change);
     }
     world.live(5);

@@ -229,7 +229,7 @@ impl Core {
                 self.now,
                 ClusterEvent { framework: Some(name), hostname: Some(host), ..event },
             );
-            self.tell(offer.framework, Event::Rescinded { offer: id, reason: reason.into() });
+            self.tell(offer.framework, Event::Rescinded { offer: id, message: reason.into() });
         }
         offer
     }

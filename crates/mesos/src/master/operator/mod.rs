@@ -9,7 +9,7 @@ mod stream;
 mod v0;
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use allot_core::Command;
 use allot_master::extension::{Caller, Leader};
@@ -26,6 +26,7 @@ use crate::VERSION;
 use crate::http::{self, Failure, required};
 use crate::translate::{cluster, lacks};
 use crate::wire::operator::{self as api, Answer, Call, CallType};
+use crate::wire::seconds;
 
 /// Lasts for as long as this master leads.
 pub struct Operator {
@@ -171,11 +172,10 @@ impl Operator {
     async fn master(&self) -> Result<api::Master, Failure> {
         let status = self.leader.read(|core, _| Ok(core.status())).await?;
         let id = format!("{}-{}", status.cluster, status.epoch);
-        let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default();
         Ok(api::Master {
             master_info: cluster::master_info(id, self.leader.address()),
-            start_time: seconds(SystemTime::now() - self.leader.counts().uptime).as_secs_f64(),
-            elected_time: seconds(self.elected).as_secs_f64(),
+            start_time: seconds(SystemTime::now() - self.leader.counts().uptime),
+            elected_time: seconds(self.elected),
         })
     }
 

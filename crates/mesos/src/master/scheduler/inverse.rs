@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
-use allot_model::{AgentId, Reason, Resources, RevocationId, RevocationNotice};
+use allot_model::{AgentId, Reason, Resources, RevocationId, RevocationNotice, Time};
 use tokio::time::Instant;
 
 use super::agents::Window;
@@ -119,7 +119,7 @@ impl Session {
         let Some(agent_id) = agent.filter(|_| notice.reason != Some(Reason::Drained)) else {
             return;
         };
-        let start = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + notice.signal_in;
+        let start = Time::from(SystemTime::now()) + notice.signal_in;
         let offer = InverseOffer {
             id: fresh_id(),
             framework_id: Id::of(&self.profile.id),

@@ -37,7 +37,7 @@ pub fn made_up(
         source: Some(Source::SourceMaster),
         reason: reason.map(Into::into),
         message: Some(message.into()),
-        timestamp: SystemTime::UNIX_EPOCH.elapsed().ok().map(|it| it.as_secs_f64()),
+        timestamp: Some(api::seconds(SystemTime::now())),
         ..api::TaskStatus::default()
     }
 }

@@ -298,7 +298,7 @@ fn a_launch_on_a_rescinded_offer_is_sent_and_the_offer_for_the_next_try_is_kept(
     state.said();
     let offer = state.get_offer(1, &[("own", 1)]);
     state.told();
-    state.receive(Heard::Rescinded { offer: offer.id, reason: "wanted".into() });
+    state.receive(Heard::Rescinded { offer: offer.id, message: "wanted".into() });
     state.launch(&offer, vec![task("a")]);
     assert_eq!(state.said(), ["accept 1 a"]);
     state.answer(1, Verdict::Dropped("late".into()));

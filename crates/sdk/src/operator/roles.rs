@@ -1,0 +1,64 @@
+//! The operator's calls about roles and reservations.
+
+use allot_model::{Resources, RoleName, RoleSettings, RoleUpdate};
+use allot_proto::v1 as api;
+
+use super::{Client, Operator, Repeat, WAIT_TIMEOUT};
+use crate::Error;
+
+impl Operator {
+    /// Every role that has settings, frameworks, tasks or reservations, and the roles above them.
+    pub async fn roles(&self) -> Result<Vec<api::RoleView>, Error> {
+        let send = |mut client: Client, request| async move { client.list_roles(request).await };
+        let request = |page| api::ListRolesRequest { page };
+        self.list(request, send, |page| (page.roles, page.next_page_token)).await
+    }
+
+    /// Changes a role's settings, and returns them all once they are stored. Offers that the new
+    /// settings would not have allowed are rescinded.
+    pub async fn set_role(
+        &self,
+        role: &RoleName,
+        update: RoleUpdate,
+    ) -> Result<RoleSettings, Error> {
+        let send = |mut client: Client, request| async move { client.set_role(request).await };
+        let request = api::SetRoleRequest::from((role.clone(), update));
+        let settings = self.call(WAIT_TIMEOUT, request, send).await?.settings.unwrap_or_default();
+        RoleSettings::try_from(settings)
+            .map_err(|why| Error::Internal(format!("the master sent malformed settings: {why}")))
+    }
+
+    /// Returns a role to its defaults. Its tasks, reservations and sub-roles stay.
+    /// It may fail with [`Error::CutOff`].
+    pub async fn remove_role(&self, role: &RoleName) -> Result<(), Error> {
+        let send = |mut client: Client, request| async move { client.remove_role(request).await };
+        let request = api::RemoveRoleRequest { role: role.to_string() };
+        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await.map(drop)
+    }
+
+    /// Ties part of the agent with this id or hostname to a role, in place of the role's earlier
+    /// dynamic reservation there. What other roles' tasks use of it is theirs until they end.
+    pub async fn reserve(
+        &self,
+        agent: &str,
+        role: &RoleName,
+        resources: Resources,
+    ) -> Result<api::ReserveResponse, Error> {
+        let send = |mut client: Client, request| async move { client.reserve(request).await };
+        let (role, resources) = (role.to_string(), Some(resources.into()));
+        self.call(WAIT_TIMEOUT, api::ReserveRequest { agent: agent.into(), role, resources }, send)
+            .await
+    }
+
+    /// Removes a role's dynamic reservation on the agent with this id or hostname.
+    /// It may fail with [`Error::CutOff`].
+    pub async fn unreserve(
+        &self,
+        agent: &str,
+        role: &RoleName,
+    ) -> Result<api::UnreserveResponse, Error> {
+        let send = |mut client: Client, request| async move { client.unreserve(request).await };
+        let request = api::UnreserveRequest { agent: agent.into(), role: role.to_string() };
+        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await
+    }
+}

@@ -1,0 +1,43 @@
+//! The operator's reads that the master passes on to an agent: output, files and usage.
+
+use allot_model::{AgentId, TaskId};
+use allot_proto::v1 as api;
+
+use super::{Client, Operator, WAIT_TIMEOUT};
+use crate::{Error, OutputReader};
+
+impl Operator {
+    /// Reads a task's output from the start: what it has written so far or, with `follow`, all
+    /// that it writes until it ends.
+    pub fn output(&self, task: &TaskId, follow: bool) -> OutputReader {
+        OutputReader::new(self.clone(), task, follow)
+    }
+
+    /// Reads part of a file, or of a directory's entries, in a task's sandbox. `path` is relative
+    /// to the sandbox, and links are never followed. Until the answer is the `last`, ask again with
+    /// `offset` raised by the bytes or entries that came.
+    pub async fn read_file(
+        &self,
+        task: &TaskId,
+        path: &str,
+        offset: u64,
+    ) -> Result<api::ReadFileResponse, Error> {
+        let send = |mut client: Client, request| async move { client.read_file(request).await };
+        let request = api::ReadFileRequest { task_id: task.to_string(), path: path.into(), offset };
+        self.call(WAIT_TIMEOUT, request, send).await
+    }
+
+    /// What one agent's live tasks use now. It is refused as busy while the agent is away.
+    pub async fn usage(&self, agent: &AgentId) -> Result<api::ReadUsageResponse, Error> {
+        let send = |mut client: Client, request| async move { client.read_usage(request).await };
+        self.call(WAIT_TIMEOUT, api::ReadUsageRequest { agent_id: agent.to_string() }, send).await
+    }
+
+    pub(crate) async fn read_output(
+        &self,
+        request: api::ReadOutputRequest,
+    ) -> Result<api::ReadOutputResponse, Error> {
+        let send = |mut client: Client, request| async move { client.read_output(request).await };
+        self.call(WAIT_TIMEOUT, request, send).await
+    }
+}
