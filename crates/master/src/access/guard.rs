@@ -19,7 +19,7 @@ use tonic::{Code, Status};
 use tracing::{Instrument, debug, info_span};
 
 use super::limits::Limits;
-use super::rules::{READERS, Rule, rule_for};
+use super::rules::{READERS, Rule, is_watch, outlives_its_token, rule_for};
 use super::{Caller, Holder, Keyring, browsers, passes, wall_clock};
 use crate::extension::{Door, Extension};
 use crate::secrets::Secrets;
@@ -128,7 +128,7 @@ impl Guard {
                 format!("a token of the kind {kind} may not use {what}"),
             ));
         }
-        let admitted = self.limits.admit(&grant, path.contains("/Watch")).await;
+        let admitted = self.limits.admit(&grant, is_watch(path)).await;
         let (allowance, place) = admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
         Ok((
             Caller {
@@ -191,8 +191,7 @@ async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     let (headers, request) = (parts.headers.clone(), Request::from_parts(parts, body));
     let Some((grant, place)) = caller.grant().zip(place) else { return next.run(request).await };
     let span = info_span!("as", principal = %grant.principal);
-    if request.uri().path().ends_with("/EndToken") {
-        // It may end the caller's own token, and still owes an answer.
+    if outlives_its_token(request.uri().path()) {
         return next.run(request).instrument(span).await;
     }
     let mut cut_off: Pin<Box<dyn Future<Output = Status> + Send>> = Box::pin(caller.cut_off());

@@ -65,3 +65,24 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
         _ => return None,
     })
 }
+
+/// Whether the call counts among a principal's watches, and not among its other streams.
+pub(super) fn is_watch(path: &str) -> bool {
+    matches!(path, "/allot.v1.Operator/WatchEvents" | "/allot.v1.Operator/WatchAgents")
+}
+
+/// Whether the call may end the caller's own token, and then still owes an answer.
+pub(super) fn outlives_its_token(path: &str) -> bool {
+    path == "/allot.v1.Access/EndToken"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_or_a_task_that_is_named_like_an_rpc_gets_no_exception() {
+        assert!(!is_watch("/discovery/services/Watchdog") && !is_watch("/ui/tasks/WatchAgents"));
+        assert!(!outlives_its_token("/ui/tasks/EndToken"));
+    }
+}
