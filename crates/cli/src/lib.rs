@@ -10,6 +10,7 @@ mod failure;
 mod logging;
 mod run;
 mod runtime;
+mod shape;
 mod signals;
 mod target;
 mod toml_file;

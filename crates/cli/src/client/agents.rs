@@ -8,8 +8,9 @@ use serde::Serialize;
 
 use super::amounts::{Amounts, Capacity, Named};
 use super::drain::Maintenance;
-use super::output::{self, Format, GrowingTable, enum_word, seconds};
+use super::output::{self, Format, GrowingTable};
 use super::reservations::Reservation;
+use super::words::{enum_word, seconds};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\

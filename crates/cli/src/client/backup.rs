@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use allot_master::backup::{self, Destination, Summary};
 
-use super::output::{self, Moment};
+use super::output;
+use super::words::Moment;
 use crate::failure::escaped;
 use crate::target::TargetFlags;
 

@@ -1,13 +1,15 @@
 //! `allot capacity`: how many more tasks of one shape fit, and what stops the next.
 
-use allot_model::{ResourceName, Resources, RoleName};
+use allot_model::RoleName;
 use allot_sdk::Operator;
 use serde::Serialize;
 
 use super::amounts::Amounts;
-use super::explain::{Cause, counted};
+use super::explain::Cause;
 use super::output::{self, Format};
+use super::words::counted;
 use crate::failure::escaped;
+use crate::shape::ShapeArgs;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -19,26 +21,8 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Args {
-    /// Cores for each task
-    #[arg(long, value_name = "N", default_value = "1", allow_hyphen_values = true)]
-    #[arg(value_parser = |text: &str| ResourceName::Cpus.parse_amount(text))]
-    cpus: u64,
-    /// Memory for each task; a bare number is MiB
-    #[arg(long, value_name = "SIZE", default_value = "512MiB", allow_hyphen_values = true)]
-    #[arg(value_parser = |text: &str| ResourceName::Mem.parse_amount(text))]
-    mem: u64,
-    /// Sandbox space for each task
-    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
-    #[arg(value_parser = |text: &str| ResourceName::Disk.parse_amount(text))]
-    disk: Option<u64>,
-    /// GPUs for each task
-    #[arg(long, value_name = "N")]
-    #[arg(value_parser = |text: &str| ResourceName::gpus().parse_amount(text))]
-    gpus: Option<u64>,
-    /// How many ports each task gets
-    #[arg(long, value_name = "N")]
-    #[arg(value_parser = |text: &str| ResourceName::Ports.parse_amount(text))]
-    ports: Option<u64>,
+    #[command(flatten)]
+    shape: ShapeArgs,
     /// Count with this role's limit, guarantee and reservations
     #[arg(long)]
     role: Option<RoleName>,
@@ -74,12 +58,7 @@ impl Room {
 }
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
-    let shape = Resources::default()
-        .with_amount(&ResourceName::Cpus, args.cpus)
-        .with_amount(&ResourceName::Mem, args.mem)
-        .with_amount(&ResourceName::Disk, args.disk.unwrap_or(0))
-        .with_amount(&ResourceName::gpus(), args.gpus.unwrap_or(0))
-        .with_amount(&ResourceName::Ports, args.ports.unwrap_or(0));
+    let shape = args.shape.resources(0);
     let found = operator.count_room(shape.clone(), args.role.as_ref()).await?;
     let room = Room {
         shape: Some(shape.into()).into(),

@@ -5,8 +5,8 @@ use allot_sdk::{Operator, api};
 use anyhow::bail;
 use serde::Serialize;
 
-use super::explain::counted;
-use super::output::{self, Moment, brief};
+use super::output;
+use super::words::{Moment, brief, counted};
 use crate::failure::escaped;
 
 #[derive(Serialize)]

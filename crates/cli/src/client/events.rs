@@ -3,7 +3,8 @@
 use allot_sdk::{Operator, api};
 use serde::Serialize;
 
-use super::output::{self, Format, Moment, enum_word};
+use super::output::{self, Format};
+use super::words::{Moment, enum_word, filled};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -60,18 +61,17 @@ struct Event {
 
 impl From<api::ClusterEvent> for Event {
     fn from(event: api::ClusterEvent) -> Self {
-        let given = |text: String| Some(text).filter(|text| !text.is_empty());
         Self {
             reason: (event.reason != 0).then(|| enum_word(event.reason().as_str_name(), "REASON_")),
-            id: given(event.id),
+            id: filled(event.id),
             time: Some(Moment::from_micros(event.time_unix_micros)),
             kind: event.kind,
-            what: given(event.what),
-            hostname: given(event.hostname),
-            framework: given(event.framework_name),
-            task_id: given(event.task_id),
-            claimant: given(event.claimant),
-            principal: given(event.principal),
+            what: filled(event.what),
+            hostname: filled(event.hostname),
+            framework: filled(event.framework_name),
+            task_id: filled(event.task_id),
+            claimant: filled(event.claimant),
+            principal: filled(event.principal),
             message: event.message,
         }
     }

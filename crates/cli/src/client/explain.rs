@@ -6,7 +6,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::amounts::{Amounts, Named};
-use super::output::{self, Format, brief_seconds, enum_word, percent, seconds};
+use super::output::{self, Format};
+use super::words::{brief_seconds, counted, enum_word, percent, seconds};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -138,10 +139,6 @@ impl From<api::Explanation> for Demand {
             causes: view.causes.into_iter().map(Into::into).collect(),
         }
     }
-}
-
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 impl Demand {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_model::RevocationMode;
 use allot_sdk::Operator;
 
-use super::explain::counted;
+use super::words::counted;
 use super::{drain, output};
 use crate::daemon::values::Span;
 

@@ -5,7 +5,8 @@ use allot_sdk::{Operator, api};
 use anyhow::ensure;
 use serde::Serialize;
 
-use super::output::{self, Format, enum_word};
+use super::output::{self, Format};
+use super::words::{count, enum_word};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -90,7 +91,7 @@ async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let masters: Vec<Master> = operator.masters().await?.into_iter().map(Into::into).collect();
     output::listing(format, &masters, ["ADDRESS", "STATE", "LAG", "VERSION"], |it| {
         let version = it.version.clone().unwrap_or_default();
-        [it.address.clone(), it.state.clone(), output::count(it.lag), version]
+        [it.address.clone(), it.state.clone(), count(it.lag), version]
     })?;
     let problem = |it: &Master| Some(escaped(&format!("{}: {}", it.address, it.problem.as_ref()?)));
     let mut notes: Vec<_> = masters.iter().filter_map(problem).collect();

@@ -27,6 +27,7 @@ mod tokens;
 mod top;
 mod trace;
 mod usage;
+mod words;
 
 use std::process::ExitCode;
 

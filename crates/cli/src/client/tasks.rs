@@ -7,8 +7,9 @@ use allot_sdk::{Operator, TaskQuery, api};
 use serde::Serialize;
 
 use super::amounts::{Amounts, Named};
-use super::output::{self, Format, Moment, count, enum_word, size, time_used};
+use super::output::{self, Format};
 use super::usage::{Sample, Usage};
+use super::words::{Moment, count, enum_word, size, time_used};
 
 const COMMAND_WIDTH: usize = 40;
 /// These say more than the exit code or signal that comes with them.

@@ -5,7 +5,8 @@ use std::time::Duration;
 use allot_sdk::{Grant, Operator, Principal, RoleName, TokenKind, api};
 use serde::Serialize;
 
-use super::output::{self, Format, Moment, enum_word};
+use super::output::{self, Format};
+use super::words::{Moment, enum_word};
 
 const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 

@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::time::Duration;
 
+use allot_model::units::parse_duration;
 use allot_model::{
-    Command, Constraint, Enforcement, File, FrameworkName, Grant, Invalid, ResourceName, Resources,
-    RoleName, TaskSpec, limits,
+    Command, Constraint, Enforcement, File, FrameworkName, Grant, Invalid, RoleName, TaskSpec,
+    limits,
 };
 use allot_proto::{TOKEN_FILE_VARIABLE, TOKEN_VARIABLE};
 use anyhow::{Context, bail};
@@ -13,7 +14,8 @@ use nix::unistd::{User, getuid};
 
 use super::files::{self, Sandbox};
 use super::health::HealthArgs;
-use super::job::Job;
+use super::spec::RunSpec;
+use crate::shape::ShapeArgs;
 
 /// Leaves room in a task's id for what follows the run's name.
 pub(super) const NAME_BYTES: usize = 170;
@@ -71,26 +73,8 @@ pub struct Args {
     /// How many tasks to run
     #[arg(short = 'n', long, default_value = "1", value_parser = count)]
     count: u64,
-    /// Cores for each task
-    #[arg(long, value_name = "N", default_value = "1", allow_hyphen_values = true)]
-    #[arg(value_parser = |text: &str| ResourceName::Cpus.parse_amount(text))]
-    cpus: u64,
-    /// Memory for each task; a bare number is MiB
-    #[arg(long, value_name = "SIZE", default_value = "512MiB", allow_hyphen_values = true)]
-    #[arg(value_parser = |text: &str| ResourceName::Mem.parse_amount(text))]
-    mem: u64,
-    /// Sandbox space for each task
-    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
-    #[arg(value_parser = |text: &str| ResourceName::Disk.parse_amount(text))]
-    disk: Option<u64>,
-    /// GPUs for each task
-    #[arg(long, value_name = "N")]
-    #[arg(value_parser = |text: &str| ResourceName::gpus().parse_amount(text))]
-    gpus: Option<u64>,
-    /// How many ports each task gets
-    #[arg(long, value_name = "N")]
-    #[arg(value_parser = |text: &str| ResourceName::Ports.parse_amount(text))]
-    ports: Option<u64>,
+    #[command(flatten)]
+    shape: ShapeArgs,
     /// Set a variable, or pass on your own; may be repeated
     #[arg(short, long, value_name = "K[=V]", value_parser = variable)]
     env: Vec<(String, String)>,
@@ -111,7 +95,7 @@ pub struct Args {
     #[arg(long)]
     cpu_cap: bool,
     /// Kill a task that has run this long; it has then failed
-    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse_duration)]
     time_limit: Option<Duration>,
     /// Rank within the role; higher is first
     #[arg(long, value_name = "N", default_value = "0")]
@@ -168,14 +152,8 @@ fn variable(text: &str) -> Result<(String, String), &'static str> {
     }
 }
 
-pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
-    // In lower case, because humantime reads `5M` as five months.
-    humantime::parse_duration(&text.to_ascii_lowercase())
-        .map_err(|_| "expected a duration with its unit, such as 500ms or 5min")
-}
-
 fn grace(text: &str) -> Result<Duration, &'static str> {
-    match duration(text) {
+    match parse_duration(text) {
         Ok(grace) if grace <= limits::GRACE => Ok(grace),
         _ => Err("expected a duration with its unit, from 0s to 24h, such as 500ms or 5min"),
     }
@@ -187,13 +165,8 @@ impl Args {
         self.role.clone().or_else(granted).unwrap_or_else(login_role)
     }
 
-    pub(super) fn job(&self) -> anyhow::Result<Job> {
-        let resources = Resources::default()
-            .with_amount(&ResourceName::Cpus, self.cpus)
-            .with_amount(&ResourceName::Mem, self.mem)
-            .with_amount(&ResourceName::Disk, self.disk.unwrap_or(0))
-            .with_amount(&ResourceName::gpus(), self.gpus.unwrap_or(0))
-            .with_amount(&ResourceName::Ports, self.ports.unwrap_or(self.health.ports_needed()));
+    pub(super) fn spec(&self) -> anyhow::Result<RunSpec> {
+        let resources = self.shape.resources(self.health.ports_needed());
         Invalid::unless_within("constraints", self.constraint.len(), limits::CONSTRAINTS)?;
 
         let mut command = Command::new(&self.command);
@@ -214,18 +187,18 @@ impl Args {
         program.iter().try_for_each(|program| sandbox.send_program(program))?;
         let program_is_missing = program.is_some_and(|program| !sandbox.may_hold(program));
 
-        let mut spec = TaskSpec::new("template".parse()?, resources, command);
-        spec.name = self.name.as_ref().map(ToString::to_string).unwrap_or_default();
-        spec.grace = self.grace;
-        spec.requires = self.require.unwrap_or_default();
-        spec.cpu_cap = self.cpu_cap;
-        spec.time_limit = self.time_limit;
-        spec.health = self.health.check();
-        spec.files = sandbox.files;
-        spec.validate()?;
+        let mut task = TaskSpec::new("template".parse()?, resources, command);
+        task.name = self.name.as_ref().map(ToString::to_string).unwrap_or_default();
+        task.grace = self.grace;
+        task.requires = self.require.unwrap_or_default();
+        task.cpu_cap = self.cpu_cap;
+        task.time_limit = self.time_limit;
+        task.health = self.health.check();
+        task.files = sandbox.files;
+        task.validate()?;
         let Self { priority, count, retries, .. } = *self;
         let constraints = self.constraint.clone();
-        Ok(Job { spec, priority, constraints, count, retries, program_is_missing })
+        Ok(RunSpec { task, priority, constraints, count, retries, program_is_missing })
     }
 }
 

@@ -44,18 +44,18 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
     };
     let builder = target.framework(name).failover_timeout(FAILOVER_TIMEOUT);
     let builder = info.roles.iter().fold(builder, |builder, role| builder.role(role));
-    let framework = match builder.successor(progress::job_key()).connect(&target.masters).await {
+    let framework = match builder.successor(progress::spec_key()).connect(&target.masters).await {
         Err(error) if error.refusal_kind() == Some(RefusalKind::NotFound) => {
             bail!("{name} is not a run that can be attached to, and is left as it is: {error}");
         }
         framework => framework?,
     };
-    let (job, progress) = Progress::load(&framework).ok_or_else(|| {
+    let (spec, progress) = Progress::load(&framework).ok_or_else(|| {
         anyhow!("cannot read the notes of {name}; attach with the release that started it")
     })?;
     let history = (operator.tasks(TaskQuery::default().framework(framework.id().as_str())).await)
         .context("cannot list the run's tasks, which run on; attach again")?;
     let history = history.into_iter().filter_map(|task| task.status?.try_into().ok());
-    let (stem, history) = (attempt::new_stem(job.name()), Some(history.collect()));
-    Ok(Start { operator, framework, job, progress, stem, history, is_local: false })
+    let (stem, history) = (attempt::new_stem(spec.name()), Some(history.collect()));
+    Ok(Start { operator, framework, spec, progress, stem, history, is_local: false })
 }

@@ -9,9 +9,9 @@ use allot_sdk::{Error, Framework, Operator, Task};
 
 use super::attempt::Attempt;
 use super::console::Console;
-use super::job::Job;
 use super::progress::{self, Progress};
 use super::relay::{Ending, Relays, Watcher};
+use super::spec::RunSpec;
 use super::verdict;
 
 /// No more than this many tasks are submitted and unfinished, however many the run has.
@@ -21,7 +21,7 @@ const WINDOW: usize = 100_000;
 const BACKLOG: usize = 2000;
 
 pub struct Batch {
-    job: Job,
+    spec: RunSpec,
     template: Task,
     /// Starts the id of each task that this client submits.
     stem: String,
@@ -50,16 +50,16 @@ pub struct Batch {
 
 impl Batch {
     pub fn new(
-        job: Job,
+        spec: RunSpec,
         progress: Progress,
         stem: String,
         operator: Operator,
         console: Console,
     ) -> Self {
         Self {
-            template: job.template(),
-            relays: Relays::new(operator, console.clone(), progress.shown.clone(), job.count > 1),
-            job,
+            template: spec.template(),
+            relays: Relays::new(operator, console.clone(), progress.shown.clone(), spec.count > 1),
+            spec,
             stem,
             console,
             progress,
@@ -92,7 +92,7 @@ impl Batch {
         }
         while self.progress.stopped.is_none() && self.has_room() {
             let index = self.progress.done.next_absent(self.next_index);
-            if index >= self.job.count {
+            if index >= self.spec.count {
                 break;
             }
             self.next_index = index + 1;
@@ -115,7 +115,7 @@ impl Batch {
     fn submit(&mut self, framework: &Framework, attempt: Attempt) {
         let (id, index) = (attempt.id(&self.stem), attempt.index);
         let mut task = self.template.clone().id(id).env("ALLOT_TASK_INDEX", index.to_string());
-        if let Some(name) = self.job.name() {
+        if let Some(name) = self.spec.name() {
             task = task.name(format!("{name}.{index}"));
         }
         self.live.insert(framework.submit(task), attempt);
@@ -159,7 +159,7 @@ impl Batch {
             self.unhealthy.insert(id);
         } else if self.unhealthy.remove(&id) {
             self.console.warn(&format!("task {} is healthy again", status.task));
-        } else if self.job.count == 1 {
+        } else if self.spec.count == 1 {
             self.console.note(&format!("task {} is healthy", status.task));
         }
     }
@@ -167,7 +167,7 @@ impl Batch {
     pub fn ended(&mut self, framework: &Framework, id: &TaskId, how: Outcome, status: &TaskStatus) {
         let Some(attempt) = self.live.remove(id) else { return };
         self.unhealthy.remove(id);
-        let next = attempt.next(how, self.job.retries).filter(|_| self.progress.stopped.is_none());
+        let next = attempt.next(how, self.spec.retries).filter(|_| self.progress.stopped.is_none());
         let remark = self.remark(how, status, next);
 
         let watcher = self.started.remove(id);
@@ -224,14 +224,14 @@ impl Batch {
                 return Some(remark + "; it is queued again");
             }
             // The run's own exit code says it.
-            (Outcome::Failed, Some(Reason::Exited)) if self.job.count == 1 && next.is_none() => {
+            (Outcome::Failed, Some(Reason::Exited)) if self.spec.count == 1 && next.is_none() => {
                 return None;
             }
             (_, Some(reason @ (Reason::LaunchFailed | Reason::FetchFailed))) => {
                 if !self.launch_failures.insert(status.message.clone()) {
                     return None;
                 }
-                if reason == Reason::LaunchFailed && self.job.program_is_missing {
+                if reason == Reason::LaunchFailed && self.spec.program_is_missing {
                     remark += "; a task starts in its sandbox, so send the program with --file, \
                                or give a whole path or --cwd";
                 }
@@ -239,7 +239,7 @@ impl Batch {
             _ => {}
         }
         if let Some(next) = next {
-            remark += &format!("; retry {} of {}", next.retry, self.job.retries);
+            remark += &format!("; retry {} of {}", next.retry, self.spec.retries);
         }
         Some(remark)
     }
@@ -248,7 +248,7 @@ impl Batch {
     pub fn directions(&self, run: &str) -> Option<String> {
         let (id, stem) = (self.last_run.as_ref()?, &self.stem);
         let uses = "for `allot logs ID` and `allot cp ID:PATH .`";
-        Some(match self.job.count {
+        Some(match self.spec.count {
             1 => format!("{uses}, the task is {id}"),
             count if self.has_plain_ids => {
                 format!("{uses}, the tasks are {stem}.0 to {stem}.{}", count - 1)
@@ -268,7 +268,7 @@ impl Batch {
             && let Err(error) = save(&self.progress, framework)
         {
             self.is_resumable = false;
-            let _ = framework.set_note(progress::job_key(), []);
+            let _ = framework.set_note(progress::spec_key(), []);
             self.console.warn(&format!("this run cannot be attached to: {error}"));
         }
     }

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use allot_model::units::parse_duration;
 use allot_model::{HealthCheck, Probe};
-
-use super::args::duration;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Health check")]
@@ -22,13 +21,13 @@ pub struct HealthArgs {
     #[arg(long, value_name = "N", requires = "probe", conflicts_with = "health_cmd")]
     health_port: Option<u32>,
     /// The time between tries [default: 10s]
-    #[arg(long, value_name = "DURATION", requires = "probe", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", requires = "probe", value_parser = parse_duration)]
     health_interval: Option<Duration>,
     /// A try that takes longer has failed [default: 5s]
-    #[arg(long, value_name = "DURATION", requires = "probe", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", requires = "probe", value_parser = parse_duration)]
     health_timeout: Option<Duration>,
     /// Failures do not count for this long, unless a try has succeeded [default: 30s]
-    #[arg(long, value_name = "DURATION", requires = "probe", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", requires = "probe", value_parser = parse_duration)]
     health_start_period: Option<Duration>,
     /// Kill the task after this many failures in a row; 0 never does [default: 3]
     #[arg(long, value_name = "N", requires = "probe")]

@@ -10,10 +10,10 @@ mod batch;
 mod console;
 pub mod files;
 mod health;
-mod job;
 mod lines;
 mod progress;
 mod relay;
+mod spec;
 mod verdict;
 mod waiting;
 mod watch;
@@ -30,8 +30,8 @@ pub use self::args::{Args, login_role};
 pub use self::attach::AttachArgs;
 use self::batch::Batch;
 use self::console::Console;
-use self::job::Job;
 use self::progress::Progress;
+use self::spec::RunSpec;
 use self::watch::{End, Watch};
 use crate::embedded::{Embedded, EmbeddedOptions};
 use crate::failure;
@@ -47,7 +47,7 @@ const HASTE: Duration = Duration::from_secs(1);
 struct Start {
     operator: Operator,
     framework: Framework,
-    job: Job,
+    spec: RunSpec,
     progress: Progress,
     stem: String,
     /// What the master remembers of the tasks of earlier clients, if there were any.
@@ -78,16 +78,17 @@ fn exit_code(end: anyhow::Result<End>) -> ExitCode {
 }
 
 async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End> {
-    let job = args.job()?;
+    let spec = args.spec()?;
     let mut signals = StopSignals::catch()?;
     if !args.local {
-        return see_through(connect(&target.resolve()?, args, job), args.quiet, &mut signals).await;
+        return see_through(connect(&target.resolve()?, args, spec), args.quiet, &mut signals)
+            .await;
     }
     let mut signals = signals.and_hangup()?;
     let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
     let target = Target::open(&cluster.masters());
     let end = tokio::select! {
-        end = see_through(connect(&target, args, job), args.quiet, &mut signals) => end,
+        end = see_through(connect(&target, args, spec), args.quiet, &mut signals) => end,
         error = cluster.failed() => Err(error),
     };
     // Cut short or not, the tasks and the directory go away with the embedded cluster.
@@ -104,16 +105,16 @@ async fn see_through(
     quiet: bool,
     signals: &mut StopSignals,
 ) -> anyhow::Result<End> {
-    let Start { operator, mut framework, job, progress, stem, history, is_local } = tokio::select! {
+    let Start { operator, mut framework, spec, progress, stem, history, is_local } = tokio::select! {
         start = start => start?,
         name = signals.next() => return Ok(End::Abandoned(watch::code_for(name))),
     };
     let (console, stdout_failure) =
-        Console::start(job.count, quiet).context("cannot start a thread")?;
+        Console::start(spec.count, quiet).context("cannot start a thread")?;
 
     let why = waiting::explain(operator.clone(), framework.id().clone(), console.clone());
     let explainer = tokio::spawn(why);
-    let mut batch = Batch::new(job, progress, stem, operator, console.clone());
+    let mut batch = Batch::new(spec, progress, stem, operator, console.clone());
     let says_name = history.is_none();
     match history {
         Some(history) => batch.resume(&framework, history),
@@ -148,13 +149,13 @@ async fn see_through(
     end
 }
 
-async fn connect(target: &Target, args: &Args, job: Job) -> anyhow::Result<Start> {
+async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<Start> {
     let grant = match args.role.is_none() && target.credentials.has_token() {
         true => target.operator().await?.identity().await?,
         false => None,
     };
-    let stem = attempt::new_stem(job.name());
-    let name = job.name().unwrap_or(&stem);
+    let stem = attempt::new_stem(spec.name());
+    let name = spec.name().unwrap_or(&stem);
     let builder = target.framework(name).role(args.role(grant).as_str()).exclusive();
     let framework = match builder.failover_timeout(FAILOVER_TIMEOUT).connect(&target.masters).await
     {
@@ -167,5 +168,5 @@ async fn connect(target: &Target, args: &Args, job: Job) -> anyhow::Result<Start
         framework => framework?,
     };
     let (operator, progress) = (target.operator().await?, Progress::default());
-    Ok(Start { operator, framework, job, progress, stem, history: None, is_local: args.local })
+    Ok(Start { operator, framework, spec, progress, stem, history: None, is_local: args.local })
 }

@@ -10,7 +10,7 @@ use allot_sdk::{Error, Framework, NoteKey, Stream};
 use prost::Message;
 
 use super::attempt::Attempt;
-use super::job::Job;
+use super::spec::RunSpec;
 use allot_model::Indices;
 
 /// So many fit in a note. The output of any further task is shown again from its start.
@@ -21,8 +21,8 @@ fn key(name: &str) -> NoteKey {
 }
 
 /// A framework with this note is a run.
-pub fn job_key() -> NoteKey {
-    key("allot-run.job")
+pub fn spec_key() -> NoteKey {
+    key("allot-run.spec")
 }
 
 fn progress_key() -> NoteKey {
@@ -160,8 +160,8 @@ impl Progress {
     }
 
     /// `None` if the notes are not those of a run.
-    pub fn load(framework: &Framework) -> Option<(Job, Self)> {
-        let job = Job::decode(&framework.note(&job_key())?)?;
+    pub fn load(framework: &Framework) -> Option<(RunSpec, Self)> {
+        let spec = RunSpec::decode(&framework.note(&spec_key())?)?;
         let note = |key| framework.note(&key).unwrap_or_default();
         let stored = StoredProgress::decode(&*note(progress_key())).ok()?;
         let mut offsets = BTreeMap::new();
@@ -171,10 +171,10 @@ impl Progress {
             let revocations = revocations.try_into().ok()?;
             offsets.insert(Attempt { index, retry, revocations, drops }, [stdout, stderr]);
         }
-        let whole = Indices::from_lengths(&stored.shown, job.count)?;
+        let whole = Indices::from_lengths(&stored.shown, spec.count)?;
         offsets.retain(|attempt, _| !whole.contains(attempt.index));
         let progress = Self {
-            done: Indices::from_lengths(&stored.done, job.count)?,
+            done: Indices::from_lengths(&stored.done, spec.count)?,
             failed: stored.failed,
             retries: stored.retries,
             revocations: stored.revocations,
@@ -182,6 +182,6 @@ impl Progress {
             stopped: stored.stopped.map(u8::try_from).transpose().ok()?,
             shown: Shown(Arc::new(Mutex::new(Marks { whole, offsets }))),
         };
-        Some((job, progress))
+        Some((spec, progress))
     }
 }

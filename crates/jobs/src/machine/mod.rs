@@ -3,10 +3,12 @@
 //! News changes a job and stores it at once. What follows from it, starts and kills, is decided at
 //! the next [`Machine::tick`], so that a burst of news is looked at once.
 
+mod admission;
 mod batch;
 mod cron;
 mod job;
 mod requests;
+mod revision;
 mod revocation;
 mod service;
 mod stored;
@@ -17,7 +19,8 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_sdk::{
-    AgentId, NoteKey, Principal, RevocationId, RoleName, Task, TaskId, TaskStatus, Time,
+    AgentId, NoteKey, Principal, Refusal, RefusalKind, RevocationId, RoleName, Task, TaskId,
+    TaskStatus, Time, suggestion,
 };
 
 pub use self::job::Place;
@@ -77,6 +80,10 @@ struct Turn<'a> {
     nonce: &'a str,
     launched: &'a mut u64,
     effects: Vec<Effect>,
+}
+
+fn refuse<T>(kind: RefusalKind, message: String) -> Result<T, Refusal> {
+    Err(Refusal::new(kind, message))
 }
 
 impl Machine {
@@ -193,6 +200,21 @@ impl Machine {
             }
         }
         effects
+    }
+
+    fn named(&self, name: &str) -> Result<&Job, Refusal> {
+        self.jobs
+            .get(name)
+            .ok_or_else(|| Refusal::new(RefusalKind::NotFound, self.no_such_job(name)))
+    }
+
+    fn no_such_job(&self, name: &str) -> String {
+        let hint = suggestion(name, self.jobs.keys().map(String::as_str));
+        format!(
+            "there is no job named {:?}; {}",
+            &name[..name.floor_char_boundary(80)],
+            hint.unwrap_or("see `allot job list`".into())
+        )
     }
 
     /// A job in `after` that is not ready, and whether it never will be. Such a one comes first.

@@ -1,21 +1,14 @@
 //! What people ask for. A request is tried on a copy of its job, so one that is refused changes
 //! nothing, and a plan is the same request without the last step.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use allot_sdk::api::change_job_request::Change;
 use allot_sdk::api::job_plan::Difference;
-use allot_sdk::{Grant, Indices, Invalid, Refusal, RefusalKind, Time, TokenKind, api, suggestion};
-use prost::Message;
+use allot_sdk::{Grant, Refusal, RefusalKind, Time, api};
 
-use super::job::{Job, Place, Revision, State, Update};
-use super::{Effects, Machine, Owner};
-use crate::spec::{FAILED_INDICES, Kind, Spec, flaw};
-
-const OWNERS: usize = 1000;
-/// Of one owner. Each has up to four notes, and the rest of the notes' room is for retries.
-const JOBS: usize = 1000;
-const BYTES: usize = 8 << 20;
+use super::admission::check_rights;
+use super::job::{Job, Place, Revision, State};
+use super::{Effects, Machine, refuse};
+use crate::spec::{Kind, Spec, flaw};
 
 /// What a job would need of the cluster, and what it has there.
 pub struct Footprint {
@@ -23,26 +16,7 @@ pub struct Footprint {
     pub places: Vec<Place>,
 }
 
-fn refuse<T>(kind: RefusalKind, message: String) -> Result<T, Refusal> {
-    Err(Refusal::new(kind, message))
-}
-
 impl Machine {
-    pub(super) fn named(&self, name: &str) -> Result<&Job, Refusal> {
-        self.jobs
-            .get(name)
-            .ok_or_else(|| Refusal::new(RefusalKind::NotFound, self.no_such_job(name)))
-    }
-
-    fn no_such_job(&self, name: &str) -> String {
-        let hint = suggestion(name, self.jobs.keys().map(String::as_str));
-        format!(
-            "there is no job named {:?}; {}",
-            &name[..name.floor_char_boundary(80)],
-            hint.unwrap_or("see `allot job list`".into())
-        )
-    }
-
     fn owned(&self, grant: Option<&Grant>, name: &str) -> Result<&Job, Refusal> {
         let job = self.named(name)?;
         match grant.filter(|it| !it.rules_over(job.owner.as_ref())) {
@@ -234,173 +208,5 @@ impl Machine {
             self.check_size(&job)?;
         }
         Ok(self.commit(now, job))
-    }
-
-    fn check_after(&self, spec: &Spec) -> Result<(), Invalid> {
-        let (name, after) = (&spec.message.name, &spec.message.after);
-        let known = self
-            .jobs
-            .get(name)
-            .filter(|it| it.state.has_started)
-            .map(|it| &it.spec().message.after);
-        for other in after.iter().filter(|it| known.is_none_or(|known| !known.contains(it))) {
-            let Some(job) = self.jobs.get(other) else {
-                return Err(flaw(
-                    "after",
-                    self.no_such_job(other).replace("see `allot job list`", "run it first"),
-                ));
-            };
-            if matches!(job.spec().kind, Kind::Cron(_)) {
-                return Err(flaw("after", format!("{other} is a cron job, which never ends")));
-            }
-        }
-        // Each job that can be reached, and the one from which it was.
-        let mut reached: BTreeMap<_, _> = after.iter().map(|it| (it, name)).collect();
-        let mut frontier: Vec<_> = after.iter().collect();
-        while let Some(from) = frontier.pop() {
-            for next in self.jobs.get(from).into_iter().flat_map(|it| &it.spec().message.after) {
-                if next == name {
-                    let back = std::iter::successors(Some(from), |it| reached.get(it).copied());
-                    let mut cycle: Vec<_> = back.map(String::as_str).collect();
-                    cycle.reverse();
-                    return Err(flaw(
-                        "after",
-                        format!(
-                            "{} -> {name} is a cycle; take {:?} out",
-                            cycle.join(" -> "),
-                            cycle[1]
-                        ),
-                    ));
-                }
-                if !reached.contains_key(next) {
-                    reached.insert(next, from);
-                    frontier.push(next);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn check_size(&self, job: &Job) -> Result<(), Invalid> {
-        let owners: BTreeSet<&Owner> =
-            self.jobs.values().chain([job]).map(|it| &it.owner).collect();
-        Invalid::unless_within("principals with jobs", owners.len(), OWNERS)?;
-        let others = self.jobs.values().filter(|it| it.owner == job.owner && it.name != job.name);
-        let sizes: Vec<_> = others.chain([job]).map(Job::stored_bytes).collect();
-        let remedy = |why| Invalid::new(format!("{why}; remove jobs that are done"));
-        Invalid::unless_within("jobs of one owner", sizes.len(), JOBS).map_err(remedy)?;
-        Invalid::unless_within("bytes in the jobs of one owner", sizes.iter().sum(), BYTES)
-            .map_err(remedy)
-    }
-}
-
-/// The owner's framework has an admin's rights, so what a token may start is decided here.
-fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Refusal> {
-    let Some(grant) = grant.filter(|it| it.kind != TokenKind::Admin) else { return Ok(()) };
-    let (principal, role) = (&grant.principal, &spec.role);
-    match &spec.task.command.user {
-        _ if !grant.allows_role(role) => refuse(
-            RefusalKind::Denied,
-            format!("role: the token of {principal} is not for the role {role}"),
-        ),
-        Some(user) if !grant.task_users.contains(user) => refuse(
-            RefusalKind::Denied,
-            format!("user: the token of {principal} may not run tasks as {user:?}"),
-        ),
-        _ => Ok(()),
-    }
-}
-
-impl Job {
-    /// With room for a record of as many failures as it may have.
-    fn stored_bytes(&self) -> usize {
-        let failures = self
-            .spec()
-            .batch()
-            .map_or(0, |it| it.max_failed.min(self.state.count).min(FAILED_INDICES));
-        let specs = self.revisions.values().map(|it| it.spec.message.encoded_len());
-        specs.sum::<usize>() + 1024 + 4 * failures as usize
-    }
-
-    /// Makes `spec` the description. Its tasks replace the present ones if they differ, or `always`.
-    fn revise(&mut self, spec: Spec, always: bool) {
-        let (old, old_generation) = (self.state.revision, self.target().generation);
-        let stable = self.state.update.as_ref().map_or(old, |it| it.from);
-        let alike = [old, stable]
-            .map(|it| &self.revisions[&it])
-            .into_iter()
-            .find(|it| !always && it.spec.has_same_tasks(&spec));
-        let is_new_work = !spec.has_same_work(self.spec());
-        self.state.revisions_made += 1;
-        let (number, is_service) = (self.state.revisions_made, spec.service().is_some());
-        let generation = alike.map_or(number, |it| it.generation);
-        self.revisions.insert(number, Revision::new(spec, generation));
-        (self.state.revision, self.state.rolled_back, self.state.next_run) = (number, None, None);
-        if is_service && self.is_active() && generation != self.revisions[&stable].generation {
-            let fresh = Update {
-                from: old,
-                from_count: self.state.count,
-                claimed: Indices::default(),
-                failures: 0,
-            };
-            let update = self.state.update.get_or_insert(fresh);
-            if generation != old_generation {
-                (update.failures, self.batch_since) = (0, None);
-                self.setbacks.clear();
-            }
-            return;
-        }
-        if self.state.update.take().is_none() && !always {
-            self.state.previous = Some(old);
-        }
-        if matches!(self.spec().kind, Kind::Batch(_)) {
-            match self.state.runs.last_mut() {
-                Some(run) if !run.has_succeeded() => run.resume(generation != old_generation),
-                // It waits for the jobs in `after` again.
-                Some(_) if is_new_work => {
-                    (self.state.run_is_queued, self.state.has_started) = (true, false)
-                }
-                _ => {}
-            }
-        }
-    }
-
-    fn set_count(&mut self, count: u64) {
-        self.state.count = count;
-        if matches!(self.spec().kind, Kind::Batch(_))
-            && !self.state.run_is_queued
-            && let Some(run) = self.state.runs.last_mut().filter(|it| it.count != count)
-        {
-            run.count = count;
-            run.resume(false);
-        }
-    }
-
-    fn resume(&mut self) {
-        if std::mem::take(&mut self.state.is_stopped) && matches!(self.spec().kind, Kind::Batch(_))
-        {
-            self.state.runs.last_mut().into_iter().for_each(|it| it.resume(false));
-        }
-    }
-
-    fn count_changes(&self, old: Option<&Job>, plan: &mut api::JobPlan) {
-        let unfinished = |job: &Job| match (&job.spec().kind, job.latest_run()) {
-            _ if job.state.is_stopped => 0,
-            (Kind::Batch(_), Some(run)) => {
-                run.ended.gaps(0..run.count).map(|it| it.end - it.start).sum()
-            }
-            _ => job.state.count,
-        };
-        let (before, after) = (old.map_or(0, unfinished), unfinished(self));
-        (plan.starts, plan.stops) = (after.saturating_sub(before), before.saturating_sub(after));
-        let is_outdated = |it: &&super::job::Live| {
-            it.index < after && !it.is_stopping && it.series != self.target().generation
-        };
-        plan.replaces = self
-            .spec()
-            .service()
-            .map_or(0, |_| self.tasks.values().filter(is_outdated).count() as u64);
-        plan.needed = after.min(self.spec().batch().map_or(u64::MAX, |it| it.parallelism));
-        plan.revision = self.state.revision;
     }
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::Command;
-use allot_model::{Grant, Invalid, Time, TokenKind, TokenRecord};
+use allot_model::{Grant, Time, TokenKind, TokenRecord};
 use allot_proto::Token;
 use allot_proto::v1::{self, access_server::Access};
 use tokio::sync::Mutex;
 use tonic::{Request, Response, Status};
 use tracing::info;
 
+use super::{Answer, invalid};
 use crate::access::{Caller, Keyring, wall_clock};
 use crate::inbox::Inbox;
 
@@ -18,17 +19,11 @@ use crate::inbox::Inbox;
 const TOKENS: usize = 10_000;
 const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
-type Answer<T> = Result<Response<T>, Status>;
-
 pub(crate) struct AccessService {
     inbox: Inbox,
     keyring: Arc<Keyring>,
     /// Each change is judged against the outcome of the one before.
     turn: Arc<Mutex<()>>,
-}
-
-fn invalid(why: Invalid) -> Status {
-    allot_proto::status_of(why.into())
 }
 
 fn end_after(now: Time, millis: u64) -> Time {

@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use tokio_stream::Stream;
 use tonic::{Request, Response, Status};
 
+use super::{Answer, invalid};
 use crate::access::Caller;
 use crate::inbox::Inbox;
 use crate::replication::{self, Group, Term};
@@ -16,8 +17,6 @@ use crate::replication::{self, Group, Term};
 /// Backups that may be on their way at once. Each is held in memory.
 const BACKUPS: usize = 4;
 const PART_BYTES: usize = 1024 * 1024;
-
-type Answer<T> = Result<Response<T>, Status>;
 
 /// Where the leader finds all of the cluster's records.
 pub(crate) enum Records {
@@ -73,9 +72,7 @@ impl MastersService {
     }
 
     async fn change(&self, caller: Caller, address: &str, adds: bool) -> Result<(), Status> {
-        let masters: allot_proto::Masters = address
-            .parse()
-            .map_err(|why: allot_model::Invalid| allot_proto::status_of(why.into()))?;
+        let masters: allot_proto::Masters = address.parse().map_err(invalid)?;
         let [address] = masters.addresses() else {
             return Err(Status::invalid_argument("name one master at a time"));
         };

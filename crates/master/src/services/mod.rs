@@ -11,6 +11,9 @@ mod session;
 mod views;
 mod watch;
 
+use allot_model::Invalid;
+use tonic::{Response, Status};
+
 pub(crate) use access::AccessService;
 pub(crate) use agent_link::AgentLinkService;
 pub(crate) use masters::{MastersService, Records};
@@ -19,3 +22,9 @@ pub(crate) use scheduler::{SchedulerService, check_name};
 
 /// Below the 4 MiB that most gRPC clients accept by default.
 const PAGE_BYTES: usize = 3 * 1024 * 1024;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+fn invalid(why: Invalid) -> Status {
+    allot_proto::status_of(why.into())
+}

@@ -14,7 +14,7 @@ use tracing::info;
 
 use super::events::{Batches, Readers};
 use super::watch::{Changes, Watchers};
-use super::{PAGE_BYTES, maintenance, views};
+use super::{Answer, PAGE_BYTES, invalid, maintenance, views};
 use crate::access::Caller;
 use crate::inbox::{Inbox, Sight};
 use crate::relay::{self, Relay};
@@ -25,8 +25,6 @@ const TEXT_BYTES: usize = 1024;
 const PATH_BYTES: usize = 4096;
 /// Half of the calls that the server takes at once, since these may wait for seconds.
 const RELAYED_READS: usize = crate::layers::CALLS / 2;
-
-type Answer<T> = Result<Response<T>, Status>;
 
 pub(crate) struct OperatorService {
     inbox: Inbox,
@@ -118,10 +116,6 @@ fn sandbox_of(core: &Core, caller: &Caller, task: &TaskId) -> Result<SessionId, 
 
 fn out_of_place(answer: &Done) -> Status {
     Status::internal(format!("the core answered the command with {answer:?}"))
-}
-
-fn invalid(why: Invalid) -> Status {
-    allot_proto::status_of(why.into())
 }
 
 fn short(what: &str, text: String) -> Result<String, Status> {

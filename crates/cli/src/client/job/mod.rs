@@ -3,6 +3,7 @@
 mod file;
 mod follow;
 mod keys;
+mod plan;
 mod show;
 
 use std::path::PathBuf;
@@ -122,7 +123,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
                 .plan_job(&request(&file))
                 .await
                 .map_err(|why| file.locate(&why).unwrap_or(why.into()))?;
-            return show::plan(&file.spec, &plan, format);
+            return plan::show(&file.spec, &plan, format);
         }
         Operation::List(format) => return show::list(operator.jobs().await?, format),
         Operation::Status(Reading { name, format }) => {
@@ -170,7 +171,7 @@ async fn run(operator: &Operator, file: JobFile, Wait { wait }: Wait) -> anyhow:
         .run_job(&request(&file))
         .await
         .map_err(|why| file.locate(&why).unwrap_or(why.into()))?;
-    show::plan(&file.spec, &plan, Format { json: false })?;
+    plan::show(&file.spec, &plan, Format { json: false })?;
     if wait {
         return follow::until_settled(operator, name, Goal::Revision(plan.revision)).await;
     }

@@ -7,7 +7,7 @@ use allot_model::RoleSettings;
 use allot_sdk::api;
 
 use super::{AGENTS, TRACE, cells};
-use crate::client::output::Moment;
+use crate::client::words::Moment;
 
 /// JSON's escapes are all TOML's too.
 fn quoted(text: impl ToString) -> serde_json::Value {

@@ -11,8 +11,8 @@ impl Batch {
     /// To be called before any task is submitted, so that none starts without the note.
     pub fn make_resumable(&mut self, framework: &Framework) {
         self.is_resumable = true;
-        let job = self.job.encode();
-        self.keep(framework, |_, framework| framework.set_note(progress::job_key(), job));
+        let spec = self.spec.encode();
+        self.keep(framework, |_, framework| framework.set_note(progress::spec_key(), spec));
     }
 
     /// Takes on what an earlier client left. `history` is the master's latest word on each task.
@@ -35,7 +35,7 @@ impl Batch {
             "attached to {}: {} of {} tasks are done, and {} are taken over",
             framework.name(),
             self.progress.done.count(),
-            self.job.count,
+            self.spec.count,
             self.live.len()
         ));
         self.show_unshown(history);

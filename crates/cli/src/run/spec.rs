@@ -5,9 +5,9 @@ use allot_proto::v1;
 use allot_sdk::Task;
 use prost::Message;
 
-pub struct Job {
+pub struct RunSpec {
     /// What the tasks have in common. Its name is the run's, if that was given one.
-    pub spec: TaskSpec,
+    pub task: TaskSpec,
     pub priority: i32,
     pub constraints: Vec<Constraint>,
     pub count: u64,
@@ -20,7 +20,7 @@ pub struct Job {
 #[derive(Message)]
 struct Stored {
     #[prost(message, optional, tag = "1")]
-    spec: Option<v1::TaskSpec>,
+    task: Option<v1::TaskSpec>,
     #[prost(sint32, tag = "2")]
     priority: i32,
     #[prost(string, repeated, tag = "3")]
@@ -33,30 +33,30 @@ struct Stored {
     program_is_missing: bool,
 }
 
-impl Job {
+impl RunSpec {
     pub fn name(&self) -> Option<&str> {
-        Some(self.spec.name.as_str()).filter(|name| !name.is_empty())
+        Some(self.task.name.as_str()).filter(|name| !name.is_empty())
     }
 
     pub fn template(&self) -> Task {
         // The run requeues by itself, so that each try has its own output and a place in the notes.
-        let task = Task::like(&self.spec).priority(self.priority).requeue(false);
+        let task = Task::like(&self.task).priority(self.priority).requeue(false);
         self.constraints.iter().cloned().fold(task, Task::constraint)
     }
 
     pub fn encode(&self) -> Vec<u8> {
         let Self { priority, count, retries, program_is_missing, .. } = *self;
-        let spec = Some(self.spec.clone().into());
+        let task = Some(self.task.clone().into());
         let constraints = self.constraints.iter().map(ToString::to_string).collect();
-        Stored { spec, priority, constraints, count, retries, program_is_missing }.encode_to_vec()
+        Stored { task, priority, constraints, count, retries, program_is_missing }.encode_to_vec()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let Stored { spec, priority, constraints, count, retries, program_is_missing } =
+        let Stored { task, priority, constraints, count, retries, program_is_missing } =
             Stored::decode(bytes).ok()?;
-        let spec = TaskSpec::try_from(spec?).ok()?;
-        super::args::name(if spec.name.is_empty() { "run" } else { &spec.name }).ok()?;
+        let task = TaskSpec::try_from(task?).ok()?;
+        super::args::name(if task.name.is_empty() { "run" } else { &task.name }).ok()?;
         let constraints = constraints.iter().map(|it| it.parse().ok()).collect::<Option<_>>()?;
-        Some(Self { spec, priority, constraints, count, retries, program_is_missing })
+        Some(Self { task, priority, constraints, count, retries, program_is_missing })
     }
 }

@@ -1,0 +1,61 @@
+//! What running a job file changes, in words and as JSON.
+
+use allot_sdk::api;
+
+use crate::client::output::{self, Format};
+use crate::client::words::{counted, filled};
+
+pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow::Result<()> {
+    let (name, is_cron) = (&spec.name, matches!(spec.kind, Some(api::job_spec::Kind::Cron(_))));
+    if format.json {
+        let difference = |it: &api::job_plan::Difference| serde_json::json!({"key": it.key, "before": filled(it.before.clone()), "after": filled(it.after.clone())});
+        return output::json(&serde_json::json!({
+            "name": name,
+            "is_new": plan.is_new,
+            "revision": plan.revision,
+            "differences": plan.differences.iter().map(difference).collect::<Vec<_>>(),
+            "starts": plan.starts,
+            "replaces": plan.replaces,
+            "stops": plan.stops,
+            "needed": plan.needed,
+            "room": plan.room,
+            "fits": plan.room.map(|room| room >= plan.needed),
+            "obstacle": filled(plan.obstacle.clone()),
+        }));
+    }
+    let counts = [(plan.starts, "start"), (plan.replaces, "replace"), (plan.stops, "stop")]
+        .into_iter()
+        .filter(|it| it.0 != 0);
+    let effects: Vec<_> = counts
+        .map(|(count, verb)| {
+            format!(
+                "{} to {verb}{}",
+                counted(count, "task"),
+                if is_cron { " in each run" } else { "" }
+            )
+        })
+        .collect();
+    let what = match (plan.is_new, plan.differences.is_empty()) {
+        (true, _) => "is new".into(),
+        (false, true) => "is unchanged".into(),
+        (false, false) => format!("changes, to revision {}", plan.revision),
+    };
+    let mut lines = vec![format!(
+        "{name} {what}: {}",
+        filled(effects.join(", ")).unwrap_or("no task to start or stop".into())
+    )];
+    lines.extend(plan.differences.iter().map(|it| {
+        match it.before.is_empty() && it.after.is_empty() {
+            true => format!("  {}: changed", it.key),
+            false => format!("  {}: {} -> {}", it.key, it.before, it.after),
+        }
+    }));
+    lines.extend(plan.room.filter(|_| plan.needed != 0).map(|room| match room >= plan.needed {
+        true => format!("It fits: there is room for {room}, and it needs {}.", plan.needed),
+        false => format!(
+            "It does not fit at once: there is room for {room} of {}. Cause: {}",
+            plan.needed, plan.obstacle
+        ),
+    }));
+    lines.iter().try_for_each(|line| output::line(crate::failure::escaped(line)))
+}

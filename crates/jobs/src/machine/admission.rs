@@ -1,0 +1,103 @@
+//! What a job must pass to be stored: its owner's rights, its order among the others, and the limits.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_sdk::{Grant, Invalid, Refusal, RefusalKind, TokenKind};
+use prost::Message;
+
+use super::job::Job;
+use super::{Machine, Owner, refuse};
+use crate::spec::{FAILED_INDICES, Kind, Spec, flaw};
+
+const OWNERS: usize = 1000;
+/// Of one owner. Each has up to four notes, and the rest of the notes' room is for retries.
+const JOBS: usize = 1000;
+const BYTES: usize = 8 << 20;
+
+impl Machine {
+    pub(super) fn check_after(&self, spec: &Spec) -> Result<(), Invalid> {
+        let (name, after) = (&spec.message.name, &spec.message.after);
+        let known = self
+            .jobs
+            .get(name)
+            .filter(|it| it.state.has_started)
+            .map(|it| &it.spec().message.after);
+        for other in after.iter().filter(|it| known.is_none_or(|known| !known.contains(it))) {
+            let Some(job) = self.jobs.get(other) else {
+                return Err(flaw(
+                    "after",
+                    self.no_such_job(other).replace("see `allot job list`", "run it first"),
+                ));
+            };
+            if matches!(job.spec().kind, Kind::Cron(_)) {
+                return Err(flaw("after", format!("{other} is a cron job, which never ends")));
+            }
+        }
+        // Each job that can be reached, and the one from which it was.
+        let mut reached: BTreeMap<_, _> = after.iter().map(|it| (it, name)).collect();
+        let mut frontier: Vec<_> = after.iter().collect();
+        while let Some(from) = frontier.pop() {
+            for next in self.jobs.get(from).into_iter().flat_map(|it| &it.spec().message.after) {
+                if next == name {
+                    let back = std::iter::successors(Some(from), |it| reached.get(it).copied());
+                    let mut cycle: Vec<_> = back.map(String::as_str).collect();
+                    cycle.reverse();
+                    return Err(flaw(
+                        "after",
+                        format!(
+                            "{} -> {name} is a cycle; take {:?} out",
+                            cycle.join(" -> "),
+                            cycle[1]
+                        ),
+                    ));
+                }
+                if !reached.contains_key(next) {
+                    reached.insert(next, from);
+                    frontier.push(next);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_size(&self, job: &Job) -> Result<(), Invalid> {
+        let owners: BTreeSet<&Owner> =
+            self.jobs.values().chain([job]).map(|it| &it.owner).collect();
+        Invalid::unless_within("principals with jobs", owners.len(), OWNERS)?;
+        let others = self.jobs.values().filter(|it| it.owner == job.owner && it.name != job.name);
+        let sizes: Vec<_> = others.chain([job]).map(Job::stored_bytes).collect();
+        let remedy = |why| Invalid::new(format!("{why}; remove jobs that are done"));
+        Invalid::unless_within("jobs of one owner", sizes.len(), JOBS).map_err(remedy)?;
+        Invalid::unless_within("bytes in the jobs of one owner", sizes.iter().sum(), BYTES)
+            .map_err(remedy)
+    }
+}
+
+/// The owner's framework has an admin's rights, so what a token may start is decided here.
+pub(super) fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Refusal> {
+    let Some(grant) = grant.filter(|it| it.kind != TokenKind::Admin) else { return Ok(()) };
+    let (principal, role) = (&grant.principal, &spec.role);
+    match &spec.task.command.user {
+        _ if !grant.allows_role(role) => refuse(
+            RefusalKind::Denied,
+            format!("role: the token of {principal} is not for the role {role}"),
+        ),
+        Some(user) if !grant.task_users.contains(user) => refuse(
+            RefusalKind::Denied,
+            format!("user: the token of {principal} may not run tasks as {user:?}"),
+        ),
+        _ => Ok(()),
+    }
+}
+
+impl Job {
+    /// With room for a record of as many failures as it may have.
+    fn stored_bytes(&self) -> usize {
+        let failures = self
+            .spec()
+            .batch()
+            .map_or(0, |it| it.max_failed.min(self.state.count).min(FAILED_INDICES));
+        let specs = self.revisions.values().map(|it| it.spec.message.encoded_len());
+        specs.sum::<usize>() + 1024 + 4 * failures as usize
+    }
+}

@@ -1,0 +1,90 @@
+//! What a new description or count does to a job.
+
+use allot_sdk::{Indices, api};
+
+use super::job::{Job, Live, Revision, Update};
+use crate::spec::{Kind, Spec};
+
+impl Job {
+    /// Makes `spec` the description. Its tasks replace the present ones if they differ, or `always`.
+    pub(super) fn revise(&mut self, spec: Spec, always: bool) {
+        let (old, old_generation) = (self.state.revision, self.target().generation);
+        let stable = self.state.update.as_ref().map_or(old, |it| it.from);
+        let alike = [old, stable]
+            .map(|it| &self.revisions[&it])
+            .into_iter()
+            .find(|it| !always && it.spec.has_same_tasks(&spec));
+        let is_new_work = !spec.has_same_work(self.spec());
+        self.state.revisions_made += 1;
+        let (number, is_service) = (self.state.revisions_made, spec.service().is_some());
+        let generation = alike.map_or(number, |it| it.generation);
+        self.revisions.insert(number, Revision::new(spec, generation));
+        (self.state.revision, self.state.rolled_back, self.state.next_run) = (number, None, None);
+        if is_service && self.is_active() && generation != self.revisions[&stable].generation {
+            let fresh = Update {
+                from: old,
+                from_count: self.state.count,
+                claimed: Indices::default(),
+                failures: 0,
+            };
+            let update = self.state.update.get_or_insert(fresh);
+            if generation != old_generation {
+                (update.failures, self.batch_since) = (0, None);
+                self.setbacks.clear();
+            }
+            return;
+        }
+        if self.state.update.take().is_none() && !always {
+            self.state.previous = Some(old);
+        }
+        if matches!(self.spec().kind, Kind::Batch(_)) {
+            match self.state.runs.last_mut() {
+                Some(run) if !run.has_succeeded() => run.resume(generation != old_generation),
+                // It waits for the jobs in `after` again.
+                Some(_) if is_new_work => {
+                    (self.state.run_is_queued, self.state.has_started) = (true, false)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn set_count(&mut self, count: u64) {
+        self.state.count = count;
+        if matches!(self.spec().kind, Kind::Batch(_))
+            && !self.state.run_is_queued
+            && let Some(run) = self.state.runs.last_mut().filter(|it| it.count != count)
+        {
+            run.count = count;
+            run.resume(false);
+        }
+    }
+
+    pub(super) fn resume(&mut self) {
+        if std::mem::take(&mut self.state.is_stopped) && matches!(self.spec().kind, Kind::Batch(_))
+        {
+            self.state.runs.last_mut().into_iter().for_each(|it| it.resume(false));
+        }
+    }
+
+    pub(super) fn count_changes(&self, old: Option<&Job>, plan: &mut api::JobPlan) {
+        let unfinished = |job: &Job| match (&job.spec().kind, job.latest_run()) {
+            _ if job.state.is_stopped => 0,
+            (Kind::Batch(_), Some(run)) => {
+                run.ended.gaps(0..run.count).map(|it| it.end - it.start).sum()
+            }
+            _ => job.state.count,
+        };
+        let (before, after) = (old.map_or(0, unfinished), unfinished(self));
+        (plan.starts, plan.stops) = (after.saturating_sub(before), before.saturating_sub(after));
+        let is_outdated = |it: &&Live| {
+            it.index < after && !it.is_stopping && it.series != self.target().generation
+        };
+        plan.replaces = self
+            .spec()
+            .service()
+            .map_or(0, |_| self.tasks.values().filter(is_outdated).count() as u64);
+        plan.needed = after.min(self.spec().batch().map_or(u64::MAX, |it| it.parallelism));
+        plan.revision = self.state.revision;
+    }
+}
