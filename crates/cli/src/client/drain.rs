@@ -6,7 +6,7 @@ use anyhow::bail;
 use serde::Serialize;
 
 use super::output;
-use super::words::{Moment, brief, counted};
+use super::words::{Moment, brief, counted, filled};
 use crate::failure::escaped;
 
 #[derive(Serialize)]
@@ -35,7 +35,7 @@ impl Maintenance {
             Some(Kind::Gone(_)) => "gone",
             None => "unknown",
         };
-        Some(Self { state, reason: Some(reason).filter(|it| !it.is_empty()), start, deadline })
+        Some(Self { state, reason: filled(reason), start, deadline })
     }
 
     /// A sentence, with the window and the reason. It is not escaped.

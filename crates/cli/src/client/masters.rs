@@ -6,7 +6,7 @@ use anyhow::ensure;
 use serde::Serialize;
 
 use super::output::{self, Format};
-use super::words::{count, enum_word};
+use super::words::{count, enum_word, filled};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -59,13 +59,12 @@ struct Master {
 
 impl From<api::MasterView> for Master {
     fn from(view: api::MasterView) -> Self {
-        let known = |text: String| Some(text).filter(|text| !text.is_empty());
         Self {
             state: enum_word(view.state().as_str_name(), "MASTER_STATE_"),
             address: view.address,
             lag: view.lag,
-            version: known(view.version),
-            problem: known(view.problem),
+            version: filled(view.version),
+            problem: filled(view.problem),
         }
     }
 }

@@ -1,11 +1,12 @@
 //! `/state` and `/monitor/statistics`. Neither shows a command or an environment.
 
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
 use allot_agent::gateway::{Container, Gateway, Sandbox};
 use allot_model::{ResourceName, Resources};
 use axum::response::Response;
 use serde::Serialize;
-use std::collections::BTreeMap;
-use std::time::SystemTime;
 
 use crate::http::{self, Failure};
 use crate::translate::{cluster, resources};
