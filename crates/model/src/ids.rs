@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
+use crate::text::{LONG, SHORT, Text};
 use crate::{Invalid, limits};
 
 /// Ids end up in paths, logs and command lines, so they hold nothing that means something there.
@@ -24,17 +24,21 @@ pub(crate) fn check_name(text: &str) -> Result<(), String> {
 
 macro_rules! text_id {
     ($(#[$doc:meta])* $name:ident, $what:literal) => {
+        text_id!($(#[$doc])* $name, $what, SHORT);
+    };
+    ($(#[$doc:meta])* $name:ident, $what:literal, $in_place:ident) => {
         $(#[$doc])*
         ///
         /// Holds up to 253 letters, digits, `.`, `_`, `-` and `@`, and starts with neither `.`
         /// nor `-`.
         #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(Arc<str>);
+        pub struct $name(Text<$in_place>);
 
         impl $name {
             /// The text of this value.
+            #[inline]
             pub fn as_str(&self) -> &str {
-                &self.0
+                self.0.as_str()
             }
         }
 
@@ -43,25 +47,25 @@ macro_rules! text_id {
 
             fn from_str(text: &str) -> Result<Self, Invalid> {
                 check_name(text).map_err(|why| Invalid::value($what, text, why))?;
-                Ok(Self(text.into()))
+                Ok(Self(Text::new(text)))
             }
         }
 
         impl std::borrow::Borrow<str> for $name {
             fn borrow(&self) -> &str {
-                &self.0
+                self.0.as_str()
             }
         }
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
+                f.pad(self.as_str())
             }
         }
 
         impl fmt::Debug for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
+                f.pad(self.as_str())
             }
         }
     };
@@ -73,7 +77,7 @@ text_id!(
 );
 text_id!(
     /// Made by an agent at its first start, and kept in its data directory.
-    AgentId, "agent id"
+    AgentId, "agent id", LONG
 );
 text_id!(
     /// The name by which operators know an agent.
@@ -93,7 +97,7 @@ text_id!(
 );
 text_id!(
     /// Chosen by the framework, and unique in the cluster. A task id starts at most once.
-    TaskId, "task id"
+    TaskId, "task id", LONG
 );
 text_id!(
     /// A framework's own name for one of its demands.
@@ -128,13 +132,13 @@ impl RevocationId {
     /// The id of the `number`th revocation to begin during `epoch`.
     #[doc(hidden)]
     pub fn numbered(epoch: Epoch, number: u64) -> Self {
-        Self(format!("r{epoch}-{number}").into())
+        Self(Text::new(&format!("r{epoch}-{number}")))
     }
 
     /// The id of an agent's drain.
     #[doc(hidden)]
     pub fn of_drain(agent: &AgentId) -> Self {
-        Self(format!("drain-{agent:.200}").into())
+        Self(Text::new(&format!("drain-{agent:.200}")))
     }
 }
 
@@ -142,13 +146,13 @@ impl FrameworkId {
     /// The id of the `number`th framework to be added during `epoch`.
     #[doc(hidden)]
     pub fn numbered(epoch: Epoch, number: u64) -> Self {
-        Self(format!("f{epoch}-{number}").into())
+        Self(Text::new(&format!("f{epoch}-{number}")))
     }
 
     /// The reverse of [`numbered`](Self::numbered). A later framework's is greater.
     #[doc(hidden)]
     pub fn number(&self) -> Option<(Epoch, u64)> {
-        let (epoch, number) = self.0.strip_prefix('f')?.split_once('-')?;
+        let (epoch, number) = self.as_str().strip_prefix('f')?.split_once('-')?;
         Some((Epoch(epoch.parse().ok()?), number.parse().ok()?))
     }
 }

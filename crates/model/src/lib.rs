@@ -34,6 +34,7 @@ mod status;
 mod suggestion;
 mod task;
 mod task_state;
+mod text;
 mod time;
 pub mod units;
 

@@ -10,6 +10,8 @@ pub struct Ports {
 }
 
 impl Ports {
+    pub(crate) const NONE: Self = Self { ranges: Vec::new() };
+
     /// The ranges, ascending.
     pub fn ranges(&self) -> impl ExactSizeIterator<Item = RangeInclusive<u16>> {
         self.ranges.iter().map(|&(first, last)| first..=last)
@@ -26,6 +28,7 @@ impl Ports {
     }
 
     /// Whether there are none.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.ranges.is_empty()
     }

@@ -1,6 +1,7 @@
 //! Amounts of several resources, with no regard to which ports or devices they are.
 
 use std::ops::{AddAssign, SubAssign};
+use std::sync::Arc;
 
 use crate::ResourceName;
 
@@ -10,20 +11,12 @@ static BUILT_IN: [ResourceName; 4] =
 /// An integer amount of each resource, in the unit that its [`ResourceName`] states.
 ///
 /// Written like `cpus:4;mem:8GiB;gpus:2`. A resource that is absent has the amount zero.
-#[derive(Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Quantities {
     built_in: [u64; 4],
-    /// Sorted by name, with no zeros. Usually empty, so that a copy allocates nothing.
-    custom: Vec<(ResourceName, u64)>,
-}
-
-/// The allocator copies these all the time, and nearly all have nothing custom.
-impl Clone for Quantities {
-    #[inline]
-    fn clone(&self) -> Self {
-        let custom = if self.custom.is_empty() { Vec::new() } else { self.custom.clone() };
-        Self { built_in: self.built_in, custom }
-    }
+    /// Sorted by name, with no zeros, and never empty. The allocator copies and adds quantities all
+    /// the time and nearly all have nothing custom, so each operation is inlined without that part.
+    custom: Option<Arc<Vec<(ResourceName, u64)>>>,
 }
 
 #[inline]
@@ -67,22 +60,32 @@ impl Quantities {
     pub fn get(&self, name: &ResourceName) -> u64 {
         match slot(name) {
             Some(slot) => self.built_in[slot],
-            None => self.custom.iter().find(|(n, _)| n == name).map_or(0, |&(_, amount)| amount),
+            None => self.get_custom(name),
         }
     }
 
+    fn get_custom(&self, name: &ResourceName) -> u64 {
+        self.custom().find(|&(n, _)| n == name).map_or(0, |(_, amount)| amount)
+    }
+
     /// Replaces the amount of one resource.
+    #[inline]
     pub fn set(&mut self, name: &ResourceName, amount: u64) {
-        if let Some(slot) = slot(name) {
-            self.built_in[slot] = amount;
-            return;
+        match slot(name) {
+            Some(slot) => self.built_in[slot] = amount,
+            None => self.set_custom(name, amount),
         }
-        match (self.custom.binary_search_by(|(n, _)| n.cmp(name)), amount) {
-            (Ok(at), 0) => drop(self.custom.remove(at)),
-            (Ok(at), _) => self.custom[at].1 = amount,
+    }
+
+    fn set_custom(&mut self, name: &ResourceName, amount: u64) {
+        let custom = Arc::make_mut(self.custom.get_or_insert_default());
+        match (custom.binary_search_by(|(n, _)| n.cmp(name)), amount) {
+            (Ok(at), 0) => drop(custom.remove(at)),
+            (Ok(at), _) => custom[at].1 = amount,
             (Err(_), 0) => {}
-            (Err(at), _) => self.custom.insert(at, (name.clone(), amount)),
+            (Err(at), _) => custom.insert(at, (name.clone(), amount)),
         }
+        self.custom.take_if(|custom| custom.is_empty());
     }
 
     /// Each amount that is not zero, the built-in resources first.
@@ -95,20 +98,33 @@ impl Quantities {
     /// Each amount of a custom resource that is not zero.
     #[inline]
     pub fn custom(&self) -> impl Iterator<Item = (&ResourceName, u64)> {
-        self.custom.iter().map(|(name, amount)| (name, *amount))
+        let custom = self.custom.as_deref().map_or(&[][..], Vec::as_slice);
+        custom.iter().map(|(name, amount)| (name, *amount))
+    }
+
+    /// Whether there is some of a custom resource.
+    #[inline]
+    #[doc(hidden)]
+    pub fn has_custom(&self) -> bool {
+        self.custom.is_some()
     }
 
     /// Whether every amount is zero.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.built_in.iter().all(|&amount| amount == 0) && self.custom.is_empty()
+        self.built_in == [0; 4] && !self.has_custom()
     }
 
     /// Whether `other` has at least this much of everything.
     #[inline]
     pub fn fits_within(&self, other: &Self) -> bool {
         self.built_in.iter().zip(&other.built_in).all(|(mine, theirs)| mine <= theirs)
-            && self.custom.iter().all(|(name, amount)| *amount <= other.get(name))
+            && (!self.has_custom() || self.custom_fits_within(other))
+    }
+
+    #[cold]
+    fn custom_fits_within(&self, other: &Self) -> bool {
+        self.custom().all(|(name, amount)| amount <= other.get(name))
     }
 
     /// The sum, or `None` if an amount would overflow.
@@ -121,13 +137,26 @@ impl Quantities {
     }
 
     /// What this has beyond `other`.
+    #[inline]
     pub fn beyond(&self, other: &Self) -> Self {
-        self.map(|name, amount| amount.saturating_sub(other.get(name)))
+        self.combine(other, u64::saturating_sub)
     }
 
     /// The smaller of the two amounts, for each resource.
+    #[inline]
     pub fn least(&self, other: &Self) -> Self {
-        self.map(|name, amount| amount.min(other.get(name)))
+        self.combine(other, u64::min)
+    }
+
+    /// `with` must leave a zero on its left at zero.
+    #[inline(always)]
+    fn combine(&self, other: &Self, with: impl Fn(u64, u64) -> u64) -> Self {
+        let built_in = std::array::from_fn(|at| with(self.built_in[at], other.built_in[at]));
+        let custom = match self.custom {
+            None => None,
+            Some(_) => self.map_custom(&mut |name, amount| with(amount, other.get(name))),
+        };
+        Self { built_in, custom }
     }
 
     /// Replaces each amount that is not zero.
@@ -137,13 +166,31 @@ impl Quantities {
             0 => 0,
             amount => change(&BUILT_IN[at], amount),
         });
-        let mut custom = Vec::new();
-        for (name, amount) in self.custom() {
-            let changed = Some(change(name, amount)).filter(|&it| it != 0);
-            custom.extend(changed.map(|it| (name.clone(), it)));
-        }
+        let custom = if self.has_custom() { self.map_custom(&mut change) } else { None };
         Self { built_in, custom }
     }
+
+    #[cold]
+    fn map_custom(
+        &self,
+        change: &mut dyn FnMut(&ResourceName, u64) -> u64,
+    ) -> Option<Arc<Vec<(ResourceName, u64)>>> {
+        let changed = self.custom().map(|(name, amount)| (name.clone(), change(name, amount)));
+        let custom: Vec<_> = changed.filter(|&(_, amount)| amount != 0).collect();
+        (!custom.is_empty()).then(|| Arc::new(custom))
+    }
+
+    #[cold]
+    fn post_custom(&mut self, other: &Self, with: fn(u64, u64) -> u64) {
+        for (name, amount) in other.custom() {
+            self.set(name, with(self.get(name), amount));
+        }
+    }
+}
+
+#[cold]
+pub(crate) fn overdrawn(taken: &dyn std::fmt::Display, from: &dyn std::fmt::Display) -> ! {
+    panic!("{taken} was taken from {from}")
 }
 
 impl FromIterator<(ResourceName, u64)> for Quantities {
@@ -162,8 +209,8 @@ impl AddAssign<&Self> for Quantities {
         for (mine, theirs) in self.built_in.iter_mut().zip(other.built_in) {
             *mine += theirs;
         }
-        for (name, amount) in other.custom() {
-            self.set(name, self.get(name) + amount);
+        if other.has_custom() {
+            self.post_custom(other, |mine, theirs| mine + theirs);
         }
     }
 }
@@ -174,12 +221,14 @@ impl AddAssign<&Self> for Quantities {
 impl SubAssign<&Self> for Quantities {
     #[inline]
     fn sub_assign(&mut self, other: &Self) {
-        assert!(other.fits_within(self), "{other} was taken from {self}");
+        if !other.fits_within(self) {
+            overdrawn(other, self);
+        }
         for (mine, theirs) in self.built_in.iter_mut().zip(other.built_in) {
             *mine -= theirs;
         }
-        for (name, amount) in other.custom() {
-            self.set(name, self.get(name) - amount);
+        if other.has_custom() {
+            self.post_custom(other, |mine, theirs| mine - theirs);
         }
     }
 }

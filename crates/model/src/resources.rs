@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{AddAssign, SubAssign};
+use std::sync::Arc;
 
+use crate::quantities::overdrawn;
 use crate::{DeviceName, Invalid, Ports, Quantities, ResourceName, limits};
 
 const PER_DEVICE: u64 = 1000;
@@ -16,34 +18,80 @@ const PER_DEVICE: u64 = 1000;
 pub struct Resources {
     /// Includes the ports and devices named below.
     amounts: Quantities,
+    /// Never empty. As with custom resources, each operation is inlined without this part.
+    named: Option<Arc<Named>>,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Named {
     ports: Ports,
     /// No set is empty.
     devices: BTreeMap<ResourceName, BTreeSet<DeviceName>>,
 }
 
+static NOTHING_NAMED: Named = Named { ports: Ports::NONE, devices: BTreeMap::new() };
+
+impl Named {
+    fn set_devices(&mut self, kind: &ResourceName, names: BTreeSet<DeviceName>) {
+        if names.is_empty() {
+            self.devices.remove(kind);
+        } else {
+            self.devices.insert(kind.clone(), names);
+        }
+    }
+
+    fn is_subset(&self, other: &Self) -> bool {
+        self.ports.is_subset(&other.ports)
+            && (self.devices.iter())
+                .all(|(kind, names)| other.devices.get(kind).is_some_and(|o| names.is_subset(o)))
+    }
+
+    fn difference(&self, other: &Self) -> Self {
+        let mut rest = Self { ports: self.ports.difference(&other.ports), ..Self::default() };
+        let none = BTreeSet::new();
+        for (kind, names) in &self.devices {
+            rest.set_devices(kind, names - other.devices.get(kind).unwrap_or(&none));
+        }
+        rest
+    }
+}
+
 impl From<Quantities> for Resources {
+    #[inline]
     fn from(amounts: Quantities) -> Self {
-        Self { amounts, ..Self::default() }
+        Self { amounts, named: None }
     }
 }
 
 impl Resources {
     /// How much there is of each resource, named or not.
+    #[inline]
     pub fn amounts(&self) -> &Quantities {
         &self.amounts
     }
 
+    #[inline]
+    fn names(&self) -> &Named {
+        self.named.as_deref().unwrap_or(&NOTHING_NAMED)
+    }
+
+    fn change_names(&mut self, change: impl FnOnce(&mut Named)) {
+        change(Arc::make_mut(self.named.get_or_insert_default()));
+        self.named.take_if(|named| named.ports.is_empty() && named.devices.is_empty());
+    }
+
     /// The ports that are named.
     pub fn ports(&self) -> &Ports {
-        &self.ports
+        &self.names().ports
     }
 
     /// The devices that are named, by kind.
     pub fn devices(&self) -> &BTreeMap<ResourceName, BTreeSet<DeviceName>> {
-        &self.devices
+        &self.names().devices
     }
 
     /// Whether there is nothing.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.amounts.is_empty()
     }
@@ -59,7 +107,7 @@ impl Resources {
     #[must_use]
     pub fn with_ports(mut self, ports: Ports) -> Self {
         self.amounts.set(&ResourceName::Ports, ports.count());
-        self.ports = ports;
+        self.change_names(|named| named.ports = ports);
         self
     }
 
@@ -73,30 +121,29 @@ impl Resources {
             return Err(Invalid::new(format!("{kind} cannot be a set of devices")));
         }
         self.amounts.set(kind, names.len() as u64 * PER_DEVICE);
-        self.set_devices(kind, names);
+        self.change_names(|named| named.set_devices(kind, names));
         Ok(self)
-    }
-
-    fn set_devices(&mut self, kind: &ResourceName, names: BTreeSet<DeviceName>) {
-        if names.is_empty() {
-            self.devices.remove(kind);
-        } else {
-            self.devices.insert(kind.clone(), names);
-        }
     }
 
     /// The part of one amount that named ports or devices make up.
     #[doc(hidden)]
     pub fn named_amount(&self, name: &ResourceName) -> u64 {
         match name {
-            ResourceName::Ports => self.ports.count(),
-            _ => self.devices.get(name).map_or(0, |names| names.len() as u64 * PER_DEVICE),
+            ResourceName::Ports => self.ports().count(),
+            _ => self.devices().get(name).map_or(0, |names| names.len() as u64 * PER_DEVICE),
         }
     }
 
     /// Only the ports and devices that are named.
+    #[inline]
     pub fn named(&self) -> Self {
-        Self { amounts: self.amounts.map(|name, _| self.named_amount(name)), ..self.clone() }
+        match &self.named {
+            None => Self::default(),
+            named => Self {
+                amounts: self.amounts.map(|name, _| self.named_amount(name)),
+                named: named.clone(),
+            },
+        }
     }
 
     /// Checks the limits on a bundle that comes from outside.
@@ -105,11 +152,11 @@ impl Resources {
         if let Some((name, _)) = self.amounts.iter().find(|&(_, amount)| amount > limits::AMOUNT) {
             return Err(Invalid::new(format!("the amount of {name} is above the limit of 2^60")));
         }
-        let devices = self.devices.values().map(BTreeSet::len).sum();
+        let devices = self.devices().values().map(BTreeSet::len).sum();
         let custom = self.amounts.custom().count();
         Invalid::unless_within("custom resources", custom, limits::CUSTOM_RESOURCES)?;
         Invalid::unless_within("devices", devices, limits::DEVICES)?;
-        Invalid::unless_within("port ranges", self.ports.ranges().len(), limits::PORT_RANGES)
+        Invalid::unless_within("port ranges", self.ports().ranges().len(), limits::PORT_RANGES)
     }
 
     /// Checks a bundle that a task or a demand asks for.
@@ -119,7 +166,7 @@ impl Resources {
         if self.is_empty() {
             return Err(Invalid::new("a task must ask for some resource, such as cpus or mem"));
         }
-        let by_count = self.amounts.port_count() - self.ports.count();
+        let by_count = self.amounts.port_count() - self.ports().count();
         if by_count > limits::PORTS_BY_COUNT {
             return Err(Invalid::new(format!(
                 "a task may ask for {} ports by count, not {by_count}; to ask for that very \
@@ -134,7 +181,7 @@ impl Resources {
     #[doc(hidden)]
     pub fn check_capacity(&self) -> Result<(), Invalid> {
         self.check_limits()?;
-        let mut kinds = std::iter::once(&ResourceName::Ports).chain(self.devices.keys());
+        let mut kinds = std::iter::once(&ResourceName::Ports).chain(self.devices().keys());
         match kinds.find(|kind| self.amounts.get(kind) != self.named_amount(kind)) {
             None => Ok(()),
             Some(kind) => Err(Invalid::new(format!(
@@ -144,32 +191,44 @@ impl Resources {
     }
 
     /// Whether `other` has this much of everything, and every port and device that this names.
+    #[inline]
     pub fn fits_within(&self, other: &Self) -> bool {
         self.amounts.fits_within(&other.amounts)
-            && self.ports.is_subset(&other.ports)
-            && (self.devices.iter())
-                .all(|(kind, names)| other.devices.get(kind).is_some_and(|o| names.is_subset(o)))
+            && self.named.as_ref().is_none_or(|named| named.is_subset(other.names()))
     }
 
     /// The part of this pool that meets `request`, with every port and device named.
     /// A fraction of a device takes the whole device.
+    #[inline]
     pub fn pick(&self, request: &Self) -> Option<Self> {
         request.fits_within(self).then(|| self.pick_up_to(request))
     }
 
     /// As much of `request` as this pool has.
     #[doc(hidden)]
+    #[inline]
     pub fn pick_up_to(&self, request: &Self) -> Self {
-        let mut picked = Self::from(request.amounts.least(&self.amounts));
+        let picked = Self::from(request.amounts.least(&self.amounts));
+        match picked.amounts.port_count() != 0 || request.amounts.has_custom() {
+            true => self.pick_names(request, picked),
+            false => picked,
+        }
+    }
+
+    fn pick_names(&self, request: &Self, mut picked: Self) -> Self {
         let unnamed = |name| request.amounts.get(name) - request.named_amount(name);
         if picked.amounts.port_count() != 0 {
-            let any = self.ports.difference(&request.ports).lowest(unnamed(&ResourceName::Ports));
-            picked = picked.with_ports(self.ports.intersection(&request.ports).union(&any));
+            let (have, wanted) = (self.ports(), request.ports());
+            picked = picked.with_ports(match unnamed(&ResourceName::Ports) {
+                count if wanted.is_empty() => have.lowest(count),
+                0 if wanted.is_subset(have) => wanted.clone(),
+                count => have.intersection(wanted).union(&have.difference(wanted).lowest(count)),
+            });
         }
         let none = BTreeSet::new();
         for (kind, asked) in request.amounts.custom() {
-            let wanted = request.devices.get(kind).unwrap_or(&none);
-            let Some(have) = self.devices.get(kind) else {
+            let wanted = request.devices().get(kind).unwrap_or(&none);
+            let Some(have) = self.devices().get(kind) else {
                 picked.amounts.set(kind, unnamed(kind).min(self.amounts.get(kind)));
                 continue;
             };
@@ -180,12 +239,13 @@ impl Resources {
                 .cloned()
                 .collect();
             picked.amounts.set(kind, names.len() as u64 * PER_DEVICE);
-            picked.set_devices(kind, names);
+            picked.change_names(|named| named.set_devices(kind, names));
         }
         picked
     }
 
     /// What is left of this pool once as much of `other` as it has is taken out.
+    #[inline]
     pub fn without(&self, other: &Self) -> Self {
         let mut rest = self.clone();
         rest -= &self.pick_up_to(other);
@@ -194,30 +254,56 @@ impl Resources {
 
     /// What this request still lacks when it has `held`, which was picked for it.
     #[doc(hidden)]
+    #[inline]
     pub fn lacking(&self, held: &Self) -> Self {
         let mut rest = Self::from(self.amounts.beyond(&held.amounts));
-        rest.ports = self.ports.difference(&held.ports);
-        for (kind, names) in &self.devices {
-            let got = held.devices.get(kind);
-            let missing = names.iter().filter(|name| !got.is_some_and(|got| got.contains(*name)));
-            rest.set_devices(kind, missing.cloned().collect());
-        }
-        for (name, _) in self.amounts.iter() {
-            rest.amounts.set(name, rest.amounts.get(name).max(rest.named_amount(name)));
+        if let Some(named) = &self.named {
+            rest.change_names(|missing| *missing = named.difference(held.names()));
+            for (name, _) in self.amounts.iter() {
+                rest.amounts.set(name, rest.amounts.get(name).max(rest.named_amount(name)));
+            }
         }
         rest
+    }
+
+    fn add_names(&mut self, other: &Arc<Named>) {
+        if self.named.is_none() {
+            self.named = Some(other.clone());
+            return;
+        }
+        self.change_names(|named| {
+            if !other.ports.is_empty() {
+                named.ports = named.ports.union(&other.ports);
+            }
+            for (kind, names) in &other.devices {
+                named.devices.entry(kind.clone()).or_default().extend(names.iter().cloned());
+            }
+        });
+    }
+
+    fn remove_names(&mut self, other: &Named) {
+        if self.names() == other {
+            self.named = None;
+            return;
+        }
+        self.change_names(|named| {
+            if !other.ports.is_empty() {
+                named.ports = named.ports.difference(&other.ports);
+            }
+            for (kind, names) in &other.devices {
+                named.set_devices(kind, &named.devices[kind] - names);
+            }
+        });
     }
 }
 
 /// Joins two bundles that share no port or device.
 impl AddAssign<&Self> for Resources {
+    #[inline]
     fn add_assign(&mut self, other: &Self) {
         self.amounts += &other.amounts;
-        if !other.ports.is_empty() {
-            self.ports = self.ports.union(&other.ports);
-        }
-        for (kind, names) in &other.devices {
-            self.devices.entry(kind.clone()).or_default().extend(names.iter().cloned());
+        if let Some(named) = &other.named {
+            self.add_names(named);
         }
     }
 }
@@ -226,15 +312,14 @@ impl AddAssign<&Self> for Resources {
 ///
 /// If `other` does not fit. Clamping to zero would hide a double spend.
 impl SubAssign<&Self> for Resources {
+    #[inline]
     fn sub_assign(&mut self, other: &Self) {
-        assert!(other.fits_within(self), "{other} was taken from {self}");
-        self.amounts -= &other.amounts;
-        if !other.ports.is_empty() {
-            self.ports = self.ports.difference(&other.ports);
+        if !other.fits_within(self) {
+            overdrawn(other, self);
         }
-        for (kind, names) in &other.devices {
-            let rest = self.devices[kind].difference(names).cloned().collect();
-            self.set_devices(kind, rest);
+        self.amounts -= &other.amounts;
+        if let Some(named) = &other.named {
+            self.remove_names(named);
         }
     }
 }

@@ -2,36 +2,38 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use crate::ids::check_name;
+use crate::text::{SHORT, Text};
 use crate::{Invalid, limits};
 
 /// The account that a task is charged to. A `/` nests one role within another.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RoleName(Arc<str>);
+pub struct RoleName(Text<SHORT>);
 
 impl RoleName {
     /// The whole path.
     pub fn as_str(&self) -> &str {
-        &self.0
+        self.0.as_str()
     }
 
     /// The role that this one is nested in.
     pub fn parent(&self) -> Option<Self> {
-        self.0.rsplit_once('/').map(|(parent, _)| Self(parent.into()))
+        self.as_str().rsplit_once('/').map(|(parent, _)| Self(Text::new(parent)))
     }
 
     /// Whether this is `other`, or is nested in it at any depth.
     pub fn is_within(&self, other: &Self) -> bool {
-        self.0.strip_prefix(&*other.0).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        self.as_str()
+            .strip_prefix(other.as_str())
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     }
 }
 
 /// The role named `default`, for frameworks that name none.
 impl Default for RoleName {
     fn default() -> Self {
-        Self("default".into())
+        Self(Text::new("default"))
     }
 }
 
@@ -49,25 +51,25 @@ impl FromStr for RoleName {
         for (index, level) in text.split('/').enumerate() {
             check_name(level).map_err(|why| refuse(format!("at level {}, {why}", index + 1)))?;
         }
-        Ok(Self(text.into()))
+        Ok(Self(Text::new(text)))
     }
 }
 
 impl std::borrow::Borrow<str> for RoleName {
     fn borrow(&self) -> &str {
-        &self.0
+        self.0.as_str()
     }
 }
 
 impl fmt::Display for RoleName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
+        f.pad(self.as_str())
     }
 }
 
 impl fmt::Debug for RoleName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
+        f.pad(self.as_str())
     }
 }
 

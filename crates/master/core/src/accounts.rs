@@ -4,12 +4,15 @@
 //! each framework in the role, so that a role's own frameworks together count as one sub-role.
 //! Owns the sums. Must not decide who is next (`allocator`).
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use allot_model::{AgentId, Quantities, ResourceName, RoleName, RoleSettings};
+use foldhash::HashMap;
 
-use crate::table::{AccountKey, AgentKey, Table, tally};
+use crate::small_map::SmallMap;
+use crate::table::{AccountKey, AgentKey, Table};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Level {
@@ -21,34 +24,47 @@ pub(crate) enum Level {
 }
 
 /// Each sum includes the accounts beneath.
+///
+/// The fields keep this order in memory, so that what each task touches lies together at the start.
 #[derive(Default)]
+#[repr(C, align(64))]
 pub(crate) struct Account {
-    pub level: Level,
-    /// The role that this is, or belongs to. Meaningless at the root.
-    pub role: RoleName,
     pub parent: Option<AccountKey>,
-    pub children: BTreeSet<AccountKey>,
-    pub group: Option<AccountKey>,
-    /// Only a role has other than the defaults.
-    pub settings: RoleSettings,
-    /// The counted agents on which this very role has a reservation.
-    pub reserved_on: BTreeSet<AgentKey>,
-    /// The agents, known or not, on which it has a dynamic one.
-    pub dynamic_on: BTreeSet<AgentId>,
-
+    pub level: Level,
+    /// Whether this role, or one above it, is not revocable.
+    pub firm: bool,
+    /// Whether anything is unmet or pledged here, or may be due to be.
+    has_promises: bool,
+    /// Of two accounts with equal rank, the one served longer ago goes first.
+    pub last_served: u64,
+    /// Used, offered and earmarked together, which is what ranks.
+    pub held: Quantities,
     /// With the overhead.
     pub used: Quantities,
+    /// For each resource, how many waiting wants need some.
+    pub wanting: Quantities,
+    /// This account's weight, for each resource that it uses or wants.
+    stake: Quantities,
+    /// Only a role has other than the defaults.
+    pub settings: RoleSettings,
+    /// For a member: how many of its tasks are on each agent, and have each priority.
+    pub tasks_on: HashMap<AgentKey, u32>,
+    pub priorities: SmallMap<i32, usize>,
+    /// The sum of the children's stakes: what an equal split divides by.
+    pub children_stakes: Quantities,
+    pub children: BTreeSet<AccountKey>,
+    pub group: Option<AccountKey>,
+    /// The counted agents on which this very role has a reservation.
+    pub reserved_on: BTreeSet<AgentKey>,
+    /// The role that this is, or belongs to. Meaningless at the root.
+    pub role: RoleName,
+    /// The agents, known or not, on which it has a dynamic reservation.
+    pub dynamic_on: BTreeSet<AgentId>,
+
     pub overhead: Quantities,
     /// The part of `used` that is being killed.
     pub leaving: Quantities,
-    /// Whether this role, or one above it, is not revocable.
-    pub firm: bool,
-    /// For a member: how many of its tasks are on each agent, and have each priority.
-    pub tasks_on: BTreeMap<AgentKey, usize>,
-    pub priorities: BTreeMap<i32, usize>,
     pub earmarked: Quantities,
-    /// Used, offered and earmarked together, which is what ranks.
-    pub held: Quantities,
     /// The part of `held` that is overhead and counts toward no quota, and the tasks' part of that.
     pub waived: Quantities,
     pub waived_in_use: Quantities,
@@ -56,13 +72,7 @@ pub(crate) struct Account {
     pub idle_reserved: Quantities,
     /// The part of `reserved` that is this very role's.
     pub own_reserved: Quantities,
-    /// For each resource, how many waiting wants need some.
-    pub wanting: Quantities,
 
-    /// This account's weight, for each resource that it uses or wants.
-    stake: Quantities,
-    /// The sum of the children's stakes: what an equal split divides by.
-    pub children_stakes: Quantities,
     /// Its guarantee, or the sum of what its children are promised if that is more.
     pub promised: Quantities,
     pub children_promised: Quantities,
@@ -72,9 +82,6 @@ pub(crate) struct Account {
     /// What could not be revoked for anybody else: its guarantee, or more if it holds that firmly.
     pub pledged: Quantities,
     pub children_pledged: Quantities,
-
-    /// Of two accounts with equal rank, the one served longer ago goes first.
-    pub last_served: u64,
 }
 
 fn greater(a: &Quantities, b: &Quantities) -> Quantities {
@@ -118,7 +125,7 @@ impl Account {
     }
 
     /// An offer is no stake, or idle frameworks would thin out the others' floor by looking on.
-    fn due_stake(&self) -> Quantities {
+    pub fn due_stake(&self) -> Quantities {
         let (mut stake, weight) = (self.used.clone(), self.weight());
         stake += &self.wanting;
         let mut stake = stake.map(|_, _| weight);
@@ -126,7 +133,7 @@ impl Account {
         stake
     }
 
-    fn due_pledged(&self) -> Quantities {
+    pub fn due_pledged(&self) -> Quantities {
         match self.level {
             Level::Member if self.firm => self.held.clone(),
             _ if self.settings.guarantee.is_empty() => self.children_pledged.clone(),
@@ -146,13 +153,15 @@ pub(crate) struct Accounts {
     rows: Table<AccountKey, Account>,
     pub root: AccountKey,
     pub roles: BTreeMap<RoleName, AccountKey>,
+    /// How many roles have a limit.
+    pub limited: usize,
 }
 
 impl Default for Accounts {
     fn default() -> Self {
         let mut rows = Table::default();
         let root = rows.insert(Account::default());
-        Self { rows, root, roles: BTreeMap::new() }
+        Self { rows, root, roles: BTreeMap::new(), limited: 0 }
     }
 }
 
@@ -187,6 +196,7 @@ impl Accounts {
             role: role.clone(),
             parent: Some(parent),
             firm: self.rows[parent].firm,
+            has_promises: self.rows[parent].firm,
             ..Account::default()
         };
         let child = self.rows.insert(account);
@@ -244,7 +254,10 @@ impl Accounts {
     }
 
     pub fn configure(&mut self, role: AccountKey, settings: RoleSettings) {
-        self.rows[role].settings = settings;
+        self.limited += usize::from(!settings.limit.is_empty());
+        let old = std::mem::replace(&mut self.rows[role].settings, settings);
+        self.limited -= usize::from(!old.limit.is_empty());
+        self.rows[role].has_promises = true;
         self.review_firmness(role);
         for key in self.chain(role).collect::<Vec<_>>() {
             let account = &self.rows[key];
@@ -259,6 +272,7 @@ impl Accounts {
         let firm =
             !account.settings.revocable || account.parent.is_some_and(|it| self.rows[it].firm);
         if std::mem::replace(&mut self.rows[key].firm, firm) != firm {
+            self.rows[key].has_promises = true;
             self.post(key, |_| {});
             self.rows[key]
                 .children
@@ -271,28 +285,60 @@ impl Accounts {
     /// A task of the member has come to be booked, or has ceased to be.
     pub fn count_task(&mut self, member: AccountKey, agent: AgentKey, priority: i32, added: bool) {
         let account = &mut self.rows[member];
-        tally(&mut account.tasks_on, agent, added);
-        tally(&mut account.priorities, priority, added);
+        match account.tasks_on.entry(agent) {
+            Entry::Occupied(tasks) if !added && *tasks.get() == 1 => _ = tasks.remove(),
+            entry => {
+                let tasks = entry.or_default();
+                *tasks = if added { *tasks + 1 } else { *tasks - 1 };
+            }
+        }
+        account.priorities.tally(priority, added);
     }
 
     /// Changes an account and every one above it.
     pub fn post(&mut self, account: AccountKey, change: impl Fn(&mut Account)) {
         let mut next = Some(account);
         while let Some(key) = next {
-            let account = &mut self.rows[key];
-            change(account);
-            next = account.parent;
-            if next.is_some() {
-                let (stake, unmet, pledged) =
-                    (account.due_stake(), account.due_unmet(), account.due_pledged());
-                self.carry_up(key, pledged, |it| &mut it.pledged, |it| &mut it.children_pledged);
-                self.carry_up(key, stake, |it| &mut it.stake, |it| &mut it.children_stakes);
-                self.carry_up(key, unmet, |it| &mut it.unmet, |it| &mut it.children_unmet);
-            }
+            change(&mut self.rows[key]);
+            next = self.carry_promises(key);
+            self.carry_stake(key);
         }
     }
 
+    /// The same, for a change that leaves alone what is used and wanted.
+    pub fn post_promise(&mut self, account: AccountKey, change: impl Fn(&mut Account)) {
+        let mut next = Some(account);
+        while let Some(key) = next {
+            change(&mut self.rows[key]);
+            next = self.carry_promises(key);
+        }
+    }
+
+    fn carry_stake(&mut self, key: AccountKey) {
+        if self.rows[key].parent.is_some() {
+            let stake = self.rows[key].due_stake();
+            self.carry_up(key, stake, |it| &mut it.stake, |it| &mut it.children_stakes);
+        }
+    }
+
+    /// Returns the parent, which is due the same.
+    #[inline]
+    fn carry_promises(&mut self, key: AccountKey) -> Option<AccountKey> {
+        let account = &mut self.rows[key];
+        let parent = account.parent?;
+        if account.has_promises {
+            let (unmet, pledged) = (account.due_unmet(), account.due_pledged());
+            // What is unmet is pledged too.
+            account.has_promises = account.firm || !pledged.is_empty();
+            self.carry_up(key, pledged, |it| &mut it.pledged, |it| &mut it.children_pledged);
+            self.carry_up(key, unmet, |it| &mut it.unmet, |it| &mut it.children_unmet);
+            self.rows[parent].has_promises = true;
+        }
+        Some(parent)
+    }
+
     /// Sets one of an account's sums, and keeps its parent's total of those in step.
+    #[inline(always)]
     fn carry_up(&mut self, key: AccountKey, new: Quantities, own: Field, total: Field) {
         let account = &mut self.rows[key];
         if let Some(parent) = account.parent

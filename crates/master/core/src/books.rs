@@ -49,6 +49,16 @@ impl Piece {
     }
 }
 
+/// Most parts are empty, and then the sum need not even be fetched.
+#[inline(always)]
+fn post(sum: &mut Quantities, part: &Quantities, added: bool) {
+    match (part.is_empty(), added) {
+        (true, _) => {}
+        (false, true) => *sum += part,
+        (false, false) => *sum -= part,
+    }
+}
+
 impl Core {
     pub(crate) fn book_promise(
         &mut self,
@@ -59,7 +69,7 @@ impl Core {
     ) {
         self.agents.rows[agent].free -= &taken.resources;
         self.totals.free -= taken.resources.amounts();
-        self.post_promise(kind, agent, member, taken, |sum, part| *sum += part);
+        self.post_promise(kind, agent, member, taken, true);
     }
 
     /// The caller says what has come free, unless this is only a trial.
@@ -72,7 +82,7 @@ impl Core {
     ) {
         self.agents.rows[agent].free += &given.resources;
         self.totals.free += given.resources.amounts();
-        self.post_promise(kind, agent, member, given, |sum, part| *sum -= part);
+        self.post_promise(kind, agent, member, given, false);
     }
 
     fn post_promise(
@@ -81,8 +91,9 @@ impl Core {
         agent: AgentKey,
         member: AccountKey,
         piece: &Piece,
-        post: fn(&mut Quantities, &Quantities),
+        added: bool,
     ) {
+        let post = |sum: &mut Quantities, part: &Quantities| post(sum, part, added);
         let change = |sum: &mut Quantities| post(sum, piece.resources.amounts());
         match kind {
             Promise::Offer => {
@@ -91,7 +102,7 @@ impl Core {
             }
             Promise::Earmark => change(&mut self.totals.earmarked),
         }
-        self.accounts.post(member, |account| {
+        self.accounts.post_promise(member, |account| {
             change(&mut account.held);
             post(&mut account.waived, &piece.waived);
             if kind == Promise::Earmark {
@@ -141,7 +152,7 @@ impl Core {
         row.overbooked |= !holding.needs.fits_within(&holding.booked);
         row.free -= &holding.booked;
         self.totals.free -= holding.booked.amounts();
-        self.post_holding(agent, holding, |sum, part| *sum += part);
+        self.post_holding(agent, holding, true);
         holding
             .member
             .into_iter()
@@ -151,7 +162,7 @@ impl Core {
     fn unbook_holding(&mut self, agent: AgentKey, holding: &mut Holding) {
         self.agents.rows[agent].free += &holding.booked;
         self.totals.free += holding.booked.amounts();
-        self.post_holding(agent, holding, |sum, part| *sum -= part);
+        self.post_holding(agent, holding, false);
         holding.booked = Resources::default();
         if let Some(member) = holding.member {
             self.accounts.count_task(member, agent, holding.priority, false);
@@ -159,12 +170,8 @@ impl Core {
         }
     }
 
-    fn post_holding(
-        &mut self,
-        agent: AgentKey,
-        holding: &Holding,
-        post: fn(&mut Quantities, &Quantities),
-    ) {
+    fn post_holding(&mut self, agent: AgentKey, holding: &Holding, added: bool) {
+        let post = |sum: &mut Quantities, part: &Quantities| post(sum, part, added);
         let (amounts, overhead, waived) =
             (holding.booked.amounts(), holding.booked_overhead(), holding.waived());
         let row = &mut self.agents.rows[agent];

@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 use allot_model::{Quantities, Resources};
 
 use crate::Core;
+use crate::agents::attributes_of;
 use crate::books::Totals;
 use crate::machine::Peer;
 use crate::table::AccountKey;
+use crate::timers::Timer;
 
 /// A rule that does not hold, which is a bug in the core.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,6 +42,10 @@ impl Core {
         self.check_accounts(&sums)?;
         self.check_tasks()?;
         self.check_offers()?;
+        self.check_sites()?;
+        if let Some(index) = self.unsound_index() {
+            return Err(Violation(format!("the allocator is wrong about {index}")));
+        }
         self.check_sessions()
     }
 
@@ -158,13 +164,23 @@ impl Core {
                 charged == parts.each_ref(),
                 "{role} is charged {charged:?}, and holds {parts:?}"
             );
-            let mut unmet = Quantities::default();
-            account.children.iter().for_each(|&child| unmet += &self.accounts[child].due_unmet());
+            let [mut unmet, mut pledged, mut stakes] = <[Quantities; 3]>::default();
+            for child in account.children.iter().map(|&child| &self.accounts[child]) {
+                unmet += &child.due_unmet();
+                pledged += &child.due_pledged();
+                stakes += &child.due_stake();
+            }
+            ensure!(
+                (&pledged, &stakes) == (&account.children_pledged, &account.children_stakes),
+                "the pledges or the stakes beneath {role} have drifted"
+            );
             ensure!(
                 unmet == account.children_unmet,
                 "what is owed to the sub-roles of {role} has drifted"
             );
         }
+        let limited = self.accounts.iter().filter(|(_, it)| !it.settings.limit.is_empty());
+        ensure!(limited.count() == self.accounts.limited, "the count of limits has drifted");
         let members: usize = self.frameworks.rows.iter().map(|(_, row)| row.members.len()).sum();
         let leaves =
             self.accounts.iter().filter(|(_, a)| a.parent.is_some() && a.children.is_empty());
@@ -186,6 +202,10 @@ impl Core {
             let sequences = task.progress.unacknowledged.iter().map(|status| status.sequence);
             ensure!(sequences.is_sorted_by(|a, b| a < b), "{id}: its updates are out of order");
         }
+        let planned = self.tasks.rows.iter().filter_map(|(id, task)| Some((task.resend?, id)));
+        let planned: BTreeMap<_, _> = planned.collect();
+        ensure!(self.timers.is_set(Timer::Resend) != planned.is_empty(), "a resend has no timer");
+        ensure!(self.tasks.resends.iter().eq(planned), "the resends have drifted");
         let live = self.tasks.rows.values().filter(|task| task.agent.is_some()).count();
         let on_agents: usize = self.agents.rows.iter().map(|(_, a)| a.live_tasks().count()).sum();
         let of_frameworks: u64 = self.frameworks.rows.iter().map(|(_, f)| f.live_tasks).sum();
@@ -224,7 +244,7 @@ impl Core {
             );
             let listed = self.agents.rows[offer.agent].offers.get(&offer.member);
             ensure!(listed == Some(number), "offer {number}: a second for its agent and role");
-            for (&want, &count) in &offer.slots {
+            for (&want, &count) in offer.slots.iter() {
                 ensure!(self.wants.rows.get(want).is_some(), "offer {number}: outlived its demand");
                 *slots.entry(want).or_default() += count;
             }
@@ -234,13 +254,38 @@ impl Core {
             ensure!(want.offered == slots.get(&key).copied().unwrap_or(0), "{name}: slots drifted");
             ensure!(want.offered <= want.demand.count, "{name}: offered more than it wants");
             ensure!(
-                want.placed == self.placed_afresh(key),
+                want.siting.placed == self.placed_afresh(key),
                 "{name}: its count by attribute drifted"
             );
         }
         let counts: u64 =
             self.wants.rows.iter().filter(|(_, it)| !it.open).map(|(_, it)| it.demand.count).sum();
         ensure!(counts == self.wants.tasks, "the count of waiting tasks has drifted");
+        Ok(())
+    }
+
+    fn check_sites(&self) -> Result<(), Violation> {
+        let sites = &self.agents.sites;
+        // Each site's agents, how many have it as an attribute, and how often it is named.
+        let mut due = BTreeMap::<_, (Vec<_>, usize, usize)>::new();
+        for (key, agent) in self.agents.rows.iter() {
+            for (name, value) in attributes_of(&agent.info) {
+                let attribute = sites.find(None, name);
+                let site = attribute.map(|it| agent.address.site(it));
+                let is_right = site.is_some() && site == sites.find(attribute, value);
+                ensure!(is_right, "{}: its address lacks {name}:{value}", agent.info.hostname);
+                due.entry(attribute).or_default().1 += 1;
+                due.entry(site).or_default().0.push(key);
+            }
+        }
+        for (_, want) in self.wants.rows.iter() {
+            want.siting.named().for_each(|site| due.entry(Some(site)).or_default().2 += 1);
+        }
+        for (key, site) in sites.iter() {
+            let counts = (site.agents.clone(), site.agents_with_it, site.named_by);
+            ensure!(due.remove(&Some(key)) == Some(counts), "a site has drifted, or is unused");
+        }
+        ensure!(due.is_empty(), "a site that is in use was forgotten");
         Ok(())
     }
 
@@ -251,7 +296,8 @@ impl Core {
         let frameworks = frameworks.filter_map(|(k, f)| Some((f.session?, Peer::Framework(k))));
         let expected: BTreeMap<_, _> = agents.chain(frameworks).collect();
         let open = self.sessions.iter().filter(|(_, peer)| **peer != Peer::Leaving);
-        ensure!(open.eq(&expected), "the sessions are {:?}, not {expected:?}", self.sessions);
+        let open: BTreeMap<_, _> = open.map(|(&session, &peer)| (session, peer)).collect();
+        ensure!(open == expected, "the sessions are {open:?}, not {expected:?}");
         let connected = self.agents.connected + self.frameworks.connected;
         ensure!(connected == expected.len() as u64, "the count of connections has drifted");
         Ok(())

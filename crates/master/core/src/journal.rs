@@ -1,9 +1,10 @@
 //! The latest things that have happened, for operators to follow. Never stored.
 
 use std::collections::VecDeque;
+use std::fmt::Write;
 
 use allot_model::records::TaskRecord;
-use allot_model::{Epoch, Invalid, Refusal, Time};
+use allot_model::{Epoch, Invalid, Refusal, TaskStatus, Time};
 
 use crate::Core;
 use crate::table::{AgentKey, FrameworkKey};
@@ -52,6 +53,24 @@ impl Journal {
             self.events.pop_front();
         }
         self.events.push_back(event);
+    }
+
+    /// Most events are these, so each is written into the strings of the one that it displaces.
+    pub fn add_update(&mut self, now: Time, task: &TaskRecord, status: &TaskStatus) {
+        let oldest = if self.events.len() == KEPT { self.events.pop_front() } else { None };
+        let (mut what, mut message) = oldest.map(|it| (it.what, it.message)).unwrap_or_default();
+        what.clear();
+        message.clear();
+        write!(what, "{}", status.state).expect("a string takes all that is written");
+        let detail = match status.message.strip_prefix("revoked") {
+            Some(why) if status.state.is_ended() => ["", why],
+            _ if status.message.is_empty() => ["", ""],
+            _ => [": ", &status.message],
+        };
+        let (id, framework) = (status.task.as_str(), task.framework_name.as_str());
+        message.extend(["task ", id, " of ", framework, " is ", &what, detail[0], detail[1]]);
+        let event = ClusterEvent::new("task", "", message).about(task);
+        self.add(now, ClusterEvent { what, reason: status.reason, ..event });
     }
 }
 

@@ -27,6 +27,7 @@ mod restore;
 mod revocation;
 mod roles;
 mod settings;
+mod small_map;
 mod table;
 mod tasks;
 mod timers;

@@ -1,11 +1,10 @@
 //! The core's state, and the dispatch of each input to the module whose subject it is.
 
-use std::collections::BTreeMap;
-
 use allot_model::agent::Report;
 use allot_model::records::Restore;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{ClusterId, Epoch, Refusal, RefusalKind, Time};
+use foldhash::HashMap;
 
 use crate::access::Principals;
 use crate::accounts::Accounts;
@@ -32,7 +31,7 @@ pub struct Core {
     pub(crate) restore: Option<Restore>,
     /// The time of the input in hand.
     pub(crate) now: Time,
-    pub(crate) sessions: BTreeMap<SessionId, Peer>,
+    pub(crate) sessions: HashMap<SessionId, Peer>,
     pub(crate) principals: Principals,
     pub(crate) agents: Agents,
     pub(crate) frameworks: Frameworks,
@@ -66,7 +65,7 @@ impl Core {
             epoch,
             restore: None,
             now,
-            sessions: BTreeMap::new(),
+            sessions: HashMap::default(),
             principals: Principals::default(),
             agents: Agents::default(),
             frameworks: Frameworks::default(),
@@ -88,6 +87,8 @@ impl Core {
     pub fn handle(&mut self, now: Time, input: Input, effects: &mut Effects) {
         let elapsed = now.since(self.now);
         self.now = now.max(self.now);
+        let before = effects.messages.len();
+        self.out.borrow(effects);
         match input {
             Input::Scheduler(session, call) => self.on_call(session, call),
             Input::Gateway(session, call) => self.on_gateway_call(session, call),
@@ -107,8 +108,7 @@ impl Core {
             Input::Paused(span) => self.on_pause(span, span.min(elapsed)),
             Input::Tick => self.tick(),
         }
-        let before = effects.messages.len();
-        self.out.drain_into(effects);
+        self.out.give_back(effects);
         for message in &effects.messages[before..] {
             if let Message::Close(session, _) = message {
                 self.sessions.remove(session);
@@ -239,7 +239,7 @@ impl Core {
             }
             Timer::Revocation(_) => {}
             Timer::Drain(agent) => self.follow_maintenance(agent),
-            Timer::Resend(task) => self.resend_update(&task),
+            Timer::Resend => self.resend_updates(),
         }
     }
 

@@ -16,8 +16,8 @@ pub(crate) struct Outbox {
     /// Changes since the core's start, and how many of them are durable.
     written: u64,
     committed: u64,
-    /// From the input in hand, which may yet write more.
-    holding: Vec<Message>,
+    /// How many of the last in `held` are from the input in hand, which may yet write more.
+    holding: usize,
     /// Each waits for a count of durable changes. The counts never fall, so the order is kept.
     held: VecDeque<(u64, Message)>,
 }
@@ -47,7 +47,8 @@ impl Outbox {
 
     /// Sends once everything written by the end of this input is durable.
     pub fn send_when_durable(&mut self, message: Message) {
-        self.holding.push(message);
+        self.held.push_back((u64::MAX, message));
+        self.holding += 1;
     }
 
     /// Sends at once if the first `changes` changes are durable.
@@ -57,7 +58,7 @@ impl Outbox {
 
     /// Like `send_after`, for a message that may be dropped and must not pile up.
     pub fn send_unless_backed_up(&mut self, changes: u64, message: Message) {
-        if self.is_durable(changes) || self.held.len() < OPTIONAL_BACKLOG {
+        if self.is_durable(changes) || self.held.len() - self.holding < OPTIONAL_BACKLOG {
             self.send_after(changes, message);
         }
     }
@@ -78,14 +79,23 @@ impl Outbox {
         self.committed = changes.clamp(self.committed, self.written);
     }
 
+    /// Begins an input. Effects are large, so they are written where the caller wants them.
+    pub fn borrow(&mut self, effects: &mut Effects) {
+        // What recovery has left.
+        if !self.ready.changes.is_empty() || !self.ready.observations.is_empty() {
+            effects.changes.append(&mut self.ready.changes);
+            effects.observations.append(&mut self.ready.observations);
+        }
+        std::mem::swap(&mut self.ready, effects);
+    }
+
     /// Ends an input.
-    pub fn drain_into(&mut self, effects: &mut Effects) {
-        self.held.extend(self.holding.drain(..).map(|message| (self.written, message)));
-        effects.changes.append(&mut self.ready.changes);
-        effects.placements.append(&mut self.ready.placements);
-        effects.observations.append(&mut self.ready.observations);
-        effects.messages.append(&mut self.ready.messages);
-        let released = self.held.partition_point(|&(changes, _)| changes <= self.committed);
-        effects.messages.extend(self.held.drain(..released).map(|(_, message)| message));
+    pub fn give_back(&mut self, effects: &mut Effects) {
+        let holding = std::mem::take(&mut self.holding);
+        self.held.iter_mut().rev().take(holding).for_each(|held| held.0 = self.written);
+        while self.held.front().is_some_and(|held| held.0 <= self.committed) {
+            self.ready.messages.extend(self.held.pop_front().map(|held| held.1));
+        }
+        std::mem::swap(&mut self.ready, effects);
     }
 }

@@ -1,6 +1,5 @@
 //! Rows found by small typed numbers, so that the allocator never compares strings.
 
-use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
@@ -27,7 +26,7 @@ macro_rules! row_keys {
     )*};
 }
 
-row_keys!(AccountKey, AgentKey, FrameworkKey, WantKey);
+row_keys!(AccountKey, AgentKey, FrameworkKey, SiteKey, WantKey);
 
 impl WantKey {
     /// The ends of a range that takes in every want.
@@ -55,6 +54,11 @@ impl<K: RowKey, T> Table<K, T> {
         });
         self.rows[row] = Some(value);
         K::from_row(row)
+    }
+
+    /// The key of the row that is inserted next.
+    pub fn next_key(&self) -> K {
+        K::from_row(self.vacant.last().copied().unwrap_or(self.rows.len()))
     }
 
     pub fn remove(&mut self, key: K) -> T {
@@ -111,14 +115,5 @@ impl<K: RowKey, T: Default> IndexMut<K> for Column<T> {
             self.values.resize_with(key.row() + 1, T::default);
         }
         &mut self.values[key.row()]
-    }
-}
-
-/// Counts one more of `key`, or one fewer. No count is left at zero.
-pub(crate) fn tally<K: Ord + Copy>(counts: &mut BTreeMap<K, usize>, key: K, added: bool) {
-    let count = counts.entry(key).or_default();
-    *count = if added { *count + 1 } else { *count - 1 };
-    if *count == 0 {
-        counts.remove(&key);
     }
 }

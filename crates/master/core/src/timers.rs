@@ -1,13 +1,14 @@
 //! Every deadline of the core, in order. Whoever removes an object cancels its timers.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use allot_model::{TaskId, Time};
+use allot_model::Time;
+use foldhash::HashMap;
 
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Timer {
     /// The agent may have been silent too long.
     Silence(AgentKey),
@@ -27,8 +28,8 @@ pub(crate) enum Timer {
     Penalty(AgentKey, FrameworkKey),
     /// One of a member's filters on an agent runs out.
     Standing(AgentKey, AccountKey),
-    /// An update is still not acknowledged.
-    Resend(TaskId),
+    /// An update may have gone unacknowledged for too long.
+    Resend,
     /// The want may have a claim on revocation now.
     Claim(WantKey),
     /// It is time to look for victims.
@@ -40,45 +41,58 @@ pub(crate) enum Timer {
 }
 
 #[derive(Default)]
-pub(crate) struct Timers {
-    queue: BTreeSet<(Time, Timer)>,
+struct Queue {
+    order: BTreeSet<(Time, Timer)>,
     due: HashMap<Timer, Time>,
+}
+
+/// The agents' timers are many and seldom change, so they are kept out of the way of the rest.
+#[derive(Default)]
+pub(crate) struct Timers([Queue; 2]);
+
+fn queue_of(timer: Timer) -> usize {
+    usize::from(matches!(timer, Timer::Silence(_)))
 }
 
 impl Timers {
     /// Replaces the timer's deadline, if it had one.
     pub fn set(&mut self, timer: Timer, at: Time) {
-        if let Some(old) = self.due.insert(timer.clone(), at) {
-            self.queue.remove(&(old, timer.clone()));
+        let queue = &mut self.0[queue_of(timer)];
+        if let Some(old) = queue.due.insert(timer, at) {
+            queue.order.remove(&(old, timer));
         }
-        self.queue.insert((at, timer));
+        queue.order.insert((at, timer));
     }
 
     pub fn cancel(&mut self, timer: Timer) {
-        if let Some(at) = self.due.remove(&timer) {
-            self.queue.remove(&(at, timer));
+        let queue = &mut self.0[queue_of(timer)];
+        if let Some(at) = queue.due.remove(&timer) {
+            queue.order.remove(&(at, timer));
         }
     }
 
     pub fn postpone(&mut self, span: Duration, applies: impl Fn(&Timer) -> bool) {
-        let chosen = self.queue.iter().filter(|(_, timer)| applies(timer));
-        for (at, timer) in chosen.cloned().collect::<Vec<_>>() {
+        let all = self.0.iter().flat_map(|queue| &queue.order);
+        for (at, timer) in all.filter(|(_, timer)| applies(timer)).copied().collect::<Vec<_>>() {
             self.set(timer, at + span);
         }
     }
 
-    pub fn is_set(&self, timer: &Timer) -> bool {
-        self.due.contains_key(timer)
+    pub fn is_set(&self, timer: Timer) -> bool {
+        self.0[queue_of(timer)].due.contains_key(&timer)
+    }
+
+    fn first(&self) -> Option<(Time, Timer)> {
+        self.0.iter().filter_map(|queue| queue.order.first().copied()).min()
     }
 
     pub fn next(&self) -> Option<Time> {
-        self.queue.first().map(|&(at, _)| at)
+        self.first().map(|(at, _)| at)
     }
 
     pub fn pop_due(&mut self, now: Time) -> Option<Timer> {
-        self.next().filter(|&at| at <= now)?;
-        let (_, timer) = self.queue.pop_first()?;
-        self.due.remove(&timer);
+        let (_, timer) = self.first().filter(|&(at, _)| at <= now)?;
+        self.cancel(timer);
         Some(timer)
     }
 }

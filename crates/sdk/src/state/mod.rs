@@ -100,6 +100,7 @@ enum Notice {
 }
 
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub(crate) enum News {
     Event(Event),
     Offer(Box<scheduler::Offer>),

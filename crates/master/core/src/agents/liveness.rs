@@ -30,7 +30,7 @@ impl Core {
     }
 
     pub(crate) fn withdraw_from_offer(&mut self, agent: AgentKey, reason: &str) {
-        while let Some((_, &offer)) = self.agents.rows[agent].offers.first_key_value() {
+        for offer in self.agents.rows[agent].offers.values().copied().collect::<Vec<_>>() {
             self.rescind(offer, reason);
         }
         self.drop_earmark(agent);
@@ -110,6 +110,7 @@ impl Core {
         self.strike_from_losses(agent);
         self.timers.cancel(Timer::Drain(agent));
         self.clear_standings_on(agent);
+        self.vacate_address(agent);
         let row = self.agents.rows.remove(agent);
         self.agents.note_removal(&row);
         self.agents.by_id.remove(&row.info.id);

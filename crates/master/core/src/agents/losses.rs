@@ -46,7 +46,7 @@ impl Core {
     }
 
     fn review_losses_in(&mut self, span: Duration) {
-        if !self.timers.is_set(&Timer::Losses) {
+        if !self.timers.is_set(Timer::Losses) {
             self.timers.set(Timer::Losses, self.now + span);
         }
     }

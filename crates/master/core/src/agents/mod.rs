@@ -5,6 +5,7 @@ mod liveness;
 mod losses;
 mod maintenance;
 mod registration;
+mod sites;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,15 +18,18 @@ use allot_model::{
 
 use self::changes::Changes;
 use self::losses::Losses;
+pub(crate) use self::sites::{Address, Sites, attributes_of};
 use crate::allocator::Earmark;
 use crate::offers::Standing;
 use crate::roles::Reserved;
+use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table};
 use crate::views::AgentState;
 use crate::{Core, Message, SessionId};
 
 pub(crate) struct Agent {
     pub info: Arc<AgentInfo>,
+    pub address: Address,
 
     pub session: Option<SessionId>,
     /// The process at the other end of the session.
@@ -59,17 +63,17 @@ pub(crate) struct Agent {
     pub slots: u64,
     /// Its part of the cluster's spare resources.
     pub spare: Quantities,
-    pub earmark: Option<Earmark>,
+    pub earmark: Option<Box<Earmark>>,
     /// Each sub-role's comes before its parent's.
     pub reserved: Vec<Reserved>,
     /// The number of its latest change.
     change: u64,
-    /// Boxed, because a tree's nodes are mostly empty and a holding is large.
-    pub holdings: BTreeMap<TaskId, Box<Holding>>,
+    /// Boxed, so that the ids lie close together.
+    pub holdings: SmallMap<TaskId, Box<Holding>>,
     /// The tasks that its registration lacked, which end with its next report.
     pub missing: Vec<TaskId>,
     /// The one offer that each member may have here.
-    pub offers: BTreeMap<AccountKey, u64>,
+    pub offers: SmallMap<AccountKey, u64>,
     pub standings: BTreeMap<AccountKey, Standing>,
     /// Until when each is offered only what nobody else wants here, with no hold.
     pub last: BTreeMap<FrameworkKey, Time>,
@@ -89,6 +93,7 @@ pub(crate) struct Holding {
     pub overcommitted: Quantities,
     pub policy: OverheadPolicy,
     pub priority: i32,
+    pub in_executor: bool,
     /// Whether it is being killed.
     pub leaving: bool,
     /// What was taken from the agent's free pool for it: `needs`, unless the agent is overbooked.
@@ -110,6 +115,7 @@ impl Holding {
             overcommitted,
             policy,
             priority: record.priority,
+            in_executor: record.spec.executor().is_some(),
             leaving: false,
             booked: Resources::default(),
         }
@@ -124,6 +130,7 @@ impl Holding {
             overcommitted,
             policy,
             priority: 0,
+            in_executor: false,
             leaving: false,
             booked,
         }
@@ -175,6 +182,7 @@ impl Agent {
 pub(crate) struct Agents {
     pub rows: Table<AgentKey, Agent>,
     pub by_id: BTreeMap<AgentId, AgentKey>,
+    pub sites: Sites,
     pub changes: Changes,
     pub connected: u64,
     pub awaited: u64,
@@ -196,6 +204,7 @@ impl Agents {
         self.known_total += info.resources.amounts();
         let id = info.id.clone();
         let key = self.rows.insert(Agent {
+            address: self.sites.move_in(self.rows.next_key(), &info),
             info,
             session: None,
             instance: None,
@@ -219,9 +228,9 @@ impl Agents {
             earmark: None,
             reserved: Vec::new(),
             change: 0,
-            holdings: BTreeMap::new(),
+            holdings: SmallMap::default(),
             missing: Vec::new(),
-            offers: BTreeMap::new(),
+            offers: SmallMap::default(),
             standings: BTreeMap::new(),
             last: BTreeMap::new(),
             nibbled: None,

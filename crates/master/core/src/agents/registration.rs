@@ -24,6 +24,9 @@ impl Core {
     pub(crate) fn register(&mut self, session: SessionId, call: Register) -> Result<(), Refusal> {
         self.check_admission(&call)?;
         let agent = self.take_description(call.info);
+        if !self.are_books_kept(agent, &call.tasks) {
+            self.uncount_agent(agent);
+        }
         let row = &mut self.agents.rows[agent];
         row.session = Some(session);
         row.instance = Some(call.instance);
@@ -44,7 +47,10 @@ impl Core {
         };
         self.out.send(Message::Agent(session, registered));
         self.compare_tasks(agent, call.tasks);
-        self.count_agent(agent);
+        match self.agents.rows[agent].counted {
+            true => self.agent_grew(agent),
+            false => self.count_agent(agent),
+        }
         self.set_condition(agent, call.condition);
         self.log_agent(agent, "connected", "");
         self.follow_maintenance(agent);
@@ -109,7 +115,8 @@ impl Core {
         }
     }
 
-    /// Leaves the agent known, without a connection and not counted. Writes only what is new.
+    /// Leaves the agent known, without a connection and, if it has changed, not counted. Writes
+    /// only what is new.
     fn take_description(&mut self, info: AgentInfo) -> AgentKey {
         let info = Arc::new(info);
         let Some(&agent) = self.agents.by_id.get(&info.id) else {
@@ -121,9 +128,11 @@ impl Core {
             // Connections can arrive out of order, so the old one may be the one in use.
             self.close(old, Refusal::new(RefusalKind::Busy, message));
         }
-        self.uncount_agent(agent);
-        let row = &mut self.agents.rows[agent];
-        if row.info != info {
+        if self.agents.rows[agent].info != info {
+            self.uncount_agent(agent);
+            self.vacate_address(agent);
+            let row = &mut self.agents.rows[agent];
+            row.address = self.agents.sites.move_in(agent, &info);
             self.agents.known_total -= row.info.resources.amounts();
             self.agents.known_total += info.resources.amounts();
             row.info = info.clone();
@@ -131,6 +140,15 @@ impl Core {
             self.recount_tasks_on(agent);
         }
         agent
+    }
+
+    /// Whether booking the agent's tasks afresh would come to what is booked already.
+    fn are_books_kept(&self, agent: AgentKey, held: &[HeldTask]) -> bool {
+        let row = &self.agents.rows[agent];
+        !row.overbooked
+            && row.reserved.is_empty()
+            && row.holdings.values().all(|holding| holding.member.is_some())
+            && held.iter().all(|task| row.holdings.contains_key(&task.id))
     }
 
     fn compare_tasks(&mut self, agent: AgentKey, held: Vec<HeldTask>) {
@@ -141,10 +159,11 @@ impl Core {
         if self.is_adopting() {
             held.values_mut().for_each(|task| self.adopt_task(agent, task));
         }
-        let mut ids: Vec<_> = self.agents.rows[agent].holdings.keys().cloned().collect();
+        let holdings = self.agents.rows[agent].holdings.iter();
+        let mut ids: Vec<_> = holdings.map(|(id, it)| (it.in_executor, id.clone())).collect();
         // An executor's launch goes before its tasks'.
-        ids.sort_by_key(|id| self.tasks.rows[id].record.spec.executor().is_some());
-        for id in ids {
+        ids.sort_by_key(|&(in_executor, _)| in_executor);
+        for (_, id) in ids {
             match held.remove(&id) {
                 // Its final update follows.
                 Some(task) if task.ended => {}

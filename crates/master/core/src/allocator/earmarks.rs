@@ -4,10 +4,11 @@
 //! have a second agent as well, and after that it trades its older one, each time after twice the
 //! wait.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::Time;
 
+use super::Allocator;
 use super::search::{Search, Spot};
 use crate::Core;
 use crate::agents::Agent;
@@ -28,36 +29,70 @@ pub(crate) struct Earmark {
     /// What `gathered` was while the earmark is lifted.
     lifted: Piece,
     pub since: Time,
+    /// A later earmark's is higher.
+    number: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Earmarks {
+    /// By number.
+    agents: BTreeMap<u64, AgentKey>,
+    /// Those that may be able to gather more, or may have lost their use.
+    stirred: BTreeSet<u64>,
+    made: u64,
+    /// How many wants have earmarks, and how many of those are overdue again.
+    wants: usize,
+    stalled: usize,
+}
+
+impl Earmarks {
+    pub fn stir(&mut self, earmark: &Earmark) {
+        self.stirred.insert(earmark.number);
+    }
+
+    pub fn stir_all(&mut self) {
+        self.stirred.extend(self.agents.keys());
+    }
 }
 
 impl Core {
     /// The agent and member of each, the oldest first.
     pub(crate) fn earmarks(&self) -> Vec<(AgentKey, AccountKey)> {
         let member = |&agent| Some((agent, self.agents.rows[agent].earmark.as_ref()?.member));
-        self.allocator.earmarked.iter().filter_map(member).collect()
+        self.allocator.earmarks.agents.values().filter_map(member).collect()
     }
 
     /// Few demands have earmarks at once, since what gathers lies idle.
+    pub(super) fn has_place_for_earmark(&self) -> bool {
+        let Earmarks { wants, stalled, .. } = self.allocator.earmarks;
+        let most = 4 + self.agents.connected as usize / 100;
+        // One that has stalled must not keep the others from theirs.
+        wants - stalled < most && wants < STALLED_FACTOR * most
+    }
+
     pub(super) fn may_earmark_for(&self, want: WantKey) -> bool {
-        let (overdue, most) = (&self.allocator.overdue, 4 + self.agents.connected as usize / 100);
-        let has_place = || {
-            let earmarks = self
-                .allocator
-                .earmarked
-                .iter()
-                .filter_map(|&it| self.agents.rows[it].earmark.as_ref());
-            let wants: BTreeSet<_> = earmarks.map(|earmark| earmark.want).collect();
-            // One that is overdue again has stalled, and must not keep the others from theirs.
-            wants.contains(&want)
-                || (wants.difference(overdue).count() < most && wants.len() < STALLED_FACTOR * most)
-        };
-        overdue.contains(&want) && has_place()
+        self.allocator.overdue.contains(&want)
+            && (!self.wants.rows[want].earmarks.is_empty() || self.has_place_for_earmark())
+    }
+
+    /// Says whether that is a change.
+    pub(super) fn set_overdue(&mut self, want: WantKey, is_overdue: bool) -> bool {
+        let Allocator { overdue, earmarks, .. } = &mut self.allocator;
+        let changed = if is_overdue { overdue.insert(want) } else { overdue.remove(&want) };
+        if changed {
+            if !self.wants.rows[want].earmarks.is_empty() {
+                earmarks.stalled =
+                    if is_overdue { earmarks.stalled + 1 } else { earmarks.stalled - 1 };
+            }
+            self.update_need(want);
+        }
+        changed
     }
 
     /// The want has got somewhere, so its wait starts again.
     pub(super) fn note_progress(&mut self, want: WantKey) {
         self.wants.rows[want].progress_at = self.now;
-        if self.allocator.overdue.remove(&want) {
+        if self.set_overdue(want, false) {
             self.review_overdue(want);
         }
     }
@@ -71,7 +106,7 @@ impl Core {
         let doublings = if row.earmarks.is_empty() { 0 } else { row.earmarks_tried.min(16) };
         let due = row.progress_at + self.settings.earmark_after.saturating_mul(1 << doublings);
         if due <= self.now && row.progress_at < self.now {
-            self.allocator.overdue.insert(want);
+            self.set_overdue(want, true);
         } else {
             self.timers
                 .set(Timer::Overdue(want), due.max(self.now + std::time::Duration::from_millis(1)));
@@ -117,6 +152,9 @@ impl Core {
     /// The want has been served once. It keeps a revocation for each task that it still lacks,
     /// and rather those whose victims have had their signal.
     pub(super) fn drop_needless_earmarks(&mut self, want: WantKey) {
+        if self.wants.rows[want].earmarks.is_empty() {
+            return;
+        }
         self.plain_earmarks(want).into_iter().for_each(|agent| self.drop_earmark(agent));
         self.drop_surplus_revocations(want);
     }
@@ -136,22 +174,62 @@ impl Core {
         {
             self.drop_earmark(*oldest);
         }
-        let row = &mut self.wants.rows[want];
+        let was_overdue = self.set_overdue(want, false);
+        let (row, earmarks) = (&mut self.wants.rows[want], &mut self.allocator.earmarks);
+        earmarks.wants += usize::from(row.earmarks.is_empty());
+        earmarks.made += 1;
         row.earmarks.push(agent);
         row.earmarks_tried += 1;
-        let (gathered, lifted) = Default::default();
-        self.agents.rows[agent].earmark =
-            Some(Earmark { want, member: row.member, gathered, lifted, since: self.now });
-        self.allocator.earmarked.push(agent);
-        self.note_progress(want);
+        row.progress_at = self.now;
+        let ((gathered, lifted), number) = (Default::default(), earmarks.made);
+        self.agents.rows[agent].earmark = Some(Box::new(Earmark {
+            want,
+            member: row.member,
+            gathered,
+            lifted,
+            since: self.now,
+            number,
+        }));
+        earmarks.agents.insert(number, agent);
+        earmarks.stirred.insert(number);
+        if was_overdue {
+            self.review_overdue(want);
+        }
         self.gather(agent);
     }
 
     /// Earmarks take what they lack before anybody else is served.
     pub(super) fn gather_all(&mut self) {
-        for agent in self.allocator.earmarked.clone() {
+        let mut from = 0;
+        while let Some(&number) = self.allocator.earmarks.stirred.range(from..).next() {
+            let agent = self.allocator.earmarks.agents[&number];
+            if !self.depends_on_others(agent) {
+                self.allocator.earmarks.stirred.remove(&number);
+            }
             self.gather(agent);
+            from = number + 1;
         }
+    }
+
+    /// Whether what happens on other agents bears on this one's earmark, through a quota or a cap.
+    fn depends_on_others(&self, agent: AgentKey) -> bool {
+        self.agents.rows[agent].earmark.as_ref().is_some_and(|earmark| {
+            let mut caps = self.wants.rows[earmark.want].siting.caps();
+            self.has_quota(earmark.member) || caps.next().is_some()
+        })
+    }
+
+    pub(super) fn are_earmarks_sound(&self) -> bool {
+        let Allocator { earmarks, overdue, .. } = &self.allocator;
+        let all = self.agents.rows.iter().filter_map(|(key, it)| Some((it.earmark.as_ref()?, key)));
+        let (wants, agents): (BTreeSet<_>, BTreeMap<_, _>) =
+            all.map(|(earmark, agent)| (earmark.want, (earmark.number, agent))).unzip();
+        (earmarks.wants, earmarks.stalled) == (wants.len(), wants.intersection(overdue).count())
+            && earmarks.agents == agents
+            && earmarks.stirred.iter().all(|number| agents.contains_key(number))
+            && agents.iter().all(|(number, &agent)| {
+                earmarks.stirred.contains(number) || !self.depends_on_others(agent)
+            })
     }
 
     fn gather(&mut self, agent: AgentKey) {
@@ -242,9 +320,16 @@ impl Core {
             agent,
             Err("its claimant has left, has room elsewhere, or can no longer use the agent"),
         );
-        self.allocator.earmarked.retain(|&other| other != agent);
-        self.wants.rows[earmark.want].earmarks.retain(|&other| other != agent);
-        self.note_progress(earmark.want);
+        let was_overdue = self.set_overdue(earmark.want, false);
+        let (row, earmarks) = (&mut self.wants.rows[earmark.want], &mut self.allocator.earmarks);
+        earmarks.agents.remove(&earmark.number);
+        earmarks.stirred.remove(&earmark.number);
+        row.earmarks.retain(|&other| other != agent);
+        row.progress_at = self.now;
+        earmarks.wants -= usize::from(row.earmarks.is_empty());
+        if was_overdue {
+            self.review_overdue(earmark.want);
+        }
         self.came_free(agent, earmark.member);
     }
 

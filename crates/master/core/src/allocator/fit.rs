@@ -46,7 +46,7 @@ impl Core {
     pub(super) fn suits(&self, want: &Want, agent: &Agent) -> Result<(), Miss> {
         if !want.demand.requires.missing_from(agent.info.enforces).is_empty() {
             Err(Miss::Unenforced)
-        } else if let Some(index) = want.broken_constraint(&agent.info, 1) {
+        } else if let Some(index) = want.siting.broken(&agent.address, 1) {
             Err(Miss::Constraint(index))
         } else if want.demand.in_executors && !agent.executors.contains_key(&want.framework) {
             Err(Miss::NoExecutor)
@@ -124,7 +124,7 @@ impl Core {
             };
             let can_repeat = shape.named().is_empty()
                 && slots <= want.unserved().min(task_room(agent))
-                && want.broken_constraint(&agent.info, slots).is_none();
+                && want.siting.broken(&agent.address, slots).is_none();
             if !can_repeat || !request.resources.fits_within(&room.pool) {
                 return Err(Miss::Filtered);
             }

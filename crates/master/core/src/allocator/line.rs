@@ -6,11 +6,14 @@
 //! sorted both ways for each lane, so the next want is found in one walk down the tree.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use allot_model::Quantities;
+use smallvec::SmallVec;
 
 use super::rank::{Basis, Lane, Lanes, Rank, rank};
+use super::ranking::{Ranking, Sweep};
+use super::sieve::{Need, Sieve};
 use crate::accounts::{Accounts, Level};
 use crate::table::{AccountKey, Column, WantKey};
 
@@ -21,93 +24,179 @@ pub(crate) struct Ticket {
     pub lane: Lane,
     pub priority: i32,
     pub last_served: u64,
+    pub need: Need,
 }
 
 type WantOrder = (Reverse<i32>, u64, WantKey);
+
+impl Ticket {
+    fn order(&self, want: WantKey) -> WantOrder {
+        (Reverse(self.priority), self.last_served, want)
+    }
+}
 
 /// A rank, then the turn at which the account was last served.
 type Order = (Rank, u64, AccountKey);
 
 #[derive(Default)]
 struct Sorted {
-    by_lane_share: BTreeSet<Order>,
-    by_dominant_share: BTreeSet<Order>,
+    by_lane_share: Ranking<Order>,
+    by_dominant_share: Ranking<Order>,
 }
 
 /// What an account is sorted under in its parent, for one lane.
+#[derive(Clone, Copy, PartialEq)]
 struct Filing {
     lane: Lane,
-    lane_share: Order,
-    dominant_share: Order,
+    lane_rank: Rank,
+    dominant_rank: Rank,
+    last_served: u64,
+    account: AccountKey,
+    need: Need,
 }
 
+impl Filing {
+    fn lane_share(&self) -> Order {
+        (self.lane_rank, self.last_served, self.account)
+    }
+
+    fn dominant_share(&self) -> Order {
+        (self.dominant_rank, self.last_served, self.account)
+    }
+}
+
+type Filings = SmallVec<[Filing; 2]>;
+
+/// Mostly there is one lane, and then nothing more need be fetched to reach it.
+type ByLane<T> = SmallVec<[(Lane, T); 1]>;
+
+/// The fields keep this order in memory, so that a walk past a node fetches only its start.
 #[derive(Default)]
+#[repr(C, align(64))]
 struct Node {
-    /// For a member. No set is empty.
-    wants: BTreeMap<Lane, BTreeSet<WantOrder>>,
-    /// For the other levels: the children that have wants in line. No set is empty.
-    children: BTreeMap<Lane, Sorted>,
-    active_children: usize,
-    /// A child that is alone in line, and so has been filed without working out its rank.
+    /// Those in which it has wants in line.
+    lanes: Lanes,
+    /// A child that is alone in line, and so is neither ranked nor filed.
     unranked: Option<AccountKey>,
-    filings: Vec<Filing>,
+    active_children: usize,
+    /// Whether it is among its parent's `active_children`.
+    counted: bool,
     /// Whether it is among its parent's `stale_children`.
     stale: bool,
-    stale_children: Vec<AccountKey>,
     /// For a role with sub-roles: what it counts as holding, until something beneath it changes.
-    scaled: Option<Quantities>,
+    scaled: Option<Box<Quantities>>,
+    stale_children: SmallVec<[AccountKey; 2]>,
+    filings: Filings,
+    /// For a member.
+    wants: ByLane<Ranking<WantOrder>>,
+    /// For the other levels: the children that have wants in line.
+    children: ByLane<Sorted>,
 }
 
 impl Node {
-    fn lanes(&self) -> impl Iterator<Item = Lane> {
-        self.wants.keys().chain(self.children.keys()).copied()
-    }
-
     fn is_active(&self) -> bool {
-        self.lanes().next().is_some()
+        self.lanes != 0
     }
+}
+
+fn each(mut lanes: Lanes) -> impl Iterator<Item = Lane> {
+    std::iter::from_fn(move || {
+        let lane = (lanes != 0).then(|| lanes.trailing_zeros() as Lane)?;
+        lanes &= lanes - 1;
+        Some(lane)
+    })
+}
+
+fn of_lane<T: Default>(all: &mut ByLane<T>, lane: Lane) -> &mut T {
+    let at = all.iter().position(|it| it.0 == lane).unwrap_or_else(|| {
+        all.reserve_exact(1);
+        all.push((lane, T::default()));
+        all.len() - 1
+    });
+    &mut all[at].1
+}
+
+fn in_lanes<T>(all: &[(Lane, T)], lanes: Lanes) -> impl Iterator<Item = (Lane, &T)> {
+    all.iter().filter(move |it| lanes & (1 << it.0) != 0).map(|it| (it.0, &it.1))
 }
 
 #[derive(Default)]
 pub(crate) struct Line {
     nodes: Column<Node>,
     tickets: Column<Option<Ticket>>,
-    /// The filed roles that have sub-roles, whose ranks depend on what is exhausted.
+    /// Wants that keep their places, and have no more turns until they are let back.
+    benched: Column<bool>,
+    /// Rises whenever a want may have a turn that could have none before.
+    sweep: u64,
+    /// For each account: a sweep, and the lanes in which that has found nothing more beneath it.
+    spent: Column<(u64, Lanes)>,
+    /// The ranked roles that have sub-roles, whose ranks depend on what is exhausted.
     parents: BTreeSet<AccountKey>,
     exhausted: Lanes,
 }
 
 impl Line {
+    pub fn ticket(&self, want: WantKey) -> Option<Ticket> {
+        self.tickets[want]
+    }
+
+    /// Whether the want may have a turn.
     pub fn has(&self, want: WantKey) -> bool {
-        self.tickets[want].is_some()
+        self.tickets[want].is_some() && !self.benched[want]
     }
 
     /// Replaces the want's ticket, if it had one.
     pub fn enter(&mut self, want: WantKey, ticket: Ticket, accounts: &Accounts) {
-        self.leave(want, accounts);
+        let old = self.take_ticket(want);
+        if old.is_none_or(|old| (old.lane, old.need) != (ticket.lane, ticket.need)) {
+            self.begin_sweep();
+        }
         self.tickets[want] = Some(ticket);
-        let wants = self.nodes[ticket.member].wants.entry(ticket.lane).or_default();
-        wants.insert((Reverse(ticket.priority), ticket.last_served, want));
+        let node = &mut self.nodes[ticket.member];
+        of_lane(&mut node.wants, ticket.lane).insert(ticket.order(want), ticket.need);
+        node.lanes |= 1 << ticket.lane;
         self.mark_stale(ticket.member, accounts);
     }
 
     pub fn leave(&mut self, want: WantKey, accounts: &Accounts) {
-        let Some(ticket) = self.tickets[want].take() else { return };
-        let lanes = &mut self.nodes[ticket.member].wants;
-        let order = (Reverse(ticket.priority), ticket.last_served, want);
-        if lanes.get_mut(&ticket.lane).is_some_and(|wants| wants.remove(&order) && wants.is_empty())
-        {
-            lanes.remove(&ticket.lane);
+        if let Some(ticket) = self.take_ticket(want) {
+            self.benched[want] = false;
+            self.mark_stale(ticket.member, accounts);
         }
-        self.mark_stale(ticket.member, accounts);
+    }
+
+    fn take_ticket(&mut self, want: WantKey) -> Option<Ticket> {
+        let ticket = self.tickets[want].take()?;
+        let node = &mut self.nodes[ticket.member];
+        let wants = of_lane(&mut node.wants, ticket.lane);
+        wants.remove(ticket.order(want));
+        if wants.is_empty() {
+            node.lanes &= !(1 << ticket.lane);
+        }
+        Some(ticket)
+    }
+
+    /// Whether wants that fit nowhere may stay in line. They may not where they would count toward
+    /// a parent role's rank as able to grow. The line must be settled.
+    pub fn may_bench(&self) -> bool {
+        self.parents.is_empty()
+    }
+
+    pub fn bench(&mut self, want: WantKey, benched: bool) {
+        self.benched[want] = benched;
+    }
+
+    /// Due when wants are let back from the bench, or the sieve lets more through.
+    pub fn begin_sweep(&mut self) {
+        self.sweep += 1;
     }
 
     /// The account, and so each above it, may rank differently.
     pub fn touch(&mut self, account: AccountKey, accounts: &Accounts) {
-        if let Some(filed) =
-            accounts.chain(account).find(|&key| !self.nodes[key].filings.is_empty())
+        if self.nodes[accounts.root].active_children != 0
+            && let Some(counted) = accounts.chain(account).find(|&key| self.nodes[key].counted)
         {
-            self.mark_stale(filed, accounts);
+            self.mark_stale(counted, accounts);
         }
     }
 
@@ -119,9 +208,10 @@ impl Line {
     }
 
     fn mark_for_filing(&mut self, key: AccountKey, accounts: &Accounts) {
-        if let Some(parent) = accounts[key].parent
-            && !std::mem::replace(&mut self.nodes[key].stale, true)
+        if !self.nodes[key].stale
+            && let Some(parent) = accounts[key].parent
         {
+            self.nodes[key].stale = true;
             self.nodes[parent].stale_children.push(key);
         }
     }
@@ -129,9 +219,8 @@ impl Line {
     /// Brings the order up to date. Until then, changes only leave marks.
     pub fn settle(&mut self, accounts: &Accounts, basis: &Basis) {
         if std::mem::replace(&mut self.exhausted, basis.exhausted) != basis.exhausted {
-            // The accounts above one of these are among them too.
             for role in self.parents.iter().copied().collect::<Vec<_>>() {
-                self.mark_for_filing(role, accounts);
+                accounts.chain(role).for_each(|key| self.mark_for_filing(key, accounts));
             }
         }
         self.settle_beneath(accounts.root, accounts, basis);
@@ -142,76 +231,102 @@ impl Line {
             return;
         }
         let mut stale = std::mem::take(&mut self.nodes[parent].stale_children);
+        let mut active = self.nodes[parent].active_children;
         for &child in &stale {
-            self.nodes[child].stale = false;
             self.settle_beneath(child, accounts, basis);
+            let node = &mut self.nodes[child];
+            active = active + usize::from(node.is_active()) - usize::from(node.counted);
+            (node.stale, node.counted) = (false, node.is_active());
         }
-        let count =
-            |test: fn(&Node) -> bool| stale.iter().filter(|&&c| test(&self.nodes[c])).count();
-        let active = self.nodes[parent].active_children + count(Node::is_active)
-            - count(|node| !node.filings.is_empty());
         self.nodes[parent].active_children = active;
         if active > 1 {
             stale.extend(self.nodes[parent].unranked.take());
         }
-        for child in stale.drain(..) {
+        for &child in &stale {
             self.file(parent, child, accounts, basis);
         }
-        self.nodes[parent].stale_children = stale;
+        stale.clear();
+        let node = &self.nodes[parent];
+        let filled = node.children.iter().filter(|it| !it.1.by_lane_share.is_empty());
+        let lanes = match node.unranked {
+            Some(alone) => self.nodes[alone].lanes,
+            None => filled.map(|it| 1 << it.0).sum(),
+        };
+        let node = &mut self.nodes[parent];
+        (node.lanes, node.stale_children) = (lanes, stale);
     }
 
     fn file(&mut self, parent: AccountKey, child: AccountKey, accounts: &Accounts, basis: &Basis) {
-        let is_alone = self.nodes[parent].active_children == 1 && self.nodes[child].is_active();
-        let node = &self.nodes[child];
-        if is_alone
-            && self.nodes[parent].unranked == Some(child)
-            && node.lanes().eq(node.filings.iter().map(|filing| filing.lane))
-        {
-            return;
-        }
-        let mut filings = std::mem::take(&mut self.nodes[child].filings);
+        let is_active = self.nodes[child].is_active();
         let siblings = &mut self.nodes[parent];
-        for filing in filings.drain(..) {
-            let sorted = siblings.children.entry(filing.lane).or_default();
-            sorted.by_lane_share.remove(&filing.lane_share);
-            sorted.by_dominant_share.remove(&filing.dominant_share);
-            if sorted.by_lane_share.is_empty() {
-                siblings.children.remove(&filing.lane);
-            }
+        let is_alone = siblings.active_children == 1 && is_active;
+        if is_alone && siblings.unranked == Some(child) {
+            return;
         }
         siblings.unranked =
             if is_alone { Some(child) } else { siblings.unranked.filter(|&c| c != child) };
 
-        let account = &accounts[child];
-        let is_active = self.nodes[child].is_active();
-        if is_active && account.has_sub_roles() {
+        let (account, is_ranked) = (&accounts[child], is_active && !is_alone);
+        if is_ranked && account.has_sub_roles() {
             self.parents.insert(child);
-        } else {
+        } else if !self.parents.is_empty() {
             self.parents.remove(&child);
         }
-        let dominant =
-            if is_active && !is_alone { self.dominant(child, accounts, basis) } else { 0 };
-        filings.extend(self.nodes[child].lanes().map(|lane| {
-            let resource = basis.resource(lane);
-            let share = resource
-                .map(|(name, total)| rank(account.held.get(name), *total, account.weight()));
-            Filing {
-                lane,
-                lane_share: (share.unwrap_or(Rank::MAX), account.last_served, child),
-                dominant_share: (dominant, account.last_served, child),
-            }
-        }));
-        for filing in &filings {
-            let sorted = self.nodes[parent].children.entry(filing.lane).or_default();
-            sorted.by_lane_share.insert(filing.lane_share);
-            sorted.by_dominant_share.insert(filing.dominant_share);
+        let mut filings = Filings::new();
+        if is_ranked {
+            let dominant = self.dominant(child, accounts, basis);
+            filings.extend(each(self.nodes[child].lanes).map(|lane| {
+                let resource = basis.resource(lane);
+                let share = resource
+                    .map(|(name, total)| rank(account.held.get(name), *total, account.weight()));
+                Filing {
+                    lane,
+                    lane_rank: share.unwrap_or(Rank::MAX),
+                    dominant_rank: dominant,
+                    last_served: account.last_served,
+                    account: child,
+                    need: self.need(child, lane),
+                }
+            }));
         }
-        self.nodes[child].filings = filings;
+        if filings != self.nodes[child].filings {
+            let old = std::mem::take(&mut self.nodes[child].filings);
+            let siblings = &mut self.nodes[parent].children;
+            for filing in &old {
+                let sorted = of_lane(siblings, filing.lane);
+                sorted.by_lane_share.remove(filing.lane_share());
+                sorted.by_dominant_share.remove(filing.dominant_share());
+            }
+            for filing in &filings {
+                let sorted = of_lane(siblings, filing.lane);
+                sorted.by_lane_share.insert(filing.lane_share(), filing.need);
+                sorted.by_dominant_share.insert(filing.dominant_share(), filing.need);
+            }
+            self.nodes[child].filings = filings;
+        }
+    }
+
+    /// The least that the account's wants in one lane need.
+    fn need(&self, key: AccountKey, lane: Lane) -> Need {
+        let node = &self.nodes[key];
+        if let Some(alone) = node.unranked {
+            return self.need(alone, lane);
+        }
+        let wants = in_lanes(&node.wants, 1 << lane).map(|it| it.1.need());
+        let children = in_lanes(&node.children, 1 << lane).map(|it| it.1.by_lane_share.need());
+        wants.chain(children).fold(Need::OF_NOBODY, Need::or)
     }
 
     fn dominant(&mut self, key: AccountKey, accounts: &Accounts, basis: &Basis) -> Rank {
-        let except = if accounts[key].has_sub_roles() { basis.exhausted } else { 0 };
-        basis.dominant(&self.counted_holding(key, accounts, basis), accounts[key].weight(), except)
+        let account = &accounts[key];
+        if !account.has_sub_roles() {
+            return basis.dominant(&account.held, account.weight(), 0);
+        }
+        basis.dominant(
+            &self.counted_holding(key, accounts, basis),
+            account.weight(),
+            basis.exhausted,
+        )
     }
 
     /// Hierarchical DRF: the children that can still grow count only up to the lowest share among
@@ -226,7 +341,7 @@ impl Line {
             return accounts[key].held.clone();
         }
         if let Some(scaled) = &self.nodes[key].scaled {
-            return scaled.clone();
+            return Quantities::clone(scaled);
         }
         let children: Vec<_> = (accounts[key].children.iter())
             .map(|&child| {
@@ -245,18 +360,45 @@ impl Line {
                 None => held,
             };
         }
-        self.nodes[key].scaled = Some(sum.clone());
+        self.nodes[key].scaled = Some(Box::new(sum.clone()));
         sum
     }
 
-    pub fn first(&mut self, accounts: &Accounts, basis: &Basis) -> Option<WantKey> {
-        self.settle(accounts, basis);
-        let (mut at, mut lanes) = (accounts.root, Lanes::MAX);
-        while accounts[at].level != Level::Member {
-            (at, lanes) = self.first_child(at, lanes, accounts, basis)?;
+    /// The first want that passes the sieve and is not benched. The line must be settled.
+    pub fn first(&mut self, sieve: &Sieve, accounts: &Accounts, basis: &Basis) -> Option<WantKey> {
+        let sweep = Sweep { sieve, number: self.sweep };
+        self.first_beneath(accounts.root, Lanes::MAX, &sweep, accounts, basis)
+    }
+
+    fn first_beneath(
+        &mut self,
+        mut at: AccountKey,
+        lanes: Lanes,
+        sweep: &Sweep,
+        accounts: &Accounts,
+        basis: &Basis,
+    ) -> Option<WantKey> {
+        while let Some(alone) = self.nodes[at].unranked {
+            at = alone;
         }
-        let earned = self.nodes[at].wants.iter().filter(|&(lane, _)| lanes & (1 << lane) != 0);
-        earned.filter_map(|(_, wants)| wants.first()).min().map(|&(_, _, want)| want)
+        if accounts[at].level == Level::Member {
+            let is_alive = |order: &WantOrder| !self.benched[order.2];
+            let firsts = in_lanes(&self.nodes[at].wants, lanes)
+                .filter_map(|(_, wants)| wants.first(sweep, None, is_alive, |_| true));
+            return firsts.min().map(|(_, _, want)| want);
+        }
+        loop {
+            let (child, earned) = self.first_child(at, lanes, sweep, accounts, basis)?;
+            if let Some(want) = self.first_beneath(child, earned, sweep, accounts, basis) {
+                return Some(want);
+            }
+            self.spent[child] = (self.sweep, self.spent_lanes(child) | earned);
+        }
+    }
+
+    fn spent_lanes(&self, account: AccountKey) -> Lanes {
+        let (sweep, lanes) = self.spent[account];
+        if sweep == self.sweep { lanes } else { 0 }
     }
 
     /// The first child, and the lanes in which it is ahead of all the others. A rank earns only the
@@ -265,31 +407,32 @@ impl Line {
         &self,
         parent: AccountKey,
         lanes: Lanes,
+        sweep: &Sweep,
         accounts: &Accounts,
         basis: &Basis,
     ) -> Option<(AccountKey, Lanes)> {
         let node = &self.nodes[parent];
-        if let Some(alone) = node.unranked {
-            return Some((alone, lanes));
-        }
         let split = |lane| equal_split(parent, lane, accounts, basis);
         let best_except = |except: Option<AccountKey>| {
-            let other = |order: &&Order| Some(order.2) != except;
-            (node.children.iter().filter(|&(lane, _)| lanes & (1 << lane) != 0))
-                .flat_map(|(&lane, sorted)| {
-                    let floor =
-                        sorted.by_lane_share.iter().find(other).filter(|o| o.0 < split(lane));
-                    floor.into_iter().chain(sorted.by_dominant_share.iter().find(other))
-                })
-                .min()
+            let (mut best, other) = (None, |order: &Order| Some(order.2) != except);
+            for (lane, sorted) in in_lanes(&node.children, lanes & node.lanes) {
+                let is_alive = |order: &Order| self.spent_lanes(order.2) & (1 << lane) == 0;
+                best = sorted.by_dominant_share.first(sweep, best, is_alive, other).or(best);
+                // Without a `best`, this lane has nobody at all.
+                let floor =
+                    best.and_then(|_| sorted.by_lane_share.first(sweep, best, is_alive, other));
+                best = floor.filter(|order| order.0 < split(lane)).or(best);
+            }
+            best
         };
-        let &(_, _, winner) = best_except(None)?;
+        let best @ (_, _, winner) = best_except(None)?;
         let filings = &self.nodes[winner].filings;
-        let runner_up = (filings.len() > 1).then(|| best_except(Some(winner))).flatten();
+        let is_ahead_in_all = filings.len() == 1 || filings[0].dominant_share() == best;
+        let runner_up = (!is_ahead_in_all).then(|| best_except(Some(winner))).flatten();
         let ahead = filings.iter().filter(|filing| {
             runner_up.is_none_or(|other| {
-                filing.dominant_share < *other
-                    || (filing.lane_share < *other && filing.lane_share.0 < split(filing.lane))
+                filing.dominant_share() < other
+                    || (filing.lane_share() < other && filing.lane_share().0 < split(filing.lane))
             })
         });
         Some((winner, lanes & ahead.map(|filing| 1 << filing.lane).sum::<Lanes>()))
@@ -306,8 +449,8 @@ impl Line {
         let order = |account: AccountKey, lane: Lane| {
             let filing = self.nodes[account].filings.iter().find(|filing| filing.lane == lane)?;
             let split = equal_split(accounts[account].parent?, lane, accounts, basis);
-            let floor = Some(filing.lane_share).filter(|share| share.0 < split);
-            floor.into_iter().chain([filing.dominant_share]).min()
+            let floor = Some(filing.lane_share()).filter(|share| share.0 < split);
+            floor.into_iter().chain([filing.dominant_share()]).min()
         };
         let own = self.tickets[want]?;
         let chain: Vec<_> = accounts.chain(own.member).collect();
@@ -326,6 +469,36 @@ impl Line {
             Some(order(their_side, theirs.lane)? < order(chain[at - 1], own.lane)?)
         };
         Some(others.filter(|&other| is_ahead(other) == Some(true)).count())
+    }
+
+    /// Whether each settled account is filed as it says, under the need of the wants beneath it.
+    pub fn is_sound(&self, accounts: &Accounts) -> bool {
+        accounts.iter().all(|(key, account)| {
+            let node = &self.nodes[key];
+            let is_ticketed = |&(lane, ref wants): &(Lane, Ranking<WantOrder>)| {
+                wants.is_sound()
+                    && wants.entries().all(|(order, need)| {
+                        self.tickets[order.2].is_some_and(|it| {
+                            (it.member, it.lane, it.order(order.2), it.need)
+                                == (key, lane, order, need)
+                        }) && !self.benched[order.2]
+                    })
+            };
+            let is_filed = |(lane, sorted): &(Lane, Sorted)| {
+                let filings = account.children.iter().flat_map(|&it| &self.nodes[it].filings);
+                let filings = filings.filter(|it| it.lane == *lane);
+                let holds_just = |ranking: &Ranking<Order>, order: fn(&Filing) -> Order| {
+                    let mut due: Vec<_> = filings.clone().map(|it| (order(it), it.need)).collect();
+                    due.sort_by_key(|it| it.0);
+                    ranking.is_sound() && ranking.entries().eq(due)
+                };
+                holds_just(&sorted.by_lane_share, |it| it.lane_share())
+                    && holds_just(&sorted.by_dominant_share, |it| it.dominant_share())
+            };
+            node.wants.iter().all(is_ticketed)
+                && node.children.iter().all(is_filed)
+                && (node.stale || node.filings.iter().all(|it| it.need == self.need(key, it.lane)))
+        })
     }
 }
 

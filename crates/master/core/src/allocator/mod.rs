@@ -5,13 +5,16 @@
 
 mod earmarks;
 mod fit;
+mod fresh;
 mod line;
 mod needs;
 mod pass;
 mod rank;
+mod ranking;
 mod room;
 mod search;
 mod shelves;
+mod sieve;
 mod throttle;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,13 +22,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_model::Quantities;
 
 pub(crate) use self::earmarks::Earmark;
+use self::earmarks::Earmarks;
 pub(crate) use self::fit::Miss;
+use self::fresh::Fresh;
 use self::line::{Line, Ticket};
 use self::rank::Basis;
-pub(crate) use self::rank::{Rank, dominant_share, rank};
-use self::shelves::Shelves;
+pub(crate) use self::rank::{Rank, dominant_share, fraction, rank};
+use self::shelves::{Shelves, Stock};
+use self::sieve::Need;
 use crate::Core;
-use crate::table::{AccountKey, AgentKey, WantKey, tally};
+use crate::small_map::SmallMap;
+use crate::table::{AccountKey, AgentKey, Column, WantKey};
 use crate::timers::Timer;
 
 #[derive(Default)]
@@ -35,8 +42,8 @@ pub(crate) struct Allocator {
     line: Line,
     waiting: BTreeSet<WantKey>,
     /// The cpus and the memory that waiting wants need, each with how many need that much.
-    least_cpus: BTreeMap<u64, usize>,
-    least_mem: BTreeMap<u64, usize>,
+    least_cpus: SmallMap<u64, usize>,
+    least_mem: SmallMap<u64, usize>,
     /// Waiting wants that have yet to be tried against all agents.
     unsearched: BTreeSet<WantKey>,
     /// Waiting wants that a quota holds up, under each account that bounds them.
@@ -45,14 +52,14 @@ pub(crate) struct Allocator {
     owed_kinds: usize,
     /// Declared wants that have waited long enough for an earmark.
     overdue: BTreeSet<WantKey>,
-    /// The agents that have an earmark, the oldest first.
-    earmarked: Vec<AgentKey>,
+    earmarks: Earmarks,
     /// Every agent that has something free, or in a ripe offer.
     shelves: Shelves,
     /// Agents on which something may fit that did not at the last pass.
-    grown: BTreeSet<AgentKey>,
-    /// During a round: the agents that had grown at its start.
-    fresh: Shelves,
+    grown: Vec<AgentKey>,
+    /// An agent in `grown` counts only while this holds.
+    is_grown: Column<bool>,
+    fresh: Fresh,
     /// During a round: the fresh agents on which each open want has an offer.
     growable: BTreeMap<WantKey, Vec<AgentKey>>,
     /// During a round: only the wants that are known to fit somewhere.
@@ -66,6 +73,12 @@ impl Allocator {
         self.turns += 1;
         self.turns
     }
+
+    fn take_grown(&mut self) -> Vec<AgentKey> {
+        self.grown.retain(|&agent| std::mem::take(&mut self.is_grown[agent]));
+        self.grown.sort_unstable();
+        std::mem::take(&mut self.grown)
+    }
 }
 
 impl Core {
@@ -76,7 +89,25 @@ impl Core {
             lane: self.allocator.basis.lane(&row.profile),
             priority: row.demand.priority,
             last_served: row.last_served,
+            need: self.need(want),
         }
+    }
+
+    fn need(&self, key: WantKey) -> Need {
+        let (want, sites) = (&self.wants.rows[key], &self.agents.sites);
+        let Stock { cpus, mem, scarce } = Stock::of(want.demand.shape.amounts());
+        let mut marks = match want.siting.narrowest(sites) {
+            _ if scarce => sieve::SCARCE,
+            Some(set) => set.iter().fold(0, |marks, &site| marks | sieve::mark_of(site, sites)),
+            None => sieve::ANYWHERE,
+        };
+        if self.allocator.overdue.contains(&key) {
+            marks |= if want.earmarks.is_empty() { sieve::OVERDUE } else { sieve::ALWAYS };
+        }
+        if want.open || self.allocator.unsearched.contains(&key) {
+            marks |= sieve::ALWAYS;
+        }
+        Need::new(cpus, mem, marks)
     }
 
     fn reenter_line(&mut self, want: WantKey) {
@@ -89,16 +120,34 @@ impl Core {
     fn update_ticket(&mut self, want: WantKey) {
         let ticket = self.ticket(want);
         for line in [&mut self.allocator.line, &mut self.allocator.contenders] {
-            if line.has(want) {
+            if line.ticket(want).is_some() {
                 line.enter(want, ticket, &self.accounts);
             }
         }
     }
 
+    fn send_to_back(&mut self, want: WantKey, last_served: u64) {
+        for line in [&mut self.allocator.line, &mut self.allocator.contenders] {
+            if let Some(ticket) = line.ticket(want) {
+                line.enter(want, Ticket { last_served, ..ticket }, &self.accounts);
+            }
+        }
+    }
+
+    /// The want may have more reason for a turn than its ticket says, or less.
+    fn update_need(&mut self, want: WantKey) {
+        if let Some(ticket) = self.allocator.line.ticket(want)
+            && let need = self.need(want)
+            && need != ticket.need
+        {
+            self.allocator.line.enter(want, Ticket { need, ..ticket }, &self.accounts);
+        }
+    }
+
     pub(crate) fn join_line(&mut self, want: WantKey) {
-        self.reenter_line(want);
         self.allocator.waiting.insert(want);
         self.allocator.unsearched.insert(want);
+        self.reenter_line(want);
         self.count_shape(want, true);
         if !self.wants.rows[want].open {
             self.wants.rows[want].progress_at = self.now;
@@ -116,15 +165,15 @@ impl Core {
         self.allocator.contenders.leave(want, &self.accounts);
         self.allocator.waiting.remove(&want);
         self.allocator.unsearched.remove(&want);
-        self.allocator.overdue.remove(&want);
+        self.set_overdue(want, false);
         self.timers.cancel(Timer::Overdue(want));
         self.count_shape(want, false);
     }
 
     fn count_shape(&mut self, want: WantKey, joins: bool) {
         let shape = self.wants.rows[want].demand.shape.amounts();
-        tally(&mut self.allocator.least_cpus, shape.cpu_millis(), joins);
-        tally(&mut self.allocator.least_mem, shape.mem_bytes(), joins);
+        self.allocator.least_cpus.tally(shape.cpu_millis(), joins);
+        self.allocator.least_mem.tally(shape.mem_bytes(), joins);
         self.count_stake(want, joins);
     }
 
@@ -182,14 +231,26 @@ impl Core {
         self.count_idle_reservations(agent);
         self.agents.note_change(agent);
         self.note_cluster_change();
+        let stock = self.stock_of(agent);
+        self.allocator.shelves.put(agent, stock);
+        self.allocator.fresh.update(agent, stock);
+        if let Some(earmark) = &self.agents.rows[agent].earmark {
+            self.allocator.earmarks.stir(earmark);
+        }
+    }
+
+    fn stock_of(&self, agent: AgentKey) -> Option<Stock> {
         let row = &self.agents.rows[agent];
         let mut stock = row.free.amounts().clone();
         stock += &row.ripe;
-        let stock = Some(&stock).filter(|stock| row.is_open() && !stock.is_empty());
-        self.allocator.shelves.put(agent, stock);
-        if self.allocator.fresh.has(agent) {
-            self.allocator.fresh.put(agent, stock);
-        }
+        (row.is_open() && !stock.is_empty()).then(|| Stock::of(&stock))
+    }
+
+    /// The agent is closed, and is about to move or to be removed.
+    pub(crate) fn vacate_address(&mut self, agent: AgentKey) {
+        self.allocator.shelves.tidy(&self.agents);
+        let address = std::mem::take(&mut self.agents.rows[agent].address);
+        self.agents.sites.move_out(agent, &address);
     }
 
     pub(crate) fn agent_grew(&mut self, agent: AgentKey) {
@@ -200,8 +261,44 @@ impl Core {
     pub(crate) fn came_free(&mut self, agent: AgentKey, account: AccountKey) {
         self.agent_changed(agent);
         self.wake_throttled(account);
-        if self.allocator.shelves.has(agent) {
-            self.allocator.grown.insert(agent);
+        let Allocator { shelves, grown, is_grown, .. } = &mut self.allocator;
+        if shelves.has(agent) && !std::mem::replace(&mut is_grown[agent], true) {
+            grown.push(agent);
         }
+    }
+
+    pub(crate) fn has_grown(&self, agent: AgentKey) -> bool {
+        self.allocator.is_grown[agent]
+    }
+
+    /// All that has come free on the agent since it had not grown has been taken again.
+    pub(crate) fn forget_growth(&mut self, agent: AgentKey) {
+        self.allocator.is_grown[agent] = false;
+        self.allocator.grown.pop_if(|last| *last == agent);
+    }
+
+    /// Names an index that does not agree with what it is an index of.
+    pub(crate) fn unsound_index(&self) -> Option<&'static str> {
+        let Allocator { line, contenders, shelves, fresh, waiting, overdue, .. } = &self.allocator;
+        let is_stocked = |(agent, _)| shelves.stock(agent) == self.stock_of(agent);
+        let is_ticketed = |(key, want): (_, &crate::wants::Want)| {
+            let is_due = |ticket: Ticket| {
+                let (need, reasons) = (self.need(key), sieve::ALWAYS | sieve::OVERDUE);
+                ticket.need.amounts == need.amounts
+                    && (!overdue.contains(&key) || ticket.need.marks & reasons != 0)
+            };
+            want.waiting == waiting.contains(&key)
+                && line.ticket(key).map_or(!want.waiting, |it| want.waiting && is_due(it))
+                && contenders.ticket(key).is_none()
+        };
+        let checks = [
+            ("the stock", self.agents.rows.iter().all(is_stocked)),
+            ("the shelves", shelves.is_sound(&self.agents)),
+            ("the fresh agents", fresh.shelves.count() == 0 && fresh.agents.is_empty()),
+            ("the tickets", self.wants.rows.iter().all(is_ticketed)),
+            ("the line", line.is_sound(&self.accounts)),
+            ("the earmarks", self.are_earmarks_sound()),
+        ];
+        checks.into_iter().find(|(_, holds)| !holds).map(|(name, _)| name)
     }
 }

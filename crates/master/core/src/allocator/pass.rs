@@ -8,8 +8,12 @@ use std::collections::BTreeMap;
 
 use allot_model::Time;
 
+use super::Allocator;
+use super::fresh::{EFFORT_OF_A_MISS, EFFORT_OF_A_PLACEMENT};
 use super::rank::Basis;
-use super::search::{Search, Shortlist, Spot};
+use super::search::{Scope, Search, Shortlist, Spot};
+use super::sieve::{ALWAYS, Marks, OVERDUE, Sieve};
+use crate::small_map::SmallMap;
 use crate::table::{AgentKey, WantKey};
 use crate::{Core, Placement};
 
@@ -22,6 +26,8 @@ struct Round {
     shortlists: BTreeMap<WantKey, Shortlist>,
     /// Taken out of the line because they fit nowhere, and put back at the end.
     parked: Vec<WantKey>,
+    /// The same, where they could be left in their places.
+    benched: Vec<WantKey>,
     /// Overdue wants whose turn has come and gone, in the order of the line.
     overlooked: Vec<WantKey>,
     /// Wants that fit only where they are last, and whether that was on an agent that had not grown.
@@ -37,9 +43,9 @@ impl Core {
             if !self.allocator.grown.is_empty() || !self.allocator.unsearched.is_empty() {
                 self.refresh_basis();
                 self.gather_all();
-                let fresh: Vec<_> = std::mem::take(&mut self.allocator.grown).into_iter().collect();
+                let fresh = self.allocator.take_grown();
                 self.run_round(&fresh, &mut round);
-                grown.extend(fresh);
+                grown = if grown.is_empty() { fresh } else { [grown, fresh].concat() };
             } else if !last_resort.is_empty() {
                 round.even_if_last = true;
                 last_resort.retain(|want, _| self.allocator.waiting.contains(want));
@@ -54,18 +60,20 @@ impl Core {
             } else {
                 break;
             }
-            self.allocator.fresh.clear();
+            self.allocator.fresh.clear(&self.agents);
             for (want, all) in round.last_resort {
                 *last_resort.entry(want).or_default() |= all;
             }
         }
-        self.allocator.grown.clear();
+        self.allocator.take_grown();
         self.allocator.line.settle(&self.accounts, &self.allocator.basis);
     }
 
     fn stock_fresh(&mut self, agents: &[AgentKey]) {
         for &agent in agents {
-            self.allocator.fresh.copy(agent, &self.allocator.shelves);
+            if let Some(stock) = self.allocator.shelves.stock(agent) {
+                self.allocator.fresh.add(agent, stock, &self.agents);
+            }
         }
     }
 
@@ -80,12 +88,15 @@ impl Core {
         for &want in &round.parked {
             self.reenter_line(want);
         }
+        for &want in &round.benched {
+            self.allocator.line.bench(want, false);
+        }
         self.allocator.growable.clear();
     }
 
     /// An open offer can grow by less than its minimum, which the shelves would not turn up.
     fn grow_open_offers_later(&mut self, fresh: &[AgentKey]) {
-        for &agent in fresh.iter().filter(|&&agent| self.allocator.fresh.has(agent)) {
+        for &agent in fresh.iter().filter(|&&agent| self.allocator.fresh.shelves.has(agent)) {
             for number in self.agents.rows[agent].offers.values() {
                 let offer = &self.offers.rows[number];
                 if let Some(&want) = self.frameworks.rows[offer.framework].open.get(&offer.member) {
@@ -105,28 +116,49 @@ impl Core {
         }
     }
 
+    /// Whether a fresh agent may have the least that any want needs.
+    fn is_anything_fresh(&self) -> bool {
+        let least = |counts: &SmallMap<u64, usize>| counts.keys().next().copied().unwrap_or(0);
+        let Allocator { fresh, least_cpus, least_mem, .. } = &self.allocator;
+        fresh.sieve.may_hold(least(least_cpus), least(least_mem))
+    }
+
     /// Hands out what has come free, in the order of the whole line. Gives up, and says so, once
-    /// so many wants have not fitted that trying all of them is cheaper than ranking each.
+    /// so many wants have been parked that trying all of them is cheaper than ranking each.
     fn walk_line(&mut self, round: &mut Round) -> bool {
-        let least = |counts: &BTreeMap<u64, usize>| counts.keys().next().copied().unwrap_or(0);
-        loop {
-            let allocator = &mut self.allocator;
-            if !allocator.fresh.may_hold(least(&allocator.least_cpus), least(&allocator.least_mem))
-            {
-                return true;
-            }
-            if round.parked.len() > 8 + allocator.waiting.len() / 32 {
+        if !self.is_anything_fresh() {
+            return true;
+        }
+        for want in self.allocator.unsearched.iter().copied().collect::<Vec<_>>() {
+            self.update_need(want);
+        }
+        self.allocator.line.begin_sweep();
+        while self.is_anything_fresh() {
+            if round.parked.len() > 8 + self.allocator.waiting.len() / 32 {
                 return false;
             }
-            allocator.basis.exhausted = allocator.basis.lacking_in(&self.totals.free);
-            let Some(want) = allocator.line.first(&self.accounts, &allocator.basis) else {
-                return true;
-            };
-            if !self.take_turn(want, round) {
+            let overdue = if self.has_place_for_earmark() { OVERDUE } else { 0 };
+            let Allocator { line, basis, fresh, .. } = &mut self.allocator;
+            basis.exhausted = basis.lacking_in(&self.totals.free);
+            line.settle(&self.accounts, basis);
+            let may_bench = line.may_bench();
+            let forced = if may_bench { ALWAYS | overdue } else { Marks::MAX };
+            if std::mem::replace(&mut fresh.sieve.forced, forced) != forced {
+                line.begin_sweep();
+            }
+            let Some(want) = line.first(&fresh.sieve, &self.accounts, basis) else { break };
+            if self.take_turn(want, round) {
+                self.allocator.fresh.spend(EFFORT_OF_A_PLACEMENT);
+            } else if may_bench {
+                self.allocator.line.bench(want, true);
+                self.allocator.fresh.spend(EFFORT_OF_A_MISS);
+                round.benched.push(want);
+            } else {
                 self.allocator.line.leave(want, &self.accounts);
                 round.parked.push(want);
             }
         }
+        true
     }
 
     /// No want outside `wants` fits anywhere, so only those of them that fit need ranking.
@@ -134,7 +166,11 @@ impl Core {
         wants.retain(|&want| {
             self.find_spot(want, round).is_some() || self.may_reclaim_allowance(want, round)
         });
-        if !wants.is_empty() && !round.even_if_last {
+        if wants.is_empty() {
+            self.allocator.basis.exhausted = self.allocator.basis.lacking_in(&self.totals.free);
+            return;
+        }
+        if !round.even_if_last {
             let overdue = self.allocator.overdue.iter().copied();
             wants.extend(
                 overdue.filter(|&want| self.allocator.line.has(want) && self.may_earmark_for(want)),
@@ -145,9 +181,10 @@ impl Core {
             self.allocator.contenders.enter(want, ticket, &self.accounts);
         }
         loop {
-            let allocator = &mut self.allocator;
-            allocator.basis.exhausted = allocator.basis.lacking_in(&self.totals.free);
-            let Some(want) = allocator.contenders.first(&self.accounts, &allocator.basis) else {
+            let Allocator { contenders, basis, .. } = &mut self.allocator;
+            basis.exhausted = basis.lacking_in(&self.totals.free);
+            contenders.settle(&self.accounts, basis);
+            let Some(want) = contenders.first(&Sieve::OPEN, &self.accounts, basis) else {
                 return;
             };
             if !self.take_turn(want, round) {
@@ -195,10 +232,15 @@ impl Core {
         let (allocator, want) = (&self.allocator, &self.wants.rows[key]);
         let is_new = allocator.unsearched.contains(&key);
         let shape = want.demand.shape.amounts();
-        if !is_new && !want.open && !allocator.fresh.may_hold(shape.cpu_millis(), shape.mem_bytes())
+        if !is_new
+            && !want.open
+            && !allocator.fresh.sieve.may_hold(shape.cpu_millis(), shape.mem_bytes())
         {
             return None;
         }
+        let scope = if is_new { Scope::All } else { Scope::Fresh };
+        self.prepare_search(key, scope);
+        let (allocator, want) = (&self.allocator, &self.wants.rows[key]);
         let allowance = self.allowance(want.member);
         let is_blocked = allowance.blocking(want.demand.shape.amounts()).is_some();
         let search = Search::new(self, want, &allowance, round.even_if_last);
@@ -214,9 +256,9 @@ impl Core {
                 .filter(|&agent| allocator.shelves.has(agent))
                 .take(RESERVED_TRIED)
                 .collect();
-            let shelves = if is_new { &allocator.shelves } else { &allocator.fresh };
-            let mut shortlist = round.shortlists.remove(&key).unwrap_or_default();
-            let spot = search.among(shelves, &also, &mut shortlist).or_else(|| {
+            let mut unlisted = Shortlist::default();
+            let shortlist = round.shortlists.get_mut(&key).unwrap_or(&mut unlisted);
+            let spot = search.among(scope, &also, shortlist).or_else(|| {
                 // Only now, and only if it has not been tried there.
                 let framework = &self.frameworks.rows[want.framework];
                 let everywhere =
@@ -224,7 +266,9 @@ impl Core {
                 let here = allocator.growable.get(&key).into_iter().flatten().rev().copied();
                 search.sample(here.chain(everywhere.map(|number| self.offers.rows[number].agent)))
             });
-            round.shortlists.extend((!shortlist.is_empty()).then_some((key, shortlist)));
+            if !unlisted.is_empty() {
+                round.shortlists.insert(key, unlisted);
+            }
             spot
         };
         if spot.is_none() {
@@ -234,7 +278,9 @@ impl Core {
             if is_blocked || search.met_quota.get() {
                 self.throttle(key, &allowance);
             }
-            self.allocator.unsearched.remove(&key);
+            if self.allocator.unsearched.remove(&key) {
+                self.update_need(key);
+            }
         }
         spot
     }
@@ -245,7 +291,7 @@ impl Core {
         (row.last_served, row.earmarks_tried) = (turn, 0);
         let (framework, member) = (row.framework, row.member);
         self.accounts.mark_served(member, turn);
-        self.update_ticket(want);
+        self.send_to_back(want, turn);
         self.note_progress(want);
         let piece = self.make_room(want, agent, &spot.fit.request);
         if self.settings.trace_placements {

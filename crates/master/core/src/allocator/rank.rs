@@ -3,7 +3,7 @@
 use allot_model::{Quantities, ResourceName};
 
 /// A share divided by a weight, in units of 2^-64. Equal fractions give equal ranks.
-pub(crate) type Rank = u128;
+pub(crate) type Rank = u64;
 
 /// The resource that dominates a shape, as its place among the cluster's resources.
 pub(crate) type Lane = u8;
@@ -18,8 +18,18 @@ pub(crate) const NO_LANE: Lane = 63;
 /// agent joining thousands does not cost a visit to every want.
 const DRIFT: u64 = 256;
 
+/// Weights are in thousandths, so the limit is met only by the whole cluster at the least weight.
 pub(crate) fn rank(amount: u64, total: u64, weight: u64) -> Rank {
-    (u128::from(amount) << 64).checked_div(u128::from(total) * u128::from(weight)).unwrap_or(0)
+    if amount == 0 {
+        return 0;
+    }
+    let rank = (u128::from(amount) << 64).checked_div(u128::from(total) * u128::from(weight));
+    rank.map_or(0, |rank| Rank::try_from(rank).unwrap_or(Rank::MAX))
+}
+
+/// A share that may be far above one, in units of 2^-64.
+pub(crate) fn fraction(amount: u64, total: u64) -> u128 {
+    (u128::from(amount) << 64).checked_div(total.into()).unwrap_or(0)
 }
 
 /// Ports are handed out, but make up no share.
@@ -29,8 +39,8 @@ fn shared(amounts: &Quantities) -> impl Iterator<Item = (&ResourceName, u64)> {
 
 /// The largest fraction of any one resource, for showing.
 pub(crate) fn dominant_share(amounts: &Quantities, total: &Quantities) -> f64 {
-    let ranks = shared(amounts).map(|(name, amount)| rank(amount, total.get(name), 1));
-    ranks.max().unwrap_or(0) as f64 / 2f64.powi(64)
+    let shares = shared(amounts).map(|(name, amount)| fraction(amount, total.get(name)));
+    shares.max().unwrap_or(0) as f64 / 2f64.powi(64)
 }
 
 /// The capacity that ranks are measured against.
@@ -65,7 +75,7 @@ impl Basis {
     }
 
     pub fn lane(&self, shape: &Quantities) -> Lane {
-        let ranks = self.totals.iter().map(|(name, total)| rank(shape.get(name), *total, 1));
+        let ranks = self.totals.iter().map(|(name, total)| fraction(shape.get(name), *total));
         let top =
             ranks.enumerate().filter(|&(_, rank)| rank != 0).rev().max_by_key(|&(_, rank)| rank);
         top.map_or(NO_LANE, |(lane, _)| lane.min(NO_LANE.into()) as Lane)

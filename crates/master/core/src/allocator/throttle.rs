@@ -1,7 +1,7 @@
 //! Wants that a limit or a guarantee holds up: when to try them again, and which promises to
 //! others stand in their way.
 
-use super::search::{Search, Shortlist, Spot};
+use super::search::{Scope, Search, Shortlist, Spot};
 use crate::Core;
 use crate::roles::Allowance;
 use crate::table::{AccountKey, AgentKey, WantKey};
@@ -52,6 +52,7 @@ impl Core {
 
     pub(crate) fn wake_all_throttled(&mut self) {
         self.note_cluster_change();
+        self.allocator.earmarks.stir_all();
         let woken = std::mem::take(&mut self.allocator.throttled);
         self.allocator.unsearched.extend(woken.into_iter().map(|(_, want)| want));
     }
@@ -92,9 +93,9 @@ impl Core {
             }
         }
         let allowance = self.allowance(member);
+        self.prepare_search(key, Scope::All);
         let search = Search::new(self, &self.wants.rows[key], &allowance, false);
-        let found = (excess == 0)
-            .then(|| search.among(&self.allocator.shelves, &[], &mut Shortlist::default()));
+        let found = (excess == 0).then(|| search.among(Scope::All, &[], &mut Shortlist::default()));
         lifted.iter().for_each(|&claim| self.lift(claim, false));
         let spot = found.flatten()?;
         for claim in lifted {

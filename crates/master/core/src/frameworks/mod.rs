@@ -14,6 +14,7 @@ use allot_model::{
     DemandKey, FrameworkId, FrameworkName, NoteKey, Quantities, RoleName, TaskId, Time,
 };
 
+use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
 use crate::{Core, Message, SessionId};
 
@@ -27,12 +28,12 @@ pub(crate) struct Framework {
     /// Whether the session has been sent `Subscribed`. Until then it gets no offers.
     pub welcomed: bool,
     /// Its account in each role that it has or in which it has tasks.
-    pub members: BTreeMap<RoleName, AccountKey>,
-    pub demands: BTreeMap<DemandKey, WantKey>,
+    pub members: SmallMap<RoleName, AccountKey>,
+    pub demands: SmallMap<DemandKey, WantKey>,
     /// The members that take open offers.
     pub open: BTreeMap<AccountKey, WantKey>,
     /// What each member's last task needed.
-    pub last_shapes: BTreeMap<AccountKey, Quantities>,
+    pub last_shapes: SmallMap<AccountKey, Quantities>,
     pub offers: BTreeSet<u64>,
     /// When each was made, of the latest offers that it kept too long.
     pub lapsed: BTreeMap<u64, Time>,
@@ -73,10 +74,10 @@ impl Frameworks {
             session: None,
             grant: None,
             welcomed: false,
-            members: BTreeMap::new(),
-            demands: BTreeMap::new(),
+            members: SmallMap::default(),
+            demands: SmallMap::default(),
             open: BTreeMap::new(),
-            last_shapes: BTreeMap::new(),
+            last_shapes: SmallMap::default(),
             offers: BTreeSet::new(),
             lapsed: BTreeMap::new(),
             earned_hold: Duration::ZERO,
@@ -113,7 +114,7 @@ impl Core {
     /// The framework's account in a role.
     pub(crate) fn member(&mut self, framework: FrameworkKey, role: &RoleName) -> AccountKey {
         let members = &mut self.frameworks.rows[framework].members;
-        *members.entry(role.clone()).or_insert_with(|| self.accounts.open_member(role))
+        *members.get_or_insert_with(role, || self.accounts.open_member(role))
     }
 
     /// The members hold and want nothing, and the framework no longer lists them.

@@ -139,8 +139,9 @@ impl Core {
         let row = &mut self.frameworks.rows[framework];
         let charged = row.tasks.iter().map(|id| &self.tasks.rows[id].record.role);
         let kept: BTreeSet<_> = charged.chain(&row.record.info.roles).collect();
-        let former = row.members.extract_if(.., |role, _| !kept.contains(role));
-        let former = former.map(|(_, member)| member).collect();
+        let former = row.members.iter().filter(|(role, _)| !kept.contains(role));
+        let former = former.map(|(_, &member)| member).collect();
+        row.members.retain(|role, _| kept.contains(role));
         self.close_members(framework, &former);
     }
 

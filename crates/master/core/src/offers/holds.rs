@@ -26,8 +26,7 @@ impl Core {
         self.frameworks.rows[framework].earned_hold.max(self.settings.offer_hold)
     }
 
-    pub(crate) fn hold_ends(&self, number: u64) -> Time {
-        let offer = &self.offers.rows[&number];
+    pub(crate) fn hold_ends(&self, offer: &Offer) -> Time {
         let is_last = self.agents.rows[offer.agent].last_until(offer.framework).is_some();
         let hold = if is_last { Duration::ZERO } else { self.hold_of(offer.framework) };
         let hold = if self.settings.protections.holds { hold } else { Duration::MAX };
@@ -36,7 +35,7 @@ impl Core {
 
     /// Makes the offer ripe or not, as its hold now requires, and sets its timer.
     pub(super) fn review_hold(&mut self, number: u64) {
-        let hold_ends = self.hold_ends(number);
+        let hold_ends = self.hold_ends(&self.offers.rows[&number]);
         let ripe = hold_ends <= self.now;
         let offer = self.offers.get_mut(number);
         let next = if ripe { offer.made_at + self.settings.offer_lease } else { hold_ends };

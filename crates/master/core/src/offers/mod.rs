@@ -17,6 +17,7 @@ use crate::Core;
 use crate::agents::Agent;
 use crate::books::{Piece, Promise};
 use crate::figures::{Observation, OfferEnd};
+use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
 use crate::views::ClusterEvent;
@@ -30,7 +31,7 @@ pub(crate) struct Offer {
     /// The part of that which counts toward no quota.
     pub waived: Quantities,
     /// How many tasks of each declared demand the resources are for.
-    pub slots: BTreeMap<WantKey, u64>,
+    pub slots: SmallMap<WantKey, u64>,
     /// Whether it has resources beyond those.
     pub open: bool,
     /// Growth never moves this.
@@ -52,8 +53,8 @@ pub(crate) struct Offers {
     made: u64,
     /// Offers up to this number have been sent at least once.
     announced: u64,
-    /// Made or grown in this pass, and to be sent once at its end.
-    unsent: BTreeSet<u64>,
+    /// Made or grown in this pass, and to be sent once at its end unless they are closed by then.
+    unsent: Vec<u64>,
 }
 
 impl Offers {
@@ -102,10 +103,10 @@ impl Core {
             self.agents.rows[agent].ripe += piece.resources.amounts();
         }
         if slots != 0 {
-            *offer.slots.entry(want).or_default() += slots;
+            *offer.slots.get_or_insert_with(&want, || 0) += slots;
             self.count_slots(want, agent, slots, true);
         }
-        self.offers.unsent.insert(number);
+        self.offers.unsent.push(number);
         self.book_promise(Promise::Offer, agent, member, piece);
     }
 
@@ -123,7 +124,7 @@ impl Core {
             agent,
             resources: Resources::default(),
             waived: Quantities::default(),
-            slots: BTreeMap::new(),
+            slots: SmallMap::default(),
             open: false,
             made_at: self.now,
             held_since: self.now,
@@ -139,9 +140,13 @@ impl Core {
 
     pub(crate) fn send_new_offers(&mut self) {
         self.offers.announced = self.offers.made;
-        for number in std::mem::take(&mut self.offers.unsent) {
-            let event = Event::Offer(self.describe_offer(number, self.now));
-            self.tell(self.offers.rows[&number].framework, event);
+        let mut unsent = std::mem::take(&mut self.offers.unsent);
+        unsent.sort_unstable();
+        unsent.dedup();
+        for number in unsent {
+            if let Some(offer) = self.offers.rows.get(&number) {
+                self.tell(offer.framework, Event::Offer(self.describe_offer(number, self.now)));
+            }
         }
     }
 
@@ -168,7 +173,7 @@ impl Core {
                 .flatten()
                 .cloned()
                 .collect(),
-            held_for: if offer.ripe { Duration::ZERO } else { self.hold_ends(number).since(now) },
+            held_for: if offer.ripe { Duration::ZERO } else { self.hold_ends(offer).since(now) },
             expires_in: (offer.made_at + self.settings.offer_lease).since(now),
         }
     }
@@ -196,11 +201,10 @@ impl Core {
     pub(crate) fn close_offer(&mut self, number: u64) -> Offer {
         self.lift_offer(number, true);
         let offer = *self.offers.rows.remove(&number).expect("an offer is closed once");
-        self.offers.unsent.remove(&number);
         self.offers.ripe.remove(&number);
         self.timers.cancel(Timer::Offer(number));
         self.frameworks.rows[offer.framework].offers.remove(&number);
-        for (&want, &slots) in &offer.slots {
+        for (&want, &slots) in offer.slots.iter() {
             self.count_slots(want, offer.agent, slots, false);
         }
         self.came_free(offer.agent, offer.member);

@@ -50,7 +50,7 @@ impl Core {
         let roles = roles.map(|(name, &account)| (name.clone(), standing(account))).collect();
         let mut frameworks = Vec::new();
         for (_, framework) in self.frameworks.rows.iter() {
-            for (role, &member) in &framework.members {
+            for (role, &member) in framework.members.iter() {
                 frameworks.push((
                     framework.record.info.name.clone(),
                     role.clone(),

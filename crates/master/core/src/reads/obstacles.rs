@@ -367,7 +367,7 @@ impl Core {
             ),
             None => format!(
                 "wait: the hold on that offer ends in {}",
-                brief(self.hold_ends(number).since(now))
+                brief(self.hold_ends(&self.offers.rows[&number]).since(now))
             ),
         };
         (format!("the room is on offer: on {host} to {holder}, for {age} so far"), remedy)

@@ -6,7 +6,7 @@ use allot_model::{Quantities, Reason, Time};
 
 use crate::Core;
 use crate::accounts::{Account, Level};
-use crate::allocator::{Rank, rank};
+use crate::allocator::{Rank, fraction, rank};
 use crate::table::AccountKey;
 use crate::wants::Want;
 
@@ -110,8 +110,8 @@ impl<'a> Court<'a> {
         let share = |name| rank(holds.get(name), total.get(name), account.weight());
         let dominant = holds.iter().filter(shared).map(|(name, _)| share(name)).max().unwrap_or(0);
         let lanes = shape.iter().filter(shared);
-        let lane =
-            lanes.min_by_key(|&(name, amount)| std::cmp::Reverse(rank(amount, total.get(name), 1)));
+        let lane = lanes
+            .min_by_key(|&(name, amount)| std::cmp::Reverse(fraction(amount, total.get(name))));
         let stakes =
             |name| account.parent.map_or(0, |it| self.core.accounts[it].children_stakes.get(name));
         lane.map(|(name, _)| (share(name), rank(1, 1, stakes(name))))

@@ -11,7 +11,7 @@ use super::rules::{Court, Losses, Plenty, Protection, Work, post};
 use crate::agents::Agent;
 use crate::allocator::{Rank, dominant_share};
 use crate::roles::Allowance;
-use crate::table::{AccountKey, AgentKey};
+use crate::table::{AccountKey, AgentKey, Column};
 
 /// The search takes the best of this many agents that would do.
 const CHOICES: usize = 32;
@@ -129,9 +129,15 @@ impl<'a> Hunt<'a> {
         };
         members.sort_by_cached_key(|&member| Reverse(share(member)));
         let suspects: BTreeSet<_> = members.iter().copied().collect();
-        let (mut seen, mut plans) = (BTreeSet::new(), Vec::new());
-        let agents = members.iter().flat_map(|&member| core.accounts[member].tasks_on.keys());
-        for &agent in agents.filter(|&&agent| seen.insert(agent)) {
+        let (mut seen, mut plans) = (Column::<bool>::default(), Vec::new());
+        let unseen_of = |&member: &AccountKey| {
+            let agents = core.accounts[member].tasks_on.keys().copied();
+            let mut agents: Vec<_> =
+                agents.filter(|&agent| !std::mem::replace(&mut seen[agent], true)).collect();
+            agents.sort_unstable();
+            agents
+        };
+        for agent in members.iter().flat_map(unseen_of) {
             plans.extend(self.plan_on(agent, &suspects)?);
             if plans.len() == CHOICES {
                 break;

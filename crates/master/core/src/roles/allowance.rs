@@ -78,7 +78,20 @@ impl Core {
         root.children_promised.iter().map(bound).collect()
     }
 
+    /// Whether the member's allowance can have any bound, with the roles' settings as they are.
+    pub(crate) fn has_quota(&self, member: AccountKey) -> bool {
+        !self.accounts[self.accounts.root].children_promised.is_empty()
+            || (self.accounts.limited != 0
+                && self
+                    .accounts
+                    .chain(member)
+                    .any(|it| !self.accounts[it].settings.limit.is_empty()))
+    }
+
     pub(crate) fn allowance(&self, member: AccountKey) -> Allowance {
+        if !self.has_quota(member) {
+            return Allowance::default();
+        }
         let mut bounds = Vec::new();
         // The guarantees from the member up that it may draw on: what is unmet, and all of them.
         let (mut claim, mut right) = (Quantities::default(), Quantities::default());

@@ -231,7 +231,12 @@ impl Core {
 
     /// Brings the sums that depend on idle reservations up to date.
     pub(crate) fn count_idle_reservations(&mut self, agent: AgentKey) {
-        let idle = self.idle_reservations(&self.agents.rows[agent], |_| false);
+        let row = &self.agents.rows[agent];
+        let idle = if row.reserved.is_empty() {
+            Vec::new()
+        } else {
+            self.idle_reservations(row, |_| false)
+        };
         let row = &mut self.agents.rows[agent];
         let mut spare =
             if row.is_open() { row.free.amounts().clone() } else { Quantities::default() };

@@ -7,7 +7,7 @@ use allot_model::agent::{Assignment, Order, Origin};
 use allot_model::records::{Record, TaskRecord};
 use allot_model::scheduler::{Accept, Event, Launch, LaunchResult, Verdict};
 use allot_model::{
-    OfferId, Outcome, Quantities, Reason, Resources, TaskEvent, TaskId, TaskSpec, limits,
+    OfferId, Outcome, Quantities, Reason, Resources, TaskEvent, TaskId, TaskKind, TaskSpec, limits,
 };
 
 use super::Task;
@@ -29,9 +29,9 @@ struct Spending {
 
 impl Spending {
     fn take(&mut self, request: &Resources) -> Option<Resources> {
-        let others = self.named.lacking(&request.named());
-        let picked =
-            self.left.without(&others).pick(request).or_else(|| self.left.pick(request))?;
+        let others = Some(self.named.lacking(&request.named())).filter(|it| !it.is_empty());
+        let apart = others.and_then(|others| self.left.without(&others).pick(request));
+        let picked = apart.or_else(|| self.left.pick(request))?;
         self.left -= &picked;
         Some(picked)
     }
@@ -48,12 +48,14 @@ impl Core {
         framework: FrameworkKey,
         accept: Accept,
     ) -> Option<(Offer, Resources)> {
-        let mut spending = self.offer_of(framework, accept.offer).map(|number| {
+        let number = self.offer_of(framework, accept.offer);
+        let as_meant = number.and_then(|number| self.agent_if_as_meant(number, &accept));
+        let mut spending = number.map(|number| {
             let offer = self.close_offer(number);
             let mut named = Resources::default();
-            for launch in &accept.launches {
-                named +=
-                    &offer.resources.without(&named).pick_up_to(&launch.task.resources.named());
+            let asked = accept.launches.iter().map(|launch| launch.task.resources.named());
+            for asked in asked.filter(|asked| !asked.is_empty()) {
+                named += &offer.resources.without(&named).pick_up_to(&asked);
             }
             let mut left = offer.resources.clone();
             if !self.settings.protections.visible_overhead {
@@ -73,6 +75,13 @@ impl Core {
             results.push(LaunchResult { task, verdict: verdict.unwrap_or(Verdict::Accepted) });
         }
         let any_accepted = results.iter().any(|result| result.verdict == Verdict::Accepted);
+        if let Some((agent, free)) = as_meant
+            && results.iter().all(|result| result.verdict == Verdict::Accepted)
+            && spending.as_ref().is_some_and(|spent| spent.left.is_empty())
+            && *self.agents.rows[agent].free.amounts() == free
+        {
+            self.forget_growth(agent);
+        }
         match &spending {
             Some(spent) if any_accepted => self.note_leftover(&spent.offer, &spent.left),
             None if any_accepted => {}
@@ -89,6 +98,21 @@ impl Core {
         let depends_on = if any_accepted { self.out.written() } else { 0 };
         self.tell_after(depends_on, framework, Event::Launched { offer: accept.offer, results });
         spending.filter(|_| any_accepted).map(|spent| (spent.offer, spent.left))
+    }
+
+    /// The offer's agent and what is free there, if the accept is for just the tasks that the offer
+    /// was made for. If they take all of it, nothing fits there afterwards that did not before.
+    fn agent_if_as_meant(&self, number: u64, accept: &Accept) -> Option<(AgentKey, Quantities)> {
+        let offer = &self.offers.rows[&number];
+        let (host, (&want, &slots)) = (&self.agents.rows[offer.agent], offer.slots.iter().next()?);
+        let key = Some(&self.wants.rows[want].demand.key);
+        let is_meant = |it: &Launch| it.demand.as_ref() == key && it.task.kind == TaskKind::Command;
+        let is_plain = self.settings.protections.whole_offers
+            && offer.slots.len() == 1
+            && host.standings.is_empty()
+            && !self.has_grown(offer.agent);
+        (is_plain && accept.launches.len() as u64 == slots && accept.launches.iter().all(is_meant))
+            .then(|| (offer.agent, host.free.amounts().clone()))
     }
 
     fn launch(
@@ -203,12 +227,12 @@ impl Core {
     ) -> Result<(), Verdict> {
         let demands = &self.frameworks.rows[framework].demands;
         let want = launch.demand.as_ref().and_then(|key| demands.get(key));
-        let host = &self.agents.rows[agent].info;
+        let host = &self.agents.rows[agent];
         let Some(want) = want.map(|&want| &self.wants.rows[want]) else { return Ok(()) };
-        want.broken_constraint(host, 1).map_or(Ok(()), |index| {
+        want.siting.broken(&host.address, 1).map_or(Ok(()), |index| {
             Err(Verdict::Invalid(format!(
                 "task {} on {} would break the constraint '{}' of demand {}",
-                launch.task.id, host.hostname, want.demand.constraints[index], want.demand.key
+                launch.task.id, host.info.hostname, want.demand.constraints[index], want.demand.key
             )))
         })
     }

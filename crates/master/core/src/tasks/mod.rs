@@ -4,15 +4,18 @@ mod executors;
 mod kill;
 mod launch;
 mod reconcile;
+mod resends;
 mod updates;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use allot_model::agent::Order;
 use allot_model::records::{Progress, Record, RecordKey, TaskRecord};
-use allot_model::{TaskId, TaskState, TaskStatus};
+use allot_model::{TaskId, TaskKind, TaskState, TaskStatus};
+use foldhash::HashMap;
 
+use self::resends::Resends;
 use crate::Core;
 use crate::agents::Holding;
 use crate::table::{AgentKey, FrameworkKey};
@@ -26,6 +29,8 @@ pub(crate) struct Task {
     pub agent: Option<AgentKey>,
     /// Until it is history.
     pub framework: Option<FrameworkKey>,
+    /// Its number among the resends, while an update of it is out.
+    pub resend: Option<u64>,
 }
 
 impl Task {
@@ -40,7 +45,7 @@ impl Task {
             relayed: 0,
             started_at: None,
         };
-        Self { record, progress, durable_at: 0, agent: None, framework: None }
+        Self { record, progress, durable_at: 0, agent: None, framework: None, resend: None }
     }
 
     pub fn state(&self) -> TaskState {
@@ -71,6 +76,7 @@ pub(crate) struct Tasks {
     /// Settled tasks, oldest first.
     pub history: VecDeque<TaskId>,
     pub live: u64,
+    pub resends: Resends,
 }
 
 impl Tasks {
@@ -80,8 +86,10 @@ impl Tasks {
 
     pub fn add(&mut self, task: Task) {
         let spec = &task.record.spec;
-        if !spec.name.is_empty() {
-            self.by_name.entry(spec.name.clone()).or_default().insert(spec.id.clone());
+        if let Some(ids) = self.by_name.get_mut(&spec.name) {
+            ids.insert(spec.id.clone());
+        } else if !spec.name.is_empty() {
+            self.by_name.insert(spec.name.clone(), [spec.id.clone()].into());
         }
         self.ids.insert(spec.id.clone(), ());
         self.rows.insert(spec.id.clone(), Box::new(task));
@@ -123,8 +131,9 @@ impl Core {
             self.count_live_task(framework, true);
         }
         self.frameworks.rows[framework].tasks.insert(id.clone());
+        let executor_on = agent.filter(|_| task.record.spec.kind == TaskKind::Executor);
         self.tasks.add(task);
-        agent.into_iter().for_each(|agent| self.review_executor(&id, framework, agent));
+        executor_on.into_iter().for_each(|agent| self.review_executor(&id, framework, agent));
     }
 
     /// Moves a task to history if it is settled.

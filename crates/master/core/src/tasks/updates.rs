@@ -1,8 +1,6 @@
 //! Status updates: from the agent into storage, and from there to the framework, in order and
 //! again until each is acknowledged.
 
-use std::time::Duration;
-
 use allot_model::agent::Order;
 use allot_model::records::Record;
 use allot_model::scheduler::Event;
@@ -14,10 +12,6 @@ use allot_model::{
 use crate::Core;
 use crate::figures::Observation;
 use crate::table::{AgentKey, FrameworkKey};
-use crate::timers::Timer;
-use crate::views::ClusterEvent;
-
-const RESEND_AFTER: Duration = Duration::from_secs(30);
 
 /// Updates kept for one task. Only an agent or a health that comes and goes makes
 /// more, and then the oldest round trip that has not been sent is dropped.
@@ -155,15 +149,7 @@ impl Core {
         let task = self.tasks.get_mut(&id);
         let framework = task.framework.expect("a task in history does not move");
         let freed_on = task.agent.take_if(|_| status.state.is_ended());
-        let detail = match status.message.strip_prefix("revoked") {
-            Some(why) if status.state.is_ended() => why.into(),
-            _ if status.message.is_empty() => String::new(),
-            _ => format!(": {}", status.message),
-        };
-        let message =
-            format!("task {id} of {} is {}{detail}", task.record.framework_name, status.state);
-        let event = ClusterEvent::new("task", status.state, message).about(&task.record);
-        self.journal.add(self.now, ClusterEvent { reason: status.reason, ..event });
+        self.journal.add_update(self.now, &task.record, &status);
         if let TaskState::Ended(outcome) = status.state {
             self.out.observe(Observation::Ended {
                 outcome,
@@ -173,19 +159,22 @@ impl Core {
             });
         }
         task.progress.latest = status;
-        self.store_progress(&id);
-        self.tasks.get_mut(&id).durable_at = self.out.written();
+        self.out.put(Record::Progress(Box::new(task.progress.clone())));
+        task.durable_at = self.out.written();
+        let is_settled = task.is_settled();
         if let Some(agent) = freed_on {
+            let key = task.record.demand.clone();
             self.release(agent, &id);
             self.review_executor(&id, framework, agent);
-            let key = self.tasks.rows[&id].record.demand.clone();
             self.count_task(framework, key.as_ref(), agent, false);
             self.count_live_task(framework, false);
         }
         if is_next {
             self.send_update(&id);
         }
-        self.retire_if_settled(&id);
+        if is_settled {
+            self.retire_if_settled(&id);
+        }
         self.forget_framework_if_done(framework);
     }
 
@@ -206,16 +195,7 @@ impl Core {
                 // It is held for all that is written by now, and the next must not overtake it.
                 self.tasks.get_mut(id).durable_at = self.out.written();
             }
-            self.timers.set(Timer::Resend(id.clone()), self.now + RESEND_AFTER);
-        }
-    }
-
-    pub(crate) fn resend_update(&mut self, id: &TaskId) {
-        if self.out.is_durable(self.tasks.rows[id].durable_at) {
-            self.send_update(id);
-        } else {
-            // Copies must not pile up behind storage that is stuck.
-            self.timers.set(Timer::Resend(id.clone()), self.now + RESEND_AFTER);
+            self.plan_resend(id);
         }
     }
 
@@ -239,7 +219,7 @@ impl Core {
     }
 
     fn after_acknowledgement(&mut self, id: &TaskId) {
-        self.timers.cancel(Timer::Resend(id.clone()));
+        self.cancel_resend(id);
         self.store_progress(id);
         self.send_update(id);
         self.retire_if_settled(id);

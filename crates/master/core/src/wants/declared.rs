@@ -114,6 +114,7 @@ impl Core {
         self.note_cluster_change();
         if count == 0 {
             let row = self.wants.rows.remove(want);
+            row.siting.named().for_each(|site| self.agents.sites.release(site));
             self.frameworks.rows[framework].demands.remove(&row.demand.key);
         } else if count > old {
             self.retry_filters(want);

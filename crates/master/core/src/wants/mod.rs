@@ -5,12 +5,12 @@
 mod arrivals;
 mod declared;
 mod open;
-mod placed;
+mod siting;
 
 use allot_model::{Demand, Invalid, Quantities, RoleName, Time};
 
 use self::arrivals::Arrivals;
-pub(crate) use self::placed::Placed;
+pub(crate) use self::siting::Siting;
 use crate::Core;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
 
@@ -32,7 +32,7 @@ pub(crate) struct Want {
     pub keen: bool,
     /// Slots on offer; never above the demand's count.
     pub offered: u64,
-    pub placed: Placed,
+    pub siting: Siting,
     /// Empty for open offers.
     pub arrivals: Arrivals,
     /// Whether it is in line.
@@ -90,9 +90,9 @@ impl Core {
             needs_some_mem: false,
             profile: demand.shape.amounts().clone(),
             keen: true,
+            siting: Siting::new(&demand.constraints, &mut self.agents.sites),
             demand,
             offered: 0,
-            placed: Placed::default(),
             arrivals: Arrivals::default(),
             waiting: false,
             since: self.now,

@@ -3,6 +3,7 @@
 mod any_order;
 mod bots;
 mod fairness;
+mod large;
 mod limits;
 mod master;
 mod reference;

@@ -1,22 +1,22 @@
 //! Finds an agent for one want, looking at a few agents where that is enough.
 
+mod by_site;
+mod sources;
+
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use allot_model::Quantities;
 
+use self::sources::Source;
+pub(super) use self::sources::{FEW, Scope};
 use super::fit::{Fit, Miss};
-use super::shelves::Shelves;
 use crate::agents::Agent;
 use crate::roles::Allowance;
 use crate::table::AgentKey;
 use crate::wants::Want;
 use crate::{Core, PlacementPolicy};
-
-/// The sample takes this many agents from each shelf, until it has found `SAMPLE` that fit.
-const PER_SHELF: usize = 3;
-const SAMPLE: usize = 8;
 
 /// The best this many are kept when all agents had to be looked at.
 const SHORTLIST: usize = 512;
@@ -43,11 +43,15 @@ pub(crate) struct Spot {
 /// What a full search found for a want, kept for the rest of the round so that each of its further
 /// tasks does not need another.
 #[derive(Default)]
-pub(crate) struct Shortlist(BinaryHeap<Reverse<Cost>>);
+pub(crate) struct Shortlist {
+    agents: BinaryHeap<Reverse<Cost>>,
+    /// For agents without scarce resources, and with.
+    sites: [Option<by_site::Sites>; 2],
+}
 
 impl Shortlist {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.agents.is_empty() && self.sites.iter().all(Option::is_none)
     }
 }
 
@@ -111,8 +115,9 @@ impl<'a> Search<'a> {
         let mut own =
             row.reserved.iter().filter(|it| self.core.accounts.is_within(want.member, it.role));
         let cost = Cost {
-            wastes_scarce: row.free.amounts().custom().any(|(name, _)| shape.get(name) == 0),
-            crowding: want.crowding(&row.info),
+            wastes_scarce: row.free.amounts().has_custom()
+                && row.free.amounts().custom().any(|(name, _)| shape.get(name) == 0),
+            crowding: want.siting.crowding(&row.address),
             reclaims: fit.reclaims,
             unreserved: !own.any(|it| !shape.least(&it.idle).is_empty()),
             placement: placement_cost(row, shape, self.policy()),
@@ -121,55 +126,78 @@ impl<'a> Search<'a> {
         Some(Spot { agent, fit, cost })
     }
 
-    /// The best of the first few of `agents` that fit.
-    pub fn sample(&self, agents: impl Iterator<Item = AgentKey>) -> Option<Spot> {
-        let enough = if self.want.open { 1 } else { SAMPLE };
-        agents.filter_map(|agent| self.spot(agent)).take(enough).min_by_key(|spot| spot.cost)
-    }
-
-    /// `None` only if the want fits on no agent of `shelves`, nor any of `also`.
+    /// `None` only if the want fits on no agent of the scope, nor any of `also`.
     pub fn among(
         &self,
-        shelves: &Shelves,
+        scope: Scope,
         also: &[AgentKey],
         shortlist: &mut Shortlist,
     ) -> Option<Spot> {
         if let Some(spot) = self.take_shortlisted(shortlist) {
             return Some(spot);
         }
-        let shape = self.want.demand.shape.amounts();
-        let spreads = self.want.spreads().next().is_some();
-        [false, true].into_iter().find_map(|scarce| {
-            let candidates = || shelves.candidates(shape, scarce);
-            let also = || also.iter().copied().filter(|_| !scarce);
-            let sampled = match self.policy() {
-                _ if spreads => None,
-                PlacementPolicy::Pack => {
-                    self.sample(also().chain(candidates().flat_map(|it| it.take(PER_SHELF))))
-                }
-                PlacementPolicy::Spread => self.sample(
-                    also().chain(candidates().rev().flat_map(|it| it.rev().take(PER_SHELF))),
-                ),
-            };
-            sampled.or_else(|| {
-                let all = also().chain(candidates().flatten());
-                let mut costs: Vec<_> =
-                    all.filter_map(|agent| Some(self.spot(agent)?.cost)).collect();
-                // What is best for a spread changes with each task, so none can be ruled out.
-                if costs.len() > SHORTLIST && !spreads {
-                    costs.select_nth_unstable(SHORTLIST);
-                    costs.truncate(SHORTLIST);
-                }
-                shortlist.0 = costs.into_iter().map(Reverse).collect();
-                self.take_shortlisted(shortlist)
-            })
+        let (sources, had_sites) = (self.sources(scope), !shortlist.is_empty());
+        let search = |shortlist: &mut Shortlist| {
+            let without = (!self.shape().scarce)
+                .then(|| self.among_those(scope, &sources, also, false, shortlist));
+            let spot = without.unwrap_or_else(|| self.sample(also.iter().copied()));
+            spot.or_else(|| self.among_those(scope, &sources, &[], true, shortlist))
+        };
+        search(shortlist).or_else(|| {
+            // A site that was struck off may have room again.
+            shortlist.sites = Default::default();
+            had_sites.then(|| search(shortlist)).flatten()
         })
     }
 
+    /// Among the agents that have scarce resources, or among those that have none.
+    fn among_those(
+        &self,
+        scope: Scope,
+        sources: &[Source],
+        also: &[AgentKey],
+        scarce: bool,
+        shortlist: &mut Shortlist,
+    ) -> Option<Spot> {
+        let spreads = self.want.siting.spreads().next().is_some();
+        let sites = &mut shortlist.sites[usize::from(scarce)];
+        let are_many = self.core.shelves_of(scope).count() > FEW;
+        if !spreads || (sites.is_none() && are_many) {
+            let sampled = self.sample_of(sources, also, scarce);
+            if let Some(spot) = sampled.filter(|spot| spot.cost.crowding == 0) {
+                return Some(spot);
+            }
+        }
+        if are_many && let Some(attribute) = self.counted_attribute() {
+            if sites.is_none() {
+                *sites = self.list_sites(attribute, sources, scarce);
+            }
+            if let Some(sites) = sites {
+                return self.site_by_site(attribute, scope, sources, scarce, sites);
+            }
+        }
+        let mut costs = Vec::new();
+        let mut weigh = |agent| {
+            if self.is_allowed(agent) {
+                costs.extend(self.spot(agent).map(|spot| spot.cost));
+            }
+            true
+        };
+        also.iter().for_each(|&agent| _ = weigh(agent));
+        self.visit(sources, scarce, weigh);
+        // What is best for a spread changes with each task, so none can be ruled out.
+        if costs.len() > SHORTLIST && !spreads {
+            costs.select_nth_unstable(SHORTLIST);
+            costs.truncate(SHORTLIST);
+        }
+        shortlist.agents = costs.into_iter().map(Reverse).collect();
+        self.take_shortlisted(shortlist)
+    }
+
     fn take_shortlisted(&self, shortlist: &mut Shortlist) -> Option<Spot> {
-        while let Some(Reverse(listed)) = shortlist.0.pop() {
+        while let Some(Reverse(listed)) = shortlist.agents.pop() {
             let Some(spot) = self.spot(listed.agent) else { continue };
-            shortlist.0.push(Reverse(spot.cost));
+            shortlist.agents.push(Reverse(spot.cost));
             if spot.cost <= listed {
                 return Some(spot);
             }

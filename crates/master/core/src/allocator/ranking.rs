@@ -1,0 +1,139 @@
+//! A sorted list in which the first entry that passes a sieve is found without a look at each.
+
+use std::cell::Cell;
+
+use smallvec::SmallVec;
+
+use super::sieve::{Need, Sieve};
+
+/// A run with more entries than this is halved.
+const RUN: usize = 24;
+
+/// The number of no sweep.
+const NEVER: u64 = u64::MAX;
+
+struct Run<K> {
+    entries: Vec<(K, Need)>,
+    /// No entry is above this, and all of the next run's are.
+    top: K,
+    need: Need,
+    /// The sweep in which it was found to have nothing more to give.
+    spent_in: Cell<u64>,
+}
+
+fn need_of<K>(entries: &[(K, Need)]) -> Need {
+    entries.iter().fold(Need::OF_NOBODY, |need, entry| need.or(entry.1))
+}
+
+impl<K: Copy> Run<K> {
+    fn of(entries: Vec<(K, Need)>) -> Self {
+        let (top, need) = (entries[entries.len() - 1].0, need_of(&entries));
+        Self { entries, top, need, spent_in: Cell::new(NEVER) }
+    }
+}
+
+/// Only a lone run may be empty.
+pub(crate) struct Ranking<K> {
+    runs: SmallVec<[Run<K>; 1]>,
+    /// What an emptied run had, for the next that is halved.
+    spare: Vec<(K, Need)>,
+}
+
+impl<K> Default for Ranking<K> {
+    fn default() -> Self {
+        Self { runs: SmallVec::new(), spare: Vec::new() }
+    }
+}
+
+/// What a search of a ranking looks for.
+pub(crate) struct Sweep<'a> {
+    pub sieve: &'a Sieve,
+    /// Under one number, an entry that has once failed the sieve or been dead is not tried again.
+    pub number: u64,
+}
+
+impl<K: Copy + Ord> Ranking<K> {
+    pub fn is_empty(&self) -> bool {
+        self.runs.first().is_none_or(|run| run.entries.is_empty())
+    }
+
+    pub fn need(&self) -> Need {
+        self.runs.iter().fold(Need::OF_NOBODY, |need, run| need.or(run.need))
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (K, Need)> {
+        self.runs.iter().flat_map(|run| run.entries.iter().copied())
+    }
+
+    pub fn insert(&mut self, key: K, need: Need) {
+        let Some(last) = self.runs.len().checked_sub(1) else {
+            self.runs.push(Run::of(vec![(key, need)]));
+            return;
+        };
+        let at = self.runs[..last].partition_point(|run| run.top < key);
+        let run = &mut self.runs[at];
+        run.entries.insert(run.entries.partition_point(|entry| entry.0 < key), (key, need));
+        (run.top, run.need) = (run.top.max(key), run.need.or(need));
+        run.spent_in.set(NEVER);
+        if run.entries.len() > RUN {
+            self.spare.reserve_exact(RUN + 1);
+            self.spare.extend(run.entries.drain(RUN / 2..));
+            let upper = Run::of(std::mem::take(&mut self.spare));
+            *run = Run::of(std::mem::take(&mut run.entries));
+            self.runs.insert(at + 1, upper);
+        }
+    }
+
+    pub fn remove(&mut self, key: K) {
+        let at = self.runs.partition_point(|run| run.top < key);
+        let entries = &mut self.runs[at].entries;
+        entries.remove(entries.partition_point(|entry| entry.0 < key));
+        let left = entries.len();
+        if self.runs.get(at + 1).is_some_and(|next| left + next.entries.len() <= RUN / 2) {
+            let mut next = self.runs.remove(at + 1);
+            self.runs[at].entries.append(&mut next.entries);
+            (self.runs[at].top, self.spare) = (next.top, next.entries);
+            self.runs[at].spent_in.set(NEVER);
+        } else if left == 0 && self.runs.len() > 1 {
+            self.spare = self.runs.remove(at).entries;
+            return;
+        }
+        self.runs[at].need = need_of(&self.runs[at].entries);
+    }
+
+    /// The first entry before `limit` that passes the sieve, is alive and is wanted.
+    pub fn first(
+        &self,
+        sweep: &Sweep,
+        limit: Option<K>,
+        is_alive: impl Fn(&K) -> bool,
+        is_wanted: impl Fn(&K) -> bool,
+    ) -> Option<K> {
+        let is_early = |key: &K| limit.is_none_or(|limit| *key < limit);
+        for run in &self.runs {
+            if run.spent_in.get() != sweep.number && sweep.sieve.passes(&run.need) {
+                let passing = run.entries.iter().filter(|entry| sweep.sieve.passes(&entry.1));
+                let mut alive = passing.map(|entry| entry.0).filter(&is_alive).peekable();
+                if alive.peek().is_none() {
+                    run.spent_in.set(sweep.number);
+                } else if let Some(key) = alive.find(&is_wanted) {
+                    return Some(key).filter(is_early);
+                }
+            }
+            is_early(&run.top).then_some(())?;
+        }
+        None
+    }
+
+    pub fn is_sound(&self) -> bool {
+        let is_apart =
+            |pair: &[Run<K>]| pair[1].entries.first().is_some_and(|it| pair[0].top < it.0);
+        let is_summed = |run: &Run<K>| {
+            run.need == need_of(&run.entries)
+                && run.entries.last().map_or(self.runs.len() == 1, |last| last.0 <= run.top)
+        };
+        self.entries().is_sorted_by(|a, b| a.0 < b.0)
+            && self.runs.windows(2).all(is_apart)
+            && self.runs.iter().all(is_summed)
+    }
+}

@@ -1,0 +1,180 @@
+//! Where a search looks: all agents or the fresh ones, or only those at some sites.
+
+use smallvec::SmallVec;
+
+use super::{Search, Spot};
+use crate::allocator::Allocator;
+use crate::allocator::shelves::{Aisle, Shelves, Stock};
+use crate::table::{AgentKey, SiteKey, WantKey};
+use crate::{Core, PlacementPolicy};
+
+/// The sample takes this many agents from each shelf, until it has found `SAMPLE` that fit.
+const PER_SHELF: usize = 3;
+const SAMPLE: usize = 8;
+
+/// On each shelf, the sample passes over at most this many that a constraint rules out.
+const RULED_OUT: usize = 13;
+
+/// Up to this many agents are looked through with no help from the sites.
+pub(crate) const FEW: usize = 256;
+
+/// The agents that a search must cover.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    All,
+    Fresh,
+}
+
+/// Some of the agents.
+#[derive(Clone, Copy)]
+pub(super) enum Source<'a> {
+    Aisle(&'a Aisle),
+    /// Those of them that are on the shelves.
+    List(&'a [AgentKey], &'a Shelves),
+}
+
+impl Core {
+    pub(super) fn shelves_of(&self, scope: Scope) -> &Shelves {
+        match scope {
+            Scope::All => &self.allocator.shelves,
+            Scope::Fresh => &self.allocator.fresh.shelves,
+        }
+    }
+
+    /// Brings up to date what [`Search::among`] will look at.
+    pub(in crate::allocator) fn prepare_search(&mut self, want: WantKey, scope: Scope) {
+        let (siting, sites) = (&self.wants.rows[want].siting, &self.agents.sites);
+        let by_sites = !siting.is_free() && self.shelves_of(scope).count() > FEW;
+        let Allocator { shelves, fresh, .. } = &mut self.allocator;
+        if scope == Scope::Fresh && fresh.agents.len() > PER_SHELF {
+            fresh.shelves.tidy(&self.agents);
+        }
+        if scope == Scope::All || by_sites {
+            shelves.tidy(&self.agents);
+        }
+        if by_sites {
+            // With more values than that, most sites are small.
+            let counted = siting.spreads().map(|it| &sites[it].values);
+            let counted = counted.filter(|values| values.len() <= self.agents.rows.len() / FEW);
+            let within = siting.narrowest(sites).into_iter().flatten();
+            for &site in within.chain(counted.flat_map(|values| values.values())) {
+                if sites[site].agents.len() > FEW {
+                    shelves.open_aisle(site, &self.agents);
+                }
+            }
+        }
+    }
+}
+
+impl<'a> Search<'a> {
+    /// The best of the first few of `agents` that fit.
+    pub fn sample(&self, agents: impl Iterator<Item = AgentKey>) -> Option<Spot> {
+        let enough = if self.want.open { 1 } else { SAMPLE };
+        agents.filter_map(|agent| self.spot(agent)).take(enough).min_by_key(|spot| spot.cost)
+    }
+
+    pub(super) fn shape(&self) -> Stock {
+        Stock::of(self.want.demand.shape.amounts())
+    }
+
+    pub(super) fn is_allowed(&self, agent: AgentKey) -> bool {
+        let siting = &self.want.siting;
+        siting.is_free() || siting.broken(&self.core.agents.rows[agent].address, 1).is_none()
+    }
+
+    /// A test that is quicker than `spot`, for an agent from an aisle.
+    fn has_enough(&self, agent: AgentKey) -> bool {
+        let stock = self.core.allocator.shelves.stock(agent);
+        self.want.open || stock.is_some_and(|stock| stock.may_hold(self.shape()))
+    }
+
+    pub(super) fn source_of(&self, site: SiteKey, scope: Scope) -> Source<'a> {
+        match self.core.allocator.shelves.aisle(site) {
+            Some(aisle) => Source::Aisle(aisle),
+            None => Source::List(&self.core.agents.sites[site].agents, self.core.shelves_of(scope)),
+        }
+    }
+
+    /// Together they have every agent of the scope that the want may go to.
+    pub(super) fn sources(&self, scope: Scope) -> SmallVec<[Source<'a>; 4]> {
+        let (core, shelves) = (self.core, self.core.shelves_of(scope));
+        let size = |set: &[SiteKey]| -> usize {
+            set.iter().map(|&site| core.agents.sites[site].agents.len()).sum()
+        };
+        let within =
+            (shelves.count() > FEW).then(|| self.want.siting.narrowest(&core.agents.sites));
+        match within.flatten().filter(|set| scope == Scope::All || size(set) < shelves.count()) {
+            Some(set) => set.iter().map(|&site| self.source_of(site, scope)).collect(),
+            None if scope == Scope::Fresh && core.allocator.fresh.agents.len() <= PER_SHELF => {
+                [Source::List(&core.allocator.fresh.agents, shelves)].into_iter().collect()
+            }
+            None => [Source::Aisle(shelves.all())].into_iter().collect(),
+        }
+    }
+
+    /// Shows `visit` the agents of the sources that may hold the want, until it returns false.
+    pub(super) fn visit(
+        &self,
+        sources: &[Source],
+        scarce: bool,
+        mut visit: impl FnMut(AgentKey) -> bool,
+    ) {
+        let shape = self.shape();
+        sources.iter().all(|source| match *source {
+            Source::Aisle(aisle) => {
+                let agents = aisle.candidates(shape, scarce).flatten();
+                agents.filter(|&it| self.has_enough(it)).all(&mut visit)
+            }
+            Source::List(agents, shelves) => {
+                let may_hold = |it: Stock| it.scarce == scarce && it.may_hold(shape);
+                agents
+                    .iter()
+                    .filter(|&&it| shelves.stock(it).is_some_and(may_hold))
+                    .all(|&it| visit(it))
+            }
+        });
+    }
+
+    /// The best of a few agents of the sources: the fullest that fit, or the emptiest.
+    pub(super) fn sample_of(
+        &self,
+        sources: &[Source],
+        also: &[AgentKey],
+        scarce: bool,
+    ) -> Option<Spot> {
+        let (shape, packs) = (self.shape(), self.policy() == PlacementPolicy::Pack);
+        let few = |shelf: &mut dyn Iterator<Item = AgentKey>| -> SmallVec<[AgentKey; PER_SHELF]> {
+            let allowed = shelf.take(PER_SHELF + RULED_OUT).filter(|&it| self.is_allowed(it));
+            allowed.take(PER_SHELF).filter(|&it| self.has_enough(it)).collect()
+        };
+        let also = also.iter().copied();
+        if let [Source::Aisle(aisle)] = sources {
+            let shelves = aisle.candidates(shape, scarce);
+            return match packs {
+                true => self.sample(also.chain(shelves.flat_map(|mut it| few(&mut it)))),
+                false => self.sample(also.chain(shelves.rev().flat_map(|it| few(&mut it.rev())))),
+            };
+        }
+        let mut agents = SmallVec::<[_; FEW]>::new();
+        let mut add = |agent| {
+            let stock = self.core.allocator.shelves.stock(agent);
+            agents.extend(stock.map(|stock| (stock.place(), agent)));
+            true
+        };
+        for source in sources {
+            match source {
+                Source::List(..) => self.visit(&[*source], scarce, &mut add),
+                Source::Aisle(aisle) => aisle.candidates(shape, scarce).for_each(|mut shelf| {
+                    let some = if packs { few(&mut shelf) } else { few(&mut shelf.rev()) };
+                    some.into_iter().for_each(|agent| _ = add(agent));
+                }),
+            }
+        }
+        let order = |a: &(_, _), b: &(_, _)| if packs { a.cmp(b) } else { b.cmp(a) };
+        match agents.len() > SAMPLE {
+            true => _ = agents.select_nth_unstable_by(SAMPLE, order),
+            false => agents.sort_unstable_by(order),
+        }
+        self.sample(also.chain(agents.into_iter().map(|(_, agent)| agent)))
+    }
+}
