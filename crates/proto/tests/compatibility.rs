@@ -10,8 +10,10 @@ use std::fs;
 use std::path::Path;
 
 use allot_model::agent::Report;
+use allot_model::records::Record;
 use allot_model::scheduler::{Call, Event};
 use allot_proto::v1::{self, agent_report, scheduler_call, scheduler_event};
+use allot_proto::{Token, agent_id_of, store};
 use prost::Message;
 use prost::encoding::{bytes, fixed32, fixed64, uint64};
 
@@ -113,7 +115,7 @@ fn add_unknown_fields(message: &mut Vec<u8>) {
     fixed64::encode(9004, &4, message);
 }
 
-/// `W` is a stream's message, whose only field is the message that it carries.
+/// `W` is a stream's message or a stored record, whose only field is the message that it carries.
 fn check<W, M>(name: &str, expected: W)
 where
     W: Message + Default + Clone + PartialEq + Debug,
@@ -153,4 +155,39 @@ fn earlier_messages_keep_their_meaning_and_unknown_fields_are_passed_over() {
     check::<_, Report>("update-from-agent.bin", v1::AgentReport { report });
     let event = Some(scheduler_event::Event::Update(status()));
     check::<_, Event>("update-to-framework.bin", v1::SchedulerEvent { event });
+}
+
+/// The kinds of record that a cluster has only with credentials, or after a restore.
+#[test]
+fn a_stored_token_still_matches_its_text_and_a_restore_keeps_its_phase() {
+    let held: Token =
+        "allot.0123456789ab.000102030405060708090a0b0c0d0e0f1011121314151617".parse().unwrap();
+    let grant = v1::Grant {
+        principal: "etl".into(),
+        kind: v1::TokenKind::Framework.into(),
+        roles: vec!["eng/etl".into()],
+        task_users: vec!["nobody".into()],
+        ..Default::default()
+    };
+    let token = store::record::Record::Token(store::Token {
+        id: held.id(),
+        hash: held.hash().into(),
+        grant: Some(grant),
+        created_unix_micros: 1_700_000_000_000_000,
+        expires_unix_micros: Some(1_800_000_000_000_000),
+        revoked: true,
+        ..Default::default()
+    });
+    check::<_, Record>("token.bin", store::Record { record: Some(token) });
+
+    let phase = store::restore::Phase::Adopting.into();
+    let restore =
+        store::record::Record::Restore(store::Restore { epoch: 9, phase, ..Default::default() });
+    check::<_, Record>("restore.bin", store::Record { record: Some(restore) });
+}
+
+/// With another id, a master with credentials would refuse every agent that it has.
+#[test]
+fn an_agents_key_gives_the_same_id_in_every_release() {
+    assert_eq!(agent_id_of(&[b'k'; 32]), "5e318f8cf9cbe249a30812b8ca132d69");
 }

@@ -260,6 +260,28 @@ fn an_agents_directory_opens() {
 }
 
 #[test]
+fn an_agent_keeps_its_key_when_it_writes_its_identity_again() {
+    // As release 0.1 writes it: the id, then the key.
+    const IDENTITY: &[u8] =
+        b"\x0a\x205e318f8cf9cbe249a30812b8ca132d69\x2a\x20kkkkkkkkkkkkkkkkkkkkkkkkkkkkkkkk";
+    let mut rig = Rig::start("none");
+    rig.stop_agent();
+    let mut batch = Batch::new();
+    batch.put("identity", IDENTITY);
+    open_as_written(&rig.data_dir, "agent").commit(batch).unwrap();
+
+    assert_eq!(rig.restart_agent().info.id.as_str().as_bytes(), &IDENTITY[2..34]);
+    // An order is taken only once the agent has stored that it has joined.
+    rig.launch(script("t", "true"));
+    rig.end_of("t");
+    rig.stop_agent();
+    let entries = open_as_written(&rig.data_dir, "agent").entries().unwrap();
+    let (_, stored) = entries.into_iter().find(|(key, _)| key == b"identity").unwrap();
+    assert_ne!(stored, IDENTITY);
+    assert!(stored.windows(34).any(|field| field == &IDENTITY[34..]));
+}
+
+#[test]
 fn a_backup_is_restored() {
     let backup = |cluster: &Cluster, verb: &str, file: &Path| {
         let (file, dir) = (file.to_str().unwrap(), cluster.master.data_dir().to_str().unwrap());

@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use allot_model::Indices;
 use allot_sdk::{Error, Framework, NoteKey, Stream};
 use prost::Message;
 
 use super::attempt::Attempt;
 use super::spec::RunSpec;
-use allot_model::Indices;
 
 /// So many fit in a note. The output of any further task is shown again from its start.
 const MOST_OFFSETS: usize = 10_000;
@@ -161,8 +161,11 @@ impl Progress {
 
     /// `None` if the notes are not those of a run.
     pub fn load(framework: &Framework) -> Option<(RunSpec, Self)> {
-        let spec = RunSpec::decode(&framework.note(&spec_key())?)?;
-        let note = |key| framework.note(&key).unwrap_or_default();
+        Self::read(|key| framework.note(&key).unwrap_or_default())
+    }
+
+    fn read(note: impl Fn(NoteKey) -> Arc<[u8]>) -> Option<(RunSpec, Self)> {
+        let spec = RunSpec::decode(&note(spec_key()))?;
         let stored = StoredProgress::decode(&*note(progress_key())).ok()?;
         let mut offsets = BTreeMap::new();
         for row in StoredOffsets::decode(&*note(offsets_key())).ok()?.rows.chunks(6) {
@@ -183,5 +186,35 @@ impl Progress {
             shown: Shown(Arc::new(Mutex::new(Marks { whole, offsets }))),
         };
         Some((spec, progress))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_notes_of_release_0_1_are_read() {
+        let dir = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/notes/0.1");
+        let note = |key: NoteKey| std::fs::read(dir.join(key.as_str())).unwrap().into();
+        let (spec, progress) = Progress::read(note).unwrap();
+        assert_eq!(
+            (spec.name(), spec.task.command.argv.join(" ")),
+            (Some("thumbs"), "./thumb -v".into())
+        );
+        assert_eq!(
+            (spec.count, spec.retries, spec.priority, spec.program_is_missing),
+            (10, 2, -3, true)
+        );
+        assert_eq!(spec.constraints, ["rack=r1".parse().unwrap()]);
+
+        assert_eq!(Vec::from_iter(progress.done.ranges()), [0..3, 5..6]);
+        assert_eq!((progress.failed, progress.exit_code, progress.stopped), (1, 7, Some(143)));
+        let due = Attempt { index: 3, retry: 2, revocations: 1, drops: 0 };
+        assert_eq!(progress.due(3), due);
+        assert_eq!(
+            (progress.shown.whole(), progress.shown.offsets(due)),
+            (Indices::of(0..2), [400, 50])
+        );
     }
 }

@@ -2,6 +2,7 @@
 
 mod batch;
 mod cron;
+mod releases;
 mod services;
 
 use std::time::Duration;

@@ -1,0 +1,6 @@
+
+/
+templatethumbsô€€€ "
+./thumb
+-v(°êrack=r1 
+(0
