@@ -19,6 +19,7 @@ pub struct Enforcement {
 
 impl Enforcement {
     /// Those of these limits that `enforced` lacks.
+    #[inline]
     pub fn missing_from(self, enforced: Self) -> Self {
         Self {
             cpus: self.cpus && !enforced.cpus,
@@ -28,6 +29,7 @@ impl Enforcement {
     }
 
     /// Whether the set holds no limit.
+    #[inline]
     pub fn is_empty(self) -> bool {
         self == Self::default()
     }

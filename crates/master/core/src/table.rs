@@ -110,9 +110,14 @@ impl<K: RowKey, T> Index<K> for Column<T> {
 }
 
 impl<K: RowKey, T: Default> IndexMut<K> for Column<T> {
+    #[inline(always)]
     fn index_mut(&mut self, key: K) -> &mut T {
+        #[cold]
+        fn grow<T: Default>(values: &mut Vec<T>, rows: usize) {
+            values.resize_with(rows, T::default);
+        }
         if self.values.len() <= key.row() {
-            self.values.resize_with(key.row() + 1, T::default);
+            grow(&mut self.values, key.row() + 1);
         }
         &mut self.values[key.row()]
     }

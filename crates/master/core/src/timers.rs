@@ -1,14 +1,14 @@
 //! Every deadline of the core, in order. Whoever removes an object cancels its timers.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allot_model::Time;
 use foldhash::HashMap;
 
-use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
+use crate::table::{AccountKey, AgentKey, FrameworkKey, RowKey, WantKey};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Timer {
     /// The agent may have been silent too long.
     Silence(AgentKey),
@@ -40,9 +40,40 @@ pub(crate) enum Timer {
     Drain(AgentKey),
 }
 
+impl Timer {
+    /// Orders the timers that are due at one moment: by kind, as they are listed, and then by key.
+    fn order(self) -> (u8, u64) {
+        let pair = |high: usize, low: usize| (high as u64) << 32 | low as u64;
+        match self {
+            Self::Silence(agent) => (0, pair(0, agent.row())),
+            Self::Losses => (1, 0),
+            Self::Stock => (2, 0),
+            Self::Adoption => (3, 0),
+            Self::Failover(framework) => (4, pair(0, framework.row())),
+            Self::Offer(number) => (5, number),
+            Self::Overdue(want) => (6, pair(0, want.row())),
+            Self::Penalty(agent, framework) => (7, pair(agent.row(), framework.row())),
+            Self::Standing(agent, member) => (8, pair(agent.row(), member.row())),
+            Self::Resend => (9, 0),
+            Self::Claim(want) => (10, pair(0, want.row())),
+            Self::Look => (11, 0),
+            Self::Revocation(agent) => (12, pair(0, agent.row())),
+            Self::Drain(agent) => (13, pair(0, agent.row())),
+        }
+    }
+
+    /// Two numbers are much quicker to compare than a time and a timer.
+    fn place(self, at: Time) -> Place {
+        let (kind, key) = self.order();
+        (u128::from(at.as_micros()) << 8 | u128::from(kind), key)
+    }
+}
+
+type Place = (u128, u64);
+
 #[derive(Default)]
 struct Queue {
-    order: BTreeSet<(Time, Timer)>,
+    order: BTreeMap<Place, (Time, Timer)>,
     due: HashMap<Timer, Time>,
 }
 
@@ -59,20 +90,20 @@ impl Timers {
     pub fn set(&mut self, timer: Timer, at: Time) {
         let queue = &mut self.0[queue_of(timer)];
         if let Some(old) = queue.due.insert(timer, at) {
-            queue.order.remove(&(old, timer));
+            queue.order.remove(&timer.place(old));
         }
-        queue.order.insert((at, timer));
+        queue.order.insert(timer.place(at), (at, timer));
     }
 
     pub fn cancel(&mut self, timer: Timer) {
         let queue = &mut self.0[queue_of(timer)];
         if let Some(at) = queue.due.remove(&timer) {
-            queue.order.remove(&(at, timer));
+            queue.order.remove(&timer.place(at));
         }
     }
 
     pub fn postpone(&mut self, span: Duration, applies: impl Fn(&Timer) -> bool) {
-        let all = self.0.iter().flat_map(|queue| &queue.order);
+        let all = self.0.iter().flat_map(|queue| queue.order.values());
         for (at, timer) in all.filter(|(_, timer)| applies(timer)).copied().collect::<Vec<_>>() {
             self.set(timer, at + span);
         }
@@ -83,7 +114,8 @@ impl Timers {
     }
 
     fn first(&self) -> Option<(Time, Timer)> {
-        self.0.iter().filter_map(|queue| queue.order.first().copied()).min()
+        let firsts = self.0.iter().filter_map(|queue| queue.order.first_key_value());
+        firsts.min_by_key(|first| first.0).map(|first| *first.1)
     }
 
     pub fn next(&self) -> Option<Time> {

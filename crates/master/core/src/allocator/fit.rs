@@ -43,6 +43,7 @@ pub(crate) enum Miss {
 
 impl Core {
     /// The checks that do not depend on what is free.
+    #[inline]
     pub(super) fn suits(&self, want: &Want, agent: &Agent) -> Result<(), Miss> {
         if !want.demand.requires.missing_from(agent.info.enforces).is_empty() {
             Err(Miss::Unenforced)
@@ -61,6 +62,25 @@ impl Core {
         } else {
             Ok(())
         }
+    }
+
+    /// Whether `fit` would succeed with no rescind, where nothing but size and constraints has a say.
+    #[inline]
+    pub(super) fn fits_plainly(
+        &self,
+        want: &Want,
+        agent: &Agent,
+        allowance: &Allowance,
+    ) -> Option<bool> {
+        let is_plain = !want.open
+            && allowance.0.is_empty()
+            && self.settings.protections.whole_offers
+            && agent.ripe.is_empty()
+            && agent.reserved.is_empty()
+            && agent.standings.is_empty()
+            && agent.info.overhead.is_empty();
+        is_plain
+            .then(|| want.demand.shape.fits_within(&agent.free) && self.suits(want, agent).is_ok())
     }
 
     pub(crate) fn fit(

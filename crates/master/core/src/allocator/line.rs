@@ -107,6 +107,7 @@ fn each(mut lanes: Lanes) -> impl Iterator<Item = Lane> {
     })
 }
 
+#[inline]
 fn of_lane<T: Default>(all: &mut ByLane<T>, lane: Lane) -> &mut T {
     let at = all.iter().position(|it| it.0 == lane).unwrap_or_else(|| {
         all.reserve_exact(1);
@@ -158,6 +159,16 @@ impl Line {
         self.mark_stale(ticket.member, accounts);
     }
 
+    /// The want has been served at this turn.
+    pub fn send_to_back(&mut self, want: WantKey, last_served: u64, accounts: &Accounts) {
+        let Some(old) = self.tickets[want] else { return };
+        let new = Ticket { last_served, ..old };
+        self.tickets[want] = Some(new);
+        let wants = of_lane(&mut self.nodes[old.member].wants, old.lane);
+        wants.replace(old.order(want), new.order(want), old.need);
+        self.mark_stale(old.member, accounts);
+    }
+
     pub fn leave(&mut self, want: WantKey, accounts: &Accounts) {
         if let Some(ticket) = self.take_ticket(want) {
             self.benched[want] = false;
@@ -202,6 +213,10 @@ impl Line {
 
     fn mark_stale(&mut self, account: AccountKey, accounts: &Accounts) {
         for key in accounts.chain(account) {
+            // Then so are all above it.
+            if self.nodes[key].stale {
+                return;
+            }
             self.nodes[key].scaled = None;
             self.mark_for_filing(key, accounts);
         }
@@ -289,21 +304,27 @@ impl Line {
                 }
             }));
         }
-        if filings != self.nodes[child].filings {
-            let old = std::mem::take(&mut self.nodes[child].filings);
-            let siblings = &mut self.nodes[parent].children;
-            for filing in &old {
-                let sorted = of_lane(siblings, filing.lane);
-                sorted.by_lane_share.remove(filing.lane_share());
-                sorted.by_dominant_share.remove(filing.dominant_share());
-            }
-            for filing in &filings {
-                let sorted = of_lane(siblings, filing.lane);
-                sorted.by_lane_share.insert(filing.lane_share(), filing.need);
-                sorted.by_dominant_share.insert(filing.dominant_share(), filing.need);
-            }
-            self.nodes[child].filings = filings;
+        if filings == self.nodes[child].filings {
+            return;
         }
+        let old = std::mem::take(&mut self.nodes[child].filings);
+        let siblings = &mut self.nodes[parent].children;
+        for gone in old.iter().filter(|old| filings.iter().all(|new| new.lane != old.lane)) {
+            let sorted = of_lane(siblings, gone.lane);
+            sorted.by_lane_share.remove(gone.lane_share());
+            sorted.by_dominant_share.remove(gone.dominant_share());
+        }
+        for new in &filings {
+            let Sorted { by_lane_share, by_dominant_share } = of_lane(siblings, new.lane);
+            if let Some(old) = old.iter().find(|old| old.lane == new.lane) {
+                by_lane_share.replace(old.lane_share(), new.lane_share(), new.need);
+                by_dominant_share.replace(old.dominant_share(), new.dominant_share(), new.need);
+            } else {
+                by_lane_share.insert(new.lane_share(), new.need);
+                by_dominant_share.insert(new.dominant_share(), new.need);
+            }
+        }
+        self.nodes[child].filings = filings;
     }
 
     /// The least that the account's wants in one lane need.

@@ -128,9 +128,7 @@ impl Core {
 
     fn send_to_back(&mut self, want: WantKey, last_served: u64) {
         for line in [&mut self.allocator.line, &mut self.allocator.contenders] {
-            if let Some(ticket) = line.ticket(want) {
-                line.enter(want, Ticket { last_served, ..ticket }, &self.accounts);
-            }
+            line.send_to_back(want, last_served, &self.accounts);
         }
     }
 

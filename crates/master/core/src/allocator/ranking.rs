@@ -84,6 +84,29 @@ impl<K: Copy + Ord> Ranking<K> {
         }
     }
 
+    /// As a removal and an insertion, and cheaper where the entry stays in its run.
+    pub fn replace(&mut self, old: K, new: K, need: Need) {
+        let last = self.runs.len() - 1;
+        let at = self.runs[..last].partition_point(|run| run.top < old);
+        let stays =
+            (at == last || new <= self.runs[at].top) && (at == 0 || self.runs[at - 1].top < new);
+        let run = &mut self.runs[at];
+        let from = run.entries.partition_point(|entry| entry.0 < old);
+        if !stays || run.entries[from].1 != need {
+            self.remove(old);
+            return self.insert(new, need);
+        }
+        let to = run.entries.partition_point(|entry| entry.0 < new);
+        if to > from {
+            run.entries.copy_within(from + 1..to, from);
+            run.entries[to - 1] = (new, need);
+        } else {
+            run.entries.copy_within(to..from, to + 1);
+            run.entries[to] = (new, need);
+        }
+        run.top = run.top.max(new);
+    }
+
     pub fn remove(&mut self, key: K) {
         let at = self.runs.partition_point(|run| run.top < key);
         let entries = &mut self.runs[at].entries;

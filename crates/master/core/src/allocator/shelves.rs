@@ -42,13 +42,28 @@ impl Stock {
         (Label { scarce: self.scarce, cpus, mem }, self.cpus)
     }
 
+    /// One number that sorts agents as an aisle does.
+    pub fn order(self, agent: AgentKey) -> u128 {
+        let Label { scarce, cpus, mem } = self.place().0;
+        let label = u32::from_be_bytes([0, scarce.into(), cpus, mem]);
+        u128::from(label) << 96 | entry(self.cpus, agent)
+    }
+
     pub fn may_hold(self, shape: Self) -> bool {
         self.cpus >= shape.cpus && self.mem >= shape.mem && self.scarce >= shape.scarce
     }
 }
 
-/// In order of cpus.
-type Shelf = BTreeSet<(u64, AgentKey)>;
+/// In order of cpus. Each entry is one number, which is quicker to compare than a pair.
+type Shelf = BTreeSet<u128>;
+
+fn entry(cpus: u64, agent: AgentKey) -> u128 {
+    u128::from(cpus) << 32 | agent.row() as u128
+}
+
+fn agent_of(entry: u128) -> AgentKey {
+    AgentKey::from_row(entry as u32 as usize)
+}
 
 /// The shelves of all agents, or of those at one site.
 #[derive(Default)]
@@ -65,11 +80,11 @@ impl Aisle {
             if self.shelves.get(at).is_none_or(|it| it.0 != label) {
                 self.shelves.insert(at, (label, self.emptied.pop().unwrap_or_default()));
             }
-            self.shelves[at].1.insert((cpus, agent));
+            self.shelves[at].1.insert(entry(cpus, agent));
         }
         if let Some((label, cpus)) = from {
             let at = self.shelves.partition_point(|it| it.0 < label);
-            self.shelves[at].1.remove(&(cpus, agent));
+            self.shelves[at].1.remove(&entry(cpus, agent));
             if self.shelves[at].1.is_empty() {
                 self.emptied.push(self.shelves.remove(at).1);
             }
@@ -87,13 +102,15 @@ impl Aisle {
         let larger = &self.shelves[self.shelves.partition_point(|it| it.0 < least)..];
         let count = larger.partition_point(|it| it.0.scarce == scarce && scarce >= shape.scarce);
         larger[..count].iter().filter(move |it| it.0.mem >= least.mem).map(move |(_, shelf)| {
-            shelf.range((shape.cpus, AgentKey::from_row(0))..).map(|&(_, agent)| agent)
+            shelf.range(entry(shape.cpus, AgentKey::from_row(0))..).map(|&it| agent_of(it))
         })
     }
 
     fn contents(&self) -> impl Iterator<Item = (Place, AgentKey)> {
         let shelves = self.shelves.iter();
-        shelves.flat_map(|(label, shelf)| shelf.iter().map(|&(cpus, it)| ((*label, cpus), it)))
+        shelves.flat_map(|(label, shelf)| {
+            shelf.iter().map(|&it| ((*label, (it >> 32) as u64), agent_of(it)))
+        })
     }
 }
 

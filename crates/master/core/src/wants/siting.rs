@@ -75,6 +75,7 @@ impl Siting {
     }
 
     /// The index of the first constraint that `more` tasks at the address would break.
+    #[inline]
     pub fn broken(&self, address: &Address, more: u64) -> Option<usize> {
         self.tests.iter().position(|(attribute, test)| match test {
             Test::Within(sites) => !sites.contains(&address.site(*attribute)),

@@ -101,12 +101,27 @@ impl<'a> Search<'a> {
     }
 
     pub fn spot(&self, agent: AgentKey) -> Option<Spot> {
+        self.cost(agent).map(|cost| self.take(cost))
+    }
+
+    fn take(&self, cost: Cost) -> Spot {
+        let fit = self.core.fit(self.want, &self.core.agents.rows[cost.agent], self.allowance);
+        Spot { agent: cost.agent, fit: fit.expect("only an agent that fits has a cost"), cost }
+    }
+
+    /// `None` if the want cannot go there.
+    fn cost(&self, agent: AgentKey) -> Option<Cost> {
         let (want, row) = (self.want, &self.core.agents.rows[agent]);
         row.is_open().then_some(())?;
-        let fit = self.core.fit(want, row, self.allowance).inspect_err(|miss| {
-            self.met_quota.set(self.met_quota.get() || matches!(miss, Miss::Quota(_)));
-        });
-        let fit = fit.ok()?;
+        let reclaims = match self.core.fits_plainly(want, row, self.allowance) {
+            Some(fits) => fits.then_some(false)?,
+            None => {
+                let fit = self.core.fit(want, row, self.allowance).inspect_err(|miss| {
+                    self.met_quota.set(self.met_quota.get() || matches!(miss, Miss::Quota(_)));
+                });
+                fit.ok()?.reclaims
+            }
+        };
         if !self.even_if_last && row.last_until(want.framework).is_some() {
             self.fits_where_last.set(true);
             return None;
@@ -114,16 +129,15 @@ impl<'a> Search<'a> {
         let shape = want.demand.shape.amounts();
         let mut own =
             row.reserved.iter().filter(|it| self.core.accounts.is_within(want.member, it.role));
-        let cost = Cost {
+        Some(Cost {
             wastes_scarce: row.free.amounts().has_custom()
                 && row.free.amounts().custom().any(|(name, _)| shape.get(name) == 0),
             crowding: want.siting.crowding(&row.address),
-            reclaims: fit.reclaims,
+            reclaims,
             unreserved: !own.any(|it| !shape.least(&it.idle).is_empty()),
             placement: placement_cost(row, shape, self.policy()),
             agent,
-        };
-        Some(Spot { agent, fit, cost })
+        })
     }
 
     /// `None` only if the want fits on no agent of the scope, nor any of `also`.
@@ -179,7 +193,7 @@ impl<'a> Search<'a> {
         let mut costs = Vec::new();
         let mut weigh = |agent| {
             if self.is_allowed(agent) {
-                costs.extend(self.spot(agent).map(|spot| spot.cost));
+                costs.extend(self.cost(agent));
             }
             true
         };
@@ -196,10 +210,10 @@ impl<'a> Search<'a> {
 
     fn take_shortlisted(&self, shortlist: &mut Shortlist) -> Option<Spot> {
         while let Some(Reverse(listed)) = shortlist.agents.pop() {
-            let Some(spot) = self.spot(listed.agent) else { continue };
-            shortlist.agents.push(Reverse(spot.cost));
-            if spot.cost <= listed {
-                return Some(spot);
+            let Some(cost) = self.cost(listed.agent) else { continue };
+            shortlist.agents.push(Reverse(cost));
+            if cost <= listed {
+                return Some(self.take(cost));
             }
         }
         None

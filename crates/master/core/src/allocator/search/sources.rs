@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Search, Spot};
+use super::{Cost, Search, Spot};
 use crate::allocator::Allocator;
 use crate::allocator::shelves::{Aisle, Shelves, Stock};
 use crate::table::{AgentKey, SiteKey, WantKey};
@@ -31,6 +31,12 @@ pub(super) enum Source<'a> {
     Aisle(&'a Aisle),
     /// Those of them that are on the shelves.
     List(&'a [AgentKey], &'a Shelves),
+}
+
+struct Sample {
+    best: Option<Cost>,
+    /// How many more agents that fit it takes.
+    lacking: usize,
 }
 
 impl Core {
@@ -68,9 +74,46 @@ impl Core {
 
 impl<'a> Search<'a> {
     /// The best of the first few of `agents` that fit.
-    pub fn sample(&self, agents: impl Iterator<Item = AgentKey>) -> Option<Spot> {
-        let enough = if self.want.open { 1 } else { SAMPLE };
-        agents.filter_map(|agent| self.spot(agent)).take(enough).min_by_key(|spot| spot.cost)
+    pub fn sample(&self, mut agents: impl Iterator<Item = AgentKey>) -> Option<Spot> {
+        let mut sample = self.new_sample();
+        agents.all(|agent| self.add_to(&mut sample, agent));
+        sample.best.map(|cost| self.take(cost))
+    }
+
+    fn new_sample(&self) -> Sample {
+        Sample { best: None, lacking: if self.want.open { 1 } else { SAMPLE } }
+    }
+
+    /// Says whether the sample needs more.
+    fn add_to(&self, sample: &mut Sample, agent: AgentKey) -> bool {
+        if sample.lacking != 0
+            && let Some(cost) = self.cost(agent)
+        {
+            sample.lacking -= 1;
+            sample.best = Some(sample.best.map_or(cost, |best| best.min(cost)));
+        }
+        sample.lacking != 0
+    }
+
+    /// Shows `visit` a few agents from each shelf, in the policy's order, until it returns false.
+    fn skim(&self, aisle: &Aisle, scarce: bool, mut visit: impl FnMut(AgentKey) -> bool) {
+        let (shape, packs) = (self.shape(), self.policy() == PlacementPolicy::Pack);
+        let mut shelves = aisle.candidates(shape, scarce);
+        while let Some(mut shelf) = if packs { shelves.next() } else { shelves.next_back() } {
+            let (mut taken, mut seen) = (0, 0);
+            while taken < PER_SHELF
+                && seen < PER_SHELF + RULED_OUT
+                && let Some(agent) = if packs { shelf.next() } else { shelf.next_back() }
+            {
+                seen += 1;
+                if self.is_allowed(agent) {
+                    taken += 1;
+                    if self.has_enough(agent) && !visit(agent) {
+                        return;
+                    }
+                }
+            }
+        }
     }
 
     pub(super) fn shape(&self) -> Stock {
@@ -142,39 +185,32 @@ impl<'a> Search<'a> {
         also: &[AgentKey],
         scarce: bool,
     ) -> Option<Spot> {
-        let (shape, packs) = (self.shape(), self.policy() == PlacementPolicy::Pack);
-        let few = |shelf: &mut dyn Iterator<Item = AgentKey>| -> SmallVec<[AgentKey; PER_SHELF]> {
-            let allowed = shelf.take(PER_SHELF + RULED_OUT).filter(|&it| self.is_allowed(it));
-            allowed.take(PER_SHELF).filter(|&it| self.has_enough(it)).collect()
-        };
-        let also = also.iter().copied();
+        let mut sample = self.new_sample();
+        also.iter().all(|&agent| self.add_to(&mut sample, agent));
         if let [Source::Aisle(aisle)] = sources {
-            let shelves = aisle.candidates(shape, scarce);
-            return match packs {
-                true => self.sample(also.chain(shelves.flat_map(|mut it| few(&mut it)))),
-                false => self.sample(also.chain(shelves.rev().flat_map(|it| few(&mut it.rev())))),
-            };
+            self.skim(aisle, scarce, |agent| self.add_to(&mut sample, agent));
+            return sample.best.map(|cost| self.take(cost));
         }
-        let mut agents = SmallVec::<[_; FEW]>::new();
-        let mut add = |agent| {
-            let stock = self.core.allocator.shelves.stock(agent);
-            agents.extend(stock.map(|stock| (stock.place(), agent)));
+        let packs = self.policy() == PlacementPolicy::Pack;
+        let mut agents = SmallVec::<[(u128, AgentKey); FEW]>::new();
+        let mut add = |agent: AgentKey| {
+            if let Some(stock) = self.core.allocator.shelves.stock(agent) {
+                let order = stock.order(agent);
+                agents.push((if packs { order } else { !order }, agent));
+            }
             true
         };
         for source in sources {
             match source {
                 Source::List(..) => self.visit(&[*source], scarce, &mut add),
-                Source::Aisle(aisle) => aisle.candidates(shape, scarce).for_each(|mut shelf| {
-                    let some = if packs { few(&mut shelf) } else { few(&mut shelf.rev()) };
-                    some.into_iter().for_each(|agent| _ = add(agent));
-                }),
+                Source::Aisle(aisle) => self.skim(aisle, scarce, &mut add),
             }
         }
-        let order = |a: &(_, _), b: &(_, _)| if packs { a.cmp(b) } else { b.cmp(a) };
         match agents.len() > SAMPLE {
-            true => _ = agents.select_nth_unstable_by(SAMPLE, order),
-            false => agents.sort_unstable_by(order),
+            true => _ = agents.select_nth_unstable_by_key(SAMPLE, |it| it.0),
+            false => agents.sort_unstable_by_key(|it| it.0),
         }
-        self.sample(also.chain(agents.into_iter().map(|(_, agent)| agent)))
+        agents.iter().all(|it| self.add_to(&mut sample, it.1));
+        sample.best.map(|cost| self.take(cost))
     }
 }
