@@ -184,7 +184,7 @@ fn restart() {
     assert_eq!((status.live_tasks, status.connected_agents), (200_000, 10_000));
     let reconciling = cluster.meter.in_all;
     println!(
-        "  recovering {recovering:.0?}, registering {registering:.0?}, reconciling {reconciling:.0?}"
+        "  recovering {recovering:.2?}, registering {registering:.2?}, reconciling {reconciling:.2?}"
     );
     std::mem::forget(cluster);
 }
