@@ -2,6 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use crate::Error;
+
+/// The longest key.
+pub const KEY_BYTES: usize = 320;
+/// The longest value.
+pub const VALUE_BYTES: usize = 64 * 1024 * 1024;
+
 /// Writes that are stored all or not at all. Of several to one key, the last counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Batch {
@@ -48,6 +55,17 @@ impl Batch {
     /// Each key in order, with its new value or `None` for its removal.
     pub fn writes(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
         self.writes.iter().map(|(key, value)| (&**key, value.as_deref()))
+    }
+
+    pub(crate) fn check_sizes(&self) -> Result<(), Error> {
+        let within = |what, bytes, limit| match bytes > limit {
+            true => Err(Error::TooLarge { what, bytes, limit }),
+            false => Ok(()),
+        };
+        self.writes().try_for_each(|(key, value)| {
+            within("key", key.len(), KEY_BYTES)?;
+            within("record", value.map_or(0, <[u8]>::len), VALUE_BYTES)
+        })
     }
 }
 

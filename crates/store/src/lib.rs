@@ -7,16 +7,18 @@
 #![warn(missing_docs)]
 
 mod batch;
+mod block;
 mod directory;
 mod error;
+mod journal;
+mod log;
 mod pieces;
 mod store;
 mod tally;
 mod writer;
 
-pub use batch::Batch;
+pub use batch::{Batch, KEY_BYTES, VALUE_BYTES};
 pub use directory::Format;
 pub use error::Error;
-pub use pieces::{KEY_BYTES, VALUE_BYTES};
 pub use store::{Entry, Store};
 pub use writer::{Sink, Writer};

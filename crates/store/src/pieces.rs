@@ -1,39 +1,37 @@
-//! How a record is laid out in sled: in pieces so small that no page becomes a blob.
+//! How the log lies in sled: in numbered pieces so small that no page becomes a blob.
 //!
 //! sled moves a page above a quarter of a segment, 128 KiB, to a file of its own. It never syncs
 //! that file, and may delete the one it replaces before we could, so syncing blobs afterwards would
-//! leave a gap. A leaf splits above 16 entries and gains at most 3 by a merge; an index splits
-//! above 256 keys and gains at most 63. With the bounds below, neither reaches 110 KiB.
+//! leave a gap. A leaf splits above 16 entries and gains at most 3 by a merge, so with pieces of
+//! 4 KiB none reaches 80 KiB.
 //!
 //! | Key | Value |
 //! |---|---|
-//! | `r`, the record's key | the number of further pieces (2 bytes), a CRC-32 of the whole record, the first piece |
-//! | `x`, the record's key, the piece's number (2 bytes) | a further piece |
-//! | `s` | the [`Seal`]: commits (8 bytes), the sum of all records' CRCs (8 bytes) |
+//! | `p`, a number (8 bytes) | A piece. A block's first starts with the block's length and CRC-32 (4 bytes each). |
+//! | `s` | The [`Seal`]: its four numbers (8 bytes each) |
 
+use std::ops::Range;
 use std::path::Path;
 
-use crate::{Batch, Entry, Error};
-
-/// The longest key.
-pub const KEY_BYTES: usize = 320;
-/// The longest value.
-pub const VALUE_BYTES: usize = 64 * 1024 * 1024;
+use crate::Error;
 
 pub(crate) const SEGMENT_BYTES: usize = 512 * 1024;
 const PIECE_BYTES: usize = 4096;
-const HEAD: &[u8] = b"r";
-const FURTHER: &[u8] = b"x";
+const HEAD_BYTES: usize = 8;
+/// The longest block that is a single piece.
+pub(crate) const SMALL_BLOCK_BYTES: usize = PIECE_BYTES - HEAD_BYTES;
 const SEAL: &[u8] = b"s";
 
-/// What the database says of itself. Every batch rewrites it.
+/// What the database says of itself. Every batch that it is given rewrites it.
 ///
 /// sled checks each message that it reads, but skips a damaged stretch in the older part of its
-/// log. Pages then lack some of their changes, which only a sum over all records shows.
-#[derive(Clone, Copy, Debug, Default)]
+/// file. Pages then lack some of their pieces, which shows as a gap in the numbers.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Seal {
     pub(crate) commits: u64,
-    sum: u64,
+    pub(crate) pieces: Range<u64>,
+    /// For the journal of the commits that follow.
+    pub(crate) salt: u32,
 }
 
 impl Seal {
@@ -41,148 +39,99 @@ impl Seal {
         let Some(bytes) = tree.get(SEAL).map_err(Error::sled("read", path))? else {
             return Ok(Self::default());
         };
-        let ([commits, sum], []) = bytes.as_chunks() else {
-            let detail = "its checksum cannot be read".into();
+        let (&[commits, first, end, salt], []) = bytes.as_chunks() else {
+            let detail = "the extent of its log cannot be read".into();
             return Err(Error::Damaged { path: path.into(), detail });
         };
-        Ok(Self { commits: u64::from_be_bytes(*commits), sum: u64::from_be_bytes(*sum) })
+        let [commits, first, end, salt] = [commits, first, end, salt].map(u64::from_be_bytes);
+        Ok(Self { commits, pieces: first..end, salt: salt as u32 })
     }
 }
 
-/// What precedes a record's first piece.
-struct Head {
-    further: u16,
-    checksum: u32,
+fn key(number: u64) -> [u8; 9] {
+    let mut key = [b'p'; 9];
+    key[1..].copy_from_slice(&number.to_be_bytes());
+    key
 }
 
-fn checksum(key: &[u8], value: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new_with_initial(key.len() as u32);
-    hasher.update(key);
-    hasher.update(value);
+/// It covers the block's place too.
+fn checksum(first_piece: u64, block: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&first_piece.to_be_bytes());
+    hasher.update(block);
     hasher.finalize()
 }
 
-fn further_key(key: &[u8], number: u16) -> Vec<u8> {
-    [FURTHER, key, &number.to_be_bytes()].concat()
+/// The number of pieces in a block of this length.
+pub(crate) fn count(block_bytes: usize) -> u64 {
+    (HEAD_BYTES + block_bytes).div_ceil(PIECE_BYTES) as u64
 }
 
-fn damaged(path: &Path, key: &[u8]) -> Error {
-    let detail = format!("part of the record \"{}\" is missing or wrong", key.escape_ascii());
-    Error::Damaged { path: path.into(), detail }
+/// One batch for sled.
+pub(crate) struct Edit {
+    writes: sled::Batch,
+    seal: Seal,
 }
 
-/// The head, and the first piece.
-fn parse_head<'a>(path: &Path, key: &[u8], bytes: &'a [u8]) -> Result<(Head, &'a [u8]), Error> {
-    let (further, rest) = bytes.split_first_chunk().ok_or_else(|| damaged(path, key))?;
-    let (checksum, first) = rest.split_first_chunk().ok_or_else(|| damaged(path, key))?;
-    let (further, checksum) = (u16::from_be_bytes(*further), u32::from_be_bytes(*checksum));
-    Ok((Head { further, checksum }, first))
+impl Edit {
+    pub(crate) fn after(seal: Seal) -> Self {
+        Self { writes: sled::Batch::default(), seal }
+    }
+
+    pub(crate) fn append(&mut self, block: &[u8]) {
+        let (first, rest) = block.split_at(block.len().min(SMALL_BLOCK_BYTES));
+        let head =
+            [block.len() as u32, checksum(self.seal.pieces.end, block)].map(u32::to_be_bytes);
+        let first = [head.as_flattened(), first].concat();
+        for piece in std::iter::once(&*first).chain(rest.chunks(PIECE_BYTES)) {
+            self.writes.insert(&key(self.seal.pieces.end), piece);
+            self.seal.pieces.end += 1;
+        }
+    }
+
+    /// Removes the oldest block, which has this length, and says which pieces it had.
+    pub(crate) fn remove_oldest(&mut self, block_bytes: usize) -> Range<u64> {
+        let removed = self.seal.pieces.start..self.seal.pieces.start + count(block_bytes);
+        removed.clone().for_each(|number| self.writes.remove(&key(number)));
+        self.seal.pieces.start = removed.end;
+        removed
+    }
+
+    pub(crate) fn finish(mut self, commits: u64, salt: u32) -> (sled::Batch, Seal) {
+        (self.seal.commits, self.seal.salt) = (commits, salt);
+        let numbers = [commits, self.seal.pieces.start, self.seal.pieces.end, salt.into()];
+        self.writes.insert(SEAL, numbers.map(u64::to_be_bytes).as_flattened());
+        (self.writes, self.seal)
+    }
 }
 
-fn within(what: &'static str, bytes: usize, limit: usize) -> Result<(), Error> {
-    if bytes > limit { Err(Error::TooLarge { what, bytes, limit }) } else { Ok(()) }
-}
-
-/// The writes that turn what `tree` holds into what `batch` asks for, and the seal after them.
-pub(crate) fn split(
+/// The blocks that these pieces make up, oldest first.
+pub(crate) fn read(
     tree: &sled::Tree,
     path: &Path,
-    mut seal: Seal,
-    batch: Batch,
-) -> Result<(sled::Batch, Seal), Error> {
-    let mut writes = sled::Batch::default();
-    for (key, value) in batch.writes {
-        within("key", key.len(), KEY_BYTES)?;
-        let head_key = [HEAD, &key].concat();
-        let had = match tree.get(&head_key).map_err(Error::sled("read", path))? {
-            Some(bytes) => {
-                let (head, _) = parse_head(path, &key, &bytes)?;
-                seal.sum = seal.sum.wrapping_sub(head.checksum.into());
-                head.further
-            }
-            None => 0,
-        };
-        let mut count = 0;
-        if let Some(value) = value {
-            within("record", value.len(), VALUE_BYTES)?;
-            let mut pieces = value.chunks(PIECE_BYTES);
-            let first = pieces.next().unwrap_or_default();
-            for piece in pieces {
-                writes.insert(further_key(&key, count), piece);
-                count += 1;
-            }
-            let checksum = checksum(&key, &value);
-            seal.sum = seal.sum.wrapping_add(checksum.into());
-            writes.insert(
-                head_key,
-                [&count.to_be_bytes()[..], &checksum.to_be_bytes(), first].concat(),
-            );
-        } else {
-            writes.remove(head_key);
+    mut pieces: Range<u64>,
+) -> Result<Vec<Vec<u8>>, Error> {
+    let damaged = |number: u64, how: &str| Error::Damaged {
+        path: path.into(),
+        detail: format!("piece {number} of its log is {how}"),
+    };
+    let piece = |number| {
+        let found = tree.get(key(number)).map_err(Error::sled("read", path))?;
+        found.ok_or_else(|| damaged(number, "missing"))
+    };
+    let mut blocks = Vec::new();
+    while let Some(number) = pieces.next() {
+        let (first, wrong) = (piece(number)?, || damaged(number, "wrong"));
+        let (length, first) = first.split_first_chunk().ok_or_else(wrong)?;
+        let (sum, first) = first.split_first_chunk().ok_or_else(wrong)?;
+        let mut block = first.to_vec();
+        for _ in 1..count(u32::from_be_bytes(*length) as usize) {
+            block.extend_from_slice(&piece(pieces.next().ok_or_else(wrong)?)?);
         }
-        for stale in count..had {
-            writes.remove(further_key(&key, stale));
+        if checksum(number, &block) != u32::from_be_bytes(*sum) {
+            return Err(wrong());
         }
+        blocks.push(block);
     }
-    seal.commits += 1;
-    writes.insert(SEAL, [seal.commits.to_be_bytes(), seal.sum.to_be_bytes()].as_flattened());
-    Ok((writes, seal))
-}
-
-/// Every record, whole, in the order of the keys. They must add up to `seal`.
-pub(crate) fn join(tree: &sled::Tree, path: &Path, seal: Seal) -> Result<Vec<Entry>, Error> {
-    let (entries, sum) = join_some(tree, path, |_| true)?;
-    if sum != seal.sum {
-        let detail = "records are missing or out of date: their checksums do not add up".into();
-        return Err(Error::Damaged { path: path.into(), detail });
-    }
-    Ok(entries)
-}
-
-/// The wanted records, and the sum of their checksums.
-pub(crate) fn join_some(
-    tree: &sled::Tree,
-    path: &Path,
-    is_wanted: impl Fn(&[u8]) -> bool,
-) -> Result<(Vec<Entry>, u64), Error> {
-    let (mut entries, mut sum) = (Vec::new(), 0_u64);
-    for found in tree.scan_prefix(HEAD) {
-        let (head_key, head) = found.map_err(Error::sled("read", path))?;
-        let key = &head_key[HEAD.len()..];
-        if !is_wanted(key) {
-            continue;
-        }
-        let (head, first) = parse_head(path, key, &head)?;
-        let mut value = first.to_vec();
-        for number in 0..head.further {
-            let piece = tree.get(further_key(key, number)).map_err(Error::sled("read", path))?;
-            value.extend_from_slice(&piece.ok_or_else(|| damaged(path, key))?);
-        }
-        if checksum(key, &value) != head.checksum {
-            return Err(damaged(path, key));
-        }
-        sum = sum.wrapping_add(head.checksum.into());
-        entries.push((key.to_vec(), value));
-    }
-    Ok((entries, sum))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_record_that_shrinks_or_goes_leaves_no_piece_behind() {
-        let dir = tempfile::tempdir().unwrap();
-        let db = sled::open(dir.path()).unwrap();
-        for (bytes, pieces) in [(Some(5 * PIECE_BYTES), 5), (Some(PIECE_BYTES + 1), 2), (None, 0)] {
-            let mut batch = Batch::new();
-            match bytes {
-                Some(bytes) => batch.put("key", vec![7; bytes]),
-                None => batch.delete("key"),
-            }
-            db.apply_batch(split(&db, dir.path(), Seal::default(), batch).unwrap().0).unwrap();
-            assert_eq!(db.len(), pieces + 1, "the pieces and the seal");
-        }
-    }
+    Ok(blocks)
 }

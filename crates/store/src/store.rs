@@ -1,17 +1,21 @@
 //! The database, and the syncs and checks that sled leaves out.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, RwLock};
 
 use crate::directory::{self, Directory};
-use crate::pieces::Seal;
+use crate::journal::Journal;
+use crate::log::Log;
+use crate::pieces::{Edit, Seal};
 use crate::tally::Tally;
 use crate::{Batch, Error, Format, pieces};
 
 /// The daemons keep their state in memory and read the store once, so the cache only serves writes.
-const CACHE_BYTES: u64 = 16 * 1024 * 1024;
+const CACHE_BYTES: u64 = 4 * 1024 * 1024;
 
 /// A key and its value.
 pub type Entry = (Vec<u8>, Vec<u8>);
@@ -19,16 +23,30 @@ pub type Entry = (Vec<u8>, Vec<u8>);
 /// One daemon's durable state. Every method blocks.
 pub struct Store {
     db: sled::Db,
-    /// sled's log, opened a second time in order to sync it.
-    log: File,
+    /// sled's file, opened a second time in order to sync it.
+    file: File,
     path: PathBuf,
     /// Taken for good by a failed write: the kernel reports a failed sync once and may drop the
-    /// pages, so a later sync that succeeds proves nothing. The lock also keeps a record's pieces
-    /// from changing under a reader.
-    seal: Mutex<Option<Seal>>,
+    /// pages, so a later sync that succeeds proves nothing.
+    state: Mutex<Option<State>>,
+    /// Shared by readers. No commit cleans meanwhile, so the blocks that they read stay.
+    reading: RwLock<()>,
     tally: Tally,
     /// Last, so that the lock outlives the database.
     _directory: Directory,
+}
+
+struct State {
+    seal: Seal,
+    /// Known from the first time that sled is read or written.
+    log: Option<Log>,
+    journal: Journal,
+}
+
+impl State {
+    fn commits(&self) -> u64 {
+        self.seal.commits + self.journal.commits
+    }
 }
 
 impl Store {
@@ -57,24 +75,27 @@ impl Store {
         };
         let db = reading(&path, || directory::while_locked(dir, open))?;
         let seal = reading(&path, || Seal::read(&db, &path))?;
-        if seal.commits < acknowledged {
+        let journal_path = directory.state.join("journal");
+        let state = State { journal: Journal::open(&journal_path, seal.salt)?, seal, log: None };
+        let commits = state.commits();
+        if commits < acknowledged {
             let detail = format!(
-                "{acknowledged} commits were acknowledged, and only the first {} can be read",
-                seal.commits
+                "{acknowledged} commits were acknowledged, and only the first {commits} can be read"
             );
-            return Err(Error::Damaged { path, detail });
+            return Err(Error::Damaged { path: directory.state, detail });
         }
         db.flush().map_err(Error::sled("write", &path))?;
 
         // What a killed process left in the page cache has just been recovered, and is about to be
         // acted on. Opening also creates and renames files.
-        let log_path = path.join("db");
-        for unsynced in [&log_path, &path.join("conf"), &path, &directory.state] {
+        let file_path = path.join("db");
+        for unsynced in [&file_path, &path.join("conf"), &path, &journal_path, &directory.state] {
             directory::sync(unsynced)?;
         }
-        let log = File::open(&log_path).map_err(Error::io("open", &log_path))?;
-        tally.reset(seal.commits)?;
-        Ok(Self { db, log, path, seal: Mutex::new(Some(seal)), tally, _directory: directory })
+        let file = File::open(&file_path).map_err(Error::io("open", &file_path))?;
+        tally.reset(commits)?;
+        let (state, reading) = (Mutex::new(Some(state)), RwLock::default());
+        Ok(Self { db, file, path, state, reading, tally, _directory: directory })
     }
 
     /// The database's own directory, for messages.
@@ -83,15 +104,27 @@ impl Store {
     }
 
     /// Every key with its value, in the order of the keys, checked against what was committed.
+    /// Commits go on meanwhile, and are not seen.
     pub fn entries(&self) -> Result<Vec<Entry>, Error> {
-        let (_turn, seal) = self.turn()?;
-        reading(&self.path, || pieces::join(&self.db, &self.path, seal))
+        self.entries_where(|_| true)
     }
 
-    /// The wanted entries, without holding up commits. The caller sees to it that no commit
-    /// meanwhile changes one of them.
+    /// As [`entries`](Self::entries), for the keys that are wanted.
     pub fn entries_where(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<Entry>, Error> {
-        reading(&self.path, || pieces::join_some(&self.db, &self.path, is_wanted).map(|it| it.0))
+        let _reading = self.reading.read();
+        let (pieces, recent) = match &*self.turn()? {
+            Some(State { seal, journal, .. }) => (seal.pieces.clone(), journal.writes.clone()),
+            None => return Err(self.spoiled()),
+        };
+        let is_current = |key: &[u8]| is_wanted(key) && !recent.writes.contains_key(key);
+        let (log, mut entries) = Log::replay(&self.blocks(pieces)?, is_current);
+        if let Some(state) = &mut *self.turn()? {
+            state.log.get_or_insert(log);
+        }
+        let recent = recent.into_iter().filter_map(|(key, value)| Some((key, value?)));
+        entries.extend(recent.filter(|(key, _)| is_wanted(key)));
+        entries.sort_unstable_by(|left, right| left.0.cmp(&right.0));
+        Ok(entries)
     }
 
     /// Stores the whole batch or none of it, and returns once it is durable.
@@ -99,27 +132,53 @@ impl Store {
     /// A batch with a key or value that is too large is refused and changes nothing. After any
     /// other error the store must be opened again.
     pub fn commit(&self, batch: Batch) -> Result<(), Error> {
-        let (mut turn, seal) = self.turn()?;
-        if batch.is_empty() {
-            return Ok(());
+        batch.check_sizes()?;
+        let mut turn = self.turn()?;
+        let mut state = turn.take().ok_or_else(|| self.spoiled())?;
+        if !batch.is_empty() {
+            match state.journal.has_room_for(&batch) {
+                true => state.journal.append(batch)?,
+                false => self.commit_to_sled(&mut state, batch)?,
+            }
+            self.tally.set(state.commits())?;
         }
-        let (writes, seal) = pieces::split(&self.db, &self.path, seal, batch)?;
-        *turn = None;
+        *turn = Some(state);
+        Ok(())
+    }
+
+    /// Stores what the journal holds, and `batch` on top of it.
+    fn commit_to_sled(&self, state: &mut State, mut batch: Batch) -> Result<(), Error> {
+        // Random, so that no record's content can be made to pass for a frame of a later round.
+        let (commits, salt) = (state.commits() + 1, RandomState::new().hash_one(()) as u32);
+        let mut all = state.journal.turn_over(salt);
+        all.writes.append(&mut batch.writes);
+        let log = match &mut state.log {
+            Some(log) => log,
+            none => none.insert(Log::replay(&self.blocks(state.seal.pieces.clone())?, |_| false).0),
+        };
+        // A reader that comes after this look waits for its turn, and starts from the new seal.
+        let may_clean = self.reading.try_write().is_ok();
+        let mut edit = Edit::after(state.seal.clone());
+        log.add(&all, &mut edit, may_clean.then_some(|pieces| self.blocks(pieces)))?;
+        let writes;
+        (writes, state.seal) = edit.finish(commits, salt);
         self.db.apply_batch(writes).map_err(Error::sled("write", &self.path))?;
         // On Linux, `flush` ends in `sync_file_range`, which leaves the data in the drive's cache
         // and the file's size unwritten.
         self.db.flush().map_err(Error::sled("write", &self.path))?;
-        self.log.sync_data().map_err(Error::io("sync", &self.path))?;
-        self.tally.set(seal.commits)?;
-        *turn = Some(seal);
-        Ok(())
+        self.file.sync_data().map_err(Error::io("sync", &self.path))
     }
 
-    fn turn(&self) -> Result<(MutexGuard<'_, Option<Seal>>, Seal), Error> {
-        let turn = self.seal.lock().ok().and_then(|turn| turn.map(|seal| (turn, seal)));
-        turn.ok_or_else(|| {
-            Error::io("use", &self.path)(std::io::Error::other("an earlier write failed"))
-        })
+    fn blocks(&self, pieces: Range<u64>) -> Result<Vec<Vec<u8>>, Error> {
+        reading(&self.path, || pieces::read(&self.db, &self.path, pieces))
+    }
+
+    fn turn(&self) -> Result<MutexGuard<'_, Option<State>>, Error> {
+        self.state.lock().map_err(|_| self.spoiled())
+    }
+
+    fn spoiled(&self) -> Error {
+        Error::io("use", &self.path)(std::io::Error::other("an earlier write failed"))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The count of acknowledged commits, kept outside sled.
 //!
-//! sled takes the first message of its log that it cannot read for the torn tail, and silently
-//! opens in the state before it. Only a count that is kept elsewhere tells the two apart.
+//! sled and the journal take the first thing that they cannot read for the torn tail, and silently
+//! open in the state before it. Only a count that is kept elsewhere tells the two apart.
 //!
 //! The count is written after each commit's sync and is not synced itself, so it is never ahead of
 //! a sound log. It outlives a killed process. After a power cut it may be behind, which is harmless.

@@ -12,6 +12,9 @@ use tempfile::TempDir;
 
 const FORMAT: Format = Format { kind: "test", version: 1 };
 const LOG: &str = "state/sled/db";
+const JOURNAL: &str = "state/journal";
+/// A value that does not fit the journal, and so goes to sled at once.
+const LARGE: usize = 300_000;
 const COMMITS: &str = "state/commits";
 
 fn read(dir: &Path) -> Result<Vec<Entry>, Error> {
@@ -76,7 +79,8 @@ fn survives_or_reports(file: &str, openings: usize, damage: impl Fn(&mut Vec<u8>
     let mut reported = 0;
     for seed in 0..seeds {
         let dir = copy(sound.path());
-        let files = fs::read_dir(dir.path().join("state/sled")).unwrap().map(Result::unwrap);
+        let list = |folder| fs::read_dir(dir.path().join(folder)).unwrap().map(Result::unwrap);
+        let files = list("state/sled").chain(list("state"));
         let mut files = files.filter(|it| it.file_name().to_string_lossy().starts_with(file));
         let path = files.next().unwrap().path();
         let mut bytes = fs::read(&path).unwrap();
@@ -138,10 +142,40 @@ fn damage_to_the_index_or_the_settings_is_never_skipped() {
 }
 
 #[test]
+fn damage_to_the_journal_is_never_skipped() {
+    survives_or_reports("journal", 1, |bytes, rng| flip(bytes, rng));
+    survives_or_reports("journal", 1, |bytes, rng| bytes.truncate(rng.usize(..bytes.len())));
+}
+
+#[test]
+fn frames_behind_a_lost_one_never_come_back() {
+    let dir = tempfile::tempdir().unwrap();
+    for (key, value) in [("a", b"1111"), ("b", b"2222"), ("c", b"3333")] {
+        put(dir.path(), key, value);
+    }
+    let mut journal = fs::read(dir.path().join(JOURNAL)).unwrap();
+    let second = journal.windows(4).position(|bytes| bytes == b"2222").unwrap();
+    journal[second] ^= 1;
+    fs::write(dir.path().join(JOURNAL), journal).unwrap();
+    fs::write(dir.path().join(COMMITS), "1").unwrap();
+    put(dir.path(), "d", b"4444");
+    let keys: Vec<_> = read(dir.path()).unwrap().into_iter().map(|entry| entry.0).collect();
+    assert_eq!(keys, [b"a", b"d"]);
+}
+
+#[test]
 fn a_missing_file_is_not_a_new_store() {
     let sound = tempfile::tempdir().unwrap();
-    put(sound.path(), "a", b"1");
-    for (file, detail) in [(LOG, "only the first 0"), (COMMITS, "missing")] {
+    let store = Store::open(sound.path(), FORMAT).unwrap();
+    for (key, bytes) in [("in sled", LARGE), ("in the journal", 1)] {
+        let mut batch = Batch::new();
+        batch.put(key, vec![1; bytes]);
+        store.commit(batch).unwrap();
+    }
+    drop(store);
+    for (file, detail) in
+        [(LOG, "only the first 0"), (JOURNAL, "only the first 1"), (COMMITS, "missing")]
+    {
         let dir = copy(sound.path());
         fs::remove_file(dir.path().join(file)).unwrap();
         assert!(refusal(dir.path()).contains(detail));
@@ -154,22 +188,24 @@ fn a_missing_file_is_not_a_new_store() {
 
 #[test]
 fn a_torn_tail_is_dropped_only_if_it_was_never_acknowledged() {
-    let dir = tempfile::tempdir().unwrap();
-    put(dir.path(), "a", b"1");
-    put(dir.path(), "b", &[0xb7; 3000]);
-    let mut log = fs::read(dir.path().join(LOG)).unwrap();
-    log.truncate(log.windows(100).position(|bytes| bytes == [0xb7; 100]).unwrap() + 1500);
-    fs::write(dir.path().join(LOG), log).unwrap();
-    let unacknowledged = copy(dir.path());
+    for (file, bytes) in [(JOURNAL, 3000), (LOG, LARGE)] {
+        let dir = tempfile::tempdir().unwrap();
+        put(dir.path(), "a", b"1");
+        put(dir.path(), "b", &vec![0xb7; bytes]);
+        let mut log = fs::read(dir.path().join(file)).unwrap();
+        log.truncate(log.windows(100).position(|bytes| bytes == [0xb7; 100]).unwrap() + 1500);
+        fs::write(dir.path().join(file), log).unwrap();
+        let unacknowledged = copy(dir.path());
 
-    assert_eq!(
-        refusal(dir.path()),
-        "2 commits were acknowledged, and only the first 1 can be read"
-    );
-    // The second is also how an operator accepts the loss.
-    for dir in [unacknowledged, dir] {
-        fs::write(dir.path().join(COMMITS), "1\r\n").unwrap();
-        assert_eq!(read(dir.path()).unwrap(), [(b"a".to_vec(), b"1".to_vec())]);
+        assert_eq!(
+            refusal(dir.path()),
+            "2 commits were acknowledged, and only the first 1 can be read"
+        );
+        // The second is also how an operator accepts the loss.
+        for dir in [unacknowledged, dir] {
+            fs::write(dir.path().join(COMMITS), "1\r\n").unwrap();
+            assert_eq!(read(dir.path()).unwrap(), [(b"a".to_vec(), b"1".to_vec())]);
+        }
     }
 }
 
@@ -179,7 +215,7 @@ fn a_count_that_a_power_cut_left_behind_catches_up() {
     put(dir.path(), "a", b"1");
     fs::write(dir.path().join(COMMITS), "0").unwrap();
     assert_eq!(read(dir.path()).unwrap().len(), 1);
-    fs::write(dir.path().join(LOG), "").unwrap();
+    fs::write(dir.path().join(JOURNAL), "").unwrap();
     refusal(dir.path());
 }
 
@@ -193,7 +229,7 @@ fn an_index_that_was_never_finished_does_not_block_the_start() {
 
 /// What is left when sled skips a change to a page: every message sound, and the last commit there.
 #[test]
-fn a_record_that_is_stale_missing_or_mixed_is_reported() {
+fn a_piece_that_is_missing_or_out_of_place_is_reported() {
     let sound = tempfile::tempdir().unwrap();
     let sled = |dir: &Path| {
         let config = sled::Config::new().path(dir.join("state/sled")).segment_size(512 * 1024);
@@ -201,22 +237,21 @@ fn a_record_that_is_stale_missing_or_mixed_is_reported() {
         let attempt = |_| config.open().map_err(|_| sleep(Duration::from_millis(20))).ok();
         (0..500).find_map(attempt).unwrap()
     };
-    put(sound.path(), "a", &[1; 5000]);
-    let old: Vec<_> = sled(sound.path()).iter().map(Result::unwrap).collect();
-    let [head, _seal, piece] = &old[..] else { panic!("{} keys", old.len()) };
-    put(sound.path(), "a", &[2; 5000]);
+    put(sound.path(), "a", &(0..LARGE).map(|at| (at / 4096) as u8).collect::<Vec<_>>());
+    let stored: Vec<_> = sled(sound.path()).iter().map(Result::unwrap).collect();
+    let [head, second, third, ..] = &stored[..] else { panic!("{} keys", stored.len()) };
 
-    for (restored, detail) in
-        [(&[head, piece][..], "do not add up"), (&[], "do not add up"), (&[piece], "record \"a\"")]
-    {
+    for (key, value, detail) in [
+        (&head.0, None, "piece 0 of its log is missing"),
+        (&third.0, None, "piece 2 of its log is missing"),
+        (&head.0, Some(&second.1), "piece 0 of its log is wrong"),
+        (&third.0, Some(&second.1), "piece 0 of its log is wrong"),
+    ] {
         let dir = copy(sound.path());
         let db = sled(dir.path());
-        if restored.is_empty() {
-            db.remove(&head.0).unwrap();
-        }
-        restored.iter().for_each(|(key, value)| drop(db.insert(key, value).unwrap()));
+        db.fetch_and_update(key, |_| value.cloned()).unwrap();
         db.flush().unwrap();
         drop(db);
-        assert!(refusal(dir.path()).contains(detail));
+        assert_eq!(refusal(dir.path()), detail);
     }
 }

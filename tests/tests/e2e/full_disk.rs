@@ -135,10 +135,10 @@ fn an_agent_stops_and_still_reports_the_tasks_that_ended_meanwhile() {
     disk.make_room();
     cluster.restart_agent(0);
     let id = cluster.list(["agents"])[0]["id"].clone();
-    // Enough for their ends to need a new block.
-    let short = start(&cluster, &["-n", "30"], &gated("first"));
+    // Enough, and with ids so long, that forgetting them needs a new block.
+    let short = start(&cluster, &["-n", "39", "--name", &"n".repeat(100)], &gated("first"));
     let long = start(&cluster, &[], &gated("second"));
-    cluster.wait_until("all run", || cluster.tasks_in("running").len() == 31);
+    cluster.wait_until("all run", || cluster.tasks_in("running").len() == 40);
 
     disk.fill();
     fs::write(cluster.scratch().join("first"), "").unwrap();
@@ -151,5 +151,5 @@ fn an_agent_stops_and_still_reports_the_tasks_that_ended_meanwhile() {
     short.wait().success();
     fs::write(cluster.scratch().join("second"), "").unwrap();
     long.wait().success();
-    assert_eq!((starts(&cluster), cluster.tasks_in("finished").len()), (31, 31));
+    assert_eq!((starts(&cluster), cluster.tasks_in("finished").len()), (40, 40));
 }

@@ -85,7 +85,7 @@ pub(super) fn snapshot(checkpoint: &Checkpoint, data: SnapshotData) -> Snapshot<
     Snapshot { meta, snapshot: Box::new(data) }
 }
 
-/// The caller holds the checkpoint, so these do not change, while the log does.
+/// The caller holds the checkpoint, so these are the records that it stands for.
 fn read(store: &Store) -> Result<Vec<Entry>, allot_store::Error> {
     store.entries_where(|key| !key.starts_with(super::OWN))
 }
