@@ -24,7 +24,7 @@ const TASK_PREFIX: &str = "task/";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Identity {
     pub agent: AgentId,
-    /// The secret from which the id is derived. Empty in a directory from before there were keys.
+    /// The secret from which the id is derived.
     pub key: Vec<u8>,
     /// The cluster joined, and the highest epoch seen there.
     pub membership: Option<(ClusterId, Epoch)>,

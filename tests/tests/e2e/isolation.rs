@@ -10,6 +10,7 @@ use std::time::Duration;
 use allot_model::{Outcome, Reason};
 use allot_tests::{is_alive, wait_until};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::rig::{Rig, script, task};
@@ -89,6 +90,43 @@ fn a_task_is_in_its_cgroup_beneath_the_agents_before_it_runs() {
     let (file, half) = if on_v1 { ("cpu.shares", "512\n") } else { ("cpu.weight", "50\n") };
     let dirs = cgroups_with(&format!("{}/t-weighed", info.id));
     assert_eq!(dirs.iter().find_map(|dir| fs::read_to_string(dir.join(file)).ok()).unwrap(), half);
+}
+
+#[test]
+#[ignore = "needs root and cgroups"]
+fn tasks_in_quick_succession_inherit_no_limit_or_count_and_leave_no_cgroup() {
+    let mut rig = Rig::start("cgroups");
+    // With the shell's own commands only, so that it stays one process.
+    let look = "while IFS=: read -r _ name path; do \
+                    for file in cpu.shares cpu.weight cpu.cfs_quota_us pids.peak; do \
+                        read -r value < /sys/fs/cgroup/$name$path/$file && echo $file=$value; \
+                    done 2>/dev/null; \
+                done < /proc/self/cgroup; true";
+    for round in 1..=6 {
+        let mut before =
+            script(&format!("succession-before-{round}"), ["true", "true | true"][round % 2]);
+        before.cpu_cap = round % 3 == 0;
+        before.resources = "cpus:0.5;mem:64MiB".parse().unwrap();
+        rig.run(before);
+        let mut after = script(&format!("succession-after-{round}"), look);
+        after.resources = "cpus:2;mem:64MiB".parse().unwrap();
+        let seen = rig.run(after).1;
+        let fresh = ["cpu.shares=2048", "cpu.weight=200", "cpu.cfs_quota_us=-1", "pids.peak=1"];
+        assert!(seen.contains("cpu.") && seen.lines().all(|it| fresh.contains(&it)), "{seen}");
+    }
+    wait_until("no cgroup is left", || cgroups_with("t-succession-").is_empty());
+
+    // Nor does a cap that was set from outside pass on, or a killed supervisor leave anything.
+    rig.run_until_output(script("succession-throttled", "echo up; exec sleep 600"));
+    for dir in cgroups_with("t-succession-throttled") {
+        let _ = fs::write(dir.join("cpu.cfs_quota_us"), "5000");
+    }
+    rig.kill("succession-throttled");
+    rig.end_of("succession-throttled");
+    let seen = rig.run(script("succession-last", look)).1;
+    assert!(!seen.contains("=5000"), "{seen}");
+    kill(Pid::from_raw(rig.supervisor().unwrap() as i32), Signal::SIGKILL).unwrap();
+    wait_until("no cgroup is left", || cgroups_with("t-succession-").is_empty());
 }
 
 #[test]

@@ -23,6 +23,7 @@ fn nothing_leaks_after_ten_thousand_tasks_good_and_bad() {
     let mut rig = Rig::new(&[]);
     let id = rig.restart_agent().info.id.to_string();
     rig.run(task("first", &["true"]));
+    wait_until("its cgroups are gone", || cgroups_with(&format!("{id}/t-")).is_empty());
     let pids = [rig.agent().pid(), rig.supervisor().unwrap()];
     let census = |rig: &Rig| {
         let descriptors = pids.map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count());

@@ -8,6 +8,7 @@ mod meters;
 mod mounts;
 mod resize;
 mod setup;
+mod spares;
 #[cfg(test)]
 mod tests;
 mod v1;
@@ -23,6 +24,7 @@ pub(crate) use group::{Entrance, Group, Usage};
 pub(crate) use mounts::Mounts;
 pub(crate) use resize::{Resized, resize};
 pub(crate) use setup::{Shortfall, probe};
+pub(crate) use spares::Spares;
 pub(crate) use v2::leave_leaf;
 
 /// The directories that hold one agent's task cgroups.

@@ -90,6 +90,7 @@ impl Server {
             return;
         };
         let Some(agent) = self.agent.as_ref().and_then(Connection::at_rest) else { return };
+        self.tasks.drop_spares();
         let Some((table, mut kept)) = self.tasks.pack() else { return };
         kept.extend([agent, self.lock.as_fd()]);
         let (agent, lock) = (agent.as_raw_fd(), self.lock.as_raw_fd());

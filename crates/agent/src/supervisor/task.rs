@@ -11,7 +11,7 @@ use super::output::Output;
 use super::start::Attempt;
 use super::tasks::Ward;
 use super::wire::{Cause, End, Terms};
-use crate::cgroups::Group;
+use crate::cgroups::{Group, Spares};
 use crate::procfs::Stat;
 
 /// The death of a process is heard of at once. These pauses are for one that the supervisor is not
@@ -30,6 +30,8 @@ pub(super) struct Task {
     pub attempt: Option<Box<Attempt>>,
     pub outputs: [Output; 2],
     pub group: Option<Group>,
+    /// Whether nobody else touches its cgroup, which may then serve another task.
+    pub leaves_spares: bool,
     /// Stands in for the cgroup where there is none.
     pub process_group: Option<i32>,
     /// Takes the place of the leader in an adopted task.
@@ -54,6 +56,7 @@ impl Task {
             attempt: None,
             outputs: Default::default(),
             group,
+            leaves_spares: false,
             process_group: None,
             ward: None,
             terms: Terms::default(),
@@ -99,9 +102,9 @@ impl Task {
 
     /// Moves a task that is on its way out along. Returns when to call again, or `None` once no
     /// process and no cgroup is left.
-    pub fn wind_down(&mut self, now: Instant) -> Option<Instant> {
+    pub fn wind_down(&mut self, now: Instant, spares: &mut Spares) -> Option<Instant> {
         self.ward.take_if(|ward| !ward.is_alive());
-        if !self.runs() && self.clear_away() {
+        if !self.runs() && self.clear_away(now, spares) {
             return None;
         }
         // What a command leaves behind when it ends by itself gets no grace.
@@ -137,7 +140,7 @@ impl Task {
     }
 
     /// Takes the last readings and removes the cgroup, if it is empty.
-    fn clear_away(&mut self) -> bool {
+    fn clear_away(&mut self, now: Instant, spares: &mut Spares) -> bool {
         let Some(group) = &self.group else {
             let is_empty = |id| signal::killpg(Pid::from_raw(id), None).is_err();
             return self.process_group.is_none_or(is_empty);
@@ -152,7 +155,7 @@ impl Task {
         if self.terms.cpu_cap {
             self.end.throttled_micros = self.end.throttled_micros.max(group.throttled());
         }
-        match group.remove() {
+        match if self.leaves_spares { spares.take_back(group, now) } else { group.remove() } {
             Ok(()) => true,
             // A process that is still exiting is no longer listed.
             Err(error) if error.kind() == ErrorKind::ResourceBusy => false,

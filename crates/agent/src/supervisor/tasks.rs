@@ -18,7 +18,7 @@ use super::output::Flow;
 use super::task::Task;
 use super::wire::{self, Abandon, Cause, End, Holding, Launch, Notice, Overflow, Started};
 use super::{log, start, strays};
-use crate::cgroups::{Group, Layout};
+use crate::cgroups::{Group, Layout, Spares};
 use crate::clock;
 use crate::data_dir::{DataDir, Stream};
 use crate::process::{self, Exit, Inherited};
@@ -42,6 +42,7 @@ pub(super) struct Tasks {
     layout: Option<Arc<Layout>>,
     /// Every layout that has been in use, to be removed at the end.
     layouts: Vec<Arc<Layout>>,
+    spares: Spares,
     last_key: Key,
     live: HashMap<Key, Task>,
     by_id: HashMap<String, Key>,
@@ -66,6 +67,7 @@ impl Tasks {
             inherited: Inherited::capture()?,
             layout: None,
             layouts: Vec::new(),
+            spares: Spares::default(),
             last_key: 0,
             live: HashMap::new(),
             by_id: HashMap::new(),
@@ -89,6 +91,8 @@ impl Tasks {
         if let Some(Err(error)) = self.layout.as_ref().map(|layout| layout.create()) {
             log(error);
         }
+        self.drop_spares();
+        self.layout.as_deref().into_iter().for_each(Spares::sweep);
         self.live.values_mut().for_each(|task| task.told_stuck = false);
         let started = self.live.values().filter_map(|Task { end, process_group, .. }| {
             Some(Notice::Started(Started {
@@ -122,6 +126,7 @@ impl Tasks {
             return;
         }
         let group = self.layout.clone().map(|layout| Group::of(layout, &launch.id));
+        group.iter().for_each(|group| self.spares.supply(group));
         let sandbox = self.dir.sandbox(&launch.id);
         let child = match start::start(launch, &sandbox, group.as_ref(), &self.inherited) {
             Ok(child) => child,
@@ -131,6 +136,8 @@ impl Tasks {
         let mut task = Task::new(launch.id.clone(), Cause::Exited, group);
         task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
         task.terms = launch.terms;
+        // The agent resizes an executor's cgroup.
+        task.leaves_spares = !launch.terms.cpu_cap && launch.executor_secret.is_none();
         (task.leader, task.process_group) = (Some(child.pid), Some(child.pid));
         (task.attempt, task.outputs) = (Some(Box::new(child.attempt)), child.outputs);
         let key = self.insert(task);
@@ -267,7 +274,7 @@ impl Tasks {
         self.ring_alarms(now);
         let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
         for (key, _) in due {
-            match self.live.get_mut(&key).and_then(|task| task.wind_down(now)) {
+            match self.live.get_mut(&key).and_then(|task| task.wind_down(now, &mut self.spares)) {
                 Some(next) => {
                     self.leaving.insert(key, next);
                     self.tell_if_stuck(key, now);
@@ -275,7 +282,17 @@ impl Tasks {
                 None => self.finish(key, buffer),
             }
         }
-        self.leaving.values().chain(self.alarms.first().map(|(at, _)| at)).min().copied()
+        let spares = self.spares.expire(Some(now), log);
+        self.leaving
+            .values()
+            .chain(self.alarms.first().map(|(at, _)| at))
+            .chain(&spares)
+            .min()
+            .copied()
+    }
+
+    pub fn drop_spares(&mut self) {
+        self.spares.expire(None, log);
     }
 
     /// Leaves the machine as it was found. No task may be left.
