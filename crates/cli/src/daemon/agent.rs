@@ -107,6 +107,9 @@ struct Flags {
 impl Daemon for Flags {
     type Config = Config;
 
+    /// What takes time runs elsewhere, and the machine's cores are for its tasks.
+    const THREADS: Option<usize> = Some(1);
+
     fn common(&self) -> &CommonFlags {
         &self.common
     }

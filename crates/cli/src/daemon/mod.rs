@@ -52,6 +52,9 @@ impl CommonFlags {
 trait Daemon: clap::Parser {
     type Config;
 
+    /// Those of its runtime, unless it is to have one for each core.
+    const THREADS: Option<usize> = None;
+
     fn common(&self) -> &CommonFlags;
 
     /// Refuses flags that contradict each other.
@@ -81,7 +84,8 @@ fn main<D: Daemon>() -> ExitCode {
     }
     let CommonFlags { log_level, log_format, .. } = *flags.common();
     logging::for_daemon(log_level, log_format);
-    let Err(error) = crate::runtime::block_on(D::serve(config)).flatten() else {
+    let Err(error) = crate::runtime::block_on_threads(D::THREADS, D::serve(config)).flatten()
+    else {
         return ExitCode::SUCCESS;
     };
     // Starting it again would not help.
