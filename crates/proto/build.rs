@@ -21,6 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("api.bin"), protox::compile(API, ["proto"])?.encode_to_vec())?;
     tonic_prost_build::configure()
         .btree_map(".")
+        .codec_path("crate::codec::Codec")
         .compile_fds(protox::compile(API.iter().chain(&STORE), ["proto"])?)?;
     Ok(())
 }

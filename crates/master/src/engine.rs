@@ -19,6 +19,10 @@ use crate::peers::Peers;
 /// Each turn gives inputs and reads a slice of their own, so neither can starve the other.
 const INPUT_SLICE: Duration = Duration::from_millis(5);
 const READ_SLICE: Duration = Duration::from_millis(1);
+/// While inputs wait, the core allocates only this often: work in hand goes before new work.
+const TICK_UNDER_LOAD: Duration = Duration::from_millis(20);
+/// Offers are dated at the start of a tick and sent at its end, so one this long counts as a pause.
+const LONG_TICK: Duration = Duration::from_millis(100);
 /// Operators' commands that may wait for storage at once.
 const WAITING_COMMANDS: usize = 4096;
 
@@ -69,6 +73,7 @@ impl Engine {
 
     /// Returns when told to stop. Every stream and every waiting call then ends as unavailable.
     pub(crate) fn run(mut self, queues: Queues, writer: &Writer<Change>) {
+        let mut ticked = Instant::now();
         while !queues.signals.is_stopping() {
             let durable = queues.signals.durable();
             if durable > self.durable {
@@ -79,12 +84,11 @@ impl Engine {
                 self.receive(mail);
             });
             // Before the tick as well, so that the sync runs while the core allocates.
-            writer.submit(std::mem::take(&mut self.effects.changes));
-            let began = Instant::now();
-            self.handle(Input::Tick);
-            let allocation = began.elapsed();
-            writer.submit(std::mem::take(&mut self.effects.changes));
-            self.metrics.record_turn(&mut self.effects.observations, allocation);
+            self.pass_on(writer);
+            if !more_mail || ticked.elapsed() >= TICK_UNDER_LOAD {
+                self.tick(writer);
+                ticked = Instant::now();
+            }
 
             let more_reads = drain(queues.reads.try_iter(), READ_SLICE, |(read, _room)| {
                 read(Sight { now: self.clock.now(), core: &self.core, peers: &self.peers });
@@ -98,6 +102,22 @@ impl Engine {
         }
     }
 
+    fn tick(&mut self, writer: &Writer<Change>) {
+        let began = Instant::now();
+        self.handle(Input::Tick);
+        let took = began.elapsed();
+        self.pass_on(writer);
+        self.metrics.record_turn(&mut self.effects.observations, took);
+        if took >= LONG_TICK {
+            self.handle(Input::Paused(took.min(self.core.heartbeat_interval())));
+        }
+    }
+
+    fn pass_on(&mut self, writer: &Writer<Change>) {
+        writer.submit(std::mem::take(&mut self.effects.changes));
+        self.peers.flush();
+    }
+
     fn receive(&mut self, mail: Mail) {
         match mail {
             Mail::Opened(session, peer) => self.peers.open(session, peer),
@@ -105,6 +125,9 @@ impl Engine {
                 if self.peers.is_open(session) {
                     self.handle(input);
                 }
+            }
+            Mail::Several(session, inputs) => {
+                inputs.into_iter().for_each(|input| self.receive(Mail::From(session, input)));
             }
             Mail::Ended(session, status) => {
                 self.peers.close(session, status);

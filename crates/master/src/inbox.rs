@@ -27,6 +27,8 @@ pub(crate) enum Mail {
     Opened(SessionId, Peer),
     /// Dropped if the session has been closed meanwhile.
     From(SessionId, Input),
+    /// As so many of `From`, in one turn.
+    Several(SessionId, Vec<Input>),
     /// Ends the session's stream, after the answers to what came before.
     Ended(SessionId, Option<Status>),
     Command(Command, oneshot::Sender<Result<Done, Refusal>>),
@@ -132,6 +134,10 @@ impl Inbox {
         [("inputs", bytes.div_ceil(LEAST_WEIGHT)), ("reads", reads)]
     }
 
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.mail_room.available_permits() < INPUT_BYTES / 2
+    }
+
     /// Queues mail that took `bytes` on the wire, waiting for room.
     pub(crate) async fn send(&self, mail: Mail, bytes: usize) -> Result<(), Status> {
         let (room, size) = match mail {
@@ -140,7 +146,9 @@ impl Inbox {
             }
             _ => (&self.mail_room, INPUT_BYTES),
         };
-        let room = room.clone().acquire_many_owned(bytes.clamp(LEAST_WEIGHT, size) as u32).await;
+        let count = if let Mail::Several(_, inputs) = &mail { inputs.len() } else { 1 };
+        let weight = bytes.max(count * LEAST_WEIGHT).min(size);
+        let room = room.clone().acquire_many_owned(weight as u32).await;
         self.mail.send((mail, room.map_err(|_| stopping())?)).map_err(|_| stopping())?;
         self.signals.wake();
         Ok(())

@@ -13,7 +13,7 @@ use tokio_stream::Stream;
 use tonic::Status;
 
 /// A queue that has drained keeps room for this many, however large a burst made it.
-const KEPT_SLOTS: usize = 64;
+const KEPT_SLOTS: usize = 4;
 /// A message that may be lost is dropped while this much waits, so that a flood of them neither
 /// cuts the peer off nor holds up for long the messages that matter.
 const EXPENDABLE_BYTES: usize = 16 << 20;
@@ -82,14 +82,21 @@ impl<T: Outgoing> Outbox<T> {
 
     /// Queues a message, or cuts the peer off if that is one too many.
     pub(crate) fn push(&self, message: T) {
+        self.push_quietly(message).into_iter().for_each(Waker::wake);
+    }
+
+    /// As [`push`](Self::push), but leaves it to the caller to wake a connection that waits.
+    #[must_use]
+    pub(crate) fn push_quietly(&self, message: T) -> Option<Waker> {
         let mut state = self.state();
         if state.closed || message.is_expendable() && state.bytes >= EXPENDABLE_BYTES {
-            return;
+            return None;
         }
         if state.bytes + message.bytes() > T::QUEUE_BYTES {
             drop(state);
             let mib = T::QUEUE_BYTES >> 20;
-            return self.cut_off(Some(not_reading(&format!("{mib} MiB of messages are waiting"))));
+            self.cut_off(Some(not_reading(&format!("{mib} MiB of messages are waiting"))));
+            return None;
         }
         if message.admits() {
             state.admitted = true;
@@ -97,7 +104,7 @@ impl<T: Outgoing> Outbox<T> {
         }
         state.bytes += message.bytes();
         state.queue.push_back(message);
-        wake_reader(state);
+        state.reader.take()
     }
 
     /// Ends the stream after what is queued. Only the first end counts.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::task::Waker;
 
 use allot_core::SessionId;
 use allot_model::agent::Order;
@@ -39,39 +40,54 @@ impl Drop for Peer {
 }
 
 #[derive(Default)]
-pub(crate) struct Peers(HashMap<SessionId, Peer>);
+pub(crate) struct Peers {
+    sessions: HashMap<SessionId, Peer>,
+    /// The connections that have been told something since the last flush.
+    waiting: Vec<Waker>,
+}
+
+impl Drop for Peers {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
 
 impl Peers {
     pub(crate) fn open(&mut self, session: SessionId, peer: Peer) {
-        self.0.insert(session, peer);
+        self.sessions.insert(session, peer);
     }
 
     pub(crate) fn is_open(&self, session: SessionId) -> bool {
-        self.0.contains_key(&session)
+        self.sessions.contains_key(&session)
     }
 
     pub(crate) fn close(&mut self, session: SessionId, error: Option<Status>) {
-        if let Some(peer) = self.0.remove(&session) {
+        if let Some(peer) = self.sessions.remove(&session) {
             peer.close(error);
         }
     }
 
-    pub(crate) fn tell_framework(&self, session: SessionId, event: Event) {
-        if let Some(Peer::Framework(outbox)) = self.0.get(&session) {
-            outbox.push(event);
+    pub(crate) fn tell_framework(&mut self, session: SessionId, event: Event) {
+        if let Some(Peer::Framework(outbox)) = self.sessions.get(&session) {
+            self.waiting.extend(outbox.push_quietly(event));
         }
     }
 
-    pub(crate) fn tell_agent(&self, session: SessionId, order: Order) {
-        if let Some(relay) = self.relay(session) {
-            relay.outbox.push(ToAgent::Order(order));
+    pub(crate) fn tell_agent(&mut self, session: SessionId, order: Order) {
+        if let Some(Peer::Agent(relay)) = self.sessions.get(&session) {
+            self.waiting.extend(relay.outbox.push_quietly(ToAgent::Order(order)));
         }
+    }
+
+    /// Sends what has been told, so that each connection has one write for all its messages.
+    pub(crate) fn flush(&mut self) {
+        self.waiting.drain(..).for_each(Waker::wake);
     }
 
     /// The messages that connections have yet to take.
     pub(crate) fn queued(&self) -> [(&'static str, usize); 2] {
         let (mut frameworks, mut agents) = (0, 0);
-        for peer in self.0.values() {
+        for peer in self.sessions.values() {
             match peer {
                 Peer::Framework(outbox) => frameworks += outbox.queued(),
                 Peer::Agent(relay) => agents += relay.outbox.queued(),
@@ -81,7 +97,7 @@ impl Peers {
     }
 
     pub(crate) fn relay(&self, session: SessionId) -> Option<&Arc<Relay>> {
-        match self.0.get(&session)? {
+        match self.sessions.get(&session)? {
             Peer::Agent(relay) => Some(relay),
             Peer::Framework(_) => None,
         }
@@ -197,7 +213,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_executor_messages_is_dropped_and_leaves_room_for_what_matters() {
-        use std::task::{Context, Poll, Waker};
+        use std::task::{Context, Poll};
         use tokio_stream::Stream;
 
         let (outbox, outflow) = Outbox::new();

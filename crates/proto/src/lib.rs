@@ -8,6 +8,7 @@ mod access;
 mod agent;
 mod backoff;
 mod channel;
+mod codec;
 mod constraint;
 mod credentials;
 mod dial;

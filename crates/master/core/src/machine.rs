@@ -106,6 +106,11 @@ impl Core {
                 self.welcome_durable_frameworks();
             }
             Input::Paused(span) => self.on_pause(span, span.min(elapsed)),
+            Input::Behind(session) => {
+                if let Some(&Peer::Framework(framework)) = self.sessions.get(&session) {
+                    self.excuse_offers(framework);
+                }
+            }
             Input::Tick => self.tick(),
         }
         self.out.give_back(effects);

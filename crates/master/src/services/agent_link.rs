@@ -45,10 +45,7 @@ struct Agent {
 /// Agents may share a token, so only the key keeps one from speaking for another.
 fn check_key(register: &v1::Register) -> Result<(), Invalid> {
     if register.key.is_empty() {
-        return Err(Invalid::new(
-            "the agent has no key, as its data directory is from before there were keys; once its \
-             tasks have ended, start it on an empty --data-dir",
-        ));
+        return Err(Invalid::new("the agent has no key"));
     }
     match &register.info {
         Some(info) if info.id == allot_proto::agent_id_of(&register.key) => Ok(()),

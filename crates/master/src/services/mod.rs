@@ -2,6 +2,7 @@
 
 mod access;
 mod agent_link;
+mod bundle;
 mod events;
 mod maintenance;
 mod masters;

@@ -12,6 +12,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tonic::{Code, Request, Status, Streaming};
 use tracing::{info, warn};
 
+use super::bundle::Bundle;
 use crate::access::Caller;
 use crate::inbox::{Inbox, Mail};
 use crate::outbox::{self, Outbox, Outgoing};
@@ -84,13 +85,29 @@ impl<D: Dialect> Session<D> {
     }
 
     /// Passes messages on until the peer hangs up or says something malformed.
-    async fn listen(&self, mut messages: Streaming<D::In>) -> Result<(), Status> {
+    async fn listen(&self, messages: Streaming<D::In>) -> Result<(), Status> {
+        let mut bundle = Bundle::new(&self.inbox, self.id);
+        let awaits_teardown = self.read(messages, &mut bundle).await;
+        bundle.send().await?;
+        if awaits_teardown? {
+            // It has no more to say, and still wants its answer. The core ends the stream.
+            std::future::pending::<()>().await;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the peer has asked for its teardown.
+    async fn read(
+        &self,
+        mut messages: Streaming<D::In>,
+        bundle: &mut Bundle<'_>,
+    ) -> Result<bool, Status> {
         use allot_model::{agent::Report, scheduler::Call};
         let mut awaits_teardown = false;
         let mut condition = Condition::default();
-        while let Some(message) = next(&mut messages).await? {
+        while let Some(message) = bundle.during(next(&mut messages)).await?? {
             let bytes = prost::Message::encoded_len(&message);
-            self.caller.pace(bytes).await;
+            bundle.during(self.caller.pace(bytes)).await?;
             let input = self.dialect.understand(self.id, message);
             let Some(input) = input.map_err(|why| allot_proto::status_of(why.into()))? else {
                 continue;
@@ -100,7 +117,7 @@ impl<D: Dialect> Session<D> {
                     self.call_it(&call.info.name);
                     if let Some(grant) = self.caller.grant() {
                         let vouch = Input::Authenticated(self.id, grant.clone());
-                        self.inbox.send(Mail::From(self.id, vouch), 0).await?;
+                        bundle.add(vouch, 0).await?;
                     }
                 }
                 Input::Agent(_, Report::Register(call)) => {
@@ -111,13 +128,9 @@ impl<D: Dialect> Session<D> {
                 Input::Scheduler(_, Call::Teardown) => awaits_teardown = true,
                 _ => {}
             }
-            self.inbox.send(Mail::From(self.id, input), bytes).await?;
+            bundle.add(input, bytes).await?;
         }
-        if awaits_teardown {
-            // It has no more to say, and still wants its answer. The core ends the stream.
-            std::future::pending::<()>().await;
-        }
-        Ok(())
+        Ok(awaits_teardown)
     }
 
     /// Sends heartbeats until the stream is closed, or closes it. Returns the stream's error.

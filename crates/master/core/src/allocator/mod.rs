@@ -9,6 +9,7 @@ mod fresh;
 mod line;
 mod needs;
 mod pass;
+mod plans;
 mod rank;
 mod ranking;
 mod room;
@@ -26,6 +27,7 @@ use self::earmarks::Earmarks;
 pub(crate) use self::fit::Miss;
 use self::fresh::Fresh;
 use self::line::{Line, Ticket};
+use self::plans::Plans;
 use self::rank::Basis;
 pub(crate) use self::rank::{Rank, dominant_share, fraction, rank};
 use self::shelves::{Shelves, Stock};
@@ -60,6 +62,7 @@ pub(crate) struct Allocator {
     /// An agent in `grown` counts only while this holds.
     is_grown: Column<bool>,
     fresh: Fresh,
+    plans: Plans,
     /// During a round: the fresh agents on which each open want has an offer.
     growable: BTreeMap<WantKey, Vec<AgentKey>>,
     /// During a round: only the wants that are known to fit somewhere.
@@ -95,7 +98,7 @@ impl Core {
 
     fn need(&self, key: WantKey) -> Need {
         let (want, sites) = (&self.wants.rows[key], &self.agents.sites);
-        let Stock { cpus, mem, scarce } = Stock::of(want.demand.shape.amounts());
+        let Stock { cpus, mem, scarce, .. } = Stock::of(want.demand.shape.amounts());
         let mut marks = match want.siting.narrowest(sites) {
             _ if scarce => sieve::SCARCE,
             Some(set) => set.iter().fold(0, |marks, &site| marks | sieve::mark_of(site, sites)),
@@ -241,7 +244,8 @@ impl Core {
         let row = &self.agents.rows[agent];
         let mut stock = row.free.amounts().clone();
         stock += &row.ripe;
-        (row.is_open() && !stock.is_empty()).then(|| Stock::of(&stock))
+        (row.is_open() && !stock.is_empty())
+            .then(|| Stock { ripe: !row.ripe.is_empty(), ..Stock::of(&stock) })
     }
 
     /// The agent is closed, and is about to move or to be removed.

@@ -61,6 +61,7 @@ impl Core {
                 break;
             }
             self.allocator.fresh.clear(&self.agents);
+            self.allocator.plans.clear();
             for (want, all) in round.last_resort {
                 *last_resort.entry(want).or_default() |= all;
             }
@@ -222,7 +223,9 @@ impl Core {
             Some(at) => self.add_earmark(round.overlooked.remove(at), spot.agent),
             None => {
                 self.restart_claim(want);
+                let agent = spot.agent;
                 self.serve(want, spot, self.now);
+                self.plan_on(want, agent);
             }
         }
         true
@@ -256,6 +259,11 @@ impl Core {
                 .filter(|&agent| allocator.shelves.has(agent))
                 .take(RESERVED_TRIED)
                 .collect();
+            let planned = allocator.plans.agent_of(key).filter(|_| also.is_empty());
+            if let Some(spot) = planned.and_then(|it| search.spot(it)).filter(|it| !it.fit.reclaims)
+            {
+                return Some(spot);
+            }
             let mut unlisted = Shortlist::default();
             let shortlist = round.shortlists.get_mut(&key).unwrap_or(&mut unlisted);
             let spot = search.among(scope, &also, shortlist).or_else(|| {

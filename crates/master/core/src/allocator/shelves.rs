@@ -18,12 +18,15 @@ pub(crate) struct Stock {
     pub mem: u64,
     /// Whether there are custom resources, such as GPUs.
     pub scarce: bool,
+    /// Whether some of it is in offers whose hold is over.
+    pub ripe: bool,
 }
 
 /// Agents whose cpus and memory are each within a factor of two share a shelf.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Label {
     scarce: bool,
+    ripe: bool,
     cpus: u8,
     mem: u8,
 }
@@ -33,18 +36,19 @@ pub(crate) type Place = (Label, u64);
 
 impl Stock {
     pub fn of(amounts: &Quantities) -> Self {
-        Self { cpus: amounts.cpu_millis(), mem: amounts.mem_bytes(), scarce: amounts.has_custom() }
+        let (cpus, mem) = (amounts.cpu_millis(), amounts.mem_bytes());
+        Self { cpus, mem, scarce: amounts.has_custom(), ripe: false }
     }
 
     pub fn place(self) -> Place {
         let magnitude = |amount: u64| (u64::BITS - amount.leading_zeros()) as u8;
         let (cpus, mem) = (magnitude(self.cpus), magnitude(self.mem));
-        (Label { scarce: self.scarce, cpus, mem }, self.cpus)
+        (Label { scarce: self.scarce, ripe: self.ripe, cpus, mem }, self.cpus)
     }
 
-    /// One number that sorts agents as an aisle does.
+    /// One number that sorts agents as an aisle does, ripe or not. Its highest bit is clear.
     pub fn order(self, agent: AgentKey) -> u128 {
-        let Label { scarce, cpus, mem } = self.place().0;
+        let Label { scarce, cpus, mem, .. } = self.place().0;
         let label = u32::from_be_bytes([0, scarce.into(), cpus, mem]);
         u128::from(label) << 96 | entry(self.cpus, agent)
     }
@@ -92,15 +96,18 @@ impl Aisle {
     }
 
     /// Shelf by shelf and from the fewest cpus up, the agents that may hold `shape`, among those
-    /// that have scarce resources or among those that have none.
+    /// that have scarce resources or among those that have none, and likewise for ripe offers.
     pub fn candidates(
         &self,
         shape: Stock,
         scarce: bool,
+        ripe: bool,
     ) -> impl DoubleEndedIterator<Item = impl DoubleEndedIterator<Item = AgentKey>> {
-        let least = Label { scarce, ..shape.place().0 };
+        let least = Label { scarce, ripe, ..shape.place().0 };
         let larger = &self.shelves[self.shelves.partition_point(|it| it.0 < least)..];
-        let count = larger.partition_point(|it| it.0.scarce == scarce && scarce >= shape.scarce);
+        let count = larger.partition_point(|it| {
+            (it.0.scarce, it.0.ripe) == (scarce, ripe) && scarce >= shape.scarce
+        });
         larger[..count].iter().filter(move |it| it.0.mem >= least.mem).map(move |(_, shelf)| {
             shelf.range(entry(shape.cpus, AgentKey::from_row(0))..).map(|&it| agent_of(it))
         })

@@ -39,6 +39,8 @@ pub(crate) struct Framework {
     pub lapsed: BTreeMap<u64, Time>,
     /// The hold that its late accepts have shown it to need.
     pub earned_hold: Duration,
+    /// When the master was last behind with its calls.
+    pub kept_waiting_at: Time,
     /// Until when nothing is revoked for it, and how often in a row it has wasted what was.
     pub suspension: Option<(Time, u32)>,
     pub standings: BTreeSet<(AccountKey, AgentKey)>,
@@ -81,6 +83,7 @@ impl Frameworks {
             offers: BTreeSet::new(),
             lapsed: BTreeMap::new(),
             earned_hold: Duration::ZERO,
+            kept_waiting_at: Time::default(),
             suspension: None,
             standings: BTreeSet::new(),
             last_on: BTreeSet::new(),

@@ -30,7 +30,9 @@ impl Core {
         let is_last = self.agents.rows[offer.agent].last_until(offer.framework).is_some();
         let hold = if is_last { Duration::ZERO } else { self.hold_of(offer.framework) };
         let hold = if self.settings.protections.holds { hold } else { Duration::MAX };
-        (offer.hold_from + hold).min(offer.made_at + self.settings.offer_lease)
+        let excused = self.frameworks.rows[offer.framework].kept_waiting_at;
+        let from = if offer.open { offer.hold_from } else { offer.hold_from.max(excused) };
+        (from + hold).min(offer.made_at + self.settings.offer_lease)
     }
 
     /// Makes the offer ripe or not, as its hold now requires, and sets its timer.
@@ -88,6 +90,12 @@ impl Core {
         if lapsed.len() > LAPSED_OFFERS {
             lapsed.pop_first();
         }
+    }
+
+    /// Its accepts may be among the calls that wait. Rescinding their offers would only make more
+    /// work for a master that is behind already, until it did nothing else.
+    pub(crate) fn excuse_offers(&mut self, framework: FrameworkKey) {
+        self.frameworks.rows[framework].kept_waiting_at = self.now;
     }
 
     /// A framework that is slow, and not idle, gets the time that it needs.

@@ -1,6 +1,6 @@
 //! Clusters that are large enough for searches to go by sites, and lines long enough to be sieved.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_core::{Core, Effects, Input, Message, Placement, PlacementPolicy, SessionId, Settings};
@@ -44,6 +44,14 @@ struct Cluster {
 }
 
 impl Cluster {
+    fn new(placement: PlacementPolicy) -> Self {
+        let mut settings = Settings::default();
+        (settings.trace_placements, settings.placement) = (true, placement);
+        let (now, agents, demands, placed, running, launched) = Default::default();
+        let core = Core::recover(settings, "c".parse().unwrap(), Epoch(1), now, vec![]).unwrap();
+        Self { core, now, agents, demands, placed, running, launched }
+    }
+
     fn handle(&mut self, input: Input) -> Effects {
         let mut effects = Effects::default();
         self.core.handle(self.now, input, &mut effects);
@@ -60,6 +68,11 @@ impl Cluster {
         let rack =
             if random.u8(..20) == 0 { String::new() } else { format!(";rack:r{}", index % 24) };
         let resources = format!("cpus:{};mem:{}GiB", random.u8(1..6), random.u8(1..8));
+        self.add_agent_with(&resources, &rack);
+    }
+
+    fn add_agent_with(&mut self, resources: &str, rack: &str) {
+        let index = self.agents.len();
         let info = AgentInfo {
             id: index.to_string().parse().unwrap(),
             hostname: format!("h{index}").parse().unwrap(),
@@ -79,6 +92,12 @@ impl Cluster {
     }
 
     fn add_framework(&mut self, roles: usize, random: &mut Rng) {
+        let shape = format!("cpus:{};mem:{}GiB", random.u8(1..4), random.u8(1..5));
+        let constraints = CONSTRAINTS[self.demands.len() % CONSTRAINTS.len()];
+        self.add_framework_with(roles, &shape, random.u64(20..120), constraints);
+    }
+
+    fn add_framework_with(&mut self, roles: usize, shape: &str, count: u64, constraints: &[&str]) {
         let index = self.demands.len();
         let info = FrameworkInfo {
             name: format!("f{index}").parse().unwrap(),
@@ -88,10 +107,8 @@ impl Cluster {
         };
         let subscribe = Subscribe { info, instance: "i".parse().unwrap(), claim: Claim::TakeOver };
         self.call(index, Call::Subscribe(subscribe));
-        let shape = format!("cpus:{};mem:{}GiB", random.u8(1..4), random.u8(1..5));
         let key = index.to_string().parse().unwrap();
-        let mut demand = Demand::new(key, shape.parse().unwrap(), random.u64(20..120));
-        let constraints = CONSTRAINTS[index % CONSTRAINTS.len()];
+        let mut demand = Demand::new(key, shape.parse().unwrap(), count);
         demand.constraints = constraints.iter().map(|it| it.parse().unwrap()).collect();
         self.demands.push(demand.clone());
         self.placed.push(Vec::new());
@@ -164,12 +181,9 @@ impl Cluster {
 #[test]
 fn constraints_hold_spreads_are_even_and_nothing_that_fits_is_left() {
     for seed in 0..4 {
-        let (mut random, mut settings) = (Rng::with_seed(seed), Settings::default());
-        settings.trace_placements = true;
-        settings.placement = [PlacementPolicy::Pack, PlacementPolicy::Spread][seed as usize % 2];
-        let (now, agents, demands, placed, running, launched) = Default::default();
-        let core = Core::recover(settings, "c".parse().unwrap(), Epoch(1), now, vec![]).unwrap();
-        let mut cluster = Cluster { core, now, agents, demands, placed, running, launched };
+        let mut random = Rng::with_seed(seed);
+        let mut cluster =
+            Cluster::new([PlacementPolicy::Pack, PlacementPolicy::Spread][seed as usize % 2]);
         (0..AGENTS).for_each(|_| cluster.add_agent(&mut random));
         for index in 0..FRAMEWORKS {
             cluster.add_framework(if seed < 2 { FRAMEWORKS } else { 5 }, &mut random);
@@ -181,6 +195,49 @@ fn constraints_hold_spreads_are_even_and_nothing_that_fits_is_left() {
             assert!(cluster.core.status().waiting_tasks != 0 && cluster.running.len() > ends);
             (0..ends).for_each(|_| cluster.finish(random.usize(..cluster.running.len())));
             cluster.tick();
+        }
+    }
+}
+
+/// Eight frameworks take the shapes in turn, on agents of 8 cpus and 8 GiB.
+fn handed_out(shapes: &[&str], count: u64) -> Vec<Vec<usize>> {
+    let mut cluster = Cluster::new(PlacementPolicy::Pack);
+    (0..AGENTS).for_each(|_| cluster.add_agent_with("cpus:8;mem:8GiB", ""));
+    for shape in shapes.iter().cycle().take(8) {
+        cluster.add_framework_with(8, shape, count, &[]);
+    }
+    cluster.tick();
+    cluster.placed
+}
+
+#[test]
+fn a_large_demand_gets_whole_agents_and_shares_stay_equal() {
+    for tasks in handed_out(&["cpus:1;mem:512MiB"], 10_000) {
+        let agents = BTreeSet::from_iter(&tasks).len();
+        assert_eq!(tasks.len(), AGENTS);
+        assert!(agents < AGENTS / 6, "its tasks are on {agents} agents");
+    }
+}
+
+#[test]
+fn gathering_tasks_takes_no_more_agents_than_packing_them() {
+    let agents = |placed: Vec<Vec<usize>>| BTreeSet::from_iter(placed.concat()).len();
+    assert!(agents(handed_out(&["cpus:1;mem:512MiB"], 99)) <= 99 + 1);
+    // Two of each fill an agent, which holds only two of one alone.
+    assert!(agents(handed_out(&["cpus:3;mem:1GiB", "cpus:1;mem:3GiB"], 100)) <= 200 + 4);
+}
+
+#[test]
+fn no_offer_is_rescinded_while_other_agents_are_free() {
+    for placement in [PlacementPolicy::Pack, PlacementPolicy::Spread] {
+        let mut cluster = Cluster::new(placement);
+        (0..AGENTS).for_each(|_| cluster.add_agent_with("cpus:1;mem:1GiB", ""));
+        for _ in 0..2 {
+            cluster.add_framework_with(2, "cpus:1;mem:1GiB", AGENTS as u64 / 2, &[]);
+            let messages = cluster.handle(Input::Tick).messages;
+            let is_offer = |it: &Message| matches!(it, Message::Scheduler(_, Event::Offer(_)));
+            assert!(messages.iter().all(is_offer) && messages.len() == AGENTS / 2);
+            cluster.now = cluster.now + Duration::from_secs(1);
         }
     }
 }

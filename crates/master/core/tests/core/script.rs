@@ -69,6 +69,9 @@ pub fn run(world: &mut World, line: &str) {
             world.master.now = world.master.now + duration(span);
             world.input(Input::Paused(duration(span)));
         }
+        ["master", "is", "behind", "with", name] => {
+            world.input(Input::Behind(world.frameworks[name].session.unwrap()));
+        }
         ["master", "saves"] => {
             world.settle();
             world.master.save();

@@ -98,13 +98,19 @@ impl<'a> Search<'a> {
     /// Shows `visit` a few agents from each shelf, in the policy's order, until it returns false.
     fn skim(&self, aisle: &Aisle, scarce: bool, mut visit: impl FnMut(AgentKey) -> bool) {
         let (shape, packs) = (self.shape(), self.policy() == PlacementPolicy::Pack);
-        let mut shelves = aisle.candidates(shape, scarce);
-        while let Some(mut shelf) = if packs { shelves.next() } else { shelves.next_back() } {
+        // What is free comes first, or a sample could hold only offers that it would rescind.
+        let mut both = [false, true].map(|ripe| aisle.candidates(shape, scarce, ripe));
+        let mut next =
+            || both.iter_mut().find_map(|it| if packs { it.next() } else { it.next_back() });
+        while let Some(mut shelf) = next() {
             let (mut taken, mut seen) = (0, 0);
             while taken < PER_SHELF
                 && seen < PER_SHELF + RULED_OUT
                 && let Some(agent) = if packs { shelf.next() } else { shelf.next_back() }
             {
+                if !self.has_unplanned_room(agent, shape) {
+                    continue;
+                }
                 seen += 1;
                 if self.is_allowed(agent) {
                     taken += 1;
@@ -129,6 +135,12 @@ impl<'a> Search<'a> {
     fn has_enough(&self, agent: AgentKey) -> bool {
         let stock = self.core.allocator.shelves.stock(agent);
         self.want.open || stock.is_some_and(|stock| stock.may_hold(self.shape()))
+    }
+
+    fn has_unplanned_room(&self, agent: AgentKey, shape: Stock) -> bool {
+        let Allocator { plans, shelves, .. } = &self.core.allocator;
+        !plans.has_any_on(agent)
+            || shelves.stock(agent).is_some_and(|stock| plans.room(agent, stock, shape) != 0)
     }
 
     pub(super) fn source_of(&self, site: SiteKey, scope: Scope) -> Source<'a> {
@@ -165,7 +177,8 @@ impl<'a> Search<'a> {
         let shape = self.shape();
         sources.iter().all(|source| match *source {
             Source::Aisle(aisle) => {
-                let agents = aisle.candidates(shape, scarce).flatten();
+                let shelves = [false, true].map(|ripe| aisle.candidates(shape, scarce, ripe));
+                let agents = shelves.into_iter().flatten().flatten();
                 agents.filter(|&it| self.has_enough(it)).all(&mut visit)
             }
             Source::List(agents, shelves) => {
@@ -196,7 +209,8 @@ impl<'a> Search<'a> {
         let mut add = |agent: AgentKey| {
             if let Some(stock) = self.core.allocator.shelves.stock(agent) {
                 let order = stock.order(agent);
-                agents.push((if packs { order } else { !order }, agent));
+                let order = if packs { order } else { (u128::MAX >> 1) - order };
+                agents.push((u128::from(stock.ripe) << 127 | order, agent));
             }
             true
         };

@@ -1,0 +1,67 @@
+//! The inputs that one stream has ready, on their way to the core together.
+//!
+//! Senders take turns at a full inbox. With one input to a turn, a framework that speaks for
+//! thousands of tasks would get no more than each agent that sends a heartbeat.
+
+use std::pin::pin;
+use std::task::Poll;
+
+use allot_core::{Input, SessionId};
+use allot_model::agent::Report;
+use tonic::Status;
+
+use crate::inbox::{Inbox, Mail};
+
+const MOST_INPUTS: usize = 64;
+/// It is sent once its messages took this much on the wire.
+const MOST_BYTES: usize = 32 * 1024;
+
+pub(super) struct Bundle<'a> {
+    inbox: &'a Inbox,
+    session: SessionId,
+    inputs: Vec<Input>,
+    bytes: usize,
+}
+
+impl<'a> Bundle<'a> {
+    pub fn new(inbox: &'a Inbox, session: SessionId) -> Self {
+        Self { inbox, session, inputs: Vec::new(), bytes: 0 }
+    }
+
+    pub async fn add(&mut self, input: Input, bytes: usize) -> Result<(), Status> {
+        // Registrations have their own room.
+        if matches!(input, Input::Agent(_, Report::Register(_))) {
+            self.send().await?;
+            return self.inbox.send(Mail::From(self.session, input), bytes).await;
+        }
+        self.inputs.push(input);
+        self.bytes += bytes;
+        if self.inputs.len() >= MOST_INPUTS || self.bytes >= MOST_BYTES {
+            if self.inbox.is_crowded() {
+                self.inputs.push(Input::Behind(self.session));
+            }
+            self.send().await?;
+        }
+        Ok(())
+    }
+
+    /// Awaits `future`. No input waits along with it.
+    pub async fn during<T>(&mut self, future: impl Future<Output = T>) -> Result<T, Status> {
+        let mut future = pin!(future);
+        match std::future::poll_fn(|context| Poll::Ready(future.as_mut().poll(context))).await {
+            Poll::Ready(value) => Ok(value),
+            Poll::Pending => {
+                self.send().await?;
+                Ok(future.await)
+            }
+        }
+    }
+
+    pub async fn send(&mut self) -> Result<(), Status> {
+        if self.inputs.is_empty() {
+            return Ok(());
+        }
+        let (inputs, bytes) = (std::mem::take(&mut self.inputs), std::mem::take(&mut self.bytes));
+        self.inbox.send(Mail::Several(self.session, inputs), bytes).await
+    }
+}
