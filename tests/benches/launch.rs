@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use allot_sdk::{Event, Framework, Outcome, Task, TaskState};
-use allot_tests::{Cluster, DEADLINE, Group, within_deadline};
+use allot_tests::{Cluster, DEADLINE, Group, Memory, within_deadline};
 use anyhow::{Context, Result, bail, ensure};
 
 const ROUNDS: usize = 3;
@@ -84,11 +84,7 @@ fn daemons_kib(cluster: &Cluster) -> Result<[f64; 2]> {
     let mut daemons = cluster.processes();
     daemons.retain(|pid| !tasks.contains(pid));
     ensure!(daemons.len() == 3, "expected master, agent and supervisor; found {daemons:?}");
-    let pss = |pid: &u32| -> Result<f64> {
-        let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
-        let line = rollup.lines().find_map(|line| line.strip_prefix("Pss:")).context("no Pss")?;
-        Ok(line.trim_end_matches("kB").trim().parse()?)
-    };
+    let pss = |&pid: &u32| Ok(Memory::Proportional.mib(pid)? * 1024.0);
     let master = cluster.master.pid();
     Ok([pss(&master)?, daemons.iter().filter(|&&pid| pid != master).map(pss).sum::<Result<_>>()?])
 }

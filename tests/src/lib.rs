@@ -22,6 +22,7 @@ mod port;
 mod process;
 mod secured;
 mod site;
+mod usage;
 mod wait;
 
 pub use binaries::binary;
@@ -33,4 +34,5 @@ pub use port::ReservedPort;
 pub use process::{Finished, Process};
 pub use secured::Secured;
 pub use site::{Site, is_alive, is_root};
+pub use usage::{Memory, cpu_seconds};
 pub use wait::{DEADLINE, wait_for, wait_until, within_deadline};

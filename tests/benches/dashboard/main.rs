@@ -10,8 +10,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use allot_sdk::{Demand, Framework};
-use allot_tests::Cluster;
-use anyhow::{Context, Result, bail, ensure};
+use allot_tests::{Cluster, cpu_seconds};
+use anyhow::{Result, bail, ensure};
 
 use self::fleet::{Fleet, TOO_MANY_CPUS};
 
@@ -73,12 +73,7 @@ fn client() -> ureq::Agent {
 
 /// The part of a core that the process uses during `work`.
 fn cores(pid: u32, work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    let seconds = || {
-        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
-        let fields = stat.rsplit_once(") ").context("an unreadable stat file")?.1.split(' ');
-        let ticks: Result<f64, _> = fields.skip(11).take(2).map(str::parse::<f64>).sum();
-        anyhow::Ok(ticks? / 100.0)
-    };
+    let seconds = || cpu_seconds(pid);
     let (began, before) = (Instant::now(), seconds()?);
     work()?;
     Ok((seconds()? - before) / began.elapsed().as_secs_f64())
