@@ -83,8 +83,9 @@ async fn four_engines_end_with_a_quarter_of_the_memory_each_and_idle_executors_g
     let is_idle_executor = |task: &serde_json::Value| task["is_executor"] == true;
     assert!(revoked.iter().all(is_idle_executor), "{revoked:?}");
     assert!(revoked.iter().all(|task| task["reason"] == "fair_share"), "{revoked:?}");
-    // Four for the second, and two for each of the others.
-    assert_eq!(revoked.len(), 8, "{revoked:?}");
+    // Four for the second, and two for each of the others. If the third takes both from one, that
+    // one may win another back before the fourth comes.
+    assert!((8..=9).contains(&revoked.len()), "{revoked:?}");
 }
 
 #[tokio::test]
