@@ -26,7 +26,7 @@ use crate::cgroups::Layout;
 use crate::ending::{self, Known};
 use crate::launcher::Rejection;
 use crate::state::TaskRecord;
-use crate::supervisor::wire::{Abandon, Adoption, End, Launch, Request, Started};
+use crate::supervisor::wire::{Abandon, Adoption, Cause, End, Launch, Request, Started};
 
 /// Ended tasks whose sandbox and output are kept, and whose ids are refused.
 const RETIRED_TASKS: usize = 10_000;
@@ -45,9 +45,19 @@ struct Task {
     record: TaskRecord,
     /// Unless a supervisor has been handed it, and has not handed it back.
     launch: Option<Box<Launch>>,
+    /// A copy of what a supervisor has been handed, until the task starts. It may exit unread.
+    handed: Option<Box<Launch>>,
     stored: bool,
     doomed: bool,
     verdicts: Verdicts,
+}
+
+impl Task {
+    fn hand_over(&mut self) -> Option<Request> {
+        let launch = self.launch.take()?;
+        self.handed = Some(launch.clone());
+        Some(Request::Launch(launch))
+    }
 }
 
 pub(crate) struct Ledger {
@@ -84,6 +94,7 @@ impl Ledger {
             doomed: record.health.as_ref().is_some_and(|health| health.fatal.is_some()),
             record,
             launch: None,
+            handed: None,
             stored: true,
         };
         let mut ledger = Self {
@@ -215,6 +226,9 @@ impl Ledger {
     }
 
     pub fn ended(&mut self, end: &End) {
+        if end.cause() == Cause::NoTrace && self.launch_again(&end.id) {
+            return;
+        }
         if let Some(unix_micros) = end.started_unix_micros {
             self.started(&Started { id: end.id.clone(), unix_micros, leader: None });
         }
@@ -227,6 +241,14 @@ impl Ledger {
             // Told again. The next commit is followed by word to forget it.
             _ => self.changed.extend(end.id.parse::<TaskId>()),
         }
+    }
+
+    /// The last supervisor never got to this launch. It goes to the next, and to no third.
+    fn launch_again(&mut self, id: &str) -> bool {
+        let task = self.tasks.get_mut(id).filter(|task| self.may_launch && !task.doomed);
+        let Some(launch) = task.and_then(|task| task.handed.take()) else { return false };
+        self.effects.requests.extend([Request::Forget(id.into()), Request::Launch(launch)]);
+        true
     }
 
     /// The supervisor is stopping, so this launch and later ones wait for the next.
@@ -251,7 +273,7 @@ impl Ledger {
             let request = if strangers.remove(id.as_str()) {
                 task.doomed.then(|| task.kill_request(id))
             } else if task.launch.is_some() {
-                task.launch.take_if(|_| task.stored).map(Request::Launch)
+                task.stored.then(|| task.hand_over()).flatten()
             } else {
                 let TaskRecord { terms, leader, ref cgroups, ref boot_id, .. } = task.record;
                 let adoption = (*boot_id == self.boot_id).then_some(Adoption { terms, leader });
@@ -302,8 +324,7 @@ impl Ledger {
                 self.request(Request::Forget(id.to_string()));
             } else if let Some(task) = self.tasks.get_mut(&id) {
                 task.stored = true;
-                let launch = task.launch.take_if(|_| self.may_launch);
-                self.effects.requests.extend(launch.map(Request::Launch));
+                self.effects.requests.extend(self.may_launch.then(|| task.hand_over()).flatten());
                 self.verdicts_stored(&id);
             }
         }
@@ -333,6 +354,7 @@ impl Ledger {
         let task = Task {
             record,
             launch: None,
+            handed: None,
             stored: false,
             doomed: false,
             verdicts: Verdicts::default(),
@@ -343,6 +365,7 @@ impl Ledger {
     fn report(&mut self, mut status: TaskStatus) {
         self.close_executor(&mut status);
         let Some(task) = self.tasks.get_mut(&status.task) else { return };
+        task.handed = None;
         task.add_health(&mut status);
         let record = &mut task.record;
         record.started |= status.state == TaskState::Running;

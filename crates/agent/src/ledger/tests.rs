@@ -1,7 +1,6 @@
 //! Orders, notices and commits in the orders that matter.
 
 use super::*;
-use crate::supervisor::wire::Cause;
 
 const NOW: Time = Time::from_micros(1);
 
@@ -64,6 +63,21 @@ fn a_task_starts_only_once_stored_and_only_once() {
     launch(&mut ledger, "a");
     commit(&mut ledger);
     expect(&mut ledger, &["launch b"]);
+}
+
+#[test]
+fn a_launch_that_a_supervisor_never_read_goes_to_the_next_and_to_no_third() {
+    let mut ledger = supervised();
+    launch(&mut ledger, "a");
+    commit(&mut ledger);
+    expect(&mut ledger, &["launch a"]);
+    for follows in [&["forget a", "launch a"][..], &["a #1 dropped"]] {
+        ledger.supervisor_left();
+        ledger.supervisor_arrived(Vec::new());
+        expect(&mut ledger, &["abandon a"]);
+        ledger.ended(&End { id: "a".into(), cause: Cause::NoTrace.into(), ..End::default() });
+        expect(&mut ledger, follows);
+    }
 }
 
 #[test]
