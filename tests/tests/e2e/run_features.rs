@@ -118,7 +118,7 @@ fn health_is_reported_as_it_changes_and_ends_a_task_that_stays_unwell() {
     let cluster = Cluster::with_agent(&["--resources", &resources]);
     for probe in [&["--health-tcp"][..], &["--health-http", "/ready"]] {
         let ran = run(&cluster, &[&quick[..], probe].concat(), "exec sleep 600");
-        assert_says(ran, "failed its health check");
+        assert_says(ran, "was stopped: its health check failed");
     }
 }
 

@@ -72,10 +72,7 @@ impl Core {
             return Ok(());
         }
         let unless_forced = |problem: String| {
-            Err(Refusal::new(
-                RefusalKind::Conflict,
-                format!("{problem}; force it to set it anyway"),
-            ))
+            Err(Refusal::new(RefusalKind::Conflict, format!("{problem}; it is set only by force")))
         };
         let promised = &self.accounts[self.accounts.root].children_promised;
         let is_beyond =
