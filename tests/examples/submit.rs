@@ -5,10 +5,13 @@
 //! `{"command": ["/bin/true"], "count": 100, "cwd": "/tmp"}`, and is answered with `succeeded COUNT`
 //! or `failed: WHY`.
 
+use std::os::fd::AsFd;
+
 use allot_sdk::{Event, Framework, Outcome, Task};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::unix::pipe;
 
 async fn run(framework: &mut Framework, line: &str) -> Result<u64> {
     let mut batch: Value = serde_json::from_str(line)?;
@@ -32,7 +35,9 @@ async fn main() -> Result<()> {
     let master = std::env::args().nth(1).context("usage: submit MASTER")?;
     let mut framework = Framework::builder("submit").connect(&master).await?;
     println!("ready");
-    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    // Tokio's own stdin would add a thread's wake-up to each submission.
+    let input = pipe::Receiver::from_owned_fd(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let mut lines = BufReader::new(input.context("the input must be a pipe")?).lines();
     while let Some(line) = lines.next_line().await? {
         match run(&mut framework, &line).await {
             Ok(count) => println!("succeeded {count}"),

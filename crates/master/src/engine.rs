@@ -121,13 +121,12 @@ impl Engine {
     fn receive(&mut self, mail: Mail) {
         match mail {
             Mail::Opened(session, peer) => self.peers.open(session, peer),
-            Mail::From(session, input) => {
-                if self.peers.is_open(session) {
-                    self.handle(input);
+            Mail::From(session, inputs) => {
+                for input in inputs {
+                    if self.peers.is_open(session) {
+                        self.handle(input);
+                    }
                 }
-            }
-            Mail::Several(session, inputs) => {
-                inputs.into_iter().for_each(|input| self.receive(Mail::From(session, input)));
             }
             Mail::Ended(session, status) => {
                 self.peers.close(session, status);

@@ -177,7 +177,7 @@ impl FrameworkSession {
     }
 
     async fn input(&self, input: Input, bytes: usize) -> Result<(), Refusal> {
-        self.inbox.send(Mail::From(self.id, input), bytes).await.map_err(refusal)
+        self.inbox.send(Mail::From(self.id, vec![input]), bytes).await.map_err(refusal)
     }
 
     /// The next event, or why there are no more, or `None` after a teardown. Safe to cancel.

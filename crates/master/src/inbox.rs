@@ -26,9 +26,7 @@ pub(crate) const READS: usize = 256;
 pub(crate) enum Mail {
     Opened(SessionId, Peer),
     /// Dropped if the session has been closed meanwhile.
-    From(SessionId, Input),
-    /// As so many of `From`, in one turn.
-    Several(SessionId, Vec<Input>),
+    From(SessionId, Vec<Input>),
     /// Ends the session's stream, after the answers to what came before.
     Ended(SessionId, Option<Status>),
     Command(Command, oneshot::Sender<Result<Done, Refusal>>),
@@ -58,9 +56,15 @@ pub(crate) struct Signals {
     engine: OnceLock<Thread>,
     durable: AtomicU64,
     stop: AtomicBool,
+    /// Set if the core began with tasks to adopt.
+    wants_receipts: bool,
 }
 
 impl Signals {
+    pub(crate) fn of(core: &Core) -> Self {
+        Self { wants_receipts: core.is_adopting(), ..Self::default() }
+    }
+
     /// Names the thread that parks while there is nothing to do.
     pub(crate) fn attach(&self, engine: Thread) {
         self.engine.get_or_init(|| engine);
@@ -134,20 +138,24 @@ impl Inbox {
         [("inputs", bytes.div_ceil(LEAST_WEIGHT)), ("reads", reads)]
     }
 
+    pub(crate) fn wants_receipts(&self) -> bool {
+        self.signals.wants_receipts
+    }
+
     pub(crate) fn is_crowded(&self) -> bool {
         self.mail_room.available_permits() < INPUT_BYTES / 2
     }
 
     /// Queues mail that took `bytes` on the wire, waiting for room.
     pub(crate) async fn send(&self, mail: Mail, bytes: usize) -> Result<(), Status> {
-        let (room, size) = match mail {
-            Mail::From(_, Input::Agent(_, Report::Register(_))) => {
+        let inputs = if let Mail::From(_, inputs) = &mail { &inputs[..] } else { &[] };
+        let (room, size) = match inputs {
+            [Input::Agent(_, Report::Register(_))] => {
                 (&self.registration_room, REGISTRATIONS * LEAST_WEIGHT)
             }
             _ => (&self.mail_room, INPUT_BYTES),
         };
-        let count = if let Mail::Several(_, inputs) = &mail { inputs.len() } else { 1 };
-        let weight = bytes.max(count * LEAST_WEIGHT).min(size);
+        let weight = bytes.max(inputs.len().max(1) * LEAST_WEIGHT).min(size);
         let room = room.clone().acquire_many_owned(weight as u32).await;
         self.mail.send((mail, room.map_err(|_| stopping())?)).map_err(|_| stopping())?;
         self.signals.wake();
@@ -209,7 +217,7 @@ mod tests {
         let send = |report| {
             let (inbox, session) = (inbox.clone(), inbox.next_session());
             tokio::spawn(async move {
-                inbox.send(Mail::From(session, Input::Agent(session, report)), 100).await
+                inbox.send(Mail::From(session, vec![Input::Agent(session, report)]), 100).await
             })
         };
         (0..10_000).for_each(|_| drop(send(register.clone())));
@@ -223,7 +231,7 @@ mod tests {
         let mut are_heartbeats = Vec::new();
         for _ in 0..10_000 {
             are_heartbeats.extend(queues.mail.try_iter().map(|(mail, _room)| {
-                matches!(mail, Mail::From(_, Input::Agent(_, Report::Heartbeat)))
+                matches!(mail, Mail::From(_, it) if matches!(it[..], [Input::Agent(_, Report::Heartbeat)]))
             }));
             tokio::task::yield_now().await;
         }

@@ -41,7 +41,7 @@ impl Reign {
         sink.commit(identity)?;
         let status = core.status();
 
-        let signals = Arc::new(Signals::default());
+        let signals = Arc::new(Signals::of(&core));
         let (inbox, queues) = Inbox::new(signals.clone());
         let (fail, failures) = mpsc::unbounded_channel();
         let encode = |change, batch: &mut _| {

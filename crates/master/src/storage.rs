@@ -66,8 +66,8 @@ fn key_of(key: &RecordKey) -> String {
     match key {
         RecordKey::Agent(id) => format!("agent/{id}"),
         RecordKey::Framework(id) => format!("framework/{id}"),
-        RecordKey::Task(id) => format!("task/{id}"),
-        RecordKey::Progress(id) => format!("progress/{id}"),
+        RecordKey::Task(id) => ["task/", id.as_str()].concat(),
+        RecordKey::Progress(id) => ["progress/", id.as_str()].concat(),
         RecordKey::Note(framework, key) => format!("note/{framework}/{key}"),
         RecordKey::Token(id) => format!("{TOKEN_PREFIX}{id}"),
         RecordKey::Role(role) => format!("role/{role}"),

@@ -107,7 +107,7 @@ pub struct TaskSpec {
     /// After running this long it is killed, and has failed.
     pub time_limit: Option<Duration>,
     /// How the agent tells whether it is well.
-    pub health: Option<HealthCheck>,
+    pub health: Option<Box<HealthCheck>>,
     /// Put into its sandbox before it starts, in order.
     pub files: Vec<File>,
     /// Set if it came through the Mesos API. Its overhead is then overcommitted.
@@ -146,7 +146,7 @@ impl TaskSpec {
             .files
             .iter()
             .flat_map(File::texts)
-            .chain(self.health.iter().flat_map(HealthCheck::texts));
+            .chain(self.health.iter().flat_map(|it| it.texts()));
         let texts = self.command.texts().chain(labels).chain([&self.name]).chain(features);
         texts.map(|text| text.len() + 8).sum()
     }

@@ -7,6 +7,7 @@ use allot_model::agent::{
 use allot_model::{
     Epoch, Invalid, Reservations, Resources, Time, check_overhead, check_reservations, limits,
 };
+use prost::Message;
 
 use crate::fields::{
     self, heartbeat_interval, millis, optional, present, read_all, read_attributes, required,
@@ -129,8 +130,9 @@ impl TryFrom<v1::Condition> for Condition {
 
 impl From<HeldTask> for v1::HeldTask {
     fn from(HeldTask { id, resources, started, ended, assignment }: HeldTask) -> Self {
-        let assignment = assignment.map(|it| (*it).into());
-        Self { id: id.to_string(), resources: Some(resources.into()), started, ended, assignment }
+        let receipt = assignment.map(|it| v1::Assignment::from(*it).encode_to_vec());
+        let (resources, receipt) = (Some(resources.into()), receipt.unwrap_or_default());
+        Self { id: id.to_string(), resources, started, ended, receipt }
     }
 }
 
@@ -138,8 +140,12 @@ impl TryFrom<v1::HeldTask> for HeldTask {
     type Error = Invalid;
 
     fn try_from(message: v1::HeldTask) -> Result<Self, Invalid> {
-        let v1::HeldTask { id, resources, started, ended, assignment } = message;
-        let assignment = assignment.map(|it| it.try_into().map(Box::new)).transpose()?;
+        let v1::HeldTask { id, resources, started, ended, receipt } = message;
+        let read = || {
+            let unreadable = |why| Invalid::new(format!("a task's receipt is unreadable: {why}"));
+            v1::Assignment::decode(&*receipt).map_err(unreadable)?.try_into().map(Box::new)
+        };
+        let assignment = (!receipt.is_empty()).then(read).transpose()?;
         Ok(Self { id: id.parse()?, resources: granted(resources)?, started, ended, assignment })
     }
 }
@@ -207,7 +213,7 @@ impl From<Assignment> for v1::Assignment {
     fn from(assignment: Assignment) -> Self {
         Self {
             task: Some(assignment.task.into()),
-            framework_name: assignment.framework.to_string(),
+            framework_name: assignment.framework.as_str().into(),
             resources: Some(assignment.resources.into()),
             overhead: write_overhead(assignment.overhead),
             origin: assignment.origin.map(|it| (*it).into()),
@@ -232,9 +238,9 @@ impl TryFrom<v1::Assignment> for Assignment {
 impl From<Origin> for v1::Origin {
     fn from(origin: Origin) -> Self {
         Self {
-            framework_id: origin.framework.to_string(),
+            framework_id: origin.framework.as_str().into(),
             failover_timeout_millis: millis(origin.failover_timeout),
-            role: origin.role.to_string(),
+            role: origin.role.as_str().into(),
             offer_id: origin.offer.to_string(),
             demand_key: fields::text_or_empty(origin.demand),
             principal: fields::text_or_empty(origin.principal),
@@ -277,15 +283,16 @@ impl From<Order> for v1::AgentOrder {
                 })
             }
             Order::Launch(assignment) => WireOrder::Launch((*assignment).into()),
-            Order::Kill(task) => {
-                WireOrder::Kill(v1::TaskRef { task_id: task.to_string(), agent_id: String::new() })
-            }
+            Order::Kill(task) => WireOrder::Kill(v1::TaskRef {
+                task_id: task.as_str().into(),
+                agent_id: String::new(),
+            }),
             Order::KillWithin { task, grace } => WireOrder::KillWithin(v1::KillWithin {
-                task_id: task.to_string(),
+                task_id: task.as_str().into(),
                 grace_millis: millis(grace),
             }),
             Order::Acknowledge { task, sequence } => {
-                WireOrder::Acknowledge(v1::Acknowledge { task_id: task.to_string(), sequence })
+                WireOrder::Acknowledge(v1::Acknowledge { task_id: task.as_str().into(), sequence })
             }
             Order::Message(message) => WireOrder::Message(message.into()),
             Order::Heartbeat => WireOrder::Heartbeat(v1::Heartbeat {}),

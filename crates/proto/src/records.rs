@@ -142,12 +142,12 @@ impl TryFrom<store::Record> for Record {
 fn write_task(task: TaskRecord) -> store::Task {
     store::Task {
         spec: Some(task.spec.into()),
-        framework_id: task.framework.to_string(),
-        framework_name: task.framework_name.to_string(),
+        framework_id: task.framework.as_str().into(),
+        framework_name: task.framework_name.as_str().into(),
         principal: text_or_empty(task.principal),
-        role: task.role.to_string(),
-        agent_id: task.agent.to_string(),
-        hostname: task.hostname.to_string(),
+        role: task.role.as_str().into(),
+        agent_id: task.agent.as_str().into(),
+        hostname: task.hostname.as_str().into(),
         offer_id: task.offer.to_string(),
         demand_key: text_or_empty(task.demand),
         priority: task.priority,

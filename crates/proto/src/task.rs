@@ -23,7 +23,7 @@ impl From<TaskSpec> for v1::TaskSpec {
             other => unreachable!("{other:?} has no form on the wire"),
         };
         Self {
-            id: spec.id.to_string(),
+            id: spec.id.as_str().into(),
             name: spec.name,
             resources: Some(spec.resources.into()),
             command: Some(v1::Command { argv, env, cwd, user, program }),
@@ -33,7 +33,7 @@ impl From<TaskSpec> for v1::TaskSpec {
             kind,
             cpu_cap: spec.cpu_cap,
             time_limit_millis: spec.time_limit.map(millis),
-            health: spec.health.map(Into::into),
+            health: spec.health.map(|it| (*it).into()),
             files: write_all(spec.files),
             mesos: spec.mesos.map(|it| v1::MesosTask {
                 task_id: it.task_id,
@@ -70,7 +70,7 @@ impl TryFrom<v1::TaskSpec> for TaskSpec {
         };
         spec.cpu_cap = message.cpu_cap;
         spec.time_limit = message.time_limit_millis.map(Duration::from_millis);
-        spec.health = message.health.map(TryInto::try_into).transpose()?;
+        spec.health = message.health.map(|it| it.try_into().map(Box::new)).transpose()?;
         spec.files = read_all(message.files)?;
         spec.mesos = message.mesos.map(|it| {
             let mut mesos = Box::<MesosTask>::default();
@@ -162,7 +162,7 @@ pub(crate) fn read_reason(number: i32) -> Option<Reason> {
 impl From<TaskStatus> for v1::TaskStatus {
     fn from(status: TaskStatus) -> Self {
         Self {
-            task_id: status.task.to_string(),
+            task_id: status.task.as_str().into(),
             sequence: status.sequence,
             state: v1::TaskState::from(status.state).into(),
             time_unix_micros: status.time.as_micros(),

@@ -31,7 +31,7 @@ fn every_kind_of_task_file_and_probe_survives() {
         let mut check = HealthCheck::new(probe);
         [check.interval, check.timeout, check.start_period] = [1, 2, 0].map(Duration::from_secs);
         check.max_failures = 0;
-        spec.health = Some(check);
+        spec.health = Some(check.into());
         survives(&spec);
     }
 }

@@ -48,7 +48,7 @@ pub(crate) struct Common {
     required: Enforcement,
     cpu_cap: bool,
     time_limit: Option<Duration>,
-    health: Option<HealthCheck>,
+    health: Option<Box<HealthCheck>>,
     files: Vec<File>,
 }
 
@@ -155,7 +155,7 @@ impl Task {
     /// Has the agent probe the task while it runs. Each new verdict is an
     /// [`Event::HealthChanged`](crate::Event::HealthChanged).
     pub fn health(self, check: HealthCheck) -> Self {
-        self.change(|common| common.health = Some(check))
+        self.change(|common| common.health = Some(check.into()))
     }
 
     /// Puts a file into the sandbox before the task starts. A task may have 64, with 256 KiB of

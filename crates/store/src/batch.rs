@@ -1,6 +1,6 @@
 //! A set of writes that is stored all or not at all.
 
-use std::collections::BTreeMap;
+use foldhash::{HashSet, HashSetExt};
 
 use crate::Error;
 
@@ -9,12 +9,16 @@ pub const KEY_BYTES: usize = 320;
 /// The longest value.
 pub const VALUE_BYTES: usize = 64 * 1024 * 1024;
 
+/// A key, with its new value or `None` for its removal.
+pub type Write<'a> = (&'a [u8], Option<&'a [u8]>);
+
 /// Writes that are stored all or not at all. Of several to one key, the last counts.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Batch {
-    pub(crate) writes: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
-    /// Of all the writes made, superseded ones too: it measures work, not what will be stored.
-    pub(crate) bytes: usize,
+    /// Every key and value, one after another.
+    bytes: Vec<u8>,
+    /// The length of each key, and of its value.
+    lengths: Vec<(usize, Option<usize>)>,
 }
 
 impl Batch {
@@ -24,37 +28,54 @@ impl Batch {
     }
 
     /// Sets a key's value.
-    pub fn put(&mut self, key: impl Into<Vec<u8>>, value: impl Into<Vec<u8>>) {
-        let (key, value) = (key.into(), value.into());
-        self.bytes += key.len() + value.len();
-        self.writes.insert(key, Some(value));
+    pub fn put(&mut self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        self.push((key.as_ref(), Some(value.as_ref())));
     }
 
     /// Removes a key, if it is there.
-    pub fn delete(&mut self, key: impl Into<Vec<u8>>) {
-        let key = key.into();
-        self.bytes += key.len();
-        self.writes.insert(key, None);
+    pub fn delete(&mut self, key: impl AsRef<[u8]>) {
+        self.push((key.as_ref(), None));
     }
 
-    /// The number of keys written or removed.
+    pub(crate) fn push(&mut self, (key, value): Write) {
+        self.bytes.extend_from_slice(key);
+        self.bytes.extend_from_slice(value.unwrap_or_default());
+        self.lengths.push((key.len(), value.map(<[u8]>::len)));
+    }
+
+    pub(crate) fn append(&mut self, later: &Self) {
+        self.bytes.extend_from_slice(&later.bytes);
+        self.lengths.extend_from_slice(&later.lengths);
+    }
+
+    /// The number of writes that were made, superseded ones too.
     pub fn len(&self) -> usize {
-        self.writes.len()
+        self.lengths.len()
     }
 
     /// Whether there is nothing to store.
     pub fn is_empty(&self) -> bool {
-        self.writes.is_empty()
+        self.lengths.is_empty()
     }
 
     /// The bytes of all writes that were made, superseded ones too.
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes.len()
     }
 
-    /// Each key in order, with its new value or `None` for its removal.
-    pub fn writes(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
-        self.writes.iter().map(|(key, value)| (&**key, value.as_deref()))
+    /// All writes, in the order in which they were made.
+    pub fn writes(&self) -> impl Iterator<Item = Write<'_>> {
+        let mut rest = &self.bytes[..];
+        let mut take = move |length| rest.split_off(..length).expect("the lengths add up");
+        self.lengths.iter().map(move |&(key, value)| (take(key), value.map(&mut take)))
+    }
+
+    /// The last write to each key.
+    pub fn last_writes(&self) -> Vec<Write<'_>> {
+        let (mut seen, all) = (HashSet::with_capacity(self.len()), Vec::from_iter(self.writes()));
+        let mut last: Vec<_> = all.into_iter().rev().filter(|it| seen.insert(it.0)).collect();
+        last.reverse();
+        last
     }
 
     pub(crate) fn check_sizes(&self) -> Result<(), Error> {
@@ -62,19 +83,9 @@ impl Batch {
             true => Err(Error::TooLarge { what, bytes, limit }),
             false => Ok(()),
         };
-        self.writes().try_for_each(|(key, value)| {
-            within("key", key.len(), KEY_BYTES)?;
-            within("record", value.map_or(0, <[u8]>::len), VALUE_BYTES)
+        self.lengths.iter().try_for_each(|&(key, value)| {
+            within("key", key, KEY_BYTES)?;
+            within("record", value.unwrap_or(0), VALUE_BYTES)
         })
-    }
-}
-
-/// Gives what [`Batch::writes`] shows.
-impl IntoIterator for Batch {
-    type Item = (Vec<u8>, Option<Vec<u8>>);
-    type IntoIter = std::collections::btree_map::IntoIter<Vec<u8>, Option<Vec<u8>>>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.writes.into_iter()
     }
 }

@@ -3,11 +3,10 @@
 //! Each is the key's length (2 bytes), the value's length (4 bytes, all ones for a removal), the key
 //! and the value.
 
+use crate::Write;
+
 const HEAD_BYTES: usize = 6;
 const REMOVAL: u32 = u32::MAX;
-
-/// A key, with its new value or `None` for its removal.
-pub(crate) type Write<'a> = (&'a [u8], Option<&'a [u8]>);
 
 pub(crate) fn bytes_of((key, value): Write) -> usize {
     HEAD_BYTES + key.len() + value.map_or(0, <[u8]>::len)

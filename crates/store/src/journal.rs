@@ -46,9 +46,7 @@ impl Journal {
         let mut journal =
             Self { file, path, file_bytes, end: 0, checksum: salt, commits: 0, writes };
         while let Some((block, checksum)) = journal.next_frame(&bytes) {
-            for (key, value) in block::writes(block) {
-                journal.writes.writes.insert(key.into(), value.map(Into::into));
-            }
+            block::writes(block).for_each(|write| journal.writes.push(write));
             journal.pass(block.len(), checksum);
         }
         Ok(journal)
@@ -73,7 +71,7 @@ impl Journal {
     }
 
     /// Returns once the batch is durable.
-    pub(crate) fn append(&mut self, batch: Batch) -> Result<(), Error> {
+    pub(crate) fn append(&mut self, batch: &Batch) -> Result<(), Error> {
         let mut frame = vec![0; HEAD_BYTES];
         batch.writes().for_each(|write| block::push(&mut frame, write));
         let (head, block) = frame.split_at_mut(HEAD_BYTES);
@@ -86,7 +84,7 @@ impl Journal {
         self.file.write_all_at(&frame, self.end as u64).map_err(Error::io("write", &self.path))?;
         self.file.sync_data().map_err(Error::io("sync", &self.path))?;
         self.pass(block_bytes, sum);
-        self.writes.writes.extend(batch);
+        self.writes.append(batch);
         Ok(())
     }
 

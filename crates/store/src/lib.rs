@@ -17,7 +17,7 @@ mod store;
 mod tally;
 mod writer;
 
-pub use batch::{Batch, KEY_BYTES, VALUE_BYTES};
+pub use batch::{Batch, KEY_BYTES, VALUE_BYTES, Write};
 pub use directory::Format;
 pub use error::Error;
 pub use store::{Entry, Store};

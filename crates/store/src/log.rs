@@ -5,12 +5,13 @@
 //! of the log no longer counts, each batch also removes the oldest blocks, and appends again what
 //! still counts in them.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::block::{self, Write};
+use foldhash::{HashMap, HashSet, HashSetExt};
+
 use crate::pieces::{Edit, SMALL_BLOCK_BYTES};
-use crate::{Batch, Entry, Error};
+use crate::{Batch, Error, Write, block};
 
 /// So much may be wasted before any cleaning starts.
 const SLACK_BYTES: usize = 256 * 1024;
@@ -40,36 +41,36 @@ pub(crate) struct Log {
     total: Size,
 }
 
+/// A write that counts, and the index of its block.
+pub(crate) struct Live<'a> {
+    block: usize,
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+}
+
+pub(crate) fn live_records(blocks: &[Vec<u8>]) -> Vec<Live<'_>> {
+    let writes = blocks.iter().map(|block| block::writes(block).count()).sum();
+    let (mut settled, mut live) = (HashSet::with_capacity(writes), Vec::new());
+    // From the newest, so that each key is settled by the first write that is met.
+    for (block, bytes) in blocks.iter().enumerate().rev() {
+        let last = block::writes(bytes).filter(|write| settled.insert(write.0));
+        live.extend(last.filter_map(|(key, value)| Some(Live { block, key, value: value? })));
+    }
+    live
+}
+
 impl Log {
-    /// Also gives the records that are wanted.
-    pub(crate) fn replay(
-        blocks: &[Vec<u8>],
-        is_wanted: impl Fn(&[u8]) -> bool,
-    ) -> (Self, Vec<Entry>) {
-        let (mut log, mut entries) = (Self::default(), Vec::new());
-        log.blocks.resize(blocks.len(), Size::default());
-        let mut removed = HashSet::new();
-        // From the newest, so that each key is settled by the first write that is met.
-        for (number, block) in blocks.iter().enumerate().rev() {
-            let mut live_bytes = 0;
-            for write @ (key, value) in block::writes(block) {
-                let Some(value) = value else {
-                    removed.insert(key);
-                    continue;
-                };
-                if !log.places.contains_key(key) && !removed.contains(key) {
-                    let bytes = block::bytes_of(write);
-                    live_bytes += bytes;
-                    log.places
-                        .insert(key.into(), Place { block: number as u64, bytes: bytes as u32 });
-                    entries.extend(is_wanted(key).then(|| (key.to_vec(), value.to_vec())));
-                }
-            }
-            log.blocks[number] = Size { bytes: block.len(), live_bytes };
-            log.total.bytes += block.len();
-            log.total.live_bytes += live_bytes;
+    pub(crate) fn of(blocks: &[Vec<u8>], live: &[Live]) -> Self {
+        let mut log = Self::default();
+        log.blocks.extend(blocks.iter().map(|it| Size { bytes: it.len(), live_bytes: 0 }));
+        log.total.bytes = blocks.iter().map(Vec::len).sum();
+        log.places.reserve(live.len());
+        for &Live { block, key, value } in live {
+            let (block, bytes) = (block as u64, block::bytes_of((key, Some(value))));
+            log.sizes(block).into_iter().for_each(|size| size.live_bytes += bytes);
+            log.places.insert(key.into(), Place { block, bytes: bytes as u32 });
         }
-        (log, entries)
+        log
     }
 
     /// Adds `batch` to `edit`. With `read`, which gives the blocks in some pieces, it cleans too.
@@ -80,7 +81,7 @@ impl Log {
         read: Option<impl Fn(Range<u64>) -> Result<Vec<Vec<u8>>, Error>>,
     ) -> Result<(), Error> {
         let (stored, mut open, mut written) = (self.next_block(), Vec::new(), 0);
-        for write in batch.writes() {
+        for write in batch.last_writes() {
             written += block::bytes_of(write);
             self.append(write, &mut open, edit);
         }

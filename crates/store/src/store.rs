@@ -7,9 +7,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, RwLock};
 
+use foldhash::HashSet;
+
 use crate::directory::{self, Directory};
 use crate::journal::Journal;
-use crate::log::Log;
+use crate::log::{self, Log};
 use crate::pieces::{Edit, Seal};
 use crate::tally::Tally;
 use crate::{Batch, Error, Format, pieces};
@@ -116,13 +118,17 @@ impl Store {
             Some(State { seal, journal, .. }) => (seal.pieces.clone(), journal.writes.clone()),
             None => return Err(self.spoiled()),
         };
-        let is_current = |key: &[u8]| is_wanted(key) && !recent.writes.contains_key(key);
-        let (log, mut entries) = Log::replay(&self.blocks(pieces)?, is_current);
+        let (blocks, recent) = (self.blocks(pieces)?, recent.last_writes());
+        let live = log::live_records(&blocks);
         if let Some(state) = &mut *self.turn()? {
-            state.log.get_or_insert(log);
+            state.log.get_or_insert_with(|| Log::of(&blocks, &live));
         }
-        let recent = recent.into_iter().filter_map(|(key, value)| Some((key, value?)));
-        entries.extend(recent.filter(|(key, _)| is_wanted(key)));
+        let overwritten: HashSet<_> = recent.iter().map(|write| write.0).collect();
+        let older = live.into_iter().map(|it| (it.key, it.value));
+        let older = older.filter(|(key, _)| !overwritten.contains(key));
+        let all = older.chain(recent.into_iter().filter_map(|(key, value)| Some((key, value?))));
+        let mut entries: Vec<Entry> =
+            all.filter(|it| is_wanted(it.0)).map(|(key, it)| (key.into(), it.into())).collect();
         entries.sort_unstable_by(|left, right| left.0.cmp(&right.0));
         Ok(entries)
     }
@@ -137,8 +143,8 @@ impl Store {
         let mut state = turn.take().ok_or_else(|| self.spoiled())?;
         if !batch.is_empty() {
             match state.journal.has_room_for(&batch) {
-                true => state.journal.append(batch)?,
-                false => self.commit_to_sled(&mut state, batch)?,
+                true => state.journal.append(&batch)?,
+                false => self.commit_to_sled(&mut state, &batch)?,
             }
             self.tally.set(state.commits())?;
         }
@@ -147,14 +153,17 @@ impl Store {
     }
 
     /// Stores what the journal holds, and `batch` on top of it.
-    fn commit_to_sled(&self, state: &mut State, mut batch: Batch) -> Result<(), Error> {
+    fn commit_to_sled(&self, state: &mut State, batch: &Batch) -> Result<(), Error> {
         // Random, so that no record's content can be made to pass for a frame of a later round.
         let (commits, salt) = (state.commits() + 1, RandomState::new().hash_one(()) as u32);
         let mut all = state.journal.turn_over(salt);
-        all.writes.append(&mut batch.writes);
+        all.append(batch);
         let log = match &mut state.log {
             Some(log) => log,
-            none => none.insert(Log::replay(&self.blocks(state.seal.pieces.clone())?, |_| false).0),
+            none => {
+                let blocks = self.blocks(state.seal.pieces.clone())?;
+                none.insert(Log::of(&blocks, &log::live_records(&blocks)))
+            }
         };
         // A reader that comes after this look waits for its turn, and starts from the new seal.
         let may_clean = self.reading.try_write().is_ok();

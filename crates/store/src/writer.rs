@@ -96,7 +96,7 @@ fn write<T>(
         for changes in std::iter::once(first).chain(queued.try_iter()) {
             count += changes.len() as u64;
             changes.into_iter().for_each(|change| encode(change, &mut batch));
-            if batch.bytes >= GROUP_BYTES {
+            if batch.bytes() >= GROUP_BYTES {
                 break;
             }
         }

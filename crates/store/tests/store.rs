@@ -9,7 +9,7 @@ use allot_store::{Batch, Error, Format, KEY_BYTES, Store};
 
 const FORMAT: Format = Format { kind: "master", version: 2 };
 
-fn put(store: &Store, key: impl Into<Vec<u8>>, value: impl Into<Vec<u8>>) {
+fn put(store: &Store, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
     let mut batch = Batch::new();
     batch.put(key, value);
     store.commit(batch).unwrap();

@@ -105,7 +105,7 @@ impl Agent {
             resources: task.assignment.resources.clone(),
             started: true,
             ended: task.ended,
-            assignment: Some(task.assignment.clone()),
+            receipt: prost::Message::encode_to_vec(&task.assignment),
         };
         v1::Register {
             info: Some(info),

@@ -12,6 +12,10 @@ mod stage;
 use anyhow::{Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+/// As in `allot-master`.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// For frameworks, and for the files of this process.
 const SPARE_DESCRIPTORS: usize = 1000;
 

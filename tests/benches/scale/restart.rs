@@ -38,6 +38,12 @@ async fn come_back(mut framework: Framework, count: usize) -> Result<Framework> 
     settle(framework, count).await
 }
 
+fn show_memory(pid: u32) -> Result<()> {
+    let (now, most) = (Memory::Resident.mib(pid)?, Memory::Peak.mib(pid)?);
+    println!("memory                     {now:8.0} MiB, and {most:.0} MiB at most");
+    Ok(())
+}
+
 pub async fn measure(agents: usize) -> Result<()> {
     let mut cluster = Cluster::with_master(&[]);
     let mut stage = Stage::connect(&cluster.address(), agents).await?;
@@ -47,10 +53,11 @@ pub async fn measure(agents: usize) -> Result<()> {
     stage.gather(working).await?;
     until("all is stored", || cluster.json(["status"])["uncommitted_changes"] == 0).await?;
     println!("{tasks} tasks run on {agents} agents");
-    println!("most memory                {:8.0} MiB", Memory::Peak.mib(cluster.master.pid())?);
+    show_memory(cluster.master.pid())?;
 
     cluster.kill_master();
     until("every agent is cut off", || tally.connected.load(Relaxed) == 0).await?;
+    println!("the master is killed, and starts again");
     let began = Instant::now();
     cluster.restart_master();
     let pid = cluster.master.pid();
@@ -58,7 +65,8 @@ pub async fn measure(agents: usize) -> Result<()> {
     let working = stage.spread(|framework| come_back(framework, each));
     stage.gather(working).await?;
     until("every agent is back", || tally.connected.load(Relaxed) == agents).await?;
-    let (cpu, took, memory) = (cpu_seconds(pid)?, began.elapsed(), Memory::Peak.mib(pid)?);
+    let (cpu, took) = (cpu_seconds(pid)?, began.elapsed());
+    show_memory(pid)?;
 
     let running = cluster.tasks_in("running").len();
     ensure!(running == tasks, "{running} tasks of {tasks} run after the restart");
@@ -66,6 +74,5 @@ pub async fn measure(agents: usize) -> Result<()> {
     ensure!(tally.launched.load(Relaxed) == tasks, "a task was launched twice");
     println!("restart, CPU time          {cpu:8.2} s, of which {loading:.2} s before it listens");
     println!("restart, elapsed           {:8.2} s", took.as_secs_f64());
-    println!("most memory since          {memory:8.0} MiB");
     Ok(())
 }

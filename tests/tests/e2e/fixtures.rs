@@ -205,7 +205,7 @@ fn record_agent(file: &Path) {
     rig.launch(script("ended", "exit 3"));
     while !rig.next_update("ended").state.is_ended() {}
     let mut checked = script("checked", "exec sleep 600");
-    checked.health = Some(HealthCheck::new(Probe::Command(vec!["true".into()])));
+    checked.health = Some(HealthCheck::new(Probe::Command(vec!["true".into()])).into());
     for task in [checked, puppet(&rig, "executor")] {
         let id = task.id.to_string();
         rig.launch(task);

@@ -16,7 +16,7 @@ fn checked(id: &str, probe: Probe, change: impl FnOnce(&mut HealthCheck)) -> Tas
     (check.interval, check.timeout) = (Duration::from_millis(100), DEADLINE);
     check.start_period = Duration::ZERO;
     change(&mut check);
-    task.health = Some(check);
+    task.health = Some(check.into());
     task
 }
 

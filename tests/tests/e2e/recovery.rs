@@ -177,7 +177,7 @@ fn after_a_reboot_tasks_are_lost_and_the_agent_is_the_same() {
         let mut value = value.to_vec();
         if let Some(at) = value.windows(boot.len()).position(|found| found == boot) {
             value[at] = b'x';
-            batch.put(key.to_vec(), value);
+            batch.put(&key, value);
         }
     }
     store.commit(batch).unwrap();

@@ -1,6 +1,10 @@
 //! The entry point of `allot-master`.
 
+/// The master frees most of its memory on another thread than the one that took it, which the
+/// system's allocator does slowly.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
-    allot_agent::supervisor_main_if_requested();
     allot::daemon::master::main()
 }

@@ -193,7 +193,7 @@ impl Args {
         task.requires = self.require.unwrap_or_default();
         task.cpu_cap = self.cpu_cap;
         task.time_limit = self.time_limit;
-        task.health = self.health.check();
+        task.health = self.health.check().map(Box::new);
         task.files = sandbox.files;
         task.validate()?;
         let Self { priority, count, retries, .. } = *self;

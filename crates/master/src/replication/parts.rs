@@ -15,14 +15,14 @@ pub const PART_BYTES: usize = 256 << 10;
 /// At least one part.
 pub fn split(batch: Batch, term: u64) -> Vec<Changes> {
     let (mut parts, mut part, mut bytes) = (Vec::new(), Changes { term, ..Default::default() }, 0);
-    for (key, value) in batch {
+    for (key, value) in batch.last_writes() {
         if bytes >= PART_BYTES {
             let next = Changes { term, follows_a_part: true, ..Default::default() };
             parts.push(Changes { precedes_a_part: true, ..std::mem::replace(&mut part, next) });
             bytes = 0;
         }
-        bytes += key.len() + value.as_ref().map_or(0, Vec::len);
-        part.writes.push(Write { key, value });
+        bytes += key.len() + value.map_or(0, <[u8]>::len);
+        part.writes.push(Write { key: key.into(), value: value.map(Vec::from) });
     }
     parts.push(part);
     parts

@@ -9,11 +9,10 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{Group, OWN, Raft, state, wire};
 use crate::FORMAT;
+use crate::services::Answer;
 
 /// Far above a request, whose parts end with the record that fills them.
 const REQUEST_BYTES: usize = 16 << 20;
-
-type Answer<T> = Result<Response<T>, Status>;
 
 pub(crate) struct Service(Arc<Group>);
 

@@ -65,7 +65,7 @@ pub enum SnapshotData {
 }
 
 pub(super) fn overlaid(mut records: Vec<Entry>, writes: &Batch) -> Vec<Entry> {
-    let writes: BTreeMap<_, _> = writes.writes().collect();
+    let writes = BTreeMap::from_iter(writes.last_writes());
     records.retain(|(key, _)| !writes.contains_key(&**key));
     records.extend(writes.into_iter().filter_map(|(key, it)| Some((key.into(), it?.into()))));
     records.sort_by(|left, right| left.0.cmp(&right.0));

@@ -31,7 +31,8 @@ impl AgentLink for AgentLinkService {
         let (outbox, orders) = Outbox::new();
         let relay = Relay::new(outbox.clone());
         let peer = (Peer::Agent(relay.clone()), outbox);
-        let agent = Agent { relay, needs_key: Caller::of(&request)?.grant().is_some() };
+        let needs_key = Caller::of(&request)?.grant().is_some();
+        let agent = Agent { relay, needs_key, wants_receipts: self.inbox.wants_receipts() };
         Session::spawn(agent, self.inbox.clone(), peer, self.heartbeat_interval, request)?;
         Ok(Response::new(orders))
     }
@@ -40,6 +41,7 @@ impl AgentLink for AgentLinkService {
 struct Agent {
     relay: Arc<Relay>,
     needs_key: bool,
+    wants_receipts: bool,
 }
 
 /// Agents may share a token, so only the key keeps one from speaking for another.
@@ -59,11 +61,18 @@ impl Dialect for Agent {
     const NOUN: &'static str = "agent";
     const FIRST_MESSAGE: &'static str = "Register";
 
-    fn understand(&self, session: SessionId, message: Self::In) -> Result<Option<Input>, Invalid> {
-        if self.needs_key
-            && let Some(Report::Register(register)) = &message.report
-        {
-            check_key(register)?;
+    fn understand(
+        &self,
+        session: SessionId,
+        mut message: Self::In,
+    ) -> Result<Option<Input>, Invalid> {
+        if let Some(Report::Register(register)) = &mut message.report {
+            if self.needs_key {
+                check_key(register)?;
+            }
+            if !self.wants_receipts {
+                register.tasks.iter_mut().for_each(|task| task.receipt.clear());
+            }
         }
         match message.report {
             Some(Report::Response(response)) => {

@@ -32,7 +32,7 @@ impl<'a> Bundle<'a> {
         // Registrations have their own room.
         if matches!(input, Input::Agent(_, Report::Register(_))) {
             self.send().await?;
-            return self.inbox.send(Mail::From(self.session, input), bytes).await;
+            return self.inbox.send(Mail::From(self.session, vec![input]), bytes).await;
         }
         self.inputs.push(input);
         self.bytes += bytes;
@@ -62,6 +62,6 @@ impl<'a> Bundle<'a> {
             return Ok(());
         }
         let (inputs, bytes) = (std::mem::take(&mut self.inputs), std::mem::take(&mut self.bytes));
-        self.inbox.send(Mail::Several(self.session, inputs), bytes).await
+        self.inbox.send(Mail::From(self.session, inputs), bytes).await
     }
 }

@@ -24,7 +24,7 @@ pub(crate) use scheduler::{SchedulerService, check_name};
 /// Below the 4 MiB that most gRPC clients accept by default.
 const PAGE_BYTES: usize = 3 * 1024 * 1024;
 
-type Answer<T> = Result<Response<T>, Status>;
+pub(crate) type Answer<T> = Result<Response<T>, Status>;
 
 fn invalid(why: Invalid) -> Status {
     allot_proto::status_of(why.into())

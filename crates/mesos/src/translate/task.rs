@@ -63,8 +63,11 @@ impl Launcher<'_> {
             return Err(lacks("general checks; use health_check"));
         }
         self.give_command(&mut spec, command)?;
-        spec.health =
-            task.health_check.as_ref().map(|it| health(it, &spec.resources)).transpose()?;
+        spec.health = task
+            .health_check
+            .as_ref()
+            .map(|it| health(it, &spec.resources).map(Box::new))
+            .transpose()?;
         spec.cpu_cap = task.limits.get("cpus").is_some_and(|it| it.value.is_finite());
         spec.validate().map(|()| spec)
     }

@@ -147,7 +147,7 @@ fn task(keys: &Keys, directory: &Path) -> anyhow::Result<TaskSpec> {
         task.requires =
             limits.join(",").parse::<Enforcement>().map_err(|why| keys.flaw("require", why))?;
     }
-    task.health = keys.has("health").then(|| health(keys)).transpose()?;
+    task.health = keys.has("health").then(|| health(keys).map(Box::new)).transpose()?;
     check("health", &task)?;
 
     let with_key = |key| move |why: anyhow::Error| keys.flaw(key, crate::failure::one_line(&why));

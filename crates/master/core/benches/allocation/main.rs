@@ -14,6 +14,10 @@ use allot_model::scheduler::Call;
 
 use self::cluster::{Cluster, Meter, recover, registration, timed};
 
+/// As in `allot-master`.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const MACHINES: [&str; 3] = ["cpus:16;mem:64GiB", "cpus:32;mem:128GiB", "cpus:16;mem:128GiB"];
 const DISK_AND_PORTS: &str = "disk:1TiB;ports:[31000-32000]";
 const RACK_SIZE: usize = 40;

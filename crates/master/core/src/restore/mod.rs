@@ -47,7 +47,8 @@ impl Core {
         self.restore.is_some_and(|it| it.phase == RestorePhase::TakingStock)
     }
 
-    pub(crate) fn is_adopting(&self) -> bool {
+    /// Whether tasks that it lacks are believed. Once that is over, it does not begin again.
+    pub fn is_adopting(&self) -> bool {
         self.restore.is_some_and(|it| it.phase != RestorePhase::Over)
     }
 

@@ -241,3 +241,21 @@ fn no_offer_is_rescinded_while_other_agents_are_free() {
         }
     }
 }
+
+#[test]
+fn a_framework_that_declines_everything_is_offered_each_agent_once() {
+    for placement in [PlacementPolicy::Pack, PlacementPolicy::Spread] {
+        let (mut cluster, mut random) = (Cluster::new(placement), Rng::with_seed(0));
+        (0..AGENTS).for_each(|_| cluster.add_agent(&mut random));
+        cluster.add_framework_with(1, "cpus:1;mem:1GiB", 1, &[]);
+        let mut offered = BTreeSet::new();
+        for _ in 0..=AGENTS {
+            for message in cluster.handle(Input::Tick).messages {
+                let Message::Scheduler(_, Event::Offer(offer)) = message else { continue };
+                cluster.call(0, Call::Decline { offer: offer.id, refuse: Duration::from_secs(60) });
+                assert!(offered.insert(offer.agent.clone()), "{} came twice", offer.agent);
+            }
+        }
+        assert_eq!(offered.len(), AGENTS);
+    }
+}

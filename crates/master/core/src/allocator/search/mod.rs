@@ -21,6 +21,10 @@ use crate::{Core, PlacementPolicy};
 /// The best this many are kept when all agents had to be looked at.
 const SHORTLIST: usize = 512;
 
+/// Where agents come in the policy's order, a round's first shortlist ends at this many, and each
+/// further one at twice as many. Most wants need only one agent.
+const FIRST_SHORTLIST: usize = 16;
+
 /// Lower is better, field by field.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
@@ -45,6 +49,8 @@ pub(crate) struct Spot {
 #[derive(Default)]
 pub(crate) struct Shortlist {
     agents: BinaryHeap<Reverse<Cost>>,
+    /// How long `agents` was allowed to be when it was last filled in order.
+    length: usize,
     /// For agents without scarce resources, and with.
     sites: [Option<by_site::Sites>; 2],
 }
@@ -195,10 +201,19 @@ impl<'a> Search<'a> {
             if self.is_allowed(agent) {
                 costs.extend(self.cost(agent));
             }
-            true
+            costs.len()
         };
         also.iter().for_each(|&agent| _ = weigh(agent));
-        self.visit(sources, scarce, weigh);
+        match sources {
+            [Source::Aisle(aisle)] if are_many && !spreads => {
+                shortlist.length = (2 * shortlist.length).clamp(FIRST_SHORTLIST, SHORTLIST);
+                self.visit_in_order(aisle, scarce, |agent| weigh(agent) < shortlist.length);
+            }
+            _ => self.visit(sources, scarce, |agent| {
+                weigh(agent);
+                true
+            }),
+        }
         // What is best for a spread changes with each task, so none can be ruled out.
         if costs.len() > SHORTLIST && !spreads {
             costs.select_nth_unstable(SHORTLIST);

@@ -39,6 +39,13 @@ struct Sample {
     lacking: usize,
 }
 
+fn from_either_end<I: DoubleEndedIterator>(
+    mut items: I,
+    from_front: bool,
+) -> impl Iterator<Item = I::Item> {
+    std::iter::from_fn(move || if from_front { items.next() } else { items.next_back() })
+}
+
 impl Core {
     pub(super) fn shelves_of(&self, scope: Scope) -> &Shelves {
         match scope {
@@ -95,18 +102,37 @@ impl<'a> Search<'a> {
         sample.lacking != 0
     }
 
-    /// Shows `visit` a few agents from each shelf, in the policy's order, until it returns false.
-    fn skim(&self, aisle: &Aisle, scarce: bool, mut visit: impl FnMut(AgentKey) -> bool) {
+    /// The shelves that may hold the want, and the agents on each, in the policy's order.
+    fn in_order(
+        &self,
+        aisle: &Aisle,
+        scarce: bool,
+    ) -> impl Iterator<Item = impl Iterator<Item = AgentKey>> {
         let (shape, packs) = (self.shape(), self.policy() == PlacementPolicy::Pack);
         // What is free comes first, or a sample could hold only offers that it would rescind.
-        let mut both = [false, true].map(|ripe| aisle.candidates(shape, scarce, ripe));
-        let mut next =
-            || both.iter_mut().find_map(|it| if packs { it.next() } else { it.next_back() });
-        while let Some(mut shelf) = next() {
+        let [free, ripe] =
+            [false, true].map(|ripe| from_either_end(aisle.candidates(shape, scarce, ripe), packs));
+        free.chain(ripe).map(move |shelf| from_either_end(shelf, packs))
+    }
+
+    /// As [`visit`](Self::visit), in the policy's order.
+    pub(super) fn visit_in_order(
+        &self,
+        aisle: &Aisle,
+        scarce: bool,
+        visit: impl FnMut(AgentKey) -> bool,
+    ) {
+        self.in_order(aisle, scarce).flatten().filter(|&it| self.has_enough(it)).all(visit);
+    }
+
+    /// Shows `visit` a few agents from each shelf, in the policy's order, until it returns false.
+    fn skim(&self, aisle: &Aisle, scarce: bool, mut visit: impl FnMut(AgentKey) -> bool) {
+        let shape = self.shape();
+        for mut shelf in self.in_order(aisle, scarce) {
             let (mut taken, mut seen) = (0, 0);
             while taken < PER_SHELF
                 && seen < PER_SHELF + RULED_OUT
-                && let Some(agent) = if packs { shelf.next() } else { shelf.next_back() }
+                && let Some(agent) = shelf.next()
             {
                 if !self.has_unplanned_room(agent, shape) {
                     continue;
