@@ -274,6 +274,7 @@ impl Driver {
                 Notice::Started(started) => ledger.started(&started),
                 Notice::Ended(end) => ledger.ended(&end),
                 Notice::Returned(launch) => ledger.returned(clock::now(), launch),
+                Notice::Leaving(()) => ledger.take_back_unread(clock::now()),
                 Notice::Stuck(id) => self.parts.housekeeper.stuck(id, &self.parts.conditions),
                 Notice::Wrote(id) => self.reads.wake(&id, ledger.has_ended(&id)),
             }

@@ -62,7 +62,7 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
         Cause::NoTrace if !known.started => (
             Outcome::Dropped,
             Some(Reason::AgentFault),
-            "the agent stopped before the task started".into(),
+            "the agent or its supervisor stopped before the task started".into(),
         ),
         Cause::Abandoned | Cause::NoTrace => {
             lost("the agent's supervisor died and the command is gone, its exit status unknown")

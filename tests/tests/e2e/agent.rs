@@ -267,3 +267,27 @@ fn launches_wait_out_a_stopping_supervisor_and_can_be_killed_meanwhile() {
     rig.open_gate();
     assert_eq!(rig.end_of("kept").state, FINISHED);
 }
+
+#[test]
+fn launches_that_a_stopping_supervisor_has_not_read_go_to_the_next() {
+    let mut rig = Rig::start("none");
+    rig.run(task("first", &["true"]));
+    let supervisor = Pid::from_raw(rig.supervisor().unwrap() as i32);
+    let signal = |signal| nix::sys::signal::kill(supervisor, signal).unwrap();
+    signal(Signal::SIGSTOP);
+    signal(Signal::SIGTERM);
+    // Together they are more than it reads at once.
+    let ids = Vec::from_iter((0..8).map(|number| format!("t{number}")));
+    ids.iter().for_each(|id| rig.launch(task(id, &["true", &"x".repeat(30_000)])));
+    // The agent refuses these by itself, and meanwhile stores and hands over the others.
+    for number in 0..20 {
+        let mut refused = task(&format!("refused{number}"), &["true"]);
+        refused.command.user = Some("no-such-user".into());
+        rig.launch(refused);
+        rig.end_of(&format!("refused{number}"));
+    }
+    signal(Signal::SIGCONT);
+    for id in &ids {
+        assert_eq!(rig.end_of(id).state, FINISHED, "{id}");
+    }
+}

@@ -26,7 +26,7 @@ use crate::cgroups::Layout;
 use crate::ending::{self, Known};
 use crate::launcher::Rejection;
 use crate::state::TaskRecord;
-use crate::supervisor::wire::{Abandon, Adoption, Cause, End, Launch, Request, Started};
+use crate::supervisor::wire::{Abandon, Adoption, End, Launch, Request, Started};
 
 /// Ended tasks whose sandbox and output are kept, and whose ids are refused.
 const RETIRED_TASKS: usize = 10_000;
@@ -45,7 +45,7 @@ struct Task {
     record: TaskRecord,
     /// Unless a supervisor has been handed it, and has not handed it back.
     launch: Option<Box<Launch>>,
-    /// A copy of what a supervisor has been handed, until the task starts. It may exit unread.
+    /// A copy of what a supervisor has been handed, while that supervisor has said nothing of it.
     handed: Option<Box<Launch>>,
     stored: bool,
     doomed: bool,
@@ -226,9 +226,6 @@ impl Ledger {
     }
 
     pub fn ended(&mut self, end: &End) {
-        if end.cause() == Cause::NoTrace && self.launch_again(&end.id) {
-            return;
-        }
         if let Some(unix_micros) = end.started_unix_micros {
             self.started(&Started { id: end.id.clone(), unix_micros, leader: None });
         }
@@ -243,12 +240,11 @@ impl Ledger {
         }
     }
 
-    /// The last supervisor never got to this launch. It goes to the next, and to no third.
-    fn launch_again(&mut self, id: &str) -> bool {
-        let task = self.tasks.get_mut(id).filter(|task| self.may_launch && !task.doomed);
-        let Some(launch) = task.and_then(|task| task.handed.take()) else { return false };
-        self.effects.requests.extend([Request::Forget(id.into()), Request::Launch(launch)]);
-        true
+    /// The supervisor leaves in order, so it has not read the launches that it has not mentioned.
+    pub fn take_back_unread(&mut self, now: Time) {
+        self.may_launch = false;
+        let unread = Vec::from_iter(self.tasks.values_mut().filter_map(|task| task.handed.take()));
+        unread.into_iter().for_each(|launch| self.returned(now, launch));
     }
 
     /// The supervisor is stopping, so this launch and later ones wait for the next.
@@ -256,7 +252,7 @@ impl Ledger {
         self.may_launch = false;
         let Ok(id) = launch.id.parse::<TaskId>() else { return };
         let Some(task) = self.tasks.get_mut(&id).filter(|task| !task.record.ended) else { return };
-        task.launch = Some(launch);
+        (task.launch, task.handed) = (Some(launch), None);
         if task.doomed {
             self.kill(now, id);
         }
@@ -289,6 +285,8 @@ impl Ledger {
 
     pub fn supervisor_left(&mut self) {
         (self.supervised, self.may_launch) = (false, false);
+        // Unless it left in order, it may have started any of them.
+        self.tasks.values_mut().for_each(|task| task.handed = None);
     }
 
     pub fn has_changes(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Orders, notices and commits in the orders that matter.
 
 use super::*;
+use crate::supervisor::wire::Cause;
 
 const NOW: Time = Time::from_micros(1);
 
@@ -66,17 +67,18 @@ fn a_task_starts_only_once_stored_and_only_once() {
 }
 
 #[test]
-fn a_launch_that_a_supervisor_never_read_goes_to_the_next_and_to_no_third() {
+fn only_a_supervisor_that_leaves_in_order_passes_on_the_launches_that_it_did_not_mention() {
     let mut ledger = supervised();
     launch(&mut ledger, "a");
     commit(&mut ledger);
     expect(&mut ledger, &["launch a"]);
-    for follows in [&["forget a", "launch a"][..], &["a #1 dropped"]] {
+    for (is_in_order, follows) in [(true, "launch a"), (false, "abandon a"), (true, "abandon a")] {
+        if is_in_order {
+            ledger.take_back_unread(NOW);
+        }
         ledger.supervisor_left();
         ledger.supervisor_arrived(Vec::new());
-        expect(&mut ledger, &["abandon a"]);
-        ledger.ended(&End { id: "a".into(), cause: Cause::NoTrace.into(), ..End::default() });
-        expect(&mut ledger, follows);
+        expect(&mut ledger, &[follows]);
     }
 }
 

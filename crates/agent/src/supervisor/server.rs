@@ -16,7 +16,7 @@ use super::connection::Connection;
 use super::log;
 use super::tasks::{TOKENS_PER_TASK, Tasks};
 use super::upgrade::{self, Handover};
-use super::wire::{Hello, Request};
+use super::wire::{Hello, Notice, Request};
 use crate::data_dir::DataDir;
 use crate::process;
 
@@ -131,6 +131,7 @@ impl Server {
                 deadline = self.tasks.wind_down(&mut buffer);
             }
         }
+        self.with_agent(|agent, _, epoll| agent.send([Notice::Leaving(())].into_iter(), epoll));
         self.tasks.close(self.embedded);
         Ok(())
     }

@@ -159,7 +159,7 @@ pub(crate) struct Abandon {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct NoticeFrame {
-    #[prost(oneof = "Notice", tags = "1, 2, 3, 4, 5, 20")]
+    #[prost(oneof = "Notice", tags = "1, 2, 3, 4, 5, 6, 20")]
     pub notice: Option<Notice>,
 }
 
@@ -178,6 +178,9 @@ pub(crate) enum Notice {
     /// This supervisor is stopping, and has not touched the launch. It is for the next one.
     #[prost(message, tag = "5")]
     Returned(Box<Launch>),
+    /// Comes last, from a supervisor that has told every end. It has not read any other launch.
+    #[prost(message, tag = "6")]
+    Leaving(()),
     /// The task has a process that SIGKILL has not ended. Its end follows if that changes.
     #[prost(string, tag = "20")]
     Stuck(String),
