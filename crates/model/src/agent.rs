@@ -89,8 +89,8 @@ pub struct HeldTask {
     pub resources: Resources,
     pub started: bool,
     pub ended: bool,
-    /// Without its inputs, for a restored master that does not know the task.
-    pub assignment: Option<Box<Assignment>>,
+    /// Its assignment without the inputs, for a restored master that does not know the task.
+    pub receipt: Option<Box<Assignment>>,
 }
 
 /// From the master to the agent.

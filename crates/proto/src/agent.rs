@@ -129,8 +129,8 @@ impl TryFrom<v1::Condition> for Condition {
 }
 
 impl From<HeldTask> for v1::HeldTask {
-    fn from(HeldTask { id, resources, started, ended, assignment }: HeldTask) -> Self {
-        let receipt = assignment.map(|it| v1::Assignment::from(*it).encode_to_vec());
+    fn from(HeldTask { id, resources, started, ended, receipt }: HeldTask) -> Self {
+        let receipt = receipt.map(|it| v1::Assignment::from(*it).encode_to_vec());
         let (resources, receipt) = (Some(resources.into()), receipt.unwrap_or_default());
         Self { id: id.to_string(), resources, started, ended, receipt }
     }
@@ -141,12 +141,16 @@ impl TryFrom<v1::HeldTask> for HeldTask {
 
     fn try_from(message: v1::HeldTask) -> Result<Self, Invalid> {
         let v1::HeldTask { id, resources, started, ended, receipt } = message;
-        let read = || {
-            let unreadable = |why| Invalid::new(format!("a task's receipt is unreadable: {why}"));
-            v1::Assignment::decode(&*receipt).map_err(unreadable)?.try_into().map(Box::new)
-        };
-        let assignment = (!receipt.is_empty()).then(read).transpose()?;
-        Ok(Self { id: id.parse()?, resources: granted(resources)?, started, ended, assignment })
+        // One that cannot be read, perhaps from a later release, must not cost the agent its others.
+        let receipt = Some(receipt).filter(|it| !it.is_empty());
+        let receipt = receipt.and_then(|it| v1::Assignment::decode(&*it).ok()?.try_into().ok());
+        Ok(Self {
+            id: id.parse()?,
+            resources: granted(resources)?,
+            started,
+            ended,
+            receipt: receipt.map(Box::new),
+        })
     }
 }
 

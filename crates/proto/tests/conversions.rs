@@ -219,7 +219,7 @@ fn reports_and_orders_survive() {
             resources: resources(),
             started: true,
             ended: false,
-            assignment: Some(Box::new(assignment())),
+            receipt: Some(Box::new(assignment())),
         }];
         let register = Register {
             info: agent(),
@@ -431,4 +431,15 @@ fn malformed_constraints_and_reservations_are_refused() {
     let reservations = [(read("a"), read("cpus:1")), (read("b"), read("cpus:1"))].into();
     let beyond = v1::AgentInfo::from(AgentInfo { reservations, ..agent() });
     refused::<AgentInfo, _>(beyond, "role b cannot have cpus:1 reserved");
+}
+
+#[test]
+fn a_task_whose_receipt_cannot_be_read_is_held_without_one() {
+    let (id, resources) = ("t".parse().unwrap(), "cpus:1".parse().unwrap());
+    let held = HeldTask { id, resources, started: true, ended: false, receipt: None };
+    // Cut short, and whole but without a task.
+    for receipt in [vec![0x0a, 0x7f], vec![0x12, 1, b'f']] {
+        let message = v1::HeldTask { receipt, ..held.clone().into() };
+        assert_eq!(HeldTask::try_from(message).unwrap(), held);
+    }
 }

@@ -41,11 +41,11 @@ pub use allot_model::{
     FrameworkId, FrameworkName, Grant, HealthCheck, Hostname, Invalid, Limit, NoteKey, OfferId,
     Outcome, Ports, Principal, Probe, Quantities, Reason, Refusal, RefusalKind, ResourceName,
     Resources, RevocationId, RevocationMode, RoleName, RoleSettings, RoleUpdate, Rule, Source,
-    TaskId, TaskKind, TaskSpec, TaskState, TaskStatus, Time, TokenKind, Weight,
+    TaskId, TaskState, TaskStatus, Time, TokenKind, Weight,
 };
 // For the scheduler of jobs.
 #[doc(hidden)]
-pub use allot_model::{Indices, suggestion};
+pub use allot_model::{Indices, TaskKind, TaskSpec, suggestion};
 pub use allot_proto::{Credentials, Token};
 pub use builder::FrameworkBuilder;
 pub use error::Error;

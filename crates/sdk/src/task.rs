@@ -77,6 +77,7 @@ impl Task {
     }
 
     /// A task like `spec`, but for its id, its name and who runs it.
+    #[doc(hidden)]
     pub fn like(spec: &TaskSpec) -> Self {
         let TaskSpec { command, resources, labels, health, files, .. } = spec.clone();
         let task = Self::command([""; 0]).change(|common| {

@@ -135,7 +135,7 @@ async fn a_watch_whose_connection_breaks_loses_and_repeats_nothing() {
         connection.abort();
     }
     let operator = Operator::connect(&cluster.address()).await.unwrap();
-    operator.cordon(&["agent-0".into()], "").await.unwrap();
+    operator.cordon(&["agent-0"], "").await.unwrap();
     let batch = within_deadline("the next batch", watch.next()).await.unwrap();
     assert!(!batch.missed && connections.try_recv().is_ok());
     seen.extend(batch.events);

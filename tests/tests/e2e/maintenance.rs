@@ -154,7 +154,7 @@ async fn a_bad_request_changes_no_agent() {
     let operator = Operator::connect(&cluster.address()).await.unwrap();
     let (one, now, long) = (["agent-0".to_string()], Duration::ZERO, "x".repeat(2049));
     for (refused, cause) in [
-        (operator.drain(&[], now, None, "").await, "no agent is named"),
+        (operator.drain(&one[..0], now, None, "").await, "no agent is named"),
         (operator.drain(&one, Duration::MAX, None, "").await, "at most a year"),
         (operator.cordon(&one, &long).await, "bytes in a reason"),
     ] {

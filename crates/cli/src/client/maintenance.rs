@@ -66,7 +66,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::Cordon(it) => (operator.cordon(&it.names, &it.reason).await?, "cordoned"),
         Operation::Activate(it) => (operator.activate(&it.names, &it.reason).await?, "activated"),
         Operation::Gone { agents, force } => {
-            (operator.gone(&agents.names, force, &agents.reason).await?, "marked as gone:")
+            (operator.mark_gone(&agents.names, force, &agents.reason).await?, "marked as gone:")
         }
         Operation::Drain { agents, start_in, deadline, no_wait } => {
             let start_in = start_in.map_or(Duration::ZERO, |it| it.0);

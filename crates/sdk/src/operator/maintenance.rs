@@ -19,7 +19,11 @@ impl Operator {
     }
 
     /// Gives these agents, named by hostname or id, no new tasks. Returns their ids.
-    pub async fn cordon(&self, agents: &[String], reason: &str) -> Result<Vec<String>, Error> {
+    pub async fn cordon(
+        &self,
+        agents: &[impl AsRef<str>],
+        reason: &str,
+    ) -> Result<Vec<String>, Error> {
         self.maintain(agents, Action::Cordon(api::maintenance::Cordon {}), reason).await
     }
 
@@ -27,10 +31,10 @@ impl Operator {
     /// Without one, tasks get a revocation's notice.
     ///
     /// An agent whose drain starts and ends no later than that keeps it, so a repeat is harmless.
-    /// To put a drain off, cordon or activate the agent first.
+    /// To put a drain off, activate the agent first.
     pub async fn drain(
         &self,
-        agents: &[String],
+        agents: &[impl AsRef<str>],
         start_in: Duration,
         deadline: Option<Duration>,
         reason: &str,
@@ -41,15 +45,19 @@ impl Operator {
     }
 
     /// Ends a cordon or a drain.
-    pub async fn activate(&self, agents: &[String], reason: &str) -> Result<Vec<String>, Error> {
+    pub async fn activate(
+        &self,
+        agents: &[impl AsRef<str>],
+        reason: &str,
+    ) -> Result<Vec<String>, Error> {
         self.maintain(agents, Action::Activate(Activate {}), reason).await
     }
 
     /// Marks them as gone for good, and their tasks as lost. A connected agent needs `force`.
     /// It may fail with [`Error::CutOff`].
-    pub async fn gone(
+    pub async fn mark_gone(
         &self,
-        agents: &[String],
+        agents: &[impl AsRef<str>],
         force: bool,
         reason: &str,
     ) -> Result<Vec<String>, Error> {
@@ -58,7 +66,7 @@ impl Operator {
 
     async fn maintain(
         &self,
-        agents: &[String],
+        agents: &[impl AsRef<str>],
         action: Action,
         reason: &str,
     ) -> Result<Vec<String>, Error> {
@@ -66,7 +74,7 @@ impl Operator {
             |mut client: Client, request| async move { client.set_maintenance(request).await };
         let repeat = if matches!(action, Action::Gone(_)) { Repeat::Never } else { Repeat::Safe };
         let request = api::SetMaintenanceRequest {
-            agents: agents.into(),
+            agents: agents.iter().map(|it| it.as_ref().into()).collect(),
             action: Some(action),
             reason: reason.into(),
         };

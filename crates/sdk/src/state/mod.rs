@@ -55,8 +55,8 @@ pub(crate) struct State {
     /// The tasks of an earlier instance, gathered until the first reconciliation is complete.
     inheritance: Option<BTreeMap<TaskId, TaskStatus>>,
     /// The updates that the program has yet to finish with, and the one that it is dealing with.
-    unhandled: HashSet<Receipt>,
-    in_hand: Option<Receipt>,
+    unhandled: HashSet<UpdateId>,
+    in_hand: Option<UpdateId>,
     /// The tasks to ask about until the master answers: for the SDK, and for the program.
     doubts: HashSet<TaskId>,
     questions: HashSet<TaskId>,
@@ -81,7 +81,7 @@ pub(crate) struct State {
 }
 
 /// Names an update: the task as the cluster knows it, and the sequence number.
-type Receipt = (TaskId, u64);
+type UpdateId = (TaskId, u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Goodbye {

@@ -20,12 +20,12 @@ impl State {
             }
             return;
         }
-        let receipt = (status.task.clone(), status.sequence);
+        let update = (status.task.clone(), status.sequence);
         if self.pass_on(status) {
-            self.unhandled.insert(receipt);
-        } else if !self.unhandled.contains(&receipt) {
+            self.unhandled.insert(update);
+        } else if !self.unhandled.contains(&update) {
             // The acknowledgement was lost, or the SDK has dealt with the update itself.
-            self.acknowledge(receipt);
+            self.acknowledge(update);
         }
     }
 
@@ -88,9 +88,9 @@ impl State {
     }
 
     pub(super) fn acknowledge_in_hand(&mut self) {
-        if let Some(receipt) = self.in_hand.take() {
-            self.unhandled.remove(&receipt);
-            self.acknowledge(receipt);
+        if let Some(update) = self.in_hand.take() {
+            self.unhandled.remove(&update);
+            self.acknowledge(update);
         }
     }
 

@@ -74,7 +74,7 @@ impl World<'_> {
             resources: it.resources.clone(),
             started: true,
             ended: it.ended.is_some(),
-            assignment: None,
+            receipt: None,
         };
         let register = Register {
             info: machine.info.clone(),

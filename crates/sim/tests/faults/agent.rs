@@ -214,7 +214,7 @@ impl Agent {
             resources: entry.resources.clone(),
             started: entry.started,
             ended: entry.ended,
-            assignment: None,
+            receipt: None,
         };
         let register = Register {
             info,

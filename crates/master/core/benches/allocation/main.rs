@@ -165,7 +165,7 @@ fn restart() {
                 resources: task.resources.clone(),
                 started: true,
                 ended: false,
-                assignment: None,
+                receipt: None,
             });
         }
     }

@@ -17,7 +17,7 @@ use crate::views::ClusterEvent;
 impl Core {
     /// Records a task that the master does not know as staging on the agent, if it may be believed.
     pub(crate) fn adopt_task(&mut self, agent: AgentKey, held: &mut HeldTask) {
-        let Some(assignment) = held.assignment.take() else { return };
+        let Some(assignment) = held.receipt.take() else { return };
         let Assignment { task: mut spec, framework: name, resources, origin, .. } = *assignment;
         let Some(origin) = origin else { return };
         spec.drop_inputs();

@@ -245,7 +245,7 @@ impl Peers {
                 let (id, resources) = (launch.task.id.clone(), launch.resources.clone());
                 self.launches.push((
                     *session,
-                    HeldTask { id, resources, started: false, ended: false, assignment: None },
+                    HeldTask { id, resources, started: false, ended: false, receipt: None },
                 ));
             }
             _ => {}

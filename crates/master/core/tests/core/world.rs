@@ -249,14 +249,14 @@ impl World {
         match order {
             _ if agent.silent => {}
             Order::Launch(launch) => {
-                let assignment = Some(launch.clone());
+                let receipt = Some(launch.clone());
                 let (id, resources) = (launch.task.id, launch.resources);
                 let held = HeldTask {
                     id: id.clone(),
                     resources: resources.clone(),
                     started: false,
                     ended: false,
-                    assignment,
+                    receipt,
                 };
                 assert!(agent.tasks.insert(id.clone(), held).is_none(), "{id} was launched twice");
                 if agent.manual {
