@@ -174,11 +174,14 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         store: Arc::new(store),
         ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),
         hello: Hello { cgroups, embedded: config.embedded, pid: Some(std::process::id() as i32) },
-        housekeeper: Housekeeper::new(Disk {
-            dir: dir.clone(),
-            keep_for: config.keep_sandboxes,
-            reserve: config.disk_reserve,
-        }),
+        housekeeper: Housekeeper::new(
+            config.agents_in_process,
+            Disk {
+                dir: dir.clone(),
+                keep_for: config.keep_sandboxes,
+                reserve: config.disk_reserve,
+            },
+        ),
         remover: sandboxes::start_remover(dir.clone())?,
         launcher: Launcher {
             dir,

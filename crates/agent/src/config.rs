@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -63,6 +64,8 @@ pub struct Config {
     /// The agent is part of a program that a person runs. Tasks run as that person, missing cgroups
     /// are only a warning, and the tasks end when the agent does, however it ends.
     pub embedded: bool,
+    /// Each counts an equal part of the process in its measured overhead.
+    pub agents_in_process: NonZeroU16,
 }
 
 impl Config {
@@ -91,6 +94,7 @@ impl Config {
             keep_sandboxes: Duration::from_secs(7 * 24 * 3600),
             disk_reserve: 1024 * MIB,
             embedded: false,
+            agents_in_process: NonZeroU16::MIN,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use allot_model::{
-    DeviceName, Invalid, Reservations, ResourceName, Resources, limits, split_reservations,
+    DeviceName, Invalid, Ports, Reservations, ResourceName, Resources, limits, split_reservations,
 };
 
 /// Resources that take the place of those detected. One that is given as zero is not offered.
@@ -19,6 +19,17 @@ pub struct ResourceOverrides {
     /// The resources that have a plain entry, and so are not detected.
     pub(crate) names: BTreeSet<ResourceName>,
     pub(crate) reservations: Reservations,
+}
+
+impl ResourceOverrides {
+    /// Offers these ports in place of the default ones, unless it says anything of ports already.
+    pub fn or_ports(mut self, ports: Ports) -> Self {
+        let reserves_some = self.reservations.values().any(|it| it.amounts().port_count() != 0);
+        if !reserves_some && self.names.insert(ResourceName::Ports) {
+            self.given = self.given.with_ports(ports);
+        }
+        self
+    }
 }
 
 impl FromStr for ResourceOverrides {

@@ -93,16 +93,16 @@ impl Embedded {
             let mut config = allot_agent::Config::new(self.directory.0.join(&name));
             config.masters = self.masters();
             config.embedded = true;
+            config.agents_in_process = options.agents.try_into()?;
+            config.resources = options.resources.clone().unwrap_or_default();
             if options.agents > 1 {
                 // They share one machine, so they cannot share its name or its ports.
                 let share = PORTS / options.agents;
                 let first = FIRST_PORT + index * share;
                 config.hostname = Some(name.parse()?);
                 config.attributes = "address:127.0.0.1".parse()?;
-                config.resources = format!("ports:[{first}-{}]", first + share - 1).parse()?;
-            }
-            if let Some(resources) = &options.resources {
-                config.resources = resources.clone();
+                let ports = format!("[{first}-{}]", first + share - 1).parse()?;
+                config.resources = config.resources.or_ports(ports);
             }
             if let Some(rack) = index.checked_rem(options.racks) {
                 config.attributes.insert("rack", &format!("r{rack}"))?;

@@ -65,7 +65,8 @@ impl Config {
         self.credentials.is_none() && !self.listen.ip().to_canonical().is_loopback()
     }
 
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    /// Refuses settings with which a master would not start. It reads no file.
+    pub fn check(&self) -> Result<(), Error> {
         if self.is_exposed() && !self.insecure {
             return Err(Error::NotLoopback(self.listen));
         }

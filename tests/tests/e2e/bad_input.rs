@@ -76,6 +76,8 @@ fn an_id_that_climbs_out_of_its_directory() {
 fn a_bad_configuration_file_or_variable() {
     let site = Site::new();
     fs::write(site.scratch().join("a.toml"), "data-dir = 'd'\nlog-levle = 'info'\n").unwrap();
+    let exposed = ["--data-dir=d", "--listen=0.0.0.0:0", "--check"];
+    assert_refused(site.run("allot-master", exposed), 2, &["--insecure"]);
     for program in ["allot-master", "allot-agent"] {
         let words = ["a.toml, line 2", "unknown key \"log-levle\"", "did you mean \"log-level\""];
         assert_refused(site.run(program, ["--config", "a.toml", "--check"]), 2, &words);

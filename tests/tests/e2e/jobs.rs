@@ -415,3 +415,18 @@ async fn a_swap_of_notes_is_all_or_nothing_durable_and_fenced() {
     let fenced = first.swap_notes([swap("b", "3", "4")]).await.unwrap_err();
     assert_eq!(fenced.refusal_kind(), Some(RefusalKind::Superseded));
 }
+
+#[test]
+fn a_stopped_service_takes_changes_and_stays_stopped() {
+    let cluster = Cluster::start();
+    for grace in ["1s", "2s"] {
+        let rest = format!("cpus = 0.1\nmin_healthy = '1ms'\ngrace = '{grace}'");
+        let file = file(&cluster, &sleepers("web", "service", 1, &rest));
+        cluster.allot(["job", "run", &file, "--wait"]).success();
+    }
+    cluster.allot(["job", "stop", "web", "--wait"]).success();
+    cluster.allot(["job", "rollback", "web", "--wait"]).success();
+    let scaled = cluster.allot(["job", "scale", "web", "3", "--wait"]).success();
+    assert_eq!(scaled.stdout, "web is stopped: 0 of 3 up\n");
+    assert_eq!(status(&cluster, "web")["revision"], 3);
+}

@@ -83,7 +83,7 @@ fn fetch_takes_an_address_or_a_path_and_says_when_it_fails() {
 fn a_task_that_is_ended_by_a_limit_says_which() {
     let cluster = Cluster::start();
     let timed = run(&cluster, &["--time-limit", "200ms"], "exec sleep 600");
-    assert_says(timed, "reached its time limit");
+    assert_says(timed, "was stopped: it ran past its time limit");
     let script = "head -c 4000000 /dev/urandom > $ALLOT_SANDBOX/big; exec sleep 600";
     assert_says(run(&cluster, &["--disk", "1MiB"], script), "went over its disk limit");
 }

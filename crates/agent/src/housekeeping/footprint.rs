@@ -1,5 +1,6 @@
 //! Measures what the agent and its supervisor use themselves.
 
+use std::num::NonZeroU16;
 use std::time::Instant;
 
 use allot_model::units::MIB;
@@ -17,13 +18,14 @@ pub(super) struct Footprint {
 }
 
 impl Footprint {
-    /// `None` unless it has moved noticeably since it was last given.
-    pub fn measure(&mut self, supervisor: Option<i32>) -> Option<Quantities> {
+    /// `None` unless it has moved noticeably since it was last given. `agents` share this process.
+    pub fn measure(&mut self, supervisor: Option<i32>, agents: NonZeroU16) -> Option<Quantities> {
         let (mut cpu_micros, mut mem_bytes) = (0, 0);
-        for pid in supervisor.into_iter().chain([std::process::id() as i32]) {
+        let own = (std::process::id() as i32, u64::from(agents.get()));
+        for (pid, parts) in supervisor.map(|pid| (pid, 1)).into_iter().chain([own]) {
             let stat = Stat::of(pid)?;
-            cpu_micros += stat.cpu_micros;
-            mem_bytes += procfs::proportional_bytes(pid).unwrap_or(stat.resident_bytes);
+            cpu_micros += stat.cpu_micros / parts;
+            mem_bytes += procfs::proportional_bytes(pid).unwrap_or(stat.resident_bytes) / parts;
         }
         let cpu_millis =
             self.last.replace((Instant::now(), cpu_micros)).map_or(0, |(then, before)| {
@@ -48,6 +50,13 @@ impl Footprint {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn agents_in_one_process_each_count_a_part_of_it() {
+        let bytes =
+            |agents| Footprint::default().measure(None, agents).map_or(0, |it| it.mem_bytes());
+        assert!(bytes(NonZeroU16::MAX) < bytes(NonZeroU16::MIN) / 100);
+    }
 
     #[test]
     fn only_a_noticeable_change_is_told() {

@@ -4,6 +4,7 @@ mod disk;
 mod footprint;
 
 use std::collections::{BTreeSet, HashMap};
+use std::num::NonZeroU16;
 use std::pin::Pin;
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ const REMOVALS_PER_ROUND: usize = 1000;
 
 pub(crate) struct Housekeeper {
     disk: Disk,
+    agents_in_process: NonZeroU16,
     /// The round under way has it meanwhile.
     footprint: Footprint,
     /// Of the sandboxes that the last round measured.
@@ -44,10 +46,19 @@ struct Round {
 }
 
 impl Housekeeper {
-    pub fn new(disk: Disk) -> Self {
+    pub fn new(agents_in_process: NonZeroU16, disk: Disk) -> Self {
         let (footprint, sizes, due) =
             (Footprint::default(), HashMap::new(), Box::pin(sleep(PAUSE)));
-        Self { disk, footprint, sizes, supervisor: None, stuck: BTreeSet::new(), due, round: None }
+        Self {
+            disk,
+            agents_in_process,
+            footprint,
+            sizes,
+            supervisor: None,
+            stuck: BTreeSet::new(),
+            due,
+            round: None,
+        }
     }
 
     /// Waits for the next round and its end, and tells the ledger. Cancelling it loses nothing.
@@ -100,7 +111,8 @@ impl Housekeeper {
     fn begin(&mut self, ledger: &mut Ledger, conditions: Conditions) -> JoinHandle<Round> {
         let (live, oldest) = (ledger.disk_limits(), ledger.oldest_retired(REMOVALS_PER_ROUND));
         let newly_retired = ledger.take_newly_retired();
-        let (disk, supervisor) = (self.disk.clone(), self.supervisor);
+        let (disk, supervisor, agents) =
+            (self.disk.clone(), self.supervisor, self.agents_in_process);
         let (mut footprint, mut sizes) = (std::mem::take(&mut self.footprint), self.sizes.clone());
         tokio::task::spawn_blocking(move || {
             newly_retired.iter().for_each(|task| disk.stamp(task));
@@ -110,7 +122,7 @@ impl Housekeeper {
                 format!("the data directory has less than its --disk-reserve of {reserve} free")
             });
             conditions.warn("disk", disk_warning);
-            if let Some(overhead) = footprint.measure(supervisor) {
+            if let Some(overhead) = footprint.measure(supervisor, agents) {
                 conditions.measured_overhead(overhead);
             }
             Round { footprint, sizes, removed, verdicts }

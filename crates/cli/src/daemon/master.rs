@@ -175,6 +175,7 @@ impl Daemon for Flags {
             Span(2 * heartbeat)
         );
         config.data_dir = self.common.data_dir()?;
+        config.check()?;
         Ok(config)
     }
 

@@ -89,10 +89,9 @@ fn main<D: Daemon>() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     // Starting it again would not help.
-    use allot_master::Error::{Credentials, ElectionTimeout, NotLoopback};
     let is_gone = matches!(error.downcast_ref(), Some(allot_agent::Error::Gone(_)));
     let is_misconfigured =
-        matches!(error.downcast_ref(), Some(NotLoopback(_) | Credentials { .. } | ElectionTimeout));
+        matches!(error.downcast_ref(), Some(allot_master::Error::Credentials { .. }));
     let code = if is_gone || is_misconfigured { failure::USAGE } else { 1 };
     match log_format {
         LogFormat::Text => failure::report(&error, code),

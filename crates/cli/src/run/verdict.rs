@@ -29,9 +29,8 @@ pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
         return format!("task {} was {}", status.task, status.message);
     }
     let what = match (outcome, status.reason) {
-        (_, Some(Reason::TimeLimit)) => "reached its time limit".into(),
         (_, Some(Reason::DiskLimit)) => "went over its disk limit".into(),
-        (_, Some(Reason::Unhealthy)) => "was stopped".into(),
+        (_, Some(Reason::TimeLimit | Reason::Unhealthy)) => "was stopped".into(),
         (_, Some(Reason::FetchFailed)) => "could not fetch its files".into(),
         (Outcome::Failed, _) => "failed".into(),
         (Outcome::Dropped, _) => "could not be started".into(),

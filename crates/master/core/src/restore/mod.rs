@@ -103,7 +103,7 @@ impl Core {
         self.enter_phase(RestorePhase::Adopting);
         self.frameworks.excused_until = self.now + self.settings.agent_timeout;
         let message = format!(
-            "{} agents are connected and {} tasks are live; frameworks may connect again",
+            "frameworks may connect again; connected agents: {}, live tasks: {}",
             self.agents.connected, self.tasks.live
         );
         self.log_master("stock_taken", message);
