@@ -22,10 +22,9 @@ pub struct ResourceOverrides {
 }
 
 impl ResourceOverrides {
-    /// Offers these ports in place of the default ones, unless it says anything of ports already.
+    /// Offers these ports in place of the default ones, unless it has a plain entry for ports.
     pub fn or_ports(mut self, ports: Ports) -> Self {
-        let reserves_some = self.reservations.values().any(|it| it.amounts().port_count() != 0);
-        if !reserves_some && self.names.insert(ResourceName::Ports) {
+        if self.names.insert(ResourceName::Ports) {
             self.given = self.given.with_ports(ports);
         }
         self

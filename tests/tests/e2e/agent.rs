@@ -181,9 +181,15 @@ fn tasks_outlive_the_agent_and_keep_their_true_exit_status() {
 #[test]
 fn without_cgroups_the_tasks_of_a_dead_supervisor_are_killed_and_reported_lost() {
     let mut rig = Rig::start("none");
-    for with_agent in [false, true] {
-        let id = format!("with-agent-{with_agent}");
-        rig.run_until_output(script(&id, "setsid sleep 600 & echo up; sleep 600"));
+    for (id, with_agent, no_sandbox) in
+        [("alone", false, false), ("with-agent", true, false), ("no-sandbox", false, true)]
+    {
+        let text = "setsid sleep 600 & echo $ALLOT_SANDBOX; sleep 600";
+        let sandbox = rig.run_until_output(script(id, text));
+        assert_eq!(rig.next_update(id).state, TaskState::Running);
+        if no_sandbox {
+            fs::remove_dir_all(sandbox.trim_end()).unwrap();
+        }
         let supervisor = rig.supervisor().unwrap();
         if with_agent {
             rig.kill_agent();
@@ -192,7 +198,7 @@ fn without_cgroups_the_tasks_of_a_dead_supervisor_are_killed_and_reported_lost()
         if with_agent {
             rig.restart_agent();
         }
-        let end = rig.end_of(&id);
+        let end = rig.end_of(id);
         assert_eq!(
             (end.state.outcome(), end.reason),
             (Some(Outcome::Lost), Some(Reason::AgentRestarted))

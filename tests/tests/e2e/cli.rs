@@ -286,7 +286,7 @@ fn the_daemons_stop_cleanly_on_a_signal_and_the_tasks_run_on() {
 fn dev_serves_its_agents_and_takes_everything_with_it() {
     let (site, port) = (Site::new(), ReservedPort::reserve());
     let address = port.address().to_string();
-    let flags = ["dev", "--agents=3", "--resources=cpus:2", "--listen", &address];
+    let flags = ["dev", "--agents=3", "--resources=cpus:2;ports(eng):10", "--listen", &address];
     let dev = site.start(site.command("allot").args(flags));
     dev.wait_for_output("listening on");
     let agents = site.run("allot", ["agents", "--json", "--master", &address]).json();

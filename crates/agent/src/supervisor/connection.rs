@@ -1,12 +1,16 @@
-//! The supervisor's end of its connection to the agent. It never blocks.
+//! The supervisor's end of its connection to the agent. It blocks only to say goodbye.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
 use super::wire::{self, Inbox, Notice, NoticeFrame, Request, RequestFrame};
+
+/// How long a supervisor that is leaving waits for an agent that reads nothing.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Connection {
     stream: UnixStream,
@@ -78,5 +82,39 @@ impl Connection {
             epoll.modify(&self.stream, &mut EpollEvent::new(flags, self.token))?;
         }
         Ok(())
+    }
+
+    /// Sends all that is left, and then the last notice.
+    pub fn take_leave(&mut self) -> io::Result<()> {
+        wire::put_frame(&NoticeFrame { notice: Some(Notice::Leaving(())) }, &mut self.outbox);
+        self.stream.set_nonblocking(false)?;
+        self.stream.set_write_timeout(Some(PATIENCE))?;
+        self.stream.write_all(&std::mem::take(&mut self.outbox))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::epoll::EpollCreateFlags;
+
+    use super::*;
+
+    #[test]
+    fn an_agent_that_is_behind_hears_everything_before_the_supervisor_leaves() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).unwrap();
+        let mut connection = Connection::new(ours, &epoll, 0).unwrap();
+        let mut sent = vec![Notice::Wrote("x".repeat(100_000)); 100];
+        connection.send(sent.iter().cloned(), &epoll).unwrap();
+        assert!(connection.is_backed_up());
+
+        let leaving = std::thread::spawn(move || connection.take_leave());
+        let (mut bytes, mut inbox) = (Vec::new(), Inbox::default());
+        theirs.read_to_end(&mut bytes).unwrap();
+        leaving.join().unwrap().unwrap();
+        inbox.extend(&bytes);
+        let heard = std::iter::from_fn(|| inbox.take::<NoticeFrame>().unwrap()?.notice);
+        sent.push(Notice::Leaving(()));
+        assert!(heard.eq(sent));
     }
 }

@@ -16,7 +16,7 @@ use super::connection::Connection;
 use super::log;
 use super::tasks::{TOKENS_PER_TASK, Tasks};
 use super::upgrade::{self, Handover};
-use super::wire::{Hello, Notice, Request};
+use super::wire::{Hello, Request};
 use crate::data_dir::DataDir;
 use crate::process;
 
@@ -131,7 +131,7 @@ impl Server {
                 deadline = self.tasks.wind_down(&mut buffer);
             }
         }
-        self.with_agent(|agent, _, epoll| agent.send([Notice::Leaving(())].into_iter(), epoll));
+        self.with_agent(|agent, _, _| agent.take_leave());
         self.tasks.close(self.embedded);
         Ok(())
     }

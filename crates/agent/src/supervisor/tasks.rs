@@ -177,7 +177,7 @@ impl Tasks {
         };
         let group = cgroups.map(|layout| Group::of(self.remember(layout), &id));
         // One search finds the processes of all the tasks that the last supervisor left.
-        if cause == Cause::Abandoned && group.is_none() && !self.strays_killed {
+        if group.is_none() && !self.strays_killed {
             self.strays_killed = true;
             strays::kill(&self.dir, |task| self.by_id.contains_key(task));
         }
