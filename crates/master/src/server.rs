@@ -107,10 +107,10 @@ async fn serve_each<Io>(
             request
         });
         let (io, service) = (TokioIo::new(connection), TowerToHyperService::new(service));
-        let served = server.serve_connection(io, service).into_owned();
+        // Pinned inside the task, it would take its room there twice.
+        let mut served = Box::pin(server.serve_connection(io, service).into_owned());
         let mut stopping = stopping.subscribe();
         tokio::spawn(async move {
-            let mut served = pin!(served);
             tokio::select! {
                 _ = &mut served => return,
                 _ = stopping.changed() => served.as_mut().graceful_shutdown(),

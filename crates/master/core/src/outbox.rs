@@ -9,6 +9,8 @@ use crate::{Effects, Message, Placement};
 
 /// With this many messages held, those that may be dropped are.
 const OPTIONAL_BACKLOG: usize = 10_000;
+/// Room for more held messages than this is given back after a burst.
+const KEPT_SLOTS: usize = 8192;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
@@ -95,6 +97,9 @@ impl Outbox {
         self.held.iter_mut().rev().take(holding).for_each(|held| held.0 = self.written);
         while self.held.front().is_some_and(|held| held.0 <= self.committed) {
             self.ready.messages.extend(self.held.pop_front().map(|held| held.1));
+        }
+        if self.held.is_empty() {
+            self.held.shrink_to(KEPT_SLOTS);
         }
         std::mem::swap(&mut self.ready, effects);
     }

@@ -56,11 +56,13 @@ impl<D: Dialect> Session<D> {
         let (id, from, caller) =
             (inbox.next_session(), request.remote_addr(), Caller::of(&request)?);
         let session = Self { id, dialect, inbox, outbox, from, caller, name: OnceLock::new() };
-        tokio::spawn(session.serve(peer, beat, request.into_inner()));
+        // Each future that it is passed through keeps room for it.
+        let messages = Box::new(request.into_inner());
+        tokio::spawn(session.serve(peer, beat, messages));
         Ok(())
     }
 
-    async fn serve(self, peer: Peer, beat: Duration, messages: Streaming<D::In>) {
+    async fn serve(self, peer: Peer, beat: Duration, messages: Box<Streaming<D::In>>) {
         if self.inbox.send(Mail::Opened(self.id, peer), 0).await.is_err() {
             return;
         }
@@ -85,7 +87,7 @@ impl<D: Dialect> Session<D> {
     }
 
     /// Passes messages on until the peer hangs up or says something malformed.
-    async fn listen(&self, messages: Streaming<D::In>) -> Result<(), Status> {
+    async fn listen(&self, messages: Box<Streaming<D::In>>) -> Result<(), Status> {
         let mut bundle = Bundle::new(&self.inbox, self.id);
         let awaits_teardown = self.read(messages, &mut bundle).await;
         bundle.send().await?;
@@ -99,7 +101,7 @@ impl<D: Dialect> Session<D> {
     /// Returns whether the peer has asked for its teardown.
     async fn read(
         &self,
-        mut messages: Streaming<D::In>,
+        mut messages: Box<Streaming<D::In>>,
         bundle: &mut Bundle<'_>,
     ) -> Result<bool, Status> {
         use allot_model::{agent::Report, scheduler::Call};
