@@ -207,7 +207,9 @@ fn bad_input_gets_one_clear_message() {
         (&["--quiet", "--", "no-such-program"], 127, "no-such-program"),
     ] {
         let ran = cluster.allot([&["run"], args].concat());
-        assert_eq!((ran.code(), ran.stderr.lines().count()), (Some(code), 1), "{args:?}: {ran}");
+        // `--local` says this first to a user who cannot make cgroups.
+        let said = ran.stderr.lines().filter(|it| !it.contains("tasks run without limits"));
+        assert_eq!((ran.code(), said.count()), (Some(code), 1), "{args:?}: {ran}");
         assert!(ran.stderr.contains(cause), "{args:?}: {ran}");
     }
 }
