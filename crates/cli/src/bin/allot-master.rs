@@ -5,10 +5,10 @@
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// How long freed memory is kept for reuse. With the default of a second, a burst's stays resident.
-const KEEP_FREED_MILLIS: std::ffi::c_long = 100;
+/// Freed memory is kept for four times this. The default of 1000 leaves a burst's resident.
+const PURGE_DELAY_MILLIS: std::ffi::c_long = 100;
 
 fn main() -> std::process::ExitCode {
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, KEEP_FREED_MILLIS);
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MILLIS);
     allot::daemon::master::main()
 }
