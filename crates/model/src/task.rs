@@ -106,6 +106,9 @@ pub struct TaskSpec {
     pub cpu_cap: bool,
     /// After running this long it is killed, and has failed.
     pub time_limit: Option<Duration>,
+    /// Whether it loses little if it is stopped and run again. It may then be revoked for a fair
+    /// share however long it has run. On an executor, this covers its tasks.
+    pub checkpoints: bool,
     /// How the agent tells whether it is well.
     pub health: Option<Box<HealthCheck>>,
     /// Put into its sandbox before it starts, in order.
@@ -132,6 +135,7 @@ impl TaskSpec {
             kind: TaskKind::Command,
             cpu_cap: false,
             time_limit: None,
+            checkpoints: false,
             health: None,
             files: Vec::new(),
             mesos: None,

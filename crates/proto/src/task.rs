@@ -33,6 +33,7 @@ impl From<TaskSpec> for v1::TaskSpec {
             kind,
             cpu_cap: spec.cpu_cap,
             time_limit_millis: spec.time_limit.map(millis),
+            checkpoints: spec.checkpoints,
             health: spec.health.map(|it| (*it).into()),
             files: write_all(spec.files),
             mesos: spec.mesos.map(|it| v1::MesosTask {
@@ -70,6 +71,7 @@ impl TryFrom<v1::TaskSpec> for TaskSpec {
         };
         spec.cpu_cap = message.cpu_cap;
         spec.time_limit = message.time_limit_millis.map(Duration::from_millis);
+        spec.checkpoints = message.checkpoints;
         spec.health = message.health.map(|it| it.try_into().map(Box::new)).transpose()?;
         spec.files = read_all(message.files)?;
         spec.mesos = message.mesos.map(|it| {

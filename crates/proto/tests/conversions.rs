@@ -46,6 +46,7 @@ fn spec() -> TaskSpec {
     (spec.name, spec.grace, spec.requires) = ("name".into(), SPAN, read("cpus,processes"));
     spec.labels.insert("k".into(), "v".into());
     (spec.cpu_cap, spec.time_limit, spec.kind) = (true, Some(SPAN), TaskKind::Executor);
+    spec.checkpoints = true;
     spec
 }
 

@@ -48,6 +48,7 @@ pub(crate) struct Common {
     required: Enforcement,
     cpu_cap: bool,
     time_limit: Option<Duration>,
+    checkpoints: bool,
     health: Option<Box<HealthCheck>>,
     files: Vec<File>,
 }
@@ -70,6 +71,7 @@ impl Task {
             required: Enforcement::default(),
             cpu_cap: false,
             time_limit: None,
+            checkpoints: false,
             health: None,
             files: Vec::new(),
         };
@@ -84,6 +86,7 @@ impl Task {
             (common.command, common.labels, common.health, common.files) =
                 (command, labels, health, files);
             (common.grace, common.time_limit) = (spec.grace, spec.time_limit);
+            common.checkpoints = spec.checkpoints;
         });
         task.resources(resources).require(spec.requires).cpu_cap(spec.cpu_cap)
     }
@@ -151,6 +154,13 @@ impl Task {
     /// [`Reason::TimeLimit`](crate::Reason::TimeLimit).
     pub fn time_limit(self, limit: Duration) -> Self {
         self.change(|common| common.time_limit = Some(limit))
+    }
+
+    /// Declares that the task loses little if it is stopped and run again, because it saves its
+    /// progress or has none to save. It may then be revoked for a fair share however long it has
+    /// run. On an [executor](Self::executor), this covers its tasks.
+    pub fn checkpoints(self, checkpoints: bool) -> Self {
+        self.change(|common| common.checkpoints = checkpoints)
     }
 
     /// Has the agent probe the task while it runs. Each new verdict is an
@@ -239,6 +249,7 @@ impl Task {
         spec.labels.clone_from(labels);
         spec.cpu_cap = self.common.cpu_cap;
         spec.time_limit = self.common.time_limit;
+        spec.checkpoints = self.common.checkpoints;
         spec.health.clone_from(&self.common.health);
         spec.files.clone_from(&self.common.files);
         spec

@@ -97,6 +97,9 @@ pub struct Args {
     /// Kill a task that has run this long; it has then failed
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse_duration)]
     time_limit: Option<Duration>,
+    /// The tasks save their progress, so they may be revoked for a fair share at any age
+    #[arg(long)]
+    checkpoints: bool,
     /// Rank within the role; higher is first
     #[arg(long, value_name = "N", default_value = "0")]
     priority: i32,
@@ -193,6 +196,7 @@ impl Args {
         task.requires = self.require.unwrap_or_default();
         task.cpu_cap = self.cpu_cap;
         task.time_limit = self.time_limit;
+        task.checkpoints = self.checkpoints;
         task.health = self.health.check().map(Box::new);
         task.files = sandbox.files;
         task.validate()?;

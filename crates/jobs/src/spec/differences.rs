@@ -48,6 +48,7 @@ impl Spec {
             ("user", optional(task.command.user.clone())),
             ("grace", time(task.grace)),
             ("time_limit", optional(task.time_limit.map(time))),
+            ("checkpoints", task.checkpoints.to_string()),
             ("cpu_cap", task.cpu_cap.to_string()),
             ("require", task.requires.to_string()),
             ("labels", format!("{:?}", task.labels)),

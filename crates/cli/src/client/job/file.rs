@@ -140,6 +140,7 @@ fn task(keys: &Keys, directory: &Path) -> anyhow::Result<TaskSpec> {
     task.grace = keys.millis("grace")?.map_or(task.grace, Duration::from_millis);
     check("grace", &task)?;
     task.time_limit = keys.parsed("time_limit", units::parse_period)?;
+    task.checkpoints = keys.switch("checkpoints")?;
     task.cpu_cap = keys.switch("cpu_cap")?;
     check("cpu_cap", &task)?;
     let limits: Vec<String> = keys.list("require", str::parse)?;

@@ -19,8 +19,8 @@ const OWN: [(&str, &str); 3] = [
         "service",
         "after max_down min_healthy update update.batch update.deadline update.max_failures",
     ),
-    ("batch", "after parallelism retries max_failed"),
-    ("cron", "schedule time_zone overlap missed parallelism retries max_failed"),
+    ("batch", "after parallelism retries max_failed checkpoints"),
+    ("cron", "schedule time_zone overlap missed parallelism retries max_failed checkpoints"),
 ];
 /// What other schedulers call things.
 const ELSEWHERE: [(&str, &str); 12] = [
