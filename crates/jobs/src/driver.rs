@@ -212,11 +212,11 @@ impl<'a> Driver<'a> {
                     };
                 News::Task(id, status, place)
             }
-            Ok(Event::Revocation { id, tasks, reason, .. }) => {
-                News::Revocation { id, tasks, is_drain: reason == Some(Reason::Drained) }
+            Ok(Event::Revocation { id, tasks, protected, reason, .. }) => {
+                News::Revocation { id, tasks, protected, is_drain: reason == Some(Reason::Drained) }
             }
             Ok(Event::RevocationCalledOff { id, .. }) => {
-                News::Revocation { id, tasks: Vec::new(), is_drain: false }
+                News::Revocation { id, tasks: Vec::new(), protected: Vec::new(), is_drain: false }
             }
             Ok(_) => return Ok(()),
             Err(why) if why.refusal_kind() == Some(RefusalKind::NotFound) => {

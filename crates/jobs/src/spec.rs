@@ -251,6 +251,8 @@ impl Spec {
         let name = &self.message.name;
         let task = Task::like(&self.task).group(name).label(JOB_LABEL, name).env("ALLOT_JOB", name);
         let task = task.role(self.role.clone()).priority(self.message.priority).requeue(false);
+        // An instance of a service has no progress to lose.
+        let task = task.checkpoints(self.task.checkpoints || self.service().is_some());
         self.constraints.iter().cloned().fold(task, Task::constraint)
     }
 

@@ -58,7 +58,7 @@ pub use refusal::{Refusal, RefusalKind};
 pub use reservations::{Reservations, check_reservations, split_reservations};
 pub use resource_name::ResourceName;
 pub use resources::Resources;
-pub use revocation::{Maintenance, MaintenanceKind, RevocationMode, RevocationNotice};
+pub use revocation::{DrainWindow, Maintenance, MaintenanceKind, RevocationMode, RevocationNotice};
 pub use role::RoleName;
 pub use role_settings::{Limit, RoleSettings, RoleUpdate, Weight};
 pub use status::{Reason, TaskStatus};

@@ -52,6 +52,10 @@ pub struct RevocationNotice {
     pub tasks: Vec<TaskId>,
     /// When they get SIGTERM.
     pub signal_in: Duration,
+    /// False for a drain that waits. `signal_in` then reaches to [`DrainWindow::NEVER`].
+    pub has_deadline: bool,
+    /// For a fair share: the framework's other tasks there that would lose too much work.
+    pub protected: Vec<TaskId>,
     /// Why, for programs.
     pub reason: Option<Reason>,
     /// For whom and why, for people.
@@ -63,8 +67,8 @@ pub struct RevocationNotice {
 impl RevocationNotice {
     /// A notice that calls the revocation off.
     pub fn new(id: RevocationId) -> Self {
-        let (tasks, signal_in, reason, message, refusal) = Default::default();
-        Self { id, tasks, signal_in, reason, message, refusal }
+        let (tasks, signal_in, protected, reason, message, refusal) = Default::default();
+        Self { id, tasks, signal_in, has_deadline: true, protected, reason, message, refusal }
     }
 }
 
@@ -82,13 +86,29 @@ pub struct Maintenance {
 pub enum MaintenanceKind {
     /// It gets no new tasks, and nothing is killed.
     Cordon,
-    /// The same from `start`, and at `deadline` the tasks that remain are revoked.
-    Drain {
-        /// Until then it is offered, with the window announced.
-        start: Time,
-        /// Never before `start`.
-        deadline: Time,
-    },
+    /// The same from the window's start, when frameworks are asked to leave.
+    Drain(DrainWindow),
     /// Its tasks are lost, and it never returns under its id.
     Gone,
+}
+
+/// When an agent is drained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DrainWindow {
+    /// Until then the agent is offered, with the window announced.
+    pub start: Time,
+    /// The tasks that remain then are revoked. Without one, the drain waits for them.
+    pub deadline: Option<Time>,
+    /// When a scheduled maintenance is expected to be over. It is only announced.
+    pub expected_end: Option<Time>,
+}
+
+impl DrainWindow {
+    /// Stands for "no deadline" where a time is required: the start of the year 9999.
+    pub const NEVER: Time = Time::from_micros(253_370_764_800_000_000);
+
+    /// The deadline, or else [`NEVER`](Self::NEVER).
+    pub fn deadline_or_never(&self) -> Time {
+        self.deadline.unwrap_or(Self::NEVER)
+    }
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    AgentId, Attributes, ClusterId, Demand, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname,
-    InstanceId, Invalid, NoteKey, OfferId, Quantities, Resources, RevocationId, RevocationNotice,
-    RoleName, TaskId, TaskSpec, TaskStatus, Time, limits,
+    AgentId, Attributes, ClusterId, Demand, DemandKey, DrainWindow, Epoch, FrameworkId,
+    FrameworkName, Hostname, InstanceId, Invalid, NoteKey, OfferId, Quantities, Resources,
+    RevocationId, RevocationNotice, RoleName, TaskId, TaskSpec, TaskStatus, limits,
 };
 
 /// How long a framework's tasks outlive its connection, unless it says otherwise.
@@ -190,8 +190,8 @@ pub struct Offer {
     /// What each launch takes beyond its task, unless that is in an executor.
     pub overhead: Quantities,
     pub executors: Vec<TaskId>,
-    /// The start and the deadline of a drain that is planned.
-    pub drain: Option<(Time, Time)>,
+    /// A drain that is planned.
+    pub drain: Option<DrainWindow>,
     pub held_for: Duration,
     pub expires_in: Duration,
 }

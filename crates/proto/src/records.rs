@@ -11,6 +11,7 @@ use allot_model::{Epoch, Invalid, Time};
 
 use crate::fields::{note, optional, present, read_all, required, text_or_empty, write_all};
 use crate::resources::{granted, read_overhead, read_policy, write_overhead};
+use crate::revocation::upgrade_stored;
 use crate::store::record::Record as Stored;
 use crate::store::restore::Phase;
 use crate::task::{read_reason, write_reason};
@@ -111,7 +112,7 @@ impl TryFrom<store::Record> for Record {
             Stored::Revocation(it) => Self::Revocation(Box::new(it.try_into()?)),
             Stored::Maintenance(it) => Self::Maintenance(
                 it.agent_id.parse()?,
-                required("an agent's maintenance", it.maintenance)?,
+                upgrade_stored(required("an agent's maintenance", it.maintenance)?),
             ),
             Stored::RevocationChoice(it) => Self::RevocationMode {
                 chosen: it.chosen().try_into()?,

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use allot_model::records::{RevocationRecord, Victim};
-use allot_model::{Invalid, Maintenance, MaintenanceKind, RevocationMode, RevocationNotice, Time};
+use allot_model::{
+    DrainWindow, Invalid, Maintenance, MaintenanceKind, RevocationMode, RevocationNotice, Time,
+};
 
 use crate::fields::{self, millis, present};
 use crate::task::{read_reason, write_reason};
@@ -42,6 +44,8 @@ impl From<RevocationNotice> for v1::RevocationNotice {
             id: notice.id.to_string(),
             task_ids: notice.tasks.iter().map(ToString::to_string).collect(),
             signal_in_millis: millis(notice.signal_in),
+            no_deadline: !notice.has_deadline,
+            protected_task_ids: notice.protected.iter().map(ToString::to_string).collect(),
             reason: write_reason(notice.reason),
             message: notice.message,
             refusal: notice.refusal.unwrap_or_default(),
@@ -56,6 +60,9 @@ impl TryFrom<v1::RevocationNotice> for RevocationNotice {
         let mut notice = Self::new(wire.id.parse()?);
         notice.tasks = wire.task_ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
         notice.signal_in = Duration::from_millis(wire.signal_in_millis);
+        notice.has_deadline = !wire.no_deadline;
+        notice.protected =
+            wire.protected_task_ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
         notice.reason = read_reason(wire.reason);
         notice.message = fields::message(wire.message);
         notice.refusal = (!wire.refusal.is_empty()).then(|| fields::message(wire.refusal));
@@ -63,24 +70,38 @@ impl TryFrom<v1::RevocationNotice> for RevocationNotice {
     }
 }
 
-pub(crate) fn write_window((start, deadline): (Time, Time)) -> v1::DrainWindow {
+pub(crate) fn write_window(window: DrainWindow) -> v1::DrainWindow {
     v1::DrainWindow {
-        start_unix_micros: start.as_micros(),
-        deadline_unix_micros: deadline.as_micros(),
+        start_unix_micros: window.start.as_micros(),
+        deadline_unix_micros: window.deadline_or_never().as_micros(),
+        no_deadline: window.deadline.is_none(),
+        expected_end_unix_micros: window.expected_end.map(Time::as_micros),
     }
 }
 
-pub(crate) fn read_window(window: v1::DrainWindow) -> (Time, Time) {
-    (Time::from_micros(window.start_unix_micros), Time::from_micros(window.deadline_unix_micros))
+pub(crate) fn read_window(window: v1::DrainWindow) -> DrainWindow {
+    DrainWindow {
+        start: Time::from_micros(window.start_unix_micros),
+        deadline: (!window.no_deadline).then(|| Time::from_micros(window.deadline_unix_micros)),
+        expected_end: window.expected_end_unix_micros.map(Time::from_micros),
+    }
+}
+
+/// Release 0.1 stored the end of a window in a Mesos schedule as a deadline, under this reason.
+pub(crate) fn upgrade_stored(mut maintenance: Maintenance) -> Maintenance {
+    if let MaintenanceKind::Drain(window) = &mut maintenance.kind
+        && maintenance.reason == "in the Mesos maintenance schedule"
+    {
+        window.expected_end = window.deadline.take().or(window.expected_end);
+    }
+    maintenance
 }
 
 impl From<Maintenance> for v1::Maintenance {
     fn from(maintenance: Maintenance) -> Self {
         let kind = match maintenance.kind {
             MaintenanceKind::Cordon => Kind::Cordon(Cordon {}),
-            MaintenanceKind::Drain { start, deadline } => {
-                Kind::Drain(write_window((start, deadline)))
-            }
+            MaintenanceKind::Drain(window) => Kind::Drain(write_window(window)),
             MaintenanceKind::Gone => Kind::Gone(Gone {}),
         };
         Self { kind: Some(kind), reason: maintenance.reason }
@@ -93,10 +114,7 @@ impl TryFrom<v1::Maintenance> for Maintenance {
     fn try_from(wire: v1::Maintenance) -> Result<Self, Invalid> {
         let kind = match present("the maintenance", wire.kind)? {
             Kind::Cordon(_) => MaintenanceKind::Cordon,
-            Kind::Drain(window) => {
-                let (start, deadline) = read_window(window);
-                MaintenanceKind::Drain { start, deadline }
-            }
+            Kind::Drain(window) => MaintenanceKind::Drain(read_window(window)),
             Kind::Gone(_) => MaintenanceKind::Gone,
         };
         Ok(Self { kind, reason: fields::message(wire.reason) })

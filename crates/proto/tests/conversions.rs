@@ -97,7 +97,11 @@ fn offer(resources: Resources) -> Offer {
         open: true,
         overhead: read("cpus:0.25"),
         executors: vec![read("e")],
-        drain: Some((Time::from_micros(5), Time::from_micros(7))),
+        drain: Some(allot_model::DrainWindow {
+            start: Time::from_micros(5),
+            deadline: Some(Time::from_micros(7)),
+            expected_end: None,
+        }),
         held_for: SPAN / 3,
         expires_in: SPAN,
     }

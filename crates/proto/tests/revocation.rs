@@ -44,14 +44,34 @@ fn revocation(signalled: bool) -> RevocationRecord {
     }
 }
 
+fn drain(deadline: Option<u64>, expected_end: Option<u64>) -> MaintenanceKind {
+    MaintenanceKind::Drain(allot_model::DrainWindow {
+        start: Time::from_micros(5),
+        deadline: deadline.map(Time::from_micros),
+        expected_end: expected_end.map(Time::from_micros),
+    })
+}
+
+#[test]
+fn a_stored_drain_keeps_its_deadline_unless_a_mesos_schedule_set_it() {
+    for (reason, kind) in [
+        ("new kernel", drain(Some(7), None)),
+        ("in the Mesos maintenance schedule", drain(None, Some(7))),
+    ] {
+        let stored = Maintenance { kind: drain(Some(7), None), reason: reason.into() };
+        let stored = store::Record::from(Record::Maintenance(read("a"), stored));
+        let expected = Record::Maintenance(read("a"), Maintenance { kind, reason: reason.into() });
+        assert_eq!(Record::try_from(stored).unwrap(), expected);
+    }
+}
+
 #[test]
 fn every_record_survives() {
     for signalled in [false, true] {
         survives::<store::Record, _>(Record::Revocation(Box::new(revocation(signalled))));
     }
-    let [start, deadline] = [5, 7].map(Time::from_micros);
-    let drain = MaintenanceKind::Drain { start, deadline };
-    for kind in [MaintenanceKind::Cordon, drain, MaintenanceKind::Gone] {
+    let drains = [drain(Some(7), None), drain(None, Some(7)), drain(None, None)];
+    for kind in [MaintenanceKind::Cordon, MaintenanceKind::Gone].into_iter().chain(drains) {
         for reason in [String::new(), "é\n\x1b".repeat(512)] {
             let maintenance = Maintenance { kind, reason };
             survives::<store::Record, _>(Record::Maintenance(read("a"), maintenance));
@@ -80,6 +100,7 @@ fn a_notice_survives_and_so_does_its_calling_off() {
     survives::<v1::SchedulerEvent, _>(Event::Revocation(notice.clone()));
     (notice.tasks, notice.signal_in) = (vec![read("t1"), read("t2")], Duration::from_millis(1500));
     (notice.message, notice.refusal) = ("why".into(), Some("too small".into()));
+    (notice.has_deadline, notice.protected) = (false, vec![read("t3")]);
     for reason in REASONS {
         notice.reason = Some(reason);
         survives::<v1::SchedulerEvent, _>(Event::Revocation(notice.clone()));

@@ -106,6 +106,12 @@ pub enum Event {
         tasks: Vec<TaskId>,
         /// When they get SIGTERM.
         deadline: Instant,
+        /// False for a drain that waits: it asks the program to move or finish the tasks, and
+        /// `deadline` never comes.
+        has_deadline: bool,
+        /// For a fair share: the framework's other tasks on that agent that the master spares
+        /// because they would lose too much work.
+        protected: Vec<TaskId>,
         /// Why, for programs.
         reason: Option<Reason>,
         /// For whom and why, for people.

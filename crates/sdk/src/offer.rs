@@ -30,6 +30,8 @@ pub struct DrainWindow {
     pub start: Time,
     /// The tasks that remain then are revoked.
     pub deadline: Time,
+    /// If not, the drain waits for the tasks to end, and `deadline` is in the year 9999.
+    pub has_deadline: bool,
 }
 
 impl Offer {
@@ -87,7 +89,11 @@ impl Offer {
 
     /// The agent's drain, if one is planned.
     pub fn drain(&self) -> Option<DrainWindow> {
-        self.read(|offer| offer.drain).map(|(start, deadline)| DrainWindow { start, deadline })
+        self.read(|offer| offer.drain).map(|window| DrainWindow {
+            start: window.start,
+            deadline: window.deadline_or_never(),
+            has_deadline: window.deadline.is_some(),
+        })
     }
 
     /// How much longer the offer is safe from other frameworks. After that it is rescinded as soon

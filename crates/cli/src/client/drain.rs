@@ -1,13 +1,21 @@
 //! An agent's maintenance as the commands show it, and the progress of a drain.
 
+mod remaining;
+
+use std::time::Duration;
+
 use allot_sdk::api::maintenance::Kind;
 use allot_sdk::{Operator, api};
 use anyhow::bail;
 use serde::Serialize;
+use tokio::time::{Instant, timeout_at};
 
 use super::output;
 use super::words::{Moment, brief, counted, filled};
 use crate::failure::escaped;
+
+/// Saying what a drain waits for takes a listing of all live tasks, so it is not done more often.
+const LISTING_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Serialize)]
 pub struct Maintenance {
@@ -25,7 +33,8 @@ impl Maintenance {
             Some(Kind::Cordon(_)) => "cordoned",
             Some(Kind::Drain(window)) => {
                 start = Some(Moment::from_micros(window.start_unix_micros));
-                deadline = Some(Moment::from_micros(window.deadline_unix_micros));
+                deadline =
+                    (!window.no_deadline).then(|| Moment::from_micros(window.deadline_unix_micros));
                 match (start.and_then(Moment::ahead), agent.live_tasks) {
                     (Some(_), _) => "drain_planned",
                     (None, 0) => "drained",
@@ -40,16 +49,16 @@ impl Maintenance {
 
     /// A sentence, with the window and the reason. It is not escaped.
     pub fn describe(&self, hostname: &str) -> String {
-        let what = match (self.state, self.start, self.deadline) {
-            ("drain_planned", Some(start), Some(deadline)) => format!(
-                "to be drained from {}, with the deadline {}",
-                start.to_the_second(),
-                deadline.to_the_second()
-            ),
-            ("draining", _, Some(deadline)) => {
-                format!("draining, with the deadline {}", deadline.to_the_second())
+        let deadline = match self.deadline {
+            Some(deadline) => format!("the deadline {}", deadline.to_the_second()),
+            None => "no deadline".into(),
+        };
+        let what = match (self.state, self.start) {
+            ("drain_planned", Some(start)) => {
+                format!("to be drained from {}, with {deadline}", start.to_the_second())
             }
-            (state, ..) => state.into(),
+            ("draining", _) => format!("draining, with {deadline}"),
+            (state, _) => state.into(),
         };
         let reason = self.reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
         format!("{hostname} is {what}{reason}")
@@ -74,22 +83,25 @@ pub async fn show(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Prints a line whenever the number of tasks changes, until there are none.
+/// Prints a line whenever the number of tasks changes, until there are none, and beneath it what
+/// they are.
 pub async fn wait(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
     let mut watch = operator.watch_agents();
     let mut shown = None;
+    let mut shown_remaining = Vec::new();
+    let mut next_listing = Instant::now();
+    watch.next().await?;
     loop {
-        watch.next().await?;
-        let (mut found, mut tasks, mut busy, mut away, mut deadline) = (0, 0, 0, 0, None);
+        let (mut found, mut tasks, mut busy, mut away, mut deadlines) = (0, 0, 0, 0, Vec::new());
         for (info, view) in among(watch.agents(), ids) {
-            let Some(due) = Maintenance::of(view).and_then(|it| it.deadline) else {
+            let Some(drain) = Maintenance::of(view).filter(|it| it.start.is_some()) else {
                 bail!("another command has called off the drain of {}", info.hostname);
             };
             found += 1;
             if view.live_tasks != 0 {
                 (tasks, busy) = (tasks + view.live_tasks, busy + 1);
                 away += u64::from(view.state() != api::AgentState::Connected);
-                deadline = deadline.max(Some(due));
+                deadlines.push(drain.deadline);
             }
         }
         if tasks == 0 {
@@ -101,14 +113,30 @@ pub async fn wait(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
             );
             return output::line(format_args!("drained {}", counted(found, "agent")));
         }
-        if shown.replace((tasks, away)) != Some((tasks, away)) {
-            let when = match deadline.and_then(Moment::ahead) {
-                Some(left) => format!("the deadline is in {}", brief(left)),
-                None => "the deadline has passed".into(),
+        let deadline = deadlines.iter().flatten().max().filter(|_| !deadlines.contains(&None));
+        let progress = (tasks, away, deadline.copied());
+        if shown.replace(progress) != Some(progress) {
+            let when = match deadline.map(|it| it.ahead()) {
+                None => "there is no deadline, and --deadline sets one".into(),
+                Some(Some(left)) => format!("the deadline is in {}", brief(left)),
+                Some(None) => "the deadline has passed".into(),
             };
             let away = if away == 0 { String::new() } else { format!(" ({away} not connected)") };
             let (tasks, busy) = (counted(tasks, "task"), counted(busy, "agent"));
             output::line(format_args!("draining: {tasks} left on {busy}{away}; {when}"))?;
+        }
+        if Instant::now() >= next_listing {
+            // If the master is away, the watch decides when to give up.
+            if let Ok(lines) = remaining::describe(operator, ids).await {
+                for line in lines.iter().filter(|line| !shown_remaining.contains(*line)) {
+                    output::line(format_args!("  {}", escaped(line)))?;
+                }
+                shown_remaining = lines;
+            }
+            next_listing = Instant::now() + LISTING_INTERVAL;
+        }
+        if let Ok(changes) = timeout_at(next_listing, watch.next()).await {
+            changes?;
         }
     }
 }

@@ -7,15 +7,18 @@ use allot_sdk::Operator;
 
 use super::words::counted;
 use super::{drain, output};
-use crate::daemon::values::Span;
+use crate::daemon::values::{Span, span_or_zero};
 
 const DRAIN_EXAMPLES: &str = "\
 Examples:
+  allot agent drain n1
   allot agent drain n1 n2 --deadline 10min --reason 'new kernel'
   allot agent drain n1 --in 2h --deadline 30min
 
-A drain goes on if this command is interrupted. Repeating it never puts the window off; to do that,
-cordon or activate the agent first.";
+Services move to other agents. With no --deadline the drain waits for all other work to end.
+
+A drain goes on if this command is interrupted. Repeat it with --deadline to stop waiting. A repeat
+never puts the window off or takes a deadline away; to do that, cordon or activate the agent first.";
 
 #[derive(clap::Args)]
 pub struct Agents {
@@ -32,7 +35,7 @@ pub enum Operation {
     /// Give agents no new tasks, and kill nothing
     #[command(after_help = "Examples:\n  allot agent cordon n1 n2 --reason 'bad disk'")]
     Cordon(Agents),
-    /// Give agents no new tasks, and revoke those that remain at the deadline
+    /// Give agents no new tasks, move their services, and wait for the rest to end
     #[command(after_help = DRAIN_EXAMPLES)]
     Drain {
         #[command(flatten)]
@@ -40,8 +43,8 @@ pub enum Operation {
         /// Start after this long, and announce the window in offers until then
         #[arg(long = "in", value_name = "DURATION")]
         start_in: Option<Span>,
-        /// How long from the start tasks have to end by themselves [default: a revocation's notice]
-        #[arg(long, value_name = "DURATION")]
+        /// Revoke the tasks that remain this long after the start [default: wait for them]
+        #[arg(long, value_name = "DURATION", value_parser = span_or_zero)]
         deadline: Option<Span>,
         /// Return at once, as with --in, and do not wait for the tasks to end
         #[arg(long)]

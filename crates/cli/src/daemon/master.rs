@@ -97,8 +97,13 @@ struct Flags {
     revoke_rate: u32,
     /// Younger work is revoked only for a guarantee
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
-    #[arg(default_value_t = Span(Settings::default().min_runtime))]
+    #[arg(default_value_t = Span(Settings::default().min_runtime), value_parser = values::span_or_zero)]
     min_runtime: Span,
+    /// Work that would lose more running time than this is not revoked for a fair share
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().max_lost_work))]
+    #[arg(value_parser = values::span_or_zero)]
+    max_lost_work: Span,
     /// Which agent a task goes to: pack picks the fullest, and spread the emptiest
     #[arg(long, value_name = "POLICY", default_value_t = Settings::default().placement)]
     placement: PlacementPolicy,
@@ -161,6 +166,7 @@ impl Daemon for Flags {
         config.settings.revoke_notice = self.revoke_notice.0;
         config.settings.revoke_rate = self.revoke_rate;
         config.settings.min_runtime = self.min_runtime.0;
+        config.settings.max_lost_work = self.max_lost_work.0;
         config.settings.placement = self.placement;
         config.settings.overhead_policy = self.overhead_policy;
         config.settings.agent_timeout = agent_timeout.0;
@@ -242,7 +248,8 @@ mod tests {
     fn the_settings_that_a_master_reports_read_back_as_its_file() {
         let flags = "--offer-lease=90s --offer-hold=1500ms --earmark-after=1s --placement=spread \
                      --revocation=dry-run --revoke-after=2min --revoke-notice=3s --revoke-rate=4 \
-                     --min-runtime=5h --overhead-policy=charged --agent-timeout=6s \
+                     --min-runtime=0s --max-lost-work=5h --overhead-policy=charged \
+                     --agent-timeout=6s \
                      --lost-after=70days --task-history=8 --max-uncommitted=9";
         let settings = |file: &str, flags: &[&str]| {
             let flags: Flags = read_all(&format!("data-dir = 'd'\n{file}"), &[], flags).unwrap();

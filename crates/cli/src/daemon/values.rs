@@ -27,6 +27,11 @@ impl fmt::Display for Span {
     }
 }
 
+/// Like [`Span`]'s own parser, for a flag that may be zero.
+pub fn span_or_zero(text: &str) -> Result<Span, String> {
+    units::parse_duration(text).map(Span)
+}
+
 /// A whole number above zero.
 pub fn count<N: FromStr + Default + PartialEq>(text: &str) -> Result<N, &'static str> {
     let number = text.trim().parse().ok().filter(|number| *number != N::default());

@@ -76,9 +76,12 @@ fn notices(view: &AgentView, now: Time) -> Markup {
                 @match maintenance.kind {
                     MaintenanceKind::Cordon => "It is cordoned, and gets no new tasks.",
                     MaintenanceKind::Gone => "It is marked as gone.",
-                    MaintenanceKind::Drain { start, deadline } => {
-                        "Drain: the start " (ago(start, now))
-                        ", and the deadline " (ago(deadline, now)) "."
+                    MaintenanceKind::Drain(window) => {
+                        "Drain: the start " (ago(window.start, now))
+                        @match window.deadline {
+                            Some(deadline) => { ", and the deadline " (ago(deadline, now)) "." }
+                            None => ". It has no deadline, and waits for the tasks to end.",
+                        }
                     }
                 }
                 @if !maintenance.reason.is_empty() { " " q { bdi { (maintenance.reason) } } }

@@ -114,7 +114,7 @@ fn free(agent: &AgentView) -> Markup {
 }
 
 fn is_closed(agent: &AgentView, now: Time) -> bool {
-    let has_begun = |kind| !matches!(kind, MaintenanceKind::Drain { start, .. } if now < start);
+    let has_begun = |kind| !matches!(kind, MaintenanceKind::Drain(it) if now < it.start);
     agent.condition.set_aside.is_some()
         || agent.maintenance.as_ref().is_some_and(|it| has_begun(it.kind))
 }
@@ -137,13 +137,9 @@ pub fn badges(agent: &AgentView, now: Time) -> Markup {
         }
         @match agent.maintenance.as_ref().map(|it| it.kind) {
             Some(MaintenanceKind::Cordon) => (Tone::Idle.badge("cordoned")),
-            Some(MaintenanceKind::Drain {
-                start, ..
-            }) if now < start => (Tone::Busy.badge("drain planned")),
-            Some(MaintenanceKind::Drain {
-                ..
-            }) if agent.live_tasks > 0 => (Tone::Busy.badge("draining")),
-            Some(MaintenanceKind::Drain { .. }) => (Tone::Idle.badge("drained")),
+            Some(MaintenanceKind::Drain(it)) if now < it.start => (Tone::Busy.badge("drain planned")),
+            Some(MaintenanceKind::Drain(_)) if agent.live_tasks > 0 => (Tone::Busy.badge("draining")),
+            Some(MaintenanceKind::Drain(_)) => (Tone::Idle.badge("drained")),
             Some(MaintenanceKind::Gone) => (Tone::Bad.badge("gone")),
             None => {}
         }

@@ -57,7 +57,7 @@ pub enum News {
     /// A task that came with the framework. Its status is still to come.
     Inherited(TaskId, Option<Place>),
     /// With no tasks, it is called off.
-    Revocation { id: RevocationId, tasks: Vec<TaskId>, is_drain: bool },
+    Revocation { id: RevocationId, tasks: Vec<TaskId>, protected: Vec<TaskId>, is_drain: bool },
 }
 
 pub struct Machine {
@@ -132,8 +132,8 @@ impl Machine {
     pub fn hear(&mut self, now: Time, owner: &Owner, news: News) -> Effects {
         let id = match &news {
             News::Task(id, ..) | News::Inherited(id, _) => id.clone(),
-            News::Revocation { id, tasks, is_drain } => {
-                return self.on_revocation(owner, id, tasks, *is_drain);
+            News::Revocation { id, tasks, protected, is_drain } => {
+                return self.on_revocation(owner, id, tasks, protected, *is_drain);
             }
         };
         let name = TaskName::parse(&id);

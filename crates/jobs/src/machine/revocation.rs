@@ -13,6 +13,7 @@ impl Machine {
         owner: &Owner,
         id: &RevocationId,
         named: &[TaskId],
+        protected: &[TaskId],
         is_drain: bool,
     ) -> Effects {
         let named: std::collections::BTreeSet<_> = named.iter().collect();
@@ -50,7 +51,9 @@ impl Machine {
         let amounts = |task: &Live| {
             task.place.as_ref().map(|it| it.resources.amounts().clone()).unwrap_or_default()
         };
+        let protected: std::collections::BTreeSet<_> = protected.iter().collect();
         let mut spare: Vec<_> = (all.iter())
+            .filter(|(_, id, _)| !protected.contains(id))
             .filter(|(job, id, it)| {
                 job.spec().service().is_none() && !named.contains(id) && it.phase == Phase::Running
             })

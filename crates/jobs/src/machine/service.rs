@@ -21,6 +21,8 @@ struct Budget {
     for_updates: i64,
     for_drains: i64,
     surges: i64,
+    /// Instances that serve. A drain stops the last of them only once its replacement is up.
+    serving: u64,
 }
 
 impl Live {
@@ -143,6 +145,7 @@ impl Job {
             for_updates: slack(self.indices(|it| it.is_up(now, policy) && it.drain.is_none())),
             for_drains: slack(self.instances_up(now, policy)),
             surges: policy.batch.min(wanted) as i64 - surging.count() as i64,
+            serving: serving.count(),
         };
         let mut by_index = BTreeMap::<u64, Vec<_>>::new();
         self.tasks.iter().for_each(|(id, it)| {
@@ -201,7 +204,10 @@ impl Job {
                 if is_patient {
                     self.wake_at(waiting.since + ROOM_PATIENCE);
                 }
-                !is_patient && policy.max_down > 0 && budget.for_drains >= cost
+                !is_patient
+                    && policy.max_down > 0
+                    && budget.for_drains >= cost
+                    && budget.serving > 1
             }
             Some(_) => false,
             None if serving.is_empty() && is_vacating => false,
@@ -218,6 +224,7 @@ impl Job {
         };
         if may_stop {
             budget.for_drains -= cost;
+            budget.serving = budget.serving.saturating_sub(1);
             let stays = |it: &Live| it.is_up(now, policy) && it.drain.is_none();
             budget.for_updates -= i64::from(serving.iter().any(|(_, it)| stays(it)));
             serving.iter().for_each(|(id, _)| self.stop_task(turn, id));

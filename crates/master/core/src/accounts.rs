@@ -5,12 +5,13 @@
 //! Owns the sums. Must not decide who is next (`allocator`).
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map};
 use std::ops::Index;
 
-use allot_model::{AgentId, Quantities, ResourceName, RoleName, RoleSettings};
+use allot_model::{AgentId, Quantities, ResourceName, RoleName, RoleSettings, Time};
 use foldhash::HashMap;
 
+use crate::agents::Holding;
 use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, Table};
 
@@ -22,6 +23,9 @@ pub(crate) enum Level {
     Group,
     Member,
 }
+
+/// In `Account::at_risk`, tasks with no progress to lose sort after all others.
+const NOTHING_AT_RISK: Time = Time::from_micros(u64::MAX);
 
 /// Each sum includes the accounts beneath.
 ///
@@ -50,6 +54,9 @@ pub(crate) struct Account {
     /// For a member: how many of its tasks are on each agent, and have each priority.
     pub tasks_on: HashMap<AgentKey, u32>,
     pub priorities: SmallMap<i32, usize>,
+    /// For a member: its tasks by since when their progress is at risk, and by agent. It lets the
+    /// search for victims pass over work that has run too long.
+    pub at_risk: BTreeMap<(Time, AgentKey), u32>,
     /// The sum of the children's stakes: what an equal split divides by.
     pub children_stakes: Quantities,
     pub children: BTreeSet<AccountKey>,
@@ -283,7 +290,7 @@ impl Accounts {
     }
 
     /// A task of the member has come to be booked, or has ceased to be.
-    pub fn count_task(&mut self, member: AccountKey, agent: AgentKey, priority: i32, added: bool) {
+    pub fn count_task(&mut self, member: AccountKey, agent: AgentKey, task: &Holding, added: bool) {
         let account = &mut self.rows[member];
         match account.tasks_on.entry(agent) {
             Entry::Occupied(tasks) if !added && *tasks.get() == 1 => _ = tasks.remove(),
@@ -292,7 +299,14 @@ impl Accounts {
                 *tasks = if added { *tasks + 1 } else { *tasks - 1 };
             }
         }
-        account.priorities.tally(priority, added);
+        account.priorities.tally(task.priority, added);
+        match account.at_risk.entry((task.at_risk_since.unwrap_or(NOTHING_AT_RISK), agent)) {
+            btree_map::Entry::Occupied(tasks) if !added && *tasks.get() == 1 => _ = tasks.remove(),
+            entry => {
+                let tasks = entry.or_default();
+                *tasks = if added { *tasks + 1 } else { *tasks - 1 };
+            }
+        }
     }
 
     /// Changes an account and every one above it.

@@ -156,7 +156,7 @@ impl Core {
         holding
             .member
             .into_iter()
-            .for_each(|it| self.accounts.count_task(it, agent, holding.priority, true));
+            .for_each(|it| self.accounts.count_task(it, agent, holding, true));
     }
 
     fn unbook_holding(&mut self, agent: AgentKey, holding: &mut Holding) {
@@ -165,7 +165,7 @@ impl Core {
         self.post_holding(agent, holding, false);
         holding.booked = Resources::default();
         if let Some(member) = holding.member {
-            self.accounts.count_task(member, agent, holding.priority, false);
+            self.accounts.count_task(member, agent, holding, false);
             self.wake_throttled(member);
         }
     }

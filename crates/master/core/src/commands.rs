@@ -105,7 +105,7 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
             let (what, verb) = match action {
                 MaintenanceAction::Activate => ("activate", "activated"),
                 MaintenanceAction::Cordon => ("cordon", "cordoned"),
-                MaintenanceAction::Drain { .. } | MaintenanceAction::DrainBetween { .. } => {
+                MaintenanceAction::Drain { .. } | MaintenanceAction::DrainDuring(_) => {
                     ("drain", "ordered a drain of")
                 }
                 MaintenanceAction::Gone { .. } => ("gone", "marked as gone"),

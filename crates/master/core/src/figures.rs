@@ -64,8 +64,8 @@ pub enum Observation {
     Launched { role: RoleName, waited: Option<Duration> },
     /// The agent's word that a task runs came this long after its launch was accepted.
     Started { took: Duration },
-    /// `ran` counts from the launch. With a revoked task, `ran` times `amounts` is lost work.
-    Ended { outcome: Outcome, reason: Option<Reason>, ran: Duration, amounts: Quantities },
+    /// `lost` is the running time that a revocation threw away. Times `amounts`, it is lost work.
+    Ended { outcome: Outcome, reason: Option<Reason>, lost: Duration, amounts: Quantities },
     /// An offer that a framework was sent has ended, this long after it was made.
     OfferEnded { framework: FrameworkName, held: Duration, end: OfferEnd },
 }

@@ -164,6 +164,10 @@ impl Core {
                 charged == parts.each_ref(),
                 "{role} is charged {charged:?}, and holds {parts:?}"
             );
+            ensure!(
+                account.at_risk.values().sum::<u32>() == account.tasks_on.values().sum::<u32>(),
+                "the tasks of {role} by age have drifted"
+            );
             let [mut unmet, mut pledged, mut stakes] = <[Quantities; 3]>::default();
             for child in account.children.iter().map(|&child| &self.accounts[child]) {
                 unmet += &child.due_unmet();

@@ -7,8 +7,8 @@ use allot_model::agent::{Order, Report};
 use allot_model::records::Change;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{
-    AgentId, DemandKey, FrameworkId, Grant, Refusal, Resources, RevocationMode, RoleName,
-    RoleSettings, RoleUpdate, TaskId, Time, TokenId, TokenRecord,
+    AgentId, DemandKey, DrainWindow, FrameworkId, Grant, Refusal, Resources, RevocationMode,
+    RoleName, RoleSettings, RoleUpdate, TaskId, TokenId, TokenRecord,
 };
 
 use crate::figures::Observation;
@@ -100,16 +100,14 @@ pub enum Command {
 pub enum MaintenanceAction {
     Activate,
     Cordon,
-    /// The deadline counts from the start. Without one, tasks get a revocation's notice.
+    /// The deadline counts from the start. Without one, the drain waits for the tasks, unless the
+    /// agent has a deadline already.
     Drain {
         start_in: Duration,
         deadline: Option<Duration>,
     },
     /// A drain at stated times, which is the same however often it is ordered.
-    DrainBetween {
-        start: Time,
-        deadline: Time,
-    },
+    DrainDuring(DrainWindow),
     Gone {
         force: bool,
     },

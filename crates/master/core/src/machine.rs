@@ -243,7 +243,7 @@ impl Core {
                 self.on_revocation_timer(agent)
             }
             Timer::Revocation(_) => {}
-            Timer::Drain(agent) => self.follow_maintenance(agent),
+            Timer::Drain(agent) => self.on_drain_timer(agent),
             Timer::Resend => self.resend_updates(),
         }
     }

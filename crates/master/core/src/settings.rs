@@ -89,6 +89,9 @@ pub struct Settings {
     pub revoke_rate: u32,
     /// Younger work is revoked only for a guarantee.
     pub min_runtime: Duration,
+    /// Work that would lose more running time than this is not revoked for a fair share, unless
+    /// the claimant holds nothing and has waited long.
+    pub max_lost_work: Duration,
     /// For launches from now on. Each task keeps the policy that it was launched under.
     pub overhead_policy: OverheadPolicy,
     /// An agent that is silent this long is unreachable, and so are its tasks.
@@ -123,6 +126,7 @@ impl Default for Settings {
             revoke_notice: Duration::from_secs(5),
             revoke_rate: 10,
             min_runtime: Duration::from_secs(60),
+            max_lost_work: Duration::from_secs(30 * 60),
             overhead_policy: OverheadPolicy::default(),
             agent_timeout: Duration::from_secs(60),
             lost_after: Duration::from_secs(600),
@@ -175,6 +179,7 @@ impl Settings {
             ("revoke_notice", span(self.revoke_notice)),
             ("revoke_rate", self.revoke_rate.to_string()),
             ("min_runtime", span(self.min_runtime)),
+            ("max_lost_work", span(self.max_lost_work)),
             ("overhead_policy", self.overhead_policy.to_string()),
             ("agent_timeout", span(self.agent_timeout)),
             ("lost_after", span(self.lost_after)),

@@ -125,13 +125,13 @@ impl Tally {
                 }
             }
             Observation::Started { took } => self.starts.observe(took.as_secs_f64()),
-            Observation::Ended { outcome, reason, ran, amounts } => {
+            Observation::Ended { outcome, reason, lost, amounts } => {
                 *self.ended.entry(outcome).or_default() += 1;
                 if let (Outcome::Revoked, Some(reason)) = (outcome, reason) {
                     let cpus = in_base_unit(&ResourceName::Cpus, amounts.cpu_millis());
                     let losses = self.revoked.entry(reason).or_default();
                     losses.tasks += 1;
-                    losses.cpu_seconds += ran.as_secs_f64() * cpus;
+                    losses.cpu_seconds += lost.as_secs_f64() * cpus;
                 }
             }
             Observation::OfferEnded { framework, held, end } => {

@@ -167,11 +167,11 @@ fn among_many_agents_the_one_in_trouble_keeps_its_name() {
 
 #[test]
 fn only_revoked_work_is_lost() {
-    let (metrics, ran) = (Metrics::default(), Duration::from_secs(10));
+    let (metrics, lost) = (Metrics::default(), Duration::from_secs(10));
     let ended = |outcome, reason| Observation::Ended {
         outcome,
         reason: Some(reason),
-        ran,
+        lost,
         amounts: "cpus:1.5".parse().unwrap(),
     };
     let revoked = ended(Outcome::Revoked, Reason::Priority);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_core::views::{AgentState, PageRequest};
 use allot_core::{Command, MaintenanceAction};
-use allot_model::{Invalid, MaintenanceKind, limits};
+use allot_model::{DrainWindow, Invalid, MaintenanceKind, limits};
 use allot_proto::v1::{self, set_maintenance_request::Action};
 use tonic::Status;
 
@@ -51,9 +51,8 @@ pub(super) async fn skip_draining(
     else {
         return Ok(skipped);
     };
-    let (now, notice) = inbox.read(|at| Ok((at.now, at.core.status().revocation_notice))).await?;
-    let asked_start = now + *start_in;
-    let asked_deadline = asked_start + deadline.unwrap_or(notice);
+    let asked_start = inbox.read(|at| Ok(at.now)).await? + *start_in;
+    let asked_deadline = deadline.map_or(DrainWindow::NEVER, |span| asked_start + span);
 
     // For each name, the agents that answer to it, and whether each is drained soon enough.
     let mut named: BTreeMap<_, _> = agents.iter().map(|name| (name.clone(), Vec::new())).collect();
@@ -65,8 +64,8 @@ pub(super) async fn skip_draining(
         for agent in page.items {
             let is_sooner = matches!(
                 agent.maintenance.map(|it| it.kind),
-                Some(MaintenanceKind::Drain { start, deadline })
-                    if start <= asked_start && deadline <= asked_deadline
+                Some(MaintenanceKind::Drain(window))
+                    if window.start <= asked_start && window.deadline_or_never() <= asked_deadline
             );
             let is_connected = agent.state == AgentState::Connected;
             for name in [agent.info.id.as_str(), agent.info.hostname.as_str()] {

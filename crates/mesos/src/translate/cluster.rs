@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use allot_core::gateway::OfferDetails;
-use allot_model::{Invalid, RoleName, Time, agent, limits, scheduler};
+use allot_model::{DrainWindow, Invalid, RoleName, agent, limits, scheduler};
 
 use super::resources::{self, Parts, Spelling};
 use crate::wire::{Address, AgentInfo, FrameworkInfo, Id, MasterInfo, Offer, Unavailability, Url};
@@ -108,8 +108,10 @@ pub fn agent_info(info: &agent::AgentInfo) -> AgentInfo {
 
 /// A drain that is planned for a time ahead lasts until its deadline. One with the furthest
 /// deadline has no end.
-pub fn unavailability((start, deadline): (Time, Time)) -> Unavailability {
-    let span = Some(deadline.since(start)).filter(|it| !it.is_zero() && *it < limits::TIMEOUT);
+pub fn unavailability(window: DrainWindow) -> Unavailability {
+    let DrainWindow { start, deadline, expected_end } = window;
+    let span = expected_end.or(deadline).map(|end| end.since(start));
+    let span = span.filter(|it| !it.is_zero() && *it < limits::TIMEOUT);
     Unavailability { start: start.into(), duration: span.map(Into::into) }
 }
 

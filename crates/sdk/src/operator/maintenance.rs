@@ -28,10 +28,10 @@ impl Operator {
     }
 
     /// Cordons them after `start_in`, and revokes the tasks that remain `deadline` after that.
-    /// Without one, tasks get a revocation's notice.
+    /// Without a deadline, frameworks are asked to leave and the drain waits for them.
     ///
     /// An agent whose drain starts and ends no later than that keeps it, so a repeat is harmless.
-    /// To put a drain off, activate the agent first.
+    /// To put a drain off or take its deadline away, activate the agent first.
     pub async fn drain(
         &self,
         agents: &[impl AsRef<str>],

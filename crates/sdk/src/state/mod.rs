@@ -181,6 +181,8 @@ impl State {
                 id: notice.id,
                 tasks: notice.tasks.iter().map(|task| tasks::split_attempt(task).0).collect(),
                 deadline: std::time::Instant::now() + notice.signal_in,
+                has_deadline: notice.has_deadline,
+                protected: notice.protected.iter().map(known_as).collect(),
                 reason: notice.reason,
                 message: notice.message,
                 refusal: notice.refusal,

@@ -72,14 +72,18 @@ pub fn roles(entries: &[Entry]) -> Result<Vec<(RoleName, RoleUpdate)>> {
 pub fn failures(entries: &[Entry], groups: &[AgentGroup], seed: u64) -> Result<Vec<Failure>> {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut failures = Vec::new();
-    for fields in tables(entries, "failures", &["kind", "at", "lasts", "agents", "count"])? {
+    let keys = ["kind", "at", "lasts", "agents", "count", "deadline"];
+    for fields in tables(entries, "failures", &keys)? {
         let kind = match fields.get("kind", word(&["crash", "partition", "drain", "master"]))? {
             Some("crash") => FailureKind::Crash,
             Some("partition") => FailureKind::Partition,
-            Some("drain") => FailureKind::Drain,
+            Some("drain") => FailureKind::Drain { deadline: fields.get("deadline", span)? },
             Some(_) => FailureKind::Master,
             None => return fields.missing("kind", "\"crash\""),
         };
+        if fields.has("deadline") && !matches!(kind, FailureKind::Drain { .. }) {
+            return refuse(fields.origin("deadline"), "this needs kind = \"drain\"");
+        }
         let Some(at) = fields.get("at", span)? else { return fields.missing("at", "\"10min\"") };
         let lasts = fields.get("lasts", span)?;
         let agents = match kind {

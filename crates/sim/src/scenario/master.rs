@@ -4,11 +4,11 @@ use allot_core::Settings;
 use allot_model::units::{parse_bool, parse_period};
 
 use super::document::Entry;
-use super::fields::{count, table};
+use super::fields::{count, span, table};
 use super::{Result, refuse};
 
 /// The keys of `[master]`.
-pub const KEYS: [&str; 14] = [
+pub const KEYS: [&str; 15] = [
     "offer_lease",
     "offer_hold",
     "earmark_after",
@@ -17,6 +17,7 @@ pub const KEYS: [&str; 14] = [
     "revoke_notice",
     "revoke_rate",
     "min_runtime",
+    "max_lost_work",
     "placement",
     "overhead_policy",
     "agent_timeout",
@@ -36,12 +37,13 @@ pub fn read(entries: &[Entry]) -> Result<Settings> {
         ("earmark_after", &mut it.earmark_after),
         ("revoke_after", &mut it.revoke_after),
         ("revoke_notice", &mut it.revoke_notice),
-        ("min_runtime", &mut it.min_runtime),
         ("agent_timeout", &mut it.agent_timeout),
         ("lost_after", &mut it.lost_after),
     ] {
         *value = master.get(key, parse_period)?.unwrap_or(*value);
     }
+    it.min_runtime = master.get("min_runtime", span)?.unwrap_or(it.min_runtime);
+    it.max_lost_work = master.get("max_lost_work", span)?.unwrap_or(it.max_lost_work);
     if !master.has("offer_hold") {
         it.offer_hold = it.offer_hold.min(it.offer_lease);
     }

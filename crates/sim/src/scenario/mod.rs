@@ -62,6 +62,8 @@ pub(crate) struct Framework {
     pub start: Duration,
     /// From SIGTERM to a task's end.
     pub stop_time: Duration,
+    /// Whether a revoked task goes on where it stopped.
+    pub checkpoints: bool,
     pub constraints: Vec<Constraint>,
     pub workload: Workload,
 }
@@ -133,6 +135,8 @@ pub(crate) enum FailureKind {
     Crash,
     /// The agents lose the master, and their tasks go on.
     Partition,
-    Drain,
+    Drain {
+        deadline: Option<Duration>,
+    },
     Master,
 }

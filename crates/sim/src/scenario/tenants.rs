@@ -15,8 +15,8 @@ const FRAMEWORKS: u64 = 10_000;
 const TASKS: u64 = 50_000_000;
 const QUICKEST: Duration = Duration::from_millis(1);
 
-const CONDUCT: [&str; 6] =
-    ["behaviour", "reaction", "refuse", "stop_time", "constraints", "executor"];
+const CONDUCT: [&str; 7] =
+    ["behaviour", "reaction", "refuse", "stop_time", "checkpoints", "constraints", "executor"];
 const OWN: [&str; 9] =
     ["count", "role", "start", "tasks", "rate", "shape", "task_duration", "priority", "executors"];
 
@@ -155,6 +155,7 @@ fn with_conduct(
         refuse: fields.get("refuse", span)?.unwrap_or(Duration::from_secs(5)),
         start: fields.get("start", span)?.unwrap_or_default(),
         stop_time: fields.get("stop_time", span)?.unwrap_or_default().min(limits::GRACE),
+        checkpoints: fields.get("checkpoints", parse_bool)?.unwrap_or(false),
         constraints,
         workload,
     })

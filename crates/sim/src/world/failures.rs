@@ -22,8 +22,8 @@ impl World<'_> {
                     }
                 }
             }
-            FailureKind::Drain => {
-                let drain = MaintenanceAction::Drain { start_in: Duration::ZERO, deadline: None };
+            FailureKind::Drain { deadline } => {
+                let drain = MaintenanceAction::Drain { start_in: Duration::ZERO, deadline };
                 if !self.maintain(&it.agents, drain) {
                     return self.put_off(Happening::Failure(failure));
                 }
@@ -42,8 +42,9 @@ impl World<'_> {
             FailureKind::Crash | FailureKind::Partition => {
                 it.agents.iter().for_each(|&agent| self.join(agent));
             }
-            FailureKind::Drain if self.maintain(&it.agents, MaintenanceAction::Activate) => {}
-            FailureKind::Drain => self.put_off(Happening::Recovery(failure)),
+            FailureKind::Drain { .. } if self.maintain(&it.agents, MaintenanceAction::Activate) => {
+            }
+            FailureKind::Drain { .. } => self.put_off(Happening::Recovery(failure)),
             FailureKind::Master => self.start_master(),
         }
     }

@@ -117,9 +117,9 @@ impl Meter {
                 self.offer_seconds += held.as_secs_f64();
                 self.rescinds += u64::from(end == OfferEnd::Rescinded);
             }
-            Observation::Ended { outcome: Outcome::Revoked, ran, amounts, .. } => {
+            Observation::Ended { outcome: Outcome::Revoked, lost, amounts, .. } => {
                 self.revocations += 1;
-                self.lost_work += ran.as_secs_f64() * amounts.cpu_millis() as f64 / 1000.0;
+                self.lost_work += lost.as_secs_f64() * amounts.cpu_millis() as f64 / 1000.0;
             }
             _ => {}
         }

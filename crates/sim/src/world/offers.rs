@@ -88,11 +88,12 @@ impl<'a> World<'a> {
 
     fn launch(&mut self, framework: usize, offer: &Offer, job: Option<Job<'a>>) -> Launch {
         self.launches += 1;
-        self.attempts.insert(self.launches, Attempt { job });
+        self.attempts.insert(self.launches, Attempt { job, launched_at: self.now });
         let it = &mut self.schedulers[framework];
         let mut task =
             TaskSpec::new(task_id(self.launches), Resources::default(), Command::default());
         task.grace = it.spec.stop_time;
+        task.checkpoints = it.spec.checkpoints;
         let demand = match (job, &it.spec.behaviour) {
             (Some(job), behaviour) => {
                 let class = &it.backlog.classes[job.class];

@@ -1,15 +1,17 @@
 //! Model frameworks: what they ask the master for, and what they make of its news.
 //!
-//! A task that is revoked or lost joins the queue again, and starts from the beginning.
+//! A task that is revoked or lost joins the queue again, and starts from the beginning. One
+//! that checkpoints goes on where it was revoked.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use allot_core::{Input, SessionId};
 use allot_model::scheduler::{
     Call, Claim, DEFAULT_FAILOVER_TIMEOUT, Event, FrameworkInfo, LaunchResult, Offer, Subscribe,
     Verdict,
 };
-use allot_model::{Demand, DemandKey, OfferId, Outcome, Resources, TaskId, TaskStatus};
+use allot_model::{Demand, DemandKey, OfferId, Outcome, Resources, TaskId, TaskStatus, Time};
 
 use super::arrivals::{Arrivals, Durations};
 use super::backlog::{Backlog, Batch, Job};
@@ -47,6 +49,7 @@ pub struct Tally {
 pub struct Attempt<'a> {
     /// `None` for an executor.
     pub job: Option<Job<'a>>,
+    pub launched_at: Time,
 }
 
 /// In order of launch, even as text.
@@ -271,7 +274,9 @@ impl<'a> World<'a> {
             it.tally.revoked += u64::from(outcome == Some(Outcome::Revoked));
             it.tally.lost += u64::from(outcome == Some(Outcome::Lost));
             let since = if outcome.is_some() { self.now } else { job.since };
-            let durations = Durations::Known(job.duration);
+            let is_saved = it.spec.checkpoints && outcome == Some(Outcome::Revoked);
+            let saved = if is_saved { self.now.since(attempt.launched_at) } else { Duration::ZERO };
+            let durations = Durations::Known(job.duration.saturating_sub(saved));
             self.enqueue(
                 framework,
                 job.class,

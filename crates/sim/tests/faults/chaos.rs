@@ -62,7 +62,8 @@ impl World {
             8 => Command::SetRevocation(stage.pick(&[RevocationMode::On, RevocationMode::Off])),
             9..12 => {
                 let start_in = Duration::from_millis(stage.dice.u64(..2000));
-                let deadline = Some(Duration::from_millis(stage.dice.u64(..3000)));
+                let deadline = Some(stage.dice.u64(..4000)).filter(|&it| it < 3000);
+                let deadline = deadline.map(Duration::from_millis);
                 maintain(name, MaintenanceAction::Drain { start_in, deadline })
             }
             12 => maintain(name, MaintenanceAction::Cordon),

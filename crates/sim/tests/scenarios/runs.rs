@@ -49,6 +49,38 @@ fn revoked_work_is_counted_and_run_again() {
 }
 
 #[test]
+fn a_fair_share_revokes_long_work_only_if_it_checkpoints_or_the_limit_allows() {
+    let run = |master: &str, keys: &str| {
+        run(&format!(
+            "[master]\n{master}\n{NODE}{}{keys}\n{}start = '2h'\n",
+            work("a", 4, "cpus:1", "3h"),
+            work("b", 1, "cpus:1", "10min"),
+        ))
+    };
+    let protected = run("", "");
+    assert_eq!(protected.revocations, 0);
+    assert_near(tenant(&protected, "b").wait_seconds.max, 3600.0, 0.01);
+
+    let saved = run("", "checkpoints = true");
+    assert_eq!((saved.revocations, saved.lost_work_cpu_seconds), (1, 0.0));
+    assert_near(tenant(&saved, "b").wait_seconds.max, 30.0, 0.01);
+    assert_near(saved.simulated_seconds, 3.0 * 3600.0 + 600.0, 0.1);
+
+    let lost = run("max_lost_work = '3h'\nmin_runtime = '0s'", "");
+    assert_near(lost.lost_work_cpu_seconds, 7230.0, 0.01);
+}
+
+#[test]
+fn a_drain_loses_work_only_at_a_deadline() {
+    let revocations = |deadline: &str| {
+        let drain =
+            format!("[failures.upgrade]\nkind = 'drain'\nat = '1min'\nlasts = '1h'\n{deadline}");
+        run(&format!("{NODE}{}{drain}", work("a", 2, "cpus:1", "10min"))).revocations
+    };
+    assert_eq!(["", "deadline = '5min'", "deadline = '15min'"].map(revocations), [0, 2, 0]);
+}
+
+#[test]
 fn what_can_never_fit_is_named_and_not_waited_for() {
     let text = format!(
         "{NODE}executor_overhead = 'cpus:0.5'\n[roles.capped]\nlimit = 'cpus:1'\n{}{}{}{}{}constraints = 'rack=r9'",

@@ -25,6 +25,7 @@ fn drain(world: &mut World, name: &str, tasks: &[TaskId]) {
     world.hear(News::Revocation {
         id: name.parse().unwrap(),
         tasks: tasks.to_vec(),
+        protected: Vec::new(),
         is_drain: true,
     });
     world.pass(Duration::ZERO);
@@ -115,6 +116,20 @@ fn a_drain_starts_the_replacement_first_and_without_room_keeps_to_the_limit() {
 }
 
 #[test]
+fn a_drain_that_finds_no_room_leaves_the_last_instance_serving() {
+    for (count, max_down) in [(1, 1), (3, 3)] {
+        let mut world = up(count, max_down);
+        let before = world.running();
+        drain(&mut world, "drain-a", &before);
+        world.pass(3600 * SECOND);
+        assert_eq!(world.running(), before[before.len() - 1..]);
+        world.live(5);
+        assert_eq!(world.running().len(), before.len());
+        assert!(world.running().iter().all(|id| !before.contains(id)));
+    }
+}
+
+#[test]
 fn an_unreachable_instance_is_replaced_and_kept_if_it_returns_first() {
     let mut world = up(1, 1);
     let first = world.running()[0].clone();
@@ -142,10 +157,23 @@ fn batch_work_is_offered_once_in_place_of_an_instance() {
         world.hear(News::Revocation {
             id: "r1".parse().unwrap(),
             tasks: instance.clone(),
+            protected: Vec::new(),
             is_drain: false,
         });
     }
     assert_eq!(world.substitutes, [[world.running()[1].clone()]]);
+
+    // Batch work that has run long would lose more than the instance.
+    let batch = world.running()[..2].to_vec();
+    for (id, protected) in [("r2", &batch[..]), ("r3", &batch[1..])] {
+        world.hear(News::Revocation {
+            id: id.parse().unwrap(),
+            tasks: instance.clone(),
+            protected: protected.to_vec(),
+            is_drain: false,
+        });
+    }
+    assert_eq!(world.substitutes[1..], [[batch[0].clone()]]);
 }
 
 #[test]

@@ -6,13 +6,16 @@ use std::time::Duration;
 use allot_model::records::{Record, RecordKey};
 use allot_model::scheduler::Event;
 use allot_model::{
-    AgentId, Invalid, Maintenance, MaintenanceKind, Outcome, Reason, Refusal, RefusalKind,
-    RevocationId, RevocationNotice, TaskEvent, limits,
+    AgentId, DrainWindow, Invalid, Maintenance, MaintenanceKind, Outcome, Reason, Refusal,
+    RefusalKind, RevocationId, RevocationNotice, TaskEvent, TaskId, limits,
 };
 
 use crate::table::{AgentKey, FrameworkKey};
 use crate::timers::Timer;
 use crate::{Core, MaintenanceAction};
+
+/// How often a drain with no deadline looks at its agent's executors.
+const EXECUTOR_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) fn gone(id: &AgentId) -> Refusal {
     let message = format!(
@@ -38,14 +41,15 @@ impl Core {
             MaintenanceAction::Activate => None,
             MaintenanceAction::Cordon => Some(MaintenanceKind::Cordon),
             MaintenanceAction::Drain { start_in, deadline } => {
-                let span = deadline.unwrap_or(self.settings.notice());
-                self.check_drain(&agents, start_in, span)?;
                 let start = self.now + start_in;
-                Some(MaintenanceKind::Drain { start, deadline: start + span })
+                let deadline = deadline.map(|span| start + span);
+                let window = DrainWindow { start, deadline, expected_end: None };
+                self.check_drain(&agents, window)?;
+                Some(MaintenanceKind::Drain(window))
             }
-            MaintenanceAction::DrainBetween { start, deadline } => {
-                self.check_drain(&agents, start.since(self.now), deadline.since(start))?;
-                Some(MaintenanceKind::Drain { start, deadline: deadline.max(start) })
+            MaintenanceAction::DrainDuring(window) => {
+                self.check_drain(&agents, window)?;
+                Some(MaintenanceKind::Drain(window))
             }
             MaintenanceAction::Gone { force } => match connected.next().filter(|_| !force) {
                 None => Some(MaintenanceKind::Gone),
@@ -58,16 +62,25 @@ impl Core {
                 }
             },
         };
-        let maintenance = kind.map(|kind| Maintenance { kind, reason });
-        Ok(agents.into_iter().map(|agent| self.maintain(agent, maintenance.clone())).collect())
+        let mut ids = Vec::new();
+        for agent in agents {
+            let mut kind = kind;
+            // Starting a drain sooner must not take away a deadline that was ordered.
+            if let MaintenanceAction::Drain { deadline: None, .. } = action
+                && let Some(MaintenanceKind::Drain(window)) = &mut kind
+            {
+                window.deadline = self.drain_of(agent).and_then(|it| it.deadline);
+                window.start = window.start.min(window.deadline_or_never());
+            }
+            let maintenance = kind.map(|kind| Maintenance { kind, reason: reason.clone() });
+            ids.push(self.maintain(agent, maintenance));
+        }
+        Ok(ids)
     }
 
-    fn check_drain(
-        &self,
-        agents: &BTreeSet<AgentKey>,
-        start_in: Duration,
-        span: Duration,
-    ) -> Result<(), Refusal> {
+    fn check_drain(&self, agents: &BTreeSet<AgentKey>, window: DrainWindow) -> Result<(), Refusal> {
+        let start_in = window.start.since(self.now);
+        let span = window.deadline.map(|at| at.since(window.start)).unwrap_or_default();
         if start_in.max(span) > limits::TIMEOUT {
             return Err(Invalid::new("a drain's start and deadline are within a year").into());
         }
@@ -95,12 +108,16 @@ impl Core {
         let what = match kind {
             None => "activated",
             Some(MaintenanceKind::Cordon) => "cordoned",
-            Some(MaintenanceKind::Drain { .. }) => "to_be_drained",
+            Some(MaintenanceKind::Drain(_)) => "to_be_drained",
             Some(MaintenanceKind::Gone) => "gone",
         };
         self.log_agent(agent, what, &reason.unwrap_or_default());
-        for (framework, notice) in self.drain_notices(agent) {
-            self.tell(framework, Event::Revocation(RevocationNotice::new(notice.id)));
+        // If the drain goes on, its notice is replaced: calling it off would undo moves under way.
+        if !matches!(kind, Some(MaintenanceKind::Drain(window)) if window.start <= self.now) {
+            for (framework, notice) in self.drain_notices(agent) {
+                let called_off = Event::Revocation(RevocationNotice::new(notice.id));
+                self.tell_after(self.out.written(), framework, called_off);
+            }
         }
         match maintenance {
             Some(maintenance) => {
@@ -135,12 +152,9 @@ impl Core {
         self.remove_agent(agent);
     }
 
-    pub(crate) fn drain_of(
-        &self,
-        agent: AgentKey,
-    ) -> Option<(allot_model::Time, allot_model::Time)> {
+    pub(crate) fn drain_of(&self, agent: AgentKey) -> Option<DrainWindow> {
         match self.agents.maintenance.get(&self.agents.rows[agent].info.id)?.kind {
-            MaintenanceKind::Drain { start, deadline } => Some((start, deadline)),
+            MaintenanceKind::Drain(window) => Some(window),
             MaintenanceKind::Cordon | MaintenanceKind::Gone => None,
         }
     }
@@ -150,27 +164,72 @@ impl Core {
         let drain = self.drain_of(agent);
         let row = &mut self.agents.rows[agent];
         row.cordoned = self.agents.maintenance.contains_key(&row.info.id)
-            && drain.is_none_or(|(start, _)| start <= self.now);
+            && drain.is_none_or(|it| it.start <= self.now);
         if row.cordoned {
             self.withdraw_from_offer(agent, "its agent is cordoned");
         }
         self.agent_grew(agent);
         match drain {
             None => self.timers.cancel(Timer::Drain(agent)),
-            Some((start, _)) if self.now < start => self.timers.set(Timer::Drain(agent), start),
-            Some((_, deadline)) if self.now < deadline => {
-                self.timers.set(Timer::Drain(agent), deadline);
+            Some(it) if self.now < it.start => self.timers.set(Timer::Drain(agent), it.start),
+            Some(it) if self.now < it.deadline_or_never() => {
+                match it.deadline {
+                    Some(deadline) => self.timers.set(Timer::Drain(agent), deadline),
+                    None => self.watch_drained_executors(agent),
+                }
                 for (framework, notice) in self.drain_notices(agent) {
                     self.tell_after(self.out.written(), framework, Event::Revocation(notice));
                 }
             }
             Some(_) => {
-                let message =
-                    format!("agent {} is being drained", self.agents.rows[agent].info.hostname);
-                for id in self.agents.rows[agent].live_tasks().cloned().collect::<Vec<_>>() {
-                    self.revoke_task(&id, Reason::Drained, None, &message);
-                }
+                let tasks = self.agents.rows[agent].live_tasks().cloned().collect();
+                self.revoke_for_drain(agent, tasks);
             }
+        }
+    }
+
+    pub(crate) fn on_drain_timer(&mut self, agent: AgentKey) {
+        let waits = self.drain_of(agent).is_some_and(|it| it.deadline.is_none());
+        if waits && self.agents.rows[agent].cordoned {
+            self.revoke_for_drain(agent, self.deadlocked_executors(agent));
+            self.watch_drained_executors(agent);
+        } else {
+            self.follow_maintenance(agent);
+        }
+    }
+
+    fn watch_drained_executors(&mut self, agent: AgentKey) {
+        if self.agents.rows[agent].executors.is_empty() {
+            self.timers.cancel(Timer::Drain(agent));
+        } else {
+            self.timers.set(Timer::Drain(agent), self.now + EXECUTOR_CHECK_INTERVAL);
+        }
+    }
+
+    /// The idle executors there of each framework whose tasks wait for an executor, while it has
+    /// none that may take them. Such a framework and the drain would wait for each other for ever.
+    fn deadlocked_executors(&self, agent: AgentKey) -> Vec<TaskId> {
+        let row = &self.agents.rows[agent];
+        let busy: BTreeSet<_> =
+            row.live_tasks().filter_map(|id| self.tasks.rows[id].record.spec.executor()).collect();
+        let is_stuck = |framework: FrameworkKey| {
+            let row = &self.frameworks.rows[framework];
+            let mut wants = row.demands.values().map(|&want| &self.wants.rows[want]);
+            let mut agents = row.tasks.iter().filter_map(|id| self.tasks.rows[id].agent);
+            wants.any(|want| want.waiting && want.demand.in_executors)
+                && !agents.any(|agent| {
+                    let agent = &self.agents.rows[agent];
+                    !agent.cordoned && agent.executors.contains_key(&framework)
+                })
+        };
+        let stuck = row.executors.iter().filter(|&(&framework, _)| is_stuck(framework));
+        stuck.flat_map(|(_, ids)| ids).filter(|id| !busy.contains(id)).cloned().collect()
+    }
+
+    fn revoke_for_drain(&mut self, agent: AgentKey, tasks: Vec<TaskId>) {
+        let message = format!("agent {} is being drained", self.agents.rows[agent].info.hostname);
+        for id in tasks {
+            self.revoke_task(&id, Reason::Drained, None, &message);
         }
     }
 
@@ -180,8 +239,8 @@ impl Core {
         agent: AgentKey,
     ) -> BTreeMap<FrameworkKey, RevocationNotice> {
         let (row, mut notices) = (&self.agents.rows[agent], BTreeMap::new());
-        let Some((_, deadline)) =
-            self.drain_of(agent).filter(|&(_, at)| row.cordoned && self.now < at)
+        let Some(window) =
+            self.drain_of(agent).filter(|it| row.cordoned && self.now < it.deadline_or_never())
         else {
             return notices;
         };
@@ -189,8 +248,9 @@ impl Core {
             let Some(framework) = self.tasks.rows[id].framework else { continue };
             let notice = notices.entry(framework).or_insert_with(|| {
                 let mut notice = RevocationNotice::new(RevocationId::of_drain(&row.info.id));
-                (notice.signal_in, notice.reason) =
-                    (deadline.since(self.now), Some(Reason::Drained));
+                notice.signal_in = window.deadline_or_never().since(self.now);
+                notice.has_deadline = window.deadline.is_some();
+                notice.reason = Some(Reason::Drained);
                 notice.message = format!("agent {} is being drained", row.info.hostname);
                 notice
             });

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use allot_model::agent::{AgentInfo, Condition, Order};
 use allot_model::records::TaskRecord;
 use allot_model::{
-    AgentId, InstanceId, Maintenance, OverheadPolicy, Quantities, Resources, TaskId, Time,
+    AgentId, InstanceId, Maintenance, OverheadPolicy, Quantities, Resources, TaskId, TaskKind, Time,
 };
 
 use self::changes::Changes;
@@ -93,11 +93,19 @@ pub(crate) struct Holding {
     pub overcommitted: Quantities,
     pub policy: OverheadPolicy,
     pub priority: i32,
+    /// See [`at_risk_since`].
+    pub at_risk_since: Option<Time>,
     pub in_executor: bool,
     /// Whether it is being killed.
     pub leaving: bool,
     /// What was taken from the agent's free pool for it: `needs`, unless the agent is overbooked.
     pub booked: Resources,
+}
+
+/// Since when a task has made progress that revoking it would lose. An executor makes none itself.
+pub(crate) fn at_risk_since(record: &TaskRecord) -> Option<Time> {
+    let is_at_risk = !record.spec.checkpoints && record.spec.kind != TaskKind::Executor;
+    is_at_risk.then_some(record.launched_at)
 }
 
 impl Holding {
@@ -115,6 +123,7 @@ impl Holding {
             overcommitted,
             policy,
             priority: record.priority,
+            at_risk_since: at_risk_since(record),
             in_executor: record.spec.executor().is_some(),
             leaving: false,
             booked: Resources::default(),
@@ -130,6 +139,7 @@ impl Holding {
             overcommitted,
             policy,
             priority: 0,
+            at_risk_since: None,
             in_executor: false,
             leaving: false,
             booked,

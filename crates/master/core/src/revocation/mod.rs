@@ -1,9 +1,11 @@
 //! Revocation: taking resources back for declared demand that has waited.
 //!
-//! `rules` says whom a claimant may revoke, `victims` picks the cheapest set on one agent, `trigger`
-//! decides when to look, and `progress` sees a revocation through. The room is handed over by an
-//! earmark, which gathers only what the agent has confirmed to be free.
+//! `rules` says whom a claimant may revoke, `lost_work` which work has run too long for that,
+//! `victims` picks the cheapest set on one agent, `trigger` decides when to look, and `progress`
+//! sees a revocation through. The room is handed over by an earmark,
+//! which gathers only what the agent has confirmed to be free.
 
+mod lost_work;
 mod progress;
 mod rules;
 mod trigger;

@@ -94,6 +94,14 @@ impl Core {
             .zip(self.claimant_name(record))
             .map(|(it, name)| for_what(it, &name))
             .unwrap_or_default();
+        if notice.reason == Some(Reason::FairShare) {
+            let others = self.agents.rows[agent].live_tasks().filter(|id| {
+                self.tasks.rows[*id].framework == Some(framework)
+                    && self.loses_too_much(self.at_risk_since(id), record.signal_at)
+                    && !notice.tasks.contains(id)
+            });
+            notice.protected = others.cloned().collect();
+        }
         (notice.signal_in, notice.refusal) = (record.signal_at.since(self.now), refusal);
         self.tell_after(*durable_at, framework, Event::Revocation(notice));
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use allot_model::{Quantities, Reason, Time};
 
+use super::lost_work::LossLimit;
 use crate::Core;
 use crate::accounts::{Account, Level};
 use crate::allocator::{Rank, fraction, rank};
@@ -16,6 +17,8 @@ pub(crate) enum Protection {
     NoClaim,
     Guaranteed,
     NotRevocable,
+    /// It would lose too much. If the claimant holds nothing, that protects it only until then.
+    LongRunning(Option<Time>),
     /// Until then.
     Young(Time),
 }
@@ -37,12 +40,15 @@ pub(super) struct Work<'a> {
     pub amounts: &'a Quantities,
     pub priority: i32,
     pub launched_at: Time,
+    /// When the oldest of its tasks with progress to lose was launched.
+    pub at_risk_since: Option<Time>,
 }
 
 /// One claimant's view of the books, with the revocations in progress taken as done.
 pub(super) struct Court<'a> {
     pub core: &'a Core,
     pub want: &'a Want,
+    pub loss_limit: LossLimit,
     chain: Vec<AccountKey>,
     leaving: Losses,
     coming: Losses,
@@ -81,7 +87,9 @@ impl<'a> Court<'a> {
                 );
             }
         }
-        Self { core, want, chain: core.accounts.chain(want.member).collect(), leaving, coming }
+        let loss_limit = LossLimit::new(core, want, coming.contains_key(&want.member));
+        let chain = core.accounts.chain(want.member).collect();
+        Self { core, want, loss_limit, chain, leaving, coming }
     }
 
     /// What the account will have once all that is under way has happened, and then `losses`.
@@ -162,8 +170,8 @@ impl<'a> Court<'a> {
         }
     }
 
-    /// Whether any work of the member could be revoked. It errs toward yes.
-    pub fn may_have_a_case(&self, member: AccountKey) -> Result<(), Protection> {
+    /// Whether any work of the member could be revoked, and the strongest reason. It errs toward yes.
+    pub fn may_have_a_case(&self, member: AccountKey) -> Result<Reason, Protection> {
         let account = &self.core.accounts[member];
         let Some(&lowest) = account.priorities.keys().next() else {
             return Err(Protection::NoClaim);
@@ -174,9 +182,10 @@ impl<'a> Court<'a> {
             amounts: &Quantities::default(),
             priority: lowest,
             launched_at: Time::default(),
+            at_risk_since: None,
         };
-        self.ground(&work, &Losses::new())?;
-        if account.firm { Err(Protection::NotRevocable) } else { Ok(()) }
+        let reason = self.ground(&work, &Losses::new())?;
+        if account.firm { Err(Protection::NotRevocable) } else { Ok(reason) }
     }
 
     /// `losses` includes the work itself.
@@ -185,6 +194,11 @@ impl<'a> Court<'a> {
         let mature_at = work.launched_at + self.core.settings.min_runtime;
         if self.core.accounts[work.member].firm {
             Err(Protection::NotRevocable)
+        } else if let Some(since) = work.at_risk_since
+            && reason == Reason::FairShare
+            && since < self.loss_limit.cutoff(now.max(mature_at))
+        {
+            Err(Protection::LongRunning(self.loss_limit.overridden_at(since)))
         } else if reason != Reason::Guarantee && now < mature_at {
             Err(Protection::Young(mature_at))
         } else {

@@ -201,7 +201,9 @@ impl Core {
             return false;
         }
         let mut hunt = Hunt::new(Court::new(self, want, None), self.now);
-        let (plan, matures_at) = (hunt.plan(), hunt.matures_at);
+        let plan = hunt.plan();
+        let matures_at = hunt.matures_at;
+        let overrides_at = hunt.overrides_at.map(|at| at.max(self.now + LOOK_INTERVAL));
         match plan {
             Ok(plan) if self.revoker.mode == RevocationMode::On => {
                 let cost = Duration::from_secs(plan.victims.len() as u64)
@@ -226,10 +228,9 @@ impl Core {
                 let soon =
                     matches!(hindrance, Hindrance::RoomIsComing | Hindrance::IdleExecutorIsNext)
                         .then(|| self.now + Duration::from_secs(30));
-                matures_at
-                    .or(soon)
-                    .into_iter()
-                    .for_each(|at| self.timers.set(Timer::Claim(key), at));
+                if let Some(at) = [matures_at.or(soon), overrides_at].into_iter().flatten().min() {
+                    self.timers.set(Timer::Claim(key), at);
+                }
             }
         }
         false
@@ -284,6 +285,14 @@ impl Core {
                 Protection::NoClaim => "revocation cannot help: no guarantee, fair share or priority gives it a claim on enough".into(),
                 Protection::Guaranteed => "revocation cannot help: the work in its way is within its role's guarantee".into(),
                 Protection::NotRevocable => "revocation cannot help: the work in its way is in a role that is not revocable".into(),
+                Protection::LongRunning(_) => {
+                    let limit = humantime::format_duration(self.settings.max_lost_work);
+                    let why = format!("the work in its way has run longer than --max-lost-work ({limit})");
+                    match hunt.overrides_at.map(|at| brief(at.since(now))) {
+                        Some(wait) => format!("{why}; since it holds nothing, revocation may help in {wait}"),
+                        None => format!("revocation cannot help: {why}"),
+                    }
+                }
                 Protection::Young(_) => {
                     let wait = brief(hunt.matures_at.unwrap_or(at).since(now));
                     format!("revocation may help in {wait}, when work in its way has had its minimum runtime")

@@ -11,7 +11,7 @@ use super::rules::{Court, Losses, Plenty, Protection, Work, post};
 use crate::agents::Agent;
 use crate::allocator::{Rank, dominant_share};
 use crate::roles::Allowance;
-use crate::table::{AccountKey, AgentKey, Column};
+use crate::table::{AccountKey, AgentKey, Column, RowKey};
 
 /// The search takes the best of this many agents that would do.
 const CHOICES: usize = 32;
@@ -26,6 +26,9 @@ struct Unit<'a> {
     amounts: Quantities,
     priority: i32,
     launched_at: Time,
+    at_risk_since: Option<Time>,
+    /// Whether it is revocable only because the claimant holds nothing and has waited long.
+    is_last_resort: bool,
     /// None for an idle executor.
     work_lost: usize,
     /// Taking from any but the richest would give the victim a claim on them in turn.
@@ -39,6 +42,7 @@ impl Unit<'_> {
             amounts: &self.amounts,
             priority: self.priority,
             launched_at: self.launched_at,
+            at_risk_since: self.at_risk_since,
         }
     }
 }
@@ -46,6 +50,7 @@ impl Unit<'_> {
 /// Lower is better, field by field.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
+    last_resorts: usize,
     /// The claimant would soon be revoked there itself.
     is_to_be_drained: bool,
     work_lost: usize,
@@ -85,6 +90,8 @@ pub(super) struct Hunt<'a> {
     protection: Protection,
     /// When the first of the work that is too young ceases to be.
     pub matures_at: Option<Time>,
+    /// When the claimant first overrides the protection of work that has run too long.
+    pub overrides_at: Option<Time>,
     met_revocable: bool,
     /// For how many of the claimant's tasks room is on its way.
     room_coming: u64,
@@ -99,6 +106,7 @@ impl<'a> Hunt<'a> {
             now,
             protection: Protection::NoClaim,
             matures_at: None,
+            overrides_at: None,
             met_revocable: false,
             room_coming: 0,
         }
@@ -106,9 +114,42 @@ impl<'a> Hunt<'a> {
 
     fn note(&mut self, protection: Protection) {
         self.protection = self.protection.max(protection);
-        if let Protection::Young(at) = protection {
-            self.matures_at = Some(self.matures_at.map_or(at, |first| first.min(at)));
+        let (first, at) = match protection {
+            Protection::Young(at) => (&mut self.matures_at, at),
+            Protection::LongRunning(Some(at)) => (&mut self.overrides_at, at),
+            _ => return,
+        };
+        *first = Some(first.map_or(at, |first| first.min(at)));
+    }
+
+    /// The agents on which the member may have work to revoke, some of them more than once.
+    fn agents_to_search(&mut self, member: AccountKey, reason: Reason) -> Vec<AgentKey> {
+        let (core, want) = (self.court.core, self.court.want);
+        let account = &core.accounts[member];
+        let all = account.tasks_on.keys().copied();
+        let cutoff = (self.court.loss_limit.cutoff(self.now), AgentKey::from_row(0));
+        let protected = account.at_risk.range(..cutoff).map(|(&key, _)| key);
+        if reason != Reason::FairShare || protected.clone().next().is_none() {
+            return all.collect();
         }
+        let mut tried = Column::<bool>::default();
+        let youngest_in_the_way = protected.rev().find(|&(_, agent)| {
+            !std::mem::replace(&mut tried[agent], true)
+                && core.could_start_on(want, &core.agents.rows[agent])
+        });
+        match youngest_in_the_way {
+            Some((since, _)) => {
+                self.note(Protection::LongRunning(self.court.loss_limit.overridden_at(since)));
+            }
+            None => self.met_revocable = true,
+        }
+        let mut agents: Vec<_> = account.at_risk.range(cutoff..).map(|(key, _)| key.1).collect();
+        // Room that is on its way counts, however long the work that leaves has run.
+        if !account.leaving.is_empty() {
+            let holdings = |agent| core.agents.rows[agent].holdings.values();
+            agents.extend(all.filter(|&agent| holdings(agent).any(|it| it.leaving)));
+        }
+        agents
     }
 
     pub fn plan(&mut self) -> Result<Plan, Hindrance> {
@@ -119,7 +160,7 @@ impl<'a> Hunt<'a> {
                 framework.members.values().filter(|&&it| !core.accounts[it].used.is_empty())
             {
                 match self.court.may_have_a_case(member) {
-                    Ok(()) => members.push(member),
+                    Ok(reason) => members.push((member, reason)),
                     Err(protection) => self.note(protection),
                 }
             }
@@ -127,20 +168,18 @@ impl<'a> Hunt<'a> {
         let share = |member: AccountKey| {
             (dominant_share(&core.accounts[member].used, &core.totals.total) * 1e12) as u64
         };
-        members.sort_by_cached_key(|&member| Reverse(share(member)));
-        let suspects: BTreeSet<_> = members.iter().copied().collect();
+        members.sort_by_cached_key(|&(member, _)| Reverse(share(member)));
+        let suspects: BTreeSet<_> = members.iter().map(|&(member, _)| member).collect();
         let (mut seen, mut plans) = (Column::<bool>::default(), Vec::new());
-        let unseen_of = |&member: &AccountKey| {
-            let agents = core.accounts[member].tasks_on.keys().copied();
-            let mut agents: Vec<_> =
-                agents.filter(|&agent| !std::mem::replace(&mut seen[agent], true)).collect();
+        'search: for (member, reason) in members {
+            let mut agents = self.agents_to_search(member, reason);
+            agents.retain(|&agent| !std::mem::replace(&mut seen[agent], true));
             agents.sort_unstable();
-            agents
-        };
-        for agent in members.iter().flat_map(unseen_of) {
-            plans.extend(self.plan_on(agent, &suspects)?);
-            if plans.len() == CHOICES {
-                break;
+            for agent in agents {
+                plans.extend(self.plan_on(agent, &suspects)?);
+                if plans.len() == CHOICES {
+                    break 'search;
+                }
             }
         }
         let best = plans.into_iter().min_by_key(|plan| plan.cost).ok_or(match self.protection {
@@ -315,24 +354,26 @@ impl<'a> Hunt<'a> {
         let ids =
             staying.filter(|(_, it)| it.member.is_some_and(|member| suspects.contains(&member)));
         let mut units = self.group(agent, ids.map(|(id, _)| id));
-        units.retain(|unit| {
+        units.retain_mut(|unit| {
             let task = &core.tasks.rows[unit.tasks[0]];
             let is_needed = want.demand.in_executors
                 && task.record.spec.kind == TaskKind::Executor
                 && task.framework == Some(want.framework);
             let mut losses = Losses::new();
             post(core, &mut losses, unit.member, &unit.amounts);
-            !is_needed
-                && self
-                    .court
-                    .judge(&unit.work(), &losses, self.now)
-                    .inspect_err(|&it| self.note(it))
-                    .is_ok()
+            if is_needed {
+                return false;
+            }
+            let reason = self.court.judge(&unit.work(), &losses, self.now);
+            unit.is_last_resort = reason == Ok(Reason::FairShare)
+                && core.loses_too_much(unit.at_risk_since, self.now);
+            reason.inspect_err(|&it| self.note(it)).is_ok()
         });
         self.met_revocable |= !units.is_empty();
         units.sort_by_key(|unit| {
             let Plenty { roles, framework } = unit.plenty;
-            (unit.work_lost, Reverse(roles), unit.priority, Reverse((framework, unit.launched_at)))
+            let youngest = Reverse((framework, unit.launched_at));
+            (unit.is_last_resort, unit.work_lost, Reverse(roles), unit.priority, youngest)
         });
         units
     }
@@ -363,6 +404,8 @@ impl<'a> Hunt<'a> {
             let priority = tasks.iter().map(|id| core.tasks.rows[*id].record.priority).max()?;
             let work_lost = tasks.len() - usize::from(record.spec.kind == TaskKind::Executor);
             Some(Unit {
+                at_risk_since: tasks.iter().filter_map(|id| core.at_risk_since(id)).min(),
+                is_last_resort: false,
                 tasks,
                 member,
                 amounts,
@@ -387,6 +430,7 @@ impl<'a> Hunt<'a> {
             (dominant_share(&unit.amounts, &self.court.core.totals.total) * 1e12) as u64
         };
         Cost {
+            last_resorts: set.iter().filter(|unit| unit.is_last_resort).count(),
             is_to_be_drained: self.court.core.drain_of(agent).is_some(),
             work_lost: set.iter().map(|unit| unit.work_lost).sum(),
             victims: set.len(),

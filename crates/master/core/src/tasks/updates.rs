@@ -146,6 +146,8 @@ impl Core {
     fn enter(&mut self, mut status: TaskStatus) {
         let id = status.task.clone();
         let is_next = self.enqueue(&mut status);
+        let is_revoked = status.state == TaskState::Ended(Outcome::Revoked);
+        let lost_since = if is_revoked { self.at_risk_since(&id) } else { None };
         let task = self.tasks.get_mut(&id);
         let framework = task.framework.expect("a task in history does not move");
         let freed_on = task.agent.take_if(|_| status.state.is_ended());
@@ -154,7 +156,7 @@ impl Core {
             self.out.observe(Observation::Ended {
                 outcome,
                 reason: status.reason,
-                ran: self.now.since(task.record.launched_at),
+                lost: self.now.since(lost_since.unwrap_or(self.now)),
                 amounts: task.record.resources.amounts().clone(),
             });
         }

@@ -149,7 +149,7 @@ impl Peers {
                     4..=6 => MaintenanceAction::Cordon,
                     7..=10 => MaintenanceAction::Drain {
                         start_in: Duration::from_secs(x as u64 - 7),
-                        deadline: None,
+                        deadline: (x % 2 == 0).then_some(Duration::from_millis(500)),
                     },
                     _ => MaintenanceAction::Gone { force: true },
                 };
@@ -257,6 +257,7 @@ impl Peers {
 fn play(steps: &[Step]) -> Vec<Message> {
     let mut settings = Settings::default();
     (settings.revoke_after, settings.min_runtime) = (Duration::from_secs(1), Duration::ZERO);
+    settings.max_lost_work = Duration::from_secs(3);
     let mut master = Master::new(settings);
     let policy = |index| pick(&["uncharged", "charged", "minimum"], index);
     let (mut peers, mut all) = (Peers::default(), Vec::new());

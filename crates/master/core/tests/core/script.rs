@@ -127,6 +127,8 @@ fn settings(options: &mut Options) -> Settings {
     settings.lost_after = options.duration("lost_after").unwrap_or(settings.lost_after);
     settings.placement = options.get("placement").unwrap_or(settings.placement);
     settings.earmark_after = options.duration("earmark_after").unwrap_or(settings.earmark_after);
+    settings.min_runtime = options.duration("min_runtime").unwrap_or(settings.min_runtime);
+    settings.max_lost_work = options.duration("max_lost_work").unwrap_or(settings.max_lost_work);
     settings
 }
 
@@ -288,6 +290,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
         ["accepts", offer, ref tasks @ ..] => {
             let demand = Some(parse(options.text("key").unwrap_or("d")));
             let requires = options.get("requires").unwrap_or_default();
+            let checkpoints = options.get("checkpoints").unwrap_or(false);
             let launch = |pair: &[&str]| {
                 // `+e` is an executor, and `t@e` a task in it.
                 let (id, executor) =
@@ -301,6 +304,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
                     task.kind = TaskKind::Executor;
                 }
                 task.requires = requires;
+                task.checkpoints = checkpoints;
                 Launch { task, demand: Clone::clone(&demand) }
             };
             Call::Accept(Accept {

@@ -357,9 +357,19 @@ fn describe(event: Event) -> Vec<String> {
             Some(reason) => {
                 let refusal =
                     notice.refusal.map(|why| format!("; refused: {why}")).unwrap_or_default();
+                let when = if notice.has_deadline {
+                    format!("in {:?}", notice.signal_in)
+                } else {
+                    "with no deadline".into()
+                };
+                let spared = if notice.protected.is_empty() {
+                    String::new()
+                } else {
+                    format!("; spared: {:?}", notice.protected)
+                };
                 format!(
-                    "notice {} for {:?} in {:?} ({reason}){refusal}",
-                    notice.id, notice.tasks, notice.signal_in
+                    "notice {} for {:?} {when} ({reason}){spared}{refusal}",
+                    notice.id, notice.tasks
                 )
             }
             None => format!("called off {}", notice.id),

@@ -29,7 +29,7 @@ pub fn is_active(task: &TaskView) -> bool {
 pub fn is_deactivated(agent: &AgentView, now: Time) -> bool {
     match agent.maintenance.as_ref().map(|it| it.kind) {
         None => false,
-        Some(MaintenanceKind::Drain { start, .. }) => start <= now,
+        Some(MaintenanceKind::Drain(window)) => window.start <= now,
         Some(_) => true,
     }
 }
@@ -51,7 +51,7 @@ pub fn forgotten_framework(id: &FrameworkName) -> FrameworkInfo {
 pub fn agent(view: &AgentView, holdings: &Holdings<'_>, now: Time) -> api::Agent {
     let deactivated = is_deactivated(view, now);
     let drained_from = match view.maintenance.as_ref().map(|it| it.kind) {
-        Some(MaintenanceKind::Drain { start, .. }) if deactivated => Some(start),
+        Some(MaintenanceKind::Drain(window)) if deactivated => Some(window.start),
         _ => None,
     };
     let state = if view.live_tasks == 0 { "DRAINED" } else { "DRAINING" };

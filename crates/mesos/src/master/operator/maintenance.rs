@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_core::views::AgentView;
 use allot_core::{Command, MaintenanceAction};
-use allot_model::{AgentId, MaintenanceKind, Time, limits};
+use allot_model::{AgentId, DrainWindow, MaintenanceKind, Time, limits};
 use axum::http::StatusCode;
 
 use super::Writer;
@@ -21,13 +21,9 @@ const SCHEDULED: &str = "in the Mesos maintenance schedule";
 const STARTED: &str = "Mesos maintenance has started";
 const ASKED: &str = "through the Mesos API";
 
-const DRAIN_NOW: MaintenanceAction =
-    MaintenanceAction::Drain { start_in: Duration::ZERO, deadline: None };
-
-/// Its start and deadline.
-fn drain(agent: &AgentView) -> Option<(Time, Time)> {
+fn drain(agent: &AgentView) -> Option<DrainWindow> {
     match agent.maintenance.as_ref()?.kind {
-        MaintenanceKind::Drain { start, deadline } => Some((start, deadline)),
+        MaintenanceKind::Drain(window) => Some(window),
         _ => None,
     }
 }
@@ -37,7 +33,7 @@ fn has_reason(agent: &AgentView, reason: &str) -> bool {
 }
 
 fn is_down(agent: &AgentView, now: Time) -> bool {
-    drain(agent).is_some_and(|(_, deadline)| deadline <= now || has_reason(agent, STARTED))
+    drain(agent).is_some_and(|it| it.deadline_or_never() <= now || has_reason(agent, STARTED))
 }
 
 fn machine(agent: &AgentView) -> MachineId {
@@ -108,16 +104,14 @@ impl<'a> Directory<'a> {
     }
 }
 
-/// The start and deadline of the drain that stands for it.
-fn window(it: &Unavailability, now: Time) -> Result<(Time, Time), Failure> {
-    let duration = it.duration.map(|it| it.span());
+/// The drain that stands for it. As in Mesos, a schedule kills nothing, so it has no deadline.
+fn window(it: &Unavailability, now: Time) -> Result<DrainWindow, Failure> {
     let start = Time::default() + it.start.span();
-    // One without an end would otherwise have one, a year after a start that is long past.
-    let start = if duration.is_some() { start } else { start.max(now) };
     if start.since(now) > limits::TIMEOUT {
         return Err(Failure::bad_request("a window must start within a year"));
     }
-    Ok((start, start + duration.unwrap_or(limits::TIMEOUT).min(limits::TIMEOUT)))
+    let expected_end = it.duration.map(|it| start + it.span().min(limits::TIMEOUT));
+    Ok(DrainWindow { start, deadline: None, expected_end })
 }
 
 impl Writer {
@@ -143,26 +137,34 @@ impl Writer {
         Ok(())
     }
 
+    /// Revokes their tasks after the usual notice. In Mesos, the calls that lead here kill tasks.
+    async fn evict(&self, agents: &[&AgentView], reason: &str) -> Result<(), Failure> {
+        let notice = self.leader.read(|core, _| Ok(core.status().revocation_notice)).await?;
+        let drain = MaintenanceAction::Drain { start_in: Duration::ZERO, deadline: Some(notice) };
+        self.maintain(agents, drain, reason).await
+    }
+
     /// Changes nothing until all of it is found sound. A machine that is down stays down.
     pub async fn replace_schedule(&self, schedule: api::Schedule) -> Result<(), Failure> {
         let Snapshot { agents, now, .. } = snapshot::take(&self.leader, Scope::Agents).await?;
         let directory = Directory::new(&agents);
         let (mut named, mut reopened, mut drains) = (BTreeSet::new(), Vec::new(), Vec::new());
         for api::Window { machine_ids, unavailability } in &schedule.windows {
-            let ((start, deadline), mut changed) = (window(unavailability, now)?, Vec::new());
+            let window = window(unavailability, now)?;
+            let mut changed = Vec::new();
             for agent in directory.find(machine_ids)? {
                 let host = &agent.info.hostname;
                 if !named.insert(&agent.info.id) {
                     return Err(Failure::bad_request(format!("{host} is in two windows")));
                 }
                 let is_as_it_was = drain(agent).is_some_and(|it| {
-                    it == (start, deadline) || cluster::unavailability(it) == *unavailability
+                    it == window || cluster::unavailability(it) == *unavailability
                 });
                 if is_as_it_was || is_down(agent, now) {
                     continue;
-                } else if deadline <= now {
+                } else if window.expected_end.is_some_and(|end| end <= now) {
                     return Err(Failure::bad_request(format!("the window of {host} is over")));
-                } else if start > now && is_deactivated(agent, now) {
+                } else if window.start > now && is_deactivated(agent, now) {
                     if !has_reason(agent, SCHEDULED) {
                         let why = format!("{host} is out of service now; reactivate it first");
                         return Err(Failure(StatusCode::CONFLICT, why));
@@ -171,7 +173,7 @@ impl Writer {
                 }
                 changed.push(agent);
             }
-            drains.push((changed, MaintenanceAction::DrainBetween { start, deadline }));
+            drains.push((changed, MaintenanceAction::DrainDuring(window)));
         }
         // A drain that was ordered in another way, and has begun, is no schedule's to end.
         reopened.extend(agents.iter().filter(|it| {
@@ -189,7 +191,7 @@ impl Writer {
         let Snapshot { agents, now, .. } = snapshot::take(&self.leader, Scope::Agents).await?;
         let mut named = Directory::new(&agents).find(&call.machines)?;
         named.retain(|it| !is_down(it, now));
-        self.maintain(&named, DRAIN_NOW, STARTED).await
+        self.evict(&named, STARTED).await
     }
 
     pub async fn bring_up(&self, call: api::Machines) -> Result<(), Failure> {
@@ -236,7 +238,7 @@ impl Writer {
             // Another order would put the deadline off.
             (agent, _) if drain(&agent).is_some() && has_reason(&agent, ASKED) => Ok(()),
             (agent, now) if is_down(&agent, now) => Ok(()),
-            (agent, _) => self.maintain(&[&agent], DRAIN_NOW, ASKED).await,
+            (agent, _) => self.evict(&[&agent], ASKED).await,
         }
     }
 }

@@ -84,10 +84,10 @@ impl AgentWatch {
 }
 
 fn window_of(agent: &AgentView) -> Option<Window> {
-    let MaintenanceKind::Drain { start, deadline } = agent.maintenance.as_ref()?.kind else {
+    let MaintenanceKind::Drain(window) = agent.maintenance.as_ref()?.kind else {
         return None;
     };
-    Some(Window { unavailability: unavailability((start, deadline)), url: agent_url(&agent.info) })
+    Some(Window { unavailability: unavailability(window), url: agent_url(&agent.info) })
 }
 
 impl AgentNews {

@@ -1,0 +1,86 @@
+//! How much running time a fair share may throw away.
+//!
+//! Work that has run longer than `max_lost_work` is protected. So that this starves nobody, a
+//! claimant that holds nothing overrides the protection once it has waited as long as the work had
+//! run when its wait began. It then holds something, so each such wait revokes for one task.
+
+use std::time::Duration;
+
+use allot_model::{TaskId, TaskKind, Time};
+
+use crate::Core;
+use crate::wants::Want;
+
+/// A claimant that holds nothing waits no longer than this, however old the work in its way.
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+
+fn before(time: Time, span: Duration) -> Time {
+    Time::default() + time.since(Time::default()).saturating_sub(span)
+}
+
+/// The limit as it applies to one claimant.
+#[derive(Clone, Copy)]
+pub(super) struct LossLimit {
+    max: Duration,
+    /// When the claimant began to wait, if it holds nothing.
+    starved_since: Option<Time>,
+}
+
+impl LossLimit {
+    pub fn new(core: &Core, want: &Want, is_room_coming: bool) -> Self {
+        let is_starved = !is_room_coming && core.holds_nothing(want);
+        Self {
+            max: core.settings.max_lost_work,
+            starved_since: is_starved.then(|| want.unserved_since.max(want.since)),
+        }
+    }
+
+    /// Work that was launched before the returned time is protected at `now`.
+    pub fn cutoff(&self, now: Time) -> Time {
+        match self.starved_since.map(|since| (since, now.since(since))) {
+            Some((_, waited)) if waited >= LONGEST_WAIT => Time::default(),
+            Some((since, waited)) if waited >= self.max => before(since, waited),
+            _ => before(now, self.max),
+        }
+    }
+
+    /// When the claimant will have waited long enough to override the work's protection.
+    pub fn overridden_at(&self, launched_at: Time) -> Option<Time> {
+        let wait = |since: Time| since.since(launched_at).max(self.max).min(LONGEST_WAIT);
+        self.starved_since.map(|since| since + wait(since))
+    }
+}
+
+impl Core {
+    /// Since when the task has made progress that revoking it would lose. An executor makes none of
+    /// its own.
+    pub(crate) fn at_risk_since(&self, id: &TaskId) -> Option<Time> {
+        let record = &self.tasks.rows[id].record;
+        let executor = record.spec.executor().and_then(|id| self.tasks.rows.get(id));
+        let is_covered = executor.is_some_and(|it| it.record.spec.checkpoints);
+        crate::agents::at_risk_since(record).filter(|_| !is_covered)
+    }
+
+    pub(super) fn loses_too_much(&self, at_risk_since: Option<Time>, now: Time) -> bool {
+        at_risk_since.is_some_and(|since| now.since(since) > self.settings.max_lost_work)
+    }
+
+    /// Whether the want's framework has no task and no offer for its demand in the want's role.
+    /// Executors do not count against the tasks that wait to run in them.
+    fn holds_nothing(&self, want: &Want) -> bool {
+        let framework = &self.frameworks.rows[want.framework];
+        let account = &self.accounts[want.member];
+        let has_offer = || {
+            let mut wants = framework.demands.values().map(|&it| &self.wants.rows[it]);
+            wants.any(|it| it.member == want.member && it.offered != 0)
+        };
+        let has_only_executors = || {
+            let tasks = framework.tasks.iter().map(|id| &self.tasks.rows[id]);
+            tasks
+                .filter(|it| it.agent.is_some() && it.record.role == account.role)
+                .all(|it| it.record.spec.kind == TaskKind::Executor)
+        };
+        (account.used.is_empty() || (want.demand.in_executors && has_only_executors()))
+            && !has_offer()
+    }
+}
