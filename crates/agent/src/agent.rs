@@ -191,6 +191,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
             device_kinds: info.resources.devices().keys().cloned().collect(),
             max_output: config.max_output,
             mesos: Setting::new(&info, config.mesos_env),
+            embedded: config.embedded,
         },
         info,
     };
@@ -203,7 +204,8 @@ fn warn_of_obstacles(dir: &DataDir, users: &Users) {
             let (name, obstacle) = (&user.name, obstacle.display());
             warn!(
                 "user {name} may not pass through {obstacle}: its tasks start in their sandboxes, but \
-                 cannot use $ALLOT_SANDBOX or $HOME; run `chmod o+x {obstacle}`, or move --data-dir"
+                 cannot use $ALLOT_SANDBOX or $HOME, and get no $TMPDIR; run `chmod o+x {obstacle}`, \
+                 or move --data-dir"
             );
         }
     }

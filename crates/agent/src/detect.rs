@@ -42,7 +42,7 @@ impl Machine {
             cpu_millis: (cpus as u64 * 1000).min(ceiling.cpu_millis.unwrap_or(u64::MAX)),
             mem_bytes: (kib.unwrap_or(0) * 1024).min(ceiling.mem_bytes.unwrap_or(u64::MAX)),
             disk_bytes: disk.min(allot_model::limits::AMOUNT.into()) as u64,
-            gpus: crate::devices::detect_gpus(Path::new("/dev")),
+            gpus: crate::devices::detect_gpus(),
         }
     }
 

@@ -92,7 +92,7 @@ impl Driver {
         let mut driver = Self {
             reads: Reads::new(parts.launcher.dir.clone()),
             browser: Browser::new(parts.launcher.dir.clone(), &parts.launcher.users),
-            checks: Checks::new(parts.launcher.dir.clone()),
+            checks: Checks::new(&parts.launcher, &parts.info),
             machine_check: JoinSet::new(),
             launches: Launches::new(parts.conditions.clone()),
             supervisor: supervisor.map_err(|cause| parts.supervisor_error(cause))?,

@@ -7,11 +7,11 @@ use allot_model::{Enforcement, Outcome, Quantities, Reason, TaskKind, TaskSpec};
 
 use crate::cgroups::Limits;
 use crate::data_dir::DataDir;
-use crate::devices;
 use crate::fetch::Files;
 use crate::health::Health;
 use crate::supervisor::wire::{Launch, Terms};
 use crate::users::Users;
+use crate::{devices, environment, sandboxes};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// A task that holds a whole range of ports would otherwise overflow its environment.
@@ -26,6 +26,7 @@ pub(crate) struct Launcher {
     pub device_kinds: Vec<allot_model::ResourceName>,
     pub max_output: u64,
     pub mesos: crate::gateway::Setting,
+    pub embedded: bool,
 }
 
 /// The end of a task that is never started.
@@ -80,11 +81,27 @@ impl Launcher {
             defaults.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         let executor_secret = (task.kind == TaskKind::Executor).then(crate::state::random_id);
         let mesos = self.mesos.variables(&task, &framework, &sandbox, executor_secret.as_deref());
-        env.extend(task.mesos.iter().flat_map(|_| self.mesos.defaults.clone()));
-        env.extend(task.command.env);
+        let mut own = task.mesos.as_ref().map(|_| self.mesos.defaults.clone()).unwrap_or_default();
+        own.extend(task.command.env);
+        // An executor's allocation grows with its tasks, and its environment cannot.
+        if task.kind != TaskKind::Executor {
+            env.extend(environment::thread_counts(resources.amounts(), &own));
+        }
+        // A `TMPDIR` that the user cannot reach would be worse than none.
+        let is_barred = |user| self.dir.obstacle_for(user).is_some();
+        let has_temp_dir =
+            !own.contains_key("TMPDIR") && !user.credentials.as_ref().is_some_and(is_barred);
+        let temp_link = sandboxes::temp_link(&self.dir, task.id.as_str()).filter(|_| has_temp_dir);
+        let temp_link = temp_link.map(|link| link.to_string_lossy().into_owned());
+        if has_temp_dir {
+            let path = format!("{sandbox}/{}", sandboxes::TEMP_DIR);
+            env.insert("TMPDIR".into(), temp_link.clone().unwrap_or(path));
+        }
+        env.extend(own);
         // After the task's own, which may be a copy of another task's.
         env.insert("ALLOT_TASK_ID".into(), task.id.to_string());
         env.insert("ALLOT_SANDBOX".into(), sandbox);
+        env.extend(environment::allocation(resources.amounts()));
         env.extend(mesos.into_iter().map(|(name, value)| (name.into(), value)));
         if let Some(secret) = executor_secret.as_ref().filter(|_| task.mesos.is_none()) {
             let socket = crate::executors::socket::path(&self.dir);
@@ -112,6 +129,9 @@ impl Launcher {
             user: user.credentials.clone(),
             user_name: user.name.clone(),
             executor_secret,
+            has_temp_dir,
+            temp_link,
+            keeps_attributes: self.embedded,
             limits: Limits {
                 cpu_millis: resources.amounts().cpu_millis().saturating_add(overhead.cpu_millis()),
                 cpu_cap: task.cpu_cap,
@@ -152,6 +172,7 @@ mod tests {
             max_output: 10,
             device_kinds: Vec::new(),
             mesos: Default::default(),
+            embedded: false,
         };
         launcher.plan(Assignment {
             task,
@@ -169,6 +190,15 @@ mod tests {
         for variable in ["PATH=/opt", "ALLOT_SANDBOX=/data/sandboxes/t", "ALLOT_PORT1=443"] {
             assert!(env.iter().any(|found| found == variable), "{variable} in {env:?}");
         }
+    }
+
+    #[test]
+    fn an_executor_gets_no_thread_counts() {
+        let has_counts = |kind| {
+            let env = plan(|task| task.kind = kind).unwrap().env;
+            env.iter().any(|variable| variable.starts_with("OMP_NUM_THREADS="))
+        };
+        assert!(has_counts(TaskKind::default()) && !has_counts(TaskKind::Executor));
     }
 
     #[test]

@@ -59,8 +59,18 @@ pub(crate) fn all() -> impl Iterator<Item = Stat> {
 
 /// Its memory, with each shared page divided among those who share it.
 pub(crate) fn proportional_bytes(pid: i32) -> Option<u64> {
-    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-    let line = rollup.lines().find_map(|line| line.strip_prefix("Pss:"))?;
+    size(pid, "smaps_rollup", "Pss:")
+}
+
+/// The most memory that it has had resident.
+pub(crate) fn peak_resident_bytes(pid: i32) -> Option<u64> {
+    size(pid, "status", "VmHWM:")
+}
+
+fn size(pid: i32, file: &str, key: &str) -> Option<u64> {
+    let text = fs::read(format!("/proc/{pid}/{file}")).ok()?;
+    let text = String::from_utf8_lossy(&text);
+    let line = text.lines().find_map(|line| line.strip_prefix(key))?;
     Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? * 1024)
 }
 

@@ -1,16 +1,46 @@
-//! The files of ended tasks: listed at start-up, and removed on a thread of their own.
+//! Sandboxes: where `TMPDIR` points, and the files of ended tasks, which are listed at start-up and
+//! removed on a thread of their own.
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use allot_model::TaskId;
+use ring::digest::{SHA256, digest};
 use tracing::warn;
 
 use crate::Error;
 use crate::data_dir::{DataDir, Stream};
 use crate::segments;
 use crate::tree::remove_tree;
+
+/// The directory in a task's sandbox that `TMPDIR` names.
+pub const TEMP_DIR: &str = ".tmp";
+/// Programs make Unix sockets in `TMPDIR`, and a socket's path holds 107 bytes. This leaves the 32
+/// that Python's `multiprocessing` adds.
+const LONGEST_TMPDIR: usize = 75;
+
+/// A short path that stands for a task's temporary directory, if its own is too long.
+pub(crate) fn temp_link(dir: &DataDir, task: &str) -> Option<PathBuf> {
+    let length = dir.sandbox(task).join(TEMP_DIR).as_os_str().len();
+    (length > LONGEST_TMPDIR)
+        .then(|| link_path(dir, task))
+        .filter(|it| it.as_os_str().len() < length)
+}
+
+fn link_path(dir: &DataDir, task: &str) -> PathBuf {
+    let hash = digest(&SHA256, task.as_bytes());
+    let name: String = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    dir.root().join("tmp").join(name)
+}
+
+pub(crate) fn make_temp_link(link: &Path, sandbox: &Path) -> io::Result<()> {
+    link.parent().map_or(Ok(()), fs::create_dir_all)?;
+    // One is left if the same id has run here before, and its sandbox was removed by hand.
+    let _ = fs::remove_file(link);
+    std::os::unix::fs::symlink(sandbox.join(TEMP_DIR), link)
+}
 
 /// Oldest first.
 pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
@@ -49,6 +79,7 @@ pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
         unless_missing(fs::remove_file(dir.output(task, stream)))?;
         unless_missing(fs::remove_dir_all(segments::later(&dir.output(task, stream))))?;
     }
+    unless_missing(fs::remove_file(link_path(dir, task)))?;
     // Last, since it is how a restarted agent finds the rest. Links in it are not followed.
     unless_missing(remove_tree(&dir.sandbox(task)))
 }
@@ -71,10 +102,12 @@ mod tests {
         std::os::unix::fs::symlink(&kept, cache.join("link")).unwrap();
         fs::set_permissions(&cache, Permissions::from_mode(0o500)).unwrap();
         fs::write(dir.output("t", Stream::Stderr), "text").unwrap();
+        make_temp_link(&link_path(&dir, "t"), &dir.sandbox("t")).unwrap();
         assert_eq!(list(&dir).unwrap(), ["t".parse().unwrap()]);
 
         remove(&dir, "t").unwrap();
         assert_eq!(list(&dir).unwrap(), []);
+        assert!(!link_path(&dir, "t").is_symlink());
         assert!(kept.join("inner").exists() && !dir.output("t", Stream::Stderr).exists());
     }
 }

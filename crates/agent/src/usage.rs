@@ -69,7 +69,13 @@ pub(crate) fn read(subjects: Vec<Subject>) -> ReadUsageResponse {
         let members = match cgroups.map(|layout| Group::of(layout.into(), id.as_str())) {
             Some(group) => {
                 (usage.cpu_micros, usage.throttled_micros) = (group.cpu(), group.throttled());
-                (usage.mem_bytes, usage.mem_peak_bytes) = (group.mem(), group.usage().mem_peak);
+                usage.mem_bytes = group.mem();
+                let largest = || {
+                    let peaks =
+                        group.processes().into_iter().filter_map(procfs::peak_resident_bytes);
+                    peaks.max().unwrap_or(0)
+                };
+                usage.mem_peak_bytes = group.usage().mem_peak.map(|it| group.mem_peak(it, largest));
                 usage.processes = group.threads();
                 let is_whole = usage.cpu_micros.and(usage.mem_bytes).and(usage.processes).is_some();
                 let pids = if is_whole { Vec::new() } else { group.processes() };

@@ -28,8 +28,10 @@ fn a_task_starts_from_a_clean_slate() {
     env.command.env.insert("MINE".into(), "a b".into());
     let env = rig.run(env).1;
     let names: Vec<_> = env.lines().map(|line| line.split('=').next().unwrap()).collect();
-    let expected =
-        "ALLOT_PORT0 ALLOT_PORT1 ALLOT_SANDBOX ALLOT_TASK_ID HOME LOGNAME MINE PATH USER";
+    let expected = "ALLOT_CPUS ALLOT_MEM ALLOT_PORT0 ALLOT_PORT1 ALLOT_SANDBOX ALLOT_TASK_ID \
+                    BLIS_NUM_THREADS GOMAXPROCS HOME LOGNAME MINE MKL_NUM_THREADS \
+                    NUMBA_NUM_THREADS NUMEXPR_NUM_THREADS OMP_NUM_THREADS OPENBLAS_NUM_THREADS \
+                    PATH PYTHON_CPU_COUNT RAYON_NUM_THREADS TMPDIR USER";
     assert_eq!(names.join(" "), expected);
     assert!(env.contains("ALLOT_PORT1=31006\n") && env.contains("MINE=a b\n"), "{env}");
 

@@ -47,6 +47,15 @@ fn copies_are_named_as_cp_names_them() {
 }
 
 #[test]
+fn temporary_files_are_copied_only_when_they_are_named() {
+    let cluster = after("echo a > result; echo b > $TMPDIR/scratch; mkfifo $TMPDIR/pipe");
+    cluster.allot(["cp", "t:", "all"]).success();
+    assert_eq!(fs::read_dir(cluster.scratch().join("all")).unwrap().count(), 1);
+    cluster.allot(["cp", "t:.tmp/scratch", "."]).success();
+    assert_eq!(fs::read_to_string(cluster.scratch().join("scratch")).unwrap(), "b\n");
+}
+
+#[test]
 fn large_files_and_directories_come_whole_and_links_are_named() {
     let cluster =
         after("mkdir d; cd d; seq 400000 > big; touch $(seq 1100); ln -s big link; mkfifo pipe");

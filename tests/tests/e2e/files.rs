@@ -158,6 +158,7 @@ fn a_sandbox_is_read_in_parts_and_only_as_its_user_could() {
     assert_eq!(
         top.iter().map(|it| (&*it.name, it.kind())).collect::<Vec<_>>(),
         [
+            (".tmp", Kind::Directory),
             ("big", file),
             ("closed", file),
             ("fifo", other),
@@ -207,7 +208,8 @@ fn the_fetcher_is_in_the_tasks_cgroup_and_a_link_to_anothers_file_shows_nothing(
 fn a_task_is_told_its_devices_and_no_others() {
     let mut rig = Rig::new(&["--isolation", "none", "--resources", "gpus:12;my-fpga:{a,b}"]);
     rig.restart_agent();
-    let text = "echo ${CUDA_VISIBLE_DEVICES-unset}/$ALLOT_DEVICES_GPUS/$ALLOT_DEVICES_MY_FPGA";
+    let text = "test $CUDA_DEVICE_ORDER = PCI_BUS_ID && \
+                echo ${CUDA_VISIBLE_DEVICES-unset}/$ALLOT_DEVICES_GPUS/$ALLOT_DEVICES_MY_FPGA";
     let (mut some, mut none) = (script("some", text), script("none", text));
     some.resources = "cpus:1;gpus:{2,10};my-fpga:{b}".parse().unwrap();
     none.command.env.insert("CUDA_VISIBLE_DEVICES".into(), "0".into());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allot_model::agent::Order;
 use allot_model::{HealthCheck, Outcome, Probe, Reason, TaskSpec, TaskState, TaskStatus};
-use allot_tests::{Cluster, DEADLINE, wait_for, wait_until};
+use allot_tests::{Cluster, DEADLINE, ReservedPort, wait_for, wait_until};
 
 use crate::rig::{Rig, task};
 
@@ -79,6 +79,29 @@ fn http_and_tcp_checks_follow_the_tasks_port() {
     assert_eq!(update(&mut rig, "tcp", 2).healthy, Some(true));
     drop(listener);
     assert_eq!(update(&mut rig, "tcp", 3).healthy, Some(false));
+}
+
+#[test]
+fn a_server_that_binds_only_the_published_address_is_found() {
+    for flags in [["--attributes", "address:127.0.0.7"], ["--hostname", "127.0.0.7"]] {
+        let mut rig = Rig::new(&["--isolation", "none"]);
+        rig.flags.retain(|flag| flag != "--hostname" && flag != "rig");
+        rig.flags.extend(flags.map(Into::into));
+        rig.restart_agent();
+        let closed = ReservedPort::reserve();
+        let listener = TcpListener::bind(("127.0.0.7", closed.address().port())).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let address = listener.local_addr().unwrap();
+        let mut task = checked("t", Probe::http(0, "/"), |check| check.max_failures = 0);
+        task.resources = format!("cpus:1;ports:[{}]", address.port()).parse().unwrap();
+        rig.launch(task);
+        let (mut stream, _) = wait_for("the agent asks", || listener.accept().ok());
+        let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        assert_eq!(head[1], format!("Host: {address}"));
+        stream.write_all(b"HTTP/1.1 103 Hints\r\nLink: a\r\n\r\nHTTP/1.1 200 OK\r\n\r\n").unwrap();
+        assert_eq!(update(&mut rig, "t", 2).healthy, Some(true));
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod bad_input;
 mod cli;
 mod constraints;
 mod cp;
+mod environment;
 mod events;
 mod executor_link;
 mod executors;

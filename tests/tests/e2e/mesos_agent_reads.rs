@@ -82,7 +82,7 @@ fn files_are_read_after_the_task_has_ended_and_only_inside_its_sandbox() {
     let listed = ask("browse", "").json();
     let name = |it: &Value| it["path"].as_str().unwrap().strip_prefix(root).unwrap().to_string();
     let names: Vec<_> = listed.as_array().unwrap().iter().map(name).collect();
-    assert_eq!(names, ["/d", "/link", "/pipe", "/stderr", "/stdout"]);
+    assert_eq!(names, ["/.tmp", "/d", "/link", "/pipe", "/stderr", "/stdout"]);
 
     ask("read", "missing").is(404, "missing");
     ask("read", "d").is(400, "directory");

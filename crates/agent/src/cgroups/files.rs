@@ -66,6 +66,13 @@ pub(super) fn keyed(dir: &Path, file: &str, key: &str) -> Option<u64> {
     text(dir, file).lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }
 
+/// The sum of several values of such a file, from one reading.
+pub(super) fn sum(dir: &Path, file: &str, keys: &[&str]) -> u64 {
+    let text = text(dir, file);
+    let pairs = text.lines().filter_map(|line| line.split_once(' '));
+    pairs.filter(|(key, _)| keys.contains(key)).filter_map(|(_, it)| it.parse::<u64>().ok()).sum()
+}
+
 pub(super) fn make_unless_there(dir: &Path) -> Result<(), CgroupError> {
     match fs::create_dir(dir) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => {

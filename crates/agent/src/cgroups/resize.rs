@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::files::{self, CgroupError};
+use super::meters::Memory;
 use super::{Controller, Group, Layout, Limits, meters, v1, v2};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,15 +33,9 @@ pub(crate) fn resize(layout: Layout, task: &str, limits: &Limits) -> Result<Resi
     }
 }
 
-/// What is charged, less the page cache that the kernel can drop.
-fn in_use(dir: &Path, charged: &str, cache: [&str; 2]) -> u64 {
-    let cache = cache.iter().filter_map(|key| files::keyed(dir, "memory.stat", key)).sum();
-    files::number(dir, charged).unwrap_or(0).saturating_sub(cache)
-}
-
 /// The kernel would meet a limit below the use by killing.
 fn resize_v2(dir: &Path, bytes: u64) -> Result<Resized, CgroupError> {
-    let used = in_use(dir, "memory.current", ["active_file", "inactive_file"]);
+    let used = v2::memory(dir).map_or(0, Memory::in_use);
     if used > bytes && v2::mem_cap(dir).is_none_or(|limit| bytes < limit) {
         return Ok(Resized::ExceptMemory(used));
     }
@@ -54,7 +49,7 @@ fn resize_v1(dir: &Path, bytes: u64) -> Result<Resized, CgroupError> {
     if v1::mem_cap(dir).is_some_and(|limit| bytes >= limit) {
         return both().and_then(|()| memory()).map(|()| Resized::Fully);
     }
-    let used = in_use(dir, "memory.usage_in_bytes", ["total_active_file", "total_inactive_file"]);
+    let used = v1::memory(dir).map_or(0, Memory::in_use);
     // The kernel would refuse too, but only after emptying the cache, or swapping.
     if used > bytes {
         return Ok(Resized::ExceptMemory(used));

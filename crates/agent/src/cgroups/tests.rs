@@ -104,6 +104,29 @@ fn kills_and_peak_are_read_on_both_versions() {
 }
 
 #[test]
+fn memory_in_use_and_its_peak_leave_out_caches_on_both_versions() {
+    let tree = Tree::with(&[
+        ("memory/t-a/memory.usage_in_bytes", "250000000\n"),
+        ("memory/t-a/memory.kmem.usage_in_bytes", "5000000\n"),
+        (
+            "memory/t-a/memory.stat",
+            "active_file 1\ntotal_shmem 9\ntotal_inactive_file 200000000\ntotal_active_file 25000000\n",
+        ),
+        ("t-a/memory.current", "250000000\n"),
+        (
+            "t-a/memory.stat",
+            "shmem 9\ninactive_file 200000000\nactive_file 25000000\nslab_reclaimable 5000000\n",
+        ),
+    ]);
+    for group in [tree.v1_group(), tree.v2_group()] {
+        assert_eq!(group.mem(), Some(20_000_000));
+        for (largest, peak) in [(0, 26), (90, 90), (300, 256)] {
+            assert_eq!(group.mem_peak(256_000_000, || largest * 1_000_000), peak * 1_000_000);
+        }
+    }
+}
+
+#[test]
 fn processes_in_a_tasks_own_cgroups_count_and_foreign_ones_do_not() {
     let tree = Tree::with(&[("t-a/cgroup.procs", "30\n0\n"), ("t-a/x/y/cgroup.procs", "20\n")]);
     assert_eq!(tree.v2_group().processes(), [20, 30]);

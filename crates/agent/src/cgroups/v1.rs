@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::files::{self, CgroupError};
+use super::meters::Memory;
 use super::{Controller, Limits, Usage};
 
 pub(super) fn limit(
@@ -33,6 +34,13 @@ pub(super) fn usage(memory: &Path) -> Usage {
         oom_kills: files::keyed(memory, "memory.oom_control", "oom_kill").unwrap_or(0),
         mem_peak: files::number(memory, "memory.max_usage_in_bytes"),
     }
+}
+
+/// v1 does not say how much of the kernel's memory is reclaimable. Where there is much, nearly all is.
+pub(super) fn memory(dir: &Path) -> Option<Memory> {
+    let pages = files::sum(dir, "memory.stat", &["total_active_file", "total_inactive_file"]);
+    let kernel = files::number(dir, "memory.kmem.usage_in_bytes").unwrap_or(0);
+    Some(Memory { charged: files::number(dir, "memory.usage_in_bytes")?, caches: pages + kernel })
 }
 
 pub(super) fn cpu_cap(dir: &Path) -> Option<u64> {

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::files::{self, CgroupError};
+use super::meters::Memory;
 use super::{Controller, Limits, Mounts, Usage};
 
 /// Where the agent and its supervisor go, so that the cgroup they started in has no process.
@@ -35,6 +36,12 @@ pub(super) fn usage(dir: &Path) -> Usage {
         // Since Linux 5.19.
         mem_peak: files::number(dir, "memory.peak"),
     }
+}
+
+pub(super) fn memory(dir: &Path) -> Option<Memory> {
+    let caches =
+        files::sum(dir, "memory.stat", &["active_file", "inactive_file", "slab_reclaimable"]);
+    Some(Memory { charged: files::number(dir, "memory.current")?, caches })
 }
 
 pub(super) fn cpu_cap(dir: &Path) -> Option<u64> {

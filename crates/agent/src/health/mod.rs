@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_model::agent::AgentInfo;
 use allot_model::{HealthCheck, Probe, Resources, TaskId};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
@@ -15,6 +16,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use crate::cgroups::Group;
 use crate::clock;
 use crate::data_dir::DataDir;
+use crate::launcher::Launcher;
 use crate::state::TaskRecord;
 use crate::supervisor::wire::{Credentials, Launch};
 
@@ -90,6 +92,9 @@ pub(crate) enum Finding {
 /// The checks under way. Dropping it stops them.
 pub(crate) struct Checks {
     dir: DataDir,
+    /// The address or name under which discovery lists this agent's tasks.
+    published: String,
+    embedded: bool,
     loops: JoinSet<()>,
     by_task: HashMap<TaskId, AbortHandle>,
     sender: mpsc::Sender<(TaskId, Finding)>,
@@ -97,9 +102,17 @@ pub(crate) struct Checks {
 }
 
 impl Checks {
-    pub fn new(dir: DataDir) -> Self {
+    pub fn new(launcher: &Launcher, info: &AgentInfo) -> Self {
         let (sender, findings) = mpsc::channel(64);
-        Self { dir, loops: JoinSet::new(), by_task: HashMap::new(), sender, findings }
+        Self {
+            dir: launcher.dir.clone(),
+            published: info.attributes.get("address").unwrap_or(info.hostname.as_str()).into(),
+            embedded: launcher.embedded,
+            loops: JoinSet::new(),
+            by_task: HashMap::new(),
+            sender,
+            findings,
+        }
     }
 
     /// Does nothing for a task that has no check, or is being checked.
@@ -109,7 +122,12 @@ impl Checks {
         };
         while self.loops.try_join_next().is_some() {}
         let group = record.cgroups.clone().map(|layout| Group::of(Arc::new(layout), id.as_str()));
-        let place = probe::Place { sandbox: self.dir.sandbox(id.as_str()), group };
+        let place = probe::Place {
+            sandbox: self.dir.sandbox(id.as_str()),
+            group,
+            published: self.published.clone(),
+            keeps_attributes: self.embedded,
+        };
         let handle = self.loops.spawn(check(id.clone(), *health, place, self.sender.clone()));
         self.by_task.insert(id.clone(), handle);
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -19,19 +19,24 @@ use crate::cgroups::Group;
 use crate::condition::one_line;
 use crate::process;
 
-/// Of a command's output, or of a response's first line.
+/// Of a command's output.
 const KEPT_BYTES: usize = 1024;
+/// Of a response, up to the end of its final status line.
+const RESPONSE_BYTES: u64 = 16 * 1024;
 
 pub(super) struct Place {
     pub sandbox: PathBuf,
     pub group: Option<Group>,
+    /// The address or name under which discovery lists the task.
+    pub published: String,
+    pub keeps_attributes: bool,
 }
 
 pub(super) async fn once(health: &Health, place: &Place) -> Result<(), String> {
     let limit = Duration::from_millis(health.timeout_millis);
     if health.argv.is_empty() {
         let port = health.port as u16;
-        let asked = within(limit, ask(port, health.http_path.as_deref())).await;
+        let asked = within(limit, ask(&place.published, port, health.http_path.as_deref())).await;
         return asked.map_err(|why| format!("port {port}: {why}"));
     }
     let command = command(health, place).map_err(|error| format!("cannot start it: {error}"))?;
@@ -45,22 +50,53 @@ async fn within(limit: Duration, work: impl Future<Output = io::Result<()>>) -> 
     }
 }
 
-async fn ask(port: u16, http_path: Option<&str>) -> io::Result<()> {
-    let mut stream = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
-        Ok(stream) => stream,
-        Err(error) => TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await.map_err(|_| error)?,
+/// Tries loopback, and then the published address. Also returns the host to name in a request.
+async fn connect(published: &str, port: u16) -> io::Result<(TcpStream, String)> {
+    let refusal = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
+        Ok(stream) => return Ok((stream, "localhost".into())),
+        Err(error) => error,
     };
+    if let Ok(stream) = TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await {
+        return Ok((stream, "localhost".into()));
+    }
+    let host = published.trim_matches(['[', ']']);
+    let addresses = tokio::net::lookup_host((host, port)).await.into_iter().flatten();
+    // What answers at another machine's address is not this task.
+    for address in addresses.filter(|&address| is_local(address)).collect::<Vec<_>>() {
+        if let Ok(stream) = TcpStream::connect(address).await {
+            return Ok((
+                stream,
+                if host.contains(':') { format!("[{host}]") } else { host.into() },
+            ));
+        }
+    }
+    Err(refusal)
+}
+
+fn is_local(mut address: SocketAddr) -> bool {
+    address.set_port(0);
+    UdpSocket::bind(address).is_ok()
+}
+
+async fn ask(published: &str, port: u16, http_path: Option<&str>) -> io::Result<()> {
+    let (mut stream, host) = connect(published, port).await?;
     let Some(path) = http_path else { return Ok(()) };
-    let headers = format!("Host: localhost:{port}\r\nUser-Agent: allot\r\nConnection: close\r\n");
+    let headers = format!("Host: {host}:{port}\r\nUser-Agent: allot\r\nConnection: close\r\n");
     stream.write_all(format!("GET {path} HTTP/1.1\r\n{headers}\r\n").as_bytes()).await?;
-    let (mut response, mut line) = (BufReader::new(stream.take(KEPT_BYTES as u64)), Vec::new());
-    response.read_until(b'\n', &mut line).await?;
-    let line = String::from_utf8_lossy(&line);
-    let code = line.strip_prefix("HTTP/").and_then(|it| it.split_whitespace().nth(1)?.parse().ok());
-    match code {
-        Some(200..=399u16) => Ok(()),
-        Some(code) => Err(io::Error::other(format!("it answered with status {code}"))),
-        None => Err(io::Error::other("its answer is not HTTP")),
+    let mut lines = BufReader::new(stream.take(RESPONSE_BYTES)).split(b'\n');
+    loop {
+        let line = lines.next_segment().await?.unwrap_or_default();
+        let line = String::from_utf8_lossy(&line);
+        let code = line.strip_prefix("HTTP/").and_then(|it| it.split_whitespace().nth(1));
+        match code.and_then(|code| code.parse().ok()) {
+            // An interim response, such as 103 Early Hints, ends at an empty line.
+            Some(100 | 102..=199u16) => {
+                while lines.next_segment().await?.is_some_and(|it| !it.trim_ascii().is_empty()) {}
+            }
+            Some(200..=399) => return Ok(()),
+            Some(code) => return Err(io::Error::other(format!("it answered with status {code}"))),
+            None => return Err(io::Error::other("its answer is not HTTP")),
+        }
     }
 }
 
@@ -71,7 +107,8 @@ fn command(health: &Health, place: &Place) -> io::Result<Command> {
     let entrance = place.group.as_ref().map(Group::entrance).transpose();
     let entrance = entrance.map_err(|error| io::Error::other(error.to_string()))?;
     let cwd = health.cwd.as_deref().map(CString::new).transpose()?;
-    process::join_task(&mut command, entrance.unwrap_or_default().lists, health.user.clone(), cwd);
+    let lists = entrance.unwrap_or_default().lists;
+    process::join_task(&mut command, lists, health.user.clone(), cwd, place.keeps_attributes);
     Ok(command)
 }
 

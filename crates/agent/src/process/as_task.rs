@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 
+use super::attributes::{self, OomScore};
 use crate::supervisor::wire::Credentials;
 
 /// Runs `work` on a thread of its own, whose every access to files the kernel checks as `user`'s.
@@ -35,23 +36,24 @@ pub(crate) fn with_file_rights<T: Send>(
     })
 }
 
-/// Makes the command join a task's cgroup through `lists`, become its user, and enter `cwd`.
+/// Makes the command join a task's cgroup through `lists`, take a task's attributes, become its
+/// user, and enter `cwd`.
 pub(crate) fn join_task(
     command: &mut std::process::Command,
     lists: Vec<File>,
     user: Option<Credentials>,
     cwd: Option<CString>,
+    keeps_attributes: bool,
 ) {
-    let shielded = std::fs::read("/proc/self/oom_score_adj").is_ok_and(|it| it.starts_with(b"-"));
+    let oom_score = OomScore::read();
     let enter = move || {
         lists.iter().try_for_each(|list| nix::unistd::write(list, b"0").map(drop))?;
+        oom_score.reset()?;
+        if !keeps_attributes {
+            attributes::reset(user.is_some());
+        }
         // SAFETY: every pointer is to data that outlives its call, with the length given.
         unsafe {
-            if shielded {
-                let flags = libc::O_WRONLY | libc::O_CLOEXEC;
-                let fd = libc::open(c"/proc/self/oom_score_adj".as_ptr(), flags);
-                Errno::result(libc::write(fd, c"0".as_ptr().cast(), 1))?;
-            }
             libc::umask(0o022);
             if let Some(user) = &user {
                 Errno::result(libc::setgroups(user.groups.len(), user.groups.as_ptr()))?;

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod as_task;
+mod attributes;
 mod spawn;
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};

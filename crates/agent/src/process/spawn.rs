@@ -16,6 +16,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 
 use super::Exit;
+use super::attributes::{self, OomScore};
 use crate::cgroups::Entrance;
 use crate::supervisor::wire::{Credentials, Launch};
 
@@ -32,6 +33,8 @@ pub(crate) struct Program<'a> {
     pub argv: Vec<CString>,
     pub env: Vec<CString>,
     pub sandbox: CString,
+    /// A directory to make in the sandbox, as the task's user.
+    pub temp_dir: Option<CString>,
     pub cwd: Option<CString>,
     pub user: Option<&'a Credentials>,
     /// For the fetcher, which takes this as stdin and reports in the command's place.
@@ -40,12 +43,14 @@ pub(crate) struct Program<'a> {
     pub stderr: BorrowedFd<'a>,
     /// For a process that no cgroup would lead anyone to, should its parent die.
     pub dies_with_parent: bool,
+    /// Whether it keeps the limits and priorities that the supervisor was started with.
+    pub keeps_attributes: bool,
 }
 
 /// The settings in which the supervisor differs from its tasks.
 pub(crate) struct Inherited {
     pub open_files: libc::rlimit,
-    shielded_from_oom: bool,
+    oom_score: OomScore,
     null: File,
 }
 
@@ -54,10 +59,9 @@ impl Inherited {
     pub fn capture() -> io::Result<Self> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
-        let adjustment = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap_or_default();
         Ok(Self {
             open_files: libc::rlimit { rlim_cur: soft, rlim_max: hard },
-            shielded_from_oom: adjustment.starts_with('-'),
+            oom_score: OomScore::read(),
             null: File::open("/dev/null")?,
         })
     }
@@ -204,12 +208,13 @@ fn prepare(program: &Program, inherited: &Inherited, reporter: &mut RawFd) -> Re
         *reporter = REPORT_FD;
         // Exec closes them too, but a child that hangs before it must not hold the supervisor's.
         libc::syscall(libc::SYS_close_range, REPORT_FD + 1, u32::MAX, 0);
-        if inherited.shielded_from_oom {
-            let flags = libc::O_WRONLY | libc::O_CLOEXEC;
-            let fd = libc::open(c"/proc/self/oom_score_adj".as_ptr(), flags);
-            check(libc::write(fd, c"0".as_ptr().cast(), 1) as i32)?;
+        // This opens a file, so it comes before the limit on open files is lowered.
+        inherited.oom_score.reset().map_err(|errno| Failure { step: Step::Prepare, errno })?;
+        if program.keeps_attributes {
+            check(libc::setrlimit(libc::RLIMIT_NOFILE, &inherited.open_files))?;
+        } else {
+            attributes::reset(program.user.is_some());
         }
-        check(libc::setrlimit(libc::RLIMIT_NOFILE, &inherited.open_files))?;
         libc::umask(0o022);
         // Before the change of user, who may have no way through the directories above.
         check(libc::chdir(program.sandbox.as_ptr()))
@@ -231,6 +236,9 @@ fn settle(program: &Program, parent: i32) -> Result<(), Failure> {
             if libc::getppid() != parent {
                 return Err(Failure { step: Step::Prepare, errno: Errno::ESRCH });
             }
+        }
+        if let Some(dir) = &program.temp_dir {
+            check(Step::Prepare, libc::mkdir(dir.as_ptr(), 0o700))?;
         }
         if let Some(cwd) = &program.cwd {
             check(Step::ChangeDirectory, libc::chdir(cwd.as_ptr()))?;

@@ -15,6 +15,7 @@ use crate::cgroups::{Entrance, Group};
 use crate::data_dir::Stream;
 use crate::fetch::{self, Brief, Verdict};
 use crate::process::{self, Failure, Inherited, Program, Step};
+use crate::sandboxes::{self, TEMP_DIR};
 
 /// A process that is on its way to its program.
 pub(super) struct Child {
@@ -53,6 +54,10 @@ pub(super) fn start(
             None => Ok(()),
         })
         .map_err(|error| format!("cannot make the sandbox {}: {error}", sandbox.display()))?;
+    if let Some(link) = &launch.temp_link {
+        sandboxes::make_temp_link(link.as_ref(), sandbox)
+            .map_err(|error| format!("cannot make the link {link} for TMPDIR: {error}"))?;
+    }
     let entrance = match group {
         Some(group) => group.create(&launch.limits).and_then(|()| group.entrance()),
         None => Ok(Entrance::default()),
@@ -89,11 +94,13 @@ fn spawn(
         argv: c_strings(&launch.argv)?,
         env: c_strings(&launch.env)?,
         sandbox: c_path(sandbox)?,
+        temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
         cwd: launch.cwd.as_deref().map(CString::new).transpose()?,
         user,
         stdout: stdout_inlet.as_fd(),
         stderr: stderr_inlet.as_fd(),
         dies_with_parent: entrance.lists.is_empty(),
+        keeps_attributes: launch.keeps_attributes,
     };
     if brief.is_some() {
         (program.candidates, program.searched) = (vec![c"/proc/self/exe".into()], false);

@@ -93,6 +93,15 @@ pub(crate) struct Launch {
     /// Executed in place of the first word of `argv`.
     #[prost(string, optional, tag = "50")]
     pub program: Option<String>,
+    /// Whether to make the directory for temporary files in the sandbox.
+    #[prost(bool, tag = "60")]
+    pub has_temp_dir: bool,
+    /// Where to make a link to that directory, if its own path is too long for `TMPDIR`.
+    #[prost(string, optional, tag = "61")]
+    pub temp_link: Option<String>,
+    /// The task of an embedded agent keeps the limits and priorities of the person who runs it.
+    #[prost(bool, tag = "62")]
+    pub keeps_attributes: bool,
 }
 
 /// What a supervisor must know of a running task. The agent stores them, for an adoption.

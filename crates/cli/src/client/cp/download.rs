@@ -83,6 +83,10 @@ impl<Read: AsyncFn(&str, u64) -> Result<Part, Error>> Download<Read> {
         }
         for (name, kind) in self.entries(path, first).await?.into_iter().rev() {
             let inner = if path.is_empty() { name.clone() } else { format!("{path}/{name}") };
+            if inner == allot_agent::TEMP_DIR && kind == Kind::Directory {
+                // Scratch files and sockets are no part of a task's results.
+                continue;
+            }
             if matches!(&*name, "" | "." | "..") || name.contains(['/', '\0']) {
                 skip(&inner, "no file can have that name");
             } else if matches!(kind, Kind::File | Kind::Directory) {

@@ -18,7 +18,7 @@ const EXAMPLES: &str = "\
 Examples:
   allot cp train-1:model.pt .
   allot cp train-1:results ./run-7        a directory, and all that is in it
-  allot cp train-1: ./sandbox             the whole sandbox
+  allot cp train-1: ./sandbox             the whole sandbox, except .tmp (the task's TMPDIR)
 
 Links and special files are skipped and named, and the exit code is then 1.";
 
