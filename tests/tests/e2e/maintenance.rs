@@ -83,6 +83,70 @@ async fn a_drain_moves_work_to_another_agent_even_with_revocation_off() {
 }
 
 #[tokio::test]
+async fn a_plain_drain_kills_nothing_and_says_what_it_waits_for_until_it_gets_a_deadline() {
+    let mut cluster = sixteen(&["--revoke-notice", "1ms"]);
+    let mut framework = plain(&cluster, "deaf").await;
+    framework.submit(sleep("600", size(1, 1)));
+    next_running(&mut framework).await;
+    let script = "echo up; until [ -e gate ]; do sleep 0.05; done; echo done";
+    let run = crate::run::start(&cluster, &["--name", "long"], script);
+    run.wait_for_output("up\n");
+
+    let drain = cluster.spawn(["agent", "drain", "agent-0"]);
+    drain.wait_for_output("draining: 2 tasks left on 1 agent; there is no deadline");
+    drain.wait_for_output("  waiting for 1 task of framework deaf to end\n");
+    drain.wait_for_output("  waiting for 1 task of framework long to end\n");
+    let notice = |event| match event {
+        Event::Revocation { has_deadline, deadline, .. } => Some((has_deadline, deadline)),
+        _ => None,
+    };
+    let (has_deadline, deadline) = until(&mut framework, "notice", notice).await;
+    let year = Duration::from_secs(365 * 86400);
+    assert!(!has_deadline && deadline > std::time::Instant::now() + year);
+
+    restart_master(&mut cluster);
+    let shown = maintenance(&cluster, "agent-0");
+    assert_eq!([&shown["state"], &shown["deadline"]], [&json!("draining"), &Value::Null]);
+    std::fs::write(cluster.scratch().join("gate"), "").unwrap();
+    assert_eq!(run.wait().success().stdout, "up\ndone\n");
+    drain.wait_for_output("draining: 1 task left");
+    assert_eq!(cluster.tasks_in("revoked").len(), 0);
+
+    // A plain repeat does not take the deadline away again.
+    allot(&cluster, "agent drain agent-0 --deadline 1h --no-wait");
+    drain.wait_for_output("the deadline is in ");
+    assert!(allot(&cluster, "agent drain agent-0 --no-wait").contains("with the deadline 2"));
+    allot(&cluster, "agent drain agent-0 --deadline 0s");
+    assert!(drain.wait().success().stdout.ends_with("drained 1 agent\n"));
+    assert_eq!(cluster.tasks_in("revoked").len(), 1);
+}
+
+#[test]
+fn draining_every_agent_leaves_a_service_up_until_it_has_somewhere_to_go() {
+    let mut cluster = sixteen(&["--revoke-notice", "1ms"]);
+    cluster.add_agent(&[]);
+    let file = cluster.root().join("web.toml");
+    let text = "name = 'web'\nkind = 'service'\ncount = 2\ncommand = 'exec sleep 600'\nmem = 16\n\
+                spread = 'hostname'\nmax_down = 2\nmin_healthy = '100ms'";
+    std::fs::write(&file, text).unwrap();
+    cluster.allot(["job", "run", "--wait", file.to_str().unwrap()]).success();
+
+    let drain = cluster.spawn(["agent", "drain", "agent-0", "agent-1"]);
+    drain.wait_for_output("waiting for 1 instance of service web to move (1 of 2 up, 2 waiting");
+    restart_master(&mut cluster);
+    let summary = || cluster.json(["job", "status", "web"])["summary"].clone();
+    cluster.wait_until("it is up", || summary() == "1 of 2 up, 2 waiting to start");
+
+    cluster.add_agent(&[]);
+    assert!(drain.wait().success().stdout.ends_with("drained 2 agents\n"));
+    cluster.wait_until("both run on the new agent", || {
+        let running = cluster.tasks_in("running");
+        running.len() == 2 && running.iter().all(|it| it["hostname"] == "agent-2")
+    });
+    assert_eq!(cluster.tasks_in("revoked").len(), 0);
+}
+
+#[tokio::test]
 async fn a_window_is_announced_in_offers_and_no_repeat_puts_it_off() {
     let mut cluster = sixteen(&[]);
     let mut framework = open(&cluster, "web").await;

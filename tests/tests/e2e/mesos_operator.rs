@@ -250,6 +250,17 @@ fn a_schedule_replaces_the_last_and_maintenance_drains() {
     assert_eq!(status()["draining_machines"], json!([{"id": {"hostname": "agent-0"}}]));
     assert_eq!(cluster.tasks_in("running").len(), 1);
 
+    // A window that opens and closes kills nothing, and the machine is not down.
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() * 1_000_000_000;
+    let mut short = window("agent-0", now);
+    short["unavailability"]["duration"]["nanoseconds"] = json!(4_000_000_000u64);
+    plan(&[short.clone()]).is(200, "");
+    let is_over = || UNIX_EPOCH.elapsed().unwrap().as_nanos() > u128::from(now) + 4_500_000_000;
+    cluster.wait_until("the window is over", is_over);
+    assert_eq!(planned(), json!([short]));
+    assert_eq!(status()["draining_machines"], json!([{"id": {"hostname": "agent-0"}}]));
+    assert_eq!(cluster.tasks_in("running")[0]["hostname"], "agent-0");
+
     let machines = json!({"machines": [{"hostname": "agent-0", "ip": "192.0.2.1"}]});
     call(&cluster, "START_MAINTENANCE", machines.clone()).is(200, "");
     cluster.wait_until("its task is revoked", || cluster.tasks_in("revoked").len() == 1);

@@ -64,6 +64,47 @@ fn a_borrowed_guarantee_returns_and_no_more_is_revoked_than_is_needed() {
 }
 
 #[test]
+fn a_fair_share_takes_services_and_tasks_that_checkpoint_and_says_what_protects_the_rest() {
+    let flags = ["--revoke-after=400ms", "--min-runtime=0s", "--max-lost-work=0s"];
+    let mut cluster = cluster(&flags, "cpus:0.24;mem:1GiB");
+    cluster.allot(["role", "set", "newcomer", "--weight", "100"]).success();
+    let script = format!("echo up; {GATE}");
+    let plain = victim(&cluster, &["--role", "first"], &script);
+    let saves = start(&cluster, &["--role", "first", "--name", "saves", "--checkpoints"], &script);
+    saves.wait_for_output("up\n");
+    for (name, keys) in [
+        ("web", "kind = 'service'"),
+        ("restartable", "kind = 'batch'\ncheckpoints = true"),
+        ("crunch", "kind = 'batch'"),
+    ] {
+        let file = cluster.root().join("job.toml");
+        let common = "role = 'first'\ncommand = 'exec sleep 600'\ncpus = 0.04\nmem = 16";
+        fs::write(&file, format!("name = '{name}'\n{keys}\n{common}")).unwrap();
+        cluster.allot(["job", "run", file.to_str().unwrap()]).success();
+    }
+    cluster.wait_until("all run", || count(&cluster, "running") == 5);
+    cluster.restart_master();
+
+    // The first of these tasks needs no revocation, so their framework holds something.
+    let late = start(&cluster, &["-n", "6", "--role", "newcomer", "--name", "late"], GATE);
+    let why =
+        "revocation cannot help: the work in its way has run longer than --max-lost-work (0s)";
+    cluster.wait_until("only protected work is left", || {
+        let explained = cluster.allot(["explain", "late"]).stdout;
+        count(&cluster, "revoked") == 3 && explained.contains(why)
+    });
+    let name = |task: &serde_json::Value| task["name"].as_str().unwrap().to_string();
+    let revoked = cluster.tasks_in("revoked");
+    let revoked = sorted(revoked.iter().map(name));
+    assert_eq!(revoked, ["restartable.0", "saves.0", "web.0"]);
+    touch(&cluster, "gate");
+    assert_eq!(plain.wait().success().stdout, "up\n");
+    for run in [saves, late] {
+        run.wait().success();
+    }
+}
+
+#[test]
 fn a_port_passes_on_only_once_a_victim_that_ignores_sigterm_is_gone() {
     let reserved = ReservedPort::reserve();
     let port = reserved.address().port();
