@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use allot_core::Settings;
 use allot_core::views::{ClusterEvent, TaskView};
-use allot_model::Quantities;
+use allot_model::{Quantities, Reason};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -35,7 +35,11 @@ fn machines() -> impl Strategy<Value = Vec<Size>> {
 }
 
 fn cluster(machines: &[Size], weights: [u64; 2]) -> World {
-    let mut world = World::new(Settings::default());
+    cluster_with(Settings::default(), machines, weights)
+}
+
+fn cluster_with(settings: Settings, machines: &[Size], weights: [u64; 2]) -> World {
+    let mut world = World::new(settings);
     for (index, &size) in machines.iter().enumerate() {
         run(
             &mut world,
@@ -134,6 +138,34 @@ proptest! {
         // With nothing changing, the only deadlines left are the agents' timeouts.
         let next = world.master.core.next_deadline().unwrap().since(world.master.now);
         prop_assert!(next >= Duration::from_secs(1), "{next:?}");
+    }
+
+    #[test]
+    fn a_fair_share_takes_long_work_only_for_a_claimant_that_holds_nothing(
+        machines in machines(),
+        askers in askers(),
+    ) {
+        let limit = Duration::from_secs(90);
+        let mut settings = Settings::default();
+        settings.max_lost_work = limit;
+        let mut world = cluster_with(settings, &machines, [1, 1]);
+        for (index, &asker) in askers.iter().enumerate() {
+            arrive(&mut world, index, asker);
+            for _ in 0..100 {
+                let before: Vec<_> = world.live_tasks().map(|it| it.record).collect();
+                let seen = world.revocation_events().len();
+                world.wait(Duration::from_secs(1));
+                for event in world.revocation_events().split_off(seen) {
+                    if event.what != "signalled" || event.reason != Some(Reason::FairShare) {
+                        continue;
+                    }
+                    let victim = before.iter().find(|it| Some(&it.spec.id) == event.task.as_ref());
+                    let is_short = event.time.since(victim.unwrap().launched_at) <= limit;
+                    let holds = before.iter().any(|it| Some(&it.framework_name) == event.claimant.as_ref());
+                    prop_assert!(is_short || !holds, "{}", event.message);
+                }
+            }
+        }
     }
 
     #[test]
