@@ -39,7 +39,8 @@ def check_installation(machine: Machine) -> None:
     assert active_units(machine) == []
     assert machine.run("find /etc/systemd -name 'allot*'") == ""
     conffiles = machine.run("dpkg-query -W -f '${Conffiles}' allot").split()[::2]
-    assert conffiles == ["/etc/allot/agent.toml", "/etc/allot/master.toml"], conffiles
+    expected = ["allot/agent.toml", "allot/master.toml", "needrestart/conf.d/allot.conf"]
+    assert conffiles == [f"/etc/{name}" for name in expected], conffiles
     assert machine.run("dpkg --verify allot") == ""
     machine.run("cd /usr/share; ls man/man1/allot-run.1.gz man/man8/allot-{master,agent}.8.gz")
     machine.run("cd /usr/share; ls bash-completion/completions/allot{,-master,-agent} allot/*.yml")

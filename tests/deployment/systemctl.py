@@ -31,7 +31,8 @@ def is_alive(pid: int) -> bool:
 class Unit:
     def __init__(self, name: str) -> None:
         self.name = name.removesuffix(".service") + ".service"
-        self.file = configparser.ConfigParser(interpolation=None, delimiters="=")
+        # A unit may repeat a key.
+        self.file = configparser.ConfigParser(interpolation=None, delimiters="=", strict=False)
         text = Path("/usr/lib/systemd/system", self.name).read_text()
         self.file.read_string(text.replace("\\\n", " "))
         self.service = self.file["Service"]
@@ -70,7 +71,7 @@ class Unit:
             address.chmod(0o777)
             notify.settimeout(0.1)
             main = subprocess.Popen(
-                shlex.split(self.service["ExecStart"]),
+                shlex.split(self.service["ExecStart"].removeprefix("-")),
                 env={"PATH": os.defpath, "NOTIFY_SOCKET": str(address)},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -107,6 +108,8 @@ class Unit:
 def main() -> None:
     RUN.mkdir(exist_ok=True)
     verb, *names = (word for word in sys.argv[1:] if not word.startswith("--"))
+    if verb == "is-system-running":
+        print("running")
     for unit in map(Unit, names):
         match verb:
             case "enable" | "disable" if "--now" not in sys.argv:
