@@ -1,6 +1,7 @@
 //! One task's cgroup: made with its limits, joined before exec, emptied, and removed.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -42,7 +43,13 @@ impl Group {
     }
 
     pub fn create(&self, limits: &Limits) -> Result<(), CgroupError> {
-        self.directories().try_for_each(|dir| files::make_unless_there(&dir))?;
+        let make = || self.directories().try_for_each(|dir| files::make_unless_there(&dir));
+        match make() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.layout.remake().and_then(|()| make())?;
+            }
+            made => made?,
+        }
         self.limit(limits)
     }
 

@@ -94,8 +94,25 @@ impl Layout {
             files::make_unless_there(dir)?;
         }
         let Some(dir) = &self.unified else { return Ok(()) };
+        self.enable_controllers(Path::new(dir))
+    }
+
+    /// Makes the directories again, and their parents too. systemd removes the empty cgroups of a
+    /// unit whose last process has ended.
+    fn remake(&self) -> Result<(), CgroupError> {
+        for parent in self.directories().into_iter().filter_map(Path::parent) {
+            files::make_unless_there(parent)?;
+            if self.unified.is_some() && !self.enforces().is_empty() {
+                v2::vacate(parent)?;
+                self.enable_controllers(parent)?;
+            }
+        }
+        self.create()
+    }
+
+    fn enable_controllers(&self, dir: &Path) -> Result<(), CgroupError> {
         let mut used = Controller::ALL.into_iter().filter(|&c| self.directory(c).is_some());
-        used.try_for_each(|controller| v2::enable(Path::new(dir), controller))
+        used.try_for_each(|controller| v2::enable(dir, controller))
     }
 
     /// Removes the directories and every empty cgroup in them.
