@@ -196,6 +196,23 @@ fn an_update_waits_for_the_one_before_and_reconciliation_tells_no_more() {
 }
 
 #[test]
+fn a_restarted_master_answers_for_unknown_tasks_while_it_awaits_an_agent() {
+    let mut cluster = Cluster::with_master(&["--agent-timeout", "9min"]);
+    cluster.add_agent(&[]);
+    let agent = subscribe(&cluster, json!({})).offer()["agent_id"].clone();
+    cluster.kill_agent(0);
+    cluster.restart_master();
+    let mut f = subscribe(&cluster, json!({"capabilities": capabilities(&["PARTITION_AWARE"])}));
+    for agent in [agent, Value::Null] {
+        let unknown = json!({"task_id": {"value": "x"}, "agent_id": agent});
+        f.call("KILL", unknown.clone());
+        assert_eq!(f.status("x")["state"], "TASK_UNKNOWN");
+        f.call("RECONCILE", json!({"tasks": [unknown]}));
+        assert_eq!(f.status("x")["state"], "TASK_UNKNOWN");
+    }
+}
+
+#[test]
 fn a_framework_fails_over_outlives_the_master_and_stays_removed() {
     let mut cluster = Cluster::start();
     let mut old = subscribe(&cluster, json!({"failover_timeout": 600}));

@@ -120,7 +120,7 @@ impl State {
         self.ask_again();
     }
 
-    /// A master that has just restarted holds some answers back.
+    /// A task whose agent is away stays in doubt.
     pub(super) fn ask_again(&mut self) {
         self.ask_about(self.doubts.union(&self.questions).cloned().collect());
     }

@@ -26,21 +26,20 @@ impl Core {
         let known = asked.iter().filter_map(|target| self.tasks.rows.get(&target.task));
         let depends_on = known.map(|task| task.durable_at).max().unwrap_or(0);
         let mut rest: Vec<_> = (asked.iter())
-            .filter_map(|target| {
-                Some(Answer { task: target.task.clone(), finding: self.find(framework, target)? })
+            .map(|target| Answer {
+                task: target.task.clone(),
+                finding: self.find(framework, target),
             })
             .collect();
         while rest.len() > limits::TASKS_PER_CALL {
             let answers = rest.split_off(rest.len() - limits::TASKS_PER_CALL);
             self.tell_after(depends_on, framework, Event::Reconciled { answers, last: false });
         }
-        if mark_last || !rest.is_empty() {
-            let event = Event::Reconciled { answers: rest, last: mark_last };
-            self.tell_after(depends_on, framework, event);
-        }
+        let event = Event::Reconciled { answers: rest, last: mark_last };
+        self.tell_after(depends_on, framework, event);
     }
 
-    fn find(&self, framework: FrameworkKey, target: &TaskRef) -> Option<Finding> {
+    fn find(&self, framework: FrameworkKey, target: &TaskRef) -> Finding {
         let owner = &self.frameworks.rows[framework].record.id;
         if let Some(task) =
             self.tasks.rows.get(&target.task).filter(|t| t.record.framework == *owner)
@@ -50,19 +49,19 @@ impl Core {
             let mut current = current.clone();
             // It goes with the update. A thousand findings with data would fit in no message.
             current.data = None;
-            return Some(Finding::Known(current));
+            return Finding::Known(current);
         }
         self.fate_of_unknown_task(target.agent.as_ref())
     }
 
-    /// What to say of a task that the master lacks, and that is thought to be on `agent`. `None`
-    /// while an agent that might hold it is awaited.
-    pub fn fate_of_unknown_task(&self, agent: Option<&AgentId>) -> Option<Finding> {
+    /// What to say of a task that the master lacks, and that is thought to be on `agent`.
+    ///
+    /// Every launch is stored before it is sent, so a restarted master can answer without waiting
+    /// for its agents.
+    pub fn fate_of_unknown_task(&self, agent: Option<&AgentId>) -> Finding {
         // After a restore it may yet turn up, on an agent that the backup lacks.
         let unknown = if self.is_adopting() { Finding::Unreachable } else { Finding::Unknown };
-        let Some(id) = agent else {
-            return (self.agents.awaited == 0).then_some(unknown);
-        };
+        let Some(id) = agent else { return unknown };
         match self.agents.by_id.get(id).map(|&agent| &self.agents.rows[agent]) {
             None if self
                 .agents
@@ -70,12 +69,12 @@ impl Core {
                 .get(id)
                 .is_some_and(|it| it.kind == MaintenanceKind::Gone) =>
             {
-                Some(Finding::GoneByOperator)
+                Finding::GoneByOperator
             }
-            None => Some(unknown),
-            Some(agent) if agent.awaited => None,
-            Some(agent) if agent.session.is_some() => Some(Finding::Gone),
-            Some(_) => Some(Finding::Unreachable),
+            None => unknown,
+            Some(agent) if agent.awaited => unknown,
+            Some(agent) if agent.session.is_some() => Finding::Gone,
+            Some(_) => Finding::Unreachable,
         }
     }
 }

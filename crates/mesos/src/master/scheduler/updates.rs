@@ -185,9 +185,9 @@ impl Session {
         let findings = self.leader.read(move |core, _| {
             let find = |it: wire::TaskRef| {
                 let agent = it.agent_id.as_ref().and_then(|id| id.value.parse::<AgentId>().ok());
-                Some((core.fate_of_unknown_task(agent.as_ref())?, it))
+                (core.fate_of_unknown_task(agent.as_ref()), it)
             };
-            Ok(asked.into_iter().filter_map(find).collect::<Vec<_>>())
+            Ok(asked.into_iter().map(find).collect::<Vec<_>>())
         });
         for (finding, wire::TaskRef { task_id, agent_id }) in findings.await? {
             let (state, why) = match finding {
