@@ -1,5 +1,7 @@
 //! Builds the core from stored records. Damage is reported, never skipped.
 
+use std::sync::Arc;
+
 use allot_model::records::{Progress, Record, RecordKey};
 use allot_model::{ClusterId, Epoch, Time};
 
@@ -52,7 +54,13 @@ impl Core {
                         core.timers.set(Timer::Failover(framework), now + patience);
                     }
                 }
-                Record::Task(record) => tasks.push(record),
+                Record::Task(mut record) => {
+                    // The clock of an earlier master may have been ahead.
+                    if now < record.launched_at {
+                        Arc::make_mut(&mut record).launched_at = now;
+                    }
+                    tasks.push(record);
+                }
                 Record::Role(role, settings) => {
                     let account = core.accounts.open_role(&role);
                     core.accounts.configure(account, settings);
@@ -63,7 +71,10 @@ impl Core {
                     agent.into_iter().for_each(|agent| core.reapply_reservations(agent));
                 }
                 Record::Note(framework, key, value) => notes.push((framework, key, value)),
-                Record::Revocation(record) => revocations.push(*record),
+                Record::Revocation(mut record) => {
+                    record.signal_at = record.signal_at.min(now + core.settings.notice());
+                    revocations.push(*record);
+                }
                 Record::Maintenance(agent, it) => drop(core.agents.maintenance.insert(agent, it)),
                 Record::RevocationMode { chosen, configured }
                     if configured == core.settings.revocation =>

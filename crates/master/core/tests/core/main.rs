@@ -2,6 +2,7 @@
 
 mod any_order;
 mod bots;
+mod clock;
 mod fairness;
 mod large;
 mod limits;
