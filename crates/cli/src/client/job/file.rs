@@ -49,7 +49,13 @@ impl JobFile {
 }
 
 fn required<T>(keys: &Keys, key: &str, value: Option<T>, example: &str) -> anyhow::Result<T> {
-    value.ok_or_else(|| keys.flaw(key, format!("it is missing; add a line like {key} = {example}")))
+    let place = if keys.has(&format!("health.{key}")) {
+        " above [health], where it is the check's"
+    } else {
+        ""
+    };
+    let why = format!("it is missing; add a line like {key} = {example}{place}");
+    value.ok_or_else(|| keys.flaw(key, why))
 }
 
 fn spec(keys: &Keys, directory: &Path) -> anyhow::Result<api::JobSpec> {
@@ -233,6 +239,47 @@ mod tests {
         let clean = "name = 'j'\nkind = 'batch'\ncommand = '''a\nb'''\ntime_limit = '1min'\nmem = '1GiB'\nafter = ['x']\n";
         let untidy = "\u{feff}Name = 'j'\r\n\r\nKIND = 'Batch'\r\ncommand = '''a\r\nb'''\r\ntime-limit = '60 s'\r\nmem = 1024\r\nafter = 'x'";
         assert_eq!(parse(untidy).unwrap(), parse(clean).unwrap());
+    }
+
+    #[test]
+    fn a_key_of_the_job_below_a_section_is_refused() {
+        assert_eq!(
+            parse(&format!("{HEAD}[env]\nA = 1\nmem = '4GiB'")).unwrap_err(),
+            "j.toml, line 6: mem is below [env], so it would be a variable and not the job's mem; \
+             move it above the first [section], or write \"mem\" in quotes if you mean the variable"
+        );
+        for section in ["env", "labels", "max_per", " 'Env' ", "health"] {
+            for line in
+                ["gpus = 1", "Count = 2", "time-limit = '1h'", "retries = 1", "health.tcp = true"]
+            {
+                let error = parse(&format!("{HEAD}[{section}]\n{line}")).unwrap_err();
+                assert!(error.starts_with("j.toml, line 5: "), "{error}");
+                assert!(
+                    line.contains('.') || error.contains("above the first [section]"),
+                    "{error}"
+                );
+            }
+        }
+        for (text, cause) in [
+            ("[env]\nname = 'j'", "name is below [env]"),
+            ("NAME = 'j'\nKIND = 'batch'\n[ENV]\nMEM = 1", "MEM is below [env]"),
+            ("name = 'j'\nkind = 'batch'\n[health]\ncommand = 'a'", "above [health]"),
+        ] {
+            assert!(parse(text).unwrap_err().contains(cause), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_variable_or_label_may_have_the_name_of_a_key() {
+        let task = |rest: &str| {
+            TaskSpec::try_from(parse(&format!("{HEAD}{rest}")).unwrap().task.unwrap()).unwrap()
+        };
+        for rest in ["[env]\n\"mem\" = 1", "[env]\n'mem' = 1", "env = { mem = 1 }", "env.mem = 1"] {
+            assert_eq!(task(rest).command.env["mem"], "1", "{rest}");
+            assert_eq!(task(rest).resources, task("").resources);
+        }
+        assert_eq!(task("[env]\nUSER = 'me'\nGPUS = 2").command.env.len(), 2);
+        assert_eq!(task("[labels]\nname = 'a'\nenv = 'prod'\nschedule = 'b'").labels.len(), 3);
     }
 
     #[test]

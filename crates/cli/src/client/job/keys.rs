@@ -22,6 +22,9 @@ const OWN: [(&str, &str); 3] = [
     ("batch", "after parallelism retries max_failed checkpoints"),
     ("cron", "schedule time_zone overlap missed parallelism retries max_failed checkpoints"),
 ];
+/// The tables whose keys are the user's own, each with what such a key names.
+const FREE_FORM: [(&str, &str); 3] =
+    [("env", "variable"), ("labels", "label"), ("max_per", "attribute")];
 /// What other schedulers call things.
 const ELSEWHERE: [(&str, &str); 12] = [
     ("memory", "mem"),
@@ -46,6 +49,10 @@ pub struct Keys<'a> {
 
 fn all_keys() -> impl Iterator<Item = &'static str> + Clone {
     OWN.iter().flat_map(|(_, keys)| keys.split(' ')).chain(COMMON.split_whitespace())
+}
+
+fn normalised(key: &str) -> String {
+    key.to_ascii_lowercase().replace('-', "_")
 }
 
 fn hint(key: &str) -> String {
@@ -102,13 +109,13 @@ impl<'a> Keys<'a> {
     pub fn gather(file: &'a TomlFile, table: &'a DeTable<'a>) -> anyhow::Result<Self> {
         let mut keys = Self { file, values: BTreeMap::new() };
         keys.add("", table)?;
+        keys.check_sections()?;
         Ok(keys)
     }
 
     fn add(&mut self, prefix: &str, table: &'a DeTable<'a>) -> anyhow::Result<()> {
         for (written, value) in table {
-            let key =
-                format!("{prefix}{}", written.get_ref().to_ascii_lowercase().replace('-', "_"));
+            let key = format!("{prefix}{}", normalised(written.get_ref()));
             let (at, value) = (written.span().start, value.get_ref());
             if all_keys().all(|it| it != key) {
                 let shown = written.get_ref();
@@ -133,6 +140,58 @@ impl<'a> Keys<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The file from where `key` begins.
+    fn written_from(&self, key: &str) -> Option<&str> {
+        self.values.get(key).and_then(|(at, _)| self.file.text.get(*at..))
+    }
+
+    /// In TOML every line below a header belongs to that section. So a key of the job that is added
+    /// at the end of a file would become a variable, a label or an attribute.
+    fn check_sections(&self) -> anyhow::Result<()> {
+        for (section, what) in FREE_FORM {
+            let Some(&(at, DeValue::Table(table))) = self.values.get(section) else { continue };
+            // `env = { mem = 1 }` and `env.mem = 1` say what they mean.
+            if !self.file.text[..at].trim_end_matches([' ', '\t', '"', '\'']).ends_with('[') {
+                continue;
+            }
+            for (written, value) in table {
+                let at = written.span().start;
+                let is_quoted = self.file.text[at..].starts_with(['"', '\'']);
+                if !is_quoted && self.may_be_the_jobs(written.get_ref(), value.get_ref()) {
+                    bail!(
+                        "{}: {written} is below [{section}], so it would be a{} {what} and not the \
+                         job's {}; move it above the first [section], or write \"{written}\" in \
+                         quotes if you mean the {what}",
+                        self.file.place(at),
+                        if what == "attribute" { "n" } else { "" },
+                        normalised(written.get_ref()),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a line in a section could have been meant for the top of this file.
+    fn may_be_the_jobs(&self, written: &str, value: &DeValue) -> bool {
+        let key = normalised(written);
+        // Variables such as USER are in capitals, and job files seldom are.
+        let file_is_in_capitals =
+            self.written_from("name").is_some_and(|it| it.starts_with("NAME"));
+        if written == written.to_ascii_uppercase() && !file_is_in_capitals {
+            return false;
+        }
+        let kind = self.values.get("kind").and_then(|(_, it)| it.as_str()).map(str::trim);
+        let own = OWN.iter().filter(|it| kind.is_none_or(|kind| kind.eq_ignore_ascii_case(it.0)));
+        let mut keys = own.flat_map(|it| it.1.split(' ')).chain(COMMON.split_whitespace());
+        match &*key {
+            // Common labels: nobody names a job twice, and `env = "prod"` is no table.
+            "name" | "kind" => !self.has(&key),
+            "env" | "labels" | "max_per" | "health" | "update" => value.is_table(),
+            _ => keys.any(|it| it == key),
+        }
     }
 
     /// Refuses the keys that belong to other kinds of job.
