@@ -22,8 +22,8 @@ use crate::places::Places;
 
 /// News that comes within this time is looked at together.
 const TICK_PACE: Duration = Duration::from_millis(10);
-/// The wall clock may be set meanwhile.
-const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+/// A step of the wall clock is noticed within this time.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(1);
 
 /// The way to the masters.
@@ -59,10 +59,8 @@ struct Driver<'a> {
     may_be_idle: BTreeSet<Owner>,
     /// Counts events, so that no owner is always asked first.
     turns: usize,
-}
-
-fn now() -> Time {
-    SystemTime::now().into()
+    /// The wall clock at the start, from which the machine's time is counted on monotonically.
+    origin: (Time, Instant),
 }
 
 /// Runs until it is dropped. After any failure it begins again from what is stored.
@@ -88,6 +86,7 @@ impl<'a> Driver<'a> {
             frameworks,
             may_be_idle: BTreeSet::new(),
             turns: 0,
+            origin: (SystemTime::now().into(), Instant::now()),
         };
         let listed = operator.frameworks().await?.into_iter();
         for info in
@@ -107,6 +106,15 @@ impl<'a> Driver<'a> {
         Ok(driver)
     }
 
+    /// Reads both clocks, and gives the monotonic time.
+    fn now(&mut self) -> Time {
+        // First, so that a delay between the two readings makes no schedule early.
+        let wall = SystemTime::now().into();
+        let now = self.origin.0 + self.origin.1.elapsed();
+        self.machine.observe_wall_clock(now, wall);
+        now
+    }
+
     async fn connect(&mut self, owner: &Owner, roles: Vec<String>) -> Result<(), Error> {
         let builder = Framework::builder(framework_of(owner)).failover_timeout(limits::TIMEOUT);
         let builder = roles.into_iter().fold(builder, |builder, role| builder.role(role));
@@ -122,6 +130,7 @@ impl<'a> Driver<'a> {
     /// Reads the jobs, and hears how their tasks are doing before anything is decided.
     async fn inherit(&mut self) -> Result<(), Error> {
         let mut places = self.places.all().await?;
+        let now = self.now();
         for (owner, framework) in &self.frameworks {
             let values: Vec<_> = framework
                 .note_keys()
@@ -134,7 +143,7 @@ impl<'a> Driver<'a> {
             }
             for id in framework.tasks() {
                 let place = places.remove(&id);
-                self.machine.hear(now(), owner, News::Inherited(id, place));
+                self.machine.hear(now, owner, News::Inherited(id, place));
             }
         }
         while self.hear_if_waiting().await? {}
@@ -152,29 +161,32 @@ impl<'a> Driver<'a> {
     ) -> Result<std::convert::Infallible, Error> {
         let mut ticked = Instant::now();
         loop {
-            let due = self.machine.next_deadline().map(|at| at.since(now()).min(LONGEST_SLEEP));
+            let now = self.now();
+            let due = self.machine.next_deadline().map(|at| at.since(now).min(LONGEST_SLEEP));
             let wake = (Instant::now() + due.unwrap_or_default()).max(ticked + TICK_PACE);
             let is_due = due.is_some_and(|it| it.is_zero()) && ticked.elapsed() >= TICK_PACE;
             tokio::select! {
-                biased;
-                () = async { if !is_due { sleep_until(wake).await } }, if due.is_some() => {
-                    self.tick().await?;
-                    ticked = Instant::now();
-                }
-                Some(errand) = errands.recv() => {
-                    let (effects, answer) = errand(&mut self.machine, now());
-                    self.commit(effects).await?;
-                    answer();
-                    // Readers cannot keep events waiting.
-                    self.hear_if_waiting().await?;
-                }
-                (owner, event) = next_event(&mut self.frameworks, self.turns) => self.hear(owner, event).await?,
-            }
+                            biased;
+                            () = async { if !is_due { sleep_until(wake).await } }, if due.is_some() => {
+                                self.tick().await?;
+                                ticked = Instant::now();
+                            }
+                            Some(errand) = errands.recv() => {
+                                let now = self.now();
+            let (effects, answer) = errand(&mut self.machine, now);
+                                self.commit(effects).await?;
+                                answer();
+                                // Readers cannot keep events waiting.
+                                self.hear_if_waiting().await?;
+                            }
+                            (owner, event) = next_event(&mut self.frameworks, self.turns) => self.hear(owner, event).await?,
+                        }
         }
     }
 
     async fn tick(&mut self) -> Result<(), Error> {
-        let effects = self.machine.tick(now());
+        let now = self.now();
+        let effects = self.machine.tick(now);
         self.carry_out(effects);
         for owner in std::mem::take(&mut self.may_be_idle) {
             if self
@@ -227,7 +239,8 @@ impl<'a> Driver<'a> {
             }
             Err(why) => return Err(why),
         };
-        let effects = self.machine.hear(now(), &owner, news);
+        let now = self.now();
+        let effects = self.machine.hear(now, &owner, news);
         self.carry_out(effects);
         Ok(())
     }
@@ -252,6 +265,7 @@ impl<'a> Driver<'a> {
                     framework.submit(task.id(id));
                 }
                 Effect::Kill(id) => drop(framework.kill(&id)),
+                Effect::Withdraw(id) => drop(framework.withdraw(&id)),
                 Effect::Substitute(revocation, tasks) => framework.substitute(&revocation, tasks),
             }
         }

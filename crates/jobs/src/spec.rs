@@ -16,6 +16,7 @@ const NAME_BYTES: usize = 63;
 const INSTANCES: u64 = 5000;
 const INDICES: u64 = 10_000_000;
 const AFTER: usize = 64;
+const LEAST_BACKOFF_RESET: Duration = Duration::from_secs(600);
 /// Each failed index may add a range to what is stored.
 pub const FAILED_INDICES: u64 = 10_000;
 
@@ -129,6 +130,15 @@ impl Batch {
 
 impl Spec {
     pub fn read(message: api::JobSpec) -> Result<Self, Invalid> {
+        let spec = Self::read_stored(message)?;
+        if let Kind::Cron(cron) = &spec.kind {
+            cron.schedule.check_that_it_comes()?;
+        }
+        Ok(spec)
+    }
+
+    /// Takes a schedule that never comes too, since an earlier release may have read it otherwise.
+    pub fn read_stored(message: api::JobSpec) -> Result<Self, Invalid> {
         check_name("name", &message.name)?;
         let kind = match &message.kind {
             None => {
@@ -230,9 +240,9 @@ impl Spec {
         first.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(longest)
     }
 
-    /// A task that stays up this long has put its failures behind it.
-    pub fn longest_backoff(&self) -> Duration {
-        self.backoff.1
+    /// An instance that stays up this long has put its failures behind it.
+    pub fn backoff_reset(&self) -> Duration {
+        (10 * self.backoff.1).max(LEAST_BACKOFF_RESET)
     }
 
     pub fn has_same_tasks(&self, other: &Self) -> bool {
@@ -243,8 +253,14 @@ impl Spec {
     /// Whether its tasks do the same, wherever and with however much they run.
     pub fn has_same_work(&self, other: &Self) -> bool {
         let (own, other) = (&self.task, &other.task);
-        (&own.command.argv, &own.command.env, &own.command.cwd, &own.files)
-            == (&other.command.argv, &other.command.env, &other.command.cwd, &other.files)
+        (&own.command.program, &own.command.argv, &own.command.env, &own.command.cwd, &own.files)
+            == (
+                &other.command.program,
+                &other.command.argv,
+                &other.command.env,
+                &other.command.cwd,
+                &other.files,
+            )
     }
 
     pub fn template(&self) -> Task {

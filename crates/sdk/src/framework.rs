@@ -105,6 +105,14 @@ impl Framework {
         self.shared.change(|state| state.kill(id))
     }
 
+    /// Takes a submitted task back if it has not been launched, and leaves it alone if it has. One
+    /// that is taken back ends as killed. So does one that would be queued again later.
+    ///
+    /// Returns false, and does nothing, if the task is not among [`tasks`](Self::tasks).
+    pub fn withdraw(&self, id: &TaskId) -> bool {
+        self.shared.change(|state| state.withdraw(id))
+    }
+
     /// Says how many tasks of one shape the program still wants to launch, replacing the demand
     /// with the same key. A count of zero withdraws it.
     ///

@@ -137,6 +137,64 @@ fn each_index_of_an_array_succeeds_exactly_once_although_the_master_is_killed() 
 }
 
 #[test]
+fn edits_of_a_running_array_start_no_index_twice() {
+    let cluster = Cluster::start();
+    let log = cluster.scratch().join("starts");
+    let job = |edit: usize| {
+        let command = format!("echo $ALLOT_TASK_INDEX >> {}", log.display());
+        let rest = format!("cpus = 0.1\nmem = {}\npriority = {}", 16 + edit % 2, edit % 3);
+        file(
+            &cluster,
+            &format!("name = 'a'\nkind = 'batch'\ncount = 400\ncommand = '{command}'\n{rest}"),
+        )
+    };
+    let starts = || std::fs::read_to_string(&log).unwrap_or_default();
+    for edit in 0..8 {
+        cluster.wait_until("it is midway", || starts().lines().count() >= 30 * edit);
+        cluster.allot(["job", "run", &job(edit)]).success();
+    }
+    cluster.allot(["job", "run", "--wait", &job(8)]).success();
+    let mut starts: Vec<u64> = starts().lines().map(|it| it.parse().unwrap()).collect();
+    starts.sort();
+    assert_eq!(starts, Vec::from_iter(0..400));
+    assert_eq!(cluster.tasks_in("killed").len(), 0);
+}
+
+#[test]
+fn a_command_that_changes_while_it_runs_is_run_and_waited_for_across_a_restart() {
+    let mut cluster = Cluster::start();
+    let dir = cluster.scratch();
+    let job = |cluster: &Cluster, word: &str| {
+        let dir = dir.display();
+        let command =
+            format!("until test -e {dir}/go; do sleep 0.05; done; echo {word} >> {dir}/log");
+        file(cluster, &format!("name = 'one'\nkind = 'batch'\ncommand = '{command}'"))
+    };
+    let waiters = [(1, "old"), (2, "passed-over"), (3, "new")].map(|(revision, word)| {
+        let waiter = cluster.spawn(["job", "run", "--wait", &job(&cluster, word)]);
+        cluster.wait_until("the job has that revision, and runs", || {
+            let jobs = cluster.list(["job", "list"]);
+            jobs.first().is_some_and(|it| it["revision"] == revision && it["running"] == 1)
+        });
+        waiter
+    });
+    cluster.restart_master();
+    assert_eq!(status(&cluster, "one")["run_is_queued"], true);
+    std::fs::write(dir.join("go"), "").unwrap();
+
+    let [old, passed_over, new] = waiters;
+    new.wait().success();
+    assert_eq!(std::fs::read_to_string(dir.join("log")).unwrap(), "old\nnew\n");
+    old.wait().success();
+    assert!(passed_over.wait().failure().stderr.contains("revision 2 of one never ran"));
+    let runs = &status(&cluster, "one")["runs"];
+    assert_eq!(runs[0]["revisions"], json!([{"revision": 3, "indices": [[0, 0]]}]));
+    assert_eq!(runs[1]["revisions"], json!([{"revision": 1, "indices": [[0, 0]]}]));
+    let text = cluster.allot(["job", "status", "one"]).success().stdout;
+    assert!(text.contains("revision 1: 0") && text.contains("revision 3: 0"), "{text}");
+}
+
+#[test]
 fn a_large_array_is_ranges_and_can_be_explained_stopped_and_removed() {
     let cluster = Cluster::start();
     let path = file(&cluster, &sleepers("big", "batch", 100_000, ""));

@@ -162,18 +162,37 @@ fn runs(job: &JobView, now: Time) -> Markup {
             (tally(it.failed_count))
             @if !it.failed.is_empty() { span.quiet { " (index " (indices(&it.failed)) ")" } }
         };
+        let revisions = html! {
+            @for under in &it.revisions {
+                div {
+                    (under.revision)
+                    @if !under.indices.is_empty() {
+                        span.quiet { " (index " (indices(&under.indices)) ")" }
+                    }
+                }
+            }
+        };
         let cells = [
             cell(it.number),
             jobs::badge(it.state()),
             charts::meter(fraction(it.succeeded_count, it.count), None),
             failed,
+            revisions,
             ago(started, now),
             cell(span(ended.since(started))),
         ];
         (it.number, cells)
     });
     table(
-        ["Run|n tight", "State", "Succeeded", "Failed", "Started|n wide", "Took|n wide"],
+        [
+            "Run|n tight",
+            "State",
+            "Succeeded",
+            "Failed",
+            "Revision",
+            "Started|n wide",
+            "Took|n wide",
+        ],
         rows,
         "It has not run yet.",
     )

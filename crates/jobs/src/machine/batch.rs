@@ -2,55 +2,68 @@
 
 use std::collections::BTreeSet;
 
-use allot_sdk::{Indices, Outcome, Time};
+use allot_sdk::{Outcome, Reason, Time};
 
 use super::Turn;
-use super::job::{Job, Phase, Run, TaskName};
-use crate::spec::Batch;
+use super::job::{Job, Phase, Revision, TaskName};
+use super::run::Run;
+use crate::spec::{Batch, Kind};
 
 /// The most tasks of a run that wait for room or for a retry. The other indices are only a range.
 const WINDOW: usize = 1000;
-
-impl Run {
-    pub fn succeeded(&self) -> Indices {
-        self.ended.without(&self.failed).without(&Indices::of(self.count..u64::MAX))
-    }
-
-    /// How many have succeeded, and how many have failed.
-    pub fn totals(&self) -> (u64, u64) {
-        let failed = || self.failed.without(&Indices::of(self.count..u64::MAX)).count();
-        self.totals.unwrap_or_else(|| (self.succeeded().count(), failed()))
-    }
-
-    pub fn has_succeeded(&self) -> bool {
-        self.ended_at.is_some() && self.totals().0 == self.count
-    }
-
-    /// Goes on with what is unfinished and, if `failed_too`, with what has failed.
-    pub fn resume(&mut self, failed_too: bool) {
-        if failed_too {
-            self.ended = self.ended.without(&std::mem::take(&mut self.failed));
-            self.attempts.clear();
-        }
-        if self.ended.next_absent(0) < self.count {
-            (self.ended_at, self.is_cancelled) = (None, false);
-        }
-    }
-}
+/// So many restarts of its machine spend none of an index's retries. More do, because the task may
+/// be what brings the machine down.
+const INTERRUPTIONS: u32 = 3;
 
 impl Job {
-    pub fn begin_run(&mut self, now: Time) {
+    pub fn begin_run(&mut self, wall: Time) {
         let number = self.state.runs.last().map_or(1, |it| it.number + 1);
         self.state.runs.push(Run {
             number,
             count: self.state.count,
-            started_at: now,
+            started_at: wall,
             ..Run::default()
         });
     }
 
-    pub fn on_index_end(&mut self, now: Time, task: &TaskName, outcome: Outcome) {
-        let retries = self.spec().batch().map_or(0, |it| it.retries);
+    /// Has a batch job run again if it has succeeded, and no index took up its changed work.
+    pub fn queue_run_for_new_work(&mut self) -> bool {
+        let work = self.target().work;
+        let is_needed = matches!(self.spec().kind, Kind::Batch(_))
+            && self.latest_run().is_some_and(|it| it.predates(work) && it.has_succeeded());
+        if is_needed {
+            self.state.run_is_queued = true;
+            // It waits for the jobs in `after` again.
+            self.state.has_started = false;
+        }
+        is_needed
+    }
+
+    /// Whether a batch job's work was changed after every index of its open run had started.
+    pub fn needs_another_run(&self) -> bool {
+        let is_batch = matches!(self.spec().kind, Kind::Batch(_));
+        let open = self.latest_run().filter(|it| is_batch && it.ended_at.is_none());
+        open.filter(|it| it.predates(self.target().work)).is_some_and(|run| {
+            let mut taken = run.ended.clone();
+            for task in self.tasks.values() {
+                if task.series == run.number && task.phase != Phase::Waiting && !task.is_stopping {
+                    taken.insert(task.index);
+                }
+            }
+            taken.next_absent(0) >= run.count
+        })
+    }
+
+    pub fn on_index_end(
+        &mut self,
+        now: Time,
+        task: &TaskName,
+        outcome: Outcome,
+        reason: Option<Reason>,
+    ) {
+        let Some(policy) = self.spec().batch() else { return };
+        let is_batch = matches!(self.spec().kind, Kind::Batch(_));
+        let work = self.target().work;
         let run = self.state.runs.iter_mut().find(|it| it.number == task.series);
         let Some(run) = run.filter(|it| it.totals.is_none() && !it.ended.contains(task.index))
         else {
@@ -58,17 +71,27 @@ impl Job {
         };
         let key = (task.series, task.index);
         if !matches!(outcome, Outcome::Finished | Outcome::Dropped) {
-            let (failures, last) = run.attempts.entry(task.index).or_default();
+            // The new work has not had its try, as it would had the index failed before the change.
+            let is_old_work =
+                is_batch && run.revisions.get(&task.revision).is_some_and(|it| it.work != work);
+            // Its agent says that it is dead. One on a silent agent may still be running.
+            let is_interrupted = outcome == Outcome::Lost && reason == Some(Reason::AgentRestarted);
+            let attempts = run.attempts.entry(task.index).or_default();
             // After a failover, an end may be heard of again.
-            if std::mem::replace(last, task.tag.into()) != task.tag {
-                *failures += 1;
-            }
-            if *failures > retries {
-                run.failed.insert(task.index);
+            let is_new = std::mem::replace(&mut attempts.last_tag, task.tag.into()) != task.tag;
+            if is_new && is_interrupted && attempts.interruptions < INTERRUPTIONS {
+                attempts.interruptions += 1;
+            } else if is_new && !is_old_work {
+                attempts.failures = attempts.failures.saturating_add(1);
+                if attempts.failures > policy.retries {
+                    run.failed.insert(task.index);
+                    run.is_given_up |= run.failed_within_count().count() > policy.max_failed;
+                }
             }
         }
         if outcome == Outcome::Finished || run.failed.contains(task.index) {
             run.ended.insert(task.index);
+            run.under(task.revision, work).ended.insert(task.index);
             run.attempts.remove(&task.index);
             self.setbacks.remove(&key);
         } else {
@@ -92,13 +115,7 @@ impl Job {
         for run in
             runs.iter_mut().rev().skip(1).filter(|it| it.ended_at.is_some() && it.totals.is_none())
         {
-            *run = Run {
-                totals: Some(run.totals()),
-                ended: Indices::default(),
-                failed: Indices::default(),
-                attempts: Default::default(),
-                ..*run
-            };
+            run.make_history();
         }
         while runs.len() > HISTORY + open.len()
             && let Some(oldest) = runs.iter().position(|it| it.ended_at.is_some())
@@ -108,23 +125,28 @@ impl Job {
     }
 
     fn review_run(&mut self, turn: &mut Turn, policy: Batch, at: usize) {
-        let (now, generation) = (turn.now, Some(self.target().generation));
+        let now = turn.now;
+        let Revision { generation, work, .. } = *self.target();
         self.state.runs[at].is_cancelled |= self.state.is_stopped;
         let run = &self.state.runs[at];
         let (number, count) = (run.number, run.count);
-        let is_over = run.is_cancelled
-            || run.failed.count() > policy.max_failed
-            || run.ended.next_absent(0) >= count;
+        let must_stop = run.is_cancelled || run.is_given_up;
+        let is_complete = run.ended.next_absent(0) >= count;
+        let is_over =
+            must_stop || is_complete || run.failed_within_count().count() > policy.max_failed;
         self.stop_tasks(turn, |it| {
-            let is_outdated = it.phase == Phase::Waiting
-                && it.generation.is_some()
-                && it.generation != generation;
+            it.series == number && (must_stop || (is_complete && it.index < count))
+        });
+        // An edit never stops a task that has been launched.
+        self.withdraw_tasks(turn, |it| {
+            let is_outdated = it.generation.is_some_and(|it| it != generation);
             it.series == number && (is_over || is_outdated || it.index >= count)
         });
         let own = || self.tasks.values().filter(|it| it.series == number);
+        self.state.runs[at].trim_revisions(&own().map(|it| it.revision).collect());
         let busy: BTreeSet<_> = own().map(|it| it.index).collect();
         if is_over {
-            self.state.runs[at].ended_at = busy.is_empty().then_some(now);
+            self.state.runs[at].ended_at = busy.is_empty().then_some(turn.wall());
             return;
         }
         let waiting = own().filter(|it| it.phase == Phase::Waiting).count();
@@ -146,6 +168,7 @@ impl Job {
             self.wake_at(at);
         }
         for (index, _) in next.into_iter().filter(|(_, at)| at.is_none()).take(room) {
+            self.state.runs[at].under(self.state.revision, work);
             self.launch(turn, self.state.revision, index, Some(number));
         }
     }

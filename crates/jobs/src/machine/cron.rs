@@ -1,4 +1,4 @@
-//! Cron: when a run begins, if others go on or its time was missed.
+//! Cron: when a run begins, if others go on, its time was missed or the clock is set.
 
 use std::time::Duration;
 
@@ -7,10 +7,13 @@ use allot_sdk::api::cron_spec::Overlap;
 
 use super::Turn;
 use super::job::Job;
+use super::run::Run;
 use crate::spec::Cron;
 
 /// A run that is later than this was missed.
 const LATE: Duration = Duration::from_secs(60);
+/// As in cron, a clock that goes back by less does not repeat a run at a fixed time.
+const CORRECTION: Duration = Duration::from_secs(3 * 3600);
 const RUNS_AT_ONCE: usize = 10;
 
 impl Job {
@@ -19,31 +22,76 @@ impl Job {
     }
 
     pub fn review_cron(&mut self, turn: &mut Turn, cron: &Cron) {
-        let now = turn.now;
+        let wall = turn.wall();
         if self.state.is_stopped {
-            (self.state.next_run, self.state.run_is_queued) = (None, false);
-        } else if self.state.next_run.is_none_or(|due| due <= now) {
-            let due = std::mem::replace(&mut self.state.next_run, cron.schedule.next_after(now));
-            let recently = Time::default() + now.since(Time::default()).saturating_sub(LATE);
-            let is_timely = || cron.schedule.next_after(recently).is_some_and(|at| at <= now);
-            match due {
-                Some(_) if cron.skip_missed && !is_timely() => self.state.skipped_runs += 1,
-                Some(_) => self.run_is_due(now, cron.overlap),
-                None => {}
+            self.forget_schedule();
+            self.state.run_is_queued = false;
+        } else {
+            if let Some(due) = self.state.next_run.take_if(|due| *due <= wall) {
+                self.on_due(turn, cron, due);
             }
+            self.plan_next_run(turn, cron);
         }
         self.review_runs(turn, cron.run);
         if self.state.run_is_queued && self.open_runs() == 0 {
             self.state.run_is_queued = false;
-            self.begin_run(now);
+            self.begin_run(wall);
             self.review_runs(turn, cron.run);
         }
-        self.state.next_run.into_iter().for_each(|at| self.wake_at(at));
+        if let Some(at) = self.state.next_run {
+            self.wake_at(turn.now + at.since(wall));
+        }
     }
 
-    pub fn run_is_due(&mut self, now: Time, overlap: Overlap) {
+    pub fn forget_schedule(&mut self) {
+        self.state.next_run = None;
+        self.state.last_due = None;
+        self.next_run_before_step = None;
+    }
+
+    /// Goes by the clock as it is now. What was planned before may come from a wrong one.
+    fn plan_next_run(&mut self, turn: &Turn, cron: &Cron) {
+        let wall = turn.wall();
+        let is_fixed = cron.schedule.is_at_fixed_times();
+        let memory = if is_fixed { CORRECTION } else { LATE };
+        self.state.last_due.take_if(|due| due.since(wall) > memory);
+        let mut next = cron.schedule.next_after(wall);
+        if let Some(done) = self.state.last_due.filter(|&done| wall < done)
+            && (is_fixed || next == Some(done))
+        {
+            next = cron.schedule.next_after(done);
+        }
+        let before = std::mem::replace(&mut self.state.next_run, next);
+        if next < before && !turn.clock.is_in_doubt(turn.now) {
+            self.next_run_before_step = self.next_run_before_step.or(before);
+        }
+    }
+
+    fn on_due(&mut self, turn: &Turn, cron: &Cron, due: Time) {
+        let wall = turn.wall();
+        let has_jumped = turn.clock.is_in_doubt(turn.now);
+        let is_late = wall.since(due) > LATE;
+        // A clock that was set back, and has now returned, has missed nothing.
+        let planned = self.next_run_before_step.take();
+        if is_late && has_jumped && planned.is_some() && planned == cron.schedule.next_after(wall) {
+            return;
+        }
+        self.state.last_due = Some(due).filter(|_| !is_late && !has_jumped);
+        let recently = Time::default() + wall.since(Time::default()).saturating_sub(LATE);
+        if cron.skip_missed && cron.schedule.next_after(recently).is_none_or(|at| wall < at) {
+            self.state.skipped_runs += 1;
+            return;
+        }
+        // A run that began while the clock was ahead does not take this one's place.
+        let is_from_the_future = |run: &Run| run.ended_at.is_none() && due <= run.started_at;
+        let must_wait =
+            cron.overlap == Overlap::Skip && self.state.runs.iter().any(is_from_the_future);
+        self.run_is_due(wall, if must_wait { Overlap::Queue } else { cron.overlap });
+    }
+
+    pub fn run_is_due(&mut self, wall: Time, overlap: Overlap) {
         match (self.open_runs(), overlap) {
-            (0, _) | (..RUNS_AT_ONCE, Overlap::Allow) => self.begin_run(now),
+            (0, _) | (..RUNS_AT_ONCE, Overlap::Allow) => self.begin_run(wall),
             (_, Overlap::Queue | Overlap::Replace) if !self.state.run_is_queued => {
                 self.state.run_is_queued = true;
                 let open = self.state.runs.iter_mut().filter(|it| it.ended_at.is_none());

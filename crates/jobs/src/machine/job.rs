@@ -6,6 +6,7 @@ use allot_sdk::{
     AgentId, Indices, Outcome, Reason, RevocationId, Task, TaskId, TaskState, TaskStatus, Time,
 };
 
+use super::run::{Run, UNKNOWN_REVISION};
 use super::{Effect, Owner, Turn};
 use crate::spec::{Kind, Spec};
 
@@ -21,6 +22,8 @@ pub struct Job {
     pub setbacks: BTreeMap<(u64, u64), Setback>,
     /// When the present batch of an update began.
     pub batch_since: Option<Time>,
+    /// What `next_run` was before the wall clock was set back.
+    pub next_run_before_step: Option<Time>,
     /// When it must be looked at again.
     pub due: Option<Time>,
     /// As last stored.
@@ -32,6 +35,8 @@ pub struct Revision {
     pub spec: Spec,
     /// Revisions whose tasks are alike share it.
     pub generation: u64,
+    /// Revisions whose tasks do the same, wherever and with however much they run, share it.
+    pub work: u64,
     pub template: Task,
 }
 
@@ -41,6 +46,9 @@ pub struct State {
     pub revision: u64,
     pub previous: Option<u64>,
     pub revisions_made: u64,
+    /// The latest revision that changed the work, or 0.
+    pub work_changed_in: u64,
+    /// By the wall clock, as are `next_run` and `last_due`.
     pub changed_at: Time,
     /// The jobs in `after` no longer matter.
     pub has_started: bool,
@@ -52,6 +60,8 @@ pub struct State {
     /// The oldest first.
     pub runs: Vec<Run>,
     pub next_run: Option<Time>,
+    /// The latest time of the schedule that came with no jump of the wall clock before it.
+    pub last_due: Option<Time>,
     /// A run is due, and waits for the others to end or, in a batch job, for the jobs in `after`.
     pub run_is_queued: bool,
     pub skipped_runs: u64,
@@ -65,22 +75,6 @@ pub struct Update {
     /// The instances that are to run the new revision by now.
     pub claimed: Indices,
     pub failures: u64,
-}
-
-#[derive(Clone, Default, PartialEq)]
-pub struct Run {
-    pub number: u64,
-    pub count: u64,
-    pub started_at: Time,
-    pub ended_at: Option<Time>,
-    pub is_cancelled: bool,
-    /// Succeeded, or failed for good.
-    pub ended: Indices,
-    pub failed: Indices,
-    /// For a run that is history, in place of the indices: how many succeeded and failed.
-    pub totals: Option<(u64, u64)>,
-    /// How often an index has failed, and the tag of the task that did so last.
-    pub attempts: BTreeMap<u64, (u32, String)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -97,12 +91,16 @@ pub struct Live {
     pub series: u64,
     /// Unknown for an inherited task of a run.
     pub generation: Option<u64>,
+    /// Of a task of a run.
+    pub revision: u64,
     pub phase: Phase,
     pub since: Time,
     pub healthy: Option<bool>,
     /// Since when it has been running and, if it is checked, healthy.
     pub well_since: Option<Time>,
     pub is_stopping: bool,
+    /// It ends as killed, unless it had been launched.
+    pub is_withdrawn: bool,
     pub drain: Option<RevocationId>,
     pub place: Option<Place>,
 }
@@ -123,12 +121,13 @@ pub struct Place {
     pub resources: allot_sdk::Resources,
 }
 
-/// What a task's id says: `JOB.INDEX.SERIES.TAG`.
+/// What a task's id says: `JOB.INDEX.SERIES.TAG`, and for a task of a run `.rREVISION`.
 pub struct TaskName<'a> {
     pub job: &'a str,
     pub index: u64,
     pub series: u64,
     pub tag: &'a str,
+    pub revision: u64,
 }
 
 impl<'a> TaskName<'a> {
@@ -139,29 +138,33 @@ impl<'a> TaskName<'a> {
             index: parts.next()?.parse().ok()?,
             series: parts.next()?.parse().ok()?,
             tag: parts.next()?,
+            revision: (parts.next().and_then(|it| it.strip_prefix('r')?.parse().ok()))
+                .unwrap_or(UNKNOWN_REVISION),
         })
     }
 }
 
 impl Revision {
-    pub fn new(spec: Spec, generation: u64) -> Self {
-        Self { template: spec.template(), spec, generation }
+    pub fn new(spec: Spec, generation: u64, work: u64) -> Self {
+        Self { template: spec.template(), spec, generation, work }
     }
 }
 
 impl Live {
     fn new(now: Time, name: &TaskName, generation: Option<u64>) -> Self {
         let (healthy, well_since, is_stopping, drain, place) = Default::default();
-        let TaskName { index, series, .. } = *name;
+        let TaskName { index, series, revision, .. } = *name;
         Self {
             index,
             series,
             generation,
+            revision,
             phase: Phase::Waiting,
             since: now,
             healthy,
             well_since,
             is_stopping,
+            is_withdrawn: false,
             drain,
             place,
         }
@@ -180,7 +183,18 @@ impl Job {
         state: State,
     ) -> Self {
         let (tasks, setbacks, batch_since, due, stored) = Default::default();
-        Self { name, owner, revisions, state, tasks, setbacks, batch_since, due, stored }
+        Self {
+            name,
+            owner,
+            revisions,
+            state,
+            tasks,
+            setbacks,
+            batch_since,
+            next_run_before_step: None,
+            due,
+            stored,
+        }
     }
 
     pub fn target(&self) -> &Revision {
@@ -266,7 +280,7 @@ impl Job {
         }
         match (is_blameless, TaskName::parse(id)) {
             (false, _) if is_service => self.on_instance_end(now, &task, outcome),
-            (false, Some(name)) => self.on_index_end(now, &name, outcome),
+            (false, Some(name)) => self.on_index_end(now, &name, outcome, status.reason),
             _ => {}
         }
     }
@@ -289,9 +303,12 @@ impl Job {
             Kind::Batch(policy) => {
                 if self.is_active() && self.latest_run().is_none() {
                     self.state.run_is_queued = false;
-                    self.begin_run(turn.now);
+                    self.begin_run(turn.wall());
                 }
                 self.review_runs(turn, policy);
+                if self.queue_run_for_new_work() {
+                    self.wake_at(turn.now);
+                }
             }
             Kind::Cron(cron) => self.review_cron(turn, &cron),
         }
@@ -302,11 +319,12 @@ impl Job {
 
     /// `run` is `None` for a service.
     pub fn launch(&mut self, turn: &mut Turn, revision: u64, index: u64, run: Option<u64>) {
-        let Revision { spec, generation, template } = &self.revisions[&revision];
+        let Revision { spec, generation, template, .. } = &self.revisions[&revision];
         *turn.launched += 1;
         let (series, tag) =
             (run.unwrap_or(*generation), format!("{}{}", turn.nonce, turn.launched));
-        let id: TaskId = format!("{}.{index}.{series}.{tag}", self.name)
+        let suffix = run.map(|_| format!(".r{revision}")).unwrap_or_default();
+        let id: TaskId = format!("{}.{index}.{series}.{tag}{suffix}", self.name)
             .parse()
             .expect("a job's name and numbers make an id");
         let task = template.clone().id(id.clone()).name(format!("{}.{index}", self.name));
@@ -314,7 +332,7 @@ impl Job {
         let task =
             run.into_iter().fold(task, |task, run| task.env("ALLOT_JOB_RUN", run.to_string()));
         turn.effects.push(Effect::Submit(id.clone(), spec.role.clone(), task));
-        let name = TaskName { job: &self.name, index, series, tag: &tag };
+        let name = TaskName { job: &self.name, index, series, tag: &tag, revision };
         self.tasks.insert(id, Live::new(turn.now, &name, Some(*generation)));
     }
 
@@ -326,6 +344,18 @@ impl Job {
         for (id, task) in doomed {
             task.is_stopping = true;
             turn.effects.push(Effect::Kill(id.clone()));
+        }
+    }
+
+    /// Takes back the tasks that have not been launched. Only the framework knows which those are:
+    /// one that still waits, as far as the job has heard, may be running already.
+    pub fn withdraw_tasks(&mut self, turn: &mut Turn, applies: impl Fn(&Live) -> bool) {
+        for (id, task) in &mut self.tasks {
+            let may_be_queued = task.phase == Phase::Waiting && !task.is_stopping;
+            if may_be_queued && !task.is_withdrawn && applies(task) {
+                task.is_withdrawn = true;
+                turn.effects.push(Effect::Withdraw(id.clone()));
+            }
         }
     }
 

@@ -5,11 +5,13 @@
 
 mod admission;
 mod batch;
+mod clock;
 mod cron;
 mod job;
 mod requests;
 mod revision;
 mod revocation;
+mod run;
 mod service;
 mod stored;
 #[cfg(test)]
@@ -23,6 +25,7 @@ use allot_sdk::{
     TaskStatus, Time, suggestion,
 };
 
+use self::clock::WallClock;
 pub use self::job::Place;
 use self::job::{Job, TaskName};
 pub use self::requests::Footprint;
@@ -44,6 +47,8 @@ pub enum Effect {
     Store(NoteKey, Vec<u8>),
     Submit(TaskId, RoleName, Task),
     Kill(TaskId),
+    /// Kills the task only if it has not been launched.
+    Withdraw(TaskId),
     Substitute(RevocationId, Vec<TaskId>),
 }
 
@@ -72,14 +77,22 @@ pub struct Machine {
     /// Sets this run's task ids apart from every other's.
     nonce: String,
     launched: u64,
+    clock: WallClock,
 }
 
 /// What a job needs while it decides.
 struct Turn<'a> {
     now: Time,
+    clock: WallClock,
     nonce: &'a str,
     launched: &'a mut u64,
     effects: Vec<Effect>,
+}
+
+impl Turn<'_> {
+    fn wall(&self) -> Time {
+        self.clock.at(self.now)
+    }
 }
 
 fn refuse<T>(kind: RefusalKind, message: String) -> Result<T, Refusal> {
@@ -89,7 +102,15 @@ fn refuse<T>(kind: RefusalKind, message: String) -> Result<T, Refusal> {
 impl Machine {
     pub fn new(nonce: String) -> Self {
         let (jobs, stale, strays, answered) = Default::default();
-        Self { jobs, stale, strays, answered, nonce, launched: 0 }
+        Self { jobs, stale, strays, answered, nonce, launched: 0, clock: WallClock::default() }
+    }
+
+    /// Says what the wall clock shows at the monotonic time `now`.
+    pub fn observe_wall_clock(&mut self, now: Time, wall: Time) {
+        if self.clock.observe(now, wall) {
+            let scheduled = self.jobs.values().filter(|it| it.state.next_run.is_some());
+            self.stale.extend(scheduled.map(|it| it.name.clone()));
+        }
     }
 
     /// Takes on the jobs in an owner's notes. Returns a complaint for each that cannot be read.
@@ -173,8 +194,13 @@ impl Machine {
                 .get(&name)
                 .is_some_and(|job| job.state.has_started || self.awaited_by(job, now).is_none());
             let Some(job) = self.jobs.get_mut(&name) else { continue };
-            let mut turn =
-                Turn { now, nonce: &self.nonce, launched: &mut self.launched, effects: Vec::new() };
+            let mut turn = Turn {
+                now,
+                clock: self.clock,
+                nonce: &self.nonce,
+                launched: &mut self.launched,
+                effects: Vec::new(),
+            };
             job.state.has_started |= may_start;
             let is_its_own = |id: &TaskId, owner: &mut Owner| {
                 *owner == job.owner && TaskName::parse(id).is_some_and(|it| it.job == name)

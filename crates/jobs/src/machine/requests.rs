@@ -56,7 +56,7 @@ impl Machine {
 
     fn commit(&mut self, now: Time, mut job: Job) -> Effects {
         if job.stored.0.as_ref() != Some(&job.state) {
-            job.state.changed_at = now;
+            job.state.changed_at = self.clock.at(now);
         }
         let effects = job.store().into_iter().map(|effect| (job.owner.clone(), effect)).collect();
         self.stale.insert(job.name.clone());
@@ -105,7 +105,7 @@ impl Machine {
                 Job::new(
                     owner,
                     spec.message.name.clone(),
-                    [(1, Revision::new(spec, 1))].into(),
+                    [(1, Revision::new(spec, 1, 1))].into(),
                     state,
                 )
             }
@@ -168,7 +168,7 @@ impl Machine {
                 Kind::Cron(cron) => {
                     job.resume();
                     let skipped = job.state.skipped_runs;
-                    job.run_is_due(now, cron.overlap);
+                    job.run_is_due(self.clock.at(now), cron.overlap);
                     if job.state.skipped_runs != skipped {
                         return conflict("has a run going, and its overlap allows no other now");
                     }

@@ -2,7 +2,7 @@
 
 use allot_sdk::{Indices, api};
 
-use super::job::{Job, Live, Revision, Update};
+use super::job::{Job, Live, Phase, Revision, Update};
 use crate::spec::{Kind, Spec};
 
 impl Job {
@@ -14,12 +14,26 @@ impl Job {
             .map(|it| &self.revisions[&it])
             .into_iter()
             .find(|it| !always && it.spec.has_same_tasks(&spec));
-        let is_new_work = !spec.has_same_work(self.spec());
+        let same_work = (std::iter::once(self.target()).chain(self.revisions.values()))
+            .find(|it| it.spec.has_same_work(&spec))
+            .map(|it| it.work);
+        let is_new_work = same_work != Some(self.target().work);
+        // Neither a priority nor a role mends a failure.
+        let may_mend =
+            (&spec.task, &spec.constraints) != (&self.spec().task, &self.spec().constraints);
+        let is_new_schedule = spec.schedule_text() != self.spec().schedule_text();
         self.state.revisions_made += 1;
         let (number, is_service) = (self.state.revisions_made, spec.service().is_some());
         let generation = alike.map_or(number, |it| it.generation);
-        self.revisions.insert(number, Revision::new(spec, generation));
-        (self.state.revision, self.state.rolled_back, self.state.next_run) = (number, None, None);
+        self.revisions.insert(number, Revision::new(spec, generation, same_work.unwrap_or(number)));
+        self.state.revision = number;
+        self.state.rolled_back = None;
+        if is_new_work {
+            self.state.work_changed_in = number;
+        }
+        if is_new_schedule {
+            self.forget_schedule();
+        }
         if is_service && self.is_active() && generation != self.revisions[&stable].generation {
             let fresh = Update {
                 from: old,
@@ -39,12 +53,8 @@ impl Job {
         }
         if matches!(self.spec().kind, Kind::Batch(_)) {
             match self.state.runs.last_mut() {
-                Some(run) if !run.has_succeeded() => run.resume(generation != old_generation),
-                // It waits for the jobs in `after` again.
-                Some(_) if is_new_work => {
-                    (self.state.run_is_queued, self.state.has_started) = (true, false)
-                }
-                _ => {}
+                Some(run) if !run.has_succeeded() => run.resume(may_mend),
+                _ => _ = self.queue_run_for_new_work(),
             }
         }
     }
@@ -71,7 +81,10 @@ impl Job {
         let unfinished = |job: &Job| match (&job.spec().kind, job.latest_run()) {
             _ if job.state.is_stopped => 0,
             (Kind::Batch(_), Some(run)) => {
-                run.ended.gaps(0..run.count).map(|it| it.end - it.start).sum()
+                let open: u64 = run.ended.gaps(0..run.count).map(|it| it.end - it.start).sum();
+                let runs_on = |it: &&Live| it.index >= run.count && it.phase != Phase::Waiting;
+                let again = if job.needs_another_run() { run.count } else { 0 };
+                open + job.tasks.values().filter(runs_on).count() as u64 + again
             }
             _ => job.state.count,
         };
@@ -84,7 +97,9 @@ impl Job {
             .spec()
             .service()
             .map_or(0, |_| self.tasks.values().filter(is_outdated).count() as u64);
-        plan.needed = after.min(self.spec().batch().map_or(u64::MAX, |it| it.parallelism));
+        plan.needed = after
+            .min(self.state.count)
+            .min(self.spec().batch().map_or(u64::MAX, |it| it.parallelism));
         plan.revision = self.state.revision;
     }
 }

@@ -62,7 +62,7 @@ impl Job {
 
     pub fn on_instance_end(&mut self, now: Time, task: &Live, outcome: Outcome) {
         let key = (0, task.index);
-        if task.well_since.is_some_and(|since| since + self.spec().longest_backoff() <= now) {
+        if task.well_since.is_some_and(|since| since + self.spec().backoff_reset() <= now) {
             self.setbacks.remove(&key);
         }
         let is_its_fault = matches!(outcome, Outcome::Failed | Outcome::Finished);

@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_sdk::{Indices, Invalid, Time, api};
 use prost::Message;
 
-use super::job::{Job, Revision, Run, State, Update};
+use super::job::{Job, Revision, State, Update};
+use super::run::{Attempts, Run, UNKNOWN_REVISION, UnderRevision};
 use super::{Effect, Owner};
 use crate::spec::Spec;
 
@@ -17,6 +18,8 @@ struct StoredRevision {
     spec: Option<api::JobSpec>,
     #[prost(uint64, tag = "2")]
     generation: u64,
+    #[prost(uint64, optional, tag = "3")]
+    work: Option<u64>,
 }
 
 #[derive(Message)]
@@ -53,6 +56,10 @@ struct StoredState {
     skipped_runs: u64,
     #[prost(string, tag = "16")]
     last_failure: String,
+    #[prost(uint64, tag = "17")]
+    work_changed_in: u64,
+    #[prost(uint64, optional, tag = "18")]
+    last_due_unix_micros: Option<u64>,
 }
 
 #[derive(Message)]
@@ -89,6 +96,20 @@ struct StoredRun {
     total_failed: Option<u64>,
     #[prost(message, repeated, tag = "10")]
     attempts: Vec<StoredAttempt>,
+    #[prost(bool, tag = "11")]
+    is_given_up: bool,
+    #[prost(message, repeated, tag = "12")]
+    revisions: Vec<StoredUnderRevision>,
+}
+
+#[derive(Message)]
+struct StoredUnderRevision {
+    #[prost(uint64, tag = "1")]
+    revision: u64,
+    #[prost(uint64, tag = "2")]
+    work: u64,
+    #[prost(uint64, repeated, tag = "3")]
+    ended: Vec<u64>,
 }
 
 #[derive(Message)]
@@ -99,10 +120,22 @@ struct StoredAttempt {
     failures: u32,
     #[prost(string, tag = "3")]
     last_tag: String,
+    #[prost(uint32, tag = "4")]
+    interruptions: u32,
 }
 
 fn write(state: State) -> StoredState {
-    let attempt = |(index, (failures, last_tag))| StoredAttempt { index, failures, last_tag };
+    let attempt = |(index, Attempts { failures, interruptions, last_tag })| StoredAttempt {
+        index,
+        failures,
+        last_tag,
+        interruptions,
+    };
+    let under = |(revision, UnderRevision { work, ended })| StoredUnderRevision {
+        revision,
+        work,
+        ended: ended.to_lengths(),
+    };
     let run = |it: Run| StoredRun {
         number: it.number,
         count: it.count,
@@ -114,6 +147,8 @@ fn write(state: State) -> StoredState {
         total_succeeded: it.totals.map(|it| it.0),
         total_failed: it.totals.map(|it| it.1),
         attempts: it.attempts.into_iter().map(attempt).collect(),
+        is_given_up: it.is_given_up,
+        revisions: it.revisions.into_iter().map(under).collect(),
     };
     let (rolled_back_revision, because) = state.rolled_back.unzip();
     StoredState {
@@ -138,6 +173,8 @@ fn write(state: State) -> StoredState {
         run_is_queued: state.run_is_queued,
         skipped_runs: state.skipped_runs,
         last_failure: state.last_failure,
+        work_changed_in: state.work_changed_in,
+        last_due_unix_micros: state.last_due.map(Time::as_micros),
     }
 }
 
@@ -145,6 +182,12 @@ fn read(stored: StoredState) -> Result<State, Invalid> {
     let indices = |lengths: &[u64]| {
         Indices::from_lengths(lengths, u64::MAX)
             .ok_or_else(|| Invalid::new("its ranges are malformed"))
+    };
+    let attempt = |StoredAttempt { index, failures, last_tag, interruptions }| {
+        (index, Attempts { failures, interruptions, last_tag })
+    };
+    let under = |StoredUnderRevision { revision, work, ended }| {
+        indices(&ended).map(|ended| (revision, UnderRevision { work, ended }))
     };
     let run = |it: StoredRun| {
         Ok(Run {
@@ -156,11 +199,9 @@ fn read(stored: StoredState) -> Result<State, Invalid> {
             ended: indices(&it.ended)?,
             failed: indices(&it.failed)?,
             totals: it.total_succeeded.zip(it.total_failed),
-            attempts: it
-                .attempts
-                .into_iter()
-                .map(|it| (it.index, (it.failures, it.last_tag)))
-                .collect(),
+            attempts: it.attempts.into_iter().map(attempt).collect(),
+            is_given_up: it.is_given_up,
+            revisions: it.revisions.into_iter().map(under).collect::<Result<_, _>>()?,
         })
     };
     let update = |StoredUpdate { from, from_count, claimed, failures }| {
@@ -182,6 +223,8 @@ fn read(stored: StoredState) -> Result<State, Invalid> {
         run_is_queued: stored.run_is_queued,
         skipped_runs: stored.skipped_runs,
         last_failure: stored.last_failure,
+        work_changed_in: stored.work_changed_in,
+        last_due: stored.last_due_unix_micros.map(Time::from_micros),
     })
 }
 
@@ -194,21 +237,27 @@ pub fn read_all(
     notes: &BTreeMap<String, &[u8]>,
 ) -> Vec<(String, Result<Job, Invalid>)> {
     let read_job = |name: &str, bytes: &[u8]| {
-        let (state, prefix) = (read(decode(bytes)?)?, format!("spec.{name}."));
+        let (mut state, prefix) = (read(decode(bytes)?)?, format!("spec.{name}."));
         let mut revisions = BTreeMap::new();
         for (number, bytes) in notes
             .range(prefix.clone()..)
             .map_while(|(key, it)| Some((key.strip_prefix(&prefix)?, it)))
         {
-            let StoredRevision { spec, generation } = decode(bytes)?;
+            let StoredRevision { spec, generation, work } = decode(bytes)?;
             let number = number.parse().map_err(|why| Invalid::value("revision", number, why))?;
-            revisions
-                .insert(number, Revision::new(Spec::read(spec.unwrap_or_default())?, generation));
+            let spec = Spec::read_stored(spec.unwrap_or_default())?;
+            revisions.insert(number, Revision::new(spec, generation, work.unwrap_or(generation)));
         }
         let needed =
             [Some(state.revision), state.previous, state.update.as_ref().map(|it| it.from)];
         if let Some(number) = needed.into_iter().flatten().find(|it| !revisions.contains_key(it)) {
             return Err(Invalid::new(format!("its revision {number} is missing")));
+        }
+        // 0.1 kept no revisions in a run. What such a run has done counts as the present work.
+        let work = revisions[&state.revision].work;
+        for run in state.runs.iter_mut().filter(|it| it.totals.is_none() && it.revisions.is_empty())
+        {
+            run.under(UNKNOWN_REVISION, work).ended = run.ended.clone();
         }
         let stored = (Some(state.clone()), revisions.keys().copied().collect());
         Ok(Job { stored, ..Job::new(owner.clone(), name.into(), revisions, state) })
@@ -229,9 +278,12 @@ impl Job {
             self.revisions.keys().copied().filter(|_| state.is_some()).collect();
         let mut effects = Vec::new();
         for number in kept.difference(&self.stored.1) {
-            let Revision { spec, generation, .. } = &self.revisions[number];
-            let stored =
-                StoredRevision { spec: Some(spec.message.clone()), generation: *generation };
+            let Revision { spec, generation, work, .. } = &self.revisions[number];
+            let stored = StoredRevision {
+                spec: Some(spec.message.clone()),
+                generation: *generation,
+                work: Some(*work),
+            };
             effects.push(note(spec_key(number), stored.encode_to_vec()));
         }
         if state != self.stored.0.as_ref() {

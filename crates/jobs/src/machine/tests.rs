@@ -1,7 +1,9 @@
 //! The machine on virtual time, beside a model of its framework.
 
 mod batch;
+mod clock;
 mod cron;
+mod edits;
 mod releases;
 mod services;
 
@@ -18,8 +20,12 @@ const SECOND: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
 struct ModelTask {
+    /// It may be so before the machine hears that it runs.
+    is_launched: bool,
     is_running: bool,
     is_killed: bool,
+    /// The job's, when the task was submitted.
+    command: String,
 }
 
 struct World {
@@ -29,6 +35,8 @@ struct World {
     tasks: BTreeMap<TaskId, ModelTask>,
     substitutes: Vec<Vec<TaskId>>,
     failovers: u32,
+    /// Seconds by which the wall clock is ahead of `now`.
+    clock_error: i64,
 }
 
 fn spec(name: &str, count: u64, command: &str, kind: Kind) -> api::JobSpec {
@@ -61,7 +69,15 @@ impl World {
         // 2027-01-01, at midnight.
         let (now, (notes, tasks, substitutes)) =
             (Time::from_micros(1_798_761_600_000_000), Default::default());
-        Self { machine: Machine::new("0-".into()), now, notes, tasks, substitutes, failovers: 0 }
+        Self {
+            machine: Machine::new("0-".into()),
+            now,
+            notes,
+            tasks,
+            substitutes,
+            failovers: 0,
+            clock_error: 0,
+        }
     }
 
     fn apply(&mut self, effects: Effects) {
@@ -72,7 +88,14 @@ impl World {
                 }
                 Effect::Store(key, value) => drop(self.notes.insert(key.to_string(), value)),
                 Effect::Submit(id, ..) => {
-                    assert!(self.tasks.insert(id, ModelTask::default()).is_none())
+                    let job = &self.machine.jobs[TaskName::parse(&id).unwrap().job];
+                    let command = job.spec().task.command.argv[0].clone();
+                    let task = ModelTask { command, ..ModelTask::default() };
+                    assert!(self.tasks.insert(id, task).is_none())
+                }
+                Effect::Withdraw(id) => {
+                    let task = self.tasks.get_mut(&id).unwrap();
+                    task.is_killed |= !task.is_launched;
                 }
                 Effect::Kill(id) => self.tasks.get_mut(&id).unwrap().is_killed = true,
                 Effect::Substitute(_, tasks) => self.substitutes.push(tasks),
@@ -124,7 +147,9 @@ impl World {
     }
 
     fn start(&mut self, id: &TaskId) {
-        self.tasks.get_mut(id).unwrap().is_running = true;
+        let task = self.tasks.get_mut(id).unwrap();
+        task.is_launched = true;
+        task.is_running = true;
         self.report(id, TaskState::Running, None);
         self.pass(Duration::ZERO);
     }
@@ -171,7 +196,11 @@ impl World {
         self.failovers += 1;
         (self.machine, self.now) =
             (Machine::new(format!("{}-", self.failovers)), self.now + outage);
-        self.tasks.retain(|_, it| it.is_running);
+        self.tasks.retain(|_, it| it.is_launched);
+        self.tasks.values_mut().for_each(|it| it.is_running = true);
+        // A new master counts on from its wall clock, right or wrong.
+        self.now = self.wall();
+        self.clock_error = 0;
         let notes = self.notes.iter().map(|(key, value)| (key.clone(), &value[..])).collect();
         assert_eq!(self.machine.load(&None, &notes), [""; 0]);
         for (id, task) in self.tasks.clone() {
@@ -182,6 +211,16 @@ impl World {
                 None,
             );
         }
+        self.pass(Duration::ZERO);
+    }
+
+    fn wall(&self) -> Time {
+        Time::from_micros(self.now.as_micros().saturating_add_signed(self.clock_error * 1_000_000))
+    }
+
+    fn step_clock(&mut self, seconds: i64) {
+        self.clock_error += seconds;
+        self.machine.observe_wall_clock(self.now, self.wall());
         self.pass(Duration::ZERO);
     }
 

@@ -7,7 +7,8 @@ use allot_sdk::api::job_instance::State as InstanceState;
 use allot_sdk::api::{self, JobKind, JobState};
 use allot_sdk::{Indices, Refusal, RefusalKind, TaskId, Time};
 
-use super::job::{Job, Live, Phase, Run};
+use super::job::{Job, Live, Phase};
+use super::run::{Run, UNKNOWN_REVISION};
 use super::{Machine, framework_of};
 use crate::spec::{Kind, Service};
 
@@ -116,6 +117,8 @@ impl Machine {
             after: spec.message.after.clone(),
             last_failure: state.last_failure.clone(),
             changed_unix_micros: state.changed_at.as_micros(),
+            work_changed_in_revision: state.work_changed_in,
+            run_is_queued: state.run_is_queued || job.needs_another_run(),
             runs: latest.clone().into_iter().collect(),
             ..api::JobView::default()
         };
@@ -124,7 +127,17 @@ impl Machine {
                 .into_iter()
                 .filter(|it| it.0 != 0);
             let rest: String = counts.map(|(count, what)| format!(", {count} {what}")).collect();
-            format!("{} of {} succeeded{rest}", run.succeeded_count, run.count)
+            let work = job.target().work;
+            let earlier = match job.latest_run().map_or(0, |it| it.succeeded_at_other_than(work)) {
+                0 => String::new(),
+                count => format!(" ({count} with the work of an earlier revision)"),
+            };
+            let mut text =
+                format!("{} of {} succeeded{earlier}{rest}", run.succeeded_count, run.count);
+            if view.run_is_queued {
+                text += &format!("; a new run follows, under revision {}", state.revision);
+            }
+            text
         });
         let (kind, usual, summary) = match &spec.kind {
             Kind::Service(policy) => {
@@ -241,6 +254,22 @@ impl Job {
         all.into_values().take(INSTANCES_SHOWN).collect()
     }
 
+    /// The indices that have ended or are running.
+    fn indices_by_revision(&self, run: &Run) -> Vec<api::RevisionIndices> {
+        let mut all: BTreeMap<_, _> =
+            run.revisions.iter().map(|(&revision, it)| (revision, it.ended.clone())).collect();
+        for task in self.tasks.values() {
+            if task.series == run.number && task.phase != Phase::Waiting {
+                all.entry(task.revision).or_default().insert(task.index);
+            }
+        }
+        all.remove(&UNKNOWN_REVISION);
+        all.retain(|_, indices| run.totals.is_some() || indices.count() != 0);
+        let view =
+            |(revision, indices)| api::RevisionIndices { revision, indices: ranges(&indices) };
+        all.into_iter().map(view).collect()
+    }
+
     fn run_view(&self, run: &Run, with_indices: bool) -> api::JobRun {
         let (succeeded_count, failed_count) = run.totals();
         let state = match (run.ended_at, run.is_cancelled) {
@@ -260,6 +289,9 @@ impl Job {
             failed_count,
             ..api::JobRun::default()
         };
+        if with_indices {
+            view.revisions = self.indices_by_revision(run);
+        }
         if with_indices && run.totals.is_none() {
             let mut running = Indices::default();
             let started = self
@@ -268,11 +300,8 @@ impl Job {
                 .filter(|it| it.series == run.number && it.phase != Phase::Waiting);
             started.for_each(|it| running.insert(it.index));
             view.pending = ranges(&Indices::of(0..run.count).without(&run.ended).without(&running));
-            (view.succeeded, view.failed, view.running) = (
-                ranges(&run.succeeded()),
-                ranges(&run.failed.without(&Indices::of(run.count..u64::MAX))),
-                ranges(&running),
-            );
+            (view.succeeded, view.failed, view.running) =
+                (ranges(&run.succeeded()), ranges(&run.failed_within_count()), ranges(&running));
         }
         view
     }

@@ -26,6 +26,8 @@ pub(super) struct Tracked {
     /// The sequence number and state of the last status passed on for this attempt.
     pub(super) seen: Option<(u64, TaskState)>,
     pub(super) doomed: bool,
+    /// It may run to its end, but is never queued again.
+    withdrawn: bool,
     /// Runs that were dropped. Revoked ones do not count.
     pub(super) drops: u32,
     /// The state and the health that the program was last given.
@@ -57,8 +59,17 @@ pub(super) enum Stage {
 
 impl Tracked {
     pub(super) fn new(attempt: TaskId, origin: Origin, stage: Stage) -> Self {
-        let told = (None, None);
-        Self { origin, stage, attempt, agent: None, seen: None, doomed: false, drops: 0, told }
+        Self {
+            origin,
+            stage,
+            attempt,
+            agent: None,
+            seen: None,
+            doomed: false,
+            withdrawn: false,
+            drops: 0,
+            told: (None, None),
+        }
     }
 
     pub(super) fn reference(&self) -> TaskRef {
@@ -155,6 +166,15 @@ impl State {
         true
     }
 
+    pub(crate) fn withdraw(&mut self, id: &TaskId) -> bool {
+        let Some(tracked) = self.tasks.get_mut(id) else { return false };
+        tracked.withdrawn = true;
+        if tracked.stage == Stage::Queued {
+            self.kill(id);
+        }
+        true
+    }
+
     pub(crate) fn task_ids(&self) -> Vec<TaskId> {
         self.tasks.keys().cloned().collect()
     }
@@ -220,7 +240,7 @@ impl State {
         let Some(tracked) = self.tasks.get_mut(&id) else { return };
         tracked.agent = None;
         match &tracked.origin {
-            Origin::Submitted { .. } if tracked.doomed => {
+            Origin::Submitted { .. } if tracked.doomed || tracked.withdrawn => {
                 let status = killed_before_launch(tracked.attempt.clone());
                 self.end(id, status);
             }

@@ -30,6 +30,12 @@ pub enum Goal {
     Rest,
 }
 
+/// Whether other work replaced that of a batch job's revision before any index took it up.
+fn was_passed_over(job: &api::JobView, revision: u64) -> bool {
+    let mut ran = job.runs.iter().flat_map(|run| &run.revisions);
+    job.work_changed_in_revision > revision && ran.all(|it| it.revision != revision)
+}
+
 /// `None` while the job is on its way.
 fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
     let (name, is_service) = (&job.name, job.kind() == api::JobKind::Service);
@@ -53,6 +59,12 @@ fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
         )),
         (Goal::Revision(revision), _) if is_service && job.revision != revision => {
             Err(anyhow!("{name} has since been changed, to revision {}", job.revision))
+        }
+        (Goal::Revision(revision), JobState::Succeeded) if was_passed_over(job, revision) => {
+            Err(anyhow!(
+                "revision {revision} of {name} never ran: the job has since been changed, to revision {}",
+                job.revision
+            ))
         }
         (_, JobState::Running) if is_service => Ok(()),
         (_, JobState::Succeeded | JobState::Scheduled) => Ok(()),

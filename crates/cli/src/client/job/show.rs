@@ -31,6 +31,7 @@ struct Job {
     schedule: Option<String>,
     next_run_at: Option<Moment>,
     skipped_runs: u64,
+    run_is_queued: bool,
     last_failure: Option<String>,
     changed_at: Moment,
     instances: Vec<Instance>,
@@ -78,6 +79,13 @@ struct Run {
     failed: Ranges,
     running: Ranges,
     pending: Ranges,
+    revisions: Vec<RevisionIndices>,
+}
+
+#[derive(Serialize)]
+struct RevisionIndices {
+    revision: u64,
+    indices: Ranges,
 }
 
 fn state_word(state: api::JobState) -> String {
@@ -114,6 +122,9 @@ impl From<api::JobView> for Job {
             failed: ranges(it.failed),
             running: ranges(it.running),
             pending: ranges(it.pending),
+            revisions: (it.revisions.into_iter())
+                .map(|it| RevisionIndices { revision: it.revision, indices: ranges(it.indices) })
+                .collect(),
         };
         let revision = view.rolled_back_revision;
         Self {
@@ -140,6 +151,7 @@ impl From<api::JobView> for Job {
             schedule: filled(view.schedule),
             next_run_at: view.next_run_unix_micros.map(Moment::from_micros),
             skipped_runs: view.skipped_runs,
+            run_is_queued: view.run_is_queued,
             last_failure: filled(view.last_failure),
             changed_at: Moment::from_micros(view.changed_unix_micros),
             instances: view.instances.into_iter().map(instance).collect(),
@@ -177,6 +189,15 @@ fn ranges_text(ranges: &Ranges) -> Option<String> {
     filled(joined(ranges.iter().take(RANGES).map(text)) + &more.unwrap_or_default())
 }
 
+/// Such as `revision 1: 0-3; revision 2: 4-9`.
+fn revisions_text(run: &Run) -> String {
+    let text = |it: &RevisionIndices| match ranges_text(&it.indices) {
+        Some(indices) => format!("revision {}: {indices}", it.revision),
+        None => format!("revision {}", it.revision),
+    };
+    run.revisions.iter().map(text).collect::<Vec<_>>().join("; ")
+}
+
 /// `waits` says why its tasks do not start.
 pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyhow::Result<()> {
     let job = Job::from(view);
@@ -209,14 +230,15 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
         ("Failed", indices(|it| &it.failed)),
         ("Running", indices(|it| &it.running)),
         ("Pending", indices(|it| &it.pending)),
+        ("Ran under", job.runs.first().and_then(|run| filled(revisions_text(run)))),
     ];
     output::table(facts.into_iter().filter_map(|(label, text)| Some([label.into(), text?])))?;
-    if job.schedule.is_some() && !job.runs.is_empty() {
+    if job.runs.len() > usize::from(job.schedule.is_none()) {
         output::line("")?;
         output::listing(
             format,
             &job.runs,
-            ["RUN", "STATE", "STARTED", "SUCCEEDED", "FAILED"],
+            ["RUN", "STATE", "STARTED", "SUCCEEDED", "FAILED", "RAN UNDER"],
             |it| {
                 [
                     it.number.to_string(),
@@ -224,6 +246,7 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
                     it.started_at.for_reader(),
                     it.succeeded_count.to_string(),
                     it.failed_count.to_string(),
+                    revisions_text(it),
                 ]
             },
         )?;

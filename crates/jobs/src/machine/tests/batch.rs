@@ -195,3 +195,35 @@ fn a_task_that_is_lost_while_its_job_stops_spends_no_retry() {
     world.run(array("b", 1, 0, None));
     assert_eq!(world.waiting().len(), 1);
 }
+
+#[test]
+fn three_restarts_of_its_machine_spend_no_retry_and_a_silent_agent_does() {
+    for (reason, starts) in [(Reason::AgentRestarted, 4), (Reason::AgentLost, 1)] {
+        let mut world = World::new();
+        world.run(array("b", 1, 0, None));
+        for _ in 0..starts {
+            world.obey();
+            let id = world.running()[0].clone();
+            world.tasks.clear();
+            world.report(&id, TaskState::Ended(Outcome::Lost), Some(reason));
+            // The next master hears of the same end again.
+            world.fail_over(SECOND);
+            world.hear(News::Inherited(id.clone(), None));
+            world.report(&id, TaskState::Ended(Outcome::Lost), Some(reason));
+            world.pass(60 * SECOND);
+        }
+        assert_eq!(world.state("b"), JobState::Failed);
+    }
+}
+
+#[test]
+fn a_failure_past_max_failed_stops_the_rest() {
+    let mut world = World::new();
+    let strict = api::BatchSpec { max_failed: Some(0), ..Default::default() };
+    world.run(spec("b", 3, "work", Kind::Batch(strict)));
+    world.obey();
+    world.end(&world.running()[0], Outcome::Failed);
+    assert_eq!(world.ids(|it| it.is_killed).len(), 2);
+    world.reap();
+    assert_eq!(world.state("b"), JobState::Failed);
+}

@@ -60,7 +60,7 @@ fn check(notes: &Notes, now: Time) {
         (array.count, &array.runs[0].succeeded, &array.runs[0].failed),
         (4, &range(0), &range(1))
     );
-    assert_eq!(machine.jobs["array"].state.runs[0].attempts[&2].0, 1);
+    assert_eq!(machine.jobs["array"].state.runs[0].attempts[&2].failures, 1);
     assert_eq!((back.state(), back.revision, back.rolled_back_revision), (JobState::Stopped, 1, 2));
     assert_eq!((&*cron.schedule, cron.skipped_runs), ("@hourly in UTC", 1));
     assert_eq!(cron.next_run_unix_micros, Some(1_798_776_000_000_000));
@@ -107,5 +107,29 @@ fn every_releases_notes_are_read() {
             &list(&release).iter().map(|it| (name(it), fs::read(it).unwrap())).collect(),
             world.now,
         );
+    }
+}
+
+#[test]
+fn an_array_that_0_1_left_running_takes_edits() {
+    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/notes/0.1");
+    for (command, runs) in [("work", 1), ("other", 2)] {
+        let mut world = World::new();
+        for key in ["job.array", "spec.array.1"] {
+            world.notes.insert(key.into(), fs::read(dir.join(key)).unwrap());
+        }
+        for id in ["array.2.1.0-8", "array.3.1.0-9"] {
+            let task = ModelTask { is_launched: true, ..ModelTask::default() };
+            world.tasks.insert(id.parse().unwrap(), task);
+        }
+        world.fail_over(SECOND);
+        // Index 1, which has failed, is left out.
+        world.run(spec("array", 1, command, Kind::Batch(Default::default())));
+        world.fail_over(SECOND);
+        while let Some(id) = world.ids(|_| true).pop() {
+            world.end(&id, Outcome::Finished);
+        }
+        let view = world.view("array");
+        assert_eq!((view.state(), view.runs.len()), (JobState::Succeeded, runs));
     }
 }

@@ -49,6 +49,19 @@ fn an_instance_that_fails_comes_back_after_a_wait_that_doubles() {
 }
 
 #[test]
+fn the_wait_grows_for_an_instance_that_is_slow_to_fail_until_it_stays_up() {
+    let mut world = up(1, 1);
+    for (uptime, wait) in [(90, 1), (90, 2), (599, 4), (90, 8), (600, 1), (90, 2)] {
+        world.pass(uptime * SECOND);
+        world.end(&world.running()[0], Outcome::Failed);
+        world.pass(wait * SECOND - Duration::from_millis(1));
+        assert!(world.tasks.is_empty(), "after {uptime} s");
+        world.pass(Duration::from_millis(1));
+        world.obey();
+    }
+}
+
+#[test]
 fn an_update_goes_a_batch_at_a_time_and_only_what_changed_is_restarted() {
     let mut world = up(3, 1);
     let before = world.running();

@@ -204,6 +204,23 @@ fn a_new_connection_repeats_accepts_then_kills_then_the_demand_that_is_left() {
 }
 
 #[test]
+fn a_withdrawal_spares_what_is_launched_and_ends_what_is_or_would_be_queued() {
+    let mut state = State::fresh();
+    let ids = ["accepted", "dropped", "queued"].map(|id| state.submit(task(id)));
+    state.get_offer(1, &[("queue", 1)]);
+    state.get_offer(2, &[("queue", 1)]);
+    assert!(ids.iter().all(|id| state.withdraw(id)));
+    state.answer(1, Verdict::Accepted);
+    state.answer(2, Verdict::Dropped("gone".into()));
+    state.update(status("accepted", 1, FINISHED));
+    assert!(state.said().iter().all(|call| !call.starts_with("kill")));
+    assert_eq!(
+        state.told(),
+        ["queued killed as queued", "dropped killed as dropped", "accepted finished as accepted"]
+    );
+}
+
+#[test]
 fn an_update_is_acknowledged_only_once_the_program_asks_for_more() {
     let mut state = State::fresh();
     state.submit(task("a"));
