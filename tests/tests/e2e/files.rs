@@ -1,5 +1,9 @@
 //! Files on their way into a sandbox and out of it, and devices.
 
+mod archives;
+mod downloads;
+mod servers;
+
 use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -87,8 +91,8 @@ fn a_failed_fetch_names_its_cause_and_the_task_never_runs() {
     (altered.sha256, plain.unpack) = (Some(SHA256_OF_ABC.into()), true);
     let cases = [
         (url("/none?secret"), "status 404"),
-        (url("/loop"), "more than 10 redirects"),
-        (url("/short"), "cannot fetch \"f\""),
+        (url("/loop"), "more than 50 redirects"),
+        (url("/short"), "ended before the whole response"),
         (url("/big"), "exceed 1MiB"),
         (local("closed"), "Permission denied"),
         (local(""), "not a regular file"),

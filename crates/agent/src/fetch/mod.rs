@@ -4,12 +4,12 @@
 //! reaches it like any other. Its stdin is a [`Brief`].
 
 mod brief;
-mod download;
+mod http;
 mod tree;
 mod unpack;
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -17,7 +17,7 @@ use allot_model::Source;
 use ring::digest::{Context, SHA256};
 
 pub(crate) use self::brief::{Brief, Verdict};
-use self::tree::Tree;
+use self::tree::{Metadata, Tree};
 use crate::process;
 use crate::supervisor::wire::Launch;
 
@@ -83,7 +83,9 @@ impl Files {
 /// meant for the command.
 pub(crate) fn heeds(variable: &str) -> bool {
     let name = variable.split('=').next().unwrap_or_default().to_ascii_uppercase();
-    name.ends_with("_PROXY") || name.starts_with("SSL_CERT_") || name == "ALLOT_SANDBOX"
+    name.ends_with("_PROXY")
+        || name.starts_with("SSL_CERT_")
+        || matches!(&*name, "ALLOT_SANDBOX" | "CURL_CA_BUNDLE" | "TZ")
 }
 
 pub(crate) fn main() -> ! {
@@ -105,39 +107,41 @@ fn fetch_all(launch: &Launch) -> Verdict {
         Ok(tree) => tree,
         Err(error) => return Verdict::Fault(format!("cannot open the sandbox: {error}")),
     };
-    for item in &files.items {
-        if let Err(error) = fetch(item, &mut tree) {
-            // An address is left out: it may hold a secret.
-            let why = format!("cannot fetch {:?}: {error}", item.path);
-            let why = crate::condition::one_line(&why);
-            return match tree.disk_error() {
-                Some(libc::EIO | libc::EROFS) => Verdict::Fault(why),
-                // It was promised the space.
-                Some(libc::ENOSPC) if files.disk_bytes != 0 => Verdict::Fault(why),
-                _ => Verdict::Failed(why),
-            };
-        }
+    // An address is left out: it may hold a secret.
+    let fetched = files.items.iter().try_for_each(|item| {
+        fetch(item, &mut tree).map_err(|error| format!("cannot fetch {:?}: {error}", item.path))
+    });
+    let finished = fetched.and_then(|()| {
+        tree.finish().map_err(|error| format!("cannot set the mode of a directory: {error}"))
+    });
+    let Err(why) = finished else { return Verdict::Fetched };
+    let why = crate::condition::one_line(&why);
+    match tree.disk_error() {
+        Some(libc::EIO | libc::EROFS) => Verdict::Fault(why),
+        // It was promised the space.
+        Some(libc::ENOSPC) if files.disk_bytes != 0 => Verdict::Fault(why),
+        _ => Verdict::Failed(why),
     }
-    Verdict::Fetched
 }
 
 fn fetch(item: &Item, tree: &mut Tree) -> io::Result<()> {
     let source: Box<dyn Read + '_> = match &item.origin {
         Some(Origin::Content(content)) => Box::new(&content[..]),
         Some(Origin::Path(path)) => Box::new(open_local(path)?),
-        Some(Origin::Url(url)) => Box::new(download::get(url)?),
+        Some(Origin::Url(url)) => Box::new(http::get(url)?),
         None => return Err(io::Error::other("the agent knows no such source; upgrade it")),
     };
     let mut source = Summed { source, sum: item.sha256.as_ref().map(|_| Context::new(&SHA256)) };
     let path = Path::new(&item.path);
     if !item.unpack {
-        tree.file(path, if item.executable { 0o755 } else { 0o644 }, &mut source)?;
+        let metadata =
+            Metadata { mode: if item.executable { 0o755 } else { 0o644 }, modified: None };
+        tree.file(path, metadata, |tree, file| tree.fill(file, &mut source).map(drop))?;
         return source.check(item);
     }
     // Stored first, so that nothing is unpacked before its checksum is known to be right.
-    let (mut archive, size) = tree.scratch(&mut source)?;
+    let (archive, size) = tree.scratch(&mut source)?;
     source.check(item)?;
-    archive.rewind()?;
     unpack::unpack(archive, path, tree)?;
     tree.refund(size);
     Ok(())

@@ -84,6 +84,19 @@ fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, u64)> {
     Some((pid, exit, micros(usage.ru_utime) + micros(usage.ru_stime)))
 }
 
+/// The Unix time of a date and an hour, minute and second in this process's time zone.
+pub(crate) fn local_time(year: u16, month: u8, day: u8, clock: [u8; 3]) -> Option<i64> {
+    // SAFETY: the structure holds integers, and a pointer that may be null.
+    let mut time = unsafe { std::mem::zeroed::<libc::tm>() };
+    time.tm_year = i32::from(year) - 1900;
+    time.tm_mon = i32::from(month) - 1;
+    time.tm_mday = day.into();
+    [time.tm_hour, time.tm_min, time.tm_sec] = clock.map(i32::from);
+    time.tm_isdst = -1;
+    // SAFETY: `time` outlives the call, and nothing in this program changes its environment.
+    Some(unsafe { libc::mktime(&mut time) }).filter(|&seconds| seconds != -1)
+}
+
 /// Takes a descriptor that was left open across the exec of this program, and closes it to the next.
 pub(crate) fn inherit(fd: i32) -> std::io::Result<OwnedFd> {
     // SAFETY: the calls take no pointer. All that this program opens or has already taken is closed

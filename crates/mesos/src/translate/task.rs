@@ -17,9 +17,10 @@ use crate::wire::{
 const KILL_GRACE: Duration = Duration::from_secs(3);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 const ID_CHARACTERS: usize = 255;
-const UNPACKED: [&str; 4] = [".tar", ".tgz", ".tar.gz", ".zip"];
+const UNPACKED: [&str; 8] =
+    [".tar", ".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz", ".zip"];
 /// Mesos unpacks these too.
-const NOT_UNPACKED: [&str; 5] = [".gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz"];
+const NOT_UNPACKED: [&str; 1] = [".gz"];
 
 /// The framework that launches.
 pub struct Launcher<'a> {

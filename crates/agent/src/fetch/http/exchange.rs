@@ -1,0 +1,169 @@
+//! One GET and its response. `ureq-proto` knows HTTP/1.1, and this module moves its bytes.
+//!
+//! The `ureq` client is not used because it tunnels plain HTTP through a proxy, which most proxies
+//! forbid, and takes a reset connection for the end of a body.
+
+use std::io::{self, ErrorKind, Read};
+
+use ureq_proto::BodyMode;
+use ureq_proto::client::state::{RecvBody, RecvResponse};
+use ureq_proto::client::{Call, RecvResponseResult, SendRequestResult};
+use ureq_proto::http::{Request, Response, Version, header};
+
+use super::connect::{self, HEAD_BYTES, Stream, USER_AGENT};
+use super::proxy::Proxy;
+use super::url::Url;
+
+pub(super) enum Answer {
+    Body(Box<Body>),
+    /// The `Location` header.
+    Redirect(Vec<u8>),
+}
+
+pub(super) fn get(url: &Url, proxy: Option<&Proxy>) -> io::Result<Answer> {
+    let mut stream = connect::open(url, proxy)?;
+    let forwarder = proxy.filter(|proxy| connect::is_forwarded(url, proxy));
+    let mut call = send(&mut *stream, url, forwarder)?;
+    let mut input = Input { stream, bytes: Vec::new(), taken: 0 };
+    let response = receive_head(&mut call, &mut input)?;
+    match (response.status().as_u16(), response.headers().get(header::LOCATION)) {
+        (200 | 203, _) => check_transfer_coding(&response)?,
+        (300..=399, Some(location)) => return Ok(Answer::Redirect(location.as_bytes().into())),
+        (status, _) => {
+            let who = forwarder.map(|it| format!(", or the proxy {},", it.endpoint));
+            let why =
+                format!("the server{} answered with status {status}", who.unwrap_or_default());
+            return Err(io::Error::other(why));
+        }
+    }
+    let call = match call.proceed() {
+        Some(RecvResponseResult::RecvBody(call)) => Some(call),
+        _ => None,
+    };
+    Ok(Answer::Body(Box::new(Body { call, input })))
+}
+
+fn send(
+    stream: &mut dyn Stream,
+    url: &Url,
+    forwarder: Option<&Proxy>,
+) -> io::Result<Call<RecvResponse>> {
+    let mut request = Request::get(url.without_login())
+        .header(header::USER_AGENT, USER_AGENT)
+        .header(header::ACCEPT, "*/*");
+    if let Some(login) = &url.login {
+        request = request.header(header::AUTHORIZATION, login.basic());
+    }
+    if let Some(login) = forwarder.and_then(|proxy| proxy.login.as_ref()) {
+        request = request.header(header::PROXY_AUTHORIZATION, login.basic());
+    }
+    let malformed = |error| io::Error::other(format!("its address is malformed: {error}"));
+    let mut call = Call::new(request.body(()).map_err(malformed)?).map_err(io::Error::other)?;
+    call.absolute_form(forwarder.is_some());
+    let mut call = call.proceed();
+    let mut buffer = vec![0; HEAD_BYTES];
+    while !call.can_proceed() {
+        let count = call.write(&mut buffer).map_err(io::Error::other)?;
+        stream.write_all(&buffer[..count])?;
+    }
+    stream.flush()?;
+    match call.proceed().map_err(io::Error::other)? {
+        Some(SendRequestResult::RecvResponse(call)) => Ok(call),
+        _ => unreachable!("a GET has no body to send"),
+    }
+}
+
+/// Skips interim responses, such as 103.
+fn receive_head(call: &mut Call<RecvResponse>, input: &mut Input) -> io::Result<Response<()>> {
+    let mut skipped = 0;
+    loop {
+        let (count, response) = call.try_response(input.pending(), false).map_err(not_http)?;
+        input.taken += count;
+        skipped += count;
+        if let Some(response) = response {
+            return Ok(response);
+        }
+        if skipped + input.pending().len() > HEAD_BYTES {
+            return Err(io::Error::other("the headers of the response exceed 300 KiB"));
+        }
+        if count == 0 && !input.fill()? {
+            return Err(io::Error::other("the server closed the connection without an answer"));
+        }
+    }
+}
+
+/// A `Content-Encoding` is part of the file, and is kept. Any transfer coding that is not undone
+/// would corrupt it.
+fn check_transfer_coding(response: &Response<()>) -> io::Result<()> {
+    let values = response.headers().get_all(header::TRANSFER_ENCODING).iter();
+    for coding in values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')) {
+        let coding = String::from_utf8_lossy(coding).trim().to_ascii_lowercase();
+        let is_undone = coding == "chunked" && response.version() != Version::HTTP_10;
+        if !is_undone && coding != "identity" {
+            let version = response.version();
+            let why = format!("cannot decode the Transfer-Encoding {coding:?} of {version:?}");
+            return Err(io::Error::other(why));
+        }
+    }
+    Ok(())
+}
+
+fn not_http(error: ureq_proto::Error) -> io::Error {
+    io::Error::other(format!("the response is not valid HTTP: {error}"))
+}
+
+fn cut_short() -> io::Error {
+    io::Error::other("the connection ended before the whole response had arrived")
+}
+
+struct Input {
+    stream: Box<dyn Stream>,
+    bytes: Vec<u8>,
+    taken: usize,
+}
+
+impl Input {
+    fn pending(&self) -> &[u8] {
+        &self.bytes[self.taken..]
+    }
+
+    /// Returns false at an orderly end of the stream.
+    fn fill(&mut self) -> io::Result<bool> {
+        self.bytes.drain(..std::mem::take(&mut self.taken));
+        if self.bytes.len() > HEAD_BYTES {
+            return Err(io::Error::other("a line of the response exceeds 300 KiB"));
+        }
+        let mut buffer = [0; 64 * 1024];
+        let count = self.stream.read(&mut buffer).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => cut_short(),
+            _ => error,
+        })?;
+        self.bytes.extend_from_slice(&buffer[..count]);
+        Ok(count > 0)
+    }
+}
+
+/// Ends only where the response says that it does.
+pub(super) struct Body {
+    /// `None` for an empty one.
+    call: Option<Call<RecvBody>>,
+    input: Input,
+}
+
+impl Read for Body {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(call) = self.call.as_mut().filter(|_| !buffer.is_empty()) else { return Ok(0) };
+        let ends_at_close = call.body_mode() == BodyMode::CloseDelimited;
+        while ends_at_close || !call.can_proceed() {
+            let (used, made) = call.read(self.input.pending(), buffer).map_err(not_http)?;
+            self.input.taken += used;
+            if made > 0 {
+                return Ok(made);
+            }
+            if used == 0 && !self.input.fill()? {
+                return if ends_at_close { Ok(0) } else { Err(cut_short()) };
+            }
+        }
+        Ok(0)
+    }
+}
