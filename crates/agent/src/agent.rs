@@ -18,9 +18,10 @@ use crate::detect::{self, Machine};
 use crate::driver::{Driver, Parts};
 use crate::gateway::{self, Gateway, Setting};
 use crate::health::machine::MachineCheck;
-use crate::housekeeping::{Disk, Housekeeper};
+use crate::housekeeping::{Disk, Housekeeper, make_room_for_state};
 use crate::launcher::Launcher;
 use crate::ledger::Ledger;
+use crate::space::LEAST_OUTPUT;
 use crate::state::{self, State};
 use crate::supervisor::wire::Hello;
 use crate::users::Users;
@@ -28,8 +29,6 @@ use crate::{Config, Error, isolation, link, place, sandboxes};
 
 /// The most that Linux accepts in `pids.max`.
 const MOST_PROCESSES: u64 = 4 * 1024 * 1024;
-/// Any less would have the supervisor make a file for each read of a pipe.
-const LEAST_OUTPUT: u64 = 64 * 1024;
 const QUEUED_ORDERS: usize = 1024;
 
 /// A running agent. Dropping it stops the agent without waiting.
@@ -128,6 +127,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         warn!("--task-users is ignored: only an agent run by root can change the user");
     }
 
+    make_room_for_state(&DataDir::at(config.data_dir.clone()));
     let mut state = State::open(&config.data_dir)?;
     let dir = DataDir::prepare(&config.data_dir, changes_user)?;
     place::settle(&mut state, &dir)?;
@@ -173,13 +173,19 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         identity,
         store: Arc::new(store),
         ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),
-        hello: Hello { cgroups, embedded: config.embedded, pid: Some(std::process::id() as i32) },
+        hello: Hello {
+            cgroups,
+            embedded: config.embedded,
+            pid: Some(std::process::id() as i32),
+            disk_reserve: config.disk_reserve,
+        },
         housekeeper: Housekeeper::new(
             config.agents_in_process,
             Disk {
                 dir: dir.clone(),
                 keep_for: config.keep_sandboxes,
                 reserve: config.disk_reserve,
+                has_ballast: !config.embedded,
             },
         ),
         remover: sandboxes::start_remover(dir.clone())?,

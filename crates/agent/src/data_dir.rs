@@ -47,7 +47,7 @@ impl DataDir {
             let mode = fs::metadata(root).map_err(Error::io("read", root))?.mode();
             set_mode(root, mode | 0o011)?;
         }
-        let outputs = Stream::BOTH.map(|stream| (dir.0.join(stream.name()), 0o700));
+        let outputs = Stream::BOTH.map(|stream| (dir.outputs(stream), 0o700));
         for (path, mode) in
             [(dir.sandboxes(), 0o711), (dir.supervisor(), 0o700)].iter().chain(&outputs)
         {
@@ -79,7 +79,11 @@ impl DataDir {
 
     /// Outside the sandbox, where the task cannot put a link or a FIFO in its place.
     pub fn output(&self, task: &str, stream: Stream) -> PathBuf {
-        self.0.join(stream.name()).join(task)
+        self.outputs(stream).join(task)
+    }
+
+    pub fn outputs(&self, stream: Stream) -> PathBuf {
+        self.0.join(stream.name())
     }
 
     /// The directory, if any, whose mode keeps `user` from the sandboxes.

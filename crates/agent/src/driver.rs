@@ -33,7 +33,7 @@ use crate::link::{Event, Session};
 use crate::reads::Reads;
 use crate::state::{self, Identity};
 use crate::supervisor::client::Client;
-use crate::supervisor::wire::{self, Hello, Notice};
+use crate::supervisor::wire::{self, Hello, Notice, Request};
 use crate::usage::Meter;
 use crate::{Error, clock};
 
@@ -169,7 +169,7 @@ impl Driver {
             Err(Error::Gone(_)) => self.end_all_tasks(stop).await,
             _ => outcome.is_ok(),
         };
-        self.close(save).await;
+        self.close(save, matches!(outcome, Err(Error::Store(_)))).await;
         outcome
     }
 
@@ -177,7 +177,9 @@ impl Driver {
         let Parts { ledger, launcher, conditions, .. } = &mut self.parts;
         match event {
             Event::Dialled(reply) => {
-                self.session = None;
+                if self.session.take().is_some() {
+                    self.supervisor.send(Request::Reachable(false));
+                }
                 let register = self.parts.register();
                 self.registered_condition = register.condition.clone();
                 let _ = reply.send(register);
@@ -235,6 +237,7 @@ impl Driver {
         self.identity_changed |= self.parts.identity.join(cluster, epoch)?;
         self.parts.ledger.effects.updates = self.parts.ledger.unacknowledged().cloned().collect();
         self.session = Some(session);
+        self.supervisor.send(Request::Reachable(true));
         if self.parts.conditions.current() != self.registered_condition {
             self.report_condition();
         }
@@ -268,6 +271,7 @@ impl Driver {
                 Notice::Holding(holding) => {
                     self.parts.housekeeper.supervisor = holding.pid;
                     ledger.supervisor_arrived(holding.tasks);
+                    self.supervisor.send(Request::Reachable(self.session.is_some()));
                     (self.greeting, self.supervisor_tries) = (false, 0);
                     self.backoff.reset();
                 }
@@ -341,7 +345,7 @@ impl Driver {
         self.commit_due = None;
     }
 
-    async fn close(mut self, mut save: bool) {
+    async fn close(mut self, mut save: bool, store_has_failed: bool) {
         self.session = None;
         // Once for the commit under way, and once for what has changed since.
         for _ in 0..2 {
@@ -373,6 +377,10 @@ impl Driver {
         }
         if let Err(error) = crate::cgroups::leave_leaf() {
             warn!("{error}");
+        }
+        if store_has_failed || !state::can_sync(&self.parts.store) {
+            // sled panics if its last sync fails, and that would hide the real cause.
+            std::mem::forget(self.parts.store.clone());
         }
     }
 }

@@ -68,6 +68,9 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
             lost("the agent's supervisor died and the command is gone, its exit status unknown")
         }
     };
+    if end.leftovers > 0 {
+        message += &leftovers(end);
+    }
     if end.lost_output_bytes > 0 {
         let size = format_size_rounded(end.lost_output_bytes);
         message += &format!("; {size} of output could not be written to the agent's disk");
@@ -83,8 +86,18 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
     (status.mem_limit, status.mem_peak) = (end.mem_limit, end.mem_peak);
     status.cpu_time = end.cpu_micros.map(Duration::from_micros);
     status.throttled_time = end.throttled_micros.map(Duration::from_micros);
+    status.leftover_processes = end.leftovers;
     status.output_bytes = (outcome != Outcome::Lost).then_some(end.output_bytes);
     status
+}
+
+fn leftovers(end: &End) -> String {
+    let what = match end.leftovers {
+        1 => "1 process that it left behind was".into(),
+        count => format!("{count} processes that it left behind were"),
+    };
+    let more = if end.leftovers as usize > end.leftover_names.len() { " and more" } else { "" };
+    format!("; {what} ended: {}{more}", end.leftover_names.join(", "))
 }
 
 fn out_of_memory(end: &End, exit: &str) -> String {

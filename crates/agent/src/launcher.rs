@@ -9,6 +9,7 @@ use crate::cgroups::Limits;
 use crate::data_dir::DataDir;
 use crate::fetch::Files;
 use crate::health::Health;
+use crate::space::LEAST_OUTPUT;
 use crate::supervisor::wire::{Launch, Terms};
 use crate::users::Users;
 use crate::{devices, environment, sandboxes};
@@ -118,6 +119,12 @@ impl Launcher {
             0 => 0,
             own => own.saturating_add(of(&overhead)),
         };
+        let disk_bytes = limit(Quantities::disk_bytes);
+        // Output counts toward the task's disk, and there are two streams.
+        let output_bytes = match disk_bytes {
+            0 => self.max_output,
+            disk => self.max_output.min(LEAST_OUTPUT.max(disk / 2)),
+        };
         let mut launch = Launch {
             files: Files::plan(&task.files, resources.amounts().disk_bytes()),
             health: None,
@@ -141,8 +148,9 @@ impl Launcher {
             terms: Terms {
                 grace_millis: task.grace.as_millis() as u64,
                 time_limit_millis: task.time_limit.map(|limit| limit.as_millis() as u64),
-                output_bytes: Some(self.max_output),
-                disk_bytes: limit(Quantities::disk_bytes),
+                output_bytes: Some(output_bytes),
+                disk_bytes,
+                backpressure: task.backpressure,
                 cpu_cap: task.cpu_cap,
             },
         };

@@ -44,6 +44,7 @@ mod procfs;
 mod reads;
 mod sandboxes;
 mod segments;
+mod space;
 mod state;
 mod supervisor;
 mod tree;

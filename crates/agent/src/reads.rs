@@ -117,7 +117,7 @@ impl Reader {
             let (dir, request) = (self.dir.clone(), self.request.clone());
             let read = tokio::task::spawn_blocking(move || read(&dir, &request, ended)).await;
             let answer = match read.unwrap_or_else(|error| Err(error.into())) {
-                Ok(response) if may_wait && !ended && is_empty(&response) => {
+                Ok(response) if may_wait && !ended && has_no_news(&self.request, &response) => {
                     drop(busy);
                     let changed = timeout_at(begun + WAIT, self.progress.changed()).await;
                     may_wait = matches!(changed, Ok(Ok(())));
@@ -137,8 +137,13 @@ impl Reader {
     }
 }
 
-fn is_empty(response: &ReadOutputResponse) -> bool {
-    [&response.stdout, &response.stderr].into_iter().flatten().all(|chunk| chunk.data.is_empty())
+/// A gap is news too, even if nothing follows it yet.
+fn has_no_news(request: &ReadOutputRequest, response: &ReadOutputResponse) -> bool {
+    let is_unmoved = |chunk: &Option<OutputChunk>, offset| {
+        chunk.as_ref().is_none_or(|chunk| chunk.data.is_empty() && chunk.offset == offset)
+    };
+    is_unmoved(&response.stdout, request.stdout_offset)
+        && is_unmoved(&response.stderr, request.stderr_offset)
 }
 
 fn read(dir: &DataDir, request: &ReadOutputRequest, ended: bool) -> io::Result<ReadOutputResponse> {

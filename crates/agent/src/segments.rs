@@ -2,6 +2,7 @@
 //!
 //! The first is `STREAM/TASK`, and later ones are `STREAM/TASK+/OFFSET`. None is ever renamed, so a
 //! reader needs no word with the writer, and a gap between two tells how many bytes are missing.
+//! An empty last segment marks the end of a gap that nothing has followed yet.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
@@ -42,28 +43,66 @@ pub(crate) fn size(first: &Path) -> u64 {
     start + fs::metadata(path(first, start)).map_or(0, |file| file.len())
 }
 
+/// How many of them are on the disk.
+pub(crate) fn kept_bytes(first: &Path) -> u64 {
+    let bytes = |start| fs::metadata(path(first, start)).map_or(0, |file| file.len());
+    starts(first).into_iter().map(bytes).sum()
+}
+
+/// Removes the segments that hold nothing from `offset` on, but never the last.
+pub(crate) fn drop_before(first: &Path, offset: u64) {
+    for pair in starts(first).windows(2).take_while(|pair| pair[1] <= offset) {
+        let _ = fs::remove_file(path(first, pair[0]));
+    }
+}
+
+/// Opens the segment that starts here for appending, and makes it if it is missing.
+pub(crate) fn create(first: &Path, start: u64) -> io::Result<File> {
+    if start > 0 {
+        let _ = fs::create_dir(later(first));
+    }
+    File::options().create(true).append(true).open(path(first, start))
+}
+
+/// Removes all that is kept, and leaves readers a gap.
+pub(crate) fn clear(first: &Path) {
+    let end = size(first);
+    for start in starts(first).into_iter().filter(|&start| start < end) {
+        let _ = fs::remove_file(path(first, start));
+    }
+    let _ = create(first, end);
+}
+
+/// Up to `most` bytes with no gap among them.
 pub(crate) fn read(first: &Path, offset: u64, most: u64) -> io::Result<Piece> {
     // Listed before any is opened, so every segment but the last is complete.
     let starts = starts(first);
-    let mut is_last = true;
-    for &start in &starts {
+    let mut piece = Piece { offset, data: Vec::new(), is_last: true };
+    for &start in &starts[starts.partition_point(|&start| start <= offset) - 1..] {
+        let had = piece.data.len() as u64;
+        if had > 0 && (had == most || piece.offset + had != start) {
+            break;
+        }
         let mut file = match File::open(path(first, start)) {
             // The first is made by the first write. Any other has just given way to a newer one.
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                is_last = start == 0;
+                piece.is_last = start == 0;
                 continue;
             }
             file => file?,
         };
-        let offset = offset.max(start);
-        let left = file.metadata()?.len().saturating_sub(offset - start);
-        is_last = starts.last() == Some(&start) && left <= most;
-        if left > 0 {
-            file.seek(SeekFrom::Start(offset - start))?;
-            let mut data = Vec::with_capacity(left.min(most) as usize);
-            file.take(left.min(most)).read_to_end(&mut data)?;
-            return Ok(Piece { offset, data, is_last });
+        if had == 0 {
+            piece.offset = piece.offset.max(start);
+        }
+        let within = piece.offset + had - start;
+        let left = file.metadata()?.len().saturating_sub(within);
+        let count = left.min(most - had);
+        piece.is_last = starts.last() == Some(&start) && count == left;
+        if count > 0 {
+            file.seek(SeekFrom::Start(within))?;
+            piece.data.reserve(count as usize);
+            file.take(count).read_to_end(&mut piece.data)?;
         }
     }
-    Ok(Piece { offset, data: Vec::new(), is_last })
+    Ok(piece)
 }

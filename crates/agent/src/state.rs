@@ -175,6 +175,11 @@ impl State {
     }
 }
 
+/// Whether the store's disk still takes writes.
+pub(crate) fn can_sync(store: &Store) -> bool {
+    std::fs::File::open(store.path()).and_then(|directory| directory.sync_all()).is_ok()
+}
+
 pub(crate) fn random_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }

@@ -134,6 +134,8 @@ pub struct TaskStatus {
     pub cpu_time: Option<Duration>,
     /// For how long its CPU cap held it back.
     pub throttled_time: Option<Duration>,
+    /// How many processes outlived its command and had to be ended. The message names them.
+    pub leftover_processes: u32,
     /// What its custom executor said with this update, for the framework alone.
     #[doc(hidden)]
     pub data: Option<std::sync::Arc<[u8]>>,
@@ -157,6 +159,7 @@ impl TaskStatus {
             healthy: None,
             cpu_time: None,
             throttled_time: None,
+            leftover_processes: 0,
             data: None,
         }
     }

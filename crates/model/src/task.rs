@@ -109,6 +109,8 @@ pub struct TaskSpec {
     /// Whether it loses little if it is stopped and run again. It may then be revoked for a fair
     /// share however long it has run. On an executor, this covers its tasks.
     pub checkpoints: bool,
+    /// Whether it waits for the reader of its output, as it would on a pipe.
+    pub backpressure: bool,
     /// How the agent tells whether it is well.
     pub health: Option<Box<HealthCheck>>,
     /// Put into its sandbox before it starts, in order.
@@ -136,6 +138,7 @@ impl TaskSpec {
             cpu_cap: false,
             time_limit: None,
             checkpoints: false,
+            backpressure: false,
             health: None,
             files: Vec::new(),
             mesos: None,

@@ -34,6 +34,7 @@ impl From<TaskSpec> for v1::TaskSpec {
             cpu_cap: spec.cpu_cap,
             time_limit_millis: spec.time_limit.map(millis),
             checkpoints: spec.checkpoints,
+            backpressure: spec.backpressure,
             health: spec.health.map(|it| (*it).into()),
             files: write_all(spec.files),
             mesos: spec.mesos.map(|it| v1::MesosTask {
@@ -72,6 +73,7 @@ impl TryFrom<v1::TaskSpec> for TaskSpec {
         spec.cpu_cap = message.cpu_cap;
         spec.time_limit = message.time_limit_millis.map(Duration::from_millis);
         spec.checkpoints = message.checkpoints;
+        spec.backpressure = message.backpressure;
         spec.health = message.health.map(|it| it.try_into().map(Box::new)).transpose()?;
         spec.files = read_all(message.files)?;
         spec.mesos = message.mesos.map(|it| {
@@ -175,6 +177,7 @@ impl From<TaskStatus> for v1::TaskStatus {
             mem_limit_bytes: status.mem_limit,
             mem_peak_bytes: status.mem_peak,
             output_bytes: status.output_bytes,
+            leftover_processes: status.leftover_processes,
             healthy: status.healthy,
             cpu_micros: status.cpu_time.map(micros),
             throttled_micros: status.throttled_time.map(micros),
@@ -197,6 +200,7 @@ impl TryFrom<v1::TaskStatus> for TaskStatus {
         status.mem_limit = message.mem_limit_bytes;
         status.mem_peak = message.mem_peak_bytes;
         status.output_bytes = message.output_bytes;
+        status.leftover_processes = message.leftover_processes;
         status.healthy = message.healthy;
         status.cpu_time = message.cpu_micros.map(Duration::from_micros);
         status.throttled_time = message.throttled_micros.map(Duration::from_micros);

@@ -47,6 +47,7 @@ fn spec() -> TaskSpec {
     spec.labels.insert("k".into(), "v".into());
     (spec.cpu_cap, spec.time_limit, spec.kind) = (true, Some(SPAN), TaskKind::Executor);
     spec.checkpoints = true;
+    spec.backpressure = true;
     spec
 }
 
@@ -57,6 +58,7 @@ fn status() -> TaskStatus {
     (status.exit_code, status.signal) = (Some(0), Some(9));
     (status.mem_limit, status.mem_peak, status.output_bytes) = (Some(4), Some(5), Some(0));
     (status.healthy, status.cpu_time) = (Some(false), Some(Duration::from_micros(6)));
+    status.leftover_processes = 8;
     status.throttled_time = Some(Duration::from_micros(7));
     status
 }

@@ -26,7 +26,8 @@ pub struct Output {
     pub stream: Stream,
     /// The bytes.
     pub data: Vec<u8>,
-    /// How many bytes before these the agent no longer keeps, or lie before the tail.
+    /// How many bytes before these the agent no longer keeps, could not store, or lie before the
+    /// tail. With nothing after them yet, `data` is empty.
     pub skipped: u64,
 }
 
@@ -70,6 +71,16 @@ impl OutputReader {
     #[must_use]
     pub fn tail(mut self, bytes: u64) -> Self {
         self.request.tail_bytes = Some(bytes);
+        self
+    }
+
+    /// Has a task with [backpressure](crate::Task::backpressure) wait for this reader.
+    ///
+    /// The task goes on without a reader that is silent for 30 seconds. One that may take longer
+    /// between two pieces calls [`Operator::keep_reading`] meanwhile.
+    #[must_use]
+    pub fn backpressure(mut self) -> Self {
+        self.request.backpressure = true;
         self
     }
 

@@ -49,6 +49,7 @@ pub(crate) struct Common {
     cpu_cap: bool,
     time_limit: Option<Duration>,
     checkpoints: bool,
+    backpressure: bool,
     health: Option<Box<HealthCheck>>,
     files: Vec<File>,
 }
@@ -72,6 +73,7 @@ impl Task {
             cpu_cap: false,
             time_limit: None,
             checkpoints: false,
+            backpressure: false,
             health: None,
             files: Vec::new(),
         };
@@ -87,6 +89,7 @@ impl Task {
                 (command, labels, health, files);
             (common.grace, common.time_limit) = (spec.grace, spec.time_limit);
             common.checkpoints = spec.checkpoints;
+            common.backpressure = spec.backpressure;
         });
         task.resources(resources).require(spec.requires).cpu_cap(spec.cpu_cap)
     }
@@ -161,6 +164,12 @@ impl Task {
     /// run. On an [executor](Self::executor), this covers its tasks.
     pub fn checkpoints(self, checkpoints: bool) -> Self {
         self.change(|common| common.checkpoints = checkpoints)
+    }
+
+    /// Has the task wait for an [`OutputReader`](crate::OutputReader::backpressure), as it would on
+    /// a pipe. Without this, a task that writes faster than it is read loses its oldest output.
+    pub fn backpressure(self, backpressure: bool) -> Self {
+        self.change(|common| common.backpressure = backpressure)
     }
 
     /// Has the agent probe the task while it runs. Each new verdict is an
@@ -250,6 +259,7 @@ impl Task {
         spec.cpu_cap = self.common.cpu_cap;
         spec.time_limit = self.common.time_limit;
         spec.checkpoints = self.common.checkpoints;
+        spec.backpressure = self.common.backpressure;
         spec.health.clone_from(&self.common.health);
         spec.files.clone_from(&self.common.files);
         spec

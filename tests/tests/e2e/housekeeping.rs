@@ -51,7 +51,7 @@ fn a_cap_that_cannot_be_enforced_is_refused() {
 }
 
 #[test]
-fn every_byte_of_rotated_output_is_shown_or_counted() {
+fn a_run_shows_all_output_and_logs_count_what_was_rotated_away() {
     let cluster = Cluster::with_agent(&["--max-output", "64KiB"]);
     let whole: String = (1..=300_000).map(|number| format!("{number}\n")).collect();
     let skipped = |stderr: &str| -> usize {
@@ -59,14 +59,23 @@ fn every_byte_of_rotated_output_is_shown_or_counted() {
         counts.map(|(start, _)| start.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
     };
     let run = cluster.allot(["run", "--", "seq", "300000"]).success();
-    assert_eq!(run.stdout.len() + skipped(&run.stderr), whole.len(), "{}", run.stderr);
+    assert!(run.stdout == whole, "{}", run.stderr);
 
     let id = cluster.tasks_in("finished")[0]["id"].as_str().unwrap().to_owned();
     let logs = cluster.allot(["logs", "-f", &id]).success();
-    assert!((32 << 10..=64 << 10).contains(&logs.stdout.len()), "{}", logs.stdout.len());
+    // What the run had yet to read at the last rotation is kept too: at most two reads of a pipe.
+    assert!((32 << 10..=256 << 10).contains(&logs.stdout.len()), "{}", logs.stdout.len());
     assert_eq!(logs.stdout, whole[skipped(&logs.stderr)..]);
-    let segments = cluster.agents[0].daemon.data_dir().join(format!("stdout/{id}+"));
-    assert_eq!(fs::read_dir(segments).unwrap().count(), 2);
+}
+
+#[test]
+fn output_that_nobody_waits_for_stays_within_its_limit() {
+    let mut rig = rig_with(&["--max-output", "64KiB"]);
+    rig.launch(task("t", &["head", "-c", "1M", "/dev/zero"]));
+    assert_eq!(rig.end_of("t").output_bytes, Some(MIB));
+    let segments = fs::read_dir(rig.data_dir.join("stdout/t+")).unwrap();
+    let sizes: Vec<_> = segments.map(|it| it.unwrap().metadata().unwrap().len()).collect();
+    assert_eq!(sizes, [32 << 10; 2]);
 }
 
 #[test]
@@ -101,11 +110,12 @@ fn an_old_sandbox_goes_with_its_output_and_a_live_one_stays() {
 }
 
 #[test]
-fn a_disk_short_of_room_loses_old_sandboxes_and_the_task_that_fills_it() {
+fn a_disk_short_of_room_loses_old_sandboxes_and_no_task_that_writes_little() {
     let mut rig = rig_with(&[]);
     rig.run(task("old", &["true"]));
     rig.run(task("fresh", &["true"]));
-    rig.run_until_output(script("quiet", &format!("echo up; {}", rig.gate())));
+    let slow = rig.gate().replace("do sleep", "do head -c 4096 /dev/urandom >> f; sleep");
+    rig.run_until_output(script("slow", &format!("echo up; {slow}")));
     rig.stop_agent();
     let [old, fresh] = ["old", "fresh"].map(|id| rig.data_dir.join("sandboxes").join(id));
     let hour = Duration::from_secs(3600);
@@ -114,10 +124,10 @@ fn a_disk_short_of_room_loses_old_sandboxes_and_the_task_that_fills_it() {
 
     rig.flags.extend(["--disk-reserve".into(), "900TiB".into()]);
     rig.restart_agent();
-    let filling = "for i in $(seq 1200); do head -c 8192 /dev/urandom >> f; sleep 0.1; done";
-    assert_eq!(rig.run(script("filling", filling)).0.reason, Some(Reason::DiskLimit));
+    let first = allot_tests::wait_for("it is measured", || rig.usage("slow").disk_bytes);
+    wait_until("it is seen to grow", || rig.usage("slow").disk_bytes > Some(first));
     assert!(!old.exists() && fresh.exists());
     rig.wait_for_condition(|it| it.warnings.iter().any(|it| it.contains("--disk-reserve")));
     rig.open_gate();
-    assert_eq!(rig.end_of("quiet").state.outcome(), Some(Outcome::Finished));
+    assert_eq!(rig.end_of("slow").state.outcome(), Some(Outcome::Finished));
 }

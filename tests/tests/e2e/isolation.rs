@@ -36,7 +36,9 @@ fn a_double_forked_child_is_gone_before_its_task_is_reported_finished() {
     let mut rig = Rig::start("cgroups");
     let text = "(setsid env -i /bin/sh -c 'trap \"\" TERM; echo $$ > pid; exec /bin/sleep 600' &); \
                 until [ -s pid ]; do sleep 0.01; done; cat pid";
-    let (end, child) = rig.run(script("t", text));
+    let mut task = script("t", text);
+    task.grace = Duration::from_millis(200);
+    let (end, child) = rig.run(task);
     assert_eq!(end.state.outcome(), Some(Outcome::Finished));
     assert!(!is_alive(child.trim().parse().unwrap()));
 }

@@ -4,6 +4,7 @@ use allot_proto::v1::{self, relayed_request};
 use tonic::Code;
 
 use super::{Driver, Parts};
+use crate::supervisor::wire::{Read, Request};
 use crate::{link, reads};
 
 impl Driver {
@@ -16,10 +17,17 @@ impl Driver {
             }
             Some(relayed_request::Request::ReadUsage(_)) => {
                 let Parts { ledger, housekeeper, .. } = &self.parts;
-                self.meter.begin(id, ledger, &housekeeper.sizes, session.answers.clone())
+                self.meter.begin(id, ledger, &housekeeper.sizes(), session.answers.clone())
             }
             Some(relayed_request::Request::ReadOutput(read)) => {
                 let progress = self.parts.ledger.has_ended(&read.task_id);
+                if read.backpressure && progress == Some(false) {
+                    self.parts.ledger.request(Request::Read(Read {
+                        id: read.task_id.clone(),
+                        stdout: read.stdout_offset,
+                        stderr: read.stderr_offset,
+                    }));
+                }
                 self.reads.begin(id, read, progress, session.answers.clone())
             }
             Some(relayed_request::Request::ReadFile(read)) => {

@@ -1,7 +1,9 @@
 //! The agent's rounds: every few seconds, off its loop, it looks at the disk and at itself.
 
+mod ballast;
 mod disk;
 mod footprint;
+mod output;
 
 use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroU16;
@@ -17,10 +19,14 @@ use crate::Error;
 use crate::condition::Conditions;
 use crate::ledger::Ledger;
 use crate::supervisor::wire::{Overflow, Request};
+pub(crate) use ballast::make_room_for_state;
 pub(crate) use disk::Disk;
+use disk::Survey;
 use footprint::Footprint;
 
 const PAUSE: Duration = Duration::from_secs(2);
+/// While the disk is filling fast.
+const SHORT_PAUSE: Duration = Duration::from_millis(100);
 /// Sandboxes with very many files make the rounds rarer, down to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const REMOVALS_PER_ROUND: usize = 1000;
@@ -30,8 +36,10 @@ pub(crate) struct Housekeeper {
     agents_in_process: NonZeroU16,
     /// The round under way has it meanwhile.
     footprint: Footprint,
-    /// Of the sandboxes that the last round measured.
-    pub sizes: HashMap<TaskId, u64>,
+    survey: Survey,
+    is_filling: bool,
+    /// The tasks that are being ended for their disk use.
+    overflowing: BTreeSet<TaskId>,
     pub supervisor: Option<i32>,
     stuck: BTreeSet<String>,
     due: Pin<Box<Sleep>>,
@@ -40,25 +48,32 @@ pub(crate) struct Housekeeper {
 
 struct Round {
     footprint: Footprint,
-    sizes: HashMap<TaskId, u64>,
+    survey: Survey,
     removed: Vec<TaskId>,
     verdicts: Vec<(TaskId, String)>,
 }
 
 impl Housekeeper {
     pub fn new(agents_in_process: NonZeroU16, disk: Disk) -> Self {
-        let (footprint, sizes, due) =
-            (Footprint::default(), HashMap::new(), Box::pin(sleep(PAUSE)));
         Self {
+            survey: disk.first_survey(),
+            is_filling: false,
+            overflowing: BTreeSet::new(),
+            // An agent that starts short of room has no time to lose.
+            due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
             disk,
             agents_in_process,
-            footprint,
-            sizes,
+            footprint: Footprint::default(),
             supervisor: None,
             stuck: BTreeSet::new(),
-            due,
             round: None,
         }
+    }
+
+    /// What the tasks that the last round measured hold on the disk, output included.
+    pub fn sizes(&self) -> HashMap<TaskId, u64> {
+        let tasks = self.survey.tasks.iter();
+        tasks.map(|(task, held)| (task.clone(), held.sandbox + held.output)).collect()
     }
 
     /// Waits for the next round and its end, and tells the ledger. Cancelling it loses nothing.
@@ -78,13 +93,16 @@ impl Housekeeper {
         };
         let round = running.await;
         self.round = None;
-        let Round { footprint, sizes, removed, verdicts } = round?;
-        (self.footprint, self.sizes) = (footprint, sizes);
-        let pause = (self.due.deadline().elapsed() * 10).clamp(PAUSE, LONGEST_PAUSE);
+        let Round { footprint, survey, removed, verdicts } = round?;
+        self.is_filling = self.disk.is_filling(&self.survey, &survey, PAUSE);
+        (self.footprint, self.survey) = (footprint, survey);
+        let least = if self.is_filling { SHORT_PAUSE } else { PAUSE };
+        let pause = (self.due.deadline().elapsed() * 10).clamp(least, LONGEST_PAUSE);
         self.due.as_mut().reset(Instant::now() + pause);
         ledger.collected(&removed);
         for (id, why) in verdicts {
             ledger.request(Request::Overflow(Overflow { id: id.to_string(), why }));
+            self.overflowing.insert(id);
         }
         self.stuck.retain(|id| ledger.has_ended(id) == Some(false));
         self.warn_of_stuck(conditions);
@@ -111,12 +129,17 @@ impl Housekeeper {
     fn begin(&mut self, ledger: &mut Ledger, conditions: Conditions) -> JoinHandle<Round> {
         let (live, oldest) = (ledger.disk_limits(), ledger.oldest_retired(REMOVALS_PER_ROUND));
         let newly_retired = ledger.take_newly_retired();
+        let has_ended = |id: &TaskId| ledger.has_ended(id.as_str()) != Some(false);
+        let overflowed: Vec<_> = self.overflowing.extract_if(.., has_ended).collect();
         let (disk, supervisor, agents) =
             (self.disk.clone(), self.supervisor, self.agents_in_process);
-        let (mut footprint, mut sizes) = (std::mem::take(&mut self.footprint), self.sizes.clone());
+        let mut footprint = std::mem::take(&mut self.footprint);
+        let (before, is_filling) = (self.survey.clone(), self.is_filling);
         tokio::task::spawn_blocking(move || {
             newly_retired.iter().for_each(|task| disk.stamp(task));
-            let (removed, verdicts) = (disk.collect(oldest), disk.police(live, &mut sizes));
+            disk.empty_if_full(&overflowed);
+            let removed = disk.collect(oldest);
+            let (survey, verdicts) = disk.survey(live, &before, is_filling);
             let disk_warning = disk.shortage().map(|_| {
                 let reserve = format_size_rounded(disk.reserve);
                 format!("the data directory has less than its --disk-reserve of {reserve} free")
@@ -125,7 +148,7 @@ impl Housekeeper {
             if let Some(overhead) = footprint.measure(supervisor, agents) {
                 conditions.measured_overhead(overhead);
             }
-            Round { footprint, sizes, removed, verdicts }
+            Round { footprint, survey, removed, verdicts }
         })
     }
 }

@@ -47,6 +47,7 @@ fn expect(ledger: &mut Ledger, expected: &[&str]) {
         Request::Forget(id) => format!("forget {id}"),
         Request::Abandon(abandon) => format!("abandon {}", abandon.id),
         Request::Overflow(overflow) => format!("overflow {}", overflow.id),
+        Request::Read(_) | Request::Reachable(_) => unreachable!("the driver sends these"),
     });
     assert_eq!(updates.chain(requests).collect::<Vec<_>>(), expected);
 }

@@ -7,6 +7,7 @@
 pub(crate) mod client;
 mod connection;
 mod journal;
+mod leftovers;
 mod output;
 mod server;
 mod spool;

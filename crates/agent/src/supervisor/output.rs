@@ -5,30 +5,49 @@
 
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{Mode, fchmod};
 
 use super::spool::Spool;
 use super::wire::Credentials;
 use crate::data_dir::Stream;
+use crate::space::unread_limit;
 
 #[derive(Default)]
 pub(super) struct Output {
     pub pipe: Option<OwnedFd>,
     pub spool: Spool,
+    /// How far the reader has come, while the task has one to wait for.
+    pub read: Option<u64>,
+    /// While this is set, the pipe is left unread until that reader is past this offset.
+    pub paused_until: Option<u64>,
+}
+
+/// What the disk can take of a stream now.
+#[derive(Clone, Copy)]
+pub(super) struct Quota {
+    pub limit: u64,
+    /// The rest of the disk is for the agent's state.
+    pub is_exhausted: bool,
 }
 
 #[derive(PartialEq, Eq)]
 pub(super) enum Flow {
     Copied,
+    /// Copied, and the task should now wait until its reader is past this offset.
+    Ahead(u64),
     Dry,
     Closed,
 }
+
+/// So much of a stream is tried even on a full disk: a short result, or the words of an error.
+const ALWAYS_TRIED: u64 = 4096;
 
 /// The mode of a pipe means nothing to the kernel beyond its owner's bits. It tells the next
 /// supervisor which of a task's descriptors is which stream, with no record on disk.
@@ -72,23 +91,32 @@ impl Output {
         };
         let lists = pids.iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok());
         let pipe = lists.flatten().flatten().find_map(|entry| open(entry.path()));
-        Self { pipe: pipe.map(OwnedFd::from), spool: Spool::resume(first) }
+        Self { pipe: pipe.map(OwnedFd::from), spool: Spool::resume(first), ..Self::default() }
+    }
+
+    /// Whether any process can still write to it.
+    pub fn has_writers(&self) -> bool {
+        let Some(pipe) = &self.pipe else { return false };
+        let mut polled = [PollFd::new(pipe.as_fd(), PollFlags::empty())];
+        poll(&mut polled, PollTimeout::ZERO) == Ok(0)
     }
 
     /// Copies at most one buffer, so that a loud task takes turns with the others.
-    pub fn copy(
-        &mut self,
-        first: impl FnOnce() -> PathBuf,
-        limit: Option<u64>,
-        buffer: &mut [u8],
-    ) -> Flow {
+    pub fn copy(&mut self, target: impl FnOnce() -> (PathBuf, Quota), buffer: &mut [u8]) -> Flow {
         let Some(pipe) = &self.pipe else { return Flow::Closed };
         match nix::unistd::read(pipe, buffer) {
             Err(Errno::EAGAIN | Errno::EINTR) => Flow::Dry,
             Ok(0) | Err(_) => Flow::Closed,
             Ok(count) => {
-                self.spool.write(&first(), &buffer[..count], limit);
-                Flow::Copied
+                let (first, Quota { limit, is_exhausted }) = target();
+                if is_exhausted && self.spool.position + count as u64 > ALWAYS_TRIED {
+                    self.spool.skip(&first, count);
+                } else {
+                    self.spool.write(&first, &buffer[..count], limit, self.read);
+                }
+                let needed = self.spool.position.checked_sub(unread_limit(limit));
+                let needed = needed.filter(|&needed| self.read.is_some_and(|read| read <= needed));
+                needed.map_or(Flow::Copied, Flow::Ahead)
             }
         }
     }

@@ -75,6 +75,7 @@ impl Server {
         server.agent =
             Some(Connection::new(process::inherit(agent)?.into(), &server.epoll, AGENT)?);
         server.embedded = hello.embedded;
+        server.tasks.disk_reserve = hello.disk_reserve;
         server.tasks.unpack(table)?;
         match greeted {
             true => server.tasks.agent_stayed(hello.cgroups),
@@ -201,6 +202,7 @@ impl Server {
                     self.upgrade = upgrade::newer_program(&hello).map(|it| (hello.clone(), it));
                     self.try_upgrade(false);
                     self.embedded = hello.embedded;
+                    self.tasks.disk_reserve = hello.disk_reserve;
                     self.tasks.agent_arrived(hello.cgroups);
                 }
                 Ok(Some(Request::Launch(launch))) if self.stopping => {
@@ -215,6 +217,8 @@ impl Server {
                 Ok(Some(Request::Forget(id))) => self.tasks.forget(&id),
                 Ok(Some(Request::Abandon(abandon))) => self.tasks.abandon(abandon),
                 Ok(Some(Request::Overflow(overflow))) => self.tasks.overflow(overflow),
+                Ok(Some(Request::Read(read))) => self.tasks.on_read(&read),
+                Ok(Some(Request::Reachable(it))) => self.tasks.set_reachable(it),
                 Ok(None) => log("ignoring a request of a later release"),
                 Err(error) => {
                     log(format_args!("cannot read the agent's request: {error}"));

@@ -1,10 +1,14 @@
-//! Writes one stream of a task's output to its segments, and keeps only the last two.
+//! Writes one stream of a task's output to its segments, and drops the oldest of them.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use crate::segments;
+use crate::space::LEAST_OUTPUT;
+
+/// A stream's limit is divided into this many segments, so that little is dropped at a time.
+const SEGMENTS: u64 = 64;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub(super) struct Spool {
@@ -29,36 +33,52 @@ impl Spool {
         Self { position: end, lost: 0, start, end }
     }
 
-    /// Keeps at most `limit` bytes on disk, or all if there is none.
-    pub fn write(&mut self, first: &Path, mut data: &[u8], limit: Option<u64>) {
-        let size = limit.map_or(u64::MAX, |limit| (limit / 2).max(1));
+    /// Keeps the last `limit` bytes on disk, and besides all that a reader at `read` has yet to get.
+    pub fn write(&mut self, first: &Path, mut data: &[u8], limit: u64, read: Option<u64>) {
+        let size = (limit / SEGMENTS).max(LEAST_OUTPUT / 2).min(limit / 2).max(1);
         while !data.is_empty() {
             // After a loss too, so that readers see the gap.
-            let rotates = self.end - self.start >= size || self.end != self.position;
-            let start = if rotates { self.position } else { self.start };
-            let room = (size - (self.position - start)).min(data.len() as u64) as usize;
-            let path = segments::path(first, start);
-            if rotates {
-                let _ = fs::create_dir(segments::later(first));
+            if self.end - self.start >= size || self.end != self.position {
+                (self.start, self.end) = (self.position, self.position);
             }
-            let file = File::options().create(true).append(true).open(&path);
-            let Ok(count @ 1..) = file.and_then(|mut file| file.write(&data[..room])) else {
-                if rotates {
-                    let _ = fs::remove_file(path);
+            let is_new = self.start == self.end;
+            let room = (size - (self.end - self.start)).min(data.len() as u64) as usize;
+            let count = match self.open(first).and_then(|mut file| file.write(&data[..room])) {
+                Ok(count @ 1..) => count,
+                // An agent has removed the segment to make room.
+                Err(error) if error.kind() == ErrorKind::NotFound && !is_new => {
+                    self.start = self.end;
+                    continue;
                 }
-                self.lost += data.len() as u64;
-                self.position += data.len() as u64;
-                return;
+                Ok(0) | Err(_) => return self.skip(first, data.len()),
             };
-            if rotates {
-                for old in segments::starts(first).into_iter().filter(|&old| old < self.start) {
-                    let _ = fs::remove_file(segments::path(first, old));
-                }
+            if is_new && self.start > 0 {
+                let oldest = (self.start + size).saturating_sub(limit);
+                segments::drop_before(first, oldest.min(read.unwrap_or(u64::MAX)));
             }
             self.position += count as u64;
-            (self.start, self.end) = (start, self.position);
+            self.end = self.position;
             data = &data[count..];
         }
+    }
+
+    /// Counts bytes that are not stored, and marks the gap for readers if the disk allows that.
+    pub fn skip(&mut self, first: &Path, count: usize) {
+        self.lost += count as u64;
+        self.position += count as u64;
+        if segments::create(first, self.position).is_ok() {
+            if self.start == self.end {
+                let _ = fs::remove_file(segments::path(first, self.start));
+            }
+            (self.start, self.end) = (self.position, self.position);
+        }
+    }
+
+    fn open(&self, first: &Path) -> io::Result<File> {
+        if self.start == self.end {
+            return segments::create(first, self.start);
+        }
+        File::options().append(true).open(segments::path(first, self.start))
     }
 }
 
@@ -75,9 +95,9 @@ mod tests {
     fn offsets_count_on_through_rotation_and_a_new_writer() {
         let dir = tempfile::tempdir().unwrap();
         let first = dir.path().join("t");
-        Spool::default().write(&first, b"0123456789abcd", Some(8));
-        Spool::resume(&first).write(&first, b"efg", Some(8));
-        assert_eq!(read(&first, 1), (12, "cdef".into(), false));
+        Spool::default().write(&first, b"0123456789abcd", 8, None);
+        Spool::resume(&first).write(&first, b"efg", 8, None);
+        assert_eq!(read(&first, 1), (12, "cdefg".into(), true));
         assert_eq!(read(&first, 16), (16, "g".into(), true));
         assert_eq!(read(&first, 17), (17, String::new(), true));
     }
@@ -86,10 +106,39 @@ mod tests {
     fn bytes_that_the_disk_refuses_leave_a_gap() {
         let dir = tempfile::tempdir().unwrap();
         let (first, mut spool) = (dir.path().join("t"), Spool::default());
-        spool.write(&first, b"one", None);
-        spool.write(&dir.path().join("missing/t"), b"two", None);
-        spool.write(&first, b"three", None);
+        spool.write(&first, b"one", 100, None);
+        spool.write(&dir.path().join("missing/t"), b"two", 100, None);
+        spool.write(&first, b"three", 100, None);
         assert_eq!(read(&first, 0), (0, "one".into(), false));
         assert_eq!((read(&first, 3), spool.lost), ((6, "three".into(), true), 3));
+    }
+
+    #[test]
+    fn a_loss_at_the_end_shows_as_a_gap() {
+        let dir = tempfile::tempdir().unwrap();
+        let (first, mut spool) = (dir.path().join("t"), Spool::default());
+        spool.write(&first, b"one", 100, None);
+        spool.skip(&first, 4);
+        spool.skip(&first, 5);
+        assert_eq!(read(&first, 3), (12, String::new(), true));
+        assert_eq!(segments::starts(&first), [0, 12]);
+    }
+
+    #[test]
+    fn what_a_reader_has_yet_to_get_is_kept_past_the_limit() {
+        let dir = tempfile::tempdir().unwrap();
+        let (first, mut spool) = (dir.path().join("t"), Spool::default());
+        spool.write(&first, b"0123456789abcdefgh", 8, Some(5));
+        assert_eq!(read(&first, 0), (4, "456789abcdefgh".into(), true));
+    }
+
+    #[test]
+    fn offsets_stay_true_when_the_segment_in_use_is_removed() {
+        let dir = tempfile::tempdir().unwrap();
+        let (first, mut spool) = (dir.path().join("t"), Spool::default());
+        spool.write(&first, b"one", 100, None);
+        segments::clear(&first);
+        spool.write(&first, b"two", 100, None);
+        assert_eq!(read(&first, 0), (3, "two".into(), true));
     }
 }

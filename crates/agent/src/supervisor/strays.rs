@@ -12,21 +12,31 @@ use crate::process::Handle;
 /// A process may fork between being seen and being killed, so the search is repeated.
 const ROUNDS: usize = 20;
 
-/// Kills each process that was given one of this agent's sandboxes, unless `spared` names its task.
-pub(super) fn kill(dir: &DataDir, spared: impl Fn(&str) -> bool) {
+pub(super) fn all_processes() -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// The processes that were given the sandbox of a task that is `wanted`.
+pub(super) fn find(dir: &DataDir, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Handle> {
     let mark = format!("ALLOT_SANDBOX={}/", dir.sandboxes().display());
-    let is_stray = |pid: i32| {
+    let is_wanted = move |pid: i32| {
         let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         let mut tasks =
             environment.split(|&byte| byte == 0).filter_map(|v| v.strip_prefix(mark.as_bytes()));
-        tasks.any(|task| !spared(&String::from_utf8_lossy(task)))
+        tasks.any(|task| wanted(&String::from_utf8_lossy(task)))
     };
-    for _ in 0..ROUNDS {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let handles = pids.filter(|&pid| is_stray(pid)).filter_map(Handle::open);
+    all_processes().filter_map(move |pid| {
+        let handle = is_wanted(pid).then(|| Handle::open(pid))??;
         // Checked again, now that the number cannot change hands unnoticed.
-        let strays = handles.filter(|handle| is_stray(handle.pid()));
+        is_wanted(pid).then_some(handle)
+    })
+}
+
+/// Kills each process that was given one of this agent's sandboxes, unless `spared` names its task.
+pub(super) fn kill(dir: &DataDir, spared: impl Fn(&str) -> bool) {
+    for _ in 0..ROUNDS {
+        let strays = find(dir, |task| !spared(task));
         if strays.inspect(|handle| handle.signal(Signal::SIGKILL)).count() == 0 {
             return;
         }

@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
-use super::log;
+use super::leftovers::{self, Wait};
 use super::output::Output;
 use super::start::Attempt;
 use super::tasks::Ward;
 use super::wire::{Cause, End, Terms};
+use super::{log, strays};
 use crate::cgroups::{Group, Spares};
+use crate::data_dir::DataDir;
+use crate::process::Handle;
 use crate::procfs::Stat;
 
 /// The death of a process is heard of at once. These pauses are for one that the supervisor is not
@@ -45,6 +48,12 @@ pub(super) struct Task {
     pub told_stuck: bool,
     /// When SIGKILL is due, once the task is on its way out.
     pub kill_at: Option<Instant>,
+    /// Once its command has ended by itself and left other processes.
+    pub wait: Option<Wait>,
+    /// When the reader of its output was last heard from, or was first waited for.
+    pub reader_heard: Instant,
+    /// Whether the processes that left its process group have had their SIGTERM.
+    told_escaped: bool,
     pause: Duration,
 }
 
@@ -64,8 +73,26 @@ impl Task {
             alarm: None,
             told_stuck: false,
             kill_at: None,
+            wait: None,
+            reader_heard: Instant::now(),
+            told_escaped: false,
             pause: FIRST_PAUSE,
         }
+    }
+
+    /// After its pipes are set. A task with backpressure waits for a reader from its first byte.
+    pub fn set_terms(&mut self, terms: Terms) {
+        self.terms = terms;
+        self.outputs.iter_mut().for_each(|output| output.read = terms.backpressure.then_some(0));
+    }
+
+    /// A task that is told to stop needs its grace period for itself.
+    pub fn heeds_reader(&self) -> bool {
+        self.terms.backpressure && self.kill_at.is_none()
+    }
+
+    pub fn waits_for_reader(&self) -> bool {
+        self.outputs.iter().any(|output| output.paused_until.is_some())
     }
 
     /// Whether its command has yet to end.
@@ -78,9 +105,13 @@ impl Task {
     }
 
     /// Sends SIGTERM to every process, and starts the grace period. A task whose command has
-    /// already ended keeps that outcome.
+    /// already ended keeps that outcome, and only stops waiting for what the command left.
     pub fn terminate(&mut self, cause: Cause, now: Instant) {
-        if self.kill_at.is_some() || !self.runs() {
+        if self.kill_at.is_some() {
+            return;
+        }
+        if !self.runs() {
+            self.wait = Some(Wait::new(Duration::ZERO, now));
             return;
         }
         if self.end.cause() == Cause::Exited {
@@ -92,32 +123,99 @@ impl Task {
             self.end.cpu_micros =
                 Some(members.map(|it| it.cpu_micros + it.children_cpu_micros).sum());
         }
-        self.kill_at = Some(now + Duration::from_millis(self.terms.grace_millis));
-        self.signal(Signal::SIGTERM);
+        self.ask_to_stop(now);
     }
 
     pub fn cut_grace(&mut self, now: Instant) {
-        self.kill_at = Some(now);
+        self.terms.grace_millis = 0;
+        self.kill_at = self.kill_at.map(|_| now);
+    }
+
+    fn grace(&self) -> Duration {
+        Duration::from_millis(self.terms.grace_millis)
+    }
+
+    fn ask_to_stop(&mut self, now: Instant) {
+        self.kill_at = Some(now + self.grace());
+        self.signal(Signal::SIGTERM);
+        // A stopped process handles no signal until it goes on.
+        self.signal(Signal::SIGCONT);
     }
 
     /// Moves a task that is on its way out along. Returns when to call again, or `None` once no
     /// process and no cgroup is left.
-    pub fn wind_down(&mut self, now: Instant, spares: &mut Spares) -> Option<Instant> {
+    pub fn wind_down(
+        &mut self,
+        now: Instant,
+        dir: &DataDir,
+        spares: &mut Spares,
+    ) -> Option<Instant> {
         self.ward.take_if(|ward| !ward.is_alive());
+        let mut escaped = Vec::new();
         if !self.runs() && self.clear_away(now, spares) {
-            return None;
-        }
-        // What a command leaves behind when it ends by itself gets no grace.
-        let kill_at = *self.kill_at.get_or_insert(now);
-        if now < kill_at && self.leader.is_some() {
-            return Some(kill_at);
-        }
-        if now >= kill_at {
-            self.signal(Signal::SIGKILL);
+            // Its number may pass to a stranger from now on.
+            self.process_group.take_if(|_| self.group.is_none());
+            escaped = self.escaped(dir);
+            if escaped.is_empty() {
+                return None;
+            }
         }
         let next = now + self.pause;
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
-        Some(if now < kill_at { next.min(kill_at) } else { next })
+        if self.kill_at.is_none()
+            && let Some(until) = self.wait_for_leftovers(now, dir)
+        {
+            return Some(next.min(until));
+        }
+        let kill_at = *self.kill_at.get_or_insert(now);
+        if now >= kill_at {
+            self.signal(Signal::SIGKILL);
+            escaped.iter().for_each(|process| process.signal(Signal::SIGKILL));
+            return Some(next);
+        }
+        if !escaped.is_empty() && !std::mem::replace(&mut self.told_escaped, true) {
+            for signal in [Signal::SIGTERM, Signal::SIGCONT] {
+                escaped.iter().for_each(|process| process.signal(signal));
+            }
+        }
+        if self.leader.is_some() {
+            self.pause = FIRST_PAUSE;
+            return Some(kill_at);
+        }
+        Some(next.min(kill_at))
+    }
+
+    /// Gives the end of their wait. Once that has come, it names them and asks them to stop.
+    fn wait_for_leftovers(&mut self, now: Instant, dir: &DataDir) -> Option<Instant> {
+        // What a failed launch or a dead supervisor left is not the work of a command.
+        if self.end.cause() != Cause::Exited {
+            return None;
+        }
+        let (grace, is_held_up) = (self.grace(), self.waits_for_reader());
+        let wait = self.wait.get_or_insert(Wait::new(grace, now));
+        wait.count(now, is_held_up);
+        if !wait.left.is_zero() {
+            return Some(now + wait.left);
+        }
+        let mut pids = match &self.group {
+            Some(group) => group.processes(),
+            None => self.process_group.map(leftovers::members_of).unwrap_or_default(),
+        };
+        pids.extend(self.escaped(dir).iter().map(Handle::pid));
+        pids.sort_unstable();
+        pids.dedup();
+        leftovers::record(&mut self.end, pids);
+        self.ask_to_stop(now);
+        None
+    }
+
+    /// Without a cgroup, a process can leave the task's process group. The search for such
+    /// processes is slow, so it is made only while something still holds the task's output open.
+    fn escaped(&self, dir: &DataDir) -> Vec<Handle> {
+        if self.group.is_some() || !self.outputs.iter().any(Output::has_writers) {
+            return Vec::new();
+        }
+        strays::find(dir, |task| task == self.end.id).collect()
     }
 
     fn signal(&self, signal: Signal) {

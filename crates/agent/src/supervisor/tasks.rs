@@ -2,6 +2,7 @@
 
 mod adoption;
 mod alarms;
+mod backpressure;
 mod carry;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
 use super::journal::Journal;
-use super::output::Flow;
+use super::output::{Flow, Quota};
 use super::task::Task;
 use super::wire::{self, Abandon, Cause, End, Holding, Launch, Notice, Overflow, Started};
 use super::{log, start, strays};
@@ -22,6 +23,7 @@ use crate::cgroups::{Group, Layout, Spares};
 use crate::clock;
 use crate::data_dir::{DataDir, Stream};
 use crate::process::{self, Exit, Inherited};
+use crate::space::Space;
 pub(super) use adoption::Ward;
 pub(super) use carry::Table;
 
@@ -56,6 +58,10 @@ pub(super) struct Tasks {
     notices: Option<Vec<Notice>>,
     wrote: BTreeSet<Key>,
     strays_killed: bool,
+    /// The agent's `--disk-reserve`.
+    pub disk_reserve: u64,
+    /// Since when the agent has had a master, through which readers reach it.
+    reachable_since: Option<Instant>,
 }
 
 impl Tasks {
@@ -79,6 +85,8 @@ impl Tasks {
             notices: None,
             wrote: BTreeSet::new(),
             strays_killed: false,
+            disk_reserve: 0,
+            reachable_since: None,
         })
     }
 
@@ -110,6 +118,7 @@ impl Tasks {
 
     pub fn agent_left(&mut self) {
         self.notices = None;
+        self.set_reachable(false);
         self.journal.replace(self.ended.values());
     }
 
@@ -135,11 +144,11 @@ impl Tasks {
         let limited = group.as_ref().is_some_and(Group::limits_memory);
         let mut task = Task::new(launch.id.clone(), Cause::Exited, group);
         task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
-        task.terms = launch.terms;
         // The agent resizes an executor's cgroup.
         task.leaves_spares = !launch.terms.cpu_cap && launch.executor_secret.is_none();
         (task.leader, task.process_group) = (Some(child.pid), Some(child.pid));
         (task.attempt, task.outputs) = (Some(Box::new(child.attempt)), child.outputs);
+        task.set_terms(launch.terms);
         let key = self.insert(task);
         self.by_leader.insert(child.pid, key);
         if let Err(error) = self.watch(key) {
@@ -195,12 +204,12 @@ impl Tasks {
     pub fn overflow(&mut self, Overflow { id, why }: Overflow) {
         let Some(&key) = self.by_id.get(&id) else { return };
         self.terminate(key, Cause::DiskLimit);
-        if let Some(task) = self.live.get_mut(&key).filter(|it| it.end.cause() == Cause::DiskLimit)
-        {
+        let Some(task) = self.live.get_mut(&key) else { return };
+        if task.end.cause() == Cause::DiskLimit {
             task.end.message = why;
-            // It would spend its grace period filling the disk.
-            task.cut_grace(Instant::now());
         }
+        // It would spend its grace period filling the disk.
+        task.cut_grace(Instant::now());
     }
 
     pub fn kill(&mut self, id: &str) {
@@ -239,7 +248,12 @@ impl Tasks {
         let key = token / TOKENS_PER_TASK;
         match token % TOKENS_PER_TASK {
             REPORT => self.read_report(key),
-            index => drop(self.copy(key, Stream::BOTH[index as usize], buffer)),
+            index => {
+                let stream = Stream::BOTH[index as usize];
+                if let Flow::Ahead(offset) = self.copy(key, stream, buffer) {
+                    self.pause(key, stream, offset);
+                }
+            }
         }
     }
 
@@ -274,7 +288,11 @@ impl Tasks {
         self.ring_alarms(now);
         let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
         for (key, _) in due {
-            match self.live.get_mut(&key).and_then(|task| task.wind_down(now, &mut self.spares)) {
+            match self
+                .live
+                .get_mut(&key)
+                .and_then(|task| task.wind_down(now, &self.dir, &mut self.spares))
+            {
                 Some(next) => {
                     self.leaving.insert(key, next);
                     self.tell_if_stuck(key, now);
@@ -345,6 +363,7 @@ impl Tasks {
             let now = Instant::now();
             task.terminate(cause, now);
             self.leaving.insert(key, now);
+            self.forget_reader(key);
         }
     }
 
@@ -370,10 +389,16 @@ impl Tasks {
     fn copy(&mut self, key: Key, stream: Stream, buffer: &mut [u8]) -> Flow {
         let Some(task) = self.live.get_mut(&key) else { return Flow::Closed };
         let output = &mut task.outputs[stream as usize];
-        let flow =
-            output.copy(|| self.dir.output(&task.end.id, stream), task.terms.output_bytes, buffer);
+        let target = || {
+            let space = Space::of(self.dir.root());
+            let most = task.terms.output_bytes.unwrap_or(u64::MAX);
+            let limit = space.output_limit(most, self.disk_reserve);
+            let quota = Quota { limit, is_exhausted: space.is_exhausted() };
+            (self.dir.output(&task.end.id, stream), quota)
+        };
+        let flow = output.copy(target, buffer);
         match flow {
-            Flow::Copied => drop(self.wrote.insert(key)),
+            Flow::Copied | Flow::Ahead(_) => drop(self.wrote.insert(key)),
             Flow::Closed => unwatch(&self.epoll, output.pipe.take()),
             Flow::Dry => {}
         }
@@ -383,7 +408,7 @@ impl Tasks {
     fn finish(&mut self, key: Key, buffer: &mut [u8]) {
         for stream in Stream::BOTH {
             for _ in 0..LAST_COPIES {
-                if self.copy(key, stream, buffer) != Flow::Copied {
+                if let Flow::Dry | Flow::Closed = self.copy(key, stream, buffer) {
                     break;
                 }
             }

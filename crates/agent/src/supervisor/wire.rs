@@ -13,7 +13,7 @@ pub(crate) const VERSION: u32 = 1;
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct RequestFrame {
-    #[prost(oneof = "Request", tags = "1, 2, 3, 4, 5, 20, 21")]
+    #[prost(oneof = "Request", tags = "1, 2, 3, 4, 5, 20, 21, 22, 23")]
     pub request: Option<Request>,
 }
 
@@ -37,6 +37,22 @@ pub(crate) enum Request {
     Overflow(Overflow),
     #[prost(message, tag = "21")]
     KillWithin(KillWithin),
+    #[prost(message, tag = "22")]
+    Read(Read),
+    /// Whether the agent has a master, without which it hears from no reader.
+    #[prost(bool, tag = "23")]
+    Reachable(bool),
+}
+
+/// The reader of a task with backpressure is there, and has had what lies before these offsets.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Read {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(uint64, tag = "2")]
+    pub stdout: u64,
+    #[prost(uint64, tag = "3")]
+    pub stderr: u64,
 }
 
 /// A kill with this grace period. It can only shorten one that is under way.
@@ -59,6 +75,9 @@ pub(crate) struct Hello {
     /// The agent's process. If its program is another, the supervisor changes to that.
     #[prost(int32, optional, tag = "20")]
     pub pid: Option<i32>,
+    /// With less than this free, less output is kept.
+    #[prost(uint64, tag = "21")]
+    pub disk_reserve: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -119,6 +138,8 @@ pub(crate) struct Terms {
     pub disk_bytes: u64,
     #[prost(bool, tag = "5")]
     pub cpu_cap: bool,
+    #[prost(bool, tag = "6")]
+    pub backpressure: bool,
 }
 
 impl Terms {
@@ -253,6 +274,11 @@ pub(crate) struct End {
     /// The supervisor that started it died, and with it the means to learn its exit status.
     #[prost(bool, tag = "22")]
     pub adopted: bool,
+    /// The processes that outlived the command and were ended, and the names of the first few.
+    #[prost(uint32, tag = "23")]
+    pub leftovers: u32,
+    #[prost(string, repeated, tag = "24")]
+    pub leftover_names: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]

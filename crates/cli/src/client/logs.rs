@@ -5,6 +5,7 @@ use std::io;
 use allot_sdk::{Operator, Output, Stream, TaskId};
 
 use super::output;
+use crate::run::gaps::{lost, lost_end};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,15 +29,30 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
 }
 
 pub async fn print(operator: &Operator, id: &TaskId, follow: bool) -> anyhow::Result<()> {
-    let mut reader = operator.output(id, follow);
+    // Asked before the reading, so that the total cannot hold what was written after it.
+    let mut written = if follow { None } else { written_bytes(operator, id).await };
+    let (mut reader, mut passed) = (operator.output(id, follow), 0);
     while let Some(Output { stream, data, skipped, .. }) = reader.next().await? {
+        passed += skipped + data.len() as u64;
         if skipped > 0 {
-            tracing::warn!("{}", crate::run::skipped(stream, skipped));
+            tracing::warn!("{}", lost(stream, skipped));
         }
         match stream {
             Stream::Stdout => output::bytes(io::stdout(), &data)?,
             Stream::Stderr => output::bytes(io::stderr(), &data)?,
         }
     }
+    if follow {
+        written = written_bytes(operator, id).await;
+    }
+    // A disk that is full cannot always record even that there is a gap.
+    if let Some(missing @ 1..) = written.map(|written| written.saturating_sub(passed)) {
+        tracing::warn!("{}", lost_end(missing));
+    }
     Ok(())
+}
+
+/// Known once the task has ended.
+async fn written_bytes(operator: &Operator, id: &TaskId) -> Option<u64> {
+    operator.task(id.as_str()).await.ok()?.status?.output_bytes
 }

@@ -60,6 +60,7 @@ struct Task {
     reason: Option<String>,
     message: String,
     exit_code: Option<i32>,
+    leftover_processes: u32,
     signal: Option<i32>,
     mem_limit: Option<u64>,
     #[serde(flatten)]
@@ -99,6 +100,7 @@ impl Task {
             reason: (status.reason != 0)
                 .then(|| enum_word(status.reason().as_str_name(), "REASON_")),
             exit_code: status.exit_code,
+            leftover_processes: status.leftover_processes,
             signal: status.signal,
             mem_limit: status.mem_limit_bytes,
             usage: live.unwrap_or_else(|| Usage::from(&status)),

@@ -35,8 +35,8 @@ pub struct Batch {
     /// The indices from `next_index` on that an earlier client has launched.
     taken_over: HashSet<u64>,
     live: HashMap<TaskId, Attempt>,
-    /// The relays of the tasks that have started and not ended.
-    started: HashMap<TaskId, Watcher>,
+    /// The tasks that have started and not ended: the id of each in the cluster, and its relay.
+    started: HashMap<TaskId, (TaskId, Watcher)>,
     /// The oldest ended task that is unread, and all that ended after it, with their relays. Those
     /// that wrote nothing count too, since they push it out of the history all the same.
     behind: VecDeque<Option<Watcher>>,
@@ -57,7 +57,7 @@ impl Batch {
         console: Console,
     ) -> Self {
         Self {
-            template: spec.template(),
+            template: spec.template().backpressure(true),
             relays: Relays::new(operator, console.clone(), progress.shown.clone(), spec.count > 1),
             spec,
             stem,
@@ -83,6 +83,14 @@ impl Batch {
     /// How many ended tasks have output still to be shown.
     pub fn unread(&self) -> usize {
         self.relays.count().saturating_sub(self.started.len())
+    }
+
+    /// Tells the running tasks that the run is still there. While it takes no events, any that
+    /// seems queued may be running too.
+    pub fn remind_tasks(&mut self, takes_events: bool) {
+        let started = self.started.values().map(|(id, _)| id);
+        let queued = self.live.keys().filter(|id| !takes_events && !self.started.contains_key(*id));
+        self.relays.remind(started.chain(queued).cloned().collect());
     }
 
     pub fn fill(&mut self, framework: &Framework) {
@@ -142,7 +150,7 @@ impl Batch {
         match status.state {
             TaskState::Running | TaskState::Killing if !self.started.contains_key(&id) => {
                 let watcher = self.relays.start(status.task.clone(), attempt);
-                self.started.insert(id, watcher);
+                self.started.insert(id, (status.task.clone(), watcher));
             }
             TaskState::Unreachable => {
                 self.console
@@ -170,7 +178,7 @@ impl Batch {
         let next = attempt.next(how, self.spec.retries).filter(|_| self.progress.stopped.is_none());
         let remark = self.remark(how, status, next);
 
-        let watcher = self.started.remove(id);
+        let watcher = self.started.remove(id).map(|(_, watcher)| watcher);
         let has_run =
             watcher.is_some() || status.output_bytes.is_some() || how == Outcome::Finished;
         if has_run {
@@ -217,6 +225,7 @@ impl Batch {
     ) -> Option<String> {
         let mut remark = verdict::describe(how, status);
         match (how, status.reason) {
+            (Outcome::Finished | Outcome::Failed, _) if status.leftover_processes > 0 => {}
             (Outcome::Finished, _) => return None,
             (Outcome::Killed, _) if self.progress.stopped.is_some() => return None,
             (Outcome::Dropped, _) if next.is_some() => return None,

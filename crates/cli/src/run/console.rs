@@ -5,6 +5,7 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use allot_sdk::Stream;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -19,6 +20,7 @@ const QUEUED_OUTPUT: usize = 64;
 pub struct Console {
     writes: mpsc::UnboundedSender<Message>,
     room: Arc<Semaphore>,
+    stderr_failed: Arc<AtomicBool>,
     has_bar: bool,
     quiet: bool,
 }
@@ -41,12 +43,16 @@ impl Console {
         let (writes, messages) = mpsc::unbounded_channel();
         let (failed, failure) = mpsc::channel(1);
         let has_bar = bar.is_some();
-        let writer = Writer { bar, failed: Some(failed) };
+        let stderr_failed = Arc::<AtomicBool>::default();
+        let writer = Writer { bar, failed: Some(failed), stderr_failed: stderr_failed.clone() };
         std::thread::Builder::new().name("console".into()).spawn(move || writer.run(messages))?;
-        Ok((
-            Self { writes, room: Arc::new(Semaphore::new(QUEUED_OUTPUT)), has_bar, quiet },
-            failure,
-        ))
+        let room = Arc::new(Semaphore::new(QUEUED_OUTPUT));
+        Ok((Self { writes, room, stderr_failed, has_bar, quiet }, failure))
+    }
+
+    /// Whether some of the tasks' stderr could not be written. That stops no task.
+    pub fn stderr_failed(&self) -> bool {
+        self.stderr_failed.load(Ordering::Relaxed)
     }
 
     pub async fn output(&self, stream: Stream, bytes: Vec<u8>) {
@@ -96,15 +102,18 @@ struct Writer {
     bar: Option<ProgressBar>,
     /// Gone once stdout has failed, after which its output is thrown away.
     failed: Option<mpsc::Sender<io::Error>>,
+    stderr_failed: Arc<AtomicBool>,
 }
 
 impl Writer {
     fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
         while let Some(message) = messages.blocking_recv() {
             match (message, self.bar.clone()) {
-                (Message::Write(stream, bytes, _room), None) => self.write(stream, &bytes),
-                (Message::Write(stream, bytes, _room), Some(bar)) => {
-                    bar.suspend(|| self.write(stream, &bytes));
+                (Message::Write(stream, bytes, room), None) => {
+                    self.write(stream, &bytes, room.is_some());
+                }
+                (Message::Write(stream, bytes, room), Some(bar)) => {
+                    bar.suspend(|| self.write(stream, &bytes, room.is_some()));
                 }
                 (Message::Progress { .. }, None) => {}
                 (Message::Progress { done, message }, Some(bar)) => {
@@ -120,10 +129,13 @@ impl Writer {
         }
     }
 
-    fn write(&mut self, stream: Stream, bytes: &[u8]) {
+    fn write(&mut self, stream: Stream, bytes: &[u8], is_from_task: bool) {
         match stream {
-            // There is nowhere to report a failure of stderr.
-            Stream::Stderr => _ = io::stderr().write_all(bytes),
+            Stream::Stderr => {
+                if io::stderr().write_all(bytes).is_err() && is_from_task {
+                    self.stderr_failed.store(true, Ordering::Relaxed);
+                }
+            }
             Stream::Stdout if self.failed.is_none() => {}
             Stream::Stdout => {
                 let mut stdout = io::stdout().lock();

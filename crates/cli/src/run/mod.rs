@@ -9,6 +9,7 @@ mod attempt;
 mod batch;
 mod console;
 pub mod files;
+pub mod gaps;
 mod health;
 mod lines;
 mod progress;
@@ -22,7 +23,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use allot_model::TaskStatus;
-use allot_sdk::{Framework, Operator, RefusalKind, Stream};
+use allot_sdk::{Framework, Operator, RefusalKind};
 use anyhow::{Context, anyhow};
 use tokio::time::timeout;
 
@@ -62,12 +63,6 @@ pub async fn run(args: Args, target: &TargetFlags) -> ExitCode {
 pub async fn attach(args: AttachArgs, target: &TargetFlags) -> ExitCode {
     let start = attach::take_over(target, &args);
     exit_code(async { see_through(start, args.quiet, &mut StopSignals::catch()?).await }.await)
-}
-
-/// The words for output that was gone before it could be read.
-pub fn skipped(stream: Stream, bytes: u64) -> String {
-    let stream = if stream == Stream::Stdout { "stdout" } else { "stderr" };
-    format!("skipped {bytes} bytes of {stream}, which the agent has rotated away")
 }
 
 fn exit_code(end: anyhow::Result<End>) -> ExitCode {

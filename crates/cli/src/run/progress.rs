@@ -58,6 +58,7 @@ struct Marks {
     whole: Indices,
     /// Bytes of stdout and stderr, for the other indices.
     offsets: BTreeMap<Attempt, [u64; 2]>,
+    has_gaps: bool,
 }
 
 /// Another release may read these, so a tag is never used again.
@@ -77,6 +78,8 @@ struct StoredProgress {
     shown: Vec<u64>,
     #[prost(btree_map = "uint64, uint32", tag = "7")]
     revocations: BTreeMap<u64, u32>,
+    #[prost(bool, tag = "20")]
+    has_gaps: bool,
 }
 
 #[derive(Message)]
@@ -111,6 +114,15 @@ impl Shown {
         marks.offsets.extract_if(at(0)..=at(u32::MAX), |_, _| true).for_each(drop);
     }
 
+    /// Some output will never be shown.
+    pub fn lose(&self) {
+        self.lock().has_gaps = true;
+    }
+
+    pub fn has_gaps(&self) -> bool {
+        self.lock().has_gaps
+    }
+
     pub fn whole(&self) -> Indices {
         self.lock().whole.clone()
     }
@@ -136,6 +148,7 @@ impl Progress {
     }
 
     pub fn save(&self, framework: &Framework) -> Result<(), Error> {
+        let shown = self.shown.lock().whole.to_lengths();
         let stored = StoredProgress {
             done: self.done.to_lengths(),
             failed: self.failed,
@@ -143,7 +156,8 @@ impl Progress {
             revocations: self.revocations.clone(),
             exit_code: self.exit_code.into(),
             stopped: self.stopped.map(u32::from),
-            shown: self.shown.lock().whole.to_lengths(),
+            shown,
+            has_gaps: self.shown.has_gaps(),
         };
         framework.set_note(progress_key(), stored.encode_to_vec())
     }
@@ -183,7 +197,7 @@ impl Progress {
             revocations: stored.revocations,
             exit_code: stored.exit_code.try_into().ok()?,
             stopped: stored.stopped.map(u8::try_from).transpose().ok()?,
-            shown: Shown(Arc::new(Mutex::new(Marks { whole, offsets }))),
+            shown: Shown(Arc::new(Mutex::new(Marks { whole, offsets, has_gaps: stored.has_gaps }))),
         };
         Some((spec, progress))
     }

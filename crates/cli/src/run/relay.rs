@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::attempt::Attempt;
 use super::console::Console;
+use super::gaps::{lost, lost_end};
 use super::lines::Lines;
 use super::progress::Shown;
 
@@ -22,6 +23,9 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const FIRST_READ_AFTER: Duration = Duration::from_millis(50);
 /// How long an ended task's output is waited for, while the master or the agent is away.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Calls at a time that tell tasks that the run is still there.
+const REMINDERS: usize = 8;
 
 /// What a relay needs to know of its task's end.
 #[derive(Clone)]
@@ -41,7 +45,8 @@ pub type Watcher = watch::Sender<Option<Ending>>;
 
 pub struct Relays {
     shared: Arc<Shared>,
-    running: JoinSet<bool>,
+    running: JoinSet<()>,
+    reminding: JoinSet<()>,
 }
 
 struct Shared {
@@ -57,13 +62,13 @@ impl Relays {
     pub fn new(operator: Operator, console: Console, shown: Shown, is_labelled: bool) -> Self {
         let (followers, lookers) = (Semaphore::new(FOLLOWERS), Semaphore::new(LOOKERS));
         let shared = Arc::new(Shared { operator, console, shown, is_labelled, followers, lookers });
-        Self { shared, running: JoinSet::new() }
+        Self { shared, running: JoinSet::new(), reminding: JoinSet::new() }
     }
 
     pub fn start(&mut self, task: TaskId, attempt: Attempt) -> Watcher {
         let label = self.shared.is_labelled.then(|| format!("[{}] ", attempt.index));
         let offsets = self.shared.shown.offsets(attempt);
-        let reader = self.shared.operator.output(&task, false).patience(PATIENCE);
+        let reader = self.shared.operator.output(&task, false).patience(PATIENCE).backpressure();
         let (watcher, ending) = watch::channel(None);
         let relay = Relay {
             reader: reader.starting_at(offsets[0], offsets[1]),
@@ -82,9 +87,30 @@ impl Relays {
         self.running.len()
     }
 
-    /// Waits for a relay to end, and tells whether it showed all that it should.
-    pub async fn next_done(&mut self) -> Option<bool> {
-        Some(self.running.join_next().await?.unwrap_or(false))
+    /// Waits for a relay to end.
+    pub async fn next_done(&mut self) -> Option<()> {
+        if self.running.join_next().await?.is_err() {
+            self.shared.shown.lose();
+        }
+        Some(())
+    }
+
+    /// Keeps these tasks waiting for the run, although a slow reader of the console may leave their
+    /// output unread for hours. Does nothing while the last round is still under way.
+    pub fn remind(&mut self, tasks: Vec<TaskId>) {
+        while self.reminding.try_join_next().is_some() {}
+        if !self.reminding.is_empty() {
+            return;
+        }
+        for share in tasks.chunks(tasks.len().div_ceil(REMINDERS).max(1)) {
+            let (operator, share) = (self.shared.operator.clone(), share.to_vec());
+            self.reminding.spawn(async move {
+                for task in share {
+                    // A task that has ended, or has yet to start, refuses.
+                    let _ = operator.keep_reading(&task).await;
+                }
+            });
+        }
     }
 }
 
@@ -100,7 +126,7 @@ struct Relay {
 }
 
 impl Relay {
-    async fn run(mut self, mut ending: watch::Receiver<Option<Ending>>) -> bool {
+    async fn run(mut self, mut ending: watch::Receiver<Option<Ending>>) {
         let shared = self.shared.clone();
         let mut pause = FIRST_READ_AFTER;
         while timeout(pause, ended(&mut ending)).await.is_err() {
@@ -117,13 +143,18 @@ impl Relay {
             pause = LOOK_EVERY;
         }
 
-        let Some(ending) = ending.borrow().clone() else { return true };
+        let Some(ending) = ending.borrow().clone() else { return };
         let has_more = ending.is_readable && ending.bytes != Some(self.offsets.iter().sum());
         let result = if has_more { self.show_the_rest().await } else { Ok(()) };
         shared.console.output(Stream::Stdout, self.stdout.finish()).await;
         shared.console.output(Stream::Stderr, self.stderr.finish()).await;
+        let missing = ending.bytes.unwrap_or(0).saturating_sub(self.offsets.iter().sum());
         if let Err(error) = &result {
+            shared.shown.lose();
             shared.console.warn(&format!("cannot read the output of {}: {error}", self.task));
+        } else if missing > 0 {
+            shared.shown.lose();
+            shared.console.warn(&format!("task {}: {}", self.task, lost_end(missing)));
         }
         if let Some(remark) = &ending.remark {
             shared.console.warn(remark);
@@ -132,7 +163,6 @@ impl Relay {
             let shown = shared.shown.clone();
             shared.console.then(move || shown.finish(self.attempt.index));
         }
-        result.is_ok()
     }
 
     async fn next_while_alive(
@@ -167,7 +197,8 @@ impl Relay {
         let lines = if stream == Stream::Stdout { &mut self.stdout } else { &mut self.stderr };
         if skipped > 0 {
             console.output(stream, lines.finish()).await;
-            console.warn(&format!("task {}: {}", self.task, super::skipped(stream, skipped)));
+            console.warn(&format!("task {}: {}", self.task, lost(stream, skipped)));
+            self.shared.shown.lose();
         }
         let bytes = lines.push(data);
         if !bytes.is_empty() {

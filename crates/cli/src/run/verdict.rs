@@ -28,6 +28,9 @@ pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
     if outcome == Outcome::Revoked && status.message.starts_with("revoked") {
         return format!("task {} was {}", status.task, status.message);
     }
+    if outcome == Outcome::Finished {
+        return format!("task {} {}", status.task, status.message);
+    }
     let what = match (outcome, status.reason) {
         (_, Some(Reason::DiskLimit)) => "went over its disk limit".into(),
         (_, Some(Reason::TimeLimit | Reason::Unhealthy)) => "was stopped".into(),

@@ -8,7 +8,7 @@ use allot_sdk::{Event, Framework, RefusalKind};
 use anyhow::{anyhow, bail};
 use nix::sys::signal::Signal::{self, SIGPIPE};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval, interval_at, sleep_until};
 
 use super::FAILOVER_TIMEOUT;
 use super::batch::Batch;
@@ -22,6 +22,8 @@ use crate::signals::StopSignals;
 const MOST_UNREAD: usize = 1000;
 /// How often what has been shown is noted, and so how much of it `allot attach` may show again.
 const NOTE_EVERY: Duration = Duration::from_millis(500);
+/// A task waits for the run to read its output until it has not heard from it for 30 seconds.
+const REMIND_EVERY: Duration = Duration::from_secs(8);
 /// A shorter run is over before anyone could want to attach to it.
 const SAY_NAME_AFTER: Duration = Duration::from_secs(2);
 
@@ -60,7 +62,8 @@ impl Watch<'_> {
         let mut ticks = interval(NOTE_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut signalled = false;
-        let mut shown_all = true;
+        let mut reminders = interval_at(began + REMIND_EVERY, REMIND_EVERY);
+        reminders.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut give_up_at = None;
         self.batch.fill(self.framework);
         loop {
@@ -85,8 +88,11 @@ impl Watch<'_> {
                     }
                     continue;
                 }
-                Some(complete) = self.batch.relays.next_done() => {
-                    shown_all &= complete;
+                _ = reminders.tick() => {
+                    self.batch.remind_tasks(wants_events);
+                    continue;
+                }
+                Some(()) = self.batch.relays.next_done() => {
                     self.batch.fill(self.framework);
                     continue;
                 }
@@ -119,7 +125,7 @@ impl Watch<'_> {
         }
         Ok(End::Complete(match stopped {
             Some(stop) => stop?,
-            None => self.conclude(shown_all).await,
+            None => self.conclude().await,
         }))
     }
 
@@ -158,17 +164,23 @@ impl Watch<'_> {
         Ok(())
     }
 
-    async fn conclude(&self, shown_all: bool) -> u8 {
-        let (failed, total) = (self.batch.progress.failed, self.batch.progress.done.count());
+    async fn conclude(&self) -> u8 {
+        let progress = &self.batch.progress;
+        let (failed, total) = (progress.failed, progress.done.count());
+        let is_incomplete = progress.shown.has_gaps() || self.console.stderr_failed();
+        if failed > 0 && total > 1 {
+            self.console.warn(&format!("{failed} of {total} tasks did not succeed"));
+        }
+        if is_incomplete {
+            self.console.warn("the output is incomplete: some of it was lost");
+        }
+        self.console.close().await;
         match (failed, total) {
-            (0, _) if shown_all => 0,
-            (0, _) => OWN_FAILURE,
-            (_, 1) => self.batch.progress.exit_code,
-            _ => {
-                self.console.warn(&format!("{failed} of {total} tasks did not succeed"));
-                self.console.close().await;
-                1
-            }
+            // No exit code of a task may vouch for output with a hole in it.
+            _ if is_incomplete => OWN_FAILURE,
+            (0, _) => 0,
+            (_, 1) => progress.exit_code,
+            _ => 1,
         }
     }
 }

@@ -183,8 +183,12 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ReadOutputRequest>,
     ) -> Answer<v1::ReadOutputResponse> {
-        let (caller, request) = (Caller::of(&request)?, request.into_inner());
+        let (caller, mut request) = (Caller::of(&request)?, request.into_inner());
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
+        // A token that may only look must neither hold a task up nor let it run ahead of its owner.
+        request.backpressure &= caller
+            .grant()
+            .is_none_or(|it| matches!(it.kind, TokenKind::Admin | TokenKind::Framework));
         let (relay, _room) = self.relay(move |core| sandbox_of(core, &caller, &task)).await?;
         relay.read_output(request).await.map(Response::new)
     }

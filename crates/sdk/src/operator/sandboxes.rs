@@ -13,6 +13,17 @@ impl Operator {
         OutputReader::new(self.clone(), task, follow)
     }
 
+    /// Tells a task with [backpressure](crate::Task::backpressure) that its reader is still there.
+    pub async fn keep_reading(&self, task: &TaskId) -> Result<(), Error> {
+        let request = api::ReadOutputRequest {
+            task_id: task.to_string(),
+            tail_bytes: Some(0),
+            backpressure: true,
+            ..Default::default()
+        };
+        self.read_output(request).await.map(drop)
+    }
+
     /// Reads part of a file, or of a directory's entries, in a task's sandbox. `path` is relative
     /// to the sandbox, and links are never followed. Until the answer is the `last`, ask again with
     /// `offset` raised by the bytes or entries that came.

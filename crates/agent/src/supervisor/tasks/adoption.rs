@@ -37,9 +37,10 @@ impl Tasks {
         let is_command = |(_, pid): &&(Stat, i32)| adoption.leader.is_none_or(|it| it == *pid);
         let command = members.iter().find(is_command).copied();
         let pids: Vec<_> = members.iter().map(|(_, pid)| *pid).collect();
+        let mem_limit = group.mem_limit();
         let id = task.end.id.clone();
         task.outputs = Stream::BOTH.map(|it| Output::find(&pids, it, &self.dir.output(&id, it)));
-        task.terms = adoption.terms;
+        task.set_terms(adoption.terms);
         let Some((stat, pid)) = command else { return Some(task) };
 
         let (now, age) = (Instant::now(), stat.age());
@@ -48,7 +49,7 @@ impl Tasks {
         task.process_group = Some(pid);
         task.end.set_cause(Cause::Exited);
         (task.end.adopted, task.end.started_unix_micros) = (true, Some(unix_micros));
-        task.end.mem_limit = group.mem_limit();
+        task.end.mem_limit = mem_limit;
         task.deadline = adoption.terms.time_limit().map(|limit| now + limit.saturating_sub(age));
         let key = self.insert(task);
         self.set_alarm(key, now);

@@ -1,5 +1,5 @@
-//! What a running task needs at a set time: its time limit, a look at an adopted command, and
-//! word to the agent if it does not die.
+//! What a running task needs at a set time: its time limit, a look at an adopted command, the end
+//! of its wait for a reader, and word to the agent if it does not die.
 
 use std::time::{Duration, Instant};
 
@@ -12,12 +12,13 @@ const LOOK_AT_WARDS: Duration = Duration::from_millis(500);
 impl Tasks {
     /// Does nothing for a plain task.
     pub(super) fn set_alarm(&mut self, key: Key, now: Instant) {
+        let reader = self.reader_deadline(key);
         let Some(task) = self.live.get_mut(&key) else { return };
         if let Some(old) = task.alarm {
             self.alarms.remove(&(old, key));
         }
         let look = task.ward.map(|_| now + LOOK_AT_WARDS);
-        task.alarm = look.into_iter().chain(task.deadline).min();
+        task.alarm = look.into_iter().chain(task.deadline).chain(reader).min();
         self.alarms.extend(task.alarm.map(|at| (at, key)));
     }
 
@@ -39,6 +40,9 @@ impl Tasks {
             }
             if task.deadline.take_if(|deadline| *deadline <= now).is_some() {
                 self.terminate(key, Cause::TimeLimit);
+            }
+            if self.reader_deadline(key).is_some_and(|deadline| deadline <= now) {
+                self.forget_reader(key);
             }
             self.set_alarm(key, now);
         }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::{Tasks, Ward};
 use crate::cgroups::{Group, Layout};
 use crate::process;
+use crate::supervisor::leftovers::Wait;
 use crate::supervisor::output::Output;
 use crate::supervisor::spool::Spool;
 use crate::supervisor::task::Task;
@@ -47,6 +48,9 @@ struct Packed {
     deadline_millis: Option<u64>,
     #[prost(uint64, optional, tag = "9")]
     kill_millis: Option<u64>,
+    /// What is left of the wait for the processes that its command left.
+    #[prost(uint64, optional, tag = "10")]
+    wait_millis: Option<u64>,
 }
 
 #[derive(prost::Message)]
@@ -55,6 +59,8 @@ struct PackedOutput {
     pipe: Option<i32>,
     #[prost(message, required, tag = "2")]
     spool: Spool,
+    #[prost(uint64, optional, tag = "3")]
+    read: Option<u64>,
 }
 
 impl Tasks {
@@ -65,9 +71,10 @@ impl Tasks {
         }
         let now = Instant::now();
         let from_now = |at: Instant| at.saturating_duration_since(now).as_millis() as u64;
-        let output = |Output { pipe, spool }: &Output| PackedOutput {
+        let output = |Output { pipe, spool, read, paused_until: _ }: &Output| PackedOutput {
             pipe: pipe.as_ref().map(AsRawFd::as_raw_fd),
             spool: spool.clone(),
+            read: *read,
         };
         let live = self.live.values().map(|task| Packed {
             end: task.end.clone(),
@@ -79,6 +86,7 @@ impl Tasks {
             outputs: task.outputs.iter().map(output).collect(),
             deadline_millis: task.deadline.map(from_now),
             kill_millis: task.kill_at.map(from_now),
+            wait_millis: task.wait.map(|wait| wait.left.as_millis() as u64),
         });
         let table = Table {
             live: live.collect(),
@@ -99,15 +107,17 @@ impl Tasks {
         for packed in table.live {
             let group = packed.cgroups.map(|it| Group::of(self.remember(it), &packed.end.id));
             let mut task = Task::new(String::new(), Cause::Exited, group);
-            for (output, PackedOutput { pipe, spool }) in
+            for (output, PackedOutput { pipe, spool, read }) in
                 task.outputs.iter_mut().zip(packed.outputs)
             {
-                *output = Output { pipe: pipe.map(process::inherit).transpose()?, spool };
+                let pipe = pipe.map(process::inherit).transpose()?;
+                *output = Output { pipe, spool, read, paused_until: None };
             }
             (task.end, task.terms, task.ward) = (packed.end, packed.terms, packed.ward);
             (task.leader, task.process_group) = (packed.leader, packed.process_group);
             task.deadline = packed.deadline_millis.map(at);
             task.kill_at = packed.kill_millis.map(at);
+            task.wait = packed.wait_millis.map(|left| Wait::new(Duration::from_millis(left), now));
             let is_leaving = task.kill_at.is_some() || !task.runs();
             let key = self.insert(task);
             self.by_leader.extend(packed.leader.map(|pid| (pid, key)));
@@ -123,5 +133,6 @@ impl Tasks {
     pub fn agent_stayed(&mut self, layout: Option<Layout>) {
         self.layout = layout.map(|layout| self.remember(layout));
         self.notices = Some(Vec::new());
+        self.set_reachable(true);
     }
 }

@@ -68,13 +68,15 @@ impl Batch {
             let has_run = bytes.is_some() || how == Outcome::Finished;
             let is_readable = has_run && how != Outcome::Lost;
             let has_failed = is_last && how != Outcome::Finished;
-            let remark = has_failed.then(|| verdict::describe(how, &status));
+            let is_notable = has_failed || status.leftover_processes > 0;
+            let remark = is_notable.then(|| verdict::describe(how, &status));
             let watcher = self.relays.start(status.task, attempt);
             watcher.send_replace(Some(Ending { bytes, is_readable, remark, is_last }));
             self.behind.push_back(Some(watcher));
         }
         let missing = self.progress.done.count().saturating_sub(whole.count() + found);
         if missing > 0 {
+            self.progress.shown.lose();
             self.console.warn(&format!("the output of {missing} ended tasks is no longer kept"));
         }
     }

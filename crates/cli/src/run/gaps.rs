@@ -1,0 +1,17 @@
+//! The words for output that is missing, in `allot run` and `allot logs`.
+
+use allot_sdk::Stream;
+
+/// A gap in a stream.
+pub fn lost(stream: Stream, bytes: u64) -> String {
+    let stream = if stream == Stream::Stdout { "stdout" } else { "stderr" };
+    format!(
+        "skipped {bytes} bytes of {stream}, which are lost: the agent has rotated them away, or its \
+         disk was full"
+    )
+}
+
+/// Output that ends before all that the task wrote.
+pub fn lost_end(bytes: u64) -> String {
+    format!("the last {bytes} bytes of output are lost: the agent's disk could not store them")
+}
