@@ -123,5 +123,7 @@ fn memory_in_use_leaves_out_the_page_cache() {
     assert!(usage.mem_bytes.unwrap() < 10 * MIB, "{usage:?}");
     assert!(usage.mem_peak_bytes.unwrap() < 40 * MIB, "{usage:?}");
     rig.open_gate();
-    assert_eq!(rig.end_of("t").exit_code, Some(0));
+    let end = rig.end_of("t");
+    // The buffer of `dd`.
+    assert!((20 * MIB..40 * MIB).contains(&end.mem_peak.unwrap()), "{end:?}");
 }

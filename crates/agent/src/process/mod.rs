@@ -59,13 +59,19 @@ pub(crate) enum Exit {
     Signal(i32),
 }
 
-/// Collects one child that has ended, with the microseconds of CPU that it and the children that it
-/// waited for have used. The wrapper in nix loses those that a real-time signal ended.
-pub(crate) fn reap() -> Option<(i32, Exit, u64)> {
+/// What a process and the children that it waited for have used.
+pub(crate) struct Used {
+    pub cpu_micros: u64,
+    /// The highest resident set of any one of them.
+    pub resident_bytes: u64,
+}
+
+/// Collects one child that has ended. The wrapper in nix loses those that a real-time signal ended.
+pub(crate) fn reap() -> Option<(i32, Exit, Used)> {
     wait(-1, libc::WNOHANG)
 }
 
-fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, u64)> {
+fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, Used)> {
     // SAFETY: the structure holds only integers.
     let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
     let pid = loop {
@@ -81,7 +87,8 @@ fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, u64)> {
         false => Exit::Code(libc::WEXITSTATUS(status)),
     };
     let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
-    Some((pid, exit, micros(usage.ru_utime) + micros(usage.ru_stime)))
+    let cpu_micros = micros(usage.ru_utime) + micros(usage.ru_stime);
+    Some((pid, exit, Used { cpu_micros, resident_bytes: usage.ru_maxrss as u64 * 1024 }))
 }
 
 /// The Unix time of a date and an hour, minute and second in this process's time zone.

@@ -29,6 +29,8 @@ pub(super) struct Task {
     pub end: End,
     /// The command's own process, until it is reaped.
     pub leader: Option<i32>,
+    /// The highest resident set among the command and its children, once it is reaped.
+    pub largest_process: Option<u64>,
     /// Until the program is reached, or is not.
     pub attempt: Option<Box<Attempt>>,
     pub outputs: [Output; 2],
@@ -62,6 +64,7 @@ impl Task {
         Self {
             end: End { id, cause: cause.into(), ..End::default() },
             leader: None,
+            largest_process: None,
             attempt: None,
             outputs: Default::default(),
             group,
@@ -248,7 +251,12 @@ impl Task {
         }
         let usage = group.usage();
         self.end.oom_kills = self.end.oom_kills.max(usage.oom_kills);
-        self.end.mem_peak = self.end.mem_peak.max(usage.mem_peak);
+        // Where the kernel has killed for memory, it had already dropped the caches.
+        let peak = match self.largest_process.filter(|_| self.end.oom_kills == 0) {
+            Some(largest) => usage.mem_peak.map(|peak| group.mem_peak(peak, || largest)),
+            None => usage.mem_peak,
+        };
+        self.end.mem_peak = self.end.mem_peak.max(peak);
         self.end.cpu_micros = self.end.cpu_micros.max(group.cpu());
         if self.terms.cpu_cap {
             self.end.throttled_micros = self.end.throttled_micros.max(group.throttled());

@@ -260,7 +260,7 @@ impl Tasks {
     pub fn reap(&mut self) {
         let now = Instant::now();
         let mut orphans = false;
-        while let Some((pid, exit, cpu_micros)) = process::reap() {
+        while let Some((pid, exit, used)) = process::reap() {
             let Some(key) = self.by_leader.remove(&pid) else {
                 orphans = true;
                 continue;
@@ -268,7 +268,8 @@ impl Tasks {
             self.read_report(key);
             let Some(task) = self.live.get_mut(&key) else { continue };
             task.leader = None;
-            task.end.cpu_micros = task.end.cpu_micros.max(Some(cpu_micros));
+            task.end.cpu_micros = task.end.cpu_micros.max(Some(used.cpu_micros));
+            task.largest_process = Some(used.resident_bytes);
             match exit {
                 _ if task.end.started_unix_micros.is_none() => {}
                 Exit::Code(code) => task.end.exit_code = Some(code),
