@@ -79,16 +79,22 @@ pub(crate) struct Account {
     pub idle_reserved: Quantities,
     /// The part of `reserved` that is this very role's.
     pub own_reserved: Quantities,
+    pub own_idle_reserved: Quantities,
 
     /// Its guarantee, or the sum of what its children are promised if that is more.
     pub promised: Quantities,
     pub children_promised: Quantities,
-    /// What must be kept free for it: the rest of its guarantee, or of its children's.
+    /// What must be kept free for it, beyond its reservations: the rest of its guarantee, or of its
+    /// children's.
     pub unmet: Quantities,
     pub children_unmet: Quantities,
-    /// What could not be revoked for anybody else: its guarantee, or more if it holds that firmly.
+    /// What nobody else could have, even by revocation: its guarantee, or its reservations and its
+    /// work that is not revocable if those come to more.
     pub pledged: Quantities,
     pub children_pledged: Quantities,
+    /// The part of `held` that is not revocable.
+    pub unrevocable: Quantities,
+    children_unrevocable: Quantities,
 }
 
 fn greater(a: &Quantities, b: &Quantities) -> Quantities {
@@ -140,19 +146,44 @@ impl Account {
         stake
     }
 
+    pub fn due_unrevocable(&self) -> Quantities {
+        match self.level {
+            Level::Member if self.firm => self.held.clone(),
+            _ => self.children_unrevocable.clone(),
+        }
+    }
+
+    /// What is tied up whether or not it has a guarantee.
+    pub fn tied_up(&self) -> Quantities {
+        let mut tied_up = self.due_unrevocable();
+        tied_up += &self.idle_reserved;
+        tied_up
+    }
+
+    /// A reservation is part of the guarantee, and does not come on top of it.
     pub fn due_pledged(&self) -> Quantities {
         match self.level {
             Level::Member if self.firm => self.held.clone(),
-            _ if self.settings.guarantee.is_empty() => self.children_pledged.clone(),
-            _ => greater(&self.settings.guarantee, &self.children_pledged),
+            _ if self.settings.guarantee.is_empty() && self.reserved.is_empty() => {
+                self.children_pledged.clone()
+            }
+            _ => greater(
+                &greater(&self.settings.guarantee, &self.children_pledged),
+                &greater(&self.reserved, &self.tied_up()),
+            ),
         }
+    }
+
+    /// What its sub-roles' guarantees lack, and its own idle reservations do not cover.
+    pub fn children_uncovered(&self) -> Quantities {
+        self.children_unmet.beyond(&self.own_idle_reserved)
     }
 
     pub fn due_unmet(&self) -> Quantities {
         if self.settings.guarantee.is_empty() {
-            return self.children_unmet.clone();
+            return self.children_uncovered();
         }
-        greater(&self.settings.guarantee.beyond(&self.consumed()), &self.children_unmet)
+        greater(&self.settings.guarantee.beyond(&self.consumed()), &self.children_uncovered())
     }
 }
 
@@ -257,7 +288,18 @@ impl Accounts {
     pub fn count_reservation(&mut self, role: AccountKey, amounts: &Quantities, added: bool) {
         let change = |sum: &mut Quantities| if added { *sum += amounts } else { *sum -= amounts };
         change(&mut self.rows[role].own_reserved);
+        self.rows[role].has_promises = true;
         self.post(role, |account| change(&mut account.reserved));
+    }
+
+    /// The idle part of one of the role's reservations has changed.
+    pub fn recount_idle(&mut self, role: AccountKey, old: &Quantities, new: &Quantities) {
+        let change = |sum: &mut Quantities| {
+            *sum -= old;
+            *sum += new;
+        };
+        change(&mut self.rows[role].own_idle_reserved);
+        self.post(role, |account| change(&mut account.idle_reserved));
     }
 
     pub fn configure(&mut self, role: AccountKey, settings: RoleSettings) {
@@ -342,9 +384,16 @@ impl Accounts {
         let parent = account.parent?;
         if account.has_promises {
             let (unmet, pledged) = (account.due_unmet(), account.due_pledged());
-            // What is unmet is pledged too.
+            let unrevocable = account.due_unrevocable();
+            // What is unmet or not revocable is pledged too.
             account.has_promises = account.firm || !pledged.is_empty();
             self.carry_up(key, pledged, |it| &mut it.pledged, |it| &mut it.children_pledged);
+            self.carry_up(
+                key,
+                unrevocable,
+                |it| &mut it.unrevocable,
+                |it| &mut it.children_unrevocable,
+            );
             self.carry_up(key, unmet, |it| &mut it.unmet, |it| &mut it.children_unmet);
             self.rows[parent].has_promises = true;
         }

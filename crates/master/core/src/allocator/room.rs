@@ -28,8 +28,8 @@ impl Room<'_> {
         // An idle reservation is charged already, so taking it costs nothing more.
         let within =
             self.own.iter().filter(|(role, _)| self.core.accounts.is_within(*role, bound.account));
-        let most = within.fold(bound.room, |most, (_, idle)| most.saturating_add(idle.get(name)));
-        let most = most.saturating_sub(bound.debt);
+        let idle = within.fold(0, |sum: u64, (_, idle)| sum.saturating_add(idle.get(name)));
+        let most = bound.room.saturating_add(idle.min(bound.reserved)).saturating_sub(bound.debt);
         let whole = piece.resources.amounts().get(name);
         let charged = whole.saturating_sub(piece.waived.get(name));
         // Overhead that no quota is charged for still uses up what is held back for others.

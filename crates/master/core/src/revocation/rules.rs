@@ -147,7 +147,7 @@ impl<'a> Court<'a> {
             let account = &self.core.accounts[key];
             let mut taken = self.charged(key, &Losses::new());
             taken += &account.offered();
-            taken += &account.children_unmet;
+            taken += &account.children_uncovered();
             named += &account.settings.guarantee;
             claim += &account.settings.guarantee.beyond(&taken);
         }

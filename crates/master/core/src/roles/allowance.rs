@@ -12,6 +12,9 @@ pub(crate) struct Bound {
     pub resource: ResourceName,
     /// How much more may be taken, beyond what is reserved within the account.
     pub room: u64,
+    /// The most that idle reservations add to `room`. A parent's may be needed to cover the
+    /// guarantees of its other sub-roles.
+    pub reserved: u64,
     /// What `room` could come to if every task ended.
     pub most: u64,
     /// The part of `room` that is the member's own by guarantee.
@@ -55,22 +58,28 @@ impl Core {
         if !self.accounts[member].firm {
             return Vec::new();
         }
-        let (mut claim, mut right) = (Quantities::default(), Quantities::default());
+        // What the member can take without raising a pledge: in all, and outside its reservations.
+        let (mut whole_claim, mut claim) = (Quantities::default(), Quantities::default());
+        let mut right = Quantities::default();
         for account in self
             .accounts
             .chain(member)
             .map(|key| &self.accounts[key])
             .filter(|it| it.level == Level::Role)
         {
-            claim += &account.pledged.beyond(&account.children_pledged);
+            let unassigned = account.pledged.beyond(&account.children_pledged);
+            whole_claim += &unassigned;
+            claim += &unassigned;
+            claim = claim.least(&account.pledged.beyond(&account.tied_up()));
             right += &account.promised.beyond(&account.children_promised);
         }
-        let surplus = self.totals.total.beyond(&root.idle_reserved).beyond(&root.children_pledged);
+        let surplus = self.totals.total.beyond(&root.children_pledged);
         let most = self.totals.total.beyond(&root.children_promised);
         let bound = |(name, _): (&ResourceName, u64)| Bound {
             account: self.accounts.root,
             resource: name.clone(),
             room: claim.get(name).saturating_add(surplus.get(name)),
+            reserved: whole_claim.get(name) - claim.get(name),
             most: right.get(name).saturating_add(most.get(name)),
             claim: claim.get(name),
             debt: 0,
@@ -96,14 +105,23 @@ impl Core {
         // The guarantees from the member up that it may draw on: what is unmet, and all of them.
         let (mut claim, mut right) = (Quantities::default(), Quantities::default());
         let mut usable = Quantities::default();
+        // The idle reservations from the member up, and the part that covers others' guarantees.
+        let (mut idle, mut covering) = (Quantities::default(), Quantities::default());
         for key in self.accounts.chain(member) {
             let account = &self.accounts[key];
             usable += &account.own_reserved;
+            let uncovered = account.children_uncovered();
+            if !account.own_idle_reserved.is_empty() {
+                idle += &account.own_idle_reserved;
+                covering +=
+                    &account.children_unmet.beyond(&claim).least(&account.own_idle_reserved);
+                claim = claim.least(&uncovered);
+            }
             let mut bound = |resource: &ResourceName, available: u64, whole: u64, debt: u64| {
                 let beyond_others = |amount: u64, promised: &Quantities, own: &Quantities| {
                     own.get(resource).saturating_add(amount.saturating_sub(promised.get(resource)))
                 };
-                let room = beyond_others(available, &account.children_unmet, &claim).min(available);
+                let room = beyond_others(available, &uncovered, &claim).min(available);
                 // What others hold of their own reservations goes back to those.
                 let foreign = account.reserved.get(resource) - usable.get(resource);
                 let returning = account.consumed().get(resource).saturating_sub(foreign);
@@ -114,6 +132,10 @@ impl Core {
                     resource: resource.clone(),
                     claim: claim.get(resource),
                     room,
+                    reserved: match covering.get(resource) {
+                        0 => u64::MAX,
+                        covering => idle.get(resource) - covering,
+                    },
                     most: most.min(room.saturating_add(returning)),
                 });
             };
@@ -129,7 +151,9 @@ impl Core {
             if account.parent.is_none() && self.revoker.mode == RevocationMode::On {
                 bounds.extend(self.unlent_bounds(member));
             } else if account.parent.is_none() {
-                for (resource, _) in self.owed().iter() {
+                let mut owed = covering.clone();
+                owed += self.owed();
+                for (resource, _) in owed.iter() {
                     // The agents see to it that nobody takes more than there is.
                     let least = |amount: u64, own: &Quantities| amount.max(own.get(resource));
                     let (spare, total) =
@@ -137,7 +161,7 @@ impl Core {
                     bound(resource, least(spare, &claim), least(total, &right), 0);
                 }
             } else if !account.settings.guarantee.is_empty() {
-                claim += &account.unmet.beyond(&account.children_unmet);
+                claim += &account.unmet.beyond(&uncovered);
                 right += &account.promised.beyond(&account.children_promised);
             }
         }

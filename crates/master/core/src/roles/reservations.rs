@@ -182,7 +182,7 @@ impl Core {
 
     pub(crate) fn lift_reservations(&mut self, agent: AgentKey) {
         for reserved in std::mem::take(&mut self.agents.rows[agent].reserved) {
-            self.accounts.post(reserved.role, |account| account.idle_reserved -= &reserved.idle);
+            self.accounts.recount_idle(reserved.role, &reserved.idle, &Quantities::default());
             self.wake_throttled(reserved.role);
             self.accounts.pins(reserved.role).0.remove(&agent);
             self.accounts.count_reservation(reserved.role, reserved.resources.amounts(), false);
@@ -243,10 +243,7 @@ impl Core {
         for (reserved, idle) in row.reserved.iter_mut().zip(idle) {
             spare = spare.beyond(&idle);
             if reserved.idle != idle {
-                self.accounts.post(reserved.role, |account| {
-                    account.idle_reserved -= &reserved.idle;
-                    account.idle_reserved += &idle;
-                });
+                self.accounts.recount_idle(reserved.role, &reserved.idle, &idle);
                 reserved.idle = idle;
             }
         }

@@ -132,7 +132,7 @@ impl Core {
             && !self.accounts[root].children_unmet.fits_within(&self.totals.spare);
         let is_over_limit = |&above: &AccountKey| {
             let mut due = self.accounts[above].consumed();
-            due += &self.accounts[above].children_unmet;
+            due += &self.accounts[above].children_uncovered();
             self.accounts[above].settings.limit.exceeded_by(&due).is_some()
         };
         let over_limit = self.accounts.chain(key).filter(is_over_limit).last();
