@@ -151,6 +151,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         enforces: cgroups.as_ref().map(Layout::enforces).unwrap_or_default(),
         version: env!("CARGO_PKG_VERSION").into(),
         mesos_address,
+        task_users: users.reported(),
     };
     info!(
         "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",

@@ -1,8 +1,9 @@
 //! The users that tasks may run as, looked up once: a slow directory service must not stall a launch.
 
+use std::collections::BTreeSet;
 use std::ffi::CString;
 
-use allot_model::Invalid;
+use allot_model::{Invalid, limits};
 use nix::unistd::{self, geteuid};
 
 use crate::supervisor::wire::Credentials;
@@ -37,6 +38,7 @@ impl Users {
                 "--task-users is empty; name a user for tasks, such as nobody",
             ));
         }
+        Invalid::unless_within("task users", names.len(), limits::AGENT_USERS)?;
         Ok(Self {
             permitted: names.iter().map(|name| look_up(name)).collect::<Result<_, _>>()?,
             remedy: "choose one of those, or add the user to the agent's --task-users",
@@ -45,6 +47,11 @@ impl Users {
 
     pub fn iter(&self) -> impl Iterator<Item = &User> {
         self.permitted.iter()
+    }
+
+    /// For the master, which places no other user's tasks here.
+    pub fn reported(&self) -> BTreeSet<String> {
+        self.iter().map(|user| user.name.clone()).collect()
     }
 
     /// Whether every task runs as the agent's own user.

@@ -212,11 +212,8 @@ impl<'a> Driver<'a> {
     async fn hear(&mut self, owner: Owner, event: Result<Event, Error>) -> Result<(), Error> {
         self.turns += 1;
         let news = match event {
-            Ok(
-                Event::TaskUpdated { id, status, .. }
-                | Event::HealthChanged { id, status, .. }
-                | Event::TaskEnded { id, status, .. },
-            ) => {
+            Ok(Event::TaskEnded { id, status, avoid, .. }) => News::Ended(id, status, avoid),
+            Ok(Event::TaskUpdated { id, status, .. } | Event::HealthChanged { id, status, .. }) => {
                 let place =
                     match status.state == TaskState::Running && self.machine.lacks_place(&id) {
                         true => self.places.of(&status.task).await?,

@@ -11,6 +11,11 @@ fn amounts(message: &Option<api::Resources>) -> Quantities {
     resources.map(|it| it.amounts().clone()).unwrap_or_default()
 }
 
+/// An agent that lists no users may permit any.
+fn permits(agent: &api::AgentInfo, user: &String) -> bool {
+    agent.task_users.is_empty() || agent.task_users.contains(user)
+}
+
 /// Fills in the plan's `room` and `obstacle`.
 pub async fn estimate(
     operator: &Operator,
@@ -28,7 +33,15 @@ pub async fn estimate(
         });
     let room = if is_bound { placed.min(counted.tasks + job.places.len() as u64) } else { placed };
     plan.room = Some(room);
-    if room < plan.needed {
+    if let Some(user) = &job.spec.task.command.user
+        && !agents.is_empty()
+        && !agents.iter().filter_map(|it| it.info.as_ref()).any(|it| permits(it, user))
+    {
+        plan.obstacle = format!(
+            "no agent permits user {user:?}; choose another user, or add this one to an agent's \
+             --task-users"
+        );
+    } else if room < plan.needed {
         let cause = counted.causes.first().map(|it| format!("{}; {}", it.detail, it.remedy));
         plan.obstacle = constraint
             .filter(|_| room == placed)
@@ -76,6 +89,16 @@ fn place(
         };
         if let Some((most, why)) = most.filter(|&(most, _)| most < fitting) {
             (fitting, obstacle) = (most, Some(why.into()));
+        }
+        if let Some(user) = spec.task.command.user.as_ref().filter(|user| !permits(info, user)) {
+            if fitting != 0 {
+                obstacle = Some(format!(
+                    "user {user:?} is not permitted where there is room, such as on {}; choose \
+                     another user, or add this one to an agent's --task-users",
+                    info.hostname
+                ));
+            }
+            continue;
         }
         let value = |name: &str| {
             if name == "hostname" { Some(&info.hostname) } else { info.attributes.get(name) }

@@ -269,6 +269,8 @@ impl Spec {
         let task = task.role(self.role.clone()).priority(self.message.priority).requeue(false);
         // An instance of a service has no progress to lose.
         let task = task.checkpoints(self.task.checkpoints || self.service().is_some());
+        // It has no retries to spend either, and is down while it waits.
+        let task = task.wait_for_other_agents(self.service().is_none());
         self.constraints.iter().cloned().fold(task, Task::constraint)
     }
 

@@ -4,6 +4,7 @@
 
 #![allow(missing_docs)]
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,6 +32,8 @@ pub struct AgentInfo {
     pub version: String,
     /// Where it serves the Mesos API, if it does.
     pub mesos_address: Option<std::net::SocketAddr>,
+    /// The users that it runs tasks as. Empty if it does not say.
+    pub task_users: BTreeSet<String>,
 }
 
 /// How an agent holds a task's processes together.
@@ -134,6 +137,12 @@ pub struct Origin {
 }
 
 impl AgentInfo {
+    /// Whether it may run a task as this user. `None` stands for its default.
+    #[inline]
+    pub fn permits(&self, user: Option<&str>) -> bool {
+        user.is_none_or(|user| self.task_users.is_empty() || self.task_users.contains(user))
+    }
+
     /// The value of an attribute, `hostname` included.
     pub fn attribute(&self, name: &str) -> Option<&str> {
         if name == "hostname" { Some(self.hostname.as_str()) } else { self.attributes.get(name) }

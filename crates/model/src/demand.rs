@@ -1,6 +1,6 @@
 //! What a framework says that it still wants to launch.
 
-use crate::{Constraint, DemandKey, Enforcement, Invalid, Resources, RoleName, limits};
+use crate::{AgentId, Constraint, DemandKey, Enforcement, Invalid, Resources, RoleName, limits};
 
 /// A number of tasks of one shape, still to be launched. No demand, no offers.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +24,18 @@ pub struct Demand {
     /// Whether the tasks are for the framework's executors. Only agents that run one are then
     /// offered, and with no room for overhead.
     pub in_executors: bool,
+    /// Only agents that run tasks as this user are offered. `None` stands for the token's first
+    /// task user, or else for each agent's default.
+    pub user: Option<String>,
+    /// Up to 16 agents on which the tasks have failed, the latest first. These are offered only if
+    /// no other has room.
+    pub avoid: Vec<AgentId>,
+    /// Whether to likewise avoid the agents, devices and ports on which tasks under this key keep
+    /// failing.
+    pub avoid_failing: bool,
+    /// Whether to rather wait for a busy agent than take an avoided one: for 20 seconds, and in the
+    /// case of a failing one for as long as tasks under this key do well elsewhere.
+    pub wait_for_other_agents: bool,
 }
 
 impl Demand {
@@ -39,6 +51,10 @@ impl Demand {
             requires,
             constraints,
             in_executors: false,
+            user: None,
+            avoid: Vec::new(),
+            avoid_failing: false,
+            wait_for_other_agents: false,
         }
     }
 
@@ -53,6 +69,9 @@ impl Demand {
             )));
         }
         Invalid::unless_within("constraints", self.constraints.len(), limits::CONSTRAINTS)?;
+        Invalid::unless_within("agents to avoid", self.avoid.len(), limits::AVOIDED_AGENTS)?;
+        let user = self.user.as_deref().unwrap_or_default();
+        Invalid::unless_within("bytes in a user's name", user.len(), limits::NAME_BYTES)?;
         // A withdrawal needs only its key.
         if self.count == 0 { Ok(()) } else { self.shape.check_request() }
     }

@@ -40,6 +40,10 @@ pub const TASKS_PER_AGENT: usize = 10_000;
 pub const WIRE_BYTES: usize = 16 * 1024 * 1024;
 /// Constraints on one demand.
 pub const CONSTRAINTS: usize = 16;
+/// Agents that one demand or task names to avoid.
+pub const AVOIDED_AGENTS: usize = 16;
+/// Task users that one agent reports.
+pub const AGENT_USERS: usize = 10_000;
 /// Values in one constraint's set.
 pub const CONSTRAINT_VALUES: usize = 256;
 /// Reservations on one agent.

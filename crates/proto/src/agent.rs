@@ -57,6 +57,7 @@ impl From<AgentInfo> for v1::AgentInfo {
             enforces: Some(info.enforces.into()),
             version: info.version,
             mesos_address: fields::text_or_empty(info.mesos_address),
+            task_users: info.task_users.into_iter().collect(),
             overhead: write_overhead(info.overhead),
             reservations: (info.reservations.into_iter())
                 .map(|(role, resources)| (role.to_string(), resources.into()))
@@ -85,7 +86,14 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
             let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);
             return Err(Invalid::value("version", &version, why));
         }
+        Invalid::unless_within("task users", message.task_users.len(), limits::AGENT_USERS)?;
+        let is_bad = |it: &&String| it.len() > limits::NAME_BYTES || it.contains(char::is_control);
+        if let Some(user) = message.task_users.iter().find(is_bad) {
+            let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);
+            return Err(Invalid::value("task user", user, why));
+        }
         Ok(Self {
+            task_users: message.task_users.into_iter().collect(),
             id: message.id.parse()?,
             hostname: message.hostname.parse()?,
             resources,

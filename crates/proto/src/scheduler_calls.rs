@@ -193,6 +193,10 @@ impl From<Demand> for v1::Demand {
             requires: Some(demand.requires.into()),
             constraints: write_all(demand.constraints),
             in_executors: demand.in_executors,
+            user: demand.user.unwrap_or_default(),
+            avoid: demand.avoid.iter().map(ToString::to_string).collect(),
+            avoid_failing: demand.avoid_failing,
+            wait_for_other_agents: demand.wait_for_other_agents,
         }
     }
 }
@@ -210,6 +214,11 @@ impl TryFrom<v1::Demand> for Demand {
         let count = message.constraints.len();
         Invalid::unless_within("constraints on one demand", count, limits::CONSTRAINTS)?;
         demand.constraints = read_all(message.constraints)?;
+        demand.user = Some(message.user).filter(|user| !user.is_empty());
+        Invalid::unless_within("agents to avoid", message.avoid.len(), limits::AVOIDED_AGENTS)?;
+        demand.avoid = message.avoid.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
+        demand.avoid_failing = message.avoid_failing;
+        demand.wait_for_other_agents = message.wait_for_other_agents;
         Ok(demand)
     }
 }

@@ -84,6 +84,7 @@ fn agent() -> AgentInfo {
         version: "1".into(),
         overhead: read("cpus:0.25;mem:1"),
         mesos_address: None,
+        task_users: Default::default(),
     }
 }
 

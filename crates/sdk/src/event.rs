@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use allot_model::{DemandKey, OfferId, Outcome, Reason, RevocationId, TaskId, TaskStatus};
+use allot_model::{AgentId, DemandKey, OfferId, Outcome, Reason, RevocationId, TaskId, TaskStatus};
 
 use crate::{Offer, Task};
 
@@ -41,6 +41,9 @@ pub enum Event {
         outcome: Outcome,
         /// The exit code, the reason and the like.
         status: TaskStatus,
+        /// For [`Task::avoid`], should it be run again: its agent, unless it was killed or revoked
+        /// there, and then those that it avoided itself.
+        avoid: Vec<AgentId>,
     },
     /// Resources for a [declared](crate::Framework::declare) demand, or an
     /// [open offer](crate::FrameworkBuilder::open_offers).

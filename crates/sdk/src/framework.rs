@@ -89,8 +89,9 @@ impl Framework {
     /// times before saying so. If it is revoked, it is [queued again](Task::requeue), any number
     /// of times. Submitting an id that is among [`tasks`](Self::tasks) does nothing.
     ///
-    /// Tasks with the same needs start in the order submitted. The queue is in this process's
-    /// memory; past 1,000,000 unfinished tasks, new ones end as dropped at once. The master is
+    /// Tasks with the same needs stay away from an agent on which they keep failing. They start in
+    /// the order submitted, but for those that [avoid](Task::avoid) the agent. The queue is in this
+    /// process's memory; past 1,000,000 unfinished tasks, new ones end as dropped at once. The master is
     /// shown 500 kinds of task at a time: the 250 with the highest priority, then age, and the
     /// others in turns of a second.
     pub fn submit(&self, task: Task) -> TaskId {

@@ -1,6 +1,7 @@
 //! What the allocator knows of a task, and the demand key that stands for it.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
 use allot_model::scheduler::Offer;
 use allot_model::{Constraint, DemandKey, Enforcement, Invalid, Resources, RoleName, Rule, limits};
@@ -19,6 +20,9 @@ pub(crate) struct Needs {
     pub(crate) constraints: Vec<Constraint>,
     pub(crate) group: Option<String>,
     pub(crate) in_executors: bool,
+    pub(crate) user: Option<Arc<str>>,
+    /// Whether it would rather run where it has failed than wait. No part of the key.
+    pub(crate) never_waits: bool,
 }
 
 impl Needs {
@@ -80,6 +84,12 @@ impl Needs {
         if self.in_executors {
             text.push_str("\nin executors");
         }
+        // Tasks that a constraint counts are counted together, whatever their users.
+        if let Some(user) = &self.user
+            && !self.constraints.iter().any(Constraint::counts_tasks)
+        {
+            let _ = write!(text, "\nuser {user}");
+        }
         let group = self.group.as_ref().map(|group| format!("{group}.")).unwrap_or_default();
         let key = format!("{KEY_PREFIX}{group}{:032x}", fnv1a(text.as_bytes()));
         key.parse().expect("a checked group and a number make a valid key")
@@ -115,7 +125,9 @@ mod tests {
         let task = under(&["max 1 per hostname", "rack in (a,b)", "spread over rack"])
             .resources("cpus:0.5;mem:1GiB;ports:[80];gpus:{0}".parse().unwrap())
             .require("mem".parse().unwrap());
-        assert_eq!(key(task.group("web")), "submit.web.544dd35b226a9d077d56e912888d6c22");
+        for task in [task.clone(), task.user("www")] {
+            assert_eq!(key(task.group("web")), "submit.web.544dd35b226a9d077d56e912888d6c22");
+        }
     }
 
     #[test]
@@ -133,6 +145,7 @@ mod tests {
             plain().group("web"),
             plain().group("db"),
             plain().priority(1),
+            plain().user("alice"),
             plain().role("eng".parse().unwrap()),
             plain().require("mem".parse().unwrap()),
             plain().resources("ports:1".parse().unwrap()),

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use allot_model::units::MIB;
 use allot_model::{
-    Command, Constraint, DemandKey, Enforcement, File, HealthCheck, ResourceName, Resources,
-    RoleName, TaskId, TaskSpec,
+    AgentId, Command, Constraint, DemandKey, Enforcement, File, HealthCheck, ResourceName,
+    Resources, RoleName, TaskId, TaskSpec, limits,
 };
 
 use crate::executors::Runner;
@@ -33,6 +33,18 @@ pub struct Task {
     name: String,
     /// Set while `common` was shared. These win over its variables.
     env: Vec<(String, String)>,
+    pub(crate) avoid: Vec<AgentId>,
+}
+
+/// The first few, each once.
+pub(crate) fn distinct_agents(agents: impl IntoIterator<Item = AgentId>) -> Vec<AgentId> {
+    let mut distinct = Vec::new();
+    for agent in agents {
+        if distinct.len() < limits::AVOIDED_AGENTS && !distinct.contains(&agent) {
+            distinct.push(agent);
+        }
+    }
+    distinct
 }
 
 #[derive(Clone, Debug)]
@@ -77,7 +89,13 @@ impl Task {
             health: None,
             files: Vec::new(),
         };
-        Self { common: Arc::new(common), id: None, name: String::new(), env: Vec::new() }
+        Self {
+            common: Arc::new(common),
+            id: None,
+            name: String::new(),
+            env: Vec::new(),
+            avoid: Vec::new(),
+        }
     }
 
     /// A task like `spec`, but for its id, its name and who runs it.
@@ -85,6 +103,7 @@ impl Task {
     pub fn like(spec: &TaskSpec) -> Self {
         let TaskSpec { command, resources, labels, health, files, .. } = spec.clone();
         let task = Self::command([""; 0]).change(|common| {
+            common.needs.user = command.user.as_deref().map(Into::into);
             (common.command, common.labels, common.health, common.files) =
                 (command, labels, health, files);
             (common.grace, common.time_limit) = (spec.grace, spec.time_limit);
@@ -136,9 +155,29 @@ impl Task {
         self.change(|common| common.command.cwd = Some(directory.into()))
     }
 
-    /// Runs as this user, whom the agent must permit. The default is the agent's first.
+    /// Runs as this user. A submitted task waits for an agent that permits it. The default is the
+    /// token's first task user, or else the agent's.
     pub fn user(self, user: impl Into<String>) -> Self {
-        self.change(|common| common.command.user = Some(user.into()))
+        let user = user.into();
+        self.change(|common| {
+            common.needs.user = Some(user.as_str().into());
+            common.command.user = Some(user);
+        })
+    }
+
+    /// Makes a submitted task prefer other agents than these, of which the first 16 count. For a
+    /// retry, pass the `avoid` of [`Event::TaskEnded`](crate::Event::TaskEnded). Like
+    /// [`id`](Self::id), this copies nothing.
+    pub fn avoid(mut self, agents: impl IntoIterator<Item = AgentId>) -> Self {
+        self.avoid = distinct_agents(agents);
+        self
+    }
+
+    /// Whether a submitted task rather waits for a busy agent than goes where it, or its kind, has
+    /// failed. By default it does. Turn this off for a service, which must be back at once. Tasks
+    /// of one kind that wait together follow the first.
+    pub fn wait_for_other_agents(self, waits: bool) -> Self {
+        self.change(|common| common.needs.never_waits = !waits)
     }
 
     /// Sets the time between SIGTERM and SIGKILL. The default is 30 seconds.

@@ -38,6 +38,7 @@ mod overhead;
 mod partitions;
 mod pause;
 mod recovery;
+mod retries;
 mod revocation;
 mod rig;
 mod roles;

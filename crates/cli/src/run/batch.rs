@@ -4,7 +4,7 @@ mod resume;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use allot_model::{Outcome, Reason, TaskId, TaskState, TaskStatus};
+use allot_model::{AgentId, Outcome, Reason, TaskId, TaskState, TaskStatus};
 use allot_sdk::{Error, Framework, Operator, Task};
 
 use super::attempt::Attempt;
@@ -105,7 +105,7 @@ impl Batch {
             }
             self.next_index = index + 1;
             if !self.taken_over.remove(&index) {
-                self.submit(framework, self.progress.due(index));
+                self.submit(framework, self.progress.due(index), Vec::new());
             }
         }
         self.console.progress(
@@ -120,13 +120,13 @@ impl Batch {
         self.live.len() < WINDOW && queued + self.behind.len() < BACKLOG
     }
 
-    fn submit(&mut self, framework: &Framework, attempt: Attempt) {
+    fn submit(&mut self, framework: &Framework, attempt: Attempt, avoid: Vec<AgentId>) {
         let (id, index) = (attempt.id(&self.stem), attempt.index);
         let mut task = self.template.clone().id(id).env("ALLOT_TASK_INDEX", index.to_string());
         if let Some(name) = self.spec.name() {
             task = task.name(format!("{name}.{index}"));
         }
-        self.live.insert(framework.submit(task), attempt);
+        self.live.insert(framework.submit(task.avoid(avoid)), attempt);
     }
 
     /// Kills every task, the last first, so that none starts in the room that another leaves.
@@ -172,7 +172,14 @@ impl Batch {
         }
     }
 
-    pub fn ended(&mut self, framework: &Framework, id: &TaskId, how: Outcome, status: &TaskStatus) {
+    pub fn ended(
+        &mut self,
+        framework: &Framework,
+        id: &TaskId,
+        how: Outcome,
+        status: &TaskStatus,
+        avoid: Vec<AgentId>,
+    ) {
         let Some(attempt) = self.live.remove(id) else { return };
         self.unhealthy.remove(id);
         let next = attempt.next(how, self.spec.retries).filter(|_| self.progress.stopped.is_none());
@@ -213,7 +220,7 @@ impl Batch {
         // Before the next event is asked for, which acknowledges this one.
         self.keep(framework, Progress::save);
         if let Some(next) = next {
-            self.submit(framework, next);
+            self.submit(framework, next, avoid);
         }
     }
 

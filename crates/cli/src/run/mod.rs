@@ -44,6 +44,9 @@ const FAILOVER_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long each step of tidying up may take, when the run must not wait.
 const HASTE: Duration = Duration::from_secs(1);
 
+/// The exit code of a command that cannot be run, as in a shell.
+const CANNOT_EXECUTE: u8 = 126;
+
 /// A run that has its connections, whether it is new or taken over.
 struct Start {
     operator: Operator,
@@ -79,6 +82,10 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
         return see_through(connect(&target.resolve()?, args, spec), args.quiet, &mut signals)
             .await;
     }
+    if let Err(error) = check_own_user(spec.task.command.user.as_deref()) {
+        let _ = failure::report(&error, CANNOT_EXECUTE);
+        return Ok(End::Complete(CANNOT_EXECUTE));
+    }
     let mut signals = signals.and_hangup()?;
     let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
     let target = Target::open(&cluster.masters());
@@ -93,6 +100,19 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
         let _ = signals.unless_repeated(cluster.shutdown()).await;
     }
     end
+}
+
+/// A task of another user would wait for an agent that permits it, and none can join `--local`.
+fn check_own_user(user: Option<&str>) -> anyhow::Result<()> {
+    let Some(user) = user else { return Ok(()) };
+    let uid = nix::unistd::geteuid();
+    let own = nix::unistd::User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |it| it.name);
+    anyhow::ensure!(
+        user == own,
+        "user {user:?} is not permitted: tasks run as {own}, since --local and dev never change \
+         the user; leave out --user, or use a cluster"
+    );
+    Ok(())
 }
 
 async fn see_through(

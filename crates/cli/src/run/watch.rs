@@ -147,8 +147,8 @@ impl Watch<'_> {
                 self.batch.forget(&id);
                 bail!("{}", status.message);
             }
-            Event::TaskEnded { id, outcome, status, .. } => {
-                self.batch.ended(self.framework, &id, outcome, &status);
+            Event::TaskEnded { id, outcome, status, avoid, .. } => {
+                self.batch.ended(self.framework, &id, outcome, &status, avoid);
             }
             Event::Disconnected { message, .. } => {
                 *give_up_at = Some(Instant::now() + FAILOVER_TIMEOUT);

@@ -77,11 +77,13 @@ pub struct Update {
     pub failures: u64,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Setback {
     /// In a row.
     pub failures: u32,
     pub retry_at: Time,
+    /// Where it has failed, the latest first.
+    pub avoid: Vec<AgentId>,
 }
 
 #[derive(Clone)]
@@ -241,9 +243,6 @@ impl Job {
     }
 
     pub fn on_status(&mut self, now: Time, id: &TaskId, status: &TaskStatus, place: Option<Place>) {
-        if status.state.is_ended() {
-            return self.on_end(now, id, status);
-        }
         let Some(generation) = self.tasks.get(id).map(|it| it.generation) else { return };
         let revision = self.revisions.values().find(|it| Some(it.generation) == generation);
         let is_checked =
@@ -261,7 +260,7 @@ impl Job {
         task.well_since = is_well.then(|| task.well_since.unwrap_or(now));
     }
 
-    fn on_end(&mut self, now: Time, id: &TaskId, status: &TaskStatus) {
+    pub fn on_end(&mut self, now: Time, id: &TaskId, status: &TaskStatus, avoid: Vec<AgentId>) {
         let (Some(task), Some(outcome)) = (self.tasks.remove(id), status.state.outcome()) else {
             return;
         };
@@ -281,15 +280,19 @@ impl Job {
         match (is_blameless, TaskName::parse(id)) {
             (false, _) if is_service => self.on_instance_end(now, &task, outcome),
             (false, Some(name)) => self.on_index_end(now, &name, outcome, status.reason),
-            _ => {}
+            _ => return,
+        }
+        let run = if is_service { 0 } else { task.series };
+        if let Some(setback) = self.setbacks.get_mut(&(run, task.index)) {
+            setback.avoid = avoid;
         }
     }
 
     /// Counts a failure, and has the next try wait.
     pub fn set_back(&mut self, now: Time, key: (u64, u64)) {
         let failures = self.setbacks.get(&key).map_or(0, |it| it.failures).saturating_add(1);
-        self.setbacks
-            .insert(key, Setback { failures, retry_at: now + self.spec().backoff(failures) });
+        let retry_at = now + self.spec().backoff(failures);
+        self.setbacks.insert(key, Setback { failures, retry_at, avoid: Vec::new() });
     }
 
     pub fn wake_at(&mut self, at: Time) {
@@ -331,6 +334,8 @@ impl Job {
         let task = task.env("ALLOT_TASK_INDEX", index.to_string());
         let task =
             run.into_iter().fold(task, |task, run| task.env("ALLOT_JOB_RUN", run.to_string()));
+        let setback = self.setbacks.get(&(run.unwrap_or(0), index));
+        let task = task.avoid(setback.into_iter().flat_map(|it| it.avoid.clone()));
         turn.effects.push(Effect::Submit(id.clone(), spec.role.clone(), task));
         let name = TaskName { job: &self.name, index, series, tag: &tag, revision };
         self.tasks.insert(id, Live::new(turn.now, &name, Some(*generation)));

@@ -59,6 +59,8 @@ pub type Effects = Vec<(Owner, Effect)>;
 pub enum News {
     /// With its place, if the task has started and that is known.
     Task(TaskId, TaskStatus, Option<Place>),
+    /// With the agents that another attempt should avoid.
+    Ended(TaskId, TaskStatus, Vec<AgentId>),
     /// A task that came with the framework. Its status is still to come.
     Inherited(TaskId, Option<Place>),
     /// With no tasks, it is called off.
@@ -152,7 +154,7 @@ impl Machine {
 
     pub fn hear(&mut self, now: Time, owner: &Owner, news: News) -> Effects {
         let id = match &news {
-            News::Task(id, ..) | News::Inherited(id, _) => id.clone(),
+            News::Task(id, ..) | News::Ended(id, ..) | News::Inherited(id, _) => id.clone(),
             News::Revocation { id, tasks, protected, is_drain } => {
                 return self.on_revocation(owner, id, tasks, protected, *is_drain);
             }
@@ -162,7 +164,7 @@ impl Machine {
             name.as_ref().and_then(|it| self.jobs.get_mut(it.job)).filter(|it| it.owner == *owner);
         let Some((job, name)) = job.zip(name) else {
             match news {
-                News::Task(_, status, _) if status.state.is_ended() => self.strays.remove(&id),
+                News::Ended(..) => self.strays.remove(&id),
                 News::Inherited(..) => self.strays.insert(id, owner.clone()),
                 _ => None,
             };
@@ -171,6 +173,7 @@ impl Machine {
         self.stale.insert(job.name.clone());
         match news {
             News::Task(_, status, place) => job.on_status(now, &id, &status, place),
+            News::Ended(_, status, avoid) => job.on_end(now, &id, &status, avoid),
             News::Inherited(_, place) => job.inherit(now, id.clone(), &name, place),
             News::Revocation { .. } => {}
         }

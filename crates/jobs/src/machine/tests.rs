@@ -143,7 +143,11 @@ impl World {
     fn report(&mut self, id: &TaskId, state: TaskState, reason: Option<Reason>) {
         let mut status = TaskStatus::new(id.clone(), 1, state, self.now);
         status.reason = reason;
-        self.hear(News::Task(id.clone(), status, place()));
+        if status.state.is_ended() {
+            self.hear(News::Ended(id.clone(), status, Vec::new()));
+        } else {
+            self.hear(News::Task(id.clone(), status, place()));
+        }
     }
 
     fn start(&mut self, id: &TaskId) {

@@ -110,26 +110,35 @@ impl Core {
         framework: FrameworkKey,
         task: &mut TaskSpec,
     ) -> Result<(), Verdict> {
-        let row = &self.frameworks.rows[framework];
-        if let Some(grant) = row.grant.as_ref().filter(|it| it.kind != TokenKind::Admin) {
-            match &task.command.user {
-                None if task.executor().is_none() => {
-                    task.command.user = grant.task_users.first().cloned()
-                }
-                Some(user) if !grant.task_users.contains(user) => {
-                    let own = match &grant.task_users[..] {
-                        [] => "name no user".into(),
-                        users => format!("it may use {}", listed(users)),
-                    };
-                    let principal = &grant.principal;
-                    return Err(Verdict::Invalid(format!(
-                        "the token of {principal} may not run tasks as {user:?}; {own}"
-                    )));
-                }
-                _ => {}
-            }
+        if task.executor().is_none() || task.command.user.is_some() {
+            self.check_user(framework, &mut task.command.user).map_err(Verdict::Invalid)?;
         }
         self.task_limit_reached(framework).map_or(Ok(()), |why| Err(Verdict::Dropped(why)))
+    }
+
+    /// Checks that the framework's token allows the user, and fills in its default if there is none.
+    pub(crate) fn check_user(
+        &self,
+        framework: FrameworkKey,
+        user: &mut Option<String>,
+    ) -> Result<(), String> {
+        let grant = self.frameworks.rows[framework].grant.as_ref();
+        let Some(grant) = grant.filter(|it| it.kind != TokenKind::Admin) else { return Ok(()) };
+        match user {
+            None => *user = grant.task_users.first().cloned(),
+            Some(user) if !grant.task_users.contains(user) => {
+                let own = match &grant.task_users[..] {
+                    [] => "name no user".into(),
+                    users => format!("it may use {}", listed(users)),
+                };
+                let principal = &grant.principal;
+                return Err(format!(
+                    "the token of {principal} may not run tasks as {user:?}; {own}"
+                ));
+            }
+            Some(_) => {}
+        }
+        Ok(())
     }
 
     /// A task from before the cluster had credentials goes with its framework.

@@ -244,6 +244,7 @@ impl Core {
             }
             Timer::Revocation(_) => {}
             Timer::Drain(agent) => self.on_drain_timer(agent),
+            Timer::Avoidance(want) => self.review_avoidance(want),
             Timer::Resend => self.resend_updates(),
         }
     }

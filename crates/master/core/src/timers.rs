@@ -38,6 +38,8 @@ pub(crate) enum Timer {
     Revocation(AgentKey),
     /// The drain's start or deadline has come.
     Drain(AgentKey),
+    /// What the want avoids may have changed.
+    Avoidance(WantKey),
 }
 
 impl Timer {
@@ -59,6 +61,7 @@ impl Timer {
             Self::Look => (11, 0),
             Self::Revocation(agent) => (12, pair(0, agent.row())),
             Self::Drain(agent) => (13, pair(0, agent.row())),
+            Self::Avoidance(want) => (14, pair(0, want.row())),
         }
     }
 

@@ -273,6 +273,7 @@ pub enum CauseKind {
     SetAside,
     Maintenance,
     Unenforced,
+    User,
     Constraint,
     NoExecutor,
     TooSmall,
@@ -284,6 +285,7 @@ pub enum CauseKind {
     Earmarked,
     Offered,
     Filter,
+    Avoided,
     Limit,
     Guarantee,
 }

@@ -148,6 +148,7 @@ fn among_many_agents_the_one_in_trouble_keeps_its_name() {
             enforces: Default::default(),
             version: String::new(),
             mesos_address: None,
+            task_users: Default::default(),
         }),
         state: if number == 999 { AgentState::Unreachable } else { AgentState::Connected },
         capacity: Default::default(),

@@ -197,6 +197,8 @@ fn cause(cause: Cause) -> v1::Cause {
     let kind = match cause.kind {
         CauseKind::Disconnected => Kind::Disconnected,
         CauseKind::Unenforced => Kind::Unenforced,
+        CauseKind::User => Kind::User,
+        CauseKind::Avoided => Kind::Avoided,
         CauseKind::Constraint => Kind::Constraint,
         CauseKind::TooSmall => Kind::TooSmall,
         CauseKind::Full => Kind::Full,

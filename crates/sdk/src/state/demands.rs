@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::mem;
 
-use allot_model::scheduler::Call;
+use allot_model::scheduler::{Call, Offer};
 use allot_model::{Demand, DemandKey, Invalid, RoleName, limits};
 
 use super::State;
@@ -82,8 +82,11 @@ impl Demands {
     }
 
     /// What the master should hold under `key`.
-    fn current(&self, key: DemandKey) -> Demand {
-        self.declared.get(&key).map_or_else(|| self.queues.demand(key), |it| it.demand.clone())
+    fn current(&mut self, key: DemandKey) -> Demand {
+        match self.declared.get(&key) {
+            Some(declared) => declared.demand.clone(),
+            None => self.queues.demand(key),
+        }
     }
 }
 
@@ -149,6 +152,16 @@ impl State {
         }
         let kinds = mem::take(&mut self.demands.queues.new);
         self.return_unseen_offers_for(&kinds);
+    }
+
+    /// Tells the master at once if the offer's kinds now have another user, or avoid other agents.
+    pub(super) fn state_new_terms(&mut self, offer: &Offer) {
+        for (key, _) in &offer.slots {
+            if self.demands.queues.has_new_terms(key) {
+                let demand = self.demands.queues.demand(key.clone());
+                self.call(Call::Declare(demand));
+            }
+        }
     }
 
     pub(super) fn demand_refused(&mut self, key: DemandKey, message: String) {

@@ -38,22 +38,26 @@ impl State {
         if self.goodbye.is_some() {
             return false;
         }
+        // If the offer was made on outdated terms, the master rescinds it and drops the launches.
+        self.state_new_terms(offer);
         let mut batch = Batch::default();
         let mut left = offer.resources.clone();
         // Named ports and devices go first, or a task that takes any might be given them.
         let mut slots: Vec<_> = offer.slots.iter().collect();
         slots.sort_by_key(|(key, _)| {
-            self.demands.queues.first(key).map(|first| first.2.named().is_empty())
+            self.demands.queues.needs(key).map(|(_, needs)| needs.resources.named().is_empty())
         });
         for (key, count) in slots {
+            let Some(queue) = self.demands.queues.tasks(key) else { continue };
+            let mut cursor = queue.cursor(&offer.agent);
             let mut room = *count;
             while room > 0
                 && !batch.is_full()
-                && let Some((number, id, _)) = self.demands.queues.first(key)
                 && let Some((_, needs)) = self.demands.queues.needs(key)
                 && let Some(picked) = left.pick(&needs.taken_from(offer))
+                && let Some(queue) = self.demands.queues.tasks(key)
+                && let Some((number, id)) = queue.next_for(&offer.agent, &mut cursor)
             {
-                let id = id.clone();
                 self.demands.queues.take(key, number);
                 let tracked = self.tasks.get_mut(&id).expect("a queued task is in the table");
                 let Origin::Submitted { task, .. } = &tracked.origin else {
@@ -77,7 +81,10 @@ impl State {
                 room -= 1;
             }
         }
-        self.send_accept(offer, batch)
+        let has_launched = self.send_accept(offer, batch);
+        // What is left over must not be offered again for the tasks that avoid this agent.
+        self.state_new_terms(offer);
+        has_launched
     }
 
     /// The program's launch. `first` is the offer as it was handed over.

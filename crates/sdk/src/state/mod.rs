@@ -9,6 +9,7 @@ mod launches;
 mod notes;
 mod offers;
 mod open;
+mod queue;
 mod queues;
 mod tasks;
 #[cfg(test)]

@@ -8,6 +8,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use allot_model::{Demand, DemandKey, Resources, RoleName, TaskId, limits};
 
+use super::queue::Queue;
+use crate::Task;
 use crate::needs::Needs;
 
 /// The program's own demands get the other half of what the master allows.
@@ -20,7 +22,7 @@ type Rank = (Reverse<i32>, u64);
 pub(super) struct Queues {
     first_role: RoleName,
     /// None is empty.
-    queues: HashMap<DemandKey, Queue>,
+    queues: HashMap<DemandKey, Kind>,
     /// Tasks come in runs of one kind, which need their key made only once.
     last_kind: Option<(Needs, DemandKey)>,
     made: u64,
@@ -35,12 +37,11 @@ pub(super) struct Queues {
     pub(super) new: BTreeSet<DemandKey>,
 }
 
-struct Queue {
+struct Kind {
     needs: Needs,
     rank: Rank,
     parked_in: Option<u64>,
-    /// By the number that each got when it was submitted.
-    tasks: BTreeMap<u64, TaskId>,
+    tasks: Queue,
 }
 
 impl Queues {
@@ -53,16 +54,17 @@ impl Queues {
         self.last_kind.get_or_insert_with(|| (needs.clone(), needs.key(&self.first_role))).1.clone()
     }
 
-    pub(super) fn enqueue(&mut self, needs: &Needs, number: u64, id: TaskId) {
+    pub(super) fn enqueue(&mut self, task: &Task, number: u64, id: TaskId) {
+        let needs = &task.common.needs;
         let key = self.key(needs);
         let queue = self.queues.entry(key.clone()).or_insert_with(|| {
             self.made += 1;
             let rank = (Reverse(needs.priority), self.made);
             self.ranked.insert(rank, key.clone());
             self.parked.insert((self.turn, rank));
-            Queue { needs: needs.clone(), rank, parked_in: Some(self.turn), tasks: BTreeMap::new() }
+            Kind { needs: needs.clone(), rank, parked_in: Some(self.turn), tasks: Queue::default() }
         });
-        queue.tasks.insert(number, id);
+        queue.tasks.insert(number, id, task);
         if queue.parked_in.is_none() {
             self.changed.insert(key);
         }
@@ -76,18 +78,20 @@ impl Queues {
         self.changed.insert(key);
     }
 
-    /// The number and id of the first in one queue, and what it needs.
-    pub(super) fn first(&self, key: &DemandKey) -> Option<(u64, &TaskId, &Resources)> {
-        let queue = self.queues.get(key)?;
-        let (&number, id) = queue.tasks.first_key_value()?;
-        Some((number, id, &queue.needs.resources))
+    pub(super) fn tasks(&mut self, key: &DemandKey) -> Option<&mut Queue> {
+        Some(&mut self.queues.get_mut(key)?.tasks)
+    }
+
+    /// Whether the master has the kind's demand, and with a user or a list of agents that is outdated.
+    pub(super) fn has_new_terms(&self, key: &DemandKey) -> bool {
+        self.queues.get(key).is_some_and(|it| it.parked_in.is_none() && it.tasks.has_new_terms())
     }
 
     /// Takes a task out of its queue, to launch it.
     pub(super) fn take(&mut self, key: &DemandKey, number: u64) {
         let Some(queue) = self.queues.get_mut(key) else { return };
-        queue.tasks.remove(&number);
-        if queue.tasks.is_empty() {
+        queue.tasks.remove(number);
+        if queue.tasks.len() == 0 {
             self.remove(key);
         }
     }
@@ -106,7 +110,7 @@ impl Queues {
             self.changed.insert(key.clone());
         }
         self.fill();
-        Some(queue.tasks.into_values().collect())
+        Some(queue.tasks.into_ids())
     }
 
     pub(super) fn has_parked(&self) -> bool {
@@ -157,8 +161,8 @@ impl Queues {
     }
 
     /// What the master should hold under `key`.
-    pub(super) fn demand(&self, key: DemandKey) -> Demand {
-        let Some(Queue { needs, tasks, parked_in: None, .. }) = self.queues.get(&key) else {
+    pub(super) fn demand(&mut self, key: DemandKey) -> Demand {
+        let Some(Kind { needs, tasks, parked_in: None, .. }) = self.queues.get_mut(&key) else {
             return Demand::new(key, Resources::default(), 0);
         };
         let mut demand = Demand::new(key, needs.resources.clone(), tasks.len() as u64);
@@ -167,6 +171,11 @@ impl Queues {
         demand.in_executors = needs.in_executors;
         demand.requires = needs.requires;
         demand.constraints.clone_from(&needs.constraints);
+        let terms = tasks.state_terms();
+        demand.user = terms.user.as_deref().map(Into::into);
+        demand.avoid = terms.avoid;
+        demand.avoid_failing = true;
+        demand.wait_for_other_agents = !needs.never_waits;
         demand
     }
 }

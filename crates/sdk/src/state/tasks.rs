@@ -72,6 +72,17 @@ impl Tracked {
         }
     }
 
+    /// The agents that the attempt after this one should avoid.
+    pub(super) fn agents_to_avoid(&self, outcome: Outcome) -> Vec<AgentId> {
+        let earlier = match &self.origin {
+            Origin::Submitted { task, .. } | Origin::Placed { task, .. } => &task.avoid[..],
+            Origin::Settled => &[],
+        };
+        let was_ended = matches!(outcome, Outcome::Revoked | Outcome::Killed);
+        let own = self.agent.iter().filter(|_| !was_ended);
+        crate::task::distinct_agents(own.chain(earlier).cloned())
+    }
+
     pub(super) fn reference(&self) -> TaskRef {
         TaskRef { task: self.attempt.clone(), agent: self.agent.clone() }
     }
@@ -135,7 +146,6 @@ impl State {
             return id;
         }
         let checked = self.check_task(&id, &task).and(super::executors::check_submitted(&task));
-        let common = task.common.clone();
         let origin = Origin::Submitted { task, number };
         self.tasks.insert(id.clone(), Tracked::new(id.clone(), origin, Stage::Queued));
         if let Err(why) = checked {
@@ -143,8 +153,8 @@ impl State {
         } else if let Err(why) = Invalid::unless_within("tasks", self.tasks.len(), MOST_TASKS) {
             let status = local_status(id.clone(), TaskState::Ended(Outcome::Dropped));
             self.end(id.clone(), status.with_message(why.to_string()));
-        } else {
-            self.demands.queues.enqueue(&common.needs, number, id.clone());
+        } else if let Origin::Submitted { task, .. } = &self.tasks[&id].origin {
+            self.demands.queues.enqueue(task, number, id.clone());
         }
         id
     }
@@ -246,7 +256,7 @@ impl State {
             }
             Origin::Submitted { task, number } => {
                 tracked.stage = Stage::Queued;
-                self.demands.queues.enqueue(&task.common.needs, *number, id);
+                self.demands.queues.enqueue(task, *number, id);
             }
             Origin::Placed { .. } | Origin::Settled => {
                 tracked.stage = Stage::Over;
@@ -266,7 +276,7 @@ impl State {
         }
         Some(if tracked.doomed {
             let status = killed_before_launch(id.clone());
-            Event::TaskEnded { id, outcome: Outcome::Killed, status }
+            Event::TaskEnded { id, outcome: Outcome::Killed, status, avoid: task.avoid }
         } else {
             Event::LaunchDropped { id, task, message }
         })

@@ -50,6 +50,10 @@ impl State {
             && let Some(attempt) = attempt_id(&id, rerun.saturating_add(1))
         {
             tracked.drops += u32::from(is_dropped);
+            let avoid = tracked.agents_to_avoid(Outcome::Dropped);
+            if is_dropped && let Origin::Submitted { task, .. } = &mut tracked.origin {
+                task.avoid = avoid;
+            }
             tracked.attempt = attempt;
             (tracked.seen, tracked.told) = (None, (None, None));
             self.drop_launch(id, status.message);
@@ -67,8 +71,9 @@ impl State {
         let Some(outcome) = status.state.outcome() else {
             return self.hand_over_live_status(id, status);
         };
-        self.tasks.remove(&id);
-        Event::TaskEnded { id, outcome, status }
+        let tracked = self.tasks.remove(&id);
+        let avoid = tracked.map(|it| it.agents_to_avoid(outcome)).unwrap_or_default();
+        Event::TaskEnded { id, outcome, status, avoid }
     }
 
     fn hand_over_live_status(&mut self, id: TaskId, status: TaskStatus) -> Event {

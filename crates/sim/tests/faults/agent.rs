@@ -79,6 +79,7 @@ impl Agent {
             enforces: Default::default(),
             version: String::new(),
             mesos_address: None,
+            task_users: Default::default(),
         };
         stage.after(0..500, Step::Agent(index, Alarm::Start));
         let (ledger, stored, retired, running, exited) = Default::default();

@@ -97,6 +97,7 @@ impl Cluster {
             enforces: Default::default(),
             version: String::new(),
             mesos_address: None,
+            task_users: Default::default(),
         };
         self.agents.push(info.clone());
         self.send(registration(index, info, vec![]));

@@ -139,6 +139,7 @@ impl Core {
         agent.is_open()
             && agent.last_until(want.framework).is_none()
             && self.suits(want, agent).is_ok()
+            && want.excluded_parts(agent).is_none()
             && self.needs(want, agent).resources.fits_within(&self.capacity_for(want.member, agent))
             && self.slots_past_filters(want, agent) == 1
     }
@@ -270,8 +271,9 @@ impl Core {
             self.drop_earmark(agent);
             self.plain_earmarks(key).into_iter().for_each(|other| self.drop_earmark(other));
             let allowance = self.allowance(member);
-            if let Some(spot) =
-                Search::new(self, &self.wants.rows[key], &allowance, false).spot(agent)
+            if let Some(spot) = Search::new(self, &self.wants.rows[key], &allowance, false)
+                .even_if_avoided()
+                .spot(agent)
             {
                 self.serve(key, spot, since);
                 if let Some(&number) = self.agents.rows[agent].offers.get(&member) {

@@ -26,6 +26,10 @@ pub(crate) struct Fit {
 pub(crate) enum Miss {
     /// The agent does not enforce a limit that is required.
     Unenforced,
+    /// The agent does not run tasks as the demand's user.
+    User,
+    /// The demand's tasks have failed on the agent, or on the devices that are free there.
+    Avoided,
     /// The demand's constraint with this index.
     Constraint(usize),
     /// The agent has as many tasks as it may.
@@ -44,9 +48,11 @@ pub(crate) enum Miss {
 impl Core {
     /// The checks that do not depend on what is free.
     #[inline]
-    pub(super) fn suits(&self, want: &Want, agent: &Agent) -> Result<(), Miss> {
+    pub(crate) fn suits(&self, want: &Want, agent: &Agent) -> Result<(), Miss> {
         if !want.demand.requires.missing_from(agent.info.enforces).is_empty() {
             Err(Miss::Unenforced)
+        } else if !agent.info.permits(want.demand.user.as_deref()) {
+            Err(Miss::User)
         } else if let Some(index) = want.siting.broken(&agent.address, 1) {
             Err(Miss::Constraint(index))
         } else if want.demand.in_executors && !agent.executors.contains_key(&want.framework) {
@@ -59,6 +65,8 @@ impl Core {
             Err(Miss::BelowOverhead)
         } else if task_room(agent) == 0 {
             Err(Miss::Full)
+        } else if want.excludes(agent) {
+            Err(Miss::Avoided)
         } else {
             Ok(())
         }
@@ -73,6 +81,7 @@ impl Core {
         allowance: &Allowance,
     ) -> Option<bool> {
         let is_plain = !want.open
+            && want.avoidance.is_none()
             && allowance.0.is_empty()
             && self.settings.protections.whole_offers
             && agent.ripe.is_empty()
@@ -135,6 +144,9 @@ impl Core {
         let mut request = self.needs(want, agent);
         if !request.resources.fits_within(&room.pool) {
             return Err(Miss::NoRoom);
+        }
+        if want.excluded_parts(agent).is_some_and(|it| !shape.fits_within(&room.pool.without(it))) {
+            return Err(Miss::Avoided);
         }
         if slots > 1 {
             let times = |one: &Quantities| one.map(|_, amount| amount.saturating_mul(slots));

@@ -279,6 +279,8 @@ impl Core {
             }
             spot
         };
+        let search = search.even_if_avoided();
+        let spot = spot.or_else(|| search.among_avoided());
         if spot.is_none() {
             if search.fits_where_last.get() {
                 *round.last_resort.entry(key).or_default() |= is_new;
@@ -313,6 +315,7 @@ impl Core {
             });
         }
         self.grant(want, agent, &piece, spot.fit.slots, held_since);
+        self.note_served(want, agent, &piece.resources);
         self.drop_needless_earmarks(want);
         if spot.fit.slots == 0 && !self.agents.rows[agent].free.is_empty() {
             // A quota may have cut the open offer, which then grows when that loosens.

@@ -158,6 +158,8 @@ impl Core {
         }
         let row = &self.agents.rows[agent];
         let pool = self.room(member, row, None).pool;
+        let pool =
+            self.wants.rows[want].preferred_pool(row, &pool, request).map_or(pool, Cow::Owned);
         // Its own reserved ports and devices first, which leaves the others for everybody.
         let mut picked = Resources::default();
         for reserved in row.reserved.iter().filter(|it| self.accounts.is_within(member, it.role)) {

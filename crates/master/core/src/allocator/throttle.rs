@@ -95,7 +95,10 @@ impl Core {
         let allowance = self.allowance(member);
         self.prepare_search(key, Scope::All);
         let search = Search::new(self, &self.wants.rows[key], &allowance, false);
-        let found = (excess == 0).then(|| search.among(Scope::All, &[], &mut Shortlist::default()));
+        let found = (excess == 0).then(|| {
+            let spot = search.among(Scope::All, &[], &mut Shortlist::default());
+            spot.or_else(|| search.even_if_avoided().among_avoided())
+        });
         lifted.iter().for_each(|&claim| self.lift(claim, false));
         let spot = found.flatten()?;
         for claim in lifted {

@@ -16,6 +16,7 @@ use allot_model::{
 
 use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
+use crate::wants::History;
 use crate::{Core, Message, SessionId};
 
 pub(crate) struct Framework {
@@ -30,6 +31,8 @@ pub(crate) struct Framework {
     /// Its account in each role that it has or in which it has tasks.
     pub members: SmallMap<RoleName, AccountKey>,
     pub demands: SmallMap<DemandKey, WantKey>,
+    /// Where its tasks have failed, by the key that they were launched under.
+    pub failures: BTreeMap<DemandKey, History>,
     /// The members that take open offers.
     pub open: BTreeMap<AccountKey, WantKey>,
     /// What each member's last task needed.
@@ -78,6 +81,7 @@ impl Frameworks {
             welcomed: false,
             members: SmallMap::default(),
             demands: SmallMap::default(),
+            failures: BTreeMap::new(),
             open: BTreeMap::new(),
             last_shapes: SmallMap::default(),
             offers: BTreeSet::new(),

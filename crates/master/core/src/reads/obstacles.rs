@@ -75,13 +75,17 @@ impl Core {
             Err(Miss::NoExecutor) => plain(CauseKind::NoExecutor, true, 0),
             Err(Miss::BelowOverhead) => plain(CauseKind::Overhead, true, 0),
             Err(Miss::Unenforced) => plain(CauseKind::Unenforced, true, 0),
+            Err(Miss::User) => plain(CauseKind::User, true, 0),
+            Err(Miss::Avoided) if want.demand.shape.fits_within(&agent.free) => {
+                plain(CauseKind::Avoided, false, 0)
+            }
             Err(Miss::Constraint(index)) => {
                 plain(CauseKind::Constraint, !want.demand.constraints[index].counts_tasks(), index)
             }
             Err(Miss::Full) => plain(CauseKind::Full, false, 0),
             Err(Miss::Filtered) => plain(CauseKind::Filter, false, 0),
             Err(Miss::Quota(index)) => self.quota_obstacle(want, allowance, index),
-            Err(Miss::NoRoom) => {
+            Err(Miss::NoRoom | Miss::Avoided) => {
                 let (kind, is_lasting, short) = self.lack_of_room(want, agent);
                 let (resource, amount) = short.unzip();
                 (Obstacle { is_lasting, kind, resource, index: 0 }, amount.unwrap_or(0))
@@ -208,6 +212,29 @@ impl Core {
                 ),
                 "run an agent with cgroups, or do not require them".into(),
             ),
+            CauseKind::User => {
+                let users = &agent.info.task_users;
+                let some: Vec<_> = users.iter().take(5).map(String::as_str).collect();
+                let more = if users.len() > some.len() { " and others" } else { "" };
+                (
+                    format!(
+                        "user {:?} is not permitted: {host} runs tasks as {}{more}",
+                        want.demand.user.as_deref().unwrap_or_default(),
+                        some.join(", ")
+                    ),
+                    "choose another user, or add this one to the --task-users of an agent run by root".into(),
+                )
+            }
+            CauseKind::Avoided => {
+                let place = match want.excluded_parts(agent).filter(|_| !want.excludes(agent)) {
+                    Some(parts) => format!("with {parts} on {host}"),
+                    None => format!("on {host}"),
+                };
+                (
+                    format!("the room is avoided: its tasks have failed {place}"),
+                    format!("wait for other room, or mend {host} and restart its agent"),
+                )
+            }
             CauseKind::Constraint => {
                 let constraint = &want.demand.constraints[obstacle.index];
                 let remedy = match constraint.rule() {

@@ -207,6 +207,18 @@ impl Core {
         if row.holdings.contains_key(&task.id) {
             return Err(reused(&task.id));
         }
+        // An executor's tasks have its user. An agent that cannot change the user ignores the one
+        // that a Mesos task names.
+        let is_heeded = task.executor().is_none() && task.mesos.is_none();
+        if let Some(user) = task.command.user.as_deref().filter(|_| is_heeded)
+            && !row.info.permits(Some(user))
+        {
+            return Err(Verdict::Invalid(format!(
+                "task {} is to run as {user:?}, whom agent {} does not permit; name the user in \
+                 the demand too",
+                task.id, row.info.hostname
+            )));
+        }
         let missing = task.requires.missing_from(row.info.enforces);
         if !missing.is_empty() {
             return Err(Verdict::Invalid(format!(

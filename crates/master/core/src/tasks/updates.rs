@@ -170,6 +170,7 @@ impl Core {
             self.review_executor(&id, framework, agent);
             self.count_task(framework, key.as_ref(), agent, false);
             self.count_live_task(framework, false);
+            self.note_end(framework, agent, &id);
         }
         if is_next {
             self.send_update(&id);

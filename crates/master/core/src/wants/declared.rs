@@ -8,6 +8,7 @@ use crate::Core;
 use crate::agents::Agent;
 use crate::offers::Offer;
 use crate::table::{AgentKey, FrameworkKey, WantKey};
+use crate::timers::Timer;
 
 impl Core {
     pub(crate) fn declare(
@@ -25,6 +26,12 @@ impl Core {
         if !self.overcommits(framework) {
             self.check_above_overhead(&demand)?;
         }
+        if demand.in_executors || self.overcommits(framework) {
+            // An executor has its own user, and the Mesos API names one only with each task.
+            demand.user = None;
+        } else {
+            self.check_user(framework, &mut demand.user).map_err(Invalid::new)?;
+        }
         let role = self.own_role(framework, demand.role.take())?;
         demand.role = Some(role.clone());
         let Some(want) = old else {
@@ -37,11 +44,17 @@ impl Core {
             return Ok(());
         };
         let count = std::mem::replace(&mut demand.count, self.wants.rows[want].demand.count);
+        let avoid =
+            std::mem::replace(&mut demand.avoid, self.wants.rows[want].demand.avoid.clone());
         if demand == self.wants.rows[want].demand {
             self.restate(want, count);
+            if avoid != demand.avoid {
+                self.set_avoided_agents(want, avoid);
+            }
         } else {
             self.withdraw(want);
             demand.count = count;
+            demand.avoid = avoid;
             self.add_demand(framework, &role, demand);
         }
         Ok(())
@@ -69,6 +82,7 @@ impl Core {
         let want = self.wants.rows.insert(want);
         self.frameworks.rows[framework].demands.insert(key, want);
         self.recount_placed(want);
+        self.review_avoidance(want);
         self.review_want(want);
     }
 
@@ -114,6 +128,7 @@ impl Core {
         self.note_cluster_change();
         if count == 0 {
             let row = self.wants.rows.remove(want);
+            self.timers.cancel(Timer::Avoidance(want));
             row.siting.named().for_each(|site| self.agents.sites.release(site));
             self.frameworks.rows[framework].demands.remove(&row.demand.key);
         } else if count > old {

@@ -3,13 +3,17 @@
 //! Owns the counts, and tells the allocator when a want begins or ceases to wait.
 
 mod arrivals;
+mod avoidance;
 mod declared;
+mod failures;
 mod open;
 mod siting;
 
 use allot_model::{Demand, Invalid, Quantities, RoleName, Time};
 
 use self::arrivals::Arrivals;
+use self::avoidance::Avoidance;
+pub(crate) use self::failures::History;
 pub(crate) use self::siting::Siting;
 use crate::Core;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
@@ -33,6 +37,8 @@ pub(crate) struct Want {
     /// Slots on offer; never above the demand's count.
     pub offered: u64,
     pub siting: Siting,
+    /// `None` while it avoids nothing.
+    pub avoidance: Option<Box<Avoidance>>,
     /// Empty for open offers.
     pub arrivals: Arrivals,
     /// Whether it is in line.
@@ -91,6 +97,7 @@ impl Core {
             profile: demand.shape.amounts().clone(),
             keen: true,
             siting: Siting::new(&demand.constraints, &mut self.agents.sites),
+            avoidance: None,
             demand,
             offered: 0,
             arrivals: Arrivals::default(),

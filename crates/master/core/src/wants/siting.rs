@@ -171,7 +171,12 @@ impl Core {
         agent: AgentKey,
         added: bool,
     ) {
-        if let Some(&want) = key.and_then(|key| self.frameworks.rows[framework].demands.get(key)) {
+        let Some(key) = key else { return };
+        let row = &mut self.frameworks.rows[framework];
+        if let Some(history) = row.failures.get_mut(key) {
+            history.count_live(agent, added);
+        }
+        if let Some(&want) = row.demands.get(key) {
             self.count_placed(want, agent, 1, added);
         }
     }

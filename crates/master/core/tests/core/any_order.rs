@@ -79,6 +79,7 @@ impl Peers {
             enforces: Default::default(),
             version: String::new(),
             mesos_address: None,
+            task_users: ["u", "v"].into_iter().skip(machine % 3).map(Into::into).collect(),
         };
         let tasks = self.launches.iter().skip(forgotten).map(|(_, task)| task.clone()).collect();
         let register = Register {
@@ -190,6 +191,10 @@ impl Peers {
                 demand.in_executors = y == 11;
                 demand.priority = (x / SHAPES.len()) as i32;
                 demand.constraints.extend((x > 7).then(|| pick(&CONSTRAINTS, x)));
+                demand.user = (x == 7).then(|| "u".into());
+                demand.avoid.extend((y % 4 == 1).then(|| pick(&["a1", "a2", "a3"], y / 4)));
+                demand.avoid_failing = who != 2;
+                demand.wait_for_other_agents = who != 1;
                 call(Call::Declare(demand))
             }
             9..=13 => self.accept(who, x * 12 + y)?,
@@ -203,7 +208,8 @@ impl Peers {
                 Input::Scheduler(*session, Call::Decline { offer: offer.id, refuse })
             }
             16..=19 => {
-                let state = [TaskState::Running, TaskState::Ended(Outcome::Finished)][y % 2];
+                let outcome = if kind == 16 { Outcome::Finished } else { Outcome::Failed };
+                let state = [TaskState::Running, TaskState::Ended(outcome)][y % 2];
                 let status = TaskStatus::new(task_id, 1 + y as u64 % 2, state, Default::default());
                 let session = if y > 9 { SessionId(self.agents[who]) } else { launched?.0 };
                 Input::Agent(session, Report::Update(status))

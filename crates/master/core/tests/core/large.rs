@@ -84,6 +84,7 @@ impl Cluster {
             enforces: Default::default(),
             version: String::new(),
             mesos_address: None,
+            task_users: Default::default(),
         };
         self.agents.push((info.clone(), info.resources.amounts().clone()));
         let (instance, condition) = ("i".parse().unwrap(), Default::default());

@@ -49,6 +49,10 @@ impl<'a> Options<'a> {
         self.text(name).map(parse)
     }
 
+    fn list<T: FromStr<Err: Debug>, C: FromIterator<T>>(&mut self, name: &str) -> C {
+        self.text(name).into_iter().flat_map(|all| all.split(',')).map(parse).collect()
+    }
+
     fn duration(&mut self, name: &str) -> Option<Duration> {
         self.text(name).map(duration)
     }
@@ -183,6 +187,7 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                 enforces: options.get("enforces").unwrap_or_default(),
                 version: String::new(),
                 mesos_address: None,
+                task_users: options.list("users"),
             };
             let tasks = world.agents.remove(name).map(|old| old.tasks).unwrap_or_default();
             let (session, manual) =
@@ -191,6 +196,7 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                 name.into(),
                 Agent {
                     info,
+                    fault: None,
                     session,
                     manual,
                     silent: false,
@@ -212,6 +218,9 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
             status.healthy = Some(*health == "healthy");
             world.input(Input::Agent(world.agents[name].session, Report::Update(status)));
         }
+        ["fails", "all"] => world.agents.get_mut(name).unwrap().fault = Some(Resources::default()),
+        ["fails", "none"] => world.agents.get_mut(name).unwrap().fault = None,
+        ["fails", part] => world.agents.get_mut(name).unwrap().fault = Some(parse(part)),
         ["returns"] => world.register(name),
         ["hangs"] => world.agents.get_mut(name).unwrap().silent = true,
         ["disconnects"] => {
@@ -277,6 +286,10 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             demand.in_executors = options.text("in") == Some("executors");
             demand.priority = options.get("priority").unwrap_or(0);
             demand.requires = options.get("requires").unwrap_or_default();
+            demand.user = options.get("user");
+            demand.avoid = options.list("avoid");
+            demand.avoid_failing = options.text("failing") == Some("avoided");
+            demand.wait_for_other_agents = options.get("waits").unwrap_or(true);
             let constraints = options.text("where").into_iter().flat_map(|all| all.split('&'));
             demand.constraints = constraints.map(|text| parse(&text.replace('_', " "))).collect();
             world
@@ -291,6 +304,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             let demand = Some(parse(options.text("key").unwrap_or("d")));
             let requires = options.get("requires").unwrap_or_default();
             let checkpoints = options.get("checkpoints").unwrap_or(false);
+            let user: Option<String> = options.get("user");
             let launch = |pair: &[&str]| {
                 // `+e` is an executor, and `t@e` a task in it.
                 let (id, executor) =
@@ -304,6 +318,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
                     task.kind = TaskKind::Executor;
                 }
                 task.requires = requires;
+                task.command.user.clone_from(&user);
                 task.checkpoints = checkpoints;
                 Launch { task, demand: Clone::clone(&demand) }
             };

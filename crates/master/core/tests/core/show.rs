@@ -83,6 +83,15 @@ pub fn show(world: &mut World, words: &[&str]) {
             }
             vec![format!("{framework} is on {counts:?}")]
         }
+        ["outcomes", framework] => {
+            let mut counts = BTreeMap::<_, u32>::new();
+            for task in tasks(TaskFilter { framework: Some(framework.into()), live_only: false }) {
+                let kind = format!("{} on {}", task.status.state, task.record.hostname);
+                *counts.entry(kind).or_default() += 1;
+            }
+            let counts: Vec<_> = counts.iter().map(|(kind, n)| format!("{n} {kind}")).collect();
+            vec![format!("{framework}: {}", counts.join(", "))]
+        }
         ["agents"] => {
             let mut counts = BTreeMap::<_, u32>::new();
             for agent in core.list_agents(now, all).items {

@@ -17,6 +17,8 @@ use crate::bots::Manner;
 use crate::master::Master;
 
 pub struct Agent {
+    /// A task that is given all of this fails at once. If it is empty, every task does.
+    pub fault: Option<Resources>,
     pub info: AgentInfo,
     pub session: SessionId,
     /// Its orders are shown, and the script reports for it.
@@ -53,6 +55,7 @@ pub struct Framework {
 }
 
 pub enum Action {
+    Fail(String, TaskId),
     Exit(String, TaskId),
     Answer(String, OfferId),
 }
@@ -214,6 +217,9 @@ impl World {
                     Action::Exit(agent, id) => {
                         self.report(&agent, &id, TaskState::Ended(Outcome::Finished))
                     }
+                    Action::Fail(agent, id) => {
+                        self.report(&agent, &id, TaskState::Ended(Outcome::Failed))
+                    }
                     Action::Answer(framework, offer) => self.answer(&framework, offer),
                 }
             }
@@ -261,6 +267,9 @@ impl World {
                 assert!(agent.tasks.insert(id.clone(), held).is_none(), "{id} was launched twice");
                 if agent.manual {
                     return self.seen.push(format!("{name}: start {id} with {resources}"));
+                }
+                if agent.fault.as_ref().is_some_and(|fault| fault.fits_within(&resources)) {
+                    return self.plan(Duration::from_millis(10), Action::Fail(name.into(), id));
                 }
                 self.report(name, &id, TaskState::Running);
                 let framework = self.frameworks.get_mut(launch.framework.as_str()).unwrap();

@@ -2,6 +2,7 @@
 
 mod features;
 mod open;
+mod retries;
 mod turns;
 
 use std::time::Duration;

@@ -68,6 +68,7 @@ pub(crate) struct Search<'a> {
     allowance: &'a Allowance,
     /// Whether agents on which the want is last will do.
     even_if_last: bool,
+    even_if_avoided: bool,
     pub fits_where_last: Cell<bool>,
     pub met_quota: Cell<bool>,
 }
@@ -98,7 +99,26 @@ impl<'a> Search<'a> {
         even_if_last: bool,
     ) -> Self {
         let (fits_where_last, met_quota) = Default::default();
-        Self { core, want, allowance, even_if_last, fits_where_last, met_quota }
+        Self {
+            core,
+            want,
+            allowance,
+            even_if_last,
+            even_if_avoided: false,
+            fits_where_last,
+            met_quota,
+        }
+    }
+
+    /// From now on, agents that the want avoids will do.
+    pub fn even_if_avoided(self) -> Self {
+        Self { even_if_avoided: true, ..self }
+    }
+
+    /// The least disliked of the avoided agents that has room.
+    pub fn among_avoided(&self) -> Option<Spot> {
+        let mut agents = self.want.avoidance.as_ref()?.fallbacks.iter().copied();
+        agents.find_map(|agent| self.core.allocator.shelves.has(agent).then(|| self.spot(agent))?)
     }
 
     /// An open offer is best made of the agent that has most.
@@ -118,7 +138,9 @@ impl<'a> Search<'a> {
     /// `None` if the want cannot go there.
     fn cost(&self, agent: AgentKey) -> Option<Cost> {
         let (want, row) = (self.want, &self.core.agents.rows[agent]);
-        row.is_open().then_some(())?;
+        if !row.is_open() || (want.avoids(row) && !self.even_if_avoided) {
+            return None;
+        }
         let reclaims = match self.core.fits_plainly(want, row, self.allowance) {
             Some(fits) => fits.then_some(false)?,
             None => {

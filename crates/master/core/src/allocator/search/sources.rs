@@ -154,7 +154,9 @@ impl<'a> Search<'a> {
 
     pub(super) fn is_allowed(&self, agent: AgentKey) -> bool {
         let siting = &self.want.siting;
-        siting.is_free() || siting.broken(&self.core.agents.rows[agent].address, 1).is_none()
+        let row = || &self.core.agents.rows[agent];
+        (siting.is_free() || siting.broken(&row().address, 1).is_none())
+            && (self.want.avoidance.is_none() || !self.want.avoids(row()))
     }
 
     /// A test that is quicker than `spot`, for an agent from an aisle.
