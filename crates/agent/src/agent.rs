@@ -90,7 +90,7 @@ impl Agent {
         }
     }
 
-    /// Stops the agent. Its tasks run on, unless it is embedded.
+    /// Stops the agent. Its tasks run on, unless it is embedded or the machine is shutting down.
     pub async fn shutdown(self) {
         drop(self.stop);
         if let Some(driver) = self.driver

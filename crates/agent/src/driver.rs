@@ -4,6 +4,7 @@
 mod dismissal;
 mod health;
 mod requests;
+mod shutdown;
 
 use std::future::pending;
 use std::io;
@@ -129,11 +130,23 @@ impl Driver {
     ) -> Result<(), Error> {
         let mut batch = Vec::new();
         let mut condition = self.parts.conditions.changes();
+        // Set once the machine is shutting down.
+        let mut leave_at = None;
         let outcome = loop {
+            if leave_at.is_some() && self.continue_shutdown() {
+                break Ok(());
+            }
             self.act();
             let due = self.commit_due.filter(|_| self.commit.is_none());
             let step = tokio::select! {
-                _ = &mut stop => break Ok(()),
+                _ = &mut stop, if leave_at.is_none() => {
+                    leave_at = self.begin_shutdown().await;
+                    if leave_at.is_none() {
+                        break Ok(());
+                    }
+                    Ok(())
+                }
+                () = until(leave_at) => break Ok(()),
                 error = &mut link => Err(error.unwrap_or_else(Error::from)),
                 1.. = events.recv_many(&mut batch, EVENTS_PER_TURN) => {
                     batch.drain(..).for_each(|event| self.on_event(event));
@@ -166,7 +179,7 @@ impl Driver {
         };
         link.abort();
         let save = match outcome {
-            Err(Error::Gone(_)) => self.end_all_tasks(stop).await,
+            Err(Error::Gone(_)) if leave_at.is_none() => self.end_all_tasks(stop).await,
             _ => outcome.is_ok(),
         };
         self.close(save, matches!(outcome, Err(Error::Store(_)))).await;

@@ -57,7 +57,15 @@ pub(crate) fn status(task: TaskId, end: &End, known: Known) -> TaskStatus {
         }
         Cause::FetchFailed => (Outcome::Failed, Some(Reason::FetchFailed), end.message.clone()),
         Cause::Fault => (Outcome::Dropped, Some(Reason::AgentFault), end.message.clone()),
-        Cause::Shutdown => lost("the agent's supervisor was told to stop, and stopped the task"),
+        Cause::Shutdown if !known.started && end.started_unix_micros.is_none() => (
+            Outcome::Dropped,
+            Some(Reason::AgentFault),
+            "the agent's supervisor was told to stop before the task started".into(),
+        ),
+        Cause::Shutdown => lost(&format!(
+            "its machine was shutting down, or the agent's supervisor was told to stop; the command \
+             {exit}"
+        )),
         Cause::Abandoned | Cause::NoTrace if known.rebooted => lost("the machine started again"),
         Cause::NoTrace if !known.started => (
             Outcome::Dropped,

@@ -1,5 +1,7 @@
 //! What a service manager, a log collector and a package need of the programs.
 
+mod shutdown;
+
 use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;

@@ -1,10 +1,11 @@
-//! What the ledger tells housekeeping and the meter of its tasks, and hears back.
+//! What the ledger tells housekeeping and the meter of its tasks, and what it hears back from them
+//! and from a shutdown.
 
 use std::mem::take;
 
-use allot_model::TaskId;
+use allot_model::{Outcome, Reason, TaskId, Time};
 
-use super::Ledger;
+use super::{Ledger, never_started};
 use crate::state::TaskRecord;
 
 impl Ledger {
@@ -27,6 +28,15 @@ impl Ledger {
             (id.clone(), record.terms.disk_bytes.saturating_add(lent))
         };
         self.running().map(limit).collect()
+    }
+
+    /// Gives up the launches that no supervisor has, so that they go to another agent.
+    pub fn drop_waiting_launches(&mut self, now: Time, why: &str) {
+        let waiting =
+            self.tasks.iter_mut().filter_map(|(id, it)| it.launch.take().map(|_| id.clone()));
+        for id in waiting.collect::<Vec<_>>() {
+            self.report(never_started(id, Outcome::Dropped, now).because(Reason::AgentFault, why));
+        }
     }
 
     pub fn oldest_retired(&self, count: usize) -> Vec<TaskId> {

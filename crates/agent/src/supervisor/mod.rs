@@ -10,6 +10,7 @@ mod journal;
 mod leftovers;
 mod output;
 mod server;
+pub(crate) mod shutdown;
 mod spool;
 mod start;
 mod strays;

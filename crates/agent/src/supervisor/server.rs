@@ -188,8 +188,9 @@ impl Server {
                 self.stopping = true;
                 self.tasks.stop_all(true);
             }
+            // Within the loop, so that a signal that came with these exits is read next.
+            self.tasks.reap();
         }
-        self.tasks.reap();
     }
 
     fn serve(&mut self) {

@@ -4,6 +4,7 @@ mod adoption;
 mod alarms;
 mod backpressure;
 mod carry;
+mod doubt;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -51,6 +52,8 @@ pub(super) struct Tasks {
     by_leader: HashMap<i32, Key>,
     /// The tasks on their way out, and when to look at each again.
     leaving: BTreeMap<Key, Instant>,
+    /// Those whose exit a shutdown may still explain, and until when.
+    doubted: HashMap<Key, Instant>,
     alarms: BTreeSet<(Instant, Key)>,
     ended: BTreeMap<String, End>,
     journal: Journal,
@@ -79,6 +82,7 @@ impl Tasks {
             by_id: HashMap::new(),
             by_leader: HashMap::new(),
             leaving: BTreeMap::new(),
+            doubted: HashMap::new(),
             alarms: BTreeSet::new(),
             ended: ended.into_iter().map(|end| (end.id.clone(), end)).collect(),
             journal,
@@ -228,6 +232,7 @@ impl Tasks {
     }
 
     pub fn stop_all(&mut self, with_grace: bool) {
+        self.blame_shutdown();
         for key in self.live.keys().copied().collect::<Vec<_>>() {
             self.terminate(key, Cause::Shutdown);
         }
@@ -260,6 +265,7 @@ impl Tasks {
     pub fn reap(&mut self) {
         let now = Instant::now();
         let mut orphans = false;
+        let mut exited = Vec::new();
         while let Some((pid, exit, used)) = process::reap() {
             let Some(key) = self.by_leader.remove(&pid) else {
                 orphans = true;
@@ -276,7 +282,9 @@ impl Tasks {
                 Exit::Signal(signal) => task.end.signal = Some(signal),
             }
             self.leaving.insert(key, now);
+            exited.push(key);
         }
+        self.doubt_exits(&exited, now);
         if orphans {
             // Any of them may have been the last of its task.
             self.leaving.values_mut().for_each(|due| *due = now);
@@ -289,6 +297,10 @@ impl Tasks {
         self.ring_alarms(now);
         let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
         for (key, _) in due {
+            if let Some(until) = self.doubted_until(key, now) {
+                self.leaving.insert(key, until);
+                continue;
+            }
             match self
                 .live
                 .get_mut(&key)

@@ -182,7 +182,10 @@ impl Batch {
     ) {
         let Some(attempt) = self.live.remove(id) else { return };
         self.unhealthy.remove(id);
-        let next = attempt.next(how, self.spec.retries).filter(|_| self.progress.stopped.is_none());
+        // The task is as little at fault as one that a drain moves.
+        let counts_as = if verdict::was_shut_down(status) { Outcome::Revoked } else { how };
+        let next =
+            attempt.next(counts_as, self.spec.retries).filter(|_| self.progress.stopped.is_none());
         let remark = self.remark(how, status, next);
 
         let watcher = self.started.remove(id).map(|(_, watcher)| watcher);
@@ -236,7 +239,7 @@ impl Batch {
             (Outcome::Finished, _) => return None,
             (Outcome::Killed, _) if self.progress.stopped.is_some() => return None,
             (Outcome::Dropped, _) if next.is_some() => return None,
-            (Outcome::Revoked, _) if next.is_some() => {
+            _ if next.is_some() && (how == Outcome::Revoked || verdict::was_shut_down(status)) => {
                 return Some(remark + "; it is queued again");
             }
             // The run's own exit code says it.

@@ -1,0 +1,65 @@
+//! Tells a command that has finished from one that the machine's shutdown has interrupted.
+//!
+//! A command may answer SIGTERM with exit code 0, and the kernel keeps no trace of a signal that
+//! was handled. But a shutdown signals the supervisor too, at nearly the same time. So an exit is
+//! believed only once a short while has passed without that signal.
+
+use std::io::Read;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use super::wire::End;
+
+/// For an exit that nobody is waiting for, or that SIGTERM has plainly caused.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+/// Any other exit waits for this part of the task's running time, within the bounds below.
+const PART_OF_RUNTIME: u32 = 50;
+const SHORTEST_WAIT: Duration = Duration::from_millis(1);
+const LONGEST_WAIT: Duration = Duration::from_millis(200);
+const SYSTEMD_PATIENCE: Duration = Duration::from_secs(5);
+
+/// For how long after a command's exit a signal to the supervisor still explains it.
+pub(super) fn wait_after(end: &End, runtime: Duration, has_agent: bool) -> Duration {
+    let is_terminated =
+        end.signal == Some(libc::SIGTERM) || end.exit_code == Some(128 + libc::SIGTERM);
+    if is_terminated || !has_agent {
+        return LONG_WAIT;
+    }
+    let wait = LONGEST_WAIT.min(runtime / PART_OF_RUNTIME);
+    if wait < SHORTEST_WAIT { Duration::ZERO } else { wait }
+}
+
+/// Whether systemd is shutting the machine down. It stops one unit after another, so its signals
+/// can be minutes apart. This blocks, as a rule for a few milliseconds.
+pub(crate) fn is_under_way() -> bool {
+    let mut command = Command::new("systemctl");
+    command.arg("is-system-running").env_remove("NOTIFY_SOCKET");
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let Ok(mut child) = command.spawn() else { return false };
+    let deadline = Instant::now() + SYSTEMD_PATIENCE;
+    while let Ok(None) = child.try_wait() {
+        if Instant::now() >= deadline {
+            let _ = child.kill();
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let mut state = String::new();
+    child.stdout.is_some_and(|mut it| it.read_to_string(&mut state).is_ok())
+        && state.trim() == "stopping"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_task_does_not_wait_and_a_long_one_hardly_does() {
+        let millis = Duration::from_millis;
+        let exited = |code| End { exit_code: Some(code), ..End::default() };
+        for (runtime, wait) in [(0, 0), (49, 0), (1000, 20), (3_600_000, 200)] {
+            assert_eq!(wait_after(&exited(0), millis(runtime), true), millis(wait));
+        }
+        assert_eq!(wait_after(&exited(0), millis(0), false), LONG_WAIT);
+        assert_eq!(wait_after(&exited(143), millis(0), true), LONG_WAIT);
+    }
+}
