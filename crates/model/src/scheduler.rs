@@ -14,6 +14,9 @@ use crate::{
 
 /// How long a framework's tasks outlive its connection, unless it says otherwise.
 pub const DEFAULT_FAILOVER_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
+/// A framework that has this note is kept while it has live tasks. Its failover timeout then counts
+/// from the end of the last one.
+pub const KEEP_TASKS_NOTE: &str = "allot.keep-tasks";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FrameworkInfo {

@@ -1,10 +1,14 @@
 //! `allot attach`, and the notes that it rests on.
 
 use std::fs;
+use std::process::Command;
+use std::time::Duration;
 
-use allot_sdk::{Event, Framework, NoteKey, RefusalKind, Task};
-use allot_tests::{Cluster, Process, Signal, within_deadline};
+use allot_sdk::{Event, Framework, NoteKey, Operator, RefusalKind, Task};
+use allot_tests::{Cluster, Process, Signal, Site, binary, within_deadline};
+use nix::fcntl::OFlag;
 
+use crate::rig::proc_file;
 use crate::run::{sorted, start};
 
 const GATE: &str = "until [ -e gate ]; do sleep 0.05; done";
@@ -123,6 +127,106 @@ fn a_run_that_was_being_stopped_starts_nothing_more() {
     touch(&cluster, "gate");
     assert_eq!(cluster.allot(["attach", "halt"]).code(), Some(130));
     assert_eq!(cluster.list(["tasks"]).len(), 1);
+}
+
+#[test]
+fn a_client_that_wakes_up_carries_on_and_its_run_is_kept_for_a_week() {
+    let mut cluster = Cluster::with_master(&[]);
+    cluster.add_agent(&["--resources", "cpus:0.04;mem:1GiB"]);
+    let script = format!("echo up; {GATE}; echo end");
+    let client = start(&cluster, &["-n", "2", "--name", "nap"], &script);
+    client.wait_for_output("up\n");
+    client.signal(Signal::SIGSTOP);
+    // This breaks its connection, as a sleep does.
+    cluster.kill_master();
+    cluster.restart_master();
+    let runs = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        Operator::connect(&cluster.address()).await.unwrap().frameworks().await.unwrap()
+    });
+    assert_eq!(runs[0].info.as_ref().unwrap().failover_timeout_millis, Some(7 * 24 * 3_600_000));
+    touch(&cluster, "gate");
+    cluster.wait_until("one ends unwatched", || cluster.tasks_in("finished").len() == 1);
+
+    // The name still leads to the results, so it is not given away.
+    let refused = start(&cluster, &["--name", "nap"], "true").wait();
+    assert!(refused.code() == Some(125) && refused.stderr.contains("attach nap"), "{refused}");
+    client.signal(Signal::SIGCONT);
+    let shown = sorted(client.wait().success().stdout.lines());
+    assert_eq!(shown, ["[0] end", "[0] up", "[1] end", "[1] up"]);
+}
+
+#[tokio::test]
+async fn a_run_asks_the_master_to_keep_its_tasks_beyond_that_week() {
+    let cluster = Cluster::start();
+    let client = start(&cluster, &["--name", "long"], &format!("echo up; {GATE}"));
+    client.wait_for_output("up\n");
+    cut_off(client);
+    let brief = Framework::builder("long").failover_timeout(Duration::ZERO);
+    brief.connect(&cluster.address()).await.unwrap().detach().await.unwrap();
+    // The master has dealt with the timeout before it has run another task.
+    cluster.allot(["run", "--cpus", "0.04", "--mem", "32", "--", "true"]).success();
+    assert_eq!(cluster.tasks_in("running").len(), 1);
+}
+
+#[test]
+fn a_client_that_outlives_its_terminal_leaves_the_run_and_its_output_for_the_next() {
+    let cluster = Cluster::start();
+    let terminal =
+        nix::pty::posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
+    nix::pty::unlockpt(&terminal).unwrap();
+    let screen = nix::pty::ptsname_r(&terminal).unwrap();
+    let script = format!("{GATE}; echo unseen; until [ -e go ]; do sleep 0.05; done");
+    let mut shell = Command::new("/bin/sh");
+    let allot = cluster.command("allot");
+    shell.env_clear().envs(allot.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    shell.current_dir(cluster.scratch());
+    shell.args(["-c", r#"exec "$0" run --name tty --mem 32 --cwd "$PWD" -- sh -c "$1" >"$2""#]);
+    let client = Site::start(&cluster, shell.arg(binary("allot")).args([script, screen]));
+    cluster.wait_until("it runs", || cluster.tasks_in("running").len() == 1);
+    drop(terminal);
+    touch(&cluster, "gate");
+    let left = client.wait();
+    assert!(left.code() == Some(125) && left.stderr.contains("the terminal is gone"), "{left}");
+    touch(&cluster, "go");
+    assert_eq!(cluster.allot(["attach", "tty"]).success().stdout, "unseen\n");
+}
+
+#[test]
+fn an_interrupt_at_any_moment_of_the_start_frees_the_name() {
+    let cluster = Cluster::with_master(&[]);
+    let catches_interrupt = |pid| {
+        let status = proc_file(pid, "status");
+        let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:"));
+        caught.is_some_and(|mask| u64::from_str_radix(mask.trim(), 16).unwrap() & 0b10 != 0)
+    };
+    for millis in 0..40 {
+        let client = start(&cluster, &["--name", "hasty"], "true");
+        while client.is_running() && !catches_interrupt(client.pid()) {
+            std::thread::yield_now();
+        }
+        std::thread::sleep(Duration::from_millis(millis));
+        client.signal(Signal::SIGINT);
+        let ran = client.wait();
+        assert_eq!(ran.code(), Some(130), "{ran}");
+        assert!(cluster.list(["frameworks"]).is_empty(), "stranded after {millis} ms");
+    }
+}
+
+#[test]
+fn a_client_that_leaves_without_reaching_the_master_says_that_its_tasks_run_on() {
+    let mut cluster = Cluster::start();
+    let client = start(&cluster, &["--name", "left"], &format!("echo up; {GATE}"));
+    client.wait_for_output("up\n");
+    cluster.kill_master();
+    client.wait_for_output("lost the master");
+    client.signal(Signal::SIGINT);
+    client.wait_for_output("interrupt again");
+    client.signal(Signal::SIGINT);
+    let left = client.wait();
+    assert!(left.stderr.contains("`allot framework teardown left`"), "{left}");
+    cluster.restart_master();
+    touch(&cluster, "gate");
+    cluster.allot(["attach", "left"]).success();
 }
 
 #[tokio::test]

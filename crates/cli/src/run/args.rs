@@ -48,7 +48,7 @@ Each task gets ALLOT_TASK_ID, ALLOT_TASK_INDEX (from 0), ALLOT_SANDBOX and ALLOT
 With several tasks, each line of output starts with its task's index.
 
 Ctrl-C or SIGTERM kills the tasks and waits for them. A second one leaves at once. If the client is
-lost in any other way, the tasks run on for 10 minutes, and `allot attach NAME` resumes the run.
+lost in any other way, the tasks run to their end, and `allot attach NAME` resumes the run.
 
 Exit code:
   0      every task succeeded

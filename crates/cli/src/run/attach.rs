@@ -14,8 +14,8 @@ Examples:
   allot attach thumbnails
   allot frameworks                                          lists the runs that had no --name
 
-A run can be attached to for 10 minutes after its client was last connected. After that its tasks
-are killed. A client that is still there is told so, and leaves. The last half second of output
+Without a client, the tasks that have started run to their end, and the run is kept for a week
+after that. A client that is still there is told so, and leaves. The last half second of output
 may be shown again. Signals and exit codes are those of `allot run`.";
 
 /// Resume a run whose client was killed, or lost its terminal
@@ -35,10 +35,9 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
     let frameworks = operator.frameworks().await?.into_iter();
     let mut live = frameworks.filter(|it| it.state() != allot_sdk::api::FrameworkState::Removed);
     let Some(info) = live.find_map(|it| it.info.filter(|info| info.name == name)) else {
-        let time = humantime::format_duration(FAILOVER_TIMEOUT);
         bail!(
-            "there is no run named {name}: it has ended, has been without a client for over \
-             {time}, or never was; `allot frameworks` lists the runs, and `allot tasks --framework \
+            "there is no run named {name}: it has ended, has had neither client nor tasks for \
+             a week, or never was; `allot frameworks` lists the runs, and `allot tasks --framework \
              {name}` what is known of this one"
         );
     };
@@ -46,7 +45,10 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
     let builder = info.roles.iter().fold(builder, |builder, role| builder.role(role));
     let framework = match builder.successor(progress::spec_key()).connect(&target.masters).await {
         Err(error) if error.refusal_kind() == Some(RefusalKind::NotFound) => {
-            bail!("{name} is not a run that can be attached to, and is left as it is: {error}");
+            bail!(
+                "{name} is not a run that can be attached to, and is left as it is; `allot \
+                 framework teardown {name}` ends it: {error}"
+            );
         }
         framework => framework?,
     };

@@ -120,6 +120,8 @@ impl Writer {
                     bar.set_position(done);
                     bar.set_message(message);
                 }
+                // What was thrown away must not be noted as shown.
+                (Message::Then(_), _) if self.failed.is_none() => {}
                 (Message::Then(action), _) => action(),
                 (Message::Close(done), _) => {
                     self.bar.take().inspect(|bar| bar.finish_and_clear());

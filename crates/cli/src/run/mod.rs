@@ -23,6 +23,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use allot_model::TaskStatus;
+use allot_model::scheduler::{DEFAULT_FAILOVER_TIMEOUT, KEEP_TASKS_NOTE};
 use allot_sdk::{Framework, Operator, RefusalKind};
 use anyhow::{Context, anyhow};
 use tokio::time::timeout;
@@ -39,8 +40,10 @@ use crate::failure;
 use crate::signals::StopSignals;
 use crate::target::{Target, TargetFlags};
 
-/// How long the tasks outlive a client that has vanished.
-const FAILOVER_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a run is kept with neither a client nor a live task.
+const FAILOVER_TIMEOUT: Duration = DEFAULT_FAILOVER_TIMEOUT;
+/// How long a run that is interrupted as it connects waits to give its name back.
+const NAME_PATIENCE: Duration = Duration::from_secs(5);
 /// How long each step of tidying up may take, when the run must not wait.
 const HASTE: Duration = Duration::from_secs(1);
 
@@ -64,13 +67,21 @@ pub async fn run(args: Args, target: &TargetFlags) -> ExitCode {
 }
 
 pub async fn attach(args: AttachArgs, target: &TargetFlags) -> ExitCode {
-    let start = attach::take_over(target, &args);
-    exit_code(async { see_through(start, args.quiet, &mut StopSignals::catch()?).await }.await)
+    let attach = async {
+        let mut signals = StopSignals::catch()?;
+        let start = tokio::select! {
+            start = attach::take_over(target, &args) => start?,
+            name = signals.next() => return Ok(End::Abandoned(watch::code_for(name))),
+        };
+        see_through(start, args.quiet, &mut signals).await
+    };
+    exit_code(attach.await)
 }
 
 fn exit_code(end: anyhow::Result<End>) -> ExitCode {
     match end {
         Ok(End::Complete(code) | End::Abandoned(code)) => ExitCode::from(code),
+        Ok(End::Detached) => ExitCode::from(verdict::OWN_FAILURE),
         Err(error) => failure::report(&error, verdict::OWN_FAILURE),
     }
 }
@@ -79,8 +90,7 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
     let spec = args.spec()?;
     let mut signals = StopSignals::catch()?;
     if !args.local {
-        return see_through(connect(&target.resolve()?, args, spec), args.quiet, &mut signals)
-            .await;
+        return run_on(&target.resolve()?, args, spec, &mut signals).await;
     }
     if let Err(error) = check_own_user(spec.task.command.user.as_deref()) {
         let _ = failure::report(&error, CANNOT_EXECUTE);
@@ -90,7 +100,7 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
     let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
     let target = Target::open(&cluster.masters());
     let end = tokio::select! {
-        end = see_through(connect(&target, args, spec), args.quiet, &mut signals) => end,
+        end = run_on(&target, args, spec, &mut signals) => end,
         error = cluster.failed() => Err(error),
     };
     // Cut short or not, the tasks and the directory go away with the embedded cluster.
@@ -115,15 +125,26 @@ fn check_own_user(user: Option<&str>) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn see_through(
-    start: impl Future<Output = anyhow::Result<Start>>,
-    quiet: bool,
+async fn run_on(
+    target: &Target,
+    args: &Args,
+    spec: RunSpec,
     signals: &mut StopSignals,
 ) -> anyhow::Result<End> {
-    let Start { operator, mut framework, spec, progress, stem, history, is_local } = tokio::select! {
-        start = start => start?,
-        name = signals.next() => return Ok(End::Abandoned(watch::code_for(name))),
+    let mut start = std::pin::pin!(connect(target, args, spec));
+    let signal = tokio::select! {
+        start = &mut start => return see_through(start?, args.quiet, signals).await,
+        name = signals.next() => name,
     };
+    // The master may have added the framework already, and would keep its name for a week.
+    let tear_down = async { anyhow::Ok(start.await?.framework.finish().await?) };
+    let _ = signals.unless_repeated(timeout(NAME_PATIENCE, tear_down)).await;
+    Ok(End::Abandoned(watch::code_for(signal)))
+}
+
+async fn see_through(start: Start, quiet: bool, signals: &mut StopSignals) -> anyhow::Result<End> {
+    let Start { operator, mut framework, spec, progress, stem, history, is_local } = start;
+    framework.set_note(KEEP_TASKS_NOTE.parse()?, *b"yes")?;
     let (console, stdout_failure) =
         Console::start(spec.count, quiet).context("cannot start a thread")?;
 
@@ -148,20 +169,44 @@ async fn see_through(
     let end = watch.run().await;
     explainer.abort();
 
-    if let Ok(End::Complete(_)) = end {
-        // The tasks' results stand, whatever becomes of the teardown.
-        let finished = tokio::select! {
-            finished = framework.finish() => finished,
-            _ = signals.next() => Ok(()),
-        };
-        if let Err(error) = finished {
-            console.warn(&format!("the run stays listed for a while: {error}"));
+    let name = framework.name().clone();
+    let remedy = format!(
+        "`allot attach {name}` resumes the run, and `allot framework teardown {name}` ends it"
+    );
+    match end {
+        Ok(End::Complete(_)) => {
+            // The tasks' results stand, whatever becomes of the teardown.
+            let finished = tokio::select! {
+                finished = framework.finish() => finished,
+                _ = signals.next() => Ok(()),
+            };
+            if let Err(error) = finished {
+                console.warn(&format!(
+                    "the run stays listed for a week, or until `allot framework teardown {name}`: \
+                     {error}"
+                ));
+            }
         }
-    } else {
-        let _ = timeout(HASTE, framework.finish()).await;
+        Ok(End::Detached) => console.warn(&remedy),
+        Ok(End::Abandoned(_)) | Err(_) => {
+            if !tear_down_in_haste(framework).await && !is_local {
+                console.warn(&format!("the tasks may still be running; {remedy}"));
+            }
+        }
     }
     let _ = timeout(HASTE, console.close()).await;
     end
+}
+
+/// Returns whether the run is known to be over, or to be another client's.
+async fn tear_down_in_haste(framework: Framework) -> bool {
+    match timeout(HASTE, framework.finish()).await {
+        Ok(Ok(())) => true,
+        Ok(Err(error)) => {
+            matches!(error.refusal_kind(), Some(RefusalKind::NotFound | RefusalKind::Superseded))
+        }
+        Err(_) => false,
+    }
 }
 
 async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<Start> {
@@ -182,6 +227,13 @@ async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<
         }
         framework => framework?,
     };
-    let (operator, progress) = (target.operator().await?, Progress::default());
+    let operator = match target.operator().await {
+        Ok(operator) => operator,
+        Err(error) => {
+            tear_down_in_haste(framework).await;
+            return Err(error.into());
+        }
+    };
+    let progress = Progress::default();
     Ok(Start { operator, framework, spec, progress, stem, history: None, is_local: args.local })
 }

@@ -32,6 +32,8 @@ pub enum End {
     Complete(u8),
     /// A second signal said not to wait.
     Abandoned(u8),
+    /// This client cannot go on, and leaves the run as it is.
+    Detached,
 }
 
 pub struct Watch<'a> {
@@ -78,7 +80,13 @@ impl Watch<'_> {
                     self.console.note("killing the tasks; interrupt again to leave at once");
                     Ok(code_for(name))
                 }
-                Some(error) = self.stdout_failure.recv() => stdout_failed(error),
+                Some(error) = self.stdout_failure.recv() => {
+                    if self.batch.is_resumable && is_hangup(&error) {
+                        self.console.warn("the terminal is gone; the tasks run on");
+                        return Ok(End::Detached);
+                    }
+                    stdout_failed(error)
+                }
                 () = self.console.close(), if is_over => break,
                 _ = ticks.tick(), if self.batch.is_resumable && !is_over => {
                     self.batch.keep(self.framework, Progress::save_with_offsets);
@@ -106,8 +114,8 @@ impl Watch<'_> {
                 () = sleep_until(give_up_at.unwrap_or_else(Instant::now)),
                     if give_up_at.is_some() && wants_events =>
                 {
-                    let time = humantime::format_duration(FAILOVER_TIMEOUT);
-                    bail!("no master has answered for {time}; the tasks may still be running");
+                    self.console.warn("no master has answered for a week; the tasks may still be running");
+                    return Ok(End::Detached);
                 }
             };
             if stopped.is_none() {
@@ -183,6 +191,11 @@ impl Watch<'_> {
             _ => 1,
         }
     }
+}
+
+/// What a client that ignores SIGHUP gets from a terminal that has closed.
+fn is_hangup(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(nix::errno::Errno::EIO as i32)
 }
 
 /// A closed pipe ends the run as it would end any command in a pipeline.

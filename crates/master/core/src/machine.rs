@@ -232,7 +232,7 @@ impl Core {
             Timer::Failover(_) if self.now < self.frameworks.excused_until => {
                 self.timers.set(timer, self.frameworks.excused_until)
             }
-            Timer::Failover(framework) => self.remove_framework(framework),
+            Timer::Failover(framework) => self.end_failover_timeout(framework),
             Timer::Offer(offer) => self.on_offer_timer(offer),
             Timer::Overdue(want) => self.review_overdue(want),
             Timer::Penalty(agent, framework) => self.end_penalty(agent, framework),

@@ -1,7 +1,7 @@
 //! The end of a framework: its tasks are killed, and it is forgotten with the last of them.
 
 use allot_model::records::{Record, RecordKey};
-use allot_model::scheduler::Event;
+use allot_model::scheduler::{Event, KEEP_TASKS_NOTE};
 use allot_model::{Reason, Refusal, RefusalKind};
 
 use crate::machine::Peer;
@@ -34,6 +34,29 @@ impl Core {
         self.sessions.insert(session, Peer::Leaving);
         self.disconnect_framework(framework);
         Some(session)
+    }
+
+    fn keeps_tasks(&self, framework: FrameworkKey) -> bool {
+        self.frameworks.rows[framework].notes.contains_key(KEEP_TASKS_NOTE)
+    }
+
+    pub(crate) fn end_failover_timeout(&mut self, framework: FrameworkKey) {
+        if self.frameworks.rows[framework].live_tasks == 0 || !self.keeps_tasks(framework) {
+            self.remove_framework(framework);
+        }
+    }
+
+    /// One of its tasks has ended. If it keeps its tasks, the timeout counts from the last of them.
+    pub(crate) fn restart_failover_timeout(&mut self, framework: FrameworkKey) {
+        let row = &self.frameworks.rows[framework];
+        if row.session.is_none()
+            && row.live_tasks == 0
+            && !row.record.removed
+            && self.keeps_tasks(framework)
+        {
+            self.timers
+                .set(Timer::Failover(framework), self.now + row.record.info.failover_timeout);
+        }
     }
 
     /// The framework has no connection.

@@ -171,6 +171,7 @@ impl Core {
             self.count_task(framework, key.as_ref(), agent, false);
             self.count_live_task(framework, false);
             self.note_end(framework, agent, &id);
+            self.restart_failover_timeout(framework);
         }
         if is_next {
             self.send_update(&id);
