@@ -276,3 +276,23 @@ fn a_disk_that_turns_read_only_is_named_as_the_cause() {
     let last = end.stderr.lines().last().unwrap_or_default();
     assert!(last.contains(disk.0.to_str().unwrap()) && !last.contains("bug"), "{end}");
 }
+
+#[test]
+#[ignore = "needs root, to mount a small disk"]
+fn an_end_that_a_full_disk_refuses_waits_for_the_next_agent() {
+    let (mut cluster, disk) = agent_on_a_disk_of(BYTES);
+    let run = start(&cluster, &[], &gated("gate"));
+    cluster.wait_until("the task runs", || cluster.tasks_in("running").len() == 1);
+    cluster.agents[0].daemon.stop(allot_tests::Signal::SIGTERM).success();
+    // So that the supervisor's log has room for its complaint.
+    let log = disk.0.join("supervisor/log");
+    fs::write(&log, "\n").unwrap();
+    disk.fill();
+    fs::write(cluster.scratch().join("gate"), "").unwrap();
+    let has_failed = || fs::read_to_string(&log).unwrap().contains("No space left");
+    cluster.wait_until("the supervisor fails to record the end", has_failed);
+
+    disk.make_room();
+    cluster.restart_agent(0);
+    run.wait().success();
+}

@@ -10,6 +10,8 @@ use super::wire::{self, End, Inbox};
 pub(super) struct Journal {
     path: PathBuf,
     exists: bool,
+    /// Whether the file lacks an end, because the disk refused it.
+    pub is_behind: bool,
 }
 
 impl Journal {
@@ -17,7 +19,10 @@ impl Journal {
     pub fn open(path: PathBuf) -> (Self, Vec<End>) {
         let mut inbox = Inbox::default();
         let exists = fs::read(&path).map(|bytes| inbox.extend(&bytes)).is_ok();
-        (Self { path, exists }, std::iter::from_fn(|| inbox.take().ok()?).collect())
+        (
+            Self { path, exists, is_behind: false },
+            std::iter::from_fn(|| inbox.take().ok()?).collect(),
+        )
     }
 
     pub fn append(&mut self, end: &End) {
@@ -30,6 +35,7 @@ impl Journal {
 
     /// Makes these the only ends in the file, durably.
     pub fn replace<'a>(&mut self, ends: impl Iterator<Item = &'a End>) {
+        self.is_behind = false;
         let mut bytes = Vec::new();
         ends.for_each(|end| wire::put_frame(end, &mut bytes));
         if bytes.is_empty() {
@@ -50,8 +56,9 @@ impl Journal {
         }
     }
 
-    fn note(&self, result: io::Result<()>) {
+    fn note(&mut self, result: io::Result<()>) {
         if let Err(error) = result {
+            self.is_behind = true;
             log(format_args!("cannot update {}: {error}", self.path.display()));
         }
     }

@@ -107,7 +107,7 @@ impl Server {
         let mut deadline = Some(Instant::now());
         // The agent that started this process has connected already.
         self.accept();
-        while !self.tasks.is_empty() || (self.agent.is_some() && !self.stopping) {
+        while self.has_work() {
             let count = match self.epoll.wait(&mut events, self.timeout(deadline)) {
                 Err(Errno::EINTR) => 0,
                 result => result?,
@@ -135,6 +135,12 @@ impl Server {
         self.with_agent(|agent, _, _| agent.take_leave());
         self.tasks.close(self.embedded);
         Ok(())
+    }
+
+    /// With a full disk it waits for the next agent, since exiting would lose how tasks ended.
+    fn has_work(&self) -> bool {
+        let is_needed = self.agent.is_some() || self.tasks.has_unsaved_ends();
+        !self.tasks.is_empty() || (is_needed && !self.stopping)
     }
 
     fn timeout(&self, deadline: Option<Instant>) -> EpollTimeout {

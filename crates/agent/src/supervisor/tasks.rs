@@ -98,6 +98,11 @@ impl Tasks {
         self.live.is_empty()
     }
 
+    /// Whether an end is known to this process alone.
+    pub fn has_unsaved_ends(&self) -> bool {
+        self.journal.is_behind && !self.ended.is_empty()
+    }
+
     pub fn agent_arrived(&mut self, layout: Option<Layout>) {
         self.layout = layout.map(|layout| self.remember(layout));
         if let Some(Err(error)) = self.layout.as_ref().map(|layout| layout.create()) {
