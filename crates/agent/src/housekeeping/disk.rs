@@ -73,7 +73,8 @@ impl Disk {
     pub(super) fn is_filling(&self, before: &Survey, after: &Survey, pause: Duration) -> bool {
         let taken = before.space.free.saturating_sub(after.space.free);
         let next = scaled(taken, after.at - before.at, pause * 2);
-        next > 0 && after.space.free.saturating_sub(next) < self.reserve.min(after.space.total) / 2
+        let free = after.space.free.saturating_sub(next);
+        next > 0 && is_critical(Space { free, ..after.space }, self.reserve)
     }
 
     /// A sandbox's age counts from the end of its task, across restarts too.
@@ -135,7 +136,9 @@ impl Disk {
             let Some(size) = size_of_tree(&self.dir.sandbox(task.as_str())) else {
                 let why =
                     format!("its sandbox is over {DEEPEST} directories deep, too deep to measure");
-                to_end.push((task, why));
+                // It may hide what fills the disk.
+                let is_dangerous = limit > 0 || is_critical(survey.space, self.reserve);
+                to_end.extend(is_dangerous.then_some((task, why)));
                 continue;
             };
             let output = output::kept_bytes(&self.dir, task.as_str());
@@ -170,6 +173,11 @@ fn safe_tail(output_limit: u64) -> u64 {
     2 * unread_limit(output_limit).max(LEAST_OUTPUT)
 }
 
+/// Whether less is free than half the reserve, or half of a disk that is smaller than that.
+fn is_critical(space: Space, reserve: u64) -> bool {
+    space.free < reserve.min(space.total) / 2
+}
+
 /// What `bytes` in `took` come to in `span`.
 fn scaled(bytes: u64, took: Duration, span: Duration) -> u64 {
     let bytes = u128::from(bytes) * span.as_millis() / took.as_millis().max(1);
@@ -181,7 +189,7 @@ fn scaled(bytes: u64, took: Duration, span: Duration) -> u64 {
 fn culprit(growers: Vec<Grower>, took: Duration, space: Space, reserve: u64) -> Option<Grower> {
     let growth = growers.iter().map(|it| it.growth).sum();
     let size: u64 = growers.iter().map(|it| it.size).sum();
-    let is_to_blame = space.free < reserve.min(space.total) / 2
+    let is_to_blame = is_critical(space, reserve)
         && scaled(growth, took, HORIZON) >= space.free.max(space.for_state())
         && size >= space.for_state().max(space.free / 2);
     growers.into_iter().max().filter(|_| is_to_blame)

@@ -152,7 +152,7 @@ impl Relay {
         if let Err(error) = &result {
             shared.shown.lose();
             shared.console.warn(&format!("cannot read the output of {}: {error}", self.task));
-        } else if missing > 0 {
+        } else if has_more && missing > 0 {
             shared.shown.lose();
             shared.console.warn(&format!("task {}: {}", self.task, lost_end(missing)));
         }
