@@ -166,21 +166,21 @@ impl<'a> Driver<'a> {
             let wake = (Instant::now() + due.unwrap_or_default()).max(ticked + TICK_PACE);
             let is_due = due.is_some_and(|it| it.is_zero()) && ticked.elapsed() >= TICK_PACE;
             tokio::select! {
-                            biased;
-                            () = async { if !is_due { sleep_until(wake).await } }, if due.is_some() => {
-                                self.tick().await?;
-                                ticked = Instant::now();
-                            }
-                            Some(errand) = errands.recv() => {
-                                let now = self.now();
-            let (effects, answer) = errand(&mut self.machine, now);
-                                self.commit(effects).await?;
-                                answer();
-                                // Readers cannot keep events waiting.
-                                self.hear_if_waiting().await?;
-                            }
-                            (owner, event) = next_event(&mut self.frameworks, self.turns) => self.hear(owner, event).await?,
-                        }
+                biased;
+                () = async { if !is_due { sleep_until(wake).await } }, if due.is_some() => {
+                    self.tick().await?;
+                    ticked = Instant::now();
+                }
+                Some(errand) = errands.recv() => {
+                    let now = self.now();
+                    let (effects, answer) = errand(&mut self.machine, now);
+                    self.commit(effects).await?;
+                    answer();
+                    // Readers cannot keep events waiting.
+                    self.hear_if_waiting().await?;
+                }
+                (owner, event) = next_event(&mut self.frameworks, self.turns) => self.hear(owner, event).await?,
+            }
         }
     }
 

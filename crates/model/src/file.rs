@@ -15,7 +15,7 @@ pub struct File {
     pub source: Source,
     /// The SHA-256 that it must have, as 64 hexadecimal digits.
     pub sha256: Option<String>,
-    /// Whether it is an archive (tar, tar.gz or zip) to unpack.
+    /// Whether it is an archive (tar, compressed tar or zip) to unpack.
     pub unpack: bool,
     /// Whether to make it executable.
     pub executable: bool,

@@ -44,7 +44,7 @@ fn answers(port: u64) -> bool {
 
 #[test]
 fn a_service_answers_throughout_an_update_a_drain_a_new_leader_and_a_bad_update() {
-    let mut group = Group::start(&["--revoke-notice", "10min"]);
+    let mut group = Group::start(&[]);
     let ports: Vec<_> = (0..4).map(|_| ReservedPort::reserve()).collect();
     for (port, rack) in ports.iter().zip(["r1", "r2", "r3", "r1"]) {
         let (resources, rack) =
