@@ -13,7 +13,7 @@ use super::wire::End;
 /// For an exit that nobody is waiting for, or that SIGTERM has plainly caused.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 /// Any other exit waits for this part of the task's running time, within the bounds below.
-const PART_OF_RUNTIME: u32 = 50;
+const PART_OF_RUNTIME: u32 = 1000;
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 const LONGEST_WAIT: Duration = Duration::from_millis(200);
 const SYSTEMD_PATIENCE: Duration = Duration::from_secs(5);
@@ -56,7 +56,7 @@ mod tests {
     fn a_short_task_does_not_wait_and_a_long_one_hardly_does() {
         let millis = Duration::from_millis;
         let exited = |code| End { exit_code: Some(code), ..End::default() };
-        for (runtime, wait) in [(0, 0), (49, 0), (1000, 20), (3_600_000, 200)] {
+        for (runtime, wait) in [(0, 0), (999, 0), (20_000, 20), (3_600_000, 200)] {
             assert_eq!(wait_after(&exited(0), millis(runtime), true), millis(wait));
         }
         assert_eq!(wait_after(&exited(0), millis(0), false), LONG_WAIT);
