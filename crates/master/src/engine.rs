@@ -26,6 +26,9 @@ const LONG_TICK: Duration = Duration::from_millis(100);
 /// Operators' commands that may wait for storage at once.
 const WAITING_COMMANDS: usize = 4096;
 
+/// A smaller difference between the two clocks may be a delay between their readings.
+const CLOCK_STEP: Duration = Duration::from_secs(5);
+
 /// The wall clock, read once and counted on from there, so that setting it expires nothing.
 #[derive(Clone, Copy)]
 pub(crate) struct Clock {
@@ -46,6 +49,8 @@ impl Clock {
 pub(crate) struct Engine {
     core: Core,
     clock: Clock,
+    /// Follows each step of the wall clock that the core has been told of.
+    wall: Clock,
     pauses: PauseWatch,
     effects: Effects,
     peers: Peers,
@@ -62,6 +67,7 @@ impl Engine {
             pauses: PauseWatch::new(core.heartbeat_interval(), clock.now(), SystemTime::now()),
             core,
             clock,
+            wall: clock,
             effects: Effects::default(),
             peers: Peers::default(),
             metrics,
@@ -103,6 +109,7 @@ impl Engine {
     }
 
     fn tick(&mut self, writer: &Writer<Change>) {
+        self.notice_clock_step();
         let began = Instant::now();
         self.handle(Input::Tick);
         let took = began.elapsed();
@@ -110,6 +117,14 @@ impl Engine {
         self.metrics.record_turn(&mut self.effects.observations, took);
         if took >= LONG_TICK {
             self.handle(Input::Paused(took.min(self.core.heartbeat_interval())));
+        }
+    }
+
+    fn notice_clock_step(&mut self) {
+        let (actual, expected) = (Clock::start(), self.wall.now());
+        if actual.origin.since(expected).max(expected.since(actual.origin)) > CLOCK_STEP {
+            self.wall = actual;
+            self.handle(Input::WallClock(actual.origin));
         }
     }
 

@@ -41,6 +41,8 @@ pub enum Input {
     Committed(u64),
     /// The master has not run for this long since the last input. Send it before any other.
     Paused(Duration),
+    /// What the wall clock shows now, after it has been set. The core's own time does not follow it.
+    WallClock(allot_model::Time),
     /// The master is overloaded, and has fallen behind with what this session says.
     Behind(SessionId),
     /// Runs the timers that are due, then allocates. Send one after each batch of inputs, and at

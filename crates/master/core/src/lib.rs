@@ -32,6 +32,7 @@ mod table;
 mod tasks;
 mod timers;
 pub mod views;
+mod wall_clock;
 mod wants;
 
 pub use invariants::Violation;

@@ -20,6 +20,7 @@ use crate::roles::DynamicReservations;
 use crate::table::{AgentKey, FrameworkKey};
 use crate::tasks::Tasks;
 use crate::timers::{Timer, Timers};
+use crate::wall_clock::WallClock;
 use crate::wants::Wants;
 use crate::{Effects, Input, Message, SessionId, Settings};
 
@@ -45,6 +46,7 @@ pub struct Core {
     pub(crate) revoker: Revoker,
     pub(crate) journal: Journal,
     pub(crate) timers: Timers,
+    pub(crate) wall_clock: WallClock,
     pub(crate) out: Outbox,
 }
 
@@ -79,6 +81,7 @@ impl Core {
             revoker: Revoker::default(),
             journal: Journal::default(),
             timers: Timers::default(),
+            wall_clock: WallClock::default(),
             out: Outbox::default(),
         }
     }
@@ -106,6 +109,7 @@ impl Core {
                 self.welcome_durable_frameworks();
             }
             Input::Paused(span) => self.on_pause(span, span.min(elapsed)),
+            Input::WallClock(wall) => self.on_wall_clock(wall),
             Input::Behind(session) => {
                 if let Some(&Peer::Framework(framework)) = self.sessions.get(&session) {
                     self.excuse_offers(framework);

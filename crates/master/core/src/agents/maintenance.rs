@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use allot_model::records::{Record, RecordKey};
+use allot_model::records::RecordKey;
 use allot_model::scheduler::Event;
 use allot_model::{
     AgentId, DrainWindow, Invalid, Maintenance, MaintenanceKind, Outcome, Reason, Refusal,
@@ -121,7 +121,7 @@ impl Core {
         }
         match maintenance {
             Some(maintenance) => {
-                self.out.put(Record::Maintenance(id.clone(), maintenance.clone()));
+                self.store_maintenance(id.clone(), maintenance.clone());
                 self.agents.maintenance.insert(id.clone(), maintenance);
             }
             None => {

@@ -85,6 +85,14 @@ pub fn run(world: &mut World, line: &str) {
             world.master.restore();
             world.crash();
         }
+        ["wall", "clock", "is", span, "ahead"] => {
+            world.input(Input::WallClock(world.master.now + duration(span)));
+        }
+        ["master", "restarts", span, "ahead"] => {
+            world.settle();
+            world.master.now = world.master.now + duration(span);
+            world.crash();
+        }
         ["master", "restarts"] => {
             let settings = &mut world.master.settings;
             settings.overhead_policy =

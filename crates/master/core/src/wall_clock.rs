@@ -1,0 +1,48 @@
+//! Stores drains by the wall clock, from which the next master counts.
+//!
+//! The core's time starts at the wall clock's and then runs steadily. If the clock is set meanwhile,
+//! a deadline stored in the core's time would come early or late after a restart.
+
+use allot_model::records::Record;
+use allot_model::{AgentId, DrainWindow, Maintenance, MaintenanceKind, Time};
+
+use crate::Core;
+
+/// One moment, in the core's time and by the wall clock.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct WallClock {
+    core: Time,
+    wall: Time,
+}
+
+impl WallClock {
+    fn at(self, time: Time) -> Time {
+        let micros = time.as_micros().saturating_add(self.wall.as_micros());
+        Time::from_micros(micros.saturating_sub(self.core.as_micros()))
+    }
+}
+
+impl Core {
+    pub(crate) fn on_wall_clock(&mut self, wall: Time) {
+        self.wall_clock = WallClock { core: self.now, wall };
+        let all = self.agents.maintenance.iter();
+        let drains = all.filter(|(_, it)| matches!(it.kind, MaintenanceKind::Drain(_)));
+        for (id, it) in drains.map(|(id, it)| (id.clone(), it.clone())).collect::<Vec<_>>() {
+            self.store_maintenance(id, it);
+        }
+    }
+
+    pub(crate) fn store_maintenance(&mut self, agent: AgentId, mut maintenance: Maintenance) {
+        if let MaintenanceKind::Drain(DrainWindow { start, deadline, .. }) = &mut maintenance.kind {
+            let clock = self.wall_clock;
+            if let Some(deadline) = deadline {
+                *start = clock.at(*start);
+                *deadline = clock.at(*deadline);
+            } else if *start <= self.now {
+                // It may be a schedule's own date, so it moves only as far as needed to stay begun.
+                *start = clock.at(self.now).min(*start);
+            }
+        }
+        self.out.put(Record::Maintenance(agent, maintenance));
+    }
+}
