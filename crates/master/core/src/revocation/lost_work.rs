@@ -14,6 +14,9 @@ use crate::wants::Want;
 /// A claimant that holds nothing waits no longer than this, however old the work in its way.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
+/// A framework with more live tasks is not searched for those of one demand.
+const MOST_TASKS_SEARCHED: u64 = 1000;
+
 fn before(time: Time, span: Duration) -> Time {
     Time::default() + time.since(Time::default()).saturating_sub(span)
 }
@@ -65,22 +68,23 @@ impl Core {
         at_risk_since.is_some_and(|since| now.since(since) > self.settings.max_lost_work)
     }
 
-    /// Whether the want's framework has no task and no offer for its demand in the want's role.
-    /// Executors do not count against the tasks that wait to run in them.
+    /// Whether the want has neither a task nor an offer. One framework may serve many jobs, so its
+    /// tasks under other keys do not count.
     fn holds_nothing(&self, want: &Want) -> bool {
         let framework = &self.frameworks.rows[want.framework];
         let account = &self.accounts[want.member];
-        let has_offer = || {
-            let mut wants = framework.demands.values().map(|&it| &self.wants.rows[it]);
-            wants.any(|it| it.member == want.member && it.offered != 0)
-        };
-        let has_only_executors = || {
+        let live = || {
             let tasks = framework.tasks.iter().map(|id| &self.tasks.rows[id]);
-            tasks
-                .filter(|it| it.agent.is_some() && it.record.role == account.role)
-                .all(|it| it.record.spec.kind == TaskKind::Executor)
+            tasks.filter(|it| it.agent.is_some() && it.record.role == account.role)
         };
-        (account.used.is_empty() || (want.demand.in_executors && has_only_executors()))
-            && !has_offer()
+        let has_only_executors = || live().all(|it| it.record.spec.kind == TaskKind::Executor);
+        let has_only_other_tasks = || {
+            framework.live_tasks <= MOST_TASKS_SEARCHED
+                && live().all(|it| it.record.demand.as_ref() != Some(&want.demand.key))
+        };
+        want.offered == 0
+            && (account.used.is_empty()
+                || (want.demand.in_executors && has_only_executors())
+                || has_only_other_tasks())
     }
 }

@@ -289,7 +289,7 @@ impl Core {
                     let limit = humantime::format_duration(self.settings.max_lost_work);
                     let why = format!("the work in its way has run longer than --max-lost-work ({limit})");
                     match hunt.overrides_at.map(|at| brief(at.since(now))) {
-                        Some(wait) => format!("{why}; since this framework holds nothing, revocation may help in {wait}"),
+                        Some(wait) => format!("{why}; since none of these tasks runs, revocation may help in {wait}"),
                         None => format!("revocation cannot help: {why}"),
                     }
                 }
