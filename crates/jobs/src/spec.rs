@@ -250,6 +250,12 @@ impl Spec {
             == (&other.task, &other.constraints, &other.role, other.message.priority)
     }
 
+    /// Whether a task that failed under `old` might succeed under this. Neither a priority nor a role
+    /// mends a failure.
+    pub fn may_mend(&self, old: &Self) -> bool {
+        (&self.task, &self.constraints) != (&old.task, &old.constraints)
+    }
+
     /// Whether its tasks do the same, wherever and with however much they run.
     pub fn has_same_work(&self, other: &Self) -> bool {
         let (own, other) = (&self.task, &other.task);

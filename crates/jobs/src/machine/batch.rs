@@ -6,7 +6,7 @@ use allot_sdk::{Outcome, Reason, Time};
 
 use super::Turn;
 use super::job::{Job, Phase, Revision, TaskName};
-use super::run::Run;
+use super::run::{Run, UNKNOWN_REVISION};
 use crate::spec::{Batch, Kind};
 
 /// The most tasks of a run that wait for room or for a retry. The other indices are only a range.
@@ -64,6 +64,9 @@ impl Job {
         let Some(policy) = self.spec().batch() else { return };
         let is_batch = matches!(self.spec().kind, Kind::Batch(_));
         let work = self.target().work;
+        // A revision that is forgotten lies at least two edits back.
+        let may_be_mended = task.revision != UNKNOWN_REVISION
+            && self.revisions.get(&task.revision).is_none_or(|it| self.spec().may_mend(&it.spec));
         let run = self.state.runs.iter_mut().find(|it| it.number == task.series);
         let Some(run) = run.filter(|it| it.totals.is_none() && !it.ended.contains(task.index))
         else {
@@ -71,9 +74,8 @@ impl Job {
         };
         let key = (task.series, task.index);
         if !matches!(outcome, Outcome::Finished | Outcome::Dropped) {
-            // The new work has not had its try, as it would had the index failed before the change.
-            let is_old_work =
-                is_batch && run.revisions.get(&task.revision).is_some_and(|it| it.work != work);
+            // The edit has not had its try, as it would had the index failed before it.
+            let is_outdated = is_batch && may_be_mended;
             // Its agent says that it is dead. One on a silent agent may still be running.
             let is_interrupted = outcome == Outcome::Lost && reason == Some(Reason::AgentRestarted);
             let attempts = run.attempts.entry(task.index).or_default();
@@ -81,7 +83,7 @@ impl Job {
             let is_new = std::mem::replace(&mut attempts.last_tag, task.tag.into()) != task.tag;
             if is_new && is_interrupted && attempts.interruptions < INTERRUPTIONS {
                 attempts.interruptions += 1;
-            } else if is_new && !is_old_work {
+            } else if is_new && !is_outdated {
                 attempts.failures = attempts.failures.saturating_add(1);
                 if attempts.failures > policy.retries {
                     run.failed.insert(task.index);

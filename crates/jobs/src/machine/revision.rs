@@ -18,9 +18,7 @@ impl Job {
             .find(|it| it.spec.has_same_work(&spec))
             .map(|it| it.work);
         let is_new_work = same_work != Some(self.target().work);
-        // Neither a priority nor a role mends a failure.
-        let may_mend =
-            (&spec.task, &spec.constraints) != (&self.spec().task, &self.spec().constraints);
+        let may_mend = spec.may_mend(self.spec());
         let is_new_schedule = spec.schedule_text() != self.spec().schedule_text();
         self.state.revisions_made += 1;
         let (number, is_service) = (self.state.revisions_made, spec.service().is_some());

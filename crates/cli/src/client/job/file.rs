@@ -261,6 +261,8 @@ mod tests {
             }
         }
         for (text, cause) in [
+            ("[env]\nmemory = '4G'", "not the job's mem;"),
+            ("[env]\ngpu = 1", "not the job's gpus;"),
             ("[env]\nname = 'j'", "name is below [env]"),
             ("NAME = 'j'\nKIND = 'batch'\n[ENV]\nMEM = 1", "MEM is below [env]"),
             ("name = 'j'\nkind = 'batch'\n[health]\ncommand = 'a'", "above [health]"),

@@ -41,6 +41,10 @@ const ELSEWHERE: [(&str, &str); 12] = [
     ("health_check", "health"),
 ];
 
+/// Below `[env]`, these would leave a task without the limit that its author meant to give it.
+const MISTAKEN_LIMITS: [(&str, &str); 4] =
+    [("cpu", "cpus"), ("gpu", "gpus"), ("memory", "mem"), ("timeout", "time_limit")];
+
 pub struct Keys<'a> {
     file: &'a TomlFile,
     /// By their dotted names, in lower case. Each with where it begins.
@@ -159,14 +163,18 @@ impl<'a> Keys<'a> {
             for (written, value) in table {
                 let at = written.span().start;
                 let is_quoted = self.file.text[at..].starts_with(['"', '\'']);
-                if !is_quoted && self.may_be_the_jobs(written.get_ref(), value.get_ref()) {
+                let mistaken = MISTAKEN_LIMITS.iter().find(|it| it.0 == written.get_ref());
+                let mistaken = mistaken.filter(|_| section == "env").map(|it| it.1.to_string());
+                let is_own = self.may_be_the_jobs(written.get_ref(), value.get_ref());
+                let meant = mistaken.or_else(|| is_own.then(|| normalised(written.get_ref())));
+                if let Some(meant) = meant.filter(|_| !is_quoted) {
                     bail!(
                         "{}: {written} is below [{section}], so it would be a{} {what} and not the \
                          job's {}; move it above the first [section], or write \"{written}\" in \
                          quotes if you mean the {what}",
                         self.file.place(at),
                         if what == "attribute" { "n" } else { "" },
-                        normalised(written.get_ref()),
+                        meant,
                     );
                 }
             }

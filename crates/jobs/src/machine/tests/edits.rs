@@ -98,6 +98,19 @@ fn an_index_whose_old_work_fails_tries_the_new() {
 }
 
 #[test]
+fn an_index_that_goes_on_to_fail_under_the_old_limits_tries_the_new() {
+    let mut world = World::new();
+    world.run(array(1, "work"));
+    world.obey();
+    world.run(with_mem(array(1, "work"), 64));
+    world.end(&world.running()[0], Outcome::Failed);
+    world.pass(SECOND);
+    finish(&mut world);
+    assert_eq!(world.state("b"), JobState::Succeeded);
+    assert_eq!(ran_under(&world), ["2: [0]"]);
+}
+
+#[test]
 fn more_memory_runs_a_failed_index_again_and_a_priority_does_not() {
     let mut world = World::new();
     world.run(array(1, "work"));
