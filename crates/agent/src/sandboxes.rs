@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
@@ -42,6 +43,9 @@ pub(crate) fn make_temp_link(link: &Path, sandbox: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(sandbox.join(TEMP_DIR), link)
 }
 
+/// A sandbox's own mode with the sticky bit, which means nothing where only the owner can write.
+const ENDED_MODE: u32 = 0o1700;
+
 /// Oldest first.
 pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
     let path = dir.sandboxes();
@@ -52,6 +56,19 @@ pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
     let mut found: Vec<(_, TaskId)> = entries.filter_map(dated).collect();
     found.sort_unstable();
     Ok(found.into_iter().map(|(_, id)| id).collect())
+}
+
+/// Lets an agent know, without its state, that the task has ended. It takes no room on the disk.
+pub(crate) fn mark_as_ended(dir: &DataDir, task: &str) {
+    let _ = fs::set_permissions(dir.sandbox(task), fs::Permissions::from_mode(ENDED_MODE));
+}
+
+pub(crate) fn marked_as_ended(dir: &DataDir) -> Vec<TaskId> {
+    let is_marked = |task: &TaskId| {
+        let sandbox = fs::symlink_metadata(dir.sandbox(task.as_str()));
+        sandbox.is_ok_and(|it| it.permissions().mode() & 0o7777 == ENDED_MODE)
+    };
+    list(dir).unwrap_or_default().into_iter().filter(is_marked).collect()
 }
 
 /// The thread ends when the sender is dropped.
@@ -87,7 +104,6 @@ pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use std::fs::Permissions;
-    use std::os::unix::fs::PermissionsExt;
 
     use super::*;
 

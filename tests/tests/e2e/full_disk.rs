@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -295,4 +296,35 @@ fn an_end_that_a_full_disk_refuses_waits_for_the_next_agent() {
     disk.make_room();
     cluster.restart_agent(0);
     run.wait().success();
+}
+
+#[test]
+#[ignore = "needs root, to mount a small disk"]
+fn a_sandbox_that_filled_the_disk_goes_whether_or_not_the_agent_is_running() {
+    let (mut cluster, disk) = agent_on_a_disk_of(4 * BYTES);
+    let has_room = || nix::sys::statvfs::statvfs(&disk.0).unwrap().blocks_available() > 4096;
+    let filling = "head -c 100M /dev/zero > $ALLOT_SANDBOX/big";
+    start(&cluster, &[], "echo kept > $ALLOT_SANDBOX/result").wait().success();
+    let first = cluster.tasks_in("finished")[0]["id"].as_str().unwrap().to_owned();
+
+    let run = start(&cluster, &[], &format!("{}; {filling}", gated("gate")));
+    cluster.wait_until("the task runs", || cluster.tasks_in("running").len() == 1);
+    cluster.agents[0].daemon.stop(allot_tests::Signal::SIGTERM).success();
+    let _ = fs::remove_file(disk.0.join("supervisor/ballast"));
+    fs::write(cluster.scratch().join("gate"), "").unwrap();
+    cluster.wait_until("the task has ended", || {
+        let sandboxes = fs::read_dir(disk.0.join("sandboxes")).unwrap().flatten();
+        sandboxes.filter(|it| it.metadata().unwrap().permissions().mode() & 0o1000 != 0).count()
+            == 2
+    });
+    cluster.restart_agent(0);
+    drop(run);
+    assert!(has_room());
+
+    // It leaves a little, so that the agent's own writes cannot fail first.
+    let all_but_2m = "head -c $(($(stat -fc '%a*%S' $ALLOT_SANDBOX) - 2097152)) /dev/zero";
+    cluster.wait_until("it has put room aside", || disk.0.join("supervisor/ballast").exists());
+    start(&cluster, &[], &format!("{all_but_2m} > $ALLOT_SANDBOX/big; false")).wait().failure();
+    cluster.wait_until("there is room", has_room);
+    assert!(disk.0.join("sandboxes").join(first).join("result").exists());
 }

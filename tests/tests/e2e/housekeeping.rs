@@ -112,7 +112,7 @@ fn an_old_sandbox_goes_with_its_output_and_a_live_one_stays() {
 #[test]
 fn a_disk_short_of_room_loses_old_sandboxes_and_no_task_that_writes_little() {
     let mut rig = rig_with(&[]);
-    rig.run(task("old", &["true"]));
+    rig.run(script("old", "head -c 1M /dev/urandom > f"));
     rig.run(task("fresh", &["true"]));
     let slow = rig.gate().replace("do sleep", "do head -c 4096 /dev/urandom >> f; sleep");
     rig.run_until_output(script("slow", &format!("echo up; {slow}")));

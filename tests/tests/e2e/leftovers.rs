@@ -17,6 +17,8 @@ fn finish_or_are_ended(isolation: &str) {
     }
 
     let polite = "trap 'echo tidied; exit' TERM; sleep 600 & touch up; wait";
+    let silent = "setsid sh -c 'touch up; exec sleep 600' >/dev/null 2>&1";
+    rig.launch(script("silent", &format!("{silent} & until [ -e up ]; do sleep 0.01; done")));
     for (id, prefix) in [("stays", ""), ("hides", "setsid")] {
         let text = format!("{prefix} sh -c \"$CHILD\" & until [ -e up ]; do sleep 0.01; done");
         let mut task = script(id, &text);
@@ -33,6 +35,7 @@ fn finish_or_are_ended(isolation: &str) {
         assert!(end.message.contains("sh (pid") && end.message.contains("sleep (pid"), "{end:?}");
         assert_eq!(rig.output(id), "tidied\n");
     }
+    assert_eq!(rig.end_of("silent").leftover_processes, 1);
     assert_eq!(rig.site.task_processes(), [0; 0]);
 }
 

@@ -97,6 +97,16 @@ impl Layout {
         self.enable_controllers(Path::new(dir))
     }
 
+    /// Moves this process to the v2 cgroup `supervisor` beside the layout's own, if there is one.
+    ///
+    /// The packaged units make it, so that a signal to the whole unit of the tasks reaches their
+    /// supervisor too, and one to the agent's unit does not.
+    pub fn move_supervisor(&self) -> Result<(), CgroupError> {
+        let Some(dir) = &self.unified else { return Ok(()) };
+        let home = Path::new(dir).with_file_name("supervisor");
+        if home.is_dir() { files::write(&home, "cgroup.procs", 0) } else { Ok(()) }
+    }
+
     /// Makes the directories again, and their parents too. systemd removes the empty cgroups of a
     /// unit whose last process has ended.
     fn remake(&self) -> Result<(), CgroupError> {

@@ -1,8 +1,6 @@
-//! Keeps the data directory within bounds: measures what tasks hold, cuts their output, and removes
-//! the files of ended tasks.
+//! Keeps the data directory within bounds: measures what live tasks hold, and cuts their output.
 
 use std::collections::HashMap;
-use std::fs;
 use std::time::{Duration, Instant};
 
 use allot_model::TaskId;
@@ -10,16 +8,12 @@ use allot_model::units::format_size_rounded;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
-use tracing::warn;
 
-use super::{ballast, output};
+use super::output;
 use crate::data_dir::DataDir;
-use crate::sandboxes;
 use crate::space::{LEAST_OUTPUT, Space, unread_limit};
-use crate::tree::{DEEPEST, remove_tree, size_of_tree};
+use crate::tree::{DEEPEST, size_of_tree};
 
-/// However short of space, the agent leaves this long to fetch a task's output and results.
-const LEAST_KEPT: Duration = Duration::from_secs(60);
 /// A task is ended for a full disk only if sandboxes would take the rest of it within this time.
 const HORIZON: Duration = Duration::from_secs(60);
 
@@ -43,7 +37,7 @@ pub(crate) struct Held {
 #[derive(Clone)]
 pub(super) struct Survey {
     pub tasks: HashMap<TaskId, Held>,
-    space: Space,
+    pub space: Space,
     at: Instant,
 }
 
@@ -83,43 +77,11 @@ impl Disk {
         let _ = utimensat(AT_FDCWD, &path, now, now, UtimensatFlags::NoFollowSymlink);
     }
 
-    /// Empties the sandboxes of tasks that were ended for their disk use, if the disk is full.
-    /// Otherwise every other task would go on failing for as long as those are kept.
-    pub(super) fn empty_if_full(&self, tasks: &[TaskId]) {
-        for task in tasks.iter().take_while(|_| self.space().is_exhausted()) {
-            let sandbox = self.dir.sandbox(task.as_str());
-            // The directory itself is how a restarted agent finds the task's output.
-            if let Err(error) = remove_tree(&sandbox).and_then(|()| fs::create_dir(&sandbox)) {
-                warn!("cannot empty the sandbox of task {task}: {error}");
-            }
-        }
-    }
-
-    /// Removes from the front of `oldest` what is too old or takes needed room, and returns that.
-    ///
-    /// Long output goes first, so that one task's printing does not cost others their results.
-    pub(super) fn collect(&self, oldest: Vec<TaskId>) -> Vec<TaskId> {
+    /// Comes before any sandbox is removed, so that one task's printing costs no other its results.
+    pub(super) fn trim_output(&self) {
         if self.shortage().is_some() {
             output::trim_largest(&self.dir, safe_tail(u64::MAX), || self.shortage().is_none());
         }
-        if self.has_ballast {
-            ballast::keep(&self.dir, self.space());
-        }
-        let mut removed = Vec::new();
-        for task in oldest {
-            let sandbox = fs::symlink_metadata(self.dir.sandbox(task.as_str()));
-            // One that never started has no files, and goes by count alone.
-            let Ok(ended) = sandbox.and_then(|sandbox| sandbox.modified()) else { continue };
-            let age = ended.elapsed().unwrap_or_default();
-            if age < self.keep_for && (age < LEAST_KEPT || self.shortage().is_none()) {
-                break;
-            }
-            if let Err(error) = sandboxes::remove(&self.dir, task.as_str()) {
-                warn!("cannot remove the files of task {task}: {error}");
-            }
-            removed.push(task);
-        }
-        removed
     }
 
     /// Measures live tasks, given with their `disk` or zero. Also returns those to end, with why.
@@ -174,7 +136,7 @@ fn safe_tail(output_limit: u64) -> u64 {
 }
 
 /// Whether less is free than half the reserve, or half of a disk that is smaller than that.
-fn is_critical(space: Space, reserve: u64) -> bool {
+pub(super) fn is_critical(space: Space, reserve: u64) -> bool {
     space.free < reserve.min(space.total) / 2
 }
 

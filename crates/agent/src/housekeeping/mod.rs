@@ -4,6 +4,7 @@ mod ballast;
 mod disk;
 mod footprint;
 mod output;
+mod retention;
 
 use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroU16;
@@ -23,23 +24,22 @@ pub(crate) use ballast::make_room_for_state;
 pub(crate) use disk::Disk;
 use disk::Survey;
 use footprint::Footprint;
+use retention::Retention;
 
 const PAUSE: Duration = Duration::from_secs(2);
-/// While the disk is filling fast.
+/// While the disk is full, or filling fast.
 const SHORT_PAUSE: Duration = Duration::from_millis(100);
 /// Sandboxes with very many files make the rounds rarer, down to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-const REMOVALS_PER_ROUND: usize = 1000;
 
 pub(crate) struct Housekeeper {
     disk: Disk,
     agents_in_process: NonZeroU16,
-    /// The round under way has it meanwhile.
+    /// The round under way has these two meanwhile.
     footprint: Footprint,
+    retention: Retention,
     survey: Survey,
     is_filling: bool,
-    /// The tasks that are being ended for their disk use.
-    overflowing: BTreeSet<TaskId>,
     pub supervisor: Option<i32>,
     stuck: BTreeSet<String>,
     due: Pin<Box<Sleep>>,
@@ -47,6 +47,7 @@ pub(crate) struct Housekeeper {
 }
 
 struct Round {
+    retention: Retention,
     footprint: Footprint,
     survey: Survey,
     removed: Vec<TaskId>,
@@ -58,7 +59,7 @@ impl Housekeeper {
         Self {
             survey: disk.first_survey(),
             is_filling: false,
-            overflowing: BTreeSet::new(),
+            retention: Retention::default(),
             // An agent that starts short of room has no time to lose.
             due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
             disk,
@@ -93,16 +94,18 @@ impl Housekeeper {
         };
         let round = running.await;
         self.round = None;
-        let Round { footprint, survey, removed, verdicts } = round?;
+        let Round { retention, footprint, survey, removed, verdicts } = round?;
         self.is_filling = self.disk.is_filling(&self.survey, &survey, PAUSE);
+        self.retention = retention;
         (self.footprint, self.survey) = (footprint, survey);
-        let least = if self.is_filling { SHORT_PAUSE } else { PAUSE };
+        // On a full disk, the room of a task that ends is needed at once.
+        let is_urgent = self.is_filling || self.survey.space.is_exhausted();
+        let least = if is_urgent { SHORT_PAUSE } else { PAUSE };
         let pause = (self.due.deadline().elapsed() * 10).clamp(least, LONGEST_PAUSE);
         self.due.as_mut().reset(Instant::now() + pause);
         ledger.collected(&removed);
         for (id, why) in verdicts {
             ledger.request(Request::Overflow(Overflow { id: id.to_string(), why }));
-            self.overflowing.insert(id);
         }
         self.stuck.retain(|id| ledger.has_ended(id) == Some(false));
         self.warn_of_stuck(conditions);
@@ -127,18 +130,20 @@ impl Housekeeper {
     }
 
     fn begin(&mut self, ledger: &mut Ledger, conditions: Conditions) -> JoinHandle<Round> {
-        let (live, oldest) = (ledger.disk_limits(), ledger.oldest_retired(REMOVALS_PER_ROUND));
+        let (live, ended) = (ledger.disk_limits(), ledger.retired());
         let newly_retired = ledger.take_newly_retired();
-        let has_ended = |id: &TaskId| ledger.has_ended(id.as_str()) != Some(false);
-        let overflowed: Vec<_> = self.overflowing.extract_if(.., has_ended).collect();
+        let mut retention = std::mem::take(&mut self.retention);
         let (disk, supervisor, agents) =
             (self.disk.clone(), self.supervisor, self.agents_in_process);
         let mut footprint = std::mem::take(&mut self.footprint);
         let (before, is_filling) = (self.survey.clone(), self.is_filling);
         tokio::task::spawn_blocking(move || {
             newly_retired.iter().for_each(|task| disk.stamp(task));
-            disk.empty_if_full(&overflowed);
-            let removed = disk.collect(oldest);
+            disk.trim_output();
+            let removed = retention.collect(&disk, ended);
+            if disk.has_ballast {
+                ballast::keep(&disk.dir, disk.space());
+            }
             let (survey, verdicts) = disk.survey(live, &before, is_filling);
             let disk_warning = disk.shortage().map(|_| {
                 let reserve = format_size_rounded(disk.reserve);
@@ -148,7 +153,7 @@ impl Housekeeper {
             if let Some(overhead) = footprint.measure(supervisor, agents) {
                 conditions.measured_overhead(overhead);
             }
-            Round { footprint, survey, removed, verdicts }
+            Round { retention, footprint, survey, removed, verdicts }
         })
     }
 }

@@ -39,8 +39,9 @@ impl Ledger {
         }
     }
 
-    pub fn oldest_retired(&self, count: usize) -> Vec<TaskId> {
-        self.retired.iter().take(count).cloned().collect()
+    /// The oldest first.
+    pub fn retired(&self) -> Vec<TaskId> {
+        self.retired.iter().cloned().collect()
     }
 
     pub fn take_newly_retired(&mut self) -> Vec<TaskId> {

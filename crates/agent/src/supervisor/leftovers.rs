@@ -33,6 +33,12 @@ impl Wait {
     }
 }
 
+/// The supervisor's own. A process whose parent has died is among them.
+pub(super) fn children() -> Vec<i32> {
+    let list = fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+    list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
 pub(super) fn members_of(process_group: i32) -> Vec<i32> {
     let is_member =
         |pid: &i32| getpgid(Some(Pid::from_raw(*pid))) == Ok(Pid::from_raw(process_group));

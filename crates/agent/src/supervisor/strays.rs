@@ -17,8 +17,12 @@ pub(super) fn all_processes() -> impl Iterator<Item = i32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// The processes that were given the sandbox of a task that is `wanted`.
-pub(super) fn find(dir: &DataDir, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Handle> {
+/// Those of the processes that were given the sandbox of a task that is `wanted`.
+pub(super) fn find(
+    dir: &DataDir,
+    pids: impl Iterator<Item = i32>,
+    wanted: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = Handle> {
     let mark = format!("ALLOT_SANDBOX={}/", dir.sandboxes().display());
     let is_wanted = move |pid: i32| {
         let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
@@ -26,7 +30,7 @@ pub(super) fn find(dir: &DataDir, wanted: impl Fn(&str) -> bool) -> impl Iterato
             environment.split(|&byte| byte == 0).filter_map(|v| v.strip_prefix(mark.as_bytes()));
         tasks.any(|task| wanted(&String::from_utf8_lossy(task)))
     };
-    all_processes().filter_map(move |pid| {
+    pids.filter_map(move |pid| {
         let handle = is_wanted(pid).then(|| Handle::open(pid))??;
         // Checked again, now that the number cannot change hands unnoticed.
         is_wanted(pid).then_some(handle)
@@ -36,7 +40,7 @@ pub(super) fn find(dir: &DataDir, wanted: impl Fn(&str) -> bool) -> impl Iterato
 /// Kills each process that was given one of this agent's sandboxes, unless `spared` names its task.
 pub(super) fn kill(dir: &DataDir, spared: impl Fn(&str) -> bool) {
     for _ in 0..ROUNDS {
-        let strays = find(dir, |task| !spared(task));
+        let strays = find(dir, all_processes(), |task| !spared(task));
         if strays.inspect(|handle| handle.signal(Signal::SIGKILL)).count() == 0 {
             return;
         }

@@ -151,6 +151,7 @@ impl Task {
         &mut self,
         now: Instant,
         dir: &DataDir,
+        orphans: &[i32],
         spares: &mut Spares,
     ) -> Option<Instant> {
         self.ward.take_if(|ward| !ward.is_alive());
@@ -158,7 +159,7 @@ impl Task {
         if !self.runs() && self.clear_away(now, spares) {
             // Its number may pass to a stranger from now on.
             self.process_group.take_if(|_| self.group.is_none());
-            escaped = self.escaped(dir);
+            escaped = self.escaped(dir, orphans);
             if escaped.is_empty() {
                 return None;
             }
@@ -166,7 +167,7 @@ impl Task {
         let next = now + self.pause;
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
         if self.kill_at.is_none()
-            && let Some(until) = self.wait_for_leftovers(now, dir)
+            && let Some(until) = self.wait_for_leftovers(now, dir, orphans)
         {
             return Some(next.min(until));
         }
@@ -189,7 +190,12 @@ impl Task {
     }
 
     /// Gives the end of their wait. Once that has come, it names them and asks them to stop.
-    fn wait_for_leftovers(&mut self, now: Instant, dir: &DataDir) -> Option<Instant> {
+    fn wait_for_leftovers(
+        &mut self,
+        now: Instant,
+        dir: &DataDir,
+        orphans: &[i32],
+    ) -> Option<Instant> {
         // What a failed launch or a dead supervisor left is not the work of a command.
         if self.end.cause() != Cause::Exited {
             return None;
@@ -204,7 +210,7 @@ impl Task {
             Some(group) => group.processes(),
             None => self.process_group.map(leftovers::members_of).unwrap_or_default(),
         };
-        pids.extend(self.escaped(dir).iter().map(Handle::pid));
+        pids.extend(self.escaped(dir, orphans).iter().map(Handle::pid));
         pids.sort_unstable();
         pids.dedup();
         leftovers::record(&mut self.end, pids);
@@ -213,12 +219,15 @@ impl Task {
     }
 
     /// Without a cgroup, a process can leave the task's process group. The search for such
-    /// processes is slow, so it is made only while something still holds the task's output open.
-    fn escaped(&self, dir: &DataDir) -> Vec<Handle> {
-        if self.group.is_some() || !self.outputs.iter().any(Output::has_writers) {
+    /// processes is slow, so it is made only if the task's output is still held open, or one of the
+    /// supervisor's `orphans` is the task's.
+    fn escaped(&self, dir: &DataDir, orphans: &[i32]) -> Vec<Handle> {
+        let is_own = |task: &str| task == self.end.id;
+        let has_orphan = || strays::find(dir, orphans.iter().copied(), is_own).next().is_some();
+        if self.group.is_some() || !(self.outputs.iter().any(Output::has_writers) || has_orphan()) {
             return Vec::new();
         }
-        strays::find(dir, |task| task == self.end.id).collect()
+        strays::find(dir, strays::all_processes(), is_own).collect()
     }
 
     fn signal(&self, signal: Signal) {

@@ -19,11 +19,12 @@ use super::journal::Journal;
 use super::output::{Flow, Quota};
 use super::task::Task;
 use super::wire::{self, Abandon, Cause, End, Holding, Launch, Notice, Overflow, Started};
-use super::{log, start, strays};
+use super::{leftovers, log, start, strays};
 use crate::cgroups::{Group, Layout, Spares};
 use crate::clock;
 use crate::data_dir::{DataDir, Stream};
 use crate::process::{self, Exit, Inherited};
+use crate::sandboxes;
 use crate::space::Space;
 pub(super) use adoption::Ward;
 pub(super) use carry::Table;
@@ -105,8 +106,11 @@ impl Tasks {
 
     pub fn agent_arrived(&mut self, layout: Option<Layout>) {
         self.layout = layout.map(|layout| self.remember(layout));
-        if let Some(Err(error)) = self.layout.as_ref().map(|layout| layout.create()) {
-            log(error);
+        if let Some(layout) = &self.layout {
+            [layout.create(), layout.move_supervisor()]
+                .into_iter()
+                .filter_map(Result::err)
+                .for_each(log);
         }
         self.drop_spares();
         self.layout.as_deref().into_iter().for_each(Spares::sweep);
@@ -301,6 +305,11 @@ impl Tasks {
         let now = Instant::now();
         self.ring_alarms(now);
         let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
+        let lacks_cgroup =
+            |(key, _): &(Key, _)| self.live.get(key).is_some_and(|it| it.group.is_none());
+        let mut orphans =
+            if due.iter().any(lacks_cgroup) { leftovers::children() } else { Vec::new() };
+        orphans.retain(|pid| !self.by_leader.contains_key(pid));
         for (key, _) in due {
             if let Some(until) = self.doubted_until(key, now) {
                 self.leaving.insert(key, until);
@@ -309,7 +318,7 @@ impl Tasks {
             match self
                 .live
                 .get_mut(&key)
-                .and_then(|task| task.wind_down(now, &self.dir, &mut self.spares))
+                .and_then(|task| task.wind_down(now, &self.dir, &orphans, &mut self.spares))
             {
                 Some(next) => {
                     self.leaving.insert(key, next);
@@ -434,6 +443,9 @@ impl Tasks {
         let Some(Task { mut end, outputs, alarm, .. }) = self.live.remove(&key) else { return };
         if let Some(at) = alarm {
             self.alarms.remove(&(at, key));
+        }
+        if Space::of(self.dir.root()).free < self.disk_reserve {
+            sandboxes::mark_as_ended(&self.dir, &end.id);
         }
         self.by_id.remove(&end.id);
         self.wrote.remove(&key);

@@ -42,13 +42,12 @@ pub(super) fn unpack(file: &File, start: &[u8], into: &Path, tree: &mut Tree) ->
         last_in_index = last_in_index.max(Some(raw.central_header_start()));
         let name = name_of(&raw);
         let is_encrypted = raw.encrypted();
-        let method = raw.compression();
         drop(raw);
         let extracted = match archive.by_index(index) {
             Ok(entry) => extract(entry, &name, into, tree),
             Err(_) if is_encrypted => Err(io::Error::other("it is encrypted")),
             Err(ZipError::UnsupportedArchive(_)) => {
-                Err(io::Error::other(format!("its compression is {method}, not store or deflate")))
+                Err(io::Error::other("its compression is neither store nor deflate"))
             }
             Err(error) => Err(error.into()),
         };
