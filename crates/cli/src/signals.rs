@@ -19,7 +19,7 @@ impl StopSignals {
         })
     }
 
-    /// SIGHUP too, for a cluster that ends with this process. Under `nohup` it stays ignored.
+    /// SIGHUP too. Under `nohup` it stays ignored.
     pub fn and_hangup(mut self) -> anyhow::Result<Self> {
         if !is_ignored(SignalKind::hangup()) {
             self.hangup = Some(signal(SignalKind::hangup()).context("cannot catch SIGHUP")?);

@@ -52,7 +52,7 @@ async fn a_hangup_leaves_tasks_on_a_cluster_running() {
     let run = cluster.spawn(["run", "--", "sh", "-c", POLITE]);
     run.wait_for_output("up\n");
     run.signal(Signal::SIGHUP);
-    assert_eq!(run.wait().code(), None);
+    assert_eq!(run.wait().code(), Some(129));
     assert_eq!(cluster.tasks_in("running").len(), 1);
 }
 

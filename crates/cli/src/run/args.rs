@@ -37,7 +37,7 @@ With --local the task starts here and COMMAND is not sent; files still go to $AL
 
 Options of --fetch, after commas:
   sha256=HEX   fail unless it has this checksum      as=NAME      its path in the sandbox
-  unpack       unpack a tar, tar.gz or zip there     executable   let it be run
+  unpack       unpack a tar or zip archive there     executable   let it be run
 
 Constraints, on an agent's attributes or its hostname:
   rack=r1   rack!=r1   'rack in (r1,r2)'   'rack exists'

@@ -80,15 +80,16 @@ pub async fn attach(args: AttachArgs, target: &TargetFlags) -> ExitCode {
 
 fn exit_code(end: anyhow::Result<End>) -> ExitCode {
     match end {
-        Ok(End::Complete(code) | End::Abandoned(code)) => ExitCode::from(code),
-        Ok(End::Detached) => ExitCode::from(verdict::OWN_FAILURE),
+        Ok(End::Complete(code) | End::Abandoned(code) | End::Detached(code)) => {
+            ExitCode::from(code)
+        }
         Err(error) => failure::report(&error, verdict::OWN_FAILURE),
     }
 }
 
 async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End> {
     let spec = args.spec()?;
-    let mut signals = StopSignals::catch()?;
+    let mut signals = StopSignals::catch()?.and_hangup()?;
     if !args.local {
         return run_on(&target.resolve()?, args, spec, &mut signals).await;
     }
@@ -96,7 +97,6 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
         let _ = failure::report(&error, CANNOT_EXECUTE);
         return Ok(End::Complete(CANNOT_EXECUTE));
     }
-    let mut signals = signals.and_hangup()?;
     let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
     let target = Target::open(&cluster.masters());
     let end = tokio::select! {
@@ -187,7 +187,11 @@ async fn see_through(start: Start, quiet: bool, signals: &mut StopSignals) -> an
                 ));
             }
         }
-        Ok(End::Detached) => console.warn(&remedy),
+        Ok(End::Detached(_)) => {
+            // The notes that `attach` needs may still be on their way.
+            let _ = timeout(HASTE, framework.detach()).await;
+            console.warn(&remedy);
+        }
         Ok(End::Abandoned(_)) | Err(_) => {
             if !tear_down_in_haste(framework).await && !is_local {
                 console.warn(&format!("the tasks may still be running; {remedy}"));

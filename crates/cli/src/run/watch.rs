@@ -24,6 +24,8 @@ const MOST_UNREAD: usize = 1000;
 const NOTE_EVERY: Duration = Duration::from_millis(500);
 /// A task waits for the run to read its output until it has not heard from it for 30 seconds.
 const REMIND_EVERY: Duration = Duration::from_secs(8);
+/// How long a run that is being stopped waits for a master.
+const STOP_PATIENCE: Duration = Duration::from_secs(20);
 /// A shorter run is over before anyone could want to attach to it.
 const SAY_NAME_AFTER: Duration = Duration::from_secs(2);
 
@@ -33,7 +35,7 @@ pub enum End {
     /// A second signal said not to wait.
     Abandoned(u8),
     /// This client cannot go on, and leaves the run as it is.
-    Detached,
+    Detached(u8),
 }
 
 pub struct Watch<'a> {
@@ -66,14 +68,20 @@ impl Watch<'_> {
         let mut signalled = false;
         let mut reminders = interval_at(began + REMIND_EVERY, REMIND_EVERY);
         reminders.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut give_up_at = None;
+        let mut disconnected_at = None;
         self.batch.fill(self.framework);
         loop {
             let is_over = !self.batch.has_live_tasks() && self.batch.relays.count() == 0;
             let wants_events = self.batch.has_live_tasks() && self.batch.unread() < MOST_UNREAD;
+            // Whoever has asked the run to stop does not wait a week for a master.
+            let patience = if stopped.is_some() { STOP_PATIENCE } else { FAILOVER_TIMEOUT };
+            let give_up_at = disconnected_at.map(|at| at + patience);
             let stop = tokio::select! {
                 biased;
                 name = self.signals.next() => {
+                    if name == "SIGHUP" && self.batch.is_resumable {
+                        return Ok(End::Detached(code_for(name)));
+                    }
                     if std::mem::replace(&mut signalled, true) || is_over {
                         return Ok(End::Abandoned(code_for(name)));
                     }
@@ -83,7 +91,7 @@ impl Watch<'_> {
                 Some(error) = self.stdout_failure.recv() => {
                     if self.batch.is_resumable && is_hangup(&error) {
                         self.console.warn("the terminal is gone; the tasks run on");
-                        return Ok(End::Detached);
+                        return Ok(End::Detached(OWN_FAILURE));
                     }
                     stdout_failed(error)
                 }
@@ -106,7 +114,7 @@ impl Watch<'_> {
                 }
                 event = self.framework.wait_for_event(), if wants_events => {
                     let event = event.map_err(|error| self.cut_off(error))?;
-                    match self.handle(event, &mut give_up_at) {
+                    match self.handle(event, &mut disconnected_at) {
                         Ok(()) => continue,
                         Err(error) => Err(error),
                     }
@@ -114,8 +122,9 @@ impl Watch<'_> {
                 () = sleep_until(give_up_at.unwrap_or_else(Instant::now)),
                     if give_up_at.is_some() && wants_events =>
                 {
-                    self.console.warn("no master has answered for a week; the tasks may still be running");
-                    return Ok(End::Detached);
+                    let time = humantime::format_duration(patience);
+                    self.console.warn(&format!("no master has answered for {time}; the tasks may still be running"));
+                    return Ok(End::Detached(OWN_FAILURE));
                 }
             };
             if stopped.is_none() {
@@ -144,7 +153,11 @@ impl Watch<'_> {
         anyhow!("another client has attached to {}; the run goes on there", self.framework.name())
     }
 
-    fn handle(&mut self, event: Event, give_up_at: &mut Option<Instant>) -> anyhow::Result<()> {
+    fn handle(
+        &mut self,
+        event: Event,
+        disconnected_at: &mut Option<Instant>,
+    ) -> anyhow::Result<()> {
         match event {
             Event::TaskUpdated { id, status, .. } => self.batch.updated(id, &status),
             Event::HealthChanged { id, healthy, status, .. } => {
@@ -159,11 +172,11 @@ impl Watch<'_> {
                 self.batch.ended(self.framework, &id, outcome, &status, avoid);
             }
             Event::Disconnected { message, .. } => {
-                *give_up_at = Some(Instant::now() + FAILOVER_TIMEOUT);
+                *disconnected_at = Some(Instant::now());
                 self.console.note(&format!("lost the master ({message}); the tasks run on"));
             }
             Event::Reconnected { .. } => {
-                *give_up_at = None;
+                *disconnected_at = None;
                 self.console.note("the master is back");
             }
             _ => {}

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use allot_jobs::JOB_LABEL;
 use allot_sdk::{Error, Operator, TaskQuery, api};
 
+use crate::client::job::why_waiting;
 use crate::client::words::counted;
 
 const LINES: usize = 10;
@@ -23,10 +24,17 @@ pub async fn describe(operator: &Operator, agents: &[String]) -> Result<Vec<Stri
         });
         groups.entry((job, &task.framework_name)).or_default().push(task);
     }
-    let shown = groups.iter().take(LINES);
-    let mut lines: Vec<_> = shown
-        .map(|(&(job, framework), tasks)| line(job.map(|at| &jobs[at]), framework, tasks))
-        .collect();
+    let mut lines = Vec::new();
+    for (&(job, framework), tasks) in groups.iter().take(LINES) {
+        let job = job.map(|at| &jobs[at]);
+        let mut text = line(job, framework, tasks);
+        if let Some(service) = job.filter(|it| it.kind() == api::JobKind::Service)
+            && why_waiting(operator, service).await.is_some()
+        {
+            text += &format!("; `allot explain {}` says why it waits", service.name);
+        }
+        lines.push(text);
+    }
     if groups.len() > LINES {
         lines.push(format!("and for {} more; see `allot tasks`", groups.len() - LINES));
     }

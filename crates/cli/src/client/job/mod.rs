@@ -192,7 +192,7 @@ pub async fn explanation(
     Ok(found)
 }
 
-async fn why_waiting(operator: &Operator, job: &api::JobView) -> Option<String> {
+pub(super) async fn why_waiting(operator: &Operator, job: &api::JobView) -> Option<String> {
     explanation(operator, job).await.ok()?.demands.into_iter().next().map(|it| it.summary)
 }
 
