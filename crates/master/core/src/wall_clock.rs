@@ -20,6 +20,16 @@ impl WallClock {
         let micros = time.as_micros().saturating_add(self.wall.as_micros());
         Time::from_micros(micros.saturating_sub(self.core.as_micros()))
     }
+
+    fn convert(self, DrainWindow { start, deadline, .. }: &mut DrainWindow, now: Time) {
+        if let Some(deadline) = deadline {
+            *start = self.at(*start);
+            *deadline = self.at(*deadline);
+        } else if *start <= now {
+            // It may be a schedule's own date, so it moves only as far as needed to stay begun.
+            *start = self.at(now).min(*start);
+        }
+    }
 }
 
 impl Core {
@@ -33,16 +43,26 @@ impl Core {
     }
 
     pub(crate) fn store_maintenance(&mut self, agent: AgentId, mut maintenance: Maintenance) {
-        if let MaintenanceKind::Drain(DrainWindow { start, deadline, .. }) = &mut maintenance.kind {
-            let clock = self.wall_clock;
-            if let Some(deadline) = deadline {
-                *start = clock.at(*start);
-                *deadline = clock.at(*deadline);
-            } else if *start <= self.now {
-                // It may be a schedule's own date, so it moves only as far as needed to stay begun.
-                *start = clock.at(self.now).min(*start);
-            }
+        if let MaintenanceKind::Drain(window) = &mut maintenance.kind {
+            self.wall_clock.convert(window, self.now);
         }
         self.out.put(Record::Maintenance(agent, maintenance));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drain_that_has_begun_stays_begun_when_the_clock_is_set_back() {
+        let at = Time::from_micros;
+        let clock = WallClock { core: at(1000), wall: at(100) };
+        let stored_start = |start| {
+            let mut window = DrainWindow { start: at(start), deadline: None, expected_end: None };
+            clock.convert(&mut window, at(1010));
+            window.start.as_micros()
+        };
+        assert_eq!([50, 1005, 2000].map(stored_start), [50, 110, 2000]);
     }
 }
