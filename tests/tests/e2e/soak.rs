@@ -1,6 +1,7 @@
 //! What is left of an agent's machine after very many tasks.
 
 use std::fs;
+use std::time::Duration;
 
 use allot_model::Outcome;
 use allot_tests::wait_until;
@@ -43,7 +44,11 @@ fn nothing_leaks_after_ten_thousand_tasks_good_and_bad() {
                 0 => task(id, &["true"]),
                 1 => task(id, &["no-such-program"]),
                 2 => task(id, &["/etc/passwd"]),
-                3 => script(id, "sleep 600 & echo out; exit 1"),
+                3 => {
+                    let mut leaves_a_child = script(id, "sleep 600 & echo out; exit 1");
+                    leaves_a_child.grace = Duration::from_millis(20);
+                    leaves_a_child
+                }
                 _ => task(id, &["sleep", "600"]),
             });
         }
