@@ -1,7 +1,14 @@
 //! The Allot agent: reports a machine's resources to the master, and runs tasks on it.
 //!
-//! The `ledger` decides, and does no I/O. The `driver` feeds it from the `link` to the master, the
-//! store and the `supervisor`, a separate process that is the parent of every task.
+//! Each module uses only those below it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `daemon` | Configuration, the loop, and the link to the master |
+//! | `tasks` | The table of tasks, which decides and does no I/O, and its stored form |
+//! | `runtime` | The supervisor, a separate process that is the parent of every task |
+//! | `sandbox` | Tasks' files and output |
+//! | `host` | The machine |
 //!
 //! ```no_run
 //! # async fn serve() -> Result<(), allot_agent::Error> {
@@ -15,46 +22,18 @@
 
 #![warn(missing_docs)]
 
-mod agent;
-mod browse;
-mod cgroups;
-mod clock;
-mod condition;
-mod config;
-mod data_dir;
-mod detect;
-mod devices;
-mod driver;
-mod ending;
-mod environment;
+mod daemon;
 mod error;
-mod executors;
-mod fetch;
-pub mod gateway;
-mod health;
-mod housekeeping;
-mod isolation;
-mod launcher;
-mod ledger;
-mod link;
-mod overrides;
-mod place;
-mod process;
-mod procfs;
-mod reads;
-mod sandboxes;
-mod segments;
-mod space;
-mod state;
-mod supervisor;
-mod tree;
-mod usage;
-mod users;
+mod host;
+mod runtime;
+mod sandbox;
+mod tasks;
 
-pub use agent::Agent;
-pub use config::{Config, IsolationMode};
+pub use daemon::agent::Agent;
+pub use daemon::config::{Config, IsolationMode};
+pub use daemon::gateway;
 pub use error::Error;
-pub use overrides::ResourceOverrides;
-pub use sandboxes::TEMP_DIR;
-pub use supervisor::supervisor_main_if_requested;
-pub use tree::remove_tree;
+pub use host::overrides::ResourceOverrides;
+pub use runtime::supervisor::supervisor_main_if_requested;
+pub use sandbox::sandboxes::TEMP_DIR;
+pub use sandbox::tree::remove_tree;

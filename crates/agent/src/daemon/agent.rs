@@ -1,0 +1,226 @@
+//! Starts an agent from its configuration, and is the handle on it.
+
+use std::future::pending;
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use allot_model::Invalid;
+use allot_model::agent::{AgentInfo, Isolation};
+use allot_proto::Dialer;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
+use tracing::{info, warn};
+
+use crate::daemon::driver::{Driver, Parts};
+use crate::daemon::gateway::{self, Gateway};
+use crate::daemon::health::machine::MachineCheck;
+use crate::daemon::housekeeping::Housekeeper;
+use crate::daemon::isolation;
+use crate::daemon::link;
+use crate::host::condition::Conditions;
+use crate::host::detect::{self, Ceiling, Machine};
+use crate::host::{self, users::Users};
+use crate::runtime::cgroups::{Layout, Mounts};
+use crate::runtime::supervisor::wire::Hello;
+use crate::sandbox::cleanup::ballast::make_room_for_state;
+use crate::sandbox::cleanup::disk::Disk;
+use crate::sandbox::data_dir::DataDir;
+use crate::sandbox::sandboxes;
+use crate::sandbox::space::LEAST_OUTPUT;
+use crate::tasks::launcher::Launcher;
+use crate::tasks::ledger::Ledger;
+use crate::tasks::mesos_setting::Setting;
+use crate::tasks::place;
+use crate::tasks::state::State;
+use crate::{Config, Error};
+
+/// The most that Linux accepts in `pids.max`.
+const MOST_PROCESSES: u64 = 4 * 1024 * 1024;
+const QUEUED_ORDERS: usize = 1024;
+
+/// A running agent. Dropping it stops the agent without waiting.
+pub struct Agent {
+    driver: Option<JoinHandle<Result<(), Error>>>,
+    stop: oneshot::Sender<()>,
+    registered: watch::Receiver<bool>,
+    gateway: Option<(TcpListener, Gateway)>,
+}
+
+impl Agent {
+    /// Takes over the tasks of an earlier run, and starts to dial the master.
+    ///
+    /// The program must call [`supervisor_main_if_requested`](crate::supervisor_main_if_requested).
+    pub async fn start(config: Config) -> Result<Self, Error> {
+        let (masters, credentials) = (config.masters.clone(), config.credentials.clone());
+        // Only a check: the files are read again for each connection.
+        let _ = credentials.loaded()?;
+        let machine_check = MachineCheck::of(&config);
+        let (parts, listener) = tokio::task::spawn_blocking(move || prepare(config)).await??;
+        let dialer = Arc::new(Dialer::new(masters, credentials, &parts.identity.masters));
+        let key = parts.identity.key.clone();
+        let (has_registered, registered) = watch::channel(false);
+        let mut driver = Driver::start(parts, has_registered).await?;
+        driver.watch_health(machine_check).await;
+        let gateway = listener.map(|listener| (listener, driver.gateway(dialer.clone())));
+        let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
+        let link = tokio::spawn(link::run(dialer, key, events));
+        let (stop, stopped) = oneshot::channel();
+        Ok(Self {
+            driver: Some(tokio::spawn(driver.run(link, events_in, stopped))),
+            stop,
+            registered,
+            gateway,
+        })
+    }
+
+    /// Once, if [`Config::mesos_listen`] is set: the socket, and what it takes to serve it.
+    pub fn gateway(&mut self) -> Option<(TcpListener, Gateway)> {
+        self.gateway.take()
+    }
+
+    /// Resolves once a master has accepted the agent, and never if the agent fails first.
+    pub async fn registered(&self) {
+        if self.registered.clone().wait_for(|&registered| registered).await.is_err() {
+            pending().await
+        }
+    }
+
+    /// Resolves, once, if the agent cannot go on. Losing the master is no failure.
+    pub async fn failed(&mut self) -> Error {
+        let Some(driver) = &mut self.driver else { return pending().await };
+        let outcome = driver.await;
+        self.driver = None;
+        match outcome {
+            Ok(Ok(())) => pending().await,
+            Ok(Err(error)) => error,
+            Err(panic) => panic.into(),
+        }
+    }
+
+    /// Stops the agent. Its tasks run on, unless it is embedded or the machine is shutting down.
+    pub async fn shutdown(self) {
+        drop(self.stop);
+        if let Some(driver) = self.driver
+            && let Ok(Err(error)) = driver.await
+        {
+            warn!("{error}");
+        }
+    }
+}
+
+fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
+    if !(1..=MOST_PROCESSES).contains(&config.max_processes) {
+        let why = format!("use a number from 1 to {MOST_PROCESSES}");
+        return Err(
+            Invalid::value("--max-processes", &config.max_processes.to_string(), why).into()
+        );
+    }
+    if config.max_output < LEAST_OUTPUT {
+        let given = allot_model::units::format_size(config.max_output);
+        return Err(Invalid::value("--max-output", &given, "use at least 64KiB").into());
+    }
+    let hostname = match config.hostname.clone().map_or_else(detect::hostname, Ok) {
+        // Nobody has to tell an embedded agent's machine from another.
+        Err(_) if config.embedded => "localhost".parse()?,
+        hostname => hostname?,
+    };
+    let changes_user = nix::unistd::geteuid().is_root() && !config.embedded;
+    let users = if changes_user {
+        Users::look_up(&config.task_users)?
+    } else {
+        Users::own(config.embedded)
+    };
+    if !changes_user && config.task_users != Config::new("").task_users {
+        warn!("--task-users is ignored: only an agent run by root can change the user");
+    }
+
+    make_room_for_state(&DataDir::at(config.data_dir.clone()));
+    let mut state = State::open(&config.data_dir)?;
+    let dir = DataDir::prepare(&config.data_dir, changes_user)?;
+    place::settle(&mut state, &dir)?;
+    let State { store, identity, tasks, .. } = state;
+    warn_of_obstacles(&dir, &users);
+    let ceiling = Ceiling::read(&Mounts::read(), config.cgroup_root.as_deref());
+    let resources =
+        Machine::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
+    allot_model::check_overhead(&config.executor_overhead, resources.amounts())?;
+    let listening = config.mesos_listen.map(|address| gateway::listen(address, &tasks));
+    let (listener, mesos_address) = listening.transpose()?.unzip();
+    let cgroups = isolation::choose(&config, &identity.agent)?;
+    let info = AgentInfo {
+        overhead: config.executor_overhead.clone(),
+        id: identity.agent.clone(),
+        hostname,
+        resources,
+        reservations: config.resources.reservations.clone(),
+        attributes: Arc::new(config.attributes),
+        isolation: cgroups.as_ref().map_or(Isolation::None, Layout::isolation),
+        enforces: cgroups.as_ref().map(Layout::enforces).unwrap_or_default(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        mesos_address,
+        task_users: users.reported(),
+    };
+    info!(
+        "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",
+        info.id, info.hostname, info.resources, info.isolation, info.enforces
+    );
+    if let Some(address) = mesos_address {
+        info!("serving the Mesos API on {address}");
+    }
+    if !info.overhead.is_empty() {
+        info!("executor overhead is {} for each task", info.overhead);
+    }
+    for (role, reserved) in &info.reservations {
+        info!("of that, {reserved:#} is reserved for role {role}");
+    }
+
+    let parts = Parts {
+        instance: host::random_id().parse()?,
+        conditions: Conditions::default(),
+        executor_timeout: config.executor_timeout,
+        identity,
+        store: Arc::new(store),
+        ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),
+        hello: Hello {
+            cgroups,
+            embedded: config.embedded,
+            pid: Some(std::process::id() as i32),
+            disk_reserve: config.disk_reserve,
+        },
+        housekeeper: Housekeeper::new(
+            config.agents_in_process,
+            Disk {
+                dir: dir.clone(),
+                keep_for: config.keep_sandboxes,
+                reserve: config.disk_reserve,
+                has_ballast: !config.embedded,
+            },
+        ),
+        remover: sandboxes::start_remover(dir.clone())?,
+        launcher: Launcher {
+            dir,
+            users,
+            enforces: info.enforces,
+            max_processes: config.max_processes,
+            device_kinds: info.resources.devices().keys().cloned().collect(),
+            max_output: config.max_output,
+            mesos: Setting::new(&info, config.mesos_env),
+            embedded: config.embedded,
+        },
+        info,
+    };
+    Ok((parts, listener))
+}
+
+fn warn_of_obstacles(dir: &DataDir, users: &Users) {
+    for user in users.iter() {
+        if let Some(obstacle) = user.credentials.as_ref().and_then(|user| dir.obstacle_for(user)) {
+            let (name, obstacle) = (&user.name, obstacle.display());
+            warn!(
+                "user {name} may not pass through {obstacle}: its tasks start in their sandboxes, but \
+                 cannot use $ALLOT_SANDBOX or $HOME, and get no $TMPDIR; run `chmod o+x {obstacle}`, \
+                 or move --data-dir"
+            );
+        }
+    }
+}

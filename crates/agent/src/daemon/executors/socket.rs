@@ -1,0 +1,178 @@
+//! The Unix socket that executors connect to: who may connect, and reading their calls.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use allot_proto::v1::executor_call::Call;
+use allot_proto::v1::executor_link_server::{ExecutorLink, ExecutorLinkServer};
+use allot_proto::v1::{ExecutorCall, ExecutorEvent};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt};
+use tonic::transport::Server;
+use tonic::transport::server::Connected;
+use tonic::{Request, Response, Status, Streaming};
+use tracing::warn;
+
+use super::{Input, MOST_EXECUTORS, QUEUED_EVENTS, Queued, Word};
+use crate::Error;
+use crate::sandbox::data_dir::DataDir;
+
+const CONNECTIONS: usize = 2 * MOST_EXECUTORS;
+const STREAMS_PER_CONNECTION: u32 = 4;
+/// Holds a subscription that names every task that an agent may have.
+const CALL_BYTES: usize = 4 * 1024 * 1024;
+const FIRST_CALL: Duration = Duration::from_secs(10);
+/// Being out of descriptors fails every accept at once.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves processes of the users in `uids`, for as long as `jobs` lives.
+pub(super) fn serve(
+    dir: &DataDir,
+    uids: Vec<u32>,
+    inputs: mpsc::Sender<Input>,
+    jobs: &mut JoinSet<()>,
+) -> Result<(), Error> {
+    let listener =
+        listen(dir).map_err(Error::io("listen for executors at", &dir.executor_socket()))?;
+    let (admitted, incoming) = mpsc::channel(1);
+    jobs.spawn(admit(listener, uids, admitted));
+    let service = ExecutorLinkServer::new(Service { inputs, sessions: AtomicU64::new(0) })
+        .max_decoding_message_size(CALL_BYTES);
+    let server = Server::builder()
+        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .serve_with_incoming(service, ReceiverStream::new(incoming).map(Ok::<_, io::Error>));
+    jobs.spawn(async move {
+        if let Err(error) = server.await {
+            warn!("the socket for executors is no longer served: {error}");
+        }
+    });
+    Ok(())
+}
+
+fn listen(dir: &DataDir) -> io::Result<UnixListener> {
+    fs::create_dir_all(dir.executors())?;
+    fs::set_permissions(dir.executors(), Permissions::from_mode(0o755))?;
+    // The lock on the store admits one agent at a time, so a socket that is here is a dead one's.
+    let _ = fs::remove_file(dir.executor_socket());
+    // The path of a socket may have 107 bytes. This one is short wherever the directory is.
+    let home = File::open(dir.executors())?;
+    let listener = UnixListener::bind(format!("/proc/self/fd/{}/socket", home.as_raw_fd()))?;
+    fs::set_permissions(dir.executor_socket(), Permissions::from_mode(0o666))?;
+    Ok(listener)
+}
+
+async fn admit(listener: UnixListener, uids: Vec<u32>, admitted: mpsc::Sender<Connection>) {
+    let places = Arc::new(Semaphore::new(CONNECTIONS));
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        if stream.peer_cred().is_ok_and(|peer| uids.contains(&peer.uid()))
+            && let Ok(place) = places.clone().try_acquire_owned()
+            && admitted.send(Connection { stream, _place: place }).await.is_err()
+        {
+            return;
+        }
+    }
+}
+
+struct Service {
+    inputs: mpsc::Sender<Input>,
+    sessions: AtomicU64,
+}
+
+#[tonic::async_trait]
+impl ExecutorLink for Service {
+    type SessionStream = Pin<Box<dyn Stream<Item = Result<ExecutorEvent, Status>> + Send>>;
+
+    async fn session(
+        &self,
+        request: Request<Streaming<ExecutorCall>>,
+    ) -> Result<Response<Self::SessionStream>, Status> {
+        let (mut calls, inputs) = (request.into_inner(), self.inputs.clone());
+        let session = self.sessions.fetch_add(1, Ordering::Relaxed);
+        let (events, events_out) = mpsc::channel::<Queued>(QUEUED_EVENTS);
+        // Apart from this call, since a client may wait for the headers before it sends anything.
+        tokio::spawn(async move {
+            let first = timeout(FIRST_CALL, calls.message()).await;
+            let Ok(Ok(Some(ExecutorCall { call: Some(Call::Subscribe(subscribe)) }))) = first
+            else {
+                let why = "send Subscribe first, within 10 seconds and 4 MiB";
+                return drop(events.try_send(Err(Status::invalid_argument(why))));
+            };
+            let _ = inputs.send(Input::Subscribe { session, subscribe, events }).await;
+            let error = loop {
+                match calls.message().await {
+                    Ok(Some(ExecutorCall { call: Some(call) })) => {
+                        if inputs.send(Input::Call { session, call }).await.is_err() {
+                            return;
+                        }
+                    }
+                    Ok(Some(_)) => {}
+                    Ok(None) => break None,
+                    Err(status) => break Some(status),
+                }
+            };
+            let _ = inputs.send(Input::Left { session, error }).await;
+        });
+        let unwrap = |(word, _room)| match word {
+            Word::Native(event) => ExecutorEvent { event: Some(event) },
+            Word::Gateway(_) => ExecutorEvent::default(),
+        };
+        let events = ReceiverStream::new(events_out).map(move |queued| queued.map(unwrap));
+        Ok(Response::new(Box::pin(events)))
+    }
+}
+
+/// A stream that counts toward [`CONNECTIONS`] while it is open.
+struct Connection {
+    stream: UnixStream,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Connected for Connection {
+    type ConnectInfo = ();
+
+    fn connect_info(&self) {}
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

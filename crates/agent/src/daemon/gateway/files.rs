@@ -1,0 +1,126 @@
+//! The files of a sandbox, among which the task's output appears as `stdout` and `stderr`.
+
+use allot_proto::v1::ReadFileRequest;
+use allot_proto::v1::file_info::Kind;
+use tonic::Code;
+
+use super::{Denial, Gateway, Sandbox};
+use crate::sandbox::browse::Refused;
+use crate::sandbox::data_dir::Stream;
+use crate::sandbox::segments;
+
+const OUTPUTS: [(&str, Stream); 2] = [("stderr", Stream::Stderr), ("stdout", Stream::Stdout)];
+/// In one listing. Each thousand of them sorts the whole directory again.
+const MOST_ENTRIES: usize = 10_000;
+
+/// A part of a file.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Piece {
+    /// Past the offset asked for, if the output between is no longer kept.
+    pub offset: u64,
+    /// Empty at the end.
+    pub data: Vec<u8>,
+    /// Of the whole file.
+    pub size: u64,
+}
+
+/// A name in a directory. Links and special files are listed as empty files.
+#[derive(Debug)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Entry {
+    pub name: String,
+    pub is_directory: bool,
+    pub is_executable: bool,
+    pub size: u64,
+}
+
+impl From<Refused> for Denial {
+    fn from((code, why): Refused) -> Self {
+        match code {
+            Code::NotFound => Self::NotFound(why),
+            Code::PermissionDenied => Self::Forbidden(why),
+            Code::InvalidArgument | Code::FailedPrecondition => Self::Invalid(why),
+            _ => Self::Unavailable(why),
+        }
+    }
+}
+
+fn stream_at(path: &str) -> Option<Stream> {
+    OUTPUTS.iter().find(|(name, _)| *name == path).map(|&(_, stream)| stream)
+}
+
+impl Sandbox {
+    /// Whether this path in it is the task's output.
+    pub fn is_output(path: &str) -> bool {
+        stream_at(path).is_some()
+    }
+}
+
+impl Gateway {
+    /// Up to `most` bytes of the file at `path` within the sandbox, with the rights of its user.
+    pub async fn read(
+        &self,
+        sandbox: &Sandbox,
+        path: &str,
+        offset: u64,
+        most: u64,
+    ) -> Result<Piece, Denial> {
+        let (shared, task_id, path) = (self.0.clone(), sandbox.id.to_string(), path.to_string());
+        self.off_loop(move || {
+            if let Some(stream) = stream_at(&path) {
+                let piece = segments::read(&shared.dir.output(&task_id, stream), offset, most)
+                    .map_err(|why| Denial::Unavailable(format!("cannot read {path}: {why}")))?;
+                let size = segments::size(&shared.dir.output(&task_id, stream));
+                return Ok(Piece { offset: piece.offset, data: piece.data, size });
+            }
+            let read = shared.browser.read(&ReadFileRequest { task_id, path, offset }, most)?;
+            let file = read.info.filter(|info| info.kind() == Kind::File);
+            let file = file.ok_or_else(|| Denial::Invalid("that is a directory".into()))?;
+            Ok(Piece { offset, data: read.data, size: file.size })
+        })
+        .await?
+    }
+
+    /// The directory at `path` within the sandbox, by name.
+    pub async fn list(&self, sandbox: &Sandbox, path: &str) -> Result<Vec<Entry>, Denial> {
+        let (shared, task_id, path) = (self.0.clone(), sandbox.id.to_string(), path.to_string());
+        self.off_loop(move || {
+            let (mut request, mut entries) =
+                (ReadFileRequest { task_id, path, offset: 0 }, Vec::new());
+            loop {
+                let read = shared.browser.read(&request, 0)?;
+                if read.info.is_none_or(|info| info.kind() != Kind::Directory) {
+                    return Err(Denial::Invalid("that is not a directory".into()));
+                }
+                entries.extend(read.entries.into_iter().map(|it| Entry {
+                    is_directory: it.kind() == Kind::Directory,
+                    is_executable: it.executable,
+                    size: it.size,
+                    name: it.name,
+                }));
+                if read.last {
+                    break;
+                } else if entries.len() >= MOST_ENTRIES {
+                    let why =
+                        format!("it has more than {MOST_ENTRIES} entries; name the files in it");
+                    return Err(Denial::Invalid(why));
+                }
+                request.offset = entries.len() as u64;
+            }
+            if request.path.is_empty() {
+                entries.retain(|it| !Sandbox::is_output(&it.name));
+                entries.extend(OUTPUTS.map(|(name, stream)| Entry {
+                    name: name.into(),
+                    is_directory: false,
+                    is_executable: false,
+                    size: segments::size(&shared.dir.output(&request.task_id, stream)),
+                }));
+                entries.sort_by(|a, b| a.name.cmp(&b.name));
+            }
+            Ok(entries)
+        })
+        .await?
+    }
+}

@@ -1,0 +1,152 @@
+//! The agent's rounds: every few seconds, off its loop, it looks at the disk and at itself.
+
+use std::collections::{BTreeSet, HashMap};
+use std::num::NonZeroU16;
+use std::pin::Pin;
+use std::time::Duration;
+
+use allot_model::TaskId;
+use allot_model::units::format_size_rounded;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::Error;
+use crate::host::condition::Conditions;
+use crate::host::footprint::Footprint;
+use crate::runtime::supervisor::wire::{Overflow, Request};
+use crate::sandbox::cleanup::ballast;
+use crate::sandbox::cleanup::disk::{Disk, Survey};
+use crate::sandbox::cleanup::retention::Retention;
+use crate::tasks::ledger::Ledger;
+
+const PAUSE: Duration = Duration::from_secs(2);
+/// While the disk is full, or filling fast.
+const SHORT_PAUSE: Duration = Duration::from_millis(100);
+/// Sandboxes with very many files make the rounds rarer, down to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+pub(crate) struct Housekeeper {
+    disk: Disk,
+    agents_in_process: NonZeroU16,
+    /// The round under way has these two meanwhile.
+    footprint: Footprint,
+    retention: Retention,
+    survey: Survey,
+    is_filling: bool,
+    pub supervisor: Option<i32>,
+    stuck: BTreeSet<String>,
+    due: Pin<Box<Sleep>>,
+    round: Option<JoinHandle<Round>>,
+}
+
+struct Round {
+    retention: Retention,
+    footprint: Footprint,
+    survey: Survey,
+    removed: Vec<TaskId>,
+    verdicts: Vec<(TaskId, String)>,
+}
+
+impl Housekeeper {
+    pub fn new(agents_in_process: NonZeroU16, disk: Disk) -> Self {
+        Self {
+            survey: disk.first_survey(),
+            is_filling: false,
+            retention: Retention::default(),
+            // An agent that starts short of room has no time to lose.
+            due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
+            disk,
+            agents_in_process,
+            footprint: Footprint::default(),
+            supervisor: None,
+            stuck: BTreeSet::new(),
+            round: None,
+        }
+    }
+
+    /// What the tasks that the last round measured hold on the disk, output included.
+    pub fn sizes(&self) -> HashMap<TaskId, u64> {
+        let tasks = self.survey.tasks.iter();
+        tasks.map(|(task, held)| (task.clone(), held.sandbox + held.output)).collect()
+    }
+
+    /// Waits for the next round and its end, and tells the ledger. Cancelling it loses nothing.
+    pub async fn round(
+        &mut self,
+        ledger: &mut Ledger,
+        conditions: &Conditions,
+    ) -> Result<(), Error> {
+        let running = match &mut self.round {
+            Some(running) => running,
+            None => {
+                // Kept, so that the agent's busy loop does not set a timer on each turn.
+                self.due.as_mut().await;
+                let running = self.begin(ledger, conditions.clone());
+                self.round.insert(running)
+            }
+        };
+        let round = running.await;
+        self.round = None;
+        let Round { retention, footprint, survey, removed, verdicts } = round?;
+        self.is_filling = self.disk.is_filling(&self.survey, &survey, PAUSE);
+        self.retention = retention;
+        (self.footprint, self.survey) = (footprint, survey);
+        // On a full disk, the room of a task that ends is needed at once.
+        let is_urgent = self.is_filling || self.survey.space.is_exhausted();
+        let least = if is_urgent { SHORT_PAUSE } else { PAUSE };
+        let pause = (self.due.deadline().elapsed() * 10).clamp(least, LONGEST_PAUSE);
+        self.due.as_mut().reset(Instant::now() + pause);
+        ledger.collected(&removed);
+        for (id, why) in verdicts {
+            ledger.request(Request::Overflow(Overflow { id: id.to_string(), why }));
+        }
+        self.stuck.retain(|id| ledger.has_ended(id) == Some(false));
+        self.warn_of_stuck(conditions);
+        Ok(())
+    }
+
+    /// Warns of a task until it has ended.
+    pub fn stuck(&mut self, task: String, conditions: &Conditions) {
+        self.stuck.insert(task);
+        self.warn_of_stuck(conditions);
+    }
+
+    fn warn_of_stuck(&self, conditions: &Conditions) {
+        let warning = (!self.stuck.is_empty()).then(|| {
+            format!(
+                "a process outlasts SIGKILL, as on a hung mount or device, so these tasks keep \
+                 their resources: {}",
+                Vec::from_iter(self.stuck.iter().map(String::as_str)).join(", ")
+            )
+        });
+        conditions.warn("stuck", warning);
+    }
+
+    fn begin(&mut self, ledger: &mut Ledger, conditions: Conditions) -> JoinHandle<Round> {
+        let (live, ended) = (ledger.disk_limits(), ledger.retired());
+        let newly_retired = ledger.take_newly_retired();
+        let mut retention = std::mem::take(&mut self.retention);
+        let (disk, supervisor, agents) =
+            (self.disk.clone(), self.supervisor, self.agents_in_process);
+        let mut footprint = std::mem::take(&mut self.footprint);
+        let (before, is_filling) = (self.survey.clone(), self.is_filling);
+        tokio::task::spawn_blocking(move || {
+            newly_retired.iter().for_each(|task| disk.stamp(task));
+            disk.trim_output();
+            let removed = retention.collect(&disk, ended);
+            if disk.has_ballast {
+                ballast::keep(&disk.dir, disk.space());
+            }
+            let (survey, verdicts) = disk.survey(live, &before, is_filling);
+            let disk_warning = disk.shortage().map(|_| {
+                let reserve = format_size_rounded(disk.reserve);
+                format!("the data directory has less than its --disk-reserve of {reserve} free")
+            });
+            conditions.warn("disk", disk_warning);
+            if let Some(overhead) = footprint.measure(supervisor, agents) {
+                conditions.measured_overhead(overhead);
+            }
+            Round { retention, footprint, survey, removed, verdicts }
+        })
+    }
+}

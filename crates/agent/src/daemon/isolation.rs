@@ -1,0 +1,65 @@
+//! Decides, from what the probe of cgroups found, whether the agent starts and what it warns of.
+
+use std::sync::{Mutex, Once, PoisonError};
+
+use allot_model::AgentId;
+use tracing::warn;
+
+use crate::runtime::cgroups::{self, Layout, Mounts, Shortfall};
+use crate::{Config, Error, IsolationMode};
+
+pub(crate) fn choose(config: &Config, agent: &AgentId) -> Result<Option<Layout>, Error> {
+    // The agents of one process share its cgroup, and its terminal.
+    static PROBING: Mutex<()> = Mutex::new(());
+    static WARNED: Once = Once::new();
+
+    if config.isolation == IsolationMode::None {
+        return Ok(None);
+    }
+    let _one_at_a_time = PROBING.lock().unwrap_or_else(PoisonError::into_inner);
+    let (layout, shortfall) =
+        cgroups::probe(&Mounts::read(), config.cgroup_root.as_deref(), &format!("allot-{agent}"));
+    let required = config.isolation == IsolationMode::Cgroups
+        || (nix::unistd::geteuid().is_root() && !config.embedded);
+    if let Some(warning) = judge(layout.as_ref(), shortfall, required)? {
+        WARNED.call_once(|| warn!("{warning}"));
+    }
+    Ok(layout)
+}
+
+fn judge(
+    layout: Option<&Layout>,
+    shortfall: Option<Shortfall>,
+    required: bool,
+) -> Result<Option<String>, Error> {
+    let Some(cause) = shortfall else { return Ok(None) };
+    match layout.map(Layout::enforces).unwrap_or_default() {
+        enforced if !enforced.is_empty() => {
+            Ok(Some(format!("cgroups limit only {enforced} for tasks here: {cause}")))
+        }
+        _ if required => Err(Error::Cgroups { cause }),
+        _ => Ok(Some(format!(
+            "tasks run without limits, for want of cgroups: {cause}; for limits, start this under \
+             `systemd-run --user --scope -p Delegate=yes`"
+        ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_agent_that_must_have_limits_and_has_none_is_refused() {
+        let why = || Some("denied".to_string());
+        let bare = Layout { unified: Some("/a".into()), ..Layout::default() };
+        let partial = Layout { memory: Some("/a".into()), ..bare.clone() };
+        for layout in [None, Some(&bare)] {
+            let refusal = judge(layout, why(), true).unwrap_err().to_string();
+            assert!(refusal.contains("denied") && refusal.contains("--isolation none"));
+            assert!(judge(layout, why(), false).unwrap().unwrap().contains("without limits"));
+        }
+        assert!(judge(Some(&partial), why(), true).unwrap().unwrap().contains("only mem"));
+        assert_eq!(judge(Some(&partial), None, true).unwrap(), None);
+    }
+}

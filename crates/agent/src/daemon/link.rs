@@ -1,0 +1,289 @@
+//! The connection to the leading master: dials, registers, sends heartbeats, and passes orders on.
+//!
+//! It runs apart from the driver, so a heartbeat waits for nothing that the agent is doing.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use allot_model::agent::{Order, Register, Report};
+use allot_model::scheduler::ExecutorMessage;
+use allot_model::{ClusterId, Epoch, RefusalKind, limits};
+use allot_proto::v1::agent_link_client::AgentLinkClient;
+use allot_proto::v1::{self, agent_order, agent_report};
+use allot_proto::{Backoff, Dialer, Leader, Missed, refusal_of, root_cause};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::time::{MissedTickBehavior, timeout};
+use tokio_stream::Stream;
+use tonic::{Status, Streaming};
+use tracing::{debug, info, warn};
+
+use crate::Error;
+use crate::daemon::executors::message_cost;
+
+/// A master that has just started may have many agents to admit.
+const REGISTRATION: Duration = Duration::from_secs(30);
+const SILENT_INTERVALS: u32 = 3;
+/// So many of the latest complaints are not logged again.
+const COMPLAINTS: usize = 16;
+/// Bytes of executors' messages that wait for the master.
+const MESSAGE_BYTES: usize = 16 * 1024 * 1024;
+
+/// The driver's way to the master, for as long as one connection lasts.
+pub(crate) struct Session {
+    /// Bounded by the number of tasks, and by the master's bound on its requests.
+    pub reports: mpsc::UnboundedSender<v1::AgentReport>,
+    pub answers: mpsc::Sender<v1::RelayedResponse>,
+    /// What is left of [`MESSAGE_BYTES`].
+    message_room: Arc<Semaphore>,
+}
+
+impl Session {
+    /// Queues an executor's message in order with the updates, unless the master is far behind.
+    pub fn pass_on(&self, message: ExecutorMessage) {
+        if let Ok(room) = self.message_room.try_acquire_many(message_cost(message.data.len())) {
+            room.forget();
+            let _ = self.reports.send(Report::Message(message).into());
+        }
+    }
+}
+
+pub(crate) enum Event {
+    Dialled(oneshot::Sender<Register>),
+    /// The reply says why the agent will not take this master's orders.
+    Registered {
+        cluster: ClusterId,
+        epoch: Epoch,
+        session: Session,
+        reply: oneshot::Sender<Result<(), String>>,
+    },
+    /// The members of the group have changed.
+    Masters(Vec<String>),
+    Order(Order),
+    Request(v1::RelayedRequest),
+}
+
+enum Hangup {
+    Retry(String),
+    Stop(Error),
+}
+
+impl From<Status> for Hangup {
+    fn from(status: Status) -> Self {
+        let cause = std::error::Error::source(&status).map(root_cause);
+        let message = cause.unwrap_or_else(|| status.message().escape_debug().to_string());
+        match refusal_of(&status) {
+            Some(refusal) if refusal.kind == RefusalKind::Gone => Self::Stop(Error::Gone(message)),
+            _ => Self::Retry(message),
+        }
+    }
+}
+
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+fn retry(why: impl ToString) -> Hangup {
+    Hangup::Retry(why.to_string())
+}
+
+/// Returns only when the agent must stop.
+pub(crate) async fn run(dialer: Arc<Dialer>, key: Vec<u8>, events: mpsc::Sender<Event>) -> Error {
+    tokio::select! {
+        never = report_members(dialer.members(), events.clone()) => match never {},
+        error = Link { dialer, key, events, backoff: Backoff::gentle(), complaints: VecDeque::new() }.run() => error,
+    }
+}
+
+async fn report_members(
+    mut members: watch::Receiver<Vec<String>>,
+    events: mpsc::Sender<Event>,
+) -> Infallible {
+    while members.changed().await.is_ok() {
+        let now = members.borrow_and_update().clone();
+        let _ = events.send(Event::Masters(now)).await;
+    }
+    std::future::pending().await
+}
+
+struct Link {
+    dialer: Arc<Dialer>,
+    key: Vec<u8>,
+    events: mpsc::Sender<Event>,
+    backoff: Backoff,
+    /// Those logged since the last registration.
+    complaints: VecDeque<String>,
+}
+
+impl Link {
+    async fn run(mut self) -> Error {
+        loop {
+            let given = self.dialer.given().clone();
+            let complaint = match self.dialer.dial().await {
+                Ok(mut leader) => match self.session(&mut leader).await {
+                    Err(Hangup::Stop(error)) => return error,
+                    Err(Hangup::Retry(why)) => {
+                        self.dialer.pass_over(&leader);
+                        format!("no link to the master at {}: {why}", leader.address())
+                    }
+                },
+                Err(Missed::Unreachable { cause }) => {
+                    format!("no link to the master at {given}: {}", cause.escape_debug())
+                }
+                Err(Missed::Untrusted { cause }) => {
+                    format!("no link to a master: {}", printable(&cause))
+                }
+                Err(Missed::Refused(refusal)) => {
+                    format!(
+                        "the master at {given} refuses this agent: {}",
+                        printable(&refusal.message)
+                    )
+                }
+                Err(Missed::NoLeader { cause, .. }) => {
+                    format!("the masters at {given} have no leader: {}", cause.escape_debug())
+                }
+            };
+            if self.complaints.contains(&complaint) {
+                debug!("{complaint}");
+            } else {
+                warn!("{complaint}; tasks go on, and the agent keeps trying");
+                self.complaints.truncate(COMPLAINTS - 1);
+                self.complaints.push_front(complaint);
+            }
+            tokio::time::sleep(self.backoff.next_delay()).await;
+        }
+    }
+
+    async fn session(&mut self, leader: &mut Leader) -> Result<Infallible, Hangup> {
+        let mut client =
+            AgentLinkClient::new(leader.channel()).max_decoding_message_size(limits::WIRE_BYTES);
+        let (beats, beats_out) = mpsc::channel(1);
+        let (reports, reports_out) = mpsc::unbounded_channel();
+        let (answers, answers_out) = mpsc::channel(2);
+        let mut register = v1::Register::from(self.ask(Event::Dialled).await?);
+        if self.dialer.credentials().has_token() {
+            register.key.clone_from(&self.key);
+        }
+        let report = Some(agent_report::Report::Register(register));
+        reports.send(v1::AgentReport { report }).map_err(retry)?;
+
+        let message_room = Arc::new(Semaphore::new(MESSAGE_BYTES));
+        let outgoing = Outgoing {
+            beats: beats_out,
+            reports: reports_out,
+            answers: answers_out,
+            message_room: message_room.clone(),
+        };
+        let response = timeout(REGISTRATION, client.session(outgoing)).await;
+        let mut orders = response.map_err(|_| retry("it does not answer"))??.into_inner();
+        let first = next(&mut orders, REGISTRATION).await?.try_into().map_err(retry)?;
+        let Order::Registered { cluster, epoch, heartbeat_interval } = first else {
+            return Err(retry("it sent an order before registering the agent"));
+        };
+        let (session, joined) = (Session { reports, answers, message_room }, cluster.clone());
+        self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
+            .await?
+            .map_err(retry)?;
+        // Only now, so that another cluster's members never take the place of its own.
+        self.dialer.adopt(leader);
+        let address = leader.address();
+        info!("registered with the master at {address} (cluster {joined}, epoch {epoch})");
+        self.backoff.reset();
+        self.complaints.clear();
+
+        tokio::select! {
+            never = beat(beats, heartbeat_interval) => match never {},
+            hangup = self.obey(orders, heartbeat_interval.saturating_mul(SILENT_INTERVALS)) => hangup,
+        }
+    }
+
+    async fn obey(
+        &self,
+        mut orders: Streaming<v1::AgentOrder>,
+        patience: Duration,
+    ) -> Result<Infallible, Hangup> {
+        loop {
+            let event = match next(&mut orders, patience).await?.order {
+                // An order of a later release reads as none.
+                None | Some(agent_order::Order::Heartbeat(_)) => continue,
+                Some(agent_order::Order::Request(request)) => Event::Request(request),
+                order => Event::Order(v1::AgentOrder { order }.try_into().map_err(retry)?),
+            };
+            self.events.send(event).await.map_err(retry)?;
+        }
+    }
+
+    async fn ask<T>(&self, event: impl FnOnce(oneshot::Sender<T>) -> Event) -> Result<T, Hangup> {
+        let (reply, answer) = oneshot::channel();
+        self.events.send(event(reply)).await.map_err(retry)?;
+        answer.await.map_err(retry)
+    }
+}
+
+async fn next(
+    orders: &mut Streaming<v1::AgentOrder>,
+    patience: Duration,
+) -> Result<v1::AgentOrder, Hangup> {
+    let order =
+        timeout(patience, orders.message()).await.map_err(|_| retry("it has fallen silent"))?;
+    order?.ok_or_else(|| retry("it closed the connection"))
+}
+
+async fn beat(beats: mpsc::Sender<()>, interval: Duration) -> Infallible {
+    let mut ticks = tokio::time::interval(interval.max(Duration::from_millis(1)));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        // One that is still queued says as much.
+        let _ = beats.try_send(());
+    }
+}
+
+/// Heartbeats go before updates, and updates before output. It ends with the session.
+struct Outgoing {
+    beats: mpsc::Receiver<()>,
+    reports: mpsc::UnboundedReceiver<v1::AgentReport>,
+    answers: mpsc::Receiver<v1::RelayedResponse>,
+    message_room: Arc<Semaphore>,
+}
+
+impl Stream for Outgoing {
+    type Item = v1::AgentReport;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if let Poll::Ready(beat) = self.beats.poll_recv(context) {
+            return Poll::Ready(beat.map(|()| Report::Heartbeat.into()));
+        }
+        if let Poll::Ready(report) = self.reports.poll_recv(context) {
+            if let Some(v1::AgentReport { report: Some(agent_report::Report::Message(it)) }) =
+                &report
+            {
+                self.message_room.add_permits(message_cost(it.data.len()) as usize);
+            }
+            return Poll::Ready(report);
+        }
+        self.answers.poll_recv(context).map(|answer| answer.map(report_of))
+    }
+}
+
+pub(crate) fn report_of(answer: v1::RelayedResponse) -> v1::AgentReport {
+    v1::AgentReport { report: Some(agent_report::Report::Response(answer)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_model::Refusal;
+    use allot_proto::status_of;
+
+    use super::*;
+
+    #[test]
+    fn only_the_masters_marker_means_gone() {
+        let hangup = |kind| Hangup::from(status_of(Refusal::new(kind, "marked as gone")));
+        assert!(matches!(hangup(RefusalKind::Gone), Hangup::Stop(Error::Gone(_))));
+        assert!(matches!(hangup(RefusalKind::NotFound), Hangup::Retry(_)));
+    }
+}

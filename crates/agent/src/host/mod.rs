@@ -1,0 +1,15 @@
+//! The machine: what it has, its users and its processes, and the agent's condition on it.
+
+pub(crate) mod clock;
+pub(crate) mod condition;
+pub(crate) mod detect;
+pub(crate) mod devices;
+pub(crate) mod footprint;
+pub(crate) mod overrides;
+pub(crate) mod process;
+pub(crate) mod procfs;
+pub(crate) mod users;
+
+pub(crate) fn random_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}

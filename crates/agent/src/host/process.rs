@@ -1,0 +1,162 @@
+//! The system calls on processes that have no safe wrapper. Those that start a task are in
+//! `runtime::start`.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::signal::{self, Signal};
+use nix::unistd::{Gid, Pid, Uid, setfsgid, setfsuid};
+
+use super::users::Credentials;
+
+/// A process that cannot be mistaken for a later one with the same number. Before Linux 5.3 there
+/// is only the number.
+pub(crate) struct Handle {
+    pid: i32,
+    fd: Option<OwnedFd>,
+}
+
+impl Handle {
+    /// `None` if the process is gone.
+    pub fn open(pid: i32) -> Option<Self> {
+        // SAFETY: the call takes no pointer.
+        match Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }) {
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            Ok(fd) => Some(Self { pid, fd: Some(unsafe { OwnedFd::from_raw_fd(fd as i32) }) }),
+            Err(Errno::ESRCH) => None,
+            Err(_) => Some(Self { pid, fd: None }),
+        }
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// Does nothing if the process is gone.
+    pub fn signal(&self, signal: Signal) {
+        let Some(fd) = &self.fd else {
+            let _ = signal::kill(Pid::from_raw(self.pid), signal);
+            return;
+        };
+        let info = std::ptr::null::<libc::siginfo_t>();
+        // SAFETY: the descriptor is open, and the call accepts a null `info`.
+        unsafe {
+            libc::syscall(libc::SYS_pidfd_send_signal, fd.as_raw_fd(), signal as i32, info, 0)
+        };
+    }
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+/// What a process and the children that it waited for have used.
+pub(crate) struct Used {
+    pub cpu_micros: u64,
+    /// The highest resident set of any one of them.
+    pub resident_bytes: u64,
+}
+
+/// Collects one child that has ended. The wrapper in nix loses those that a real-time signal ended.
+pub(crate) fn reap() -> Option<(i32, Exit, Used)> {
+    wait(-1, libc::WNOHANG)
+}
+
+pub(crate) fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, Used)> {
+    // SAFETY: the structure holds only integers.
+    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    let pid = loop {
+        // SAFETY: `status` and `usage` outlive the call.
+        match Errno::result(unsafe { libc::wait4(pid, &mut status, flags, &mut usage) }) {
+            Err(Errno::EINTR) => {}
+            Ok(0) | Err(_) => return None,
+            Ok(pid) => break pid,
+        }
+    };
+    let exit = match libc::WIFSIGNALED(status) {
+        true => Exit::Signal(libc::WTERMSIG(status)),
+        false => Exit::Code(libc::WEXITSTATUS(status)),
+    };
+    let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
+    let cpu_micros = micros(usage.ru_utime) + micros(usage.ru_stime);
+    Some((pid, exit, Used { cpu_micros, resident_bytes: usage.ru_maxrss as u64 * 1024 }))
+}
+
+/// The Unix time of a date and an hour, minute and second in this process's time zone.
+pub(crate) fn local_time(year: u16, month: u8, day: u8, clock: [u8; 3]) -> Option<i64> {
+    // SAFETY: the structure holds integers, and a pointer that may be null.
+    let mut time = unsafe { std::mem::zeroed::<libc::tm>() };
+    time.tm_year = i32::from(year) - 1900;
+    time.tm_mon = i32::from(month) - 1;
+    time.tm_mday = day.into();
+    [time.tm_hour, time.tm_min, time.tm_sec] = clock.map(i32::from);
+    time.tm_isdst = -1;
+    // SAFETY: `time` outlives the call, and nothing in this program changes its environment.
+    Some(unsafe { libc::mktime(&mut time) }).filter(|&seconds| seconds != -1)
+}
+
+/// Takes a descriptor that was left open across the exec of this program, and closes it to the next.
+pub(crate) fn inherit(fd: i32) -> std::io::Result<OwnedFd> {
+    // SAFETY: the calls take no pointer. All that this program opens or has already taken is closed
+    // on exec, so a descriptor that is not, beyond the standard three, has no owner.
+    unsafe {
+        if fd <= 2 || Errno::result(libc::fcntl(fd, libc::F_GETFD))? != 0 {
+            return Err(Errno::EBADF.into());
+        }
+        Errno::result(libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC))?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Drops the descriptors and ignored signals that this process inherited, so that no task has to.
+/// Must run before anything is opened.
+pub(crate) fn shed_inheritance() {
+    let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = listed.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|&fd| fd > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet.
+        unsafe { libc::close(fd) };
+    }
+    for signal in (1..=64).filter(|&signal| signal != libc::SIGPIPE) {
+        restore_default_action(signal);
+    }
+}
+
+/// Goes past the C library, which refuses the two signals that its own `posix_spawn` leaves ignored.
+pub(crate) fn restore_default_action(signal: i32) {
+    let default = [0u64; 8];
+    // SAFETY: zeros are the default action in every layout of the kernel's structure, and the
+    // array is larger than any of them.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, 8usize) };
+}
+
+/// Runs `work` on a thread of its own, whose every access to files the kernel checks as `user`'s.
+pub(crate) fn with_file_rights<T: Send>(
+    user: &Credentials,
+    work: impl FnOnce() -> T + Send,
+) -> io::Result<T> {
+    let run = || {
+        // SAFETY: the pointer is to as many groups as stated. The C library's wrapper would change
+        // every thread.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_setgroups, user.groups.len(), user.groups.as_ptr())
+        })?;
+        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+        // These report no failure, only the value before the call.
+        let _ = (setfsgid(gid), setfsuid(uid));
+        if (setfsgid(gid), setfsuid(uid)) != (gid, uid) {
+            return Err(Errno::EPERM.into());
+        }
+        Ok(work())
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, run)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}

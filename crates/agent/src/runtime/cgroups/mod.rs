@@ -1,0 +1,179 @@
+//! Cgroups, on v1 and v2: where the agent may make them, and the life of each task's.
+//!
+//! Knows the kernel's files and nothing about tasks beyond their ids and limits.
+
+mod files;
+mod group;
+mod meters;
+mod mounts;
+mod resize;
+mod setup;
+mod spares;
+#[cfg(test)]
+mod tests;
+mod v1;
+mod v2;
+
+use std::path::{Path, PathBuf};
+
+use allot_model::Enforcement;
+use allot_model::agent::Isolation;
+
+use crate::host::detect::Ceiling;
+pub(crate) use files::CgroupError;
+pub(crate) use group::{Entrance, Group, Usage};
+pub(crate) use mounts::Mounts;
+pub(crate) use resize::{Resized, resize};
+pub(crate) use setup::{Shortfall, probe};
+pub(crate) use spares::Spares;
+pub(crate) use v2::leave_leaf;
+
+/// The directories that hold one agent's task cgroups.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub(crate) struct Layout {
+    /// The one directory on v2, and `None` on v1.
+    #[prost(string, optional, tag = "1")]
+    pub unified: Option<String>,
+    /// The directory of each controller that works. On v2 they equal `unified`.
+    #[prost(string, optional, tag = "2")]
+    pub cpu: Option<String>,
+    #[prost(string, optional, tag = "3")]
+    pub memory: Option<String>,
+    #[prost(string, optional, tag = "4")]
+    pub pids: Option<String>,
+}
+
+/// What one task may use.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub(crate) struct Limits {
+    #[prost(uint64, tag = "1")]
+    pub cpu_millis: u64,
+    #[prost(uint64, optional, tag = "2")]
+    pub mem_bytes: Option<u64>,
+    #[prost(uint64, tag = "3")]
+    pub processes: u64,
+    /// Whether the cpus are a hard cap as well as a weight.
+    #[prost(bool, tag = "20")]
+    pub cpu_cap: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Controller {
+    Cpu,
+    Memory,
+    Pids,
+}
+
+impl Controller {
+    const ALL: [Self; 3] = [Self::Cpu, Self::Memory, Self::Pids];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Memory => "memory",
+            Self::Pids => "pids",
+        }
+    }
+}
+
+impl Layout {
+    pub fn isolation(&self) -> Isolation {
+        if self.unified.is_some() { Isolation::CgroupsV2 } else { Isolation::CgroupsV1 }
+    }
+
+    pub fn enforces(&self) -> Enforcement {
+        let mut set = Enforcement::default();
+        set.cpus = self.cpu.is_some();
+        set.mem = self.memory.is_some();
+        set.processes = self.pids.is_some();
+        set
+    }
+
+    /// Makes the directories, unless they are there.
+    pub fn create(&self) -> Result<(), CgroupError> {
+        for dir in self.directories() {
+            files::make_unless_there(dir)?;
+        }
+        let Some(dir) = &self.unified else { return Ok(()) };
+        self.enable_controllers(Path::new(dir))
+    }
+
+    /// Moves this process to the v2 cgroup `supervisor` beside the layout's own, if there is one.
+    ///
+    /// The packaged units make it, so that a signal to the whole unit of the tasks reaches their
+    /// supervisor too, and one to the agent's unit does not.
+    pub fn move_supervisor(&self) -> Result<(), CgroupError> {
+        let Some(dir) = &self.unified else { return Ok(()) };
+        let home = Path::new(dir).with_file_name("supervisor");
+        if home.is_dir() { files::write(&home, "cgroup.procs", 0) } else { Ok(()) }
+    }
+
+    /// Makes the directories again, and their parents too. systemd removes the empty cgroups of a
+    /// unit whose last process has ended.
+    fn remake(&self) -> Result<(), CgroupError> {
+        for parent in self.directories().into_iter().filter_map(Path::parent) {
+            files::make_unless_there(parent)?;
+            if self.unified.is_some() && !self.enforces().is_empty() {
+                v2::vacate(parent)?;
+                self.enable_controllers(parent)?;
+            }
+        }
+        self.create()
+    }
+
+    fn enable_controllers(&self, dir: &Path) -> Result<(), CgroupError> {
+        let mut used = Controller::ALL.into_iter().filter(|&c| self.directory(c).is_some());
+        used.try_for_each(|controller| v2::enable(dir, controller))
+    }
+
+    /// Removes the directories and every empty cgroup in them.
+    pub fn remove(&self) -> Result<(), CgroupError> {
+        self.directories().into_iter().map(files::remove_tree).fold(Ok(()), Result::and)
+    }
+
+    fn directory(&self, controller: Controller) -> Option<&Path> {
+        match controller {
+            Controller::Cpu => self.cpu.as_deref().map(Path::new),
+            Controller::Memory => self.memory.as_deref().map(Path::new),
+            Controller::Pids => self.pids.as_deref().map(Path::new),
+        }
+    }
+
+    fn set_directory(&mut self, controller: Controller, dir: &Path) {
+        let slot = match controller {
+            Controller::Cpu => &mut self.cpu,
+            Controller::Memory => &mut self.memory,
+            Controller::Pids => &mut self.pids,
+        };
+        *slot = Some(dir.to_string_lossy().into_owned());
+    }
+
+    /// Each directory once: controllers may share a hierarchy.
+    fn directories(&self) -> Vec<&Path> {
+        let mut dirs = Vec::new();
+        for dir in [&self.unified, &self.pids, &self.memory, &self.cpu].into_iter().flatten() {
+            if !dirs.contains(&Path::new(dir)) {
+                dirs.push(Path::new(dir));
+            }
+        }
+        dirs
+    }
+}
+
+impl Ceiling {
+    /// `root` is the operator's cgroup for tasks, which takes the place of the agent's own.
+    pub fn read(mounts: &Mounts, root: Option<&Path>) -> Self {
+        let least = |controller, read: fn(&Path) -> Option<u64>| {
+            let hierarchy = mounts.holding(controller)?;
+            let base: PathBuf = mounts.base(hierarchy, root);
+            let within = |dir: &&Path| dir.starts_with(&hierarchy.mount_point);
+            base.ancestors().take_while(within).filter_map(read).min()
+        };
+        Self {
+            cpu_millis: least(Controller::Cpu, |dir| v2::cpu_cap(dir).or_else(|| v1::cpu_cap(dir))),
+            mem_bytes: least(Controller::Memory, |dir| {
+                v2::mem_cap(dir).or_else(|| v1::mem_cap(dir))
+            }),
+        }
+    }
+}

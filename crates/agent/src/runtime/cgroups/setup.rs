@@ -1,0 +1,85 @@
+//! Finds out, by trying each, which limits this agent can really put on a task.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::files::{self, CgroupError};
+use super::{Controller, Group, Layout, Limits, Mounts, v2};
+use crate::runtime::start;
+
+/// Why some limit is not enforced.
+pub(crate) type Shortfall = String;
+
+/// The layout of the cgroups called `name`, with only the controllers that work. There is none if
+/// no cgroup can be made at all. The shortfall is the first thing that went wrong.
+pub(crate) fn probe(
+    mounts: &Mounts,
+    root: Option<&Path>,
+    name: &str,
+) -> (Option<Layout>, Option<Shortfall>) {
+    let mut layout = Layout::default();
+    let mut shortfall = None;
+    let trial = format!("{name}-probe");
+    let on_v1 = Controller::ALL.into_iter().any(|controller| mounts.v1(controller).is_some());
+
+    let unified = mounts.unified().filter(|_| !on_v1).map(|hierarchy| mounts.base(hierarchy, root));
+    if let Some(base) = &unified {
+        if let Err(error) = try_out(unified_at(&base.join(&trial))) {
+            return (None, Some(error.to_string()));
+        }
+        layout = unified_at(&base.join(name));
+    }
+
+    for controller in Controller::ALL {
+        let missing = || format!("the {} controller is not available", controller.name());
+        let result = match (&unified, mounts.v1(controller)) {
+            (Some(base), _) if v2::offers(base, controller) => v2::vacate(base)
+                .and_then(|()| v2::enable(base, controller))
+                .map(|()| (base.clone(), unified_at(&base.join(&trial))))
+                .map_err(|error| error.to_string()),
+            (Some(base), _) => Err(format!("{} in {}", missing(), base.display())),
+            (None, Some(hierarchy)) => Ok((mounts.base(hierarchy, root), Layout::default())),
+            (None, None) => Err(missing()),
+        };
+        let result = result.and_then(|(base, mut candidate)| {
+            candidate.set_directory(controller, &base.join(&trial));
+            try_out(candidate).map(|()| base).map_err(|error| error.to_string())
+        });
+        match result {
+            Ok(base) => layout.set_directory(controller, &base.join(name)),
+            Err(why) => shortfall = shortfall.or(Some(why)),
+        }
+    }
+    ((layout != Layout::default()).then_some(layout), shortfall)
+}
+
+fn unified_at(dir: &Path) -> Layout {
+    Layout { unified: Some(dir.to_string_lossy().into_owned()), ..Layout::default() }
+}
+
+/// Takes a cgroup through a task's steps, and leaves nothing behind.
+fn try_out(layout: Layout) -> Result<(), CgroupError> {
+    let layout = Arc::new(layout);
+    let group = Group::of(layout.clone(), "probe");
+    let attempt = || {
+        for dir in layout.directories() {
+            files::make_unless_there(dir)?;
+            if !dir.join("cgroup.procs").exists() {
+                let why = std::io::Error::other("it is not in a cgroup file system");
+                return Err(CgroupError::new("use", dir, why));
+            }
+        }
+        layout.create()?;
+        group.create(&Limits {
+            cpu_millis: 1000,
+            mem_bytes: Some(1 << 30),
+            processes: 16,
+            cpu_cap: false,
+        })?;
+        start::try_entering(&group.entrance()?).map_err(|error| {
+            let dir = layout.directories().first().copied().unwrap_or(Path::new(""));
+            CgroupError::new("start a process beneath", dir, error)
+        })
+    };
+    attempt().and(layout.remove())
+}

@@ -1,0 +1,8 @@
+//! Tasks' processes: the supervisor, and the one path that starts or enters a task.
+
+pub(crate) mod cgroups;
+pub(crate) mod fetcher;
+pub(crate) mod health;
+pub(crate) mod start;
+pub(crate) mod supervisor;
+pub(crate) mod usage;

@@ -1,0 +1,119 @@
+//! The agent's side of the supervisor: finds the one that runs, or starts one, and talks to it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixListener;
+use std::process::Stdio;
+
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+
+use super::wire::{self, Hello, Inbox, Notice, NoticeFrame, Request, RequestFrame};
+use crate::sandbox::data_dir::DataDir;
+
+const LOG_BYTES: u64 = 1024 * 1024;
+
+pub(crate) struct Client {
+    stream: UnixStream,
+    inbox: Inbox,
+    outbox: Vec<u8>,
+    buffer: Vec<u8>,
+    /// If this agent started it.
+    child: Option<Child>,
+}
+
+impl Client {
+    pub async fn connect(dir: &DataDir, hello: Hello) -> io::Result<Self> {
+        // The path of a socket may have 107 bytes. This one is short wherever the directory is.
+        let home = File::open(dir.supervisor())?;
+        let path = format!("/proc/self/fd/{}/socket", home.as_raw_fd());
+        let (stream, child) = match UnixStream::connect(&path).await {
+            Ok(stream) => (stream, None),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+            {
+                // Listening and connecting first leaves nothing to wait for.
+                let _ = fs::remove_file(&path);
+                let listener = UnixListener::bind(&path)?;
+                (UnixStream::connect(&path).await?, Some(start(dir, listener)?))
+            }
+            Err(error) => return Err(error),
+        };
+        let buffer = vec![0; 16 * 1024];
+        let mut client =
+            Self { stream, inbox: Inbox::default(), outbox: Vec::new(), buffer, child };
+        client.send(Request::Hello(hello));
+        Ok(client)
+    }
+
+    /// Queues a request, which [`exchange`](Self::exchange) writes.
+    pub fn send(&mut self, request: Request) {
+        wire::put_frame(&RequestFrame { request: Some(request) }, &mut self.outbox);
+    }
+
+    /// Writes what is queued, and waits for notices. Cancelling it loses nothing.
+    pub async fn exchange(&mut self) -> io::Result<Vec<Notice>> {
+        loop {
+            let mut notices = Vec::new();
+            while let Some(frame) = self.inbox.take::<NoticeFrame>()? {
+                notices.extend(frame.notice);
+            }
+            if !notices.is_empty() {
+                return Ok(notices);
+            }
+            tokio::select! {
+                biased;
+                ready = self.stream.writable(), if !self.outbox.is_empty() => {
+                    match ready.and_then(|()| self.stream.try_write(&self.outbox)) {
+                        Ok(count) => drop(self.outbox.drain(..count)),
+                        Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                        // The supervisor is gone, and its last notices are still to be read.
+                        Err(_) => self.outbox.clear(),
+                    }
+                }
+                ready = self.stream.readable() => {
+                    match ready.and_then(|()| self.stream.try_read(&mut self.buffer)) {
+                        Ok(0) => return Err(io::Error::other("it closed the connection")),
+                        Ok(count) => self.inbox.extend(&self.buffer[..count]),
+                        Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                        Err(error) => return Err(error),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Writes what is queued, and says that nothing more will come.
+    pub async fn hang_up(&mut self) {
+        let _ = self.stream.write_all(&self.outbox).await;
+        let _ = self.stream.shutdown().await;
+    }
+
+    /// Waits until a supervisor that this agent started has exited.
+    pub async fn exited(&mut self) {
+        if let Some(child) = &mut self.child {
+            let _ = child.wait().await;
+        }
+    }
+}
+
+fn start(dir: &DataDir, listener: UnixListener) -> io::Result<Child> {
+    let log = File::options().create(true).append(true).open(dir.supervisor_log())?;
+    if log.metadata()?.len() > LOG_BYTES {
+        log.set_len(0)?;
+    }
+    // This link leads to the running program even after an upgrade has replaced its file.
+    Command::new("/proc/self/exe")
+        .arg0(OsStr::from_bytes(super::NAME.to_bytes()))
+        .arg(dir.root())
+        .env_clear()
+        .current_dir("/")
+        .stdin(OwnedFd::from(listener))
+        .stdout(Stdio::null())
+        .stderr(log)
+        .spawn()
+}

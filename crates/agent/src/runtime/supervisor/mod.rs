@@ -1,0 +1,80 @@
+//! The supervisor: one small process for each agent, and the parent of all its tasks.
+//!
+//! It starts tasks, copies their output, reaps them and keeps their ends until the agent has
+//! stored them. It has one thread and no runtime, knows nothing of the master, and outlives the
+//! agent for as long as it has tasks. `client` is the agent's side.
+
+pub(crate) mod client;
+mod connection;
+mod journal;
+mod leftovers;
+mod output;
+mod server;
+pub(crate) mod shutdown;
+mod spool;
+mod start;
+mod strays;
+mod task;
+mod tasks;
+mod upgrade;
+pub(crate) mod wire;
+
+use std::ffi::{CStr, OsString};
+use std::fs::File;
+use std::io;
+
+use nix::sys::prctl;
+use nix::sys::stat::{Mode, umask};
+
+use crate::host::process;
+use crate::sandbox::data_dir::DataDir;
+
+/// The process's name, and the `argv[0]` that asks for it.
+const NAME: &CStr = c"allot-supervisor";
+
+/// Runs the supervisor and exits, if this process was started as one. Otherwise does nothing.
+///
+/// The agent starts its supervisor by executing its own program again, so every program that
+/// starts an [`Agent`](crate::Agent) calls this on the first line of `main`.
+pub fn supervisor_main_if_requested() {
+    let mut args = std::env::args_os();
+    let name = args.next();
+    if name.as_ref().is_some_and(|name| name == crate::runtime::fetcher::NAME) {
+        crate::runtime::fetcher::main();
+    }
+    if name.is_none_or(|name| name.as_encoded_bytes() != NAME.to_bytes()) {
+        return;
+    }
+    let dir = args.next().ok_or_else(|| io::Error::other("only an agent starts a supervisor"));
+    match dir.and_then(|dir| run(DataDir::at(dir.into()), args.next())) {
+        Ok(()) => std::process::exit(0),
+        Err(error) => {
+            log(format_args!("stopping: {error}"));
+            std::process::exit(1)
+        }
+    }
+}
+
+fn run(dir: DataDir, handover: Option<OsString>) -> io::Result<()> {
+    prctl::set_name(NAME)?;
+    if let Some(number) = handover {
+        return server::Server::resume(dir, upgrade::Handover::receive(&number)?)?.run();
+    }
+    process::shed_inheritance();
+    // Out of reach of the signals that a terminal sends the agent.
+    nix::unistd::setsid()?;
+    // A process whose parent dies becomes this one's to reap.
+    prctl::set_child_subreaper(true)?;
+    umask(Mode::from_bits_truncate(0o022));
+    // The last supervisor may still be writing its journal and removing its cgroups.
+    let lock = File::create(dir.supervisor().join("lock"))?;
+    lock.lock()?;
+    server::Server::new(dir, lock)?.run()
+}
+
+/// Writes a line to the supervisor's log. A full disk is no reason to stop.
+fn log(message: impl std::fmt::Display) {
+    use io::Write;
+    let seconds = crate::host::clock::now().as_micros() / 1_000_000;
+    let _ = writeln!(io::stderr(), "{seconds} {message}");
+}

@@ -1,0 +1,123 @@
+//! The pipe that carries one stream of a task's output to the supervisor.
+//!
+//! Through a pipe, a task can neither swap the file nor truncate it with `> /dev/stderr`, and a
+//! silent task costs no file at all.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::stat::{Mode, fchmod};
+
+use super::spool::Spool;
+use crate::host::users::Credentials;
+use crate::sandbox::data_dir::Stream;
+use crate::sandbox::space::unread_limit;
+
+#[derive(Default)]
+pub(super) struct Output {
+    pub pipe: Option<OwnedFd>,
+    pub spool: Spool,
+    /// How far the reader has come, while the task has one to wait for.
+    pub read: Option<u64>,
+    /// While this is set, the pipe is left unread until that reader is past this offset.
+    pub paused_until: Option<u64>,
+}
+
+/// What the disk can take of a stream now.
+#[derive(Clone, Copy)]
+pub(super) struct Quota {
+    pub limit: u64,
+    /// The rest of the disk is for the agent's state.
+    pub is_exhausted: bool,
+}
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Flow {
+    Copied,
+    /// Copied, and the task should now wait until its reader is past this offset.
+    Ahead(u64),
+    Dry,
+    Closed,
+}
+
+/// So much of a stream is tried even on a full disk: a short result, or the words of an error.
+const ALWAYS_TRIED: u64 = 4096;
+
+/// The mode of a pipe means nothing to the kernel beyond its owner's bits. It tells the next
+/// supervisor which of a task's descriptors is which stream, with no record on disk.
+fn mark(stream: Stream) -> u32 {
+    match stream {
+        Stream::Stdout => 0o1600,
+        Stream::Stderr => 0o1700,
+    }
+}
+
+impl Output {
+    /// Also returns the task's end of the pipe.
+    pub fn open(user: Option<&Credentials>) -> io::Result<(Self, OwnedFd)> {
+        let (pipe, inlet) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        if let Some(user) = user {
+            // Only its owner may open it again as /dev/stdout.
+            std::os::unix::fs::fchown(&inlet, Some(user.uid), Some(user.gid))?;
+        }
+        Ok((Self { pipe: Some(pipe), ..Self::default() }, inlet))
+    }
+
+    /// Gives an end that is open for reading too. The pipe then keeps a reader, and its content,
+    /// when the supervisor dies: the task gets no SIGPIPE, and at worst waits for the next one.
+    pub fn make_lasting(inlet: OwnedFd, stream: Stream) -> io::Result<OwnedFd> {
+        fchmod(&inlet, Mode::from_bits_truncate(mark(stream)))?;
+        let path = format!("/proc/self/fd/{}", inlet.as_raw_fd());
+        Ok(File::options().read(true).write(true).open(path)?.into())
+    }
+
+    /// Opens again the lasting pipe that one of these processes holds.
+    pub fn find(pids: &[i32], stream: Stream, first: &Path) -> Self {
+        let is_marked = |file: Metadata| file.mode() == libc::S_IFIFO | mark(stream);
+        let open = |path: PathBuf| {
+            // Pinned without being opened: the task may put anything in its place meanwhile.
+            let pin = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
+            let path = format!("/proc/self/fd/{}", pin.as_raw_fd());
+            let is_pipe = fs::read_link(&path).ok()?.to_str()?.starts_with("pipe:");
+            (is_pipe && pin.metadata().is_ok_and(is_marked)).then_some(())?;
+            File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()
+        };
+        let lists = pids.iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok());
+        let pipe = lists.flatten().flatten().find_map(|entry| open(entry.path()));
+        Self { pipe: pipe.map(OwnedFd::from), spool: Spool::resume(first), ..Self::default() }
+    }
+
+    /// Whether any process can still write to it.
+    pub fn has_writers(&self) -> bool {
+        let Some(pipe) = &self.pipe else { return false };
+        let mut polled = [PollFd::new(pipe.as_fd(), PollFlags::empty())];
+        poll(&mut polled, PollTimeout::ZERO) == Ok(0)
+    }
+
+    /// Copies at most one buffer, so that a loud task takes turns with the others.
+    pub fn copy(&mut self, target: impl FnOnce() -> (PathBuf, Quota), buffer: &mut [u8]) -> Flow {
+        let Some(pipe) = &self.pipe else { return Flow::Closed };
+        match nix::unistd::read(pipe, buffer) {
+            Err(Errno::EAGAIN | Errno::EINTR) => Flow::Dry,
+            Ok(0) | Err(_) => Flow::Closed,
+            Ok(count) => {
+                let (first, Quota { limit, is_exhausted }) = target();
+                if is_exhausted && self.spool.position + count as u64 > ALWAYS_TRIED {
+                    self.spool.skip(&first, count);
+                } else {
+                    self.spool.write(&first, &buffer[..count], limit, self.read);
+                }
+                let needed = self.spool.position.checked_sub(unread_limit(limit));
+                let needed = needed.filter(|&needed| self.read.is_some_and(|read| read <= needed));
+                needed.map_or(Flow::Copied, Flow::Ahead)
+            }
+        }
+    }
+}

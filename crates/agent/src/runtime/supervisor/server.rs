@@ -1,0 +1,237 @@
+//! The supervisor's loop: waits for the agent, signals and pipes, and decides when to exit.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixListener;
+use std::rc::Rc;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use super::connection::Connection;
+use super::log;
+use super::tasks::{TOKENS_PER_TASK, Tasks};
+use super::upgrade::{self, Handover};
+use super::wire::{Hello, Request};
+use crate::host::process;
+use crate::sandbox::data_dir::DataDir;
+
+const LISTENER: u64 = 0;
+const AGENT: u64 = 1;
+const SIGNALS: u64 = 2;
+const _: () = assert!(SIGNALS < TOKENS_PER_TASK);
+/// A burst of launches takes turns with the news of the first ones.
+const LAUNCHES_PER_TURN: usize = 4;
+
+pub(super) struct Server {
+    epoll: Rc<Epoll>,
+    listener: UnixListener,
+    signals: SignalFd,
+    agent: Option<Connection>,
+    tasks: Tasks,
+    embedded: bool,
+    stopping: bool,
+    dir: DataDir,
+    lock: File,
+    /// The agent's hello and its program, until this process has changed to that.
+    upgrade: Option<(Hello, File)>,
+}
+
+impl Server {
+    pub fn new(dir: DataDir, lock: File) -> io::Result<Self> {
+        let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let epoll = Rc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        let caught = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP];
+        let caught = SigSet::from_iter(caught);
+        caught.thread_set_mask()?;
+        let signals =
+            SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        listener.set_nonblocking(true)?;
+        epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
+        epoll.add(&signals, EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
+        let tasks = Tasks::new(dir.clone(), epoll.clone())?;
+        Ok(Self {
+            epoll,
+            listener,
+            signals,
+            agent: None,
+            tasks,
+            embedded: false,
+            stopping: false,
+            dir,
+            lock,
+            upgrade: None,
+        })
+    }
+
+    /// Goes on from where the program that this one has replaced left off.
+    pub fn resume(dir: DataDir, handover: Handover) -> io::Result<Self> {
+        let Handover { table, hello, greeted, agent, lock } = handover;
+        let mut server = Self::new(dir, process::inherit(lock)?.into())?;
+        server.agent =
+            Some(Connection::new(process::inherit(agent)?.into(), &server.epoll, AGENT)?);
+        server.embedded = hello.embedded;
+        server.tasks.disk_reserve = hello.disk_reserve;
+        server.tasks.unpack(table)?;
+        match greeted {
+            true => server.tasks.agent_stayed(hello.cgroups),
+            false => server.tasks.agent_arrived(hello.cgroups),
+        }
+        log("changed to the agent's program");
+        Ok(server)
+    }
+
+    /// Returns if no upgrade is due, if it must wait for a quieter moment, or if it fails.
+    fn try_upgrade(&mut self, greeted: bool) {
+        let Some((hello, program)) = self.upgrade.as_ref().filter(|_| !self.stopping) else {
+            return;
+        };
+        let Some(agent) = self.agent.as_ref().and_then(Connection::at_rest) else { return };
+        self.tasks.drop_spares();
+        let Some((table, mut kept)) = self.tasks.pack() else { return };
+        kept.extend([agent, self.lock.as_fd()]);
+        let (agent, lock) = (agent.as_raw_fd(), self.lock.as_raw_fd());
+        let handover = Handover { table, hello: hello.clone(), greeted, agent, lock };
+        let error = handover.execute(program, &self.dir, &kept);
+        log(format_args!("cannot change to the agent's program, and going on as before: {error}"));
+        self.upgrade = None;
+    }
+
+    pub fn run(mut self) -> io::Result<()> {
+        let mut buffer = vec![0; 64 * 1024];
+        let mut events = [EpollEvent::empty(); 128];
+        let mut deadline = Some(Instant::now());
+        // The agent that started this process has connected already.
+        self.accept();
+        while self.has_work() {
+            let count = match self.epoll.wait(&mut events, self.timeout(deadline)) {
+                Err(Errno::EINTR) => 0,
+                result => result?,
+            };
+            for event in &events[..count] {
+                match event.data() {
+                    LISTENER => self.accept(),
+                    AGENT => self.with_agent(|agent, _, _| agent.receive(&mut buffer)),
+                    SIGNALS => self.take_signals(),
+                    token => self.tasks.on_ready(token, &mut buffer),
+                }
+            }
+            self.serve();
+            deadline = self.tasks.wind_down(&mut buffer);
+            self.with_agent(|agent, tasks, epoll| {
+                agent.send(std::iter::empty(), epoll)?;
+                agent.send(tasks.take_notices(!agent.is_backed_up()), epoll)
+            });
+            self.try_upgrade(true);
+            if self.stopping && self.agent.is_none() {
+                // Losing the agent just now may have made tasks due.
+                deadline = self.tasks.wind_down(&mut buffer);
+            }
+        }
+        self.with_agent(|agent, _, _| agent.take_leave());
+        self.tasks.close(self.embedded);
+        Ok(())
+    }
+
+    /// With a full disk it waits for the next agent, since exiting would lose how tasks ended.
+    fn has_work(&self) -> bool {
+        let is_needed = self.agent.is_some() || self.tasks.has_unsaved_ends();
+        !self.tasks.is_empty() || (is_needed && !self.stopping)
+    }
+
+    fn timeout(&self, deadline: Option<Instant>) -> EpollTimeout {
+        if self.agent.as_ref().is_some_and(Connection::has_request) {
+            return EpollTimeout::ZERO;
+        }
+        deadline.map_or(EpollTimeout::NONE, |deadline| {
+            let micros = deadline.saturating_duration_since(Instant::now()).as_micros();
+            u16::try_from(micros.div_ceil(1000)).unwrap_or(u16::MAX).into()
+        })
+    }
+
+    /// The lock on the store admits one agent at a time, so the newest is the only one.
+    fn accept(&mut self) {
+        let Ok((stream, _)) = self.listener.accept() else { return };
+        self.drop_agent();
+        self.agent = Connection::new(stream, &self.epoll, AGENT).inspect_err(|e| log(e)).ok();
+    }
+
+    fn with_agent(
+        &mut self,
+        act: impl FnOnce(&mut Connection, &mut Tasks, &Epoll) -> io::Result<()>,
+    ) {
+        if self
+            .agent
+            .as_mut()
+            .is_some_and(|agent| act(agent, &mut self.tasks, &self.epoll).is_err())
+        {
+            self.drop_agent();
+        }
+    }
+
+    fn drop_agent(&mut self) {
+        let Some(agent) = self.agent.take() else { return };
+        agent.close(&self.epoll);
+        self.upgrade = None;
+        self.tasks.agent_left();
+        if self.embedded {
+            self.stopping = true;
+            self.tasks.stop_all(false);
+        }
+    }
+
+    fn take_signals(&mut self) {
+        while let Ok(Some(signal)) = self.signals.read_signal() {
+            if [libc::SIGTERM, libc::SIGINT].contains(&(signal.ssi_signo as i32)) {
+                log(format_args!(
+                    "stopping every task on a signal from process {}",
+                    signal.ssi_pid
+                ));
+                self.stopping = true;
+                self.tasks.stop_all(true);
+            }
+            // Within the loop, so that a signal that came with these exits is read next.
+            self.tasks.reap();
+        }
+    }
+
+    fn serve(&mut self) {
+        let mut launches = 0;
+        while launches < LAUNCHES_PER_TURN
+            && let Some(agent) = self.agent.as_mut().filter(|agent| agent.has_request())
+        {
+            match agent.take_request() {
+                Ok(Some(Request::Hello(hello))) => {
+                    self.upgrade = upgrade::newer_program(&hello).map(|it| (hello.clone(), it));
+                    self.try_upgrade(false);
+                    self.embedded = hello.embedded;
+                    self.tasks.disk_reserve = hello.disk_reserve;
+                    self.tasks.agent_arrived(hello.cgroups);
+                }
+                Ok(Some(Request::Launch(launch))) if self.stopping => {
+                    self.tasks.hand_back(launch);
+                }
+                Ok(Some(Request::Launch(launch))) => {
+                    launches += 1;
+                    self.tasks.launch(&launch);
+                }
+                Ok(Some(Request::Kill(id))) => self.tasks.kill(&id),
+                Ok(Some(Request::KillWithin(kill))) => self.tasks.kill_within(&kill),
+                Ok(Some(Request::Forget(id))) => self.tasks.forget(&id),
+                Ok(Some(Request::Abandon(abandon))) => self.tasks.abandon(abandon),
+                Ok(Some(Request::Overflow(overflow))) => self.tasks.overflow(overflow),
+                Ok(Some(Request::Read(read))) => self.tasks.on_read(&read),
+                Ok(Some(Request::Reachable(it))) => self.tasks.set_reachable(it),
+                Ok(None) => log("ignoring a request of a later release"),
+                Err(error) => {
+                    log(format_args!("cannot read the agent's request: {error}"));
+                    self.drop_agent();
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The steps of a launch: sandbox, cgroup, pipes, process. Also says in words why one failed.
+
+use std::ffi::CString;
+use std::fs::DirBuilder;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use nix::errno::Errno;
+
+use super::output::Output;
+use super::wire::{Cause, End, Launch};
+use crate::runtime::cgroups::{Entrance, Group};
+use crate::runtime::fetcher::{self, Brief};
+use crate::runtime::start::{self, Failure, Inherited, Program, Step};
+use crate::sandbox::data_dir::Stream;
+use crate::sandbox::fetch::Verdict;
+use crate::sandbox::sandboxes::{self, TEMP_DIR};
+
+/// A process that is on its way to its program.
+pub(super) struct Child {
+    pub pid: i32,
+    pub attempt: Attempt,
+    pub outputs: [Output; 2],
+}
+
+/// What it takes to learn, and to say, whether the program was reached.
+pub(super) struct Attempt {
+    pub report: OwnedFd,
+    /// Of a task that has files.
+    pub brief: Option<Brief>,
+    program: String,
+    /// The `PATH` that is searched, if the program is not given by its path.
+    search: Option<String>,
+    cwd: String,
+    user: String,
+}
+
+/// The error is the supervisor's own trouble, never the task's.
+pub(super) fn start(
+    launch: &Launch,
+    sandbox: &Path,
+    group: Option<&Group>,
+    inherited: &Inherited,
+) -> Result<Child, String> {
+    let user = launch.user.as_ref();
+    // This fails if the id has been here before, and it comes first: a task without a sandbox
+    // never started.
+    DirBuilder::new()
+        .mode(0o700)
+        .create(sandbox)
+        .and_then(|()| match user {
+            Some(user) => std::os::unix::fs::chown(sandbox, Some(user.uid), Some(user.gid)),
+            None => Ok(()),
+        })
+        .map_err(|error| format!("cannot make the sandbox {}: {error}", sandbox.display()))?;
+    if let Some(link) = &launch.temp_link {
+        sandboxes::make_temp_link(link.as_ref(), sandbox)
+            .map_err(|error| format!("cannot make the link {link} for TMPDIR: {error}"))?;
+    }
+    let entrance = match group {
+        Some(group) => group.create(&launch.limits).and_then(|()| group.entrance()),
+        None => Ok(Entrance::default()),
+    };
+    let entrance = entrance.map_err(|error| error.to_string())?;
+    spawn(launch, sandbox, &entrance, inherited)
+        .map_err(|error| format!("cannot start a process: {error}"))
+}
+
+fn spawn(
+    launch: &Launch,
+    sandbox: &Path,
+    entrance: &Entrance,
+    inherited: &Inherited,
+) -> io::Result<Child> {
+    let name = launch.executable().to_string();
+    let (candidates, search) = launch.candidates()?;
+    let brief = launch.files.is_some().then(|| Brief::new(launch)).transpose()?;
+    let c_strings = |texts: &[String]| -> Result<Vec<_>, _> {
+        texts.iter().map(|text| CString::new(text.as_str())).collect()
+    };
+    let user = launch.user.as_ref();
+    let open = |stream| -> io::Result<_> {
+        let (output, inlet) = Output::open(user)?;
+        let is_adoptable = !entrance.lists.is_empty();
+        Ok((output, if is_adoptable { Output::make_lasting(inlet, stream)? } else { inlet }))
+    };
+    let ((stdout, stdout_inlet), (stderr, stderr_inlet)) =
+        (open(Stream::Stdout)?, open(Stream::Stderr)?);
+    let mut program = Program {
+        candidates,
+        brief: brief.as_ref().map(Brief::as_fd),
+        searched: search.is_some(),
+        argv: c_strings(&launch.argv)?,
+        env: c_strings(&launch.env)?,
+        sandbox: c_path(sandbox)?,
+        temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
+        cwd: launch.cwd.as_deref().map(CString::new).transpose()?,
+        user,
+        stdout: stdout_inlet.as_fd(),
+        stderr: stderr_inlet.as_fd(),
+        dies_with_parent: entrance.lists.is_empty(),
+        keeps_attributes: launch.keeps_attributes,
+    };
+    if brief.is_some() {
+        (program.candidates, program.searched) = (vec![c"/proc/self/exe".into()], false);
+        (program.argv, program.cwd) = (vec![CString::new(fetcher::NAME)?], None);
+        program.env.retain(|variable| variable.to_str().is_ok_and(fetcher::heeds));
+    }
+    let (pid, report) = start::spawn(&program, entrance, inherited)?;
+    let (cwd, user) = (launch.cwd.clone().unwrap_or_default(), launch.user_name.clone());
+    let attempt = Attempt { report, brief, program: name, search, cwd, user };
+    Ok(Child { pid, attempt, outputs: [stdout, stderr] })
+}
+
+fn c_path(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_encoded_bytes())?)
+}
+
+impl Launch {
+    fn executable(&self) -> &str {
+        self.program.as_ref().or(self.argv.first()).map_or("", String::as_str)
+    }
+
+    /// The paths at which to look for the program, and the `PATH` that they come from, if they do.
+    pub fn candidates(&self) -> io::Result<(Vec<CString>, Option<String>)> {
+        let name = self.executable();
+        if name.contains('/') {
+            return Ok((vec![c_path(Path::new(name))?], None));
+        }
+        let path = self.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
+        let path = path.unwrap_or_default();
+        let candidates = path.split(':').map(|dir| c_path(&Path::new(dir).join(name)));
+        Ok((candidates.collect::<Result<_, _>>()?, Some(path.into())))
+    }
+}
+
+impl Attempt {
+    /// Once the report is readable. If the command has not started, `end` is told why.
+    pub fn has_started(&self, end: &mut End) -> bool {
+        let (cause, why) =
+            match (self.brief.as_ref().map(Brief::verdict), Failure::read(&self.report)) {
+                (None | Some(Some(Verdict::Fetched)), None) => return true,
+                (Some(None), Some(Failure { step: Step::Execute, errno })) => {
+                    let (user, why) = (&self.user, errno.desc().to_lowercase());
+                    (
+                        Cause::FetchFailed,
+                        format!("{user} cannot run the agent's program to fetch files: {why}"),
+                    )
+                }
+                (_, Some(failure)) => {
+                    self.explain(failure, end);
+                    return false;
+                }
+                (Some(Some(Verdict::Failed(why))), None) => (Cause::FetchFailed, why),
+                (Some(Some(Verdict::Fault(why))), None) => (Cause::Fault, why),
+                (Some(None), None) => {
+                    (Cause::FetchFailed, "the process that fetches its files died".into())
+                }
+            };
+        // A kill keeps its cause.
+        if end.cause() == Cause::Exited {
+            end.set_cause(cause);
+            end.message = why;
+        }
+        false
+    }
+
+    fn explain(&self, Failure { step, errno }: Failure, end: &mut End) {
+        let Self { program, cwd, user, .. } = self;
+        let why = errno.desc().to_lowercase();
+        let (exit_code, message) = match (step, errno, &self.search) {
+            (Step::JoinCgroup, ..) => (None, format!("cannot join the task's cgroup: {why}")),
+            (Step::Prepare, ..) => (None, format!("cannot prepare the task's process: {why}")),
+            (Step::BecomeUser, ..) => (None, format!("cannot become the user {user}: {why}")),
+            (Step::Execute, Errno::EIO | Errno::ENFILE, _) => {
+                (None, format!("cannot run {program:?}: {why}"))
+            }
+            (Step::ChangeDirectory, ..) => {
+                (Some(126), format!("cannot enter the working directory {cwd:?} as {user}: {why}"))
+            }
+            (Step::Execute, Errno::ENOENT, Some(path)) => (
+                Some(127),
+                format!(
+                    "program {program:?} not found in PATH {path:?}; install it on the agent or \
+                     give its full path"
+                ),
+            ),
+            (Step::Execute, Errno::ENOENT, None) => (
+                Some(127),
+                format!("program {program:?} not found, or the interpreter that it names is not"),
+            ),
+            (Step::Execute, Errno::ENOEXEC, _) => (
+                Some(126),
+                format!(
+                    "cannot run {program:?}: it is no program for this machine; a script needs a \
+                     first line such as #!/bin/sh"
+                ),
+            ),
+            (Step::Execute, ..) => (Some(126), format!("cannot run {program:?} as {user}: {why}")),
+        };
+        end.set_cause(if exit_code.is_some() { Cause::BadCommand } else { Cause::Fault });
+        (end.exit_code, end.message) = (exit_code, message);
+    }
+}

@@ -1,0 +1,48 @@
+//! Finds, by their environment, the processes of tasks that have neither cgroup nor supervisor.
+//!
+//! A saved process id would not do: it may have passed to a stranger.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use crate::host::process::Handle;
+use crate::sandbox::data_dir::DataDir;
+
+/// A process may fork between being seen and being killed, so the search is repeated.
+const ROUNDS: usize = 20;
+
+pub(super) fn all_processes() -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Those of the processes that were given the sandbox of a task that is `wanted`.
+pub(super) fn find(
+    dir: &DataDir,
+    pids: impl Iterator<Item = i32>,
+    wanted: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = Handle> {
+    let mark = format!("ALLOT_SANDBOX={}/", dir.sandboxes().display());
+    let is_wanted = move |pid: i32| {
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let mut tasks =
+            environment.split(|&byte| byte == 0).filter_map(|v| v.strip_prefix(mark.as_bytes()));
+        tasks.any(|task| wanted(&String::from_utf8_lossy(task)))
+    };
+    pids.filter_map(move |pid| {
+        let handle = is_wanted(pid).then(|| Handle::open(pid))??;
+        // Checked again, now that the number cannot change hands unnoticed.
+        is_wanted(pid).then_some(handle)
+    })
+}
+
+/// Kills each process that was given one of this agent's sandboxes, unless `spared` names its task.
+pub(super) fn kill(dir: &DataDir, spared: impl Fn(&str) -> bool) {
+    for _ in 0..ROUNDS {
+        let strays = find(dir, all_processes(), |task| !spared(task));
+        if strays.inspect(|handle| handle.signal(Signal::SIGKILL)).count() == 0 {
+            return;
+        }
+    }
+}

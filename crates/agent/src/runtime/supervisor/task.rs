@@ -1,0 +1,283 @@
+//! The processes of one task: signalling them, and telling when the last has gone.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{self, Signal};
+use nix::unistd::Pid;
+
+use super::leftovers::{self, Wait};
+use super::output::Output;
+use super::start::Attempt;
+use super::tasks::Ward;
+use super::wire::{Cause, End, Terms};
+use super::{log, strays};
+use crate::host::process::Handle;
+use crate::host::procfs::Stat;
+use crate::runtime::cgroups::{Group, Spares};
+use crate::sandbox::data_dir::DataDir;
+
+/// The death of a process is heard of at once. These pauses are for one that the supervisor is not
+/// the parent of, or that does not die.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Long enough for the kernel to free the memory of a large process.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
+
+pub(super) struct Task {
+    /// Filled in as things happen.
+    pub end: End,
+    /// The command's own process, until it is reaped.
+    pub leader: Option<i32>,
+    /// The highest resident set among the command and its children, once it is reaped.
+    pub largest_process: Option<u64>,
+    /// Until the program is reached, or is not.
+    pub attempt: Option<Box<Attempt>>,
+    pub outputs: [Output; 2],
+    pub group: Option<Group>,
+    /// Whether nobody else touches its cgroup, which may then serve another task.
+    pub leaves_spares: bool,
+    /// Stands in for the cgroup where there is none.
+    pub process_group: Option<i32>,
+    /// Takes the place of the leader in an adopted task.
+    pub ward: Option<Ward>,
+    pub terms: Terms,
+    /// When the time limit runs out.
+    pub deadline: Option<Instant>,
+    /// Its entry among the alarms.
+    pub alarm: Option<Instant>,
+    /// Whether the present agent has been told that it does not die.
+    pub told_stuck: bool,
+    /// When SIGKILL is due, once the task is on its way out.
+    pub kill_at: Option<Instant>,
+    /// Once its command has ended by itself and left other processes.
+    pub wait: Option<Wait>,
+    /// When the reader of its output was last heard from, or was first waited for.
+    pub reader_heard: Instant,
+    /// Whether the processes that left its process group have had their SIGTERM.
+    told_escaped: bool,
+    pause: Duration,
+}
+
+impl Task {
+    pub fn new(id: String, cause: Cause, group: Option<Group>) -> Self {
+        Self {
+            end: End { id, cause: cause.into(), ..End::default() },
+            leader: None,
+            largest_process: None,
+            attempt: None,
+            outputs: Default::default(),
+            group,
+            leaves_spares: false,
+            process_group: None,
+            ward: None,
+            terms: Terms::default(),
+            deadline: None,
+            alarm: None,
+            told_stuck: false,
+            kill_at: None,
+            wait: None,
+            reader_heard: Instant::now(),
+            told_escaped: false,
+            pause: FIRST_PAUSE,
+        }
+    }
+
+    /// After its pipes are set. A task with backpressure waits for a reader from its first byte.
+    pub fn set_terms(&mut self, terms: Terms) {
+        self.terms = terms;
+        self.outputs.iter_mut().for_each(|output| output.read = terms.backpressure.then_some(0));
+    }
+
+    /// A task that is told to stop needs its grace period for itself.
+    pub fn heeds_reader(&self) -> bool {
+        self.terms.backpressure && self.kill_at.is_none()
+    }
+
+    pub fn waits_for_reader(&self) -> bool {
+        self.outputs.iter().any(|output| output.paused_until.is_some())
+    }
+
+    /// Whether its command has yet to end.
+    pub fn runs(&self) -> bool {
+        self.leader.is_some() || self.ward.is_some()
+    }
+
+    pub fn is_stuck(&self, now: Instant) -> bool {
+        self.kill_at.is_some_and(|kill_at| now >= kill_at + STUCK_AFTER)
+    }
+
+    /// Sends SIGTERM to every process, and starts the grace period. A task whose command has
+    /// already ended keeps that outcome, and only stops waiting for what the command left.
+    pub fn terminate(&mut self, cause: Cause, now: Instant) {
+        if self.kill_at.is_some() {
+            return;
+        }
+        if !self.runs() {
+            self.wait = Some(Wait::new(Duration::ZERO, now));
+            return;
+        }
+        if self.end.cause() == Cause::Exited {
+            self.end.set_cause(cause);
+        }
+        if let Some(group) = self.group.as_ref().filter(|group| group.cpu().is_none()) {
+            // A command that is killed waits for no child, so its own count would lack theirs.
+            let members = group.processes().into_iter().filter_map(Stat::of);
+            self.end.cpu_micros =
+                Some(members.map(|it| it.cpu_micros + it.children_cpu_micros).sum());
+        }
+        self.ask_to_stop(now);
+    }
+
+    pub fn cut_grace(&mut self, now: Instant) {
+        self.terms.grace_millis = 0;
+        self.kill_at = self.kill_at.map(|_| now);
+    }
+
+    fn grace(&self) -> Duration {
+        Duration::from_millis(self.terms.grace_millis)
+    }
+
+    fn ask_to_stop(&mut self, now: Instant) {
+        self.kill_at = Some(now + self.grace());
+        self.signal(Signal::SIGTERM);
+        // A stopped process handles no signal until it goes on.
+        self.signal(Signal::SIGCONT);
+    }
+
+    /// Moves a task that is on its way out along. Returns when to call again, or `None` once no
+    /// process and no cgroup is left.
+    pub fn wind_down(
+        &mut self,
+        now: Instant,
+        dir: &DataDir,
+        orphans: &[i32],
+        spares: &mut Spares,
+    ) -> Option<Instant> {
+        self.ward.take_if(|ward| !ward.is_alive());
+        let mut escaped = Vec::new();
+        if !self.runs() && self.clear_away(now, spares) {
+            // Its number may pass to a stranger from now on.
+            self.process_group.take_if(|_| self.group.is_none());
+            escaped = self.escaped(dir, orphans);
+            if escaped.is_empty() {
+                return None;
+            }
+        }
+        let next = now + self.pause;
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        if self.kill_at.is_none()
+            && let Some(until) = self.wait_for_leftovers(now, dir, orphans)
+        {
+            return Some(next.min(until));
+        }
+        let kill_at = *self.kill_at.get_or_insert(now);
+        if now >= kill_at {
+            self.signal(Signal::SIGKILL);
+            escaped.iter().for_each(|process| process.signal(Signal::SIGKILL));
+            return Some(next);
+        }
+        if !escaped.is_empty() && !std::mem::replace(&mut self.told_escaped, true) {
+            for signal in [Signal::SIGTERM, Signal::SIGCONT] {
+                escaped.iter().for_each(|process| process.signal(signal));
+            }
+        }
+        if self.leader.is_some() {
+            self.pause = FIRST_PAUSE;
+            return Some(kill_at);
+        }
+        Some(next.min(kill_at))
+    }
+
+    /// Gives the end of their wait. Once that has come, it names them and asks them to stop.
+    fn wait_for_leftovers(
+        &mut self,
+        now: Instant,
+        dir: &DataDir,
+        orphans: &[i32],
+    ) -> Option<Instant> {
+        // What a failed launch or a dead supervisor left is not the work of a command.
+        if self.end.cause() != Cause::Exited {
+            return None;
+        }
+        let (grace, is_held_up) = (self.grace(), self.waits_for_reader());
+        let wait = self.wait.get_or_insert(Wait::new(grace, now));
+        wait.count(now, is_held_up);
+        if !wait.left.is_zero() {
+            return Some(now + wait.left);
+        }
+        let mut pids = match &self.group {
+            Some(group) => group.processes(),
+            None => self.process_group.map(leftovers::members_of).unwrap_or_default(),
+        };
+        pids.extend(self.escaped(dir, orphans).iter().map(Handle::pid));
+        pids.sort_unstable();
+        pids.dedup();
+        leftovers::record(&mut self.end, pids);
+        self.ask_to_stop(now);
+        None
+    }
+
+    /// Without a cgroup, a process can leave the task's process group. The search for such
+    /// processes is slow, so it is made only if the task's output is still held open, or one of the
+    /// supervisor's `orphans` is the task's.
+    fn escaped(&self, dir: &DataDir, orphans: &[i32]) -> Vec<Handle> {
+        let is_own = |task: &str| task == self.end.id;
+        let has_orphan = || strays::find(dir, orphans.iter().copied(), is_own).next().is_some();
+        if self.group.is_some() || !(self.outputs.iter().any(Output::has_writers) || has_orphan()) {
+            return Vec::new();
+        }
+        strays::find(dir, strays::all_processes(), is_own).collect()
+    }
+
+    fn signal(&self, signal: Signal) {
+        // The process group goes first and in one step, which no fork outruns. One by one, a shell
+        // could see its child die, and exit, before its own trap is due. With a cgroup to go by,
+        // the group's number is used only while the unreaped leader keeps it from changing hands.
+        let id = if self.group.is_some() { self.leader } else { self.process_group };
+        let id = id.map(Pid::from_raw);
+        if id.is_some_and(|id| signal::killpg(id, signal).is_err())
+            && let Some(leader) = self.leader
+        {
+            // It has yet to make its process group.
+            let _ = signal::kill(Pid::from_raw(leader), signal);
+        }
+        match &self.group {
+            Some(group) if signal == Signal::SIGKILL => group.kill(),
+            Some(group) => group.signal(signal, id),
+            None => {}
+        }
+    }
+
+    /// Takes the last readings and removes the cgroup, if it is empty.
+    fn clear_away(&mut self, now: Instant, spares: &mut Spares) -> bool {
+        let Some(group) = &self.group else {
+            let is_empty = |id| signal::killpg(Pid::from_raw(id), None).is_err();
+            return self.process_group.is_none_or(is_empty);
+        };
+        if !group.processes().is_empty() {
+            return false;
+        }
+        let usage = group.usage();
+        self.end.oom_kills = self.end.oom_kills.max(usage.oom_kills);
+        // Where the kernel has killed for memory, it had already dropped the caches.
+        let peak = match self.largest_process.filter(|_| self.end.oom_kills == 0) {
+            Some(largest) => usage.mem_peak.map(|peak| group.mem_peak(peak, || largest)),
+            None => usage.mem_peak,
+        };
+        self.end.mem_peak = self.end.mem_peak.max(peak);
+        self.end.cpu_micros = self.end.cpu_micros.max(group.cpu());
+        if self.terms.cpu_cap {
+            self.end.throttled_micros = self.end.throttled_micros.max(group.throttled());
+        }
+        match if self.leaves_spares { spares.take_back(group, now) } else { group.remove() } {
+            Ok(()) => true,
+            // A process that is still exiting is no longer listed.
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => false,
+            Err(error) => {
+                log(error);
+                true
+            }
+        }
+    }
+}

@@ -1,0 +1,472 @@
+//! The supervisor's table of tasks, from a launch until the agent says to forget the end.
+
+mod adoption;
+mod alarms;
+mod backpressure;
+mod carry;
+mod doubt;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+
+use super::journal::Journal;
+use super::output::{Flow, Quota};
+use super::task::Task;
+use super::wire::{self, Abandon, Cause, End, Holding, Launch, Notice, Overflow, Started};
+use super::{leftovers, log, start, strays};
+use crate::host::clock;
+use crate::host::process::{self, Exit};
+use crate::runtime::cgroups::{Group, Layout, Spares};
+use crate::runtime::start::Inherited;
+use crate::sandbox::data_dir::{DataDir, Stream};
+use crate::sandbox::sandboxes;
+use crate::sandbox::space::Space;
+pub(super) use adoption::Ward;
+pub(super) use carry::Table;
+
+/// An epoll token is a task's key times this, plus a stream's index or [`REPORT`]. Keys start at 1,
+/// which leaves the first tokens to the server.
+pub(super) const TOKENS_PER_TASK: u64 = 4;
+const REPORT: u64 = 2;
+/// Enough reads to empty the largest pipe. A process that escaped could keep it full for ever.
+const LAST_COPIES: usize = 32;
+
+type Key = u64;
+
+pub(super) struct Tasks {
+    dir: DataDir,
+    epoll: Rc<Epoll>,
+    inherited: Inherited,
+    /// For new tasks.
+    layout: Option<Arc<Layout>>,
+    /// Every layout that has been in use, to be removed at the end.
+    layouts: Vec<Arc<Layout>>,
+    spares: Spares,
+    last_key: Key,
+    live: HashMap<Key, Task>,
+    by_id: HashMap<String, Key>,
+    by_leader: HashMap<i32, Key>,
+    /// The tasks on their way out, and when to look at each again.
+    leaving: BTreeMap<Key, Instant>,
+    /// Those whose exit a shutdown may still explain, and until when.
+    doubted: HashMap<Key, Instant>,
+    alarms: BTreeSet<(Instant, Key)>,
+    ended: BTreeMap<String, End>,
+    journal: Journal,
+    /// `None` while no agent listens.
+    notices: Option<Vec<Notice>>,
+    wrote: BTreeSet<Key>,
+    strays_killed: bool,
+    /// The agent's `--disk-reserve`.
+    pub disk_reserve: u64,
+    /// Since when the agent has had a master, through which readers reach it.
+    reachable_since: Option<Instant>,
+}
+
+impl Tasks {
+    pub fn new(dir: DataDir, epoll: Rc<Epoll>) -> io::Result<Self> {
+        let (journal, ended) = Journal::open(dir.supervisor().join("ends"));
+        Ok(Self {
+            dir,
+            epoll,
+            inherited: Inherited::capture()?,
+            layout: None,
+            layouts: Vec::new(),
+            spares: Spares::default(),
+            last_key: 0,
+            live: HashMap::new(),
+            by_id: HashMap::new(),
+            by_leader: HashMap::new(),
+            leaving: BTreeMap::new(),
+            doubted: HashMap::new(),
+            alarms: BTreeSet::new(),
+            ended: ended.into_iter().map(|end| (end.id.clone(), end)).collect(),
+            journal,
+            notices: None,
+            wrote: BTreeSet::new(),
+            strays_killed: false,
+            disk_reserve: 0,
+            reachable_since: None,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.live.is_empty()
+    }
+
+    /// Whether an end is known to this process alone.
+    pub fn has_unsaved_ends(&self) -> bool {
+        self.journal.is_behind && !self.ended.is_empty()
+    }
+
+    pub fn agent_arrived(&mut self, layout: Option<Layout>) {
+        self.layout = layout.map(|layout| self.remember(layout));
+        if let Some(layout) = &self.layout {
+            [layout.create(), layout.move_supervisor()]
+                .into_iter()
+                .filter_map(Result::err)
+                .for_each(log);
+        }
+        self.drop_spares();
+        self.layout.as_deref().into_iter().for_each(Spares::sweep);
+        self.live.values_mut().for_each(|task| task.told_stuck = false);
+        let started = self.live.values().filter_map(|Task { end, process_group, .. }| {
+            Some(Notice::Started(Started {
+                id: end.id.clone(),
+                unix_micros: end.started_unix_micros?,
+                leader: *process_group,
+            }))
+        });
+        let ended = self.ended.values().cloned().map(Notice::Ended);
+        let tasks = self.by_id.keys().cloned().collect();
+        let pid = Some(std::process::id() as i32);
+        let holding = Notice::Holding(Holding { version: wire::VERSION, tasks, pid });
+        self.notices = Some(started.chain(ended).chain([holding]).collect());
+    }
+
+    pub fn agent_left(&mut self) {
+        self.notices = None;
+        self.set_reachable(false);
+        self.journal.replace(self.ended.values());
+    }
+
+    /// News of output is held back while the agent is behind, so that it cannot pile up.
+    pub fn take_notices(&mut self, with_output: bool) -> impl Iterator<Item = Notice> {
+        let wrote = if with_output { std::mem::take(&mut self.wrote) } else { BTreeSet::new() };
+        let notices = self.notices.as_mut().map(std::mem::take).unwrap_or_default();
+        let wrote = wrote.into_iter().filter_map(|key| self.live.get(&key));
+        notices.into_iter().chain(wrote.map(|task| Notice::Wrote(task.end.id.clone())))
+    }
+
+    pub fn launch(&mut self, launch: &Launch) {
+        if self.holds(&launch.id) {
+            return;
+        }
+        let group = self.layout.clone().map(|layout| Group::of(layout, &launch.id));
+        group.iter().for_each(|group| self.spares.supply(group));
+        let sandbox = self.dir.sandbox(&launch.id);
+        let child = match start::start(launch, &sandbox, group.as_ref(), &self.inherited) {
+            Ok(child) => child,
+            Err(why) => return self.refuse(&launch.id, why, group),
+        };
+        let limited = group.as_ref().is_some_and(Group::limits_memory);
+        let mut task = Task::new(launch.id.clone(), Cause::Exited, group);
+        task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
+        // The agent resizes an executor's cgroup.
+        task.leaves_spares = !launch.terms.cpu_cap && launch.executor_secret.is_none();
+        (task.leader, task.process_group) = (Some(child.pid), Some(child.pid));
+        (task.attempt, task.outputs) = (Some(Box::new(child.attempt)), child.outputs);
+        task.set_terms(launch.terms);
+        let key = self.insert(task);
+        self.by_leader.insert(child.pid, key);
+        if let Err(error) = self.watch(key) {
+            log(format_args!(
+                "stopping task {}, whose pipes cannot be watched: {error}",
+                launch.id
+            ));
+            self.terminate(key, Cause::Shutdown);
+        }
+    }
+
+    pub fn hand_back(&mut self, launch: Box<Launch>) {
+        if !self.holds(&launch.id)
+            && let Some(notices) = &mut self.notices
+        {
+            notices.push(Notice::Returned(launch));
+        }
+    }
+
+    /// Ends a task that was never started.
+    fn refuse(&mut self, id: &str, why: String, group: Option<Group>) {
+        let mut task = Task::new(id.into(), Cause::Fault, group);
+        task.end.message = why;
+        let key = self.insert(task);
+        self.leaving.insert(key, Instant::now());
+    }
+
+    pub fn abandon(&mut self, Abandon { id, cgroups, adoption }: Abandon) {
+        if self.holds(&id) {
+            return;
+        }
+        let cause = match self.dir.sandbox(&id).try_exists() {
+            Ok(false) => Cause::NoTrace,
+            Ok(true) | Err(_) => Cause::Abandoned,
+        };
+        let group = cgroups.map(|layout| Group::of(self.remember(layout), &id));
+        // One search finds the processes of all the tasks that the last supervisor left.
+        if group.is_none() && !self.strays_killed {
+            self.strays_killed = true;
+            strays::kill(&self.dir, |task| self.by_id.contains_key(task));
+        }
+        let task = Task::new(id, cause, group);
+        let remains = match adoption {
+            Some(adoption) => self.adopt(task, adoption),
+            None => Some(task),
+        };
+        if let Some(task) = remains {
+            let key = self.insert(task);
+            self.leaving.insert(key, Instant::now());
+        }
+    }
+
+    pub fn overflow(&mut self, Overflow { id, why }: Overflow) {
+        let Some(&key) = self.by_id.get(&id) else { return };
+        self.terminate(key, Cause::DiskLimit);
+        let Some(task) = self.live.get_mut(&key) else { return };
+        if task.end.cause() == Cause::DiskLimit {
+            task.end.message = why;
+        }
+        // It would spend its grace period filling the disk.
+        task.cut_grace(Instant::now());
+    }
+
+    pub fn kill(&mut self, id: &str) {
+        if let Some(&key) = self.by_id.get(id) {
+            self.terminate(key, Cause::Killed);
+        }
+    }
+
+    pub fn kill_within(&mut self, wire::KillWithin { id, grace_millis }: &wire::KillWithin) {
+        if let Some(task) = self.by_id.get(id).and_then(|key| self.live.get_mut(key)) {
+            task.terms.grace_millis = *grace_millis;
+            let end = Instant::now() + Duration::from_millis(*grace_millis);
+            task.kill_at = task.kill_at.map(|at| at.min(end));
+        }
+        self.kill(id);
+    }
+
+    pub fn stop_all(&mut self, with_grace: bool) {
+        self.blame_shutdown();
+        for key in self.live.keys().copied().collect::<Vec<_>>() {
+            self.terminate(key, Cause::Shutdown);
+        }
+        if !with_grace {
+            self.live.values_mut().for_each(|task| task.cut_grace(Instant::now()));
+        }
+    }
+
+    pub fn forget(&mut self, id: &str) {
+        self.ended.remove(id);
+        if self.ended.is_empty() {
+            self.journal.clear();
+        }
+    }
+
+    /// One of a task's pipes is readable.
+    pub fn on_ready(&mut self, token: u64, buffer: &mut [u8]) {
+        let key = token / TOKENS_PER_TASK;
+        match token % TOKENS_PER_TASK {
+            REPORT => self.read_report(key),
+            index => {
+                let stream = Stream::BOTH[index as usize];
+                if let Flow::Ahead(offset) = self.copy(key, stream, buffer) {
+                    self.pause(key, stream, offset);
+                }
+            }
+        }
+    }
+
+    pub fn reap(&mut self) {
+        let now = Instant::now();
+        let mut orphans = false;
+        let mut exited = Vec::new();
+        while let Some((pid, exit, used)) = process::reap() {
+            let Some(key) = self.by_leader.remove(&pid) else {
+                orphans = true;
+                continue;
+            };
+            self.read_report(key);
+            let Some(task) = self.live.get_mut(&key) else { continue };
+            task.leader = None;
+            task.end.cpu_micros = task.end.cpu_micros.max(Some(used.cpu_micros));
+            task.largest_process = Some(used.resident_bytes);
+            match exit {
+                _ if task.end.started_unix_micros.is_none() => {}
+                Exit::Code(code) => task.end.exit_code = Some(code),
+                Exit::Signal(signal) => task.end.signal = Some(signal),
+            }
+            self.leaving.insert(key, now);
+            exited.push(key);
+        }
+        self.doubt_exits(&exited, now);
+        if orphans {
+            // Any of them may have been the last of its task.
+            self.leaving.values_mut().for_each(|due| *due = now);
+        }
+    }
+
+    /// Attends to the tasks on their way out, and returns when that is next needed.
+    pub fn wind_down(&mut self, buffer: &mut [u8]) -> Option<Instant> {
+        let now = Instant::now();
+        self.ring_alarms(now);
+        let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
+        let lacks_cgroup =
+            |(key, _): &(Key, _)| self.live.get(key).is_some_and(|it| it.group.is_none());
+        let mut orphans =
+            if due.iter().any(lacks_cgroup) { leftovers::children() } else { Vec::new() };
+        orphans.retain(|pid| !self.by_leader.contains_key(pid));
+        for (key, _) in due {
+            if let Some(until) = self.doubted_until(key, now) {
+                self.leaving.insert(key, until);
+                continue;
+            }
+            match self
+                .live
+                .get_mut(&key)
+                .and_then(|task| task.wind_down(now, &self.dir, &orphans, &mut self.spares))
+            {
+                Some(next) => {
+                    self.leaving.insert(key, next);
+                    self.tell_if_stuck(key, now);
+                }
+                None => self.finish(key, buffer),
+            }
+        }
+        let spares = self.spares.expire(Some(now), log);
+        self.leaving
+            .values()
+            .chain(self.alarms.first().map(|(at, _)| at))
+            .chain(&spares)
+            .min()
+            .copied()
+    }
+
+    pub fn drop_spares(&mut self) {
+        self.spares.expire(None, log);
+    }
+
+    /// Leaves the machine as it was found. No task may be left.
+    pub fn close(mut self, embedded: bool) {
+        self.agent_left();
+        if embedded && self.layout.is_none() {
+            strays::kill(&self.dir, |_| false);
+        }
+        let removed = self.layouts.iter().map(|layout| layout.remove());
+        removed.filter_map(Result::err).for_each(log);
+        if let Err(error) = crate::runtime::cgroups::leave_leaf() {
+            log(error);
+        }
+    }
+
+    fn holds(&self, id: &str) -> bool {
+        self.by_id.contains_key(id) || self.ended.contains_key(id)
+    }
+
+    fn remember(&mut self, layout: Layout) -> Arc<Layout> {
+        let layout = Arc::new(layout);
+        if !self.layouts.contains(&layout) {
+            self.layouts.push(layout.clone());
+        }
+        layout
+    }
+
+    fn insert(&mut self, task: Task) -> Key {
+        self.last_key += 1;
+        self.by_id.insert(task.end.id.clone(), self.last_key);
+        self.live.insert(self.last_key, task);
+        self.last_key
+    }
+
+    fn watch(&self, key: Key) -> nix::Result<()> {
+        let Some(Task { outputs: [stdout, stderr], attempt, .. }) = self.live.get(&key) else {
+            return Ok(());
+        };
+        let report = attempt.as_ref().map(|attempt| &attempt.report);
+        let pipes = [stdout.pipe.as_ref(), stderr.pipe.as_ref(), report];
+        (key * TOKENS_PER_TASK..).zip(pipes).try_for_each(|(token, pipe)| {
+            pipe.map_or(Ok(()), |it| {
+                self.epoll.add(it, EpollEvent::new(EpollFlags::EPOLLIN, token))
+            })
+        })
+    }
+
+    fn terminate(&mut self, key: Key, cause: Cause) {
+        if let Some(task) = self.live.get_mut(&key) {
+            let now = Instant::now();
+            task.terminate(cause, now);
+            self.leaving.insert(key, now);
+            self.forget_reader(key);
+        }
+    }
+
+    fn read_report(&mut self, key: Key) {
+        let Some(task) = self.live.get_mut(&key) else { return };
+        let Some(attempt) = task.attempt.take() else { return };
+        if attempt.has_started(&mut task.end) {
+            let started = Started {
+                id: task.end.id.clone(),
+                unix_micros: clock::now().as_micros(),
+                leader: task.process_group,
+            };
+            task.deadline = task.terms.time_limit().map(|limit| Instant::now() + limit);
+            task.end.started_unix_micros = Some(started.unix_micros);
+            if let Some(notices) = &mut self.notices {
+                notices.push(Notice::Started(started));
+            }
+        }
+        unwatch(&self.epoll, Some(attempt.report));
+        self.set_alarm(key, Instant::now());
+    }
+
+    fn copy(&mut self, key: Key, stream: Stream, buffer: &mut [u8]) -> Flow {
+        let Some(task) = self.live.get_mut(&key) else { return Flow::Closed };
+        let output = &mut task.outputs[stream as usize];
+        let target = || {
+            let space = Space::of(self.dir.root());
+            let most = task.terms.output_bytes.unwrap_or(u64::MAX);
+            let limit = space.output_limit(most, self.disk_reserve);
+            let quota = Quota { limit, is_exhausted: space.is_exhausted() };
+            (self.dir.output(&task.end.id, stream), quota)
+        };
+        let flow = output.copy(target, buffer);
+        match flow {
+            Flow::Copied | Flow::Ahead(_) => drop(self.wrote.insert(key)),
+            Flow::Closed => unwatch(&self.epoll, output.pipe.take()),
+            Flow::Dry => {}
+        }
+        flow
+    }
+
+    fn finish(&mut self, key: Key, buffer: &mut [u8]) {
+        for stream in Stream::BOTH {
+            for _ in 0..LAST_COPIES {
+                if let Flow::Dry | Flow::Closed = self.copy(key, stream, buffer) {
+                    break;
+                }
+            }
+        }
+        let Some(Task { mut end, outputs, alarm, .. }) = self.live.remove(&key) else { return };
+        if let Some(at) = alarm {
+            self.alarms.remove(&(at, key));
+        }
+        if Space::of(self.dir.root()).free < self.disk_reserve {
+            sandboxes::mark_as_ended(&self.dir, &end.id);
+        }
+        self.by_id.remove(&end.id);
+        self.wrote.remove(&key);
+        end.unix_micros = clock::now().as_micros();
+        for output in outputs {
+            end.output_bytes += output.spool.position;
+            end.lost_output_bytes += output.spool.lost;
+            unwatch(&self.epoll, output.pipe);
+        }
+        match &mut self.notices {
+            Some(notices) => notices.push(Notice::Ended(end.clone())),
+            None => self.journal.append(&end),
+        }
+        self.ended.insert(end.id.clone(), end);
+    }
+}
+
+/// Closing is not enough while a new child still has a copy of the descriptor.
+fn unwatch(epoll: &Epoll, pipe: Option<OwnedFd>) {
+    if let Some(pipe) = pipe {
+        let _ = epoll.delete(pipe);
+    }
+}

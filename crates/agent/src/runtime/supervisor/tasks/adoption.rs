@@ -1,0 +1,66 @@
+//! Takes on a task whose supervisor has died. Its cgroup is the proof of whose a process is.
+
+use std::time::Instant;
+
+use super::Tasks;
+use crate::host::procfs::Stat;
+use crate::runtime::supervisor::log;
+use crate::runtime::supervisor::output::Output;
+use crate::runtime::supervisor::task::Task;
+use crate::runtime::supervisor::wire::{Adoption, Cause, Notice, Started};
+use crate::sandbox::data_dir::Stream;
+
+/// The command of an adopted task. It is no child, so it is only ever looked at by its number, and
+/// is signalled through its cgroup.
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub(in crate::runtime::supervisor) struct Ward {
+    #[prost(int32, tag = "1")]
+    pid: i32,
+    #[prost(uint64, tag = "2")]
+    start_ticks: u64,
+}
+
+impl Ward {
+    pub fn is_alive(&self) -> bool {
+        Stat::of(self.pid).is_some_and(|it| it.start_ticks == self.start_ticks && !it.is_zombie)
+    }
+}
+
+impl Tasks {
+    /// Gives the task back if its command no longer runs.
+    pub(super) fn adopt(&mut self, mut task: Task, adoption: Adoption) -> Option<Task> {
+        let Some(group) = &task.group else { return Some(task) };
+        let mut members: Vec<_> =
+            group.processes().into_iter().filter_map(|pid| Some((Stat::of(pid)?, pid))).collect();
+        members.sort_by_key(|(stat, pid)| (stat.start_ticks, *pid));
+        // An agent that died just after the start has no number. The command is then the oldest.
+        let is_command = |(_, pid): &&(Stat, i32)| adoption.leader.is_none_or(|it| it == *pid);
+        let command = members.iter().find(is_command).copied();
+        let pids: Vec<_> = members.iter().map(|(_, pid)| *pid).collect();
+        let mem_limit = group.mem_limit();
+        let id = task.end.id.clone();
+        task.outputs = Stream::BOTH.map(|it| Output::find(&pids, it, &self.dir.output(&id, it)));
+        task.set_terms(adoption.terms);
+        let Some((stat, pid)) = command else { return Some(task) };
+
+        let (now, age) = (Instant::now(), stat.age());
+        let unix_micros =
+            crate::host::clock::now().as_micros().saturating_sub(age.as_micros() as u64);
+        task.ward = Some(Ward { pid, start_ticks: stat.start_ticks });
+        task.process_group = Some(pid);
+        task.end.set_cause(Cause::Exited);
+        (task.end.adopted, task.end.started_unix_micros) = (true, Some(unix_micros));
+        task.end.mem_limit = mem_limit;
+        task.deadline = adoption.terms.time_limit().map(|limit| now + limit.saturating_sub(age));
+        let key = self.insert(task);
+        self.set_alarm(key, now);
+        if let Err(error) = self.watch(key) {
+            log(format_args!("stopping task {id}, whose pipes cannot be watched: {error}"));
+            self.terminate(key, Cause::Shutdown);
+        }
+        if let Some(notices) = &mut self.notices {
+            notices.push(Notice::Started(Started { id, unix_micros, leader: Some(pid) }));
+        }
+        None
+    }
+}

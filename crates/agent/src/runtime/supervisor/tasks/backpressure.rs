@@ -1,0 +1,91 @@
+//! Makes a task wait for the reader of its output, as it would on a pipe.
+//!
+//! The supervisor stops reading a stream that is too far ahead of its reader. A reader that falls
+//! silent has left, and the task then goes on without it.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{EpollEvent, EpollFlags};
+
+use super::{Key, TOKENS_PER_TASK, Tasks};
+use crate::runtime::supervisor::log;
+use crate::runtime::supervisor::wire::{Cause, Read};
+use crate::sandbox::data_dir::Stream;
+
+/// A reader is heard from several times as often as this.
+const READER_SILENCE: Duration = Duration::from_secs(30);
+/// While the agent or the master is away, no reader can be heard.
+const OUTAGE: Duration = Duration::from_secs(600);
+
+impl Tasks {
+    /// A reader has had everything before these offsets, and wants the rest.
+    pub fn on_read(&mut self, Read { id, stdout, stderr }: &Read) {
+        let Some(&key) = self.by_id.get(id) else { return };
+        for (stream, offset) in Stream::BOTH.into_iter().zip([*stdout, *stderr]) {
+            let Some(task) = self.live.get_mut(&key).filter(|it| it.heeds_reader()) else {
+                return;
+            };
+            task.reader_heard = Instant::now();
+            let output = &mut task.outputs[stream as usize];
+            output.read = output.read.max(Some(offset));
+            if output.read > output.paused_until {
+                self.resume(key, stream);
+            }
+        }
+    }
+
+    /// Whether readers can reach the agent, which needs its link to the master.
+    pub fn set_reachable(&mut self, is_reachable: bool) {
+        let now = Instant::now();
+        self.reachable_since = is_reachable.then_some(now);
+        let waiting = self.live.iter().filter(|(_, task)| task.waits_for_reader());
+        for key in waiting.map(|(key, _)| *key).collect::<Vec<_>>() {
+            self.set_alarm(key, now);
+        }
+    }
+
+    /// When a task that waits gives up on its reader.
+    pub(super) fn reader_deadline(&self, key: Key) -> Option<Instant> {
+        let heard = self.live.get(&key).filter(|task| task.waits_for_reader())?.reader_heard;
+        Some(match self.reachable_since {
+            Some(since) => heard.max(since) + READER_SILENCE,
+            None => heard + OUTAGE,
+        })
+    }
+
+    pub(super) fn pause(&mut self, key: Key, stream: Stream, until: u64) {
+        let Some(task) = self.live.get_mut(&key) else { return };
+        let now = Instant::now();
+        task.reader_heard = now;
+        let output = &mut task.outputs[stream as usize];
+        output.paused_until = Some(until);
+        // Removed and not only masked, since epoll always reports a pipe whose writers have gone.
+        let _ = output.pipe.as_ref().map(|pipe| self.epoll.delete(pipe));
+        self.set_alarm(key, now);
+    }
+
+    /// Lets the task write on. A reader that comes back holds it again.
+    pub(super) fn forget_reader(&mut self, key: Key) {
+        for stream in Stream::BOTH {
+            if let Some(task) = self.live.get_mut(&key) {
+                task.outputs[stream as usize].read = None;
+            }
+            self.resume(key, stream);
+        }
+    }
+
+    fn resume(&mut self, key: Key, stream: Stream) {
+        let Some(task) = self.live.get_mut(&key) else { return };
+        let output = &mut task.outputs[stream as usize];
+        let event = EpollEvent::new(EpollFlags::EPOLLIN, key * TOKENS_PER_TASK + stream as u64);
+        if output.paused_until.take().is_some()
+            && let Some(Err(error)) = output.pipe.as_ref().map(|pipe| self.epoll.add(pipe, event))
+        {
+            log(format_args!(
+                "stopping task {}, whose pipe cannot be watched: {error}",
+                task.end.id
+            ));
+            self.terminate(key, Cause::Shutdown);
+        }
+    }
+}

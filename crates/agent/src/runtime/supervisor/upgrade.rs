@@ -1,0 +1,74 @@
+//! Replaces the supervisor's program with the agent's, in the same process.
+//!
+//! Children, pending signals and the role of subreaper last through an exec by themselves. The
+//! rest travels in a file in memory, along with the descriptors that it names.
+
+use std::convert::Infallible;
+use std::ffi::{CString, OsStr};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use prost::Message;
+
+use super::tasks::Table;
+use super::wire::Hello;
+use crate::host::process;
+use crate::sandbox::data_dir::DataDir;
+
+/// One release writes this and another reads it, so fields are only ever added.
+#[derive(Message)]
+pub(super) struct Handover {
+    #[prost(message, required, tag = "1")]
+    pub table: Table,
+    #[prost(message, required, tag = "2")]
+    pub hello: Hello,
+    /// Whether the hello has been answered.
+    #[prost(bool, tag = "3")]
+    pub greeted: bool,
+    /// Descriptors: the connection to the agent, and the lock on the supervisor's directory.
+    #[prost(int32, tag = "4")]
+    pub agent: i32,
+    #[prost(int32, tag = "5")]
+    pub lock: i32,
+}
+
+/// The agent's program, if it is not the one that runs here.
+pub(super) fn newer_program(hello: &Hello) -> Option<File> {
+    let program = File::open(format!("/proc/{}/exe", hello.pid?)).ok()?;
+    let (theirs, ours) = (program.metadata().ok()?, fs::metadata("/proc/self/exe").ok()?);
+    ((theirs.dev(), theirs.ino()) != (ours.dev(), ours.ino())).then_some(program)
+}
+
+impl Handover {
+    /// Returns only if it fails, and has then changed nothing.
+    pub fn execute(&self, program: &File, dir: &DataDir, kept: &[BorrowedFd]) -> io::Error {
+        let set =
+            |flag| kept.iter().try_for_each(|fd| fcntl(fd, FcntlArg::F_SETFD(flag)).map(drop));
+        let attempt = || -> io::Result<Infallible> {
+            let mut file = File::from(memfd_create(c"handover", MFdFlags::empty())?);
+            file.write_all(&self.encode_to_vec())?;
+            let path = CString::new(format!("/proc/self/fd/{}", program.as_fd().as_raw_fd()))?;
+            let dir = CString::new(dir.root().as_os_str().as_encoded_bytes())?;
+            let number = CString::new(file.as_raw_fd().to_string())?;
+            set(FdFlag::empty())?;
+            // The standard library's exec would unblock the signals, and a pending one be lost.
+            Ok(nix::unistd::execv(&path, &[super::NAME, &dir, &number])?)
+        };
+        let Err(error) = attempt();
+        let _ = set(FdFlag::FD_CLOEXEC);
+        error
+    }
+
+    /// `number` is the argument that [`execute`](Self::execute) gave.
+    pub fn receive(number: &OsStr) -> io::Result<Self> {
+        let number = number.to_string_lossy().parse().map_err(io::Error::other)?;
+        let (mut file, mut bytes) = (File::from(process::inherit(number)?), Vec::new());
+        file.rewind()?;
+        file.read_to_end(&mut bytes)?;
+        Ok(Self::decode(&bytes[..])?)
+    }
+}

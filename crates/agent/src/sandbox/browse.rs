@@ -1,0 +1,178 @@
+//! Answers the reads of a sandbox's files and directories, with the rights of the task's user.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use allot_model::TaskId;
+use allot_proto::v1::file_info::Kind;
+use allot_proto::v1::relayed_response::Response;
+use allot_proto::v1::{FileInfo, ReadFileRequest, ReadFileResponse, RelayedResponse};
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+use tokio::sync::{Semaphore, mpsc};
+use tonic::Code;
+
+use crate::host::process;
+use crate::host::users::Credentials;
+use crate::host::users::Users;
+use crate::sandbox::data_dir::DataDir;
+use crate::sandbox::reads::refusal;
+
+const CHUNK_BYTES: u64 = 1024 * 1024;
+const CHUNK_ENTRIES: usize = 1000;
+/// A directory's names are sorted in memory.
+const MOST_ENTRIES: usize = 200_000;
+const OPEN_READS: usize = 256;
+/// Reads that hold data in memory.
+const BUSY_READS: usize = 4;
+
+pub(crate) type Refused = (Code, String);
+
+#[derive(Clone)]
+pub(crate) struct Browser {
+    dir: DataDir,
+    users: Arc<[Credentials]>,
+    open: Arc<Semaphore>,
+    busy: Arc<Semaphore>,
+}
+
+impl Browser {
+    pub fn new(dir: DataDir, users: &Users) -> Self {
+        let users = users.iter().filter_map(|user| user.credentials.clone()).collect();
+        let (open, busy) = (Semaphore::new(OPEN_READS).into(), Semaphore::new(BUSY_READS).into());
+        Self { dir, users, open, busy }
+    }
+
+    /// Answers on `answers` in the background. The error is an answer to send at once.
+    pub fn begin(
+        &self,
+        id: u64,
+        request: ReadFileRequest,
+        answers: mpsc::Sender<RelayedResponse>,
+    ) -> Result<(), Refused> {
+        let open = self.open.clone().try_acquire_owned().map_err(|_| {
+            (Code::Unavailable, format!("the agent is serving {OPEN_READS} files; try again"))
+        })?;
+        let browser = self.clone();
+        tokio::spawn(async move {
+            let _held = (open, browser.busy.clone().acquire_owned().await);
+            let read =
+                tokio::task::spawn_blocking(move || browser.read(&request, CHUNK_BYTES)).await;
+            let answer = match read.unwrap_or_else(|it| Err((Code::Internal, it.to_string()))) {
+                Ok(read) => RelayedResponse { id, response: Some(Response::ReadFile(read)) },
+                Err((code, why)) => refusal(id, code, why),
+            };
+            let _ = answers.send(answer).await;
+        });
+        Ok(())
+    }
+
+    /// Blocks. Gives at most `most` bytes of a file.
+    pub fn read(&self, request: &ReadFileRequest, most: u64) -> Result<ReadFileResponse, Refused> {
+        let task = request.task_id.parse::<TaskId>();
+        let task = task.map_err(|why| (Code::InvalidArgument, why.to_string()))?;
+        let sandbox = File::open(self.dir.sandbox(task.as_str())).map_err(|error| {
+            let why = "it has not started, or its files are no longer kept";
+            match error.kind() {
+                ErrorKind::NotFound => {
+                    (Code::NotFound, format!("task {task} has no sandbox: {why}"))
+                }
+                _ => (Code::Internal, format!("cannot open the sandbox of task {task}: {error}")),
+            }
+        })?;
+        let read = || read(&sandbox, request.path.as_ref(), request.offset, most);
+        let outcome = self.owner(&sandbox).and_then(|owner| match owner {
+            Some(owner) => process::with_file_rights(&owner, read)?,
+            None => read(),
+        });
+        outcome.map_err(|error| {
+            let code = match error.kind() {
+                ErrorKind::NotFound | ErrorKind::NotADirectory => Code::NotFound,
+                ErrorKind::PermissionDenied => Code::PermissionDenied,
+                ErrorKind::InvalidInput | ErrorKind::InvalidFilename => Code::InvalidArgument,
+                ErrorKind::Unsupported => Code::FailedPrecondition,
+                _ => Code::Internal,
+            };
+            (code, format!("cannot read {:?} of task {task}: {error}", request.path))
+        })
+    }
+
+    /// The task's user, unless that is the agent's own. A task cannot give its sandbox away.
+    fn owner(&self, sandbox: &File) -> io::Result<Option<Credentials>> {
+        let (found, own) = (sandbox.metadata()?, nix::unistd::geteuid());
+        let listed = self.users.iter().find(|user| user.uid == found.uid()).cloned();
+        let unlisted = Credentials { uid: found.uid(), gid: found.gid(), groups: Vec::new() };
+        Ok((own.is_root() && found.uid() != 0).then_some(listed.unwrap_or(unlisted)))
+    }
+}
+
+fn read(sandbox: &File, path: &Path, offset: u64, most: u64) -> io::Result<ReadFileResponse> {
+    let mut place = sandbox.try_clone()?;
+    for part in path.components().filter(|part| *part != Component::CurDir) {
+        let Component::Normal(name) = part else {
+            let why = "give a path within the sandbox, with no leading '/' and no '..'";
+            return Err(io::Error::new(ErrorKind::InvalidInput, why));
+        };
+        // This opens nothing, so a FIFO cannot block it.
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        place = openat(&place, name, flags, Mode::empty())?.into();
+        if kind(&place.metadata()?) == Kind::Other {
+            let why = format!("{name:?} is a link or a special file, and those are not read");
+            return Err(io::Error::new(ErrorKind::Unsupported, why));
+        }
+    }
+    let found = place.metadata()?;
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let mut response =
+        ReadFileResponse { info: Some(info(name.into(), &found)), ..Default::default() };
+    // Leads to the very file that was examined, whatever has become of its name.
+    let pinned = PathBuf::from(format!("/proc/self/fd/{}", place.as_raw_fd()));
+    if found.is_dir() {
+        (response.entries, response.last) = list(&pinned, offset)?;
+    } else {
+        let mut file = File::open(pinned)?;
+        let wanted = found.len().saturating_sub(offset).min(most);
+        file.seek(SeekFrom::Start(offset.min(found.len())))?;
+        let count = file.take(wanted).read_to_end(&mut response.data)? as u64;
+        response.last = count < most || offset + count >= found.len();
+    }
+    Ok(response)
+}
+
+fn list(dir: &Path, offset: u64) -> io::Result<(Vec<FileInfo>, bool)> {
+    let names = fs::read_dir(dir)?.take(MOST_ENTRIES + 1).map(|entry| Ok(entry?.file_name()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    if names.len() > MOST_ENTRIES {
+        let why = format!("it has more than {MOST_ENTRIES} entries; name the files in it");
+        return Err(io::Error::new(ErrorKind::Unsupported, why));
+    }
+    names.sort_unstable();
+    let rest = usize::try_from(offset).ok().and_then(|offset| names.get(offset..));
+    let rest = rest.unwrap_or_default();
+    let entries = rest.iter().take(CHUNK_ENTRIES).map(|name| {
+        let shown = name.to_string_lossy().into_owned();
+        match fs::symlink_metadata(dir.join(name)) {
+            Ok(found) if name.to_str().is_some() => info(shown, &found),
+            _ => FileInfo { name: shown, kind: Kind::Other.into(), ..FileInfo::default() },
+        }
+    });
+    Ok((entries.collect(), rest.len() <= CHUNK_ENTRIES))
+}
+
+fn kind(found: &Metadata) -> Kind {
+    match found.file_type() {
+        kind if kind.is_file() => Kind::File,
+        kind if kind.is_dir() => Kind::Directory,
+        _ => Kind::Other,
+    }
+}
+
+fn info(name: String, found: &Metadata) -> FileInfo {
+    let size = if found.is_file() { found.len() } else { 0 };
+    let executable = found.is_file() && found.mode() & 0o100 != 0;
+    FileInfo { name, kind: kind(found).into(), size, executable }
+}

@@ -1,0 +1,55 @@
+//! Lets an agent start on a disk that tasks have filled.
+//!
+//! The room for its state comes from a file that is kept for this purpose, from output, and from the
+//! sandboxes that the supervisor has marked as ended. Any other sandbox may be in use.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use nix::fcntl::{FallocateFlags, fallocate};
+use tracing::warn;
+
+use super::{output, retention};
+use crate::sandbox::data_dir::DataDir;
+use crate::sandbox::sandboxes;
+use crate::sandbox::space::{LEAST_OUTPUT, Space};
+
+fn path(dir: &DataDir) -> PathBuf {
+    dir.supervisor().join("ballast")
+}
+
+/// Does nothing unless the disk is all but full.
+pub(crate) fn make_room_for_state(dir: &DataDir) {
+    let has_room = || !Space::of(dir.root()).is_exhausted();
+    // Without this directory it is no agent's, and nothing in it is ours to remove.
+    if has_room() || !dir.supervisor().is_dir() {
+        return;
+    }
+    warn!("the disk of {} is full; making room for the agent's state", dir.root().display());
+    let _ = fs::remove_file(path(dir));
+    output::trim_largest(dir, LEAST_OUTPUT, has_room);
+    let mut ended: Vec<_> = (sandboxes::marked_as_ended(dir).into_iter())
+        .map(|task| (retention::sandbox_size(dir, task.as_str()), task))
+        .collect();
+    ended.sort_unstable();
+    while let Some((_, task)) =
+        ended.pop().filter(|(bytes, _)| *bytes > LEAST_OUTPUT && !has_room())
+    {
+        retention::empty_sandbox(dir, task.as_str());
+    }
+    output::clear_largest(dir, LEAST_OUTPUT, has_room);
+}
+
+pub(crate) fn has_room(space: Space) -> bool {
+    space.free / 4 >= space.for_state()
+}
+
+/// Makes the file if it is missing and there is room to spare.
+pub(crate) fn keep(dir: &DataDir, space: Space) {
+    if has_room(space)
+        && let Ok(file) = File::create_new(path(dir))
+    {
+        // Where the file system cannot do this, the file stays empty and is not tried again.
+        let _ = fallocate(file, FallocateFlags::empty(), 0, space.for_state() as i64);
+    }
+}

@@ -1,0 +1,189 @@
+//! Keeps the data directory within bounds: measures what live tasks hold, and cuts their output.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use allot_model::TaskId;
+use allot_model::units::format_size_rounded;
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+
+use super::output;
+use crate::sandbox::data_dir::DataDir;
+use crate::sandbox::space::{LEAST_OUTPUT, Space, unread_limit};
+use crate::sandbox::tree::{DEEPEST, size_of_tree};
+
+/// A task is ended for a full disk only if sandboxes would take the rest of it within this time.
+const HORIZON: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub(crate) struct Disk {
+    pub dir: DataDir,
+    pub keep_for: Duration,
+    pub reserve: u64,
+    /// Whether to hold some room for the next start.
+    pub has_ballast: bool,
+}
+
+/// What a live task holds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Held {
+    pub sandbox: u64,
+    pub output: u64,
+}
+
+/// One round's measurements.
+#[derive(Clone)]
+pub(crate) struct Survey {
+    pub tasks: HashMap<TaskId, Held>,
+    pub space: Space,
+    at: Instant,
+}
+
+/// A sandbox that has grown since the last round, of a task that asks for no disk.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Grower {
+    growth: u64,
+    size: u64,
+    task: TaskId,
+}
+
+impl Disk {
+    pub(crate) fn space(&self) -> Space {
+        Space::of(self.dir.root())
+    }
+
+    /// The free space, if it is under the reserve.
+    pub(crate) fn shortage(&self) -> Option<u64> {
+        Some(self.space().free).filter(|&free| free < self.reserve)
+    }
+
+    pub(crate) fn first_survey(&self) -> Survey {
+        Survey { tasks: HashMap::new(), space: self.space(), at: Instant::now() }
+    }
+
+    /// Whether free space falls so fast that the usual pause between rounds is too long.
+    pub(crate) fn is_filling(&self, before: &Survey, after: &Survey, pause: Duration) -> bool {
+        let taken = before.space.free.saturating_sub(after.space.free);
+        let next = scaled(taken, after.at - before.at, pause * 2);
+        let free = after.space.free.saturating_sub(next);
+        next > 0 && is_critical(Space { free, ..after.space }, self.reserve)
+    }
+
+    /// A sandbox's age counts from the end of its task, across restarts too.
+    pub(crate) fn stamp(&self, task: &TaskId) {
+        let (path, now) = (self.dir.sandbox(task.as_str()), &TimeSpec::UTIME_NOW);
+        let _ = utimensat(AT_FDCWD, &path, now, now, UtimensatFlags::NoFollowSymlink);
+    }
+
+    /// Comes before any sandbox is removed, so that one task's printing costs no other its results.
+    pub(crate) fn trim_output(&self) {
+        if self.shortage().is_some() {
+            output::trim_largest(&self.dir, safe_tail(u64::MAX), || self.shortage().is_none());
+        }
+    }
+
+    /// Measures live tasks, given with their `disk` or zero. Also returns those to end, with why.
+    pub(crate) fn survey(
+        &self,
+        live: Vec<(TaskId, u64)>,
+        before: &Survey,
+        is_filling: bool,
+    ) -> (Survey, Vec<(TaskId, String)>) {
+        let mut survey = self.first_survey();
+        let measures_all = is_filling || survey.space.free < self.reserve;
+        let (mut to_end, mut growers) = (Vec::new(), Vec::new());
+        for (task, limit) in live.into_iter().filter(|it| it.1 > 0 || measures_all) {
+            let Some(size) = size_of_tree(&self.dir.sandbox(task.as_str())) else {
+                let why =
+                    format!("its sandbox is over {DEEPEST} directories deep, too deep to measure");
+                // It may hide what fills the disk.
+                let is_dangerous = limit > 0 || is_critical(survey.space, self.reserve);
+                to_end.extend(is_dangerous.then_some((task, why)));
+                continue;
+            };
+            let output = output::kept_bytes(&self.dir, task.as_str());
+            let growth = before.tasks.get(&task).map_or(0, |it| size.saturating_sub(it.sandbox));
+            if limit > 0 && size > limit {
+                let (size, limit) = (format_size_rounded(size), format_size_rounded(limit));
+                let why = format!("its sandbox holds {size}, and its disk is {limit}");
+                to_end.push((task.clone(), why));
+            } else if limit > 0 && size + output > limit {
+                let keep = ((limit - size) / 2).max(safe_tail(limit / 2));
+                output::trim_task(&self.dir, task.as_str(), keep);
+            } else if limit == 0 && growth > 0 {
+                growers.push(Grower { growth, size, task: task.clone() });
+            }
+            survey.tasks.insert(task, Held { sandbox: size, output });
+        }
+        let culprit = culprit(growers, survey.at - before.at, survey.space, self.reserve);
+        to_end.extend(culprit.map(|Grower { size, task, .. }| {
+            let (size, free) = (format_size_rounded(size), format_size_rounded(survey.space.free));
+            let why = format!(
+                "it asks for no disk, and its sandbox grew to {size} while the agent had only \
+                 {free} free"
+            );
+            (task, why)
+        }));
+        (survey, to_end)
+    }
+}
+
+/// The end of a stream that is never cut: twice what an attached reader may have yet to get.
+fn safe_tail(output_limit: u64) -> u64 {
+    2 * unread_limit(output_limit).max(LEAST_OUTPUT)
+}
+
+/// Whether less is free than half the reserve, or half of a disk that is smaller than that.
+pub(crate) fn is_critical(space: Space, reserve: u64) -> bool {
+    space.free < reserve.min(space.total) / 2
+}
+
+/// What `bytes` in `took` come to in `span`.
+fn scaled(bytes: u64, took: Duration, span: Duration) -> u64 {
+    let bytes = u128::from(bytes) * span.as_millis() / took.as_millis().max(1);
+    bytes.try_into().unwrap_or(u64::MAX)
+}
+
+/// The fastest grower, if it is the growing sandboxes that fill the disk. Ending a task helps
+/// nobody when output, or something outside Allot, has taken the room.
+fn culprit(growers: Vec<Grower>, took: Duration, space: Space, reserve: u64) -> Option<Grower> {
+    let growth = growers.iter().map(|it| it.growth).sum();
+    let size: u64 = growers.iter().map(|it| it.size).sum();
+    let is_to_blame = is_critical(space, reserve)
+        && scaled(growth, took, HORIZON) >= space.free.max(space.for_state())
+        && size >= space.for_state().max(space.free / 2);
+    growers.into_iter().max().filter(|_| is_to_blame)
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_model::units::MIB;
+
+    use super::*;
+
+    /// Each sandbox as its growth in two seconds and its size. Gives the index of the culprit.
+    fn blamed(free: u64, sandboxes: &[(u64, u64)]) -> Option<usize> {
+        let grower = |(index, &(growth, size)): (usize, _)| Grower {
+            growth,
+            size,
+            task: index.to_string().parse().unwrap(),
+        };
+        let growers = sandboxes.iter().enumerate().map(grower).collect();
+        let space = Space { free, total: 100 << 30 };
+        let found = culprit(growers, Duration::from_secs(2), space, 1024 * MIB);
+        found.map(|it| it.task.as_str().parse().unwrap())
+    }
+
+    #[test]
+    fn only_a_sandbox_that_fills_the_disk_ends_its_task() {
+        let (innocent, slow, filler) =
+            ((4096, 24 << 10), (4096, 9000 * MIB), (99 * MIB, 900 * MIB));
+        assert_eq!(blamed(400 * MIB, &[innocent, slow, filler]), Some(2));
+        assert_eq!(blamed(600 * MIB, &[filler]), None);
+        assert_eq!(blamed(400 * MIB, &[innocent, slow]), None);
+        assert_eq!(blamed(0, &[innocent, slow]), None);
+        assert_eq!(blamed(400 * MIB, &[(MIB, 20 * MIB); 100]), Some(99));
+    }
+}

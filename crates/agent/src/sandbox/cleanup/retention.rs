@@ -1,0 +1,131 @@
+//! Removes the files of ended tasks: when they are old, and when the disk needs their room.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::fs;
+use std::time::Duration;
+
+use allot_model::TaskId;
+use tracing::warn;
+
+use super::disk::{Disk, is_critical};
+use super::{ballast, output};
+use crate::sandbox::data_dir::DataDir;
+use crate::sandbox::sandboxes;
+use crate::sandbox::space::LEAST_OUTPUT;
+use crate::sandbox::tree::{remove_tree, size_of_tree};
+
+/// Unless the disk is full, the agent leaves this long to fetch a task's output and results.
+const LEAST_KEPT: Duration = Duration::from_secs(60);
+const REMOVALS_PER_ROUND: usize = 1000;
+
+#[derive(Default)]
+pub(crate) struct Retention {
+    /// Measured once, while the disk is short of room.
+    sandbox_sizes: HashMap<TaskId, u64>,
+}
+
+struct Ended {
+    task: TaskId,
+    age: Duration,
+    sandbox: u64,
+    output: u64,
+}
+
+impl Ended {
+    fn bytes(&self) -> u64 {
+        self.sandbox.saturating_add(self.output)
+    }
+}
+
+impl Retention {
+    /// `ended` has the oldest first. Returns the tasks whose files are gone.
+    pub fn collect(&mut self, disk: &Disk, ended: Vec<TaskId>) -> Vec<TaskId> {
+        // One that never started has no files, and goes by count alone.
+        let mut dated =
+            ended.into_iter().filter_map(|it| Some((age_of(&disk.dir, &it)?, it))).peekable();
+        let mut removed = Vec::new();
+        while removed.len() < REMOVALS_PER_ROUND
+            && let Some((_, task)) = dated.next_if(|(age, _)| *age >= disk.keep_for)
+        {
+            remove(&disk.dir, &task);
+            removed.push(task);
+        }
+        let known = std::mem::take(&mut self.sandbox_sizes);
+        if disk.shortage().is_some() {
+            let measure = |(age, task): (Duration, TaskId)| {
+                let sandbox = known.get(&task).copied();
+                let sandbox = sandbox.unwrap_or_else(|| sandbox_size(&disk.dir, task.as_str()));
+                Ended { output: output::kept_bytes(&disk.dir, task.as_str()), task, age, sandbox }
+            };
+            let mut ended: Vec<_> = dated.map(measure).collect();
+            empty_largest(disk, &mut ended);
+            self.sandbox_sizes = ended.iter().map(|it| (it.task.clone(), it.sandbox)).collect();
+            removed.extend(make_room(disk, ended));
+        }
+        removed
+    }
+}
+
+/// A full disk fails every task and stops the agent, so no large sandbox is too recent to go.
+fn empty_largest(disk: &Disk, ended: &mut [Ended]) {
+    let space = disk.space();
+    if !space.is_exhausted() {
+        return;
+    }
+    ended.sort_unstable_by_key(|it| Reverse(it.sandbox));
+    for it in ended.iter_mut().take_while(|it| it.sandbox >= space.for_state()) {
+        empty_sandbox(&disk.dir, it.task.as_str());
+        it.sandbox = 0;
+        if ballast::has_room(disk.space()) {
+            return;
+        }
+    }
+}
+
+/// What has taken most room for longest goes first, so that small results outlast a large neighbour.
+fn make_room(disk: &Disk, ended: Vec<Ended>) -> Vec<TaskId> {
+    let (recent, mut older): (Vec<_>, Vec<_>) =
+        ended.into_iter().partition(|it| it.age < LEAST_KEPT);
+    // Within a minute these can go too, and nothing older should go in their place.
+    let coming = recent.iter().map(Ended::bytes).fold(0, u64::saturating_add);
+    older.sort_unstable_by_key(|it| Reverse(u128::from(it.bytes()) * it.age.as_millis()));
+    let mut removed = Vec::new();
+    for it in older {
+        let space = disk.space();
+        let is_enough = !space.is_exhausted() && space.free.saturating_add(coming) >= disk.reserve;
+        if is_enough || removed.len() == REMOVALS_PER_ROUND {
+            break;
+        }
+        if it.bytes() > LEAST_OUTPUT || is_critical(space, disk.reserve) {
+            remove(&disk.dir, &it.task);
+            removed.push(it.task);
+        }
+    }
+    removed
+}
+
+fn age_of(dir: &DataDir, task: &TaskId) -> Option<Duration> {
+    let ended = fs::symlink_metadata(dir.sandbox(task.as_str())).ok()?.modified().ok()?;
+    Some(ended.elapsed().unwrap_or_default())
+}
+
+/// One that is too deep to measure counts as larger than any other.
+pub(crate) fn sandbox_size(dir: &DataDir, task: &str) -> u64 {
+    size_of_tree(&dir.sandbox(task)).unwrap_or(u64::MAX)
+}
+
+/// The task's output stays, and so does the directory, by which a restarted agent finds that.
+pub(crate) fn empty_sandbox(dir: &DataDir, task: &str) {
+    warn!("the disk is full; emptying the sandbox of task {task}, which has ended");
+    let sandbox = dir.sandbox(task);
+    if let Err(error) = remove_tree(&sandbox).and_then(|()| fs::create_dir(&sandbox)) {
+        warn!("cannot empty the sandbox of task {task}: {error}");
+    }
+}
+
+fn remove(dir: &DataDir, task: &TaskId) {
+    if let Err(error) = sandboxes::remove(dir, task.as_str()) {
+        warn!("cannot remove the files of task {task}: {error}");
+    }
+}

@@ -1,0 +1,117 @@
+//! Where everything lies in the data directory, and who may get at it.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use allot_model::Invalid;
+
+use crate::Error;
+use crate::host::users::Credentials;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct DataDir(Arc<Path>);
+
+impl DataDir {
+    pub fn at(root: PathBuf) -> Self {
+        Self(root.into())
+    }
+
+    /// Makes what is missing in a directory whose store is open.
+    pub fn prepare(root: &Path, for_other_users: bool) -> Result<Self, Error> {
+        let dir = Self::at(root.canonicalize().map_err(Error::io("resolve", root))?);
+        if dir.root().to_str().is_none() {
+            let shown = dir.root().to_string_lossy();
+            return Err(Invalid::value("data directory", &shown, "its path must be UTF-8").into());
+        }
+        // A directory that holds only the new store is the agent's to open up.
+        if for_other_users && fs::read_dir(root).is_ok_and(|entries| entries.count() == 1) {
+            let mode = fs::metadata(root).map_err(Error::io("read", root))?.mode();
+            set_mode(root, mode | 0o011)?;
+        }
+        let outputs = Stream::BOTH.map(|stream| (dir.outputs(stream), 0o700));
+        for (path, mode) in
+            [(dir.sandboxes(), 0o711), (dir.supervisor(), 0o700)].iter().chain(&outputs)
+        {
+            fs::create_dir_all(path).map_err(Error::io("create", path))?;
+            set_mode(path, *mode)?;
+        }
+        Ok(dir)
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn supervisor(&self) -> PathBuf {
+        self.0.join("supervisor")
+    }
+
+    pub fn supervisor_log(&self) -> PathBuf {
+        self.supervisor().join("log")
+    }
+
+    /// Holds only the socket to which custom executors connect.
+    pub fn executors(&self) -> PathBuf {
+        self.0.join("executors")
+    }
+
+    pub fn executor_socket(&self) -> PathBuf {
+        self.executors().join("socket")
+    }
+
+    pub fn sandboxes(&self) -> PathBuf {
+        self.0.join("sandboxes")
+    }
+
+    pub fn sandbox(&self, task: &str) -> PathBuf {
+        self.sandboxes().join(task)
+    }
+
+    /// Outside the sandbox, where the task cannot put a link or a FIFO in its place.
+    pub fn output(&self, task: &str, stream: Stream) -> PathBuf {
+        self.outputs(stream).join(task)
+    }
+
+    pub fn outputs(&self, stream: Stream) -> PathBuf {
+        self.0.join(stream.name())
+    }
+
+    /// The directory, if any, whose mode keeps `user` from the sandboxes.
+    pub fn obstacle_for(&self, user: &Credentials) -> Option<&Path> {
+        let bars = |dir: &&Path| {
+            fs::metadata(dir).is_ok_and(|dir| {
+                let search = match () {
+                    () if dir.uid() == user.uid => 0o100,
+                    () if user.groups.contains(&dir.gid()) => 0o010,
+                    () => 0o001,
+                };
+                dir.mode() & search == 0
+            })
+        };
+        self.0.ancestors().find(bars).filter(|_| user.uid != 0)
+    }
+}
+
+fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
+    fs::set_permissions(path, Permissions::from_mode(mode))
+        .map_err(Error::io("set the mode of", path))
+}

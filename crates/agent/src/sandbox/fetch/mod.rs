@@ -1,0 +1,163 @@
+//! Puts a task's files into its sandbox, which is the working directory of the caller.
+
+mod http;
+mod tree;
+mod unpack;
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use allot_model::Source;
+use ring::digest::{Context, SHA256};
+
+use self::tree::{Metadata, Tree};
+
+/// For a task that asks for no disk.
+const DEFAULT_BYTES: u64 = 10 << 30;
+
+/// A task's files, as they travel to the supervisor.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Files {
+    #[prost(message, repeated, tag = "1")]
+    items: Vec<Item>,
+    /// Zero if the task asks for none.
+    #[prost(uint64, tag = "2")]
+    disk_bytes: u64,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Item {
+    #[prost(string, tag = "1")]
+    path: String,
+    #[prost(oneof = "Origin", tags = "2, 3, 4")]
+    origin: Option<Origin>,
+    #[prost(string, optional, tag = "5")]
+    sha256: Option<String>,
+    #[prost(bool, tag = "6")]
+    unpack: bool,
+    #[prost(bool, tag = "7")]
+    executable: bool,
+}
+
+#[derive(Clone, PartialEq, prost::Oneof)]
+enum Origin {
+    #[prost(bytes, tag = "2")]
+    Content(Vec<u8>),
+    #[prost(string, tag = "3")]
+    Path(String),
+    #[prost(string, tag = "4")]
+    Url(String),
+}
+
+impl Files {
+    /// `None` if there are none, which leaves the fetcher out of the launch.
+    pub fn plan(files: &[allot_model::File], disk_bytes: u64) -> Option<Self> {
+        let item = |file: &allot_model::File| Item {
+            path: file.path.clone(),
+            origin: match &file.source {
+                Source::Content(content) => Some(Origin::Content(content.to_vec())),
+                Source::AgentPath(path) => Some(Origin::Path(path.clone())),
+                Source::Url(url) => Some(Origin::Url(url.clone())),
+                _ => None,
+            },
+            sha256: file.sha256.clone(),
+            unpack: file.unpack,
+            executable: file.executable,
+        };
+        (!files.is_empty()).then(|| Self { items: files.iter().map(item).collect(), disk_bytes })
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Fetched,
+    Failed(String),
+    /// The agent's disk is to blame.
+    Fault(String),
+}
+
+pub(crate) fn fetch_all(files: &Files) -> Verdict {
+    let limit = if files.disk_bytes == 0 { DEFAULT_BYTES } else { files.disk_bytes };
+    let mut tree = match Tree::open(Path::new("."), limit) {
+        Ok(tree) => tree,
+        Err(error) => return Verdict::Fault(format!("cannot open the sandbox: {error}")),
+    };
+    // An address is left out: it may hold a secret.
+    let fetched = files.items.iter().try_for_each(|item| {
+        fetch(item, &mut tree).map_err(|error| format!("cannot fetch {:?}: {error}", item.path))
+    });
+    let finished = fetched.and_then(|()| {
+        tree.finish().map_err(|error| format!("cannot set the mode of a directory: {error}"))
+    });
+    let Err(why) = finished else { return Verdict::Fetched };
+    let why = crate::host::condition::one_line(&why);
+    match tree.disk_error() {
+        Some(libc::EIO | libc::EROFS) => Verdict::Fault(why),
+        // It was promised the space.
+        Some(libc::ENOSPC) if files.disk_bytes != 0 => Verdict::Fault(why),
+        _ => Verdict::Failed(why),
+    }
+}
+
+fn fetch(item: &Item, tree: &mut Tree) -> io::Result<()> {
+    let source: Box<dyn Read + '_> = match &item.origin {
+        Some(Origin::Content(content)) => Box::new(&content[..]),
+        Some(Origin::Path(path)) => Box::new(open_local(path)?),
+        Some(Origin::Url(url)) => Box::new(http::get(url)?),
+        None => return Err(io::Error::other("the agent knows no such source; upgrade it")),
+    };
+    let mut source = Summed { source, sum: item.sha256.as_ref().map(|_| Context::new(&SHA256)) };
+    let path = Path::new(&item.path);
+    if !item.unpack {
+        let metadata =
+            Metadata { mode: if item.executable { 0o755 } else { 0o644 }, modified: None };
+        tree.file(path, metadata, |tree, file| tree.fill(file, &mut source).map(drop))?;
+        return source.check(item);
+    }
+    // Stored first, so that nothing is unpacked before its checksum is known to be right.
+    let (archive, size) = tree.scratch(&mut source)?;
+    source.check(item)?;
+    unpack::unpack(archive, path, tree)?;
+    tree.refund(size);
+    Ok(())
+}
+
+fn open_local(path: &str) -> io::Result<File> {
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(path).map_err(|error| {
+        io::Error::other(format!("the task's user cannot open {path:?} on the agent: {error}"))
+    })?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other(format!("{path:?} is not a regular file")));
+    }
+    Ok(file)
+}
+
+/// Sums what is read through it.
+struct Summed<R> {
+    source: R,
+    sum: Option<Context>,
+}
+
+impl<R: Read> Read for Summed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        if let Some(sum) = &mut self.sum {
+            sum.update(&buffer[..count]);
+        }
+        Ok(count)
+    }
+}
+
+impl<R> Summed<R> {
+    fn check(self, item: &Item) -> io::Result<()> {
+        let Some((sum, wanted)) = self.sum.zip(item.sha256.as_ref()) else { return Ok(()) };
+        let found: String = sum.finish().as_ref().iter().map(|it| format!("{it:02x}")).collect();
+        if found.eq_ignore_ascii_case(wanted) {
+            return Ok(());
+        }
+        Err(io::Error::other(format!("its SHA-256 is {found}, not {wanted}")))
+    }
+}

@@ -1,0 +1,264 @@
+//! Writes beneath one directory, within a limit. No path that could lead outside is followed.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Component, Path, PathBuf};
+
+use allot_model::units::format_size_rounded;
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
+use nix::sys::stat::{Mode, UtimensatFlags, fchmod, fstatat, futimens, mkdirat, utimensat};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{UnlinkatFlags, linkat, mkfifoat, symlinkat, unlinkat};
+
+/// What a name counts for, so that empty files are bounded too.
+const ENTRY_BYTES: u64 = 1024;
+/// In one path, as in the kernel.
+const LINKS_FOLLOWED: usize = 40;
+const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
+
+/// The mode and the time of last change that something is to have.
+#[derive(Clone, Copy)]
+pub(super) struct Metadata {
+    pub mode: u32,
+    /// `None` leaves it at now.
+    pub modified: Option<TimeSpec>,
+}
+
+impl Metadata {
+    fn mode(self) -> Mode {
+        Mode::from_bits_truncate(self.mode & 0o777)
+    }
+
+    fn time(self) -> TimeSpec {
+        self.modified.unwrap_or(TimeSpec::UTIME_OMIT)
+    }
+
+    fn apply(self, file: &impl std::os::fd::AsFd) -> nix::Result<()> {
+        futimens(file, &TimeSpec::UTIME_OMIT, &self.time())?;
+        fchmod(file, self.mode())
+    }
+}
+
+pub(super) struct Tree {
+    root: OwnedFd,
+    limit: u64,
+    used: u64,
+    disk_error: Option<i32>,
+    /// Applied by [`finish`](Self::finish), since a directory may be read-only. The paths hold no links.
+    directories: BTreeMap<PathBuf, Metadata>,
+}
+
+impl Tree {
+    pub fn open(root: &Path, limit: u64) -> io::Result<Self> {
+        let root = File::open(root)?.into();
+        Ok(Self { root, limit, used: 0, disk_error: None, directories: BTreeMap::new() })
+    }
+
+    /// The number of the error, if a write has failed.
+    pub fn disk_error(&self) -> Option<i32> {
+        self.disk_error
+    }
+
+    /// Makes what is missing of a path.
+    pub fn make_path(&mut self, path: &Path) -> io::Result<()> {
+        self.descend(&parts(path)?).map(drop)
+    }
+
+    /// Takes the place of a file or a link. The root keeps its mode, which keeps other users out.
+    pub fn directory(&mut self, path: &Path, metadata: Metadata) -> io::Result<()> {
+        let mut parts = parts(path)?;
+        let Some(name) = parts.pop() else { return Ok(()) };
+        let (parent, resolved) = self.descend(&parts)?;
+        if openat(&parent, name, DIRECTORY | OFlag::O_PATH, Mode::empty()).is_err() {
+            self.remove(&parent, name)?;
+            self.make_directory(&parent, name)?;
+        }
+        self.directories.insert(resolved.join(name), metadata);
+        Ok(())
+    }
+
+    /// `write` gives the file its content, through [`fill`](Self::fill).
+    pub fn file(
+        &mut self,
+        path: &Path,
+        metadata: Metadata,
+        write: impl FnOnce(&mut Self, &mut File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut file = self.create(path)?;
+        write(self, &mut file)?;
+        self.on_disk(metadata.apply(&file))
+    }
+
+    /// A file with no name, and its size.
+    pub fn scratch(&mut self, content: &mut dyn Read) -> io::Result<(File, u64)> {
+        let name = format!(".allot-{}", crate::host::random_id());
+        let before = self.used;
+        let mut file = self.create(name.as_ref())?;
+        unlinkat(&self.root, name.as_str(), UnlinkatFlags::NoRemoveDir)?;
+        self.fill(&mut file, content)?;
+        Ok((file, self.used - before))
+    }
+
+    pub fn refund(&mut self, bytes: u64) {
+        self.used -= bytes;
+    }
+
+    /// The target may be anything. Only one that leads downward is ever followed here.
+    pub fn symlink(&mut self, path: &Path, target: &Path, metadata: Metadata) -> io::Result<()> {
+        let (parent, name) = self.vacate(path)?;
+        self.on_disk(symlinkat(target, &parent, name))?;
+        self.set_time(&parent, name, metadata)
+    }
+
+    pub fn fifo(&mut self, path: &Path, metadata: Metadata) -> io::Result<()> {
+        let (parent, name) = self.vacate(path)?;
+        self.on_disk(mkfifoat(&parent, name, metadata.mode()))?;
+        self.set_time(&parent, name, metadata)
+    }
+
+    pub fn hard_link(&mut self, path: &Path, original: &Path) -> io::Result<()> {
+        let inode = |parent: &OwnedFd, name: &OsStr| {
+            fstatat(parent, name, AtFlags::AT_SYMLINK_NOFOLLOW).map(|found| found.st_ino)
+        };
+        let (from, original_name) = self.parent(original)?;
+        let wanted = inode(&from, original_name).map_err(|_| {
+            io::Error::other(format!("it is a hard link to {original:?}, which is missing"))
+        })?;
+        // tar stores a file that is named twice as a link to itself.
+        let (parent, name) = self.parent(path)?;
+        if inode(&parent, name) == Ok(wanted) {
+            return Ok(());
+        }
+        let (parent, name) = self.vacate(path)?;
+        self.on_disk(linkat(&from, original_name, &parent, name, AtFlags::empty()))
+    }
+
+    /// Returns how many bytes it wrote.
+    pub fn fill(&mut self, file: &mut File, content: &mut dyn Read) -> io::Result<u64> {
+        let mut buffer = [0; 64 * 1024];
+        let before = self.used;
+        loop {
+            let count = match content.read(&mut buffer) {
+                Ok(0) => return Ok(self.used - before),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                count => count?,
+            };
+            self.spend(count as u64)?;
+            self.on_disk(file.write_all(&buffer[..count]))?;
+        }
+    }
+
+    /// Gives directories their modes and times, each after all that is in it.
+    pub fn finish(&mut self) -> io::Result<()> {
+        for (path, metadata) in std::mem::take(&mut self.directories).into_iter().rev() {
+            let enter = |dir: OwnedFd, part| openat(&dir, part, DIRECTORY, Mode::empty());
+            match path.iter().try_fold(self.root.try_clone()?, enter) {
+                // Something else has taken its place.
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => {}
+                dir => self.on_disk(dir.and_then(|dir| metadata.apply(&dir)))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, path: &Path) -> io::Result<File> {
+        let (parent, name) = self.vacate(path)?;
+        let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        self.on_disk(openat(&parent, name, flags, Mode::S_IRUSR | Mode::S_IWUSR)).map(File::from)
+    }
+
+    fn set_time(&mut self, parent: &OwnedFd, name: &OsStr, metadata: Metadata) -> io::Result<()> {
+        let flags = UtimensatFlags::NoFollowSymlink;
+        self.on_disk(utimensat(parent, name, &TimeSpec::UTIME_OMIT, &metadata.time(), flags))
+    }
+
+    fn vacate<'a>(&mut self, path: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
+        self.spend(ENTRY_BYTES)?;
+        let (parent, name) = self.parent(path)?;
+        self.remove(&parent, name)?;
+        Ok((parent, name))
+    }
+
+    /// Removes anything but a directory that holds something.
+    fn remove(&mut self, parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
+        let removed = match unlinkat(parent, name, UnlinkatFlags::NoRemoveDir) {
+            Err(Errno::EISDIR) => unlinkat(parent, name, UnlinkatFlags::RemoveDir),
+            Err(Errno::ENOENT) => Ok(()),
+            result => result,
+        };
+        self.on_disk(removed)
+    }
+
+    fn make_directory(&mut self, parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
+        self.spend(ENTRY_BYTES)?;
+        self.on_disk(mkdirat(parent, name, Mode::from_bits_truncate(0o755)))
+    }
+
+    fn parent<'a>(&mut self, path: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
+        let mut parts = parts(path)?;
+        let name = parts.pop().ok_or_else(|| io::Error::other("a file has no name"))?;
+        Ok((self.descend(&parts)?.0, name))
+    }
+
+    /// Makes what is missing, and also returns the path with its links resolved. Like GNU tar, it
+    /// follows a link only if that is relative and holds no `..`.
+    fn descend(&mut self, path: &[&OsStr]) -> io::Result<(OwnedFd, PathBuf)> {
+        let mut ahead: Vec<OsString> = path.iter().rev().map(Into::into).collect();
+        let mut dir = self.root.try_clone()?;
+        let mut resolved = PathBuf::new();
+        let mut links = 0;
+        while let Some(part) = ahead.pop() {
+            match openat(&dir, &*part, DIRECTORY | OFlag::O_PATH, Mode::empty()) {
+                Ok(inner) => {
+                    dir = inner;
+                    resolved.push(part);
+                }
+                Err(Errno::ENOENT) => {
+                    self.make_directory(&dir, &part)?;
+                    ahead.push(part);
+                }
+                Err(Errno::ENOTDIR | Errno::ELOOP) => {
+                    let refuse = |what| io::Error::other(format!("{part:?} is {what}"));
+                    let target = readlinkat(&dir, &*part).map_err(|_| refuse("not a directory"))?;
+                    let target = parts(target.as_ref())
+                        .map_err(|_| refuse("a link that may lead out of the sandbox"))?;
+                    links += 1;
+                    if links > LINKS_FOLLOWED {
+                        return Err(refuse("a link that leads in a circle"));
+                    }
+                    ahead.extend(target.into_iter().rev().map(Into::into));
+                }
+                Err(errno) => return self.on_disk(Err(errno)),
+            }
+        }
+        Ok((dir, resolved))
+    }
+
+    pub fn spend(&mut self, bytes: u64) -> io::Result<()> {
+        self.used += bytes;
+        if self.used <= self.limit {
+            return Ok(());
+        }
+        let limit = format_size_rounded(self.limit);
+        Err(io::Error::other(format!("the task's files exceed {limit}; ask for more disk")))
+    }
+
+    fn on_disk<T>(&mut self, result: Result<T, impl Into<io::Error>>) -> io::Result<T> {
+        result.map_err(Into::into).inspect_err(|error| self.disk_error = error.raw_os_error())
+    }
+}
+
+/// Refuses a path that could lead out.
+fn parts(path: &Path) -> io::Result<Vec<&OsStr>> {
+    let parts = path.components().filter(|part| *part != Component::CurDir);
+    parts
+        .map(|part| match part {
+            Component::Normal(name) => Ok(name),
+            _ => Err(io::Error::other("its path starts with '/' or holds '..'")),
+        })
+        .collect()
+}

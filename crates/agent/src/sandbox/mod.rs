@@ -1,0 +1,11 @@
+//! Tasks' files in the data directory: what goes in, their output, reads of both, and disk space.
+
+pub(crate) mod browse;
+pub(crate) mod cleanup;
+pub(crate) mod data_dir;
+pub(crate) mod fetch;
+pub(crate) mod reads;
+pub(crate) mod sandboxes;
+pub(crate) mod segments;
+pub(crate) mod space;
+pub(crate) mod tree;

@@ -1,0 +1,129 @@
+//! Sandboxes: where `TMPDIR` points, and the files of ended tasks, which are listed at start-up and
+//! removed on a thread of their own.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+
+use allot_model::TaskId;
+use ring::digest::{SHA256, digest};
+use tracing::warn;
+
+use crate::Error;
+use crate::sandbox::data_dir::{DataDir, Stream};
+use crate::sandbox::segments;
+use crate::sandbox::tree::remove_tree;
+
+/// The directory in a task's sandbox that `TMPDIR` names.
+pub const TEMP_DIR: &str = ".tmp";
+/// Programs make Unix sockets in `TMPDIR`, and a socket's path holds 107 bytes. This leaves the 32
+/// that Python's `multiprocessing` adds.
+const LONGEST_TMPDIR: usize = 75;
+
+/// A short path that stands for a task's temporary directory, if its own is too long.
+pub(crate) fn temp_link(dir: &DataDir, task: &str) -> Option<PathBuf> {
+    let length = dir.sandbox(task).join(TEMP_DIR).as_os_str().len();
+    (length > LONGEST_TMPDIR)
+        .then(|| link_path(dir, task))
+        .filter(|it| it.as_os_str().len() < length)
+}
+
+fn link_path(dir: &DataDir, task: &str) -> PathBuf {
+    let hash = digest(&SHA256, task.as_bytes());
+    let name: String = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    dir.root().join("tmp").join(name)
+}
+
+pub(crate) fn make_temp_link(link: &Path, sandbox: &Path) -> io::Result<()> {
+    link.parent().map_or(Ok(()), fs::create_dir_all)?;
+    // One is left if the same id has run here before, and its sandbox was removed by hand.
+    let _ = fs::remove_file(link);
+    std::os::unix::fs::symlink(sandbox.join(TEMP_DIR), link)
+}
+
+/// A sandbox's own mode with the sticky bit, which means nothing where only the owner can write.
+const ENDED_MODE: u32 = 0o1700;
+
+/// Oldest first.
+pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
+    let path = dir.sandboxes();
+    let entries = fs::read_dir(&path).map_err(Error::io("list", &path))?.flatten();
+    let dated = |entry: fs::DirEntry| {
+        Some((entry.metadata().ok()?.modified().ok()?, entry.file_name().to_str()?.parse().ok()?))
+    };
+    let mut found: Vec<(_, TaskId)> = entries.filter_map(dated).collect();
+    found.sort_unstable();
+    Ok(found.into_iter().map(|(_, id)| id).collect())
+}
+
+/// Lets an agent know, without its state, that the task has ended. It takes no room on the disk.
+pub(crate) fn mark_as_ended(dir: &DataDir, task: &str) {
+    let _ = fs::set_permissions(dir.sandbox(task), fs::Permissions::from_mode(ENDED_MODE));
+}
+
+pub(crate) fn marked_as_ended(dir: &DataDir) -> Vec<TaskId> {
+    let is_marked = |task: &TaskId| {
+        let sandbox = fs::symlink_metadata(dir.sandbox(task.as_str()));
+        sandbox.is_ok_and(|it| it.permissions().mode() & 0o7777 == ENDED_MODE)
+    };
+    list(dir).unwrap_or_default().into_iter().filter(is_marked).collect()
+}
+
+/// The thread ends when the sender is dropped.
+pub(crate) fn start_remover(dir: DataDir) -> Result<mpsc::Sender<TaskId>, Error> {
+    let (sender, tasks) = mpsc::channel::<TaskId>();
+    let path = dir.sandboxes();
+    let failed = Error::io("start the thread that cleans", &path);
+    let work = move || {
+        for task in tasks {
+            if let Err(error) = remove(&dir, task.as_str()) {
+                warn!("cannot remove the files of task {task}: {error}");
+            }
+        }
+    };
+    std::thread::Builder::new().name("sandboxes".into()).spawn(work).map_err(failed)?;
+    Ok(sender)
+}
+
+pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
+    let unless_missing = |result: io::Result<()>| match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result,
+    };
+    for stream in Stream::BOTH {
+        unless_missing(fs::remove_file(dir.output(task, stream)))?;
+        unless_missing(fs::remove_dir_all(segments::later(&dir.output(task, stream))))?;
+    }
+    unless_missing(fs::remove_file(link_path(dir, task)))?;
+    // Last, since it is how a restarted agent finds the rest. Links in it are not followed.
+    unless_missing(remove_tree(&dir.sandbox(task)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::Permissions;
+
+    use super::*;
+
+    #[test]
+    fn a_sandbox_goes_with_its_read_only_parts_and_without_what_it_links_to() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = DataDir::prepare(root.path(), false).unwrap();
+        let (cache, kept) = (dir.sandbox("t").join("cache"), root.path().join("kept"));
+        for path in [&cache, &kept] {
+            fs::create_dir_all(path.join("inner")).unwrap();
+        }
+        std::os::unix::fs::symlink(&kept, cache.join("link")).unwrap();
+        fs::set_permissions(&cache, Permissions::from_mode(0o500)).unwrap();
+        fs::write(dir.output("t", Stream::Stderr), "text").unwrap();
+        make_temp_link(&link_path(&dir, "t"), &dir.sandbox("t")).unwrap();
+        assert_eq!(list(&dir).unwrap(), ["t".parse().unwrap()]);
+
+        remove(&dir, "t").unwrap();
+        assert_eq!(list(&dir).unwrap(), []);
+        assert!(!link_path(&dir, "t").is_symlink());
+        assert!(kept.join("inner").exists() && !dir.output("t", Stream::Stderr).exists());
+    }
+}

@@ -1,0 +1,333 @@
+//! What the agent keeps in its store: who it is, whose it is, and the tasks that it answers for.
+//!
+//! Fields are only ever added. Any other change raises the format's version.
+
+use std::path::Path;
+
+use allot_model::{AgentId, ClusterId, Epoch, Invalid, Resources, TaskId, TaskStatus};
+use allot_proto::v1;
+use allot_store::{Batch, Format, Store};
+use prost::Message;
+
+use crate::Error;
+use crate::runtime::cgroups::Layout;
+use crate::runtime::health::Health;
+use crate::runtime::supervisor::wire::Terms;
+use crate::tasks::ledger::Receipt;
+use crate::tasks::place::{self, Place};
+use crate::tasks::records::{ExecutorRecord, GuestRecord, MesosRecord};
+
+const FORMAT: Format = Format { kind: "agent", version: 1 };
+const IDENTITY: &str = "identity";
+const TASK_PREFIX: &str = "task/";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Identity {
+    pub agent: AgentId,
+    /// The secret from which the id is derived.
+    pub key: Vec<u8>,
+    /// The cluster joined, and the highest epoch seen there.
+    pub membership: Option<(ClusterId, Epoch)>,
+    /// The members of that cluster's group of masters, as last heard.
+    pub masters: Vec<String>,
+}
+
+impl Identity {
+    /// A new agent, of no cluster.
+    pub fn generate() -> Result<Self, Invalid> {
+        let key = allot_proto::new_agent_key();
+        Ok(Self {
+            agent: allot_proto::agent_id_of(&key).parse()?,
+            key,
+            membership: None,
+            masters: Vec::new(),
+        })
+    }
+
+    /// Accepts a master, and says whether that changed anything. The error is why not.
+    pub fn join(&mut self, cluster: ClusterId, epoch: Epoch) -> Result<bool, String> {
+        match &self.membership {
+            Some((own, _)) if *own != cluster => Err(format!(
+                "it leads cluster {cluster}, and this agent belongs to cluster {own}; correct \
+                 --master, or move the agent by giving it an empty --data-dir"
+            )),
+            Some((_, seen)) if *seen > epoch => Err(format!(
+                "its epoch {epoch} is older than epoch {seen}, which this agent has seen: it has \
+                 been deposed, or runs on an old copy of its data"
+            )),
+            Some((_, seen)) if *seen == epoch => Ok(false),
+            _ => {
+                self.membership = Some((cluster, epoch));
+                Ok(true)
+            }
+        }
+    }
+}
+
+/// The inputs are left out: a task that did not reach the supervisor is dropped, not retried.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct TaskRecord {
+    pub resources: Resources,
+    /// If it is a custom executor.
+    pub executor: Option<ExecutorRecord>,
+    /// If it runs in one.
+    pub guest: Option<GuestRecord>,
+    /// Of the machine, at the launch.
+    pub boot_id: String,
+    pub cgroups: Option<Layout>,
+    pub terms: Terms,
+    /// The command's process. It is believed only along with the boot and the cgroup.
+    pub leader: Option<i32>,
+    pub started: bool,
+    pub ended: bool,
+    /// Oldest first.
+    pub unacknowledged: Vec<TaskStatus>,
+    /// Until it has ended.
+    pub health: Option<Box<Health>>,
+    pub receipt: Receipt,
+    /// If it came through the Mesos API.
+    pub mesos: Option<Box<MesosRecord>>,
+}
+
+#[derive(Message)]
+struct StoredIdentity {
+    #[prost(string, tag = "1")]
+    agent_id: String,
+    #[prost(string, optional, tag = "2")]
+    cluster_id: Option<String>,
+    #[prost(uint64, tag = "3")]
+    epoch: u64,
+    #[prost(string, repeated, tag = "4")]
+    masters: Vec<String>,
+    #[prost(bytes = "vec", tag = "5")]
+    key: Vec<u8>,
+}
+
+#[derive(Message)]
+struct StoredTask {
+    #[prost(message, required, tag = "1")]
+    resources: v1::Resources,
+    #[prost(message, optional, tag = "40")]
+    executor: Option<ExecutorRecord>,
+    #[prost(message, optional, tag = "41")]
+    guest: Option<GuestRecord>,
+    #[prost(string, tag = "2")]
+    boot_id: String,
+    #[prost(message, optional, tag = "3")]
+    cgroups: Option<Layout>,
+    #[prost(bool, tag = "4")]
+    started: bool,
+    #[prost(bool, tag = "5")]
+    ended: bool,
+    #[prost(message, repeated, tag = "6")]
+    unacknowledged: Vec<v1::TaskStatus>,
+    #[prost(message, optional, boxed, tag = "30")]
+    health: Option<Box<Health>>,
+    #[prost(message, required, tag = "20")]
+    terms: Terms,
+    #[prost(int32, optional, tag = "21")]
+    leader: Option<i32>,
+    #[prost(bytes = "vec", tag = "50")]
+    receipt: Vec<u8>,
+    #[prost(message, optional, boxed, tag = "60")]
+    mesos: Option<Box<MesosRecord>>,
+}
+
+pub(crate) struct State {
+    pub store: Store,
+    pub identity: Identity,
+    /// Where the directory was when it was last used.
+    pub place: Place,
+    pub tasks: Vec<(TaskId, TaskRecord)>,
+}
+
+impl State {
+    /// Gives a new directory its identity.
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let store = Store::open(dir, FORMAT)?;
+        let (mut identity, mut tasks) = (None, Vec::new());
+        let mut place = Place::of(dir)?;
+        for (key, value) in store.entries()? {
+            let key = String::from_utf8_lossy(&key);
+            let read = match key.strip_prefix(TASK_PREFIX) {
+                Some(id) => read_task(id, &value).map(|task| tasks.push(task)),
+                None if key == IDENTITY => read_identity(&value).map(|read| identity = Some(read)),
+                None if key == place::KEY => decode(&value).map(|read| place = read),
+                None => Ok(()),
+            };
+            read.map_err(|why| allot_store::Error::Damaged {
+                path: dir.into(),
+                detail: format!("record {key:?}: {why}"),
+            })?;
+        }
+        let identity = match identity {
+            Some(identity) => identity,
+            None => {
+                let identity = Identity::generate()?;
+                let mut batch = Batch::new();
+                put_identity(&mut batch, &identity);
+                batch.put(place::KEY, place.encode_to_vec());
+                store.commit(batch)?;
+                identity
+            }
+        };
+        Ok(Self { store, identity, place, tasks })
+    }
+}
+
+/// Whether the store's disk still takes writes.
+pub(crate) fn can_sync(store: &Store) -> bool {
+    std::fs::File::open(store.path()).and_then(|directory| directory.sync_all()).is_ok()
+}
+
+pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
+    let (cluster, epoch) = identity.membership.clone().unzip();
+    let stored = StoredIdentity {
+        agent_id: identity.agent.to_string(),
+        cluster_id: cluster.map(|cluster| cluster.to_string()),
+        epoch: epoch.unwrap_or_default().0,
+        masters: identity.masters.clone(),
+        key: identity.key.clone(),
+    };
+    batch.put(IDENTITY, stored.encode_to_vec());
+}
+
+/// `None` removes the task.
+pub(crate) fn put_task(batch: &mut Batch, id: &TaskId, record: Option<TaskRecord>) {
+    let key = format!("{TASK_PREFIX}{id}");
+    let Some(TaskRecord {
+        resources,
+        executor,
+        guest,
+        boot_id,
+        cgroups,
+        terms,
+        leader,
+        started,
+        ended,
+        unacknowledged,
+        health,
+        mesos,
+        receipt,
+    }) = record
+    else {
+        return batch.delete(key);
+    };
+    let resources = resources.into();
+    let unacknowledged = unacknowledged.into_iter().map(Into::into).collect();
+    let stored = StoredTask {
+        resources,
+        executor,
+        guest,
+        boot_id,
+        cgroups,
+        terms,
+        leader,
+        started,
+        ended,
+        unacknowledged,
+        health,
+        mesos,
+        receipt: receipt.to_vec(),
+    };
+    batch.put(key, stored.encode_to_vec());
+}
+
+fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Invalid> {
+    M::decode(bytes).map_err(|error| Invalid::new(error.to_string()))
+}
+
+fn read_identity(bytes: &[u8]) -> Result<Identity, Invalid> {
+    let stored: StoredIdentity = decode(bytes)?;
+    let cluster = stored.cluster_id.map(|id| id.parse()).transpose()?;
+    Ok(Identity {
+        agent: stored.agent_id.parse()?,
+        membership: cluster.zip(Some(Epoch(stored.epoch))),
+        masters: stored.masters,
+        key: stored.key,
+    })
+}
+
+fn read_task(id: &str, bytes: &[u8]) -> Result<(TaskId, TaskRecord), Invalid> {
+    let StoredTask {
+        resources,
+        executor,
+        guest,
+        boot_id,
+        cgroups,
+        terms,
+        leader,
+        started,
+        ended,
+        unacknowledged,
+        health,
+        mesos,
+        receipt,
+    } = decode(bytes)?;
+    let resources = resources.try_into()?;
+    let unacknowledged =
+        unacknowledged.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
+    Ok((
+        id.parse()?,
+        TaskRecord {
+            resources,
+            executor,
+            guest,
+            boot_id,
+            cgroups,
+            terms,
+            leader,
+            started,
+            ended,
+            unacknowledged,
+            health,
+            mesos,
+            receipt: receipt.into(),
+        },
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_model::{TaskState, Time};
+
+    use super::*;
+
+    #[test]
+    fn another_cluster_and_an_older_epoch_are_refused() {
+        let mut identity = Identity::generate().unwrap();
+        let mut join = |cluster: &str, epoch| identity.join(cluster.parse().unwrap(), Epoch(epoch));
+        assert_eq!([join("c", 2), join("c", 2), join("c", 3)], [Ok(true), Ok(false), Ok(true)]);
+        assert!(join("c", 2).unwrap_err().contains("older than epoch 3"));
+        assert!(join("other", 9).unwrap_err().contains("belongs to cluster c"));
+        assert_eq!(join("c", 3), Ok(false));
+    }
+
+    #[test]
+    fn identity_membership_and_updates_are_there_after_a_restart() {
+        let dir = tempfile::tempdir().unwrap();
+        let State { store, mut identity, .. } = State::open(dir.path()).unwrap();
+        identity.membership = Some(("c".parse().unwrap(), Epoch(7)));
+        let id: TaskId = "t".parse().unwrap();
+        let record = TaskRecord {
+            resources: "cpus:1;ports:[80]".parse().unwrap(),
+            started: true,
+            receipt: [1, 2].into(),
+            unacknowledged: vec![TaskStatus::new(
+                id.clone(),
+                1,
+                TaskState::Running,
+                Time::default(),
+            )],
+            ..TaskRecord::default()
+        };
+        let mut batch = Batch::new();
+        put_identity(&mut batch, &identity);
+        put_task(&mut batch, &id, Some(record.clone()));
+        store.commit(batch).unwrap();
+        drop(store);
+
+        let state = State::open(dir.path()).unwrap();
+        assert_eq!((state.identity, state.tasks), (identity, vec![(id, record)]));
+    }
+}
