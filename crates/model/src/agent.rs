@@ -4,7 +4,7 @@
 
 #![allow(missing_docs)]
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +34,26 @@ pub struct AgentInfo {
     pub mesos_address: Option<std::net::SocketAddr>,
     /// The users that it runs tasks as. Empty if it does not say.
     pub task_users: BTreeSet<String>,
+    pub containment: Containment,
+}
+
+/// Whether an agent keeps the tasks of different principals apart.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Containment {
+    pub contained: bool,
+    /// Empty if it contains them, or does not say.
+    pub why_not: String,
+    /// Each task user belongs for good to the first principal whose task is launched as that user.
+    pub one_principal_per_user: bool,
+    /// By task user, as of the agent's registration.
+    pub user_principals: BTreeMap<String, crate::Principal>,
+    /// The user of a task that names none.
+    pub default_user: String,
+}
+
+impl Containment {
+    /// The most bytes in `why_not`.
+    pub const REASON_BYTES: usize = 1024;
 }
 
 /// How an agent holds a task's processes together.

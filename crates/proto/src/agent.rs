@@ -2,7 +2,8 @@
 //! receiver matches those on the message before it converts.
 
 use allot_model::agent::{
-    AgentInfo, Assignment, Condition, HeldTask, Isolation, Order, Origin, Register, Report,
+    AgentInfo, Assignment, Condition, Containment, HeldTask, Isolation, Order, Origin, Register,
+    Report,
 };
 use allot_model::{
     Epoch, Invalid, Reservations, Resources, Time, check_overhead, check_reservations, limits,
@@ -46,6 +47,52 @@ impl TryFrom<v1::Isolation> for Isolation {
     }
 }
 
+impl From<Containment> for v1::Containment {
+    fn from(containment: Containment) -> Self {
+        let Containment {
+            contained,
+            why_not,
+            one_principal_per_user,
+            user_principals,
+            default_user,
+        } = containment;
+        let user_principals =
+            user_principals.into_iter().map(|(user, it)| (user, it.to_string())).collect();
+        Self { contained, why_not, one_principal_per_user, user_principals, default_user }
+    }
+}
+
+impl TryFrom<v1::Containment> for Containment {
+    type Error = Invalid;
+
+    fn try_from(message: v1::Containment) -> Result<Self, Invalid> {
+        let v1::Containment {
+            contained,
+            why_not,
+            one_principal_per_user,
+            user_principals,
+            default_user,
+        } = message;
+        check_text("reason for not containing tasks", &why_not, Self::REASON_BYTES)?;
+        Invalid::unless_within("task users", user_principals.len(), limits::AGENT_USERS)?;
+        for user in user_principals.keys().chain([&default_user]) {
+            check_text("task user", user, limits::NAME_BYTES)?;
+        }
+        let user_principals = (user_principals.into_iter())
+            .map(|(user, principal)| Ok((user, principal.parse()?)))
+            .collect::<Result<_, Invalid>>()?;
+        Ok(Self { contained, why_not, one_principal_per_user, user_principals, default_user })
+    }
+}
+
+fn check_text(what: &'static str, text: &str, most_bytes: usize) -> Result<(), Invalid> {
+    if text.len() > most_bytes || text.contains(char::is_control) {
+        let why = format!("use up to {most_bytes} bytes, and no control character");
+        return Err(Invalid::value(what, text, why));
+    }
+    Ok(())
+}
+
 impl From<AgentInfo> for v1::AgentInfo {
     fn from(info: AgentInfo) -> Self {
         Self {
@@ -58,6 +105,9 @@ impl From<AgentInfo> for v1::AgentInfo {
             version: info.version,
             mesos_address: fields::text_or_empty(info.mesos_address),
             task_users: info.task_users.into_iter().collect(),
+            containment: Some(info.containment)
+                .filter(|it| *it != Containment::default())
+                .map(Into::into),
             overhead: write_overhead(info.overhead),
             reservations: (info.reservations.into_iter())
                 .map(|(role, resources)| (role.to_string(), resources.into()))
@@ -82,18 +132,14 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
         let overhead = read_overhead(message.overhead)?;
         check_overhead(&overhead, resources.amounts())?;
         let version = message.version;
-        if version.len() > limits::NAME_BYTES || version.contains(char::is_control) {
-            let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);
-            return Err(Invalid::value("version", &version, why));
-        }
+        check_text("version", &version, limits::NAME_BYTES)?;
         Invalid::unless_within("task users", message.task_users.len(), limits::AGENT_USERS)?;
-        let is_bad = |it: &&String| it.len() > limits::NAME_BYTES || it.contains(char::is_control);
-        if let Some(user) = message.task_users.iter().find(is_bad) {
-            let why = format!("use up to {} bytes, and no control character", limits::NAME_BYTES);
-            return Err(Invalid::value("task user", user, why));
+        for user in &message.task_users {
+            check_text("task user", user, limits::NAME_BYTES)?;
         }
         Ok(Self {
             task_users: message.task_users.into_iter().collect(),
+            containment: message.containment.unwrap_or_default().try_into()?,
             id: message.id.parse()?,
             hostname: message.hostname.parse()?,
             resources,

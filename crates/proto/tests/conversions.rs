@@ -85,6 +85,7 @@ fn agent() -> AgentInfo {
         overhead: read("cpus:0.25;mem:1"),
         mesos_address: None,
         task_users: Default::default(),
+        containment: Default::default(),
     }
 }
 

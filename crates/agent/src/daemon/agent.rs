@@ -159,6 +159,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         version: env!("CARGO_PKG_VERSION").into(),
         mesos_address,
         task_users: users.reported(),
+        containment: Default::default(),
     };
     info!(
         "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",

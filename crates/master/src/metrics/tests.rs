@@ -149,6 +149,7 @@ fn among_many_agents_the_one_in_trouble_keeps_its_name() {
             version: String::new(),
             mesos_address: None,
             task_users: Default::default(),
+            containment: Default::default(),
         }),
         state: if number == 999 { AgentState::Unreachable } else { AgentState::Connected },
         capacity: Default::default(),

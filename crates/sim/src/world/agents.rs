@@ -47,6 +47,7 @@ pub fn machines(groups: &[AgentGroup]) -> Result<Vec<Machine<'_>>, Invalid> {
                 version: String::new(),
                 mesos_address: None,
                 task_users: Default::default(),
+                containment: Default::default(),
             };
             let processes = BTreeMap::new();
             machines.push(Machine { group, info, session: None, absences: 1, processes });

@@ -80,6 +80,7 @@ impl Agent {
             version: String::new(),
             mesos_address: None,
             task_users: Default::default(),
+            containment: Default::default(),
         };
         stage.after(0..500, Step::Agent(index, Alarm::Start));
         let (ledger, stored, retired, running, exited) = Default::default();

@@ -98,6 +98,7 @@ impl Cluster {
             version: String::new(),
             mesos_address: None,
             task_users: Default::default(),
+            containment: Default::default(),
         };
         self.agents.push(info.clone());
         self.send(registration(index, info, vec![]));

@@ -80,6 +80,7 @@ impl Peers {
             version: String::new(),
             mesos_address: None,
             task_users: ["u", "v"].into_iter().skip(machine % 3).map(Into::into).collect(),
+            containment: Default::default(),
         };
         let tasks = self.launches.iter().skip(forgotten).map(|(_, task)| task.clone()).collect();
         let register = Register {

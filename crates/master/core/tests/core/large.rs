@@ -85,6 +85,7 @@ impl Cluster {
             version: String::new(),
             mesos_address: None,
             task_users: Default::default(),
+            containment: Default::default(),
         };
         self.agents.push((info.clone(), info.resources.amounts().clone()));
         let (instance, condition) = ("i".parse().unwrap(), Default::default());

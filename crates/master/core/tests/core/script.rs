@@ -196,6 +196,7 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                 version: String::new(),
                 mesos_address: None,
                 task_users: options.list("users"),
+                containment: Default::default(),
             };
             let tasks = world.agents.remove(name).map(|old| old.tasks).unwrap_or_default();
             let (session, manual) =
