@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -75,7 +76,28 @@ impl Site {
 
     /// A binary or an example, with none of the ambient `ALLOT_*` variables.
     pub fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(binary(program));
+        self.command_at(binary(program))
+    }
+
+    /// As [`command`](Self::command), but run as this user and group, which needs root.
+    pub fn command_as(&self, uid: u32, program: &str) -> Command {
+        let mut command = self.command_at(self.public_copy(program));
+        command.uid(uid).gid(uid);
+        command
+    }
+
+    /// A binary where every user can run it. The build directory may be out of their reach.
+    pub fn public_copy(&self, program: &str) -> PathBuf {
+        let copy = self.root().join(program);
+        if !copy.exists() && fs::hard_link(binary(program), &copy).is_err() {
+            // In another process: a thread that forks while the copy is open would keep it busy.
+            self.start(Command::new("install").arg(binary(program)).arg(&copy)).wait().success();
+        }
+        copy
+    }
+
+    fn command_at(&self, program: PathBuf) -> Command {
+        let mut command = Command::new(program);
         for (name, _) in std::env::vars_os() {
             if name.as_bytes().starts_with(b"ALLOT_") {
                 command.env_remove(name);

@@ -9,23 +9,26 @@ use std::task::Poll;
 
 use allot_agent::{Agent, ResourceOverrides};
 use allot_master::{Master, Settings};
-use allot_proto::Masters;
+use allot_proto::{LocalUsers, Masters};
 use anyhow::{Context, anyhow};
+
+use crate::target::Target;
 
 /// The most agents that one process may embed. Each has a store and a supervisor of its own.
 pub const MAX_AGENTS: u16 = 32;
 const FIRST_PORT: u16 = 31000;
 const PORTS: u16 = 1000;
 
-/// What to embed. The default is one agent, and a master on a free loopback port.
+/// What to embed. The default is one agent, and no port.
 pub struct EmbeddedOptions {
     /// From 1 to [`MAX_AGENTS`].
     pub agents: u16,
-    pub listen: SocketAddr,
+    /// Where the master serves. With a port, the agents serve the Mesos API too.
+    pub listen: Option<SocketAddr>,
+    /// Those who are served there, besides this process's user and root.
+    pub allow_users: LocalUsers,
     /// What each agent has. What this leaves out is detected.
     pub resources: Option<ResourceOverrides>,
-    /// Whether the agents serve the Mesos API.
-    pub serves_mesos: bool,
     /// If not zero, the agents have an attribute `rack` with this many values.
     pub racks: u16,
     pub settings: Settings,
@@ -35,9 +38,9 @@ impl Default for EmbeddedOptions {
     fn default() -> Self {
         Self {
             agents: 1,
-            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            listen: None,
+            allow_users: LocalUsers::default(),
             resources: None,
-            serves_mesos: false,
             racks: 0,
             settings: Settings::default(),
         }
@@ -73,9 +76,13 @@ impl Embedded {
             .context("cannot make a temporary directory; set TMPDIR to one that is writable")?;
         let directory = Directory(directory.keep());
         let mut config = allot_master::Config::new(directory.0.join("master"));
-        config.listen = options.listen;
+        config.has_port = options.listen.is_some();
+        if let Some(listen) = options.listen {
+            config.listen = listen;
+            config.extensions = crate::extensions::all(true);
+        }
+        config.allow_users = options.allow_users.clone();
         config.settings = options.settings.clone();
-        config.extensions = crate::extensions::all(true);
         let master = Master::start(config).await?;
         let mut cluster = Self { agents: Vec::new(), master, directory };
         match cluster.start_agents(&options).await {
@@ -92,6 +99,7 @@ impl Embedded {
             let name = format!("agent-{index}");
             let mut config = allot_agent::Config::new(self.directory.0.join(&name));
             config.masters = self.masters();
+            config.credentials = self.master.pipes();
             config.embedded = true;
             config.agents_in_process = options.agents.try_into()?;
             config.resources = options.resources.clone().unwrap_or_default();
@@ -109,7 +117,8 @@ impl Embedded {
             }
             // Mesos frameworks know an agent by an address, so each has its own.
             let address = Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + 1 + u32::from(index));
-            config.mesos_listen = options.serves_mesos.then_some((address, 0).into());
+            config.mesos_listen = options.listen.map(|_| (address, 0).into());
+            config.allow_users = options.allow_users.clone();
             let mut agent = Agent::start(config).await?;
             let served = allot_mesos::serve_agent(&mut agent);
             self.agents.push(agent);
@@ -121,7 +130,12 @@ impl Embedded {
         Ok(())
     }
 
-    /// Where clients find the master.
+    /// The way to the master from within this process.
+    pub fn target(&self) -> Target {
+        Target { masters: self.masters().to_string(), credentials: self.master.pipes() }
+    }
+
+    /// Where other processes find the master, if it has a port.
     pub fn masters(&self) -> Masters {
         self.master.address().into()
     }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use allot_proto::{Credentials, Masters, Token, check_private};
+use allot_proto::{Credentials, LocalUsers, Masters, Token, check_private};
 use allot_sdk::{Framework, FrameworkBuilder, Operator};
 use anyhow::Context;
 use clap::Arg;
@@ -23,9 +23,14 @@ pub struct TargetFlags {
     /// the token pins]
     #[arg(long, global = true, value_name = "FILE", display_order = 102)]
     ca_file: Option<PathBuf>,
-    /// A TOML file with master, token and ca-file [variable: ALLOT_CLI_CONFIG] [default:
+    /// Without a token, also trust a master on this machine that one of these users runs [default:
+    /// only your own user, root and allot]
+    #[arg(long, global = true, env = "ALLOT_MASTER_USER", value_name = "USER,...")]
+    #[arg(display_order = 103)]
+    master_user: Option<LocalUsers>,
+    /// A TOML file with master, token, ca-file and master-user [variable: ALLOT_CLI_CONFIG] [default:
     /// ~/.config/allot/config.toml]
-    #[arg(long, global = true, value_name = "FILE", display_order = 103)]
+    #[arg(long, global = true, value_name = "FILE", display_order = 104)]
     config: Option<PathBuf>,
 }
 
@@ -40,6 +45,7 @@ struct Saved {
     masters: Masters,
     token: Option<Token>,
     ca_file: Option<PathBuf>,
+    master_users: LocalUsers,
 }
 
 /// An empty variable counts as unset.
@@ -55,12 +61,18 @@ fn usual_file() -> Option<PathBuf> {
 
 impl Saved {
     fn read(path: &Path) -> anyhow::Result<Self> {
-        let keys = [("master", "ADDR,..."), ("token", "TOKEN"), ("ca-file", "FILE")]
-            .map(|(key, shape)| Arg::new(key).long(key).value_name(shape));
+        let keys = [
+            ("master", "ADDR,..."),
+            ("token", "TOKEN"),
+            ("ca-file", "FILE"),
+            ("master-user", "USER,..."),
+        ]
+        .map(|(key, shape)| Arg::new(key).long(key).value_name(shape));
         let mut saved = Self::default();
         for file::Entry { flag, text, origin } in file::read(path, &keys.each_ref())? {
             match flag.get_id().as_str() {
                 "master" => saved.masters = text.parse().context(origin)?,
+                "master-user" => saved.master_users = text.parse().context(origin)?,
                 "token" => {
                     check_private(path)?;
                     saved.token = Some(text.parse().context(origin)?);
@@ -90,16 +102,13 @@ impl TargetFlags {
         if let Some(token) = saved.token.filter(|_| !credentials.has_token()) {
             credentials = credentials.with_token(token);
         }
+        let users = self.master_user.clone().filter(|it| !it.is_empty());
+        let credentials = credentials.with_master_users(users.unwrap_or(saved.master_users));
         Ok(Target { masters: masters.to_string(), credentials: credentials.loaded()? })
     }
 }
 
 impl Target {
-    /// A master that has no credentials.
-    pub fn open(masters: &Masters) -> Self {
-        Self { masters: masters.to_string(), credentials: Credentials::none() }
-    }
-
     pub async fn operator(&self) -> Result<Operator, allot_sdk::Error> {
         Operator::connect_with(&self.masters, self.credentials.clone()).await
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::Settings;
+use allot_proto::LocalUsers;
 
 use crate::Error;
 use crate::extension::Extension;
@@ -19,6 +20,8 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// The one port for gRPC and HTTP. Port 0 picks a free one.
     pub listen: SocketAddr,
+    /// Without a port, the only way in is [`Master::pipes`](crate::Master::pipes).
+    pub has_port: bool,
     /// The address by which others reach this master, if it is not the one listened on.
     pub advertise: Option<String>,
     /// Each `host:port` of a group that is to be founded or joined, this master's among them. A
@@ -34,7 +37,11 @@ pub struct Config {
     pub max_call_rate: u32,
     /// Calls and streams that one principal may have open.
     pub max_streams: u32,
-    /// Allows `listen` to be other than loopback, although nobody is authenticated.
+    /// Connections that one principal may have, if it is neither an admin nor an agent.
+    pub max_connections: u32,
+    /// Without credentials, the users who are served besides the master's own and root.
+    pub allow_users: LocalUsers,
+    /// Without credentials, serves whoever reaches the port, which may then be off loopback.
     pub insecure: bool,
     /// How the core behaves.
     pub settings: Settings,
@@ -48,6 +55,7 @@ impl Config {
         Self {
             data_dir: data_dir.into(),
             listen: (Ipv4Addr::LOCALHOST, 5050).into(),
+            has_port: true,
             advertise: None,
             peers: Vec::new(),
             election_timeout: Duration::from_secs(1),
@@ -55,6 +63,8 @@ impl Config {
             credentials: None,
             max_call_rate: 100_000,
             max_streams: 4000,
+            max_connections: 4000,
+            allow_users: LocalUsers::default(),
             insecure: false,
             settings: Settings::default(),
             extensions: Vec::new(),
@@ -65,10 +75,21 @@ impl Config {
         self.credentials.is_none() && !self.listen.ip().to_canonical().is_loopback()
     }
 
+    /// Those who may call, and whose masters may be members, as far as their user decides that.
+    pub(crate) fn users(&self) -> LocalUsers {
+        if self.insecure || self.credentials.is_some() {
+            return LocalUsers::everyone();
+        }
+        self.allow_users.clone()
+    }
+
     /// Refuses settings with which a master would not start. It reads no file.
     pub fn check(&self) -> Result<(), Error> {
         if self.is_exposed() && !self.insecure {
             return Err(Error::NotLoopback(self.listen));
+        }
+        if self.insecure && self.credentials.is_none() && !self.allow_users.is_empty() {
+            return Err(Error::InsecureWithUsers);
         }
         if !(100..=60_000).contains(&self.election_timeout.as_millis()) {
             return Err(Error::ElectionTimeout);

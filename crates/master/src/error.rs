@@ -15,6 +15,10 @@ pub enum Error {
          a loopback address, or pass --insecure if the network is trusted"
     )]
     NotLoopback(SocketAddr),
+    #[error("--insecure serves everyone, so --allow-users would keep nobody out; drop one")]
+    InsecureWithUsers,
+    #[error(transparent)]
+    Users(allot_model::Invalid),
     #[error("--{0} is zero; give it a duration such as 30s")]
     ZeroDuration(&'static str),
     #[error("cannot use {path}: {why}; 'allot init' makes a master's credentials")]

@@ -15,11 +15,11 @@
 mod access;
 pub mod backup;
 mod config;
+pub mod connections;
 mod engine;
 mod error;
 pub mod extension;
 mod front;
-mod handshakes;
 mod inbox;
 mod layers;
 mod master;

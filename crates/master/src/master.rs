@@ -4,14 +4,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_proto::Credentials;
 use allot_store::{Sink, Store};
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::access::Keyring;
+use crate::access::{Caller, Keyring};
 use crate::front::Front;
+use crate::pipes::CallersPipes;
 use crate::reign::Reign;
 use crate::replication::{self, Group};
 use crate::secrets::Secrets;
@@ -27,6 +30,7 @@ const DISK_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Debug)]
 pub struct Master {
     address: SocketAddr,
+    pipes: Credentials,
     failures: mpsc::UnboundedReceiver<Error>,
     /// Dropping it tells `life` to end.
     running: oneshot::Sender<()>,
@@ -54,6 +58,7 @@ impl Master {
         wrap: impl FnOnce(Arc<Store>) -> S + Send + 'static,
     ) -> Result<Self, Error> {
         config.check()?;
+        let users = config.users().look_up("--allow-users").map_err(Error::Users)?.and_own();
         let secrets = config.credentials.as_deref().map(Secrets::load).transpose()?;
         let tls = config.credentials.as_deref().map(Tls::load).transpose()?;
         let dir = config.data_dir.clone();
@@ -66,7 +71,8 @@ impl Master {
         let keyring = Arc::new(Keyring::new(secrets.as_ref()));
         keyring.reset(&entries);
         // After the store, whose lock waits for a master that is still on its way out.
-        let (listener, address) = server::bind(config.listen)?;
+        let bound = config.has_port.then(|| server::bind(config.listen)).transpose()?;
+        let address = bound.as_ref().map_or(config.listen, |(_, address)| *address);
         let (config, (fail, failures)) = (Arc::new(config), mpsc::unbounded_channel());
         let (running, stop) = oneshot::channel();
         let (serving, stop_serving) = oneshot::channel::<()>();
@@ -112,22 +118,35 @@ impl Master {
             };
             (routes, tokio::spawn(life))
         };
+        let pipes = Credentials::within_master(Arc::new(CallersPipes {
+            services: routes.clone(),
+            caller: Caller::default(),
+            runtime: Handle::current(),
+        }));
         let server = tokio::spawn(async move {
-            let stop = async { drop(stop_serving.await) };
-            if let Err(error) = server::serve(listener, tls, routes, stop).await {
-                let _ = fail.send(error);
+            if let Some((listener, _)) = bound {
+                let stop = async { drop(stop_serving.await) };
+                server::Server::new(tls, users, routes).run(listener, stop).await;
             }
         });
         if config.is_exposed() {
             warn!("no authentication: whoever reaches this port can run commands on every agent");
         }
-        info!("listening on {address}");
-        Ok(Self { address, failures, running, life, server })
+        if config.has_port {
+            info!("listening on {address}");
+        }
+        Ok(Self { address, pipes, failures, running, life, server })
     }
 
     /// The address that is listened on, with its real port.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Lets an agent or the SDK reach a master without credentials from within its process,
+    /// whatever address they are given.
+    pub fn pipes(&self) -> Credentials {
+        self.pipes.clone()
     }
 
     /// Resolves if the master has had to stop, and never else. Safe to cancel.

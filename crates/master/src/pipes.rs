@@ -1,4 +1,4 @@
-//! Connections to the gRPC services from within this process. They pass no port and no guard.
+//! Connections from within this process. They pass no port.
 
 use allot_proto::Pipes;
 use axum::Router;

@@ -1,27 +1,31 @@
 //! The one port: its socket, and the server on it.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_proto::{FarEnd, UserIds};
 use axum::Router;
-use axum::http::Request;
+use axum::http::{HeaderMap, Request, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::{mpsc, watch};
-use tokio_stream::wrappers::ReceiverStream;
-use tokio_stream::{Stream, StreamExt};
-use tonic::transport::server::{Connected, TcpIncoming};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::watch;
+use tokio_stream::StreamExt;
+use tonic::Code;
+use tonic::transport::server::{Connected, TcpConnectInfo, TcpIncoming};
 use tower::ServiceExt;
-use tracing::warn;
+use tracing::{debug, warn};
 
+use crate::access::Remote;
+use crate::connections::{Connection, Connections};
 use crate::tls::Tls;
-use crate::{Error, handshakes};
+use crate::{Error, layers};
 
 /// After a restart every agent dials at once. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: u32 = 4096;
@@ -30,6 +34,9 @@ const PING_TIMEOUT: Duration = Duration::from_secs(20);
 /// HTTP/1 has no pings, so the kernel finds the peers that are gone.
 const PROBE_AFTER: Duration = Duration::from_secs(60);
 const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
+const HEAD_BYTES: usize = 64 * 1024;
+/// The first byte of a TLS handshake.
+const HANDSHAKE_RECORD: u8 = 22;
 
 pub(crate) fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Error> {
     let listen = || {
@@ -44,81 +51,151 @@ pub(crate) fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Err
     listen().map_err(|cause| Error::Listen { address, cause })
 }
 
-/// Stops listening at `stop`, and returns when the last connection has closed.
-pub(crate) async fn serve(
-    listener: TcpListener,
+pub(crate) struct Server {
     tls: Option<Arc<Tls>>,
+    users: UserIds,
     routes: Router,
-    stop: impl Future<Output = ()>,
-) -> Result<(), Error> {
-    let incoming =
-        TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(PROBE_AFTER));
-    let incoming = incoming.then(|accepted| async {
-        // Trying again at once would spin for as long as descriptors are short.
-        if let Err(error) = &accepted
-            && error.kind() != io::ErrorKind::ConnectionAborted
-        {
-            warn!("cannot accept a connection: {error}; check the limit on open files");
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-        }
-        accepted
-    });
-    match tls {
-        None => serve_each(incoming, routes, stop).await,
-        Some(tls) => {
-            let (done, secured) = mpsc::channel(1);
-            tokio::select! {
-                () = serve_each(ReceiverStream::new(secured), routes, stop) => {}
-                () = handshakes::run(incoming, &tls, done) => {}
-                never = tls.clone().follow() => match never {},
-            }
-        }
-    }
-    Ok(())
+    /// tonic's server would close an HTTP/1 connection that has been idle for 30 s, and has no
+    /// setting for that. pymesos then loses its next call, which may be a launch.
+    http: auto::Builder<TokioExecutor>,
 }
 
-/// tonic's server would close an HTTP/1 connection that has been idle for 30 s, and has no setting
-/// for that. pymesos then loses its next call, which may be a launch.
-async fn serve_each<Io>(
-    connections: impl Stream<Item = io::Result<Io>>,
-    routes: Router,
-    stop: impl Future<Output = ()>,
-) where
-    Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
-{
-    let mut server = auto::Builder::new(TokioExecutor::new());
-    server.http1().header_read_timeout(None);
-    server
-        .http2()
-        .timer(TokioTimer::new())
-        .max_concurrent_streams(None)
-        .keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT);
-    let (stopping, _) = watch::channel(());
-    let (mut connections, mut stop) = (Box::pin(connections), pin!(stop));
-    while let Some(connection) = tokio::select! {
-        () = &mut stop => None,
-        next = connections.next() => next,
-    } {
-        let Ok(connection) = connection else { continue };
-        let peer = connection.connect_info();
-        let service = routes.clone().map_request(move |mut request: Request<_>| {
-            request.extensions_mut().insert(peer.clone());
+/// One connection, apart from its socket.
+struct Conversation {
+    connection: Connection,
+    addresses: TcpConnectInfo,
+    stopping: watch::Receiver<()>,
+}
+
+impl Server {
+    pub(crate) fn new(tls: Option<Arc<Tls>>, users: UserIds, routes: Router) -> Arc<Self> {
+        let mut http = auto::Builder::new(TokioExecutor::new());
+        http.http1().header_read_timeout(None).max_buf_size(HEAD_BYTES);
+        http.http2()
+            .timer(TokioTimer::new())
+            .max_concurrent_streams(None)
+            .keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT);
+        Arc::new(Self { tls, users, routes, http })
+    }
+
+    /// Stops listening at `stop`, and returns when the last connection has closed.
+    pub(crate) async fn run(
+        self: Arc<Self>,
+        listener: TcpListener,
+        stop: impl Future<Output = ()>,
+    ) {
+        let (stopping, _) = watch::channel(());
+        let follow_renewals = async {
+            match &self.tls {
+                Some(tls) => tls.clone().follow().await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            () = stop => {}
+            never = self.accept(listener, &stopping) => match never {},
+            never = follow_renewals => match never {},
+        }
+        stopping.send_replace(());
+        stopping.closed().await;
+    }
+
+    async fn accept(
+        self: &Arc<Self>,
+        listener: TcpListener,
+        stopping: &watch::Sender<()>,
+    ) -> Infallible {
+        let connections = Connections::new(usize::MAX);
+        let mut incoming =
+            TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(PROBE_AFTER));
+        loop {
+            let socket = match incoming.next().await {
+                Some(Ok(socket)) => socket,
+                Some(Err(error)) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                Some(Err(error)) => {
+                    // Trying again at once would spin for as long as descriptors are short.
+                    warn!("cannot accept a connection: {error}; check the limit on open files");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    continue;
+                }
+                None => pending().await,
+            };
+            let addresses = socket.connect_info();
+            let Some(from) = addresses.remote_addr() else { continue };
+            let place = connections.admit(from.ip()).await;
+            let (connection, stopping) = (place.connection(), stopping.subscribe());
+            let conversation = Conversation { connection, addresses, stopping };
+            // Pinned inside the task, it would take its room there twice.
+            tokio::spawn(place.keep(Box::pin(self.clone().greet(socket, conversation))));
+        }
+    }
+
+    async fn greet(self: Arc<Self>, socket: TcpStream, mut with: Conversation) {
+        let Some(tls) = &self.tls else {
+            let objection = match self.objection_to(&socket).await {
+                Ok(objection) => objection,
+                Err(why) => return debug!("cannot tell whose a connection is: {why}"),
+            };
+            let socket = with.connection.meter(socket);
+            return self.converse(socket, self.routes.clone(), objection, with).await;
+        };
+        let mut first = [0];
+        tokio::select! {
+            _ = socket.peek(&mut first) => {}
+            _ = with.stopping.changed() => return,
+        }
+        let socket = with.connection.meter(socket);
+        if first != [HANDSHAKE_RECORD] {
+            return self.converse(socket, only_tls(), None, with).await;
+        }
+        match Box::pin(tls.acceptor().accept(socket)).await {
+            Ok(secured) => self.converse(Box::new(secured), self.routes.clone(), None, with).await,
+            Err(why) => debug!("no TLS handshake: {why}"),
+        }
+    }
+
+    async fn objection_to(&self, socket: &TcpStream) -> io::Result<Option<String>> {
+        if self.users.is_everyone() {
+            return Ok(None);
+        }
+        Ok(self.users.objection("this master", FarEnd::of(socket).await?.open()))
+    }
+
+    async fn converse(
+        &self,
+        socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        routes: Router,
+        objection: Option<String>,
+        Conversation { connection, addresses, mut stopping }: Conversation,
+    ) {
+        let (remote, counted) = (Remote::new(connection.clone(), objection), connection.clone());
+        let service = routes.map_request(move |mut request: Request<_>| {
+            request.extensions_mut().insert(addresses.clone());
+            request.extensions_mut().insert(remote.clone());
             request
         });
-        let (io, service) = (TokioIo::new(connection), TowerToHyperService::new(service));
-        // Pinned inside the task, it would take its room there twice.
-        let mut served = Box::pin(server.serve_connection(io, service).into_owned());
-        let mut stopping = stopping.subscribe();
-        tokio::spawn(async move {
-            tokio::select! {
-                _ = &mut served => return,
-                _ = stopping.changed() => served.as_mut().graceful_shutdown(),
-            }
-            let _ = served.await;
+        let service = service.map_response(move |response| {
+            counted.count_answer();
+            response
         });
+        let (io, service) = (TokioIo::new(socket), TowerToHyperService::new(service));
+        let mut served = Box::pin(self.http.serve_connection(io, service).into_owned());
+        tokio::select! {
+            _ = &mut served => return,
+            _ = stopping.changed() => {}
+            () = connection.expired() => {}
+        }
+        served.as_mut().graceful_shutdown();
+        let _ = served.await;
     }
-    drop(connections);
-    stopping.send_replace(());
-    stopping.closed().await;
+}
+
+/// A peer is told in its own protocol, or all that it would see is a broken connection.
+fn only_tls() -> Router {
+    Router::new().fallback(async |headers: HeaderMap| {
+        let why = "this master speaks only TLS, and needs a token; set ALLOT_TOKEN or give \
+                   --token-file, and for HTTP use https://";
+        layers::refuse(&headers, Code::Unauthenticated, StatusCode::BAD_REQUEST, why)
+    })
 }

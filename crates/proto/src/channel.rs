@@ -17,7 +17,9 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Endpoint, Uri};
 use tonic::{Request, Status};
+use tower::service_fn;
 
+use crate::plain::{ACCEPT_PATIENCE, Plain};
 use crate::{Credentials, Pipes, Token, certificate_fault, masters};
 
 /// A connection whose calls carry the token, if there is one.
@@ -47,7 +49,7 @@ impl Interceptor for Bearer {
 
 /// Something answers at the address, and cannot be verified as a master of this cluster.
 #[derive(Debug)]
-pub(crate) struct Distrust(String);
+pub(crate) struct Distrust(pub String);
 
 impl fmt::Display for Distrust {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -60,9 +62,14 @@ impl Error for Distrust {}
 /// The way to one master.
 pub struct Route {
     endpoint: Endpoint,
-    tls: Option<Tls>,
-    pipes: Option<Arc<dyn Pipes>>,
+    transport: Transport,
     bearer: Bearer,
+}
+
+enum Transport {
+    Tls(Tls),
+    Plain(Plain),
+    Pipes(Arc<dyn Pipes>),
 }
 
 #[derive(Clone)]
@@ -85,12 +92,12 @@ impl Route {
         let address = masters::read_address(address).ok_or_else(|| refuse(&"write HOST:PORT"))?;
         let endpoint = masters::tuned_endpoint(&address);
         let (token, Some(trust)) = credentials.read()? else {
-            return Ok(Self {
-                endpoint,
-                tls: None,
-                pipes: credentials.pipes.clone(),
-                bearer: Bearer(None),
-            });
+            let transport = match &credentials.pipes {
+                Some(pipes) => Transport::Pipes(pipes.clone()),
+                None => Transport::Plain(Plain::new(address, &credentials.master_users)?),
+            };
+            let endpoint = endpoint.connect_timeout(ACCEPT_PATIENCE);
+            return Ok(Self { endpoint, transport, bearer: Bearer(None) });
         };
         let name =
             ServerName::try_from(host_of(&address).to_owned()).map_err(|why| refuse(&why))?;
@@ -99,8 +106,7 @@ impl Route {
         let bearer = token.as_ref().map_or(Bearer(None), Bearer::of);
         Ok(Self {
             endpoint: endpoint.origin(origin),
-            tls: Some(Tls { connector, name, address }),
-            pipes: None,
+            transport: Transport::Tls(Tls { connector, name, address }),
             bearer,
         })
     }
@@ -115,35 +121,37 @@ impl Route {
 
     /// Connects now.
     pub async fn connect(self) -> Result<Channel, tonic::transport::Error> {
-        if self.pipes.is_some() {
-            return Ok(self.connect_lazy());
-        }
-        let channel = match self.tls {
-            Some(tls) => {
-                self.endpoint
-                    .connect_with_connector(tower::service_fn(move |_: Uri| tls.clone().connect()))
-                    .await
+        let channel = match self.transport {
+            Transport::Pipes(_) => return Ok(self.connect_lazy()),
+            Transport::Tls(tls) => {
+                let connect = service_fn(move |_: Uri| tls.clone().connect());
+                self.endpoint.connect_with_connector(connect).await
             }
-            None => self.endpoint.connect().await,
+            Transport::Plain(plain) => {
+                let connect = service_fn(move |uri| plain.clone().connect(uri));
+                self.endpoint.connect_with_connector(connect).await
+            }
         };
         Ok(Channel::new(channel?, self.bearer))
     }
 
     /// Connects at the first call.
     pub fn connect_lazy(self) -> Channel {
-        let channel = match (self.tls, self.pipes) {
-            (_, Some(pipes)) => {
+        let channel = match self.transport {
+            Transport::Pipes(pipes) => {
                 let open = move |_: Uri| {
                     std::future::ready(std::io::Result::Ok(TokioIo::new(pipes.open())))
                 };
-                self.endpoint.connect_with_connector_lazy(tower::service_fn(open))
+                self.endpoint.connect_with_connector_lazy(service_fn(open))
             }
-            (Some(tls), None) => {
-                self.endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
-                    tls.clone().connect()
-                }))
+            Transport::Tls(tls) => {
+                let connect = service_fn(move |_: Uri| tls.clone().connect());
+                self.endpoint.connect_with_connector_lazy(connect)
             }
-            (None, None) => self.endpoint.connect_lazy(),
+            Transport::Plain(plain) => {
+                let connect = service_fn(move |uri| plain.clone().connect(uri));
+                self.endpoint.connect_with_connector_lazy(connect)
+            }
         };
         Channel::new(channel, self.bearer)
     }

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use allot_model::Invalid;
 use rustls::pki_types::CertificateDer;
 
-use crate::Token;
+use crate::plain::MasterUsers;
 use crate::trust::{Trust, certificates_in, pin_of};
+use crate::{LocalUsers, Token};
 
 /// The variable that holds a token.
 pub const TOKEN_VARIABLE: &str = "ALLOT_TOKEN";
@@ -18,16 +19,21 @@ pub const TOKEN_VARIABLE: &str = "ALLOT_TOKEN";
 /// The variable that names a file with a token.
 pub const TOKEN_FILE_VARIABLE: &str = "ALLOT_TOKEN_FILE";
 
+/// The variable that names more users whose master is trusted without a token.
+pub const MASTER_USER_VARIABLE: &str = "ALLOT_MASTER_USER";
+
 /// Above a system's whole bundle of CAs.
 const FILE_BYTES: u64 = 1 << 20;
 
 /// A token, and the CA if it is not the one that the token pins. With either, every connection uses
-/// TLS. Files are read again for each connection.
+/// TLS. Files are read again for each connection. With neither, a master on this machine is trusted
+/// only if this process's user, root or the user `allot` runs it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Credentials {
     token: Option<Source<Token>>,
     authorities: Option<Source<Vec<CertificateDer<'static>>>>,
+    pub(crate) master_users: MasterUsers,
     pub(crate) pipes: Option<Arc<dyn Pipes>>,
 }
 
@@ -46,13 +52,16 @@ enum Source<T> {
 impl Credentials {
     /// No token and no TLS, for a master that has no credentials.
     pub fn none() -> Self {
-        Self { token: None, authorities: None, pipes: None }
+        Self { token: None, authorities: None, master_users: MasterUsers::default(), pipes: None }
     }
 
-    /// From `ALLOT_TOKEN_FILE` or else `ALLOT_TOKEN`, and `ALLOT_CA_FILE`. Empty counts as unset.
+    /// From `ALLOT_TOKEN_FILE` or else `ALLOT_TOKEN`, `ALLOT_CA_FILE` and `ALLOT_MASTER_USER`.
+    /// Empty counts as unset.
     pub fn from_env() -> Result<Self, Invalid> {
         let path = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
-        Self::from_files_or_env(path(TOKEN_FILE_VARIABLE), path("ALLOT_CA_FILE"))
+        let users = std::env::var(MASTER_USER_VARIABLE).unwrap_or_default().parse()?;
+        let shown = Self::from_files_or_env(path(TOKEN_FILE_VARIABLE), path("ALLOT_CA_FILE"))?;
+        Ok(shown.with_master_users(users))
     }
 
     /// From these files, with `ALLOT_TOKEN` if there is none for the token.
@@ -87,6 +96,17 @@ impl Credentials {
         Self { authorities: Some(Source::File(path.into())), ..self }
     }
 
+    /// Without TLS, also trusts a master on this machine that one of these users runs.
+    pub fn with_master_users(self, users: LocalUsers) -> Self {
+        Self { master_users: MasterUsers::new(users), ..self }
+    }
+
+    /// What an agent's tasks need in `ALLOT_MASTER_USER` to trust the master that it has reached.
+    #[doc(hidden)]
+    pub fn master_user_for_tasks(&self) -> Option<String> {
+        self.master_users.for_tasks()
+    }
+
     /// Trusts these CAs, and not the token's pin.
     #[doc(hidden)]
     pub fn with_authorities(self, authorities: Vec<CertificateDer<'static>>) -> Self {
@@ -110,8 +130,10 @@ impl Credentials {
         let loaded = Self {
             token: self.token()?.map(Source::Given),
             authorities: self.authorities()?.map(Source::Given),
+            master_users: self.master_users.clone(),
             pipes: self.pipes.clone(),
         };
+        loaded.master_users.look_up()?;
         loaded.read().map(|_| loaded)
     }
 

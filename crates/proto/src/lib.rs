@@ -16,6 +16,7 @@ mod features;
 mod fields;
 mod leader;
 mod masters;
+mod plain;
 mod records;
 mod refusal;
 mod resources;
@@ -23,24 +24,28 @@ mod revocation;
 mod roles;
 mod scheduler_calls;
 mod scheduler_events;
+mod sockets;
 mod task;
 mod token;
 mod trust;
+mod users;
 
 pub use backoff::Backoff;
 pub use channel::{Bearer, Channel, Route, host_of};
 pub use credentials::{
-    Credentials, Pipes, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, check_private, read_public,
-    read_secret,
+    Credentials, MASTER_USER_VARIABLE, Pipes, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, check_private,
+    read_public, read_secret,
 };
 pub use dial::{Dialer, Leader, Missed, root_cause};
 pub use fields::millis;
 pub use leader::{LEADER_KEY, MASTERS_KEY, cut_short, is_cut_short, is_redirection};
 pub use masters::Masters;
 pub use refusal::{refusal_of, status_of};
+pub use sockets::{FarEnd, OpenSocket, is_local};
 pub use task::write_reason;
 pub use token::{Hash, Token, agent_id_of, hash_of, new_agent_key};
 pub use trust::{certificate_fault, certificates_in, crypto_provider, pin_of};
+pub use users::{LocalUsers, UserIds};
 
 /// The public API, generated from `proto/allot/v1`.
 #[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]

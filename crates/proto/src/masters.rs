@@ -9,7 +9,7 @@ use allot_model::Invalid;
 use tonic::transport::Endpoint;
 
 const DEFAULT_PORT: u16 = 5050;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// One or more masters, written `host:port,host:port`. The port is 5050 unless given.
@@ -27,7 +27,6 @@ impl Masters {
 pub(crate) fn tuned_endpoint(address: &str) -> Endpoint {
     endpoint(address)
         .expect("each address was checked when it was read")
-        .tcp_nodelay(true)
         .connect_timeout(CONNECT_TIMEOUT)
         .http2_keep_alive_interval(KEEP_ALIVE)
         .keep_alive_timeout(KEEP_ALIVE)

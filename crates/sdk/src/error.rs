@@ -33,7 +33,8 @@ pub enum Error {
         cause: String,
     },
     /// No master could be verified, so nothing was sent: a certificate is from another CA, out of
-    /// date or for another name, the master has no TLS, or the credentials cannot be read.
+    /// date or for another name, the master has no TLS, a stranger on this machine runs it, or the
+    /// credentials cannot be read.
     #[error("{cause}")]
     #[non_exhaustive]
     Untrusted {

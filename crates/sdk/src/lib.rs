@@ -46,7 +46,7 @@ pub use allot_model::{
 // For the scheduler of jobs.
 #[doc(hidden)]
 pub use allot_model::{Indices, TaskKind, TaskSpec, suggestion};
-pub use allot_proto::{Credentials, Token};
+pub use allot_proto::{Credentials, LocalUsers, Token};
 pub use builder::FrameworkBuilder;
 pub use error::Error;
 pub use event::Event;

@@ -1,7 +1,6 @@
 //! What `allot run` and `allot dev` leave behind when they end.
 
 use std::fs;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use allot_tests::{Cluster, Signal, Site, binary, is_root};
@@ -61,11 +60,7 @@ fn an_ordinary_users_local_run_removes_read_only_directories() {
     let site = Site::new();
     let mut allot = site.command("allot");
     if is_root() {
-        // The build directory may be out of another user's reach.
-        let copy = site.root().join("allot");
-        site.start(Command::new("install").arg(binary("allot")).arg(&copy)).wait().success();
-        allot = Command::new(copy);
-        allot.env("TMPDIR", site.tmp()).current_dir(site.scratch()).uid(65534).gid(65534);
+        allot = site.command_as(65534, "allot");
     }
     let script = "cd $ALLOT_SANDBOX && mkdir -p cache/inner && chmod 500 cache";
     allot.args(["run", "--local", "--mem", "64", "--", "sh", "-c", script]);

@@ -14,14 +14,14 @@ pub const LISTEN: [&str; 2] = ["--mesos-listen", "127.0.0.1:0"];
 pub struct Executor {
     pub variables: HashMap<String, String>,
     info: Value,
-    url: String,
+    pub url: String,
 }
 
-/// It exits once the file `exit` is in its sandbox.
+/// It runs any file `script` that appears in its sandbox, and exits once the file `exit` is there.
 fn executor_info(cluster: &Cluster, id: &str) -> Value {
     let file = cluster.scratch().join(id).display().to_string();
     let script = format!(
-        "(echo PID=$$; env) > {file}.new; mv {file}.new {file}; until [ -e exit ]; do sleep 0.05; done"
+        "(echo PID=$$; env) > {file}.new; mv {file}.new {file}; until [ -e exit ]; do sleep 0.05; [ ! -e script ] || {{ sh script; rm script; }}; done"
     );
     let environment = json!({"variables": [{"name": "PASSWORD", "value": "swordfish"}]});
     json!({"executor_id": {"value": id}, "command": {"value": script, "environment": environment}})
@@ -65,7 +65,7 @@ impl Executor {
         Self { variables, info, url }
     }
 
-    fn envelope(&self, kind: &str, payload: Value) -> Value {
+    pub fn envelope(&self, kind: &str, payload: Value) -> Value {
         let id = |name: &str| json!({"value": self.variables[name]});
         json!({"type": kind, "framework_id": id("MESOS_FRAMEWORK_ID"), "executor_id": id("MESOS_EXECUTOR_ID"), kind.to_lowercase(): payload})
     }
@@ -75,7 +75,7 @@ impl Executor {
     }
 
     /// Subscribes, and takes `t`.
-    fn begin(&self) -> Events {
+    pub fn begin(&self) -> Events {
         let mut events = self.subscribe(json!({}));
         assert_eq!(events.take("LAUNCH")["task"]["task_id"]["value"], "t");
         events

@@ -1,7 +1,7 @@
 //! What an agent shows through the Mesos API, and to whom.
 
 use allot_tests::mesos::{get, post, request, task};
-use allot_tests::{Cluster, ReservedPort, Secured};
+use allot_tests::{Cluster, ReservedPort, Secured, is_root};
 use serde_json::{Value, json};
 
 use crate::mesos_agent::{Executor, LISTEN};
@@ -115,5 +115,7 @@ fn the_master_says_whose_a_token_is() {
     let mut forged: Vec<_> = reader.split('.').collect();
     forged[2] = agents.split('.').nth(2).unwrap();
     read(&forged.join(".")).is(401, "unknown");
-    get(&url).is(200, "frameworks");
+    // Under root its tasks run as another user. Otherwise any of them could be calling.
+    let (status, text) = if is_root() { (200, "frameworks") } else { (401, "send a token") };
+    get(&url).is(status, text);
 }

@@ -54,6 +54,7 @@ impl Agent {
         let (masters, credentials) = (config.masters.clone(), config.credentials.clone());
         // Only a check: the files are read again for each connection.
         let _ = credentials.loaded()?;
+        let allowed = config.allow_users.look_up("--allow-users")?;
         let machine_check = MachineCheck::of(&config);
         let (parts, listener) = tokio::task::spawn_blocking(move || prepare(config)).await??;
         let dialer = Arc::new(Dialer::new(masters, credentials, &parts.identity.masters));
@@ -61,7 +62,7 @@ impl Agent {
         let (has_registered, registered) = watch::channel(false);
         let mut driver = Driver::start(parts, has_registered).await?;
         driver.watch_health(machine_check).await;
-        let gateway = listener.map(|listener| (listener, driver.gateway(dialer.clone())));
+        let gateway = listener.map(|listener| (listener, driver.gateway(dialer.clone(), allowed)));
         let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
         let link = tokio::spawn(link::run(dialer, key, events));
         let (stop, stopped) = oneshot::channel();
@@ -205,6 +206,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
             max_processes: config.max_processes,
             device_kinds: info.resources.devices().keys().cloned().collect(),
             max_output: config.max_output,
+            master: config.credentials,
             mesos: Setting::new(&info, config.mesos_env),
             embedded: config.embedded,
         },

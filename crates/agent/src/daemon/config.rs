@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use allot_model::units::MIB;
 use allot_model::{Attributes, Hostname, Invalid, Quantities};
-use allot_proto::{Credentials, Masters};
+use allot_proto::{Credentials, LocalUsers, Masters};
 
 use crate::ResourceOverrides;
 
@@ -38,6 +38,8 @@ pub struct Config {
     pub executor_timeout: Duration,
     /// Where to listen for the Mesos API. [`Agent::gateway`](crate::Agent::gateway) hands it out.
     pub mesos_listen: Option<SocketAddr>,
+    /// Those who read its endpoints without a token, besides the agent's own user and root.
+    pub allow_users: LocalUsers,
     /// Variables for the tasks of the Mesos API, whose own come first.
     pub mesos_env: BTreeMap<String, String>,
     /// Whether tasks get cgroups.
@@ -82,6 +84,7 @@ impl Config {
             executor_overhead: Quantities::default(),
             executor_timeout: Duration::from_secs(60),
             mesos_listen: None,
+            allow_users: LocalUsers::default(),
             mesos_env: BTreeMap::new(),
             isolation: IsolationMode::Auto,
             cgroup_root: None,

@@ -23,7 +23,7 @@ use tracing::{debug, warn};
 
 use crate::Error;
 use crate::daemon::executors::{Hub, Input};
-use crate::daemon::gateway::Gateway;
+use crate::daemon::gateway::{Callers, Gateway};
 use crate::daemon::health::Checks;
 use crate::daemon::health::launches::Launches;
 use crate::daemon::housekeeping::Housekeeper;
@@ -242,9 +242,10 @@ impl Driver {
         self.executors.on_input(&mut self.parts.ledger, self.session.as_ref(), input);
     }
 
-    pub fn gateway(&self, dialer: Arc<Dialer>) -> Gateway {
+    pub fn gateway(&self, dialer: Arc<Dialer>, allowed: allot_proto::UserIds) -> Gateway {
+        let callers = Callers::new(allowed, &self.parts.launcher.users);
         let (info, dir) = (self.parts.info.clone(), self.parts.launcher.dir.clone());
-        Gateway::new(info, dir, self.executors.inlet(), self.browser.clone(), dialer)
+        Gateway::new(info, dir, self.executors.inlet(), self.browser.clone(), dialer, callers)
     }
 
     fn join(&mut self, cluster: ClusterId, epoch: Epoch, session: Session) -> Result<(), String> {

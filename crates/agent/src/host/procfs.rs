@@ -10,6 +10,8 @@ const TICK_MICROS: u64 = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stat {
+    pub pid: i32,
+    pub parent: i32,
     pub is_zombie: bool,
     pub group: i32,
     pub cpu_micros: u64,
@@ -33,6 +35,8 @@ impl Stat {
         let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten()? as u64;
         let threads = field(20)?;
         Some(Self {
+            pid: text.split(' ').next()?.parse().ok()?,
+            parent: field(4)? as i32,
             // A process whose first thread alone has exited shows the same state.
             is_zombie: matches!(fields[0], "Z" | "X") && threads <= 1,
             group: field(5)? as i32,

@@ -93,6 +93,8 @@ pub enum Proof {
     Secret(String),
     /// The user of this machine who has made the connection. Root may speak for any executor.
     User(u32),
+    /// A process of the executor with this id has the connection open.
+    Process(TaskId),
 }
 
 /// Who a call says that it is from.

@@ -28,6 +28,8 @@ pub(crate) struct Launcher {
     /// The kinds of device that the agent has.
     pub device_kinds: Vec<allot_model::ResourceName>,
     pub max_output: u64,
+    /// Tasks trust the master that the agent has trusted with these.
+    pub master: allot_proto::Credentials,
     pub mesos: super::mesos_setting::Setting,
     pub embedded: bool,
 }
@@ -82,6 +84,8 @@ impl Launcher {
             [("PATH", PATH), ("HOME", &sandbox), ("USER", &user.name), ("LOGNAME", &user.name)];
         let mut env: BTreeMap<String, String> =
             defaults.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let master_user = self.master.master_user_for_tasks();
+        env.extend(master_user.map(|it| (allot_proto::MASTER_USER_VARIABLE.into(), it)));
         let executor_secret = (task.kind == TaskKind::Executor).then(crate::host::random_id);
         let mesos = self.mesos.variables(&task, &framework, &sandbox, executor_secret.as_deref());
         let mut own = task.mesos.as_ref().map(|_| self.mesos.defaults.clone()).unwrap_or_default();
@@ -181,6 +185,7 @@ mod tests {
             max_processes: 10,
             max_output: 10,
             device_kinds: Vec::new(),
+            master: allot_proto::Credentials::none(),
             mesos: Default::default(),
             embedded: false,
         };

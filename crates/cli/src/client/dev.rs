@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use allot_agent::ResourceOverrides;
-use allot_proto::Masters;
+use allot_proto::{LocalUsers, Masters};
 
 use super::{demo, output};
 use crate::daemon::values;
@@ -35,6 +35,9 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:5050", value_parser = loopback)]
     #[arg(env = "ALLOT_LISTEN")]
     listen: SocketAddr,
+    /// The users to serve besides you and root; they can run commands as you
+    #[arg(long, value_name = "USER,...", env = "ALLOT_ALLOW_USERS")]
+    allow_users: Option<LocalUsers>,
     /// How much to log to stderr; the demo logs only errors, since its agents warn of their claims
     #[arg(long, value_name = "LEVEL", default_value = "warn", ignore_case = true)]
     #[arg(default_value_if("demo", "true", "error"))]
@@ -51,8 +54,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = StopSignals::catch()?.and_hangup()?;
     let Args { agents, demo, listen, resources, .. } = args;
     let agents = agents.unwrap_or(if demo { demo::AGENTS } else { 1 });
-    let mut options =
-        EmbeddedOptions { agents, listen, resources, serves_mesos: true, ..Default::default() };
+    let allow_users = args.allow_users.unwrap_or_default();
+    let mut options = EmbeddedOptions {
+        agents,
+        listen: Some(listen),
+        allow_users,
+        resources,
+        ..Default::default()
+    };
     if demo {
         options.resources.get_or_insert(demo::RESOURCES.parse()?);
         (options.settings, options.racks) = (demo::settings(), demo::RACKS);

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use allot_agent::{Agent, Config, IsolationMode, ResourceOverrides};
 use allot_model::{Attributes, Hostname, Quantities, units};
-use allot_proto::{Credentials, Masters};
+use allot_proto::{Credentials, LocalUsers, Masters};
 use anyhow::ensure;
 use sd_notify::NotifyState;
 
@@ -38,6 +38,10 @@ struct Flags {
     /// The CAs to verify masters against, in PEM [default: the one that the token pins]
     #[arg(long, value_name = "FILE", value_parser = values::directory)]
     ca_file: Option<PathBuf>,
+    /// Without a token, also obey a master on this machine that one of these users runs [default:
+    /// only the agent's own user, root and allot]
+    #[arg(long, value_name = "USER,...")]
+    master_user: Option<LocalUsers>,
     /// The name under which this agent is listed [default: the machine's]
     #[arg(long, value_name = "NAME")]
     hostname: Option<Hostname>,
@@ -63,6 +67,9 @@ struct Flags {
     /// [default: nowhere]
     #[arg(long, value_name = "ADDR", value_parser = values::listen_address)]
     mesos_listen: Option<SocketAddr>,
+    /// The users who may read every sandbox there without a token, besides the agent's own and root
+    #[arg(long, value_name = "USER,...")]
+    allow_users: Option<LocalUsers>,
     /// Variables for tasks and executors of the Mesos API, as in 'PATH=/opt/bin:/bin;LANG=C'
     /// [default: the agent's own PATH]
     #[arg(long, value_name = "NAME=VALUE;...", value_parser = values::variables)]
@@ -122,7 +129,8 @@ impl Daemon for Flags {
         let mut config = Config::new(self.common.data_dir()?);
         config.masters = self.master.clone();
         config.credentials =
-            Credentials::from_files_or_env(self.token_file.clone(), self.ca_file.clone())?;
+            Credentials::from_files_or_env(self.token_file.clone(), self.ca_file.clone())?
+                .with_master_users(self.master_user.clone().unwrap_or_default());
         config.hostname = self.hostname.clone();
         config.resources = self.resources.clone().unwrap_or_default();
         config.attributes = self.attributes.clone().unwrap_or_default();
@@ -130,6 +138,7 @@ impl Daemon for Flags {
         config.executor_overhead = self.executor_overhead.clone();
         config.executor_timeout = self.executor_timeout.0;
         config.mesos_listen = self.mesos_listen;
+        config.allow_users = self.allow_users.clone().unwrap_or_default();
         config.mesos_env = self.mesos_env.clone().unwrap_or_default();
         config.isolation = self.isolation;
         config.cgroup_root = self.cgroup_root.clone();

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use allot_master::{Config, Master, PlacementPolicy, Settings};
 use allot_model::OverheadPolicy;
-use allot_proto::Masters;
+use allot_proto::{LocalUsers, Masters};
 use anyhow::ensure;
 use clap::ArgAction;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -44,6 +44,10 @@ struct Flags {
     /// This master's directory from `allot init`; every call then needs TLS and a token
     #[arg(long, value_name = "DIR")]
     credentials: Option<PathBuf>,
+    /// Without credentials, the users of this machine to serve besides the master's own and root;
+    /// they can run commands on every agent
+    #[arg(long, value_name = "USER,...")]
+    allow_users: Option<LocalUsers>,
     /// Messages a second from one principal; a call counts as ten, and each KiB as one more
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
     #[arg(default_value_t = Config::new(PathBuf::new()).max_call_rate)]
@@ -52,6 +56,10 @@ struct Flags {
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
     #[arg(default_value_t = Config::new(PathBuf::new()).max_streams)]
     max_streams: u32,
+    /// Connections of one principal, unless it is an admin or an agent
+    #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
+    #[arg(default_value_t = Config::new(PathBuf::new()).max_connections)]
+    max_connections: u32,
     /// Frameworks of one principal
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
     #[arg(default_value_t = Settings::default().max_frameworks)]
@@ -60,7 +68,7 @@ struct Flags {
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
     #[arg(default_value_t = Settings::default().max_live_tasks)]
     max_live_tasks: u64,
-    /// Serve beyond loopback without credentials, although whoever reaches the port can run commands on every agent
+    /// Serve anyone without credentials, beyond loopback too, although whoever reaches the port can run commands on every agent
     #[arg(long, value_name = "BOOL", value_parser = allot_model::units::parse_bool, action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
     insecure: bool,
@@ -157,6 +165,8 @@ impl Daemon for Flags {
         (config.max_call_rate, config.max_streams) = (self.max_call_rate, self.max_streams);
         config.settings.max_frameworks = self.max_frameworks;
         config.settings.max_live_tasks = self.max_live_tasks;
+        config.max_connections = self.max_connections;
+        config.allow_users = self.allow_users.clone().unwrap_or_default();
         config.insecure = self.insecure;
         config.settings.offer_lease = offer_lease.0;
         config.settings.offer_hold = hold.0;

@@ -98,7 +98,7 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
         return Ok(End::Complete(CANNOT_EXECUTE));
     }
     let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
-    let target = Target::open(&cluster.masters());
+    let target = cluster.target();
     let end = tokio::select! {
         end = run_on(&target, args, spec, &mut signals) => end,
         error = cluster.failed() => Err(error),

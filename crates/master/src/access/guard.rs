@@ -18,6 +18,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tonic::{Code, Status};
 use tracing::{Instrument, debug, info_span};
 
+use super::holders::{self, Holders};
 use super::limits::Limits;
 use super::rules::{READERS, Rule, is_watch, outlives_its_token, rule_for};
 use super::{Caller, Holder, Keyring, browsers, passes, wall_clock};
@@ -35,6 +36,7 @@ pub(crate) struct Guard {
     keyring: Arc<Keyring>,
     limits: Limits,
     extensions: Vec<Arc<dyn Extension>>,
+    holders: Arc<Holders>,
 }
 
 struct Refused(Code, String);
@@ -51,12 +53,14 @@ impl Guard {
             keyring,
             extensions: config.extensions.clone(),
             limits: Limits::new(config.max_call_rate, config.max_streams as usize),
+            holders: Holders::new(config, secrets.is_some()),
         })
     }
 
     /// Guards all that `routes` has by now, its fallback included.
     pub(crate) fn around(self: &Arc<Self>, routes: Router) -> Router {
-        routes.layer(middleware::from_fn_with_state(self.clone(), guard))
+        let holders = middleware::from_fn_with_state(self.holders.clone(), holders::layer);
+        routes.layer((middleware::from_fn_with_state(self.clone(), guard), holders))
     }
 
     fn door(&self, path: &str) -> Option<Door> {

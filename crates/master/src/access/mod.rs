@@ -2,6 +2,7 @@
 
 mod browsers;
 mod guard;
+mod holders;
 mod keyring;
 mod limits;
 mod passes;
@@ -16,6 +17,7 @@ use allot_model::Grant;
 use tonic::Status;
 
 pub(crate) use self::guard::Guard;
+pub(crate) use self::holders::Remote;
 use self::keyring::Key;
 pub(crate) use self::keyring::{Keyring, wall_clock};
 use self::limits::Allowance;

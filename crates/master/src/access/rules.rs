@@ -30,7 +30,7 @@ impl From<Door> for Rule {
     }
 }
 
-const MONITORS: Rule = Rule::Kinds(&[Admin, ReadOnly]);
+pub(super) const MONITORS: Rule = Rule::Kinds(&[Admin, ReadOnly]);
 const ANY_TOKEN: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework, Agent]);
 pub(super) const READERS: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework]);
 /// The core then holds a framework's token to its principal's own.

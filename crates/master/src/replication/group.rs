@@ -69,7 +69,7 @@ impl Group {
         Store::commit(&store, batch)?;
         let group = Self {
             node,
-            network: Network::new(tls),
+            network: Network::new(tls, config.users()),
             election_timeout: config.election_timeout,
             raft: OnceLock::new(),
             peers: config.peers.clone(),

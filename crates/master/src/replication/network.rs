@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allot_proto::store::replication_client::ReplicationClient;
 use allot_proto::store::{self as stored, Addressee, Greeting};
-use allot_proto::{Channel, Credentials, Route};
+use allot_proto::{Channel, Credentials, LocalUsers, Route};
 use openraft::error::{Fatal, RPCError, RaftError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
@@ -34,11 +34,13 @@ type CallError = RPCError<u64, BasicNode, RaftError<u64>>;
 pub struct Network {
     channels: Arc<Mutex<HashMap<String, Channel>>>,
     tls: Option<Arc<Tls>>,
+    /// Without TLS, those who may run a member on this machine.
+    users: LocalUsers,
 }
 
 impl Network {
-    pub(crate) fn new(tls: Option<Arc<Tls>>) -> Self {
-        Self { channels: Arc::default(), tls }
+    pub(crate) fn new(tls: Option<Arc<Tls>>, users: LocalUsers) -> Self {
+        Self { channels: Arc::default(), tls, users }
     }
 
     fn channels(&self) -> std::sync::MutexGuard<'_, HashMap<String, Channel>> {
@@ -50,7 +52,8 @@ impl Network {
         if let Some(channel) = channels.get(address) {
             return Ok(ReplicationClient::new(channel.clone()));
         }
-        let credentials = self.tls.as_deref().map_or_else(Credentials::none, Tls::peer_credentials);
+        let plain = || Credentials::none().with_master_users(self.users.clone());
+        let credentials = self.tls.as_deref().map_or_else(plain, Tls::peer_credentials);
         let route = Route::new(address, &credentials);
         let channel =
             route.map_err(|why| Status::invalid_argument(why.to_string()))?.connect_lazy();

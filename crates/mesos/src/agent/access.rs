@@ -1,9 +1,9 @@
-//! Who may call the agent's port: never a page of another site, and from afar only with a token.
+//! Who may call the agent's port: never a page of another site, and nobody on another machine.
 
 use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
 
 use allot_agent::gateway::{Denial, Gateway, Proof, Sandbox};
+use allot_master::connections::Class;
 use allot_model::{Grant, TokenKind};
 use axum::http::request::Parts;
 use axum::http::uri::Authority;
@@ -14,11 +14,9 @@ use super::Peer;
 use crate::http::Failure;
 
 /// Someone who may read the agent's state.
-pub enum Reader<'a> {
-    /// On the machine of an agent whose master, having no credentials, would show it everything.
-    Trusted,
-    /// On the agent's machine.
-    Local(&'a Peer),
+pub enum Reader {
+    /// A user of the agent's machine who needs no token, and reads everything.
+    Allowed,
     Holder(Grant),
 }
 
@@ -67,72 +65,107 @@ fn secret(head: &Parts) -> Option<String> {
     }
 }
 
-/// What a caller of the executor API has to show. One from afar is checked before its body is read.
-pub async fn proof(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<Proof, Failure> {
-    let Some(secret) = secret(head) else {
-        let uid = peer.uid().await.ok_or(Denial::Impostor)?;
-        return require_own_name(agent, head).map(|()| Proof::User(uid));
-    };
-    let proof = Proof::Secret(secret);
-    if peer.is_local() || agent.is_any_executor(proof.clone()).await? {
-        return Ok(proof);
-    }
-    Err(Denial::Impostor.into())
+fn refuse<T>(status: StatusCode, why: &str) -> Result<T, Failure> {
+    Err(Failure(status, why.into()))
 }
 
-pub async fn reader<'a>(
-    agent: &Gateway,
-    peer: &'a Peer,
-    head: &Parts,
-) -> Result<Reader<'a>, Failure> {
-    let refuse = |status, why: &str| Err(Failure(status, why.into()));
-    match (agent.has_credentials(), secret(head)) {
-        (true, Some(token)) => match agent.grant_of(&token).await {
-            Ok(grant) if grant.kind == TokenKind::Agent => {
-                refuse(StatusCode::FORBIDDEN, "an agent's token reads nothing")
+fn refuse_off_loopback<T>(head: &Parts) -> Result<T, Failure> {
+    let mut why = "this port has no TLS, so it answers only on the agent's machine and takes a \
+                   token only over loopback; use 'allot logs' and 'allot cp', or a tunnel or a TLS \
+                   proxy that ends on that machine"
+        .to_owned();
+    if head.headers.contains_key(header::AUTHORIZATION) {
+        why += ". Revoke the token that you have sent, unless the network is trusted";
+    }
+    refuse(StatusCode::FORBIDDEN, &why)
+}
+
+/// What a caller of the executor API has shown before its body is read. With `None` it has only the
+/// user of some executor, and must turn out to be a process of the one that it names.
+pub async fn proof(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<Option<Proof>, Failure> {
+    if !peer.is_local {
+        return refuse_off_loopback(head);
+    }
+    let (proof, is_enough) = match secret(head) {
+        Some(secret) => (Proof::Secret(secret), true),
+        None => {
+            require_own_name(agent, head)?;
+            let user = Proof::User(peer.socket.ok_or(Denial::Impostor)?.uid);
+            if agent.objection_to(peer.socket).is_none() {
+                return Ok(Some(user));
             }
-            Ok(grant) => Ok(Reader::Holder(grant)),
-            Err(Denial::Impostor) => {
-                refuse(StatusCode::UNAUTHORIZED, "the token is unknown, expired or revoked")
-            }
-            Err(denial) => Err(denial.into()),
-        },
-        (true, None) if peer.is_local() => {
-            require_own_name(agent, head).map(|()| Reader::Local(peer))
+            (user, false)
         }
-        (false, _) if peer.is_local() => require_own_name(agent, head).map(|()| Reader::Trusted),
-        (true, None) => refuse(
-            StatusCode::UNAUTHORIZED,
-            "send a token, as a bearer token or as the password of HTTP Basic",
-        ),
-        (false, _) => refuse(
-            StatusCode::FORBIDDEN,
-            "this cluster has no credentials, so the agent answers only on its own machine",
-        ),
+    };
+    if !agent.is_any_executor(proof.clone()).await? {
+        return Err(Denial::Impostor.into());
+    }
+    Ok(is_enough.then_some(proof))
+}
+
+/// The agent's metrics are for every user of its machine.
+pub async fn require_monitor(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<(), Failure> {
+    if peer.is_local && secret(head).is_none() {
+        return require_own_name(agent, head);
+    }
+    reader(agent, peer, head).await.map(drop)
+}
+
+pub async fn reader(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<Reader, Failure> {
+    let reader = match secret(head).filter(|_| agent.has_credentials()) {
+        Some(token) if peer.is_loopback => holder_of(agent, &token).await?,
+        None if peer.is_local => allowed_user(agent, peer, head)?,
+        _ => return refuse_off_loopback(head),
+    };
+    let kept = match &reader {
+        Reader::Allowed => peer.keep_for_reader(Class::Admin, "the list of allowed users"),
+        Reader::Holder(grant) => {
+            let class = if grant.kind == TokenKind::Admin { Class::Admin } else { Class::Tenant };
+            peer.keep_for_reader(class, grant.principal.as_str())
+        }
+    };
+    kept.map(|()| reader).map_err(|why| Failure(StatusCode::TOO_MANY_REQUESTS, why))
+}
+
+async fn holder_of(agent: &Gateway, token: &str) -> Result<Reader, Failure> {
+    match agent.grant_of(token).await {
+        Ok(grant) if grant.kind == TokenKind::Agent => {
+            refuse(StatusCode::FORBIDDEN, "an agent's token reads nothing")
+        }
+        Ok(grant) => Ok(Reader::Holder(grant)),
+        Err(Denial::Impostor) => {
+            refuse(StatusCode::UNAUTHORIZED, "the token is unknown, expired or revoked")
+        }
+        Err(denial) => Err(denial.into()),
     }
 }
 
-impl Reader<'_> {
+fn allowed_user(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<Reader, Failure> {
+    require_own_name(agent, head)?;
+    match agent.objection_to(peer.socket) {
+        None => Ok(Reader::Allowed),
+        Some(_) if agent.has_credentials() => refuse(
+            StatusCode::UNAUTHORIZED,
+            "send a token over loopback, as a bearer token or as the password of HTTP Basic",
+        ),
+        Some(why) => refuse(StatusCode::FORBIDDEN, &why),
+    }
+}
+
+impl Reader {
     /// The same rules as for the master's reads of output and files. `path` is within the sandbox.
-    pub async fn require_access(&self, sandbox: &Sandbox, path: &str) -> Result<(), Failure> {
-        let (allowed, status, why) = match self {
-            Self::Trusted => return Ok(()),
-            Self::Local(peer) => {
-                let own = std::fs::metadata("/proc/self").map_or(0, |it| it.uid());
-                let allowed =
-                    peer.uid().await.is_some_and(|it| [0, own, sandbox.uid].contains(&it));
-                (allowed, StatusCode::UNAUTHORIZED, "the sandbox is another user's; send a token")
-            }
+    pub fn require_access(&self, sandbox: &Sandbox, path: &str) -> Result<(), Failure> {
+        let (allowed, why) = match self {
+            Self::Allowed => return Ok(()),
             Self::Holder(grant) if grant.kind == TokenKind::ReadOnly => {
-                let why = "a read-only token reads only stdout and stderr";
-                (Sandbox::is_output(path), StatusCode::FORBIDDEN, why)
+                (Sandbox::is_output(path), "a read-only token reads only stdout and stderr")
             }
             Self::Holder(grant) => {
                 let is_own = sandbox.principal.as_deref() == Some(grant.principal.as_str());
                 let why = "the sandbox belongs to another principal";
-                (is_own || grant.kind == TokenKind::Admin, StatusCode::FORBIDDEN, why)
+                (is_own || grant.kind == TokenKind::Admin, why)
             }
         };
-        allowed.then_some(()).ok_or_else(|| Failure(status, why.into()))
+        allowed.then_some(()).ok_or_else(|| Failure(StatusCode::FORBIDDEN, why.into()))
     }
 }

@@ -6,8 +6,8 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
+use tokio::sync::Semaphore;
 
-use super::server::ForExecutor;
 use super::{Peer, access, stream};
 use crate::http::{self, Failure, required};
 use crate::json;
@@ -16,6 +16,8 @@ use crate::wire::{Source, TaskState, TaskStatus};
 
 /// Bytes in a task's id.
 const ID_BYTES: usize = 1024;
+/// Large bodies that are read at once from connections that are not yet an executor's.
+static LARGE_FIRST_CALLS: Semaphore = Semaphore::const_new(4);
 
 pub async fn serve(
     agent: &Gateway,
@@ -24,20 +26,26 @@ pub async fn serve(
     body: Body,
 ) -> Result<Response, Failure> {
     let proof = access::proof(agent, peer, head).await?;
-    let (call, _) = http::read_call::<Call>(head, body).await?;
-    let caller =
-        Caller { framework: call.framework_id.value, executor: call.executor_id.value, proof };
-    let mut response = StatusCode::ACCEPTED.into_response();
+    let call = read_call(peer, head, body).await?;
+    let (framework, executor) = (call.framework_id.value, call.executor_id.value);
+    let caller = match proof {
+        Some(proof) => Caller { framework, executor, proof },
+        None => peer.as_process_of(agent, framework, executor).await?,
+    };
     match required("type", call.r#type)? {
         CallType::Subscribe => {
             http::require_accepts_json(&head.headers)?;
-            response = subscribe(agent, caller, required("subscribe", call.subscribe)?).await?;
+            let call = required("subscribe", call.subscribe)?;
+            agent.check(caller.clone()).await?;
+            let kept = peer.keep_for_executor(agent, &caller, "events");
+            kept.map_err(|why| Failure(StatusCode::TOO_MANY_REQUESTS, why))?;
+            return subscribe(agent, caller, call).await;
         }
         CallType::Update => {
             let update = read_update(&caller, required("update", call.update)?.status)?;
             let is_too_large = update.data.is_none();
             if !is_too_large || update.outcome.is_some() {
-                agent.update(caller, update).await?;
+                agent.update(caller.clone(), update).await?;
             }
             if is_too_large {
                 return Err(too_large("status", limits::STATUS_DATA_BYTES));
@@ -48,16 +56,31 @@ pub async fn serve(
             if data.len() > limits::EXECUTOR_MESSAGE_BYTES {
                 return Err(too_large("message", limits::EXECUTOR_MESSAGE_BYTES));
             }
-            agent.message(caller, Some(data)).await?;
+            agent.message(caller.clone(), Some(data)).await?;
         }
-        CallType::Heartbeat => agent.message(caller, None).await?,
+        CallType::Heartbeat => agent.message(caller.clone(), None).await?,
         CallType::Unknown => {
             let why = "the type must be SUBSCRIBE, UPDATE, MESSAGE or HEARTBEAT";
             return Err(Failure::bad_request(why));
         }
     }
-    response.extensions_mut().insert(ForExecutor);
-    Ok(response)
+    // With no room, the connection closes after this answer.
+    let _ = peer.keep_for_executor(agent, &caller, "calls");
+    Ok(StatusCode::ACCEPTED.into_response())
+}
+
+/// A small body is read at once. A large one stalls at its connection's meter until it has its turn.
+async fn read_call(peer: &Peer, head: &Parts, body: Body) -> Result<Call, Failure> {
+    let take_a_turn = async {
+        let _turn = LARGE_FIRST_CALLS.acquire().await;
+        peer.connection.unmeter();
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        read = http::read_call(head, body) => Ok(read?.0),
+        never = take_a_turn, if !peer.is_executors() => never,
+    }
 }
 
 fn too_large(what: &str, limit: usize) -> Failure {

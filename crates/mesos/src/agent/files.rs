@@ -57,7 +57,7 @@ fn paths(agent: &Gateway, sandbox: &Sandbox) -> [String; 4] {
 
 pub async fn serve(
     agent: &Gateway,
-    reader: &Reader<'_>,
+    reader: &Reader,
     endpoint: Endpoint,
     uri: &Uri,
 ) -> Result<Response, Failure> {
@@ -81,7 +81,7 @@ pub async fn serve(
     let (sandbox, path) = found.ok_or_else(|| {
         Failure(StatusCode::NOT_FOUND, "the path is in no sandbox; /files/debug lists them".into())
     })?;
-    reader.require_access(sandbox, path).await?;
+    reader.require_access(sandbox, path)?;
     match endpoint {
         Endpoint::Read => read(agent, sandbox, path, &query).await,
         Endpoint::Download => download(agent.clone(), sandbox.clone(), path.into()).await,

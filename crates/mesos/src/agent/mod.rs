@@ -98,7 +98,7 @@ impl Api {
                 state::statistics(&self.agent).await
             }
             Endpoint::Metrics => {
-                reader().await?;
+                access::require_monitor(&self.agent, peer, &head).await?;
                 metrics::snapshot(&self.agent, self.started.elapsed()).await
             }
             Endpoint::Files(endpoint) => {
@@ -119,7 +119,7 @@ impl From<Denial> for Failure {
             ),
             Denial::Impostor => (
                 StatusCode::UNAUTHORIZED,
-                "call as the executor's user on the agent's machine, or send \
+                "call from one of the executor's own processes, or send \
                  MESOS_EXECUTOR_AUTHENTICATION_TOKEN as a bearer token"
                     .into(),
             ),

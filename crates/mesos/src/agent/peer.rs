@@ -1,93 +1,115 @@
-//! The other end of a connection: whether it is on this machine, and whose socket it is.
+//! The other end of a connection: where it is, whose socket it is, and whom it counts against.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use tokio::sync::{OnceCell, Semaphore};
+use allot_agent::gateway::{Caller, Denial, Gateway, Proof};
+use allot_master::connections::{Class, Connection, Holder};
+use allot_proto::{FarEnd, OpenSocket};
+use tokio::net::TcpStream;
+use tokio::time::sleep;
 
-/// The kernel lists its sockets page by page, and may skip one while others come and go.
-const TRIES: usize = 3;
-/// The list is long on a busy machine.
-static SEARCHES: Semaphore = Semaphore::const_new(2);
-
-type End = (IpAddr, u16);
+/// An executor may have this many connections for its calls, and as many for its stream.
+const EXECUTORS_CONNECTIONS: usize = 4;
+const READERS_CONNECTIONS: usize = 64;
+/// For a whole answer, which may be a download.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(600);
+/// An executor's connection may outlive it in another process, which this look finds out.
+const LOOK_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Peer {
-    from: End,
-    to: End,
-    uid: OnceCell<Option<u32>>,
+    pub connection: Connection,
+    /// It is on this machine.
+    pub is_local: bool,
+    /// It has also come from a loopback address.
+    pub is_loopback: bool,
+    /// `None` if it is elsewhere, or had closed its socket by the time that it was accepted.
+    pub socket: Option<OpenSocket>,
+    /// The executor among whose processes that socket was found.
+    found_in: Mutex<Option<Caller>>,
+    is_executors: AtomicBool,
 }
 
 impl Peer {
-    pub fn new(from: SocketAddr, to: SocketAddr) -> Self {
-        let [from, to] = [from, to].map(|it| (it.ip().to_canonical(), it.port()));
-        Self { from, to, uid: OnceCell::new() }
+    pub async fn of(stream: &TcpStream, connection: Connection) -> io::Result<Self> {
+        let is_local = allot_proto::is_local(stream)?;
+        Ok(Self {
+            connection,
+            is_local,
+            is_loopback: stream.peer_addr()?.ip().to_canonical().is_loopback(),
+            socket: if is_local { FarEnd::of(stream).await?.open() } else { None },
+            found_in: Mutex::default(),
+            is_executors: AtomicBool::new(false),
+        })
     }
 
-    pub fn is_local(&self) -> bool {
-        self.from.0.is_loopback() || self.from.0 == self.to.0
+    /// The executor of these names, if one of its processes has the socket.
+    pub async fn as_process_of(
+        &self,
+        agent: &Gateway,
+        framework: String,
+        executor: String,
+    ) -> Result<Caller, Denial> {
+        let found_in = || self.found_in.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = found_in().clone();
+        if let Some(known) = known.filter(|it| it.framework == framework && it.executor == executor)
+        {
+            return Ok(known);
+        }
+        let socket = self.socket.ok_or(Denial::Impostor)?;
+        let caller = agent.owner_of(socket, framework, executor).await?;
+        *found_in() = Some(caller.clone());
+        Ok(caller)
     }
 
-    /// The user who has opened its socket, if it is on this machine and still has it open.
-    pub async fn uid(&self) -> Option<u32> {
-        let (from, to) = Some((self.from, self.to)).filter(|_| self.is_local())?;
-        let search = move || {
-            let tables = ["/proc/net/tcp", "/proc/net/tcp6"].repeat(TRIES).into_iter();
-            let files = tables.filter_map(|path| File::open(path).ok());
-            let mut lines =
-                files.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
-            lines.find_map(|line| owner(&line, from, to))
-        };
-        let find = || async {
-            let turn = SEARCHES.acquire().await;
-            tokio::task::spawn_blocking(move || (search(), turn).0).await.ok().flatten()
-        };
-        *self.uid.get_or_init(find).await
+    /// Whether the connection stays open after an answer.
+    pub fn is_executors(&self) -> bool {
+        self.is_executors.load(Relaxed)
+    }
+
+    /// Keeps the connection for as long as the executor lives. `purpose` is "calls" or "events".
+    pub fn keep_for_executor(
+        &self,
+        agent: &Gateway,
+        caller: &Caller,
+        purpose: &str,
+    ) -> Result<(), String> {
+        if self.is_executors() {
+            return Ok(());
+        }
+        let Caller { framework, executor, proof } = caller;
+        let name = format!("executor {executor:?} of {framework:?}, for {purpose},");
+        self.connection.hold(&Holder {
+            class: Class::Worker,
+            name,
+            most: EXECUTORS_CONNECTIONS,
+        })?;
+        self.is_executors.store(true, Relaxed);
+        self.release_at(has_ended(agent.clone(), proof.clone()));
+        Ok(())
+    }
+
+    /// Keeps the connection for one answer.
+    pub fn keep_for_reader(&self, class: Class, name: &str) -> Result<(), String> {
+        if self.connection.hold(&Holder { class, name: name.into(), most: READERS_CONNECTIONS })? {
+            self.release_at(sleep(ANSWER_PATIENCE));
+        }
+        Ok(())
+    }
+
+    fn release_at(&self, end: impl Future<Output = ()> + Send + 'static) {
+        let connection = self.connection.clone();
+        tokio::spawn(async move { connection.release_at(end).await });
     }
 }
 
-/// Of the socket on this line of the kernel's table, if it has these ends.
-fn owner(line: &str, from: End, to: End) -> Option<u32> {
-    let mut fields = line.split_whitespace();
-    if end(fields.nth(1)?)? != from || end(fields.next()?)? != to {
-        return None;
-    }
-    let (uid, inode) = (fields.nth(4)?, fields.nth(1)?);
-    // A socket that has been closed has no inode, and is listed as root's whoever had it.
-    uid.parse().ok().filter(|_| inode != "0")
-}
-
-/// The address is written as 32-bit words, each in this machine's byte order.
-fn end(text: &str) -> Option<End> {
-    let (address, port) = text.split_once(':')?;
-    let word =
-        |at: usize| Some(u32::from_str_radix(address.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
-    let ip = match address.len() {
-        8 => IpAddr::from(word(0)?),
-        _ => IpAddr::from(
-            <[u8; 16]>::try_from([word(0)?, word(8)?, word(16)?, word(24)?].concat()).ok()?,
-        ),
-    };
-    Some((ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::{TcpListener, TcpStream};
-    use std::os::unix::fs::MetadataExt;
-
-    use super::*;
-
-    #[tokio::test]
-    async fn a_socket_has_an_owner_only_while_it_is_open() {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let to = listener.local_addr().unwrap();
-        let client = TcpStream::connect(to).unwrap();
-        let (_served, from) = listener.accept().unwrap();
-        let own = std::fs::metadata("/proc/self").unwrap().uid();
-        assert_eq!(Peer::new(from, to).uid().await, Some(own));
-        drop(client);
-        assert_eq!(Peer::new(from, to).uid().await, None);
+async fn has_ended(agent: Gateway, proof: Proof) {
+    loop {
+        sleep(LOOK_INTERVAL).await;
+        if agent.is_any_executor(proof.clone()).await != Ok(true) {
+            return;
+        }
     }
 }

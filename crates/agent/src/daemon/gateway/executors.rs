@@ -60,6 +60,11 @@ impl Gateway {
         self.visit(move |desk| desk.ledger.is_any_executor(&proof)).await
     }
 
+    /// Fails unless the caller is the live executor that it names.
+    pub async fn check(&self, caller: Caller) -> Result<(), Denial> {
+        self.visit(move |desk| desk.ledger.find_executor(&caller, None).map(drop)).await?
+    }
+
     /// `tasks` and `updates` are those of which the executor has had no acknowledgement. Also
     /// returns Allot's id of the executor, and its description.
     pub async fn subscribe(

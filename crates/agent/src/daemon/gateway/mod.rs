@@ -3,6 +3,7 @@
 //! Ids of frameworks, executors and tasks are that API's. Descriptions and the data of updates are
 //! bytes that the agent only carries.
 
+mod callers;
 mod executors;
 mod files;
 mod listen;
@@ -17,6 +18,7 @@ use allot_proto::Dialer;
 use allot_proto::v1::TaskUsage;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
+pub(crate) use self::callers::Callers;
 pub use self::executors::Subscription;
 pub use self::files::{Entry, Piece};
 pub(crate) use self::listen::listen;
@@ -45,6 +47,7 @@ struct Shared {
     reads: Arc<Semaphore>,
     sessions: AtomicU64,
     tokens: tokens::Tokens,
+    callers: Callers,
 }
 
 /// What a visit may use. It runs in the agent's loop, and must not block.
@@ -63,11 +66,12 @@ impl Gateway {
         inlet: mpsc::Sender<Input>,
         browser: Browser,
         dialer: Arc<Dialer>,
+        callers: Callers,
     ) -> Self {
         // The native socket numbers its streams from zero.
         let (sessions, reads) = (AtomicU64::new(1 << 63), Semaphore::new(BUSY_READS).into());
         let tokens = tokens::Tokens::new(dialer);
-        Self(Arc::new(Shared { info, dir, inlet, browser, reads, sessions, tokens }))
+        Self(Arc::new(Shared { info, dir, inlet, browser, reads, sessions, tokens, callers }))
     }
 
     /// What the agent tells the master of itself.

@@ -14,6 +14,7 @@ use super::executors::Host;
 use super::guests::{LEAST_GRACE, Room};
 use super::{Errand, Ledger, Task};
 use crate::runtime::supervisor::wire::{KillWithin, Request};
+use crate::runtime::usage::Subject;
 use crate::tasks::executor_events::Word;
 use crate::tasks::gateway_types::{Caller, Counts, Denial, Event, Proof, Sandbox};
 use crate::tasks::records::MesosRecord;
@@ -74,12 +75,12 @@ impl Ledger {
         record.mesos.as_ref().zip(record.executor.as_ref()).is_some_and(|(mesos, it)| match proof {
             Proof::Secret(secret) => it.has_secret(secret),
             Proof::User(uid) => *uid == 0 || *uid == mesos.uid,
+            Proof::Process(executor) => executor == id,
         })
     }
 
-    /// The live executor that the caller is. One that is on its way out may share its names with
-    /// its successor, and is then known only by its secret or by `task`.
-    pub fn find_executor(&self, caller: &Caller, task: Option<&str>) -> Result<TaskId, Denial> {
+    /// The live executors that have the caller's names, and whose proof it has.
+    fn proven(&self, caller: &Caller) -> Result<Vec<(&TaskId, &Host)>, Denial> {
         let is_named = |(id, _): &(&TaskId, &Host)| {
             self.mesos_record(id).is_some_and(|it| {
                 it.framework == caller.framework && it.executor_id == caller.executor
@@ -87,11 +88,27 @@ impl Ledger {
         };
         let mut named = self.executors.live.iter().filter(is_named).peekable();
         named.peek().ok_or(Denial::UnknownExecutor)?;
+        Ok(named.filter(|(id, _)| self.proves(id, &caller.proof)).collect())
+    }
+
+    /// Where the processes of those executors are.
+    pub fn executors_fitting(&self, caller: &Caller) -> Result<Vec<Subject>, Denial> {
+        let subject = |(id, _): (&TaskId, _)| {
+            let record = &self.tasks.get(id)?.record;
+            let cgroups = record.cgroups.clone();
+            Some(Subject { id: id.clone(), cgroups, leader: record.leader, disk_bytes: None })
+        };
+        Ok(self.proven(caller)?.into_iter().filter_map(subject).collect())
+    }
+
+    /// The live executor that the caller is. One that is on its way out may share its names with
+    /// its successor, and is then known only by its secret or by `task`.
+    pub fn find_executor(&self, caller: &Caller, task: Option<&str>) -> Result<TaskId, Denial> {
         let fit = |(id, host): &(&TaskId, &Host)| {
             let stays = host.shutdown.is_none() && self.tasks.get(*id).is_some_and(|it| !it.doomed);
             (task.is_some_and(|task| self.guest_called(host, task).is_some()), stays)
         };
-        let proven = named.filter(|(id, _)| self.proves(id, &caller.proof));
+        let proven = self.proven(caller)?.into_iter();
         proven.max_by_key(fit).map(|(id, _)| id.clone()).ok_or(Denial::Impostor)
     }
 

@@ -1,0 +1,206 @@
+//! The layer behind the guard that turns this machine's strangers away, and counts each connection
+//! against whoever has called on it.
+
+use std::collections::HashMap;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+
+use allot_model::{Principal, TokenKind};
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use http_body::Frame;
+use http_body_util::BodyExt;
+use tokio::sync::Semaphore;
+use tonic::Code;
+use tracing::debug;
+
+use super::Caller;
+use super::rules::{MONITORS, Rule, rule_for};
+use crate::connections::{Class, Connection, Holder};
+use crate::extension::Extension;
+use crate::{Config, layers};
+
+/// Open calls that show no token: on one anonymous connection, and on all of one principal's.
+const OPEN_CALLS: usize = 8;
+const PRINCIPALS_OPEN_CALLS: usize = 64;
+
+/// The connection of a request, as the server leaves it there. One from within the process has none.
+#[derive(Clone)]
+pub(crate) struct Remote {
+    connection: Connection,
+    /// Why its user is not served, on a master without credentials.
+    objection: Option<Arc<str>>,
+    open_calls: Arc<Mutex<Arc<Semaphore>>>,
+}
+
+pub(super) struct Holders {
+    has_credentials: bool,
+    max_connections: usize,
+    extensions: Vec<Arc<dyn Extension>>,
+    /// No more than there are tokens.
+    open_calls: Mutex<HashMap<Principal, Arc<Semaphore>>>,
+}
+
+impl Remote {
+    pub(crate) fn new(connection: Connection, objection: Option<String>) -> Self {
+        let open_calls = Arc::new(Mutex::new(Semaphore::new(OPEN_CALLS).into()));
+        Self { connection, objection: objection.map(Into::into), open_calls }
+    }
+}
+
+fn unlimited(class: Class, name: &str) -> Holder {
+    Holder { class, name: name.into(), most: usize::MAX }
+}
+
+impl Holders {
+    pub(super) fn new(config: &Config, has_credentials: bool) -> Arc<Self> {
+        Arc::new(Self {
+            has_credentials,
+            max_connections: config.max_connections as usize,
+            extensions: config.extensions.clone(),
+            open_calls: Mutex::default(),
+        })
+    }
+
+    fn rule(&self, path: &str) -> Option<Rule> {
+        let door = || self.extensions.iter().find_map(|it| it.door(path));
+        rule_for(path).or_else(|| door().map(Rule::from))
+    }
+
+    /// Until the caller's token ends.
+    fn hold_for(&self, caller: &Caller, remote: &Remote) -> Result<(), String> {
+        let Some(grant) = caller.grant().filter(|_| !remote.connection.is_held()) else {
+            return Ok(());
+        };
+        let name = grant.principal.as_str();
+        let holder = match grant.kind {
+            TokenKind::Admin => unlimited(Class::Admin, name),
+            TokenKind::Agent => unlimited(Class::Worker, name),
+            _ => Holder { class: Class::Tenant, name: name.into(), most: self.max_connections },
+        };
+        if !remote.connection.hold(&holder)? {
+            return Ok(());
+        }
+        if holder.class == Class::Tenant {
+            let mut shared = self.open_calls.lock().unwrap_or_else(PoisonError::into_inner);
+            let shared = shared.entry(grant.principal.clone());
+            *remote.open_calls.lock().unwrap_or_else(PoisonError::into_inner) =
+                shared.or_insert_with(|| Semaphore::new(PRINCIPALS_OPEN_CALLS).into()).clone();
+        }
+        let (connection, cut_off) = (remote.connection.clone(), caller.clone().cut_off());
+        tokio::spawn(async move { connection.release_at(cut_off).await });
+        Ok(())
+    }
+}
+
+pub(super) async fn layer(
+    State(holders): State<Arc<Holders>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let Some(remote) = request.extensions().get::<Remote>().cloned() else {
+        return next.run(request).await;
+    };
+    let path = request.uri().path();
+    let rule = holders.rule(path);
+    if let Some(why) = &remote.objection {
+        // Health and metrics, and not the public pages of extensions.
+        if rule_for(path) == Some(Rule::Anyone) || rule == Some(MONITORS) {
+            return serve_anonymously(&remote, request, next).await;
+        }
+        debug!("refused: {why}");
+        let (code, status) = (Code::PermissionDenied, StatusCode::FORBIDDEN);
+        return layers::refuse(request.headers(), code, status, why);
+    }
+    let held = match (rule, request.extensions().get::<Caller>()) {
+        (None, _) | (_, None) => return serve_anonymously(&remote, request, next).await,
+        (_, Some(caller)) if caller.grant().is_some() => holders.hold_for(caller, &remote),
+        (Some(Rule::Peers), _) => {
+            remote.connection.hold(&unlimited(Class::Admin, "the group")).map(drop)
+        }
+        _ if holders.has_credentials => return serve_anonymously(&remote, request, next).await,
+        _ if path == "/allot.v1.AgentLink/Session" => {
+            remote.connection.hold(&unlimited(Class::Worker, "the fleet of agents")).map(drop)
+        }
+        _ if remote.connection.is_held() => Ok(()),
+        _ => return serve_and_hold(remote.connection, request, next).await,
+    };
+    match held {
+        Ok(()) => next.run(request).await,
+        Err(why) => too_many(request.headers(), request.version(), &why),
+    }
+}
+
+fn too_many(headers: &HeaderMap, version: Version, why: &str) -> Response {
+    debug!("refused: {why}");
+    let (code, status) = (Code::ResourceExhausted, StatusCode::TOO_MANY_REQUESTS);
+    let mut response = layers::refuse(headers, code, status, why);
+    if version < Version::HTTP_2 {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+async fn serve_anonymously(remote: &Remote, request: Request, next: Next) -> Response {
+    let open_calls = remote.open_calls.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let Ok(permit) = open_calls.try_acquire_owned() else {
+        let why = "too many calls without a token are open; wait for their answers";
+        return too_many(request.headers(), request.version(), why);
+    };
+    // The call is open for as long as the body of its answer lives.
+    let keep_permit = move |error| {
+        let _ = &permit;
+        error
+    };
+    next.run(request).await.map(|body| Body::new(body.map_err(keep_permit)))
+}
+
+/// With no token to show, a caller earns its place by finishing a request, or by being answered. If
+/// there is no room, it is served all the same while its connection lasts.
+async fn serve_and_hold(connection: Connection, request: Request, next: Next) -> Response {
+    connection.unmeter();
+    if request.body().is_end_stream() {
+        hold_for_user(&connection);
+    }
+    let request = request.map(|body| Body::new(HoldAtEnd { body, connection: connection.clone() }));
+    let response = next.run(request).await;
+    hold_for_user(&connection);
+    response
+}
+
+fn hold_for_user(connection: &Connection) {
+    let _ = connection.hold(&unlimited(Class::Admin, "the allowed users"));
+}
+
+struct HoldAtEnd {
+    body: Body,
+    connection: Connection,
+}
+
+impl HttpBody for HoldAtEnd {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if frame.is_none() || self.body.is_end_stream() {
+            hold_for_user(&self.connection);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> http_body::SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,76 @@
+//! A socket from which only so much is read until its peer is known.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::Connection;
+
+/// Room for a handshake and the largest head.
+const ANONYMOUS_BYTES: usize = 128 * 1024;
+
+/// Past the limit it waits, and does not fail: a call with a good token may be just behind its body.
+pub struct Metered {
+    stream: TcpStream,
+    /// The bytes that are left, and what lifts the limit.
+    limit: Option<(usize, Pin<Box<dyn Future<Output = ()> + Send>>)>,
+}
+
+impl Metered {
+    pub(super) fn new(stream: TcpStream, connection: Connection) -> Self {
+        let lifted = Box::pin(async move { connection.unmetered().await });
+        Self { stream, limit: Some((ANONYMOUS_BYTES, lifted)) }
+    }
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if let Some((0, lifted)) = &mut self.limit {
+            ready!(lifted.as_mut().poll(cx));
+            self.limit = None;
+        }
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        if let Some((left, _)) = &mut self.limit {
+            *left = left.saturating_sub(buffer.filled().len() - before);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,251 @@
+//! The connections of one port: the master's, or an agent's for the Mesos API.
+//!
+//! A connection is anonymous until its server knows who is calling. Anonymous ones are short-lived,
+//! may send little, and give way to newcomers. A held one may be idle for ever, and counts against
+//! its holder. This module knows nothing of HTTP or tokens.
+
+mod metered;
+mod table;
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit};
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout_at};
+
+pub use self::metered::Metered;
+use self::table::{Full, Id, Table};
+
+/// An anonymous connection is asked to end after this long, and is closed `LAST_WORDS` later.
+const PATIENCE: Duration = Duration::from_secs(10);
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// It is also asked to end after this many answers, and is closed after twice as many.
+const ANSWERS: u32 = 100;
+/// A quarter of the descriptors, and at most this many, are left for files and outgoing connections.
+const SPARE_DESCRIPTORS: usize = 1024;
+
+/// Some of a port's room is kept for each class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Class {
+    /// Those who run the cluster, and other masters.
+    Admin,
+    /// Agents, or on an agent's port its executors.
+    Worker,
+    /// Anyone else who is known.
+    Tenant,
+}
+
+/// Whom a connection counts against.
+#[derive(Clone, Debug)]
+pub struct Holder {
+    /// The part of the port's room that it draws on.
+    pub class: Class,
+    /// Tells holders apart, and appears in refusals.
+    pub name: String,
+    /// The connections that it may have, if the port has room.
+    pub most: usize,
+}
+
+/// All connections of a port.
+#[derive(Clone)]
+pub struct Connections(Arc<Port>);
+
+struct Port {
+    open: Mutex<Open>,
+    /// An anonymous connection has closed, or is now held.
+    freed: Notify,
+}
+
+struct Open {
+    table: Table,
+    statuses: HashMap<Id, watch::Sender<Status>>,
+}
+
+#[derive(Clone, Copy)]
+struct Status {
+    stage: Stage,
+    is_metered: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Anonymous { until: Instant, answers: u32 },
+    Held(Class),
+    Closed,
+}
+
+/// One connection's room on the port, which is given up when this is dropped.
+pub struct Place(Connection);
+
+/// A handle on one connection.
+#[derive(Clone)]
+pub struct Connection {
+    id: Id,
+    port: Arc<Port>,
+    status: watch::Sender<Status>,
+}
+
+impl Port {
+    fn open(&self) -> MutexGuard<'_, Open> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Stage {
+    fn anonymous(now: Instant) -> Self {
+        Self::Anonymous { until: now + PATIENCE, answers: 0 }
+    }
+}
+
+impl Connections {
+    /// With room for `most`, or for fewer if the process may open too few files.
+    pub fn new(most: usize) -> Self {
+        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
+        let descriptors = usize::try_from(limit).unwrap_or(usize::MAX);
+        let capacity = most.min(descriptors - SPARE_DESCRIPTORS.min(descriptors / 4));
+        let open = Open { table: Table::new(capacity), statuses: HashMap::new() };
+        Self(Arc::new(Port { open: Mutex::new(open), freed: Notify::new() }))
+    }
+
+    /// Makes room for a connection that has just been accepted. That takes at most about a second.
+    pub async fn admit(&self, from: IpAddr) -> Place {
+        loop {
+            match self.try_admit(from) {
+                Ok(place) => return place,
+                Err(until) => drop(timeout_at(until, self.0.freed.notified()).await),
+            }
+        }
+    }
+
+    /// The error says when to try again.
+    fn try_admit(&self, from: IpAddr) -> Result<Place, Instant> {
+        let (mut open, now) = (self.0.open(), Instant::now());
+        match open.table.admit(now, from) {
+            Ok(id) => {
+                let stage = Stage::anonymous(now);
+                let status = watch::Sender::new(Status { stage, is_metered: true });
+                open.statuses.insert(id, status.clone());
+                Ok(Place(Connection { id, port: self.0.clone(), status }))
+            }
+            Err(Full::Evict(id)) => {
+                open.statuses[&id].send_modify(|it| it.stage = Stage::Closed);
+                Err(now + LAST_WORDS)
+            }
+            Err(Full::Wait(until)) => Err(until),
+        }
+    }
+}
+
+impl Place {
+    /// The handle on its connection.
+    pub fn connection(&self) -> Connection {
+        self.0.clone()
+    }
+
+    /// Runs `serve`, which owns the socket, until it ends or the connection must close.
+    pub async fn keep(self, serve: impl Future<Output = ()>) {
+        tokio::select! {
+            () = serve => {}
+            () = self.0.overdue_by(LAST_WORDS) => {}
+        }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let Connection { id, port, status } = &self.0;
+        let mut open = port.open();
+        open.table.close(*id);
+        open.statuses.remove(id);
+        status.send_modify(|it| it.stage = Stage::Closed);
+        port.freed.notify_one();
+    }
+}
+
+impl Connection {
+    /// Limits what is read from this connection's socket.
+    pub fn meter(&self, stream: TcpStream) -> Metered {
+        Metered::new(stream, self.clone())
+    }
+
+    /// Lifts that limit, as [`hold`](Self::hold) does too.
+    pub fn unmeter(&self) {
+        self.status.send_if_modified(|it| std::mem::take(&mut it.is_metered));
+    }
+
+    async fn unmetered(&self) {
+        let _ = self.status.subscribe().wait_for(|it| !it.is_metered).await;
+    }
+
+    /// Whether it has a holder.
+    pub fn is_held(&self) -> bool {
+        matches!(self.status.borrow().stage, Stage::Held(_))
+    }
+
+    /// Counts it as `holder`'s, and says whether that is new. It stays with its first holder, unless
+    /// it turns out to be a worker's. The error says which limit is in the way.
+    pub fn hold(&self, holder: &Holder) -> Result<bool, String> {
+        let mut open = self.port.open();
+        if let Stage::Held(class) = self.status.borrow().stage
+            && (class == Class::Worker || holder.class != Class::Worker)
+        {
+            return Ok(false);
+        }
+        open.table.hold(self.id, holder)?;
+        self.status.send_replace(Status { stage: Stage::Held(holder.class), is_metered: false });
+        self.port.freed.notify_one();
+        Ok(true)
+    }
+
+    /// Makes it anonymous again once `end` resolves. Returns early if it closes.
+    pub async fn release_at(&self, end: impl Future) {
+        let mut status = self.status.subscribe();
+        tokio::select! {
+            _ = end => {}
+            _ = status.wait_for(|it| it.stage == Stage::Closed) => return,
+        }
+        let (mut open, now) = (self.port.open(), Instant::now());
+        if open.table.release(now, self.id) {
+            self.status.send_modify(|it| it.stage = Stage::anonymous(now));
+        }
+    }
+
+    /// Answers that are never read would pile up, so an anonymous connection gets only so many.
+    pub(crate) fn count_answer(&self) {
+        self.status.send_if_modified(|status| {
+            let Stage::Anonymous { until, answers } = &mut status.stage else { return false };
+            *answers += 1;
+            if *answers == ANSWERS {
+                *until = Instant::now().min(*until);
+            } else if *answers == 2 * ANSWERS {
+                status.stage = Stage::Closed;
+            }
+            true
+        });
+    }
+
+    /// Resolves when the peer should be asked to end the connection.
+    pub(crate) async fn expired(&self) {
+        self.overdue_by(Duration::ZERO).await;
+    }
+
+    async fn overdue_by(&self, extra: Duration) {
+        let mut status = self.status.subscribe();
+        loop {
+            let stage = status.borrow_and_update().stage;
+            match stage {
+                Stage::Closed => return,
+                Stage::Held(_) => drop(status.changed().await),
+                Stage::Anonymous { until, .. } => {
+                    if timeout_at(until + extra, status.changed()).await.is_err() {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+}
