@@ -22,6 +22,8 @@ pub enum Error {
          --isolation none"
     )]
     Cgroups { cause: String },
+    #[error("cannot contain tasks: {cause}; to run them uncontained, use --containment auto")]
+    Containment { cause: String },
     #[error("cannot listen on {address}: {cause}; choose another --mesos-listen")]
     Listen { address: std::net::SocketAddr, cause: io::Error },
     #[error("cannot reach or start the supervisor: {cause}; see {log}")]

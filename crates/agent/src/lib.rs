@@ -30,7 +30,7 @@ mod sandbox;
 mod tasks;
 
 pub use daemon::agent::Agent;
-pub use daemon::config::{Config, IsolationMode};
+pub use daemon::config::{Config, ContainmentMode, IsolationMode};
 pub use daemon::gateway;
 pub use error::Error;
 pub use host::overrides::ResourceOverrides;

@@ -119,6 +119,12 @@ impl Credentials {
         Self { pipes: Some(pipes), ..Self::none() }
     }
 
+    /// The file that the token is read from, if it is.
+    pub fn token_file(&self) -> Option<&Path> {
+        let Some(Source::File(path)) = &self.token else { return None };
+        Some(path)
+    }
+
     /// Whether there is a token to show.
     pub fn has_token(&self) -> bool {
         self.token.is_some()

@@ -15,8 +15,8 @@ use crate::daemon::driver::{Driver, Parts};
 use crate::daemon::gateway::{self, Gateway};
 use crate::daemon::health::machine::MachineCheck;
 use crate::daemon::housekeeping::Housekeeper;
-use crate::daemon::isolation;
 use crate::daemon::link;
+use crate::daemon::{containment, isolation};
 use crate::host::condition::Conditions;
 use crate::host::detect::{self, Ceiling, Machine};
 use crate::host::{self, users::Users};
@@ -139,7 +139,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
     let mut state = State::open(&config.data_dir)?;
     let dir = DataDir::prepare(&config.data_dir, changes_user)?;
     place::settle(&mut state, &dir)?;
-    let State { store, identity, tasks, .. } = state;
+    let State { store, identity, tasks, user_principals, .. } = state;
     warn_of_obstacles(&dir, &users);
     let ceiling = Ceiling::read(&Mounts::read(), config.cgroup_root.as_deref());
     let resources =
@@ -148,6 +148,10 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
     let listening = config.mesos_listen.map(|address| gateway::listen(address, &tasks));
     let (listener, mesos_address) = listening.transpose()?.unzip();
     let cgroups = isolation::choose(&config, &identity.agent)?;
+    let (containing, containment) = containment::choose(&config, &dir, &users, &resources)?;
+    let has_uncontained =
+        tasks.iter().any(|(_, it)| !it.ended && it.guest.is_none() && !it.terms.contained);
+    dir.open_sandboxes(containing.is_none() || has_uncontained)?;
     let info = AgentInfo {
         overhead: config.executor_overhead.clone(),
         id: identity.agent.clone(),
@@ -160,11 +164,16 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         version: env!("CARGO_PKG_VERSION").into(),
         mesos_address,
         task_users: users.reported(),
-        containment: Default::default(),
+        containment,
     };
     info!(
-        "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}",
-        info.id, info.hostname, info.resources, info.isolation, info.enforces
+        "agent {} on {} offers {:#}; isolation: {}; limits enforced: {}; tasks are {}contained",
+        info.id,
+        info.hostname,
+        info.resources,
+        info.isolation,
+        info.enforces,
+        if containing.is_some() { "" } else { "not " }
     );
     if let Some(address) = mesos_address {
         info!("serving the Mesos API on {address}");
@@ -181,6 +190,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         conditions: Conditions::default(),
         executor_timeout: config.executor_timeout,
         identity,
+        user_principals,
         store: Arc::new(store),
         ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),
         hello: Hello {
@@ -209,6 +219,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
             master: config.credentials,
             mesos: Setting::new(&info, config.mesos_env),
             embedded: config.embedded,
+            containing,
         },
         info,
     };

@@ -46,6 +46,16 @@ pub struct Config {
     pub isolation: IsolationMode,
     /// An existing cgroup to make the tasks' cgroups beneath, in place of the agent's own.
     pub cgroup_root: Option<PathBuf>,
+    /// Whether tasks are kept apart by namespaces.
+    pub containment: ContainmentMode,
+    /// Whether an agent that does not contain tasks may run several principals' as one Unix user.
+    pub mix_principals: bool,
+    /// Files and directories that contained tasks do not see.
+    pub hide: Vec<PathBuf>,
+    /// Nodes, or directories of them, that every contained task has in its `/dev`.
+    pub shared_devices: Vec<PathBuf>,
+    /// The nodes of devices that are not found by their names: from `KIND:NAME` to `PATH,...`.
+    pub device_nodes: BTreeMap<String, String>,
     /// The users that an agent run by root starts tasks as. The first is the default.
     pub task_users: Vec<String>,
     /// The processes and threads that one task may have.
@@ -88,6 +98,13 @@ impl Config {
             mesos_env: BTreeMap::new(),
             isolation: IsolationMode::Auto,
             cgroup_root: None,
+            containment: ContainmentMode::Auto,
+            mix_principals: false,
+            hide: Vec::new(),
+            shared_devices: ["/dev/fuse", "/dev/hugepages", "/dev/infiniband"]
+                .map(Into::into)
+                .into(),
+            device_nodes: BTreeMap::new(),
             task_users: vec!["nobody".into()],
             max_processes: 4096,
             health_command: None,
@@ -98,6 +115,32 @@ impl Config {
             disk_reserve: 1024 * MIB,
             embedded: false,
             agents_in_process: NonZeroU16::MIN,
+        }
+    }
+}
+
+/// Whether an agent contains its tasks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ContainmentMode {
+    /// If it can.
+    #[default]
+    Auto,
+    /// Always, or it does not start.
+    Required,
+    /// Never.
+    Off,
+}
+
+impl FromStr for ContainmentMode {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "required" => Ok(Self::Required),
+            "off" | "none" => Ok(Self::Off),
+            _ => Err(Invalid::value("containment", text, "use auto, required or off")),
         }
     }
 }

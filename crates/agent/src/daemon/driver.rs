@@ -38,6 +38,7 @@ use crate::sandbox::reads::Reads;
 use crate::tasks::launcher::Launcher;
 use crate::tasks::ledger::{Effects, Ledger, receipt};
 use crate::tasks::state::{self, Identity};
+use crate::tasks::user_principals::UserPrincipals;
 
 /// How long a change that no launch waits for is held back, to share a sync with others.
 const UNHURRIED: Duration = Duration::from_millis(100);
@@ -55,6 +56,7 @@ pub(crate) struct Parts {
     pub conditions: Conditions,
     pub executor_timeout: Duration,
     pub identity: Identity,
+    pub user_principals: UserPrincipals,
     pub store: Arc<Store>,
     pub ledger: Ledger,
     pub launcher: Launcher,
@@ -188,7 +190,7 @@ impl Driver {
     }
 
     fn on_event(&mut self, event: Event) {
-        let Parts { ledger, launcher, conditions, .. } = &mut self.parts;
+        let Parts { ledger, launcher, conditions, info, user_principals, .. } = &mut self.parts;
         match event {
             Event::Dialled(reply) => {
                 if self.session.take().is_some() {
@@ -220,7 +222,15 @@ impl Driver {
                     (assignment.task.id.clone(), assignment.resources.clone());
                 resources += &assignment.overhead.clone().into();
                 let (receipt, mesos) = (receipt(&assignment), launcher.mesos.record(&assignment));
-                let plan = health::admit(conditions).and_then(|()| launcher.plan(*assignment));
+                let principal = assignment.origin.as_ref().and_then(|it| it.principal.clone());
+                let mut plan = health::admit(conditions).and_then(|()| launcher.plan(*assignment));
+                if let Some(principal) =
+                    principal.filter(|_| info.containment.one_principal_per_user)
+                {
+                    plan = plan.and_then(|it| {
+                        user_principals.claim(&it.user_name, &principal).map(|()| it)
+                    });
+                }
                 ledger.launch(clock::now(), id.clone(), resources, plan);
                 ledger.keep_mesos(&id, mesos);
                 ledger.keep_receipt(&id, receipt);
@@ -286,10 +296,12 @@ impl Driver {
                 Notice::Holding(holding) => {
                     self.parts.housekeeper.supervisor = holding.pid;
                     ledger.supervisor_arrived(holding.tasks);
+                    self.await_upgrade(!holding.can_contain);
                     self.supervisor.send(Request::Reachable(self.session.is_some()));
                     (self.greeting, self.supervisor_tries) = (false, 0);
                     self.backoff.reset();
                 }
+                Notice::Upgraded(()) => self.await_upgrade(false),
                 Notice::Started(started) => ledger.started(&started),
                 Notice::Ended(end) => ledger.ended(&end),
                 Notice::Returned(launch) => ledger.returned(clock::now(), launch),
@@ -352,6 +364,7 @@ impl Driver {
         if take(&mut self.identity_changed) {
             state::put_identity(&mut batch, &self.parts.identity);
         }
+        self.parts.user_principals.put_changes(&mut batch);
         for (id, record) in self.parts.ledger.take_changes() {
             state::put_task(&mut batch, &id, record);
         }
@@ -402,8 +415,12 @@ impl Driver {
 
 impl Parts {
     fn register(&self) -> Register {
+        let mut info = self.info.clone();
+        if info.containment.one_principal_per_user {
+            info.containment.user_principals = self.user_principals.known.clone();
+        }
         Register {
-            info: self.info.clone(),
+            info,
             instance: self.instance.clone(),
             membership: self.identity.membership.clone(),
             tasks: self.ledger.held(),

@@ -2,6 +2,7 @@
 
 pub(crate) mod agent;
 pub(crate) mod config;
+mod containment;
 mod driver;
 mod executors;
 pub mod gateway;

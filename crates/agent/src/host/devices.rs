@@ -1,19 +1,38 @@
 //! Devices: finding the machine's GPUs, and telling a task which devices are its own.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use allot_model::{DeviceName, ResourceName, Resources};
 use nix::unistd::{AccessFlags, access};
 
+use super::device_nodes::DeviceNodes;
+
+pub(crate) type Devices = BTreeMap<ResourceName, BTreeSet<DeviceName>>;
+
+pub(super) struct Gpu {
+    pub minor: u32,
+    /// Empty if the driver does not tell.
+    pub uuid: String,
+}
+
+impl Gpu {
+    pub fn node(&self, dev: &Path) -> PathBuf {
+        dev.join(format!("nvidia{}", self.minor))
+    }
+}
+
+pub(crate) fn detect_gpus() -> BTreeSet<DeviceName> {
+    (0..list_gpus().len()).filter_map(|number| number.to_string().parse().ok()).collect()
+}
+
 /// The GPUs that `nvidia-smi` lists. It numbers those that it can open from 0, in the order of
 /// their PCI addresses, whatever the numbers of their nodes in `/dev`.
-pub(crate) fn detect_gpus() -> BTreeSet<DeviceName> {
+pub(super) fn list_gpus() -> Vec<Gpu> {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
     let driver = Path::new("/proc/driver/nvidia/gpus");
-    let count = count_gpus(driver, Path::new("/dev"), has_the_machines_dev(&mounts));
-    (0..count).filter_map(|number| number.to_string().parse().ok()).collect()
+    find_gpus(driver, Path::new("/dev"), has_the_machines_dev(&mounts))
 }
 
 /// A container has a `/dev` of its own, which holds only the devices that it was given.
@@ -24,33 +43,43 @@ fn has_the_machines_dev(mounts: &str) -> bool {
 
 /// The driver lists every GPU of the machine, also to a container. It makes no nodes: the first
 /// program that uses a GPU does that, if `nodes_may_appear`.
-fn count_gpus(driver: &Path, dev: &Path, nodes_may_appear: bool) -> usize {
+fn find_gpus(driver: &Path, dev: &Path, nodes_may_appear: bool) -> Vec<Gpu> {
     let may_open = |node: &Path| access(node, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
     let entries = |dir| fs::read_dir(dir).into_iter().flatten().flatten();
-    let listed: Vec<String> = entries(driver)
-        .filter_map(|gpu| fs::read_to_string(gpu.path().join("information")).ok())
+    let by_address: BTreeMap<_, String> = entries(driver)
+        .filter_map(|gpu| {
+            Some((gpu.file_name(), fs::read_to_string(gpu.path().join("information")).ok()?))
+        })
         .collect();
-    if listed.is_empty() {
-        let is_gpu =
-            |name: &str| name.strip_prefix("nvidia").is_some_and(|n| n.parse::<u8>().is_ok());
-        let nodes = entries(dev).filter(|node| node.file_name().to_str().is_some_and(is_gpu));
-        return nodes.filter(|node| may_open(&node.path())).count();
+    if by_address.is_empty() {
+        let nodes = entries(dev).filter(|node| may_open(&node.path()));
+        let minor = |name: &str| name.strip_prefix("nvidia")?.parse::<u8>().ok();
+        let minors: BTreeSet<_> = nodes.filter_map(|it| minor(it.file_name().to_str()?)).collect();
+        return minors
+            .into_iter()
+            .map(|it| Gpu { minor: it.into(), uuid: String::new() })
+            .collect();
     }
-    let is_usable = |information: &&String| {
+    let usable = |information: &String| {
         let field = |name| information.lines().find_map(|it| Some(it.strip_prefix(name)?.trim()));
         if field("GPU Excluded:").or(field("Blacklisted:")) == Some("Yes") {
-            return false;
+            return None;
         }
-        match field("Device Minor:").map(|minor| dev.join(format!("nvidia{minor}"))) {
-            Some(node) if node.exists() => may_open(&node),
-            _ => nodes_may_appear,
-        }
+        let uuid = field("GPU UUID:").unwrap_or_default().into();
+        let gpu = Gpu { minor: field("Device Minor:")?.parse().ok()?, uuid };
+        let node = gpu.node(dev);
+        if node.exists() { may_open(&node) } else { nodes_may_appear }.then_some(gpu)
     };
-    listed.iter().filter(is_usable).count()
+    by_address.values().filter_map(usable).collect()
 }
 
-/// One variable for each kind that the agent has, empty if the task holds none of it.
-pub(crate) fn variables(kinds: &[ResourceName], held: &Resources) -> Vec<(String, String)> {
+/// One variable for each kind that the agent has, empty if the task holds none of it. `nodes` are
+/// given for a contained task.
+pub(crate) fn variables(
+    kinds: &[ResourceName],
+    held: &Resources,
+    nodes: Option<&DeviceNodes>,
+) -> Vec<(String, String)> {
     let mut variables = Vec::new();
     for kind in kinds.iter().chain(held.devices().keys()).collect::<BTreeSet<_>>() {
         let mut names: Vec<&str> =
@@ -58,7 +87,16 @@ pub(crate) fn variables(kinds: &[ResourceName], held: &Resources) -> Vec<(String
         // So that 2 comes before 10.
         names.sort_by_key(|name| (name.len(), *name));
         if *kind == ResourceName::gpus() {
-            variables.push(("CUDA_VISIBLE_DEVICES".into(), names.join(",")));
+            // CUDA counts only the GPUs that a process can open.
+            let is_index_with_node = |name: &&str| {
+                let is_known = |it| nodes.is_some_and(|nodes| nodes.knows(kind, &it));
+                name.parse::<u32>().is_ok() && name.parse().is_ok_and(is_known)
+            };
+            let visible = match names.iter().all(is_index_with_node) {
+                true => Vec::from_iter((0..names.len()).map(|it| it.to_string())).join(","),
+                false => names.join(","),
+            };
+            variables.push(("CUDA_VISIBLE_DEVICES".into(), visible));
             // CUDA would otherwise put the fastest GPU first.
             variables.push(("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into()));
         }
@@ -86,7 +124,7 @@ mod tests {
             fs::write(gpu.join("information"), text).unwrap();
         }
         nodes.iter().for_each(|name| fs::write(root.path().join(name), "").unwrap());
-        count_gpus(&driver, root.path(), nodes_may_appear)
+        find_gpus(&driver, root.path(), nodes_may_appear).len()
     }
 
     #[test]

@@ -3,8 +3,10 @@
 pub(crate) mod clock;
 pub(crate) mod condition;
 pub(crate) mod detect;
+pub(crate) mod device_nodes;
 pub(crate) mod devices;
 pub(crate) mod footprint;
+pub(crate) mod mounts;
 pub(crate) mod overrides;
 pub(crate) mod process;
 pub(crate) mod procfs;

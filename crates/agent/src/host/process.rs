@@ -88,6 +88,12 @@ pub(crate) fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, Used)> {
     Some((pid, exit, Used { cpu_micros, resident_bytes: usage.ru_maxrss as u64 * 1024 }))
 }
 
+/// For a child of this process. It blocks until the child has died.
+pub(crate) fn kill_and_reap(pid: i32) {
+    let _ = signal::kill(Pid::from_raw(pid), Signal::SIGKILL);
+    wait(pid, 0);
+}
+
 /// The Unix time of a date and an hour, minute and second in this process's time zone.
 pub(crate) fn local_time(year: u16, month: u8, day: u8, clock: [u8; 3]) -> Option<i64> {
     // SAFETY: the structure holds integers, and a pointer that may be null.

@@ -7,7 +7,7 @@ use allot_model::{Invalid, limits};
 use nix::unistd::{self, geteuid};
 
 /// A user's ids, as they travel to the supervisor.
-#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
 pub(crate) struct Credentials {
     #[prost(uint32, tag = "1")]
     pub uid: u32,

@@ -10,6 +10,14 @@ use allot_model::Invalid;
 use crate::Error;
 use crate::host::users::Credentials;
 
+pub(crate) const SANDBOXES: &str = "sandboxes";
+/// Holds only the socket to which custom executors connect.
+pub(crate) const EXECUTORS: &str = "executors";
+/// Holds the private `/tmp` and `/var/tmp` of each live task that has them.
+pub(crate) const SCRATCH: &str = "scratch";
+/// Holds short links to the temporary directories in sandboxes.
+pub(crate) const TEMP_LINKS: &str = "tmp";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stream {
     Stdout,
@@ -48,9 +56,10 @@ impl DataDir {
             set_mode(root, mode | 0o011)?;
         }
         let outputs = Stream::BOTH.map(|stream| (dir.outputs(stream), 0o700));
-        for (path, mode) in
-            [(dir.sandboxes(), 0o711), (dir.supervisor(), 0o700)].iter().chain(&outputs)
-        {
+        let others = [(EXECUTORS, 0o755), (SCRATCH, 0o700), (TEMP_LINKS, 0o755)];
+        let others = others.map(|(name, mode)| (dir.0.join(name), mode));
+        fs::create_dir_all(dir.sandboxes()).map_err(Error::io("create", &dir.sandboxes()))?;
+        for (path, mode) in [(dir.supervisor(), 0o700)].iter().chain(&outputs).chain(&others) {
             fs::create_dir_all(path).map_err(Error::io("create", path))?;
             set_mode(path, *mode)?;
         }
@@ -69,9 +78,8 @@ impl DataDir {
         self.supervisor().join("log")
     }
 
-    /// Holds only the socket to which custom executors connect.
     pub fn executors(&self) -> PathBuf {
-        self.0.join("executors")
+        self.0.join(EXECUTORS)
     }
 
     pub fn executor_socket(&self) -> PathBuf {
@@ -79,11 +87,21 @@ impl DataDir {
     }
 
     pub fn sandboxes(&self) -> PathBuf {
-        self.0.join("sandboxes")
+        self.0.join(SANDBOXES)
     }
 
     pub fn sandbox(&self, task: &str) -> PathBuf {
         self.sandboxes().join(task)
+    }
+
+    pub fn scratch(&self, task: &str) -> PathBuf {
+        self.0.join(SCRATCH).join(task)
+    }
+
+    /// A contained task gets its sandbox by a mount, and needs no way through their directory.
+    /// Closing it also keeps out the user's other processes, such as another agent's tasks.
+    pub fn open_sandboxes(&self, is_open: bool) -> Result<(), Error> {
+        set_mode(&self.sandboxes(), if is_open { 0o711 } else { 0o700 })
     }
 
     /// Outside the sandbox, where the task cannot put a link or a FIFO in its place.

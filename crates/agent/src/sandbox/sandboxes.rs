@@ -12,7 +12,7 @@ use ring::digest::{SHA256, digest};
 use tracing::warn;
 
 use crate::Error;
-use crate::sandbox::data_dir::{DataDir, Stream};
+use crate::sandbox::data_dir::{DataDir, Stream, TEMP_LINKS};
 use crate::sandbox::segments;
 use crate::sandbox::tree::remove_tree;
 
@@ -33,11 +33,10 @@ pub(crate) fn temp_link(dir: &DataDir, task: &str) -> Option<PathBuf> {
 fn link_path(dir: &DataDir, task: &str) -> PathBuf {
     let hash = digest(&SHA256, task.as_bytes());
     let name: String = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-    dir.root().join("tmp").join(name)
+    dir.root().join(TEMP_LINKS).join(name)
 }
 
 pub(crate) fn make_temp_link(link: &Path, sandbox: &Path) -> io::Result<()> {
-    link.parent().map_or(Ok(()), fs::create_dir_all)?;
     // One is left if the same id has run here before, and its sandbox was removed by hand.
     let _ = fs::remove_file(link);
     std::os::unix::fs::symlink(sandbox.join(TEMP_DIR), link)
@@ -87,11 +86,20 @@ pub(crate) fn start_remover(dir: DataDir) -> Result<mpsc::Sender<TaskId>, Error>
     Ok(sender)
 }
 
+fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// The supervisor may be about to pass the directory to another task, also by a rename.
+pub(crate) fn remove_scratch(dir: &DataDir, task: &str) -> io::Result<()> {
+    let taken = dir.scratch(&format!("{task}+"));
+    unless_missing(remove_tree(&taken))?;
+    unless_missing(fs::rename(dir.scratch(task), &taken).and_then(|()| remove_tree(&taken)))
+}
+
 pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
-    let unless_missing = |result: io::Result<()>| match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        result => result,
-    };
+    // There is one only if the supervisor has kept it for a next task, or died.
+    remove_scratch(dir, task)?;
     for stream in Stream::BOTH {
         unless_missing(fs::remove_file(dir.output(task, stream)))?;
         unless_missing(fs::remove_dir_all(segments::later(&dir.output(task, stream))))?;

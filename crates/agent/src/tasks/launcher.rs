@@ -14,6 +14,7 @@ use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::fetch::Files;
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::LEAST_OUTPUT;
+use crate::tasks::containing::Containing;
 use crate::tasks::environment;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -32,6 +33,8 @@ pub(crate) struct Launcher {
     pub master: allot_proto::Credentials,
     pub mesos: super::mesos_setting::Setting,
     pub embedded: bool,
+    /// `None` if tasks are not contained.
+    pub containing: Option<Containing>,
 }
 
 /// The end of a task that is never started.
@@ -64,6 +67,7 @@ pub(crate) fn check(task: &TaskSpec, enforces: Enforcement) -> Result<(), Reject
 
 impl Launcher {
     pub fn plan(&self, assignment: Assignment) -> Result<Launch, Rejection> {
+        let containment = self.containing.as_ref().map(|it| it.plan(&assignment));
         let Assignment { task, framework, resources, overhead, .. } = assignment;
         check(&task, self.enforces)?;
         if task.cpu_cap && !self.enforces.cpus {
@@ -96,8 +100,11 @@ impl Launcher {
         }
         // A `TMPDIR` that the user cannot reach would be worse than none.
         let is_barred = |user| self.dir.obstacle_for(user).is_some();
-        let has_temp_dir =
-            !own.contains_key("TMPDIR") && !user.credentials.as_ref().is_some_and(is_barred);
+        let has_private_temp = containment.as_ref().is_some_and(|it| it.cell.has_private_temp);
+        env.extend(has_private_temp.then(|| ("TMPDIR".into(), "/tmp".into())));
+        let has_temp_dir = !has_private_temp
+            && !own.contains_key("TMPDIR")
+            && !user.credentials.as_ref().is_some_and(is_barred);
         let temp_link = sandboxes::temp_link(&self.dir, task.id.as_str()).filter(|_| has_temp_dir);
         let temp_link = temp_link.map(|link| link.to_string_lossy().into_owned());
         if has_temp_dir {
@@ -118,7 +125,8 @@ impl Launcher {
         for (index, port) in resources.ports().iter().take(PORT_VARIABLES).enumerate() {
             env.insert(format!("ALLOT_PORT{index}"), port.to_string());
         }
-        env.extend(devices::variables(&self.device_kinds, &resources));
+        let nodes = self.containing.as_ref().map(|it| &*it.nodes);
+        env.extend(devices::variables(&self.device_kinds, &resources, nodes));
 
         // Overhead widens a limit. It makes none where the task asks for none.
         let limit = |of: fn(&Quantities) -> u64| match of(resources.amounts()) {
@@ -158,7 +166,9 @@ impl Launcher {
                 disk_bytes,
                 backpressure: task.backpressure,
                 cpu_cap: task.cpu_cap,
+                contained: containment.is_some(),
             },
+            containment,
         };
         let health = task.health.and_then(|check| Health::plan(&check, &launch, &resources));
         launch.health = health.map(Box::new);
@@ -188,6 +198,7 @@ mod tests {
             master: allot_proto::Credentials::none(),
             mesos: Default::default(),
             embedded: false,
+            containing: None,
         };
         launcher.plan(Assignment {
             task,

@@ -1,5 +1,6 @@
 //! The table of tasks and executors, which does no I/O, and its stored form.
 
+pub(crate) mod containing;
 pub(crate) mod ending;
 pub(crate) mod environment;
 pub(crate) mod executor_events;
@@ -10,3 +11,4 @@ pub(crate) mod mesos_setting;
 pub(crate) mod place;
 pub(crate) mod records;
 pub(crate) mod state;
+pub(crate) mod user_principals;

@@ -14,6 +14,9 @@ pub(crate) struct ExecutorRecord {
     /// Why the agent is killing it, if it is.
     #[prost(message, optional, tag = "3")]
     pub verdict: Option<Verdict>,
+    /// Whether the nodes of its tasks' devices are to be added to its `/dev`.
+    #[prost(bool, tag = "10")]
+    pub has_own_dev: bool,
 }
 
 impl ExecutorRecord {

@@ -16,6 +16,7 @@ use crate::runtime::supervisor::wire::Terms;
 use crate::tasks::ledger::Receipt;
 use crate::tasks::place::{self, Place};
 use crate::tasks::records::{ExecutorRecord, GuestRecord, MesosRecord};
+use crate::tasks::user_principals::{self, UserPrincipals};
 
 const FORMAT: Format = Format { kind: "agent", version: 1 };
 const IDENTITY: &str = "identity";
@@ -139,6 +140,7 @@ pub(crate) struct State {
     /// Where the directory was when it was last used.
     pub place: Place,
     pub tasks: Vec<(TaskId, TaskRecord)>,
+    pub user_principals: UserPrincipals,
 }
 
 impl State {
@@ -147,13 +149,17 @@ impl State {
         let store = Store::open(dir, FORMAT)?;
         let (mut identity, mut tasks) = (None, Vec::new());
         let mut place = Place::of(dir)?;
+        let mut users = UserPrincipals::default();
         for (key, value) in store.entries()? {
             let key = String::from_utf8_lossy(&key);
             let read = match key.strip_prefix(TASK_PREFIX) {
                 Some(id) => read_task(id, &value).map(|task| tasks.push(task)),
                 None if key == IDENTITY => read_identity(&value).map(|read| identity = Some(read)),
                 None if key == place::KEY => decode(&value).map(|read| place = read),
-                None => Ok(()),
+                None => key.strip_prefix(user_principals::KEY_PREFIX).map_or(Ok(()), |user| {
+                    users.known.insert(user.into(), String::from_utf8_lossy(&value).parse()?);
+                    Ok(())
+                }),
             };
             read.map_err(|why| allot_store::Error::Damaged {
                 path: dir.into(),
@@ -171,7 +177,7 @@ impl State {
                 identity
             }
         };
-        Ok(Self { store, identity, place, tasks })
+        Ok(Self { store, identity, place, tasks, user_principals: users })
     }
 }
 

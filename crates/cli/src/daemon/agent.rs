@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use allot_agent::{Agent, Config, IsolationMode, ResourceOverrides};
+use allot_agent::{Agent, Config, ContainmentMode, IsolationMode, ResourceOverrides};
 use allot_model::{Attributes, Hostname, Quantities, units};
 use allot_proto::{Credentials, LocalUsers, Masters};
 use anyhow::ensure;
@@ -80,6 +80,26 @@ struct Flags {
     /// The cgroup beneath which tasks run [default: the one the agent starts in]
     #[arg(long, value_name = "PATH", value_parser = values::directory)]
     cgroup_root: Option<PathBuf>,
+    /// Whether to keep each principal's tasks from the others' processes, files and devices: auto,
+    /// required or off
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    containment: ContainmentMode,
+    /// Where tasks are not contained, let one Unix user run those of several principals, which can
+    /// then read and kill each other
+    #[arg(long, value_name = "BOOL", value_parser = units::parse_bool, action = clap::ArgAction::Set)]
+    #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
+    mix_principals: bool,
+    /// Files and directories that contained tasks do not see
+    #[arg(long, value_name = "PATH,...", value_parser = values::paths)]
+    hide: Option<values::Paths>,
+    /// What every contained task has of /dev, beyond null, zero, random and terminals
+    /// [default: /dev/fuse,/dev/hugepages,/dev/infiniband]
+    #[arg(long, value_name = "PATH,...", value_parser = values::paths)]
+    shared_devices: Option<values::Paths>,
+    /// The nodes of devices that are not found by their names, as in
+    /// 'gpus:0=/dev/dri/renderD128,/dev/kfd;fpga:a=/dev/xdma0_user'
+    #[arg(long, value_name = "KIND:NAME=PATH,...;...", value_parser = values::device_nodes)]
+    device_nodes: Option<BTreeMap<String, String>>,
     /// The users as whom an agent run by root may start tasks; the first is the default
     /// [default: nobody]
     #[arg(long, value_name = "USER,...")]
@@ -142,6 +162,10 @@ impl Daemon for Flags {
         config.mesos_env = self.mesos_env.clone().unwrap_or_default();
         config.isolation = self.isolation;
         config.cgroup_root = self.cgroup_root.clone();
+        (config.containment, config.mix_principals) = (self.containment, self.mix_principals);
+        config.hide = self.hide.clone().unwrap_or_default();
+        config.shared_devices = self.shared_devices.clone().unwrap_or(config.shared_devices);
+        config.device_nodes = self.device_nodes.clone().unwrap_or_default();
         config.max_processes = self.max_processes;
         config.health_command = self.health_command.clone();
         (config.health_interval, config.health_timeout) =

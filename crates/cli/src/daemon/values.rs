@@ -67,6 +67,30 @@ pub fn variables(text: &str) -> Result<BTreeMap<String, String>, String> {
     text.split(';').filter(|entry| !entry.trim().is_empty()).enumerate().map(read).collect()
 }
 
+/// Named, since clap would take a plain `Vec` for a flag that is given several times.
+pub type Paths = Vec<std::path::PathBuf>;
+
+/// `PATH,...`, or `none`.
+pub fn paths(text: &str) -> Result<Paths, String> {
+    let paths = text.split(',').map(str::trim).filter(|it| !it.is_empty() && *it != "none");
+    Ok(paths.map(Into::into).collect())
+}
+
+/// `KIND:NAME=PATH,...;...`. A table in a file arrives with `:` in place of the `=`.
+pub fn device_nodes(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let read = |entry: &str| {
+        let (device, paths) = entry.split_at(entry.find('/')?);
+        let device = device.trim_end_matches(['=', ':', '[', '{', ' ']).trim();
+        device
+            .contains(':')
+            .then(|| (device.into(), paths.trim_end_matches([']', '}', ' ']).into()))
+    };
+    let entries = text.split(';').filter(|entry| !entry.trim().is_empty());
+    entries
+        .map(|entry| read(entry).ok_or_else(|| format!("{entry:?} is not KIND:NAME=PATH,...")))
+        .collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

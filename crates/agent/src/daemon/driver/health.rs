@@ -34,6 +34,14 @@ impl Driver {
         }
     }
 
+    /// A supervisor that cannot contain tasks changes to this program once none is still starting.
+    pub(super) fn await_upgrade(&mut self, is_outdated: bool) {
+        let why =
+            "the supervisor of an earlier release cannot contain tasks, and has yet to upgrade";
+        let is_needed = is_outdated && self.parts.launcher.containing.is_some();
+        self.parts.conditions.set_aside("supervisor", is_needed.then(|| why.into()));
+    }
+
     pub(super) fn probe_launches(&mut self) {
         if let Some(request) = self.launches.on_due(&self.parts.launcher) {
             self.supervisor.send(request);

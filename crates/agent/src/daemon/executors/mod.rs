@@ -23,10 +23,12 @@ use crate::Error;
 use crate::daemon::gateway;
 use crate::daemon::link::Session;
 use crate::host::clock;
+use crate::host::device_nodes::DeviceNodes;
 use crate::runtime::cgroups::{self, Resized};
+use crate::runtime::containment::set_devices_of;
 use crate::tasks::executor_events::{MOST_EXECUTORS, Word};
 use crate::tasks::launcher::Launcher;
-use crate::tasks::ledger::{Errand, Ledger};
+use crate::tasks::ledger::{Errand, Ledger, Resize};
 
 /// Bytes of messages that wait for one executor.
 const MAILBOX_BYTES: usize = 4 * 1024 * 1024;
@@ -62,6 +64,7 @@ pub(crate) struct Hub {
     inputs: mpsc::Receiver<Input>,
     inlet: mpsc::Sender<Input>,
     patience: Duration,
+    nodes: Arc<DeviceNodes>,
     due: Option<Time>,
     _server: JoinSet<()>,
 }
@@ -79,7 +82,8 @@ impl Hub {
         let mut server = JoinSet::new();
         socket::serve(&launcher.dir, uids, inlet.clone(), &mut server)?;
         let (lines, sessions) = Default::default();
-        Ok(Self { lines, sessions, inputs, inlet, patience, due: None, _server: server })
+        let nodes = launcher.containing.as_ref().map(|it| it.nodes.clone()).unwrap_or_default();
+        Ok(Self { lines, sessions, inputs, inlet, patience, nodes, due: None, _server: server })
     }
 
     /// Empty when a timer is due. Cancelling it loses nothing.
@@ -152,11 +156,10 @@ impl Hub {
         for errand in take(&mut ledger.executors.errands) {
             match errand {
                 Errand::Tell(executor, event) => self.send(ledger, &executor, (event, None)),
-                Errand::Resize(executor, layout, limits) => {
-                    let inlet = self.inlet.clone();
+                Errand::Resize(executor, wanted) => {
+                    let (inlet, nodes) = (self.inlet.clone(), self.nodes.clone());
                     tokio::task::spawn_blocking(move || {
-                        let result = cgroups::resize(layout, executor.as_str(), &limits);
-                        let result = result.map_err(|error| error.to_string());
+                        let result = resize(&executor, *wanted, &nodes);
                         let _ = inlet.blocking_send(Input::Resized { executor, result });
                     });
                 }
@@ -233,6 +236,22 @@ impl Hub {
             let _ = events.try_send(Err(why));
         }
     }
+}
+
+/// Blocks.
+fn resize(
+    executor: &TaskId,
+    Resize { limits, cgroups, devices }: Resize,
+    nodes: &DeviceNodes,
+) -> Result<Resized, String> {
+    let resize = |layout| cgroups::resize(layout, executor.as_str(), &limits);
+    let resized = cgroups.map_or(Ok(Resized::Fully), resize).map_err(|error| error.to_string())?;
+    // An agent that no longer contains tasks knows no nodes.
+    if let Some((leader, devices)) = devices.filter(|_| !nodes.is_empty()) {
+        set_devices_of(leader, &nodes.of(&devices), &nodes.all())
+            .map_err(|error| format!("cannot change its devices: {error}"))?;
+    }
+    Ok(resized)
 }
 
 fn obey(

@@ -62,8 +62,6 @@ pub(super) fn serve(
 }
 
 fn listen(dir: &DataDir) -> io::Result<UnixListener> {
-    fs::create_dir_all(dir.executors())?;
-    fs::set_permissions(dir.executors(), Permissions::from_mode(0o755))?;
     // The lock on the store admits one agent at a time, so a socket that is here is a dead one's.
     let _ = fs::remove_file(dir.executor_socket());
     // The path of a socket may have 107 bytes. This one is short wherever the directory is.

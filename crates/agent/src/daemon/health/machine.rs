@@ -6,6 +6,7 @@ use std::time::Duration;
 use allot_proto::{TOKEN_FILE_VARIABLE, TOKEN_VARIABLE};
 use tokio::task::JoinSet;
 
+use super::command::run_on_host;
 use super::probe;
 use crate::Config;
 use crate::host::condition::Conditions;
@@ -42,7 +43,7 @@ impl MachineCheck {
         for name in [TOKEN_VARIABLE, TOKEN_FILE_VARIABLE, "NOTIFY_SOCKET"] {
             command.env_remove(name);
         }
-        let why = probe::run(command, self.timeout).await.err();
+        let why = probe::within(self.timeout, run_on_host(command)).await.err();
         conditions.set_aside("health command", why.map(|why| format!("health command: {why}")));
     }
 }

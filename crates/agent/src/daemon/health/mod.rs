@@ -1,5 +1,6 @@
 //! Health: of tasks, which this module checks while they run, and of the machine.
 
+mod command;
 pub(crate) mod launches;
 pub(crate) mod machine;
 mod probe;
@@ -13,9 +14,12 @@ use allot_model::agent::AgentInfo;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
+use self::command::{TaskCommand, open_leader};
+use self::probe::Probe;
 use crate::host::clock;
 use crate::runtime::cgroups::Group;
 use crate::runtime::health::{Finding, Health};
+use crate::runtime::supervisor::wire::Launch;
 use crate::sandbox::data_dir::DataDir;
 use crate::tasks::launcher::Launcher;
 use crate::tasks::state::TaskRecord;
@@ -52,15 +56,30 @@ impl Checks {
             return;
         };
         while self.loops.try_join_next().is_some() {}
-        let group = record.cgroups.clone().map(|layout| Group::of(Arc::new(layout), id.as_str()));
-        let place = probe::Place {
-            sandbox: self.dir.sandbox(id.as_str()),
-            group,
-            published: self.published.clone(),
-            keeps_attributes: self.embedded,
+        let probe = match health.argv.is_empty() {
+            true => Probe::Port(self.published.clone()),
+            false => Probe::Command(Arc::new(self.command(id, record, &health))),
         };
-        let handle = self.loops.spawn(check(id.clone(), *health, place, self.sender.clone()));
+        let handle = self.loops.spawn(check(id.clone(), *health, probe, self.sender.clone()));
         self.by_task.insert(id.clone(), handle);
+    }
+
+    fn command(&self, id: &TaskId, record: &TaskRecord, health: &Health) -> TaskCommand {
+        let group = record.cgroups.clone().map(|layout| Group::of(Arc::new(layout), id.as_str()));
+        let Health { argv, env, cwd, user, .. } = health.clone();
+        TaskCommand {
+            launch: Launch {
+                argv,
+                env,
+                cwd,
+                user,
+                keeps_attributes: self.embedded,
+                ..Launch::default()
+            },
+            sandbox: self.dir.sandbox(id.as_str()),
+            leader: record.terms.contained.then(|| open_leader(record.leader, group.as_ref())),
+            group,
+        }
     }
 
     pub fn stop(&mut self, id: &TaskId) {
@@ -73,14 +92,14 @@ impl Checks {
 async fn check(
     id: TaskId,
     health: Health,
-    place: probe::Place,
+    probe: Probe,
     findings: mpsc::Sender<(TaskId, Finding)>,
 ) {
     let (mut healthy, mut failures) = (health.healthy, 0u32);
     let lenient_until = health.started_unix_micros + health.start_period_millis * 1000;
     loop {
         let lenient = healthy.is_none() && clock::now().as_micros() < lenient_until;
-        let finding = match probe::once(&health, &place).await {
+        let finding = match probe::once(&health, &probe).await {
             Ok(()) => {
                 failures = 0;
                 (healthy.replace(true) != Some(true)).then_some(Finding::Healthy)

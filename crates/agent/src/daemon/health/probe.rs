@@ -1,49 +1,41 @@
 //! One try of a health check. Every error is a reason, in words.
 
-use std::ffi::CString;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::net::unix::pipe;
 
 use super::Health;
+use super::command::TaskCommand;
 use crate::host::condition::one_line;
-use crate::runtime::cgroups::Group;
-use crate::runtime::start;
 
-/// Of a command's output.
-const KEPT_BYTES: usize = 1024;
 /// Of a response, up to the end of its final status line.
 const RESPONSE_BYTES: u64 = 16 * 1024;
 
-pub(super) struct Place {
-    pub sandbox: PathBuf,
-    pub group: Option<Group>,
-    /// The address or name under which discovery lists the task.
-    pub published: String,
-    pub keeps_attributes: bool,
+pub(super) enum Probe {
+    Command(Arc<TaskCommand>),
+    /// With the address or name under which discovery lists the task.
+    Port(String),
 }
 
-pub(super) async fn once(health: &Health, place: &Place) -> Result<(), String> {
-    let limit = Duration::from_millis(health.timeout_millis);
-    if health.argv.is_empty() {
-        let port = health.port as u16;
-        let asked = within(limit, ask(&place.published, port, health.http_path.as_deref())).await;
-        return asked.map_err(|why| format!("port {port}: {why}"));
+pub(super) async fn once(health: &Health, probe: &Probe) -> Result<(), String> {
+    let (limit, port) = (Duration::from_millis(health.timeout_millis), health.port as u16);
+    match probe {
+        Probe::Command(command) => within(limit, command.clone().run()).await,
+        Probe::Port(published) => {
+            let asked = within(limit, ask(published, port, health.http_path.as_deref())).await;
+            asked.map_err(|why| format!("port {port}: {why}"))
+        }
     }
-    let command = command(health, place).map_err(|error| format!("cannot start it: {error}"))?;
-    run(command, limit).await
 }
 
-async fn within(limit: Duration, work: impl Future<Output = io::Result<()>>) -> Result<(), String> {
+pub(super) async fn within(
+    limit: Duration,
+    work: impl Future<Output = io::Result<()>>,
+) -> Result<(), String> {
     match tokio::time::timeout(limit, work).await {
         Ok(outcome) => outcome.map_err(|error| one_line(&error.to_string())),
         Err(_) => Err(format!("no answer within {limit:?}")),
@@ -98,68 +90,4 @@ async fn ask(published: &str, port: u16, http_path: Option<&str>) -> io::Result<
             None => return Err(io::Error::other("its answer is not HTTP")),
         }
     }
-}
-
-fn command(health: &Health, place: &Place) -> io::Result<Command> {
-    let mut command = Command::new(&health.argv[0]);
-    let env = health.env.iter().filter_map(|variable| variable.split_once('='));
-    command.args(&health.argv[1..]).env_clear().envs(env).current_dir(&place.sandbox);
-    let entrance = place.group.as_ref().map(Group::entrance).transpose();
-    let entrance = entrance.map_err(|error| io::Error::other(error.to_string()))?;
-    let cwd = health.cwd.as_deref().map(CString::new).transpose()?;
-    let lists = entrance.unwrap_or_default().lists;
-    start::join_task(&mut command, lists, health.user.clone(), cwd, place.keeps_attributes);
-    Ok(command)
-}
-
-/// Kills what a command leaves behind, however the wait for it ends.
-struct ProcessGroup(Pid);
-
-impl Drop for ProcessGroup {
-    fn drop(&mut self) {
-        let _ = killpg(self.0, Signal::SIGKILL);
-    }
-}
-
-/// The reason is the command's output, or else how it ended.
-pub(super) async fn run(mut command: Command, limit: Duration) -> Result<(), String> {
-    within(limit, async move {
-        let (output, inlet) = io::pipe()?;
-        command.stdin(Stdio::null()).stdout(inlet.try_clone()?).stderr(inlet).process_group(0);
-        let output = pipe::Receiver::from_owned_fd(output.into())?;
-        // Starting waits for the exec, which a hung file system can hold up.
-        let started = tokio::task::spawn_blocking(move || {
-            let child = tokio::process::Command::from(command).spawn()?;
-            let group = child.id().map(|id| ProcessGroup(Pid::from_raw(id as i32)));
-            io::Result::Ok((group, child))
-        });
-        let (_group, mut child) = started
-            .await?
-            .map_err(|error| io::Error::other(format!("cannot start it: {error}")))?;
-        let (status, said) = collect(&mut child, output).await?;
-        match one_line(&String::from_utf8_lossy(&said)) {
-            _ if status.success() => Ok(()),
-            said if said.is_empty() => Err(io::Error::other(status.to_string())),
-            said => Err(io::Error::other(said)),
-        }
-    })
-    .await
-}
-
-async fn collect(
-    child: &mut tokio::process::Child,
-    mut output: pipe::Receiver,
-) -> io::Result<(std::process::ExitStatus, Vec<u8>)> {
-    let (mut said, mut buffer) = (Vec::new(), [0; 4096]);
-    let mut keep = |bytes: &[u8]| said.extend(bytes.iter().take(KEPT_BYTES - said.len()));
-    let status = loop {
-        tokio::select! {
-            status = child.wait() => break status?,
-            Ok(count @ 1..) = output.read(&mut buffer) => keep(&buffer[..count]),
-        }
-    };
-    // Not to the end: a process that it left may hold the pipe open.
-    let count = nix::unistd::read(&output, &mut buffer).unwrap_or(0);
-    keep(&buffer[..count]);
-    Ok((status, said))
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Controller, v2};
+use crate::host::mounts::{self, Mount};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Hierarchy {
@@ -20,17 +21,18 @@ pub(crate) struct Mounts(Vec<Hierarchy>);
 impl Mounts {
     pub fn read() -> Self {
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-        Self::parse(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup"))
+        Self::parse(&read(mounts::TABLE), &read("/proc/self/cgroup"))
     }
 
     pub(super) fn parse(mountinfo: &str, membership: &str) -> Self {
+        let mounts = mounts::parse(mountinfo.as_bytes());
         let hierarchy = |line: &str| {
             let (_, line) = line.split_once(':')?;
             let (names, cgroup) = line.split_once(':')?;
             let controllers: Vec<_> = names.split_terminator(',').map(String::from).collect();
             // Of two mounts in one place, the later hides the earlier.
             let (mount_point, own) =
-                mountinfo.lines().rev().find_map(|mount| locate(mount, &controllers, cgroup))?;
+                mounts.iter().rev().find_map(|mount| locate(mount, &controllers, cgroup))?;
             Some(Hierarchy { mount_point, own, controllers })
         };
         Self(membership.lines().filter_map(hierarchy).collect())
@@ -62,24 +64,14 @@ impl Mounts {
     }
 }
 
-/// The mount point and the directory of `cgroup`, if this line of mountinfo shows it.
-fn locate(mount: &str, controllers: &[String], cgroup: &str) -> Option<(PathBuf, PathBuf)> {
-    let (place, filesystem) = mount.split_once(" - ")?;
-    let mut filesystem = filesystem.split(' ');
-    let (kind, options) = (filesystem.next()?, filesystem.nth(1)?);
+/// The mount point and the directory of `cgroup`, if this mount shows it.
+fn locate(mount: &Mount, controllers: &[String], cgroup: &str) -> Option<(PathBuf, PathBuf)> {
     let matches = match controllers.first() {
-        None => kind == "cgroup2",
-        Some(name) => kind == "cgroup" && options.split(',').any(|option| option == name),
+        None => mount.kind == "cgroup2",
+        Some(name) => mount.kind == "cgroup" && mount.options.split(',').any(|it| it == name),
     };
-    let mut place = place.split(' ').skip(3).map(unescape).filter(|_| matches);
-    let (root, mount_point) = (place.next()?, place.next()?);
     // A container sees only its own part of the hierarchy.
-    let inside =
-        Path::new(cgroup).strip_prefix(root).ok().filter(|path| !path.starts_with(".."))?;
-    let own = mount_point.components().chain(inside.components()).collect();
-    Some((mount_point, own))
-}
-
-fn unescape(field: &str) -> PathBuf {
-    field.replace("\\040", " ").replace("\\011", "\t").replace("\\134", "\\").into()
+    let inside = Path::new(cgroup).strip_prefix(&mount.root).ok();
+    let inside = inside.filter(|path| matches && !path.starts_with(".."))?;
+    Some((mount.point.clone(), mount.point.components().chain(inside.components()).collect()))
 }

@@ -1,10 +1,21 @@
-//! Starts a process as part of a task.
+//! The one path by which a process becomes part of a task: cgroup, namespaces, user and attributes.
+//!
+//! A task's command, its fetcher and its health checks all start through [`spawn`].
 
 #![allow(unsafe_code)]
 
-mod as_task;
 mod attributes;
+mod fork;
+mod helper;
+mod init;
+mod namespaces;
+mod program;
+mod seccomp;
 mod spawn;
 
-pub(crate) use as_task::join_task;
-pub(crate) use spawn::{Failure, Inherited, Program, Step, become_command, spawn, try_entering};
+pub(crate) use fork::try_entering;
+pub(crate) use helper::in_helper;
+pub(crate) use init::start_init;
+pub(crate) use namespaces::{Namespaces, OwnMounts, user_namespace};
+pub(crate) use program::Program;
+pub(crate) use spawn::{Failure, Inherited, Step, become_command, spawn};

@@ -1,14 +1,12 @@
-//! Starts a process inside its cgroup, from a clean slate, without waiting for it.
+//! Starts a process as part of a task, from a clean slate, without waiting for it.
 //!
-//! This forks where `vfork` would be a little cheaper, because `vfork` stops the caller until the
-//! exec: one program on a hung file system would stop the supervision of every task. The child
-//! makes only system calls, on data prepared beforehand.
+//! The child makes only system calls, on data prepared beforehand.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -16,61 +14,48 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 
 use super::attributes::{self, OomScore};
-use crate::host::process::{self, Exit};
+use super::fork::{Parent, fork_into};
+use super::namespaces;
+use super::program::Program;
+use super::seccomp::Filter;
+use crate::host::process;
 use crate::host::users::Credentials;
 use crate::runtime::cgroups::Entrance;
 use crate::runtime::supervisor::wire::Launch;
 
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// Where the child keeps the pipe on which it reports a failure.
 const REPORT_FD: RawFd = 3;
 
-/// What to run, and how.
-pub(crate) struct Program<'a> {
-    /// The paths to try, in order.
-    pub candidates: Vec<CString>,
-    /// Whether they come from a search of `PATH`.
-    pub searched: bool,
-    pub argv: Vec<CString>,
-    pub env: Vec<CString>,
-    pub sandbox: CString,
-    /// A directory to make in the sandbox, as the task's user.
-    pub temp_dir: Option<CString>,
-    pub cwd: Option<CString>,
-    pub user: Option<&'a Credentials>,
-    /// For the fetcher, which takes this as stdin and reports in the command's place.
-    pub brief: Option<BorrowedFd<'a>>,
-    pub stdout: BorrowedFd<'a>,
-    pub stderr: BorrowedFd<'a>,
-    /// For a process that no cgroup would lead anyone to, should its parent die.
-    pub dies_with_parent: bool,
-    /// Whether it keeps the limits and priorities that the supervisor was started with.
-    pub keeps_attributes: bool,
-}
-
-/// The settings in which the supervisor differs from its tasks.
+/// The settings in which this process differs from the tasks' processes that it starts.
 pub(crate) struct Inherited {
     pub open_files: libc::rlimit,
     oom_score: OomScore,
     null: File,
+    pid_namespace: Option<File>,
 }
 
 impl Inherited {
-    /// Notes this process's limit on open files, then raises it: each task takes two.
-    pub fn capture() -> io::Result<Self> {
+    pub fn read() -> io::Result<Self> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
         Ok(Self {
             open_files: libc::rlimit { rlim_cur: soft, rlim_max: hard },
             oom_score: OomScore::read(),
             null: File::open("/dev/null")?,
+            pid_namespace: namespaces::own_pid_namespace(),
         })
+    }
+
+    /// For the supervisor, which holds two descriptors for each task.
+    pub fn raise_own_limit(self) -> io::Result<Self> {
+        setrlimit(Resource::RLIMIT_NOFILE, self.open_files.rlim_max, self.open_files.rlim_max)?;
+        Ok(self)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     JoinCgroup,
+    Contain,
     Prepare,
     BecomeUser,
     ChangeDirectory,
@@ -84,13 +69,25 @@ pub(crate) struct Failure {
     pub errno: Errno,
 }
 
+impl Step {
+    fn failed(self) -> impl Fn(Errno) -> Failure {
+        move |errno| Failure { step: self, errno }
+    }
+}
+
 impl Failure {
+    fn write(self, reporter: RawFd) {
+        let bytes = [self.step as u8, self.errno as u8];
+        // SAFETY: the buffer has the length given.
+        unsafe { libc::write(reporter, bytes.as_ptr().cast(), bytes.len()) };
+    }
+
     /// Reads the pipe that [`spawn`] returned, once it is readable. It closes empty on exec.
     pub fn read(report: &OwnedFd) -> Option<Self> {
-        use Step::{BecomeUser, ChangeDirectory, Execute, JoinCgroup, Prepare};
+        use Step::{BecomeUser, ChangeDirectory, Contain, Execute, JoinCgroup, Prepare};
         let mut bytes = [0; 2];
         nix::unistd::read(report, &mut bytes).ok().filter(|&count| count == bytes.len())?;
-        let steps = [JoinCgroup, Prepare, BecomeUser, ChangeDirectory, Execute];
+        let steps = [JoinCgroup, Contain, Prepare, BecomeUser, ChangeDirectory, Execute];
         let step = steps.into_iter().find(|&step| step as u8 == bytes[0])?;
         Some(Self { step, errno: Errno::from_raw(bytes[1].into()) })
     }
@@ -104,94 +101,54 @@ pub(crate) fn spawn(
 ) -> io::Result<(i32, OwnedFd)> {
     let (argv, env) = (pointers(&program.argv), pointers(&program.env));
     let (report, reporter) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-    let parent = nix::unistd::getpid().as_raw();
-    let pid = fork_into(entrance, |joined| {
-        let mut reporter = reporter.as_raw_fd();
-        let Err(failure) = joined
-            .and_then(|()| prepare(program, inherited, &mut reporter))
-            .and_then(|()| settle(program, parent))
-            .and_then(|()| execute(&program.candidates, program.searched, &argv, &env));
-        let bytes = [failure.step as u8, failure.errno as u8];
-        // SAFETY: the buffer has the length given.
-        unsafe { libc::write(reporter, bytes.as_ptr().cast(), bytes.len()) };
-        127
-    })?;
+    let owns_cgroup = !entrance.lists.is_empty() && program.user.is_none_or(|user| user.uid == 0);
+    let filter = program.namespaces.as_ref().map(|_| Filter::new(owns_cgroup));
+    let fork = |parent| {
+        fork_into(entrance, parent, |joined| {
+            let mut reporter = reporter.as_raw_fd();
+            let join = |it: &namespaces::Namespaces| it.join(parent, &program.sandbox);
+            let Err(failure) = (joined.map_err(Step::JoinCgroup.failed()))
+                .and_then(|()| {
+                    program.namespaces.iter().try_for_each(join).map_err(Step::Contain.failed())
+                })
+                .and_then(|()| prepare(program, inherited, &mut reporter))
+                .and_then(|()| settle(program, filter.as_ref()))
+                .and_then(|()| execute(program, &argv, &env));
+            failure.write(reporter);
+            127
+        })
+    };
+    let pid = match &program.namespaces {
+        Some(namespaces) => namespaces.fork(inherited.pid_namespace.as_ref(), fork)?,
+        None => fork(Parent::Caller)?,
+    };
     Ok((pid, report))
 }
 
 /// The fetcher's last step, which does and reports what the child of [`spawn`] would have.
 pub(crate) fn become_command(launch: &Launch) {
     let attempt = || {
-        let invalid = Failure { step: Step::Prepare, errno: Errno::EINVAL };
-        let c_strings = |texts: &[String]| -> Result<Vec<_>, _> {
-            texts.iter().map(|text| CString::new(text.as_str()).map_err(|_| invalid)).collect()
-        };
-        let (argv, env) = (c_strings(&launch.argv)?, c_strings(&launch.env)?);
-        let (candidates, search) = launch.candidates().map_err(|_| invalid)?;
+        let (stdout, stderr) = (io::stdout(), io::stderr());
+        let program = Program::new(launch, ".".as_ref(), [stdout.as_fd(), stderr.as_fd()]);
+        let program = program.map_err(|_| Failure { step: Step::Prepare, errno: Errno::EINVAL })?;
         // SAFETY: the call takes no pointer.
         check(Step::Prepare, unsafe { libc::fcntl(REPORT_FD, libc::F_SETFD, libc::FD_CLOEXEC) })?;
-        if let Some(cwd) = &launch.cwd {
-            let entered = nix::unistd::chdir(cwd.as_str());
-            entered.map_err(|errno| Failure { step: Step::ChangeDirectory, errno })?;
+        if let Some(cwd) = &program.cwd {
+            nix::unistd::chdir(cwd.as_c_str()).map_err(Step::ChangeDirectory.failed())?;
         }
         process::restore_default_action(libc::SIGPIPE);
-        execute(&candidates, search.is_some(), &pointers(&argv), &pointers(&env))
+        execute(&program, &pointers(&program.argv), &pointers(&program.env))
     };
     let Err(failure) = attempt();
-    let bytes = [failure.step as u8, failure.errno as u8];
-    // SAFETY: the buffer has the length given.
-    unsafe { libc::write(REPORT_FD, bytes.as_ptr().cast(), bytes.len()) };
+    failure.write(REPORT_FD);
 }
 
 fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
 }
 
-/// Starts a process that joins the cgroup and exits, and waits for it.
-pub(crate) fn try_entering(entrance: &Entrance) -> io::Result<()> {
-    let pid = fork_into(entrance, |joined| joined.map_or_else(|why| why.errno as i32, |()| 0))?;
-    match process::wait(pid, 0) {
-        // There is no status to collect in a process that was started with SIGCHLD ignored.
-        Some((_, Exit::Code(0), _)) | None => Ok(()),
-        Some((_, Exit::Code(errno), _)) => Err(io::Error::from_raw_os_error(errno)),
-        Some((_, Exit::Signal(signal), _)) => Err(io::Error::other(format!("signal {signal}"))),
-    }
-}
-
-/// Runs `child` in a new process, which exits with the code returned. It must not allocate or lock.
-fn fork_into(
-    entrance: &Entrance,
-    child: impl FnOnce(Result<(), Failure>) -> i32,
-) -> io::Result<i32> {
-    let cloned = entrance.directory.as_ref().map(|cgroup| {
-        // struct clone_args: flags come first, the exit signal fifth and the cgroup last.
-        let mut args = [0u64; 11];
-        (args[0], args[4], args[10]) =
-            (CLONE_INTO_CGROUP, libc::SIGCHLD as u64, cgroup.as_raw_fd() as u64);
-        // SAFETY: with no stack and no sharing asked for, this is a fork. The child makes only
-        // system calls and never returns from this function.
-        Errno::result(unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) })
-    });
-    let (pid, lists) = match cloned {
-        Some(Ok(pid)) => (pid as i32, &[][..]),
-        // A kernel before 5.7, or a seccomp filter, refuses the call.
-        None | Some(Err(Errno::ENOSYS | Errno::E2BIG | Errno::EINVAL | Errno::EPERM)) => {
-            // SAFETY: the child makes only system calls and never returns from this function.
-            (Errno::result(unsafe { libc::fork() })?, &entrance.lists[..])
-        }
-        Some(Err(errno)) => return Err(errno.into()),
-    };
-    if pid == 0 {
-        let joined = lists.iter().try_for_each(|list| nix::unistd::write(list, b"0").map(drop));
-        let code = child(joined.map_err(|errno| Failure { step: Step::JoinCgroup, errno }));
-        // SAFETY: ends the child without running what belongs to the parent.
-        unsafe { libc::_exit(code) }
-    }
-    Ok(pid)
-}
-
 fn check(step: Step, result: i32) -> Result<(), Failure> {
-    Errno::result(result).map(drop).map_err(|errno| Failure { step, errno })
+    Errno::result(result).map(drop).map_err(step.failed())
 }
 
 /// The steps that take the supervisor's rights.
@@ -205,12 +162,14 @@ fn prepare(program: &Program, inherited: &Inherited, reporter: &mut RawFd) -> Re
         check(libc::dup2(program.stdout.as_raw_fd(), 1))?;
         check(libc::dup2(program.stderr.as_raw_fd(), 2))?;
         let flags = if program.brief.is_some() { 0 } else { libc::O_CLOEXEC };
-        check(libc::dup3(*reporter, REPORT_FD, flags))?;
+        if *reporter != REPORT_FD {
+            check(libc::dup3(*reporter, REPORT_FD, flags))?;
+        }
         *reporter = REPORT_FD;
         // Exec closes them too, but a child that hangs before it must not hold the supervisor's.
         libc::syscall(libc::SYS_close_range, REPORT_FD + 1, u32::MAX, 0);
         // This opens a file, so it comes before the limit on open files is lowered.
-        inherited.oom_score.reset().map_err(|errno| Failure { step: Step::Prepare, errno })?;
+        inherited.oom_score.reset().map_err(Step::Prepare.failed())?;
         if program.keeps_attributes {
             check(libc::setrlimit(libc::RLIMIT_NOFILE, &inherited.open_files))?;
         } else {
@@ -222,19 +181,35 @@ fn prepare(program: &Program, inherited: &Inherited, reporter: &mut RawFd) -> Re
     }
 }
 
-/// Becomes the task's user, in the task's directory.
-fn settle(program: &Program, parent: i32) -> Result<(), Failure> {
+/// Goes past the C library, which would wait for the parent's other threads to follow.
+fn become_user(user: &Credentials) -> nix::Result<()> {
+    use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_uid};
+    // SAFETY: the pointer is to as many groups as stated.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_setgroups, user.groups.len(), user.groups.as_ptr())
+    })?;
+    let changed = set_thread_gid(Gid::from_raw(user.gid))
+        .and_then(|()| set_thread_uid(Uid::from_raw(user.uid)));
+    changed.map_err(namespaces::errno)
+}
+
+/// Becomes the task's user, in the task's directory. A contained process has a `filter`.
+fn settle(program: &Program, filter: Option<&Filter>) -> Result<(), Failure> {
+    if filter.is_some() {
+        // Until its exec it holds a copy of its parent's memory, with every tenant's environment.
+        // Its capabilities have kept the cell's other tasks out so far.
+        nix::sys::prctl::set_dumpable(false).map_err(Step::Contain.failed())?;
+    }
+    program.user.map_or(Ok(()), become_user).map_err(Step::BecomeUser.failed())?;
+    filter.map_or(Ok(()), namespaces::confine).map_err(Step::Contain.failed())?;
     // SAFETY: every pointer is to data that outlives its call, with the length given.
     unsafe {
-        if let Some(user) = program.user {
-            check(Step::BecomeUser, libc::setgroups(user.groups.len(), user.groups.as_ptr()))?;
-            check(Step::BecomeUser, libc::setgid(user.gid))?;
-            check(Step::BecomeUser, libc::setuid(user.uid))?;
-        }
         // After the change of user, which clears it.
         if program.dies_with_parent {
             check(Step::Prepare, libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as usize))?;
-            if libc::getppid() != parent {
+            // A parent that has died already has left the pipe without a reader.
+            let mut report = libc::pollfd { fd: REPORT_FD, events: 0, revents: 0 };
+            if libc::poll(&mut report, 1, 0) > 0 {
                 return Err(Failure { step: Step::Prepare, errno: Errno::ESRCH });
             }
         }
@@ -246,25 +221,24 @@ fn settle(program: &Program, parent: i32) -> Result<(), Failure> {
         }
     }
     process::restore_default_action(libc::SIGPIPE);
-    SigSet::empty().thread_set_mask().map_err(|errno| Failure { step: Step::Prepare, errno })
+    SigSet::empty().thread_set_mask().map_err(Step::Prepare.failed())
 }
 
 fn execute(
-    candidates: &[CString],
-    searched: bool,
+    program: &Program,
     argv: &[*const c_char],
     env: &[*const c_char],
 ) -> Result<Infallible, Failure> {
     // SAFETY: the path ends in NUL.
     let exists = |path: &CStr| unsafe { libc::access(path.as_ptr(), libc::F_OK) } == 0;
     let mut errno = Errno::ENOENT;
-    for path in candidates {
+    for path in &program.candidates {
         // SAFETY: both arrays end in null, and point to strings that the caller owns.
         unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
         match Errno::last() {
             Errno::ENOENT | Errno::ENOTDIR => {}
             // A directory in PATH that the user may not enter does not hold the program.
-            Errno::EACCES if searched && !exists(path) => {}
+            Errno::EACCES if program.search.is_some() && !exists(path) => {}
             Errno::EACCES => errno = Errno::EACCES,
             errno => return Err(Failure { step: Step::Execute, errno }),
         }

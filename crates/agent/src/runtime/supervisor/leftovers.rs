@@ -7,6 +7,7 @@ use nix::unistd::{Pid, getpgid};
 
 use super::wire::End;
 use crate::host::condition::one_line;
+use crate::runtime::containment::init::is_init;
 
 /// Time for a `tee` or a `gzip` to finish. A task's grace period may be shorter, and then applies.
 const MOST_WAIT: Duration = Duration::from_secs(10);
@@ -33,10 +34,16 @@ impl Wait {
     }
 }
 
-/// The supervisor's own. A process whose parent has died is among them.
-pub(super) fn children() -> Vec<i32> {
-    let list = fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+/// Of a process's first thread.
+pub(super) fn children(pid: i32) -> Vec<i32> {
+    let list = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
     list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+/// The processes whose parent has died. They pass to the supervisor, or to their cell's init.
+pub(super) fn orphans(is_command: impl Fn(&i32) -> bool) -> Vec<i32> {
+    let own = children(std::process::id() as i32).into_iter().filter(|pid| !is_command(pid));
+    own.flat_map(|pid| if is_init(pid) { children(pid) } else { vec![pid] }).collect()
 }
 
 pub(super) fn members_of(process_group: i32) -> Vec<i32> {

@@ -1,7 +1,7 @@
 //! The supervisor: one small process for each agent, and the parent of all its tasks.
 //!
 //! It starts tasks, copies their output, reaps them and keeps their ends until the agent has
-//! stored them. It has one thread and no runtime, knows nothing of the master, and outlives the
+//! stored them. It has no runtime, starts threads only to remove files, knows nothing of the master, and outlives the
 //! agent for as long as it has tasks. `client` is the agent's side.
 
 pub(crate) mod client;
@@ -27,6 +27,7 @@ use nix::sys::prctl;
 use nix::sys::stat::{Mode, umask};
 
 use crate::host::process;
+use crate::runtime::containment::init;
 use crate::sandbox::data_dir::DataDir;
 
 /// The process's name, and the `argv[0]` that asks for it.
@@ -41,6 +42,9 @@ pub fn supervisor_main_if_requested() {
     let name = args.next();
     if name.as_ref().is_some_and(|name| name == crate::runtime::fetcher::NAME) {
         crate::runtime::fetcher::main();
+    }
+    if name.as_ref().is_some_and(|name| name.as_encoded_bytes() == init::NAME.to_bytes()) {
+        init::main();
     }
     if name.is_none_or(|name| name.as_encoded_bytes() != NAME.to_bytes()) {
         return;

@@ -14,7 +14,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::connection::Connection;
 use super::log;
-use super::tasks::{TOKENS_PER_TASK, Tasks};
+use super::tasks::{ORPHANS, Tasks};
 use super::upgrade::{self, Handover};
 use super::wire::{Hello, Request};
 use crate::host::process;
@@ -23,7 +23,7 @@ use crate::sandbox::data_dir::DataDir;
 const LISTENER: u64 = 0;
 const AGENT: u64 = 1;
 const SIGNALS: u64 = 2;
-const _: () = assert!(SIGNALS < TOKENS_PER_TASK);
+const _: () = assert!(SIGNALS < ORPHANS);
 /// A burst of launches takes turns with the news of the first ones.
 const LAUNCHES_PER_TURN: usize = 4;
 
@@ -117,6 +117,7 @@ impl Server {
                     LISTENER => self.accept(),
                     AGENT => self.with_agent(|agent, _, _| agent.receive(&mut buffer)),
                     SIGNALS => self.take_signals(),
+                    ORPHANS => self.tasks.orphans_ended(),
                     token => self.tasks.on_ready(token, &mut buffer),
                 }
             }

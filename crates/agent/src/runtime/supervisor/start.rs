@@ -1,4 +1,4 @@
-//! The steps of a launch: sandbox, cgroup, pipes, process. Also says in words why one failed.
+//! The steps of a launch: sandbox, namespaces, cgroup, pipes, process. Also says in words why one failed.
 
 use std::ffi::CString;
 use std::fs::DirBuilder;
@@ -12,8 +12,9 @@ use nix::errno::Errno;
 use super::output::Output;
 use super::wire::{Cause, End, Launch};
 use crate::runtime::cgroups::{Entrance, Group};
+use crate::runtime::containment::{Cells, Contained};
 use crate::runtime::fetcher::{self, Brief};
-use crate::runtime::start::{self, Failure, Inherited, Program, Step};
+use crate::runtime::start::{self, Failure, Inherited, Namespaces, Program, Step};
 use crate::sandbox::data_dir::Stream;
 use crate::sandbox::fetch::Verdict;
 use crate::sandbox::sandboxes::{self, TEMP_DIR};
@@ -37,12 +38,14 @@ pub(super) struct Attempt {
     user: String,
 }
 
-/// The error is the supervisor's own trouble, never the task's.
+/// The error is the supervisor's own trouble, never the task's. `contained` may be set even then.
 pub(super) fn start(
     launch: &Launch,
     sandbox: &Path,
     group: Option<&Group>,
     inherited: &Inherited,
+    cells: &mut Cells,
+    contained: &mut Option<Contained>,
 ) -> Result<Child, String> {
     let user = launch.user.as_ref();
     // This fails if the id has been here before, and it comes first: a task without a sandbox
@@ -59,12 +62,18 @@ pub(super) fn start(
         sandboxes::make_temp_link(link.as_ref(), sandbox)
             .map_err(|error| format!("cannot make the link {link} for TMPDIR: {error}"))?;
     }
+    let namespaces = launch.containment.as_ref().map(|containment| {
+        let contained = contained.insert(cells.admit(&launch.id, containment, user)?);
+        cells.namespaces(contained, &launch.id)
+    });
+    let namespaces =
+        namespaces.transpose().map_err(|error| format!("cannot contain the task: {error}"))?;
     let entrance = match group {
         Some(group) => group.create(&launch.limits).and_then(|()| group.entrance()),
         None => Ok(Entrance::default()),
     };
     let entrance = entrance.map_err(|error| error.to_string())?;
-    spawn(launch, sandbox, &entrance, inherited)
+    spawn(launch, sandbox, &entrance, namespaces, inherited)
         .map_err(|error| format!("cannot start a process: {error}"))
 }
 
@@ -72,14 +81,11 @@ fn spawn(
     launch: &Launch,
     sandbox: &Path,
     entrance: &Entrance,
+    namespaces: Option<Namespaces>,
     inherited: &Inherited,
 ) -> io::Result<Child> {
     let name = launch.executable().to_string();
-    let (candidates, search) = launch.candidates()?;
     let brief = launch.files.is_some().then(|| Brief::new(launch)).transpose()?;
-    let c_strings = |texts: &[String]| -> Result<Vec<_>, _> {
-        texts.iter().map(|text| CString::new(text.as_str())).collect()
-    };
     let user = launch.user.as_ref();
     let open = |stream| -> io::Result<_> {
         let (output, inlet) = Output::open(user)?;
@@ -89,22 +95,15 @@ fn spawn(
     let ((stdout, stdout_inlet), (stderr, stderr_inlet)) =
         (open(Stream::Stdout)?, open(Stream::Stderr)?);
     let mut program = Program {
-        candidates,
         brief: brief.as_ref().map(Brief::as_fd),
-        searched: search.is_some(),
-        argv: c_strings(&launch.argv)?,
-        env: c_strings(&launch.env)?,
-        sandbox: c_path(sandbox)?,
         temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
-        cwd: launch.cwd.as_deref().map(CString::new).transpose()?,
-        user,
-        stdout: stdout_inlet.as_fd(),
-        stderr: stderr_inlet.as_fd(),
+        namespaces,
         dies_with_parent: entrance.lists.is_empty(),
-        keeps_attributes: launch.keeps_attributes,
+        ..Program::new(launch, sandbox, [stdout_inlet.as_fd(), stderr_inlet.as_fd()])?
     };
+    let search = program.search.clone();
     if brief.is_some() {
-        (program.candidates, program.searched) = (vec![c"/proc/self/exe".into()], false);
+        (program.candidates, program.search) = (vec![c"/proc/self/exe".into()], None);
         (program.argv, program.cwd) = (vec![CString::new(fetcher::NAME)?], None);
         program.env.retain(|variable| variable.to_str().is_ok_and(fetcher::heeds));
     }
@@ -112,28 +111,6 @@ fn spawn(
     let (cwd, user) = (launch.cwd.clone().unwrap_or_default(), launch.user_name.clone());
     let attempt = Attempt { report, brief, program: name, search, cwd, user };
     Ok(Child { pid, attempt, outputs: [stdout, stderr] })
-}
-
-fn c_path(path: &Path) -> io::Result<CString> {
-    Ok(CString::new(path.as_os_str().as_encoded_bytes())?)
-}
-
-impl Launch {
-    fn executable(&self) -> &str {
-        self.program.as_ref().or(self.argv.first()).map_or("", String::as_str)
-    }
-
-    /// The paths at which to look for the program, and the `PATH` that they come from, if they do.
-    pub fn candidates(&self) -> io::Result<(Vec<CString>, Option<String>)> {
-        let name = self.executable();
-        if name.contains('/') {
-            return Ok((vec![c_path(Path::new(name))?], None));
-        }
-        let path = self.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
-        let path = path.unwrap_or_default();
-        let candidates = path.split(':').map(|dir| c_path(&Path::new(dir).join(name)));
-        Ok((candidates.collect::<Result<_, _>>()?, Some(path.into())))
-    }
 }
 
 impl Attempt {
@@ -172,6 +149,7 @@ impl Attempt {
         let why = errno.desc().to_lowercase();
         let (exit_code, message) = match (step, errno, &self.search) {
             (Step::JoinCgroup, ..) => (None, format!("cannot join the task's cgroup: {why}")),
+            (Step::Contain, ..) => (None, format!("cannot contain the task's process: {why}")),
             (Step::Prepare, ..) => (None, format!("cannot prepare the task's process: {why}")),
             (Step::BecomeUser, ..) => (None, format!("cannot become the user {user}: {why}")),
             (Step::Execute, Errno::EIO | Errno::ENFILE, _) => {

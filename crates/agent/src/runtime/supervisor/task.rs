@@ -15,6 +15,7 @@ use super::{log, strays};
 use crate::host::process::Handle;
 use crate::host::procfs::Stat;
 use crate::runtime::cgroups::{Group, Spares};
+use crate::runtime::containment::Contained;
 use crate::sandbox::data_dir::DataDir;
 
 /// The death of a process is heard of at once. These pauses are for one that the supervisor is not
@@ -35,6 +36,8 @@ pub(super) struct Task {
     pub attempt: Option<Box<Attempt>>,
     pub outputs: [Output; 2],
     pub group: Option<Group>,
+    /// Unless an earlier program of the supervisor started it.
+    pub contained: Option<Contained>,
     /// Whether nobody else touches its cgroup, which may then serve another task.
     pub leaves_spares: bool,
     /// Stands in for the cgroup where there is none.
@@ -68,6 +71,7 @@ impl Task {
             attempt: None,
             outputs: Default::default(),
             group,
+            contained: None,
             leaves_spares: false,
             process_group: None,
             ward: None,

@@ -23,6 +23,7 @@ use super::{leftovers, log, start, strays};
 use crate::host::clock;
 use crate::host::process::{self, Exit};
 use crate::runtime::cgroups::{Group, Layout, Spares};
+use crate::runtime::containment::{Cells, Contained, init};
 use crate::runtime::start::Inherited;
 use crate::sandbox::data_dir::{DataDir, Stream};
 use crate::sandbox::sandboxes;
@@ -34,6 +35,8 @@ pub(super) use carry::Table;
 /// which leaves the first tokens to the server.
 pub(super) const TOKENS_PER_TASK: u64 = 4;
 const REPORT: u64 = 2;
+/// The last of those first tokens.
+pub(super) const ORPHANS: u64 = TOKENS_PER_TASK - 1;
 /// Enough reads to empty the largest pipe. A process that escaped could keep it full for ever.
 const LAST_COPIES: usize = 32;
 
@@ -48,6 +51,7 @@ pub(super) struct Tasks {
     /// Every layout that has been in use, to be removed at the end.
     layouts: Vec<Arc<Layout>>,
     spares: Spares,
+    cells: Cells,
     last_key: Key,
     live: HashMap<Key, Task>,
     by_id: HashMap<String, Key>,
@@ -72,10 +76,13 @@ pub(super) struct Tasks {
 impl Tasks {
     pub fn new(dir: DataDir, epoll: Rc<Epoll>) -> io::Result<Self> {
         let (journal, ended) = Journal::open(dir.supervisor().join("ends"));
+        let cells = Cells::new(dir.clone(), log)?;
+        epoll.add(cells.orphans(), EpollEvent::new(EpollFlags::EPOLLIN, ORPHANS))?;
         Ok(Self {
+            cells,
             dir,
             epoll,
-            inherited: Inherited::capture()?,
+            inherited: Inherited::read()?.raise_own_limit()?,
             layout: None,
             layouts: Vec::new(),
             spares: Spares::default(),
@@ -126,7 +133,8 @@ impl Tasks {
         let ended = self.ended.values().cloned().map(Notice::Ended);
         let tasks = self.by_id.keys().cloned().collect();
         let pid = Some(std::process::id() as i32);
-        let holding = Notice::Holding(Holding { version: wire::VERSION, tasks, pid });
+        let holding =
+            Notice::Holding(Holding { version: wire::VERSION, tasks, pid, can_contain: true });
         self.notices = Some(started.chain(ended).chain([holding]).collect());
     }
 
@@ -151,12 +159,21 @@ impl Tasks {
         let group = self.layout.clone().map(|layout| Group::of(layout, &launch.id));
         group.iter().for_each(|group| self.spares.supply(group));
         let sandbox = self.dir.sandbox(&launch.id);
-        let child = match start::start(launch, &sandbox, group.as_ref(), &self.inherited) {
+        let (cells, mut contained) = (&mut self.cells, None);
+        let child = match start::start(
+            launch,
+            &sandbox,
+            group.as_ref(),
+            &self.inherited,
+            cells,
+            &mut contained,
+        ) {
             Ok(child) => child,
-            Err(why) => return self.refuse(&launch.id, why, group),
+            Err(why) => return self.refuse(&launch.id, why, group, contained),
         };
         let limited = group.as_ref().is_some_and(Group::limits_memory);
         let mut task = Task::new(launch.id.clone(), Cause::Exited, group);
+        task.contained = contained;
         task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
         // The agent resizes an executor's cgroup.
         task.leaves_spares = !launch.terms.cpu_cap && launch.executor_secret.is_none();
@@ -183,9 +200,15 @@ impl Tasks {
     }
 
     /// Ends a task that was never started.
-    fn refuse(&mut self, id: &str, why: String, group: Option<Group>) {
+    fn refuse(
+        &mut self,
+        id: &str,
+        why: String,
+        group: Option<Group>,
+        contained: Option<Contained>,
+    ) {
         let mut task = Task::new(id.into(), Cause::Fault, group);
-        task.end.message = why;
+        (task.end.message, task.contained) = (why, contained);
         let key = self.insert(task);
         self.leaving.insert(key, Instant::now());
     }
@@ -296,9 +319,15 @@ impl Tasks {
         }
         self.doubt_exits(&exited, now);
         if orphans {
-            // Any of them may have been the last of its task.
-            self.leaving.values_mut().for_each(|due| *due = now);
+            self.orphans_ended();
         }
+    }
+
+    /// Any of them may have been the last of its task.
+    pub fn orphans_ended(&mut self) {
+        let _ = nix::unistd::read(self.cells.orphans(), &mut [0; 8]);
+        let now = Instant::now();
+        self.leaving.values_mut().for_each(|due| *due = now);
     }
 
     /// Attends to the tasks on their way out, and returns when that is next needed.
@@ -308,9 +337,10 @@ impl Tasks {
         let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
         let lacks_cgroup =
             |(key, _): &(Key, _)| self.live.get(key).is_some_and(|it| it.group.is_none());
-        let mut orphans =
-            if due.iter().any(lacks_cgroup) { leftovers::children() } else { Vec::new() };
-        orphans.retain(|pid| !self.by_leader.contains_key(pid));
+        let orphans = match due.iter().any(lacks_cgroup) {
+            true => leftovers::orphans(|pid| self.by_leader.contains_key(pid)),
+            false => Vec::new(),
+        };
         for (key, _) in due {
             if let Some(until) = self.doubted_until(key, now) {
                 self.leaving.insert(key, until);
@@ -328,25 +358,30 @@ impl Tasks {
                 None => self.finish(key, buffer),
             }
         }
-        let spares = self.spares.expire(Some(now), log);
+        let spares = [self.spares.expire(Some(now), log), self.cells.expire(now)];
         self.leaving
             .values()
             .chain(self.alarms.first().map(|(at, _)| at))
-            .chain(&spares)
+            .chain(spares.iter().flatten())
             .min()
             .copied()
     }
 
     pub fn drop_spares(&mut self) {
         self.spares.expire(None, log);
+        self.cells.drop_spares();
     }
 
     /// Leaves the machine as it was found. No task may be left.
     pub fn close(mut self, embedded: bool) {
         self.agent_left();
+        self.drop_spares();
         if embedded && self.layout.is_none() {
             strays::kill(&self.dir, |_| false);
         }
+        self.cells.wait_for_removals();
+        let children = leftovers::children(std::process::id() as i32).into_iter();
+        children.filter(|&pid| init::is_init(pid)).for_each(process::kill_and_reap);
         let removed = self.layouts.iter().map(|layout| layout.remove());
         removed.filter_map(Result::err).for_each(log);
         if let Err(error) = crate::runtime::cgroups::leave_leaf() {
@@ -441,7 +476,16 @@ impl Tasks {
                 }
             }
         }
-        let Some(Task { mut end, outputs, alarm, .. }) = self.live.remove(&key) else { return };
+        let Some(Task { mut end, outputs, alarm, contained, .. }) = self.live.remove(&key) else {
+            return;
+        };
+        match contained {
+            // A process that died on its way to its program looks started, but has no exit code.
+            Some(contained) => {
+                self.cells.release(contained, end.started_unix_micros.and(end.exit_code).is_some())
+            }
+            None => self.cells.release_inherited(&end.id),
+        }
         if let Some(at) = alarm {
             self.alarms.remove(&(at, key));
         }

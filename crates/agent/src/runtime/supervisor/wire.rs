@@ -9,6 +9,7 @@ use prost::Message;
 
 use crate::host::users::Credentials;
 use crate::runtime::cgroups::{Layout, Limits};
+use crate::runtime::containment::Containment;
 
 pub(crate) const VERSION: u32 = 1;
 
@@ -122,6 +123,9 @@ pub(crate) struct Launch {
     /// The task of an embedded agent keeps the limits and priorities of the person who runs it.
     #[prost(bool, tag = "62")]
     pub keeps_attributes: bool,
+    /// Only for a supervisor that says it [can contain](Holding::can_contain).
+    #[prost(message, optional, tag = "70")]
+    pub containment: Option<Containment>,
 }
 
 /// What a supervisor must know of a running task. The agent stores them, for an adoption.
@@ -141,6 +145,8 @@ pub(crate) struct Terms {
     pub cpu_cap: bool,
     #[prost(bool, tag = "6")]
     pub backpressure: bool,
+    #[prost(bool, tag = "7")]
+    pub contained: bool,
 }
 
 impl Terms {
@@ -180,7 +186,7 @@ pub(crate) struct Abandon {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct NoticeFrame {
-    #[prost(oneof = "Notice", tags = "1, 2, 3, 4, 5, 6, 20")]
+    #[prost(oneof = "Notice", tags = "1, 2, 3, 4, 5, 6, 20, 21")]
     pub notice: Option<Notice>,
 }
 
@@ -205,6 +211,9 @@ pub(crate) enum Notice {
     /// The task has a process that SIGKILL has not ended. Its end follows if that changes.
     #[prost(string, tag = "20")]
     Stuck(String),
+    /// The supervisor has changed to the agent's program since it told what it holds.
+    #[prost(message, tag = "21")]
+    Upgraded(()),
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -217,6 +226,9 @@ pub(crate) struct Holding {
     /// The supervisor's process.
     #[prost(int32, optional, tag = "20")]
     pub pid: Option<i32>,
+    /// One that cannot would start a task that is to be contained as if it were not.
+    #[prost(bool, tag = "21")]
+    pub can_contain: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

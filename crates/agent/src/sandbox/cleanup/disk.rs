@@ -95,7 +95,9 @@ impl Disk {
         let measures_all = is_filling || survey.space.free < self.reserve;
         let (mut to_end, mut growers) = (Vec::new(), Vec::new());
         for (task, limit) in live.into_iter().filter(|it| it.1 > 0 || measures_all) {
-            let Some(size) = size_of_tree(&self.dir.sandbox(task.as_str())) else {
+            let trees = [self.dir.sandbox(task.as_str()), self.dir.scratch(task.as_str())];
+            let Some((sandbox, scratch)) = size_of_tree(&trees[0]).zip(size_of_tree(&trees[1]))
+            else {
                 let why =
                     format!("its sandbox is over {DEEPEST} directories deep, too deep to measure");
                 // It may hide what fills the disk.
@@ -103,11 +105,17 @@ impl Disk {
                 to_end.extend(is_dangerous.then_some((task, why)));
                 continue;
             };
+            let size = sandbox + scratch;
             let output = output::kept_bytes(&self.dir, task.as_str());
             let growth = before.tasks.get(&task).map_or(0, |it| size.saturating_sub(it.sandbox));
             if limit > 0 && size > limit {
                 let (size, limit) = (format_size_rounded(size), format_size_rounded(limit));
-                let why = format!("its sandbox holds {size}, and its disk is {limit}");
+                let holds = if scratch > sandbox {
+                    "sandbox, /tmp and /var/tmp hold"
+                } else {
+                    "sandbox holds"
+                };
+                let why = format!("its {holds} {size}, and its disk is {limit}");
                 to_end.push((task.clone(), why));
             } else if limit > 0 && size + output > limit {
                 let keep = ((limit - size) / 2).max(safe_tail(limit / 2));

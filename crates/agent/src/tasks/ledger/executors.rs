@@ -11,6 +11,7 @@ use tracing::warn;
 use super::Ledger;
 use super::guests::{Guest, Room};
 use super::mesos::Shutdown;
+use crate::host::devices::Devices;
 use crate::runtime::cgroups::{Layout, Limits, Resized};
 use crate::runtime::supervisor::wire::{Launch, Request};
 use crate::tasks::executor_events::{MOST_EXECUTORS, Word};
@@ -22,9 +23,18 @@ const RESIZE_PAUSE: Duration = Duration::from_millis(250);
 pub(crate) enum Errand {
     Tell(TaskId, Word),
     /// One at a time for each executor. [`Ledger::resized`] takes the result.
-    Resize(TaskId, Layout, Limits),
+    Resize(TaskId, Box<Resize>),
     /// The executor has ended.
     Forget(TaskId),
+}
+
+/// What an executor is to have, with its present tasks.
+#[derive(Clone)]
+pub(crate) struct Resize {
+    pub limits: Limits,
+    pub cgroups: Option<Layout>,
+    /// Its command's process and all its devices, if these may have changed.
+    pub devices: Option<(i32, Devices)>,
 }
 
 #[derive(Default)]
@@ -54,7 +64,9 @@ pub(super) struct Host {
     absent_since: Option<Time>,
     /// What its cgroup is known to have, and what it is being given.
     size: Option<Limits>,
-    resizing: Option<Limits>,
+    resizing: Option<Resize>,
+    /// Those whose nodes it is known to have.
+    devices: Option<Devices>,
     retry_at: Option<Time>,
     /// Since when it has used more memory than it has, and how much it uses.
     swollen: Option<(Time, u64)>,
@@ -101,7 +113,8 @@ impl Ledger {
     ) -> Option<ExecutorRecord> {
         let secret = launch.executor_secret.clone()?;
         self.executors.live.insert(id.clone(), Host::default());
-        Some(ExecutorRecord { secret, limits: launch.limits, verdict: None })
+        let has_own_dev = launch.containment.as_ref().is_some_and(|it| it.has_own_dev);
+        Some(ExecutorRecord { secret, limits: launch.limits, verdict: None, has_own_dev })
     }
 
     pub fn has_executor(&self, id: &TaskId) -> bool {
@@ -136,7 +149,11 @@ impl Ledger {
 
     pub fn resized(&mut self, now: Time, executor: &TaskId, result: Result<Resized, String>) {
         let Some(host) = self.executors.live.get_mut(executor) else { return };
-        host.size = host.resizing.take().filter(|_| result == Ok(Resized::Fully));
+        let Some(Resize { limits, devices, .. }) = host.resizing.take() else { return };
+        if let Some((_, devices)) = devices {
+            host.devices = result.is_ok().then_some(devices);
+        }
+        host.size = (result == Ok(Resized::Fully)).then_some(limits);
         host.retry_at = host.size.is_none().then_some(now + RESIZE_PAUSE);
         host.swollen = match result {
             Ok(Resized::ExceptMemory(used)) => Some((host.swollen.map_or(now, |it| it.0), used)),
@@ -182,7 +199,14 @@ impl Ledger {
         let is_mesos = task.record.mesos.is_some();
         let mut wanted = host.guests.values().fold(record.limits, |sum, guest| guest.add_to(sum));
         wanted.mem_bytes = wanted.mem_bytes.max(least_mem);
-        self.executors.errands.extend(host.resize(now, id, cgroups, wanted));
+        let devices = task.record.leader.filter(|_| record.has_own_dev).and_then(|leader| {
+            let mut devices = task.record.resources.devices().clone();
+            for (kind, names) in host.guests.values().flat_map(|guest| &guest.devices) {
+                devices.entry(kind.clone()).or_default().extend(names.iter().cloned());
+            }
+            (host.devices.as_ref() != Some(&devices)).then_some((leader, devices))
+        });
+        self.executors.errands.extend(host.resize(now, id, cgroups, wanted, devices));
 
         let unresponsive = |message| Verdict { message, out_of_memory: false };
         let mut due = host.retry_at.filter(|_| host.resizing.is_none());
@@ -293,19 +317,23 @@ impl Host {
         now: Time,
         id: &TaskId,
         cgroups: Option<&Layout>,
-        wanted: Limits,
+        limits: Limits,
+        devices: Option<(i32, Devices)>,
     ) -> Option<Errand> {
         if self.resizing.is_some() {
             return None;
         }
-        let layout = cgroups.filter(|_| self.size != Some(wanted));
+        let cgroups = cgroups.filter(|_| self.size != Some(limits));
+        let is_needed = cgroups.is_some() || devices.is_some();
         let mut newcomers = false;
         for guest in self.guests.values_mut().filter(|guest| guest.room == Room::Needed) {
-            guest.room = if layout.is_some() { Room::Coming } else { Room::Made };
+            guest.room = if is_needed { Room::Coming } else { Room::Made };
             newcomers = true;
         }
-        let layout = layout.filter(|_| newcomers || self.retry_at.is_none_or(|at| at <= now))?;
-        self.resizing = Some(wanted);
-        Some(Errand::Resize(id.clone(), layout.clone(), wanted))
+        if !is_needed || !(newcomers || self.retry_at.is_none_or(|at| at <= now)) {
+            return None;
+        }
+        let resize = self.resizing.insert(Resize { limits, cgroups: cgroups.cloned(), devices });
+        Some(Errand::Resize(id.clone(), Box::new(resize.clone())))
     }
 }

@@ -14,6 +14,7 @@ use allot_proto::v1::executor_event::{Acknowledged, Event, Kill, Launch};
 use allot_proto::v1::relayed_request::Request;
 
 use super::{Errand, Executors, Ledger};
+use crate::host::devices::Devices;
 use crate::runtime::cgroups::Limits;
 use crate::tasks::executor_events::Word;
 use crate::tasks::gateway_types;
@@ -39,6 +40,7 @@ pub(super) struct Guest {
     cpu_millis: u64,
     pub mem_bytes: u64,
     pub disk_bytes: u64,
+    pub devices: Devices,
     time_limit: Option<Duration>,
     handed_at: Option<Time>,
     pub grace: Duration,
@@ -63,6 +65,7 @@ impl Guest {
             handed_at: record.handed_unix_micros.map(Time::from_micros),
             grace: Duration::from_millis(record.grace_millis).max(LEAST_GRACE),
             disk_bytes: resources.amounts().disk_bytes(),
+            devices: resources.devices().clone(),
             kill_grace: None,
             doomed: false,
             told_to_stop: false,

@@ -18,8 +18,8 @@ use std::mem::take;
 
 use allot_model::{Outcome, Reason, Resources, TaskId, TaskState, TaskStatus, Time, limits};
 
-pub(crate) use self::executors::Errand;
 use self::executors::Executors;
+pub(crate) use self::executors::{Errand, Resize};
 pub(crate) use self::receipts::{Receipt, receipt};
 use self::verdicts::Verdicts;
 use crate::runtime::cgroups::Layout;

@@ -11,7 +11,7 @@ use crate::runtime::supervisor::leftovers::Wait;
 use crate::runtime::supervisor::output::Output;
 use crate::runtime::supervisor::spool::Spool;
 use crate::runtime::supervisor::task::Task;
-use crate::runtime::supervisor::wire::{Cause, End, Terms};
+use crate::runtime::supervisor::wire::{Cause, End, Notice, Terms};
 
 /// One release writes this and another reads it, so fields are only ever added.
 #[derive(prost::Message)]
@@ -132,7 +132,7 @@ impl Tasks {
     /// Goes on with an agent that the last program had already greeted.
     pub fn agent_stayed(&mut self, layout: Option<Layout>) {
         self.layout = layout.map(|layout| self.remember(layout));
-        self.notices = Some(Vec::new());
+        self.notices = Some(vec![Notice::Upgraded(())]);
         self.set_reachable(true);
     }
 }

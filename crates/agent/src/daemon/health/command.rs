@@ -1,0 +1,152 @@
+//! Runs the command of a health check: a task's, as part of that task, or the machine's.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
+
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::host::condition::one_line;
+use crate::host::process;
+use crate::runtime::cgroups::Group;
+use crate::runtime::start::{self, Failure, Inherited, Namespaces, Program};
+use crate::runtime::supervisor::wire::Launch;
+
+/// Of a command's output.
+const KEPT_BYTES: usize = 1024;
+
+/// A command to run in a live task.
+pub(super) struct TaskCommand {
+    pub launch: Launch,
+    pub sandbox: PathBuf,
+    pub group: Option<Group>,
+    /// Of a contained task: its command's process, or why that is out of reach.
+    pub leader: Option<Result<OwnedFd, String>>,
+}
+
+/// A pidfd of a task's command. Its number alone may since have passed to a stranger.
+pub(super) fn open_leader(pid: Option<i32>, group: Option<&Group>) -> Result<OwnedFd, String> {
+    let open = |pid| {
+        let fd = pidfd_open(rustix::process::Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+        group.is_none_or(|group| group.processes().contains(&pid)).then_some(fd)
+    };
+    pid.and_then(open).ok_or_else(|| "the task's command is gone".into())
+}
+
+/// Kills what a command leaves behind, however the wait for it ends.
+struct ProcessGroup(i32);
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        let _ = killpg(Pid::from_raw(self.0), Signal::SIGKILL);
+    }
+}
+
+/// A child that is reaped only when this is dropped, so its number is its own until then.
+struct Child(i32);
+
+impl Child {
+    async fn wait(&self) -> io::Result<ExitStatus> {
+        let pid = rustix::process::Pid::from_raw(self.0).ok_or(io::ErrorKind::InvalidData)?;
+        let mut exits = signal(SignalKind::child())?;
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        loop {
+            if let Some(status) = waitid(WaitId::Pid(pid), options)? {
+                let raw =
+                    status.terminating_signal().or(status.exit_status().map(|code| code << 8));
+                return Ok(ExitStatus::from_raw(raw.unwrap_or(libc::SIGKILL)));
+            }
+            exits.recv().await;
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        drop(ProcessGroup(self.0));
+        let pid = self.0;
+        if process::wait(pid, libc::WNOHANG).is_none() {
+            // A hung file system can hold up its death.
+            let _ = std::thread::Builder::new().spawn(move || process::kill_and_reap(pid));
+        }
+    }
+}
+
+impl TaskCommand {
+    /// The error is the command's output, or else how it ended.
+    pub async fn run(self: Arc<Self>) -> io::Result<()> {
+        // Before the child exists: with SIGCHLD ignored, it would leave no status.
+        drop(signal(SignalKind::child())?);
+        let (output, inlet) = io::pipe()?;
+        let started = tokio::task::spawn_blocking(move || self.start(inlet.into()));
+        let (child, report) = started.await?.map_err(cannot_start)?;
+        let outcome = collect(child.wait(), output).await;
+        Failure::read(&report).map_or(outcome, |failure| Err(cannot_start(failure.errno.into())))
+    }
+
+    fn start(&self, inlet: OwnedFd) -> io::Result<(Child, OwnedFd)> {
+        if let Some(user) = &self.launch.user {
+            // Only its owner may open it again as /dev/stdout.
+            std::os::unix::fs::fchown(&inlet, Some(user.uid), Some(user.gid))?;
+        }
+        let entrance = self.group.as_ref().map(Group::entrance).transpose();
+        let entrance = entrance.map_err(|error| io::Error::other(error.to_string()))?;
+        let mut program = Program::new(&self.launch, &self.sandbox, [inlet.as_fd(); 2])?;
+        if let Some(leader) = &self.leader {
+            let member = leader.as_ref().map_err(|why| io::Error::other(why.clone()))?.as_fd();
+            program.namespaces = Some(Namespaces { member, own_mounts: None });
+        }
+        let (pid, report) =
+            start::spawn(&program, &entrance.unwrap_or_default(), &Inherited::read()?)?;
+        Ok((Child(pid), report))
+    }
+}
+
+/// As [`TaskCommand::run`], with the agent's own rights.
+pub(super) async fn run_on_host(mut command: Command) -> io::Result<()> {
+    let (output, inlet) = io::pipe()?;
+    command.stdin(Stdio::null()).stdout(inlet.try_clone()?).stderr(inlet).process_group(0);
+    // Starting waits for the exec, which a hung file system can hold up.
+    let started = tokio::task::spawn_blocking(move || {
+        let child = tokio::process::Command::from(command).spawn()?;
+        io::Result::Ok((child.id().map(|id| ProcessGroup(id as i32)), child))
+    });
+    let (_group, mut child) = started.await?.map_err(cannot_start)?;
+    collect(child.wait(), output).await
+}
+
+fn cannot_start(error: io::Error) -> io::Error {
+    io::Error::other(format!("cannot start it: {error}"))
+}
+
+async fn collect(
+    exit: impl Future<Output = io::Result<ExitStatus>>,
+    output: io::PipeReader,
+) -> io::Result<()> {
+    let mut output = pipe::Receiver::from_owned_fd(output.into())?;
+    let (mut said, mut buffer) = (Vec::new(), [0; 4096]);
+    let mut keep = |bytes: &[u8]| said.extend(bytes.iter().take(KEPT_BYTES - said.len()));
+    let mut exit = std::pin::pin!(exit);
+    let status = loop {
+        tokio::select! {
+            status = &mut exit => break status?,
+            Ok(count @ 1..) = output.read(&mut buffer) => keep(&buffer[..count]),
+        }
+    };
+    // Not to the end: a process that it left may hold the pipe open.
+    let count = nix::unistd::read(&output, &mut buffer).unwrap_or(0);
+    keep(&buffer[..count]);
+    match one_line(&String::from_utf8_lossy(&said)) {
+        _ if status.success() => Ok(()),
+        said if said.is_empty() => Err(io::Error::other(status.to_string())),
+        said => Err(io::Error::other(said)),
+    }
+}

@@ -1,0 +1,84 @@
+//! A cell: the namespaces that one principal's tasks share, and the init that keeps them.
+
+use std::fs;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{getegid, geteuid};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::template::{self, Sources};
+use super::{CellSpec, Context, init};
+use crate::host::users::Credentials;
+use crate::runtime::start::{self, in_helper, user_namespace};
+use crate::sandbox::data_dir::DataDir;
+
+const INIT_START: Duration = Duration::from_secs(60);
+
+/// Once this is dropped, its init exits when no other process is left.
+pub(super) struct Cell {
+    pub spec: CellSpec,
+    pub init_pid: i32,
+    pub init: OwnedFd,
+    pub sources: Sources,
+    socket: UnixStream,
+}
+
+impl Cell {
+    /// The init is a child of this process. It adds to the eventfd `orphans` when it reaps one.
+    pub fn start(
+        spec: &CellSpec,
+        user: Option<&Credentials>,
+        dir: &DataDir,
+        orphans: BorrowedFd,
+    ) -> io::Result<Self> {
+        let plan = template::plan(spec, user, dir)?;
+        let (mut socket, far_end) = UnixStream::pair()?;
+        let (sources, init_pid) = in_helper(|| {
+            make_namespaces()?;
+            rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+            let sources = template::build(spec, &plan, dir)?;
+            Ok((sources, start::start_init(init::NAME, far_end.as_fd(), orphans)?))
+        })?;
+        drop(far_end);
+        socket.set_read_timeout(Some(INIT_START))?;
+        let mut answer = [0];
+        socket.read_exact(&mut answer).cannot("start the init of a PID namespace")?;
+        if answer != [init::READY] {
+            let error = io::Error::from_raw_os_error(answer[0].into());
+            return Err(error).cannot("mount /proc and start an init");
+        }
+        let init = pidfd_open(
+            Pid::from_raw(init_pid).ok_or(ErrorKind::InvalidData)?,
+            PidfdFlags::empty(),
+        )?;
+        Ok(Self { spec: spec.clone(), init_pid, init, sources, socket })
+    }
+
+    /// A cell ends with its init.
+    pub fn is_alive(&self) -> bool {
+        poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(0)
+    }
+}
+
+/// An ordinary user keeps its own ids in its user namespace, where no other user is mapped.
+fn make_namespaces() -> io::Result<()> {
+    let (uid, gid, user) = (geteuid(), getegid(), user_namespace());
+    if !user.is_empty() {
+        unshare(user).cannot("make a user namespace")?;
+        let maps = [
+            ("setgroups", "deny".into()),
+            ("gid_map", format!("{gid} {gid} 1")),
+            ("uid_map", format!("{uid} {uid} 1")),
+        ];
+        for (file, text) in maps {
+            fs::write(format!("/proc/self/{file}"), text).cannot("use a user namespace")?;
+        }
+    }
+    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWPID)
+        .cannot("make namespaces")
+}

@@ -1,0 +1,226 @@
+//! The supervisor's cells, and the mount namespaces that are kept for their next tasks.
+//!
+//! A cell lives as long as any of its namespaces. Nothing here crosses an upgrade or a crash: a
+//! cell that is let go takes no new task, and ends by itself with its last one.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::cell::Cell;
+use super::task_mounts::TaskMounts;
+use super::{CellSpec, Containment};
+use crate::host::mounts;
+use crate::host::users::Credentials;
+use crate::runtime::start::{Namespaces, OwnMounts};
+use crate::sandbox::data_dir::{DataDir, SANDBOXES};
+use crate::sandbox::sandboxes;
+
+const SPARES_KEPT_FOR: Duration = Duration::from_secs(5);
+const MOST_SPARES: usize = 64;
+/// Every fork copies the descriptors that hold namespaces, so only the latest tasks' are held.
+const MOST_HELD: usize = 256;
+
+/// A task's place in its cell, from its launch until it is [released](Cells::release).
+pub(crate) struct Contained {
+    mounts: TaskMounts,
+    /// Its key among the held namespaces.
+    number: u64,
+    is_reused: bool,
+}
+
+struct Spare {
+    until: Instant,
+    mounts: TaskMounts,
+    namespace: File,
+}
+
+pub(crate) struct Cells {
+    dir: DataDir,
+    /// Those that take new tasks.
+    open: HashMap<(CellSpec, Option<Credentials>), Weak<Cell>>,
+    last_number: u64,
+    held: BTreeMap<u64, File>,
+    /// Oldest first.
+    spares: VecDeque<Spare>,
+    /// Tells when the host's mounts change.
+    host_mounts: File,
+    orphans: OwnedFd,
+    removers: Vec<JoinHandle<()>>,
+    report: fn(io::Error),
+}
+
+impl Cells {
+    /// `report` hears of files that cannot be removed.
+    pub fn new(dir: DataDir, report: fn(io::Error)) -> io::Result<Self> {
+        Ok(Self {
+            dir,
+            open: HashMap::new(),
+            last_number: 0,
+            held: BTreeMap::new(),
+            spares: VecDeque::new(),
+            host_mounts: File::open(mounts::TABLE)?,
+            orphans: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            removers: Vec::new(),
+            report,
+        })
+    }
+
+    /// An eventfd that is added to when a process has ended whose parent in a cell had gone.
+    pub fn orphans(&self) -> BorrowedFd<'_> {
+        self.orphans.as_fd()
+    }
+
+    pub fn admit(
+        &mut self,
+        task: &str,
+        containment: &Containment,
+        user: Option<&Credentials>,
+    ) -> io::Result<Contained> {
+        let cell = self.cell(&containment.cell, user)?;
+        self.last_number += 1;
+        let number = self.last_number;
+        let spare = self.take_spare(&cell, task, containment);
+        let is_reused = spare.is_some();
+        let (mounts, namespace) = match spare {
+            Some(spare) => spare,
+            None => {
+                let mut mounts = TaskMounts::new(cell, &self.dir, number, task);
+                match mounts.make(containment) {
+                    Ok(namespace) => (mounts, namespace),
+                    Err(error) => {
+                        self.discard(vec![(mounts, None)]);
+                        return Err(error);
+                    }
+                }
+            }
+        };
+        self.held.insert(number, namespace);
+        if self.held.len() > MOST_HELD {
+            self.held.pop_first();
+        }
+        Ok(Contained { mounts, number, is_reused })
+    }
+
+    /// For the first process of the task that was admitted last.
+    pub fn namespaces<'a>(
+        &'a self,
+        contained: &'a Contained,
+        task: &str,
+    ) -> io::Result<Namespaces<'a>> {
+        let Contained { mounts: TaskMounts { cell, .. }, number, is_reused } = contained;
+        let own_mounts = OwnMounts {
+            namespace: self.held.get(number).ok_or(io::ErrorKind::NotFound)?.as_fd(),
+            data_dir: cell.sources.data_dir.as_fd(),
+            sandbox: CString::new(format!("{SANDBOXES}/{task}"))?,
+            is_reused: *is_reused,
+        };
+        Ok(Namespaces { member: cell.init.as_fd(), own_mounts: Some(own_mounts) })
+    }
+
+    /// Once no process of the task is left. Only one that `has_started` has mounted its sandbox.
+    pub fn release(&mut self, Contained { mounts, number, .. }: Contained, has_started: bool) {
+        match self.held.remove(&number) {
+            Some(namespace) if has_started && mounts.is_as_new() => {
+                self.spares.push_back(Spare {
+                    until: Instant::now() + SPARES_KEPT_FOR,
+                    mounts,
+                    namespace,
+                });
+                self.discard_spares(self.spares.len().saturating_sub(MOST_SPARES));
+            }
+            namespace => self.discard(vec![(mounts, namespace)]),
+        }
+    }
+
+    /// Removes the temporary files of an ended task that an earlier supervisor admitted.
+    pub fn release_inherited(&mut self, task: &str) {
+        if self.dir.scratch(task).exists() {
+            let (dir, task) = (self.dir.clone(), task.to_owned());
+            self.in_background(move || sandboxes::remove_scratch(&dir, &task));
+        }
+    }
+
+    /// Drops the spares that are due by `now`, and returns when the next one is.
+    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+        self.discard_spares(self.spares.partition_point(|spare| spare.until <= now));
+        self.spares.front().map(|spare| spare.until)
+    }
+
+    pub fn drop_spares(&mut self) {
+        self.discard_spares(self.spares.len());
+    }
+
+    pub fn wait_for_removals(&mut self) {
+        self.removers.drain(..).for_each(|remover| drop(remover.join()));
+    }
+
+    fn cell(&mut self, spec: &CellSpec, user: Option<&Credentials>) -> io::Result<Arc<Cell>> {
+        // Not every host passes its mounts on, and a new one may have to be covered.
+        let mut change = [PollFd::new(self.host_mounts.as_fd(), PollFlags::POLLPRI)];
+        if poll(&mut change, PollTimeout::ZERO) != Ok(0) {
+            self.open.clear();
+            self.drop_spares();
+        }
+        let key = (spec.clone(), user.cloned());
+        if let Some(cell) = self.open.get(&key).and_then(Weak::upgrade).filter(|it| it.is_alive()) {
+            return Ok(cell);
+        }
+        self.open.retain(|_, cell| cell.strong_count() > 0);
+        let cell = Arc::new(Cell::start(spec, user, &self.dir, self.orphans.as_fd())?);
+        self.open.insert(key, Arc::downgrade(&cell));
+        Ok(cell)
+    }
+
+    fn take_spare(
+        &mut self,
+        cell: &Arc<Cell>,
+        task: &str,
+        containment: &Containment,
+    ) -> Option<(TaskMounts, File)> {
+        let fits =
+            |spare: &Spare| !containment.has_own_dev && Arc::ptr_eq(&spare.mounts.cell, cell);
+        let Spare { mut mounts, namespace, .. } =
+            self.spares.remove(self.spares.iter().rposition(fits)?)?;
+        if mounts.pass_to(task).is_err() {
+            self.discard(vec![(mounts, Some(namespace))]);
+            return None;
+        }
+        Some((mounts, namespace))
+    }
+
+    fn discard_spares(&mut self, oldest: usize) {
+        if oldest > 0 {
+            let spares =
+                self.spares.drain(..oldest).map(|it| (it.mounts, Some(it.namespace))).collect();
+            self.discard(spares);
+        }
+    }
+
+    fn discard(&mut self, all: Vec<(TaskMounts, Option<File>)>) {
+        self.in_background(move || {
+            let remove = |(mounts, namespace): (TaskMounts, _)| {
+                // First, or the kernel would take its mounts away one by one.
+                drop(namespace);
+                mounts.remove()
+            };
+            all.into_iter().map(remove).fold(Ok(()), Result::and)
+        });
+    }
+
+    /// Each removal has a thread, so that one task's million files hold up nobody else's memory.
+    fn in_background(&mut self, work: impl FnOnce() -> io::Result<()> + Send + 'static) {
+        self.removers.retain(|remover| !remover.is_finished());
+        let report = self.report;
+        let remover = std::thread::Builder::new().spawn(move || work().unwrap_or_else(report));
+        self.removers.extend(remover.map_err(report));
+    }
+}

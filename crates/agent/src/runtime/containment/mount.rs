@@ -1,0 +1,117 @@
+//! Bind mounts, made by descriptor: each is copied in one step, and attached in another.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use rustix::fs::CWD;
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
+
+use super::Context;
+
+/// A copy of a mount, or of a part of one, that is in no namespace yet.
+pub(super) struct Bind(OwnedFd);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Change {
+    ReadOnly,
+    Writable,
+    /// This one and the next apply to the mounts beneath too.
+    NoDevices,
+    /// It gets the host's later mounts, and passes none of its own back.
+    FollowHost,
+}
+
+impl Bind {
+    /// Without the mounts beneath it. `dir` must be in the caller's mount namespace.
+    pub fn of(dir: impl AsFd, path: impl AsRef<Path>) -> io::Result<Self> {
+        Self::open(dir.as_fd(), path.as_ref(), OpenTreeFlags::empty())
+    }
+
+    pub fn of_tree(path: &Path) -> io::Result<Self> {
+        Self::open(CWD, path, OpenTreeFlags::AT_RECURSIVE)
+    }
+
+    fn open(dir: BorrowedFd, path: &Path, more: OpenTreeFlags) -> io::Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | more;
+        open_tree(dir, path, flags).map(Self).cannot(format_args!("bind {}", path.display()))
+    }
+
+    pub fn with(self, change: Change) -> io::Result<Self> {
+        set(self.0.as_fd(), Path::new(""), change).map(|()| self)
+    }
+
+    pub fn is_dir(&self) -> io::Result<bool> {
+        Ok(rustix::fs::fstat(&self.0)?.st_mode & libc::S_IFMT == libc::S_IFDIR)
+    }
+
+    pub fn attach(self, target: impl AsRef<Path>) -> io::Result<()> {
+        let target = target.as_ref();
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        move_mount(&self.0, "", CWD, target, flags)
+            .cannot(format_args!("mount on {}", target.display()))
+    }
+}
+
+impl AsFd for Bind {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(super) fn change(point: impl AsRef<Path>, change: Change) -> io::Result<()> {
+    set(CWD, point.as_ref(), change)
+}
+
+fn set(dir: BorrowedFd, path: &Path, change: Change) -> io::Result<()> {
+    // struct mount_attr: flags to set, flags to clear, the propagation, and a user namespace.
+    let (attributes, depth): ([u64; 4], _) = match change {
+        Change::ReadOnly => ([libc::MOUNT_ATTR_RDONLY, 0, 0, 0], 0),
+        Change::Writable => ([0, libc::MOUNT_ATTR_RDONLY, 0, 0], 0),
+        Change::NoDevices => ([libc::MOUNT_ATTR_NODEV, 0, 0, 0], libc::AT_RECURSIVE),
+        Change::FollowHost => ([0, 0, libc::MS_SLAVE as _, 0], libc::AT_RECURSIVE),
+    };
+    let name = CString::new(path.as_os_str().as_bytes())?;
+    let (flags, size) =
+        (libc::AT_EMPTY_PATH | libc::AT_NO_AUTOMOUNT | depth, size_of_val(&attributes));
+    // SAFETY: both pointers outlive the call, and the structure has the size given.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            dir.as_raw_fd(),
+            name.as_ptr(),
+            flags,
+            attributes.as_ptr(),
+            size,
+        )
+    })
+    .map(drop)
+    .cannot(format_args!("change the mount {}", path.display()))
+}
+
+/// The user namespace that owns a mount namespace.
+pub(super) fn owner_of(namespace: &File) -> io::Result<File> {
+    // SAFETY: the request takes no argument.
+    let fd = Errno::result(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+/// A path to what a descriptor names. It works only where `/proc` is the host's.
+pub(super) fn path_of(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// Passes over a path that is not there.
+pub(super) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

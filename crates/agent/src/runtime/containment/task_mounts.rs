@@ -1,0 +1,166 @@
+//! One task's mount namespace, and the directories that it has to itself.
+//!
+//! Copying the template costs more than a short task does on a host with many mounts, so a
+//! namespace that its task has left as it found it can serve the cell's next task.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use nix::sched::{CloneFlags, setns, unshare};
+use rustix::fs::{Mode, OFlags};
+
+use super::cell::Cell;
+use super::dev::{self, Dev};
+use super::mount::{Bind, Change, path_of, unless_absent};
+use super::{Containment, Context};
+use crate::runtime::start::{in_helper, user_namespace};
+use crate::sandbox::data_dir::{DataDir, EXECUTORS, SANDBOXES, SCRATCH, TEMP_LINKS};
+use crate::sandbox::tree::remove_tree;
+
+/// The directories in a task's scratch directory, and where it finds them.
+const ON_DISK: [(&str, &str); 2] = [("tmp", "/tmp"), ("var-tmp", "/var/tmp")];
+const LIKE_TMP: u32 = 0o1777;
+
+pub(super) struct TaskMounts {
+    pub cell: Arc<Cell>,
+    dir: DataDir,
+    /// Of its directory in the cell's tmpfs.
+    name: String,
+    task: String,
+    has_own_dev: bool,
+    /// The time that its private directories were given. Any change of their entries replaces it.
+    stamp: SystemTime,
+}
+
+impl TaskMounts {
+    /// Touches nothing. `number` is unique within the cell.
+    pub fn new(cell: Arc<Cell>, dir: &DataDir, number: u64, task: &str) -> Self {
+        // Far enough back for the coarsest clock of a file system.
+        let seconds =
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(2);
+        let stamp = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+        Self {
+            cell,
+            dir: dir.clone(),
+            name: number.to_string(),
+            task: task.into(),
+            has_own_dev: false,
+            stamp,
+        }
+    }
+
+    /// Makes the namespace, with all but the sandbox mounted.
+    pub fn make(&mut self, containment: &Containment) -> io::Result<File> {
+        self.has_own_dev = containment.has_own_dev;
+        let (home, is_private) = (self.home(), self.cell.spec.has_private_temp);
+        // These lie beside the sandboxes, and hold nothing of another principal's.
+        let common: &[&str] = if is_private { &[EXECUTORS] } else { &[EXECUTORS, TEMP_LINKS] };
+        fs::create_dir_all(self.mount_point(&self.task))?;
+        common.iter().try_for_each(|name| fs::create_dir(home.join("data").join(name)))?;
+        if self.has_own_dev {
+            fs::create_dir(home.join("dev"))?;
+        }
+        for path in self.private_directories() {
+            fs::create_dir_all(&path).cannot(format_args!("make {}", path.display()))?;
+            fs::set_permissions(path, Permissions::from_mode(LIKE_TMP))?;
+        }
+
+        let host_proc = File::open("/proc")?;
+        let namespace = in_helper(|| {
+            self.mount(common)?;
+            let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+            Ok(File::from(rustix::fs::openat(&host_proc, "self/ns/mnt", flags, Mode::empty())?))
+        })?;
+        for path in self.private_directories() {
+            File::open(path)?.set_modified(self.stamp)?;
+        }
+        if !containment.device_nodes.is_empty() {
+            let held = containment.device_nodes.iter().map(PathBuf::from).collect();
+            dev::set_devices(&namespace, &held, &BTreeSet::new())?;
+        }
+        Ok(namespace)
+    }
+
+    /// For a helper. Every source is taken in the template, before the copy is made.
+    fn mount(&self, common: &[&str]) -> io::Result<()> {
+        let Cell { spec, init, sources, .. } = &*self.cell;
+        setns(init, user_namespace() | CloneFlags::CLONE_NEWNS).cannot("enter the task's cell")?;
+        let own = |name| Bind::of(&sources.tmpfs, Path::new(&self.name).join(name));
+        let dev = self
+            .has_own_dev
+            .then(|| io::Result::Ok((Dev::of_cell(spec)?, own("dev")?)))
+            .transpose()?;
+        let mut private = Vec::new();
+        if spec.has_private_temp {
+            let scratch = Path::new(SCRATCH).join(&self.task);
+            for (name, target) in ON_DISK {
+                private.push((Bind::of(&sources.data_dir, scratch.join(name))?, target));
+            }
+            private.push((own("shm")?, "/dev/shm"));
+        }
+        let root = self.dir.root();
+        let mut data = vec![(own("data")?, root.to_owned())];
+        for name in common {
+            data.push((Bind::of(&sources.data_dir, name)?, root.join(name)));
+        }
+
+        unshare(CloneFlags::CLONE_NEWNS).cannot("make a mount namespace")?;
+        dev.map_or(Ok(()), |(dev, empty)| dev.mount(empty))?;
+        for (bind, target) in private {
+            unless_absent(bind.attach(target))?;
+        }
+        // The data directory may lie in one of those.
+        fs::create_dir_all(root)?;
+        data.into_iter().try_for_each(|(bind, target)| bind.with(Change::ReadOnly)?.attach(target))
+    }
+
+    /// Whether it could serve another task, now that its own has ended.
+    pub fn is_as_new(&self) -> bool {
+        let is_untouched = |path: PathBuf| {
+            fs::metadata(path).is_ok_and(|it| {
+                it.modified().ok() == Some(self.stamp) && it.mode() & 0o7777 == LIKE_TMP
+            })
+        };
+        !self.has_own_dev && self.private_directories().into_iter().all(is_untouched)
+    }
+
+    /// The last task's sandbox is then mounted at the next one's path, for that task to replace.
+    pub fn pass_to(&mut self, task: &str) -> io::Result<()> {
+        fs::rename(self.mount_point(&self.task), self.mount_point(task))?;
+        if self.cell.spec.has_private_temp {
+            fs::rename(self.dir.scratch(&self.task), self.dir.scratch(task))?;
+        }
+        self.task = task.into();
+        Ok(())
+    }
+
+    /// Takes as long as the task has left files.
+    pub fn remove(self) -> io::Result<()> {
+        // Memory first.
+        let removed = [self.home(), self.dir.scratch(&self.task)]
+            .map(|path| unless_absent(remove_tree(&path)));
+        let removed = removed.into_iter().try_for_each(|result| result.map(drop));
+        removed.cannot(format_args!("remove the temporary files of task {}", self.task))
+    }
+
+    fn home(&self) -> PathBuf {
+        path_of(&self.cell.sources.tmpfs).join(&self.name)
+    }
+
+    fn mount_point(&self, task: &str) -> PathBuf {
+        self.home().join("data").join(SANDBOXES).join(task)
+    }
+
+    fn private_directories(&self) -> Vec<PathBuf> {
+        if !self.cell.spec.has_private_temp {
+            return Vec::new();
+        }
+        let on_disk = ON_DISK.map(|(name, _)| self.dir.scratch(&self.task).join(name));
+        on_disk.into_iter().chain([self.home().join("shm")]).collect()
+    }
+}

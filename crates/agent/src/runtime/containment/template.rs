@@ -1,0 +1,108 @@
+//! Turns a copy of the host's mounts into a cell's template. No task runs in the template itself.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, unmount};
+
+use super::dev::Dev;
+use super::mount::{self, Bind, Change, path_of};
+use super::mount_plan::{self, Plan, Wishes};
+use super::{CellSpec, Context};
+use crate::host::users::Credentials;
+use crate::host::{mounts, process};
+use crate::sandbox::data_dir::DataDir;
+
+/// The directories of a template that its tasks' mounts are made from.
+pub(super) struct Sources {
+    pub data_dir: OwnedFd,
+    /// Holds shared memory, and the directories on which things are mounted.
+    pub tmpfs: OwnedFd,
+}
+
+/// Looks at the host. It runs outside the helper, because it starts a thread.
+pub(super) fn plan(spec: &CellSpec, user: Option<&Credentials>, dir: &DataDir) -> io::Result<Plan> {
+    let mounts = mounts::read()?;
+    let hidden: Vec<PathBuf> = spec.hidden.iter().map(PathBuf::from).collect();
+    let private: &[&str] = if spec.has_private_temp { &["/tmp", "/var/tmp"] } else { &[] };
+    let wishes = Wishes { data_dir: dir.root(), hidden: &hidden, private };
+    // Root passes through any directory here, and so keeps every mount.
+    let is_closed = |dir: &Path| is_refused(&fs::metadata(dir.join(".")));
+    let plan = || mount_plan::plan(&mounts, &wishes, is_closed);
+    user.map_or_else(|| Ok(plan()), |user| process::with_file_rights(user, plan))
+}
+
+fn is_refused<T>(result: &io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+}
+
+/// For a helper in a new mount namespace.
+pub(super) fn build(spec: &CellSpec, plan: &Plan, dir: &DataDir) -> io::Result<Sources> {
+    mount::change("/", Change::FollowHost)?;
+    let open = || rustix::fs::open(dir.root(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let data_dir = open()?;
+    // While the host's nodes can still be opened.
+    let dev = Dev::of_host(spec)?;
+    mount::change("/", Change::NoDevices)?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    mount("tmpfs", dir.root(), "tmpfs", flags, c"mode=700").cannot("mount a tmpfs")?;
+    let tmpfs = open()?;
+
+    for point in &plan.read_only {
+        match mount::change(point, Change::ReadOnly) {
+            // Another mount hides it, or a directory that is closed to the tasks too.
+            Err(error) if is_out_of_reach(&error) => {}
+            result => result?,
+        }
+    }
+    // In a user namespace, the mounts that came from outside cannot be taken away.
+    if nix::unistd::geteuid().is_root() && !plan.dropped.is_empty() {
+        drop_mounts(&plan.dropped, &path_of(&tmpfs))?;
+    }
+    for (number, path) in plan.covered.iter().enumerate() {
+        cover(path, &tmpfs, &format!("cover-{number}"), dir)?;
+    }
+    fs::create_dir(path_of(&tmpfs).join("dev"))?;
+    dev.mount(Bind::of(&tmpfs, "dev")?)?;
+    Ok(Sources { data_dir, tmpfs })
+}
+
+fn is_out_of_reach(error: &io::Error) -> bool {
+    use ErrorKind::{InvalidInput, NotADirectory, NotFound, PermissionDenied};
+    matches!(error.kind(), NotFound | NotADirectory | InvalidInput | PermissionDenied)
+}
+
+/// Each unmount waits for every CPU, so the mounts are first moved beneath a single one. One that
+/// stays only costs time.
+fn drop_mounts(points: &[(PathBuf, bool)], tmpfs: &Path) -> io::Result<()> {
+    let heap = tmpfs.join("dropped");
+    fs::create_dir(&heap)?;
+    mount("tmpfs", &heap, "tmpfs", MountFlags::empty(), None).cannot("mount a tmpfs")?;
+    for (number, (point, is_local)) in points.iter().enumerate() {
+        let place = heap.join(number.to_string());
+        // A move would ask the server of a remote one.
+        if !(*is_local && fs::create_dir(&place).is_ok() && mount_move(point, &place).is_ok()) {
+            let _ = unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+        }
+    }
+    unmount(&heap, UnmountFlags::DETACH).cannot("drop the mounts that tasks cannot reach")
+}
+
+/// Puts an empty directory, or a file that cannot be read, in the place of `path`.
+fn cover(path: &Path, tmpfs: &OwnedFd, name: &str, dir: &DataDir) -> io::Result<()> {
+    let blank = path_of(tmpfs).join(name);
+    match fs::metadata(path) {
+        Err(error) if is_out_of_reach(&error) => return Ok(()),
+        Err(error) => return Err(error).cannot(format_args!("hide {}", path.display())),
+        // The way to the sandbox stays.
+        Ok(found) if found.is_dir() => {
+            fs::create_dir_all(blank.join(dir.root().strip_prefix(path).unwrap_or("".as_ref())))?;
+        }
+        Ok(_) => drop(File::options().write(true).create_new(true).mode(0o000).open(blank)?),
+    }
+    Bind::of(tmpfs, name)?.with(Change::ReadOnly)?.attach(path)
+}

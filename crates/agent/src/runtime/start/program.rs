@@ -1,0 +1,79 @@
+//! What a new process is to run, prepared so that its child side needs only system calls.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+
+use super::namespaces::Namespaces;
+use crate::host::users::Credentials;
+use crate::runtime::supervisor::wire::Launch;
+
+pub(crate) struct Program<'a> {
+    /// The paths to try, in order.
+    pub candidates: Vec<CString>,
+    /// The `PATH` that they come from, if they do.
+    pub search: Option<String>,
+    pub argv: Vec<CString>,
+    pub env: Vec<CString>,
+    pub sandbox: CString,
+    /// A directory to make in the sandbox, as the task's user.
+    pub temp_dir: Option<CString>,
+    pub cwd: Option<CString>,
+    pub user: Option<&'a Credentials>,
+    /// Of a contained task. The process then has no privilege either.
+    pub namespaces: Option<Namespaces<'a>>,
+    /// For the fetcher, which takes this as stdin and reports in the command's place.
+    pub brief: Option<BorrowedFd<'a>>,
+    pub stdout: BorrowedFd<'a>,
+    pub stderr: BorrowedFd<'a>,
+    /// For a process that no cgroup would lead anyone to, should its parent die.
+    pub dies_with_parent: bool,
+    /// Whether it keeps the limits and priorities that the supervisor was started with.
+    pub keeps_attributes: bool,
+}
+
+impl<'a> Program<'a> {
+    /// The launch's command, with its environment, directory and user.
+    pub fn new(
+        launch: &'a Launch,
+        sandbox: &Path,
+        [stdout, stderr]: [BorrowedFd<'a>; 2],
+    ) -> io::Result<Self> {
+        let c_strings = |texts: &[String]| -> Result<Vec<_>, _> {
+            texts.iter().map(|text| CString::new(text.as_str())).collect()
+        };
+        let name = launch.executable();
+        let path = launch.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
+        let search = (!name.contains('/')).then_some(path.unwrap_or_default());
+        let directories = search.unwrap_or_default().split(':');
+        Ok(Self {
+            candidates: directories
+                .map(|dir| c_path(&Path::new(dir).join(name)))
+                .collect::<Result<_, _>>()?,
+            search: search.map(Into::into),
+            argv: c_strings(&launch.argv)?,
+            env: c_strings(&launch.env)?,
+            sandbox: c_path(sandbox)?,
+            temp_dir: None,
+            cwd: launch.cwd.as_deref().map(CString::new).transpose()?,
+            user: launch.user.as_ref(),
+            namespaces: None,
+            brief: None,
+            stdout,
+            stderr,
+            dies_with_parent: false,
+            keeps_attributes: launch.keeps_attributes,
+        })
+    }
+}
+
+impl Launch {
+    pub fn executable(&self) -> &str {
+        self.program.as_ref().or(self.argv.first()).map_or("", String::as_str)
+    }
+}
+
+fn c_path(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_encoded_bytes())?)
+}
