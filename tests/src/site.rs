@@ -146,6 +146,24 @@ impl Site {
         pids
     }
 
+    /// The host's id of the live process that knows itself by this id, as from `echo $$`.
+    pub fn find_pid(&self, own_id: &str) -> Option<u32> {
+        let has_id = |pid: &u32| {
+            let status = proc_file(*pid, "status");
+            let ids = status.lines().find(|line| line.starts_with("NSpid:"));
+            ids.and_then(|ids| ids.split_whitespace().last()) == Some(own_id.trim())
+        };
+        // The other processes come second, since a contained task may have the id of one of them.
+        self.task_processes().into_iter().chain(self.processes()).find(has_id)
+    }
+
+    /// As [`find_pid`](Self::find_pid), and panics if there is none.
+    #[track_caller]
+    pub fn host_pid(&self, own_id: &str) -> u32 {
+        // A process shows no environment in the middle of an exec.
+        crate::wait_for("the process is found", || self.find_pid(own_id))
+    }
+
     /// The name and text of each program's stderr, in the order of their starts.
     fn logs(&self) -> Vec<(String, String)> {
         let entries = fs::read_dir(self.root().join("logs")).into_iter().flatten().flatten();

@@ -112,6 +112,10 @@ impl Embedded {
                 let ports = format!("[{first}-{}]", first + share - 1).parse()?;
                 config.resources = config.resources.or_ports(ports);
             }
+            if !options.serves_mesos {
+                // The tasks of `--local` have all that their caller has.
+                config.containment = allot_agent::ContainmentMode::Off;
+            }
             if let Some(rack) = index.checked_rem(options.racks) {
                 config.attributes.insert("rack", &format!("r{rack}"))?;
             }

@@ -151,12 +151,12 @@ pub fn outlives_its_agent(isolation: &str) {
     // Far beyond what the address of a socket holds.
     rig.data_dir.push("long".repeat(50));
     let first = rig.restart_agent();
-    let early = rig
-        .run_until_output(script("early", &format!("echo $$; {}; echo late; exit 7", rig.gate())));
+    let early =
+        rig.run_until_pid(script("early", &format!("echo $$; {}; echo late; exit 7", rig.gate())));
     rig.run_until_output(script("long", "echo up; exec sleep 600"));
     rig.kill_agent();
     rig.open_gate();
-    wait_until("the task ends", || !is_alive(early.trim().parse().unwrap()));
+    wait_until("the task ends", || !is_alive(early));
 
     let second = rig.restart_agent();
     assert_eq!((&second.info, second.tasks.len()), (&first.info, 2));
@@ -247,7 +247,7 @@ fn a_user_without_cgroup_rights_is_told_once_and_tasks_run_unless_they_require_l
 
     let (end, child) = rig.run(script("a", "sleep 600 & echo $!"));
     assert_eq!((end.state, end.mem_limit), (FINISHED, None));
-    assert!(!is_alive(child.trim().parse().unwrap()));
+    assert_eq!(rig.site.find_pid(&child), None);
     let mut strict = task("b", &["true"]);
     strict.requires = "mem".parse().unwrap();
     let (end, _) = rig.run(strict);

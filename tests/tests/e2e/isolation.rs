@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use allot_model::{Outcome, Reason};
-use allot_tests::{is_alive, wait_until};
+use allot_tests::wait_until;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -40,7 +40,7 @@ fn a_double_forked_child_is_gone_before_its_task_is_reported_finished() {
     task.grace = Duration::from_millis(200);
     let (end, child) = rig.run(task);
     assert_eq!(end.state.outcome(), Some(Outcome::Finished));
-    assert!(!is_alive(child.trim().parse().unwrap()));
+    assert_eq!(rig.site.find_pid(&child), None);
 }
 
 #[test]
@@ -177,8 +177,8 @@ fn a_root_agent_runs_tasks_only_as_its_task_users() {
 
 #[test]
 #[ignore = "needs root and cgroups"]
-fn a_task_reads_nothing_of_the_agents_or_of_another_users() {
-    let mut rig = Rig::new(&["--task-users", "nobody,daemon"]);
+fn a_task_reads_nothing_of_the_agents_or_of_another_users_even_uncontained() {
+    let mut rig = Rig::new(&["--task-users", "nobody,daemon", "--containment", "off"]);
     rig.restart_agent();
     let data_dir = rig.data_dir.display().to_string();
     let mut run_as = |id, user: &str, text: &str| {
@@ -236,7 +236,7 @@ fn two_busy_tasks_share_one_core_by_their_cpus() {
     for (id, resources) in [("small", "cpus:0.25"), ("large", "cpus:0.75")] {
         let mut busy = script(id, "echo $$; while :; do :; done");
         busy.resources = resources.parse().unwrap();
-        let pid = rig.run_until_output(busy).trim().parse().unwrap();
+        let pid = rig.run_until_pid(busy) as i32;
         sched_setaffinity(Pid::from_raw(pid), &one).unwrap();
     }
     let mut read = || ["small", "large"].map(|id| rig.usage(id).cpu_micros.unwrap_or(0) as f64);

@@ -68,9 +68,10 @@ fn a_stopped_process_handles_its_sigterm() {
     let mut rig = Rig::start("none");
     let mut task = script("t", "trap 'echo saved; exit 0' TERM; echo $$; kill -STOP $$");
     task.grace = Duration::from_secs(600);
-    let pid = rig.run_until_output(task).trim().parse().unwrap();
+    let pid = rig.run_until_pid(task);
+    let first = rig.output("t");
     allot_tests::wait_until("it is stopped", || proc_file(pid, "status").contains("T (stopped)"));
     rig.kill("t");
     assert_eq!(rig.end_of("t").exit_code, Some(0));
-    assert_eq!(rig.output("t"), format!("{pid}\nsaved\n"));
+    assert_eq!(rig.output("t"), format!("{first}saved\n"));
 }

@@ -44,7 +44,8 @@ impl Load {
             until [ -e "$0/over" ]; do sleep 0.2; done; rmdir "$0/port-$ALLOT_PORT0""#;
         let scratch = client.scratch().display().to_string();
         let run = client.spawn(["run", "--ports", "1", "--", "sh", "-ec", script, &scratch]);
-        let pid = wait_for("the resident runs", || lines(client, "resident").pop()?.parse().ok());
+        let pid =
+            client.host_pid(&wait_for("the resident runs", || lines(client, "resident").pop()));
         let stop = Arc::new(AtomicBool::new(false));
         let thread = |number| {
             let (client, stop) = (client.clone(), stop.clone());
@@ -83,7 +84,7 @@ impl Load {
         assert!(is_alive(pid));
         fs::write(group.scratch().join("over"), "").unwrap();
         run.wait().success();
-        assert_eq!(lines(group, "resident"), [pid.to_string()]);
+        assert_eq!(lines(group, "resident").len(), 1);
         let tasks = assert_views_agree(group, members);
         let finished = tasks.iter().filter(|it| it.1 == "finished").count();
         assert_eq!(finished, asked.len() + 1, "{tasks:?}");

@@ -8,6 +8,7 @@ mod bad_input;
 mod cli;
 mod connections;
 mod constraints;
+mod containment;
 mod cp;
 mod environment;
 mod events;

@@ -15,6 +15,7 @@ pub struct Executor {
     pub variables: HashMap<String, String>,
     info: Value,
     pub url: String,
+    pid: u32,
 }
 
 /// It runs any file `script` that appears in its sandbox, and exits once the file `exit` is there.
@@ -62,7 +63,7 @@ impl Executor {
         let pairs = text.lines().filter_map(|line| line.split_once('='));
         let variables: HashMap<_, _> = pairs.map(|(k, v)| (k.to_string(), v.to_string())).collect();
         let url = format!("{}/api/v1/executor", variables["MESOS_AGENT_ENDPOINT"]);
-        Self { variables, info, url }
+        Self { pid: cluster.host_pid(&variables["PID"]), variables, info, url }
     }
 
     pub fn envelope(&self, kind: &str, payload: Value) -> Value {
@@ -100,7 +101,7 @@ impl Executor {
     }
 
     fn is_alive(&self) -> bool {
-        is_alive(self.variables["PID"].parse().unwrap())
+        is_alive(self.pid)
     }
 }
 

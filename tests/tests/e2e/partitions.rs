@@ -91,7 +91,7 @@ fn of_a_lost_task_and_its_replacement_only_the_replacement_outlives_the_partitio
     let copy = |group: &Group, number: usize| -> (u32, String) {
         let line = wait_for("a copy starts", || lines(group, "ran").get(number).cloned());
         let (pid, id) = line.split_once(' ').unwrap();
-        (pid.parse().unwrap(), id.into())
+        (group.host_pid(pid), id.into())
     };
     let original = copy(&group, 0);
     add_agents(&mut group, 2, &[]);

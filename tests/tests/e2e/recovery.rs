@@ -18,10 +18,6 @@ fn send(pid: u32, signal: Signal) {
     nix::sys::signal::kill(Pid::from_raw(pid as i32), signal).unwrap();
 }
 
-fn pid_in(output: &str) -> u32 {
-    output.trim().parse().unwrap()
-}
-
 /// By another process: a file that this one has open for writing, in any thread, cannot be run.
 fn copy(from: &Path, to: &Path) {
     assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
@@ -38,7 +34,7 @@ fn changes_program_in_place(isolation: &str) {
     let mut rig = Rig::start(isolation);
     let text = format!("echo before; {}; echo after; exit 7", rig.gate());
     rig.run_until_output(script("through", &text));
-    let early = pid_in(&rig.run_until_output(script("early", "echo $$; exec sleep 600")));
+    let early = rig.run_until_pid(script("early", "echo $$; exec sleep 600"));
     let slate = "ls /proc/self/fd; ulimit -n; grep ^Sig[BI] /proc/self/status";
     let clean = rig.run(script("old-slate", slate)).1;
     let supervisor = rig.supervisor().unwrap();
@@ -80,7 +76,7 @@ fn a_time_limit_holds_while_the_agent_is_down() {
     let text = format!("trap '{}; echo tidied; exit' TERM; echo $$; sleep 600 & wait", rig.gate());
     let mut limited = script("t", &text);
     (limited.time_limit, limited.grace) = (Some(Duration::from_secs(5)), Duration::from_secs(600));
-    let pid = pid_in(&rig.run_until_output(limited));
+    let pid = rig.run_until_pid(limited);
     rig.kill_agent();
     rig.open_gate();
     wait_until("the task is gone", || !is_alive(pid));
@@ -104,7 +100,7 @@ fn the_next_supervisor_adopts_tasks_and_loses_none_of_their_output() {
     );
     rig.run_until_output(script("writer", &text));
     rig.run_until_output(script("unwanted", "echo up; exec sleep 600"));
-    let gone = pid_in(&rig.run_until_output(script("gone", "setsid sleep 600 & echo $$; wait")));
+    let gone = rig.run_until_pid(script("gone", "setsid sleep 600 & echo $$; wait"));
     // A clean stop stores which process is each task's command.
     rig.stop_agent();
     kill_agent_and_supervisor(&mut rig);
@@ -145,7 +141,7 @@ fn an_adopted_task_keeps_its_time_limit() {
 fn a_saved_process_id_that_is_outside_the_cgroup_is_left_alone() {
     let mut rig = Rig::new(&[]);
     let id = rig.restart_agent().info.id;
-    let pid = pid_in(&rig.run_until_output(script("t", "echo $$; exec sleep 600")));
+    let pid = rig.run_until_pid(script("t", "echo $$; exec sleep 600"));
     rig.stop_agent();
     kill_agent_and_supervisor(&mut rig);
     // To the agent this is a stranger that has been given the task's number.
@@ -207,7 +203,7 @@ fn an_agent_that_returns_with_less_keeps_its_tasks() {
 fn a_copy_is_a_new_agent(isolation: &str) {
     let mut rig = Rig::new(&["--isolation", isolation]);
     let first = rig.restart_agent();
-    let pid = pid_in(&rig.run_until_output(script("t", &format!("echo $$; {}", rig.gate()))));
+    let pid = rig.run_until_pid(script("t", &format!("echo $$; {}", rig.gate())));
     rig.stop_agent();
     let original = std::mem::replace(&mut rig.data_dir, rig.site.root().join("copy"));
     copy(&original, &rig.data_dir);
@@ -263,7 +259,7 @@ fn a_task_that_cannot_be_killed_stays_charged_and_is_warned_of() {
     let text = "(sleep 600 & exec setsid sh -c 'echo $$; exec sleep 600') & wait";
     let mut stuck = script("stuck", text);
     stuck.grace = Duration::ZERO;
-    let parent = pid_in(&rig.run_until_output(stuck));
+    let parent = rig.run_until_pid(stuck);
     rig.kill("stuck");
     let warns = |it: &Condition| it.warnings.iter().any(|it| it.ends_with(": stuck"));
     rig.wait_for_condition(warns);

@@ -6,8 +6,10 @@ use std::process::Command as OsCommand;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use allot_model::agent::{Assignment, Condition, Order, Register, Report};
-use allot_model::{Command, Epoch, Resources, TaskSpec, TaskState, TaskStatus};
+use allot_model::agent::{Assignment, Condition, Order, Origin, Register, Report};
+use allot_model::{
+    Command, Epoch, FrameworkName, Principal, Resources, TaskSpec, TaskState, TaskStatus,
+};
 use allot_proto::v1::agent_link_server::{AgentLink, AgentLinkServer};
 use allot_proto::v1::{self, agent_order, agent_report, relayed_request, relayed_response};
 use allot_tests::{DEADLINE, Process, Signal, Site, wait_for, wait_until};
@@ -60,6 +62,9 @@ pub fn task(id: &str, argv: &[&str]) -> TaskSpec {
 pub struct Rig {
     pub data_dir: PathBuf,
     pub flags: Vec<OsString>,
+    /// Of the tasks that are launched from now on.
+    pub framework: FrameworkName,
+    pub principal: Option<Principal>,
     agent: Option<Process>,
     session: Option<Session>,
     sessions: mpsc::Receiver<Session>,
@@ -90,6 +95,8 @@ impl Rig {
         Self {
             data_dir: site.root().join("agent"),
             flags: own.iter().chain(flags).map(OsString::from).collect(),
+            framework: "rig".parse().unwrap(),
+            principal: None,
             agent: None,
             session: None,
             sessions,
@@ -162,14 +169,28 @@ impl Rig {
     }
 
     pub fn launch_with_overhead(&self, task: TaskSpec, overhead: &str) {
-        let (framework, resources) = ("rig".parse().unwrap(), task.resources.clone());
+        let (framework, resources) = (self.framework.clone(), task.resources.clone());
         let overhead = overhead.parse::<Resources>().unwrap().amounts().clone();
+        let origin = self.principal.clone().map(|principal| {
+            Box::new(Origin {
+                framework: "id".parse().unwrap(),
+                principal: Some(principal),
+                failover_timeout: Duration::ZERO,
+                role: "default".parse().unwrap(),
+                offer: "offer".parse().unwrap(),
+                demand: None,
+                priority: 0,
+                overhead: Default::default(),
+                overhead_policy: Default::default(),
+                launched_at: Default::default(),
+            })
+        });
         self.send(Order::Launch(Box::new(Assignment {
             task,
             framework,
             resources,
             overhead,
-            origin: None,
+            origin,
         })));
     }
 
@@ -274,6 +295,12 @@ impl Rig {
         let id = task.id.to_string();
         self.launch(task);
         wait_for("the task prints", || Some(self.output(&id)).filter(|text| text.ends_with('\n')))
+    }
+
+    /// Launches a task that prints a process's id first, and gives the host's id of that process.
+    pub fn run_until_pid(&mut self, task: TaskSpec) -> u32 {
+        let output = self.run_until_output(task);
+        self.site.host_pid(&output)
     }
 
     /// Stdout, then stderr. If there is none yet, waits as the agent does.

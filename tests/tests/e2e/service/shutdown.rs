@@ -20,7 +20,7 @@ fn send(pid: u32, signal: Signal) {
 }
 
 fn launch(rig: &mut Rig, id: &str, text: &str) -> u32 {
-    rig.run_until_output(script(id, text)).trim().parse().unwrap()
+    rig.run_until_pid(script(id, text))
 }
 
 fn wait_until_reaped(pid: u32) {

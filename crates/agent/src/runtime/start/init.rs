@@ -14,14 +14,21 @@ use crate::runtime::cgroups::Entrance;
 /// within, and executes this program as `name`. If it cannot, it writes the error's number to
 /// `socket`, which is otherwise its stdin. `orphans` is its stdout.
 pub(crate) fn start_init(name: &CStr, socket: BorrowedFd, orphans: BorrowedFd) -> io::Result<i32> {
+    let last_pid = random_pid().to_string();
     fork_into(&Entrance::default(), Parent::OfHelper, |_| {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         let (argv, env) = ([name.as_ptr(), std::ptr::null()], [std::ptr::null()]);
         let errno = match mount(c"proc", c"/proc", c"proc", flags, None) {
             Err(error) => error.raw_os_error(),
-            // SAFETY: both arrays end in null. The descriptors that are replaced are this child's
+            // SAFETY: the text has the length given, and both arrays end in null. The descriptors that are replaced are this child's
             // copies, and their owners are never dropped here.
             Ok(()) => unsafe {
+                // Without checkpoint and restore in the kernel, the ids start at 2.
+                let file = libc::open(
+                    c"/proc/sys/kernel/ns_last_pid".as_ptr(),
+                    libc::O_WRONLY | libc::O_CLOEXEC,
+                );
+                libc::write(file, last_pid.as_ptr().cast(), last_pid.len());
                 libc::dup2(socket.as_raw_fd(), 0);
                 libc::dup2(orphans.as_raw_fd(), 1);
                 libc::execve(c"/proc/self/exe".as_ptr(), argv.as_ptr(), env.as_ptr());
@@ -31,4 +38,11 @@ pub(crate) fn start_init(name: &CStr, socket: BorrowedFd, orphans: BorrowedFd) -
         let _ = nix::unistd::write(socket, &[errno as u8]);
         127
     })
+}
+
+/// Programs name files in shared directories by their process id, which must not be the same in
+/// every cell.
+fn random_pid() -> u32 {
+    let most = std::fs::read_to_string("/proc/sys/kernel/pid_max").unwrap_or_default();
+    1 + uuid::Uuid::new_v4().as_fields().0 % (most.trim().parse().unwrap_or(32768) - 1)
 }
