@@ -113,7 +113,7 @@ fn a_task_reaches_nothing_of_another_principals_as_the_same_user() {
             run_as(rig, "alice", "sibling", &attempts(&processes)),
             "environment\nsignal\nstdout\nsegment\n"
         );
-        run_as(rig, "bob", "killer", "kill -9 -1; kill -9 1; true");
+        run_as(rig, "bob", "killer", "grep -q allot-cell /proc/1/comm && { kill -9 -1 1; true; }");
         release(rig, "victim");
     });
 }

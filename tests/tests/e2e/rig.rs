@@ -177,7 +177,7 @@ impl Rig {
                 principal: Some(principal),
                 failover_timeout: Duration::ZERO,
                 role: "default".parse().unwrap(),
-                offer: "offer".parse().unwrap(),
+                offer: "o5-1".parse().unwrap(),
                 demand: None,
                 priority: 0,
                 overhead: Default::default(),
