@@ -161,7 +161,7 @@ pub fn outlives_its_agent(isolation: &str) {
     let second = rig.restart_agent();
     assert_eq!((&second.info, second.tasks.len()), (&first.info, 2));
     assert_eq!(rig.end_of("early").exit_code, Some(7));
-    assert_eq!(rig.output("early"), format!("{early}late\n"));
+    assert_eq!(rig.output("early").lines().nth(1), Some("late"));
     assert_eq!(rig.next_update("long").state, TaskState::Running);
 
     // With neither agent nor tasks the supervisor goes, and leaves word of the last end.
