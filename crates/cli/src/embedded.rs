@@ -112,7 +112,7 @@ impl Embedded {
                 let ports = format!("[{first}-{}]", first + share - 1).parse()?;
                 config.resources = config.resources.or_ports(ports);
             }
-            if !options.serves_mesos {
+            if options.listen.is_none() {
                 // The tasks of `--local` have all that their caller has.
                 config.containment = allot_agent::ContainmentMode::Off;
             }
