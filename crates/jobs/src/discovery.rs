@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use allot_sdk::{Error, RefusalKind, api};
-use axum::Router;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
 use serde::Serialize;
 
-use crate::{DISCOVERY_PATH, Jobs};
+use crate::{DISCOVERY_PATH, Jobs, Submitter};
 
 #[derive(Serialize)]
 struct Instance {
@@ -43,9 +43,12 @@ pub fn routes(jobs: Jobs) -> Router {
         .with_state(jobs)
 }
 
-async fn instances(jobs: &Jobs, job: Option<Path<String>>) -> Result<Vec<Instance>, Error> {
-    let all =
-        jobs.read(move |machine, _| machine.endpoints(job.as_ref().map(|it| it.as_str()))).await?;
+async fn instances(
+    jobs: &Jobs,
+    caller: Submitter,
+    job: Option<Path<String>>,
+) -> Result<Vec<Instance>, Error> {
+    let all = jobs.endpoints(&caller.0, job.map(|it| it.0)).await?;
     let of_job = |api::ListEndpointsResponse { job, endpoints }| {
         endpoints.into_iter().map(move |it| Instance {
             job: job.clone(),
@@ -59,12 +62,20 @@ async fn instances(jobs: &Jobs, job: Option<Path<String>>) -> Result<Vec<Instanc
     Ok(all.into_iter().flat_map(of_job).collect())
 }
 
-async fn services(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Response {
-    answer(instances(&jobs, job).await)
+async fn services(
+    State(jobs): State<Jobs>,
+    Extension(caller): Extension<Submitter>,
+    job: Option<Path<String>>,
+) -> Response {
+    answer(instances(&jobs, caller, job).await)
 }
 
 /// One group for each port of each instance.
-async fn prometheus(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Response {
+async fn prometheus(
+    State(jobs): State<Jobs>,
+    Extension(caller): Extension<Submitter>,
+    job: Option<Path<String>>,
+) -> Response {
     let groups = |it: Instance| {
         it.ports.clone().into_iter().enumerate().map(move |(at, port)| TargetGroup {
             targets: [host_and_port(&it.address, port)],
@@ -77,7 +88,7 @@ async fn prometheus(State(jobs): State<Jobs>, job: Option<Path<String>>) -> Resp
         })
     };
     // Prometheus keeps its old targets after an error.
-    let found = instances(&jobs, job)
+    let found = instances(&jobs, caller, job)
         .await
         .or_else(|why| if is_absent(&why) { Ok(Vec::new()) } else { Err(why) });
     answer(found.map(|all| all.into_iter().flat_map(groups).collect::<Vec<_>>()))

@@ -1,111 +1,77 @@
-//! The shell around the machine: a clock, and one framework for each owner.
+//! The shell around one owner's machine: a clock, and the owner's framework.
 //!
 //! An event's effects are handed to the SDK before the next event is asked for. So what an event
 //! changed is stored before it is acknowledged, and a successor has the one or the other.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::future::poll_fn;
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
 use allot_sdk::{
-    Credentials, Error, Event, Framework, NoteSwap, Operator, Principal, Reason, RefusalKind,
-    TaskState, Time, api, limits,
+    Credentials, Error, Event, Framework, NoteSwap, Operator, Reason, RefusalKind, TaskState, Time,
+    limits,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{error, warn};
 
-use crate::machine::{Effect, Effects, FRAMEWORK, Machine, News, Owner, framework_of};
-use crate::places::Places;
+use crate::directory::Directory;
+use crate::machine::{Effect, Effects, Machine, News, Owner, framework_of};
+use crate::places::{Addresses, Places};
 
 /// News that comes within this time is looked at together.
 const TICK_PACE: Duration = Duration::from_millis(10);
 /// A step of the wall clock is noticed within this time.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_secs(1);
+pub const RETRY: Duration = Duration::from_secs(1);
+/// An owner without jobs keeps its thread for this long after a request.
+const IDLE: Duration = Duration::from_secs(10);
 
-/// The way to the masters.
-#[derive(Clone)]
-pub struct Cluster {
-    masters: String,
-    credentials: Arc<dyn Fn(Option<Principal>) -> Credentials + Send + Sync>,
+/// Tells the caller whether its change was stored.
+pub type Reply = Box<dyn FnOnce(Result<(), Error>) + Send>;
+/// A request that gives what is to be stored. It gets an error while the owner's jobs cannot be read.
+pub type Change =
+    Box<dyn FnOnce(Result<(&mut Machine, Time), Error>) -> Option<(Effects, Reply)> + Send>;
+pub type Look = Box<dyn FnOnce(&Machine, Time) + Send>;
+
+/// Apart, so that readers, who may be anyone, do not stand before the owner.
+pub struct Requests {
+    pub changes: mpsc::Receiver<Change>,
+    pub looks: mpsc::Receiver<Look>,
 }
 
-impl Cluster {
-    /// `credentials` gives an admin's, in the name of a principal or of nobody.
-    pub fn new(
-        masters: impl Into<String>,
-        credentials: impl Fn(Option<Principal>) -> Credentials + Send + Sync + 'static,
-    ) -> Self {
-        Self { masters: masters.into(), credentials: Arc::new(credentials) }
-    }
-
-    pub(crate) async fn operator(&self) -> Result<Operator, Error> {
-        Operator::connect_with(&self.masters, (self.credentials)(None)).await
-    }
+pub struct Setting {
+    pub owner: Owner,
+    pub masters: String,
+    pub credentials: Credentials,
+    pub addresses: Arc<Addresses>,
 }
 
-/// Something to do on the machine. It gives what is to be stored, and whom to tell once that is.
-pub type Errand = Box<dyn FnOnce(&mut Machine, Time) -> (Effects, Box<dyn FnOnce() + Send>) + Send>;
+pub struct Driver {
+    setting: Setting,
+    changes: mpsc::Receiver<Change>,
+    jobs: Served,
+    /// The roles to connect with, if the master has a framework for the owner.
+    stored_roles: Option<Vec<String>>,
+    /// Held until the stored jobs are in the directory.
+    loading: Option<mpsc::Sender<()>>,
+    link: Option<Link>,
+    /// The notes may all be gone. A framework ends with its last.
+    may_be_idle: bool,
+}
 
-struct Driver<'a> {
-    cluster: &'a Cluster,
-    places: Places,
+/// The machine with its clock, and the readers that wait to see it.
+struct Served {
     machine: Machine,
-    frameworks: BTreeMap<Owner, Framework>,
-    /// Those whose notes may all be gone. A framework ends with its last.
-    may_be_idle: BTreeSet<Owner>,
-    /// Counts events, so that no owner is always asked first.
-    turns: usize,
+    looks: mpsc::Receiver<Look>,
     /// The wall clock at the start, from which the machine's time is counted on monotonically.
     origin: (Time, Instant),
 }
 
-/// Runs until it is dropped. After any failure it begins again from what is stored.
-pub async fn run(cluster: Cluster, mut errands: mpsc::Receiver<Errand>) {
-    let mut reported = String::new();
-    loop {
-        let Err(why) = async { Driver::load(&cluster).await?.serve(&mut errands).await }.await;
-        if !why.is_transient() && std::mem::replace(&mut reported, why.to_string()) != reported {
-            warn!("the scheduler of jobs starts again: {why}");
-        }
-        sleep(RETRY).await;
-    }
-}
-
-impl<'a> Driver<'a> {
-    async fn load(cluster: &'a Cluster) -> Result<Self, Error> {
-        let nonce = format!("{:.8}-", uuid::Uuid::new_v4().simple().to_string());
-        let (operator, frameworks) = (cluster.operator().await?, BTreeMap::new());
-        let mut driver = Self {
-            cluster,
-            places: Places::new(operator.clone()),
-            machine: Machine::new(nonce),
-            frameworks,
-            may_be_idle: BTreeSet::new(),
-            turns: 0,
-            origin: (SystemTime::now().into(), Instant::now()),
-        };
-        let listed = operator.frameworks().await?.into_iter();
-        for info in
-            listed.filter(|it| it.state() != api::FrameworkState::Removed).filter_map(|it| it.info)
-        {
-            let owner = match info.name.strip_prefix(FRAMEWORK) {
-                Some("") => None,
-                Some(rest) if rest.starts_with('.') => Some(rest[1..].parse()?),
-                _ => continue,
-            };
-            // The others are added as they are needed, which drops those that no longer are.
-            driver.connect(&owner, info.roles.into_iter().take(1).collect()).await?;
-        }
-        if !driver.frameworks.is_empty() {
-            driver.inherit().await?;
-        }
-        Ok(driver)
-    }
-
+impl Served {
     /// Reads both clocks, and gives the monotonic time.
     fn now(&mut self) -> Time {
         // First, so that a delay between the two readings makes no schedule early.
@@ -115,39 +81,170 @@ impl<'a> Driver<'a> {
         now
     }
 
-    async fn connect(&mut self, owner: &Owner, roles: Vec<String>) -> Result<(), Error> {
+    fn show(&mut self, look: Look) {
+        let now = self.now();
+        look(&self.machine, now);
+    }
+
+    /// Awaits the master, and answers readers meanwhile. A listing asks every owner, so it would
+    /// otherwise wait for the one whom the master is slowing down.
+    async fn during<T>(&mut self, wait: impl Future<Output = T>) -> T {
+        let mut wait = pin!(wait);
+        loop {
+            tokio::select! {
+                biased;
+                outcome = &mut wait => return outcome,
+                Some(look) = self.looks.recv() => self.show(look),
+            }
+        }
+    }
+}
+
+struct Link {
+    framework: Framework,
+    places: Places,
+}
+
+fn nonce() -> String {
+    format!("{:.8}-", uuid::Uuid::new_v4().simple().to_string())
+}
+
+/// Safe to cancel. Asking says that the last event is dealt with.
+async fn next_event(link: &mut Option<Link>) -> Result<Event, Error> {
+    match link {
+        Some(link) => link.framework.wait_for_event().await,
+        None => pending().await,
+    }
+}
+
+impl Driver {
+    pub fn new(
+        setting: Setting,
+        directory: Arc<Directory>,
+        requests: Requests,
+        stored: Option<(Vec<String>, mpsc::Sender<()>)>,
+    ) -> Self {
+        let (stored_roles, loading) = stored.unzip();
+        let jobs = Served {
+            machine: Machine::new(setting.owner.clone(), directory, nonce()),
+            looks: requests.looks,
+            origin: (SystemTime::now().into(), Instant::now()),
+        };
+        Self {
+            setting,
+            changes: requests.changes,
+            jobs,
+            stored_roles,
+            loading,
+            link: None,
+            may_be_idle: false,
+        }
+    }
+
+    /// After any failure it begins again from what is stored. `on_idle` is called from time to time
+    /// while the owner has no jobs.
+    pub async fn run(&mut self, mut failure: Option<Error>, on_idle: &impl Fn()) -> Infallible {
+        let name = framework_of(&self.setting.owner);
+        let mut reported = String::new();
+        loop {
+            self.link = None;
+            match failure {
+                Some(why) if self.stored_roles.is_none() => warn!("{name} has failed: {why}"),
+                Some(why) if why.refusal_kind() == Some(RefusalKind::NotFound) => {
+                    warn!("{why}; its jobs are gone with it");
+                    self.stored_roles = None;
+                }
+                Some(why) => {
+                    if !why.is_transient() {
+                        self.loading = None;
+                        if std::mem::replace(&mut reported, why.to_string()) != reported {
+                            warn!("{name} starts again from its stored jobs: {why}");
+                        }
+                    }
+                    self.pause(&why).await;
+                }
+                None => {}
+            }
+            let Err(why) = async {
+                self.load().await?;
+                self.serve(on_idle).await
+            }
+            .await;
+            failure = Some(why);
+        }
+    }
+
+    /// Meanwhile readers get what was last known, and changes get the reason.
+    async fn pause(&mut self, why: &Error) {
+        let mut over = pin!(sleep(RETRY));
+        loop {
+            tokio::select! {
+                () = &mut over => return,
+                Some(change) = self.changes.recv() => drop(change(Err(why.clone()))),
+                Some(look) = self.jobs.looks.recv() => self.jobs.show(look),
+            }
+        }
+    }
+
+    async fn connect(&mut self, roles: Vec<String>) -> Result<(), Error> {
+        let Setting { owner, masters, credentials, addresses } = &self.setting;
+        let operator = Operator::connect_with(masters, credentials.clone()).await?;
         let builder = Framework::builder(framework_of(owner)).failover_timeout(limits::TIMEOUT);
-        let builder = roles.into_iter().fold(builder, |builder, role| builder.role(role));
-        let framework = builder
-            .credentials((self.cluster.credentials)(owner.clone()))
-            .connect(&self.cluster.masters)
-            .await?;
-        self.frameworks.insert(owner.clone(), framework);
-        self.may_be_idle.insert(owner.clone());
+        let builder = roles.iter().fold(builder, |builder, role| builder.role(role));
+        let framework =
+            self.jobs.during(builder.credentials(credentials.clone()).connect(masters)).await?;
+        self.link = Some(Link { framework, places: Places::new(operator, addresses.clone()) });
+        self.stored_roles = Some(roles);
+        self.may_be_idle = true;
         Ok(())
     }
 
+    /// Makes the machine hold what the framework's notes do, which without one is nothing.
+    fn read_notes(&mut self) {
+        let now = self.jobs.now();
+        let values: Vec<_> = (self.link.iter().map(|it| &it.framework))
+            .flat_map(|it| it.note_keys().into_iter().map(move |key| (it.note(&key), key)))
+            .filter_map(|(value, key)| Some((key.to_string(), value?)))
+            .collect();
+        let notes = values.iter().map(|(key, value)| (key.clone(), &**value)).collect();
+        for complaint in self.jobs.machine.load(now, nonce(), &notes) {
+            error!("{complaint}");
+        }
+        self.loading = None;
+    }
+
     /// Reads the jobs, and hears how their tasks are doing before anything is decided.
-    async fn inherit(&mut self) -> Result<(), Error> {
-        let mut places = self.places.all().await?;
-        let now = self.now();
-        for (owner, framework) in &self.frameworks {
-            let values: Vec<_> = framework
-                .note_keys()
-                .into_iter()
-                .filter_map(|key| Some((key.to_string(), framework.note(&key)?)))
-                .collect();
-            let notes = values.iter().map(|(key, value)| (key.clone(), &**value)).collect();
-            for complaint in self.machine.load(owner, &notes) {
-                error!("{complaint}");
-            }
-            for id in framework.tasks() {
-                let place = places.remove(&id);
-                self.machine.hear(now, owner, News::Inherited(id, place));
+    async fn load(&mut self) -> Result<(), Error> {
+        if let Some(roles) = self.stored_roles.clone() {
+            match self.connect(roles).await {
+                // It has been torn down, and the owner has no room for another.
+                Err(why) if why.refusal_kind() == Some(RefusalKind::Denied) => {
+                    self.stored_roles = None
+                }
+                connected => connected?,
             }
         }
-        while self.hear_if_waiting().await? {}
-        for id in self.machine.strays() {
+        self.read_notes();
+        let now = self.jobs.now();
+        let Some(Link { framework, places }) = &self.link else { return Ok(()) };
+        let tasks = framework.tasks();
+        let mut places = if tasks.is_empty() {
+            BTreeMap::new()
+        } else {
+            self.jobs.during(places.all(framework.id())).await?
+        };
+        for id in tasks {
+            let place = places.remove(&id);
+            self.jobs.machine.hear(now, News::Inherited(id, place));
+        }
+        while let Some(event) = tokio::select! {
+            biased;
+            event = next_event(&mut self.link) => Some(event),
+            () = std::future::ready(()) => None,
+        } {
+            self.hear(event?).await?;
+        }
+        for id in self.jobs.machine.strays() {
             warn!(
                 "task {id} belongs to no stored job; it runs on until you kill it, or run its job again"
             );
@@ -155,100 +252,121 @@ impl<'a> Driver<'a> {
         self.tick().await
     }
 
-    async fn serve(
-        mut self,
-        errands: &mut mpsc::Receiver<Errand>,
-    ) -> Result<std::convert::Infallible, Error> {
-        let mut ticked = Instant::now();
+    async fn serve(&mut self, on_idle: &impl Fn()) -> Result<Infallible, Error> {
+        let mut next_tick = Instant::now();
         loop {
-            let now = self.now();
-            let due = self.machine.next_deadline().map(|at| at.since(now).min(LONGEST_SLEEP));
-            let wake = (Instant::now() + due.unwrap_or_default()).max(ticked + TICK_PACE);
-            let is_due = due.is_some_and(|it| it.is_zero()) && ticked.elapsed() >= TICK_PACE;
-            tokio::select! {
-                biased;
-                () = async { if !is_due { sleep_until(wake).await } }, if due.is_some() => {
-                    self.tick().await?;
-                    ticked = Instant::now();
-                }
-                Some(errand) = errands.recv() => {
-                    let now = self.now();
-                    let (effects, answer) = errand(&mut self.machine, now);
-                    self.commit(effects).await?;
-                    answer();
-                    // Readers cannot keep events waiting.
-                    self.hear_if_waiting().await?;
-                }
-                (owner, event) = next_event(&mut self.frameworks, self.turns) => self.hear(owner, event).await?,
+            let now = self.jobs.now();
+            let due = self.jobs.machine.next_deadline().map(|at| at.since(now).min(LONGEST_SLEEP));
+            if due.is_some_and(|it| it.is_zero()) && Instant::now() >= next_tick {
+                self.tick().await?;
+                next_tick = Instant::now() + TICK_PACE;
+                continue;
             }
+            let wake = (Instant::now() + due.unwrap_or_default()).max(next_tick);
+            // Those that are ready get their turn at random, so none keeps another waiting.
+            tokio::select! {
+                () = sleep_until(wake), if due.is_some() => {}
+                () = sleep(IDLE), if self.link.is_none() => on_idle(),
+                Some(change) = self.changes.recv() => self.change(change).await?,
+                Some(look) = self.jobs.looks.recv() => self.jobs.show(look),
+                event = next_event(&mut self.link) => self.hear(event?).await?,
+            }
+        }
+    }
+
+    async fn change(&mut self, change: Change) -> Result<(), Error> {
+        let now = self.jobs.now();
+        let Some((effects, reply)) = change(Ok((&mut self.jobs.machine, now))) else {
+            return Ok(());
+        };
+        let stored = self.commit(effects).await;
+        if stored.is_err() && self.link.is_none() {
+            // The owner's first job is refused, as at its limit of frameworks.
+            self.read_notes();
+            reply(stored);
+            return Ok(());
+        }
+        reply(stored.clone());
+        stored
+    }
+
+    /// Stores what a request has changed in one job, all or nothing.
+    async fn commit(&mut self, effects: Effects) -> Result<(), Error> {
+        if effects.is_empty() {
+            return Ok(());
+        }
+        if self.link.is_none() {
+            self.connect(self.jobs.machine.roles()).await?;
+        }
+        let Some(Link { framework, .. }) = &mut self.link else { return Ok(()) };
+        self.may_be_idle = true;
+        let swaps: Vec<_> = (effects.into_iter())
+            .filter_map(
+                |it| if let Effect::Store(key, value) = it { Some((key, value)) } else { None },
+            )
+            .map(|(key, value)| {
+                NoteSwap::new(key.clone(), framework.note(&key).unwrap_or_default(), value)
+            })
+            .collect();
+        if self.jobs.during(framework.swap_notes(swaps)).await? {
+            Ok(())
+        } else {
+            Err(Error::Internal("the stored jobs are not as they were left".into()))
         }
     }
 
     async fn tick(&mut self) -> Result<(), Error> {
-        let now = self.now();
-        let effects = self.machine.tick(now);
-        self.carry_out(effects);
-        for owner in std::mem::take(&mut self.may_be_idle) {
-            if self
-                .frameworks
-                .get(&owner)
-                .is_some_and(|it| it.note_keys().is_empty() && it.tasks().is_empty())
-                && let Some(framework) = self.frameworks.remove(&owner)
-            {
-                framework.finish().await?;
-            }
+        let now = self.jobs.now();
+        let effects = self.jobs.machine.tick(now);
+        self.carry_out(now, effects);
+        let is_idle = |it: &mut Link| {
+            self.jobs.machine.is_empty()
+                && it.framework.note_keys().is_empty()
+                && it.framework.tasks().is_empty()
+        };
+        if std::mem::take(&mut self.may_be_idle)
+            && let Some(link) = self.link.take_if(is_idle)
+        {
+            self.jobs.during(link.framework.finish()).await?;
+            self.stored_roles = None;
         }
         Ok(())
     }
 
-    async fn hear_if_waiting(&mut self) -> Result<bool, Error> {
-        tokio::select! {
-            biased;
-            (owner, event) = next_event(&mut self.frameworks, self.turns) => self.hear(owner, event).await.map(|()| true),
-            () = std::future::ready(()) => Ok(false),
-        }
-    }
-
-    async fn hear(&mut self, owner: Owner, event: Result<Event, Error>) -> Result<(), Error> {
-        self.turns += 1;
+    async fn hear(&mut self, event: Event) -> Result<(), Error> {
         let news = match event {
-            Ok(Event::TaskEnded { id, status, avoid, .. }) => News::Ended(id, status, avoid),
-            Ok(Event::TaskUpdated { id, status, .. } | Event::HealthChanged { id, status, .. }) => {
-                let place =
-                    match status.state == TaskState::Running && self.machine.lacks_place(&id) {
-                        true => self.places.of(&status.task).await?,
-                        false => None,
-                    };
+            Event::TaskEnded { id, status, avoid, .. } => News::Ended(id, status, avoid),
+            Event::TaskUpdated { id, status, .. } | Event::HealthChanged { id, status, .. } => {
+                let is_wanted =
+                    status.state == TaskState::Running && self.jobs.machine.lacks_place(&id);
+                let place = match self.link.as_ref().filter(|_| is_wanted) {
+                    Some(link) => self.jobs.during(link.places.of(&status.task)).await?,
+                    None => None,
+                };
                 News::Task(id, status, place)
             }
-            Ok(Event::Revocation { id, tasks, protected, reason, .. }) => {
+            Event::Revocation { id, tasks, protected, reason, .. } => {
                 News::Revocation { id, tasks, protected, is_drain: reason == Some(Reason::Drained) }
             }
-            Ok(Event::RevocationCalledOff { id, .. }) => {
+            Event::RevocationCalledOff { id, .. } => {
                 News::Revocation { id, tasks: Vec::new(), protected: Vec::new(), is_drain: false }
             }
-            Ok(_) => return Ok(()),
-            Err(why) if why.refusal_kind() == Some(RefusalKind::NotFound) => {
-                warn!("{why}; its jobs are gone with it");
-                self.frameworks.remove(&owner);
-                self.machine.forget(&owner);
-                return Ok(());
-            }
-            Err(why) => return Err(why),
+            _ => return Ok(()),
         };
-        let now = self.now();
-        let effects = self.machine.hear(now, &owner, news);
-        self.carry_out(effects);
+        let now = self.jobs.now();
+        let effects = self.jobs.machine.hear(now, news);
+        self.carry_out(now, effects);
         Ok(())
     }
 
-    fn carry_out(&mut self, effects: Effects) {
-        for (owner, effect) in effects {
-            let Some(framework) = self.frameworks.get_mut(&owner) else { continue };
+    fn carry_out(&mut self, now: Time, effects: Effects) {
+        let Some(Link { framework, .. }) = &mut self.link else { return };
+        let mut answers = Vec::new();
+        for effect in effects {
             match effect {
-                // Starting again would bring the same event, and hold up every other job.
+                // Starting again would bring the same event, and hold up the owner's other jobs.
                 Effect::Store(key, value) => {
-                    self.may_be_idle.extend(value.is_empty().then_some(owner));
+                    self.may_be_idle |= value.is_empty();
                     if let Err(why) = framework.set_note(key.clone(), value) {
                         error!(
                             "{key} of {} is not stored, so its tasks may run again: {why}",
@@ -256,56 +374,26 @@ impl<'a> Driver<'a> {
                         );
                     }
                 }
+                // Past the limit on roles, the tasks fail and say why.
                 Effect::Submit(id, role, task) => {
-                    // Past the limit on roles, the task fails and says why.
                     let _ = framework.add_role(role);
                     framework.submit(task.id(id));
+                }
+                Effect::SubmitArray(array, role, template, indices) => {
+                    let _ = framework.add_role(role);
+                    framework.submit_array(array, template, indices);
+                }
+                Effect::WithdrawArray(array) => {
+                    answers.push(News::Withdrawn(array.clone(), framework.withdraw_array(&array)));
                 }
                 Effect::Kill(id) => drop(framework.kill(&id)),
                 Effect::Withdraw(id) => drop(framework.withdraw(&id)),
                 Effect::Substitute(revocation, tasks) => framework.substitute(&revocation, tasks),
             }
         }
-    }
-
-    /// Stores what a request has changed in one job, all or nothing.
-    async fn commit(&mut self, effects: Effects) -> Result<(), Error> {
-        let Some((owner, _)) = effects.first() else { return Ok(()) };
-        let owner = owner.clone();
-        if !self.frameworks.contains_key(&owner) {
-            self.connect(&owner, self.machine.roles_of(&owner)).await?;
-        }
-        let Some(framework) = self.frameworks.get_mut(&owner) else { return Ok(()) };
-        self.may_be_idle.insert(owner);
-        let swaps: Vec<_> = (effects.into_iter())
-            .filter_map(|(_, effect)| {
-                if let Effect::Store(key, value) = effect { Some((key, value)) } else { None }
-            })
-            .map(|(key, value)| {
-                NoteSwap::new(key.clone(), framework.note(&key).unwrap_or_default(), value)
-            })
-            .collect();
-        match framework.swap_notes(swaps).await? {
-            true => Ok(()),
-            false => Err(Error::Internal("the stored jobs are not as they were left".into())),
+        for news in answers {
+            let effects = self.jobs.machine.hear(now, news);
+            self.carry_out(now, effects);
         }
     }
-}
-
-/// Safe to cancel. Asking an owner's framework says that its last event is dealt with.
-async fn next_event(
-    frameworks: &mut BTreeMap<Owner, Framework>,
-    turn: usize,
-) -> (Owner, Result<Event, Error>) {
-    let mut waits: Vec<_> =
-        frameworks.iter_mut().map(|(owner, it)| (owner, Box::pin(it.wait_for_event()))).collect();
-    let first = turn % waits.len().max(1);
-    waits.rotate_left(first);
-    poll_fn(|context| {
-        let mut polls = waits.iter_mut().map(|(owner, wait)| {
-            wait.as_mut().poll(context).map(|event| ((*owner).clone(), event))
-        });
-        polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
-    })
-    .await
 }

@@ -1,25 +1,34 @@
 //! Services, batch arrays and cron on Allot, written against the SDK alone.
 //!
 //! ```text
-//! service (gRPC), discovery (HTTP) ──▶ driver ◀──▶ one framework for each owner, and its notes
+//! service (gRPC), discovery (HTTP) ──▶ owners ──▶ directory: each job's name, owner and readiness
+//!                                        │
+//!            for each owner, a thread: driver ◀──▶ its framework, and its notes
 //!                                        │
 //!                                     machine: every decision, with no I/O
 //! ```
+//!
+//! Owners share only the directory, so one that fails, waits or is busy holds up no other.
 
 #![warn(missing_docs)]
 
+mod directory;
 mod discovery;
 mod driver;
+mod handle;
 mod machine;
+mod owners;
 mod places;
+mod readers;
 mod room;
 mod schedule;
 mod service;
 mod spec;
 
 pub use discovery::host_and_port;
-pub use driver::Cluster;
-pub use service::{Jobs, Submitter};
+pub use handle::Jobs;
+pub use owners::Cluster;
+pub use service::Submitter;
 pub use spec::check;
 
 /// The gRPC service's paths begin with this.

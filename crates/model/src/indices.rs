@@ -4,14 +4,21 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// A set of task indices, kept as ranges.
-// The end, exclusive, of each run by its start. No two runs touch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Indices(BTreeMap<u64, u64>);
+pub struct Indices {
+    /// The end, exclusive, of each run by its start. No two runs touch.
+    runs: BTreeMap<u64, u64>,
+    count: u64,
+}
 
 impl Indices {
+    fn of_runs(runs: BTreeMap<u64, u64>) -> Self {
+        Self { count: runs.iter().map(|(start, end)| end - start).sum(), runs }
+    }
+
     /// The first index from `index` on that is not in the set.
     pub fn next_absent(&self, index: u64) -> u64 {
-        self.0.range(..=index).next_back().map_or(index, |(_, &end)| end.max(index))
+        self.runs.range(..=index).next_back().map_or(index, |(_, &end)| end.max(index))
     }
 
     /// Whether `index` is in the set.
@@ -21,19 +28,46 @@ impl Indices {
 
     /// Adds `index`.
     pub fn insert(&mut self, index: u64) {
-        if self.contains(index) {
-            return;
+        if !self.contains(index) {
+            self.fill_gap(index..index + 1);
         }
-        let end = self.0.remove(&(index + 1)).unwrap_or(index + 1);
-        match self.0.range_mut(..index).next_back() {
-            Some((_, before)) if *before == index => *before = end,
-            _ => _ = self.0.insert(index, end),
+    }
+
+    /// Adds all of `other`.
+    pub fn insert_all(&mut self, other: &Self) {
+        for gap in other.without(self).ranges() {
+            self.fill_gap(gap);
         }
+    }
+
+    /// None of `gap` is in the set.
+    fn fill_gap(&mut self, gap: Range<u64>) {
+        self.count += gap.end - gap.start;
+        let end = self.runs.remove(&gap.end).unwrap_or(gap.end);
+        match self.runs.range_mut(..gap.start).next_back() {
+            Some((_, before)) if *before == gap.start => *before = end,
+            _ => _ = self.runs.insert(gap.start, end),
+        }
+    }
+
+    /// Takes `index` out, and says whether it was in the set.
+    pub fn remove(&mut self, index: u64) -> bool {
+        let run = self.runs.range(..=index).next_back().filter(|&(_, &end)| index < end);
+        let Some((&start, &end)) = run else { return false };
+        self.runs.remove(&start);
+        self.runs.extend([(start, index), (index + 1, end)].into_iter().filter(|it| it.0 < it.1));
+        self.count -= 1;
+        true
+    }
+
+    /// Takes the lowest index out.
+    pub fn pop_first(&mut self) -> Option<u64> {
+        self.first().inspect(|&index| _ = self.remove(index))
     }
 
     /// The runs of consecutive indices, ascending.
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.0.iter().map(|(&start, &end)| start..end)
+        self.runs.iter().map(|(&start, &end)| start..end)
     }
 
     /// The indices in `range` that are not in the set, ascending.
@@ -41,7 +75,8 @@ impl Indices {
         let mut next = range.start;
         std::iter::from_fn(move || {
             let start = Some(self.next_absent(next)).filter(|&start| start < range.end)?;
-            next = self.0.range(start..).next().map_or(range.end, |(&end, _)| end.min(range.end));
+            next =
+                self.runs.range(start..).next().map_or(range.end, |(&end, _)| end.min(range.end));
             Some(start..next)
         })
     }
@@ -49,25 +84,48 @@ impl Indices {
     /// The indices that `other` lacks.
     #[must_use]
     pub fn without(&self, other: &Self) -> Self {
-        Self(
+        Self::of_runs(
             self.ranges().flat_map(|run| other.gaps(run)).map(|run| (run.start, run.end)).collect(),
         )
     }
 
     /// The indices in `range`.
     pub fn of(range: Range<u64>) -> Self {
-        Self(Some((range.start, range.end)).filter(|_| !range.is_empty()).into_iter().collect())
+        Self::of_runs(
+            Some((range.start, range.end)).filter(|_| !range.is_empty()).into_iter().collect(),
+        )
     }
 
     /// How many there are.
     pub fn count(&self) -> u64 {
-        self.0.iter().map(|(start, end)| end - start).sum()
+        self.count
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.runs.is_empty()
+    }
+
+    /// How many are below `limit`. The cost grows only with the runs that are not.
+    pub fn count_below(&self, limit: u64) -> u64 {
+        let above = self.runs.iter().rev().take_while(|&(_, &end)| end > limit);
+        self.count - above.map(|(&start, end)| end - start.max(limit)).sum::<u64>()
+    }
+
+    /// The lowest index.
+    pub fn first(&self) -> Option<u64> {
+        self.runs.keys().next().copied()
+    }
+
+    /// One more than the highest index, or 0.
+    pub fn end(&self) -> u64 {
+        self.runs.values().next_back().copied().unwrap_or(0)
     }
 
     /// The lengths of the gaps and the runs in turn, which are small numbers.
     pub fn to_lengths(&self) -> Vec<u64> {
         let mut last = 0;
-        let edges = self.0.iter().flat_map(|(&start, &end)| [start, end]);
+        let edges = self.runs.iter().flat_map(|(&start, &end)| [start, end]);
         edges.map(|edge| edge - std::mem::replace(&mut last, edge)).collect()
     }
 
@@ -80,13 +138,37 @@ impl Indices {
             end = start.checked_add(run).filter(|&end| end <= limit)?;
             ranges.insert(start, end);
         }
-        Some(Self(ranges))
+        Some(Self::of_runs(ranges))
+    }
+}
+
+impl FromIterator<u64> for Indices {
+    fn from_iter<I: IntoIterator<Item = u64>>(indices: I) -> Self {
+        let mut set = Self::default();
+        indices.into_iter().for_each(|index| set.insert(index));
+        set
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_change_agrees_with_a_plain_set() {
+        let of_bits = |bits: u64| Indices::from_iter((0..6).filter(|at| bits >> at & 1 == 1));
+        for (bits, other) in (0..64).flat_map(|bits| (0..64).map(move |other| (bits, other))) {
+            let mut set = of_bits(bits);
+            set.insert_all(&of_bits(other));
+            assert_eq!(set, of_bits(bits | other));
+            assert_eq!(set.without(&of_bits(other)), of_bits(bits & !other));
+
+            let (mut set, index) = (of_bits(bits), other % 7);
+            assert_eq!(set.count_below(index), u64::from((bits % (1 << index)).count_ones()));
+            assert_eq!(set.remove(index), bits >> index & 1 == 1);
+            assert_eq!(set, of_bits(bits & !(1 << index)));
+        }
+    }
 
     #[test]
     fn neighbours_merge_and_the_set_survives_its_encoding() {

@@ -87,15 +87,21 @@ impl NoteSwap {
     }
 }
 
-/// Checks the limits on a framework's notes, given the size of each.
-pub fn check_notes(sizes: impl Iterator<Item = usize>) -> Result<(), Invalid> {
-    let (mut notes, mut bytes) = (0, 0);
-    for size in sizes.filter(|&size| size != 0) {
-        Invalid::unless_within("bytes in a note", size, limits::NOTE_BYTES)?;
-        (notes, bytes) = (notes + 1, bytes + size);
+/// Checks a change to so many `notes` of so many `bytes`, given as the old and the new size of each
+/// note that it sets. Returns their bytes after it.
+pub fn check_notes(
+    mut notes: usize,
+    mut bytes: usize,
+    changes: impl Iterator<Item = (usize, usize)>,
+) -> Result<usize, Invalid> {
+    for (old, new) in changes {
+        Invalid::unless_within("bytes in a note", new, limits::NOTE_BYTES)?;
+        notes = notes + usize::from(new != 0) - usize::from(old != 0);
+        bytes = bytes + new - old;
     }
     Invalid::unless_within("notes", notes, limits::NOTES)?;
-    Invalid::unless_within("bytes in all notes", bytes, limits::ALL_NOTES_BYTES)
+    Invalid::unless_within("bytes in all notes", bytes, limits::ALL_NOTES_BYTES)?;
+    Ok(bytes)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -190,9 +190,7 @@ impl Framework {
 
     /// The keys of all the notes, in order.
     pub fn note_keys(&self) -> Vec<NoteKey> {
-        let mut keys = self.shared.lock().note_keys();
-        keys.sort_unstable();
-        keys
+        self.shared.lock().note_keys()
     }
 
     /// Follows the agents and their free capacity, which needs no offers and holds nothing.

@@ -17,6 +17,7 @@
 #![warn(missing_docs)]
 
 pub mod api;
+mod array;
 mod builder;
 mod dial;
 mod error;
@@ -27,6 +28,7 @@ mod feed;
 mod framework;
 mod link;
 mod needs;
+mod note_log;
 mod offer;
 mod operator;
 mod output;
@@ -47,11 +49,15 @@ pub use allot_model::{
 #[doc(hidden)]
 pub use allot_model::{Indices, TaskKind, TaskSpec, suggestion};
 pub use allot_proto::{Credentials, LocalUsers, Token};
+#[doc(hidden)]
+pub use array::ArrayId;
 pub use builder::FrameworkBuilder;
 pub use error::Error;
 pub use event::Event;
 pub use executor::{Executor, ExecutorEvent, ExecutorTask};
 pub use framework::Framework;
+#[doc(hidden)]
+pub use note_log::NoteLog;
 pub use offer::{DrainWindow, Offer};
 pub use operator::{EventWatch, JobChange, Operator, TaskQuery};
 pub use output::{Output, OutputReader, Stream};

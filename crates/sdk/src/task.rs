@@ -30,7 +30,7 @@ use crate::needs::Needs;
 pub struct Task {
     pub(crate) common: Arc<Common>,
     pub(crate) id: Option<TaskId>,
-    name: String,
+    pub(crate) name: String,
     /// Set while `common` was shared. These win over its variables.
     env: Vec<(String, String)>,
     pub(crate) avoid: Vec<AgentId>,

@@ -488,3 +488,85 @@ fn a_stopped_service_takes_changes_and_stays_stopped() {
     assert_eq!(scaled.stdout, "web is stopped: 0 of 3 up\n");
     assert_eq!(status(&cluster, "web")["revision"], 3);
 }
+
+#[test]
+fn an_owner_that_is_refused_hears_why_and_no_other_notices() {
+    let mut cluster = Secured::define(1);
+    cluster.init(&format!("--masters {}", cluster.addresses[0])).success();
+    cluster.masters[0].flags.extend(["--max-frameworks", "1"].map(Into::into));
+    cluster.restart_master(0);
+    cluster.add_agent(&cluster.token("agents --kind agent"), &[]);
+    let [alice, bob, long] = ["alice".into(), "bob".into(), "x".repeat(245)]
+        .map(|name: String| cluster.token(&format!("{name} --kind framework")));
+    let run = |token: &str, name: &str, rest: &str| {
+        let text = sleepers(name, "service", 1, &format!("min_healthy = '0s'\n{rest}"));
+        cluster.allot(token, &format!("job run --wait {}", file(&cluster, &text)))
+    };
+    run(&alice, "web", "").success();
+    let own = cluster.spawn(&bob, "run --name bobs-run -- sleep 600");
+    wait_until("bob has his framework", || cluster.admin("tasks").stdout.contains("bobs-run"));
+
+    for _ in 0..3 {
+        let refused = run(&bob, "full", "").failure();
+        assert!(refused.stderr.contains("bob has its limit of 1 frameworks"), "{refused}");
+        let refused = run(&long, "long", "").failure();
+        assert!(refused.stderr.contains("at most 242 characters"), "{refused}");
+    }
+    assert_eq!(cluster.admin("job list --json").json().as_array().unwrap().len(), 1);
+    assert_eq!(cluster.masters[0].log().matches("allot.jobs.alice connected").count(), 1);
+
+    own.signal(allot_tests::Signal::SIGINT);
+    own.wait();
+    run(&bob, "full", "after = ['web']").success();
+    cluster.admin("framework teardown allot.jobs.bob").success();
+    wait_until("his job is gone", || !cluster.admin("job list").stdout.contains("full"));
+    run(&alice, "full", "").success();
+    assert_eq!(cluster.masters[0].log().matches("allot.jobs.alice connected").count(), 1);
+}
+
+#[tokio::test]
+async fn jobs_of_several_owners_are_listed_in_pages_in_the_order_of_their_names() {
+    use allot_proto::v1::{ListJobsRequest, Page, jobs_client::JobsClient};
+
+    let cluster = Secured::start(1);
+    let [alice, bob] = ["alice", "bob"].map(|it| cluster.token(&format!("{it} --kind framework")));
+    for (token, name) in [(&alice, "c"), (&alice, "a"), (&bob, "b")] {
+        let path = file(&cluster, &sleepers(name, "batch", 1, ""));
+        cluster.allot(token, &format!("job run {path}")).success();
+    }
+    let credentials = allot_sdk::Credentials::none().with_token(bob.parse().unwrap());
+    let route = allot_proto::Route::new(&cluster.addresses[0], &credentials).unwrap();
+    let mut client = JobsClient::new(route.connect_lazy());
+    let mut page = async |size, token: &str| {
+        let request = ListJobsRequest { page: Some(Page { size, token: token.into() }) };
+        let page = client.list_jobs(request).await.unwrap().into_inner();
+        (String::from_iter(page.jobs.into_iter().map(|it| it.name)), page.next_page_token)
+    };
+    assert_eq!(page(2, "").await, ("ab".into(), "b".into()));
+    assert_eq!(page(2, "b").await, ("c".into(), "".into()));
+    assert_eq!(page(0, "").await, ("abc".into(), "".into()));
+}
+
+#[test]
+fn scattered_failures_are_counted_once_across_a_restart_of_the_master() {
+    let mut cluster = Cluster::start();
+    let (ran, gate) = (cluster.scratch().join("ran"), cluster.scratch().join("gate"));
+    let (ran_path, gate_path) = (ran.display(), gate.display());
+    // By the last index, the progress is large enough to have a log.
+    let command = format!(
+        "i=$ALLOT_TASK_INDEX; echo $i >> {ran_path}; \
+         while [ $i = 699 ] && [ ! -e {gate_path} ]; do sleep 0.1; done; exit $((i % 2))"
+    );
+    let text = format!(
+        "name = 'odd'\nkind = 'batch'\ncount = 700\ncommand = '{command}'\ncpus = 0.1\nmem = 16"
+    );
+    cluster.allot(["job", "run", &file(&cluster, &text)]).success();
+    let wait_for = |cluster: &Cluster, summary: &str| {
+        wait_until(summary, || status(cluster, "odd")["summary"] == summary);
+    };
+    wait_for(&cluster, "350 of 700 succeeded, 349 failed, 1 running");
+    cluster.restart_master();
+    std::fs::write(&gate, "").unwrap();
+    wait_for(&cluster, "350 of 700 succeeded, 350 failed");
+    assert_eq!(std::fs::read_to_string(&ran).unwrap().lines().count(), 700);
+}

@@ -217,7 +217,6 @@ impl Batch {
         if next.is_some() {
             self.has_plain_ids = false;
         } else {
-            self.progress.done.insert(attempt.index);
             self.progress.failed += u64::from(how != Outcome::Finished);
         }
         // Before the next event is asked for, which acknowledges this one.
@@ -281,10 +280,10 @@ impl Batch {
     pub fn keep(
         &mut self,
         framework: &Framework,
-        save: impl FnOnce(&Progress, &Framework) -> Result<(), Error>,
+        save: impl FnOnce(&mut Progress, &Framework) -> Result<(), Error>,
     ) {
         if self.is_resumable
-            && let Err(error) = save(&self.progress, framework)
+            && let Err(error) = save(&mut self.progress, framework)
         {
             self.is_resumable = false;
             let _ = framework.set_note(progress::spec_key(), []);

@@ -2,12 +2,14 @@
 //!
 //! The count of ended tasks is exact: its note is set before each end is acknowledged. What has
 //! been shown is noted after it is written, so output may be repeated but is not left out.
+//!
+//! `allot-run.progress` is a snapshot, and `allot-run.log.N` are the segments of its [`NoteLog`].
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allot_model::Indices;
-use allot_sdk::{Error, Framework, NoteKey, Stream};
+use allot_sdk::{Error, Framework, NoteKey, NoteLog, Stream};
 use prost::Message;
 
 use super::attempt::Attempt;
@@ -15,6 +17,8 @@ use super::spec::RunSpec;
 
 /// So many fit in a note. The output of any further task is shown again from its start.
 const MOST_OFFSETS: usize = 10_000;
+/// Half of the notes that a framework may have.
+const MOST_SEGMENTS: usize = allot_sdk::limits::NOTES / 2;
 
 fn key(name: &str) -> NoteKey {
     name.parse().expect("the keys are valid")
@@ -27,6 +31,10 @@ pub fn spec_key() -> NoteKey {
 
 fn progress_key() -> NoteKey {
     key("allot-run.progress")
+}
+
+fn segment_key(number: usize) -> NoteKey {
+    key(&format!("allot-run.log.{number}"))
 }
 
 fn offsets_key() -> NoteKey {
@@ -47,6 +55,11 @@ pub struct Progress {
     /// What the run ends with, once it has been told to stop.
     pub stopped: Option<u8>,
     pub shown: Shown,
+    log: NoteLog,
+    /// The indices at which a try has ended since the last save.
+    unsaved: Indices,
+    /// As last saved.
+    saved_totals: StoredTotals,
 }
 
 /// What has reached the terminal. The console's thread adds to it.
@@ -56,6 +69,8 @@ pub struct Shown(Arc<Mutex<Marks>>);
 #[derive(Default)]
 struct Marks {
     whole: Indices,
+    /// The part of that which came since the last save.
+    unsaved: Indices,
     /// Bytes of stdout and stderr, for the other indices.
     offsets: BTreeMap<Attempt, [u64; 2]>,
     has_gaps: bool,
@@ -64,6 +79,8 @@ struct Marks {
 /// Another release may read these, so a tag is never used again.
 #[derive(Message)]
 struct StoredProgress {
+    /// With one more 0 at its end if a log may follow. A release that knows no log then refuses to
+    /// attach, where it would run finished tasks again.
     #[prost(uint64, repeated, tag = "1")]
     done: Vec<u64>,
     #[prost(uint64, tag = "2")]
@@ -79,6 +96,45 @@ struct StoredProgress {
     #[prost(btree_map = "uint64, uint32", tag = "7")]
     revocations: BTreeMap<u64, u32>,
     #[prost(bool, tag = "20")]
+    has_gaps: bool,
+    #[prost(uint64, tag = "21")]
+    epoch: u64,
+}
+
+/// Several of these in a row decode as one.
+#[derive(Message)]
+struct StoredChanges {
+    #[prost(message, repeated, tag = "1")]
+    ends: Vec<StoredEnd>,
+    #[prost(uint64, repeated, tag = "2")]
+    shown: Vec<u64>,
+    /// The last counts.
+    #[prost(message, repeated, tag = "3")]
+    totals: Vec<StoredTotals>,
+}
+
+/// An index as a try has left it.
+#[derive(Message)]
+struct StoredEnd {
+    #[prost(uint64, tag = "1")]
+    index: u64,
+    #[prost(bool, tag = "2")]
+    is_done: bool,
+    #[prost(uint32, tag = "3")]
+    retry: u32,
+    #[prost(uint32, tag = "4")]
+    revocations: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+struct StoredTotals {
+    #[prost(uint64, tag = "1")]
+    failed: u64,
+    #[prost(uint32, tag = "2")]
+    exit_code: u32,
+    #[prost(uint32, optional, tag = "3")]
+    stopped: Option<u32>,
+    #[prost(bool, tag = "4")]
     has_gaps: bool,
 }
 
@@ -110,6 +166,7 @@ impl Shown {
     pub fn finish(&self, index: u64) {
         let mut marks = self.lock();
         marks.whole.insert(index);
+        marks.unsaved.insert(index);
         let at = |number| Attempt { index, retry: number, revocations: number, drops: number };
         marks.offsets.extract_if(at(0)..=at(u32::MAX), |_, _| true).for_each(drop);
     }
@@ -136,8 +193,12 @@ impl Progress {
         Attempt { index, retry, revocations, drops: 0 }
     }
 
-    /// Records the try that follows at an index, or that none does.
+    /// Records the try that follows at an index, or that it is done.
     pub fn set_due(&mut self, index: u64, next: Option<Attempt>) {
+        self.unsaved.insert(index);
+        if next.is_none() {
+            self.done.insert(index);
+        }
         let (retry, revocations) = next.map_or((0, 0), |next| (next.retry, next.revocations));
         for (counts, count) in [(&mut self.retries, retry), (&mut self.revocations, revocations)] {
             match count {
@@ -147,23 +208,61 @@ impl Progress {
         }
     }
 
-    pub fn save(&self, framework: &Framework) -> Result<(), Error> {
-        let shown = self.shown.lock().whole.to_lengths();
-        let stored = StoredProgress {
-            done: self.done.to_lengths(),
+    pub fn save(&mut self, framework: &Framework) -> Result<(), Error> {
+        self.writes().into_iter().try_for_each(|(key, value)| framework.set_note(key, value))
+    }
+
+    /// The notes to set for what has changed, in an order of which any beginning can be read.
+    fn writes(&mut self) -> Vec<(NoteKey, Vec<u8>)> {
+        let shown = std::mem::take(&mut self.shown.lock().unsaved);
+        let ended = std::mem::take(&mut self.unsaved);
+        let totals = StoredTotals {
             failed: self.failed,
-            retries: self.retries.clone(),
-            revocations: self.revocations.clone(),
             exit_code: self.exit_code.into(),
             stopped: self.stopped.map(u32::from),
-            shown,
             has_gaps: self.shown.has_gaps(),
         };
-        framework.set_note(progress_key(), stored.encode_to_vec())
+        let has_same_totals = std::mem::replace(&mut self.saved_totals, totals) == totals;
+        if has_same_totals && shown.is_empty() && ended.is_empty() {
+            return Vec::new();
+        }
+        let end = |index| {
+            let Attempt { retry, revocations, .. } = self.due(index);
+            StoredEnd { index, is_done: self.done.contains(index), retry, revocations }
+        };
+        let changes = StoredChanges {
+            ends: ended.ranges().flatten().map(end).collect(),
+            shown: shown.ranges().flatten().collect(),
+            totals: Vec::new(),
+        };
+        let latest = StoredChanges { totals: vec![totals], ..StoredChanges::default() };
+        match self.log.append(&changes.encode_to_vec(), &latest.encode_to_vec(), MOST_SEGMENTS) {
+            Some((number, segment)) => vec![(segment_key(number), segment)],
+            None => self.snapshot(totals),
+        }
+    }
+
+    fn snapshot(&mut self, totals: StoredTotals) -> Vec<(NoteKey, Vec<u8>)> {
+        let StoredTotals { failed, exit_code, stopped, has_gaps } = totals;
+        let mut stored = StoredProgress {
+            done: self.done.to_lengths(),
+            failed,
+            retries: self.retries.clone(),
+            revocations: self.revocations.clone(),
+            exit_code,
+            stopped,
+            shown: self.shown.lock().whole.to_lengths(),
+            has_gaps,
+            epoch: self.log.next_epoch(),
+        };
+        let bytes = stored.encoded_len();
+        stored.done.extend(NoteLog::may_follow(bytes).then_some(0));
+        let removals = self.log.restart(bytes).map(|number| (segment_key(number), Vec::new()));
+        std::iter::once((progress_key(), stored.encode_to_vec())).chain(removals).collect()
     }
 
     /// The offsets are taken first and sent last, so an index that has left them is noted as whole.
-    pub fn save_with_offsets(&self, framework: &Framework) -> Result<(), Error> {
+    pub fn save_with_offsets(&mut self, framework: &Framework) -> Result<(), Error> {
         let row = |(it, offsets): (&Attempt, &[u64; 2])| {
             let [retry, revocations, drops] = [it.retry, it.revocations, it.drops].map(u64::from);
             [it.index, retry, revocations, drops, offsets[0], offsets[1]]
@@ -180,7 +279,16 @@ impl Progress {
 
     fn read(note: impl Fn(NoteKey) -> Arc<[u8]>) -> Option<(RunSpec, Self)> {
         let spec = RunSpec::decode(&note(spec_key()))?;
-        let stored = StoredProgress::decode(&*note(progress_key())).ok()?;
+        let mut stored = StoredProgress::decode(&*note(progress_key())).ok()?;
+        if stored.done.len() % 2 == 1 {
+            stored.done.pop().filter(|&mark| mark == 0)?;
+        }
+        let segment = |number| Some(note(segment_key(number))).filter(|it| !it.is_empty());
+        let (log, changes) = NoteLog::read(stored.epoch, segment);
+        let changes = StoredChanges::decode(&*changes).ok()?;
+        let StoredProgress { failed, exit_code, stopped, has_gaps, .. } = stored;
+        let totals = changes.totals.last().copied();
+        let totals = totals.unwrap_or(StoredTotals { failed, exit_code, stopped, has_gaps });
         let mut offsets = BTreeMap::new();
         for row in StoredOffsets::decode(&*note(offsets_key())).ok()?.rows.chunks(6) {
             let &[index, retry, revocations, drops, stdout, stderr] = row else { return None };
@@ -188,47 +296,34 @@ impl Progress {
             let revocations = revocations.try_into().ok()?;
             offsets.insert(Attempt { index, retry, revocations, drops }, [stdout, stderr]);
         }
-        let whole = Indices::from_lengths(&stored.shown, spec.count)?;
+        let within_run = |index| Some(index).filter(|&it| it < spec.count);
+        let mut whole = Indices::from_lengths(&stored.shown, spec.count)?;
+        for index in changes.shown {
+            whole.insert(within_run(index)?);
+        }
         offsets.retain(|attempt, _| !whole.contains(attempt.index));
-        let progress = Self {
+        let marks =
+            Marks { whole, unsaved: Indices::default(), offsets, has_gaps: totals.has_gaps };
+        let mut progress = Self {
             done: Indices::from_lengths(&stored.done, spec.count)?,
-            failed: stored.failed,
+            failed: totals.failed,
             retries: stored.retries,
             revocations: stored.revocations,
-            exit_code: stored.exit_code.try_into().ok()?,
-            stopped: stored.stopped.map(u8::try_from).transpose().ok()?,
-            shown: Shown(Arc::new(Mutex::new(Marks { whole, offsets, has_gaps: stored.has_gaps }))),
+            exit_code: totals.exit_code.try_into().ok()?,
+            stopped: totals.stopped.map(u8::try_from).transpose().ok()?,
+            shown: Shown(Arc::new(Mutex::new(marks))),
+            log,
+            unsaved: Indices::default(),
+            saved_totals: totals,
         };
+        for StoredEnd { index, is_done, retry, revocations } in changes.ends {
+            let next = Attempt { index, retry, revocations, drops: 0 };
+            progress.set_due(within_run(index)?, Some(next).filter(|_| !is_done));
+        }
+        progress.unsaved = Indices::default();
         Some((spec, progress))
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_notes_of_release_0_1_are_read() {
-        let dir = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/notes/0.1");
-        let note = |key: NoteKey| std::fs::read(dir.join(key.as_str())).unwrap().into();
-        let (spec, progress) = Progress::read(note).unwrap();
-        assert_eq!(
-            (spec.name(), spec.task.command.argv.join(" ")),
-            (Some("thumbs"), "./thumb -v".into())
-        );
-        assert_eq!(
-            (spec.count, spec.retries, spec.priority, spec.program_is_missing),
-            (10, 2, -3, true)
-        );
-        assert_eq!(spec.constraints, ["rack=r1".parse().unwrap()]);
-
-        assert_eq!(Vec::from_iter(progress.done.ranges()), [0..3, 5..6]);
-        assert_eq!((progress.failed, progress.exit_code, progress.stopped), (1, 7, Some(143)));
-        let due = Attempt { index: 3, retry: 2, revocations: 1, drops: 0 };
-        assert_eq!(progress.due(3), due);
-        assert_eq!(
-            (progress.shown.whole(), progress.shown.offsets(due)),
-            (Indices::of(0..2), [400, 50])
-        );
-    }
-}
+mod tests;

@@ -1,18 +1,21 @@
 //! What a job must pass to be stored: its owner's rights, its order among the others, and the limits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use allot_sdk::{Grant, Invalid, Refusal, RefusalKind, TokenKind};
+use allot_sdk::{Grant, Invalid, Refusal, RefusalKind, TokenKind, limits};
 use prost::Message;
 
 use super::job::Job;
-use super::{Machine, Owner, refuse};
-use crate::spec::{FAILED_INDICES, Kind, Spec, flaw};
+use super::{Machine, framework_of, refuse};
+use crate::spec::{FAILED_INDICES, Spec, flaw};
 
-const OWNERS: usize = 1000;
-/// Of one owner. Each has up to four notes, and the rest of the notes' room is for retries.
+/// Of one owner.
 const JOBS: usize = 1000;
+/// The rest of the notes' bytes are for retries and logs.
 const BYTES: usize = 8 << 20;
+/// Each job has up to four notes: its progress, two descriptions, and a third description or the
+/// first segment of its log. A few more are needed while a description is replaced.
+pub const SPARE_NOTES: usize = limits::NOTES - 4 * JOBS - 6;
 
 impl Machine {
     pub(super) fn check_after(&self, spec: &Spec) -> Result<(), Invalid> {
@@ -23,23 +26,22 @@ impl Machine {
             .filter(|it| it.state.has_started)
             .map(|it| &it.spec().message.after);
         for other in after.iter().filter(|it| known.is_none_or(|known| !known.contains(it))) {
-            let Some(job) = self.jobs.get(other) else {
-                return Err(flaw(
-                    "after",
-                    self.no_such_job(other).replace("see `allot job list`", "run it first"),
-                ));
+            let Some(entry) = self.directory.get(other) else {
+                return Err(flaw("after", self.directory.describe_absence(other, "run it first")));
             };
-            if matches!(job.spec().kind, Kind::Cron(_)) {
+            if entry.is_cron {
                 return Err(flaw("after", format!("{other} is a cron job, which never ends")));
             }
         }
         // Each job that can be reached, and the one from which it was.
-        let mut reached: BTreeMap<_, _> = after.iter().map(|it| (it, name)).collect();
-        let mut frontier: Vec<_> = after.iter().collect();
+        let mut reached: BTreeMap<_, _> =
+            after.iter().map(|it| (it.clone(), name.clone())).collect();
+        let mut frontier = after.clone();
         while let Some(from) = frontier.pop() {
-            for next in self.jobs.get(from).into_iter().flat_map(|it| &it.spec().message.after) {
+            let Some(entry) = self.directory.get(&from) else { continue };
+            for next in &*entry.after {
                 if next == name {
-                    let back = std::iter::successors(Some(from), |it| reached.get(it).copied());
+                    let back = std::iter::successors(Some(&from), |it| reached.get(*it));
                     let mut cycle: Vec<_> = back.map(String::as_str).collect();
                     cycle.reverse();
                     return Err(flaw(
@@ -52,8 +54,8 @@ impl Machine {
                     ));
                 }
                 if !reached.contains_key(next) {
-                    reached.insert(next, from);
-                    frontier.push(next);
+                    reached.insert(next.clone(), from.clone());
+                    frontier.push(next.clone());
                 }
             }
         }
@@ -61,10 +63,16 @@ impl Machine {
     }
 
     pub(super) fn check_size(&self, job: &Job) -> Result<(), Invalid> {
-        let owners: BTreeSet<&Owner> =
-            self.jobs.values().chain([job]).map(|it| &it.owner).collect();
-        Invalid::unless_within("principals with jobs", owners.len(), OWNERS)?;
-        let others = self.jobs.values().filter(|it| it.owner == job.owner && it.name != job.name);
+        self.directory.check_room(&self.owner)?;
+        if let Some(over @ 1..) = framework_of(&self.owner).len().checked_sub(limits::NAME_BYTES) {
+            let length = self.owner.as_ref().map_or(0, |it| it.as_str().len());
+            return Err(Invalid::new(format!(
+                "the name of a principal with jobs has at most {} characters, and this one has \
+                 {length}; use a token for a principal with a shorter name",
+                length - over
+            )));
+        }
+        let others = self.jobs.values().filter(|it| it.name != job.name);
         let sizes: Vec<_> = others.chain([job]).map(Job::stored_bytes).collect();
         let remedy = |why| Invalid::new(format!("{why}; remove jobs that are done"));
         Invalid::unless_within("jobs of one owner", sizes.len(), JOBS).map_err(remedy)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_sdk::{Outcome, Reason, Time};
+use allot_sdk::{Indices, Outcome, Reason, Time};
 
 use super::Turn;
 use super::job::{Job, Phase, Revision, TaskName};
@@ -87,14 +87,18 @@ impl Job {
                 attempts.failures = attempts.failures.saturating_add(1);
                 if attempts.failures > policy.retries {
                     run.failed.insert(task.index);
-                    run.is_given_up |= run.failed_within_count().count() > policy.max_failed;
+                    run.is_given_up |= run.has_more_failed_than(policy.max_failed);
                 }
             }
         }
-        if outcome == Outcome::Finished || run.failed.contains(task.index) {
+        let has_ended = outcome == Outcome::Finished || run.failed.contains(task.index);
+        if has_ended {
             run.ended.insert(task.index);
             run.under(task.revision, work).ended.insert(task.index);
             run.attempts.remove(&task.index);
+        }
+        self.saved.unsaved.add(run, task.index, task.revision);
+        if has_ended {
             self.setbacks.remove(&key);
         } else {
             self.set_back(now, key);
@@ -110,6 +114,7 @@ impl Job {
         }
         let open: BTreeSet<_> =
             self.state.runs.iter().filter(|it| it.ended_at.is_none()).map(|it| it.number).collect();
+        self.withdraw_arrays(turn, |_, it| !open.contains(&it.series));
         self.stop_tasks(turn, |it| !open.contains(&it.series));
         self.setbacks.retain(|(run, _), _| open.contains(run));
 
@@ -134,8 +139,12 @@ impl Job {
         let (number, count) = (run.number, run.count);
         let must_stop = run.is_cancelled || run.is_given_up;
         let is_complete = run.ended.next_absent(0) >= count;
-        let is_over =
-            must_stop || is_complete || run.failed_within_count().count() > policy.max_failed;
+        let is_over = must_stop || is_complete || run.has_more_failed_than(policy.max_failed);
+        // Those that wait go first, or they would start in the room that the others leave.
+        self.withdraw_arrays(turn, |_, it| {
+            it.series == number
+                && (is_over || it.generation != generation || it.indices.end() > count)
+        });
         self.stop_tasks(turn, |it| {
             it.series == number && (must_stop || (is_complete && it.index < count))
         });
@@ -145,20 +154,20 @@ impl Job {
             it.series == number && (is_over || is_outdated || it.index >= count)
         });
         let own = || self.tasks.values().filter(|it| it.series == number);
-        self.state.runs[at].trim_revisions(&own().map(|it| it.revision).collect());
-        let busy: BTreeSet<_> = own().map(|it| it.index).collect();
+        let arrays = || self.arrays.values().filter(|it| it.series == number);
+        let live_revisions = own().map(|it| it.revision).chain(arrays().map(|it| it.revision));
+        self.state.runs[at].trim_revisions(&live_revisions.collect());
+        let mut busy: Indices = own().map(|it| it.index).collect();
+        arrays().for_each(|it| busy.insert_all(&it.indices));
         if is_over {
             self.state.runs[at].ended_at = busy.is_empty().then_some(turn.wall());
             return;
         }
-        let waiting = own().filter(|it| it.phase == Phase::Waiting).count();
-        let room =
-            usize::try_from(policy.parallelism).unwrap_or(usize::MAX).saturating_sub(busy.len());
-        let idle = self.state.runs[at]
-            .ended
-            .gaps(0..count)
-            .flatten()
-            .filter(|index| !busy.contains(index));
+        let waiting = own().filter(|it| it.phase == Phase::Waiting).count()
+            + arrays().map(|it| it.indices.count() as usize).sum::<usize>();
+        let room = policy.parallelism.saturating_sub(busy.count());
+        let room = usize::try_from(room).unwrap_or(usize::MAX);
+        let idle = self.state.runs[at].ended.gaps(0..count).flat_map(|it| busy.gaps(it)).flatten();
         let retry_at = |index| {
             self.setbacks.get(&(number, index)).map(|it| it.retry_at).filter(|&at| now < at)
         };
@@ -169,9 +178,15 @@ impl Job {
         if let Some(at) = next.iter().filter_map(|&(_, at)| at).min() {
             self.wake_at(at);
         }
+        let mut first_tries = Indices::default();
         for (index, _) in next.into_iter().filter(|(_, at)| at.is_none()).take(room) {
             self.state.runs[at].under(self.state.revision, work);
-            self.launch(turn, self.state.revision, index, Some(number));
+            if self.setbacks.contains_key(&(number, index)) {
+                self.launch(turn, self.state.revision, index, Some(number));
+            } else {
+                first_tries.insert(index);
+            }
         }
+        self.launch_array(turn, self.state.revision, first_tries, Some(number));
     }
 }

@@ -1,23 +1,30 @@
 //! One job: its descriptions, what is stored of its progress, and its live tasks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use allot_sdk::{
     AgentId, Indices, Outcome, Reason, RevocationId, Task, TaskId, TaskState, TaskStatus, Time,
 };
 
+use super::arrays::Array;
 use super::run::{Run, UNKNOWN_REVISION};
+use super::store::Saved;
 use super::{Effect, Owner, Turn};
+use crate::directory::{Entry, Readiness};
 use crate::spec::{Kind, Spec};
 
 #[derive(Clone)]
 pub struct Job {
     pub name: String,
-    pub owner: Owner,
     /// The present one, the one before, and the one that an update comes from.
     pub revisions: BTreeMap<u64, Revision>,
     pub state: State,
     pub tasks: BTreeMap<TaskId, Live>,
+    /// By their tags.
+    pub arrays: BTreeMap<String, Array>,
+    /// The tag of the one that was submitted last, unless a single task has followed it. Indices that
+    /// joined any other would overtake what is queued behind it.
+    pub last_array: Option<String>,
     /// By run and index. A service's run is 0.
     pub setbacks: BTreeMap<(u64, u64), Setback>,
     /// When the present batch of an update began.
@@ -26,8 +33,7 @@ pub struct Job {
     pub next_run_before_step: Option<Time>,
     /// When it must be looked at again.
     pub due: Option<Time>,
-    /// As last stored.
-    pub stored: (Option<State>, BTreeSet<u64>),
+    pub saved: Saved,
 }
 
 #[derive(Clone)]
@@ -153,9 +159,14 @@ impl Revision {
 }
 
 impl Live {
-    fn new(now: Time, name: &TaskName, generation: Option<u64>) -> Self {
+    pub fn waiting(
+        now: Time,
+        index: u64,
+        series: u64,
+        generation: Option<u64>,
+        revision: u64,
+    ) -> Self {
         let (healthy, well_since, is_stopping, drain, place) = Default::default();
-        let TaskName { index, series, revision, .. } = *name;
         Self {
             index,
             series,
@@ -178,24 +189,19 @@ impl Live {
 }
 
 impl Job {
-    pub fn new(
-        owner: Owner,
-        name: String,
-        revisions: BTreeMap<u64, Revision>,
-        state: State,
-    ) -> Self {
-        let (tasks, setbacks, batch_since, due, stored) = Default::default();
+    pub fn new(name: String, revisions: BTreeMap<u64, Revision>, state: State) -> Self {
         Self {
             name,
-            owner,
             revisions,
             state,
-            tasks,
-            setbacks,
-            batch_since,
+            tasks: BTreeMap::new(),
+            arrays: BTreeMap::new(),
+            last_array: None,
+            setbacks: BTreeMap::new(),
+            batch_since: None,
             next_run_before_step: None,
-            due,
-            stored,
+            due: None,
+            saved: Saved::default(),
         }
     }
 
@@ -212,7 +218,11 @@ impl Job {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.state.is_removed && self.tasks.is_empty()
+        self.state.is_removed && !self.has_tasks()
+    }
+
+    pub fn has_tasks(&self) -> bool {
+        !(self.tasks.is_empty() && self.arrays.is_empty())
     }
 
     /// None while a batch job's next run has yet to begin.
@@ -232,14 +242,30 @@ impl Job {
         }
     }
 
-    /// Whether it will not become ready by itself.
-    pub fn has_given_up(&self) -> bool {
-        self.state.is_stopped || self.latest_run().is_some_and(|run| run.ended_at.is_some())
+    pub fn readiness(&self, now: Time) -> Readiness {
+        if self.is_ready(now) {
+            Readiness::Ready
+        } else if self.state.is_stopped || self.latest_run().is_some_and(|it| it.ended_at.is_some())
+        {
+            Readiness::GivenUp
+        } else {
+            Readiness::Pending
+        }
+    }
+
+    pub fn entry(&self, owner: Owner, now: Time) -> Entry {
+        Entry {
+            owner,
+            is_cron: matches!(self.spec().kind, Kind::Cron(_)),
+            after: self.spec().message.after[..].into(),
+            readiness: self.readiness(now),
+        }
     }
 
     pub fn inherit(&mut self, now: Time, id: TaskId, name: &TaskName, place: Option<Place>) {
         let generation = self.spec().service().map(|_| name.series);
-        self.tasks.insert(id, Live { place, ..Live::new(now, name, generation) });
+        let live = Live::waiting(now, name.index, name.series, generation, name.revision);
+        self.tasks.insert(id, Live { place, ..live });
     }
 
     pub fn on_status(&mut self, now: Time, id: &TaskId, status: &TaskStatus, place: Option<Place>) {
@@ -320,25 +346,18 @@ impl Job {
         self.revisions.retain(|number, _| kept.contains(&Some(*number)));
     }
 
-    /// `run` is `None` for a service.
+    /// Submits one task, which avoids where its index has failed. `run` is `None` for a service.
     pub fn launch(&mut self, turn: &mut Turn, revision: u64, index: u64, run: Option<u64>) {
-        let Revision { spec, generation, template, .. } = &self.revisions[&revision];
-        *turn.launched += 1;
-        let (series, tag) =
-            (run.unwrap_or(*generation), format!("{}{}", turn.nonce, turn.launched));
-        let suffix = run.map(|_| format!(".r{revision}")).unwrap_or_default();
-        let id: TaskId = format!("{}.{index}.{series}.{tag}{suffix}", self.name)
-            .parse()
-            .expect("a job's name and numbers make an id");
-        let task = template.clone().id(id.clone()).name(format!("{}.{index}", self.name));
-        let task = task.env("ALLOT_TASK_INDEX", index.to_string());
-        let task =
-            run.into_iter().fold(task, |task, run| task.env("ALLOT_JOB_RUN", run.to_string()));
+        let (ids, template) = self.describe_tasks(revision, run, &turn.new_tag());
         let setback = self.setbacks.get(&(run.unwrap_or(0), index));
-        let task = task.avoid(setback.into_iter().flat_map(|it| it.avoid.clone()));
-        turn.effects.push(Effect::Submit(id.clone(), spec.role.clone(), task));
-        let name = TaskName { job: &self.name, index, series, tag: &tag, revision };
-        self.tasks.insert(id, Live::new(turn.now, &name, Some(*generation)));
+        let avoid = setback.into_iter().flat_map(|it| it.avoid.clone());
+        let Revision { ref spec, generation, .. } = self.revisions[&revision];
+        let task = ids.task(&template, index).avoid(avoid);
+        turn.effects.push(Effect::Submit(ids.task_id(index), spec.role.clone(), task));
+        let series = run.unwrap_or(generation);
+        let live = Live::waiting(turn.now, index, series, Some(generation), revision);
+        self.tasks.insert(ids.task_id(index), live);
+        self.last_array = None;
     }
 
     pub fn stop_tasks(&mut self, turn: &mut Turn, applies: impl Fn(&Live) -> bool) {

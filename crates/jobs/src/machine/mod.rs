@@ -1,34 +1,44 @@
-//! Every decision about jobs, as a pure state machine: no clock, socket or random source.
+//! Every decision about one owner's jobs, as a state machine with no clock, socket or random source.
+//! It knows other owners' jobs only from the [`Directory`].
 //!
 //! News changes a job and stores it at once. What follows from it, starts and kills, is decided at
 //! the next [`Machine::tick`], so that a burst of news is looked at once.
 
 mod admission;
+mod arrays;
 mod batch;
 mod clock;
 mod cron;
+mod ends;
 mod job;
 mod requests;
 mod revision;
 mod revocation;
 mod run;
 mod service;
+mod store;
 mod stored;
 #[cfg(test)]
 mod tests;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
 
 use allot_sdk::{
-    AgentId, NoteKey, Principal, Refusal, RefusalKind, RevocationId, RoleName, Task, TaskId,
-    TaskStatus, Time, suggestion,
+    AgentId, ArrayId, Indices, NoteKey, Principal, Refusal, RefusalKind, RevocationId, RoleName,
+    Task, TaskId, TaskStatus, Time,
 };
 
 use self::clock::WallClock;
 pub use self::job::Place;
 use self::job::{Job, TaskName};
-pub use self::requests::Footprint;
+pub use self::requests::{Footprint, check_owner};
+use crate::directory::{Directory, Readiness};
+
+/// How often a job that waits for another owner's looks whether that is ready.
+const LOOK_ELSEWHERE_EVERY: Duration = Duration::from_millis(100);
 
 /// Whose a job is. On a master without credentials, nobody's.
 pub type Owner = Option<Principal>;
@@ -40,21 +50,24 @@ pub fn framework_of(owner: &Owner) -> String {
     owner.as_ref().map_or(FRAMEWORK.into(), |principal| format!("{FRAMEWORK}.{principal}"))
 }
 
-/// For an owner's framework to carry out, in order.
+/// For the owner's framework to carry out, in order.
 #[derive(Debug)]
 pub enum Effect {
     /// An empty value removes the note.
     Store(NoteKey, Vec<u8>),
     Submit(TaskId, RoleName, Task),
+    SubmitArray(ArrayId, RoleName, Task, Indices),
+    /// To be answered with [`News::Withdrawn`] before any other news.
+    WithdrawArray(ArrayId),
     Kill(TaskId),
     /// Kills the task only if it has not been launched.
     Withdraw(TaskId),
     Substitute(RevocationId, Vec<TaskId>),
 }
 
-pub type Effects = Vec<(Owner, Effect)>;
+pub type Effects = Vec<Effect>;
 
-/// What an owner's framework has heard.
+/// What the owner's framework has heard.
 #[derive(Debug)]
 pub enum News {
     /// With its place, if the task has started and that is known.
@@ -63,19 +76,29 @@ pub enum News {
     Ended(TaskId, TaskStatus, Vec<AgentId>),
     /// A task that came with the framework. Its status is still to come.
     Inherited(TaskId, Option<Place>),
+    /// With the indices that were taken back. The array's others have been launched.
+    Withdrawn(ArrayId, Indices),
     /// With no tasks, it is called off.
     Revocation { id: RevocationId, tasks: Vec<TaskId>, protected: Vec<TaskId>, is_drain: bool },
 }
 
 pub struct Machine {
+    owner: Owner,
+    directory: Arc<Directory>,
     jobs: BTreeMap<String, Job>,
     /// To be looked at in the next tick.
     stale: BTreeSet<String>,
+    /// For each job that is not ready or not there, those that wait for it.
+    waiters: BTreeMap<String, BTreeSet<String>>,
+    /// When to look again at those of them that are not this owner's.
+    look_elsewhere_at: Option<Time>,
+    /// The notes that are left for the jobs' logs, beyond each job's first.
+    spare_segments: usize,
     /// Live tasks of jobs that are not stored, as after a restore from an older backup. They run on
     /// until a job of their name does.
-    strays: BTreeMap<TaskId, Owner>,
-    /// The revocations in which other tasks have been offered.
-    answered: BTreeSet<(Owner, AgentId, RevocationId)>,
+    strays: BTreeSet<TaskId>,
+    /// The latest revocation on each agent in which other tasks have been offered.
+    answered: BTreeMap<AgentId, RevocationId>,
     /// Sets this run's task ids apart from every other's.
     nonce: String,
     launched: u64,
@@ -95,6 +118,12 @@ impl Turn<'_> {
     fn wall(&self) -> Time {
         self.clock.at(self.now)
     }
+
+    /// A part of a task's id that no earlier launch had.
+    fn new_tag(&mut self) -> String {
+        *self.launched += 1;
+        format!("{}{}", self.nonce, self.launched)
+    }
 }
 
 fn refuse<T>(kind: RefusalKind, message: String) -> Result<T, Refusal> {
@@ -102,9 +131,21 @@ fn refuse<T>(kind: RefusalKind, message: String) -> Result<T, Refusal> {
 }
 
 impl Machine {
-    pub fn new(nonce: String) -> Self {
-        let (jobs, stale, strays, answered) = Default::default();
-        Self { jobs, stale, strays, answered, nonce, launched: 0, clock: WallClock::default() }
+    pub fn new(owner: Owner, directory: Arc<Directory>, nonce: String) -> Self {
+        Self {
+            owner,
+            directory,
+            jobs: BTreeMap::new(),
+            stale: BTreeSet::new(),
+            waiters: BTreeMap::new(),
+            look_elsewhere_at: None,
+            spare_segments: admission::SPARE_NOTES,
+            strays: BTreeSet::new(),
+            answered: BTreeMap::new(),
+            nonce,
+            launched: 0,
+            clock: WallClock::default(),
+        }
     }
 
     /// Says what the wall clock shows at the monotonic time `now`.
@@ -115,12 +156,21 @@ impl Machine {
         }
     }
 
-    /// Takes on the jobs in an owner's notes. Returns a complaint for each that cannot be read.
-    pub fn load(&mut self, owner: &Owner, notes: &BTreeMap<String, &[u8]>) -> Vec<String> {
+    /// Forgets all that it knew, and takes on the jobs in the owner's notes. Returns a complaint for
+    /// each that cannot be read. `nonce` is a new one.
+    pub fn load(
+        &mut self,
+        now: Time,
+        nonce: String,
+        notes: &BTreeMap<String, &[u8]>,
+    ) -> Vec<String> {
+        let fresh = Self::new(self.owner.clone(), self.directory.clone(), nonce);
+        let old = std::mem::replace(self, Self { clock: self.clock, ..fresh });
         let mut complaints = Vec::new();
-        for (name, read) in stored::read_all(owner, notes) {
+        for (name, read) in stored::read_all(notes) {
             match read {
-                Ok(job) if !self.jobs.contains_key(&name) => {
+                Ok(job) if self.publish(now, &job) => {
+                    self.spare_segments = self.spare_segments.saturating_sub(job.extra_segments());
                     self.stale.insert(name.clone());
                     self.jobs.insert(name, job);
                 }
@@ -128,131 +178,156 @@ impl Machine {
                 Err(why) => complaints.push(format!("job {name} cannot be read: {why}")),
             }
         }
+        for name in old.jobs.keys().filter(|name| !self.jobs.contains_key(*name)) {
+            self.directory.remove(name);
+        }
         complaints
     }
 
-    /// The owner's framework is gone, and with it the jobs.
-    pub fn forget(&mut self, owner: &Owner) {
-        self.jobs.retain(|_, job| job.owner != *owner);
+    /// Enters the job in the directory. False if another owner has its name.
+    fn publish(&self, now: Time, job: &Job) -> bool {
+        self.directory.put(&job.name, job.entry(self.owner.clone(), now))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
     }
 
     pub fn strays(&self) -> impl Iterator<Item = &TaskId> {
-        self.strays.keys()
+        self.strays.iter()
     }
 
-    pub fn roles_of(&self, owner: &Owner) -> Vec<String> {
-        let roles =
-            self.jobs.values().filter(|it| it.owner == *owner).map(|it| it.spec().role.to_string());
+    pub fn roles(&self) -> Vec<String> {
+        let roles = self.jobs.values().map(|it| it.spec().role.to_string());
         roles.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Whether `news` of this task would be of more use with its place.
     pub fn lacks_place(&self, id: &TaskId) -> bool {
         let job = TaskName::parse(id).and_then(|name| self.jobs.get(name.job));
-        job.and_then(|it| it.tasks.get(id)).is_some_and(|it| it.place.is_none())
+        job.is_some_and(|job| job.tasks.get(id).is_none_or(|it| it.place.is_none()))
     }
 
-    pub fn hear(&mut self, now: Time, owner: &Owner, news: News) -> Effects {
+    pub fn hear(&mut self, now: Time, news: News) -> Effects {
         let id = match &news {
             News::Task(id, ..) | News::Ended(id, ..) | News::Inherited(id, _) => id.clone(),
+            News::Withdrawn(array, _) => array.task_id(0),
             News::Revocation { id, tasks, protected, is_drain } => {
-                return self.on_revocation(owner, id, tasks, protected, *is_drain);
+                return self.on_revocation(id, tasks, protected, *is_drain);
             }
         };
         let name = TaskName::parse(&id);
-        let job =
-            name.as_ref().and_then(|it| self.jobs.get_mut(it.job)).filter(|it| it.owner == *owner);
+        let job = name.as_ref().and_then(|it| self.jobs.get_mut(it.job));
         let Some((job, name)) = job.zip(name) else {
             match news {
                 News::Ended(..) => self.strays.remove(&id),
-                News::Inherited(..) => self.strays.insert(id, owner.clone()),
-                _ => None,
+                News::Inherited(..) => self.strays.insert(id),
+                _ => false,
             };
             return Vec::new();
         };
         self.stale.insert(job.name.clone());
         match news {
-            News::Task(_, status, place) => job.on_status(now, &id, &status, place),
-            News::Ended(_, status, avoid) => job.on_end(now, &id, &status, avoid),
+            News::Task(_, status, place) => {
+                job.on_launch(&id);
+                job.on_status(now, &id, &status, place);
+            }
+            News::Ended(_, status, avoid) => {
+                job.on_launch(&id);
+                job.on_end(now, &id, &status, avoid);
+            }
             News::Inherited(_, place) => job.inherit(now, id.clone(), &name, place),
+            News::Withdrawn(_, taken_back) => job.on_withdrawn(name.tag, &taken_back),
             News::Revocation { .. } => {}
         }
-        job.store().into_iter().map(|effect| (owner.clone(), effect)).collect()
+        job.store(&mut self.spare_segments)
     }
 
     /// When the next tick is due, if nothing else happens.
     pub fn next_deadline(&self) -> Option<Time> {
         let stale = self.stale.first().map(|_| Time::default());
-        stale.or_else(|| self.jobs.values().filter_map(|job| job.due).min())
+        stale.or_else(|| {
+            self.jobs.values().filter_map(|job| job.due).chain(self.look_elsewhere_at).min()
+        })
     }
 
     pub fn tick(&mut self, now: Time) -> Effects {
-        let mut effects = Effects::new();
+        if self.look_elsewhere_at.take_if(|at| *at <= now).is_some() {
+            self.look_elsewhere(now);
+        }
         let due = self.jobs.values().filter(|job| job.due.is_some_and(|at| at <= now));
-        let mut stale: BTreeSet<_> =
-            due.map(|job| job.name.clone()).chain(std::mem::take(&mut self.stale)).collect();
-        while let Some(name) = stale.pop_first() {
-            let may_start = self
-                .jobs
-                .get(&name)
-                .is_some_and(|job| job.state.has_started || self.awaited_by(job, now).is_none());
-            let Some(job) = self.jobs.get_mut(&name) else { continue };
-            let mut turn = Turn {
-                now,
-                clock: self.clock,
-                nonce: &self.nonce,
-                launched: &mut self.launched,
-                effects: Vec::new(),
-            };
-            job.state.has_started |= may_start;
-            let is_its_own = |id: &TaskId, owner: &mut Owner| {
-                *owner == job.owner && TaskName::parse(id).is_some_and(|it| it.job == name)
-            };
-            turn.effects
-                .extend(self.strays.extract_if(.., is_its_own).map(|(id, _)| Effect::Kill(id)));
-            job.review(&mut turn);
-            // What is stored goes first, so that no task is ahead of it.
-            effects.extend(
-                job.store()
-                    .into_iter()
-                    .chain(turn.effects)
-                    .map(|effect| (job.owner.clone(), effect)),
-            );
-            if job.is_gone() {
-                self.jobs.remove(&name);
-            } else if job.is_ready(now) {
-                let waiting = self
-                    .jobs
-                    .values()
-                    .filter(|it| !it.state.has_started && it.spec().message.after.contains(&name));
-                stale.extend(waiting.map(|it| it.name.clone()));
-            }
+        self.stale.extend(due.map(|job| job.name.clone()));
+        let mut effects = Effects::new();
+        while let Some(name) = self.stale.pop_first() {
+            effects.extend(self.review(now, &name));
         }
         effects
     }
 
-    fn named(&self, name: &str) -> Result<&Job, Refusal> {
-        self.jobs
-            .get(name)
-            .ok_or_else(|| Refusal::new(RefusalKind::NotFound, self.no_such_job(name)))
+    fn review(&mut self, now: Time, name: &str) -> Effects {
+        let waiting = self.jobs.get(name).filter(|it| !it.state.has_started);
+        let awaited = waiting.and_then(|it| self.awaited_by(it, now)).map(|it| it.0.to_string());
+        let may_start = awaited.is_none();
+        if let Some(other) = awaited {
+            self.look_elsewhere_at.get_or_insert(now + LOOK_ELSEWHERE_EVERY);
+            self.waiters.entry(other).or_default().insert(name.into());
+        }
+        let Some(job) = self.jobs.get_mut(name) else { return Effects::new() };
+        let mut turn = Turn {
+            now,
+            clock: self.clock,
+            nonce: &self.nonce,
+            launched: &mut self.launched,
+            effects: Vec::new(),
+        };
+        job.state.has_started |= may_start;
+        let is_its_own = |id: &TaskId| TaskName::parse(id).is_some_and(|it| it.job == name);
+        turn.effects.extend(self.strays.extract_if(.., is_its_own).map(Effect::Kill));
+        job.review(&mut turn);
+        // What is stored goes first, so that no task is ahead of it.
+        let mut effects = job.store(&mut self.spare_segments);
+        effects.append(&mut turn.effects);
+        let readiness = job.readiness(now);
+        self.directory.set_readiness(name, readiness);
+        if job.is_gone() {
+            self.jobs.remove(name);
+            self.directory.remove(name);
+            self.look_elsewhere_at.get_or_insert(now);
+        } else if readiness == Readiness::Ready {
+            self.stale.extend(self.waiters.remove(name).unwrap_or_default());
+        }
+        effects
     }
 
-    fn no_such_job(&self, name: &str) -> String {
-        let hint = suggestion(name, self.jobs.keys().map(String::as_str));
-        format!(
-            "there is no job named {:?}; {}",
-            &name[..name.floor_char_boundary(80)],
-            hint.unwrap_or("see `allot job list`".into())
-        )
+    /// Wakes the jobs that wait for another owner's, if that is ready.
+    fn look_elsewhere(&mut self, now: Time) {
+        self.waiters.retain(|other, waiters| {
+            waiters.retain(|it| self.jobs.get(it).is_some_and(|it| !it.state.has_started));
+            if !waiters.is_empty() && !self.jobs.contains_key(other) {
+                if self.directory.get(other).is_some_and(|it| it.readiness == Readiness::Ready) {
+                    self.stale.append(waiters);
+                } else {
+                    self.look_elsewhere_at = Some(now + LOOK_ELSEWHERE_EVERY);
+                }
+            }
+            !waiters.is_empty()
+        });
+    }
+
+    fn named(&self, name: &str) -> Result<&Job, Refusal> {
+        self.jobs.get(name).ok_or_else(|| self.directory.no_such_job(name))
     }
 
     /// A job in `after` that is not ready, and whether it never will be. Such a one comes first.
-    fn awaited_by<'a>(&'a self, job: &'a Job, now: Time) -> Option<(&'a str, bool)> {
-        let awaited =
-            job.spec().message.after.iter().filter_map(|name| match self.jobs.get(name) {
-                Some(other) if other.is_ready(now) => None,
-                other => Some((name.as_str(), other.is_none_or(Job::has_given_up))),
-            });
+    fn awaited_by<'a>(&self, job: &'a Job, now: Time) -> Option<(&'a str, bool)> {
+        let awaited = job.spec().message.after.iter().filter_map(|name| {
+            let own = self.jobs.get(name).map(|it| it.readiness(now));
+            match own.or_else(|| self.directory.get(name).map(|it| it.readiness)) {
+                Some(Readiness::Ready) => None,
+                Some(Readiness::Pending) => Some((name.as_str(), false)),
+                Some(Readiness::GivenUp) | None => Some((name.as_str(), true)),
+            }
+        });
         awaited.max_by_key(|&(_, has_given_up)| has_given_up)
     }
 }

@@ -7,7 +7,7 @@ use allot_sdk::{Grant, Refusal, RefusalKind, Time, api};
 
 use super::admission::check_rights;
 use super::job::{Job, Place, Revision, State};
-use super::{Effects, Machine, refuse};
+use super::{Effects, Machine, Owner, refuse};
 use crate::spec::{Kind, Spec, flaw};
 
 /// What a job would need of the cluster, and what it has there.
@@ -16,22 +16,35 @@ pub struct Footprint {
     pub places: Vec<Place>,
 }
 
+/// Refuses unless the grant may change the owner's job of this name.
+pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(), Refusal> {
+    match grant.filter(|it| !it.rules_over(owner.as_ref())) {
+        Some(it) => refuse(
+            RefusalKind::Denied,
+            format!("job {name} belongs to another principal than {}", it.principal),
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Another request has given the name to another owner while this one waited.
+fn changed_hands<T>(name: &str) -> Result<T, Refusal> {
+    refuse(RefusalKind::Conflict, format!("job {name} has just been added or removed; try again"))
+}
+
 impl Machine {
     fn owned(&self, grant: Option<&Grant>, name: &str) -> Result<&Job, Refusal> {
         let job = self.named(name)?;
-        match grant.filter(|it| !it.rules_over(job.owner.as_ref())) {
-            Some(it) => refuse(
-                RefusalKind::Denied,
-                format!("job {name} belongs to another principal than {}", it.principal),
-            ),
-            None if job.state.is_removed => refuse(
+        check_owner(grant, name, &self.owner)?;
+        if job.state.is_removed {
+            return refuse(
                 RefusalKind::Conflict,
                 format!(
                     "job {name} is being removed; wait for its tasks to end, or if their agent is dead, run `allot agent gone`"
                 ),
-            ),
-            None => Ok(job),
+            );
         }
+        Ok(job)
     }
 
     pub fn plan(
@@ -51,17 +64,21 @@ impl Machine {
         request: api::RunJobRequest,
     ) -> Result<(api::JobPlan, Effects), Refusal> {
         let (plan, job) = self.try_run(grant, request)?;
-        Ok((plan, self.commit(now, job)))
+        Ok((plan, self.commit(now, job)?))
     }
 
-    fn commit(&mut self, now: Time, mut job: Job) -> Effects {
-        if job.stored.0.as_ref() != Some(&job.state) {
-            job.state.changed_at = self.clock.at(now);
+    fn commit(&mut self, now: Time, mut job: Job) -> Result<Effects, Refusal> {
+        if !self.publish(now, &job) {
+            return changed_hands(&job.name);
         }
-        let effects = job.store().into_iter().map(|effect| (job.owner.clone(), effect)).collect();
+        if self.jobs.get(&job.name).is_none_or(|old| old.state != job.state) {
+            job.state.changed_at = self.clock.at(now);
+            job.saved.needs_snapshot = true;
+        }
+        let effects = job.store(&mut self.spare_segments);
         self.stale.insert(job.name.clone());
         self.jobs.insert(job.name.clone(), job);
-        effects
+        Ok(effects)
     }
 
     fn try_run(
@@ -87,7 +104,7 @@ impl Machine {
         let command = message.task.as_mut().and_then(|it| it.command.as_mut());
         if let Some((command, grant)) = command.zip(grant) {
             // An admin who runs another's file must not change whom its tasks run as.
-            let usual = match old.filter(|it| it.owner.as_ref() != Some(&grant.principal)) {
+            let usual = match old.filter(|_| self.owner.as_ref() != Some(&grant.principal)) {
                 Some(old) => old.spec().task.command.user.as_ref(),
                 None => grant.task_users.first(),
             };
@@ -99,15 +116,12 @@ impl Machine {
         let (count, mut plan) =
             (spec.message.count, api::JobPlan { is_new: old.is_none(), ..Default::default() });
         let job = match old {
+            None if grant.map(|it| &it.principal) != self.owner.as_ref() => {
+                return changed_hands(&spec.message.name);
+            }
             None => {
                 let state = State { count, revision: 1, revisions_made: 1, ..State::default() };
-                let owner = grant.map(|it| it.principal.clone());
-                Job::new(
-                    owner,
-                    spec.message.name.clone(),
-                    [(1, Revision::new(spec, 1, 1))].into(),
-                    state,
-                )
+                Job::new(spec.message.name.clone(), [(1, Revision::new(spec, 1, 1))].into(), state)
             }
             Some(old) if old.spec().kind_name() != spec.kind_name() => {
                 let why = format!(
@@ -193,10 +207,8 @@ impl Machine {
                 let awaits = |it: &&Job| {
                     !it.state.has_started && it.spec().message.after.contains(&job.name)
                 };
-                if let Some(other) = self
-                    .jobs
-                    .values()
-                    .find(|it| awaits(it) && it.owner == job.owner && !it.state.is_removed)
+                if let Some(other) =
+                    self.jobs.values().find(|it| awaits(it) && !it.state.is_removed)
                 {
                     return conflict(&format!("is awaited by {}; remove that first", other.name));
                 }
@@ -207,6 +219,6 @@ impl Machine {
             check_rights(grant, job.spec())?;
             self.check_size(&job)?;
         }
-        Ok(self.commit(now, job))
+        self.commit(now, job)
     }
 }

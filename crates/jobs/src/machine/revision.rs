@@ -91,10 +91,11 @@ impl Job {
         let is_outdated = |it: &&Live| {
             it.index < after && !it.is_stopping && it.series != self.target().generation
         };
-        plan.replaces = self
-            .spec()
-            .service()
-            .map_or(0, |_| self.tasks.values().filter(is_outdated).count() as u64);
+        if self.spec().service().is_some() {
+            let arrays = self.arrays.values().filter(|it| it.series != self.target().generation);
+            plan.replaces = self.tasks.values().filter(is_outdated).count() as u64
+                + arrays.map(|it| it.indices.count_below(after)).sum::<u64>();
+        }
         plan.needed = after
             .min(self.state.count)
             .min(self.spec().batch().map_or(u64::MAX, |it| it.parallelism));

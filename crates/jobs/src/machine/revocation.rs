@@ -4,22 +4,24 @@ use std::cmp::Reverse;
 
 use allot_sdk::{Quantities, RevocationId, TaskId};
 
-use super::job::{Job, Live, Phase};
-use super::{Effect, Effects, Machine, Owner};
+use super::job::{Job, Live, Phase, TaskName};
+use super::{Effect, Effects, Machine};
 
 impl Machine {
     pub(super) fn on_revocation(
         &mut self,
-        owner: &Owner,
         id: &RevocationId,
         named: &[TaskId],
         protected: &[TaskId],
         is_drain: bool,
     ) -> Effects {
+        for id in named {
+            if let Some(job) = TaskName::parse(id).and_then(|it| self.jobs.get_mut(it.job)) {
+                job.on_launch(id);
+            }
+        }
         let named: std::collections::BTreeSet<_> = named.iter().collect();
-        for job in
-            self.jobs.values_mut().filter(|it| it.owner == *owner && it.spec().service().is_some())
-        {
+        for job in self.jobs.values_mut().filter(|it| it.spec().service().is_some()) {
             for (task_id, task) in &mut job.tasks {
                 let is_drained = is_drain && named.contains(task_id);
                 if is_drained != (task.drain.as_ref() == Some(id)) {
@@ -28,7 +30,7 @@ impl Machine {
                 }
             }
         }
-        let own = self.jobs.values().filter(|it| it.owner == *owner && !is_drain);
+        let own = self.jobs.values().filter(|_| !is_drain);
         let all: Vec<(&Job, &TaskId, &Live)> =
             own.flat_map(|job| job.tasks.iter().map(move |(id, it)| (job, id, it))).collect();
         let (services, mut given): (Vec<_>, Vec<_>) = all
@@ -42,11 +44,9 @@ impl Machine {
             return Vec::new();
         };
         // The answer is a notice too. An agent has one revocation at a time.
-        if self.answered.contains(&(owner.clone(), agent.clone(), id.clone())) {
+        if self.answered.insert(agent.clone(), id.clone()).as_ref() == Some(id) {
             return Vec::new();
         }
-        self.answered.retain(|(other, place, _)| (other, place) != (owner, agent));
-        self.answered.insert((owner.clone(), agent.clone(), id.clone()));
 
         let amounts = |task: &Live| {
             task.place.as_ref().map(|it| it.resources.amounts().clone()).unwrap_or_default()
@@ -84,9 +84,6 @@ impl Machine {
             }
         }
         let tasks = given.into_iter().map(|(_, id, _)| (*id).clone()).collect();
-        is_any_spared
-            .then(|| (owner.clone(), Effect::Substitute(id.clone(), tasks)))
-            .into_iter()
-            .collect()
+        is_any_spared.then(|| Effect::Substitute(id.clone(), tasks)).into_iter().collect()
     }
 }

@@ -62,10 +62,14 @@ impl Run {
         self.within_count(&self.failed)
     }
 
+    pub fn has_more_failed_than(&self, most: u64) -> bool {
+        self.failed.count() > most && self.failed.count_below(self.count) > most
+    }
+
     /// How many have succeeded, and how many have failed.
     pub fn totals(&self) -> (u64, u64) {
-        let count = || (self.succeeded().count(), self.failed_within_count().count());
-        self.totals.unwrap_or_else(count)
+        let failed = self.failed.count_below(self.count);
+        self.totals.unwrap_or((self.ended.count_below(self.count).saturating_sub(failed), failed))
     }
 
     pub fn has_succeeded(&self) -> bool {
@@ -110,6 +114,20 @@ impl Run {
             self.ended_at = None;
             self.is_cancelled = false;
             self.is_given_up = false;
+        }
+    }
+
+    /// A copy without what grows with the number of its indices.
+    pub fn outline(&self) -> Self {
+        let empty = |(&revision, it): (&u64, &UnderRevision)| {
+            (revision, UnderRevision { work: it.work, ended: Indices::default() })
+        };
+        Self {
+            ended: Indices::default(),
+            failed: Indices::default(),
+            attempts: BTreeMap::new(),
+            revisions: self.revisions.iter().map(empty).collect(),
+            ..*self
         }
     }
 

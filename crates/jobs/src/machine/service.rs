@@ -9,6 +9,7 @@ use std::time::Duration;
 use allot_sdk::{Indices, Outcome, TaskId, Time};
 
 use super::Turn;
+use super::arrays::Array;
 use super::job::{Job, Live, Phase};
 use crate::spec::Service;
 
@@ -58,6 +59,15 @@ impl Job {
     fn revision_for(&self, index: u64) -> u64 {
         let update = self.state.update.as_ref().filter(|it| !it.claimed.contains(index));
         update.map_or(self.state.revision, |it| it.from)
+    }
+
+    /// Whether any of the array's instances is to run another generation by now.
+    fn is_outdated(&self, array: &Array) -> bool {
+        let differs = |revision| self.revisions[&revision].generation != array.generation;
+        let Some(update) = &self.state.update else { return differs(self.state.revision) };
+        let unclaimed = array.indices.without(&update.claimed).count();
+        (unclaimed != 0 && differs(update.from))
+            || (unclaimed != array.indices.count() && differs(self.state.revision))
     }
 
     pub fn on_instance_end(&mut self, now: Time, task: &Live, outcome: Outcome) {
@@ -134,6 +144,7 @@ impl Job {
         self.advance_update(now);
         let Some(policy) = self.spec().service() else { return };
         let wanted = self.instances_wanted();
+        self.withdraw_arrays(turn, |job, it| it.indices.end() > wanted || job.is_outdated(it));
         self.stop_tasks(turn, |it| it.index >= wanted);
         self.setbacks.retain(|&(_, index), _| index < wanted);
 
@@ -151,9 +162,20 @@ impl Job {
         self.tasks.iter().for_each(|(id, it)| {
             by_index.entry(it.index).or_default().push((id.clone(), it.clone()))
         });
-        for index in 0..wanted {
+        // An instance in an array has no other task, and only waits.
+        let mut queued = Indices::default();
+        self.arrays.values().for_each(|it| queued.insert_all(&it.indices));
+        let mut absent = BTreeMap::<u64, Indices>::new();
+        for index in queued.gaps(0..wanted).flatten() {
             let tasks = by_index.remove(&index).unwrap_or_default();
-            self.review_instance(turn, policy, index, &tasks, &mut budget);
+            if tasks.is_empty() && !self.setbacks.contains_key(&(0, index)) {
+                absent.entry(self.revision_for(index)).or_default().insert(index);
+            } else {
+                self.review_instance(turn, policy, index, &tasks, &mut budget);
+            }
+        }
+        for (revision, indices) in absent {
+            self.launch_array(turn, revision, indices, None);
         }
         let comes_up =
             self.tasks.values().filter_map(|it| Some(it.well_since? + policy.min_healthy));

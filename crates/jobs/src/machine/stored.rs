@@ -1,15 +1,17 @@
-//! Jobs as notes: `job.NAME` has the progress, and `spec.NAME.REVISION` each description.
+//! Jobs as notes: `job.NAME` has a snapshot of the progress, `log.NAME.SEGMENT` the ends since
+//! then, and `spec.NAME.REVISION` each description.
 //!
 //! Later releases read these, so a tag is never used again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use allot_sdk::{Indices, Invalid, Time, api};
+use allot_sdk::{Indices, Invalid, NoteLog, Time, api};
 use prost::Message;
 
+use super::ends;
 use super::job::{Job, Revision, State, Update};
 use super::run::{Attempts, Run, UNKNOWN_REVISION, UnderRevision};
-use super::{Effect, Owner};
+use super::store::Saved;
 use crate::spec::Spec;
 
 #[derive(Message)]
@@ -60,6 +62,8 @@ struct StoredState {
     work_changed_in: u64,
     #[prost(uint64, optional, tag = "18")]
     last_due_unix_micros: Option<u64>,
+    #[prost(uint64, tag = "19")]
+    epoch: u64,
 }
 
 #[derive(Message)]
@@ -124,7 +128,7 @@ struct StoredAttempt {
     interruptions: u32,
 }
 
-fn write(state: State) -> StoredState {
+fn write(state: State, epoch: u64) -> StoredState {
     let attempt = |(index, Attempts { failures, interruptions, last_tag })| StoredAttempt {
         index,
         failures,
@@ -175,6 +179,7 @@ fn write(state: State) -> StoredState {
         last_failure: state.last_failure,
         work_changed_in: state.work_changed_in,
         last_due_unix_micros: state.last_due.map(Time::as_micros),
+        epoch,
     }
 }
 
@@ -228,16 +233,18 @@ fn read(stored: StoredState) -> Result<State, Invalid> {
     })
 }
 
-fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Invalid> {
+pub fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Invalid> {
     M::decode(bytes).map_err(|why| Invalid::new(why.to_string()))
 }
 
-pub fn read_all(
-    owner: &Owner,
-    notes: &BTreeMap<String, &[u8]>,
-) -> Vec<(String, Result<Job, Invalid>)> {
+pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Invalid>)> {
     let read_job = |name: &str, bytes: &[u8]| {
-        let (mut state, prefix) = (read(decode(bytes)?)?, format!("spec.{name}."));
+        let snapshot: StoredState = decode(bytes)?;
+        let segment = |number| notes.get(&format!("log.{name}.{number}"));
+        let (log, ends) = NoteLog::read(snapshot.epoch, segment);
+        let mut state = read(snapshot)?;
+        ends::replay(&ends, &mut state)?;
+        let prefix = format!("spec.{name}.");
         let mut revisions = BTreeMap::new();
         for (number, bytes) in notes
             .range(prefix.clone()..)
@@ -259,45 +266,19 @@ pub fn read_all(
         {
             run.under(UNKNOWN_REVISION, work).ended = run.ended.clone();
         }
-        let stored = (Some(state.clone()), revisions.keys().copied().collect());
-        Ok(Job { stored, ..Job::new(owner.clone(), name.into(), revisions, state) })
+        let saved = Saved::as_read(&mut state, revisions.keys().copied().collect(), log);
+        Ok(Job { saved, ..Job::new(name.into(), revisions, state) })
     };
     let jobs = notes.iter().filter_map(|(key, bytes)| Some((key.strip_prefix("job.")?, bytes)));
     jobs.map(|(name, bytes)| (name.into(), read_job(name, bytes))).collect()
 }
 
-impl Job {
-    /// Stores what has changed, in an order of which any beginning can be read.
-    pub fn store(&mut self) -> Vec<Effect> {
-        let note = |key: String, value| {
-            Effect::Store(key.parse().expect("a job's name and a number make a key"), value)
-        };
-        let spec_key = |number: &u64| format!("spec.{}.{number}", self.name);
-        let state = Some(&self.state).filter(|_| !self.is_gone());
-        let kept: BTreeSet<_> =
-            self.revisions.keys().copied().filter(|_| state.is_some()).collect();
-        let mut effects = Vec::new();
-        for number in kept.difference(&self.stored.1) {
-            let Revision { spec, generation, work, .. } = &self.revisions[number];
-            let stored = StoredRevision {
-                spec: Some(spec.message.clone()),
-                generation: *generation,
-                work: Some(*work),
-            };
-            effects.push(note(spec_key(number), stored.encode_to_vec()));
-        }
-        if state != self.stored.0.as_ref() {
-            effects.push(note(
-                format!("job.{}", self.name),
-                state.map(|it| write(it.clone()).encode_to_vec()).unwrap_or_default(),
-            ));
-        }
-        effects.extend(
-            self.stored.1.difference(&kept).map(|number| note(spec_key(number), Vec::new())),
-        );
-        if !effects.is_empty() {
-            self.stored = (state.cloned(), kept);
-        }
-        effects
-    }
+pub fn encode_revision(revision: &Revision) -> Vec<u8> {
+    let Revision { spec, generation, work, template: _ } = revision;
+    let spec = Some(spec.message.clone());
+    StoredRevision { spec, generation: *generation, work: Some(*work) }.encode_to_vec()
+}
+
+pub fn encode_state(state: &State, epoch: u64) -> Vec<u8> {
+    write(state.clone(), epoch).encode_to_vec()
 }

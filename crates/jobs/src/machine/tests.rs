@@ -4,6 +4,8 @@ mod batch;
 mod clock;
 mod cron;
 mod edits;
+mod large;
+mod owners;
 mod releases;
 mod services;
 
@@ -26,6 +28,8 @@ struct ModelTask {
     is_killed: bool,
     /// The job's, when the task was submitted.
     command: String,
+    /// Set if it was submitted as part of one.
+    array: Option<ArrayId>,
 }
 
 struct World {
@@ -33,6 +37,7 @@ struct World {
     now: Time,
     notes: BTreeMap<String, Vec<u8>>,
     tasks: BTreeMap<TaskId, ModelTask>,
+    used_ids: BTreeSet<TaskId>,
     substitutes: Vec<Vec<TaskId>>,
     failovers: u32,
     /// Seconds by which the wall clock is ahead of `now`.
@@ -49,6 +54,10 @@ fn spec(name: &str, count: u64, command: &str, kind: Kind) -> api::JobSpec {
         kind: Some(kind),
         ..Default::default()
     }
+}
+
+fn machine(nonce: &str) -> Machine {
+    Machine::new(None, Arc::default(), nonce.into())
 }
 
 fn index(id: &TaskId) -> u64 {
@@ -70,10 +79,11 @@ impl World {
         let (now, (notes, tasks, substitutes)) =
             (Time::from_micros(1_798_761_600_000_000), Default::default());
         Self {
-            machine: Machine::new("0-".into()),
+            machine: machine("0-"),
             now,
             notes,
             tasks,
+            used_ids: BTreeSet::new(),
             substitutes,
             failovers: 0,
             clock_error: 0,
@@ -81,17 +91,26 @@ impl World {
     }
 
     fn apply(&mut self, effects: Effects) {
-        for (_, effect) in effects {
+        let mut answers = Vec::new();
+        for effect in effects {
             match effect {
                 Effect::Store(key, value) if value.is_empty() => {
                     drop(self.notes.remove(key.as_str()))
                 }
                 Effect::Store(key, value) => drop(self.notes.insert(key.to_string(), value)),
-                Effect::Submit(id, ..) => {
-                    let job = &self.machine.jobs[TaskName::parse(&id).unwrap().job];
-                    let command = job.spec().task.command.argv[0].clone();
-                    let task = ModelTask { command, ..ModelTask::default() };
-                    assert!(self.tasks.insert(id, task).is_none())
+                Effect::Submit(id, ..) => self.submit(id, None),
+                Effect::SubmitArray(array, _, _, indices) => {
+                    for index in indices.ranges().flatten() {
+                        self.submit(array.task_id(index), Some(array.clone()));
+                    }
+                }
+                Effect::WithdrawArray(array) => {
+                    let waits = |_: &TaskId, it: &mut ModelTask| {
+                        !it.is_launched && it.array.as_ref() == Some(&array)
+                    };
+                    let taken =
+                        self.tasks.extract_if(.., waits).map(|(id, _)| index(&id)).collect();
+                    answers.push(News::Withdrawn(array, taken));
                 }
                 Effect::Withdraw(id) => {
                     let task = self.tasks.get_mut(&id).unwrap();
@@ -101,6 +120,22 @@ impl World {
                 Effect::Substitute(_, tasks) => self.substitutes.push(tasks),
             }
         }
+        answers.into_iter().for_each(|news| self.hear(news));
+    }
+
+    fn submit(&mut self, id: TaskId, array: Option<ArrayId>) {
+        assert!(self.used_ids.insert(id.clone()), "{id} is used again");
+        let job = &self.machine.jobs[TaskName::parse(&id).unwrap().job];
+        let command = job.spec().task.command.argv[0].clone();
+        self.tasks.insert(id, ModelTask { command, array, ..ModelTask::default() });
+    }
+
+    /// A machine that has read the notes.
+    fn successor(&self) -> Machine {
+        let mut machine = machine("");
+        let notes = self.notes.iter().map(|(key, value)| (key.clone(), &value[..])).collect();
+        assert_eq!(machine.load(self.now, format!("{}-", self.failovers), &notes), [""; 0]);
+        machine
     }
 
     /// Lets time pass, with a tick at each deadline and at no other time.
@@ -136,7 +171,7 @@ impl World {
     }
 
     fn hear(&mut self, news: News) {
-        let effects = self.machine.hear(self.now, &None, news);
+        let effects = self.machine.hear(self.now, news);
         self.apply(effects);
     }
 
@@ -198,15 +233,13 @@ impl World {
     /// A new machine has only the notes and the tasks that were launched.
     fn fail_over(&mut self, outage: Duration) {
         self.failovers += 1;
-        (self.machine, self.now) =
-            (Machine::new(format!("{}-", self.failovers)), self.now + outage);
+        self.now = self.now + outage;
         self.tasks.retain(|_, it| it.is_launched);
         self.tasks.values_mut().for_each(|it| it.is_running = true);
         // A new master counts on from its wall clock, right or wrong.
         self.now = self.wall();
         self.clock_error = 0;
-        let notes = self.notes.iter().map(|(key, value)| (key.clone(), &value[..])).collect();
-        assert_eq!(self.machine.load(&None, &notes), [""; 0]);
+        self.machine = self.successor();
         for (id, task) in self.tasks.clone() {
             self.hear(News::Inherited(id.clone(), place()));
             self.report(

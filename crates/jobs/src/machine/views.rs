@@ -1,7 +1,6 @@
 //! What readers are shown of a job.
 
 use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use allot_sdk::api::job_instance::State as InstanceState;
 use allot_sdk::api::{self, JobKind, JobState};
@@ -12,7 +11,6 @@ use super::run::{Run, UNKNOWN_REVISION};
 use super::{Machine, framework_of};
 use crate::spec::{Kind, Service};
 
-const PAGE: usize = 500;
 const INSTANCES_SHOWN: usize = 5000;
 
 fn ranges(indices: &Indices) -> Vec<api::IndexRange> {
@@ -24,34 +22,13 @@ fn ports(task: &Live) -> Vec<u32> {
 }
 
 impl Machine {
-    /// By its name or a unique prefix.
-    fn find(&self, text: &str) -> Result<&Job, Refusal> {
-        let later = self.jobs.range::<str, _>((Included(text), Unbounded)).map(|(_, job)| job);
-        let matches: Vec<_> =
-            later.take_while(|it| !text.is_empty() && it.name.starts_with(text)).take(5).collect();
-        match matches[..] {
-            [job] => Ok(job),
-            [first, _, ..] if first.name != text => {
-                let names: Vec<_> = matches.iter().map(|it| &*it.name).collect();
-                Err(Refusal::new(
-                    RefusalKind::Conflict,
-                    format!("{text:?} matches several jobs: {}", names.join(", ")),
-                ))
-            }
-            _ => self.named(text),
-        }
+    /// Of those among these that still exist.
+    pub fn summaries(&self, now: Time, names: &[String]) -> Vec<api::JobView> {
+        names.iter().filter_map(|it| self.jobs.get(it)).map(|it| self.summary(now, it)).collect()
     }
 
-    pub fn list(&self, now: Time, page: &api::Page) -> api::ListJobsResponse {
-        let size = if page.size == 0 { PAGE } else { PAGE.min(page.size as usize) };
-        let later = self.jobs.range::<str, _>((Excluded(&*page.token), Unbounded));
-        let jobs: Vec<_> = later.take(size).map(|(_, job)| self.summary(now, job)).collect();
-        let next_page_token = jobs.get(size - 1).map(|it| it.name.clone()).unwrap_or_default();
-        api::ListJobsResponse { jobs, next_page_token }
-    }
-
-    pub fn view(&self, now: Time, text: &str) -> Result<api::JobView, Refusal> {
-        let job = self.find(text)?;
+    pub fn view(&self, now: Time, name: &str) -> Result<api::JobView, Refusal> {
+        let job = self.named(name)?;
         let runs = job.state.runs.iter().rev().map(|run| job.run_view(run, true)).collect();
         Ok(api::JobView { instances: job.instances(now), runs, ..self.summary(now, job) })
     }
@@ -90,10 +67,6 @@ impl Machine {
         Ok(named.into_iter().chain(all).map(of_job).collect())
     }
 
-    pub fn whole_name(&self, text: &str) -> Result<&str, Refusal> {
-        self.find(text).map(|it| &*it.name)
-    }
-
     fn summary(&self, now: Time, job: &Job) -> api::JobView {
         let (spec, state) = (job.spec(), &job.state);
         let latest = job.latest_run().map(|run| job.run_view(run, false));
@@ -102,8 +75,8 @@ impl Machine {
         let mut view = api::JobView {
             name: job.name.clone(),
             role: spec.role.to_string(),
-            owner: job.owner.as_ref().map(ToString::to_string).unwrap_or_default(),
-            framework: framework_of(&job.owner),
+            owner: self.owner.as_ref().map(ToString::to_string).unwrap_or_default(),
+            framework: framework_of(&self.owner),
             revision: state.revision,
             count: state.count,
             resources: Some(spec.task.resources.clone().into()),
@@ -163,7 +136,7 @@ impl Machine {
         };
         let (job_state, summary) = match self.awaited_by(job, now).filter(|_| !state.has_started) {
             _ if state.is_removed => (JobState::Removing, summary),
-            _ if state.is_stopped && !job.tasks.is_empty() => (JobState::Stopping, summary),
+            _ if state.is_stopped && job.has_tasks() => (JobState::Stopping, summary),
             _ if state.is_stopped && usual != JobState::Succeeded => (JobState::Stopped, summary),
             Some((other, false)) => (JobState::Waiting, format!("waits for {other}")),
             Some((other, true)) => (
@@ -194,7 +167,8 @@ impl Job {
         let has_outdated = self
             .tasks
             .values()
-            .any(|it| it.series != self.target().generation && it.phase != Phase::Unreachable);
+            .any(|it| it.series != self.target().generation && it.phase != Phase::Unreachable)
+            || self.arrays.values().any(|it| it.series != self.target().generation);
         let has_failed =
             up.gaps(0..count).flatten().any(|index| self.setbacks.contains_key(&(0, index)));
         let state = match &self.state {
@@ -206,7 +180,9 @@ impl Job {
             _ => JobState::Starting,
         };
         let waiting =
-            self.tasks.values().filter(|it| it.phase == Phase::Waiting && !it.is_stopping).count();
+            self.tasks.values().filter(|it| it.phase == Phase::Waiting && !it.is_stopping).count()
+                as u64
+                + self.arrays.values().map(|it| it.indices.count()).sum::<u64>();
         let mut summary = format!("{} of {count} up", view.done);
         if matches!(state, JobState::Updating | JobState::RollingBack) {
             summary += &format!(", {updated} on revision {}", self.state.revision);
@@ -242,7 +218,20 @@ impl Job {
                 moving: task.drain.is_some(),
                 failures: self.setbacks.get(&(run, task.index)).map_or(0, |it| it.failures),
             };
-            all.insert((task.index, Some(id)), instance);
+            all.insert((task.index, Some(id.clone())), instance);
+        }
+        for array in self.arrays.values().filter(|_| policy.is_some()) {
+            for index in array.indices.ranges().flatten() {
+                let id = array.id.task_id(index);
+                let instance = api::JobInstance {
+                    index,
+                    state: InstanceState::Waiting.into(),
+                    task_id: id.to_string(),
+                    outdated: array.series != self.target().generation,
+                    ..Default::default()
+                };
+                all.insert((index, Some(id)), instance);
+            }
         }
         for (&(_, index), it) in self.setbacks.iter().filter(|(_, it)| now < it.retry_at) {
             let state = InstanceState::BackingOff.into();

@@ -219,6 +219,8 @@ impl Core {
         );
         let mut principals = crate::access::Principals::default();
         for (_, row) in self.frameworks.rows.iter() {
+            let note_bytes: usize = row.notes.values().map(|it| it.len()).sum();
+            ensure!(note_bytes == row.note_bytes, "the size of the notes has drifted");
             principals.change(row.record.principal.as_ref(), |it| {
                 it.frameworks += 1;
                 it.live_tasks += row.live_tasks;

@@ -91,6 +91,7 @@ impl Core {
             let orphan =
                 || RecoveryError { what: format!("note {key} of {id}"), missing: "framework" };
             let framework = *core.frameworks.by_id.get(&id).ok_or_else(orphan)?;
+            core.frameworks.rows[framework].note_bytes += value.len();
             core.frameworks.rows[framework].notes.insert(key, value);
         }
         // A store gives both in this order, so sorting costs one pass.

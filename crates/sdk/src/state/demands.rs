@@ -166,8 +166,12 @@ impl State {
 
     pub(super) fn demand_refused(&mut self, key: DemandKey, message: String) {
         if let Some(tasks) = self.demands.queues.remove(&key) {
-            for id in tasks {
-                self.refuse_task(id, &message);
+            for first in tasks {
+                let mut next = Some(first);
+                while let Some(id) = next {
+                    next = self.advance_array(&id);
+                    self.refuse_task(id, &message);
+                }
             }
         } else if self.demands.declared.remove(&key).is_some() {
             self.tell(Event::DemandRefused { key: key.clone(), message });

@@ -56,9 +56,10 @@ impl State {
                 && let Some((_, needs)) = self.demands.queues.needs(key)
                 && let Some(picked) = left.pick(&needs.taken_from(offer))
                 && let Some(queue) = self.demands.queues.tasks(key)
-                && let Some((number, id)) = queue.next_for(&offer.agent, &mut cursor)
+                && let Some((position, id)) = queue.next_for(&offer.agent, &mut cursor)
             {
-                self.demands.queues.take(key, number);
+                self.advance_array(&id);
+                self.demands.queues.take(key, position);
                 let tracked = self.tasks.get_mut(&id).expect("a queued task is in the table");
                 let Origin::Submitted { task, .. } = &tracked.origin else {
                     unreachable!("only submitted tasks are queued")

@@ -3,6 +3,7 @@
 //! Must not touch a socket or wait. This file owns the connection's life and the two queues; tasks,
 //! offers and demand have files of their own.
 
+mod arrays;
 mod demands;
 mod executors;
 mod launches;
@@ -25,6 +26,7 @@ use allot_model::{
     AgentId, FrameworkId, InstanceId, OfferId, RefusalKind, RoleName, TaskId, TaskStatus,
 };
 
+use self::arrays::Array;
 use self::demands::Demands;
 pub(crate) use self::executors::known_as;
 use self::notes::{Notes, Swaps};
@@ -32,7 +34,7 @@ use self::offers::Held;
 use self::open::Open;
 use self::tasks::Tracked;
 use crate::task::Common;
-use crate::{Error, Event};
+use crate::{ArrayId, Error, Event};
 
 pub(crate) struct State {
     info: FrameworkInfo,
@@ -49,6 +51,8 @@ pub(crate) struct State {
 
     /// By the id that the program knows.
     tasks: HashMap<TaskId, Tracked>,
+    /// Those with tasks that wait.
+    arrays: HashMap<ArrayId, Array>,
     /// Counts tasks, to name and to order them.
     numbered: u64,
     /// The template of the last valid submission, so that its clones need no second look.
@@ -120,6 +124,7 @@ impl State {
             calls: VecDeque::new(),
             notices: VecDeque::new(),
             tasks: HashMap::new(),
+            arrays: HashMap::new(),
             numbered: 0,
             checked: None,
             inheritance: Some(BTreeMap::new()),
@@ -127,7 +132,7 @@ impl State {
             in_hand: None,
             doubts: HashSet::new(),
             questions: HashSet::new(),
-            notes: Notes::new(),
+            notes: Notes::default(),
             swaps: Swaps::new(),
             must_resubscribe: false,
             demands: Demands::new(first_role),

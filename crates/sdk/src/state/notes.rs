@@ -4,34 +4,88 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_model::scheduler::{Call, NoteSwap, check_notes};
-use allot_model::{Invalid, NoteKey};
+use allot_model::{Invalid, NoteKey, limits};
 use tokio::sync::oneshot;
 
 use super::State;
 use crate::Error;
 
-const SWAP_BYTES: usize = allot_model::limits::WIRE_BYTES / 2;
+const SWAP_BYTES: usize = limits::WIRE_BYTES / 2;
 
 /// The swaps that await their answers, by number, each with its keys.
 pub(super) type Swaps = BTreeMap<u64, (Vec<NoteKey>, oneshot::Sender<bool>)>;
 
-/// As the program has them, with the one that was set last at the end. None is empty.
-pub(super) type Notes = Vec<(NoteKey, Arc<[u8]>)>;
+/// The answer to a swap with this number is for nobody.
+const CATCH_UP: u64 = 0;
+
+/// As the program has them. None is empty.
+#[derive(Default)]
+pub(super) struct Notes {
+    /// Each with the number of the write that set it.
+    values: BTreeMap<NoteKey, (u64, Arc<[u8]>)>,
+    writes: u64,
+    bytes: usize,
+}
+
+impl Notes {
+    fn get(&self, key: &NoteKey) -> Option<&Arc<[u8]>> {
+        self.values.get(key).map(|(_, value)| value)
+    }
+
+    fn set(&mut self, key: NoteKey, value: Arc<[u8]>) {
+        self.bytes = self.bytes + value.len() - self.get(&key).map_or(0, |old| old.len());
+        self.writes += 1;
+        if value.is_empty() {
+            self.values.remove(&key);
+        } else {
+            self.values.insert(key, (self.writes, value));
+        }
+    }
+
+    /// All or none.
+    fn change(&mut self, values: BTreeMap<NoteKey, Arc<[u8]>>) -> Result<(), Invalid> {
+        let old_size = |key| self.get(key).map_or(0, |it| it.len());
+        let sizes = values.iter().map(|(key, value)| (old_size(key), value.len()));
+        check_notes(self.values.len(), self.bytes, sizes)?;
+        values.into_iter().for_each(|(key, value)| self.set(key, value));
+        Ok(())
+    }
+
+    /// What turns `stored` into these: the removals, and then the rest in the order of their writes.
+    fn differences(&self, stored: &BTreeMap<NoteKey, Arc<[u8]>>) -> Vec<NoteSwap> {
+        let swap = |key: &NoteKey| {
+            let [expected, value] =
+                [stored.get(key), self.get(key)].map(|it| it.cloned().unwrap_or_default());
+            NoteSwap::new(key.clone(), expected, value)
+        };
+        let removed = stored.keys().filter(|key| self.get(key).is_none());
+        let mut changed: Vec<_> =
+            self.values.iter().filter(|(key, (_, it))| stored.get(*key) != Some(it)).collect();
+        changed.sort_by_key(|(_, (write, _))| write);
+        removed.chain(changed.into_iter().map(|(key, _)| key)).map(swap).collect()
+    }
+}
+
+fn check_swap(swaps: &[NoteSwap]) -> Result<(), Invalid> {
+    let bytes = swaps.iter().map(|it| it.key.as_str().len() + it.expected.len() + it.value.len());
+    Invalid::unless_within("bytes in one swap", bytes.sum(), SWAP_BYTES)?;
+    Invalid::unless_within("notes in one swap", swaps.len(), limits::NOTES)
+}
 
 impl State {
     pub(crate) fn note(&self, key: &NoteKey) -> Option<Arc<[u8]>> {
-        self.notes.iter().find(|note| note.0 == *key).map(|note| note.1.clone())
+        self.notes.get(key).cloned()
     }
 
     pub(crate) fn note_keys(&self) -> Vec<NoteKey> {
-        self.notes.iter().map(|note| note.0.clone()).collect()
+        self.notes.values.keys().cloned().collect()
     }
 
     pub(crate) fn set_note(&mut self, key: NoteKey, value: Arc<[u8]>) -> Result<(), Invalid> {
         if self.note(&key).unwrap_or_default() == value {
             return Ok(());
         }
-        self.change_notes(&[(key.clone(), value.clone())].into())?;
+        self.notes.change([(key.clone(), value.clone())].into())?;
         // A value that has yet to leave is replaced where it waits. The new one so overtakes
         // acknowledgements, which is harmless, and never another note.
         match self
@@ -45,28 +99,17 @@ impl State {
         Ok(())
     }
 
-    fn change_notes(&mut self, values: &BTreeMap<NoteKey, Arc<[u8]>>) -> Result<(), Invalid> {
-        let kept = self.notes.iter().filter(|(key, _)| !values.contains_key(key));
-        check_notes(kept.map(|(_, value)| value).chain(values.values()).map(|it| it.len()))?;
-        self.notes.retain(|(key, _)| !values.contains_key(key));
-        self.notes.extend(values.clone().into_iter().filter(|(_, value)| !value.is_empty()));
-        Ok(())
-    }
-
     /// `None` if a note is not as expected. Otherwise the receiver gets the master's answer.
     pub(crate) fn swap_notes(
         &mut self,
         swaps: Vec<NoteSwap>,
     ) -> Result<Option<oneshot::Receiver<bool>>, Error> {
         self.stopped.clone().map_or(Ok(()), Err)?;
-        let bytes =
-            swaps.iter().map(|it| it.key.as_str().len() + it.expected.len() + it.value.len()).sum();
-        Invalid::unless_within("bytes in one swap", bytes, SWAP_BYTES)?;
-        Invalid::unless_within("notes in one swap", swaps.len(), allot_model::limits::NOTES)?;
+        check_swap(&swaps)?;
         if swaps.iter().any(|it| self.note(&it.key).unwrap_or_default() != it.expected) {
             return Ok(None);
         }
-        self.change_notes(&swaps.iter().map(|it| (it.key.clone(), it.value.clone())).collect())?;
+        self.notes.change(swaps.iter().map(|it| (it.key.clone(), it.value.clone())).collect())?;
         let (answer, answered) = oneshot::channel();
         self.numbered += 1;
         self.swaps.insert(self.numbered, (swaps.iter().map(|it| it.key.clone()).collect(), answer));
@@ -84,12 +127,18 @@ impl State {
         self.stopped.clone()
     }
 
-    /// Takes on an earlier instance's notes, or sends what a broken connection lost. Removals go
-    /// first, to make room under the master's limit.
+    /// Takes on an earlier instance's notes, or sends what a broken connection lost.
     pub(super) fn settle_notes(&mut self, mut stored: BTreeMap<NoteKey, Arc<[u8]>>) {
         if self.inheritance.is_some() {
-            self.notes = stored.into_iter().collect();
-            return;
+            self.notes = Notes::default();
+            return stored.into_iter().for_each(|(key, value)| self.notes.set(key, value));
+        }
+        // The lost writes cannot be repeated in their order, since some have been overwritten. As one
+        // swap they still never show a successor a later write without an earlier one.
+        let lost = self.notes.differences(&stored);
+        if lost.len() > 1 && check_swap(&lost).is_ok() {
+            stored.extend(lost.iter().map(|it| (it.key.clone(), it.value.clone())));
+            self.call(Call::Swap { number: CATCH_UP, swaps: lost });
         }
         // This instance is the only writer, so what a swap expected still holds, whichever of its
         // earlier writes were lost.
@@ -106,10 +155,8 @@ impl State {
             again.push(Call::Swap { number, swaps: keys.iter().map(swap).collect() });
         }
         stored.retain(|_, value| !value.is_empty());
-        let removed = stored.keys().filter(|key| self.note(key).is_none());
-        let removed = removed.map(|key| (key.clone(), Arc::default()));
-        let changed = self.notes.iter().filter(|(key, value)| stored.get(key) != Some(value));
-        for (key, value) in removed.chain(changed.cloned()).collect::<Vec<_>>() {
+        // Removals go first, to make room under the master's limit.
+        for NoteSwap { key, value, .. } in self.notes.differences(&stored) {
             self.call(Call::Note { key, value });
         }
         self.calls.extend(again);

@@ -13,8 +13,24 @@ use crate::Task;
 /// A task lets others go first on this many offers. So it gets its turn on a cluster of one agent.
 const MOST_PASSES: u32 = 64;
 
+/// A task's place in its queue: the number of its submission, and then its turn in its array.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Position(u64, u64);
+
+impl Position {
+    pub(super) fn of(submission: u64) -> Self {
+        Self(submission, 0)
+    }
+
+    pub(super) fn next(self) -> Self {
+        Self(self.0, self.1 + 1)
+    }
+}
+
 struct Waiting {
     id: TaskId,
+    /// The tasks of its array that wait behind it.
+    followers: u64,
     user: Option<Arc<str>>,
     avoid: Box<[AgentId]>,
     passes: u32,
@@ -30,15 +46,16 @@ pub(super) struct Terms {
 
 /// How far the tasks have been gone through for one offer.
 pub(super) struct Cursor {
-    next: u64,
+    next: Position,
     /// Every task avoids the agent, and the master has offered it all the same.
     is_last_resort: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// By the number that each got when it was submitted.
-    tasks: BTreeMap<u64, Waiting>,
+    tasks: BTreeMap<Position, Waiting>,
+    /// Of all those together.
+    followers: u64,
     /// How many of the tasks avoid each agent.
     avoiders: HashMap<AgentId, usize>,
     /// As the master was last told.
@@ -46,24 +63,34 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn len(&self) -> usize {
-        self.tasks.len()
+    pub(super) fn len(&self) -> u64 {
+        self.tasks.len() as u64 + self.followers
     }
 
     pub(super) fn into_ids(self) -> Vec<TaskId> {
         self.tasks.into_values().map(|task| task.id).collect()
     }
 
-    pub(super) fn insert(&mut self, number: u64, id: TaskId, task: &Task) {
+    pub(super) fn insert(&mut self, position: Position, id: TaskId, task: &Task) {
         for agent in &task.avoid {
             *self.avoiders.entry(agent.clone()).or_default() += 1;
         }
         let user = task.common.needs.user.clone();
-        self.tasks.insert(number, Waiting { id, user, avoid: task.avoid[..].into(), passes: 0 });
+        let avoid = task.avoid[..].into();
+        self.tasks.insert(position, Waiting { id, followers: 0, user, avoid, passes: 0 });
     }
 
-    pub(super) fn remove(&mut self, number: u64) {
-        for agent in self.tasks.remove(&number).iter().flat_map(|task| &task.avoid) {
+    pub(super) fn set_followers(&mut self, position: Position, followers: u64) {
+        if let Some(task) = self.tasks.get_mut(&position) {
+            self.followers = self.followers - task.followers + followers;
+            task.followers = followers;
+        }
+    }
+
+    pub(super) fn remove(&mut self, position: Position) {
+        let Some(task) = self.tasks.remove(&position) else { return };
+        self.followers -= task.followers;
+        for agent in &task.avoid {
             if let Some(count) = self.avoiders.get_mut(agent) {
                 *count -= 1;
                 if *count == 0 {
@@ -94,22 +121,22 @@ impl Queue {
     }
 
     pub(super) fn cursor(&self, agent: &AgentId) -> Cursor {
-        Cursor { next: 0, is_last_resort: self.all_avoid(agent) }
+        Cursor { next: Position::default(), is_last_resort: self.all_avoid(agent) }
     }
 
-    /// The number and id of the next task to launch on the agent.
+    /// The position and id of the next task to launch on the agent.
     pub(super) fn next_for(
         &mut self,
         agent: &AgentId,
         cursor: &mut Cursor,
-    ) -> Option<(u64, TaskId)> {
-        for (&number, task) in self.tasks.range_mut(cursor.next..) {
+    ) -> Option<(Position, TaskId)> {
+        for (&position, task) in self.tasks.range_mut(cursor.next..) {
             if task.user != self.stated.user {
                 return None;
             }
-            cursor.next = number + 1;
+            cursor.next = position.next();
             if cursor.is_last_resort || task.passes == MOST_PASSES || !task.avoid.contains(agent) {
-                return Some((number, task.id.clone()));
+                return Some((position, task.id.clone()));
             }
             task.passes += 1;
         }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use allot_model::{Demand, DemandKey, Resources, RoleName, TaskId, limits};
 
-use super::queue::Queue;
+use super::queue::{Position, Queue};
 use crate::Task;
 use crate::needs::Needs;
 
@@ -54,7 +54,7 @@ impl Queues {
         self.last_kind.get_or_insert_with(|| (needs.clone(), needs.key(&self.first_role))).1.clone()
     }
 
-    pub(super) fn enqueue(&mut self, task: &Task, number: u64, id: TaskId) {
+    pub(super) fn enqueue(&mut self, task: &Task, position: Position, id: TaskId) {
         let needs = &task.common.needs;
         let key = self.key(needs);
         let queue = self.queues.entry(key.clone()).or_insert_with(|| {
@@ -64,17 +64,42 @@ impl Queues {
             self.parked.insert((self.turn, rank));
             Kind { needs: needs.clone(), rank, parked_in: Some(self.turn), tasks: Queue::default() }
         });
-        queue.tasks.insert(number, id, task);
+        queue.tasks.insert(position, id, task);
         if queue.parked_in.is_none() {
             self.changed.insert(key);
         }
         self.fill();
     }
 
-    /// Takes out a task that is not to be launched after all.
-    pub(super) fn dequeue(&mut self, needs: &Needs, number: u64) {
+    /// Says how many tasks of its array wait behind the one at `position`.
+    pub(super) fn set_followers(&mut self, needs: &Needs, position: Position, followers: u64) {
         let key = self.key(needs);
-        self.take(&key, number);
+        let Some(queue) = self.queues.get_mut(&key) else { return };
+        queue.tasks.set_followers(position, followers);
+        if queue.parked_in.is_none() {
+            self.changed.insert(key);
+        }
+    }
+
+    /// Adds a task that has been counted as a follower, so the master need not be told.
+    pub(super) fn enqueue_follower(
+        &mut self,
+        task: &Task,
+        position: Position,
+        id: &TaskId,
+        followers: u64,
+    ) {
+        let key = self.key(&task.common.needs);
+        if let Some(queue) = self.tasks(&key) {
+            queue.insert(position, id.clone(), task);
+            queue.set_followers(position, followers);
+        }
+    }
+
+    /// Takes out a task that is not to be launched after all.
+    pub(super) fn dequeue(&mut self, needs: &Needs, position: Position) {
+        let key = self.key(needs);
+        self.take(&key, position);
         self.changed.insert(key);
     }
 
@@ -88,9 +113,9 @@ impl Queues {
     }
 
     /// Takes a task out of its queue, to launch it.
-    pub(super) fn take(&mut self, key: &DemandKey, number: u64) {
+    pub(super) fn take(&mut self, key: &DemandKey, position: Position) {
         let Some(queue) = self.queues.get_mut(key) else { return };
-        queue.tasks.remove(number);
+        queue.tasks.remove(position);
         if queue.tasks.len() == 0 {
             self.remove(key);
         }
@@ -165,7 +190,8 @@ impl Queues {
         let Some(Kind { needs, tasks, parked_in: None, .. }) = self.queues.get_mut(&key) else {
             return Demand::new(key, Resources::default(), 0);
         };
-        let mut demand = Demand::new(key, needs.resources.clone(), tasks.len() as u64);
+        let mut demand =
+            Demand::new(key, needs.resources.clone(), tasks.len().min(limits::DEMAND_COUNT));
         demand.role.clone_from(&needs.role);
         demand.priority = needs.priority;
         demand.in_executors = needs.in_executors;

@@ -10,8 +10,9 @@ use allot_model::{
     AgentId, DemandKey, Invalid, OfferId, Outcome, Reason, TaskId, TaskState, TaskStatus,
 };
 
+use super::queue::Position;
 use super::{Notice, State};
-use crate::{Event, Task};
+use crate::{ArrayId, Event, Task};
 
 const MOST_TASKS: usize = 1_000_000;
 /// The suffix lets a later instance tell which task a rerun stands for.
@@ -20,6 +21,8 @@ const RERUN: &str = ".rerun-";
 pub(super) struct Tracked {
     pub(super) origin: Origin,
     pub(super) stage: Stage,
+    /// Set while it is the first waiting task of this array.
+    pub(super) array: Option<ArrayId>,
     /// The id in the cluster, which changes with each rerun.
     pub(super) attempt: TaskId,
     pub(super) agent: Option<AgentId>,
@@ -37,7 +40,7 @@ pub(super) struct Tracked {
 pub(super) enum Origin {
     Submitted {
         task: Task,
-        number: u64,
+        position: Position,
     },
     /// Given to an offer by the program, and not yet accepted.
     Placed {
@@ -62,6 +65,7 @@ impl Tracked {
         Self {
             origin,
             stage,
+            array: None,
             attempt,
             agent: None,
             seen: None,
@@ -146,7 +150,8 @@ impl State {
             return id;
         }
         let checked = self.check_task(&id, &task).and(super::executors::check_submitted(&task));
-        let origin = Origin::Submitted { task, number };
+        let position = Position::of(number);
+        let origin = Origin::Submitted { task, position };
         self.tasks.insert(id.clone(), Tracked::new(id.clone(), origin, Stage::Queued));
         if let Err(why) = checked {
             self.refuse_task(id.clone(), &why.to_string());
@@ -154,7 +159,7 @@ impl State {
             let status = local_status(id.clone(), TaskState::Ended(Outcome::Dropped));
             self.end(id.clone(), status.with_message(why.to_string()));
         } else if let Origin::Submitted { task, .. } = &self.tasks[&id].origin {
-            self.demands.queues.enqueue(task, number, id.clone());
+            self.demands.queues.enqueue(task, position, id.clone());
         }
         id
     }
@@ -166,8 +171,10 @@ impl State {
         }
         let reference = tracked.reference();
         match (tracked.stage, &tracked.origin) {
-            (Stage::Queued, Origin::Submitted { task, number }) => {
-                self.demands.queues.dequeue(&task.common.needs, *number);
+            (Stage::Queued, Origin::Submitted { task, position }) => {
+                let (common, position) = (task.common.clone(), *position);
+                self.advance_array(id);
+                self.demands.queues.dequeue(&common.needs, position);
                 self.end(id.clone(), killed_before_launch(reference.task));
             }
             (Stage::Launching(_) | Stage::Launched, _) => self.call(Call::Kill(reference)),
@@ -254,9 +261,9 @@ impl State {
                 let status = killed_before_launch(tracked.attempt.clone());
                 self.end(id, status);
             }
-            Origin::Submitted { task, number } => {
+            Origin::Submitted { task, position } => {
                 tracked.stage = Stage::Queued;
-                self.demands.queues.enqueue(task, *number, id);
+                self.demands.queues.enqueue(task, *position, id);
             }
             Origin::Placed { .. } | Origin::Settled => {
                 tracked.stage = Stage::Over;

@@ -57,19 +57,6 @@ fn a_large_array_is_stored_and_shown_as_ranges() {
 }
 
 #[test]
-fn jobs_are_listed_in_pages_of_the_size_that_is_asked_for() {
-    let mut world = World::new();
-    ["c", "a", "b"].into_iter().for_each(|name| drop(world.run(array(name, 1, 0, None))));
-    let page = |size, token: &str| {
-        let page = world.machine.list(world.now, &api::Page { size, token: token.into() });
-        (String::from_iter(page.jobs.into_iter().map(|it| it.name)), page.next_page_token)
-    };
-    assert_eq!(page(2, ""), ("ab".into(), "b".into()));
-    assert_eq!(page(2, "b"), ("c".into(), "".into()));
-    assert_eq!(page(0, ""), ("abc".into(), "".into()));
-}
-
-#[test]
 fn a_job_waits_for_others_and_a_cycle_changes_nothing() {
     let mut world = World::new();
     world.run(array("load", 1, 0, None));
@@ -98,7 +85,8 @@ fn a_job_waits_for_others_and_a_cycle_changes_nothing() {
 fn a_job_has_no_more_rights_than_its_submitter() {
     let grant =
         |name: &str| Grant::new(name.parse().unwrap(), TokenKind::Framework).checked().unwrap();
-    let (mut machine, mut alice) = (Machine::new("n".into()), grant("alice"));
+    let mut alice = grant("alice");
+    let mut machine = Machine::new(Some(alice.principal.clone()), Arc::default(), "n".into());
     let mut run = |grant: &Grant, change: fn(&mut api::JobSpec)| {
         let mut spec = array("b", 1, 0, None);
         change(&mut spec);

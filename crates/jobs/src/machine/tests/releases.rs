@@ -49,9 +49,9 @@ fn busy_world() -> World {
 }
 
 fn check(notes: &Notes, now: Time) {
-    let mut machine = Machine::new("1-".into());
+    let mut machine = machine("");
     let borrowed = notes.iter().map(|(key, value)| (key.clone(), &value[..])).collect();
-    assert_eq!(machine.load(&None, &borrowed), [""; 0]);
+    assert_eq!(machine.load(now, "1-".into(), &borrowed), [""; 0]);
     let [array, back, cron, web] =
         ["array", "back", "cron", "web"].map(|name| machine.view(now, name).unwrap());
 
@@ -77,8 +77,8 @@ fn check(notes: &Notes, now: Time) {
     // A field that is no longer understood would be missing once its note is written again.
     let mut again = Notes::new();
     for job in machine.jobs.values_mut() {
-        job.stored = Default::default();
-        for effect in job.store() {
+        job.saved = Default::default();
+        for effect in job.store(&mut 0) {
             let Effect::Store(key, value) = effect else { panic!("{effect:?}") };
             again.insert(key.to_string(), value);
         }

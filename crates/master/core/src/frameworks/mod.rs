@@ -52,6 +52,8 @@ pub(crate) struct Framework {
     pub tasks: BTreeSet<TaskId>,
     pub live_tasks: u64,
     pub notes: BTreeMap<NoteKey, Arc<[u8]>>,
+    /// In all their values.
+    pub note_bytes: usize,
     /// The latest kills that named no known task, in case their launches are still to come.
     pub early_kills: VecDeque<TaskId>,
 }
@@ -94,6 +96,7 @@ impl Frameworks {
             tasks: BTreeSet::new(),
             live_tasks: 0,
             notes: BTreeMap::new(),
+            note_bytes: 0,
             early_kills: VecDeque::new(),
         });
         self.by_id.insert(record.id, key);

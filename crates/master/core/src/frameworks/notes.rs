@@ -26,8 +26,9 @@ impl Core {
                 "the master's storage is behind; try again later",
             ));
         }
-        let kept = row.notes.iter().filter(|(key, _)| !values.contains_key(*key));
-        check_notes(kept.chain(&values).map(|(_, value)| value.len()))?;
+        let old_size = |key| row.notes.get(key).map_or(0, |it| it.len());
+        let sizes = values.iter().map(|(key, value)| (old_size(key), value.len()));
+        row.note_bytes = check_notes(row.notes.len(), row.note_bytes, sizes)?;
         for (key, value) in values {
             if value.is_empty() {
                 row.notes.remove(&key);
@@ -59,6 +60,7 @@ impl Core {
 
     pub(super) fn drop_notes(&mut self, framework: FrameworkKey) {
         let row = &mut self.frameworks.rows[framework];
+        row.note_bytes = 0;
         for key in std::mem::take(&mut row.notes).into_keys() {
             self.out.delete(RecordKey::Note(row.record.id.clone(), key));
         }

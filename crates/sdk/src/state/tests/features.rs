@@ -14,6 +14,13 @@ fn set(state: &mut State, key: &str, value: &str) {
 fn notes_and_acks(state: &mut State) -> Vec<String> {
     let describe = |call| match call {
         Call::Note { key, value } => Some(format!("{key}={}", String::from_utf8_lossy(&value))),
+        Call::Swap { swaps, .. } => {
+            let text = String::from_utf8_lossy;
+            let parts = swaps
+                .iter()
+                .map(|it| format!("{}:{}>{}", it.key, text(&it.expected), text(&it.value)));
+            Some(Vec::from_iter(parts).join(" "))
+        }
         Call::Acknowledge { task, .. } => Some(format!("ack {task}")),
         _ => None,
     };
@@ -45,7 +52,7 @@ fn a_note_goes_before_later_acknowledgements_and_again_if_it_was_lost() {
         notes: BTreeMap::from(stored),
     }));
     state.receive(Heard::Update(status("t", 2, FINISHED)));
-    assert_eq!(notes_and_acks(&mut state), ["gone=", "lost=2", "ack t"]);
+    assert_eq!(notes_and_acks(&mut state), ["gone:1> lost:>2", "ack t"]);
 }
 
 #[test]

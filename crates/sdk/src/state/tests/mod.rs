@@ -1,5 +1,6 @@
 //! The state against a master that each test plays, for the races that real processes seldom show.
 
+mod arrays;
 mod features;
 mod open;
 mod retries;

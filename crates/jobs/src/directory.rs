@@ -1,0 +1,138 @@
+//! What the owners' schedulers know of each other: whose each job is, and whether it is ready.
+//!
+//! This is all that they share. Its lock is held for a lookup or for one page, and never while an
+//! owner's scheduler works or waits.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use allot_sdk::{Invalid, Refusal, RefusalKind, suggestion};
+
+use crate::machine::Owner;
+
+const OWNERS: usize = 1000;
+/// A misspelt name is compared with this many on each side of it.
+const NEIGHBOURS: usize = 500;
+
+/// What a job means to those that come after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    Ready,
+    Pending,
+    /// It will not become ready by itself.
+    GivenUp,
+}
+
+#[derive(Clone)]
+pub struct Entry {
+    pub owner: Owner,
+    pub is_cron: bool,
+    pub after: Arc<[String]>,
+    pub readiness: Readiness,
+}
+
+#[derive(Default)]
+pub struct Directory(Mutex<Entries>);
+
+#[derive(Default)]
+struct Entries {
+    by_name: BTreeMap<String, Entry>,
+    /// None is zero.
+    counts: BTreeMap<Owner, usize>,
+}
+
+impl Directory {
+    fn lock(&self) -> MutexGuard<'_, Entries> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn get(&self, name: &str) -> Option<Entry> {
+        self.lock().by_name.get(name).cloned()
+    }
+
+    /// Refuses an owner that would be one too many.
+    pub fn check_room(&self, owner: &Owner) -> Result<(), Invalid> {
+        let counts = &self.lock().counts;
+        let added = usize::from(!counts.contains_key(owner));
+        Invalid::unless_within("principals with jobs", counts.len() + added, OWNERS)
+    }
+
+    /// Adds or replaces an entry. False, with nothing changed, if the name is another owner's.
+    pub fn put(&self, name: &str, entry: Entry) -> bool {
+        let entries = &mut *self.lock();
+        match entries.by_name.get_mut(name) {
+            Some(old) if old.owner != entry.owner => return false,
+            Some(old) => *old = entry,
+            None => {
+                *entries.counts.entry(entry.owner.clone()).or_default() += 1;
+                entries.by_name.insert(name.into(), entry);
+            }
+        }
+        true
+    }
+
+    pub fn set_readiness(&self, name: &str, readiness: Readiness) {
+        if let Some(entry) = self.lock().by_name.get_mut(name) {
+            entry.readiness = readiness;
+        }
+    }
+
+    pub fn remove(&self, name: &str) {
+        let entries = &mut *self.lock();
+        let Some(Entry { owner, .. }) = entries.by_name.remove(name) else { return };
+        entries.counts.entry(owner.clone()).and_modify(|count| *count -= 1);
+        if entries.counts.get(&owner) == Some(&0) {
+            entries.counts.remove(&owner);
+        }
+    }
+
+    pub fn owners(&self) -> Vec<Owner> {
+        self.lock().counts.keys().cloned().collect()
+    }
+
+    /// Up to `size` jobs whose names come after `token`, in order.
+    pub fn page(&self, token: &str, size: usize) -> Vec<(String, Owner)> {
+        let entries = self.lock();
+        let later = entries.by_name.range::<str, _>((Excluded(token), Unbounded));
+        later.take(size).map(|(name, it)| (name.clone(), it.owner.clone())).collect()
+    }
+
+    pub fn owner_of(&self, name: &str) -> Result<Owner, Refusal> {
+        self.get(name).map(|it| it.owner).ok_or_else(|| self.no_such_job(name))
+    }
+
+    /// The whole name of the job with this name or unique prefix.
+    pub fn whole_name(&self, text: &str) -> Result<String, Refusal> {
+        let names: Vec<_> = (self.lock().by_name.range::<str, _>((Included(text), Unbounded)))
+            .map(|(name, _)| name.clone())
+            .take_while(|name| !text.is_empty() && name.starts_with(text))
+            .take(5)
+            .collect();
+        match &names[..] {
+            [] => Err(self.no_such_job(text)),
+            [first, _, ..] if first != text => Err(Refusal::new(
+                RefusalKind::Conflict,
+                format!("{text:?} matches several jobs: {}", names.join(", ")),
+            )),
+            [first, ..] => Ok(first.clone()),
+        }
+    }
+
+    pub fn no_such_job(&self, name: &str) -> Refusal {
+        Refusal::new(RefusalKind::NotFound, self.describe_absence(name, "see `allot job list`"))
+    }
+
+    /// Ends in a name that is close to this one, or else in `remedy`.
+    pub fn describe_absence(&self, name: &str, remedy: &str) -> String {
+        let name = &name[..name.floor_char_boundary(80)];
+        let entries = self.lock();
+        let before = entries.by_name.range::<str, _>((Unbounded, Excluded(name))).rev();
+        let after = entries.by_name.range::<str, _>((Excluded(name), Unbounded));
+        let near = before.take(NEIGHBOURS).chain(after.take(NEIGHBOURS));
+        let near: Vec<_> = near.map(|(name, _)| name.clone()).collect();
+        drop(entries);
+        let hint = suggestion(name, near.iter().map(String::as_str));
+        format!("there is no job named {name:?}; {}", hint.as_deref().unwrap_or(remedy))
+    }
+}

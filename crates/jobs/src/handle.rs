@@ -1,0 +1,263 @@
+//! The handle on the scheduler: taking each call to the owners whose jobs it is about.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_sdk::api::change_job_request::Change as JobChange;
+use allot_sdk::{Error, Grant, Refusal, RefusalKind, Time, api};
+use tokio::sync::{Semaphore, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Duration, Instant, timeout};
+
+use crate::driver::{Change, Look, Reply};
+use crate::machine::{Effects, Machine, Owner, check_owner};
+use crate::owners::{Cluster, Owners};
+use crate::readers::Readers;
+use crate::room;
+
+const PAGE: usize = 500;
+/// For the scheduler to take a call, which it does not while it reads its jobs.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// Each lists all agents.
+const PLANS_AT_ONCE: usize = 2;
+
+/// Who calls. On a master without credentials there is no grant.
+pub(crate) type Caller = Option<Arc<Grant>>;
+
+/// A running scheduler of jobs. It stops with the last clone of this, and its tasks run on.
+#[derive(Clone)]
+pub struct Jobs {
+    owners: Arc<Owners>,
+    plans: Arc<Semaphore>,
+    readers: Arc<Readers>,
+    _takeover: Arc<JoinSet<()>>,
+}
+
+fn busy() -> Error {
+    Refusal::new(RefusalKind::Busy, "the scheduler of jobs is starting or overloaded; check whether the change was made, and try again").into()
+}
+
+fn principal(caller: &Caller) -> Owner {
+    caller.as_ref().map(|it| it.principal.clone())
+}
+
+impl Jobs {
+    /// Takes over the jobs that the cluster has stored.
+    pub fn start(cluster: Cluster) -> Self {
+        let owners = Owners::new(cluster);
+        let mut takeover = JoinSet::new();
+        takeover.spawn(owners.clone().take_over());
+        Self {
+            owners,
+            plans: Arc::new(Semaphore::new(PLANS_AT_ONCE)),
+            readers: Arc::default(),
+            _takeover: Arc::new(takeover),
+        }
+    }
+
+    /// One page of the jobs, in the order of their names.
+    pub async fn list(&self, page: api::Page) -> Result<api::ListJobsResponse, Error> {
+        self.list_for(&None, page).await
+    }
+
+    /// The job with this name or unique prefix.
+    pub async fn view(&self, job: String) -> Result<api::JobView, Error> {
+        self.view_for(&None, job).await
+    }
+
+    pub(crate) async fn list_for(
+        &self,
+        caller: &Caller,
+        page: api::Page,
+    ) -> Result<api::ListJobsResponse, Error> {
+        let size = if page.size == 0 { PAGE } else { PAGE.min(page.size as usize) };
+        self.read(caller, async {
+            let found = self.owners.directory.page(&page.token, size);
+            let next_page_token = found.get(size - 1).map(|it| it.0.clone()).unwrap_or_default();
+            let mut by_owner = BTreeMap::<_, Vec<_>>::new();
+            found
+                .into_iter()
+                .for_each(|(name, owner)| by_owner.entry(owner).or_default().push(name));
+            let mut jobs = Vec::new();
+            for (owner, names) in by_owner {
+                jobs.extend(
+                    self.look(caller, &owner, move |it, now| Ok(it.summaries(now, &names))).await?,
+                );
+            }
+            jobs.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+            Ok(api::ListJobsResponse { jobs, next_page_token })
+        })
+        .await
+    }
+
+    pub(crate) async fn view_for(
+        &self,
+        caller: &Caller,
+        job: String,
+    ) -> Result<api::JobView, Error> {
+        self.read(caller, async {
+            let name = self.owners.directory.whole_name(&job)?;
+            let owner = self.owners.directory.owner_of(&name)?;
+            self.look(caller, &owner, move |machine, now| machine.view(now, &name)).await
+        })
+        .await
+    }
+
+    /// Of the service with this name or unique prefix.
+    pub(crate) async fn endpoints_by_prefix(
+        &self,
+        caller: &Caller,
+        job: &str,
+    ) -> Result<api::ListEndpointsResponse, Error> {
+        let name = self.call(async { Ok(self.owners.directory.whole_name(job)?) }).await?;
+        Ok(self.endpoints(caller, Some(name)).await?.pop().unwrap_or_default())
+    }
+
+    /// Of the service with exactly this name, or of all.
+    pub(crate) async fn endpoints(
+        &self,
+        caller: &Caller,
+        name: Option<String>,
+    ) -> Result<Vec<api::ListEndpointsResponse>, Error> {
+        self.read(caller, async {
+            let owners = match &name {
+                Some(name) => vec![self.owners.directory.owner_of(name)?],
+                None => self.owners.directory.owners(),
+            };
+            let mut all = Vec::new();
+            for owner in owners {
+                let name = name.clone();
+                all.extend(
+                    self.look(caller, &owner, move |it, _| it.endpoints(name.as_deref())).await?,
+                );
+            }
+            all.sort_unstable_by(|a, b| a.job.cmp(&b.job));
+            Ok(all)
+        })
+        .await
+    }
+
+    pub(crate) async fn plan(
+        &self,
+        caller: Caller,
+        request: api::RunJobRequest,
+    ) -> Result<api::JobPlan, Error> {
+        self.read(&caller, async {
+            let owner = self.owner_for(&caller, &request)?;
+            let grant = caller.clone();
+            let (mut plan, footprint) = self
+                .look(&caller, &owner, move |machine, _| machine.plan(grant.as_deref(), request))
+                .await?;
+            let _turn = self.plans.acquire().await;
+            let operator = self.owners.cluster.operator(principal(&caller)).await?;
+            room::estimate(&operator, &footprint, &mut plan).await?;
+            Ok(plan)
+        })
+        .await
+    }
+
+    pub(crate) async fn run(
+        &self,
+        caller: Caller,
+        request: api::RunJobRequest,
+    ) -> Result<api::JobPlan, Error> {
+        self.call(async {
+            let owner = self.owner_for(&caller, &request)?;
+            self.write(&owner, move |machine, now| machine.run(now, caller.as_deref(), request))
+                .await
+        })
+        .await
+    }
+
+    pub(crate) async fn change(
+        &self,
+        caller: Caller,
+        name: String,
+        change: JobChange,
+    ) -> Result<api::JobView, Error> {
+        self.call(async {
+            let owner = self.owners.directory.owner_of(&name)?;
+            check_owner(caller.as_deref(), &name, &owner)?;
+            self.write(&owner, move |machine, now| {
+                let effects = machine.change(now, caller.as_deref(), &name, change)?;
+                Ok((machine.view(now, &name)?, effects))
+            })
+            .await
+        })
+        .await
+    }
+
+    /// Whose the job is or would be. A caller who may not change it takes no place in that queue.
+    fn owner_for(&self, caller: &Caller, request: &api::RunJobRequest) -> Result<Owner, Refusal> {
+        let name = request.spec.as_ref().map_or("", |it| &it.name);
+        let owner =
+            self.owners.directory.get(name).map_or_else(|| principal(caller), |it| it.owner);
+        check_owner(caller.as_deref(), name, &owner).map(|()| owner)
+    }
+
+    async fn call<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let outcome = timeout(PATIENCE, async {
+            self.owners.directory_is_complete().await;
+            work.await
+        });
+        outcome.await.unwrap_or_else(|_| Err(busy()))
+    }
+
+    /// A call that waits for the caller's earlier ones.
+    async fn read<T>(
+        &self,
+        caller: &Caller,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        self.call(self.readers.get(principal(caller)).in_turn(work)).await
+    }
+
+    async fn look<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        owner: &Owner,
+        see: impl FnOnce(&Machine, Time) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (reply, replied) = oneshot::channel();
+        let reader = self.readers.get(principal(caller));
+        let look: Look = Box::new(move |machine, now| {
+            if !reply.is_closed() {
+                let began = Instant::now();
+                let seen = see(machine, now);
+                reader.charge(began, Instant::now());
+                let _ = reply.send(seen);
+            }
+        });
+        let scheduler = self.owners.scheduler_of(owner)?;
+        scheduler.looks.send(look).await.map_err(|_| busy())?;
+        Ok(replied.await.map_err(|_| busy())??)
+    }
+
+    /// Returns once the effects are stored.
+    async fn write<T: Send + 'static>(
+        &self,
+        owner: &Owner,
+        act: impl FnOnce(&mut Machine, Time) -> Result<(T, Effects), Refusal> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (reply, replied) = oneshot::channel();
+        let change: Change = Box::new(move |scheduler| {
+            if reply.is_closed() {
+                // Its caller has given up, and is not to be surprised.
+                return None;
+            }
+            match scheduler.and_then(|(machine, now)| Ok(act(machine, now)?)) {
+                Ok((value, effects)) => {
+                    let reply: Reply = Box::new(|stored| drop(reply.send(stored.map(|()| value))));
+                    Some((effects, reply))
+                }
+                Err(why) => {
+                    let _ = reply.send(Err(why));
+                    None
+                }
+            }
+        });
+        let scheduler = self.owners.scheduler_of(owner)?;
+        scheduler.changes.send(change).await.map_err(|_| busy())?;
+        replied.await.map_err(|_| busy())?
+    }
+}

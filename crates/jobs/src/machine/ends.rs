@@ -1,0 +1,91 @@
+//! The entries in a job's log: what each end of a task made of its index.
+//!
+//! Later releases read these, so a tag is never used again.
+
+use allot_sdk::Invalid;
+use prost::Message;
+
+use super::job::State;
+use super::run::{Attempts, Run};
+use super::stored::decode;
+
+/// Several of these in a row decode as one.
+#[derive(Clone, Message)]
+pub struct Ends {
+    #[prost(message, repeated, tag = "1")]
+    ends: Vec<End>,
+    /// The last counts.
+    #[prost(string, optional, tag = "2")]
+    last_failure: Option<String>,
+}
+
+#[derive(Clone, Message)]
+struct End {
+    #[prost(uint64, tag = "1")]
+    run: u64,
+    #[prost(uint64, tag = "2")]
+    index: u64,
+    /// The revision under which it ended for good. Without this it is to be tried again.
+    #[prost(uint64, optional, tag = "3")]
+    ended_under: Option<u64>,
+    #[prost(bool, tag = "4")]
+    has_failed: bool,
+    /// As in [`Attempts`], if it has any.
+    #[prost(string, optional, tag = "5")]
+    last_tag: Option<String>,
+    #[prost(uint32, tag = "6")]
+    failures: u32,
+    #[prost(uint32, tag = "7")]
+    interruptions: u32,
+}
+
+impl Ends {
+    pub fn of_last_failure(text: &str) -> Self {
+        Self { ends: Vec::new(), last_failure: Some(text.into()) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
+    /// Records the index as `run` has it, after a task of `revision` has ended.
+    pub fn add(&mut self, run: &Run, index: u64, revision: u64) {
+        let attempts = run.attempts.get(&index);
+        self.ends.push(End {
+            run: run.number,
+            index,
+            ended_under: run.ended.contains(index).then_some(revision),
+            has_failed: run.failed.contains(index),
+            last_tag: attempts.map(|it| it.last_tag.clone()),
+            failures: attempts.map_or(0, |it| it.failures),
+            interruptions: attempts.map_or(0, |it| it.interruptions),
+        });
+    }
+}
+
+/// Brings a snapshot up to date. It has each run and revision that the log names, since a new one
+/// is a reason for another snapshot.
+pub fn replay(log: &[u8], state: &mut State) -> Result<(), Invalid> {
+    let Ends { ends, last_failure } = decode(log)?;
+    let mismatch = || Invalid::new("its log does not match its progress");
+    for End { run, index, ended_under, has_failed, last_tag, failures, interruptions } in ends {
+        let run = state.runs.iter_mut().find(|it| it.number == run).ok_or_else(mismatch)?;
+        if let Some(revision) = ended_under {
+            run.ended.insert(index);
+            run.revisions.get_mut(&revision).ok_or_else(mismatch)?.ended.insert(index);
+        }
+        if has_failed {
+            run.failed.insert(index);
+        }
+        match last_tag {
+            Some(last_tag) => {
+                run.attempts.insert(index, Attempts { failures, interruptions, last_tag })
+            }
+            None => run.attempts.remove(&index),
+        };
+    }
+    if let Some(text) = last_failure {
+        state.last_failure = text;
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Which of a job's notes to write for a change.
+//!
+//! The end of a task goes to the job's log, at a cost that does not depend on the size of its array.
+//! Any other change writes a snapshot.
+
+use std::collections::BTreeSet;
+use std::mem;
+
+use allot_sdk::NoteLog;
+use prost::Message;
+
+use super::Effect;
+use super::ends::Ends;
+use super::job::{Job, State};
+use super::run::Run;
+use super::stored::{encode_revision, encode_state};
+
+/// What is stored of a job.
+#[derive(Clone, Default)]
+pub struct Saved {
+    /// `None` if nothing is.
+    outline: Option<State>,
+    last_failure: String,
+    revisions: BTreeSet<u64>,
+    log: NoteLog,
+    /// The ends since the last write.
+    pub unsaved: Ends,
+    /// Set by whoever changes a run's indices other than by an end, which the outline may not show.
+    pub needs_snapshot: bool,
+}
+
+impl Saved {
+    pub fn as_read(state: &mut State, revisions: BTreeSet<u64>, log: NoteLog) -> Self {
+        let last_failure = state.last_failure.clone();
+        Self { outline: Some(outline(state)), last_failure, revisions, log, ..Self::default() }
+    }
+}
+
+/// A copy without what the log records. `state` is left as it was.
+fn outline(state: &mut State) -> State {
+    let runs = mem::take(&mut state.runs);
+    let copy = State {
+        runs: runs.iter().map(Run::outline).collect(),
+        last_failure: String::new(),
+        ..state.clone()
+    };
+    state.runs = runs;
+    copy
+}
+
+fn note(key: String, value: Vec<u8>) -> Effect {
+    Effect::Store(key.parse().expect("a job's name and a number make a key"), value)
+}
+
+impl Job {
+    /// The segments of its log beyond the first, for which all of an owner's jobs share the notes.
+    pub fn extra_segments(&self) -> usize {
+        self.saved.log.segments().saturating_sub(1)
+    }
+
+    /// Stores what has changed, in an order of which any beginning can be read.
+    pub fn store(&mut self, spare_segments: &mut usize) -> Vec<Effect> {
+        let kept: BTreeSet<_> =
+            self.revisions.keys().copied().filter(|_| !self.is_gone()).collect();
+        let before = mem::replace(&mut self.saved.revisions, kept.clone());
+        let spec =
+            |job: &Job, number: &u64, value| note(format!("spec.{}.{number}", job.name), value);
+        let mut effects: Vec<_> = (kept.difference(&before))
+            .map(|number| spec(self, number, encode_revision(&self.revisions[number])))
+            .collect();
+        let allowed = *spare_segments + self.extra_segments();
+        effects.extend(self.store_progress(1 + allowed));
+        *spare_segments = allowed - self.extra_segments();
+        effects.extend(before.difference(&kept).map(|number| spec(self, number, Vec::new())));
+        effects
+    }
+
+    fn store_progress(&mut self, most_segments: usize) -> Vec<Effect> {
+        let outline = (!self.is_gone()).then(|| outline(&mut self.state));
+        let Self { saved, state, name, .. } = self;
+        let segment = |number, value| note(format!("log.{name}.{number}"), value);
+        let ends = mem::take(&mut saved.unsaved);
+        let has_new_failure = saved.last_failure != state.last_failure;
+        saved.last_failure.clone_from(&state.last_failure);
+        if !mem::take(&mut saved.needs_snapshot) && outline == saved.outline {
+            if outline.is_none() || (ends.is_empty() && !has_new_failure) {
+                return Vec::new();
+            }
+            // A service has no ends to log, and its fourth note may be a description.
+            let latest = Ends::of_last_failure(&state.last_failure).encode_to_vec();
+            if !ends.is_empty()
+                && let Some((number, value)) =
+                    saved.log.append(&ends.encode_to_vec(), &latest, most_segments)
+            {
+                return vec![segment(number, value)];
+            }
+        }
+        saved.outline = outline;
+        let is_kept = saved.outline.is_some();
+        let snapshot =
+            if is_kept { encode_state(state, saved.log.next_epoch()) } else { Vec::new() };
+        let removals = saved.log.restart(snapshot.len()).map(|number| segment(number, Vec::new()));
+        let mut effects: Vec<_> = removals.collect();
+        // A job that is gone leaves no log behind, which a later job of its name would read.
+        let at = if is_kept { 0 } else { effects.len() };
+        effects.insert(at, note(format!("job.{name}"), snapshot));
+        effects
+    }
+}

@@ -1,0 +1,61 @@
+//! Two owners' machines, which share a directory.
+
+use allot_sdk::{Grant, TokenKind};
+
+use super::*;
+
+fn run(machine: &mut Machine, name: &str, after: &[&str]) -> Result<(), String> {
+    let grant = Grant::new(machine.owner.clone().unwrap(), TokenKind::Admin);
+    let mut spec = spec(name, 1, "work", Kind::Batch(Default::default()));
+    spec.role = "any".into();
+    spec.after = after.iter().map(ToString::to_string).collect();
+    let request = api::RunJobRequest { spec: Some(spec), ..Default::default() };
+    machine.run(Time::default(), Some(&grant), request).map(drop).map_err(|it| it.message)
+}
+
+fn machines<const N: usize>(owners: [&str; N]) -> [Machine; N] {
+    let directory = Arc::<Directory>::default();
+    owners.map(|it| Machine::new(it.parse().ok(), directory.clone(), "n".into()))
+}
+
+fn submitted(effects: Effects) -> Vec<TaskId> {
+    let id =
+        |it| if let Effect::SubmitArray(array, ..) = it { Some(array.task_id(0)) } else { None };
+    effects.into_iter().filter_map(id).collect()
+}
+
+#[test]
+fn a_job_waits_for_another_owners_and_a_cycle_through_both_is_refused() {
+    let ([mut alice, mut bob], now) = (machines(["alice", "bob"]), Time::default());
+    run(&mut alice, "load", &[]).unwrap();
+    run(&mut bob, "report", &["load"]).unwrap();
+    assert!(run(&mut alice, "load", &["report"]).unwrap_err().contains("is a cycle"));
+    let load = submitted(alice.tick(now)).remove(0);
+    assert_eq!(submitted(bob.tick(now)), []);
+    assert_eq!(submitted(bob.tick(bob.next_deadline().unwrap())), []);
+
+    let status = TaskStatus::new(load.clone(), 1, TaskState::Ended(Outcome::Finished), now);
+    alice.hear(now, News::Ended(load, status, Vec::new()));
+    alice.tick(now);
+    assert_eq!(submitted(bob.tick(bob.next_deadline().unwrap())).len(), 1);
+    assert_eq!(bob.next_deadline(), None);
+}
+
+#[test]
+fn a_name_has_one_owner_until_its_job_is_gone() {
+    let [mut alice, mut bob] = machines(["alice", "bob"]);
+    run(&mut alice, "b", &[]).unwrap();
+    assert!(run(&mut bob, "b", &[]).is_err() && bob.is_empty());
+    alice.load(Time::default(), "m".into(), &BTreeMap::new());
+    ["c", "b", "a"].into_iter().for_each(|name| run(&mut bob, name, &[]).unwrap());
+    let names = |token| Vec::from_iter(bob.directory.page(token, 2).into_iter().map(|it| it.0));
+    assert_eq!((names(""), names("b")), (vec!["a".into(), "b".into()], vec!["c".into()]));
+    assert_eq!(bob.directory.owners(), [bob.owner.clone()]);
+}
+
+#[test]
+fn a_principal_whose_name_fits_no_framework_is_told_so() {
+    let [mut longest, mut longer] = machines([&"a".repeat(242), &"a".repeat(243)]);
+    run(&mut longest, "a", &[]).unwrap();
+    assert!(run(&mut longer, "b", &[]).unwrap_err().contains("at most 242 characters"));
+}

@@ -1,0 +1,181 @@
+//! The owners' schedulers: starting each on a thread of its own, and the way to each.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use allot_sdk::{Credentials, Error, Operator, Principal, api};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::sleep;
+use tracing::warn;
+
+use crate::directory::Directory;
+use crate::driver::{Change, Driver, Look, RETRY, Requests, Setting};
+use crate::machine::{FRAMEWORK, Owner};
+use crate::places::Addresses;
+
+/// Of each kind, for one owner.
+const WAITING_REQUESTS: usize = 256;
+
+/// The way to the masters.
+#[derive(Clone)]
+pub struct Cluster {
+    masters: String,
+    credentials: Arc<dyn Fn(Option<Principal>) -> Credentials + Send + Sync>,
+}
+
+impl Cluster {
+    /// `credentials` gives an admin's, in the name of a principal or of nobody.
+    pub fn new(
+        masters: impl Into<String>,
+        credentials: impl Fn(Option<Principal>) -> Credentials + Send + Sync + 'static,
+    ) -> Self {
+        Self { masters: masters.into(), credentials: Arc::new(credentials) }
+    }
+
+    /// Its calls wait in the owner's turn at the master.
+    pub(crate) async fn operator(&self, owner: Owner) -> Result<Operator, Error> {
+        Operator::connect_with(&self.masters, (self.credentials)(owner)).await
+    }
+}
+
+/// The way to one owner's scheduler, which stops when this is dropped.
+pub struct Scheduler {
+    pub changes: mpsc::Sender<Change>,
+    pub looks: mpsc::Sender<Look>,
+    _stop: oneshot::Sender<()>,
+}
+
+pub struct Owners {
+    pub cluster: Cluster,
+    pub directory: Arc<Directory>,
+    addresses: Arc<Addresses>,
+    schedulers: Mutex<BTreeMap<Owner, Arc<Scheduler>>>,
+    /// Whether the directory has every stored job.
+    is_complete: watch::Sender<bool>,
+}
+
+impl Owners {
+    pub fn new(cluster: Cluster) -> Arc<Self> {
+        Arc::new(Self {
+            cluster,
+            directory: Arc::default(),
+            addresses: Arc::default(),
+            schedulers: Mutex::default(),
+            is_complete: watch::Sender::new(false),
+        })
+    }
+
+    fn schedulers(&self) -> MutexGuard<'_, BTreeMap<Owner, Arc<Scheduler>>> {
+        self.schedulers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts a scheduler for each owner that has stored jobs. None waits for another.
+    pub async fn take_over(self: Arc<Self>) {
+        let (loading, mut all_loaded) = mpsc::channel(1);
+        while let Err(why) = self.start_stored(&loading).await {
+            if !why.is_transient() {
+                warn!("cannot take over the stored jobs, and will try again: {why}");
+            }
+            sleep(RETRY).await;
+        }
+        drop(loading);
+        all_loaded.recv().await;
+        self.is_complete.send_replace(true);
+    }
+
+    async fn start_stored(self: &Arc<Self>, loading: &mpsc::Sender<()>) -> Result<(), Error> {
+        let listed = self.cluster.operator(None).await?.frameworks().await?.into_iter();
+        let live = listed.filter(|it| it.state() != api::FrameworkState::Removed);
+        for info in live.filter_map(|it| it.info) {
+            let owner = match info.name.strip_prefix(FRAMEWORK) {
+                Some("") => None,
+                Some(rest) => match rest.strip_prefix('.').map(str::parse) {
+                    Some(Ok(principal)) => Some(principal),
+                    _ => continue,
+                },
+                None => continue,
+            };
+            // The others are added as they are needed, which drops those that no longer are.
+            let roles = info.roles.into_iter().take(1).collect();
+            self.start(&owner, Some((roles, loading.clone())))?;
+        }
+        Ok(())
+    }
+
+    /// Until then a name cannot be known to be free.
+    pub async fn directory_is_complete(&self) {
+        let _ = self.is_complete.subscribe().wait_for(|&it| it).await;
+    }
+
+    /// Starts it, if the owner has none.
+    pub fn scheduler_of(self: &Arc<Self>, owner: &Owner) -> Result<Arc<Scheduler>, Error> {
+        self.start(owner, None)
+    }
+
+    fn start(
+        self: &Arc<Self>,
+        owner: &Owner,
+        stored: Option<(Vec<String>, mpsc::Sender<()>)>,
+    ) -> Result<Arc<Scheduler>, Error> {
+        let mut schedulers = self.schedulers();
+        if let Some(running) = schedulers.get(owner) {
+            return Ok(running.clone());
+        }
+        let (changes, queued_changes) = mpsc::channel(WAITING_REQUESTS);
+        let (looks, queued_looks) = mpsc::channel(WAITING_REQUESTS);
+        let (_stop, stopped) = oneshot::channel();
+        let setting = Setting {
+            owner: owner.clone(),
+            masters: self.cluster.masters.clone(),
+            credentials: (self.cluster.credentials)(owner.clone()),
+            addresses: self.addresses.clone(),
+        };
+        let requests = Requests { changes: queued_changes, looks: queued_looks };
+        let driver = Driver::new(setting, self.directory.clone(), requests, stored);
+        let (owners, name) = (Arc::downgrade(self), owner.clone());
+        let cannot_start =
+            |why| Error::Internal(format!("cannot start a scheduler of jobs: {why}"));
+        let runtime = tokio::runtime::Builder::new_current_thread;
+        let main = move || match runtime().enable_time().build() {
+            Ok(runtime) => serve(&runtime, driver, stopped, || retire(&owners, &name)),
+            Err(why) => warn!("{}", cannot_start(why)),
+        };
+        std::thread::Builder::new().name("allot-jobs".into()).spawn(main).map_err(cannot_start)?;
+        let scheduler = Arc::new(Scheduler { changes, looks, _stop });
+        schedulers.insert(owner.clone(), scheduler.clone());
+        Ok(scheduler)
+    }
+}
+
+/// Stops a scheduler that has no jobs, unless a request is on its way there.
+fn retire(owners: &Weak<Owners>, owner: &Owner) {
+    let Some(owners) = owners.upgrade() else { return };
+    let mut schedulers = owners.schedulers();
+    if schedulers.get(owner).is_some_and(|it| Arc::strong_count(it) == 1) {
+        schedulers.remove(owner);
+    }
+}
+
+/// Runs the driver until it is stopped. A panic, too, is a failure of this owner alone.
+fn serve(
+    runtime: &tokio::runtime::Runtime,
+    mut driver: Driver,
+    mut stopped: oneshot::Receiver<()>,
+    on_idle: impl Fn(),
+) {
+    let mut failure = None;
+    loop {
+        let run = async {
+            tokio::select! {
+                biased;
+                _ = &mut stopped => {}
+                never = driver.run(failure.take(), &on_idle) => match never {},
+            }
+        };
+        if catch_unwind(AssertUnwindSafe(|| runtime.block_on(run))).is_ok() {
+            return;
+        }
+        failure = Some(Error::Internal("the scheduler panicked; this is a bug in Allot".into()));
+    }
+}

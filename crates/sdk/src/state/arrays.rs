@@ -1,0 +1,78 @@
+//! The waiting tasks of arrays. Only an array's first is in the table and in a queue, where it
+//! counts for the rest. As it leaves the queue, the next takes its place.
+
+use allot_model::{Indices, TaskId};
+
+use super::State;
+use super::queue::Position;
+use super::tasks::{Origin, Stage, Tracked};
+use crate::{ArrayId, Task};
+
+pub(super) struct Array {
+    template: Task,
+    /// The index of the task in the queue, and where it stands.
+    first: u64,
+    position: Position,
+    rest: Indices,
+}
+
+impl State {
+    pub(crate) fn submit_array(&mut self, id: ArrayId, template: Task, mut indices: Indices) {
+        if let Some(array) = self.arrays.get_mut(&id) {
+            indices.remove(array.first);
+            array.rest.insert_all(&indices);
+            let needs = &array.template.common.needs;
+            return self.demands.queues.set_followers(needs, array.position, array.rest.count());
+        }
+        // If the template is invalid, this ends every task.
+        while let Some(first) = indices.pop_first() {
+            if self.tasks.contains_key(&id.task_id(first)) {
+                continue;
+            }
+            let task = self.submit(id.task(&template, first));
+            if let Some(tracked) = self.tasks.get_mut(&task)
+                && let (Stage::Queued, &Origin::Submitted { position, .. }) =
+                    (tracked.stage, &tracked.origin)
+            {
+                tracked.array = Some(id.clone());
+                let needs = &template.common.needs;
+                self.demands.queues.set_followers(needs, position, indices.count());
+                self.arrays.insert(id, Array { template, first, position, rest: indices });
+                return;
+            }
+        }
+    }
+
+    pub(crate) fn withdraw_array(&mut self, id: &ArrayId) -> Indices {
+        let Some(Array { template, first, position, mut rest }) = self.arrays.remove(id) else {
+            return Indices::default();
+        };
+        self.tasks.remove(&id.task_id(first));
+        self.demands.queues.dequeue(&template.common.needs, position);
+        rest.insert(first);
+        rest
+    }
+
+    /// If `leaving` is the first of an array, makes the next task and queues it, unless the queue is
+    /// gone. The caller then takes `leaving` out of the queue.
+    pub(super) fn advance_array(&mut self, leaving: &TaskId) -> Option<TaskId> {
+        let id = self.tasks.get_mut(leaving)?.array.take()?;
+        let array = self.arrays.get_mut(&id)?;
+        let next = std::iter::from_fn(|| array.rest.pop_first())
+            .map(|index| (index, id.task_id(index)))
+            .find(|(_, task)| !self.tasks.contains_key(task));
+        let Some((index, next)) = next else {
+            self.arrays.remove(&id);
+            return None;
+        };
+        array.first = index;
+        array.position = array.position.next();
+        let task = id.task(&array.template, index);
+        self.demands.queues.enqueue_follower(&task, array.position, &next, array.rest.count());
+        let origin = Origin::Submitted { task, position: array.position };
+        let mut tracked = Tracked::new(next.clone(), origin, Stage::Queued);
+        tracked.array = Some(id);
+        self.tasks.insert(next.clone(), tracked);
+        Some(next)
+    }
+}
