@@ -8,10 +8,12 @@ use allot_core::{Core, Done, Effects, Input, Message, RequestId};
 use allot_model::records::Change;
 use allot_model::{Refusal, RefusalKind, Time};
 use allot_store::Writer;
+use nix::time::{ClockId, clock_gettime};
 use tokio::sync::oneshot;
 
 use crate::access::wall_clock;
-use crate::inbox::{Mail, Queues, Sight};
+use crate::fair_queue::{Cost, FairQueue, Tenant};
+use crate::inbox::{Mail, Queued, Queues, Read, Sight};
 use crate::metrics::Metrics;
 use crate::pauses::PauseWatch;
 use crate::peers::Peers;
@@ -19,8 +21,16 @@ use crate::peers::Peers;
 /// Each turn gives inputs and reads a slice of their own, so neither can starve the other.
 const INPUT_SLICE: Duration = Duration::from_millis(5);
 const READ_SLICE: Duration = Duration::from_millis(1);
+/// A principal's inputs are served for this long at a time. What the core has to say and to store
+/// is then passed on, so that nobody's launch waits behind a flood.
+const PRINCIPAL_SLICE: Duration = Duration::from_micros(250);
+/// An input that takes longer, such as a reconciliation of 100,000 tasks, is rationed as reads are.
+const LONG_INPUT: Duration = Duration::from_millis(2);
 /// While inputs wait, the core allocates only this often: work in hand goes before new work.
 const TICK_UNDER_LOAD: Duration = Duration::from_millis(20);
+/// It allocates sooner for a principal whose inputs are all served, but not before this many times
+/// the length of the last tick have passed.
+const EARLY_TICK_SPACING: u32 = 4;
 /// Offers are dated at the start of a tick and sent at its end, so one this long counts as a pause.
 const LONG_TICK: Duration = Duration::from_millis(100);
 /// Operators' commands that may wait for storage at once.
@@ -53,6 +63,10 @@ pub(crate) struct Engine {
     wall: Clock,
     pauses: PauseWatch,
     effects: Effects,
+    mail: FairQueue<Queued<Mail>>,
+    reads: FairQueue<Queued<Read>>,
+    /// Whether some principal has had all its inputs served since the last tick.
+    is_tick_awaited: bool,
     peers: Peers,
     metrics: Arc<Metrics>,
     commands: HashMap<RequestId, oneshot::Sender<Result<Done, Refusal>>>,
@@ -69,6 +83,9 @@ impl Engine {
             clock,
             wall: clock,
             effects: Effects::default(),
+            mail: FairQueue::default(),
+            reads: FairQueue::default(),
+            is_tick_awaited: false,
             peers: Peers::default(),
             metrics,
             commands: HashMap::new(),
@@ -80,36 +97,90 @@ impl Engine {
     /// Returns when told to stop. Every stream and every waiting call then ends as unavailable.
     pub(crate) fn run(mut self, queues: Queues, writer: &Writer<Change>) {
         let mut ticked = Instant::now();
+        let mut tick_length = Duration::ZERO;
         while !queues.signals.is_stopping() {
             let durable = queues.signals.durable();
             if durable > self.durable {
                 self.durable = durable;
                 self.handle(Input::Committed(durable));
             }
-            let more_mail = drain(queues.mail.try_iter(), INPUT_SLICE, |(mail, _room)| {
-                self.receive(mail);
-            });
+            let began = Instant::now();
+            let more_mail = self.serve_mail(&queues);
+            // A short slice of inputs is followed by as short a slice of reads.
+            let read_slice = if more_mail {
+                READ_SLICE.mul_f64(began.elapsed().div_duration_f64(INPUT_SLICE).min(1.0))
+            } else {
+                READ_SLICE
+            };
             // Before the tick as well, so that the sync runs while the core allocates.
             self.pass_on(writer);
-            if !more_mail || ticked.elapsed() >= TICK_UNDER_LOAD {
-                self.tick(writer);
+            let waited = ticked.elapsed();
+            let is_early = self.is_tick_awaited && waited >= tick_length * EARLY_TICK_SPACING;
+            if !more_mail || is_early || waited >= TICK_UNDER_LOAD {
+                tick_length = self.tick(writer);
                 ticked = Instant::now();
             }
 
-            let more_reads = drain(queues.reads.try_iter(), READ_SLICE, |(read, _room)| {
-                read(Sight { now: self.clock.now(), core: &self.core, peers: &self.peers });
-            });
+            let more_reads = self.serve_reads(&queues, read_slice);
             if !more_mail && !more_reads {
-                // A wake-up that came since the last park makes this one return at once.
-                let due = self.core.next_deadline();
-                let sleep = due.map_or(Duration::MAX, |at| at.since(self.clock.now()));
-                std::thread::park_timeout(sleep.min(self.pauses.longest_sleep()));
+                self.sleep();
             }
         }
     }
 
-    fn tick(&mut self, writer: &Writer<Change>) {
+    /// A wake-up that came since the last sleep makes this one end at once.
+    fn sleep(&self) {
+        let due = self.core.next_deadline().map(|at| at.since(self.clock.now()));
+        let rests = [self.mail.rest_ends(), self.reads.rest_ends()].into_iter().flatten();
+        let rests = rests.map(|end| end.duration_since(Instant::now()));
+        std::thread::park_timeout(rests.chain(due).fold(self.pauses.longest_sleep(), Ord::min));
+    }
+
+    /// Serves inputs for a slice. Returns whether some may be left.
+    fn serve_mail(&mut self, queues: &Queues) -> bool {
+        let began = Instant::now();
+        let mut now = began;
+        loop {
+            queues.mail.try_iter().for_each(|(tenant, mail)| self.mail.push(now, tenant, mail));
+            let Some((tenant, (mail, room))) = self.mail.pop(now) else { return false };
+            let is_principal = tenant != Tenant::CLUSTER;
+            let cpu_before = is_principal.then(cpu_time);
+            let unfinished = self.receive(mail, is_principal.then(|| now + PRINCIPAL_SLICE));
+            let time = now.elapsed();
+            now += time;
+            let cpu = cpu_before.filter(|_| time > LONG_INPUT).map(cpu_time_since);
+            let cost = Cost { time, rationed: cpu.unwrap_or_default().saturating_sub(LONG_INPUT) };
+            self.mail.charge(now, tenant, cost, unfinished.map(|mail| (mail, room)));
+            self.is_tick_awaited |= is_principal && self.mail.is_served(tenant);
+            if now - began >= if is_principal { PRINCIPAL_SLICE } else { INPUT_SLICE } {
+                return self.mail.has_work();
+            }
+        }
+    }
+
+    /// Serves at least one read, if any waits. Returns whether some may be left.
+    fn serve_reads(&mut self, queues: &Queues, slice: Duration) -> bool {
+        let began = Instant::now();
+        let mut now = began;
+        loop {
+            queues.reads.try_iter().for_each(|(tenant, read)| self.reads.push(now, tenant, read));
+            let Some((tenant, (read, _room))) = self.reads.pop(now) else { return false };
+            let cpu_before = (tenant != Tenant::CLUSTER).then(cpu_time);
+            read(Sight { now: self.clock.now(), core: &self.core, peers: &self.peers });
+            let time = now.elapsed();
+            now += time;
+            let rationed = cpu_before.map(cpu_time_since).unwrap_or_default();
+            self.reads.charge(now, tenant, Cost { time, rationed }, None);
+            if now - began >= slice {
+                return self.reads.has_work();
+            }
+        }
+    }
+
+    /// Returns how long it took.
+    fn tick(&mut self, writer: &Writer<Change>) -> Duration {
         self.notice_clock_step();
+        self.is_tick_awaited = false;
         let began = Instant::now();
         self.handle(Input::Tick);
         let took = began.elapsed();
@@ -118,6 +189,7 @@ impl Engine {
         if took >= LONG_TICK {
             self.handle(Input::Paused(took.min(self.core.heartbeat_interval())));
         }
+        took
     }
 
     fn notice_clock_step(&mut self) {
@@ -133,13 +205,16 @@ impl Engine {
         self.peers.flush();
     }
 
-    fn receive(&mut self, mail: Mail) {
+    /// Returns what is left of the mail at the deadline.
+    fn receive(&mut self, mail: Mail, deadline: Option<Instant>) -> Option<Mail> {
         match mail {
             Mail::Opened(session, peer) => self.peers.open(session, peer),
             Mail::From(session, inputs) => {
-                for input in inputs {
-                    if self.peers.is_open(session) {
-                        self.handle(input);
+                let mut inputs = inputs.into_iter();
+                while let Some(input) = inputs.next().filter(|_| self.peers.is_open(session)) {
+                    self.handle(input);
+                    if inputs.len() != 0 && deadline.is_some_and(|at| Instant::now() >= at) {
+                        return Some(Mail::From(session, inputs.collect()));
                     }
                 }
             }
@@ -158,6 +233,7 @@ impl Engine {
                 self.handle(Input::Operator(request, command));
             }
         }
+        None
     }
 
     fn handle(&mut self, input: Input) {
@@ -188,11 +264,11 @@ impl Engine {
     }
 }
 
-/// Serves items until there are none or `slice` is spent. Returns whether some may be left.
-fn drain<T>(mut items: impl Iterator<Item = T>, slice: Duration, mut serve: impl FnMut(T)) -> bool {
-    let began = Instant::now();
-    items.any(|item| {
-        serve(item);
-        began.elapsed() >= slice
-    })
+/// Of this thread. Work is rationed by it, so that nobody pays for a busy machine.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
+}
+
+fn cpu_time_since(before: Duration) -> Duration {
+    cpu_time().saturating_sub(before)
 }

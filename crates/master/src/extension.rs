@@ -126,7 +126,7 @@ impl Leader {
 
     /// Returns once the command's effect is durable. The core checks that the caller may give it.
     pub async fn command(&self, caller: &Caller, command: Command) -> Result<Done, Refusal> {
-        self.inbox.command(caller.gives(command), 0).await.map_err(refusal)
+        self.inbox.of(caller).command(caller.gives(command), 0).await.map_err(refusal)
     }
 
     /// Returns once a command of about this many bytes is queued, with its outcome to come.
@@ -136,15 +136,16 @@ impl Leader {
         command: Command,
         bytes: usize,
     ) -> Result<impl Future<Output = Result<Done, Refusal>> + use<>, Refusal> {
-        let outcome = self.inbox.submit(caller.gives(command), bytes).await.map_err(refusal)?;
+        let inbox = self.inbox.of(caller);
+        let outcome = inbox.submit(caller.gives(command), bytes).await.map_err(refusal)?;
         Ok(async { outcome.await.map_err(refusal) })
     }
 
     /// A connection to the core for a framework of the caller's. Its first call is `Subscribe`.
     pub async fn connect(&self, caller: &Caller) -> Result<FrameworkSession, Refusal> {
         let (id, (outbox, events)) = (self.inbox.next_session(), Outbox::new());
-        let session = FrameworkSession { id, inbox: self.inbox.clone(), events };
-        self.inbox.send(Mail::Opened(id, Peer::Framework(outbox)), 0).await.map_err(refusal)?;
+        let session = FrameworkSession { id, inbox: self.inbox.of(caller), events };
+        session.inbox.send(Mail::Opened(id, Peer::Framework(outbox)), 0).await.map_err(refusal)?;
         if let Some(grant) = caller.grant() {
             session.input(Input::Authenticated(id, grant.clone()), 0).await?;
         }

@@ -150,7 +150,7 @@ impl Front {
             address.clone(),
             self.config.clone(),
             self.metrics.clone(),
-            grpc.clone(),
+            inbox.around(grpc.clone()),
             self.guard.clone(),
         );
         let extensions = self.config.extensions.iter();
@@ -158,10 +158,11 @@ impl Front {
         let metrics_page =
             metrics::route(self.metrics.clone(), inbox.clone(), metrics::CORE_PATIENCE);
         let routes = grpc
-            .route("/health", axum::routing::get(leader_health).with_state(inbox))
+            .route("/health", axum::routing::get(leader_health).with_state(inbox.clone()))
             .route("/metrics", metrics_page)
             .fallback_service(axum::routing::any(extend).with_state(extensions));
-        self.set_leading(Some(self.guard.around(routes)), ServingStatus::Serving).await;
+        self.set_leading(Some(self.guard.around(inbox.around(routes))), ServingStatus::Serving)
+            .await;
     }
 
     pub(crate) async fn follow(&self) {

@@ -1,19 +1,26 @@
 //! The ways to the engine: a bounded queue of inputs, another of reads, and two signals.
 //!
-//! Senders wait for room in turn, which slows a peer that floods down to the core's pace. The
-//! signals take no room, so a full queue cannot hold up a commit or a stop. Registrations have a small
-//! room of their own, so when every agent comes at once, little stands before a heartbeat.
+//! Each principal has its own room in both queues, and its senders wait for that in turn. So a peer
+//! that floods is slowed down to the core's pace, and keeps no other principal out. The signals take
+//! no room, so a full queue cannot hold up a commit or a stop. Registrations have a small room of
+//! their own, so when every agent comes at once, little stands before a heartbeat.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread::Thread;
 
 use allot_core::{Command, Core, Done, Input, SessionId};
 use allot_model::agent::Report;
-use allot_model::{Refusal, Time};
+use allot_model::{Principal, Refusal, Time, TokenKind};
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::middleware::{self, Next};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tonic::Status;
 
+use crate::access::{Allowance, Caller};
+use crate::fair_queue::Tenant;
 use crate::peers::{Peer, Peers};
 
 const INPUT_BYTES: usize = 32 * 1024 * 1024;
@@ -22,6 +29,14 @@ const REGISTRATIONS: usize = 64;
 /// With a least weight, one budget bounds both the bytes and the count.
 const LEAST_WEIGHT: usize = INPUT_BYTES / INPUTS;
 pub(crate) const READS: usize = 256;
+/// What one principal may write each second. Each KiB counts as one more. All share one disk, and
+/// what is written stands before every launch that follows it.
+const NOTES_PER_SECOND: u32 = 10_000;
+
+tokio::task_local! {
+    /// That of the request which this task serves.
+    static ACCOUNT: Arc<Account>;
+}
 
 pub(crate) enum Mail {
     Opened(SessionId, Peer),
@@ -42,12 +57,12 @@ pub(crate) struct Sight<'a> {
 pub(crate) type Read = Box<dyn FnOnce(Sight<'_>) + Send>;
 
 /// An item and the room that it takes, which is given back when the permit is dropped.
-type Queued<T> = (T, OwnedSemaphorePermit);
+pub(crate) type Queued<T> = (T, OwnedSemaphorePermit);
 
 /// The engine's end.
 pub(crate) struct Queues {
-    pub(crate) mail: mpsc::Receiver<Queued<Mail>>,
-    pub(crate) reads: mpsc::Receiver<Queued<Read>>,
+    pub(crate) mail: mpsc::Receiver<(Tenant, Queued<Mail>)>,
+    pub(crate) reads: mpsc::Receiver<(Tenant, Queued<Read>)>,
     pub(crate) signals: Arc<Signals>,
 }
 
@@ -95,14 +110,37 @@ impl Signals {
     }
 }
 
-/// The services' end.
+/// One tenant's room in the queues.
+struct Account {
+    tenant: Tenant,
+    mail_room: Arc<Semaphore>,
+    read_room: Arc<Semaphore>,
+    notes: Allowance,
+}
+
+impl Account {
+    fn new(tenant: Tenant) -> Arc<Self> {
+        Arc::new(Self {
+            tenant,
+            mail_room: Arc::new(Semaphore::new(INPUT_BYTES)),
+            read_room: Arc::new(Semaphore::new(READS)),
+            notes: Allowance::new(NOTES_PER_SECOND),
+        })
+    }
+}
+
+/// The services' end. What is sent counts for the caller whose request the sending task serves, so
+/// a task that is spawned for a caller needs an inbox from [`Inbox::of`].
 #[derive(Clone)]
 pub(crate) struct Inbox {
-    mail: mpsc::Sender<Queued<Mail>>,
-    mail_room: Arc<Semaphore>,
+    mail: mpsc::Sender<(Tenant, Queued<Mail>)>,
     registration_room: Arc<Semaphore>,
-    reads: mpsc::Sender<Queued<Read>>,
-    read_room: Arc<Semaphore>,
+    reads: mpsc::Sender<(Tenant, Queued<Read>)>,
+    cluster: Arc<Account>,
+    /// No more than there are tokens.
+    principals: Arc<Mutex<HashMap<Principal, Arc<Account>>>>,
+    /// Set by [`Inbox::of`].
+    account: Option<Arc<Account>>,
     sessions: Arc<AtomicU64>,
     signals: Arc<Signals>,
 }
@@ -117,14 +155,46 @@ impl Inbox {
         let (reads, queued_reads) = mpsc::channel();
         let inbox = Self {
             mail,
-            mail_room: Arc::new(Semaphore::new(INPUT_BYTES)),
             registration_room: Arc::new(Semaphore::new(REGISTRATIONS * LEAST_WEIGHT)),
             reads,
-            read_room: Arc::new(Semaphore::new(READS)),
+            cluster: Account::new(Tenant::CLUSTER),
+            principals: Arc::default(),
+            account: None,
             sessions: Arc::default(),
             signals: signals.clone(),
         };
         (inbox, Queues { mail: queued_mail, reads: queued_reads, signals })
+    }
+
+    /// Has all that `routes` sends count for each request's caller. It belongs behind the guard.
+    pub(crate) fn around(&self, routes: Router) -> Router {
+        let serve = async |State(inbox): State<Self>, request: Request, next: Next| {
+            let account = inbox.account_of(request.extensions().get());
+            ACCOUNT.scope(account, next.run(request)).await
+        };
+        routes.layer(middleware::from_fn_with_state(self.clone(), serve))
+    }
+
+    /// An inbox whose mail and reads count for this caller, whichever task sends them.
+    pub(crate) fn of(&self, caller: &Caller) -> Self {
+        Self { account: Some(self.account_of(Some(caller))), ..self.clone() }
+    }
+
+    fn principals(&self) -> MutexGuard<'_, HashMap<Principal, Arc<Account>>> {
+        self.principals.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn account_of(&self, caller: Option<&Caller>) -> Arc<Account> {
+        let grant = caller.and_then(Caller::grant).filter(|it| it.kind != TokenKind::Agent);
+        let Some(grant) = grant else { return self.cluster.clone() };
+        let mut principals = self.principals();
+        let next = Tenant(principals.len() + 1);
+        principals.entry(grant.principal.clone()).or_insert_with(|| Account::new(next)).clone()
+    }
+
+    fn account(&self) -> Arc<Account> {
+        let of_request = || ACCOUNT.try_with(Arc::clone).ok();
+        self.account.clone().or_else(of_request).unwrap_or_else(|| self.cluster.clone())
     }
 
     pub(crate) fn next_session(&self) -> SessionId {
@@ -133,8 +203,11 @@ impl Inbox {
 
     /// An input that is large counts as several, as it does toward the limit.
     pub(crate) fn queue_lengths(&self) -> [(&'static str, usize); 2] {
-        let bytes = INPUT_BYTES - self.mail_room.available_permits();
-        let reads = READS - self.read_room.available_permits();
+        let (mut bytes, mut reads) = (0, 0);
+        for account in self.principals().values().chain([&self.cluster]) {
+            bytes += INPUT_BYTES - account.mail_room.available_permits();
+            reads += READS - account.read_room.available_permits();
+        }
         [("inputs", bytes.div_ceil(LEAST_WEIGHT)), ("reads", reads)]
     }
 
@@ -143,21 +216,31 @@ impl Inbox {
     }
 
     pub(crate) fn is_crowded(&self) -> bool {
-        self.mail_room.available_permits() < INPUT_BYTES / 2
+        self.account().mail_room.available_permits() < INPUT_BYTES / 2
+    }
+
+    /// Waits until the caller may write this many notes, which took `bytes` on the wire.
+    pub(crate) async fn pace_notes(&self, notes: usize, bytes: usize) {
+        let account = self.account();
+        if account.tenant != Tenant::CLUSTER {
+            account.notes.spend_on_messages(notes, bytes).await;
+        }
     }
 
     /// Queues mail that took `bytes` on the wire, waiting for room.
     pub(crate) async fn send(&self, mail: Mail, bytes: usize) -> Result<(), Status> {
         let inputs = if let Mail::From(_, inputs) = &mail { &inputs[..] } else { &[] };
+        let account = self.account();
         let (room, size) = match inputs {
             [Input::Agent(_, Report::Register(_))] => {
                 (&self.registration_room, REGISTRATIONS * LEAST_WEIGHT)
             }
-            _ => (&self.mail_room, INPUT_BYTES),
+            _ => (&account.mail_room, INPUT_BYTES),
         };
         let weight = bytes.max(inputs.len().max(1) * LEAST_WEIGHT).min(size);
         let room = room.clone().acquire_many_owned(weight as u32).await;
-        self.mail.send((mail, room.map_err(|_| stopping())?)).map_err(|_| stopping())?;
+        let queued = (mail, room.map_err(|_| stopping())?);
+        self.mail.send((account.tenant, queued)).map_err(|_| stopping())?;
         self.signals.wake();
         Ok(())
     }
@@ -189,8 +272,10 @@ impl Inbox {
                 let _ = reply.send(look(sight));
             }
         });
-        let room = self.read_room.clone().acquire_owned().await;
-        self.reads.send((read, room.map_err(|_| stopping())?)).map_err(|_| stopping())?;
+        let account = self.account();
+        let room = account.read_room.clone().acquire_owned().await;
+        let queued = (read, room.map_err(|_| stopping())?);
+        self.reads.send((account.tenant, queued)).map_err(|_| stopping())?;
         self.signals.wake();
         replied.await.map_err(|_| stopping())?.map_err(allot_proto::status_of)
     }
@@ -201,6 +286,54 @@ mod tests {
     use allot_proto::v1;
 
     use super::*;
+
+    fn caller(name: &str, kind: TokenKind) -> Caller {
+        Caller::within(Some(Arc::new(allot_model::Grant::new(name.parse().unwrap(), kind))))
+    }
+
+    fn is_ready(future: impl Future) -> bool {
+        let context = &mut std::task::Context::from_waker(std::task::Waker::noop());
+        std::pin::pin!(future).poll(context).is_ready()
+    }
+
+    #[tokio::test]
+    async fn a_principal_that_fills_its_room_keeps_out_neither_another_nor_the_agents() {
+        let (inbox, _queues) = Inbox::new(Arc::default());
+        let send = |caller: &Caller, bytes| {
+            is_ready(inbox.of(caller).send(Mail::Ended(SessionId(0), None), bytes))
+        };
+        assert!(send(&caller("alice", TokenKind::Framework), INPUT_BYTES));
+        assert!(!send(&caller("alice", TokenKind::Admin), 1));
+        assert!(send(&caller("bob", TokenKind::Framework), 1));
+        assert!(send(&caller("alice", TokenKind::Agent), 1));
+        assert_eq!(inbox.queue_lengths(), [("inputs", INPUTS + 2), ("reads", 0)]);
+    }
+
+    #[tokio::test]
+    async fn a_principal_that_floods_notes_waits_alone() {
+        let (inbox, _queues) = Inbox::new(Arc::default());
+        let write = |caller: &Caller, bytes| is_ready(inbox.of(caller).pace_notes(1, bytes));
+        let [alice, bob] = ["alice", "bob"].map(|name| caller(name, TokenKind::Framework));
+        assert!(write(&alice, allot_model::limits::ALL_NOTES_BYTES));
+        assert!(!write(&alice, 1 << 30) && !write(&alice, 1));
+        assert!(write(&bob, 1) && write(&Caller::default(), 1 << 30));
+    }
+
+    #[tokio::test]
+    async fn a_read_counts_for_the_caller_of_its_request() {
+        let (inbox, queues) = Inbox::new(Arc::default());
+        let read = async |State(inbox): State<Inbox>| assert!(!is_ready(inbox.read(|_| Ok(()))));
+        let routes = Router::new().route("/", axum::routing::get(read)).with_state(inbox.clone());
+        let routes = inbox.around(routes);
+        for name in [Some("alice"), Some("bob"), None, Some("alice")] {
+            let mut request = Request::new(axum::body::Body::empty());
+            let caller = name.map(|name| caller(name, TokenKind::ReadOnly));
+            request.extensions_mut().insert(caller.unwrap_or_default());
+            tower::ServiceExt::oneshot(routes.clone(), request).await.unwrap();
+        }
+        let tenants = queues.reads.try_iter().map(|(tenant, _)| tenant.0);
+        assert_eq!(Vec::from_iter(tenants), [1, 2, 0, 1]);
+    }
 
     #[tokio::test]
     async fn a_heartbeat_passes_ten_thousand_registrations_and_all_of_them_follow() {
@@ -230,7 +363,7 @@ mod tests {
 
         let mut are_heartbeats = Vec::new();
         for _ in 0..10_000 {
-            are_heartbeats.extend(queues.mail.try_iter().map(|(mail, _room)| {
+            are_heartbeats.extend(queues.mail.try_iter().map(|(_, (mail, _room))| {
                 matches!(mail, Mail::From(_, it) if matches!(it[..], [Input::Agent(_, Report::Heartbeat)]))
             }));
             tokio::task::yield_now().await;

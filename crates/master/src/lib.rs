@@ -19,6 +19,7 @@ pub mod connections;
 mod engine;
 mod error;
 pub mod extension;
+mod fair_queue;
 mod front;
 mod inbox;
 mod layers;

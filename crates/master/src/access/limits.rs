@@ -17,6 +17,9 @@ const MESSAGE_BYTES: usize = 1024;
 const BURST: Duration = Duration::from_secs(2);
 /// A call that would wait longer is refused.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+/// So many calls beyond `max-streams` are paced before they are refused, or a client that asks again
+/// at once would have no limit on its rate.
+const PACED_REFUSALS: usize = 256;
 /// All principals share a few places for following events and agents.
 const WATCHES: usize = 16;
 const AGENT_STREAMS: usize = 1_000_000;
@@ -28,10 +31,10 @@ pub(super) struct Limits {
     accounts: Mutex<HashMap<(Principal, bool), Account>>,
 }
 
-/// A budget, and the places for open calls and for watches.
-type Account = (Arc<Allowance>, Arc<Semaphore>, Arc<Semaphore>);
+/// A budget, and the places for open calls, for watches and for calls that wait to be refused.
+type Account = (Arc<Allowance>, [Arc<Semaphore>; 3]);
 
-pub(super) struct Allowance {
+pub(crate) struct Allowance {
     cost: Duration,
     /// When all that has been spent is earned.
     paid_until: Mutex<Instant>,
@@ -50,23 +53,26 @@ impl Limits {
     ) -> Result<(Arc<Allowance>, OwnedSemaphorePermit), String> {
         let (principal, is_agent) = (&grant.principal, grant.kind == TokenKind::Agent);
         let streams = if is_agent { AGENT_STREAMS } else { self.streams };
-        let fresh = || {
-            let cost = Duration::from_secs(1) / self.rate.max(1);
-            Arc::new(Allowance { cost, paid_until: Mutex::new(Instant::now()) })
-        };
-        let (shared, places, watches) =
-            (self.accounts.lock().unwrap_or_else(PoisonError::into_inner))
-                .entry((principal.clone(), is_agent))
-                .or_insert_with(|| {
-                    (fresh(), Arc::new(Semaphore::new(streams)), Arc::new(Semaphore::new(WATCHES)))
-                })
-                .clone();
+        let fresh = || Arc::new(Allowance::new(self.rate));
+        let (shared, [places, watches, refusals]) = (self
+            .accounts
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner))
+        .entry((principal.clone(), is_agent))
+        .or_insert_with(|| {
+            (fresh(), [streams, WATCHES, PACED_REFUSALS].map(|it| Arc::new(Semaphore::new(it))))
+        })
+        .clone();
         let (places, most, what) = match is_watch {
             true => (watches, WATCHES, "watches of events and agents"),
             false => (places, streams, "open calls and streams"),
         };
-        let place = places.try_acquire_owned();
-        let place = place.map_err(|_| format!("{principal} has its limit of {most} {what}"))?;
+        let Ok(place) = places.try_acquire_owned() else {
+            if let Ok(_waiting) = refusals.try_acquire() {
+                sleep(shared.spend(CALL, LONGEST_WAIT).unwrap_or_default()).await;
+            }
+            return Err(format!("{principal} has its limit of {most} {what}"));
+        };
         let wait = shared.spend(CALL, LONGEST_WAIT).ok_or_else(|| {
             format!(
                 "{principal} is above its limit of {} calls a second; slow down",
@@ -79,6 +85,11 @@ impl Limits {
 }
 
 impl Allowance {
+    /// For so many messages a second.
+    pub fn new(rate: u32) -> Self {
+        Self { cost: Duration::from_secs(1) / rate.max(1), paid_until: Mutex::new(Instant::now()) }
+    }
+
     /// How long the spender must wait. If that is above `longest`, nothing is spent.
     fn spend(&self, messages: u32, longest: Duration) -> Option<Duration> {
         let (mut paid_until, now) =
@@ -89,8 +100,8 @@ impl Allowance {
         Some(wait)
     }
 
-    pub async fn spend_on_message(&self, bytes: usize) {
-        let messages = 1 + (bytes / MESSAGE_BYTES) as u32;
+    pub async fn spend_on_messages(&self, count: usize, bytes: usize) {
+        let messages = (count + bytes / MESSAGE_BYTES) as u32;
         sleep(self.spend(messages, Duration::MAX).unwrap_or_default()).await;
     }
 }

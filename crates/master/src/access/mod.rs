@@ -20,7 +20,7 @@ pub(crate) use self::guard::Guard;
 pub(crate) use self::holders::Remote;
 use self::keyring::Key;
 pub(crate) use self::keyring::{Keyring, wall_clock};
-use self::limits::Allowance;
+pub(crate) use self::limits::Allowance;
 pub use self::passes::sign_out_cookie;
 
 /// What the guard has found out, as it leaves it in a request. The default is anyone, on a master
@@ -74,7 +74,7 @@ impl Caller {
     /// Waits until the caller may send a message of this size on a stream.
     pub async fn pace(&self, bytes: usize) {
         if let Some(holder) = &self.holder {
-            holder.allowance.spend_on_message(bytes).await;
+            holder.allowance.spend_on_messages(1, bytes).await;
         }
     }
 }

@@ -14,7 +14,7 @@ use tonic::Status;
 
 use crate::inbox::Inbox;
 
-/// With the watchers of agents, this leaves a quarter of the read queue to everyone else.
+/// With the watchers of agents, this leaves a quarter of a tenant's room for other reads.
 const READERS: usize = crate::inbox::READS / 4;
 /// The pause of a reader that has caught up.
 const INTERVAL: Duration = Duration::from_millis(100);

@@ -353,13 +353,14 @@ impl Operator for OperatorService {
     type WatchEventsStream = Batches;
 
     async fn watch_events(&self, request: Request<v1::WatchEventsRequest>) -> Answer<Batches> {
+        let inbox = self.inbox.of(&Caller::of(&request)?);
         let v1::WatchEventsRequest { after, follow } = request.into_inner();
-        self.readers.open(self.inbox.clone(), short("event id", after)?, follow).map(Response::new)
+        self.readers.open(inbox, short("event id", after)?, follow).map(Response::new)
     }
 
     type WatchAgentsStream = Changes;
 
-    async fn watch_agents(&self, _: Request<v1::WatchAgentsRequest>) -> Answer<Changes> {
-        self.watchers.open(self.inbox.clone()).map(Response::new)
+    async fn watch_agents(&self, request: Request<v1::WatchAgentsRequest>) -> Answer<Changes> {
+        self.watchers.open(self.inbox.of(&Caller::of(&request)?)).map(Response::new)
     }
 }

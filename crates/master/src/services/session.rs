@@ -55,6 +55,7 @@ impl<D: Dialect> Session<D> {
     ) -> Result<(), Status> {
         let (id, from, caller) =
             (inbox.next_session(), request.remote_addr(), Caller::of(&request)?);
+        let inbox = inbox.of(&caller);
         let session = Self { id, dialect, inbox, outbox, from, caller, name: OnceLock::new() };
         // Each future that it is passed through keeps room for it.
         let messages = Box::new(request.into_inner());
@@ -127,6 +128,12 @@ impl<D: Dialect> Session<D> {
                     self.log_change(&mut condition, &call.condition);
                 }
                 Input::Agent(_, Report::Condition(now)) => self.log_change(&mut condition, now),
+                Input::Scheduler(_, Call::Note { .. }) => {
+                    bundle.during(self.inbox.pace_notes(1, bytes)).await?;
+                }
+                Input::Scheduler(_, Call::Swap { swaps, .. }) => {
+                    bundle.during(self.inbox.pace_notes(swaps.len(), bytes)).await?;
+                }
                 Input::Scheduler(_, Call::Teardown) => awaits_teardown = true,
                 _ => {}
             }

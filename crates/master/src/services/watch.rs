@@ -16,7 +16,7 @@ use tonic::Status;
 use super::{PAGE_BYTES, views};
 use crate::inbox::Inbox;
 
-/// Half of the read queue, so that watchers cannot keep listings and health checks out of it.
+/// Half of a tenant's room for reads, so that watchers cannot keep listings and health checks out of it.
 const WATCHERS: usize = crate::inbox::READS / 2;
 /// The pause of a watcher that has caught up. Changes within it are merged.
 const INTERVAL: Duration = Duration::from_millis(100);
