@@ -15,6 +15,7 @@
 
 mod binaries;
 mod cluster;
+pub mod emulated;
 mod group;
 pub mod mesos;
 mod network;

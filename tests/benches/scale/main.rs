@@ -3,7 +3,6 @@
 //! `cargo bench --workspace --bench scale [-- [churn] [restart] [slow-disk] [AGENTS [TASKS]]]`.
 //! docs/performance.md gives the method.
 
-mod agents;
 mod churn;
 mod restart;
 mod slow_disk;

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use allot_sdk::{Event, Framework, TaskState};
+use allot_tests::emulated::LASTING;
 use allot_tests::{Cluster, Memory, cpu_seconds};
 use anyhow::{Result, ensure};
 
-use crate::agents::LASTING;
 use crate::stage::{FRAMEWORKS, Stage, hear, task, until};
 
 /// Returns once the master has dealt with all that the framework has said, and knows its tasks.

@@ -4,11 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use allot_sdk::{Event, Framework, Task};
+use allot_tests::emulated::{Agents, SLOTS};
 use allot_tests::{DEADLINE, within_deadline};
 use anyhow::{Result, bail, ensure};
 use tokio::task::JoinSet;
-
-use crate::agents::{Agents, SLOTS};
 
 pub const FRAMEWORKS: usize = 100;
 const ROLES: usize = 10;
@@ -22,7 +21,7 @@ pub struct Stage {
 
 impl Stage {
     pub async fn connect(master: &str, count: usize) -> Result<Self> {
-        let agents = Agents::start(master, count)?;
+        let agents = Agents::start(master, count, &allot_sdk::Credentials::none())?;
         until("every agent is connected", || agents.tally.connected.load(Relaxed) == count).await?;
         let mut frameworks = Vec::new();
         for number in 0..FRAMEWORKS {

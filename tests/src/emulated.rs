@@ -38,10 +38,10 @@ pub struct Agents {
 }
 
 impl Agents {
-    pub fn start(master: &str, count: usize) -> Result<Self> {
+    pub fn start(master: &str, count: usize, credentials: &Credentials) -> Result<Self> {
         let (tally, mut running) = (Arc::<Tally>::default(), JoinSet::new());
         for number in 0..count {
-            let dialer = Dialer::new(master.parse()?, Credentials::none(), &[]);
+            let dialer = Dialer::new(master.parse()?, credentials.clone(), &[]);
             let (tally, backoff) = (tally.clone(), Backoff::gentle());
             let (tasks, joined) = Default::default();
             running.spawn(Agent { number, tally, backoff, tasks, joined }.run(dialer));
@@ -92,8 +92,9 @@ impl Agent {
     fn register(&self) -> v1::Register {
         let (number, slots) = (self.number, SLOTS as u64);
         let (cpu_millis, mem_bytes) = (slots * 1000, slots << 32);
+        let key = number.to_le_bytes().to_vec();
         let info = v1::AgentInfo {
-            id: format!("{:032x}", (number as u128).reverse_bits()),
+            id: allot_proto::agent_id_of(&key),
             hostname: format!("node-{number}"),
             resources: Some(v1::Resources { cpu_millis, mem_bytes, ..Default::default() }),
             attributes: [("rack".into(), format!("r{}", number / RACK))].into(),
@@ -109,6 +110,7 @@ impl Agent {
         };
         v1::Register {
             info: Some(info),
+            key,
             instance_id: "one".into(),
             cluster_id: self.joined.cluster_id.clone(),
             epoch: self.joined.epoch,
