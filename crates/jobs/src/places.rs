@@ -12,9 +12,12 @@ use crate::machine::Place;
 /// An agent may come back with other attributes.
 const AGENTS_KEPT: Duration = Duration::from_secs(60);
 
-/// Each agent's attribute `address`, by its id, and when the agents were listed. All owners share it.
+/// Each agent's attribute `address`, by its id.
+type ByAgent = BTreeMap<String, Option<String>>;
+
+/// With when the agents were listed. All owners share it.
 #[derive(Default)]
-pub struct Addresses(Mutex<Option<(BTreeMap<String, Option<String>>, Instant)>>);
+pub struct Addresses(Mutex<Option<(ByAgent, Instant)>>);
 
 pub struct Places {
     operator: Operator,
