@@ -15,7 +15,6 @@
 mod access;
 pub mod backup;
 mod config;
-pub mod connections;
 mod engine;
 mod error;
 pub mod extension;

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allot_proto::connections::{Connection, Connections};
 use allot_proto::{FarEnd, UserIds};
 use axum::Router;
 use axum::http::{HeaderMap, Request, StatusCode};
@@ -23,7 +24,6 @@ use tower::ServiceExt;
 use tracing::{debug, warn};
 
 use crate::access::Remote;
-use crate::connections::{Connection, Connections};
 use crate::tls::Tls;
 use crate::{Error, layers};
 

@@ -9,6 +9,7 @@ mod agent;
 mod backoff;
 mod channel;
 mod codec;
+pub mod connections;
 mod constraint;
 mod credentials;
 mod dial;

@@ -4,8 +4,8 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
-use allot_proto::Credentials;
-use allot_sdk::{Operator, RefusalKind};
+use allot_model::RefusalKind;
+use allot_proto::{Credentials, Dialer, Missed};
 use allot_tests::{Cluster, DEADLINE, Daemon, Process, Secured, Site};
 
 const HALF_A_HEAD: &str = "GET /health HTTP/1.1\r\nHost: localhost\r\n";
@@ -71,20 +71,19 @@ async fn a_principal_and_a_flood_leave_room_for_other_tenants_agents_and_admins(
     let address = cluster.addresses[0].clone();
     let greedy =
         Credentials::none().with_token(cluster.token("--kind framework greedy").parse().unwrap());
+    let dialer = Dialer::new(address.parse().unwrap(), greedy, &[]);
     let mut held = Vec::new();
-    let refusal = loop {
-        match Operator::connect_with(&address, greedy.clone()).await {
-            Ok(operator) => held.push(operator),
-            Err(error) => break error,
-        }
-    };
-    assert_eq!((held.len(), refusal.refusal_kind()), (42, Some(RefusalKind::Busy)), "{refusal}");
-    assert!(refusal.to_string().contains("greedy has 42 connections"), "{refusal}");
+    for _ in 0..42 {
+        held.push(dialer.dial().await.unwrap());
+    }
+    let Err(Missed::Refused(refusal)) = dialer.dial().await else { panic!("it has no limit") };
+    assert_eq!(refusal.kind, RefusalKind::Busy);
+    assert!(refusal.message.contains("greedy has 42 connections"), "{}", refusal.message);
 
     let _stalled = flood(&address, &["", HALF_A_HEAD, HALF_A_HANDSHAKE]);
     let agents = cluster.token("--kind agent agents");
     cluster.add_agent(&agents, &[]);
     cluster.allot(&cluster.token("--kind framework other"), "run -- true").success();
-    held[0].status().await.unwrap();
+    assert!(held[0].still_leads().await);
     assert!(!master.stderr().contains("cannot accept"), "{}", master.stderr());
 }

@@ -1,5 +1,7 @@
 //! Custom executors on a real agent whose master is the test.
 
+use std::io::Read;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use allot_model::{Outcome, Reason, TaskKind, TaskSpec, TaskState, TaskStatus};
@@ -7,7 +9,8 @@ use allot_proto::v1::executor_call::{Call, Subscribe, Update};
 use allot_proto::v1::executor_event::Event;
 use allot_proto::v1::executor_link_client::ExecutorLinkClient;
 use allot_proto::v1::{self, ExecutorCall};
-use allot_tests::{Site, binary, wait_until, within_deadline};
+use allot_tests::{DEADLINE, Site, binary, wait_until, within_deadline};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::Runtime;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -125,6 +128,25 @@ fn tasks_outlive_the_agent_start_once_and_report_the_ends_that_it_missed() {
     rig.kill("e");
     rig.end_of("e");
     assert_eq!(rig.output("e"), "started meanwhile\nstarted lasting\nstarted later\n");
+}
+
+#[test]
+fn silent_connections_keep_no_executor_out_and_are_closed_while_a_subscribed_one_stays() {
+    let mut rig = Rig::start("none");
+    let secret = Stream::secret_of(&mut rig, "e");
+    let socket = rig.data_dir.join("executors/socket");
+    let connect = || UnixStream::connect(&socket).unwrap();
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
+    let _silent: Vec<_> = (0..800).map(|_| connect()).collect();
+    let mut stream = Stream::subscribe(&rig, "e", &secret, &[]);
+    assert!(matches!(stream.next(), Ok(Event::Subscribed(_))));
+
+    let mut later = connect();
+    later.set_read_timeout(Some(DEADLINE)).unwrap();
+    later.read_to_end(&mut Vec::new()).unwrap();
+    rig.launch(guest("t", "e", ""));
+    assert!(matches!(stream.next(), Ok(Event::Launch(_))));
 }
 
 #[test]

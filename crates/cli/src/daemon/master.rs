@@ -9,7 +9,6 @@ use allot_model::OverheadPolicy;
 use allot_proto::{LocalUsers, Masters};
 use anyhow::ensure;
 use clap::ArgAction;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 
 use super::values::{self, Span};
@@ -197,9 +196,7 @@ impl Daemon for Flags {
 
     async fn serve(config: Config) -> anyhow::Result<()> {
         let mut signals = StopSignals::catch()?;
-        // Each agent takes a descriptor, and the usual soft limit is 1,024.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        super::raise_open_files()?;
         let mut master = Master::start(config).await?;
         // Not once there is a leader: a group is founded only when all its members have started.
         notify(NotifyState::Ready);

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use allot_model::{Principal, TokenKind};
+use allot_proto::connections::{Class, Connection, Holder};
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
@@ -20,7 +21,6 @@ use tracing::debug;
 
 use super::Caller;
 use super::rules::{MONITORS, Rule, rule_for};
-use crate::connections::{Class, Connection, Holder};
 use crate::extension::Extension;
 use crate::{Config, layers};
 

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use allot_agent::gateway::{Denial, Gateway, Proof, Sandbox};
-use allot_master::connections::Class;
 use allot_model::{Grant, TokenKind};
+use allot_proto::connections::Class;
 use axum::http::request::Parts;
 use axum::http::uri::Authority;
 use axum::http::{StatusCode, Uri, header};

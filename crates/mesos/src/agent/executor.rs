@@ -6,7 +6,6 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use tokio::sync::Semaphore;
 
 use super::{Peer, access, stream};
 use crate::http::{self, Failure, required};
@@ -16,8 +15,6 @@ use crate::wire::{Source, TaskState, TaskStatus};
 
 /// Bytes in a task's id.
 const ID_BYTES: usize = 1024;
-/// Large bodies that are read at once from connections that are not yet an executor's.
-static LARGE_FIRST_CALLS: Semaphore = Semaphore::const_new(4);
 
 pub async fn serve(
     agent: &Gateway,
@@ -26,7 +23,7 @@ pub async fn serve(
     body: Body,
 ) -> Result<Response, Failure> {
     let proof = access::proof(agent, peer, head).await?;
-    let call = read_call(peer, head, body).await?;
+    let (call, _) = http::read_call::<Call>(head, body).await?;
     let (framework, executor) = (call.framework_id.value, call.executor_id.value);
     let caller = match proof {
         Some(proof) => Caller { framework, executor, proof },
@@ -67,20 +64,6 @@ pub async fn serve(
     // With no room, the connection closes after this answer.
     let _ = peer.keep_for_executor(agent, &caller, "calls");
     Ok(StatusCode::ACCEPTED.into_response())
-}
-
-/// A small body is read at once. A large one stalls at its connection's meter until it has its turn.
-async fn read_call(peer: &Peer, head: &Parts, body: Body) -> Result<Call, Failure> {
-    let take_a_turn = async {
-        let _turn = LARGE_FIRST_CALLS.acquire().await;
-        peer.connection.unmeter();
-        std::future::pending().await
-    };
-    tokio::select! {
-        biased;
-        read = http::read_call(head, body) => Ok(read?.0),
-        never = take_a_turn, if !peer.is_executors() => never,
-    }
 }
 
 fn too_large(what: &str, limit: usize) -> Failure {

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use allot_agent::gateway::{Caller, Denial, Gateway, Proof};
-use allot_master::connections::{Class, Connection, Holder};
+use allot_proto::connections::{Class, Connection, Holder};
 use allot_proto::{FarEnd, OpenSocket};
 use tokio::net::TcpStream;
 use tokio::time::sleep;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_master::connections::{Connection, Connections};
+use allot_proto::connections::{Connection, Connections};
 use axum::Router;
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -45,7 +45,7 @@ pub async fn run(listener: TcpListener, api: Arc<Api>) {
 async fn converse(stream: TcpStream, connection: Connection, api: Arc<Api>) {
     let _ = stream.set_nodelay(true);
     let Ok(peer) = Peer::of(&stream, connection).await.map(Arc::new) else { return };
-    let stream = TokioIo::new(peer.connection.meter(stream));
+    let stream = TokioIo::new(peer.connection.meter_in_turns(stream));
     let routes = Router::new().fallback(move |request: Request| async move {
         finish(api.serve(&peer, request).await.into_response(), &peer)
     });

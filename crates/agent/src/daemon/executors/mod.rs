@@ -1,6 +1,7 @@
 //! The driver's side of custom executors: their streams, their messages, their timers, and the
 //! resizing of their cgroups. What becomes of their tasks is the ledger's to decide.
 
+mod connection;
 pub(crate) mod socket;
 
 use std::collections::HashMap;

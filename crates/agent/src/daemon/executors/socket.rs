@@ -2,34 +2,34 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
+use allot_proto::connections::Connections;
 use allot_proto::v1::executor_call::Call;
 use allot_proto::v1::executor_link_server::{ExecutorLink, ExecutorLinkServer};
 use allot_proto::v1::{ExecutorCall, ExecutorEvent};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::net::UnixListener;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::transport::Server;
-use tonic::transport::server::Connected;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::warn;
 
+use super::connection::{Socket, Subscriptions};
 use super::{Input, MOST_EXECUTORS, QUEUED_EVENTS, Queued, Word};
 use crate::Error;
 use crate::sandbox::data_dir::DataDir;
 
-const CONNECTIONS: usize = 2 * MOST_EXECUTORS;
+/// Two for each executor, with room for newcomers.
+const CONNECTIONS: usize = 3 * MOST_EXECUTORS;
 const STREAMS_PER_CONNECTION: u32 = 4;
 /// Holds a subscription that names every task that an agent may have.
 const CALL_BYTES: usize = 4 * 1024 * 1024;
@@ -71,18 +71,18 @@ fn listen(dir: &DataDir) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-async fn admit(listener: UnixListener, uids: Vec<u32>, admitted: mpsc::Sender<Connection>) {
-    let places = Arc::new(Semaphore::new(CONNECTIONS));
+async fn admit(listener: UnixListener, uids: Vec<u32>, admitted: mpsc::Sender<Socket>) {
+    let connections = Connections::new(CONNECTIONS);
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        if stream.peer_cred().is_ok_and(|peer| uids.contains(&peer.uid()))
-            && let Ok(place) = places.clone().try_acquire_owned()
-            && admitted.send(Connection { stream, _place: place }).await.is_err()
-        {
-            return;
+        if stream.peer_cred().is_ok_and(|peer| uids.contains(&peer.uid())) {
+            let place = connections.admit(Ipv4Addr::LOCALHOST.into()).await;
+            if admitted.send(Socket::new(stream, place)).await.is_err() {
+                return;
+            }
         }
     }
 }
@@ -100,6 +100,10 @@ impl ExecutorLink for Service {
         &self,
         request: Request<Streaming<ExecutorCall>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
+        let subscriptions = request.extensions().get::<Subscriptions>().cloned();
+        let subscriptions =
+            subscriptions.ok_or_else(|| Status::internal("it has no connection"))?;
+        let (claim, mut claimed) = oneshot::channel();
         let (mut calls, inputs) = (request.into_inner(), self.inputs.clone());
         let session = self.sessions.fetch_add(1, Ordering::Relaxed);
         let (events, events_out) = mpsc::channel::<Queued>(QUEUED_EVENTS);
@@ -111,6 +115,7 @@ impl ExecutorLink for Service {
                 let why = "send Subscribe first, within 10 seconds and 4 MiB";
                 return drop(events.try_send(Err(Status::invalid_argument(why))));
             };
+            let _ = claim.send((subscribe.executor_id.clone(), events.downgrade()));
             let _ = inputs.send(Input::Subscribe { session, subscribe, events }).await;
             let error = loop {
                 match calls.message().await {
@@ -130,47 +135,15 @@ impl ExecutorLink for Service {
             Word::Native(event) => ExecutorEvent { event: Some(event) },
             Word::Gateway(_) => ExecutorEvent::default(),
         };
-        let events = ReceiverStream::new(events_out).map(move |queued| queued.map(unwrap));
+        let events = ReceiverStream::new(events_out).map(move |queued| {
+            // Only an executor that has shown its secret is sent an event.
+            if queued.is_ok()
+                && let Ok((executor, stream)) = claimed.try_recv()
+            {
+                subscriptions.keep_for(executor, stream);
+            }
+            queued.map(unwrap)
+        });
         Ok(Response::new(Box::pin(events)))
-    }
-}
-
-/// A stream that counts toward [`CONNECTIONS`] while it is open.
-struct Connection {
-    stream: UnixStream,
-    _place: OwnedSemaphorePermit,
-}
-
-impl Connected for Connection {
-    type ConnectInfo = ();
-
-    fn connect_info(&self) {}
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

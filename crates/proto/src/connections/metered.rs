@@ -5,28 +5,24 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
-
-use super::Connection;
 
 /// Room for a handshake and the largest head.
 const ANONYMOUS_BYTES: usize = 128 * 1024;
 
 /// Past the limit it waits, and does not fail: a call with a good token may be just behind its body.
-pub struct Metered {
-    stream: TcpStream,
+pub struct Metered<S> {
+    stream: S,
     /// The bytes that are left, and what lifts the limit.
     limit: Option<(usize, Pin<Box<dyn Future<Output = ()> + Send>>)>,
 }
 
-impl Metered {
-    pub(super) fn new(stream: TcpStream, connection: Connection) -> Self {
-        let lifted = Box::pin(async move { connection.unmetered().await });
-        Self { stream, limit: Some((ANONYMOUS_BYTES, lifted)) }
+impl<S> Metered<S> {
+    pub(super) fn new(stream: S, lifted: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { stream, limit: Some((ANONYMOUS_BYTES, Box::pin(lifted))) }
     }
 }
 
-impl AsyncRead for Metered {
+impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -45,7 +41,7 @@ impl AsyncRead for Metered {
     }
 }
 
-impl AsyncWrite for Metered {
+impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -1,4 +1,4 @@
-//! The connections of one port: the master's, or an agent's for the Mesos API.
+//! The connections of one port: the master's, or an agent's for the Mesos API or for executors.
 //!
 //! A connection is anonymous until its server knows who is calling. Anonymous ones are short-lived,
 //! may send little, and give way to newcomers. A held one may be idle for ever, and counts against
@@ -13,8 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
-use tokio::net::TcpStream;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 
 pub use self::metered::Metered;
@@ -25,6 +24,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const LAST_WORDS: Duration = Duration::from_secs(2);
 /// It is also asked to end after this many answers, and is closed after twice as many.
 const ANSWERS: u32 = 100;
+/// Anonymous connections that may be past their meter at once, where that is allowed at all.
+const TURNS: usize = 4;
 /// A quarter of the descriptors, and at most this many, are left for files and outgoing connections.
 const SPARE_DESCRIPTORS: usize = 1024;
 
@@ -58,11 +59,13 @@ struct Port {
     open: Mutex<Open>,
     /// An anonymous connection has closed, or is now held.
     freed: Notify,
+    turns: Arc<Semaphore>,
 }
 
 struct Open {
     table: Table,
     statuses: HashMap<Id, watch::Sender<Status>>,
+    turns: HashMap<Id, OwnedSemaphorePermit>,
 }
 
 #[derive(Clone, Copy)]
@@ -107,8 +110,10 @@ impl Connections {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
         let descriptors = usize::try_from(limit).unwrap_or(usize::MAX);
         let capacity = most.min(descriptors - SPARE_DESCRIPTORS.min(descriptors / 4));
-        let open = Open { table: Table::new(capacity), statuses: HashMap::new() };
-        Self(Arc::new(Port { open: Mutex::new(open), freed: Notify::new() }))
+        let open =
+            Open { table: Table::new(capacity), statuses: HashMap::new(), turns: HashMap::new() };
+        let turns = Semaphore::new(TURNS).into();
+        Self(Arc::new(Port { open: Mutex::new(open), freed: Notify::new(), turns }))
     }
 
     /// Makes room for a connection that has just been accepted. That takes at most about a second.
@@ -161,6 +166,7 @@ impl Drop for Place {
         let mut open = port.open();
         open.table.close(*id);
         open.statuses.remove(id);
+        open.turns.remove(id);
         status.send_modify(|it| it.stage = Stage::Closed);
         port.freed.notify_one();
     }
@@ -168,8 +174,26 @@ impl Drop for Place {
 
 impl Connection {
     /// Limits what is read from this connection's socket.
-    pub fn meter(&self, stream: TcpStream) -> Metered {
-        Metered::new(stream, self.clone())
+    pub fn meter<S>(&self, stream: S) -> Metered<S> {
+        let this = self.clone();
+        Metered::new(stream, async move { this.unmetered().await })
+    }
+
+    /// As [`meter`](Self::meter), for a server that must read a whole call to know its caller. A
+    /// few connections at a time may pass the limit, so it must bound a call's size itself.
+    pub fn meter_in_turns<S>(&self, stream: S) -> Metered<S> {
+        let this = self.clone();
+        Metered::new(stream, async move {
+            tokio::select! {
+                () = this.unmetered() => {}
+                Ok(turn) = this.port.turns.clone().acquire_owned() => {
+                    let mut open = this.port.open();
+                    if matches!(this.status.borrow().stage, Stage::Anonymous { .. }) {
+                        open.turns.insert(this.id, turn);
+                    }
+                }
+            }
+        })
     }
 
     /// Lifts that limit, as [`hold`](Self::hold) does too.
@@ -196,6 +220,7 @@ impl Connection {
             return Ok(false);
         }
         open.table.hold(self.id, holder)?;
+        open.turns.remove(&self.id);
         self.status.send_replace(Status { stage: Stage::Held(holder.class), is_metered: false });
         self.port.freed.notify_one();
         Ok(true)
@@ -215,7 +240,7 @@ impl Connection {
     }
 
     /// Answers that are never read would pile up, so an anonymous connection gets only so many.
-    pub(crate) fn count_answer(&self) {
+    pub fn count_answer(&self) {
         self.status.send_if_modified(|status| {
             let Stage::Anonymous { until, answers } = &mut status.stage else { return false };
             *answers += 1;
@@ -229,7 +254,7 @@ impl Connection {
     }
 
     /// Resolves when the peer should be asked to end the connection.
-    pub(crate) async fn expired(&self) {
+    pub async fn expired(&self) {
         self.overdue_by(Duration::ZERO).await;
     }
 
@@ -247,5 +272,47 @@ impl Connection {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::task::{Context, Waker};
+
+    use tokio::io::{AsyncRead, AsyncReadExt, repeat};
+
+    use super::*;
+
+    /// Whether a megabyte can be read from an endless stream without waiting.
+    fn flows(stream: &mut (impl AsyncRead + Unpin)) -> bool {
+        let mut piece = [0; 4096];
+        (0..256).all(|_| {
+            let read = pin!(tokio::task::unconstrained(stream.read(&mut piece)));
+            read.poll(&mut Context::from_waker(Waker::noop())).is_ready()
+        })
+    }
+
+    #[tokio::test]
+    async fn only_a_held_connection_or_one_whose_turn_it_is_passes_its_meter() {
+        let (port, mut places) = (Connections::new(100), Vec::new());
+        for _ in 0..TURNS + 3 {
+            places.push(port.admit([10, 0, 0, 1].into()).await);
+        }
+        let holder = Holder { class: Class::Worker, name: "w".into(), most: 9 };
+        let strict = places.pop().unwrap();
+        let mut stream = strict.connection().meter(repeat(0));
+        assert!(!flows(&mut stream));
+        strict.connection().hold(&holder).unwrap();
+        assert!(flows(&mut stream));
+
+        let mut streams: Vec<_> =
+            places.iter().map(|it| it.connection().meter_in_turns(repeat(0))).collect();
+        let mut flowing = || streams.iter_mut().map(flows).filter(|it| *it).count();
+        assert_eq!(flowing(), TURNS);
+        places[0].connection().hold(&holder).unwrap();
+        assert_eq!(flowing(), TURNS + 1);
+        drop(places.remove(1));
+        assert_eq!(flowing(), TURNS + 2);
     }
 }
