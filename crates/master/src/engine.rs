@@ -1,6 +1,6 @@
 //! The loop on the core's thread. It reads the clock, and never waits for a disk or a peer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -73,6 +73,10 @@ pub(crate) struct Engine {
     next_request: u64,
     /// What the core was last told.
     durable: u64,
+    /// Changes that the writer has been given.
+    submitted: u64,
+    /// Each waits until so many changes are durable.
+    flushes: VecDeque<(u64, oneshot::Sender<()>)>,
 }
 
 impl Engine {
@@ -91,6 +95,8 @@ impl Engine {
             commands: HashMap::new(),
             next_request: 0,
             durable: 0,
+            submitted: 0,
+            flushes: VecDeque::new(),
         }
     }
 
@@ -201,7 +207,13 @@ impl Engine {
     }
 
     fn pass_on(&mut self, writer: &Writer<Change>) {
+        self.submitted += self.effects.changes.len() as u64;
         writer.submit(std::mem::take(&mut self.effects.changes));
+        while self.flushes.front().is_some_and(|(changes, _)| *changes <= self.durable)
+            && let Some((_, reply)) = self.flushes.pop_front()
+        {
+            let _ = reply.send(());
+        }
         self.peers.flush();
     }
 
@@ -221,6 +233,9 @@ impl Engine {
             Mail::Ended(session, status) => {
                 self.peers.close(session, status);
                 self.handle(Input::Closed(session));
+            }
+            Mail::Flush(reply) => {
+                self.flushes.push_back((self.submitted + self.effects.changes.len() as u64, reply));
             }
             Mail::Command(_, reply) if self.commands.len() >= WAITING_COMMANDS => {
                 let why = "too many commands are waiting for the master's disk; try again later";

@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread::Thread;
+use std::time::{Duration, Instant};
 
 use allot_core::{Command, Core, Done, Input, SessionId};
 use allot_model::agent::Report;
@@ -32,6 +33,16 @@ pub(crate) const READS: usize = 256;
 /// What one principal may write each second. Each KiB counts as one more. All share one disk, and
 /// what is written stands before every launch that follows it.
 const NOTES_PER_SECOND: u32 = 10_000;
+/// For a disk that is slower than that: once a principal has written this much, its next note waits
+/// until all is stored, and then for so many times as long again.
+const NOTE_WINDOW_BYTES: usize = 256 * 1024;
+const NOTE_REST: u32 = 3;
+const LONGEST_NOTE_REST: Duration = Duration::from_secs(1);
+/// What a note costs the disk beyond its value.
+const NOTE_OVERHEAD_BYTES: usize = 256;
+/// A principal's reads that are queued, or whose answers wait for a thread. Its others sleep, so
+/// they do not stand before everyone else's work in the runtime.
+const PRINCIPAL_READS: usize = 4;
 
 tokio::task_local! {
     /// That of the request which this task serves.
@@ -45,6 +56,8 @@ pub(crate) enum Mail {
     /// Ends the session's stream, after the answers to what came before.
     Ended(SessionId, Option<Status>),
     Command(Command, oneshot::Sender<Result<Done, Refusal>>),
+    /// Answered once all that came before it is durable.
+    Flush(oneshot::Sender<()>),
 }
 
 /// What a read may look at.
@@ -115,7 +128,10 @@ struct Account {
     tenant: Tenant,
     mail_room: Arc<Semaphore>,
     read_room: Arc<Semaphore>,
+    read_turns: Semaphore,
     notes: Allowance,
+    /// Since the last flush.
+    note_bytes: tokio::sync::Mutex<usize>,
 }
 
 impl Account {
@@ -124,7 +140,9 @@ impl Account {
             tenant,
             mail_room: Arc::new(Semaphore::new(INPUT_BYTES)),
             read_room: Arc::new(Semaphore::new(READS)),
+            read_turns: Semaphore::new(PRINCIPAL_READS),
             notes: Allowance::new(NOTES_PER_SECOND),
+            note_bytes: tokio::sync::Mutex::new(0),
         })
     }
 }
@@ -222,9 +240,21 @@ impl Inbox {
     /// Waits until the caller may write this many notes, which took `bytes` on the wire.
     pub(crate) async fn pace_notes(&self, notes: usize, bytes: usize) {
         let account = self.account();
-        if account.tenant != Tenant::CLUSTER {
-            account.notes.spend_on_messages(notes, bytes).await;
+        if account.tenant == Tenant::CLUSTER {
+            return;
         }
+        account.notes.spend_on_messages(notes, bytes).await;
+        let mut written = account.note_bytes.lock().await;
+        if *written >= NOTE_WINDOW_BYTES {
+            let (reply, stored) = oneshot::channel();
+            let began = Instant::now();
+            // If the master is stopping, sending the note will say so.
+            let _ = self.send(Mail::Flush(reply), 0).await;
+            let _ = stored.await;
+            tokio::time::sleep((began.elapsed() * NOTE_REST).min(LONGEST_NOTE_REST)).await;
+            *written = 0;
+        }
+        *written += bytes + notes * NOTE_OVERHEAD_BYTES;
     }
 
     /// Queues mail that took `bytes` on the wire, waiting for room.
@@ -273,6 +303,8 @@ impl Inbox {
             }
         });
         let account = self.account();
+        let is_principal = account.tenant != Tenant::CLUSTER;
+        let _turn = if is_principal { account.read_turns.acquire().await.ok() } else { None };
         let room = account.read_room.clone().acquire_owned().await;
         let queued = (read, room.map_err(|_| stopping())?);
         self.reads.send((account.tenant, queued)).map_err(|_| stopping())?;
@@ -320,6 +352,19 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_principals_notes_wait_for_the_disk_once_its_window_is_full() {
+        let (inbox, queues) = Inbox::new(Arc::default());
+        let alice = inbox.of(&caller("alice", TokenKind::Framework));
+        assert!(is_ready(alice.pace_notes(1, NOTE_WINDOW_BYTES)));
+        let mut next = Box::pin(alice.pace_notes(1, 1));
+        assert!(!is_ready(&mut next));
+        let Ok((_, (Mail::Flush(stored), _))) = queues.mail.try_recv() else { panic!("no flush") };
+        stored.send(()).unwrap();
+        next.await;
+        assert!(is_ready(alice.pace_notes(1, 1)));
+    }
+
+    #[tokio::test]
     async fn a_read_counts_for_the_caller_of_its_request() {
         let (inbox, queues) = Inbox::new(Arc::default());
         let read = async |State(inbox): State<Inbox>| assert!(!is_ready(inbox.read(|_| Ok(()))));
@@ -355,7 +400,7 @@ mod tests {
         };
         (0..10_000).for_each(|_| drop(send(register.clone())));
         let heartbeat = send(Report::Heartbeat);
-        tokio::time::timeout(std::time::Duration::from_secs(60), heartbeat)
+        tokio::time::timeout(Duration::from_secs(60), heartbeat)
             .await
             .expect("it does not wait for the registrations")
             .unwrap()
