@@ -54,6 +54,14 @@ pub struct Containment {
 impl Containment {
     /// The most bytes in `why_not`.
     pub const REASON_BYTES: usize = 1024;
+    /// What is shown for an agent that neither contains tasks nor says why.
+    pub const NO_REASON: &str = "its release of Allot has no containment; upgrade it";
+
+    /// Why its tasks are not contained, if they are not.
+    pub fn lack(&self) -> Option<&str> {
+        let why = if self.why_not.is_empty() { Self::NO_REASON } else { &self.why_not };
+        (!self.contained).then_some(why)
+    }
 }
 
 /// How an agent holds a task's processes together.

@@ -25,6 +25,7 @@ mod isolation;
 mod jobs;
 mod leaving;
 mod leftovers;
+mod limits;
 mod load;
 mod maintenance;
 mod mesos_agent;

@@ -371,3 +371,24 @@ fn an_executor_that_never_reads_and_a_framework_that_never_acknowledges_hold_up_
     }
     assert_eq!(seen, Vec::from_iter([1].into_iter().chain(19..=31)));
 }
+
+#[test]
+#[ignore = "needs root and cgroups"]
+fn an_executor_that_asks_for_no_memory_has_a_limit_that_follows_what_it_is_charged() {
+    let cluster = Cluster::with_agent(&[&LISTEN[..], &["--isolation", "cgroups"]].concat());
+    let mut f = subscribe(&cluster, json!({}));
+    let e = Executor::launch(&cluster, &mut f);
+    let _events = e.begin();
+    let cgroups =
+        crate::isolation::cgroups_with(&format!("{}/t-e-", e.variables["MESOS_SLAVE_ID"]));
+    let files = ["memory.max", "memory.limit_in_bytes"];
+    let has = |mib: u64| {
+        let mut paths = cgroups.iter().flat_map(|dir| files.map(|file| dir.join(file)));
+        let limit = paths.find_map(|path| fs::read_to_string(path).ok()).unwrap();
+        let charged = cluster.list(["agents"])[0]["capacity"]["used"]["mem"].clone();
+        limit.trim() == (mib << 20).to_string() && charged == mib << 20
+    };
+    cluster.wait_until("it has the default and its task's memory", || has(256 + 64));
+    e.report("t", "TASK_FINISHED", 0);
+    cluster.wait_until("it has only the default", || has(256));
+}

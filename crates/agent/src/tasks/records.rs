@@ -83,9 +83,7 @@ pub(crate) struct MesosRecord {
     /// Updates from this number on wait until the master has caught up.
     #[prost(uint64, optional, tag = "12")]
     pub withheld: Option<u64>,
-    /// Of an executor, like the next: the most that its tasks have had at once.
-    #[prost(uint64, tag = "13")]
-    pub most_mem_bytes: u64,
+    /// Of an executor: the most that its tasks have had at once. Tag 13 is reserved.
     #[prost(uint64, tag = "14")]
     pub most_disk_bytes: u64,
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use allot_model::agent::Containment;
 use allot_sdk::{Operator, api};
 use serde::Serialize;
 
@@ -31,7 +32,8 @@ pub struct Args {
     /// Go on printing each agent's free capacity when it changes; with --json, an object a line
     #[arg(short, long)]
     watch: bool,
-    /// Also show each one's overhead in detail, the limits that it enforces, and its id
+    /// Also show each one's overhead in detail, the limits that it enforces, whether it contains
+    /// tasks, and its id
     #[arg(long, conflicts_with = "watch")]
     wide: bool,
     #[command(flatten)]
@@ -46,6 +48,10 @@ struct Agent {
     version: String,
     isolation: String,
     enforces: Vec<&'static str>,
+    contained: bool,
+    uncontained: Option<String>,
+    one_principal_per_user: bool,
+    user_principals: BTreeMap<String, String>,
     attributes: BTreeMap<String, String>,
     resources: Amounts,
     #[serde(flatten)]
@@ -71,6 +77,9 @@ impl From<api::AgentView> for Agent {
         let api::Enforcement { cpus, mem, processes } = info.enforces.unwrap_or_default();
         let limits = [("cpus", cpus), ("mem", mem), ("processes", processes)];
         let condition = view.condition.unwrap_or_default();
+        let containment = info.containment.unwrap_or_default();
+        let why_not = Some(containment.why_not).filter(|why| !why.is_empty());
+        let why_not = why_not.unwrap_or_else(|| Containment::NO_REASON.into());
         let resources = Amounts::from(info.resources);
         Self {
             id: info.id,
@@ -79,6 +88,10 @@ impl From<api::AgentView> for Agent {
             version: info.version,
             isolation,
             enforces: limits.into_iter().filter_map(|(name, on)| on.then_some(name)).collect(),
+            contained: containment.contained,
+            uncontained: (!containment.contained).then_some(why_not),
+            one_principal_per_user: containment.one_principal_per_user,
+            user_principals: containment.user_principals.into_iter().collect(),
             attributes: info.attributes,
             named: resources.named(),
             resources,
@@ -115,7 +128,15 @@ impl Agent {
             self.set_aside.iter().map(|why| format!("{} is set aside: {why}", self.hostname));
         let warnings = self.warnings.iter().map(|it| format!("{} warns: {it}", self.hostname));
         let maintenance = self.maintenance.iter().map(|it| it.describe(&self.hostname));
-        maintenance.chain(set_aside).chain(warnings).map(|line| escaped(&line))
+        let uncontained = self.uncontained.iter().map(|why| {
+            let users = if self.one_principal_per_user {
+                "each Unix user serves one principal"
+            } else {
+                "principals may share a Unix user"
+            };
+            format!("{} does not contain tasks, and {users}: {why}", self.hostname)
+        });
+        maintenance.chain(set_aside).chain(uncontained).chain(warnings).map(|line| escaped(&line))
     }
 
     fn attributes(&self) -> String {
@@ -143,7 +164,7 @@ pub async fn show(operator: &Operator, Args { watch, wide, format }: Args) -> an
 }
 
 /// The columns that are shown without `--wide`.
-fn narrow<T: Clone>(wide: [T; 15]) -> [T; 11] {
+fn narrow<T: Clone>(wide: [T; 16]) -> [T; 11] {
     std::array::from_fn(|column| wide[column].clone())
 }
 
@@ -163,6 +184,7 @@ async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result
         "PER-TASK",
         "MEASURED",
         "ENFORCES",
+        "CONTAINS",
         "ID",
     ];
     let agents = by_hostname(operator.agents().await?);
@@ -186,6 +208,7 @@ async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result
             agent.executor_overhead.brief(),
             agent.measured_overhead.brief(),
             if agent.enforces.is_empty() { "none".into() } else { agent.enforces.join(",") },
+            if agent.contained { "yes" } else { "no" }.into(),
             agent.id.clone(),
         ]
     };

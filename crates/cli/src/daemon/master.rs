@@ -98,10 +98,14 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().revoke_notice))]
     revoke_notice: Span,
-    /// The most tasks revoked in a second, drains aside
+    /// The most tasks revoked in a second for one tenant, drains aside
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
     #[arg(default_value_t = Settings::default().revoke_rate)]
     revoke_rate: u32,
+    /// A revoked task gets no more of its grace period than this, drains aside
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Settings::default().max_revoke_grace))]
+    max_revoke_grace: Span,
     /// Younger work is revoked only for a guarantee
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().min_runtime), value_parser = values::span_or_zero)]
@@ -111,6 +115,10 @@ struct Flags {
     #[arg(default_value_t = Span(Settings::default().max_lost_work))]
     #[arg(value_parser = values::span_or_zero)]
     max_lost_work: Span,
+    /// The memory of a task that asks for none; an executor gets half
+    #[arg(long, value_name = "SIZE", value_parser = allot_model::units::parse_size)]
+    #[arg(default_value = "512MiB", allow_hyphen_values = true)]
+    default_mem: u64,
     /// Which agent a task goes to: pack picks the fullest, and spread the emptiest
     #[arg(long, value_name = "POLICY", default_value_t = Settings::default().placement)]
     placement: PlacementPolicy,
@@ -174,6 +182,8 @@ impl Daemon for Flags {
         config.settings.revoke_after = self.revoke_after.0;
         config.settings.revoke_notice = self.revoke_notice.0;
         config.settings.revoke_rate = self.revoke_rate;
+        config.settings.max_revoke_grace = self.max_revoke_grace.0;
+        config.settings.default_mem = self.default_mem;
         config.settings.min_runtime = self.min_runtime.0;
         config.settings.max_lost_work = self.max_lost_work.0;
         config.settings.placement = self.placement;
@@ -256,7 +266,7 @@ mod tests {
         let flags = "--offer-lease=90s --offer-hold=1500ms --earmark-after=1s --placement=spread \
                      --revocation=dry-run --revoke-after=2min --revoke-notice=3s --revoke-rate=4 \
                      --min-runtime=0s --max-lost-work=5h --overhead-policy=charged \
-                     --agent-timeout=6s \
+                     --agent-timeout=6s --max-revoke-grace=1h --default-mem=3GiB \
                      --lost-after=70days --task-history=8 --max-uncommitted=9";
         let settings = |file: &str, flags: &[&str]| {
             let flags: Flags = read_all(&format!("data-dir = 'd'\n{file}"), &[], flags).unwrap();

@@ -70,6 +70,9 @@ fn notices(view: &AgentView, now: Time) -> Markup {
         @if let Some(why) = &view.condition.set_aside {
             (Tone::Warn.notice(format!("It has set itself aside: {why}")))
         }
+        @if let Some(why) = view.info.containment.lack() {
+            (Tone::Warn.notice(format!("It does not contain tasks: {why}")))
+        }
         @for warning in &view.condition.warnings { (Tone::Warn.notice(sentence(warning))) }
         @if let Some(maintenance) = &view.maintenance {
             (Tone::Idle.notice(html! {
@@ -98,10 +101,26 @@ fn notices(view: &AgentView, now: Time) -> Markup {
 fn facts(view: &AgentView, policy: OverheadPolicy) -> Markup {
     let info = &view.info;
     let enforced: Vec<_> = info.enforces.names().collect();
+    let containment = match (info.containment.contained, info.containment.one_principal_per_user) {
+        (true, _) => "yes",
+        (false, true) => "no; each Unix user serves one principal",
+        (false, false) => "no; principals may share a Unix user",
+    };
     let has_attributes = info.attributes.iter().next().is_some();
     html! {
         dl.facts {
             (fact("Isolation", info.isolation.to_string()))
+            (fact("Tasks contained", containment))
+            @if !info.containment.user_principals.is_empty() {
+                (fact(
+                    "Owners of task users",
+                    html! {
+                        @for (user, principal) in &info.containment.user_principals {
+                            div { (user) ": " (principal) }
+                        }
+                    },
+                ))
+            }
             (fact(
                 "Limits enforced",
                 if enforced.is_empty() { "none".into() } else { enforced.join(", ") },

@@ -144,6 +144,7 @@ pub fn badges(agent: &AgentView, now: Time) -> Markup {
             None => {}
         }
         @if agent.condition.set_aside.is_some() { (Tone::Warn.badge("set aside")) }
+        @if !agent.info.containment.contained { (Tone::Warn.badge("uncontained")) }
         @if warnings > 0 { (Tone::Warn.badge(count(warnings, "warning"))) }
     }
 }

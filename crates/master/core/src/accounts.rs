@@ -8,7 +8,7 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, btree_map};
 use std::ops::Index;
 
-use allot_model::{AgentId, Quantities, ResourceName, RoleName, RoleSettings, Time};
+use allot_model::{AgentId, Quantities, RoleName, RoleSettings, Time};
 use foldhash::HashMap;
 
 use crate::agents::Holding;
@@ -49,6 +49,9 @@ pub(crate) struct Account {
     pub wanting: Quantities,
     /// This account's weight, for each resource that it uses or wants.
     stake: Quantities,
+    /// Its weight for each resource that it wants, and what it uses of the others.
+    asking: Quantities,
+    settled: Quantities,
     /// Only a role has other than the defaults.
     pub settings: RoleSettings,
     /// For a member: how many of its tasks are on each agent, and have each priority.
@@ -59,6 +62,8 @@ pub(crate) struct Account {
     pub at_risk: BTreeMap<(Time, AgentKey), u32>,
     /// The sum of the children's stakes: what an equal split divides by.
     pub children_stakes: Quantities,
+    pub children_asking: Quantities,
+    pub children_settled: Quantities,
     pub children: BTreeSet<AccountKey>,
     pub group: Option<AccountKey>,
     /// The counted agents on which this very role has a reservation.
@@ -126,10 +131,6 @@ impl Account {
         charged
     }
 
-    pub fn has_sub_roles(&self) -> bool {
-        self.level == Level::Role && self.children.len() > usize::from(self.group.is_some())
-    }
-
     /// Whether something other than a child keeps it open.
     pub fn is_pinned(&self) -> bool {
         !self.reserved_on.is_empty()
@@ -141,9 +142,15 @@ impl Account {
     pub fn due_stake(&self) -> Quantities {
         let (mut stake, weight) = (self.used.clone(), self.weight());
         stake += &self.wanting;
-        let mut stake = stake.map(|_, _| weight);
-        stake.set(&ResourceName::Ports, 0);
-        stake
+        stake.map(|_, _| weight)
+    }
+
+    pub fn due_asking(&self) -> Quantities {
+        self.wanting.map(|_, _| self.weight())
+    }
+
+    pub fn due_settled(&self) -> Quantities {
+        self.used.beyond(&self.wanting.map(|_, _| u64::MAX))
     }
 
     pub fn due_unrevocable(&self) -> Quantities {
@@ -217,6 +224,10 @@ type Field = fn(&mut Account) -> &mut Quantities;
 impl Accounts {
     pub fn iter(&self) -> impl Iterator<Item = (AccountKey, &Account)> {
         self.rows.iter()
+    }
+
+    pub fn exists(&self, key: AccountKey) -> bool {
+        self.rows.get(key).is_some()
     }
 
     /// The account and each above it, the root last.
@@ -374,6 +385,9 @@ impl Accounts {
         if self.rows[key].parent.is_some() {
             let stake = self.rows[key].due_stake();
             self.carry_up(key, stake, |it| &mut it.stake, |it| &mut it.children_stakes);
+            let (asking, settled) = (self.rows[key].due_asking(), self.rows[key].due_settled());
+            self.carry_up(key, asking, |it| &mut it.asking, |it| &mut it.children_asking);
+            self.carry_up(key, settled, |it| &mut it.settled, |it| &mut it.children_settled);
         }
     }
 

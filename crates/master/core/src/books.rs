@@ -138,7 +138,8 @@ impl Core {
 
     /// The task is being killed.
     pub(crate) fn mark_leaving(&mut self, agent: AgentKey, task: &TaskId) {
-        if let Some(holding) = self.agents.rows[agent].holdings.get_mut(task)
+        if self.tasks.rows[task].is_leaving(&self.settings)
+            && let Some(holding) = self.agents.rows[agent].holdings.get_mut(task)
             && let Some(member) = holding.member.filter(|_| !holding.leaving)
         {
             holding.leaving = true;

@@ -168,14 +168,18 @@ impl Core {
                 account.at_risk.values().sum::<u32>() == account.tasks_on.values().sum::<u32>(),
                 "the tasks of {role} by age have drifted"
             );
-            let [mut unmet, mut pledged, mut stakes] = <[Quantities; 3]>::default();
+            let [mut unmet, mut pledged, mut stakes, mut asking, mut settled] =
+                <[Quantities; 5]>::default();
             for child in account.children.iter().map(|&child| &self.accounts[child]) {
                 unmet += &child.due_unmet();
                 pledged += &child.due_pledged();
                 stakes += &child.due_stake();
+                asking += &child.due_asking();
+                settled += &child.due_settled();
             }
             ensure!(
-                (&pledged, &stakes) == (&account.children_pledged, &account.children_stakes),
+                (&pledged, &stakes) == (&account.children_pledged, &account.children_stakes)
+                    && (&asking, &settled) == (&account.children_asking, &account.children_settled),
                 "the pledges or the stakes beneath {role} have drifted"
             );
             ensure!(

@@ -30,6 +30,7 @@ mod settings;
 mod small_map;
 mod table;
 mod tasks;
+mod tenants;
 mod timers;
 pub mod views;
 mod wall_clock;

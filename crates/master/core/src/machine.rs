@@ -249,6 +249,8 @@ impl Core {
             Timer::Revocation(_) => {}
             Timer::Drain(agent) => self.on_drain_timer(agent),
             Timer::Avoidance(want) => self.review_avoidance(want),
+            Timer::Contest => self.end_contests(),
+            Timer::Floor(tenant) => self.restore_floor(tenant),
             Timer::Resend => self.resend_updates(),
         }
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use allot_model::units::{MIB, format_size};
 use allot_model::{Invalid, OverheadPolicy, RevocationMode};
 
 /// Which agent a task goes to when several could take it.
@@ -85,13 +86,17 @@ pub struct Settings {
     pub revoke_after: Duration,
     /// Its framework is told this much sooner, or half of `revoke_after` if that is less.
     pub revoke_notice: Duration,
-    /// Victims a second, in the whole cluster. Drains are not counted.
+    /// Victims a second, for the claims of one tenant. Drains are not counted.
     pub revoke_rate: u32,
+    /// A victim gets no more of its grace period than this. Drains are not held to it.
+    pub max_revoke_grace: Duration,
     /// Younger work is revoked only for a guarantee.
     pub min_runtime: Duration,
     /// Work that would lose more running time than this is not revoked for a fair share, unless
     /// the claimant holds nothing and has waited long.
     pub max_lost_work: Duration,
+    /// The bytes of memory for a task that asks for none. An executor gets half.
+    pub default_mem: u64,
     /// For launches from now on. Each task keeps the policy that it was launched under.
     pub overhead_policy: OverheadPolicy,
     /// An agent that is silent this long is unreachable, and so are its tasks.
@@ -125,6 +130,8 @@ impl Default for Settings {
             revoke_after: Duration::from_secs(30),
             revoke_notice: Duration::from_secs(5),
             revoke_rate: 10,
+            max_revoke_grace: Duration::from_secs(5 * 60),
+            default_mem: 512 * MIB,
             min_runtime: Duration::from_secs(60),
             max_lost_work: Duration::from_secs(30 * 60),
             overhead_policy: OverheadPolicy::default(),
@@ -163,6 +170,11 @@ impl Settings {
                 shown(timeout)
             )));
         }
+        if self.default_mem < MIB {
+            let (given, why) =
+                (format_size(self.default_mem), "every task has a memory limit; use at least 1MiB");
+            return Err(Invalid::value("--default-mem", &given, why));
+        }
         Ok(())
     }
 
@@ -178,8 +190,10 @@ impl Settings {
             ("revoke_after", span(self.revoke_after)),
             ("revoke_notice", span(self.revoke_notice)),
             ("revoke_rate", self.revoke_rate.to_string()),
+            ("max_revoke_grace", span(self.max_revoke_grace)),
             ("min_runtime", span(self.min_runtime)),
             ("max_lost_work", span(self.max_lost_work)),
+            ("default_mem", format_size(self.default_mem)),
             ("overhead_policy", self.overhead_policy.to_string()),
             ("agent_timeout", span(self.agent_timeout)),
             ("lost_after", span(self.lost_after)),

@@ -40,6 +40,10 @@ pub(crate) enum Timer {
     Drain(AgentKey),
     /// What the want avoids may have changed.
     Avoidance(WantKey),
+    /// The tenant has the progress floor again.
+    Floor(AccountKey),
+    /// So have the wants that gave it up to a rival.
+    Contest,
 }
 
 impl Timer {
@@ -62,6 +66,8 @@ impl Timer {
             Self::Revocation(agent) => (12, pair(0, agent.row())),
             Self::Drain(agent) => (13, pair(0, agent.row())),
             Self::Avoidance(want) => (14, pair(0, want.row())),
+            Self::Floor(tenant) => (15, pair(0, tenant.row())),
+            Self::Contest => (16, 0),
         }
     }
 

@@ -1,14 +1,14 @@
 //! `[master]` and `[protections]`: the core's settings, under the names that the daemon has.
 
 use allot_core::Settings;
-use allot_model::units::{parse_bool, parse_period};
+use allot_model::units::{parse_bool, parse_period, parse_size};
 
 use super::document::Entry;
 use super::fields::{count, span, table};
 use super::{Result, refuse};
 
 /// The keys of `[master]`.
-pub const KEYS: [&str; 15] = [
+pub const KEYS: [&str; 17] = [
     "offer_lease",
     "offer_hold",
     "earmark_after",
@@ -16,8 +16,10 @@ pub const KEYS: [&str; 15] = [
     "revoke_after",
     "revoke_notice",
     "revoke_rate",
+    "max_revoke_grace",
     "min_runtime",
     "max_lost_work",
+    "default_mem",
     "placement",
     "overhead_policy",
     "agent_timeout",
@@ -37,6 +39,7 @@ pub fn read(entries: &[Entry]) -> Result<Settings> {
         ("earmark_after", &mut it.earmark_after),
         ("revoke_after", &mut it.revoke_after),
         ("revoke_notice", &mut it.revoke_notice),
+        ("max_revoke_grace", &mut it.max_revoke_grace),
         ("agent_timeout", &mut it.agent_timeout),
         ("lost_after", &mut it.lost_after),
     ] {
@@ -44,6 +47,7 @@ pub fn read(entries: &[Entry]) -> Result<Settings> {
     }
     it.min_runtime = master.get("min_runtime", span)?.unwrap_or(it.min_runtime);
     it.max_lost_work = master.get("max_lost_work", span)?.unwrap_or(it.max_lost_work);
+    it.default_mem = master.get("default_mem", parse_size)?.unwrap_or(it.default_mem);
     if !master.has("offer_hold") {
         it.offer_hold = it.offer_hold.min(it.offer_lease);
     }
@@ -85,6 +89,7 @@ mod tests {
                 "revocation" => "dry-run".into(),
                 "overhead_policy" => "charged".into(),
                 "offer_lease" => "50s".into(),
+                "default_mem" => "3GiB".into(),
                 _ if default.parse::<u64>().is_ok() => format!("{}", 100 + number),
                 _ => format!("{}s", 31 + number),
             };

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use allot_model::{Outcome, Reason};
-use allot_tests::Site;
+use allot_tests::{Secured, Site, wait_until};
 
 use super::run_as;
 use crate::rig::{Rig, script};
@@ -58,4 +58,27 @@ fn a_local_task_has_the_callers_processes_mounts_and_devices() {
     let site = Site::new();
     let own = site.start(Command::new("sh").args(["-c", look])).wait().success().stdout;
     assert_eq!(site.run("allot", ["run", "--local", "--", "sh", "-c", look]).success().stdout, own);
+}
+
+#[test]
+fn a_second_principals_task_waits_for_another_agent_and_everybody_is_told_why() {
+    let mut cluster = Secured::start(1);
+    let agents = cluster.token("agents --kind agent");
+    let [alice, bob] = ["alice", "bob"].map(|it| cluster.token(&format!("{it} --kind framework")));
+    cluster.add_agent(&agents, &["--containment", "off"]);
+    cluster.allot(&alice, "run -- true").success();
+
+    let listing = cluster.admin("agents").success().stdout;
+    assert!(listing.contains("does not contain tasks") && listing.contains("switched off"));
+    let agent = cluster.admin("agents --json").json()[0].take();
+    assert_eq!(agent["contained"], false);
+    assert!(agent["user_principals"].as_object().unwrap().values().eq(["alice"]), "{agent}");
+
+    let run = cluster.spawn(&bob, "run --name second -- true");
+    wait_until("it says why", || {
+        cluster.allot(&bob, "explain second").stdout.contains("belongs to alice")
+    });
+    cluster.add_agent(&agents, &["--containment", "off"]);
+    run.wait().success();
+    assert_eq!(cluster.admin("tasks --json").json().as_array().unwrap().len(), 2);
 }

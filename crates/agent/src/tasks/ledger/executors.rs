@@ -189,7 +189,7 @@ impl Ledger {
         if host.shutdown.is_some() {
             return self.tend_shutdown(now, id, host);
         }
-        let least_mem = self.note_most_lent(id, host);
+        self.note_most_lent(id, host);
         let task = self.tasks.get(id).filter(|task| task.record.started && !task.doomed)?;
         let (record, cgroups) = (task.record.executor.as_ref()?, task.record.cgroups.as_ref());
         if let Some(verdict) = record.verdict.clone() {
@@ -197,8 +197,7 @@ impl Ledger {
             return self.condemn(id, verdict);
         }
         let is_mesos = task.record.mesos.is_some();
-        let mut wanted = host.guests.values().fold(record.limits, |sum, guest| guest.add_to(sum));
-        wanted.mem_bytes = wanted.mem_bytes.max(least_mem);
+        let wanted = host.guests.values().fold(record.limits, |sum, guest| guest.add_to(sum));
         let devices = task.record.leader.filter(|_| record.has_own_dev).and_then(|leader| {
             let mut devices = task.record.resources.devices().clone();
             for (kind, names) in host.guests.values().flat_map(|guest| &guest.devices) {

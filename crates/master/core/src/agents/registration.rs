@@ -117,7 +117,8 @@ impl Core {
 
     /// Leaves the agent known, without a connection and, if it has changed, not counted. Writes
     /// only what is new.
-    fn take_description(&mut self, info: AgentInfo) -> AgentKey {
+    fn take_description(&mut self, mut info: AgentInfo) -> AgentKey {
+        self.add_pending_claims(&mut info);
         let info = Arc::new(info);
         let Some(&agent) = self.agents.by_id.get(&info.id) else {
             self.out.put(Record::Agent(info.clone()));

@@ -9,18 +9,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_model::Time;
 
 use super::Allocator;
+use super::earmark_places::EarmarkPlaces;
 use super::search::{Search, Spot};
 use crate::Core;
 use crate::agents::Agent;
 use crate::books::{Piece, Promise};
+use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
 use crate::timers::Timer;
 use crate::wants::Want;
 
 const PER_WANT: usize = 2;
-
-/// Counting those that have stalled, this many times as many demands may have earmarks.
-const STALLED_FACTOR: usize = 8;
 
 pub(crate) struct Earmark {
     pub want: WantKey,
@@ -40,9 +39,7 @@ pub(super) struct Earmarks {
     /// Those that may be able to gather more, or may have lost their use.
     stirred: BTreeSet<u64>,
     made: u64,
-    /// How many wants have earmarks, and how many of those are overdue again.
-    wants: usize,
-    stalled: usize,
+    pub places: EarmarkPlaces,
 }
 
 impl Earmarks {
@@ -62,27 +59,15 @@ impl Core {
         self.allocator.earmarks.agents.values().filter_map(member).collect()
     }
 
-    /// Few demands have earmarks at once, since what gathers lies idle.
-    pub(super) fn has_place_for_earmark(&self) -> bool {
-        let Earmarks { wants, stalled, .. } = self.allocator.earmarks;
-        let most = 4 + self.agents.connected as usize / 100;
-        // One that has stalled must not keep the others from theirs.
-        wants - stalled < most && wants < STALLED_FACTOR * most
-    }
-
-    pub(super) fn may_earmark_for(&self, want: WantKey) -> bool {
-        self.allocator.overdue.contains(&want)
-            && (!self.wants.rows[want].earmarks.is_empty() || self.has_place_for_earmark())
-    }
-
     /// Says whether that is a change.
     pub(super) fn set_overdue(&mut self, want: WantKey, is_overdue: bool) -> bool {
         let Allocator { overdue, earmarks, .. } = &mut self.allocator;
         let changed = if is_overdue { overdue.insert(want) } else { overdue.remove(&want) };
         if changed {
-            if !self.wants.rows[want].earmarks.is_empty() {
-                earmarks.stalled =
-                    if is_overdue { earmarks.stalled + 1 } else { earmarks.stalled - 1 };
+            let (row, places) = (&self.wants.rows[want], &mut earmarks.places);
+            places.overdue.tally(row.tenant, is_overdue);
+            if !row.earmarks.is_empty() {
+                places.stalled = if is_overdue { places.stalled + 1 } else { places.stalled - 1 };
             }
             self.update_need(want);
         }
@@ -121,7 +106,8 @@ impl Core {
         let is_candidate = agent.earmark.is_none()
             && self.may_earmark_for(key)
             && !shape.least(taken).is_empty()
-            && self.could_start_on(want, agent);
+            && self.could_start_on(want, agent)
+            && !self.has_earmarked_its_share(key, taker);
         is_candidate && {
             // A want that its quota holds up is passed over only by those who share that quota.
             let allowance = self.allowance(want.member);
@@ -130,7 +116,8 @@ impl Core {
                     && taken.get(&bound.resource) != 0
                     && self.accounts.is_within(taker, bound.account)
             };
-            allowance.could_ever_admit(shape) && allowance.blocking(shape).is_none_or(shares)
+            allowance.could_ever_admit(&want.profile)
+                && allowance.blocking(shape).is_none_or(shares)
         }
     }
 
@@ -177,7 +164,9 @@ impl Core {
         }
         let was_overdue = self.set_overdue(want, false);
         let (row, earmarks) = (&mut self.wants.rows[want], &mut self.allocator.earmarks);
-        earmarks.wants += usize::from(row.earmarks.is_empty());
+        if row.earmarks.is_empty() {
+            earmarks.places.count(row.tenant, true);
+        }
         earmarks.made += 1;
         row.earmarks.push(agent);
         row.earmarks_tried += 1;
@@ -225,7 +214,15 @@ impl Core {
         let all = self.agents.rows.iter().filter_map(|(key, it)| Some((it.earmark.as_ref()?, key)));
         let (wants, agents): (BTreeSet<_>, BTreeMap<_, _>) =
             all.map(|(earmark, agent)| (earmark.want, (earmark.number, agent))).unzip();
-        (earmarks.wants, earmarks.stalled) == (wants.len(), wants.intersection(overdue).count())
+        let is_tally = |tally: &SmallMap<AccountKey, usize>, wants: &BTreeSet<WantKey>| {
+            let mut due = SmallMap::default();
+            wants.iter().for_each(|&want| due.tally(self.wants.rows[want].tenant, true));
+            tally.iter().eq(due.iter())
+        };
+        let places = &earmarks.places;
+        (places.wants, places.stalled) == (wants.len(), wants.intersection(overdue).count())
+            && is_tally(&places.earmarked, &wants)
+            && is_tally(&places.overdue, overdue)
             && earmarks.agents == agents
             && earmarks.stirred.iter().all(|number| agents.contains_key(number))
             && agents.iter().all(|(number, &agent)| {
@@ -239,9 +236,7 @@ impl Core {
         let (key, member, since) = (earmark.want, earmark.member, earmark.since);
         let want = &self.wants.rows[key];
         let allowance = self.allowance(member);
-        if self.suits(want, row).is_err()
-            || !allowance.could_ever_admit(want.demand.shape.amounts())
-        {
+        if self.suits(want, row).is_err() || !allowance.could_ever_admit(&want.profile) {
             return self.drop_earmark(agent);
         }
         let needs = self.needs(want, row);
@@ -328,14 +323,16 @@ impl Core {
         earmarks.stirred.remove(&earmark.number);
         row.earmarks.retain(|&other| other != agent);
         row.progress_at = self.now;
-        earmarks.wants -= usize::from(row.earmarks.is_empty());
+        if row.earmarks.is_empty() {
+            earmarks.places.count(row.tenant, false);
+        }
         if was_overdue {
             self.review_overdue(earmark.want);
         }
         self.came_free(agent, earmark.member);
     }
 
-    pub(super) fn drop_earmarks_of(&mut self, want: WantKey) {
+    pub(crate) fn drop_earmarks_of(&mut self, want: WantKey) {
         while let Some(&agent) = self.wants.rows[want].earmarks.last() {
             self.drop_earmark(agent);
         }

@@ -2,7 +2,7 @@
 //!
 //! The allocator and `explain` both ask here, so the two cannot disagree.
 
-use allot_model::{Quantities, Resources, limits};
+use allot_model::{Quantities, Resources};
 
 use super::room::Room;
 use crate::Core;
@@ -28,11 +28,13 @@ pub(crate) enum Miss {
     Unenforced,
     /// The agent does not run tasks as the demand's user.
     User,
+    /// The agent cannot contain tasks, and another principal has the demand's user there.
+    UserTaken,
     /// The demand's tasks have failed on the agent, or on the devices that are free there.
     Avoided,
     /// The demand's constraint with this index.
     Constraint(usize),
-    /// The agent has as many tasks as it may.
+    /// The agent has as many tasks as it may, in all or of this tenant.
     Full,
     /// The demand is for executors, and the framework has none there.
     NoExecutor,
@@ -63,10 +65,12 @@ impl Core {
             && !self.overcommits(want.framework)
         {
             Err(Miss::BelowOverhead)
-        } else if task_room(agent) == 0 {
+        } else if self.task_room(want.tenant, agent) == 0 {
             Err(Miss::Full)
         } else if want.excludes(agent) {
             Err(Miss::Avoided)
+        } else if self.is_user_taken(want, agent) {
+            Err(Miss::UserTaken)
         } else {
             Ok(())
         }
@@ -81,6 +85,7 @@ impl Core {
         allowance: &Allowance,
     ) -> Option<bool> {
         let is_plain = !want.open
+            && want.defaults.is_empty()
             && want.avoidance.is_none()
             && allowance.0.is_empty()
             && self.settings.protections.whole_offers
@@ -155,7 +160,7 @@ impl Core {
                 waived: times(&request.waived),
             };
             let can_repeat = shape.named().is_empty()
-                && slots <= want.unserved().min(task_room(agent))
+                && slots <= want.unserved().min(self.task_room(want.tenant, agent))
                 && want.siting.broken(&agent.address, slots).is_none();
             if !can_repeat || !request.resources.fits_within(&room.pool) {
                 return Err(Miss::Filtered);
@@ -221,9 +226,4 @@ impl Core {
         }
         Ok(addition)
     }
-}
-
-/// How many more tasks the agent may be given.
-fn task_room(agent: &Agent) -> u64 {
-    (limits::TASKS_PER_AGENT as u64).saturating_sub(agent.holdings.len() as u64 + agent.slots)
 }

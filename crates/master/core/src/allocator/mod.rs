@@ -3,12 +3,15 @@
 //! After every pass, no waiting want fits on any agent. So the next pass need only try the wants
 //! that are new against all agents, and the other wants against the agents that have grown.
 
+mod earmark_places;
 mod earmarks;
 mod fit;
+mod floor;
 mod fresh;
 mod line;
 mod needs;
 mod pass;
+mod places;
 mod plans;
 mod rank;
 mod ranking;
@@ -17,6 +20,7 @@ mod search;
 mod shelves;
 mod sieve;
 mod throttle;
+mod unix_users;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,11 +29,13 @@ use allot_model::Quantities;
 pub(crate) use self::earmarks::Earmark;
 use self::earmarks::Earmarks;
 pub(crate) use self::fit::Miss;
+pub(crate) use self::floor::equal_split;
 use self::fresh::Fresh;
 use self::line::{Line, Ticket};
+pub(crate) use self::places::EXECUTORS_PER_TENANT;
 use self::plans::Plans;
-use self::rank::Basis;
-pub(crate) use self::rank::{Rank, dominant_share, fraction, rank};
+use self::rank::{Basis, NO_LANE};
+pub(crate) use self::rank::{Lanes, Rank, dominant_share, fraction, rank};
 use self::shelves::{Shelves, Stock};
 use self::sieve::Need;
 use crate::Core;
@@ -55,6 +61,8 @@ pub(crate) struct Allocator {
     /// Declared wants that have waited long enough for an earmark.
     overdue: BTreeSet<WantKey>,
     earmarks: Earmarks,
+    /// The tenants for which the progress floor is suspended.
+    floorless: BTreeSet<AccountKey>,
     /// Every agent that has something free, or in a ripe offer.
     shelves: Shelves,
     /// Agents on which something may fit that did not at the last pass.
@@ -65,6 +73,8 @@ pub(crate) struct Allocator {
     plans: Plans,
     /// During a round: the fresh agents on which each open want has an offer.
     growable: BTreeMap<WantKey, Vec<AgentKey>>,
+    /// Waiting wants that have lately had to give up the floor to a rival. See `floor`.
+    contested: BTreeSet<WantKey>,
     /// During a round: only the wants that are known to fit somewhere.
     contenders: Line,
     turns: u64,
@@ -87,9 +97,10 @@ impl Allocator {
 impl Core {
     fn ticket(&self, want: WantKey) -> Ticket {
         let row = &self.wants.rows[want];
+        let has_floor = self.has_floor(row) && !self.allocator.contested.contains(&want);
         Ticket {
             member: row.member,
-            lane: self.allocator.basis.lane(&row.profile),
+            lane: if has_floor { self.allocator.basis.lane(&row.profile) } else { NO_LANE },
             priority: row.demand.priority,
             last_served: row.last_served,
             need: self.need(want),
@@ -165,6 +176,7 @@ impl Core {
         self.allocator.line.leave(want, &self.accounts);
         self.allocator.contenders.leave(want, &self.accounts);
         self.allocator.waiting.remove(&want);
+        self.allocator.contested.remove(&want);
         self.allocator.unsearched.remove(&want);
         self.set_overdue(want, false);
         self.timers.cancel(Timer::Overdue(want));
@@ -224,7 +236,14 @@ impl Core {
         // The lines must be done with its key before that is used again.
         self.allocator.line.settle(&self.accounts, &self.allocator.basis);
         self.allocator.contenders.settle(&self.accounts, &self.allocator.basis);
+        let chain = self.accounts.chain(account);
+        let floorless: Vec<_> = chain.filter(|it| self.allocator.floorless.contains(it)).collect();
         self.accounts.close(account);
+        for tenant in floorless {
+            if !self.accounts.exists(tenant) {
+                self.restore_floor(tenant);
+            }
+        }
     }
 
     /// The agent's books have changed, and nothing fits there that did not before.

@@ -41,6 +41,8 @@ impl Core {
         }
         if want.needs_some_mem {
             piece.resources = piece.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);
+        } else if !want.defaults.is_empty() {
+            piece.resources += &self.defaults_on(&want.defaults, agent).into();
         }
         if !agent.info.overhead.is_empty()
             && self.settings.protections.visible_overhead

@@ -12,7 +12,7 @@ use super::Allocator;
 use super::fresh::{EFFORT_OF_A_MISS, EFFORT_OF_A_PLACEMENT};
 use super::rank::Basis;
 use super::search::{Scope, Search, Shortlist, Spot};
-use super::sieve::{ALWAYS, Marks, OVERDUE, Sieve};
+use super::sieve::{ALWAYS, OVERDUE, Sieve};
 use crate::small_map::SmallMap;
 use crate::table::{AgentKey, WantKey};
 use crate::{Core, Placement};
@@ -24,9 +24,7 @@ const RESERVED_TRIED: usize = 4;
 struct Round {
     even_if_last: bool,
     shortlists: BTreeMap<WantKey, Shortlist>,
-    /// Taken out of the line because they fit nowhere, and put back at the end.
-    parked: Vec<WantKey>,
-    /// The same, where they could be left in their places.
+    /// They fit nowhere, and have no more turns in this round.
     benched: Vec<WantKey>,
     /// Overdue wants whose turn has come and gone, in the order of the line.
     overlooked: Vec<WantKey>,
@@ -81,16 +79,16 @@ impl Core {
     fn run_round(&mut self, fresh: &[AgentKey], round: &mut Round) {
         self.stock_fresh(fresh);
         self.grow_open_offers_later(fresh);
-        let is_walked = self.walk_line(round);
-        let rest = if is_walked { &self.allocator.unsearched } else { &self.allocator.waiting };
+        self.walk_line(round);
+        let rest = &self.allocator.unsearched;
         let rest = rest.iter().chain(self.allocator.growable.keys()).copied();
         let rest = rest.filter(|&want| self.allocator.line.has(want)).collect();
         self.serve_among(rest, round);
-        for &want in &round.parked {
-            self.reenter_line(want);
-        }
         for &want in &round.benched {
             self.allocator.line.bench(want, false);
+            if self.allocator.overdue.contains(&want) {
+                self.note_fruitless_turn(want);
+            }
         }
         self.allocator.growable.clear();
     }
@@ -124,42 +122,32 @@ impl Core {
         fresh.sieve.may_hold(least(least_cpus), least(least_mem))
     }
 
-    /// Hands out what has come free, in the order of the whole line. Gives up, and says so, once
-    /// so many wants have been parked that trying all of them is cheaper than ranking each.
-    fn walk_line(&mut self, round: &mut Round) -> bool {
+    /// Hands out what has come free, in the order of the whole line.
+    fn walk_line(&mut self, round: &mut Round) {
         if !self.is_anything_fresh() {
-            return true;
+            return;
         }
         for want in self.allocator.unsearched.iter().copied().collect::<Vec<_>>() {
             self.update_need(want);
         }
         self.allocator.line.begin_sweep();
         while self.is_anything_fresh() {
-            if round.parked.len() > 8 + self.allocator.waiting.len() / 32 {
-                return false;
-            }
             let overdue = if self.has_place_for_earmark() { OVERDUE } else { 0 };
             let Allocator { line, basis, fresh, .. } = &mut self.allocator;
-            basis.exhausted = basis.lacking_in(&self.totals.free);
             line.settle(&self.accounts, basis);
-            let may_bench = line.may_bench();
-            let forced = if may_bench { ALWAYS | overdue } else { Marks::MAX };
+            let forced = ALWAYS | overdue;
             if std::mem::replace(&mut fresh.sieve.forced, forced) != forced {
                 line.begin_sweep();
             }
             let Some(want) = line.first(&fresh.sieve, &self.accounts, basis) else { break };
             if self.take_turn(want, round) {
                 self.allocator.fresh.spend(EFFORT_OF_A_PLACEMENT);
-            } else if may_bench {
+            } else {
                 self.allocator.line.bench(want, true);
                 self.allocator.fresh.spend(EFFORT_OF_A_MISS);
                 round.benched.push(want);
-            } else {
-                self.allocator.line.leave(want, &self.accounts);
-                round.parked.push(want);
             }
         }
-        true
     }
 
     /// No want outside `wants` fits anywhere, so only those of them that fit need ranking.
@@ -168,7 +156,6 @@ impl Core {
             self.find_spot(want, round).is_some() || self.may_reclaim_allowance(want, round)
         });
         if wants.is_empty() {
-            self.allocator.basis.exhausted = self.allocator.basis.lacking_in(&self.totals.free);
             return;
         }
         if !round.even_if_last {
@@ -183,7 +170,6 @@ impl Core {
         }
         loop {
             let Allocator { contenders, basis, .. } = &mut self.allocator;
-            basis.exhausted = basis.lacking_in(&self.totals.free);
             contenders.settle(&self.accounts, basis);
             let Some(want) = contenders.first(&Sieve::OPEN, &self.accounts, basis) else {
                 return;
@@ -202,8 +188,8 @@ impl Core {
             && self.allowance(row.member).blocking(row.demand.shape.amounts()).is_some()
     }
 
-    /// Serves the want once, or gives an earmark to one that this would pass over. False if the
-    /// want fits nowhere.
+    /// Serves the want once, unless it must yield to a rival, or this would pass over a want that is
+    /// due an earmark. False if the want fits nowhere.
     fn take_turn(&mut self, want: WantKey, round: &mut Round) -> bool {
         let spot = self.find_spot(want, round).or_else(|| {
             let row =
@@ -215,6 +201,9 @@ impl Core {
             round.overlooked.extend(self.may_earmark_for(want).then_some(want));
             return false;
         };
+        if self.yields_contested_resource(want, spot.agent) {
+            return true;
+        }
         let member = self.wants.rows[want].member;
         let passed =
             round.overlooked.iter().position(|&it| self.would_pass_over(it, member, &spot));
@@ -229,6 +218,17 @@ impl Core {
             }
         }
         true
+    }
+
+    /// Takes the floor from the want for a moment, if that is not to earn it this turn.
+    fn yields_contested_resource(&mut self, want: WantKey, agent: AgentKey) -> bool {
+        let Allocator { line, contenders, basis, .. } = &self.allocator;
+        let line = if contenders.has(want) { contenders } else { line };
+        let yields = basis.has_floor && self.is_contested(line, want, agent);
+        if yields {
+            self.lose_contest(want);
+        }
+        yields
     }
 
     fn find_spot(&mut self, key: WantKey, round: &mut Round) -> Option<Spot> {
@@ -314,7 +314,8 @@ impl Core {
                 resources: piece.resources.clone(),
             });
         }
-        self.grant(want, agent, &piece, spot.fit.slots, held_since);
+        let lanes = self.allocator.line.ticket(want).map_or(0, |it| 1 << it.lane);
+        self.grant(want, agent, &piece, spot.fit.slots, held_since).lanes |= lanes;
         self.note_served(want, agent, &piece.resources);
         self.drop_needless_earmarks(want);
         if spot.fit.slots == 0 && !self.agents.rows[agent].free.is_empty() {

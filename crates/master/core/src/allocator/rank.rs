@@ -32,14 +32,17 @@ pub(crate) fn fraction(amount: u64, total: u64) -> u128 {
     (u128::from(amount) << 64).checked_div(total.into()).unwrap_or(0)
 }
 
-/// Ports are handed out, but make up no share.
-fn shared(amounts: &Quantities) -> impl Iterator<Item = (&ResourceName, u64)> {
-    amounts.iter().filter(|(name, _)| **name != ResourceName::Ports)
+pub(crate) fn each_lane(mut lanes: Lanes) -> impl Iterator<Item = Lane> {
+    std::iter::from_fn(move || {
+        let lane = (lanes != 0).then(|| lanes.trailing_zeros() as Lane)?;
+        lanes &= lanes - 1;
+        Some(lane)
+    })
 }
 
 /// The largest fraction of any one resource, for showing.
 pub(crate) fn dominant_share(amounts: &Quantities, total: &Quantities) -> f64 {
-    let shares = shared(amounts).map(|(name, amount)| fraction(amount, total.get(name)));
+    let shares = amounts.iter().map(|(name, amount)| fraction(amount, total.get(name)));
     shares.max().unwrap_or(0) as f64 / 2f64.powi(64)
 }
 
@@ -47,31 +50,27 @@ pub(crate) fn dominant_share(amounts: &Quantities, total: &Quantities) -> f64 {
 #[derive(Default)]
 pub(crate) struct Basis {
     totals: Vec<(ResourceName, u64)>,
-    /// The lanes whose resource has run out.
-    pub exhausted: Lanes,
     /// Whether the progress floor applies.
     pub has_floor: bool,
 }
 
 impl Basis {
     pub fn of(total: &Quantities, has_floor: bool) -> Self {
-        let totals = shared(total).map(|(name, amount)| (name.clone(), amount)).collect();
-        Self { totals, exhausted: 0, has_floor }
+        let totals = total.iter().map(|(name, amount)| (name.clone(), amount)).collect();
+        Self { totals, has_floor }
     }
 
     pub fn is_close_to(&self, total: &Quantities) -> bool {
-        shared(total).count() == self.totals.len()
+        total.iter().count() == self.totals.len()
             && self.totals.iter().all(|(name, old)| old.abs_diff(total.get(name)) <= old / DRIFT)
-    }
-
-    /// The lanes of which `free` has nothing.
-    pub fn lacking_in(&self, free: &Quantities) -> Lanes {
-        let lanes = self.totals.iter().take(NO_LANE.into()).enumerate();
-        lanes.filter(|(_, (name, _))| free.get(name) == 0).map(|(lane, _)| 1 << lane).sum()
     }
 
     pub fn resource(&self, lane: Lane) -> Option<&(ResourceName, u64)> {
         self.totals.get(usize::from(lane)).filter(|_| lane != NO_LANE)
+    }
+
+    pub fn total_of(&self, name: &ResourceName) -> u64 {
+        self.totals.iter().find(|it| it.0 == *name).map_or(0, |it| it.1)
     }
 
     pub fn lane(&self, shape: &Quantities) -> Lane {
@@ -81,10 +80,9 @@ impl Basis {
         top.map_or(NO_LANE, |(lane, _)| lane.min(NO_LANE.into()) as Lane)
     }
 
-    /// The weighted dominant share, leaving out some lanes.
-    pub fn dominant(&self, held: &Quantities, weight: u64, except: Lanes) -> Rank {
-        let counted = |lane: usize| lane >= NO_LANE.into() || except & (1 << lane) == 0;
-        let totals = self.totals.iter().enumerate().filter(|&(lane, _)| counted(lane));
-        totals.map(|(_, (name, total))| rank(held.get(name), *total, weight)).max().unwrap_or(0)
+    /// The weighted dominant share.
+    pub fn dominant(&self, held: &Quantities, weight: u64) -> Rank {
+        let ranks = self.totals.iter().map(|(name, total)| rank(held.get(name), *total, weight));
+        ranks.max().unwrap_or(0)
     }
 }

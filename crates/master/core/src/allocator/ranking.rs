@@ -65,6 +65,14 @@ impl<K: Copy + Ord> Ranking<K> {
         self.runs.iter().flat_map(|run| run.entries.iter().copied())
     }
 
+    /// The entries that pass the sieve, in order.
+    pub fn passing(&self, sieve: &Sieve) -> impl Iterator<Item = K> {
+        let runs = self.runs.iter().filter(|run| sieve.passes(&run.need));
+        runs.flat_map(|run| &run.entries)
+            .filter(|entry| sieve.passes(&entry.1))
+            .map(|entry| entry.0)
+    }
+
     pub fn insert(&mut self, key: K, need: Need) {
         let Some(last) = self.runs.len().checked_sub(1) else {
             self.runs.push(Run::of(vec![(key, need)]));

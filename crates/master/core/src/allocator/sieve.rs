@@ -69,6 +69,11 @@ pub(crate) struct Sieve {
 impl Sieve {
     pub const OPEN: Self = Self { steps: Vec::new(), marks: 0, forced: Marks::MAX };
 
+    /// Passes what one agent with this stock may hold, wherever that is.
+    pub fn of(stock: Stock) -> Self {
+        Self { steps: vec![coarse(stock.cpus, stock.mem)], marks: Marks::MAX, forced: 0 }
+    }
+
     pub fn clear(&mut self) {
         self.steps.clear();
         self.marks = 0;

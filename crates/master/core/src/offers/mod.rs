@@ -15,6 +15,7 @@ use allot_model::{OfferId, Quantities, Resources, Time};
 pub(crate) use self::standing::Standing;
 use crate::Core;
 use crate::agents::Agent;
+use crate::allocator::Lanes;
 use crate::books::{Piece, Promise};
 use crate::figures::{Observation, OfferEnd};
 use crate::small_map::SmallMap;
@@ -34,6 +35,8 @@ pub(crate) struct Offer {
     pub slots: SmallMap<WantKey, u64>,
     /// Whether it has resources beyond those.
     pub open: bool,
+    /// The lanes in which its wants had their turns.
+    pub lanes: Lanes,
     /// Growth never moves this.
     pub made_at: Time,
     /// Earlier than `made_at` if it is what the framework left of its last open offer.
@@ -90,7 +93,7 @@ impl Core {
         piece: &Piece,
         slots: u64,
         held_since: Time,
-    ) {
+    ) -> &mut Offer {
         let (framework, member) = (self.wants.rows[want].framework, self.wants.rows[want].member);
         let existing = self.agents.rows[agent].offers.get(&member).copied();
         let number = existing.unwrap_or_else(|| self.open_offer(framework, member, agent));
@@ -108,6 +111,7 @@ impl Core {
         }
         self.offers.unsent.push(number);
         self.book_promise(Promise::Offer, agent, member, piece);
+        self.offers.get_mut(number)
     }
 
     fn open_offer(&mut self, framework: FrameworkKey, member: AccountKey, agent: AgentKey) -> u64 {
@@ -126,6 +130,7 @@ impl Core {
             waived: Quantities::default(),
             slots: SmallMap::default(),
             open: false,
+            lanes: 0,
             made_at: self.now,
             held_since: self.now,
             ripe: false,

@@ -93,7 +93,7 @@ impl Core {
             }
         }
         // Room would not help a demand that its quota holds up, so say that even on a full cluster.
-        let shape = want.demand.shape.amounts();
+        let shape = if want.open { want.demand.shape.amounts() } else { &want.profile };
         let is_to_blame = |it: &crate::roles::Bound| {
             shape.get(&it.resource) > it.room
                 && (it.account != self.accounts.root || self.owed_to_others(want, it).is_some())

@@ -11,6 +11,9 @@ use crate::roles::{Allowance, Bound};
 use crate::views::CauseKind;
 use crate::wants::Want;
 
+/// The index that tells a user who is another principal's from one who is not permitted.
+const TAKEN_USER: usize = 1;
+
 /// Agents with equal obstacles are counted together.
 #[derive(PartialEq, Eq)]
 pub(super) struct Obstacle {
@@ -76,6 +79,10 @@ impl Core {
             Err(Miss::BelowOverhead) => plain(CauseKind::Overhead, true, 0),
             Err(Miss::Unenforced) => plain(CauseKind::Unenforced, true, 0),
             Err(Miss::User) => plain(CauseKind::User, true, 0),
+            Err(Miss::UserTaken) => {
+                let owner = self.other_owner(want.framework, agent, self.user_of(want, agent));
+                plain(CauseKind::User, owner.is_some(), TAKEN_USER)
+            }
             Err(Miss::Avoided) if want.demand.shape.fits_within(&agent.free) => {
                 plain(CauseKind::Avoided, false, 0)
             }
@@ -106,8 +113,9 @@ impl Core {
         } else {
             CauseKind::Limit
         };
-        let shortfall = want.demand.shape.amounts().get(&bound.resource).saturating_sub(bound.room);
-        let is_lasting = want.demand.shape.amounts().get(&bound.resource) > bound.most;
+        let shape = if want.open { want.demand.shape.amounts() } else { &want.profile };
+        let shortfall = shape.get(&bound.resource).saturating_sub(bound.room);
+        let is_lasting = shape.get(&bound.resource) > bound.most;
         (Obstacle { is_lasting, kind, resource: Some(bound.resource.clone()), index }, shortfall)
     }
 
@@ -117,7 +125,9 @@ impl Core {
         want: &Want,
         agent: &Agent,
     ) -> (CauseKind, bool, Option<(ResourceName, u64)>) {
-        let (bare, shape) = (&want.demand.shape, &self.needs(want, agent).resources);
+        let shape = &self.needs(want, agent).resources;
+        let mut bare = want.demand.shape.clone();
+        bare += &self.defaults_on(&want.defaults, agent).into();
         let has_overhead = !self.added_overhead(agent).is_empty()
             && !want.demand.in_executors
             && !self.overcommits(want.framework);
@@ -212,6 +222,17 @@ impl Core {
                 ),
                 "run an agent with cgroups, or do not require them".into(),
             ),
+            CauseKind::User if obstacle.index == TAKEN_USER => {
+                let user = self.user_of(want, agent);
+                let whose = match self.other_owner(want.framework, agent, user) {
+                    Some(owner) => format!("belongs to {owner}"),
+                    None => "is promised to another principal".into(),
+                };
+                (
+                    format!("{host} cannot contain tasks, and its user {user:?} {whose}"),
+                    "give each principal its own task user, or see in the list of agents why it cannot".into(),
+                )
+            }
             CauseKind::User => {
                 let users = &agent.info.task_users;
                 let some: Vec<_> = users.iter().take(5).map(String::as_str).collect();
@@ -257,7 +278,10 @@ impl Core {
                 "ask for less, or add a larger agent".into(),
             ),
             CauseKind::Full => (
-                format!("the limit of {} tasks is reached", limits::TASKS_PER_AGENT),
+                format!(
+                    "the agent is at its limit of {} tasks, or keeps the rest for other tenants",
+                    limits::TASKS_PER_AGENT
+                ),
                 "wait for a task to end".into(),
             ),
             CauseKind::Busy => (

@@ -42,10 +42,17 @@ impl Core {
         let known = std::iter::successors(role, RoleName::parent)
             .find_map(|it| self.accounts.roles.get(&it));
         let account = known.copied().unwrap_or(self.accounts.root);
+        let defaults = self.defaults_for(account, &shape);
+        let with = |defaults: Quantities| {
+            let mut whole = shape.clone();
+            whole += &defaults.into();
+            whole
+        };
         let (mut tasks, mut without_overhead) = (0, 0);
         let mut stops = BTreeMap::<_, (u64, u64)>::new();
         for (_, agent) in self.agents.rows.iter() {
-            let count = self.count_room_on(agent, account, &shape);
+            let count =
+                self.count_room_on(agent, account, &with(self.defaults_on(&defaults, agent)));
             tasks += count.tasks;
             without_overhead += count.without_overhead;
             let (agents, nearest) = stops.entry(count.stop).or_insert((0, u64::MAX));
@@ -55,6 +62,7 @@ impl Core {
             cause(kind, agents, resource.map(|name| (name, short)))
         };
         let mut causes: Vec<_> = stops.into_iter().rev().map(describe).collect();
+        let shape = with(defaults.least(&self.totals.total));
         if let Some((allowed, quota)) = self.count_allowed(account, shape.amounts()) {
             without_overhead = without_overhead.min(allowed);
             if allowed <= tasks {

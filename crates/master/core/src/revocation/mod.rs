@@ -1,11 +1,12 @@
 //! Revocation: taking resources back for declared demand that has waited.
 //!
 //! `rules` says whom a claimant may revoke, `lost_work` which work has run too long for that,
-//! `victims` picks the cheapest set on one agent, `trigger` decides when to look, and `progress`
-//! sees a revocation through. The room is handed over by an earmark,
+//! `victims` picks the cheapest set on one agent, `trigger` decides when to look, `pace` for whom,
+//! and `progress` sees a revocation through. The room is handed over by an earmark,
 //! which gathers only what the agent has confirmed to be free.
 
 mod lost_work;
+mod pace;
 mod progress;
 mod rules;
 mod trigger;
@@ -16,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_model::records::RevocationRecord;
 use allot_model::{RevocationMode, Time};
 
+use self::pace::Paces;
 use crate::table::{AgentKey, WantKey};
 
 pub(crate) struct Revocation {
@@ -40,6 +42,7 @@ pub(crate) struct Revoker {
     changed_at: u64,
     /// Whether the timer for the next look is set for soon.
     look_is_due: bool,
-    /// Each victim moves this on by its part of a second. Ahead of the present, nothing is revoked.
-    budget_spent_until: Time,
+    /// A new claimant brings on no look before this, since the last one left others waiting.
+    rests_until: Time,
+    paces: Paces,
 }

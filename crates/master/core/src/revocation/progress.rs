@@ -1,6 +1,7 @@
 //! One revocation from its notice, through the signal, to the hand-over or to being called off.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use allot_model::records::{Record, RecordKey, RevocationRecord, Victim};
 use allot_model::scheduler::Event;
@@ -185,7 +186,7 @@ impl Core {
             return self.abandon_revocation(agent, "the room did not come free");
         }
         // Much can change during a notice, so the case is heard again.
-        let hunt = Hunt::new(Court::new(self, want, Some(agent)), self.now);
+        let mut hunt = Hunt::new(Court::new(self, want, Some(agent)), self.now);
         let confirmed = hunt.confirm(&self.agents.rows[agent], &record.victims);
         let Some(victims) = confirmed.filter(|_| self.revoker.mode == RevocationMode::On) else {
             return self.abandon_revocation(agent, "the claim no longer holds");
@@ -193,12 +194,15 @@ impl Core {
         let claimant = self.frameworks.rows[want.framework].record.info.name.clone();
         let graces =
             self.agents.rows[agent].live_tasks().map(|id| self.tasks.rows[id].record.spec.grace);
-        let patience = graces.max().unwrap_or_default() + self.settings.agent_timeout;
+        let patience = self.patience(graces);
         self.timers.set(Timer::Revocation(agent), self.now + patience);
         self.revoker.by_agent.entry(agent).and_modify(|it| it.record.signalled = true);
         self.set_victims(agent, victims.clone());
         // An executor's tasks are told before it is.
         for Victim { task, reason, .. } in victims.iter().rev() {
+            if self.tasks.rows[task].grace() > self.settings.max_revoke_grace {
+                self.set_kill_grace(task, self.settings.max_revoke_grace);
+            }
             self.revoke_task(
                 task,
                 *reason,
@@ -206,6 +210,12 @@ impl Core {
                 &format!("revoked {}", for_what(*reason, &claimant)),
             );
         }
+    }
+
+    /// How long a revocation waits for tasks with these grace periods to go.
+    fn patience(&self, graces: impl Iterator<Item = Duration>) -> Duration {
+        let longest = graces.max().unwrap_or_default();
+        longest.min(self.settings.max_revoke_grace) + self.settings.agent_timeout
     }
 
     pub(crate) fn revoke_task(
@@ -304,7 +314,7 @@ impl Core {
                 .victims
                 .iter()
                 .filter_map(|it| Some(self.tasks.rows.get(&it.task)?.record.spec.grace));
-            let patience = graces.max().unwrap_or_default() + self.settings.agent_timeout;
+            let patience = self.patience(graces);
             self.timers.set(
                 Timer::Revocation(agent),
                 if record.signalled { self.now + patience } else { record.signal_at },

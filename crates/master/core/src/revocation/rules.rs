@@ -7,7 +7,7 @@ use allot_model::{Quantities, Reason, Time};
 use super::lost_work::LossLimit;
 use crate::Core;
 use crate::accounts::{Account, Level};
-use crate::allocator::{Rank, fraction, rank};
+use crate::allocator::{Rank, equal_split, fraction, rank};
 use crate::table::AccountKey;
 use crate::wants::Want;
 
@@ -49,6 +49,8 @@ pub(super) struct Court<'a> {
     pub core: &'a Core,
     pub want: &'a Want,
     pub loss_limit: LossLimit,
+    /// What the claimant lacks on the agent in question, which is what it would take from victims.
+    pub lacking: Quantities,
     chain: Vec<AccountKey>,
     leaving: Losses,
     coming: Losses,
@@ -89,7 +91,7 @@ impl<'a> Court<'a> {
         }
         let loss_limit = LossLimit::new(core, want, coming.contains_key(&want.member));
         let chain = core.accounts.chain(want.member).collect();
-        Self { core, want, loss_limit, chain, leaving, coming }
+        Self { core, want, loss_limit, lacking: Quantities::default(), chain, leaving, coming }
     }
 
     /// What the account will have once all that is under way has happened, and then `losses`.
@@ -114,17 +116,25 @@ impl<'a> Court<'a> {
     /// The dominant share, or under the progress floor the share of what dominates `shape`.
     fn rank(&self, key: AccountKey, holds: &Quantities, shape: &Quantities) -> Rank {
         let (account, total) = (&self.core.accounts[key], &self.core.totals.total);
-        let shared = |(name, _): &(&_, u64)| **name != allot_model::ResourceName::Ports;
         let share = |name| rank(holds.get(name), total.get(name), account.weight());
-        let dominant = holds.iter().filter(shared).map(|(name, _)| share(name)).max().unwrap_or(0);
-        let lanes = shape.iter().filter(shared);
-        let lane = lanes
+        let dominant = holds.iter().map(|(name, _)| share(name)).max().unwrap_or(0);
+        let lane = shape
+            .iter()
             .min_by_key(|&(name, amount)| std::cmp::Reverse(fraction(amount, total.get(name))));
-        let stakes =
-            |name| account.parent.map_or(0, |it| self.core.accounts[it].children_stakes.get(name));
-        lane.map(|(name, _)| (share(name), rank(1, 1, stakes(name))))
+        let split = |name| {
+            let parent = account.parent.map(|it| &self.core.accounts[it]);
+            parent.map_or(0, |parent| equal_split(parent, name, total.get(name)))
+        };
+        lane.map(|(name, _)| (share(name), split(name)))
             .filter(|(share, split)| share < split && self.core.settings.protections.progress_floor)
             .map_or(dominant, |it| it.0)
+    }
+
+    /// The floor neither wins nor shelters a resource that the claimant lacks, so neither side ranks
+    /// below its share of those that its task takes.
+    fn rank_in_contest(&self, key: AccountKey, holds: &Quantities, shape: &Quantities) -> Rank {
+        let contested = holds.least(&self.lacking.least(shape).map(|_, _| u64::MAX));
+        self.rank(key, holds, shape).max(self.rank(key, &contested, &Quantities::default()))
     }
 
     pub fn plenty(&self, member: AccountKey) -> Plenty {
@@ -147,6 +157,7 @@ impl<'a> Court<'a> {
             let account = &self.core.accounts[key];
             let mut taken = self.charged(key, &Losses::new());
             taken += &account.offered();
+            taken += &account.leaving;
             taken += &account.children_uncovered();
             named += &account.settings.guarantee;
             claim += &account.settings.guarantee.beyond(&taken);
@@ -228,8 +239,18 @@ impl<'a> Court<'a> {
         } else {
             let mut holds = self.outlook(our_side, &Losses::new());
             holds += &accounts[our_side].offered();
-            let our_rank = self.rank(our_side, &holds, self.want.demand.shape.amounts());
-            let their_rank = self.rank(their_side, &self.outlook(their_side, losses), work.amounts);
+            // Or killing its own tasks slowly would give a claimant room on top of theirs.
+            holds += &accounts[our_side].leaving;
+            let (nothing, has_floor) = (Quantities::default(), self.core.has_floor(self.want));
+            let shape = if has_floor { &self.want.profile } else { &nothing };
+            let our_rank = self.rank_in_contest(our_side, &holds, shape);
+            let left = self.outlook(their_side, losses);
+            let mut their_rank = self.rank_in_contest(their_side, &left, work.amounts);
+            if !self.lacking.is_empty() && our_rank < self.rank(our_side, &holds, &nothing) {
+                // A claim that rests on the floor holds only against more of what is lacking.
+                let of_lacking = left.least(&self.lacking.map(|_, _| u64::MAX));
+                their_rank = their_rank.min(self.rank(their_side, &of_lacking, &nothing));
+            }
             (our_rank < their_rank).then_some(Reason::FairShare).ok_or(Protection::NoClaim)?
         };
         match theirs.iter().any(|&key| self.is_sheltered(key, work, losses, reason)) {

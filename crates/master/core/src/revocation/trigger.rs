@@ -1,5 +1,6 @@
 //! When to look for victims: once a demand has waited, and again only after something has changed.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use allot_model::records::Record;
@@ -16,6 +17,9 @@ use crate::wants::Want;
 /// A cluster that keeps changing is looked at no more often than this.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const SEARCHES_PER_LOOK: usize = 16;
+
+/// While more claimants are due than one look takes, new ones bring on looks no faster than this.
+const BUSY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A suspension doubles each time, up to about a day.
 const FIRST_SUSPENSION: Duration = Duration::from_secs(300);
@@ -93,7 +97,7 @@ impl Core {
             self.revoker.claimants.insert(want, 0);
             self.revoker.changed_at = self.allocator.next_turn();
             self.revoker.look_is_due = true;
-            self.timers.set(Timer::Look, self.now);
+            self.timers.set(Timer::Look, self.now.max(self.revoker.rests_until));
         }
     }
 
@@ -140,24 +144,29 @@ impl Core {
         if self.revoker.mode == RevocationMode::Off {
             return;
         }
-        let due =
-            self.revoker.claimants.iter().filter(|&(_, &looked)| looked < self.revoker.changed_at);
-        let mut due: Vec<_> = due.map(|(&want, &looked)| (looked, want)).collect();
-        due.sort_unstable();
-        let mut is_unfinished = due.len() > SEARCHES_PER_LOOK;
-        let mut due: Vec<_> =
-            due.into_iter().take(SEARCHES_PER_LOOK).map(|(_, want)| want).collect();
+        let mut by_tenant = BTreeMap::<_, Vec<_>>::new();
+        for (&want, &looked) in &self.revoker.claimants {
+            if looked < self.revoker.changed_at {
+                let tenant = &self.accounts[self.wants.rows[want].tenant].role;
+                by_tenant.entry(tenant).or_default().push((looked, want));
+            }
+        }
+        let count: usize = by_tenant.values().map(Vec::len).sum();
+        if count > SEARCHES_PER_LOOK {
+            self.revoker.rests_until = self.now + BUSY_INTERVAL;
+        }
+        let mut due = self.revoker.paces.choose(by_tenant, SEARCHES_PER_LOOK, self.now);
+        let mut is_unfinished = due.len() < count;
         due.sort_by_cached_key(|&want| self.place_in_line(want).0);
-        let mut due = std::collections::VecDeque::from(due);
+        let mut due = VecDeque::from(due);
         for _ in 0..2 * SEARCHES_PER_LOOK {
-            let Some(want) = due
-                .pop_front()
-                .filter(|_| self.revoker.budget_spent_until <= self.now + LOOK_INTERVAL)
-            else {
-                is_unfinished |= self.revoker.budget_spent_until > self.now + LOOK_INTERVAL;
-                break;
-            };
-            due.extend(self.look_for(want).then_some(want));
+            let Some(want) = due.pop_front() else { break };
+            let tenant = &self.accounts[self.wants.rows[want].tenant].role;
+            if self.revoker.paces.has_budget(tenant, self.now) {
+                due.extend(self.look_for(want).then_some(want));
+            } else {
+                is_unfinished = true;
+            }
         }
         if is_unfinished || !due.is_empty() {
             self.look_again_soon();
@@ -208,8 +217,7 @@ impl Core {
             Ok(plan) if self.revoker.mode == RevocationMode::On => {
                 let cost = Duration::from_secs(plan.victims.len() as u64)
                     / self.settings.revoke_rate.max(1);
-                self.revoker.budget_spent_until =
-                    self.revoker.budget_spent_until.max(self.now) + cost;
+                self.revoker.paces.spend(&self.accounts[want.tenant].role, cost, self.now);
                 // It may want more, so it is due another look whether or not anything changes.
                 self.revoker.claimants.insert(key, 0);
                 self.begin_revocation(key, plan.agent, plan.victims);

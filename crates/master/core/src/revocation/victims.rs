@@ -7,6 +7,7 @@ use std::time::Duration;
 use allot_model::records::Victim;
 use allot_model::{Quantities, Reason, TaskId, TaskKind, TaskSpec, Time};
 
+use super::Revocation;
 use super::rules::{Court, Losses, Plenty, Protection, Work, post};
 use crate::agents::Agent;
 use crate::allocator::{Rank, dominant_share};
@@ -198,6 +199,7 @@ impl<'a> Hunt<'a> {
     /// Whether an agent that is busy with another revocation has an idle executor that would do.
     fn is_idle_executor_next(&mut self, suspects: &BTreeSet<AccountKey>) -> bool {
         let (core, want) = (self.court.core, self.court.want);
+        self.court.lacking = Quantities::default();
         core.revoker.by_agent.iter().any(|(&key, revocation)| {
             let agent = &core.agents.rows[key];
             let would_do = |unit: &Unit| {
@@ -217,8 +219,7 @@ impl<'a> Hunt<'a> {
             agent.holdings.iter().filter(|(_, holding)| holding.leaving).map(|(id, _)| id);
         let is_expected = |id: &&TaskId| {
             let task = &self.court.core.tasks.rows[*id];
-            let grace = task.progress.kill_grace.unwrap_or(task.record.spec.grace);
-            let killed_at = task.progress.latest.time + grace;
+            let killed_at = task.progress.latest.time + task.grace();
             let soon = self.court.core.settings.notice() + TaskSpec::DEFAULT_GRACE;
             self.now < killed_at + OVERDUE_EXIT && killed_at <= self.now + soon
         };
@@ -261,6 +262,16 @@ impl<'a> Hunt<'a> {
         lacking
     }
 
+    /// An agent has one revocation at a time, and a guarantee does not wait behind another tenant's
+    /// lesser claim for which nothing has been killed yet.
+    fn displaces(&self, revocation: &Revocation) -> bool {
+        let (core, tenant) = (self.court.core, self.court.want.tenant);
+        !revocation.record.signalled
+            && revocation.want.is_some_and(|it| core.wants.rows[it].tenant != tenant)
+            && revocation.record.victims.iter().all(|it| it.reason != Reason::Guarantee)
+            && self.court.has_guarantee()
+    }
+
     fn plan_on(
         &mut self,
         key: AgentKey,
@@ -269,7 +280,7 @@ impl<'a> Hunt<'a> {
         let (core, want) = (self.court.core, self.court.want);
         let agent = &core.agents.rows[key];
         if agent.overbooked
-            || core.revoker.by_agent.contains_key(&key)
+            || core.revoker.by_agent.get(&key).is_some_and(|it| !self.displaces(it))
             || !core.could_start_on(want, agent)
         {
             self.met_revocable = true;
@@ -295,8 +306,10 @@ impl<'a> Hunt<'a> {
                 false => Ok(None),
             };
         }
+        let whole = self.lacking(agent, &leaving, true);
+        self.court.lacking = whole.clone();
         let units = self.units(agent, suspects);
-        if units.is_empty() || self.lacking(agent, &leaving, true).is_empty() {
+        if units.is_empty() || whole.is_empty() {
             return Ok(None);
         }
         let lacking = |set: &[&Unit<'a>]| {
@@ -304,8 +317,7 @@ impl<'a> Hunt<'a> {
             self.lacking(agent, &leaving.iter().copied().chain(tasks).collect(), true)
         };
         let mut gathered: Vec<&Unit> = Vec::new();
-        let mut short = lacking(&[]);
-        let whole = short.clone();
+        let mut short = whole.clone();
         for unit in &units {
             if short.is_empty() {
                 break;
@@ -443,7 +455,7 @@ impl<'a> Hunt<'a> {
     }
 
     /// Those of a revocation's victims that are still needed, or `None` if it is no longer right.
-    pub fn confirm(&self, agent: &'a Agent, victims: &'a [Victim]) -> Option<Vec<Victim>> {
+    pub fn confirm(&mut self, agent: &'a Agent, victims: &'a [Victim]) -> Option<Vec<Victim>> {
         let live =
             victims.iter().filter(|it| agent.holdings.get(&it.task).is_some_and(|it| !it.leaving));
         let heads = live.filter(|victim| {
@@ -453,6 +465,7 @@ impl<'a> Hunt<'a> {
         let heads: BTreeMap<_, _> = heads.map(|victim| (&victim.task, victim)).collect();
         let mut units = self.group(agent, heads.keys().copied());
         let leaving = self.on_their_way(agent);
+        self.court.lacking = self.lacking(agent, &leaving, true);
         let suffices = |units: &[Unit]| {
             let tasks = units.iter().flat_map(|unit| &unit.tasks).copied();
             self.lacking(agent, &leaving.iter().copied().chain(tasks).collect(), true).is_empty()

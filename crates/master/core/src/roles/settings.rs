@@ -143,6 +143,9 @@ impl Core {
                 "a role's settings changed",
             );
         }
+        if self.accounts[key].settings.limit != old.limit {
+            self.review_defaults(key);
+        }
         self.holdings_changed(key);
         self.wake_all_throttled();
     }

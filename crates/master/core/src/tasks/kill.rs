@@ -33,20 +33,25 @@ impl Core {
         target: TaskRef,
         grace: Duration,
     ) {
-        let task = self.tasks.rows.get_mut(&target.task);
-        if let Some(task) = task.filter(|it| it.framework == Some(framework))
-            && let Some(agent) = task.agent
-        {
-            if task.progress.kill.is_none() {
-                task.progress.kill_grace = Some(grace.min(limits::GRACE));
-            } else if grace < task.progress.kill_grace.unwrap_or(task.record.spec.grace) {
-                task.progress.kill_grace = Some(grace);
-                let order = task.kill_order();
-                self.store_progress(&target.task);
-                self.order_when_durable(agent, order);
-            }
+        if self.tasks.rows.get(&target.task).is_some_and(|it| it.framework == Some(framework)) {
+            self.set_kill_grace(&target.task, grace);
         }
         self.kill_for_framework(framework, target);
+    }
+
+    /// For the kill that is about to come, or to shorten the one under way.
+    pub(crate) fn set_kill_grace(&mut self, id: &TaskId, grace: Duration) {
+        let task = self.tasks.get_mut(id);
+        let Some(agent) = task.agent else { return };
+        if task.progress.kill.is_none() {
+            task.progress.kill_grace = Some(grace.min(limits::GRACE));
+        } else if grace < task.grace() {
+            task.progress.kill_grace = Some(grace);
+            let order = task.kill_order();
+            self.mark_leaving(agent, id);
+            self.store_progress(id);
+            self.order_when_durable(agent, order);
+        }
     }
 
     pub(super) fn take_early_kill(&mut self, framework: FrameworkKey, id: &TaskId) -> bool {

@@ -11,7 +11,9 @@ use allot_model::{
 };
 
 use super::Task;
+use super::defaults::Sizing;
 use crate::Core;
+use crate::allocator::EXECUTORS_PER_TENANT;
 use crate::figures::{Observation, OfferEnd};
 use crate::offers::Offer;
 use crate::table::{AgentKey, FrameworkKey};
@@ -50,6 +52,11 @@ impl Core {
     ) -> Option<(Offer, Resources)> {
         let number = self.offer_of(framework, accept.offer);
         let as_meant = number.and_then(|number| self.agent_if_as_meant(number, &accept));
+        let open_offer = number.map(|number| &*self.offers.rows[&number]);
+        let sizes = open_offer.map(|it| self.size_launches(it, &accept.launches));
+        let mut sizes = sizes.into_iter().flatten();
+        let matched =
+            open_offer.map(|it| self.match_slots(it, &accept.launches)).unwrap_or_default();
         let mut spending = number.map(|number| {
             let offer = self.close_offer(number);
             let mut named = Resources::default();
@@ -69,11 +76,20 @@ impl Core {
             Spending { left, offer, named }
         });
         let mut results = Vec::with_capacity(accept.launches.len());
-        for launch in accept.launches {
+        let mut unasked = Vec::new();
+        for (at, launch) in accept.launches.into_iter().enumerate() {
             let task = launch.task.id.clone();
-            let verdict = self.launch(framework, accept.offer, spending.as_mut(), launch).err();
+            let verdict = self
+                .launch(framework, accept.offer, spending.as_mut().zip(sizes.next()), launch)
+                .err();
+            if verdict.is_none() && matched.get(at) == Some(&false) {
+                unasked.extend(
+                    self.tasks.rows.get(&task).map(|it| it.record.resources.amounts().clone()),
+                );
+            }
             results.push(LaunchResult { task, verdict: verdict.unwrap_or(Verdict::Accepted) });
         }
+        spending.iter().for_each(|spent| self.review_floor(&spent.offer, &unasked));
         let any_accepted = results.iter().any(|result| result.verdict == Verdict::Accepted);
         if let Some((agent, free)) = as_meant
             && results.iter().all(|result| result.verdict == Verdict::Accepted)
@@ -110,6 +126,7 @@ impl Core {
         let is_plain = self.settings.protections.whole_offers
             && offer.slots.len() == 1
             && host.standings.is_empty()
+            && !host.info.containment.one_principal_per_user
             && !self.has_grown(offer.agent);
         (is_plain && accept.launches.len() as u64 == slots && accept.launches.iter().all(is_meant))
             .then(|| (offer.agent, host.free.amounts().clone()))
@@ -119,7 +136,7 @@ impl Core {
         &mut self,
         framework: FrameworkKey,
         offer: OfferId,
-        spending: Option<&mut Spending>,
+        spending: Option<(&mut Spending, Sizing)>,
         mut launch: Launch,
     ) -> Result<(), Verdict> {
         // The key comes before the offer, so that a repeat after a failover gets the first answer.
@@ -133,13 +150,19 @@ impl Core {
         }
         self.check_launcher(framework, &mut launch.task)?;
         launch.task.validate().map_err(|invalid| Verdict::Invalid(invalid.to_string()))?;
-        let spending = spending.ok_or_else(|| {
+        let (spending, size) = spending.ok_or_else(|| {
             Verdict::Dropped(format!("offer {offer} is no longer valid; launch on a later offer"))
         })?;
         let agent = spending.offer.agent;
         self.check_agent_takes(agent, &launch.task)?;
         self.check_constraints(framework, agent, &launch)?;
-        self.check_room_to_launch(framework, agent)?;
+        self.check_room_to_launch(&spending.offer, &launch.task)?;
+        let mut needs = size.map_err(|name| {
+            Verdict::Dropped(format!(
+                "task {} asks for no {name}, and offer {offer} has too little left to give it the default",
+                launch.task.id
+            ))
+        })?;
         let host = &self.agents.rows[agent];
         let (overhead, overhead_policy) =
             (host.info.overhead.clone(), self.settings.overhead_policy);
@@ -161,7 +184,6 @@ impl Core {
             None => Resources::from(overhead_policy.added(&overhead)),
             Some(_) => Resources::default(),
         };
-        let mut needs = launch.task.resources.clone();
         needs += &added;
         let mut resources = spending.take(&needs).ok_or_else(|| {
             let with = if added.is_empty() {
@@ -249,18 +271,21 @@ impl Core {
         })
     }
 
-    fn check_room_to_launch(
-        &self,
-        framework: FrameworkKey,
-        agent: AgentKey,
-    ) -> Result<(), Verdict> {
-        let row = &self.frameworks.rows[framework];
+    fn check_room_to_launch(&self, offer: &Offer, task: &TaskSpec) -> Result<(), Verdict> {
+        let (row, agent) = (&self.frameworks.rows[offer.framework], &self.agents.rows[offer.agent]);
+        let tenant = self.tenant_of(offer.framework, offer.member);
         let cause = if self.out.uncommitted() >= self.settings.max_uncommitted {
             "the master's storage is behind; launch again later".to_string()
         } else if row.tasks.len() as u64 - row.live_tasks >= UNACKNOWLEDGED_ENDS {
             format!("the ends of {UNACKNOWLEDGED_ENDS} tasks await acknowledgement; send it first")
-        } else if self.agents.rows[agent].holdings.len() >= limits::TASKS_PER_AGENT {
-            format!("the agent has its limit of {} tasks", limits::TASKS_PER_AGENT)
+        } else if self.task_room(tenant, agent) == 0 {
+            let most = limits::TASKS_PER_AGENT;
+            format!("the agent has its limit of {most} tasks, or keeps the rest for other tenants")
+        } else if task.kind == TaskKind::Executor && !self.has_room_for_executor(tenant, agent) {
+            let role = &self.accounts[tenant].role;
+            format!("{role} has its limit of {EXECUTORS_PER_TENANT} executors on the agent")
+        } else if let Some(why) = self.refuses_to_mix(offer.framework, agent, task) {
+            why
         } else {
             return Ok(());
         };
@@ -269,6 +294,7 @@ impl Core {
 
     fn start(&mut self, framework: FrameworkKey, agent: AgentKey, record: Arc<TaskRecord>) {
         let id = &record.spec.id;
+        self.claim_user(agent, &record);
         self.out.put(Record::Task(record.clone()));
         let task = Task { durable_at: self.out.written(), ..Task::new(record.clone()) };
         self.track(task, framework, Some(agent));

@@ -1,5 +1,6 @@
 //! The tasks that the master knows: the live ones, and a bounded history of the rest.
 
+mod defaults;
 mod executors;
 mod kill;
 mod launch;
@@ -9,6 +10,7 @@ mod updates;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use allot_model::agent::Order;
 use allot_model::records::{Progress, Record, RecordKey, TaskRecord};
@@ -16,9 +18,9 @@ use allot_model::{TaskId, TaskKind, TaskState, TaskStatus};
 use foldhash::HashMap;
 
 use self::resends::Resends;
-use crate::Core;
 use crate::agents::Holding;
 use crate::table::{AgentKey, FrameworkKey};
+use crate::{Core, Settings};
 
 pub(crate) struct Task {
     pub record: Arc<TaskRecord>,
@@ -50,6 +52,17 @@ impl Task {
 
     pub fn state(&self) -> TaskState {
         self.progress.latest.state
+    }
+
+    /// The time between its SIGTERM and its SIGKILL.
+    pub fn grace(&self) -> Duration {
+        self.progress.kill_grace.unwrap_or(self.record.spec.grace)
+    }
+
+    /// Whether it is being killed, with no more grace than a victim would get. With more, it still
+    /// counts as staying, and can be revoked.
+    pub fn is_leaving(&self, settings: &Settings) -> bool {
+        self.progress.kill.is_some() && self.grace() <= settings.max_revoke_grace
     }
 
     /// What tells its agent to kill it.
@@ -122,7 +135,7 @@ impl Core {
                 agent,
                 id.clone(),
                 Holding {
-                    leaving: task.progress.kill.is_some(),
+                    leaving: task.is_leaving(&self.settings),
                     ..Holding::of(&task.record, member)
                 },
             );

@@ -24,11 +24,15 @@ const SLOTS_ON_OFFER: u64 = 50_000;
 pub(crate) struct Want {
     pub framework: FrameworkKey,
     pub member: AccountKey,
+    /// See `tenants`.
+    pub tenant: AccountKey,
     /// For open offers, the shape is their minimum and the count stays at one.
     pub demand: Demand,
     pub open: bool,
     /// For open offers with no minimum of their own: memory is needed except beside an executor.
     pub needs_some_mem: bool,
+    /// What each task is offered of the resources that a declared shape leaves out.
+    pub defaults: Quantities,
     /// The shape that ranks it. For open offers, that of the member's last task.
     pub profile: Quantities,
     /// Whether it has a stake in the resources of its profile. Open offers have one only while they
@@ -55,6 +59,8 @@ pub(crate) struct Want {
     pub earmarks: Vec<AgentKey>,
     /// Earmarks made for it since it was last served.
     pub earmarks_tried: u32,
+    /// Turns that it has had for nothing while overdue, since it was last seen to fit some agent.
+    pub fruitless_turns: u64,
 }
 
 impl Want {
@@ -88,13 +94,47 @@ impl Core {
         }
     }
 
+    fn defaults_and_profile(
+        &self,
+        member: AccountKey,
+        demand: &Demand,
+    ) -> (Quantities, Quantities) {
+        let mut profile = demand.shape.amounts().clone();
+        if demand.in_executors {
+            return (Quantities::default(), profile);
+        }
+        let defaults = self.defaults_for(member, &demand.shape);
+        profile += &defaults;
+        (defaults, profile)
+    }
+
+    /// The role's limit has changed, and the defaults beneath it may have too.
+    pub(crate) fn review_defaults(&mut self, role: AccountKey) {
+        let declared = self.wants.rows.iter().filter(|(_, it)| !it.open);
+        let within = declared.filter(|(_, it)| self.accounts.is_within(it.member, role));
+        for key in within.map(|(key, _)| key).collect::<Vec<_>>() {
+            let want = &self.wants.rows[key];
+            let (defaults, profile) = self.defaults_and_profile(want.member, &want.demand);
+            if defaults != want.defaults {
+                self.drop_earmarks_of(key);
+                self.change_profile(key, profile.clone(), true);
+                let want = &mut self.wants.rows[key];
+                (want.defaults, want.profile) = (defaults, profile);
+                self.search_again(key);
+            }
+        }
+    }
+
     fn new_want(&mut self, framework: FrameworkKey, member: AccountKey, demand: Demand) -> Want {
+        let (defaults, profile) = self.defaults_and_profile(member, &demand);
         Want {
             framework,
             member,
+            tenant: self.tenant_of(framework, member),
+            defaults,
             open: false,
             needs_some_mem: false,
-            profile: demand.shape.amounts().clone(),
+            profile,
             keen: true,
             siting: Siting::new(&demand.constraints, &mut self.agents.sites),
             avoidance: None,
@@ -108,6 +148,7 @@ impl Core {
             unserved_since: self.now,
             earmarks: Vec::new(),
             earmarks_tried: 0,
+            fruitless_turns: 0,
         }
     }
 

@@ -45,6 +45,7 @@ impl Core {
             let want = Want {
                 open: true,
                 needs_some_mem,
+                defaults: Quantities::default(),
                 profile,
                 keen: false,
                 ..self.new_want(framework, member, demand)

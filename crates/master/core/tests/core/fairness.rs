@@ -13,15 +13,15 @@ use crate::reference::{Reference, Wish};
 use crate::script::run;
 use crate::world::World;
 
-/// Cpus, and memory in GiB.
+/// Cpus, and disk in GiB. Unlike memory, a task may take none of that.
 type Size = (u64, u64);
 
-fn text((cpus, mem): Size) -> String {
-    format!("cpus:{cpus};mem:{mem}GiB")
+fn text((cpus, disk): Size) -> String {
+    format!("cpus:{cpus};disk:{disk}GiB")
 }
 
 fn shape() -> impl Strategy<Value = Size> {
-    (0u64..6, 0u64..6).prop_map(|(cpus, mem)| (cpus.max(u64::from(mem == 0)), mem))
+    (0u64..6, 0u64..6).prop_map(|(cpus, disk)| (cpus.max(u64::from(disk == 0)), disk))
 }
 
 fn machines() -> impl Strategy<Value = Vec<Size>> {
@@ -143,8 +143,8 @@ proptest! {
             declare(&mut world, &format!("F{index}"), &format!("roles={} lasts=2s..20s", roles[*role]), demands);
         }
         let cpus: u64 = machines.iter().map(|machine| machine.0).sum();
-        let can_fit = |role: usize, (need_cpus, need_mem): Size| {
-            machines.iter().any(|&(cpus, mem)| need_cpus <= cpus && need_mem <= mem)
+        let can_fit = |role: usize, (need_cpus, need_disk): Size| {
+            machines.iter().any(|&(cpus, disk)| need_cpus <= cpus && need_disk <= disk)
                 && need_cpus <= cpus - guarantee
                 && (role >= 2 || need_cpus <= limit)
         };

@@ -12,5 +12,6 @@ mod revocation;
 mod scenario;
 mod script;
 mod show;
+mod splitting;
 mod watch;
 mod world;

@@ -1,7 +1,7 @@
 //! A naive allocator for flat roles, with books of its own and no index: it works out every rank
 //! afresh for every placement, and objects if a demand that fits was ahead of the one served.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{Quantities, ResourceName};
 
@@ -22,6 +22,8 @@ pub struct Reference {
     /// By framework. `held` includes offers.
     used: BTreeMap<String, Quantities>,
     held: BTreeMap<String, Quantities>,
+    /// The wishes that may have had to give up the floor to a rival.
+    may_have_yielded: BTreeSet<(String, String)>,
 }
 
 /// The accounts that are compared at one level: roles, or the frameworks of one role.
@@ -84,16 +86,43 @@ impl Reference {
             sum(&self.used, account).get(&resource) != 0
                 || of(account).iter().any(|it| it.count != 0 && it.shape.get(&resource) != 0)
         };
-        let siblings: std::collections::BTreeSet<_> =
-            level.wishes.iter().map(|it| (level.account)(it)).collect();
-        let split =
-            weight(account) / siblings.into_iter().filter(has_stake).map(weight).sum::<f64>();
+        let siblings: BTreeSet<_> = level.wishes.iter().map(|it| (level.account)(it)).collect();
+        let asks = |account: &&String| {
+            of(account).iter().any(|it| it.count != 0 && it.shape.get(&resource) != 0)
+        };
+        let (asking, settled): (Vec<_>, Vec<_>) = siblings.iter().copied().partition(asks);
+        let kept: u64 = settled.into_iter().map(|it| sum(&self.used, it).get(&resource)).sum();
+        let of_the_rest =
+            (1.0 - self.fraction(&resource, kept)) / asking.into_iter().map(weight).sum::<f64>();
+        let of_all = 1.0 / siblings.into_iter().filter(has_stake).map(weight).sum::<f64>();
+        let split = weight(account) * of_all.max(of_the_rest);
         let held = sum(&self.held, account);
         let share = self.fraction(&resource, held.get(&resource));
         (if share < split - 1e-9 { share } else { self.dominant(&held).1 }) / weight(account)
     }
 
+    /// Whether the wish takes a resource of which its framework or role holds more than of the one
+    /// that dominates it. `splitting` tests the order of those.
+    fn may_yield(&self, wish: &Wish) -> bool {
+        let (mut of_role, own) = (Quantities::default(), self.held.get(&wish.framework));
+        for (framework, held) in &self.held {
+            if self.wishes.iter().any(|it| it.framework == *framework && it.role == wish.role) {
+                of_role += held;
+            }
+        }
+        let lane = self.dominant(&wish.shape).0;
+        own.into_iter().chain([&of_role]).any(|held| {
+            let share = |name| self.fraction(name, held.get(name));
+            wish.shape.iter().any(|(name, _)| share(name) > share(&lane))
+        })
+    }
+
     pub fn judge(&mut self, framework: &str, key: &str, agent: &str) {
+        let name = |wish: &Wish| (wish.framework.clone(), wish.key.clone());
+        let yielding: Vec<_> =
+            self.wishes.iter().filter(|it| self.may_yield(it)).map(name).collect();
+        self.may_have_yielded.extend(yielding);
+        let has_yielded = |wish: &Wish| self.may_have_yielded.contains(&name(wish));
         let at =
             self.wishes.iter().position(|it| it.framework == framework && it.key == key).unwrap();
         let served = &self.wishes[at];
@@ -109,7 +138,8 @@ impl Reference {
             // Against other roles, a role's turn is earned by a shape, and is only for such shapes.
             let is_same_lane = self.dominant(&rival.shape).0 == self.dominant(&served.shape).0;
             let level = match rival.role == served.role {
-                true if other_roles_wait && !is_same_lane => continue,
+                _ if has_yielded(rival) => continue,
+                true if other_roles_wait && (!is_same_lane || has_yielded(served)) => continue,
                 true => &peers,
                 false => &roles,
             };

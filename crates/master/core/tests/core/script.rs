@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::{Command, Input, MaintenanceAction, RequestId, Settings};
-use allot_model::agent::{AgentInfo, Condition, Isolation, Report};
+use allot_model::agent::{AgentInfo, Condition, Containment, Isolation, Report};
 use allot_model::scheduler::{
     Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, ExecutorMessage, FrameworkInfo, Launch,
     Subscribe, TaskRef,
 };
 use allot_model::{
-    Demand, Outcome, Resources, RoleUpdate, TaskKind, TaskState, TaskStatus, split_reservations,
+    Demand, Grant, Outcome, Resources, RoleUpdate, TaskKind, TaskState, TaskStatus, TokenKind,
+    split_reservations,
 };
 
 use crate::bots::Manner;
@@ -184,6 +185,14 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
             let (unreserved, reservations) = split_reservations(resources).unwrap();
             let mut resources: Resources = parse(&unreserved);
             reservations.values().for_each(|reserved| resources += reserved);
+            let users: Vec<String> = options.list("users");
+            let contained = options.get("contains").unwrap_or(true);
+            let containment = Containment {
+                contained,
+                one_principal_per_user: !contained,
+                default_user: users.first().cloned().unwrap_or_default(),
+                ..Containment::default()
+            };
             let info = AgentInfo {
                 id: parse(name),
                 hostname: parse(name),
@@ -195,8 +204,8 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                 enforces: options.get("enforces").unwrap_or_default(),
                 version: String::new(),
                 mesos_address: None,
-                task_users: options.list("users"),
-                containment: Default::default(),
+                task_users: users.into_iter().collect(),
+                containment,
             };
             let tasks = world.agents.remove(name).map(|old| old.tasks).unwrap_or_default();
             let (session, manual) =
@@ -283,6 +292,12 @@ fn subscribe(world: &mut World, name: &str, options: &mut Options) {
         let (least, most) = range.split_once("..").unwrap_or((range, range));
         (duration(least), duration(most))
     });
+    if let Some(principal) = options.get("principal") {
+        let mut grant = Grant::new(principal, TokenKind::Framework);
+        grant.roles.clone_from(&call.info.roles);
+        grant.task_users = options.list("users");
+        world.input(Input::Authenticated(session, Arc::new(grant)));
+    }
     world.call(name, Call::Subscribe(call));
 }
 
@@ -313,6 +328,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             let demand = Some(parse(options.text("key").unwrap_or("d")));
             let requires = options.get("requires").unwrap_or_default();
             let checkpoints = options.get("checkpoints").unwrap_or(false);
+            let grace = options.duration("grace").unwrap_or(allot_model::TaskSpec::DEFAULT_GRACE);
             let user: Option<String> = options.get("user");
             let launch = |pair: &[&str]| {
                 // `+e` is an executor, and `t@e` a task in it.
@@ -329,6 +345,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
                 task.requires = requires;
                 task.command.user.clone_from(&user);
                 task.checkpoints = checkpoints;
+                task.grace = grace;
                 Launch { task, demand: Clone::clone(&demand) }
             };
             Call::Accept(Accept {

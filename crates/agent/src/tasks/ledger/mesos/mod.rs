@@ -144,7 +144,12 @@ impl Ledger {
             guest.told_to_stop &= guest.kill_grace.replace(grace) == Some(grace);
             guest.grace = grace.max(LEAST_GRACE);
         } else if let Some(task) = self.tasks.get_mut(&id) {
-            task.record.terms.grace_millis = grace.as_millis() as u64;
+            let grace_millis = grace.as_millis() as u64;
+            task.record.terms.grace_millis = grace_millis;
+            // Of other tasks, the supervisor is told the grace period only at their launch.
+            if task.record.mesos.is_none() && task.launch.is_none() && !task.record.ended {
+                self.request(Request::KillWithin(KillWithin { id: id.to_string(), grace_millis }));
+            }
         }
         self.kill(now, id);
     }
@@ -182,20 +187,14 @@ impl Ledger {
         None
     }
 
-    /// Mesos never lowers an executor's memory limit, and executors count on that. Returns the
-    /// least that this one's may be.
-    pub(super) fn note_most_lent(&mut self, id: &TaskId, host: &Host) -> Option<u64> {
-        let record = &mut self.tasks.get_mut(id)?.record;
-        let mesos = record.mesos.as_mut()?;
-        let (mem, disk) = host.guests.values().fold((0u64, 0u64), |(mem, disk), guest| {
-            (mem.saturating_add(guest.mem_bytes), disk.saturating_add(guest.disk_bytes))
-        });
-        if mem > mesos.most_mem_bytes || disk > mesos.most_disk_bytes {
-            mesos.most_mem_bytes = mesos.most_mem_bytes.max(mem);
-            mesos.most_disk_bytes = mesos.most_disk_bytes.max(disk);
+    /// What a Mesos executor's tasks have written stays in its sandbox, so its limit on disk never falls.
+    pub(super) fn note_most_lent(&mut self, id: &TaskId, host: &Host) {
+        let disk = host.guests.values().fold(0u64, |sum, it| sum.saturating_add(it.disk_bytes));
+        let mesos = self.tasks.get_mut(id).and_then(|task| task.record.mesos.as_mut());
+        if let Some(mesos) = mesos.filter(|it| disk > it.most_disk_bytes) {
+            mesos.most_disk_bytes = disk;
             self.changed.insert(id.clone());
         }
-        Some(record.executor.as_ref()?.limits.mem_bytes?.saturating_add(mesos.most_mem_bytes))
     }
 
     /// The groups of which a task is not yet stored, or has no room.

@@ -4,16 +4,19 @@
 //! share, unless the account holds less than its equal split of the resource that dominates the
 //! want's shape (its lane); then it is the share of that resource. Each account keeps its children
 //! sorted both ways for each lane, so the next want is found in one walk down the tree.
+//!
+//! An account ranks by the plain sum of all beneath it, so no way of dividing it changes its rank.
+//! The floor is what keeps one sub-role's plenty of one resource from starving a sibling of another.
 
+mod rivals;
 mod settling;
 mod turns;
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 
-use allot_model::Quantities;
 use smallvec::SmallVec;
 
+pub(super) use self::rivals::Rival;
 use super::rank::{Lane, Lanes, Rank};
 use super::ranking::Ranking;
 use super::sieve::Need;
@@ -86,8 +89,6 @@ struct Node {
     counted: bool,
     /// Whether it is among its parent's `stale_children`.
     stale: bool,
-    /// For a role with sub-roles: what it counts as holding, until something beneath it changes.
-    scaled: Option<Box<Quantities>>,
     stale_children: SmallVec<[AccountKey; 2]>,
     filings: Filings,
     /// For a member.
@@ -126,9 +127,6 @@ pub(crate) struct Line {
     sweep: u64,
     /// For each account: a sweep, and the lanes in which that has found nothing more beneath it.
     spent: Column<(u64, Lanes)>,
-    /// The ranked roles that have sub-roles, whose ranks depend on what is exhausted.
-    parents: BTreeSet<AccountKey>,
-    exhausted: Lanes,
 }
 
 impl Line {
@@ -182,12 +180,6 @@ impl Line {
         Some(ticket)
     }
 
-    /// Whether wants that fit nowhere may stay in line. They may not where they would count toward
-    /// a parent role's rank as able to grow. The line must be settled.
-    pub fn may_bench(&self) -> bool {
-        self.parents.is_empty()
-    }
-
     pub fn bench(&mut self, want: WantKey, benched: bool) {
         self.benched[want] = benched;
     }
@@ -209,18 +201,9 @@ impl Line {
     fn mark_stale(&mut self, account: AccountKey, accounts: &Accounts) {
         for key in accounts.chain(account) {
             // Then so are all above it.
-            if self.nodes[key].stale {
+            let Some(parent) = accounts[key].parent.filter(|_| !self.nodes[key].stale) else {
                 return;
-            }
-            self.nodes[key].scaled = None;
-            self.mark_for_filing(key, accounts);
-        }
-    }
-
-    fn mark_for_filing(&mut self, key: AccountKey, accounts: &Accounts) {
-        if !self.nodes[key].stale
-            && let Some(parent) = accounts[key].parent
-        {
+            };
             self.nodes[key].stale = true;
             self.nodes[parent].stale_children.push(key);
         }

@@ -1,29 +1,14 @@
 //! Files each account that has changed under its new rank.
 
-use allot_model::Quantities;
-
 use super::{Filing, Filings, Line, Sorted, in_lanes, of_lane};
 use crate::accounts::Accounts;
-use crate::allocator::rank::{Basis, Lane, Lanes, Rank, rank};
+use crate::allocator::rank::{Basis, Lane, Rank, each_lane, rank};
 use crate::allocator::sieve::Need;
 use crate::table::AccountKey;
-
-fn each(mut lanes: Lanes) -> impl Iterator<Item = Lane> {
-    std::iter::from_fn(move || {
-        let lane = (lanes != 0).then(|| lanes.trailing_zeros() as Lane)?;
-        lanes &= lanes - 1;
-        Some(lane)
-    })
-}
 
 impl Line {
     /// Brings the order up to date. Until then, changes only leave marks.
     pub fn settle(&mut self, accounts: &Accounts, basis: &Basis) {
-        if std::mem::replace(&mut self.exhausted, basis.exhausted) != basis.exhausted {
-            for role in self.parents.iter().copied().collect::<Vec<_>>() {
-                accounts.chain(role).for_each(|key| self.mark_for_filing(key, accounts));
-            }
-        }
         self.settle_beneath(accounts.root, accounts, basis);
     }
 
@@ -68,15 +53,10 @@ impl Line {
             if is_alone { Some(child) } else { siblings.unranked.filter(|&c| c != child) };
 
         let (account, is_ranked) = (&accounts[child], is_active && !is_alone);
-        if is_ranked && account.has_sub_roles() {
-            self.parents.insert(child);
-        } else if !self.parents.is_empty() {
-            self.parents.remove(&child);
-        }
         let mut filings = Filings::new();
         if is_ranked {
-            let dominant = self.dominant(child, accounts, basis);
-            filings.extend(each(self.nodes[child].lanes).map(|lane| {
+            let dominant = basis.dominant(&account.held, account.weight());
+            filings.extend(each_lane(self.nodes[child].lanes).map(|lane| {
                 let resource = basis.resource(lane);
                 let share = resource
                     .map(|(name, total)| rank(account.held.get(name), *total, account.weight()));
@@ -122,52 +102,5 @@ impl Line {
         let wants = in_lanes(&node.wants, 1 << lane).map(|it| it.1.need());
         let children = in_lanes(&node.children, 1 << lane).map(|it| it.1.by_lane_share.need());
         wants.chain(children).fold(Need::OF_NOBODY, Need::or)
-    }
-
-    fn dominant(&mut self, key: AccountKey, accounts: &Accounts, basis: &Basis) -> Rank {
-        let account = &accounts[key];
-        if !account.has_sub_roles() {
-            return basis.dominant(&account.held, account.weight(), 0);
-        }
-        basis.dominant(
-            &self.counted_holding(key, accounts, basis),
-            account.weight(),
-            basis.exhausted,
-        )
-    }
-
-    /// Hierarchical DRF: the children that can still grow count only up to the lowest share among
-    /// them. With a plain sum, one child's plenty would starve its sibling.
-    fn counted_holding(
-        &mut self,
-        key: AccountKey,
-        accounts: &Accounts,
-        basis: &Basis,
-    ) -> Quantities {
-        if !accounts[key].has_sub_roles() || !self.nodes[key].is_active() {
-            return accounts[key].held.clone();
-        }
-        if let Some(scaled) = &self.nodes[key].scaled {
-            return Quantities::clone(scaled);
-        }
-        let children: Vec<_> = (accounts[key].children.iter())
-            .map(|&child| {
-                let held = self.counted_holding(child, accounts, basis);
-                let can_grow = self.nodes[child].is_active();
-                (can_grow.then(|| basis.dominant(&held, accounts[child].weight(), 0)), held)
-            })
-            .collect();
-        let lowest = children.iter().filter_map(|&(share, _)| share).min().unwrap_or(0);
-        let mut sum = Quantities::default();
-        for (share, held) in children {
-            sum += &match share.filter(|&share| share > lowest) {
-                Some(share) => {
-                    held.map(|_, it| (it as f64 * lowest as f64 / share as f64).round() as u64)
-                }
-                None => held,
-            };
-        }
-        self.nodes[key].scaled = Some(Box::new(sum.clone()));
-        sum
     }
 }

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use super::{Line, Order, Ticket, WantOrder, in_lanes};
 use crate::accounts::{Accounts, Level};
-use crate::allocator::rank::{Basis, Lane, Lanes, Rank, rank};
+use crate::allocator::floor;
+use crate::allocator::rank::{Basis, Lane, Lanes, Rank};
 use crate::allocator::ranking::Sweep;
 use crate::allocator::sieve::Sieve;
 use crate::table::{AccountKey, WantKey};
@@ -118,8 +119,7 @@ impl Line {
     }
 }
 
-/// The rank below which a child of `parent` holds less than its weighted part of a resource.
 fn equal_split(parent: AccountKey, lane: Lane, accounts: &Accounts, basis: &Basis) -> Rank {
-    let stakes = basis.resource(lane).map(|(name, _)| accounts[parent].children_stakes.get(name));
-    rank(1, 1, stakes.filter(|_| basis.has_floor).unwrap_or(0))
+    let resource = basis.resource(lane).filter(|_| basis.has_floor);
+    resource.map_or(0, |(name, total)| floor::equal_split(&accounts[parent], name, *total))
 }

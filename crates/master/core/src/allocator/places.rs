@@ -1,0 +1,38 @@
+//! An agent's places for tasks and executors. They are in no share, so the last of them are kept
+//! from a tenant that has many there already.
+
+use allot_model::limits::TASKS_PER_AGENT;
+
+use crate::Core;
+use crate::agents::Agent;
+use crate::table::AccountKey;
+
+/// This many places go only to tenants with fewer than `FEW_TASKS` on the agent.
+const KEPT_PLACES: u64 = 1000;
+const FEW_TASKS: u64 = 100;
+
+/// Of one tenant on one agent, which takes 256 in all.
+pub(crate) const EXECUTORS_PER_TENANT: usize = 128;
+
+impl Core {
+    /// How many more tasks the tenant may be given on the agent, beyond those on offer.
+    #[inline]
+    pub(crate) fn task_room(&self, tenant: AccountKey, agent: &Agent) -> u64 {
+        let taken = agent.holdings.len() as u64 + agent.slots;
+        let free = (TASKS_PER_AGENT as u64).saturating_sub(taken);
+        if free > KEPT_PLACES {
+            return free - KEPT_PLACES;
+        }
+        let is_own = |member| self.accounts.is_within(member, tenant);
+        let tasks = agent.holdings.values().filter(|it| it.member.is_some_and(is_own));
+        let offers = self.offers_on(agent).filter(|(_, it)| is_own(it.member));
+        let slots: u64 = offers.flat_map(|(_, it)| it.slots.values()).sum();
+        free.min(FEW_TASKS.saturating_sub(tasks.take(FEW_TASKS as usize).count() as u64 + slots))
+    }
+
+    pub(crate) fn has_room_for_executor(&self, tenant: AccountKey, agent: &Agent) -> bool {
+        let members =
+            agent.executors.values().flatten().filter_map(|id| agent.holdings.get(id)?.member);
+        members.filter(|&it| self.accounts.is_within(it, tenant)).count() < EXECUTORS_PER_TENANT
+    }
+}
