@@ -60,6 +60,15 @@ def check_secrets(machines: dict[str, Machine]) -> None:
         machines[name].run(f"test -e {path}; {as_nobody} test ! -r {path}")
 
 
+def remove_join_token(machines: dict[str, Machine]) -> None:
+    """The upgrade then restarts the agents with only their own credentials."""
+    desk = machines["desk"]
+    joined = json.loads(desk.run("allot token list --agents --json"))
+    assert [it["hostname"] for it in joined] == AGENTS, joined
+    desk.run("allot token revoke $(cut -d. -f2 agent.token)")
+    machines["a2"].run("rm /etc/allot/agent.token")
+
+
 def check_refusals(desk: Machine) -> None:
     desk.run("allot init other --masters m1")
     for flags, message in [
@@ -147,10 +156,15 @@ def main() -> None:
         assert len(json.loads(desk.run("allot masters --json"))) == len(MASTERS)
         assert active_units(machines["m1"]) == ["allot-master"]
         check_secrets(machines)
+        remove_join_token(machines)
         check_refusals(desk)
         check_python(desk, generated)
         check_renewal(desk)
         check_upgrade(machines, newer)
+        wait_until(
+            "both agents are back",
+            lambda: json.loads(desk.run("allot status --json"))["connected_agents"] == len(AGENTS),
+        )
 
         print("-- removal", flush=True)
         for name in ["m1", "a1"]:

@@ -63,7 +63,7 @@ impl Front {
         keyring: Arc<Keyring>,
         group: Option<Arc<Group>>,
     ) -> Result<Self, Error> {
-        let guard = Guard::new(&config, secrets, keyring.clone());
+        let guard = Guard::new(&config, secrets, keyring.clone(), group.clone());
         let (health, health_service) = tonic_health::server::health_reporter();
         let reflection = || {
             tonic_reflection::server::Builder::configure()

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::{Invalid, Principal, RoleName, Time, TokenId, limits};
+use crate::{AgentId, Hostname, Invalid, Principal, RoleName, Time, TokenId, limits};
 
 /// What a token is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub enum TokenKind {
     Admin,
     /// Listings, events, metrics and tasks' output.
     ReadOnly,
-    /// Only an agent's link.
+    /// A join token, which an agent trades for a credential of its own, or such a credential.
     Agent,
     /// Runs frameworks, reads listings, and acts on its principal's own tasks.
     Framework,
@@ -125,9 +125,33 @@ pub struct TokenRecord {
     pub created_at: Time,
     pub expires_at: Option<Time>,
     pub revoked: bool,
+    /// Set if this is one agent's own credential.
+    pub agent: Option<JoinedAgent>,
+}
+
+/// The agent that a credential belongs to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct JoinedAgent {
+    pub id: AgentId,
+    pub hostname: Hostname,
+    /// The token that it traded, and that token's principal. A backup may be too old to know it.
+    pub join_token: Option<(TokenId, Principal)>,
+}
+
+impl JoinedAgent {
+    /// The id of this agent's credential: as much of its own id as a token's id holds.
+    pub fn credential_id(agent: &AgentId) -> &str {
+        agent.as_str().get(..12).unwrap_or(agent.as_str())
+    }
 }
 
 impl TokenRecord {
+    /// Whether it is neither revoked nor expired.
+    pub fn is_valid(&self, now: Time) -> bool {
+        !self.revoked && !self.has_expired(now)
+    }
+
     /// Whether its time is over.
     pub fn has_expired(&self, now: Time) -> bool {
         self.expires_at.is_some_and(|at| at <= now)

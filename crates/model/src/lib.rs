@@ -38,7 +38,7 @@ mod text;
 mod time;
 pub mod units;
 
-pub use access::{Grant, TokenKind, TokenRecord};
+pub use access::{Grant, JoinedAgent, TokenKind, TokenRecord};
 pub use attributes::Attributes;
 pub use constraint::{Constraint, Rule};
 pub use demand::Demand;

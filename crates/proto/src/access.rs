@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allot_model::{Grant, Invalid, Time, TokenKind, TokenRecord};
+use allot_model::{Grant, Invalid, JoinedAgent, Time, TokenKind, TokenRecord};
 
 use crate::fields::required;
 use crate::{store, v1};
@@ -39,6 +39,26 @@ impl TryFrom<v1::Grant> for Grant {
     }
 }
 
+impl From<JoinedAgent> for v1::JoinedAgent {
+    fn from(JoinedAgent { id, hostname, join_token }: JoinedAgent) -> Self {
+        let names = join_token.map(|(id, principal)| (id.to_string(), principal.to_string()));
+        let (join_token_id, join_principal) = names.unwrap_or_default();
+        Self { id: id.to_string(), hostname: hostname.to_string(), join_token_id, join_principal }
+    }
+}
+
+impl TryFrom<v1::JoinedAgent> for JoinedAgent {
+    type Error = Invalid;
+
+    fn try_from(message: v1::JoinedAgent) -> Result<Self, Invalid> {
+        let join_token = match &*message.join_token_id {
+            "" => None,
+            id => Some((id.parse()?, message.join_principal.parse()?)),
+        };
+        Ok(Self { id: message.id.parse()?, hostname: message.hostname.parse()?, join_token })
+    }
+}
+
 impl From<TokenRecord> for store::Token {
     fn from(token: TokenRecord) -> Self {
         Self {
@@ -48,6 +68,7 @@ impl From<TokenRecord> for store::Token {
             created_unix_micros: token.created_at.as_micros(),
             expires_unix_micros: token.expires_at.map(Time::as_micros),
             revoked: token.revoked,
+            agent: token.agent.map(Into::into),
         }
     }
 }
@@ -66,6 +87,7 @@ impl TryFrom<store::Token> for TokenRecord {
             created_at: Time::from_micros(stored.created_unix_micros),
             expires_at: stored.expires_unix_micros.map(Time::from_micros),
             revoked: stored.revoked,
+            agent: stored.agent.map(TryInto::try_into).transpose()?,
         })
     }
 }

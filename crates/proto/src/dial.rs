@@ -30,7 +30,7 @@ const REFRESH: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub struct Dialer {
     given: Masters,
-    credentials: Credentials,
+    credentials: Mutex<Credentials>,
     roster: Mutex<Roster>,
     members: watch::Sender<Vec<String>>,
 }
@@ -93,6 +93,7 @@ impl Dialer {
     /// `remembered` is what [`members`](Self::members) held in an earlier run.
     pub fn new(given: Masters, credentials: Credentials, remembered: &[String]) -> Self {
         let roster = Mutex::new(Roster::new(&given, remembered));
+        let credentials = Mutex::new(credentials);
         Self { given, credentials, roster, members: watch::Sender::new(remembered.into()) }
     }
 
@@ -106,8 +107,13 @@ impl Dialer {
     }
 
     /// What it shows to masters.
-    pub fn credentials(&self) -> &Credentials {
-        &self.credentials
+    pub fn credentials(&self) -> Credentials {
+        self.credentials.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Shows these on the connections that it makes from now on.
+    pub fn set_credentials(&self, credentials: Credentials) {
+        *self.credentials.lock().unwrap_or_else(PoisonError::into_inner) = credentials;
     }
 
     /// Whether there may be another master to turn to.
@@ -122,6 +128,11 @@ impl Dialer {
 
     /// Asks each master at most once, until one says that it leads.
     pub async fn dial(&self) -> Result<Leader, Missed> {
+        self.dial_with(&self.credentials()).await
+    }
+
+    /// As [`dial`](Self::dial), with other credentials for this once.
+    pub async fn dial_with(&self, credentials: &Credentials) -> Result<Leader, Missed> {
         let (mut asked, mut answers) = (Vec::new(), JoinSet::new());
         let (mut failures, mut witness, mut named) = (Vec::new(), None, None);
         let most = self.given.addresses().len() + 2 * MOST_LEARNED;
@@ -130,7 +141,7 @@ impl Dialer {
             let next = next.filter(|_| asked.len() < most);
             if let Some(address) = next.clone() {
                 asked.push(address.clone());
-                let (is_group, credentials) = (self.is_group(), self.credentials.clone());
+                let (is_group, credentials) = (self.is_group(), credentials.clone());
                 answers
                     .spawn(async move { (greet(&address, &credentials, is_group).await, address) });
             }

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use allot_model::Invalid;
 use ring::digest::{SHA256, digest};
+use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
 const ID_BYTES: usize = 6;
@@ -46,6 +47,27 @@ impl Token {
         for bytes in [&mut id[..], &mut secret] {
             SystemRandom::new().fill(bytes).expect("the kernel has random numbers");
         }
+        Self { id, secret, pin: None }
+    }
+
+    /// The credential of the agent that has `key`. Its id is the start of the agent's, and its secret
+    /// is a signature of that id, so any master with the same `signer` can issue and recognise it.
+    #[doc(hidden)]
+    pub fn for_agent(key: &[u8], signer: &Hash) -> Self {
+        Self::signed(*hash_of(key).first_chunk().expect("an id is shorter than a hash"), signer)
+    }
+
+    /// Whether [`for_agent`](Self::for_agent) has made it with this signer.
+    #[doc(hidden)]
+    pub fn is_signed_by(&self, signer: &Hash) -> bool {
+        // Hashes are compared, so the time that this takes says nothing about the secret.
+        Self::signed(self.id, signer).hash() == self.hash()
+    }
+
+    fn signed(id: [u8; ID_BYTES], signer: &Hash) -> Self {
+        let claim = [&b"agent credential "[..], &id].concat();
+        let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, signer), &claim);
+        let secret = *signature.as_ref().first_chunk().expect("a secret is shorter than a hash");
         Self { id, secret, pin: None }
     }
 
@@ -122,5 +144,15 @@ mod tests {
         let secret = text.split('.').nth(2).unwrap();
         assert!(!format!("{token:?} {error}").contains(secret));
         assert_ne!(Token::generate().hash(), token.hash());
+    }
+
+    #[test]
+    fn an_agents_credential_is_named_after_it_and_recognised_only_by_its_signer() {
+        let (key, signer) = (new_agent_key(), [1; 32]);
+        let credential = Token::for_agent(&key, &signer);
+        let agent = agent_id_of(&key).parse().unwrap();
+        assert_eq!(credential.id(), allot_model::JoinedAgent::credential_id(&agent));
+        assert!(credential.is_signed_by(&signer) && !credential.is_signed_by(&[2; 32]));
+        assert!(!Token { id: [0; ID_BYTES], ..credential }.is_signed_by(&signer));
     }
 }

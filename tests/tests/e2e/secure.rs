@@ -1,15 +1,19 @@
 //! A cluster with credentials, as its users meet it: tokens, and where their secrets go.
 
 mod certificates;
+mod joining;
+mod shut_out;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use allot_proto::v1::agent_link_client::AgentLinkClient;
+use allot_proto::v1::masters_client::MastersClient;
 use allot_proto::{Credentials, Route, agent_id_of, v1};
 use allot_sdk::{Framework, Operator, RefusalKind};
 use allot_tests::{Finished, Secured, wait_for, wait_until, within_deadline};
 use serde_json::json;
+use tonic::Code;
 
 fn part(token: &str, index: usize) -> &str {
     token.split('.').nth(index).unwrap()
@@ -25,6 +29,18 @@ fn wait_for_a_task(cluster: &Secured) {
     wait_until("a task runs", || {
         cluster.admin("tasks --live --json").json()[0]["state"] == "running"
     });
+}
+
+/// Returns the index of the leader.
+fn wait_for_three_members(cluster: &Secured) -> usize {
+    wait_for("all three are members", || {
+        let views = cluster.admin("masters --json").json();
+        let views = views.as_array().filter(|all| {
+            all.len() == 3 && all.iter().all(|it| it["lag"].is_u64() && it["problem"].is_null())
+        })?;
+        let leader = views.iter().find(|it| it["state"] == "leader")?;
+        cluster.addresses.iter().position(|it| leader["address"] == *it)
+    })
 }
 
 #[test]
@@ -79,14 +95,7 @@ fn tokens_survive_a_change_of_leader() {
     let mut cluster = Secured::start(3);
     let agents = cluster.token("agents --kind agent");
     cluster.add_agent(&agents, &[]);
-    let leader = wait_for("all three are members", || {
-        let views = cluster.admin("masters --json").json();
-        let views = views.as_array().filter(|all| {
-            all.len() == 3 && all.iter().all(|it| it["lag"].is_u64() && it["problem"].is_null())
-        })?;
-        let leader = views.iter().find(|it| it["state"] == "leader")?;
-        cluster.addresses.iter().position(|it| leader["address"] == *it)
-    });
+    let leader = wait_for_three_members(&cluster);
     let (alice, bob) = (cluster.token("alice --kind framework"), cluster.token("bob --kind admin"));
     // A follower may not have heard of a new token, and leaves the refusal to the leader.
     let at_follower = format!("--master {} status", cluster.addresses[(leader + 1) % 3]);
@@ -103,13 +112,49 @@ fn tokens_survive_a_change_of_leader() {
 }
 
 #[test]
-fn a_revoked_token_ends_a_run_and_an_agents_link_but_not_its_tasks() {
+fn a_member_without_a_quorum_neither_forgets_a_token_nor_revives_one() {
+    let mut cluster = Secured::start(3);
+    let first = cluster.admin_token();
+    let leader = wait_for_three_members(&cluster);
+    let (heir, bob) = (cluster.token("heir --kind admin"), cluster.token("bob --kind admin"));
+    // The first admin's token is also in the credentials directory, which knows of no revocation.
+    for token in [&bob, &first] {
+        cluster.allot(&heir, &format!("token revoke {}", part(token, 1))).success();
+    }
+    cluster.masters.iter_mut().for_each(|master| master.kill());
+    cluster.restart_master(leader);
+
+    wait_until("it lists the masters", || {
+        cluster.allot(&heir, "masters").stdout.contains("unreachable")
+    });
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let answer = |token: &str| {
+        let credentials = Credentials::none().with_token(token.parse().unwrap());
+        runtime.block_on(async {
+            let route = Route::new(&cluster.addresses[leader], &credentials).unwrap();
+            let mut client = MastersClient::new(route.connect().await.unwrap());
+            client.list_masters(v1::ListMastersRequest {}).await.map(drop).map_err(|it| it.code())
+        })
+    };
+    // The two members that are away may know a token that this one does not.
+    let unheard_of = heir.replace(part(&heir, 1), "000000000000");
+    assert_eq!(
+        [&heir, &bob, &first, &unheard_of].map(|token| answer(token)),
+        [Ok(()), Err(Code::Unauthenticated), Err(Code::Unauthenticated), Err(Code::Unavailable)]
+    );
+
+    let waiting = cluster.spawn(&heir, "status");
+    cluster.restart_master((leader + 1) % 3);
+    waiting.wait().success();
+    fails_with(cluster.allot(&bob, "status"), "has been revoked");
+}
+
+#[test]
+fn a_revoked_token_ends_a_run_but_not_its_tasks() {
     let mut cluster = Secured::start(1);
     let (agents, alice) =
         (cluster.token("agents --kind agent"), cluster.token("alice --kind framework"));
-    let file = cluster.file("agent.token");
-    cluster.put(&file, &format!("\u{feff}{agents}\r\n"));
-    cluster.add_agent("", &["--token-file", &file]);
+    cluster.add_agent(&agents, &[]);
     let run = cluster.spawn(&alice, "run -- sleep 600");
     wait_for_a_task(&cluster);
     let tasks = cluster.task_processes();
@@ -120,17 +165,12 @@ fn a_revoked_token_ends_a_run_and_an_agents_link_but_not_its_tasks() {
     fails_with(run, "has been revoked");
 
     cluster.admin(&format!("token expire {} --in 1ms", part(&agents, 1))).success();
-    cluster.agents[0].daemon.process().wait_for_output("refuses this agent: token");
-    let connected = || cluster.admin("status --json").json()["connected_agents"].clone();
-    wait_until("the link has ended", || connected() == 0);
-    cluster.put(&file, &cluster.token("agents --kind agent"));
-    wait_until("the agent is back", || connected() == 1);
-    assert_eq!(cluster.task_processes(), tasks);
     let listed = cluster.admin("token list --json").json();
     let state = |token| {
         &listed.as_array().unwrap().iter().find(|it| it["id"] == part(token, 1)).unwrap()["state"]
     };
     assert_eq!([state(&alice), state(&agents)], ["revoked", "expired"]);
+    assert_eq!(cluster.task_processes(), tasks);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
+use crate::daemon::credential::Credential;
 use crate::daemon::driver::{Driver, Parts};
 use crate::daemon::gateway::{self, Gateway};
 use crate::daemon::health::machine::MachineCheck;
@@ -51,20 +52,18 @@ impl Agent {
     ///
     /// The program must call [`supervisor_main_if_requested`](crate::supervisor_main_if_requested).
     pub async fn start(config: Config) -> Result<Self, Error> {
-        let (masters, credentials) = (config.masters.clone(), config.credentials.clone());
-        // Only a check: the files are read again for each connection.
-        let _ = credentials.loaded()?;
+        let masters = config.masters.clone();
         let allowed = config.allow_users.look_up("--allow-users")?;
         let machine_check = MachineCheck::of(&config);
-        let (parts, listener) = tokio::task::spawn_blocking(move || prepare(config)).await??;
-        let dialer = Arc::new(Dialer::new(masters, credentials, &parts.identity.masters));
-        let key = parts.identity.key.clone();
+        let (parts, credential, listener) =
+            tokio::task::spawn_blocking(move || prepare(config)).await??;
+        let dialer = Arc::new(Dialer::new(masters, credential.shown(), &parts.identity.masters));
         let (has_registered, registered) = watch::channel(false);
         let mut driver = Driver::start(parts, has_registered).await?;
         driver.watch_health(machine_check).await;
         let gateway = listener.map(|listener| (listener, driver.gateway(dialer.clone(), allowed)));
         let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
-        let link = tokio::spawn(link::run(dialer, key, events));
+        let link = tokio::spawn(link::run(dialer, credential, events));
         let (stop, stopped) = oneshot::channel();
         Ok(Self {
             driver: Some(tokio::spawn(driver.run(link, events_in, stopped))),
@@ -109,7 +108,7 @@ impl Agent {
     }
 }
 
-fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
+fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), Error> {
     if !(1..=MOST_PROCESSES).contains(&config.max_processes) {
         let why = format!("use a number from 1 to {MOST_PROCESSES}");
         return Err(
@@ -140,6 +139,8 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
     let dir = DataDir::prepare(&config.data_dir, changes_user)?;
     place::settle(&mut state, &dir)?;
     let State { store, identity, tasks, user_principals, .. } = state;
+    let store = Arc::new(store);
+    let credential = Credential::load(config.credentials.clone(), &identity, &hostname, &store)?;
     warn_of_obstacles(&dir, &users);
     let ceiling = Ceiling::read(&Mounts::read(), config.cgroup_root.as_deref());
     let resources =
@@ -191,7 +192,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         executor_timeout: config.executor_timeout,
         identity,
         user_principals,
-        store: Arc::new(store),
+        store,
         ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),
         hello: Hello {
             cgroups,
@@ -223,7 +224,7 @@ fn prepare(config: Config) -> Result<(Parts, Option<TcpListener>), Error> {
         },
         info,
     };
-    Ok((parts, listener))
+    Ok((parts, credential, listener))
 }
 
 fn warn_of_obstacles(dir: &DataDir, users: &Users) {

@@ -22,7 +22,7 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// The masters to dial.
     pub masters: Masters,
-    /// An agent's token, for masters that have credentials.
+    /// A join token, for masters that have credentials. The agent trades it for one of its own.
     pub credentials: Credentials,
     /// The default is the machine's.
     pub hostname: Option<Hostname>,

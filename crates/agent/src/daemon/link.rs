@@ -22,6 +22,7 @@ use tonic::{Status, Streaming};
 use tracing::{debug, info, warn};
 
 use crate::Error;
+use crate::daemon::credential::{Credential, DialError};
 use crate::daemon::executors::message_cost;
 
 /// A master that has just started may have many agents to admit.
@@ -91,10 +92,14 @@ fn retry(why: impl ToString) -> Hangup {
 }
 
 /// Returns only when the agent must stop.
-pub(crate) async fn run(dialer: Arc<Dialer>, key: Vec<u8>, events: mpsc::Sender<Event>) -> Error {
+pub(crate) async fn run(
+    dialer: Arc<Dialer>,
+    credential: Credential,
+    events: mpsc::Sender<Event>,
+) -> Error {
     tokio::select! {
         never = report_members(dialer.members(), events.clone()) => match never {},
-        error = Link { dialer, key, events, backoff: Backoff::gentle(), complaints: VecDeque::new() }.run() => error,
+        error = Link { dialer, credential, events, backoff: Backoff::gentle(), complaints: VecDeque::new() }.run() => error,
     }
 }
 
@@ -111,7 +116,7 @@ async fn report_members(
 
 struct Link {
     dialer: Arc<Dialer>,
-    key: Vec<u8>,
+    credential: Credential,
     events: mpsc::Sender<Event>,
     backoff: Backoff,
     /// Those logged since the last registration.
@@ -122,7 +127,12 @@ impl Link {
     async fn run(mut self) -> Error {
         loop {
             let given = self.dialer.given().clone();
-            let complaint = match self.dialer.dial().await {
+            let dialled = match self.credential.dial(&self.dialer).await {
+                Ok(leader) => Ok(leader),
+                Err(DialError::Missed(missed)) => Err(missed),
+                Err(DialError::Fatal(error)) => return error,
+            };
+            let complaint = match dialled {
                 Ok(mut leader) => match self.session(&mut leader).await {
                     Err(Hangup::Stop(error)) => return error,
                     Err(Hangup::Retry(why)) => {
@@ -165,7 +175,7 @@ impl Link {
         let (answers, answers_out) = mpsc::channel(2);
         let mut register = v1::Register::from(self.ask(Event::Dialled).await?);
         if self.dialer.credentials().has_token() {
-            register.key.clone_from(&self.key);
+            register.key = self.credential.key().into();
         }
         let report = Some(agent_report::Report::Register(register));
         reports.send(v1::AgentReport { report }).map_err(retry)?;
@@ -189,6 +199,7 @@ impl Link {
             .map_err(retry)?;
         // Only now, so that another cluster's members never take the place of its own.
         self.dialer.adopt(leader);
+        self.credential.set_cluster(&joined);
         let address = leader.address();
         info!("registered with the master at {address} (cluster {joined}, epoch {epoch})");
         self.backoff.reset();

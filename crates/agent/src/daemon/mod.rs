@@ -3,6 +3,7 @@
 pub(crate) mod agent;
 pub(crate) mod config;
 mod containment;
+mod credential;
 mod driver;
 mod executors;
 pub mod gateway;

@@ -5,7 +5,7 @@
 use std::path::Path;
 
 use allot_model::{AgentId, ClusterId, Epoch, Invalid, Resources, TaskId, TaskStatus};
-use allot_proto::v1;
+use allot_proto::{Token, v1};
 use allot_store::{Batch, Format, Store};
 use prost::Message;
 
@@ -20,6 +20,7 @@ use crate::tasks::user_principals::{self, UserPrincipals};
 
 const FORMAT: Format = Format { kind: "agent", version: 1 };
 const IDENTITY: &str = "identity";
+const CREDENTIAL: &str = "credential";
 const TASK_PREFIX: &str = "task/";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -196,6 +197,18 @@ pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
         key: identity.key.clone(),
     };
     batch.put(IDENTITY, stored.encode_to_vec());
+}
+
+/// What the agent has traded its join token for. One that cannot be read is asked for again.
+pub(crate) fn credential(store: &Store) -> Result<Option<Token>, Error> {
+    let entry = store.entries_where(|key| key == CREDENTIAL.as_bytes())?.pop();
+    Ok(entry.and_then(|(_, text)| String::from_utf8_lossy(&text).parse().ok()))
+}
+
+pub(crate) fn put_credential(credential: &Token) -> Batch {
+    let mut batch = Batch::new();
+    batch.put(CREDENTIAL, credential.reveal());
+    batch
 }
 
 /// `None` removes the task.

@@ -6,7 +6,7 @@ use allot_model::RevocationMode;
 use allot_sdk::Operator;
 
 use super::words::counted;
-use super::{drain, output};
+use super::{drain, output, shut_out};
 use crate::daemon::values::{Span, span_or_zero};
 
 const DRAIN_EXAMPLES: &str = "\
@@ -62,6 +62,15 @@ pub enum Operation {
         #[arg(long)]
         force: bool,
     },
+    /// Stop trusting machines: mark them as gone, and revoke their credentials and join tokens
+    #[command(after_help = "Examples:\n  allot agent shut-out n1 --reason stolen")]
+    ShutOut {
+        #[command(flatten)]
+        agents: Agents,
+        /// Leave the join tokens valid, if these machines no longer have one
+        #[arg(long)]
+        keep_join_tokens: bool,
+    },
 }
 
 pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
@@ -70,6 +79,10 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::Activate(it) => (operator.activate(&it.names, &it.reason).await?, "activated"),
         Operation::Gone { agents, force } => {
             (operator.mark_gone(&agents.names, force, &agents.reason).await?, "marked as gone:")
+        }
+        Operation::ShutOut { agents, keep_join_tokens } => {
+            return shut_out::agents(operator, &agents.names, keep_join_tokens, &agents.reason)
+                .await;
         }
         Operation::Drain { agents, start_in, deadline, no_wait } => {
             let start_in = start_in.map_or(Duration::ZERO, |it| it.0);

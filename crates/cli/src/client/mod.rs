@@ -20,6 +20,7 @@ mod masters;
 mod output;
 mod reservations;
 mod roles;
+mod shut_out;
 mod sim;
 mod status;
 mod tasks;
@@ -118,7 +119,7 @@ enum Operation {
     #[command(subcommand)]
     #[command(after_help = "Examples:\n  allot role set eng --weight 2\n  allot role remove eng")]
     Role(roles::Operation),
-    /// Cordon, drain or activate agents, or mark them as gone
+    /// Cordon, drain or activate agents, mark them as gone, or shut them out
     #[command(subcommand, after_help = "Examples:\n  allot agent drain n1")]
     Agent(maintenance::Operation),
     /// Show or set whether work is revoked for waiting demand
@@ -136,6 +137,9 @@ enum Operation {
         after_help = "Examples:\n  allot token create alice --kind framework\n  allot token list"
     )]
     Token(tokens::Operation),
+    /// Shut a principal out, with its tokens, jobs and frameworks
+    #[command(subcommand, after_help = "Examples:\n  allot principal shut-out alice")]
+    Principal(shut_out::PrincipalOperation),
     Reserve(Box<reservations::Reserve>),
     Unreserve(reservations::Unreserve),
 }
@@ -224,6 +228,7 @@ async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<(
         Operation::Revocation { mode } => maintenance::revocation(&operator, mode).await,
         Operation::Trace(operation) => trace::operate(&operator, operation).await,
         Operation::Token(operation) => tokens::operate(&operator, operation).await,
+        Operation::Principal(operation) => shut_out::operate(&operator, operation).await,
         Operation::Events(args) => events::show(&operator, args).await,
         Operation::Top(args) => top::show(&operator, args).await,
         Operation::Capacity(args) => capacity::show(&operator, args).await,

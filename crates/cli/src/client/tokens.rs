@@ -6,9 +6,15 @@ use allot_sdk::{Grant, Operator, Principal, RoleName, TokenKind, api};
 use serde::Serialize;
 
 use super::output::{self, Format};
-use super::words::{Moment, enum_word};
+use super::words::{Moment, enum_word, filled};
 
 const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// Whoever has a join token can add a machine, and agents need it only once.
+const JOIN_TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
+
+/// `None` lasts until it is revoked.
+#[derive(Clone, Copy)]
+pub struct Life(Option<Duration>);
 
 #[derive(clap::Subcommand)]
 pub enum Operation {
@@ -31,13 +37,21 @@ pub enum Operation {
         /// default [default: each agent's default user]
         #[arg(long, value_name = "USER", value_delimiter = ',')]
         task_user: Vec<String>,
-        /// How long it lasts [default: until it is revoked]
-        #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = life)]
-        expires_in: Option<Duration>,
+        /// How long it lasts, or `never` [default: 24h for the kind agent, which agents need only
+        /// to join, and otherwise never]
+        #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+        #[arg(value_parser = life_or_never)]
+        expires_in: Option<Life>,
     },
     /// List the tokens, without their secrets
-    #[command(after_help = "Examples:\n  allot token list\n  allot token list --json")]
-    List(Format),
+    #[command(after_help = "Examples:\n  allot token list\n  allot token list --agents --json")]
+    List {
+        #[command(flatten)]
+        format: Format,
+        /// List the agents' own credentials instead
+        #[arg(long)]
+        agents: bool,
+    },
     /// End a token now, and with it its streams
     #[command(after_help = "Examples:\n  allot token revoke 3f9c01ab77d2")]
     Revoke {
@@ -64,6 +78,13 @@ fn life(text: &str) -> Result<Duration, &'static str> {
     span.filter(|it| (Duration::from_millis(1)..=LONGEST_LIFE).contains(it)).ok_or(
         "expected a duration with its unit, above zero and below 100 years, such as 12h or 90d",
     )
+}
+
+fn life_or_never(text: &str) -> Result<Life, String> {
+    if text.trim().eq_ignore_ascii_case("never") {
+        return Ok(Life(None));
+    }
+    life(text).map(|span| Life(Some(span))).map_err(|why| format!("{why}, or never"))
 }
 
 /// Of a whole token given by mistake, only the id goes any further.
@@ -119,6 +140,54 @@ impl From<api::TokenView> for Listed {
     }
 }
 
+#[derive(Serialize)]
+struct AgentCredential {
+    id: String,
+    agent_id: String,
+    hostname: String,
+    join_token: Option<String>,
+    join_principal: Option<String>,
+    state: &'static str,
+    created_at: Moment,
+}
+
+impl From<api::TokenView> for AgentCredential {
+    fn from(mut view: api::TokenView) -> Self {
+        let agent = view.agent.take().unwrap_or_default();
+        let Listed { id, state, created_at, .. } = view.into();
+        Self {
+            id,
+            agent_id: agent.id,
+            hostname: agent.hostname,
+            join_token: filled(agent.join_token_id),
+            join_principal: filled(agent.join_principal),
+            state,
+            created_at,
+        }
+    }
+}
+
+async fn list_agent_credentials(operator: &Operator, format: Format) -> anyhow::Result<()> {
+    let mut all: Vec<AgentCredential> =
+        operator.agent_credentials().await?.into_iter().map(Into::into).collect();
+    all.sort_by(|left, right| left.hostname.cmp(&right.hostname));
+    let header = ["HOSTNAME", "AGENT", "JOINED", "JOIN-TOKEN", "STATE"];
+    output::listing(format, &all, header, |it| {
+        let (joined, token) = (it.created_at.to_the_second(), it.join_token.clone());
+        [
+            it.hostname.clone(),
+            it.agent_id.clone(),
+            joined,
+            token.unwrap_or_default(),
+            it.state.into(),
+        ]
+    })
+}
+
+fn note(text: &str) {
+    let _ = output::bytes(std::io::stderr(), format!("{text}\n").as_bytes());
+}
+
 fn report(token: Listed) -> anyhow::Result<()> {
     let fate = match (token.state, token.expires_at) {
         ("valid", Some(at)) => format!("expires at {}", at.to_the_second()),
@@ -135,9 +204,17 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::Create { principal, kind, role, task_user, expires_in } => {
             let mut grant = Grant::new(principal, kind);
             (grant.roles, grant.task_users) = (role, task_user);
-            output::line(operator.create_token(grant, expires_in).await?.reveal())
+            let usual = (kind == TokenKind::Agent).then_some(JOIN_TOKEN_LIFE);
+            let token = operator.create_token(grant, expires_in.map_or(usual, |it| it.0)).await?;
+            if expires_in.is_none() && usual.is_some() {
+                note(
+                    "agents can join with this token for 24 hours, and stay once they have joined",
+                );
+            }
+            output::line(token.reveal())
         }
-        Operation::List(format) => {
+        Operation::List { format, agents: true } => list_agent_credentials(operator, format).await,
+        Operation::List { format, agents: false } => {
             let tokens: Vec<Listed> =
                 operator.tokens().await?.into_iter().map(Into::into).collect();
             let header = ["ID", "PRINCIPAL", "KIND", "ROLES", "TASK-USERS", "STATE", "EXPIRES"];

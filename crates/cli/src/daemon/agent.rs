@@ -31,8 +31,8 @@ struct Flags {
     /// Where to find the master
     #[arg(long, value_name = "ADDR,...", default_value_t)]
     master: Masters,
-    /// A file with an agent's token, read again for each connection [default: the token in
-    /// ALLOT_TOKEN]
+    /// A file with a join token, which the agent trades for a credential of its own [default: the
+    /// token in ALLOT_TOKEN]
     #[arg(long, value_name = "FILE", value_parser = values::directory)]
     token_file: Option<PathBuf>,
     /// The CAs to verify masters against, in PEM [default: the one that the token pins]

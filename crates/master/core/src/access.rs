@@ -3,10 +3,10 @@
 //! Which calls a kind of token may make at all is the shell's to decide. A caller that comes with
 //! no grant, on a master without credentials, may do anything.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::scheduler::{Subscribe, Verdict};
+use allot_model::scheduler::{Claim, Subscribe, Verdict};
 use allot_model::{Grant, Principal, Refusal, RefusalKind, TaskId, TaskSpec, TokenKind};
 
 use crate::table::FrameworkKey;
@@ -19,6 +19,9 @@ pub(crate) struct Principals {
     pub grants: BTreeMap<SessionId, Arc<Grant>>,
     /// None is zero.
     pub holdings: BTreeMap<Principal, Holdings>,
+    /// Shut out under this leader, and given no token since. Calls that were let in before that may
+    /// still arrive, and must start nothing.
+    pub shut_out: BTreeSet<Principal>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +56,10 @@ pub(crate) fn listed(names: &[impl ToString]) -> String {
 impl Core {
     pub(crate) fn check_subscriber(&self, grant: &Grant, call: &Subscribe) -> Result<(), Refusal> {
         let (principal, name) = (&grant.principal, &call.info.name);
+        // A framework that resumes is told that it was torn down.
+        if self.principals.shut_out.contains(principal) && !matches!(call.claim, Claim::Resume(_)) {
+            return deny(format!("an admin has shut {principal} out"));
+        }
         if let Some(role) = call.info.roles.iter().find(|role| !grant.allows_role(role)) {
             let own = listed(&grant.roles);
             return deny(format!(

@@ -61,8 +61,22 @@ impl Core {
             }
             Command::StoreToken { token, in_place_of, .. } => {
                 in_place_of.into_iter().for_each(|id| self.out.delete(RecordKey::Token(id)));
-                self.out.put(Record::Token(Box::new(token)));
+                if !token.revoked {
+                    self.principals.shut_out.remove(&token.grant.principal);
+                }
+                self.out.put(Record::Token(token));
                 Ok(Done::Recorded)
+            }
+            Command::JoinAgent { credential, cluster } => {
+                self.join_agent(*credential, cluster).map(|()| Done::Recorded)
+            }
+            Command::ShutOutAgents { agents, reason, join_tokens, keep_join_tokens } => {
+                let done = self.shut_out_agents(&agents, reason, join_tokens, keep_join_tokens)?;
+                Ok(Done::AgentsShutOut(Box::new(done)))
+            }
+            Command::ShutOutPrincipal { principal, tokens, longest_grace } => {
+                let done = self.shut_out_principal(principal, tokens, longest_grace)?;
+                Ok(Done::PrincipalShutOut(Box::new(done)))
             }
             Command::Log { .. } => Ok(Done::Recorded),
             Command::As(..) => self.on_command(command),
@@ -110,13 +124,13 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
                 }
                 MaintenanceAction::Gone { .. } => ("gone", "marked as gone"),
             };
-            match &agents[..] {
-                [] => return None,
-                [first, rest @ ..] if rest.len() > 4 => {
-                    (what, format!("{verb} {first} and {} more agents", rest.len()))
-                }
-                all => (what, format!("{verb} {}", all.join(", "))),
-            }
+            (what, format!("{verb} {}", some_of(agents)?))
+        }
+        Command::ShutOutAgents { agents, .. } => {
+            ("shut_out_agent", format!("shut out {}", some_of(agents)?))
+        }
+        Command::ShutOutPrincipal { principal, .. } => {
+            ("shut_out_principal", format!("shut out principal {principal}"))
         }
         Command::StoreToken { token, is_new, .. } => {
             let (what, verb) = match (is_new, token.revoked) {
@@ -133,6 +147,16 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
             )
         }
         Command::Log { what, deed } => (what, deed.clone()),
-        Command::As(..) => return None,
+        Command::As(..) | Command::JoinAgent { .. } => return None,
     })
+}
+
+fn some_of(agents: &[String]) -> Option<String> {
+    match agents {
+        [] => None,
+        [first, rest @ ..] if rest.len() > 4 => {
+            Some(format!("{first} and {} more agents", rest.len()))
+        }
+        all => Some(all.join(", ")),
+    }
 }

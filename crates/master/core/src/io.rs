@@ -7,12 +7,13 @@ use allot_model::agent::{Order, Report};
 use allot_model::records::Change;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{
-    AgentId, DemandKey, DrainWindow, FrameworkId, Grant, Refusal, Resources, RevocationMode,
-    RoleName, RoleSettings, RoleUpdate, TaskId, TokenId, TokenRecord,
+    AgentId, ClusterId, DemandKey, DrainWindow, FrameworkId, Grant, Principal, Refusal, Resources,
+    RevocationMode, RoleName, RoleSettings, RoleUpdate, TaskId, TokenId, TokenRecord,
 };
 
 use crate::figures::Observation;
 use crate::gateway::{Answer, GatewayCall, ReservationChange};
+use crate::{AgentsShutOut, PrincipalShutOut};
 
 /// One connection of a framework or an agent. The shell never uses a number twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -85,9 +86,27 @@ pub enum Command {
     },
     /// The core only stores tokens. The shell reads them from what is stored.
     StoreToken {
-        token: TokenRecord,
+        token: Box<TokenRecord>,
         is_new: bool,
         in_place_of: Option<TokenId>,
+    },
+    /// Stores an agent's own credential. `cluster` is the one that the agent has joined before.
+    JoinAgent {
+        credential: Box<TokenRecord>,
+        cluster: Option<ClusterId>,
+    },
+    /// `join_tokens` are all that are valid.
+    ShutOutAgents {
+        agents: Vec<String>,
+        reason: String,
+        join_tokens: Vec<TokenRecord>,
+        keep_join_tokens: bool,
+    },
+    /// `tokens` are all of the principal's.
+    ShutOutPrincipal {
+        principal: Principal,
+        tokens: Vec<TokenRecord>,
+        longest_grace: std::time::Duration,
     },
     /// Puts in the journal what the shell has done: one word, and a sentence without its subject.
     Log {
@@ -124,6 +143,8 @@ pub enum Done {
     Role(RoleSettings),
     Agent(AgentId),
     Agents(Vec<AgentId>),
+    AgentsShutOut(Box<AgentsShutOut>),
+    PrincipalShutOut(Box<PrincipalShutOut>),
     RevocationMode,
     Recorded,
 }

@@ -83,7 +83,7 @@ impl Core {
                 }
                 Record::RevocationMode { .. } => core.out.delete(RecordKey::RevocationMode),
                 Record::Restore(restore) => core.restore = Some(restore),
-                Record::Token(_) => {}
+                Record::Token(token) => core.agents.credentials.recover(*token),
                 Record::Progress(progress) => progresses.push(progress),
             }
         }

@@ -33,6 +33,10 @@ impl WallClock {
 }
 
 impl Core {
+    pub(crate) fn wall_now(&self) -> Time {
+        self.wall_clock.at(self.now)
+    }
+
     pub(crate) fn on_wall_clock(&mut self, wall: Time) {
         self.wall_clock = WallClock { core: self.now, wall };
         let all = self.agents.maintenance.iter();

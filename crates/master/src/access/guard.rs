@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use allot_proto::{Hash, Token};
+use allot_proto::{Hash, LEADER_KEY, Token};
 use axum::Router;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
@@ -20,9 +20,11 @@ use tracing::{Instrument, debug, info_span};
 
 use super::holders::{self, Holders};
 use super::limits::Limits;
+use super::lookup::{Lookup, Unsure};
 use super::rules::{READERS, Rule, is_watch, outlives_its_token, rule_for};
 use super::{Caller, Holder, Keyring, browsers, passes, wall_clock};
 use crate::extension::{Door, Extension};
+use crate::replication::Group;
 use crate::secrets::Secrets;
 use crate::{Config, layers};
 
@@ -33,7 +35,7 @@ pub(crate) struct Guard {
     /// `None` without credentials.
     peer: Option<Hash>,
     is_local: bool,
-    keyring: Arc<Keyring>,
+    tokens: Lookup,
     limits: Limits,
     extensions: Vec<Arc<dyn Extension>>,
     holders: Arc<Holders>,
@@ -41,16 +43,23 @@ pub(crate) struct Guard {
 
 struct Refused(Code, String);
 
+impl From<Unsure> for Refused {
+    fn from(Unsure: Unsure) -> Self {
+        Self(Code::Unavailable, Unsure::MESSAGE.into())
+    }
+}
+
 impl Guard {
     pub(crate) fn new(
         config: &Config,
         secrets: Option<&Secrets>,
         keyring: Arc<Keyring>,
+        group: Option<Arc<Group>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             peer: secrets.map(|it| it.peer.hash()),
             is_local: secrets.is_none() && !config.is_exposed(),
-            keyring,
+            tokens: Lookup { keyring, group },
             extensions: config.extensions.clone(),
             limits: Limits::new(config.max_call_rate, config.max_streams as usize),
             holders: Holders::new(config, secrets.is_some()),
@@ -82,7 +91,7 @@ impl Guard {
     pub(crate) fn sign_in(&self, token: &str) -> Result<String, String> {
         let peer = self.peer.ok_or("this master has no credentials, and needs no token")?;
         let token: Token = token.parse().map_err(|_| "the token is malformed or cut short")?;
-        let key = self.keyring.find(&token).ok_or("this cluster does not know the token")?;
+        let key = self.tokens.keyring.find(&token).ok_or("this cluster does not know the token")?;
         let kind = key.grant().kind;
         match key.why_void() {
             Some(why) => Err(why),
@@ -105,7 +114,8 @@ impl Guard {
             return Ok(Default::default());
         }
         let key = if self.sign_in_page(request).is_some() {
-            let key = passes::redeem(&peer, &self.keyring, headers, wall_clock());
+            self.tokens.catch_up().await?;
+            let key = passes::redeem(&peer, &self.tokens.keyring, headers, wall_clock());
             key.ok_or_else(|| unknown("this browser has not signed in"))?
         } else {
             let shown = headers.get(header::AUTHORIZATION).ok_or_else(|| unknown(NO_TOKEN))?;
@@ -114,7 +124,11 @@ impl Guard {
             if rule == Rule::Peers && token.hash() == peer {
                 return Ok(Default::default());
             }
-            self.keyring.find(&token).ok_or_else(|| match rule {
+            let key = match rule {
+                Rule::Peers => self.tokens.keyring.find(&token),
+                _ => self.tokens.find(&token, path).await?,
+            };
+            key.ok_or_else(|| match rule {
                 Rule::Peers => unknown(
                     "its peer.token differs; give all masters credentials from one 'allot init'",
                 ),
@@ -132,7 +146,7 @@ impl Guard {
                 format!("a token of the kind {kind} may not use {what}"),
             ));
         }
-        let admitted = self.limits.admit(&grant, is_watch(path)).await;
+        let admitted = self.limits.admit(&grant, key.is_join_token(), is_watch(path)).await;
         let (allowance, place) = admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
         Ok((
             Caller {
@@ -215,9 +229,14 @@ impl Refused {
             Code::Unauthenticated => StatusCode::UNAUTHORIZED,
             Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
             Code::Unimplemented => StatusCode::NOT_FOUND,
+            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::FORBIDDEN,
         };
         let mut response = layers::refuse(headers, code, status, &why);
+        if code == Code::Unavailable {
+            // As from a follower: nothing was done, and the caller is to look for the leader.
+            response.headers_mut().insert(LEADER_KEY, HeaderValue::from_static(""));
+        }
         if response.status() == StatusCode::UNAUTHORIZED {
             response
                 .headers_mut()

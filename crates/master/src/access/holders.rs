@@ -20,6 +20,7 @@ use tonic::Code;
 use tracing::debug;
 
 use super::Caller;
+use super::limits::AGENT_STREAMS;
 use super::rules::{MONITORS, Rule, rule_for};
 use crate::extension::Extension;
 use crate::{Config, layers};
@@ -79,7 +80,8 @@ impl Holders {
         let name = grant.principal.as_str();
         let holder = match grant.kind {
             TokenKind::Admin => unlimited(Class::Admin, name),
-            TokenKind::Agent => unlimited(Class::Worker, name),
+            TokenKind::Agent if caller.has_join_token() => unlimited(Class::Worker, name),
+            TokenKind::Agent => Holder { most: AGENT_STREAMS, ..unlimited(Class::Worker, name) },
             _ => Holder { class: Class::Tenant, name: name.into(), most: self.max_connections },
         };
         if !remote.connection.hold(&holder)? {
@@ -118,6 +120,10 @@ pub(super) async fn layer(
     }
     let held = match (rule, request.extensions().get::<Caller>()) {
         (None, _) | (_, None) => return serve_anonymously(&remote, request, next).await,
+        // Nothing would ever release the connections of an agent that has been shut out.
+        (_, Some(caller)) if caller.holder.as_ref().is_some_and(|it| it.key.is_fixed()) => {
+            return serve_anonymously(&remote, request, next).await;
+        }
         (_, Some(caller)) if caller.grant().is_some() => holders.hold_for(caller, &remote),
         (Some(Rule::Peers), _) => {
             remote.connection.hold(&unlimited(Class::Admin, "the group")).map(drop)

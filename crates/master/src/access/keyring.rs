@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use allot_model::records::Record;
 use allot_model::{Grant, Time, TokenId, TokenKind, TokenRecord};
-use allot_proto::Token;
+use allot_proto::{Hash, Token};
 use allot_store::{Batch, Entry, Sink};
 use tokio::sync::watch;
 
@@ -25,19 +25,65 @@ pub(crate) struct Keyring {
     tokens: RwLock<BTreeMap<TokenId, watch::Sender<TokenRecord>>>,
     /// From the credentials directory. Each holds until a stored record says otherwise.
     first_admins: Vec<TokenRecord>,
+    /// Signs agents' credentials. All masters of a cluster have the same.
+    signer: Option<Hash>,
+}
+
+/// The record of an agent's credential, as yet without the agent. Each has a principal of its own,
+/// so that no machine can use up another's limits.
+pub(crate) fn agents_record(credential: &Token) -> TokenRecord {
+    let id = credential.id();
+    let principal = format!("agent-{id}").parse().expect("hex digits make a valid name");
+    TokenRecord {
+        id: id.parse().expect("hex digits make a valid id"),
+        hash: credential.hash(),
+        grant: Arc::new(Grant::new(principal, TokenKind::Agent)),
+        created_at: wall_clock(),
+        expires_at: None,
+        revoked: false,
+        agent: None,
+    }
 }
 
 /// One token, as it is now and from now on.
 #[derive(Clone)]
-pub(super) struct Key(watch::Receiver<TokenRecord>);
+pub(super) struct Key {
+    token: watch::Receiver<TokenRecord>,
+    /// Keeps a token that is not on the keyring from counting as removed.
+    own: Option<watch::Sender<TokenRecord>>,
+}
 
 impl Key {
+    fn following(token: &watch::Sender<TokenRecord>) -> Self {
+        Self { token: token.subscribe(), own: None }
+    }
+
+    /// For a record that is not on the keyring, and so never changes.
+    pub fn fixed(record: TokenRecord) -> Self {
+        let (sender, token) = watch::channel(record);
+        Self { token, own: Some(sender) }
+    }
+
+    pub fn is_fixed(&self) -> bool {
+        self.own.is_some()
+    }
+
+    pub fn record(&self) -> TokenRecord {
+        self.token.borrow().clone()
+    }
+
+    /// Whether many agents may share it. A fixed key of the kind agent is one agent's credential.
+    pub fn is_join_token(&self) -> bool {
+        let token = self.token.borrow();
+        token.grant.kind == TokenKind::Agent && token.agent.is_none() && !self.is_fixed()
+    }
+
     pub fn grant(&self) -> Arc<Grant> {
-        self.0.borrow().grant.clone()
+        self.token.borrow().grant.clone()
     }
 
     pub fn why_void(&self) -> Option<String> {
-        let token = self.0.borrow();
+        let token = self.token.borrow();
         let how = match token.revoked {
             true => "has been revoked",
             false => Some("has expired").filter(|_| token.has_expired(wall_clock()))?,
@@ -50,8 +96,9 @@ impl Key {
             if let Some(why) = self.why_void() {
                 return why;
             }
-            let left = self.0.borrow().expires_at.map(|at| at.since(wall_clock()).min(CLOCK_CHECK));
-            let changed = tokio::time::timeout(left.unwrap_or(Duration::MAX), self.0.changed());
+            let left =
+                self.token.borrow().expires_at.map(|at| at.since(wall_clock()).min(CLOCK_CHECK));
+            let changed = tokio::time::timeout(left.unwrap_or(Duration::MAX), self.token.changed());
             if let Ok(Err(_)) = changed.await {
                 return "the token has been removed".into();
             }
@@ -68,27 +115,44 @@ impl Keyring {
             created_at: Time::default(),
             expires_at: None,
             revoked: false,
+            agent: None,
         };
         let first_admins = secrets.iter().flat_map(|it| &it.admins).map(admin).collect();
-        Self { tokens: RwLock::default(), first_admins }
+        Self { tokens: RwLock::default(), first_admins, signer: secrets.map(|it| it.peer.hash()) }
     }
 
     /// Hashes are compared, so the time that this takes says nothing about a secret.
     pub(super) fn find(&self, token: &Token) -> Option<Key> {
         let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
         let known = tokens.get(&*token.id()).filter(|it| it.borrow().hash == token.hash());
-        known.map(|it| Key(it.subscribe()))
+        known.map(Key::following)
     }
 
     /// For a caller that has proved by other means that it had the token.
     pub(super) fn with_id(&self, id: &str) -> Option<Key> {
         let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
-        tokens.get(id).map(|it| Key(it.subscribe()))
+        tokens.get(id).map(Key::following)
     }
 
+    pub(crate) fn record(&self, id: &str) -> Option<TokenRecord> {
+        self.with_id(id).as_ref().map(Key::record)
+    }
+
+    /// Leaves out the agents' own credentials.
     pub(crate) fn all(&self) -> Vec<TokenRecord> {
         let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
-        tokens.values().map(|it| it.borrow().clone()).collect()
+        let records = tokens.values().map(watch::Sender::borrow);
+        records.filter(|it| it.agent.is_none()).map(|it| it.clone()).collect()
+    }
+
+    /// The credential of the agent that has `key`. `None` on a master without credentials.
+    pub(crate) fn issue(&self, key: &[u8]) -> Option<Token> {
+        self.signer.as_ref().map(|signer| Token::for_agent(key, signer))
+    }
+
+    /// Whether a master of this cluster has issued it to an agent, whatever became of it since.
+    pub(super) fn has_issued(&self, token: &Token) -> bool {
+        self.signer.as_ref().is_some_and(|signer| token.is_signed_by(signer))
     }
 
     /// Its record must stay, or the credentials directory would bring the token back.
@@ -134,7 +198,7 @@ impl Keyring {
 }
 
 /// One that cannot be read opens nothing, and stops the master that is to lead with it.
-fn token_in(key: &[u8], value: &[u8]) -> Option<TokenRecord> {
+pub(super) fn token_in(key: &[u8], value: &[u8]) -> Option<TokenRecord> {
     key.starts_with(TOKEN_PREFIX.as_bytes()).then_some(())?;
     match storage::decode_record(key, value) {
         Ok(Record::Token(token)) => Some(*token),

@@ -1,6 +1,6 @@
 //! How fast one principal may call, and how many calls it may have open.
 //!
-//! A principal has one budget for all its tokens and connections. Agents share a principal, so
+//! A principal has one budget for all its tokens and connections. Agents may share a join token, so
 //! each of their streams has a budget of its own.
 
 use std::collections::HashMap;
@@ -22,7 +22,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const PACED_REFUSALS: usize = 256;
 /// All principals share a few places for following events and agents.
 const WATCHES: usize = 16;
-const AGENT_STREAMS: usize = 1_000_000;
+const JOIN_TOKEN_STREAMS: usize = 1_000_000;
+/// One machine needs two, and a few more for connections that have broken unnoticed.
+pub(super) const AGENT_STREAMS: usize = 64;
 
 pub(super) struct Limits {
     rate: u32,
@@ -49,10 +51,15 @@ impl Limits {
     pub async fn admit(
         &self,
         grant: &Grant,
+        is_join_token: bool,
         is_watch: bool,
     ) -> Result<(Arc<Allowance>, OwnedSemaphorePermit), String> {
         let (principal, is_agent) = (&grant.principal, grant.kind == TokenKind::Agent);
-        let streams = if is_agent { AGENT_STREAMS } else { self.streams };
+        let streams = match grant.kind {
+            TokenKind::Agent if is_join_token => JOIN_TOKEN_STREAMS,
+            TokenKind::Agent => AGENT_STREAMS,
+            _ => self.streams,
+        };
         let fresh = || Arc::new(Allowance::new(self.rate));
         let (shared, [places, watches, refusals]) = (self
             .accounts

@@ -5,6 +5,7 @@ mod guard;
 mod holders;
 mod keyring;
 mod limits;
+mod lookup;
 mod passes;
 mod rules;
 #[cfg(test)]
@@ -13,13 +14,13 @@ mod tests;
 use std::sync::Arc;
 
 use allot_core::Command;
-use allot_model::Grant;
+use allot_model::{Grant, TokenRecord};
 use tonic::Status;
 
 pub(crate) use self::guard::Guard;
 pub(crate) use self::holders::Remote;
 use self::keyring::Key;
-pub(crate) use self::keyring::{Keyring, wall_clock};
+pub(crate) use self::keyring::{Keyring, agents_record, wall_clock};
 pub(crate) use self::limits::Allowance;
 pub use self::passes::sign_out_cookie;
 
@@ -53,6 +54,21 @@ impl Caller {
     /// What its token allows. A master without credentials asks for none.
     pub fn grant(&self) -> Option<&Arc<Grant>> {
         self.grant.as_ref()
+    }
+
+    /// The token that it has shown, as that is now.
+    pub(crate) fn token(&self) -> Option<TokenRecord> {
+        self.holder.as_ref().map(|it| it.key.record())
+    }
+
+    pub(crate) fn has_join_token(&self) -> bool {
+        self.holder.as_ref().is_some_and(|it| it.key.is_join_token())
+    }
+
+    /// Fails if its token has ended since it was let in.
+    pub(crate) fn check_token(&self) -> Result<(), Status> {
+        let why = self.holder.as_ref().and_then(|it| it.key.why_void());
+        why.map_or(Ok(()), |why| Err(Status::unauthenticated(why)))
     }
 
     /// The command, as this caller's.

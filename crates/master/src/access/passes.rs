@@ -77,6 +77,7 @@ mod tests {
                 created_at: now,
                 expires_at: None,
                 revoked: false,
+                agent: None,
             });
         }
         let issued = issue(&[1; 32], "aa", now);

@@ -47,10 +47,20 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
             "ServerReflectionInfo",
         ) => ANY_TOKEN,
         ("allot.store.Replication", "Greet" | "Append" | "Elect" | "Install") => Rule::Peers,
-        ("allot.v1.AgentLink", "Session") => Rule::Kinds(&[Agent]),
+        ("allot.v1.AgentLink", "Session") | ("allot.v1.Access", "JoinAgent") => {
+            Rule::Kinds(&[Agent])
+        }
         ("allot.v1.Scheduler", "Session") => OWNERS,
         ("allot.v1.Access", "GetIdentity") | ("allot.v1.Masters", "FindLeader") => ANY_TOKEN,
-        ("allot.v1.Access", "CreateToken" | "ListTokens" | "EndToken") => ADMINS,
+        (
+            "allot.v1.Access",
+            "CreateToken"
+            | "ListTokens"
+            | "EndToken"
+            | "ShutOutPrincipal"
+            | "ListAgentCredentials"
+            | "ShutOutAgents",
+        ) => ADMINS,
         ("allot.v1.Masters", "ListMasters") => READERS,
         ("allot.v1.Masters", "AddMaster" | "RemoveMaster" | "SaveBackup") => ADMINS,
         ("allot.v1.Operator", method) => match method {
@@ -73,7 +83,17 @@ pub(super) fn is_watch(path: &str) -> bool {
 
 /// Whether the call may end the caller's own token, and then still owes an answer.
 pub(super) fn outlives_its_token(path: &str) -> bool {
-    path == "/allot.v1.Access/EndToken"
+    matches!(path, "/allot.v1.Access/EndToken" | "/allot.v1.Access/ShutOutPrincipal")
+}
+
+/// Whether the call is needed to see why there is no leader, and shows nothing of the cluster's state.
+pub(super) fn is_for_outages(path: &str) -> bool {
+    matches!(path, "/metrics" | "/allot.v1.Masters/ListMasters")
+}
+
+/// Whether an agent makes the call before its session.
+pub(super) fn is_part_of_joining(path: &str) -> bool {
+    matches!(path, "/allot.v1.Masters/FindLeader" | "/allot.v1.Access/JoinAgent")
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
+use super::catch_up::LastAttempt;
 use super::founding::{self, GREETING_PATIENCE, Verdict};
 use super::log::Log;
 use super::network::Network;
@@ -32,11 +33,14 @@ pub(crate) struct Group {
     pub(super) waiting: Mutex<String>,
     /// One change of members at a time.
     pub(super) changing: tokio::sync::Mutex<()>,
+    /// When a majority last answered it as the leader, once it has applied all earlier terms.
+    pub(super) confirmed_as_leader: watch::Sender<Option<Instant>>,
+    pub(super) last_catch_up: LastAttempt,
     storage: OnceLock<(Log, State)>,
     disk: Disk,
     keyring: Arc<crate::access::Keyring>,
     had_state: bool,
-    was_member: bool,
+    pub(super) was_member: bool,
     checkpoint_entries: u64,
     heard_leader: Mutex<Option<Instant>>,
     standing: watch::Sender<Standing>,
@@ -75,6 +79,8 @@ impl Group {
             peers: config.peers.clone(),
             waiting: Mutex::default(),
             changing: Default::default(),
+            confirmed_as_leader: watch::Sender::default(),
+            last_catch_up: LastAttempt::default(),
             storage: OnceLock::new(),
             disk: Disk { store, failures },
             keyring,
@@ -195,6 +201,9 @@ impl Group {
                 acknowledged =
                     since.and_then(|it| Instant::now().checked_sub(Duration::from_millis(it)));
             }
+            let is_applied =
+                now.last_applied.is_some_and(|it| it.leader_id.term == now.current_term);
+            self.confirmed_as_leader.send_replace(acknowledged.filter(|_| is_applied));
             let members = now.membership_config.membership();
             let leader = now.current_leader.filter(|&it| it != self.node && self.hears_leader());
             let standing = Standing {
@@ -234,8 +243,12 @@ impl Group {
         self.storage.get().map(|(_, state)| state)
     }
 
+    pub(super) fn log(&self) -> Option<&Log> {
+        self.storage.get().map(|(log, _)| log)
+    }
+
     pub(super) fn last_log(&self) -> Option<LogId> {
-        self.storage.get().and_then(|(log, _)| log.last())
+        self.log()?.last()
     }
 
     pub(super) fn note_leader(&self) {

@@ -42,6 +42,17 @@ impl Log {
         kept.entries.last_key_value().map(|(_, entry)| entry.log_id).or(kept.purged)
     }
 
+    /// The value of the latest write to `key` that is not a deletion.
+    pub fn last_value(&self, key: &[u8]) -> Option<Vec<u8>> {
+        self.kept().entries.values().rev().find_map(|entry| match &entry.payload {
+            // In an entry of another term, the writes are void.
+            EntryPayload::Normal(changes) if changes.term == entry.log_id.leader_id.term => {
+                changes.writes.iter().find(|write| write.key == key)?.value.clone()
+            }
+            _ => None,
+        })
+    }
+
     fn removal(&self, range: impl RangeBounds<u64>) -> Batch {
         let mut batch = Batch::new();
         self.kept().entries.range(range).for_each(|(&index, _)| batch.delete(wire::log_key(index)));

@@ -3,6 +3,7 @@
 //! The log's entries are the core's group commits, as keys and bytes. The records in the store
 //! stand for the log up to a checkpoint, and so are also the snapshot.
 
+mod catch_up;
 mod election;
 mod founding;
 mod group;

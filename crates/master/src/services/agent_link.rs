@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::{Input, SessionId};
-use allot_model::Invalid;
+use allot_model::{AgentId, Invalid};
 use allot_proto::v1::{self, agent_link_server::AgentLink, agent_report::Report};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -31,8 +31,13 @@ impl AgentLink for AgentLinkService {
         let (outbox, orders) = Outbox::new();
         let relay = Relay::new(outbox.clone());
         let peer = (Peer::Agent(relay.clone()), outbox);
-        let needs_key = Caller::of(&request)?.grant().is_some();
-        let agent = Agent { relay, needs_key, wants_receipts: self.inbox.wants_receipts() };
+        let caller = Caller::of(&request)?;
+        let agent = Agent {
+            relay,
+            needs_key: caller.grant().is_some(),
+            only_id: caller.token().and_then(|it| it.agent).map(|it| it.id),
+            wants_receipts: self.inbox.wants_receipts(),
+        };
         Session::spawn(agent, self.inbox.clone(), peer, self.heartbeat_interval, request)?;
         Ok(Response::new(orders))
     }
@@ -41,15 +46,20 @@ impl AgentLink for AgentLinkService {
 struct Agent {
     relay: Arc<Relay>,
     needs_key: bool,
+    /// Set if it has shown an agent's own credential.
+    only_id: Option<AgentId>,
     wants_receipts: bool,
 }
 
-/// Agents may share a token, so only the key keeps one from speaking for another.
-fn check_key(register: &v1::Register) -> Result<(), Invalid> {
+/// Agents may share a join token, so only the key keeps one from speaking for another.
+fn check_key(register: &v1::Register, only_id: Option<&AgentId>) -> Result<(), Invalid> {
     if register.key.is_empty() {
         return Err(Invalid::new("the agent has no key"));
     }
     match &register.info {
+        Some(info) if only_id.is_some_and(|id| id.as_str() != info.id) => {
+            Err(Invalid::new("the credential belongs to another agent"))
+        }
         Some(info) if info.id == allot_proto::agent_id_of(&register.key) => Ok(()),
         _ => Err(Invalid::new("the agent's key does not match its id")),
     }
@@ -68,7 +78,7 @@ impl Dialect for Agent {
     ) -> Result<Option<Input>, Invalid> {
         if let Some(Report::Register(register)) = &mut message.report {
             if self.needs_key {
-                check_key(register)?;
+                check_key(register, self.only_id.as_ref())?;
             }
             if !self.wants_receipts {
                 register.tasks.iter_mut().for_each(|task| task.receipt.clear());

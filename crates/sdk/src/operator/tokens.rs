@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
-use allot_model::{Grant, Invalid};
+use allot_model::{Grant, Invalid, Principal, limits};
 use allot_proto::v1::access_client::AccessClient;
-use allot_proto::{millis, v1 as api};
+use allot_proto::{Channel, millis, v1 as api};
 
 use super::{Operator, READ_TIMEOUT, Repeat, WAIT_TIMEOUT};
 use crate::{Error, Token};
+
+fn client(channel: Channel) -> AccessClient<Channel> {
+    AccessClient::new(channel).max_decoding_message_size(limits::WIRE_BYTES)
+}
 
 fn malformed(why: Invalid) -> Error {
     Error::Internal(format!("the master sent a malformed answer: {why}"))
@@ -40,12 +44,62 @@ impl Operator {
         Ok(self.0.dialer.credentials().pin(made.token.parse().map_err(malformed)?)?)
     }
 
-    /// Every token, without its secret.
+    /// Every token, without its secret. The agents' own credentials are left out.
     pub async fn tokens(&self) -> Result<Vec<api::TokenView>, Error> {
         let send = |channel| async move {
             AccessClient::new(channel).list_tokens(api::ListTokensRequest {}).await
         };
         Ok(self.0.call(Repeat::Safe, READ_TIMEOUT, send).await?.tokens)
+    }
+
+    /// The credential of every agent that has joined, without its secret.
+    pub async fn agent_credentials(&self) -> Result<Vec<api::TokenView>, Error> {
+        let (mut all, mut request) = (Vec::new(), api::ListAgentCredentialsRequest::default());
+        loop {
+            let asked = &request;
+            let send = |channel| async move {
+                AccessClient::new(channel).list_agent_credentials(asked.clone()).await
+            };
+            let page = self.0.call(Repeat::Safe, READ_TIMEOUT, send).await?;
+            all.extend(page.credentials);
+            if page.next_page_token.is_empty() {
+                return Ok(all);
+            }
+            request.page = Some(api::Page { size: 0, token: page.next_page_token });
+        }
+    }
+
+    /// Revokes the principal's tokens, and tears down its frameworks with their tasks and its jobs.
+    /// Returns once that is stored. No task's grace period is then longer than `grace`.
+    pub async fn shut_out_principal(
+        &self,
+        principal: &Principal,
+        grace: Duration,
+    ) -> Result<api::ShutOutPrincipalResponse, Error> {
+        let request = &api::ShutOutPrincipalRequest {
+            principal: principal.to_string(),
+            grace_millis: Some(millis(grace)),
+        };
+        let send =
+            |channel| async move { client(channel).shut_out_principal(request.clone()).await };
+        self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
+    }
+
+    /// Marks the agents with these whole ids or hostnames as gone, and revokes their credentials.
+    /// Unless told to keep them, it also revokes the join tokens with which they could come back.
+    pub async fn shut_out_agents(
+        &self,
+        agents: &[String],
+        keep_join_tokens: bool,
+        reason: &str,
+    ) -> Result<api::ShutOutAgentsResponse, Error> {
+        let request = &api::ShutOutAgentsRequest {
+            agents: agents.into(),
+            reason: reason.into(),
+            keep_join_tokens,
+        };
+        let send = |channel| async move { client(channel).shut_out_agents(request.clone()).await };
+        self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
     }
 
     /// Ends the token with this id now, and with it its streams.

@@ -168,7 +168,7 @@ fn found(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, String)> {
          1. Copy to each master its own directory, for only the master's user to read:{}\n\
          2. Start each master:\n     allot-master --data-dir DIR --listen 0.0.0.0:PORT --credentials ITS_DIRECTORY{peers}\n\
          3. Become the admin:\n     install -D -m 600 {} ~/.config/allot/config.toml\n\
-         4. Make a token for the agents, and start each with it:\n     \
+         4. Make a join token, and start each agent with it within 24 hours:\n     \
          (umask 077; allot token create agents --kind agent > agent.token)\n     \
          allot-agent --data-dir DIR --master {masters} --token-file agent.token\n{own_part}",
         listed(&args.dir, &hosts),

@@ -95,6 +95,22 @@ impl Core {
         Err(Refusal::new(RefusalKind::Conflict, message))
     }
 
+    /// Also takes an agent that has been forgotten. One that is gone already keeps its reason.
+    pub(crate) fn mark_gone(&mut self, id: &AgentId, reason: String) {
+        let gone = Maintenance { kind: MaintenanceKind::Gone, reason };
+        if let Some(&agent) = self.agents.by_id.get(id) {
+            self.maintain(agent, Some(gone));
+        } else if !self.is_gone(id) {
+            self.store_maintenance(id.clone(), gone.clone());
+            self.agents.maintenance.insert(id.clone(), gone);
+        }
+        self.revoke_credential(id);
+    }
+
+    pub(crate) fn is_gone(&self, id: &AgentId) -> bool {
+        self.agents.maintenance.get(id).is_some_and(|it| it.kind == MaintenanceKind::Gone)
+    }
+
     fn maintain(&mut self, agent: AgentKey, maintenance: Option<Maintenance>) -> AgentId {
         let id = self.agents.rows[agent].info.id.clone();
         if self.agents.maintenance.get(&id) == maintenance.as_ref() {
@@ -131,6 +147,7 @@ impl Core {
         }
         if kind == Some(MaintenanceKind::Gone) {
             self.remove_for_good(agent);
+            self.revoke_credential(&id);
         } else {
             // Offers that are out know nothing of a window.
             self.withdraw_from_offer(agent, "its agent's maintenance has changed");

@@ -1,6 +1,7 @@
 //! The agents that the master knows, and what each holds.
 
 mod changes;
+mod credentials;
 mod liveness;
 mod losses;
 mod maintenance;
@@ -17,6 +18,7 @@ use allot_model::{
 };
 
 use self::changes::Changes;
+use self::credentials::Credentials;
 use self::losses::Losses;
 pub(crate) use self::sites::{Address, Sites, attributes_of};
 use crate::allocator::Earmark;
@@ -202,6 +204,7 @@ pub(crate) struct Agents {
     pub set_aside: u64,
     /// It outlives the agent's absence, however long.
     pub maintenance: BTreeMap<AgentId, Maintenance>,
+    pub credentials: Credentials,
     /// The sum over the connected agents.
     pub measured_overhead: Quantities,
     /// The resources of all, counted or not. As long as this sum does not overflow, none does.

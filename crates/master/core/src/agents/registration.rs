@@ -6,7 +6,7 @@ use std::sync::Arc;
 use allot_model::agent::{AgentInfo, HeldTask, Order, Register};
 use allot_model::records::Record;
 use allot_model::{
-    MaintenanceKind, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_overhead,
+    ClusterId, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId, check_overhead,
     check_reservations,
 };
 
@@ -60,17 +60,21 @@ impl Core {
         Ok(())
     }
 
+    pub(super) fn check_cluster(&self, joined: Option<&ClusterId>) -> Result<(), Refusal> {
+        let Some(other) = joined.filter(|it| **it != self.cluster) else { return Ok(()) };
+        let message = format!(
+            "this agent belongs to cluster {other}, and this master leads cluster {}; point it at \
+             its own master, or stop its tasks by sending its allot-supervisor SIGTERM and then \
+             give it an empty data directory",
+            self.cluster
+        );
+        Err(Refusal::new(RefusalKind::Conflict, message))
+    }
+
     fn check_admission(&self, call: &Register) -> Result<(), Refusal> {
         let refuse = |message: String| Err(Refusal::new(RefusalKind::Conflict, message));
+        self.check_cluster(call.membership.as_ref().map(|(cluster, _)| cluster))?;
         match &call.membership {
-            Some((cluster, _)) if *cluster != self.cluster => {
-                return refuse(format!(
-                    "this agent belongs to cluster {cluster}, and this master leads cluster {}; \
-                     point it at its own master, or stop its tasks by sending its \
-                     allot-supervisor SIGTERM and then give it an empty data directory",
-                    self.cluster
-                ));
-            }
             Some((_, epoch)) if *epoch > self.epoch => {
                 return refuse(format!(
                     "this agent has seen epoch {epoch}, and this master is at epoch {}; the \
@@ -80,12 +84,7 @@ impl Core {
             }
             _ => {}
         }
-        if self
-            .agents
-            .maintenance
-            .get(&call.info.id)
-            .is_some_and(|it| it.kind == MaintenanceKind::Gone)
-        {
+        if self.is_gone(&call.info.id) {
             return Err(super::maintenance::gone(&call.info.id));
         }
         let known = self.agents.by_id.get(&call.info.id).map(|&agent| &self.agents.rows[agent]);

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::ops::Bound;
 
-use allot_model::{FrameworkName, Quantities, Refusal, RefusalKind, Time};
+use allot_model::{FrameworkName, Quantities, Refusal, RefusalKind, Time, TokenRecord};
 
 use super::roles::static_reservation;
 use crate::Core;
@@ -52,6 +52,10 @@ impl From<&Task> for TaskView {
 }
 
 impl Core {
+    pub fn list_agent_credentials(&self, request: &PageRequest) -> Page<TokenRecord> {
+        page(after(&self.agents.credentials.by_id, request), request, |_, it| Some(it.clone()))
+    }
+
     pub fn capacity(&self) -> Capacity {
         let mut capacity = Capacity {
             total: self.totals.total.clone(),

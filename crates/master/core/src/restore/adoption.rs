@@ -66,7 +66,9 @@ impl Core {
         info: FrameworkInfo,
         principal: Option<Principal>,
     ) -> Option<FrameworkKey> {
-        if !self.may_adopt(id) {
+        let is_shut_out =
+            principal.as_ref().is_some_and(|it| self.principals.shut_out.contains(it));
+        if !self.may_adopt(id) || is_shut_out {
             return None;
         }
         if let Some(&known) = self.frameworks.by_id.get(id) {

@@ -1,5 +1,6 @@
 //! A whole master behind its guard, called without a socket.
 
+mod agents;
 mod any_message;
 mod owners;
 mod table;

@@ -318,3 +318,20 @@ async fn a_task_that_its_agent_refuses_opens_no_sandbox() {
     assert!(matches!(framework.next().await, Ok(Event::Update(_))));
     assert_eq!(read().await.message(), "task reused never started");
 }
+
+#[tokio::test]
+async fn a_subscription_that_was_let_in_before_a_shut_out_starts_nothing() {
+    let site = Site::secured().await;
+    let token = site.token("ann", TokenKind::Framework).await;
+    // With no tokens named, hers stays valid, as it seems to a call that has passed the guard.
+    let framework = Framework::subscribe(&site, &token, "a", &[]).await.unwrap();
+    let command = allot_core::Command::ShutOutPrincipal {
+        principal: "ann".parse().unwrap(),
+        tokens: Vec::new(),
+        longest_grace: Default::default(),
+    };
+    site.inbox.command(command, 0).await.unwrap();
+    drop(framework);
+    let late = Framework::subscribe(&site, &token, "b", &[]).await.err().unwrap();
+    assert!(late.message().contains("has shut ann out"), "{late}");
+}

@@ -15,6 +15,8 @@ const TABLE: &str = "
     /allot.store.Replication/Elect P  /allot.store.Replication/Install P
     AgentLink/Session G  Scheduler/Session AF
     Access/GetIdentity ARFG  Access/CreateToken A  Access/ListTokens A  Access/EndToken A
+    Access/JoinAgent G  Access/ListAgentCredentials A
+    Access/ShutOutAgents A  Access/ShutOutPrincipal A
     Masters/FindLeader ARFG  Masters/ListMasters ARF
     Masters/AddMaster A  Masters/RemoveMaster A  Masters/SaveBackup A
     Operator/GetStatus ARF  Operator/ListAgents ARF  Operator/ListFrameworks ARF

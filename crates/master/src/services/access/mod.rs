@@ -1,9 +1,13 @@
 //! The `Access` service: making, listing and ending tokens.
 
+mod joining;
+mod shut_out;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::Command;
+use allot_core::views::PageRequest;
+use allot_core::{Command, Done};
 use allot_model::{Grant, Time, TokenKind, TokenRecord};
 use allot_proto::Token;
 use allot_proto::v1::{self, access_server::Access};
@@ -37,6 +41,7 @@ fn view(token: TokenRecord) -> v1::TokenView {
         expires_unix_micros: token.expires_at.map(Time::as_micros),
         revoked: token.revoked,
         expired: token.has_expired(wall_clock()),
+        agent: token.agent.map(Into::into),
         grant: Some(Arc::unwrap_or_clone(token.grant).into()),
     }
 }
@@ -50,6 +55,23 @@ fn secured_caller<T>(request: &Request<T>) -> Result<Caller, Status> {
     })
 }
 
+/// Refuses to end an admin's token unless one remains that does not expire.
+fn check_an_admin_remains(
+    all: &[TokenRecord],
+    is_ended: impl Fn(&TokenRecord) -> bool,
+    remedy: &str,
+) -> Result<(), Status> {
+    let now = wall_clock();
+    let admins = all.iter().filter(|it| it.grant.kind == TokenKind::Admin && it.is_valid(now));
+    let (ended, kept): (Vec<_>, Vec<_>) = admins.partition(|it| is_ended(it));
+    if ended.is_empty() || kept.iter().any(|it| it.expires_at.is_none()) {
+        return Ok(());
+    }
+    Err(Status::failed_precondition(format!(
+        "the cluster would be left without a lasting admin token; {remedy}"
+    )))
+}
+
 impl AccessService {
     pub(crate) fn new(inbox: Inbox, keyring: Arc<Keyring>) -> Self {
         Self { inbox, keyring, turn: Arc::default() }
@@ -60,11 +82,13 @@ impl AccessService {
         &self,
         caller: Caller,
         decide: impl FnOnce() -> Result<Command, Status>,
-    ) -> Result<(), Status> {
+    ) -> Result<Done, Status> {
         let turn = self.turn.clone().lock_owned().await;
+        // The change before may have shut this caller out.
+        caller.check_token()?;
         let (inbox, command) = (self.inbox.clone(), caller.gives(decide()?));
         let stored = tokio::spawn(async move { (inbox.command(command, 0).await, turn).0 });
-        stored.await.map_err(|_| crate::inbox::stopping())?.map(drop)
+        stored.await.map_err(|_| crate::inbox::stopping())?
     }
 }
 
@@ -90,12 +114,12 @@ impl Access for AccessService {
             created_at: now,
             expires_at: request.expires_in_millis.map(|millis| end_after(now, millis)),
             revoked: false,
+            agent: None,
         };
         self.store(caller, || {
             let all = self.keyring.all();
-            let void = all.iter().filter(|it| {
-                (it.revoked || it.has_expired(now)) && !self.keyring.is_first_admin(&it.id)
-            });
+            let void =
+                all.iter().filter(|it| !it.is_valid(now) && !self.keyring.is_first_admin(&it.id));
             let in_place_of = void.min_by_key(|it| it.created_at).filter(|_| all.len() >= TOKENS);
             if all.len() >= TOKENS && in_place_of.is_none() {
                 return Err(Status::failed_precondition(format!(
@@ -103,7 +127,7 @@ impl Access for AccessService {
                 )));
             }
             Ok(Command::StoreToken {
-                token: token.clone(),
+                token: Box::new(token.clone()),
                 is_new: true,
                 in_place_of: in_place_of.map(|it| it.id.clone()),
             })
@@ -134,19 +158,18 @@ impl Access for AccessService {
             (secured_caller(&request)?, request.into_inner(), wall_clock());
         let mut ended = None;
         self.store(caller, || {
-            let all = self.keyring.all();
             // The text is not quoted, in case it is a whole token.
-            let token = all.iter().find(|it| it.id.as_str() == request.id).cloned();
+            let token = self.keyring.record(&request.id);
             let mut token = token
                 .ok_or_else(|| Status::not_found("no token has that id; see 'allot token list'"))?;
-            let is_admin = |it: &TokenRecord| {
-                it.grant.kind == TokenKind::Admin && !it.revoked && !it.has_expired(now)
-            };
-            if is_admin(&token) && !all.iter().any(|it| is_admin(it) && it.expires_at.is_none() && it.id != token.id) {
-                return Err(Status::failed_precondition(
-                    "the cluster would be left without a lasting admin token; first create one that does not expire",
-                ));
+            if let Some(agent) = &token.agent {
+                return Err(Status::failed_precondition(format!(
+                    "that is the credential of agent {}; to end it, run 'allot agent shut-out {}'",
+                    agent.hostname, agent.id
+                )));
             }
+            let remedy = "first create one that does not expire";
+            check_an_admin_remains(&self.keyring.all(), |it| it.id == token.id, remedy)?;
             match request.expires_in_millis.map(|millis| end_after(now, millis)) {
                 Some(end) => {
                     token.expires_at = Some(token.expires_at.map_or(end, |old| old.min(end)))
@@ -154,11 +177,51 @@ impl Access for AccessService {
                 None => token.revoked = true,
             }
             ended = Some(token.clone());
-            Ok(Command::StoreToken { token, is_new: false, in_place_of: None })
+            Ok(Command::StoreToken { token: Box::new(token), is_new: false, in_place_of: None })
         })
         .await?;
         let token = ended.ok_or_else(|| Status::internal("no token was ended"))?;
         info!("token {} is {}", token.id, if token.revoked { "revoked" } else { "to expire" });
         Ok(Response::new(view(token)))
+    }
+
+    async fn shut_out_principal(
+        &self,
+        request: Request<v1::ShutOutPrincipalRequest>,
+    ) -> Answer<v1::ShutOutPrincipalResponse> {
+        let caller = secured_caller(&request)?;
+        shut_out::principal(self, caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn join_agent(
+        &self,
+        request: Request<v1::JoinAgentRequest>,
+    ) -> Answer<v1::JoinAgentResponse> {
+        let caller = secured_caller(&request)?;
+        let issued = joining::join(&self.inbox, &self.keyring, &caller, request.get_ref()).await?;
+        let credential = issued.map(|it| it.reveal()).unwrap_or_default();
+        Ok(Response::new(v1::JoinAgentResponse { credential }))
+    }
+
+    async fn list_agent_credentials(
+        &self,
+        request: Request<v1::ListAgentCredentialsRequest>,
+    ) -> Answer<v1::ListAgentCredentialsResponse> {
+        secured_caller(&request)?;
+        let v1::Page { size, token } = request.into_inner().page.unwrap_or_default();
+        let request = PageRequest { size: size as usize, token };
+        let page = self.inbox.read(move |at| Ok(at.core.list_agent_credentials(&request))).await?;
+        Ok(Response::new(v1::ListAgentCredentialsResponse {
+            credentials: page.items.into_iter().map(view).collect(),
+            next_page_token: page.next.unwrap_or_default(),
+        }))
+    }
+
+    async fn shut_out_agents(
+        &self,
+        request: Request<v1::ShutOutAgentsRequest>,
+    ) -> Answer<v1::ShutOutAgentsResponse> {
+        let caller = secured_caller(&request)?;
+        shut_out::agents(self, caller, request.into_inner()).await.map(Response::new)
     }
 }

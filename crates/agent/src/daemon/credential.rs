@@ -1,0 +1,165 @@
+//! The agent's own credential: trades the join token for it, stores it, and dials with it.
+//!
+//! The master gives one key the same credential each time, so a trade that a crash has cut short is
+//! simply made again. An agent that has a credential never connects without TLS.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use allot_model::{ClusterId, Hostname, Invalid, JoinedAgent, Refusal, RefusalKind};
+use allot_proto::v1::JoinAgentRequest;
+use allot_proto::v1::access_client::AccessClient;
+use allot_proto::{Credentials, Dialer, Leader, Missed, Token, refusal_of, root_cause};
+use allot_store::Store;
+use tokio::time::timeout;
+use tonic::Code;
+use tracing::info;
+
+use crate::Error;
+use crate::tasks::state::{self, Identity};
+
+/// A master that has just started may have many agents to admit.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Why there is no leader to register with.
+pub(crate) enum DialError {
+    Missed(Missed),
+    Fatal(Error),
+}
+
+impl From<Missed> for DialError {
+    fn from(missed: Missed) -> Self {
+        match missed {
+            Missed::Refused(it) if it.kind == RefusalKind::Gone => {
+                Self::Fatal(Error::Gone(it.message.escape_debug().to_string()))
+            }
+            missed => Self::Missed(missed),
+        }
+    }
+}
+
+pub(crate) struct Credential {
+    /// The operator's: the join token, if there is one, and the CA.
+    given: Credentials,
+    own: Option<Token>,
+    request: JoinAgentRequest,
+    /// Weak, so that the data directory is free as soon as the driver has ended.
+    store: Weak<Store>,
+}
+
+impl Credential {
+    /// Fails if what the agent must show cannot be read.
+    pub fn load(
+        given: Credentials,
+        identity: &Identity,
+        hostname: &Hostname,
+        store: &Arc<Store>,
+    ) -> Result<Self, Error> {
+        // A copied data directory has a new id, and the original's credential.
+        let own = state::credential(store)?
+            .filter(|it| it.id() == JoinedAgent::credential_id(&identity.agent));
+        let cluster = identity.membership.as_ref().map(|(cluster, _)| cluster.to_string());
+        let request = JoinAgentRequest {
+            key: identity.key.clone(),
+            hostname: hostname.to_string(),
+            cluster_id: cluster.unwrap_or_default(),
+        };
+        let credential = Self { given, own, request, store: Arc::downgrade(store) };
+        // Only a check: the files are read again for each connection.
+        let _ = credential.shown().loaded()?;
+        Ok(credential)
+    }
+
+    /// Its own credential if it has one, and otherwise what it was given.
+    pub fn shown(&self) -> Credentials {
+        self.pinned().into_iter().fold(self.given.clone(), Credentials::with_token)
+    }
+
+    /// The CA that the operator names now replaces the one that was stored.
+    fn pinned(&self) -> Option<Token> {
+        let own = self.own.clone()?;
+        Some(self.given.pin(own.clone()).ok().filter(|it| it.pin().is_some()).unwrap_or(own))
+    }
+
+    pub fn key(&self) -> &[u8] {
+        &self.request.key
+    }
+
+    pub fn set_cluster(&mut self, cluster: &ClusterId) {
+        self.request.cluster_id = cluster.to_string();
+    }
+
+    /// Connects to the leader with the agent's own credential, which it first gets if need be.
+    pub async fn dial(&mut self, dialer: &Dialer) -> Result<Leader, DialError> {
+        let Some(own) = self.pinned() else { return self.join(dialer).await };
+        match self.dial_with(own, dialer).await {
+            Err(DialError::Missed(Missed::Refused(refusal)))
+                if refusal.kind == RefusalKind::Unauthenticated && self.given.has_token() =>
+            {
+                self.join(dialer).await.map_err(|error| after(refusal, error))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn dial_with(&mut self, own: Token, dialer: &Dialer) -> Result<Leader, DialError> {
+        dialer.set_credentials(self.given.clone().with_token(own.clone()));
+        let leader = dialer.dial().await?;
+        self.call(&leader, dialer).await?;
+        self.keep(own).await.map_err(DialError::Fatal)?;
+        Ok(leader)
+    }
+
+    async fn join(&mut self, dialer: &Dialer) -> Result<Leader, DialError> {
+        let leader = dialer.dial_with(&self.given).await?;
+        if !self.given.has_token() {
+            return Ok(leader);
+        }
+        let Some(text) = self.call(&leader, dialer).await? else { return Ok(leader) };
+        let untrusted = |why: Invalid| Missed::Untrusted { cause: why.to_string() };
+        let own = text.parse().and_then(|it| self.given.pin(it)).map_err(untrusted)?;
+        self.keep(own.clone()).await.map_err(DialError::Fatal)?;
+        info!("this agent now has a credential of its own, and no longer needs the join token");
+        self.dial_with(own, dialer).await
+    }
+
+    /// `None` from a master of 0.1, which takes the join token for the session itself.
+    async fn call(&self, leader: &Leader, dialer: &Dialer) -> Result<Option<String>, Missed> {
+        let mut client = AccessClient::new(leader.channel());
+        let missed = match timeout(PATIENCE, client.join_agent(self.request.clone())).await {
+            Ok(Ok(answer)) => return Ok(Some(answer.into_inner().credential)),
+            Ok(Err(status)) if status.code() == Code::Unimplemented => return Ok(None),
+            Ok(Err(status)) => refusal_of(&status).map(Missed::Refused).unwrap_or_else(|| {
+                let cause = std::error::Error::source(&status).map(root_cause);
+                Missed::Unreachable { cause: cause.unwrap_or_else(|| status.message().into()) }
+            }),
+            Err(_) => Missed::Unreachable { cause: "it does not answer".into() },
+        };
+        dialer.pass_over(leader);
+        Err(missed)
+    }
+
+    /// Returns once it is on disk, so an agent that is listed no longer needs its join token.
+    async fn keep(&mut self, own: Token) -> Result<(), Error> {
+        let is_stored = self.own.as_ref().is_some_and(|it| it.reveal() == own.reveal());
+        if let Some(store) = self.store.upgrade().filter(|_| !is_stored) {
+            let batch = state::put_credential(&own);
+            tokio::task::spawn_blocking(move || store.commit(batch)).await??;
+        }
+        self.own = Some(own);
+        Ok(())
+    }
+}
+
+/// Tells both why the credential was refused, and why the join token was of no use.
+fn after(mut first: Refusal, second: DialError) -> DialError {
+    match second {
+        DialError::Missed(
+            Missed::Refused(Refusal { message: cause, .. }) | Missed::Untrusted { cause },
+        ) => {
+            first.message = format!("{} (joining again failed: {cause})", first.message);
+            DialError::Missed(Missed::Refused(first))
+        }
+        other => other,
+    }
+}

@@ -1,0 +1,68 @@
+//! Whether this member has applied every change that the group has acknowledged.
+//!
+//! Tokens are checked against what a member has applied. That is only its last checkpoint after a
+//! restart, lags on a follower, and stands still on a leader that has been replaced.
+
+use std::time::Instant;
+
+use tokio::time::timeout;
+
+use super::Group;
+
+/// When a follower last began to catch up with its leader, and whether it did.
+pub(super) type LastAttempt = tokio::sync::Mutex<Option<(Instant, bool)>>;
+
+/// The member has yet to read its log.
+pub(crate) struct Starting;
+
+impl Group {
+    /// Waits briefly until that is certain for all that was acknowledged before this call. On a
+    /// sound leader it returns at once.
+    pub async fn catch_up(&self) -> bool {
+        // No member votes for another within an election timeout of hearing from this one.
+        let is_fresh =
+            |at: &Option<Instant>| at.is_some_and(|at| at.elapsed() < self.election_timeout);
+        if is_fresh(&self.confirmed_as_leader.borrow()) {
+            return true;
+        }
+        let mut standing = self.standing();
+        if standing.borrow().leads.is_none() {
+            return self.catch_up_as_follower().await;
+        }
+        let mut confirmed = self.confirmed_as_leader.subscribe();
+        tokio::select! {
+            outcome = confirmed.wait_for(is_fresh) => outcome.is_ok(),
+            _ = standing.wait_for(|it| it.leads.is_none()) => false,
+            () = tokio::time::sleep(self.election_timeout) => false,
+        }
+    }
+
+    /// Callers that wait together share one question to the leader.
+    async fn catch_up_as_follower(&self) -> bool {
+        let asked = Instant::now();
+        let mut last = self.last_catch_up.lock().await;
+        if let Some((_, outcome)) = last.filter(|&(began, _)| began > asked) {
+            return outcome;
+        }
+        let began = Instant::now();
+        let applied = timeout(self.election_timeout, self.apply_leaders_log()).await;
+        last.insert((began, matches!(applied, Ok(Some(()))))).1
+    }
+
+    async fn apply_leaders_log(&self) -> Option<()> {
+        let leader = self.standing().borrow().leader.clone()?;
+        let greeting = self.network.greet(&leader, self.election_timeout / 2).await.ok()?;
+        let end = greeting.last_log.filter(|_| greeting.is_leader)?.index;
+        let raft = self.raft.get()?;
+        raft.wait(None).applied_index_at_least(Some(end), "catch up").await.ok().map(drop)
+    }
+
+    /// The last value that this member's log gives the record, whether or not that is committed.
+    pub fn last_logged(&self, key: &[u8]) -> Result<Option<Vec<u8>>, Starting> {
+        match self.log() {
+            Some(log) => Ok(log.last_value(key)),
+            None if self.was_member => Err(Starting),
+            None => Ok(None),
+        }
+    }
+}

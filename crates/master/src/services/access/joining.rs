@@ -1,0 +1,48 @@
+//! An agent's trade of a join token for a credential of its own.
+
+use allot_core::Command;
+use allot_model::{Invalid, JoinedAgent, TokenRecord};
+use allot_proto::{Token, agent_id_of, v1};
+use tonic::Status;
+
+use crate::access::{Caller, Keyring, agents_record};
+use crate::inbox::Inbox;
+use crate::services::invalid;
+
+/// Returns the credential once it is stored, if the caller has shown a join token.
+pub(super) async fn join(
+    inbox: &Inbox,
+    keyring: &Keyring,
+    caller: &Caller,
+    request: &v1::JoinAgentRequest,
+) -> Result<Option<Token>, Status> {
+    if request.key.is_empty() {
+        return Err(invalid(Invalid::new("the agent has no key")));
+    }
+    let both = caller.token().zip(keyring.issue(&request.key));
+    let (shown, credential) = both.ok_or_else(|| Status::unauthenticated("no token is shown"))?;
+    let is_trade = caller.has_join_token();
+    let agent = JoinedAgent {
+        id: agent_id_of(&request.key).parse().map_err(invalid)?,
+        hostname: request.hostname.parse().map_err(invalid)?,
+        join_token: is_trade.then(|| (shown.id.clone(), shown.grant.principal.clone())),
+    };
+    let cluster = Some(&request.cluster_id).filter(|it| !it.is_empty());
+    let cluster = cluster.map(|it| it.parse()).transpose().map_err(invalid)?;
+
+    if !is_trade && shown.id.as_str() != credential.id() {
+        return Err(Status::permission_denied("the credential belongs to another agent"));
+    }
+    // This is the usual case, and costs the core nothing when every agent connects at once.
+    if shown.agent.is_some_and(|it| it.id == agent.id && it.hostname == agent.hostname) {
+        return Ok(None);
+    }
+    if keyring.record(&credential.id()).is_some_and(|it| it.agent.is_none()) {
+        return Err(Status::already_exists(
+            "this agent's id is too like that of a token; give it an empty data directory",
+        ));
+    }
+    let record = TokenRecord { agent: Some(agent), ..agents_record(&credential) };
+    inbox.command(Command::JoinAgent { credential: Box::new(record), cluster }, 0).await?;
+    Ok(is_trade.then_some(credential))
+}
