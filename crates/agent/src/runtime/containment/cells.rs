@@ -1,6 +1,6 @@
 //! The supervisor's cells, and the mount namespaces that are kept for their next tasks.
 //!
-//! A cell lives as long as any of its namespaces. Nothing here crosses an upgrade or a crash: a
+//! A cell lives as long as any of its namespaces, and a little longer than its last task. Nothing here crosses an upgrade or a crash: a
 //! cell that is let go takes no new task, and ends by itself with its last one.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -51,6 +51,8 @@ pub(crate) struct Cells {
     held: BTreeMap<u64, File>,
     /// Oldest first.
     spares: VecDeque<Spare>,
+    /// Those whose tasks have lately ended, and until when each is kept. Oldest first.
+    lingering: VecDeque<(Instant, Arc<Cell>)>,
     /// Tells when the host's mounts change.
     host_mounts: File,
     orphans: OwnedFd,
@@ -67,6 +69,7 @@ impl Cells {
             last_number: 0,
             held: BTreeMap::new(),
             spares: VecDeque::new(),
+            lingering: VecDeque::new(),
             host_mounts: File::open(mounts::TABLE)?,
             orphans: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             removers: Vec::new(),
@@ -128,13 +131,13 @@ impl Cells {
 
     /// Once no process of the task is left. Only one that `has_started` has mounted its sandbox.
     pub fn release(&mut self, Contained { mounts, number, .. }: Contained, has_started: bool) {
+        let until = Instant::now() + SPARES_KEPT_FOR;
+        self.lingering.retain(|(_, cell)| !Arc::ptr_eq(cell, &mounts.cell));
+        self.lingering.push_back((until, mounts.cell.clone()));
+        self.lingering.drain(..self.lingering.len().saturating_sub(MOST_SPARES));
         match self.held.remove(&number) {
             Some(namespace) if has_started && mounts.is_as_new() => {
-                self.spares.push_back(Spare {
-                    until: Instant::now() + SPARES_KEPT_FOR,
-                    mounts,
-                    namespace,
-                });
+                self.spares.push_back(Spare { until, mounts, namespace });
                 self.discard_spares(self.spares.len().saturating_sub(MOST_SPARES));
             }
             namespace => self.discard(vec![(mounts, namespace)]),
@@ -152,10 +155,13 @@ impl Cells {
     /// Drops the spares that are due by `now`, and returns when the next one is.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
         self.discard_spares(self.spares.partition_point(|spare| spare.until <= now));
-        self.spares.front().map(|spare| spare.until)
+        self.lingering.retain(|(until, _)| *until > now);
+        let next = self.spares.front().map(|spare| spare.until);
+        next.into_iter().chain(self.lingering.front().map(|it| it.0)).min()
     }
 
     pub fn drop_spares(&mut self) {
+        self.lingering.clear();
         self.discard_spares(self.spares.len());
     }
 
