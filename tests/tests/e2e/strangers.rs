@@ -1,7 +1,7 @@
 //! Other users of the machine, where no token says who is calling or who answers.
 
 use std::fs;
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{chown, lchown, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -105,6 +105,25 @@ fn dev_serves_its_own_user_root_and_those_allowed_on_every_protocol() {
     }
     dev.signal(allot_tests::Signal::SIGINT);
     dev.wait();
+}
+
+#[test]
+#[ignore = "needs root, to be other users"]
+fn a_data_directory_that_a_stranger_has_made_first_is_not_used() {
+    let site = Site::new();
+    let (dir, link) = (site.tmp().join("dir"), site.tmp().join("link"));
+    fs::create_dir(&dir).unwrap();
+    symlink(site.scratch(), &link).unwrap();
+    let port = ReservedPort::reserve();
+    for (program, flag, path) in
+        [("allot-master", "--listen", dir), ("allot-agent", "--master", link)]
+    {
+        lchown(&path, Some(ALICE), None).unwrap();
+        let flags =
+            ["--data-dir", &format!("{}/", path.display()), flag, &port.address().to_string()];
+        has(&site.run(program, flags).failure().stderr, &["belongs to uid 64001"]);
+        assert_eq!(fs::read_dir(path).unwrap().count(), 0);
+    }
 }
 
 #[test]

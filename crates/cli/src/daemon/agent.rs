@@ -184,6 +184,7 @@ impl Daemon for Flags {
     async fn serve(config: Config) -> anyhow::Result<()> {
         let mut signals = StopSignals::catch()?;
         super::raise_open_files()?;
+        super::data_dir::claim(&config.data_dir)?;
         let mut agent = Agent::start(config).await?;
         allot_mesos::serve_agent(&mut agent)?;
         // Not once it has registered: a master that is down must not fail this unit.

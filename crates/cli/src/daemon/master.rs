@@ -207,6 +207,7 @@ impl Daemon for Flags {
     async fn serve(config: Config) -> anyhow::Result<()> {
         let mut signals = StopSignals::catch()?;
         super::raise_open_files()?;
+        super::data_dir::claim(&config.data_dir)?;
         let mut master = Master::start(config).await?;
         // Not once there is a leader: a group is founded only when all its members have started.
         notify(NotifyState::Ready);

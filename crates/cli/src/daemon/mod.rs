@@ -1,6 +1,7 @@
 //! What the two daemons share: reading their flags, logging, and how they end.
 
 pub mod agent;
+mod data_dir;
 pub(crate) mod file;
 mod layers;
 pub mod master;
