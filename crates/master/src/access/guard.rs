@@ -18,6 +18,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tonic::{Code, Status};
 use tracing::{Instrument, debug, info_span};
 
+use super::buffers::Buffers;
 use super::holders::{self, Holders};
 use super::limits::Limits;
 use super::lookup::{Lookup, Unsure};
@@ -39,6 +40,7 @@ pub(crate) struct Guard {
     limits: Limits,
     extensions: Vec<Arc<dyn Extension>>,
     holders: Arc<Holders>,
+    buffers: Buffers,
 }
 
 struct Refused(Code, String);
@@ -63,6 +65,7 @@ impl Guard {
             extensions: config.extensions.clone(),
             limits: Limits::new(config.max_call_rate, config.max_streams as usize),
             holders: Holders::new(config, secrets.is_some()),
+            buffers: Buffers::default(),
         })
     }
 
@@ -206,6 +209,7 @@ async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     parts.headers.remove(header::AUTHORIZATION);
     parts.headers.remove(header::COOKIE);
     parts.extensions.insert(caller.clone());
+    let body = guard.buffers.charge(caller.grant.as_deref(), body, layers::is_grpc(&parts.headers));
     let (headers, request) = (parts.headers.clone(), Request::from_parts(parts, body));
     let Some((grant, place)) = caller.grant().zip(place) else { return next.run(request).await };
     let span = info_span!("as", principal = %grant.principal);

@@ -1,6 +1,7 @@
 //! Who is calling, whether it may, and how much. Every door, gRPC or HTTP, has the same guard.
 
 mod browsers;
+mod buffers;
 mod guard;
 mod holders;
 mod keyring;
