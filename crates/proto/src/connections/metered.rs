@@ -9,11 +9,13 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// Room for a handshake and the largest head.
 const ANONYMOUS_BYTES: usize = 128 * 1024;
 
+type Lifted = Pin<Box<dyn Future<Output = ()> + Send>>;
+
 /// Past the limit it waits, and does not fail: a call with a good token may be just behind its body.
 pub struct Metered<S> {
     stream: S,
     /// The bytes that are left, and what lifts the limit.
-    limit: Option<(usize, Pin<Box<dyn Future<Output = ()> + Send>>)>,
+    limit: Option<(usize, Lifted)>,
 }
 
 impl<S> Metered<S> {
