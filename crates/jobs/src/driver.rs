@@ -69,6 +69,8 @@ struct Served {
     looks: mpsc::Receiver<Look>,
     /// The wall clock at the start, from which the machine's time is counted on monotonically.
     origin: (Time, Instant),
+    /// The machine has its jobs, and has yet to hear of their tasks.
+    is_half_loaded: bool,
 }
 
 impl Served {
@@ -94,7 +96,7 @@ impl Served {
             tokio::select! {
                 biased;
                 outcome = &mut wait => return outcome,
-                Some(look) = self.looks.recv() => self.show(look),
+                Some(look) = self.looks.recv(), if !self.is_half_loaded => self.show(look),
             }
         }
     }
@@ -129,6 +131,7 @@ impl Driver {
             machine: Machine::new(setting.owner.clone(), directory, nonce()),
             looks: requests.looks,
             origin: (SystemTime::now().into(), Instant::now()),
+            is_half_loaded: false,
         };
         Self {
             setting,
@@ -166,7 +169,9 @@ impl Driver {
                 None => {}
             }
             let Err(why) = async {
-                self.load().await?;
+                let loaded = self.load().await;
+                self.jobs.is_half_loaded = false;
+                loaded?;
                 self.serve(on_idle).await
             }
             .await;
@@ -224,6 +229,7 @@ impl Driver {
                 connected => connected?,
             }
         }
+        self.jobs.is_half_loaded = true;
         self.read_notes();
         let now = self.jobs.now();
         let Some(Link { framework, places }) = &self.link else { return Ok(()) };
