@@ -149,6 +149,12 @@ fn the_hosts_files_stay_usable_unless_they_are_hidden_and_later_mounts_appear() 
         let text = "echo kept > /mnt/result; ls /mnt/closed; cat /mnt/key 2>/dev/null; true";
         assert_eq!(run_as(rig, "alice", "first", text), "");
         let agent = rig.agent().pid().to_string();
+        let replace = "echo text > /mnt/new; mv /mnt/new /mnt/key";
+        rig.site
+            .start(Command::new("nsenter").args(["-m", "-t", &agent, "sh", "-ec", replace]))
+            .wait()
+            .success();
+        assert_eq!(run_as(rig, "alice", "replaced", text), "");
         let mount = "mount -t tmpfs none /mnt/late; cp /mnt/result /mnt/late/";
         rig.site
             .start(Command::new("nsenter").args(["-m", "-t", &agent, "sh", "-ec", mount]))
@@ -222,6 +228,46 @@ fn a_fetch_and_a_health_check_run_inside_the_task() {
         rig.principal = Some("bob".parse().unwrap());
         assert_eq!(rig.run(thief).0.reason, Some(Reason::FetchFailed));
     });
+}
+
+fn checked(id: &str, text: &str, check: &str) -> TaskSpec {
+    let mut check = HealthCheck::new(Probe::Command(["sh", "-c", check].map(String::from).into()));
+    (check.interval, check.timeout, check.max_failures) = (Duration::from_millis(20), DEADLINE, 1);
+    check.start_period = Duration::ZERO;
+    let mut task = script(id, text);
+    task.health = Some(check.into());
+    task
+}
+
+#[test]
+#[ignore = "needs root, and user namespaces"]
+fn checks_lend_no_rights_to_a_command_that_has_made_its_own_namespaces() {
+    let setup = "mount -t tmpfs none /mnt; mkdir -p /mnt/closed/open; chmod 700 /mnt/closed";
+    for_both_users(setup, &[], |rig| {
+        rig.principal = Some("alice".parse().unwrap());
+        // The check stays in the cell's user namespace, where the command has no rights over it.
+        let moved = "readlink /proc/self/ns/user > cell; exec unshare -Urm sh -c 'touch moved; until [ -e gate ]; do sleep 0.05; done'";
+        let check = "[ -e moved ] || exit 0; readlink /proc/self/ns/user >> seen";
+        rig.launch(checked("moved", moved, check));
+        let read = |name| fs::read_to_string(sandbox(rig, "moved").join(name)).unwrap_or_default();
+        wait_until("it is checked", || read("seen").lines().count() > 2);
+        assert_eq!(read("seen").lines().last(), read("cell").lines().last());
+        release(rig, "moved");
+
+        // The sandbox's path now leads behind a directory that only root may pass.
+        let swap = "mount -t tmpfs none ..; ln -s /mnt/closed/open $ALLOT_SANDBOX; sleep 600";
+        let text =
+            format!("exec unshare -Urm sh -c '{}'", swap.replace("..", "${ALLOT_SANDBOX%/*}"));
+        let (end, _) = rig.run(checked("swapped", &text, "! pwd -P | grep closed"));
+        assert!(end.message.contains("cannot start it"), "{end:?}");
+    });
+}
+
+#[test]
+fn checks_end_with_the_command_and_leave_its_last_processes_their_time() {
+    let mut rig = Rig::start("none");
+    let (end, output) = rig.run(checked("t", "(sleep 1; echo last) & sleep 0.2", "true"));
+    assert_eq!((end.state.outcome(), &*output), (Some(Outcome::Finished), "last\n"));
 }
 
 #[test]

@@ -26,6 +26,8 @@ fn nothing_leaks_after_ten_thousand_tasks_good_and_bad() {
     rig.run(task("first", &["true"]));
     wait_until("its cgroups are gone", || cgroups_with(&format!("{id}/t-")).is_empty());
     let pids = [rig.agent().pid(), rig.supervisor().unwrap()];
+    let children = format!("task/{}/children", pids[1]);
+    wait_until("its cell has ended", || proc_file(pids[1], &children).is_empty());
     let census = |rig: &Rig| {
         let descriptors = pids.map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count());
         (descriptors, cgroups_with(&id).len(), rig.site.processes().len())

@@ -224,11 +224,10 @@ impl Driver {
                 let (receipt, mesos) = (receipt(&assignment), launcher.mesos.record(&assignment));
                 let principal = assignment.origin.as_ref().and_then(|it| it.principal.clone());
                 let mut plan = health::admit(conditions).and_then(|()| launcher.plan(*assignment));
-                if let Some(principal) =
-                    principal.filter(|_| info.containment.one_principal_per_user)
-                {
+                if let Some(principal) = principal {
+                    let exclusive = info.containment.one_principal_per_user;
                     plan = plan.and_then(|it| {
-                        user_principals.claim(&it.user_name, &principal).map(|()| it)
+                        user_principals.claim(&it.user_name, &principal, exclusive).map(|()| it)
                     });
                 }
                 ledger.launch(clock::now(), id.clone(), resources, plan);

@@ -1,6 +1,5 @@
-//! On an agent that does not contain tasks: which principal each Unix user serves.
-//!
-//! A user serves one for good, because sandboxes and other files outlive its tasks.
+//! Which principal each Unix user has served. An agent that does not contain tasks keeps it to that
+//! one for good, because sandboxes and other files outlive tasks.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +11,9 @@ use super::launcher::Rejection;
 /// Of a key in the store, before the user's name. The value is the principal's.
 pub(crate) const KEY_PREFIX: &str = "user/";
 
+/// Stands for the principal of a user that has served more than one.
+const SEVERAL: &str = "several-principals";
+
 #[derive(Default)]
 pub(crate) struct UserPrincipals {
     pub known: BTreeMap<String, Principal>,
@@ -19,10 +21,21 @@ pub(crate) struct UserPrincipals {
 }
 
 impl UserPrincipals {
-    /// A new claim is stored with the launch that makes it.
-    pub fn claim(&mut self, user: &str, principal: &Principal) -> Result<(), Rejection> {
+    /// A new claim is stored with the launch that makes it. One that is not `exclusive` is kept too,
+    /// for a later agent that cannot contain.
+    pub fn claim(
+        &mut self,
+        user: &str,
+        principal: &Principal,
+        exclusive: bool,
+    ) -> Result<(), Rejection> {
         match self.known.get(user) {
             Some(owner) if owner == principal => {}
+            Some(owner) if !exclusive => {
+                if owner.as_str() != SEVERAL {
+                    SEVERAL.parse().into_iter().for_each(|several| self.set(user, several));
+                }
+            }
             Some(owner) => {
                 let why = format!(
                     "this agent does not contain tasks, and its user {user} serves the principal \
@@ -30,12 +43,14 @@ impl UserPrincipals {
                 );
                 return Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why));
             }
-            None => {
-                self.known.insert(user.into(), principal.clone());
-                self.unstored.push((user.into(), principal.clone()));
-            }
+            None => self.set(user, principal.clone()),
         }
         Ok(())
+    }
+
+    fn set(&mut self, user: &str, principal: Principal) {
+        self.known.insert(user.into(), principal.clone());
+        self.unstored.push((user.into(), principal));
     }
 
     pub fn put_changes(&mut self, batch: &mut Batch) {

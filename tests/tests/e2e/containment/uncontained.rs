@@ -31,6 +31,12 @@ fn a_user_serves_one_principal_for_good_unless_the_operator_lets_them_mix() {
     rig.flags.push("--mix-principals".into());
     assert!(!rig.restart_agent().info.containment.one_principal_per_user);
     run_as(&mut rig, "bob", "allowed", "true");
+
+    // The user's sandboxes are now of both.
+    rig.flags.pop();
+    rig.restart_agent();
+    rig.principal = Some("alice".parse().unwrap());
+    assert!(rig.run(script("late", "true")).0.message.contains("several-principals"));
 }
 
 #[test]

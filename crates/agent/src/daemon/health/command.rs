@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
-use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
+use rustix::process::{WaitId, WaitIdOptions, waitid};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,7 +17,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::host::condition::one_line;
 use crate::host::process;
 use crate::runtime::cgroups::Group;
-use crate::runtime::start::{self, Failure, Inherited, Namespaces, Program};
+use crate::runtime::containment::TaskProcess;
+use crate::runtime::start::{self, Failure, Inherited, Program};
 use crate::runtime::supervisor::wire::Launch;
 
 /// Of a command's output.
@@ -28,17 +29,8 @@ pub(super) struct TaskCommand {
     pub launch: Launch,
     pub sandbox: PathBuf,
     pub group: Option<Group>,
-    /// Of a contained task: its command's process, or why that is out of reach.
-    pub leader: Option<Result<OwnedFd, String>>,
-}
-
-/// A pidfd of a task's command. Its number alone may since have passed to a stranger.
-pub(super) fn open_leader(pid: Option<i32>, group: Option<&Group>) -> Result<OwnedFd, String> {
-    let open = |pid| {
-        let fd = pidfd_open(rustix::process::Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
-        group.is_none_or(|group| group.processes().contains(&pid)).then_some(fd)
-    };
-    pid.and_then(open).ok_or_else(|| "the task's command is gone".into())
+    /// Of a contained task.
+    pub leader: Option<io::Result<TaskProcess>>,
 }
 
 /// Kills what a command leaves behind, however the wait for it ends.
@@ -92,6 +84,14 @@ impl TaskCommand {
         Failure::read(&report).map_or(outcome, |failure| Err(cannot_start(failure.errno.into())))
     }
 
+    /// Once the command of a contained task has ended, there is no way in, and nothing to judge.
+    pub fn is_over(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| match leader {
+            Ok(leader) => leader.has_ended(),
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        })
+    }
+
     fn start(&self, inlet: OwnedFd) -> io::Result<(Child, OwnedFd)> {
         if let Some(user) = &self.launch.user {
             // Only its owner may open it again as /dev/stdout.
@@ -99,11 +99,11 @@ impl TaskCommand {
         }
         let entrance = self.group.as_ref().map(Group::entrance).transpose();
         let entrance = entrance.map_err(|error| io::Error::other(error.to_string()))?;
+        let leader = self.leader.as_ref().map(Result::as_ref).transpose();
+        let leader = leader.map_err(|error| io::Error::other(error.to_string()))?;
+        let mounts = leader.map(TaskProcess::mounts).transpose()?;
         let mut program = Program::new(&self.launch, &self.sandbox, [inlet.as_fd(); 2])?;
-        if let Some(leader) = &self.leader {
-            let member = leader.as_ref().map_err(|why| io::Error::other(why.clone()))?.as_fd();
-            program.namespaces = Some(Namespaces { member, own_mounts: None });
-        }
+        program.namespaces = leader.zip(mounts.as_ref()).map(|(it, mounts)| it.namespaces(mounts));
         let (pid, report) =
             start::spawn(&program, &entrance.unwrap_or_default(), &Inherited::read()?)?;
         Ok((Child(pid), report))

@@ -14,10 +14,11 @@ use allot_model::agent::AgentInfo;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
-use self::command::{TaskCommand, open_leader};
+use self::command::TaskCommand;
 use self::probe::Probe;
 use crate::host::clock;
 use crate::runtime::cgroups::Group;
+use crate::runtime::containment::TaskProcess;
 use crate::runtime::health::{Finding, Health};
 use crate::runtime::supervisor::wire::Launch;
 use crate::sandbox::data_dir::DataDir;
@@ -77,7 +78,10 @@ impl Checks {
                 ..Launch::default()
             },
             sandbox: self.dir.sandbox(id.as_str()),
-            leader: record.terms.contained.then(|| open_leader(record.leader, group.as_ref())),
+            leader: record
+                .terms
+                .contained
+                .then(|| TaskProcess::open(record.leader.unwrap_or(0), group.as_ref())),
             group,
         }
     }
@@ -104,6 +108,7 @@ async fn check(
                 failures = 0;
                 (healthy.replace(true) != Some(true)).then_some(Finding::Healthy)
             }
+            Err(_) if matches!(&probe, Probe::Command(it) if it.is_over()) => return,
             Err(_) if lenient => None,
             Err(why) => {
                 failures = failures.saturating_add(1);

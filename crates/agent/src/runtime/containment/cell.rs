@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ pub(super) struct Cell {
     pub init: OwnedFd,
     pub sources: Sources,
     socket: UnixStream,
+    hidden: Vec<Option<(u64, u64)>>,
 }
 
 impl Cell {
@@ -36,6 +38,7 @@ impl Cell {
         dir: &DataDir,
         orphans: BorrowedFd,
     ) -> io::Result<Self> {
+        let hidden = hidden_files(spec);
         let plan = template::plan(spec, user, dir)?;
         let (mut socket, far_end) = UnixStream::pair()?;
         let (sources, init_pid) = in_helper(|| {
@@ -56,13 +59,20 @@ impl Cell {
             Pid::from_raw(init_pid).ok_or(ErrorKind::InvalidData)?,
             PidfdFlags::empty(),
         )?;
-        Ok(Self { spec: spec.clone(), init_pid, init, sources, socket })
+        Ok(Self { spec: spec.clone(), init_pid, init, sources, socket, hidden })
     }
 
-    /// A cell ends with its init.
-    pub fn is_alive(&self) -> bool {
-        poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(0)
+    /// A cell ends with its init, and a hidden file that is replaced loses its cover.
+    pub fn takes_tasks(&self) -> bool {
+        hidden_files(&self.spec) == self.hidden
+            && poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
+                == Ok(0)
     }
+}
+
+/// The device and the inode of each.
+fn hidden_files(spec: &CellSpec) -> Vec<Option<(u64, u64)>> {
+    spec.hidden.iter().map(|path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()))).collect()
 }
 
 /// An ordinary user keeps its own ids in its user namespace, where no other user is mapped.

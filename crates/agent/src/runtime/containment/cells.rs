@@ -20,7 +20,7 @@ use super::task_mounts::TaskMounts;
 use super::{CellSpec, Containment};
 use crate::host::mounts;
 use crate::host::users::Credentials;
-use crate::runtime::start::{Namespaces, OwnMounts};
+use crate::runtime::start::{Mounts, Namespaces, OwnMounts};
 use crate::sandbox::data_dir::{DataDir, SANDBOXES};
 use crate::sandbox::sandboxes;
 
@@ -126,7 +126,7 @@ impl Cells {
             sandbox: CString::new(format!("{SANDBOXES}/{task}"))?,
             is_reused: *is_reused,
         };
-        Ok(Namespaces { member: cell.init.as_fd(), own_mounts: Some(own_mounts) })
+        Ok(Namespaces { member: cell.init.as_fd(), mounts: Mounts::Own(own_mounts) })
     }
 
     /// Once no process of the task is left. Only one that `has_started` has mounted its sandbox.
@@ -177,7 +177,9 @@ impl Cells {
             self.drop_spares();
         }
         let key = (spec.clone(), user.cloned());
-        if let Some(cell) = self.open.get(&key).and_then(Weak::upgrade).filter(|it| it.is_alive()) {
+        if let Some(cell) =
+            self.open.get(&key).and_then(Weak::upgrade).filter(|it| it.takes_tasks())
+        {
             return Ok(cell);
         }
         self.open.retain(|_, cell| cell.strong_count() > 0);

@@ -7,6 +7,7 @@
 
 mod cell;
 mod cells;
+mod command;
 mod dev;
 pub(crate) mod init;
 mod mount;
@@ -19,6 +20,7 @@ use std::fmt::Display;
 use std::io;
 
 pub(crate) use cells::{Cells, Contained};
+pub(crate) use command::TaskProcess;
 pub(crate) use dev::set_devices_of;
 pub(crate) use probe::probe;
 

@@ -95,7 +95,7 @@ fn set(dir: BorrowedFd, path: &Path, change: Change) -> io::Result<()> {
     .cannot(format_args!("change the mount {}", path.display()))
 }
 
-/// The user namespace that owns a mount namespace.
+/// The user namespace that owns a namespace.
 pub(super) fn owner_of(namespace: &File) -> io::Result<File> {
     // SAFETY: the request takes no argument.
     let fd = Errno::result(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) })?;

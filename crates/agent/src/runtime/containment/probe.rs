@@ -10,7 +10,9 @@ use super::task_mounts::TaskMounts;
 use super::{CellSpec, Containment};
 use crate::host::process;
 use crate::runtime::cgroups::Entrance;
-use crate::runtime::start::{self, Failure, Inherited, Namespaces, OwnMounts, Program, Step};
+use crate::runtime::start::{
+    self, Failure, Inherited, Mounts, Namespaces, OwnMounts, Program, Step,
+};
 use crate::runtime::supervisor::wire::Launch;
 use crate::sandbox::data_dir::{DataDir, EXECUTORS};
 
@@ -40,7 +42,7 @@ fn start_process(cell: Arc<Cell>, dir: &DataDir, null: &File) -> io::Result<()> 
     let launch = Launch::default();
     let mut program = Program::new(&launch, &dir.sandbox(TASK), [null.as_fd(); 2])?;
     program.namespaces =
-        Some(Namespaces { member: cell.init.as_fd(), own_mounts: Some(own_mounts) });
+        Some(Namespaces { member: cell.init.as_fd(), mounts: Mounts::Own(own_mounts) });
     let (pid, report) = start::spawn(&program, &Entrance::default(), &Inherited::read()?)?;
     process::wait(pid, 0);
     match Failure::read(&report) {

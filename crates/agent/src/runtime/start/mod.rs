@@ -16,6 +16,6 @@ mod spawn;
 pub(crate) use fork::try_entering;
 pub(crate) use helper::in_helper;
 pub(crate) use init::start_init;
-pub(crate) use namespaces::{Namespaces, OwnMounts, user_namespace};
+pub(crate) use namespaces::{LiveMounts, Mounts, Namespaces, OwnMounts, user_namespace};
 pub(crate) use program::Program;
 pub(crate) use spawn::{Failure, Inherited, Step, become_command, spawn};

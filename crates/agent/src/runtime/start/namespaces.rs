@@ -5,12 +5,12 @@
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
-use rustix::fs::CWD;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
@@ -18,14 +18,26 @@ use super::fork::Parent;
 use super::helper::in_helper;
 use super::seccomp::Filter;
 
-/// Those that a process can enter by itself. It is born into its PID namespace.
-const JOINED: CloneFlags = CloneFlags::CLONE_NEWIPC.union(CloneFlags::CLONE_NEWNS);
-
 pub(crate) struct Namespaces<'a> {
     /// A pidfd of a process that is in them: a cell's init, or a task's command.
     pub member: BorrowedFd<'a>,
+    pub mounts: Mounts<'a>,
+}
+
+pub(crate) enum Mounts<'a> {
     /// For a task's first process, which goes on from its cell's mounts to the task's own.
-    pub own_mounts: Option<OwnMounts<'a>>,
+    Own(OwnMounts<'a>),
+    /// For a later one.
+    Live(&'a LiveMounts),
+}
+
+/// The mounts of a task's command. It may have left for namespaces that it has made and controls.
+pub(crate) struct LiveMounts {
+    pub namespace: File,
+    /// The cell's, whichever the command is in. The task has no rights over a process there.
+    pub user_namespace: File,
+    /// If so, no path may be resolved there with more than the task's rights.
+    pub is_made_by_task: bool,
 }
 
 pub(crate) struct OwnMounts<'a> {
@@ -56,8 +68,7 @@ pub(super) fn errno(error: rustix::io::Errno) -> Errno {
 }
 
 impl Namespaces<'_> {
-    /// Calls `fork` so that its child is in the PID namespace, and is a child of this process. The
-    /// parent that `fork` is given also tells the child whether it has yet to [`join`](Self::join).
+    /// Calls `fork` so that its child is in the PID namespace, and is a child of this process.
     pub(super) fn fork(
         &self,
         own: Option<&File>,
@@ -65,7 +76,14 @@ impl Namespaces<'_> {
     ) -> io::Result<i32> {
         let Some(own) = own else {
             return in_helper(|| {
-                setns(self.member, user_namespace() | CloneFlags::CLONE_NEWPID | JOINED)?;
+                let user = match &self.mounts {
+                    Mounts::Own(_) => self.member,
+                    Mounts::Live(live) => live.user_namespace.as_fd(),
+                };
+                if !user_namespace().is_empty() {
+                    setns(user, CloneFlags::CLONE_NEWUSER)?;
+                }
+                setns(self.member, CloneFlags::CLONE_NEWPID)?;
                 fork(Parent::OfHelper)
             });
         };
@@ -79,18 +97,32 @@ impl Namespaces<'_> {
     }
 
     /// Mounts the sandbox at `path` too, if the process is its task's first.
-    pub(super) fn join(&self, parent: Parent, path: &CStr) -> nix::Result<()> {
-        if parent == Parent::Caller {
-            setns(self.member, JOINED)?;
-        }
-        let Some(own) = &self.own_mounts else { return Ok(()) };
+    pub(super) fn join(&self, path: &CStr) -> nix::Result<()> {
+        setns(self.member, CloneFlags::CLONE_NEWIPC)?;
+        let own = match &self.mounts {
+            Mounts::Own(own) => own,
+            Mounts::Live(live) => return setns(&live.namespace, CloneFlags::CLONE_NEWNS),
+        };
+        setns(self.member, CloneFlags::CLONE_NEWNS)?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
         let sandbox = open_tree(own.data_dir, own.sandbox.as_c_str(), flags).map_err(errno)?;
         setns(own.namespace, CloneFlags::CLONE_NEWNS)?;
+        // The last task may have put a link in the way, to have something else unmounted.
+        let open = || {
+            let flags = OFlags::PATH | OFlags::DIRECTORY;
+            openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).map_err(errno)
+        };
         if own.is_reused {
-            unmount(path, UnmountFlags::DETACH).map_err(errno)?;
+            nix::unistd::fchdir(open()?)?;
+            unmount(c".", UnmountFlags::DETACH).map_err(errno)?;
         }
-        move_mount(&sandbox, c"", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).map_err(errno)
+        let flags =
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+        move_mount(&sandbox, c"", open()?, c"", flags).map_err(errno)
+    }
+
+    pub(super) fn are_made_by_task(&self) -> bool {
+        matches!(self.mounts, Mounts::Live(live) if live.is_made_by_task)
     }
 }
 

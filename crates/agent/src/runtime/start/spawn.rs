@@ -106,8 +106,10 @@ pub(crate) fn spawn(
     let fork = |parent| {
         fork_into(entrance, parent, |joined| {
             let mut reporter = reporter.as_raw_fd();
-            let join = |it: &namespaces::Namespaces| it.join(parent, &program.sandbox);
+            let join = |it: &namespaces::Namespaces| it.join(&program.sandbox);
             let Err(failure) = (joined.map_err(Step::JoinCgroup.failed()))
+                // This opens a file in /proc, so it comes before the task's mounts and limits.
+                .and_then(|()| inherited.oom_score.reset().map_err(Step::Prepare.failed()))
                 .and_then(|()| {
                     program.namespaces.iter().try_for_each(join).map_err(Step::Contain.failed())
                 })
@@ -168,17 +170,14 @@ fn prepare(program: &Program, inherited: &Inherited, reporter: &mut RawFd) -> Re
         *reporter = REPORT_FD;
         // Exec closes them too, but a child that hangs before it must not hold the supervisor's.
         libc::syscall(libc::SYS_close_range, REPORT_FD + 1, u32::MAX, 0);
-        // This opens a file, so it comes before the limit on open files is lowered.
-        inherited.oom_score.reset().map_err(Step::Prepare.failed())?;
         if program.keeps_attributes {
             check(libc::setrlimit(libc::RLIMIT_NOFILE, &inherited.open_files))?;
         } else {
             attributes::reset(program.user.is_some());
         }
         libc::umask(0o022);
-        // Before the change of user, who may have no way through the directories above.
-        check(libc::chdir(program.sandbox.as_ptr()))
     }
+    Ok(())
 }
 
 /// Goes past the C library, which would wait for the parent's other threads to follow.
@@ -200,8 +199,17 @@ fn settle(program: &Program, filter: Option<&Filter>) -> Result<(), Failure> {
         // Its capabilities have kept the cell's other tasks out so far.
         nix::sys::prctl::set_dumpable(false).map_err(Step::Contain.failed())?;
     }
+    let enter = || nix::unistd::chdir(program.sandbox.as_c_str()).map_err(Step::Prepare.failed());
+    let is_tasks_path = program.namespaces.as_ref().is_some_and(|it| it.are_made_by_task());
+    if !is_tasks_path {
+        // Before the change of user, who may have no way through the directories above.
+        enter()?;
+    }
     program.user.map_or(Ok(()), become_user).map_err(Step::BecomeUser.failed())?;
     filter.map_or(Ok(()), namespaces::confine).map_err(Step::Contain.failed())?;
+    if is_tasks_path {
+        enter()?;
+    }
     // SAFETY: every pointer is to data that outlives its call, with the length given.
     unsafe {
         // After the change of user, which clears it.

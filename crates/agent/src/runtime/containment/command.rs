@@ -1,0 +1,59 @@
+//! The process of a contained task's command, through which a later process enters the task.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::mount::owner_of;
+use crate::runtime::cgroups::Group;
+use crate::runtime::start::{LiveMounts, Mounts, Namespaces};
+
+pub(crate) struct TaskProcess {
+    pid: i32,
+    /// Its number alone may pass to a stranger. Entering through this then fails.
+    pidfd: OwnedFd,
+}
+
+impl TaskProcess {
+    /// The error's kind is `NotFound` if it is gone.
+    pub fn open(pid: i32, group: Option<&Group>) -> io::Result<Self> {
+        let pidfd =
+            match pidfd_open(Pid::from_raw(pid).ok_or(ErrorKind::NotFound)?, PidfdFlags::empty()) {
+                Err(rustix::io::Errno::SRCH) => return Err(ErrorKind::NotFound.into()),
+                opened => opened?,
+            };
+        let is_tasks = group.is_none_or(|group| group.processes().contains(&pid));
+        is_tasks.then_some(Self { pid, pidfd }).ok_or(ErrorKind::NotFound.into())
+    }
+
+    /// Whether it has begun to exit. It then has no mounts, before its pidfd tells of its end.
+    pub fn has_ended(&self) -> bool {
+        use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+        let is_gone = |error: io::Error| {
+            error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH)
+        };
+        self.namespace("mnt").is_err_and(is_gone)
+            || poll(&mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
+                == Ok(1)
+    }
+
+    pub fn mounts(&self) -> io::Result<LiveMounts> {
+        // No process can leave its PID namespace, so that is the cell's.
+        let user_namespace = owner_of(&self.namespace("pid")?)?;
+        let namespace = self.namespace("mnt")?;
+        let is_made_by_task =
+            owner_of(&namespace)?.metadata()?.ino() != user_namespace.metadata()?.ino();
+        Ok(LiveMounts { namespace, user_namespace, is_made_by_task })
+    }
+
+    pub fn namespaces<'a>(&'a self, mounts: &'a LiveMounts) -> Namespaces<'a> {
+        Namespaces { member: self.pidfd.as_fd(), mounts: Mounts::Live(mounts) }
+    }
+
+    fn namespace(&self, kind: &str) -> io::Result<File> {
+        File::open(format!("/proc/{}/ns/{kind}", self.pid))
+    }
+}
