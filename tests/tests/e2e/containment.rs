@@ -232,7 +232,7 @@ fn a_fetch_and_a_health_check_run_inside_the_task() {
 
 fn checked(id: &str, text: &str, check: &str) -> TaskSpec {
     let mut check = HealthCheck::new(Probe::Command(["sh", "-c", check].map(String::from).into()));
-    (check.interval, check.timeout, check.max_failures) = (Duration::from_millis(20), DEADLINE, 1);
+    (check.interval, check.timeout, check.max_failures) = (Duration::from_millis(100), DEADLINE, 1);
     check.start_period = Duration::ZERO;
     let mut task = script(id, text);
     task.health = Some(check.into());
