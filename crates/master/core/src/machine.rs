@@ -239,6 +239,7 @@ impl Core {
             Timer::Failover(framework) => self.end_failover_timeout(framework),
             Timer::Offer(offer) => self.on_offer_timer(offer),
             Timer::Overdue(want) => self.review_overdue(want),
+            Timer::Stall(agent) => self.review_stall(agent),
             Timer::Penalty(agent, framework) => self.end_penalty(agent, framework),
             Timer::Standing(agent, member) => self.age_standing(agent, member),
             Timer::Claim(want) => self.review_claim(want),

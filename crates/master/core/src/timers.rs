@@ -44,6 +44,8 @@ pub(crate) enum Timer {
     Floor(AccountKey),
     /// So have the wants that gave it up to a rival.
     Contest,
+    /// The agent's earmark may have stalled, or may have got past that.
+    Stall(AgentKey),
 }
 
 impl Timer {
@@ -68,6 +70,7 @@ impl Timer {
             Self::Avoidance(want) => (14, pair(0, want.row())),
             Self::Floor(tenant) => (15, pair(0, tenant.row())),
             Self::Contest => (16, 0),
+            Self::Stall(agent) => (17, pair(0, agent.row())),
         }
     }
 

@@ -10,6 +10,7 @@ use allot_model::Time;
 
 use super::Allocator;
 use super::earmark_places::EarmarkPlaces;
+use super::earmark_stalls::Stall;
 use super::search::{Search, Spot};
 use crate::Core;
 use crate::agents::Agent;
@@ -30,6 +31,7 @@ pub(crate) struct Earmark {
     pub since: Time,
     /// A later earmark's is higher.
     number: u64,
+    pub(super) stall: Stall,
 }
 
 #[derive(Default)]
@@ -179,6 +181,7 @@ impl Core {
             lifted,
             since: self.now,
             number,
+            stall: Stall::new(self.now, self.settings.earmark_after),
         }));
         earmarks.agents.insert(number, agent);
         earmarks.stirred.insert(number);
@@ -230,7 +233,7 @@ impl Core {
             })
     }
 
-    fn gather(&mut self, agent: AgentKey) {
+    pub(super) fn gather(&mut self, agent: AgentKey) {
         let row = &self.agents.rows[agent];
         let Some(earmark) = &row.earmark else { return };
         let (key, member, since) = (earmark.want, earmark.member, earmark.since);
@@ -248,11 +251,18 @@ impl Core {
         let more = room.cut(&allowance, lacking.part(room.pool.pick_up_to(&lacking.resources)));
         let blocker = room.blocking(&allowance, &lacking).map(|bound| allowance.0[bound].account);
         let is_complete = lacking.resources.fits_within(&more.resources);
+        let more = match is_complete {
+            true => more,
+            false => {
+                more.part(more.resources.without(&self.beyond_share(earmark, &more.resources)))
+            }
+        };
         if !more.resources.is_empty() {
             let more = self.make_room(key, agent, &more);
             if let Some(earmark) = &mut self.agents.rows[agent].earmark {
                 earmark.gathered.resources += &more.resources;
                 earmark.gathered.waived += &more.waived;
+                earmark.stall.grew_at = self.now;
                 self.book_promise(Promise::Earmark, agent, member, &more);
                 self.note_progress(key);
             }
@@ -313,6 +323,7 @@ impl Core {
     pub(crate) fn drop_earmark(&mut self, agent: AgentKey) {
         self.lift_earmark(agent, true);
         let Some(earmark) = self.agents.rows[agent].earmark.take() else { return };
+        self.timers.cancel(Timer::Stall(agent));
         self.end_revocation(
             agent,
             Err("its claimant has left, has room elsewhere, or can no longer use the agent"),

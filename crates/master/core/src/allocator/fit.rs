@@ -36,6 +36,8 @@ pub(crate) enum Miss {
     Constraint(usize),
     /// The agent has as many tasks as it may, in all or of this tenant.
     Full,
+    /// One task may have only this many of the agent's ports.
+    Ports(u64),
     /// The demand is for executors, and the framework has none there.
     NoExecutor,
     /// The overhead must lie within the task, and is larger.
@@ -65,6 +67,10 @@ impl Core {
             && !self.overcommits(want.framework)
         {
             Err(Miss::BelowOverhead)
+        } else if !want.open
+            && let Some(most) = self.exceeded_port_limit(want.member, &want.demand.shape, agent)
+        {
+            Err(Miss::Ports(most))
         } else if self.task_room(want.tenant, agent) == 0 {
             Err(Miss::Full)
         } else if want.excludes(agent) {

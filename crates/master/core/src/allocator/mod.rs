@@ -4,6 +4,7 @@
 //! that are new against all agents, and the other wants against the agents that have grown.
 
 mod earmark_places;
+mod earmark_stalls;
 mod earmarks;
 mod fit;
 mod floor;

@@ -209,7 +209,10 @@ impl Core {
             round.overlooked.iter().position(|&it| self.would_pass_over(it, member, &spot));
         // What a guarantee lends is not for an earmark to keep from its owner.
         match passed.filter(|_| self.wants.rows[want].open || !self.is_guaranteed(want)) {
-            Some(at) => self.add_earmark(round.overlooked.remove(at), spot.agent),
+            Some(at) => {
+                self.add_earmark(round.overlooked.remove(at), spot.agent);
+                self.review_stall(spot.agent);
+            }
             None => {
                 self.restart_claim(want);
                 let agent = spot.agent;

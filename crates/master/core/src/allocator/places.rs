@@ -1,7 +1,9 @@
 //! An agent's places for tasks and executors. They are in no share, so the last of them are kept
-//! from a tenant that has many there already.
+//! from a tenant that has many there already. Nor may one task have all its ports, since revocation
+//! leaves a tenant its only task.
 
 use allot_model::limits::TASKS_PER_AGENT;
+use allot_model::{ResourceName, Resources};
 
 use crate::Core;
 use crate::agents::Agent;
@@ -14,7 +16,26 @@ const FEW_TASKS: u64 = 100;
 /// Of one tenant on one agent, which takes 256 in all.
 pub(crate) const EXECUTORS_PER_TENANT: usize = 128;
 
+/// Of this many unreserved ports or more, one task leaves a tenth. Fewer may be one service's.
+const MANY_PORTS: u64 = 100;
+
 impl Core {
+    /// The most ports that one task may have on the agent, if the shape has more and would fit.
+    #[inline]
+    pub(crate) fn exceeded_port_limit(
+        &self,
+        member: AccountKey,
+        shape: &Resources,
+        agent: &Agent,
+    ) -> Option<u64> {
+        let ports = |it: &Resources| it.amounts().get(&ResourceName::Ports);
+        let asked = Some(ports(shape)).filter(|&it| it > MANY_PORTS - MANY_PORTS / 10)?;
+        let unreserved = ports(&self.capacity_for(self.accounts.root, agent));
+        let usable = ports(&self.capacity_for(member, agent));
+        let most = usable.saturating_sub(unreserved / 10);
+        (unreserved >= MANY_PORTS && most < asked && asked <= usable).then_some(most)
+    }
+
     /// How many more tasks the tenant may be given on the agent, beyond those on offer.
     #[inline]
     pub(crate) fn task_room(&self, tenant: AccountKey, agent: &Agent) -> u64 {

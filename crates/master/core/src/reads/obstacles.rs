@@ -14,6 +14,9 @@ use crate::wants::Want;
 /// The index that tells a user who is another principal's from one who is not permitted.
 const TAKEN_USER: usize = 1;
 
+/// The index that tells the limit on one task's ports from an agent that is too small.
+const PORT_LIMIT: usize = 1;
+
 /// Agents with equal obstacles are counted together.
 #[derive(PartialEq, Eq)]
 pub(super) struct Obstacle {
@@ -27,7 +30,11 @@ pub(super) struct Obstacle {
 
 impl Ord for Obstacle {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        let key = |it: &Self| (!it.is_lasting || it.kind >= CauseKind::Limit, it.kind, it.index);
+        let key = |it: &Self| {
+            // An agent that the demand itself rules out is the furthest from a start.
+            let is_wanted = !(it.is_lasting && it.kind == CauseKind::Constraint);
+            (is_wanted, !it.is_lasting || it.kind >= CauseKind::Limit, it.kind, it.index)
+        };
         key(self).cmp(&key(other)).then_with(|| other.resource.cmp(&self.resource))
     }
 }
@@ -69,6 +76,11 @@ impl Core {
     ) -> Option<(Obstacle, Sighting<'a>)> {
         let plain =
             |kind, is_lasting, index| (Obstacle { is_lasting, kind, resource: None, index }, 0);
+        let broken = want.siting.broken(&agent.address, 1);
+        if let Some(index) = broken.filter(|&it| !want.demand.constraints[it].counts_tasks()) {
+            let (obstacle, shortfall) = plain(CauseKind::Constraint, true, index);
+            return Some((obstacle, Sighting { agent, shortfall }));
+        }
         let (obstacle, shortfall) = match self.fit(want, agent, allowance) {
             _ if agent.session.is_none() => plain(CauseKind::Disconnected, true, 0),
             _ if agent.cordoned => plain(CauseKind::Maintenance, true, 0),
@@ -86,9 +98,11 @@ impl Core {
             Err(Miss::Avoided) if want.demand.shape.fits_within(&agent.free) => {
                 plain(CauseKind::Avoided, false, 0)
             }
-            Err(Miss::Constraint(index)) => {
-                plain(CauseKind::Constraint, !want.demand.constraints[index].counts_tasks(), index)
-            }
+            Err(Miss::Constraint(index)) => plain(CauseKind::Constraint, false, index),
+            Err(Miss::Ports(most)) => (
+                plain(CauseKind::TooSmall, true, PORT_LIMIT).0,
+                want.profile.get(&ResourceName::Ports) - most,
+            ),
             Err(Miss::Full) => plain(CauseKind::Full, false, 0),
             Err(Miss::Filtered) => plain(CauseKind::Filter, false, 0),
             Err(Miss::Quota(index)) => self.quota_obstacle(want, allowance, index),
@@ -267,6 +281,13 @@ impl Core {
                 };
                 (format!("the constraint '{constraint}' is not met"), remedy)
             }
+            CauseKind::TooSmall if obstacle.index == PORT_LIMIT => (
+                format!(
+                    "one task may have at most {} of the ports of {host}",
+                    want.profile.get(&ResourceName::Ports) - shortfall
+                ),
+                "ask for fewer, or reserve ports for the role".into(),
+            ),
             CauseKind::TooSmall if named.amounts().get(name) != 0 => (
                 format!("it needs {named}, which the agent does not have"),
                 "ask for others, or for any by count".into(),

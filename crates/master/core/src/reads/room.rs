@@ -85,6 +85,11 @@ impl Core {
                 CauseKind::Disconnected
             });
         }
+        if let Some(most) = self.exceeded_port_limit(account, shape, agent) {
+            let shortfall = shape.amounts().get(&ResourceName::Ports) - most;
+            let stop = (CauseKind::TooSmall, Some(ResourceName::Ports));
+            return Count { tasks: 0, without_overhead: 0, stop, shortfall };
+        }
         let mut pool = self.room(account, agent, Some(&|_| true)).pool.into_owned();
         let mut need = shape.clone();
         need += &self.added_overhead(agent).into();

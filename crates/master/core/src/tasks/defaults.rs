@@ -1,5 +1,6 @@
-//! What a task or an executor is given if it asks for no memory, or for no disk under a role's limit
-//! on that. An agent bounds only what a task has, so without this it would be free to take any amount.
+//! What a task or an executor is given if it asks for no memory, or for no disk or cpus under a role's
+//! limit on those. An agent bounds only what a task has, so without this it would be free to take any
+//! amount.
 
 use allot_model::scheduler::Launch;
 use allot_model::units::MIB;
@@ -11,6 +12,7 @@ use crate::offers::Offer;
 use crate::table::AccountKey;
 
 const DEFAULT_DISK: u64 = 1024 * MIB;
+const DEFAULT_CPU_MILLIS: u64 = 1;
 
 /// Rather than start with less than this, a task is dropped.
 const LEAST: u64 = 32 * MIB;
@@ -36,11 +38,15 @@ impl Core {
             let limit = limit(&ResourceName::Mem).unwrap_or(u64::MAX);
             defaults.set(&ResourceName::Mem, limit.min(self.settings.default_mem));
         }
-        if self.accounts.limited != 0
-            && shape.amounts().get(&ResourceName::Disk) == 0
-            && let Some(limit) = limit(&ResourceName::Disk)
+        for (name, usual) in
+            [(ResourceName::Cpus, DEFAULT_CPU_MILLIS), (ResourceName::Disk, DEFAULT_DISK)]
         {
-            defaults.set(&ResourceName::Disk, limit.min(DEFAULT_DISK));
+            if self.accounts.limited != 0
+                && shape.amounts().get(&name) == 0
+                && let Some(limit) = limit(&name)
+            {
+                defaults.set(&name, limit.min(usual));
+            }
         }
         defaults
     }

@@ -273,6 +273,12 @@ impl Core {
 
     fn check_room_to_launch(&self, offer: &Offer, task: &TaskSpec) -> Result<(), Verdict> {
         let (row, agent) = (&self.frameworks.rows[offer.framework], &self.agents.rows[offer.agent]);
+        if let Some(most) = self.exceeded_port_limit(offer.member, &task.resources, agent) {
+            return Err(Verdict::Invalid(format!(
+                "task {} may have at most {most} of the ports of {}; ask for fewer",
+                task.id, agent.info.hostname
+            )));
+        }
         let tenant = self.tenant_of(offer.framework, offer.member);
         let cause = if self.out.uncommitted() >= self.settings.max_uncommitted {
             "the master's storage is behind; launch again later".to_string()

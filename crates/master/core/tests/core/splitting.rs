@@ -123,6 +123,31 @@ impl Cluster {
         (0..12).map(look).max().unwrap()
     }
 
+    /// The fewest tasks that the rivals have at once, while the tenant has a tiny task on each agent
+    /// and wants either plain tasks or whole agents, which the tiny ones keep it from ever having.
+    fn fewest_of_rivals_beside_pins(&self, wants_whole_agents: bool) -> usize {
+        let mut world = self.start();
+        self.add_agents(&mut world);
+        run(&mut world, &format!("framework TP roles={}t0 offers=takes", self.parent));
+        run(&mut world, "TP wants 3 cpus:0.001;mem:1 where=max_1_per_hostname");
+        world.settle();
+        self.add_rivals(&mut world, "lasts=1s");
+        if wants_whole_agents {
+            for (key, cpus) in self.agents.iter().enumerate() {
+                let place = format!("where=hostname=a{key}");
+                run(&mut world, &format!("TP wants 1 cpus:{cpus};mem:64 key={key} {place}"));
+            }
+        } else {
+            self.add_tenant(&mut world, &whole(), "lasts=1s");
+        }
+        world.settle();
+        let look = |_| {
+            world.wait(Duration::from_millis(700));
+            world.live_tasks().count() - tasks_of_tenant(&world)
+        };
+        (0..12).map(look).min().unwrap()
+    }
+
     /// The tenant's tasks once revocation has come to rest. No task ends by itself.
     fn after_revocation(&self, parts: &[Part], is_first: bool) -> usize {
         let mut world = self.start();
@@ -162,6 +187,15 @@ proptest! {
         let share = cluster.most_with_turnover(&whole(), lasts);
         let got = cluster.most_with_turnover(&parts, lasts);
         prop_assert!(share != 0 && got <= share + 1, "it has {got} tasks, and its share is {share}");
+    }
+
+    #[test]
+    fn no_pinned_phantom_idles_more_than_a_share(cluster in cluster()) {
+        let share = cluster.fewest_of_rivals_beside_pins(false);
+        let got = cluster.fewest_of_rivals_beside_pins(true);
+        // An earmark may end in a fraction of a cpu on each agent.
+        let is_fair = got != 0 && got + cluster.agents.len() >= share;
+        prop_assert!(is_fair, "the rivals have {got} tasks, and their share is {share}");
     }
 
     #[test]
