@@ -275,7 +275,7 @@ impl Rig {
     /// Waits for a task's end, and acknowledges it.
     pub fn end_of(&mut self, id: &str) -> TaskStatus {
         let mut status = self.next_update(id);
-        if status.state == TaskState::Running {
+        while status.state == TaskState::Running {
             status = self.next_update(id);
         }
         assert!(status.state.is_ended(), "{status:?}");
