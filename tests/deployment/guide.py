@@ -109,7 +109,10 @@ def check_renewal(desk: Machine) -> None:
 
 def check_upgrade(machines: dict[str, Machine], newer: Path) -> None:
     desk = machines["desk"]
-    script = "touch /tmp/began; until [ -e /tmp/go ]; do sleep 0.1; done; echo spared"
+    # A task's /tmp is its own.
+    for name in MASTERS + AGENTS:
+        machines[name].run("mkdir -m 1777 /run/all")
+    script = "touch /run/all/began; until [ -e /run/all/go ]; do sleep 0.1; done; echo spared"
     run = subprocess.Popen(
         desk.command(f"allot run --cpus 0.1 --retries 0 -- sh -c '{script}'"),
         env=ENVIRONMENT,
@@ -118,7 +121,7 @@ def check_upgrade(machines: dict[str, Machine], newer: Path) -> None:
     )
     wait_until(
         "the task runs",
-        lambda: any(not machines[name].attempt("ls /tmp/began").returncode for name in AGENTS),
+        lambda: any(not machines[name].attempt("ls /run/all/began").returncode for name in AGENTS),
     )
 
     def pids(name: str) -> str:
@@ -130,7 +133,7 @@ def check_upgrade(machines: dict[str, Machine], newer: Path) -> None:
     follow(desk, "Upgrading")
     for name, pid in before.items():
         assert pids(name) != pid, f"the daemon on {name} was not restarted"
-        machines[name].run("touch /tmp/go")
+        machines[name].run("touch /run/all/go")
     output, _ = run.communicate(timeout=PATIENCE)
     assert (run.returncode, output) == (0, "spared\n"), (run.returncode, output)
 
