@@ -142,17 +142,23 @@ pub(crate) fn restore_default_action(signal: i32) {
     unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, 8usize) };
 }
 
+/// The C library's wrapper would change every thread. This is only a system call, so a forked child
+/// may make it.
+pub(crate) fn set_thread_groups(user: &Credentials) -> nix::Result<()> {
+    // SAFETY: the pointer is to as many groups as stated.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_setgroups, user.groups.len(), user.groups.as_ptr())
+    })
+    .map(drop)
+}
+
 /// Runs `work` on a thread of its own, whose every access to files the kernel checks as `user`'s.
 pub(crate) fn with_file_rights<T: Send>(
     user: &Credentials,
     work: impl FnOnce() -> T + Send,
 ) -> io::Result<T> {
     let run = || {
-        // SAFETY: the pointer is to as many groups as stated. The C library's wrapper would change
-        // every thread.
-        Errno::result(unsafe {
-            libc::syscall(libc::SYS_setgroups, user.groups.len(), user.groups.as_ptr())
-        })?;
+        set_thread_groups(user)?;
         let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
         // These report no failure, only the value before the call.
         let _ = (setfsgid(gid), setfsuid(uid));

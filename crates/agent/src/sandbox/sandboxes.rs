@@ -2,7 +2,7 @@
 //! removed on a thread of their own.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -14,7 +14,7 @@ use tracing::warn;
 use crate::Error;
 use crate::sandbox::data_dir::{DataDir, Stream, TEMP_LINKS};
 use crate::sandbox::segments;
-use crate::sandbox::tree::remove_tree;
+use crate::sandbox::tree::{remove_tree, unless_absent};
 
 /// The directory in a task's sandbox that `TMPDIR` names.
 pub const TEMP_DIR: &str = ".tmp";
@@ -86,27 +86,24 @@ pub(crate) fn start_remover(dir: DataDir) -> Result<mpsc::Sender<TaskId>, Error>
     Ok(sender)
 }
 
-fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
 /// The supervisor may be about to pass the directory to another task, also by a rename.
 pub(crate) fn remove_scratch(dir: &DataDir, task: &str) -> io::Result<()> {
     let taken = dir.scratch(&format!("{task}+"));
-    unless_missing(remove_tree(&taken))?;
-    unless_missing(fs::rename(dir.scratch(task), &taken).and_then(|()| remove_tree(&taken)))
+    unless_absent(remove_tree(&taken))?;
+    unless_absent(fs::rename(dir.scratch(task), &taken).and_then(|()| remove_tree(&taken)))
+        .map(drop)
 }
 
 pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
     // There is one only if the supervisor has kept it for a next task, or died.
     remove_scratch(dir, task)?;
     for stream in Stream::BOTH {
-        unless_missing(fs::remove_file(dir.output(task, stream)))?;
-        unless_missing(fs::remove_dir_all(segments::later(&dir.output(task, stream))))?;
+        unless_absent(fs::remove_file(dir.output(task, stream)))?;
+        unless_absent(fs::remove_dir_all(segments::later(&dir.output(task, stream))))?;
     }
-    unless_missing(fs::remove_file(link_path(dir, task)))?;
+    unless_absent(fs::remove_file(link_path(dir, task)))?;
     // Last, since it is how a restarted agent finds the rest. Links in it are not followed.
-    unless_missing(remove_tree(&dir.sandbox(task)))
+    unless_absent(remove_tree(&dir.sandbox(task))).map(drop)
 }
 
 #[cfg(test)]

@@ -51,6 +51,14 @@ fn make_writable(directory: &Path) {
     }
 }
 
+/// Passes over a path that is not there.
+pub(crate) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
 /// Removes a directory that tasks have written in, even if they left parts of it read-only.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
     match fs::remove_dir(path) {

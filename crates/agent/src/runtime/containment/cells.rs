@@ -1,7 +1,8 @@
 //! The supervisor's cells, and the mount namespaces that are kept for their next tasks.
 //!
-//! A cell lives as long as any of its namespaces, and a little longer than its last task. Nothing here crosses an upgrade or a crash: a
-//! cell that is let go takes no new task, and ends by itself with its last one.
+//! A cell lives as long as any of its namespaces, and a little longer than its last task. Nothing
+//! here crosses an upgrade or a crash: a cell that is let go takes no new task, and ends by itself
+//! with its last one.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::CString;

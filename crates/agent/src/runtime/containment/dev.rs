@@ -10,9 +10,10 @@ use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
-use super::mount::{self, Bind, Change, unless_absent};
+use super::mount::{self, Bind, Change};
 use super::{CellSpec, Context};
 use crate::runtime::start::{in_helper, user_namespace};
+use crate::sandbox::tree::unless_absent;
 
 const STANDARD_DEVICES: [&str; 7] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/log"];

@@ -107,11 +107,3 @@ pub(super) fn owner_of(namespace: &File) -> io::Result<File> {
 pub(super) fn path_of(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
-
-/// Passes over a path that is not there.
-pub(super) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
-}

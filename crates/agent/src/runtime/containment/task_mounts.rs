@@ -16,11 +16,11 @@ use rustix::fs::{Mode, OFlags};
 
 use super::cell::Cell;
 use super::dev::{self, Dev};
-use super::mount::{Bind, Change, path_of, unless_absent};
+use super::mount::{Bind, Change, path_of};
 use super::{Containment, Context};
 use crate::runtime::start::{in_helper, user_namespace};
 use crate::sandbox::data_dir::{DataDir, EXECUTORS, SANDBOXES, SCRATCH, TEMP_LINKS};
-use crate::sandbox::tree::remove_tree;
+use crate::sandbox::tree::{remove_tree, unless_absent};
 
 /// The directories in a task's scratch directory, and where it finds them.
 const ON_DISK: [(&str, &str); 2] = [("tmp", "/tmp"), ("var-tmp", "/var/tmp")];

@@ -183,10 +183,7 @@ fn prepare(program: &Program, inherited: &Inherited, reporter: &mut RawFd) -> Re
 /// Goes past the C library, which would wait for the parent's other threads to follow.
 fn become_user(user: &Credentials) -> nix::Result<()> {
     use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_uid};
-    // SAFETY: the pointer is to as many groups as stated.
-    Errno::result(unsafe {
-        libc::syscall(libc::SYS_setgroups, user.groups.len(), user.groups.as_ptr())
-    })?;
+    process::set_thread_groups(user)?;
     let changed = set_thread_gid(Gid::from_raw(user.gid))
         .and_then(|()| set_thread_uid(Uid::from_raw(user.uid)));
     changed.map_err(namespaces::errno)
