@@ -1,4 +1,4 @@
-# Alert rules for Prometheus. docs/metrics.md says what to do about each.
+# Alert rules for Prometheus. docs/operators/reference/metrics.md says what to do about each.
 # They expect the masters of one cluster to be scraped under the job name "allot".
 groups:
   - name: allot-master

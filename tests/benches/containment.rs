@@ -1,6 +1,6 @@
 //! What containment costs: two clusters with credentials take turns, and one has it switched off.
 //!
-//! It needs root. docs/performance.md gives the method.
+//! It needs root. docs/contributors/performance.md gives the method.
 
 use std::fs;
 use std::time::{Duration, Instant};

@@ -1,6 +1,6 @@
 //! What it costs to run a task: throughput, latency and memory, beside the cost of `fork` alone.
 //!
-//! docs/performance.md gives the method.
+//! docs/contributors/performance.md gives the method.
 
 use std::time::{Duration, Instant};
 

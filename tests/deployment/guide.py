@@ -1,4 +1,4 @@
-"""Runs the commands of docs/deployment.md on empty machines, and checks what they leave.
+"""Runs the commands of docs/operators/how-to/deploy.md on empty machines, and checks what they leave.
 
 Usage: guide.py SCRATCH PACKAGE NEWER_PACKAGE GENERATED_PYTHON
 """
@@ -19,7 +19,7 @@ UNITS = ["allot-master", "allot-agent", "allot-tasks"]
 
 def commands(heading: str) -> str:
     """The shell blocks under one heading of the guide."""
-    page = (CHECKOUT / "docs/deployment.md").read_text()
+    page = (CHECKOUT / "docs/operators/how-to/deploy.md").read_text()
     section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     blocks = re.findall(r"^```sh\n(.*?)^```$", section, re.DOTALL | re.MULTILINE)
     assert blocks, f"no commands under {heading}"

@@ -1,1 +1,1 @@
-"""Measures Allot beside other schedulers. docs/performance.md has the method."""
+"""Measures Allot beside other schedulers. docs/contributors/performance.md has the method."""

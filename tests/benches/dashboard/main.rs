@@ -1,7 +1,7 @@
 //! The dashboard of a large cluster: how long each page takes, and what its followers cost.
 //!
-//! `cargo bench --workspace --bench dashboard [-- AGENTS TASKS]`. docs/performance.md gives the
-//! method.
+//! `cargo bench --workspace --bench dashboard [-- AGENTS TASKS]`.
+//! docs/contributors/performance.md gives the method.
 
 mod fleet;
 

@@ -1,7 +1,7 @@
 //! One master at the size of a large cluster, with emulated agents over real gRPC.
 //!
 //! `cargo bench --workspace --bench scale [-- [churn] [restart] [slow-disk] [AGENTS [TASKS]]]`.
-//! docs/performance.md gives the method.
+//! docs/contributors/performance.md gives the method.
 
 mod churn;
 mod restart;

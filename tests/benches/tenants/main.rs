@@ -1,7 +1,7 @@
 //! What one tenant's load costs another: the time from submit to start, while the first sits at
 //! each of its limits in turn.
 //!
-//! docs/performance.md gives the method.
+//! docs/contributors/performance.md gives the method.
 
 mod load;
 mod raw;

@@ -10,7 +10,7 @@ use allot_tests::{Cluster, DEADLINE};
 
 use crate::run::{run, start};
 
-const DOCS: &str = include_str!("../../../docs/metrics.md");
+const DOCS: &str = include_str!("../../../docs/operators/reference/metrics.md");
 const RULES: &str = include_str!("../../../deploy/alerts.yml");
 
 struct Page(String);

@@ -1,4 +1,4 @@
-//! The bytes of a backup file. docs/backup.md has the layout.
+//! The bytes of a backup file. docs/operators/reference/backups.md has the layout.
 
 use std::io::{self, Read};
 
