@@ -12,6 +12,7 @@ mod constraint;
 mod demand;
 mod enforcement;
 mod file;
+mod gateway;
 mod health;
 mod ids;
 mod indices;
@@ -44,6 +45,7 @@ pub use constraint::{Constraint, Rule};
 pub use demand::Demand;
 pub use enforcement::Enforcement;
 pub use file::{File, Source};
+pub use gateway::{GatewayFramework, GatewayTask, TaskPolicy};
 pub use health::{HealthCheck, Probe};
 pub use ids::{
     AgentId, ClusterId, DemandKey, DeviceName, Epoch, FrameworkId, FrameworkName, Hostname,
@@ -63,6 +65,6 @@ pub use role::RoleName;
 pub use role_settings::{Limit, RoleSettings, RoleUpdate, Weight};
 pub use status::{Reason, TaskStatus};
 pub use suggestion::suggestion;
-pub use task::{Command, MesosTask, TaskKind, TaskSpec};
+pub use task::{Command, TaskKind, TaskSpec};
 pub use task_state::{Outcome, Step, TaskEvent, TaskState, transition};
 pub use time::Time;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use crate::{
     AgentId, Attributes, ClusterId, Demand, DemandKey, DrainWindow, Epoch, FrameworkId,
-    FrameworkName, Hostname, InstanceId, Invalid, NoteKey, OfferId, Quantities, Resources,
-    RevocationId, RevocationNotice, RoleName, TaskId, TaskSpec, TaskStatus, limits,
+    FrameworkName, GatewayFramework, Hostname, InstanceId, Invalid, NoteKey, OfferId, Quantities,
+    Resources, RevocationId, RevocationNotice, RoleName, TaskId, TaskSpec, TaskStatus, limits,
 };
 
 /// How long a framework's tasks outlive its connection, unless it says otherwise.
@@ -24,8 +24,8 @@ pub struct FrameworkInfo {
     /// Never empty.
     pub roles: Vec<RoleName>,
     pub failover_timeout: Duration,
-    /// For a framework of the Mesos API, the gateway's record of how it described itself.
-    pub mesos: Option<Arc<[u8]>>,
+    /// Set if a gateway subscribed it on behalf of another API.
+    pub gateway: Option<GatewayFramework>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

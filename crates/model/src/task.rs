@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Enforcement, File, HealthCheck, Invalid, Resources, TaskId, limits};
+use crate::{
+    Enforcement, File, GatewayTask, HealthCheck, Invalid, Resources, TaskId, TaskPolicy, limits,
+};
 
 /// A program and the setting in which it starts. No shell is involved.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -68,20 +70,6 @@ pub enum TaskKind {
     },
 }
 
-/// How the Mesos API knows a task. Only the gateway launches tasks that have this.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MesosTask {
-    /// Unique only among its framework's live tasks. Empty for an executor.
-    pub task_id: String,
-    /// For a command outside a group, the task's id.
-    pub executor_id: String,
-    /// Shared by the tasks of one group. Empty outside a group.
-    pub group: String,
-    /// What the gateway's two ends tell each other. It counts as sent along with the task.
-    pub description: Arc<[u8]>,
-}
-
 /// Everything that describes one task.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -115,9 +103,9 @@ pub struct TaskSpec {
     pub health: Option<Box<HealthCheck>>,
     /// Put into its sandbox before it starts, in order.
     pub files: Vec<File>,
-    /// Set if it came through the Mesos API. Its overhead is then overcommitted.
+    /// Set if a gateway submitted it on behalf of another API.
     #[doc(hidden)]
-    pub mesos: Option<Box<MesosTask>>,
+    pub gateway: Option<Box<GatewayTask>>,
 }
 
 impl TaskSpec {
@@ -141,7 +129,7 @@ impl TaskSpec {
             backpressure: false,
             health: None,
             files: Vec::new(),
-            mesos: None,
+            gateway: None,
         }
     }
 
@@ -162,8 +150,14 @@ impl TaskSpec {
     #[doc(hidden)]
     pub fn payload_bytes(&self) -> usize {
         let data = if let TaskKind::InExecutor { data, .. } = &self.kind { data.len() } else { 0 };
-        let described = self.mesos.as_ref().map_or(0, |it| it.description.len());
-        data + described + self.files.iter().map(|file| file.content().len()).sum::<usize>()
+        let annotation = self.gateway.as_ref().map_or(0, |it| it.annotation.len());
+        data + annotation + self.files.iter().map(|file| file.content().len()).sum::<usize>()
+    }
+
+    /// The options that its gateway has set, if it has one.
+    #[doc(hidden)]
+    pub fn policy(&self) -> TaskPolicy {
+        self.gateway.as_ref().map(|it| it.policy).unwrap_or_default()
     }
 
     /// The custom executor that runs it, if one does.
@@ -182,7 +176,7 @@ impl TaskSpec {
     pub fn drop_inputs(&mut self) {
         self.command.env.clear();
         self.files.clear();
-        self.mesos.iter_mut().for_each(|it| it.description = Arc::default());
+        self.gateway.iter_mut().for_each(|it| it.annotation = Arc::default());
         if let TaskKind::InExecutor { data, .. } = &mut self.kind {
             *data = Arc::default();
         }
@@ -218,8 +212,8 @@ impl TaskSpec {
 
     /// Checks that the task could be started, and that it is within the limits.
     pub fn validate(&self) -> Result<(), Invalid> {
-        // Mesos lets an executor live on what its tasks bring.
-        if !(self.mesos.is_some() && self.kind == TaskKind::Executor && self.resources.is_empty()) {
+        let is_empty_executor = self.kind == TaskKind::Executor && self.resources.is_empty();
+        if !(is_empty_executor && self.policy().allows_empty_executor) {
             self.resources.check_request()?;
         }
         self.validate_features()?;

@@ -25,7 +25,7 @@ impl From<Record> for store::Record {
             }
             Record::Framework(framework) => Stored::Framework(store::Framework {
                 id: framework.id.to_string(),
-                mesos: framework.info.mesos.as_deref().map(Vec::from),
+                mesos: framework.info.gateway.as_ref().map(|it| it.annotation.to_vec()),
                 info: Some(framework.info.into()),
                 instance_id: framework.instance.to_string(),
                 removed: framework.removed,
@@ -89,7 +89,11 @@ impl TryFrom<store::Record> for Record {
             Stored::Framework(framework) => Self::Framework(FrameworkRecord {
                 id: framework.id.parse()?,
                 info: FrameworkInfo {
-                    mesos: framework.mesos.map(Into::into),
+                    // The record has no field for the option: `mesos` has always implied it.
+                    gateway: framework.mesos.map(|annotation| allot_model::GatewayFramework {
+                        annotation: annotation.into(),
+                        overcommits_overhead: true,
+                    }),
                     ..required("a framework's info", framework.info)?
                 },
                 instance: framework.instance_id.parse()?,

@@ -150,7 +150,7 @@ impl TryFrom<v1::FrameworkInfo> for FrameworkInfo {
             Some(millis) => timeout("the failover timeout", millis)?,
             None => DEFAULT_FAILOVER_TIMEOUT,
         };
-        Ok(Self { name: message.name.parse()?, roles, failover_timeout, mesos: None })
+        Ok(Self { name: message.name.parse()?, roles, failover_timeout, gateway: None })
     }
 }
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use allot_model::{
-    Command, Invalid, MesosTask, Outcome, Reason, TaskKind, TaskSpec, TaskState, TaskStatus, Time,
+    Command, GatewayTask, Invalid, Outcome, Reason, TaskKind, TaskPolicy, TaskSpec, TaskState,
+    TaskStatus, Time,
 };
 
 use crate::fields::{micros, millis, read_all, write_all};
@@ -37,11 +38,11 @@ impl From<TaskSpec> for v1::TaskSpec {
             backpressure: spec.backpressure,
             health: spec.health.map(|it| (*it).into()),
             files: write_all(spec.files),
-            mesos: spec.mesos.map(|it| v1::MesosTask {
+            mesos: spec.gateway.map(|it| v1::MesosTask {
                 task_id: it.task_id,
                 executor_id: it.executor_id,
                 group: it.group,
-                description: it.description.to_vec(),
+                description: it.annotation.to_vec(),
             }),
         }
     }
@@ -76,13 +77,21 @@ impl TryFrom<v1::TaskSpec> for TaskSpec {
         spec.backpressure = message.backpressure;
         spec.health = message.health.map(|it| it.try_into().map(Box::new)).transpose()?;
         spec.files = read_all(message.files)?;
-        spec.mesos = message.mesos.map(|it| {
-            let mut mesos = Box::<MesosTask>::default();
-            (mesos.task_id, mesos.executor_id) = (it.task_id, it.executor_id);
-            (mesos.group, mesos.description) = (it.group, it.description.into());
-            mesos
-        });
+        spec.gateway = message.mesos.map(|it| Box::new(it.into()));
         Ok(spec)
+    }
+}
+
+impl From<v1::MesosTask> for GatewayTask {
+    fn from(message: v1::MesosTask) -> Self {
+        let v1::MesosTask { task_id, executor_id, group, description } = message;
+        // The message has no fields for these options: it has always implied all three.
+        let policy = TaskPolicy {
+            overcommits_overhead: true,
+            user_is_preference: true,
+            allows_empty_executor: true,
+        };
+        Self { task_id, executor_id, group, annotation: description.into(), policy }
     }
 }
 

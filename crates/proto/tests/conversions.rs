@@ -68,7 +68,7 @@ fn framework() -> FrameworkInfo {
         name: read("f"),
         roles: vec![read("b/c"), read("a")],
         failover_timeout: SPAN,
-        mesos: None,
+        gateway: None,
     }
 }
 

@@ -75,8 +75,7 @@ impl Launcher {
             return Err(Rejection::new(Outcome::Dropped, Reason::AgentFault, why));
         }
         self.mesos.check(&task)?;
-        // A Mesos framework must name a user, and most name root.
-        let is_heeded = task.mesos.is_none() || !self.users.is_fixed();
+        let is_heeded = !task.policy().user_is_preference || !self.users.is_fixed();
         let wanted = task.command.user.as_deref().filter(|_| is_heeded);
         let user = self.users.choose(wanted).map_err(|why| Rejection {
             exit_code: Some(126),
@@ -92,7 +91,8 @@ impl Launcher {
         env.extend(master_user.map(|it| (allot_proto::MASTER_USER_VARIABLE.into(), it)));
         let executor_secret = (task.kind == TaskKind::Executor).then(crate::host::random_id);
         let mesos = self.mesos.variables(&task, &framework, &sandbox, executor_secret.as_deref());
-        let mut own = task.mesos.as_ref().map(|_| self.mesos.defaults.clone()).unwrap_or_default();
+        let mut own =
+            task.gateway.as_ref().map(|_| self.mesos.defaults.clone()).unwrap_or_default();
         own.extend(task.command.env);
         // An executor's allocation grows with its tasks, and its environment cannot.
         if task.kind != TaskKind::Executor {
@@ -117,7 +117,7 @@ impl Launcher {
         env.insert("ALLOT_SANDBOX".into(), sandbox);
         env.extend(environment::allocation(resources.amounts()));
         env.extend(mesos.into_iter().map(|(name, value)| (name.into(), value)));
-        if let Some(secret) = executor_secret.as_ref().filter(|_| task.mesos.is_none()) {
+        if let Some(secret) = executor_secret.as_ref().filter(|_| task.gateway.is_none()) {
             let socket = self.dir.executor_socket();
             env.insert("ALLOT_EXECUTOR_SOCKET".into(), socket.to_string_lossy().into_owned());
             env.insert("ALLOT_EXECUTOR_SECRET".into(), secret.clone());

@@ -31,7 +31,7 @@ impl Setting {
     }
 
     pub fn check(&self, task: &TaskSpec) -> Result<(), Rejection> {
-        if task.mesos.is_some() && task.kind == TaskKind::Executor && self.endpoint.is_none() {
+        if task.gateway.is_some() && task.kind == TaskKind::Executor && self.endpoint.is_none() {
             let why = "this agent does not serve the Mesos executor API; start it with \
                        --mesos-listen, such as --mesos-listen 127.0.0.1:5051";
             return Err(Rejection::new(Outcome::Failed, Reason::LaunchFailed, why));
@@ -47,7 +47,7 @@ impl Setting {
         sandbox: &str,
         secret: Option<&str>,
     ) -> Vec<(&'static str, String)> {
-        let Some(mesos) = &task.mesos else { return Vec::new() };
+        let Some(mesos) = &task.gateway else { return Vec::new() };
         let mut variables = vec![
             ("MESOS_FRAMEWORK_ID", framework.to_string()),
             ("MESOS_EXECUTOR_ID", mesos.executor_id.clone()),
@@ -71,13 +71,13 @@ impl Setting {
     /// `None` for a native task.
     pub fn record(&self, assignment: &Assignment) -> Option<MesosRecord> {
         let Assignment { task, framework, origin, .. } = assignment;
-        let mesos = task.mesos.as_ref()?;
+        let mesos = task.gateway.as_ref()?;
         Some(MesosRecord {
             framework: framework.to_string(),
             task_id: mesos.task_id.clone(),
             executor_id: mesos.executor_id.clone(),
             group: mesos.group.clone(),
-            description: task.executor().map_or_else(|| mesos.description.to_vec(), |_| Vec::new()),
+            description: task.executor().map_or_else(|| mesos.annotation.to_vec(), |_| Vec::new()),
             principal: origin.as_ref().and_then(|it| Some(it.principal.as_ref()?.to_string())),
             name: task.name.clone(),
             uid: nix::unistd::geteuid().as_raw(),

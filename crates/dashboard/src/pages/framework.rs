@@ -112,7 +112,7 @@ fn facts(FrameworkDetails { view, principal, .. }: &FrameworkDetails) -> Markup 
             }
             @if let Some(principal) = principal { (fact("Owner", principal.as_str())) }
             (fact("Failover timeout", span(view.info.failover_timeout)))
-            (fact("API", if view.info.mesos.is_some() { "Mesos" } else { "Allot" }))
+            (fact("API", if view.info.gateway.is_some() { "Mesos" } else { "Allot" }))
             (fact("Id", html! { code { (view.id) } }))
         }
     }

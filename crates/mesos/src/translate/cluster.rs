@@ -25,7 +25,7 @@ pub fn write_role(role: &RoleName) -> String {
 
 /// As a Mesos framework described itself, or the nearest for a native one. Its id is its name.
 pub fn framework_info(info: &scheduler::FrameworkInfo) -> FrameworkInfo {
-    let described = info.mesos.as_ref().and_then(|it| json::read(it).ok());
+    let described = info.gateway.as_ref().and_then(|it| json::read(&it.annotation).ok());
     described.unwrap_or_else(|| FrameworkInfo {
         name: info.name.to_string(),
         id: Some(Id::of(&info.name)),

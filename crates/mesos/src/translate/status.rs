@@ -20,7 +20,7 @@ impl Names {
     /// A native task goes by its own ids.
     pub fn new(spec: &TaskSpec, agent: AgentId) -> Self {
         let container = spec.executor().unwrap_or(&spec.id).clone();
-        let (task, executor) = match &spec.mesos {
+        let (task, executor) = match &spec.gateway {
             Some(it) => (it.task_id.clone(), it.executor_id.clone()),
             None => (spec.id.to_string(), container.to_string()),
         };

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use allot_model::{
-    Command, File, HealthCheck, Invalid, MesosTask, Probe, ResourceName, Resources, Source, TaskId,
-    TaskKind, TaskSpec, limits,
+    Command, File, GatewayTask, HealthCheck, Invalid, Probe, ResourceName, Resources, Source,
+    TaskId, TaskKind, TaskPolicy, TaskSpec, limits,
 };
 
 use super::{lacks, resources};
@@ -162,10 +162,20 @@ fn describe(
     spec.name.truncate(spec.name.floor_char_boundary(limits::NAME_BYTES));
     let labels = labels.into_iter().flat_map(|it| &it.labels);
     spec.labels = labels.map(|it| (it.key.clone(), it.value.clone().unwrap_or_default())).collect();
-    let mut mesos = Box::<MesosTask>::default();
-    (mesos.task_id, mesos.executor_id) = (task_id.into(), executor_id.into());
-    mesos.description = json::write(description).into();
-    spec.mesos = Some(mesos);
+    let policy = TaskPolicy {
+        // Mesos frameworks fill their offers completely, and leave nothing for overhead.
+        overcommits_overhead: true,
+        // A Mesos framework must name a user, and most name root.
+        user_is_preference: true,
+        allows_empty_executor: true,
+    };
+    spec.gateway = Some(Box::new(GatewayTask {
+        task_id: task_id.into(),
+        executor_id: executor_id.into(),
+        group: String::new(),
+        annotation: json::write(description).into(),
+        policy,
+    }));
 }
 
 pub fn check_container(container: Option<&ContainerInfo>) -> Result<(), Invalid> {

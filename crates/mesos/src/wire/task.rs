@@ -132,7 +132,7 @@ messages! {
         pub labels: Option<Labels>,
     }
 
-    /// What the master's end of the gateway tells the agent's, in `MesosTask::description`. It is
+    /// What the master's end of the gateway tells the agent's, in `GatewayTask::annotation`. It is
     /// stored, so its fields keep their names.
     pub struct Description {
         /// For an executor and for a command. With its id.

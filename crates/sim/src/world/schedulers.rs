@@ -114,7 +114,7 @@ impl<'a> World<'a> {
                 name,
                 roles,
                 failover_timeout: DEFAULT_FAILOVER_TIMEOUT,
-                mesos: None,
+                gateway: None,
             },
             instance: "model".parse().expect("a valid id"),
             claim: Claim::TakeOver,

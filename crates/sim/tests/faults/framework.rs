@@ -83,7 +83,7 @@ impl Framework {
             name: parse(name),
             roles: vec![parse(stage.pick(&ROLES))],
             failover_timeout: Duration::from_secs(stage.pick(&[2, 3600, 3600, 3600])),
-            mesos: None,
+            gateway: None,
         };
         stage.after(0..1500, Step::Framework(index, Alarm::Dial));
         stage.after(0..2000, Step::Framework(index, Alarm::Watch));

@@ -126,7 +126,7 @@ impl Ledger {
             task_id: task.id.to_string(),
             name: task.name,
             resources: Some(resources.clone().into()),
-            data: task.mesos.as_ref().map_or(data, |it| &it.description).to_vec(),
+            data: task.gateway.as_ref().map_or(data, |it| &it.annotation).to_vec(),
             labels: task.labels,
         };
         let guest = Guest::new(&record, &resources, Some(Box::new(launch)));

@@ -109,7 +109,7 @@ impl Cluster {
             name: format!("f{framework}").parse().unwrap(),
             roles: vec![role.parse().unwrap()],
             failover_timeout: Duration::from_secs(60),
-            mesos: None,
+            gateway: None,
         };
         let (instance, claim) = ("i".parse().unwrap(), Claim::TakeOver);
         self.call(framework, Call::Subscribe(Subscribe { info, instance, claim }));

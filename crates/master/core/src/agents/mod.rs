@@ -91,7 +91,7 @@ pub(crate) struct Holding {
     pub needs: Resources,
     /// As it was at the launch, whatever the settings are now.
     pub overhead: Quantities,
-    /// In place of `overhead`, for a task from the Mesos API.
+    /// In place of `overhead`, if the task overcommits its overhead.
     pub overcommitted: Quantities,
     pub policy: OverheadPolicy,
     pub priority: i32,
@@ -113,9 +113,10 @@ pub(crate) fn at_risk_since(record: &TaskRecord) -> Option<Time> {
 impl Holding {
     pub fn of(record: &TaskRecord, member: AccountKey) -> Self {
         let (mut needs, policy) = (record.resources.clone(), record.overhead_policy);
-        let (overhead, overcommitted) = match record.spec.mesos {
-            None => (record.overhead.clone(), Quantities::default()),
-            Some(_) => (Quantities::default(), record.overhead.clone()),
+        let (overhead, overcommitted) = if record.spec.policy().overcommits_overhead {
+            (Quantities::default(), record.overhead.clone())
+        } else {
+            (record.overhead.clone(), Quantities::default())
         };
         needs += &policy.added(&overhead).into();
         Self {

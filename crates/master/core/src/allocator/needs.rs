@@ -21,9 +21,10 @@ impl Core {
         }
     }
 
-    /// Mesos clients fill their offers to the brim, so their overhead takes no room.
+    /// Whether the framework's offers leave no space for executor overhead.
     pub(crate) fn overcommits(&self, framework: FrameworkKey) -> bool {
-        self.frameworks.rows[framework].record.info.mesos.is_some()
+        let gateway = self.frameworks.rows[framework].record.info.gateway.as_ref();
+        gateway.is_some_and(|it| it.overcommits_overhead)
     }
 
     /// Under the `minimum` policy the overhead must fit within the task.

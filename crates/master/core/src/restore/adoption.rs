@@ -44,7 +44,7 @@ impl Core {
             return;
         }
         let (roles, failover_timeout) = (vec![origin.role], origin.failover_timeout);
-        let info = FrameworkInfo { name, roles, failover_timeout, mesos: None };
+        let info = FrameworkInfo { name, roles, failover_timeout, gateway: None };
         let Some(framework) = self.adopt_framework(&record.framework, info, origin.principal)
         else {
             return;

@@ -73,7 +73,7 @@ impl Core {
     fn spare_in(&self, offer: &Offer, launches: &[Launch], name: &ResourceName) -> u64 {
         let overhead = self.added_overhead(&self.agents.rows[offer.agent]).get(name);
         launches.iter().fold(offer.resources.amounts().get(name), |left, Launch { task, .. }| {
-            let has_overhead = task.executor().is_none() && task.mesos.is_none();
+            let has_overhead = task.executor().is_none() && !task.policy().overcommits_overhead;
             let left = left.saturating_sub(task.resources.amounts().get(name));
             left.saturating_sub(if has_overhead { overhead } else { 0 })
         })

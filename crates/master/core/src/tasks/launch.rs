@@ -170,7 +170,7 @@ impl Core {
             Some(executor) => {
                 self.check_executor(framework, agent, executor).map(|()| Quantities::default())?
             }
-            None if launch.task.mesos.is_none()
+            None if !launch.task.policy().overcommits_overhead
                 && self.is_below_overhead(&launch.task.resources, host) =>
             {
                 return Err(Verdict::Invalid(format!(
@@ -180,9 +180,10 @@ impl Core {
             }
             None => overhead,
         };
-        let added = match launch.task.mesos {
-            None => Resources::from(overhead_policy.added(&overhead)),
-            Some(_) => Resources::default(),
+        let added = if launch.task.policy().overcommits_overhead {
+            Resources::default()
+        } else {
+            Resources::from(overhead_policy.added(&overhead))
         };
         needs += &added;
         let mut resources = spending.take(&needs).ok_or_else(|| {
@@ -229,9 +230,8 @@ impl Core {
         if row.holdings.contains_key(&task.id) {
             return Err(reused(&task.id));
         }
-        // An executor's tasks have its user. An agent that cannot change the user ignores the one
-        // that a Mesos task names.
-        let is_heeded = task.executor().is_none() && task.mesos.is_none();
+        // An executor's tasks have its user. An agent may ignore a user that is only a preference.
+        let is_heeded = task.executor().is_none() && !task.policy().user_is_preference;
         if let Some(user) = task.command.user.as_deref().filter(|_| is_heeded)
             && !row.info.permits(Some(user))
         {
@@ -333,9 +333,10 @@ impl Core {
             task: record.spec.clone(),
             framework: record.framework_name.clone(),
             resources: record.resources.clone(),
-            overhead: match record.spec.mesos {
-                None => record.overhead_policy.added(&record.overhead),
-                Some(_) => record.overhead.clone(),
+            overhead: if record.spec.policy().overcommits_overhead {
+                record.overhead.clone()
+            } else {
+                record.overhead_policy.added(&record.overhead)
             },
             origin: origin.map(Box::new),
         };

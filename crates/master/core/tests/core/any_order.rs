@@ -100,7 +100,7 @@ impl Peers {
             name: pick(&["f", "g", "h"], who),
             roles: vec![pick(&ROLES, role), pick(&ROLES, role + 1)],
             failover_timeout: Duration::from_secs(100),
-            mesos: None,
+            gateway: None,
         };
         let call =
             Subscribe { info, instance: pick(&["1", "2"], instance), claim: Claim::TakeOver };

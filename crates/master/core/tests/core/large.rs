@@ -105,7 +105,7 @@ impl Cluster {
             name: format!("f{index}").parse().unwrap(),
             roles: vec![format!("r{}", index % roles).parse().unwrap()],
             failover_timeout: Duration::ZERO,
-            mesos: None,
+            gateway: None,
         };
         let subscribe = Subscribe { info, instance: "i".parse().unwrap(), claim: Claim::TakeOver };
         self.call(index, Call::Subscribe(subscribe));

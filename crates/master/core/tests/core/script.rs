@@ -269,7 +269,7 @@ fn subscribe(world: &mut World, name: &str, options: &mut Options) {
         name: parse(name),
         roles: options.text("roles").unwrap_or("default").split(',').map(parse).collect(),
         failover_timeout: options.duration("failover").unwrap_or(DEFAULT_FAILOVER_TIMEOUT),
-        mesos: None,
+        gateway: None,
     };
     let session = world.open_session(name);
     let claim =

@@ -104,7 +104,7 @@ pub fn labels(view: &TaskView) -> Vec<Label> {
 /// `None` for a plain command.
 pub fn executor_of(view: &TaskView) -> Option<String> {
     let spec = &view.record.spec;
-    let is_in_group = spec.mesos.as_ref().is_some_and(|it| !it.group.is_empty());
+    let is_in_group = spec.gateway.as_ref().is_some_and(|it| !it.group.is_empty());
     (spec.executor().is_some() || is_in_group).then(|| Names::of(&view.record).executor)
 }
 
@@ -131,7 +131,7 @@ pub fn task(view: &TaskView) -> api::Task {
 
 pub fn executor(view: &TaskView) -> ExecutorInfo {
     let spec = &view.record.spec;
-    let described = spec.mesos.as_ref().and_then(|it| json::read(&it.description).ok());
+    let described = spec.gateway.as_ref().and_then(|it| json::read(&it.annotation).ok());
     let own = described.and_then(|it: Description| it.executor).unwrap_or_default();
     ExecutorInfo {
         executor_id: Id::of(Names::of(&view.record).executor),

@@ -286,7 +286,7 @@ impl Session {
                 None => self.profile.launcher().command(info, resources)?,
             };
             self.check_user(&spec)?;
-            if let Some(mesos) = &mut spec.mesos {
+            if let Some(mesos) = &mut spec.gateway {
                 (mesos.group, mesos.executor_id) =
                     (group.clone(), task::checked_id("executor id", executor_id)?.into());
             }

@@ -96,7 +96,11 @@ impl Profile {
             name: self.id.clone(),
             roles,
             failover_timeout: wire::at_most_a_year(self.info.failover_timeout.unwrap_or(0.0)),
-            mesos: Some(json::write(&self.info).into()),
+            gateway: Some(allot_model::GatewayFramework {
+                annotation: json::write(&self.info).into(),
+                // Mesos frameworks fill their offers completely, and leave nothing for overhead.
+                overcommits_overhead: true,
+            }),
         }
     }
 

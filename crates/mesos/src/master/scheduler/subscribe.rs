@@ -122,7 +122,7 @@ impl Schedulers {
                 Err(Refusal::new(RefusalKind::NotFound, format!("{id} was removed")))
             }
             // One that a restored master has adopted lacks its description.
-            Some(it) if it.info.mesos.is_none() && !is_known => Err(Refusal::new(
+            Some(it) if it.info.gateway.is_none() && !is_known => Err(Refusal::new(
                 RefusalKind::Taken,
                 format!("{id} is the name of a framework of Allot's own API"),
             )),

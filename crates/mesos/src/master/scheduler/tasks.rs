@@ -58,10 +58,10 @@ impl Tasks {
 
     pub fn add(&mut self, spec: &TaskSpec, agent: AgentId) {
         let (names, id) = (Names::new(spec, agent), spec.id.clone());
-        let group = spec.mesos.as_ref().map(|it| it.group.clone()).unwrap_or_default();
+        let group = spec.gateway.as_ref().map(|it| it.group.clone()).unwrap_or_default();
         let executor = (spec.kind == TaskKind::Executor).then(|| {
             let described =
-                spec.mesos.as_ref().and_then(|it| json::read::<Description>(&it.description).ok());
+                spec.gateway.as_ref().and_then(|it| json::read::<Description>(&it.annotation).ok());
             Box::new(described.and_then(|it| it.executor).unwrap_or_default())
         });
         match executor {

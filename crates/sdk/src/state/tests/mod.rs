@@ -48,7 +48,7 @@ fn status(id: &str, sequence: u64, state: TaskState) -> TaskStatus {
 impl State {
     fn inheriting(statuses: Vec<TaskStatus>) -> Self {
         let (name, roles) = ("f".parse().unwrap(), vec![RoleName::default()]);
-        let info = FrameworkInfo { name, roles, failover_timeout: Duration::ZERO, mesos: None };
+        let info = FrameworkInfo { name, roles, failover_timeout: Duration::ZERO, gateway: None };
         let mut state = Self::new(info, "i".parse().unwrap(), Claim::TakeOver);
         state.reconnect();
         let answer = |s: TaskStatus| Answer { task: s.task.clone(), finding: Finding::Known(s) };
