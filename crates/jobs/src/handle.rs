@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allot_sdk::api::change_job_request::Change as JobChange;
 use allot_sdk::{Error, Grant, Refusal, RefusalKind, Time, api};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Duration, Instant, timeout};
 
@@ -13,13 +13,10 @@ use crate::driver::{Change, Look, Reply};
 use crate::machine::{Effects, Machine, Owner, check_owner};
 use crate::owners::{Cluster, Owners};
 use crate::readers::Readers;
-use crate::room;
 
 const PAGE: usize = 500;
 /// For the scheduler to take a call, which it does not while it reads its jobs.
 const PATIENCE: Duration = Duration::from_secs(20);
-/// Each lists all agents.
-const PLANS_AT_ONCE: usize = 2;
 
 /// Who calls. On a master without credentials there is no grant.
 pub(crate) type Caller = Option<Arc<Grant>>;
@@ -28,7 +25,6 @@ pub(crate) type Caller = Option<Arc<Grant>>;
 #[derive(Clone)]
 pub struct Jobs {
     owners: Arc<Owners>,
-    plans: Arc<Semaphore>,
     readers: Arc<Readers>,
     _takeover: Arc<JoinSet<()>>,
 }
@@ -47,12 +43,7 @@ impl Jobs {
         let owners = Owners::new(cluster);
         let mut takeover = JoinSet::new();
         takeover.spawn(owners.clone().take_over());
-        Self {
-            owners,
-            plans: Arc::new(Semaphore::new(PLANS_AT_ONCE)),
-            readers: Arc::default(),
-            _takeover: Arc::new(takeover),
-        }
+        Self { owners, readers: Arc::default(), _takeover: Arc::new(takeover) }
     }
 
     /// One page of the jobs, in the order of their names.
@@ -145,12 +136,18 @@ impl Jobs {
         self.read(&caller, async {
             let owner = self.owner_for(&caller, &request)?;
             let grant = caller.clone();
-            let (mut plan, footprint) = self
+            let (mut plan, question) = self
                 .look(&caller, &owner, move |machine, _| machine.plan(grant.as_deref(), request))
                 .await?;
-            let _turn = self.plans.acquire().await;
             let operator = self.owners.cluster.operator(principal(&caller)).await?;
-            room::estimate(&operator, &footprint, &mut plan).await?;
+            let room = operator.count_room_for(question).await?;
+            plan.room = Some(room.tasks);
+            if room.tasks < plan.needed {
+                plan.obstacle = match room.causes.first() {
+                    Some(cause) => format!("{}; {}", cause.detail, cause.remedy),
+                    None => "the cluster has no agents".into(),
+                };
+            }
             Ok(plan)
         })
         .await

@@ -20,7 +20,6 @@ mod machine;
 mod owners;
 mod places;
 mod readers;
-mod room;
 mod schedule;
 mod service;
 mod spec;

@@ -5,17 +5,18 @@
 
 pub use allot_proto::v1::{
     AgentChanges, AgentInfo, AgentState, AgentView, BatchSpec, Capacity, Cause, ClusterEvent,
-    ClusterStatus, Command, Condition, Constraint, CountRoomResponse, CronSpec, Demand, Devices,
-    DrainWindow, Earmark, Endpoint, Enforcement, EventBatch, Executor, ExplainResponse,
-    Explanation, File, FileInfo, FrameworkInfo, FrameworkState, FrameworkView, Grant, HealthCheck,
-    InExecutor, IndexRange, Isolation, JobInstance, JobKind, JobPlan, JobRun, JobSpec, JobState,
-    JobUpdate, JobView, JoinedAgent, KillTaskResponse, Limit, Maintenance, MasterState, MasterView,
-    MesosTask, Offer, OfferView, OverheadPolicy, PortRange, ReadFileResponse, ReadUsageResponse,
-    Reason, Reservation, ReserveResponse, Resources, RevisionIndices, RevocationMode, RoleSettings,
-    RoleView, RunJobRequest, ServiceSpec, ShutOutAgentsResponse, ShutOutPrincipalResponse, Slots,
-    TaskSpec, TaskState, TaskStatus, TaskUsage, TaskView, TeardownFrameworkResponse, TokenKind,
-    TokenView, UnreserveResponse, cause, constraint, cron_spec, file, file_info, health_check,
-    job_instance, job_plan, job_spec, maintenance, task_spec,
+    ClusterStatus, Command, Condition, Constraint, CountRoomRequest, CountRoomResponse, CronSpec,
+    Demand, Devices, DrainWindow, Earmark, Endpoint, Enforcement, EventBatch, Executor,
+    ExplainResponse, Explanation, File, FileInfo, FrameworkInfo, FrameworkState, FrameworkView,
+    Grant, HealthCheck, InExecutor, IndexRange, Isolation, JobInstance, JobKind, JobPlan, JobRun,
+    JobSpec, JobState, JobUpdate, JobView, JoinedAgent, KillTaskResponse, Limit, Maintenance,
+    MasterState, MasterView, MesosTask, Offer, OfferView, OverheadPolicy, PortRange,
+    ReadFileResponse, ReadUsageResponse, Reason, Reservation, ReserveResponse, Resources,
+    RevisionIndices, RevocationMode, RoleSettings, RoleView, RunJobRequest, ServiceSpec,
+    ShutOutAgentsResponse, ShutOutPrincipalResponse, Slots, TaskSelector, TaskSpec, TaskState,
+    TaskStatus, TaskUsage, TaskView, TeardownFrameworkResponse, TokenKind, TokenView,
+    UnreserveResponse, cause, constraint, cron_spec, file, file_info, health_check, job_instance,
+    job_plan, job_spec, maintenance, task_spec,
 };
 // For the scheduler of jobs, which serves its part of the API.
 #[doc(hidden)]

@@ -168,10 +168,19 @@ impl Operator {
         role: Option<&RoleName>,
     ) -> Result<api::CountRoomResponse, Error> {
         shape.check_request()?;
-        let send = |mut client: Client, request| async move { client.count_room(request).await };
+        let shape = Some(shape.into());
         let role = role.map(ToString::to_string).unwrap_or_default();
-        self.call(READ_TIMEOUT, api::CountRoomRequest { shape: Some(shape.into()), role }, send)
-            .await
+        self.count_room_for(api::CountRoomRequest { shape, role, ..Default::default() }).await
+    }
+
+    /// Like [`count_room`](Self::count_room), for tasks that also have constraints, required
+    /// limits or a user, or that would replace running tasks.
+    pub async fn count_room_for(
+        &self,
+        request: api::CountRoomRequest,
+    ) -> Result<api::CountRoomResponse, Error> {
+        let send = |mut client: Client, request| async move { client.count_room(request).await };
+        self.call(READ_TIMEOUT, request, send).await
     }
 
     async fn list<Q: Clone, A, T, F: Future<Output = Result<Response<A>, Status>>>(

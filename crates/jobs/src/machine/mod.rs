@@ -34,7 +34,7 @@ use allot_sdk::{
 use self::clock::WallClock;
 pub use self::job::Place;
 use self::job::{Job, TaskName};
-pub use self::requests::{Footprint, check_owner};
+pub use self::requests::check_owner;
 use crate::directory::{Directory, Readiness};
 
 /// How often a job that waits for another owner's looks whether that is ready.

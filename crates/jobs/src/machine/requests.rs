@@ -6,15 +6,10 @@ use allot_sdk::api::job_plan::Difference;
 use allot_sdk::{Grant, Refusal, RefusalKind, Time, api};
 
 use super::admission::check_rights;
-use super::job::{Job, Place, Revision, State};
-use super::{Effects, Machine, Owner, refuse};
+use super::job::{Job, Revision, State};
+use super::{Effects, Machine, Owner, framework_of, refuse};
+use crate::JOB_LABEL;
 use crate::spec::{Kind, Spec, flaw};
-
-/// What a job would need of the cluster, and what it has there.
-pub struct Footprint {
-    pub spec: Spec,
-    pub places: Vec<Place>,
-}
 
 /// Refuses unless the grant may change the owner's job of this name.
 pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(), Refusal> {
@@ -47,14 +42,29 @@ impl Machine {
         Ok(job)
     }
 
+    /// Also returns the question for the master: how many of the job's tasks would fit.
     pub fn plan(
         &self,
         grant: Option<&Grant>,
         request: api::RunJobRequest,
-    ) -> Result<(api::JobPlan, Footprint), Refusal> {
+    ) -> Result<(api::JobPlan, api::CountRoomRequest), Refusal> {
         let (plan, job) = self.try_run(grant, request)?;
-        let places = job.tasks.values().filter_map(|it| it.place.clone()).collect();
-        Ok((plan, Footprint { spec: job.spec().clone(), places }))
+        let Spec { task, role, message, .. } = job.spec();
+        let mut requires = task.requires;
+        requires.cpus |= task.cpu_cap;
+        let question = api::CountRoomRequest {
+            shape: Some(task.resources.clone().into()),
+            role: role.to_string(),
+            constraints: message.constraints.clone(),
+            requires: Some(requires.into()),
+            user: task.command.user.clone(),
+            principal: self.owner.as_ref().map(ToString::to_string),
+            replaces: Some(api::TaskSelector {
+                framework_name: framework_of(&self.owner),
+                labels: [(JOB_LABEL.into(), job.name.clone())].into(),
+            }),
+        };
+        Ok((plan, question))
     }
 
     pub fn run(

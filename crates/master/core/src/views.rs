@@ -1,5 +1,6 @@
 //! What readers are shown: copies, bounded in size, that owe nothing to the core afterwards.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,9 +8,9 @@ use allot_model::agent::{AgentInfo, Condition};
 use allot_model::records::TaskRecord;
 use allot_model::scheduler::{FrameworkInfo, Offer};
 use allot_model::{
-    AgentId, ClusterId, Demand, Epoch, FrameworkId, FrameworkName, Hostname, Maintenance,
-    OverheadPolicy, Principal, Quantities, Reason, ResourceName, Resources, RevocationMode,
-    RoleName, RoleSettings, TaskId, TaskState, TaskStatus, Time,
+    AgentId, ClusterId, Constraint, Demand, Enforcement, Epoch, FrameworkId, FrameworkName,
+    Hostname, Maintenance, OverheadPolicy, Principal, Quantities, Reason, ResourceName, Resources,
+    RevocationMode, RoleName, RoleSettings, TaskId, TaskState, TaskStatus, Time,
 };
 
 /// The most items in one page.
@@ -306,6 +307,28 @@ pub struct EarmarkView {
     pub hostname: Hostname,
     pub gathered: Resources,
     pub age: Duration,
+}
+
+/// The tasks that [`count_room`](crate::Core::count_room) is asked about.
+#[derive(Clone, Debug, Default)]
+pub struct RoomQuery {
+    pub shape: Resources,
+    /// Without a role, reservations and unused guarantees do not count as room.
+    pub role: Option<RoleName>,
+    pub constraints: Vec<Constraint>,
+    pub requires: Enforcement,
+    pub user: Option<String>,
+    /// Who would launch them. An agent that cannot contain tasks gives each user to one principal.
+    pub principal: Option<Principal>,
+    /// Running tasks that the new ones would replace. Their resources count as room.
+    pub replaces: Option<TaskSelector>,
+}
+
+/// The live tasks of one framework that have all of these labels.
+#[derive(Clone, Debug)]
+pub struct TaskSelector {
+    pub framework: FrameworkName,
+    pub labels: BTreeMap<String, String>,
 }
 
 /// How many more tasks of one shape would fit.

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use allot_core::views::{Page, PageRequest, TaskFilter};
+use allot_core::views::{Page, PageRequest, RoomQuery, TaskFilter, TaskSelector};
 use allot_core::{Command, Core, Done, SessionId, Settings};
 use allot_model::{
-    AgentId, Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId, TokenKind,
+    AgentId, Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId, TokenKind, limits,
 };
 use allot_proto::v1::{self, operator_server::Operator};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -125,6 +125,26 @@ fn short(what: &str, text: String) -> Result<String, Status> {
     Ok(text)
 }
 
+fn room_query(request: v1::CountRoomRequest) -> Result<RoomQuery, Invalid> {
+    let v1::CountRoomRequest { shape, role, constraints, requires, user, principal, replaces } =
+        request;
+    Invalid::unless_within("constraints", constraints.len(), limits::CONSTRAINTS)?;
+    Invalid::unless_within("bytes in a user", user.as_ref().map_or(0, String::len), TEXT_BYTES)?;
+    let selector = |v1::TaskSelector { framework_name, labels }| {
+        let labels = labels.into_iter().collect();
+        framework_name.parse().map(|framework| TaskSelector { framework, labels })
+    };
+    Ok(RoomQuery {
+        shape: Resources::try_from(shape.unwrap_or_default())?,
+        role: (!role.is_empty()).then(|| role.parse()).transpose()?,
+        constraints: constraints.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+        requires: requires.unwrap_or_default().try_into()?,
+        user,
+        principal: principal.map(|name| name.parse()).transpose()?,
+        replaces: replaces.map(selector).transpose()?,
+    })
+}
+
 #[tonic::async_trait]
 impl Operator for OperatorService {
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::ClusterStatus> {
@@ -219,10 +239,8 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::CountRoomRequest>,
     ) -> Answer<v1::CountRoomResponse> {
-        let v1::CountRoomRequest { shape, role } = request.into_inner();
-        let shape = Resources::try_from(shape.unwrap_or_default()).map_err(invalid)?;
-        let role = (!role.is_empty()).then(|| role.parse()).transpose().map_err(invalid)?;
-        let room = self.inbox.read(move |at| at.core.count_room(at.now, shape, role)).await?;
+        let query = room_query(request.into_inner()).map_err(invalid)?;
+        let room = self.inbox.read(move |at| at.core.count_room(&query)).await?;
         Ok(Response::new(views::room(room)))
     }
 

@@ -39,6 +39,7 @@ use self::rank::{Basis, NO_LANE};
 pub(crate) use self::rank::{Lanes, Rank, dominant_share, fraction, rank};
 use self::shelves::{Shelves, Stock};
 use self::sieve::Need;
+pub(crate) use self::unix_users::user_on;
 use crate::Core;
 use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, Column, WantKey};

@@ -13,7 +13,7 @@ use crate::table::{AgentKey, FrameworkKey};
 use crate::wants::Want;
 
 /// As whom a task runs that names this user. An agent ignores a Mesos task's user if it has no such.
-fn user_on<'a>(info: &'a AgentInfo, named: Option<&'a str>) -> &'a str {
+pub(crate) fn user_on<'a>(info: &'a AgentInfo, named: Option<&'a str>) -> &'a str {
     named.filter(|it| info.task_users.contains(*it)).unwrap_or(&info.containment.default_user)
 }
 

@@ -6,6 +6,7 @@ mod figures;
 mod listings;
 mod lookup;
 mod obstacles;
+mod restrictions;
 mod roles;
 mod room;
 mod watch;

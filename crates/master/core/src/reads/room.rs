@@ -1,15 +1,16 @@
 //! How many more tasks of one shape would fit, and what stops the next.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{
-    OverheadPolicy, Quantities, Refusal, ResourceName, Resources, RoleName, Time, limits,
+    OverheadPolicy, Quantities, Refusal, ResourceName, Resources, RoleName, TaskId, limits,
 };
 
+use super::restrictions::Restrictions;
 use crate::Core;
 use crate::agents::Agent;
 use crate::table::AccountKey;
-use crate::views::{Cause, CauseKind, RoomCount};
+use crate::views::{Cause, CauseKind, RoomCount, RoomQuery};
 
 /// How many times `need` fits in `pool`, then the resource that runs out and by how much.
 fn times(need: &Resources, pool: &Resources) -> (u64, ResourceName, u64) {
@@ -31,18 +32,14 @@ struct Count {
 }
 
 impl Core {
-    /// What is on offer counts as room. Without a role, reservations and idle guarantees do not.
-    pub fn count_room(
-        &self,
-        _now: Time,
-        shape: Resources,
-        role: Option<RoleName>,
-    ) -> Result<RoomCount, Refusal> {
+    /// What is on offer counts as room, since it can be had once its hold ends.
+    pub fn count_room(&self, query: &RoomQuery) -> Result<RoomCount, Refusal> {
+        let shape = &query.shape;
         shape.check_request()?;
-        let known = std::iter::successors(role, RoleName::parent)
+        let known = std::iter::successors(query.role.clone(), RoleName::parent)
             .find_map(|it| self.accounts.roles.get(&it));
         let account = known.copied().unwrap_or(self.accounts.root);
-        let defaults = self.defaults_for(account, &shape);
+        let defaults = self.defaults_for(account, shape);
         let with = |defaults: Quantities| {
             let mut whole = shape.clone();
             whole += &defaults.into();
@@ -50,20 +47,34 @@ impl Core {
         };
         let (mut tasks, mut without_overhead) = (0, 0);
         let mut stops = BTreeMap::<_, (u64, u64)>::new();
+        let replaced = self.replaced_tasks(query);
+        let mut restrictions = Restrictions::new(query);
         for (_, agent) in self.agents.rows.iter() {
-            let count =
-                self.count_room_on(agent, account, &with(self.defaults_on(&defaults, agent)));
-            tasks += count.tasks;
+            let shape = with(self.defaults_on(&defaults, agent));
+            let count = self.count_room_on(agent, account, &shape, &replaced);
+            let admitted = restrictions.admit(&agent.info, count.tasks);
+            tasks += admitted;
+            if admitted < count.tasks {
+                without_overhead += admitted;
+                continue;
+            }
             without_overhead += count.without_overhead;
             let (agents, nearest) = stops.entry(count.stop).or_insert((0, u64::MAX));
             (*agents, *nearest) = (*agents + 1, count.shortfall.min(*nearest));
         }
         let describe = |((kind, resource), (agents, short)): ((_, Option<ResourceName>), _)| {
-            cause(kind, agents, resource.map(|name| (name, short)))
+            let is_named = resource.as_ref().is_some_and(|name| shape.named_amount(name) != 0);
+            let mut cause = cause(kind, agents, resource.map(|name| (name, short)));
+            if is_named && kind == CauseKind::Busy {
+                cause.detail =
+                    "each agent has the ports or devices that it names at most once".into();
+            }
+            cause
         };
-        let mut causes: Vec<_> = stops.into_iter().rev().map(describe).collect();
+        let mut causes = restrictions.causes();
+        causes.extend(stops.into_iter().rev().map(describe));
         let shape = with(defaults.least(&self.totals.total));
-        if let Some((allowed, quota)) = self.count_allowed(account, shape.amounts()) {
+        if let Some((allowed, quota)) = self.count_allowed(account, shape.amounts(), &replaced) {
             without_overhead = without_overhead.min(allowed);
             if allowed <= tasks {
                 causes.retain(|_| allowed == tasks);
@@ -71,10 +82,30 @@ impl Core {
                 tasks = allowed;
             }
         }
+        if let Some(cause) = restrictions.user_permitted_nowhere() {
+            causes = vec![cause];
+        }
         Ok(RoomCount { tasks, tasks_without_overhead: without_overhead.max(tasks), causes })
     }
 
-    fn count_room_on(&self, agent: &Agent, account: AccountKey, shape: &Resources) -> Count {
+    fn replaced_tasks(&self, query: &RoomQuery) -> BTreeSet<&TaskId> {
+        let Some(selector) = &query.replaces else { return BTreeSet::new() };
+        let framework = self.frameworks.by_name.get(&selector.framework);
+        let tasks = framework.into_iter().flat_map(|&key| &self.frameworks.rows[key].tasks);
+        let is_selected = |id: &&TaskId| {
+            let labels = &self.tasks.rows[*id].record.spec.labels;
+            selector.labels.iter().all(|(name, value)| labels.get(name) == Some(value))
+        };
+        tasks.filter(is_selected).collect()
+    }
+
+    fn count_room_on(
+        &self,
+        agent: &Agent,
+        account: AccountKey,
+        shape: &Resources,
+        replaced: &BTreeSet<&TaskId>,
+    ) -> Count {
         let none = |kind| Count { tasks: 0, without_overhead: 0, stop: (kind, None), shortfall: 0 };
         if !agent.is_open() {
             return none(if agent.cordoned {
@@ -90,12 +121,23 @@ impl Core {
             let stop = (CauseKind::TooSmall, Some(ResourceName::Ports));
             return Count { tasks: 0, without_overhead: 0, stop, shortfall };
         }
-        let mut pool = self.room(account, agent, Some(&|_| true)).pool.into_owned();
+        let replaced: BTreeSet<_> = if replaced.is_empty() {
+            BTreeSet::new()
+        } else {
+            agent.holdings.keys().filter(|id| replaced.contains(id)).collect()
+        };
+        let mut pool = if replaced.is_empty() {
+            self.room(account, agent, Some(&|_| true)).pool.into_owned()
+        } else {
+            let pool = self.room_after(account, agent, &replaced, true).pool.into_owned();
+            agent.earmark.iter().fold(pool, |pool, it| pool.without(&it.gathered.resources))
+        };
         let mut need = shape.clone();
         need += &self.added_overhead(agent).into();
         let (fitting, resource, shortfall) = times(&need, &pool);
         pool += &self.settings.overhead_policy.added(&agent.overhead).into();
-        let most = (limits::TASKS_PER_AGENT as u64).saturating_sub(agent.holdings.len() as u64);
+        let staying = agent.holdings.len() - replaced.len();
+        let most = limits::TASKS_PER_AGENT.saturating_sub(staying) as u64;
         let without_overhead = times(shape, &pool).0.min(most);
         let kind = match () {
             () if self.is_below_overhead(shape, agent) => {
@@ -113,7 +155,15 @@ impl Core {
     }
 
     /// The tightest quota. Where overhead is charged, each task is taken to have the largest.
-    fn count_allowed(&self, account: AccountKey, shape: &Quantities) -> Option<(u64, Cause)> {
+    fn count_allowed(
+        &self,
+        account: AccountKey,
+        shape: &Quantities,
+        replaced: &BTreeSet<&TaskId>,
+    ) -> Option<(u64, Cause)> {
+        let holding =
+            |id: &&TaskId| self.agents.rows[self.tasks.rows[*id].agent?].holdings.get(*id);
+        let replaced: Vec<_> = replaced.iter().filter_map(holding).collect();
         let counts = self.allowance(account).0.into_iter().filter_map(|bound| {
             let (name, holder) = (&bound.resource, &self.accounts[bound.account]);
             let is_limit = holder.parent.is_some();
@@ -126,8 +176,17 @@ impl Core {
             } else {
                 self.accounts[account].idle_reserved.get(name)
             };
+            let released: u64 = (replaced.iter())
+                .filter(|it| it.member.is_some_and(|it| self.accounts.is_within(it, bound.account)))
+                .map(|it| {
+                    let is_waived = !is_charged && it.policy == OverheadPolicy::Uncharged;
+                    let waived = if is_waived { it.overhead.get(name) } else { 0 };
+                    it.needs.amounts().get(name).saturating_sub(waived)
+                })
+                .sum();
             let room = bound
                 .room
+                .saturating_add(released)
                 .saturating_add(holder.offered().get(name))
                 .min(bound.most)
                 .saturating_add(reserved);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_core::views::{PageRequest, TaskFilter};
+use allot_core::views::{PageRequest, RoomQuery, TaskFilter, TaskSelector};
 
 use crate::script::duration;
 use crate::world::World;
@@ -30,13 +30,33 @@ pub fn show(world: &mut World, words: &[&str]) {
             )]
         }
         ["room", shape, ref role @ ..] => {
-            let count = core
-                .count_room(now, shape.parse().unwrap(), role.first().map(|it| it.parse().unwrap()))
-                .unwrap();
+            let shape = shape.parse().unwrap();
+            let role = role.first().map(|it| it.parse().unwrap());
+            let count = core.count_room(&RoomQuery { shape, role, ..Default::default() }).unwrap();
             vec![format!(
                 "{} fit ({} without overhead), then {}",
                 count.tasks, count.tasks_without_overhead, count.causes[0].detail
             )]
+        }
+        // As for a job: the framework's tasks are replaced, and `-` stands for no constraint.
+        ["plan", framework, shape, role, user, constraint] => {
+            let replaces =
+                TaskSelector { framework: framework.parse().unwrap(), labels: BTreeMap::new() };
+            let query = RoomQuery {
+                shape: shape.parse().unwrap(),
+                role: role.parse().ok(),
+                constraints: constraint
+                    .replace('_', " ")
+                    .parse::<allot_model::Constraint>()
+                    .into_iter()
+                    .collect(),
+                user: Some(user.into()),
+                principal: framework.parse().ok(),
+                replaces: Some(replaces),
+                ..Default::default()
+            };
+            let count = core.count_room(&query).unwrap();
+            vec![format!("{} fit, then {}", count.tasks, count.causes[0].detail)]
         }
         ["revoked"] => (world.revocation_events().into_iter())
             .filter(|event| matches!(event.what.as_str(), "signalled" | "would_revoke"))

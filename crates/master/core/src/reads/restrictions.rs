@@ -1,0 +1,143 @@
+//! The restrictions on where a [`RoomQuery`]'s tasks may run, whatever is free there: enforced
+//! limits, the Unix user, and constraints.
+
+use std::collections::BTreeMap;
+
+use allot_model::Rule;
+use allot_model::agent::AgentInfo;
+
+use crate::allocator::user_on;
+use crate::views::{Cause, CauseKind, RoomQuery};
+
+const ADD_USER: &str = "choose another user, or add this one to an agent's --task-users";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Restriction {
+    /// The query's constraint with this index.
+    Constraint(usize),
+    UserNotPermitted,
+    /// The agent cannot contain tasks, and the user belongs to another principal there.
+    UserTaken,
+    Unenforced,
+}
+
+/// Applies the restrictions to one agent after another, and remembers which of them cost room.
+pub(super) struct Restrictions<'a> {
+    query: &'a RoomQuery,
+    /// The tasks admitted so far, by the index of a constraint and the value of its attribute.
+    admitted: BTreeMap<(usize, Option<&'a str>), u64>,
+    /// For each restriction that cost room: on how many agents, and the first of them.
+    hits: BTreeMap<Restriction, (u64, &'a AgentInfo)>,
+    agents: u64,
+    is_user_permitted: bool,
+}
+
+impl<'a> Restrictions<'a> {
+    pub fn new(query: &'a RoomQuery) -> Self {
+        Self {
+            query,
+            admitted: BTreeMap::new(),
+            hits: BTreeMap::new(),
+            agents: 0,
+            is_user_permitted: false,
+        }
+    }
+
+    /// How many of the `fitting` tasks, for which the agent has the resources, may run there.
+    pub fn admit(&mut self, agent: &'a AgentInfo, fitting: u64) -> u64 {
+        self.agents += 1;
+        self.is_user_permitted |= agent.permits(self.query.user.as_deref());
+        let mut admitted = fitting;
+        if let Some((most, restriction)) = self.tightest(agent).filter(|it| it.0 < fitting) {
+            admitted = most;
+            self.hits.entry(restriction).or_insert((0, agent)).0 += 1;
+        }
+        for (index, constraint) in self.query.constraints.iter().enumerate() {
+            let value = agent.attribute(constraint.attribute());
+            *self.admitted.entry((index, value)).or_default() += admitted;
+        }
+        admitted
+    }
+
+    /// The restriction that allows the fewest tasks on the agent, and how many that is.
+    fn tightest(&self, agent: &'a AgentInfo) -> Option<(u64, Restriction)> {
+        let RoomQuery { constraints, requires, user, principal, .. } = self.query;
+        if !agent.permits(user.as_deref()) {
+            return Some((0, Restriction::UserNotPermitted));
+        }
+        if !requires.missing_from(agent.enforces).is_empty() {
+            return Some((0, Restriction::Unenforced));
+        }
+        let owner = agent.containment.user_principals.get(user_on(agent, user.as_deref()));
+        if agent.containment.one_principal_per_user
+            && owner.zip(principal.as_ref()).is_some_and(|(owner, own)| owner != own)
+        {
+            return Some((0, Restriction::UserTaken));
+        }
+        let limits = constraints.iter().enumerate().filter_map(|(index, constraint)| {
+            let value = agent.attribute(constraint.attribute());
+            let most = match constraint.rule() {
+                Rule::MaxPer(most) => {
+                    u64::from(most.get()) - self.admitted.get(&(index, value)).unwrap_or(&0)
+                }
+                _ if constraint.allows(value, 1) => return None,
+                _ => 0,
+            };
+            Some((most, Restriction::Constraint(index)))
+        });
+        limits.min()
+    }
+
+    /// One cause for each restriction that cost room.
+    pub fn causes(&self) -> Vec<Cause> {
+        let describe = |(restriction, &(agents, agent)): (&Restriction, &(u64, &AgentInfo))| {
+            let host = &agent.hostname;
+            let user = self.query.user.as_deref().unwrap_or(&agent.containment.default_user);
+            let (kind, detail, remedy) = match *restriction {
+                Restriction::Constraint(index) => (
+                    CauseKind::Constraint,
+                    format!(
+                        "the constraint '{}' rules out the room that is left",
+                        self.query.constraints[index]
+                    ),
+                    "change the constraint, or add an agent that meets it",
+                ),
+                Restriction::UserNotPermitted => (
+                    CauseKind::User,
+                    format!(
+                        "user {user:?} is not permitted where there is room, such as on {host}"
+                    ),
+                    ADD_USER,
+                ),
+                Restriction::UserTaken => (
+                    CauseKind::User,
+                    format!(
+                        "{host} cannot contain tasks, and its user {user:?} belongs to another \
+                         principal"
+                    ),
+                    "give each principal its own task user",
+                ),
+                Restriction::Unenforced => (
+                    CauseKind::Unenforced,
+                    "agents do not enforce the limits that it requires".into(),
+                    "run an agent with cgroups, or do not require them",
+                ),
+            };
+            Cause { kind, agents, shortfall: None, detail, remedy: remedy.into() }
+        };
+        self.hits.iter().map(describe).collect()
+    }
+
+    /// The only cause that matters if there are agents and none of them permits the user.
+    pub fn user_permitted_nowhere(&self) -> Option<Cause> {
+        let user =
+            self.query.user.as_ref().filter(|_| self.agents != 0 && !self.is_user_permitted)?;
+        Some(Cause {
+            kind: CauseKind::User,
+            agents: self.agents,
+            shortfall: None,
+            detail: format!("no agent permits user {user:?}"),
+            remedy: ADD_USER.into(),
+        })
+    }
+}
