@@ -9,8 +9,12 @@ use allot_tests::wait_until;
 use crate::isolation::cgroups_with;
 use crate::rig::{Rig, proc_file, script, task};
 
-/// The agent remembers each of the last 10,000 ids, which takes a part of this.
-const GROWTH_KIB: u64 = 4096;
+/// The agent's bounded state fills during the whole test: the last 10,000 task ids, and the store's
+/// cache and write buffers. That adds 7 to 9 MiB and then stops. A leak of 700 bytes for each task
+/// would exceed this limit.
+const AGENT_GROWTH_KIB: u64 = 14 * 1024;
+/// The supervisor keeps nothing of an ended task. This is for the second half of the test.
+const SUPERVISOR_GROWTH_KIB: u64 = 256;
 
 fn heap_kib(pid: u32) -> u64 {
     let status = proc_file(pid, "status");
@@ -34,11 +38,12 @@ fn nothing_leaks_after_ten_thousand_tasks_good_and_bad() {
     };
     // The least of several, since the agent opens a file now and then.
     let before = (0..5).map(|_| census(&rig)).min().unwrap();
-    let mut halfway = [0; 2];
+    let agent_at_start = heap_kib(pids[0]);
+    let mut supervisor_halfway = 0;
 
     for round in 0..100 {
         if round == 50 {
-            halfway = pids.map(heap_kib);
+            supervisor_halfway = heap_kib(pids[1]);
         }
         let ids: Vec<_> = (0..100).map(|number| format!("t{round}-{number}")).collect();
         for (number, id) in ids.iter().enumerate() {
@@ -70,9 +75,12 @@ fn nothing_leaks_after_ten_thousand_tasks_good_and_bad() {
         }
     }
     wait_until("every count is back", || census(&rig) == before);
-    let last = pids.map(heap_kib);
-    println!("KiB of agent and supervisor: {halfway:?} halfway, {last:?} at the end");
-    assert!(last[0] < halfway[0] + GROWTH_KIB && last[1] < halfway[1] + GROWTH_KIB / 16);
+    let [agent, supervisor] = pids.map(heap_kib);
+    assert!(agent < agent_at_start + AGENT_GROWTH_KIB, "from {agent_at_start} to {agent} KiB");
+    assert!(
+        supervisor < supervisor_halfway + SUPERVISOR_GROWTH_KIB,
+        "from {supervisor_halfway} to {supervisor} KiB"
+    );
     rig.stop_agent();
     assert_eq!((cgroups_with(&id), rig.site.processes()), (vec![], vec![]));
 }
