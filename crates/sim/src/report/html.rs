@@ -1,11 +1,11 @@
-//! A report as one page that needs no script, and nothing from elsewhere.
+//! Renders a report as one self-contained HTML page, without scripts.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::plot::{Axis, Line, plot};
 use super::{Run, Sample, tables};
 
-/// As many as the style sheet tells apart.
+/// The number of line styles in the style sheet.
 const LINES: usize = 8;
 
 pub fn page(title: &str, runs: &[Run]) -> String {

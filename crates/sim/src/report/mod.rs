@@ -1,4 +1,4 @@
-//! What a run has shown. The names of the fields are those of the JSON, and of the metrics.
+//! The results of a run. Field names match the JSON and the master's metrics.
 
 mod html;
 mod plot;
@@ -11,7 +11,7 @@ use serde::Serialize;
 
 pub use self::html::page;
 
-/// The first run, with the others beside it.
+/// The first run's fields at the top level, with the runs that it is compared with.
 #[derive(Serialize)]
 pub struct Report<'a> {
     #[serde(flatten)]
@@ -92,7 +92,7 @@ impl AddAssign for Tasks {
     }
 }
 
-/// Its shares are means over the time in which it had tasks, if it was seen with any.
+/// Shares are averaged over the time in which the tenant had tasks, and `None` if it had none.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Tenant {
@@ -106,8 +106,8 @@ pub struct Tenant {
     pub fair_share_gap: Option<f64>,
 }
 
-/// One wait for each launch, and one for each task that still waits, for as long as it has.
-/// That of a task that is stuck is infinite, which JSON shows as null.
+/// Wait times: one for each launch, and the wait so far of each task that still waits. A stuck
+/// task's wait is infinite, which JSON shows as null.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Waits {
@@ -115,7 +115,7 @@ pub struct Waits {
     pub p50: f64,
     pub p99: f64,
     pub max: f64,
-    /// From the 0th to the 100th, or empty if there was no task.
+    /// Percentiles from the 0th to the 100th, or empty if there was no task.
     #[serde(skip)]
     pub(crate) percentiles: Vec<f64>,
 }

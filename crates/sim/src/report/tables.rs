@@ -2,7 +2,7 @@
 
 use super::{ByResource, Ending, Run, Tenant, Unplaced};
 
-/// Of a longer list, this many are shown. The JSON has them all.
+/// Lists are cut to this length. The JSON has them in full.
 const SHOWN: usize = 20;
 
 /// The first row is the header.
@@ -38,7 +38,7 @@ pub fn tables(runs: &[Run]) -> Vec<Table> {
     tables
 }
 
-/// What the runs have to say for themselves, each thing once.
+/// The notes of all runs, without duplicates.
 pub fn notes(runs: &[Run]) -> Vec<&str> {
     let mut seen = std::collections::BTreeSet::new();
     runs.iter().flat_map(|run| &run.notes).map(|it| &**it).filter(|&it| seen.insert(it)).collect()
@@ -94,7 +94,7 @@ fn figures(runs: &[Run]) -> Table {
     Table { title: String::new(), rows }
 }
 
-/// With several runs, a tenant's rows stand together.
+/// With several runs, rows are grouped by tenant.
 fn tenants(runs: &[Run]) -> Table {
     let mut all: Vec<&Tenant> = runs.iter().flat_map(|run| &run.tenants).collect();
     let mut seen = std::collections::BTreeSet::new();

@@ -1,4 +1,4 @@
-//! `[agents]`, `[roles]` and `[failures]`: the cluster, and what befalls it.
+//! Reads the sections `[agents]`, `[roles]` and `[failures]`.
 
 use std::sync::Arc;
 
@@ -60,7 +60,7 @@ pub fn roles(entries: &[Entry]) -> Result<Vec<(RoleName, RoleUpdate)>> {
         })?;
         update.limit = fields.parsed("limit")?;
         update.revocable = fields.get("revocable", parse_bool)?;
-        // Agents may be still to join.
+        // A guarantee may exceed the capacity until all agents have joined.
         update.force = true;
         let name: RoleName = fields.name.parse().or_else(|why| refuse(fields.place, why))?;
         roles.push((name, update));

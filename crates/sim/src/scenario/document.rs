@@ -149,7 +149,7 @@ impl Reader<'_> {
             DeValue::Array(all) => all.iter().map(|it| text(it.get_ref())).collect(),
             _ => text(value).map(|text| vec![text]),
         };
-        // No field is a table at the top, and the reader of fields has the better message.
+        // No top-level field is a table. `fields` rejects it with a clearer message.
         let Some(values) = values.or_else(|| section.is_empty().then(Vec::new)) else {
             return refuse(&origin, "this is nested too deeply; quote a name that holds a dot");
         };

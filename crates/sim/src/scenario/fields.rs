@@ -20,7 +20,7 @@ pub struct Fields<'a> {
     entries: BTreeMap<&'a str, &'a Entry>,
 }
 
-/// Ends a message about a word that is none of `known`.
+/// The end of a message about an unknown word: a suggestion, or the list of known words.
 pub fn remedy_for<'a>(unknown: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     allot_model::suggestion(unknown, known.clone()).unwrap_or_else(|| {
         match &known.take(30).collect::<Vec<_>>()[..] {

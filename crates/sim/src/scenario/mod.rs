@@ -1,4 +1,4 @@
-//! What is to be simulated, checked and ready to run.
+//! A validated scenario, ready to run.
 
 mod cluster;
 mod distribution;
@@ -33,7 +33,7 @@ fn refuse<T>(place: &str, why: impl std::fmt::Display) -> Result<T> {
 /// Everything that one run depends on.
 #[derive(Clone, Debug)]
 pub struct Scenario {
-    /// What tells this run from those that it is compared with.
+    /// Distinguishes this run from those that it is compared with.
     pub name: String,
     /// The trace and the list of agents that were read for it.
     pub inputs: Vec<std::path::PathBuf>,
@@ -71,7 +71,7 @@ pub(crate) struct Framework {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Behaviour {
     Declares,
-    /// Declares, and accepts an offer even if it was rescinded while it thought.
+    /// Declares demand, and accepts an offer even if it was rescinded during the reaction time.
     Slow,
     Open,
     /// Takes open offers, and never declines one.
@@ -123,9 +123,9 @@ impl Framework {
 pub(crate) struct Failure {
     pub kind: FailureKind,
     pub at: Duration,
-    /// Without it, for good.
+    /// `None` means that the failure is permanent.
     pub lasts: Option<Duration>,
-    /// Places in the list of all agents, group after group.
+    /// Indexes in the list of all agents, group after group.
     pub agents: Vec<usize>,
 }
 

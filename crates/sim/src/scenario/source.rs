@@ -17,7 +17,7 @@ const TOP: [&str; 5] = ["name", "description", "seed", "duration", "commit_time"
 #[derive(Clone, Debug, Default)]
 pub struct Source {
     document: Document,
-    /// These go over the variants.
+    /// These take precedence over the variants.
     overrides: Vec<Entry>,
     sweeps: Vec<Vec<(String, Vec<Entry>)>>,
 }

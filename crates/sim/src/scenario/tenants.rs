@@ -1,4 +1,4 @@
-//! `[frameworks]` and `[trace]`: who submits what, and how each treats its offers.
+//! Reads the sections `[frameworks]` and `[trace]`: each framework's workload and behaviour.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -48,7 +48,7 @@ pub(super) struct Job {
 
 #[derive(Default)]
 pub(super) struct Jobs {
-    /// Until the end, times count from the earliest that the limits allow.
+    /// Times count from the earliest that the limits allow, and are shifted once all are read.
     tenants: BTreeMap<FrameworkName, BTreeMap<RoleName, Vec<Submission>>>,
     frameworks: usize,
     tasks: u64,

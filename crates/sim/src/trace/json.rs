@@ -16,8 +16,9 @@ pub(super) struct Node<'a> {
     text: &'a str,
 }
 
-/// Whether a list of objects, or an object, starts on one of the first lines. It need not be
-/// right, so that a comment above it is named as a fault in JSON. A title such as `[March]` is not.
+/// Whether an object or a list of objects starts on one of the first lines. The JSON need not be
+/// valid, so that a comment above it is reported as a JSON error. A title such as `[March]` does
+/// not count.
 pub(super) fn is_json(text: &str) -> bool {
     let text = text.trim_start();
     let later = text.match_indices('\n').take(3).map(|(at, _)| &text[at..]);

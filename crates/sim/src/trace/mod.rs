@@ -1,4 +1,4 @@
-//! Recorded workloads and lists of machines, from the files in which they come.
+//! Reads recorded workloads and lists of machines.
 
 mod agents;
 mod alibaba;

@@ -1,6 +1,6 @@
 //! Numbers as spreadsheets write them, and times within the limits.
 //!
-//! Every error is the cause alone.
+//! Errors give only the cause. The caller adds the file, line and column.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -22,7 +22,7 @@ fn parts(text: &str) -> (&str, &str, &str) {
     (sign, digits, tail)
 }
 
-/// A spreadsheet keeps `1.5GiB` as text, so its mark need not be that of the other cells.
+/// A spreadsheet keeps `1.5GiB` as text, so its decimal mark may differ from the other cells'.
 fn is_unit(tail: &str) -> bool {
     tail.ends_with(char::is_alphabetic)
 }
@@ -56,7 +56,7 @@ impl Mark {
     }
 }
 
-/// What a file's other numbers say about one that reads two ways.
+/// How to read an ambiguous number such as `1,500`, judging by the file's other numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Convention {
     Shown(Mark),

@@ -87,7 +87,8 @@ pub(super) fn agents(table: &Table) -> Result<Vec<AgentGroup>, Fault> {
     agents.finish()
 }
 
-/// A list of agents has no notes, so a column that seems meant to count is not passed over.
+/// Rejects an unknown column that looks like a resource. A list of agents has no notes in which the
+/// report could mention it.
 fn check_unused(table: &Table) -> Result<(), Fault> {
     for (at, heading) in table.unused() {
         let heading = heading.to_ascii_lowercase();

@@ -31,7 +31,7 @@ fn job_lines(text: &str) -> impl Iterator<Item = (u64, &str)> {
         .filter(|(_, line)| !line.is_empty())
 }
 
-/// Whether the text starts like SWF. It need not be right, so that its faults are named as SWF's.
+/// Whether the text starts like SWF. It need not be valid, so that errors are reported as SWF's.
 pub(super) fn resembles(text: &str) -> bool {
     let is_number = |field: &&str| field.parse::<f64>().is_ok();
     let is_job = |line: &str| line.split_whitespace().take(FIELDS).filter(is_number).count() >= 12;
@@ -66,7 +66,7 @@ impl Line<'_> {
         self.known(field, |text| number::count(text, u64::MAX))
     }
 
-    /// An amount of zero says as little as an unknown one.
+    /// Zero is treated as unknown.
     fn processors(&self, field: Field) -> Result<Option<u64>, Fault> {
         Ok(self.known(field, |text| number::count(text, limits::TASKS))?.filter(|&n| n > 0))
     }

@@ -10,7 +10,7 @@ use super::number::{self, Convention, Mark};
 use super::text;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
-/// Lines with text among which the header is sought.
+/// The header must be within this many non-empty lines of the start.
 const HEADER_WITHIN: usize = 50;
 /// Other names for a column. One that was overlooked would silently ask for nothing.
 const ALIASES: [(&str, &str); 4] =
@@ -26,7 +26,7 @@ pub(super) struct Schema {
     pub textual: &'static [&'static str],
 }
 
-/// What is left to compare once case, spaces and punctuation are set aside.
+/// Lowercases the text and removes spaces and punctuation, for comparing headings.
 fn squeezed(text: &str) -> String {
     text.replace([' ', '\u{a0}', '-', '_', '#'], "").trim().to_ascii_lowercase()
 }
@@ -77,8 +77,8 @@ impl<'a> Table<'a> {
         });
         let lines = lines.filter(|(_, line, _)| !is_blank(line)).take(HEADER_WITHIN);
         for (titles, (header_line, line, body)) in lines.enumerate() {
-            // A reader is costly to make, so only lines that name a column get one. The first
-            // always does, to have something to show if none is a header.
+            // A CSV reader is costly to create, so only lines that name a column are parsed. The
+            // first line always is, so that the error can quote it if there is no header.
             let words = squeezed(line);
             let mut required = schemas.iter().flat_map(|schema| schema.required);
             let is_likely = required.any(|name| words.contains(&squeezed(name)));
@@ -259,7 +259,7 @@ impl Row<'_> {
         Ok(())
     }
 
-    /// A spreadsheet's last row of sums would pass for one very large task or agent.
+    /// Rejects a spreadsheet's row of totals, which would read as one huge task or agent.
     fn check_is_no_sum(&self) -> Result<(), Fault> {
         let is_sum = |name: &&str| matches!(self.text(name), "Total" | "TOTAL" | "Totals" | "Sum");
         match self.table.columns.iter().map(|&(name, _)| name).find(is_sum) {

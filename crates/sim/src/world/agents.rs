@@ -1,4 +1,5 @@
-//! Model agents: each starts what it is told to, and reports the end when its time has come.
+//! Simulated agents. Each starts the tasks that it is sent, and reports their end once their
+//! duration has passed.
 
 use std::collections::BTreeMap;
 
@@ -6,16 +7,16 @@ use allot_core::{Input, SessionId};
 use allot_model::agent::{AgentInfo, Assignment, HeldTask, Isolation, Order, Register, Report};
 use allot_model::{Invalid, Outcome, Resources, TaskId, TaskState, TaskStatus, Time};
 
-use super::clock::Happening;
-use super::schedulers::number_of;
+use super::event_queue::SimEvent;
+use super::frameworks::number_of;
 use super::{Peer, World};
 use crate::trace::AgentGroup;
 
-pub struct Machine<'a> {
+pub struct SimAgent<'a> {
     pub group: &'a AgentGroup,
     pub info: AgentInfo,
     pub session: Option<SessionId>,
-    /// How many things keep it from the master. That it has yet to join is one.
+    /// How many failures disconnect it at present. Not having joined yet counts as one.
     pub absences: u32,
     processes: BTreeMap<u64, Box<Process>>,
 }
@@ -26,17 +27,17 @@ struct Process {
     resources: Resources,
     executor: Option<u64>,
     stop_time: std::time::Duration,
-    /// An executor has none until it is killed.
+    /// When and how it ends. `None` for an executor that has not been killed.
     exit: Option<(Time, Outcome)>,
     ended: Option<Outcome>,
 }
 
-pub fn machines(groups: &[AgentGroup]) -> Result<Vec<Machine<'_>>, Invalid> {
-    let mut machines = Vec::new();
+pub fn from_groups(groups: &[AgentGroup]) -> Result<Vec<SimAgent<'_>>, Invalid> {
+    let mut agents = Vec::new();
     for group in groups {
         for index in 0..group.count {
             let info = AgentInfo {
-                id: format!("a{:07}", machines.len()).parse()?,
+                id: format!("a{:07}", agents.len()).parse()?,
                 hostname: group.hostname(index)?,
                 resources: group.resources.clone(),
                 reservations: group.reservations.clone(),
@@ -50,27 +51,27 @@ pub fn machines(groups: &[AgentGroup]) -> Result<Vec<Machine<'_>>, Invalid> {
                 containment: Default::default(),
             };
             let processes = BTreeMap::new();
-            machines.push(Machine { group, info, session: None, absences: 1, processes });
+            agents.push(SimAgent { group, info, session: None, absences: 1, processes });
         }
     }
-    Ok(machines)
+    Ok(agents)
 }
 
 impl World<'_> {
     /// One of the things that kept the agent away is over.
     pub(super) fn join(&mut self, agent: usize) {
-        self.machines[agent].absences -= 1;
+        self.agents[agent].absences -= 1;
         self.last_progress = self.now;
         self.register(agent);
     }
 
     pub(super) fn register(&mut self, agent: usize) {
-        if self.machines[agent].absences != 0 || self.outages != 0 {
+        if self.agents[agent].absences != 0 || self.outages != 0 {
             return;
         }
         let session = self.new_session(Peer::Agent(agent));
-        let machine = &mut self.machines[agent];
-        machine.session = Some(session);
+        let sim_agent = &mut self.agents[agent];
+        sim_agent.session = Some(session);
         let held = |it: &Process| HeldTask {
             id: it.id.clone(),
             resources: it.resources.clone(),
@@ -79,32 +80,32 @@ impl World<'_> {
             receipt: None,
         };
         let register = Register {
-            info: machine.info.clone(),
+            info: sim_agent.info.clone(),
             instance: "model".parse().expect("a valid id"),
             membership: None,
-            tasks: machine.processes.values().map(|it| held(it)).collect(),
+            tasks: sim_agent.processes.values().map(|it| held(it)).collect(),
             condition: Default::default(),
         };
-        let tasks: Vec<_> = machine.processes.keys().copied().collect();
+        let tasks: Vec<_> = sim_agent.processes.keys().copied().collect();
         self.tell_core(Input::Agent(session, Report::Register(Box::new(register))));
         tasks.into_iter().for_each(|task| self.report(agent, task));
     }
 
-    pub(super) fn cut_off(&mut self, agent: usize) {
-        self.machines[agent].absences += 1;
-        if let Some(session) = self.machines[agent].session.take() {
+    pub(super) fn disconnect(&mut self, agent: usize) {
+        self.agents[agent].absences += 1;
+        if let Some(session) = self.agents[agent].session.take() {
             self.tell_core(Input::Closed(session));
         }
     }
 
     pub(super) fn lose_processes(&mut self, agent: usize) {
-        let lost = std::mem::take(&mut self.machines[agent].processes).into_values();
+        let lost = std::mem::take(&mut self.agents[agent].processes).into_values();
         let executing = lost.filter(|it| it.exit.is_some() && it.ended.is_none());
         self.meter.executing -= executing.count() as u64;
     }
 
-    pub(super) fn obey(&mut self, agent: usize, session: SessionId, order: Order) {
-        if self.machines[agent].session != Some(session) {
+    pub(super) fn agent_receives(&mut self, agent: usize, session: SessionId, order: Order) {
+        if self.agents[agent].session != Some(session) {
             return;
         }
         match order {
@@ -113,7 +114,7 @@ impl World<'_> {
                 self.terminate(agent, number_of(&id))
             }
             Order::Acknowledge { task, sequence: 2 } => {
-                self.machines[agent].processes.remove(&number_of(&task));
+                self.agents[agent].processes.remove(&number_of(&task));
             }
             _ => {}
         }
@@ -121,7 +122,7 @@ impl World<'_> {
 
     fn spawn(&mut self, agent: usize, assignment: Assignment) {
         let Assignment { task: spec, mut resources, overhead, .. } = assignment;
-        let (task, processes) = (number_of(&spec.id), &mut self.machines[agent].processes);
+        let (task, processes) = (number_of(&spec.id), &mut self.agents[agent].processes);
         let Some(attempt) = self.attempts.get(&task).filter(|_| !processes.contains_key(&task))
         else {
             return;
@@ -141,23 +142,23 @@ impl World<'_> {
         );
         if let Some((at, _)) = exit {
             self.meter.executing += 1;
-            self.clock.set(at, Happening::Exit { agent, task });
+            self.events.set(at, SimEvent::Exit { agent, task });
         }
         self.report(agent, task);
     }
 
     fn terminate(&mut self, agent: usize, task: u64) {
-        let Some(process) = self.machines[agent].processes.get_mut(&task) else { return };
+        let Some(process) = self.agents[agent].processes.get_mut(&task) else { return };
         let at = self.now + process.stop_time;
         if process.ended.is_none() && process.exit.is_none_or(|(own, _)| own > at) {
             self.meter.executing += u64::from(process.exit.is_none());
             process.exit = Some((at, Outcome::Killed));
-            self.clock.set(at, Happening::Exit { agent, task });
+            self.events.set(at, SimEvent::Exit { agent, task });
         }
     }
 
     pub(super) fn exit(&mut self, agent: usize, task: u64) {
-        let processes = &self.machines[agent].processes;
+        let processes = &self.agents[agent].processes;
         let alive = processes.get(&task).filter(|it| it.ended.is_none());
         let Some((_, outcome)) = alive.and_then(|it| it.exit) else { return };
         let mut ends = Vec::new();
@@ -167,7 +168,7 @@ impl World<'_> {
             ends.extend(own.map(|(&task, _)| (task, Outcome::Lost)));
         }
         for (task, outcome) in ends.into_iter().chain([(task, outcome)]) {
-            self.machines[agent].processes.entry(task).and_modify(|it| it.ended = Some(outcome));
+            self.agents[agent].processes.entry(task).and_modify(|it| it.ended = Some(outcome));
             self.meter.executing -= 1;
             self.report(agent, task);
         }
@@ -175,8 +176,8 @@ impl World<'_> {
     }
 
     fn report(&mut self, agent: usize, task: u64) {
-        let machine = &self.machines[agent];
-        let Some((session, process)) = machine.session.zip(machine.processes.get(&task)) else {
+        let sim_agent = &self.agents[agent];
+        let Some((session, process)) = sim_agent.session.zip(sim_agent.processes.get(&task)) else {
             return;
         };
         let (sequence, state) = match process.ended {

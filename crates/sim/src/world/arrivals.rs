@@ -9,7 +9,7 @@ use allot_model::{Resources, Time};
 
 use crate::scenario::{Distribution, Framework, Workload};
 
-/// Tasks that arrive together and are alike.
+/// Identical tasks that arrive together.
 pub struct Arrival<'a> {
     pub name: &'a str,
     pub shape: &'a Resources,
@@ -40,7 +40,8 @@ impl Durations {
 pub struct Arrivals<'a> {
     framework: &'a Framework,
     random: fastrand::Rng,
-    /// Submissions, tasks or shapes, as the workload has it.
+    /// Progress through the workload: recorded submissions, or generated tasks. For a generated
+    /// workload without a rate, it counts shapes.
     taken: u64,
     pub next_at: Option<Time>,
 }

@@ -7,10 +7,10 @@ use allot_model::{DemandKey, Resources, Time, limits};
 
 use super::arrivals::Durations;
 
-/// One is kept for executors.
+/// One demand is kept for executors.
 const DEMANDS: usize = limits::DEMANDS_PER_FRAMEWORK - 1;
 
-/// One task that is off its queue.
+/// A task that has been taken from its queue.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub name: &'a str,
@@ -31,7 +31,7 @@ pub struct Class<'a> {
     pub shape: &'a Resources,
     pub priority: i32,
     /// Why no agent could ever run such a task, if that is so.
-    pub misfit: Option<String>,
+    pub never_fits: Option<String>,
     pub queue: VecDeque<Batch<'a>>,
     pub waiting: u64,
 }
@@ -40,10 +40,10 @@ pub struct Class<'a> {
 pub struct Backlog<'a> {
     pub classes: Vec<Class<'a>>,
     by_kind: HashMap<(&'a Resources, i32), usize>,
-    /// The classes that have tasks, as many as the master takes demands.
+    /// The classes with waiting tasks that are declared to the master, up to its limit on demands.
     pub active: BTreeSet<usize>,
-    /// The other classes that have tasks.
-    in_reserve: VecDeque<usize>,
+    /// The classes with waiting tasks that are over that limit.
+    undeclared: VecDeque<usize>,
     pub waiting: u64,
 }
 
@@ -56,12 +56,12 @@ impl<'a> Backlog<'a> {
         &mut self,
         shape: &'a Resources,
         priority: i32,
-        misfit: impl FnOnce() -> Option<String>,
+        never_fits: impl FnOnce() -> Option<String>,
     ) -> usize {
         *self.by_kind.entry((shape, priority)).or_insert_with(|| {
             let key = format!("shape-{}", self.classes.len()).parse().expect("a valid key");
-            let (misfit, queue) = (misfit(), VecDeque::new());
-            self.classes.push(Class { key, shape, priority, misfit, queue, waiting: 0 });
+            let (never_fits, queue) = (never_fits(), VecDeque::new());
+            self.classes.push(Class { key, shape, priority, never_fits, queue, waiting: 0 });
             self.classes.len() - 1
         })
     }
@@ -70,9 +70,10 @@ impl<'a> Backlog<'a> {
     pub fn add(&mut self, class: usize, batch: Batch<'a>) {
         let it = &mut self.classes[class];
         if it.waiting == 0 && !self.active.contains(&class) {
-            match self.active.len() < DEMANDS {
-                true => drop(self.active.insert(class)),
-                false => self.in_reserve.push_back(class),
+            if self.active.len() < DEMANDS {
+                self.active.insert(class);
+            } else {
+                self.undeclared.push_back(class);
             }
         }
         it.waiting += batch.count;
@@ -94,9 +95,9 @@ impl<'a> Backlog<'a> {
         Some(job)
     }
 
-    /// If the class has no tasks it gives up its place. Says so, and who has the place now.
+    /// Deactivates the class if it is empty, and then returns the class that replaces it, if any.
     pub fn retire(&mut self, class: usize) -> Option<Option<usize>> {
         (self.classes[class].waiting == 0 && self.active.remove(&class))
-            .then(|| self.in_reserve.pop_front().inspect(|&next| _ = self.active.insert(next)))
+            .then(|| self.undeclared.pop_front().inspect(|&next| _ = self.active.insert(next)))
     }
 }

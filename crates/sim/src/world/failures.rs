@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_core::{Command, Input, MaintenanceAction};
 use allot_model::Epoch;
 
-use super::clock::Happening;
+use super::event_queue::SimEvent;
 use super::{World, start_core};
 use crate::scenario::FailureKind;
 
@@ -16,7 +16,7 @@ impl World<'_> {
         match it.kind {
             FailureKind::Crash | FailureKind::Partition => {
                 for &agent in &it.agents {
-                    self.cut_off(agent);
+                    self.disconnect(agent);
                     if it.kind == FailureKind::Crash {
                         self.lose_processes(agent);
                     }
@@ -25,13 +25,13 @@ impl World<'_> {
             FailureKind::Drain { deadline } => {
                 let drain = MaintenanceAction::Drain { start_in: Duration::ZERO, deadline };
                 if !self.maintain(&it.agents, drain) {
-                    return self.put_off(Happening::Failure(failure));
+                    return self.retry_later(SimEvent::Failure(failure));
                 }
             }
             FailureKind::Master => self.stop_master(),
         }
         if let Some(lasts) = it.lasts {
-            self.clock.set(self.now + lasts, Happening::Recovery(failure));
+            self.events.set(self.now + lasts, SimEvent::Recovery(failure));
         }
     }
 
@@ -44,40 +44,40 @@ impl World<'_> {
             }
             FailureKind::Drain { .. } if self.maintain(&it.agents, MaintenanceAction::Activate) => {
             }
-            FailureKind::Drain { .. } => self.put_off(Happening::Recovery(failure)),
+            FailureKind::Drain { .. } => self.retry_later(SimEvent::Recovery(failure)),
             FailureKind::Master => self.start_master(),
         }
     }
 
     /// An operator who finds the master down tries again.
-    fn put_off(&mut self, happening: Happening) {
-        self.clock.set(self.now + Duration::from_secs(1), happening);
+    fn retry_later(&mut self, event: SimEvent) {
+        self.events.set(self.now + Duration::from_secs(1), event);
     }
 
-    /// Leaves out the agents that the master does not know. False if the master is down.
+    /// Skips agents that the master does not know. Returns false if the master is down.
     fn maintain(&mut self, agents: &[usize], action: MaintenanceAction) -> bool {
         for &agent in agents {
-            let agents = vec![self.machines[agent].info.id.to_string()];
+            let agents = vec![self.agents[agent].info.id.to_string()];
             let command = Command::SetMaintenance { agents, action, reason: String::new() };
             self.tell_core(Input::Operator(super::OPTIONAL, command));
         }
         self.outages == 0
     }
 
-    /// What it had written is stored, and its answers are out, before it goes.
+    /// A clean stop: pending changes are committed and their replies delivered first.
     fn stop_master(&mut self) {
         loop {
-            self.settle();
+            self.run_until_idle();
             let written = self.written;
             self.tell_core(Input::Committed(written));
-            self.settle();
+            self.run_until_idle();
             if self.written == written {
                 break;
             }
         }
         self.outages += 1;
-        self.machines.iter_mut().for_each(|it| it.session = None);
-        for it in &mut self.schedulers {
+        self.agents.iter_mut().for_each(|it| it.session = None);
+        for it in &mut self.frameworks {
             it.session = None;
             it.offers.clear();
         }
@@ -92,9 +92,9 @@ impl World<'_> {
         self.epoch = Epoch(self.epoch.0 + 1);
         self.core = start_core(self.scenario, self.epoch, self.now, records);
         (self.written, self.is_committing) = (0, false);
-        (0..self.machines.len()).for_each(|agent| self.register(agent));
-        for framework in 0..self.schedulers.len() {
-            if self.schedulers[framework].has_started {
+        (0..self.agents.len()).for_each(|agent| self.register(agent));
+        for framework in 0..self.frameworks.len() {
+            if self.frameworks[framework].has_started {
                 self.subscribe(framework);
             }
         }

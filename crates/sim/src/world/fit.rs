@@ -1,9 +1,9 @@
-//! Whether a task could run even on an empty cluster, so that none is waited for in vain.
+//! Finds tasks that would not fit even on an empty cluster, so that a run does not wait for them.
 
 use allot_model::agent::AgentInfo;
 use allot_model::{OverheadPolicy, Quantities, Resources};
 
-use super::agents::Machine;
+use super::agents::SimAgent;
 use crate::scenario::{Behaviour, Framework, Scenario};
 
 pub fn allows(framework: &Framework, attribute: impl Fn(&str) -> Option<String>) -> bool {
@@ -11,7 +11,7 @@ pub fn allows(framework: &Framework, attribute: impl Fn(&str) -> Option<String>)
     constraints.all(|it| it.allows(attribute(it.attribute()).as_deref(), 0))
 }
 
-/// In order of how near the task is to running.
+/// Ordered from the most basic obstacle to none.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
     Constraint,
@@ -24,9 +24,9 @@ enum Fit {
 }
 
 /// Why a task of this shape can never run, if it cannot.
-pub fn misfit(
+pub fn never_fits(
     scenario: &Scenario,
-    machines: &[Machine],
+    agents: &[SimAgent],
     framework: &Framework,
     shape: &Resources,
 ) -> Option<String> {
@@ -34,9 +34,9 @@ pub fn misfit(
     // The agents of a group differ only in their names.
     let by_name = framework.constraints.iter().any(|it| it.attribute() == "hostname");
     let mut at = 0;
-    while let Some(machine) = machines.get(at).filter(|_| best != Fit::Fits) {
-        best = best.max(fit(scenario, &machine.info, framework, shape));
-        at += if by_name { 1 } else { machine.group.count as usize };
+    while let Some(sim_agent) = agents.get(at).filter(|_| best != Fit::Fits) {
+        best = best.max(fit(scenario, &sim_agent.info, framework, shape));
+        at += if by_name { 1 } else { sim_agent.group.count as usize };
     }
     let why = match best {
         Fit::Constraint => "no agent meets its constraints",

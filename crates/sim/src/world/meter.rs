@@ -15,11 +15,11 @@ use crate::scenario::{Scenario, Workload};
 /// When there are this many samples, every other one is dropped and the interval doubles.
 const SAMPLES: usize = 512;
 
-/// Looking at the shares costs a step for each framework and demand. Up to this many, it is done
-/// after every step. With more, it is done so seldom that it costs little.
+/// Measuring shares takes time in proportion to frameworks plus demands. Up to this many, shares
+/// are measured after every step. With more, they are sampled.
 const EXACT_UP_TO: usize = 32;
 
-/// Amounts times seconds.
+/// Amounts integrated over time, in seconds.
 #[derive(Clone, Copy, Default)]
 pub struct Integrals {
     pub total: f64,
@@ -31,7 +31,7 @@ pub struct Integrals {
     pub idle_while_wanted: f64,
 }
 
-/// Shares times seconds.
+/// Shares integrated over time, in seconds.
 #[derive(Clone, Copy, Default)]
 pub struct Shares {
     pub share: f64,
@@ -48,17 +48,17 @@ pub struct Meter {
     pub waiting: u64,
     /// As the frameworks see it.
     pub running: u64,
-    /// Processes that are going to end by themselves.
+    /// Processes whose exit is scheduled.
     pub executing: u64,
     pub finished: u64,
     wanted: Vec<(ResourceName, u128)>,
     pub never_fit: Vec<Unplaced>,
     pub resources: Vec<(ResourceName, Integrals)>,
-    places: HashMap<FrameworkName, usize>,
+    indexes: HashMap<FrameworkName, usize>,
     pub shares: Vec<Shares>,
     /// The latest look: when, and the standing of each framework that had tasks then.
-    looked: (Time, Vec<(Standing, bool)>),
-    steps_until_look: usize,
+    last_shares: (Time, Vec<(Standing, bool)>),
+    steps_until_measuring: usize,
     pub samples: Vec<Sample>,
     interval: Duration,
     next_sample: Time,
@@ -94,7 +94,7 @@ impl Meter {
             sources: scenario.frameworks.len(),
             wanted: names.iter().map(|name| (name.clone(), 0)).collect(),
             resources: names.into_iter().map(|name| (name, Integrals::default())).collect(),
-            places: frameworks.map(|(place, it)| (it.name.clone(), place)).collect(),
+            indexes: frameworks.map(|(place, it)| (it.name.clone(), place)).collect(),
             shares: vec![Shares::default(); scenario.frameworks.len()],
             interval,
             next_sample: Time::default() + interval / 2,
@@ -144,36 +144,36 @@ impl Meter {
 }
 
 impl World<'_> {
-    /// Moves the time on. Nothing happens in between.
+    /// Advances the clock over a span in which no event falls.
     pub(super) fn advance(&mut self, to: Time) {
         let capacity = self.core.capacity();
         self.meter.integrate(&capacity, to.since(self.now).as_secs_f64());
-        if self.now < to && (self.meter.steps_until_look == 0 || self.meter.next_sample < to) {
-            self.look_at_shares();
+        if self.now < to && (self.meter.steps_until_measuring == 0 || self.meter.next_sample < to) {
+            self.measure_shares();
         }
-        self.meter.steps_until_look = self.meter.steps_until_look.saturating_sub(1);
+        self.meter.steps_until_measuring = self.meter.steps_until_measuring.saturating_sub(1);
         while self.meter.next_sample < to {
             self.sample(&capacity);
         }
         self.now = self.now.max(to);
     }
 
-    /// What the last look found counts until now.
-    pub(super) fn look_at_shares(&mut self) {
-        let mut standings = vec![(Standing::default(), false); self.schedulers.len()];
+    /// Integrates the previous measurement up to now, and takes a new one.
+    pub(super) fn measure_shares(&mut self) {
+        let mut standings = vec![(Standing::default(), false); self.frameworks.len()];
         for (name, _, standing) in self.core.figures(self.now).frameworks {
-            standings[self.meter.places[&name]].0 = standing;
+            standings[self.meter.indexes[&name]].0 = standing;
         }
         let mut size = 0;
-        for ((standing, is_active), it) in standings.iter_mut().zip(&self.schedulers) {
+        for ((standing, is_active), it) in standings.iter_mut().zip(&self.frameworks) {
             // The master cannot see the queue of a framework that takes open offers.
             standing.waiting_tasks = it.backlog.waiting;
             *is_active = it.backlog.waiting + it.running != 0;
             size += 1 + it.backlog.active.len();
         }
         let meter = &mut self.meter;
-        meter.steps_until_look = if size <= EXACT_UP_TO { 0 } else { 4 * size };
-        let (then, before) = std::mem::replace(&mut meter.looked, (self.now, standings));
+        meter.steps_until_measuring = if size <= EXACT_UP_TO { 0 } else { 4 * size };
+        let (then, before) = std::mem::replace(&mut meter.last_shares, (self.now, standings));
         let seconds = self.now.since(then).as_secs_f64();
         for (sums, (standing, _)) in meter.shares.iter_mut().zip(before).filter(|(_, it)| it.1) {
             sums.active += seconds;
@@ -195,7 +195,7 @@ impl World<'_> {
             used: fractions(&capacity.used),
             offered: fractions(&capacity.offered),
             overhead: fractions(&capacity.overhead),
-            shares: meter.looked.1.iter().map(|it| it.0.share as f32).collect(),
+            shares: meter.last_shares.1.iter().map(|it| it.0.share as f32).collect(),
         };
         meter.samples.push(sample);
         meter.next_sample = meter.next_sample + meter.interval;

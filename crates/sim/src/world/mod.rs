@@ -1,4 +1,5 @@
-//! The event loop: the core in the middle, and everything else as happenings on a clock.
+//! The simulator's event loop. It runs the real core, and models agents, frameworks and storage as
+//! events on a virtual clock.
 //!
 //! Messages take no time. Frameworks take at least a millisecond to answer an offer, and storage
 //! takes `commit_time`.
@@ -6,12 +7,12 @@
 mod agents;
 mod arrivals;
 mod backlog;
-mod clock;
+mod event_queue;
 mod failures;
 mod fit;
+mod frameworks;
 mod meter;
 mod offers;
-mod schedulers;
 mod summary;
 
 use std::collections::{BTreeMap, HashMap};
@@ -21,17 +22,17 @@ use allot_core::{Command, Core, Effects, Input, Message, RequestId, SessionId};
 use allot_model::records::{Change, Record, RecordKey};
 use allot_model::{Epoch, Refusal, Time};
 
-use self::agents::Machine;
-use self::clock::{Clock, Happening};
+use self::agents::SimAgent;
+use self::event_queue::{EventQueue, SimEvent};
+use self::frameworks::{Attempt, SimFramework};
 use self::meter::Meter;
-use self::schedulers::{Attempt, Scheduler};
 use crate::report::{Ending, Run};
 use crate::scenario::{FailureKind, Scenario};
 
 /// Steps between two reports of progress.
 const PROGRESS_STEPS: u64 = 4096;
 
-/// When much happens at one moment, effects are passed on after about this many.
+/// When many events fall on one moment, the core's effects are delivered in batches of this size.
 const BATCH: usize = 64;
 
 /// Marks a command whose refusal does not end the run.
@@ -46,24 +47,24 @@ enum Peer {
 struct World<'a> {
     scenario: &'a Scenario,
     now: Time,
-    clock: Clock,
+    events: EventQueue,
     core: Core,
     epoch: Epoch,
-    /// How many failures keep the master down.
+    /// How many of the scenario's master failures are in progress.
     outages: u32,
     effects: Effects,
     spare_messages: Vec<Message>,
     /// Whether the core has had input since its last tick.
-    stirred: bool,
+    needs_tick: bool,
     written: u64,
     is_committing: bool,
     /// Kept only if the master is to restart.
     stored: Option<BTreeMap<RecordKey, Record>>,
     /// By session number.
     peers: Vec<Peer>,
-    machines: Vec<Machine<'a>>,
-    schedulers: Vec<Scheduler<'a>>,
-    /// Each launch whose end its framework has yet to hear, by the number in its task id.
+    agents: Vec<SimAgent<'a>>,
+    frameworks: Vec<SimFramework<'a>>,
+    /// Launches whose end has not reached their framework, by the number in the task id.
     attempts: HashMap<u64, Attempt<'a>>,
     launches: u64,
     meter: Meter,
@@ -82,12 +83,12 @@ pub fn simulate(scenario: &Scenario, mut progress: impl FnMut(f64)) -> Result<Ru
     let tasks = tasks.sum::<f64>().max(1.0);
     let mut steps = 0;
     let ending = loop {
-        world.settle();
+        world.run_until_idle();
         if let Some(refusal) = world.refusal.take() {
             return Err(refusal);
         }
         let timer = world.core.next_deadline().filter(|_| world.outages == 0);
-        let next = world.clock.next().into_iter().chain(timer).min();
+        let next = world.events.next().into_iter().chain(timer).min();
         match end {
             Some(end) if next.is_none_or(|next| next > end) => {
                 world.advance(end);
@@ -98,9 +99,9 @@ pub fn simulate(scenario: &Scenario, mut progress: impl FnMut(f64)) -> Result<Ru
             _ => {}
         }
         world.advance(next.unwrap_or(world.now));
-        world.stirred |= timer.is_some_and(|timer| timer <= world.now);
-        while let Some(happening) = world.clock.pop_due(world.now) {
-            world.happen(happening);
+        world.needs_tick |= timer.is_some_and(|timer| timer <= world.now);
+        while let Some(event) = world.events.pop_due(world.now) {
+            world.dispatch(event);
             if world.effects.messages.len() + world.effects.changes.len() > BATCH {
                 world.pass_messages();
             }
@@ -130,22 +131,22 @@ impl<'a> World<'a> {
         let mut world = Self {
             scenario,
             now,
-            clock: Clock::default(),
+            events: EventQueue::default(),
             core: start_core(scenario, epoch, now, Vec::new()),
             epoch,
             outages: 0,
             effects: Effects::default(),
             spare_messages: Vec::new(),
-            stirred: false,
+            needs_tick: false,
             written: 0,
             is_committing: false,
             stored: restarts.then(BTreeMap::new),
             peers: Vec::new(),
-            machines: agents::machines(&scenario.agents)?,
-            schedulers: scenario
+            agents: agents::from_groups(&scenario.agents)?,
+            frameworks: scenario
                 .frameworks
                 .iter()
-                .map(|it| Scheduler::new(it, scenario.seed))
+                .map(|it| SimFramework::new(it, scenario.seed))
                 .collect(),
             attempts: HashMap::new(),
             launches: 0,
@@ -156,40 +157,40 @@ impl<'a> World<'a> {
         for (role, update) in &scenario.roles {
             world.command(Command::SetRole(role.clone(), update.clone()));
         }
-        for (agent, machine) in world.machines.iter().enumerate() {
-            world.clock.set(now + machine.group.joins_at, Happening::Join(agent));
+        for (agent, sim_agent) in world.agents.iter().enumerate() {
+            world.events.set(now + sim_agent.group.joins_at, SimEvent::Join(agent));
         }
         for (framework, it) in scenario.frameworks.iter().enumerate() {
-            world.clock.set(now + it.start, Happening::Start(framework));
+            world.events.set(now + it.start, SimEvent::Start(framework));
         }
         for (failure, it) in scenario.failures.iter().enumerate() {
-            world.clock.set(now + it.at, Happening::Failure(failure));
+            world.events.set(now + it.at, SimEvent::Failure(failure));
         }
         Ok(world)
     }
 
-    fn happen(&mut self, happening: Happening) {
-        match happening {
-            Happening::Join(agent) => self.join(agent),
-            Happening::Start(framework) => self.start_framework(framework),
-            Happening::Arrival(framework) => self.take_arrivals(framework),
-            Happening::Answer(framework, offer) => self.answer(framework, offer),
-            Happening::Rummage(framework) => self.use_hoard(framework),
-            Happening::Exit { agent, task } => self.exit(agent, task),
-            Happening::Commit(epoch, changes) if epoch == self.epoch => {
+    fn dispatch(&mut self, event: SimEvent) {
+        match event {
+            SimEvent::Join(agent) => self.join(agent),
+            SimEvent::Start(framework) => self.start_framework(framework),
+            SimEvent::Arrival(framework) => self.take_arrivals(framework),
+            SimEvent::Answer(framework, offer) => self.answer(framework, offer),
+            SimEvent::UseHoard(framework) => self.use_hoard(framework),
+            SimEvent::Exit { agent, task } => self.exit(agent, task),
+            SimEvent::Commit(epoch, changes) if epoch == self.epoch => {
                 self.is_committing = false;
                 self.tell_core(Input::Committed(changes));
                 self.schedule_commit(changes);
             }
-            Happening::Commit(..) => {}
-            Happening::Failure(failure) => self.begin_failure(failure),
-            Happening::Recovery(failure) => self.end_failure(failure),
+            SimEvent::Commit(..) => {}
+            SimEvent::Failure(failure) => self.begin_failure(failure),
+            SimEvent::Recovery(failure) => self.end_failure(failure),
         }
     }
 
     fn tell_core(&mut self, input: Input) {
         if self.outages == 0 {
-            self.stirred = true;
+            self.needs_tick = true;
             self.core.handle(self.now, input, &mut self.effects);
         }
     }
@@ -203,10 +204,10 @@ impl<'a> World<'a> {
         SessionId(self.peers.len() as u64 - 1)
     }
 
-    /// Goes on until nothing more happens at this moment.
-    fn settle(&mut self) {
+    /// Delivers messages and ticks the core until neither has anything left to do at this moment.
+    fn run_until_idle(&mut self) {
         self.pass_messages();
-        while std::mem::take(&mut self.stirred) && self.outages == 0 {
+        while std::mem::take(&mut self.needs_tick) && self.outages == 0 {
             self.core.handle(self.now, Input::Tick, &mut self.effects);
             self.pass_messages();
         }
@@ -243,11 +244,11 @@ impl<'a> World<'a> {
         }
     }
 
-    /// As in the master, what is written during one commit makes up the next.
+    /// Group commit, as in the master: changes made during one commit go into the next.
     fn schedule_commit(&mut self, handed_over: u64) {
         if self.written != handed_over && !std::mem::replace(&mut self.is_committing, true) {
-            let commit = Happening::Commit(self.epoch, self.written);
-            self.clock.set(self.now + self.scenario.commit_time, commit);
+            let commit = SimEvent::Commit(self.epoch, self.written);
+            self.events.set(self.now + self.scenario.commit_time, commit);
         }
     }
 
@@ -255,12 +256,12 @@ impl<'a> World<'a> {
         match message {
             Message::Scheduler(session, event) => {
                 if let Peer::Framework(framework) = self.peers[session.0 as usize] {
-                    self.hear(framework, event);
+                    self.framework_receives(framework, event);
                 }
             }
             Message::Agent(session, order) => {
                 if let Peer::Agent(agent) = self.peers[session.0 as usize] {
-                    self.obey(agent, session, order);
+                    self.agent_receives(agent, session, order);
                 }
             }
             Message::Reply(OPTIONAL, _) => {}
@@ -275,10 +276,11 @@ impl<'a> World<'a> {
         self.meter.sources == 0 && self.meter.waiting == 0 && self.meter.running == 0
     }
 
-    /// Whether the tasks that remain wait for something that is not going to happen.
+    /// Whether the remaining tasks can never start: none runs, the scenario has no further events,
+    /// and every timer of the master has had time to fire.
     fn is_stalled(&self, next: Option<Time>) -> bool {
         let it = &self.scenario.settings;
-        let patience = || {
+        let longest_wait = || {
             let reaction = self.scenario.frameworks.iter().map(|it| it.reaction + it.refuse).max();
             let timers = it.offer_lease + it.earmark_after + it.revoke_after + it.min_runtime;
             2 * (4 * self.scenario.commit_time
@@ -288,9 +290,9 @@ impl<'a> World<'a> {
                 + Duration::from_secs(600))
         };
         next.is_none_or(|next| {
-            !self.clock.has_work_ahead()
+            !self.events.has_scenario_events()
                 && self.meter.executing == 0
-                && next.since(self.last_progress) > patience()
+                && next.since(self.last_progress) > longest_wait()
         })
     }
 }

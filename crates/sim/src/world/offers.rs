@@ -1,4 +1,4 @@
-//! How a model framework answers an offer.
+//! How a simulated framework answers an offer.
 
 use std::cmp::Reverse;
 
@@ -6,26 +6,27 @@ use allot_model::scheduler::{Accept, Call, Launch, Offer};
 use allot_model::{Command, OfferId, Resources, TaskKind, TaskSpec, limits};
 
 use super::backlog::{Job, class_of};
-use super::schedulers::{Attempt, executors_key, task_id};
+use super::frameworks::{Attempt, executors_key, task_id};
 use super::{World, fit};
 use crate::scenario::Behaviour;
 
 impl<'a> World<'a> {
     pub(super) fn use_hoard(&mut self, framework: usize) {
-        for offer in self.schedulers[framework].offers.keys().copied().collect::<Vec<_>>() {
+        for offer in self.frameworks[framework].offers.keys().copied().collect::<Vec<_>>() {
             self.answer(framework, offer);
         }
     }
 
     pub(super) fn answer(&mut self, framework: usize, id: OfferId) {
-        let it = &mut self.schedulers[framework];
+        let it = &mut self.frameworks[framework];
         let (spec, Some(offer)) = (it.spec, it.offers.remove(&id)) else { return };
-        let jobs = match offer.open {
-            true => self.fill(framework, &offer),
-            false => self.fill_slots(framework, &offer),
+        let jobs = if offer.open {
+            self.fill(framework, &offer)
+        } else {
+            self.fill_slots(framework, &offer)
         };
         if jobs.is_empty() && spec.behaviour == Behaviour::Hoards {
-            self.schedulers[framework].offers.insert(id, offer);
+            self.frameworks[framework].offers.insert(id, offer);
         } else if jobs.is_empty() {
             self.call(framework, Call::Decline { offer: id, refuse: spec.refuse });
         } else {
@@ -34,13 +35,13 @@ impl<'a> World<'a> {
             for job in jobs.into_iter().flatten() {
                 self.retire(framework, job.class);
             }
-            self.review_wants(framework);
+            self.update_demand(framework);
         }
     }
 
-    /// Hands an empty class's place among the demands to the next.
+    /// Withdraws an empty class's demand, so that an undeclared class can be declared.
     fn retire(&mut self, framework: usize, class: usize) {
-        let backlog = &mut self.schedulers[framework].backlog;
+        let backlog = &mut self.frameworks[framework].backlog;
         if let Some(Some(next)) = backlog.retire(class) {
             // If the launch is dropped, the master still has the demand.
             let it = &backlog.classes[class];
@@ -52,7 +53,7 @@ impl<'a> World<'a> {
 
     /// `None` stands for an executor.
     fn fill_slots(&mut self, framework: usize, offer: &Offer) -> Vec<Option<Job<'a>>> {
-        let backlog = &mut self.schedulers[framework].backlog;
+        let backlog = &mut self.frameworks[framework].backlog;
         let slots = offer.slots.iter().flat_map(|(key, slots)| (0..*slots).map(|_| class_of(key)));
         let jobs = slots.filter_map(|class| match class {
             Some(class) => backlog.take(class).map(Some),
@@ -61,9 +62,9 @@ impl<'a> World<'a> {
         jobs.take(limits::TASKS_PER_CALL).collect()
     }
 
-    /// The highest priority first and then the oldest, for as long as any task fits.
+    /// Fills an open offer: highest priority first, then oldest, until no task fits.
     fn fill(&mut self, framework: usize, offer: &Offer) -> Vec<Option<Job<'a>>> {
-        let it = &mut self.schedulers[framework];
+        let it = &mut self.frameworks[framework];
         let attribute = |name: &str| match name {
             "hostname" => Some(offer.hostname.to_string()),
             _ => offer.attributes.get(name).map(String::from),
@@ -89,7 +90,7 @@ impl<'a> World<'a> {
     fn launch(&mut self, framework: usize, offer: &Offer, job: Option<Job<'a>>) -> Launch {
         self.launches += 1;
         self.attempts.insert(self.launches, Attempt { job, launched_at: self.now });
-        let it = &mut self.schedulers[framework];
+        let it = &mut self.frameworks[framework];
         let mut task =
             TaskSpec::new(task_id(self.launches), Resources::default(), Command::default());
         task.grace = it.spec.stop_time;

@@ -3,32 +3,32 @@
 use allot_model::{ResourceName, Time};
 
 use super::World;
+use super::frameworks::SimFramework;
 use super::meter::Integrals;
-use super::schedulers::Scheduler;
 use crate::report::{ByResource, Ending, MeanCapacity, Run, Tasks, Tenant, Unplaced, Waits};
 
 impl World<'_> {
     pub(super) fn summary(mut self, ending: Ending) -> Run {
-        self.look_at_shares();
+        self.measure_shares();
         let stuck = match ending {
-            Ending::Stalled => self.schedulers.iter().flat_map(|it| self.stuck(it)).collect(),
+            Ending::Stalled => self.frameworks.iter().flat_map(|it| self.stuck(it)).collect(),
             _ => Vec::new(),
         };
         let (mut tenants, mut all_waits, mut tasks) = (Vec::new(), Vec::new(), Tasks::default());
         let mut gap = 0.0;
-        for (it, shares) in self.schedulers.iter_mut().zip(&self.meter.shares) {
+        for (it, shares) in self.frameworks.iter_mut().zip(&self.meter.shares) {
             let own = Tasks {
-                tasks_submitted: it.tally.submitted,
-                tasks_finished: it.tally.finished,
-                tasks_never_fit: it.tally.never_fit,
+                tasks_submitted: it.counts.submitted,
+                tasks_finished: it.counts.finished,
+                tasks_never_fit: it.counts.never_fit,
                 tasks_running: it.running,
                 waiting_tasks: it.backlog.waiting,
-                tasks_launched: it.tally.waits.len() as u64,
-                tasks_revoked: it.tally.revoked,
-                tasks_lost: it.tally.lost,
+                tasks_launched: it.counts.waits.len() as u64,
+                tasks_revoked: it.counts.revoked,
+                tasks_lost: it.counts.lost,
             };
             tasks += own;
-            let mut waits = std::mem::take(&mut it.tally.waits);
+            let mut waits = std::mem::take(&mut it.counts.waits);
             for batch in it.backlog.classes.iter().flat_map(|class| &class.queue) {
                 let so_far = match ending {
                     Ending::Stalled => Waits::NEVER,
@@ -72,7 +72,7 @@ impl World<'_> {
             seed: self.scenario.seed,
             ending,
             simulated_seconds: seconds,
-            agents: self.machines.len() as u64,
+            agents: self.agents.len() as u64,
             tasks,
             wait_seconds: Waits::of(&mut all_waits),
             fair_share_gap: ratio(gap, seconds).min(1.0),
@@ -100,7 +100,7 @@ impl World<'_> {
     }
 
     /// Each waiting batch, with the master's own explanation.
-    fn stuck(&self, it: &Scheduler) -> Vec<Unplaced> {
+    fn stuck(&self, it: &SimFramework) -> Vec<Unplaced> {
         if it.backlog.waiting == 0 {
             return Vec::new();
         }

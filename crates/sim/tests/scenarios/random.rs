@@ -1,4 +1,5 @@
-//! Random scenarios with every behaviour and failure. A debug build also checks the core's books.
+//! Random scenarios with every behaviour and failure. A debug build also checks the core's
+//! invariants.
 
 use allot_sim::report::Ending;
 

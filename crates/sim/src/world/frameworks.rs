@@ -1,4 +1,4 @@
-//! Model frameworks: what they ask the master for, and what they make of its news.
+//! Simulated frameworks: their calls to the master, and their handling of its events.
 //!
 //! A task that is revoked or lost joins the queue again, and starts from the beginning. One
 //! that checkpoints goes on where it was revoked.
@@ -15,12 +15,12 @@ use allot_model::{Demand, DemandKey, OfferId, Outcome, Resources, TaskId, TaskSt
 
 use super::arrivals::{Arrivals, Durations};
 use super::backlog::{Backlog, Batch, Job};
-use super::clock::Happening;
+use super::event_queue::SimEvent;
 use super::{Peer, World, fit};
 use crate::report::Unplaced;
 use crate::scenario::{Behaviour, Framework};
 
-pub struct Scheduler<'a> {
+pub struct SimFramework<'a> {
     pub spec: &'a Framework,
     pub has_started: bool,
     pub session: Option<SessionId>,
@@ -28,15 +28,15 @@ pub struct Scheduler<'a> {
     pub backlog: Backlog<'a>,
     pub offers: BTreeMap<OfferId, Offer>,
     wants_open_offers: bool,
-    /// Those that it has launched and not heard the end of.
+    /// Executors that are launched and not known to have ended.
     pub executors: BTreeSet<TaskId>,
-    /// Tasks that it has launched and not heard the end of.
+    /// Tasks that are launched and not known to have ended.
     pub running: u64,
-    pub tally: Tally,
+    pub counts: Counts,
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Counts {
     pub submitted: u64,
     pub finished: u64,
     pub never_fit: u64,
@@ -52,7 +52,7 @@ pub struct Attempt<'a> {
     pub launched_at: Time,
 }
 
-/// In order of launch, even as text.
+/// Zero-padded, so that ids sort in launch order.
 pub fn task_id(number: u64) -> TaskId {
     format!("{number:010}").parse().expect("a valid id")
 }
@@ -65,7 +65,7 @@ pub fn executors_key() -> DemandKey {
     "executors".parse().expect("a valid key")
 }
 
-impl<'a> Scheduler<'a> {
+impl<'a> SimFramework<'a> {
     pub fn new(spec: &'a Framework, seed: u64) -> Self {
         Self {
             spec,
@@ -77,7 +77,7 @@ impl<'a> Scheduler<'a> {
             wants_open_offers: false,
             executors: BTreeSet::new(),
             running: 0,
-            tally: Tally::default(),
+            counts: Counts::default(),
         }
     }
 
@@ -90,13 +90,13 @@ impl<'a> Scheduler<'a> {
 
 impl<'a> World<'a> {
     pub(super) fn call(&mut self, framework: usize, call: Call) {
-        if let Some(session) = self.schedulers[framework].session {
+        if let Some(session) = self.frameworks[framework].session {
             self.tell_core(Input::Scheduler(session, call));
         }
     }
 
     pub(super) fn start_framework(&mut self, framework: usize) {
-        self.schedulers[framework].has_started = true;
+        self.frameworks[framework].has_started = true;
         self.subscribe(framework);
         self.take_arrivals(framework);
     }
@@ -106,7 +106,7 @@ impl<'a> World<'a> {
             return;
         }
         let session = self.new_session(Peer::Framework(framework));
-        let it = &mut self.schedulers[framework];
+        let it = &mut self.frameworks[framework];
         (it.session, it.wants_open_offers) = (Some(session), false);
         let (name, roles) = (it.spec.name.clone(), vec![it.spec.role.clone()]);
         let subscribe = Subscribe {
@@ -124,14 +124,14 @@ impl<'a> World<'a> {
 
     pub(super) fn take_arrivals(&mut self, framework: usize) {
         let mut grown = Vec::new();
-        while let Some(arrival) = self.schedulers[framework].arrivals.take_due(self.now) {
-            let it = &mut self.schedulers[framework];
+        while let Some(arrival) = self.frameworks[framework].arrivals.take_due(self.now) {
+            let it = &mut self.frameworks[framework];
             let (spec, shape, count) = (it.spec, arrival.shape, arrival.count);
-            let misfit = || fit::misfit(self.scenario, &self.machines, spec, shape);
-            let class = it.backlog.class(shape, arrival.priority, misfit);
-            it.tally.submitted += count;
-            if let Some(why) = &it.backlog.classes[class].misfit {
-                it.tally.never_fit += count;
+            let never_fits = || fit::never_fits(self.scenario, &self.agents, spec, shape);
+            let class = it.backlog.class(shape, arrival.priority, never_fits);
+            it.counts.submitted += count;
+            if let Some(why) = &it.backlog.classes[class].never_fits {
+                it.counts.never_fit += count;
                 self.meter.never_fit.push(Unplaced::new(
                     &spec.name,
                     arrival.name,
@@ -148,25 +148,25 @@ impl<'a> World<'a> {
         grown.sort_unstable();
         grown.dedup();
         grown.into_iter().for_each(|class| self.declare(framework, class));
-        self.review_wants(framework);
-        match self.schedulers[framework].arrivals.next_at {
-            Some(at) => self.clock.set(at, Happening::Arrival(framework)),
+        self.update_demand(framework);
+        match self.frameworks[framework].arrivals.next_at {
+            Some(at) => self.events.set(at, SimEvent::Arrival(framework)),
             None => self.meter.sources -= 1,
         }
         self.last_progress = self.now;
     }
 
     fn enqueue(&mut self, framework: usize, class: usize, batch: Batch<'a>) {
-        let it = &mut self.schedulers[framework];
+        let it = &mut self.frameworks[framework];
         self.meter.count_waiting(it.backlog.classes[class].shape, batch.count, true);
         if it.spec.behaviour == Behaviour::Hoards && !it.offers.is_empty() {
-            self.clock.set(self.now + it.spec.reaction, Happening::Rummage(framework));
+            self.events.set(self.now + it.spec.reaction, SimEvent::UseHoard(framework));
         }
         it.backlog.add(class, batch);
     }
 
     pub(super) fn declare(&mut self, framework: usize, class: usize) {
-        let it = &self.schedulers[framework];
+        let it = &self.frameworks[framework];
         if !it.spec.behaviour.takes_open_offers() && it.backlog.active.contains(&class) {
             let class = &it.backlog.classes[class];
             let mut demand = it.demand(class.key.clone(), class.shape, class.waiting);
@@ -179,9 +179,9 @@ impl<'a> World<'a> {
         }
     }
 
-    /// Keeps open offers and executors in step with the work that there is.
-    pub(super) fn review_wants(&mut self, framework: usize) {
-        let it = &mut self.schedulers[framework];
+    /// Revives or suppresses open offers, and scales executors, to match the remaining work.
+    pub(super) fn update_demand(&mut self, framework: usize) {
+        let it = &mut self.frameworks[framework];
         let (spec, work) = (it.spec, it.backlog.waiting + it.running);
         match &spec.behaviour {
             Behaviour::Open | Behaviour::Hoards => {
@@ -198,9 +198,10 @@ impl<'a> World<'a> {
                 let more = work.min(*executors).saturating_sub(it.executors.len() as u64);
                 let demand = it.demand(executors_key(), executor, more);
                 let is_done = work == 0 && it.arrivals.next_at.is_none();
-                let spent: Vec<_> = it.executors.iter().take_while(|_| is_done).cloned().collect();
+                let unneeded: Vec<_> =
+                    it.executors.iter().take_while(|_| is_done).cloned().collect();
                 self.call(framework, Call::Declare(demand));
-                for task in spent {
+                for task in unneeded {
                     self.call(
                         framework,
                         Call::Kill(allot_model::scheduler::TaskRef { task, agent: None }),
@@ -211,45 +212,45 @@ impl<'a> World<'a> {
         }
     }
 
-    pub(super) fn hear(&mut self, framework: usize, event: Event) {
-        let it = &mut self.schedulers[framework];
+    pub(super) fn framework_receives(&mut self, framework: usize, event: Event) {
+        let it = &mut self.frameworks[framework];
         match event {
             Event::Subscribed(_) => {
                 for class in it.backlog.active.clone() {
                     self.declare(framework, class);
                 }
-                self.review_wants(framework);
+                self.update_demand(framework);
             }
             Event::Offer(offer) => {
                 let id = offer.id;
                 let has_grown = it.offers.insert(id, offer).is_some();
                 if !has_grown || it.spec.behaviour == Behaviour::Hoards {
-                    self.clock.set(self.now + it.spec.reaction, Happening::Answer(framework, id));
+                    self.events.set(self.now + it.spec.reaction, SimEvent::Answer(framework, id));
                 }
             }
             Event::Rescinded { offer, .. } if it.spec.behaviour != Behaviour::Slow => {
                 it.offers.remove(&offer);
             }
             Event::Launched { results, .. } => {
-                results.into_iter().for_each(|result| self.hear_verdict(framework, result));
+                results.into_iter().for_each(|result| self.on_launch_result(framework, result));
             }
-            Event::Update(status) => self.hear_update(framework, status),
+            Event::Update(status) => self.on_update(framework, status),
             _ => {}
         }
     }
 
-    fn hear_verdict(&mut self, framework: usize, result: LaunchResult) {
+    fn on_launch_result(&mut self, framework: usize, result: LaunchResult) {
         if result.verdict != Verdict::Accepted {
             self.close_attempt(framework, &result.task, None);
         } else if let Some(job) = self.attempts.get(&number_of(&result.task)).and_then(|it| it.job)
         {
             let waited = self.now.since(job.since).as_micros() as u64;
-            self.schedulers[framework].tally.waits.push(waited);
+            self.frameworks[framework].counts.waits.push(waited);
             self.last_progress = self.now;
         }
     }
 
-    fn hear_update(&mut self, framework: usize, status: TaskStatus) {
+    fn on_update(&mut self, framework: usize, status: TaskStatus) {
         let TaskStatus { task, sequence, state, .. } = status;
         if let Some(outcome) = state.outcome() {
             self.close_attempt(framework, &task, Some(outcome));
@@ -260,19 +261,19 @@ impl<'a> World<'a> {
     /// With no outcome, the launch was not accepted and the task has gone on waiting.
     fn close_attempt(&mut self, framework: usize, id: &TaskId, outcome: Option<Outcome>) {
         let Some(attempt) = self.attempts.remove(&number_of(id)) else { return };
-        let it = &mut self.schedulers[framework];
+        let it = &mut self.frameworks[framework];
         let Some(job) = attempt.job else {
             it.executors.remove(id);
-            return self.review_wants(framework);
+            return self.update_demand(framework);
         };
         it.running -= 1;
         self.meter.running -= 1;
         if outcome == Some(Outcome::Finished) {
-            it.tally.finished += 1;
+            it.counts.finished += 1;
             self.meter.finished += 1;
         } else {
-            it.tally.revoked += u64::from(outcome == Some(Outcome::Revoked));
-            it.tally.lost += u64::from(outcome == Some(Outcome::Lost));
+            it.counts.revoked += u64::from(outcome == Some(Outcome::Revoked));
+            it.counts.lost += u64::from(outcome == Some(Outcome::Lost));
             let since = if outcome.is_some() { self.now } else { job.since };
             let is_saved = it.spec.checkpoints && outcome == Some(Outcome::Revoked);
             let saved = if is_saved { self.now.since(attempt.launched_at) } else { Duration::ZERO };
@@ -284,6 +285,6 @@ impl<'a> World<'a> {
             );
             self.declare(framework, job.class);
         }
-        self.review_wants(framework);
+        self.update_demand(framework);
     }
 }
