@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allot_sdk::api::cron_spec::Overlap;
 use allot_sdk::api::job_spec::Kind as WireKind;
-use allot_sdk::{Constraint, Invalid, RoleName, Task, TaskSpec, api, limits};
+use allot_sdk::{Constraint, Invalid, RoleName, Task, TaskTemplate, api, limits};
 
 use crate::JOB_LABEL;
 use crate::schedule::Schedule;
@@ -25,7 +25,7 @@ pub struct Spec {
     /// As it is stored.
     pub message: api::JobSpec,
     pub role: RoleName,
-    pub task: TaskSpec,
+    pub task: TaskTemplate,
     pub constraints: Vec<Constraint>,
     pub kind: Kind,
     backoff: (Duration, Duration),
@@ -73,11 +73,11 @@ pub fn check(message: &api::JobSpec) -> Result<(), Invalid> {
     Spec::read(api::JobSpec { role, ..message.clone() }).map(drop)
 }
 
-pub fn flaw(key: &str, why: impl Display) -> Invalid {
-    Invalid::new(format!("{key}: {why}"))
+pub fn flaw(key: &'static str, why: impl Display) -> Invalid {
+    Invalid::in_field(key, why)
 }
 
-fn check_name(key: &str, name: &str) -> Result<(), Invalid> {
+fn check_name(key: &'static str, name: &str) -> Result<(), Invalid> {
     let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || matches!(it, b'_' | b'-'));
     if is_plain && (1..=NAME_BYTES).contains(&name.len()) && !name.starts_with('-') {
         return Ok(());
@@ -92,12 +92,12 @@ fn check_name(key: &str, name: &str) -> Result<(), Invalid> {
     ))
 }
 
-fn span(key: &str, millis: Option<u64>, usual: u64) -> Result<Duration, Invalid> {
+fn span(key: &'static str, millis: Option<u64>, usual: u64) -> Result<Duration, Invalid> {
     let span = millis.map_or(Duration::from_secs(usual), Duration::from_millis);
     if span > limits::TIMEOUT { Err(flaw(key, "it must be at most 365 days")) } else { Ok(span) }
 }
 
-fn at_least_one(key: &str, number: u64) -> Result<u64, Invalid> {
+fn at_least_one(key: &'static str, number: u64) -> Result<u64, Invalid> {
     if number == 0 { Err(flaw(key, "it must be at least 1")) } else { Ok(number) }
 }
 
@@ -182,12 +182,8 @@ impl Spec {
         if task.kind.is_some() || task.mesos.is_some() {
             return Err(Invalid::new("a job's task is a plain command"));
         }
-        let task = TaskSpec::try_from(api::TaskSpec {
-            id: "template".into(),
-            name: String::new(),
-            ..task
-        })?;
-        task.validate()?;
+        let task = TaskTemplate::try_from(task)?;
+        task.validate().map_err(|why| why.field().map_or(why.clone(), |key| flaw(key, why)))?;
         let first = span("backoff", message.backoff_millis, 1)?.max(Duration::from_millis(10));
         let spec = Self {
             role: message.role.parse().map_err(|why| flaw("role", why))?,
@@ -258,20 +254,15 @@ impl Spec {
 
     /// Whether its tasks do the same, wherever and with however much they run.
     pub fn has_same_work(&self, other: &Self) -> bool {
-        let (own, other) = (&self.task, &other.task);
-        (&own.command.program, &own.command.argv, &own.command.env, &own.command.cwd, &own.files)
-            == (
-                &other.command.program,
-                &other.command.argv,
-                &other.command.env,
-                &other.command.cwd,
-                &other.files,
-            )
+        self.task.has_same_work(&other.task)
     }
 
     pub fn template(&self) -> Task {
         let name = &self.message.name;
-        let task = Task::like(&self.task).group(name).label(JOB_LABEL, name).env("ALLOT_JOB", name);
+        let task = Task::from_template(self.task.clone())
+            .group(name)
+            .label(JOB_LABEL, name)
+            .env("ALLOT_JOB", name);
         let task = task.role(self.role.clone()).priority(self.message.priority).requeue(false);
         // An instance of a service has no progress to lose.
         let task = task.checkpoints(self.task.checkpoints || self.service().is_some());

@@ -48,6 +48,11 @@ impl File {
         }
     }
 
+    /// The key under which a job file lists it.
+    pub(crate) fn key(&self) -> &'static str {
+        if matches!(self.source, Source::Content(_)) { "files" } else { "fetch" }
+    }
+
     pub(crate) fn texts(&self) -> impl Iterator<Item = &String> {
         let source = match &self.source {
             Source::Content(_) => None,

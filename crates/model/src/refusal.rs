@@ -1,4 +1,4 @@
-//! The master's ways of saying no.
+//! The error with which the master refuses a request.
 
 use crate::Invalid;
 
@@ -20,7 +20,7 @@ pub enum RefusalKind {
     Busy,
     /// An operator has marked this agent as gone. It must kill its tasks and stop.
     Gone,
-    /// The caller has no token that holds.
+    /// The caller has no valid token.
     Unauthenticated,
     /// The caller's token does not allow this.
     Denied,
@@ -31,21 +31,30 @@ pub enum RefusalKind {
 #[error("{message}")]
 #[non_exhaustive]
 pub struct Refusal {
-    /// For programs.
+    /// The error's code, for programs to match on.
     pub kind: RefusalKind,
-    /// For people.
+    /// The cause and the remedy, for people. Its wording may change in any release.
     pub message: String,
+    /// The field of a task or a job that is at fault, if there is one. It is named by its key in a
+    /// job file, such as `after`.
+    pub field: Option<String>,
 }
 
 impl Refusal {
     /// A refusal of this kind.
     pub fn new(kind: RefusalKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), field: None }
+    }
+
+    /// Records the field that is at fault.
+    #[doc(hidden)]
+    pub fn about(self, field: Option<&str>) -> Self {
+        Self { field: field.map(Into::into), ..self }
     }
 }
 
 impl From<Invalid> for Refusal {
     fn from(invalid: Invalid) -> Self {
-        Self::new(RefusalKind::Invalid, invalid.to_string())
+        Self::new(RefusalKind::Invalid, invalid.to_string()).about(invalid.field())
     }
 }

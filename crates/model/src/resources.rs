@@ -162,9 +162,10 @@ impl Resources {
     /// Checks a bundle that a task or a demand asks for.
     #[doc(hidden)]
     pub fn check_request(&self) -> Result<(), Invalid> {
-        self.check_limits()?;
+        self.check_limits().map_err(|why| why.about("resources"))?;
         if self.is_empty() {
-            return Err(Invalid::new("a task must ask for some resource, such as cpus or mem"));
+            let why = "a task must ask for some resource, such as cpus or mem";
+            return Err(Invalid::new(why).about("cpus"));
         }
         let by_count = self.amounts.port_count() - self.ports().count();
         if by_count > limits::PORTS_BY_COUNT {
@@ -172,7 +173,8 @@ impl Resources {
                 "a task may ask for {} ports by count, not {by_count}; to ask for that very \
                  port, write ports:[{by_count}]",
                 limits::PORTS_BY_COUNT
-            )));
+            ))
+            .about("ports"));
         }
         Ok(())
     }

@@ -9,6 +9,8 @@ use tonic::{Code, Status};
 /// Sets [`RefusalKind::Gone`] apart. An agent kills its tasks on that refusal, and a proxy or a
 /// wrong address can produce the bare code.
 const GONE: &str = "allot-agent-gone";
+/// Carries [`Refusal::field`].
+const FIELD: &str = "allot-field";
 
 const CODES: [(RefusalKind, Code); 9] = [
     (RefusalKind::Invalid, Code::InvalidArgument),
@@ -29,6 +31,9 @@ pub fn status_of(refusal: Refusal) -> Status {
     if refusal.kind == RefusalKind::Gone {
         status.metadata_mut().insert(GONE, MetadataValue::from_static("true"));
     }
+    if let Some(field) = refusal.field.and_then(|field| field.parse().ok()) {
+        status.metadata_mut().insert(FIELD, field);
+    }
     status
 }
 
@@ -38,5 +43,6 @@ pub fn refusal_of(status: &Status) -> Option<Refusal> {
     let is_gone = status.metadata().get(GONE).is_some_and(|value| value == "true");
     let mut rows = CODES.iter().filter(|row| (row.0 == RefusalKind::Gone) == is_gone);
     let row = rows.find(|row| row.1 == status.code())?;
-    status.source().is_none().then(|| Refusal::new(row.0, status.message()))
+    let field = status.metadata().get(FIELD).and_then(|field| field.to_str().ok());
+    status.source().is_none().then(|| Refusal::new(row.0, status.message()).about(field))
 }

@@ -4,17 +4,107 @@ use std::time::Duration;
 
 use allot_model::{
     Command, GatewayTask, Invalid, Outcome, Reason, TaskKind, TaskPolicy, TaskSpec, TaskState,
-    TaskStatus, Time,
+    TaskStatus, TaskTemplate, Time,
 };
 
 use crate::fields::{micros, millis, read_all, write_all};
 use crate::v1;
 use crate::v1::task_spec::Kind as WireKind;
 
+/// The message of a plain command with no id and no name, as a job stores it.
+impl From<TaskTemplate> for v1::TaskSpec {
+    fn from(template: TaskTemplate) -> Self {
+        let TaskTemplate {
+            resources,
+            command,
+            grace,
+            requires,
+            labels,
+            cpu_cap,
+            time_limit,
+            checkpoints,
+            backpressure,
+            health,
+            files,
+        } = template;
+        Self {
+            id: String::new(),
+            name: String::new(),
+            kind: None,
+            mesos: None,
+            resources: Some(resources.into()),
+            command: Some(command.into()),
+            grace_millis: Some(millis(grace)),
+            requires: Some(requires.into()),
+            labels,
+            cpu_cap,
+            time_limit_millis: time_limit.map(millis),
+            checkpoints,
+            backpressure,
+            health: health.map(|check| (*check).into()),
+            files: write_all(files),
+        }
+    }
+}
+
+impl TryFrom<v1::TaskSpec> for TaskTemplate {
+    type Error = Invalid;
+
+    fn try_from(message: v1::TaskSpec) -> Result<Self, Invalid> {
+        let v1::TaskSpec {
+            id: _,
+            name: _,
+            kind: _,
+            mesos: _,
+            resources,
+            command,
+            grace_millis,
+            requires,
+            labels,
+            cpu_cap,
+            time_limit_millis,
+            checkpoints,
+            backpressure,
+            health,
+            files,
+        } = message;
+        Ok(Self {
+            resources: resources.unwrap_or_default().try_into()?,
+            command: command.unwrap_or_default().into(),
+            grace: grace_millis.map_or(Self::DEFAULT_GRACE, Duration::from_millis),
+            requires: requires.unwrap_or_default().try_into()?,
+            labels,
+            cpu_cap,
+            time_limit: time_limit_millis.map(Duration::from_millis),
+            checkpoints,
+            backpressure,
+            health: health.map(|check| check.try_into().map(Box::new)).transpose()?,
+            files: read_all(files)?,
+        })
+    }
+}
+
+impl From<Command> for v1::Command {
+    fn from(command: Command) -> Self {
+        let Command { argv, env, cwd, user, program, .. } = command;
+        Self { argv, env, cwd, user, program }
+    }
+}
+
+impl From<v1::Command> for Command {
+    fn from(v1::Command { argv, env, cwd, user, program }: v1::Command) -> Self {
+        let mut command = Self::new(argv);
+        command.env = env;
+        command.cwd = cwd;
+        command.user = user;
+        command.program = program;
+        command
+    }
+}
+
 impl From<TaskSpec> for v1::TaskSpec {
-    fn from(spec: TaskSpec) -> Self {
-        let Command { argv, env, cwd, user, program, .. } = spec.command;
-        let kind = match spec.kind {
+    fn from(TaskSpec { id, name, kind, template, gateway }: TaskSpec) -> Self {
+        let kind = match kind {
             TaskKind::Command => None,
             TaskKind::Executor => Some(WireKind::Executor(v1::Executor {})),
             TaskKind::InExecutor { executor, data } => Some(WireKind::InExecutor(v1::InExecutor {
@@ -23,62 +113,31 @@ impl From<TaskSpec> for v1::TaskSpec {
             })),
             other => unreachable!("{other:?} has no form on the wire"),
         };
-        Self {
-            id: spec.id.as_str().into(),
-            name: spec.name,
-            resources: Some(spec.resources.into()),
-            command: Some(v1::Command { argv, env, cwd, user, program }),
-            grace_millis: Some(millis(spec.grace)),
-            requires: Some(spec.requires.into()),
-            labels: spec.labels,
-            kind,
-            cpu_cap: spec.cpu_cap,
-            time_limit_millis: spec.time_limit.map(millis),
-            checkpoints: spec.checkpoints,
-            backpressure: spec.backpressure,
-            health: spec.health.map(|it| (*it).into()),
-            files: write_all(spec.files),
-            mesos: spec.gateway.map(|it| v1::MesosTask {
-                task_id: it.task_id,
-                executor_id: it.executor_id,
-                group: it.group,
-                description: it.annotation.to_vec(),
-            }),
-        }
+        let mesos = gateway.map(|it| v1::MesosTask {
+            task_id: it.task_id,
+            executor_id: it.executor_id,
+            group: it.group,
+            description: it.annotation.to_vec(),
+        });
+        Self { id: id.as_str().into(), name, kind, mesos, ..template.into() }
     }
 }
 
 impl TryFrom<v1::TaskSpec> for TaskSpec {
     type Error = Invalid;
 
-    fn try_from(message: v1::TaskSpec) -> Result<Self, Invalid> {
-        let v1::Command { argv, env, cwd, user, program } = message.command.unwrap_or_default();
-        let mut command = Command::new(argv);
-        command.env = env;
-        command.cwd = cwd;
-        command.user = user;
-        command.program = program;
-        let resources = message.resources.unwrap_or_default().try_into()?;
-        let mut spec = Self::new(message.id.parse()?, resources, command);
-        spec.name = message.name;
-        spec.grace = message.grace_millis.map_or(Self::DEFAULT_GRACE, Duration::from_millis);
-        spec.requires = message.requires.unwrap_or_default().try_into()?;
-        spec.labels = message.labels;
-        spec.kind = match message.kind {
+    fn try_from(mut message: v1::TaskSpec) -> Result<Self, Invalid> {
+        let kind = match message.kind.take() {
             None => TaskKind::Command,
             Some(WireKind::Executor(_)) => TaskKind::Executor,
             Some(WireKind::InExecutor(it)) => {
                 TaskKind::InExecutor { executor: it.executor_id.parse()?, data: it.data.into() }
             }
         };
-        spec.cpu_cap = message.cpu_cap;
-        spec.time_limit = message.time_limit_millis.map(Duration::from_millis);
-        spec.checkpoints = message.checkpoints;
-        spec.backpressure = message.backpressure;
-        spec.health = message.health.map(|it| it.try_into().map(Box::new)).transpose()?;
-        spec.files = read_all(message.files)?;
-        spec.gateway = message.mesos.map(|it| Box::new(it.into()));
-        Ok(spec)
+        let gateway = message.mesos.take().map(|it| Box::new(it.into()));
+        let id = message.id.parse()?;
+        let name = std::mem::take(&mut message.name);
+        Ok(Self { id, name, kind, template: message.try_into()?, gateway })
     }
 }
 

@@ -40,8 +40,8 @@ impl Task {
     /// several, they take turns. It fails as invalid if it is given what only a process has: an
     /// environment, a directory, a user, files, a health check or a CPU cap.
     pub fn in_executor(data: impl Into<Vec<u8>>) -> Self {
-        Self::command(Vec::<String>::new()).change(|common| {
-            common.needs.resources = Resources::default().with_amount(&ResourceName::Cpus, 1000);
+        let one_cpu = Resources::default().with_amount(&ResourceName::Cpus, 1000);
+        Self::command(Vec::<String>::new()).resources(one_cpu).change(|common| {
             common.needs.in_executors = true;
             common.runner.data = Some(data.into().into());
         })

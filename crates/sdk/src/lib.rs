@@ -47,7 +47,7 @@ pub use allot_model::{
 };
 // For the scheduler of jobs.
 #[doc(hidden)]
-pub use allot_model::{Indices, TaskKind, TaskSpec, suggestion};
+pub use allot_model::{Indices, Setting, TaskKind, TaskSpec, TaskTemplate, suggestion};
 pub use allot_proto::{Credentials, LocalUsers, Token};
 #[doc(hidden)]
 pub use array::ArrayId;

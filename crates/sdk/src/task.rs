@@ -1,13 +1,11 @@
 //! The description of a task, as a program builds it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::units::MIB;
 use allot_model::{
-    AgentId, Command, Constraint, DemandKey, Enforcement, File, HealthCheck, ResourceName,
-    Resources, RoleName, TaskId, TaskSpec, limits,
+    AgentId, Command, Constraint, DemandKey, Enforcement, File, HealthCheck, Resources, RoleName,
+    TaskId, TaskSpec, TaskTemplate, limits,
 };
 
 use crate::executors::Runner;
@@ -53,42 +51,54 @@ pub(crate) struct Common {
     pub(crate) runner: Runner,
     pub(crate) demand: Option<DemandKey>,
     pub(crate) requeue: bool,
-    command: Command,
-    grace: Duration,
-    labels: BTreeMap<String, String>,
-    /// As the program gave them. `needs` adds what a CPU cap implies.
-    required: Enforcement,
-    cpu_cap: bool,
-    time_limit: Option<Duration>,
-    checkpoints: bool,
-    backpressure: bool,
-    health: Option<Box<HealthCheck>>,
-    files: Vec<File>,
+    template: TaskTemplate,
+}
+
+impl Common {
+    /// Copies into `needs` the parts of the template that decide where the task can run. Tasks
+    /// that differ in those parts need separate demands.
+    fn update_needs(&mut self) {
+        let TaskTemplate {
+            resources,
+            command,
+            grace: _,
+            requires,
+            labels: _,
+            cpu_cap,
+            time_limit: _,
+            checkpoints: _,
+            backpressure: _,
+            health: _,
+            files: _,
+        } = &self.template;
+        self.needs.resources.clone_from(resources);
+        self.needs.user = command.user.as_deref().map(Into::into);
+        self.needs.requires = *requires;
+        self.needs.requires.cpus |= cpu_cap;
+    }
 }
 
 impl Task {
     /// A task that runs a program with its arguments, on 1 cpu and 512 MiB. No shell is involved,
     /// and a program without a `/` is looked up in the task's `PATH`.
     pub fn command(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let resources = Resources::default()
-            .with_amount(&ResourceName::Cpus, 1000)
-            .with_amount(&ResourceName::Mem, 512 * MIB);
-        let common = Common {
-            needs: Needs { resources, ..Needs::default() },
+        Self::from_template(TaskTemplate::new(
+            TaskTemplate::default_resources(),
+            Command::new(argv),
+        ))
+    }
+
+    /// A task that the agent runs as `template` describes.
+    #[doc(hidden)]
+    pub fn from_template(template: TaskTemplate) -> Self {
+        let mut common = Common {
+            needs: Needs::default(),
             runner: Runner::default(),
             demand: None,
             requeue: true,
-            command: Command::new(argv),
-            grace: TaskSpec::DEFAULT_GRACE,
-            labels: BTreeMap::new(),
-            required: Enforcement::default(),
-            cpu_cap: false,
-            time_limit: None,
-            checkpoints: false,
-            backpressure: false,
-            health: None,
-            files: Vec::new(),
+            template,
         };
+        common.update_needs();
         Self {
             common: Arc::new(common),
             id: None,
@@ -96,21 +106,6 @@ impl Task {
             env: Vec::new(),
             avoid: Vec::new(),
         }
-    }
-
-    /// A task like `spec`, but for its id, its name and who runs it.
-    #[doc(hidden)]
-    pub fn like(spec: &TaskSpec) -> Self {
-        let TaskSpec { command, resources, labels, health, files, .. } = spec.clone();
-        let task = Self::command([""; 0]).change(|common| {
-            common.needs.user = command.user.as_deref().map(Into::into);
-            (common.command, common.labels, common.health, common.files) =
-                (command, labels, health, files);
-            (common.grace, common.time_limit) = (spec.grace, spec.time_limit);
-            common.checkpoints = spec.checkpoints;
-            common.backpressure = spec.backpressure;
-        });
-        task.resources(resources).require(spec.requires).cpu_cap(spec.cpu_cap)
     }
 
     /// Chooses the id, which must be unique in the cluster. Without this, the SDK makes one.
@@ -136,14 +131,14 @@ impl Task {
 
     /// Replaces all that the task needs, as in `"cpus:0.5;mem:1GiB;ports:2".parse()?`.
     pub fn resources(self, resources: Resources) -> Self {
-        self.change(|common| common.needs.resources = resources)
+        self.edit(|template| template.resources = resources)
     }
 
     /// Sets one environment variable.
     pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         match Arc::get_mut(&mut self.common) {
             Some(common) if self.env.is_empty() => {
-                common.command.env.insert(name.into(), value.into());
+                common.template.command.env.insert(name.into(), value.into());
             }
             _ => self.env.push((name.into(), value.into())),
         }
@@ -152,17 +147,13 @@ impl Task {
 
     /// Sets the working directory. The default is the sandbox, where a relative path also starts.
     pub fn cwd(self, directory: impl Into<String>) -> Self {
-        self.change(|common| common.command.cwd = Some(directory.into()))
+        self.edit(|template| template.command.cwd = Some(directory.into()))
     }
 
     /// Runs as this user. A submitted task waits for an agent that permits it. The default is the
     /// token's first task user, or else the agent's.
     pub fn user(self, user: impl Into<String>) -> Self {
-        let user = user.into();
-        self.change(|common| {
-            common.needs.user = Some(user.as_str().into());
-            common.command.user = Some(user);
-        })
+        self.edit(|template| template.command.user = Some(user.into()))
     }
 
     /// Makes a submitted task prefer other agents than these, of which the first 16 count. For a
@@ -182,53 +173,49 @@ impl Task {
 
     /// Sets the time between SIGTERM and SIGKILL. The default is 30 seconds.
     pub fn grace(self, grace: Duration) -> Self {
-        self.change(|common| common.grace = grace)
+        self.edit(|template| template.grace = grace)
     }
 
     /// Makes the task's cpus a hard cap. Without this they are a weight, and it may use what is
     /// idle. A capped task runs only on an agent that enforces `cpus`.
     pub fn cpu_cap(self, capped: bool) -> Self {
-        let required = self.common.required;
-        self.change(|common| common.cpu_cap = capped).require(required)
+        self.edit(|template| template.cpu_cap = capped)
     }
 
     /// Kills the task once it has run this long. It then fails with
     /// [`Reason::TimeLimit`](crate::Reason::TimeLimit).
     pub fn time_limit(self, limit: Duration) -> Self {
-        self.change(|common| common.time_limit = Some(limit))
+        self.edit(|template| template.time_limit = Some(limit))
     }
 
     /// Declares that the task loses little if it is stopped and run again, because it saves its
     /// progress or has none to save. It may then be revoked for a fair share however long it has
     /// run. On an [executor](Self::executor), this covers its tasks.
     pub fn checkpoints(self, checkpoints: bool) -> Self {
-        self.change(|common| common.checkpoints = checkpoints)
+        self.edit(|template| template.checkpoints = checkpoints)
     }
 
     /// Has the task wait for an [`OutputReader`](crate::OutputReader::backpressure), as it would on
     /// a pipe. Without this, a task that writes faster than it is read loses its oldest output.
     pub fn backpressure(self, backpressure: bool) -> Self {
-        self.change(|common| common.backpressure = backpressure)
+        self.edit(|template| template.backpressure = backpressure)
     }
 
     /// Has the agent probe the task while it runs. Each new verdict is an
     /// [`Event::HealthChanged`](crate::Event::HealthChanged).
     pub fn health(self, check: HealthCheck) -> Self {
-        self.change(|common| common.health = Some(check.into()))
+        self.edit(|template| template.health = Some(check.into()))
     }
 
     /// Puts a file into the sandbox before the task starts. A task may have 64, with 256 KiB of
     /// [content](crate::Source::Content) in all. Clones and queued tasks share that content.
     pub fn file(self, file: File) -> Self {
-        self.change(|common| common.files.push(file))
+        self.edit(|template| template.files.push(file))
     }
 
     /// Runs only on an agent that enforces these limits.
     pub fn require(self, limits: Enforcement) -> Self {
-        self.change(|common| {
-            (common.required, common.needs.requires) = (limits, limits);
-            common.needs.requires.cpus |= common.cpu_cap;
-        })
+        self.edit(|template| template.requires = limits)
     }
 
     /// Adds a condition on where the task runs, as in `"max 1 per hostname".parse()?`. A task may
@@ -253,7 +240,7 @@ impl Task {
 
     /// Adds a label, which listings show.
     pub fn label(self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.change(|common| drop(common.labels.insert(name.into(), value.into())))
+        self.edit(|template| drop(template.labels.insert(name.into(), value.into())))
     }
 
     /// Charges a submitted task to this one of the framework's roles, and not to its first. A task
@@ -286,21 +273,19 @@ impl Task {
         self
     }
 
+    fn edit(self, edit: impl FnOnce(&mut TaskTemplate)) -> Self {
+        self.change(|common| {
+            edit(&mut common.template);
+            common.update_needs();
+        })
+    }
+
     pub(crate) fn spec(&self, id: TaskId) -> TaskSpec {
-        let Common { needs, command, grace, labels, .. } = &*self.common;
-        let mut spec = TaskSpec::new(id, needs.resources.clone(), command.clone());
-        spec.command.env.extend(self.env.iter().cloned());
-        spec.kind = self.common.runner.kind(&spec.id);
+        let mut spec = TaskSpec::from_template(id, self.common.template.clone());
         spec.name.clone_from(&self.name);
-        spec.grace = *grace;
-        spec.requires = needs.requires;
-        spec.labels.clone_from(labels);
-        spec.cpu_cap = self.common.cpu_cap;
-        spec.time_limit = self.common.time_limit;
-        spec.checkpoints = self.common.checkpoints;
-        spec.backpressure = self.common.backpressure;
-        spec.health.clone_from(&self.common.health);
-        spec.files.clone_from(&self.common.files);
+        spec.kind = self.common.runner.kind(&spec.id);
+        spec.command.env.extend(self.env.iter().cloned());
+        spec.requires = self.common.needs.requires;
         spec
     }
 }

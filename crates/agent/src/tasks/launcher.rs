@@ -93,9 +93,10 @@ impl Launcher {
         let mesos = self.mesos.variables(&task, &framework, &sandbox, executor_secret.as_deref());
         let mut own =
             task.gateway.as_ref().map(|_| self.mesos.defaults.clone()).unwrap_or_default();
+        let TaskSpec { id, kind, gateway, template: task, .. } = task;
         own.extend(task.command.env);
         // An executor's allocation grows with its tasks, and its environment cannot.
-        if task.kind != TaskKind::Executor {
+        if kind != TaskKind::Executor {
             env.extend(environment::thread_counts(resources.amounts(), &own));
         }
         // A `TMPDIR` that the user cannot reach would be worse than none.
@@ -105,7 +106,7 @@ impl Launcher {
         let has_temp_dir = !has_private_temp
             && !own.contains_key("TMPDIR")
             && !user.credentials.as_ref().is_some_and(is_barred);
-        let temp_link = sandboxes::temp_link(&self.dir, task.id.as_str()).filter(|_| has_temp_dir);
+        let temp_link = sandboxes::temp_link(&self.dir, id.as_str()).filter(|_| has_temp_dir);
         let temp_link = temp_link.map(|link| link.to_string_lossy().into_owned());
         if has_temp_dir {
             let path = format!("{sandbox}/{}", sandboxes::TEMP_DIR);
@@ -113,11 +114,11 @@ impl Launcher {
         }
         env.extend(own);
         // After the task's own, which may be a copy of another task's.
-        env.insert("ALLOT_TASK_ID".into(), task.id.to_string());
+        env.insert("ALLOT_TASK_ID".into(), id.to_string());
         env.insert("ALLOT_SANDBOX".into(), sandbox);
         env.extend(environment::allocation(resources.amounts()));
         env.extend(mesos.into_iter().map(|(name, value)| (name.into(), value)));
-        if let Some(secret) = executor_secret.as_ref().filter(|_| task.gateway.is_none()) {
+        if let Some(secret) = executor_secret.as_ref().filter(|_| gateway.is_none()) {
             let socket = self.dir.executor_socket();
             env.insert("ALLOT_EXECUTOR_SOCKET".into(), socket.to_string_lossy().into_owned());
             env.insert("ALLOT_EXECUTOR_SECRET".into(), secret.clone());
@@ -142,7 +143,7 @@ impl Launcher {
         let mut launch = Launch {
             files: Files::plan(&task.files, resources.amounts().disk_bytes()),
             health: None,
-            id: task.id.to_string(),
+            id: id.to_string(),
             argv: task.command.argv,
             program: task.command.program,
             env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),

@@ -40,7 +40,8 @@ impl RunSpec {
 
     pub fn template(&self) -> Task {
         // The run requeues by itself, so that each try has its own output and a place in the notes.
-        let task = Task::like(&self.task).priority(self.priority).requeue(false);
+        let task =
+            Task::from_template(self.task.template.clone()).priority(self.priority).requeue(false);
         self.constraints.iter().cloned().fold(task, Task::constraint)
     }
 

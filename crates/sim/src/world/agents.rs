@@ -135,7 +135,8 @@ impl World<'_> {
             job => job.map(|job| (self.now + job.duration, Outcome::Finished)),
         };
         resources += &overhead.into();
-        let (id, stop_time) = (spec.id, spec.grace);
+        let stop_time = spec.grace;
+        let id = spec.id;
         processes.insert(
             task,
             Box::new(Process { id, resources, executor, stop_time, exit, ended: None }),

@@ -127,7 +127,7 @@ impl Ledger {
             name: task.name,
             resources: Some(resources.clone().into()),
             data: task.gateway.as_ref().map_or(data, |it| &it.annotation).to_vec(),
-            labels: task.labels,
+            labels: task.template.labels,
         };
         let guest = Guest::new(&record, &resources, Some(Box::new(launch)));
         self.admit(&task.id, resources).record.guest = Some(record);

@@ -74,7 +74,7 @@ mod tests {
             ledger.keep_receipt(&id, receipt(&assignment));
         }
         let held = ledger.held().into_iter();
-        let commands: Vec<_> = held.map(|it| it.receipt.unwrap().task.command).collect();
+        let commands: Vec<_> = held.map(|it| it.receipt.unwrap().task.template.command).collect();
         assert_eq!(commands[0], Command::new(["short"]));
         assert_eq!(commands[1..], vec![Command::default(); 199]);
     }

@@ -1,0 +1,292 @@
+//! The one description of a task, which the SDK, `allot run`, jobs and the master all hold whole.
+//!
+//! Whatever must consider every field destructures the template without `..`, here and in other
+//! crates. So after a field is added, the compiler lists each place that has to decide about it.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::time::Duration;
+
+use crate::units::MIB;
+use crate::{Command, Enforcement, File, HealthCheck, Invalid, ResourceName, Resources, limits};
+
+/// What a task runs, what it needs and how it is supervised. Many tasks can share one template. A
+/// [`TaskSpec`](crate::TaskSpec) adds what identifies one of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TaskTemplate {
+    /// What the task needs. Ports and devices given by count are picked from the offer.
+    pub resources: Resources,
+    /// What to run.
+    pub command: Command,
+    /// The time between SIGTERM and SIGKILL.
+    pub grace: Duration,
+    /// The task is refused on an agent that does not enforce these limits.
+    pub requires: Enforcement,
+    /// Names and values of the framework's choosing, shown in listings.
+    pub labels: BTreeMap<String, String>,
+    /// Whether its cpus are a hard cap, and not only a weight.
+    pub cpu_cap: bool,
+    /// After running this long it is killed, and has failed.
+    pub time_limit: Option<Duration>,
+    /// Whether it loses little if it is stopped and run again. It may then be revoked for a fair
+    /// share however long it has run. On an executor, this covers its tasks.
+    pub checkpoints: bool,
+    /// Whether it waits for the reader of its output, as it would on a pipe.
+    pub backpressure: bool,
+    /// How the agent tells whether it is healthy.
+    pub health: Option<Box<HealthCheck>>,
+    /// Put into its sandbox before it starts, in order.
+    pub files: Vec<File>,
+}
+
+/// The value of one of a template's [settings](TaskTemplate::settings).
+pub enum Setting<'a> {
+    /// Text that anyone who may list the task may see.
+    Public(String),
+    /// It may be secret or large, so it is compared and never shown.
+    Private(&'a dyn Debug),
+}
+
+impl PartialEq for Setting<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Public(own), Self::Public(other)) => own == other,
+            (Self::Private(own), Self::Private(other)) => {
+                format!("{own:?}") == format!("{other:?}")
+            }
+            _ => false,
+        }
+    }
+}
+
+impl TaskTemplate {
+    /// The grace period of a task that states none.
+    pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+
+    /// What a task from the SDK, `allot run` or a job file gets if it states no resources: 1 cpu
+    /// and 512 MiB.
+    pub fn default_resources() -> Resources {
+        Resources::default()
+            .with_amount(&ResourceName::Cpus, 1000)
+            .with_amount(&ResourceName::Mem, 512 * MIB)
+    }
+
+    /// A template with every option at its default.
+    pub fn new(resources: Resources, command: Command) -> Self {
+        Self {
+            resources,
+            command,
+            grace: Self::DEFAULT_GRACE,
+            requires: Enforcement::default(),
+            labels: BTreeMap::new(),
+            cpu_cap: false,
+            time_limit: None,
+            checkpoints: false,
+            backpressure: false,
+            health: None,
+            files: Vec::new(),
+        }
+    }
+
+    /// The template in serialised form: every field, under its key in a job file. A job's plan
+    /// compares these, and the views of a task show the public ones.
+    pub fn settings(&self) -> Vec<(String, Setting<'_>)> {
+        use Setting::{Private, Public};
+        let Self {
+            resources,
+            command,
+            grace,
+            requires,
+            labels,
+            cpu_cap,
+            time_limit,
+            checkpoints,
+            backpressure,
+            health,
+            files,
+        } = self;
+        let Command { argv, env, cwd, user, program } = command;
+        let optional = |text: Option<String>| Public(text.unwrap_or("none".into()));
+        let fixed = [
+            ("command", Public(format!("{argv:?}"))),
+            ("resources", Public(resources.to_string())),
+            ("cwd", optional(cwd.clone())),
+            ("user", optional(user.clone())),
+            ("grace", Public(format!("{grace:?}"))),
+            ("time_limit", optional(time_limit.map(|limit| format!("{limit:?}")))),
+            ("checkpoints", Public(checkpoints.to_string())),
+            ("cpu_cap", Public(cpu_cap.to_string())),
+            ("require", Public(requires.to_string())),
+            ("labels", Public(format!("{labels:?}"))),
+            ("backpressure", Public(backpressure.to_string())),
+            ("files", Private(files)),
+            ("health", Private(health)),
+            ("program", Private(program)),
+        ];
+        let variables = env.iter().map(|(name, value)| (format!("env.{name}"), Private(value)));
+        fixed.into_iter().map(|(key, value)| (key.into(), value)).chain(variables).collect()
+    }
+
+    /// Whether tasks of both templates compute the same result. If an edit of a batch job changes
+    /// this, the indices that had succeeded run again. More memory does not; another command does.
+    pub fn has_same_work(&self, other: &Self) -> bool {
+        let Self {
+            resources: _,
+            command,
+            grace: _,
+            requires: _,
+            labels: _,
+            cpu_cap: _,
+            time_limit: _,
+            checkpoints: _,
+            backpressure: _,
+            health: _,
+            files,
+        } = self;
+        let Command { argv, env, cwd, user: _, program } = command;
+        let theirs = &other.command;
+        (argv, env, cwd, program) == (&theirs.argv, &theirs.env, &theirs.cwd, &theirs.program)
+            && *files == other.files
+    }
+
+    /// The bytes of text under each key of a job file. Each string counts eight more, for its
+    /// framing in a message.
+    fn text_bytes_by_key(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        fn bytes<'a>(texts: impl IntoIterator<Item = &'a String>) -> usize {
+            texts.into_iter().map(|text| text.len() + 8).sum()
+        }
+        let Self {
+            resources: _,
+            command,
+            grace: _,
+            requires: _,
+            labels,
+            cpu_cap: _,
+            time_limit: _,
+            checkpoints: _,
+            backpressure: _,
+            health,
+            files,
+        } = self;
+        [
+            ("command", bytes(command.texts())),
+            ("env", bytes(command.env.keys().chain(command.env.values()))),
+            ("labels", bytes(labels.keys().chain(labels.values()))),
+            ("health", bytes(health.iter().flat_map(|check| check.texts()))),
+            ("fetch", bytes(files.iter().flat_map(File::texts))),
+        ]
+        .into_iter()
+    }
+
+    /// The bytes that count towards [`limits::TASK_BYTES`].
+    pub(crate) fn text_bytes(&self) -> usize {
+        self.text_bytes_by_key().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// The bytes that count towards [`limits::PAYLOAD_BYTES`].
+    pub(crate) fn payload_bytes(&self) -> usize {
+        self.files.iter().map(|file| file.content().len()).sum()
+    }
+
+    /// Whether [`drop_inputs`](Self::drop_inputs) would drop anything.
+    pub(crate) fn has_inputs(&self) -> bool {
+        let Self {
+            resources: _,
+            command,
+            grace: _,
+            requires: _,
+            labels: _,
+            cpu_cap: _,
+            time_limit: _,
+            checkpoints: _,
+            backpressure: _,
+            health: _,
+            files,
+        } = self;
+        !command.env.is_empty() || !files.is_empty()
+    }
+
+    /// Drops what is needed only to start the task. Those fields are large, and may hold secrets.
+    pub(crate) fn drop_inputs(&mut self) {
+        let Self {
+            resources: _,
+            command,
+            grace: _,
+            requires: _,
+            labels: _,
+            cpu_cap: _,
+            time_limit: _,
+            checkpoints: _,
+            backpressure: _,
+            health: _,
+            files,
+        } = self;
+        command.env.clear();
+        files.clear();
+    }
+
+    /// Checks that a task with a process of its own could be started from this template.
+    pub fn validate(&self) -> Result<(), Invalid> {
+        self.resources.check_request()?;
+        self.validate_options(true)?;
+        // A task's name counts too, even when it is empty.
+        self.check_size(self.text_bytes() + 8, self.payload_bytes())
+    }
+
+    /// Checks each field but the resources. A task in an executor has no process of its own.
+    pub(crate) fn validate_options(&self, has_own_process: bool) -> Result<(), Invalid> {
+        let Self {
+            resources,
+            command,
+            grace,
+            requires: _,
+            labels: _,
+            cpu_cap,
+            time_limit,
+            checkpoints: _,
+            backpressure: _,
+            health,
+            files,
+        } = self;
+        if has_own_process {
+            command.validate()?;
+        } else if *command != Command::default()
+            || !files.is_empty()
+            || health.is_some()
+            || *cpu_cap
+        {
+            return Err(Invalid::new(
+                "a task in an executor has no command, files, health check or CPU cap; give them \
+                 to the executor",
+            ));
+        }
+        if *cpu_cap && resources.amounts().cpu_millis() < 10 {
+            return Err(Invalid::new("a CPU cap needs at least 0.01 cpus").about("cpu_cap"));
+        }
+        if time_limit.is_some_and(|limit| limit.as_millis() == 0 || limit > limits::TIMEOUT) {
+            return Err(Invalid::new("a time limit is from 1ms to a year").about("time_limit"));
+        }
+        if *grace > limits::GRACE {
+            let why = "the grace period is longer than the limit of 24 hours";
+            return Err(Invalid::new(why).about("grace"));
+        }
+        if let Some(check) = health {
+            check.validate(resources).map_err(|why| why.about("health"))?;
+        }
+        Invalid::unless_within("files", files.len(), limits::FILES)
+            .map_err(|why| why.about(files[limits::FILES].key()))?;
+        files.iter().try_for_each(|file| file.validate().map_err(|why| why.about(file.key())))
+    }
+
+    /// Checks the totals of a task made from this template. Too much text is blamed on the field
+    /// that has the most.
+    pub(crate) fn check_size(&self, text: usize, payload: usize) -> Result<(), Invalid> {
+        Invalid::unless_within("bytes sent along with the task", payload, limits::PAYLOAD_BYTES)
+            .map_err(|why| why.about("files"))?;
+        let what = "bytes in the task's command, environment and labels";
+        Invalid::unless_within(what, text, limits::TASK_BYTES).map_err(|why| {
+            let largest = self.text_bytes_by_key().max_by_key(|(_, bytes)| *bytes);
+            why.about(largest.map_or("command", |(key, _)| key))
+        })
+    }
+}
