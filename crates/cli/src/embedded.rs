@@ -99,7 +99,7 @@ impl Embedded {
             let name = format!("agent-{index}");
             let mut config = allot_agent::Config::new(self.directory.0.join(&name));
             config.masters = self.masters();
-            config.credentials = self.master.pipes();
+            config.credentials = self.master.in_process_credentials();
             config.embedded = true;
             config.agents_in_process = options.agents.try_into()?;
             config.resources = options.resources.clone().unwrap_or_default();
@@ -136,7 +136,10 @@ impl Embedded {
 
     /// The way to the master from within this process.
     pub fn target(&self) -> Target {
-        Target { masters: self.masters().to_string(), credentials: self.master.pipes() }
+        Target {
+            masters: self.masters().to_string(),
+            credentials: self.master.in_process_credentials(),
+        }
     }
 
     /// Where other processes find the master, if it has a port.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use allot_dashboard::Dashboard;
 use allot_jobs::{Cluster, Jobs, Submitter};
-use allot_master::extension::{Caller, Door, Extension, Leader};
+use allot_master::extension::{AccessLevel, Caller, Extension, Leader};
 use axum::Router;
 use axum::extract::Request;
 
@@ -32,11 +32,11 @@ pub fn all(with_jobs: bool) -> Vec<Arc<dyn Extension>> {
 }
 
 impl Extension for JobScheduler {
-    fn door(&self, path: &str) -> Option<Door> {
+    fn access_level(&self, path: &str) -> Option<AccessLevel> {
         match path.strip_prefix(allot_jobs::API_PATH) {
-            Some("ListJobs" | "GetJob" | "ListEndpoints") => Some(Door::Readers),
-            Some("RunJob" | "PlanJob" | "ChangeJob") => Some(Door::Owners),
-            _ => path.starts_with(allot_jobs::DISCOVERY_PATH).then_some(Door::Readers),
+            Some("ListJobs" | "GetJob" | "ListEndpoints") => Some(AccessLevel::Readers),
+            Some("RunJob" | "PlanJob" | "ChangeJob") => Some(AccessLevel::Owners),
+            _ => path.starts_with(allot_jobs::DISCOVERY_PATH).then_some(AccessLevel::Readers),
         }
     }
 

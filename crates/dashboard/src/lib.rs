@@ -11,15 +11,15 @@
 
 mod html;
 mod pages;
+mod request;
 mod routes;
 mod sign_in;
 mod source;
-mod visit;
 
 use std::sync::Arc;
 
 use allot_jobs::Jobs;
-use allot_master::extension::{Door, Extension, Leader};
+use allot_master::extension::{AccessLevel, Extension, Leader};
 use axum::Router;
 
 /// The path of the first page.
@@ -46,11 +46,11 @@ impl std::fmt::Debug for Dashboard {
 }
 
 impl Extension for Dashboard {
-    fn door(&self, path: &str) -> Option<Door> {
+    fn access_level(&self, path: &str) -> Option<AccessLevel> {
         if routes::is_public(path) {
-            return Some(Door::Anyone);
+            return Some(AccessLevel::Anyone);
         }
-        path.starts_with(PATH).then_some(Door::Pages { sign_in: sign_in::SIGN_IN })
+        path.starts_with(PATH).then_some(AccessLevel::Pages { sign_in: sign_in::SIGN_IN })
     }
 
     fn routes(&self, leader: Leader) -> Router {

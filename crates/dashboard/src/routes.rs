@@ -11,13 +11,13 @@ use axum::routing::{MethodRouter, get, post};
 
 use crate::PATH;
 use crate::html::assets::ASSETS;
-use crate::html::frame::{self, Page};
+use crate::html::layout::{self, Page};
 use crate::pages::{
     agent, agents, events, framework, frameworks, job, jobs, overview, roles, task, tasks, waiting,
 };
+use crate::request::{PageContext, PageError};
 use crate::sign_in::{self, SIGN_IN, SIGN_OUT};
 use crate::source::Source;
-use crate::visit::{Problem, Visit};
 
 /// A form holds a token and an address.
 const FORM_BYTES: usize = 16 * 1024;
@@ -59,7 +59,7 @@ pub fn all(source: Arc<Source>) -> Router {
         .route(SIGN_IN, get(sign_in::ask).post(sign_in::submit))
         .route(SIGN_OUT, post(sign_in::leave))
         .fallback(page(async |_| {
-            Err(Problem::new(StatusCode::NOT_FOUND, "the dashboard has no page at this address"))
+            Err(PageError::new(StatusCode::NOT_FOUND, "the dashboard has no page at this address"))
         }));
     for asset in &ASSETS {
         // Pages name an asset with its checksum, so it can be kept.
@@ -78,20 +78,22 @@ async fn protect(mut response: Response) -> Response {
 }
 
 /// Puts what `show` makes, or its problem, in the frame.
-fn page<F>(show: impl Fn(Visit) -> F + Copy + Send + Sync + 'static) -> MethodRouter<Arc<Source>>
+fn page<F>(
+    show: impl Fn(PageContext) -> F + Copy + Send + Sync + 'static,
+) -> MethodRouter<Arc<Source>>
 where
-    F: Future<Output = Result<Page, Problem>> + Send,
+    F: Future<Output = Result<Page, PageError>> + Send,
 {
     get(move |axum::extract::State(source), request: Request| async move {
         let (mut parts, _) = request.into_parts();
-        let shown = match Visit::of(source, &mut parts).await {
-            Ok((visit, _place)) => show(visit).await,
+        let shown = match PageContext::of(source, &mut parts).await {
+            Ok((context, _permits)) => show(context).await,
             Err(problem) => Err(problem),
         };
         let (status, page) = match shown {
             Ok(page) => (StatusCode::OK, page),
             Err(problem) => (problem.status, problem.page()),
         };
-        (status, frame::around(&page, &parts)).into_response()
+        (status, layout::around(&page, &parts)).into_response()
     })
 }

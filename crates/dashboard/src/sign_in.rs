@@ -11,8 +11,8 @@ use axum::response::{IntoResponse, Redirect, Response};
 use maud::html;
 
 use crate::PATH;
-use crate::html::frame;
-use crate::html::words::sentence;
+use crate::html::format::sentence;
+use crate::html::layout;
 use crate::source::Source;
 
 pub const SIGN_IN: &str = "/ui/sign-in";
@@ -56,7 +56,7 @@ fn form(next: &str, refusal: Option<&str>) -> Response {
     let body = html! {
         main.gate {
             form.card method="post" action=(SIGN_IN) {
-                (frame::brand())
+                (layout::brand())
                 h1 { "Sign in" }
                 @if let Some(why) = refusal {
                     p.notice.bad #refusal role="alert" { (sentence(why)) }
@@ -74,7 +74,7 @@ fn form(next: &str, refusal: Option<&str>) -> Response {
             }
         }
     };
-    frame::document("Sign in", body).into_response()
+    layout::document("Sign in", body).into_response()
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// The one port for gRPC and HTTP. Port 0 picks a free one.
     pub listen: SocketAddr,
-    /// Without a port, the only way in is [`Master::pipes`](crate::Master::pipes).
+    /// Without a port, the only way in is [`Master::in_process_credentials`](crate::Master::in_process_credentials).
     pub has_port: bool,
     /// The address by which others reach this master, if it is not the one listened on.
     pub advertise: Option<String>,

@@ -12,11 +12,11 @@ use nix::time::{ClockId, clock_gettime};
 use tokio::sync::oneshot;
 
 use crate::access::wall_clock;
+use crate::engine_handle::{EngineMessage, Queued, Queues, Read, ReadContext};
 use crate::fair_queue::{Cost, FairQueue, Tenant};
-use crate::inbox::{Mail, Queued, Queues, Read, Sight};
 use crate::metrics::Metrics;
-use crate::pauses::PauseWatch;
-use crate::peers::Peers;
+use crate::pauses::PauseDetector;
+use crate::sessions::Sessions;
 
 /// Each turn gives inputs and reads a slice of their own, so neither can starve the other.
 const INPUT_SLICE: Duration = Duration::from_millis(5);
@@ -61,13 +61,13 @@ pub(crate) struct Engine {
     clock: Clock,
     /// Follows each step of the wall clock that the core has been told of.
     wall: Clock,
-    pauses: PauseWatch,
+    pauses: PauseDetector,
     effects: Effects,
-    mail: FairQueue<Queued<Mail>>,
+    messages: FairQueue<Queued<EngineMessage>>,
     reads: FairQueue<Queued<Read>>,
     /// Whether some principal has had all its inputs served since the last tick.
     is_tick_awaited: bool,
-    peers: Peers,
+    sessions: Sessions,
     metrics: Arc<Metrics>,
     commands: HashMap<RequestId, oneshot::Sender<Result<Done, Refusal>>>,
     next_request: u64,
@@ -82,15 +82,15 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn new(core: Core, clock: Clock, metrics: Arc<Metrics>) -> Self {
         Self {
-            pauses: PauseWatch::new(core.heartbeat_interval(), clock.now(), SystemTime::now()),
+            pauses: PauseDetector::new(core.heartbeat_interval(), clock.now(), SystemTime::now()),
             core,
             clock,
             wall: clock,
             effects: Effects::default(),
-            mail: FairQueue::default(),
+            messages: FairQueue::default(),
             reads: FairQueue::default(),
             is_tick_awaited: false,
-            peers: Peers::default(),
+            sessions: Sessions::default(),
             metrics,
             commands: HashMap::new(),
             next_request: 0,
@@ -111,24 +111,24 @@ impl Engine {
                 self.handle(Input::Committed(durable));
             }
             let began = Instant::now();
-            let more_mail = self.serve_mail(&queues);
+            let more_messages = self.serve_messages(&queues);
             // A short slice of inputs is followed by as short a slice of reads.
-            let read_slice = if more_mail {
+            let read_slice = if more_messages {
                 READ_SLICE.mul_f64(began.elapsed().div_duration_f64(INPUT_SLICE).min(1.0))
             } else {
                 READ_SLICE
             };
             // Before the tick as well, so that the sync runs while the core allocates.
-            self.pass_on(writer);
+            self.flush_effects(writer);
             let waited = ticked.elapsed();
             let is_early = self.is_tick_awaited && waited >= tick_length * EARLY_TICK_SPACING;
-            if !more_mail || is_early || waited >= TICK_UNDER_LOAD {
+            if !more_messages || is_early || waited >= TICK_UNDER_LOAD {
                 tick_length = self.tick(writer);
                 ticked = Instant::now();
             }
 
             let more_reads = self.serve_reads(&queues, read_slice);
-            if !more_mail && !more_reads {
+            if !more_messages && !more_reads {
                 self.sleep();
             }
         }
@@ -137,29 +137,33 @@ impl Engine {
     /// A wake-up that came since the last sleep makes this one end at once.
     fn sleep(&self) {
         let due = self.core.next_deadline().map(|at| at.since(self.clock.now()));
-        let rests = [self.mail.rest_ends(), self.reads.rest_ends()].into_iter().flatten();
+        let rests =
+            [self.messages.throttled_until(), self.reads.throttled_until()].into_iter().flatten();
         let rests = rests.map(|end| end.duration_since(Instant::now()));
         std::thread::park_timeout(rests.chain(due).fold(self.pauses.longest_sleep(), Ord::min));
     }
 
     /// Serves inputs for a slice. Returns whether some may be left.
-    fn serve_mail(&mut self, queues: &Queues) -> bool {
+    fn serve_messages(&mut self, queues: &Queues) -> bool {
         let began = Instant::now();
         let mut now = began;
         loop {
-            queues.mail.try_iter().for_each(|(tenant, mail)| self.mail.push(now, tenant, mail));
-            let Some((tenant, (mail, room))) = self.mail.pop(now) else { return false };
+            queues
+                .messages
+                .try_iter()
+                .for_each(|(tenant, messages)| self.messages.push(now, tenant, messages));
+            let Some((tenant, (messages, permit))) = self.messages.pop(now) else { return false };
             let is_principal = tenant != Tenant::CLUSTER;
             let cpu_before = is_principal.then(cpu_time);
-            let unfinished = self.receive(mail, is_principal.then(|| now + PRINCIPAL_SLICE));
+            let unfinished = self.receive(messages, is_principal.then(|| now + PRINCIPAL_SLICE));
             let time = now.elapsed();
             now += time;
             let cpu = cpu_before.filter(|_| time > LONG_INPUT).map(cpu_time_since);
-            let cost = Cost { time, rationed: cpu.unwrap_or_default().saturating_sub(LONG_INPUT) };
-            self.mail.charge(now, tenant, cost, unfinished.map(|mail| (mail, room)));
-            self.is_tick_awaited |= is_principal && self.mail.is_served(tenant);
+            let cost = Cost { time, throttled: cpu.unwrap_or_default().saturating_sub(LONG_INPUT) };
+            self.messages.charge(now, tenant, cost, unfinished.map(|messages| (messages, permit)));
+            self.is_tick_awaited |= is_principal && self.messages.is_served(tenant);
             if now - began >= if is_principal { PRINCIPAL_SLICE } else { INPUT_SLICE } {
-                return self.mail.has_work();
+                return self.messages.has_work();
             }
         }
     }
@@ -170,13 +174,13 @@ impl Engine {
         let mut now = began;
         loop {
             queues.reads.try_iter().for_each(|(tenant, read)| self.reads.push(now, tenant, read));
-            let Some((tenant, (read, _room))) = self.reads.pop(now) else { return false };
+            let Some((tenant, (read, _permit))) = self.reads.pop(now) else { return false };
             let cpu_before = (tenant != Tenant::CLUSTER).then(cpu_time);
-            read(Sight { now: self.clock.now(), core: &self.core, peers: &self.peers });
+            read(ReadContext { now: self.clock.now(), core: &self.core, sessions: &self.sessions });
             let time = now.elapsed();
             now += time;
-            let rationed = cpu_before.map(cpu_time_since).unwrap_or_default();
-            self.reads.charge(now, tenant, Cost { time, rationed }, None);
+            let throttled = cpu_before.map(cpu_time_since).unwrap_or_default();
+            self.reads.charge(now, tenant, Cost { time, throttled }, None);
             if now - began >= slice {
                 return self.reads.has_work();
             }
@@ -190,7 +194,7 @@ impl Engine {
         let began = Instant::now();
         self.handle(Input::Tick);
         let took = began.elapsed();
-        self.pass_on(writer);
+        self.flush_effects(writer);
         self.metrics.record_turn(&mut self.effects.observations, took);
         if took >= LONG_TICK {
             self.handle(Input::Paused(took.min(self.core.heartbeat_interval())));
@@ -206,7 +210,7 @@ impl Engine {
         }
     }
 
-    fn pass_on(&mut self, writer: &Writer<Change>) {
+    fn flush_effects(&mut self, writer: &Writer<Change>) {
         self.submitted += self.effects.changes.len() as u64;
         writer.submit(std::mem::take(&mut self.effects.changes));
         while self.flushes.front().is_some_and(|(changes, _)| *changes <= self.durable)
@@ -214,34 +218,40 @@ impl Engine {
         {
             let _ = reply.send(());
         }
-        self.peers.flush();
+        self.sessions.flush();
     }
 
     /// Returns what is left of the mail at the deadline.
-    fn receive(&mut self, mail: Mail, deadline: Option<Instant>) -> Option<Mail> {
-        match mail {
-            Mail::Opened(session, peer) => self.peers.open(session, peer),
-            Mail::From(session, inputs) => {
+    fn receive(
+        &mut self,
+        messages: EngineMessage,
+        deadline: Option<Instant>,
+    ) -> Option<EngineMessage> {
+        match messages {
+            EngineMessage::Opened(session, open_session) => {
+                self.sessions.open(session, open_session)
+            }
+            EngineMessage::Inputs(session, inputs) => {
                 let mut inputs = inputs.into_iter();
-                while let Some(input) = inputs.next().filter(|_| self.peers.is_open(session)) {
+                while let Some(input) = inputs.next().filter(|_| self.sessions.is_open(session)) {
                     self.handle(input);
                     if inputs.len() != 0 && deadline.is_some_and(|at| Instant::now() >= at) {
-                        return Some(Mail::From(session, inputs.collect()));
+                        return Some(EngineMessage::Inputs(session, inputs.collect()));
                     }
                 }
             }
-            Mail::Ended(session, status) => {
-                self.peers.close(session, status);
+            EngineMessage::Ended(session, status) => {
+                self.sessions.close(session, status);
                 self.handle(Input::Closed(session));
             }
-            Mail::Flush(reply) => {
+            EngineMessage::Flush(reply) => {
                 self.flushes.push_back((self.submitted + self.effects.changes.len() as u64, reply));
             }
-            Mail::Command(_, reply) if self.commands.len() >= WAITING_COMMANDS => {
+            EngineMessage::Command(_, reply) if self.commands.len() >= WAITING_COMMANDS => {
                 let why = "too many commands are waiting for the master's disk; try again later";
                 let _ = reply.send(Err(Refusal::new(RefusalKind::Busy, why)));
             }
-            Mail::Command(command, reply) => {
+            EngineMessage::Command(command, reply) => {
                 let request = RequestId(self.next_request);
                 self.next_request += 1;
                 self.commands.insert(request, reply);
@@ -253,7 +263,7 @@ impl Engine {
 
     fn handle(&mut self, input: Input) {
         let now = self.clock.now();
-        if let Some(span) = self.pauses.look(now, SystemTime::now()) {
+        if let Some(span) = self.pauses.check(now, SystemTime::now()) {
             if span > 2 * self.core.heartbeat_interval() {
                 tracing::warn!(
                     "the master did not run for {span:.1?}, which counts against nobody"
@@ -264,10 +274,12 @@ impl Engine {
         self.core.handle(now, input, &mut self.effects);
         for message in self.effects.messages.drain(..) {
             match message {
-                Message::Scheduler(session, event) => self.peers.tell_framework(session, event),
-                Message::Agent(session, order) => self.peers.tell_agent(session, order),
+                Message::Scheduler(session, event) => {
+                    self.sessions.send_to_framework(session, event)
+                }
+                Message::Agent(session, order) => self.sessions.send_to_agent(session, order),
                 Message::Close(session, refusal) => {
-                    self.peers.close(session, refusal.map(allot_proto::status_of));
+                    self.sessions.close(session, refusal.map(allot_proto::status_of));
                 }
                 Message::Reply(request, result) => {
                     if let Some(reply) = self.commands.remove(&request) {

@@ -13,20 +13,20 @@ use axum::http::Uri;
 use tonic::Status;
 
 use crate::Config;
-use crate::access::Guard;
+use crate::access::AuthLayer;
 pub use crate::access::{Caller, sign_out_cookie};
-use crate::inbox::{Inbox, Mail};
+use crate::engine_handle::{EngineHandle, EngineMessage};
+use crate::in_process::InProcessConnector;
 pub use crate::metrics::Counts;
 use crate::metrics::Metrics;
-use crate::outbox::{Outbox, Outflow};
-use crate::peers::Peer;
-use crate::pipes::CallersPipes;
+use crate::send_queue::{SendQueue, SendStream};
 use crate::services::check_name;
+use crate::sessions::OpenSession;
 
 /// More paths on the master's port. A follower answers them with a redirect to the leader.
 pub trait Extension: std::fmt::Debug + Send + Sync {
     /// Who may use `path`, or `None` if it is not this extension's.
-    fn door(&self, path: &str) -> Option<Door>;
+    fn access_level(&self, path: &str) -> Option<AccessLevel>;
 
     /// Called each time this master begins to lead. Every request has a [`Caller`] among its
     /// extensions.
@@ -41,7 +41,7 @@ pub trait Extension: std::fmt::Debug + Send + Sync {
 /// The tokens that a path admits, on a master with credentials.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Door {
+pub enum AccessLevel {
     /// It needs none.
     Anyone,
     /// Admins' and read-only ones.
@@ -60,13 +60,13 @@ pub enum Door {
 /// The way to the core. Once the lead is lost, every call is refused as busy.
 #[derive(Clone)]
 pub struct Leader {
-    inbox: Inbox,
+    engine: EngineHandle,
     address: Arc<str>,
     config: Arc<Config>,
     /// The gRPC services, with no guard.
     services: Router,
     metrics: Arc<Metrics>,
-    guard: Arc<Guard>,
+    auth: Arc<AuthLayer>,
 }
 
 fn refusal(status: Status) -> Refusal {
@@ -76,14 +76,14 @@ fn refusal(status: Status) -> Refusal {
 
 impl Leader {
     pub(crate) fn new(
-        inbox: Inbox,
+        engine: EngineHandle,
         address: String,
         config: Arc<Config>,
         metrics: Arc<Metrics>,
         services: Router,
-        guard: Arc<Guard>,
+        auth: Arc<AuthLayer>,
     ) -> Self {
-        Self { inbox, address: address.into(), config, metrics, services, guard }
+        Self { engine, address: address.into(), config, metrics, services, auth }
     }
 
     /// The `host:port` by which others reach this master.
@@ -105,15 +105,16 @@ impl Leader {
     /// an admin's rights, what it starts belongs to `principal`, and only it may name a framework
     /// `allot.` and something.
     pub fn credentials(&self, principal: Option<Principal>) -> Credentials {
-        let caller = Caller::within(principal.map(|it| Arc::new(Grant::new(it, TokenKind::Admin))));
+        let caller =
+            Caller::internal(principal.map(|it| Arc::new(Grant::new(it, TokenKind::Admin))));
         let (services, runtime) = (self.services.clone(), tokio::runtime::Handle::current());
-        Credentials::within_master(Arc::new(CallersPipes { services, caller, runtime }))
+        Credentials::within_master(Arc::new(InProcessConnector { services, caller, runtime }))
     }
 
-    /// The `Set-Cookie` value that opens [`Door::Pages`] to the holder of `token`, for twelve hours
+    /// The `Set-Cookie` value that opens [`AccessLevel::Pages`] to the holder of `token`, for twelve hours
     /// or until the token ends.
     pub fn sign_in(&self, token: &str) -> Result<String, Refusal> {
-        self.guard.sign_in(token).map_err(|why| Refusal::new(RefusalKind::Unauthenticated, why))
+        self.auth.sign_in(token).map_err(|why| Refusal::new(RefusalKind::Unauthenticated, why))
     }
 
     /// Runs `look` on the core's thread. It must cost no more than one page of a listing.
@@ -121,12 +122,12 @@ impl Leader {
         &self,
         look: impl FnOnce(&Core, Time) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        self.inbox.read(move |at| look(at.core, at.now)).await.map_err(refusal)
+        self.engine.read(move |at| look(at.core, at.now)).await.map_err(refusal)
     }
 
     /// Returns once the command's effect is durable. The core checks that the caller may give it.
     pub async fn command(&self, caller: &Caller, command: Command) -> Result<Done, Refusal> {
-        self.inbox.of(caller).command(caller.gives(command), 0).await.map_err(refusal)
+        self.engine.of(caller).command(caller.on_behalf(command), 0).await.map_err(refusal)
     }
 
     /// Returns once a command of about this many bytes is queued, with its outcome to come.
@@ -136,16 +137,20 @@ impl Leader {
         command: Command,
         bytes: usize,
     ) -> Result<impl Future<Output = Result<Done, Refusal>> + use<>, Refusal> {
-        let inbox = self.inbox.of(caller);
-        let outcome = inbox.submit(caller.gives(command), bytes).await.map_err(refusal)?;
+        let engine = self.engine.of(caller);
+        let outcome = engine.submit(caller.on_behalf(command), bytes).await.map_err(refusal)?;
         Ok(async { outcome.await.map_err(refusal) })
     }
 
     /// A connection to the core for a framework of the caller's. Its first call is `Subscribe`.
     pub async fn connect(&self, caller: &Caller) -> Result<FrameworkSession, Refusal> {
-        let (id, (outbox, events)) = (self.inbox.next_session(), Outbox::new());
-        let session = FrameworkSession { id, inbox: self.inbox.of(caller), events };
-        session.inbox.send(Mail::Opened(id, Peer::Framework(outbox)), 0).await.map_err(refusal)?;
+        let (id, (send_queue, events)) = (self.engine.next_session(), SendQueue::new());
+        let session = FrameworkSession { id, engine: self.engine.of(caller), events };
+        session
+            .engine
+            .send(EngineMessage::Opened(id, OpenSession::Framework(send_queue)), 0)
+            .await
+            .map_err(refusal)?;
         if let Some(grant) = caller.grant() {
             session.input(Input::Authenticated(id, grant.clone()), 0).await?;
         }
@@ -156,8 +161,8 @@ impl Leader {
 /// One framework's connection to the core. Dropping it disconnects the framework.
 pub struct FrameworkSession {
     id: SessionId,
-    inbox: Inbox,
-    events: Outflow<Event>,
+    engine: EngineHandle,
+    events: SendStream<Event>,
 }
 
 impl FrameworkSession {
@@ -178,7 +183,7 @@ impl FrameworkSession {
     }
 
     async fn input(&self, input: Input, bytes: usize) -> Result<(), Refusal> {
-        self.inbox.send(Mail::From(self.id, vec![input]), bytes).await.map_err(refusal)
+        self.engine.send(EngineMessage::Inputs(self.id, vec![input]), bytes).await.map_err(refusal)
     }
 
     /// The next event, or why there are no more, or `None` after a teardown. Safe to cancel.
@@ -189,10 +194,10 @@ impl FrameworkSession {
 
 impl Drop for FrameworkSession {
     fn drop(&mut self) {
-        let (inbox, ended) = (self.inbox.clone(), Mail::Ended(self.id, None));
+        let (engine, ended) = (self.engine.clone(), EngineMessage::Ended(self.id, None));
         // Without a runtime, the master is gone too.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async move { inbox.send(ended, 0).await });
+            runtime.spawn(async move { engine.send(ended, 0).await });
         }
     }
 }

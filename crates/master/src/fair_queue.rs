@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 /// Rationed work takes at most one part in this many of the core's time, for each tenant.
-const RATION: u32 = 20;
+const THROTTLE_FACTOR: u32 = 20;
 /// A tenant that has been idle may do this much of it at once.
 const BURST: Duration = Duration::from_millis(100);
 
@@ -26,7 +26,7 @@ impl Tenant {
 pub(crate) struct Cost {
     pub time: Duration,
     /// The part of that for which the tenant may have to rest, even while the core is idle.
-    pub rationed: Duration,
+    pub throttled: Duration,
 }
 
 pub(crate) struct FairQueue<T> {
@@ -34,7 +34,7 @@ pub(crate) struct FairQueue<T> {
     /// Each tenant with items is in one of these two: by the time that it has used, or by the end
     /// of its rest.
     ready: BTreeSet<(Duration, Tenant)>,
-    resting: BTreeSet<(Instant, Tenant)>,
+    paused: BTreeSet<(Instant, Tenant)>,
     /// What the tenant that was served last had used. No other counts as having used less.
     floor: Duration,
 }
@@ -51,7 +51,7 @@ impl<T> Default for FairQueue<T> {
         Self {
             backlogs: Vec::new(),
             ready: BTreeSet::new(),
-            resting: BTreeSet::new(),
+            paused: BTreeSet::new(),
             floor: Duration::ZERO,
         }
     }
@@ -72,8 +72,8 @@ impl<T> FairQueue<T> {
 
     /// Takes the next item. Nothing else is to be done with the queue until [`Self::charge`].
     pub fn pop(&mut self, now: Instant) -> Option<(Tenant, T)> {
-        while self.rest_ends().is_some_and(|end| end <= now)
-            && let Some((_, tenant)) = self.resting.pop_first()
+        while self.throttled_until().is_some_and(|end| end <= now)
+            && let Some((_, tenant)) = self.paused.pop_first()
         {
             self.schedule(now, tenant);
         }
@@ -90,7 +90,7 @@ impl<T> FairQueue<T> {
         } else {
             backlog.used += cost.time;
             let refilled_at = backlog.refilled_at.map_or(now, |at| at.max(now));
-            backlog.refilled_at = Some(refilled_at + cost.rationed * RATION);
+            backlog.refilled_at = Some(refilled_at + cost.throttled * THROTTLE_FACTOR);
         }
         if let Some(item) = unfinished {
             backlog.items.push_front(item);
@@ -103,12 +103,12 @@ impl<T> FairQueue<T> {
     fn schedule(&mut self, now: Instant, tenant: Tenant) {
         let backlog = &mut self.backlogs[tenant.0];
         let debt = backlog.refilled_at.map_or(Duration::ZERO, |at| at.duration_since(now));
-        let rest = debt.saturating_sub(BURST * RATION);
-        if rest.is_zero() {
+        let pause = debt.saturating_sub(BURST * THROTTLE_FACTOR);
+        if pause.is_zero() {
             backlog.used = backlog.used.max(self.floor);
             self.ready.insert((backlog.used, tenant));
         } else {
-            self.resting.insert((now + rest, tenant));
+            self.paused.insert((now + pause, tenant));
         }
     }
 
@@ -122,8 +122,8 @@ impl<T> FairQueue<T> {
     }
 
     /// When the first tenant that rests with items may go on.
-    pub fn rest_ends(&self) -> Option<Instant> {
-        self.resting.first().map(|&(end, _)| end)
+    pub fn throttled_until(&self) -> Option<Instant> {
+        self.paused.first().map(|&(end, _)| end)
     }
 }
 
@@ -144,9 +144,9 @@ mod tests {
             Self { queue: FairQueue::default(), now: Instant::now() }
         }
 
-        fn add(&mut self, tenant: usize, count: usize, time: Duration, rationed: Duration) {
+        fn add(&mut self, tenant: usize, count: usize, time: Duration, throttled: Duration) {
             for _ in 0..count {
-                self.queue.push(self.now, Tenant(tenant), Cost { time, rationed });
+                self.queue.push(self.now, Tenant(tenant), Cost { time, throttled });
             }
         }
 
@@ -164,7 +164,7 @@ mod tests {
                 match self.serve() {
                     Some((tenant, time)) if tenant < 3 => shares[tenant] += time.as_millis(),
                     Some(_) => {}
-                    None => self.now = self.queue.rest_ends().unwrap_or(end),
+                    None => self.now = self.queue.throttled_until().unwrap_or(end),
                 }
             }
             shares

@@ -13,29 +13,29 @@
 #![warn(missing_docs)]
 
 mod access;
+mod agent_proxy;
 pub mod backup;
 mod config;
 mod engine;
+mod engine_handle;
 mod error;
 pub mod extension;
 mod fair_queue;
-mod front;
-mod inbox;
+mod in_process;
 mod layers;
+mod leader_term;
+mod leadership;
 mod master;
 mod metrics;
-mod outbox;
 mod pauses;
-mod peers;
-mod pipes;
-mod reign;
-mod relay;
 mod replication;
+mod router;
 mod secrets;
+mod send_queue;
 mod server;
 mod services;
+mod sessions;
 mod storage;
-mod succession;
 mod tls;
 
 pub use allot_core::{PlacementPolicy, Settings};

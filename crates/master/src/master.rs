@@ -12,25 +12,25 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::access::{Caller, Keyring};
-use crate::front::Front;
-use crate::pipes::CallersPipes;
-use crate::reign::Reign;
+use crate::access::{Caller, TokenCache};
+use crate::in_process::InProcessConnector;
+use crate::leader_term::LeaderTerm;
 use crate::replication::{self, Group};
+use crate::router::MasterRouter;
 use crate::secrets::Secrets;
 use crate::services::Records;
 use crate::tls::Tls;
-use crate::{Config, Error, FORMAT, server, succession};
+use crate::{Config, Error, FORMAT, leadership, server};
 
 /// How long a shutdown waits for peers to take their last messages, and for the last sync.
-const PEER_PATIENCE: Duration = Duration::from_secs(1);
-const DISK_PATIENCE: Duration = Duration::from_secs(30);
+const CONNECTION_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A master that is serving. Dropping it stops it without waiting.
 #[derive(Debug)]
 pub struct Master {
     address: SocketAddr,
-    pipes: Credentials,
+    in_process_credentials: Credentials,
     failures: mpsc::UnboundedReceiver<Error>,
     /// Dropping it tells `life` to end.
     running: oneshot::Sender<()>,
@@ -68,8 +68,8 @@ impl Master {
             Ok((Arc::new(store), entries))
         })
         .await?;
-        let keyring = Arc::new(Keyring::new(secrets.as_ref()));
-        keyring.reset(&entries);
+        let token_cache = Arc::new(TokenCache::new(secrets.as_ref()));
+        token_cache.reset(&entries);
         // After the store, whose lock waits for a master that is still on its way out.
         let bound = config.has_port.then(|| server::bind(config.listen)).transpose()?;
         let address = bound.as_ref().map_or(config.listen, |(_, address)| *address);
@@ -78,47 +78,57 @@ impl Master {
         let (serving, stop_serving) = oneshot::channel::<()>();
 
         let (routes, life) = if config.peers.is_empty() && !replication::is_member(&entries) {
-            let front = Front::new(config.clone(), secrets.as_ref(), keyring.clone(), None).await?;
-            let (settings, metrics, sink) =
-                (config.clone(), front.metrics.clone(), keyring.following(wrap(store.clone())));
-            let entries = replication::without_own(entries);
-            let (mut reign, inbox) =
-                blocking(move || Reign::begin(&settings, metrics, entries, sink)).await?;
+            let router =
+                MasterRouter::new(config.clone(), secrets.as_ref(), token_cache.clone(), None)
+                    .await?;
+            let (settings, metrics, sink) = (
+                config.clone(),
+                router.metrics.clone(),
+                token_cache.following(wrap(store.clone())),
+            );
+            let entries = replication::without_raft_keys(entries);
+            let (mut leader_term, engine) =
+                blocking(move || LeaderTerm::start(&settings, metrics, entries, sink)).await?;
             let leader = config.advertise.clone().unwrap_or_else(|| address.to_string());
-            front.lead(inbox, leader, Records::Own(Arc::downgrade(&store))).await;
+            router.lead(engine, leader, Records::Local(Arc::downgrade(&store))).await;
             let fail = fail.clone();
             let life = async move {
                 tokio::select! {
-                    failure = reign.failed() => drop(fail.send(failure)),
+                    failure = leader_term.failed() => drop(fail.send(failure)),
                     _ = stop => {}
                 }
                 drop(serving);
-                reign.end().await;
+                leader_term.stop().await;
                 drop(store);
             };
-            (front.routes(), tokio::spawn(life))
+            (router.routes(), tokio::spawn(life))
         } else {
-            let (settings, failures, tokens) = (config.clone(), fail.clone(), keyring.clone());
+            let (settings, failures, tokens) = (config.clone(), fail.clone(), token_cache.clone());
             let tls = tls.clone();
             let (group, own) =
                 blocking(move || Group::open(&settings, tls, store, &entries, tokens, failures))
                     .await?;
-            let front =
-                Front::new(config.clone(), secrets.as_ref(), keyring, Some(group.clone())).await?;
-            let (routes, fail) = (front.routes(), fail.clone());
+            let router = MasterRouter::new(
+                config.clone(),
+                secrets.as_ref(),
+                token_cache,
+                Some(group.clone()),
+            )
+            .await?;
+            let (routes, fail) = (router.routes(), fail.clone());
             let life = async move {
                 let outcome = tokio::select! {
                     failure = group.clone().run(own) => Err(failure),
-                    outcome = succession::run(&group, &front, stop) => outcome,
+                    outcome = leadership::run(&group, &router, stop) => outcome,
                 };
                 outcome.err().into_iter().for_each(|failure| drop(fail.send(failure)));
-                front.follow().await;
+                router.follow().await;
                 group.shutdown().await;
                 drop(serving);
             };
             (routes, tokio::spawn(life))
         };
-        let pipes = Credentials::within_master(Arc::new(CallersPipes {
+        let in_process_credentials = Credentials::within_master(Arc::new(InProcessConnector {
             services: routes.clone(),
             caller: Caller::default(),
             runtime: Handle::current(),
@@ -135,7 +145,7 @@ impl Master {
         if config.has_port {
             info!("listening on {address}");
         }
-        Ok(Self { address, pipes, failures, running, life, server })
+        Ok(Self { address, in_process_credentials, failures, running, life, server })
     }
 
     /// The address that is listened on, with its real port.
@@ -145,8 +155,8 @@ impl Master {
 
     /// Lets an agent or the SDK reach a master without credentials from within its process,
     /// whatever address they are given.
-    pub fn pipes(&self) -> Credentials {
-        self.pipes.clone()
+    pub fn in_process_credentials(&self) -> Credentials {
+        self.in_process_credentials.clone()
     }
 
     /// Resolves if the master has had to stop, and never else. Safe to cancel.
@@ -161,11 +171,11 @@ impl Master {
     /// Tasks keep running.
     pub async fn shutdown(mut self) {
         drop(self.running);
-        if timeout(DISK_PATIENCE, &mut self.life).await.is_err() {
-            warn!("the disk has not answered for {DISK_PATIENCE:?}; stopping without it");
+        if timeout(DISK_TIMEOUT, &mut self.life).await.is_err() {
+            warn!("the disk has not answered for {DISK_TIMEOUT:?}; stopping without it");
         }
         // A peer that does not read, or that watches our health, would keep its connection forever.
-        if timeout(PEER_PATIENCE, &mut self.server).await.is_err() {
+        if timeout(CONNECTION_DRAIN_TIMEOUT, &mut self.server).await.is_err() {
             self.server.abort();
             let _ = (&mut self.server).await;
         }

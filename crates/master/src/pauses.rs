@@ -7,28 +7,28 @@ use allot_model::Time;
 /// A shorter gap is ordinary scheduling.
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub(crate) struct PauseWatch {
-    least: Duration,
+pub(crate) struct PauseDetector {
+    threshold: Duration,
     /// By both clocks, because the monotonic one stands still in a suspended machine. Setting the
     /// wall clock ahead so passes for a pause, which only makes the master more patient.
     last: (Time, SystemTime),
 }
 
-impl PauseWatch {
+impl PauseDetector {
     pub(crate) fn new(heartbeat_interval: Duration, now: Time, wall: SystemTime) -> Self {
-        Self { least: heartbeat_interval.min(PAUSE), last: (now, wall) }
+        Self { threshold: heartbeat_interval.min(PAUSE), last: (now, wall) }
     }
 
     /// A longer sleep could not be told from a pause.
     pub(crate) fn longest_sleep(&self) -> Duration {
-        self.least / 2
+        self.threshold / 2
     }
 
     /// The time since the last look, if it was a pause.
-    pub(crate) fn look(&mut self, now: Time, wall: SystemTime) -> Option<Duration> {
+    pub(crate) fn check(&mut self, now: Time, wall: SystemTime) -> Option<Duration> {
         let (then, wall_then) = std::mem::replace(&mut self.last, (now, wall));
         let gap = now.since(then).max(wall.duration_since(wall_then).unwrap_or_default());
-        (gap > self.least).then_some(gap)
+        (gap > self.threshold).then_some(gap)
     }
 }
 
@@ -39,14 +39,14 @@ mod tests {
     #[test]
     fn a_gap_on_either_clock_is_a_pause_and_a_clock_set_back_is_none() {
         let span = Duration::from_secs;
-        let mut watch = PauseWatch::new(span(5), Time::default(), SystemTime::UNIX_EPOCH);
-        let mut look = |now, wall| {
-            watch.look(Time::default() + span(now), SystemTime::UNIX_EPOCH + span(wall))
+        let mut watch = PauseDetector::new(span(5), Time::default(), SystemTime::UNIX_EPOCH);
+        let mut check = |now, wall| {
+            watch.check(Time::default() + span(now), SystemTime::UNIX_EPOCH + span(wall))
         };
-        assert_eq!(look(1, 1), None);
-        assert_eq!(look(91, 91), Some(span(90)));
-        assert_eq!(look(91, 691), Some(span(600)));
-        assert_eq!(look(92, 5), None);
-        assert_eq!(look(99, 0), Some(span(7)));
+        assert_eq!(check(1, 1), None);
+        assert_eq!(check(91, 91), Some(span(90)));
+        assert_eq!(check(91, 691), Some(span(600)));
+        assert_eq!(check(92, 5), None);
+        assert_eq!(check(99, 0), Some(span(7)));
     }
 }

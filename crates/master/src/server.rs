@@ -23,7 +23,7 @@ use tonic::transport::server::{Connected, TcpConnectInfo, TcpIncoming};
 use tower::ServiceExt;
 use tracing::{debug, warn};
 
-use crate::access::Remote;
+use crate::access::ClientConnection;
 use crate::tls::Tls;
 use crate::{Error, layers};
 
@@ -61,7 +61,7 @@ pub(crate) struct Server {
 }
 
 /// One connection, apart from its socket.
-struct Conversation {
+struct ConnectionContext {
     connection: Connection,
     addresses: TcpConnectInfo,
     stopping: watch::Receiver<()>,
@@ -125,51 +125,52 @@ impl Server {
             let Some(from) = addresses.remote_addr() else { continue };
             let place = connections.admit(from.ip()).await;
             let (connection, stopping) = (place.connection(), stopping.subscribe());
-            let conversation = Conversation { connection, addresses, stopping };
+            let context = ConnectionContext { connection, addresses, stopping };
             // Pinned inside the task, it would take its room there twice.
-            tokio::spawn(place.keep(Box::pin(self.clone().greet(socket, conversation))));
+            tokio::spawn(place.keep(Box::pin(self.clone().handshake(socket, context))));
         }
     }
 
-    async fn greet(self: Arc<Self>, socket: TcpStream, mut with: Conversation) {
+    async fn handshake(self: Arc<Self>, socket: TcpStream, mut context: ConnectionContext) {
         let Some(tls) = &self.tls else {
-            let objection = match self.objection_to(&socket).await {
-                Ok(objection) => objection,
+            let user_refusal = match self.check_local_user(&socket).await {
+                Ok(user_refusal) => user_refusal,
                 Err(why) => return debug!("cannot tell whose a connection is: {why}"),
             };
-            let socket = with.connection.meter(socket);
-            return self.converse(socket, self.routes.clone(), objection, with).await;
+            let socket = context.connection.meter(socket);
+            return self.serve(socket, self.routes.clone(), user_refusal, context).await;
         };
         let mut first = [0];
         tokio::select! {
             _ = socket.peek(&mut first) => {}
-            _ = with.stopping.changed() => return,
+            _ = context.stopping.changed() => return,
         }
-        let socket = with.connection.meter(socket);
+        let socket = context.connection.meter(socket);
         if first != [HANDSHAKE_RECORD] {
-            return self.converse(socket, only_tls(), None, with).await;
+            return self.serve(socket, only_tls(), None, context).await;
         }
         match Box::pin(tls.acceptor().accept(socket)).await {
-            Ok(secured) => self.converse(Box::new(secured), self.routes.clone(), None, with).await,
+            Ok(secured) => self.serve(Box::new(secured), self.routes.clone(), None, context).await,
             Err(why) => debug!("no TLS handshake: {why}"),
         }
     }
 
-    async fn objection_to(&self, socket: &TcpStream) -> io::Result<Option<String>> {
+    async fn check_local_user(&self, socket: &TcpStream) -> io::Result<Option<String>> {
         if self.users.is_everyone() {
             return Ok(None);
         }
         Ok(self.users.objection("this master", FarEnd::of(socket).await?.open()))
     }
 
-    async fn converse(
+    async fn serve(
         &self,
         socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         routes: Router,
-        objection: Option<String>,
-        Conversation { connection, addresses, mut stopping }: Conversation,
+        user_refusal: Option<String>,
+        ConnectionContext { connection, addresses, mut stopping }: ConnectionContext,
     ) {
-        let (remote, counted) = (Remote::new(connection.clone(), objection), connection.clone());
+        let (remote, counted) =
+            (ClientConnection::new(connection.clone(), user_refusal), connection.clone());
         let service = routes.map_request(move |mut request: Request<_>| {
             request.extensions_mut().insert(addresses.clone());
             request.extensions_mut().insert(remote.clone());

@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use super::amounts::{Amounts, Capacity, Named};
 use super::drain::Maintenance;
+use super::format::{enum_word, seconds};
 use super::output::{self, Format, GrowingTable};
 use super::reservations::Reservation;
-use super::words::{enum_word, seconds};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -123,7 +123,7 @@ impl Agent {
     }
 
     /// Its maintenance and what is wrong with it, a line each.
-    fn troubles(&self) -> impl Iterator<Item = String> {
+    fn problems(&self) -> impl Iterator<Item = String> {
         let set_aside =
             self.set_aside.iter().map(|why| format!("{} is set aside: {why}", self.hostname));
         let warnings = self.warnings.iter().map(|it| format!("{} warns: {it}", self.hostname));
@@ -216,11 +216,11 @@ async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result
         true => output::listing(format, &agents, header, row)?,
         false => output::listing(format, &agents, narrow(header), |agent| narrow(row(agent)))?,
     }
-    let troubles: Vec<_> = agents.iter().flat_map(Agent::troubles).collect();
-    if format.json || troubles.is_empty() {
+    let problems: Vec<_> = agents.iter().flat_map(Agent::problems).collect();
+    if format.json || problems.is_empty() {
         return Ok(());
     }
-    output::line(format_args!("\n{}", troubles.join("\n")))
+    output::line(format_args!("\n{}", problems.join("\n")))
 }
 
 #[derive(Serialize)]

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use allot_master::backup::{self, Destination, Summary};
 
+use super::format::Timestamp;
 use super::output;
-use super::words::Moment;
 use crate::failure::escaped;
 use crate::target::TargetFlags;
 
@@ -60,7 +60,7 @@ pub async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Resu
 }
 
 fn describe(Summary { cluster, saved_at, agents, frameworks, live_tasks, .. }: &Summary) -> String {
-    let time = Moment::from_micros(saved_at.as_micros()).to_the_second();
+    let time = Timestamp::from_micros(saved_at.as_micros()).to_the_second();
     format!(
         "cluster {cluster} as of {time} (agents: {agents}, frameworks: {frameworks}, live tasks: \
          {live_tasks})"

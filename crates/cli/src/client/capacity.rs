@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::amounts::Amounts;
 use super::explain::Cause;
+use super::format::counted;
 use super::output::{self, Format};
-use super::words::counted;
 use crate::failure::escaped;
 use crate::shape::ShapeArgs;
 

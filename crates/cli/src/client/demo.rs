@@ -25,7 +25,7 @@ struct Team {
     role: &'static str,
     shape: &'static str,
     /// How many tasks it wants, for half a minute each and then from the start again.
-    appetite: &'static [usize],
+    wanted_tasks: &'static [usize],
     /// The fewest steps of a task.
     steps: usize,
 }
@@ -35,14 +35,14 @@ const TEAMS: [Team; 3] = [
         name: "etl",
         role: "analytics",
         shape: "cpus:1;mem:4GiB;disk:10GiB",
-        appetite: &[40, 40, 24, 8, 8, 30],
+        wanted_tasks: &[40, 40, 24, 8, 8, 30],
         steps: 8,
     },
     Team {
         name: "training",
         role: "research/vision",
         shape: "cpus:3;mem:6GiB;disk:40GiB",
-        appetite: &[2, 7, 9, 9, 3],
+        wanted_tasks: &[2, 7, 9, 9, 3],
         steps: 12,
     },
     // No agent has this, so one demand always waits.
@@ -50,7 +50,7 @@ const TEAMS: [Team; 3] = [
         name: "gpu-sweep",
         role: "research/speech",
         shape: "cpus:2;mem:8GiB;gpus:1",
-        appetite: &[4],
+        wanted_tasks: &[4],
         steps: 1,
     },
 ];
@@ -94,7 +94,7 @@ impl Team {
         let mut framework = builder.credentials(Credentials::none()).connect(masters).await?;
         let (shape, mut open, mut made) = (self.shape.parse::<Resources>()?, 0, 0);
         loop {
-            for &wanted in self.appetite {
+            for &wanted in self.wanted_tasks {
                 let until = Instant::now() + Duration::from_secs(30);
                 loop {
                     while open < wanted {

@@ -10,8 +10,8 @@ use anyhow::bail;
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
+use super::format::{Timestamp, brief, counted, non_empty};
 use super::output;
-use super::words::{Moment, brief, counted, filled};
 use crate::failure::escaped;
 
 /// Saying what a drain waits for takes a listing of all live tasks, so it is not done more often.
@@ -21,8 +21,8 @@ const LISTING_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Maintenance {
     pub state: &'static str,
     reason: Option<String>,
-    start: Option<Moment>,
-    deadline: Option<Moment>,
+    start: Option<Timestamp>,
+    deadline: Option<Timestamp>,
 }
 
 impl Maintenance {
@@ -32,10 +32,10 @@ impl Maintenance {
         let state = match kind {
             Some(Kind::Cordon(_)) => "cordoned",
             Some(Kind::Drain(window)) => {
-                start = Some(Moment::from_micros(window.start_unix_micros));
-                deadline =
-                    (!window.no_deadline).then(|| Moment::from_micros(window.deadline_unix_micros));
-                match (start.and_then(Moment::ahead), agent.live_tasks) {
+                start = Some(Timestamp::from_micros(window.start_unix_micros));
+                deadline = (!window.no_deadline)
+                    .then(|| Timestamp::from_micros(window.deadline_unix_micros));
+                match (start.and_then(Timestamp::ahead), agent.live_tasks) {
                     (Some(_), _) => "drain_planned",
                     (None, 0) => "drained",
                     (None, _) => "draining",
@@ -44,7 +44,7 @@ impl Maintenance {
             Some(Kind::Gone(_)) => "gone",
             None => "unknown",
         };
-        Some(Self { state, reason: filled(reason), start, deadline })
+        Some(Self { state, reason: non_empty(reason), start, deadline })
     }
 
     /// A sentence, with the window and the reason. It is not escaped.

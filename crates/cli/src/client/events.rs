@@ -3,8 +3,8 @@
 use allot_sdk::{Operator, api};
 use serde::Serialize;
 
+use super::format::{Timestamp, enum_word, non_empty};
 use super::output::{self, Format};
-use super::words::{Moment, enum_word, filled};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -47,7 +47,7 @@ pub struct Args {
 #[derive(Default, Serialize)]
 struct Event {
     id: Option<String>,
-    time: Option<Moment>,
+    time: Option<Timestamp>,
     kind: String,
     what: Option<String>,
     hostname: Option<String>,
@@ -63,15 +63,15 @@ impl From<api::ClusterEvent> for Event {
     fn from(event: api::ClusterEvent) -> Self {
         Self {
             reason: (event.reason != 0).then(|| enum_word(event.reason().as_str_name(), "REASON_")),
-            id: filled(event.id),
-            time: Some(Moment::from_micros(event.time_unix_micros)),
+            id: non_empty(event.id),
+            time: Some(Timestamp::from_micros(event.time_unix_micros)),
             kind: event.kind,
-            what: filled(event.what),
-            hostname: filled(event.hostname),
-            framework: filled(event.framework_name),
-            task_id: filled(event.task_id),
-            claimant: filled(event.claimant),
-            principal: filled(event.principal),
+            what: non_empty(event.what),
+            hostname: non_empty(event.hostname),
+            framework: non_empty(event.framework_name),
+            task_id: non_empty(event.task_id),
+            claimant: non_empty(event.claimant),
+            principal: non_empty(event.principal),
             message: event.message,
         }
     }
@@ -86,7 +86,7 @@ impl Event {
 
     /// Fixed widths, because a follower cannot know what is to come.
     fn line(&self) -> String {
-        let time = self.time.map_or("-".into(), Moment::to_the_second);
+        let time = self.time.map_or("-".into(), Timestamp::to_the_second);
         let id = self.id.as_deref().unwrap_or("-");
         escaped(&format!("{time:20}  {id:9}  {:10}  {}", self.kind, self.message))
     }

@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::amounts::{Amounts, Named};
+use super::format::{brief_seconds, counted, enum_word, non_empty, percent, seconds};
 use super::output::{self, Format};
-use super::words::{brief_seconds, counted, enum_word, filled, percent, seconds};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -128,7 +128,7 @@ impl From<api::Explanation> for Demand {
             constraints: demand.constraints.into_iter().map(constraint).collect(),
             waited_seconds: seconds(view.waited_millis),
             summary: view.summary,
-            revocation: filled(view.revocation),
+            revocation: non_empty(view.revocation),
             suitable_agents: view.suitable_agents,
             place_in_line: view.place_in_line,
             line_length: view.line_length,

@@ -4,8 +4,8 @@ use allot_sdk::{Operator, api};
 use serde::Serialize;
 
 use super::amounts::{Amounts, Named};
+use super::format::{brief_seconds, enum_word, percent, seconds};
 use super::output::{self, Format};
-use super::words::{brief_seconds, enum_word, percent, seconds};
 
 #[derive(Serialize)]
 struct Framework {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_model::RevocationMode;
 use allot_sdk::Operator;
 
-use super::words::counted;
+use super::format::counted;
 use super::{drain, output, shut_out};
 use crate::daemon::values::{Span, span_or_zero};
 

@@ -5,8 +5,8 @@ use allot_sdk::{Operator, api};
 use anyhow::ensure;
 use serde::Serialize;
 
+use super::format::{count, enum_word, non_empty};
 use super::output::{self, Format};
-use super::words::{count, enum_word, filled};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -63,8 +63,8 @@ impl From<api::MasterView> for Master {
             state: enum_word(view.state().as_str_name(), "MASTER_STATE_"),
             address: view.address,
             lag: view.lag,
-            version: filled(view.version),
-            problem: filled(view.problem),
+            version: non_empty(view.version),
+            problem: non_empty(view.problem),
         }
     }
 }

@@ -10,6 +10,7 @@ mod dev;
 mod drain;
 mod events;
 mod explain;
+mod format;
 mod init;
 mod job;
 mod listings;
@@ -28,7 +29,6 @@ mod tokens;
 mod top;
 mod trace;
 mod usage;
-mod words;
 
 use std::process::ExitCode;
 

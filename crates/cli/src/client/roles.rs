@@ -10,9 +10,9 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use super::amounts::Amounts;
+use super::format::percent;
 use super::output::{self, Format};
 use super::reservations::Reservation;
-use super::words::percent;
 
 const SET_EXAMPLES: &str = "\
 Examples:

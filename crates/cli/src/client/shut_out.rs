@@ -5,12 +5,12 @@ use std::time::Duration;
 use allot_sdk::{Operator, Principal, api};
 use anyhow::ensure;
 
+use super::format::counted;
 use super::output;
-use super::words::counted;
 use crate::daemon::values::{Span, span_or_zero};
 
 /// The names of the jobs are only for the report, which must not hold up the shutting out.
-const JOB_LIST_PATIENCE: Duration = Duration::from_secs(3);
+const JOB_LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Subcommand)]
 pub enum PrincipalOperation {
@@ -27,7 +27,7 @@ pub enum PrincipalOperation {
 }
 
 /// A line such as `revoked 2 tokens: a, b`, or none.
-fn account(verb: &str, noun: &str, names: &[String]) -> Option<String> {
+fn list_line(verb: &str, noun: &str, names: &[String]) -> Option<String> {
     let count = counted(names.len() as u64, noun);
     (!names.is_empty()).then(|| format!("{verb} {count}: {}", names.join(", ")))
 }
@@ -38,7 +38,7 @@ fn print(lines: impl IntoIterator<Item = Option<String>>) -> anyhow::Result<()> 
 
 pub async fn operate(operator: &Operator, operation: PrincipalOperation) -> anyhow::Result<()> {
     let PrincipalOperation::ShutOut { principal, grace } = operation;
-    let jobs = tokio::time::timeout(JOB_LIST_PATIENCE, operator.jobs()).await;
+    let jobs = tokio::time::timeout(JOB_LIST_TIMEOUT, operator.jobs()).await;
     let mut jobs = jobs.ok().and_then(Result::ok).unwrap_or_default();
     jobs.retain(|job| job.owner == principal.as_str());
 
@@ -52,9 +52,9 @@ pub async fn operate(operator: &Operator, operation: PrincipalOperation) -> anyh
     framework_names.retain(|name| jobs.iter().all(|job| job.framework != *name));
     let jobs: Vec<_> = jobs.into_iter().map(|job| job.name).collect();
     let ended = [
-        account("revoked", "token", &revoked_token_ids),
-        account("removed", "job", &jobs),
-        account("tore down", "framework", &framework_names),
+        list_line("revoked", "token", &revoked_token_ids),
+        list_line("removed", "job", &jobs),
+        list_line("tore down", "framework", &framework_names),
         (live_tasks != 0).then(|| format!("killing {}", counted(live_tasks, "task"))),
     ];
     let already = if ended.iter().all(Option::is_none) { "; nothing was left to end" } else { "" };
@@ -77,11 +77,11 @@ pub async fn agents(
     let done = operator.shut_out_agents(names, keep_join_tokens, reason).await?;
     let agents: Vec<_> =
         done.agents.iter().map(|it| format!("{} ({})", it.hostname, it.id)).collect();
-    let valid = account("a machine can still join with", "token", &done.valid_token_ids);
+    let valid = list_line("a machine can still join with", "token", &done.valid_token_ids);
     print([
-        account("shut out", "agent", &agents),
+        list_line("shut out", "agent", &agents),
         (done.lost_tasks != 0).then(|| format!("lost {}", counted(done.lost_tasks, "task"))),
-        account("revoked", "join token", &done.revoked_token_ids),
+        list_line("revoked", "join token", &done.revoked_token_ids),
         valid.or_else(|| Some("no machine can join until you create a join token".into())),
     ])?;
     ensure!(

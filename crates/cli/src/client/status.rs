@@ -4,8 +4,8 @@ use allot_sdk::Operator;
 use serde::Serialize;
 
 use super::amounts::{Amounts, Capacity};
+use super::format::enum_word;
 use super::output::{self, Format};
-use super::words::enum_word;
 
 #[derive(Serialize)]
 struct Status {

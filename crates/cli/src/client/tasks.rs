@@ -7,13 +7,13 @@ use allot_sdk::{Operator, TaskQuery, api};
 use serde::Serialize;
 
 use super::amounts::{Amounts, Named};
+use super::format::{Timestamp, count, enum_word, size, time_used};
 use super::output::{self, Format};
 use super::usage::{Sample, Usage};
-use super::words::{Moment, count, enum_word, size, time_used};
 
 const COMMAND_WIDTH: usize = 40;
 /// These say more than the exit code or signal that comes with them.
-const TELLING_REASONS: [&str; 6] =
+const REASONS_SHOWN_AS_EXIT: [&str; 6] =
     ["out_of_memory", "time_limit", "disk_limit", "unhealthy", "fetch_failed", "executor_ended"];
 
 const EXAMPLES: &str = "\
@@ -54,9 +54,9 @@ struct Task {
     resources: Amounts,
     #[serde(flatten)]
     named: Named,
-    launched_at: Moment,
-    started_at: Option<Moment>,
-    ended_at: Option<Moment>,
+    launched_at: Timestamp,
+    started_at: Option<Timestamp>,
+    ended_at: Option<Timestamp>,
     reason: Option<String>,
     message: String,
     exit_code: Option<i32>,
@@ -94,9 +94,9 @@ impl Task {
             labels: view.labels,
             named: resources.named(),
             resources,
-            launched_at: Moment::from_micros(view.launched_unix_micros),
-            started_at: view.started_unix_micros.map(Moment::from_micros),
-            ended_at: has_ended(&status).then(|| Moment::from_micros(status.time_unix_micros)),
+            launched_at: Timestamp::from_micros(view.launched_unix_micros),
+            started_at: view.started_unix_micros.map(Timestamp::from_micros),
+            ended_at: has_ended(&status).then(|| Timestamp::from_micros(status.time_unix_micros)),
             reason: (status.reason != 0)
                 .then(|| enum_word(status.reason().as_str_name(), "REASON_")),
             exit_code: status.exit_code,
@@ -143,7 +143,7 @@ impl Task {
             command = command.chars().take(COMMAND_WIDTH - 3).collect::<String>() + "...";
         }
         let exit = match (self.reason.as_deref(), self.exit_code, self.signal) {
-            (Some(reason), ..) if TELLING_REASONS.contains(&reason) => reason.into(),
+            (Some(reason), ..) if REASONS_SHOWN_AS_EXIT.contains(&reason) => reason.into(),
             (_, Some(code), _) => code.to_string(),
             (_, None, Some(signal)) => format!("signal:{signal}"),
             (_, None, None) => String::new(),
@@ -168,7 +168,8 @@ impl Task {
     }
 
     fn print_detail(&self) -> anyhow::Result<()> {
-        let moment = |moment: Option<Moment>| moment.map(Moment::for_reader).unwrap_or_default();
+        let moment =
+            |moment: Option<Timestamp>| moment.map(Timestamp::with_age).unwrap_or_default();
         let labels = self.labels.iter().map(|(name, value)| format!("{name}={value}"));
         let facts = [
             ("Task", self.id.clone()),
@@ -195,7 +196,7 @@ impl Task {
             ("Disk used", size(self.usage.disk_used)),
             ("Processes", count(self.usage.processes)),
             ("Labels", labels.collect::<Vec<_>>().join(" ")),
-            ("Launched", self.launched_at.for_reader()),
+            ("Launched", self.launched_at.with_age()),
             ("Started", moment(self.started_at)),
             ("Ended", moment(self.ended_at)),
         ];

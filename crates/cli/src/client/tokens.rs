@@ -5,16 +5,16 @@ use std::time::Duration;
 use allot_sdk::{Grant, Operator, Principal, RoleName, TokenKind, api};
 use serde::Serialize;
 
+use super::format::{Timestamp, enum_word, non_empty};
 use super::output::{self, Format};
-use super::words::{Moment, enum_word, filled};
 
-const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// Whoever has a join token can add a machine, and agents need it only once.
-const JOIN_TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
+const JOIN_TOKEN_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// `None` lasts until it is revoked.
 #[derive(Clone, Copy)]
-pub struct Life(Option<Duration>);
+pub struct Lifetime(Option<Duration>);
 
 #[derive(clap::Subcommand)]
 pub enum Operation {
@@ -40,8 +40,8 @@ pub enum Operation {
         /// How long it lasts, or `never` [default: 24h for the kind agent, which agents need only
         /// to join, and otherwise never]
         #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
-        #[arg(value_parser = life_or_never)]
-        expires_in: Option<Life>,
+        #[arg(value_parser = lifetime_or_never)]
+        expires_in: Option<Lifetime>,
     },
     /// List the tokens, without their secrets
     #[command(after_help = "Examples:\n  allot token list\n  allot token list --agents --json")]
@@ -64,7 +64,7 @@ pub enum Operation {
         /// As `allot token list` shows it
         id: String,
         /// How long it has left; a token's life is never lengthened
-        #[arg(long = "in", value_name = "DURATION", allow_hyphen_values = true, value_parser = life)]
+        #[arg(long = "in", value_name = "DURATION", allow_hyphen_values = true, value_parser = lifetime)]
         span: Duration,
     },
     /// Show what your own token allows
@@ -72,19 +72,19 @@ pub enum Operation {
     Whoami(Format),
 }
 
-fn life(text: &str) -> Result<Duration, &'static str> {
+fn lifetime(text: &str) -> Result<Duration, &'static str> {
     // In lower case, because humantime reads `5M` as five months.
     let span = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok();
-    span.filter(|it| (Duration::from_millis(1)..=LONGEST_LIFE).contains(it)).ok_or(
+    span.filter(|it| (Duration::from_millis(1)..=MAX_LIFETIME).contains(it)).ok_or(
         "expected a duration with its unit, above zero and below 100 years, such as 12h or 90d",
     )
 }
 
-fn life_or_never(text: &str) -> Result<Life, String> {
+fn lifetime_or_never(text: &str) -> Result<Lifetime, String> {
     if text.trim().eq_ignore_ascii_case("never") {
-        return Ok(Life(None));
+        return Ok(Lifetime(None));
     }
-    life(text).map(|span| Life(Some(span))).map_err(|why| format!("{why}, or never"))
+    lifetime(text).map(|span| Lifetime(Some(span))).map_err(|why| format!("{why}, or never"))
 }
 
 /// Of a whole token given by mistake, only the id goes any further.
@@ -120,8 +120,8 @@ struct Listed {
     #[serde(flatten)]
     allowed: Allowed,
     state: &'static str,
-    created_at: Moment,
-    expires_at: Option<Moment>,
+    created_at: Timestamp,
+    expires_at: Option<Timestamp>,
 }
 
 impl From<api::TokenView> for Listed {
@@ -134,8 +134,8 @@ impl From<api::TokenView> for Listed {
                 (_, true) => "expired",
                 _ => "valid",
             },
-            created_at: Moment::from_micros(view.created_unix_micros),
-            expires_at: view.expires_unix_micros.map(Moment::from_micros),
+            created_at: Timestamp::from_micros(view.created_unix_micros),
+            expires_at: view.expires_unix_micros.map(Timestamp::from_micros),
         }
     }
 }
@@ -148,7 +148,7 @@ struct AgentCredential {
     join_token: Option<String>,
     join_principal: Option<String>,
     state: &'static str,
-    created_at: Moment,
+    created_at: Timestamp,
 }
 
 impl From<api::TokenView> for AgentCredential {
@@ -159,8 +159,8 @@ impl From<api::TokenView> for AgentCredential {
             id,
             agent_id: agent.id,
             hostname: agent.hostname,
-            join_token: filled(agent.join_token_id),
-            join_principal: filled(agent.join_principal),
+            join_token: non_empty(agent.join_token_id),
+            join_principal: non_empty(agent.join_principal),
             state,
             created_at,
         }
@@ -204,7 +204,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::Create { principal, kind, role, task_user, expires_in } => {
             let mut grant = Grant::new(principal, kind);
             (grant.roles, grant.task_users) = (role, task_user);
-            let usual = (kind == TokenKind::Agent).then_some(JOIN_TOKEN_LIFE);
+            let usual = (kind == TokenKind::Agent).then_some(JOIN_TOKEN_LIFETIME);
             let token = operator.create_token(grant, expires_in.map_or(usual, |it| it.0)).await?;
             if expires_in.is_none() && usual.is_some() {
                 note(
@@ -220,7 +220,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             let header = ["ID", "PRINCIPAL", "KIND", "ROLES", "TASK-USERS", "STATE", "EXPIRES"];
             output::listing(format, &tokens, header, |it| {
                 let [principal, kind, roles, users] = it.allowed.cells();
-                let expires = it.expires_at.map(Moment::to_the_second).unwrap_or_default();
+                let expires = it.expires_at.map(Timestamp::to_the_second).unwrap_or_default();
                 [it.id.clone(), principal, kind, roles, users, it.state.into(), expires]
             })
         }

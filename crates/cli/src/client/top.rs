@@ -10,9 +10,9 @@ use serde::Serialize;
 use terminal_size::{Height, Width, terminal_size_of};
 
 use super::amounts::Amounts;
+use super::format::{count, size, time_used};
 use super::output::{self, Format};
 use super::usage::{Sample, Usage};
-use super::words::{count, size, time_used};
 use crate::daemon::Span;
 use crate::failure::escaped;
 

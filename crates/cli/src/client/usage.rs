@@ -10,8 +10,8 @@ use tokio::time::{Instant, timeout_at};
 
 const AGENTS_AT_ONCE: usize = 64;
 /// An agent that has died without closing its connection must not hold up a listing.
-const PATIENCE_FOR_ONE: Duration = Duration::from_secs(3);
-const PATIENCE_FOR_ALL: Duration = Duration::from_secs(10);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
+const TOTAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What was not measured is `None`.
 #[derive(Clone, Copy, Default, Serialize)]
@@ -83,7 +83,7 @@ impl Sample {
     pub async fn take(operator: &Operator, tasks: &[api::TaskView]) -> Self {
         let running = tasks.iter().filter(|task| is_running(task));
         let agents: BTreeMap<_, _> = running.map(|it| (&it.agent_id, &it.hostname)).collect();
-        let end = Instant::now() + PATIENCE_FOR_ALL;
+        let end = Instant::now() + TOTAL_TIMEOUT;
         let (mut sample, mut asked) = (Self::default(), JoinSet::new());
         let mut agents = agents.into_iter();
         loop {
@@ -136,7 +136,7 @@ async fn ask(
 ) -> anyhow::Result<api::ReadUsageResponse> {
     let now = Instant::now();
     anyhow::ensure!(now < end, "other agents took too long to answer");
-    match timeout_at(end.min(now + PATIENCE_FOR_ONE), operator.usage(&id.parse()?)).await {
+    match timeout_at(end.min(now + AGENT_TIMEOUT), operator.usage(&id.parse()?)).await {
         Ok(answer) => Ok(answer?),
         Err(_) => anyhow::bail!("it did not answer in time"),
     }

@@ -7,8 +7,8 @@ use allot_core::views::Capacity;
 use allot_model::{Quantities, ResourceName, Time};
 use maud::{Markup, html};
 
-use super::parts::empty;
-use super::words::{amount, fraction, percent, span};
+use super::components::empty;
+use super::format::{amount, fraction, percent, span};
 
 /// A line chart shows the shortest of these that holds its samples, in minutes.
 const SPANS: [u64; 5] = [2, 4, 10, 30, 60];

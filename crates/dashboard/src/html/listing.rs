@@ -5,8 +5,8 @@ use std::ops::Range;
 use axum::http::Uri;
 use maud::{Markup, html};
 
-use super::words::number;
-use crate::visit::Problem;
+use super::format::number;
+use crate::request::PageError;
 
 const ADDRESS_BYTES: usize = 2048;
 const SEARCH_WORDS: usize = 8;
@@ -37,13 +37,13 @@ pub struct Window {
 }
 
 impl Params {
-    pub fn of(uri: &Uri) -> Result<Self, Problem> {
+    pub fn of(uri: &Uri) -> Result<Self, PageError> {
         let (path, query) = (uri.path().to_string(), uri.query().unwrap_or_default());
         if path.len() + query.len() > ADDRESS_BYTES {
-            return Err(Problem::bad_address(format!("it is longer than {ADDRESS_BYTES} bytes")));
+            return Err(PageError::bad_url(format!("it is longer than {ADDRESS_BYTES} bytes")));
         }
         let pairs = serde_urlencoded::from_str::<Vec<(String, String)>>(query);
-        let pairs = pairs.map_err(|why| Problem::bad_address(why.to_string()))?.into_iter();
+        let pairs = pairs.map_err(|why| PageError::bad_url(why.to_string()))?.into_iter();
         let pairs = pairs.map(|(name, value)| (name, value.trim().to_string()));
         Ok(Self { path, pairs: pairs.filter(|(_, value)| !value.is_empty()).collect() })
     }
@@ -56,11 +56,11 @@ impl Params {
         self.get(name).map(Into::into)
     }
 
-    pub fn search(&self) -> Result<Search, Problem> {
+    pub fn search(&self) -> Result<Search, PageError> {
         let words = self.get("q").unwrap_or_default().split_whitespace();
         let words: Vec<_> = words.map(str::to_lowercase).collect();
         if words.len() > SEARCH_WORDS {
-            return Err(Problem::bad_address(format!("a search has at most {SEARCH_WORDS} words")));
+            return Err(PageError::bad_url(format!("a search has at most {SEARCH_WORDS} words")));
         }
         Ok(Search(words))
     }
@@ -70,27 +70,27 @@ impl Params {
         name: &'a str,
         label: &'a str,
         options: &'a [(&'a str, &'a str)],
-    ) -> Result<Choice<'a>, Problem> {
+    ) -> Result<Choice<'a>, PageError> {
         let given = self.get(name).unwrap_or(options[0].0);
         let (value, _) =
             options.iter().find(|it| it.0.eq_ignore_ascii_case(given)).ok_or_else(|| {
                 let known: Vec<_> = options.iter().map(|it| it.0).collect();
-                Problem::bad_address(format!("{given:?} is no {name}; use {}", known.join(", ")))
+                PageError::bad_url(format!("{given:?} is no {name}; use {}", known.join(", ")))
             })?;
         Ok(Choice { name, label, options, value })
     }
 
     /// A number from 1.
-    pub fn ordinal(&self, name: &str) -> Result<Option<usize>, Problem> {
+    pub fn ordinal(&self, name: &str) -> Result<Option<usize>, PageError> {
         let parse = |text: &str| {
-            let wrong = || Problem::bad_address(format!("{name} is {text:?}; use a number from 1"));
+            let wrong = || PageError::bad_url(format!("{name} is {text:?}; use a number from 1"));
             text.parse().ok().filter(|&it| it > 0).ok_or_else(wrong)
         };
         self.get(name).map(parse).transpose()
     }
 
     /// A page past the end is the last, since listings shrink while they are read.
-    pub fn window(&self, all: usize, size: usize) -> Result<Window, Problem> {
+    pub fn window(&self, all: usize, size: usize) -> Result<Window, PageError> {
         let page = self.ordinal("page")?.unwrap_or(1).min(all.div_ceil(size).max(1));
         Ok(Window { rows: (page - 1) * size..all.min(page * size), all, size })
     }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use maud::{Markup, html};
 
-use super::words::{number, percent};
+use super::format::{number, percent};
 
 /// The agents in one block of the map, which is also one page of the table.
 pub const BLOCK: usize = 100;
@@ -20,9 +20,9 @@ pub struct Cell<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mark {
     /// It takes no new tasks.
-    Closed,
+    Unschedulable,
     /// It is not connected.
-    Away,
+    Disconnected,
 }
 
 impl Cell<'_> {
@@ -42,12 +42,12 @@ fn drawing(cells: &[Cell<'_>]) -> Markup {
             // In a block, a unit is about a pixel.
             let steps = if cells.len() == 1 { 10.0 } else { 1.0 };
             let height = (cell.load.min(1.0) * 8.0 * steps).ceil() / steps;
-            if height > 0.0 && cell.mark != Some(Mark::Away) {
+            if height > 0.0 && cell.mark != Some(Mark::Disconnected) {
                 let _ = write!(fills[cell.level()], "M{x} {y}v-{height}");
             }
             let _ = match cell.mark {
-                Some(Mark::Closed) => write!(closed, "M{} {y}l8-8", x - 4),
-                Some(Mark::Away) => write!(away, "M{} {}l6-6m-6 0l6 6", x - 3, y - 1),
+                Some(Mark::Unschedulable) => write!(closed, "M{} {y}l8-8", x - 4),
+                Some(Mark::Disconnected) => write!(away, "M{} {}l6-6m-6 0l6 6", x - 3, y - 1),
                 None => Ok(()),
             };
         }
@@ -80,8 +80,8 @@ pub fn map(cells: &[Cell<'_>], page: usize, page_address: impl Fn(usize) -> Stri
                             b { (cell.hostname) }
                             span.quiet {
                                 @match cell.mark {
-                                    Some(Mark::Away) => "away",
-                                    Some(Mark::Closed) => { (percent(cell.load)) ", closed" }
+                                    Some(Mark::Disconnected) => "away",
+                                    Some(Mark::Unschedulable) => { (percent(cell.load)) ", closed" }
                                     None => (percent(cell.load)),
                                 }
                             }
@@ -113,8 +113,8 @@ pub fn map(cells: &[Cell<'_>], page: usize, page_address: impl Fn(usize) -> Stri
             @for (load, name) in [0.25, 0.5, 0.75, 1.0].into_iter().zip(LEVELS) {
                 li { (example(load, None)) (name) }
             }
-            li { (example(0.0, Some(Mark::Closed))) "closed" }
-            li { (example(0.0, Some(Mark::Away))) "away" }
+            li { (example(0.0, Some(Mark::Unschedulable))) "closed" }
+            li { (example(0.0, Some(Mark::Disconnected))) "away" }
             @if cells.len() > BLOCK {
                 li { "A block is " (number(BLOCK)) " agents, and opens them below." }
             }
@@ -132,7 +132,7 @@ mod tests {
             id: "id",
             hostname: "host",
             load: if number == 9_923 { 0.01 } else { 1.0 },
-            mark: (number == 111).then_some(Mark::Away),
+            mark: (number == 111).then_some(Mark::Disconnected),
         };
         let cells: Vec<_> = (0..10_000).map(cell).collect();
         let html = map(&cells, 1, |page| format!("?page={page}")).into_string();

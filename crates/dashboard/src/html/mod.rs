@@ -2,9 +2,9 @@
 
 pub mod assets;
 pub mod charts;
-pub mod frame;
+pub mod components;
+pub mod format;
+pub mod layout;
 pub mod links;
 pub mod listing;
 pub mod map;
-pub mod parts;
-pub mod words;

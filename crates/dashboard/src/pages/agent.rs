@@ -7,16 +7,16 @@ use allot_core::views::{AgentDetails, AgentState, AgentView};
 use allot_model::{MaintenanceKind, OverheadPolicy, Quantities, Time};
 use maud::{Markup, html};
 
-use super::{ROWS, Shown, agents, events, tasks};
-use crate::html::frame::Page;
-use crate::html::parts::{Tone, card, empty, fact, pairs, subject};
-use crate::html::words::{ago, amounts, count, nothing, sentence, span};
+use super::{PageResult, ROWS, agents, events, tasks};
+use crate::html::components::{Tone, card, empty, fact, pairs, subject};
+use crate::html::format::{ago, amounts, count, dash, sentence, span};
+use crate::html::layout::Page;
 use crate::html::{charts, links};
-use crate::visit::Visit;
+use crate::request::PageContext;
 
 const EVENTS: usize = 10;
 
-pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
+pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
     let look = move |core: &Core, now| Ok((core.agent_details(now, &name, ROWS)?, now));
     let (AgentDetails { view, is_stranded, tasks: mut held }, now) =
         source.leader.read(look).await?;
@@ -130,7 +130,7 @@ fn facts(view: &AgentView, policy: OverheadPolicy) -> Markup {
             (fact("Measured overhead, in all", amounts(&view.condition.measured_overhead)))
             (fact(
                 "Attributes",
-                if has_attributes { pairs(info.attributes.iter()) } else { nothing() },
+                if has_attributes { pairs(info.attributes.iter()) } else { dash() },
             ))
             @if !info.resources.named().is_empty() {
                 (fact("Ports and devices", html! { code { (info.resources.named()) } }))

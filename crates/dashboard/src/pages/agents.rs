@@ -4,13 +4,13 @@ use allot_core::views::{AgentState, AgentView};
 use allot_model::{MaintenanceKind, ResourceName, Time};
 use maud::{Markup, html};
 
-use super::Shown;
-use crate::html::frame::Page;
+use super::PageResult;
+use crate::html::components::{Tone, heading, pairs, table};
+use crate::html::format::{amount_list, count, count_or_dash, dash, fraction};
+use crate::html::layout::Page;
 use crate::html::map::{self, BLOCK, Cell, Mark};
-use crate::html::parts::{Tone, heading, pairs, table};
-use crate::html::words::{bundle, count, fraction, nothing, tally};
 use crate::html::{charts, links};
-use crate::visit::Visit;
+use crate::request::PageContext;
 
 const SHOW: [(&str, &str); 5] = [
     ("all", "all"),
@@ -21,7 +21,7 @@ const SHOW: [(&str, &str); 5] = [
 ];
 const ATTRIBUTES: usize = 4;
 
-pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
     let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
     let look = |core: &allot_core::Core, now| Ok((core.capacity().total, now));
     let ((total, now), all) = (source.leader.read(look).await?, source.agents().await?);
@@ -36,7 +36,7 @@ pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
     let keep = |it: &&AgentView| {
         let is_shown = match show.value {
             "open" => mark(it, now).is_none(),
-            "closed" => is_closed(it, now),
+            "closed" => is_unschedulable(it, now),
             "away" => it.state != AgentState::Connected,
             "warned" => !it.condition.warnings.is_empty(),
             _ => true,
@@ -65,8 +65,8 @@ pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
         let cells = [
             links::agent(&it.info.id, &it.info.hostname),
             badges(it, now),
-            if it.state == AgentState::Unreachable { nothing() } else { charts::meter(load, None) },
-            tally(it.live_tasks),
+            if it.state == AgentState::Unreachable { dash() } else { charts::meter(load, None) },
+            count_or_dash(it.live_tasks),
             free(it),
             pairs(it.info.attributes.iter().take(ATTRIBUTES)),
         ];
@@ -110,10 +110,10 @@ fn load(agent: &AgentView, resource: Option<&ResourceName>) -> f64 {
 /// Zeros too, since it is the resource that has run out that matters.
 fn free(agent: &AgentView) -> Markup {
     let names = agent.capacity.total.iter().map(|it| it.0).filter(|it| **it != ResourceName::Ports);
-    bundle(names.map(|name| (name, agent.capacity.free.get(name))))
+    amount_list(names.map(|name| (name, agent.capacity.free.get(name))))
 }
 
-fn is_closed(agent: &AgentView, now: Time) -> bool {
+fn is_unschedulable(agent: &AgentView, now: Time) -> bool {
     let has_begun = |kind| !matches!(kind, MaintenanceKind::Drain(it) if now < it.start);
     agent.condition.set_aside.is_some()
         || agent.maintenance.as_ref().is_some_and(|it| has_begun(it.kind))
@@ -121,8 +121,8 @@ fn is_closed(agent: &AgentView, now: Time) -> bool {
 
 fn mark(agent: &AgentView, now: Time) -> Option<Mark> {
     match agent.state {
-        AgentState::Connected => is_closed(agent, now).then_some(Mark::Closed),
-        _ => Some(Mark::Away),
+        AgentState::Connected => is_unschedulable(agent, now).then_some(Mark::Unschedulable),
+        _ => Some(Mark::Disconnected),
     }
 }
 
@@ -130,7 +130,7 @@ pub fn badges(agent: &AgentView, now: Time) -> Markup {
     let warnings = agent.condition.warnings.len();
     html! {
         @match agent.state {
-            AgentState::Connected if is_closed(agent, now) => {}
+            AgentState::Connected if is_unschedulable(agent, now) => {}
             AgentState::Connected => (Tone::Good.badge("open")),
             AgentState::Disconnected => (Tone::Warn.badge("disconnected")),
             AgentState::Unreachable => (Tone::Bad.badge("unreachable")),

@@ -4,12 +4,12 @@ use allot_core::views::ClusterEvent;
 use allot_model::Time;
 use maud::{Markup, html};
 
-use super::{ROWS, Shown};
-use crate::html::frame::Page;
+use super::{PageResult, ROWS};
+use crate::html::components::{Tone, heading, table};
+use crate::html::format::{clock, spaced};
+use crate::html::layout::Page;
 use crate::html::links;
-use crate::html::parts::{Tone, heading, table};
-use crate::html::words::{clock, spaced};
-use crate::visit::Visit;
+use crate::request::PageContext;
 
 const KINDS: [(&str, &str); 9] = [
     ("all", "all"),
@@ -30,7 +30,7 @@ fn is_routine(event: &ClusterEvent) -> bool {
     )
 }
 
-pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
     let (search, kind) = (params.search()?, params.choice("kind", "Show", &KINDS)?);
     let (wanted, before) = (kind.value.to_string(), params.ordinal("before")?);
     let [framework, agent] = ["framework", "agent"].map(|it| params.owned(it));

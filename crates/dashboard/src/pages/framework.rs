@@ -5,18 +5,18 @@ use allot_core::views::{FrameworkDetails, FrameworkView};
 use allot_model::RoleName;
 use maud::{Markup, html};
 
-use super::{Shown, events, frameworks, waiting};
-use crate::html::frame::Page;
-use crate::html::parts::{card, cell, fact, subject, table};
-use crate::html::words::{ago, amounts, count, number, sentence, span};
+use super::{PageResult, events, frameworks, waiting};
+use crate::html::components::{card, cell, fact, subject, table};
+use crate::html::format::{ago, amounts, count, number, sentence, span};
+use crate::html::layout::Page;
 use crate::html::{charts, links};
+use crate::request::PageContext;
 use crate::source::Depth;
-use crate::visit::Visit;
 
 const DEMANDS: usize = 5;
 const EVENTS: usize = 5;
 
-pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
+pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
     let look = move |core: &Core, now| Ok((core.framework_details(now, &name)?, now));
     let (details, now) = source.leader.read(look).await?;
     let (view, name) = (&details.view, &details.view.info.name);

@@ -3,12 +3,12 @@
 use allot_core::views::{FrameworkState, FrameworkView};
 use maud::{Markup, html};
 
-use super::{ROWS, Shown};
-use crate::html::frame::Page;
-use crate::html::parts::{Tone, heading, table};
-use crate::html::words::{amounts, count, nothing, number};
+use super::{PageResult, ROWS};
+use crate::html::components::{Tone, heading, table};
+use crate::html::format::{amounts, count, dash, number};
+use crate::html::layout::Page;
 use crate::html::{charts, links};
-use crate::visit::Visit;
+use crate::request::PageContext;
 
 const SHOW: [(&str, &str); 4] = [
     ("all", "all"),
@@ -18,7 +18,7 @@ const SHOW: [(&str, &str); 4] = [
 ];
 const ROLES: usize = 3;
 
-pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
     let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
     let all = source.frameworks().await?;
     let keep = |it: &&FrameworkView| {
@@ -56,7 +56,7 @@ pub fn badge(view: &FrameworkView) -> Markup {
 
 pub fn rows(frameworks: &[&FrameworkView], none: &str) -> Markup {
     let counted = |section, filters: &[_], how_many: u64| match how_many {
-        0 => nothing(),
+        0 => dash(),
         _ => html! { a href=(links::filtered(section, filters)) { (number(how_many)) } },
     };
     let rows = frameworks.iter().map(|it| {

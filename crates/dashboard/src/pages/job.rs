@@ -5,18 +5,20 @@ use allot_sdk::api::job_instance::State;
 use allot_sdk::api::{IndexRange, JobInstance, JobKind, JobUpdate, JobView};
 use maud::{Markup, html};
 
-use super::{ROWS, Shown, jobs, waiting};
-use crate::html::frame::Page;
-use crate::html::parts::{Tone, card, cell, fact, subject, table};
-use crate::html::words::{ago, amounts, count, fraction, nothing, number, span, tally, variant};
+use super::{PageResult, ROWS, jobs, waiting};
+use crate::html::components::{Tone, card, cell, fact, subject, table};
+use crate::html::format::{
+    ago, amounts, count, count_or_dash, dash, fraction, number, span, variant,
+};
+use crate::html::layout::Page;
 use crate::html::{charts, links};
+use crate::request::PageContext;
 use crate::source::Depth;
-use crate::visit::Visit;
 
 const DEMANDS: usize = 3;
 const RANGES: usize = 20;
 
-pub async fn show(Visit { source, name, params, .. }: Visit) -> Shown {
+pub async fn show(PageContext { source, name, params, .. }: PageContext) -> PageResult {
     let (job, now) = (source.scheduler()?.view(name).await?, source.now().await?);
     let own = job.name.clone();
     let (_, waits) = source
@@ -127,10 +129,10 @@ fn instances(instances: &[JobInstance]) -> Markup {
         let cells = [
             cell(it.index),
             state,
-            if is_placed { links::task(&it.task_id, &it.task_id) } else { nothing() },
-            if is_placed { links::agent(&it.hostname, &it.hostname) } else { nothing() },
-            if ports.is_empty() { nothing() } else { cell(ports.join(", ")) },
-            tally(it.failures.into()),
+            if is_placed { links::task(&it.task_id, &it.task_id) } else { dash() },
+            if is_placed { links::agent(&it.hostname, &it.hostname) } else { dash() },
+            if ports.is_empty() { dash() } else { cell(ports.join(", ")) },
+            count_or_dash(it.failures.into()),
         ];
         (format!("{} {}", it.index, it.task_id), cells)
     });
@@ -159,7 +161,7 @@ fn runs(job: &JobView, now: Time) -> Markup {
         let started = Time::from_micros(it.started_unix_micros);
         let ended = it.ended_unix_micros.map_or(now, Time::from_micros);
         let failed = html! {
-            (tally(it.failed_count))
+            (count_or_dash(it.failed_count))
             @if !it.failed.is_empty() { span.quiet { " (index " (indices(&it.failed)) ")" } }
         };
         let revisions = html! {

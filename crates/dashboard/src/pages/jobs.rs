@@ -4,12 +4,12 @@ use allot_model::Time;
 use allot_sdk::api::{JobState, JobView};
 use maud::{Markup, html};
 
-use super::{ROWS, Shown};
-use crate::html::frame::Page;
-use crate::html::parts::{Tone, cell, heading, table};
-use crate::html::words::{ago, count, fraction, variant};
+use super::{PageResult, ROWS};
+use crate::html::components::{Tone, cell, heading, table};
+use crate::html::format::{ago, count, fraction, variant};
+use crate::html::layout::Page;
 use crate::html::{charts, links};
-use crate::visit::Visit;
+use crate::request::PageContext;
 
 const KINDS: [(&str, &str); 4] =
     [("all", "all"), ("service", "service"), ("batch", "batch"), ("cron", "cron")];
@@ -31,7 +31,7 @@ pub fn badge(state: JobState) -> Markup {
     tone(state).badge(variant(state))
 }
 
-pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
     let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
     let kind = params.choice("kind", "Kind", &KINDS)?;
     let (all, now) = (source.jobs().await?, source.now().await?);

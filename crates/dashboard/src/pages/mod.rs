@@ -16,4 +16,4 @@ pub mod waiting;
 /// In one page of a table.
 const ROWS: usize = 50;
 
-type Shown = Result<crate::html::frame::Page, crate::visit::Problem>;
+type PageResult = Result<crate::html::layout::Page, crate::request::PageError>;

@@ -9,25 +9,25 @@ use allot_model::{RevocationMode, Time};
 use allot_sdk::api::{MasterState, MasterView};
 use maud::{Markup, html};
 
-use super::{Shown, roles, waiting};
+use super::{PageResult, roles, waiting};
 use crate::html::charts::{self, Line};
-use crate::html::frame::Page;
+use crate::html::components::{Tone, card, cell, empty, heading, table};
+use crate::html::format::{count, dash, number, percent, sentence, variant};
+use crate::html::layout::Page;
 use crate::html::links;
-use crate::html::parts::{Tone, card, cell, empty, heading, table};
-use crate::html::words::{count, nothing, number, percent, sentence, variant};
-use crate::source::{Depth, FRESH, Masters, Role, Source};
-use crate::visit::{Problem, Visit};
+use crate::request::{PageContext, PageError};
+use crate::source::{Depth, MIN_TTL, Masters, Role, Source};
 
 /// As many as the chart has kinds of line.
 const ROLES: usize = 6;
 const DEMANDS: usize = 5;
 
-pub async fn show(Visit { source, .. }: Visit) -> Shown {
-    let make = |_| async { Ok::<_, Problem>((body(&source).await?, FRESH)) };
+pub async fn show(PageContext { source, .. }: PageContext) -> PageResult {
+    let make = |_| async { Ok::<_, PageError>((body(&source).await?, MIN_TTL)) };
     Ok(Page::new("Overview", Markup::clone(&*source.overview.get((), make).await?)))
 }
 
-async fn body(source: &Arc<Source>) -> Result<Markup, Problem> {
+async fn body(source: &Arc<Source>) -> Result<Markup, PageError> {
     let (status, now) = source.leader.read(|core, now| Ok((core.status(), now))).await?;
     let (stranded, roles) = (source.stranded().await?, source.roles().await?);
     let (demands, waits) = source.waiting(|_, _, _| true, 0, DEMANDS, Depth::Causes).await?;
@@ -75,12 +75,12 @@ async fn body(source: &Arc<Source>) -> Result<Markup, Problem> {
 fn notices(status: &ClusterStatus, masters: Option<&Masters>) -> Markup {
     let away = status.agents - status.connected_agents;
     let members = masters.into_iter().flatten().flatten();
-    let ailing = members.filter(|it| !it.problem.is_empty()).count();
+    let unhealthy = members.filter(|it| !it.problem.is_empty()).count();
     let notice = |tone: Tone, address: &str, link: String, rest: &str| {
         tone.notice(html! { a href=(address) { (link) } " " (rest) })
     };
     html! {
-        @if ailing > 0 { (notice(Tone::Bad, "#masters", count(ailing, "master"), "in trouble.")) }
+        @if unhealthy > 0 { (notice(Tone::Bad, "#masters", count(unhealthy, "master"), "in trouble.")) }
         @if status.losses_on_hold > 0 {
             (notice(Tone::Bad, "/ui/agents?state=away", count(status.losses_on_hold, "agent"),
                 "would be lost by now. While most agents are silent, none is declared lost."))
@@ -130,7 +130,7 @@ fn shares(source: &Source, all: &[Role], now: Time) -> Markup {
         let view = &role.view;
         let name = html! { span.keyed { (charts::line_sample(index)) (links::role(&view.name)) } };
         let share = charts::meter(view.share, Some(view.fair_share));
-        (&view.name, [name, share, cell(percent(view.fair_share)), roles::verdict(role)])
+        (&view.name, [name, share, cell(percent(view.fair_share)), roles::share_badge(role)])
     });
     html! {
         (table(
@@ -151,8 +151,8 @@ fn health(masters: Option<&Masters>) -> Markup {
             _ => Tone::Bad,
         };
         let problem =
-            if master.problem.is_empty() { nothing() } else { cell(sentence(&master.problem)) };
-        let lag = master.lag.map_or_else(nothing, |lag| cell(number(lag)));
+            if master.problem.is_empty() { dash() } else { cell(sentence(&master.problem)) };
+        let lag = master.lag.map_or_else(dash, |lag| cell(number(lag)));
         let cells = [
             cell(&master.address),
             tone.badge(variant(master.state())),

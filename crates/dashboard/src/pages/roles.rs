@@ -5,13 +5,15 @@ use allot_model::{ResourceName, RoleName};
 use axum::http::StatusCode;
 use maud::{Markup, html};
 
-use super::{Shown, frameworks, waiting};
-use crate::html::frame::Page;
-use crate::html::parts::{Tone, card, cell, fact, heading, subject, table};
-use crate::html::words::{amount, amounts, bundle, count, fraction, nothing, percent, tally};
+use super::{PageResult, frameworks, waiting};
+use crate::html::components::{Tone, card, cell, fact, heading, subject, table};
+use crate::html::format::{
+    amount, amount_list, amounts, count, count_or_dash, dash, fraction, percent,
+};
+use crate::html::layout::Page;
 use crate::html::{charts, links};
+use crate::request::{PageContext, PageError};
 use crate::source::{Depth, Role};
-use crate::visit::{Problem, Visit};
 
 const ROWS: usize = 200;
 /// Tasks are lumps, so a share this near its fair share counts as at it.
@@ -23,7 +25,7 @@ pub fn is_busy(role: &Role) -> bool {
     role.waiting > 0 || role.view.share > 0.0 || role.takes_open_offers
 }
 
-pub fn verdict(role: &Role) -> Markup {
+pub fn share_badge(role: &Role) -> Markup {
     let view = &role.view;
     let is_at_limit =
         view.settings.limit.iter().any(|(name, most)| most > 0 && view.charged.get(name) >= most);
@@ -38,7 +40,7 @@ pub fn verdict(role: &Role) -> Markup {
     }
 }
 
-pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
     let (search, all) = (params.search()?, source.roles().await?);
     let found = all.iter().filter(|it| search.finds(|| [it.view.name.as_str()].into_iter()));
     let found: Vec<_> = found.collect();
@@ -81,12 +83,12 @@ fn tree(roles: &[&Role], none: &str) -> Markup {
         let cells = [
             name,
             charts::meter(view.share, fair_share),
-            fair_share.map_or_else(nothing, |it| cell(percent(it))),
-            verdict(role),
-            tally(role.waiting),
+            fair_share.map_or_else(dash, |it| cell(percent(it))),
+            share_badge(role),
+            count_or_dash(role.waiting),
             amounts(&view.used),
             amounts(&view.settings.guarantee),
-            bundle(view.settings.limit.iter()),
+            amount_list(view.settings.limit.iter()),
             cell(view.settings.weight.to_string()),
         ];
         (whole, cells)
@@ -105,10 +107,10 @@ fn tree(roles: &[&Role], none: &str) -> Markup {
     table(columns, rows, none)
 }
 
-pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
+pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
     let (name, all) = (name.parse::<RoleName>()?, source.roles().await?);
     let role = all.iter().find(|it| it.view.name == name).ok_or_else(|| {
-        Problem::new(
+        PageError::new(
             StatusCode::NOT_FOUND,
             format!("role {name} has no settings, frameworks or tasks"),
         )
@@ -152,7 +154,7 @@ pub async fn show(Visit { source, name, .. }: Visit) -> Shown {
         )
     });
     let body = html! {
-        (subject("Roles", &name, verdict(role)))
+        (subject("Roles", &name, share_badge(role)))
         .columns #glance {
             (card(
                 "quota",
@@ -194,9 +196,9 @@ fn quota(view: &RoleView) -> Markup {
     let held = [&view.charged, &view.offered, guarantee].into_iter().flat_map(|it| it.iter());
     let names: std::collections::BTreeSet<_> = held.chain(limit.iter()).map(|it| it.0).collect();
     let row = |name: &ResourceName| {
-        let some = |it: u64| if it == 0 { nothing() } else { cell(amount(name, it)) };
+        let some = |it: u64| if it == 0 { dash() } else { cell(amount(name, it)) };
         let against = |bound: Option<u64>| match bound {
-            None => nothing(),
+            None => dash(),
             Some(0) => cell("0"),
             Some(bound) => {
                 html! {

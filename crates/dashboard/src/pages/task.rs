@@ -10,28 +10,28 @@ use allot_model::{Outcome, Reason, ResourceName, TaskKind, TaskState, Time};
 use axum::http::StatusCode;
 use maud::{Markup, html};
 
-use super::Shown;
-use crate::html::frame::Page;
-use crate::html::parts::{Tone, card, cell, empty, fact, pairs, subject, table, task_badge};
-use crate::html::words::{
-    ago, amount, amounts, clock, fraction, nothing, number, sentence, size, spaced, span,
+use super::PageResult;
+use crate::html::components::{Tone, card, cell, empty, fact, pairs, subject, table, task_badge};
+use crate::html::format::{
+    ago, amount, amounts, clock, dash, fraction, number, sentence, size, spaced, span,
 };
+use crate::html::layout::Page;
 use crate::html::{charts, links};
+use crate::request::{PageContext, PageError};
 use crate::source::sandbox::{Reading, Tail};
-use crate::visit::{Problem, Visit};
 
 const EVENTS: usize = 50;
 /// Of a command line, in characters.
 const COMMAND: usize = 4000;
 
-pub async fn show(Visit { source, name, grant, .. }: Visit) -> Shown {
+pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageResult {
     let text = name.clone();
     let (task, now) =
         source.leader.read(move |core: &Core, now| Ok((core.find_task(&text)?, now))).await?;
     let (spec, status) = (&task.record.spec, &task.status);
     // Once `web.1` is forgotten, its address must not lead to `web.10`.
     if spec.id.as_str() != name && spec.name != name {
-        return Err(Problem::new(
+        return Err(PageError::new(
             StatusCode::NOT_FOUND,
             format!("no task has the id or name {name:?}"),
         ));
@@ -80,7 +80,7 @@ pub async fn show(Visit { source, name, grant, .. }: Visit) -> Shown {
     let title = if spec.name.is_empty() { spec.id.as_str() } else { &spec.name };
     let body = html! {
         (subject("Tasks", title, task_badge(status.state, status.healthy)))
-        #notices { (verdict(&task)) }
+        #notices { (status_notice(&task)) }
         section.card #facts { (facts(&task)) }
         .columns #glance {
             (card("usage", "Usage against its limits", "", usage))
@@ -97,7 +97,7 @@ pub async fn show(Visit { source, name, grant, .. }: Visit) -> Shown {
 }
 
 /// Why it is in its state, if that needs saying.
-fn verdict(TaskView { status, .. }: &TaskView) -> Markup {
+fn status_notice(TaskView { status, .. }: &TaskView) -> Markup {
     let tone = match status.state.outcome() {
         Some(Outcome::Finished) => Tone::Done,
         Some(Outcome::Failed | Outcome::Lost) => Tone::Bad,
@@ -189,7 +189,7 @@ fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
         Some((limit, part)) => {
             (what, [cell(what), cell(used), cell(limit), charts::meter(part, None)])
         }
-        None => (what, [cell(what), cell(used), nothing(), html! {}]),
+        None => (what, [cell(what), cell(used), dash(), html! {}]),
     };
     let rows = figures.into_iter().filter_map(|(what, name, used)| {
         let (used, limit) = (used?, Some(limits.get(&name)).filter(|&it| it > 0));
@@ -263,7 +263,7 @@ fn history(task: &TaskView, events: &[(u64, ClusterEvent)], now: Time) -> Markup
     }
 }
 
-fn streams(output: Option<Result<[Tail; 2], Problem>>, state: TaskState) -> Markup {
+fn streams(output: Option<Result<[Tail; 2], PageError>>, state: TaskState) -> Markup {
     let tails = match output {
         None => return empty("It has not started yet."),
         Some(Err(problem)) => return empty(sentence(&problem.message)),

@@ -7,12 +7,12 @@ use allot_core::views::TaskBrief;
 use allot_model::{Outcome, Reason, RoleName, TaskState, Time};
 use maud::{Markup, html};
 
-use super::{ROWS, Shown};
-use crate::html::frame::Page;
+use super::{PageResult, ROWS};
+use crate::html::components::{Tone, cell, heading, table, task_badge};
+use crate::html::format::{ago, amounts, count, dash, spaced};
+use crate::html::layout::Page;
 use crate::html::links;
-use crate::html::parts::{Tone, cell, heading, table, task_badge};
-use crate::html::words::{ago, amounts, count, nothing, spaced};
-use crate::visit::Visit;
+use crate::request::PageContext;
 
 const SHOW: [(&str, &str); 11] = [
     ("all", "all"),
@@ -45,7 +45,7 @@ fn test_of(state: &str) -> fn(&TaskBrief) -> bool {
     }
 }
 
-pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
     let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
     let [framework, role, agent, job] = PINNED.map(|it| params.get(it));
     let (role, is_shown) = (role.map(str::parse::<RoleName>).transpose()?, test_of(show.value));
@@ -100,9 +100,9 @@ pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
 /// In a word or two, if there is more to say than the state.
 fn ending(task: &TaskBrief) -> Markup {
     match (task.reason, task.exit_code) {
-        _ if task.state.outcome().is_none_or(|it| it == Outcome::Finished) => nothing(),
+        _ if task.state.outcome().is_none_or(|it| it == Outcome::Finished) => dash(),
         (Some(Reason::Exited), Some(code)) => cell(format!("exit code {code}")),
-        (reason, _) => reason.map_or_else(nothing, |it| cell(spaced(it))),
+        (reason, _) => reason.map_or_else(dash, |it| cell(spaced(it))),
     }
 }
 

@@ -4,19 +4,19 @@ use allot_core::views::{Explanation, WaitingDemand};
 use allot_model::{DemandKey, FrameworkName, RoleName};
 use maud::{Markup, html};
 
-use super::Shown;
-use crate::html::frame::Page;
+use super::PageResult;
+use crate::html::components::{Tone, card, cell, empty, fact, heading, table};
+use crate::html::format::{amounts, count, count_or_dash, number, percent, sentence, span};
+use crate::html::layout::Page;
 use crate::html::links;
-use crate::html::parts::{Tone, card, cell, empty, fact, heading, table};
-use crate::html::words::{amounts, count, number, percent, sentence, span, tally};
+use crate::request::PageContext;
 use crate::source::{Depth, Wait};
-use crate::visit::Visit;
 
 /// On one page. Explaining each costs a look at every agent.
 pub const DEMANDS: usize = 10;
 const NOTHING_WAITS: &str = "Nothing is waiting.";
 
-pub async fn list(Visit { source, params, .. }: Visit) -> Shown {
+pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
     let search = params.search()?;
     let [framework, demand, job] = ["framework", "demand", "job"].map(|it| params.owned(it));
     let role = params.get("role").map(str::parse).transpose()?;
@@ -112,9 +112,9 @@ pub fn explained(wait: &Wait) -> Markup {
     };
     let title =
         format!("{who}: {} waiting for {}", count(demand.count, "task"), span(waiting.waited));
-    let is_hopeless = explanation.is_some_and(|it| it.suitable_agents == 0);
+    let never_fits = explanation.is_some_and(|it| it.suitable_agents == 0);
     let body = html! {
-        (if is_hopeless { Tone::Warn } else { Tone::Busy }.notice(reason(wait)))
+        (if never_fits { Tone::Warn } else { Tone::Busy }.notice(reason(wait)))
         dl.facts {
             // The keys that the SDK makes up say nothing.
             @if !demand_key.starts_with("submit.") { (fact("Demand", demand_key)) }
@@ -127,14 +127,14 @@ pub fn explained(wait: &Wait) -> Markup {
                     html! { @for it in &demand.constraints { code.pair { (it) } " " } },
                 ))
             }
-            @if let Some(explanation) = explanation { (standing(explanation)) }
+            @if let Some(explanation) = explanation { (queue_facts(explanation)) }
         }
         @if let Some(explanation) = explanation { (causes(waiting, explanation)) }
     };
     card(&key(waiting), &title, way, body)
 }
 
-fn standing(it: &Explanation) -> Markup {
+fn queue_facts(it: &Explanation) -> Markup {
     html! {
         @if it.place_in_line > 0 {
             (fact(
@@ -153,7 +153,7 @@ fn standing(it: &Explanation) -> Markup {
 
 fn causes(waiting: &WaitingDemand, it: &Explanation) -> Markup {
     let rows = it.causes.iter().enumerate().map(|(index, cause)| {
-        (index, [tally(cause.agents), cell(&cause.detail), cell(&cause.remedy)])
+        (index, [count_or_dash(cause.agents), cell(&cause.detail), cell(&cause.remedy)])
     });
     html! {
         @if !it.causes.is_empty() {

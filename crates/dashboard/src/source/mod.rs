@@ -3,9 +3,9 @@
 //! What costs a pass over agents or tasks is read a slice at a time, only when someone asks, and is
 //! shared by all who ask. The larger it is, the longer it is kept.
 
+mod cache;
 pub mod history;
 pub mod sandbox;
-mod shared;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -26,43 +26,43 @@ use allot_sdk::{Operator, api};
 use maud::Markup;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
+pub use self::cache::Cache;
 use self::history::History;
 use self::sandbox::Readings;
-pub use self::shared::Shared;
 use crate::CurrentJobs;
-use crate::html::words::natural_key;
-use crate::visit::Problem;
+use crate::html::format::natural_key;
+use crate::request::PageError;
 
 /// Half of the core's queue of reads.
 const PAGES_AT_ONCE: usize = 128;
 /// A page may wait seconds for an agent, and one principal must not take all the places so.
-const PAGES_OF_ONE: usize = 32;
+const PAGES_PER_PRINCIPAL: usize = 32;
 /// The shortest lifetime of what is shared.
-pub const FRESH: Duration = Duration::from_millis(500);
+pub const MIN_TTL: Duration = Duration::from_millis(500);
 /// Foreseeing a revocation may cost a look at every task. A page takes no more looks than this.
-const FORESEEN_TASKS: usize = 20_000;
-const MASTERS_PATIENCE: Duration = Duration::from_secs(10);
+const PREDICTION_TASK_BUDGET: usize = 20_000;
+const MASTERS_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Source {
     pub leader: Leader,
     current_jobs: CurrentJobs,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// No more than there are tokens.
-    own_places: Mutex<BTreeMap<Principal, Arc<Semaphore>>>,
+    principal_permits: Mutex<BTreeMap<Principal, Arc<Semaphore>>>,
     operator: OnceCell<Operator>,
     history: Mutex<History>,
     /// The latest answer, and whether a page has shown it.
     masters: Mutex<(Option<Arc<Masters>>, bool)>,
-    pub overview: Shared<Markup>,
-    roles: Shared<Vec<Role>>,
-    frameworks: Shared<Vec<FrameworkView>>,
-    agents: Shared<Vec<AgentView>>,
-    tasks: Shared<Vec<TaskBrief>>,
-    jobs: Shared<Vec<api::JobView>>,
-    stranded: Shared<Quantities>,
-    explanations: Shared<Option<Explanation>, (FrameworkId, DemandKey, bool)>,
-    open_offers: Shared<Option<Explanation>, FrameworkId>,
-    usage: Shared<Readings, AgentId>,
+    pub overview: Cache<Markup>,
+    roles: Cache<Vec<Role>>,
+    frameworks: Cache<Vec<FrameworkView>>,
+    agents: Cache<Vec<AgentView>>,
+    tasks: Cache<Vec<TaskBrief>>,
+    jobs: Cache<Vec<api::JobView>>,
+    stranded: Cache<Quantities>,
+    explanations: Cache<Option<Explanation>, (FrameworkId, DemandKey, bool)>,
+    open_offers: Cache<Option<Explanation>, FrameworkId>,
+    usage: Cache<Readings, AgentId>,
 }
 
 /// How far demands are explained.
@@ -90,7 +90,7 @@ pub type Wait = (WaitingDemand, Arc<Option<Explanation>>);
 
 /// For what has `rows`, of which `each_second` are worth reading again each second.
 fn lifetime(rows: usize, each_second: usize) -> Duration {
-    FRESH + Duration::from_secs_f64(rows as f64 / each_second as f64)
+    MIN_TTL + Duration::from_secs_f64(rows as f64 / each_second as f64)
 }
 
 impl Source {
@@ -98,38 +98,41 @@ impl Source {
         let source = Arc::new(Self {
             leader,
             current_jobs,
-            places: Arc::new(Semaphore::new(PAGES_AT_ONCE)),
-            own_places: Mutex::default(),
+            permits: Arc::new(Semaphore::new(PAGES_AT_ONCE)),
+            principal_permits: Mutex::default(),
             operator: OnceCell::new(),
             history: Mutex::default(),
             masters: Mutex::default(),
-            overview: Shared::default(),
-            roles: Shared::default(),
-            frameworks: Shared::default(),
-            agents: Shared::default(),
-            tasks: Shared::default(),
-            jobs: Shared::default(),
-            stranded: Shared::default(),
-            explanations: Shared::default(),
-            open_offers: Shared::default(),
-            usage: Shared::default(),
+            overview: Cache::default(),
+            roles: Cache::default(),
+            frameworks: Cache::default(),
+            agents: Cache::default(),
+            tasks: Cache::default(),
+            jobs: Cache::default(),
+            stranded: Cache::default(),
+            explanations: Cache::default(),
+            open_offers: Cache::default(),
+            usage: Cache::default(),
         });
-        tokio::spawn(keep_house(Arc::downgrade(&source)));
+        tokio::spawn(sample_and_evict(Arc::downgrade(&source)));
         source
     }
 
     /// One of all the places, and one of the principal's.
-    pub fn place(
+    pub fn acquire_permits(
         &self,
         principal: Option<&Principal>,
     ) -> Result<Vec<OwnedSemaphorePermit>, Refusal> {
         let own = principal.map(|it| {
-            let mut all = self.own_places.lock().unwrap_or_else(PoisonError::into_inner);
-            all.entry(it.clone()).or_insert_with(|| Semaphore::new(PAGES_OF_ONE).into()).clone()
+            let mut all = self.principal_permits.lock().unwrap_or_else(PoisonError::into_inner);
+            all.entry(it.clone())
+                .or_insert_with(|| Semaphore::new(PAGES_PER_PRINCIPAL).into())
+                .clone()
         });
-        let places = own.into_iter().chain([self.places.clone()]).map(Semaphore::try_acquire_owned);
-        places.collect::<Result<_, _>>().map_err(|_| {
-            let why = format!("the master makes {PAGES_AT_ONCE} pages at once, and {PAGES_OF_ONE} for one principal; try again");
+        let permits =
+            own.into_iter().chain([self.permits.clone()]).map(Semaphore::try_acquire_owned);
+        permits.collect::<Result<_, _>>().map_err(|_| {
+            let why = format!("the master makes {PAGES_AT_ONCE} pages at once, and {PAGES_PER_PRINCIPAL} for one principal; try again");
             Refusal::new(RefusalKind::Busy, why)
         })
     }
@@ -227,7 +230,7 @@ impl Source {
     }
 
     /// By name, and without their instances.
-    pub async fn jobs(&self) -> Result<Arc<Vec<api::JobView>>, Problem> {
+    pub async fn jobs(&self) -> Result<Arc<Vec<api::JobView>>, PageError> {
         let make = |_| async {
             let (scheduler, mut jobs, mut token) = (self.scheduler()?, Vec::new(), String::new());
             loop {
@@ -263,12 +266,17 @@ impl Source {
         let (((all, demands), status), mut waits) = (self.leader.read(look).await?, Vec::new());
         let (agents, tasks) = (status.agents as usize, status.live_tasks as usize);
         for (index, waiting) in demands.into_iter().enumerate() {
-            let foresee = depth == Depth::Revocation && (index + 1) * tasks <= FORESEEN_TASKS;
-            let lifetime = lifetime(if foresee { agents.max(tasks / 2) } else { agents }, 1000);
-            let key = (waiting.framework.clone(), waiting.demand.key.clone(), foresee);
+            let predict_revocation =
+                depth == Depth::Revocation && (index + 1) * tasks <= PREDICTION_TASK_BUDGET;
+            let lifetime =
+                lifetime(if predict_revocation { agents.max(tasks / 2) } else { agents }, 1000);
+            let key = (waiting.framework.clone(), waiting.demand.key.clone(), predict_revocation);
             let (framework, demand, _) = key.clone();
             let explain = move |core: &Core, now| {
-                Ok((core.explain_demand(now, framework.as_str(), &demand, foresee), lifetime))
+                Ok((
+                    core.explain_demand(now, framework.as_str(), &demand, predict_revocation),
+                    lifetime,
+                ))
             };
             waits.push((waiting, self.explanations.get(key, |_| self.leader.read(explain)).await?));
         }
@@ -311,24 +319,24 @@ impl Source {
 
     async fn ask_masters(self: Arc<Self>) {
         let list = async { self.operator().await?.masters().await };
-        let masters = match tokio::time::timeout(MASTERS_PATIENCE, list).await {
+        let masters = match tokio::time::timeout(MASTERS_TIMEOUT, list).await {
             Ok(answer) => answer.map_err(|why| why.to_string()),
             Err(_) => Err("the masters did not answer in time".into()),
         };
         self.masters.lock().unwrap_or_else(PoisonError::into_inner).0 = Some(Arc::new(masters));
     }
 
-    fn sweep(self: &Arc<Self>) {
-        self.overview.sweep();
-        self.roles.sweep();
-        self.frameworks.sweep();
-        self.agents.sweep();
-        self.tasks.sweep();
-        self.jobs.sweep();
-        self.stranded.sweep();
-        self.explanations.sweep();
-        self.open_offers.sweep();
-        self.usage.sweep();
+    fn evict(self: &Arc<Self>) {
+        self.overview.evict();
+        self.roles.evict();
+        self.frameworks.evict();
+        self.agents.evict();
+        self.tasks.evict();
+        self.jobs.evict();
+        self.stranded.evict();
+        self.explanations.evict();
+        self.open_offers.evict();
+        self.usage.evict();
         let mut masters = self.masters.lock().unwrap_or_else(PoisonError::into_inner);
         match std::mem::take(&mut masters.1) {
             true => drop(tokio::spawn(self.clone().ask_masters())),
@@ -338,12 +346,12 @@ impl Source {
 }
 
 /// All that runs while nobody looks. It ends with the lead.
-async fn keep_house(source: Weak<Source>) {
+async fn sample_and_evict(source: Weak<Source>) {
     while let Some(source) = source.upgrade() {
         let sample = source.leader.read(|core, now| Ok((now, core.busy_roles()))).await;
         let Ok((now, roles)) = sample else { return };
         source.history().add(now, roles);
-        source.sweep();
+        source.evict();
         drop(source);
         tokio::time::sleep(history::INTERVAL).await;
     }

@@ -9,12 +9,12 @@ use allot_sdk::{Stream, api};
 use axum::http::StatusCode;
 
 use super::Source;
-use crate::visit::Problem;
+use crate::request::PageError;
 
 /// Of each stream.
 pub const TAIL_BYTES: usize = 32 * 1024;
 /// The rest of a page is of use without its agent's answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Long enough for a rate to mean something.
 const READING_LIFETIME: Duration = Duration::from_secs(1);
 
@@ -93,14 +93,14 @@ impl Tail {
     }
 }
 
-async fn in_time<T>(asking: impl Future<Output = Result<T, Problem>>) -> Result<T, Problem> {
+async fn in_time<T>(asking: impl Future<Output = Result<T, PageError>>) -> Result<T, PageError> {
     let late =
-        |_| Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the agent did not answer in time");
-    tokio::time::timeout(PATIENCE, asking).await.map_err(late)?
+        |_| PageError::new(StatusCode::SERVICE_UNAVAILABLE, "the agent did not answer in time");
+    tokio::time::timeout(AGENT_TIMEOUT, asking).await.map_err(late)?
 }
 
 impl Source {
-    pub async fn usage(&self, agent: &AgentId) -> Result<Arc<Readings>, Problem> {
+    pub async fn usage(&self, agent: &AgentId) -> Result<Arc<Readings>, PageError> {
         let make = |earlier: Option<Arc<Readings>>| async move {
             let answer = self.operator().await?.usage(agent).await?;
             Ok((Readings::new(answer, earlier.as_deref()), READING_LIFETIME))
@@ -113,7 +113,7 @@ impl Source {
         &self,
         grant: Option<Arc<Grant>>,
         task: &TaskId,
-    ) -> Result<[Tail; 2], Problem> {
+    ) -> Result<[Tail; 2], PageError> {
         if let Some(grant) = grant.filter(|it| it.kind == TokenKind::Framework) {
             let task = task.clone();
             self.leader.read(move |core, _| core.check_sandbox_owner(&grant, &task)).await?;

@@ -1,16 +1,16 @@
 //! Who is calling, whether it may, and how much. Every door, gRPC or HTTP, has the same guard.
 
-mod browsers;
-mod buffers;
-mod guard;
-mod holders;
-mod keyring;
-mod limits;
+mod auth;
+mod connection_limits;
+mod cross_site;
 mod lookup;
-mod passes;
+mod rate_limits;
+mod request_memory;
 mod rules;
+mod session_cookie;
 #[cfg(test)]
 mod tests;
+mod token_cache;
 
 use std::sync::Arc;
 
@@ -18,32 +18,32 @@ use allot_core::Command;
 use allot_model::{Grant, TokenRecord};
 use tonic::Status;
 
-pub(crate) use self::guard::Guard;
-pub(crate) use self::holders::Remote;
-use self::keyring::Key;
-pub(crate) use self::keyring::{Keyring, agents_record, wall_clock};
-pub(crate) use self::limits::Allowance;
-pub use self::passes::sign_out_cookie;
+pub(crate) use self::auth::AuthLayer;
+pub(crate) use self::connection_limits::ClientConnection;
+pub(crate) use self::rate_limits::RateLimiter;
+pub use self::session_cookie::sign_out_cookie;
+use self::token_cache::TokenHandle;
+pub(crate) use self::token_cache::{TokenCache, agent_credential_record, wall_clock};
 
 /// What the guard has found out, as it leaves it in a request. The default is anyone, on a master
 /// without credentials.
 #[derive(Clone, Default)]
 pub struct Caller {
     grant: Option<Arc<Grant>>,
-    holder: Option<Holder>,
+    token: Option<PresentedToken>,
     /// It runs in this process, and is neither paced nor cut off.
-    pub(crate) is_within: bool,
+    pub(crate) is_internal: bool,
 }
 
 #[derive(Clone)]
-struct Holder {
-    key: Key,
-    allowance: Arc<Allowance>,
+struct PresentedToken {
+    key: TokenHandle,
+    rate_limiter: Arc<RateLimiter>,
 }
 
 impl Caller {
-    pub(crate) fn within(grant: Option<Arc<Grant>>) -> Self {
-        Self { grant, holder: None, is_within: true }
+    pub(crate) fn internal(grant: Option<Arc<Grant>>) -> Self {
+        Self { grant, token: None, is_internal: true }
     }
 
     /// Fails if the request has not been through the guard.
@@ -59,21 +59,21 @@ impl Caller {
 
     /// The token that it has shown, as that is now.
     pub(crate) fn token(&self) -> Option<TokenRecord> {
-        self.holder.as_ref().map(|it| it.key.record())
+        self.token.as_ref().map(|it| it.key.record())
     }
 
     pub(crate) fn has_join_token(&self) -> bool {
-        self.holder.as_ref().is_some_and(|it| it.key.is_join_token())
+        self.token.as_ref().is_some_and(|it| it.key.is_join_token())
     }
 
     /// Fails if its token has ended since it was let in.
     pub(crate) fn check_token(&self) -> Result<(), Status> {
-        let why = self.holder.as_ref().and_then(|it| it.key.why_void());
+        let why = self.token.as_ref().and_then(|it| it.key.why_invalid());
         why.map_or(Ok(()), |why| Err(Status::unauthenticated(why)))
     }
 
     /// The command, as this caller's.
-    pub(crate) fn gives(&self, command: Command) -> Command {
+    pub(crate) fn on_behalf(&self, command: Command) -> Command {
         match self.grant() {
             Some(grant) => Command::As(grant.clone(), Box::new(command)),
             None => command,
@@ -81,17 +81,17 @@ impl Caller {
     }
 
     /// Resolves when its token expires or is revoked.
-    pub async fn cut_off(self) -> Status {
-        match self.holder {
-            Some(holder) => Status::unauthenticated(holder.key.ended().await),
+    pub async fn token_ended(self) -> Status {
+        match self.token {
+            Some(token) => Status::unauthenticated(token.key.ended().await),
             None => std::future::pending().await,
         }
     }
 
     /// Waits until the caller may send a message of this size on a stream.
     pub async fn pace(&self, bytes: usize) {
-        if let Some(holder) = &self.holder {
-            holder.allowance.spend_on_messages(1, bytes).await;
+        if let Some(token) = &self.token {
+            token.rate_limiter.spend_on_messages(1, bytes).await;
         }
     }
 }

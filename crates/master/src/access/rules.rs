@@ -2,7 +2,7 @@
 
 use allot_model::TokenKind::{self, Admin, Agent, Framework, ReadOnly};
 
-use crate::extension::Door;
+use crate::extension::AccessLevel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Rule {
@@ -19,13 +19,13 @@ impl Rule {
     }
 }
 
-impl From<Door> for Rule {
-    fn from(door: Door) -> Self {
-        match door {
-            Door::Anyone => Self::Anyone,
-            Door::Monitors => MONITORS,
-            Door::Readers | Door::Pages { .. } => READERS,
-            Door::Owners => OWNERS,
+impl From<AccessLevel> for Rule {
+    fn from(access_level: AccessLevel) -> Self {
+        match access_level {
+            AccessLevel::Anyone => Self::Anyone,
+            AccessLevel::Monitors => MONITORS,
+            AccessLevel::Readers | AccessLevel::Pages { .. } => READERS,
+            AccessLevel::Owners => OWNERS,
         }
     }
 }
@@ -87,7 +87,7 @@ pub(super) fn outlives_its_token(path: &str) -> bool {
 }
 
 /// Whether the call is needed to see why there is no leader, and shows nothing of the cluster's state.
-pub(super) fn is_for_outages(path: &str) -> bool {
+pub(super) fn works_without_leader(path: &str) -> bool {
     matches!(path, "/metrics" | "/allot.v1.Masters/ListMasters")
 }
 

@@ -17,7 +17,7 @@ const PREAMBLE: usize = MAGIC.len() + 4 + 8;
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
-pub enum Flaw {
+pub enum FormatError {
     #[error("is empty")]
     Empty,
     #[error(
@@ -65,11 +65,11 @@ pub(super) fn read(mut source: impl Read) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Result<(Vec<Entry>, Time), Flaw> {
-    let damaged = |why: &str| Flaw::Damaged(why.into());
+pub(super) fn decode(bytes: &[u8]) -> Result<(Vec<Entry>, Time), FormatError> {
+    let damaged = |why: &str| FormatError::Damaged(why.into());
     let (version, length) = preamble(bytes)?;
     if (bytes.len() as u64) < length {
-        return Err(Flaw::Truncated(bytes.len() as u64));
+        return Err(FormatError::Truncated(bytes.len() as u64));
     }
     if bytes.len() as u64 > length {
         return Err(damaged("it is longer than it was when it was saved"));
@@ -95,20 +95,20 @@ pub(super) fn decode(bytes: &[u8]) -> Result<(Vec<Entry>, Time), Flaw> {
     Ok((entries, saved_at))
 }
 
-fn preamble(bytes: &[u8]) -> Result<(u32, u64), Flaw> {
-    let truncated = || Flaw::Truncated(bytes.len() as u64);
+fn preamble(bytes: &[u8]) -> Result<(u32, u64), FormatError> {
+    let truncated = || FormatError::Truncated(bytes.len() as u64);
     let mut rest = match bytes.strip_prefix(MAGIC) {
         Some(rest) => rest,
-        None if bytes.is_empty() => return Err(Flaw::Empty),
+        None if bytes.is_empty() => return Err(FormatError::Empty),
         None if MAGIC.starts_with(bytes) => return Err(truncated()),
-        None => return Err(Flaw::Foreign),
+        None => return Err(FormatError::Foreign),
     };
     let (version, length) = take(&mut rest).zip(take(&mut rest)).ok_or_else(truncated)?;
     Ok((u32::from_be_bytes(version), u64::from_be_bytes(length)))
 }
 
-fn check_version(what: &'static str, found: u32, supported: u32) -> Result<(), Flaw> {
-    if found == supported { Ok(()) } else { Err(Flaw::Version { what, found, supported }) }
+fn check_version(what: &'static str, found: u32, supported: u32) -> Result<(), FormatError> {
+    if found == supported { Ok(()) } else { Err(FormatError::Version { what, found, supported }) }
 }
 
 fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
@@ -148,7 +148,7 @@ mod tests {
         assert_eq!(encode(&entries(), SAVED_AT), file(1, 1));
         assert_eq!(decode(&file(1, 1)), Ok((entries(), SAVED_AT)));
         for (bytes, what) in [(file(2, 1), "file"), (file(1, 2), "record")] {
-            assert_eq!(decode(&bytes), Err(Flaw::Version { what, found: 2, supported: 1 }));
+            assert_eq!(decode(&bytes), Err(FormatError::Version { what, found: 2, supported: 1 }));
         }
     }
 
@@ -156,16 +156,16 @@ mod tests {
     fn every_cut_and_every_flipped_bit_is_noticed() {
         let whole = file(1, 1);
         let judge = |bytes: &[u8]| decode(&read(bytes).unwrap());
-        assert_eq!(judge(&[]), Err(Flaw::Empty));
+        assert_eq!(judge(&[]), Err(FormatError::Empty));
         for length in 1..whole.len() {
-            assert_eq!(judge(&whole[..length]), Err(Flaw::Truncated(length as u64)));
+            assert_eq!(judge(&whole[..length]), Err(FormatError::Truncated(length as u64)));
         }
         for bit in 0..8 * whole.len() {
             let mut bytes = whole.clone();
             bytes[bit / 8] ^= 1 << (bit % 8);
             assert!(judge(&bytes).is_err(), "bit {bit}");
         }
-        assert!(matches!(judge(&[&whole[..], b"\n"].concat()), Err(Flaw::Damaged(_))));
-        assert_eq!(decode(&read(io::repeat(0)).unwrap()), Err(Flaw::Foreign));
+        assert!(matches!(judge(&[&whole[..], b"\n"].concat()), Err(FormatError::Damaged(_))));
+        assert_eq!(decode(&read(io::repeat(0)).unwrap()), Err(FormatError::Foreign));
     }
 }

@@ -12,7 +12,7 @@ use allot_core::{Core, Settings};
 use allot_model::{ClusterId, Epoch, Time};
 use allot_store::{Batch, Entry, Store};
 
-pub use self::format::Flaw;
+pub use self::format::FormatError;
 use crate::access::wall_clock;
 use crate::storage::{self, Recovered};
 use crate::{FORMAT, replication};
@@ -32,9 +32,9 @@ pub enum Error {
     #[error("cannot {action} {path}: {cause}")]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     #[error("{path} {flaw}")]
-    Unusable { path: PathBuf, flaw: Flaw },
+    Unusable { path: PathBuf, flaw: FormatError },
     #[error("{path} was not written, because the backup {flaw}")]
-    Unverified { path: PathBuf, flaw: Flaw },
+    Unverified { path: PathBuf, flaw: FormatError },
     #[error("{0} holds no master's state; give the --data-dir that the master ran with")]
     NoState(PathBuf),
     #[error("a master is running on {0}; leave out --data-dir to back up a live cluster")]
@@ -150,7 +150,7 @@ struct Backup {
 /// Reads a backup, and checks all that a master checks at its start.
 fn open(path: &Path) -> Result<Backup, Error> {
     let unusable = |flaw| Error::Unusable { path: path.into(), flaw };
-    let damaged = |detail| unusable(Flaw::Damaged(detail));
+    let damaged = |detail| unusable(FormatError::Damaged(detail));
     let bytes = File::open(path).and_then(format::read).map_err(Error::io("read", path))?;
     let (entries, saved_at) = format::decode(&bytes).map_err(unusable)?;
     drop(bytes);

@@ -5,8 +5,8 @@ use std::fmt;
 use allot_core::views::{AgentState, AgentView};
 use allot_model::{Hostname, MaintenanceKind, Quantities, ResourceName};
 
-use super::bounds::{self, Fold, OTHER, fold};
-use super::page::{Page, in_base_unit};
+use super::cardinality::{self, Fold, OTHER, fold};
+use super::writer::{MetricWriter, in_base_unit};
 
 const STATES: [&str; 6] =
     ["active", "cordoned", "draining", "set_aside", "disconnected", "unreachable"];
@@ -85,7 +85,7 @@ const AMOUNTS: [Amounts; 4] = [
     }),
 ];
 
-pub(super) fn write(agents: &[(Hostname, Row)], page: &mut Page<'_>) -> fmt::Result {
+pub(super) fn write(agents: &[(Hostname, Row)], page: &mut MetricWriter<'_>) -> fmt::Result {
     let count = |index: usize| agents.iter().map(|(_, row)| row.states[index]).sum::<u64>();
     let states = STATES.into_iter().enumerate();
     let counts = states.map(|(index, state)| ([("state", state)], count(index) as f64));
@@ -93,7 +93,7 @@ pub(super) fn write(agents: &[(Hostname, Row)], page: &mut Page<'_>) -> fmt::Res
 
     let is_well = |row: &Row| row.warnings == 0 && row.states[1..].iter().all(|&count| count == 0);
     let rows = agents.iter().map(|(name, row)| (name.as_str(), row.clone()));
-    let rows = fold(rows, bounds::AGENTS, |_, row| is_well(row), |_, _| {});
+    let rows = fold(rows, cardinality::AGENTS, |_, row| is_well(row), |_, _| {});
     let rows = || rows.iter().map(|(name, row)| (name.unwrap_or(OTHER), row));
     let each =
         |value: fn(&Row) -> f64| rows().map(move |(name, it)| ([("agent", name)], value(it)));

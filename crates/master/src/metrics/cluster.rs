@@ -7,8 +7,8 @@ use allot_core::figures::{Figures, Standing};
 use allot_core::views::{Capacity, ClusterStatus};
 use allot_model::ResourceName;
 
-use super::bounds::{self, Fold, OTHER, fold};
-use super::page::{Page, in_base_unit};
+use super::cardinality::{self, Fold, OTHER, fold};
+use super::writer::{MetricWriter, in_base_unit};
 
 /// A [`Standing`] with its gap worked out, since a gap between two maxima would be nobody's.
 #[derive(Default)]
@@ -59,11 +59,11 @@ const STANDING: [Gauge; 5] = [
     ("fair_share_gap", "How far it is below its fair share while tasks wait.", |row| row.gap),
 ];
 
-pub(super) fn write_standings(figures: &Figures, page: &mut Page<'_>) -> fmt::Result {
+pub(super) fn write_standings(figures: &Figures, page: &mut MetricWriter<'_>) -> fmt::Result {
     let depth = |role: &str| role.matches('/').count();
     let roles = fold(
         figures.roles.iter().map(|(role, standing)| (role.as_str(), Row::from(standing))),
-        bounds::ROLES,
+        cardinality::ROLES,
         |role, row| (depth(role), row.rank()),
         // The role at the top has counted them already.
         |role, row| row.standing.waiting_tasks *= u64::from(depth(role) == 0),
@@ -71,7 +71,7 @@ pub(super) fn write_standings(figures: &Figures, page: &mut Page<'_>) -> fmt::Re
     let members = figures.frameworks.iter();
     let members = fold(
         members.map(|(name, role, it)| ((name.as_str(), role.as_str()), Row::from(it))),
-        bounds::FRAMEWORKS,
+        cardinality::FRAMEWORKS,
         |_, row| row.rank(),
         |_, _| {},
     );
@@ -106,7 +106,7 @@ impl Fold for Resource {
     }
 }
 
-pub(super) fn write_capacity(figures: &Figures, page: &mut Page<'_>) -> fmt::Result {
+pub(super) fn write_capacity(figures: &Figures, page: &mut MetricWriter<'_>) -> fmt::Result {
     let capacity @ Capacity { total, used, overhead, offered, earmarked, free, overcommitted } =
         &figures.capacity;
     let idle = capacity.idle_while_wanted(&figures.wanted);
@@ -125,7 +125,7 @@ pub(super) fn write_capacity(figures: &Figures, page: &mut Page<'_>) -> fmt::Res
     });
     let gpus = ResourceName::gpus();
     let rows =
-        fold(rows, bounds::RESOURCES, |&name, _| name.is_custom() && *name != gpus, |_, _| {});
+        fold(rows, cardinality::RESOURCES, |&name, _| name.is_custom() && *name != gpus, |_, _| {});
     let rows = || rows.iter().map(|(name, row)| (name.map_or(OTHER, ResourceName::as_str), row));
 
     let by_state = rows().flat_map(|(name, row)| {
@@ -150,7 +150,7 @@ pub(super) fn write_capacity(figures: &Figures, page: &mut Page<'_>) -> fmt::Res
     )
 }
 
-pub(super) fn write_counts(status: &ClusterStatus, page: &mut Page<'_>) -> fmt::Result {
+pub(super) fn write_counts(status: &ClusterStatus, page: &mut MetricWriter<'_>) -> fmt::Result {
     let by_state = |(state, count): (&'static str, u64)| ([("state", state)], count as f64);
     let tasks = [("waiting", status.waiting_tasks), ("live", status.live_tasks)];
     page.gauges("allot_tasks", "Tasks that have not ended.", tasks.map(by_state))?;

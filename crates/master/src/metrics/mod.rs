@@ -4,13 +4,13 @@
 //! master without one still has a page.
 
 mod agents;
-mod bounds;
+mod cardinality;
 mod cluster;
-mod page;
+mod counters;
 mod scrape;
-mod tally;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -21,12 +21,12 @@ use allot_model::Outcome;
 use allot_store::{Batch, Sink};
 use prometheus_client::metrics::histogram::Histogram;
 
-pub(crate) use self::scrape::{CORE_PATIENCE, route};
-use self::tally::Tally;
+use self::counters::Counters;
+pub(crate) use self::scrape::{CORE_TIMEOUT, route};
 
 /// A scrape holds the lock only to copy the tally, whose size is bounded.
 #[derive(Debug, Default)]
-pub(crate) struct Metrics(Mutex<Tally>);
+pub(crate) struct Metrics(Mutex<Counters>);
 
 /// Some of what one process has counted.
 #[derive(Clone, Debug)]
@@ -42,24 +42,24 @@ pub struct Counts {
 
 impl Metrics {
     pub(crate) fn counts(&self) -> Counts {
-        self.tally().counts()
+        self.counters().counts()
     }
 
-    fn tally(&self) -> MutexGuard<'_, Tally> {
+    fn counters(&self) -> MutexGuard<'_, Counters> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Counts one turn of the engine, and empties `observations`.
     pub(crate) fn record_turn(&self, observations: &mut Vec<Observation>, allocation: Duration) {
-        let mut tally = self.tally();
-        tally.passes += 1;
-        tally.allocations.observe(allocation.as_secs_f64());
-        observations.drain(..).for_each(|observation| tally.observe(observation));
+        let mut counters = self.counters();
+        counters.passes += 1;
+        counters.allocations.observe(allocation.as_secs_f64());
+        observations.drain(..).for_each(|observation| counters.observe(observation));
     }
 
     /// Times each commit of `sink`.
     pub(crate) fn timed<S: Sink>(&self, sink: S) -> Timed<S> {
-        Timed { sink, commits: self.tally().commits.clone() }
+        Timed { sink, commits: self.counters().commits.clone() }
     }
 }
 

@@ -18,20 +18,20 @@ use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 use tonic::Status;
 
-use super::page::Page;
-use super::tally::{Present, Tally};
+use super::counters::{Counters, Present};
+use super::writer::MetricWriter;
 use super::{Metrics, agents, cluster};
-use crate::inbox::{Inbox, Sight};
+use crate::engine_handle::{EngineHandle, ReadContext};
 
 /// Half of the time that Prometheus gives a scrape by default.
-pub(crate) const CORE_PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const CORE_TIMEOUT: Duration = Duration::from_secs(5);
 /// However many scrapes come, the core spends at most a twentieth of its time on them.
 const REST_PER_COST: u32 = 19;
 
 struct Scraper {
     metrics: Arc<Metrics>,
-    inbox: Inbox,
-    patience: Duration,
+    engine: EngineHandle,
+    time_limit: Duration,
     /// The latest page, and when its gathering began.
     latest: Option<(Instant, Bytes)>,
     /// The core's time that the latest gathering took, and when that ended.
@@ -39,11 +39,15 @@ struct Scraper {
     ended: Instant,
 }
 
-pub(crate) fn route(metrics: Arc<Metrics>, inbox: Inbox, patience: Duration) -> MethodRouter {
+pub(crate) fn route(
+    metrics: Arc<Metrics>,
+    engine: EngineHandle,
+    time_limit: Duration,
+) -> MethodRouter {
     let scraper = Scraper {
         metrics,
-        inbox,
-        patience,
+        engine,
+        time_limit,
         latest: None,
         cost: Duration::ZERO,
         ended: Instant::now(),
@@ -72,8 +76,8 @@ impl Scraper {
         let rest = std::mem::take(&mut self.cost) * REST_PER_COST;
         tokio::time::sleep_until((self.ended + rest).into()).await;
 
-        let (began, queues) = (Instant::now(), self.inbox.queue_lengths());
-        let core = match tokio::time::timeout(self.patience, self.ask_core()).await {
+        let (began, queues) = (Instant::now(), self.engine.queue_lengths());
+        let core = match tokio::time::timeout(self.time_limit, self.ask_core()).await {
             Ok(Ok(snapshot)) => Core::Answered(Box::new(snapshot)),
             Ok(Err(_)) => Core::Absent,
             Err(_) => Core::Stuck,
@@ -88,7 +92,8 @@ impl Scraper {
 
     /// The agents come a page at a time, and the core goes on with its work in between.
     async fn ask_core(&mut self) -> Result<Snapshot, Status> {
-        let look = |at: Sight<'_>| (at.core.figures(at.now), at.core.status(), at.peers.queued());
+        let look =
+            |at: ReadContext<'_>| (at.core.figures(at.now), at.core.status(), at.sessions.queued());
         let (figures, status, outgoing) = self.read(look).await?;
         let (mut agents, mut next) = (Vec::new(), Some(String::new()));
         while let Some(token) = next {
@@ -102,13 +107,13 @@ impl Scraper {
 
     async fn read<T: Send + 'static>(
         &mut self,
-        look: impl FnOnce(Sight<'_>) -> T + Send + 'static,
+        look: impl FnOnce(ReadContext<'_>) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        let timed = move |at: Sight<'_>| {
+        let timed = move |at: ReadContext<'_>| {
             let began = Instant::now();
             Ok((look(at), began.elapsed()))
         };
-        let (seen, cost) = self.inbox.read(timed).await?;
+        let (seen, cost) = self.engine.read(timed).await?;
         self.cost += cost;
         Ok(seen)
     }
@@ -143,30 +148,30 @@ pub(super) fn render(
         Core::Absent => Some(Present::default()),
         Core::Stuck => None,
     };
-    let tally = metrics.tally().copy_and_sweep(now, present.as_ref());
+    let counters = metrics.counters().copy_and_sweep(now, present.as_ref());
     let mut registry = Registry::default();
-    registry.register_collector(Box::new(Scrape { tally, incoming, core }));
+    registry.register_collector(Box::new(Scrape { counters, incoming, core }));
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry).map(|()| text)
 }
 
 #[derive(Debug)]
 struct Scrape {
-    tally: Tally,
+    counters: Counters,
     incoming: Queues,
     core: Core,
 }
 
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let page = &mut Page(encoder);
+        let page = &mut MetricWriter(encoder);
         let version = [([("version", env!("CARGO_PKG_VERSION"))], 1.0)];
         page.gauges("allot_build_info", "The release that this master runs.", version)?;
         let leading = !matches!(self.core, Core::Absent);
         page.gauge("allot_leading", "One if this master runs the core.", leading.into())?;
         let stuck = matches!(self.core, Core::Stuck);
         page.gauge("allot_core_stuck", "One if the core did not answer in time.", stuck.into())?;
-        self.tally.write(page)?;
+        self.counters.write(page)?;
 
         let mut queues = Vec::from(self.incoming);
         if let Core::Answered(snapshot) = &self.core {

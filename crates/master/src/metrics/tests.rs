@@ -14,7 +14,7 @@ use tower::ServiceExt;
 
 use super::scrape::{Core, Snapshot, render};
 use super::*;
-use crate::inbox::Inbox;
+use crate::engine_handle::EngineHandle;
 
 /// Each series with its labels, and its value.
 struct Samples(BTreeMap<String, f64>);
@@ -88,7 +88,10 @@ fn thousands_of_frameworks_are_all_counted_and_their_series_leave_with_them() {
     record(&metrics, (0..5000).map(|number| rescinded(&format!("f{number}"))));
     let stays = || with_frameworks([("f7".into(), Standing::default())]);
     let holds = "allot_offer_hold_seconds_count";
-    assert_eq!(scrape(&metrics, stays()).count_and_sum(holds), (bounds::FRAMEWORKS + 1, 5000.0));
+    assert_eq!(
+        scrape(&metrics, stays()).count_and_sum(holds),
+        (cardinality::FRAMEWORKS + 1, 5000.0)
+    );
 
     record(&metrics, [rescinded("newcomer")]);
     let page = scrape(&metrics, stays());
@@ -106,8 +109,8 @@ fn a_roles_waits_outlast_a_pause_between_its_jobs_but_not_for_ever() {
         page.get("allot_wait_seconds_sum{role='eng'}")
     };
     record(&metrics, [launched("eng")]);
-    assert_eq!([Duration::ZERO, tally::ROLE_LINGER / 2].map(waits), [Some(2.0); 2]);
-    assert_eq!([tally::ROLE_LINGER; 2].map(waits), [Some(2.0), None]);
+    assert_eq!([Duration::ZERO, counters::ROLE_LINGER / 2].map(waits), [Some(2.0); 2]);
+    assert_eq!([counters::ROLE_LINGER; 2].map(waits), [Some(2.0), None]);
 }
 
 #[test]
@@ -118,13 +121,13 @@ fn the_longest_waiting_keep_their_names_and_no_task_is_counted_twice() {
     figures.capacity.total = (0..100).map(|n| (format!("x{n}").parse().unwrap(), 1000)).collect();
     figures.capacity.free = figures.capacity.total.clone();
     let page = scrape(&Metrics::default(), figures);
-    assert_eq!(page.count_and_sum("allot_waiting_tasks"), (bounds::ROLES + 1, 1000.0));
+    assert_eq!(page.count_and_sum("allot_waiting_tasks"), (cardinality::ROLES + 1, 1000.0));
     assert_eq!(page.get("allot_oldest_wait_seconds{role='r999'}"), Some(999.0));
     let frameworks = page.count_and_sum("allot_framework_waiting_tasks");
-    assert_eq!(frameworks, (bounds::FRAMEWORKS + 1, 1000.0));
+    assert_eq!(frameworks, (cardinality::FRAMEWORKS + 1, 1000.0));
     let other = page.get("allot_framework_oldest_wait_seconds{framework='(other)',role='(other)'}");
-    assert_eq!(other, Some((999 - bounds::FRAMEWORKS) as f64));
-    assert_eq!(page.count_and_sum("allot_capacity"), (5 * (bounds::RESOURCES + 1), 100.0));
+    assert_eq!(other, Some((999 - cardinality::FRAMEWORKS) as f64));
+    assert_eq!(page.count_and_sum("allot_capacity"), (5 * (cardinality::RESOURCES + 1), 100.0));
 }
 
 #[test]
@@ -162,7 +165,7 @@ fn among_many_agents_the_one_in_trouble_keeps_its_name() {
     };
     let agents = (0..1000).map(agent).collect();
     let page = scrape_at(&Metrics::default(), Instant::now(), Figures::default(), agents);
-    assert_eq!(page.count_and_sum("allot_agent_live_tasks"), (bounds::AGENTS + 1, 2000.0));
+    assert_eq!(page.count_and_sum("allot_agent_live_tasks"), (cardinality::AGENTS + 1, 2000.0));
     assert_eq!(page.get("allot_agent_state{agent='n999',state='unreachable'}"), Some(1.0));
     assert_eq!(page.get("allot_agents{state='active'}"), Some(999.0));
 }
@@ -187,8 +190,8 @@ fn only_revoked_work_is_lost() {
 async fn a_master_whose_core_is_stuck_or_gone_still_has_its_counters() {
     let metrics = Arc::new(Metrics::default());
     record(&metrics, [launched("eng")]);
-    let (inbox, unserved) = Inbox::new(Arc::default());
-    let route = route(metrics, inbox, Duration::from_millis(1));
+    let (engine, unserved) = EngineHandle::new(Arc::default());
+    let route = route(metrics, engine, Duration::from_millis(1));
     let get = async || {
         let response = route.clone().oneshot(Request::new(Body::empty())).await.unwrap();
         let page = to_bytes(response.into_body(), usize::MAX).await.unwrap();
@@ -203,8 +206,8 @@ async fn a_master_whose_core_is_stuck_or_gone_still_has_its_counters() {
 
 #[tokio::test]
 async fn a_crowd_of_scrapes_asks_the_core_twice_at_most() {
-    let (inbox, unserved) = Inbox::new(Arc::default());
-    let route = route(Arc::default(), inbox, Duration::from_millis(1));
+    let (engine, unserved) = EngineHandle::new(Arc::default());
+    let route = route(Arc::default(), engine, Duration::from_millis(1));
     let scrapes = (0..50).map(|_| route.clone().oneshot(Request::new(Body::empty())));
     let responses = tokio::task::JoinSet::from_iter(scrapes).join_all().await;
     assert!(responses.into_iter().all(|response| response.unwrap().status() == 200));

@@ -25,14 +25,14 @@ impl Group {
         if is_fresh(&self.confirmed_as_leader.borrow()) {
             return true;
         }
-        let mut standing = self.standing();
-        if standing.borrow().leads.is_none() {
+        let mut status = self.status();
+        if status.borrow().leading_term.is_none() {
             return self.catch_up_as_follower().await;
         }
         let mut confirmed = self.confirmed_as_leader.subscribe();
         tokio::select! {
             outcome = confirmed.wait_for(is_fresh) => outcome.is_ok(),
-            _ = standing.wait_for(|it| it.leads.is_none()) => false,
+            _ = status.wait_for(|it| it.leading_term.is_none()) => false,
             () = tokio::time::sleep(self.election_timeout) => false,
         }
     }
@@ -50,7 +50,7 @@ impl Group {
     }
 
     async fn apply_leaders_log(&self) -> Option<()> {
-        let leader = self.standing().borrow().leader.clone()?;
+        let leader = self.status().borrow().leader.clone()?;
         let greeting = self.network.greet(&leader, self.election_timeout / 2).await.ok()?;
         let end = greeting.last_log.filter(|_| greeting.is_leader)?.index;
         let raft = self.raft.get()?;

@@ -11,17 +11,17 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
+use super::bootstrap::{self, Decision, GREETING_TIMEOUT};
 use super::catch_up::LastAttempt;
-use super::founding::{self, GREETING_PATIENCE, Verdict};
 use super::log::Log;
 use super::network::Network;
 use super::state::State;
-use super::wire::{self, Own};
-use super::{Disk, LogId, NODE_KEY, Raft, election, parts};
+use super::wire::{self, RaftState};
+use super::{Disk, LogId, NODE_KEY, Raft, chunks, election};
 use crate::tls::Tls;
 use crate::{Config, Error, FORMAT};
 
-const FOUNDING_PAUSE: Duration = Duration::from_millis(200);
+const BOOTSTRAP_RETRY: Duration = Duration::from_millis(200);
 
 pub(crate) struct Group {
     pub(super) node: u64,
@@ -38,19 +38,19 @@ pub(crate) struct Group {
     pub(super) last_catch_up: LastAttempt,
     storage: OnceLock<(Log, State)>,
     disk: Disk,
-    keyring: Arc<crate::access::Keyring>,
+    token_cache: Arc<crate::access::TokenCache>,
     had_state: bool,
     pub(super) was_member: bool,
     checkpoint_entries: u64,
     heard_leader: Mutex<Option<Instant>>,
-    standing: watch::Sender<Standing>,
+    status: watch::Sender<GroupStatus>,
 }
 
 /// What this member knows of the lead.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Standing {
+pub(crate) struct GroupStatus {
     /// The term in which it leads with a majority behind it.
-    pub leads: Option<u64>,
+    pub leading_term: Option<u64>,
     /// The address of another member that leads.
     pub leader: Option<String>,
     pub members: Vec<String>,
@@ -63,10 +63,10 @@ impl Group {
         tls: Option<Arc<Tls>>,
         store: Arc<Store>,
         entries: &[Entry],
-        keyring: Arc<crate::access::Keyring>,
+        token_cache: Arc<crate::access::TokenCache>,
         failures: mpsc::UnboundedSender<Error>,
-    ) -> Result<(Arc<Self>, Own), Error> {
-        let own = Own::read(entries).map_err(Error::damaged(&store))?;
+    ) -> Result<(Arc<Self>, RaftState), Error> {
+        let own = RaftState::read(entries).map_err(Error::damaged(&store))?;
         let node = own.node.unwrap_or_else(|| uuid::Uuid::new_v4().as_u64_pair().1);
         let mut batch = Batch::new();
         batch.put(NODE_KEY, node.encode_to_vec());
@@ -83,37 +83,37 @@ impl Group {
             last_catch_up: LastAttempt::default(),
             storage: OnceLock::new(),
             disk: Disk { store, failures },
-            keyring,
-            had_state: entries.iter().any(|(key, _)| !key.starts_with(super::OWN)),
+            token_cache,
+            had_state: entries.iter().any(|(key, _)| !key.starts_with(super::RAFT_PREFIX)),
             was_member: super::is_member(entries),
             checkpoint_entries: config.checkpoint_entries.max(1),
             heard_leader: Mutex::default(),
-            standing: watch::Sender::default(),
+            status: watch::Sender::default(),
         };
         Ok((Arc::new(group), own))
     }
 
     /// Gets into the group and takes part in it. Returns only with what has ended that.
-    pub async fn run(self: Arc<Self>, mut own: Own) -> Error {
+    pub async fn run(self: Arc<Self>, mut own: RaftState) -> Error {
         let outcome = async {
-            if !self.was_member && self.await_founding().await? {
+            if !self.was_member && self.await_bootstrap().await? {
                 let entries = self.disk.run(Store::entries).await.map_err(internal)?;
-                own = Own::read(&entries).map_err(Error::damaged(&self.disk.store))?;
+                own = RaftState::read(&entries).map_err(Error::damaged(&self.disk.store))?;
             }
             let raft = self.start_raft(own).await?;
-            let mut chores = JoinSet::new();
-            chores.spawn(election::beat(self.clone(), raft.clone()));
-            chores.spawn(election::campaign(self.clone(), raft.clone()));
-            chores.spawn(self.clone().advise_until_admitted());
+            let mut tasks = JoinSet::new();
+            tasks.spawn(election::beat(self.clone(), raft.clone()));
+            tasks.spawn(election::campaign(self.clone(), raft.clone()));
+            tasks.spawn(self.clone().advise_until_admitted());
             self.follow_metrics(&raft).await
         };
         let Err(error): Result<std::convert::Infallible, _> = outcome.await;
         error
     }
 
-    async fn judge_peers(&self) -> Verdict {
-        let answers = self.network.greet_all(self.peers.iter(), GREETING_PATIENCE).await;
-        founding::judge(&self.greeting(), &self.peers, &answers)
+    async fn poll_peers(&self) -> Decision {
+        let answers = self.network.greet_all(self.peers.iter(), GREETING_TIMEOUT).await;
+        bootstrap::decide(&self.greeting(), &self.peers, &answers)
     }
 
     pub(super) fn wait_because(&self, why: String) {
@@ -125,40 +125,40 @@ impl Group {
     }
 
     /// Whether this master has founded the group. If not, another is going to call.
-    async fn await_founding(&self) -> Result<bool, Error> {
+    async fn await_bootstrap(&self) -> Result<bool, Error> {
         loop {
-            match self.judge_peers().await {
-                Verdict::Wait(why) => self.wait_because(why),
-                Verdict::Listen(_) => return Ok(false),
-                Verdict::Refuse(why) => return Err(Error::Peers(why)),
-                Verdict::Found(nodes) => {
+            match self.poll_peers().await {
+                Decision::Wait(why) => self.wait_because(why),
+                Decision::Listen(_) => return Ok(false),
+                Decision::Refuse(why) => return Err(Error::Peers(why)),
+                Decision::Bootstrap(nodes) => {
                     info!("founding a group of {}", self.peers.join(", "));
                     self.disk
-                        .commit(founding::charter(self.node, nodes))
+                        .commit(bootstrap::initial_batch(self.node, nodes))
                         .await
                         .map_err(internal)?;
                     return Ok(true);
                 }
             }
-            tokio::time::sleep(FOUNDING_PAUSE).await;
+            tokio::time::sleep(BOOTSTRAP_RETRY).await;
         }
     }
 
     async fn advise_until_admitted(self: Arc<Self>) {
         while self.last_log().is_none() {
-            match self.judge_peers().await {
-                Verdict::Wait(why) | Verdict::Listen(why) | Verdict::Refuse(why) => {
+            match self.poll_peers().await {
+                Decision::Wait(why) | Decision::Listen(why) | Decision::Refuse(why) => {
                     self.wait_because(why)
                 }
-                Verdict::Found(_) => self.wait_because(
+                Decision::Bootstrap(_) => self.wait_because(
                     "the group's founder has lost its data directory; restart this master".into(),
                 ),
             }
-            tokio::time::sleep(5 * FOUNDING_PAUSE).await;
+            tokio::time::sleep(5 * BOOTSTRAP_RETRY).await;
         }
     }
 
-    async fn start_raft(&self, own: Own) -> Result<Raft, Error> {
+    async fn start_raft(&self, own: RaftState) -> Result<Raft, Error> {
         let millis = self.election_timeout.as_millis() as u64;
         let config = openraft::Config {
             // openraft takes this for the time within which an append must be answered, and the
@@ -173,7 +173,7 @@ impl Group {
             ..Default::default()
         };
         let config = Arc::new(config.validate().map_err(internal)?);
-        let state = State::new(self.disk.clone(), own.checkpoint.clone(), self.keyring.clone());
+        let state = State::new(self.disk.clone(), own.checkpoint.clone(), self.token_cache.clone());
         let (log, state) = self
             .storage
             .get_or_init(|| (Log::new(self.disk.clone(), state.clone(), own), state))
@@ -206,15 +206,17 @@ impl Group {
             self.confirmed_as_leader.send_replace(acknowledged.filter(|_| is_applied));
             let members = now.membership_config.membership();
             let leader = now.current_leader.filter(|&it| it != self.node && self.hears_leader());
-            let standing = Standing {
-                leads: acknowledged.filter(|at| at.elapsed() < lease).map(|_| now.current_term),
+            let status = GroupStatus {
+                leading_term: acknowledged
+                    .filter(|at| at.elapsed() < lease)
+                    .map(|_| now.current_term),
                 leader: leader.and_then(|it| members.get_node(&it)).map(|it| it.addr.clone()),
                 members: members.nodes().map(|(_, it)| it.addr.clone()).collect(),
             };
-            if standing.members != self.standing.borrow().members {
-                self.check_peers(&standing.members);
+            if status.members != self.status.borrow().members {
+                self.check_peers(&status.members);
             }
-            self.standing.send_if_modified(|old| std::mem::replace(old, standing) != *old);
+            self.status.send_if_modified(|old| std::mem::replace(old, status) != *old);
         }
     }
 
@@ -228,8 +230,8 @@ impl Group {
         }
     }
 
-    pub fn standing(&self) -> watch::Receiver<Standing> {
-        self.standing.subscribe()
+    pub fn status(&self) -> watch::Receiver<GroupStatus> {
+        self.status.subscribe()
     }
 
     /// The address under which the group knows this member.
@@ -264,7 +266,7 @@ impl Group {
     }
 
     pub(super) fn greeting(&self) -> Greeting {
-        let (last_log, is_leader) = (self.last_log(), self.standing.borrow().leads.is_some());
+        let (last_log, is_leader) = (self.last_log(), self.status.borrow().leading_term.is_some());
         let membership = self.raft.get().map(|it| it.metrics().borrow().membership_config.clone());
         Greeting {
             node: self.node,
@@ -280,12 +282,12 @@ impl Group {
     }
 
     /// The means to act as the leader, for as long as this member leads in `term`.
-    pub fn term(self: &Arc<Self>, term: u64) -> Term {
-        Term { group: self.clone(), term, runtime: tokio::runtime::Handle::current() }
+    pub fn term(self: &Arc<Self>, term: u64) -> RaftTerm {
+        RaftTerm { group: self.clone(), term, runtime: tokio::runtime::Handle::current() }
     }
 
     pub async fn shutdown(&self) {
-        self.standing.send_modify(|it| it.leads = None);
+        self.status.send_modify(|it| it.leading_term = None);
         if let Some(raft) = self.raft.get() {
             let _ = raft.shutdown().await;
         }
@@ -298,7 +300,7 @@ fn internal(error: impl std::fmt::Display) -> Error {
 
 /// One spell as the leader. It is over for good at the first write that fails.
 #[derive(Clone)]
-pub(crate) struct Term {
+pub(crate) struct RaftTerm {
     group: Arc<Group>,
     term: u64,
     runtime: tokio::runtime::Handle,
@@ -306,30 +308,30 @@ pub(crate) struct Term {
 
 /// This member no longer leads.
 #[derive(Debug)]
-pub(crate) struct Deposed;
+pub(crate) struct LostLeadership;
 
-impl Term {
+impl RaftTerm {
     pub async fn ended(&self) {
-        let _ = self.group.standing().wait_for(|it| it.leads != Some(self.term)).await;
+        let _ = self.group.status().wait_for(|it| it.leading_term != Some(self.term)).await;
     }
 
     /// Returns once a majority has synced the batch. After an error it may yet take effect.
-    async fn write(&self, batch: Batch) -> Result<(), Deposed> {
-        let raft = self.group.raft.get().ok_or(Deposed)?;
-        for part in parts::split(batch, self.term) {
+    async fn write(&self, batch: Batch) -> Result<(), LostLeadership> {
+        let raft = self.group.raft.get().ok_or(LostLeadership)?;
+        for part in chunks::split(batch, self.term) {
             tokio::select! {
                 biased;
-                () = self.ended() => return Err(Deposed),
-                written = raft.client_write(part) => written.ok().filter(|it| it.data).ok_or(Deposed)?,
+                () = self.ended() => return Err(LostLeadership),
+                written = raft.client_write(part) => written.ok().filter(|it| it.data).ok_or(LostLeadership)?,
             };
         }
         Ok(())
     }
 
     /// All records, with every write that anyone has been told of or could still be.
-    pub async fn records(&self) -> Result<Vec<Entry>, Deposed> {
+    pub async fn records(&self) -> Result<Vec<Entry>, LostLeadership> {
         self.write(Batch::new()).await?;
-        self.group.state().ok_or(Deposed)?.records().await.map_err(|_| Deposed)
+        self.group.state().ok_or(LostLeadership)?.records().await.map_err(|_| LostLeadership)
     }
 
     /// Ends a change of members that an earlier leader left half done.
@@ -343,9 +345,10 @@ impl Term {
     }
 }
 
-impl Sink for Term {
+impl Sink for RaftTerm {
     fn commit(&mut self, batch: Batch) -> Result<(), allot_store::Error> {
-        let deposed = |Deposed| allot_store::Error::Writer("this master no longer leads".into());
+        let deposed =
+            |LostLeadership| allot_store::Error::Writer("this master no longer leads".into());
         self.runtime.block_on(self.write(batch)).map_err(deposed)
     }
 }

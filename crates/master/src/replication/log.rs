@@ -9,9 +9,9 @@ use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use prost::Message;
 
-use super::parts::PART_BYTES;
+use super::chunks::PART_BYTES;
 use super::state::State;
-use super::wire::{self, Own};
+use super::wire::{self, RaftState};
 use super::{Disk, LogEntry, LogId, PURGED_KEY, StorageResult, Types, VOTE_KEY, Vote};
 
 #[derive(Clone)]
@@ -28,7 +28,7 @@ struct Kept {
 }
 
 impl Log {
-    pub(super) fn new(disk: Disk, state: State, own: Own) -> Self {
+    pub(super) fn new(disk: Disk, state: State, own: RaftState) -> Self {
         let kept = Kept { vote: own.vote, purged: own.purged, entries: own.log };
         Self { disk, state, kept: Arc::new(Mutex::new(kept)) }
     }

@@ -8,7 +8,7 @@ use allot_proto::v1::{MasterState, MasterView};
 use openraft::{BasicNode, ChangeMembers};
 use tonic::Status;
 
-use super::founding::GREETING_PATIENCE;
+use super::bootstrap::GREETING_TIMEOUT;
 use super::network::cause;
 use super::{Group, Membership, Raft};
 use crate::FORMAT;
@@ -39,7 +39,7 @@ impl Group {
 
     async fn greet_members(&self, membership: &Membership) -> Vec<(u64, Result<Greeting, Status>)> {
         let addresses = membership.nodes().map(|(_, it)| &it.addr);
-        let answers = self.network.greet_all(addresses, GREETING_PATIENCE).await;
+        let answers = self.network.greet_all(addresses, GREETING_TIMEOUT).await;
         membership.nodes().map(|(&node, _)| node).zip(answers).collect()
     }
 
@@ -52,7 +52,7 @@ impl Group {
             listed = self.peers.iter().map(|peer| (None, peer)).collect();
         }
         listed.sort_by_key(|&(_, address)| address);
-        let answers = self.network.greet_all(listed.iter().map(|it| it.1), GREETING_PATIENCE).await;
+        let answers = self.network.greet_all(listed.iter().map(|it| it.1), GREETING_TIMEOUT).await;
         let end = |it: &Greeting| it.last_log.map_or((0, 0), |id| (id.term, id.index));
         let best = answers.iter().flatten().map(end).max().unwrap_or_default();
         // A deposed leader's log may be longer than the best, and is behind all the same.
@@ -102,7 +102,7 @@ impl Group {
     pub async fn change(self: Arc<Self>, address: String, adds: bool) -> Result<(), Status> {
         let change = async move {
             // A new leader first ends any change that the last left half done.
-            let turn = tokio::time::timeout(3 * GREETING_PATIENCE, self.changing.lock());
+            let turn = tokio::time::timeout(3 * GREETING_TIMEOUT, self.changing.lock());
             let Ok(_turn) = turn.await else {
                 return refuse("another change of members is under way; see 'allot masters'");
             };
@@ -114,7 +114,7 @@ impl Group {
 
     async fn add(&self, raft: &Raft, address: &str) -> Result<(), Status> {
         let membership = self.membership();
-        let newcomer = self.network.greet(address, 3 * GREETING_PATIENCE).await.or_else(|why| {
+        let newcomer = self.network.greet(address, 3 * GREETING_TIMEOUT).await.or_else(|why| {
             refuse(format!(
                 "{address} does not answer ({}); start it with --peers and an empty data directory",
                 cause(&why)
@@ -155,7 +155,7 @@ impl Group {
             {
                 return Ok(());
             }
-            let answer = self.network.greet(address, 10 * GREETING_PATIENCE).await;
+            let answer = self.network.greet(address, 10 * GREETING_TIMEOUT).await;
             if began.elapsed() > CATCH_UP || !answer.is_ok_and(|it| it.node == node) {
                 return refuse(format!(
                     "{address} has not caught up, and has no vote; add it again, or remove it"

@@ -3,14 +3,14 @@
 //! The log's entries are the core's group commits, as keys and bytes. The records in the store
 //! stand for the log up to a checkpoint, and so are also the snapshot.
 
+mod bootstrap;
 mod catch_up;
+mod chunks;
 mod election;
-mod founding;
 mod group;
 mod log;
 mod members;
 mod network;
-mod parts;
 mod service;
 mod state;
 #[cfg(test)]
@@ -21,7 +21,7 @@ use allot_proto::store::Changes;
 use allot_store::{Entry, Store};
 use openraft::BasicNode;
 
-pub(crate) use self::group::{Group, Standing, Term};
+pub(crate) use self::group::{Group, GroupStatus, RaftTerm};
 pub(crate) use self::members::MEMBERS;
 pub(crate) use self::service::service;
 use self::state::SnapshotData;
@@ -40,7 +40,7 @@ type StoredMembership = openraft::StoredMembership<u64, BasicNode>;
 type StorageResult<T> = Result<T, openraft::StorageError<u64>>;
 
 /// The keys that are one member's own. All others are the cluster's.
-const OWN: &[u8] = b"raft/";
+const RAFT_PREFIX: &[u8] = b"raft/";
 const NODE_KEY: &[u8] = b"raft/node";
 const VOTE_KEY: &[u8] = b"raft/vote";
 const PURGED_KEY: &[u8] = b"raft/purged";
@@ -49,11 +49,11 @@ const LOG_PREFIX: &[u8] = b"raft/log/";
 
 /// Whether the directory that holds these has been in a group.
 pub(crate) fn is_member(entries: &[Entry]) -> bool {
-    entries.iter().any(|(key, _)| key.starts_with(OWN) && key != NODE_KEY)
+    entries.iter().any(|(key, _)| key.starts_with(RAFT_PREFIX) && key != NODE_KEY)
 }
 
-pub(crate) fn without_own(mut entries: Vec<Entry>) -> Vec<Entry> {
-    entries.retain(|(key, _)| !key.starts_with(OWN));
+pub(crate) fn without_raft_keys(mut entries: Vec<Entry>) -> Vec<Entry> {
+    entries.retain(|(key, _)| !key.starts_with(RAFT_PREFIX));
     entries
 }
 
@@ -61,13 +61,13 @@ pub(crate) fn without_own(mut entries: Vec<Entry>) -> Vec<Entry> {
 /// last entries may never have been acknowledged.
 pub(crate) fn records_of(store: &Store) -> Result<Vec<Entry>, crate::Error> {
     let entries = store.entries()?;
-    let own = wire::Own::read(&entries).map_err(crate::Error::damaged(store))?;
+    let own = wire::RaftState::read(&entries).map_err(crate::Error::damaged(store))?;
     let applied = own.checkpoint.applied.map(|id| id.index);
-    let (mut writes, mut assembly) = (allot_store::Batch::new(), parts::Assembly::default());
+    let (mut writes, mut assembly) = (allot_store::Batch::new(), chunks::Reassembly::default());
     for entry in own.log.into_values().filter(|it| Some(it.log_id.index) > applied) {
-        parts::add_writes(assembly.take(entry).unwrap_or_default(), &mut writes);
+        chunks::add_writes(assembly.take(entry).unwrap_or_default(), &mut writes);
     }
-    Ok(state::overlaid(without_own(entries), &writes))
+    Ok(state::overlaid(without_raft_keys(entries), &writes))
 }
 
 /// Runs a call to the store off the runtime's threads.

@@ -24,7 +24,7 @@ use crate::FORMAT;
 use crate::tls::Tls;
 
 const PART_BYTES: usize = 1 << 20;
-const INSTALL_PATIENCE: Duration = Duration::from_secs(600);
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(600);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 type CallError = RPCError<u64, BasicNode, RaftError<u64>>;
@@ -66,31 +66,32 @@ impl Network {
     async fn call<T, F: Future<Output = Result<tonic::Response<T>, Status>>>(
         &self,
         address: &str,
-        patience: Duration,
+        time_limit: Duration,
         call: impl FnOnce(ReplicationClient<Channel>) -> F,
     ) -> Result<T, Status> {
-        let silence = |_| Err(Status::deadline_exceeded(format!("no answer within {patience:?}")));
-        let answer = timeout(patience, call(self.client(address)?)).await.unwrap_or_else(silence);
+        let silence =
+            |_| Err(Status::deadline_exceeded(format!("no answer within {time_limit:?}")));
+        let answer = timeout(time_limit, call(self.client(address)?)).await.unwrap_or_else(silence);
         answer
             .map(tonic::Response::into_inner)
             .inspect_err(|_| drop(self.channels().remove(address)))
     }
 
-    pub async fn greet(&self, address: &str, patience: Duration) -> Result<Greeting, Status> {
+    pub async fn greet(&self, address: &str, time_limit: Duration) -> Result<Greeting, Status> {
         let greet =
             async |mut client: ReplicationClient<_>| client.greet(stored::GreetRequest {}).await;
-        self.call(address, patience, greet).await
+        self.call(address, time_limit, greet).await
     }
 
     /// Greets all at once. Each answer comes with the place of its address.
     pub fn greet_each<'a>(
         &self,
         addresses: impl Iterator<Item = &'a String>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> JoinSet<(usize, Result<Greeting, Status>)> {
         let greet = |(place, address): (usize, &String)| {
             let (network, address) = (self.clone(), address.clone());
-            async move { (place, network.greet(&address, patience).await) }
+            async move { (place, network.greet(&address, time_limit).await) }
         };
         addresses.enumerate().map(greet).collect()
     }
@@ -98,9 +99,9 @@ impl Network {
     pub async fn greet_all<'a>(
         &self,
         addresses: impl Iterator<Item = &'a String>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Vec<Result<Greeting, Status>> {
-        let mut answers = self.greet_each(addresses, patience).join_all().await;
+        let mut answers = self.greet_each(addresses, time_limit).join_all().await;
         answers.sort_by_key(|&(place, _)| place);
         answers.into_iter().map(|(_, answer)| answer).collect()
     }
@@ -159,9 +160,9 @@ impl RaftNetwork<Types> for Link {
             committed: request.leader_commit.map(wire::write_id),
         };
         // A little short of openraft's own limit, at which it would drop this call unseen.
-        let patience = option.hard_ttl().mul_f32(0.95);
+        let time_limit = option.hard_ttl().mul_f32(0.95);
         let append = async |mut client: ReplicationClient<_>| client.append(request).await;
-        let answer = self.network.call(&self.address, patience, append).await;
+        let answer = self.network.call(&self.address, time_limit, append).await;
         Ok(match self.noted(answer)? {
             it if it.higher_vote.is_some() => {
                 AppendEntriesResponse::HigherVote(wire::read_vote(it.higher_vote))
@@ -242,7 +243,7 @@ impl Link {
         let install = async |mut client: ReplicationClient<_>| {
             client.install(tokio_stream::iter(parts)).await
         };
-        let answer = self.network.call(&self.address, INSTALL_PATIENCE, install).await?;
+        let answer = self.network.call(&self.address, INSTALL_TIMEOUT, install).await?;
         Ok(SnapshotResponse::new(wire::read_vote(answer.vote)))
     }
 }

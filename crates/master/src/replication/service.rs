@@ -7,7 +7,7 @@ use allot_proto::store::{self as stored, Addressee};
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Group, OWN, Raft, state, wire};
+use super::{Group, RAFT_PREFIX, Raft, state, wire};
 use crate::FORMAT;
 use crate::services::Answer;
 
@@ -40,8 +40,9 @@ fn stopped(error: impl ToString) -> Status {
 }
 
 fn check_writes(writes: &[stored::Write]) -> Result<(), Status> {
-    let is_bad =
-        |it: &stored::Write| it.key.starts_with(OWN) || it.key.len() > allot_store::KEY_BYTES;
+    let is_bad = |it: &stored::Write| {
+        it.key.starts_with(RAFT_PREFIX) || it.key.len() > allot_store::KEY_BYTES
+    };
     match writes.iter().any(is_bad) {
         true => Err(Status::invalid_argument("a key is not that of a cluster's record")),
         false => Ok(()),

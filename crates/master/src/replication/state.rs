@@ -14,10 +14,10 @@ use openraft::{BasicNode, EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotM
 use prost::Message;
 use tokio::sync::{Mutex, watch};
 
-use super::parts::{Assembly, add_writes};
+use super::chunks::{Reassembly, add_writes};
 use super::wire::Checkpoint;
 use super::{CHECKPOINT_KEY, Disk, LogEntry, LogId, StorageResult, StoredMembership, Types};
-use crate::access::Keyring;
+use crate::access::TokenCache;
 
 #[derive(Clone)]
 pub struct State(Arc<Shared>);
@@ -25,7 +25,7 @@ pub struct State(Arc<Shared>);
 struct Shared {
     disk: Disk,
     /// Kept in step with what is applied.
-    keyring: Arc<Keyring>,
+    token_cache: Arc<TokenCache>,
     /// Held while the store's records change or are read. Taken before `recent`.
     stored: Mutex<Checkpoint>,
     recent: Mutex<Recent>,
@@ -39,13 +39,13 @@ struct Recent {
     /// What `writes` stand for. It is never in the middle of a commit's parts.
     whole: Checkpoint,
     writes: Batch,
-    assembly: Assembly,
+    assembly: Reassembly,
 }
 
 impl Recent {
     fn at(checkpoint: &Checkpoint) -> Self {
         let (applied, whole) = (checkpoint.clone(), checkpoint.clone());
-        Self { applied, whole, writes: Batch::new(), assembly: Assembly::default() }
+        Self { applied, whole, writes: Batch::new(), assembly: Reassembly::default() }
     }
 }
 
@@ -87,16 +87,16 @@ pub(super) fn snapshot(checkpoint: &Checkpoint, data: SnapshotData) -> Snapshot<
 
 /// The caller holds the checkpoint, so these are the records that it stands for.
 fn read(store: &Store) -> Result<Vec<Entry>, allot_store::Error> {
-    store.entries_where(|key| !key.starts_with(super::OWN))
+    store.entries_where(|key| !key.starts_with(super::RAFT_PREFIX))
 }
 
 impl State {
-    pub(super) fn new(disk: Disk, checkpoint: Checkpoint, keyring: Arc<Keyring>) -> Self {
+    pub(super) fn new(disk: Disk, checkpoint: Checkpoint, token_cache: Arc<TokenCache>) -> Self {
         let (recent, progress) =
             (Recent::at(&checkpoint).into(), watch::Sender::new((checkpoint.applied, 0)));
         Self(Arc::new(Shared {
             disk,
-            keyring,
+            token_cache,
             stored: checkpoint.into(),
             recent,
             recent_bytes: 0.into(),
@@ -171,7 +171,7 @@ impl RaftStateMachine<Types> for State {
             taken
                 .iter()
                 .flatten()
-                .for_each(|it| self.0.keyring.observe(&it.key, it.value.as_deref()));
+                .for_each(|it| self.0.token_cache.observe(&it.key, it.value.as_deref()));
             if assembly.is_empty() {
                 whole.clone_from(applied);
             }
@@ -201,7 +201,7 @@ impl RaftStateMachine<Types> for State {
             SnapshotData::Stored(other) => (other.latest_snapshot().await?.1, None),
         };
         let mut stored = self.0.stored.lock().await;
-        self.0.keyring.reset(&records);
+        self.0.token_cache.reset(&records);
         let checkpoint =
             Checkpoint { applied: meta.last_log_id, membership: meta.last_membership.clone() };
         let mut batch = Batch::new();

@@ -9,15 +9,15 @@ use openraft::testing::{StoreBuilder, Suite, log_id};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use tempfile::TempDir;
 
+use super::chunks::{PART_BYTES, split};
 use super::log::Log;
-use super::parts::{PART_BYTES, split};
 use super::state::State;
-use super::wire::{Checkpoint, Own, log_key};
+use super::wire::{Checkpoint, RaftState, log_key};
 use super::{Disk, LogEntry, StorageResult, Types, records_of};
 
 fn open(dir: &TempDir) -> (Arc<Store>, Log, State) {
     let store = Arc::new(Store::open(dir, crate::FORMAT).unwrap());
-    let own = Own::read(&store.entries().unwrap()).unwrap();
+    let own = RaftState::read(&store.entries().unwrap()).unwrap();
     let disk = Disk { store: store.clone(), failures: tokio::sync::mpsc::unbounded_channel().0 };
     let state = State::new(disk.clone(), own.checkpoint.clone(), Arc::default());
     (store, Log::new(disk, state.clone(), own), state)
@@ -116,5 +116,5 @@ async fn the_log_is_not_purged_before_the_snapshot_that_replaces_it_is_stored() 
     assert_eq!(store.entries().unwrap(), []);
     state.install_snapshot(&snapshot.meta, snapshot.snapshot).await.unwrap();
     purge.await.unwrap();
-    assert_eq!(Own::read(&store.entries().unwrap()).unwrap().purged, Some(id));
+    assert_eq!(RaftState::read(&store.entries().unwrap()).unwrap().purged, Some(id));
 }

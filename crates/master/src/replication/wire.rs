@@ -7,7 +7,7 @@ use allot_store::Entry;
 use openraft::{BasicNode, CommittedLeaderId, EntryPayload};
 use prost::Message;
 
-use super::{CHECKPOINT_KEY, LOG_PREFIX, NODE_KEY, OWN, PURGED_KEY, VOTE_KEY};
+use super::{CHECKPOINT_KEY, LOG_PREFIX, NODE_KEY, PURGED_KEY, RAFT_PREFIX, VOTE_KEY};
 use super::{LogEntry, LogId, Membership, StoredMembership, Vote};
 
 pub fn write_id(id: LogId) -> wire::LogId {
@@ -96,7 +96,7 @@ pub fn log_key(index: u64) -> Vec<u8> {
 
 /// What a member keeps beside the cluster's records.
 #[derive(Default)]
-pub struct Own {
+pub struct RaftState {
     pub node: Option<u64>,
     pub vote: Option<Vote>,
     pub purged: Option<LogId>,
@@ -104,11 +104,11 @@ pub struct Own {
     pub log: BTreeMap<u64, LogEntry>,
 }
 
-impl Own {
+impl RaftState {
     /// Says what is damaged, if anything is.
     pub fn read(entries: &[Entry]) -> Result<Self, String> {
         let mut own = Self::default();
-        for (key, value) in entries.iter().filter(|(key, _)| key.starts_with(OWN)) {
+        for (key, value) in entries.iter().filter(|(key, _)| key.starts_with(RAFT_PREFIX)) {
             own.take(key, value)
                 .map_err(|why| format!("record \"{}\": {why}", key.escape_ascii()))?;
         }

@@ -8,43 +8,43 @@ use allot_model::{AgentId, Invalid};
 use allot_proto::v1::{self, agent_link_server::AgentLink, agent_report::Report};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::session::{Dialect, Session};
+use super::session::{Protocol, Session};
 use crate::access::Caller;
-use crate::inbox::Inbox;
-use crate::outbox::{Outbox, Outflow};
-use crate::peers::{Peer, ToAgent};
-use crate::relay::Relay;
+use crate::agent_proxy::AgentProxy;
+use crate::engine_handle::EngineHandle;
+use crate::send_queue::{SendQueue, SendStream};
+use crate::sessions::{OpenSession, ToAgent};
 
 pub(crate) struct AgentLinkService {
-    pub(crate) inbox: Inbox,
+    pub(crate) engine: EngineHandle,
     pub(crate) heartbeat_interval: Duration,
 }
 
 #[tonic::async_trait]
 impl AgentLink for AgentLinkService {
-    type SessionStream = Outflow<ToAgent>;
+    type SessionStream = SendStream<ToAgent>;
 
     async fn session(
         &self,
         request: Request<Streaming<v1::AgentReport>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
-        let (outbox, orders) = Outbox::new();
-        let relay = Relay::new(outbox.clone());
-        let peer = (Peer::Agent(relay.clone()), outbox);
+        let (send_queue, orders) = SendQueue::new();
+        let proxy = AgentProxy::new(send_queue.clone());
+        let peer = (OpenSession::Agent(proxy.clone()), send_queue);
         let caller = Caller::of(&request)?;
         let agent = Agent {
-            relay,
+            proxy,
             needs_key: caller.grant().is_some(),
             only_id: caller.token().and_then(|it| it.agent).map(|it| it.id),
-            wants_receipts: self.inbox.wants_receipts(),
+            wants_receipts: self.engine.wants_receipts(),
         };
-        Session::spawn(agent, self.inbox.clone(), peer, self.heartbeat_interval, request)?;
+        Session::spawn(agent, self.engine.clone(), peer, self.heartbeat_interval, request)?;
         Ok(Response::new(orders))
     }
 }
 
 struct Agent {
-    relay: Arc<Relay>,
+    proxy: Arc<AgentProxy>,
     needs_key: bool,
     /// Set if it has shown an agent's own credential.
     only_id: Option<AgentId>,
@@ -65,17 +65,13 @@ fn check_key(register: &v1::Register, only_id: Option<&AgentId>) -> Result<(), I
     }
 }
 
-impl Dialect for Agent {
+impl Protocol for Agent {
     type In = v1::AgentReport;
     type Out = ToAgent;
     const NOUN: &'static str = "agent";
     const FIRST_MESSAGE: &'static str = "Register";
 
-    fn understand(
-        &self,
-        session: SessionId,
-        mut message: Self::In,
-    ) -> Result<Option<Input>, Invalid> {
+    fn decode(&self, session: SessionId, mut message: Self::In) -> Result<Option<Input>, Invalid> {
         if let Some(Report::Register(register)) = &mut message.report {
             if self.needs_key {
                 check_key(register, self.only_id.as_ref())?;
@@ -86,7 +82,7 @@ impl Dialect for Agent {
         }
         match message.report {
             Some(Report::Response(response)) => {
-                self.relay.answer(response);
+                self.proxy.answer(response);
                 Ok(None)
             }
             // A kind of report that a newer agent knows must not cost it its connection.

@@ -12,10 +12,10 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use crate::inbox::Inbox;
+use crate::engine_handle::EngineHandle;
 
 /// With the watchers of agents, this leaves a quarter of a tenant's room for other reads.
-const READERS: usize = crate::inbox::READS / 4;
+const READERS: usize = crate::engine_handle::READS / 4;
 /// The pause of a reader that has caught up.
 const INTERVAL: Duration = Duration::from_millis(100);
 /// Even with the longest texts, this many stay below the size that clients accept.
@@ -35,7 +35,7 @@ impl Readers {
 
     pub(super) fn open(
         &self,
-        inbox: Inbox,
+        engine: EngineHandle,
         after: String,
         follow: bool,
     ) -> Result<Batches, Status> {
@@ -46,7 +46,7 @@ impl Readers {
         tokio::spawn(async move {
             tokio::select! {
                 () = stream.closed() => {}
-                fed = feed(&inbox, &stream, after, follow) => if let Err(status) = fed {
+                fed = feed(&engine, &stream, after, follow) => if let Err(status) = fed {
                     drop(stream.send(Err(status)).await);
                 },
             }
@@ -57,7 +57,7 @@ impl Readers {
 }
 
 async fn feed(
-    inbox: &Inbox,
+    engine: &EngineHandle,
     stream: &mpsc::Sender<Item>,
     mut after: String,
     follow: bool,
@@ -68,7 +68,7 @@ async fn feed(
     loop {
         drop(stream.reserve().await.map_err(left)?);
         let EventBatch { mut missed, events, caught_up, cursor } =
-            inbox.read(move |at| at.core.events_after(&after)).await?;
+            engine.read(move |at| at.core.events_after(&after)).await?;
         after = cursor;
         let mut rest = events.into_iter();
         while std::mem::take(&mut is_first) || missed || rest.len() > 0 {

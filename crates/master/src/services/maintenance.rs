@@ -9,7 +9,7 @@ use allot_model::{DrainWindow, Invalid, MaintenanceKind, limits};
 use allot_proto::v1::{self, set_maintenance_request::Action};
 use tonic::Status;
 
-use crate::inbox::Inbox;
+use crate::engine_handle::EngineHandle;
 
 const AGENTS: usize = 1000;
 const REASON_BYTES: usize = 2048;
@@ -39,7 +39,7 @@ pub(super) fn command(request: v1::SetMaintenanceRequest) -> Result<Command, Inv
 /// Takes out of a drain the agents whose window starts and ends no later, and returns their ids.
 /// The request counts from now, so without this each retry would put the window off.
 pub(super) async fn skip_draining(
-    inbox: &Inbox,
+    engine: &EngineHandle,
     command: &mut Command,
 ) -> Result<BTreeSet<String>, Status> {
     let mut skipped = BTreeSet::new();
@@ -51,7 +51,7 @@ pub(super) async fn skip_draining(
     else {
         return Ok(skipped);
     };
-    let asked_start = inbox.read(|at| Ok(at.now)).await? + *start_in;
+    let asked_start = engine.read(|at| Ok(at.now)).await? + *start_in;
     let asked_deadline = deadline.map_or(DrainWindow::NEVER, |span| asked_start + span);
 
     // For each name, the agents that answer to it, and whether each is drained soon enough.
@@ -59,7 +59,7 @@ pub(super) async fn skip_draining(
     let mut next = Some(String::new());
     while let Some(token) = next {
         let request = PageRequest { size: 0, token };
-        let page = inbox.read(move |at| Ok(at.core.list_agents(at.now, &request))).await?;
+        let page = engine.read(move |at| Ok(at.core.list_agents(at.now, &request))).await?;
         next = page.next;
         for agent in page.items {
             let is_sooner = matches!(

@@ -11,8 +11,8 @@ use tonic::{Request, Response, Status};
 
 use super::{Answer, invalid};
 use crate::access::Caller;
-use crate::inbox::Inbox;
-use crate::replication::{self, Group, Term};
+use crate::engine_handle::EngineHandle;
+use crate::replication::{self, Group, RaftTerm};
 
 /// Backups that may be on their way at once. Each is held in memory.
 const BACKUPS: usize = 4;
@@ -21,8 +21,8 @@ const PART_BYTES: usize = 1024 * 1024;
 /// Where the leader finds all of the cluster's records.
 pub(crate) enum Records {
     /// Weak, so that a connection that lingers does not keep the data directory locked.
-    Own(Weak<Store>),
-    Replicated(Term),
+    Local(Weak<Store>),
+    Replicated(RaftTerm),
     /// This master does not lead.
     Elsewhere,
 }
@@ -31,15 +31,17 @@ impl Records {
     /// The records at one moment, with every change that was acknowledged before the call.
     async fn read(&self) -> Result<Vec<Entry>, Status> {
         match self {
-            Self::Own(store) => {
-                let store = store.upgrade().ok_or_else(crate::inbox::stopping)?;
+            Self::Local(store) => {
+                let store = store.upgrade().ok_or_else(crate::engine_handle::stopping)?;
                 let entries = crate::master::blocking(move || Ok(store.entries()?)).await;
                 entries
-                    .map(replication::without_own)
+                    .map(replication::without_raft_keys)
                     .map_err(|why| Status::internal(why.to_string()))
             }
-            Self::Replicated(term) => term.records().await.map_err(|_| crate::inbox::stopping()),
-            Self::Elsewhere => Err(crate::inbox::stopping()),
+            Self::Replicated(term) => {
+                term.records().await.map_err(|_| crate::engine_handle::stopping())
+            }
+            Self::Elsewhere => Err(crate::engine_handle::stopping()),
         }
     }
 }
@@ -49,7 +51,7 @@ pub(crate) struct MastersService {
     /// This master's, if it leads.
     pub(crate) address: String,
     pub(crate) records: Records,
-    inbox: Option<Inbox>,
+    engine: Option<EngineHandle>,
     backups: Arc<Semaphore>,
 }
 
@@ -58,16 +60,17 @@ impl MastersService {
         group: Option<Arc<Group>>,
         address: String,
         records: Records,
-        inbox: Option<Inbox>,
+        engine: Option<EngineHandle>,
     ) -> Self {
-        Self { group, address, records, inbox, backups: Arc::new(Semaphore::new(BACKUPS)) }
+        Self { group, address, records, engine, backups: Arc::new(Semaphore::new(BACKUPS)) }
     }
 
     /// A leader that has removed itself has no event log left, and only its own log tells.
     async fn log(&self, caller: Caller, what: &'static str, deed: String) {
         tracing::info!("an operator {deed}");
-        if let Some(inbox) = &self.inbox {
-            let _ = inbox.command(caller.gives(allot_core::Command::Log { what, deed }), 0).await;
+        if let Some(engine) = &self.engine {
+            let _ =
+                engine.command(caller.on_behalf(allot_core::Command::Log { what, deed }), 0).await;
         }
     }
 

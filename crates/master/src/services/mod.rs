@@ -2,8 +2,8 @@
 
 mod access;
 mod agent_link;
-mod bundle;
 mod events;
+mod input_batch;
 mod maintenance;
 mod masters;
 mod operator;

@@ -16,32 +16,32 @@ use super::events::{Batches, Readers};
 use super::watch::{Changes, Watchers};
 use super::{Answer, PAGE_BYTES, invalid, maintenance, views};
 use crate::access::Caller;
-use crate::inbox::{Inbox, Sight};
-use crate::relay::{self, Relay};
+use crate::agent_proxy::{self, AgentProxy};
+use crate::engine_handle::{EngineHandle, ReadContext};
 
 /// Far above any id, name or page token.
 const TEXT_BYTES: usize = 1024;
 /// Linux's `PATH_MAX`.
 const PATH_BYTES: usize = 4096;
 /// Half of the calls that the server takes at once, since these may wait for seconds.
-const RELAYED_READS: usize = crate::layers::CALLS / 2;
+const MAX_PROXIED_READS: usize = crate::layers::CALLS / 2;
 
 pub(crate) struct OperatorService {
-    inbox: Inbox,
+    engine: EngineHandle,
     leader: String,
     settings: Settings,
-    relay_room: Semaphore,
+    proxied_reads: Semaphore,
     readers: Readers,
     watchers: Watchers,
 }
 
 impl OperatorService {
-    pub(crate) fn new(inbox: Inbox, leader: String, settings: Settings) -> Self {
+    pub(crate) fn new(engine: EngineHandle, leader: String, settings: Settings) -> Self {
         Self {
-            inbox,
+            engine,
             leader,
             settings,
-            relay_room: Semaphore::new(RELAYED_READS),
+            proxied_reads: Semaphore::new(MAX_PROXIED_READS),
             watchers: Watchers::new(),
             readers: Readers::new(),
         }
@@ -52,14 +52,18 @@ impl OperatorService {
     async fn page<V: Send + 'static, M: prost::Message>(
         &self,
         page: Option<v1::Page>,
-        list: impl Fn(Sight<'_>, &PageRequest) -> Result<Page<V>, Refusal> + Clone + Send + 'static,
+        list: impl Fn(ReadContext<'_>, &PageRequest) -> Result<Page<V>, Refusal>
+        + Clone
+        + Send
+        + 'static,
         convert: fn(V) -> M,
     ) -> Result<(Vec<M>, String), Status> {
         let page = page.unwrap_or_default();
         let (mut size, token) = (page.size as usize, short("page token", page.token)?);
         loop {
             let (list, request) = (list.clone(), PageRequest { size, token: token.clone() });
-            let Page { items, next } = self.inbox.read(move |sight| list(sight, &request)).await?;
+            let Page { items, next } =
+                self.engine.read(move |context| list(context, &request)).await?;
             let (found, mut bytes) = (items.len(), 0);
             let fits = |item: &M| {
                 let is_first = bytes == 0;
@@ -75,22 +79,22 @@ impl OperatorService {
     }
 
     /// The way to one agent, and a place among the reads that are under way.
-    async fn relay(
+    async fn proxy(
         &self,
         session: impl FnOnce(&Core) -> Result<SessionId, Refusal> + Send + 'static,
-    ) -> Result<(Arc<Relay>, SemaphorePermit<'_>), Status> {
-        let room = self.relay_room.try_acquire().map_err(|_| {
+    ) -> Result<(Arc<AgentProxy>, SemaphorePermit<'_>), Status> {
+        let permit = self.proxied_reads.try_acquire().map_err(|_| {
             Status::unavailable(format!(
-                "{RELAYED_READS} reads from agents are already under way; try again later"
+                "{MAX_PROXIED_READS} reads from agents are already under way; try again later"
             ))
         })?;
-        let find = move |at: Sight<'_>| Ok(at.peers.relay(session(at.core)?).cloned());
-        Ok((self.inbox.read(find).await?.ok_or_else(relay::disconnected)?, room))
+        let find = move |at: ReadContext<'_>| Ok(at.sessions.proxy(session(at.core)?).cloned());
+        Ok((self.engine.read(find).await?.ok_or_else(agent_proxy::disconnected)?, permit))
     }
 
     /// The id of what the command acted on.
     async fn command(&self, command: Command) -> Result<String, Status> {
-        match self.inbox.command(command, TEXT_BYTES).await? {
+        match self.engine.command(command, TEXT_BYTES).await? {
             Done::Task(id) => Ok(id.to_string()),
             Done::Framework(id) => Ok(id.to_string()),
             Done::Agent(id) => Ok(id.to_string()),
@@ -100,7 +104,7 @@ impl OperatorService {
 
     /// The settings that the command left its role with.
     async fn role_command(&self, command: Command) -> Result<RoleSettings, Status> {
-        match self.inbox.command(command, TEXT_BYTES).await? {
+        match self.engine.command(command, TEXT_BYTES).await? {
             Done::Role(settings) => Ok(settings),
             other => Err(out_of_place(&other)),
         }
@@ -148,7 +152,7 @@ fn room_query(request: v1::CountRoomRequest) -> Result<RoomQuery, Invalid> {
 #[tonic::async_trait]
 impl Operator for OperatorService {
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::ClusterStatus> {
-        let (status, now) = self.inbox.read(|at| Ok((at.core.status(), at.now))).await?;
+        let (status, now) = self.engine.read(|at| Ok((at.core.status(), at.now))).await?;
         Ok(Response::new(views::status(status, now, self.leader.clone(), self.settings.clone())))
     }
 
@@ -156,7 +160,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ListAgentsRequest>,
     ) -> Answer<v1::ListAgentsResponse> {
-        let list = |at: Sight<'_>, page: &PageRequest| Ok(at.core.list_agents(at.now, page));
+        let list = |at: ReadContext<'_>, page: &PageRequest| Ok(at.core.list_agents(at.now, page));
         let (agents, next_page_token) =
             self.page(request.into_inner().page, list, views::agent).await?;
         Ok(Response::new(v1::ListAgentsResponse { agents, next_page_token }))
@@ -166,7 +170,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ListFrameworksRequest>,
     ) -> Answer<v1::ListFrameworksResponse> {
-        let list = |at: Sight<'_>, page: &PageRequest| Ok(at.core.list_frameworks(page));
+        let list = |at: ReadContext<'_>, page: &PageRequest| Ok(at.core.list_frameworks(page));
         let (frameworks, next_page_token) =
             self.page(request.into_inner().page, list, views::framework).await?;
         Ok(Response::new(v1::ListFrameworksResponse { frameworks, next_page_token }))
@@ -176,7 +180,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ListOffersRequest>,
     ) -> Answer<v1::ListOffersResponse> {
-        let list = |at: Sight<'_>, page: &PageRequest| at.core.list_offers(at.now, page);
+        let list = |at: ReadContext<'_>, page: &PageRequest| at.core.list_offers(at.now, page);
         let (offers, next_page_token) =
             self.page(request.into_inner().page, list, views::offer).await?;
         Ok(Response::new(v1::ListOffersResponse { offers, next_page_token }))
@@ -189,14 +193,15 @@ impl Operator for OperatorService {
         let v1::ListTasksRequest { page, framework, live_only } = request.into_inner();
         let framework = Some(short("framework", framework)?).filter(|name| !name.is_empty());
         let filter = TaskFilter { framework, live_only };
-        let list = move |at: Sight<'_>, page: &PageRequest| Ok(at.core.list_tasks(&filter, page));
+        let list =
+            move |at: ReadContext<'_>, page: &PageRequest| Ok(at.core.list_tasks(&filter, page));
         let (tasks, next_page_token) = self.page(page, list, views::task).await?;
         Ok(Response::new(v1::ListTasksResponse { tasks, next_page_token }))
     }
 
     async fn get_task(&self, request: Request<v1::GetTaskRequest>) -> Answer<v1::TaskView> {
         let task = short("task", request.into_inner().task)?;
-        Ok(Response::new(views::task(self.inbox.read(move |at| at.core.find_task(&task)).await?)))
+        Ok(Response::new(views::task(self.engine.read(move |at| at.core.find_task(&task)).await?)))
     }
 
     async fn read_output(
@@ -209,8 +214,8 @@ impl Operator for OperatorService {
         request.backpressure &= caller
             .grant()
             .is_none_or(|it| matches!(it.kind, TokenKind::Admin | TokenKind::Framework));
-        let (relay, _room) = self.relay(move |core| sandbox_of(core, &caller, &task)).await?;
-        relay.read_output(request).await.map(Response::new)
+        let (proxy, _permit) = self.proxy(move |core| sandbox_of(core, &caller, &task)).await?;
+        proxy.read_output(request).await.map(Response::new)
     }
 
     async fn read_file(
@@ -221,8 +226,8 @@ impl Operator for OperatorService {
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
         Invalid::unless_within("bytes in a path", request.path.len(), PATH_BYTES)
             .map_err(invalid)?;
-        let (relay, _room) = self.relay(move |core| sandbox_of(core, &caller, &task)).await?;
-        relay.read_file(request).await.map(Response::new)
+        let (proxy, _permit) = self.proxy(move |core| sandbox_of(core, &caller, &task)).await?;
+        proxy.read_file(request).await.map(Response::new)
     }
 
     async fn read_usage(
@@ -231,8 +236,8 @@ impl Operator for OperatorService {
     ) -> Answer<v1::ReadUsageResponse> {
         let request = request.into_inner();
         let agent: AgentId = request.agent_id.parse().map_err(invalid)?;
-        let (relay, _room) = self.relay(move |core| core.session_of_agent(&agent)).await?;
-        relay.read_usage(request).await.map(Response::new)
+        let (proxy, _permit) = self.proxy(move |core| core.session_of_agent(&agent)).await?;
+        proxy.read_usage(request).await.map(Response::new)
     }
 
     async fn count_room(
@@ -240,13 +245,13 @@ impl Operator for OperatorService {
         request: Request<v1::CountRoomRequest>,
     ) -> Answer<v1::CountRoomResponse> {
         let query = room_query(request.into_inner()).map_err(invalid)?;
-        let room = self.inbox.read(move |at| at.core.count_room(&query)).await?;
+        let room = self.engine.read(move |at| at.core.count_room(&query)).await?;
         Ok(Response::new(views::room(room)))
     }
 
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {
         let framework = short("framework", request.into_inner().framework)?;
-        let found = self.inbox.read(move |at| at.core.explain(at.now, &framework)).await?;
+        let found = self.engine.read(move |at| at.core.explain(at.now, &framework)).await?;
         Ok(Response::new(views::explanations(found)))
     }
 
@@ -256,7 +261,7 @@ impl Operator for OperatorService {
     ) -> Answer<v1::KillTaskResponse> {
         let caller = Caller::of(&request)?;
         let task = short("task", request.into_inner().task)?;
-        let task_id = self.command(caller.gives(Command::KillTask(task))).await?;
+        let task_id = self.command(caller.on_behalf(Command::KillTask(task))).await?;
         info!("task {task_id} killed by an operator");
         Ok(Response::new(v1::KillTaskResponse { task_id }))
     }
@@ -269,7 +274,7 @@ impl Operator for OperatorService {
             (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let framework = short("framework", request.into_inner().framework)?;
         let framework_id =
-            self.command(caller.gives(Command::TeardownFramework(framework))).await?;
+            self.command(caller.on_behalf(Command::TeardownFramework(framework))).await?;
         info!(from, "framework {framework_id} torn down by an operator");
         Ok(Response::new(v1::TeardownFrameworkResponse { framework_id }))
     }
@@ -278,7 +283,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ListRolesRequest>,
     ) -> Answer<v1::ListRolesResponse> {
-        let list = |at: Sight<'_>, page: &PageRequest| Ok(at.core.list_roles(page));
+        let list = |at: ReadContext<'_>, page: &PageRequest| Ok(at.core.list_roles(page));
         let (roles, next_page_token) =
             self.page(request.into_inner().page, list, views::role).await?;
         Ok(Response::new(v1::ListRolesResponse { roles, next_page_token }))
@@ -289,7 +294,7 @@ impl Operator for OperatorService {
             (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let (role, update): (RoleName, _) = request.into_inner().try_into().map_err(invalid)?;
         let settings =
-            self.role_command(caller.gives(Command::SetRole(role.clone(), update))).await?;
+            self.role_command(caller.on_behalf(Command::SetRole(role.clone(), update))).await?;
         let RoleSettings { weight, guarantee, limit, revocable, .. } = &settings;
         info!(from, %weight, %guarantee, %limit, revocable, "role {role} set by an operator");
         Ok(Response::new(v1::SetRoleResponse { settings: Some(settings.into()) }))
@@ -302,7 +307,7 @@ impl Operator for OperatorService {
         let (from, caller) =
             (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let role: RoleName = request.into_inner().role.parse().map_err(invalid)?;
-        self.role_command(caller.gives(Command::RemoveRole(role.clone()))).await?;
+        self.role_command(caller.on_behalf(Command::RemoveRole(role.clone()))).await?;
         info!(from, "role {role} returned to its defaults by an operator");
         Ok(Response::new(v1::RemoveRoleResponse {}))
     }
@@ -315,7 +320,7 @@ impl Operator for OperatorService {
         let resources = Resources::try_from(resources.unwrap_or_default()).map_err(invalid)?;
         let what = format!("{resources} reserved for role {role}");
         let agent_id =
-            self.command(caller.gives(Command::Reserve { agent, role, resources })).await?;
+            self.command(caller.on_behalf(Command::Reserve { agent, role, resources })).await?;
         info!(from, "{what} on agent {agent_id} by an operator");
         Ok(Response::new(v1::ReserveResponse { agent_id }))
     }
@@ -328,8 +333,9 @@ impl Operator for OperatorService {
             (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let v1::UnreserveRequest { agent, role } = request.into_inner();
         let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
-        let agent_id =
-            self.command(caller.gives(Command::Unreserve { agent, role: role.clone() })).await?;
+        let agent_id = self
+            .command(caller.on_behalf(Command::Unreserve { agent, role: role.clone() }))
+            .await?;
         info!(from, "reservation for role {role} on agent {agent_id} removed by an operator");
         Ok(Response::new(v1::UnreserveResponse { agent_id }))
     }
@@ -341,7 +347,7 @@ impl Operator for OperatorService {
         let (from, caller) =
             (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
         let mode = request.into_inner().mode().try_into().map_err(invalid)?;
-        self.inbox.command(caller.gives(Command::SetRevocation(mode)), TEXT_BYTES).await?;
+        self.engine.command(caller.on_behalf(Command::SetRevocation(mode)), TEXT_BYTES).await?;
         info!(from, "revocation set to {mode} by an operator");
         Ok(Response::new(v1::SetRevocationResponse {}))
     }
@@ -357,9 +363,9 @@ impl Operator for OperatorService {
         request.agents = agents.collect::<Result<_, _>>()?;
         let (action, bytes) = (request.action, prost::Message::encoded_len(&request));
         let mut command = maintenance::command(request).map_err(invalid)?;
-        let mut ids = maintenance::skip_draining(&self.inbox, &mut command).await?;
+        let mut ids = maintenance::skip_draining(&self.engine, &mut command).await?;
         // Sent even with no agent left, so that the answer waits for the first try to be durable.
-        match self.inbox.command(caller.gives(command), TEXT_BYTES + bytes).await? {
+        match self.engine.command(caller.on_behalf(command), TEXT_BYTES + bytes).await? {
             Done::Agents(done) => ids.extend(done.iter().map(ToString::to_string)),
             other => return Err(out_of_place(&other)),
         }
@@ -371,14 +377,14 @@ impl Operator for OperatorService {
     type WatchEventsStream = Batches;
 
     async fn watch_events(&self, request: Request<v1::WatchEventsRequest>) -> Answer<Batches> {
-        let inbox = self.inbox.of(&Caller::of(&request)?);
+        let engine = self.engine.of(&Caller::of(&request)?);
         let v1::WatchEventsRequest { after, follow } = request.into_inner();
-        self.readers.open(inbox, short("event id", after)?, follow).map(Response::new)
+        self.readers.open(engine, short("event id", after)?, follow).map(Response::new)
     }
 
     type WatchAgentsStream = Changes;
 
     async fn watch_agents(&self, request: Request<v1::WatchAgentsRequest>) -> Answer<Changes> {
-        self.watchers.open(self.inbox.of(&Caller::of(&request)?)).map(Response::new)
+        self.watchers.open(self.engine.of(&Caller::of(&request)?)).map(Response::new)
     }
 }

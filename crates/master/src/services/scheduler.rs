@@ -8,32 +8,32 @@ use allot_model::scheduler::{Call, Event};
 use allot_proto::v1::{self, scheduler_server::Scheduler};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::session::{Dialect, Session};
+use super::session::{Protocol, Session};
 use crate::access::Caller;
-use crate::inbox::Inbox;
-use crate::outbox::{Outbox, Outflow};
-use crate::peers::Peer;
+use crate::engine_handle::EngineHandle;
+use crate::send_queue::{SendQueue, SendStream};
+use crate::sessions::OpenSession;
 
 pub(crate) struct SchedulerService {
-    pub(crate) inbox: Inbox,
+    pub(crate) engine: EngineHandle,
     pub(crate) heartbeat_interval: Duration,
 }
 
 #[tonic::async_trait]
 impl Scheduler for SchedulerService {
-    type SessionStream = Outflow<Event>;
+    type SessionStream = SendStream<Event>;
 
     async fn session(
         &self,
         request: Request<Streaming<v1::SchedulerCall>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
-        let (outbox, events) = Outbox::new();
-        let peer = (Peer::Framework(outbox.clone()), outbox);
+        let (send_queue, events) = SendQueue::new();
+        let peer = (OpenSession::Framework(send_queue.clone()), send_queue);
         let caller = Caller::of(&request)?;
         let default_role = caller.grant().and_then(|it| it.roles.first().cloned());
         Session::spawn(
-            Framework { default_role, is_within: caller.is_within },
-            self.inbox.clone(),
+            Framework { default_role, is_internal: caller.is_internal },
+            self.engine.clone(),
             peer,
             self.heartbeat_interval,
             request,
@@ -45,7 +45,7 @@ impl Scheduler for SchedulerService {
 struct Framework {
     /// The first of its token's.
     default_role: Option<allot_model::RoleName>,
-    is_within: bool,
+    is_internal: bool,
 }
 
 /// The master's own frameworks act on their notes with an admin's rights, so nobody else may be one.
@@ -59,20 +59,20 @@ pub(crate) fn check_name(call: &Call) -> Result<(), Invalid> {
     }
 }
 
-impl Dialect for Framework {
+impl Protocol for Framework {
     type In = v1::SchedulerCall;
     type Out = Event;
     const NOUN: &'static str = "framework";
     const FIRST_MESSAGE: &'static str = "Subscribe";
 
-    fn understand(&self, session: SessionId, mut call: Self::In) -> Result<Option<Input>, Invalid> {
+    fn decode(&self, session: SessionId, mut call: Self::In) -> Result<Option<Input>, Invalid> {
         if let Some(v1::scheduler_call::Call::Subscribe(subscribe)) = &mut call.call
             && let Some(info) = subscribe.info.as_mut().filter(|it| it.roles.is_empty())
         {
             info.roles.extend(self.default_role.as_ref().map(ToString::to_string));
         }
         let call = call.try_into()?;
-        if !self.is_within {
+        if !self.is_internal {
             check_name(&call)?;
         }
         Ok(Some(Input::Scheduler(session, call)))

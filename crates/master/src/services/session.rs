@@ -12,86 +12,87 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tonic::{Code, Request, Status, Streaming};
 use tracing::{info, warn};
 
-use super::bundle::Bundle;
+use super::input_batch::InputBatch;
 use crate::access::Caller;
-use crate::inbox::{Inbox, Mail};
-use crate::outbox::{self, Outbox, Outgoing};
-use crate::peers::Peer;
+use crate::engine_handle::{EngineHandle, EngineMessage};
+use crate::send_queue::{self, Outgoing, SendQueue};
+use crate::sessions::OpenSession;
 
 /// A peer is cut off once it has said nothing at all, or left waiting messages untouched, for this
 /// many heartbeat intervals. Beats are counted, not time, so a pause of our own is not its fault.
-const PATIENCE_BEATS: u32 = 12;
+const MAX_IDLE_BEATS: u32 = 12;
 
 /// What differs between frameworks and agents.
-pub(super) trait Dialect: Send + Sync + 'static {
+pub(super) trait Protocol: Send + Sync + 'static {
     type In: prost::Message + 'static;
     type Out: Outgoing;
     const NOUN: &'static str;
     const FIRST_MESSAGE: &'static str;
 
     /// The input for the core, or `None` for a message that has been dealt with.
-    fn understand(&self, session: SessionId, message: Self::In) -> Result<Option<Input>, Invalid>;
+    fn decode(&self, session: SessionId, message: Self::In) -> Result<Option<Input>, Invalid>;
 }
 
-pub(super) struct Session<D: Dialect> {
+pub(super) struct Session<D: Protocol> {
     id: SessionId,
-    dialect: D,
-    inbox: Inbox,
-    outbox: Arc<Outbox<D::Out>>,
+    protocol: D,
+    engine: EngineHandle,
+    send_queue: Arc<SendQueue<D::Out>>,
     from: Option<SocketAddr>,
     caller: Caller,
     /// From the peer's first message.
     name: OnceLock<String>,
 }
 
-impl<D: Dialect> Session<D> {
+impl<D: Protocol> Session<D> {
     /// Serves the stream on a task of its own until either side ends it.
     pub(super) fn spawn(
-        dialect: D,
-        inbox: Inbox,
-        (peer, outbox): (Peer, Arc<Outbox<D::Out>>),
+        protocol: D,
+        engine: EngineHandle,
+        (peer, send_queue): (OpenSession, Arc<SendQueue<D::Out>>),
         beat: Duration,
         request: Request<Streaming<D::In>>,
     ) -> Result<(), Status> {
         let (id, from, caller) =
-            (inbox.next_session(), request.remote_addr(), Caller::of(&request)?);
-        let inbox = inbox.of(&caller);
-        let session = Self { id, dialect, inbox, outbox, from, caller, name: OnceLock::new() };
+            (engine.next_session(), request.remote_addr(), Caller::of(&request)?);
+        let engine = engine.of(&caller);
+        let session =
+            Self { id, protocol, engine, send_queue, from, caller, name: OnceLock::new() };
         // Each future that it is passed through keeps room for it.
         let messages = Box::new(request.into_inner());
         tokio::spawn(session.serve(peer, beat, messages));
         Ok(())
     }
 
-    async fn serve(self, peer: Peer, beat: Duration, messages: Box<Streaming<D::In>>) {
-        if self.inbox.send(Mail::Opened(self.id, peer), 0).await.is_err() {
+    async fn serve(self, peer: OpenSession, beat: Duration, messages: Box<Streaming<D::In>>) {
+        if self.engine.send(EngineMessage::Opened(self.id, peer), 0).await.is_err() {
             return;
         }
         let error = tokio::select! {
             biased;
-            void = self.caller.clone().cut_off() => {
-                self.outbox.cut_off(Some(void.clone()));
-                Some(void)
+            status = self.caller.clone().token_ended() => {
+                self.send_queue.cut_off(Some(status.clone()));
+                Some(status)
             }
             error = self.watch(beat) => error,
             heard = self.listen(messages) => heard.err(),
         };
-        match (&error, self.outbox.condition().admitted) {
+        match (&error, self.send_queue.status().admitted) {
             (None, true) => self.log("disconnected"),
             (Some(why), true) => self.log(&format!("disconnected: {}", why.message())),
             (Some(why), false) => self.log(&format!("refused: {}", why.message())),
             (None, false) => {}
         }
-        if self.inbox.send(Mail::Ended(self.id, error), 0).await.is_ok() {
-            self.see_out(beat).await;
+        if self.engine.send(EngineMessage::Ended(self.id, error), 0).await.is_ok() {
+            self.drain(beat).await;
         }
     }
 
     /// Passes messages on until the peer hangs up or says something malformed.
     async fn listen(&self, messages: Box<Streaming<D::In>>) -> Result<(), Status> {
-        let mut bundle = Bundle::new(&self.inbox, self.id);
-        let awaits_teardown = self.read(messages, &mut bundle).await;
-        bundle.send().await?;
+        let mut batch = InputBatch::new(&self.engine, self.id);
+        let awaits_teardown = self.read(messages, &mut batch).await;
+        batch.send().await?;
         if awaits_teardown? {
             // It has no more to say, and still wants its answer. The core ends the stream.
             std::future::pending::<()>().await;
@@ -103,41 +104,41 @@ impl<D: Dialect> Session<D> {
     async fn read(
         &self,
         mut messages: Box<Streaming<D::In>>,
-        bundle: &mut Bundle<'_>,
+        batch: &mut InputBatch<'_>,
     ) -> Result<bool, Status> {
         use allot_model::{agent::Report, scheduler::Call};
         let mut awaits_teardown = false;
         let mut condition = Condition::default();
-        while let Some(message) = bundle.during(next(&mut messages)).await?? {
+        while let Some(message) = batch.during(next(&mut messages)).await?? {
             let bytes = prost::Message::encoded_len(&message);
-            bundle.during(self.caller.pace(bytes)).await?;
-            let input = self.dialect.understand(self.id, message);
+            batch.during(self.caller.pace(bytes)).await?;
+            let input = self.protocol.decode(self.id, message);
             let Some(input) = input.map_err(|why| allot_proto::status_of(why.into()))? else {
                 continue;
             };
             match &input {
                 Input::Scheduler(_, Call::Subscribe(call)) => {
-                    self.call_it(&call.info.name);
+                    self.set_name(&call.info.name);
                     if let Some(grant) = self.caller.grant() {
-                        let vouch = Input::Authenticated(self.id, grant.clone());
-                        bundle.add(vouch, 0).await?;
+                        let authenticated = Input::Authenticated(self.id, grant.clone());
+                        batch.add(authenticated, 0).await?;
                     }
                 }
                 Input::Agent(_, Report::Register(call)) => {
-                    self.call_it(&call.info.hostname);
+                    self.set_name(&call.info.hostname);
                     self.log_change(&mut condition, &call.condition);
                 }
                 Input::Agent(_, Report::Condition(now)) => self.log_change(&mut condition, now),
                 Input::Scheduler(_, Call::Note { .. }) => {
-                    bundle.during(self.inbox.pace_notes(1, bytes)).await?;
+                    batch.during(self.engine.pace_notes(1, bytes)).await?;
                 }
                 Input::Scheduler(_, Call::Swap { swaps, .. }) => {
-                    bundle.during(self.inbox.pace_notes(swaps.len(), bytes)).await?;
+                    batch.during(self.engine.pace_notes(swaps.len(), bytes)).await?;
                 }
                 Input::Scheduler(_, Call::Teardown) => awaits_teardown = true,
                 _ => {}
             }
-            bundle.add(input, bytes).await?;
+            batch.add(input, bytes).await?;
         }
         Ok(awaits_teardown)
     }
@@ -149,61 +150,63 @@ impl<D: Dialect> Session<D> {
         let (mut announced, mut taken, mut idle_beats) = (false, 0, 0);
         loop {
             let is_beat = tokio::select! {
-                () = self.outbox.changed() => false,
+                () = self.send_queue.changed() => false,
                 _ = beats.tick() => true,
             };
-            let now = self.outbox.condition();
+            let now = self.send_queue.status();
             if now.admitted && !std::mem::replace(&mut announced, true) {
                 self.log("connected");
             }
             if now.closed {
-                return self.outbox.error();
+                return self.send_queue.error();
             }
             if !is_beat {
                 continue;
             }
-            let is_mute = self.name.get().is_none();
-            let is_deaf = !now.is_empty && now.taken == taken;
-            idle_beats = if is_mute || is_deaf { idle_beats + 1 } else { 0 };
+            let is_silent = self.name.get().is_none();
+            let is_not_reading = !now.is_empty && now.taken == taken;
+            idle_beats = if is_silent || is_not_reading { idle_beats + 1 } else { 0 };
             taken = now.taken;
-            if idle_beats >= PATIENCE_BEATS {
-                let waited = beat * PATIENCE_BEATS;
-                self.outbox.cut_off(Some(if is_mute {
+            if idle_beats >= MAX_IDLE_BEATS {
+                let waited = beat * MAX_IDLE_BEATS;
+                self.send_queue.cut_off(Some(if is_silent {
                     let first = D::FIRST_MESSAGE;
                     Status::deadline_exceeded(format!(
                         "no {first} within {waited:?}; send it first"
                     ))
                 } else {
-                    outbox::not_reading(&format!("messages have waited for {waited:?}"))
+                    send_queue::not_reading(&format!("messages have waited for {waited:?}"))
                 }));
             } else if now.admitted
                 && now.is_empty
                 && let Some(heartbeat) = D::Out::heartbeat()
             {
-                self.outbox.push(heartbeat);
+                self.send_queue.push(heartbeat);
             }
         }
     }
 
     /// Frees the last messages of a closed stream if the peer does not take them.
-    async fn see_out(&self, beat: Duration) {
+    async fn drain(&self, beat: Duration) {
         let mut taken = None;
         loop {
-            let now = self.outbox.condition();
+            let now = self.send_queue.status();
             if now.is_empty && now.closed {
                 return;
             }
             if taken.replace(now.taken) == Some(now.taken) {
-                return self.outbox.cut_off(Some(outbox::not_reading("the stream has ended")));
+                return self
+                    .send_queue
+                    .cut_off(Some(send_queue::not_reading("the stream has ended")));
             }
             tokio::select! {
-                () = tokio::time::sleep(beat * PATIENCE_BEATS) => {}
-                () = self.outbox.changed() => taken = None,
+                () = tokio::time::sleep(beat * MAX_IDLE_BEATS) => {}
+                () = self.send_queue.changed() => taken = None,
             }
         }
     }
 
-    fn call_it(&self, name: &impl ToString) {
+    fn set_name(&self, name: &impl ToString) {
         self.name.get_or_init(|| name.to_string());
     }
 

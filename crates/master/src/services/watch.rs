@@ -14,10 +14,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{PAGE_BYTES, views};
-use crate::inbox::Inbox;
+use crate::engine_handle::EngineHandle;
 
 /// Half of a tenant's room for reads, so that watchers cannot keep listings and health checks out of it.
-const WATCHERS: usize = crate::inbox::READS / 2;
+const WATCHERS: usize = crate::engine_handle::READS / 2;
 /// The pause of a watcher that has caught up. Changes within it are merged.
 const INTERVAL: Duration = Duration::from_millis(100);
 
@@ -33,7 +33,7 @@ impl Watchers {
         Self { room: Arc::new(Semaphore::new(WATCHERS)) }
     }
 
-    pub(super) fn open(&self, inbox: Inbox) -> Result<Changes, Status> {
+    pub(super) fn open(&self, engine: EngineHandle) -> Result<Changes, Status> {
         let room = self.room.clone().try_acquire_owned().map_err(|_| {
             Status::unavailable(format!(
                 "{WATCHERS} clients already watch the agents; list them, or try again later"
@@ -43,7 +43,7 @@ impl Watchers {
         tokio::spawn(async move {
             tokio::select! {
                 () = stream.closed() => {}
-                Err(status) = feed(&inbox, &stream) => drop(stream.send(Err(status)).await),
+                Err(status) = feed(&engine, &stream) => drop(stream.send(Err(status)).await),
             }
             drop(room);
         });
@@ -52,12 +52,12 @@ impl Watchers {
 }
 
 /// Returns when the master stops or the watcher leaves.
-async fn feed(inbox: &Inbox, stream: &mpsc::Sender<Item>) -> Result<(), Status> {
+async fn feed(engine: &EngineHandle, stream: &mpsc::Sender<Item>) -> Result<(), Status> {
     let left = |_| Status::cancelled("the watcher has left");
     let (mut cursor, mut is_current) = (WatchCursor::default(), false);
     loop {
         drop(stream.reserve().await.map_err(left)?);
-        let changes = inbox.read(move |at| Ok(at.core.watch_agents(at.now, cursor))).await?;
+        let changes = engine.read(move |at| Ok(at.core.watch_agents(at.now, cursor))).await?;
         let is_news = changes.reset || !changes.removed.is_empty() || !changes.agents.is_empty();
         let must_tell = is_news || !is_current;
         (cursor, is_current) = (changes.cursor, changes.caught_up);

@@ -3,7 +3,7 @@
 mod operator;
 mod scheduler;
 
-use allot_master::extension::{Caller, Door, Extension, Leader};
+use allot_master::extension::{AccessLevel, Caller, Extension, Leader};
 use axum::Router;
 use axum::extract::Request;
 use axum::http::{StatusCode, Uri, header};
@@ -27,26 +27,26 @@ enum Endpoint {
     Page(Page),
 }
 
-const ENDPOINTS: &[(&str, (Endpoint, Door))] = &[
-    ("/api/v1/scheduler", (Endpoint::Scheduler, Door::Owners)),
-    ("/redirect", (Endpoint::Redirect, Door::Anyone)),
-    ("/api/v1", (Endpoint::Operator, Door::Readers)),
-    ("/version", (Endpoint::Page(Page::Version), Door::Anyone)),
-    ("/health", (Endpoint::Page(Page::Health), Door::Anyone)),
-    ("/flags", (Endpoint::Page(Page::Flags), Door::Readers)),
-    ("/state", (Endpoint::Page(Page::State), Door::Readers)),
-    ("/state.json", (Endpoint::Page(Page::State), Door::Readers)),
-    ("/state-summary", (Endpoint::Page(Page::Summary), Door::Readers)),
-    ("/slaves", (Endpoint::Page(Page::Slaves), Door::Readers)),
-    ("/frameworks", (Endpoint::Page(Page::Frameworks), Door::Readers)),
-    ("/tasks", (Endpoint::Page(Page::Tasks), Door::Readers)),
-    ("/tasks.json", (Endpoint::Page(Page::Tasks), Door::Readers)),
-    ("/roles", (Endpoint::Page(Page::Roles), Door::Readers)),
-    ("/roles.json", (Endpoint::Page(Page::Roles), Door::Readers)),
-    ("/metrics/snapshot", (Endpoint::Page(Page::Metrics), Door::Monitors)),
+const ENDPOINTS: &[(&str, (Endpoint, AccessLevel))] = &[
+    ("/api/v1/scheduler", (Endpoint::Scheduler, AccessLevel::Owners)),
+    ("/redirect", (Endpoint::Redirect, AccessLevel::Anyone)),
+    ("/api/v1", (Endpoint::Operator, AccessLevel::Readers)),
+    ("/version", (Endpoint::Page(Page::Version), AccessLevel::Anyone)),
+    ("/health", (Endpoint::Page(Page::Health), AccessLevel::Anyone)),
+    ("/flags", (Endpoint::Page(Page::Flags), AccessLevel::Readers)),
+    ("/state", (Endpoint::Page(Page::State), AccessLevel::Readers)),
+    ("/state.json", (Endpoint::Page(Page::State), AccessLevel::Readers)),
+    ("/state-summary", (Endpoint::Page(Page::Summary), AccessLevel::Readers)),
+    ("/slaves", (Endpoint::Page(Page::Slaves), AccessLevel::Readers)),
+    ("/frameworks", (Endpoint::Page(Page::Frameworks), AccessLevel::Readers)),
+    ("/tasks", (Endpoint::Page(Page::Tasks), AccessLevel::Readers)),
+    ("/tasks.json", (Endpoint::Page(Page::Tasks), AccessLevel::Readers)),
+    ("/roles", (Endpoint::Page(Page::Roles), AccessLevel::Readers)),
+    ("/roles.json", (Endpoint::Page(Page::Roles), AccessLevel::Readers)),
+    ("/metrics/snapshot", (Endpoint::Page(Page::Metrics), AccessLevel::Monitors)),
 ];
 
-fn endpoint(path: &str) -> Option<(Endpoint, Door)> {
+fn endpoint(path: &str) -> Option<(Endpoint, AccessLevel)> {
     http::endpoint(path, "/master", ENDPOINTS)
 }
 
@@ -65,8 +65,8 @@ impl MasterApi {
 }
 
 impl Extension for MasterApi {
-    fn door(&self, path: &str) -> Option<Door> {
-        endpoint(path).map(|(_, door)| door)
+    fn access_level(&self, path: &str) -> Option<AccessLevel> {
+        endpoint(path).map(|(_, access_level)| access_level)
     }
 
     fn routes(&self, leader: Leader) -> Router {

@@ -11,7 +11,7 @@ use allot_sdk::Operator;
 use anyhow::{bail, ensure};
 
 use self::download::Download;
-use super::words::counted;
+use super::format::counted;
 use crate::signals::StopSignals;
 
 const EXAMPLES: &str = "\

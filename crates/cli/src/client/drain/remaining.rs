@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use allot_jobs::JOB_LABEL;
 use allot_sdk::{Error, Operator, TaskQuery, api};
 
+use crate::client::format::counted;
 use crate::client::job::why_waiting;
-use crate::client::words::counted;
 
 const LINES: usize = 10;
 

@@ -65,7 +65,7 @@ type Plan = Vec<(PathBuf, Vec<u8>)>;
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let (plan, steps) = match &args.masters {
         _ if args.renew => renew(args)?,
-        Some(masters) if !args.new_admin => found(args, masters)?,
+        Some(masters) if !args.new_admin => create_cluster(args, masters)?,
         _ => new_admin(args)?,
     };
     for (path, bytes) in plan {
@@ -115,7 +115,7 @@ fn admin_config(masters: &Masters, token: &Token) -> (PathBuf, Vec<u8>) {
     (ADMIN_FILE.into(), text.into())
 }
 
-fn found(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, String)> {
+fn create_cluster(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, String)> {
     let (dir, hosts) = (args.dir.display(), hosts(masters)?);
     ensure!(
         !fs::read_dir(&args.dir).is_ok_and(|mut entries| entries.next().is_some()),
@@ -198,7 +198,7 @@ fn read_key(path: &Path) -> anyhow::Result<KeyPair> {
 }
 
 /// What an earlier `allot init` has left.
-struct Made {
+struct ExistingDir {
     /// With those on the command line.
     masters: Masters,
     ca: Vec<u8>,
@@ -206,7 +206,7 @@ struct Made {
     sample: PathBuf,
 }
 
-impl Made {
+impl ExistingDir {
     fn read(args: &Args) -> anyhow::Result<Self> {
         let (dir, list) = (args.dir.display(), args.dir.join(MASTERS_FILE));
         let text = read_public(&list)
@@ -227,23 +227,24 @@ impl Made {
 }
 
 fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
-    let (made, key_path) = (Made::read(args)?, args.dir.join(CA_KEY_FILE));
+    let (existing, key_path) = (ExistingDir::read(args)?, args.dir.join(CA_KEY_FILE));
     let authority = key_path.exists().then(|| read_key(&key_path).map(Authority)).transpose()?;
     if let Some(authority) = &authority {
         let name = authority.name();
         let has_name = |der: &[u8]| der.windows(name.len()).any(|it| it == name.as_bytes());
-        let all = certificates_in(&made.ca, &args.dir.join(CA_FILE))?;
+        let all = certificates_in(&existing.ca, &args.dir.join(CA_FILE))?;
         ensure!(
             all.iter().any(|it| pin_of(it) == Some(authority.pin()) && has_name(it)),
             "{} is not the key that `allot init` made for {CA_FILE}",
             key_path.display()
         );
     }
-    let (hosts, mut plan) = (hosts(args.masters.as_ref().unwrap_or(&made.masters))?, Plan::new());
+    let (hosts, mut plan) =
+        (hosts(args.masters.as_ref().unwrap_or(&existing.masters))?, Plan::new());
     for host in &hosts {
         for name in [CA_FILE, PEER_TOKEN_FILE, ADMIN_HASHES_FILE] {
             if !args.dir.join(host).join(name).exists() {
-                plan.push((Path::new(host).join(name), read_public(&made.sample.join(name))?));
+                plan.push((Path::new(host).join(name), read_public(&existing.sample.join(name))?));
             }
         }
         if let Some(authority) = &authority {
@@ -255,7 +256,7 @@ fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
         "there is no {}; with a CA of your own, replace each master's {CERTIFICATE_FILE} and {KEY_FILE} yourself",
         key_path.display()
     );
-    plan.push((MASTERS_FILE.into(), format!("{}\n", made.masters).into()));
+    plan.push((MASTERS_FILE.into(), format!("{}\n", existing.masters).into()));
     let listed = listed(&args.dir, &hosts);
     let steps = match authority {
         Some(_) => format!(
@@ -270,20 +271,20 @@ fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
 }
 
 fn new_admin(args: &Args) -> anyhow::Result<(Plan, String)> {
-    let made = Made::read(args)?;
-    let admin = Token::generate().with_pin(Some(first_pin(&made.ca, &args.dir.join(CA_FILE))?));
+    let existing = ExistingDir::read(args)?;
+    let admin = Token::generate().with_pin(Some(first_pin(&existing.ca, &args.dir.join(CA_FILE))?));
     let (mut plan, config) = (Plan::new(), args.dir.join(ADMIN_FILE));
     if config.exists() {
         plan.push((format!("admin-before-{}.toml", admin.id()).into(), read_public(&config)?));
     }
-    let mut hosts = hosts(&made.masters)?;
+    let mut hosts = hosts(&existing.masters)?;
     hosts.retain(|host| args.dir.join(host).exists());
     for host in &hosts {
         let path = Path::new(host).join(ADMIN_HASHES_FILE);
         let old = read_public(&args.dir.join(&path))?;
         plan.push((path, [old.trim_ascii_end(), b"\n", admin_line(&admin).as_bytes()].concat()));
     }
-    plan.push(admin_config(args.masters.as_ref().unwrap_or(&made.masters), &admin));
+    plan.push(admin_config(args.masters.as_ref().unwrap_or(&existing.masters), &admin));
     let steps = format!(
         "made admin token {} in {}. Next:\n\
          1. Copy {ADMIN_HASHES_FILE} to each master, and restart them one at a time:{}\n\

@@ -16,7 +16,7 @@ const POLL: Duration = Duration::from_millis(100);
 const PACE: Duration = Duration::from_secs(1);
 /// A job that has not moved for this long is explained.
 const STALL: Duration = Duration::from_secs(3);
-const MASTER_PATIENCE: Duration = Duration::from_secs(600);
+const MASTER_TIMEOUT: Duration = Duration::from_secs(600);
 /// A service is tried for ever. Whoever waits for it gives up after this many failures in a row.
 const FAILURES: u32 = 3;
 
@@ -27,7 +27,7 @@ pub enum Goal {
     /// The end of a cron job's run.
     Run(u64),
     /// That it has stopped, or is gone.
-    Rest,
+    Stopped,
 }
 
 /// Whether other work replaced that of a batch job's revision before any index took it up.
@@ -44,8 +44,8 @@ fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
     let failed = || Err(anyhow!("{}; {}", headline(job), job.last_failure));
     Some(match (goal, job.state()) {
         (_, JobState::Stopping | JobState::Removing) => return None,
-        (Goal::Rest, JobState::Stopped | JobState::Succeeded) => Ok(()),
-        (Goal::Rest, _) => Err(anyhow!("{name} has been started again")),
+        (Goal::Stopped, JobState::Stopped | JobState::Succeeded) => Ok(()),
+        (Goal::Stopped, _) => Err(anyhow!("{name} has been started again")),
         (_, JobState::Stopped | JobState::Blocked) => Err(anyhow!(headline(job))),
         (Goal::Run(number), _) => match job.runs.iter().rfind(|it| it.number >= number)?.state() {
             JobState::Running | JobState::Stopping => return None,
@@ -85,7 +85,7 @@ pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyho
     loop {
         let job = match operator.job(name).await {
             Ok(job) if job.name == name => job,
-            Err(error) if error.is_transient() && heard_at.elapsed() < MASTER_PATIENCE => {
+            Err(error) if error.is_transient() && heard_at.elapsed() < MASTER_TIMEOUT => {
                 tokio::time::sleep(PACE).await;
                 continue;
             }
@@ -98,7 +98,7 @@ pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyho
                 return Err(error.into());
             }
             // Only other jobs begin with its name.
-            _ if goal == Goal::Rest => return output::line(format_args!("{name} is removed")),
+            _ if goal == Goal::Stopped => return output::line(format_args!("{name} is removed")),
             _ => bail!("{name} has been removed"),
         };
         heard_at = Instant::now();

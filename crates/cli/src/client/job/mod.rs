@@ -146,8 +146,8 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
     let view = operator.change_job(&job.name, change).await?;
     let is_stopped = matches!(view.state(), api::JobState::Stopped | api::JobState::Stopping);
     let goal = match (change, view.runs.first()) {
-        (JobChange::Stop | JobChange::Remove, _) => Goal::Rest,
-        (JobChange::Scale(_) | JobChange::Rollback, _) if is_stopped => Goal::Rest,
+        (JobChange::Stop | JobChange::Remove, _) => Goal::Stopped,
+        (JobChange::Scale(_) | JobChange::Rollback, _) if is_stopped => Goal::Stopped,
         // Unless the run began with this change, it is queued.
         (JobChange::Restart, Some(run)) if view.kind() == api::JobKind::Cron => {
             Goal::Run(run.number + u64::from(run.started_unix_micros != view.changed_unix_micros))

@@ -2,13 +2,13 @@
 
 use allot_sdk::api;
 
+use crate::client::format::{counted, non_empty};
 use crate::client::output::{self, Format};
-use crate::client::words::{counted, filled};
 
 pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow::Result<()> {
     let (name, is_cron) = (&spec.name, matches!(spec.kind, Some(api::job_spec::Kind::Cron(_))));
     if format.json {
-        let difference = |it: &api::job_plan::Difference| serde_json::json!({"key": it.key, "before": filled(it.before.clone()), "after": filled(it.after.clone())});
+        let difference = |it: &api::job_plan::Difference| serde_json::json!({"key": it.key, "before": non_empty(it.before.clone()), "after": non_empty(it.after.clone())});
         return output::json(&serde_json::json!({
             "name": name,
             "is_new": plan.is_new,
@@ -20,7 +20,7 @@ pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow:
             "needed": plan.needed,
             "room": plan.room,
             "fits": plan.room.map(|room| room >= plan.needed),
-            "obstacle": filled(plan.obstacle.clone()),
+            "obstacle": non_empty(plan.obstacle.clone()),
         }));
     }
     let counts = [(plan.starts, "start"), (plan.replaces, "replace"), (plan.stops, "stop")]
@@ -42,7 +42,7 @@ pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow:
     };
     let mut lines = vec![format!(
         "{name} {what}: {}",
-        filled(effects.join(", ")).unwrap_or("no task to start or stop".into())
+        non_empty(effects.join(", ")).unwrap_or("no task to start or stop".into())
     )];
     lines.extend(plan.differences.iter().map(|it| {
         match it.before.is_empty() && it.after.is_empty() {

@@ -4,8 +4,8 @@ use allot_sdk::api;
 use serde::Serialize;
 
 use crate::client::amounts::Amounts;
+use crate::client::format::{Timestamp, brief, counted, enum_word, non_empty};
 use crate::client::output::{self, Format};
-use crate::client::words::{Moment, brief, counted, enum_word, filled};
 
 /// A table shows no more instances than this, and no more ranges in one line.
 const ROWS: usize = 50;
@@ -29,11 +29,11 @@ struct Job {
     update: Option<Update>,
     rolled_back: Option<RolledBack>,
     schedule: Option<String>,
-    next_run_at: Option<Moment>,
+    next_run_at: Option<Timestamp>,
     skipped_runs: u64,
     run_is_queued: bool,
     last_failure: Option<String>,
-    changed_at: Moment,
+    changed_at: Timestamp,
     instances: Vec<Instance>,
     runs: Vec<Run>,
 }
@@ -70,8 +70,8 @@ type Ranges = Vec<[u64; 2]>;
 struct Run {
     number: u64,
     state: String,
-    started_at: Moment,
-    ended_at: Option<Moment>,
+    started_at: Timestamp,
+    ended_at: Option<Timestamp>,
     count: u64,
     succeeded_count: u64,
     failed_count: u64,
@@ -101,8 +101,8 @@ impl From<api::JobView> for Job {
         let instance = |it: api::JobInstance| Instance {
             state: enum_word(it.state().as_str_name(), "STATE_"),
             index: it.index,
-            task_id: filled(it.task_id),
-            hostname: filled(it.hostname),
+            task_id: non_empty(it.task_id),
+            hostname: non_empty(it.hostname),
             ports: it.ports,
             outdated: it.outdated,
             moving: it.moving,
@@ -113,8 +113,8 @@ impl From<api::JobView> for Job {
         let run = |it: api::JobRun| Run {
             state: state_word(it.state()),
             number: it.number,
-            started_at: Moment::from_micros(it.started_unix_micros),
-            ended_at: it.ended_unix_micros.map(Moment::from_micros),
+            started_at: Timestamp::from_micros(it.started_unix_micros),
+            ended_at: it.ended_unix_micros.map(Timestamp::from_micros),
             count: it.count,
             succeeded_count: it.succeeded_count,
             failed_count: it.failed_count,
@@ -133,7 +133,7 @@ impl From<api::JobView> for Job {
             name: view.name,
             summary: view.summary,
             role: view.role,
-            owner: filled(view.owner),
+            owner: non_empty(view.owner),
             framework: view.framework,
             revision: view.revision,
             count: view.count,
@@ -148,12 +148,12 @@ impl From<api::JobView> for Job {
             }),
             rolled_back: (revision != 0)
                 .then_some(RolledBack { revision, reason: view.rolled_back_because }),
-            schedule: filled(view.schedule),
-            next_run_at: view.next_run_unix_micros.map(Moment::from_micros),
+            schedule: non_empty(view.schedule),
+            next_run_at: view.next_run_unix_micros.map(Timestamp::from_micros),
             skipped_runs: view.skipped_runs,
             run_is_queued: view.run_is_queued,
-            last_failure: filled(view.last_failure),
-            changed_at: Moment::from_micros(view.changed_unix_micros),
+            last_failure: non_empty(view.last_failure),
+            changed_at: Timestamp::from_micros(view.changed_unix_micros),
             instances: view.instances.into_iter().map(instance).collect(),
             runs: view.runs.into_iter().map(run).collect(),
         }
@@ -186,7 +186,7 @@ fn ranges_text(ranges: &Ranges) -> Option<String> {
     };
     let more =
         (ranges.len() > RANGES).then(|| format!(" and {} more ranges", ranges.len() - RANGES));
-    filled(joined(ranges.iter().take(RANGES).map(text)) + &more.unwrap_or_default())
+    non_empty(joined(ranges.iter().take(RANGES).map(text)) + &more.unwrap_or_default())
 }
 
 /// Such as `revision 1: 0-3; revision 2: 4-9`.
@@ -214,7 +214,7 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
         ("Role", Some(job.role.clone())),
         ("Owner", job.owner.clone()),
         ("Each task", Some(job.resources.brief())),
-        ("After", filled(joined(&job.after))),
+        ("After", non_empty(joined(&job.after))),
         ("Schedule", job.schedule.clone()),
         ("Next run", next_run),
         ("Skipped", (job.skipped_runs != 0).then(|| counted(job.skipped_runs, "run"))),
@@ -230,7 +230,7 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
         ("Failed", indices(|it| &it.failed)),
         ("Running", indices(|it| &it.running)),
         ("Pending", indices(|it| &it.pending)),
-        ("Ran under", job.runs.first().and_then(|run| filled(revisions_text(run)))),
+        ("Ran under", job.runs.first().and_then(|run| non_empty(revisions_text(run)))),
     ];
     output::table(facts.into_iter().filter_map(|(label, text)| Some([label.into(), text?])))?;
     if job.runs.len() > usize::from(job.schedule.is_none()) {
@@ -243,7 +243,7 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
                 [
                     it.number.to_string(),
                     it.state.clone(),
-                    it.started_at.for_reader(),
+                    it.started_at.with_age(),
                     it.succeeded_count.to_string(),
                     it.failed_count.to_string(),
                     revisions_text(it),
@@ -291,6 +291,6 @@ pub fn endpoints(endpoints: Vec<api::Endpoint>, format: Format) -> anyhow::Resul
     endpoints.iter().try_for_each(|it| {
         let addresses: Vec<_> =
             it.ports.iter().map(|&port| allot_jobs::host_and_port(&it.address, port)).collect();
-        output::line(filled(addresses.join(" ")).unwrap_or(it.address.clone()))
+        output::line(non_empty(addresses.join(" ")).unwrap_or(it.address.clone()))
     })
 }

@@ -11,8 +11,8 @@ use std::path::PathBuf;
 use allot_sdk::{Operator, TaskQuery};
 use anyhow::ensure;
 
+use super::format::counted;
 use super::output;
-use super::words::counted;
 use crate::failure::escaped;
 
 const TRACE: &str = "trace.csv";

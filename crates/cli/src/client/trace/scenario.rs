@@ -7,7 +7,7 @@ use allot_model::RoleSettings;
 use allot_sdk::api;
 
 use super::{AGENTS, TRACE, cells};
-use crate::client::words::Moment;
+use crate::client::format::Timestamp;
 
 /// JSON's escapes are all TOML's too.
 fn quoted(text: impl ToString) -> serde_json::Value {
@@ -15,7 +15,7 @@ fn quoted(text: impl ToString) -> serde_json::Value {
 }
 
 pub fn text(status: &api::ClusterStatus, roles: &[api::RoleView]) -> anyhow::Result<String> {
-    let time = Moment::from_micros(status.time_unix_micros).to_the_second();
+    let time = Timestamp::from_micros(status.time_unix_micros).to_the_second();
     let description = format!("The history of cluster {} up to {time}", status.cluster_id);
     let mut text = format!("description = {}\n\n[master]\n", quoted(description));
     for (key, value) in BTreeMap::from_iter(&status.settings) {

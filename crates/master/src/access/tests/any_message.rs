@@ -165,16 +165,16 @@ async fn no_message_stops_the_master_or_upsets_its_books() {
                 let _ = sender.send(framed(&[maker.message(method.input_type(), false)]));
             }
             let offers =
-                site.inbox.read(|at| at.core.list_offers(at.now, &Default::default())).await;
+                site.engine.read(|at| at.core.list_offers(at.now, &Default::default())).await;
             maker.offers =
                 offers.iter().flat_map(|it| &it.items).map(|it| it.offer.id.to_string()).collect();
-            let books = site.inbox.read(|at| Ok(at.core.check_invariants())).await;
+            let books = site.engine.read(|at| Ok(at.core.check_invariants())).await;
             assert!(matches!(books, Ok(Ok(()))), "seed {seed}, step {step}: {books:?}");
         }
-        let tasks = |at: crate::inbox::Sight<'_>| {
+        let tasks = |at: crate::engine_handle::ReadContext<'_>| {
             Ok(at.core.list_tasks(&Default::default(), &Default::default()))
         };
-        launched += site.inbox.read(tasks).await.unwrap().items.len();
+        launched += site.engine.read(tasks).await.unwrap().items.len();
     }
     assert!(launched >= 10, "only {launched} messages got as far as a launch");
 }

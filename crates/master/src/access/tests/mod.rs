@@ -18,21 +18,21 @@ use axum::http::{self, header};
 use tonic::{Code, Request, Status};
 use tower::ServiceExt;
 
-use super::Keyring;
-use crate::front::Front;
-use crate::inbox::Inbox;
-use crate::reign::Reign;
+use super::TokenCache;
+use crate::engine_handle::EngineHandle;
+use crate::leader_term::LeaderTerm;
+use crate::router::MasterRouter;
 use crate::secrets::Secrets;
 use crate::services::Records;
 use crate::{Config, FORMAT};
 
 struct Site {
     routes: Router,
-    inbox: Inbox,
+    engine: EngineHandle,
     store: Arc<Store>,
     admin: String,
     peer: String,
-    _reign: Reign,
+    _reign: LeaderTerm,
     _dir: tempfile::TempDir,
 }
 
@@ -65,17 +65,19 @@ impl Site {
         change(&mut config);
         let admins = vec![(admin.id().parse().unwrap(), admin.hash())];
         let secrets = Some(Secrets { peer: peer.clone(), admins }).filter(|_| is_secured);
-        let keyring = Arc::new(Keyring::new(secrets.as_ref()));
-        keyring.reset(&[]);
+        let token_cache = Arc::new(TokenCache::new(secrets.as_ref()));
+        token_cache.reset(&[]);
         let store = Arc::new(Store::open(&dir, FORMAT).unwrap());
-        let front =
-            Front::new(Arc::new(config), secrets.as_ref(), keyring.clone(), None).await.unwrap();
-        let sink = keyring.following(store.clone());
-        let (reign, inbox) =
-            Reign::begin(&front.config, front.metrics.clone(), Vec::new(), sink).unwrap();
-        front.lead(inbox.clone(), "here".into(), Records::Own(Arc::downgrade(&store))).await;
+        let router =
+            MasterRouter::new(Arc::new(config), secrets.as_ref(), token_cache.clone(), None)
+                .await
+                .unwrap();
+        let sink = token_cache.following(store.clone());
+        let (leader_term, engine) =
+            LeaderTerm::start(&router.config, router.metrics.clone(), Vec::new(), sink).unwrap();
+        router.lead(engine.clone(), "here".into(), Records::Local(Arc::downgrade(&store))).await;
         let (admin, peer) = (admin.reveal(), peer.reveal());
-        Self { routes: front.routes(), inbox, store, admin, peer, _reign: reign, _dir: dir }
+        Self { routes: router.routes(), engine, store, admin, peer, _reign: leader_term, _dir: dir }
     }
 
     async fn secured() -> Self {

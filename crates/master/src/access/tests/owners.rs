@@ -142,7 +142,7 @@ async fn a_framework_keeps_to_its_roles_users_and_number_of_tasks_and_frameworks
         verdicts,
         [Verdict::Invalid, Verdict::Accepted, Verdict::Accepted, Verdict::Dropped]
     );
-    let explained = site.inbox.read(|at| at.core.explain(at.now, "f")).await.unwrap();
+    let explained = site.engine.read(|at| at.core.explain(at.now, "f")).await.unwrap();
     assert_eq!(explained.demands[0].summary, "ann has its limit of 2 live tasks");
     for user in ["web", "batch"] {
         let Some(Order::Launch(it)) = soon(orders.message()).await.unwrap().unwrap().order else {
@@ -210,7 +210,7 @@ async fn one_principal_cannot_read_kill_or_take_over_what_is_anothers_and_an_adm
     let second = site.token("ann", TokenKind::Framework).await;
     operator.kill_task(with(&second, kill)).await.unwrap();
     operator.teardown_framework(with(&site.admin, teardown)).await.unwrap();
-    let events = site.inbox.read(|at| at.core.events_after("")).await.unwrap().events;
+    let events = site.engine.read(|at| at.core.events_after("")).await.unwrap().events;
     let deeds: Vec<_> =
         events.iter().filter(|it| it.principal.is_some()).map(|it| &*it.message).collect();
     let created = format!("admin created the framework token {} of ann", id_of(&second));
@@ -228,7 +228,7 @@ async fn the_end_of_a_token_ends_its_streams_and_the_last_admins_is_kept() {
         site.end(&token, expires_in).await.unwrap();
         // Its session ends although it does not read.
         soon(async {
-            while site.inbox.read(|at| Ok(at.core.status().connected_frameworks)).await.unwrap()
+            while site.engine.read(|at| Ok(at.core.status().connected_frameworks)).await.unwrap()
                 != 0
             {
                 tokio::task::yield_now().await;
@@ -330,7 +330,7 @@ async fn a_subscription_that_was_let_in_before_a_shut_out_starts_nothing() {
         tokens: Vec::new(),
         longest_grace: Default::default(),
     };
-    site.inbox.command(command, 0).await.unwrap();
+    site.engine.command(command, 0).await.unwrap();
     drop(framework);
     let late = Framework::subscribe(&site, &token, "b", &[]).await.err().unwrap();
     assert!(late.message().contains("has shut ann out"), "{late}");

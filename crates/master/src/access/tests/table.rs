@@ -46,18 +46,18 @@ async fn each_door_opens_to_the_kinds_in_the_table_and_to_nothing_else() {
     site.end(&revoked, None).await.unwrap();
     let stranger = allot_proto::Token::generate().reveal();
     let wrong_secret = format!("{}{}", &site.admin[..19], &stranger[19..]);
-    let holders = [
+    let connection_limits = [
         ('A', site.admin.clone()),
         ('R', site.token("r", TokenKind::ReadOnly).await),
         ('F', site.token("f", TokenKind::Framework).await),
         ('G', site.token("g", TokenKind::Agent).await),
         ('P', site.peer.clone()),
     ];
-    let void = [expired, revoked, stranger, wrong_secret, "nonsense".into()].map(|it| ('-', it));
+    let invalid = [expired, revoked, stranger, wrong_secret, "nonsense".into()].map(|it| ('-', it));
     for (path, allowed) in table {
         let code = site.code(&path, &[]).await;
         assert_eq!(code == Code::Unauthenticated, allowed != "*", "{path} with no token");
-        for (kind, token) in holders.iter().chain(&void) {
+        for (kind, token) in connection_limits.iter().chain(&invalid) {
             let code = site.code(&path, &[("authorization", &format!("Bearer {token}"))]).await;
             let refusal = Some(code)
                 .filter(|it| matches!(it, Code::Unauthenticated | Code::PermissionDenied));

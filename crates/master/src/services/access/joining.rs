@@ -5,21 +5,21 @@ use allot_model::{Invalid, JoinedAgent, TokenRecord};
 use allot_proto::{Token, agent_id_of, v1};
 use tonic::Status;
 
-use crate::access::{Caller, Keyring, agents_record};
-use crate::inbox::Inbox;
+use crate::access::{Caller, TokenCache, agent_credential_record};
+use crate::engine_handle::EngineHandle;
 use crate::services::invalid;
 
 /// Returns the credential once it is stored, if the caller has shown a join token.
 pub(super) async fn join(
-    inbox: &Inbox,
-    keyring: &Keyring,
+    engine: &EngineHandle,
+    token_cache: &TokenCache,
     caller: &Caller,
     request: &v1::JoinAgentRequest,
 ) -> Result<Option<Token>, Status> {
     if request.key.is_empty() {
         return Err(invalid(Invalid::new("the agent has no key")));
     }
-    let both = caller.token().zip(keyring.issue(&request.key));
+    let both = caller.token().zip(token_cache.issue(&request.key));
     let (shown, credential) = both.ok_or_else(|| Status::unauthenticated("no token is shown"))?;
     let is_trade = caller.has_join_token();
     let agent = JoinedAgent {
@@ -37,12 +37,12 @@ pub(super) async fn join(
     if shown.agent.is_some_and(|it| it.id == agent.id && it.hostname == agent.hostname) {
         return Ok(None);
     }
-    if keyring.record(&credential.id()).is_some_and(|it| it.agent.is_none()) {
+    if token_cache.record(&credential.id()).is_some_and(|it| it.agent.is_none()) {
         return Err(Status::already_exists(
             "this agent's id is too like that of a token; give it an empty data directory",
         ));
     }
-    let record = TokenRecord { agent: Some(agent), ..agents_record(&credential) };
-    inbox.command(Command::JoinAgent { credential: Box::new(record), cluster }, 0).await?;
+    let record = TokenRecord { agent: Some(agent), ..agent_credential_record(&credential) };
+    engine.command(Command::JoinAgent { credential: Box::new(record), cluster }, 0).await?;
     Ok(is_trade.then_some(credential))
 }

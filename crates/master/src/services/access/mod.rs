@@ -16,16 +16,16 @@ use tonic::{Request, Response, Status};
 use tracing::info;
 
 use super::{Answer, invalid};
-use crate::access::{Caller, Keyring, wall_clock};
-use crate::inbox::Inbox;
+use crate::access::{Caller, TokenCache, wall_clock};
+use crate::engine_handle::EngineHandle;
 
 /// Past this many, a new token takes the place of the oldest that is void.
 const TOKENS: usize = 10_000;
 const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub(crate) struct AccessService {
-    inbox: Inbox,
-    keyring: Arc<Keyring>,
+    engine: EngineHandle,
+    token_cache: Arc<TokenCache>,
     /// Each change is judged against the outcome of the one before.
     turn: Arc<Mutex<()>>,
 }
@@ -73,8 +73,8 @@ fn check_an_admin_remains(
 }
 
 impl AccessService {
-    pub(crate) fn new(inbox: Inbox, keyring: Arc<Keyring>) -> Self {
-        Self { inbox, keyring, turn: Arc::default() }
+    pub(crate) fn new(engine: EngineHandle, token_cache: Arc<TokenCache>) -> Self {
+        Self { engine, token_cache, turn: Arc::default() }
     }
 
     /// Keeps its turn until the change is stored, even if the caller leaves.
@@ -86,9 +86,9 @@ impl AccessService {
         let turn = self.turn.clone().lock_owned().await;
         // The change before may have shut this caller out.
         caller.check_token()?;
-        let (inbox, command) = (self.inbox.clone(), caller.gives(decide()?));
-        let stored = tokio::spawn(async move { (inbox.command(command, 0).await, turn).0 });
-        stored.await.map_err(|_| crate::inbox::stopping())?
+        let (engine, command) = (self.engine.clone(), caller.on_behalf(decide()?));
+        let stored = tokio::spawn(async move { (engine.command(command, 0).await, turn).0 });
+        stored.await.map_err(|_| crate::engine_handle::stopping())?
     }
 }
 
@@ -117,10 +117,12 @@ impl Access for AccessService {
             agent: None,
         };
         self.store(caller, || {
-            let all = self.keyring.all();
-            let void =
-                all.iter().filter(|it| !it.is_valid(now) && !self.keyring.is_first_admin(&it.id));
-            let in_place_of = void.min_by_key(|it| it.created_at).filter(|_| all.len() >= TOKENS);
+            let all = self.token_cache.all();
+            let invalid_tokens = all
+                .iter()
+                .filter(|it| !it.is_valid(now) && !self.token_cache.is_bootstrap_admin(&it.id));
+            let in_place_of =
+                invalid_tokens.min_by_key(|it| it.created_at).filter(|_| all.len() >= TOKENS);
             if all.len() >= TOKENS && in_place_of.is_none() {
                 return Err(Status::failed_precondition(format!(
                     "the cluster has its limit of {TOKENS} tokens; revoke one"
@@ -148,7 +150,7 @@ impl Access for AccessService {
         request: Request<v1::ListTokensRequest>,
     ) -> Answer<v1::ListTokensResponse> {
         secured_caller(&request)?;
-        let mut tokens = self.keyring.all();
+        let mut tokens = self.token_cache.all();
         tokens.sort_by_key(|it| it.created_at);
         Ok(Response::new(v1::ListTokensResponse { tokens: tokens.into_iter().map(view).collect() }))
     }
@@ -159,7 +161,7 @@ impl Access for AccessService {
         let mut ended = None;
         self.store(caller, || {
             // The text is not quoted, in case it is a whole token.
-            let token = self.keyring.record(&request.id);
+            let token = self.token_cache.record(&request.id);
             let mut token = token
                 .ok_or_else(|| Status::not_found("no token has that id; see 'allot token list'"))?;
             if let Some(agent) = &token.agent {
@@ -169,7 +171,7 @@ impl Access for AccessService {
                 )));
             }
             let remedy = "first create one that does not expire";
-            check_an_admin_remains(&self.keyring.all(), |it| it.id == token.id, remedy)?;
+            check_an_admin_remains(&self.token_cache.all(), |it| it.id == token.id, remedy)?;
             match request.expires_in_millis.map(|millis| end_after(now, millis)) {
                 Some(end) => {
                     token.expires_at = Some(token.expires_at.map_or(end, |old| old.min(end)))
@@ -198,7 +200,8 @@ impl Access for AccessService {
         request: Request<v1::JoinAgentRequest>,
     ) -> Answer<v1::JoinAgentResponse> {
         let caller = secured_caller(&request)?;
-        let issued = joining::join(&self.inbox, &self.keyring, &caller, request.get_ref()).await?;
+        let issued =
+            joining::join(&self.engine, &self.token_cache, &caller, request.get_ref()).await?;
         let credential = issued.map(|it| it.reveal()).unwrap_or_default();
         Ok(Response::new(v1::JoinAgentResponse { credential }))
     }
@@ -210,7 +213,7 @@ impl Access for AccessService {
         secured_caller(&request)?;
         let v1::Page { size, token } = request.into_inner().page.unwrap_or_default();
         let request = PageRequest { size: size as usize, token };
-        let page = self.inbox.read(move |at| Ok(at.core.list_agent_credentials(&request))).await?;
+        let page = self.engine.read(move |at| Ok(at.core.list_agent_credentials(&request))).await?;
         Ok(Response::new(v1::ListAgentCredentialsResponse {
             credentials: page.items.into_iter().map(view).collect(),
             next_page_token: page.next.unwrap_or_default(),

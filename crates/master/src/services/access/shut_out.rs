@@ -28,7 +28,7 @@ pub(super) async fn principal(
     let principal: Principal = request.principal.parse().map_err(invalid)?;
     let longest_grace = request.grace_millis.map_or(TaskSpec::DEFAULT_GRACE, Duration::from_millis);
     let decide = || {
-        let mut tokens = service.keyring.all();
+        let mut tokens = service.token_cache.all();
         let remedy = "first give another principal one that does not expire";
         check_an_admin_remains(&tokens, |it| it.grant.principal == principal, remedy)?;
         tokens.retain(|it| it.grant.principal == principal);
@@ -58,7 +58,7 @@ pub(super) async fn agents(
     v1::ShutOutAgentsRequest { agents, reason, keep_join_tokens }: v1::ShutOutAgentsRequest,
 ) -> Result<v1::ShutOutAgentsResponse, Status> {
     let decide = || {
-        let mut join_tokens = service.keyring.all();
+        let mut join_tokens = service.token_cache.all();
         join_tokens.retain(|it| it.grant.kind == TokenKind::Agent && it.is_valid(wall_clock()));
         Ok(Command::ShutOutAgents { agents, reason, join_tokens, keep_join_tokens })
     };

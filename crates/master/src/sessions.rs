@@ -11,50 +11,50 @@ use allot_proto::v1;
 use prost::Message as _;
 use tonic::Status;
 
-use crate::inbox;
-use crate::outbox::{Outbox, Outgoing};
-use crate::relay::Relay;
+use crate::agent_proxy::AgentProxy;
+use crate::engine_handle;
+use crate::send_queue::{Outgoing, SendQueue};
 
 /// What a message, or an item in one, is taken to hold besides its texts.
 const ITEM_BYTES: usize = 256;
 
 /// One session. Dropping it ends the stream, so no stream outlives the engine.
-pub(crate) enum Peer {
-    Framework(Arc<Outbox<Event>>),
-    Agent(Arc<Relay>),
+pub(crate) enum OpenSession {
+    Framework(Arc<SendQueue<Event>>),
+    Agent(Arc<AgentProxy>),
 }
 
-impl Peer {
+impl OpenSession {
     fn close(&self, error: Option<Status>) {
         match self {
-            Self::Framework(outbox) => outbox.close(error),
-            Self::Agent(relay) => relay.close(error),
+            Self::Framework(send_queue) => send_queue.close(error),
+            Self::Agent(proxy) => proxy.close(error),
         }
     }
 }
 
-impl Drop for Peer {
+impl Drop for OpenSession {
     fn drop(&mut self) {
-        self.close(Some(inbox::stopping()));
+        self.close(Some(engine_handle::stopping()));
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Peers {
-    sessions: HashMap<SessionId, Peer>,
+pub(crate) struct Sessions {
+    sessions: HashMap<SessionId, OpenSession>,
     /// The connections that have been told something since the last flush.
     waiting: Vec<Waker>,
 }
 
-impl Drop for Peers {
+impl Drop for Sessions {
     fn drop(&mut self) {
         self.flush();
     }
 }
 
-impl Peers {
-    pub(crate) fn open(&mut self, session: SessionId, peer: Peer) {
-        self.sessions.insert(session, peer);
+impl Sessions {
+    pub(crate) fn open(&mut self, session: SessionId, open_session: OpenSession) {
+        self.sessions.insert(session, open_session);
     }
 
     pub(crate) fn is_open(&self, session: SessionId) -> bool {
@@ -62,20 +62,20 @@ impl Peers {
     }
 
     pub(crate) fn close(&mut self, session: SessionId, error: Option<Status>) {
-        if let Some(peer) = self.sessions.remove(&session) {
-            peer.close(error);
+        if let Some(open_session) = self.sessions.remove(&session) {
+            open_session.close(error);
         }
     }
 
-    pub(crate) fn tell_framework(&mut self, session: SessionId, event: Event) {
-        if let Some(Peer::Framework(outbox)) = self.sessions.get(&session) {
-            self.waiting.extend(outbox.push_quietly(event));
+    pub(crate) fn send_to_framework(&mut self, session: SessionId, event: Event) {
+        if let Some(OpenSession::Framework(send_queue)) = self.sessions.get(&session) {
+            self.waiting.extend(send_queue.push_quietly(event));
         }
     }
 
-    pub(crate) fn tell_agent(&mut self, session: SessionId, order: Order) {
-        if let Some(Peer::Agent(relay)) = self.sessions.get(&session) {
-            self.waiting.extend(relay.outbox.push_quietly(ToAgent::Order(order)));
+    pub(crate) fn send_to_agent(&mut self, session: SessionId, order: Order) {
+        if let Some(OpenSession::Agent(proxy)) = self.sessions.get(&session) {
+            self.waiting.extend(proxy.send_queue.push_quietly(ToAgent::Order(order)));
         }
     }
 
@@ -87,19 +87,19 @@ impl Peers {
     /// The messages that connections have yet to take.
     pub(crate) fn queued(&self) -> [(&'static str, usize); 2] {
         let (mut frameworks, mut agents) = (0, 0);
-        for peer in self.sessions.values() {
-            match peer {
-                Peer::Framework(outbox) => frameworks += outbox.queued(),
-                Peer::Agent(relay) => agents += relay.outbox.queued(),
+        for open_session in self.sessions.values() {
+            match open_session {
+                OpenSession::Framework(send_queue) => frameworks += send_queue.queued(),
+                OpenSession::Agent(proxy) => agents += proxy.send_queue.queued(),
             }
         }
         [("to_frameworks", frameworks), ("to_agents", agents)]
     }
 
-    pub(crate) fn relay(&self, session: SessionId) -> Option<&Arc<Relay>> {
+    pub(crate) fn proxy(&self, session: SessionId) -> Option<&Arc<AgentProxy>> {
         match self.sessions.get(&session)? {
-            Peer::Agent(relay) => Some(relay),
-            Peer::Framework(_) => None,
+            OpenSession::Agent(proxy) => Some(proxy),
+            OpenSession::Framework(_) => None,
         }
     }
 }
@@ -216,16 +216,16 @@ mod tests {
         use std::task::{Context, Poll};
         use tokio_stream::Stream;
 
-        let (outbox, outflow) = Outbox::new();
+        let (send_queue, stream) = SendQueue::new();
         let data = vec![0; limits::EXECUTOR_MESSAGE_BYTES];
         let flood = Event::QUEUE_BYTES / data.len() + 1;
         let message = Event::Message(ExecutorMessage { executor: "e".parse().unwrap(), data });
-        (0..flood).for_each(|_| outbox.push(message.clone()));
-        outbox.push(Event::TornDown);
-        outbox.close(None);
+        (0..flood).for_each(|_| send_queue.push(message.clone()));
+        send_queue.push(Event::TornDown);
+        send_queue.close(None);
 
-        let mut outflow = std::pin::pin!(outflow);
-        let next = || match outflow.as_mut().poll_next(&mut Context::from_waker(Waker::noop())) {
+        let mut stream = std::pin::pin!(stream);
+        let next = || match stream.as_mut().poll_next(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(event) => event.map(Result::unwrap),
             Poll::Pending => panic!("a closed stream does not wait"),
         };

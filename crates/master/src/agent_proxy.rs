@@ -10,15 +10,15 @@ use allot_proto::v1::{self, relayed_request::Request, relayed_response::Response
 use tokio::sync::oneshot;
 use tonic::{Code, Status};
 
-use crate::outbox::Outbox;
-use crate::peers::ToAgent;
+use crate::send_queue::SendQueue;
+use crate::sessions::ToAgent;
 
 const WAITING_READS: usize = 4096;
 /// Twice as long as an agent may wait for a task's output.
-const PATIENCE: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(crate) struct Relay {
-    pub(crate) outbox: Arc<Outbox<ToAgent>>,
+pub(crate) struct AgentProxy {
+    pub(crate) send_queue: Arc<SendQueue<ToAgent>>,
     table: Mutex<Table>,
 }
 
@@ -30,7 +30,7 @@ struct Table {
 }
 
 /// Takes its row out of the table however the caller leaves.
-struct Row<'a>(&'a Relay, u64);
+struct Row<'a>(&'a AgentProxy, u64);
 
 impl Drop for Row<'_> {
     fn drop(&mut self) {
@@ -53,9 +53,9 @@ fn failure(response: Option<Response>) -> Status {
     }
 }
 
-impl Relay {
-    pub(crate) fn new(outbox: Arc<Outbox<ToAgent>>) -> Arc<Self> {
-        Arc::new(Self { outbox, table: Mutex::default() })
+impl AgentProxy {
+    pub(crate) fn new(send_queue: Arc<SendQueue<ToAgent>>) -> Arc<Self> {
+        Arc::new(Self { send_queue, table: Mutex::default() })
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
@@ -96,11 +96,11 @@ impl Relay {
         let (reply, replied) = oneshot::channel();
         let row = self.enter(reply)?;
         let request = v1::RelayedRequest { id: row.1, request: Some(request) };
-        self.outbox.push(ToAgent::Request(request));
-        match tokio::time::timeout(PATIENCE, replied).await {
+        self.send_queue.push(ToAgent::Request(request));
+        match tokio::time::timeout(ANSWER_TIMEOUT, replied).await {
             Ok(answer) => answer.map_err(|_| disconnected()),
             Err(_) => Err(Status::unavailable(format!(
-                "the agent did not answer within {PATIENCE:?}; try again"
+                "the agent did not answer within {ANSWER_TIMEOUT:?}; try again"
             ))),
         }
     }
@@ -130,7 +130,7 @@ impl Relay {
 
     /// Ends the agent's stream, and fails every read that waits for it.
     pub(crate) fn close(&self, error: Option<Status>) {
-        self.outbox.close(error);
+        self.send_queue.close(error);
         *self.table() = Table { closed: true, ..Table::default() };
     }
 }
@@ -141,9 +141,9 @@ mod tests {
 
     #[test]
     fn waiting_reads_are_bounded_and_one_that_leaves_makes_room() {
-        let (outbox, _orders) = Outbox::new();
-        let relay = Relay::new(outbox);
-        let enter = || relay.enter(oneshot::channel().0);
+        let (send_queue, _orders) = SendQueue::new();
+        let proxy = AgentProxy::new(send_queue);
+        let enter = || proxy.enter(oneshot::channel().0);
         let mut rows: Vec<_> = (0..WAITING_READS).map(|_| enter().unwrap()).collect();
         assert!(enter().is_err_and(|status| status.message().contains("already waiting")));
         rows.pop();

@@ -18,13 +18,13 @@ use tokio::sync::OwnedSemaphorePermit;
 use tonic::{Code, Status};
 use tracing::{Instrument, debug, info_span};
 
-use super::buffers::Buffers;
-use super::holders::{self, Holders};
-use super::limits::Limits;
-use super::lookup::{Lookup, Unsure};
+use super::connection_limits::{self, ConnectionLimits};
+use super::lookup::{CannotVerify, Lookup};
+use super::rate_limits::RateLimits;
+use super::request_memory::RequestMemory;
 use super::rules::{READERS, Rule, is_watch, outlives_its_token, rule_for};
-use super::{Caller, Holder, Keyring, browsers, passes, wall_clock};
-use crate::extension::{Door, Extension};
+use super::{Caller, PresentedToken, TokenCache, cross_site, session_cookie, wall_clock};
+use crate::extension::{AccessLevel, Extension};
 use crate::replication::Group;
 use crate::secrets::Secrets;
 use crate::{Config, layers};
@@ -32,60 +32,63 @@ use crate::{Config, layers};
 const NO_TOKEN: &str = "this master needs a token; give it as ALLOT_TOKEN, as 'Authorization: \
                         Bearer TOKEN', or as the password of HTTP Basic";
 
-pub(crate) struct Guard {
+pub(crate) struct AuthLayer {
     /// `None` without credentials.
     peer: Option<Hash>,
     is_local: bool,
     tokens: Lookup,
-    limits: Limits,
+    limits: RateLimits,
     extensions: Vec<Arc<dyn Extension>>,
-    holders: Arc<Holders>,
-    buffers: Buffers,
+    connection_limits: Arc<ConnectionLimits>,
+    request_memory: RequestMemory,
 }
 
 struct Refused(Code, String);
 
-impl From<Unsure> for Refused {
-    fn from(Unsure: Unsure) -> Self {
-        Self(Code::Unavailable, Unsure::MESSAGE.into())
+impl From<CannotVerify> for Refused {
+    fn from(CannotVerify: CannotVerify) -> Self {
+        Self(Code::Unavailable, CannotVerify::MESSAGE.into())
     }
 }
 
-impl Guard {
+impl AuthLayer {
     pub(crate) fn new(
         config: &Config,
         secrets: Option<&Secrets>,
-        keyring: Arc<Keyring>,
+        token_cache: Arc<TokenCache>,
         group: Option<Arc<Group>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             peer: secrets.map(|it| it.peer.hash()),
             is_local: secrets.is_none() && !config.is_exposed(),
-            tokens: Lookup { keyring, group },
+            tokens: Lookup { token_cache, group },
             extensions: config.extensions.clone(),
-            limits: Limits::new(config.max_call_rate, config.max_streams as usize),
-            holders: Holders::new(config, secrets.is_some()),
-            buffers: Buffers::default(),
+            limits: RateLimits::new(config.max_call_rate, config.max_streams as usize),
+            connection_limits: ConnectionLimits::new(config, secrets.is_some()),
+            request_memory: RequestMemory::default(),
         })
     }
 
     /// Guards all that `routes` has by now, its fallback included.
-    pub(crate) fn around(self: &Arc<Self>, routes: Router) -> Router {
-        let holders = middleware::from_fn_with_state(self.holders.clone(), holders::layer);
-        routes.layer((middleware::from_fn_with_state(self.clone(), guard), holders))
+    pub(crate) fn protect(self: &Arc<Self>, routes: Router) -> Router {
+        let connection_limits = middleware::from_fn_with_state(
+            self.connection_limits.clone(),
+            connection_limits::layer,
+        );
+        routes.layer((middleware::from_fn_with_state(self.clone(), auth), connection_limits))
     }
 
-    fn door(&self, path: &str) -> Option<Door> {
-        self.extensions.iter().find_map(|extension| extension.door(path))
+    fn access_level(&self, path: &str) -> Option<AccessLevel> {
+        self.extensions.iter().find_map(|extension| extension.access_level(path))
     }
 
     /// Where a browser signs in for this request, if it is one for which a pass counts.
     fn sign_in_page(&self, request: &Parts) -> Option<&'static str> {
-        let is_visit = matches!(request.method, Method::GET | Method::HEAD)
+        let is_page_view = matches!(request.method, Method::GET | Method::HEAD)
             && !layers::is_grpc(&request.headers)
             && !request.headers.contains_key(header::AUTHORIZATION);
-        match is_visit.then(|| self.door(request.uri.path()))? {
-            Some(Door::Pages { sign_in }) => Some(sign_in),
+        match is_page_view.then(|| self.access_level(request.uri.path()))? {
+            Some(AccessLevel::Pages { sign_in }) => Some(sign_in),
             _ => None,
         }
     }
@@ -94,11 +97,14 @@ impl Guard {
     pub(crate) fn sign_in(&self, token: &str) -> Result<String, String> {
         let peer = self.peer.ok_or("this master has no credentials, and needs no token")?;
         let token: Token = token.parse().map_err(|_| "the token is malformed or cut short")?;
-        let key = self.tokens.keyring.find(&token).ok_or("this cluster does not know the token")?;
+        let key =
+            self.tokens.token_cache.find(&token).ok_or("this cluster does not know the token")?;
         let kind = key.grant().kind;
-        match key.why_void() {
+        match key.why_invalid() {
             Some(why) => Err(why),
-            None if READERS.admits(kind) => Ok(passes::issue(&peer, &token.id(), wall_clock())),
+            None if READERS.admits(kind) => {
+                Ok(session_cookie::issue(&peer, &token.id(), wall_clock()))
+            }
             None => Err(format!("a token of the kind {kind} may not look at the cluster")),
         }
     }
@@ -111,14 +117,15 @@ impl Guard {
         let Some(peer) = self.peer else { return Ok(Default::default()) };
         let unknown = |why: &str| Refused(Code::Unauthenticated, why.into());
         let rule = rule_for(path)
-            .or_else(|| self.door(path).map(Rule::from))
+            .or_else(|| self.access_level(path).map(Rule::from))
             .ok_or_else(|| Refused(Code::Unimplemented, layers::NO_SUCH_PATH.into()))?;
         if rule == Rule::Anyone {
             return Ok(Default::default());
         }
         let key = if self.sign_in_page(request).is_some() {
             self.tokens.catch_up().await?;
-            let key = passes::redeem(&peer, &self.tokens.keyring, headers, wall_clock());
+            let key =
+                session_cookie::verify(&peer, &self.tokens.token_cache, headers, wall_clock());
             key.ok_or_else(|| unknown("this browser has not signed in"))?
         } else {
             let shown = headers.get(header::AUTHORIZATION).ok_or_else(|| unknown(NO_TOKEN))?;
@@ -128,7 +135,7 @@ impl Guard {
                 return Ok(Default::default());
             }
             let key = match rule {
-                Rule::Peers => self.tokens.keyring.find(&token),
+                Rule::Peers => self.tokens.token_cache.find(&token),
                 _ => self.tokens.find(&token, path).await?,
             };
             key.ok_or_else(|| match rule {
@@ -138,7 +145,7 @@ impl Guard {
                 _ => unknown("this cluster does not know the token"),
             })?
         };
-        if let Some(why) = key.why_void() {
+        if let Some(why) = key.why_invalid() {
             return Err(unknown(&why));
         }
         let grant = key.grant();
@@ -150,14 +157,15 @@ impl Guard {
             ));
         }
         let admitted = self.limits.admit(&grant, key.is_join_token(), is_watch(path)).await;
-        let (allowance, place) = admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
+        let (rate_limiter, permit) =
+            admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
         Ok((
             Caller {
                 grant: Some(grant),
-                holder: Some(Holder { key, allowance }),
-                is_within: false,
+                token: Some(PresentedToken { key, rate_limiter }),
+                is_internal: false,
             },
-            Some(place),
+            Some(permit),
         ))
     }
 }
@@ -175,17 +183,17 @@ fn token_in(authorization: &HeaderValue) -> Option<Token> {
     }
 }
 
-async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
-    let objection = browsers::objection(&request, guard.is_local);
+async fn auth(State(auth): State<Arc<AuthLayer>>, request: Request, next: Next) -> Response {
+    let user_refusal = cross_site::refusal_reason(&request, auth.is_local);
     let (mut parts, body) = request.into_parts();
-    let admitted = match objection {
+    let admitted = match user_refusal {
         Some(why) => Err(Refused(Code::PermissionDenied, why.into())),
-        None => guard.admit(&parts).await,
+        None => auth.admit(&parts).await,
     };
-    let (caller, place) = match admitted {
+    let (caller, permit) = match admitted {
         Ok(admitted) => admitted,
         Err(refused) => {
-            if let (Code::Unauthenticated, Some(page)) = (refused.0, guard.sign_in_page(&parts)) {
+            if let (Code::Unauthenticated, Some(page)) = (refused.0, auth.sign_in_page(&parts)) {
                 let wanted = parts.uri.path_and_query().map_or("/", |it| it.as_str());
                 let headers = [(header::LOCATION, format!("{page}?{wanted}"))];
                 return (StatusCode::SEE_OTHER, headers, format!("{}\n", refused.1))
@@ -194,7 +202,7 @@ async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
             let mut response = refused.into_response(&parts.headers);
             let headers = response.headers_mut();
             if headers.contains_key(header::WWW_AUTHENTICATE)
-                && guard.door(parts.uri.path()).is_some()
+                && auth.access_level(parts.uri.path()).is_some()
             {
                 // Some HTTP clients send their password only when they are asked for it.
                 headers.insert(
@@ -209,19 +217,21 @@ async fn guard(State(guard): State<Arc<Guard>>, request: Request, next: Next) ->
     parts.headers.remove(header::AUTHORIZATION);
     parts.headers.remove(header::COOKIE);
     parts.extensions.insert(caller.clone());
-    let body = guard.buffers.charge(caller.grant.as_deref(), body, layers::is_grpc(&parts.headers));
+    let body =
+        auth.request_memory.charge(caller.grant.as_deref(), body, layers::is_grpc(&parts.headers));
     let (headers, request) = (parts.headers.clone(), Request::from_parts(parts, body));
-    let Some((grant, place)) = caller.grant().zip(place) else { return next.run(request).await };
+    let Some((grant, permit)) = caller.grant().zip(permit) else { return next.run(request).await };
     let span = info_span!("as", principal = %grant.principal);
     if outlives_its_token(request.uri().path()) {
         return next.run(request).instrument(span).await;
     }
-    let mut cut_off: Pin<Box<dyn Future<Output = Status> + Send>> = Box::pin(caller.cut_off());
+    let mut token_ended: Pin<Box<dyn Future<Output = Status> + Send>> =
+        Box::pin(caller.token_ended());
     tokio::select! {
         response = next.run(request).instrument(span) => {
-            response.map(|body| Body::new(Leashed { body: Some(body), cut_off, _place: place }))
+            response.map(|body| Body::new(RevocableBody { body: Some(body), token_ended, _permit: permit }))
         }
-        status = &mut cut_off => Refused(status.code(), status.message().into()).into_response(&headers),
+        status = &mut token_ended => Refused(status.code(), status.message().into()).into_response(&headers),
     }
 }
 
@@ -251,13 +261,13 @@ impl Refused {
 }
 
 /// An answer that ends when its caller's token does.
-struct Leashed {
+struct RevocableBody {
     body: Option<Body>,
-    cut_off: Pin<Box<dyn Future<Output = Status> + Send>>,
-    _place: OwnedSemaphorePermit,
+    token_ended: Pin<Box<dyn Future<Output = Status> + Send>>,
+    _permit: OwnedSemaphorePermit,
 }
 
-impl HttpBody for Leashed {
+impl HttpBody for RevocableBody {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -267,7 +277,7 @@ impl HttpBody for Leashed {
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let this = self.get_mut();
         let Some(body) = &mut this.body else { return Poll::Ready(None) };
-        let Poll::Ready(status) = this.cut_off.as_mut().poll(cx) else {
+        let Poll::Ready(status) = this.token_ended.as_mut().poll(cx) else {
             return Pin::new(body).poll_frame(cx);
         };
         this.body = None;

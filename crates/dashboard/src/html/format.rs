@@ -56,13 +56,13 @@ pub fn amount(name: &ResourceName, amount: u64) -> String {
 
 /// `2 cpus · 4 GiB mem`, or a dash for nothing.
 pub fn amounts(all: &Quantities) -> Markup {
-    bundle(all.iter())
+    amount_list(all.iter())
 }
 
-pub fn bundle<'a>(all: impl Iterator<Item = (&'a ResourceName, u64)>) -> Markup {
+pub fn amount_list<'a>(all: impl Iterator<Item = (&'a ResourceName, u64)>) -> Markup {
     let mut all = all.enumerate().peekable();
     html! {
-        @if all.peek().is_none() { (nothing()) }
+        @if all.peek().is_none() { (dash()) }
         @for (index, (name, it)) in all {
             @if index > 0 { " " }
             span.amount { (amount(name, it)) " " span.quiet { (name) } }
@@ -70,14 +70,14 @@ pub fn bundle<'a>(all: impl Iterator<Item = (&'a ResourceName, u64)>) -> Markup 
     }
 }
 
-pub fn nothing() -> Markup {
-    html! { span.nothing { "–" } }
+pub fn dash() -> Markup {
+    html! { span.dash { "–" } }
 }
 
 /// A count in a table, where a zero would only be noise.
-pub fn tally(how_many: u64) -> Markup {
+pub fn count_or_dash(how_many: u64) -> Markup {
     if how_many == 0 {
-        nothing()
+        dash()
     } else {
         html! { (number(how_many)) }
     }

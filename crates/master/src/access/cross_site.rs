@@ -8,7 +8,7 @@ use axum::http::{Uri, Version, header};
 
 /// Why the request is refused, if it is. `is_local` is for a master that trusts whoever reaches
 /// it on loopback.
-pub(super) fn objection(request: &Request, is_local: bool) -> Option<&'static str> {
+pub(super) fn refusal_reason(request: &Request, is_local: bool) -> Option<&'static str> {
     let header = |name| request.headers().get(name).map(|it| it.to_str().unwrap_or("?"));
     let host = request.uri().authority().cloned();
     let host = host.or_else(|| header(header::HOST)?.parse::<Authority>().ok());

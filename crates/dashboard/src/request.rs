@@ -10,12 +10,12 @@ use axum::http::request::Parts;
 use maud::html;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::html::frame::Page;
+use crate::html::format::sentence;
+use crate::html::layout::Page;
 use crate::html::listing::Params;
-use crate::html::words::sentence;
 use crate::source::Source;
 
-pub struct Visit {
+pub struct PageContext {
     pub source: Arc<Source>,
     /// What the last part of the path names, on a page about one thing.
     pub name: String,
@@ -24,35 +24,35 @@ pub struct Visit {
     pub grant: Option<Arc<Grant>>,
 }
 
-impl Visit {
+impl PageContext {
     /// The permits are its place among the pages that are being made.
     pub async fn of(
         source: Arc<Source>,
         request: &mut Parts,
-    ) -> Result<(Self, Vec<OwnedSemaphorePermit>), Problem> {
+    ) -> Result<(Self, Vec<OwnedSemaphorePermit>), PageError> {
         let name = Option::<Path<String>>::from_request_parts(request, &()).await;
-        let name = name.map_err(|_| Problem::bad_address("the name in it is not UTF-8"))?;
+        let name = name.map_err(|_| PageError::bad_url("the name in it is not UTF-8"))?;
         let caller = request.extensions.get::<Caller>();
         let caller =
-            caller.ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, "no guard was passed"))?;
+            caller.ok_or_else(|| PageError::new(StatusCode::FORBIDDEN, "no guard was passed"))?;
         let (name, grant) = (name.map(|it| it.0).unwrap_or_default(), caller.grant().cloned());
-        let place = source.place(grant.as_ref().map(|it| &it.principal))?;
-        Ok((Self { source, name, params: Params::of(&request.uri)?, grant }, place))
+        let permits = source.acquire_permits(grant.as_ref().map(|it| &it.principal))?;
+        Ok((Self { source, name, params: Params::of(&request.uri)?, grant }, permits))
     }
 }
 
 #[derive(Debug)]
-pub struct Problem {
+pub struct PageError {
     pub status: StatusCode,
     pub message: String,
 }
 
-impl Problem {
+impl PageError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into() }
     }
 
-    pub fn bad_address(why: impl Into<String>) -> Self {
+    pub fn bad_url(why: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, why)
     }
 
@@ -76,7 +76,7 @@ impl Problem {
     }
 }
 
-impl From<Refusal> for Problem {
+impl From<Refusal> for PageError {
     fn from(refusal: Refusal) -> Self {
         let status = match refusal.kind {
             RefusalKind::Invalid => StatusCode::BAD_REQUEST,
@@ -89,13 +89,13 @@ impl From<Refusal> for Problem {
     }
 }
 
-impl From<Invalid> for Problem {
+impl From<Invalid> for PageError {
     fn from(invalid: Invalid) -> Self {
         Refusal::from(invalid).into()
     }
 }
 
-impl From<allot_sdk::Error> for Problem {
+impl From<allot_sdk::Error> for PageError {
     fn from(error: allot_sdk::Error) -> Self {
         match error {
             allot_sdk::Error::Refused(refusal) => refusal.into(),

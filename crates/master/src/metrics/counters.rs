@@ -9,8 +9,8 @@ use allot_model::{FrameworkName, Outcome, Reason, ResourceName, RoleName};
 use prometheus_client::metrics::histogram::Histogram;
 
 use super::Counts;
-use super::bounds::{self, Series};
-use super::page::{Page, in_base_unit};
+use super::cardinality::{self, Series};
+use super::writer::{MetricWriter, in_base_unit};
 
 const WAIT_BUCKETS: [f64; 14] =
     [0.005, 0.025, 0.1, 0.5, 1., 2.5, 10., 30., 60., 300., 900., 3600., 14400., 86400.];
@@ -36,7 +36,7 @@ const OFFER_ENDS: [(OfferEnd, &str); 3] = [
 
 /// A copy shares its histograms with the original.
 #[derive(Clone, Debug)]
-pub(super) struct Tally {
+pub(super) struct Counters {
     began: Instant,
     pub(super) passes: u64,
     pub(super) allocations: Histogram,
@@ -47,7 +47,7 @@ pub(super) struct Tally {
     launched: u64,
     rescinds: u64,
     ended: HashMap<Outcome, u64>,
-    revoked: HashMap<Reason, Losses>,
+    revoked: HashMap<Reason, LostWork>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,12 +72,12 @@ impl Default for Offers {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Losses {
+struct LostWork {
     tasks: u64,
     cpu_seconds: f64,
 }
 
-impl Default for Tally {
+impl Default for Counters {
     fn default() -> Self {
         Self {
             began: Instant::now(),
@@ -85,12 +85,12 @@ impl Default for Tally {
             allocations: Histogram::new(WORK_BUCKETS),
             commits: Histogram::new(WORK_BUCKETS),
             starts: Histogram::new(WAIT_BUCKETS),
-            waits: Series::new(bounds::ROLES, ROLE_LINGER),
-            offers: Series::new(bounds::FRAMEWORKS, Duration::ZERO),
+            waits: Series::new(cardinality::ROLES, ROLE_LINGER),
+            offers: Series::new(cardinality::FRAMEWORKS, Duration::ZERO),
             launched: 0,
             rescinds: 0,
             ended: OUTCOMES.map(|outcome| (outcome, 0)).into(),
-            revoked: REVOKED_FOR.map(|reason| (reason, Losses::default())).into(),
+            revoked: REVOKED_FOR.map(|reason| (reason, LostWork::default())).into(),
         }
     }
 }
@@ -111,7 +111,7 @@ impl From<&Figures> for Present {
     }
 }
 
-impl Tally {
+impl Counters {
     pub(super) fn counts(&self) -> Counts {
         Counts { uptime: self.began.elapsed(), ended: self.ended.clone(), allocations: self.passes }
     }
@@ -155,7 +155,7 @@ impl Tally {
         copy
     }
 
-    pub(super) fn write(&self, page: &mut Page<'_>) -> fmt::Result {
+    pub(super) fn write(&self, page: &mut MetricWriter<'_>) -> fmt::Result {
         let launched = [([], self.launched as f64)];
         page.counters("allot_tasks_launched", "Launches that were accepted.", launched)?;
         let ended = by_word(&self.ended);

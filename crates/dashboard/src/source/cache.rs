@@ -8,20 +8,20 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// After its lifetime, a value is kept this long for the one that follows it to build on.
-const AFTERLIFE: Duration = Duration::from_secs(10);
+const KEEP_STALE: Duration = Duration::from_secs(10);
 
 /// A value, and when it goes stale. It is locked while the next is being made.
 type Slot<T> = Arc<tokio::sync::Mutex<Option<(Arc<T>, Instant)>>>;
 
-pub struct Shared<T, K = ()>(Mutex<HashMap<K, Slot<T>>>);
+pub struct Cache<T, K = ()>(Mutex<HashMap<K, Slot<T>>>);
 
-impl<T, K> Default for Shared<T, K> {
+impl<T, K> Default for Cache<T, K> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<T, K: Eq + Hash> Shared<T, K> {
+impl<T, K: Eq + Hash> Cache<T, K> {
     /// The value for `key`. If it is stale, `make` is given it, and returns the next with its
     /// lifetime.
     pub async fn get<E, F>(
@@ -43,11 +43,11 @@ impl<T, K: Eq + Hash> Shared<T, K> {
     }
 
     /// Frees what nobody has asked for lately.
-    pub fn sweep(&self) {
+    pub fn evict(&self) {
         let is_wanted = |slot: &Slot<T>| {
             let held = slot.try_lock();
             Arc::strong_count(slot) > 1
-                || held.is_ok_and(|it| it.as_ref().is_some_and(|it| it.1.elapsed() < AFTERLIFE))
+                || held.is_ok_and(|it| it.as_ref().is_some_and(|it| it.1.elapsed() < KEEP_STALE))
         };
         self.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|_, slot| is_wanted(slot));
     }
@@ -59,16 +59,16 @@ mod tests {
 
     #[tokio::test]
     async fn callers_share_one_value_until_it_is_stale_and_a_failure_is_not_kept() {
-        let shared = Shared::<u32>::default();
+        let cache = Cache::<u32>::default();
         let next = |lifetime| {
-            shared.get((), move |last| async move {
+            cache.get((), move |last| async move {
                 tokio::task::yield_now().await;
                 Ok::<_, ()>((last.map_or(1, |it| *it + 1), Duration::from_secs(lifetime)))
             })
         };
-        assert_eq!(shared.get((), async |_| Err(())).await, Err(()));
+        assert_eq!(cache.get((), async |_| Err(())).await, Err(()));
         assert_eq!(next(0).await, Ok(Arc::new(1)));
-        shared.sweep();
+        cache.evict();
         let together = tokio::join!(next(3600), next(3600), next(3600));
         assert_eq!(together, (Ok(Arc::new(2)), Ok(Arc::new(2)), Ok(Arc::new(2))));
     }

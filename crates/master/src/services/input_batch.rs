@@ -10,34 +10,34 @@ use allot_core::{Input, SessionId};
 use allot_model::agent::Report;
 use tonic::Status;
 
-use crate::inbox::{Inbox, Mail};
+use crate::engine_handle::{EngineHandle, EngineMessage};
 
 const MOST_INPUTS: usize = 64;
 /// It is sent once its messages took this much on the wire.
 const MOST_BYTES: usize = 32 * 1024;
 
-pub(super) struct Bundle<'a> {
-    inbox: &'a Inbox,
+pub(super) struct InputBatch<'a> {
+    engine: &'a EngineHandle,
     session: SessionId,
     inputs: Vec<Input>,
     bytes: usize,
 }
 
-impl<'a> Bundle<'a> {
-    pub fn new(inbox: &'a Inbox, session: SessionId) -> Self {
-        Self { inbox, session, inputs: Vec::new(), bytes: 0 }
+impl<'a> InputBatch<'a> {
+    pub fn new(engine: &'a EngineHandle, session: SessionId) -> Self {
+        Self { engine, session, inputs: Vec::new(), bytes: 0 }
     }
 
     pub async fn add(&mut self, input: Input, bytes: usize) -> Result<(), Status> {
         // Registrations have their own room.
         if matches!(input, Input::Agent(_, Report::Register(_))) {
             self.send().await?;
-            return self.inbox.send(Mail::From(self.session, vec![input]), bytes).await;
+            return self.engine.send(EngineMessage::Inputs(self.session, vec![input]), bytes).await;
         }
         self.inputs.push(input);
         self.bytes += bytes;
         if self.inputs.len() >= MOST_INPUTS || self.bytes >= MOST_BYTES {
-            if self.inbox.is_crowded() {
+            if self.engine.is_congested() {
                 self.inputs.push(Input::Behind(self.session));
             }
             self.send().await?;
@@ -62,6 +62,6 @@ impl<'a> Bundle<'a> {
             return Ok(());
         }
         let (inputs, bytes) = (std::mem::take(&mut self.inputs), std::mem::take(&mut self.bytes));
-        self.inbox.send(Mail::From(self.session, inputs), bytes).await
+        self.engine.send(EngineMessage::Inputs(self.session, inputs), bytes).await
     }
 }

@@ -11,28 +11,28 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::info;
 
 use crate::engine::{Clock, Engine};
-use crate::inbox::{Inbox, Signals};
+use crate::engine_handle::{EngineHandle, Signals};
 use crate::metrics::Metrics;
 use crate::storage::{self, Recovered};
 use crate::{Config, Error};
 
 /// Dropping it stops the core, and every stream with it.
 #[derive(Debug)]
-pub(crate) struct Reign {
+pub(crate) struct LeaderTerm {
     signals: Arc<Signals>,
     /// What has stopped the core: a write that failed, or a panic.
     failures: mpsc::UnboundedReceiver<Error>,
     sink_dropped: oneshot::Receiver<()>,
 }
 
-impl Reign {
+impl LeaderTerm {
     /// Rebuilds the core from `entries` under a new epoch, which is durable on return. Blocks.
-    pub(crate) fn begin(
+    pub(crate) fn start(
         config: &Config,
         metrics: Arc<Metrics>,
         entries: Vec<Entry>,
         mut sink: impl Sink,
-    ) -> Result<(Self, Inbox), Error> {
+    ) -> Result<(Self, EngineHandle), Error> {
         let (dir, clock) = (&config.data_dir, Clock::start());
         let Recovered { cluster, epoch, records } = storage::recover(entries, dir)?;
         let identity = storage::identity(&cluster, epoch);
@@ -42,7 +42,7 @@ impl Reign {
         let status = core.status();
 
         let signals = Arc::new(Signals::of(&core));
-        let (inbox, queues) = Inbox::new(signals.clone());
+        let (engine, queues) = EngineHandle::new(signals.clone());
         let (fail, failures) = mpsc::unbounded_channel();
         let encode = |change, batch: &mut _| {
             log_departure(&change);
@@ -59,7 +59,7 @@ impl Reign {
             }
         })?;
         let (has_sink, sink_dropped) = oneshot::channel();
-        let engine = std::thread::Builder::new().name("master-core".into()).spawn(move || {
+        let thread = std::thread::Builder::new().name("master-core".into()).spawn(move || {
             queues.signals.attach(std::thread::current());
             // The changes of a turn that panicked never reach the writer.
             let run = || Engine::new(core, clock, metrics).run(queues, &writer);
@@ -69,8 +69,8 @@ impl Reign {
             drop(writer);
             drop(has_sink);
         });
-        let engine = engine.map_err(|e| Error::Internal(format!("cannot start a thread: {e}")))?;
-        signals.attach(engine.thread().clone());
+        let thread = thread.map_err(|e| Error::Internal(format!("cannot start a thread: {e}")))?;
+        signals.attach(thread.thread().clone());
         info!(
             cluster = %status.cluster,
             epoch = %status.epoch,
@@ -80,7 +80,7 @@ impl Reign {
             "state loaded from {}",
             dir.display(),
         );
-        Ok((Self { signals, failures, sink_dropped }, inbox))
+        Ok((Self { signals, failures, sink_dropped }, engine))
     }
 
     /// Safe to cancel.
@@ -89,13 +89,13 @@ impl Reign {
     }
 
     /// Returns once what the core has written is stored, or never will be.
-    pub(crate) async fn end(mut self) {
+    pub(crate) async fn stop(mut self) {
         self.signals.stop();
         let _ = (&mut self.sink_dropped).await;
     }
 }
 
-impl Drop for Reign {
+impl Drop for LeaderTerm {
     fn drop(&mut self) {
         self.signals.stop();
     }

@@ -19,11 +19,11 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 use tower::ServiceExt;
 
-use crate::access::{Guard, Keyring};
+use crate::access::{AuthLayer, TokenCache};
+use crate::engine_handle::EngineHandle;
 use crate::extension::{Extension, Leader};
-use crate::inbox::Inbox;
 use crate::metrics::{self, Metrics};
-use crate::replication::{self, Group, Standing};
+use crate::replication::{self, Group, GroupStatus};
 use crate::secrets::Secrets;
 use crate::services::{
     AccessService, AgentLinkService, MastersService, OperatorService, Records, SchedulerService,
@@ -34,7 +34,7 @@ use crate::{Config, Error, layers};
 const OPERATOR_REQUEST_BYTES: usize = 64 * 1024;
 
 /// The services that only the leader has.
-const LEADERS: [&str; 5] = [
+const LEADER_SERVICES: [&str; 5] = [
     access_server::SERVICE_NAME,
     scheduler_server::SERVICE_NAME,
     agent_link_server::SERVICE_NAME,
@@ -43,12 +43,12 @@ const LEADERS: [&str; 5] = [
 ];
 
 #[derive(Clone)]
-pub(crate) struct Front {
+pub(crate) struct MasterRouter {
     pub(crate) config: Arc<Config>,
     pub(crate) metrics: Arc<Metrics>,
     group: Option<Arc<Group>>,
-    keyring: Arc<Keyring>,
-    guard: Arc<Guard>,
+    token_cache: Arc<TokenCache>,
+    auth: Arc<AuthLayer>,
     health: HealthReporter,
     /// What every master serves, whether or not it leads.
     common: Router,
@@ -56,14 +56,14 @@ pub(crate) struct Front {
     leading: Arc<RwLock<Option<Router>>>,
 }
 
-impl Front {
+impl MasterRouter {
     pub(crate) async fn new(
         config: Arc<Config>,
         secrets: Option<&Secrets>,
-        keyring: Arc<Keyring>,
+        token_cache: Arc<TokenCache>,
         group: Option<Arc<Group>>,
     ) -> Result<Self, Error> {
-        let guard = Guard::new(&config, secrets, keyring.clone(), group.clone());
+        let auth = AuthLayer::new(&config, secrets, token_cache.clone(), group.clone());
         let (health, health_service) = tonic_health::server::health_reporter();
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -80,7 +80,7 @@ impl Front {
         let metrics = Arc::new(Metrics::default());
         let masters = MastersService::new(group.clone(), String::new(), Records::Elsewhere, None);
         // Nobody reads this inbox, so the page has only what needs no core.
-        let nobody = Inbox::new(Arc::default()).0;
+        let nobody = EngineHandle::new(Arc::default()).0;
         let following = Router::new()
             .route_service(
                 &format!("/{}/ListMasters", masters_server::SERVICE_NAME),
@@ -88,21 +88,21 @@ impl Front {
             )
             .route("/health", axum::routing::get(follower_health))
             .with_state(group.clone())
-            .route("/metrics", metrics::route(metrics.clone(), nobody, metrics::CORE_PATIENCE));
+            .route("/metrics", metrics::route(metrics.clone(), nobody, metrics::CORE_TIMEOUT));
         // A follower may not know a new token yet, so it points anyone to the leader.
-        let following = guard.around(following).fallback_service(
-            axum::routing::any(send_on).with_state((group.clone(), config.clone())),
+        let following = auth.protect(following).fallback_service(
+            axum::routing::any(redirect_to_leader).with_state((group.clone(), config.clone())),
         );
-        let (common, leading) = (guard.around(common.into_axum_router()), Arc::default());
-        let front =
-            Self { config, metrics, group, keyring, guard, health, common, following, leading };
-        front.follow().await;
-        Ok(front)
+        let (common, leading) = (auth.protect(common.into_axum_router()), Arc::default());
+        let router =
+            Self { config, metrics, group, token_cache, auth, health, common, following, leading };
+        router.follow().await;
+        Ok(router)
     }
 
     pub(crate) fn routes(&self) -> Router {
-        let front = self.clone();
-        let routes = self.common.clone().fallback(move |request| front.clone().dispatch(request));
+        let router = self.clone();
+        let routes = self.common.clone().fallback(move |request| router.clone().dispatch(request));
         layers::wrap(routes, layers::CALLS)
     }
 
@@ -111,11 +111,11 @@ impl Front {
         let seeks_leader = leading.is_none() && request.uri().path().ends_with("/FindLeader");
         let mut response = leading.unwrap_or(self.following).oneshot(request).await.into_response();
         // A follower that refuses a token may only be behind, so it sends the caller on all the same.
-        let leader = || HeaderValue::try_from(standing(&self.group).leader.unwrap_or_default());
+        let leader = || HeaderValue::try_from(status(&self.group).leader.unwrap_or_default());
         if seeks_leader && let Ok(leader) = leader() {
             response.headers_mut().insert(LEADER_KEY, leader);
         }
-        let members = standing(&self.group).members.join(",");
+        let members = status(&self.group).members.join(",");
         if let Some(members) = HeaderValue::try_from(members).ok().filter(|it| !it.is_empty()) {
             response.headers_mut().insert(MASTERS_KEY, members);
         }
@@ -123,15 +123,15 @@ impl Front {
     }
 
     /// Serves the core behind `inbox`, as the leader at `address`.
-    pub(crate) async fn lead(&self, inbox: Inbox, address: String, records: Records) {
+    pub(crate) async fn lead(&self, engine: EngineHandle, address: String, records: Records) {
         let settings = &self.config.settings;
         let heartbeat_interval = settings.heartbeat_interval();
-        let scheduler = SchedulerService { inbox: inbox.clone(), heartbeat_interval };
-        let agent_link = AgentLinkService { inbox: inbox.clone(), heartbeat_interval };
-        let operator = OperatorService::new(inbox.clone(), address.clone(), settings.clone());
+        let scheduler = SchedulerService { engine: engine.clone(), heartbeat_interval };
+        let agent_link = AgentLinkService { engine: engine.clone(), heartbeat_interval };
+        let operator = OperatorService::new(engine.clone(), address.clone(), settings.clone());
         let masters =
-            MastersService::new(self.group.clone(), address.clone(), records, Some(inbox.clone()));
-        let access = AccessService::new(inbox.clone(), self.keyring.clone());
+            MastersService::new(self.group.clone(), address.clone(), records, Some(engine.clone()));
+        let access = AccessService::new(engine.clone(), self.token_cache.clone());
         let grpc =
             Routes::new(SchedulerServer::new(scheduler).max_decoding_message_size(WIRE_BYTES))
                 .add_service(AgentLinkServer::new(agent_link).max_decoding_message_size(WIRE_BYTES))
@@ -146,23 +146,26 @@ impl Front {
                 );
         let grpc = grpc.into_axum_router();
         let leader = Leader::new(
-            inbox.clone(),
+            engine.clone(),
             address.clone(),
             self.config.clone(),
             self.metrics.clone(),
-            inbox.around(grpc.clone()),
-            self.guard.clone(),
+            engine.with_quotas(grpc.clone()),
+            self.auth.clone(),
         );
         let extensions = self.config.extensions.iter();
         let extensions = extensions.map(|it| (it.clone(), it.routes(leader.clone()))).collect();
         let metrics_page =
-            metrics::route(self.metrics.clone(), inbox.clone(), metrics::CORE_PATIENCE);
+            metrics::route(self.metrics.clone(), engine.clone(), metrics::CORE_TIMEOUT);
         let routes = grpc
-            .route("/health", axum::routing::get(leader_health).with_state(inbox.clone()))
+            .route("/health", axum::routing::get(leader_health).with_state(engine.clone()))
             .route("/metrics", metrics_page)
-            .fallback_service(axum::routing::any(extend).with_state(extensions));
-        self.set_leading(Some(self.guard.around(inbox.around(routes))), ServingStatus::Serving)
-            .await;
+            .fallback_service(axum::routing::any(route_to_extension).with_state(extensions));
+        self.set_leading(
+            Some(self.auth.protect(engine.with_quotas(routes))),
+            ServingStatus::Serving,
+        )
+        .await;
     }
 
     pub(crate) async fn follow(&self) {
@@ -171,26 +174,26 @@ impl Front {
 
     async fn set_leading(&self, routes: Option<Router>, status: ServingStatus) {
         *self.leading.write().unwrap_or_else(PoisonError::into_inner) = routes;
-        for service in LEADERS {
+        for service in LEADER_SERVICES {
             self.health.set_service_status(service, status).await;
         }
     }
 }
 
-fn standing(group: &Option<Arc<Group>>) -> Standing {
-    group.as_ref().map(|it| it.standing().borrow().clone()).unwrap_or_default()
+fn status(group: &Option<Arc<Group>>) -> GroupStatus {
+    group.as_ref().map(|it| it.status().borrow().clone()).unwrap_or_default()
 }
 
 /// Answers through the core's thread, so a core that is stuck shows as a check that times out.
-async fn leader_health(State(inbox): State<Inbox>) -> (StatusCode, &'static str) {
-    match inbox.read(|_| Ok(())).await {
+async fn leader_health(State(engine): State<EngineHandle>) -> (StatusCode, &'static str) {
+    match engine.read(|_| Ok(())).await {
         Ok(()) => (StatusCode::OK, "ok\n"),
         Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
     }
 }
 
 async fn follower_health(State(group): State<Option<Arc<Group>>>) -> (StatusCode, String) {
-    match standing(&group).leader {
+    match status(&group).leader {
         Some(leader) => (StatusCode::OK, format!("ok, following {leader}\n")),
         None => (StatusCode::SERVICE_UNAVAILABLE, "no leader\n".into()),
     }
@@ -199,26 +202,28 @@ async fn follower_health(State(group): State<Option<Arc<Group>>>) -> (StatusCode
 /// Each extension, with its routes for this reign.
 type Extensions = Arc<[(Arc<dyn Extension>, Router)]>;
 
-async fn extend(State(extensions): State<Extensions>, request: Request) -> Response {
-    match extensions.iter().find(|(it, _)| it.door(request.uri().path()).is_some()) {
+async fn route_to_extension(State(extensions): State<Extensions>, request: Request) -> Response {
+    match extensions.iter().find(|(it, _)| it.access_level(request.uri().path()).is_some()) {
         Some((_, routes)) => routes.clone().oneshot(request).await.into_response(),
         None => not_found(request.headers().clone()).await,
     }
 }
 
-async fn send_on(
+async fn redirect_to_leader(
     State((group, config)): State<(Option<Arc<Group>>, Arc<Config>)>,
     request: Request,
 ) -> Response {
-    let (uri, leader) = (request.uri(), standing(&group).leader);
-    let extension = config.extensions.iter().find(|it| it.door(uri.path()).is_some());
-    if extension.is_none() && !LEADERS.contains(&uri.path().split('/').nth(1).unwrap_or_default()) {
+    let (uri, leader) = (request.uri(), status(&group).leader);
+    let extension = config.extensions.iter().find(|it| it.access_level(uri.path()).is_some());
+    if extension.is_none()
+        && !LEADER_SERVICES.contains(&uri.path().split('/').nth(1).unwrap_or_default())
+    {
         return not_found(request.headers().clone()).await;
     }
     if let Some((extension, leader)) = extension.zip(leader.as_ref())
         && !layers::is_grpc(request.headers())
         // A leader that is still reading its records must not send callers to itself.
-        && standing(&group).leads.is_none()
+        && status(&group).leading_term.is_none()
     {
         let location = format!("//{leader}{}", extension.path_on_leader(uri));
         return (StatusCode::TEMPORARY_REDIRECT, [(header::LOCATION, location)]).into_response();

@@ -30,9 +30,9 @@ pub fn split(batch: Batch, term: u64) -> Vec<Changes> {
 
 /// The parts of a commit whose last has yet to come.
 #[derive(Default)]
-pub struct Assembly(Vec<Write>);
+pub struct Reassembly(Vec<Write>);
 
-impl Assembly {
+impl Reassembly {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

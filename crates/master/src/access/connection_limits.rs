@@ -20,7 +20,7 @@ use tonic::Code;
 use tracing::debug;
 
 use super::Caller;
-use super::limits::AGENT_STREAMS;
+use super::rate_limits::AGENT_STREAMS;
 use super::rules::{MONITORS, Rule, rule_for};
 use crate::extension::Extension;
 use crate::{Config, layers};
@@ -31,14 +31,14 @@ const PRINCIPALS_OPEN_CALLS: usize = 64;
 
 /// The connection of a request, as the server leaves it there. One from within the process has none.
 #[derive(Clone)]
-pub(crate) struct Remote {
+pub(crate) struct ClientConnection {
     connection: Connection,
     /// Why its user is not served, on a master without credentials.
-    objection: Option<Arc<str>>,
+    user_refusal: Option<Arc<str>>,
     open_calls: Arc<Mutex<Arc<Semaphore>>>,
 }
 
-pub(super) struct Holders {
+pub(super) struct ConnectionLimits {
     has_credentials: bool,
     max_connections: usize,
     extensions: Vec<Arc<dyn Extension>>,
@@ -46,10 +46,10 @@ pub(super) struct Holders {
     open_calls: Mutex<HashMap<Principal, Arc<Semaphore>>>,
 }
 
-impl Remote {
-    pub(crate) fn new(connection: Connection, objection: Option<String>) -> Self {
+impl ClientConnection {
+    pub(crate) fn new(connection: Connection, user_refusal: Option<String>) -> Self {
         let open_calls = Arc::new(Mutex::new(Semaphore::new(OPEN_CALLS).into()));
-        Self { connection, objection: objection.map(Into::into), open_calls }
+        Self { connection, user_refusal: user_refusal.map(Into::into), open_calls }
     }
 }
 
@@ -57,7 +57,7 @@ fn unlimited(class: Class, name: &str) -> Holder {
     Holder { class, name: name.into(), most: usize::MAX }
 }
 
-impl Holders {
+impl ConnectionLimits {
     pub(super) fn new(config: &Config, has_credentials: bool) -> Arc<Self> {
         Arc::new(Self {
             has_credentials,
@@ -68,12 +68,12 @@ impl Holders {
     }
 
     fn rule(&self, path: &str) -> Option<Rule> {
-        let door = || self.extensions.iter().find_map(|it| it.door(path));
-        rule_for(path).or_else(|| door().map(Rule::from))
+        let access_level = || self.extensions.iter().find_map(|it| it.access_level(path));
+        rule_for(path).or_else(|| access_level().map(Rule::from))
     }
 
     /// Until the caller's token ends.
-    fn hold_for(&self, caller: &Caller, remote: &Remote) -> Result<(), String> {
+    fn hold_for(&self, caller: &Caller, remote: &ClientConnection) -> Result<(), String> {
         let Some(grant) = caller.grant().filter(|_| !remote.connection.is_held()) else {
             return Ok(());
         };
@@ -93,23 +93,23 @@ impl Holders {
             *remote.open_calls.lock().unwrap_or_else(PoisonError::into_inner) =
                 shared.or_insert_with(|| Semaphore::new(PRINCIPALS_OPEN_CALLS).into()).clone();
         }
-        let (connection, cut_off) = (remote.connection.clone(), caller.clone().cut_off());
-        tokio::spawn(async move { connection.release_at(cut_off).await });
+        let (connection, token_ended) = (remote.connection.clone(), caller.clone().token_ended());
+        tokio::spawn(async move { connection.release_at(token_ended).await });
         Ok(())
     }
 }
 
 pub(super) async fn layer(
-    State(holders): State<Arc<Holders>>,
+    State(connection_limits): State<Arc<ConnectionLimits>>,
     request: Request,
     next: Next,
 ) -> Response {
-    let Some(remote) = request.extensions().get::<Remote>().cloned() else {
+    let Some(remote) = request.extensions().get::<ClientConnection>().cloned() else {
         return next.run(request).await;
     };
     let path = request.uri().path();
-    let rule = holders.rule(path);
-    if let Some(why) = &remote.objection {
+    let rule = connection_limits.rule(path);
+    if let Some(why) = &remote.user_refusal {
         // Health and metrics, and not the public pages of extensions.
         if rule_for(path) == Some(Rule::Anyone) || rule == Some(MONITORS) {
             return serve_anonymously(&remote, request, next).await;
@@ -121,14 +121,18 @@ pub(super) async fn layer(
     let held = match (rule, request.extensions().get::<Caller>()) {
         (None, _) | (_, None) => return serve_anonymously(&remote, request, next).await,
         // Nothing would ever release the connections of an agent that has been shut out.
-        (_, Some(caller)) if caller.holder.as_ref().is_some_and(|it| it.key.is_fixed()) => {
+        (_, Some(caller)) if caller.token.as_ref().is_some_and(|it| it.key.is_fixed()) => {
             return serve_anonymously(&remote, request, next).await;
         }
-        (_, Some(caller)) if caller.grant().is_some() => holders.hold_for(caller, &remote),
+        (_, Some(caller)) if caller.grant().is_some() => {
+            connection_limits.hold_for(caller, &remote)
+        }
         (Some(Rule::Peers), _) => {
             remote.connection.hold(&unlimited(Class::Admin, "the group")).map(drop)
         }
-        _ if holders.has_credentials => return serve_anonymously(&remote, request, next).await,
+        _ if connection_limits.has_credentials => {
+            return serve_anonymously(&remote, request, next).await;
+        }
         _ if path == "/allot.v1.AgentLink/Session" => {
             remote.connection.hold(&unlimited(Class::Worker, "the fleet of agents")).map(drop)
         }
@@ -151,7 +155,7 @@ fn too_many(headers: &HeaderMap, version: Version, why: &str) -> Response {
     response
 }
 
-async fn serve_anonymously(remote: &Remote, request: Request, next: Next) -> Response {
+async fn serve_anonymously(remote: &ClientConnection, request: Request, next: Next) -> Response {
     let open_calls = remote.open_calls.lock().unwrap_or_else(PoisonError::into_inner).clone();
     let Ok(permit) = open_calls.try_acquire_owned() else {
         let why = "too many calls without a token are open; wait for their answers";

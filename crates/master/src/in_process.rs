@@ -14,19 +14,19 @@ use crate::access::Caller;
 
 const PIPE_BYTES: usize = 64 * 1024;
 
-pub(crate) struct CallersPipes {
+pub(crate) struct InProcessConnector {
     pub services: Router,
     pub caller: Caller,
     pub runtime: Handle,
 }
 
-impl std::fmt::Debug for CallersPipes {
+impl std::fmt::Debug for InProcessConnector {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("CallersPipes").field(&self.caller.grant()).finish()
     }
 }
 
-impl Pipes for CallersPipes {
+impl Pipes for InProcessConnector {
     fn open(&self) -> DuplexStream {
         let ((near, far), caller) = (tokio::io::duplex(PIPE_BYTES), self.caller.clone());
         let service = self.services.clone().map_request(move |mut request: Request<_>| {

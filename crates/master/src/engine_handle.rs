@@ -20,15 +20,15 @@ use axum::middleware::{self, Next};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tonic::Status;
 
-use crate::access::{Allowance, Caller};
+use crate::access::{Caller, RateLimiter};
 use crate::fair_queue::Tenant;
-use crate::peers::{Peer, Peers};
+use crate::sessions::{OpenSession, Sessions};
 
 const INPUT_BYTES: usize = 32 * 1024 * 1024;
 const INPUTS: usize = 2048;
 const REGISTRATIONS: usize = 64;
 /// With a least weight, one budget bounds both the bytes and the count.
-const LEAST_WEIGHT: usize = INPUT_BYTES / INPUTS;
+const MIN_WEIGHT: usize = INPUT_BYTES / INPUTS;
 pub(crate) const READS: usize = 256;
 /// What one principal may write each second. Each KiB counts as one more. All share one disk, and
 /// what is written stands before every launch that follows it.
@@ -36,8 +36,8 @@ const NOTES_PER_SECOND: u32 = 10_000;
 /// For a disk that is slower than that: once a principal has written this much, its next note waits
 /// until all is stored, and then for so many times as long again.
 const NOTE_WINDOW_BYTES: usize = 256 * 1024;
-const NOTE_REST: u32 = 3;
-const LONGEST_NOTE_REST: Duration = Duration::from_secs(1);
+const NOTE_BACKOFF_FACTOR: u32 = 3;
+const MAX_NOTE_BACKOFF: Duration = Duration::from_secs(1);
 /// What a note costs the disk beyond its value.
 const NOTE_OVERHEAD_BYTES: usize = 256;
 /// A principal's reads that are queued, or whose answers wait for a thread. Its others sleep, so
@@ -46,13 +46,13 @@ const PRINCIPAL_READS: usize = 4;
 
 tokio::task_local! {
     /// That of the request which this task serves.
-    static ACCOUNT: Arc<Account>;
+    static QUOTA: Arc<TenantQuota>;
 }
 
-pub(crate) enum Mail {
-    Opened(SessionId, Peer),
+pub(crate) enum EngineMessage {
+    Opened(SessionId, OpenSession),
     /// Dropped if the session has been closed meanwhile.
-    From(SessionId, Vec<Input>),
+    Inputs(SessionId, Vec<Input>),
     /// Ends the session's stream, after the answers to what came before.
     Ended(SessionId, Option<Status>),
     Command(Command, oneshot::Sender<Result<Done, Refusal>>),
@@ -61,27 +61,27 @@ pub(crate) enum Mail {
 }
 
 /// What a read may look at.
-pub(crate) struct Sight<'a> {
+pub(crate) struct ReadContext<'a> {
     pub(crate) now: Time,
     pub(crate) core: &'a Core,
-    pub(crate) peers: &'a Peers,
+    pub(crate) sessions: &'a Sessions,
 }
 
-pub(crate) type Read = Box<dyn FnOnce(Sight<'_>) + Send>;
+pub(crate) type Read = Box<dyn FnOnce(ReadContext<'_>) + Send>;
 
 /// An item and the room that it takes, which is given back when the permit is dropped.
 pub(crate) type Queued<T> = (T, OwnedSemaphorePermit);
 
 /// The engine's end.
 pub(crate) struct Queues {
-    pub(crate) mail: mpsc::Receiver<(Tenant, Queued<Mail>)>,
+    pub(crate) messages: mpsc::Receiver<(Tenant, Queued<EngineMessage>)>,
     pub(crate) reads: mpsc::Receiver<(Tenant, Queued<Read>)>,
     pub(crate) signals: Arc<Signals>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Signals {
-    engine: OnceLock<Thread>,
+    thread: OnceLock<Thread>,
     durable: AtomicU64,
     stop: AtomicBool,
     /// Set if the core began with tasks to adopt.
@@ -94,13 +94,13 @@ impl Signals {
     }
 
     /// Names the thread that parks while there is nothing to do.
-    pub(crate) fn attach(&self, engine: Thread) {
-        self.engine.get_or_init(|| engine);
+    pub(crate) fn attach(&self, thread: Thread) {
+        self.thread.get_or_init(|| thread);
     }
 
     fn wake(&self) {
-        if let Some(engine) = self.engine.get() {
-            engine.unpark();
+        if let Some(thread) = self.thread.get() {
+            thread.unpark();
         }
     }
 
@@ -124,41 +124,41 @@ impl Signals {
 }
 
 /// One tenant's room in the queues.
-struct Account {
+struct TenantQuota {
     tenant: Tenant,
-    mail_room: Arc<Semaphore>,
-    read_room: Arc<Semaphore>,
+    message_slots: Arc<Semaphore>,
+    read_slots: Arc<Semaphore>,
     read_turns: Semaphore,
-    notes: Allowance,
+    notes: RateLimiter,
     /// Since the last flush.
     note_bytes: tokio::sync::Mutex<usize>,
 }
 
-impl Account {
+impl TenantQuota {
     fn new(tenant: Tenant) -> Arc<Self> {
         Arc::new(Self {
             tenant,
-            mail_room: Arc::new(Semaphore::new(INPUT_BYTES)),
-            read_room: Arc::new(Semaphore::new(READS)),
+            message_slots: Arc::new(Semaphore::new(INPUT_BYTES)),
+            read_slots: Arc::new(Semaphore::new(READS)),
             read_turns: Semaphore::new(PRINCIPAL_READS),
-            notes: Allowance::new(NOTES_PER_SECOND),
+            notes: RateLimiter::new(NOTES_PER_SECOND),
             note_bytes: tokio::sync::Mutex::new(0),
         })
     }
 }
 
 /// The services' end. What is sent counts for the caller whose request the sending task serves, so
-/// a task that is spawned for a caller needs an inbox from [`Inbox::of`].
+/// a task that is spawned for a caller needs an inbox from [`EngineHandle::of`].
 #[derive(Clone)]
-pub(crate) struct Inbox {
-    mail: mpsc::Sender<(Tenant, Queued<Mail>)>,
-    registration_room: Arc<Semaphore>,
+pub(crate) struct EngineHandle {
+    messages: mpsc::Sender<(Tenant, Queued<EngineMessage>)>,
+    registration_slots: Arc<Semaphore>,
     reads: mpsc::Sender<(Tenant, Queued<Read>)>,
-    cluster: Arc<Account>,
+    cluster: Arc<TenantQuota>,
     /// No more than there are tokens.
-    principals: Arc<Mutex<HashMap<Principal, Arc<Account>>>>,
-    /// Set by [`Inbox::of`].
-    account: Option<Arc<Account>>,
+    principals: Arc<Mutex<HashMap<Principal, Arc<TenantQuota>>>>,
+    /// Set by [`EngineHandle::of`].
+    quota: Option<Arc<TenantQuota>>,
     sessions: Arc<AtomicU64>,
     signals: Arc<Signals>,
 }
@@ -167,52 +167,52 @@ pub(crate) fn stopping() -> Status {
     allot_proto::cut_short("the master is stopping; connect again")
 }
 
-impl Inbox {
+impl EngineHandle {
     pub(crate) fn new(signals: Arc<Signals>) -> (Self, Queues) {
-        let (mail, queued_mail) = mpsc::channel();
+        let (messages, queued_messages) = mpsc::channel();
         let (reads, queued_reads) = mpsc::channel();
-        let inbox = Self {
-            mail,
-            registration_room: Arc::new(Semaphore::new(REGISTRATIONS * LEAST_WEIGHT)),
+        let engine = Self {
+            messages,
+            registration_slots: Arc::new(Semaphore::new(REGISTRATIONS * MIN_WEIGHT)),
             reads,
-            cluster: Account::new(Tenant::CLUSTER),
+            cluster: TenantQuota::new(Tenant::CLUSTER),
             principals: Arc::default(),
-            account: None,
+            quota: None,
             sessions: Arc::default(),
             signals: signals.clone(),
         };
-        (inbox, Queues { mail: queued_mail, reads: queued_reads, signals })
+        (engine, Queues { messages: queued_messages, reads: queued_reads, signals })
     }
 
     /// Has all that `routes` sends count for each request's caller. It belongs behind the guard.
-    pub(crate) fn around(&self, routes: Router) -> Router {
-        let serve = async |State(inbox): State<Self>, request: Request, next: Next| {
-            let account = inbox.account_of(request.extensions().get());
-            ACCOUNT.scope(account, next.run(request)).await
+    pub(crate) fn with_quotas(&self, routes: Router) -> Router {
+        let serve = async |State(engine): State<Self>, request: Request, next: Next| {
+            let quota = engine.quota_of(request.extensions().get());
+            QUOTA.scope(quota, next.run(request)).await
         };
         routes.layer(middleware::from_fn_with_state(self.clone(), serve))
     }
 
     /// An inbox whose mail and reads count for this caller, whichever task sends them.
     pub(crate) fn of(&self, caller: &Caller) -> Self {
-        Self { account: Some(self.account_of(Some(caller))), ..self.clone() }
+        Self { quota: Some(self.quota_of(Some(caller))), ..self.clone() }
     }
 
-    fn principals(&self) -> MutexGuard<'_, HashMap<Principal, Arc<Account>>> {
+    fn principals(&self) -> MutexGuard<'_, HashMap<Principal, Arc<TenantQuota>>> {
         self.principals.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn account_of(&self, caller: Option<&Caller>) -> Arc<Account> {
+    fn quota_of(&self, caller: Option<&Caller>) -> Arc<TenantQuota> {
         let grant = caller.and_then(Caller::grant).filter(|it| it.kind != TokenKind::Agent);
         let Some(grant) = grant else { return self.cluster.clone() };
         let mut principals = self.principals();
         let next = Tenant(principals.len() + 1);
-        principals.entry(grant.principal.clone()).or_insert_with(|| Account::new(next)).clone()
+        principals.entry(grant.principal.clone()).or_insert_with(|| TenantQuota::new(next)).clone()
     }
 
-    fn account(&self) -> Arc<Account> {
-        let of_request = || ACCOUNT.try_with(Arc::clone).ok();
-        self.account.clone().or_else(of_request).unwrap_or_else(|| self.cluster.clone())
+    fn quota(&self) -> Arc<TenantQuota> {
+        let of_request = || QUOTA.try_with(Arc::clone).ok();
+        self.quota.clone().or_else(of_request).unwrap_or_else(|| self.cluster.clone())
     }
 
     pub(crate) fn next_session(&self) -> SessionId {
@@ -222,55 +222,56 @@ impl Inbox {
     /// An input that is large counts as several, as it does toward the limit.
     pub(crate) fn queue_lengths(&self) -> [(&'static str, usize); 2] {
         let (mut bytes, mut reads) = (0, 0);
-        for account in self.principals().values().chain([&self.cluster]) {
-            bytes += INPUT_BYTES - account.mail_room.available_permits();
-            reads += READS - account.read_room.available_permits();
+        for quota in self.principals().values().chain([&self.cluster]) {
+            bytes += INPUT_BYTES - quota.message_slots.available_permits();
+            reads += READS - quota.read_slots.available_permits();
         }
-        [("inputs", bytes.div_ceil(LEAST_WEIGHT)), ("reads", reads)]
+        [("inputs", bytes.div_ceil(MIN_WEIGHT)), ("reads", reads)]
     }
 
     pub(crate) fn wants_receipts(&self) -> bool {
         self.signals.wants_receipts
     }
 
-    pub(crate) fn is_crowded(&self) -> bool {
-        self.account().mail_room.available_permits() < INPUT_BYTES / 2
+    pub(crate) fn is_congested(&self) -> bool {
+        self.quota().message_slots.available_permits() < INPUT_BYTES / 2
     }
 
     /// Waits until the caller may write this many notes, which took `bytes` on the wire.
     pub(crate) async fn pace_notes(&self, notes: usize, bytes: usize) {
-        let account = self.account();
-        if account.tenant == Tenant::CLUSTER {
+        let quota = self.quota();
+        if quota.tenant == Tenant::CLUSTER {
             return;
         }
-        account.notes.spend_on_messages(notes, bytes).await;
-        let mut written = account.note_bytes.lock().await;
+        quota.notes.spend_on_messages(notes, bytes).await;
+        let mut written = quota.note_bytes.lock().await;
         if *written >= NOTE_WINDOW_BYTES {
             let (reply, stored) = oneshot::channel();
             let began = Instant::now();
             // If the master is stopping, sending the note will say so.
-            let _ = self.send(Mail::Flush(reply), 0).await;
+            let _ = self.send(EngineMessage::Flush(reply), 0).await;
             let _ = stored.await;
-            tokio::time::sleep((began.elapsed() * NOTE_REST).min(LONGEST_NOTE_REST)).await;
+            tokio::time::sleep((began.elapsed() * NOTE_BACKOFF_FACTOR).min(MAX_NOTE_BACKOFF)).await;
             *written = 0;
         }
         *written += bytes + notes * NOTE_OVERHEAD_BYTES;
     }
 
     /// Queues mail that took `bytes` on the wire, waiting for room.
-    pub(crate) async fn send(&self, mail: Mail, bytes: usize) -> Result<(), Status> {
-        let inputs = if let Mail::From(_, inputs) = &mail { &inputs[..] } else { &[] };
-        let account = self.account();
-        let (room, size) = match inputs {
+    pub(crate) async fn send(&self, messages: EngineMessage, bytes: usize) -> Result<(), Status> {
+        let inputs =
+            if let EngineMessage::Inputs(_, inputs) = &messages { &inputs[..] } else { &[] };
+        let quota = self.quota();
+        let (permit, size) = match inputs {
             [Input::Agent(_, Report::Register(_))] => {
-                (&self.registration_room, REGISTRATIONS * LEAST_WEIGHT)
+                (&self.registration_slots, REGISTRATIONS * MIN_WEIGHT)
             }
-            _ => (&account.mail_room, INPUT_BYTES),
+            _ => (&quota.message_slots, INPUT_BYTES),
         };
-        let weight = bytes.max(inputs.len().max(1) * LEAST_WEIGHT).min(size);
-        let room = room.clone().acquire_many_owned(weight as u32).await;
-        let queued = (mail, room.map_err(|_| stopping())?);
-        self.mail.send((account.tenant, queued)).map_err(|_| stopping())?;
+        let weight = bytes.max(inputs.len().max(1) * MIN_WEIGHT).min(size);
+        let permit = permit.clone().acquire_many_owned(weight as u32).await;
+        let queued = (messages, permit.map_err(|_| stopping())?);
+        self.messages.send((quota.tenant, queued)).map_err(|_| stopping())?;
         self.signals.wake();
         Ok(())
     }
@@ -287,27 +288,27 @@ impl Inbox {
         bytes: usize,
     ) -> Result<impl Future<Output = Result<Done, Status>> + use<>, Status> {
         let (reply, replied) = oneshot::channel();
-        self.send(Mail::Command(command, reply), bytes).await?;
+        self.send(EngineMessage::Command(command, reply), bytes).await?;
         Ok(async { replied.await.map_err(|_| stopping())?.map_err(allot_proto::status_of) })
     }
 
     /// Runs `look` on the engine's thread. It must cost no more than one page.
     pub(crate) async fn read<T: Send + 'static>(
         &self,
-        look: impl FnOnce(Sight<'_>) -> Result<T, Refusal> + Send + 'static,
+        read_fn: impl FnOnce(ReadContext<'_>) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Status> {
         let (reply, replied) = oneshot::channel();
-        let read: Read = Box::new(move |sight| {
+        let read: Read = Box::new(move |context| {
             if !reply.is_closed() {
-                let _ = reply.send(look(sight));
+                let _ = reply.send(read_fn(context));
             }
         });
-        let account = self.account();
-        let is_principal = account.tenant != Tenant::CLUSTER;
-        let _turn = if is_principal { account.read_turns.acquire().await.ok() } else { None };
-        let room = account.read_room.clone().acquire_owned().await;
-        let queued = (read, room.map_err(|_| stopping())?);
-        self.reads.send((account.tenant, queued)).map_err(|_| stopping())?;
+        let quota = self.quota();
+        let is_principal = quota.tenant != Tenant::CLUSTER;
+        let _turn = if is_principal { quota.read_turns.acquire().await.ok() } else { None };
+        let permit = quota.read_slots.clone().acquire_owned().await;
+        let queued = (read, permit.map_err(|_| stopping())?);
+        self.reads.send((quota.tenant, queued)).map_err(|_| stopping())?;
         self.signals.wake();
         replied.await.map_err(|_| stopping())?.map_err(allot_proto::status_of)
     }
@@ -320,7 +321,7 @@ mod tests {
     use super::*;
 
     fn caller(name: &str, kind: TokenKind) -> Caller {
-        Caller::within(Some(Arc::new(allot_model::Grant::new(name.parse().unwrap(), kind))))
+        Caller::internal(Some(Arc::new(allot_model::Grant::new(name.parse().unwrap(), kind))))
     }
 
     fn is_ready(future: impl Future) -> bool {
@@ -330,21 +331,21 @@ mod tests {
 
     #[tokio::test]
     async fn a_principal_that_fills_its_room_keeps_out_neither_another_nor_the_agents() {
-        let (inbox, _queues) = Inbox::new(Arc::default());
+        let (engine, _queues) = EngineHandle::new(Arc::default());
         let send = |caller: &Caller, bytes| {
-            is_ready(inbox.of(caller).send(Mail::Ended(SessionId(0), None), bytes))
+            is_ready(engine.of(caller).send(EngineMessage::Ended(SessionId(0), None), bytes))
         };
         assert!(send(&caller("alice", TokenKind::Framework), INPUT_BYTES));
         assert!(!send(&caller("alice", TokenKind::Admin), 1));
         assert!(send(&caller("bob", TokenKind::Framework), 1));
         assert!(send(&caller("alice", TokenKind::Agent), 1));
-        assert_eq!(inbox.queue_lengths(), [("inputs", INPUTS + 2), ("reads", 0)]);
+        assert_eq!(engine.queue_lengths(), [("inputs", INPUTS + 2), ("reads", 0)]);
     }
 
     #[tokio::test]
     async fn a_principal_that_floods_notes_waits_alone() {
-        let (inbox, _queues) = Inbox::new(Arc::default());
-        let write = |caller: &Caller, bytes| is_ready(inbox.of(caller).pace_notes(1, bytes));
+        let (engine, _queues) = EngineHandle::new(Arc::default());
+        let write = |caller: &Caller, bytes| is_ready(engine.of(caller).pace_notes(1, bytes));
         let [alice, bob] = ["alice", "bob"].map(|name| caller(name, TokenKind::Framework));
         assert!(write(&alice, allot_model::limits::ALL_NOTES_BYTES));
         assert!(!write(&alice, 1 << 30) && !write(&alice, 1));
@@ -353,12 +354,14 @@ mod tests {
 
     #[tokio::test]
     async fn a_principals_notes_wait_for_the_disk_once_its_window_is_full() {
-        let (inbox, queues) = Inbox::new(Arc::default());
-        let alice = inbox.of(&caller("alice", TokenKind::Framework));
+        let (engine, queues) = EngineHandle::new(Arc::default());
+        let alice = engine.of(&caller("alice", TokenKind::Framework));
         assert!(is_ready(alice.pace_notes(1, NOTE_WINDOW_BYTES)));
         let mut next = Box::pin(alice.pace_notes(1, 1));
         assert!(!is_ready(&mut next));
-        let Ok((_, (Mail::Flush(stored), _))) = queues.mail.try_recv() else { panic!("no flush") };
+        let Ok((_, (EngineMessage::Flush(stored), _))) = queues.messages.try_recv() else {
+            panic!("no flush")
+        };
         stored.send(()).unwrap();
         next.await;
         assert!(is_ready(alice.pace_notes(1, 1)));
@@ -366,10 +369,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_read_counts_for_the_caller_of_its_request() {
-        let (inbox, queues) = Inbox::new(Arc::default());
-        let read = async |State(inbox): State<Inbox>| assert!(!is_ready(inbox.read(|_| Ok(()))));
-        let routes = Router::new().route("/", axum::routing::get(read)).with_state(inbox.clone());
-        let routes = inbox.around(routes);
+        let (engine, queues) = EngineHandle::new(Arc::default());
+        let read =
+            async |State(engine): State<EngineHandle>| assert!(!is_ready(engine.read(|_| Ok(()))));
+        let routes = Router::new().route("/", axum::routing::get(read)).with_state(engine.clone());
+        let routes = engine.with_quotas(routes);
         for name in [Some("alice"), Some("bob"), None, Some("alice")] {
             let mut request = Request::new(axum::body::Body::empty());
             let caller = name.map(|name| caller(name, TokenKind::ReadOnly));
@@ -382,7 +386,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_heartbeat_passes_ten_thousand_registrations_and_all_of_them_follow() {
-        let (inbox, queues) = Inbox::new(Arc::default());
+        let (engine, queues) = EngineHandle::new(Arc::default());
         let info = v1::AgentInfo {
             id: "a".into(),
             hostname: "a".into(),
@@ -393,9 +397,11 @@ mod tests {
         let call = v1::Register { info: Some(info), instance_id: "i".into(), ..Default::default() };
         let register = Report::Register(Box::new(call.try_into().unwrap()));
         let send = |report| {
-            let (inbox, session) = (inbox.clone(), inbox.next_session());
+            let (engine, session) = (engine.clone(), engine.next_session());
             tokio::spawn(async move {
-                inbox.send(Mail::From(session, vec![Input::Agent(session, report)]), 100).await
+                engine
+                    .send(EngineMessage::Inputs(session, vec![Input::Agent(session, report)]), 100)
+                    .await
             })
         };
         (0..10_000).for_each(|_| drop(send(register.clone())));
@@ -408,8 +414,8 @@ mod tests {
 
         let mut are_heartbeats = Vec::new();
         for _ in 0..10_000 {
-            are_heartbeats.extend(queues.mail.try_iter().map(|(_, (mail, _room))| {
-                matches!(mail, Mail::From(_, it) if matches!(it[..], [Input::Agent(_, Report::Heartbeat)]))
+            are_heartbeats.extend(queues.messages.try_iter().map(|(_, (messages, _permit))| {
+                matches!(messages, EngineMessage::Inputs(_, it) if matches!(it[..], [Input::Agent(_, Report::Heartbeat)]))
             }));
             tokio::task::yield_now().await;
         }

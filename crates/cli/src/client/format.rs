@@ -20,7 +20,7 @@ pub fn percent(share: f64) -> String {
 }
 
 /// The API leaves a text empty where JSON has `null`.
-pub fn filled(text: String) -> Option<String> {
+pub fn non_empty(text: String) -> Option<String> {
     Some(text).filter(|it| !it.is_empty())
 }
 
@@ -65,9 +65,9 @@ pub fn brief(span: Duration) -> String {
 
 /// A moment, which JSON shows in RFC 3339.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment(SystemTime);
+pub struct Timestamp(SystemTime);
 
-impl Moment {
+impl Timestamp {
     pub fn from_micros(micros: u64) -> Self {
         // RFC 3339 ends with the year 9999, and an agent's clock may say anything.
         const LAST: u64 = 253_402_300_799_000_000;
@@ -87,12 +87,12 @@ impl Moment {
         humantime::format_rfc3339_seconds(self.0).to_string()
     }
 
-    pub fn for_reader(self) -> String {
+    pub fn with_age(self) -> String {
         format!("{} ({} ago)", self.to_the_second(), self.age())
     }
 }
 
-impl Serialize for Moment {
+impl Serialize for Timestamp {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&humantime::format_rfc3339_micros(self.0))
     }
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn any_moment_can_be_written() {
-        let json = serde_json::to_string(&Moment::from_micros(u64::MAX)).unwrap();
+        let json = serde_json::to_string(&Timestamp::from_micros(u64::MAX)).unwrap();
         assert_eq!(json, "\"9999-12-31T23:59:59.000000Z\"");
     }
 }

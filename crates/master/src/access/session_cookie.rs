@@ -10,7 +10,7 @@ use allot_proto::Hash;
 use axum::http::{HeaderMap, header};
 use ring::hmac;
 
-use super::keyring::{Key, Keyring};
+use super::token_cache::{TokenCache, TokenHandle};
 
 /// With this prefix, a browser takes the cookie only from this very host, and over TLS.
 const NAME: &str = "__Host-allot";
@@ -21,9 +21,9 @@ pub fn sign_out_cookie() -> String {
     cookie("", Duration::ZERO)
 }
 
-fn cookie(pass: &str, lifetime: Duration) -> String {
+fn cookie(value: &str, lifetime: Duration) -> String {
     format!(
-        "{NAME}={pass}; Max-Age={}; Path=/; Secure; HttpOnly; SameSite=Strict",
+        "{NAME}={value}; Max-Age={}; Path=/; Secure; HttpOnly; SameSite=Strict",
         lifetime.as_secs()
     )
 }
@@ -41,21 +41,23 @@ pub(super) fn issue(peer: &Hash, token_id: &str, now: Time) -> String {
 }
 
 /// The token of the pass among a request's cookies, if that is genuine and has not run out.
-pub(super) fn redeem(
+pub(super) fn verify(
     peer: &Hash,
-    keyring: &Keyring,
+    token_cache: &TokenCache,
     headers: &HeaderMap,
     now: Time,
-) -> Option<Key> {
+) -> Option<TokenHandle> {
     // Other programs on this host may have set cookies that are not ASCII.
     let cookies = headers.get_all(header::COOKIE).iter();
     let cookies = cookies.flat_map(|it| it.as_bytes().split(|&byte| byte == b';'));
     let mut cookies = cookies.filter_map(|it| str::from_utf8(it).ok());
-    let pass = cookies.find_map(|it| it.trim().strip_prefix(NAME)?.strip_prefix('='))?;
-    let (claim, signature) = pass.rsplit_once('.')?;
+    let value = cookies.find_map(|it| it.trim().strip_prefix(NAME)?.strip_prefix('='))?;
+    let (claim, signature) = value.rsplit_once('.')?;
     hmac::verify(&signer(peer), claim.as_bytes(), &hex::decode(signature).ok()?).ok()?;
     let (token_id, until) = claim.split_once('.')?;
-    keyring.with_id(token_id).filter(|_| until.parse().is_ok_and(|it| now < Time::from_micros(it)))
+    token_cache
+        .with_id(token_id)
+        .filter(|_| until.parse().is_ok_and(|it| now < Time::from_micros(it)))
 }
 
 #[cfg(test)]
@@ -68,9 +70,9 @@ mod tests {
 
     #[test]
     fn a_pass_holds_for_its_lifetime_on_its_own_cluster_and_cannot_be_altered() {
-        let (keyring, now) = (Keyring::default(), Time::from_micros(1));
+        let (token_cache, now) = (TokenCache::default(), Time::from_micros(1));
         for id in ["aa", "bb"] {
-            keyring.put(TokenRecord {
+            token_cache.put(TokenRecord {
                 id: id.parse().unwrap(),
                 hash: [0; 32],
                 grant: Arc::new(Grant::new(id.parse().unwrap(), TokenKind::ReadOnly)),
@@ -81,16 +83,17 @@ mod tests {
             });
         }
         let issued = issue(&[1; 32], "aa", now);
-        let pass = issued.split(';').next().unwrap();
-        let holder = |peer, pass: &str, at| {
-            let cookies = format!("other=é; {pass}; last=1").into_bytes().try_into().unwrap();
+        let value = issued.split(';').next().unwrap();
+        let principal = |peer, value: &str, at| {
+            let cookies = format!("other=é; {value}; last=1").into_bytes().try_into().unwrap();
             let headers = HeaderMap::from_iter([(header::COOKIE, cookies)]);
-            redeem(&[peer; 32], &keyring, &headers, at).map(|it| it.grant().principal.to_string())
+            verify(&[peer; 32], &token_cache, &headers, at)
+                .map(|it| it.grant().principal.to_string())
         };
-        assert_eq!(holder(1, pass, now + LIFETIME / 2).as_deref(), Some("aa"));
-        assert_eq!(holder(1, pass, now + LIFETIME), None);
-        assert_eq!(holder(2, pass, now), None);
-        assert_eq!(holder(1, &pass.replacen("=aa.", "=bb.", 1), now), None);
-        assert_eq!(holder(1, &pass.replacen("=aa.", "=aa.9", 1), now), None);
+        assert_eq!(principal(1, value, now + LIFETIME / 2).as_deref(), Some("aa"));
+        assert_eq!(principal(1, value, now + LIFETIME), None);
+        assert_eq!(principal(2, value, now), None);
+        assert_eq!(principal(1, &value.replacen("=aa.", "=bb.", 1), now), None);
+        assert_eq!(principal(1, &value.replacen("=aa.", "=aa.9", 1), now), None);
     }
 }

@@ -11,9 +11,9 @@ use prometheus_client::metrics::{MetricType, TypedMetric};
 
 pub(super) type Labels<'a, const N: usize> = [(&'static str, &'a str); N];
 
-pub(super) struct Page<'a>(pub(super) DescriptorEncoder<'a>);
+pub(super) struct MetricWriter<'a>(pub(super) DescriptorEncoder<'a>);
 
-impl Page<'_> {
+impl MetricWriter<'_> {
     pub(super) fn gauge(&mut self, name: &str, help: &str, value: f64) -> fmt::Result {
         self.gauges(name, help, [([], value)])
     }

@@ -26,7 +26,7 @@ const JOIN_TOKEN_STREAMS: usize = 1_000_000;
 /// One machine needs two, and a few more for connections that have broken unnoticed.
 pub(super) const AGENT_STREAMS: usize = 64;
 
-pub(super) struct Limits {
+pub(super) struct RateLimits {
     rate: u32,
     streams: usize,
     /// No more than there are tokens.
@@ -34,15 +34,15 @@ pub(super) struct Limits {
 }
 
 /// A budget, and the places for open calls, for watches and for calls that wait to be refused.
-type Account = (Arc<Allowance>, [Arc<Semaphore>; 3]);
+type Account = (Arc<RateLimiter>, [Arc<Semaphore>; 3]);
 
-pub(crate) struct Allowance {
+pub(crate) struct RateLimiter {
     cost: Duration,
     /// When all that has been spent is earned.
-    paid_until: Mutex<Instant>,
+    full_at: Mutex<Instant>,
 }
 
-impl Limits {
+impl RateLimits {
     pub fn new(rate: u32, streams: usize) -> Self {
         Self { rate, streams, accounts: Mutex::default() }
     }
@@ -53,15 +53,15 @@ impl Limits {
         grant: &Grant,
         is_join_token: bool,
         is_watch: bool,
-    ) -> Result<(Arc<Allowance>, OwnedSemaphorePermit), String> {
+    ) -> Result<(Arc<RateLimiter>, OwnedSemaphorePermit), String> {
         let (principal, is_agent) = (&grant.principal, grant.kind == TokenKind::Agent);
         let streams = match grant.kind {
             TokenKind::Agent if is_join_token => JOIN_TOKEN_STREAMS,
             TokenKind::Agent => AGENT_STREAMS,
             _ => self.streams,
         };
-        let fresh = || Arc::new(Allowance::new(self.rate));
-        let (shared, [places, watches, refusals]) = (self
+        let fresh = || Arc::new(RateLimiter::new(self.rate));
+        let (shared, [slots, watches, refusals]) = (self
             .accounts
             .lock()
             .unwrap_or_else(PoisonError::into_inner))
@@ -70,11 +70,11 @@ impl Limits {
             (fresh(), [streams, WATCHES, PACED_REFUSALS].map(|it| Arc::new(Semaphore::new(it))))
         })
         .clone();
-        let (places, most, what) = match is_watch {
+        let (slots, most, what) = match is_watch {
             true => (watches, WATCHES, "watches of events and agents"),
-            false => (places, streams, "open calls and streams"),
+            false => (slots, streams, "open calls and streams"),
         };
-        let Ok(place) = places.try_acquire_owned() else {
+        let Ok(permit) = slots.try_acquire_owned() else {
             if let Ok(_waiting) = refusals.try_acquire() {
                 sleep(shared.spend(CALL, LONGEST_WAIT).unwrap_or_default()).await;
             }
@@ -87,23 +87,23 @@ impl Limits {
             )
         })?;
         sleep(wait).await;
-        Ok((if is_agent { fresh() } else { shared }, place))
+        Ok((if is_agent { fresh() } else { shared }, permit))
     }
 }
 
-impl Allowance {
+impl RateLimiter {
     /// For so many messages a second.
     pub fn new(rate: u32) -> Self {
-        Self { cost: Duration::from_secs(1) / rate.max(1), paid_until: Mutex::new(Instant::now()) }
+        Self { cost: Duration::from_secs(1) / rate.max(1), full_at: Mutex::new(Instant::now()) }
     }
 
     /// How long the spender must wait. If that is above `longest`, nothing is spent.
     fn spend(&self, messages: u32, longest: Duration) -> Option<Duration> {
-        let (mut paid_until, now) =
-            (self.paid_until.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-        let until = now.max(*paid_until) + self.cost * messages;
+        let (mut full_at, now) =
+            (self.full_at.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let until = now.max(*full_at) + self.cost * messages;
         let wait = Some((until - now).saturating_sub(BURST)).filter(|&wait| wait <= longest)?;
-        *paid_until = until;
+        *full_at = until;
         Some(wait)
     }
 

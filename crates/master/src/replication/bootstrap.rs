@@ -17,33 +17,33 @@ use super::wire::{self, Checkpoint};
 use super::{LogId, Membership, PURGED_KEY, StoredMembership, VOTE_KEY, Vote, state};
 use crate::FORMAT;
 
-pub const GREETING_PATIENCE: Duration = Duration::from_secs(1);
+pub const GREETING_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Decision {
     /// Nothing is to be done until something changes, for this reason.
     Wait(String),
     /// The group's founder, or its leader, is going to call.
     Listen(String),
-    Found(BTreeMap<u64, BasicNode>),
+    Bootstrap(BTreeMap<u64, BasicNode>),
     /// The list is wrong, and waiting would not mend it.
     Refuse(String),
 }
 
 /// What a master that is in no group makes of the answers of all `peers`, its own among them.
-pub fn judge(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Status>]) -> Verdict {
+pub fn decide(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Status>]) -> Decision {
     let answered =
         || peers.iter().zip(answers).filter_map(|(peer, it)| Some((peer, it.as_ref().ok()?)));
     let own_address = answered().find(|(_, it)| it.node == own.node).map(|(peer, _)| peer);
     if let Some((peer, member)) = answered().find(|(_, it)| it.is_member && it.node != own.node) {
         let address = own_address.map_or("ADDR", |it| it);
         return match (own.has_state, member.members.contains(&own.node)) {
-            (true, _) => Verdict::Refuse(format!(
+            (true, _) => Decision::Refuse(format!(
                 "{peer} is in a group already, and this data directory holds a cluster of its own; \
                  give an empty one to whichever is to join the other"
             )),
-            (false, true) => Verdict::Listen("waiting for the leader's records".into()),
-            (false, false) => Verdict::Listen(format!(
+            (false, true) => Decision::Listen("waiting for the leader's records".into()),
+            (false, false) => Decision::Listen(format!(
                 "{peer} is in a group already; to join it, run 'allot masters add {address}', after \
                  'allot masters remove {address}' if this master has lost its data directory"
             )),
@@ -51,38 +51,39 @@ pub fn judge(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Statu
     }
     if let Some((peer, Err(why))) = peers.iter().zip(answers).find(|(_, it)| it.is_err()) {
         let why = cause(why);
-        return Verdict::Wait(format!(
+        return Decision::Wait(format!(
             "a new group needs all its members; waiting for {peer} ({why})"
         ));
     }
     let nodes: BTreeMap<_, _> =
         answered().map(|(peer, it)| (it.node, BasicNode::new(peer))).collect();
-    let holders: Vec<_> = answered().filter(|(_, it)| it.has_state).collect();
+    let connection_limits: Vec<_> = answered().filter(|(_, it)| it.has_state).collect();
     if own_address.is_none() {
-        Verdict::Refuse("none of them is this master; list every member, this one included".into())
+        Decision::Refuse("none of them is this master; list every member, this one included".into())
     } else if nodes.len() < peers.len() {
-        Verdict::Refuse(
+        Decision::Refuse(
             "two of them are the same master, or have copies of one data directory".into(),
         )
     } else if let Some((peer, _)) = answered().find(|(_, it)| it.format != FORMAT.version) {
-        Verdict::Refuse(format!("{peer} runs a release with another stored format"))
-    } else if let [(one, _), (other, _), ..] = holders[..] {
-        Verdict::Refuse(format!(
+        Decision::Refuse(format!("{peer} runs a release with another stored format"))
+    } else if let [(one, _), (other, _), ..] = connection_limits[..] {
+        Decision::Refuse(format!(
             "{one} and {other} both hold a cluster's state; start all but one with an empty data directory"
         ))
     } else {
-        let founder = holders.first().copied().or_else(|| answered().min_by_key(|(_, it)| it.node));
+        let founder =
+            connection_limits.first().copied().or_else(|| answered().min_by_key(|(_, it)| it.node));
         match founder {
             Some((peer, it)) if it.node != own.node => {
-                Verdict::Listen(format!("waiting for {peer} to found the group"))
+                Decision::Listen(format!("waiting for {peer} to found the group"))
             }
-            _ => Verdict::Found(nodes),
+            _ => Decision::Bootstrap(nodes),
         }
     }
 }
 
 /// What makes a store that of a founder.
-pub fn charter(founder: u64, nodes: BTreeMap<u64, BasicNode>) -> Batch {
+pub fn initial_batch(founder: u64, nodes: BTreeMap<u64, BasicNode>) -> Batch {
     let (id, mut batch) = (LogId::new(CommittedLeaderId::new(1, founder), 1), Batch::new());
     let membership = Membership::new(vec![nodes.keys().copied().collect()], nodes);
     let membership = StoredMembership::new(Some(id), membership);
@@ -97,7 +98,7 @@ mod tests {
     use super::*;
 
     /// The first of three judges. `e` is empty, `s` has state, `m` is a member and `-` is silent.
-    fn verdict(kinds: &str, nodes: [u64; 3]) -> String {
+    fn decision(kinds: &str, nodes: [u64; 3]) -> String {
         let greeting = |(kind, node)| Greeting {
             node,
             format: FORMAT.version,
@@ -110,7 +111,7 @@ mod tests {
         };
         let answers: Vec<_> = kinds.chars().zip(nodes).map(answer).collect();
         let own = Greeting { node: 5, ..answers[0].clone().unwrap() };
-        format!("{:?}", judge(&own, &["a", "b", "c"].map(String::from), &answers))
+        format!("{:?}", decide(&own, &["a", "b", "c"].map(String::from), &answers))
     }
 
     #[test]
@@ -131,8 +132,8 @@ mod tests {
             ("eee", [5, 6, 6], "Refuse(\"two of them are the same"),
             ("eee", [8, 6, 7], "Refuse(\"none of them is this master"),
         ] {
-            let verdict = verdict(kinds, nodes);
-            assert!(verdict.starts_with(wanted), "{kinds} {nodes:?}: {verdict}");
+            let decision = decision(kinds, nodes);
+            assert!(decision.starts_with(wanted), "{kinds} {nodes:?}: {decision}");
         }
     }
 }

@@ -36,7 +36,7 @@ pub(crate) trait Outgoing: Send + Sized + 'static {
     fn into_wire(self) -> Self::Wire;
 }
 
-pub(crate) struct Outbox<T> {
+pub(crate) struct SendQueue<T> {
     state: Mutex<State<T>>,
     /// Told when the peer is admitted, and when the stream is closed.
     changed: Notify,
@@ -53,7 +53,7 @@ struct State<T> {
 }
 
 /// An outbox at one moment.
-pub(crate) struct Condition {
+pub(crate) struct QueueStatus {
     pub(crate) admitted: bool,
     pub(crate) closed: bool,
     pub(crate) is_empty: bool,
@@ -61,8 +61,8 @@ pub(crate) struct Condition {
     pub(crate) taken: u64,
 }
 
-impl<T: Outgoing> Outbox<T> {
-    pub(crate) fn new() -> (Arc<Self>, Outflow<T>) {
+impl<T: Outgoing> SendQueue<T> {
+    pub(crate) fn new() -> (Arc<Self>, SendStream<T>) {
         let state = State {
             queue: VecDeque::new(),
             bytes: 0,
@@ -72,8 +72,8 @@ impl<T: Outgoing> Outbox<T> {
             error: None,
             reader: None,
         };
-        let outbox = Arc::new(Self { state: Mutex::new(state), changed: Notify::new() });
-        (outbox.clone(), Outflow { outbox, ended: false })
+        let send_queue = Arc::new(Self { state: Mutex::new(state), changed: Notify::new() });
+        (send_queue.clone(), SendStream { send_queue, ended: false })
     }
 
     fn state(&self) -> MutexGuard<'_, State<T>> {
@@ -132,9 +132,9 @@ impl<T: Outgoing> Outbox<T> {
         wake_reader(state);
     }
 
-    pub(crate) fn condition(&self) -> Condition {
+    pub(crate) fn status(&self) -> QueueStatus {
         let State { admitted, closed, taken, ref queue, .. } = *self.state();
-        Condition { admitted, closed, is_empty: queue.is_empty(), taken }
+        QueueStatus { admitted, closed, is_empty: queue.is_empty(), taken }
     }
 
     pub(crate) fn queued(&self) -> usize {
@@ -166,12 +166,12 @@ pub(crate) fn not_reading(sign: &str) -> Status {
 }
 
 /// The connection's end of an outbox. Dropping it closes the outbox.
-pub(crate) struct Outflow<T: Outgoing> {
-    outbox: Arc<Outbox<T>>,
+pub(crate) struct SendStream<T: Outgoing> {
+    send_queue: Arc<SendQueue<T>>,
     ended: bool,
 }
 
-impl<T: Outgoing> Stream for Outflow<T> {
+impl<T: Outgoing> Stream for SendStream<T> {
     type Item = Result<T::Wire, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
@@ -179,10 +179,10 @@ impl<T: Outgoing> Stream for Outflow<T> {
     }
 }
 
-impl<T: Outgoing> Outflow<T> {
+impl<T: Outgoing> SendStream<T> {
     pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<T, Status>>> {
-        let Self { outbox, ended } = self;
-        let mut state = outbox.state();
+        let Self { send_queue, ended } = self;
+        let mut state = send_queue.state();
         if let Some(message) = state.queue.pop_front() {
             state.bytes -= message.bytes();
             state.taken += 1;
@@ -197,9 +197,9 @@ impl<T: Outgoing> Outflow<T> {
     }
 }
 
-impl<T: Outgoing> Drop for Outflow<T> {
+impl<T: Outgoing> Drop for SendStream<T> {
     fn drop(&mut self) {
-        self.outbox.cut_off(None);
+        self.send_queue.cut_off(None);
     }
 }
 
@@ -231,29 +231,29 @@ mod tests {
         }
     }
 
-    async fn rest(outflow: Outflow<usize>) -> Vec<Result<usize, Code>> {
-        outflow.map(|item| item.map_err(|status| status.code())).take(10).collect().await
+    async fn rest(stream: SendStream<usize>) -> Vec<Result<usize, Code>> {
+        stream.map(|item| item.map_err(|status| status.code())).take(10).collect().await
     }
 
     #[tokio::test]
     async fn a_close_follows_what_was_queued_and_nothing_follows_it() {
-        let (outbox, outflow) = Outbox::new();
-        outbox.push(1);
-        outbox.close(Some(Status::aborted("fenced")));
-        outbox.push(2);
-        outbox.close(None);
-        assert_eq!(rest(outflow).await, [Ok(1), Err(Code::Aborted)]);
+        let (send_queue, stream) = SendQueue::new();
+        send_queue.push(1);
+        send_queue.close(Some(Status::aborted("fenced")));
+        send_queue.push(2);
+        send_queue.close(None);
+        assert_eq!(rest(stream).await, [Ok(1), Err(Code::Aborted)]);
     }
 
     #[tokio::test]
     async fn reading_makes_room_and_overflowing_cuts_the_peer_off() {
-        let (outbox, mut outflow) = Outbox::new();
+        let (send_queue, mut stream) = SendQueue::new();
         for _ in 0..3 {
-            outbox.push(10);
-            assert_eq!(outflow.next().await.unwrap().unwrap(), 10);
+            send_queue.push(10);
+            assert_eq!(stream.next().await.unwrap().unwrap(), 10);
         }
-        outbox.push(10);
-        outbox.push(1);
-        assert_eq!(rest(outflow).await, [Err(Code::ResourceExhausted)]);
+        send_queue.push(10);
+        send_queue.push(1);
+        assert_eq!(rest(stream).await, [Err(Code::ResourceExhausted)]);
     }
 }

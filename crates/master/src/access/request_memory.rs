@@ -24,9 +24,9 @@ const PREFIX_BYTES: usize = 5;
 
 /// No more than there are tokens.
 #[derive(Default)]
-pub(super) struct Buffers(Mutex<HashMap<Principal, Arc<Semaphore>>>);
+pub(super) struct RequestMemory(Mutex<HashMap<Principal, Arc<Semaphore>>>);
 
-impl Buffers {
+impl RequestMemory {
     /// Admins and agents are not charged.
     pub fn charge(&self, grant: Option<&Grant>, body: Body, is_grpc: bool) -> Body {
         let is_tenant = |it: &&Grant| !matches!(it.kind, TokenKind::Admin | TokenKind::Agent);

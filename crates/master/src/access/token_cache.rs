@@ -21,17 +21,17 @@ pub(crate) fn wall_clock() -> Time {
 }
 
 #[derive(Default)]
-pub(crate) struct Keyring {
+pub(crate) struct TokenCache {
     tokens: RwLock<BTreeMap<TokenId, watch::Sender<TokenRecord>>>,
     /// From the credentials directory. Each holds until a stored record says otherwise.
-    first_admins: Vec<TokenRecord>,
+    bootstrap_admins: Vec<TokenRecord>,
     /// Signs agents' credentials. All masters of a cluster have the same.
     signer: Option<Hash>,
 }
 
 /// The record of an agent's credential, as yet without the agent. Each has a principal of its own,
 /// so that no machine can use up another's limits.
-pub(crate) fn agents_record(credential: &Token) -> TokenRecord {
+pub(crate) fn agent_credential_record(credential: &Token) -> TokenRecord {
     let id = credential.id();
     let principal = format!("agent-{id}").parse().expect("hex digits make a valid name");
     TokenRecord {
@@ -47,13 +47,13 @@ pub(crate) fn agents_record(credential: &Token) -> TokenRecord {
 
 /// One token, as it is now and from now on.
 #[derive(Clone)]
-pub(super) struct Key {
+pub(super) struct TokenHandle {
     token: watch::Receiver<TokenRecord>,
     /// Keeps a token that is not on the keyring from counting as removed.
     own: Option<watch::Sender<TokenRecord>>,
 }
 
-impl Key {
+impl TokenHandle {
     fn following(token: &watch::Sender<TokenRecord>) -> Self {
         Self { token: token.subscribe(), own: None }
     }
@@ -82,7 +82,7 @@ impl Key {
         self.token.borrow().grant.clone()
     }
 
-    pub fn why_void(&self) -> Option<String> {
+    pub fn why_invalid(&self) -> Option<String> {
         let token = self.token.borrow();
         let how = match token.revoked {
             true => "has been revoked",
@@ -93,7 +93,7 @@ impl Key {
 
     pub async fn ended(mut self) -> String {
         loop {
-            if let Some(why) = self.why_void() {
+            if let Some(why) = self.why_invalid() {
                 return why;
             }
             let left =
@@ -106,7 +106,7 @@ impl Key {
     }
 }
 
-impl Keyring {
+impl TokenCache {
     pub(crate) fn new(secrets: Option<&Secrets>) -> Self {
         let admin = |(id, hash): &(TokenId, _)| TokenRecord {
             id: id.clone(),
@@ -117,25 +117,29 @@ impl Keyring {
             revoked: false,
             agent: None,
         };
-        let first_admins = secrets.iter().flat_map(|it| &it.admins).map(admin).collect();
-        Self { tokens: RwLock::default(), first_admins, signer: secrets.map(|it| it.peer.hash()) }
+        let bootstrap_admins = secrets.iter().flat_map(|it| &it.admins).map(admin).collect();
+        Self {
+            tokens: RwLock::default(),
+            bootstrap_admins,
+            signer: secrets.map(|it| it.peer.hash()),
+        }
     }
 
     /// Hashes are compared, so the time that this takes says nothing about a secret.
-    pub(super) fn find(&self, token: &Token) -> Option<Key> {
+    pub(super) fn find(&self, token: &Token) -> Option<TokenHandle> {
         let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
         let known = tokens.get(&*token.id()).filter(|it| it.borrow().hash == token.hash());
-        known.map(Key::following)
+        known.map(TokenHandle::following)
     }
 
     /// For a caller that has proved by other means that it had the token.
-    pub(super) fn with_id(&self, id: &str) -> Option<Key> {
+    pub(super) fn with_id(&self, id: &str) -> Option<TokenHandle> {
         let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
-        tokens.get(id).map(Key::following)
+        tokens.get(id).map(TokenHandle::following)
     }
 
     pub(crate) fn record(&self, id: &str) -> Option<TokenRecord> {
-        self.with_id(id).as_ref().map(Key::record)
+        self.with_id(id).as_ref().map(TokenHandle::record)
     }
 
     /// Leaves out the agents' own credentials.
@@ -156,14 +160,14 @@ impl Keyring {
     }
 
     /// Its record must stay, or the credentials directory would bring the token back.
-    pub(crate) fn is_first_admin(&self, id: &TokenId) -> bool {
-        self.first_admins.iter().any(|it| it.id == *id)
+    pub(crate) fn is_bootstrap_admin(&self, id: &TokenId) -> bool {
+        self.bootstrap_admins.iter().any(|it| it.id == *id)
     }
 
     /// Starts again from all of the cluster's records.
     pub(crate) fn reset(&self, entries: &[Entry]) {
         let stored = entries.iter().filter_map(|(key, value)| token_in(key, value));
-        let all = self.first_admins.iter().cloned().chain(stored);
+        let all = self.bootstrap_admins.iter().cloned().chain(stored);
         let all: BTreeMap<_, _> = all.map(|it| (it.id.clone(), it)).collect();
         self.tokens
             .write()
@@ -206,7 +210,7 @@ pub(super) fn token_in(key: &[u8], value: &[u8]) -> Option<TokenRecord> {
     }
 }
 
-struct Followed<S>(Arc<Keyring>, S);
+struct Followed<S>(Arc<TokenCache>, S);
 
 impl<S: Sink> Sink for Followed<S> {
     fn commit(&mut self, batch: Batch) -> Result<(), allot_store::Error> {
