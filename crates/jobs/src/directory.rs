@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allot_sdk::{Invalid, Refusal, RefusalKind, suggestion};
 
-use crate::machine::Owner;
+use crate::scheduler::Owner;
 
 const OWNERS: usize = 1000;
 /// A misspelt name is compared with this many on each side of it.
@@ -52,7 +52,7 @@ impl Directory {
     }
 
     /// Refuses an owner that would be one too many.
-    pub fn check_room(&self, owner: &Owner) -> Result<(), Invalid> {
+    pub fn check_owner_limit(&self, owner: &Owner) -> Result<(), Invalid> {
         let counts = &self.lock().counts;
         let added = usize::from(!counts.contains_key(owner));
         Invalid::unless_within("principals with jobs", counts.len() + added, OWNERS)

@@ -19,11 +19,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{error, warn};
 
 use crate::directory::Directory;
-use crate::machine::{Effect, Effects, Machine, News, Owner, framework_of};
-use crate::places::{Addresses, Places};
+use crate::placements::{Addresses, PlacementLookup};
+use crate::scheduler::{Effect, Effects, Input, Owner, Scheduler, framework_of};
 
 /// News that comes within this time is looked at together.
-const TICK_PACE: Duration = Duration::from_millis(10);
+const TICK_INTERVAL: Duration = Duration::from_millis(10);
 /// A step of the wall clock is noticed within this time.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 pub const RETRY: Duration = Duration::from_secs(1);
@@ -34,16 +34,16 @@ const IDLE: Duration = Duration::from_secs(10);
 pub type Reply = Box<dyn FnOnce(Result<(), Error>) + Send>;
 /// A request that gives what is to be stored. It gets an error while the owner's jobs cannot be read.
 pub type Change =
-    Box<dyn FnOnce(Result<(&mut Machine, Time), Error>) -> Option<(Effects, Reply)> + Send>;
-pub type Look = Box<dyn FnOnce(&Machine, Time) + Send>;
+    Box<dyn FnOnce(Result<(&mut Scheduler, Time), Error>) -> Option<(Effects, Reply)> + Send>;
+pub type Read = Box<dyn FnOnce(&Scheduler, Time) + Send>;
 
 /// Apart, so that readers, who may be anyone, do not stand before the owner.
 pub struct Requests {
     pub changes: mpsc::Receiver<Change>,
-    pub looks: mpsc::Receiver<Look>,
+    pub reads: mpsc::Receiver<Read>,
 }
 
-pub struct Setting {
+pub struct DriverConfig {
     pub owner: Owner,
     pub masters: String,
     pub credentials: Credentials,
@@ -51,9 +51,9 @@ pub struct Setting {
 }
 
 pub struct Driver {
-    setting: Setting,
+    config: DriverConfig,
     changes: mpsc::Receiver<Change>,
-    jobs: Served,
+    jobs: ClockedScheduler,
     /// The roles to connect with, if the master has a framework for the owner.
     stored_roles: Option<Vec<String>>,
     /// Held until the stored jobs are in the directory.
@@ -64,39 +64,39 @@ pub struct Driver {
 }
 
 /// The machine with its clock, and the readers that wait to see it.
-struct Served {
-    machine: Machine,
-    looks: mpsc::Receiver<Look>,
+struct ClockedScheduler {
+    scheduler: Scheduler,
+    reads: mpsc::Receiver<Read>,
     /// The wall clock at the start, from which the machine's time is counted on monotonically.
     origin: (Time, Instant),
     /// The machine has its jobs, and has yet to hear of their tasks.
     is_half_loaded: bool,
 }
 
-impl Served {
+impl ClockedScheduler {
     /// Reads both clocks, and gives the monotonic time.
     fn now(&mut self) -> Time {
         // First, so that a delay between the two readings makes no schedule early.
         let wall = SystemTime::now().into();
         let now = self.origin.0 + self.origin.1.elapsed();
-        self.machine.observe_wall_clock(now, wall);
+        self.scheduler.observe_wall_clock(now, wall);
         now
     }
 
-    fn show(&mut self, look: Look) {
+    fn show(&mut self, read: Read) {
         let now = self.now();
-        look(&self.machine, now);
+        read(&self.scheduler, now);
     }
 
     /// Awaits the master, and answers readers meanwhile. A listing asks every owner, so it would
     /// otherwise wait for the one whom the master is slowing down.
-    async fn during<T>(&mut self, wait: impl Future<Output = T>) -> T {
+    async fn serve_reads_during<T>(&mut self, wait: impl Future<Output = T>) -> T {
         let mut wait = pin!(wait);
         loop {
             tokio::select! {
                 biased;
                 outcome = &mut wait => return outcome,
-                Some(look) = self.looks.recv(), if !self.is_half_loaded => self.show(look),
+                Some(read) = self.reads.recv(), if !self.is_half_loaded => self.show(read),
             }
         }
     }
@@ -104,7 +104,7 @@ impl Served {
 
 struct Link {
     framework: Framework,
-    places: Places,
+    placements: PlacementLookup,
 }
 
 fn nonce() -> String {
@@ -121,20 +121,20 @@ async fn next_event(link: &mut Option<Link>) -> Result<Event, Error> {
 
 impl Driver {
     pub fn new(
-        setting: Setting,
+        config: DriverConfig,
         directory: Arc<Directory>,
         requests: Requests,
         stored: Option<(Vec<String>, mpsc::Sender<()>)>,
     ) -> Self {
         let (stored_roles, loading) = stored.unzip();
-        let jobs = Served {
-            machine: Machine::new(setting.owner.clone(), directory, nonce()),
-            looks: requests.looks,
+        let jobs = ClockedScheduler {
+            scheduler: Scheduler::new(config.owner.clone(), directory, nonce()),
+            reads: requests.reads,
             origin: (SystemTime::now().into(), Instant::now()),
             is_half_loaded: false,
         };
         Self {
-            setting,
+            config,
             changes: requests.changes,
             jobs,
             stored_roles,
@@ -147,7 +147,7 @@ impl Driver {
     /// After any failure it begins again from what is stored. `on_idle` is called from time to time
     /// while the owner has no jobs.
     pub async fn run(&mut self, mut failure: Option<Error>, on_idle: &impl Fn()) -> Infallible {
-        let name = framework_of(&self.setting.owner);
+        let name = framework_of(&self.config.owner);
         let mut reported = String::new();
         loop {
             self.link = None;
@@ -186,19 +186,22 @@ impl Driver {
             tokio::select! {
                 () = &mut over => return,
                 Some(change) = self.changes.recv() => drop(change(Err(why.clone()))),
-                Some(look) = self.jobs.looks.recv() => self.jobs.show(look),
+                Some(read) = self.jobs.reads.recv() => self.jobs.show(read),
             }
         }
     }
 
     async fn connect(&mut self, roles: Vec<String>) -> Result<(), Error> {
-        let Setting { owner, masters, credentials, addresses } = &self.setting;
+        let DriverConfig { owner, masters, credentials, addresses } = &self.config;
         let operator = Operator::connect_with(masters, credentials.clone()).await?;
         let builder = Framework::builder(framework_of(owner)).failover_timeout(limits::TIMEOUT);
         let builder = roles.iter().fold(builder, |builder, role| builder.role(role));
-        let framework =
-            self.jobs.during(builder.credentials(credentials.clone()).connect(masters)).await?;
-        self.link = Some(Link { framework, places: Places::new(operator, addresses.clone()) });
+        let framework = self
+            .jobs
+            .serve_reads_during(builder.credentials(credentials.clone()).connect(masters))
+            .await?;
+        self.link =
+            Some(Link { framework, placements: PlacementLookup::new(operator, addresses.clone()) });
         self.stored_roles = Some(roles);
         self.may_be_idle = true;
         Ok(())
@@ -212,8 +215,8 @@ impl Driver {
             .filter_map(|(value, key)| Some((key.to_string(), value?)))
             .collect();
         let notes = values.iter().map(|(key, value)| (key.clone(), &**value)).collect();
-        for complaint in self.jobs.machine.load(now, nonce(), &notes) {
-            error!("{complaint}");
+        for error in self.jobs.scheduler.load(now, nonce(), &notes) {
+            error!("{error}");
         }
         self.loading = None;
     }
@@ -232,25 +235,25 @@ impl Driver {
         self.jobs.is_half_loaded = true;
         self.read_notes();
         let now = self.jobs.now();
-        let Some(Link { framework, places }) = &self.link else { return Ok(()) };
+        let Some(Link { framework, placements }) = &self.link else { return Ok(()) };
         let tasks = framework.tasks();
-        let mut places = if tasks.is_empty() {
+        let mut placements = if tasks.is_empty() {
             BTreeMap::new()
         } else {
-            self.jobs.during(places.all(framework.id())).await?
+            self.jobs.serve_reads_during(placements.all(framework.id())).await?
         };
         for id in tasks {
-            let place = places.remove(&id);
-            self.jobs.machine.hear(now, News::Inherited(id, place));
+            let placement = placements.remove(&id);
+            self.jobs.scheduler.handle(now, Input::Inherited(id, placement));
         }
         while let Some(event) = tokio::select! {
             biased;
             event = next_event(&mut self.link) => Some(event),
             () = std::future::ready(()) => None,
         } {
-            self.hear(event?).await?;
+            self.handle(event?).await?;
         }
-        for id in self.jobs.machine.strays() {
+        for id in self.jobs.scheduler.orphans() {
             warn!(
                 "task {id} belongs to no stored job; it runs on until you kill it, or run its job again"
             );
@@ -262,10 +265,11 @@ impl Driver {
         let mut next_tick = Instant::now();
         loop {
             let now = self.jobs.now();
-            let due = self.jobs.machine.next_deadline().map(|at| at.since(now).min(LONGEST_SLEEP));
+            let due =
+                self.jobs.scheduler.next_deadline().map(|at| at.since(now).min(LONGEST_SLEEP));
             if due.is_some_and(|it| it.is_zero()) && Instant::now() >= next_tick {
                 self.tick().await?;
-                next_tick = Instant::now() + TICK_PACE;
+                next_tick = Instant::now() + TICK_INTERVAL;
                 continue;
             }
             let wake = (Instant::now() + due.unwrap_or_default()).max(next_tick);
@@ -274,15 +278,15 @@ impl Driver {
                 () = sleep_until(wake), if due.is_some() => {}
                 () = sleep(IDLE), if self.link.is_none() => on_idle(),
                 Some(change) = self.changes.recv() => self.change(change).await?,
-                Some(look) = self.jobs.looks.recv() => self.jobs.show(look),
-                event = next_event(&mut self.link) => self.hear(event?).await?,
+                Some(read) = self.jobs.reads.recv() => self.jobs.show(read),
+                event = next_event(&mut self.link) => self.handle(event?).await?,
             }
         }
     }
 
     async fn change(&mut self, change: Change) -> Result<(), Error> {
         let now = self.jobs.now();
-        let Some((effects, reply)) = change(Ok((&mut self.jobs.machine, now))) else {
+        let Some((effects, reply)) = change(Ok((&mut self.jobs.scheduler, now))) else {
             return Ok(());
         };
         let stored = self.commit(effects).await;
@@ -302,7 +306,7 @@ impl Driver {
             return Ok(());
         }
         if self.link.is_none() {
-            self.connect(self.jobs.machine.roles()).await?;
+            self.connect(self.jobs.scheduler.roles()).await?;
         }
         let Some(Link { framework, .. }) = &mut self.link else { return Ok(()) };
         self.may_be_idle = true;
@@ -314,7 +318,7 @@ impl Driver {
                 NoteSwap::new(key.clone(), framework.note(&key).unwrap_or_default(), value)
             })
             .collect();
-        if self.jobs.during(framework.swap_notes(swaps)).await? {
+        if self.jobs.serve_reads_during(framework.swap_notes(swaps)).await? {
             Ok(())
         } else {
             Err(Error::Internal("the stored jobs are not as they were left".into()))
@@ -323,49 +327,54 @@ impl Driver {
 
     async fn tick(&mut self) -> Result<(), Error> {
         let now = self.jobs.now();
-        let effects = self.jobs.machine.tick(now);
-        self.carry_out(now, effects);
+        let effects = self.jobs.scheduler.tick(now);
+        self.apply_effects(now, effects);
         let is_idle = |it: &mut Link| {
-            self.jobs.machine.is_empty()
+            self.jobs.scheduler.is_empty()
                 && it.framework.note_keys().is_empty()
                 && it.framework.tasks().is_empty()
         };
         if std::mem::take(&mut self.may_be_idle)
             && let Some(link) = self.link.take_if(is_idle)
         {
-            self.jobs.during(link.framework.finish()).await?;
+            self.jobs.serve_reads_during(link.framework.finish()).await?;
             self.stored_roles = None;
         }
         Ok(())
     }
 
-    async fn hear(&mut self, event: Event) -> Result<(), Error> {
-        let news = match event {
-            Event::TaskEnded { id, status, avoid, .. } => News::Ended(id, status, avoid),
+    async fn handle(&mut self, event: Event) -> Result<(), Error> {
+        let input = match event {
+            Event::TaskEnded { id, status, avoid, .. } => Input::Ended(id, status, avoid),
             Event::TaskUpdated { id, status, .. } | Event::HealthChanged { id, status, .. } => {
                 let is_wanted =
-                    status.state == TaskState::Running && self.jobs.machine.lacks_place(&id);
-                let place = match self.link.as_ref().filter(|_| is_wanted) {
-                    Some(link) => self.jobs.during(link.places.of(&status.task)).await?,
+                    status.state == TaskState::Running && self.jobs.scheduler.lacks_placement(&id);
+                let placement = match self.link.as_ref().filter(|_| is_wanted) {
+                    Some(link) => {
+                        self.jobs.serve_reads_during(link.placements.of(&status.task)).await?
+                    }
                     None => None,
                 };
-                News::Task(id, status, place)
+                Input::Task(id, status, placement)
             }
-            Event::Revocation { id, tasks, protected, reason, .. } => {
-                News::Revocation { id, tasks, protected, is_drain: reason == Some(Reason::Drained) }
-            }
+            Event::Revocation { id, tasks, protected, reason, .. } => Input::Revocation {
+                id,
+                tasks,
+                protected,
+                is_drain: reason == Some(Reason::Drained),
+            },
             Event::RevocationCalledOff { id, .. } => {
-                News::Revocation { id, tasks: Vec::new(), protected: Vec::new(), is_drain: false }
+                Input::Revocation { id, tasks: Vec::new(), protected: Vec::new(), is_drain: false }
             }
             _ => return Ok(()),
         };
         let now = self.jobs.now();
-        let effects = self.jobs.machine.hear(now, news);
-        self.carry_out(now, effects);
+        let effects = self.jobs.scheduler.handle(now, input);
+        self.apply_effects(now, effects);
         Ok(())
     }
 
-    fn carry_out(&mut self, now: Time, effects: Effects) {
+    fn apply_effects(&mut self, now: Time, effects: Effects) {
         let Some(Link { framework, .. }) = &mut self.link else { return };
         let mut answers = Vec::new();
         for effect in effects {
@@ -390,16 +399,16 @@ impl Driver {
                     framework.submit_array(array, template, indices);
                 }
                 Effect::WithdrawArray(array) => {
-                    answers.push(News::Withdrawn(array.clone(), framework.withdraw_array(&array)));
+                    answers.push(Input::Withdrawn(array.clone(), framework.withdraw_array(&array)));
                 }
                 Effect::Kill(id) => drop(framework.kill(&id)),
                 Effect::Withdraw(id) => drop(framework.withdraw(&id)),
                 Effect::Substitute(revocation, tasks) => framework.substitute(&revocation, tasks),
             }
         }
-        for news in answers {
-            let effects = self.jobs.machine.hear(now, news);
-            self.carry_out(now, effects);
+        for input in answers {
+            let effects = self.jobs.scheduler.handle(now, input);
+            self.apply_effects(now, effects);
         }
     }
 }

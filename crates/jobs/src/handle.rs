@@ -9,14 +9,14 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Duration, Instant, timeout};
 
-use crate::driver::{Change, Look, Reply};
-use crate::machine::{Effects, Machine, Owner, check_owner};
+use crate::driver::{Change, Read, Reply};
 use crate::owners::{Cluster, Owners};
-use crate::readers::Readers;
+use crate::read_limits::ReadLimits;
+use crate::scheduler::{Effects, Owner, Scheduler, check_owner};
 
 const PAGE: usize = 500;
 /// For the scheduler to take a call, which it does not while it reads its jobs.
-const PATIENCE: Duration = Duration::from_secs(20);
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Who calls. On a master without credentials there is no grant.
 pub(crate) type Caller = Option<Arc<Grant>>;
@@ -25,7 +25,7 @@ pub(crate) type Caller = Option<Arc<Grant>>;
 #[derive(Clone)]
 pub struct Jobs {
     owners: Arc<Owners>,
-    readers: Arc<Readers>,
+    read_limits: Arc<ReadLimits>,
     _takeover: Arc<JoinSet<()>>,
 }
 
@@ -43,7 +43,7 @@ impl Jobs {
         let owners = Owners::new(cluster);
         let mut takeover = JoinSet::new();
         takeover.spawn(owners.clone().take_over());
-        Self { owners, readers: Arc::default(), _takeover: Arc::new(takeover) }
+        Self { owners, read_limits: Arc::default(), _takeover: Arc::new(takeover) }
     }
 
     /// One page of the jobs, in the order of their names.
@@ -62,7 +62,7 @@ impl Jobs {
         page: api::Page,
     ) -> Result<api::ListJobsResponse, Error> {
         let size = if page.size == 0 { PAGE } else { PAGE.min(page.size as usize) };
-        self.read(caller, async {
+        self.throttled_call(caller, async {
             let found = self.owners.directory.page(&page.token, size);
             let next_page_token = found.get(size - 1).map(|it| it.0.clone()).unwrap_or_default();
             let mut by_owner = BTreeMap::<_, Vec<_>>::new();
@@ -72,7 +72,7 @@ impl Jobs {
             let mut jobs = Vec::new();
             for (owner, names) in by_owner {
                 jobs.extend(
-                    self.look(caller, &owner, move |it, now| Ok(it.summaries(now, &names))).await?,
+                    self.read(caller, &owner, move |it, now| Ok(it.summaries(now, &names))).await?,
                 );
             }
             jobs.sort_unstable_by(|a, b| a.name.cmp(&b.name));
@@ -86,10 +86,10 @@ impl Jobs {
         caller: &Caller,
         job: String,
     ) -> Result<api::JobView, Error> {
-        self.read(caller, async {
+        self.throttled_call(caller, async {
             let name = self.owners.directory.whole_name(&job)?;
             let owner = self.owners.directory.owner_of(&name)?;
-            self.look(caller, &owner, move |machine, now| machine.view(now, &name)).await
+            self.read(caller, &owner, move |scheduler, now| scheduler.view(now, &name)).await
         })
         .await
     }
@@ -110,7 +110,7 @@ impl Jobs {
         caller: &Caller,
         name: Option<String>,
     ) -> Result<Vec<api::ListEndpointsResponse>, Error> {
-        self.read(caller, async {
+        self.throttled_call(caller, async {
             let owners = match &name {
                 Some(name) => vec![self.owners.directory.owner_of(name)?],
                 None => self.owners.directory.owners(),
@@ -119,7 +119,7 @@ impl Jobs {
             for owner in owners {
                 let name = name.clone();
                 all.extend(
-                    self.look(caller, &owner, move |it, _| it.endpoints(name.as_deref())).await?,
+                    self.read(caller, &owner, move |it, _| it.endpoints(name.as_deref())).await?,
                 );
             }
             all.sort_unstable_by(|a, b| a.job.cmp(&b.job));
@@ -133,11 +133,13 @@ impl Jobs {
         caller: Caller,
         request: api::RunJobRequest,
     ) -> Result<api::JobPlan, Error> {
-        self.read(&caller, async {
+        self.throttled_call(&caller, async {
             let owner = self.owner_for(&caller, &request)?;
             let grant = caller.clone();
             let (mut plan, question) = self
-                .look(&caller, &owner, move |machine, _| machine.plan(grant.as_deref(), request))
+                .read(&caller, &owner, move |scheduler, _| {
+                    scheduler.plan(grant.as_deref(), request)
+                })
                 .await?;
             let operator = self.owners.cluster.operator(principal(&caller)).await?;
             let room = operator.count_room_for(question).await?;
@@ -160,7 +162,7 @@ impl Jobs {
     ) -> Result<api::JobPlan, Error> {
         self.call(async {
             let owner = self.owner_for(&caller, &request)?;
-            self.write(&owner, move |machine, now| machine.run(now, caller.as_deref(), request))
+            self.write(&owner, move |scheduler, now| scheduler.run(now, caller.as_deref(), request))
                 .await
         })
         .await
@@ -175,9 +177,9 @@ impl Jobs {
         self.call(async {
             let owner = self.owners.directory.owner_of(&name)?;
             check_owner(caller.as_deref(), &name, &owner)?;
-            self.write(&owner, move |machine, now| {
-                let effects = machine.change(now, caller.as_deref(), &name, change)?;
-                Ok((machine.view(now, &name)?, effects))
+            self.write(&owner, move |scheduler, now| {
+                let effects = scheduler.change(now, caller.as_deref(), &name, change)?;
+                Ok((scheduler.view(now, &name)?, effects))
             })
             .await
         })
@@ -193,7 +195,7 @@ impl Jobs {
     }
 
     async fn call<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let outcome = timeout(PATIENCE, async {
+        let outcome = timeout(CALL_TIMEOUT, async {
             self.owners.directory_is_complete().await;
             work.await
         });
@@ -201,32 +203,32 @@ impl Jobs {
     }
 
     /// A call that waits for the caller's earlier ones.
-    async fn read<T>(
+    async fn throttled_call<T>(
         &self,
         caller: &Caller,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        self.call(self.readers.get(principal(caller)).in_turn(work)).await
+        self.call(self.read_limits.get(principal(caller)).throttle(work)).await
     }
 
-    async fn look<T: Send + 'static>(
+    async fn read<T: Send + 'static>(
         &self,
         caller: &Caller,
         owner: &Owner,
-        see: impl FnOnce(&Machine, Time) -> Result<T, Refusal> + Send + 'static,
+        see: impl FnOnce(&Scheduler, Time) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, replied) = oneshot::channel();
-        let reader = self.readers.get(principal(caller));
-        let look: Look = Box::new(move |machine, now| {
+        let reader = self.read_limits.get(principal(caller));
+        let read: Read = Box::new(move |scheduler, now| {
             if !reply.is_closed() {
                 let began = Instant::now();
-                let seen = see(machine, now);
+                let seen = see(scheduler, now);
                 reader.charge(began, Instant::now());
                 let _ = reply.send(seen);
             }
         });
-        let scheduler = self.owners.scheduler_of(owner)?;
-        scheduler.looks.send(look).await.map_err(|_| busy())?;
+        let handle = self.owners.driver_of(owner)?;
+        handle.reads.send(read).await.map_err(|_| busy())?;
         Ok(replied.await.map_err(|_| busy())??)
     }
 
@@ -234,15 +236,15 @@ impl Jobs {
     async fn write<T: Send + 'static>(
         &self,
         owner: &Owner,
-        act: impl FnOnce(&mut Machine, Time) -> Result<(T, Effects), Refusal> + Send + 'static,
+        act: impl FnOnce(&mut Scheduler, Time) -> Result<(T, Effects), Refusal> + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, replied) = oneshot::channel();
-        let change: Change = Box::new(move |scheduler| {
+        let change: Change = Box::new(move |handle| {
             if reply.is_closed() {
                 // Its caller has given up, and is not to be surprised.
                 return None;
             }
-            match scheduler.and_then(|(machine, now)| Ok(act(machine, now)?)) {
+            match handle.and_then(|(scheduler, now)| Ok(act(scheduler, now)?)) {
                 Ok((value, effects)) => {
                     let reply: Reply = Box::new(|stored| drop(reply.send(stored.map(|()| value))));
                     Some((effects, reply))
@@ -253,8 +255,8 @@ impl Jobs {
                 }
             }
         });
-        let scheduler = self.owners.scheduler_of(owner)?;
-        scheduler.changes.send(change).await.map_err(|_| busy())?;
+        let handle = self.owners.driver_of(owner)?;
+        handle.changes.send(change).await.map_err(|_| busy())?;
         replied.await.map_err(|_| busy())?
     }
 }

@@ -16,11 +16,11 @@ mod directory;
 mod discovery;
 mod driver;
 mod handle;
-mod machine;
 mod owners;
-mod places;
-mod readers;
+mod placements;
+mod read_limits;
 mod schedule;
+mod scheduler;
 mod service;
 mod spec;
 

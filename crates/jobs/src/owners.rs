@@ -10,9 +10,9 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use crate::directory::Directory;
-use crate::driver::{Change, Driver, Look, RETRY, Requests, Setting};
-use crate::machine::{FRAMEWORK, Owner};
-use crate::places::Addresses;
+use crate::driver::{Change, Driver, DriverConfig, RETRY, Read, Requests};
+use crate::placements::Addresses;
+use crate::scheduler::{FRAMEWORK, Owner};
 
 /// Of each kind, for one owner.
 const WAITING_REQUESTS: usize = 256;
@@ -40,9 +40,9 @@ impl Cluster {
 }
 
 /// The way to one owner's scheduler, which stops when this is dropped.
-pub struct Scheduler {
+pub struct DriverHandle {
     pub changes: mpsc::Sender<Change>,
-    pub looks: mpsc::Sender<Look>,
+    pub reads: mpsc::Sender<Read>,
     _stop: oneshot::Sender<()>,
 }
 
@@ -50,7 +50,7 @@ pub struct Owners {
     pub cluster: Cluster,
     pub directory: Arc<Directory>,
     addresses: Arc<Addresses>,
-    schedulers: Mutex<BTreeMap<Owner, Arc<Scheduler>>>,
+    drivers: Mutex<BTreeMap<Owner, Arc<DriverHandle>>>,
     /// Whether the directory has every stored job.
     is_complete: watch::Sender<bool>,
 }
@@ -61,13 +61,13 @@ impl Owners {
             cluster,
             directory: Arc::default(),
             addresses: Arc::default(),
-            schedulers: Mutex::default(),
+            drivers: Mutex::default(),
             is_complete: watch::Sender::new(false),
         })
     }
 
-    fn schedulers(&self) -> MutexGuard<'_, BTreeMap<Owner, Arc<Scheduler>>> {
-        self.schedulers.lock().unwrap_or_else(PoisonError::into_inner)
+    fn drivers(&self) -> MutexGuard<'_, BTreeMap<Owner, Arc<DriverHandle>>> {
+        self.drivers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Starts a scheduler for each owner that has stored jobs. None waits for another.
@@ -109,7 +109,7 @@ impl Owners {
     }
 
     /// Starts it, if the owner has none.
-    pub fn scheduler_of(self: &Arc<Self>, owner: &Owner) -> Result<Arc<Scheduler>, Error> {
+    pub fn driver_of(self: &Arc<Self>, owner: &Owner) -> Result<Arc<DriverHandle>, Error> {
         self.start(owner, None)
     }
 
@@ -117,22 +117,22 @@ impl Owners {
         self: &Arc<Self>,
         owner: &Owner,
         stored: Option<(Vec<String>, mpsc::Sender<()>)>,
-    ) -> Result<Arc<Scheduler>, Error> {
-        let mut schedulers = self.schedulers();
-        if let Some(running) = schedulers.get(owner) {
+    ) -> Result<Arc<DriverHandle>, Error> {
+        let mut drivers = self.drivers();
+        if let Some(running) = drivers.get(owner) {
             return Ok(running.clone());
         }
         let (changes, queued_changes) = mpsc::channel(WAITING_REQUESTS);
-        let (looks, queued_looks) = mpsc::channel(WAITING_REQUESTS);
+        let (reads, queued_reads) = mpsc::channel(WAITING_REQUESTS);
         let (_stop, stopped) = oneshot::channel();
-        let setting = Setting {
+        let config = DriverConfig {
             owner: owner.clone(),
             masters: self.cluster.masters.clone(),
             credentials: (self.cluster.credentials)(owner.clone()),
             addresses: self.addresses.clone(),
         };
-        let requests = Requests { changes: queued_changes, looks: queued_looks };
-        let driver = Driver::new(setting, self.directory.clone(), requests, stored);
+        let requests = Requests { changes: queued_changes, reads: queued_reads };
+        let driver = Driver::new(config, self.directory.clone(), requests, stored);
         let (owners, name) = (Arc::downgrade(self), owner.clone());
         let cannot_start =
             |why| Error::Internal(format!("cannot start a scheduler of jobs: {why}"));
@@ -142,18 +142,18 @@ impl Owners {
             Err(why) => warn!("{}", cannot_start(why)),
         };
         std::thread::Builder::new().name("allot-jobs".into()).spawn(main).map_err(cannot_start)?;
-        let scheduler = Arc::new(Scheduler { changes, looks, _stop });
-        schedulers.insert(owner.clone(), scheduler.clone());
-        Ok(scheduler)
+        let handle = Arc::new(DriverHandle { changes, reads, _stop });
+        drivers.insert(owner.clone(), handle.clone());
+        Ok(handle)
     }
 }
 
 /// Stops a scheduler that has no jobs, unless a request is on its way there.
 fn retire(owners: &Weak<Owners>, owner: &Owner) {
     let Some(owners) = owners.upgrade() else { return };
-    let mut schedulers = owners.schedulers();
-    if schedulers.get(owner).is_some_and(|it| Arc::strong_count(it) == 1) {
-        schedulers.remove(owner);
+    let mut drivers = owners.drivers();
+    if drivers.get(owner).is_some_and(|it| Arc::strong_count(it) == 1) {
+        drivers.remove(owner);
     }
 }
 

@@ -9,7 +9,7 @@ pub(crate) use allot_proto::{Dialer, Leader};
 use crate::{Credentials, Error};
 
 /// How long a call waits for masters that answer to elect a leader.
-pub(crate) const LEADER_PATIENCE: Duration = Duration::from_secs(15);
+pub(crate) const LEADER_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(crate) fn dialer(masters: &str, credentials: Credentials) -> Result<Arc<Dialer>, Error> {
     Ok(Arc::new(Dialer::new(masters.parse()?, credentials, &[])))

@@ -13,10 +13,10 @@ use allot_model::{
 
 use crate::link::Link;
 use crate::shared::Shared;
-use crate::state::{Goodbye, News};
+use crate::state::{Delivery, Shutdown};
 use crate::{AgentWatch, Error, Event, FrameworkBuilder, Offer, Task};
 
-const GOODBYE_TIMEOUT: Duration = Duration::from_secs(30);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A scheduler's place in the cluster.
 ///
@@ -180,7 +180,7 @@ impl Framework {
         };
         answer
             .await
-            .map_err(|_| self.shared.lock().why_stopped().unwrap_or_else(crate::link::stopped))
+            .map_err(|_| self.shared.lock().stop_error().unwrap_or_else(crate::link::stopped))
     }
 
     /// A note, as this instance last set it, or else as an earlier one left it.
@@ -252,10 +252,10 @@ impl Framework {
     }
 
     fn poll(&self) -> Result<(Option<Event>, bool), Error> {
-        let (news, idle) = self.shared.change(|state| (state.next_news(), state.is_idle()));
-        let event = news?.map(|news| match news {
-            News::Event(event) => event,
-            News::Offer(offer) => Event::Offer(Offer::new(self.shared.clone(), offer)),
+        let (delivery, idle) = self.shared.change(|state| (state.next_event(), state.is_idle()));
+        let event = delivery?.map(|delivery| match delivery {
+            Delivery::Event(event) => event,
+            Delivery::Offer(offer) => Event::Offer(Offer::new(self.shared.clone(), offer)),
         });
         Ok((event, idle))
     }
@@ -263,7 +263,7 @@ impl Framework {
     /// Kills the tasks that are left and removes the framework, which frees its name. Returns once
     /// the master has stored that, or fails after 30 seconds.
     pub async fn finish(self) -> Result<(), Error> {
-        self.leave(Goodbye::Finish).await
+        self.leave(Shutdown::Finish).await
     }
 
     /// Leaves with the launched tasks running, for a successor to take over within the failover
@@ -271,13 +271,13 @@ impl Framework {
     ///
     /// Fails if no master can be told within 30 seconds; the tasks run on all the same.
     pub async fn detach(self) -> Result<(), Error> {
-        self.leave(Goodbye::Detach).await
+        self.leave(Shutdown::Detach).await
     }
 
-    async fn leave(self, goodbye: Goodbye) -> Result<(), Error> {
-        self.shared.change(|state| state.say_goodbye(goodbye));
+    async fn leave(self, shutdown: Shutdown) -> Result<(), Error> {
+        self.shared.change(|state| state.begin_shutdown(shutdown));
         let masters = self.link.dialer.given().clone();
-        let ended = tokio::time::timeout(GOODBYE_TIMEOUT, self.link.ended()).await;
+        let ended = tokio::time::timeout(SHUTDOWN_TIMEOUT, self.link.ended()).await;
         ended.unwrap_or_else(|_| Err(Error::unreachable(&masters, "no answer in 30 s")))
     }
 }

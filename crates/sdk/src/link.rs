@@ -17,18 +17,18 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Error;
-use crate::dial::{self, Dialer, LEADER_PATIENCE, Leader};
+use crate::dial::{self, Dialer, LEADER_TIMEOUT, Leader};
 use crate::shared::Shared;
-use crate::state::Goodbye;
+use crate::state::Shutdown;
 
 /// The answer to a subscription waits for a commit.
 const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A shorter silence says more about a busy machine than about the master.
-const LEAST_SILENCE: Duration = Duration::from_secs(1);
+const MIN_SILENCE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Demand is stated at most this often, so that a burst of submissions makes few calls.
-const DEMAND_PACE: Duration = Duration::from_millis(2);
+const DEMAND_INTERVAL: Duration = Duration::from_millis(2);
 /// How long the kinds of task that take turns at being declared each get.
-const TURN: Duration = Duration::from_secs(1);
+const ROTATION_INTERVAL: Duration = Duration::from_secs(1);
 const CALLS_IN_TRANSIT: usize = 256;
 
 /// The thread runs until it has ended by itself, or this is dropped.
@@ -92,7 +92,7 @@ impl Driver {
         let began = Instant::now();
         loop {
             let mut is_deliberate = false;
-            let (error, may_elect) = match dial::leader(&self.dialer).await {
+            let (error, is_electing) = match dial::leader(&self.dialer).await {
                 Ok(leader) => match self.session(&leader).await {
                     Ok(()) => return Ok(()),
                     Err(error) => {
@@ -112,13 +112,13 @@ impl Driver {
                 Err(error @ Error::Refused(_)) => (error, true),
                 Err(error) => (error, false),
             };
-            let finishing = self.shared.lock().goodbye() == Some(Goodbye::Finish);
+            let finishing = self.shared.lock().shutdown() == Some(Shutdown::Finish);
             if finishing && error.refusal_kind() == Some(RefusalKind::NotFound) {
                 // The teardown was stored, and its answer lost.
                 return Ok(());
             }
             let patience =
-                if may_elect { connect_timeout.max(LEADER_PATIENCE) } else { connect_timeout };
+                if is_electing { connect_timeout.max(LEADER_TIMEOUT) } else { connect_timeout };
             let is_final = match error {
                 Error::Refused(_) => !error.is_transient(),
                 // A framework that has been connected waits for the certificate to be mended.
@@ -159,47 +159,47 @@ impl Driver {
         let mut sender = Some(sender);
         let mut unsent = VecDeque::new();
         let mut silence = SUBSCRIBE_TIMEOUT;
-        let mut heard = Instant::now();
+        let mut last_heard = Instant::now();
         let mut demand_due = Instant::now();
-        let mut turn_ends = None;
+        let mut rotate_at = None;
         loop {
-            let (demand_waits, all_said) = {
+            let (demand_waits, all_sent) = {
                 let mut state = self.shared.lock();
                 if state.must_resubscribe() {
                     return Err(broken("the framework subscribes again, with another role"));
                 }
                 // Calls are taken only as fast as they leave, so changes to demand pile into one.
                 if unsent.is_empty() {
-                    if turn_ends.take_if(|end| Instant::now() >= *end).is_some() {
-                        state.next_turn();
+                    if rotate_at.take_if(|end| Instant::now() >= *end).is_some() {
+                        state.rotate_kinds();
                     }
-                    turn_ends = (state.kinds_take_turns())
-                        .then(|| turn_ends.unwrap_or_else(|| Instant::now() + TURN));
-                    if state.has_demand_to_state() && Instant::now() >= demand_due {
-                        state.state_demand();
-                        demand_due = Instant::now() + DEMAND_PACE;
+                    rotate_at = (state.needs_rotation())
+                        .then(|| rotate_at.unwrap_or_else(|| Instant::now() + ROTATION_INTERVAL));
+                    if state.has_changed_demand() && Instant::now() >= demand_due {
+                        state.declare_changed_demand();
+                        demand_due = Instant::now() + DEMAND_INTERVAL;
                     }
                     unsent = state.take_calls();
                 }
-                (state.has_demand_to_state(), state.is_detached())
+                (state.has_changed_demand(), state.is_detached())
             };
-            if all_said && unsent.is_empty() {
+            if all_sent && unsent.is_empty() {
                 // The master hangs up in turn, once it has read all that came before.
                 sender = None;
             }
-            let room = async { sender.as_ref()?.reserve().await.ok() };
+            let capacity = async { sender.as_ref()?.reserve().await.ok() };
             tokio::select! {
                 biased;
-                Some(permit) = room, if !unsent.is_empty() => {
+                Some(permit) = capacity, if !unsent.is_empty() => {
                     if let Some(call) = unsent.pop_front() {
                         permit.send(v1::SchedulerCall::from(call));
                     }
                 }
                 message = events.message() => {
-                    heard = Instant::now();
+                    last_heard = Instant::now();
                     let message = match message {
                         Ok(Some(message)) => message,
-                        Ok(None) if all_said => return Ok(()),
+                        Ok(None) if all_sent => return Ok(()),
                         Ok(None) => return Err(broken("it closed the connection")),
                         Err(status) => return Err(Error::from_status(&masters, &status)),
                     };
@@ -207,7 +207,7 @@ impl Driver {
                         Some(Event::TornDown) => return self.torn_down(),
                         Some(event) => {
                             if let Event::Subscribed(subscribed) = &event {
-                                silence = (subscribed.heartbeat_interval * 3).max(LEAST_SILENCE);
+                                silence = (subscribed.heartbeat_interval * 3).max(MIN_SILENCE_TIMEOUT);
                             }
                             self.receive(event);
                         }
@@ -216,9 +216,9 @@ impl Driver {
                 }
                 () = self.shared.wake_link.notified() => {}
                 () = sleep_until(demand_due), if demand_waits && unsent.is_empty() => {}
-                () = sleep_until(turn_ends.unwrap_or(heard)),
-                    if turn_ends.is_some() && unsent.is_empty() => {}
-                () = sleep_until(heard + silence) => return Err(broken("it fell silent")),
+                () = sleep_until(rotate_at.unwrap_or(last_heard)),
+                    if rotate_at.is_some() && unsent.is_empty() => {}
+                () = sleep_until(last_heard + silence) => return Err(broken("it fell silent")),
             }
         }
     }
@@ -231,7 +231,7 @@ impl Driver {
         }
         let id = self.shared.change(|state| {
             state.receive(event);
-            state.ready_as().filter(|_| self.ready.is_some()).cloned()
+            state.framework_id().filter(|_| self.ready.is_some()).cloned()
         });
         if let Some((id, ready)) = id.and_then(|id| Some((id, self.ready.take()?))) {
             self.backoff.reset();
@@ -240,7 +240,7 @@ impl Driver {
     }
 
     fn torn_down(&self) -> Result<(), Error> {
-        if self.shared.lock().goodbye() == Some(Goodbye::Finish) {
+        if self.shared.lock().shutdown() == Some(Shutdown::Finish) {
             return Ok(());
         }
         let message = "the framework was torn down, and its tasks are killed";

@@ -27,7 +27,7 @@ impl Shared {
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let result = change(&mut state);
-        let (for_link, for_program) = (state.has_calls(), state.has_news());
+        let (for_link, for_program) = (state.has_calls(), state.has_events());
         drop(state);
         if for_link {
             self.wake_link.notify_one();

@@ -120,7 +120,7 @@ impl Task {
     /// The id that events carry, given a task's id in the cluster. They differ once the SDK has
     /// run the task again.
     pub fn first_id(id: &TaskId) -> TaskId {
-        crate::state::known_as(id)
+        crate::state::first_attempt_id(id)
     }
 
     /// Sets a name for listings. It need not be unique.

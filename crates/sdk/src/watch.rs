@@ -8,8 +8,8 @@ use allot_proto::v1 as api;
 
 use crate::Error;
 use crate::dial::Dialer;
-use crate::feed::Feed;
 use crate::operator::Client;
+use crate::resuming_stream::ResumingStream;
 
 /// Follows the agents, their attributes and their free capacity. Made by
 /// [`Operator::watch_agents`](crate::Operator::watch_agents) or
@@ -25,7 +25,7 @@ use crate::operator::Client;
 /// ```
 #[derive(Debug)]
 pub struct AgentWatch {
-    feed: Feed<api::AgentChanges>,
+    stream: ResumingStream<api::AgentChanges>,
     agents: BTreeMap<String, api::AgentView>,
     /// A listing that is still arriving. It replaces `agents` once it is whole.
     listing: Option<BTreeMap<String, api::AgentView>>,
@@ -33,14 +33,14 @@ pub struct AgentWatch {
 
 impl AgentWatch {
     pub(crate) fn new(dialer: Arc<Dialer>) -> Self {
-        Self { feed: Feed::new(dialer), agents: BTreeMap::new(), listing: None }
+        Self { stream: ResumingStream::new(dialer), agents: BTreeMap::new(), listing: None }
     }
 
     /// Sets how long [`next`](Self::next) keeps trying while no master leads. The default is 10
     /// minutes.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
-        self.feed.patience = patience;
+        self.stream.patience = patience;
         self
     }
 
@@ -61,9 +61,9 @@ impl AgentWatch {
             client.watch_agents(api::WatchAgentsRequest {}).await
         };
         loop {
-            let changes = self.feed.next(open).await?;
+            let changes = self.stream.next(open).await?;
             if let Some(changes) = self.apply(changes) {
-                self.feed.reset_backoff();
+                self.stream.reset_backoff();
                 return Ok(changes);
             }
         }
@@ -74,13 +74,13 @@ impl AgentWatch {
         if changes.reset {
             self.listing = Some(BTreeMap::new());
         }
-        let picture = self.listing.as_mut().unwrap_or(&mut self.agents);
+        let agents = self.listing.as_mut().unwrap_or(&mut self.agents);
         for id in &changes.removed_ids {
-            picture.remove(id);
+            agents.remove(id);
         }
         for agent in &changes.agents {
             let id = agent.info.as_ref().map(|info| info.id.clone()).unwrap_or_default();
-            picture.insert(id, agent.clone());
+            agents.insert(id, agent.clone());
         }
         if self.listing.is_none() {
             return Some(changes);

@@ -58,6 +58,6 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
     let history = (operator.tasks(TaskQuery::default().framework(framework.id().as_str())).await)
         .context("cannot list the run's tasks, which run on; attach again")?;
     let history = history.into_iter().filter_map(|task| task.status?.try_into().ok());
-    let (stem, history) = (attempt::new_stem(spec.name()), Some(history.collect()));
-    Ok(Start { operator, framework, spec, progress, stem, history, is_local: false })
+    let (id_prefix, history) = (attempt::new_id_prefix(spec.name()), Some(history.collect()));
+    Ok(Start { operator, framework, spec, progress, id_prefix, history, is_local: false })
 }

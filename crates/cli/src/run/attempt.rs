@@ -22,7 +22,7 @@ pub struct Attempt {
 
 /// What a client's task ids start with. A name may be used again by a later run, and an id may
 /// not; nor can a client that attaches know which ids were spent on tasks that were dropped.
-pub fn new_stem(name: Option<&str>) -> String {
+pub fn new_id_prefix(name: Option<&str>) -> String {
     let unique = uuid::Uuid::new_v4().simple().to_string();
     format!("{}-{}", name.unwrap_or("run"), &unique[..UNIQUE])
 }
@@ -30,8 +30,8 @@ pub fn new_stem(name: Option<&str>) -> String {
 impl Attempt {
     /// The try that follows this one's end, if any. A dropped task never started, and a revoked one
     /// is not at fault, so neither spends a retry.
-    pub fn next(self, how: Outcome, retries: u32) -> Option<Self> {
-        match how {
+    pub fn next(self, outcome: Outcome, retries: u32) -> Option<Self> {
+        match outcome {
             Outcome::Finished | Outcome::Killed => None,
             Outcome::Revoked => {
                 Some(Self { revocations: self.revocations.checked_add(1)?, drops: 0, ..self })
@@ -43,17 +43,17 @@ impl Attempt {
         }
     }
 
-    pub fn id(self, stem: &str) -> TaskId {
+    pub fn id(self, id_prefix: &str) -> TaskId {
         let part = |word, number| if number > 0 { format!(".{word}-{number}") } else { "".into() };
         let (retry, again) = (part("retry", self.retry), part("again", self.drops));
         let back = part("back", self.revocations);
-        let id = format!("{stem}.{}{retry}{back}{again}", self.index);
+        let id = format!("{id_prefix}.{}{retry}{back}{again}", self.index);
         id.parse().expect("the run's name leaves room for the numbers")
     }
 
-    /// Reads an id of any of the run's clients, whose stems are all as long as `stem`.
-    pub fn of(id: &str, stem: &str) -> Option<Self> {
-        let mut parts = id.get(stem.len()..)?.strip_prefix('.')?.split('.');
+    /// Reads an id of any of the run's clients, whose stems are all as long as `id_prefix`.
+    pub fn of(id: &str, id_prefix: &str) -> Option<Self> {
+        let mut parts = id.get(id_prefix.len()..)?.strip_prefix('.')?.split('.');
         let index = parts.next()?.parse().ok()?;
         let mut attempt = Self { index, retry: 0, revocations: 0, drops: 0 };
         for part in parts {
@@ -92,9 +92,9 @@ mod tests {
 
     #[test]
     fn the_longest_name_leaves_room_for_the_largest_numbers() {
-        let stem = new_stem(Some(&"n".repeat(crate::run::args::NAME_BYTES)));
+        let id_prefix = new_id_prefix(Some(&"n".repeat(crate::run::args::NAME_BYTES)));
         let (retry, revocations) = (u32::MAX, u32::MAX);
-        let id = Attempt { index: u64::MAX, retry, revocations, drops: MOST_DROPS }.id(&stem);
+        let id = Attempt { index: u64::MAX, retry, revocations, drops: MOST_DROPS }.id(&id_prefix);
         assert!(format!("{id}.rerun-5").parse::<TaskId>().is_ok());
     }
 
@@ -103,11 +103,11 @@ mod tests {
         let name = Some("a.1.retry-9");
         for (retry, revocations, drops) in [(0, 0, 0), (2, 0, 0), (0, 4, 0), (0, 0, 1), (3, 1, 2)] {
             let attempt = Attempt { index: 40, retry, revocations, drops };
-            let id = attempt.id(&new_stem(name));
+            let id = attempt.id(&new_id_prefix(name));
             for id in [id.to_string(), format!("{id}.rerun-2")] {
-                assert_eq!(Attempt::of(&id, &new_stem(name)), Some(attempt));
+                assert_eq!(Attempt::of(&id, &new_id_prefix(name)), Some(attempt));
             }
         }
-        assert_eq!(Attempt::of("short", &new_stem(name)), None);
+        assert_eq!(Attempt::of("short", &new_id_prefix(name)), None);
     }
 }

@@ -9,22 +9,22 @@ use allot_sdk::{Error, Framework, Operator, Task};
 
 use super::attempt::Attempt;
 use super::console::Console;
+use super::exit;
 use super::progress::{self, Progress};
-use super::relay::{Ending, Relays, Watcher};
+use super::relay::{EndSender, Relays, TaskEnd};
 use super::spec::RunSpec;
-use super::verdict;
 
 /// No more than this many tasks are submitted and unfinished, however many the run has.
 const WINDOW: usize = 100_000;
 /// The master and the agents keep only the last 10,000 ended tasks, and a queued task runs whether
-/// or not output is being read. So this bounds the queued tasks and `behind` together.
+/// or not output is being read. So this bounds the queued tasks and `unread_ends` together.
 const BACKLOG: usize = 2000;
 
 pub struct Batch {
     spec: RunSpec,
     template: Task,
     /// Starts the id of each task that this client submits.
-    stem: String,
+    id_prefix: String,
     console: Console,
     pub relays: Relays,
     pub progress: Progress,
@@ -36,10 +36,10 @@ pub struct Batch {
     taken_over: HashSet<u64>,
     live: HashMap<TaskId, Attempt>,
     /// The tasks that have started and not ended: the id of each in the cluster, and its relay.
-    started: HashMap<TaskId, (TaskId, Watcher)>,
+    started: HashMap<TaskId, (TaskId, EndSender)>,
     /// The oldest ended task that is unread, and all that ended after it, with their relays. Those
     /// that wrote nothing count too, since they push it out of the history all the same.
-    behind: VecDeque<Option<Watcher>>,
+    unread_ends: VecDeque<Option<EndSender>>,
     /// Why tasks could not be started. Each cause is said once.
     launch_failures: HashSet<String>,
     unhealthy: HashSet<TaskId>,
@@ -52,7 +52,7 @@ impl Batch {
     pub fn new(
         spec: RunSpec,
         progress: Progress,
-        stem: String,
+        id_prefix: String,
         operator: Operator,
         console: Console,
     ) -> Self {
@@ -60,7 +60,7 @@ impl Batch {
             template: spec.template().backpressure(true),
             relays: Relays::new(operator, console.clone(), progress.shown.clone(), spec.count > 1),
             spec,
-            stem,
+            id_prefix,
             console,
             progress,
             is_resumable: false,
@@ -68,7 +68,7 @@ impl Batch {
             taken_over: HashSet::new(),
             live: HashMap::new(),
             started: HashMap::new(),
-            behind: VecDeque::new(),
+            unread_ends: VecDeque::new(),
             launch_failures: HashSet::new(),
             unhealthy: HashSet::new(),
             last_run: None,
@@ -87,18 +87,18 @@ impl Batch {
 
     /// Tells the running tasks that the run is still there. While it takes no events, any that
     /// seems queued may be running too.
-    pub fn remind_tasks(&mut self, takes_events: bool) {
+    pub fn send_keepalives(&mut self, takes_events: bool) {
         let started = self.started.values().map(|(id, _)| id);
         let queued = self.live.keys().filter(|id| !takes_events && !self.started.contains_key(*id));
-        self.relays.remind(started.chain(queued).cloned().collect());
+        self.relays.send_keepalives(started.chain(queued).cloned().collect());
     }
 
     pub fn fill(&mut self, framework: &Framework) {
-        let is_read = |relay: &Option<Watcher>| relay.as_ref().is_none_or(Watcher::is_closed);
-        while self.behind.front().is_some_and(is_read) {
-            self.behind.pop_front();
+        let is_read = |relay: &Option<EndSender>| relay.as_ref().is_none_or(EndSender::is_closed);
+        while self.unread_ends.front().is_some_and(is_read) {
+            self.unread_ends.pop_front();
         }
-        while self.progress.stopped.is_none() && self.has_room() {
+        while self.progress.stopped.is_none() && self.has_capacity() {
             let index = self.progress.done.next_absent(self.next_index);
             if index >= self.spec.count {
                 break;
@@ -115,13 +115,13 @@ impl Batch {
         );
     }
 
-    fn has_room(&self) -> bool {
+    fn has_capacity(&self) -> bool {
         let queued = self.live.len().saturating_sub(self.started.len());
-        self.live.len() < WINDOW && queued + self.behind.len() < BACKLOG
+        self.live.len() < WINDOW && queued + self.unread_ends.len() < BACKLOG
     }
 
     fn submit(&mut self, framework: &Framework, attempt: Attempt, avoid: Vec<AgentId>) {
-        let (id, index) = (attempt.id(&self.stem), attempt.index);
+        let (id, index) = (attempt.id(&self.id_prefix), attempt.index);
         let mut task = self.template.clone().id(id).env("ALLOT_TASK_INDEX", index.to_string());
         if let Some(name) = self.spec.name() {
             task = task.name(format!("{name}.{index}"));
@@ -132,7 +132,7 @@ impl Batch {
     /// Kills every task, the last first, so that none starts in the room that another leaves.
     pub fn stop(&mut self, framework: &Framework, exit_code: u8) {
         self.progress.stopped = Some(exit_code);
-        self.keep(framework, Progress::save);
+        self.save_notes(framework, Progress::save);
         let mut live: Vec<_> = self.live.iter().collect();
         live.sort_unstable_by_key(|(id, attempt)| (self.started.contains_key(*id), !attempt.index));
         for (id, _) in live {
@@ -149,8 +149,8 @@ impl Batch {
         let Some(&attempt) = self.live.get(&id) else { return };
         match status.state {
             TaskState::Running | TaskState::Killing if !self.started.contains_key(&id) => {
-                let watcher = self.relays.start(status.task.clone(), attempt);
-                self.started.insert(id, (status.task.clone(), watcher));
+                let end_sender = self.relays.start(status.task.clone(), attempt);
+                self.started.insert(id, (status.task.clone(), end_sender));
             }
             TaskState::Unreachable => {
                 self.console
@@ -176,70 +176,70 @@ impl Batch {
         &mut self,
         framework: &Framework,
         id: &TaskId,
-        how: Outcome,
+        outcome: Outcome,
         status: &TaskStatus,
         avoid: Vec<AgentId>,
     ) {
         let Some(attempt) = self.live.remove(id) else { return };
         self.unhealthy.remove(id);
         // The task is as little at fault as one that a drain moves.
-        let counts_as = if verdict::was_shut_down(status) { Outcome::Revoked } else { how };
+        let counts_as = if exit::was_shut_down(status) { Outcome::Revoked } else { outcome };
         let next =
             attempt.next(counts_as, self.spec.retries).filter(|_| self.progress.stopped.is_none());
-        let remark = self.remark(how, status, next);
+        let message = self.message(outcome, status, next);
 
-        let watcher = self.started.remove(id).map(|(_, watcher)| watcher);
+        let end_sender = self.started.remove(id).map(|(_, end_sender)| end_sender);
         let has_run =
-            watcher.is_some() || status.output_bytes.is_some() || how == Outcome::Finished;
+            end_sender.is_some() || status.output_bytes.is_some() || outcome == Outcome::Finished;
         if has_run {
             self.has_plain_ids &= status.task == *id;
             self.last_run = Some(status.task.clone());
         }
-        let is_readable = has_run && how != Outcome::Lost && status.output_bytes != Some(0);
-        if watcher.is_some() || is_readable {
-            let watcher =
-                watcher.unwrap_or_else(|| self.relays.start(status.task.clone(), attempt));
+        let is_readable = has_run && outcome != Outcome::Lost && status.output_bytes != Some(0);
+        if end_sender.is_some() || is_readable {
+            let end_sender =
+                end_sender.unwrap_or_else(|| self.relays.start(status.task.clone(), attempt));
             let (bytes, is_last) = (status.output_bytes, next.is_none());
-            watcher.send_replace(Some(Ending { bytes, is_readable, remark, is_last }));
-            self.behind.push_back(Some(watcher));
+            end_sender.send_replace(Some(TaskEnd { bytes, is_readable, message, is_last }));
+            self.unread_ends.push_back(Some(end_sender));
         } else {
-            self.behind.push_back(None);
-            if let Some(remark) = remark {
-                self.console.warn(&remark);
+            self.unread_ends.push_back(None);
+            if let Some(message) = message {
+                self.console.warn(&message);
             }
             if next.is_none() {
                 self.progress.shown.finish(attempt.index);
             }
         }
 
-        self.progress.exit_code = verdict::exit_code(how, status);
+        self.progress.exit_code = exit::exit_code(outcome, status);
         self.progress.set_due(attempt.index, next);
         if next.is_some() {
             self.has_plain_ids = false;
         } else {
-            self.progress.failed += u64::from(how != Outcome::Finished);
+            self.progress.failed += u64::from(outcome != Outcome::Finished);
         }
         // Before the next event is asked for, which acknowledges this one.
-        self.keep(framework, Progress::save);
+        self.save_notes(framework, Progress::save);
         if let Some(next) = next {
             self.submit(framework, next, avoid);
         }
     }
 
-    fn remark(
+    fn message(
         &mut self,
-        how: Outcome,
+        outcome: Outcome,
         status: &TaskStatus,
         next: Option<Attempt>,
     ) -> Option<String> {
-        let mut remark = verdict::describe(how, status);
-        match (how, status.reason) {
+        let mut message = exit::describe(outcome, status);
+        match (outcome, status.reason) {
             (Outcome::Finished | Outcome::Failed, _) if status.leftover_processes > 0 => {}
             (Outcome::Finished, _) => return None,
             (Outcome::Killed, _) if self.progress.stopped.is_some() => return None,
             (Outcome::Dropped, _) if next.is_some() => return None,
-            _ if next.is_some() && (how == Outcome::Revoked || verdict::was_shut_down(status)) => {
-                return Some(remark + "; it is queued again");
+            _ if next.is_some() && (outcome == Outcome::Revoked || exit::was_shut_down(status)) => {
+                return Some(message + "; it is queued again");
             }
             // The run's own exit code says it.
             (Outcome::Failed, Some(Reason::Exited)) if self.spec.count == 1 && next.is_none() => {
@@ -250,26 +250,26 @@ impl Batch {
                     return None;
                 }
                 if reason == Reason::LaunchFailed && self.spec.program_is_missing {
-                    remark += "; a task starts in its sandbox, so send the program with --file, \
+                    message += "; a task starts in its sandbox, so send the program with --file, \
                                or give a whole path or --cwd";
                 }
             }
             _ => {}
         }
         if let Some(next) = next {
-            remark += &format!("; retry {} of {}", next.retry, self.spec.retries);
+            message += &format!("; retry {} of {}", next.retry, self.spec.retries);
         }
-        Some(remark)
+        Some(message)
     }
 
     /// Where the output and the sandboxes are, if any task has run.
-    pub fn directions(&self, run: &str) -> Option<String> {
-        let (id, stem) = (self.last_run.as_ref()?, &self.stem);
+    pub fn output_hint(&self, run: &str) -> Option<String> {
+        let (id, id_prefix) = (self.last_run.as_ref()?, &self.id_prefix);
         let uses = "for `allot logs ID` and `allot cp ID:PATH .`";
         Some(match self.spec.count {
             1 => format!("{uses}, the task is {id}"),
             count if self.has_plain_ids => {
-                format!("{uses}, the tasks are {stem}.0 to {stem}.{}", count - 1)
+                format!("{uses}, the tasks are {id_prefix}.0 to {id_prefix}.{}", count - 1)
             }
             _ => format!("{uses}, `allot tasks --framework {run}` lists the tasks"),
         })
@@ -277,7 +277,7 @@ impl Batch {
 
     /// Sets notes. Stale ones would have tasks run twice, so if that fails the run is given up as
     /// one to attach to.
-    pub fn keep(
+    pub fn save_notes(
         &mut self,
         framework: &Framework,
         save: impl FnOnce(&mut Progress, &Framework) -> Result<(), Error>,

@@ -19,7 +19,7 @@ const QUEUED_OUTPUT: usize = 64;
 #[derive(Clone)]
 pub struct Console {
     writes: mpsc::UnboundedSender<Message>,
-    room: Arc<Semaphore>,
+    capacity: Arc<Semaphore>,
     stderr_failed: Arc<AtomicBool>,
     has_bar: bool,
     quiet: bool,
@@ -46,8 +46,8 @@ impl Console {
         let stderr_failed = Arc::<AtomicBool>::default();
         let writer = Writer { bar, failed: Some(failed), stderr_failed: stderr_failed.clone() };
         std::thread::Builder::new().name("console".into()).spawn(move || writer.run(messages))?;
-        let room = Arc::new(Semaphore::new(QUEUED_OUTPUT));
-        Ok((Self { writes, room, stderr_failed, has_bar, quiet }, failure))
+        let capacity = Arc::new(Semaphore::new(QUEUED_OUTPUT));
+        Ok((Self { writes, capacity, stderr_failed, has_bar, quiet }, failure))
     }
 
     /// Whether some of the tasks' stderr could not be written. That stops no task.
@@ -57,7 +57,7 @@ impl Console {
 
     pub async fn output(&self, stream: Stream, bytes: Vec<u8>) {
         if !bytes.is_empty() {
-            let permit = self.room.clone().acquire_owned().await.ok();
+            let permit = self.capacity.clone().acquire_owned().await.ok();
             let _ = self.writes.send(Message::Write(stream, bytes, permit));
         }
     }
@@ -109,11 +109,11 @@ impl Writer {
     fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
         while let Some(message) = messages.blocking_recv() {
             match (message, self.bar.clone()) {
-                (Message::Write(stream, bytes, room), None) => {
-                    self.write(stream, &bytes, room.is_some());
+                (Message::Write(stream, bytes, capacity), None) => {
+                    self.write(stream, &bytes, capacity.is_some());
                 }
-                (Message::Write(stream, bytes, room), Some(bar)) => {
-                    bar.suspend(|| self.write(stream, &bytes, room.is_some()));
+                (Message::Write(stream, bytes, capacity), Some(bar)) => {
+                    bar.suspend(|| self.write(stream, &bytes, capacity.is_some()));
                 }
                 (Message::Progress { .. }, None) => {}
                 (Message::Progress { done, message }, Some(bar)) => {

@@ -8,6 +8,8 @@ mod attach;
 mod attempt;
 mod batch;
 mod console;
+mod event_loop;
+mod exit;
 pub mod files;
 pub mod gaps;
 mod health;
@@ -15,9 +17,7 @@ mod lines;
 mod progress;
 mod relay;
 mod spec;
-mod verdict;
 mod waiting;
-mod watch;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -32,9 +32,9 @@ pub use self::args::{Args, login_role};
 pub use self::attach::AttachArgs;
 use self::batch::Batch;
 use self::console::Console;
+use self::event_loop::{End, EventLoop};
 use self::progress::Progress;
 use self::spec::RunSpec;
-use self::watch::{End, Watch};
 use crate::embedded::{Embedded, EmbeddedOptions};
 use crate::failure;
 use crate::signals::StopSignals;
@@ -43,9 +43,9 @@ use crate::target::{Target, TargetFlags};
 /// How long a run is kept with neither a client nor a live task.
 const FAILOVER_TIMEOUT: Duration = DEFAULT_FAILOVER_TIMEOUT;
 /// How long a run that is interrupted as it connects waits to give its name back.
-const NAME_PATIENCE: Duration = Duration::from_secs(5);
+const NAME_RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long each step of tidying up may take, when the run must not wait.
-const HASTE: Duration = Duration::from_secs(1);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The exit code of a command that cannot be run, as in a shell.
 const CANNOT_EXECUTE: u8 = 126;
@@ -56,7 +56,7 @@ struct Start {
     framework: Framework,
     spec: RunSpec,
     progress: Progress,
-    stem: String,
+    id_prefix: String,
     /// What the master remembers of the tasks of earlier clients, if there were any.
     history: Option<Vec<TaskStatus>>,
     is_local: bool,
@@ -71,9 +71,9 @@ pub async fn attach(args: AttachArgs, target: &TargetFlags) -> ExitCode {
         let mut signals = StopSignals::catch()?;
         let start = tokio::select! {
             start = attach::take_over(target, &args) => start?,
-            name = signals.next() => return Ok(End::Abandoned(watch::code_for(name))),
+            name = signals.next() => return Ok(End::Abandoned(event_loop::code_for(name))),
         };
-        see_through(start, args.quiet, &mut signals).await
+        supervise(start, args.quiet, &mut signals).await
     };
     exit_code(attach.await)
 }
@@ -83,7 +83,7 @@ fn exit_code(end: anyhow::Result<End>) -> ExitCode {
         Ok(End::Complete(code) | End::Abandoned(code) | End::Detached(code)) => {
             ExitCode::from(code)
         }
-        Err(error) => failure::report(&error, verdict::OWN_FAILURE),
+        Err(error) => failure::report(&error, exit::OWN_FAILURE),
     }
 }
 
@@ -105,7 +105,7 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
     };
     // Cut short or not, the tasks and the directory go away with the embedded cluster.
     if let Ok(End::Abandoned(_)) = end {
-        let _ = timeout(HASTE, cluster.shutdown()).await;
+        let _ = timeout(CLEANUP_TIMEOUT, cluster.shutdown()).await;
     } else {
         let _ = signals.unless_repeated(cluster.shutdown()).await;
     }
@@ -133,40 +133,40 @@ async fn run_on(
 ) -> anyhow::Result<End> {
     let mut start = std::pin::pin!(connect(target, args, spec));
     let signal = tokio::select! {
-        start = &mut start => return see_through(start?, args.quiet, signals).await,
+        start = &mut start => return supervise(start?, args.quiet, signals).await,
         name = signals.next() => name,
     };
     // The master may have added the framework already, and would keep its name for a week.
     let tear_down = async { anyhow::Ok(start.await?.framework.finish().await?) };
-    let _ = signals.unless_repeated(timeout(NAME_PATIENCE, tear_down)).await;
-    Ok(End::Abandoned(watch::code_for(signal)))
+    let _ = signals.unless_repeated(timeout(NAME_RELEASE_TIMEOUT, tear_down)).await;
+    Ok(End::Abandoned(event_loop::code_for(signal)))
 }
 
-async fn see_through(start: Start, quiet: bool, signals: &mut StopSignals) -> anyhow::Result<End> {
-    let Start { operator, mut framework, spec, progress, stem, history, is_local } = start;
+async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyhow::Result<End> {
+    let Start { operator, mut framework, spec, progress, id_prefix, history, is_local } = start;
     framework.set_note(KEEP_TASKS_NOTE.parse()?, *b"yes")?;
     let (console, stdout_failure) =
         Console::start(spec.count, quiet).context("cannot start a thread")?;
 
     let why = waiting::explain(operator.clone(), framework.id().clone(), console.clone());
     let explainer = tokio::spawn(why);
-    let mut batch = Batch::new(spec, progress, stem, operator, console.clone());
-    let says_name = history.is_none();
+    let mut batch = Batch::new(spec, progress, id_prefix, operator, console.clone());
+    let show_attach_hint = history.is_none();
     match history {
         Some(history) => batch.resume(&framework, history),
         None if is_local => {}
         None => batch.make_resumable(&framework),
     }
-    let watch = Watch {
+    let event_loop = EventLoop {
         framework: &mut framework,
         batch,
         console: console.clone(),
         stdout_failure,
         signals,
         is_local,
-        says_name,
+        show_attach_hint,
     };
-    let end = watch.run().await;
+    let end = event_loop.run().await;
     explainer.abort();
 
     let name = framework.name().clone();
@@ -189,22 +189,22 @@ async fn see_through(start: Start, quiet: bool, signals: &mut StopSignals) -> an
         }
         Ok(End::Detached(_)) => {
             // The notes that `attach` needs may still be on their way.
-            let _ = timeout(HASTE, framework.detach()).await;
+            let _ = timeout(CLEANUP_TIMEOUT, framework.detach()).await;
             console.warn(&remedy);
         }
         Ok(End::Abandoned(_)) | Err(_) => {
-            if !tear_down_in_haste(framework).await && !is_local {
+            if !tear_down_quickly(framework).await && !is_local {
                 console.warn(&format!("the tasks may still be running; {remedy}"));
             }
         }
     }
-    let _ = timeout(HASTE, console.close()).await;
+    let _ = timeout(CLEANUP_TIMEOUT, console.close()).await;
     end
 }
 
 /// Returns whether the run is known to be over, or to be another client's.
-async fn tear_down_in_haste(framework: Framework) -> bool {
-    match timeout(HASTE, framework.finish()).await {
+async fn tear_down_quickly(framework: Framework) -> bool {
+    match timeout(CLEANUP_TIMEOUT, framework.finish()).await {
         Ok(Ok(())) => true,
         Ok(Err(error)) => {
             matches!(error.refusal_kind(), Some(RefusalKind::NotFound | RefusalKind::Superseded))
@@ -218,8 +218,8 @@ async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<
         true => target.operator().await?.identity().await?,
         false => None,
     };
-    let stem = attempt::new_stem(spec.name());
-    let name = spec.name().unwrap_or(&stem);
+    let id_prefix = attempt::new_id_prefix(spec.name());
+    let name = spec.name().unwrap_or(&id_prefix);
     let builder = target.framework(name).role(args.role(grant).as_str()).exclusive();
     let framework = match builder.failover_timeout(FAILOVER_TIMEOUT).connect(&target.masters).await
     {
@@ -234,10 +234,18 @@ async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<
     let operator = match target.operator().await {
         Ok(operator) => operator,
         Err(error) => {
-            tear_down_in_haste(framework).await;
+            tear_down_quickly(framework).await;
             return Err(error.into());
         }
     };
     let progress = Progress::default();
-    Ok(Start { operator, framework, spec, progress, stem, history: None, is_local: args.local })
+    Ok(Start {
+        operator,
+        framework,
+        spec,
+        progress,
+        id_prefix,
+        history: None,
+        is_local: args.local,
+    })
 }

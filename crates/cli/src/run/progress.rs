@@ -16,9 +16,9 @@ use super::attempt::Attempt;
 use super::spec::RunSpec;
 
 /// So many fit in a note. The output of any further task is shown again from its start.
-const MOST_OFFSETS: usize = 10_000;
+const MAX_OFFSETS: usize = 10_000;
 /// Half of the notes that a framework may have.
-const MOST_SEGMENTS: usize = allot_sdk::limits::NOTES / 2;
+const MAX_SEGMENTS: usize = allot_sdk::limits::NOTES / 2;
 
 fn key(name: &str) -> NoteKey {
     name.parse().expect("the keys are valid")
@@ -64,11 +64,11 @@ pub struct Progress {
 
 /// What has reached the terminal. The console's thread adds to it.
 #[derive(Clone, Default)]
-pub struct Shown(Arc<Mutex<Marks>>);
+pub struct Shown(Arc<Mutex<ShownState>>);
 
 #[derive(Default)]
-struct Marks {
-    whole: Indices,
+struct ShownState {
+    complete: Indices,
     /// The part of that which came since the last save.
     unsaved: Indices,
     /// Bytes of stdout and stderr, for the other indices.
@@ -146,7 +146,7 @@ struct StoredOffsets {
 }
 
 impl Shown {
-    fn lock(&self) -> MutexGuard<'_, Marks> {
+    fn lock(&self) -> MutexGuard<'_, ShownState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -155,24 +155,24 @@ impl Shown {
     }
 
     pub fn advance(&self, attempt: Attempt, stream: Stream, offset: u64) {
-        let mut marks = self.lock();
-        if !marks.whole.contains(attempt.index) {
-            let offsets = marks.offsets.entry(attempt).or_default();
+        let mut shown = self.lock();
+        if !shown.complete.contains(attempt.index) {
+            let offsets = shown.offsets.entry(attempt).or_default();
             offsets[usize::from(stream == Stream::Stderr)] = offset;
         }
     }
 
     /// The index will write no more, and all that it wrote is shown.
     pub fn finish(&self, index: u64) {
-        let mut marks = self.lock();
-        marks.whole.insert(index);
-        marks.unsaved.insert(index);
+        let mut shown = self.lock();
+        shown.complete.insert(index);
+        shown.unsaved.insert(index);
         let at = |number| Attempt { index, retry: number, revocations: number, drops: number };
-        marks.offsets.extract_if(at(0)..=at(u32::MAX), |_, _| true).for_each(drop);
+        shown.offsets.extract_if(at(0)..=at(u32::MAX), |_, _| true).for_each(drop);
     }
 
     /// Some output will never be shown.
-    pub fn lose(&self) {
+    pub fn mark_incomplete(&self) {
         self.lock().has_gaps = true;
     }
 
@@ -180,8 +180,8 @@ impl Shown {
         self.lock().has_gaps
     }
 
-    pub fn whole(&self) -> Indices {
-        self.lock().whole.clone()
+    pub fn complete(&self) -> Indices {
+        self.lock().complete.clone()
     }
 }
 
@@ -236,7 +236,7 @@ impl Progress {
             totals: Vec::new(),
         };
         let latest = StoredChanges { totals: vec![totals], ..StoredChanges::default() };
-        match self.log.append(&changes.encode_to_vec(), &latest.encode_to_vec(), MOST_SEGMENTS) {
+        match self.log.append(&changes.encode_to_vec(), &latest.encode_to_vec(), MAX_SEGMENTS) {
             Some((number, segment)) => vec![(segment_key(number), segment)],
             None => self.snapshot(totals),
         }
@@ -251,7 +251,7 @@ impl Progress {
             revocations: self.revocations.clone(),
             exit_code,
             stopped,
-            shown: self.shown.lock().whole.to_lengths(),
+            shown: self.shown.lock().complete.to_lengths(),
             has_gaps,
             epoch: self.log.next_epoch(),
         };
@@ -267,7 +267,7 @@ impl Progress {
             let [retry, revocations, drops] = [it.retry, it.revocations, it.drops].map(u64::from);
             [it.index, retry, revocations, drops, offsets[0], offsets[1]]
         };
-        let rows = self.shown.lock().offsets.iter().take(MOST_OFFSETS).flat_map(row).collect();
+        let rows = self.shown.lock().offsets.iter().take(MAX_OFFSETS).flat_map(row).collect();
         self.save(framework)?;
         framework.set_note(offsets_key(), StoredOffsets { rows }.encode_to_vec())
     }
@@ -297,13 +297,17 @@ impl Progress {
             offsets.insert(Attempt { index, retry, revocations, drops }, [stdout, stderr]);
         }
         let within_run = |index| Some(index).filter(|&it| it < spec.count);
-        let mut whole = Indices::from_lengths(&stored.shown, spec.count)?;
+        let mut complete = Indices::from_lengths(&stored.shown, spec.count)?;
         for index in changes.shown {
-            whole.insert(within_run(index)?);
+            complete.insert(within_run(index)?);
         }
-        offsets.retain(|attempt, _| !whole.contains(attempt.index));
-        let marks =
-            Marks { whole, unsaved: Indices::default(), offsets, has_gaps: totals.has_gaps };
+        offsets.retain(|attempt, _| !complete.contains(attempt.index));
+        let shown = ShownState {
+            complete,
+            unsaved: Indices::default(),
+            offsets,
+            has_gaps: totals.has_gaps,
+        };
         let mut progress = Self {
             done: Indices::from_lengths(&stored.done, spec.count)?,
             failed: totals.failed,
@@ -311,7 +315,7 @@ impl Progress {
             revocations: stored.revocations,
             exit_code: totals.exit_code.try_into().ok()?,
             stopped: totals.stopped.map(u8::try_from).transpose().ok()?,
-            shown: Shown(Arc::new(Mutex::new(marks))),
+            shown: Shown(Arc::new(Mutex::new(shown))),
             log,
             unsaved: Indices::default(),
             saved_totals: totals,

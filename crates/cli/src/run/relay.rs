@@ -17,36 +17,36 @@ use super::progress::Shown;
 
 /// Tasks whose output is followed as it is written. The others are looked at in turn.
 const FOLLOWERS: usize = 64;
-const LOOKERS: usize = 16;
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLLERS: usize = 16;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A task that ends within this time costs one read, or none if it wrote nothing.
 const FIRST_READ_AFTER: Duration = Duration::from_millis(50);
 /// How long an ended task's output is waited for, while the master or the agent is away.
-const PATIENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Calls at a time that tell tasks that the run is still there.
-const REMINDERS: usize = 8;
+const KEEPALIVE_CALLS: usize = 8;
 
 /// What a relay needs to know of its task's end.
 #[derive(Clone)]
-pub struct Ending {
+pub struct TaskEnd {
     /// How much the task wrote, if that is known.
     pub bytes: Option<u64>,
     /// Whether there is an agent to ask for it.
     pub is_readable: bool,
     /// To be said after the output.
-    pub remark: Option<String>,
+    pub message: Option<String>,
     /// Whether its index is not to be run again.
     pub is_last: bool,
 }
 
 /// Tells a relay that its task has ended. Dropping it says that the task never started.
-pub type Watcher = watch::Sender<Option<Ending>>;
+pub type EndSender = watch::Sender<Option<TaskEnd>>;
 
 pub struct Relays {
     shared: Arc<Shared>,
     running: JoinSet<()>,
-    reminding: JoinSet<()>,
+    keepalives: JoinSet<()>,
 }
 
 struct Shared {
@@ -55,21 +55,22 @@ struct Shared {
     shown: Shown,
     is_labelled: bool,
     followers: Semaphore,
-    lookers: Semaphore,
+    pollers: Semaphore,
 }
 
 impl Relays {
     pub fn new(operator: Operator, console: Console, shown: Shown, is_labelled: bool) -> Self {
-        let (followers, lookers) = (Semaphore::new(FOLLOWERS), Semaphore::new(LOOKERS));
-        let shared = Arc::new(Shared { operator, console, shown, is_labelled, followers, lookers });
-        Self { shared, running: JoinSet::new(), reminding: JoinSet::new() }
+        let (followers, pollers) = (Semaphore::new(FOLLOWERS), Semaphore::new(POLLERS));
+        let shared = Arc::new(Shared { operator, console, shown, is_labelled, followers, pollers });
+        Self { shared, running: JoinSet::new(), keepalives: JoinSet::new() }
     }
 
-    pub fn start(&mut self, task: TaskId, attempt: Attempt) -> Watcher {
+    pub fn start(&mut self, task: TaskId, attempt: Attempt) -> EndSender {
         let label = self.shared.is_labelled.then(|| format!("[{}] ", attempt.index));
         let offsets = self.shared.shown.offsets(attempt);
-        let reader = self.shared.operator.output(&task, false).patience(PATIENCE).backpressure();
-        let (watcher, ending) = watch::channel(None);
+        let reader =
+            self.shared.operator.output(&task, false).patience(READ_TIMEOUT).backpressure();
+        let (end_sender, ending) = watch::channel(None);
         let relay = Relay {
             reader: reader.starting_at(offsets[0], offsets[1]),
             shared: self.shared.clone(),
@@ -80,7 +81,7 @@ impl Relays {
             offsets,
         };
         self.running.spawn(relay.run(ending));
-        watcher
+        end_sender
     }
 
     pub fn count(&self) -> usize {
@@ -90,21 +91,21 @@ impl Relays {
     /// Waits for a relay to end.
     pub async fn next_done(&mut self) -> Option<()> {
         if self.running.join_next().await?.is_err() {
-            self.shared.shown.lose();
+            self.shared.shown.mark_incomplete();
         }
         Some(())
     }
 
     /// Keeps these tasks waiting for the run, although a slow reader of the console may leave their
     /// output unread for hours. Does nothing while the last round is still under way.
-    pub fn remind(&mut self, tasks: Vec<TaskId>) {
-        while self.reminding.try_join_next().is_some() {}
-        if !self.reminding.is_empty() {
+    pub fn send_keepalives(&mut self, tasks: Vec<TaskId>) {
+        while self.keepalives.try_join_next().is_some() {}
+        if !self.keepalives.is_empty() {
             return;
         }
-        for share in tasks.chunks(tasks.len().div_ceil(REMINDERS).max(1)) {
+        for share in tasks.chunks(tasks.len().div_ceil(KEEPALIVE_CALLS).max(1)) {
             let (operator, share) = (self.shared.operator.clone(), share.to_vec());
-            self.reminding.spawn(async move {
+            self.keepalives.spawn(async move {
                 for task in share {
                     // A task that has ended, or has yet to start, refuses.
                     let _ = operator.keep_reading(&task).await;
@@ -126,21 +127,21 @@ struct Relay {
 }
 
 impl Relay {
-    async fn run(mut self, mut ending: watch::Receiver<Option<Ending>>) {
+    async fn run(mut self, mut ending: watch::Receiver<Option<TaskEnd>>) {
         let shared = self.shared.clone();
         let mut pause = FIRST_READ_AFTER;
         while timeout(pause, ended(&mut ending)).await.is_err() {
             // An error is left for the last read to report, since it may pass.
             let follower = shared.followers.try_acquire();
-            let _looker = match follower {
+            let _poller = match follower {
                 Ok(_) => None,
-                Err(_) => shared.lookers.acquire().await.ok(),
+                Err(_) => shared.pollers.acquire().await.ok(),
             };
             self.reader.set_follow(follower.is_ok());
             while let Some(output) = self.next_while_alive(&mut ending).await {
                 self.show(output).await;
             }
-            pause = LOOK_EVERY;
+            pause = POLL_INTERVAL;
         }
 
         let Some(ending) = ending.borrow().clone() else { return };
@@ -150,14 +151,14 @@ impl Relay {
         shared.console.output(Stream::Stderr, self.stderr.finish()).await;
         let missing = ending.bytes.unwrap_or(0).saturating_sub(self.offsets.iter().sum());
         if let Err(error) = &result {
-            shared.shown.lose();
+            shared.shown.mark_incomplete();
             shared.console.warn(&format!("cannot read the output of {}: {error}", self.task));
         } else if has_more && missing > 0 {
-            shared.shown.lose();
+            shared.shown.mark_incomplete();
             shared.console.warn(&format!("task {}: {}", self.task, lost_end(missing)));
         }
-        if let Some(remark) = &ending.remark {
-            shared.console.warn(remark);
+        if let Some(message) = &ending.message {
+            shared.console.warn(message);
         }
         if ending.is_last {
             let shown = shared.shown.clone();
@@ -167,12 +168,12 @@ impl Relay {
 
     async fn next_while_alive(
         &mut self,
-        ending: &mut watch::Receiver<Option<Ending>>,
+        ending: &mut watch::Receiver<Option<TaskEnd>>,
     ) -> Option<Output> {
         // A read returns by itself when the task ends, unless the agent is gone.
         let overdue = async {
             ended(ending).await;
-            sleep(LOOK_EVERY).await;
+            sleep(POLL_INTERVAL).await;
         };
         tokio::select! {
             output = self.reader.next() => output.ok().flatten(),
@@ -182,7 +183,7 @@ impl Relay {
 
     async fn show_the_rest(&mut self) -> Result<(), Error> {
         let shared = self.shared.clone();
-        let _looker = shared.lookers.acquire().await;
+        let _poller = shared.pollers.acquire().await;
         self.reader.set_follow(false);
         while let Some(output) = self.reader.next().await? {
             self.show(output).await;
@@ -198,7 +199,7 @@ impl Relay {
         if skipped > 0 {
             console.output(stream, lines.finish()).await;
             console.warn(&format!("task {}: {}", self.task, lost(stream, skipped)));
-            self.shared.shown.lose();
+            self.shared.shown.mark_incomplete();
         }
         let bytes = lines.push(data);
         if !bytes.is_empty() {
@@ -210,6 +211,6 @@ impl Relay {
     }
 }
 
-async fn ended(ending: &mut watch::Receiver<Option<Ending>>) {
+async fn ended(ending: &mut watch::Receiver<Option<TaskEnd>>) {
     let _ = ending.wait_for(Option::is_some).await;
 }

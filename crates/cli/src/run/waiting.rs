@@ -15,20 +15,20 @@ const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const PAUSE_AFTER_CHANGE: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A shorter wait is ordinary queueing.
-const WORTH_SAYING: Duration = Duration::from_secs(1);
+const MIN_WAIT_TO_REPORT: Duration = Duration::from_secs(1);
 /// On a busy cluster the nearest cause changes all the time.
-const SAY_AT_MOST_EVERY: Duration = Duration::from_secs(10);
+const MIN_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Runs until it is dropped.
 pub async fn explain(operator: Operator, framework: FrameworkId, console: Console) {
-    let mut narrator = Narrator { seen: None, said: None, pause: FIRST_PAUSE };
+    let mut reporter = Reporter { seen: None, reported: None, pause: FIRST_PAUSE };
     loop {
-        sleep(narrator.pause).await;
+        sleep(reporter.pause).await;
         // A master that is away is reported by the run itself.
         let answer = operator.explain(framework.as_str()).await.ok();
         let why = answer.and_then(|answer| answer.demands.into_iter().next());
         let why = why.filter(|why| why.demand.as_ref().is_some_and(|it| why.offered < it.count));
-        if narrator.is_news(why.as_ref(), Instant::now())
+        if reporter.should_report(why.as_ref(), Instant::now())
             && let Some(why) = why
         {
             // Even a quiet run must not wait for ever without a word.
@@ -76,29 +76,31 @@ impl Kind {
 }
 
 /// Decides which answers to show, and when to ask again.
-struct Narrator {
+struct Reporter {
     seen: Option<Kind>,
-    said: Option<(Kind, Instant)>,
+    reported: Option<(Kind, Instant)>,
     pause: Duration,
 }
 
-impl Narrator {
-    fn is_news(&mut self, why: Option<&Explanation>, now: Instant) -> bool {
+impl Reporter {
+    fn should_report(&mut self, why: Option<&Explanation>, now: Instant) -> bool {
         let kind = why.map(Kind::of);
         let longest = if kind == self.seen { LONGEST_PAUSE } else { PAUSE_AFTER_CHANGE };
         self.pause = (self.pause * 2).min(longest);
         self.seen.clone_from(&kind);
         let Some((why, kind)) = why.zip(kind) else { return false };
-        let has_waited = Duration::from_millis(why.waited_millis) >= WORTH_SAYING;
-        let differs = self.said.as_ref().is_none_or(|(said, when)| {
-            *said != kind
-                && (kind.fits_nowhere || said.fits_nowhere || now >= *when + SAY_AT_MOST_EVERY)
+        let has_waited = Duration::from_millis(why.waited_millis) >= MIN_WAIT_TO_REPORT;
+        let differs = self.reported.as_ref().is_none_or(|(reported, when)| {
+            *reported != kind
+                && (kind.fits_nowhere
+                    || reported.fits_nowhere
+                    || now >= *when + MIN_REPORT_INTERVAL)
         });
-        let is_news = differs && (kind.fits_nowhere || has_waited);
-        if is_news {
-            self.said = Some((kind, now));
+        let should_report = differs && (kind.fits_nowhere || has_waited);
+        if should_report {
+            self.reported = Some((kind, now));
         }
-        is_news
+        should_report
     }
 }
 
@@ -120,14 +122,14 @@ mod tests {
 
     #[test]
     fn a_cause_is_said_once_and_asked_about_ever_less_until_it_changes() {
-        let mut narrator = Narrator { seen: None, said: None, pause: FIRST_PAUSE };
+        let mut reporter = Reporter { seen: None, reported: None, pause: FIRST_PAUSE };
         let start = Instant::now();
         let mut hear = |kind, seconds| {
             let now = start + Duration::from_secs(seconds);
-            (narrator.is_news(Some(&answer(kind, seconds)), now), narrator.pause)
+            (reporter.should_report(Some(&answer(kind, seconds)), now), reporter.pause)
         };
-        let said = (0..100).filter(|&seconds| hear(cause::Kind::Offered, seconds).0);
-        assert_eq!(said.collect::<Vec<_>>(), [1]);
+        let reported = (0..100).filter(|&seconds| hear(cause::Kind::Offered, seconds).0);
+        assert_eq!(reported.collect::<Vec<_>>(), [1]);
         assert_eq!(hear(cause::Kind::Offered, 100), (false, LONGEST_PAUSE));
         assert_eq!(hear(cause::Kind::Busy, 130), (true, PAUSE_AFTER_CHANGE));
         assert_eq!(hear(cause::Kind::Offered, 133), (false, PAUSE_AFTER_CHANGE));

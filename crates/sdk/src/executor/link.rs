@@ -58,12 +58,12 @@ impl Address {
     }
 }
 
-enum Hangup {
+enum Disconnect {
     Retry(String),
     Stop(Error),
 }
 
-impl From<Status> for Hangup {
+impl From<Status> for Disconnect {
     fn from(status: Status) -> Self {
         let kind = match status.code() {
             Code::Unauthenticated => RefusalKind::NotFound,
@@ -106,8 +106,8 @@ async fn run(address: &Address, mailbox: &Mailbox) -> Result<(), Error> {
     loop {
         match session(address, mailbox, &mut backoff).await {
             Ok(()) => return Ok(()),
-            Err(Hangup::Stop(error)) => return Err(error),
-            Err(Hangup::Retry(why)) => tracing::debug!("no connection to the agent: {why}"),
+            Err(Disconnect::Stop(error)) => return Err(error),
+            Err(Disconnect::Retry(why)) => tracing::debug!("no connection to the agent: {why}"),
         }
         tokio::time::sleep(backoff.next_delay().min(LONGEST_PAUSE)).await;
     }
@@ -118,14 +118,15 @@ async fn session(
     address: &Address,
     mailbox: &Mailbox,
     backoff: &mut Backoff,
-) -> Result<(), Hangup> {
+) -> Result<(), Disconnect> {
     let channel = address.endpoint.connect().await;
-    let mut client = ExecutorLinkClient::new(channel.map_err(|e| Hangup::Retry(root_cause(&e)))?);
+    let mut client =
+        ExecutorLinkClient::new(channel.map_err(|e| Disconnect::Retry(root_cause(&e)))?);
     let (sender, calls) = mpsc::channel(CALLS_IN_TRANSIT);
     let subscribe = Subscribe {
         executor_id: address.executor.to_string(),
         secret: address.secret.clone(),
-        task_ids: mailbox.lock().start_over(),
+        task_ids: mailbox.lock().resubscribe(),
     };
     let subscribe = ExecutorCall { call: Some(Call::Subscribe(subscribe)) };
     sender.try_send(subscribe).expect("the channel is new");
@@ -138,9 +139,9 @@ async fn session(
             sender = None;
         }
         let has_calls = mailbox.lock().has_calls();
-        let room = async { sender.as_ref()?.reserve().await.ok() };
+        let capacity = async { sender.as_ref()?.reserve().await.ok() };
         tokio::select! {
-            Some(permit) = room, if has_calls => {
+            Some(permit) = capacity, if has_calls => {
                 if let Some(call) = mailbox.lock().next_call() {
                     permit.send(ExecutorCall { call: Some(call) });
                 }
@@ -151,13 +152,13 @@ async fn session(
                         backoff.reset();
                     }
                     mailbox.change(|state| state.receive(event)).map_err(|why| {
-                        Hangup::Stop(Error::Internal(format!("the agent sent a bad event: {why}")))
+                        Disconnect::Stop(Error::Internal(format!("the agent sent a bad event: {why}")))
                     })?;
                 }
                 // An event of a later release.
                 Some(None) => {}
                 None if sender.is_none() => return Ok(()),
-                None => return Err(Hangup::Retry("it closed the connection".into())),
+                None => return Err(Disconnect::Retry("it closed the connection".into())),
             },
             () = mailbox.wake_link.notified() => {}
         }

@@ -9,7 +9,7 @@ use allot_proto::v1::executor_call::{Call, Update};
 use allot_proto::v1::executor_event::{Event, Launch};
 use tokio::sync::{Notify, watch};
 
-use super::task::Order;
+use super::task::TaskInfo;
 use super::{UNREAD_MESSAGES, check_message};
 use crate::Error;
 
@@ -22,20 +22,20 @@ pub(super) struct Mailbox {
 }
 
 /// For the program.
-pub(super) enum Item {
-    Task(Box<Order>),
+pub(super) enum PendingEvent {
+    Task(Box<TaskInfo>),
     Kill(TaskId),
     Message(Vec<u8>),
 }
 
 /// A task whose end the agent has yet to acknowledge.
-struct Held {
+struct TrackedTask {
     /// `None` until the program has it.
     latest: Option<(TaskState, String)>,
     killed: watch::Sender<bool>,
 }
 
-impl Held {
+impl TrackedTask {
     fn has_ended(&self) -> bool {
         self.latest.as_ref().is_some_and(|(state, _)| *state != TaskState::Running)
     }
@@ -46,8 +46,8 @@ pub(super) struct State {
     pub has_subscribed: bool,
     pub is_finishing: bool,
     pub stopped: Option<Error>,
-    tasks: BTreeMap<TaskId, Held>,
-    items: VecDeque<Item>,
+    tasks: BTreeMap<TaskId, TrackedTask>,
+    pending_events: VecDeque<PendingEvent>,
     unread_messages: usize,
     /// The tasks whose latest state this stream has yet to carry.
     unreported: BTreeSet<TaskId>,
@@ -95,7 +95,7 @@ impl Mailbox {
 
 impl State {
     /// Begins a new stream, and returns the tasks to name in its subscription.
-    pub fn start_over(&mut self) -> Vec<String> {
+    pub fn resubscribe(&mut self) -> Vec<String> {
         self.unreported = self.tasks.keys().cloned().collect();
         self.tasks.keys().map(TaskId::to_string).collect()
     }
@@ -117,7 +117,7 @@ impl State {
 
     /// Whether the program is leaving, and the agent is owed nothing.
     pub fn is_finished(&self) -> bool {
-        self.is_finishing && !self.has_calls() && !self.tasks.values().any(Held::has_ended)
+        self.is_finishing && !self.has_calls() && !self.tasks.values().any(TrackedTask::has_ended)
     }
 
     pub fn receive(&mut self, event: Event) -> Result<(), Invalid> {
@@ -127,18 +127,18 @@ impl State {
                 let id: TaskId = task_id.parse()?;
                 let resources = resources.unwrap_or_default().try_into()?;
                 let (kill, killed) = watch::channel(false);
-                self.tasks.insert(id.clone(), Held { latest: None, killed: kill });
-                let order = Order { id, name, resources, data, labels, killed };
-                self.items.push_back(Item::Task(Box::new(order)));
+                self.tasks.insert(id.clone(), TrackedTask { latest: None, killed: kill });
+                let info = TaskInfo { id, name, resources, data, labels, killed };
+                self.pending_events.push_back(PendingEvent::Task(Box::new(info)));
             }
             Event::Kill(kill) => {
                 let id = kill.task_id.parse()?;
                 match self.tasks.get(&id) {
-                    Some(held) if held.latest.is_none() => {
+                    Some(tracked) if tracked.latest.is_none() => {
                         self.end(&id, TaskState::Killed, "killed before it started".into());
                     }
-                    Some(held) if !held.killed.send_replace(true) => {
-                        self.items.push_back(Item::Kill(id));
+                    Some(tracked) if !tracked.killed.send_replace(true) => {
+                        self.pending_events.push_back(PendingEvent::Kill(id));
                     }
                     _ => {}
                 }
@@ -147,37 +147,38 @@ impl State {
             Event::Message(_) if self.unread_messages >= UNREAD_MESSAGES => {}
             Event::Message(data) => {
                 self.unread_messages += 1;
-                self.items.push_back(Item::Message(data));
+                self.pending_events.push_back(PendingEvent::Message(data));
             }
         }
         Ok(())
     }
 
-    pub fn next_item(&mut self) -> Option<Item> {
-        while let Some(item) = self.items.pop_front() {
-            let id = match &item {
-                Item::Task(order) => &order.id,
-                Item::Kill(id) => id,
-                Item::Message(_) => {
+    pub fn next_event(&mut self) -> Option<PendingEvent> {
+        while let Some(event) = self.pending_events.pop_front() {
+            let id = match &event {
+                PendingEvent::Task(info) => &info.id,
+                PendingEvent::Kill(id) => id,
+                PendingEvent::Message(_) => {
                     self.unread_messages -= 1;
-                    return Some(item);
+                    return Some(event);
                 }
             };
-            let Some(held) = self.tasks.get_mut(id).filter(|held| !held.has_ended()) else {
+            let Some(tracked) = self.tasks.get_mut(id).filter(|tracked| !tracked.has_ended())
+            else {
                 continue;
             };
-            held.latest = Some((TaskState::Running, String::new()));
+            tracked.latest = Some((TaskState::Running, String::new()));
             self.unreported.insert(id.clone());
-            return Some(item);
+            return Some(event);
         }
         None
     }
 
     /// The first end is the one that counts.
     pub fn end(&mut self, id: &TaskId, how: TaskState, mut message: String) {
-        if let Some(held) = self.tasks.get_mut(id).filter(|held| !held.has_ended()) {
+        if let Some(tracked) = self.tasks.get_mut(id).filter(|tracked| !tracked.has_ended()) {
             message.truncate(message.floor_char_boundary(limits::MESSAGE_BYTES));
-            held.latest = Some((how, message));
+            tracked.latest = Some((how, message));
             self.unreported.insert(id.clone());
         }
     }

@@ -11,7 +11,7 @@ use allot_model::{Invalid, TaskId};
 use tokio::sync::oneshot;
 
 use self::link::Address;
-use self::mailbox::{Item, Mailbox};
+use self::mailbox::{Mailbox, PendingEvent};
 pub use self::task::ExecutorTask;
 use crate::Error;
 
@@ -89,12 +89,12 @@ impl Executor {
     ///
     /// A task that is killed before the program has asked for it never appears.
     pub async fn next_event(&mut self) -> Result<ExecutorEvent, Error> {
-        Ok(match self.mailbox.wait(|state| state.next_item()).await? {
-            Item::Task(order) => {
-                ExecutorEvent::Task(ExecutorTask::new(self.mailbox.clone(), order))
+        Ok(match self.mailbox.wait(|state| state.next_event()).await? {
+            PendingEvent::Task(info) => {
+                ExecutorEvent::Task(ExecutorTask::new(self.mailbox.clone(), info))
             }
-            Item::Kill(id) => ExecutorEvent::Kill { id },
-            Item::Message(data) => ExecutorEvent::Message { data },
+            PendingEvent::Kill(id) => ExecutorEvent::Kill { id },
+            PendingEvent::Message(data) => ExecutorEvent::Message { data },
         })
     }
 

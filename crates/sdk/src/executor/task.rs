@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::mailbox::Mailbox;
 use crate::Error;
 
-pub(super) struct Order {
+pub(super) struct TaskInfo {
     pub id: TaskId,
     pub name: String,
     pub resources: Resources,
@@ -27,48 +27,48 @@ pub(super) struct Order {
 /// executor's limits at its end, so free its memory first.
 pub struct ExecutorTask {
     mailbox: Arc<Mailbox>,
-    order: Box<Order>,
+    info: Box<TaskInfo>,
 }
 
 impl ExecutorTask {
-    pub(super) fn new(mailbox: Arc<Mailbox>, order: Box<Order>) -> Self {
-        Self { mailbox, order }
+    pub(super) fn new(mailbox: Arc<Mailbox>, info: Box<TaskInfo>) -> Self {
+        Self { mailbox, info }
     }
 
     /// The task's id in the cluster.
     pub fn id(&self) -> &TaskId {
-        &self.order.id
+        &self.info.id
     }
 
     /// Its [name](crate::Task::name), which may be empty.
     pub fn name(&self) -> &str {
-        &self.order.name
+        &self.info.name
     }
 
     /// What it brings to the executor, with every port and device named.
     pub fn resources(&self) -> &Resources {
-        &self.order.resources
+        &self.info.resources
     }
 
     /// What was given to [`Task::in_executor`](crate::Task::in_executor).
     pub fn data(&self) -> &[u8] {
-        &self.order.data
+        &self.info.data
     }
 
     /// Its [labels](crate::Task::label).
     pub fn labels(&self) -> &BTreeMap<String, String> {
-        &self.order.labels
+        &self.info.labels
     }
 
     /// Whether it has been killed, or has passed its time limit. If so, stop its work and drop it.
     pub fn is_killed(&self) -> bool {
-        *self.order.killed.borrow()
+        *self.info.killed.borrow()
     }
 
     /// Resolves once [`is_killed`](Self::is_killed) is true. This is cancel safe.
     pub async fn killed(&self) {
         // The sender lives until the task has ended, which is after this borrow.
-        let _ = self.order.killed.clone().wait_for(|&killed| killed).await;
+        let _ = self.info.killed.clone().wait_for(|&killed| killed).await;
     }
 
     /// As [`Executor::send_message`](crate::Executor::send_message).

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Response, Status};
 
 use crate::Error;
-use crate::dial::{self, Dialer, LEADER_PATIENCE, Leader};
+use crate::dial::{self, Dialer, LEADER_TIMEOUT, Leader};
 
 /// What to do with a call that was cut off, and so may have taken effect.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,7 +33,7 @@ impl Connection {
     /// Needs a master that answers, but no leader.
     pub async fn open(dialer: Arc<Dialer>) -> Result<Self, Error> {
         match dial::leader(&dialer).await {
-            Err(error) if !may_pass(&error) => Err(error),
+            Err(error) if !is_worth_waiting(&error) => Err(error),
             found => Ok(Self { dialer, last: Mutex::new((Instant::now(), found)) }),
         }
     }
@@ -49,11 +49,11 @@ impl Connection {
         last.clone()
     }
 
-    /// Waits for a leader for as long as some master answers, up to [`LEADER_PATIENCE`].
+    /// Waits for a leader for as long as some master answers, up to [`LEADER_TIMEOUT`].
     pub async fn call<A, F: Future<Output = Result<Response<A>, Status>>>(
         &self,
         repeat: Repeat,
-        patience: Duration,
+        call_timeout: Duration,
         send: impl Fn(Channel) -> F,
     ) -> Result<A, Error> {
         let masters = self.dialer.given();
@@ -61,20 +61,20 @@ impl Connection {
         loop {
             let (dial, leader) = self.leader(failed).await;
             let error = match leader {
-                Err(error) if may_pass(&error) => error,
+                Err(error) if is_worth_waiting(&error) => error,
                 Err(error) => return Err(error),
                 // Its one try is not spent on a connection that broke long ago.
                 Ok(leader) if repeat == Repeat::Never && !leader.still_leads().await => {
                     Error::unreachable(masters, "the leader has gone")
                 }
-                Ok(leader) => match timeout(patience, send(leader.channel())).await {
+                Ok(leader) => match timeout(call_timeout, send(leader.channel())).await {
                     Ok(Ok(response)) => return Ok(response.into_inner()),
                     Ok(Err(status)) => match Error::from_status(masters, &status) {
                         error if is_redirection(&status) => error,
                         // Turned away at the door, and not acted on.
                         error @ Error::Refused(_) if status.code() == Code::ResourceExhausted => {
                             let waited = failing_since.get_or_insert(Instant::now()).elapsed();
-                            if waited >= LEADER_PATIENCE {
+                            if waited >= LEADER_TIMEOUT {
                                 return Err(error);
                             }
                             sleep(backoff.next_delay()).await;
@@ -85,7 +85,7 @@ impl Connection {
                         error => return Err(error),
                     },
                     Err(_) => {
-                        let cause = format!("no answer in {} s", patience.as_secs());
+                        let cause = format!("no answer in {} s", call_timeout.as_secs());
                         return Err(match repeat {
                             Repeat::Safe => Error::unreachable(masters, cause),
                             Repeat::Never => Error::CutOff { cause },
@@ -93,10 +93,10 @@ impl Connection {
                     }
                 },
             };
-            let left = LEADER_PATIENCE
+            let left = LEADER_TIMEOUT
                 .saturating_sub(failing_since.get_or_insert(Instant::now()).elapsed());
             if left.is_zero() {
-                return Err(error.after_waiting(LEADER_PATIENCE));
+                return Err(error.after_waiting(LEADER_TIMEOUT));
             }
             // The first failure may be no more than an old connection.
             if failed.replace(dial).is_some() {
@@ -107,6 +107,6 @@ impl Connection {
 }
 
 /// Whether a failed dial is worth waiting out: masters answer, and are electing or busy.
-fn may_pass(error: &Error) -> bool {
+fn is_worth_waiting(error: &Error) -> bool {
     error.is_transient() && !matches!(error, Error::Unreachable { .. })
 }

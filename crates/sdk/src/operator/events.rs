@@ -7,7 +7,7 @@ use tonic::{Response, Status};
 
 use super::{Client, Operator, READ_TIMEOUT};
 use crate::Error;
-use crate::feed::Feed;
+use crate::resuming_stream::ResumingStream;
 
 impl Operator {
     /// One page of the events after the one with this id, or with `None` of the oldest that the
@@ -25,7 +25,7 @@ impl Operator {
     /// master keeps. It connects at its first [`next`](EventWatch::next).
     pub fn watch_events(&self, after: Option<&str>) -> EventWatch {
         EventWatch {
-            feed: Feed::new(self.0.dialer.clone()),
+            stream: ResumingStream::new(self.0.dialer.clone()),
             cursor: after.unwrap_or_default().into(),
         }
     }
@@ -50,7 +50,7 @@ impl Operator {
 /// ```
 #[derive(Debug)]
 pub struct EventWatch {
-    feed: Feed<api::EventBatch>,
+    stream: ResumingStream<api::EventBatch>,
     cursor: String,
 }
 
@@ -59,7 +59,7 @@ impl EventWatch {
     /// minutes.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
-        self.feed.patience = patience;
+        self.stream.patience = patience;
         self
     }
 
@@ -72,8 +72,8 @@ impl EventWatch {
     pub async fn next(&mut self) -> Result<api::EventBatch, Error> {
         let request = &api::WatchEventsRequest { after: self.cursor.clone(), follow: true };
         let open = |mut client: Client| async move { client.watch_events(request.clone()).await };
-        let batch = self.feed.next(open).await?;
-        self.feed.reset_backoff();
+        let batch = self.stream.next(open).await?;
+        self.stream.reset_backoff();
         self.cursor.clone_from(&batch.cursor);
         Ok(batch)
     }

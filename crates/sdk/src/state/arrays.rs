@@ -5,7 +5,7 @@ use allot_model::{Indices, TaskId};
 
 use super::State;
 use super::queue::Position;
-use super::tasks::{Origin, Stage, Tracked};
+use super::tasks::{Origin, Stage, TrackedTask};
 use crate::{ArrayId, Task};
 
 pub(super) struct Array {
@@ -70,7 +70,7 @@ impl State {
         let task = id.task(&array.template, index);
         self.demands.queues.enqueue_follower(&task, array.position, &next, array.rest.count());
         let origin = Origin::Submitted { task, position: array.position };
-        let mut tracked = Tracked::new(next.clone(), origin, Stage::Queued);
+        let mut tracked = TrackedTask::new(next.clone(), origin, Stage::Queued);
         tracked.array = Some(id);
         self.tasks.insert(next.clone(), tracked);
         Some(next)

@@ -17,7 +17,7 @@ use crate::Event;
 use crate::needs::KEY_PREFIX;
 
 /// The queues get the other half of what the master allows.
-const MOST: usize = limits::DEMANDS_PER_FRAMEWORK / 2;
+const MAX_DEMANDS: usize = limits::DEMANDS_PER_FRAMEWORK / 2;
 
 pub(super) struct Demands {
     declared: HashMap<DemandKey, Declared>,
@@ -63,7 +63,7 @@ impl Demands {
     }
 
     /// A launch that [`lower`](Self::lower) counted has its answer.
-    pub(super) fn settle(&mut self, key: &DemandKey, still_wanted: bool) {
+    pub(super) fn finish_launch(&mut self, key: &DemandKey, still_wanted: bool) {
         let Some(declared) = self.declared.get_mut(key) else { return };
         declared.in_flight = declared.in_flight.saturating_sub(1);
         if still_wanted {
@@ -73,12 +73,12 @@ impl Demands {
         }
     }
 
-    pub(super) fn restate(&mut self, key: DemandKey) {
+    pub(super) fn redeclare(&mut self, key: DemandKey) {
         self.changed.insert(key);
     }
 
-    pub(super) fn restate_all(&mut self) {
-        self.changed = self.declared.keys().chain(self.queues.shown()).cloned().collect();
+    pub(super) fn redeclare_all(&mut self) {
+        self.changed = self.declared.keys().chain(self.queues.declared()).cloned().collect();
     }
 
     /// What the master should hold under `key`.
@@ -105,10 +105,10 @@ impl State {
         } else if let Some(declared) = declared.get_mut(&key) {
             declared.demand = demand;
         } else {
-            Invalid::unless_within("demands", declared.len() + 1, MOST)?;
+            Invalid::unless_within("demands", declared.len() + 1, MAX_DEMANDS)?;
             declared.insert(key.clone(), Declared { demand, in_flight: 0 });
         }
-        self.demands.restate(key);
+        self.demands.redeclare(key);
         Ok(())
     }
 
@@ -122,24 +122,24 @@ impl State {
         }
     }
 
-    pub(crate) fn has_demand_to_state(&self) -> bool {
+    pub(crate) fn has_changed_demand(&self) -> bool {
         let Demands { changed, queues, .. } = &self.demands;
         self.connected
-            && self.goodbye.is_none()
+            && self.shutdown.is_none()
             && !(changed.is_empty() && queues.changed.is_empty())
     }
 
     /// Whether more kinds of task wait than the master can be shown at once.
-    pub(crate) fn kinds_take_turns(&self) -> bool {
-        self.connected && self.goodbye.is_none() && self.demands.queues.has_parked()
+    pub(crate) fn needs_rotation(&self) -> bool {
+        self.connected && self.shutdown.is_none() && self.demands.queues.has_deferred()
     }
 
-    pub(crate) fn next_turn(&mut self) {
+    pub(crate) fn rotate_kinds(&mut self) {
         self.demands.queues.rotate();
     }
 
     /// Makes a call for each demand that has changed.
-    pub(crate) fn state_demand(&mut self) {
+    pub(crate) fn declare_changed_demand(&mut self) {
         let mut changed = mem::take(&mut self.demands.changed);
         changed.append(&mut self.demands.queues.changed);
         let mut demands: Vec<_> =
@@ -155,16 +155,16 @@ impl State {
     }
 
     /// Tells the master at once if the offer's kinds now have another user, or avoid other agents.
-    pub(super) fn state_new_terms(&mut self, offer: &Offer) {
+    pub(super) fn declare_new_preferences(&mut self, offer: &Offer) {
         for (key, _) in &offer.slots {
-            if self.demands.queues.has_new_terms(key) {
+            if self.demands.queues.has_new_preferences(key) {
                 let demand = self.demands.queues.demand(key.clone());
                 self.call(Call::Declare(demand));
             }
         }
     }
 
-    pub(super) fn demand_refused(&mut self, key: DemandKey, message: String) {
+    pub(super) fn on_demand_refused(&mut self, key: DemandKey, message: String) {
         if let Some(tasks) = self.demands.queues.remove(&key) {
             for first in tasks {
                 let mut next = Some(first);
@@ -174,11 +174,11 @@ impl State {
                 }
             }
         } else if self.demands.declared.remove(&key).is_some() {
-            self.tell(Event::DemandRefused { key: key.clone(), message });
+            self.emit(Event::DemandRefused { key: key.clone(), message });
         } else {
             return;
         }
         // An earlier demand under this key would otherwise stand.
-        self.demands.restate(key);
+        self.demands.redeclare(key);
     }
 }

@@ -9,7 +9,7 @@ use crate::executor::{UNREAD_MESSAGES, check_message};
 use crate::{Error, Event, Task};
 
 /// The id by which the program knows a task of the cluster.
-pub(crate) fn known_as(attempt: &TaskId) -> TaskId {
+pub(crate) fn first_attempt_id(attempt: &TaskId) -> TaskId {
     split_attempt(attempt).0
 }
 
@@ -65,10 +65,10 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn message_came(&mut self, ExecutorMessage { executor, data }: ExecutorMessage) {
+    pub(super) fn on_message(&mut self, ExecutorMessage { executor, data }: ExecutorMessage) {
         if self.unread_messages < UNREAD_MESSAGES {
             self.unread_messages += 1;
-            self.tell(Event::Message { executor: known_as(&executor), data });
+            self.emit(Event::Message { executor: first_attempt_id(&executor), data });
         }
     }
 }

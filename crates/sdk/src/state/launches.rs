@@ -4,7 +4,7 @@ use allot_model::scheduler::{Accept, Call, Launch, Offer};
 use allot_model::{DemandKey, Invalid, TaskId, TaskSpec, limits};
 
 use super::State;
-use super::tasks::{Origin, Stage, Tracked};
+use super::tasks::{Origin, Stage, TrackedTask};
 use crate::Task;
 use crate::needs::Needs;
 
@@ -12,12 +12,12 @@ const ACCEPT_BYTES: usize = limits::WIRE_BYTES / 2;
 
 /// The launches of one accept, kept within what one call may carry.
 #[derive(Default)]
-struct Batch {
+struct AcceptBuilder {
     launches: Vec<Launch>,
     bytes: usize,
 }
 
-impl Batch {
+impl AcceptBuilder {
     fn is_full(&self) -> bool {
         self.launches.len() >= limits::TASKS_PER_CALL || self.bytes >= ACCEPT_BYTES
     }
@@ -35,12 +35,12 @@ impl Batch {
 impl State {
     /// Fills the offer's slots from the queues. False if that launched nothing.
     pub(super) fn launch_submitted(&mut self, offer: &Offer) -> bool {
-        if self.goodbye.is_some() {
+        if self.shutdown.is_some() {
             return false;
         }
         // If the offer was made on outdated terms, the master rescinds it and drops the launches.
-        self.state_new_terms(offer);
-        let mut batch = Batch::default();
+        self.declare_new_preferences(offer);
+        let mut batch = AcceptBuilder::default();
         let mut left = offer.resources.clone();
         // Named ports and devices go first, or a task that takes any might be given them.
         let mut slots: Vec<_> = offer.slots.iter().collect();
@@ -50,8 +50,8 @@ impl State {
         for (key, count) in slots {
             let Some(queue) = self.demands.queues.tasks(key) else { continue };
             let mut cursor = queue.cursor(&offer.agent);
-            let mut room = *count;
-            while room > 0
+            let mut slots_left = *count;
+            while slots_left > 0
                 && !batch.is_full()
                 && let Some((_, needs)) = self.demands.queues.needs(key)
                 && let Some(picked) = left.pick(&needs.taken_from(offer))
@@ -67,7 +67,7 @@ impl State {
                 let mut spec = task.spec(tracked.attempt.clone());
                 if let Err(why) = spec.validate() {
                     self.refuse_task(id, &why.to_string());
-                    self.demands.restate(key.clone());
+                    self.demands.redeclare(key.clone());
                     continue;
                 }
                 tracked.stage = Stage::Launching(offer.id);
@@ -79,22 +79,23 @@ impl State {
                 }
                 batch.push(spec, Some(key.clone()));
                 left -= &picked;
-                room -= 1;
+                slots_left -= 1;
             }
         }
         let has_launched = self.send_accept(offer, batch);
         // What is left over must not be offered again for the tasks that avoid this agent.
-        self.state_new_terms(offer);
+        self.declare_new_preferences(offer);
         has_launched
     }
 
     /// The program's launch. `first` is the offer as it was handed over.
     pub(crate) fn launch(&mut self, first: &Offer, tasks: Vec<Task>) -> Vec<TaskId> {
         // An accept that comes too late is how the master learns to hold offers for longer.
-        let can_send = self.lapsed.remove(&first.id) || self.offers.contains_key(&first.id);
+        let can_send =
+            self.rescinded_offers.remove(&first.id) || self.offers.contains_key(&first.id);
         let is_open = self.offer(first.id).unwrap_or(first).open;
         let mut slots = self.offer(first.id).unwrap_or(first).slots.clone();
-        let mut batch = Batch::default();
+        let mut batch = AcceptBuilder::default();
         let mut ids = Vec::with_capacity(tasks.len());
         for mut task in tasks {
             let (id, _) = self.identify(&mut task);
@@ -113,7 +114,7 @@ impl State {
                 .and_then(|()| self.check_constraints(&task.common.needs, first, demand.as_ref()));
             let demand = demand.filter(|key| self.demands.lower(key));
             let origin = Origin::Placed { task, demand: demand.clone() };
-            let mut tracked = Tracked::new(id.clone(), origin, Stage::Launching(first.id));
+            let mut tracked = TrackedTask::new(id.clone(), origin, Stage::Launching(first.id));
             tracked.agent = Some(first.agent.clone());
             self.tasks.insert(id.clone(), tracked);
             match checked {
@@ -128,7 +129,7 @@ impl State {
                 }
             }
             if let Some(key) = demand {
-                self.demands.restate(key);
+                self.demands.redeclare(key);
             }
         }
         if self.send_accept(first, batch) {
@@ -180,17 +181,21 @@ impl State {
             }
             Some(((differs, !needs.amounts().fits_within(shape.amounts()), slot.1 == 0), slot))
         });
-        let (_, (key, room)) = ranked.min_by_key(|(rank, _)| *rank)?;
-        *room = room.saturating_sub(1);
+        let (_, (key, slots_left)) = ranked.min_by_key(|(rank, _)| *rank)?;
+        *slots_left = slots_left.saturating_sub(1);
         Some(key.clone())
     }
 
-    fn send_accept(&mut self, offer: &Offer, Batch { launches, .. }: Batch) -> bool {
+    fn send_accept(
+        &mut self,
+        offer: &Offer,
+        AcceptBuilder { launches, .. }: AcceptBuilder,
+    ) -> bool {
         if launches.is_empty() {
             return false;
         }
-        self.unanswered.insert(offer.id, launches.clone());
-        self.spend(offer, Call::Accept(Accept { offer: offer.id, launches }));
+        self.pending_accepts.insert(offer.id, launches.clone());
+        self.answer_offer(offer, Call::Accept(Accept { offer: offer.id, launches }));
         true
     }
 }

@@ -28,11 +28,11 @@ use allot_model::{
 
 use self::arrays::Array;
 use self::demands::Demands;
-pub(crate) use self::executors::known_as;
+pub(crate) use self::executors::first_attempt_id;
 use self::notes::{Notes, Swaps};
-use self::offers::Held;
+use self::offers::HeldOffer;
 use self::open::Open;
-use self::tasks::Tracked;
+use self::tasks::TrackedTask;
 use crate::task::Common;
 use crate::{ArrayId, Error, Event};
 
@@ -41,30 +41,30 @@ pub(crate) struct State {
     instance: InstanceId,
     claim: Claim,
     connected: bool,
-    goodbye: Option<Goodbye>,
+    shutdown: Option<Shutdown>,
     stopped: Option<Error>,
 
     /// For the master. Nothing is kept for a later connection, which starts from the state.
     calls: VecDeque<Call>,
     /// For the program.
-    notices: VecDeque<Notice>,
+    pending_events: VecDeque<PendingEvent>,
 
     /// By the id that the program knows.
-    tasks: HashMap<TaskId, Tracked>,
+    tasks: HashMap<TaskId, TrackedTask>,
     /// Those with tasks that wait.
     arrays: HashMap<ArrayId, Array>,
     /// Counts tasks, to name and to order them.
-    numbered: u64,
+    counter: u64,
     /// The template of the last valid submission, so that its clones need no second look.
     checked: Option<Arc<Common>>,
     /// The tasks of an earlier instance, gathered until the first reconciliation is complete.
-    inheritance: Option<BTreeMap<TaskId, TaskStatus>>,
+    inherited: Option<BTreeMap<TaskId, TaskStatus>>,
     /// The updates that the program has yet to finish with, and the one that it is dealing with.
-    unhandled: HashSet<UpdateId>,
-    in_hand: Option<UpdateId>,
+    unacknowledged: HashSet<UpdateId>,
+    current_update: Option<UpdateId>,
     /// The tasks to ask about until the master answers: for the SDK, and for the program.
-    doubts: HashSet<TaskId>,
-    questions: HashSet<TaskId>,
+    unconfirmed: HashSet<TaskId>,
+    reconcile_requests: HashSet<TaskId>,
 
     notes: Notes,
     swaps: Swaps,
@@ -77,26 +77,26 @@ pub(crate) struct State {
 
     demands: Demands,
     open: Open,
-    offers: BTreeMap<OfferId, Held>,
+    offers: BTreeMap<OfferId, HeldOffer>,
     /// The offers that the master has rescinded on this connection, and the program still has.
-    lapsed: HashSet<OfferId>,
+    rescinded_offers: HashSet<OfferId>,
     /// The last offer spent on each agent and role. News of its growth may still be on the way.
-    spent: HashMap<(AgentId, RoleName), OfferId>,
-    unanswered: BTreeMap<OfferId, Vec<Launch>>,
+    last_used_offers: HashMap<(AgentId, RoleName), OfferId>,
+    pending_accepts: BTreeMap<OfferId, Vec<Launch>>,
 }
 
 /// Names an update: the task as the cluster knows it, and the sequence number.
 type UpdateId = (TaskId, u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Goodbye {
+pub(crate) enum Shutdown {
     Finish,
     Detach,
 }
 
 /// Something to tell the program. Most are made into events only when it asks, so that what it is
 /// told agrees with what it has done in the meantime.
-enum Notice {
+enum PendingEvent {
     /// Never an offer: dropping one takes the lock on this state.
     Event(Event),
     Status(TaskId, TaskStatus),
@@ -106,7 +106,7 @@ enum Notice {
 
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
-pub(crate) enum News {
+pub(crate) enum Delivery {
     Event(Event),
     Offer(Box<scheduler::Offer>),
 }
@@ -119,19 +119,19 @@ impl State {
             instance,
             claim,
             connected: false,
-            goodbye: None,
+            shutdown: None,
             stopped: None,
             calls: VecDeque::new(),
-            notices: VecDeque::new(),
+            pending_events: VecDeque::new(),
             tasks: HashMap::new(),
             arrays: HashMap::new(),
-            numbered: 0,
+            counter: 0,
             checked: None,
-            inheritance: Some(BTreeMap::new()),
-            unhandled: HashSet::new(),
-            in_hand: None,
-            doubts: HashSet::new(),
-            questions: HashSet::new(),
+            inherited: Some(BTreeMap::new()),
+            unacknowledged: HashSet::new(),
+            current_update: None,
+            unconfirmed: HashSet::new(),
+            reconcile_requests: HashSet::new(),
             notes: Notes::default(),
             swaps: Swaps::new(),
             must_resubscribe: false,
@@ -139,10 +139,10 @@ impl State {
             executor_turn: 0,
             unread_messages: 0,
             open: Open::default(),
-            lapsed: HashSet::new(),
+            rescinded_offers: HashSet::new(),
             offers: BTreeMap::new(),
-            spent: HashMap::new(),
-            unanswered: BTreeMap::new(),
+            last_used_offers: HashMap::new(),
+            pending_accepts: BTreeMap::new(),
         }
     }
 
@@ -163,43 +163,43 @@ impl State {
     }
 
     /// The framework's id, once the tasks that came with it are known.
-    pub(crate) fn ready_as(&self) -> Option<&FrameworkId> {
+    pub(crate) fn framework_id(&self) -> Option<&FrameworkId> {
         match &self.claim {
-            Claim::Resume(id) if self.inheritance.is_none() => Some(id),
+            Claim::Resume(id) if self.inherited.is_none() => Some(id),
             _ => None,
         }
     }
 
     pub(crate) fn receive(&mut self, event: scheduler::Event) {
-        use scheduler::Event as Heard;
+        use scheduler::Event as MasterEvent;
         match event {
-            Heard::Subscribed(subscribed) => self.connect(subscribed),
-            Heard::Offer(offer) => self.offered(offer),
-            Heard::Rescinded { offer, message } => self.lapse(offer, &message),
-            Heard::Launched { offer, results } => self.launched(offer, results),
-            Heard::Update(status) => self.update(status),
-            Heard::Reconciled { answers, last } => self.reconciled(answers, last),
-            Heard::DemandRefused { key, message } => self.demand_refused(key, message),
-            Heard::Revocation(notice) if notice.tasks.is_empty() => {
-                self.tell(Event::RevocationCalledOff { id: notice.id });
+            MasterEvent::Subscribed(subscribed) => self.connect(subscribed),
+            MasterEvent::Offer(offer) => self.on_offer(offer),
+            MasterEvent::Rescinded { offer, message } => self.on_rescinded(offer, &message),
+            MasterEvent::Launched { offer, results } => self.on_launched(offer, results),
+            MasterEvent::Update(status) => self.update(status),
+            MasterEvent::Reconciled { answers, last } => self.on_reconciled(answers, last),
+            MasterEvent::DemandRefused { key, message } => self.on_demand_refused(key, message),
+            MasterEvent::Revocation(notice) if notice.tasks.is_empty() => {
+                self.emit(Event::RevocationCalledOff { id: notice.id });
             }
-            Heard::Revocation(notice) => self.tell(Event::Revocation {
+            MasterEvent::Revocation(notice) => self.emit(Event::Revocation {
                 id: notice.id,
                 tasks: notice.tasks.iter().map(|task| tasks::split_attempt(task).0).collect(),
                 deadline: std::time::Instant::now() + notice.signal_in,
                 has_deadline: notice.has_deadline,
-                protected: notice.protected.iter().map(known_as).collect(),
+                protected: notice.protected.iter().map(first_attempt_id).collect(),
                 reason: notice.reason,
                 message: notice.message,
                 refusal: notice.refusal,
             }),
-            Heard::Heartbeat => {
+            MasterEvent::Heartbeat => {
                 self.reclaim_offers();
-                self.ask_again();
+                self.repeat_reconciliation();
             }
-            Heard::Message(message) => self.message_came(message),
-            Heard::Swapped { number, applied } => self.swapped(number, applied),
-            Heard::TornDown => {}
+            MasterEvent::Message(message) => self.on_message(message),
+            MasterEvent::Swapped { number, applied } => self.on_swapped(number, applied),
+            MasterEvent::TornDown => {}
         }
     }
 
@@ -208,56 +208,56 @@ impl State {
     fn connect(&mut self, subscribed: scheduler::Subscribed) {
         self.claim = Claim::Resume(subscribed.framework);
         self.connected = true;
-        self.settle_notes(subscribed.notes);
-        if self.inheritance.is_some() {
+        self.sync_notes(subscribed.notes);
+        if self.inherited.is_some() {
             self.call(Call::Reconcile(Vec::new()));
-            return self.restate_open_roles();
+            return self.revive_open_roles();
         }
-        self.tell(Event::Reconnected {});
-        if self.goodbye == Some(Goodbye::Finish) {
+        self.emit(Event::Reconnected {});
+        if self.shutdown == Some(Shutdown::Finish) {
             return self.call(Call::Teardown);
         }
         self.repeat_accepts();
         self.repeat_kills();
-        self.doubt_launched_tasks();
-        self.demands.restate_all();
-        self.restate_open_roles();
+        self.reconcile_launched_tasks();
+        self.demands.redeclare_all();
+        self.revive_open_roles();
     }
 
     pub(crate) fn disconnect(&mut self, reason: String) {
         self.calls.clear();
-        if mem::take(&mut self.connected) && self.inheritance.is_none() {
-            self.tell(Event::Disconnected { message: reason });
+        if mem::take(&mut self.connected) && self.inherited.is_none() {
+            self.emit(Event::Disconnected { message: reason });
         }
         self.forget_offers();
     }
 
-    pub(crate) fn say_goodbye(&mut self, goodbye: Goodbye) {
-        self.acknowledge_in_hand();
-        self.goodbye = Some(goodbye);
-        if goodbye == Goodbye::Finish {
+    pub(crate) fn begin_shutdown(&mut self, shutdown: Shutdown) {
+        self.acknowledge_current_update();
+        self.shutdown = Some(shutdown);
+        if shutdown == Shutdown::Finish {
             self.call(Call::Teardown);
         }
     }
 
-    pub(crate) fn goodbye(&self) -> Option<Goodbye> {
-        self.goodbye
+    pub(crate) fn shutdown(&self) -> Option<Shutdown> {
+        self.shutdown
     }
 
     /// Whether the program is leaving, and this connection has been given all that it must carry.
     pub(crate) fn is_detached(&self) -> bool {
-        self.goodbye == Some(Goodbye::Detach) && self.connected && self.calls.is_empty()
+        self.shutdown == Some(Shutdown::Detach) && self.connected && self.calls.is_empty()
     }
 
     /// There will be no more connections.
     pub(crate) fn stop(&mut self, error: Error) {
         // What a fenced instance has not seen is its successor's to deal with.
         if error.refusal_kind() == Some(RefusalKind::Superseded) {
-            self.notices.clear();
+            self.pending_events.clear();
         }
         self.connected = false;
         self.offers.clear();
-        self.lapsed.clear();
+        self.rescinded_offers.clear();
         self.stopped = Some(error);
         self.swaps.clear();
     }
@@ -271,47 +271,51 @@ impl State {
     pub(crate) fn has_calls(&self) -> bool {
         !self.calls.is_empty()
             || self.must_resubscribe
-            || self.has_demand_to_state()
-            || self.goodbye.is_some()
-            || self.kinds_take_turns()
+            || self.has_changed_demand()
+            || self.shutdown.is_some()
+            || self.needs_rotation()
     }
 
     pub(crate) fn take_calls(&mut self) -> VecDeque<Call> {
         mem::take(&mut self.calls)
     }
 
-    fn tell(&mut self, event: Event) {
-        self.notices.push_back(Notice::Event(event));
+    fn emit(&mut self, event: Event) {
+        self.pending_events.push_back(PendingEvent::Event(event));
     }
 
-    pub(crate) fn has_news(&self) -> bool {
-        !self.notices.is_empty() || self.stopped.is_some()
+    pub(crate) fn has_events(&self) -> bool {
+        !self.pending_events.is_empty() || self.stopped.is_some()
     }
 
     /// Whether nothing that the program has asked for is outstanding.
     pub(crate) fn is_idle(&self) -> bool {
         self.tasks.is_empty()
-            && self.questions.is_empty()
+            && self.reconcile_requests.is_empty()
             && self.demands.none_declared()
             && self.open.roles.is_empty()
     }
 
     /// The program has finished with the news before, and wants more.
-    pub(crate) fn next_news(&mut self) -> Result<Option<News>, Error> {
-        self.acknowledge_in_hand();
-        while let Some(notice) = self.notices.pop_front() {
-            let news = match notice {
-                Notice::Event(event @ Event::Message { .. }) => {
+    pub(crate) fn next_event(&mut self) -> Result<Option<Delivery>, Error> {
+        self.acknowledge_current_update();
+        while let Some(notice) = self.pending_events.pop_front() {
+            let delivery = match notice {
+                PendingEvent::Event(event @ Event::Message { .. }) => {
                     self.unread_messages -= 1;
-                    Some(News::Event(event))
+                    Some(Delivery::Event(event))
                 }
-                Notice::Event(event) => Some(News::Event(event)),
-                Notice::Status(id, status) => Some(News::Event(self.hand_over_status(id, status))),
-                Notice::LaunchDropped(id, reason) => self.hand_back(id, reason).map(News::Event),
-                Notice::Offer(id) => self.hand_over_offer(id),
+                PendingEvent::Event(event) => Some(Delivery::Event(event)),
+                PendingEvent::Status(id, status) => {
+                    Some(Delivery::Event(self.deliver_status(id, status)))
+                }
+                PendingEvent::LaunchDropped(id, reason) => {
+                    self.deliver_dropped_launch(id, reason).map(Delivery::Event)
+                }
+                PendingEvent::Offer(id) => self.deliver_offer(id),
             };
-            if news.is_some() {
-                return Ok(news);
+            if delivery.is_some() {
+                return Ok(delivery);
             }
         }
         self.stopped.clone().map_or(Ok(None), Err)

@@ -111,25 +111,25 @@ impl State {
         }
         self.notes.change(swaps.iter().map(|it| (it.key.clone(), it.value.clone())).collect())?;
         let (answer, answered) = oneshot::channel();
-        self.numbered += 1;
-        self.swaps.insert(self.numbered, (swaps.iter().map(|it| it.key.clone()).collect(), answer));
-        self.call(Call::Swap { number: self.numbered, swaps });
+        self.counter += 1;
+        self.swaps.insert(self.counter, (swaps.iter().map(|it| it.key.clone()).collect(), answer));
+        self.call(Call::Swap { number: self.counter, swaps });
         Ok(Some(answered))
     }
 
-    pub(super) fn swapped(&mut self, number: u64, applied: bool) {
+    pub(super) fn on_swapped(&mut self, number: u64, applied: bool) {
         if let Some((_, answer)) = self.swaps.remove(&number) {
             let _ = answer.send(applied);
         }
     }
 
-    pub(crate) fn why_stopped(&self) -> Option<Error> {
+    pub(crate) fn stop_error(&self) -> Option<Error> {
         self.stopped.clone()
     }
 
     /// Takes on an earlier instance's notes, or sends what a broken connection lost.
-    pub(super) fn settle_notes(&mut self, mut stored: BTreeMap<NoteKey, Arc<[u8]>>) {
-        if self.inheritance.is_some() {
+    pub(super) fn sync_notes(&mut self, mut stored: BTreeMap<NoteKey, Arc<[u8]>>) {
+        if self.inherited.is_some() {
             self.notes = Notes::default();
             return stored.into_iter().for_each(|(key, value)| self.notes.set(key, value));
         }

@@ -10,20 +10,20 @@ use std::time::{Duration, Instant};
 use allot_model::scheduler::{Accept, Call, Offer};
 use allot_model::{DemandKey, OfferId};
 
-use super::{News, Notice, State};
+use super::{Delivery, PendingEvent, State};
 use crate::Event;
 
-pub(super) const LEAST_REFUSAL: Duration = Duration::from_secs(1);
+pub(super) const MIN_REFUSAL: Duration = Duration::from_secs(1);
 
 /// An offer that is the program's to answer.
-pub(super) struct Held {
+pub(super) struct HeldOffer {
     offer: Offer,
     /// When the offer's spans of time began.
-    heard_at: Instant,
+    received_at: Instant,
     /// Whether the program has it.
-    handed_over: bool,
+    delivered: bool,
     /// Whether a notice about it is waiting.
-    noticed: bool,
+    has_pending_event: bool,
 }
 
 impl State {
@@ -33,7 +33,7 @@ impl State {
 
     /// What is left of one of an offer's spans of time, which is nothing once it is gone.
     pub(crate) fn time_left(&self, id: OfferId, span: fn(&Offer) -> Duration) -> Duration {
-        let left = |held: &Held| span(&held.offer).saturating_sub(held.heard_at.elapsed());
+        let left = |held: &HeldOffer| span(&held.offer).saturating_sub(held.received_at.elapsed());
         self.offers.get(&id).map_or(Duration::ZERO, left)
     }
 
@@ -42,59 +42,63 @@ impl State {
             || offer.slots.iter().any(|(key, _)| self.demands.may_want(key))
     }
 
-    pub(super) fn offered(&mut self, offer: Offer) {
+    pub(super) fn on_offer(&mut self, offer: Offer) {
         let id = offer.id;
-        let place = (offer.agent.clone(), offer.role.clone());
-        if self.goodbye.is_some() || self.spent.get(&place) == Some(&id) {
+        let key = (offer.agent.clone(), offer.role.clone());
+        if self.shutdown.is_some() || self.last_used_offers.get(&key) == Some(&id) {
             return;
         }
-        let (handed_over, noticed) =
-            self.offers.remove(&id).map_or((false, false), |held| (held.handed_over, held.noticed));
-        if !handed_over {
+        let (delivered, has_pending_event) = self
+            .offers
+            .remove(&id)
+            .map_or((false, false), |held| (held.delivered, held.has_pending_event));
+        if !delivered {
             if self.launch_submitted(&offer) {
                 return;
             }
             match (self.is_wanted(&offer), offer.open) {
                 (true, _) => {}
                 // It crossed a suppression, and a filter would only hold up later demand.
-                (false, true) => return self.send_back(&offer),
-                (false, false) => return self.send_decline(&offer, LEAST_REFUSAL),
+                (false, true) => return self.return_offer(&offer),
+                (false, false) => return self.send_decline(&offer, MIN_REFUSAL),
             }
         }
-        if !noticed {
-            self.notices.push_back(Notice::Offer(id));
+        if !has_pending_event {
+            self.pending_events.push_back(PendingEvent::Offer(id));
         }
-        self.offers
-            .insert(id, Held { offer, heard_at: Instant::now(), handed_over, noticed: true });
+        self.offers.insert(
+            id,
+            HeldOffer { offer, received_at: Instant::now(), delivered, has_pending_event: true },
+        );
     }
 
-    pub(super) fn hand_over_offer(&mut self, id: OfferId) -> Option<News> {
+    pub(super) fn deliver_offer(&mut self, id: OfferId) -> Option<Delivery> {
         let held = self.offers.get_mut(&id)?;
-        held.noticed = false;
-        Some(if mem::replace(&mut held.handed_over, true) {
-            News::Event(Event::OfferGrew { id })
+        held.has_pending_event = false;
+        Some(if mem::replace(&mut held.delivered, true) {
+            Delivery::Event(Event::OfferGrew { id })
         } else {
-            News::Offer(Box::new(held.offer.clone()))
+            Delivery::Offer(Box::new(held.offer.clone()))
         })
     }
 
     /// The master has taken the offer back.
-    pub(super) fn lapse(&mut self, id: OfferId, reason: &str) {
-        if self.offers.get(&id).is_some_and(|held| held.handed_over) {
-            self.lapsed.insert(id);
+    pub(super) fn on_rescinded(&mut self, id: OfferId, reason: &str) {
+        if self.offers.get(&id).is_some_and(|held| held.delivered) {
+            self.rescinded_offers.insert(id);
         }
         self.rescind(id, reason);
     }
 
     pub(super) fn rescind(&mut self, id: OfferId, reason: &str) {
-        if self.offers.remove(&id).is_some_and(|held| held.handed_over) {
-            self.tell(Event::OfferRescinded { id, message: reason.into() });
+        if self.offers.remove(&id).is_some_and(|held| held.delivered) {
+            self.emit(Event::OfferRescinded { id, message: reason.into() });
         }
     }
 
     pub(super) fn forget_offers(&mut self) {
-        self.spent.clear();
-        self.lapsed.clear();
+        self.last_used_offers.clear();
+        self.rescinded_offers.clear();
         while let Some((&id, _)) = self.offers.first_key_value() {
             self.rescind(id, "the connection to the master broke");
         }
@@ -112,7 +116,8 @@ impl State {
             }
         }
         self.return_offers(|state, held| {
-            held.heard_at.elapsed() >= held.offer.held_for && state.is_in_the_way(&held.offer)
+            held.received_at.elapsed() >= held.offer.held_for
+                && state.blocks_submitted_tasks(&held.offer)
         });
     }
 
@@ -120,26 +125,26 @@ impl State {
     pub(super) fn return_unseen_offers_for(&mut self, kinds: &BTreeSet<DemandKey>) {
         if !kinds.is_empty() {
             self.return_offers(|state, held| {
-                !held.handed_over && kinds.iter().any(|key| state.could_serve(&held.offer, key))
+                !held.delivered && kinds.iter().any(|key| state.could_serve(&held.offer, key))
             });
         }
     }
 
     pub(super) fn return_unwanted_offers(&mut self) {
-        self.return_offers(|state, held| !held.handed_over && !state.is_wanted(&held.offer));
+        self.return_offers(|state, held| !held.delivered && !state.is_wanted(&held.offer));
     }
 
-    fn return_offers(&mut self, applies: impl Fn(&Self, &Held) -> bool) {
+    fn return_offers(&mut self, applies: impl Fn(&Self, &HeldOffer) -> bool) {
         let offers = self.offers.values().filter(|held| applies(self, held));
         for offer in offers.map(|held| held.offer.clone()).collect::<Vec<_>>() {
-            self.send_back(&offer);
+            self.return_offer(&offer);
             self.rescind(offer.id, "it was handed back to make room for submitted tasks");
         }
     }
 
     pub(crate) fn decline(&mut self, id: OfferId, refuse: Duration) {
-        self.lapsed.remove(&id);
-        if let Some(Held { offer, .. }) = self.offers.remove(&id)
+        self.rescinded_offers.remove(&id);
+        if let Some(HeldOffer { offer, .. }) = self.offers.remove(&id)
             && !self.launch_submitted(&offer)
         {
             let refuse = self.refusal(&offer, refuse);
@@ -148,16 +153,16 @@ impl State {
     }
 
     /// Returns an offer without refusing anything.
-    fn send_back(&mut self, offer: &Offer) {
-        self.spend(offer, Call::Accept(Accept { offer: offer.id, launches: Vec::new() }));
+    fn return_offer(&mut self, offer: &Offer) {
+        self.answer_offer(offer, Call::Accept(Accept { offer: offer.id, launches: Vec::new() }));
     }
 
     fn send_decline(&mut self, offer: &Offer, refuse: Duration) {
-        self.spend(offer, Call::Decline { offer: offer.id, refuse });
+        self.answer_offer(offer, Call::Decline { offer: offer.id, refuse });
     }
 
-    pub(super) fn spend(&mut self, offer: &Offer, call: Call) {
-        self.spent.insert((offer.agent.clone(), offer.role.clone()), offer.id);
+    pub(super) fn answer_offer(&mut self, offer: &Offer, call: Call) {
+        self.last_used_offers.insert((offer.agent.clone(), offer.role.clone()), offer.id);
         self.call(call);
     }
 }

@@ -11,7 +11,7 @@ use allot_model::scheduler::{Call, Offer};
 use allot_model::{DemandKey, Invalid, Quantities, Resources, RoleName, limits};
 
 use super::State;
-use super::offers::LEAST_REFUSAL;
+use super::offers::MIN_REFUSAL;
 
 #[derive(Default)]
 pub(super) struct Open {
@@ -42,22 +42,22 @@ impl State {
             .check_request()
             .map_err(|why| Invalid::value("minimum offer", &minimum.to_string(), why))?;
         self.open.minimum = Some(minimum);
-        self.restate_open_roles();
+        self.revive_open_roles();
         Ok(())
     }
 
-    pub(super) fn restate_open_roles(&mut self) {
+    pub(super) fn revive_open_roles(&mut self) {
         self.send_revive(self.open.roles.iter().cloned().collect());
     }
 
     fn send_revive(&mut self, roles: Vec<RoleName>) {
         // To the master, no roles stand for all of them.
-        if roles.is_empty() || self.goodbye.is_some() {
+        if roles.is_empty() || self.shutdown.is_some() {
             return;
         }
         // Demand goes first, or an open offer would swallow the room for it.
-        if self.has_demand_to_state() {
-            self.state_demand();
+        if self.has_changed_demand() {
+            self.declare_changed_demand();
         }
         self.call(Call::Revive { roles, minimum: self.open.minimum.clone() });
     }
@@ -73,14 +73,14 @@ impl State {
             })
     }
 
-    pub(super) fn is_in_the_way(&self, offer: &Offer) -> bool {
-        offer.open && self.demands.queues.shown().any(|key| self.could_serve(offer, key))
+    pub(super) fn blocks_submitted_tasks(&self, offer: &Offer) -> bool {
+        offer.open && self.demands.queues.declared().any(|key| self.could_serve(offer, key))
     }
 
     /// For how long to refuse an offer that the program would refuse for `asked`.
     pub(super) fn refusal(&self, offer: &Offer, asked: Duration) -> Duration {
-        if asked <= LEAST_REFUSAL || self.is_in_the_way(offer) {
-            return LEAST_REFUSAL;
+        if asked <= MIN_REFUSAL || self.blocks_submitted_tasks(offer) {
+            return MIN_REFUSAL;
         }
         asked.min(limits::TIMEOUT)
     }

@@ -11,7 +11,7 @@ use allot_model::{AgentId, TaskId};
 use crate::Task;
 
 /// A task lets others go first on this many offers. So it gets its turn on a cluster of one agent.
-const MOST_PASSES: u32 = 64;
+const MAX_SKIPS: u32 = 64;
 
 /// A task's place in its queue: the number of its submission, and then its turn in its array.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,12 +33,12 @@ struct Waiting {
     followers: u64,
     user: Option<Arc<str>>,
     avoid: Box<[AgentId]>,
-    passes: u32,
+    skips: u32,
 }
 
 /// The part of a kind's demand that depends on which tasks wait.
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct Terms {
+pub(super) struct Preferences {
     /// That of the first task. Few kinds have more than one.
     pub(super) user: Option<Arc<str>>,
     pub(super) avoid: Vec<AgentId>,
@@ -59,7 +59,7 @@ pub(super) struct Queue {
     /// How many of the tasks avoid each agent.
     avoiders: HashMap<AgentId, usize>,
     /// As the master was last told.
-    stated: Terms,
+    declared: Preferences,
 }
 
 impl Queue {
@@ -77,7 +77,7 @@ impl Queue {
         }
         let user = task.common.needs.user.clone();
         let avoid = task.avoid[..].into();
-        self.tasks.insert(position, Waiting { id, followers: 0, user, avoid, passes: 0 });
+        self.tasks.insert(position, Waiting { id, followers: 0, user, avoid, skips: 0 });
     }
 
     pub(super) fn set_followers(&mut self, position: Position, followers: u64) {
@@ -104,20 +104,20 @@ impl Queue {
         self.avoiders.get(agent) == Some(&self.tasks.len())
     }
 
-    fn terms(&self) -> Terms {
-        let Some((_, first)) = self.tasks.first_key_value() else { return Terms::default() };
+    fn preferences(&self) -> Preferences {
+        let Some((_, first)) = self.tasks.first_key_value() else { return Preferences::default() };
         let avoid = first.avoid.iter().filter(|agent| self.all_avoid(agent)).cloned().collect();
-        Terms { user: first.user.clone(), avoid }
+        Preferences { user: first.user.clone(), avoid }
     }
 
-    pub(super) fn has_new_terms(&self) -> bool {
-        self.terms() != self.stated
+    pub(super) fn has_new_preferences(&self) -> bool {
+        self.preferences() != self.declared
     }
 
     /// The terms as they are now, which the caller is to tell the master.
-    pub(super) fn state_terms(&mut self) -> Terms {
-        self.stated = self.terms();
-        self.stated.clone()
+    pub(super) fn declare_preferences(&mut self) -> Preferences {
+        self.declared = self.preferences();
+        self.declared.clone()
     }
 
     pub(super) fn cursor(&self, agent: &AgentId) -> Cursor {
@@ -131,14 +131,14 @@ impl Queue {
         cursor: &mut Cursor,
     ) -> Option<(Position, TaskId)> {
         for (&position, task) in self.tasks.range_mut(cursor.next..) {
-            if task.user != self.stated.user {
+            if task.user != self.declared.user {
                 return None;
             }
             cursor.next = position.next();
-            if cursor.is_last_resort || task.passes == MOST_PASSES || !task.avoid.contains(agent) {
+            if cursor.is_last_resort || task.skips == MAX_SKIPS || !task.avoid.contains(agent) {
                 return Some((position, task.id.clone()));
             }
-            task.passes += 1;
+            task.skips += 1;
         }
         None
     }

@@ -13,8 +13,8 @@ use crate::Task;
 use crate::needs::Needs;
 
 /// The program's own demands get the other half of what the master allows.
-const SHOWN: usize = limits::DEMANDS_PER_FRAMEWORK / 2;
-const ALWAYS_SHOWN: usize = SHOWN / 2;
+const MAX_DECLARED: usize = limits::DEMANDS_PER_FRAMEWORK / 2;
+const ALWAYS_DECLARED: usize = MAX_DECLARED / 2;
 
 type Rank = (Reverse<i32>, u64);
 
@@ -28,9 +28,9 @@ pub(super) struct Queues {
     made: u64,
     turn: u64,
     ranked: BTreeMap<Rank, DemandKey>,
-    shown: BTreeSet<Rank>,
+    declared: BTreeSet<Rank>,
     /// By the turn since which each has waited.
-    parked: BTreeSet<(u64, Rank)>,
+    deferred: BTreeSet<(u64, Rank)>,
     /// The keys whose count the master may have wrong.
     pub(super) changed: BTreeSet<DemandKey>,
     /// Those of them that it has yet to be shown.
@@ -40,7 +40,7 @@ pub(super) struct Queues {
 struct Kind {
     needs: Needs,
     rank: Rank,
-    parked_in: Option<u64>,
+    deferred_in: Option<u64>,
     tasks: Queue,
 }
 
@@ -61,11 +61,16 @@ impl Queues {
             self.made += 1;
             let rank = (Reverse(needs.priority), self.made);
             self.ranked.insert(rank, key.clone());
-            self.parked.insert((self.turn, rank));
-            Kind { needs: needs.clone(), rank, parked_in: Some(self.turn), tasks: Queue::default() }
+            self.deferred.insert((self.turn, rank));
+            Kind {
+                needs: needs.clone(),
+                rank,
+                deferred_in: Some(self.turn),
+                tasks: Queue::default(),
+            }
         });
         queue.tasks.insert(position, id, task);
-        if queue.parked_in.is_none() {
+        if queue.deferred_in.is_none() {
             self.changed.insert(key);
         }
         self.fill();
@@ -76,7 +81,7 @@ impl Queues {
         let key = self.key(needs);
         let Some(queue) = self.queues.get_mut(&key) else { return };
         queue.tasks.set_followers(position, followers);
-        if queue.parked_in.is_none() {
+        if queue.deferred_in.is_none() {
             self.changed.insert(key);
         }
     }
@@ -108,8 +113,10 @@ impl Queues {
     }
 
     /// Whether the master has the kind's demand, and with a user or a list of agents that is outdated.
-    pub(super) fn has_new_terms(&self, key: &DemandKey) -> bool {
-        self.queues.get(key).is_some_and(|it| it.parked_in.is_none() && it.tasks.has_new_terms())
+    pub(super) fn has_new_preferences(&self, key: &DemandKey) -> bool {
+        self.queues
+            .get(key)
+            .is_some_and(|it| it.deferred_in.is_none() && it.tasks.has_new_preferences())
     }
 
     /// Takes a task out of its queue, to launch it.
@@ -125,58 +132,58 @@ impl Queues {
     pub(super) fn remove(&mut self, key: &DemandKey) -> Option<Vec<TaskId>> {
         let queue = self.queues.remove(key)?;
         self.ranked.remove(&queue.rank);
-        self.shown.remove(&queue.rank);
-        if let Some(turn) = queue.parked_in {
-            self.parked.remove(&(turn, queue.rank));
+        self.declared.remove(&queue.rank);
+        if let Some(turn) = queue.deferred_in {
+            self.deferred.remove(&(turn, queue.rank));
         }
         // Should the last launches be dropped, the master would count this and the next kind
         // against its limit.
-        if self.has_parked() {
+        if self.has_deferred() {
             self.changed.insert(key.clone());
         }
         self.fill();
         Some(queue.tasks.into_ids())
     }
 
-    pub(super) fn has_parked(&self) -> bool {
-        !self.parked.is_empty()
+    pub(super) fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
     }
 
     /// Gives the kinds that have been parked longest the places of all but the best.
     pub(super) fn rotate(&mut self) {
         self.turn += 1;
-        let best: BTreeSet<_> = self.ranked.keys().take(ALWAYS_SHOWN).copied().collect();
-        let before = self.shown.clone();
-        before.difference(&best).for_each(|&rank| self.set_parked(rank, Some(self.turn)));
-        best.difference(&before).for_each(|&rank| self.set_parked(rank, None));
+        let best: BTreeSet<_> = self.ranked.keys().take(ALWAYS_DECLARED).copied().collect();
+        let before = self.declared.clone();
+        before.difference(&best).for_each(|&rank| self.set_deferred(rank, Some(self.turn)));
+        best.difference(&before).for_each(|&rank| self.set_deferred(rank, None));
         self.fill();
     }
 
     fn fill(&mut self) {
-        while self.shown.len() < SHOWN
-            && let Some(&(_, rank)) = self.parked.first()
+        while self.declared.len() < MAX_DECLARED
+            && let Some(&(_, rank)) = self.deferred.first()
         {
-            self.set_parked(rank, None);
+            self.set_deferred(rank, None);
         }
     }
 
-    fn set_parked(&mut self, rank: Rank, parked_in: Option<u64>) {
+    fn set_deferred(&mut self, rank: Rank, deferred_in: Option<u64>) {
         let key = &self.ranked[&rank];
         let queue = self.queues.get_mut(key).expect("each rank has its queue");
-        match std::mem::replace(&mut queue.parked_in, parked_in) {
-            Some(turn) => self.parked.remove(&(turn, rank)),
-            None => self.shown.remove(&rank),
+        match std::mem::replace(&mut queue.deferred_in, deferred_in) {
+            Some(turn) => self.deferred.remove(&(turn, rank)),
+            None => self.declared.remove(&rank),
         };
-        match parked_in {
-            Some(turn) => self.parked.insert((turn, rank)),
-            None => self.shown.insert(rank),
+        match deferred_in {
+            Some(turn) => self.deferred.insert((turn, rank)),
+            None => self.declared.insert(rank),
         };
-        self.new.extend(parked_in.is_none().then(|| key.clone()));
+        self.new.extend(deferred_in.is_none().then(|| key.clone()));
         self.changed.insert(key.clone());
     }
 
-    pub(super) fn shown(&self) -> impl Iterator<Item = &DemandKey> {
-        self.shown.iter().map(|rank| &self.ranked[rank])
+    pub(super) fn declared(&self) -> impl Iterator<Item = &DemandKey> {
+        self.declared.iter().map(|rank| &self.ranked[rank])
     }
 
     /// The role and the needs of a kind.
@@ -187,7 +194,7 @@ impl Queues {
 
     /// What the master should hold under `key`.
     pub(super) fn demand(&mut self, key: DemandKey) -> Demand {
-        let Some(Kind { needs, tasks, parked_in: None, .. }) = self.queues.get_mut(&key) else {
+        let Some(Kind { needs, tasks, deferred_in: None, .. }) = self.queues.get_mut(&key) else {
             return Demand::new(key, Resources::default(), 0);
         };
         let mut demand =
@@ -197,9 +204,9 @@ impl Queues {
         demand.in_executors = needs.in_executors;
         demand.requires = needs.requires;
         demand.constraints.clone_from(&needs.constraints);
-        let terms = tasks.state_terms();
-        demand.user = terms.user.as_deref().map(Into::into);
-        demand.avoid = terms.avoid;
+        let preferences = tasks.declare_preferences();
+        demand.user = preferences.user.as_deref().map(Into::into);
+        demand.avoid = preferences.avoid;
         demand.avoid_failing = true;
         demand.wait_for_other_agents = !needs.never_waits;
         demand

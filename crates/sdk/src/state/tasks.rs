@@ -11,14 +11,14 @@ use allot_model::{
 };
 
 use super::queue::Position;
-use super::{Notice, State};
+use super::{PendingEvent, State};
 use crate::{ArrayId, Event, Task};
 
-const MOST_TASKS: usize = 1_000_000;
+const MAX_TASKS: usize = 1_000_000;
 /// The suffix lets a later instance tell which task a rerun stands for.
 const RERUN: &str = ".rerun-";
 
-pub(super) struct Tracked {
+pub(super) struct TrackedTask {
     pub(super) origin: Origin,
     pub(super) stage: Stage,
     /// Set while it is the first waiting task of this array.
@@ -27,14 +27,14 @@ pub(super) struct Tracked {
     pub(super) attempt: TaskId,
     pub(super) agent: Option<AgentId>,
     /// The sequence number and state of the last status passed on for this attempt.
-    pub(super) seen: Option<(u64, TaskState)>,
-    pub(super) doomed: bool,
+    pub(super) last_status: Option<(u64, TaskState)>,
+    pub(super) kill_requested: bool,
     /// It may run to its end, but is never queued again.
     withdrawn: bool,
     /// Runs that were dropped. Revoked ones do not count.
     pub(super) drops: u32,
     /// The state and the health that the program was last given.
-    pub(super) told: (Option<TaskState>, Option<bool>),
+    pub(super) delivered: (Option<TaskState>, Option<bool>),
 }
 
 pub(super) enum Origin {
@@ -48,7 +48,7 @@ pub(super) enum Origin {
         demand: Option<DemandKey>,
     },
     /// The SDK will not launch it.
-    Settled,
+    Launched,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,10 +57,10 @@ pub(super) enum Stage {
     Launching(OfferId),
     Launched,
     /// Its last event is waiting for the program.
-    Over,
+    Ended,
 }
 
-impl Tracked {
+impl TrackedTask {
     pub(super) fn new(attempt: TaskId, origin: Origin, stage: Stage) -> Self {
         Self {
             origin,
@@ -68,11 +68,11 @@ impl Tracked {
             array: None,
             attempt,
             agent: None,
-            seen: None,
-            doomed: false,
+            last_status: None,
+            kill_requested: false,
             withdrawn: false,
             drops: 0,
-            told: (None, None),
+            delivered: (None, None),
         }
     }
 
@@ -80,7 +80,7 @@ impl Tracked {
     pub(super) fn agents_to_avoid(&self, outcome: Outcome) -> Vec<AgentId> {
         let earlier = match &self.origin {
             Origin::Submitted { task, .. } | Origin::Placed { task, .. } => &task.avoid[..],
-            Origin::Settled => &[],
+            Origin::Launched => &[],
         };
         let was_ended = matches!(outcome, Outcome::Revoked | Outcome::Killed);
         let own = self.agent.iter().filter(|_| !was_ended);
@@ -118,15 +118,15 @@ fn killed_before_launch(attempt: TaskId) -> TaskStatus {
 impl State {
     /// Gives a task an id if it has none, and a number.
     pub(super) fn identify(&mut self, task: &mut Task) -> (TaskId, u64) {
-        self.numbered += 1;
+        self.counter += 1;
         let id = task.id.get_or_insert_with(|| {
             let (name, instance) = (self.info.name.as_str(), self.instance.as_str());
             let (name, instance) =
                 (&name[..name.len().min(64)], &instance[..instance.len().min(12)]);
-            let id = format!("{name}.{instance}.{}", self.numbered);
+            let id = format!("{name}.{instance}.{}", self.counter);
             id.parse().expect("valid names and a number make a valid id")
         });
-        (id.clone(), self.numbered)
+        (id.clone(), self.counter)
     }
 
     pub(super) fn check_task(&mut self, id: &TaskId, task: &Task) -> Result<(), Invalid> {
@@ -152,10 +152,10 @@ impl State {
         let checked = self.check_task(&id, &task).and(super::executors::check_submitted(&task));
         let position = Position::of(number);
         let origin = Origin::Submitted { task, position };
-        self.tasks.insert(id.clone(), Tracked::new(id.clone(), origin, Stage::Queued));
+        self.tasks.insert(id.clone(), TrackedTask::new(id.clone(), origin, Stage::Queued));
         if let Err(why) = checked {
             self.refuse_task(id.clone(), &why.to_string());
-        } else if let Err(why) = Invalid::unless_within("tasks", self.tasks.len(), MOST_TASKS) {
+        } else if let Err(why) = Invalid::unless_within("tasks", self.tasks.len(), MAX_TASKS) {
             let status = local_status(id.clone(), TaskState::Ended(Outcome::Dropped));
             self.end(id.clone(), status.with_message(why.to_string()));
         } else if let Origin::Submitted { task, .. } = &self.tasks[&id].origin {
@@ -166,7 +166,7 @@ impl State {
 
     pub(crate) fn kill(&mut self, id: &TaskId) -> bool {
         let Some(tracked) = self.tasks.get_mut(id) else { return false };
-        if std::mem::replace(&mut tracked.doomed, true) {
+        if std::mem::replace(&mut tracked.kill_requested, true) {
             return true;
         }
         let reference = tracked.reference();
@@ -178,7 +178,7 @@ impl State {
                 self.end(id.clone(), killed_before_launch(reference.task));
             }
             (Stage::Launching(_) | Stage::Launched, _) => self.call(Call::Kill(reference)),
-            (Stage::Queued | Stage::Over, _) => {}
+            (Stage::Queued | Stage::Ended, _) => {}
         }
         true
     }
@@ -198,8 +198,8 @@ impl State {
 
     pub(super) fn end(&mut self, id: TaskId, status: TaskStatus) {
         if let Some(tracked) = self.tasks.get_mut(&id) {
-            tracked.stage = Stage::Over;
-            self.notices.push_back(Notice::Status(id, status));
+            tracked.stage = Stage::Ended;
+            self.pending_events.push_back(PendingEvent::Status(id, status));
         }
     }
 
@@ -207,23 +207,23 @@ impl State {
     pub(super) fn refuse_task(&mut self, id: TaskId, why: &str) {
         let Some(tracked) = self.tasks.get(&id) else { return };
         let status = local_status(tracked.attempt.clone(), TaskState::Ended(Outcome::Failed));
-        self.settle(&id);
+        self.finish_launch(&id);
         self.end(id, status.because(Reason::InvalidTask, why));
     }
 
     /// The program's launch will not be handed back to it.
-    pub(super) fn settle(&mut self, id: &TaskId) {
+    pub(super) fn finish_launch(&mut self, id: &TaskId) {
         let Some(tracked) = self.tasks.get_mut(id) else { return };
         if let Origin::Placed { demand, .. } = &tracked.origin {
             if let Some(key) = demand {
-                self.demands.settle(key, false);
+                self.demands.finish_launch(key, false);
             }
-            tracked.origin = Origin::Settled;
+            tracked.origin = Origin::Launched;
         }
     }
 
-    pub(super) fn launched(&mut self, offer: OfferId, results: Vec<LaunchResult>) {
-        let launches = self.unanswered.remove(&offer).unwrap_or_default();
+    pub(super) fn on_launched(&mut self, offer: OfferId, results: Vec<LaunchResult>) {
+        let launches = self.pending_accepts.remove(&offer).unwrap_or_default();
         for (launch, result) in launches.into_iter().zip(results) {
             let (id, _) = split_attempt(&launch.task.id);
             // After a reconnection, an update can overtake the answer to a repeated accept.
@@ -234,7 +234,7 @@ impl State {
             match result.verdict {
                 Verdict::Accepted => {
                     tracked.stage = Stage::Launched;
-                    self.settle(&id);
+                    self.finish_launch(&id);
                     continue;
                 }
                 // Its demand is stated when the program has it back. A count without it would make
@@ -247,7 +247,7 @@ impl State {
                 Verdict::Invalid(why) => self.refuse_task(id, &why),
             }
             if let Some(key) = launch.demand {
-                self.demands.restate(key);
+                self.demands.redeclare(key);
             }
         }
     }
@@ -257,7 +257,7 @@ impl State {
         let Some(tracked) = self.tasks.get_mut(&id) else { return };
         tracked.agent = None;
         match &tracked.origin {
-            Origin::Submitted { .. } if tracked.doomed || tracked.withdrawn => {
+            Origin::Submitted { .. } if tracked.kill_requested || tracked.withdrawn => {
                 let status = killed_before_launch(tracked.attempt.clone());
                 self.end(id, status);
             }
@@ -265,23 +265,23 @@ impl State {
                 tracked.stage = Stage::Queued;
                 self.demands.queues.enqueue(task, *position, id);
             }
-            Origin::Placed { .. } | Origin::Settled => {
-                tracked.stage = Stage::Over;
-                self.notices.push_back(Notice::LaunchDropped(id, why));
+            Origin::Placed { .. } | Origin::Launched => {
+                tracked.stage = Stage::Ended;
+                self.pending_events.push_back(PendingEvent::LaunchDropped(id, why));
             }
         }
     }
 
     /// The demand rises only now, as the program hears of it. Were it to rise earlier, a count
     /// that the program declared in between would wipe that out.
-    pub(super) fn hand_back(&mut self, id: TaskId, message: String) -> Option<Event> {
+    pub(super) fn deliver_dropped_launch(&mut self, id: TaskId, message: String) -> Option<Event> {
         let tracked = self.tasks.remove(&id)?;
         let Origin::Placed { task, demand } = tracked.origin else { return None };
         if let Some(key) = demand {
-            self.demands.settle(&key, !tracked.doomed);
-            self.demands.restate(key);
+            self.demands.finish_launch(&key, !tracked.kill_requested);
+            self.demands.redeclare(key);
         }
-        Some(if tracked.doomed {
+        Some(if tracked.kill_requested {
             let status = killed_before_launch(id.clone());
             Event::TaskEnded { id, outcome: Outcome::Killed, status, avoid: task.avoid }
         } else {
@@ -291,13 +291,14 @@ impl State {
 
     /// The master knows a repeat by its offer id, and gives it the first answer.
     pub(super) fn repeat_accepts(&mut self) {
-        for (&offer, launches) in &self.unanswered {
+        for (&offer, launches) in &self.pending_accepts {
             self.calls.push_back(Call::Accept(Accept { offer, launches: launches.clone() }));
         }
     }
 
     pub(super) fn repeat_kills(&mut self) {
-        let doomed = self.tasks.values().filter(|task| task.doomed && task.stage != Stage::Over);
-        self.calls.extend(doomed.map(|task| Call::Kill(task.reference())));
+        let kill_requested =
+            self.tasks.values().filter(|task| task.kill_requested && task.stage != Stage::Ended);
+        self.calls.extend(kill_requested.map(|task| Call::Kill(task.reference())));
     }
 }

@@ -6,24 +6,24 @@ use std::cmp::Reverse;
 use allot_model::scheduler::{Answer, Call, Finding, TaskRef};
 use allot_model::{Outcome, Reason, RevocationId, TaskId, TaskState, TaskStatus, limits};
 
-use super::tasks::{Origin, Stage, Tracked, attempt_id, local_status, split_attempt};
-use super::{Notice, State};
+use super::tasks::{Origin, Stage, TrackedTask, attempt_id, local_status, split_attempt};
+use super::{PendingEvent, State};
 use crate::Event;
 
-const MOST_RERUNS: u32 = 5;
+const MAX_RERUNS: u32 = 5;
 
 impl State {
     pub(super) fn update(&mut self, status: TaskStatus) {
-        if let Some(inheritance) = &mut self.inheritance {
-            if inheritance.get(&status.task).is_none_or(|known| known.sequence < status.sequence) {
-                inheritance.insert(status.task.clone(), status);
+        if let Some(inherited) = &mut self.inherited {
+            if inherited.get(&status.task).is_none_or(|known| known.sequence < status.sequence) {
+                inherited.insert(status.task.clone(), status);
             }
             return;
         }
         let update = (status.task.clone(), status.sequence);
-        if self.pass_on(status) {
-            self.unhandled.insert(update);
-        } else if !self.unhandled.contains(&update) {
+        if self.apply_status(status) {
+            self.unacknowledged.insert(update);
+        } else if !self.unacknowledged.contains(&update) {
             // The acknowledgement was lost, or the SDK has dealt with the update itself.
             self.acknowledge(update);
         }
@@ -33,19 +33,19 @@ impl State {
     ///
     /// Every task of the framework was inherited or launched from here. So one that is not in the
     /// table has ended and been dealt with, and no list of those is needed.
-    fn pass_on(&mut self, status: TaskStatus) -> bool {
+    fn apply_status(&mut self, status: TaskStatus) -> bool {
         let (id, rerun) = split_attempt(&status.task);
         let Some(tracked) = self.tasks.get_mut(&id) else { return false };
         let is_launched = matches!(tracked.stage, Stage::Launching(_) | Stage::Launched);
-        let is_new = tracked.seen.is_none_or(|(sequence, _)| sequence < status.sequence);
+        let is_new = tracked.last_status.is_none_or(|(sequence, _)| sequence < status.sequence);
         if tracked.attempt != status.task || !is_launched || !(is_new || status.state.is_ended()) {
             return false;
         }
         let is_dropped = status.state == TaskState::Ended(Outcome::Dropped);
         let is_requeued = status.state == TaskState::Ended(Outcome::Revoked)
             && matches!(&tracked.origin, Origin::Submitted { task, .. } if task.common.requeue);
-        if (is_requeued || (is_dropped && tracked.drops < MOST_RERUNS))
-            && !tracked.doomed
+        if (is_requeued || (is_dropped && tracked.drops < MAX_RERUNS))
+            && !tracked.kill_requested
             && matches!(tracked.origin, Origin::Submitted { .. })
             && let Some(attempt) = attempt_id(&id, rerun.saturating_add(1))
         {
@@ -55,29 +55,29 @@ impl State {
                 task.avoid = avoid;
             }
             tracked.attempt = attempt;
-            (tracked.seen, tracked.told) = (None, (None, None));
+            (tracked.last_status, tracked.delivered) = (None, (None, None));
             self.drop_launch(id, status.message);
             return false;
         }
-        tracked.seen = Some((status.sequence, status.state));
-        tracked.stage = if status.state.is_ended() { Stage::Over } else { Stage::Launched };
-        self.settle(&id);
-        self.notices.push_back(Notice::Status(id, status));
+        tracked.last_status = Some((status.sequence, status.state));
+        tracked.stage = if status.state.is_ended() { Stage::Ended } else { Stage::Launched };
+        self.finish_launch(&id);
+        self.pending_events.push_back(PendingEvent::Status(id, status));
         true
     }
 
-    pub(super) fn hand_over_status(&mut self, id: TaskId, status: TaskStatus) -> Event {
-        self.in_hand = Some((status.task.clone(), status.sequence));
+    pub(super) fn deliver_status(&mut self, id: TaskId, status: TaskStatus) -> Event {
+        self.current_update = Some((status.task.clone(), status.sequence));
         let Some(outcome) = status.state.outcome() else {
-            return self.hand_over_live_status(id, status);
+            return self.deliver_live_status(id, status);
         };
         let tracked = self.tasks.remove(&id);
         let avoid = tracked.map(|it| it.agents_to_avoid(outcome)).unwrap_or_default();
         Event::TaskEnded { id, outcome, status, avoid }
     }
 
-    fn hand_over_live_status(&mut self, id: TaskId, status: TaskStatus) -> Event {
-        if let Some(Tracked { told: (state, health), .. }) = self.tasks.get_mut(&id) {
+    fn deliver_live_status(&mut self, id: TaskId, status: TaskStatus) -> Event {
+        if let Some(TrackedTask { delivered: (state, health), .. }) = self.tasks.get_mut(&id) {
             let is_same_state = state.replace(status.state) == Some(status.state);
             if let Some(healthy) = status.healthy.filter(|&healthy| *health != Some(healthy)) {
                 if is_same_state {
@@ -85,16 +85,16 @@ impl State {
                     return Event::HealthChanged { id, healthy, status };
                 }
                 // One update makes two events, and is acknowledged after the second.
-                self.in_hand = None;
-                self.notices.push_front(Notice::Status(id.clone(), status.clone()));
+                self.current_update = None;
+                self.pending_events.push_front(PendingEvent::Status(id.clone(), status.clone()));
             }
         }
         Event::TaskUpdated { id, status }
     }
 
-    pub(super) fn acknowledge_in_hand(&mut self) {
-        if let Some(update) = self.in_hand.take() {
-            self.unhandled.remove(&update);
+    pub(super) fn acknowledge_current_update(&mut self) {
+        if let Some(update) = self.current_update.take() {
+            self.unacknowledged.remove(&update);
             self.acknowledge(update);
         }
     }
@@ -108,8 +108,8 @@ impl State {
     pub(crate) fn reconcile(&mut self, ids: Vec<TaskId>) {
         let attempt = |id| self.tasks.get(&id).map_or(id, |tracked| tracked.attempt.clone());
         let attempts: Vec<_> = ids.into_iter().map(attempt).collect();
-        self.questions.extend(attempts.iter().cloned());
-        self.ask_about(attempts);
+        self.reconcile_requests.extend(attempts.iter().cloned());
+        self.send_reconcile(attempts);
     }
 
     pub(crate) fn substitute(&mut self, revocation: RevocationId, ids: Vec<TaskId>) {
@@ -119,18 +119,18 @@ impl State {
     }
 
     /// Asks about all that is launched, which a master that lost its data may not know.
-    pub(super) fn doubt_launched_tasks(&mut self) {
+    pub(super) fn reconcile_launched_tasks(&mut self) {
         let launched = self.tasks.values().filter(|tracked| tracked.stage == Stage::Launched);
-        self.doubts = launched.map(|tracked| tracked.attempt.clone()).collect();
-        self.ask_again();
+        self.unconfirmed = launched.map(|tracked| tracked.attempt.clone()).collect();
+        self.repeat_reconciliation();
     }
 
     /// A task whose agent is away stays in doubt.
-    pub(super) fn ask_again(&mut self) {
-        self.ask_about(self.doubts.union(&self.questions).cloned().collect());
+    pub(super) fn repeat_reconciliation(&mut self) {
+        self.send_reconcile(self.unconfirmed.union(&self.reconcile_requests).cloned().collect());
     }
 
-    fn ask_about(&mut self, attempts: Vec<TaskId>) {
+    fn send_reconcile(&mut self, attempts: Vec<TaskId>) {
         for batch in attempts.chunks(limits::TASKS_PER_CALL) {
             let references = batch.iter().map(|attempt| TaskRef {
                 task: attempt.clone(),
@@ -140,9 +140,9 @@ impl State {
         }
     }
 
-    pub(super) fn reconciled(&mut self, answers: Vec<Answer>, last: bool) {
+    pub(super) fn on_reconciled(&mut self, answers: Vec<Answer>, last: bool) {
         for Answer { task, finding } in answers {
-            if self.questions.remove(&task) {
+            if self.reconcile_requests.remove(&task) {
                 let status = match &finding {
                     Finding::Known(status) => Some(status.clone()),
                     Finding::Gone
@@ -150,55 +150,55 @@ impl State {
                     | Finding::Unreachable
                     | Finding::Unknown => None,
                 };
-                self.tell(Event::Reconciled { id: split_attempt(&task).0, status });
+                self.emit(Event::Reconciled { id: split_attempt(&task).0, status });
             }
             // Only a task known to be accepted is in doubt. Any other may just not be there yet.
-            if self.doubts.remove(&task) || self.inheritance.is_some() {
+            if self.unconfirmed.remove(&task) || self.inherited.is_some() {
                 self.resolve(task, finding);
             }
         }
         if last {
-            self.inherit();
+            self.adopt_inherited_tasks();
         }
     }
 
     fn resolve(&mut self, attempt: TaskId, finding: Finding) {
         match finding {
-            Finding::Known(status) if status.sequence > 0 || self.inheritance.is_some() => {
+            Finding::Known(status) if status.sequence > 0 || self.inherited.is_some() => {
                 self.update(status);
             }
             Finding::Known(_) => {}
             Finding::Gone | Finding::Unknown => {
                 let status = local_status(attempt, TaskState::Ended(Outcome::Lost));
-                self.pass_on(status.with_message("the master no longer knows the task"));
+                self.apply_status(status.with_message("the master no longer knows the task"));
             }
             Finding::GoneByOperator => {
                 let mut status = local_status(attempt, TaskState::Ended(Outcome::Lost));
                 status.reason = Some(Reason::AgentGone);
-                self.pass_on(status.with_message("an operator has marked its agent as gone"));
+                self.apply_status(status.with_message("an operator has marked its agent as gone"));
             }
             Finding::Unreachable => {
                 let (id, _) = split_attempt(&attempt);
                 let Some(tracked) = self.tasks.get_mut(&id) else { return };
-                let (sequence, state) = tracked.seen.unwrap_or((0, TaskState::Staging));
+                let (sequence, state) = tracked.last_status.unwrap_or((0, TaskState::Staging));
                 if tracked.stage == Stage::Launched && state != TaskState::Unreachable {
-                    tracked.seen = Some((sequence, TaskState::Unreachable));
+                    tracked.last_status = Some((sequence, TaskState::Unreachable));
                     let status = local_status(attempt.clone(), TaskState::Unreachable)
                         .with_message("the master does not know the task, and its agent is away");
-                    self.notices.push_back(Notice::Status(id, status));
+                    self.pending_events.push_back(PendingEvent::Status(id, status));
                 }
-                self.doubts.insert(attempt);
+                self.unconfirmed.insert(attempt);
             }
         }
     }
 
     /// Takes on the tasks of an earlier instance. Of several runs of one task, the last counts.
-    fn inherit(&mut self) {
-        let Some(inheritance) = self.inheritance.take() else { return };
-        let mut statuses: Vec<_> = inheritance.into_values().collect();
+    fn adopt_inherited_tasks(&mut self) {
+        let Some(inherited) = self.inherited.take() else { return };
+        let mut statuses: Vec<_> = inherited.into_values().collect();
         statuses.sort_by_cached_key(|status| Reverse(split_attempt(&status.task).1));
         for status in statuses {
-            let tracked = Tracked::new(status.task.clone(), Origin::Settled, Stage::Launched);
+            let tracked = TrackedTask::new(status.task.clone(), Origin::Launched, Stage::Launched);
             self.tasks.entry(split_attempt(&status.task).0).or_insert(tracked);
             self.update(status);
         }

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, HashSet};
 use allot_model::{Outcome, TaskStatus};
 use allot_sdk::Framework;
 
-use super::{Attempt, Batch, Ending, progress, verdict};
+use super::{Attempt, Batch, TaskEnd, exit, progress};
 
 impl Batch {
     /// To be called before any task is submitted, so that none starts without the note.
     pub fn make_resumable(&mut self, framework: &Framework) {
         self.is_resumable = true;
         let spec = self.spec.encode();
-        self.keep(framework, |_, framework| framework.set_note(progress::spec_key(), spec));
+        self.save_notes(framework, |_, framework| framework.set_note(progress::spec_key(), spec));
     }
 
     /// Takes on what an earlier client left. `history` is the master's latest word on each task.
@@ -22,7 +22,7 @@ impl Batch {
         // beside the try that followed it, and must not count twice.
         let mut latest = BTreeMap::new();
         let tasks = framework.tasks().into_iter();
-        let tasks = tasks.filter_map(|id| Some((Attempt::of(id.as_str(), &self.stem)?, id)));
+        let tasks = tasks.filter_map(|id| Some((Attempt::of(id.as_str(), &self.id_prefix)?, id)));
         for (attempt, id) in tasks.collect::<BTreeMap<_, _>>() {
             let due = self.progress.due(attempt.index);
             if !self.progress.done.contains(attempt.index) && attempt >= due {
@@ -43,40 +43,41 @@ impl Batch {
 
     /// Shows the output of the tasks whose ends the earlier client had dealt with.
     fn show_unshown(&mut self, history: Vec<TaskStatus>) {
-        let (whole, live): (_, HashSet<_>) =
-            (self.progress.shown.whole(), self.live.values().copied().collect());
+        let (complete, live): (_, HashSet<_>) =
+            (self.progress.shown.complete(), self.live.values().copied().collect());
         let mut ended = BTreeMap::new();
         for status in history {
-            if let Some(attempt) = Attempt::of(status.task.as_str(), &self.stem)
-                && let Some(how) = status.state.outcome().filter(|&how| how != Outcome::Dropped)
+            if let Some(attempt) = Attempt::of(status.task.as_str(), &self.id_prefix)
+                && let Some(outcome) =
+                    status.state.outcome().filter(|&outcome| outcome != Outcome::Dropped)
                 && !live.contains(&attempt)
             {
-                ended.insert(attempt, (how, status));
+                ended.insert(attempt, (outcome, status));
             }
         }
         let mut found = 0;
         let mut ended = ended.into_iter().peekable();
-        while let Some((attempt, (how, status))) = ended.next() {
+        while let Some((attempt, (outcome, status))) = ended.next() {
             self.last_run = Some(status.task.clone());
-            if whole.contains(attempt.index) {
+            if complete.contains(attempt.index) {
                 continue;
             }
             let is_last = self.progress.done.contains(attempt.index)
                 && ended.peek().is_none_or(|(next, _)| next.index != attempt.index);
             found += u64::from(is_last);
             let bytes = status.output_bytes;
-            let has_run = bytes.is_some() || how == Outcome::Finished;
-            let is_readable = has_run && how != Outcome::Lost;
-            let has_failed = is_last && how != Outcome::Finished;
+            let has_run = bytes.is_some() || outcome == Outcome::Finished;
+            let is_readable = has_run && outcome != Outcome::Lost;
+            let has_failed = is_last && outcome != Outcome::Finished;
             let is_notable = has_failed || status.leftover_processes > 0;
-            let remark = is_notable.then(|| verdict::describe(how, &status));
-            let watcher = self.relays.start(status.task, attempt);
-            watcher.send_replace(Some(Ending { bytes, is_readable, remark, is_last }));
-            self.behind.push_back(Some(watcher));
+            let message = is_notable.then(|| exit::describe(outcome, &status));
+            let end_sender = self.relays.start(status.task, attempt);
+            end_sender.send_replace(Some(TaskEnd { bytes, is_readable, message, is_last }));
+            self.unread_ends.push_back(Some(end_sender));
         }
-        let missing = self.progress.done.count().saturating_sub(whole.count() + found);
+        let missing = self.progress.done.count().saturating_sub(complete.count() + found);
         if missing > 0 {
-            self.progress.shown.lose();
+            self.progress.shown.mark_incomplete();
             self.console.warn(&format!("the output of {missing} ended tasks is no longer kept"));
         }
     }

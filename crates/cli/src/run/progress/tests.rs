@@ -20,7 +20,7 @@ fn the_notes_of_release_0_1_are_read() {
     let due = Attempt { index: 3, retry: 2, revocations: 1, drops: 0 };
     assert_eq!(progress.due(3), due);
     assert_eq!(
-        (progress.shown.whole(), progress.shown.offsets(due)),
+        (progress.shown.complete(), progress.shown.offsets(due)),
         (Indices::of(0..2), [400, 50])
     );
 }
@@ -68,7 +68,7 @@ fn a_client_that_is_cut_off_after_any_write_leaves_all_that_it_had_saved() {
     let read = |notes: &Notes| Progress::read(|key| notes.get(&key).cloned().unwrap_or_default());
     let facts = |it: &Progress| {
         let tries = (it.retries.clone(), it.revocations.clone());
-        (it.done.clone(), it.shown.whole(), tries, it.failed, it.exit_code)
+        (it.done.clone(), it.shown.complete(), tries, it.failed, it.exit_code)
     };
     let mut most_segments = 0;
     for index in 0..900 {

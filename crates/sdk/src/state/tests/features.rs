@@ -35,23 +35,23 @@ fn launches(state: &mut State) -> Vec<allot_model::scheduler::Launch> {
 #[test]
 fn a_note_goes_before_later_acknowledgements_and_again_if_it_was_lost() {
     let mut state = State::inheriting(vec![status("t", 2, FINISHED)]);
-    state.next_news().unwrap();
+    state.next_event().unwrap();
     for (key, value) in [("kept", "1"), ("gone", "1"), ("lost", "1"), ("lost", "2"), ("gone", "")] {
         set(&mut state, key, value);
     }
-    state.next_news().unwrap();
+    state.next_event().unwrap();
     assert_eq!(notes_and_acks(&mut state), ["kept=1", "gone=1", "lost=2", "gone=", "ack t"]);
 
     state.disconnect("cut".into());
     let stored = ["kept", "gone"].map(|key| (key.parse().unwrap(), Arc::from(&b"1"[..])));
-    state.receive(Heard::Subscribed(Subscribed {
+    state.receive(MasterEvent::Subscribed(Subscribed {
         framework: "f1-1".parse().unwrap(),
         cluster: "c".parse().unwrap(),
         epoch: Epoch(2),
         heartbeat_interval: Duration::from_secs(1),
         notes: BTreeMap::from(stored),
     }));
-    state.receive(Heard::Update(status("t", 2, FINISHED)));
+    state.receive(MasterEvent::Update(status("t", 2, FINISHED)));
     assert_eq!(notes_and_acks(&mut state), ["gone:1> lost:>2", "ack t"]);
 }
 
@@ -74,14 +74,15 @@ fn each_change_of_health_is_one_event_and_hides_no_change_of_state() {
         status
     };
     let mut state = State::inheriting(vec![running(2, true)]);
-    state.receive(Heard::Update(running(3, false)));
-    state.receive(Heard::Update(running(3, false)));
-    let told = std::iter::from_fn(|| state.next_news().unwrap()).map(|news| match news {
-        News::Event(Event::HealthChanged { healthy, .. }) => Some(healthy),
-        News::Event(Event::TaskUpdated { .. }) => None,
-        other => panic!("{other:?}"),
-    });
-    assert_eq!(told.take(9).collect::<Vec<_>>(), [None, Some(true), Some(false)]);
+    state.receive(MasterEvent::Update(running(3, false)));
+    state.receive(MasterEvent::Update(running(3, false)));
+    let events =
+        std::iter::from_fn(|| state.next_event().unwrap()).map(|delivery| match delivery {
+            Delivery::Event(Event::HealthChanged { healthy, .. }) => Some(healthy),
+            Delivery::Event(Event::TaskUpdated { .. }) => None,
+            other => panic!("{other:?}"),
+        });
+    assert_eq!(events.take(9).collect::<Vec<_>>(), [None, Some(true), Some(false)]);
     assert_eq!(notes_and_acks(&mut state), ["ack t", "ack t"]);
 }
 
@@ -109,7 +110,7 @@ fn each_launch_leaves_room_for_its_overhead() {
     }
     offer.id = offer_id(2);
     offer.overhead = "cpus:0.25".parse().unwrap();
-    state.receive(Heard::Offer(offer));
+    state.receive(MasterEvent::Offer(offer));
     assert_eq!(launches(&mut state).len(), 3);
 }
 
@@ -118,8 +119,8 @@ fn a_task_whose_demand_is_refused_ends_as_invalid_with_the_masters_words() {
     let mut state = State::fresh();
     state.submit(task("t"));
     let (key, message) = (queue_key().parse().unwrap(), "below the overhead".to_string());
-    state.receive(Heard::DemandRefused { key, message: message.clone() });
-    let Ok(Some(News::Event(Event::TaskEnded { status, .. }))) = state.next_news() else {
+    state.receive(MasterEvent::DemandRefused { key, message: message.clone() });
+    let Ok(Some(Delivery::Event(Event::TaskEnded { status, .. }))) = state.next_event() else {
         panic!("the task waits");
     };
     assert_eq!((status.reason, status.message), (Some(Reason::InvalidTask), message));

@@ -9,14 +9,14 @@ mod turns;
 use std::time::Duration;
 
 use allot_model::scheduler::{
-    Answer, Call, Claim, Event as Heard, Finding, FrameworkInfo, LaunchResult, Offer, Subscribed,
-    Verdict,
+    Answer, Call, Claim, Event as MasterEvent, Finding, FrameworkInfo, LaunchResult, Offer,
+    Subscribed, Verdict,
 };
 use allot_model::{
     Demand, Epoch, OfferId, Outcome, ResourceName, Resources, RoleName, TaskState, TaskStatus, Time,
 };
 
-use super::{News, State};
+use super::{Delivery, State};
 use crate::{Event, Task};
 
 const DROPPED: TaskState = TaskState::Ended(Outcome::Dropped);
@@ -54,7 +54,7 @@ impl State {
         let answer = |s: TaskStatus| Answer { task: s.task.clone(), finding: Finding::Known(s) };
         let answers = statuses.into_iter().map(answer).collect();
         state.take_calls();
-        state.receive(Heard::Reconciled { answers, last: true });
+        state.receive(MasterEvent::Reconciled { answers, last: true });
         state
     }
 
@@ -64,7 +64,7 @@ impl State {
 
     fn reconnect(&mut self) {
         self.disconnect("cut".into());
-        self.receive(Heard::Subscribed(Subscribed {
+        self.receive(MasterEvent::Subscribed(Subscribed {
             notes: Default::default(),
             framework: "f1-1".parse().unwrap(),
             cluster: "c".parse().unwrap(),
@@ -73,7 +73,7 @@ impl State {
         }));
     }
 
-    fn want(&mut self, count: u64) {
+    fn declare_own(&mut self, count: u64) {
         self.declare(Demand::new("own".parse().unwrap(), cpus(1), count)).unwrap();
     }
 
@@ -98,20 +98,20 @@ impl State {
             held_for: Duration::ZERO,
             expires_in: Duration::from_secs(30),
         };
-        self.receive(Heard::Offer(offer.clone()));
+        self.receive(MasterEvent::Offer(offer.clone()));
         offer
     }
 
     fn answer(&mut self, number: u64, verdict: Verdict) {
         let result = |task| LaunchResult { task, verdict: verdict.clone() };
-        let launches = self.unanswered[&offer_id(number)].iter();
+        let launches = self.pending_accepts[&offer_id(number)].iter();
         let results = launches.map(|launch| result(launch.task.id.clone())).collect();
-        self.launched(offer_id(number), results);
+        self.on_launched(offer_id(number), results);
     }
 
     /// What the master is sent next.
-    fn said(&mut self) -> Vec<String> {
-        self.state_demand();
+    fn sent(&mut self) -> Vec<String> {
+        self.declare_changed_demand();
         let describe = |call| match call {
             Call::Declare(demand) => {
                 format!("declare {} {}", demand.key, demand.count).replace(&queue_key(), QUEUE)
@@ -132,18 +132,22 @@ impl State {
     }
 
     /// All that the program is told next, less the news of the connection.
-    fn told(&mut self) -> Vec<String> {
-        let describe = |news| match news {
-            News::Offer(offer) => Some(format!("offer {} {}", offer.id.number, offer.resources)),
-            News::Event(
+    fn events(&mut self) -> Vec<String> {
+        let describe = |delivery| match delivery {
+            Delivery::Offer(offer) => {
+                Some(format!("offer {} {}", offer.id.number, offer.resources))
+            }
+            Delivery::Event(
                 Event::TaskUpdated { id, status } | Event::TaskEnded { id, status, .. },
             ) => Some(format!("{id} {} as {}", status.state, status.task)),
-            News::Event(Event::LaunchDropped { id, .. }) => Some(format!("{id} handed back")),
-            News::Event(Event::OfferGrew { id }) => Some(format!("grew {}", id.number)),
-            News::Event(Event::OfferRescinded { id, .. }) => Some(format!("gone {}", id.number)),
-            News::Event(_) => None,
+            Delivery::Event(Event::LaunchDropped { id, .. }) => Some(format!("{id} handed back")),
+            Delivery::Event(Event::OfferGrew { id }) => Some(format!("grew {}", id.number)),
+            Delivery::Event(Event::OfferRescinded { id, .. }) => {
+                Some(format!("gone {}", id.number))
+            }
+            Delivery::Event(_) => None,
         };
-        std::iter::from_fn(|| self.next_news().unwrap()).filter_map(describe).collect()
+        std::iter::from_fn(|| self.next_event().unwrap()).filter_map(describe).collect()
     }
 }
 
@@ -154,9 +158,9 @@ fn a_hundred_thousand_submissions_make_one_call_and_an_accept_stays_within_its_l
     for _ in 0..100_000 {
         state.submit(template.clone());
     }
-    assert_eq!(state.said(), ["declare queue 100000"]);
+    assert_eq!(state.sent(), ["declare queue 100000"]);
     state.get_offer(1, &[("queue", 5000)]);
-    assert_eq!(state.unanswered[&offer_id(1)].len(), 1000);
+    assert_eq!(state.pending_accepts[&offer_id(1)].len(), 1000);
 }
 
 #[test]
@@ -164,16 +168,16 @@ fn a_dropped_launch_is_asked_for_again_and_keeps_its_place() {
     let mut state = State::fresh();
     state.submit(task("a"));
     state.submit(task("b"));
-    state.said();
+    state.sent();
     state.get_offer(1, &[("queue", 1)]);
     // The offer's growth crosses the accept.
     state.get_offer(1, &[("queue", 2)]);
-    assert_eq!(state.said(), ["accept 1 a"]);
+    assert_eq!(state.sent(), ["accept 1 a"]);
     state.answer(1, Verdict::Dropped("gone".into()));
-    assert_eq!(state.said(), ["declare queue 2"]);
+    assert_eq!(state.sent(), ["declare queue 2"]);
     state.get_offer(2, &[("queue", 2)]);
-    assert_eq!(state.said(), ["accept 2 a b"]);
-    assert_eq!(state.told(), NOTHING);
+    assert_eq!(state.sent(), ["accept 2 a b"]);
+    assert_eq!(state.events(), NOTHING);
 }
 
 #[test]
@@ -182,13 +186,13 @@ fn a_task_that_ends_dropped_is_run_again_five_times_under_one_handle() {
     state.submit(task("a"));
     for run in 1..=6 {
         let id = if run == 1 { "a".into() } else { format!("a.rerun-{}", run - 1) };
-        state.said();
+        state.sent();
         state.get_offer(run, &[("queue", 1)]);
-        assert_eq!(state.said(), [format!("accept {run} {id}")]);
+        assert_eq!(state.sent(), [format!("accept {run} {id}")]);
         state.answer(run, Verdict::Accepted);
         state.update(status(&id, 1, DROPPED));
     }
-    assert_eq!(state.told(), ["a dropped as a.rerun-5"]);
+    assert_eq!(state.events(), ["a dropped as a.rerun-5"]);
     assert!(state.is_idle());
 }
 
@@ -199,10 +203,10 @@ fn a_new_connection_repeats_accepts_then_kills_then_the_demand_that_is_left() {
     state.get_offer(1, &[("queue", 2)]);
     state.kill(&ids[0]);
     state.reconnect();
-    assert_eq!(state.said(), ["accept 1 a b", "kill a", "declare queue 1"]);
+    assert_eq!(state.sent(), ["accept 1 a b", "kill a", "declare queue 1"]);
     state.answer(1, Verdict::Dropped("gone".into()));
-    assert_eq!(state.said(), ["declare queue 2"]);
-    assert_eq!(state.told(), ["a killed as a"]);
+    assert_eq!(state.sent(), ["declare queue 2"]);
+    assert_eq!(state.events(), ["a killed as a"]);
 }
 
 #[test]
@@ -215,9 +219,9 @@ fn a_withdrawal_spares_what_is_launched_and_ends_what_is_or_would_be_queued() {
     state.answer(1, Verdict::Accepted);
     state.answer(2, Verdict::Dropped("gone".into()));
     state.update(status("accepted", 1, FINISHED));
-    assert!(state.said().iter().all(|call| !call.starts_with("kill")));
+    assert!(state.sent().iter().all(|call| !call.starts_with("kill")));
     assert_eq!(
-        state.told(),
+        state.events(),
         ["queued killed as queued", "dropped killed as dropped", "accepted finished as accepted"]
     );
 }
@@ -227,119 +231,119 @@ fn an_update_is_acknowledged_only_once_the_program_asks_for_more() {
     let mut state = State::fresh();
     state.submit(task("a"));
     state.get_offer(1, &[("queue", 1)]);
-    state.said();
+    state.sent();
     state.update(status("a", 1, FINISHED));
     state.answer(1, Verdict::Accepted);
-    assert!(state.next_news().unwrap().is_some());
+    assert!(state.next_event().unwrap().is_some());
     state.update(status("a", 1, FINISHED));
-    assert_eq!(state.said(), NOTHING);
-    assert_eq!(state.told(), NOTHING);
-    assert_eq!(state.said(), ["ack a 1"]);
+    assert_eq!(state.sent(), NOTHING);
+    assert_eq!(state.events(), NOTHING);
+    assert_eq!(state.sent(), ["ack a 1"]);
     state.update(status("a", 1, FINISHED));
-    assert_eq!((state.said(), state.told()), (vec!["ack a 1".into()], vec![]));
+    assert_eq!((state.sent(), state.events()), (vec!["ack a 1".into()], vec![]));
 }
 
 #[test]
 fn an_offer_that_grows_is_one_offer() {
     let mut state = State::fresh();
-    state.want(9);
+    state.declare_own(9);
     for count in [1, 2] {
         state.get_offer(1, &[("own", count)]);
     }
-    assert_eq!(state.told(), ["offer 1 cpus:2"]);
+    assert_eq!(state.events(), ["offer 1 cpus:2"]);
     for count in [3, 4] {
         state.get_offer(1, &[("own", count)]);
     }
-    assert_eq!(state.told(), ["grew 1"]);
+    assert_eq!(state.events(), ["grew 1"]);
     state.decline(offer_id(1), Duration::ZERO);
     state.get_offer(1, &[("own", 5)]);
-    assert_eq!(state.told(), NOTHING);
+    assert_eq!(state.events(), NOTHING);
 
     state.get_offer(2, &[("own", 1)]);
     state.rescind(offer_id(2), "before it was seen");
-    assert_eq!(state.told(), NOTHING);
+    assert_eq!(state.events(), NOTHING);
 }
 
 #[test]
 fn a_launch_on_an_offer_that_is_gone_is_handed_back_with_its_demand() {
     let mut state = State::fresh();
-    state.want(1);
+    state.declare_own(1);
     let offer = state.get_offer(1, &[("own", 1)]);
-    state.told();
+    state.events();
     state.reconnect();
     state.launch(&offer, vec![task("a")]);
-    assert_eq!(state.said(), ["declare own 0"]);
-    assert_eq!(state.told(), ["gone 1", "a handed back"]);
-    assert_eq!(state.said(), ["declare own 1"]);
+    assert_eq!(state.sent(), ["declare own 0"]);
+    assert_eq!(state.events(), ["gone 1", "a handed back"]);
+    assert_eq!(state.sent(), ["declare own 1"]);
 }
 
 #[test]
 fn an_offer_that_the_program_sits_on_does_not_hold_up_submitted_tasks() {
     let mut state = State::fresh();
-    state.want(1);
+    state.declare_own(1);
     state.submit(task("a"));
     state.get_offer(1, &[("own", 1)]);
-    state.told();
-    state.said();
+    state.events();
+    state.sent();
     state.get_offer(1, &[("own", 1), ("queue", 1)]);
-    assert_eq!(state.said(), NOTHING);
-    state.receive(Heard::Heartbeat);
-    assert_eq!(state.said(), ["accept 1 a"]);
-    assert_eq!(state.told(), ["gone 1"]);
+    assert_eq!(state.sent(), NOTHING);
+    state.receive(MasterEvent::Heartbeat);
+    assert_eq!(state.sent(), ["accept 1 a"]);
+    assert_eq!(state.events(), ["gone 1"]);
 }
 
 #[test]
 fn a_task_that_the_master_has_forgotten_is_lost_once_it_says_so() {
     let mut state = State::inheriting(vec![status("a", 1, TaskState::Running)]);
-    state.told();
+    state.events();
     state.reconnect();
-    state.receive(Heard::Heartbeat);
-    assert_eq!(state.said(), ["reconcile 1", "reconcile 1"]);
-    state.reconciled(vec![Answer { task: "a".parse().unwrap(), finding: Finding::Gone }], true);
-    assert_eq!(state.told(), ["a lost as a"]);
-    state.receive(Heard::Heartbeat);
-    assert_eq!(state.said(), NOTHING);
+    state.receive(MasterEvent::Heartbeat);
+    assert_eq!(state.sent(), ["reconcile 1", "reconcile 1"]);
+    state.on_reconciled(vec![Answer { task: "a".parse().unwrap(), finding: Finding::Gone }], true);
+    assert_eq!(state.events(), ["a lost as a"]);
+    state.receive(MasterEvent::Heartbeat);
+    assert_eq!(state.sent(), NOTHING);
 }
 
 #[test]
 fn a_successor_knows_a_rerun_by_the_first_id() {
     let runs = vec![status("a", 1, DROPPED), status("a.rerun-1", 0, TaskState::Staging)];
     let mut state = State::inheriting(runs);
-    assert_eq!(state.told(), ["a staging as a.rerun-1"]);
+    assert_eq!(state.events(), ["a staging as a.rerun-1"]);
     state.kill(&"a".parse().unwrap());
-    assert_eq!(state.said(), ["ack a 1", "kill a.rerun-1"]);
+    assert_eq!(state.sent(), ["ack a 1", "kill a.rerun-1"]);
 }
 
 #[test]
 fn a_launch_on_a_rescinded_offer_is_sent_and_the_offer_for_the_next_try_is_kept() {
     let mut state = State::fresh();
-    state.want(1);
-    state.said();
+    state.declare_own(1);
+    state.sent();
     let offer = state.get_offer(1, &[("own", 1)]);
-    state.told();
-    state.receive(Heard::Rescinded { offer: offer.id, message: "wanted".into() });
+    state.events();
+    state.receive(MasterEvent::Rescinded { offer: offer.id, message: "wanted".into() });
     state.launch(&offer, vec![task("a")]);
-    assert_eq!(state.said(), ["accept 1 a"]);
+    assert_eq!(state.sent(), ["accept 1 a"]);
     state.answer(1, Verdict::Dropped("late".into()));
     state.get_offer(2, &[("own", 1)]);
-    assert_eq!(state.said(), NOTHING);
-    assert_eq!(state.told(), ["gone 1", "a handed back", "offer 2 cpus:1"]);
-    assert_eq!(state.said(), ["declare own 1"]);
+    assert_eq!(state.sent(), NOTHING);
+    assert_eq!(state.events(), ["gone 1", "a handed back", "offer 2 cpus:1"]);
+    assert_eq!(state.sent(), ["declare own 1"]);
 }
 
 #[test]
 fn a_constraint_that_nothing_would_keep_fails_the_task() {
     let mut state = State::fresh();
     let under = |id, constraint: &str| task(id).constraint(constraint.parse().unwrap());
-    state.want(3);
+    state.declare_own(3);
     let offer = state.get_offer(1, &[("own", 3)]);
-    state.told();
+    state.events();
     let tasks = [under("a", "rack=r1"), under("b", "max 1 per rack"), under("c", "hostname=a1")];
     state.launch(&offer, tasks.into());
     state.submit(task("d").group("no spaces"));
     state.submit(
         (0..17).fold(task("e"), |task, n| task.constraint(format!("a{n} exists").parse().unwrap())),
     );
-    assert_eq!(state.said(), ["accept 1 c", "declare own 0"]);
-    assert_eq!(state.told(), ["a", "b", "d", "e"].map(|id| format!("{id} failed as {id}")));
+    assert_eq!(state.sent(), ["accept 1 c", "declare own 0"]);
+    assert_eq!(state.events(), ["a", "b", "d", "e"].map(|id| format!("{id} failed as {id}")));
 }

@@ -8,7 +8,7 @@ use super::*;
 
 /// Applies the next calls to the keys that a master holds.
 fn apply(state: &mut State, held: &mut BTreeSet<DemandKey>) {
-    state.state_demand();
+    state.declare_changed_demand();
     for call in state.take_calls() {
         let Call::Declare(demand) = call else { panic!("{call:?}") };
         _ = if demand.count > 0 { held.insert(demand.key) } else { held.remove(&demand.key) };
@@ -28,8 +28,8 @@ fn ten_thousand_kinds_are_all_shown_within_38_turns_and_the_best_always() {
     apply(&mut state, &mut held);
     let mut seen = held.clone();
     for _ in 0..38 {
-        assert!(state.kinds_take_turns());
-        state.next_turn();
+        assert!(state.needs_rotation());
+        state.rotate_kinds();
         apply(&mut state, &mut held);
         assert!(held.contains(&key(kind(1))) && held.contains(&key(kind(250))));
         seen.extend(held.iter().cloned());
@@ -37,7 +37,7 @@ fn ten_thousand_kinds_are_all_shown_within_38_turns_and_the_best_always() {
     assert_eq!(seen.len(), 10_000);
 
     state.submit(kind(1).priority(1));
-    state.next_turn();
+    state.rotate_kinds();
     apply(&mut state, &mut held);
     assert!(held.contains(&key(kind(1).priority(1))));
 }

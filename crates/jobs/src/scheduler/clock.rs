@@ -11,7 +11,7 @@ const TOLERANCE: Duration = Duration::from_millis(10);
 /// A step forward of more than this may be a mistake.
 const JUMP: Duration = Duration::from_secs(60);
 /// For this long such a mistake is expected to be corrected.
-const DOUBT: Duration = Duration::from_secs(3 * 3600);
+const CORRECTION_WINDOW: Duration = Duration::from_secs(3 * 3600);
 
 #[derive(Clone, Copy, Default)]
 pub struct WallClock {
@@ -40,7 +40,7 @@ impl WallClock {
     }
 
     /// Whether it has jumped ahead lately.
-    pub fn is_in_doubt(&self, now: Time) -> bool {
-        self.jumped_at.is_some_and(|at| now < at + DOUBT)
+    pub fn has_jumped_recently(&self, now: Time) -> bool {
+        self.jumped_at.is_some_and(|at| now < at + CORRECTION_WINDOW)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_sdk::Time;
 use allot_sdk::api::cron_spec::Overlap;
 
-use super::Turn;
+use super::Context;
 use super::job::Job;
 use super::run::Run;
 use crate::spec::Cron;
@@ -21,25 +21,25 @@ impl Job {
         self.state.runs.iter().filter(|it| it.ended_at.is_none()).count()
     }
 
-    pub fn review_cron(&mut self, turn: &mut Turn, cron: &Cron) {
-        let wall = turn.wall();
+    pub fn evaluate_cron(&mut self, context: &mut Context, cron: &Cron) {
+        let wall = context.wall();
         if self.state.is_stopped {
             self.forget_schedule();
             self.state.run_is_queued = false;
         } else {
             if let Some(due) = self.state.next_run.take_if(|due| *due <= wall) {
-                self.on_due(turn, cron, due);
+                self.on_due(context, cron, due);
             }
-            self.plan_next_run(turn, cron);
+            self.plan_next_run(context, cron);
         }
-        self.review_runs(turn, cron.run);
+        self.evaluate_runs(context, cron.run);
         if self.state.run_is_queued && self.open_runs() == 0 {
             self.state.run_is_queued = false;
             self.begin_run(wall);
-            self.review_runs(turn, cron.run);
+            self.evaluate_runs(context, cron.run);
         }
         if let Some(at) = self.state.next_run {
-            self.wake_at(turn.now + at.since(wall));
+            self.wake_at(context.now + at.since(wall));
         }
     }
 
@@ -50,8 +50,8 @@ impl Job {
     }
 
     /// Goes by the clock as it is now. What was planned before may come from a wrong one.
-    fn plan_next_run(&mut self, turn: &Turn, cron: &Cron) {
-        let wall = turn.wall();
+    fn plan_next_run(&mut self, context: &Context, cron: &Cron) {
+        let wall = context.wall();
         let is_fixed = cron.schedule.is_at_fixed_times();
         let memory = if is_fixed { CORRECTION } else { LATE };
         self.state.last_due.take_if(|due| due.since(wall) > memory);
@@ -62,14 +62,14 @@ impl Job {
             next = cron.schedule.next_after(done);
         }
         let before = std::mem::replace(&mut self.state.next_run, next);
-        if next < before && !turn.clock.is_in_doubt(turn.now) {
+        if next < before && !context.clock.has_jumped_recently(context.now) {
             self.next_run_before_step = self.next_run_before_step.or(before);
         }
     }
 
-    fn on_due(&mut self, turn: &Turn, cron: &Cron, due: Time) {
-        let wall = turn.wall();
-        let has_jumped = turn.clock.is_in_doubt(turn.now);
+    fn on_due(&mut self, context: &Context, cron: &Cron, due: Time) {
+        let wall = context.wall();
+        let has_jumped = context.clock.has_jumped_recently(context.now);
         let is_late = wall.since(due) > LATE;
         // A clock that was set back, and has now returned, has missed nothing.
         let planned = self.next_run_before_step.take();

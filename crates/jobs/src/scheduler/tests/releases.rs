@@ -20,7 +20,7 @@ fn busy_world() -> World {
     world.run(spec("cron", 1, "work", Kind::Cron(hourly)));
     for hour in 1..=3 {
         world.pass(3600 * SECOND);
-        world.obey();
+        world.apply_kills_and_starts();
         if hour == 1 {
             world.end(&of(&world, "cron")[0], Outcome::Finished);
         }
@@ -28,7 +28,7 @@ fn busy_world() -> World {
 
     let retried = api::BatchSpec { retries: 1, ..Default::default() };
     world.run(spec("array", 4, "work", Kind::Batch(retried)));
-    world.obey();
+    world.apply_kills_and_starts();
     world.end(&of(&world, "array")[0], Outcome::Finished);
     for _ in 0..3 {
         world.end(&of(&world, "array")[0], Outcome::Failed);
@@ -40,7 +40,7 @@ fn busy_world() -> World {
     world.run(service("web", "v1"));
     world.live(4);
     world.run(service("back", "v2"));
-    world.obey();
+    world.apply_kills_and_starts();
     world.end(&of(&world, "back")[0], Outcome::Failed);
     world.live(8);
     world.change("back", Change::Stop(Stop {}));
@@ -49,18 +49,18 @@ fn busy_world() -> World {
 }
 
 fn check(notes: &Notes, now: Time) {
-    let mut machine = machine("");
+    let mut scheduler = scheduler("");
     let borrowed = notes.iter().map(|(key, value)| (key.clone(), &value[..])).collect();
-    assert_eq!(machine.load(now, "1-".into(), &borrowed), [""; 0]);
+    assert_eq!(scheduler.load(now, "1-".into(), &borrowed), [""; 0]);
     let [array, back, cron, web] =
-        ["array", "back", "cron", "web"].map(|name| machine.view(now, name).unwrap());
+        ["array", "back", "cron", "web"].map(|name| scheduler.view(now, name).unwrap());
 
     let range = |index| vec![api::IndexRange { first: index, last: index }];
     assert_eq!(
         (array.count, &array.runs[0].succeeded, &array.runs[0].failed),
         (4, &range(0), &range(1))
     );
-    assert_eq!(machine.jobs["array"].state.runs[0].attempts[&2].failures, 1);
+    assert_eq!(scheduler.jobs["array"].state.runs[0].attempts[&2].failures, 1);
     assert_eq!((back.state(), back.revision, back.rolled_back_revision), (JobState::Stopped, 1, 2));
     assert_eq!((&*cron.schedule, cron.skipped_runs), ("@hourly in UTC", 1));
     assert_eq!(cron.next_run_unix_micros, Some(1_798_776_000_000_000));
@@ -72,11 +72,11 @@ fn check(notes: &Notes, now: Time) {
         (web.state(), web.revision, web.update.unwrap().from_revision),
         (JobState::Updating, 2, 1)
     );
-    assert_eq!(machine.jobs["web"].spec().task.command.argv, ["v2"]);
+    assert_eq!(scheduler.jobs["web"].spec().task.command.argv, ["v2"]);
 
     // A field that is no longer understood would be missing once its note is written again.
     let mut again = Notes::new();
-    for job in machine.jobs.values_mut() {
+    for job in scheduler.jobs.values_mut() {
         job.saved = Default::default();
         for effect in job.store(&mut 0) {
             let Effect::Store(key, value) = effect else { panic!("{effect:?}") };

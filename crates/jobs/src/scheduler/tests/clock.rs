@@ -24,7 +24,7 @@ fn runs_in(world: &mut World, seconds: i64) -> usize {
         if world.now == end {
             return runs;
         }
-        let next = world.machine.next_deadline().map_or(end, |it| it.min(end));
+        let next = world.scheduler.next_deadline().map_or(end, |it| it.min(end));
         world.pass(next.since(world.now));
     }
 }
@@ -65,7 +65,7 @@ fn a_real_run_is_made_up_for_if_no_master_led_at_its_time() {
 fn a_real_run_waits_for_one_that_a_wrong_clock_began() {
     let mut world = scheduled("0 3 * * *");
     world.step_clock(DAY);
-    world.obey();
+    world.apply_kills_and_starts();
     world.step_clock(-DAY);
     world.pass(4 * 3600 * SECOND);
     world.end(&world.running()[0], Outcome::Finished);
@@ -104,9 +104,9 @@ fn a_clock_that_goes_back_a_little_repeats_no_run() {
 
 #[test]
 fn a_clock_that_was_behind_has_missed_nothing() {
-    for set_back in [World::step_clock, restart_with_step] {
+    for back_off in [World::step_clock, restart_with_step] {
         let mut world = scheduled("0 3 * * *");
-        set_back(&mut world, -400 * DAY);
+        back_off(&mut world, -400 * DAY);
         assert_eq!(runs_in(&mut world, 5), 0);
         world.step_clock(400 * DAY);
         assert_eq!(runs_in(&mut world, 3 * HOUR - 6), 0);

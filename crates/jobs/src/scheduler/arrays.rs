@@ -5,13 +5,13 @@
 
 use allot_sdk::{ArrayId, Indices, Task, TaskId, Time};
 
-use super::job::{Job, Live, TaskName};
-use super::{Effect, Turn};
+use super::job::{Job, LiveTask, TaskName};
+use super::{Context, Effect};
 
 #[derive(Clone)]
 pub struct Array {
     pub id: ArrayId,
-    /// As in [`Live`].
+    /// As in [`LiveTask`].
     pub series: u64,
     pub generation: u64,
     pub revision: u64,
@@ -24,8 +24,8 @@ pub struct Array {
 }
 
 impl Array {
-    fn live(&self, index: u64) -> Live {
-        Live::waiting(self.since, index, self.series, Some(self.generation), self.revision)
+    fn live(&self, index: u64) -> LiveTask {
+        LiveTask::waiting(self.since, index, self.series, Some(self.generation), self.revision)
     }
 }
 
@@ -45,7 +45,7 @@ impl Job {
 
     pub fn launch_array(
         &mut self,
-        turn: &mut Turn,
+        context: &mut Context,
         revision: u64,
         indices: Indices,
         run: Option<u64>,
@@ -59,7 +59,7 @@ impl Job {
                 && !it.is_withdrawn
         };
         let open = self.last_array.clone().filter(|tag| self.arrays.get(tag).is_some_and(has_room));
-        let tag = open.unwrap_or_else(|| turn.new_tag());
+        let tag = open.unwrap_or_else(|| context.new_tag());
         let (id, template) = self.describe_tasks(revision, run, &tag);
         self.last_array = Some(tag.clone());
         let array = self.arrays.entry(tag).or_insert_with(|| Array {
@@ -68,22 +68,26 @@ impl Job {
             generation,
             revision,
             indices: Indices::default(),
-            since: turn.now,
+            since: context.now,
             takes_from: 0,
             is_withdrawn: false,
         });
         array.indices.insert_all(&indices);
         array.takes_from = indices.end();
         let role = self.revisions[&revision].spec.role.clone();
-        turn.effects.push(Effect::SubmitArray(id, role, template, indices));
+        context.effects.push(Effect::SubmitArray(id, role, template, indices));
     }
 
-    pub fn withdraw_arrays(&mut self, turn: &mut Turn, applies: impl Fn(&Self, &Array) -> bool) {
+    pub fn withdraw_arrays(
+        &mut self,
+        context: &mut Context,
+        applies: impl Fn(&Self, &Array) -> bool,
+    ) {
         let chosen = self.arrays.iter().filter(|(_, it)| !it.is_withdrawn && applies(self, it));
         for tag in chosen.map(|(tag, _)| tag.clone()).collect::<Vec<_>>() {
             let Some(array) = self.arrays.get_mut(&tag) else { continue };
             array.is_withdrawn = true;
-            turn.effects.push(Effect::WithdrawArray(array.id.clone()));
+            context.effects.push(Effect::WithdrawArray(array.id.clone()));
         }
     }
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use allot_sdk::{Error, FrameworkId, Operator, RefusalKind, Task, TaskId, TaskQuery, api};
 use tokio::time::Instant;
 
-use crate::machine::Place;
+use crate::scheduler::Placement;
 
 /// An agent may come back with other attributes.
-const AGENTS_KEPT: Duration = Duration::from_secs(60);
+const ADDRESS_CACHE_TTL: Duration = Duration::from_secs(60);
 
 /// Each agent's attribute `address`, by its id.
 type ByAgent = BTreeMap<String, Option<String>>;
@@ -19,49 +19,49 @@ type ByAgent = BTreeMap<String, Option<String>>;
 #[derive(Default)]
 pub struct Addresses(Mutex<Option<(ByAgent, Instant)>>);
 
-pub struct Places {
+pub struct PlacementLookup {
     operator: Operator,
     addresses: Arc<Addresses>,
 }
 
-impl Places {
+impl PlacementLookup {
     pub fn new(operator: Operator, addresses: Arc<Addresses>) -> Self {
         Self { operator, addresses }
     }
 
     /// `None` if the master has forgotten the task.
-    pub async fn of(&self, task: &TaskId) -> Result<Option<Place>, Error> {
+    pub async fn of(&self, task: &TaskId) -> Result<Option<Placement>, Error> {
         match self.operator.task(task.as_str()).await {
             Err(why) if why.refusal_kind() == Some(RefusalKind::NotFound) => Ok(None),
-            found => self.read(found?).await,
+            found => self.placement_of(found?).await,
         }
     }
 
     /// Of a framework's live tasks, by the ids that their events carry.
-    pub async fn all(&self, framework: &FrameworkId) -> Result<BTreeMap<TaskId, Place>, Error> {
+    pub async fn all(&self, framework: &FrameworkId) -> Result<BTreeMap<TaskId, Placement>, Error> {
         let query = TaskQuery::default().framework(framework.as_str()).live_only();
-        let mut places = BTreeMap::new();
+        let mut placements = BTreeMap::new();
         for task in self.operator.tasks(query).await? {
             let id = task.id.parse().ok().map(|id| Task::first_id(&id));
-            places.extend(id.zip(self.read(task).await?));
+            placements.extend(id.zip(self.placement_of(task).await?));
         }
-        Ok(places)
+        Ok(placements)
     }
 
-    async fn read(&self, task: api::TaskView) -> Result<Option<Place>, Error> {
+    async fn placement_of(&self, task: api::TaskView) -> Result<Option<Placement>, Error> {
         let resources = task.resources.and_then(|it| allot_sdk::Resources::try_from(it).ok());
         let Some((agent, resources)) = task.agent_id.parse().ok().zip(resources) else {
             return Ok(None);
         };
         let has_ports = !resources.ports().is_empty();
         let address = if has_ports { self.address_of(&task.agent_id).await? } else { None };
-        Ok(Some(Place { agent, hostname: task.hostname, address, resources }))
+        Ok(Some(Placement { agent, hostname: task.hostname, address, resources }))
     }
 
     async fn address_of(&self, agent: &str) -> Result<Option<String>, Error> {
         let shared = || self.addresses.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((known, listed_at)) = &*shared()
-            && listed_at.elapsed() < AGENTS_KEPT
+            && listed_at.elapsed() < ADDRESS_CACHE_TTL
             && let Some(address) = known.get(agent)
         {
             return Ok(address.clone());

@@ -22,7 +22,7 @@ fn generations(world: &World) -> Vec<u64> {
 }
 
 fn drain(world: &mut World, name: &str, tasks: &[TaskId]) {
-    world.hear(News::Revocation {
+    world.handle(Input::Revocation {
         id: name.parse().unwrap(),
         tasks: tasks.to_vec(),
         protected: Vec::new(),
@@ -39,12 +39,12 @@ fn an_instance_that_fails_comes_back_after_a_wait_that_doubles() {
         world.pass(seconds * SECOND - Duration::from_millis(1));
         assert_eq!((world.tasks.len(), world.state("web")), (0, JobState::Degraded));
         world.pass(Duration::from_millis(1));
-        world.obey();
+        world.apply_kills_and_starts();
     }
     for outcome in [Outcome::Revoked, Outcome::Lost] {
         world.end(&world.running()[0], outcome);
         assert_eq!(world.waiting().len(), 1);
-        world.obey();
+        world.apply_kills_and_starts();
     }
 }
 
@@ -57,7 +57,7 @@ fn the_wait_grows_for_an_instance_that_is_slow_to_fail_until_it_stays_up() {
         world.pass(wait * SECOND - Duration::from_millis(1));
         assert!(world.tasks.is_empty(), "after {uptime} s");
         world.pass(Duration::from_millis(1));
-        world.obey();
+        world.apply_kills_and_starts();
     }
 }
 
@@ -149,7 +149,7 @@ fn an_unreachable_instance_is_replaced_and_kept_if_it_returns_first() {
     world.report(&first, TaskState::Unreachable, None);
     world.pass(SECOND);
     assert_eq!(
-        (world.waiting().len(), world.machine.endpoints(Some("web")).unwrap()[0].endpoints.len()),
+        (world.waiting().len(), world.scheduler.endpoints(Some("web")).unwrap()[0].endpoints.len()),
         (1, 0)
     );
     world.start(&first);
@@ -167,7 +167,7 @@ fn batch_work_is_offered_once_in_place_of_an_instance() {
         world.pass(SECOND);
     }
     for _ in 0..2 {
-        world.hear(News::Revocation {
+        world.handle(Input::Revocation {
             id: "r1".parse().unwrap(),
             tasks: instance.clone(),
             protected: Vec::new(),
@@ -179,7 +179,7 @@ fn batch_work_is_offered_once_in_place_of_an_instance() {
     // Batch work that has run long would lose more than the instance.
     let batch = world.running()[..2].to_vec();
     for (id, protected) in [("r2", &batch[..]), ("r3", &batch[1..])] {
-        world.hear(News::Revocation {
+        world.handle(Input::Revocation {
             id: id.parse().unwrap(),
             tasks: instance.clone(),
             protected: protected.to_vec(),
@@ -226,7 +226,7 @@ fn whatever_the_order_no_more_are_down_than_allowed_and_all_end_up_to_date() {
         );
         assert_eq!((plan.differences.len(), plan.replaces), (0, 0), "seed {seed}");
         world.change("web", Change::Remove(Remove {}));
-        world.obey();
+        world.apply_kills_and_starts();
         assert!(world.notes.is_empty() && world.tasks.is_empty(), "seed {seed}");
     }
 }
@@ -268,8 +268,8 @@ fn tasks_of_a_job_that_a_backup_lacks_run_on_until_it_is_run_again() {
     let mut world = up(2, 1);
     world.notes.clear();
     world.fail_over(SECOND);
-    let strays = world.running();
-    assert_eq!(world.machine.strays().count(), 2);
+    let orphans = world.running();
+    assert_eq!(world.scheduler.orphans().count(), 2);
     world.run(service(2, "v1", 1));
-    assert_eq!((world.ids(|it| it.is_killed), world.waiting().len()), (strays, 2));
+    assert_eq!((world.ids(|it| it.is_killed), world.waiting().len()), (orphans, 2));
 }

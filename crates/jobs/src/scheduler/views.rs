@@ -6,9 +6,9 @@ use allot_sdk::api::job_instance::State as InstanceState;
 use allot_sdk::api::{self, JobKind, JobState};
 use allot_sdk::{Indices, Refusal, RefusalKind, TaskId, Time};
 
-use super::job::{Job, Live, Phase};
+use super::job::{Job, LiveTask, Phase};
 use super::run::{Run, UNKNOWN_REVISION};
-use super::{Machine, framework_of};
+use super::{Scheduler, framework_of};
 use crate::spec::{Kind, Service};
 
 const INSTANCES_SHOWN: usize = 5000;
@@ -17,11 +17,11 @@ fn ranges(indices: &Indices) -> Vec<api::IndexRange> {
     indices.ranges().map(|it| api::IndexRange { first: it.start, last: it.end - 1 }).collect()
 }
 
-fn ports(task: &Live) -> Vec<u32> {
-    task.place.iter().flat_map(|it| it.resources.ports().iter()).map(u32::from).collect()
+fn ports(task: &LiveTask) -> Vec<u32> {
+    task.placement.iter().flat_map(|it| it.resources.ports().iter()).map(u32::from).collect()
 }
 
-impl Machine {
+impl Scheduler {
     /// Of those among these that still exist.
     pub fn summaries(&self, now: Time, names: &[String]) -> Vec<api::JobView> {
         names.iter().filter_map(|it| self.jobs.get(it)).map(|it| self.summary(now, it)).collect()
@@ -49,13 +49,13 @@ impl Machine {
         }
         let all = self.jobs.values().filter(|it| named.is_none() && it.spec().service().is_some());
         let of_job = |job: &Job| {
-            let endpoint = |(id, task): (&TaskId, &Live)| {
-                let place = task.place.clone().filter(|_| task.is_serving())?;
-                let address = place.address.unwrap_or(place.hostname.clone());
+            let endpoint = |(id, task): (&TaskId, &LiveTask)| {
+                let placement = task.placement.clone().filter(|_| task.is_serving())?;
+                let address = placement.address.unwrap_or(placement.hostname.clone());
                 Some(api::Endpoint {
                     index: task.index,
                     task_id: id.to_string(),
-                    hostname: place.hostname,
+                    hostname: placement.hostname,
                     address,
                     ports: ports(task),
                 })
@@ -170,7 +170,7 @@ impl Job {
             .any(|it| it.series != self.target().generation && it.phase != Phase::Unreachable)
             || self.arrays.values().any(|it| it.series != self.target().generation);
         let has_failed =
-            up.gaps(0..count).flatten().any(|index| self.setbacks.contains_key(&(0, index)));
+            up.gaps(0..count).flatten().any(|index| self.backoffs.contains_key(&(0, index)));
         let state = match &self.state {
             it if it.update.is_some() => JobState::Updating,
             it if has_outdated && it.rolled_back.is_some() => JobState::RollingBack,
@@ -212,11 +212,11 @@ impl Job {
                 index: task.index,
                 state: state.into(),
                 task_id: id.to_string(),
-                hostname: task.place.as_ref().map(|it| it.hostname.clone()).unwrap_or_default(),
+                hostname: task.placement.as_ref().map(|it| it.hostname.clone()).unwrap_or_default(),
                 ports: ports(task),
                 outdated: policy.is_some() && task.series != self.target().generation,
                 moving: task.drain.is_some(),
-                failures: self.setbacks.get(&(run, task.index)).map_or(0, |it| it.failures),
+                failures: self.backoffs.get(&(run, task.index)).map_or(0, |it| it.failures),
             };
             all.insert((task.index, Some(id.clone())), instance);
         }
@@ -233,7 +233,7 @@ impl Job {
                 all.insert((index, Some(id)), instance);
             }
         }
-        for (&(_, index), it) in self.setbacks.iter().filter(|(_, it)| now < it.retry_at) {
+        for (&(_, index), it) in self.backoffs.iter().filter(|(_, it)| now < it.retry_at) {
             let state = InstanceState::BackingOff.into();
             all.insert(
                 (index, None),

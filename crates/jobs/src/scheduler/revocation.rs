@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use allot_sdk::{Quantities, RevocationId, TaskId};
 
-use super::job::{Job, Live, Phase, TaskName};
-use super::{Effect, Effects, Machine};
+use super::job::{Job, LiveTask, Phase, TaskName};
+use super::{Effect, Effects, Scheduler};
 
-impl Machine {
+impl Scheduler {
     pub(super) fn on_revocation(
         &mut self,
         id: &RevocationId,
@@ -26,21 +26,20 @@ impl Machine {
                 let is_drained = is_drain && named.contains(task_id);
                 if is_drained != (task.drain.as_ref() == Some(id)) {
                     task.drain = is_drained.then(|| id.clone());
-                    self.stale.insert(job.name.clone());
+                    self.dirty.insert(job.name.clone());
                 }
             }
         }
         let own = self.jobs.values().filter(|_| !is_drain);
-        let all: Vec<(&Job, &TaskId, &Live)> =
+        let all: Vec<(&Job, &TaskId, &LiveTask)> =
             own.flat_map(|job| job.tasks.iter().map(move |(id, it)| (job, id, it))).collect();
         let (services, mut given): (Vec<_>, Vec<_>) = all
             .iter()
             .filter(|(_, id, _)| named.contains(id))
             .partition(|(job, ..)| job.spec().service().is_some());
-        let Some(agent) = services
-            .iter()
-            .find_map(|(_, _, it): &&(&Job, &TaskId, &Live)| Some(&it.place.as_ref()?.agent))
-        else {
+        let Some(agent) = services.iter().find_map(|(_, _, it): &&(&Job, &TaskId, &LiveTask)| {
+            Some(&it.placement.as_ref()?.agent)
+        }) else {
             return Vec::new();
         };
         // The answer is a notice too. An agent has one revocation at a time.
@@ -48,8 +47,8 @@ impl Machine {
             return Vec::new();
         }
 
-        let amounts = |task: &Live| {
-            task.place.as_ref().map(|it| it.resources.amounts().clone()).unwrap_or_default()
+        let amounts = |task: &LiveTask| {
+            task.placement.as_ref().map(|it| it.resources.amounts().clone()).unwrap_or_default()
         };
         let protected: std::collections::BTreeSet<_> = protected.iter().collect();
         let mut spare: Vec<_> = (all.iter())
@@ -58,11 +57,11 @@ impl Machine {
                 job.spec().service().is_none() && !named.contains(id) && it.phase == Phase::Running
             })
             .filter(|(_, _, it)| {
-                !it.is_stopping && it.place.as_ref().is_some_and(|it| it.agent == *agent)
+                !it.is_stopping && it.placement.as_ref().is_some_and(|it| it.agent == *agent)
             })
             .collect();
         // The last goes first: the lowest priority, and then the youngest.
-        spare.sort_by_key(|(job, _, it)| (Reverse(job.spec().message.priority), it.well_since));
+        spare.sort_by_key(|(job, _, it)| (Reverse(job.spec().message.priority), it.healthy_since));
         let (mut freed, mut is_any_spared) = (Quantities::default(), false);
         for service in services {
             // The claimant may well do without the ports, and the master checks that.

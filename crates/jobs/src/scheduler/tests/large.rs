@@ -11,8 +11,9 @@ fn array(count: u64, retries: u32) -> api::JobSpec {
 fn end(world: &mut World, id: &TaskId, outcome: Outcome) -> Effects {
     world.tasks.remove(id).unwrap();
     let status = TaskStatus::new(id.clone(), 1, TaskState::Ended(outcome), world.now);
-    let mut effects = world.machine.hear(world.now, News::Ended(id.clone(), status, Vec::new()));
-    effects.extend(world.machine.tick(world.now));
+    let mut effects =
+        world.scheduler.handle(world.now, Input::Ended(id.clone(), status, Vec::new()));
+    effects.extend(world.scheduler.tick(world.now));
     effects
 }
 
@@ -26,7 +27,7 @@ fn tasks_that_wait_for_their_first_try_have_no_entries() {
         world.end(id, Outcome::Finished);
     }
     assert_eq!(world.tasks.len(), 6000);
-    for job in world.machine.jobs.values() {
+    for job in world.scheduler.jobs.values() {
         assert_eq!((job.tasks.len(), job.arrays.len()), (0, 1), "{}", job.name);
     }
     let web = world.view("web");
@@ -88,14 +89,14 @@ fn a_successor_reads_every_end_whichever_write_was_the_last() {
             for effect in end(&mut world, &id, random.choice(outcomes).unwrap()) {
                 let is_write = matches!(effect, Effect::Store(..));
                 world.apply(vec![effect]);
-                let facts = |machine: &Machine| {
-                    let state = &machine.jobs["b"].state;
+                let facts = |scheduler: &Scheduler| {
+                    let state = &scheduler.jobs["b"].state;
                     let mut run = state.runs[0].clone();
                     run.revisions.retain(|_, it| !it.ended.is_empty());
                     (run, state.last_failure.clone())
                 };
                 assert!(
-                    !is_write || facts(&world.successor()) == facts(&world.machine),
+                    !is_write || facts(&world.successor()) == facts(&world.scheduler),
                     "seed {seed}"
                 );
             }
@@ -104,7 +105,10 @@ fn a_successor_reads_every_end_whichever_write_was_the_last() {
         }
         world.change("b", Change::Remove(Remove {}));
         world.reap();
-        assert_eq!((world.notes.len(), world.machine.spare_segments), (0, admission::SPARE_NOTES));
+        assert_eq!(
+            (world.notes.len(), world.scheduler.spare_segments),
+            (0, admission::SPARE_NOTES)
+        );
     }
     assert!(most_notes > 1, "{most_notes}");
 }

@@ -23,7 +23,7 @@ fn ran_under(world: &World) -> Vec<String> {
 }
 
 fn finish(world: &mut World) {
-    world.obey();
+    world.apply_kills_and_starts();
     world.running().iter().for_each(|id| world.end(id, Outcome::Finished));
 }
 
@@ -31,7 +31,7 @@ fn finish(world: &mut World) {
 fn work_that_no_index_takes_up_gets_a_run_of_its_own_before_later_jobs_start() {
     let mut world = World::new();
     world.run(array(1, "old"));
-    world.obey();
+    world.apply_kills_and_starts();
     world.run(api::JobSpec { name: "next".into(), after: vec!["b".into()], ..array(1, "next") });
     let first = world.running();
     assert_eq!(world.run(array(1, "new")).starts, 1);
@@ -58,7 +58,7 @@ fn work_that_some_indices_take_up_is_shown_by_revision() {
     world.start(&world.waiting()[0]);
     world.run(array(3, "new"));
     world.reap();
-    world.obey();
+    world.apply_kills_and_starts();
     world.fail_over(SECOND);
     assert_eq!(ran_under(&world), ["1: [0], 2: [1, 2]"]);
     finish(&mut world);
@@ -76,7 +76,7 @@ fn an_edit_that_is_undone_or_changes_no_work_starts_no_run() {
     {
         let mut world = World::new();
         world.run(array(1, "old"));
-        world.obey();
+        world.apply_kills_and_starts();
         edits.into_iter().for_each(|job| drop(world.run(job)));
         finish(&mut world);
         assert_eq!((world.state("b"), world.tasks.len()), (JobState::Succeeded, 0));
@@ -88,7 +88,7 @@ fn an_edit_that_is_undone_or_changes_no_work_starts_no_run() {
 fn an_index_whose_old_work_fails_tries_the_new() {
     let mut world = World::new();
     world.run(array(1, "broken"));
-    world.obey();
+    world.apply_kills_and_starts();
     world.run(array(1, "mended"));
     world.end(&world.running()[0], Outcome::Failed);
     world.pass(SECOND);
@@ -101,7 +101,7 @@ fn an_index_whose_old_work_fails_tries_the_new() {
 fn an_index_that_goes_on_to_fail_under_the_old_limits_tries_the_new() {
     let mut world = World::new();
     world.run(array(1, "work"));
-    world.obey();
+    world.apply_kills_and_starts();
     world.run(with_mem(array(1, "work"), 64));
     world.end(&world.running()[0], Outcome::Failed);
     world.pass(SECOND);

@@ -32,7 +32,7 @@ fn a_run_that_is_due_while_another_goes_on_follows_the_policy() {
         let mut world = hourly(overlap, false);
         for _ in 0..3 {
             world.pass(HOUR);
-            world.obey();
+            world.apply_kills_and_starts();
         }
         world.end(&world.running()[0], Outcome::Finished);
         assert_eq!(
@@ -50,7 +50,7 @@ fn runs_missed_while_down_are_made_up_for_by_one_or_none() {
     {
         let mut world = hourly(Overlap::Allow, skip_missed);
         world.fail_over(outage);
-        world.obey();
+        world.apply_kills_and_starts();
         world.fail_over(SECOND);
         assert_eq!((runs(&world).len(), world.tasks.len()), (made, made));
     }

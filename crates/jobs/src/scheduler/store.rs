@@ -10,7 +10,7 @@ use allot_sdk::NoteLog;
 use prost::Message;
 
 use super::Effect;
-use super::ends::Ends;
+use super::end_log::EndLog;
 use super::job::{Job, State};
 use super::run::Run;
 use super::stored::{encode_revision, encode_state};
@@ -19,12 +19,12 @@ use super::stored::{encode_revision, encode_state};
 #[derive(Clone, Default)]
 pub struct Saved {
     /// `None` if nothing is.
-    outline: Option<State>,
+    header: Option<State>,
     last_failure: String,
     revisions: BTreeSet<u64>,
     log: NoteLog,
     /// The ends since the last write.
-    pub unsaved: Ends,
+    pub unsaved: EndLog,
     /// Set by whoever changes a run's indices other than by an end, which the outline may not show.
     pub needs_snapshot: bool,
 }
@@ -32,15 +32,15 @@ pub struct Saved {
 impl Saved {
     pub fn as_read(state: &mut State, revisions: BTreeSet<u64>, log: NoteLog) -> Self {
         let last_failure = state.last_failure.clone();
-        Self { outline: Some(outline(state)), last_failure, revisions, log, ..Self::default() }
+        Self { header: Some(header(state)), last_failure, revisions, log, ..Self::default() }
     }
 }
 
 /// A copy without what the log records. `state` is left as it was.
-fn outline(state: &mut State) -> State {
+fn header(state: &mut State) -> State {
     let runs = mem::take(&mut state.runs);
     let copy = State {
-        runs: runs.iter().map(Run::outline).collect(),
+        runs: runs.iter().map(Run::header).collect(),
         last_failure: String::new(),
         ..state.clone()
     };
@@ -76,18 +76,18 @@ impl Job {
     }
 
     fn store_progress(&mut self, most_segments: usize) -> Vec<Effect> {
-        let outline = (!self.is_gone()).then(|| outline(&mut self.state));
+        let header = (!self.is_gone()).then(|| header(&mut self.state));
         let Self { saved, state, name, .. } = self;
         let segment = |number, value| note(format!("log.{name}.{number}"), value);
         let ends = mem::take(&mut saved.unsaved);
         let has_new_failure = saved.last_failure != state.last_failure;
         saved.last_failure.clone_from(&state.last_failure);
-        if !mem::take(&mut saved.needs_snapshot) && outline == saved.outline {
-            if outline.is_none() || (ends.is_empty() && !has_new_failure) {
+        if !mem::take(&mut saved.needs_snapshot) && header == saved.header {
+            if header.is_none() || (ends.is_empty() && !has_new_failure) {
                 return Vec::new();
             }
             // A service has no ends to log, and its fourth note may be a description.
-            let latest = Ends::of_last_failure(&state.last_failure).encode_to_vec();
+            let latest = EndLog::of_last_failure(&state.last_failure).encode_to_vec();
             if !ends.is_empty()
                 && let Some((number, value)) =
                     saved.log.append(&ends.encode_to_vec(), &latest, most_segments)
@@ -95,8 +95,8 @@ impl Job {
                 return vec![segment(number, value)];
             }
         }
-        saved.outline = outline;
-        let is_kept = saved.outline.is_some();
+        saved.header = header;
+        let is_kept = saved.header.is_some();
         let snapshot =
             if is_kept { encode_state(state, saved.log.next_epoch()) } else { Vec::new() };
         let removals = saved.log.restart(snapshot.len()).map(|number| segment(number, Vec::new()));

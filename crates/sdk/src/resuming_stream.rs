@@ -15,7 +15,7 @@ use crate::operator::Client;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
-pub(crate) struct Feed<M> {
+pub(crate) struct ResumingStream<M> {
     dialer: Arc<Dialer>,
     /// On a connection of its own, so that a feed that nobody reads holds up no other call.
     stream: Option<(Streaming<M>, Leader)>,
@@ -26,7 +26,7 @@ pub(crate) struct Feed<M> {
     dial_at: Instant,
 }
 
-impl<M> Feed<M> {
+impl<M> ResumingStream<M> {
     pub(crate) fn new(dialer: Arc<Dialer>) -> Self {
         Self {
             dialer,

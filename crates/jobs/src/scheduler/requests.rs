@@ -7,7 +7,7 @@ use allot_sdk::{Grant, Refusal, RefusalKind, Time, api};
 
 use super::admission::check_rights;
 use super::job::{Job, Revision, State};
-use super::{Effects, Machine, Owner, framework_of, refuse};
+use super::{Effects, Owner, Scheduler, framework_of, refuse};
 use crate::JOB_LABEL;
 use crate::spec::{Kind, Spec, flaw};
 
@@ -23,11 +23,11 @@ pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(
 }
 
 /// Another request has given the name to another owner while this one waited.
-fn changed_hands<T>(name: &str) -> Result<T, Refusal> {
+fn name_taken_meanwhile<T>(name: &str) -> Result<T, Refusal> {
     refuse(RefusalKind::Conflict, format!("job {name} has just been added or removed; try again"))
 }
 
-impl Machine {
+impl Scheduler {
     fn owned(&self, grant: Option<&Grant>, name: &str) -> Result<&Job, Refusal> {
         let job = self.named(name)?;
         check_owner(grant, name, &self.owner)?;
@@ -79,14 +79,14 @@ impl Machine {
 
     fn commit(&mut self, now: Time, mut job: Job) -> Result<Effects, Refusal> {
         if !self.publish(now, &job) {
-            return changed_hands(&job.name);
+            return name_taken_meanwhile(&job.name);
         }
         if self.jobs.get(&job.name).is_none_or(|old| old.state != job.state) {
             job.state.changed_at = self.clock.at(now);
             job.saved.needs_snapshot = true;
         }
         let effects = job.store(&mut self.spare_segments);
-        self.stale.insert(job.name.clone());
+        self.dirty.insert(job.name.clone());
         self.jobs.insert(job.name.clone(), job);
         Ok(effects)
     }
@@ -127,7 +127,7 @@ impl Machine {
             (spec.message.count, api::JobPlan { is_new: old.is_none(), ..Default::default() });
         let job = match old {
             None if grant.map(|it| &it.principal) != self.owner.as_ref() => {
-                return changed_hands(&spec.message.name);
+                return name_taken_meanwhile(&spec.message.name);
             }
             None => {
                 let state = State { count, revision: 1, revisions_made: 1, ..State::default() };

@@ -6,7 +6,7 @@ use allot_sdk::{Grant, Invalid, Refusal, RefusalKind, TokenKind, limits};
 use prost::Message;
 
 use super::job::Job;
-use super::{Machine, framework_of, refuse};
+use super::{Scheduler, framework_of, refuse};
 use crate::spec::{FAILED_INDICES, Spec, flaw};
 
 /// Of one owner.
@@ -17,7 +17,7 @@ const BYTES: usize = 8 << 20;
 /// first segment of its log. A few more are needed while a description is replaced.
 pub const SPARE_NOTES: usize = limits::NOTES - 4 * JOBS - 6;
 
-impl Machine {
+impl Scheduler {
     pub(super) fn check_after(&self, spec: &Spec) -> Result<(), Invalid> {
         let (name, after) = (&spec.message.name, &spec.message.after);
         let known = self
@@ -63,7 +63,7 @@ impl Machine {
     }
 
     pub(super) fn check_size(&self, job: &Job) -> Result<(), Invalid> {
-        self.directory.check_room(&self.owner)?;
+        self.directory.check_owner_limit(&self.owner)?;
         if let Some(over @ 1..) = framework_of(&self.owner).len().checked_sub(limits::NAME_BYTES) {
             let length = self.owner.as_ref().map_or(0, |it| it.as_str().len());
             return Err(Invalid::new(format!(

@@ -2,14 +2,14 @@
 //! It knows other owners' jobs only from the [`Directory`].
 //!
 //! News changes a job and stores it at once. What follows from it, starts and kills, is decided at
-//! the next [`Machine::tick`], so that a burst of news is looked at once.
+//! the next [`Scheduler::tick`], so that a burst of news is looked at once.
 
 mod admission;
 mod arrays;
 mod batch;
 mod clock;
 mod cron;
-mod ends;
+mod end_log;
 mod job;
 mod requests;
 mod revision;
@@ -32,13 +32,13 @@ use allot_sdk::{
 };
 
 use self::clock::WallClock;
-pub use self::job::Place;
+pub use self::job::Placement;
 use self::job::{Job, TaskName};
 pub use self::requests::check_owner;
 use crate::directory::{Directory, Readiness};
 
 /// How often a job that waits for another owner's looks whether that is ready.
-const LOOK_ELSEWHERE_EVERY: Duration = Duration::from_millis(100);
+const POLL_OTHER_OWNERS_EVERY: Duration = Duration::from_millis(100);
 
 /// Whose a job is. On a master without credentials, nobody's.
 pub type Owner = Option<Principal>;
@@ -57,7 +57,7 @@ pub enum Effect {
     Store(NoteKey, Vec<u8>),
     Submit(TaskId, RoleName, Task),
     SubmitArray(ArrayId, RoleName, Task, Indices),
-    /// To be answered with [`News::Withdrawn`] before any other news.
+    /// To be answered with [`Input::Withdrawn`] before any other news.
     WithdrawArray(ArrayId),
     Kill(TaskId),
     /// Kills the task only if it has not been launched.
@@ -69,34 +69,34 @@ pub type Effects = Vec<Effect>;
 
 /// What the owner's framework has heard.
 #[derive(Debug)]
-pub enum News {
+pub enum Input {
     /// With its place, if the task has started and that is known.
-    Task(TaskId, TaskStatus, Option<Place>),
+    Task(TaskId, TaskStatus, Option<Placement>),
     /// With the agents that another attempt should avoid.
     Ended(TaskId, TaskStatus, Vec<AgentId>),
     /// A task that came with the framework. Its status is still to come.
-    Inherited(TaskId, Option<Place>),
+    Inherited(TaskId, Option<Placement>),
     /// With the indices that were taken back. The array's others have been launched.
     Withdrawn(ArrayId, Indices),
     /// With no tasks, it is called off.
     Revocation { id: RevocationId, tasks: Vec<TaskId>, protected: Vec<TaskId>, is_drain: bool },
 }
 
-pub struct Machine {
+pub struct Scheduler {
     owner: Owner,
     directory: Arc<Directory>,
     jobs: BTreeMap<String, Job>,
     /// To be looked at in the next tick.
-    stale: BTreeSet<String>,
+    dirty: BTreeSet<String>,
     /// For each job that is not ready or not there, those that wait for it.
     waiters: BTreeMap<String, BTreeSet<String>>,
     /// When to look again at those of them that are not this owner's.
-    look_elsewhere_at: Option<Time>,
+    poll_other_owners_at: Option<Time>,
     /// The notes that are left for the jobs' logs, beyond each job's first.
     spare_segments: usize,
     /// Live tasks of jobs that are not stored, as after a restore from an older backup. They run on
     /// until a job of their name does.
-    strays: BTreeSet<TaskId>,
+    orphans: BTreeSet<TaskId>,
     /// The latest revocation on each agent in which other tasks have been offered.
     answered: BTreeMap<AgentId, RevocationId>,
     /// Sets this run's task ids apart from every other's.
@@ -106,7 +106,7 @@ pub struct Machine {
 }
 
 /// What a job needs while it decides.
-struct Turn<'a> {
+struct Context<'a> {
     now: Time,
     clock: WallClock,
     nonce: &'a str,
@@ -114,7 +114,7 @@ struct Turn<'a> {
     effects: Vec<Effect>,
 }
 
-impl Turn<'_> {
+impl Context<'_> {
     fn wall(&self) -> Time {
         self.clock.at(self.now)
     }
@@ -130,17 +130,17 @@ fn refuse<T>(kind: RefusalKind, message: String) -> Result<T, Refusal> {
     Err(Refusal::new(kind, message))
 }
 
-impl Machine {
+impl Scheduler {
     pub fn new(owner: Owner, directory: Arc<Directory>, nonce: String) -> Self {
         Self {
             owner,
             directory,
             jobs: BTreeMap::new(),
-            stale: BTreeSet::new(),
+            dirty: BTreeSet::new(),
             waiters: BTreeMap::new(),
-            look_elsewhere_at: None,
+            poll_other_owners_at: None,
             spare_segments: admission::SPARE_NOTES,
-            strays: BTreeSet::new(),
+            orphans: BTreeSet::new(),
             answered: BTreeMap::new(),
             nonce,
             launched: 0,
@@ -152,7 +152,7 @@ impl Machine {
     pub fn observe_wall_clock(&mut self, now: Time, wall: Time) {
         if self.clock.observe(now, wall) {
             let scheduled = self.jobs.values().filter(|it| it.state.next_run.is_some());
-            self.stale.extend(scheduled.map(|it| it.name.clone()));
+            self.dirty.extend(scheduled.map(|it| it.name.clone()));
         }
     }
 
@@ -166,22 +166,22 @@ impl Machine {
     ) -> Vec<String> {
         let fresh = Self::new(self.owner.clone(), self.directory.clone(), nonce);
         let old = std::mem::replace(self, Self { clock: self.clock, ..fresh });
-        let mut complaints = Vec::new();
+        let mut errors = Vec::new();
         for (name, read) in stored::read_all(notes) {
             match read {
                 Ok(job) if self.publish(now, &job) => {
                     self.spare_segments = self.spare_segments.saturating_sub(job.extra_segments());
-                    self.stale.insert(name.clone());
+                    self.dirty.insert(name.clone());
                     self.jobs.insert(name, job);
                 }
-                Ok(_) => complaints.push(format!("job {name} has two owners")),
-                Err(why) => complaints.push(format!("job {name} cannot be read: {why}")),
+                Ok(_) => errors.push(format!("job {name} has two owners")),
+                Err(why) => errors.push(format!("job {name} cannot be read: {why}")),
             }
         }
         for name in old.jobs.keys().filter(|name| !self.jobs.contains_key(*name)) {
             self.directory.remove(name);
         }
-        complaints
+        errors
     }
 
     /// Enters the job in the directory. False if another owner has its name.
@@ -193,8 +193,8 @@ impl Machine {
         self.jobs.is_empty()
     }
 
-    pub fn strays(&self) -> impl Iterator<Item = &TaskId> {
-        self.strays.iter()
+    pub fn orphans(&self) -> impl Iterator<Item = &TaskId> {
+        self.orphans.iter()
     }
 
     pub fn roles(&self) -> Vec<String> {
@@ -202,78 +202,78 @@ impl Machine {
         roles.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// Whether `news` of this task would be of more use with its place.
-    pub fn lacks_place(&self, id: &TaskId) -> bool {
+    /// Whether `input` of this task would be of more use with its place.
+    pub fn lacks_placement(&self, id: &TaskId) -> bool {
         let job = TaskName::parse(id).and_then(|name| self.jobs.get(name.job));
-        job.is_some_and(|job| job.tasks.get(id).is_none_or(|it| it.place.is_none()))
+        job.is_some_and(|job| job.tasks.get(id).is_none_or(|it| it.placement.is_none()))
     }
 
-    pub fn hear(&mut self, now: Time, news: News) -> Effects {
-        let id = match &news {
-            News::Task(id, ..) | News::Ended(id, ..) | News::Inherited(id, _) => id.clone(),
-            News::Withdrawn(array, _) => array.task_id(0),
-            News::Revocation { id, tasks, protected, is_drain } => {
+    pub fn handle(&mut self, now: Time, input: Input) -> Effects {
+        let id = match &input {
+            Input::Task(id, ..) | Input::Ended(id, ..) | Input::Inherited(id, _) => id.clone(),
+            Input::Withdrawn(array, _) => array.task_id(0),
+            Input::Revocation { id, tasks, protected, is_drain } => {
                 return self.on_revocation(id, tasks, protected, *is_drain);
             }
         };
         let name = TaskName::parse(&id);
         let job = name.as_ref().and_then(|it| self.jobs.get_mut(it.job));
         let Some((job, name)) = job.zip(name) else {
-            match news {
-                News::Ended(..) => self.strays.remove(&id),
-                News::Inherited(..) => self.strays.insert(id),
+            match input {
+                Input::Ended(..) => self.orphans.remove(&id),
+                Input::Inherited(..) => self.orphans.insert(id),
                 _ => false,
             };
             return Vec::new();
         };
-        self.stale.insert(job.name.clone());
-        match news {
-            News::Task(_, status, place) => {
+        self.dirty.insert(job.name.clone());
+        match input {
+            Input::Task(_, status, placement) => {
                 job.on_launch(&id);
-                job.on_status(now, &id, &status, place);
+                job.on_status(now, &id, &status, placement);
             }
-            News::Ended(_, status, avoid) => {
+            Input::Ended(_, status, avoid) => {
                 job.on_launch(&id);
                 job.on_end(now, &id, &status, avoid);
             }
-            News::Inherited(_, place) => job.inherit(now, id.clone(), &name, place),
-            News::Withdrawn(_, taken_back) => job.on_withdrawn(name.tag, &taken_back),
-            News::Revocation { .. } => {}
+            Input::Inherited(_, placement) => job.inherit(now, id.clone(), &name, placement),
+            Input::Withdrawn(_, taken_back) => job.on_withdrawn(name.tag, &taken_back),
+            Input::Revocation { .. } => {}
         }
         job.store(&mut self.spare_segments)
     }
 
     /// When the next tick is due, if nothing else happens.
     pub fn next_deadline(&self) -> Option<Time> {
-        let stale = self.stale.first().map(|_| Time::default());
-        stale.or_else(|| {
-            self.jobs.values().filter_map(|job| job.due).chain(self.look_elsewhere_at).min()
+        let dirty = self.dirty.first().map(|_| Time::default());
+        dirty.or_else(|| {
+            self.jobs.values().filter_map(|job| job.due).chain(self.poll_other_owners_at).min()
         })
     }
 
     pub fn tick(&mut self, now: Time) -> Effects {
-        if self.look_elsewhere_at.take_if(|at| *at <= now).is_some() {
-            self.look_elsewhere(now);
+        if self.poll_other_owners_at.take_if(|at| *at <= now).is_some() {
+            self.poll_other_owners(now);
         }
         let due = self.jobs.values().filter(|job| job.due.is_some_and(|at| at <= now));
-        self.stale.extend(due.map(|job| job.name.clone()));
+        self.dirty.extend(due.map(|job| job.name.clone()));
         let mut effects = Effects::new();
-        while let Some(name) = self.stale.pop_first() {
-            effects.extend(self.review(now, &name));
+        while let Some(name) = self.dirty.pop_first() {
+            effects.extend(self.evaluate(now, &name));
         }
         effects
     }
 
-    fn review(&mut self, now: Time, name: &str) -> Effects {
+    fn evaluate(&mut self, now: Time, name: &str) -> Effects {
         let waiting = self.jobs.get(name).filter(|it| !it.state.has_started);
         let awaited = waiting.and_then(|it| self.awaited_by(it, now)).map(|it| it.0.to_string());
         let may_start = awaited.is_none();
         if let Some(other) = awaited {
-            self.look_elsewhere_at.get_or_insert(now + LOOK_ELSEWHERE_EVERY);
+            self.poll_other_owners_at.get_or_insert(now + POLL_OTHER_OWNERS_EVERY);
             self.waiters.entry(other).or_default().insert(name.into());
         }
         let Some(job) = self.jobs.get_mut(name) else { return Effects::new() };
-        let mut turn = Turn {
+        let mut context = Context {
             now,
             clock: self.clock,
             nonce: &self.nonce,
@@ -282,32 +282,32 @@ impl Machine {
         };
         job.state.has_started |= may_start;
         let is_its_own = |id: &TaskId| TaskName::parse(id).is_some_and(|it| it.job == name);
-        turn.effects.extend(self.strays.extract_if(.., is_its_own).map(Effect::Kill));
-        job.review(&mut turn);
+        context.effects.extend(self.orphans.extract_if(.., is_its_own).map(Effect::Kill));
+        job.evaluate(&mut context);
         // What is stored goes first, so that no task is ahead of it.
         let mut effects = job.store(&mut self.spare_segments);
-        effects.append(&mut turn.effects);
+        effects.append(&mut context.effects);
         let readiness = job.readiness(now);
         self.directory.set_readiness(name, readiness);
         if job.is_gone() {
             self.jobs.remove(name);
             self.directory.remove(name);
-            self.look_elsewhere_at.get_or_insert(now);
+            self.poll_other_owners_at.get_or_insert(now);
         } else if readiness == Readiness::Ready {
-            self.stale.extend(self.waiters.remove(name).unwrap_or_default());
+            self.dirty.extend(self.waiters.remove(name).unwrap_or_default());
         }
         effects
     }
 
     /// Wakes the jobs that wait for another owner's, if that is ready.
-    fn look_elsewhere(&mut self, now: Time) {
+    fn poll_other_owners(&mut self, now: Time) {
         self.waiters.retain(|other, waiters| {
             waiters.retain(|it| self.jobs.get(it).is_some_and(|it| !it.state.has_started));
             if !waiters.is_empty() && !self.jobs.contains_key(other) {
                 if self.directory.get(other).is_some_and(|it| it.readiness == Readiness::Ready) {
-                    self.stale.append(waiters);
+                    self.dirty.append(waiters);
                 } else {
-                    self.look_elsewhere_at = Some(now + LOOK_ELSEWHERE_EVERY);
+                    self.poll_other_owners_at = Some(now + POLL_OTHER_OWNERS_EVERY);
                 }
             }
             !waiters.is_empty()

@@ -33,7 +33,7 @@ struct ModelTask {
 }
 
 struct World {
-    machine: Machine,
+    scheduler: Scheduler,
     now: Time,
     notes: BTreeMap<String, Vec<u8>>,
     tasks: BTreeMap<TaskId, ModelTask>,
@@ -56,16 +56,16 @@ fn spec(name: &str, count: u64, command: &str, kind: Kind) -> api::JobSpec {
     }
 }
 
-fn machine(nonce: &str) -> Machine {
-    Machine::new(None, Arc::default(), nonce.into())
+fn scheduler(nonce: &str) -> Scheduler {
+    Scheduler::new(None, Arc::default(), nonce.into())
 }
 
 fn index(id: &TaskId) -> u64 {
     TaskName::parse(id).unwrap().index
 }
 
-fn place() -> Option<Place> {
-    Some(Place {
+fn placement() -> Option<Placement> {
+    Some(Placement {
         agent: "a".parse().unwrap(),
         hostname: "host".into(),
         address: None,
@@ -79,7 +79,7 @@ impl World {
         let (now, (notes, tasks, substitutes)) =
             (Time::from_micros(1_798_761_600_000_000), Default::default());
         Self {
-            machine: machine("0-"),
+            scheduler: scheduler("0-"),
             now,
             notes,
             tasks,
@@ -110,7 +110,7 @@ impl World {
                     };
                     let taken =
                         self.tasks.extract_if(.., waits).map(|(id, _)| index(&id)).collect();
-                    answers.push(News::Withdrawn(array, taken));
+                    answers.push(Input::Withdrawn(array, taken));
                 }
                 Effect::Withdraw(id) => {
                     let task = self.tasks.get_mut(&id).unwrap();
@@ -120,33 +120,33 @@ impl World {
                 Effect::Substitute(_, tasks) => self.substitutes.push(tasks),
             }
         }
-        answers.into_iter().for_each(|news| self.hear(news));
+        answers.into_iter().for_each(|input| self.handle(input));
     }
 
     fn submit(&mut self, id: TaskId, array: Option<ArrayId>) {
         assert!(self.used_ids.insert(id.clone()), "{id} is used again");
-        let job = &self.machine.jobs[TaskName::parse(&id).unwrap().job];
+        let job = &self.scheduler.jobs[TaskName::parse(&id).unwrap().job];
         let command = job.spec().task.command.argv[0].clone();
         self.tasks.insert(id, ModelTask { command, array, ..ModelTask::default() });
     }
 
     /// A machine that has read the notes.
-    fn successor(&self) -> Machine {
-        let mut machine = machine("");
+    fn successor(&self) -> Scheduler {
+        let mut scheduler = scheduler("");
         let notes = self.notes.iter().map(|(key, value)| (key.clone(), &value[..])).collect();
-        assert_eq!(machine.load(self.now, format!("{}-", self.failovers), &notes), [""; 0]);
-        machine
+        assert_eq!(scheduler.load(self.now, format!("{}-", self.failovers), &notes), [""; 0]);
+        scheduler
     }
 
     /// Lets time pass, with a tick at each deadline and at no other time.
     fn pass(&mut self, span: Duration) {
         let end = self.now + span;
         for _ in 0..10_000 {
-            let Some(due) = self.machine.next_deadline().filter(|&it| it <= end) else {
+            let Some(due) = self.scheduler.next_deadline().filter(|&it| it <= end) else {
                 return self.now = end;
             };
             self.now = self.now.max(due);
-            let effects = self.machine.tick(self.now);
+            let effects = self.scheduler.tick(self.now);
             self.apply(effects);
         }
         panic!("the machine does not come to rest");
@@ -154,7 +154,8 @@ impl World {
 
     fn try_run(&mut self, spec: api::JobSpec) -> Result<api::JobPlan, String> {
         let request = api::RunJobRequest { spec: Some(spec), ..Default::default() };
-        let (plan, effects) = self.machine.run(self.now, None, request).map_err(|it| it.message)?;
+        let (plan, effects) =
+            self.scheduler.run(self.now, None, request).map_err(|it| it.message)?;
         self.apply(effects);
         self.pass(Duration::ZERO);
         Ok(plan)
@@ -165,13 +166,13 @@ impl World {
     }
 
     fn change(&mut self, name: &str, change: Change) {
-        let effects = self.machine.change(self.now, None, name, change).unwrap();
+        let effects = self.scheduler.change(self.now, None, name, change).unwrap();
         self.apply(effects);
         self.pass(Duration::ZERO);
     }
 
-    fn hear(&mut self, news: News) {
-        let effects = self.machine.hear(self.now, news);
+    fn handle(&mut self, input: Input) {
+        let effects = self.scheduler.handle(self.now, input);
         self.apply(effects);
     }
 
@@ -179,9 +180,9 @@ impl World {
         let mut status = TaskStatus::new(id.clone(), 1, state, self.now);
         status.reason = reason;
         if status.state.is_ended() {
-            self.hear(News::Ended(id.clone(), status, Vec::new()));
+            self.handle(Input::Ended(id.clone(), status, Vec::new()));
         } else {
-            self.hear(News::Task(id.clone(), status, place()));
+            self.handle(Input::Task(id.clone(), status, placement()));
         }
     }
 
@@ -217,7 +218,7 @@ impl World {
     }
 
     /// Ends what was killed, and starts what waits.
-    fn obey(&mut self) {
+    fn apply_kills_and_starts(&mut self) {
         self.reap();
         self.waiting().iter().for_each(|id| self.start(id));
     }
@@ -225,7 +226,7 @@ impl World {
     /// Obeys for so many seconds.
     fn live(&mut self, seconds: u32) {
         for _ in 0..seconds {
-            self.obey();
+            self.apply_kills_and_starts();
             self.pass(SECOND);
         }
     }
@@ -239,9 +240,9 @@ impl World {
         // A new master counts on from its wall clock, right or wrong.
         self.now = self.wall();
         self.clock_error = 0;
-        self.machine = self.successor();
+        self.scheduler = self.successor();
         for (id, task) in self.tasks.clone() {
-            self.hear(News::Inherited(id.clone(), place()));
+            self.handle(Input::Inherited(id.clone(), placement()));
             self.report(
                 &id,
                 if task.is_killed { TaskState::Killing } else { TaskState::Running },
@@ -257,12 +258,12 @@ impl World {
 
     fn step_clock(&mut self, seconds: i64) {
         self.clock_error += seconds;
-        self.machine.observe_wall_clock(self.now, self.wall());
+        self.scheduler.observe_wall_clock(self.now, self.wall());
         self.pass(Duration::ZERO);
     }
 
     fn view(&self, name: &str) -> api::JobView {
-        self.machine.view(self.now, name).unwrap()
+        self.scheduler.view(self.now, name).unwrap()
     }
 
     fn state(&self, name: &str) -> JobState {

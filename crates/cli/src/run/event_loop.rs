@@ -13,21 +13,21 @@ use tokio::time::{Instant, MissedTickBehavior, interval, interval_at, sleep_unti
 use super::FAILOVER_TIMEOUT;
 use super::batch::Batch;
 use super::console::Console;
+use super::exit::{OWN_FAILURE, signal_code};
 use super::progress::Progress;
-use super::verdict::{OWN_FAILURE, signal_code};
 use crate::signals::StopSignals;
 
 /// The master forgets a task some time after its end is acknowledged, and its output with it. So
 /// no more events are taken while this many ended tasks are unread.
-const MOST_UNREAD: usize = 1000;
+const MAX_UNREAD: usize = 1000;
 /// How often what has been shown is noted, and so how much of it `allot attach` may show again.
-const NOTE_EVERY: Duration = Duration::from_millis(500);
+const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 /// A task waits for the run to read its output until it has not heard from it for 30 seconds.
-const REMIND_EVERY: Duration = Duration::from_secs(8);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(8);
 /// How long a run that is being stopped waits for a master.
-const STOP_PATIENCE: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 /// A shorter run is over before anyone could want to attach to it.
-const SAY_NAME_AFTER: Duration = Duration::from_secs(2);
+const ATTACH_HINT_AFTER: Duration = Duration::from_secs(2);
 
 pub enum End {
     /// Every task has ended, and all output is shown.
@@ -38,7 +38,7 @@ pub enum End {
     Detached(u8),
 }
 
-pub struct Watch<'a> {
+pub struct EventLoop<'a> {
     pub framework: &'a mut Framework,
     pub batch: Batch,
     pub console: Console,
@@ -47,14 +47,14 @@ pub struct Watch<'a> {
     /// Whether the tasks' sandboxes go away with this process.
     pub is_local: bool,
     /// Whether the user has yet to learn how to attach.
-    pub says_name: bool,
+    pub show_attach_hint: bool,
 }
 
 pub fn code_for(signal_name: &str) -> u8 {
     signal_name.parse().map_or(OWN_FAILURE, |signal: Signal| signal_code(signal as i32))
 }
 
-impl Watch<'_> {
+impl EventLoop<'_> {
     pub async fn run(mut self) -> anyhow::Result<End> {
         // Set once the tasks have been told to stop, to what the run then ends with.
         let mut stopped: Option<anyhow::Result<u8>> = self.batch.progress.stopped.map(Ok);
@@ -63,18 +63,18 @@ impl Watch<'_> {
             self.batch.stop(self.framework, code);
         }
         let began = Instant::now();
-        let mut ticks = interval(NOTE_EVERY);
+        let mut ticks = interval(SAVE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut signalled = false;
-        let mut reminders = interval_at(began + REMIND_EVERY, REMIND_EVERY);
-        reminders.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut keepalives = interval_at(began + KEEPALIVE_INTERVAL, KEEPALIVE_INTERVAL);
+        keepalives.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut disconnected_at = None;
         self.batch.fill(self.framework);
         loop {
             let is_over = !self.batch.has_live_tasks() && self.batch.relays.count() == 0;
-            let wants_events = self.batch.has_live_tasks() && self.batch.unread() < MOST_UNREAD;
+            let wants_events = self.batch.has_live_tasks() && self.batch.unread() < MAX_UNREAD;
             // Whoever has asked the run to stop does not wait a week for a master.
-            let patience = if stopped.is_some() { STOP_PATIENCE } else { FAILOVER_TIMEOUT };
+            let patience = if stopped.is_some() { STOP_TIMEOUT } else { FAILOVER_TIMEOUT };
             let give_up_at = disconnected_at.map(|at| at + patience);
             let stop = tokio::select! {
                 biased;
@@ -97,15 +97,15 @@ impl Watch<'_> {
                 }
                 () = self.console.close(), if is_over => break,
                 _ = ticks.tick(), if self.batch.is_resumable && !is_over => {
-                    self.batch.keep(self.framework, Progress::save_with_offsets);
-                    if began.elapsed() >= SAY_NAME_AFTER && std::mem::take(&mut self.says_name) {
+                    self.batch.save_notes(self.framework, Progress::save_with_offsets);
+                    if began.elapsed() >= ATTACH_HINT_AFTER && std::mem::take(&mut self.show_attach_hint) {
                         let name = self.framework.name();
                         self.console.note(&format!("if cut off, resume with `allot attach {name}`"));
                     }
                     continue;
                 }
-                _ = reminders.tick() => {
-                    self.batch.remind_tasks(wants_events);
+                _ = keepalives.tick() => {
+                    self.batch.send_keepalives(wants_events);
                     continue;
                 }
                 Some(()) = self.batch.relays.next_done() => {
@@ -134,11 +134,12 @@ impl Watch<'_> {
         }
         let stopped = stopped.or_else(|| self.stdout_failure.try_recv().ok().map(stdout_failed));
         // A reader that has closed the pipe wants no more words.
-        let is_unheard = matches!(stopped, Some(Ok(code)) if code == signal_code(SIGPIPE as i32));
-        if let Some(directions) = self.batch.directions(self.framework.name().as_str())
-            && !(self.is_local || is_unheard)
+        let is_pipe_closed =
+            matches!(stopped, Some(Ok(code)) if code == signal_code(SIGPIPE as i32));
+        if let Some(output_hint) = self.batch.output_hint(self.framework.name().as_str())
+            && !(self.is_local || is_pipe_closed)
         {
-            self.console.note(&directions);
+            self.console.note(&output_hint);
         }
         Ok(End::Complete(match stopped {
             Some(stop) => stop?,

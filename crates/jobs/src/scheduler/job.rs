@@ -9,7 +9,7 @@ use allot_sdk::{
 use super::arrays::Array;
 use super::run::{Run, UNKNOWN_REVISION};
 use super::store::Saved;
-use super::{Effect, Owner, Turn};
+use super::{Context, Effect, Owner};
 use crate::directory::{Entry, Readiness};
 use crate::spec::{Kind, Spec};
 
@@ -19,14 +19,14 @@ pub struct Job {
     /// The present one, the one before, and the one that an update comes from.
     pub revisions: BTreeMap<u64, Revision>,
     pub state: State,
-    pub tasks: BTreeMap<TaskId, Live>,
+    pub tasks: BTreeMap<TaskId, LiveTask>,
     /// By their tags.
     pub arrays: BTreeMap<String, Array>,
     /// The tag of the one that was submitted last, unless a single task has followed it. Indices that
     /// joined any other would overtake what is queued behind it.
     pub last_array: Option<String>,
     /// By run and index. A service's run is 0.
-    pub setbacks: BTreeMap<(u64, u64), Setback>,
+    pub backoffs: BTreeMap<(u64, u64), Backoff>,
     /// When the present batch of an update began.
     pub batch_since: Option<Time>,
     /// What `next_run` was before the wall clock was set back.
@@ -79,12 +79,12 @@ pub struct Update {
     pub from: u64,
     pub from_count: u64,
     /// The instances that are to run the new revision by now.
-    pub claimed: Indices,
+    pub selected: Indices,
     pub failures: u64,
 }
 
 #[derive(Clone, Default)]
-pub struct Setback {
+pub struct Backoff {
     /// In a row.
     pub failures: u32,
     pub retry_at: Time,
@@ -93,7 +93,7 @@ pub struct Setback {
 }
 
 #[derive(Clone)]
-pub struct Live {
+pub struct LiveTask {
     pub index: u64,
     /// A service's generation, or the number of a run.
     pub series: u64,
@@ -105,12 +105,12 @@ pub struct Live {
     pub since: Time,
     pub healthy: Option<bool>,
     /// Since when it has been running and, if it is checked, healthy.
-    pub well_since: Option<Time>,
+    pub healthy_since: Option<Time>,
     pub is_stopping: bool,
     /// It ends as killed, unless it had been launched.
     pub is_withdrawn: bool,
     pub drain: Option<RevocationId>,
-    pub place: Option<Place>,
+    pub placement: Option<Placement>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -121,7 +121,7 @@ pub enum Phase {
 }
 
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct Placement {
     pub agent: AgentId,
     pub hostname: String,
     /// By which the agent is reached, if that is not its hostname. Not looked up for a task without ports.
@@ -158,7 +158,7 @@ impl Revision {
     }
 }
 
-impl Live {
+impl LiveTask {
     pub fn waiting(
         now: Time,
         index: u64,
@@ -166,7 +166,7 @@ impl Live {
         generation: Option<u64>,
         revision: u64,
     ) -> Self {
-        let (healthy, well_since, is_stopping, drain, place) = Default::default();
+        let (healthy, healthy_since, is_stopping, drain, placement) = Default::default();
         Self {
             index,
             series,
@@ -175,16 +175,16 @@ impl Live {
             phase: Phase::Waiting,
             since: now,
             healthy,
-            well_since,
+            healthy_since,
             is_stopping,
             is_withdrawn: false,
             drain,
-            place,
+            placement,
         }
     }
 
     pub fn is_serving(&self) -> bool {
-        self.well_since.is_some() && !self.is_stopping
+        self.healthy_since.is_some() && !self.is_stopping
     }
 }
 
@@ -197,7 +197,7 @@ impl Job {
             tasks: BTreeMap::new(),
             arrays: BTreeMap::new(),
             last_array: None,
-            setbacks: BTreeMap::new(),
+            backoffs: BTreeMap::new(),
             batch_since: None,
             next_run_before_step: None,
             due: None,
@@ -262,19 +262,31 @@ impl Job {
         }
     }
 
-    pub fn inherit(&mut self, now: Time, id: TaskId, name: &TaskName, place: Option<Place>) {
+    pub fn inherit(
+        &mut self,
+        now: Time,
+        id: TaskId,
+        name: &TaskName,
+        placement: Option<Placement>,
+    ) {
         let generation = self.spec().service().map(|_| name.series);
-        let live = Live::waiting(now, name.index, name.series, generation, name.revision);
-        self.tasks.insert(id, Live { place, ..live });
+        let live = LiveTask::waiting(now, name.index, name.series, generation, name.revision);
+        self.tasks.insert(id, LiveTask { placement, ..live });
     }
 
-    pub fn on_status(&mut self, now: Time, id: &TaskId, status: &TaskStatus, place: Option<Place>) {
+    pub fn on_status(
+        &mut self,
+        now: Time,
+        id: &TaskId,
+        status: &TaskStatus,
+        placement: Option<Placement>,
+    ) {
         let Some(generation) = self.tasks.get(id).map(|it| it.generation) else { return };
         let revision = self.revisions.values().find(|it| Some(it.generation) == generation);
         let is_checked =
             revision.map_or(status.healthy.is_some(), |it| it.spec.task.health.is_some());
         let Some(task) = self.tasks.get_mut(id) else { return };
-        task.place = place.or(task.place.take());
+        task.placement = placement.or(task.placement.take());
         task.healthy = status.healthy;
         task.is_stopping |= status.state == TaskState::Killing;
         task.phase = match status.state {
@@ -282,19 +294,20 @@ impl Job {
             TaskState::Staging => Phase::Waiting,
             _ => Phase::Running,
         };
-        let is_well = task.phase == Phase::Running && (!is_checked || status.healthy == Some(true));
-        task.well_since = is_well.then(|| task.well_since.unwrap_or(now));
+        let is_healthy =
+            task.phase == Phase::Running && (!is_checked || status.healthy == Some(true));
+        task.healthy_since = is_healthy.then(|| task.healthy_since.unwrap_or(now));
     }
 
     pub fn on_end(&mut self, now: Time, id: &TaskId, status: &TaskStatus, avoid: Vec<AgentId>) {
         let (Some(task), Some(outcome)) = (self.tasks.remove(id), status.state.outcome()) else {
             return;
         };
-        let is_blameless = outcome == Outcome::Revoked
+        let was_preempted = outcome == Outcome::Revoked
             || (outcome == Outcome::Lost && task.is_stopping)
             || status.reason == Some(Reason::KilledByFramework);
         let is_service = self.spec().service().is_some();
-        if !is_blameless && (is_service || outcome != Outcome::Finished) {
+        if !was_preempted && (is_service || outcome != Outcome::Finished) {
             let message = &status.message[..status.message.floor_char_boundary(300)];
             let detail = if message.is_empty() { String::new() } else { format!(": {message}") };
             self.state.last_failure = format!(
@@ -303,43 +316,43 @@ impl Job {
                 if outcome == Outcome::Finished { "exited".into() } else { outcome.to_string() }
             );
         }
-        match (is_blameless, TaskName::parse(id)) {
+        match (was_preempted, TaskName::parse(id)) {
             (false, _) if is_service => self.on_instance_end(now, &task, outcome),
             (false, Some(name)) => self.on_index_end(now, &name, outcome, status.reason),
             _ => return,
         }
         let run = if is_service { 0 } else { task.series };
-        if let Some(setback) = self.setbacks.get_mut(&(run, task.index)) {
-            setback.avoid = avoid;
+        if let Some(backoff) = self.backoffs.get_mut(&(run, task.index)) {
+            backoff.avoid = avoid;
         }
     }
 
     /// Counts a failure, and has the next try wait.
-    pub fn set_back(&mut self, now: Time, key: (u64, u64)) {
-        let failures = self.setbacks.get(&key).map_or(0, |it| it.failures).saturating_add(1);
+    pub fn back_off(&mut self, now: Time, key: (u64, u64)) {
+        let failures = self.backoffs.get(&key).map_or(0, |it| it.failures).saturating_add(1);
         let retry_at = now + self.spec().backoff(failures);
-        self.setbacks.insert(key, Setback { failures, retry_at, avoid: Vec::new() });
+        self.backoffs.insert(key, Backoff { failures, retry_at, avoid: Vec::new() });
     }
 
     pub fn wake_at(&mut self, at: Time) {
         self.due = Some(self.due.map_or(at, |due| due.min(at)));
     }
 
-    pub fn review(&mut self, turn: &mut Turn) {
+    pub fn evaluate(&mut self, context: &mut Context) {
         self.due = None;
         match self.spec().kind.clone() {
-            Kind::Service(_) => self.review_service(turn),
+            Kind::Service(_) => self.evaluate_service(context),
             Kind::Batch(policy) => {
                 if self.is_active() && self.latest_run().is_none() {
                     self.state.run_is_queued = false;
-                    self.begin_run(turn.wall());
+                    self.begin_run(context.wall());
                 }
-                self.review_runs(turn, policy);
+                self.evaluate_runs(context, policy);
                 if self.queue_run_for_new_work() {
-                    self.wake_at(turn.now);
+                    self.wake_at(context.now);
                 }
             }
-            Kind::Cron(cron) => self.review_cron(turn, &cron),
+            Kind::Cron(cron) => self.evaluate_cron(context, &cron),
         }
         let State { revision, previous, ref update, .. } = self.state;
         let kept = [Some(revision), previous, update.as_ref().map(|it| it.from)];
@@ -347,46 +360,46 @@ impl Job {
     }
 
     /// Submits one task, which avoids where its index has failed. `run` is `None` for a service.
-    pub fn launch(&mut self, turn: &mut Turn, revision: u64, index: u64, run: Option<u64>) {
-        let (ids, template) = self.describe_tasks(revision, run, &turn.new_tag());
-        let setback = self.setbacks.get(&(run.unwrap_or(0), index));
-        let avoid = setback.into_iter().flat_map(|it| it.avoid.clone());
+    pub fn launch(&mut self, context: &mut Context, revision: u64, index: u64, run: Option<u64>) {
+        let (ids, template) = self.describe_tasks(revision, run, &context.new_tag());
+        let backoff = self.backoffs.get(&(run.unwrap_or(0), index));
+        let avoid = backoff.into_iter().flat_map(|it| it.avoid.clone());
         let Revision { ref spec, generation, .. } = self.revisions[&revision];
         let task = ids.task(&template, index).avoid(avoid);
-        turn.effects.push(Effect::Submit(ids.task_id(index), spec.role.clone(), task));
+        context.effects.push(Effect::Submit(ids.task_id(index), spec.role.clone(), task));
         let series = run.unwrap_or(generation);
-        let live = Live::waiting(turn.now, index, series, Some(generation), revision);
+        let live = LiveTask::waiting(context.now, index, series, Some(generation), revision);
         self.tasks.insert(ids.task_id(index), live);
         self.last_array = None;
     }
 
-    pub fn stop_tasks(&mut self, turn: &mut Turn, applies: impl Fn(&Live) -> bool) {
-        let mut doomed: Vec<_> =
+    pub fn stop_tasks(&mut self, context: &mut Context, applies: impl Fn(&LiveTask) -> bool) {
+        let mut to_stop: Vec<_> =
             self.tasks.iter_mut().filter(|(_, it)| !it.is_stopping && applies(it)).collect();
         // Those that wait go first, or they would start in the room that the others leave.
-        doomed.sort_by_key(|(_, it)| it.phase);
-        for (id, task) in doomed {
+        to_stop.sort_by_key(|(_, it)| it.phase);
+        for (id, task) in to_stop {
             task.is_stopping = true;
-            turn.effects.push(Effect::Kill(id.clone()));
+            context.effects.push(Effect::Kill(id.clone()));
         }
     }
 
     /// Takes back the tasks that have not been launched. Only the framework knows which those are:
     /// one that still waits, as far as the job has heard, may be running already.
-    pub fn withdraw_tasks(&mut self, turn: &mut Turn, applies: impl Fn(&Live) -> bool) {
+    pub fn withdraw_tasks(&mut self, context: &mut Context, applies: impl Fn(&LiveTask) -> bool) {
         for (id, task) in &mut self.tasks {
             let may_be_queued = task.phase == Phase::Waiting && !task.is_stopping;
             if may_be_queued && !task.is_withdrawn && applies(task) {
                 task.is_withdrawn = true;
-                turn.effects.push(Effect::Withdraw(id.clone()));
+                context.effects.push(Effect::Withdraw(id.clone()));
             }
         }
     }
 
-    pub fn stop_task(&mut self, turn: &mut Turn, id: &TaskId) {
+    pub fn stop_task(&mut self, context: &mut Context, id: &TaskId) {
         if let Some(task) = self.tasks.get_mut(id).filter(|it| !it.is_stopping) {
             task.is_stopping = true;
-            turn.effects.push(Effect::Kill(id.clone()));
+            context.effects.push(Effect::Kill(id.clone()));
         }
     }
 }

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use allot_sdk::{Indices, Outcome, TaskId, Time};
 
-use super::Turn;
+use super::Context;
 use super::arrays::Array;
-use super::job::{Job, Live, Phase};
+use super::job::{Job, LiveTask, Phase};
 use crate::spec::Service;
 
 /// On a drain, a replacement that finds no room for this long is not waited for.
-const ROOM_PATIENCE: Duration = Duration::from_secs(2);
+const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What may still be taken down, or started beside its original.
 struct Budget {
@@ -26,14 +26,15 @@ struct Budget {
     serving: u64,
 }
 
-impl Live {
+impl LiveTask {
     pub fn is_up(&self, now: Time, policy: Service) -> bool {
-        !self.is_stopping && self.well_since.is_some_and(|since| since + policy.min_healthy <= now)
+        !self.is_stopping
+            && self.healthy_since.is_some_and(|since| since + policy.min_healthy <= now)
     }
 }
 
 impl Job {
-    fn indices(&self, applies: impl Fn(&Live) -> bool) -> Indices {
+    fn indices(&self, applies: impl Fn(&LiveTask) -> bool) -> Indices {
         let (mut indices, wanted) = (Indices::default(), self.instances_wanted());
         self.tasks
             .values()
@@ -57,7 +58,7 @@ impl Job {
     }
 
     fn revision_for(&self, index: u64) -> u64 {
-        let update = self.state.update.as_ref().filter(|it| !it.claimed.contains(index));
+        let update = self.state.update.as_ref().filter(|it| !it.selected.contains(index));
         update.map_or(self.state.revision, |it| it.from)
     }
 
@@ -65,19 +66,19 @@ impl Job {
     fn is_outdated(&self, array: &Array) -> bool {
         let differs = |revision| self.revisions[&revision].generation != array.generation;
         let Some(update) = &self.state.update else { return differs(self.state.revision) };
-        let unclaimed = array.indices.without(&update.claimed).count();
-        (unclaimed != 0 && differs(update.from))
-            || (unclaimed != array.indices.count() && differs(self.state.revision))
+        let unselected = array.indices.without(&update.selected).count();
+        (unselected != 0 && differs(update.from))
+            || (unselected != array.indices.count() && differs(self.state.revision))
     }
 
-    pub fn on_instance_end(&mut self, now: Time, task: &Live, outcome: Outcome) {
+    pub fn on_instance_end(&mut self, now: Time, task: &LiveTask, outcome: Outcome) {
         let key = (0, task.index);
-        if task.well_since.is_some_and(|since| since + self.spec().backoff_reset() <= now) {
-            self.setbacks.remove(&key);
+        if task.healthy_since.is_some_and(|since| since + self.spec().backoff_reset() <= now) {
+            self.backoffs.remove(&key);
         }
         let is_its_fault = matches!(outcome, Outcome::Failed | Outcome::Finished);
         if is_its_fault || outcome == Outcome::Dropped {
-            self.set_back(now, key);
+            self.back_off(now, key);
         }
         let tolerated = self.spec().service().map_or(0, |it| it.max_failures);
         let is_new = task.series == self.target().generation;
@@ -94,7 +95,7 @@ impl Job {
         if let Some(update) = self.state.update.take() {
             self.state.rolled_back = Some((self.state.revision, why));
             (self.state.revision, self.state.count) = (update.from, update.from_count);
-            self.setbacks.clear();
+            self.backoffs.clear();
         }
     }
 
@@ -106,7 +107,7 @@ impl Job {
         let count = self.instances_wanted();
         let updated = self.instances_updated(now, policy);
         let unfinished = update
-            .claimed
+            .selected
             .without(&updated)
             .ranges()
             .next()
@@ -122,7 +123,7 @@ impl Job {
         }
         // Those that are down anyway go first, since they cost nothing.
         let up = self.instances_up(now, policy);
-        let mut rest: Vec<_> = update.claimed.gaps(0..count).flatten().collect();
+        let mut rest: Vec<_> = update.selected.gaps(0..count).flatten().collect();
         rest.sort_by_key(|&index| up.contains(index));
         if rest.is_empty() {
             if !self.spec().differences(&self.revisions[&update.from].spec).is_empty() {
@@ -132,24 +133,24 @@ impl Job {
             return;
         }
         for index in rest.into_iter().take(policy.batch.try_into().unwrap_or(usize::MAX)) {
-            update.claimed.insert(index);
-            self.setbacks.remove(&(0, index));
+            update.selected.insert(index);
+            self.backoffs.remove(&(0, index));
         }
         (self.state.update, self.batch_since) = (Some(update), Some(now));
         self.wake_at(now + policy.deadline);
     }
 
-    pub fn review_service(&mut self, turn: &mut Turn) {
-        let now = turn.now;
+    pub fn evaluate_service(&mut self, context: &mut Context) {
+        let now = context.now;
         self.advance_update(now);
         let Some(policy) = self.spec().service() else { return };
         let wanted = self.instances_wanted();
-        self.withdraw_arrays(turn, |job, it| it.indices.end() > wanted || job.is_outdated(it));
-        self.stop_tasks(turn, |it| it.index >= wanted);
-        self.setbacks.retain(|&(_, index), _| index < wanted);
+        self.withdraw_arrays(context, |job, it| it.indices.end() > wanted || job.is_outdated(it));
+        self.stop_tasks(context, |it| it.index >= wanted);
+        self.backoffs.retain(|&(_, index), _| index < wanted);
 
         let slack = |up: Indices| policy.max_down.min(wanted) as i64 - (wanted - up.count()) as i64;
-        let serving = self.indices(Live::is_serving);
+        let serving = self.indices(LiveTask::is_serving);
         let surging = self
             .indices(|it| !it.is_stopping && !it.is_up(now, policy) && serving.contains(it.index));
         let mut budget = Budget {
@@ -168,31 +169,31 @@ impl Job {
         let mut absent = BTreeMap::<u64, Indices>::new();
         for index in queued.gaps(0..wanted).flatten() {
             let tasks = by_index.remove(&index).unwrap_or_default();
-            if tasks.is_empty() && !self.setbacks.contains_key(&(0, index)) {
+            if tasks.is_empty() && !self.backoffs.contains_key(&(0, index)) {
                 absent.entry(self.revision_for(index)).or_default().insert(index);
             } else {
-                self.review_instance(turn, policy, index, &tasks, &mut budget);
+                self.evaluate_instance(context, policy, index, &tasks, &mut budget);
             }
         }
         for (revision, indices) in absent {
-            self.launch_array(turn, revision, indices, None);
+            self.launch_array(context, revision, indices, None);
         }
         let comes_up =
-            self.tasks.values().filter_map(|it| Some(it.well_since? + policy.min_healthy));
+            self.tasks.values().filter_map(|it| Some(it.healthy_since? + policy.min_healthy));
         if let Some(at) = comes_up.filter(|&at| now < at).min() {
             self.wake_at(at);
         }
     }
 
-    fn review_instance(
+    fn evaluate_instance(
         &mut self,
-        turn: &mut Turn,
+        context: &mut Context,
         policy: Service,
         index: u64,
-        tasks: &[(TaskId, Live)],
+        tasks: &[(TaskId, LiveTask)],
         budget: &mut Budget,
     ) {
-        let (now, revision) = (turn.now, self.revision_for(index));
+        let (now, revision) = (context.now, self.revision_for(index));
         let generation = self.revisions[&revision].generation;
         let fit = tasks.iter().filter(|(_, it)| {
             it.series == generation
@@ -200,8 +201,8 @@ impl Job {
                 && it.drain.is_none()
                 && it.phase != Phase::Unreachable
         });
-        let keeper = fit.max_by_key(|(_, it)| (it.is_up(now, policy), it.is_serving(), it.phase));
-        let is_settled = keeper.is_some_and(|(_, it)| it.is_up(now, policy));
+        let current = fit.max_by_key(|(_, it)| (it.is_up(now, policy), it.is_serving(), it.phase));
+        let is_settled = current.is_some_and(|(_, it)| it.is_up(now, policy));
 
         // Of the others, one that serves, or may, stays until its replacement is up.
         let mut serving = Vec::new();
@@ -209,10 +210,10 @@ impl Job {
             tasks.iter().any(|(_, it)| it.is_stopping && it.phase != Phase::Unreachable);
         for (id, task) in tasks
             .iter()
-            .filter(|(id, it)| !it.is_stopping && keeper.is_none_or(|keeper| keeper.0 != *id))
+            .filter(|(id, it)| !it.is_stopping && current.is_none_or(|current| current.0 != *id))
         {
             if is_settled || !(task.is_serving() || task.phase == Phase::Unreachable) {
-                self.stop_task(turn, id);
+                self.stop_task(context, id);
                 is_vacating = true;
             } else if task.is_serving() {
                 serving.push((id, task));
@@ -220,11 +221,11 @@ impl Job {
         }
         let is_moving = serving.iter().any(|(_, it)| it.drain.is_some());
         let cost = i64::from(serving.iter().any(|(_, it)| it.is_up(now, policy)));
-        let may_stop = match keeper {
+        let may_stop = match current {
             Some((_, waiting)) if is_moving && waiting.phase == Phase::Waiting => {
-                let is_patient = now < waiting.since + ROOM_PATIENCE;
+                let is_patient = now < waiting.since + REPLACEMENT_TIMEOUT;
                 if is_patient {
-                    self.wake_at(waiting.since + ROOM_PATIENCE);
+                    self.wake_at(waiting.since + REPLACEMENT_TIMEOUT);
                 }
                 !is_patient
                     && policy.max_down > 0
@@ -234,29 +235,29 @@ impl Job {
             Some(_) => false,
             None if serving.is_empty() && is_vacating => false,
             None if serving.is_empty() || is_moving => {
-                is_moving.then(|| self.wake_at(now + ROOM_PATIENCE));
-                return self.launch_instance(turn, revision, index);
+                is_moving.then(|| self.wake_at(now + REPLACEMENT_TIMEOUT));
+                return self.launch_instance(context, revision, index);
             }
             None if policy.max_down > 0 => budget.for_updates >= cost,
             None if budget.surges > 0 => {
                 budget.surges -= 1;
-                return self.launch_instance(turn, revision, index);
+                return self.launch_instance(context, revision, index);
             }
             None => false,
         };
         if may_stop {
             budget.for_drains -= cost;
             budget.serving = budget.serving.saturating_sub(1);
-            let stays = |it: &Live| it.is_up(now, policy) && it.drain.is_none();
+            let stays = |it: &LiveTask| it.is_up(now, policy) && it.drain.is_none();
             budget.for_updates -= i64::from(serving.iter().any(|(_, it)| stays(it)));
-            serving.iter().for_each(|(id, _)| self.stop_task(turn, id));
+            serving.iter().for_each(|(id, _)| self.stop_task(context, id));
         }
     }
 
-    fn launch_instance(&mut self, turn: &mut Turn, revision: u64, index: u64) {
-        match self.setbacks.get(&(0, index)).map(|it| it.retry_at).filter(|&at| turn.now < at) {
+    fn launch_instance(&mut self, context: &mut Context, revision: u64, index: u64) {
+        match self.backoffs.get(&(0, index)).map(|it| it.retry_at).filter(|&at| context.now < at) {
             Some(at) => self.wake_at(at),
-            None => self.launch(turn, revision, index, None),
+            None => self.launch(context, revision, index, None),
         }
     }
 }

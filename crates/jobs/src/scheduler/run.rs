@@ -29,7 +29,7 @@ pub struct Run {
     /// Of the indices that are to be tried again.
     pub attempts: BTreeMap<u64, Attempts>,
     /// Each revision that has a live task or an ended index.
-    pub revisions: BTreeMap<u64, UnderRevision>,
+    pub revisions: BTreeMap<u64, RevisionProgress>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -43,7 +43,7 @@ pub struct Attempts {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct UnderRevision {
+pub struct RevisionProgress {
     /// As in [`Revision`](super::job::Revision), which may be forgotten first.
     pub work: u64,
     pub ended: Indices,
@@ -88,8 +88,10 @@ impl Run {
     }
 
     /// Adds the revision, with `work`, if it is new to the run.
-    pub fn under(&mut self, revision: u64, work: u64) -> &mut UnderRevision {
-        self.revisions.entry(revision).or_insert(UnderRevision { work, ended: Indices::default() })
+    pub fn revision_progress(&mut self, revision: u64, work: u64) -> &mut RevisionProgress {
+        self.revisions
+            .entry(revision)
+            .or_insert(RevisionProgress { work, ended: Indices::default() })
     }
 
     /// `live` are the revisions of its live tasks.
@@ -118,9 +120,9 @@ impl Run {
     }
 
     /// A copy without what grows with the number of its indices.
-    pub fn outline(&self) -> Self {
-        let empty = |(&revision, it): (&u64, &UnderRevision)| {
-            (revision, UnderRevision { work: it.work, ended: Indices::default() })
+    pub fn header(&self) -> Self {
+        let empty = |(&revision, it): (&u64, &RevisionProgress)| {
+            (revision, RevisionProgress { work: it.work, ended: Indices::default() })
         };
         Self {
             ended: Indices::default(),
@@ -132,7 +134,7 @@ impl Run {
     }
 
     /// Keeps only what is shown of an earlier run.
-    pub fn make_history(&mut self) {
+    pub fn compact(&mut self) {
         self.totals = Some(self.totals());
         self.ended = Indices::default();
         self.failed = Indices::default();

@@ -2,7 +2,7 @@
 
 use allot_sdk::{Indices, api};
 
-use super::job::{Job, Live, Phase, Revision, Update};
+use super::job::{Job, LiveTask, Phase, Revision, Update};
 use crate::spec::{Kind, Spec};
 
 impl Job {
@@ -36,13 +36,13 @@ impl Job {
             let fresh = Update {
                 from: old,
                 from_count: self.state.count,
-                claimed: Indices::default(),
+                selected: Indices::default(),
                 failures: 0,
             };
             let update = self.state.update.get_or_insert(fresh);
             if generation != old_generation {
                 (update.failures, self.batch_since) = (0, None);
-                self.setbacks.clear();
+                self.backoffs.clear();
             }
             return;
         }
@@ -80,7 +80,7 @@ impl Job {
             _ if job.state.is_stopped => 0,
             (Kind::Batch(_), Some(run)) => {
                 let open: u64 = run.ended.gaps(0..run.count).map(|it| it.end - it.start).sum();
-                let runs_on = |it: &&Live| it.index >= run.count && it.phase != Phase::Waiting;
+                let runs_on = |it: &&LiveTask| it.index >= run.count && it.phase != Phase::Waiting;
                 let again = if job.needs_another_run() { run.count } else { 0 };
                 open + job.tasks.values().filter(runs_on).count() as u64 + again
             }
@@ -88,7 +88,7 @@ impl Job {
         };
         let (before, after) = (old.map_or(0, unfinished), unfinished(self));
         (plan.starts, plan.stops) = (after.saturating_sub(before), before.saturating_sub(after));
-        let is_outdated = |it: &&Live| {
+        let is_outdated = |it: &&LiveTask| {
             it.index < after && !it.is_stopping && it.series != self.target().generation
         };
         if self.spec().service().is_some() {

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use allot_sdk::{Indices, Invalid, NoteLog, Time, api};
 use prost::Message;
 
-use super::ends;
+use super::end_log;
 use super::job::{Job, Revision, State, Update};
-use super::run::{Attempts, Run, UNKNOWN_REVISION, UnderRevision};
+use super::run::{Attempts, RevisionProgress, Run, UNKNOWN_REVISION};
 use super::store::Saved;
 use crate::spec::Spec;
 
@@ -73,7 +73,7 @@ struct StoredUpdate {
     #[prost(uint64, tag = "2")]
     from_count: u64,
     #[prost(uint64, repeated, tag = "3")]
-    claimed: Vec<u64>,
+    selected: Vec<u64>,
     #[prost(uint64, tag = "4")]
     failures: u64,
 }
@@ -103,11 +103,11 @@ struct StoredRun {
     #[prost(bool, tag = "11")]
     is_given_up: bool,
     #[prost(message, repeated, tag = "12")]
-    revisions: Vec<StoredUnderRevision>,
+    revisions: Vec<StoredRevisionProgress>,
 }
 
 #[derive(Message)]
-struct StoredUnderRevision {
+struct StoredRevisionProgress {
     #[prost(uint64, tag = "1")]
     revision: u64,
     #[prost(uint64, tag = "2")]
@@ -135,7 +135,7 @@ fn write(state: State, epoch: u64) -> StoredState {
         last_tag,
         interruptions,
     };
-    let under = |(revision, UnderRevision { work, ended })| StoredUnderRevision {
+    let under = |(revision, RevisionProgress { work, ended })| StoredRevisionProgress {
         revision,
         work,
         ended: ended.to_lengths(),
@@ -164,10 +164,10 @@ fn write(state: State, epoch: u64) -> StoredState {
         has_started: state.has_started,
         is_stopped: state.is_stopped,
         is_removed: state.is_removed,
-        update: state.update.map(|Update { from, from_count, claimed, failures }| StoredUpdate {
+        update: state.update.map(|Update { from, from_count, selected, failures }| StoredUpdate {
             from,
             from_count,
-            claimed: claimed.to_lengths(),
+            selected: selected.to_lengths(),
             failures,
         }),
         rolled_back_revision,
@@ -191,8 +191,8 @@ fn read(stored: StoredState) -> Result<State, Invalid> {
     let attempt = |StoredAttempt { index, failures, last_tag, interruptions }| {
         (index, Attempts { failures, interruptions, last_tag })
     };
-    let under = |StoredUnderRevision { revision, work, ended }| {
-        indices(&ended).map(|ended| (revision, UnderRevision { work, ended }))
+    let under = |StoredRevisionProgress { revision, work, ended }| {
+        indices(&ended).map(|ended| (revision, RevisionProgress { work, ended }))
     };
     let run = |it: StoredRun| {
         Ok(Run {
@@ -209,8 +209,8 @@ fn read(stored: StoredState) -> Result<State, Invalid> {
             revisions: it.revisions.into_iter().map(under).collect::<Result<_, _>>()?,
         })
     };
-    let update = |StoredUpdate { from, from_count, claimed, failures }| {
-        indices(&claimed).map(|claimed| Update { from, from_count, claimed, failures })
+    let update = |StoredUpdate { from, from_count, selected, failures }| {
+        indices(&selected).map(|selected| Update { from, from_count, selected, failures })
     };
     Ok(State {
         count: stored.count,
@@ -243,7 +243,7 @@ pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Inv
         let segment = |number| notes.get(&format!("log.{name}.{number}"));
         let (log, ends) = NoteLog::read(snapshot.epoch, segment);
         let mut state = read(snapshot)?;
-        ends::replay(&ends, &mut state)?;
+        end_log::replay(&ends, &mut state)?;
         let prefix = format!("spec.{name}.");
         let mut revisions = BTreeMap::new();
         for (number, bytes) in notes
@@ -264,7 +264,7 @@ pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Inv
         let work = revisions[&state.revision].work;
         for run in state.runs.iter_mut().filter(|it| it.totals.is_none() && it.revisions.is_empty())
         {
-            run.under(UNKNOWN_REVISION, work).ended = run.ended.clone();
+            run.revision_progress(UNKNOWN_REVISION, work).ended = run.ended.clone();
         }
         let saved = Saved::as_read(&mut state, revisions.keys().copied().collect(), log);
         Ok(Job { saved, ..Job::new(name.into(), revisions, state) })

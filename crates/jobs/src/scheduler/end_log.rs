@@ -11,7 +11,7 @@ use super::stored::decode;
 
 /// Several of these in a row decode as one.
 #[derive(Clone, Message)]
-pub struct Ends {
+pub struct EndLog {
     #[prost(message, repeated, tag = "1")]
     ends: Vec<End>,
     /// The last counts.
@@ -39,7 +39,7 @@ struct End {
     interruptions: u32,
 }
 
-impl Ends {
+impl EndLog {
     pub fn of_last_failure(text: &str) -> Self {
         Self { ends: Vec::new(), last_failure: Some(text.into()) }
     }
@@ -66,7 +66,7 @@ impl Ends {
 /// Brings a snapshot up to date. It has each run and revision that the log names, since a new one
 /// is a reason for another snapshot.
 pub fn replay(log: &[u8], state: &mut State) -> Result<(), Invalid> {
-    let Ends { ends, last_failure } = decode(log)?;
+    let EndLog { ends, last_failure } = decode(log)?;
     let mismatch = || Invalid::new("its log does not match its progress");
     for End { run, index, ended_under, has_failed, last_tag, failures, interruptions } in ends {
         let run = state.runs.iter_mut().find(|it| it.number == run).ok_or_else(mismatch)?;

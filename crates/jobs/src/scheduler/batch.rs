@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use allot_sdk::{Indices, Outcome, Reason, Time};
 
-use super::Turn;
+use super::Context;
 use super::job::{Job, Phase, Revision, TaskName};
 use super::run::{Run, UNKNOWN_REVISION};
 use crate::spec::{Batch, Kind};
@@ -94,35 +94,35 @@ impl Job {
         let has_ended = outcome == Outcome::Finished || run.failed.contains(task.index);
         if has_ended {
             run.ended.insert(task.index);
-            run.under(task.revision, work).ended.insert(task.index);
+            run.revision_progress(task.revision, work).ended.insert(task.index);
             run.attempts.remove(&task.index);
         }
         self.saved.unsaved.add(run, task.index, task.revision);
         if has_ended {
-            self.setbacks.remove(&key);
+            self.backoffs.remove(&key);
         } else {
-            self.set_back(now, key);
+            self.back_off(now, key);
         }
     }
 
-    pub fn review_runs(&mut self, turn: &mut Turn, policy: Batch) {
+    pub fn evaluate_runs(&mut self, context: &mut Context, policy: Batch) {
         const HISTORY: usize = 10;
         for at in 0..self.state.runs.len() {
             if self.state.runs[at].ended_at.is_none() {
-                self.review_run(turn, policy, at);
+                self.evaluate_run(context, policy, at);
             }
         }
         let open: BTreeSet<_> =
             self.state.runs.iter().filter(|it| it.ended_at.is_none()).map(|it| it.number).collect();
-        self.withdraw_arrays(turn, |_, it| !open.contains(&it.series));
-        self.stop_tasks(turn, |it| !open.contains(&it.series));
-        self.setbacks.retain(|(run, _), _| open.contains(run));
+        self.withdraw_arrays(context, |_, it| !open.contains(&it.series));
+        self.stop_tasks(context, |it| !open.contains(&it.series));
+        self.backoffs.retain(|(run, _), _| open.contains(run));
 
         let runs = &mut self.state.runs;
         for run in
             runs.iter_mut().rev().skip(1).filter(|it| it.ended_at.is_some() && it.totals.is_none())
         {
-            run.make_history();
+            run.compact();
         }
         while runs.len() > HISTORY + open.len()
             && let Some(oldest) = runs.iter().position(|it| it.ended_at.is_some())
@@ -131,8 +131,8 @@ impl Job {
         }
     }
 
-    fn review_run(&mut self, turn: &mut Turn, policy: Batch, at: usize) {
-        let now = turn.now;
+    fn evaluate_run(&mut self, context: &mut Context, policy: Batch, at: usize) {
+        let now = context.now;
         let Revision { generation, work, .. } = *self.target();
         self.state.runs[at].is_cancelled |= self.state.is_stopped;
         let run = &self.state.runs[at];
@@ -141,15 +141,15 @@ impl Job {
         let is_complete = run.ended.next_absent(0) >= count;
         let is_over = must_stop || is_complete || run.has_more_failed_than(policy.max_failed);
         // Those that wait go first, or they would start in the room that the others leave.
-        self.withdraw_arrays(turn, |_, it| {
+        self.withdraw_arrays(context, |_, it| {
             it.series == number
                 && (is_over || it.generation != generation || it.indices.end() > count)
         });
-        self.stop_tasks(turn, |it| {
+        self.stop_tasks(context, |it| {
             it.series == number && (must_stop || (is_complete && it.index < count))
         });
         // An edit never stops a task that has been launched.
-        self.withdraw_tasks(turn, |it| {
+        self.withdraw_tasks(context, |it| {
             let is_outdated = it.generation.is_some_and(|it| it != generation);
             it.series == number && (is_over || is_outdated || it.index >= count)
         });
@@ -160,7 +160,7 @@ impl Job {
         let mut busy: Indices = own().map(|it| it.index).collect();
         arrays().for_each(|it| busy.insert_all(&it.indices));
         if is_over {
-            self.state.runs[at].ended_at = busy.is_empty().then_some(turn.wall());
+            self.state.runs[at].ended_at = busy.is_empty().then_some(context.wall());
             return;
         }
         let waiting = own().filter(|it| it.phase == Phase::Waiting).count()
@@ -169,7 +169,7 @@ impl Job {
         let room = usize::try_from(room).unwrap_or(usize::MAX);
         let idle = self.state.runs[at].ended.gaps(0..count).flat_map(|it| busy.gaps(it)).flatten();
         let retry_at = |index| {
-            self.setbacks.get(&(number, index)).map(|it| it.retry_at).filter(|&at| now < at)
+            self.backoffs.get(&(number, index)).map(|it| it.retry_at).filter(|&at| now < at)
         };
         let next: Vec<_> = idle
             .take(WINDOW.saturating_sub(waiting))
@@ -180,13 +180,13 @@ impl Job {
         }
         let mut first_tries = Indices::default();
         for (index, _) in next.into_iter().filter(|(_, at)| at.is_none()).take(room) {
-            self.state.runs[at].under(self.state.revision, work);
-            if self.setbacks.contains_key(&(number, index)) {
-                self.launch(turn, self.state.revision, index, Some(number));
+            self.state.runs[at].revision_progress(self.state.revision, work);
+            if self.backoffs.contains_key(&(number, index)) {
+                self.launch(context, self.state.revision, index, Some(number));
             } else {
                 first_tries.insert(index);
             }
         }
-        self.launch_array(turn, self.state.revision, first_tries, Some(number));
+        self.launch_array(context, self.state.revision, first_tries, Some(number));
     }
 }

@@ -4,18 +4,18 @@ use allot_sdk::{Grant, TokenKind};
 
 use super::*;
 
-fn run(machine: &mut Machine, name: &str, after: &[&str]) -> Result<(), String> {
-    let grant = Grant::new(machine.owner.clone().unwrap(), TokenKind::Admin);
+fn run(scheduler: &mut Scheduler, name: &str, after: &[&str]) -> Result<(), String> {
+    let grant = Grant::new(scheduler.owner.clone().unwrap(), TokenKind::Admin);
     let mut spec = spec(name, 1, "work", Kind::Batch(Default::default()));
     spec.role = "any".into();
     spec.after = after.iter().map(ToString::to_string).collect();
     let request = api::RunJobRequest { spec: Some(spec), ..Default::default() };
-    machine.run(Time::default(), Some(&grant), request).map(drop).map_err(|it| it.message)
+    scheduler.run(Time::default(), Some(&grant), request).map(drop).map_err(|it| it.message)
 }
 
-fn machines<const N: usize>(owners: [&str; N]) -> [Machine; N] {
+fn machines<const N: usize>(owners: [&str; N]) -> [Scheduler; N] {
     let directory = Arc::<Directory>::default();
-    owners.map(|it| Machine::new(it.parse().ok(), directory.clone(), "n".into()))
+    owners.map(|it| Scheduler::new(it.parse().ok(), directory.clone(), "n".into()))
 }
 
 fn submitted(effects: Effects) -> Vec<TaskId> {
@@ -35,7 +35,7 @@ fn a_job_waits_for_another_owners_and_a_cycle_through_both_is_refused() {
     assert_eq!(submitted(bob.tick(bob.next_deadline().unwrap())), []);
 
     let status = TaskStatus::new(load.clone(), 1, TaskState::Ended(Outcome::Finished), now);
-    alice.hear(now, News::Ended(load, status, Vec::new()));
+    alice.handle(now, Input::Ended(load, status, Vec::new()));
     alice.tick(now);
     assert_eq!(submitted(bob.tick(bob.next_deadline().unwrap())).len(), 1);
     assert_eq!(bob.next_deadline(), None);

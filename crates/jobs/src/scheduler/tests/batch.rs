@@ -28,7 +28,7 @@ fn only_failures_spend_retries_and_a_restart_runs_only_what_failed() {
         world.end(&id, outcome);
         // The next master hears of the same end again.
         world.fail_over(SECOND);
-        world.hear(News::Inherited(id.clone(), None));
+        world.handle(Input::Inherited(id.clone(), None));
         world.report(&id, TaskState::Ended(outcome), None);
         world.pass(60 * SECOND);
     }
@@ -86,12 +86,12 @@ fn a_job_has_no_more_rights_than_its_submitter() {
     let grant =
         |name: &str| Grant::new(name.parse().unwrap(), TokenKind::Framework).checked().unwrap();
     let mut alice = grant("alice");
-    let mut machine = Machine::new(Some(alice.principal.clone()), Arc::default(), "n".into());
+    let mut scheduler = Scheduler::new(Some(alice.principal.clone()), Arc::default(), "n".into());
     let mut run = |grant: &Grant, change: fn(&mut api::JobSpec)| {
         let mut spec = array("b", 1, 0, None);
         change(&mut spec);
         let request = api::RunJobRequest { spec: Some(spec), default_role: "elsewhere".into() };
-        machine.run(Time::default(), Some(grant), request).map(drop).map_err(|it| it.message)
+        scheduler.run(Time::default(), Some(grant), request).map(drop).map_err(|it| it.message)
     };
     assert!(run(&alice, |it| it.role = "prod".into()).unwrap_err().starts_with("role: "));
     let as_root = |it: &mut api::JobSpec| {
@@ -104,9 +104,9 @@ fn a_job_has_no_more_rights_than_its_submitter() {
     run(&Grant::new("root".parse().unwrap(), TokenKind::Admin), |_| {}).unwrap();
     assert!(run(&grant("bob"), |_| {}).unwrap_err().contains("another principal"));
     assert!(
-        machine.change(Time::default(), Some(&grant("bob")), "b", Change::Stop(Stop {})).is_err()
+        scheduler.change(Time::default(), Some(&grant("bob")), "b", Change::Stop(Stop {})).is_err()
     );
-    let view = machine.view(Time::default(), "b").unwrap();
+    let view = scheduler.view(Time::default(), "b").unwrap();
     assert_eq!((&*view.role, view.revision), ("users/alice", 1));
 }
 
@@ -133,7 +133,7 @@ fn whatever_happens_each_index_succeeds_exactly_once_and_within_the_cap() {
                     world.end(&id, Outcome::Finished);
                 }
                 (11, _) => world.pass(30 * SECOND),
-                _ => world.obey(),
+                _ => world.apply_kills_and_starts(),
             }
             assert!(world.tasks.len() as u64 <= cap, "seed {seed}");
             if world.state("b") == JobState::Succeeded {
@@ -160,7 +160,7 @@ fn only_new_work_runs_again_and_it_waits_for_its_inputs_again() {
     assert!(
         world.tasks.is_empty()
             && world
-                .machine
+                .scheduler
                 .change(world.now, None, "load", Change::Rollback(Rollback {}))
                 .is_err()
     );
@@ -177,7 +177,7 @@ fn only_new_work_runs_again_and_it_waits_for_its_inputs_again() {
 fn a_task_that_is_lost_while_its_job_stops_spends_no_retry() {
     let mut world = World::new();
     world.run(array("b", 1, 0, None));
-    world.obey();
+    world.apply_kills_and_starts();
     world.change("b", Change::Stop(Stop {}));
     world.end(&world.ids(|_| true)[0], Outcome::Lost);
     world.run(array("b", 1, 0, None));
@@ -190,13 +190,13 @@ fn three_restarts_of_its_machine_spend_no_retry_and_a_silent_agent_does() {
         let mut world = World::new();
         world.run(array("b", 1, 0, None));
         for _ in 0..starts {
-            world.obey();
+            world.apply_kills_and_starts();
             let id = world.running()[0].clone();
             world.tasks.clear();
             world.report(&id, TaskState::Ended(Outcome::Lost), Some(reason));
             // The next master hears of the same end again.
             world.fail_over(SECOND);
-            world.hear(News::Inherited(id.clone(), None));
+            world.handle(Input::Inherited(id.clone(), None));
             world.report(&id, TaskState::Ended(Outcome::Lost), Some(reason));
             world.pass(60 * SECOND);
         }
@@ -209,7 +209,7 @@ fn a_failure_past_max_failed_stops_the_rest() {
     let mut world = World::new();
     let strict = api::BatchSpec { max_failed: Some(0), ..Default::default() };
     world.run(spec("b", 3, "work", Kind::Batch(strict)));
-    world.obey();
+    world.apply_kills_and_starts();
     world.end(&world.running()[0], Outcome::Failed);
     assert_eq!(world.ids(|it| it.is_killed).len(), 2);
     world.reap();
