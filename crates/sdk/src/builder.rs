@@ -8,7 +8,7 @@ use allot_model::{NoteKey, Quantities};
 use allot_proto::{Backoff, millis, v1};
 use tokio::time::{Instant, sleep};
 
-use crate::shared::Shared;
+use crate::shared::{self, Shared};
 use crate::state::State;
 use crate::{Credentials, Error, Framework, Operator, dial, link};
 
@@ -137,7 +137,7 @@ impl FrameworkBuilder {
             failover_timeout_millis: Some(millis(self.failover_timeout)),
         })?;
         let instance = uuid::Uuid::new_v4().simple().to_string().parse()?;
-        let mut state = State::new(info.clone(), instance, self.claim);
+        let mut state = State::new(info.clone(), instance, self.claim, shared::now());
         if let Some(minimum) = self.minimum_offer {
             state.set_minimum(minimum)?;
         }
@@ -148,7 +148,7 @@ impl FrameworkBuilder {
         let (link, ready) = link::start(shared.clone(), dialer, self.connect_timeout)?;
         match ready.await {
             Ok(id) => Ok(Framework::new(shared, link, id, info)),
-            Err(_) => Err(link.ended().await.err().unwrap_or_else(link::stopped)),
+            Err(_) => Err(link.thread.join().await.err().unwrap_or_else(Error::thread_stopped)),
         }
     }
 }

@@ -90,6 +90,10 @@ impl Error {
         Self::Unreachable { masters: masters.to_string(), cause: cause.into() }
     }
 
+    pub(crate) fn thread_stopped() -> Self {
+        Self::Internal("the SDK's thread has stopped; this is a bug in Allot".into())
+    }
+
     pub(crate) fn after_waiting(mut self, waited: std::time::Duration) -> Self {
         if let Self::NoLeader { cause, .. } = &mut self {
             *cause = format!("waited {} s for one, and {cause}", waited.as_secs());

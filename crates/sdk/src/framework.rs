@@ -180,7 +180,7 @@ impl Framework {
         };
         answer
             .await
-            .map_err(|_| self.shared.lock().stop_error().unwrap_or_else(crate::link::stopped))
+            .map_err(|_| self.shared.lock().stop_error().unwrap_or_else(Error::thread_stopped))
     }
 
     /// A note, as this instance last set it, or else as an earlier one left it.
@@ -217,9 +217,7 @@ impl Framework {
     /// Every task, queued, launched or taken over, whose end the program has yet to be given, in
     /// the order of their ids.
     pub fn tasks(&self) -> Vec<TaskId> {
-        let mut ids = self.shared.lock().task_ids();
-        ids.sort_unstable();
-        ids
+        self.shared.lock().task_ids()
     }
 
     /// The next event, or `None` if there are no tasks, no demand, no unanswered questions and no
@@ -277,7 +275,7 @@ impl Framework {
     async fn leave(self, shutdown: Shutdown) -> Result<(), Error> {
         self.shared.change(|state| state.begin_shutdown(shutdown));
         let masters = self.link.dialer.given().clone();
-        let ended = tokio::time::timeout(SHUTDOWN_TIMEOUT, self.link.ended()).await;
+        let ended = tokio::time::timeout(SHUTDOWN_TIMEOUT, self.link.thread.join()).await;
         ended.unwrap_or_else(|_| Err(Error::unreachable(&masters, "no answer in 30 s")))
     }
 }

@@ -18,6 +18,7 @@
 
 pub mod api;
 mod array;
+mod background;
 mod builder;
 mod dial;
 mod error;
@@ -33,7 +34,8 @@ mod operator;
 mod output;
 mod resuming_stream;
 mod shared;
-mod state;
+#[doc(hidden)]
+pub mod state;
 mod task;
 mod watch;
 

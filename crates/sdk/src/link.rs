@@ -4,12 +4,11 @@
 //! the program does to its threads can hold it up.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::scheduler::Event;
-use allot_model::{Epoch, FrameworkId, Refusal, RefusalKind, limits};
+use allot_model::{Epoch, FrameworkId, RefusalKind, limits};
 use allot_proto::v1::scheduler_client::SchedulerClient;
 use allot_proto::{Backoff, v1};
 use tokio::sync::{mpsc, oneshot};
@@ -17,9 +16,9 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Error;
+use crate::background::Background;
 use crate::dial::{self, Dialer, LEADER_TIMEOUT, Leader};
 use crate::shared::Shared;
-use crate::state::Shutdown;
 
 /// The answer to a subscription waits for a commit.
 const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,51 +30,28 @@ const DEMAND_INTERVAL: Duration = Duration::from_millis(2);
 const ROTATION_INTERVAL: Duration = Duration::from_secs(1);
 const CALLS_IN_TRANSIT: usize = 256;
 
-/// The thread runs until it has ended by itself, or this is dropped.
 pub(crate) struct Link {
     pub(crate) dialer: Arc<Dialer>,
-    ended: oneshot::Receiver<Result<(), Error>>,
+    pub(crate) thread: Background,
 }
 
-impl Link {
-    pub(crate) async fn ended(self) -> Result<(), Error> {
-        self.ended.await.unwrap_or_else(|_| Err(stopped()))
-    }
-}
-
-pub(crate) fn stopped() -> Error {
-    Error::Internal("the SDK's thread has stopped; this is a bug in Allot".into())
-}
-
-/// The receiver gets the framework's id once its tasks are known, and is closed if that fails.
+/// The receiver gets the framework's id once its tasks are known. It is closed if connecting fails.
 pub(crate) fn start(
     shared: Arc<Shared>,
     dialer: Arc<Dialer>,
     connect_timeout: Duration,
 ) -> Result<(Link, oneshot::Receiver<FrameworkId>), Error> {
     let (ready, on_ready) = oneshot::channel();
-    let (mut end, ended) = oneshot::channel();
-    let link = Link { dialer: dialer.clone(), ended };
-    let cannot_start = |error| Error::Internal(format!("cannot start the SDK's thread: {error}"));
-    let main = move || {
-        let backoff = Backoff::gentle();
-        let mut driver =
-            Driver { shared: shared.clone(), dialer, backoff, epoch: None, ready: Some(ready) };
-        let result = catch_unwind(AssertUnwindSafe(|| {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            runtime.map_err(cannot_start)?.block_on(async {
-                tokio::select! {
-                    result = driver.run(connect_timeout) => result,
-                    () = end.closed() => Ok(()),
-                }
-            })
-        }));
-        let result = result.unwrap_or_else(|_| Err(stopped()));
-        shared.change(|state| state.stop(result.clone().err().unwrap_or_else(stopped)));
-        let _ = end.send(result);
+    let driver = Driver {
+        shared: shared.clone(),
+        dialer: dialer.clone(),
+        backoff: Backoff::gentle(),
+        epoch: None,
+        ready: Some(ready),
     };
-    std::thread::Builder::new().name("allot-sdk".into()).spawn(main).map_err(cannot_start)?;
-    Ok((link, on_ready))
+    let on_end = move |result| shared.change(|state| state.stop(result));
+    let thread = Background::spawn(driver.run(connect_timeout), on_end)?;
+    Ok((Link { dialer, thread }, on_ready))
 }
 
 struct Driver {
@@ -88,60 +64,43 @@ struct Driver {
 }
 
 impl Driver {
-    async fn run(&mut self, connect_timeout: Duration) -> Result<(), Error> {
+    async fn run(mut self, connect_timeout: Duration) -> Result<(), Error> {
         let began = Instant::now();
         loop {
             let mut is_deliberate = false;
             let (error, is_electing) = match dial::leader(&self.dialer).await {
-                Ok(leader) => match self.session(&leader).await {
-                    Ok(()) => return Ok(()),
-                    Err(error) => {
-                        is_deliberate = self.shared.lock().must_resubscribe();
-                        if !is_deliberate {
-                            self.dialer.pass_over(&leader);
-                        }
-                        let is_busy = error.refusal_kind() == Some(RefusalKind::Busy);
-                        (
-                            error,
-                            self.dialer.is_group()
-                                || is_busy && self.dialer.credentials().has_token(),
-                        )
+                Ok(leader) => {
+                    let Err(error) = self.session(&leader).await else {
+                        return self.shared.lock().outcome().unwrap_or(Ok(()));
+                    };
+                    is_deliberate = self.shared.lock().must_resubscribe();
+                    if !is_deliberate {
+                        self.dialer.pass_over(&leader);
                     }
-                },
-                Err(error @ Error::NoLeader { .. }) => (error, true),
-                Err(error @ Error::Refused(_)) => (error, true),
+                    let is_throttled = error.refusal_kind() == Some(RefusalKind::Busy)
+                        && self.dialer.credentials().has_token();
+                    (error, self.dialer.is_group() || is_throttled)
+                }
+                Err(error @ (Error::NoLeader { .. } | Error::Refused(_))) => (error, true),
                 Err(error) => (error, false),
             };
-            let finishing = self.shared.lock().shutdown() == Some(Shutdown::Finish);
-            if finishing && error.refusal_kind() == Some(RefusalKind::NotFound) {
-                // The teardown was stored, and its answer lost.
-                return Ok(());
+            self.shared.change(|state| state.connection_ended(error.clone()));
+            if let Some(outcome) = self.shared.lock().outcome() {
+                return outcome;
             }
-            let patience =
+            let limit =
                 if is_electing { connect_timeout.max(LEADER_TIMEOUT) } else { connect_timeout };
-            let is_final = match error {
-                Error::Refused(_) => !error.is_transient(),
-                // A framework that has been connected waits for the certificate to be mended.
-                Error::Untrusted { .. } => self.ready.is_some(),
-                _ => false,
-            };
-            if is_final || (self.ready.is_some() && began.elapsed() >= patience) {
-                return Err(error.after_waiting(patience));
+            if self.ready.is_some() && began.elapsed() >= limit {
+                return Err(error.after_waiting(limit));
             }
             tracing::debug!("no connection to the master: {error}");
-            let reason = match error {
-                Error::Unreachable { cause, .. } => cause,
-                Error::NoLeader { .. } => "the masters have no leader; see `allot masters`".into(),
-                error => error.to_string(),
-            };
-            self.shared.change(|state| state.disconnect(reason));
             if !is_deliberate {
                 sleep(self.backoff.next_delay()).await;
             }
         }
     }
 
-    /// One connection. It ends well only when the program has said goodbye.
+    /// One connection. `Ok` means that the framework has detached, or that its state has an outcome.
     async fn session(&mut self, leader: &Leader) -> Result<(), Error> {
         let masters = self.dialer.given().clone();
         let broken = |cause: &str| Error::unreachable(&masters, cause);
@@ -165,6 +124,9 @@ impl Driver {
         loop {
             let (demand_waits, all_sent) = {
                 let mut state = self.shared.lock();
+                if state.outcome().is_some() {
+                    return Ok(());
+                }
                 if state.must_resubscribe() {
                     return Err(broken("the framework subscribes again, with another role"));
                 }
@@ -203,16 +165,11 @@ impl Driver {
                         Ok(None) => return Err(broken("it closed the connection")),
                         Err(status) => return Err(Error::from_status(&masters, &status)),
                     };
-                    match read(message)? {
-                        Some(Event::TornDown) => return self.torn_down(),
-                        Some(event) => {
-                            if let Event::Subscribed(subscribed) = &event {
-                                silence = (subscribed.heartbeat_interval * 3).max(MIN_SILENCE_TIMEOUT);
-                            }
-                            self.receive(event);
-                        }
-                        None => {}
+                    let Some(event) = read(message)? else { continue };
+                    if let Event::Subscribed(subscribed) = &event {
+                        silence = (subscribed.heartbeat_interval * 3).max(MIN_SILENCE_TIMEOUT);
                     }
+                    self.receive(event);
                 }
                 () = self.shared.wake_link.notified() => {}
                 () = sleep_until(demand_due), if demand_waits && unsent.is_empty() => {}
@@ -237,14 +194,6 @@ impl Driver {
             self.backoff.reset();
             let _ = ready.send(id);
         }
-    }
-
-    fn torn_down(&self) -> Result<(), Error> {
-        if self.shared.lock().shutdown() == Some(Shutdown::Finish) {
-            return Ok(());
-        }
-        let message = "the framework was torn down, and its tasks are killed";
-        Err(Refusal::new(RefusalKind::NotFound, message).into())
     }
 }
 

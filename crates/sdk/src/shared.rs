@@ -1,10 +1,15 @@
 //! Where the program's threads and the SDK's meet: the state, and a bell for each side.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Instant, SystemTime};
 
 use tokio::sync::Notify;
 
-use crate::state::State;
+use crate::state::{Clock, State};
+
+pub(crate) fn now() -> Clock {
+    Clock { monotonic: Instant::now(), wall: SystemTime::now().into() }
+}
 
 pub(crate) struct Shared {
     /// Never held across an await, or while the program's code runs.
@@ -20,7 +25,9 @@ impl Shared {
 
     /// Poison is ignored so that a panic on the SDK's thread reaches the program as an error.
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.set_clock(now());
+        state
     }
 
     /// Changes the state, and wakes each side that this gives something to do.

@@ -2,26 +2,24 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{Invalid, Refusal, RefusalKind, TaskId};
-use allot_proto::Backoff;
 use allot_proto::v1::ExecutorCall;
 use allot_proto::v1::executor_call::{Call, Subscribe};
 use allot_proto::v1::executor_event::Event;
 use allot_proto::v1::executor_link_client::ExecutorLinkClient;
-use tokio::sync::{mpsc, oneshot};
+use allot_proto::{Backoff, root_cause};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Endpoint;
 use tonic::{Code, Status};
 
 use super::mailbox::Mailbox;
 use crate::Error;
-use crate::link::stopped;
-use allot_proto::root_cause;
+use crate::background::Background;
 
 pub(super) const SECRET: &str = "ALLOT_EXECUTOR_SECRET";
 const CALLS_IN_TRANSIT: usize = 64;
@@ -75,30 +73,13 @@ impl From<Status> for Disconnect {
     }
 }
 
-/// The thread ends when the receiver is dropped.
-pub(super) fn start(
-    address: Address,
-    mailbox: Arc<Mailbox>,
-) -> Result<oneshot::Receiver<Result<(), Error>>, Error> {
-    let (mut end, ended) = oneshot::channel();
-    let cannot_start = |error| Error::Internal(format!("cannot start the SDK's thread: {error}"));
-    let main = move || {
-        let result = catch_unwind(AssertUnwindSafe(|| {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            runtime.map_err(cannot_start)?.block_on(async {
-                tokio::select! {
-                    result = run(&address, &mailbox) => result,
-                    () = end.closed() => Ok(()),
-                }
-            })
-        }));
-        let result = result.unwrap_or_else(|_| Err(stopped()));
+pub(super) fn start(address: Address, mailbox: Arc<Mailbox>) -> Result<Background, Error> {
+    let shared = mailbox.clone();
+    let on_end = move |result: Result<(), Error>| {
         let gone = || Invalid::new("the Executor has been dropped or finished").into();
-        mailbox.change(|state| state.stopped = Some(result.clone().err().unwrap_or_else(gone)));
-        let _ = end.send(result);
+        shared.change(|state| state.stopped = Some(result.err().unwrap_or_else(gone)));
     };
-    std::thread::Builder::new().name("allot-sdk".into()).spawn(main).map_err(cannot_start)?;
-    Ok(ended)
+    Background::spawn(async move { run(&address, &mailbox).await }, on_end)
 }
 
 async fn run(address: &Address, mailbox: &Mailbox) -> Result<(), Error> {

@@ -8,12 +8,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use allot_model::{Invalid, TaskId};
-use tokio::sync::oneshot;
 
 use self::link::Address;
 use self::mailbox::{Mailbox, PendingEvent};
 pub use self::task::ExecutorTask;
 use crate::Error;
+use crate::background::Background;
 
 /// A framework's own long-lived process on an agent, launched as a
 /// [`Task::executor`](crate::Task::executor).
@@ -37,8 +37,7 @@ use crate::Error;
 pub struct Executor {
     id: TaskId,
     mailbox: Arc<Mailbox>,
-    /// The thread runs until it has ended by itself, or this is dropped.
-    ended: oneshot::Receiver<Result<(), Error>>,
+    thread: Background,
 }
 
 /// What an executor is told. Ignore the kinds that you have no use for.
@@ -74,9 +73,9 @@ impl Executor {
     pub async fn connect() -> Result<Self, Error> {
         let address = Address::from_environment()?;
         let (id, mailbox) = (address.executor.clone(), Arc::new(Mailbox::default()));
-        let ended = link::start(address, mailbox.clone())?;
+        let thread = link::start(address, mailbox.clone())?;
         mailbox.wait(|state| state.has_subscribed.then_some(())).await?;
-        Ok(Self { id, mailbox, ended })
+        Ok(Self { id, mailbox, thread })
     }
 
     /// The executor's own id in the cluster.
@@ -110,7 +109,7 @@ impl Executor {
     /// Call it before exiting: a task whose end the agent has not heard of fails with the executor.
     pub async fn finish(self) -> Result<(), Error> {
         self.mailbox.change(|state| state.is_finishing = true);
-        self.ended.await.unwrap_or_else(|_| Err(crate::link::stopped()))
+        self.thread.join().await
     }
 }
 

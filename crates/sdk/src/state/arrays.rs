@@ -17,7 +17,7 @@ pub(super) struct Array {
 }
 
 impl State {
-    pub(crate) fn submit_array(&mut self, id: ArrayId, template: Task, mut indices: Indices) {
+    pub fn submit_array(&mut self, id: ArrayId, template: Task, mut indices: Indices) {
         if let Some(array) = self.arrays.get_mut(&id) {
             indices.remove(array.first);
             array.rest.insert_all(&indices);
@@ -43,7 +43,7 @@ impl State {
         }
     }
 
-    pub(crate) fn withdraw_array(&mut self, id: &ArrayId) -> Indices {
+    pub fn withdraw_array(&mut self, id: &ArrayId) -> Indices {
         let Some(Array { template, first, position, mut rest }) = self.arrays.remove(id) else {
             return Indices::default();
         };

@@ -91,7 +91,7 @@ impl Demands {
 }
 
 impl State {
-    pub(crate) fn declare(&mut self, demand: Demand) -> Result<(), Invalid> {
+    pub fn declare(&mut self, demand: Demand) -> Result<(), Invalid> {
         demand.validate()?;
         self.check_role(demand.role.as_ref())?;
         let key = demand.key.clone();
@@ -122,7 +122,7 @@ impl State {
         }
     }
 
-    pub(crate) fn has_changed_demand(&self) -> bool {
+    pub fn has_changed_demand(&self) -> bool {
         let Demands { changed, queues, .. } = &self.demands;
         self.connected
             && self.shutdown.is_none()
@@ -130,16 +130,16 @@ impl State {
     }
 
     /// Whether more kinds of task wait than the master can be shown at once.
-    pub(crate) fn needs_rotation(&self) -> bool {
+    pub fn needs_rotation(&self) -> bool {
         self.connected && self.shutdown.is_none() && self.demands.queues.has_deferred()
     }
 
-    pub(crate) fn rotate_kinds(&mut self) {
+    pub fn rotate_kinds(&mut self) {
         self.demands.queues.rotate();
     }
 
     /// Makes a call for each demand that has changed.
-    pub(crate) fn declare_changed_demand(&mut self) {
+    pub fn declare_changed_demand(&mut self) {
         let mut changed = mem::take(&mut self.demands.changed);
         changed.append(&mut self.demands.queues.changed);
         let mut demands: Vec<_> =

@@ -56,7 +56,7 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn send_message(&mut self, executor: &TaskId, data: Vec<u8>) -> Result<(), Error> {
+    pub fn send_message(&mut self, executor: &TaskId, data: Vec<u8>) -> Result<(), Error> {
         check_message(
             &data,
             self.calls.iter().filter(|it| matches!(it, Call::Message(_))).count(),

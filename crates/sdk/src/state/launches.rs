@@ -89,7 +89,7 @@ impl State {
     }
 
     /// The program's launch. `first` is the offer as it was handed over.
-    pub(crate) fn launch(&mut self, first: &Offer, tasks: Vec<Task>) -> Vec<TaskId> {
+    pub fn launch(&mut self, first: &Offer, tasks: Vec<Task>) -> Vec<TaskId> {
         // An accept that comes too late is how the master learns to hold offers for longer.
         let can_send =
             self.rescinded_offers.remove(&first.id) || self.offers.contains_key(&first.id);

@@ -1,7 +1,20 @@
-//! All that the SDK knows of one framework, and what it says to the master and to the program.
+//! The state of one framework: a pure state machine between the program and the master.
 //!
-//! Must not touch a socket or wait. This file owns the connection's life and the two queues; tasks,
-//! offers and demand have files of their own.
+//! It decides what is sent again after a reconnection, when an update is acknowledged, which tasks
+//! are reconciled, and when the framework stops. It has no socket, clock or random source, and its
+//! outputs come in a fixed order. `link` drives it for real, and the fault simulation on virtual time:
+//!
+//! 1. Call [`State::set_clock`] before each other call.
+//! 2. On a new connection, send [`State::subscription`]. Pass what arrives to [`State::receive`].
+//! 3. After any call, if [`State::has_changed_demand`], call [`State::declare_changed_demand`]. Send
+//!    [`State::take_calls`] to the master, and give [`State::next_event`] to the program.
+//! 4. When a connection ends or cannot be made, call [`State::connection_ended`]. Connect again
+//!    unless [`State::outcome`] has a value.
+//!
+//! The program's calls are the methods that have the same names as those of
+//! [`Framework`](crate::Framework).
+
+#![allow(missing_docs)]
 
 mod arrays;
 mod demands;
@@ -17,13 +30,15 @@ mod tasks;
 mod tests;
 mod updates;
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::mem;
 use std::sync::Arc;
+use std::time::Instant;
 
 use allot_model::scheduler::{self, Call, Claim, FrameworkInfo, Launch, Subscribe};
 use allot_model::{
-    AgentId, FrameworkId, InstanceId, OfferId, RefusalKind, RoleName, TaskId, TaskStatus,
+    AgentId, FrameworkId, InstanceId, OfferId, Refusal, RefusalKind, RoleName, TaskId, TaskStatus,
+    Time,
 };
 
 use self::arrays::Array;
@@ -36,13 +51,24 @@ use self::tasks::TrackedTask;
 use crate::task::Common;
 use crate::{ArrayId, Error, Event};
 
-pub(crate) struct State {
+/// The present time.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    /// Only differences matter, so a simulation may add its virtual time to any fixed instant.
+    pub monotonic: Instant,
+    /// Stamps the statuses that the SDK makes itself.
+    pub wall: Time,
+}
+
+pub struct State {
+    clock: Clock,
     info: FrameworkInfo,
     instance: InstanceId,
     claim: Claim,
     connected: bool,
     shutdown: Option<Shutdown>,
-    stopped: Option<Error>,
+    /// Set once there will be no more connections.
+    outcome: Option<Result<(), Error>>,
 
     /// For the master. Nothing is kept for a later connection, which starts from the state.
     calls: VecDeque<Call>,
@@ -63,8 +89,8 @@ pub(crate) struct State {
     unacknowledged: HashSet<UpdateId>,
     current_update: Option<UpdateId>,
     /// The tasks to ask about until the master answers: for the SDK, and for the program.
-    unconfirmed: HashSet<TaskId>,
-    reconcile_requests: HashSet<TaskId>,
+    unconfirmed: BTreeSet<TaskId>,
+    reconcile_requests: BTreeSet<TaskId>,
 
     notes: Notes,
     swaps: Swaps,
@@ -89,7 +115,7 @@ pub(crate) struct State {
 type UpdateId = (TaskId, u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shutdown {
+pub enum Shutdown {
     Finish,
     Detach,
 }
@@ -106,21 +132,22 @@ enum PendingEvent {
 
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
-pub(crate) enum Delivery {
+pub enum Delivery {
     Event(Event),
     Offer(Box<scheduler::Offer>),
 }
 
 impl State {
-    pub(crate) fn new(info: FrameworkInfo, instance: InstanceId, claim: Claim) -> Self {
+    pub fn new(info: FrameworkInfo, instance: InstanceId, claim: Claim, clock: Clock) -> Self {
         let first_role = info.roles.first().cloned().unwrap_or_default();
         Self {
+            clock,
             info,
             instance,
             claim,
             connected: false,
             shutdown: None,
-            stopped: None,
+            outcome: None,
             calls: VecDeque::new(),
             pending_events: VecDeque::new(),
             tasks: HashMap::new(),
@@ -130,8 +157,8 @@ impl State {
             inherited: Some(BTreeMap::new()),
             unacknowledged: HashSet::new(),
             current_update: None,
-            unconfirmed: HashSet::new(),
-            reconcile_requests: HashSet::new(),
+            unconfirmed: BTreeSet::new(),
+            reconcile_requests: BTreeSet::new(),
             notes: Notes::default(),
             swaps: Swaps::new(),
             must_resubscribe: false,
@@ -146,31 +173,35 @@ impl State {
         }
     }
 
+    pub fn set_clock(&mut self, clock: Clock) {
+        self.clock = clock;
+    }
+
     /// The first call of a connection.
-    pub(crate) fn subscription(&mut self) -> Call {
+    pub fn subscription(&mut self) -> Call {
         self.must_resubscribe = false;
         let (info, instance) = (self.info.clone(), self.instance.clone());
         Call::Subscribe(Subscribe { info, instance, claim: self.claim.clone() })
     }
 
-    pub(crate) fn add_role(&mut self, role: RoleName) {
+    pub fn add_role(&mut self, role: RoleName) {
         self.info.roles.push(role);
         self.must_resubscribe = true;
     }
 
-    pub(crate) fn must_resubscribe(&self) -> bool {
+    pub fn must_resubscribe(&self) -> bool {
         self.must_resubscribe
     }
 
     /// The framework's id, once the tasks that came with it are known.
-    pub(crate) fn framework_id(&self) -> Option<&FrameworkId> {
+    pub fn framework_id(&self) -> Option<&FrameworkId> {
         match &self.claim {
             Claim::Resume(id) if self.inherited.is_none() => Some(id),
             _ => None,
         }
     }
 
-    pub(crate) fn receive(&mut self, event: scheduler::Event) {
+    pub fn receive(&mut self, event: scheduler::Event) {
         use scheduler::Event as MasterEvent;
         match event {
             MasterEvent::Subscribed(subscribed) => self.connect(subscribed),
@@ -186,7 +217,7 @@ impl State {
             MasterEvent::Revocation(notice) => self.emit(Event::Revocation {
                 id: notice.id,
                 tasks: notice.tasks.iter().map(|task| tasks::split_attempt(task).0).collect(),
-                deadline: std::time::Instant::now() + notice.signal_in,
+                deadline: self.clock.monotonic + notice.signal_in,
                 has_deadline: notice.has_deadline,
                 protected: notice.protected.iter().map(first_attempt_id).collect(),
                 reason: notice.reason,
@@ -199,7 +230,10 @@ impl State {
             }
             MasterEvent::Message(message) => self.on_message(message),
             MasterEvent::Swapped { number, applied } => self.on_swapped(number, applied),
-            MasterEvent::TornDown => {}
+            MasterEvent::TornDown => {
+                let message = "the framework was torn down, and its tasks are killed";
+                self.connection_ended(Refusal::new(RefusalKind::NotFound, message).into());
+            }
         }
     }
 
@@ -224,7 +258,24 @@ impl State {
         self.revive_open_roles();
     }
 
-    pub(crate) fn disconnect(&mut self, reason: String) {
+    /// Takes in why a connection ended or could not be made, and decides whether that is final.
+    pub fn connection_ended(&mut self, error: Error) {
+        let is_removed = error.refusal_kind() == Some(RefusalKind::NotFound);
+        match error {
+            // The teardown is stored, although its answer may have been lost.
+            _ if is_removed && self.shutdown == Some(Shutdown::Finish) => self.stop(Ok(())),
+            Error::Refused(_) if !error.is_transient() => self.stop(Err(error)),
+            // A framework that has been connected before waits for the certificate to be fixed.
+            Error::Untrusted { .. } if self.framework_id().is_none() => self.stop(Err(error)),
+            Error::Unreachable { cause, .. } => self.disconnect(cause),
+            Error::NoLeader { .. } => {
+                self.disconnect("the masters have no leader; see `allot masters`".into());
+            }
+            error => self.disconnect(error.to_string()),
+        }
+    }
+
+    fn disconnect(&mut self, reason: String) {
         self.calls.clear();
         if mem::take(&mut self.connected) && self.inherited.is_none() {
             self.emit(Event::Disconnected { message: reason });
@@ -232,7 +283,7 @@ impl State {
         self.forget_offers();
     }
 
-    pub(crate) fn begin_shutdown(&mut self, shutdown: Shutdown) {
+    pub fn begin_shutdown(&mut self, shutdown: Shutdown) {
         self.acknowledge_current_update();
         self.shutdown = Some(shutdown);
         if shutdown == Shutdown::Finish {
@@ -240,26 +291,32 @@ impl State {
         }
     }
 
-    pub(crate) fn shutdown(&self) -> Option<Shutdown> {
-        self.shutdown
-    }
-
     /// Whether the program is leaving, and this connection has been given all that it must carry.
-    pub(crate) fn is_detached(&self) -> bool {
+    pub fn is_detached(&self) -> bool {
         self.shutdown == Some(Shutdown::Detach) && self.connected && self.calls.is_empty()
     }
 
-    /// There will be no more connections.
-    pub(crate) fn stop(&mut self, error: Error) {
-        // What a fenced instance has not seen is its successor's to deal with.
-        if error.refusal_kind() == Some(RefusalKind::Superseded) {
+    /// Ends the framework: there will be no more connections.
+    pub fn stop(&mut self, outcome: Result<(), Error>) {
+        // A fenced instance must not handle further events, because its successor gets them too.
+        if outcome.as_ref().is_err_and(|it| it.refusal_kind() == Some(RefusalKind::Superseded)) {
             self.pending_events.clear();
         }
         self.connected = false;
         self.offers.clear();
         self.rescinded_offers.clear();
-        self.stopped = Some(error);
+        self.outcome = Some(outcome);
         self.swaps.clear();
+    }
+
+    /// How the framework ended, once it has. `Ok` follows a shutdown that the program asked for.
+    pub fn outcome(&self) -> Option<Result<(), Error>> {
+        self.outcome.clone()
+    }
+
+    /// The error for calls that come after the framework has ended.
+    pub fn stop_error(&self) -> Option<Error> {
+        Some(self.outcome()?.err().unwrap_or_else(Error::thread_stopped))
     }
 
     fn call(&mut self, call: Call) {
@@ -268,7 +325,7 @@ impl State {
         }
     }
 
-    pub(crate) fn has_calls(&self) -> bool {
+    pub fn has_calls(&self) -> bool {
         !self.calls.is_empty()
             || self.must_resubscribe
             || self.has_changed_demand()
@@ -276,7 +333,7 @@ impl State {
             || self.needs_rotation()
     }
 
-    pub(crate) fn take_calls(&mut self) -> VecDeque<Call> {
+    pub fn take_calls(&mut self) -> VecDeque<Call> {
         mem::take(&mut self.calls)
     }
 
@@ -284,12 +341,12 @@ impl State {
         self.pending_events.push_back(PendingEvent::Event(event));
     }
 
-    pub(crate) fn has_events(&self) -> bool {
-        !self.pending_events.is_empty() || self.stopped.is_some()
+    pub fn has_events(&self) -> bool {
+        !self.pending_events.is_empty() || self.outcome.is_some()
     }
 
     /// Whether nothing that the program has asked for is outstanding.
-    pub(crate) fn is_idle(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.tasks.is_empty()
             && self.reconcile_requests.is_empty()
             && self.demands.none_declared()
@@ -297,7 +354,7 @@ impl State {
     }
 
     /// The program has finished with the news before, and wants more.
-    pub(crate) fn next_event(&mut self) -> Result<Option<Delivery>, Error> {
+    pub fn next_event(&mut self) -> Result<Option<Delivery>, Error> {
         self.acknowledge_current_update();
         while let Some(notice) = self.pending_events.pop_front() {
             let delivery = match notice {
@@ -318,6 +375,6 @@ impl State {
                 return Ok(delivery);
             }
         }
-        self.stopped.clone().map_or(Ok(None), Err)
+        self.stop_error().map_or(Ok(None), Err)
     }
 }

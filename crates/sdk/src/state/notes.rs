@@ -73,15 +73,15 @@ fn check_swap(swaps: &[NoteSwap]) -> Result<(), Invalid> {
 }
 
 impl State {
-    pub(crate) fn note(&self, key: &NoteKey) -> Option<Arc<[u8]>> {
+    pub fn note(&self, key: &NoteKey) -> Option<Arc<[u8]>> {
         self.notes.get(key).cloned()
     }
 
-    pub(crate) fn note_keys(&self) -> Vec<NoteKey> {
+    pub fn note_keys(&self) -> Vec<NoteKey> {
         self.notes.values.keys().cloned().collect()
     }
 
-    pub(crate) fn set_note(&mut self, key: NoteKey, value: Arc<[u8]>) -> Result<(), Invalid> {
+    pub fn set_note(&mut self, key: NoteKey, value: Arc<[u8]>) -> Result<(), Invalid> {
         if self.note(&key).unwrap_or_default() == value {
             return Ok(());
         }
@@ -100,11 +100,11 @@ impl State {
     }
 
     /// `None` if a note is not as expected. Otherwise the receiver gets the master's answer.
-    pub(crate) fn swap_notes(
+    pub fn swap_notes(
         &mut self,
         swaps: Vec<NoteSwap>,
     ) -> Result<Option<oneshot::Receiver<bool>>, Error> {
-        self.stopped.clone().map_or(Ok(()), Err)?;
+        self.stop_error().map_or(Ok(()), Err)?;
         check_swap(&swaps)?;
         if swaps.iter().any(|it| self.note(&it.key).unwrap_or_default() != it.expected) {
             return Ok(None);
@@ -121,10 +121,6 @@ impl State {
         if let Some((_, answer)) = self.swaps.remove(&number) {
             let _ = answer.send(applied);
         }
-    }
-
-    pub(crate) fn stop_error(&self) -> Option<Error> {
-        self.stopped.clone()
     }
 
     /// Takes on an earlier instance's notes, or sends what a broken connection lost.

@@ -27,14 +27,18 @@ pub(super) struct HeldOffer {
 }
 
 impl State {
-    pub(crate) fn offer(&self, id: OfferId) -> Option<&Offer> {
+    pub fn offer(&self, id: OfferId) -> Option<&Offer> {
         self.offers.get(&id).map(|held| &held.offer)
     }
 
     /// What is left of one of an offer's spans of time, which is nothing once it is gone.
-    pub(crate) fn time_left(&self, id: OfferId, span: fn(&Offer) -> Duration) -> Duration {
-        let left = |held: &HeldOffer| span(&held.offer).saturating_sub(held.received_at.elapsed());
+    pub fn time_left(&self, id: OfferId, span: fn(&Offer) -> Duration) -> Duration {
+        let left = |held: &HeldOffer| span(&held.offer).saturating_sub(self.age(held));
         self.offers.get(&id).map_or(Duration::ZERO, left)
+    }
+
+    fn age(&self, held: &HeldOffer) -> Duration {
+        self.clock.monotonic.duration_since(held.received_at)
     }
 
     fn is_wanted(&self, offer: &Offer) -> bool {
@@ -68,7 +72,12 @@ impl State {
         }
         self.offers.insert(
             id,
-            HeldOffer { offer, received_at: Instant::now(), delivered, has_pending_event: true },
+            HeldOffer {
+                offer,
+                received_at: self.clock.monotonic,
+                delivered,
+                has_pending_event: true,
+            },
         );
     }
 
@@ -116,8 +125,7 @@ impl State {
             }
         }
         self.return_offers(|state, held| {
-            held.received_at.elapsed() >= held.offer.held_for
-                && state.blocks_submitted_tasks(&held.offer)
+            state.age(held) >= held.offer.held_for && state.blocks_submitted_tasks(&held.offer)
         });
     }
 
@@ -142,7 +150,7 @@ impl State {
         }
     }
 
-    pub(crate) fn decline(&mut self, id: OfferId, refuse: Duration) {
+    pub fn decline(&mut self, id: OfferId, refuse: Duration) {
         self.rescinded_offers.remove(&id);
         if let Some(HeldOffer { offer, .. }) = self.offers.remove(&id)
             && !self.launch_submitted(&offer)

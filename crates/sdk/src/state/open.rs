@@ -20,14 +20,14 @@ pub(super) struct Open {
 }
 
 impl State {
-    pub(crate) fn revive(&mut self, roles: Vec<RoleName>) -> Result<(), Invalid> {
+    pub fn revive(&mut self, roles: Vec<RoleName>) -> Result<(), Invalid> {
         roles.iter().try_for_each(|role| self.check_role(Some(role)))?;
         self.open.roles.extend(roles.iter().cloned());
         self.send_revive(roles);
         Ok(())
     }
 
-    pub(crate) fn suppress(&mut self, roles: Vec<RoleName>) -> Result<(), Invalid> {
+    pub fn suppress(&mut self, roles: Vec<RoleName>) -> Result<(), Invalid> {
         roles.iter().try_for_each(|role| self.check_role(Some(role)))?;
         let roles: Vec<_> = roles.into_iter().filter(|role| self.open.roles.remove(role)).collect();
         if !roles.is_empty() {
@@ -37,7 +37,7 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn set_minimum(&mut self, minimum: Quantities) -> Result<(), Invalid> {
+    pub fn set_minimum(&mut self, minimum: Quantities) -> Result<(), Invalid> {
         Resources::from(minimum.clone())
             .check_request()
             .map_err(|why| Invalid::value("minimum offer", &minimum.to_string(), why))?;

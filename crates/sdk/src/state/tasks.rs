@@ -3,11 +3,10 @@
 //! A task stays in the table until the program is given its last event.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use allot_model::scheduler::{Accept, Call, LaunchResult, TaskRef, Verdict};
 use allot_model::{
-    AgentId, DemandKey, Invalid, OfferId, Outcome, Reason, TaskId, TaskState, TaskStatus,
+    AgentId, DemandKey, Invalid, OfferId, Outcome, Reason, TaskId, TaskState, TaskStatus, Time,
 };
 
 use super::queue::Position;
@@ -106,12 +105,12 @@ pub(super) fn attempt_id(id: &TaskId, rerun: u32) -> Option<TaskId> {
 }
 
 /// A status of the SDK's making. Its number is 0, which marks it as needing no acknowledgement.
-pub(super) fn local_status(attempt: TaskId, state: TaskState) -> TaskStatus {
-    TaskStatus::new(attempt, 0, state, SystemTime::now().into())
+pub(super) fn local_status(attempt: TaskId, state: TaskState, time: Time) -> TaskStatus {
+    TaskStatus::new(attempt, 0, state, time)
 }
 
-fn killed_before_launch(attempt: TaskId) -> TaskStatus {
-    local_status(attempt, TaskState::Ended(Outcome::Killed))
+fn killed_before_launch(attempt: TaskId, time: Time) -> TaskStatus {
+    local_status(attempt, TaskState::Ended(Outcome::Killed), time)
         .because(Reason::KilledByFramework, "killed before it was launched")
 }
 
@@ -144,7 +143,7 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn submit(&mut self, mut task: Task) -> TaskId {
+    pub fn submit(&mut self, mut task: Task) -> TaskId {
         let (id, number) = self.identify(&mut task);
         if self.tasks.contains_key(&id) {
             return id;
@@ -156,7 +155,8 @@ impl State {
         if let Err(why) = checked {
             self.refuse_task(id.clone(), &why.to_string());
         } else if let Err(why) = Invalid::unless_within("tasks", self.tasks.len(), MAX_TASKS) {
-            let status = local_status(id.clone(), TaskState::Ended(Outcome::Dropped));
+            let status =
+                local_status(id.clone(), TaskState::Ended(Outcome::Dropped), self.clock.wall);
             self.end(id.clone(), status.with_message(why.to_string()));
         } else if let Origin::Submitted { task, .. } = &self.tasks[&id].origin {
             self.demands.queues.enqueue(task, position, id.clone());
@@ -164,7 +164,7 @@ impl State {
         id
     }
 
-    pub(crate) fn kill(&mut self, id: &TaskId) -> bool {
+    pub fn kill(&mut self, id: &TaskId) -> bool {
         let Some(tracked) = self.tasks.get_mut(id) else { return false };
         if std::mem::replace(&mut tracked.kill_requested, true) {
             return true;
@@ -175,7 +175,7 @@ impl State {
                 let (common, position) = (task.common.clone(), *position);
                 self.advance_array(id);
                 self.demands.queues.dequeue(&common.needs, position);
-                self.end(id.clone(), killed_before_launch(reference.task));
+                self.end(id.clone(), killed_before_launch(reference.task, self.clock.wall));
             }
             (Stage::Launching(_) | Stage::Launched, _) => self.call(Call::Kill(reference)),
             (Stage::Queued | Stage::Ended, _) => {}
@@ -183,7 +183,7 @@ impl State {
         true
     }
 
-    pub(crate) fn withdraw(&mut self, id: &TaskId) -> bool {
+    pub fn withdraw(&mut self, id: &TaskId) -> bool {
         let Some(tracked) = self.tasks.get_mut(id) else { return false };
         tracked.withdrawn = true;
         if tracked.stage == Stage::Queued {
@@ -192,8 +192,10 @@ impl State {
         true
     }
 
-    pub(crate) fn task_ids(&self) -> Vec<TaskId> {
-        self.tasks.keys().cloned().collect()
+    pub fn task_ids(&self) -> Vec<TaskId> {
+        let mut ids: Vec<_> = self.tasks.keys().cloned().collect();
+        ids.sort_unstable();
+        ids
     }
 
     pub(super) fn end(&mut self, id: TaskId, status: TaskStatus) {
@@ -206,7 +208,11 @@ impl State {
     /// Ends a task that is wrong as written, and is in no queue.
     pub(super) fn refuse_task(&mut self, id: TaskId, why: &str) {
         let Some(tracked) = self.tasks.get(&id) else { return };
-        let status = local_status(tracked.attempt.clone(), TaskState::Ended(Outcome::Failed));
+        let status = local_status(
+            tracked.attempt.clone(),
+            TaskState::Ended(Outcome::Failed),
+            self.clock.wall,
+        );
         self.finish_launch(&id);
         self.end(id, status.because(Reason::InvalidTask, why));
     }
@@ -258,7 +264,7 @@ impl State {
         tracked.agent = None;
         match &tracked.origin {
             Origin::Submitted { .. } if tracked.kill_requested || tracked.withdrawn => {
-                let status = killed_before_launch(tracked.attempt.clone());
+                let status = killed_before_launch(tracked.attempt.clone(), self.clock.wall);
                 self.end(id, status);
             }
             Origin::Submitted { task, position } => {
@@ -282,7 +288,7 @@ impl State {
             self.demands.redeclare(key);
         }
         Some(if tracked.kill_requested {
-            let status = killed_before_launch(id.clone());
+            let status = killed_before_launch(id.clone(), self.clock.wall);
             Event::TaskEnded { id, outcome: Outcome::Killed, status, avoid: task.avoid }
         } else {
             Event::LaunchDropped { id, task, message }
@@ -297,8 +303,9 @@ impl State {
     }
 
     pub(super) fn repeat_kills(&mut self) {
-        let kill_requested =
-            self.tasks.values().filter(|task| task.kill_requested && task.stage != Stage::Ended);
-        self.calls.extend(kill_requested.map(|task| Call::Kill(task.reference())));
+        let is_dying = |task: &&TrackedTask| task.kill_requested && task.stage != Stage::Ended;
+        let mut tasks: Vec<_> = self.tasks.values().filter(is_dying).collect();
+        tasks.sort_unstable_by_key(|task| &task.attempt);
+        self.calls.extend(tasks.into_iter().map(|task| Call::Kill(task.reference())));
     }
 }

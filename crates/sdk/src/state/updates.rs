@@ -105,14 +105,14 @@ impl State {
         }
     }
 
-    pub(crate) fn reconcile(&mut self, ids: Vec<TaskId>) {
+    pub fn reconcile(&mut self, ids: Vec<TaskId>) {
         let attempt = |id| self.tasks.get(&id).map_or(id, |tracked| tracked.attempt.clone());
         let attempts: Vec<_> = ids.into_iter().map(attempt).collect();
         self.reconcile_requests.extend(attempts.iter().cloned());
         self.send_reconcile(attempts);
     }
 
-    pub(crate) fn substitute(&mut self, revocation: RevocationId, ids: Vec<TaskId>) {
+    pub fn substitute(&mut self, revocation: RevocationId, ids: Vec<TaskId>) {
         let attempt = |id| self.tasks.get(&id).map_or(id, |tracked| tracked.attempt.clone());
         let tasks = ids.into_iter().map(attempt).collect();
         self.call(Call::Substitute { revocation, tasks });
@@ -169,11 +169,13 @@ impl State {
             }
             Finding::Known(_) => {}
             Finding::Gone | Finding::Unknown => {
-                let status = local_status(attempt, TaskState::Ended(Outcome::Lost));
+                let status =
+                    local_status(attempt, TaskState::Ended(Outcome::Lost), self.clock.wall);
                 self.apply_status(status.with_message("the master no longer knows the task"));
             }
             Finding::GoneByOperator => {
-                let mut status = local_status(attempt, TaskState::Ended(Outcome::Lost));
+                let mut status =
+                    local_status(attempt, TaskState::Ended(Outcome::Lost), self.clock.wall);
                 status.reason = Some(Reason::AgentGone);
                 self.apply_status(status.with_message("an operator has marked its agent as gone"));
             }
@@ -183,8 +185,11 @@ impl State {
                 let (sequence, state) = tracked.last_status.unwrap_or((0, TaskState::Staging));
                 if tracked.stage == Stage::Launched && state != TaskState::Unreachable {
                     tracked.last_status = Some((sequence, TaskState::Unreachable));
-                    let status = local_status(attempt.clone(), TaskState::Unreachable)
-                        .with_message("the master does not know the task, and its agent is away");
+                    let status =
+                        local_status(attempt.clone(), TaskState::Unreachable, self.clock.wall)
+                            .with_message(
+                                "the master does not know the task, and its agent is away",
+                            );
                     self.pending_events.push_back(PendingEvent::Status(id, status));
                 }
                 self.unconfirmed.insert(attempt);

@@ -13,10 +13,11 @@ use allot_model::scheduler::{
     Subscribed, Verdict,
 };
 use allot_model::{
-    Demand, Epoch, OfferId, Outcome, ResourceName, Resources, RoleName, TaskState, TaskStatus, Time,
+    Demand, Epoch, OfferId, Outcome, RefusalKind, ResourceName, Resources, RoleName, TaskState,
+    TaskStatus, Time,
 };
 
-use super::{Delivery, State};
+use super::{Delivery, Shutdown, State};
 use crate::{Event, Task};
 
 const DROPPED: TaskState = TaskState::Ended(Outcome::Dropped);
@@ -49,7 +50,8 @@ impl State {
     fn inheriting(statuses: Vec<TaskStatus>) -> Self {
         let (name, roles) = ("f".parse().unwrap(), vec![RoleName::default()]);
         let info = FrameworkInfo { name, roles, failover_timeout: Duration::ZERO, gateway: None };
-        let mut state = Self::new(info, "i".parse().unwrap(), Claim::TakeOver);
+        let mut state =
+            Self::new(info, "i".parse().unwrap(), Claim::TakeOver, crate::shared::now());
         state.reconnect();
         let answer = |s: TaskStatus| Answer { task: s.task.clone(), finding: Finding::Known(s) };
         let answers = statuses.into_iter().map(answer).collect();
@@ -346,4 +348,20 @@ fn a_constraint_that_nothing_would_keep_fails_the_task() {
     );
     assert_eq!(state.sent(), ["accept 1 c", "declare own 0"]);
     assert_eq!(state.events(), ["a", "b", "d", "e"].map(|id| format!("{id} failed as {id}")));
+}
+
+#[test]
+fn a_fenced_instance_stops_and_leaves_its_unread_events_to_the_successor() {
+    let refusal = |kind| allot_model::Refusal::new(kind, "no").into();
+    let mut state = State::inheriting(vec![status("a", 1, FINISHED)]);
+    state.connection_ended(refusal(RefusalKind::Busy));
+    assert!(state.outcome().is_none());
+    state.connection_ended(refusal(RefusalKind::Superseded));
+    assert_eq!(state.next_event().unwrap_err().refusal_kind(), Some(RefusalKind::Superseded));
+
+    // A teardown whose answer was lost has still succeeded.
+    let mut state = State::fresh();
+    state.begin_shutdown(Shutdown::Finish);
+    state.connection_ended(refusal(RefusalKind::NotFound));
+    assert!(matches!(state.outcome(), Some(Ok(()))));
 }
