@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use allot_core::gateway::GatewayCall;
+use allot_core::extension::ExtensionCall;
 use allot_core::{Command, Core, Done, Input, SessionId};
 use allot_model::scheduler::{Call, Event};
 use allot_model::{Grant, Principal, Refusal, RefusalKind, Time, TokenKind};
@@ -178,8 +178,8 @@ impl FrameworkSession {
     }
 
     /// The same, for a call that only the Mesos gateway makes.
-    pub async fn gateway_call(&self, call: GatewayCall, bytes: usize) -> Result<(), Refusal> {
-        self.input(Input::Gateway(self.id, call), bytes).await
+    pub async fn gateway_call(&self, call: ExtensionCall, bytes: usize) -> Result<(), Refusal> {
+        self.input(Input::Extension(self.id, call), bytes).await
     }
 
     async fn input(&self, input: Input, bytes: usize) -> Result<(), Refusal> {

@@ -144,9 +144,9 @@ fn offers(details: &FrameworkDetails) -> Markup {
         ["Agent|name", "Resources", "Role|wide", "For|wide", "Age|n", "Expires in|n wide"];
     html! {
         (table(columns, rows, "It holds no offers."))
-        @if details.last_on > 0 {
+        @if details.penalised_on > 0 {
             p.footnote {
-                "It is last in line on " (count(details.last_on, "agent"))
+                "It is last in line on " (count(details.penalised_on, "agent"))
                 ", for offers that it did not use."
             }
         }

@@ -18,30 +18,34 @@ pub(crate) struct Principals {
     /// Of the sessions that have yet to subscribe.
     pub grants: BTreeMap<SessionId, Arc<Grant>>,
     /// None is zero.
-    pub holdings: BTreeMap<Principal, Holdings>,
+    pub usage: BTreeMap<Principal, PrincipalUsage>,
     /// Shut out under this leader, and given no token since. Calls that were let in before that may
     /// still arrive, and must start nothing.
     pub shut_out: BTreeSet<Principal>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Holdings {
+pub(crate) struct PrincipalUsage {
     pub frameworks: u64,
     pub live_tasks: u64,
 }
 
 impl Principals {
-    pub fn change(&mut self, principal: Option<&Principal>, change: impl FnOnce(&mut Holdings)) {
+    pub fn change(
+        &mut self,
+        principal: Option<&Principal>,
+        change: impl FnOnce(&mut PrincipalUsage),
+    ) {
         let Some(principal) = principal else { return };
-        let holdings = self.holdings.entry(principal.clone()).or_default();
-        change(holdings);
-        if *holdings == Holdings::default() {
-            self.holdings.remove(principal);
+        let usage = self.usage.entry(principal.clone()).or_default();
+        change(usage);
+        if *usage == PrincipalUsage::default() {
+            self.usage.remove(principal);
         }
     }
 
-    fn of(&self, principal: &Principal) -> Holdings {
-        self.holdings.get(principal).copied().unwrap_or_default()
+    fn of(&self, principal: &Principal) -> PrincipalUsage {
+        self.usage.get(principal).copied().unwrap_or_default()
     }
 }
 
@@ -112,7 +116,7 @@ impl Core {
     }
 
     /// Gives the task its token's default user, if it names none.
-    pub(crate) fn check_launcher(
+    pub(crate) fn check_launch_access(
         &self,
         framework: FrameworkKey,
         task: &mut TaskSpec,
@@ -188,7 +192,7 @@ impl Core {
         Some(format!("{principal} has its limit of {most} live tasks"))
     }
 
-    pub(crate) fn check_commander(&self, grant: &Grant, command: &Command) -> Result<(), Refusal> {
+    pub(crate) fn check_command(&self, grant: &Grant, command: &Command) -> Result<(), Refusal> {
         match command {
             _ if grant.kind == TokenKind::Admin => Ok(()),
             Command::KillTask(task) => self.check_task_owner(grant, &self.task_named(task)?),

@@ -11,7 +11,7 @@ use std::ops::Index;
 use allot_model::{AgentId, Quantities, RoleName, RoleSettings, Time};
 use foldhash::HashMap;
 
-use crate::agents::Holding;
+use crate::agents::Allocation;
 use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, Table};
 
@@ -36,22 +36,22 @@ pub(crate) struct Account {
     pub parent: Option<AccountKey>,
     pub level: Level,
     /// Whether this role, or one above it, is not revocable.
-    pub firm: bool,
+    pub non_revocable: bool,
     /// Whether anything is unmet or pledged here, or may be due to be.
-    has_promises: bool,
+    has_guarantees: bool,
     /// Of two accounts with equal rank, the one served longer ago goes first.
     pub last_served: u64,
     /// Used, offered and earmarked together, which is what ranks.
     pub held: Quantities,
     /// With the overhead.
     pub used: Quantities,
-    /// For each resource, how many waiting wants need some.
-    pub wanting: Quantities,
+    /// For each resource, how many waiting demands need some.
+    pub waiting_for: Quantities,
     /// This account's weight, for each resource that it uses or wants.
-    stake: Quantities,
+    active_weight: Quantities,
     /// Its weight for each resource that it wants, and what it uses of the others.
-    asking: Quantities,
-    settled: Quantities,
+    waiting_weight: Quantities,
+    satisfied_use: Quantities,
     /// Only a role has other than the defaults.
     pub settings: RoleSettings,
     /// For a member: how many of its tasks are on each agent, and have each priority.
@@ -61,9 +61,9 @@ pub(crate) struct Account {
     /// search for victims pass over work that has run too long.
     pub at_risk: BTreeMap<(Time, AgentKey), u32>,
     /// The sum of the children's stakes: what an equal split divides by.
-    pub children_stakes: Quantities,
-    pub children_asking: Quantities,
-    pub children_settled: Quantities,
+    pub children_active_weight: Quantities,
+    pub children_waiting_weight: Quantities,
+    pub children_satisfied_use: Quantities,
     pub children: BTreeSet<AccountKey>,
     pub group: Option<AccountKey>,
     /// The counted agents on which this very role has a reservation.
@@ -75,11 +75,11 @@ pub(crate) struct Account {
 
     pub overhead: Quantities,
     /// The part of `used` that is being killed.
-    pub leaving: Quantities,
+    pub terminating: Quantities,
     pub earmarked: Quantities,
     /// The part of `held` that is overhead and counts toward no quota, and the tasks' part of that.
-    pub waived: Quantities,
-    pub waived_in_use: Quantities,
+    pub uncharged: Quantities,
+    pub uncharged_in_use: Quantities,
     pub reserved: Quantities,
     pub idle_reserved: Quantities,
     /// The part of `reserved` that is this very role's.
@@ -87,19 +87,19 @@ pub(crate) struct Account {
     pub own_idle_reserved: Quantities,
 
     /// Its guarantee, or the sum of what its children are promised if that is more.
-    pub promised: Quantities,
-    pub children_promised: Quantities,
+    pub guaranteed: Quantities,
+    pub children_guaranteed: Quantities,
     /// What must be kept free for it, beyond its reservations: the rest of its guarantee, or of its
     /// children's.
     pub unmet: Quantities,
     pub children_unmet: Quantities,
     /// What nobody else could have, even by revocation: its guarantee, or its reservations and its
     /// work that is not revocable if those come to more.
-    pub pledged: Quantities,
-    pub children_pledged: Quantities,
+    pub protected: Quantities,
+    pub children_protected: Quantities,
     /// The part of `held` that is not revocable.
-    pub unrevocable: Quantities,
-    children_unrevocable: Quantities,
+    pub non_revocable_held: Quantities,
+    children_non_revocable: Quantities,
 }
 
 fn greater(a: &Quantities, b: &Quantities) -> Quantities {
@@ -119,14 +119,14 @@ impl Account {
 
     /// What counts against its guarantee and its limit.
     pub fn consumed(&self) -> Quantities {
-        let mut consumed = self.held.beyond(&self.waived);
+        let mut consumed = self.held.beyond(&self.uncharged);
         consumed += &self.idle_reserved;
         consumed
     }
 
     /// The same, less offers and earmarks.
     pub fn charged(&self) -> Quantities {
-        let mut charged = self.used.beyond(&self.waived_in_use);
+        let mut charged = self.used.beyond(&self.uncharged_in_use);
         charged += &self.idle_reserved;
         charged
     }
@@ -139,43 +139,43 @@ impl Account {
     }
 
     /// An offer is no stake, or idle frameworks would thin out the others' floor by looking on.
-    pub fn due_stake(&self) -> Quantities {
-        let (mut stake, weight) = (self.used.clone(), self.weight());
-        stake += &self.wanting;
-        stake.map(|_, _| weight)
+    pub fn due_active_weight(&self) -> Quantities {
+        let (mut active_weight, weight) = (self.used.clone(), self.weight());
+        active_weight += &self.waiting_for;
+        active_weight.map(|_, _| weight)
     }
 
-    pub fn due_asking(&self) -> Quantities {
-        self.wanting.map(|_, _| self.weight())
+    pub fn due_waiting_weight(&self) -> Quantities {
+        self.waiting_for.map(|_, _| self.weight())
     }
 
-    pub fn due_settled(&self) -> Quantities {
-        self.used.beyond(&self.wanting.map(|_, _| u64::MAX))
+    pub fn due_satisfied_use(&self) -> Quantities {
+        self.used.beyond(&self.waiting_for.map(|_, _| u64::MAX))
     }
 
-    pub fn due_unrevocable(&self) -> Quantities {
+    pub fn due_non_revocable(&self) -> Quantities {
         match self.level {
-            Level::Member if self.firm => self.held.clone(),
-            _ => self.children_unrevocable.clone(),
+            Level::Member if self.non_revocable => self.held.clone(),
+            _ => self.children_non_revocable.clone(),
         }
     }
 
     /// What is tied up whether or not it has a guarantee.
     pub fn tied_up(&self) -> Quantities {
-        let mut tied_up = self.due_unrevocable();
+        let mut tied_up = self.due_non_revocable();
         tied_up += &self.idle_reserved;
         tied_up
     }
 
     /// A reservation is part of the guarantee, and does not come on top of it.
-    pub fn due_pledged(&self) -> Quantities {
+    pub fn due_protected(&self) -> Quantities {
         match self.level {
-            Level::Member if self.firm => self.held.clone(),
+            Level::Member if self.non_revocable => self.held.clone(),
             _ if self.settings.guarantee.is_empty() && self.reserved.is_empty() => {
-                self.children_pledged.clone()
+                self.children_protected.clone()
             }
             _ => greater(
-                &greater(&self.settings.guarantee, &self.children_pledged),
+                &greater(&self.settings.guarantee, &self.children_protected),
                 &greater(&self.reserved, &self.tied_up()),
             ),
         }
@@ -244,8 +244,8 @@ impl Accounts {
             level,
             role: role.clone(),
             parent: Some(parent),
-            firm: self.rows[parent].firm,
-            has_promises: self.rows[parent].firm,
+            non_revocable: self.rows[parent].non_revocable,
+            has_guarantees: self.rows[parent].non_revocable,
             ..Account::default()
         };
         let child = self.rows.insert(account);
@@ -299,7 +299,7 @@ impl Accounts {
     pub fn count_reservation(&mut self, role: AccountKey, amounts: &Quantities, added: bool) {
         let change = |sum: &mut Quantities| if added { *sum += amounts } else { *sum -= amounts };
         change(&mut self.rows[role].own_reserved);
-        self.rows[role].has_promises = true;
+        self.rows[role].has_guarantees = true;
         self.post(role, |account| change(&mut account.reserved));
     }
 
@@ -317,33 +317,44 @@ impl Accounts {
         self.limited += usize::from(!settings.limit.is_empty());
         let old = std::mem::replace(&mut self.rows[role].settings, settings);
         self.limited -= usize::from(!old.limit.is_empty());
-        self.rows[role].has_promises = true;
-        self.review_firmness(role);
+        self.rows[role].has_guarantees = true;
+        self.update_non_revocable(role);
         for key in self.chain(role).collect::<Vec<_>>() {
             let account = &self.rows[key];
-            let promised = greater(&account.settings.guarantee, &account.children_promised);
-            self.carry_up(key, promised, |it| &mut it.promised, |it| &mut it.children_promised);
+            let guaranteed = greater(&account.settings.guarantee, &account.children_guaranteed);
+            self.carry_up(
+                key,
+                guaranteed,
+                |it| &mut it.guaranteed,
+                |it| &mut it.children_guaranteed,
+            );
         }
         self.post(role, |_| {});
     }
 
-    fn review_firmness(&mut self, key: AccountKey) {
+    fn update_non_revocable(&mut self, key: AccountKey) {
         let account = &self.rows[key];
-        let firm =
-            !account.settings.revocable || account.parent.is_some_and(|it| self.rows[it].firm);
-        if std::mem::replace(&mut self.rows[key].firm, firm) != firm {
-            self.rows[key].has_promises = true;
+        let non_revocable = !account.settings.revocable
+            || account.parent.is_some_and(|it| self.rows[it].non_revocable);
+        if std::mem::replace(&mut self.rows[key].non_revocable, non_revocable) != non_revocable {
+            self.rows[key].has_guarantees = true;
             self.post(key, |_| {});
             self.rows[key]
                 .children
                 .clone()
                 .into_iter()
-                .for_each(|child| self.review_firmness(child));
+                .for_each(|child| self.update_non_revocable(child));
         }
     }
 
     /// A task of the member has come to be booked, or has ceased to be.
-    pub fn count_task(&mut self, member: AccountKey, agent: AgentKey, task: &Holding, added: bool) {
+    pub fn count_task(
+        &mut self,
+        member: AccountKey,
+        agent: AgentKey,
+        task: &Allocation,
+        added: bool,
+    ) {
         let account = &mut self.rows[member];
         match account.tasks_on.entry(agent) {
             Entry::Occupied(tasks) if !added && *tasks.get() == 1 => _ = tasks.remove(),
@@ -367,49 +378,65 @@ impl Accounts {
         let mut next = Some(account);
         while let Some(key) = next {
             change(&mut self.rows[key]);
-            next = self.carry_promises(key);
-            self.carry_stake(key);
+            next = self.carry_guarantees(key);
+            self.carry_weights(key);
         }
     }
 
     /// The same, for a change that leaves alone what is used and wanted.
-    pub fn post_promise(&mut self, account: AccountKey, change: impl Fn(&mut Account)) {
+    pub fn post_booking(&mut self, account: AccountKey, change: impl Fn(&mut Account)) {
         let mut next = Some(account);
         while let Some(key) = next {
             change(&mut self.rows[key]);
-            next = self.carry_promises(key);
+            next = self.carry_guarantees(key);
         }
     }
 
-    fn carry_stake(&mut self, key: AccountKey) {
+    fn carry_weights(&mut self, key: AccountKey) {
         if self.rows[key].parent.is_some() {
-            let stake = self.rows[key].due_stake();
-            self.carry_up(key, stake, |it| &mut it.stake, |it| &mut it.children_stakes);
-            let (asking, settled) = (self.rows[key].due_asking(), self.rows[key].due_settled());
-            self.carry_up(key, asking, |it| &mut it.asking, |it| &mut it.children_asking);
-            self.carry_up(key, settled, |it| &mut it.settled, |it| &mut it.children_settled);
+            let active_weight = self.rows[key].due_active_weight();
+            self.carry_up(
+                key,
+                active_weight,
+                |it| &mut it.active_weight,
+                |it| &mut it.children_active_weight,
+            );
+            let (waiting_weight, satisfied_use) =
+                (self.rows[key].due_waiting_weight(), self.rows[key].due_satisfied_use());
+            self.carry_up(
+                key,
+                waiting_weight,
+                |it| &mut it.waiting_weight,
+                |it| &mut it.children_waiting_weight,
+            );
+            self.carry_up(
+                key,
+                satisfied_use,
+                |it| &mut it.satisfied_use,
+                |it| &mut it.children_satisfied_use,
+            );
         }
     }
 
     /// Returns the parent, which is due the same.
     #[inline]
-    fn carry_promises(&mut self, key: AccountKey) -> Option<AccountKey> {
+    fn carry_guarantees(&mut self, key: AccountKey) -> Option<AccountKey> {
         let account = &mut self.rows[key];
         let parent = account.parent?;
-        if account.has_promises {
-            let (unmet, pledged) = (account.due_unmet(), account.due_pledged());
-            let unrevocable = account.due_unrevocable();
+        if account.has_guarantees {
+            let (unmet, protected) = (account.due_unmet(), account.due_protected());
+            let non_revocable_held = account.due_non_revocable();
             // What is unmet or not revocable is pledged too.
-            account.has_promises = account.firm || !pledged.is_empty();
-            self.carry_up(key, pledged, |it| &mut it.pledged, |it| &mut it.children_pledged);
+            account.has_guarantees = account.non_revocable || !protected.is_empty();
+            self.carry_up(key, protected, |it| &mut it.protected, |it| &mut it.children_protected);
             self.carry_up(
                 key,
-                unrevocable,
-                |it| &mut it.unrevocable,
-                |it| &mut it.children_unrevocable,
+                non_revocable_held,
+                |it| &mut it.non_revocable_held,
+                |it| &mut it.children_non_revocable,
             );
             self.carry_up(key, unmet, |it| &mut it.unmet, |it| &mut it.children_unmet);
-            self.rows[parent].has_promises = true;
+            self.rows[parent].has_guarantees = true;
         }
         Some(parent)
     }

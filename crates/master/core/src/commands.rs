@@ -15,19 +15,19 @@ impl Core {
             Command::As(grant, command) => (Some(grant), *command),
             command => (None, command),
         };
-        grant.iter().try_for_each(|grant| self.check_commander(grant, &command))?;
-        let account = account_of(&command);
-        let done = self.carry_out(command)?;
-        if let Some((what, deed)) = account {
+        grant.iter().try_for_each(|grant| self.check_command(grant, &command))?;
+        let described = describe_command(&command);
+        let done = self.run_command(command)?;
+        if let Some((what, description)) = described {
             let principal = grant.map(|it| it.principal.clone());
             let who = principal.as_ref().map_or("an operator", |it| it.as_str());
-            let event = ClusterEvent::new("admin", what, format!("{who} {deed}"));
-            self.journal.add(self.now, ClusterEvent { principal, ..event });
+            let event = ClusterEvent::new("admin", what, format!("{who} {description}"));
+            self.event_log.add(self.now, ClusterEvent { principal, ..event });
         }
         Ok(done)
     }
 
-    fn carry_out(&mut self, command: Command) -> Result<Done, Refusal> {
+    fn run_command(&mut self, command: Command) -> Result<Done, Refusal> {
         match command {
             Command::KillTask(task) => {
                 let id = self.task_named(&task)?;
@@ -60,11 +60,11 @@ impl Core {
                 self.answer_and_reserve(session, *answer, &changes).map(Done::Agent)
             }
             Command::StoreToken { token, in_place_of, .. } => {
-                in_place_of.into_iter().for_each(|id| self.out.delete(RecordKey::Token(id)));
+                in_place_of.into_iter().for_each(|id| self.gate.delete(RecordKey::Token(id)));
                 if !token.revoked {
                     self.principals.shut_out.remove(&token.grant.principal);
                 }
-                self.out.put(Record::Token(token));
+                self.gate.put(Record::Token(token));
                 Ok(Done::Recorded)
             }
             Command::JoinAgent { credential, cluster } => {
@@ -85,7 +85,7 @@ impl Core {
 }
 
 /// One word for the event, and the rest of a sentence that begins with who did it.
-fn account_of(command: &Command) -> Option<(&'static str, String)> {
+fn describe_command(command: &Command) -> Option<(&'static str, String)> {
     Some(match command {
         Command::KillTask(task) => ("kill", format!("killed task {task}")),
         Command::TeardownFramework(name) => ("teardown", format!("tore down framework {name}")),
@@ -146,7 +146,7 @@ fn account_of(command: &Command) -> Option<(&'static str, String)> {
                 ),
             )
         }
-        Command::Log { what, deed } => (what, deed.clone()),
+        Command::Log { what, description } => (what, description.clone()),
         Command::As(..) | Command::JoinAgent { .. } => return None,
     })
 }

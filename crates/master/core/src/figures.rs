@@ -15,14 +15,14 @@ pub struct Figures {
     /// What all declared demand asks for.
     pub wanted: Quantities,
     /// In order of name. Each includes its sub-roles.
-    pub roles: Vec<(RoleName, Standing)>,
+    pub roles: Vec<(RoleName, ShareFigures)>,
     /// One for each framework and role in which it holds or wants something.
-    pub frameworks: Vec<(FrameworkName, RoleName, Standing)>,
+    pub frameworks: Vec<(FrameworkName, RoleName, ShareFigures)>,
 }
 
 /// How a role, or a framework within one, is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Standing {
+pub struct ShareFigures {
     /// The dominant share of its tasks, with their overhead and without its offers.
     pub share: f64,
     /// Its weighted part of the cluster, among those that hold or want something.
@@ -37,7 +37,7 @@ pub struct Standing {
     pub oldest_wait: Duration,
 }
 
-impl Standing {
+impl ShareFigures {
     /// How far it is below its fair share. Who wants nothing more is not short of anything.
     pub fn fair_share_gap(&self) -> f64 {
         if self.waiting_tasks == 0 { 0.0 } else { (self.fair_share - self.share).max(0.0) }

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use allot_model::{Quantities, Resources};
 
 use crate::Core;
+use crate::accounting::Totals;
 use crate::agents::attributes_of;
-use crate::books::Totals;
-use crate::machine::Peer;
+use crate::core::Peer;
 use crate::table::AccountKey;
 use crate::timers::Timer;
 
@@ -29,7 +29,7 @@ const USED: usize = 0;
 const OFFERED: usize = 1;
 const EARMARKED: usize = 2;
 const IDLE_RESERVED: usize = 3;
-const WAIVED: usize = 4;
+const UNCHARGED: usize = 4;
 
 type Parts = [Quantities; 5];
 type Sums = BTreeMap<AccountKey, Parts>;
@@ -42,22 +42,22 @@ impl Core {
         self.check_accounts(&sums)?;
         self.check_tasks()?;
         self.check_offers()?;
-        self.check_sites()?;
-        if let Some(index) = self.unsound_index() {
+        self.check_domains()?;
+        if let Some(index) = self.inconsistent_index() {
             return Err(Violation(format!("the allocator is wrong about {index}")));
         }
         self.check_sessions()
     }
 
-    /// Checks what holds after a tick: nothing is free while a want that may have it fits.
+    /// Checks what holds after a tick: nothing is free while a demand that may have it fits.
     pub fn check_nothing_is_left_free(&self) -> Result<(), Violation> {
-        for (_, want) in self.wants.rows.iter().filter(|(_, want)| want.waiting) {
-            let allowance = self.allowance(want.member);
+        for (_, demand) in self.demands.rows.iter().filter(|(_, demand)| demand.waiting) {
+            let quota = self.quota(demand.member);
             for (_, agent) in self.agents.rows.iter().filter(|(_, a)| a.is_open()) {
-                let (demand, host) = (&want.demand.key, &agent.info.hostname);
+                let (key, host) = (&demand.spec.key, &agent.info.hostname);
                 ensure!(
-                    self.fit(want, agent, &allowance).is_err(),
-                    "demand {demand} waits, and fits on {host}"
+                    self.fit(demand, agent, &quota).is_err(),
+                    "demand {key} waits, and fits on {host}"
                 );
             }
         }
@@ -72,17 +72,17 @@ impl Core {
                 if agent.counted { agent.info.resources.clone() } else { Resources::default() };
             totals.total += left.amounts();
             let mut own = Parts::default();
-            let used = agent.holdings.values().map(|it| (USED, it.member, &it.booked));
+            let used = agent.allocations.values().map(|it| (USED, it.member, &it.booked));
             let offered =
                 self.offers_on(agent).map(|(_, it)| (OFFERED, Some(it.member), &it.resources));
             let earmarked =
                 agent.earmark.iter().map(|it| (EARMARKED, Some(it.member), &it.gathered.resources));
-            for (part, member, piece) in used.chain(offered).chain(earmarked) {
-                ensure!(piece.fits_within(&left), "{host}: {piece} is promised twice");
-                left -= piece;
-                own[part] += piece.amounts();
+            for (part, member, slice) in used.chain(offered).chain(earmarked) {
+                ensure!(slice.fits_within(&left), "{host}: {slice} is promised twice");
+                left -= slice;
+                own[part] += slice.amounts();
                 for account in member.into_iter().flat_map(|member| self.accounts.chain(member)) {
-                    sums.entry(account).or_default()[part] += piece.amounts();
+                    sums.entry(account).or_default()[part] += slice.amounts();
                 }
             }
             let mut spare =
@@ -96,47 +96,51 @@ impl Core {
                 }
             }
             let mut overhead = Quantities::default();
-            agent.holdings.values().for_each(|holding| overhead += &holding.booked_overhead());
+            agent
+                .allocations
+                .values()
+                .for_each(|allocation| overhead += &allocation.booked_overhead());
             ensure!(overhead == agent.overhead, "{host}: its overhead has drifted");
             totals.overhead += &overhead;
             let mut overcommitted = Quantities::default();
-            let holdings = agent.holdings.values().filter(|_| agent.counted);
-            holdings.for_each(|holding| overcommitted += &holding.overcommitted);
+            let allocations = agent.allocations.values().filter(|_| agent.counted);
+            allocations.for_each(|allocation| overcommitted += &allocation.overcommitted);
             ensure!(overcommitted == agent.overcommitted, "{host}: its overcommitment has drifted");
             totals.overcommitted += &overcommitted;
-            let tasks = agent.holdings.values().filter_map(|it| Some((it.member?, it.waived())));
-            let offers = self.offers_on(agent).map(|(_, it)| (it.member, it.waived.clone()));
-            let earmark = agent.earmark.iter().map(|it| (it.member, it.gathered.waived.clone()));
-            for (member, waived) in tasks.chain(offers).chain(earmark) {
+            let tasks =
+                agent.allocations.values().filter_map(|it| Some((it.member?, it.uncharged())));
+            let offers = self.offers_on(agent).map(|(_, it)| (it.member, it.uncharged.clone()));
+            let earmark = agent.earmark.iter().map(|it| (it.member, it.gathered.uncharged.clone()));
+            for (member, uncharged) in tasks.chain(offers).chain(earmark) {
                 self.accounts
                     .chain(member)
-                    .for_each(|it| sums.entry(it).or_default()[WAIVED] += &waived);
+                    .for_each(|it| sums.entry(it).or_default()[UNCHARGED] += &uncharged);
             }
-            let mut ripe = Quantities::default();
+            let mut rescindable = Quantities::default();
             self.offers_on(agent)
-                .filter(|(_, it)| it.ripe)
-                .for_each(|(_, it)| ripe += it.resources.amounts());
+                .filter(|(_, it)| it.rescindable)
+                .for_each(|(_, it)| rescindable += it.resources.amounts());
             let slots: u64 = self.offers_on(agent).flat_map(|(_, it)| it.slots.values()).sum();
             ensure!(left == agent.free, "{host}: {left} is left, and {} is free", agent.free);
-            let cached = (&agent.used, &agent.offered, &agent.ripe, agent.slots);
+            let cached = (&agent.used, &agent.offered, &agent.rescindable, agent.slots);
             ensure!(
-                cached == (&own[USED], &own[OFFERED], &ripe, slots),
+                cached == (&own[USED], &own[OFFERED], &rescindable, slots),
                 "{host}: its sums have drifted"
             );
-            let is_short = agent.holdings.values().any(|h| !h.needs.fits_within(&h.booked));
+            let is_short = agent.allocations.values().any(|h| !h.needs.fits_within(&h.booked));
             ensure!(agent.overbooked == (is_short && agent.counted), "{host}: a task is short");
             let is_promised = !agent.offers.is_empty() || agent.earmark.is_some();
             ensure!(agent.is_open() || !is_promised, "{host}: promised while away");
             if let Some(earmark) = &agent.earmark {
-                let want = self.wants.rows.get(earmark.want);
+                let demand = self.demands.rows.get(earmark.demand);
                 let is_wanted =
-                    want.is_some_and(|it| it.waiting && !it.open && it.earmarks.contains(&key));
+                    demand.is_some_and(|it| it.waiting && !it.open && it.earmarks.contains(&key));
                 ensure!(is_wanted, "{host}: an earmark has outlived its demand");
             }
             if let Some(revocation) = self.revoker.by_agent.get(&key) {
-                let gathers_for = agent.earmark.as_ref().map(|earmark| earmark.want);
+                let gathers_for = agent.earmark.as_ref().map(|earmark| earmark.demand);
                 ensure!(
-                    gathers_for == revocation.want,
+                    gathers_for == revocation.demand,
                     "{host}: a revocation's room is not kept for it"
                 );
             }
@@ -158,7 +162,7 @@ impl Core {
                 &account.offered(),
                 &account.earmarked,
                 &account.idle_reserved,
-                &account.waived,
+                &account.uncharged,
             ];
             ensure!(
                 charged == parts.each_ref(),
@@ -168,18 +172,25 @@ impl Core {
                 account.at_risk.values().sum::<u32>() == account.tasks_on.values().sum::<u32>(),
                 "the tasks of {role} by age have drifted"
             );
-            let [mut unmet, mut pledged, mut stakes, mut asking, mut settled] =
-                <[Quantities; 5]>::default();
+            let [
+                mut unmet,
+                mut protected,
+                mut active_weights,
+                mut waiting_weight,
+                mut satisfied_use,
+            ] = <[Quantities; 5]>::default();
             for child in account.children.iter().map(|&child| &self.accounts[child]) {
                 unmet += &child.due_unmet();
-                pledged += &child.due_pledged();
-                stakes += &child.due_stake();
-                asking += &child.due_asking();
-                settled += &child.due_settled();
+                protected += &child.due_protected();
+                active_weights += &child.due_active_weight();
+                waiting_weight += &child.due_waiting_weight();
+                satisfied_use += &child.due_satisfied_use();
             }
             ensure!(
-                (&pledged, &stakes) == (&account.children_pledged, &account.children_stakes)
-                    && (&asking, &settled) == (&account.children_asking, &account.children_settled),
+                (&protected, &active_weights)
+                    == (&account.children_protected, &account.children_active_weight)
+                    && (&waiting_weight, &satisfied_use)
+                        == (&account.children_waiting_weight, &account.children_satisfied_use),
                 "the pledges or the stakes beneath {role} have drifted"
             );
             ensure!(
@@ -202,8 +213,11 @@ impl Core {
     fn check_tasks(&self) -> Result<(), Violation> {
         for (id, task) in &self.tasks.rows {
             ensure!(task.agent.is_none() == task.state().is_ended(), "{id}: held after its end");
-            ensure!(task.framework.is_none() == task.is_settled(), "{id}: tracked though settled");
-            let is_held = |agent| self.agents.rows[agent].holdings.contains_key(id);
+            ensure!(
+                task.framework.is_none() == task.is_fully_acknowledged(),
+                "{id}: tracked though settled"
+            );
+            let is_held = |agent| self.agents.rows[agent].allocations.contains_key(id);
             ensure!(task.agent.is_none_or(is_held), "{id}: alive, and holds nothing");
             let is_listed = |framework| self.frameworks.rows[framework].tasks.contains(id);
             ensure!(task.framework.is_none_or(is_listed), "{id}: unknown to its framework");
@@ -230,10 +244,7 @@ impl Core {
                 it.live_tasks += row.live_tasks;
             });
         }
-        ensure!(
-            principals.holdings == self.principals.holdings,
-            "the principals' counts are wrong"
-        );
+        ensure!(principals.usage == self.principals.usage, "the principals' counts are wrong");
         let tracked: usize = self.frameworks.rows.iter().map(|(_, f)| f.tasks.len()).sum();
         let history = self.tasks.history.len();
         ensure!(
@@ -249,50 +260,59 @@ impl Core {
         for (number, offer) in &self.offers.rows {
             let framework = &self.frameworks.rows[offer.framework];
             ensure!(
-                framework.welcomed && framework.offers.contains(number),
+                framework.is_subscribed && framework.offers.contains(number),
                 "offer {number}: astray"
             );
             let listed = self.agents.rows[offer.agent].offers.get(&offer.member);
             ensure!(listed == Some(number), "offer {number}: a second for its agent and role");
-            for (&want, &count) in offer.slots.iter() {
-                ensure!(self.wants.rows.get(want).is_some(), "offer {number}: outlived its demand");
-                *slots.entry(want).or_default() += count;
+            for (&demand, &count) in offer.slots.iter() {
+                ensure!(
+                    self.demands.rows.get(demand).is_some(),
+                    "offer {number}: outlived its demand"
+                );
+                *slots.entry(demand).or_default() += count;
             }
         }
-        for (key, want) in self.wants.rows.iter() {
-            let name = &want.demand.key;
-            ensure!(want.offered == slots.get(&key).copied().unwrap_or(0), "{name}: slots drifted");
-            ensure!(want.offered <= want.demand.count, "{name}: offered more than it wants");
+        for (key, demand) in self.demands.rows.iter() {
+            let name = &demand.spec.key;
             ensure!(
-                want.siting.placed == self.placed_afresh(key),
+                demand.offered == slots.get(&key).copied().unwrap_or(0),
+                "{name}: slots drifted"
+            );
+            ensure!(demand.offered <= demand.spec.count, "{name}: offered more than it wants");
+            ensure!(
+                demand.constraints.placed == self.count_placed_from_scratch(key),
                 "{name}: its count by attribute drifted"
             );
         }
         let counts: u64 =
-            self.wants.rows.iter().filter(|(_, it)| !it.open).map(|(_, it)| it.demand.count).sum();
-        ensure!(counts == self.wants.tasks, "the count of waiting tasks has drifted");
+            self.demands.rows.iter().filter(|(_, it)| !it.open).map(|(_, it)| it.spec.count).sum();
+        ensure!(counts == self.demands.tasks, "the count of waiting tasks has drifted");
         Ok(())
     }
 
-    fn check_sites(&self) -> Result<(), Violation> {
-        let sites = &self.agents.sites;
+    fn check_domains(&self) -> Result<(), Violation> {
+        let domains = &self.agents.domains;
         // Each site's agents, how many have it as an attribute, and how often it is named.
         let mut due = BTreeMap::<_, (Vec<_>, usize, usize)>::new();
         for (key, agent) in self.agents.rows.iter() {
             for (name, value) in attributes_of(&agent.info) {
-                let attribute = sites.find(None, name);
-                let site = attribute.map(|it| agent.address.site(it));
-                let is_right = site.is_some() && site == sites.find(attribute, value);
+                let attribute = domains.find(None, name);
+                let domain = attribute.map(|it| agent.location.domain(it));
+                let is_right = domain.is_some() && domain == domains.find(attribute, value);
                 ensure!(is_right, "{}: its address lacks {name}:{value}", agent.info.hostname);
                 due.entry(attribute).or_default().1 += 1;
-                due.entry(site).or_default().0.push(key);
+                due.entry(domain).or_default().0.push(key);
             }
         }
-        for (_, want) in self.wants.rows.iter() {
-            want.siting.named().for_each(|site| due.entry(Some(site)).or_default().2 += 1);
+        for (_, demand) in self.demands.rows.iter() {
+            demand
+                .constraints
+                .named()
+                .for_each(|domain| due.entry(Some(domain)).or_default().2 += 1);
         }
-        for (key, site) in sites.iter() {
-            let counts = (site.agents.clone(), site.agents_with_it, site.named_by);
+        for (key, domain) in domains.iter() {
+            let counts = (domain.agents.clone(), domain.agents_with_it, domain.named_by);
             ensure!(due.remove(&Some(key)) == Some(counts), "a site has drifted, or is unused");
         }
         ensure!(due.is_empty(), "a site that is in use was forgotten");

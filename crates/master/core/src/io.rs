@@ -11,8 +11,8 @@ use allot_model::{
     RevocationMode, RoleName, RoleSettings, RoleUpdate, TaskId, TokenId, TokenRecord,
 };
 
+use crate::extension::{Answer, ExtensionCall, ReservationChange};
 use crate::figures::Observation;
-use crate::gateway::{Answer, GatewayCall, ReservationChange};
 use crate::{AgentsShutOut, PrincipalShutOut};
 
 /// One connection of a framework or an agent. The shell never uses a number twice.
@@ -29,7 +29,7 @@ pub enum Input {
     /// `Subscribe` is answered with [`Message::Close`].
     Scheduler(SessionId, Call),
     /// The same, from the Mesos gateway on a framework's behalf.
-    Gateway(SessionId, GatewayCall),
+    Extension(SessionId, ExtensionCall),
     /// On a master with credentials, comes before a framework's first call.
     Authenticated(SessionId, Arc<Grant>),
     /// An agent's report, under the same rule with `Register`.
@@ -111,7 +111,7 @@ pub enum Command {
     /// Puts in the journal what the shell has done: one word, and a sentence without its subject.
     Log {
         what: &'static str,
-        deed: String,
+        description: String,
     },
     /// A command from the holder of a token.
     As(Arc<Grant>, Box<Command>),

@@ -6,20 +6,21 @@
 //! messages.
 
 mod access;
+mod accounting;
 mod accounts;
 mod agents;
 mod allocator;
-mod books;
 mod commands;
+mod commit_gate;
+mod core;
+mod demands;
+mod event_log;
+pub mod extension;
 pub mod figures;
 mod frameworks;
-pub mod gateway;
 mod invariants;
 mod io;
-mod journal;
-mod machine;
 mod offers;
-mod outbox;
 mod pause;
 mod reads;
 mod recovery;
@@ -35,13 +36,12 @@ mod tenants;
 mod timers;
 pub mod views;
 mod wall_clock;
-mod wants;
 
+pub use self::core::Core;
 pub use invariants::Violation;
 pub use io::{
     Command, Done, Effects, Input, MaintenanceAction, Message, Placement, RequestId, SessionId,
 };
-pub use machine::Core;
 pub use recovery::RecoveryError;
 pub use restore::restoration;
 pub use settings::{PlacementPolicy, Protections, Settings};

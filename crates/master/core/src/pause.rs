@@ -18,7 +18,7 @@ impl Core {
         self.timers.postpone(unseen, |timer| {
             matches!(
                 timer,
-                Timer::Failover(_) | Timer::Revocation(_) | Timer::Stock | Timer::Adoption
+                Timer::Failover(_) | Timer::Revocation(_) | Timer::Reconciliation | Timer::Adoption
             )
         });
         for number in self.offers.rows.keys().copied().collect::<Vec<_>>() {
@@ -26,11 +26,11 @@ impl Core {
             (offer.made_at, offer.hold_from) = (offer.made_at + unseen, offer.hold_from + unseen);
         }
         if is_long {
-            let patience = self.settings.agent_timeout;
-            self.excuse_agents(patience);
-            self.frameworks.excused_until = self.frameworks.excused_until.max(self.now + patience);
+            let timeout = self.settings.agent_timeout;
+            self.extend_agent_grace(timeout);
+            self.frameworks.grace_until = self.frameworks.grace_until.max(self.now + timeout);
             let message = format!(
-                "the master did not run for {:.1} s, and gives everyone {patience:?} to come back",
+                "the master did not run for {:.1} s, and gives everyone {timeout:?} to come back",
                 span.as_secs_f64()
             );
             self.log_master("paused", message);

@@ -46,12 +46,12 @@ impl Core {
                     core.timers.set(Timer::Silence(agent), now + core.settings.agent_timeout);
                 }
                 Record::Framework(record) => {
-                    let patience = record.info.failover_timeout.max(core.settings.agent_timeout);
+                    let timeout = record.info.failover_timeout.max(core.settings.agent_timeout);
                     let is_awaited = !record.removed;
                     core.principals.change(record.principal.as_ref(), |it| it.frameworks += 1);
                     let framework = core.frameworks.add(record);
                     if is_awaited {
-                        core.timers.set(Timer::Failover(framework), now + patience);
+                        core.timers.set(Timer::Failover(framework), now + timeout);
                     }
                 }
                 Record::Task(mut record) => {
@@ -81,7 +81,7 @@ impl Core {
                 {
                     core.revoker.mode = chosen
                 }
-                Record::RevocationMode { .. } => core.out.delete(RecordKey::RevocationMode),
+                Record::RevocationMode { .. } => core.gate.delete(RecordKey::RevocationMode),
                 Record::Restore(restore) => core.restore = Some(restore),
                 Record::Token(token) => core.agents.credentials.recover(*token),
                 Record::Progress(progress) => progresses.push(progress),
@@ -108,7 +108,7 @@ impl Core {
                 }
                 task.progress = *progress;
             }
-            if task.is_settled() {
+            if task.is_fully_acknowledged() {
                 history.push((task.progress.latest.time, id));
                 core.tasks.add(task);
             } else {

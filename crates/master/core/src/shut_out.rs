@@ -43,8 +43,8 @@ impl Core {
         tokens: Vec<TokenRecord>,
         longest_grace: Duration,
     ) -> Result<PrincipalShutOut, Refusal> {
-        let holdings = self.principals.holdings.get(&principal).copied();
-        if tokens.is_empty() && holdings.is_none() {
+        let usage = self.principals.usage.get(&principal).copied();
+        if tokens.is_empty() && usage.is_none() {
             let message =
                 format!("no token or framework belongs to {principal}; see 'allot token list'");
             return Err(Refusal::new(RefusalKind::NotFound, message));
@@ -77,7 +77,7 @@ impl Core {
         });
         let joined_agents = joined.count() as u64;
         self.principals.shut_out.insert(principal);
-        let live_tasks = holdings.unwrap_or_default().live_tasks;
+        let live_tasks = usage.unwrap_or_default().live_tasks;
         Ok(PrincipalShutOut { revoked_tokens, frameworks, live_tasks, joined_agents })
     }
 
@@ -174,7 +174,7 @@ impl Core {
 
     fn revoke_token(&mut self, token: TokenRecord) -> TokenId {
         let id = token.id.clone();
-        self.out.put(Record::Token(Box::new(TokenRecord { revoked: true, ..token })));
+        self.gate.put(Record::Token(Box::new(TokenRecord { revoked: true, ..token })));
         id
     }
 }

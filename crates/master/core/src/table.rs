@@ -26,10 +26,10 @@ macro_rules! row_keys {
     )*};
 }
 
-row_keys!(AccountKey, AgentKey, FrameworkKey, SiteKey, WantKey);
+row_keys!(AccountKey, AgentKey, FrameworkKey, DomainKey, DemandId);
 
-impl WantKey {
-    /// The ends of a range that takes in every want.
+impl DemandId {
+    /// The ends of a range that takes in every demand.
     pub const FIRST: Self = Self(0);
     pub const LAST: Self = Self(u32::MAX);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use allot_model::Time;
 use foldhash::HashMap;
 
-use crate::table::{AccountKey, AgentKey, FrameworkKey, RowKey, WantKey};
+use crate::table::{AccountKey, AgentKey, DemandId, FrameworkKey, RowKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Timer {
@@ -15,34 +15,34 @@ pub(crate) enum Timer {
     /// Agents that have been silent too long may be declared lost.
     Losses,
     /// A restored master may have heard from all its agents.
-    Stock,
+    Reconciliation,
     /// A restored master may have believed latecomers for long enough.
     Adoption,
     /// The framework has stayed away too long.
     Failover(FrameworkKey),
     /// The offer's hold or its lease may be over.
     Offer(u64),
-    /// The want may have waited long enough for an earmark.
-    Overdue(WantKey),
+    /// The demand may have waited long enough for an earmark.
+    Overdue(DemandId),
     /// The framework ceases to be last on the agent.
     Penalty(AgentKey, FrameworkKey),
     /// One of a member's filters on an agent runs out.
-    Standing(AgentKey, AccountKey),
+    Filters(AgentKey, AccountKey),
     /// An update may have gone unacknowledged for too long.
     Resend,
-    /// The want may have a claim on revocation now.
-    Claim(WantKey),
+    /// The demand may have a claim on revocation now.
+    RevokeAfter(DemandId),
     /// It is time to look for victims.
-    Look,
+    VictimSearch,
     /// The notice is over, or the revocation has taken too long.
     Revocation(AgentKey),
     /// The drain's start or deadline has come.
     Drain(AgentKey),
-    /// What the want avoids may have changed.
-    Avoidance(WantKey),
+    /// What the demand avoids may have changed.
+    Avoidance(DemandId),
     /// The tenant has the progress floor again.
     Floor(AccountKey),
-    /// So have the wants that gave it up to a rival.
+    /// So have the demands that gave it up to a rival.
     Contest,
     /// The agent's earmark may have stalled, or may have got past that.
     Stall(AgentKey),
@@ -55,19 +55,19 @@ impl Timer {
         match self {
             Self::Silence(agent) => (0, pair(0, agent.row())),
             Self::Losses => (1, 0),
-            Self::Stock => (2, 0),
+            Self::Reconciliation => (2, 0),
             Self::Adoption => (3, 0),
             Self::Failover(framework) => (4, pair(0, framework.row())),
             Self::Offer(number) => (5, number),
-            Self::Overdue(want) => (6, pair(0, want.row())),
+            Self::Overdue(demand) => (6, pair(0, demand.row())),
             Self::Penalty(agent, framework) => (7, pair(agent.row(), framework.row())),
-            Self::Standing(agent, member) => (8, pair(agent.row(), member.row())),
+            Self::Filters(agent, member) => (8, pair(agent.row(), member.row())),
             Self::Resend => (9, 0),
-            Self::Claim(want) => (10, pair(0, want.row())),
-            Self::Look => (11, 0),
+            Self::RevokeAfter(demand) => (10, pair(0, demand.row())),
+            Self::VictimSearch => (11, 0),
             Self::Revocation(agent) => (12, pair(0, agent.row())),
             Self::Drain(agent) => (13, pair(0, agent.row())),
-            Self::Avoidance(want) => (14, pair(0, want.row())),
+            Self::Avoidance(demand) => (14, pair(0, demand.row())),
             Self::Floor(tenant) => (15, pair(0, tenant.row())),
             Self::Contest => (16, 0),
             Self::Stall(agent) => (17, pair(0, agent.row())),
@@ -75,17 +75,17 @@ impl Timer {
     }
 
     /// Two numbers are much quicker to compare than a time and a timer.
-    fn place(self, at: Time) -> Place {
+    fn sort_key(self, at: Time) -> SortKey {
         let (kind, key) = self.order();
         (u128::from(at.as_micros()) << 8 | u128::from(kind), key)
     }
 }
 
-type Place = (u128, u64);
+type SortKey = (u128, u64);
 
 #[derive(Default)]
 struct Queue {
-    order: BTreeMap<Place, (Time, Timer)>,
+    order: BTreeMap<SortKey, (Time, Timer)>,
     due: HashMap<Timer, Time>,
 }
 
@@ -102,15 +102,15 @@ impl Timers {
     pub fn set(&mut self, timer: Timer, at: Time) {
         let queue = &mut self.0[queue_of(timer)];
         if let Some(old) = queue.due.insert(timer, at) {
-            queue.order.remove(&timer.place(old));
+            queue.order.remove(&timer.sort_key(old));
         }
-        queue.order.insert(timer.place(at), (at, timer));
+        queue.order.insert(timer.sort_key(at), (at, timer));
     }
 
     pub fn cancel(&mut self, timer: Timer) {
         let queue = &mut self.0[queue_of(timer)];
         if let Some(at) = queue.due.remove(&timer) {
-            queue.order.remove(&timer.place(at));
+            queue.order.remove(&timer.sort_key(at));
         }
     }
 

@@ -217,7 +217,7 @@ pub struct FrameworkDetails {
     pub filters: Vec<FilterView>,
     pub has_more_filters: bool,
     /// The agents on which it is last in line, for an offer that it did not use.
-    pub last_on: u64,
+    pub penalised_on: u64,
 }
 
 /// A framework is not offered this much or less on this agent.

@@ -50,7 +50,7 @@ impl Core {
         if let MaintenanceKind::Drain(window) = &mut maintenance.kind {
             self.wall_clock.convert(window, self.now);
         }
-        self.out.put(Record::Maintenance(agent, maintenance));
+        self.gate.put(Record::Maintenance(agent, maintenance));
     }
 }
 

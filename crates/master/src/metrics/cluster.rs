@@ -3,22 +3,22 @@
 use std::cmp::Reverse;
 use std::fmt;
 
-use allot_core::figures::{Figures, Standing};
+use allot_core::figures::{Figures, ShareFigures};
 use allot_core::views::{Capacity, ClusterStatus};
 use allot_model::ResourceName;
 
 use super::cardinality::{self, Fold, OTHER, fold};
 use super::writer::{MetricWriter, in_base_unit};
 
-/// A [`Standing`] with its gap worked out, since a gap between two maxima would be nobody's.
+/// A [`ShareFigures`] with its gap worked out, since a gap between two maxima would be nobody's.
 #[derive(Default)]
 struct Row {
-    standing: Standing,
+    standing: ShareFigures,
     gap: f64,
 }
 
-impl From<&Standing> for Row {
-    fn from(standing: &Standing) -> Self {
+impl From<&ShareFigures> for Row {
+    fn from(standing: &ShareFigures) -> Self {
         Self { standing: *standing, gap: standing.fair_share_gap() }
     }
 }

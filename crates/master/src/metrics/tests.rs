@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_core::Settings;
-use allot_core::figures::{Figures, OfferEnd, Standing};
+use allot_core::figures::{Figures, OfferEnd, ShareFigures};
 use allot_core::views::{AgentState, AgentView};
 use allot_model::agent::{AgentInfo, Condition, Isolation};
 use allot_model::{Epoch, Outcome, Reason, Time};
@@ -73,11 +73,15 @@ fn launched(role: &str) -> Observation {
     Observation::Launched { role: role.parse().unwrap(), waited: Some(Duration::from_secs(2)) }
 }
 
-fn waiting(seconds: u64) -> Standing {
-    Standing { waiting_tasks: 1, oldest_wait: Duration::from_secs(seconds), ..Standing::default() }
+fn waiting(seconds: u64) -> ShareFigures {
+    ShareFigures {
+        waiting_tasks: 1,
+        oldest_wait: Duration::from_secs(seconds),
+        ..ShareFigures::default()
+    }
 }
 
-fn with_frameworks(names: impl IntoIterator<Item = (String, Standing)>) -> Figures {
+fn with_frameworks(names: impl IntoIterator<Item = (String, ShareFigures)>) -> Figures {
     let member = |(name, it): (String, _)| (name.parse().unwrap(), Default::default(), it);
     Figures { frameworks: names.into_iter().map(member).collect(), ..Figures::default() }
 }
@@ -86,7 +90,7 @@ fn with_frameworks(names: impl IntoIterator<Item = (String, Standing)>) -> Figur
 fn thousands_of_frameworks_are_all_counted_and_their_series_leave_with_them() {
     let metrics = Metrics::default();
     record(&metrics, (0..5000).map(|number| rescinded(&format!("f{number}"))));
-    let stays = || with_frameworks([("f7".into(), Standing::default())]);
+    let stays = || with_frameworks([("f7".into(), ShareFigures::default())]);
     let holds = "allot_offer_hold_seconds_count";
     assert_eq!(
         scrape(&metrics, stays()).count_and_sum(holds),

@@ -69,8 +69,9 @@ impl MastersService {
     async fn log(&self, caller: Caller, what: &'static str, deed: String) {
         tracing::info!("an operator {deed}");
         if let Some(engine) = &self.engine {
-            let _ =
-                engine.command(caller.on_behalf(allot_core::Command::Log { what, deed }), 0).await;
+            let _ = engine
+                .command(caller.on_behalf(allot_core::Command::Log { what, description: deed }), 0)
+                .await;
         }
     }
 

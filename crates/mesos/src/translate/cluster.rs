@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use allot_core::gateway::OfferDetails;
+use allot_core::extension::OfferDetails;
 use allot_model::{DrainWindow, Invalid, RoleName, agent, limits, scheduler};
 
 use super::resources::{self, Parts, Spelling};

@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use allot_core::figures::{Observation, OfferEnd, Standing};
+use allot_core::figures::{Observation, OfferEnd, ShareFigures};
 use allot_core::views::Capacity;
 use allot_model::{FrameworkName, Outcome, Quantities, ResourceName, Resources, Time};
 
@@ -57,7 +57,7 @@ pub struct Meter {
     indexes: HashMap<FrameworkName, usize>,
     pub shares: Vec<Shares>,
     /// The latest look: when, and the standing of each framework that had tasks then.
-    last_shares: (Time, Vec<(Standing, bool)>),
+    last_shares: (Time, Vec<(ShareFigures, bool)>),
     steps_until_measuring: usize,
     pub samples: Vec<Sample>,
     interval: Duration,
@@ -160,7 +160,7 @@ impl World<'_> {
 
     /// Integrates the previous measurement up to now, and takes a new one.
     pub(super) fn measure_shares(&mut self) {
-        let mut standings = vec![(Standing::default(), false); self.frameworks.len()];
+        let mut standings = vec![(ShareFigures::default(), false); self.frameworks.len()];
         for (name, _, standing) in self.core.figures(self.now).frameworks {
             standings[self.meter.indexes[&name]].0 = standing;
         }

@@ -79,13 +79,13 @@ impl Core {
                 return refuse(RefusalKind::Unauthenticated, why);
             }
             None => {
-                self.make_room_for_credential(CREDENTIALS)?;
+                self.evict_credentials(CREDENTIALS)?;
                 let how = agent.join_token.as_ref().map(|(id, _)| format!(" with token {id}"));
                 let message =
                     format!("agent {} has joined{}", agent.hostname, how.unwrap_or_default());
                 let event = ClusterEvent::new("agent", "joined", message);
                 let hostname = Some(agent.hostname.clone());
-                self.journal.add(self.now, ClusterEvent { hostname, ..event });
+                self.event_log.add(self.now, ClusterEvent { hostname, ..event });
             }
         }
         self.store_credential(credential);
@@ -93,7 +93,7 @@ impl Core {
     }
 
     /// Drops revoked credentials first, and then the oldest of agents that have been forgotten.
-    fn make_room_for_credential(&mut self, limit: usize) -> Result<(), Refusal> {
+    fn evict_credentials(&mut self, limit: usize) -> Result<(), Refusal> {
         if self.agents.credentials.by_id.len() < limit {
             return Ok(());
         }
@@ -109,7 +109,7 @@ impl Core {
         unused.sort();
         for (.., id) in unused.into_iter().take(limit / 100) {
             self.agents.credentials.by_id.remove(&id);
-            self.out.delete(RecordKey::Token(id));
+            self.gate.delete(RecordKey::Token(id));
         }
         Ok(())
     }
@@ -138,7 +138,7 @@ impl Core {
     }
 
     fn store_credential(&mut self, token: TokenRecord) {
-        self.out.put(Record::Token(Box::new(token.clone())));
+        self.gate.put(Record::Token(Box::new(token.clone())));
         self.agents.credentials.by_id.insert(token.id.clone(), token);
     }
 }
@@ -165,9 +165,9 @@ mod tests {
         let dropped = |core: &Core| {
             Vec::from_iter((0..200).filter(|&it| core.agents.credentials.of(&id(it)).is_none()))
         };
-        core.make_room_for_credential(201).unwrap();
+        core.evict_credentials(201).unwrap();
         assert!(dropped(&core).is_empty());
-        core.make_room_for_credential(200).unwrap();
+        core.evict_credentials(200).unwrap();
         assert_eq!(dropped(&core), [7, 199]);
     }
 }

@@ -14,7 +14,7 @@ impl Core {
     /// The timer is left alone, and looks at `last_heard` when it fires.
     pub(crate) fn answer_heartbeat(&mut self, agent: AgentKey, session: SessionId) {
         self.agents.rows[agent].last_heard = self.now;
-        self.out.send(Message::Agent(session, Order::Heartbeat));
+        self.gate.send(Message::Agent(session, Order::Heartbeat));
     }
 
     pub(crate) fn disconnect_agent(&mut self, agent: AgentKey) {
@@ -52,15 +52,15 @@ impl Core {
         if is_aside {
             self.withdraw_from_offer(agent, "its agent is set aside");
         }
-        if was_aside && !is_aside { self.agent_grew(agent) } else { self.agent_changed(agent) }
+        if was_aside && !is_aside { self.agent_freed(agent) } else { self.agent_changed(agent) }
     }
 
-    pub(crate) fn judge_silence(&mut self, agent: AgentKey) {
+    pub(crate) fn check_silence(&mut self, agent: AgentKey) {
         let row = &self.agents.rows[agent];
         if self.settings.trust_connections && row.session.is_some() {
             return;
         }
-        let due = |patience| (row.last_heard + patience).max(self.agents.excused_until);
+        let due = |timeout| (row.last_heard + timeout).max(self.agents.grace_until);
         let (unreachable_at, lost_at) =
             (due(self.settings.agent_timeout), due(self.settings.lost_after));
         if row.counted && self.now < unreachable_at {
@@ -75,8 +75,8 @@ impl Core {
         }
     }
 
-    pub(crate) fn excuse_agents(&mut self, span: Duration) {
-        self.agents.excused_until = self.agents.excused_until.max(self.now + span);
+    pub(crate) fn extend_agent_grace(&mut self, span: Duration) {
+        self.agents.grace_until = self.agents.grace_until.max(self.now + span);
     }
 
     fn mark_unreachable(&mut self, agent: AgentKey) {
@@ -107,15 +107,15 @@ impl Core {
     pub(super) fn remove_agent(&mut self, agent: AgentKey) {
         self.abandon_revocation(agent, "its agent is gone");
         self.timers.cancel(Timer::Silence(agent));
-        self.strike_from_losses(agent);
+        self.remove_from_losses(agent);
         self.timers.cancel(Timer::Drain(agent));
-        self.clear_standings_on(agent);
-        self.vacate_address(agent);
+        self.clear_filters_and_penalties(agent);
+        self.clear_location(agent);
         let row = self.agents.rows.remove(agent);
         self.agents.note_removal(&row);
         self.agents.by_id.remove(&row.info.id);
         self.agents.known_total -= row.info.resources.amounts();
-        self.out.delete(RecordKey::Agent(row.info.id.clone()));
+        self.gate.delete(RecordKey::Agent(row.info.id.clone()));
     }
 
     pub(super) fn advance_all_on(

@@ -38,7 +38,7 @@ impl Core {
     }
 
     /// The agent is back or gone, which may also end a hold.
-    pub(super) fn strike_from_losses(&mut self, agent: AgentKey) {
+    pub(super) fn remove_from_losses(&mut self, agent: AgentKey) {
         self.agents.losses.overdue.remove(&agent);
         if self.agents.losses.is_on_hold {
             self.review_losses_in(PACE);
@@ -56,8 +56,8 @@ impl Core {
         if self.agents.losses.is_on_hold || self.agents.losses.overdue.is_empty() {
             return;
         }
-        if self.now < self.agents.excused_until {
-            return self.timers.set(Timer::Losses, self.agents.excused_until);
+        if self.now < self.agents.grace_until {
+            return self.timers.set(Timer::Losses, self.agents.grace_until);
         }
         for agent in self.agents.losses.overdue.clone() {
             if self.agents.rows[agent].live_tasks().next().is_some() {
@@ -103,7 +103,7 @@ impl Core {
             ),
             (true, false) => {
                 // The rest may be on their way back.
-                self.excuse_agents(self.settings.agent_timeout);
+                self.extend_agent_grace(self.settings.agent_timeout);
                 let message = format!(
                     "{silent} of {known} agents are silent, and agents can be declared lost again"
                 );

@@ -132,7 +132,7 @@ impl Core {
         if !matches!(kind, Some(MaintenanceKind::Drain(window)) if window.start <= self.now) {
             for (framework, notice) in self.drain_notices(agent) {
                 let called_off = Event::Revocation(RevocationNotice::new(notice.id));
-                self.tell_after(self.out.written(), framework, called_off);
+                self.tell_after(self.gate.written(), framework, called_off);
             }
         }
         match maintenance {
@@ -141,7 +141,7 @@ impl Core {
                 self.agents.maintenance.insert(id.clone(), maintenance);
             }
             None => {
-                self.out.delete(RecordKey::Maintenance(id.clone()));
+                self.gate.delete(RecordKey::Maintenance(id.clone()));
                 self.agents.maintenance.remove(&id);
             }
         }
@@ -185,7 +185,7 @@ impl Core {
         if row.cordoned {
             self.withdraw_from_offer(agent, "its agent is cordoned");
         }
-        self.agent_grew(agent);
+        self.agent_freed(agent);
         match drain {
             None => self.timers.cancel(Timer::Drain(agent)),
             Some(it) if self.now < it.start => self.timers.set(Timer::Drain(agent), it.start),
@@ -195,7 +195,7 @@ impl Core {
                     None => self.watch_drained_executors(agent),
                 }
                 for (framework, notice) in self.drain_notices(agent) {
-                    self.tell_after(self.out.written(), framework, Event::Revocation(notice));
+                    self.tell_after(self.gate.written(), framework, Event::Revocation(notice));
                 }
             }
             Some(_) => {
@@ -231,9 +231,9 @@ impl Core {
             row.live_tasks().filter_map(|id| self.tasks.rows[id].record.spec.executor()).collect();
         let is_stuck = |framework: FrameworkKey| {
             let row = &self.frameworks.rows[framework];
-            let mut wants = row.demands.values().map(|&want| &self.wants.rows[want]);
+            let mut demands = row.demands.values().map(|&demand| &self.demands.rows[demand]);
             let mut agents = row.tasks.iter().filter_map(|id| self.tasks.rows[id].agent);
-            wants.any(|want| want.waiting && want.demand.in_executors)
+            demands.any(|demand| demand.waiting && demand.spec.in_executors)
                 && !agents.any(|agent| {
                     let agent = &self.agents.rows[agent];
                     !agent.cordoned && agent.executors.contains_key(&framework)

@@ -1,12 +1,12 @@
 //! The agents that the master knows, and what each holds.
 
+mod attributes;
 mod changes;
 mod credentials;
 mod liveness;
 mod losses;
 mod maintenance;
 mod registration;
-mod sites;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,12 +17,12 @@ use allot_model::{
     AgentId, InstanceId, Maintenance, OverheadPolicy, Quantities, Resources, TaskId, TaskKind, Time,
 };
 
+pub(crate) use self::attributes::{AttributeIndex, Location, attributes_of};
 use self::changes::Changes;
 use self::credentials::Credentials;
 use self::losses::Losses;
-pub(crate) use self::sites::{Address, Sites, attributes_of};
 use crate::allocator::Earmark;
-use crate::offers::Standing;
+use crate::offers::OfferFilters;
 use crate::roles::Reserved;
 use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table};
@@ -31,7 +31,7 @@ use crate::{Core, Message, SessionId};
 
 pub(crate) struct Agent {
     pub info: Arc<AgentInfo>,
-    pub address: Address,
+    pub location: Location,
 
     pub session: Option<SessionId>,
     /// The process at the other end of the session.
@@ -60,7 +60,7 @@ pub(crate) struct Agent {
     pub executors: BTreeMap<FrameworkKey, BTreeSet<TaskId>>,
     pub offered: Quantities,
     /// The part of `offered` whose hold is over.
-    pub ripe: Quantities,
+    pub rescindable: Quantities,
     /// The tasks that its offers are for.
     pub slots: u64,
     /// Its part of the cluster's spare resources.
@@ -71,20 +71,20 @@ pub(crate) struct Agent {
     /// The number of its latest change.
     change: u64,
     /// Boxed, so that the ids lie close together.
-    pub holdings: SmallMap<TaskId, Box<Holding>>,
+    pub allocations: SmallMap<TaskId, Box<Allocation>>,
     /// The tasks that its registration lacked, which end with its next report.
     pub missing: Vec<TaskId>,
     /// The one offer that each member may have here.
     pub offers: SmallMap<AccountKey, u64>,
-    pub standings: BTreeMap<AccountKey, Standing>,
+    pub offer_filters: BTreeMap<AccountKey, OfferFilters>,
     /// Until when each is offered only what nobody else wants here, with no hold.
-    pub last: BTreeMap<FrameworkKey, Time>,
+    pub penalties: BTreeMap<FrameworkKey, Time>,
     /// Who last accepted little of an open offer here, when, and since when it had held that.
-    pub nibbled: Option<(FrameworkKey, Time, Time)>,
+    pub partly_accepted: Option<(FrameworkKey, Time, Time)>,
 }
 
 /// The resources of one task that has not ended.
-pub(crate) struct Holding {
+pub(crate) struct Allocation {
     /// `None` for a stray: a task that the master has given up, which is being killed.
     pub member: Option<AccountKey>,
     /// With the overhead.
@@ -99,7 +99,7 @@ pub(crate) struct Holding {
     pub at_risk_since: Option<Time>,
     pub in_executor: bool,
     /// Whether it is being killed.
-    pub leaving: bool,
+    pub terminating: bool,
     /// What was taken from the agent's free pool for it: `needs`, unless the agent is overbooked.
     pub booked: Resources,
 }
@@ -110,7 +110,7 @@ pub(crate) fn at_risk_since(record: &TaskRecord) -> Option<Time> {
     is_at_risk.then_some(record.launched_at)
 }
 
-impl Holding {
+impl Allocation {
     pub fn of(record: &TaskRecord, member: AccountKey) -> Self {
         let (mut needs, policy) = (record.resources.clone(), record.overhead_policy);
         let (overhead, overcommitted) = if record.spec.policy().overcommits_overhead {
@@ -128,12 +128,12 @@ impl Holding {
             priority: record.priority,
             at_risk_since: at_risk_since(record),
             in_executor: record.spec.executor().is_some(),
-            leaving: false,
+            terminating: false,
             booked: Resources::default(),
         }
     }
 
-    pub fn stray(needs: Resources) -> Self {
+    pub fn orphan(needs: Resources) -> Self {
         let (overhead, overcommitted, policy, booked) = Default::default();
         Self {
             member: None,
@@ -144,7 +144,7 @@ impl Holding {
             priority: 0,
             at_risk_since: None,
             in_executor: false,
-            leaving: false,
+            terminating: false,
             booked,
         }
     }
@@ -154,7 +154,7 @@ impl Holding {
     }
 
     /// The part of what is booked that counts toward no quota.
-    pub fn waived(&self) -> Quantities {
+    pub fn uncharged(&self) -> Quantities {
         if self.policy == OverheadPolicy::Uncharged {
             self.booked_overhead()
         } else {
@@ -181,13 +181,16 @@ impl Agent {
     }
 
     /// When the framework ceases to be last here, if it is.
-    pub fn last_until(&self, framework: FrameworkKey) -> Option<Time> {
-        self.last.get(&framework).copied()
+    pub fn penalised_until(&self, framework: FrameworkKey) -> Option<Time> {
+        self.penalties.get(&framework).copied()
     }
 
     /// The tasks that the master answers for.
     pub fn live_tasks(&self) -> impl Iterator<Item = &TaskId> {
-        self.holdings.iter().filter(|(_, holding)| holding.member.is_some()).map(|(id, _)| id)
+        self.allocations
+            .iter()
+            .filter(|(_, allocation)| allocation.member.is_some())
+            .map(|(id, _)| id)
     }
 }
 
@@ -195,12 +198,12 @@ impl Agent {
 pub(crate) struct Agents {
     pub rows: Table<AgentKey, Agent>,
     pub by_id: BTreeMap<AgentId, AgentKey>,
-    pub sites: Sites,
+    pub domains: AttributeIndex,
     pub changes: Changes,
     pub connected: u64,
     pub awaited: u64,
     /// None is judged for its silence before this, because that may be the master's doing.
-    pub excused_until: Time,
+    pub grace_until: Time,
     pub losses: Losses,
     pub set_aside: u64,
     /// It outlives the agent's absence, however long.
@@ -218,7 +221,7 @@ impl Agents {
         self.known_total += info.resources.amounts();
         let id = info.id.clone();
         let key = self.rows.insert(Agent {
-            address: self.sites.move_in(self.rows.next_key(), &info),
+            location: self.domains.move_in(self.rows.next_key(), &info),
             info,
             session: None,
             instance: None,
@@ -236,18 +239,18 @@ impl Agents {
             free: Resources::default(),
             used: Quantities::default(),
             offered: Quantities::default(),
-            ripe: Quantities::default(),
+            rescindable: Quantities::default(),
             slots: 0,
             spare: Quantities::default(),
             earmark: None,
             reserved: Vec::new(),
             change: 0,
-            holdings: SmallMap::default(),
+            allocations: SmallMap::default(),
             missing: Vec::new(),
             offers: SmallMap::default(),
-            standings: BTreeMap::new(),
-            last: BTreeMap::new(),
-            nibbled: None,
+            offer_filters: BTreeMap::new(),
+            penalties: BTreeMap::new(),
+            partly_accepted: None,
         });
         self.by_id.insert(id, key);
         key
@@ -263,7 +266,7 @@ impl Core {
     /// An order that finds no connection is made up for when the agent registers again.
     pub(crate) fn order_when_durable(&mut self, agent: AgentKey, order: Order) {
         if let Some(session) = self.agents.rows[agent].session {
-            self.out.send_when_durable(Message::Agent(session, order));
+            self.gate.send_when_durable(Message::Agent(session, order));
         }
     }
 }

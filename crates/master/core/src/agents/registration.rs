@@ -10,8 +10,8 @@ use allot_model::{
     check_reservations,
 };
 
-use super::{Agent, Holding};
-use crate::machine::Peer;
+use super::{Agent, Allocation};
+use crate::core::Peer;
 use crate::table::AgentKey;
 use crate::tasks::Task;
 use crate::timers::Timer;
@@ -24,7 +24,7 @@ impl Core {
     pub(crate) fn register(&mut self, session: SessionId, call: Register) -> Result<(), Refusal> {
         self.check_admission(&call)?;
         let agent = self.take_description(call.info);
-        if !self.are_books_kept(agent, &call.tasks) {
+        if !self.is_accounting_current(agent, &call.tasks) {
             self.uncount_agent(agent);
         }
         let row = &mut self.agents.rows[agent];
@@ -33,9 +33,9 @@ impl Core {
         row.last_heard = self.now;
         if std::mem::take(&mut row.expected) {
             // Others may be waiting their turn behind it.
-            self.excuse_agents(self.settings.heartbeat_interval());
+            self.extend_agent_grace(self.settings.heartbeat_interval());
         }
-        self.strike_from_losses(agent);
+        self.remove_from_losses(agent);
         self.agents.connected += 1;
         self.agents.set_awaited(agent, false);
         self.sessions.insert(session, Peer::Agent(agent));
@@ -45,10 +45,10 @@ impl Core {
             epoch: self.epoch,
             heartbeat_interval: self.settings.heartbeat_interval(),
         };
-        self.out.send(Message::Agent(session, registered));
+        self.gate.send(Message::Agent(session, registered));
         self.compare_tasks(agent, call.tasks);
         match self.agents.rows[agent].counted {
-            true => self.agent_grew(agent),
+            true => self.agent_freed(agent),
             false => self.count_agent(agent),
         }
         self.set_condition(agent, call.condition);
@@ -117,10 +117,10 @@ impl Core {
     /// Leaves the agent known, without a connection and, if it has changed, not counted. Writes
     /// only what is new.
     fn take_description(&mut self, mut info: AgentInfo) -> AgentKey {
-        self.add_pending_claims(&mut info);
+        self.add_pending_user_owners(&mut info);
         let info = Arc::new(info);
         let Some(&agent) = self.agents.by_id.get(&info.id) else {
-            self.out.put(Record::Agent(info.clone()));
+            self.gate.put(Record::Agent(info.clone()));
             return self.agents.add(info, self.now);
         };
         if let Some(old) = self.agents.rows[agent].session {
@@ -130,37 +130,37 @@ impl Core {
         }
         if self.agents.rows[agent].info != info {
             self.uncount_agent(agent);
-            self.vacate_address(agent);
+            self.clear_location(agent);
             let row = &mut self.agents.rows[agent];
-            row.address = self.agents.sites.move_in(agent, &info);
+            row.location = self.agents.domains.move_in(agent, &info);
             self.agents.known_total -= row.info.resources.amounts();
             self.agents.known_total += info.resources.amounts();
             row.info = info.clone();
-            self.out.put(Record::Agent(info));
+            self.gate.put(Record::Agent(info));
             self.recount_tasks_on(agent);
         }
         agent
     }
 
     /// Whether booking the agent's tasks afresh would come to what is booked already.
-    fn are_books_kept(&self, agent: AgentKey, held: &[HeldTask]) -> bool {
+    fn is_accounting_current(&self, agent: AgentKey, held: &[HeldTask]) -> bool {
         let row = &self.agents.rows[agent];
         !row.overbooked
             && row.reserved.is_empty()
-            && row.holdings.values().all(|holding| holding.member.is_some())
-            && held.iter().all(|task| row.holdings.contains_key(&task.id))
+            && row.allocations.values().all(|allocation| allocation.member.is_some())
+            && held.iter().all(|task| row.allocations.contains_key(&task.id))
     }
 
     fn compare_tasks(&mut self, agent: AgentKey, held: Vec<HeldTask>) {
         let mut held: BTreeMap<_, _> = held.into_iter().map(|t| (t.id.clone(), t)).collect();
         let row = &mut self.agents.rows[agent];
         row.missing.clear();
-        row.holdings.retain(|_, holding| holding.member.is_some());
+        row.allocations.retain(|_, allocation| allocation.member.is_some());
         if self.is_adopting() {
             held.values_mut().for_each(|task| self.adopt_task(agent, task));
         }
-        let holdings = self.agents.rows[agent].holdings.iter();
-        let mut ids: Vec<_> = holdings.map(|(id, it)| (it.in_executor, id.clone())).collect();
+        let allocations = self.agents.rows[agent].allocations.iter();
+        let mut ids: Vec<_> = allocations.map(|(id, it)| (it.in_executor, id.clone())).collect();
         // An executor's launch goes before its tasks'.
         ids.sort_by_key(|&(in_executor, _)| in_executor);
         for (_, id) in ids {
@@ -168,13 +168,13 @@ impl Core {
                 // Its final update follows.
                 Some(task) if task.ended => {}
                 Some(task) => self.resume_task(agent, &id, task.started),
-                None => self.settle_missing_task(agent, &id),
+                None => self.handle_missing_task(agent, &id),
             }
         }
         // Their resources stay out of offers until the agent says that they have ended.
-        for stray in held.into_values().filter(|task| !task.ended) {
-            self.order_when_durable(agent, Order::Kill(stray.id.clone()));
-            self.hold(agent, stray.id, Holding::stray(stray.resources));
+        for orphan in held.into_values().filter(|task| !task.ended) {
+            self.order_when_durable(agent, Order::Kill(orphan.id.clone()));
+            self.add_allocation(agent, orphan.id, Allocation::orphan(orphan.resources));
         }
     }
 
@@ -190,17 +190,18 @@ impl Core {
             }
         }
         let progress = &self.tasks.rows[id].progress;
-        let (started, doomed) = (started || progress.started_at.is_some(), progress.kill.is_some());
-        let event = TaskEvent::AgentReturned { started, doomed };
+        let (started, kill_requested) =
+            (started || progress.started_at.is_some(), progress.kill.is_some());
+        let event = TaskEvent::AgentReturned { started, doomed: kill_requested };
         self.advance(id, event, Reason::AgentReturned, "its agent is back");
-        if doomed {
+        if kill_requested {
             self.order_when_durable(agent, self.tasks.rows[id].kill_order());
         }
     }
 
     /// An agent forgets a task only after the master has stored its end. So one that it lacks
     /// never reached it, unless the agent or the master has lost state.
-    fn settle_missing_task(&mut self, agent: AgentKey, id: &TaskId) {
+    fn handle_missing_task(&mut self, agent: AgentKey, id: &TaskId) {
         let Task { record, progress, .. } = &*self.tasks.rows[id];
         if progress.started_at.is_some() || progress.kill.is_some() || self.predates_restore(record)
         {

@@ -12,11 +12,11 @@ use allot_model::{ResourceName, Resources, TaskId, Time};
 use super::earmarks::Earmark;
 use super::floor::equal_split;
 use crate::Core;
+use crate::accounting::Booking;
 use crate::agents::Agent;
-use crate::books::Promise;
+use crate::demands::DemandEntry;
 use crate::table::{AccountKey, AgentKey};
 use crate::timers::Timer;
-use crate::wants::Want;
 
 const LEAST_BETWEEN_REVIEWS: Duration = Duration::from_secs(1);
 
@@ -24,14 +24,14 @@ pub(super) struct Stall {
     /// When the earmark last gained something, or began to gather in full.
     pub grew_at: Time,
     /// It has stalled once it has gained nothing for this long.
-    patience: Duration,
+    timeout: Duration,
     /// Since when it is held to its tenant's share.
     held_at: Option<Time>,
 }
 
 impl Stall {
     pub fn new(now: Time, earmark_after: Duration) -> Self {
-        Self { grew_at: now, patience: earmark_after.saturating_mul(2), held_at: None }
+        Self { grew_at: now, timeout: earmark_after.saturating_mul(2), held_at: None }
     }
 }
 
@@ -40,28 +40,28 @@ impl Core {
     pub(crate) fn review_stall(&mut self, agent: AgentKey) {
         let (row, now) = (&self.agents.rows[agent], self.now);
         let Some(earmark) = &row.earmark else { return };
-        let want = &self.wants.rows[earmark.want];
-        let Stall { mut grew_at, mut patience, mut held_at } = earmark.stall;
+        let demand = &self.demands.rows[earmark.demand];
+        let Stall { mut grew_at, mut timeout, mut held_at } = earmark.stall;
         let is_exempt =
-            self.revoker.by_agent.contains_key(&agent) || self.is_guaranteed(earmark.want);
+            self.revoker.by_agent.contains_key(&agent) || self.is_guaranteed(earmark.demand);
         let was_held = held_at.is_some();
         if let Some(at) = held_at {
             let is_old = |id: &TaskId, _| {
                 self.tasks.rows.get(id).is_some_and(|it| it.record.launched_at <= at)
             };
-            if is_exempt || !self.is_blocked_by(want, row, is_old) {
-                patience = patience.max(now.since(at)).saturating_mul(2);
+            if is_exempt || !self.is_blocked_by(demand, row, is_old) {
+                timeout = timeout.max(now.since(at)).saturating_mul(2);
                 (grew_at, held_at) = (now, None);
             }
         }
         if held_at.is_none() && !is_exempt {
-            let is_own = |_: &TaskId, member| self.accounts.is_within(member, want.tenant);
+            let is_own = |_: &TaskId, member| self.accounts.is_within(member, demand.tenant);
             let has_stalled =
-                now.since(grew_at) >= patience || self.is_blocked_by(want, row, is_own);
+                now.since(grew_at) >= timeout || self.is_blocked_by(demand, row, is_own);
             held_at = (has_stalled && self.keeps_a_rival_waiting(earmark, row)).then_some(now);
         }
         if let Some(earmark) = &mut self.agents.rows[agent].earmark {
-            earmark.stall = Stall { grew_at, patience, held_at };
+            earmark.stall = Stall { grew_at, timeout, held_at };
         }
         let pause = self.settings.earmark_after.max(LEAST_BETWEEN_REVIEWS);
         self.timers.set(Timer::Stall(agent), now + pause);
@@ -71,33 +71,33 @@ impl Core {
         }
     }
 
-    /// Whether the chosen tasks alone leave too little of the agent for the want.
+    /// Whether the chosen tasks alone leave too little of the agent for the demand.
     fn is_blocked_by(
         &self,
-        want: &Want,
+        demand: &DemandEntry,
         agent: &Agent,
         is_chosen: impl Fn(&TaskId, AccountKey) -> bool,
     ) -> bool {
         let mut taken = Resources::default();
-        for (id, holding) in agent.holdings.iter() {
-            if holding.member.is_some_and(|member| is_chosen(id, member)) {
-                taken += &holding.booked;
+        for (id, allocation) in agent.allocations.iter() {
+            if allocation.member.is_some_and(|member| is_chosen(id, member)) {
+                taken += &allocation.booked;
             }
         }
-        let left = self.capacity_for(want.member, agent).without(&taken);
-        !self.needs(want, agent).resources.fits_within(&left)
+        let left = self.capacity_for(demand.member, agent).without(&taken);
+        !self.needs(demand, agent).resources.fits_within(&left)
     }
 
     /// Whether another tenant could start a task on the agent, were it not for the earmark.
     fn keeps_a_rival_waiting(&self, earmark: &Earmark, agent: &Agent) -> bool {
-        let tenant = self.wants.rows[earmark.want].tenant;
+        let tenant = self.demands.rows[earmark.demand].tenant;
         let mut idle = agent.free.clone();
         idle += &earmark.gathered.resources;
-        self.allocator.waiting.iter().map(|&it| &self.wants.rows[it]).any(|rival| {
+        self.allocator.waiting.iter().map(|&it| &self.demands.rows[it]).any(|rival| {
             !self.accounts.is_within(rival.member, tenant)
                 && self.needs(rival, agent).resources.fits_within(&idle)
                 && self.could_start_on(rival, agent)
-                && self.allowance(rival.member).blocking(&rival.profile).is_none()
+                && self.quota(rival.member).blocking(&rival.profile).is_none()
         })
     }
 
@@ -117,11 +117,11 @@ impl Core {
         if earmark.stall.held_at.is_none() {
             return Resources::default();
         }
-        let want = &self.wants.rows[earmark.want];
-        let excess = want.profile.map(|name, _| {
-            let held = self.accounts[want.tenant].held.get(name);
+        let demand = &self.demands.rows[earmark.demand];
+        let excess = demand.profile.map(|name, _| {
+            let held = self.accounts[demand.tenant].held.get(name);
             let all = held.saturating_add(more.amounts().get(name));
-            all.saturating_sub(self.portion(want.tenant, name))
+            all.saturating_sub(self.portion(demand.tenant, name))
         });
         excess.into()
     }
@@ -134,8 +134,8 @@ impl Core {
         if kept.resources == gathered.resources {
             return;
         }
-        self.unbook_promise(Promise::Earmark, agent, member, &gathered);
-        self.book_promise(Promise::Earmark, agent, member, &kept);
+        self.unbook(Booking::Earmark, agent, member, &gathered);
+        self.book(Booking::Earmark, agent, member, &kept);
         if let Some(earmark) = &mut self.agents.rows[agent].earmark {
             earmark.gathered = kept;
         }

@@ -1,29 +1,29 @@
-//! Whether one want can be served on one agent, and if not, why.
+//! Whether one demand can be served on one agent, and if not, why.
 //!
 //! The allocator and `explain` both ask here, so the two cannot disagree.
 
 use allot_model::{Quantities, Resources};
 
-use super::room::Room;
+use super::usable::Usable;
 use crate::Core;
+use crate::accounting::Slice;
 use crate::agents::Agent;
-use crate::books::Piece;
+use crate::demands::DemandEntry;
 use crate::offers::Offer;
-use crate::roles::Allowance;
-use crate::wants::Want;
+use crate::roles::Quota;
 
-/// What the want would be given.
+/// What the demand would be given.
 pub(crate) struct Fit {
     /// One, unless it takes more to get past a filter. None for an open offer.
     pub slots: u64,
-    pub request: Piece,
+    pub request: Slice,
     /// Whether another framework's ripe offer must be rescinded for it.
     pub reclaims: bool,
 }
 
-/// Why a want cannot be served on an agent.
+/// Why a demand cannot be served on an agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Miss {
+pub(crate) enum Misfit {
     /// The agent does not enforce a limit that is required.
     Unenforced,
     /// The agent does not run tasks as the demand's user.
@@ -42,7 +42,7 @@ pub(crate) enum Miss {
     NoExecutor,
     /// The overhead must lie within the task, and is larger.
     BelowOverhead,
-    NoRoom,
+    TooLittle,
     /// The framework has refused that much there.
     Filtered,
     /// The allowance's bound with this index.
@@ -52,31 +52,31 @@ pub(crate) enum Miss {
 impl Core {
     /// The checks that do not depend on what is free.
     #[inline]
-    pub(crate) fn suits(&self, want: &Want, agent: &Agent) -> Result<(), Miss> {
-        if !want.demand.requires.missing_from(agent.info.enforces).is_empty() {
-            Err(Miss::Unenforced)
-        } else if !agent.info.permits(want.demand.user.as_deref()) {
-            Err(Miss::User)
-        } else if let Some(index) = want.siting.broken(&agent.address, 1) {
-            Err(Miss::Constraint(index))
-        } else if want.demand.in_executors && !agent.executors.contains_key(&want.framework) {
-            Err(Miss::NoExecutor)
-        } else if !want.open
-            && !want.demand.in_executors
-            && self.is_below_overhead(&want.demand.shape, agent)
-            && !self.overcommits(want.framework)
+    pub(crate) fn check_eligible(&self, demand: &DemandEntry, agent: &Agent) -> Result<(), Misfit> {
+        if !demand.spec.requires.missing_from(agent.info.enforces).is_empty() {
+            Err(Misfit::Unenforced)
+        } else if !agent.info.permits(demand.spec.user.as_deref()) {
+            Err(Misfit::User)
+        } else if let Some(index) = demand.constraints.first_violated(&agent.location, 1) {
+            Err(Misfit::Constraint(index))
+        } else if demand.spec.in_executors && !agent.executors.contains_key(&demand.framework) {
+            Err(Misfit::NoExecutor)
+        } else if !demand.open
+            && !demand.spec.in_executors
+            && self.is_below_overhead(&demand.spec.shape, agent)
+            && !self.overcommits(demand.framework)
         {
-            Err(Miss::BelowOverhead)
-        } else if !want.open
-            && let Some(most) = self.exceeded_port_limit(want.member, &want.demand.shape, agent)
+            Err(Misfit::BelowOverhead)
+        } else if !demand.open
+            && let Some(most) = self.exceeded_port_limit(demand.member, &demand.spec.shape, agent)
         {
-            Err(Miss::Ports(most))
-        } else if self.task_room(want.tenant, agent) == 0 {
-            Err(Miss::Full)
-        } else if want.excludes(agent) {
-            Err(Miss::Avoided)
-        } else if self.is_user_taken(want, agent) {
-            Err(Miss::UserTaken)
+            Err(Misfit::Ports(most))
+        } else if self.task_slots_left(demand.tenant, agent) == 0 {
+            Err(Misfit::Full)
+        } else if demand.excludes(agent) {
+            Err(Misfit::Avoided)
+        } else if self.is_user_taken(demand, agent) {
+            Err(Misfit::UserTaken)
         } else {
             Ok(())
         }
@@ -86,109 +86,116 @@ impl Core {
     #[inline]
     pub(super) fn fits_plainly(
         &self,
-        want: &Want,
+        demand: &DemandEntry,
         agent: &Agent,
-        allowance: &Allowance,
+        quota: &Quota,
     ) -> Option<bool> {
-        let is_plain = !want.open
-            && want.defaults.is_empty()
-            && want.avoidance.is_none()
-            && allowance.0.is_empty()
+        let is_plain = !demand.open
+            && demand.defaults.is_empty()
+            && demand.avoidance.is_none()
+            && quota.0.is_empty()
             && self.settings.protections.whole_offers
-            && agent.ripe.is_empty()
+            && agent.rescindable.is_empty()
             && agent.reserved.is_empty()
-            && agent.standings.is_empty()
+            && agent.offer_filters.is_empty()
             && agent.info.overhead.is_empty();
-        is_plain
-            .then(|| want.demand.shape.fits_within(&agent.free) && self.suits(want, agent).is_ok())
+        is_plain.then(|| {
+            demand.spec.shape.fits_within(&agent.free) && self.check_eligible(demand, agent).is_ok()
+        })
     }
 
     pub(crate) fn fit(
         &self,
-        want: &Want,
+        demand: &DemandEntry,
         agent: &Agent,
-        allowance: &Allowance,
-    ) -> Result<Fit, Miss> {
-        self.suits(want, agent)?;
+        quota: &Quota,
+    ) -> Result<Fit, Misfit> {
+        self.check_eligible(demand, agent)?;
         let is_whole = self.settings.protections.whole_offers;
-        if !is_whole && agent.offers.get(&want.member).is_some_and(|&it| self.offers.is_sent(it)) {
-            return Err(Miss::NoRoom);
+        if !is_whole && agent.offers.get(&demand.member).is_some_and(|&it| self.offers.is_sent(it))
+        {
+            return Err(Misfit::TooLittle);
         }
-        let is_enough = |offer: &Offer| match want.open {
+        let is_enough = |offer: &Offer| match demand.open {
             true => agent.free.is_empty() && agent.offers.len() == 1,
-            false => want.demand.shape.fits_within(&offer.resources),
+            false => demand.spec.shape.fits_within(&offer.resources),
         };
-        let may_reclaim = !agent.ripe.is_empty()
-            && agent.last_until(want.framework).is_none()
+        let may_reclaim = !agent.rescindable.is_empty()
+            && agent.penalised_until(demand.framework).is_none()
             && self
                 .offers_on(agent)
-                .any(|(_, it)| want.may_reclaim(it) && (is_whole || is_enough(it)));
+                .any(|(_, it)| demand.may_reclaim(it) && (is_whole || is_enough(it)));
         let attempt = |reclaims: bool| {
-            let returned = |offer: &_| want.may_reclaim(offer);
-            let room = self.room(want.member, agent, reclaims.then_some(&returned));
-            let (slots, request) = match want.open {
-                true => (0, self.open_addition(want, agent, room, allowance)?),
-                false => self.declared_addition(want, agent, &room, allowance)?,
+            let returned = |offer: &_| demand.may_reclaim(offer);
+            let usable = self.usable(demand.member, agent, reclaims.then_some(&returned));
+            let (slots, request) = match demand.open {
+                true => (0, self.open_addition(demand, agent, usable, quota)?),
+                false => self.declared_addition(demand, agent, &usable, quota)?,
             };
             Ok(Fit { slots, request, reclaims })
         };
         // An open offer is all that can be had. A task takes from others only if it must.
-        match (may_reclaim, want.open) {
+        match (may_reclaim, demand.open) {
             (false, _) => attempt(false),
             (true, true) => attempt(true),
-            (true, false) => attempt(false).or_else(|_: Miss| attempt(true)),
+            (true, false) => attempt(false).or_else(|_: Misfit| attempt(true)),
         }
     }
 
     fn declared_addition(
         &self,
-        want: &Want,
+        demand: &DemandEntry,
         agent: &Agent,
-        room: &Room,
-        allowance: &Allowance,
-    ) -> Result<(u64, Piece), Miss> {
-        let shape = &want.demand.shape;
-        if !shape.fits_within(&room.pool) {
-            return Err(Miss::NoRoom);
+        usable: &Usable,
+        quota: &Quota,
+    ) -> Result<(u64, Slice), Misfit> {
+        let shape = &demand.spec.shape;
+        if !shape.fits_within(&usable.pool) {
+            return Err(Misfit::TooLittle);
         }
-        let slots = self.slots_past_filters(want, agent);
-        let mut request = self.needs(want, agent);
-        if !request.resources.fits_within(&room.pool) {
-            return Err(Miss::NoRoom);
+        let slots = self.slots_past_filters(demand, agent);
+        let mut request = self.needs(demand, agent);
+        if !request.resources.fits_within(&usable.pool) {
+            return Err(Misfit::TooLittle);
         }
-        if want.excluded_parts(agent).is_some_and(|it| !shape.fits_within(&room.pool.without(it))) {
-            return Err(Miss::Avoided);
+        if demand
+            .excluded_parts(agent)
+            .is_some_and(|it| !shape.fits_within(&usable.pool.without(it)))
+        {
+            return Err(Misfit::Avoided);
         }
         if slots > 1 {
             let times = |one: &Quantities| one.map(|_, amount| amount.saturating_mul(slots));
-            request = Piece {
+            request = Slice {
                 resources: times(request.resources.amounts()).into(),
-                waived: times(&request.waived),
+                uncharged: times(&request.uncharged),
             };
             let can_repeat = shape.named().is_empty()
-                && slots <= want.unserved().min(self.task_room(want.tenant, agent))
-                && want.siting.broken(&agent.address, slots).is_none();
-            if !can_repeat || !request.resources.fits_within(&room.pool) {
-                return Err(Miss::Filtered);
+                && slots <= demand.unserved().min(self.task_slots_left(demand.tenant, agent))
+                && demand.constraints.first_violated(&agent.location, slots).is_none();
+            if !can_repeat || !request.resources.fits_within(&usable.pool) {
+                return Err(Misfit::Filtered);
             }
         }
-        match room.blocking(allowance, &request) {
-            Some(bound) => Err(Miss::Quota(bound)),
+        match usable.blocking(quota, &request) {
+            Some(bound) => Err(Misfit::Quota(bound)),
             None => Ok((slots, request)),
         }
     }
 
-    fn own_offer(&self, want: &Want, agent: &Agent) -> Option<&Resources> {
-        agent.offers.get(&want.member).map(|number| &self.offers.rows[number].resources)
+    fn own_offer(&self, demand: &DemandEntry, agent: &Agent) -> Option<&Resources> {
+        agent.offers.get(&demand.member).map(|number| &self.offers.rows[number].resources)
     }
 
     /// The fewest tasks that make the member's offer on the agent larger than all that it refused.
-    pub(super) fn slots_past_filters(&self, want: &Want, agent: &Agent) -> u64 {
-        let Some(standing) = agent.standings.get(&want.member) else { return 1 };
-        let (shape, nothing) = (&self.needs(want, agent).resources, Resources::default());
-        let own = self.own_offer(want, agent).unwrap_or(&nothing);
-        let filters =
-            standing.filters.iter().filter(|it| it.binds_demand && own.fits_within(&it.refused));
+    pub(super) fn slots_past_filters(&self, demand: &DemandEntry, agent: &Agent) -> u64 {
+        let Some(offer_filters) = agent.offer_filters.get(&demand.member) else { return 1 };
+        let (shape, nothing) = (&self.needs(demand, agent).resources, Resources::default());
+        let own = self.own_offer(demand, agent).unwrap_or(&nothing);
+        let filters = offer_filters
+            .filters
+            .iter()
+            .filter(|it| it.applies_to_demand && own.fits_within(&it.refused));
         let covered = filters.map(|filter| {
             let rest = filter.refused.without(own);
             let times =
@@ -200,35 +207,35 @@ impl Core {
 
     fn open_addition(
         &self,
-        want: &Want,
+        demand: &DemandEntry,
         agent: &Agent,
-        room: Room,
-        allowance: &Allowance,
-    ) -> Result<Piece, Miss> {
-        let (mut minimum, own) = (self.needs(want, agent), self.own_offer(want, agent));
+        usable: Usable,
+        quota: &Quota,
+    ) -> Result<Slice, Misfit> {
+        let (mut minimum, own) = (self.needs(demand, agent), self.own_offer(demand, agent));
         let least = minimum.resources.amounts();
         let lacking = own.map_or_else(|| least.clone(), |own| least.beyond(own.amounts()));
-        if room.pool.is_empty() || !lacking.fits_within(room.pool.amounts()) {
-            return Err(Miss::NoRoom);
+        if usable.pool.is_empty() || !lacking.fits_within(usable.pool.amounts()) {
+            return Err(Misfit::TooLittle);
         }
-        if let Some(bound) = room.blocking(allowance, &minimum) {
-            return Err(Miss::Quota(bound));
+        if let Some(bound) = usable.blocking(quota, &minimum) {
+            return Err(Misfit::Quota(bound));
         }
         if own.is_some() {
             // Only one launch is sure to come of an offer, so only one overhead is waived.
-            minimum.waived = Quantities::default();
+            minimum.uncharged = Quantities::default();
         }
-        let all = minimum.part(room.pool.as_ref().clone());
-        let cut_by = room.blocking(allowance, &all);
-        let addition = room.cut(allowance, all);
+        let all = minimum.part(usable.pool.as_ref().clone());
+        let cut_by = usable.blocking(quota, &all);
+        let addition = usable.cut(quota, all);
         let added = &addition.resources;
-        let is_refused = agent.standings.get(&want.member).is_some_and(|standing| {
+        let is_refused = agent.offer_filters.get(&demand.member).is_some_and(|offer_filters| {
             let mut whole = own.cloned().unwrap_or_default();
             whole += added;
-            standing.filters.iter().any(|filter| whole.fits_within(&filter.refused))
+            offer_filters.filters.iter().any(|filter| whole.fits_within(&filter.refused))
         });
         if is_refused || added.is_empty() || !lacking.fits_within(added.amounts()) {
-            return Err(cut_by.map_or(Miss::Filtered, Miss::Quota));
+            return Err(cut_by.map_or(Misfit::Filtered, Misfit::Quota));
         }
         Ok(addition)
     }

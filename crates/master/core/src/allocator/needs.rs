@@ -4,10 +4,10 @@ use allot_model::units::MIB;
 use allot_model::{OverheadPolicy, Quantities, ResourceName, Resources};
 
 use crate::Core;
+use crate::accounting::Slice;
 use crate::agents::Agent;
-use crate::books::Piece;
+use crate::demands::DemandEntry;
 use crate::table::FrameworkKey;
-use crate::wants::Want;
 
 /// An open offer has this much at least, unless it is for an executor's tasks.
 const OPEN_OFFER_MEM: u64 = 32 * MIB;
@@ -33,27 +33,28 @@ impl Core {
             && !agent.info.overhead.fits_within(shape.amounts())
     }
 
-    /// The least that is of use to the want on the agent.
-    pub(crate) fn needs(&self, want: &Want, agent: &Agent) -> Piece {
-        let mut piece = Piece::from(want.demand.shape.clone());
-        if want.demand.in_executors || (want.open && agent.executors.contains_key(&want.framework))
+    /// The least that is of use to the demand on the agent.
+    pub(crate) fn needs(&self, demand: &DemandEntry, agent: &Agent) -> Slice {
+        let mut slice = Slice::from(demand.spec.shape.clone());
+        if demand.spec.in_executors
+            || (demand.open && agent.executors.contains_key(&demand.framework))
         {
-            return piece;
+            return slice;
         }
-        if want.needs_some_mem {
-            piece.resources = piece.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);
-        } else if !want.defaults.is_empty() {
-            piece.resources += &self.defaults_on(&want.defaults, agent).into();
+        if demand.needs_some_mem {
+            slice.resources = slice.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);
+        } else if !demand.defaults.is_empty() {
+            slice.resources += &self.defaults_on(&demand.defaults, agent).into();
         }
         if !agent.info.overhead.is_empty()
             && self.settings.protections.visible_overhead
-            && !self.overcommits(want.framework)
+            && !self.overcommits(demand.framework)
         {
-            piece.resources += &self.added_overhead(agent).into();
+            slice.resources += &self.added_overhead(agent).into();
             if self.settings.overhead_policy == OverheadPolicy::Uncharged {
-                piece.waived = agent.info.overhead.clone();
+                slice.uncharged = agent.info.overhead.clone();
             }
         }
-        piece
+        slice
     }
 }

@@ -1,7 +1,7 @@
 //! One pass of allocation: serves the first want in line that fits, one task at a time, until none
 //! does.
 //!
-//! A pass is made of rounds, because a rescind can free something for a want that was already
+//! A pass is made of rounds, because a rescind can free something for a demand that was already
 //! tried. Wants are served where they are last only once no round has anything left to give.
 
 use std::collections::BTreeMap;
@@ -9,97 +9,96 @@ use std::collections::BTreeMap;
 use allot_model::Time;
 
 use super::Allocator;
-use super::fresh::{EFFORT_OF_A_MISS, EFFORT_OF_A_PLACEMENT};
-use super::rank::Basis;
-use super::search::{Scope, Search, Shortlist, Spot};
-use super::sieve::{ALWAYS, OVERDUE, Sieve};
+use super::fit_filter::{ALWAYS, FitFilter, OVERDUE};
+use super::freed::{EFFORT_OF_A_MISFIT, EFFORT_OF_A_PLACEMENT};
+use super::rank::RankBasis;
+use super::search::{Candidate, Scope, Search, Shortlist};
 use crate::small_map::SmallMap;
-use crate::table::{AgentKey, WantKey};
+use crate::table::{AgentKey, DemandId};
 use crate::{Core, Placement};
 
-/// Agents with a reservation for the want's role that each search tries first.
+/// Agents with a reservation for the demand's role that each search tries first.
 const RESERVED_TRIED: usize = 4;
 
 #[derive(Default)]
 struct Round {
-    even_if_last: bool,
-    shortlists: BTreeMap<WantKey, Shortlist>,
+    even_if_penalised: bool,
+    shortlists: BTreeMap<DemandId, Shortlist>,
     /// They fit nowhere, and have no more turns in this round.
-    benched: Vec<WantKey>,
+    skipped: Vec<DemandId>,
     /// Overdue wants whose turn has come and gone, in the order of the line.
-    overlooked: Vec<WantKey>,
+    passed_over: Vec<DemandId>,
     /// Wants that fit only where they are last, and whether that was on an agent that had not grown.
-    last_resort: BTreeMap<WantKey, bool>,
+    penalised: BTreeMap<DemandId, bool>,
 }
 
 impl Core {
     pub(crate) fn allocate(&mut self) {
-        let (mut last_resort, mut grown) = (BTreeMap::<WantKey, bool>::new(), Vec::new());
+        let (mut penalised, mut newly_freed) = (BTreeMap::<DemandId, bool>::new(), Vec::new());
         while !self.allocator.waiting.is_empty() {
             self.notice_met_guarantees();
             let mut round = Round::default();
-            if !self.allocator.grown.is_empty() || !self.allocator.unsearched.is_empty() {
+            if !self.allocator.newly_freed.is_empty() || !self.allocator.unsearched.is_empty() {
                 self.refresh_basis();
                 self.gather_all();
-                let fresh = self.allocator.take_grown();
-                self.run_round(&fresh, &mut round);
-                grown = if grown.is_empty() { fresh } else { [grown, fresh].concat() };
-            } else if !last_resort.is_empty() {
-                round.even_if_last = true;
-                last_resort.retain(|want, _| self.allocator.waiting.contains(want));
+                let freed = self.allocator.take_newly_freed();
+                self.run_round(&freed, &mut round);
+                newly_freed =
+                    if newly_freed.is_empty() { freed } else { [newly_freed, freed].concat() };
+            } else if !penalised.is_empty() {
+                round.even_if_penalised = true;
+                penalised.retain(|demand, _| self.allocator.waiting.contains(demand));
                 self.allocator
                     .unsearched
-                    .extend(last_resort.iter().filter(|(_, all)| **all).map(|(w, _)| w));
-                self.stock_fresh(&std::mem::take(&mut grown));
-                self.serve_among(
-                    std::mem::take(&mut last_resort).into_keys().collect(),
-                    &mut round,
-                );
+                    .extend(penalised.iter().filter(|(_, all)| **all).map(|(w, _)| w));
+                self.add_freed(&std::mem::take(&mut newly_freed));
+                self.serve_among(std::mem::take(&mut penalised).into_keys().collect(), &mut round);
             } else {
                 break;
             }
-            self.allocator.fresh.clear(&self.agents);
-            self.allocator.plans.clear();
-            for (want, all) in round.last_resort {
-                *last_resort.entry(want).or_default() |= all;
+            self.allocator.freed.clear(&self.agents);
+            self.allocator.hints.clear();
+            for (demand, all) in round.penalised {
+                *penalised.entry(demand).or_default() |= all;
             }
         }
-        self.allocator.take_grown();
-        self.allocator.line.settle(&self.accounts, &self.allocator.basis);
+        self.allocator.take_newly_freed();
+        self.allocator.queue.reindex(&self.accounts, &self.allocator.basis);
     }
 
-    fn stock_fresh(&mut self, agents: &[AgentKey]) {
+    fn add_freed(&mut self, agents: &[AgentKey]) {
         for &agent in agents {
-            if let Some(stock) = self.allocator.shelves.stock(agent) {
-                self.allocator.fresh.add(agent, stock, &self.agents);
+            if let Some(available) = self.allocator.free_index.available(agent) {
+                self.allocator.freed.add(agent, available, &self.agents);
             }
         }
     }
 
-    fn run_round(&mut self, fresh: &[AgentKey], round: &mut Round) {
-        self.stock_fresh(fresh);
-        self.grow_open_offers_later(fresh);
-        self.walk_line(round);
+    fn run_round(&mut self, freed: &[AgentKey], round: &mut Round) {
+        self.add_freed(freed);
+        self.grow_open_offers_later(freed);
+        self.serve_freed(round);
         let rest = &self.allocator.unsearched;
         let rest = rest.iter().chain(self.allocator.growable.keys()).copied();
-        let rest = rest.filter(|&want| self.allocator.line.has(want)).collect();
+        let rest = rest.filter(|&demand| self.allocator.queue.has(demand)).collect();
         self.serve_among(rest, round);
-        for &want in &round.benched {
-            self.allocator.line.bench(want, false);
-            if self.allocator.overdue.contains(&want) {
-                self.note_fruitless_turn(want);
+        for &demand in &round.skipped {
+            self.allocator.queue.set_skipped(demand, false);
+            if self.allocator.overdue.contains(&demand) {
+                self.note_failed_turn(demand);
             }
         }
         self.allocator.growable.clear();
     }
 
     /// An open offer can grow by less than its minimum, which the shelves would not turn up.
-    fn grow_open_offers_later(&mut self, fresh: &[AgentKey]) {
-        for &agent in fresh.iter().filter(|&&agent| self.allocator.fresh.shelves.has(agent)) {
+    fn grow_open_offers_later(&mut self, freed: &[AgentKey]) {
+        for &agent in freed.iter().filter(|&&agent| self.allocator.freed.free_index.has(agent)) {
             for number in self.agents.rows[agent].offers.values() {
                 let offer = &self.offers.rows[number];
-                if let Some(&want) = self.frameworks.rows[offer.framework].open.get(&offer.member) {
-                    self.allocator.growable.entry(want).or_default().push(agent);
+                if let Some(&demand) = self.frameworks.rows[offer.framework].open.get(&offer.member)
+                {
+                    self.allocator.growable.entry(demand).or_default().push(agent);
                 }
             }
         }
@@ -108,230 +107,235 @@ impl Core {
     fn refresh_basis(&mut self) {
         if !self.allocator.basis.is_close_to(&self.totals.total) {
             self.allocator.basis =
-                Basis::of(&self.totals.total, self.settings.protections.progress_floor);
-            for want in self.allocator.waiting.clone() {
-                self.reenter_line(want);
+                RankBasis::of(&self.totals.total, self.settings.protections.progress_floor);
+            for demand in self.allocator.waiting.clone() {
+                self.requeue(demand);
             }
         }
     }
 
-    /// Whether a fresh agent may have the least that any want needs.
-    fn is_anything_fresh(&self) -> bool {
+    /// Whether a fresh agent may have the least that any demand needs.
+    fn is_anything_freed(&self) -> bool {
         let least = |counts: &SmallMap<u64, usize>| counts.keys().next().copied().unwrap_or(0);
-        let Allocator { fresh, least_cpus, least_mem, .. } = &self.allocator;
-        fresh.sieve.may_hold(least(least_cpus), least(least_mem))
+        let Allocator { freed, least_cpus, least_mem, .. } = &self.allocator;
+        freed.fit_filter.may_hold(least(least_cpus), least(least_mem))
     }
 
     /// Hands out what has come free, in the order of the whole line.
-    fn walk_line(&mut self, round: &mut Round) {
-        if !self.is_anything_fresh() {
+    fn serve_freed(&mut self, round: &mut Round) {
+        if !self.is_anything_freed() {
             return;
         }
-        for want in self.allocator.unsearched.iter().copied().collect::<Vec<_>>() {
-            self.update_need(want);
+        for demand in self.allocator.unsearched.iter().copied().collect::<Vec<_>>() {
+            self.update_need(demand);
         }
-        self.allocator.line.begin_sweep();
-        while self.is_anything_fresh() {
-            let overdue = if self.has_place_for_earmark() { OVERDUE } else { 0 };
-            let Allocator { line, basis, fresh, .. } = &mut self.allocator;
-            line.settle(&self.accounts, basis);
+        self.allocator.queue.begin_scan();
+        while self.is_anything_freed() {
+            let overdue = if self.may_add_earmark() { OVERDUE } else { 0 };
+            let Allocator { queue, basis, freed, .. } = &mut self.allocator;
+            queue.reindex(&self.accounts, basis);
             let forced = ALWAYS | overdue;
-            if std::mem::replace(&mut fresh.sieve.forced, forced) != forced {
-                line.begin_sweep();
+            if std::mem::replace(&mut freed.fit_filter.forced, forced) != forced {
+                queue.begin_scan();
             }
-            let Some(want) = line.first(&fresh.sieve, &self.accounts, basis) else { break };
-            if self.take_turn(want, round) {
-                self.allocator.fresh.spend(EFFORT_OF_A_PLACEMENT);
+            let Some(demand) = queue.first(&freed.fit_filter, &self.accounts, basis) else { break };
+            if self.take_turn(demand, round) {
+                self.allocator.freed.spend(EFFORT_OF_A_PLACEMENT);
             } else {
-                self.allocator.line.bench(want, true);
-                self.allocator.fresh.spend(EFFORT_OF_A_MISS);
-                round.benched.push(want);
+                self.allocator.queue.set_skipped(demand, true);
+                self.allocator.freed.spend(EFFORT_OF_A_MISFIT);
+                round.skipped.push(demand);
             }
         }
     }
 
-    /// No want outside `wants` fits anywhere, so only those of them that fit need ranking.
-    fn serve_among(&mut self, mut wants: Vec<WantKey>, round: &mut Round) {
-        wants.retain(|&want| {
-            self.find_spot(want, round).is_some() || self.may_reclaim_allowance(want, round)
+    /// No want outside `demands` fits anywhere, so only those of them that fit need ranking.
+    fn serve_among(&mut self, mut demands: Vec<DemandId>, round: &mut Round) {
+        demands.retain(|&demand| {
+            self.find_candidate(demand, round).is_some() || self.may_reclaim_quota(demand, round)
         });
-        if wants.is_empty() {
+        if demands.is_empty() {
             return;
         }
-        if !round.even_if_last {
+        if !round.even_if_penalised {
             let overdue = self.allocator.overdue.iter().copied();
-            wants.extend(
-                overdue.filter(|&want| self.allocator.line.has(want) && self.may_earmark_for(want)),
-            );
+            demands.extend(overdue.filter(|&demand| {
+                self.allocator.queue.has(demand) && self.may_earmark_for(demand)
+            }));
         }
-        for want in wants {
-            let ticket = self.ticket(want);
-            self.allocator.contenders.enter(want, ticket, &self.accounts);
+        for demand in demands {
+            let entry = self.entry(demand);
+            self.allocator.contenders.enter(demand, entry, &self.accounts);
         }
         loop {
             let Allocator { contenders, basis, .. } = &mut self.allocator;
-            contenders.settle(&self.accounts, basis);
-            let Some(want) = contenders.first(&Sieve::OPEN, &self.accounts, basis) else {
+            contenders.reindex(&self.accounts, basis);
+            let Some(demand) = contenders.first(&FitFilter::OPEN, &self.accounts, basis) else {
                 return;
             };
-            if !self.take_turn(want, round) {
-                self.allocator.contenders.leave(want, &self.accounts);
+            if !self.take_turn(demand, round) {
+                self.allocator.contenders.leave(demand, &self.accounts);
             }
         }
     }
 
-    fn may_reclaim_allowance(&self, want: WantKey, round: &Round) -> bool {
-        let row = &self.wants.rows[want];
-        let has_claims = !self.offers.ripe.is_empty() || !row.earmarks.is_empty();
-        has_claims
-            && !round.even_if_last
-            && self.allowance(row.member).blocking(row.demand.shape.amounts()).is_some()
+    fn may_reclaim_quota(&self, demand: DemandId, round: &Round) -> bool {
+        let row = &self.demands.rows[demand];
+        let has_reclaimable = !self.offers.rescindable.is_empty() || !row.earmarks.is_empty();
+        has_reclaimable
+            && !round.even_if_penalised
+            && self.quota(row.member).blocking(row.spec.shape.amounts()).is_some()
     }
 
-    /// Serves the want once, unless it must yield to a rival, or this would pass over a want that is
-    /// due an earmark. False if the want fits nowhere.
-    fn take_turn(&mut self, want: WantKey, round: &mut Round) -> bool {
-        let spot = self.find_spot(want, round).or_else(|| {
-            let row =
-                Some(&self.wants.rows[want]).filter(|_| self.may_reclaim_allowance(want, round))?;
-            let blocker = self.allowance(row.member).blocking(row.demand.shape.amounts())?.account;
-            self.reclaim_allowance(want, blocker)
+    /// Serves the demand once, unless it must yield to a rival, or this would pass over a demand that is
+    /// due an earmark. False if the demand fits nowhere.
+    fn take_turn(&mut self, demand: DemandId, round: &mut Round) -> bool {
+        let candidate = self.find_candidate(demand, round).or_else(|| {
+            let row = Some(&self.demands.rows[demand])
+                .filter(|_| self.may_reclaim_quota(demand, round))?;
+            let blocker = self.quota(row.member).blocking(row.spec.shape.amounts())?.account;
+            self.reclaim_quota(demand, blocker)
         });
-        let Some(spot) = spot else {
-            round.overlooked.extend(self.may_earmark_for(want).then_some(want));
+        let Some(candidate) = candidate else {
+            round.passed_over.extend(self.may_earmark_for(demand).then_some(demand));
             return false;
         };
-        if self.yields_contested_resource(want, spot.agent) {
+        if self.yields_contested_resource(demand, candidate.agent) {
             return true;
         }
-        let member = self.wants.rows[want].member;
+        let member = self.demands.rows[demand].member;
         let passed =
-            round.overlooked.iter().position(|&it| self.would_pass_over(it, member, &spot));
+            round.passed_over.iter().position(|&it| self.would_pass_over(it, member, &candidate));
         // What a guarantee lends is not for an earmark to keep from its owner.
-        match passed.filter(|_| self.wants.rows[want].open || !self.is_guaranteed(want)) {
+        match passed.filter(|_| self.demands.rows[demand].open || !self.is_guaranteed(demand)) {
             Some(at) => {
-                self.add_earmark(round.overlooked.remove(at), spot.agent);
-                self.review_stall(spot.agent);
+                self.add_earmark(round.passed_over.remove(at), candidate.agent);
+                self.review_stall(candidate.agent);
             }
             None => {
-                self.restart_claim(want);
-                let agent = spot.agent;
-                self.serve(want, spot, self.now);
-                self.plan_on(want, agent);
+                self.restart_wait(demand);
+                let agent = candidate.agent;
+                self.serve(demand, candidate, self.now);
+                self.update_hint(demand, agent);
             }
         }
         true
     }
 
-    /// Takes the floor from the want for a moment, if that is not to earn it this turn.
-    fn yields_contested_resource(&mut self, want: WantKey, agent: AgentKey) -> bool {
-        let Allocator { line, contenders, basis, .. } = &self.allocator;
-        let line = if contenders.has(want) { contenders } else { line };
-        let yields = basis.has_floor && self.is_contested(line, want, agent);
+    /// Takes the floor from the demand for a moment, if that is not to earn it this turn.
+    fn yields_contested_resource(&mut self, demand: DemandId, agent: AgentKey) -> bool {
+        let Allocator { queue, contenders, basis, .. } = &self.allocator;
+        let queue = if contenders.has(demand) { contenders } else { queue };
+        let yields = basis.has_floor && self.is_contested(queue, demand, agent);
         if yields {
-            self.lose_contest(want);
+            self.lose_contest(demand);
         }
         yields
     }
 
-    fn find_spot(&mut self, key: WantKey, round: &mut Round) -> Option<Spot> {
-        let (allocator, want) = (&self.allocator, &self.wants.rows[key]);
+    fn find_candidate(&mut self, key: DemandId, round: &mut Round) -> Option<Candidate> {
+        let (allocator, demand) = (&self.allocator, &self.demands.rows[key]);
         let is_new = allocator.unsearched.contains(&key);
-        let shape = want.demand.shape.amounts();
+        let shape = demand.spec.shape.amounts();
         if !is_new
-            && !want.open
-            && !allocator.fresh.sieve.may_hold(shape.cpu_millis(), shape.mem_bytes())
+            && !demand.open
+            && !allocator.freed.fit_filter.may_hold(shape.cpu_millis(), shape.mem_bytes())
         {
             return None;
         }
-        let scope = if is_new { Scope::All } else { Scope::Fresh };
+        let scope = if is_new { Scope::All } else { Scope::Freed };
         self.prepare_search(key, scope);
-        let (allocator, want) = (&self.allocator, &self.wants.rows[key]);
-        let allowance = self.allowance(want.member);
-        let is_blocked = allowance.blocking(want.demand.shape.amounts()).is_some();
-        let search = Search::new(self, want, &allowance, round.even_if_last);
+        let (allocator, demand) = (&self.allocator, &self.demands.rows[key]);
+        let quota = self.quota(demand.member);
+        let is_blocked = quota.blocking(demand.spec.shape.amounts()).is_some();
+        let search = Search::new(self, demand, &quota, round.even_if_penalised);
         let reserved = self
             .accounts
-            .chain(want.member)
+            .chain(demand.member)
             .flat_map(|role| &self.accounts[role].reserved_on)
             .copied();
-        let spot = if is_blocked {
+        let candidate = if is_blocked {
             search.sample(reserved)
         } else {
             let also: Vec<_> = reserved
-                .filter(|&agent| allocator.shelves.has(agent))
+                .filter(|&agent| allocator.free_index.has(agent))
                 .take(RESERVED_TRIED)
                 .collect();
-            let planned = allocator.plans.agent_of(key).filter(|_| also.is_empty());
-            if let Some(spot) = planned.and_then(|it| search.spot(it)).filter(|it| !it.fit.reclaims)
+            let hinted = allocator.hints.agent_of(key).filter(|_| also.is_empty());
+            if let Some(candidate) =
+                hinted.and_then(|it| search.candidate(it)).filter(|it| !it.fit.reclaims)
             {
-                return Some(spot);
+                return Some(candidate);
             }
             let mut unlisted = Shortlist::default();
             let shortlist = round.shortlists.get_mut(&key).unwrap_or(&mut unlisted);
-            let spot = search.among(scope, &also, shortlist).or_else(|| {
+            let candidate = search.among(scope, &also, shortlist).or_else(|| {
                 // Only now, and only if it has not been tried there.
-                let framework = &self.frameworks.rows[want.framework];
-                let everywhere =
-                    framework.offers.iter().filter(|_| want.open && (is_new || round.even_if_last));
+                let framework = &self.frameworks.rows[demand.framework];
+                let everywhere = framework
+                    .offers
+                    .iter()
+                    .filter(|_| demand.open && (is_new || round.even_if_penalised));
                 let here = allocator.growable.get(&key).into_iter().flatten().rev().copied();
                 search.sample(here.chain(everywhere.map(|number| self.offers.rows[number].agent)))
             });
             if !unlisted.is_empty() {
                 round.shortlists.insert(key, unlisted);
             }
-            spot
+            candidate
         };
         let search = search.even_if_avoided();
-        let spot = spot.or_else(|| search.among_avoided());
-        if spot.is_none() {
-            if search.fits_where_last.get() {
-                *round.last_resort.entry(key).or_default() |= is_new;
+        let candidate = candidate.or_else(|| search.among_avoided());
+        if candidate.is_none() {
+            if search.fits_where_penalised.get() {
+                *round.penalised.entry(key).or_default() |= is_new;
             }
             if is_blocked || search.met_quota.get() {
-                self.throttle(key, &allowance);
+                self.block_on_quota(key, &quota);
             }
             if self.allocator.unsearched.remove(&key) {
                 self.update_need(key);
             }
         }
-        spot
+        candidate
     }
 
-    pub(super) fn serve(&mut self, want: WantKey, spot: Spot, held_since: Time) {
-        let (turn, agent) = (self.allocator.next_turn(), spot.agent);
-        let row = &mut self.wants.rows[want];
+    pub(super) fn serve(&mut self, demand: DemandId, candidate: Candidate, held_since: Time) {
+        let (turn, agent) = (self.allocator.next_turn(), candidate.agent);
+        let row = &mut self.demands.rows[demand];
         (row.last_served, row.earmarks_tried) = (turn, 0);
         let (framework, member) = (row.framework, row.member);
         self.accounts.mark_served(member, turn);
-        self.send_to_back(want, turn);
-        self.note_progress(want);
-        let piece = self.make_room(want, agent, &spot.fit.request);
+        self.send_to_back(demand, turn);
+        self.note_progress(demand);
+        let slice = self.take_resources(demand, agent, &candidate.fit.request);
         if self.settings.trace_placements {
-            let row = &self.wants.rows[want];
-            self.out.trace(Placement {
+            let row = &self.demands.rows[demand];
+            self.gate.trace(Placement {
                 framework: self.frameworks.rows[framework].record.id.clone(),
                 role: self.accounts[member].role.clone(),
-                demand: (!row.open).then(|| row.demand.key.clone()),
+                demand: (!row.open).then(|| row.spec.key.clone()),
                 agent: self.agents.rows[agent].info.id.clone(),
-                resources: piece.resources.clone(),
+                resources: slice.resources.clone(),
             });
         }
-        let lanes = self.allocator.line.ticket(want).map_or(0, |it| 1 << it.lane);
-        self.grant(want, agent, &piece, spot.fit.slots, held_since).lanes |= lanes;
-        self.note_served(want, agent, &piece.resources);
-        self.drop_needless_earmarks(want);
-        if spot.fit.slots == 0 && !self.agents.rows[agent].free.is_empty() {
+        let dominants = self.allocator.queue.entry(demand).map_or(0, |it| 1 << it.dominant);
+        self.grant(demand, agent, &slice, candidate.fit.slots, held_since).dominants |= dominants;
+        self.note_served(demand, agent, &slice.resources);
+        self.drop_needless_earmarks(demand);
+        if candidate.fit.slots == 0 && !self.agents.rows[agent].free.is_empty() {
             // A quota may have cut the open offer, which then grows when that loosens.
-            self.throttle(want, &self.allowance(member));
+            self.block_on_quota(demand, &self.quota(member));
         }
-        let has_filters =
-            self.agents.rows[agent].standings.get(&member).is_some_and(|it| !it.filters.is_empty());
+        let has_filters = self.agents.rows[agent]
+            .offer_filters
+            .get(&member)
+            .is_some_and(|it| !it.filters.is_empty());
         let takes_open =
-            spot.fit.slots != 0 && self.frameworks.rows[framework].open.contains_key(&member);
+            candidate.fit.slots != 0 && self.frameworks.rows[framework].open.contains_key(&member);
         if has_filters || takes_open {
-            // Now that the member has an offer there, its other wants may be able to join it.
-            self.agent_grew(agent);
+            // Now that the member has an offer there, its other demands may be able to join it.
+            self.agent_freed(agent);
         }
     }
 }

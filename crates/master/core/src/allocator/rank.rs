@@ -6,16 +6,16 @@ use allot_model::{Quantities, ResourceName};
 pub(crate) type Rank = u64;
 
 /// The resource that dominates a shape, as its place among the cluster's resources.
-pub(crate) type Lane = u8;
+pub(crate) type DominantResource = u8;
 
 /// A set of lanes, one bit for each.
-pub(crate) type Lanes = u64;
+pub(crate) type DominantSet = u64;
 
-/// For a want with no shape, which ranks by dominant shares alone.
-pub(crate) const NO_LANE: Lane = 63;
+/// For a demand with no shape, which ranks by dominant shares alone.
+pub(crate) const NO_DOMINANT: DominantResource = 63;
 
 /// Ranks are worked out anew when capacity has moved by more than one part in this many. So one
-/// agent joining thousands does not cost a visit to every want.
+/// agent joining thousands does not cost a visit to every demand.
 const DRIFT: u64 = 256;
 
 /// Weights are in thousandths, so the limit is met only by the whole cluster at the least weight.
@@ -32,11 +32,11 @@ pub(crate) fn fraction(amount: u64, total: u64) -> u128 {
     (u128::from(amount) << 64).checked_div(total.into()).unwrap_or(0)
 }
 
-pub(crate) fn each_lane(mut lanes: Lanes) -> impl Iterator<Item = Lane> {
+pub(crate) fn each_dominant(mut dominants: DominantSet) -> impl Iterator<Item = DominantResource> {
     std::iter::from_fn(move || {
-        let lane = (lanes != 0).then(|| lanes.trailing_zeros() as Lane)?;
-        lanes &= lanes - 1;
-        Some(lane)
+        let dominant = (dominants != 0).then(|| dominants.trailing_zeros() as DominantResource)?;
+        dominants &= dominants - 1;
+        Some(dominant)
     })
 }
 
@@ -48,13 +48,13 @@ pub(crate) fn dominant_share(amounts: &Quantities, total: &Quantities) -> f64 {
 
 /// The capacity that ranks are measured against.
 #[derive(Default)]
-pub(crate) struct Basis {
+pub(crate) struct RankBasis {
     totals: Vec<(ResourceName, u64)>,
     /// Whether the progress floor applies.
     pub has_floor: bool,
 }
 
-impl Basis {
+impl RankBasis {
     pub fn of(total: &Quantities, has_floor: bool) -> Self {
         let totals = total.iter().map(|(name, amount)| (name.clone(), amount)).collect();
         Self { totals, has_floor }
@@ -65,23 +65,25 @@ impl Basis {
             && self.totals.iter().all(|(name, old)| old.abs_diff(total.get(name)) <= old / DRIFT)
     }
 
-    pub fn resource(&self, lane: Lane) -> Option<&(ResourceName, u64)> {
-        self.totals.get(usize::from(lane)).filter(|_| lane != NO_LANE)
+    pub fn resource(&self, dominant: DominantResource) -> Option<&(ResourceName, u64)> {
+        self.totals.get(usize::from(dominant)).filter(|_| dominant != NO_DOMINANT)
     }
 
     pub fn total_of(&self, name: &ResourceName) -> u64 {
         self.totals.iter().find(|it| it.0 == *name).map_or(0, |it| it.1)
     }
 
-    pub fn lane(&self, shape: &Quantities) -> Lane {
+    pub fn dominant_resource(&self, shape: &Quantities) -> DominantResource {
         let ranks = self.totals.iter().map(|(name, total)| fraction(shape.get(name), *total));
         let top =
             ranks.enumerate().filter(|&(_, rank)| rank != 0).rev().max_by_key(|&(_, rank)| rank);
-        top.map_or(NO_LANE, |(lane, _)| lane.min(NO_LANE.into()) as Lane)
+        top.map_or(NO_DOMINANT, |(dominant, _)| {
+            dominant.min(NO_DOMINANT.into()) as DominantResource
+        })
     }
 
     /// The weighted dominant share.
-    pub fn dominant(&self, held: &Quantities, weight: u64) -> Rank {
+    pub fn dominant_rank(&self, held: &Quantities, weight: u64) -> Rank {
         let ranks = self.totals.iter().map(|(name, total)| rank(held.get(name), *total, weight));
         ranks.max().unwrap_or(0)
     }

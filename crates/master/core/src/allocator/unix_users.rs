@@ -9,8 +9,8 @@ use allot_model::{Principal, TaskSpec};
 
 use crate::Core;
 use crate::agents::Agent;
+use crate::demands::DemandEntry;
 use crate::table::{AgentKey, FrameworkKey};
-use crate::wants::Want;
 
 /// As whom a task runs that names this user. An agent ignores a Mesos task's user if it has no such.
 pub(crate) fn user_on<'a>(info: &'a AgentInfo, named: Option<&'a str>) -> &'a str {
@@ -18,7 +18,7 @@ pub(crate) fn user_on<'a>(info: &'a AgentInfo, named: Option<&'a str>) -> &'a st
 }
 
 /// The user that the task's launch gives to its principal, if that has no owner yet.
-fn claim_of(info: &AgentInfo, task: &TaskRecord) -> Option<(String, Principal)> {
+fn new_user_owner(info: &AgentInfo, task: &TaskRecord) -> Option<(String, Principal)> {
     if !info.containment.one_principal_per_user || task.spec.executor().is_some() {
         return None;
     }
@@ -33,10 +33,10 @@ impl Core {
     }
 
     /// Open offers and Mesos demands name no user, and are taken to be for the token's default.
-    pub(crate) fn user_of<'a>(&'a self, want: &'a Want, agent: &'a Agent) -> &'a str {
-        let grant = self.frameworks.rows[want.framework].grant.as_ref();
+    pub(crate) fn user_of<'a>(&'a self, demand: &'a DemandEntry, agent: &'a Agent) -> &'a str {
+        let grant = self.frameworks.rows[demand.framework].grant.as_ref();
         let default = || grant?.task_users.first().map(String::as_str);
-        user_on(&agent.info, want.demand.user.as_deref().or_else(default))
+        user_on(&agent.info, demand.spec.user.as_deref().or_else(default))
     }
 
     /// The user's owner there, unless that is the framework's own principal.
@@ -50,32 +50,32 @@ impl Core {
         agent.info.containment.user_principals.get(user).filter(|&owner| owner != own)
     }
 
-    /// Whether the want's user there belongs to another principal, or is about to.
+    /// Whether the demand's user there belongs to another principal, or is about to.
     #[inline]
-    pub(super) fn is_user_taken(&self, want: &Want, agent: &Agent) -> bool {
+    pub(super) fn is_user_taken(&self, demand: &DemandEntry, agent: &Agent) -> bool {
         let containment = &agent.info.containment;
-        if !containment.one_principal_per_user || want.demand.in_executors {
+        if !containment.one_principal_per_user || demand.spec.in_executors {
             return false;
         }
-        let Some(own) = self.principal_of(want.framework) else { return false };
-        let user = self.user_of(want, agent);
+        let Some(own) = self.principal_of(demand.framework) else { return false };
+        let user = self.user_of(demand, agent);
         if let Some(owner) = containment.user_principals.get(user) {
             return owner != own;
         }
-        let offers = self.offers_on(agent).map(|(_, it)| it).filter(|it| !it.ripe);
+        let offers = self.offers_on(agent).map(|(_, it)| it).filter(|it| !it.rescindable);
         let offered = offers.flat_map(|offer| {
             let open = self.frameworks.rows[offer.framework].open.get(&offer.member);
             offer.slots.keys().chain(open.filter(|_| offer.open))
         });
-        offered.chain(agent.earmark.as_ref().map(|it| &it.want)).any(|&other| {
-            let other = &self.wants.rows[other];
+        offered.chain(agent.earmark.as_ref().map(|it| &it.demand)).any(|&other| {
+            let other = &self.demands.rows[other];
             self.principal_of(other.framework).is_some_and(|it| it != own)
                 && self.user_of(other, agent) == user
         })
     }
 
     /// Why the agent would refuse the task, if it would.
-    pub(crate) fn refuses_to_mix(
+    pub(crate) fn user_conflict(
         &self,
         framework: FrameworkKey,
         agent: &Agent,
@@ -94,21 +94,22 @@ impl Core {
     }
 
     /// The task is being launched.
-    pub(crate) fn claim_user(&mut self, agent: AgentKey, task: &TaskRecord) {
+    pub(crate) fn assign_user(&mut self, agent: AgentKey, task: &TaskRecord) {
         let info = &mut self.agents.rows[agent].info;
-        if let Some((user, principal)) = claim_of(info, task) {
+        if let Some((user, principal)) = new_user_owner(info, task) {
             Arc::make_mut(info).containment.user_principals.insert(user, principal);
-            self.out.put(Record::Agent(info.clone()));
+            self.gate.put(Record::Agent(info.clone()));
         }
     }
 
     /// An agent that registers does not know of the launches that have yet to reach it.
-    pub(crate) fn add_pending_claims(&self, info: &mut AgentInfo) {
+    pub(crate) fn add_pending_user_owners(&self, info: &mut AgentInfo) {
         let agent =
             self.agents.by_id.get(&info.id).filter(|_| info.containment.one_principal_per_user);
         for id in agent.into_iter().flat_map(|&it| self.agents.rows[it].live_tasks()) {
             let task = &self.tasks.rows[id];
-            let claim = claim_of(info, &task.record).filter(|_| task.progress.started_at.is_none());
+            let claim =
+                new_user_owner(info, &task.record).filter(|_| task.progress.started_at.is_none());
             info.containment.user_principals.extend(claim);
         }
     }

@@ -14,9 +14,9 @@ use allot_model::{
     DemandKey, FrameworkId, FrameworkName, NoteKey, Quantities, RoleName, TaskId, Time,
 };
 
+use crate::demands::FailureHistory;
 use crate::small_map::SmallMap;
-use crate::table::{AccountKey, AgentKey, FrameworkKey, Table, WantKey};
-use crate::wants::History;
+use crate::table::{AccountKey, AgentKey, DemandId, FrameworkKey, Table};
 use crate::{Core, Message, SessionId};
 
 pub(crate) struct Framework {
@@ -27,27 +27,27 @@ pub(crate) struct Framework {
     /// Of the token with which it last subscribed.
     pub grant: Option<Arc<allot_model::Grant>>,
     /// Whether the session has been sent `Subscribed`. Until then it gets no offers.
-    pub welcomed: bool,
+    pub is_subscribed: bool,
     /// Its account in each role that it has or in which it has tasks.
     pub members: SmallMap<RoleName, AccountKey>,
-    pub demands: SmallMap<DemandKey, WantKey>,
+    pub demands: SmallMap<DemandKey, DemandId>,
     /// Where its tasks have failed, by the key that they were launched under.
-    pub failures: BTreeMap<DemandKey, History>,
+    pub failures: BTreeMap<DemandKey, FailureHistory>,
     /// The members that take open offers.
-    pub open: BTreeMap<AccountKey, WantKey>,
+    pub open: BTreeMap<AccountKey, DemandId>,
     /// What each member's last task needed.
     pub last_shapes: SmallMap<AccountKey, Quantities>,
     pub offers: BTreeSet<u64>,
     /// When each was made, of the latest offers that it kept too long.
-    pub lapsed: BTreeMap<u64, Time>,
+    pub expired: BTreeMap<u64, Time>,
     /// The hold that its late accepts have shown it to need.
     pub earned_hold: Duration,
     /// When the master was last behind with its calls.
     pub kept_waiting_at: Time,
     /// Until when nothing is revoked for it, and how often in a row it has wasted what was.
     pub suspension: Option<(Time, u32)>,
-    pub standings: BTreeSet<(AccountKey, AgentKey)>,
-    pub last_on: BTreeSet<AgentKey>,
+    pub offer_filters: BTreeSet<(AccountKey, AgentKey)>,
+    pub penalised_on: BTreeSet<AgentKey>,
     /// Those that are alive, and those whose end it has not acknowledged.
     pub tasks: BTreeSet<TaskId>,
     pub live_tasks: u64,
@@ -66,7 +66,7 @@ pub(crate) struct Frameworks {
     pub by_name: BTreeMap<FrameworkName, FrameworkKey>,
     pub connected: u64,
     /// None is removed for its absence before this, because that may be the master's doing.
-    pub excused_until: Time,
+    pub grace_until: Time,
     /// Frameworks added in this epoch.
     added: u64,
     /// Sessions that wait for their framework's record to be durable, by `durable_at`.
@@ -80,19 +80,19 @@ impl Frameworks {
             durable_at: 0,
             session: None,
             grant: None,
-            welcomed: false,
+            is_subscribed: false,
             members: SmallMap::default(),
             demands: SmallMap::default(),
             failures: BTreeMap::new(),
             open: BTreeMap::new(),
             last_shapes: SmallMap::default(),
             offers: BTreeSet::new(),
-            lapsed: BTreeMap::new(),
+            expired: BTreeMap::new(),
             earned_hold: Duration::ZERO,
             kept_waiting_at: Time::default(),
             suspension: None,
-            standings: BTreeSet::new(),
-            last_on: BTreeSet::new(),
+            offer_filters: BTreeSet::new(),
+            penalised_on: BTreeSet::new(),
             tasks: BTreeSet::new(),
             live_tasks: 0,
             notes: BTreeMap::new(),
@@ -117,7 +117,7 @@ impl Core {
     pub(crate) fn tell_after(&mut self, changes: u64, framework: FrameworkKey, event: Event) {
         let row = &self.frameworks.rows[framework];
         if let Some(session) = row.session {
-            self.out.send_after(changes.max(row.durable_at), Message::Scheduler(session, event));
+            self.gate.send_after(changes.max(row.durable_at), Message::Scheduler(session, event));
         }
     }
 

@@ -20,7 +20,7 @@ impl Core {
         let row = &mut self.frameworks.rows[framework];
         values
             .retain(|key, value| row.notes.get(key).map_or(!value.is_empty(), |old| old != value));
-        if !values.is_empty() && self.out.uncommitted() >= self.settings.max_uncommitted {
+        if !values.is_empty() && self.gate.uncommitted() >= self.settings.max_uncommitted {
             return Err(Refusal::new(
                 RefusalKind::Busy,
                 "the master's storage is behind; try again later",
@@ -32,10 +32,10 @@ impl Core {
         for (key, value) in values {
             if value.is_empty() {
                 row.notes.remove(&key);
-                self.out.delete(RecordKey::Note(row.record.id.clone(), key));
+                self.gate.delete(RecordKey::Note(row.record.id.clone(), key));
             } else {
                 row.notes.insert(key.clone(), value.clone());
-                self.out.put(Record::Note(row.record.id.clone(), key, value));
+                self.gate.put(Record::Note(row.record.id.clone(), key, value));
             }
         }
         Ok(())
@@ -54,7 +54,7 @@ impl Core {
         if applied {
             self.set_notes(framework, swaps.into_iter().map(|it| (it.key, it.value)).collect())?;
         }
-        self.tell_after(self.out.written(), framework, Event::Swapped { number, applied });
+        self.tell_after(self.gate.written(), framework, Event::Swapped { number, applied });
         Ok(())
     }
 
@@ -62,7 +62,7 @@ impl Core {
         let row = &mut self.frameworks.rows[framework];
         row.note_bytes = 0;
         for key in std::mem::take(&mut row.notes).into_keys() {
-            self.out.delete(RecordKey::Note(row.record.id.clone(), key));
+            self.gate.delete(RecordKey::Note(row.record.id.clone(), key));
         }
     }
 }

@@ -4,7 +4,7 @@ use allot_model::records::{Record, RecordKey};
 use allot_model::scheduler::{Event, KEEP_TASKS_NOTE};
 use allot_model::{Reason, Refusal, RefusalKind};
 
-use crate::machine::Peer;
+use crate::core::Peer;
 use crate::table::FrameworkKey;
 use crate::timers::Timer;
 use crate::{Core, Message, SessionId};
@@ -12,8 +12,8 @@ use crate::{Core, Message, SessionId};
 impl Core {
     pub(crate) fn tear_down_on_request(&mut self, framework: FrameworkKey) {
         if let Some(session) = self.detach(framework) {
-            self.out.send_when_durable(Message::Scheduler(session, Event::TornDown));
-            self.out.send_when_durable(Message::Close(session, None));
+            self.gate.send_when_durable(Message::Scheduler(session, Event::TornDown));
+            self.gate.send_when_durable(Message::Close(session, None));
         }
         self.remove_framework(framework);
     }
@@ -23,7 +23,7 @@ impl Core {
             let name = &self.frameworks.rows[framework].record.info.name;
             let message = format!("an operator tore down framework {name}");
             let refusal = Refusal::new(RefusalKind::NotFound, message);
-            self.out.send_when_durable(Message::Close(session, Some(refusal)));
+            self.gate.send_when_durable(Message::Close(session, Some(refusal)));
         }
         self.remove_framework(framework);
     }
@@ -69,7 +69,7 @@ impl Core {
         }
         self.frameworks.by_name.remove(&row.record.info.name);
         if row.live_tasks != 0 || is_kept {
-            self.out.put(Record::Framework(row.record.clone()));
+            self.gate.put(Record::Framework(row.record.clone()));
         }
         for id in row.tasks.iter().cloned().collect::<Vec<_>>() {
             self.kill(&id, Reason::FrameworkRemoved);
@@ -87,12 +87,12 @@ impl Core {
             return;
         }
         let members = row.members.values().copied().collect();
-        self.pardon(framework);
+        self.lift_penalties(framework);
         self.close_members(framework, &members);
 
         let row = self.frameworks.rows.remove(framework);
         self.principals.change(row.record.principal.as_ref(), |it| it.frameworks -= 1);
         self.frameworks.by_id.remove(&row.record.id);
-        self.out.delete(RecordKey::Framework(row.record.id));
+        self.gate.delete(RecordKey::Framework(row.record.id));
     }
 }

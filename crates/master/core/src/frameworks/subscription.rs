@@ -6,7 +6,7 @@ use allot_model::records::{FrameworkRecord, Record};
 use allot_model::scheduler::{Claim, Event, Subscribe, Subscribed};
 use allot_model::{FrameworkId, Refusal, RefusalKind};
 
-use crate::machine::Peer;
+use crate::core::Peer;
 use crate::restore::any_instance;
 use crate::table::FrameworkKey;
 use crate::timers::Timer;
@@ -25,7 +25,7 @@ fn superseded(record: &FrameworkRecord) -> Refusal {
 
 impl Core {
     pub(crate) fn subscribe(&mut self, session: SessionId, call: Subscribe) -> Result<(), Refusal> {
-        self.check_stock_is_taken()?;
+        self.check_not_reconciling()?;
         let grant = self.principals.grants.remove(&session);
         grant.iter().try_for_each(|grant| self.check_subscriber(grant, &call))?;
         let principal = grant.as_ref().map(|it| it.principal.clone());
@@ -45,15 +45,15 @@ impl Core {
         }
         let row = &mut self.frameworks.rows[framework];
         if changed {
-            self.out.put(Record::Framework(row.record.clone()));
-            row.durable_at = self.out.written();
+            self.gate.put(Record::Framework(row.record.clone()));
+            row.durable_at = self.gate.written();
         }
         row.session = Some(session);
         self.frameworks.joining.insert((row.durable_at, session));
         self.frameworks.connected += 1;
         self.sessions.insert(session, Peer::Framework(framework));
         self.timers.cancel(Timer::Failover(framework));
-        self.welcome_durable_frameworks();
+        self.confirm_durable_subscriptions();
         Ok(())
     }
 
@@ -93,7 +93,7 @@ impl Core {
         }
     }
 
-    pub(crate) fn check_room_for_framework(&self) -> Result<(), Refusal> {
+    pub(crate) fn check_framework_limit(&self) -> Result<(), Refusal> {
         if self.frameworks.rows.len() >= FRAMEWORKS {
             let message = format!("the cluster has its limit of {FRAMEWORKS} frameworks");
             return Err(Refusal::new(RefusalKind::Busy, message));
@@ -102,7 +102,7 @@ impl Core {
     }
 
     fn add_framework(&mut self, call: Subscribe) -> Result<FrameworkKey, Refusal> {
-        self.check_room_for_framework()?;
+        self.check_framework_limit()?;
         self.frameworks.added += 1;
         Ok(self.frameworks.add(FrameworkRecord {
             id: FrameworkId::numbered(self.epoch, self.frameworks.added),
@@ -146,20 +146,20 @@ impl Core {
     }
 
     /// A framework learns its id only once a restarted master would know it too.
-    pub(crate) fn welcome_durable_frameworks(&mut self) {
+    pub(crate) fn confirm_durable_subscriptions(&mut self) {
         while let Some(&(durable_at, session)) = self.frameworks.joining.first()
-            && self.out.is_durable(durable_at)
+            && self.gate.is_durable(durable_at)
         {
             self.frameworks.joining.pop_first();
             if let Some(&Peer::Framework(framework)) = self.sessions.get(&session) {
-                self.welcome(framework);
+                self.confirm_subscription(framework);
             }
         }
     }
 
-    fn welcome(&mut self, framework: FrameworkKey) {
+    fn confirm_subscription(&mut self, framework: FrameworkKey) {
         let row = &mut self.frameworks.rows[framework];
-        row.welcomed = true;
+        row.is_subscribed = true;
         let tasks: Vec<_> = row.tasks.iter().cloned().collect();
         let subscribed = Subscribed {
             framework: row.record.id.clone(),
@@ -170,7 +170,7 @@ impl Core {
         };
         self.tell(framework, Event::Subscribed(subscribed));
         tasks.iter().for_each(|id| self.send_update(id));
-        self.review_wants_of(framework);
+        self.review_demands_of(framework);
         self.repeat_notices(framework);
         self.log_framework(framework, "connected");
     }
@@ -179,14 +179,14 @@ impl Core {
     pub(crate) fn disconnect_framework(&mut self, framework: FrameworkKey) {
         let row = &mut self.frameworks.rows[framework];
         row.session = None;
-        row.welcomed = false;
+        row.is_subscribed = false;
         self.frameworks.connected -= 1;
         self.timers.set(Timer::Failover(framework), self.now + row.record.info.failover_timeout);
         while let Some(&offer) = self.frameworks.rows[framework].offers.first() {
             let unused = self.close_offer(offer);
-            self.put_last(&unused);
+            self.penalise(&unused);
         }
-        self.withdraw_wants_of(framework);
+        self.withdraw_demands_of(framework);
         self.log_framework(framework, "disconnected");
         self.drop_filters(framework, |_| true);
     }

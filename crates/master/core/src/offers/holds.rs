@@ -19,7 +19,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(5);
 const LEFTOVER_REFUSED: Duration = Duration::from_secs(5);
 
 /// Rescinded offers of one framework that a late accept can still be matched to.
-const LAPSED_OFFERS: usize = 4096;
+const EXPIRED_OFFERS: usize = 4096;
 
 impl Core {
     pub(crate) fn hold_of(&self, framework: FrameworkKey) -> Duration {
@@ -27,8 +27,8 @@ impl Core {
     }
 
     pub(crate) fn hold_ends(&self, offer: &Offer) -> Time {
-        let is_last = self.agents.rows[offer.agent].last_until(offer.framework).is_some();
-        let hold = if is_last { Duration::ZERO } else { self.hold_of(offer.framework) };
+        let is_penalised = self.agents.rows[offer.agent].penalised_until(offer.framework).is_some();
+        let hold = if is_penalised { Duration::ZERO } else { self.hold_of(offer.framework) };
         let hold = if self.settings.protections.holds { hold } else { Duration::MAX };
         let excused = self.frameworks.rows[offer.framework].kept_waiting_at;
         let from = if offer.open { offer.hold_from } else { offer.hold_from.max(excused) };
@@ -38,24 +38,24 @@ impl Core {
     /// Makes the offer ripe or not, as its hold now requires, and sets its timer.
     pub(super) fn review_hold(&mut self, number: u64) {
         let hold_ends = self.hold_ends(&self.offers.rows[&number]);
-        let ripe = hold_ends <= self.now;
+        let rescindable = hold_ends <= self.now;
         let offer = self.offers.get_mut(number);
-        let next = if ripe { offer.made_at + self.settings.offer_lease } else { hold_ends };
+        let next = if rescindable { offer.made_at + self.settings.offer_lease } else { hold_ends };
         self.timers.set(Timer::Offer(number), next);
-        if std::mem::replace(&mut offer.ripe, ripe) == ripe {
+        if std::mem::replace(&mut offer.rescindable, rescindable) == rescindable {
             return;
         }
         let (agent, member, amounts) =
             (offer.agent, offer.member, offer.resources.amounts().clone());
-        if ripe {
-            self.offers.ripe.insert(number);
-            self.agents.rows[agent].ripe += &amounts;
+        if rescindable {
+            self.offers.rescindable.insert(number);
+            self.agents.rows[agent].rescindable += &amounts;
             if !amounts.is_empty() {
                 self.came_free(agent, member);
             }
         } else {
-            self.offers.ripe.remove(&number);
-            self.agents.rows[agent].ripe -= &amounts;
+            self.offers.rescindable.remove(&number);
+            self.agents.rows[agent].rescindable -= &amounts;
             self.agent_changed(agent);
         }
     }
@@ -77,39 +77,39 @@ impl Core {
             &offer.resources.amounts().beyond(left.amounts()),
             offer.resources.amounts(),
         ) < 0.5;
-        self.agents.rows[offer.agent].nibbled =
+        self.agents.rows[offer.agent].partly_accepted =
             (offer.open && is_little).then_some((offer.framework, self.now, offer.hold_from));
     }
 
     /// Rescinds an offer that its framework has had time to use.
     pub(crate) fn rescind_unused(&mut self, number: u64, reason: &str) {
         let offer = self.rescind(number, reason);
-        self.put_last(&offer);
-        let lapsed = &mut self.frameworks.rows[offer.framework].lapsed;
-        lapsed.insert(number, offer.made_at);
-        if lapsed.len() > LAPSED_OFFERS {
-            lapsed.pop_first();
+        self.penalise(&offer);
+        let expired = &mut self.frameworks.rows[offer.framework].expired;
+        expired.insert(number, offer.made_at);
+        if expired.len() > EXPIRED_OFFERS {
+            expired.pop_first();
         }
     }
 
     /// Its accepts may be among the calls that wait. Rescinding their offers would only make more
     /// work for a master that is behind already, until it did nothing else.
-    pub(crate) fn excuse_offers(&mut self, framework: FrameworkKey) {
+    pub(crate) fn extend_holds(&mut self, framework: FrameworkKey) {
         self.frameworks.rows[framework].kept_waiting_at = self.now;
     }
 
     /// A framework that is slow, and not idle, gets the time that it needs.
     pub(crate) fn learn_from_late_accept(&mut self, framework: FrameworkKey, offer: OfferId) {
-        let lapsed = &mut self.frameworks.rows[framework].lapsed;
+        let expired = &mut self.frameworks.rows[framework].expired;
         let Some(made_at) =
-            (offer.epoch == self.epoch).then(|| lapsed.remove(&offer.number)).flatten()
+            (offer.epoch == self.epoch).then(|| expired.remove(&offer.number)).flatten()
         else {
             return;
         };
         let needed = (2 * self.now.since(made_at)).min(LONGEST_HOLD);
         if needed > self.hold_of(framework) {
             self.frameworks.rows[framework].earned_hold = needed;
-            self.pardon(framework);
+            self.lift_penalties(framework);
             for number in self.frameworks.rows[framework].offers.clone() {
                 self.review_hold(number);
             }

@@ -3,8 +3,8 @@
 //! Owns each offer from its making until it is accepted, declined or rescinded, exactly once.
 //! Must not pick who is next (`allocator`) or change a task (`tasks`). Offers are never stored.
 
+mod filters;
 mod holds;
-mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -12,14 +12,14 @@ use std::time::Duration;
 use allot_model::scheduler::{self, Event};
 use allot_model::{OfferId, Quantities, Resources, Time};
 
-pub(crate) use self::standing::Standing;
+pub(crate) use self::filters::OfferFilters;
 use crate::Core;
+use crate::accounting::{Booking, Slice};
 use crate::agents::Agent;
-use crate::allocator::Lanes;
-use crate::books::{Piece, Promise};
+use crate::allocator::DominantSet;
 use crate::figures::{Observation, OfferEnd};
 use crate::small_map::SmallMap;
-use crate::table::{AccountKey, AgentKey, FrameworkKey, WantKey};
+use crate::table::{AccountKey, AgentKey, DemandId, FrameworkKey};
 use crate::timers::Timer;
 use crate::views::ClusterEvent;
 
@@ -30,13 +30,13 @@ pub(crate) struct Offer {
     /// With room for the overhead.
     pub resources: Resources,
     /// The part of that which counts toward no quota.
-    pub waived: Quantities,
+    pub uncharged: Quantities,
     /// How many tasks of each declared demand the resources are for.
-    pub slots: SmallMap<WantKey, u64>,
+    pub slots: SmallMap<DemandId, u64>,
     /// Whether it has resources beyond those.
     pub open: bool,
-    /// The lanes in which its wants had their turns.
-    pub lanes: Lanes,
+    /// The lanes in which its demands had their turns.
+    pub dominants: DominantSet,
     /// Growth never moves this.
     pub made_at: Time,
     /// Earlier than `made_at` if it is what the framework left of its last open offer.
@@ -44,15 +44,15 @@ pub(crate) struct Offer {
     /// Earlier than `made_at` if the resources were gathered by an earmark.
     pub held_since: Time,
     /// Whether its hold is over.
-    pub ripe: bool,
+    pub rescindable: bool,
     /// Whether work was revoked to make room for it.
-    pub won: bool,
+    pub from_revocation: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Offers {
     pub rows: BTreeMap<u64, Box<Offer>>,
-    pub ripe: BTreeSet<u64>,
+    pub rescindable: BTreeSet<u64>,
     made: u64,
     /// Offers up to this number have been sent at least once.
     announced: u64,
@@ -84,41 +84,42 @@ impl Core {
         agent.offers.values().map(|number| (*number, &*self.offers.rows[number]))
     }
 
-    /// Adds free resources to the one offer that the want's member has on the agent: `slots`
+    /// Adds free resources to the one offer that the demand's member has on the agent: `slots`
     /// tasks' worth, or with none as an open offer.
     pub(crate) fn grant(
         &mut self,
-        want: WantKey,
+        demand: DemandId,
         agent: AgentKey,
-        piece: &Piece,
+        slice: &Slice,
         slots: u64,
         held_since: Time,
     ) -> &mut Offer {
-        let (framework, member) = (self.wants.rows[want].framework, self.wants.rows[want].member);
+        let (framework, member) =
+            (self.demands.rows[demand].framework, self.demands.rows[demand].member);
         let existing = self.agents.rows[agent].offers.get(&member).copied();
         let number = existing.unwrap_or_else(|| self.open_offer(framework, member, agent));
         let offer = self.offers.get_mut(number);
-        offer.resources += &piece.resources;
-        offer.waived += &piece.waived;
+        offer.resources += &slice.resources;
+        offer.uncharged += &slice.uncharged;
         offer.held_since = offer.held_since.min(held_since);
         offer.open |= slots == 0;
-        if offer.ripe {
-            self.agents.rows[agent].ripe += piece.resources.amounts();
+        if offer.rescindable {
+            self.agents.rows[agent].rescindable += slice.resources.amounts();
         }
         if slots != 0 {
-            *offer.slots.get_or_insert_with(&want, || 0) += slots;
-            self.count_slots(want, agent, slots, true);
+            *offer.slots.get_or_insert_with(&demand, || 0) += slots;
+            self.count_slots(demand, agent, slots, true);
         }
         self.offers.unsent.push(number);
-        self.book_promise(Promise::Offer, agent, member, piece);
+        self.book(Booking::Offer, agent, member, slice);
         self.offers.get_mut(number)
     }
 
     fn open_offer(&mut self, framework: FrameworkKey, member: AccountKey, agent: AgentKey) -> u64 {
         self.offers.made += 1;
         let number = self.offers.made;
-        let nibbled = self.agents.rows[agent].nibbled.take();
-        let inherited = nibbled.filter(|&(by, at, _)| {
+        let partly_accepted = self.agents.rows[agent].partly_accepted.take();
+        let inherited = partly_accepted.filter(|&(by, at, _)| {
             by == framework && self.now.since(at) < self.settings.offer_hold
         });
         let offer = Offer {
@@ -127,14 +128,14 @@ impl Core {
             member,
             agent,
             resources: Resources::default(),
-            waived: Quantities::default(),
+            uncharged: Quantities::default(),
             slots: SmallMap::default(),
             open: false,
-            lanes: 0,
+            dominants: 0,
             made_at: self.now,
             held_since: self.now,
-            ripe: false,
-            won: false,
+            rescindable: false,
+            from_revocation: false,
         };
         self.offers.rows.insert(number, Box::new(offer));
         self.agents.rows[agent].offers.insert(member, number);
@@ -167,7 +168,9 @@ impl Core {
             hostname: agent.hostname.clone(),
             attributes: agent.attributes.clone(),
             resources: offer.resources.clone(),
-            slots: slots.map(|(&want, &n)| (self.wants.rows[want].demand.key.clone(), n)).collect(),
+            slots: slots
+                .map(|(&demand, &n)| (self.demands.rows[demand].spec.key.clone(), n))
+                .collect(),
             open: offer.open,
             drain: self.drain_of(offer.agent),
             overhead: self.added_overhead(host),
@@ -178,7 +181,11 @@ impl Core {
                 .flatten()
                 .cloned()
                 .collect(),
-            held_for: if offer.ripe { Duration::ZERO } else { self.hold_ends(offer).since(now) },
+            held_for: if offer.rescindable {
+                Duration::ZERO
+            } else {
+                self.hold_ends(offer).since(now)
+            },
             expires_in: (offer.made_at + self.settings.offer_lease).since(now),
         }
     }
@@ -188,17 +195,19 @@ impl Core {
     pub(crate) fn lift_offer(&mut self, number: u64, lifted: bool) {
         let offer = &self.offers.rows[&number];
         let (agent, member) = (offer.agent, offer.member);
-        let piece = Piece { resources: offer.resources.clone(), waived: offer.waived.clone() };
+        let slice =
+            Slice { resources: offer.resources.clone(), uncharged: offer.uncharged.clone() };
         let row = &mut self.agents.rows[agent];
-        let ripe = if offer.ripe { offer.resources.amounts().clone() } else { Default::default() };
+        let rescindable =
+            if offer.rescindable { offer.resources.amounts().clone() } else { Default::default() };
         if lifted {
             row.offers.remove(&member);
-            row.ripe -= &ripe;
-            self.unbook_promise(Promise::Offer, agent, member, &piece);
+            row.rescindable -= &rescindable;
+            self.unbook(Booking::Offer, agent, member, &slice);
         } else {
             row.offers.insert(member, number);
-            row.ripe += &ripe;
-            self.book_promise(Promise::Offer, agent, member, &piece);
+            row.rescindable += &rescindable;
+            self.book(Booking::Offer, agent, member, &slice);
         }
     }
 
@@ -206,11 +215,11 @@ impl Core {
     pub(crate) fn close_offer(&mut self, number: u64) -> Offer {
         self.lift_offer(number, true);
         let offer = *self.offers.rows.remove(&number).expect("an offer is closed once");
-        self.offers.ripe.remove(&number);
+        self.offers.rescindable.remove(&number);
         self.timers.cancel(Timer::Offer(number));
         self.frameworks.rows[offer.framework].offers.remove(&number);
-        for (&want, &slots) in offer.slots.iter() {
-            self.count_slots(want, offer.agent, slots, false);
+        for (&demand, &slots) in offer.slots.iter() {
+            self.count_slots(demand, offer.agent, slots, false);
         }
         self.came_free(offer.agent, offer.member);
         offer
@@ -219,7 +228,7 @@ impl Core {
     pub(crate) fn observe_end(&mut self, offer: &Offer, end: OfferEnd) {
         let framework = self.frameworks.rows[offer.framework].record.info.name.clone();
         let held = self.now.since(offer.made_at);
-        self.out.observe(Observation::OfferEnded { framework, held, end });
+        self.gate.observe(Observation::OfferEnded { framework, held, end });
     }
 
     pub(crate) fn rescind(&mut self, number: u64, reason: &str) -> Offer {
@@ -234,7 +243,7 @@ impl Core {
                 offer.resources
             );
             let event = ClusterEvent::new("rescind", "rescinded", message);
-            self.journal.add(
+            self.event_log.add(
                 self.now,
                 ClusterEvent { framework: Some(name), hostname: Some(host), ..event },
             );
@@ -244,7 +253,7 @@ impl Core {
     }
 
     /// Ends the offers and earmarks for whose member and agent `applies` holds, with no blame.
-    pub(crate) fn take_back_promises(
+    pub(crate) fn rescind_where(
         &mut self,
         applies: impl Fn(&Self, AccountKey, AgentKey) -> bool,
         reason: &str,
@@ -265,7 +274,7 @@ impl Core {
             let offer = self.close_offer(number);
             self.observe_end(&offer, OfferEnd::Declined);
             self.filter(&offer, &offer.resources, refuse);
-            self.put_last(&offer);
+            self.penalise(&offer);
         }
     }
 }

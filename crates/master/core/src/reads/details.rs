@@ -49,7 +49,7 @@ impl Core {
         most: usize,
     ) -> Result<AgentDetails, Refusal> {
         let agent = self.agent_named(agent)?;
-        let held = self.agents.rows[agent].holdings.keys();
+        let held = self.agents.rows[agent].allocations.keys();
         let tasks = held.filter_map(|id| Some((&**self.tasks.rows.get(id)?).into()));
         Ok(AgentDetails {
             view: self.agent_view(agent, now),
@@ -68,9 +68,9 @@ impl Core {
             framework_name: framework.record.info.name.clone(),
             age: now.since(self.offers.rows[&number].made_at),
         });
-        let filters = framework.standings.iter().flat_map(|&(member, agent)| {
+        let filters = framework.offer_filters.iter().flat_map(|&(member, agent)| {
             let agent = &self.agents.rows[agent];
-            agent.standings[&member].filters.iter().map(move |filter| FilterView {
+            agent.offer_filters[&member].filters.iter().map(move |filter| FilterView {
                 agent: agent.info.id.clone(),
                 hostname: agent.info.hostname.clone(),
                 role: self.accounts[member].role.clone(),
@@ -85,7 +85,7 @@ impl Core {
             offers: offers.collect(),
             has_more_filters: filters.drain(filters.len().min(SHOWN)..).count() > 0,
             filters,
-            last_on: framework.last_on.len() as u64,
+            penalised_on: framework.penalised_on.len() as u64,
         })
     }
 
@@ -98,10 +98,10 @@ impl Core {
         most: usize,
     ) -> (usize, Vec<WaitingDemand>) {
         let mut found = Vec::new();
-        for (key, want) in self.wants.rows.iter() {
-            let name = &self.frameworks.rows[want.framework].record.info.name;
-            if let Some(since) = want.arrivals.oldest()
-                && keep(name, &self.accounts[want.member].role, &want.demand.key)
+        for (key, demand) in self.demands.rows.iter() {
+            let name = &self.frameworks.rows[demand.framework].record.info.name;
+            if let Some(since) = demand.arrivals.oldest()
+                && keep(name, &self.accounts[demand.member].role, &demand.spec.key)
             {
                 found.push((since, key));
             }
@@ -113,36 +113,36 @@ impl Core {
         }
         found.sort_unstable();
         let shown = found.into_iter().skip(skip).map(|(since, key)| {
-            let want = &self.wants.rows[key];
-            let framework = &self.frameworks.rows[want.framework].record;
+            let demand = &self.demands.rows[key];
+            let framework = &self.frameworks.rows[demand.framework].record;
             WaitingDemand {
                 framework: framework.id.clone(),
                 framework_name: framework.info.name.clone(),
-                role: self.accounts[want.member].role.clone(),
-                demand: want.demand.clone(),
+                role: self.accounts[demand.member].role.clone(),
+                demand: demand.spec.clone(),
                 waited: now.since(since),
             }
         });
         (all, shown.collect())
     }
 
-    /// Explains one demand of the framework with this id, if it is still declared. To `foresee`
+    /// Explains one demand of the framework with this id, if it is still declared. To `predict_revocation`
     /// whether revocation will help may cost a look at every task.
     pub fn explain_demand(
         &self,
         now: Time,
         framework: &str,
         demand: &DemandKey,
-        foresee: bool,
+        predict_revocation: bool,
     ) -> Option<Explanation> {
         let framework = &self.frameworks.rows[*self.frameworks.by_id.get(framework)?];
-        Some(self.explain_want(now, *framework.demands.get(demand)?, foresee))
+        Some(self.explanation(now, *framework.demands.get(demand)?, predict_revocation))
     }
 
     /// Explains the first role in which the framework with this id takes open offers.
     pub fn explain_open_offers(&self, now: Time, framework: &str) -> Option<Explanation> {
         let framework = &self.frameworks.rows[*self.frameworks.by_id.get(framework)?];
-        Some(self.explain_want(now, *framework.open.values().next()?, false))
+        Some(self.explanation(now, *framework.open.values().next()?, false))
     }
 
     /// The share and the fair share of each role that holds or wants something.
@@ -150,7 +150,7 @@ impl Core {
         let mut busy = BusyWeights::new();
         let roles = self.accounts.roles.iter().map(|(name, &key)| (name, key, &self.accounts[key]));
         roles
-            .filter(|(.., account)| !account.used.is_empty() || !account.wanting.is_empty())
+            .filter(|(.., account)| !account.used.is_empty() || !account.waiting_for.is_empty())
             .map(|(name, key, account)| {
                 let share = dominant_share(&account.used, &self.totals.total);
                 (name.clone(), share, self.fair_share(key, &mut busy))

@@ -82,10 +82,10 @@ impl Core {
             frameworks: self.frameworks.rows.len() as u64,
             connected_frameworks: self.frameworks.connected,
             live_tasks: self.tasks.live,
-            waiting_tasks: self.wants.tasks,
+            waiting_tasks: self.demands.tasks,
             offers: self.offers.rows.len() as u64,
-            changes: self.out.written(),
-            uncommitted_changes: self.out.uncommitted(),
+            changes: self.gate.written(),
+            uncommitted_changes: self.gate.uncommitted(),
             overhead_policy: self.settings.overhead_policy,
             measured_overhead: self.agents.measured_overhead.clone(),
             losses_on_hold: self.agents.losses.on_hold(),
@@ -122,7 +122,7 @@ impl Core {
                 free: agent.free.amounts().clone(),
                 overcommitted: agent.overcommitted.clone(),
             },
-            live_tasks: agent.holdings.len() as u64,
+            live_tasks: agent.allocations.len() as u64,
             silent_for: now.since(agent.last_heard),
             reservations: fixed.chain(self.dynamic_on(&agent.info.id).map(Into::into)).collect(),
             earmarked_for: self.earmarked_for(agent).cloned(),
@@ -130,7 +130,7 @@ impl Core {
     }
 
     pub(super) fn earmarked_for(&self, agent: &Agent) -> Option<&FrameworkName> {
-        let framework = self.wants.rows[agent.earmark.as_ref()?.want].framework;
+        let framework = self.demands.rows[agent.earmark.as_ref()?.demand].framework;
         Some(&self.frameworks.rows[framework].record.info.name)
     }
 
@@ -168,7 +168,7 @@ impl Core {
             waiting_tasks: framework
                 .demands
                 .values()
-                .map(|&w| self.wants.rows[w].demand.count)
+                .map(|&w| self.demands.rows[w].spec.count)
                 .sum(),
             offers: framework.offers.len() as u64,
         }

@@ -1,5 +1,6 @@
 //! What readers may ask of the core. Nothing here changes it.
 
+mod capacity;
 mod details;
 mod explain;
 mod figures;
@@ -8,7 +9,6 @@ mod lookup;
 mod obstacles;
 mod restrictions;
 mod roles;
-mod room;
 mod watch;
 
 pub(crate) use self::obstacles::brief;

@@ -1,4 +1,4 @@
-//! Names what stops a want on one agent, and puts it into words.
+//! Names what stops a demand on one agent, and puts it into words.
 
 use std::time::Duration;
 
@@ -6,10 +6,10 @@ use allot_model::{ResourceName, Resources, RoleName, Rule, Time, limits};
 
 use crate::Core;
 use crate::agents::Agent;
-use crate::allocator::Miss;
-use crate::roles::{Allowance, Bound};
+use crate::allocator::Misfit;
+use crate::demands::DemandEntry;
+use crate::roles::{Bound, Quota};
 use crate::views::CauseKind;
-use crate::wants::Want;
 
 /// The index that tells a user who is another principal's from one who is not permitted.
 const TAKEN_USER: usize = 1;
@@ -21,7 +21,7 @@ const PORT_LIMIT: usize = 1;
 #[derive(PartialEq, Eq)]
 pub(super) struct Obstacle {
     /// Whether no task's end would clear it.
-    pub is_lasting: bool,
+    pub is_permanent: bool,
     pub kind: CauseKind,
     pub resource: Option<ResourceName>,
     /// Of the constraint or the bound.
@@ -32,8 +32,8 @@ impl Ord for Obstacle {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
         let key = |it: &Self| {
             // An agent that the demand itself rules out is the furthest from a start.
-            let is_wanted = !(it.is_lasting && it.kind == CauseKind::Constraint);
-            (is_wanted, !it.is_lasting || it.kind >= CauseKind::Limit, it.kind, it.index)
+            let is_wanted = !(it.is_permanent && it.kind == CauseKind::Constraint);
+            (is_wanted, !it.is_permanent || it.kind >= CauseKind::Limit, it.kind, it.index)
         };
         key(self).cmp(&key(other)).then_with(|| other.resource.cmp(&self.resource))
     }
@@ -47,7 +47,7 @@ impl PartialOrd for Obstacle {
 
 /// One agent that has the obstacle.
 #[derive(Clone, Copy)]
-pub(super) struct Sighting<'a> {
+pub(super) struct Example<'a> {
     pub agent: &'a Agent,
     pub shortfall: u64,
 }
@@ -67,84 +67,86 @@ fn shortfall(shape: &Resources, pool: &Resources) -> Option<(ResourceName, u64)>
 }
 
 impl Core {
-    /// `None` if the want fits there.
+    /// `None` if the demand fits there.
     pub(super) fn obstacle<'a>(
         &self,
-        want: &Want,
+        demand: &DemandEntry,
         agent: &'a Agent,
-        allowance: &Allowance,
-    ) -> Option<(Obstacle, Sighting<'a>)> {
+        quota: &Quota,
+    ) -> Option<(Obstacle, Example<'a>)> {
         let plain =
-            |kind, is_lasting, index| (Obstacle { is_lasting, kind, resource: None, index }, 0);
-        let broken = want.siting.broken(&agent.address, 1);
-        if let Some(index) = broken.filter(|&it| !want.demand.constraints[it].counts_tasks()) {
+            |kind, is_permanent, index| (Obstacle { is_permanent, kind, resource: None, index }, 0);
+        let first_violated = demand.constraints.first_violated(&agent.location, 1);
+        if let Some(index) =
+            first_violated.filter(|&it| !demand.spec.constraints[it].counts_tasks())
+        {
             let (obstacle, shortfall) = plain(CauseKind::Constraint, true, index);
-            return Some((obstacle, Sighting { agent, shortfall }));
+            return Some((obstacle, Example { agent, shortfall }));
         }
-        let (obstacle, shortfall) = match self.fit(want, agent, allowance) {
+        let (obstacle, shortfall) = match self.fit(demand, agent, quota) {
             _ if agent.session.is_none() => plain(CauseKind::Disconnected, true, 0),
             _ if agent.cordoned => plain(CauseKind::Maintenance, true, 0),
             _ if agent.awaits_claimant => plain(CauseKind::Earmarked, false, 0),
             _ if !agent.is_open() => plain(CauseKind::SetAside, true, 0),
             Ok(_) => return None,
-            Err(Miss::NoExecutor) => plain(CauseKind::NoExecutor, true, 0),
-            Err(Miss::BelowOverhead) => plain(CauseKind::Overhead, true, 0),
-            Err(Miss::Unenforced) => plain(CauseKind::Unenforced, true, 0),
-            Err(Miss::User) => plain(CauseKind::User, true, 0),
-            Err(Miss::UserTaken) => {
-                let owner = self.other_owner(want.framework, agent, self.user_of(want, agent));
+            Err(Misfit::NoExecutor) => plain(CauseKind::NoExecutor, true, 0),
+            Err(Misfit::BelowOverhead) => plain(CauseKind::Overhead, true, 0),
+            Err(Misfit::Unenforced) => plain(CauseKind::Unenforced, true, 0),
+            Err(Misfit::User) => plain(CauseKind::User, true, 0),
+            Err(Misfit::UserTaken) => {
+                let owner = self.other_owner(demand.framework, agent, self.user_of(demand, agent));
                 plain(CauseKind::User, owner.is_some(), TAKEN_USER)
             }
-            Err(Miss::Avoided) if want.demand.shape.fits_within(&agent.free) => {
+            Err(Misfit::Avoided) if demand.spec.shape.fits_within(&agent.free) => {
                 plain(CauseKind::Avoided, false, 0)
             }
-            Err(Miss::Constraint(index)) => plain(CauseKind::Constraint, false, index),
-            Err(Miss::Ports(most)) => (
+            Err(Misfit::Constraint(index)) => plain(CauseKind::Constraint, false, index),
+            Err(Misfit::Ports(most)) => (
                 plain(CauseKind::TooSmall, true, PORT_LIMIT).0,
-                want.profile.get(&ResourceName::Ports) - most,
+                demand.profile.get(&ResourceName::Ports) - most,
             ),
-            Err(Miss::Full) => plain(CauseKind::Full, false, 0),
-            Err(Miss::Filtered) => plain(CauseKind::Filter, false, 0),
-            Err(Miss::Quota(index)) => self.quota_obstacle(want, allowance, index),
-            Err(Miss::NoRoom | Miss::Avoided) => {
-                let (kind, is_lasting, short) = self.lack_of_room(want, agent);
+            Err(Misfit::Full) => plain(CauseKind::Full, false, 0),
+            Err(Misfit::Filtered) => plain(CauseKind::Filter, false, 0),
+            Err(Misfit::Quota(index)) => self.quota_obstacle(demand, quota, index),
+            Err(Misfit::TooLittle | Misfit::Avoided) => {
+                let (kind, is_permanent, short) = self.why_too_little(demand, agent);
                 let (resource, amount) = short.unzip();
-                (Obstacle { is_lasting, kind, resource, index: 0 }, amount.unwrap_or(0))
+                (Obstacle { is_permanent, kind, resource, index: 0 }, amount.unwrap_or(0))
             }
         };
-        Some((obstacle, Sighting { agent, shortfall }))
+        Some((obstacle, Example { agent, shortfall }))
     }
 
     pub(super) fn quota_obstacle(
         &self,
-        want: &Want,
-        allowance: &Allowance,
+        demand: &DemandEntry,
+        quota: &Quota,
         index: usize,
     ) -> (Obstacle, u64) {
-        let bound = &allowance.0[index];
+        let bound = &quota.0[index];
         let kind = if bound.account == self.accounts.root {
             CauseKind::Guarantee
         } else {
             CauseKind::Limit
         };
-        let shape = if want.open { want.demand.shape.amounts() } else { &want.profile };
-        let shortfall = shape.get(&bound.resource).saturating_sub(bound.room);
-        let is_lasting = shape.get(&bound.resource) > bound.most;
-        (Obstacle { is_lasting, kind, resource: Some(bound.resource.clone()), index }, shortfall)
+        let shape = if demand.open { demand.spec.shape.amounts() } else { &demand.profile };
+        let shortfall = shape.get(&bound.resource).saturating_sub(bound.headroom);
+        let is_permanent = shape.get(&bound.resource) > bound.most;
+        (Obstacle { is_permanent, kind, resource: Some(bound.resource.clone()), index }, shortfall)
     }
 
     /// Takes away one thing at a time from the whole agent, to see which makes it too little.
-    fn lack_of_room(
+    fn why_too_little(
         &self,
-        want: &Want,
+        demand: &DemandEntry,
         agent: &Agent,
     ) -> (CauseKind, bool, Option<(ResourceName, u64)>) {
-        let shape = &self.needs(want, agent).resources;
-        let mut bare = want.demand.shape.clone();
-        bare += &self.defaults_on(&want.defaults, agent).into();
+        let shape = &self.needs(demand, agent).resources;
+        let mut bare = demand.spec.shape.clone();
+        bare += &self.defaults_on(&demand.defaults, agent).into();
         let has_overhead = !self.added_overhead(agent).is_empty()
-            && !want.demand.in_executors
-            && !self.overcommits(want.framework);
+            && !demand.spec.in_executors
+            && !self.overcommits(demand.framework);
         if let short @ Some(_) = shortfall(shape, &agent.info.resources) {
             let is_overhead = has_overhead && bare.fits_within(&agent.info.resources);
             return (
@@ -153,7 +155,7 @@ impl Core {
                 short,
             );
         }
-        if let short @ Some(_) = shortfall(shape, &self.capacity_for(want.member, agent)) {
+        if let short @ Some(_) = shortfall(shape, &self.capacity_for(demand.member, agent)) {
             return (CauseKind::Reserved, true, short);
         }
         let mut unused = agent.free.clone();
@@ -165,16 +167,16 @@ impl Core {
         if let short @ Some(_) = shortfall(shape, &unused) {
             let policy = self.settings.overhead_policy;
             unused += &policy.added(&agent.overhead).into();
-            let is_overhead = !want.open && bare.fits_within(&unused);
+            let is_overhead = !demand.open && bare.fits_within(&unused);
             return (if is_overhead { CauseKind::Overhead } else { CauseKind::Busy }, false, short);
         }
-        let mut pool = self.room(want.member, agent, Some(&|_| true)).pool.into_owned();
+        let mut pool = self.usable(demand.member, agent, Some(&|_| true)).pool.into_owned();
         if shape.fits_within(&pool) {
             return (CauseKind::Offered, false, None);
         }
         agent.earmark.iter().for_each(|earmark| pool += &earmark.gathered.resources);
         match shortfall(shape, &pool) {
-            None if agent.earmark.as_ref().is_some_and(|it| it.member == want.member) => {
+            None if agent.earmark.as_ref().is_some_and(|it| it.member == demand.member) => {
                 (CauseKind::Busy, false, shortfall(shape, &agent.free))
             }
             None => (CauseKind::Earmarked, false, None),
@@ -182,16 +184,16 @@ impl Core {
         }
     }
 
-    /// What stops the want, and what would change that.
+    /// What stops the demand, and what would change that.
     pub(super) fn describe(
         &self,
         now: Time,
-        want: &Want,
-        allowance: &Allowance,
+        demand: &DemandEntry,
+        quota: &Quota,
         obstacle: &Obstacle,
-        Sighting { agent, shortfall }: Sighting,
+        Example { agent, shortfall }: Example,
     ) -> (String, String) {
-        let (host, shape) = (&agent.info.hostname, &self.needs(want, agent).resources);
+        let (host, shape) = (&agent.info.hostname, &self.needs(demand, agent).resources);
         let name = obstacle.resource.as_ref().unwrap_or(&ResourceName::Cpus);
         let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
         let (needed, short) = (amount(shape.amounts().get(name)), amount(shortfall));
@@ -232,13 +234,13 @@ impl Core {
             CauseKind::Unenforced => (
                 format!(
                     "limits on {} are not enforced",
-                    want.demand.requires.missing_from(agent.info.enforces)
+                    demand.spec.requires.missing_from(agent.info.enforces)
                 ),
                 "run an agent with cgroups, or do not require them".into(),
             ),
             CauseKind::User if obstacle.index == TAKEN_USER => {
-                let user = self.user_of(want, agent);
-                let whose = match self.other_owner(want.framework, agent, user) {
+                let user = self.user_of(demand, agent);
+                let whose = match self.other_owner(demand.framework, agent, user) {
                     Some(owner) => format!("belongs to {owner}"),
                     None => "is promised to another principal".into(),
                 };
@@ -254,14 +256,14 @@ impl Core {
                 (
                     format!(
                         "user {:?} is not permitted: {host} runs tasks as {}{more}",
-                        want.demand.user.as_deref().unwrap_or_default(),
+                        demand.spec.user.as_deref().unwrap_or_default(),
                         some.join(", ")
                     ),
                     "choose another user, or add this one to the --task-users of an agent run by root".into(),
                 )
             }
             CauseKind::Avoided => {
-                let place = match want.excluded_parts(agent).filter(|_| !want.excludes(agent)) {
+                let place = match demand.excluded_parts(agent).filter(|_| !demand.excludes(agent)) {
                     Some(parts) => format!("with {parts} on {host}"),
                     None => format!("on {host}"),
                 };
@@ -271,7 +273,7 @@ impl Core {
                 )
             }
             CauseKind::Constraint => {
-                let constraint = &want.demand.constraints[obstacle.index];
+                let constraint = &demand.spec.constraints[obstacle.index];
                 let remedy = match constraint.rule() {
                     Rule::MaxPer(_) => format!(
                         "wait for one of its tasks to end, or add another {}",
@@ -284,7 +286,7 @@ impl Core {
             CauseKind::TooSmall if obstacle.index == PORT_LIMIT => (
                 format!(
                     "one task may have at most {} of the ports of {host}",
-                    want.profile.get(&ResourceName::Ports) - shortfall
+                    demand.profile.get(&ResourceName::Ports) - shortfall
                 ),
                 "ask for fewer, or reserve ports for the role".into(),
             ),
@@ -313,7 +315,7 @@ impl Core {
             ),
             CauseKind::Taken => {
                 let mut holders = agent
-                    .holdings
+                    .allocations
                     .iter()
                     .filter(|(_, it)| !it.booked.pick_up_to(&named).is_empty());
                 let holder =
@@ -327,7 +329,7 @@ impl Core {
                 let foreign = agent
                     .reserved
                     .iter()
-                    .filter(|it| !self.accounts.is_within(want.member, it.role));
+                    .filter(|it| !self.accounts.is_within(demand.member, it.role));
                 let roles: Vec<_> =
                     foreign.map(|it| self.accounts[it.role].role.as_str()).take(3).collect();
                 (
@@ -349,10 +351,10 @@ impl Core {
                 ),
                 "wait until the task for which it gathers has started".into(),
             ),
-            CauseKind::Offered => self.describe_offered(now, want, agent),
+            CauseKind::Offered => self.describe_offered(now, demand, agent),
             CauseKind::Filter => {
                 let filters =
-                    agent.standings.get(&want.member).into_iter().flat_map(|it| &it.filters);
+                    agent.offer_filters.get(&demand.member).into_iter().flat_map(|it| &it.filters);
                 let left = filters.map(|filter| filter.until.since(now)).max().unwrap_or_default();
                 (
                     format!(
@@ -363,16 +365,20 @@ impl Core {
                 )
             }
             CauseKind::Limit | CauseKind::Guarantee => {
-                self.describe_quota(want, &allowance.0[obstacle.index], obstacle, &short)
+                self.describe_quota(demand, &quota.0[obstacle.index], obstacle, &short)
             }
         }
     }
 
     /// The other role beneath `account` for which most of a resource is held back, and the sum.
-    pub(super) fn owed_to_others(&self, want: &Want, bound: &Bound) -> Option<(&RoleName, u64)> {
+    pub(super) fn owed_to_others(
+        &self,
+        demand: &DemandEntry,
+        bound: &Bound,
+    ) -> Option<(&RoleName, u64)> {
         let name = &bound.resource;
         let own: Vec<_> =
-            self.accounts.chain(want.member).take_while(|&it| it != bound.account).collect();
+            self.accounts.chain(demand.member).take_while(|&it| it != bound.account).collect();
         let siblings = own
             .iter()
             .filter_map(|&it| self.accounts[it].parent)
@@ -387,14 +393,14 @@ impl Core {
 
     fn describe_quota(
         &self,
-        want: &Want,
+        demand: &DemandEntry,
         bound: &Bound,
         obstacle: &Obstacle,
         short: &str,
     ) -> (String, String) {
         let (account, name) = (&self.accounts[bound.account], &bound.resource);
         let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
-        let owed = self.owed_to_others(want, bound).map(|(role, sum)| {
+        let owed = self.owed_to_others(demand, bound).map(|(role, sum)| {
             format!("{} is held back for guarantees, most of it for role {role}", amount(sum))
         });
         let Some((_, limit)) = account.settings.limit.iter().find(|&(limited, _)| limited == name)
@@ -416,7 +422,7 @@ impl Core {
             idle.unwrap_or_default(),
             owed.map(|owed| format!(", and {owed}")).unwrap_or_default()
         );
-        let first = if obstacle.is_lasting {
+        let first = if obstacle.is_permanent {
             "waiting will not help: ask for less"
         } else {
             "wait for the role's tasks to end"
@@ -424,15 +430,15 @@ impl Core {
         (detail, format!("{first}, or raise the limit of {role}"))
     }
 
-    fn describe_offered(&self, now: Time, want: &Want, agent: &Agent) -> (String, String) {
+    fn describe_offered(&self, now: Time, demand: &DemandEntry, agent: &Agent) -> (String, String) {
         let oldest = self
             .offers_on(agent)
-            .min_by_key(|&(number, it)| (it.framework == want.framework, number));
+            .min_by_key(|&(number, it)| (it.framework == demand.framework, number));
         let Some((number, offer)) = oldest else { return Default::default() };
         let holder = &self.frameworks.rows[offer.framework].record.info.name;
         let (host, age) = (&agent.info.hostname, brief(now.since(offer.made_at)));
-        let remedy = match agent.last_until(want.framework) {
-            _ if offer.framework == want.framework => "answer the framework's own offer".into(),
+        let remedy = match agent.penalised_until(demand.framework) {
+            _ if offer.framework == demand.framework => "answer the framework's own offer".into(),
             Some(until) => format!(
                 "it left an offer there unused, so it takes from no other for another {}",
                 brief(until.since(now))

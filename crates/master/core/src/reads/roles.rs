@@ -68,7 +68,11 @@ impl Core {
         let Some(parent) = self.accounts[key].parent else { return 1.0 };
         let busy_weight = |&key: &AccountKey| {
             let account = &self.accounts[key];
-            if account.used.is_empty() && account.wanting.is_empty() { 0 } else { account.weight() }
+            if account.used.is_empty() && account.waiting_for.is_empty() {
+                0
+            } else {
+                account.weight()
+            }
         };
         let siblings = &self.accounts[parent].children;
         let all = *busy.entry(parent).or_insert_with(|| siblings.iter().map(busy_weight).sum());

@@ -39,8 +39,12 @@ impl Core {
             launched_at: origin.launched_at,
             waited: None,
         };
-        let is_sound = record.spec.id == held.id && record.spec.text_bytes() <= limits::TASK_BYTES;
-        if !is_sound || !self.predates_restore(&record) || self.tasks.rows.contains_key(&held.id) {
+        let is_consistent =
+            record.spec.id == held.id && record.spec.text_bytes() <= limits::TASK_BYTES;
+        if !is_consistent
+            || !self.predates_restore(&record)
+            || self.tasks.rows.contains_key(&held.id)
+        {
             return;
         }
         let (roles, failover_timeout) = (vec![origin.role], origin.failover_timeout);
@@ -52,10 +56,10 @@ impl Core {
         record.framework = self.frameworks.rows[framework].record.id.clone();
 
         let message = format!("task {} of {} is adopted", held.id, record.framework_name);
-        self.journal.add(self.now, ClusterEvent::new("task", "adopted", message).about(&record));
+        self.event_log.add(self.now, ClusterEvent::new("task", "adopted", message).about(&record));
         let record = Arc::new(record);
-        self.out.put(Record::Task(record.clone()));
-        let task = Task { durable_at: self.out.written(), ..Task::new(record) };
+        self.gate.put(Record::Task(record.clone()));
+        let task = Task { durable_at: self.gate.written(), ..Task::new(record) };
         self.track(task, framework, Some(agent));
     }
 
@@ -86,8 +90,8 @@ impl Core {
             }
             self.remove_framework(holder);
         }
-        self.check_room_for_framework().ok()?;
-        let patience = info.failover_timeout.max(self.settings.agent_timeout);
+        self.check_framework_limit().ok()?;
+        let timeout = info.failover_timeout.max(self.settings.agent_timeout);
         let record = FrameworkRecord {
             id: id.clone(),
             info,
@@ -95,11 +99,11 @@ impl Core {
             removed: false,
             principal,
         };
-        self.out.put(Record::Framework(record.clone()));
+        self.gate.put(Record::Framework(record.clone()));
         self.principals.change(record.principal.as_ref(), |it| it.frameworks += 1);
         let framework = self.frameworks.add(record);
-        self.frameworks.rows[framework].durable_at = self.out.written();
-        self.timers.set(Timer::Failover(framework), self.now + patience);
+        self.frameworks.rows[framework].durable_at = self.gate.written();
+        self.timers.set(Timer::Failover(framework), self.now + timeout);
         self.log_framework(framework, "adopted");
         Some(framework)
     }

@@ -43,7 +43,7 @@ pub fn restoration(records: &[Record], epoch: Epoch) -> Vec<Change> {
 }
 
 impl Core {
-    pub(crate) fn is_taking_stock(&self) -> bool {
+    pub(crate) fn is_reconciling(&self) -> bool {
         self.restore.is_some_and(|it| it.phase == RestorePhase::TakingStock)
     }
 
@@ -69,8 +69,8 @@ impl Core {
         restore.map_or(0, |it| it.epoch.0.saturating_mul(UPDATES_PER_EPOCH).min(u64::MAX / 2))
     }
 
-    pub(crate) fn check_stock_is_taken(&self) -> Result<(), Refusal> {
-        if !self.is_taking_stock() {
+    pub(crate) fn check_not_reconciling(&self) -> Result<(), Refusal> {
+        if !self.is_reconciling() {
             return Ok(());
         }
         let message = format!(
@@ -86,22 +86,23 @@ impl Core {
         if self.is_adopting() {
             self.timers.set(Timer::Adoption, self.now + self.settings.lost_after);
         }
-        if self.is_taking_stock() {
+        if self.is_reconciling() {
             // Agents that the backup does not know cannot be awaited by name.
-            self.timers.set(Timer::Stock, self.now + 2 * self.settings.heartbeat_interval());
+            self.timers
+                .set(Timer::Reconciliation, self.now + 2 * self.settings.heartbeat_interval());
             let message = "the master was restored from a backup, and takes stock of its agents";
             self.log_master("restored", message.into());
         }
     }
 
-    pub(crate) fn review_stock(&mut self) {
-        if self.agents.awaited > 0 || self.now < self.agents.excused_until {
+    pub(crate) fn review_reconciliation(&mut self) {
+        if self.agents.awaited > 0 || self.now < self.agents.grace_until {
             return self
                 .timers
-                .set(Timer::Stock, self.now + self.settings.heartbeat_interval() / 5);
+                .set(Timer::Reconciliation, self.now + self.settings.heartbeat_interval() / 5);
         }
         self.enter_phase(RestorePhase::Adopting);
-        self.frameworks.excused_until = self.now + self.settings.agent_timeout;
+        self.frameworks.grace_until = self.now + self.settings.agent_timeout;
         let message = format!(
             "frameworks may connect again; connected agents: {}, live tasks: {}",
             self.agents.connected, self.tasks.live
@@ -110,8 +111,8 @@ impl Core {
     }
 
     pub(crate) fn review_adoption(&mut self) {
-        let awaits_verdict = !self.agents.losses.overdue.is_empty();
-        if self.is_taking_stock() || awaits_verdict || self.now < self.agents.excused_until {
+        let has_overdue_agents = !self.agents.losses.overdue.is_empty();
+        if self.is_reconciling() || has_overdue_agents || self.now < self.agents.grace_until {
             self.timers.set(Timer::Adoption, self.now + self.settings.heartbeat_interval());
         } else {
             self.end_adoption();
@@ -122,7 +123,7 @@ impl Core {
         if !self.is_adopting() {
             return;
         }
-        self.timers.cancel(Timer::Stock);
+        self.timers.cancel(Timer::Reconciliation);
         self.timers.cancel(Timer::Adoption);
         self.enter_phase(RestorePhase::Over);
         for framework in self.frameworks.by_id.values().copied().collect::<Vec<_>>() {
@@ -135,7 +136,7 @@ impl Core {
     fn enter_phase(&mut self, phase: RestorePhase) {
         if let Some(restore) = &mut self.restore {
             restore.phase = phase;
-            self.out.put(Record::Restore(*restore));
+            self.gate.put(Record::Restore(*restore));
         }
     }
 }

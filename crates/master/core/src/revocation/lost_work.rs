@@ -9,7 +9,7 @@ use std::time::Duration;
 use allot_model::{TaskId, TaskKind, Time};
 
 use crate::Core;
-use crate::wants::Want;
+use crate::demands::DemandEntry;
 
 /// A claimant that holds nothing waits no longer than this, however old the work in its way.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
@@ -30,11 +30,11 @@ pub(super) struct LossLimit {
 }
 
 impl LossLimit {
-    pub fn new(core: &Core, want: &Want, is_room_coming: bool) -> Self {
-        let is_starved = !is_room_coming && core.holds_nothing(want);
+    pub fn new(core: &Core, demand: &DemandEntry, has_revocation: bool) -> Self {
+        let is_starved = !has_revocation && core.holds_nothing(demand);
         Self {
             max: core.settings.max_lost_work,
-            starved_since: is_starved.then(|| want.unserved_since.max(want.since)),
+            starved_since: is_starved.then(|| demand.unserved_since.max(demand.since)),
         }
     }
 
@@ -68,11 +68,11 @@ impl Core {
         at_risk_since.is_some_and(|since| now.since(since) > self.settings.max_lost_work)
     }
 
-    /// Whether the want has neither a task nor an offer. One framework may serve many jobs, so its
+    /// Whether the demand has neither a task nor an offer. One framework may serve many jobs, so its
     /// tasks under other keys do not count.
-    fn holds_nothing(&self, want: &Want) -> bool {
-        let framework = &self.frameworks.rows[want.framework];
-        let account = &self.accounts[want.member];
+    fn holds_nothing(&self, demand: &DemandEntry) -> bool {
+        let framework = &self.frameworks.rows[demand.framework];
+        let account = &self.accounts[demand.member];
         let live = || {
             let tasks = framework.tasks.iter().map(|id| &self.tasks.rows[id]);
             tasks.filter(|it| it.agent.is_some() && it.record.role == account.role)
@@ -80,11 +80,11 @@ impl Core {
         let has_only_executors = || live().all(|it| it.record.spec.kind == TaskKind::Executor);
         let has_only_other_tasks = || {
             framework.live_tasks <= MOST_TASKS_SEARCHED
-                && live().all(|it| it.record.demand.as_ref() != Some(&want.demand.key))
+                && live().all(|it| it.record.demand.as_ref() != Some(&demand.spec.key))
         };
-        want.offered == 0
+        demand.offered == 0
             && (account.used.is_empty()
-                || (want.demand.in_executors && has_only_executors())
+                || (demand.spec.in_executors && has_only_executors())
                 || has_only_other_tasks())
     }
 }

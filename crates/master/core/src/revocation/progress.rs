@@ -8,10 +8,10 @@ use allot_model::scheduler::Event;
 use allot_model::{FrameworkName, Reason, RevocationId, RevocationMode, RevocationNotice, TaskId};
 
 use super::Revocation;
-use super::rules::Court;
-use super::victims::Hunt;
+use super::rules::Rules;
+use super::victims::VictimSearch;
 use crate::Core;
-use crate::table::{AgentKey, FrameworkKey, WantKey};
+use crate::table::{AgentKey, DemandId, FrameworkKey};
 use crate::timers::Timer;
 use crate::views::ClusterEvent;
 
@@ -26,36 +26,38 @@ fn for_what(reason: Reason, claimant: &FrameworkName) -> String {
 impl Core {
     pub(super) fn begin_revocation(
         &mut self,
-        want: WantKey,
+        demand: DemandId,
         agent: AgentKey,
         victims: Vec<Victim>,
     ) {
         self.withdraw_from_offer(agent, "its resources are claimed by a revocation");
-        let row = &self.wants.rows[want];
+        let row = &self.demands.rows[demand];
         let framework = row.framework;
         self.revoker.begun += 1;
         let record = RevocationRecord {
             id: RevocationId::numbered(self.epoch, self.revoker.begun),
             agent: self.agents.rows[agent].info.id.clone(),
             claimant: self.frameworks.rows[framework].record.id.clone(),
-            demand: row.demand.key.clone(),
+            demand: row.spec.key.clone(),
             victims: Vec::new(),
             signal_at: self.now + self.settings.notice(),
             signalled: false,
         };
         self.timers.set(Timer::Revocation(agent), record.signal_at);
-        self.revoker.by_agent.insert(agent, Revocation { record, want: Some(want), durable_at: 0 });
+        self.revoker
+            .by_agent
+            .insert(agent, Revocation { record, demand: Some(demand), durable_at: 0 });
         self.log_victims(framework, &victims, "noticed", "is to lose");
         self.set_victims(agent, victims);
-        self.add_earmark(want, agent);
+        self.add_earmark(demand, agent);
     }
 
     /// Stores the change, and tells each framework whose list it alters.
     fn set_victims(&mut self, agent: AgentKey, victims: Vec<Victim>) {
         let Some(revocation) = self.revoker.by_agent.get_mut(&agent) else { return };
         let old = std::mem::replace(&mut revocation.record.victims, victims.clone());
-        self.out.put(Record::Revocation(Box::new(revocation.record.clone())));
-        revocation.durable_at = self.out.written();
+        self.gate.put(Record::Revocation(Box::new(revocation.record.clone())));
+        revocation.durable_at = self.gate.written();
         let only_in = |these: &[Victim], those: &[Victim]| {
             these
                 .iter()
@@ -150,52 +152,55 @@ impl Core {
         let (row, own) = (&self.agents.rows[agent], &self.frameworks.rows[framework].tasks);
         let (replaced, mut victims): (Vec<_>, Vec<_>) =
             revocation.record.victims.iter().cloned().partition(|it| own.contains(&it.task));
-        let stranger =
-            tasks.iter().find(|id| !own.contains(*id) || !row.holdings.contains_key(*id)).cloned();
+        let stranger = tasks
+            .iter()
+            .find(|id| !own.contains(*id) || !row.allocations.contains_key(*id))
+            .cloned();
         let offered = BTreeSet::from_iter(tasks).into_iter();
         victims.extend(offered.map(|task| Victim {
             task,
             reason: replaced[0].reason,
             volunteered: true,
         }));
-        let verdict = match (stranger, revocation.want.filter(|_| !revocation.record.signalled)) {
+        let result = match (stranger, revocation.demand.filter(|_| !revocation.record.signalled)) {
             (_, None) => {
                 Err("it is too late, or too soon after a restart of the master".to_string())
             }
             (Some(id), _) => {
                 Err(format!("{id} is no live task of this framework on {}", row.info.hostname))
             }
-            (None, Some(want)) => {
-                (Hunt::new(Court::new(self, &self.wants.rows[want], Some(agent)), self.now))
-                    .confirm(row, &victims)
-                    .ok_or_else(|| "those would not free enough".to_string())
-            }
+            (None, Some(demand)) => (VictimSearch::new(
+                Rules::new(self, &self.demands.rows[demand], Some(agent)),
+                self.now,
+            ))
+            .confirm(row, &victims)
+            .ok_or_else(|| "those would not free enough".to_string()),
         };
-        match verdict {
+        match result {
             Ok(victims) if victims != revocation.record.victims => self.set_victims(agent, victims),
             unchanged => self.send_notice(agent, framework, unchanged.err()),
         }
     }
 
     pub(crate) fn on_revocation_timer(&mut self, agent: AgentKey) {
-        let Revocation { record, want, .. } = &self.revoker.by_agent[&agent];
-        let Some(want) = want.map(|want| &self.wants.rows[want]) else {
+        let Revocation { record, demand, .. } = &self.revoker.by_agent[&agent];
+        let Some(demand) = demand.map(|demand| &self.demands.rows[demand]) else {
             return self.abandon_revocation(agent, "its claimant or its agent did not come back");
         };
         if record.signalled {
             return self.abandon_revocation(agent, "the room did not come free");
         }
         // Much can change during a notice, so the case is heard again.
-        let mut hunt = Hunt::new(Court::new(self, want, Some(agent)), self.now);
-        let confirmed = hunt.confirm(&self.agents.rows[agent], &record.victims);
+        let mut search = VictimSearch::new(Rules::new(self, demand, Some(agent)), self.now);
+        let confirmed = search.confirm(&self.agents.rows[agent], &record.victims);
         let Some(victims) = confirmed.filter(|_| self.revoker.mode == RevocationMode::On) else {
             return self.abandon_revocation(agent, "the claim no longer holds");
         };
-        let claimant = self.frameworks.rows[want.framework].record.info.name.clone();
+        let claimant = self.frameworks.rows[demand.framework].record.info.name.clone();
         let graces =
             self.agents.rows[agent].live_tasks().map(|id| self.tasks.rows[id].record.spec.grace);
-        let patience = self.patience(graces);
-        self.timers.set(Timer::Revocation(agent), self.now + patience);
+        let timeout = self.timeout(graces);
+        self.timers.set(Timer::Revocation(agent), self.now + timeout);
         self.revoker.by_agent.entry(agent).and_modify(|it| it.record.signalled = true);
         self.set_victims(agent, victims.clone());
         // An executor's tasks are told before it is.
@@ -213,7 +218,7 @@ impl Core {
     }
 
     /// How long a revocation waits for tasks with these grace periods to go.
-    fn patience(&self, graces: impl Iterator<Item = Duration>) -> Duration {
+    fn timeout(&self, graces: impl Iterator<Item = Duration>) -> Duration {
         let longest = graces.max().unwrap_or_default();
         longest.min(self.settings.max_revoke_grace) + self.settings.agent_timeout
     }
@@ -233,7 +238,7 @@ impl Core {
                 record.framework_name, record.resources, record.hostname
             );
             let event = ClusterEvent::new("revocation", "signalled", message).about(record);
-            self.journal.add(
+            self.event_log.add(
                 self.now,
                 ClusterEvent { reason: Some(reason), claimant: claimant.cloned(), ..event },
             );
@@ -254,10 +259,10 @@ impl Core {
             return;
         };
         self.timers.cancel(Timer::Revocation(agent));
-        self.out.delete(RecordKey::Revocation(record.agent.clone()));
+        self.gate.delete(RecordKey::Revocation(record.agent.clone()));
         if self.revoker.unclaimed.remove(&agent) {
             self.agents.rows[agent].awaits_claimant = false;
-            self.agent_grew(agent);
+            self.agent_freed(agent);
         }
         if !record.signalled {
             for framework in self.owners(&record.victims) {
@@ -282,11 +287,11 @@ impl Core {
             what,
             format!("{} on {hostname} for {name} {how}", record.id),
         );
-        self.journal.add(self.now, ClusterEvent { claimant, hostname: Some(hostname), ..event });
+        self.event_log.add(self.now, ClusterEvent { claimant, hostname: Some(hostname), ..event });
     }
 
     pub(crate) fn recover_revocation(&mut self, agent: AgentKey, record: RevocationRecord) {
-        self.revoker.by_agent.insert(agent, Revocation { record, want: None, durable_at: 0 });
+        self.revoker.by_agent.insert(agent, Revocation { record, demand: None, durable_at: 0 });
         self.revoker.unclaimed.insert(agent);
         self.agents.rows[agent].awaits_claimant = true;
         self.timers.set(Timer::Revocation(agent), self.now + self.settings.agent_timeout);
@@ -302,29 +307,29 @@ impl Core {
                 self.abandon_revocation(agent, "its claimant has left");
                 continue;
             };
-            let want = framework
+            let demand = framework
                 .demands
                 .get(&record.demand)
                 .copied()
-                .filter(|&want| self.wants.rows[want].waiting);
-            let Some(want) = want.filter(|_| self.agents.rows[agent].session.is_some()) else {
+                .filter(|&demand| self.demands.rows[demand].waiting);
+            let Some(demand) = demand.filter(|_| self.agents.rows[agent].session.is_some()) else {
                 continue;
             };
             let graces = record
                 .victims
                 .iter()
                 .filter_map(|it| Some(self.tasks.rows.get(&it.task)?.record.spec.grace));
-            let patience = self.patience(graces);
+            let timeout = self.timeout(graces);
             self.timers.set(
                 Timer::Revocation(agent),
-                if record.signalled { self.now + patience } else { record.signal_at },
+                if record.signalled { self.now + timeout } else { record.signal_at },
             );
-            self.revoker.by_agent.entry(agent).and_modify(|it| it.want = Some(want));
+            self.revoker.by_agent.entry(agent).and_modify(|it| it.demand = Some(demand));
             self.revoker.unclaimed.remove(&agent);
             self.agents.rows[agent].awaits_claimant = false;
-            self.agent_grew(agent);
+            self.agent_freed(agent);
             match self.agents.rows[agent].is_open() {
-                true => self.add_earmark(want, agent),
+                true => self.add_earmark(demand, agent),
                 false => self.end_revocation(agent, Err("its agent takes no tasks")),
             }
         }
@@ -346,7 +351,7 @@ impl Core {
                 victim.task, task.resources, task.hostname
             );
             let event = ClusterEvent::new("revocation", what, message).about(task);
-            self.journal.add(
+            self.event_log.add(
                 self.now,
                 ClusterEvent {
                     reason: Some(victim.reason),
@@ -358,7 +363,7 @@ impl Core {
     }
 
     pub(super) fn log_mode(&mut self, mode: RevocationMode) {
-        self.journal.add(
+        self.event_log.add(
             self.now,
             ClusterEvent::new("revocation", "mode", format!("revocation is now {mode}")),
         );

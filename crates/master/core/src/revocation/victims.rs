@@ -8,10 +8,10 @@ use allot_model::records::Victim;
 use allot_model::{Quantities, Reason, TaskId, TaskKind, TaskSpec, Time};
 
 use super::Revocation;
-use super::rules::{Court, Losses, Plenty, Protection, Work, post};
+use super::rules::{AccountSums, OwnerRanks, Protection, Rules, Work, post};
 use crate::agents::Agent;
 use crate::allocator::{Rank, dominant_share};
-use crate::roles::Allowance;
+use crate::roles::Quota;
 use crate::table::{AccountKey, AgentKey, Column, RowKey};
 
 /// The search takes the best of this many agents that would do.
@@ -33,7 +33,7 @@ struct Unit<'a> {
     /// None for an idle executor.
     work_lost: usize,
     /// Taking from any but the richest would give the victim a claim on them in turn.
-    plenty: Plenty,
+    owner_ranks: OwnerRanks,
 }
 
 impl Unit<'_> {
@@ -72,9 +72,9 @@ pub(super) struct Plan {
 
 /// Why nothing is to be revoked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Hindrance {
+pub(super) enum NoPlan {
     /// Enough is on its way out already.
-    RoomIsComing,
+    AlreadyFreeing,
     /// The weakest protection that was met.
     Protected(Protection),
     /// An idle executor would do, once the revocation on its agent is over.
@@ -84,9 +84,9 @@ pub(super) enum Hindrance {
 }
 
 /// One search, and what has stood in its way.
-pub(super) struct Hunt<'a> {
-    court: Court<'a>,
-    allowance: Allowance,
+pub(super) struct VictimSearch<'a> {
+    rules: Rules<'a>,
+    quota: Quota,
     now: Time,
     protection: Protection,
     /// When the first of the work that is too young ceases to be.
@@ -95,21 +95,21 @@ pub(super) struct Hunt<'a> {
     pub overrides_at: Option<Time>,
     met_revocable: bool,
     /// For how many of the claimant's tasks room is on its way.
-    room_coming: u64,
+    tasks_covered: u64,
 }
 
-impl<'a> Hunt<'a> {
-    pub fn new(court: Court<'a>, now: Time) -> Self {
-        let allowance = court.core.allowance(court.want.member);
+impl<'a> VictimSearch<'a> {
+    pub fn new(rules: Rules<'a>, now: Time) -> Self {
+        let quota = rules.core.quota(rules.demand.member);
         Self {
-            court,
-            allowance,
+            rules,
+            quota,
             now,
-            protection: Protection::NoClaim,
+            protection: Protection::NoGrounds,
             matures_at: None,
             overrides_at: None,
             met_revocable: false,
-            room_coming: 0,
+            tasks_covered: 0,
         }
     }
 
@@ -125,10 +125,10 @@ impl<'a> Hunt<'a> {
 
     /// The agents on which the member may have work to revoke, some of them more than once.
     fn agents_to_search(&mut self, member: AccountKey, reason: Reason) -> Vec<AgentKey> {
-        let (core, want) = (self.court.core, self.court.want);
+        let (core, demand) = (self.rules.core, self.rules.demand);
         let account = &core.accounts[member];
         let all = account.tasks_on.keys().copied();
-        let cutoff = (self.court.loss_limit.cutoff(self.now), AgentKey::from_row(0));
+        let cutoff = (self.rules.loss_limit.cutoff(self.now), AgentKey::from_row(0));
         let protected = account.at_risk.range(..cutoff).map(|(&key, _)| key);
         if reason != Reason::FairShare || protected.clone().next().is_none() {
             return all.collect();
@@ -136,31 +136,31 @@ impl<'a> Hunt<'a> {
         let mut tried = Column::<bool>::default();
         let youngest_in_the_way = protected.rev().find(|&(_, agent)| {
             !std::mem::replace(&mut tried[agent], true)
-                && core.could_start_on(want, &core.agents.rows[agent])
+                && core.could_start_on(demand, &core.agents.rows[agent])
         });
         match youngest_in_the_way {
             Some((since, _)) => {
-                self.note(Protection::LongRunning(self.court.loss_limit.overridden_at(since)));
+                self.note(Protection::LongRunning(self.rules.loss_limit.overridden_at(since)));
             }
             None => self.met_revocable = true,
         }
         let mut agents: Vec<_> = account.at_risk.range(cutoff..).map(|(key, _)| key.1).collect();
         // Room that is on its way counts, however long the work that leaves has run.
-        if !account.leaving.is_empty() {
-            let holdings = |agent| core.agents.rows[agent].holdings.values();
-            agents.extend(all.filter(|&agent| holdings(agent).any(|it| it.leaving)));
+        if !account.terminating.is_empty() {
+            let allocations = |agent| core.agents.rows[agent].allocations.values();
+            agents.extend(all.filter(|&agent| allocations(agent).any(|it| it.terminating)));
         }
         agents
     }
 
-    pub fn plan(&mut self) -> Result<Plan, Hindrance> {
-        let core = self.court.core;
+    pub fn plan(&mut self) -> Result<Plan, NoPlan> {
+        let core = self.rules.core;
         let mut members = Vec::new();
         for (_, framework) in core.frameworks.rows.iter() {
             for &member in
                 framework.members.values().filter(|&&it| !core.accounts[it].used.is_empty())
             {
-                match self.court.may_have_a_case(member) {
+                match self.rules.may_revoke_from(member) {
                     Ok(reason) => members.push((member, reason)),
                     Err(protection) => self.note(protection),
                 }
@@ -170,60 +170,63 @@ impl<'a> Hunt<'a> {
             (dominant_share(&core.accounts[member].used, &core.totals.total) * 1e12) as u64
         };
         members.sort_by_cached_key(|&(member, _)| Reverse(share(member)));
-        let suspects: BTreeSet<_> = members.iter().map(|&(member, _)| member).collect();
+        let candidates: BTreeSet<_> = members.iter().map(|&(member, _)| member).collect();
         let (mut seen, mut plans) = (Column::<bool>::default(), Vec::new());
         'search: for (member, reason) in members {
             let mut agents = self.agents_to_search(member, reason);
             agents.retain(|&agent| !std::mem::replace(&mut seen[agent], true));
             agents.sort_unstable();
             for agent in agents {
-                plans.extend(self.plan_on(agent, &suspects)?);
+                plans.extend(self.plan_on(agent, &candidates)?);
                 if plans.len() == CHOICES {
                     break 'search;
                 }
             }
         }
         let best = plans.into_iter().min_by_key(|plan| plan.cost).ok_or(match self.protection {
-            _ if self.room_coming != 0 => Hindrance::RoomIsComing,
-            Protection::NoClaim if self.met_revocable => Hindrance::NoUse,
-            protection => Hindrance::Protected(protection),
+            _ if self.tasks_covered != 0 => NoPlan::AlreadyFreeing,
+            Protection::NoGrounds if self.met_revocable => NoPlan::NoUse,
+            protection => NoPlan::Protected(protection),
         })?;
         // A guarantee does not wait for a cheaper victim.
         let can_wait = best.cost.work_lost != 0 && best.victims[0].reason != Reason::Guarantee;
-        match can_wait && self.is_idle_executor_next(&suspects) {
-            true => Err(Hindrance::IdleExecutorIsNext),
+        match can_wait && self.is_idle_executor_next(&candidates) {
+            true => Err(NoPlan::IdleExecutorIsNext),
             false => Ok(best),
         }
     }
 
     /// Whether an agent that is busy with another revocation has an idle executor that would do.
-    fn is_idle_executor_next(&mut self, suspects: &BTreeSet<AccountKey>) -> bool {
-        let (core, want) = (self.court.core, self.court.want);
-        self.court.lacking = Quantities::default();
+    fn is_idle_executor_next(&mut self, candidates: &BTreeSet<AccountKey>) -> bool {
+        let (core, demand) = (self.rules.core, self.rules.demand);
+        self.rules.lacking = Quantities::default();
         core.revoker.by_agent.iter().any(|(&key, revocation)| {
             let agent = &core.agents.rows[key];
             let would_do = |unit: &Unit| {
                 unit.work_lost == 0
                     && revocation.record.victims.iter().all(|it| it.task != *unit.tasks[0])
-                    && core.needs(want, agent).resources.amounts().fits_within(&unit.amounts)
+                    && core.needs(demand, agent).resources.amounts().fits_within(&unit.amounts)
             };
             !agent.executors.is_empty()
-                && core.could_start_on(want, agent)
-                && self.units(agent, suspects).iter().any(would_do)
+                && core.could_start_on(demand, agent)
+                && self.units(agent, candidates).iter().any(would_do)
         })
     }
 
     /// The tasks that are being killed anyway, and will be gone as soon as a usual victim would.
-    pub fn on_their_way(&self, agent: &'a Agent) -> BTreeSet<&'a TaskId> {
-        let leaving =
-            agent.holdings.iter().filter(|(_, holding)| holding.leaving).map(|(id, _)| id);
+    pub fn terminating_soon(&self, agent: &'a Agent) -> BTreeSet<&'a TaskId> {
+        let terminating = agent
+            .allocations
+            .iter()
+            .filter(|(_, allocation)| allocation.terminating)
+            .map(|(id, _)| id);
         let is_expected = |id: &&TaskId| {
-            let task = &self.court.core.tasks.rows[*id];
+            let task = &self.rules.core.tasks.rows[*id];
             let killed_at = task.progress.latest.time + task.grace();
-            let soon = self.court.core.settings.notice() + TaskSpec::DEFAULT_GRACE;
+            let soon = self.rules.core.settings.notice() + TaskSpec::DEFAULT_GRACE;
             self.now < killed_at + OVERDUE_EXIT && killed_at <= self.now + soon
         };
-        leaving.filter(is_expected).collect()
+        terminating.filter(is_expected).collect()
     }
 
     /// What the claimant would still lack with these tasks gone, and with them any offer or earmark.
@@ -231,14 +234,14 @@ impl<'a> Hunt<'a> {
         &self,
         agent: &Agent,
         gone: &BTreeSet<&TaskId>,
-        promises_too: bool,
+        bookings_too: bool,
     ) -> Quantities {
-        let (core, want) = (self.court.core, self.court.want);
-        let needs = core.needs(want, agent);
-        let room = core.room_after(want.member, agent, gone, promises_too);
+        let (core, demand) = (self.rules.core, self.rules.demand);
+        let needs = core.needs(demand, agent);
+        let usable = core.usable_after(demand.member, agent, gone, bookings_too);
         let mut lacking =
-            needs.resources.lacking(&room.pool.pick_up_to(&needs.resources)).amounts().clone();
-        for bound in &self.allowance.0 {
+            needs.resources.lacking(&usable.pool.pick_up_to(&needs.resources)).amounts().clone();
+        for bound in &self.quota.0 {
             // What is revoked was never counted against the guarantees, so it gives nothing back.
             let shares = |member| {
                 bound.account != core.accounts.root
@@ -246,15 +249,17 @@ impl<'a> Hunt<'a> {
             };
             let tasks = gone
                 .iter()
-                .map(|id| &agent.holdings[*id])
+                .map(|id| &agent.allocations[*id])
                 .filter(|it| it.member.is_some_and(shares));
-            let freed: u64 =
-                tasks.map(|it| it.booked.amounts().beyond(&it.waived()).get(&bound.resource)).sum();
+            let freed: u64 = tasks
+                .map(|it| it.booked.amounts().beyond(&it.uncharged()).get(&bound.resource))
+                .sum();
             let own = agent.earmark.iter().filter(|it| shares(it.member)).map(|it| &it.gathered);
-            let held: u64 =
-                own.map(|it| it.resources.amounts().beyond(&it.waived).get(&bound.resource)).sum();
+            let held: u64 = own
+                .map(|it| it.resources.amounts().beyond(&it.uncharged).get(&bound.resource))
+                .sum();
             let over = core
-                .room(want.member, agent, None)
+                .usable(demand.member, agent, None)
                 .excess(bound, &needs)
                 .saturating_sub(freed + held);
             lacking.set(&bound.resource, lacking.get(&bound.resource).max(over));
@@ -265,56 +270,58 @@ impl<'a> Hunt<'a> {
     /// An agent has one revocation at a time, and a guarantee does not wait behind another tenant's
     /// lesser claim for which nothing has been killed yet.
     fn displaces(&self, revocation: &Revocation) -> bool {
-        let (core, tenant) = (self.court.core, self.court.want.tenant);
+        let (core, tenant) = (self.rules.core, self.rules.demand.tenant);
         !revocation.record.signalled
-            && revocation.want.is_some_and(|it| core.wants.rows[it].tenant != tenant)
+            && revocation.demand.is_some_and(|it| core.demands.rows[it].tenant != tenant)
             && revocation.record.victims.iter().all(|it| it.reason != Reason::Guarantee)
-            && self.court.has_guarantee()
+            && self.rules.has_guarantee()
     }
 
     fn plan_on(
         &mut self,
         key: AgentKey,
-        suspects: &BTreeSet<AccountKey>,
-    ) -> Result<Option<Plan>, Hindrance> {
-        let (core, want) = (self.court.core, self.court.want);
+        candidates: &BTreeSet<AccountKey>,
+    ) -> Result<Option<Plan>, NoPlan> {
+        let (core, demand) = (self.rules.core, self.rules.demand);
         let agent = &core.agents.rows[key];
         if agent.overbooked
             || core.revoker.by_agent.get(&key).is_some_and(|it| !self.displaces(it))
-            || !core.could_start_on(want, agent)
+            || !core.could_start_on(demand, agent)
         {
             self.met_revocable = true;
             return Ok(None);
         }
-        let leaving = self.on_their_way(agent);
-        if !leaving.is_empty()
+        let terminating = self.terminating_soon(agent);
+        if !terminating.is_empty()
             && agent.earmark.is_none()
-            && self.lacking(agent, &leaving, false).is_empty()
+            && self.lacking(agent, &terminating, false).is_empty()
         {
-            let (room, needs) =
-                (core.room_after(want.member, agent, &leaving, false), core.needs(want, agent));
+            let (usable, needs) = (
+                core.usable_after(demand.member, agent, &terminating, false),
+                core.needs(demand, agent),
+            );
             let times = needs
                 .resources
                 .amounts()
                 .iter()
-                .map(|(name, it)| room.pool.amounts().get(name) / it);
-            self.room_coming += times.min().unwrap_or(1).max(1);
+                .map(|(name, it)| usable.pool.amounts().get(name) / it);
+            self.tasks_covered += times.min().unwrap_or(1).max(1);
             let under_way =
-                want.earmarks.iter().filter(|it| core.revoker.by_agent.contains_key(it));
-            return match self.room_coming + under_way.count() as u64 >= want.unserved() {
-                true => Err(Hindrance::RoomIsComing),
+                demand.earmarks.iter().filter(|it| core.revoker.by_agent.contains_key(it));
+            return match self.tasks_covered + under_way.count() as u64 >= demand.unserved() {
+                true => Err(NoPlan::AlreadyFreeing),
                 false => Ok(None),
             };
         }
-        let whole = self.lacking(agent, &leaving, true);
-        self.court.lacking = whole.clone();
-        let units = self.units(agent, suspects);
+        let whole = self.lacking(agent, &terminating, true);
+        self.rules.lacking = whole.clone();
+        let units = self.units(agent, candidates);
         if units.is_empty() || whole.is_empty() {
             return Ok(None);
         }
         let lacking = |set: &[&Unit<'a>]| {
             let tasks = set.iter().flat_map(|unit| &unit.tasks).copied();
-            self.lacking(agent, &leaving.iter().copied().chain(tasks).collect(), true)
+            self.lacking(agent, &terminating.iter().copied().chain(tasks).collect(), true)
         };
         let mut gathered: Vec<&Unit> = Vec::new();
         let mut short = whole.clone();
@@ -360,30 +367,31 @@ impl<'a> Hunt<'a> {
     }
 
     /// The work there that could be revoked by itself, the cheapest first.
-    fn units(&mut self, agent: &'a Agent, suspects: &BTreeSet<AccountKey>) -> Vec<Unit<'a>> {
-        let (core, want) = (self.court.core, self.court.want);
-        let staying = agent.holdings.iter().filter(|(_, it)| !it.leaving && it.member.is_some());
+    fn units(&mut self, agent: &'a Agent, candidates: &BTreeSet<AccountKey>) -> Vec<Unit<'a>> {
+        let (core, demand) = (self.rules.core, self.rules.demand);
+        let staying =
+            agent.allocations.iter().filter(|(_, it)| !it.terminating && it.member.is_some());
         let ids =
-            staying.filter(|(_, it)| it.member.is_some_and(|member| suspects.contains(&member)));
+            staying.filter(|(_, it)| it.member.is_some_and(|member| candidates.contains(&member)));
         let mut units = self.group(agent, ids.map(|(id, _)| id));
         units.retain_mut(|unit| {
             let task = &core.tasks.rows[unit.tasks[0]];
-            let is_needed = want.demand.in_executors
+            let is_needed = demand.spec.in_executors
                 && task.record.spec.kind == TaskKind::Executor
-                && task.framework == Some(want.framework);
-            let mut losses = Losses::new();
+                && task.framework == Some(demand.framework);
+            let mut losses = AccountSums::new();
             post(core, &mut losses, unit.member, &unit.amounts);
             if is_needed {
                 return false;
             }
-            let reason = self.court.judge(&unit.work(), &losses, self.now);
+            let reason = self.rules.check(&unit.work(), &losses, self.now);
             unit.is_last_resort = reason == Ok(Reason::FairShare)
                 && core.loses_too_much(unit.at_risk_since, self.now);
             reason.inspect_err(|&it| self.note(it)).is_ok()
         });
         self.met_revocable |= !units.is_empty();
         units.sort_by_key(|unit| {
-            let Plenty { roles, framework } = unit.plenty;
+            let OwnerRanks { roles, framework } = unit.owner_ranks;
             let youngest = Reverse((framework, unit.launched_at));
             (unit.is_last_resort, unit.work_lost, Reverse(roles), unit.priority, youngest)
         });
@@ -392,26 +400,27 @@ impl<'a> Hunt<'a> {
 
     /// A unit for each of these tasks. That of an executor has the executor first.
     fn group(&self, agent: &'a Agent, ids: impl Iterator<Item = &'a TaskId>) -> Vec<Unit<'a>> {
-        let core = self.court.core;
+        let core = self.rules.core;
         let mut inside = BTreeMap::<_, Vec<_>>::new();
         for (id, _) in agent
-            .holdings
+            .allocations
             .iter()
-            .filter(|(_, it)| !agent.executors.is_empty() && !it.leaving && it.member.is_some())
+            .filter(|(_, it)| !agent.executors.is_empty() && !it.terminating && it.member.is_some())
         {
             if let Some(executor) = core.tasks.rows[id].record.spec.executor() {
                 inside.entry(executor).or_default().push(id);
             }
         }
-        let mut plenty = BTreeMap::new();
+        let mut owner_ranks = BTreeMap::new();
         ids.filter_map(|id| {
-            let (record, member) = (&core.tasks.rows[id].record, agent.holdings[id].member?);
+            let (record, member) = (&core.tasks.rows[id].record, agent.allocations[id].member?);
             let tasks: Vec<_> =
                 [id].into_iter().chain(inside.get(id).into_iter().flatten().copied()).collect();
             let mut amounts = Quantities::default();
-            for holding in tasks.iter().map(|id| &agent.holdings[*id]) {
+            for allocation in tasks.iter().map(|id| &agent.allocations[*id]) {
                 // The protections of another role are not the executor's to give away.
-                (holding.member == Some(member)).then(|| amounts += holding.booked.amounts())?;
+                (allocation.member == Some(member))
+                    .then(|| amounts += allocation.booked.amounts())?;
             }
             let priority = tasks.iter().map(|id| core.tasks.rows[*id].record.priority).max()?;
             let work_lost = tasks.len() - usize::from(record.spec.kind == TaskKind::Executor);
@@ -424,7 +433,9 @@ impl<'a> Hunt<'a> {
                 priority,
                 launched_at: record.launched_at,
                 work_lost,
-                plenty: *plenty.entry(member).or_insert_with(|| self.court.plenty(member)),
+                owner_ranks: *owner_ranks
+                    .entry(member)
+                    .or_insert_with(|| self.rules.owner_ranks(member)),
             })
         })
         .collect()
@@ -432,43 +443,45 @@ impl<'a> Hunt<'a> {
 
     /// The reason for each, if the rules hold for the set as a whole.
     fn reasons(&self, set: &[&Unit]) -> Option<Vec<Reason>> {
-        let mut losses = Losses::new();
-        set.iter().for_each(|unit| post(self.court.core, &mut losses, unit.member, &unit.amounts));
-        set.iter().map(|unit| self.court.judge(&unit.work(), &losses, self.now).ok()).collect()
+        let mut losses = AccountSums::new();
+        set.iter().for_each(|unit| post(self.rules.core, &mut losses, unit.member, &unit.amounts));
+        set.iter().map(|unit| self.rules.check(&unit.work(), &losses, self.now).ok()).collect()
     }
 
     fn cost(&self, agent: AgentKey, set: &[&Unit]) -> Cost {
         let size = |unit: &&Unit| {
-            (dominant_share(&unit.amounts, &self.court.core.totals.total) * 1e12) as u64
+            (dominant_share(&unit.amounts, &self.rules.core.totals.total) * 1e12) as u64
         };
         Cost {
             last_resorts: set.iter().filter(|unit| unit.is_last_resort).count(),
-            is_to_be_drained: self.court.core.drain_of(agent).is_some(),
+            is_to_be_drained: self.rules.core.drain_of(agent).is_some(),
             work_lost: set.iter().map(|unit| unit.work_lost).sum(),
             victims: set.len(),
-            poorest_role: Reverse(set.iter().map(|unit| unit.plenty.roles).min()),
+            poorest_role: Reverse(set.iter().map(|unit| unit.owner_ranks.roles).min()),
             highest_priority: set.iter().map(|unit| unit.priority).max().unwrap_or(0),
             size: set.iter().map(size).sum(),
-            poorest_framework: Reverse(set.iter().map(|unit| unit.plenty.framework).min()),
+            poorest_framework: Reverse(set.iter().map(|unit| unit.owner_ranks.framework).min()),
             running_time: set.iter().map(|unit| self.now.since(unit.launched_at)).sum(),
         }
     }
 
     /// Those of a revocation's victims that are still needed, or `None` if it is no longer right.
     pub fn confirm(&mut self, agent: &'a Agent, victims: &'a [Victim]) -> Option<Vec<Victim>> {
-        let live =
-            victims.iter().filter(|it| agent.holdings.get(&it.task).is_some_and(|it| !it.leaving));
+        let live = victims
+            .iter()
+            .filter(|it| agent.allocations.get(&it.task).is_some_and(|it| !it.terminating));
         let heads = live.filter(|victim| {
-            let executor = self.court.core.tasks.rows[&victim.task].record.spec.executor();
+            let executor = self.rules.core.tasks.rows[&victim.task].record.spec.executor();
             executor.is_none_or(|executor| victims.iter().all(|other| other.task != *executor))
         });
         let heads: BTreeMap<_, _> = heads.map(|victim| (&victim.task, victim)).collect();
         let mut units = self.group(agent, heads.keys().copied());
-        let leaving = self.on_their_way(agent);
-        self.court.lacking = self.lacking(agent, &leaving, true);
+        let terminating = self.terminating_soon(agent);
+        self.rules.lacking = self.lacking(agent, &terminating, true);
         let suffices = |units: &[Unit]| {
             let tasks = units.iter().flat_map(|unit| &unit.tasks).copied();
-            self.lacking(agent, &leaving.iter().copied().chain(tasks).collect(), true).is_empty()
+            self.lacking(agent, &terminating.iter().copied().chain(tasks).collect(), true)
+                .is_empty()
         };
         for index in (0..units.len()).rev() {
             let spared = units.remove(index);

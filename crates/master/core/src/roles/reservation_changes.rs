@@ -7,7 +7,7 @@ use allot_model::{
 };
 
 use crate::Core;
-use crate::gateway::ReservationChange;
+use crate::extension::ReservationChange;
 
 /// The dynamic reservations that an agent has, and those that it is to have, by role.
 pub(crate) struct Plan {

@@ -59,9 +59,9 @@ impl Core {
             resources,
         };
         if self.dynamic_on(&info.id).all(|old| *old != record) {
-            self.out.put(Record::Reservation(record.clone()));
+            self.gate.put(Record::Reservation(record.clone()));
             self.add_dynamic(record);
-            self.take_back_promises(|_, _, on| on == agent, "a reservation on its agent changed");
+            self.rescind_where(|_, _, on| on == agent, "a reservation on its agent changed");
             self.reapply_reservations(agent);
         }
         Ok(info.id.clone())
@@ -117,13 +117,13 @@ impl Core {
         {
             self.dynamic.remove(&id);
         }
-        self.out.delete(RecordKey::Reservation(id.clone(), role.clone()));
+        self.gate.delete(RecordKey::Reservation(id.clone(), role.clone()));
         let account = self.accounts.roles[role];
         self.accounts.pins(account).1.remove(&id);
         self.close_account(account);
         if let Some(&agent) = self.agents.by_id.get(&id) {
             // What was offered out of the reservation may now be past the role's allowance.
-            self.take_back_promises(|_, _, on| on == agent, "a reservation on its agent changed");
+            self.rescind_where(|_, _, on| on == agent, "a reservation on its agent changed");
             self.reapply_reservations(agent);
         }
         Ok(id)
@@ -146,7 +146,7 @@ impl Core {
         if self.agents.rows[agent].counted {
             self.lift_reservations(agent);
             self.apply_reservations(agent);
-            self.agent_grew(agent);
+            self.agent_freed(agent);
         }
     }
 
@@ -176,14 +176,14 @@ impl Core {
                 resources,
                 idle: Quantities::default(),
             });
-            self.wake_throttled(role);
+            self.quota_freed(role);
         }
     }
 
     pub(crate) fn lift_reservations(&mut self, agent: AgentKey) {
         for reserved in std::mem::take(&mut self.agents.rows[agent].reserved) {
             self.accounts.recount_idle(reserved.role, &reserved.idle, &Quantities::default());
-            self.wake_throttled(reserved.role);
+            self.quota_freed(reserved.role);
             self.accounts.pins(reserved.role).0.remove(&agent);
             self.accounts.count_reservation(reserved.role, reserved.resources.amounts(), false);
             self.close_account(reserved.role);
@@ -196,7 +196,7 @@ impl Core {
         agent: &Agent,
         returned: impl Fn(&Offer) -> bool,
     ) -> Vec<Quantities> {
-        let tasks = agent.holdings.values().filter_map(|it| Some((it.member?, &it.booked)));
+        let tasks = agent.allocations.values().filter_map(|it| Some((it.member?, &it.booked)));
         let offers = self
             .offers_on(agent)
             .filter(|(_, it)| !returned(it))

@@ -26,8 +26,8 @@ impl Core {
             self.accounts.configure(account, old);
         } else if new != old {
             match new == RoleSettings::default() {
-                true => self.out.delete(RecordKey::Role(role.clone())),
-                false => self.out.put(Record::Role(role.clone(), new.clone())),
+                true => self.gate.delete(RecordKey::Role(role.clone())),
+                false => self.gate.put(Record::Role(role.clone(), new.clone())),
             }
             self.enforce_settings(account, &old);
         }
@@ -59,7 +59,7 @@ impl Core {
         if new.guarantee.port_count() != 0 {
             return Err(Invalid::new("ports cannot be guaranteed; reserve them on an agent").into());
         }
-        let before = self.accounts[self.accounts.root].children_promised.clone();
+        let before = self.accounts[self.accounts.root].children_guaranteed.clone();
         let fits = before.checked_add(&new.guarantee).is_some_and(|sum| {
             sum.iter().all(|(_, amount)| amount <= 2 * limits::AMOUNT) && sum.iter().count() <= 256
         });
@@ -67,17 +67,17 @@ impl Core {
             return Err(Invalid::new("the guarantees together would be beyond any cluster").into());
         }
         self.accounts.configure(key, new.clone());
-        self.accounts.chain(key).try_for_each(|above| self.check_promises(above))?;
+        self.accounts.chain(key).try_for_each(|above| self.check_guarantees(above))?;
         if force {
             return Ok(());
         }
         let unless_forced = |problem: String| {
             Err(Refusal::new(RefusalKind::Conflict, format!("{problem}; it is set only by force")))
         };
-        let promised = &self.accounts[self.accounts.root].children_promised;
+        let guaranteed = &self.accounts[self.accounts.root].children_guaranteed;
         let is_beyond =
             |&(name, amount): &_| amount > self.totals.total.get(name).max(before.get(name));
-        if let Some((name, amount)) = promised.iter().find(is_beyond) {
+        if let Some((name, amount)) = guaranteed.iter().find(is_beyond) {
             let (amount, total) =
                 (name.format_rounded(amount), name.format_rounded(self.totals.total.get(name)));
             return unless_forced(format!(
@@ -97,27 +97,27 @@ impl Core {
         }
     }
 
-    fn check_promises(&self, key: AccountKey) -> Result<(), Invalid> {
+    fn check_guarantees(&self, key: AccountKey) -> Result<(), Invalid> {
         let account = &self.accounts[key];
         let (role, settings) = (&account.role, &account.settings);
-        if let Some((name, limit)) = settings.limit.exceeded_by(&account.promised) {
+        if let Some((name, limit)) = settings.limit.exceeded_by(&account.guaranteed) {
             return Err(Invalid::new(format!(
                 "role {role}, with its sub-roles, would be guaranteed {name}:{}, which is above its \
                  limit of {}; lower the guarantee or raise the limit",
-                name.format_rounded(account.promised.get(name)),
+                name.format_rounded(account.guaranteed.get(name)),
                 name.format_rounded(limit)
             )));
         }
         match settings
             .guarantee
             .iter()
-            .find(|&(name, own)| account.children_promised.get(name) > own)
+            .find(|&(name, own)| account.children_guaranteed.get(name) > own)
         {
             None => Ok(()),
             Some((name, own)) => Err(Invalid::new(format!(
                 "the sub-roles of {role} would be guaranteed {name}:{}, which is above their \
                  parent's guarantee of {}; lower theirs or raise the parent's",
-                name.format_rounded(account.children_promised.get(name)),
+                name.format_rounded(account.children_guaranteed.get(name)),
                 name.format_rounded(own)
             ))),
         }
@@ -138,7 +138,7 @@ impl Core {
         let over_limit = self.accounts.chain(key).filter(is_over_limit).last();
         let scope = if is_reweighted || is_short { Some(root) } else { over_limit };
         if let Some(scope) = scope {
-            self.take_back_promises(
+            self.rescind_where(
                 |core, member, _| core.accounts.is_within(member, scope),
                 "a role's settings changed",
             );
@@ -146,7 +146,7 @@ impl Core {
         if self.accounts[key].settings.limit != old.limit {
             self.review_defaults(key);
         }
-        self.holdings_changed(key);
-        self.wake_all_throttled();
+        self.account_changed(key);
+        self.all_quotas_changed();
     }
 }

@@ -28,7 +28,7 @@ impl Core {
         {
             executors.remove(&framework);
         }
-        self.agent_grew(agent);
+        self.agent_freed(agent);
     }
 
     pub(super) fn check_executor(
@@ -69,7 +69,7 @@ impl Core {
             && let Some(session) = task.agent.and_then(|agent| self.agents.rows[agent].session)
         {
             // It must not overtake the executor's launch.
-            self.out.send_unless_backed_up(
+            self.gate.send_unless_backed_up(
                 task.durable_at,
                 Message::Agent(session, Order::Message(message)),
             );
@@ -81,7 +81,7 @@ impl Core {
         let own =
             task.filter(|it| it.agent == Some(agent) && it.record.spec.kind == TaskKind::Executor);
         if let Some(framework) =
-            own.and_then(|task| task.framework).filter(|&it| self.frameworks.rows[it].welcomed)
+            own.and_then(|task| task.framework).filter(|&it| self.frameworks.rows[it].is_subscribed)
         {
             self.tell(framework, Event::Message(message));
         }

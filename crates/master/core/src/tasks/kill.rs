@@ -48,7 +48,7 @@ impl Core {
         } else if grace < task.grace() {
             task.progress.kill_grace = Some(grace);
             let order = task.kill_order();
-            self.mark_leaving(agent, id);
+            self.mark_terminating(agent, id);
             self.store_progress(id);
             self.order_when_durable(agent, order);
         }
@@ -75,7 +75,7 @@ impl Core {
         if let Some(framework) = task.framework {
             self.review_executor(id, framework, agent);
         }
-        self.mark_leaving(agent, id);
+        self.mark_terminating(agent, id);
         if !self.advance(id, TaskEvent::KillRequested, reason, message) {
             self.store_progress(id);
         }

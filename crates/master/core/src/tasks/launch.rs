@@ -51,7 +51,7 @@ impl Core {
         accept: Accept,
     ) -> Option<(Offer, Resources)> {
         let number = self.offer_of(framework, accept.offer);
-        let as_meant = number.and_then(|number| self.agent_if_as_meant(number, &accept));
+        let as_offered = number.and_then(|number| self.agent_if_as_offered(number, &accept));
         let open_offer = number.map(|number| &*self.offers.rows[&number]);
         let sizes = open_offer.map(|it| self.size_launches(it, &accept.launches));
         let mut sizes = sizes.into_iter().flatten();
@@ -91,18 +91,18 @@ impl Core {
         }
         spending.iter().for_each(|spent| self.review_floor(&spent.offer, &unasked));
         let any_accepted = results.iter().any(|result| result.verdict == Verdict::Accepted);
-        if let Some((agent, free)) = as_meant
+        if let Some((agent, free)) = as_offered
             && results.iter().all(|result| result.verdict == Verdict::Accepted)
             && spending.as_ref().is_some_and(|spent| spent.left.is_empty())
             && *self.agents.rows[agent].free.amounts() == free
         {
-            self.forget_growth(agent);
+            self.unmark_freed(agent);
         }
         match &spending {
             Some(spent) if any_accepted => self.note_leftover(&spent.offer, &spent.left),
             None if any_accepted => {}
             Some(unused) => {
-                self.put_last(&unused.offer);
+                self.penalise(&unused.offer);
                 if !results.is_empty() {
                     // The same offer at once would only bring the same launches again.
                     self.filter(&unused.offer, &unused.offer.resources, Duration::ZERO);
@@ -111,25 +111,29 @@ impl Core {
             None if results.is_empty() => {}
             None => self.learn_from_late_accept(framework, accept.offer),
         }
-        let depends_on = if any_accepted { self.out.written() } else { 0 };
+        let depends_on = if any_accepted { self.gate.written() } else { 0 };
         self.tell_after(depends_on, framework, Event::Launched { offer: accept.offer, results });
         spending.filter(|_| any_accepted).map(|spent| (spent.offer, spent.left))
     }
 
     /// The offer's agent and what is free there, if the accept is for just the tasks that the offer
     /// was made for. If they take all of it, nothing fits there afterwards that did not before.
-    fn agent_if_as_meant(&self, number: u64, accept: &Accept) -> Option<(AgentKey, Quantities)> {
+    fn agent_if_as_offered(&self, number: u64, accept: &Accept) -> Option<(AgentKey, Quantities)> {
         let offer = &self.offers.rows[&number];
-        let (host, (&want, &slots)) = (&self.agents.rows[offer.agent], offer.slots.iter().next()?);
-        let key = Some(&self.wants.rows[want].demand.key);
-        let is_meant = |it: &Launch| it.demand.as_ref() == key && it.task.kind == TaskKind::Command;
+        let (host, (&demand, &slots)) =
+            (&self.agents.rows[offer.agent], offer.slots.iter().next()?);
+        let key = Some(&self.demands.rows[demand].spec.key);
+        let is_as_offered =
+            |it: &Launch| it.demand.as_ref() == key && it.task.kind == TaskKind::Command;
         let is_plain = self.settings.protections.whole_offers
             && offer.slots.len() == 1
-            && host.standings.is_empty()
+            && host.offer_filters.is_empty()
             && !host.info.containment.one_principal_per_user
-            && !self.has_grown(offer.agent);
-        (is_plain && accept.launches.len() as u64 == slots && accept.launches.iter().all(is_meant))
-            .then(|| (offer.agent, host.free.amounts().clone()))
+            && !self.is_newly_freed(offer.agent);
+        (is_plain
+            && accept.launches.len() as u64 == slots
+            && accept.launches.iter().all(is_as_offered))
+        .then(|| (offer.agent, host.free.amounts().clone()))
     }
 
     fn launch(
@@ -148,7 +152,7 @@ impl Core {
                 Err(reused(&launch.task.id))
             };
         }
-        self.check_launcher(framework, &mut launch.task)?;
+        self.check_launch_access(framework, &mut launch.task)?;
         launch.task.validate().map_err(|invalid| Verdict::Invalid(invalid.to_string()))?;
         let (spending, size) = spending.ok_or_else(|| {
             Verdict::Dropped(format!("offer {offer} is no longer valid; launch on a later offer"))
@@ -156,7 +160,7 @@ impl Core {
         let agent = spending.offer.agent;
         self.check_agent_takes(agent, &launch.task)?;
         self.check_constraints(framework, agent, &launch)?;
-        self.check_room_to_launch(&spending.offer, &launch.task)?;
+        self.check_launch_limits(&spending.offer, &launch.task)?;
         let mut needs = size.map_err(|name| {
             Verdict::Dropped(format!(
                 "task {} asks for no {name}, and offer {offer} has too little left to give it the default",
@@ -202,8 +206,8 @@ impl Core {
         let (owner, host) =
             (&self.frameworks.rows[framework].record, &self.agents.rows[agent].info);
         let demands = &self.frameworks.rows[framework].demands;
-        let want = launch.demand.as_ref().and_then(|key| demands.get(key));
-        let want = want.map(|&want| &self.wants.rows[want]);
+        let demand = launch.demand.as_ref().and_then(|key| demands.get(key));
+        let demand = demand.map(|&demand| &self.demands.rows[demand]);
         let record = Arc::new(TaskRecord {
             spec: launch.task,
             framework: owner.id.clone(),
@@ -213,8 +217,8 @@ impl Core {
             agent: host.id.clone(),
             hostname: host.hostname.clone(),
             offer,
-            priority: want.map_or(0, |want| want.demand.priority),
-            waited: want.and_then(|want| want.arrivals.oldest()).map(|at| self.now.since(at)),
+            priority: demand.map_or(0, |demand| demand.spec.priority),
+            waited: demand.and_then(|demand| demand.arrivals.oldest()).map(|at| self.now.since(at)),
             demand: launch.demand,
             resources,
             overhead,
@@ -227,7 +231,7 @@ impl Core {
 
     fn check_agent_takes(&self, agent: AgentKey, task: &TaskSpec) -> Result<(), Verdict> {
         let row = &self.agents.rows[agent];
-        if row.holdings.contains_key(&task.id) {
+        if row.allocations.contains_key(&task.id) {
             return Err(reused(&task.id));
         }
         // An executor's tasks have its user. An agent may ignore a user that is only a preference.
@@ -260,18 +264,18 @@ impl Core {
         launch: &Launch,
     ) -> Result<(), Verdict> {
         let demands = &self.frameworks.rows[framework].demands;
-        let want = launch.demand.as_ref().and_then(|key| demands.get(key));
+        let demand = launch.demand.as_ref().and_then(|key| demands.get(key));
         let host = &self.agents.rows[agent];
-        let Some(want) = want.map(|&want| &self.wants.rows[want]) else { return Ok(()) };
-        want.siting.broken(&host.address, 1).map_or(Ok(()), |index| {
+        let Some(demand) = demand.map(|&demand| &self.demands.rows[demand]) else { return Ok(()) };
+        demand.constraints.first_violated(&host.location, 1).map_or(Ok(()), |index| {
             Err(Verdict::Invalid(format!(
                 "task {} on {} would break the constraint '{}' of demand {}",
-                launch.task.id, host.info.hostname, want.demand.constraints[index], want.demand.key
+                launch.task.id, host.info.hostname, demand.spec.constraints[index], demand.spec.key
             )))
         })
     }
 
-    fn check_room_to_launch(&self, offer: &Offer, task: &TaskSpec) -> Result<(), Verdict> {
+    fn check_launch_limits(&self, offer: &Offer, task: &TaskSpec) -> Result<(), Verdict> {
         let (row, agent) = (&self.frameworks.rows[offer.framework], &self.agents.rows[offer.agent]);
         if let Some(most) = self.exceeded_port_limit(offer.member, &task.resources, agent) {
             return Err(Verdict::Invalid(format!(
@@ -280,17 +284,17 @@ impl Core {
             )));
         }
         let tenant = self.tenant_of(offer.framework, offer.member);
-        let cause = if self.out.uncommitted() >= self.settings.max_uncommitted {
+        let cause = if self.gate.uncommitted() >= self.settings.max_uncommitted {
             "the master's storage is behind; launch again later".to_string()
         } else if row.tasks.len() as u64 - row.live_tasks >= UNACKNOWLEDGED_ENDS {
             format!("the ends of {UNACKNOWLEDGED_ENDS} tasks await acknowledgement; send it first")
-        } else if self.task_room(tenant, agent) == 0 {
+        } else if self.task_slots_left(tenant, agent) == 0 {
             let most = limits::TASKS_PER_AGENT;
             format!("the agent has its limit of {most} tasks, or keeps the rest for other tenants")
-        } else if task.kind == TaskKind::Executor && !self.has_room_for_executor(tenant, agent) {
+        } else if task.kind == TaskKind::Executor && !self.may_add_executor(tenant, agent) {
             let role = &self.accounts[tenant].role;
             format!("{role} has its limit of {EXECUTORS_PER_TENANT} executors on the agent")
-        } else if let Some(why) = self.refuses_to_mix(offer.framework, agent, task) {
+        } else if let Some(why) = self.user_conflict(offer.framework, agent, task) {
             why
         } else {
             return Ok(());
@@ -300,13 +304,13 @@ impl Core {
 
     fn start(&mut self, framework: FrameworkKey, agent: AgentKey, record: Arc<TaskRecord>) {
         let id = &record.spec.id;
-        self.claim_user(agent, &record);
-        self.out.put(Record::Task(record.clone()));
-        let task = Task { durable_at: self.out.written(), ..Task::new(record.clone()) };
+        self.assign_user(agent, &record);
+        self.gate.put(Record::Task(record.clone()));
+        let task = Task { durable_at: self.gate.written(), ..Task::new(record.clone()) };
         self.track(task, framework, Some(agent));
-        self.restore_claims(framework);
+        self.lift_suspension(framework);
         let waited = record.demand.as_ref().and_then(|key| self.lower_demand(framework, key));
-        self.out.observe(Observation::Launched { role: record.role.clone(), waited });
+        self.gate.observe(Observation::Launched { role: record.role.clone(), waited });
         if self.take_early_kill(framework, id) {
             let killed = TaskEvent::Ended(Outcome::Killed);
             self.advance(id, killed, Reason::KilledByFramework, "killed before it started");

@@ -18,7 +18,7 @@ use allot_model::{TaskId, TaskKind, TaskState, TaskStatus};
 use foldhash::HashMap;
 
 use self::resends::Resends;
-use crate::agents::Holding;
+use crate::agents::Allocation;
 use crate::table::{AgentKey, FrameworkKey};
 use crate::{Core, Settings};
 
@@ -61,7 +61,7 @@ impl Task {
 
     /// Whether it is being killed, with no more grace than a victim would get. With more, it still
     /// counts as staying, and can be revoked.
-    pub fn is_leaving(&self, settings: &Settings) -> bool {
+    pub fn is_terminating(&self, settings: &Settings) -> bool {
         self.progress.kill.is_some() && self.grace() <= settings.max_revoke_grace
     }
 
@@ -75,7 +75,7 @@ impl Task {
     }
 
     /// Whether it has ended and nobody is still to be told.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_fully_acknowledged(&self) -> bool {
         self.state().is_ended() && self.progress.unacknowledged.is_empty()
     }
 }
@@ -131,12 +131,12 @@ impl Core {
         task.agent = agent;
         if let Some(agent) = agent {
             let member = self.member(framework, &task.record.role);
-            self.hold(
+            self.add_allocation(
                 agent,
                 id.clone(),
-                Holding {
-                    leaving: task.is_leaving(&self.settings),
-                    ..Holding::of(&task.record, member)
+                Allocation {
+                    terminating: task.is_terminating(&self.settings),
+                    ..Allocation::of(&task.record, member)
                 },
             );
             self.count_task(framework, task.record.demand.as_ref(), agent, true);
@@ -150,13 +150,13 @@ impl Core {
     }
 
     /// Moves a task to history if it is settled.
-    fn retire_if_settled(&mut self, id: &TaskId) {
+    fn retire_if_acknowledged(&mut self, id: &TaskId) {
         let task = self.tasks.get_mut(id);
-        let settled = task.is_settled();
+        let settled = task.is_fully_acknowledged();
         let Some(framework) = task.framework.take_if(|_| settled) else { return };
         if task.record.spec.has_inputs() {
             Arc::make_mut(&mut task.record).spec.drop_inputs();
-            self.out.put(Record::Task(task.record.clone()));
+            self.gate.put(Record::Task(task.record.clone()));
         }
         self.frameworks.rows[framework].tasks.remove(id);
         self.tasks.history.push_back(id.clone());
@@ -168,8 +168,8 @@ impl Core {
             && let Some(id) = self.tasks.history.pop_front()
         {
             self.tasks.remove(&id);
-            self.out.delete(RecordKey::Progress(id.clone()));
-            self.out.delete(RecordKey::Task(id));
+            self.gate.delete(RecordKey::Progress(id.clone()));
+            self.gate.delete(RecordKey::Task(id));
         }
     }
 }

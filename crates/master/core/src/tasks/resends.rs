@@ -68,7 +68,7 @@ impl Core {
         let due: BTreeSet<_> = due.filter_map(|(_, at, id)| Some((*at, id.clone()?))).collect();
         for (_, id) in due {
             self.cancel_resend(&id);
-            if self.out.is_durable(self.tasks.rows[&id].durable_at) {
+            if self.gate.is_durable(self.tasks.rows[&id].durable_at) {
                 self.send_update(&id);
             } else {
                 // Copies must not pile up behind storage that is stuck.

@@ -35,7 +35,7 @@ impl Core {
         let (task, sequence) = (status.task.clone(), status.sequence);
         let row = &mut self.agents.rows[agent];
         row.last_heard = self.now;
-        match row.holdings.get(&task).map(|holding| holding.member) {
+        match row.allocations.get(&task).map(|allocation| allocation.member) {
             Some(Some(_)) => self.apply_report(event, status),
             Some(None) if status.state.is_ended() => self.release(agent, &task),
             // Late, repeated, or about a task that is not this agent's to report.
@@ -60,7 +60,7 @@ impl Core {
         if is_first_start {
             task.progress.started_at = Some(status.time);
             let took = self.now.since(task.record.launched_at);
-            self.out.observe(Observation::Started { took });
+            self.gate.observe(Observation::Started { took });
         }
         if let Some(reason) =
             task.progress.kill.filter(|it| it.is_revocation() && status.state.is_ended())
@@ -137,7 +137,7 @@ impl Core {
             latest.message = status.message;
         }
         self.store_progress(&id);
-        self.tasks.get_mut(&id).durable_at = self.out.written();
+        self.tasks.get_mut(&id).durable_at = self.gate.written();
         if is_next {
             self.send_update(&id);
         }
@@ -151,9 +151,9 @@ impl Core {
         let task = self.tasks.get_mut(&id);
         let framework = task.framework.expect("a task in history does not move");
         let freed_on = task.agent.take_if(|_| status.state.is_ended());
-        self.journal.add_update(self.now, &task.record, &status);
+        self.event_log.add_update(self.now, &task.record, &status);
         if let TaskState::Ended(outcome) = status.state {
-            self.out.observe(Observation::Ended {
+            self.gate.observe(Observation::Ended {
                 outcome,
                 reason: status.reason,
                 lost: self.now.since(lost_since.unwrap_or(self.now)),
@@ -161,9 +161,9 @@ impl Core {
             });
         }
         task.progress.latest = status;
-        self.out.put(Record::Progress(Box::new(task.progress.clone())));
-        task.durable_at = self.out.written();
-        let is_settled = task.is_settled();
+        self.gate.put(Record::Progress(Box::new(task.progress.clone())));
+        task.durable_at = self.gate.written();
+        let is_fully_acknowledged = task.is_fully_acknowledged();
         if let Some(agent) = freed_on {
             let key = task.record.demand.clone();
             self.release(agent, &id);
@@ -176,14 +176,14 @@ impl Core {
         if is_next {
             self.send_update(&id);
         }
-        if is_settled {
-            self.retire_if_settled(&id);
+        if is_fully_acknowledged {
+            self.retire_if_acknowledged(&id);
         }
         self.forget_framework_if_done(framework);
     }
 
     pub(crate) fn store_progress(&mut self, id: &TaskId) {
-        self.out.put(Record::Progress(Box::new(self.tasks.rows[id].progress.clone())));
+        self.gate.put(Record::Progress(Box::new(self.tasks.rows[id].progress.clone())));
     }
 
     /// Sends the task's oldest unacknowledged update, if it has one and its framework is there.
@@ -191,13 +191,13 @@ impl Core {
         let task = &self.tasks.rows[id];
         if let (Some(framework), Some(status)) =
             (task.framework, task.progress.unacknowledged.front())
-            && self.frameworks.rows[framework].welcomed
+            && self.frameworks.rows[framework].is_subscribed
         {
             let durable_at = task.durable_at;
             self.tell_after(durable_at, framework, Event::Update(status.clone()));
-            if !self.out.is_durable(durable_at) {
+            if !self.gate.is_durable(durable_at) {
                 // It is held for all that is written by now, and the next must not overtake it.
-                self.tasks.get_mut(id).durable_at = self.out.written();
+                self.tasks.get_mut(id).durable_at = self.gate.written();
             }
             self.plan_resend(id);
         }
@@ -226,6 +226,6 @@ impl Core {
         self.cancel_resend(id);
         self.store_progress(id);
         self.send_update(id);
-        self.retire_if_settled(id);
+        self.retire_if_acknowledged(id);
     }
 }

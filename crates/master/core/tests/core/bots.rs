@@ -8,12 +8,12 @@ use allot_model::{DemandKey, Resources, TaskId, TaskKind};
 use crate::world::{Action, World, task};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Manner {
+pub enum Behaviour {
     /// What it is sent is shown, and the script answers.
     #[default]
     Scripted,
     /// Launches all that it can, and declines what it cannot use.
-    Takes,
+    Accepts,
     /// Never answers.
     Hoards,
     Declines,
@@ -23,15 +23,16 @@ impl World {
     /// An offer, or the growth of one, has arrived.
     pub fn consider(&mut self, name: &str, offer: Offer) {
         let framework = self.frameworks.get_mut(name).unwrap();
-        let (id, thinks) = (offer.id, framework.thinks);
+        let (id, delay) = (offer.id, framework.delay);
         framework.offers_seen += 1;
-        if framework.manner == Manner::Hoards || framework.in_hand.insert(id, offer).is_some() {
+        if framework.behaviour == Behaviour::Hoards || framework.in_hand.insert(id, offer).is_some()
+        {
             return;
         }
-        if thinks.is_zero() {
+        if delay.is_zero() {
             self.answer(name, id)
         } else {
-            self.plan(thinks, Action::Answer(name.into(), id))
+            self.plan(delay, Action::Answer(name.into(), id))
         }
     }
 
@@ -66,7 +67,7 @@ impl World {
                 shapes.push((shape.clone(), None));
             }
         }
-        if shapes.is_empty() || framework.manner == Manner::Declines {
+        if shapes.is_empty() || framework.behaviour == Behaviour::Declines {
             return self.call(name, Call::Decline { offer: id, refuse: Duration::ZERO });
         }
         let launch = |(shape, demand): (_, Option<DemandKey>)| {

@@ -14,13 +14,13 @@ fn revoked(before: &[&str], after: &[&str]) -> Vec<String> {
     let run = |world: &mut World, lines: &[&str]| {
         for line in lines {
             script::run(world, line);
-            world.settle();
+            world.run_until_idle();
         }
     };
     world.master.now = Time::default() + Duration::from_secs(24 * 3600);
     run(
         &mut world,
-        &["agent a1 has cpus:2", "framework A roles=a offers=takes", "A wants 2 cpus:1"],
+        &["agent a1 has cpus:2", "framework A roles=a offers=accepts", "A declares 2 cpus:1"],
     );
     run(&mut world, before);
     world.master.now = Time::default();
@@ -32,7 +32,7 @@ fn revoked(before: &[&str], after: &[&str]) -> Vec<String> {
 
 #[test]
 fn a_task_that_was_launched_in_the_future_does_not_stay_too_young_to_revoke() {
-    let after = ["framework B roles=b offers=takes", "B wants 1 cpus:1", "wait 10min"];
+    let after = ["framework B roles=b offers=accepts", "B declares 1 cpus:1", "wait 10min"];
     assert_eq!(revoked(&[], &after).len(), 1);
 }
 
@@ -40,9 +40,9 @@ fn a_task_that_was_launched_in_the_future_does_not_stay_too_young_to_revoke() {
 fn a_notice_that_ends_in_the_future_is_no_longer_than_any_other() {
     let before = [
         "role b guarantee=cpus:1",
-        "framework B roles=b offers=takes",
-        "B wants 1 cpus:1",
+        "framework B roles=b offers=accepts",
+        "B declares 1 cpus:1",
         "wait 26s",
     ];
-    assert_eq!(revoked(&before, &["B resumes", "B wants 1 cpus:1", "wait 6s"]).len(), 1);
+    assert_eq!(revoked(&before, &["B resumes", "B declares 1 cpus:1", "wait 6s"]).len(), 1);
 }

@@ -47,9 +47,9 @@ fn add_agents(world: &mut World, machines: &[Size]) {
 }
 
 fn declare(world: &mut World, name: &str, options: &str, demands: &[(Size, u64)]) {
-    run(world, &format!("framework {name} offers=takes {options}"));
+    run(world, &format!("framework {name} offers=accepts {options}"));
     for (key, &(size, count)) in demands.iter().enumerate() {
-        run(world, &format!("{name} wants {count} {} key={key}", text(size)));
+        run(world, &format!("{name} declares {count} {} key={key}", text(size)));
     }
 }
 
@@ -89,7 +89,7 @@ proptest! {
                 count,
             }));
             if index == frameworks.len() / 2 {
-                world.settle();
+                world.run_until_idle();
                 add_agents(&mut world, &machines);
             }
             if index >= frameworks.len() / 2 {
@@ -111,7 +111,7 @@ proptest! {
             declare(&mut world, &format!("F{index}"), &format!("roles=r{role}"), &[(size, 1000)]);
         }
         add_agents(&mut world, &[machine]);
-        world.settle();
+        world.run_until_idle();
         let counts: Vec<_> = world.frameworks.values().map(|framework| framework.launched).collect();
         for (mine, own) in shapes.iter().zip(&counts) {
             for (theirs, other) in shapes.iter().zip(&counts) {
@@ -140,7 +140,7 @@ proptest! {
             run(&mut world, &format!("H{index} revives"));
         }
         for (index, (role, demands)) in frameworks.iter().enumerate() {
-            declare(&mut world, &format!("F{index}"), &format!("roles={} lasts=2s..20s", roles[*role]), demands);
+            declare(&mut world, &format!("F{index}"), &format!("roles={} runtime=2s..20s", roles[*role]), demands);
         }
         let cpus: u64 = machines.iter().map(|machine| machine.0).sum();
         let can_fit = |role: usize, (need_cpus, need_disk): Size| {
@@ -202,7 +202,7 @@ fn replay(world: &mut World, reference: &mut Reference, ends: &[prop::sample::In
             world.report(agent, &task.id, TaskState::Ended(Outcome::Finished));
         }
     }
-    world.settle();
+    world.run_until_idle();
     let names: BTreeMap<_, _> =
         world.frameworks.iter().map(|(name, it)| (it.id.clone().unwrap(), name.clone())).collect();
     for placement in std::mem::take(&mut world.master.placements) {

@@ -53,11 +53,11 @@ fn cluster_with(settings: Settings, machines: &[Size], weights: [u64; 2]) -> Wor
 }
 
 fn arrive(world: &mut World, index: usize, (role, size, count, priority, constraint): Asker) {
-    run(world, &format!("framework F{index} roles={} offers=takes", ROLES[role]));
+    run(world, &format!("framework F{index} roles={} offers=accepts", ROLES[role]));
     run(
         world,
         &format!(
-            "F{index} wants {count} {} priority={priority} {}",
+            "F{index} declares {count} {} priority={priority} {}",
             text(size),
             CONSTRAINTS[constraint]
         ),
@@ -177,10 +177,10 @@ proptest! {
         run(&mut world, "role b guarantee=cpus:1");
         for (index, &asker) in askers.iter().filter(|it| ROLES[it.0] != "owed").enumerate() {
             arrive(&mut world, index, asker);
-            world.settle();
+            world.run_until_idle();
         }
-        run(&mut world, "framework Owner roles=owed offers=takes");
-        run(&mut world, "Owner wants 3 cpus:1");
+        run(&mut world, "framework Owner roles=owed offers=accepts");
+        run(&mut world, "Owner declares 3 cpus:1");
         world.wait(Duration::from_secs(120));
         let own = world.live_tasks().filter(|it| it.record.framework_name.as_str() == "Owner");
         prop_assert_eq!(own.count(), 3);
@@ -195,16 +195,16 @@ proptest! {
     ) {
         let mut world = World::new(Settings::default());
         run(&mut world, &format!("repeat {agents} agent a% has cpus:{};mem:10GiB", 3 * cpus));
-        run(&mut world, "framework M roles=m offers=takes");
-        run(&mut world, &format!("M wants {agents} mem:6GiB key=memory"));
-        world.settle();
+        run(&mut world, "framework M roles=m offers=accepts");
+        run(&mut world, &format!("M declares {agents} mem:6GiB key=memory"));
+        world.run_until_idle();
         let mut names = vec!["X", "Y"];
         names.insert(arrival, "M");
         for name in names {
             if name != "M" {
-                run(&mut world, &format!("framework {name} roles={name} offers=takes"));
+                run(&mut world, &format!("framework {name} roles={name} offers=accepts"));
             }
-            run(&mut world, &format!("{name} wants 999 cpus:1;mem:16MiB"));
+            run(&mut world, &format!("{name} declares 999 cpus:1;mem:16MiB"));
             world.wait(Duration::from_secs(pause));
         }
         world.wait(Duration::from_secs(600));
@@ -223,17 +223,17 @@ proptest! {
     ) {
         let mut world = cluster(&machines, [1, 1]);
         arrive(&mut world, 0, (0, size, 100, 0, 0));
-        world.settle();
+        world.run_until_idle();
         for line in [
             "framework Idle roles=owed",
             "framework Open roles=owed offers=declines",
             "Open revives",
             "role capped limit=cpus:1",
-            "framework Hopeless roles=owed,capped offers=takes",
-            "Hopeless wants 1 cpus:12 key=big priority=9",
-            "Hopeless wants 1 cpus:1 key=nowhere where=rack=r9",
-            "Hopeless wants 1 cpus:1;ports:1 key=port",
-            "Hopeless wants 1 cpus:2 key=capped role=capped",
+            "framework Hopeless roles=owed,capped offers=accepts",
+            "Hopeless declares 1 cpus:12 key=big priority=9",
+            "Hopeless declares 1 cpus:1 key=nowhere where=rack=r9",
+            "Hopeless declares 1 cpus:1;ports:1 key=port",
+            "Hopeless declares 1 cpus:2 key=capped role=capped",
             "wait 5min",
         ] {
             run(&mut world, line);

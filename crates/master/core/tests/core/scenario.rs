@@ -24,7 +24,7 @@ fn differences(path: &Path) -> Vec<String> {
                 _ => script::run(&mut world, line),
             }
         }
-        world.settle();
+        world.run_until_idle();
         let seen = std::mem::take(&mut world.seen).join("\n");
         expectations += expected.trim().lines().count();
         if seen != expected.trim() {

@@ -18,7 +18,7 @@ use allot_model::{
     split_reservations,
 };
 
-use crate::bots::Manner;
+use crate::bots::Behaviour;
 use crate::show::show;
 use crate::world::{Agent, World, task};
 
@@ -70,7 +70,7 @@ pub fn run(world: &mut World, line: &str) {
         ["storage", "syncs", inputs] => world.sync(parse(inputs)),
         ["storage", "resumes"] => world.storage_blocked = false,
         ["master", "pauses", span] => {
-            world.settle();
+            world.run_until_idle();
             world.master.now = world.master.now + duration(span);
             world.input(Input::Paused(duration(span)));
         }
@@ -78,11 +78,11 @@ pub fn run(world: &mut World, line: &str) {
             world.input(Input::Behind(world.frameworks[name].session.unwrap()));
         }
         ["master", "saves"] => {
-            world.settle();
+            world.run_until_idle();
             world.master.save();
         }
         ["master", "restores"] => {
-            world.settle();
+            world.run_until_idle();
             world.master.restore();
             world.crash();
         }
@@ -90,7 +90,7 @@ pub fn run(world: &mut World, line: &str) {
             world.input(Input::WallClock(world.master.now + duration(span)));
         }
         ["master", "restarts", span, "ahead"] => {
-            world.settle();
+            world.run_until_idle();
             world.master.now = world.master.now + duration(span);
             world.crash();
         }
@@ -121,7 +121,7 @@ pub fn run(world: &mut World, line: &str) {
             world.input(Input::Operator(RequestId(0), command(rest, options)))
         }
         ["show", ref rest @ ..] => {
-            world.settle();
+            world.run_until_idle();
             show(world, rest);
         }
         [name, ref rest @ ..] => framework(world, name, rest, options),
@@ -160,7 +160,7 @@ fn command(words: &[&str], options: &mut Options) -> Command {
                 (options.duration("in").unwrap_or_default(), options.duration("deadline"));
             maintain(agent, MaintenanceAction::Drain { start_in, deadline })
         }
-        ["writes-off", agent] => maintain(
+        ["marks-gone", agent] => maintain(
             agent,
             MaintenanceAction::Gone { force: options.get("force").unwrap_or(false) },
         ),
@@ -247,7 +247,7 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
         }
         ["forgets", id] => drop(world.agents.get_mut(name).unwrap().tasks.remove(*id)),
         // A registration from before it had any task arrives, on a connection that it has given up.
-        ["echoes"] => {
+        ["registers-late"] => {
             let session = world.send_registration(name, Vec::new());
             world.input(Input::Closed(session));
         }
@@ -279,16 +279,16 @@ fn subscribe(world: &mut World, name: &str, options: &mut Options) {
     framework.session = Some(session);
     framework.subscribe = Some(call.clone());
     framework.manual_acks = options.text("acks") == Some("manual");
-    framework.manner = match options.text("offers") {
-        None => Manner::Scripted,
-        Some("takes") => Manner::Takes,
-        Some("hoards") => Manner::Hoards,
-        Some("declines") => Manner::Declines,
-        Some(other) => panic!("unknown manner {other}"),
+    framework.behaviour = match options.text("offers") {
+        None => Behaviour::Scripted,
+        Some("accepts") => Behaviour::Accepts,
+        Some("hoards") => Behaviour::Hoards,
+        Some("declines") => Behaviour::Declines,
+        Some(other) => panic!("unknown behaviour {other}"),
     };
-    framework.thinks = options.duration("thinks").unwrap_or_default();
-    framework.open_shape = options.get("fills");
-    framework.lasts = options.text("lasts").map(|range| {
+    framework.delay = options.duration("delay").unwrap_or_default();
+    framework.open_shape = options.get("open_shape");
+    framework.runtime = options.text("runtime").map(|range| {
         let (least, most) = range.split_once("..").unwrap_or((range, range));
         (duration(least), duration(most))
     });
@@ -303,7 +303,7 @@ fn subscribe(world: &mut World, name: &str, options: &mut Options) {
 
 fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
     let call = match *words {
-        ["wants", count, shape] => {
+        ["declares", count, shape] => {
             let key = parse(options.text("key").unwrap_or("d"));
             let mut demand = Demand::new(key, parse(shape), parse(count));
             demand.role = options.get("role");

@@ -62,7 +62,7 @@ pub fn show(world: &mut World, words: &[&str]) {
             .filter(|event| matches!(event.what.as_str(), "signalled" | "would_revoke"))
             .map(|event| format!("at {}s {}", event.time.as_micros() / 1_000_000, event.message))
             .collect(),
-        ["help", framework] => core
+        ["revocation", framework] => core
             .explain(now, framework)
             .unwrap()
             .demands
@@ -134,7 +134,7 @@ pub fn show(world: &mut World, words: &[&str]) {
                 format!("{} {:?}: {}; {}", cause.agents, cause.kind, cause.detail, cause.remedy)
             })
             .collect(),
-        ["line"] => {
+        ["queue"] => {
             let frameworks = core.list_frameworks(all).items.into_iter().map(|f| f.info.name);
             let places = frameworks.flat_map(|name| {
                 let demands = core.explain(now, name.as_str()).unwrap().demands;

@@ -95,9 +95,9 @@ impl Cluster {
         for (index, part) in parts.iter().enumerate() {
             let path: String = part.path.iter().map(|step| format!("/s{step}")).collect();
             let role = format!("{}t0{path}", self.parent);
-            run(world, &format!("framework T{index} roles={role} offers=takes {options}"));
+            run(world, &format!("framework T{index} roles={role} offers=accepts {options}"));
             for (key, shape) in part.demands.iter().enumerate() {
-                run(world, &format!("T{index} wants 10000 {shape} key={key}"));
+                run(world, &format!("T{index} declares 10000 {shape} key={key}"));
             }
         }
     }
@@ -105,14 +105,14 @@ impl Cluster {
     fn add_rivals(&self, world: &mut World, options: &str) {
         for index in 1..self.weights.len() {
             let role = format!("{}t{index}", self.parent);
-            run(world, &format!("framework R{index} roles={role} offers=takes {options}"));
-            run(world, &format!("R{index} wants 10000 {PLAIN}"));
+            run(world, &format!("framework R{index} roles={role} offers=accepts {options}"));
+            run(world, &format!("R{index} declares 10000 {PLAIN}"));
         }
     }
 
     /// The most tasks that the tenant has at once, while everybody's come and go.
-    fn most_with_turnover(&self, parts: &[Part], lasts: &str) -> usize {
-        let (mut world, options) = (self.start(), format!("lasts={lasts}"));
+    fn most_with_turnover(&self, parts: &[Part], runtime: &str) -> usize {
+        let (mut world, options) = (self.start(), format!("runtime={runtime}"));
         self.add_tenant(&mut world, parts, &options);
         self.add_rivals(&mut world, &options);
         self.add_agents(&mut world);
@@ -128,19 +128,19 @@ impl Cluster {
     fn fewest_of_rivals_beside_pins(&self, wants_whole_agents: bool) -> usize {
         let mut world = self.start();
         self.add_agents(&mut world);
-        run(&mut world, &format!("framework TP roles={}t0 offers=takes", self.parent));
-        run(&mut world, "TP wants 3 cpus:0.001;mem:1 where=max_1_per_hostname");
-        world.settle();
-        self.add_rivals(&mut world, "lasts=1s");
+        run(&mut world, &format!("framework TP roles={}t0 offers=accepts", self.parent));
+        run(&mut world, "TP declares 3 cpus:0.001;mem:1 where=max_1_per_hostname");
+        world.run_until_idle();
+        self.add_rivals(&mut world, "runtime=1s");
         if wants_whole_agents {
             for (key, cpus) in self.agents.iter().enumerate() {
                 let place = format!("where=hostname=a{key}");
-                run(&mut world, &format!("TP wants 1 cpus:{cpus};mem:64 key={key} {place}"));
+                run(&mut world, &format!("TP declares 1 cpus:{cpus};mem:64 key={key} {place}"));
             }
         } else {
-            self.add_tenant(&mut world, &whole(), "lasts=1s");
+            self.add_tenant(&mut world, &whole(), "runtime=1s");
         }
-        world.settle();
+        world.run_until_idle();
         let look = |_| {
             world.wait(Duration::from_millis(700));
             world.live_tasks().count() - tasks_of_tenant(&world)
@@ -158,7 +158,7 @@ impl Cluster {
             } else {
                 self.add_rivals(&mut world, "");
             }
-            world.settle();
+            world.run_until_idle();
         }
         world.wait(Duration::from_secs(60));
         tasks_of_tenant(&world)
@@ -182,10 +182,10 @@ proptest! {
     fn no_split_and_no_phantom_earns_more_offers(
         cluster in cluster(),
         parts in prop_oneof![split(&[PLAIN]), split(&DRESSED)],
-        lasts in prop::sample::select(&["1s", "1s..3s"][..]),
+        runtime in prop::sample::select(&["1s", "1s..3s"][..]),
     ) {
-        let share = cluster.most_with_turnover(&whole(), lasts);
-        let got = cluster.most_with_turnover(&parts, lasts);
+        let share = cluster.most_with_turnover(&whole(), runtime);
+        let got = cluster.most_with_turnover(&parts, runtime);
         prop_assert!(share != 0 && got <= share + 1, "it has {got} tasks, and its share is {share}");
     }
 

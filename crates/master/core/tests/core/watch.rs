@@ -17,7 +17,7 @@ struct Watcher {
 impl Watcher {
     /// Reads one message, and says how many agents it named and whether it caught up.
     fn read(&mut self, world: &mut World) -> (usize, bool) {
-        world.settle();
+        world.run_until_idle();
         let changes = world.master.core.watch_agents(world.master.now, self.cursor);
         self.cursor = changes.cursor;
         self.free
@@ -38,7 +38,7 @@ fn a_watcher_is_sent_each_change_once_and_nothing_while_there_is_none() {
     run(&mut world, "wait 1min");
     assert_eq!(watcher.read(&mut world), (0, true));
     for line in
-        ["framework F offers=takes", "F wants 3 cpus:1", "agent b disconnects", "wait 11min"]
+        ["framework F offers=accepts", "F declares 3 cpus:1", "agent b disconnects", "wait 11min"]
     {
         run(&mut world, line);
     }

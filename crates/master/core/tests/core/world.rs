@@ -13,7 +13,7 @@ use allot_model::{
     TaskKind, TaskSpec, TaskState, TaskStatus, Time,
 };
 
-use crate::bots::Manner;
+use crate::bots::Behaviour;
 use crate::master::Master;
 
 pub struct Agent {
@@ -35,9 +35,9 @@ pub struct Framework {
     pub session: Option<SessionId>,
     /// Its updates are shown, and the script acknowledges them.
     pub manual_acks: bool,
-    pub manner: Manner,
+    pub behaviour: Behaviour,
     /// How long it takes to answer an offer.
-    pub thinks: Duration,
+    pub delay: Duration,
     pub in_hand: BTreeMap<OfferId, Offer>,
     pub offers_seen: usize,
     /// Each with the count that it has yet to launch.
@@ -45,7 +45,7 @@ pub struct Framework {
     /// What it fills open offers with.
     pub open_shape: Option<Resources>,
     /// The least and the most time that its tasks run. Without it they never end.
-    pub lasts: Option<(Duration, Duration)>,
+    pub runtime: Option<(Duration, Duration)>,
     pub attempts: u64,
     /// Tasks that reached an agent.
     pub launched: u64,
@@ -174,7 +174,7 @@ impl World {
     }
 
     /// Lets everything happen that takes no time.
-    pub fn settle(&mut self) {
+    pub fn run_until_idle(&mut self) {
         for _ in 0..10_000 {
             while !self.storage_blocked
                 && let Some(messages) = self.master.sync_one()
@@ -197,7 +197,7 @@ impl World {
     }
 
     pub fn wait(&mut self, span: Duration) {
-        self.settle();
+        self.run_until_idle();
         let end = self.master.now + span;
         while self.master.now < end {
             let action = self.agenda.keys().next().map(|&(at, _)| at);
@@ -223,7 +223,7 @@ impl World {
                     Action::Answer(framework, offer) => self.answer(&framework, offer),
                 }
             }
-            self.settle();
+            self.run_until_idle();
         }
     }
 
@@ -276,14 +276,14 @@ impl World {
                 framework.launched += 1;
                 framework.first_start.get_or_insert(self.master.now);
                 if let Some((least, most)) =
-                    framework.lasts.filter(|_| launch.task.kind != TaskKind::Executor)
+                    framework.runtime.filter(|_| launch.task.kind != TaskKind::Executor)
                 {
                     // Multiples of the golden ratio spread evenly, so tasks do not end in step.
-                    let lasts = least
+                    let runtime = least
                         + (most - least).mul_f64((framework.launched as f64 * 0.618_034).fract());
                     framework.cpu_seconds +=
-                        lasts.as_secs_f64() * resources.amounts().cpu_millis() as f64 / 1000.0;
-                    self.plan(lasts, Action::Exit(name.to_string(), id));
+                        runtime.as_secs_f64() * resources.amounts().cpu_millis() as f64 / 1000.0;
+                    self.plan(runtime, Action::Exit(name.to_string(), id));
                 }
             }
             Order::Kill(id) if agent.manual => self.seen.push(format!("{name}: kill {id}")),
@@ -313,16 +313,16 @@ impl World {
             }
             Event::Update(status) if !framework.manual_acks => {
                 if status.state == TaskState::Ended(Outcome::Revoked)
-                    && framework.manner == Manner::Takes
+                    && framework.behaviour == Behaviour::Accepts
                 {
                     self.ask_again(name, &status.task);
                 }
                 self.call(name, Call::Acknowledge { task: status.task, sequence: status.sequence });
             }
-            Event::Offer(offer) if framework.manner != Manner::Scripted => {
+            Event::Offer(offer) if framework.behaviour != Behaviour::Scripted => {
                 self.consider(name, offer)
             }
-            _ if framework.manner != Manner::Scripted => {}
+            _ if framework.behaviour != Behaviour::Scripted => {}
             event => self.seen.extend(describe(event).iter().map(|line| format!("{name}: {line}"))),
         }
     }

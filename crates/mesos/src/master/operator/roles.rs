@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use allot_core::Command;
-use allot_core::gateway::ReservationChange;
+use allot_core::extension::ReservationChange;
 use allot_core::views::{FrameworkState, RoleView};
 use allot_model::{
     FrameworkName, Invalid, Limit, Quantities, ResourceName, RoleName, RoleUpdate, Weight,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_core::Core;
-use allot_core::gateway::OfferDetails;
+use allot_core::extension::OfferDetails;
 use allot_core::views::{
     AgentState, AgentView, ClusterStatus, FrameworkState, FrameworkView, Page, PageRequest,
     RoleView, TaskFilter, TaskView,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use allot_core::Command;
-use allot_core::gateway::{Answer, GatewayCall, ReservationChange};
+use allot_core::extension::{Answer, ExtensionCall, ReservationChange};
 use allot_model::scheduler::{Accept, Launch, LaunchResult, Verdict};
 use allot_model::{Invalid, Refusal, Resources, TaskId, TaskSpec, limits};
 
@@ -112,7 +112,7 @@ impl Session {
         let answer =
             Answer { accept: Accept { offer, launches }, seen, refuse: call.filters.span() };
         if changes.is_empty() {
-            self.core.gateway_call(GatewayCall::Answer(answer), bytes).await?;
+            self.core.gateway_call(ExtensionCall::Answer(answer), bytes).await?;
         } else {
             let command = Command::AnswerAndReserve {
                 session: self.core.id(),
@@ -141,9 +141,9 @@ impl Session {
         };
         for id in ids {
             if let Some(held) = self.take_offer(id) {
-                self.core.gateway_call(GatewayCall::Return(held.offer), 0).await?;
+                self.core.gateway_call(ExtensionCall::Return(held.offer), 0).await?;
             } else if let Some(offer) = offer_behind(id) {
-                self.core.gateway_call(GatewayCall::Late(offer), 0).await?;
+                self.core.gateway_call(ExtensionCall::Late(offer), 0).await?;
             }
         }
         Ok(Err(why))

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use allot_core::gateway::{Answer, GatewayCall, OfferDetails};
+use allot_core::extension::{Answer, ExtensionCall, OfferDetails};
 use allot_core::views::PAGE_SIZE;
 use allot_model::scheduler::Accept;
 use allot_model::{
@@ -148,7 +148,7 @@ impl Session {
         refuse: Duration,
     ) -> Result<(), Refusal> {
         let answer = Answer { accept: Accept { offer, launches: Vec::new() }, seen, refuse };
-        self.core.gateway_call(GatewayCall::Answer(answer), 0).await
+        self.core.gateway_call(ExtensionCall::Answer(answer), 0).await
     }
 
     /// Sends the offers that are new, and the growth that is due.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use allot_core::Done;
-use allot_core::gateway::ReservationChange;
+use allot_core::extension::ReservationChange;
 use allot_model::{Invalid, Refusal, RefusalKind, TokenKind, limits};
 use tracing::warn;
 

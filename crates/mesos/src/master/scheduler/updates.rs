@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use allot_core::gateway::GatewayCall;
+use allot_core::extension::ExtensionCall;
 use allot_model::scheduler::{Answer, Call, ExecutorMessage, Finding, TaskRef};
 use allot_model::{AgentId, Invalid, Outcome, Refusal, TaskId, TaskState, TaskStatus, limits};
 
@@ -136,7 +136,7 @@ impl Session {
         match kill_policy.and_then(|it| it.grace_period) {
             None => self.kill_all(vec![id]).await,
             Some(grace) => {
-                let call = GatewayCall::Kill(
+                let call = ExtensionCall::Kill(
                     TaskRef { task: id, agent: None },
                     grace.span().min(limits::GRACE),
                 );

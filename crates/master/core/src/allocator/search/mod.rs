@@ -1,6 +1,6 @@
-//! Finds an agent for one want, looking at a few agents where that is enough.
+//! Finds an agent for one demand, looking at a few agents where that is enough.
 
-mod by_site;
+mod by_domain;
 mod sources;
 
 use std::cell::Cell;
@@ -11,11 +11,11 @@ use allot_model::Quantities;
 
 use self::sources::Source;
 pub(super) use self::sources::{FEW, Scope};
-use super::fit::{Fit, Miss};
+use super::fit::{Fit, Misfit};
 use crate::agents::Agent;
-use crate::roles::Allowance;
+use crate::demands::DemandEntry;
+use crate::roles::Quota;
 use crate::table::AgentKey;
-use crate::wants::Want;
 use crate::{Core, PlacementPolicy};
 
 /// The best this many are kept when all agents had to be looked at.
@@ -38,13 +38,13 @@ struct Cost {
     agent: AgentKey,
 }
 
-pub(crate) struct Spot {
+pub(crate) struct Candidate {
     pub agent: AgentKey,
     pub fit: Fit,
     cost: Cost,
 }
 
-/// What a full search found for a want, kept for the rest of the round so that each of its further
+/// What a full search found for a demand, kept for the rest of the round so that each of its further
 /// tasks does not need another.
 #[derive(Default)]
 pub(crate) struct Shortlist {
@@ -52,24 +52,24 @@ pub(crate) struct Shortlist {
     /// How long `agents` was allowed to be when it was last filled in order.
     length: usize,
     /// For agents without scarce resources, and with.
-    sites: [Option<by_site::Sites>; 2],
+    domains: [Option<by_domain::DomainHeap>; 2],
 }
 
 impl Shortlist {
     pub fn is_empty(&self) -> bool {
-        self.agents.is_empty() && self.sites.iter().all(Option::is_none)
+        self.agents.is_empty() && self.domains.iter().all(Option::is_none)
     }
 }
 
 /// One want's search, and what it has met on the way.
 pub(crate) struct Search<'a> {
     core: &'a Core,
-    want: &'a Want,
-    allowance: &'a Allowance,
-    /// Whether agents on which the want is last will do.
-    even_if_last: bool,
+    demand: &'a DemandEntry,
+    quota: &'a Quota,
+    /// Whether agents on which the demand is last will do.
+    even_if_penalised: bool,
     even_if_avoided: bool,
-    pub fits_where_last: Cell<bool>,
+    pub fits_where_penalised: Cell<bool>,
     pub met_quota: Cell<bool>,
 }
 
@@ -94,73 +94,75 @@ fn placement_cost(agent: &Agent, shape: &Quantities, policy: PlacementPolicy) ->
 impl<'a> Search<'a> {
     pub fn new(
         core: &'a Core,
-        want: &'a Want,
-        allowance: &'a Allowance,
-        even_if_last: bool,
+        demand: &'a DemandEntry,
+        quota: &'a Quota,
+        even_if_penalised: bool,
     ) -> Self {
-        let (fits_where_last, met_quota) = Default::default();
+        let (fits_where_penalised, met_quota) = Default::default();
         Self {
             core,
-            want,
-            allowance,
-            even_if_last,
+            demand,
+            quota,
+            even_if_penalised,
             even_if_avoided: false,
-            fits_where_last,
+            fits_where_penalised,
             met_quota,
         }
     }
 
-    /// From now on, agents that the want avoids will do.
+    /// From now on, agents that the demand avoids will do.
     pub fn even_if_avoided(self) -> Self {
         Self { even_if_avoided: true, ..self }
     }
 
     /// The least disliked of the avoided agents that has room.
-    pub fn among_avoided(&self) -> Option<Spot> {
-        let mut agents = self.want.avoidance.as_ref()?.fallbacks.iter().copied();
-        agents.find_map(|agent| self.core.allocator.shelves.has(agent).then(|| self.spot(agent))?)
+    pub fn among_avoided(&self) -> Option<Candidate> {
+        let mut agents = self.demand.avoidance.as_ref()?.fallbacks.iter().copied();
+        agents.find_map(|agent| {
+            self.core.allocator.free_index.has(agent).then(|| self.candidate(agent))?
+        })
     }
 
     /// An open offer is best made of the agent that has most.
     fn policy(&self) -> PlacementPolicy {
-        if self.want.open { PlacementPolicy::Spread } else { self.core.settings.placement }
+        if self.demand.open { PlacementPolicy::Spread } else { self.core.settings.placement }
     }
 
-    pub fn spot(&self, agent: AgentKey) -> Option<Spot> {
+    pub fn candidate(&self, agent: AgentKey) -> Option<Candidate> {
         self.cost(agent).map(|cost| self.take(cost))
     }
 
-    fn take(&self, cost: Cost) -> Spot {
-        let fit = self.core.fit(self.want, &self.core.agents.rows[cost.agent], self.allowance);
-        Spot { agent: cost.agent, fit: fit.expect("only an agent that fits has a cost"), cost }
+    fn take(&self, cost: Cost) -> Candidate {
+        let fit = self.core.fit(self.demand, &self.core.agents.rows[cost.agent], self.quota);
+        Candidate { agent: cost.agent, fit: fit.expect("only an agent that fits has a cost"), cost }
     }
 
-    /// `None` if the want cannot go there.
+    /// `None` if the demand cannot go there.
     fn cost(&self, agent: AgentKey) -> Option<Cost> {
-        let (want, row) = (self.want, &self.core.agents.rows[agent]);
-        if !row.is_open() || (want.avoids(row) && !self.even_if_avoided) {
+        let (demand, row) = (self.demand, &self.core.agents.rows[agent]);
+        if !row.is_open() || (demand.avoids(row) && !self.even_if_avoided) {
             return None;
         }
-        let reclaims = match self.core.fits_plainly(want, row, self.allowance) {
+        let reclaims = match self.core.fits_plainly(demand, row, self.quota) {
             Some(fits) => fits.then_some(false)?,
             None => {
-                let fit = self.core.fit(want, row, self.allowance).inspect_err(|miss| {
-                    self.met_quota.set(self.met_quota.get() || matches!(miss, Miss::Quota(_)));
+                let fit = self.core.fit(demand, row, self.quota).inspect_err(|misfit| {
+                    self.met_quota.set(self.met_quota.get() || matches!(misfit, Misfit::Quota(_)));
                 });
                 fit.ok()?.reclaims
             }
         };
-        if !self.even_if_last && row.last_until(want.framework).is_some() {
-            self.fits_where_last.set(true);
+        if !self.even_if_penalised && row.penalised_until(demand.framework).is_some() {
+            self.fits_where_penalised.set(true);
             return None;
         }
-        let shape = want.demand.shape.amounts();
+        let shape = demand.spec.shape.amounts();
         let mut own =
-            row.reserved.iter().filter(|it| self.core.accounts.is_within(want.member, it.role));
+            row.reserved.iter().filter(|it| self.core.accounts.is_within(demand.member, it.role));
         Some(Cost {
             wastes_scarce: row.free.amounts().has_custom()
                 && row.free.amounts().custom().any(|(name, _)| shape.get(name) == 0),
-            crowding: want.siting.crowding(&row.address),
+            crowding: demand.constraints.crowding(&row.location),
             reclaims,
             unreserved: !own.any(|it| !shape.least(&it.idle).is_empty()),
             placement: placement_cost(row, shape, self.policy()),
@@ -168,27 +170,27 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// `None` only if the want fits on no agent of the scope, nor any of `also`.
+    /// `None` only if the demand fits on no agent of the scope, nor any of `also`.
     pub fn among(
         &self,
         scope: Scope,
         also: &[AgentKey],
         shortlist: &mut Shortlist,
-    ) -> Option<Spot> {
-        if let Some(spot) = self.take_shortlisted(shortlist) {
-            return Some(spot);
+    ) -> Option<Candidate> {
+        if let Some(candidate) = self.take_shortlisted(shortlist) {
+            return Some(candidate);
         }
-        let (sources, had_sites) = (self.sources(scope), !shortlist.is_empty());
+        let (sources, had_domains) = (self.sources(scope), !shortlist.is_empty());
         let search = |shortlist: &mut Shortlist| {
             let without = (!self.shape().scarce)
                 .then(|| self.among_those(scope, &sources, also, false, shortlist));
-            let spot = without.unwrap_or_else(|| self.sample(also.iter().copied()));
-            spot.or_else(|| self.among_those(scope, &sources, &[], true, shortlist))
+            let candidate = without.unwrap_or_else(|| self.sample(also.iter().copied()));
+            candidate.or_else(|| self.among_those(scope, &sources, &[], true, shortlist))
         };
         search(shortlist).or_else(|| {
             // A site that was struck off may have room again.
-            shortlist.sites = Default::default();
-            had_sites.then(|| search(shortlist)).flatten()
+            shortlist.domains = Default::default();
+            had_domains.then(|| search(shortlist)).flatten()
         })
     }
 
@@ -200,22 +202,22 @@ impl<'a> Search<'a> {
         also: &[AgentKey],
         scarce: bool,
         shortlist: &mut Shortlist,
-    ) -> Option<Spot> {
-        let spreads = self.want.siting.spreads().next().is_some();
-        let sites = &mut shortlist.sites[usize::from(scarce)];
-        let are_many = self.core.shelves_of(scope).count() > FEW;
-        if !spreads || (sites.is_none() && are_many) {
+    ) -> Option<Candidate> {
+        let spreads = self.demand.constraints.spreads().next().is_some();
+        let domains = &mut shortlist.domains[usize::from(scarce)];
+        let are_many = self.core.index_of(scope).count() > FEW;
+        if !spreads || (domains.is_none() && are_many) {
             let sampled = self.sample_of(sources, also, scarce);
-            if let Some(spot) = sampled.filter(|spot| spot.cost.crowding == 0) {
-                return Some(spot);
+            if let Some(candidate) = sampled.filter(|candidate| candidate.cost.crowding == 0) {
+                return Some(candidate);
             }
         }
         if are_many && let Some(attribute) = self.counted_attribute() {
-            if sites.is_none() {
-                *sites = self.list_sites(attribute, sources, scarce);
+            if domains.is_none() {
+                *domains = self.list_domains(attribute, sources, scarce);
             }
-            if let Some(sites) = sites {
-                return self.site_by_site(attribute, scope, sources, scarce, sites);
+            if let Some(domains) = domains {
+                return self.domain_by_domain(attribute, scope, sources, scarce, domains);
             }
         }
         let mut costs = Vec::new();
@@ -227,9 +229,9 @@ impl<'a> Search<'a> {
         };
         also.iter().for_each(|&agent| _ = weigh(agent));
         match sources {
-            [Source::Aisle(aisle)] if are_many && !spreads => {
+            [Source::Buckets(buckets)] if are_many && !spreads => {
                 shortlist.length = (2 * shortlist.length).clamp(FIRST_SHORTLIST, SHORTLIST);
-                self.visit_in_order(aisle, scarce, |agent| weigh(agent) < shortlist.length);
+                self.visit_in_order(buckets, scarce, |agent| weigh(agent) < shortlist.length);
             }
             _ => self.visit(sources, scarce, |agent| {
                 weigh(agent);
@@ -245,7 +247,7 @@ impl<'a> Search<'a> {
         self.take_shortlisted(shortlist)
     }
 
-    fn take_shortlisted(&self, shortlist: &mut Shortlist) -> Option<Spot> {
+    fn take_shortlisted(&self, shortlist: &mut Shortlist) -> Option<Candidate> {
         while let Some(Reverse(listed)) = shortlist.agents.pop() {
             let Some(cost) = self.cost(listed.agent) else { continue };
             shortlist.agents.push(Reverse(cost));

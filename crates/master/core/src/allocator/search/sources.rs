@@ -2,14 +2,14 @@
 
 use smallvec::SmallVec;
 
-use super::{Cost, Search, Spot};
+use super::{Candidate, Cost, Search};
 use crate::allocator::Allocator;
-use crate::allocator::shelves::{Aisle, Shelves, Stock};
-use crate::table::{AgentKey, SiteKey, WantKey};
+use crate::allocator::free_index::{Available, Buckets, FreeIndex};
+use crate::table::{AgentKey, DemandId, DomainKey};
 use crate::{Core, PlacementPolicy};
 
 /// The sample takes this many agents from each shelf, until it has found `SAMPLE` that fit.
-const PER_SHELF: usize = 3;
+const PER_BUCKET: usize = 3;
 const SAMPLE: usize = 8;
 
 /// On each shelf, the sample passes over at most this many that a constraint rules out.
@@ -22,15 +22,15 @@ pub(crate) const FEW: usize = 256;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Scope {
     All,
-    Fresh,
+    Freed,
 }
 
 /// Some of the agents.
 #[derive(Clone, Copy)]
 pub(super) enum Source<'a> {
-    Aisle(&'a Aisle),
+    Buckets(&'a Buckets),
     /// Those of them that are on the shelves.
-    List(&'a [AgentKey], &'a Shelves),
+    List(&'a [AgentKey], &'a FreeIndex),
 }
 
 struct Sample {
@@ -47,32 +47,32 @@ fn from_either_end<I: DoubleEndedIterator>(
 }
 
 impl Core {
-    pub(super) fn shelves_of(&self, scope: Scope) -> &Shelves {
+    pub(super) fn index_of(&self, scope: Scope) -> &FreeIndex {
         match scope {
-            Scope::All => &self.allocator.shelves,
-            Scope::Fresh => &self.allocator.fresh.shelves,
+            Scope::All => &self.allocator.free_index,
+            Scope::Freed => &self.allocator.freed.free_index,
         }
     }
 
     /// Brings up to date what [`Search::among`] will look at.
-    pub(in crate::allocator) fn prepare_search(&mut self, want: WantKey, scope: Scope) {
-        let (siting, sites) = (&self.wants.rows[want].siting, &self.agents.sites);
-        let by_sites = !siting.is_free() && self.shelves_of(scope).count() > FEW;
-        let Allocator { shelves, fresh, .. } = &mut self.allocator;
-        if scope == Scope::Fresh && fresh.agents.len() > PER_SHELF {
-            fresh.shelves.tidy(&self.agents);
+    pub(in crate::allocator) fn prepare_search(&mut self, demand: DemandId, scope: Scope) {
+        let (constraints, domains) = (&self.demands.rows[demand].constraints, &self.agents.domains);
+        let by_domains = !constraints.is_empty() && self.index_of(scope).count() > FEW;
+        let Allocator { free_index, freed, .. } = &mut self.allocator;
+        if scope == Scope::Freed && freed.agents.len() > PER_BUCKET {
+            freed.free_index.reindex(&self.agents);
         }
-        if scope == Scope::All || by_sites {
-            shelves.tidy(&self.agents);
+        if scope == Scope::All || by_domains {
+            free_index.reindex(&self.agents);
         }
-        if by_sites {
+        if by_domains {
             // With more values than that, most sites are small.
-            let counted = siting.spreads().map(|it| &sites[it].values);
+            let counted = constraints.spreads().map(|it| &domains[it].values);
             let counted = counted.filter(|values| values.len() <= self.agents.rows.len() / FEW);
-            let within = siting.narrowest(sites).into_iter().flatten();
-            for &site in within.chain(counted.flat_map(|values| values.values())) {
-                if sites[site].agents.len() > FEW {
-                    shelves.open_aisle(site, &self.agents);
+            let within = constraints.narrowest(domains).into_iter().flatten();
+            for &domain in within.chain(counted.flat_map(|values| values.values())) {
+                if domains[domain].agents.len() > FEW {
+                    free_index.index_domain(domain, &self.agents);
                 }
             }
         }
@@ -81,14 +81,14 @@ impl Core {
 
 impl<'a> Search<'a> {
     /// The best of the first few of `agents` that fit.
-    pub fn sample(&self, mut agents: impl Iterator<Item = AgentKey>) -> Option<Spot> {
+    pub fn sample(&self, mut agents: impl Iterator<Item = AgentKey>) -> Option<Candidate> {
         let mut sample = self.new_sample();
         agents.all(|agent| self.add_to(&mut sample, agent));
         sample.best.map(|cost| self.take(cost))
     }
 
     fn new_sample(&self) -> Sample {
-        Sample { best: None, lacking: if self.want.open { 1 } else { SAMPLE } }
+        Sample { best: None, lacking: if self.demand.open { 1 } else { SAMPLE } }
     }
 
     /// Says whether the sample needs more.
@@ -102,39 +102,40 @@ impl<'a> Search<'a> {
         sample.lacking != 0
     }
 
-    /// The shelves that may hold the want, and the agents on each, in the policy's order.
+    /// The shelves that may hold the demand, and the agents on each, in the policy's order.
     fn in_order(
         &self,
-        aisle: &Aisle,
+        buckets: &Buckets,
         scarce: bool,
     ) -> impl Iterator<Item = impl Iterator<Item = AgentKey>> {
         let (shape, packs) = (self.shape(), self.policy() == PlacementPolicy::Pack);
         // What is free comes first, or a sample could hold only offers that it would rescind.
-        let [free, ripe] =
-            [false, true].map(|ripe| from_either_end(aisle.candidates(shape, scarce, ripe), packs));
-        free.chain(ripe).map(move |shelf| from_either_end(shelf, packs))
+        let [free, rescindable] = [false, true].map(|rescindable| {
+            from_either_end(buckets.candidates(shape, scarce, rescindable), packs)
+        });
+        free.chain(rescindable).map(move |bucket| from_either_end(bucket, packs))
     }
 
     /// As [`visit`](Self::visit), in the policy's order.
     pub(super) fn visit_in_order(
         &self,
-        aisle: &Aisle,
+        buckets: &Buckets,
         scarce: bool,
         visit: impl FnMut(AgentKey) -> bool,
     ) {
-        self.in_order(aisle, scarce).flatten().filter(|&it| self.has_enough(it)).all(visit);
+        self.in_order(buckets, scarce).flatten().filter(|&it| self.has_enough(it)).all(visit);
     }
 
     /// Shows `visit` a few agents from each shelf, in the policy's order, until it returns false.
-    fn skim(&self, aisle: &Aisle, scarce: bool, mut visit: impl FnMut(AgentKey) -> bool) {
+    fn skim(&self, buckets: &Buckets, scarce: bool, mut visit: impl FnMut(AgentKey) -> bool) {
         let shape = self.shape();
-        for mut shelf in self.in_order(aisle, scarce) {
+        for mut bucket in self.in_order(buckets, scarce) {
             let (mut taken, mut seen) = (0, 0);
-            while taken < PER_SHELF
-                && seen < PER_SHELF + RULED_OUT
-                && let Some(agent) = shelf.next()
+            while taken < PER_BUCKET
+                && seen < PER_BUCKET + RULED_OUT
+                && let Some(agent) = bucket.next()
             {
-                if !self.has_unplanned_room(agent, shape) {
+                if !self.fits_beside_hints(agent, shape) {
                     continue;
                 }
                 seen += 1;
@@ -148,54 +149,58 @@ impl<'a> Search<'a> {
         }
     }
 
-    pub(super) fn shape(&self) -> Stock {
-        Stock::of(self.want.demand.shape.amounts())
+    pub(super) fn shape(&self) -> Available {
+        Available::of(self.demand.spec.shape.amounts())
     }
 
     pub(super) fn is_allowed(&self, agent: AgentKey) -> bool {
-        let siting = &self.want.siting;
+        let constraints = &self.demand.constraints;
         let row = || &self.core.agents.rows[agent];
-        (siting.is_free() || siting.broken(&row().address, 1).is_none())
-            && (self.want.avoidance.is_none() || !self.want.avoids(row()))
+        (constraints.is_empty() || constraints.first_violated(&row().location, 1).is_none())
+            && (self.demand.avoidance.is_none() || !self.demand.avoids(row()))
     }
 
-    /// A test that is quicker than `spot`, for an agent from an aisle.
+    /// A test that is quicker than `candidate`, for an agent from an aisle.
     fn has_enough(&self, agent: AgentKey) -> bool {
-        let stock = self.core.allocator.shelves.stock(agent);
-        self.want.open || stock.is_some_and(|stock| stock.may_hold(self.shape()))
+        let available = self.core.allocator.free_index.available(agent);
+        self.demand.open || available.is_some_and(|available| available.may_hold(self.shape()))
     }
 
-    fn has_unplanned_room(&self, agent: AgentKey, shape: Stock) -> bool {
-        let Allocator { plans, shelves, .. } = &self.core.allocator;
-        !plans.has_any_on(agent)
-            || shelves.stock(agent).is_some_and(|stock| plans.room(agent, stock, shape) != 0)
+    fn fits_beside_hints(&self, agent: AgentKey, shape: Available) -> bool {
+        let Allocator { hints, free_index, .. } = &self.core.allocator;
+        !hints.has_any_on(agent)
+            || free_index
+                .available(agent)
+                .is_some_and(|available| hints.tasks_that_fit(agent, available, shape) != 0)
     }
 
-    pub(super) fn source_of(&self, site: SiteKey, scope: Scope) -> Source<'a> {
-        match self.core.allocator.shelves.aisle(site) {
-            Some(aisle) => Source::Aisle(aisle),
-            None => Source::List(&self.core.agents.sites[site].agents, self.core.shelves_of(scope)),
-        }
-    }
-
-    /// Together they have every agent of the scope that the want may go to.
-    pub(super) fn sources(&self, scope: Scope) -> SmallVec<[Source<'a>; 4]> {
-        let (core, shelves) = (self.core, self.core.shelves_of(scope));
-        let size = |set: &[SiteKey]| -> usize {
-            set.iter().map(|&site| core.agents.sites[site].agents.len()).sum()
-        };
-        let within =
-            (shelves.count() > FEW).then(|| self.want.siting.narrowest(&core.agents.sites));
-        match within.flatten().filter(|set| scope == Scope::All || size(set) < shelves.count()) {
-            Some(set) => set.iter().map(|&site| self.source_of(site, scope)).collect(),
-            None if scope == Scope::Fresh && core.allocator.fresh.agents.len() <= PER_SHELF => {
-                [Source::List(&core.allocator.fresh.agents, shelves)].into_iter().collect()
+    pub(super) fn source_of(&self, domain: DomainKey, scope: Scope) -> Source<'a> {
+        match self.core.allocator.free_index.buckets(domain) {
+            Some(buckets) => Source::Buckets(buckets),
+            None => {
+                Source::List(&self.core.agents.domains[domain].agents, self.core.index_of(scope))
             }
-            None => [Source::Aisle(shelves.all())].into_iter().collect(),
         }
     }
 
-    /// Shows `visit` the agents of the sources that may hold the want, until it returns false.
+    /// Together they have every agent of the scope that the demand may go to.
+    pub(super) fn sources(&self, scope: Scope) -> SmallVec<[Source<'a>; 4]> {
+        let (core, free_index) = (self.core, self.core.index_of(scope));
+        let size = |set: &[DomainKey]| -> usize {
+            set.iter().map(|&domain| core.agents.domains[domain].agents.len()).sum()
+        };
+        let within = (free_index.count() > FEW)
+            .then(|| self.demand.constraints.narrowest(&core.agents.domains));
+        match within.flatten().filter(|set| scope == Scope::All || size(set) < free_index.count()) {
+            Some(set) => set.iter().map(|&domain| self.source_of(domain, scope)).collect(),
+            None if scope == Scope::Freed && core.allocator.freed.agents.len() <= PER_BUCKET => {
+                [Source::List(&core.allocator.freed.agents, free_index)].into_iter().collect()
+            }
+            None => [Source::Buckets(free_index.all())].into_iter().collect(),
+        }
+    }
+
+    /// Shows `visit` the agents of the sources that may hold the demand, until it returns false.
     pub(super) fn visit(
         &self,
         sources: &[Source],
@@ -204,16 +209,17 @@ impl<'a> Search<'a> {
     ) {
         let shape = self.shape();
         sources.iter().all(|source| match *source {
-            Source::Aisle(aisle) => {
-                let shelves = [false, true].map(|ripe| aisle.candidates(shape, scarce, ripe));
-                let agents = shelves.into_iter().flatten().flatten();
+            Source::Buckets(buckets) => {
+                let free_index =
+                    [false, true].map(|rescindable| buckets.candidates(shape, scarce, rescindable));
+                let agents = free_index.into_iter().flatten().flatten();
                 agents.filter(|&it| self.has_enough(it)).all(&mut visit)
             }
-            Source::List(agents, shelves) => {
-                let may_hold = |it: Stock| it.scarce == scarce && it.may_hold(shape);
+            Source::List(agents, free_index) => {
+                let may_hold = |it: Available| it.scarce == scarce && it.may_hold(shape);
                 agents
                     .iter()
-                    .filter(|&&it| shelves.stock(it).is_some_and(may_hold))
+                    .filter(|&&it| free_index.available(it).is_some_and(may_hold))
                     .all(|&it| visit(it))
             }
         });
@@ -225,27 +231,27 @@ impl<'a> Search<'a> {
         sources: &[Source],
         also: &[AgentKey],
         scarce: bool,
-    ) -> Option<Spot> {
+    ) -> Option<Candidate> {
         let mut sample = self.new_sample();
         also.iter().all(|&agent| self.add_to(&mut sample, agent));
-        if let [Source::Aisle(aisle)] = sources {
-            self.skim(aisle, scarce, |agent| self.add_to(&mut sample, agent));
+        if let [Source::Buckets(buckets)] = sources {
+            self.skim(buckets, scarce, |agent| self.add_to(&mut sample, agent));
             return sample.best.map(|cost| self.take(cost));
         }
         let packs = self.policy() == PlacementPolicy::Pack;
         let mut agents = SmallVec::<[(u128, AgentKey); FEW]>::new();
         let mut add = |agent: AgentKey| {
-            if let Some(stock) = self.core.allocator.shelves.stock(agent) {
-                let order = stock.order(agent);
+            if let Some(available) = self.core.allocator.free_index.available(agent) {
+                let order = available.order(agent);
                 let order = if packs { order } else { (u128::MAX >> 1) - order };
-                agents.push((u128::from(stock.ripe) << 127 | order, agent));
+                agents.push((u128::from(available.rescindable) << 127 | order, agent));
             }
             true
         };
         for source in sources {
             match source {
                 Source::List(..) => self.visit(&[*source], scarce, &mut add),
-                Source::Aisle(aisle) => self.skim(aisle, scarce, &mut add),
+                Source::Buckets(buckets) => self.skim(buckets, scarce, &mut add),
             }
         }
         match agents.len() > SAMPLE {
