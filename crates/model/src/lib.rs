@@ -11,6 +11,8 @@ mod attributes;
 mod command;
 mod constraint;
 mod demand;
+#[doc(hidden)]
+pub mod display;
 mod enforcement;
 mod file;
 mod gateway;

@@ -3,15 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use allot_model::agent::Containment;
+use allot_json::{Agent, AgentChanges, Reservation};
 use allot_sdk::{Operator, api};
-use serde::Serialize;
 
-use super::amounts::{Amounts, Capacity, Named};
-use super::drain::Maintenance;
-use super::format::{enum_word, seconds};
+use super::drain;
 use super::output::{self, Format, GrowingTable};
-use super::reservations::Reservation;
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -40,113 +36,44 @@ pub struct Args {
     format: Format,
 }
 
-#[derive(Serialize)]
-struct Agent {
-    id: String,
-    hostname: String,
-    state: String,
-    version: String,
-    isolation: String,
-    enforces: Vec<&'static str>,
-    contained: bool,
-    uncontained: Option<String>,
-    one_principal_per_user: bool,
-    user_principals: BTreeMap<String, String>,
-    attributes: BTreeMap<String, String>,
-    resources: Amounts,
-    #[serde(flatten)]
-    named: Named,
-    capacity: Capacity,
-    executor_overhead: Amounts,
-    measured_overhead: Amounts,
-    set_aside: Option<String>,
-    maintenance: Option<Maintenance>,
-    warnings: Vec<String>,
-    reservations: Vec<Reservation>,
-    earmarked_for: Option<String>,
-    live_tasks: u64,
-    silent_seconds: f64,
-}
-
-impl From<api::AgentView> for Agent {
-    fn from(view: api::AgentView) -> Self {
-        let state = enum_word(view.state().as_str_name(), "AGENT_STATE_");
-        let maintenance = Maintenance::of(&view);
-        let info = view.info.unwrap_or_default();
-        let isolation = enum_word(info.isolation().as_str_name(), "ISOLATION_").replace('_', "-");
-        let api::Enforcement { cpus, mem, processes } = info.enforces.unwrap_or_default();
-        let limits = [("cpus", cpus), ("mem", mem), ("processes", processes)];
-        let condition = view.condition.unwrap_or_default();
-        let containment = info.containment.unwrap_or_default();
-        let why_not = Some(containment.why_not).filter(|why| !why.is_empty());
-        let why_not = why_not.unwrap_or_else(|| Containment::NO_REASON.into());
-        let resources = Amounts::from(info.resources);
-        Self {
-            id: info.id,
-            hostname: info.hostname,
-            state,
-            version: info.version,
-            isolation,
-            enforces: limits.into_iter().filter_map(|(name, on)| on.then_some(name)).collect(),
-            contained: containment.contained,
-            uncontained: (!containment.contained).then_some(why_not),
-            one_principal_per_user: containment.one_principal_per_user,
-            user_principals: containment.user_principals.into_iter().collect(),
-            attributes: info.attributes,
-            named: resources.named(),
-            resources,
-            capacity: view.capacity.into(),
-            executor_overhead: info.overhead.into(),
-            measured_overhead: condition.measured_overhead.into(),
-            set_aside: Some(condition.set_aside).filter(|why| !why.is_empty()),
-            maintenance,
-            warnings: condition.warnings,
-            reservations: view.reservations.into_iter().map(Into::into).collect(),
-            earmarked_for: Some(view.earmarked_for).filter(|name| !name.is_empty()),
-            live_tasks: view.live_tasks,
-            silent_seconds: seconds(view.silent_for_millis),
-        }
+fn state(agent: &Agent) -> String {
+    let state = match agent.set_aside {
+        Some(_) if agent.state == "connected" => "set-aside",
+        _ => &agent.state,
+    };
+    match agent.maintenance.as_ref().map(|it| it.state.replace('_', "-")) {
+        None => state.into(),
+        Some(maintenance) if state == "connected" => maintenance,
+        Some(maintenance) => format!("{state},{maintenance}"),
     }
 }
 
-impl Agent {
-    fn state(&self) -> String {
-        let state = match self.set_aside {
-            Some(_) if self.state == "connected" => "set-aside",
-            _ => &self.state,
+/// Its maintenance and what is wrong with it, a line each.
+fn problems(agent: &Agent) -> impl Iterator<Item = String> {
+    let set_aside =
+        agent.set_aside.iter().map(|why| format!("{} is set aside: {why}", agent.hostname));
+    let warnings = agent.warnings.iter().map(|it| format!("{} warns: {it}", agent.hostname));
+    let maintenance = agent.maintenance.iter().map(|it| drain::describe(it, &agent.hostname));
+    let uncontained = agent.uncontained.iter().map(|why| {
+        let users = if agent.one_principal_per_user {
+            "each Unix user serves one principal"
+        } else {
+            "principals may share a Unix user"
         };
-        match self.maintenance.as_ref().map(|it| it.state.replace('_', "-")) {
-            None => state.into(),
-            Some(maintenance) if state == "connected" => maintenance,
-            Some(maintenance) => format!("{state},{maintenance}"),
-        }
-    }
+        format!("{} does not contain tasks, and {users}: {why}", agent.hostname)
+    });
+    maintenance.chain(set_aside).chain(uncontained).chain(warnings).map(|line| escaped(&line))
+}
 
-    /// Its maintenance and what is wrong with it, a line each.
-    fn problems(&self) -> impl Iterator<Item = String> {
-        let set_aside =
-            self.set_aside.iter().map(|why| format!("{} is set aside: {why}", self.hostname));
-        let warnings = self.warnings.iter().map(|it| format!("{} warns: {it}", self.hostname));
-        let maintenance = self.maintenance.iter().map(|it| it.describe(&self.hostname));
-        let uncontained = self.uncontained.iter().map(|why| {
-            let users = if self.one_principal_per_user {
-                "each Unix user serves one principal"
-            } else {
-                "principals may share a Unix user"
-            };
-            format!("{} does not contain tasks, and {users}: {why}", self.hostname)
-        });
-        maintenance.chain(set_aside).chain(uncontained).chain(warnings).map(|line| escaped(&line))
-    }
+fn attributes(agent: &Agent) -> String {
+    let entries = agent.attributes.iter().map(|(name, value)| format!("{name}:{value}"));
+    entries.collect::<Vec<_>>().join(";")
+}
 
-    fn attributes(&self) -> String {
-        let entries = self.attributes.iter().map(|(name, value)| format!("{name}:{value}"));
-        entries.collect::<Vec<_>>().join(";")
-    }
-
-    fn reserved(&self) -> String {
-        self.reservations.iter().map(Reservation::entries).collect::<Vec<_>>().join(";")
-    }
+/// Its reservations in the form of an agent's `--resources`: `cpus(db):8;mem(db):32GiB`.
+fn reserved(agent: &Agent) -> String {
+    let entries = |it: &Reservation| it.resources.brief().replace(':', &format!("({}):", it.role));
+    agent.reservations.iter().map(entries).collect::<Vec<_>>().join(";")
 }
 
 fn by_hostname(views: Vec<api::AgentView>) -> Vec<Agent> {
@@ -191,7 +118,7 @@ async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result
     let row = |agent: &Agent| {
         [
             agent.hostname.clone(),
-            agent.state(),
+            state(agent),
             agent.live_tasks.to_string(),
             agent.capacity.usage("cpus"),
             agent.capacity.usage("mem"),
@@ -203,8 +130,8 @@ async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result
                 agent.capacity.free.text("cpus"),
                 agent.capacity.free.text("mem")
             ),
-            agent.reserved(),
-            agent.attributes(),
+            reserved(agent),
+            attributes(agent),
             agent.executor_overhead.brief(),
             agent.measured_overhead.brief(),
             if agent.enforces.is_empty() { "none".into() } else { agent.enforces.join(",") },
@@ -216,25 +143,18 @@ async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result
         true => output::listing(format, &agents, header, row)?,
         false => output::listing(format, &agents, narrow(header), |agent| narrow(row(agent)))?,
     }
-    let problems: Vec<_> = agents.iter().flat_map(Agent::problems).collect();
+    let problems: Vec<_> = agents.iter().flat_map(problems).collect();
     if format.json || problems.is_empty() {
         return Ok(());
     }
     output::line(format_args!("\n{}", problems.join("\n")))
 }
 
-#[derive(Serialize)]
-struct Changes {
-    reset: bool,
-    removed_ids: Vec<String>,
-    agents: Vec<Agent>,
-}
-
 async fn watch_as_json(operator: &Operator) -> anyhow::Result<()> {
     let mut watch = operator.watch_agents();
     loop {
         let api::AgentChanges { reset, removed_ids, agents, .. } = watch.next().await?;
-        let changes = Changes { reset, removed_ids, agents: by_hostname(agents) };
+        let changes = AgentChanges { reset, removed_ids, agents: by_hostname(agents) };
         output::line(serde_json::to_string(&changes)?)?;
     }
 }
@@ -276,13 +196,13 @@ async fn watch_as_table(operator: &Operator) -> anyhow::Result<()> {
             [
                 time.clone(),
                 agent.hostname.clone(),
-                agent.state(),
+                state(agent),
                 agent.live_tasks.to_string(),
                 agent.capacity.free.summary(),
                 agent.capacity.offered.brief(),
                 agent.capacity.earmarked.brief(),
-                agent.reserved(),
-                agent.attributes(),
+                reserved(agent),
+                attributes(agent),
             ]
         })))?;
     }

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use allot_json::Timestamp;
 use allot_master::backup::{self, Destination, Summary};
 
-use super::format::Timestamp;
 use super::output;
 use crate::failure::escaped;
 use crate::target::TargetFlags;

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use allot_agent::ResourceOverrides;
+use allot_model::display::counted;
 use allot_proto::{LocalUsers, Masters};
 
 use super::{demo, output};
@@ -70,14 +71,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     let masters = cluster.masters();
     let dashboard = allot_dashboard::PATH;
-    let plural = if agents == 1 { "" } else { "s" };
+    let agents = counted(agents, "agent");
     let export = match masters == Masters::default() {
         true => String::new(),
         false => format!("  export ALLOT_MASTER={masters}\n"),
     };
     // The cluster is of use even if nobody reads this.
     let _ = output::line(format_args!(
-        "A master with {agents} agent{plural} is listening on {masters}\n\
+        "A master with {agents} is listening on {masters}\n\
          Its dashboard is at http://{masters}{dashboard}\n\
          In another terminal, try:\n\n{export}  allot run -n 3 --cpus 0.1 -- echo hello\n  \
          allot status\n\nCtrl-C stops the cluster and its tasks."

@@ -4,65 +4,34 @@ mod remaining;
 
 use std::time::Duration;
 
+use allot_json::Maintenance;
+use allot_model::display::{brief, counted};
 use allot_sdk::api::maintenance::Kind;
 use allot_sdk::{Operator, api};
 use anyhow::bail;
-use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
-use super::format::{Timestamp, brief, counted, non_empty};
 use super::output;
 use crate::failure::escaped;
 
 /// Saying what a drain waits for takes a listing of all live tasks, so it is not done more often.
 const LISTING_INTERVAL: Duration = Duration::from_secs(5);
 
-#[derive(Serialize)]
-pub struct Maintenance {
-    pub state: &'static str,
-    reason: Option<String>,
-    start: Option<Timestamp>,
-    deadline: Option<Timestamp>,
-}
-
-impl Maintenance {
-    pub fn of(agent: &api::AgentView) -> Option<Self> {
-        let api::Maintenance { kind, reason } = agent.maintenance.clone()?;
-        let (mut start, mut deadline) = (None, None);
-        let state = match kind {
-            Some(Kind::Cordon(_)) => "cordoned",
-            Some(Kind::Drain(window)) => {
-                start = Some(Timestamp::from_micros(window.start_unix_micros));
-                deadline = (!window.no_deadline)
-                    .then(|| Timestamp::from_micros(window.deadline_unix_micros));
-                match (start.and_then(Timestamp::ahead), agent.live_tasks) {
-                    (Some(_), _) => "drain_planned",
-                    (None, 0) => "drained",
-                    (None, _) => "draining",
-                }
-            }
-            Some(Kind::Gone(_)) => "gone",
-            None => "unknown",
-        };
-        Some(Self { state, reason: non_empty(reason), start, deadline })
-    }
-
-    /// A sentence, with the window and the reason. It is not escaped.
-    pub fn describe(&self, hostname: &str) -> String {
-        let deadline = match self.deadline {
-            Some(deadline) => format!("the deadline {}", deadline.to_the_second()),
-            None => "no deadline".into(),
-        };
-        let what = match (self.state, self.start) {
-            ("drain_planned", Some(start)) => {
-                format!("to be drained from {}, with {deadline}", start.to_the_second())
-            }
-            ("draining", _) => format!("draining, with {deadline}"),
-            (state, _) => state.into(),
-        };
-        let reason = self.reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
-        format!("{hostname} is {what}{reason}")
-    }
+/// A sentence, with the window and the reason. It is not escaped.
+pub fn describe(maintenance: &Maintenance, hostname: &str) -> String {
+    let deadline = match maintenance.deadline {
+        Some(deadline) => format!("the deadline {}", deadline.to_the_second()),
+        None => "no deadline".into(),
+    };
+    let what = match (maintenance.state, maintenance.start) {
+        ("drain_planned", Some(start)) => {
+            format!("to be drained from {}, with {deadline}", start.to_the_second())
+        }
+        ("draining", _) => format!("draining, with {deadline}"),
+        (state, _) => state.into(),
+    };
+    let reason = maintenance.reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
+    format!("{hostname} is {what}{reason}")
 }
 
 fn among<'a>(
@@ -77,7 +46,7 @@ fn among<'a>(
 pub async fn show(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
     for (info, view) in among(operator.agents().await?.iter(), ids) {
         if let Some(maintenance) = Maintenance::of(view) {
-            output::line(escaped(&maintenance.describe(info.hostname.as_str())))?;
+            output::line(escaped(&describe(&maintenance, info.hostname.as_str())))?;
         }
     }
     Ok(())

@@ -1,9 +1,8 @@
 //! `allot events`: what has happened in the cluster, once or as it happens.
 
+use allot_json::{Event, Timestamp};
 use allot_sdk::{Operator, api};
-use serde::Serialize;
 
-use super::format::{Timestamp, enum_word, non_empty};
 use super::output::{self, Format};
 use crate::failure::escaped;
 
@@ -44,52 +43,11 @@ pub struct Args {
     format: Format,
 }
 
-#[derive(Default, Serialize)]
-struct Event {
-    id: Option<String>,
-    time: Option<Timestamp>,
-    kind: String,
-    what: Option<String>,
-    hostname: Option<String>,
-    framework: Option<String>,
-    task_id: Option<String>,
-    reason: Option<String>,
-    claimant: Option<String>,
-    principal: Option<String>,
-    message: String,
-}
-
-impl From<api::ClusterEvent> for Event {
-    fn from(event: api::ClusterEvent) -> Self {
-        Self {
-            reason: (event.reason != 0).then(|| enum_word(event.reason().as_str_name(), "REASON_")),
-            id: non_empty(event.id),
-            time: Some(Timestamp::from_micros(event.time_unix_micros)),
-            kind: event.kind,
-            what: non_empty(event.what),
-            hostname: non_empty(event.hostname),
-            framework: non_empty(event.framework_name),
-            task_id: non_empty(event.task_id),
-            claimant: non_empty(event.claimant),
-            principal: non_empty(event.principal),
-            message: event.message,
-        }
-    }
-}
-
-impl Event {
-    fn missed() -> Self {
-        let message =
-            "events may be missing here: the master has restarted, or no longer keeps them";
-        Self { kind: "missed".into(), message: message.into(), ..Self::default() }
-    }
-
-    /// Fixed widths, because a follower cannot know what is to come.
-    fn line(&self) -> String {
-        let time = self.time.map_or("-".into(), Timestamp::to_the_second);
-        let id = self.id.as_deref().unwrap_or("-");
-        escaped(&format!("{time:20}  {id:9}  {:10}  {}", self.kind, self.message))
-    }
+/// Fixed widths, because a follower cannot know what is to come.
+fn line(event: &Event) -> String {
+    let time = event.time.map_or("-".into(), Timestamp::to_the_second);
+    let id = event.id.as_deref().unwrap_or("-");
+    escaped(&format!("{time:20}  {id:9}  {:10}  {}", event.kind, event.message))
 }
 
 impl Args {
@@ -123,7 +81,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     }
     match args.format.json {
         true => output::json(&events),
-        false => events.iter().try_for_each(|event| output::line(event.line())),
+        false => events.iter().try_for_each(|event| output::line(line(event))),
     }
 }
 
@@ -133,7 +91,7 @@ async fn follow(operator: &Operator, args: &Args) -> anyhow::Result<()> {
         for event in args.select(watch.next().await?) {
             match args.format.json {
                 true => output::line(serde_json::to_string(&event)?)?,
-                false => output::line(event.line())?,
+                false => output::line(line(&event))?,
             }
         }
     }

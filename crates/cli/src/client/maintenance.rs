@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use allot_model::RevocationMode;
+use allot_model::display::counted;
 use allot_sdk::Operator;
 
-use super::format::counted;
 use super::{drain, output, shut_out};
 use crate::daemon::values::{Span, span_or_zero};
 
@@ -95,7 +95,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             };
         }
     };
-    output::line(format_args!("{done} {}", counted(ids.len() as u64, "agent")))
+    output::line(format_args!("{done} {}", counted(ids.len(), "agent")))
 }
 
 pub async fn revocation(operator: &Operator, mode: Option<RevocationMode>) -> anyhow::Result<()> {

@@ -1,11 +1,11 @@
 //! `allot masters`: the members of the group, and adding and removing them.
 
+use allot_json::Master;
 use allot_proto::Masters;
-use allot_sdk::{Operator, api};
+use allot_sdk::Operator;
 use anyhow::ensure;
-use serde::Serialize;
 
-use super::format::{count, enum_word, non_empty};
+use super::format::count;
 use super::output::{self, Format};
 use crate::failure::escaped;
 
@@ -46,27 +46,6 @@ fn one_address(text: &str) -> anyhow::Result<String> {
     let masters: Masters = text.parse()?;
     ensure!(masters.addresses().len() == 1, "name one master at a time");
     Ok(masters.to_string())
-}
-
-#[derive(Serialize)]
-struct Master {
-    address: String,
-    state: String,
-    lag: Option<u64>,
-    version: Option<String>,
-    problem: Option<String>,
-}
-
-impl From<api::MasterView> for Master {
-    fn from(view: api::MasterView) -> Self {
-        Self {
-            state: enum_word(view.state().as_str_name(), "MASTER_STATE_"),
-            address: view.address,
-            lag: view.lag,
-            version: non_empty(view.version),
-            problem: non_empty(view.problem),
-        }
-    }
 }
 
 pub async fn operate(operator: &Operator, Args { format, change }: Args) -> anyhow::Result<()> {

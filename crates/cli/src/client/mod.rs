@@ -1,7 +1,6 @@
 //! `allot`: its command line, and the way from there to each command.
 
 mod agents;
-mod amounts;
 mod backup;
 mod capacity;
 mod cp;

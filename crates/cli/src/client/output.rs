@@ -32,6 +32,11 @@ pub fn line(text: impl Display) -> anyhow::Result<()> {
     bytes(io::stdout(), format!("{text}\n").as_bytes())
 }
 
+/// Prints lines that may hold other people's text, with their control characters escaped.
+pub fn escaped_lines(lines: impl IntoIterator<Item = String>) -> anyhow::Result<()> {
+    lines.into_iter().try_for_each(|text| line(escaped(&text)))
+}
+
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string_pretty(value)?)
 }

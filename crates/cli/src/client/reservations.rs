@@ -1,10 +1,9 @@
-//! `allot reserve` and `allot unreserve`, and reservations as the listings show them.
+//! `allot reserve` and `allot unreserve`.
 
+use allot_json::{Amounts, Reserved};
 use allot_model::{Hostname, Resources, RoleName};
-use allot_sdk::{Operator, api};
-use serde::Serialize;
+use allot_sdk::Operator;
 
-use super::amounts::{Amounts, Named};
 use super::output::{self, Format};
 
 const RESERVE_EXAMPLES: &str = "\
@@ -43,46 +42,12 @@ struct Target {
     format: Format,
 }
 
-#[derive(Serialize)]
-pub struct Reservation {
-    role: String,
-    hostname: String,
-    agent_id: String,
-    resources: Amounts,
-    #[serde(flatten)]
-    named: Named,
-    dynamic: bool,
-}
-
-impl From<api::Reservation> for Reservation {
-    fn from(view: api::Reservation) -> Self {
-        let api::Reservation { role, agent_id, hostname, resources, dynamic } = view;
-        let resources = Amounts::from(resources);
-        Self { role, hostname, agent_id, named: resources.named(), resources, dynamic }
-    }
-}
-
-impl Reservation {
-    /// In the form of an agent's `--resources`: `cpus(db):8;mem(db):32GiB`.
-    pub fn entries(&self) -> String {
-        self.resources.brief().replace(':', &format!("({}):", self.role))
-    }
-}
-
-/// A role's dynamic reservation on one agent, after a command.
-#[derive(Serialize)]
-struct Outcome {
-    agent_id: String,
-    role: String,
-    resources: Amounts,
-}
-
 pub async fn reserve(operator: &Operator, args: Reserve) -> anyhow::Result<()> {
     let Reserve { target: Target { agent, role, format }, resources } = args;
     let agent_id = operator.reserve(agent.as_str(), &role, resources.clone()).await?.agent_id;
     if format.json {
         let resources = Some(resources.into()).into();
-        return output::json(&Outcome { agent_id, role: role.to_string(), resources });
+        return output::json(&Reserved { agent_id, role: role.to_string(), resources });
     }
     output::line(format_args!("reserved {resources} on {agent} for role {role}"))
 }
@@ -92,7 +57,7 @@ pub async fn unreserve(operator: &Operator, args: Unreserve) -> anyhow::Result<(
     let agent_id = operator.unreserve(agent.as_str(), &role).await?.agent_id;
     if format.json {
         let resources = Amounts::default();
-        return output::json(&Outcome { agent_id, role: role.to_string(), resources });
+        return output::json(&Reserved { agent_id, role: role.to_string(), resources });
     }
     output::line(format_args!("role {role} now has no dynamic reservation on {agent}"))
 }

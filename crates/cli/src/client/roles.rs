@@ -1,18 +1,14 @@
 //! `allot roles`, `allot role set` and `allot role remove`.
 
+use allot_json::Role;
 use allot_model::{
-    Invalid, Limit, Quantities, RefusalKind, ResourceName, Resources, RoleName, RoleSettings,
-    RoleUpdate, Weight,
+    Invalid, Limit, Quantities, RefusalKind, Resources, RoleName, RoleSettings, RoleUpdate, Weight,
 };
-use allot_sdk::{Error, Operator, api};
+use allot_sdk::{Error, Operator};
 use clap::ArgGroup;
-use serde::{Serialize, Serializer};
-use serde_json::json;
 
-use super::amounts::Amounts;
 use super::format::percent;
 use super::output::{self, Format};
-use super::reservations::Reservation;
 
 const SET_EXAMPLES: &str = "\
 Examples:
@@ -72,39 +68,6 @@ fn guarantee(text: &str) -> Result<Quantities, Invalid> {
     Ok(resources.amounts().clone())
 }
 
-#[derive(Serialize)]
-struct Settings {
-    name: String,
-    weight: f64,
-    guarantee: Amounts,
-    #[serde(serialize_with = "limit_as_json")]
-    limit: Limit,
-    revocable: bool,
-}
-
-impl Settings {
-    fn new(name: String, settings: RoleSettings) -> Self {
-        Self {
-            name,
-            weight: settings.weight.thousandths() as f64 / 1000.0,
-            guarantee: Some(settings.guarantee.into()).into(),
-            limit: settings.limit,
-            revocable: settings.revocable,
-        }
-    }
-}
-
-/// Only what is limited appears, since zero is a limit too.
-fn limit_as_json<S: Serializer>(limit: &Limit, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(limit.iter().map(|(name, most)| {
-        let most = match name {
-            ResourceName::Mem | ResourceName::Disk | ResourceName::Ports => json!(most),
-            _ => json!(most as f64 / 1000.0),
-        };
-        (name.as_str(), most)
-    }))
-}
-
 pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
     match operation {
         Operation::Set(args) => set(operator, *args).await,
@@ -133,7 +96,7 @@ async fn set(operator: &Operator, args: Set) -> anyhow::Result<()> {
 
 fn report(role: &RoleName, settings: RoleSettings, format: Format) -> anyhow::Result<()> {
     if format.json {
-        return output::json(&Settings::new(role.to_string(), settings));
+        return output::json(&allot_json::RoleSettings::new(role.to_string(), settings));
     }
     let RoleSettings { weight, guarantee, limit, revocable, .. } = settings;
     let guarantee = if guarantee.is_empty() { "none".into() } else { guarantee.to_string() };
@@ -141,42 +104,6 @@ fn report(role: &RoleName, settings: RoleSettings, format: Format) -> anyhow::Re
         "role {role} now has weight {weight}, guarantee {guarantee}, limit {limit}, revocable \
          {revocable}"
     ))
-}
-
-#[derive(Serialize)]
-struct Role {
-    #[serde(flatten)]
-    settings: Settings,
-    share: f64,
-    fair_share: f64,
-    used: Amounts,
-    overhead: Amounts,
-    charged: Amounts,
-    offered: Amounts,
-    earmarked: Amounts,
-    reserved: Amounts,
-    reservations: Vec<Reservation>,
-    frameworks: u64,
-}
-
-impl TryFrom<api::RoleView> for Role {
-    type Error = Invalid;
-
-    fn try_from(view: api::RoleView) -> Result<Self, Invalid> {
-        Ok(Self {
-            settings: Settings::new(view.name, view.settings.unwrap_or_default().try_into()?),
-            share: view.share,
-            fair_share: view.fair_share,
-            used: view.used.into(),
-            overhead: view.overhead.into(),
-            charged: view.charged.into(),
-            offered: view.offered.into(),
-            earmarked: view.earmarked.into(),
-            reserved: view.reserved.into(),
-            reservations: view.reservations.into_iter().map(Into::into).collect(),
-            frameworks: view.frameworks,
-        })
-    }
 }
 
 pub async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
@@ -201,7 +128,7 @@ pub async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
         "FRAMEWORKS",
     ];
     output::listing(format, &roles, header, |role| {
-        let Settings { name, weight, guarantee, limit, revocable } = &role.settings;
+        let allot_json::RoleSettings { name, weight, guarantee, limit, revocable } = &role.settings;
         [
             name.clone(),
             weight.to_string(),

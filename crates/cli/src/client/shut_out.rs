@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use allot_model::display::counted;
 use allot_sdk::{Operator, Principal, api};
 use anyhow::ensure;
 
-use super::format::counted;
 use super::output;
 use crate::daemon::values::{Span, span_or_zero};
 
@@ -28,12 +28,12 @@ pub enum PrincipalOperation {
 
 /// A line such as `revoked 2 tokens: a, b`, or none.
 fn list_line(verb: &str, noun: &str, names: &[String]) -> Option<String> {
-    let count = counted(names.len() as u64, noun);
+    let count = counted(names.len(), noun);
     (!names.is_empty()).then(|| format!("{verb} {count}: {}", names.join(", ")))
 }
 
 fn print(lines: impl IntoIterator<Item = Option<String>>) -> anyhow::Result<()> {
-    lines.into_iter().flatten().try_for_each(|it| output::line(crate::failure::escaped(&it)))
+    output::escaped_lines(lines.into_iter().flatten())
 }
 
 pub async fn operate(operator: &Operator, operation: PrincipalOperation) -> anyhow::Result<()> {

@@ -1,61 +1,12 @@
 //! `allot status`.
 
+use allot_json::{Amounts, Capacity, Status};
 use allot_sdk::Operator;
-use serde::Serialize;
 
-use super::amounts::{Amounts, Capacity};
-use super::format::enum_word;
 use super::output::{self, Format};
 
-#[derive(Serialize)]
-struct Status {
-    leader: String,
-    cluster_id: String,
-    epoch: u64,
-    version: String,
-    capacity: Capacity,
-    revocation: String,
-    revocations: u64,
-    overhead_policy: String,
-    measured_overhead: Amounts,
-    agents: u64,
-    connected_agents: u64,
-    set_aside_agents: u64,
-    losses_on_hold: u64,
-    frameworks: u64,
-    connected_frameworks: u64,
-    live_tasks: u64,
-    waiting_tasks: u64,
-    offers: u64,
-    changes: u64,
-    uncommitted_changes: u64,
-}
-
 pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
-    let status = operator.status().await?;
-    let status = Status {
-        overhead_policy: enum_word(status.overhead_policy().as_str_name(), "OVERHEAD_POLICY_"),
-        revocation: enum_word(status.revocation().as_str_name(), "REVOCATION_MODE_")
-            .replace('_', "-"),
-        revocations: status.revocations,
-        measured_overhead: status.measured_overhead.into(),
-        set_aside_agents: status.set_aside_agents,
-        losses_on_hold: status.losses_on_hold,
-        leader: status.leader,
-        cluster_id: status.cluster_id,
-        epoch: status.epoch,
-        version: status.version,
-        capacity: status.capacity.into(),
-        agents: status.agents,
-        connected_agents: status.connected_agents,
-        frameworks: status.frameworks,
-        connected_frameworks: status.connected_frameworks,
-        live_tasks: status.live_tasks,
-        waiting_tasks: status.waiting_tasks,
-        offers: status.offers,
-        changes: status.changes,
-        uncommitted_changes: status.uncommitted_changes,
-    };
+    let status = Status::from(operator.status().await?);
     if format.json {
         return output::json(&status);
     }

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
+use allot_json::{AgentCredential, Timestamp, Token};
 use allot_sdk::{Grant, Operator, Principal, RoleName, TokenKind, api};
-use serde::Serialize;
 
-use super::format::{Timestamp, enum_word, non_empty};
 use super::output::{self, Format};
 
 const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -93,78 +92,8 @@ fn id_in(text: &str) -> String {
     text.trim_start_matches("allot.").split('.').next().unwrap_or_default().into()
 }
 
-#[derive(Serialize)]
-struct Allowed {
-    principal: String,
-    kind: String,
-    roles: Vec<String>,
-    task_users: Vec<String>,
-}
-
-impl From<api::Grant> for Allowed {
-    fn from(grant: api::Grant) -> Self {
-        let kind = enum_word(grant.kind().as_str_name(), "TOKEN_KIND_").replace('_', "-");
-        Self { principal: grant.principal, kind, roles: grant.roles, task_users: grant.task_users }
-    }
-}
-
-impl Allowed {
-    fn cells(&self) -> [String; 4] {
-        [self.principal.clone(), self.kind.clone(), self.roles.join(","), self.task_users.join(",")]
-    }
-}
-
-#[derive(Serialize)]
-struct Listed {
-    id: String,
-    #[serde(flatten)]
-    allowed: Allowed,
-    state: &'static str,
-    created_at: Timestamp,
-    expires_at: Option<Timestamp>,
-}
-
-impl From<api::TokenView> for Listed {
-    fn from(view: api::TokenView) -> Self {
-        Self {
-            id: view.id,
-            allowed: view.grant.unwrap_or_default().into(),
-            state: match (view.revoked, view.expired) {
-                (true, _) => "revoked",
-                (_, true) => "expired",
-                _ => "valid",
-            },
-            created_at: Timestamp::from_micros(view.created_unix_micros),
-            expires_at: view.expires_unix_micros.map(Timestamp::from_micros),
-        }
-    }
-}
-
-#[derive(Serialize)]
-struct AgentCredential {
-    id: String,
-    agent_id: String,
-    hostname: String,
-    join_token: Option<String>,
-    join_principal: Option<String>,
-    state: &'static str,
-    created_at: Timestamp,
-}
-
-impl From<api::TokenView> for AgentCredential {
-    fn from(mut view: api::TokenView) -> Self {
-        let agent = view.agent.take().unwrap_or_default();
-        let Listed { id, state, created_at, .. } = view.into();
-        Self {
-            id,
-            agent_id: agent.id,
-            hostname: agent.hostname,
-            join_token: non_empty(agent.join_token_id),
-            join_principal: non_empty(agent.join_principal),
-            state,
-            created_at,
-        }
-    }
+fn cells(own: &allot_json::Grant) -> [String; 4] {
+    [own.principal.clone(), own.kind.clone(), own.roles.join(","), own.task_users.join(",")]
 }
 
 async fn list_agent_credentials(operator: &Operator, format: Format) -> anyhow::Result<()> {
@@ -188,14 +117,14 @@ fn note(text: &str) {
     let _ = output::bytes(std::io::stderr(), format!("{text}\n").as_bytes());
 }
 
-fn report(token: Listed) -> anyhow::Result<()> {
+fn report(token: Token) -> anyhow::Result<()> {
     let fate = match (token.state, token.expires_at) {
         ("valid", Some(at)) => format!("expires at {}", at.to_the_second()),
         (state, _) => format!("is {state}"),
     };
     output::line(crate::failure::escaped(&format!(
         "token {} of {} {fate}",
-        token.id, token.allowed.principal
+        token.id, token.grant.principal
     )))
 }
 
@@ -215,11 +144,10 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         }
         Operation::List { format, agents: true } => list_agent_credentials(operator, format).await,
         Operation::List { format, agents: false } => {
-            let tokens: Vec<Listed> =
-                operator.tokens().await?.into_iter().map(Into::into).collect();
+            let tokens: Vec<Token> = operator.tokens().await?.into_iter().map(Into::into).collect();
             let header = ["ID", "PRINCIPAL", "KIND", "ROLES", "TASK-USERS", "STATE", "EXPIRES"];
             output::listing(format, &tokens, header, |it| {
-                let [principal, kind, roles, users] = it.allowed.cells();
+                let [principal, kind, roles, users] = cells(&it.grant);
                 let expires = it.expires_at.map(Timestamp::to_the_second).unwrap_or_default();
                 [it.id.clone(), principal, kind, roles, users, it.state.into(), expires]
             })
@@ -229,11 +157,12 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             report(operator.expire_token(&id_in(&id), span).await?.into())
         }
         Operation::Whoami(format) => {
-            match operator.identity().await?.map(|it| Allowed::from(api::Grant::from(it))) {
+            match operator.identity().await?.map(|it| allot_json::Grant::from(api::Grant::from(it)))
+            {
                 own if format.json => output::json(&own),
                 Some(own) => output::table([
                     ["PRINCIPAL", "KIND", "ROLES", "TASK-USERS"].map(String::from),
-                    own.cells(),
+                    cells(&own),
                 ]),
                 None => output::line("this master has no credentials, and allows everything"),
             }

@@ -3,16 +3,15 @@
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
+use allot_json::TopRow;
 use allot_model::FrameworkName;
 use allot_model::units::format_size_rounded;
 use allot_sdk::{Operator, TaskQuery, api};
-use serde::Serialize;
 use terminal_size::{Height, Width, terminal_size_of};
 
-use super::amounts::Amounts;
 use super::format::{count, size, time_used};
 use super::output::{self, Format};
-use super::usage::{Sample, Usage};
+use super::usage::Sample;
 use crate::daemon::Span;
 use crate::failure::escaped;
 
@@ -75,35 +74,21 @@ fn interval(text: &str) -> Result<Duration, String> {
     (span >= SHORTEST_INTERVAL).then_some(span).ok_or_else(|| "it must be at least 100ms".into())
 }
 
-#[derive(Serialize)]
-struct Row {
-    id: String,
-    name: String,
-    framework: String,
-    hostname: String,
-    resources: Amounts,
-    cpus_used: Option<f64>,
-    #[serde(flatten)]
-    usage: Usage,
-}
-
-impl Row {
-    fn cells(&self) -> [String; 12] {
-        [
-            self.id.clone(),
-            self.framework.clone(),
-            self.hostname.clone(),
-            self.resources.text("cpus"),
-            self.cpus_used.map(|cpus| format!("{cpus:.2}")).unwrap_or_default(),
-            time_used(self.usage.cpu_seconds),
-            time_used(self.usage.throttled_seconds),
-            self.resources.text("mem"),
-            size(self.usage.mem_used),
-            size(self.usage.mem_peak),
-            size(self.usage.disk_used),
-            count(self.usage.processes),
-        ]
-    }
+fn cells(row: &TopRow) -> [String; 12] {
+    [
+        row.id.clone(),
+        row.framework.clone(),
+        row.hostname.clone(),
+        row.resources.text("cpus"),
+        row.cpus_used.map(|cpus| format!("{cpus:.2}")).unwrap_or_default(),
+        time_used(row.usage.cpu_seconds),
+        time_used(row.usage.throttled_seconds),
+        row.resources.text("mem"),
+        size(row.usage.mem_used),
+        size(row.usage.mem_peak),
+        size(row.usage.disk_used),
+        count(row.usage.processes),
+    ]
 }
 
 /// The rows, with rates since `last`, which becomes the new sample.
@@ -111,7 +96,7 @@ async fn measure(
     operator: &Operator,
     args: &Args,
     last: &mut Sample,
-) -> Result<Vec<Row>, allot_sdk::Error> {
+) -> Result<Vec<TopRow>, allot_sdk::Error> {
     let mut query = TaskQuery::default().live_only();
     if let Some(framework) = &args.framework {
         query = query.framework(framework.as_str());
@@ -120,7 +105,7 @@ async fn measure(
     // What a task in an executor uses is in that executor's row.
     tasks.retain(|task| task.executor_id.is_empty());
     let now = Sample::take(operator, &tasks).await;
-    let row = |task: api::TaskView| Row {
+    let row = |task: api::TaskView| TopRow {
         cpus_used: now.of(&task).zip(last.of(&task)).and_then(|(now, last)| now.cpus_since(last)),
         usage: now.of(&task).map(|reading| reading.usage).unwrap_or_default(),
         id: task.id,
@@ -130,7 +115,7 @@ async fn measure(
         resources: task.resources.into(),
     };
     let mut rows: Vec<_> = tasks.into_iter().map(row).collect();
-    let load = |row: &Row| match args.sort {
+    let load = |row: &TopRow| match args.sort {
         Order::Cpus => row.cpus_used.unwrap_or(-1.0),
         Order::Mem => row.usage.mem_used.map_or(-1.0, |bytes| bytes as f64),
     };
@@ -147,7 +132,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if args.once || args.format.json || !io::stdout().is_terminal() {
         let rows = measure(operator, &args, &mut sample).await?;
         sample.warn();
-        return output::listing(args.format, &rows, HEADER, Row::cells);
+        return output::listing(args.format, &rows, HEADER, cells);
     }
     loop {
         let (Width(width), Height(height)) =
@@ -162,16 +147,17 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     }
 }
 
-fn page(rows: &[Row], warning: Option<String>, height: usize) -> String {
+fn page(rows: &[TopRow], warning: Option<String>, height: usize) -> String {
     let cpus = rows.iter().filter_map(|row| row.cpus_used).fold(0.0, |sum, cpus| sum + cpus);
     let mem = rows.iter().filter_map(|row| row.usage.mem_used).fold(0, u64::saturating_add);
-    let cells = rows.iter().take(height).map(Row::cells);
     format!(
         "Tasks: {}  CPUs used: {cpus:.2}  Memory used: {}\n{}\n{}",
         rows.len(),
         format_size_rounded(mem),
         warning.unwrap_or_default(),
-        output::table_text(std::iter::once(HEADER.map(String::from)).chain(cells))
+        output::table_text(
+            std::iter::once(HEADER.map(String::from)).chain(rows.iter().take(height).map(cells))
+        )
     )
 }
 

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use allot_json::{Task, Usage};
 use allot_sdk::{Operator, api};
-use serde::Serialize;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
@@ -12,45 +12,6 @@ const AGENTS_AT_ONCE: usize = 64;
 /// An agent that has died without closing its connection must not hold up a listing.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
 const TOTAL_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// What was not measured is `None`.
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct Usage {
-    pub cpu_seconds: Option<f64>,
-    pub throttled_seconds: Option<f64>,
-    pub mem_used: Option<u64>,
-    pub mem_peak: Option<u64>,
-    pub disk_used: Option<u64>,
-    pub processes: Option<u64>,
-}
-
-fn seconds(micros: u64) -> f64 {
-    micros as f64 / 1e6
-}
-
-impl From<&api::TaskUsage> for Usage {
-    fn from(usage: &api::TaskUsage) -> Self {
-        Self {
-            cpu_seconds: usage.cpu_micros.map(seconds),
-            throttled_seconds: usage.throttled_micros.map(seconds),
-            mem_used: usage.mem_bytes,
-            mem_peak: usage.mem_peak_bytes,
-            disk_used: usage.disk_bytes,
-            processes: usage.processes,
-        }
-    }
-}
-
-impl From<&api::TaskStatus> for Usage {
-    fn from(status: &api::TaskStatus) -> Self {
-        Self {
-            cpu_seconds: status.cpu_micros.map(seconds),
-            throttled_seconds: status.throttled_micros.map(seconds),
-            mem_peak: status.mem_peak_bytes,
-            ..Self::default()
-        }
-    }
-}
 
 /// One task's usage at one moment.
 #[derive(Clone, Copy)]
@@ -66,7 +27,7 @@ impl Reading {
         let span = self.micros.checked_sub(earlier.micros).filter(|&span| span > 0)?;
         let used = self.usage.cpu_seconds? - earlier.usage.cpu_seconds?;
         // A count that fell was restarted, and says nothing.
-        (used >= 0.0).then(|| used / seconds(span))
+        (used >= 0.0).then(|| used / (span as f64 / 1e6))
     }
 }
 
@@ -106,6 +67,12 @@ impl Sample {
 
     pub fn of(&self, task: &api::TaskView) -> Option<&Reading> {
         self.readings.get(&task.agent_id)?.get(&task.id).filter(|_| is_running(task))
+    }
+
+    /// The task as JSON shows it, with its usage if that is in this sample.
+    pub fn task(&self, view: api::TaskView) -> Task {
+        let live = self.of(&view).map(|reading| reading.usage);
+        Task::new(view, live)
     }
 
     /// One line on the agents that gave nothing, if there are any.

@@ -1,13 +1,11 @@
 //! Numbers, spans and names as people read them.
 
 use std::fmt::{Debug, Display};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use allot_model::{Quantities, ResourceName, Time, units};
+use allot_json::Timestamp;
+use allot_model::{Quantities, ResourceName, Time, display, units};
 use maud::{Markup, html};
-
-/// The last second that RFC 3339 can write. An agent's clock may say anything.
-const LAST_SECOND: Duration = Duration::from_secs(253_402_300_799);
 
 /// `12345.6` as `12,345.6`.
 pub fn number(plain: impl Display) -> String {
@@ -22,8 +20,7 @@ pub fn number(plain: impl Display) -> String {
 
 /// `1 task`, `2 tasks`.
 pub fn count(how_many: impl Display, noun: &str) -> String {
-    let how_many = number(how_many);
-    format!("{how_many} {noun}{}", if how_many == "1" { "" } else { "s" })
+    display::counted(number(how_many), noun)
 }
 
 /// Never rounded to nothing or to all.
@@ -99,8 +96,7 @@ pub fn span(span: Duration) -> String {
 }
 
 fn stamp(time: Time) -> String {
-    let since_1970 = Duration::from_micros(time.as_micros()).min(LAST_SECOND);
-    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since_1970).to_string()
+    Timestamp::from_micros(time.as_micros()).to_the_second()
 }
 
 /// `3m ago` or `in 3m`.

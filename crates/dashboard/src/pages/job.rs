@@ -1,6 +1,6 @@
 //! One job: its instances, the progress of an update, and its runs.
 
-use allot_model::{Resources, Time};
+use allot_model::{Resources, Time, display};
 use allot_sdk::api::job_instance::State;
 use allot_sdk::api::{IndexRange, JobInstance, JobKind, JobUpdate, JobView};
 use maud::{Markup, html};
@@ -144,13 +144,7 @@ fn instances(instances: &[JobInstance]) -> Markup {
 }
 
 fn indices(ranges: &[IndexRange]) -> String {
-    let text = |it: &IndexRange| {
-        if it.first == it.last {
-            it.first.to_string()
-        } else {
-            format!("{}–{}", it.first, it.last)
-        }
-    };
+    let text = |it: &IndexRange| display::range(it.first, it.last).replace('-', "–");
     let shown =
         ranges.iter().take(RANGES).map(text).chain((ranges.len() > RANGES).then(|| "…".into()));
     shown.collect::<Vec<_>>().join(", ")

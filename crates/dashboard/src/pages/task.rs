@@ -125,13 +125,7 @@ fn status_notice(TaskView { status, .. }: &TaskView) -> Markup {
 
 /// As a shell would take it.
 fn command_line(argv: &[String]) -> String {
-    let is_plain = |word: &str| {
-        !word.is_empty() && word.chars().all(|it| it.is_alphanumeric() || "-_./=:,@%+".contains(it))
-    };
-    let quoted = |word: &String| {
-        if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', "'\\''")) }
-    };
-    let line = argv.iter().map(quoted).collect::<Vec<_>>().join(" ");
+    let line = allot_model::display::command_line(argv);
     line.char_indices()
         .nth(COMMAND)
         .map_or_else(|| line.clone(), |(at, _)| format!("{}…", &line[..at]))

@@ -7,11 +7,11 @@ mod tests;
 use std::path::PathBuf;
 
 use allot_model::TaskId;
+use allot_model::display::counted;
 use allot_sdk::Operator;
 use anyhow::{bail, ensure};
 
 use self::download::Download;
-use super::format::counted;
 use crate::signals::StopSignals;
 
 const EXAMPLES: &str = "\

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use allot_jobs::JOB_LABEL;
+use allot_model::display::counted;
 use allot_sdk::{Error, Operator, TaskQuery, api};
 
-use crate::client::format::counted;
 use crate::client::job::why_waiting;
 
 const LINES: usize = 10;

@@ -1,27 +1,16 @@
 //! What running a job file changes, in words and as JSON.
 
+use allot_json::job::Plan;
+use allot_json::non_empty;
+use allot_model::display::counted;
 use allot_sdk::api;
 
-use crate::client::format::{counted, non_empty};
 use crate::client::output::{self, Format};
 
 pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow::Result<()> {
     let (name, is_cron) = (&spec.name, matches!(spec.kind, Some(api::job_spec::Kind::Cron(_))));
     if format.json {
-        let difference = |it: &api::job_plan::Difference| serde_json::json!({"key": it.key, "before": non_empty(it.before.clone()), "after": non_empty(it.after.clone())});
-        return output::json(&serde_json::json!({
-            "name": name,
-            "is_new": plan.is_new,
-            "revision": plan.revision,
-            "differences": plan.differences.iter().map(difference).collect::<Vec<_>>(),
-            "starts": plan.starts,
-            "replaces": plan.replaces,
-            "stops": plan.stops,
-            "needed": plan.needed,
-            "room": plan.room,
-            "fits": plan.room.map(|room| room >= plan.needed),
-            "obstacle": non_empty(plan.obstacle.clone()),
-        }));
+        return output::json(&Plan::new(name.clone(), plan.clone()));
     }
     let counts = [(plan.starts, "start"), (plan.replaces, "replace"), (plan.stops, "stop")]
         .into_iter()
@@ -57,5 +46,5 @@ pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow:
             plan.needed, plan.obstacle
         ),
     }));
-    lines.iter().try_for_each(|line| output::line(crate::failure::escaped(line)))
+    output::escaped_lines(lines)
 }

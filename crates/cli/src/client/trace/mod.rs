@@ -8,10 +8,10 @@ mod tasks;
 
 use std::path::PathBuf;
 
+use allot_model::display::counted;
 use allot_sdk::{Operator, TaskQuery};
 use anyhow::ensure;
 
-use super::format::counted;
 use super::output;
 use crate::failure::escaped;
 
@@ -52,7 +52,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
     files::write(&dir, &files, force)?;
 
     let shown = |path: PathBuf| escaped(&path.to_string_lossy());
-    let (rows, hosts) = (counted(trace.rows, "task"), counted(agents.len() as u64, "agent"));
+    let (rows, hosts) = (counted(trace.rows, "task"), counted(agents.len(), "agent"));
     output::line(format_args!("wrote {rows} and {hosts} to {}", shown(dir.clone())))?;
     for (count, what) in [
         (trace.running, "still running, and written with the time so far"),

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use allot_json::Timestamp;
 use allot_model::RoleSettings;
 use allot_sdk::api;
 
 use super::{AGENTS, TRACE, cells};
-use crate::client::format::Timestamp;
 
 /// JSON's escapes are all TOML's too.
 fn quoted(text: impl ToString) -> serde_json::Value {

@@ -1,11 +1,11 @@
 //! trace.csv: one row for each task that ran.
 
+use allot_json::has_ended;
 use allot_model::units::{format_size, format_thousandths};
 use allot_model::{ResourceName, Resources, limits};
 use allot_sdk::api::{self, TaskState};
 
 use super::cells;
-use crate::client::tasks::has_ended;
 
 const HEADER: &str =
     "submit,duration,tenant,cpus,mem,count,name,role,priority,gpus,disk,ports,resources";

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use allot_model::display::range;
 use allot_model::units::{format_size_rounded, format_thousandths};
-use allot_sdk::api;
+use allot_proto::v1 as api;
 use serde::Serialize;
-use serde::ser::SerializeMap;
+use serde_json::Number;
 
 /// In JSON, `{"cpus": 4.0, "mem": 8589934592}`, and every other resource of which there is some.
 /// Sizes are bytes, and `ports` is a count.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Amounts(api::Resources);
 
 impl From<Option<api::Resources>> for Amounts {
@@ -19,6 +20,17 @@ impl From<Option<api::Resources>> for Amounts {
 }
 
 impl Amounts {
+    /// One resource's amount as the API counts it: bytes, ports, or else thousandths.
+    fn raw(&self, name: &str) -> u64 {
+        match name {
+            "cpus" => self.0.cpu_millis,
+            "mem" => self.0.mem_bytes,
+            "disk" => self.0.disk_bytes,
+            "ports" => self.0.port_count,
+            _ => self.0.custom_millis.get(name).copied().unwrap_or_default(),
+        }
+    }
+
     /// `cpus` and `mem`, then every other resource of which there is some.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let Self(resources) = self;
@@ -30,13 +42,11 @@ impl Amounts {
 
     /// One amount, for a reader.
     pub fn text(&self, name: &str) -> String {
-        let size = |bytes| if bytes == 0 { "0".into() } else { format_size_rounded(bytes) };
-        match name {
-            "cpus" => format_thousandths(self.0.cpu_millis),
-            "mem" => size(self.0.mem_bytes),
-            "disk" => size(self.0.disk_bytes),
-            "ports" => self.0.port_count.to_string(),
-            _ => format_thousandths(self.0.custom_millis.get(name).copied().unwrap_or_default()),
+        match (name, self.raw(name)) {
+            (_, 0) => "0".into(),
+            ("mem" | "disk", bytes) => format_size_rounded(bytes),
+            ("ports", count) => count.to_string(),
+            (_, thousandths) => format_thousandths(thousandths),
         }
     }
 
@@ -69,37 +79,31 @@ impl Amounts {
 
 impl Serialize for Amounts {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        let whole = |thousandths: u64| thousandths as f64 / 1000.0;
-        for name in self.names() {
-            match name {
-                "cpus" => map.serialize_entry(name, &whole(self.0.cpu_millis)),
-                "mem" => map.serialize_entry(name, &self.0.mem_bytes),
-                "disk" => map.serialize_entry(name, &self.0.disk_bytes),
-                "ports" => map.serialize_entry(name, &self.0.port_count),
-                _ => map.serialize_entry(name, &whole(self.0.custom_millis[name])),
-            }?;
-        }
-        map.end()
+        serializer.collect_map(self.names().map(|name| (name, number(name, self.raw(name)))))
+    }
+}
+
+/// An amount from the API as a JSON number: an integer for bytes and ports, and a decimal for the
+/// resources that the API counts in thousandths.
+pub(crate) fn number(resource: &str, raw: u64) -> Number {
+    match resource {
+        "mem" | "disk" | "ports" => raw.into(),
+        _ => Number::from_f64(raw as f64 / 1000.0).expect("the quotient is finite"),
     }
 }
 
 /// The ports and devices behind some amounts.
-#[derive(Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Named {
     /// The first and last port of each range.
-    port_ranges: Vec<[u32; 2]>,
-    devices: BTreeMap<String, Vec<String>>,
+    pub port_ranges: Vec<[u32; 2]>,
+    pub devices: BTreeMap<String, Vec<String>>,
 }
 
 impl Named {
     /// `ports:[80,90-99];gpus:{0,1}`.
     pub fn summary(&self) -> String {
-        let range = |&[first, last]: &[u32; 2]| match first == last {
-            true => first.to_string(),
-            false => format!("{first}-{last}"),
-        };
-        let ranges: Vec<_> = self.port_ranges.iter().map(range).collect();
+        let ranges: Vec<_> = self.port_ranges.iter().map(|&[a, b]| range(a, b)).collect();
         let ports = (!ranges.is_empty()).then(|| format!("ports:[{}]", ranges.join(",")));
         let devices =
             self.devices.iter().map(|(kind, set)| format!("{kind}:{{{}}}", set.join(",")));
@@ -108,7 +112,7 @@ impl Named {
 }
 
 /// `total` is the sum of the rest, but for `overcommitted`.
-#[derive(Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Capacity {
     pub total: Amounts,
     pub used: Amounts,

@@ -1,0 +1,44 @@
+//! The JSON that Allot prints with `--json`, as types that are built from the gRPC API's messages.
+//!
+//! Field names and values are a public interface: a release may add to them, and never renames or
+//! removes one. The manual's page on JSON output describes each field, and `tests/format.rs` pins
+//! them. This crate does no I/O and knows nothing of the command line, so an HTTP route on the
+//! master can serve the same types.
+
+mod agent;
+mod amounts;
+mod cluster;
+mod explain;
+mod framework;
+pub mod job;
+mod role;
+mod task;
+mod timestamp;
+mod token;
+
+pub use agent::{Agent, AgentChanges, Maintenance};
+pub use amounts::{Amounts, Capacity, Named};
+pub use cluster::{Event, Master, Status};
+pub use explain::{Cause, Demand, Earmark, Explanation, Room};
+pub use framework::{Framework, Offer};
+pub use role::{Reservation, Reserved, Role, RoleSettings};
+pub use task::{Task, TopRow, Usage, has_ended};
+pub use timestamp::Timestamp;
+pub use token::{AgentCredential, Grant, Token};
+
+/// `TASK_STATE_RUNNING` becomes `running`. A value newer than this program is `unknown`.
+fn enum_word(name: &str, prefix: &str) -> String {
+    match name.trim_start_matches(prefix) {
+        "UNSPECIFIED" => "unknown".into(),
+        word => word.to_ascii_lowercase(),
+    }
+}
+
+/// The API uses an empty string where JSON has `null`.
+pub fn non_empty(text: String) -> Option<String> {
+    Some(text).filter(|it| !it.is_empty())
+}
+
+fn seconds(millis: u64) -> f64 {
+    millis as f64 / 1000.0
+}
