@@ -1,12 +1,13 @@
 //! What a master serves on its port besides its own services.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use allot_dashboard::Dashboard;
 use allot_jobs::{Cluster, Jobs, Submitter};
 use allot_master::extension::{AccessLevel, Caller, Extension, Leader};
 use axum::Router;
 use axum::extract::Request;
+use parking_lot::Mutex;
 
 /// The scheduler of jobs, which runs for as long as its master leads.
 #[derive(Debug, Default)]
@@ -17,7 +18,7 @@ struct JobScheduler {
 
 impl JobScheduler {
     fn current(&self) -> Option<Jobs> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).upgrade().as_deref().cloned()
+        self.current.lock().upgrade().as_deref().cloned()
     }
 }
 
@@ -45,7 +46,7 @@ impl Extension for JobScheduler {
         let jobs =
             Jobs::start(Cluster::new(address, move |principal| leader.credentials(principal)));
         let jobs = Arc::new(jobs);
-        *self.current.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&jobs);
+        *self.current.lock() = Arc::downgrade(&jobs);
         jobs.routes().layer(axum::Extension(jobs)).layer(axum::middleware::map_request(
             async |mut request: Request| {
                 let submitter =

@@ -3,10 +3,11 @@
 //! Each connection has its own table, so only the agent that was asked can answer.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_proto::v1::{self, relayed_request::Request, relayed_response::Response};
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tonic::{Code, Status};
 
@@ -34,7 +35,7 @@ struct Row<'a>(&'a AgentProxy, u64);
 
 impl Drop for Row<'_> {
     fn drop(&mut self) {
-        self.0.table().waiting.remove(&self.1);
+        self.0.table.lock().waiting.remove(&self.1);
     }
 }
 
@@ -56,10 +57,6 @@ fn failure(response: Option<Response>) -> Status {
 impl AgentProxy {
     pub(crate) fn new(send_queue: Arc<SendQueue<ToAgent>>) -> Arc<Self> {
         Arc::new(Self { send_queue, table: Mutex::default() })
-    }
-
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) async fn read_output(
@@ -106,7 +103,7 @@ impl AgentProxy {
     }
 
     fn enter(&self, reply: oneshot::Sender<Option<Response>>) -> Result<Row<'_>, Status> {
-        let mut table = self.table();
+        let mut table = self.table.lock();
         if table.closed {
             return Err(disconnected());
         }
@@ -123,7 +120,7 @@ impl AgentProxy {
 
     /// An answer that nobody waits for any more is dropped.
     pub(crate) fn answer(&self, response: v1::RelayedResponse) {
-        if let Some(reply) = self.table().waiting.remove(&response.id) {
+        if let Some(reply) = self.table.lock().waiting.remove(&response.id) {
             let _ = reply.send(response.response);
         }
     }
@@ -131,7 +128,7 @@ impl AgentProxy {
     /// Ends the agent's stream, and fails every read that waits for it.
     pub(crate) fn close(&self, error: Option<Status>) {
         self.send_queue.close(error);
-        *self.table() = Table { closed: true, ..Table::default() };
+        *self.table.lock() = Table { closed: true, ..Table::default() };
     }
 }
 

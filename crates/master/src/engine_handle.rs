@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,7 @@ use allot_model::{Principal, Refusal, Time, TokenKind};
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tonic::Status;
 
@@ -198,14 +199,10 @@ impl EngineHandle {
         Self { quota: Some(self.quota_of(Some(caller))), ..self.clone() }
     }
 
-    fn principals(&self) -> MutexGuard<'_, HashMap<Principal, Arc<TenantQuota>>> {
-        self.principals.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn quota_of(&self, caller: Option<&Caller>) -> Arc<TenantQuota> {
         let grant = caller.and_then(Caller::grant).filter(|it| it.kind != TokenKind::Agent);
         let Some(grant) = grant else { return self.cluster.clone() };
-        let mut principals = self.principals();
+        let mut principals = self.principals.lock();
         let next = Tenant(principals.len() + 1);
         principals.entry(grant.principal.clone()).or_insert_with(|| TenantQuota::new(next)).clone()
     }
@@ -222,7 +219,7 @@ impl EngineHandle {
     /// An input that is large counts as several, as it does toward the limit.
     pub(crate) fn queue_lengths(&self) -> [(&'static str, usize); 2] {
         let (mut bytes, mut reads) = (0, 0);
-        for quota in self.principals().values().chain([&self.cluster]) {
+        for quota in self.principals.lock().values().chain([&self.cluster]) {
             bytes += INPUT_BYTES - quota.message_slots.available_permits();
             reads += READS - quota.read_slots.available_permits();
         }

@@ -60,13 +60,13 @@ pub enum AccessLevel {
 /// The way to the core. Once the lead is lost, every call is refused as busy.
 #[derive(Clone)]
 pub struct Leader {
-    engine: EngineHandle,
-    address: Arc<str>,
-    config: Arc<Config>,
+    pub(crate) engine: EngineHandle,
+    pub(crate) address: Arc<str>,
+    pub(crate) config: Arc<Config>,
     /// The gRPC services, with no guard.
-    services: Router,
-    metrics: Arc<Metrics>,
-    auth: Arc<AuthLayer>,
+    pub(crate) services: Router,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) auth: Arc<AuthLayer>,
 }
 
 fn refusal(status: Status) -> Refusal {
@@ -75,17 +75,6 @@ fn refusal(status: Status) -> Refusal {
 }
 
 impl Leader {
-    pub(crate) fn new(
-        engine: EngineHandle,
-        address: String,
-        config: Arc<Config>,
-        metrics: Arc<Metrics>,
-        services: Router,
-        auth: Arc<AuthLayer>,
-    ) -> Self {
-        Self { engine, address: address.into(), config, metrics, services, auth }
-    }
-
     /// The `host:port` by which others reach this master.
     pub fn address(&self) -> &str {
         &self.address

@@ -15,6 +15,7 @@
 mod access;
 mod agent_proxy;
 pub mod backup;
+mod body;
 mod config;
 mod engine;
 mod engine_handle;

@@ -1,6 +1,6 @@
 //! The routes behind the port, which change with the lead, and the way from a follower to it.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use allot_model::limits::WIRE_BYTES;
 use allot_proto::v1::access_server::{self, AccessServer};
@@ -13,6 +13,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use parking_lot::RwLock;
 use tonic::Code;
 use tonic::service::Routes;
 use tonic_health::ServingStatus;
@@ -31,7 +32,7 @@ use crate::services::{
 use crate::{Config, Error, layers};
 
 /// No request to the `Operator` service has more than a few names in it.
-const OPERATOR_REQUEST_BYTES: usize = 64 * 1024;
+const SMALL_REQUEST: usize = 64 * 1024;
 
 /// The services that only the leader has.
 const LEADER_SERVICES: [&str; 5] = [
@@ -107,7 +108,7 @@ impl MasterRouter {
     }
 
     async fn dispatch(self, request: Request) -> Response {
-        let leading = self.leading.read().unwrap_or_else(PoisonError::into_inner).clone();
+        let leading = self.leading.read().clone();
         let seeks_leader = leading.is_none() && request.uri().path().ends_with("/FindLeader");
         let mut response = leading.unwrap_or(self.following).oneshot(request).await.into_response();
         // A follower that refuses a token may only be behind, so it sends the caller on all the same.
@@ -132,27 +133,21 @@ impl MasterRouter {
         let masters =
             MastersService::new(self.group.clone(), address.clone(), records, Some(engine.clone()));
         let access = AccessService::new(engine.clone(), self.token_cache.clone());
-        let grpc =
-            Routes::new(SchedulerServer::new(scheduler).max_decoding_message_size(WIRE_BYTES))
-                .add_service(AgentLinkServer::new(agent_link).max_decoding_message_size(WIRE_BYTES))
-                .add_service(
-                    OperatorServer::new(operator).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
-                )
-                .add_service(
-                    AccessServer::new(access).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
-                )
-                .add_service(
-                    MastersServer::new(masters).max_decoding_message_size(OPERATOR_REQUEST_BYTES),
-                );
-        let grpc = grpc.into_axum_router();
-        let leader = Leader::new(
-            engine.clone(),
-            address.clone(),
-            self.config.clone(),
-            self.metrics.clone(),
-            engine.with_quotas(grpc.clone()),
-            self.auth.clone(),
-        );
+        let scheduler = SchedulerServer::new(scheduler).max_decoding_message_size(WIRE_BYTES);
+        let grpc = Routes::new(scheduler)
+            .add_service(AgentLinkServer::new(agent_link).max_decoding_message_size(WIRE_BYTES))
+            .add_service(OperatorServer::new(operator).max_decoding_message_size(SMALL_REQUEST))
+            .add_service(AccessServer::new(access).max_decoding_message_size(SMALL_REQUEST))
+            .add_service(MastersServer::new(masters).max_decoding_message_size(SMALL_REQUEST))
+            .into_axum_router();
+        let leader = Leader {
+            engine: engine.clone(),
+            address: address.into(),
+            config: self.config.clone(),
+            metrics: self.metrics.clone(),
+            services: engine.with_quotas(grpc.clone()),
+            auth: self.auth.clone(),
+        };
         let extensions = self.config.extensions.iter();
         let extensions = extensions.map(|it| (it.clone(), it.routes(leader.clone()))).collect();
         let metrics_page =
@@ -173,7 +168,7 @@ impl MasterRouter {
     }
 
     async fn set_leading(&self, routes: Option<Router>, status: ServingStatus) {
-        *self.leading.write().unwrap_or_else(PoisonError::into_inner) = routes;
+        *self.leading.write() = routes;
         for service in LEADER_SERVICES {
             self.health.set_service_status(service, status).await;
         }

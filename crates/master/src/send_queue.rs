@@ -5,9 +5,10 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio_stream::Stream;
 use tonic::Status;
@@ -76,10 +77,6 @@ impl<T: Outgoing> SendQueue<T> {
         (send_queue.clone(), SendStream { send_queue, ended: false })
     }
 
-    fn state(&self) -> MutexGuard<'_, State<T>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Queues a message, or cuts the peer off if that is one too many.
     pub(crate) fn push(&self, message: T) {
         self.push_quietly(message).into_iter().for_each(Waker::wake);
@@ -88,7 +85,7 @@ impl<T: Outgoing> SendQueue<T> {
     /// As [`push`](Self::push), but leaves it to the caller to wake a connection that waits.
     #[must_use]
     pub(crate) fn push_quietly(&self, message: T) -> Option<Waker> {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         if state.closed || message.is_expendable() && state.bytes >= EXPENDABLE_BYTES {
             return None;
         }
@@ -109,7 +106,7 @@ impl<T: Outgoing> SendQueue<T> {
 
     /// Ends the stream after what is queued. Only the first end counts.
     pub(crate) fn close(&self, error: Option<Status>) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         if !state.closed {
             state.closed = true;
             state.error = error;
@@ -120,7 +117,7 @@ impl<T: Outgoing> SendQueue<T> {
 
     /// Ends the stream and discards what is queued. The peer gets what matters when it is back.
     pub(crate) fn cut_off(&self, error: Option<Status>) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         let discarded = std::mem::take(&mut state.queue);
         state.bytes = 0;
         // A stream with a gap must not end as if all had been said.
@@ -133,16 +130,16 @@ impl<T: Outgoing> SendQueue<T> {
     }
 
     pub(crate) fn status(&self) -> QueueStatus {
-        let State { admitted, closed, taken, ref queue, .. } = *self.state();
+        let State { admitted, closed, taken, ref queue, .. } = *self.state.lock();
         QueueStatus { admitted, closed, is_empty: queue.is_empty(), taken }
     }
 
     pub(crate) fn queued(&self) -> usize {
-        self.state().queue.len()
+        self.state.lock().queue.len()
     }
 
     pub(crate) fn error(&self) -> Option<Status> {
-        self.state().error.clone()
+        self.state.lock().error.clone()
     }
 
     /// For one waiter: returns when the peer is admitted or the stream is closed.
@@ -182,7 +179,7 @@ impl<T: Outgoing> Stream for SendStream<T> {
 impl<T: Outgoing> SendStream<T> {
     pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<T, Status>>> {
         let Self { send_queue, ended } = self;
-        let mut state = send_queue.state();
+        let mut state = send_queue.state.lock();
         if let Some(message) = state.queue.pop_front() {
             state.bytes -= message.bytes();
             state.taken += 1;

@@ -2,13 +2,14 @@
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::Invalid;
 use allot_proto::{
     Credentials, Token, certificate_fault, certificates_in, check_private, read_public, read_secret,
 };
+use parking_lot::RwLock;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
@@ -160,7 +161,7 @@ impl Tls {
     }
 
     fn current(&self) -> Arc<Identity> {
-        self.current.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.current.read().clone()
     }
 
     pub(crate) fn acceptor(&self) -> TlsAcceptor {
@@ -182,7 +183,7 @@ impl Tls {
         }
         let identity = Identity::parse(files)?;
         identity.verify(Duration::ZERO).map_err(|error| fault(&error))?;
-        *self.current.write().unwrap_or_else(PoisonError::into_inner) = identity.into();
+        *self.current.write() = identity.into();
         Ok(true)
     }
 

@@ -7,7 +7,7 @@ use allot_json::{Agent, AgentChanges, Reservation};
 use allot_sdk::{Operator, api};
 
 use super::drain;
-use super::output::{self, Format, GrowingTable};
+use super::output::{self, Column, Format, GrowingTable};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -90,59 +90,34 @@ pub async fn show(operator: &Operator, Args { watch, wide, format }: Args) -> an
     }
 }
 
-/// The columns that are shown without `--wide`.
-fn narrow<T: Clone>(wide: [T; 16]) -> [T; 11] {
-    std::array::from_fn(|column| wide[column].clone())
-}
+const COLUMNS: &[Column<Agent>] = &[
+    ("HOSTNAME", |it| it.hostname.clone()),
+    ("STATE", state),
+    ("TASKS", |it| it.live_tasks.to_string()),
+    ("CPUS", |it| it.capacity.usage("cpus")),
+    ("MEM", |it| it.capacity.usage("mem")),
+    ("OVERHEAD", |it| it.capacity.overhead.brief()),
+    ("OFFERED", |it| it.capacity.offered.brief()),
+    ("EARMARKED", |it| it.capacity.earmarked.brief()),
+    ("FREE", |it| {
+        format!("cpus:{};mem:{}", it.capacity.free.text("cpus"), it.capacity.free.text("mem"))
+    }),
+    ("RESERVED", reserved),
+    ("ATTRIBUTES", attributes),
+];
+
+/// The columns that `--wide` adds.
+const WIDE_COLUMNS: &[Column<Agent>] = &[
+    ("PER-TASK", |it| it.executor_overhead.brief()),
+    ("MEASURED", |it| it.measured_overhead.brief()),
+    ("ENFORCES", |it| if it.enforces.is_empty() { "none".into() } else { it.enforces.join(",") }),
+    ("CONTAINS", |it| if it.contained { "yes" } else { "no" }.into()),
+    ("ID", |it| it.id.clone()),
+];
 
 async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result<()> {
-    let header = [
-        "HOSTNAME",
-        "STATE",
-        "TASKS",
-        "CPUS",
-        "MEM",
-        "OVERHEAD",
-        "OFFERED",
-        "EARMARKED",
-        "FREE",
-        "RESERVED",
-        "ATTRIBUTES",
-        "PER-TASK",
-        "MEASURED",
-        "ENFORCES",
-        "CONTAINS",
-        "ID",
-    ];
     let agents = by_hostname(operator.agents().await?);
-    let row = |agent: &Agent| {
-        [
-            agent.hostname.clone(),
-            state(agent),
-            agent.live_tasks.to_string(),
-            agent.capacity.usage("cpus"),
-            agent.capacity.usage("mem"),
-            agent.capacity.overhead.brief(),
-            agent.capacity.offered.brief(),
-            agent.capacity.earmarked.brief(),
-            format!(
-                "cpus:{};mem:{}",
-                agent.capacity.free.text("cpus"),
-                agent.capacity.free.text("mem")
-            ),
-            reserved(agent),
-            attributes(agent),
-            agent.executor_overhead.brief(),
-            agent.measured_overhead.brief(),
-            if agent.enforces.is_empty() { "none".into() } else { agent.enforces.join(",") },
-            if agent.contained { "yes" } else { "no" }.into(),
-            agent.id.clone(),
-        ]
-    };
-    match wide {
-        true => output::listing(format, &agents, header, row)?,
-        false => output::listing(format, &agents, narrow(header), |agent| narrow(row(agent)))?,
-    }
+    output::listing(format, &agents, &[COLUMNS, if wide { WIDE_COLUMNS } else { &[] }].concat())?;
     let problems: Vec<_> = agents.iter().flat_map(problems).collect();
     if format.json || problems.is_empty() {
         return Ok(());

@@ -15,7 +15,7 @@ pub fn size(bytes: Option<u64>) -> String {
     bytes.map(format_size_rounded).unwrap_or_default()
 }
 
-pub fn count(number: Option<impl Display>) -> String {
+pub fn or_blank(number: Option<impl Display>) -> String {
     number.map(|number| number.to_string()).unwrap_or_default()
 }
 

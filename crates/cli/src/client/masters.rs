@@ -5,8 +5,8 @@ use allot_proto::Masters;
 use allot_sdk::Operator;
 use anyhow::ensure;
 
-use super::format::count;
-use super::output::{self, Format};
+use super::format::or_blank;
+use super::output::{self, Column, Format};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -52,8 +52,7 @@ pub async fn operate(operator: &Operator, Args { format, change }: Args) -> anyh
     let done = match change {
         None => return list(operator, format).await,
         Some(Change::Add(Member { address })) => {
-            let note = format!("adding {address}; catching up may take minutes\n");
-            let _ = output::bytes(std::io::stderr(), note.as_bytes());
+            let _ = output::note(format_args!("adding {address}; catching up may take minutes"));
             operator.add_master(&address).await?;
             format!("added {address}; it has caught up, and votes")
         }
@@ -67,10 +66,13 @@ pub async fn operate(operator: &Operator, Args { format, change }: Args) -> anyh
 
 async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let masters: Vec<Master> = operator.masters().await?.into_iter().map(Into::into).collect();
-    output::listing(format, &masters, ["ADDRESS", "STATE", "LAG", "VERSION"], |it| {
-        let version = it.version.clone().unwrap_or_default();
-        [it.address.clone(), it.state.clone(), count(it.lag), version]
-    })?;
+    let columns: &[Column<Master>] = &[
+        ("ADDRESS", |it| it.address.clone()),
+        ("STATE", |it| it.state.clone()),
+        ("LAG", |it| or_blank(it.lag)),
+        ("VERSION", |it| or_blank(it.version.as_ref())),
+    ];
+    output::listing(format, &masters, columns)?;
     let problem = |it: &Master| Some(escaped(&format!("{}: {}", it.address, it.problem.as_ref()?)));
     let mut notes: Vec<_> = masters.iter().filter_map(problem).collect();
     if masters.iter().all(|it| it.state != "leader") {

@@ -163,30 +163,25 @@ pub fn main() -> ExitCode {
             return failure::report(&failure::usage_error(error), code);
         }
     };
+    // `allot dev` logs as a daemon does.
+    if !matches!(cli.command, Command::Dev(_)) {
+        logging::for_command();
+    }
+    let run_failed = |error| failure::report(&error, RUN_FAILED);
     let outcome = match cli.command {
         Command::Run(args) => {
-            logging::for_command();
-            return runtime::block_on(run::run(*args, &cli.target))
-                .unwrap_or_else(|error| failure::report(&error, RUN_FAILED));
+            return runtime::block_on(run::run(*args, &cli.target)).unwrap_or_else(run_failed);
         }
         Command::Attach(args) => {
-            logging::for_command();
-            return runtime::block_on(run::attach(args, &cli.target))
-                .unwrap_or_else(|error| failure::report(&error, RUN_FAILED));
+            return runtime::block_on(run::attach(args, &cli.target)).unwrap_or_else(run_failed);
         }
         Command::Dev(args) => runtime::block_on(dev::run(args)),
         Command::Init(args) => Ok(init::run(&args)),
         Command::Sim(args) => Ok(sim::run(&args)),
         Command::Completions(args) => Ok(manuals::completions(&args)),
         Command::ManPages(args) => Ok(manuals::man_pages(&args)),
-        Command::Backup(operation) => {
-            logging::for_command();
-            runtime::block_on(backup::operate(operation, &cli.target))
-        }
-        Command::Operate(operation) => {
-            logging::for_command();
-            runtime::block_on(operate(operation, &cli.target))
-        }
+        Command::Backup(operation) => runtime::block_on(backup::operate(operation, &cli.target)),
+        Command::Operate(operation) => runtime::block_on(operate(operation, &cli.target)),
     };
     match outcome.flatten() {
         Ok(()) => ExitCode::SUCCESS,

@@ -37,6 +37,11 @@ pub fn escaped_lines(lines: impl IntoIterator<Item = String>) -> anyhow::Result<
     lines.into_iter().try_for_each(|text| line(escaped(&text)))
 }
 
+/// Prints a remark on stderr, where it does not disturb a script that reads stdout.
+pub fn note(text: impl Display) -> anyhow::Result<()> {
+    bytes(io::stderr(), format!("{text}\n").as_bytes())
+}
+
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string_pretty(value)?)
 }
@@ -88,15 +93,21 @@ impl<const N: usize> GrowingTable<N> {
     }
 }
 
+/// A table's column: its heading, and how to get its cell from an item.
+pub type Column<T> = (&'static str, fn(&T) -> String);
+
+/// The headings, and then one row for each item.
+pub fn rows<'a, T>(items: &'a [T], columns: &'a [Column<T>]) -> impl Iterator<Item = Vec<String>> {
+    let headings = columns.iter().map(|(heading, _)| heading.to_string()).collect();
+    let row = |item| columns.iter().map(|(_, cell)| cell(item)).collect();
+    std::iter::once(headings).chain(items.iter().map(row))
+}
+
 /// Prints `items` as a JSON array, or as a table.
-pub fn listing<T: Serialize, const N: usize>(
+pub fn listing<T: Serialize>(
     format: Format,
     items: &[T],
-    header: [&str; N],
-    row: impl Fn(&T) -> [String; N],
+    columns: &[Column<T>],
 ) -> anyhow::Result<()> {
-    match format.json {
-        true => json(&items),
-        false => table(std::iter::once(header.map(String::from)).chain(items.iter().map(row))),
-    }
+    if format.json { json(&items) } else { line(table_text(rows(items, columns))) }
 }

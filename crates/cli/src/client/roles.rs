@@ -7,8 +7,8 @@ use allot_model::{
 use allot_sdk::{Error, Operator};
 use clap::ArgGroup;
 
-use super::format::percent;
-use super::output::{self, Format};
+use super::format::{or_blank, percent};
+use super::output::{self, Column, Format};
 
 const SET_EXAMPLES: &str = "\
 Examples:
@@ -106,44 +106,27 @@ fn report(role: &RoleName, settings: RoleSettings, format: Format) -> anyhow::Re
     ))
 }
 
+const COLUMNS: &[Column<Role>] = &[
+    ("ROLE", |it| it.settings.name.clone()),
+    ("WEIGHT", |it| it.settings.weight.to_string()),
+    ("SHARE", |it| percent(it.share)),
+    ("FAIR-SHARE", |it| percent(it.fair_share)),
+    ("USED", |it| it.used.brief()),
+    ("OVERHEAD", |it| it.overhead.brief()),
+    ("OFFERED", |it| it.offered.brief()),
+    ("EARMARKED", |it| it.earmarked.brief()),
+    ("CHARGED", |it| it.charged.brief()),
+    ("GUARANTEE", |it| it.settings.guarantee.brief()),
+    ("LIMIT", |it| or_blank(Some(&it.settings.limit).filter(|limit| !limit.is_empty()))),
+    ("RESERVED", |it| it.reserved.brief()),
+    ("REVOCABLE", |it| it.settings.revocable.to_string()),
+    ("FRAMEWORKS", |it| it.frameworks.to_string()),
+];
+
 pub async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let roles = operator.roles().await?.into_iter().map(Role::try_from);
     let mut roles = roles.collect::<Result<Vec<_>, _>>()?;
     // By parts, or `eng-x` would come between `eng` and `eng/web`.
     roles.sort_by(|left, right| left.settings.name.split('/').cmp(right.settings.name.split('/')));
-    let header = [
-        "ROLE",
-        "WEIGHT",
-        "SHARE",
-        "FAIR-SHARE",
-        "USED",
-        "OVERHEAD",
-        "OFFERED",
-        "EARMARKED",
-        "CHARGED",
-        "GUARANTEE",
-        "LIMIT",
-        "RESERVED",
-        "REVOCABLE",
-        "FRAMEWORKS",
-    ];
-    output::listing(format, &roles, header, |role| {
-        let allot_json::RoleSettings { name, weight, guarantee, limit, revocable } = &role.settings;
-        [
-            name.clone(),
-            weight.to_string(),
-            percent(role.share),
-            percent(role.fair_share),
-            role.used.brief(),
-            role.overhead.brief(),
-            role.offered.brief(),
-            role.earmarked.brief(),
-            role.charged.brief(),
-            guarantee.brief(),
-            if limit.is_empty() { String::new() } else { limit.to_string() },
-            role.reserved.brief(),
-            revocable.to_string(),
-            role.frameworks.to_string(),
-        ]
-    })
+    output::listing(format, &roles, COLUMNS)
 }

@@ -51,9 +51,10 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
 
     let Capacity { total, used, overhead, offered, earmarked, free, .. } = &status.capacity;
     let header = ["RESOURCE", "TOTAL", "USED", "OVERHEAD", "OFFERED", "EARMARKED", "FREE"];
-    output::listing(format, &total.names().collect::<Vec<_>>(), header, |&name| {
+    let row = |name: &str| {
         let [total, used, overhead, offered, earmarked, free] =
             [total, used, overhead, offered, earmarked, free].map(|amounts| amounts.text(name));
         [name.into(), total, used, overhead, offered, earmarked, free]
-    })
+    };
+    output::table(std::iter::once(header.map(String::from)).chain(total.names().map(row)))
 }

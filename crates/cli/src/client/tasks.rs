@@ -5,8 +5,8 @@ use allot_model::display::command_line;
 use allot_model::{FrameworkName, TaskId};
 use allot_sdk::{Operator, TaskQuery};
 
-use super::format::{count, size, time_used};
-use super::output::{self, Format};
+use super::format::{or_blank, size, time_used};
+use super::output::{self, Column, Format};
 use super::usage::Sample;
 
 const COMMAND_WIDTH: usize = 40;
@@ -49,35 +49,40 @@ fn kind(task: &Task) -> String {
     }
 }
 
-fn row(task: &Task) -> [String; 15] {
-    let mut command = command_line(&task.command);
-    if command.chars().count() > COMMAND_WIDTH {
-        command = command.chars().take(COMMAND_WIDTH - 3).collect::<String>() + "...";
+fn short_command(task: &Task) -> String {
+    let command = command_line(&task.command);
+    if command.chars().count() <= COMMAND_WIDTH {
+        return command;
     }
-    let exit = match (task.reason.as_deref(), task.exit_code, task.signal) {
+    command.chars().take(COMMAND_WIDTH - 3).collect::<String>() + "..."
+}
+
+fn exit(task: &Task) -> String {
+    match (task.reason.as_deref(), task.exit_code, task.signal) {
         (Some(reason), ..) if REASONS_SHOWN_AS_EXIT.contains(&reason) => reason.into(),
         (_, Some(code), _) => code.to_string(),
         (_, None, Some(signal)) => format!("signal:{signal}"),
         (_, None, None) => String::new(),
-    };
-    [
-        task.id.clone(),
-        task.state.clone(),
-        exit,
-        task.framework.clone(),
-        task.hostname.clone(),
-        task.resources.text("cpus"),
-        task.resources.text("mem"),
-        time_used(task.usage.cpu_seconds),
-        time_used(task.usage.throttled_seconds),
-        size(task.usage.mem_used),
-        size(task.usage.mem_peak),
-        health(task),
-        kind(task),
-        task.launched_at.age(),
-        command,
-    ]
+    }
 }
+
+const COLUMNS: &[Column<Task>] = &[
+    ("ID", |it| it.id.clone()),
+    ("STATE", |it| it.state.clone()),
+    ("EXIT", exit),
+    ("FRAMEWORK", |it| it.framework.clone()),
+    ("HOSTNAME", |it| it.hostname.clone()),
+    ("CPUS", |it| it.resources.text("cpus")),
+    ("MEM", |it| it.resources.text("mem")),
+    ("CPU-TIME", |it| time_used(it.usage.cpu_seconds)),
+    ("THROTTLED", |it| time_used(it.usage.throttled_seconds)),
+    ("MEM-USED", |it| size(it.usage.mem_used)),
+    ("MEM-PEAK", |it| size(it.usage.mem_peak)),
+    ("HEALTH", health),
+    ("KIND", kind),
+    ("AGE", |it| it.launched_at.age()),
+    ("COMMAND", short_command),
+];
 
 fn print_detail(task: &Task) -> anyhow::Result<()> {
     let moment = |moment: Option<Timestamp>| moment.map(Timestamp::with_age).unwrap_or_default();
@@ -89,8 +94,8 @@ fn print_detail(task: &Task) -> anyhow::Result<()> {
         ("Health", health(task)),
         ("Reason", task.reason.clone().unwrap_or_default()),
         ("Message", task.message.clone()),
-        ("Exit code", count(task.exit_code)),
-        ("Signal", count(task.signal)),
+        ("Exit code", or_blank(task.exit_code)),
+        ("Signal", or_blank(task.signal)),
         ("Command", command_line(&task.command)),
         ("Kind", kind(task)),
         ("Framework", format!("{} ({})", task.framework, task.framework_id)),
@@ -105,7 +110,7 @@ fn print_detail(task: &Task) -> anyhow::Result<()> {
         ("Memory limit", size(task.mem_limit)),
         ("Memory peak", size(task.usage.mem_peak)),
         ("Disk used", size(task.usage.disk_used)),
-        ("Processes", count(task.usage.processes)),
+        ("Processes", or_blank(task.usage.processes)),
         ("Labels", labels.collect::<Vec<_>>().join(" ")),
         ("Launched", task.launched_at.with_age()),
         ("Started", moment(task.started_at)),
@@ -136,24 +141,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     let mut tasks: Vec<_> = views.into_iter().map(|view| sample.task(view)).collect();
     // By length first, so that task 10 follows task 9.
     tasks.sort_by_key(|task| (task.launched_at, task.id.len()));
-    let header = [
-        "ID",
-        "STATE",
-        "EXIT",
-        "FRAMEWORK",
-        "HOSTNAME",
-        "CPUS",
-        "MEM",
-        "CPU-TIME",
-        "THROTTLED",
-        "MEM-USED",
-        "MEM-PEAK",
-        "HEALTH",
-        "KIND",
-        "AGE",
-        "COMMAND",
-    ];
-    output::listing(args.format, &tasks, header, row)
+    output::listing(args.format, &tasks, COLUMNS)
 }
 
 /// Tries every task, whatever becomes of the others or of the output.

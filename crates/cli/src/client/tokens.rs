@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_json::{AgentCredential, Timestamp, Token};
 use allot_sdk::{Grant, Operator, Principal, RoleName, TokenKind, api};
 
-use super::output::{self, Format};
+use super::output::{self, Column, Format};
 
 const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// Whoever has a join token can add a machine, and agents need it only once.
@@ -92,29 +92,29 @@ fn id_in(text: &str) -> String {
     text.trim_start_matches("allot.").split('.').next().unwrap_or_default().into()
 }
 
-fn cells(own: &allot_json::Grant) -> [String; 4] {
-    [own.principal.clone(), own.kind.clone(), own.roles.join(","), own.task_users.join(",")]
-}
+const TOKEN_COLUMNS: &[Column<Token>] = &[
+    ("ID", |it| it.id.clone()),
+    ("PRINCIPAL", |it| it.grant.principal.clone()),
+    ("KIND", |it| it.grant.kind.clone()),
+    ("ROLES", |it| it.grant.roles.join(",")),
+    ("TASK-USERS", |it| it.grant.task_users.join(",")),
+    ("STATE", |it| it.state.into()),
+    ("EXPIRES", |it| it.expires_at.map(Timestamp::to_the_second).unwrap_or_default()),
+];
+
+const CREDENTIAL_COLUMNS: &[Column<AgentCredential>] = &[
+    ("HOSTNAME", |it| it.hostname.clone()),
+    ("AGENT", |it| it.agent_id.clone()),
+    ("JOINED", |it| it.created_at.to_the_second()),
+    ("JOIN-TOKEN", |it| it.join_token.clone().unwrap_or_default()),
+    ("STATE", |it| it.state.into()),
+];
 
 async fn list_agent_credentials(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let mut all: Vec<AgentCredential> =
         operator.agent_credentials().await?.into_iter().map(Into::into).collect();
     all.sort_by(|left, right| left.hostname.cmp(&right.hostname));
-    let header = ["HOSTNAME", "AGENT", "JOINED", "JOIN-TOKEN", "STATE"];
-    output::listing(format, &all, header, |it| {
-        let (joined, token) = (it.created_at.to_the_second(), it.join_token.clone());
-        [
-            it.hostname.clone(),
-            it.agent_id.clone(),
-            joined,
-            token.unwrap_or_default(),
-            it.state.into(),
-        ]
-    })
-}
-
-fn note(text: &str) {
-    let _ = output::bytes(std::io::stderr(), format!("{text}\n").as_bytes());
+    output::listing(format, &all, CREDENTIAL_COLUMNS)
 }
 
 fn report(token: Token) -> anyhow::Result<()> {
@@ -136,7 +136,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             let usual = (kind == TokenKind::Agent).then_some(JOIN_TOKEN_LIFETIME);
             let token = operator.create_token(grant, expires_in.map_or(usual, |it| it.0)).await?;
             if expires_in.is_none() && usual.is_some() {
-                note(
+                let _ = output::note(
                     "agents can join with this token for 24 hours, and stay once they have joined",
                 );
             }
@@ -145,12 +145,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::List { format, agents: true } => list_agent_credentials(operator, format).await,
         Operation::List { format, agents: false } => {
             let tokens: Vec<Token> = operator.tokens().await?.into_iter().map(Into::into).collect();
-            let header = ["ID", "PRINCIPAL", "KIND", "ROLES", "TASK-USERS", "STATE", "EXPIRES"];
-            output::listing(format, &tokens, header, |it| {
-                let [principal, kind, roles, users] = cells(&it.grant);
-                let expires = it.expires_at.map(Timestamp::to_the_second).unwrap_or_default();
-                [it.id.clone(), principal, kind, roles, users, it.state.into(), expires]
-            })
+            output::listing(format, &tokens, TOKEN_COLUMNS)
         }
         Operation::Revoke { id } => report(operator.revoke_token(&id_in(&id)).await?.into()),
         Operation::Expire { id, span } => {
@@ -162,7 +157,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
                 own if format.json => output::json(&own),
                 Some(own) => output::table([
                     ["PRINCIPAL", "KIND", "ROLES", "TASK-USERS"].map(String::from),
-                    cells(&own),
+                    [own.principal, own.kind, own.roles.join(","), own.task_users.join(",")],
                 ]),
                 None => output::line("this master has no credentials, and allows everything"),
             }

@@ -9,8 +9,8 @@ use allot_model::units::format_size_rounded;
 use allot_sdk::{Operator, TaskQuery, api};
 use terminal_size::{Height, Width, terminal_size_of};
 
-use super::format::{count, size, time_used};
-use super::output::{self, Format};
+use super::format::{or_blank, size, time_used};
+use super::output::{self, Column, Format};
 use super::usage::Sample;
 use crate::daemon::Span;
 use crate::failure::escaped;
@@ -19,19 +19,19 @@ use crate::failure::escaped;
 const FIRST_INTERVAL: Duration = Duration::from_secs(1);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
-const HEADER: [&str; 12] = [
-    "ID",
-    "FRAMEWORK",
-    "HOSTNAME",
-    "CPUS",
-    "CPUS-USED",
-    "CPU-TIME",
-    "THROTTLED",
-    "MEM",
-    "MEM-USED",
-    "MEM-PEAK",
-    "DISK-USED",
-    "PROCESSES",
+const COLUMNS: &[Column<TopRow>] = &[
+    ("ID", |it| it.id.clone()),
+    ("FRAMEWORK", |it| it.framework.clone()),
+    ("HOSTNAME", |it| it.hostname.clone()),
+    ("CPUS", |it| it.resources.text("cpus")),
+    ("CPUS-USED", |it| or_blank(it.cpus_used.map(|cpus| format!("{cpus:.2}")))),
+    ("CPU-TIME", |it| time_used(it.usage.cpu_seconds)),
+    ("THROTTLED", |it| time_used(it.usage.throttled_seconds)),
+    ("MEM", |it| it.resources.text("mem")),
+    ("MEM-USED", |it| size(it.usage.mem_used)),
+    ("MEM-PEAK", |it| size(it.usage.mem_peak)),
+    ("DISK-USED", |it| size(it.usage.disk_used)),
+    ("PROCESSES", |it| or_blank(it.usage.processes)),
 ];
 
 const EXAMPLES: &str = "\
@@ -72,23 +72,6 @@ enum Order {
 fn interval(text: &str) -> Result<Duration, String> {
     let Span(span) = text.parse()?;
     (span >= SHORTEST_INTERVAL).then_some(span).ok_or_else(|| "it must be at least 100ms".into())
-}
-
-fn cells(row: &TopRow) -> [String; 12] {
-    [
-        row.id.clone(),
-        row.framework.clone(),
-        row.hostname.clone(),
-        row.resources.text("cpus"),
-        row.cpus_used.map(|cpus| format!("{cpus:.2}")).unwrap_or_default(),
-        time_used(row.usage.cpu_seconds),
-        time_used(row.usage.throttled_seconds),
-        row.resources.text("mem"),
-        size(row.usage.mem_used),
-        size(row.usage.mem_peak),
-        size(row.usage.disk_used),
-        count(row.usage.processes),
-    ]
 }
 
 /// The rows, with rates since `last`, which becomes the new sample.
@@ -132,7 +115,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if args.once || args.format.json || !io::stdout().is_terminal() {
         let rows = measure(operator, &args, &mut sample).await?;
         sample.warn();
-        return output::listing(args.format, &rows, HEADER, cells);
+        return output::listing(args.format, &rows, COLUMNS);
     }
     loop {
         let (Width(width), Height(height)) =
@@ -155,9 +138,7 @@ fn page(rows: &[TopRow], warning: Option<String>, height: usize) -> String {
         rows.len(),
         format_size_rounded(mem),
         warning.unwrap_or_default(),
-        output::table_text(
-            std::iter::once(HEADER.map(String::from)).chain(rows.iter().take(height).map(cells))
-        )
+        output::table_text(output::rows(rows, COLUMNS).take(height))
     )
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// After its lifetime, a value is kept this long for the one that follows it to build on.
@@ -32,8 +33,7 @@ impl<T, K: Eq + Hash> Cache<T, K> {
     where
         F: Future<Output = Result<(T, Duration), E>>,
     {
-        let slot =
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone();
+        let slot = self.0.lock().entry(key).or_default().clone();
         let mut slot = slot.lock().await;
         if let Some((value, _)) = slot.as_ref().filter(|(_, until)| Instant::now() < *until) {
             return Ok(value.clone());
@@ -49,7 +49,7 @@ impl<T, K: Eq + Hash> Cache<T, K> {
             Arc::strong_count(slot) > 1
                 || held.is_ok_and(|it| it.as_ref().is_some_and(|it| it.1.elapsed() < KEEP_STALE))
         };
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|_, slot| is_wanted(slot));
+        self.0.lock().retain(|_, slot| is_wanted(slot));
     }
 }
 

@@ -8,7 +8,7 @@ pub mod history;
 pub mod sandbox;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use allot_core::Core;
@@ -24,6 +24,7 @@ use allot_model::{
 };
 use allot_sdk::{Operator, api};
 use maud::Markup;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
 pub use self::cache::Cache;
@@ -124,7 +125,7 @@ impl Source {
         principal: Option<&Principal>,
     ) -> Result<Vec<OwnedSemaphorePermit>, Refusal> {
         let own = principal.map(|it| {
-            let mut all = self.principal_permits.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut all = self.principal_permits.lock();
             all.entry(it.clone())
                 .or_insert_with(|| Semaphore::new(PAGES_PER_PRINCIPAL).into())
                 .clone()
@@ -145,7 +146,7 @@ impl Source {
     }
 
     pub fn history(&self) -> MutexGuard<'_, History> {
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+        self.history.lock()
     }
 
     pub async fn now(&self) -> Result<Time, Refusal> {
@@ -307,7 +308,7 @@ impl Source {
     /// A member that is silent takes seconds to be found so. Hence they are asked in the
     /// background, and a page waits only a moment for the first answer.
     pub async fn masters(self: &Arc<Self>) -> Option<Arc<Masters>> {
-        let latest = || self.masters.lock().unwrap_or_else(PoisonError::into_inner);
+        let latest = || self.masters.lock();
         let was_shown = std::mem::replace(&mut latest().1, true);
         let is_first = !was_shown && latest().0.is_none();
         if is_first {
@@ -323,7 +324,7 @@ impl Source {
             Ok(answer) => answer.map_err(|why| why.to_string()),
             Err(_) => Err("the masters did not answer in time".into()),
         };
-        self.masters.lock().unwrap_or_else(PoisonError::into_inner).0 = Some(Arc::new(masters));
+        self.masters.lock().0 = Some(Arc::new(masters));
     }
 
     fn evict(self: &Arc<Self>) {
@@ -337,7 +338,7 @@ impl Source {
         self.explanations.evict();
         self.open_offers.evict();
         self.usage.evict();
-        let mut masters = self.masters.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut masters = self.masters.lock();
         match std::mem::take(&mut masters.1) {
             true => drop(tokio::spawn(self.clone().ask_masters())),
             false => masters.0 = None,

@@ -2,11 +2,11 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 
 use allot_proto::{Hash, LEADER_KEY, Token};
 use axum::Router;
-use axum::body::{Body, Bytes, HttpBody};
+use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
@@ -22,8 +22,9 @@ use super::connection_limits::{self, ConnectionLimits};
 use super::lookup::{CannotVerify, Lookup};
 use super::rate_limits::RateLimits;
 use super::request_memory::RequestMemory;
-use super::rules::{READERS, Rule, is_watch, outlives_its_token, rule_for};
+use super::rules::{READERS, Rule, any_rule_for, is_watch, outlives_its_token};
 use super::{Caller, PresentedToken, TokenCache, cross_site, session_cookie, wall_clock};
+use crate::body::intercept;
 use crate::extension::{AccessLevel, Extension};
 use crate::replication::Group;
 use crate::secrets::Secrets;
@@ -42,6 +43,8 @@ pub(crate) struct AuthLayer {
     connection_limits: Arc<ConnectionLimits>,
     request_memory: RequestMemory,
 }
+
+type TokenEnded = Pin<Box<dyn Future<Output = Status> + Send>>;
 
 struct Refused(Code, String);
 
@@ -116,8 +119,7 @@ impl AuthLayer {
         let (path, headers) = (request.uri.path(), &request.headers);
         let Some(peer) = self.peer else { return Ok(Default::default()) };
         let unknown = |why: &str| Refused(Code::Unauthenticated, why.into());
-        let rule = rule_for(path)
-            .or_else(|| self.access_level(path).map(Rule::from))
+        let rule = any_rule_for(path, &self.extensions)
             .ok_or_else(|| Refused(Code::Unimplemented, layers::NO_SUCH_PATH.into()))?;
         if rule == Rule::Anyone {
             return Ok(Default::default());
@@ -200,15 +202,12 @@ async fn auth(State(auth): State<Arc<AuthLayer>>, request: Request, next: Next) 
                     .into_response();
             }
             let mut response = refused.into_response(&parts.headers);
-            let headers = response.headers_mut();
-            if headers.contains_key(header::WWW_AUTHENTICATE)
+            if response.status() == StatusCode::UNAUTHORIZED
                 && auth.access_level(parts.uri.path()).is_some()
             {
                 // Some HTTP clients send their password only when they are asked for it.
-                headers.insert(
-                    header::WWW_AUTHENTICATE,
-                    HeaderValue::from_static("Basic realm=\"Allot\""),
-                );
+                let basic = HeaderValue::from_static("Basic realm=\"Allot\"");
+                response.headers_mut().insert(header::WWW_AUTHENTICATE, basic);
             }
             return response;
         }
@@ -225,11 +224,10 @@ async fn auth(State(auth): State<Arc<AuthLayer>>, request: Request, next: Next) 
     if outlives_its_token(request.uri().path()) {
         return next.run(request).instrument(span).await;
     }
-    let mut token_ended: Pin<Box<dyn Future<Output = Status> + Send>> =
-        Box::pin(caller.token_ended());
+    let mut token_ended: TokenEnded = Box::pin(caller.token_ended());
     tokio::select! {
         response = next.run(request).instrument(span) => {
-            response.map(|body| Body::new(RevocableBody { body: Some(body), token_ended, _permit: permit }))
+            response.map(|body| end_with_token(body, token_ended, permit))
         }
         status = &mut token_ended => Refused(status.code(), status.message().into()).into_response(&headers),
     }
@@ -260,37 +258,19 @@ impl Refused {
     }
 }
 
-/// An answer that ends when its caller's token does.
-struct RevocableBody {
-    body: Option<Body>,
-    token_ended: Pin<Box<dyn Future<Output = Status> + Send>>,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl HttpBody for RevocableBody {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let this = self.get_mut();
-        let Some(body) = &mut this.body else { return Poll::Ready(None) };
-        let Poll::Ready(status) = this.token_ended.as_mut().poll(cx) else {
-            return Pin::new(body).poll_frame(cx);
+/// Ends a response with the status from `token_ended` as soon as that is ready. `permit` is held
+/// until the response is dropped.
+fn end_with_token(body: Body, token_ended: TokenEnded, permit: OwnedSemaphorePermit) -> Body {
+    let mut token_ended = Some(token_ended);
+    intercept(body, move |mut body, cx| {
+        let _held_by_the_body = &permit;
+        let Some(Poll::Ready(status)) = token_ended.as_mut().map(|it| it.as_mut().poll(cx)) else {
+            return body.poll_frame(cx);
         };
-        this.body = None;
+        token_ended = None;
+        *body = Body::empty();
         let mut trailers = HeaderMap::new();
         let written = status.add_header(&mut trailers).map_err(axum::Error::new);
         Poll::Ready(Some(written.map(|()| Frame::trailers(trailers))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Body::is_end_stream)
-    }
-
-    fn size_hint(&self) -> http_body::SizeHint {
-        self.body.as_ref().map(Body::size_hint).unwrap_or_default()
-    }
+    })
 }

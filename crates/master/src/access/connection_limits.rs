@@ -2,26 +2,26 @@
 //! against whoever has called on it.
 
 use std::collections::HashMap;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use allot_model::{Principal, TokenKind};
 use allot_proto::connections::{Class, Connection, Holder};
-use axum::body::{Body, Bytes, HttpBody};
+use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use http_body::Frame;
 use http_body_util::BodyExt;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tonic::Code;
 use tracing::debug;
 
 use super::Caller;
 use super::rate_limits::AGENT_STREAMS;
-use super::rules::{MONITORS, Rule, rule_for};
+use super::rules::{MONITORS, Rule, any_rule_for, rule_for};
+use crate::body::intercept;
 use crate::extension::Extension;
 use crate::{Config, layers};
 
@@ -67,11 +67,6 @@ impl ConnectionLimits {
         })
     }
 
-    fn rule(&self, path: &str) -> Option<Rule> {
-        let access_level = || self.extensions.iter().find_map(|it| it.access_level(path));
-        rule_for(path).or_else(|| access_level().map(Rule::from))
-    }
-
     /// Until the caller's token ends.
     fn hold_for(&self, caller: &Caller, remote: &ClientConnection) -> Result<(), String> {
         let Some(grant) = caller.grant().filter(|_| !remote.connection.is_held()) else {
@@ -88,9 +83,9 @@ impl ConnectionLimits {
             return Ok(());
         }
         if holder.class == Class::Tenant {
-            let mut shared = self.open_calls.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut shared = self.open_calls.lock();
             let shared = shared.entry(grant.principal.clone());
-            *remote.open_calls.lock().unwrap_or_else(PoisonError::into_inner) =
+            *remote.open_calls.lock() =
                 shared.or_insert_with(|| Semaphore::new(PRINCIPALS_OPEN_CALLS).into()).clone();
         }
         let (connection, token_ended) = (remote.connection.clone(), caller.clone().token_ended());
@@ -108,7 +103,7 @@ pub(super) async fn layer(
         return next.run(request).await;
     };
     let path = request.uri().path();
-    let rule = connection_limits.rule(path);
+    let rule = any_rule_for(path, &connection_limits.extensions);
     if let Some(why) = &remote.user_refusal {
         // Health and metrics, and not the public pages of extensions.
         if rule_for(path) == Some(Rule::Anyone) || rule == Some(MONITORS) {
@@ -156,7 +151,7 @@ fn too_many(headers: &HeaderMap, version: Version, why: &str) -> Response {
 }
 
 async fn serve_anonymously(remote: &ClientConnection, request: Request, next: Next) -> Response {
-    let open_calls = remote.open_calls.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let open_calls = remote.open_calls.lock().clone();
     let Ok(permit) = open_calls.try_acquire_owned() else {
         let why = "too many calls without a token are open; wait for their answers";
         return too_many(request.headers(), request.version(), why);
@@ -176,7 +171,16 @@ async fn serve_and_hold(connection: Connection, request: Request, next: Next) ->
     if request.body().is_end_stream() {
         hold_for_user(&connection);
     }
-    let request = request.map(|body| Body::new(HoldAtEnd { body, connection: connection.clone() }));
+    let request = request.map(|body| {
+        let connection = connection.clone();
+        intercept(body, move |mut body, cx| {
+            let frame = ready!(body.as_mut().poll_frame(cx));
+            if frame.is_none() || body.is_end_stream() {
+                hold_for_user(&connection);
+            }
+            Poll::Ready(frame)
+        })
+    });
     let response = next.run(request).await;
     hold_for_user(&connection);
     response
@@ -184,33 +188,4 @@ async fn serve_and_hold(connection: Connection, request: Request, next: Next) ->
 
 fn hold_for_user(connection: &Connection) {
     let _ = connection.hold(&unlimited(Class::Admin, "the allowed users"));
-}
-
-struct HoldAtEnd {
-    body: Body,
-    connection: Connection,
-}
-
-impl HttpBody for HoldAtEnd {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if frame.is_none() || self.body.is_end_stream() {
-            hold_for_user(&self.connection);
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> http_body::SizeHint {
-        self.body.size_hint()
-    }
 }

@@ -4,10 +4,11 @@
 //! each of their streams has a budget of its own.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allot_model::{Grant, Principal, TokenKind};
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// In messages: what a call costs, and how many bytes cost as much as one more.
@@ -61,18 +62,15 @@ impl RateLimits {
             _ => self.streams,
         };
         let fresh = || Arc::new(RateLimiter::new(self.rate));
-        let (shared, [slots, watches, refusals]) = (self
-            .accounts
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner))
-        .entry((principal.clone(), is_agent))
-        .or_insert_with(|| {
-            (fresh(), [streams, WATCHES, PACED_REFUSALS].map(|it| Arc::new(Semaphore::new(it))))
-        })
-        .clone();
-        let (slots, most, what) = match is_watch {
-            true => (watches, WATCHES, "watches of events and agents"),
-            false => (slots, streams, "open calls and streams"),
+        let new_account =
+            || (fresh(), [streams, WATCHES, PACED_REFUSALS].map(|it| Arc::new(Semaphore::new(it))));
+        let key = (principal.clone(), is_agent);
+        let (shared, [slots, watches, refusals]) =
+            self.accounts.lock().entry(key).or_insert_with(new_account).clone();
+        let (slots, most, what) = if is_watch {
+            (watches, WATCHES, "watches of events and agents")
+        } else {
+            (slots, streams, "open calls and streams")
         };
         let Ok(permit) = slots.try_acquire_owned() else {
             if let Ok(_waiting) = refusals.try_acquire() {
@@ -99,8 +97,7 @@ impl RateLimiter {
 
     /// How long the spender must wait. If that is above `longest`, nothing is spent.
     fn spend(&self, messages: u32, longest: Duration) -> Option<Duration> {
-        let (mut full_at, now) =
-            (self.full_at.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let (mut full_at, now) = (self.full_at.lock(), Instant::now());
         let until = now.max(*full_at) + self.cost * messages;
         let wait = Some((until - now).saturating_sub(BURST)).filter(|&wait| wait <= longest)?;
         *full_at = until;

@@ -4,16 +4,18 @@
 //! other request is read whole. So each is charged for that size until its body is dropped.
 
 use std::collections::HashMap;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use allot_model::limits::WIRE_BYTES;
 use allot_model::{Grant, Principal, TokenKind};
-use axum::body::{Body, Bytes, HttpBody};
-use http_body::{Frame, SizeHint};
+use axum::body::{Body, HttpBody};
+use http_body::Frame;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
+
+use crate::body::intercept;
 
 /// For each principal.
 const BUDGET_BYTES: usize = 512 << 20;
@@ -31,18 +33,13 @@ impl RequestMemory {
     pub fn charge(&self, grant: Option<&Grant>, body: Body, is_grpc: bool) -> Body {
         let is_tenant = |it: &&Grant| !matches!(it.kind, TokenKind::Admin | TokenKind::Agent);
         let Some(grant) = grant.filter(is_tenant) else { return body };
-        let mut budgets = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let fresh = || Arc::new(Semaphore::new(BUDGET_BYTES));
-        Charged::wrap(
-            body,
-            is_grpc,
-            budgets.entry(grant.principal.clone()).or_insert_with(fresh).clone(),
-        )
+        let budget = self.0.lock().entry(grant.principal.clone()).or_insert_with(fresh).clone();
+        Charged::wrap(body, is_grpc, budget)
     }
 }
 
 struct Charged {
-    body: Body,
     size: Size,
     budget: Arc<Semaphore>,
     held: Option<OwnedSemaphorePermit>,
@@ -85,7 +82,14 @@ impl Charged {
             true => Size::Messages { largest: 0, prefix: Vec::new(), unread: 0 },
             false => Size::Whole(0),
         };
-        Body::new(Self { body, size, budget, held: None })
+        let mut charged = Self { size, budget, held: None };
+        intercept(body, move |body, cx| {
+            let frame = ready!(body.poll_frame(cx));
+            if let Some(data) = frame.iter().flatten().find_map(Frame::data_ref) {
+                charged.charge(data).map_err(axum::Error::new)?;
+            }
+            Poll::Ready(frame)
+        })
     }
 
     fn charge(&mut self, data: &[u8]) -> Result<(), Status> {
@@ -106,31 +110,6 @@ impl Charged {
             None => self.held = Some(more),
         }
         Ok(())
-    }
-}
-
-impl HttpBody for Charged {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let this = self.get_mut();
-        let frame = ready!(Pin::new(&mut this.body).poll_frame(cx));
-        if let Some(data) = frame.iter().flatten().find_map(Frame::data_ref) {
-            this.charge(data).map_err(axum::Error::new)?;
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }
 

@@ -1,8 +1,10 @@
 //! Who may use each RPC and route. What is not here is for nobody.
 
+use std::sync::Arc;
+
 use allot_model::TokenKind::{self, Admin, Agent, Framework, ReadOnly};
 
-use crate::extension::AccessLevel;
+use crate::extension::{AccessLevel, Extension};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Rule {
@@ -37,6 +39,13 @@ pub(super) const READERS: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework]);
 const OWNERS: Rule = Rule::Kinds(&[Admin, Framework]);
 const ADMINS: Rule = Rule::Kinds(&[Admin]);
 
+/// The rule for a path of the master or of one of its extensions.
+pub(super) fn any_rule_for(path: &str, extensions: &[Arc<dyn Extension>]) -> Option<Rule> {
+    rule_for(path)
+        .or_else(|| extensions.iter().find_map(|it| it.access_level(path)).map(Rule::from))
+}
+
+/// The rule for one of the master's own paths.
 pub(super) fn rule_for(path: &str) -> Option<Rule> {
     let (service, method) = path.strip_prefix('/')?.split_once('/').unwrap_or((path, ""));
     Some(match (service, method) {

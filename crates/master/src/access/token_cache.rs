@@ -1,13 +1,14 @@
 //! The tokens that this master knows. It follows the stored records, so a follower has them too.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use allot_model::records::Record;
 use allot_model::{Grant, Time, TokenId, TokenKind, TokenRecord};
 use allot_proto::{Hash, Token};
 use allot_store::{Batch, Entry, Sink};
+use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use crate::secrets::Secrets;
@@ -127,14 +128,14 @@ impl TokenCache {
 
     /// Hashes are compared, so the time that this takes says nothing about a secret.
     pub(super) fn find(&self, token: &Token) -> Option<TokenHandle> {
-        let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
+        let tokens = self.tokens.read();
         let known = tokens.get(&*token.id()).filter(|it| it.borrow().hash == token.hash());
         known.map(TokenHandle::following)
     }
 
     /// For a caller that has proved by other means that it had the token.
     pub(super) fn with_id(&self, id: &str) -> Option<TokenHandle> {
-        let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
+        let tokens = self.tokens.read();
         tokens.get(id).map(TokenHandle::following)
     }
 
@@ -144,7 +145,7 @@ impl TokenCache {
 
     /// Leaves out the agents' own credentials.
     pub(crate) fn all(&self) -> Vec<TokenRecord> {
-        let tokens = self.tokens.read().unwrap_or_else(PoisonError::into_inner);
+        let tokens = self.tokens.read();
         let records = tokens.values().map(watch::Sender::borrow);
         records.filter(|it| it.agent.is_none()).map(|it| it.clone()).collect()
     }
@@ -169,10 +170,7 @@ impl TokenCache {
         let stored = entries.iter().filter_map(|(key, value)| token_in(key, value));
         let all = self.bootstrap_admins.iter().cloned().chain(stored);
         let all: BTreeMap<_, _> = all.map(|it| (it.id.clone(), it)).collect();
-        self.tokens
-            .write()
-            .unwrap_or_else(PoisonError::into_inner)
-            .retain(|id, _| all.contains_key(id));
+        self.tokens.write().retain(|id, _| all.contains_key(id));
         all.into_values().for_each(|token| self.put(token));
     }
 
@@ -182,14 +180,14 @@ impl TokenCache {
         match value.and_then(|value| token_in(key, value)) {
             Some(token) => self.put(token),
             None => {
-                let mut tokens = self.tokens.write().unwrap_or_else(PoisonError::into_inner);
+                let mut tokens = self.tokens.write();
                 tokens.remove(&*String::from_utf8_lossy(id));
             }
         }
     }
 
     pub(super) fn put(&self, token: TokenRecord) {
-        let mut tokens = self.tokens.write().unwrap_or_else(PoisonError::into_inner);
+        let mut tokens = self.tokens.write();
         let known =
             tokens.entry(token.id.clone()).or_insert_with(|| watch::Sender::new(token.clone()));
         known.send_replace(token);

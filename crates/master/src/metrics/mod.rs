@@ -13,12 +13,12 @@ mod tests;
 mod writer;
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use allot_core::figures::Observation;
 use allot_model::Outcome;
 use allot_store::{Batch, Sink};
+use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 
 use self::counters::Counters;
@@ -42,16 +42,12 @@ pub struct Counts {
 
 impl Metrics {
     pub(crate) fn counts(&self) -> Counts {
-        self.counters().counts()
-    }
-
-    fn counters(&self) -> MutexGuard<'_, Counters> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().counts()
     }
 
     /// Counts one turn of the engine, and empties `observations`.
     pub(crate) fn record_turn(&self, observations: &mut Vec<Observation>, allocation: Duration) {
-        let mut counters = self.counters();
+        let mut counters = self.0.lock();
         counters.passes += 1;
         counters.allocations.observe(allocation.as_secs_f64());
         observations.drain(..).for_each(|observation| counters.observe(observation));
@@ -59,7 +55,7 @@ impl Metrics {
 
     /// Times each commit of `sink`.
     pub(crate) fn timed<S: Sink>(&self, sink: S) -> Timed<S> {
-        Timed { sink, commits: self.counters().commits.clone() }
+        Timed { sink, commits: self.0.lock().commits.clone() }
     }
 }
 

@@ -148,7 +148,7 @@ pub(super) fn render(
         Core::Absent => Some(Present::default()),
         Core::Stuck => None,
     };
-    let counters = metrics.counters().copy_and_sweep(now, present.as_ref());
+    let counters = metrics.0.lock().copy_and_sweep(now, present.as_ref());
     let mut registry = Registry::default();
     registry.register_collector(Box::new(Scrape { counters, incoming, core }));
     let mut text = String::new();

@@ -1,11 +1,12 @@
 //! This master as a member of a group: getting in, and what it may do once it leads.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use allot_proto::store::Greeting;
 use allot_store::{Batch, Entry, Sink, Store};
 use openraft::{ChangeMembers, ServerState, SnapshotPolicy};
+use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -117,7 +118,7 @@ impl Group {
     }
 
     pub(super) fn wait_because(&self, why: String) {
-        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut waiting = self.waiting.lock();
         if *waiting != why {
             info!("{why}");
             *waiting = why;
@@ -254,11 +255,11 @@ impl Group {
     }
 
     pub(super) fn note_leader(&self) {
-        *self.heard_leader.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+        *self.heard_leader.lock() = Some(Instant::now());
     }
 
     pub(super) fn heard_leader(&self) -> Option<Instant> {
-        *self.heard_leader.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.heard_leader.lock()
     }
 
     pub(super) fn hears_leader(&self) -> bool {

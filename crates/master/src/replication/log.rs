@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeBounds;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use allot_store::Batch;
 use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
+use parking_lot::Mutex;
 use prost::Message;
 
 use super::chunks::PART_BYTES;
@@ -33,18 +34,14 @@ impl Log {
         Self { disk, state, kept: Arc::new(Mutex::new(kept)) }
     }
 
-    fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn last(&self) -> Option<LogId> {
-        let kept = self.kept();
+        let kept = self.kept.lock();
         kept.entries.last_key_value().map(|(_, entry)| entry.log_id).or(kept.purged)
     }
 
     /// The value of the latest write to `key` that is not a deletion.
     pub fn last_value(&self, key: &[u8]) -> Option<Vec<u8>> {
-        self.kept().entries.values().rev().find_map(|entry| match &entry.payload {
+        self.kept.lock().entries.values().rev().find_map(|entry| match &entry.payload {
             // In an entry of another term, the writes are void.
             EntryPayload::Normal(changes) if changes.term == entry.log_id.leader_id.term => {
                 changes.writes.iter().find(|write| write.key == key)?.value.clone()
@@ -55,7 +52,11 @@ impl Log {
 
     fn removal(&self, range: impl RangeBounds<u64>) -> Batch {
         let mut batch = Batch::new();
-        self.kept().entries.range(range).for_each(|(&index, _)| batch.delete(wire::log_key(index)));
+        self.kept
+            .lock()
+            .entries
+            .range(range)
+            .for_each(|(&index, _)| batch.delete(wire::log_key(index)));
         batch
     }
 }
@@ -65,7 +66,7 @@ impl RaftLogReader<Types> for Log {
         &mut self,
         range: R,
     ) -> StorageResult<Vec<LogEntry>> {
-        let kept = self.kept();
+        let kept = self.kept.lock();
         let from = kept.entries.range((range.start_bound().cloned(), std::ops::Bound::Unbounded));
         Ok(from.take_while(|(index, _)| range.contains(*index)).map(|(_, it)| it.clone()).collect())
     }
@@ -75,7 +76,7 @@ impl RaftLogReader<Types> for Log {
         start: u64,
         end: u64,
     ) -> StorageResult<Vec<LogEntry>> {
-        let (kept, mut bytes) = (self.kept(), 0);
+        let (kept, mut bytes) = (self.kept.lock(), 0);
         let entries = kept.entries.range(start..end.max(start)).map(|(_, entry)| entry);
         let fits = |entry: &&LogEntry| {
             let had_room = bytes < PART_BYTES;
@@ -93,7 +94,7 @@ impl RaftLogStorage<Types> for Log {
 
     async fn get_log_state(&mut self) -> StorageResult<LogState<Types>> {
         let last_log_id = self.last();
-        Ok(LogState { last_purged_log_id: self.kept().purged, last_log_id })
+        Ok(LogState { last_purged_log_id: self.kept.lock().purged, last_log_id })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -104,12 +105,12 @@ impl RaftLogStorage<Types> for Log {
         let mut batch = Batch::new();
         batch.put(VOTE_KEY, wire::write_vote(*vote).encode_to_vec());
         self.disk.commit(batch).await?;
-        self.kept().vote = Some(*vote);
+        self.kept.lock().vote = Some(*vote);
         Ok(())
     }
 
     async fn read_vote(&mut self) -> StorageResult<Option<Vote>> {
-        Ok(self.kept().vote)
+        Ok(self.kept.lock().vote)
     }
 
     async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> StorageResult<()>
@@ -122,14 +123,14 @@ impl RaftLogStorage<Types> for Log {
             batch.put(wire::log_key(entry.log_id.index), bytes);
         }
         self.disk.commit(batch).await?;
-        self.kept().entries.extend(entries.into_iter().map(|it| (it.log_id.index, it)));
+        self.kept.lock().entries.extend(entries.into_iter().map(|it| (it.log_id.index, it)));
         flushed.log_io_completed(Ok(()));
         Ok(())
     }
 
     async fn truncate(&mut self, from: LogId) -> StorageResult<()> {
         self.disk.commit(self.removal(from.index..)).await?;
-        self.kept().entries.split_off(&from.index);
+        self.kept.lock().entries.split_off(&from.index);
         Ok(())
     }
 
@@ -138,7 +139,7 @@ impl RaftLogStorage<Types> for Log {
         let mut batch = self.removal(..=up_to.index);
         batch.put(PURGED_KEY, wire::write_id(up_to).encode_to_vec());
         self.disk.commit(batch).await?;
-        let mut kept = self.kept();
+        let mut kept = self.kept.lock();
         (kept.entries, kept.purged) = (kept.entries.split_off(&(up_to.index + 1)), Some(up_to));
         Ok(())
     }

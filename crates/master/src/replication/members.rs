@@ -1,6 +1,6 @@
 //! Listing the members, and adding and removing them without risking the majority.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_proto::store::Greeting;
@@ -70,7 +70,7 @@ impl Group {
                     ),
                     Ok(it) if it.is_leader => (MasterState::Leader, String::new()),
                     Ok(it) if node.is_none() && !it.is_member => {
-                        let why = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+                        let why = self.waiting.lock();
                         (
                             MasterState::Waiting,
                             if it.node == self.node { why.clone() } else { String::new() },

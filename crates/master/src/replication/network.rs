@@ -1,7 +1,7 @@
 //! The calls that this member makes to the others.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_proto::store::replication_client::ReplicationClient;
@@ -13,6 +13,7 @@ use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
 };
 use openraft::{BasicNode, RaftNetwork, RaftNetworkFactory, Snapshot};
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tonic::Status;
@@ -43,12 +44,8 @@ impl Network {
         Self { channels: Arc::default(), tls, users }
     }
 
-    fn channels(&self) -> std::sync::MutexGuard<'_, HashMap<String, Channel>> {
-        self.channels.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn client(&self, address: &str) -> Result<ReplicationClient<Channel>, Status> {
-        let mut channels = self.channels();
+        let mut channels = self.channels.lock();
         if let Some(channel) = channels.get(address) {
             return Ok(ReplicationClient::new(channel.clone()));
         }
@@ -74,7 +71,7 @@ impl Network {
         let answer = timeout(time_limit, call(self.client(address)?)).await.unwrap_or_else(silence);
         answer
             .map(tonic::Response::into_inner)
-            .inspect_err(|_| drop(self.channels().remove(address)))
+            .inspect_err(|_| drop(self.channels.lock().remove(address)))
     }
 
     pub async fn greet(&self, address: &str, time_limit: Duration) -> Result<Greeting, Status> {

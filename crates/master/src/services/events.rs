@@ -1,64 +1,20 @@
 //! The stream behind `WatchEvents`.
-//!
-//! Each reader pulls from the core only when its stream has room, so a slow one costs the master
-//! no more than one page, and is told if the journal has moved on without it.
-
-use std::sync::Arc;
-use std::time::Duration;
 
 use allot_core::views::{ClusterEvent, EventBatch};
 use allot_proto::v1;
-use tokio::sync::{Semaphore, mpsc};
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
+use super::streams::{POLL_INTERVAL, Sender};
 use crate::engine_handle::EngineHandle;
 
 /// With the watchers of agents, this leaves a quarter of a tenant's room for other reads.
-const READERS: usize = crate::engine_handle::READS / 4;
-/// The pause of a reader that has caught up.
-const INTERVAL: Duration = Duration::from_millis(100);
+pub(super) const READERS: usize = crate::engine_handle::READS / 4;
 /// Even with the longest texts, this many stay below the size that clients accept.
 const EVENTS_PER_MESSAGE: usize = 250;
 
-type Item = Result<v1::EventBatch, Status>;
-pub(super) type Batches = ReceiverStream<Item>;
-
-pub(super) struct Readers {
-    room: Arc<Semaphore>,
-}
-
-impl Readers {
-    pub(super) fn new() -> Self {
-        Self { room: Arc::new(Semaphore::new(READERS)) }
-    }
-
-    pub(super) fn open(
-        &self,
-        engine: EngineHandle,
-        after: String,
-        follow: bool,
-    ) -> Result<Batches, Status> {
-        let room = self.room.clone().try_acquire_owned().map_err(|_| {
-            Status::unavailable(format!("{READERS} clients already read events; try again later"))
-        })?;
-        let (stream, batches) = mpsc::channel(1);
-        tokio::spawn(async move {
-            tokio::select! {
-                () = stream.closed() => {}
-                fed = feed(&engine, &stream, after, follow) => if let Err(status) = fed {
-                    drop(stream.send(Err(status)).await);
-                },
-            }
-            drop(room);
-        });
-        Ok(ReceiverStream::new(batches))
-    }
-}
-
-async fn feed(
-    engine: &EngineHandle,
-    stream: &mpsc::Sender<Item>,
+pub(super) async fn feed(
+    engine: EngineHandle,
+    stream: Sender<v1::EventBatch>,
     mut after: String,
     follow: bool,
 ) -> Result<(), Status> {
@@ -82,7 +38,7 @@ async fn feed(
             stream.reserve().await.map_err(left)?.send(Ok(batch));
         }
         match (caught_up, follow) {
-            (true, true) => tokio::time::sleep(INTERVAL).await,
+            (true, true) => tokio::time::sleep(POLL_INTERVAL).await,
             (true, false) => return Ok(()),
             (false, _) => {}
         }

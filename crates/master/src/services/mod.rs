@@ -9,6 +9,7 @@ mod masters;
 mod operator;
 mod scheduler;
 mod session;
+mod streams;
 mod views;
 mod watch;
 
@@ -28,4 +29,9 @@ pub(crate) type Answer<T> = Result<Response<T>, Status>;
 
 fn invalid(why: Invalid) -> Status {
     allot_proto::status_of(why.into())
+}
+
+/// The status for an answer from the core that does not belong to the command. It is a bug.
+fn unexpected_answer(answer: &allot_core::Done) -> Status {
+    Status::internal(format!("the core answered the command with {answer:?}"))
 }

@@ -12,9 +12,10 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
 use tracing::info;
 
-use super::events::{Batches, Readers};
-use super::watch::{Changes, Watchers};
-use super::{Answer, PAGE_BYTES, invalid, maintenance, views};
+use super::events::{self, READERS};
+use super::streams::{self, Stream};
+use super::watch::{self, WATCHERS};
+use super::{Answer, PAGE_BYTES, invalid, maintenance, unexpected_answer, views};
 use crate::access::Caller;
 use crate::agent_proxy::{self, AgentProxy};
 use crate::engine_handle::{EngineHandle, ReadContext};
@@ -31,8 +32,8 @@ pub(crate) struct OperatorService {
     leader: String,
     settings: Settings,
     proxied_reads: Semaphore,
-    readers: Readers,
-    watchers: Watchers,
+    event_readers: Arc<Semaphore>,
+    agent_watchers: Arc<Semaphore>,
 }
 
 impl OperatorService {
@@ -42,8 +43,8 @@ impl OperatorService {
             leader,
             settings,
             proxied_reads: Semaphore::new(MAX_PROXIED_READS),
-            watchers: Watchers::new(),
-            readers: Readers::new(),
+            agent_watchers: Semaphore::new(WATCHERS).into(),
+            event_readers: Semaphore::new(READERS).into(),
         }
     }
 
@@ -98,7 +99,7 @@ impl OperatorService {
             Done::Task(id) => Ok(id.to_string()),
             Done::Framework(id) => Ok(id.to_string()),
             Done::Agent(id) => Ok(id.to_string()),
-            other => Err(out_of_place(&other)),
+            other => Err(unexpected_answer(&other)),
         }
     }
 
@@ -106,7 +107,7 @@ impl OperatorService {
     async fn role_command(&self, command: Command) -> Result<RoleSettings, Status> {
         match self.engine.command(command, TEXT_BYTES).await? {
             Done::Role(settings) => Ok(settings),
-            other => Err(out_of_place(&other)),
+            other => Err(unexpected_answer(&other)),
         }
     }
 }
@@ -118,8 +119,11 @@ fn sandbox_of(core: &Core, caller: &Caller, task: &TaskId) -> Result<SessionId, 
     core.session_of_task(task)
 }
 
-fn out_of_place(answer: &Done) -> Status {
-    Status::internal(format!("the core answered the command with {answer:?}"))
+/// The address that a request came from, for the log, and its caller.
+fn origin<T>(
+    request: &Request<T>,
+) -> Result<(Option<impl tracing::Value + use<T>>, Caller), Status> {
+    Ok((request.remote_addr().map(tracing::field::display), Caller::of(request)?))
 }
 
 fn short(what: &str, text: String) -> Result<String, Status> {
@@ -270,8 +274,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::TeardownFrameworkRequest>,
     ) -> Answer<v1::TeardownFrameworkResponse> {
-        let (from, caller) =
-            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
+        let (from, caller) = origin(&request)?;
         let framework = short("framework", request.into_inner().framework)?;
         let framework_id =
             self.command(caller.on_behalf(Command::TeardownFramework(framework))).await?;
@@ -290,8 +293,7 @@ impl Operator for OperatorService {
     }
 
     async fn set_role(&self, request: Request<v1::SetRoleRequest>) -> Answer<v1::SetRoleResponse> {
-        let (from, caller) =
-            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
+        let (from, caller) = origin(&request)?;
         let (role, update): (RoleName, _) = request.into_inner().try_into().map_err(invalid)?;
         let settings =
             self.role_command(caller.on_behalf(Command::SetRole(role.clone(), update))).await?;
@@ -304,8 +306,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::RemoveRoleRequest>,
     ) -> Answer<v1::RemoveRoleResponse> {
-        let (from, caller) =
-            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
+        let (from, caller) = origin(&request)?;
         let role: RoleName = request.into_inner().role.parse().map_err(invalid)?;
         self.role_command(caller.on_behalf(Command::RemoveRole(role.clone()))).await?;
         info!(from, "role {role} returned to its defaults by an operator");
@@ -313,8 +314,7 @@ impl Operator for OperatorService {
     }
 
     async fn reserve(&self, request: Request<v1::ReserveRequest>) -> Answer<v1::ReserveResponse> {
-        let (from, caller) =
-            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
+        let (from, caller) = origin(&request)?;
         let v1::ReserveRequest { agent, role, resources } = request.into_inner();
         let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
         let resources = Resources::try_from(resources.unwrap_or_default()).map_err(invalid)?;
@@ -329,8 +329,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::UnreserveRequest>,
     ) -> Answer<v1::UnreserveResponse> {
-        let (from, caller) =
-            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
+        let (from, caller) = origin(&request)?;
         let v1::UnreserveRequest { agent, role } = request.into_inner();
         let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
         let agent_id = self
@@ -344,8 +343,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::SetRevocationRequest>,
     ) -> Answer<v1::SetRevocationResponse> {
-        let (from, caller) =
-            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
+        let (from, caller) = origin(&request)?;
         let mode = request.into_inner().mode().try_into().map_err(invalid)?;
         self.engine.command(caller.on_behalf(Command::SetRevocation(mode)), TEXT_BYTES).await?;
         info!(from, "revocation set to {mode} by an operator");
@@ -356,8 +354,7 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::SetMaintenanceRequest>,
     ) -> Answer<v1::SetMaintenanceResponse> {
-        let (from, caller) =
-            (request.remote_addr().map(tracing::field::display), Caller::of(&request)?);
+        let (from, caller) = origin(&request)?;
         let mut request = request.into_inner();
         let agents = request.agents.into_iter().map(|agent| short("agent", agent));
         request.agents = agents.collect::<Result<_, _>>()?;
@@ -367,24 +364,41 @@ impl Operator for OperatorService {
         // Sent even with no agent left, so that the answer waits for the first try to be durable.
         match self.engine.command(caller.on_behalf(command), TEXT_BYTES + bytes).await? {
             Done::Agents(done) => ids.extend(done.iter().map(ToString::to_string)),
-            other => return Err(out_of_place(&other)),
+            other => return Err(unexpected_answer(&other)),
         }
         let agent_ids = Vec::from_iter(ids);
         info!(from, ?action, agents = ?agent_ids, "maintenance set by an operator");
         Ok(Response::new(v1::SetMaintenanceResponse { agent_ids }))
     }
 
-    type WatchEventsStream = Batches;
+    type WatchEventsStream = Stream<v1::EventBatch>;
 
-    async fn watch_events(&self, request: Request<v1::WatchEventsRequest>) -> Answer<Batches> {
+    async fn watch_events(
+        &self,
+        request: Request<v1::WatchEventsRequest>,
+    ) -> Answer<Self::WatchEventsStream> {
         let engine = self.engine.of(&Caller::of(&request)?);
         let v1::WatchEventsRequest { after, follow } = request.into_inner();
-        self.readers.open(engine, short("event id", after)?, follow).map(Response::new)
+        let after = short("event id", after)?;
+        let stream =
+            streams::open(&self.event_readers, |to| events::feed(engine, to, after, follow));
+        stream.map(Response::new).ok_or_else(|| {
+            Status::unavailable(format!("{READERS} clients already read events; try again later"))
+        })
     }
 
-    type WatchAgentsStream = Changes;
+    type WatchAgentsStream = Stream<v1::AgentChanges>;
 
-    async fn watch_agents(&self, request: Request<v1::WatchAgentsRequest>) -> Answer<Changes> {
-        self.watchers.open(self.engine.of(&Caller::of(&request)?)).map(Response::new)
+    async fn watch_agents(
+        &self,
+        request: Request<v1::WatchAgentsRequest>,
+    ) -> Answer<Self::WatchAgentsStream> {
+        let engine = self.engine.of(&Caller::of(&request)?);
+        let stream = streams::open(&self.agent_watchers, |to| watch::feed(engine, to));
+        stream.map(Response::new).ok_or_else(|| {
+            Status::unavailable(format!(
+                "{WATCHERS} clients already watch the agents; list them, or try again later"
+            ))
+        })
     }
 }

@@ -1,58 +1,22 @@
 //! The stream behind `WatchAgents`.
-//!
-//! Each watcher pulls from the core only when its stream has room, so a slow one skips to the
-//! present, and costs the master no more than one page of agents.
-
-use std::sync::Arc;
-use std::time::Duration;
 
 use allot_core::views::{AgentChanges, WatchCursor};
 use allot_proto::v1;
 use prost::Message;
-use tokio::sync::{Semaphore, mpsc};
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
+use super::streams::{POLL_INTERVAL, Sender};
 use super::{PAGE_BYTES, views};
 use crate::engine_handle::EngineHandle;
 
 /// Half of a tenant's room for reads, so that watchers cannot keep listings and health checks out of it.
-const WATCHERS: usize = crate::engine_handle::READS / 2;
-/// The pause of a watcher that has caught up. Changes within it are merged.
-const INTERVAL: Duration = Duration::from_millis(100);
-
-type Item = Result<v1::AgentChanges, Status>;
-pub(super) type Changes = ReceiverStream<Item>;
-
-pub(super) struct Watchers {
-    room: Arc<Semaphore>,
-}
-
-impl Watchers {
-    pub(super) fn new() -> Self {
-        Self { room: Arc::new(Semaphore::new(WATCHERS)) }
-    }
-
-    pub(super) fn open(&self, engine: EngineHandle) -> Result<Changes, Status> {
-        let room = self.room.clone().try_acquire_owned().map_err(|_| {
-            Status::unavailable(format!(
-                "{WATCHERS} clients already watch the agents; list them, or try again later"
-            ))
-        })?;
-        let (stream, changes) = mpsc::channel(1);
-        tokio::spawn(async move {
-            tokio::select! {
-                () = stream.closed() => {}
-                Err(status) = feed(&engine, &stream) => drop(stream.send(Err(status)).await),
-            }
-            drop(room);
-        });
-        Ok(ReceiverStream::new(changes))
-    }
-}
+pub(super) const WATCHERS: usize = crate::engine_handle::READS / 2;
 
 /// Returns when the master stops or the watcher leaves.
-async fn feed(engine: &EngineHandle, stream: &mpsc::Sender<Item>) -> Result<(), Status> {
+pub(super) async fn feed(
+    engine: EngineHandle,
+    stream: Sender<v1::AgentChanges>,
+) -> Result<(), Status> {
     let left = |_| Status::cancelled("the watcher has left");
     let (mut cursor, mut is_current) = (WatchCursor::default(), false);
     loop {
@@ -67,7 +31,7 @@ async fn feed(engine: &EngineHandle, stream: &mpsc::Sender<Item>) -> Result<(), 
             }
         }
         if is_current {
-            tokio::time::sleep(INTERVAL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Waiting for the outcome of a change, with a line for each step on the way.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use allot_sdk::api::JobState;
@@ -79,7 +78,7 @@ fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
 
 /// Fails if the job does.
 pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyhow::Result<()> {
-    let tell = |line: &str| output::bytes(io::stderr(), format!("{}\n", escaped(line)).as_bytes());
+    let tell = |line: &str| output::note(escaped(line));
     let (mut told, mut told_at, mut is_explained) = (None, Instant::now(), false);
     let mut heard_at = Instant::now();
     loop {

@@ -1,15 +1,45 @@
 //! Jobs and endpoints, as tables and as JSON.
 
-use allot_json::job::{Endpoint, Job, Ranges, RevisionIndices, Run, state_word};
+use allot_json::job::{Endpoint, Instance, Job, Ranges, RevisionIndices, Run, state_word};
 use allot_json::non_empty;
 use allot_model::display::{brief, counted, range};
 use allot_sdk::api;
 
-use crate::client::output::{self, Format};
+use crate::client::output::{self, Column, Format};
 
 /// A table shows no more instances than this, and no more ranges in one line.
 const ROWS: usize = 50;
 const RANGES: usize = 20;
+
+const JOB_COLUMNS: &[Column<Job>] = &[
+    ("NAME", |it| it.name.clone()),
+    ("KIND", |it| it.kind.clone()),
+    ("STATE", |it| it.state.clone()),
+    ("ROLE", |it| it.role.clone()),
+    ("REVISION", |it| it.revision.to_string()),
+    ("PROGRESS", |it| it.summary.clone()),
+];
+
+const RUN_COLUMNS: &[Column<Run>] = &[
+    ("RUN", |it| it.number.to_string()),
+    ("STATE", |it| it.state.clone()),
+    ("STARTED", |it| it.started_at.with_age()),
+    ("SUCCEEDED", |it| it.succeeded_count.to_string()),
+    ("FAILED", |it| it.failed_count.to_string()),
+    ("RAN UNDER", revisions_text),
+];
+
+const INSTANCE_COLUMNS: &[Column<Instance>] = &[
+    ("INDEX", |it| it.index.to_string()),
+    ("STATE", |it| {
+        let marks = [it.outdated.then_some("outdated"), it.moving.then_some("moving")];
+        joined([&*it.state].into_iter().chain(marks.into_iter().flatten()))
+    }),
+    ("AGENT", |it| it.hostname.clone().unwrap_or_default()),
+    ("PORTS", |it| joined(&it.ports)),
+    ("FAILURES", |it| it.failures.to_string()),
+    ("TASK", |it| it.task_id.clone().unwrap_or_default()),
+];
 
 fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|it| it.to_string()).collect::<Vec<_>>().join(",")
@@ -24,15 +54,7 @@ pub fn headline(view: &api::JobView) -> String {
 
 pub fn list(views: Vec<api::JobView>, format: Format) -> anyhow::Result<()> {
     let jobs: Vec<Job> = views.into_iter().map(Into::into).collect();
-    output::listing(
-        format,
-        &jobs,
-        ["NAME", "KIND", "STATE", "ROLE", "REVISION", "PROGRESS"],
-        |it| {
-            [&it.name, &it.kind, &it.state, &it.role, &it.revision.to_string(), &it.summary]
-                .map(String::clone)
-        },
-    )
+    output::listing(format, &jobs, JOB_COLUMNS)
 }
 
 fn ranges_text(ranges: &Ranges) -> Option<String> {
@@ -88,46 +110,12 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
     output::table(facts.into_iter().filter_map(|(label, text)| Some([label.into(), text?])))?;
     if job.runs.len() > usize::from(job.schedule.is_none()) {
         output::line("")?;
-        output::listing(
-            format,
-            &job.runs,
-            ["RUN", "STATE", "STARTED", "SUCCEEDED", "FAILED", "RAN UNDER"],
-            |it| {
-                [
-                    it.number.to_string(),
-                    it.state.clone(),
-                    it.started_at.with_age(),
-                    it.succeeded_count.to_string(),
-                    it.failed_count.to_string(),
-                    revisions_text(it),
-                ]
-            },
-        )?;
+        output::listing(format, &job.runs, RUN_COLUMNS)?;
     }
     let (shown, rest) = job.instances.split_at(job.instances.len().min(ROWS));
     if !shown.is_empty() {
         output::line("")?;
-        output::listing(
-            format,
-            shown,
-            ["INDEX", "STATE", "AGENT", "PORTS", "FAILURES", "TASK"],
-            |it| {
-                let marks = [(it.outdated, "outdated"), (it.moving, "moving")]
-                    .into_iter()
-                    .filter(|it| it.0)
-                    .map(|it| it.1);
-                let [hostname, task] =
-                    [&it.hostname, &it.task_id].map(|it| it.clone().unwrap_or_default());
-                [
-                    it.index.to_string(),
-                    joined([&*it.state].into_iter().chain(marks)),
-                    hostname,
-                    joined(&it.ports),
-                    it.failures.to_string(),
-                    task,
-                ]
-            },
-        )?;
+        output::listing(format, shown, INSTANCE_COLUMNS)?;
     }
     if rest.is_empty() {
         Ok(())

@@ -10,14 +10,10 @@ use tracing::info;
 
 use super::{AccessService, check_an_admin_remains};
 use crate::access::{Caller, wall_clock};
-use crate::services::invalid;
+use crate::services::{invalid, unexpected_answer};
 
 fn texts(items: &[impl ToString]) -> Vec<String> {
     items.iter().map(ToString::to_string).collect()
-}
-
-fn wrong_answer() -> Status {
-    Status::internal("the core has answered another command")
 }
 
 pub(super) async fn principal(
@@ -34,9 +30,8 @@ pub(super) async fn principal(
         tokens.retain(|it| it.grant.principal == principal);
         Ok(Command::ShutOutPrincipal { principal: principal.clone(), tokens, longest_grace })
     };
-    let Done::PrincipalShutOut(done) = service.store(caller, decide).await? else {
-        return Err(wrong_answer());
-    };
+    let answer = service.store(caller, decide).await?;
+    let Done::PrincipalShutOut(done) = answer else { return Err(unexpected_answer(&answer)) };
     let revoked_token_ids = texts(&done.revoked_tokens);
     info!(
         revoked_tokens = revoked_token_ids.join(","),
@@ -62,9 +57,8 @@ pub(super) async fn agents(
         join_tokens.retain(|it| it.grant.kind == TokenKind::Agent && it.is_valid(wall_clock()));
         Ok(Command::ShutOutAgents { agents, reason, join_tokens, keep_join_tokens })
     };
-    let Done::AgentsShutOut(done) = service.store(caller, decide).await? else {
-        return Err(wrong_answer());
-    };
+    let answer = service.store(caller, decide).await?;
+    let Done::AgentsShutOut(done) = answer else { return Err(unexpected_answer(&answer)) };
     for agent in &done.agents {
         info!("agent {} ({}) is shut out", agent.hostname, agent.id);
     }
