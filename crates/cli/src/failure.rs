@@ -3,6 +3,8 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use allot_json::Failure;
+use allot_model::{ErrorCode, Invalid};
 use clap::error::{ContextKind, ErrorKind};
 
 /// The exit code for a bad flag, variable or configuration file, and for an agent that is gone.
@@ -28,6 +30,23 @@ pub fn report(error: &anyhow::Error, code: u8) -> ExitCode {
     ExitCode::from(code)
 }
 
+/// As [`report`], for a command with `--json`: the line is a JSON object with the error's code.
+pub fn report_json(error: &anyhow::Error, code: u8) -> ExitCode {
+    let line = serde_json::to_string(&as_json(error)).expect("strings can be serialised");
+    crate::logging::end_with(|| drop(writeln!(io::stderr(), "{line}")));
+    ExitCode::from(code)
+}
+
+/// Takes the code and the field from the first cause that has them.
+fn as_json(error: &anyhow::Error) -> Failure {
+    let coded = error.chain().find_map(|cause| match cause.downcast_ref::<allot_sdk::Error>() {
+        Some(error) => Some((error.code(), error.field())),
+        None => cause.downcast_ref::<Invalid>().map(|it| (ErrorCode::Invalid, it.field())),
+    });
+    let (code, field) = coded.unzip();
+    Failure::new(code, field.flatten(), one_line(error))
+}
+
 /// Leaves out a cause that its error has already quoted.
 pub fn one_line(error: &anyhow::Error) -> String {
     let mut line = error.to_string();
@@ -45,23 +64,21 @@ pub fn usage_error(error: clap::Error) -> anyhow::Error {
     if let DisplayHelp | DisplayHelpOnMissingArgumentOrSubcommand | DisplayVersion = error.kind() {
         error.exit();
     }
-    let cause = std::error::Error::source(&error).map(ToString::to_string);
-    if let (Some(flag), Some(cause)) = (error.get(ContextKind::InvalidArg), cause) {
-        // The model's messages quote the value themselves.
-        if cause.starts_with("invalid ") && cause.contains('"') {
-            let flag = flag.to_string();
-            return anyhow::anyhow!("{}: {cause}", flag.split(' ').next().unwrap_or_default());
-        }
+    let cause = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<Invalid>());
+    // clap would quote the value a second time.
+    if let Some(cause) = cause.filter(|it| it.quotes_value())
+        && let Some(flag) = error.get(ContextKind::InvalidArg).map(ToString::to_string)
+    {
+        let flag = flag.split(' ').next().unwrap_or_default();
+        return anyhow::Error::new(cause.clone()).context(flag.to_owned());
     }
     let text = error.render().to_string();
     let paragraphs = (text.trim_start_matches("error: ").split("\n\n"))
         .take_while(|text| !text.starts_with("Usage:") && !text.starts_with("For more"))
         .map(|text| text.split_whitespace().collect::<Vec<_>>().join(" "));
     let line = paragraphs.collect::<Vec<_>>().join("; ").replace("; tip: ", "; ");
-    match error.kind() {
-        ErrorKind::ValueValidation => anyhow::anyhow!(line),
-        _ => anyhow::anyhow!("{line} (see --help)"),
-    }
+    let hint = if error.kind() == ErrorKind::ValueValidation { "" } else { " (see --help)" };
+    Invalid::new(line + hint).into()
 }
 
 #[cfg(test)]
@@ -71,6 +88,20 @@ mod tests {
     #[test]
     fn control_characters_are_shown_and_other_text_is_kept() {
         assert_eq!(escaped("é\x1b[2J\n\u{202e}'"), "é\\u{1b}[2J\\n\\u{202e}'");
+    }
+
+    #[test]
+    fn json_has_the_code_and_the_field_of_the_cause() {
+        let json = |error| serde_json::to_string(&as_json(&error)).unwrap();
+        let refused = allot_sdk::Error::Refused(Invalid::in_field("count", "too many").into());
+        assert_eq!(
+            json(anyhow::Error::new(refused).context("web.toml")),
+            r#"{"error":{"code":"invalid","field":"count","message":"web.toml: count: too many"}}"#
+        );
+        assert_eq!(
+            json(anyhow::anyhow!("disk full")),
+            r#"{"error":{"code":"failed","field":null,"message":"disk full"}}"#
+        );
     }
 
     #[test]

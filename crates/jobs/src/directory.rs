@@ -114,7 +114,8 @@ impl Directory {
             [first, _, ..] if first != text => Err(Refusal::new(
                 RefusalKind::Conflict,
                 format!("{text:?} matches several jobs: {}", names.join(", ")),
-            )),
+            )
+            .with_code(allot_sdk::ErrorCode::AmbiguousName)),
             [first, ..] => Ok(first.clone()),
         }
     }

@@ -8,6 +8,7 @@
 mod agent;
 mod amounts;
 mod cluster;
+mod error;
 mod explain;
 mod framework;
 pub mod job;
@@ -19,6 +20,7 @@ mod token;
 pub use agent::{Agent, AgentChanges, Maintenance};
 pub use amounts::{Amounts, Capacity, Named};
 pub use cluster::{Event, Master, Status};
+pub use error::{Error, Failure};
 pub use explain::{Cause, Demand, Earmark, Explanation, Room};
 pub use framework::{Framework, Offer};
 pub use role::{Reservation, Reserved, Role, RoleSettings};

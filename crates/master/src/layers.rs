@@ -1,7 +1,9 @@
 //! The tower layers that every call passes through, gRPC and HTTP alike.
 
+use std::task::{Poll, ready};
 use std::time::Instant;
 
+use axum::body::HttpBody;
 use axum::error_handling::HandleErrorLayer;
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -12,6 +14,8 @@ use tonic::{Code, Status};
 use tower::ServiceBuilder;
 use tower::limit::GlobalConcurrencyLimitLayer;
 use tracing::{Instrument, debug, debug_span};
+
+use crate::body::intercept;
 
 /// Calls that may wait for their answer at once. A stream counts only until it is open.
 pub(crate) const CALLS: usize = 16_384;
@@ -28,10 +32,28 @@ pub(crate) fn wrap(routes: Router, calls: usize) -> Router {
     routes.layer(
         ServiceBuilder::new()
             .layer(middleware::from_fn(trace))
+            .map_response(add_error_code)
             .layer(HandleErrorLayer::new(overloaded))
             .load_shed()
             .layer(GlobalConcurrencyLimitLayer::new(calls)),
     )
+}
+
+/// Gives every gRPC error its code, whether it refuses the call or ends a stream.
+fn add_error_code(mut response: Response) -> Response {
+    if !is_grpc(response.headers()) {
+        return response;
+    }
+    allot_proto::add_error_code(response.headers_mut());
+    response.map(|body| {
+        intercept(body, |body, cx| {
+            let mut frame = ready!(body.poll_frame(cx));
+            if let Some(trailers) = frame.iter_mut().flatten().find_map(|it| it.trailers_mut()) {
+                allot_proto::add_error_code(trailers);
+            }
+            Poll::Ready(frame)
+        })
+    })
 }
 
 async fn trace(request: Request, next: Next) -> Response {
@@ -70,6 +92,26 @@ mod tests {
     use tower::ServiceExt;
 
     use super::*;
+
+    #[tokio::test]
+    async fn an_error_has_its_code_in_the_headers_or_at_the_end_of_a_stream() {
+        use http_body_util::BodyExt;
+        let stream = async || {
+            let mut trailers = HeaderMap::new();
+            Status::deadline_exceeded("late").add_header(&mut trailers).unwrap();
+            let body = Body::from("data").with_trailers(async { Some(Ok(trailers)) });
+            ([(header::CONTENT_TYPE, "application/grpc")], Body::new(body))
+        };
+        let refused = async || Status::resource_exhausted("slow down").into_http::<Body>();
+        let routes = Router::new().route("/stream", get(stream)).route("/refused", get(refused));
+        let routes = wrap(routes, 1);
+        let call = |path| routes.clone().oneshot(Request::get(path).body(Body::empty()).unwrap());
+
+        let refused = call("/refused").await.unwrap();
+        assert_eq!(refused.headers()["allot-error-code"], "limit_exceeded");
+        let ended = call("/stream").await.unwrap().into_body().collect().await.unwrap();
+        assert_eq!(ended.trailers().unwrap()["allot-error-code"], "timed_out");
+    }
 
     #[tokio::test]
     async fn all_routes_share_one_limit_and_a_caller_that_leaves_makes_room() {

@@ -8,12 +8,13 @@ use std::fmt::Display;
 pub struct Invalid {
     message: String,
     field: Option<&'static str>,
+    quotes_value: bool,
 }
 
 impl Invalid {
     /// An error with this message.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), field: None }
+        Self { message: message.into(), field: None, quotes_value: false }
     }
 
     /// The field of a task or a job that is at fault, if there is one. It is named by its key in a
@@ -40,7 +41,13 @@ impl Invalid {
     pub fn value(what: &str, text: &str, why: impl Display) -> Self {
         let shown: String = text.chars().take(80).collect();
         let more = if shown.len() < text.len() { "..." } else { "" };
-        Self::new(format!("invalid {what} {shown:?}{more}: {why}"))
+        Self { quotes_value: true, ..Self::new(format!("invalid {what} {shown:?}{more}: {why}")) }
+    }
+
+    /// Whether the message already quotes the refused text, as [`Self::value`] does.
+    #[doc(hidden)]
+    pub fn quotes_value(&self) -> bool {
+        self.quotes_value
     }
 
     /// Fails if the count `found` of `what` is above `limit`.

@@ -14,6 +14,7 @@ mod demand;
 #[doc(hidden)]
 pub mod display;
 mod enforcement;
+mod error_code;
 mod file;
 mod gateway;
 mod health;
@@ -49,6 +50,7 @@ pub use command::Command;
 pub use constraint::{Constraint, Rule};
 pub use demand::Demand;
 pub use enforcement::Enforcement;
+pub use error_code::ErrorCode;
 pub use file::{File, Source};
 pub use gateway::{GatewayFramework, GatewayTask, TaskPolicy};
 pub use health::{HealthCheck, Probe};

@@ -1,6 +1,6 @@
 //! The error with which the master refuses a request.
 
-use crate::Invalid;
+use crate::{ErrorCode, Invalid};
 
 /// What a caller should do about a refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,8 +31,10 @@ pub enum RefusalKind {
 #[error("{message}")]
 #[non_exhaustive]
 pub struct Refusal {
-    /// The error's code, for programs to match on.
+    /// What the caller should do about it.
     pub kind: RefusalKind,
+    /// What went wrong, for programs. It repeats the kind unless a more specific code applies.
+    pub code: ErrorCode,
     /// The cause and the remedy, for people. Its wording may change in any release.
     pub message: String,
     /// The field of a task or a job that is at fault, if there is one. It is named by its key in a
@@ -43,7 +45,12 @@ pub struct Refusal {
 impl Refusal {
     /// A refusal of this kind.
     pub fn new(kind: RefusalKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), field: None }
+        Self { kind, code: kind.into(), message: message.into(), field: None }
+    }
+
+    /// Replaces the kind's general code with a more specific one.
+    pub fn with_code(self, code: ErrorCode) -> Self {
+        Self { code, ..self }
     }
 
     /// Records the field that is at fault.

@@ -41,7 +41,7 @@ pub use dial::{Dialer, Leader, Missed, root_cause};
 pub use fields::millis;
 pub use leader::{LEADER_KEY, MASTERS_KEY, cut_short, is_cut_short, is_redirection};
 pub use masters::Masters;
-pub use refusal::{refusal_of, status_of};
+pub use refusal::{add_error_code, error_code, refusal_of, status_of};
 pub use sockets::{FarEnd, OpenSocket, is_local};
 pub use task::write_reason;
 pub use token::{Hash, Token, agent_id_of, hash_of, new_agent_key};

@@ -1,6 +1,6 @@
 //! The one error type of the SDK, and how gRPC statuses map to it.
 
-use allot_model::{Invalid, Refusal, RefusalKind};
+use allot_model::{ErrorCode, Invalid, Refusal, RefusalKind};
 use allot_proto::root_cause;
 use tonic::Status;
 
@@ -61,6 +61,28 @@ pub enum Error {
 }
 
 impl Error {
+    /// A stable code to match on. The message's wording may change in any release.
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::Invalid(_) => ErrorCode::Invalid,
+            Self::Unreachable { .. } => ErrorCode::Unreachable,
+            Self::NoLeader { .. } => ErrorCode::NoLeader,
+            Self::Untrusted { .. } => ErrorCode::Untrusted,
+            Self::CutOff { .. } => ErrorCode::CutOff,
+            Self::Refused(refusal) => refusal.code,
+            Self::Internal(_) => ErrorCode::Internal,
+        }
+    }
+
+    /// The field of a task or a job that is at fault, by its key in a job file, if there is one.
+    pub fn field(&self) -> Option<&str> {
+        match self {
+            Self::Invalid(invalid) => invalid.field(),
+            Self::Refused(refusal) => refusal.field.as_deref(),
+            _ => None,
+        }
+    }
+
     /// How the master refused, if it did.
     pub fn refusal_kind(&self) -> Option<RefusalKind> {
         match self {
@@ -117,7 +139,8 @@ impl Error {
             (Some(source), _) => Self::unreachable(masters, root_cause(source)),
             (None, Cancelled | Unknown) => Self::unreachable(masters, status.message()),
             (None, DeadlineExceeded | ResourceExhausted) => {
-                Refusal::new(RefusalKind::Busy, status.message()).into()
+                let code = allot_proto::error_code(status);
+                Refusal::new(RefusalKind::Busy, status.message()).with_code(code).into()
             }
             (None, code) => {
                 Self::Internal(format!("the master answered {code:?}: {}", status.message()))

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use allot_json::Maintenance;
 use allot_model::display::{brief, counted};
-use allot_sdk::api::maintenance::Kind;
 use allot_sdk::{Operator, api};
 use anyhow::bail;
 use tokio::time::{Instant, timeout_at};

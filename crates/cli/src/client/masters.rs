@@ -1,9 +1,9 @@
 //! `allot masters`: the members of the group, and adding and removing them.
 
 use allot_json::Master;
+use allot_model::Invalid;
 use allot_proto::Masters;
 use allot_sdk::Operator;
-use anyhow::ensure;
 
 use super::format::or_blank;
 use super::output::{self, Column, Format};
@@ -42,9 +42,11 @@ struct Member {
     address: String,
 }
 
-fn one_address(text: &str) -> anyhow::Result<String> {
+fn one_address(text: &str) -> Result<String, Invalid> {
     let masters: Masters = text.parse()?;
-    ensure!(masters.addresses().len() == 1, "name one master at a time");
+    if masters.addresses().len() != 1 {
+        return Err(Invalid::new("name one master at a time"));
+    }
     Ok(masters.to_string())
 }
 

@@ -156,11 +156,12 @@ enum FrameworkOperation {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    let report = if asks_for_json() { failure::report_json } else { failure::report };
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
             let code = if asks_for_run() { RUN_FAILED } else { failure::USAGE };
-            return failure::report(&failure::usage_error(error), code);
+            return report(&failure::usage_error(error), code);
         }
     };
     // `allot dev` logs as a daemon does.
@@ -186,8 +187,14 @@ pub fn main() -> ExitCode {
     match outcome.flatten() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
-        Err(error) => failure::report(&error, 1),
+        Err(error) => report(&error, 1),
     }
+}
+
+/// Looks at the raw arguments, so that one that does not parse is reported in JSON too.
+fn asks_for_json() -> bool {
+    let mut flags = std::env::args_os().take_while(|word| word != "--");
+    flags.any(|word| word == "--json") && !asks_for_run()
 }
 
 /// Finds the subcommand of a command line that did not parse.

@@ -2,9 +2,9 @@
 
 use allot_json::Role;
 use allot_model::{
-    Invalid, Limit, Quantities, RefusalKind, Resources, RoleName, RoleSettings, RoleUpdate, Weight,
+    ErrorCode, Invalid, Limit, Quantities, Resources, RoleName, RoleSettings, RoleUpdate, Weight,
 };
-use allot_sdk::{Error, Operator};
+use allot_sdk::Operator;
 use clap::ArgGroup;
 
 use super::format::{or_blank, percent};
@@ -87,8 +87,9 @@ async fn set(operator: &Operator, args: Set) -> anyhow::Result<()> {
     update.force = args.force;
     match operator.set_role(&args.role, update).await {
         Ok(settings) => report(&args.role, settings, args.format),
-        Err(Error::Refused(refusal)) if refusal.kind == RefusalKind::Conflict && !args.force => {
-            anyhow::bail!("{refusal} (--force)")
+        Err(error) if error.code() == ErrorCode::NeedsForce => {
+            let message = format!("{error} (--force)");
+            Err(anyhow::Error::new(error).context(message))
         }
         Err(error) => Err(error.into()),
     }

@@ -61,9 +61,10 @@ fn check(flag: &Arg, text: &str) -> anyhow::Result<()> {
     let argument = format!("--{}={text}", flag.get_long().unwrap_or_default());
     let alone = Command::new("").no_binary_name(true).arg(flag.clone());
     let Err(error) = alone.try_get_matches_from([argument]) else { return Ok(()) };
-    match std::error::Error::source(&error).map(ToString::to_string) {
-        // The model's messages quote the value themselves.
-        Some(cause) if cause.starts_with("invalid ") => bail!(cause),
+    match std::error::Error::source(&error) {
+        Some(cause) if cause.downcast_ref().is_some_and(allot_model::Invalid::quotes_value) => {
+            bail!("{cause}")
+        }
         Some(cause) => bail!("invalid value {text:?}: {cause}"),
         None => {
             let choices = flag.get_possible_values();

@@ -58,7 +58,8 @@ impl Core {
                         "agent {} is connected; drain it and stop it, or force this and lose its tasks",
                         agent.info.hostname
                     );
-                    return Err(Refusal::new(RefusalKind::Conflict, message));
+                    let refusal = Refusal::new(RefusalKind::Conflict, message);
+                    return Err(refusal.with_code(allot_model::ErrorCode::NeedsForce));
                 }
             },
         };

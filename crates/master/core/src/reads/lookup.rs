@@ -40,7 +40,8 @@ fn only<T: Ord + Display>(
         let ids: Vec<_> = distinct.iter().take(SHOWN).map(T::to_string).collect();
         let message =
             format!("{text:?} matches several {what}s; use an id: {}{more}", ids.join(", "));
-        return Err(Refusal::new(RefusalKind::Conflict, message));
+        let refusal = Refusal::new(RefusalKind::Conflict, message);
+        return Err(refusal.with_code(allot_model::ErrorCode::AmbiguousName));
     }
     let none =
         || Refusal::new(RefusalKind::NotFound, format!("no {what} has the id or name {text:?}"));

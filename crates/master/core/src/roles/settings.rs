@@ -72,7 +72,9 @@ impl Core {
             return Ok(());
         }
         let unless_forced = |problem: String| {
-            Err(Refusal::new(RefusalKind::Conflict, format!("{problem}; it is set only by force")))
+            let refusal =
+                Refusal::new(RefusalKind::Conflict, format!("{problem}; it is set only by force"));
+            Err(refusal.with_code(allot_model::ErrorCode::NeedsForce))
         };
         let guaranteed = &self.accounts[self.accounts.root].children_guaranteed;
         let is_beyond =
