@@ -96,7 +96,8 @@ impl Site {
         copy
     }
 
-    fn command_at(&self, program: PathBuf) -> Command {
+    /// As [`command`](Self::command), for any program.
+    pub fn command_at(&self, program: PathBuf) -> Command {
         let mut command = Command::new(program);
         for (name, _) in std::env::vars_os() {
             if name.as_bytes().starts_with(b"ALLOT_") {

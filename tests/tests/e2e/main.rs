@@ -28,6 +28,7 @@ mod leftovers;
 mod limits;
 mod load;
 mod maintenance;
+mod manual;
 mod mesos_agent;
 mod mesos_agent_reads;
 mod mesos_offers;
