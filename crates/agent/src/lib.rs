@@ -24,10 +24,13 @@
 
 mod daemon;
 mod error;
+#[doc(hidden)]
+pub mod formats;
 mod host;
 mod runtime;
 mod sandbox;
-mod tasks;
+#[doc(hidden)]
+pub mod tasks;
 
 pub use daemon::agent::Agent;
 pub use daemon::config::{Config, ContainmentMode, IsolationMode};

@@ -22,3 +22,15 @@ fn no_module_uses_one_above_it() {
         }
     }
 }
+
+#[test]
+fn the_task_table_touches_no_clock_socket_or_file() {
+    let impure = ["crate::host", "crate::sandbox", "crate::runtime", "allot_store", "tokio"];
+    let impure_std = ["std::fs", "std::io", "std::net", "std::env", "SystemTime", "Instant"];
+    for file in files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/tasks")) {
+        let text = fs::read_to_string(&file).unwrap();
+        for name in impure.iter().chain(&impure_std) {
+            assert!(!text.contains(name), "{file:?} uses {name}");
+        }
+    }
+}

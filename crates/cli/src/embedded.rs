@@ -121,12 +121,11 @@ impl Embedded {
             }
             // Mesos frameworks know an agent by an address, so each has its own.
             let address = Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + 1 + u32::from(index));
-            config.mesos_listen = options.listen.map(|_| (address, 0).into());
-            config.allow_users = options.allow_users.clone();
-            let mut agent = Agent::start(config).await?;
-            let served = allot_mesos::serve_agent(&mut agent);
-            self.agents.push(agent);
-            served?;
+            let listen = options.listen.map(|_| (address, 0).into());
+            let mesos =
+                allot_mesos::AgentApi::new(listen, &options.allow_users, Default::default());
+            config.gateway = Some(mesos?);
+            self.agents.push(Agent::start(config).await?);
         }
         for agent in &mut self.agents {
             agent.registered().await;

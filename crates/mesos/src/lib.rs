@@ -13,7 +13,7 @@ mod records;
 mod translate;
 mod wire;
 
-pub use agent::serve_agent;
+pub use agent::AgentApi;
 pub use master::MasterApi;
 
 /// The release of Mesos whose API this is. Clients parse it as dotted integers.

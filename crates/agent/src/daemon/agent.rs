@@ -1,38 +1,37 @@
 //! Starts an agent from its configuration, and is the handle on it.
 
 use std::future::pending;
-use std::net::TcpListener;
 use std::sync::Arc;
 
 use allot_model::Invalid;
 use allot_model::agent::{AgentInfo, Isolation};
 use allot_proto::Dialer;
+use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
+use crate::daemon::committer::Committer;
 use crate::daemon::credential::Credential;
 use crate::daemon::driver::{Driver, Parts};
-use crate::daemon::gateway::{self, Gateway};
-use crate::daemon::health::machine::MachineCheck;
+use crate::daemon::gateway;
+use crate::daemon::health::host::HostCheck;
 use crate::daemon::housekeeping::Housekeeper;
+use crate::daemon::launch::Launcher;
 use crate::daemon::link;
-use crate::daemon::{containment, isolation};
+use crate::daemon::state::State;
+use crate::daemon::{containment, dir_location, isolation};
+use crate::formats::{Hello, Layout};
 use crate::host::condition::Conditions;
 use crate::host::detect::{self, Ceiling, Machine};
 use crate::host::{self, users::Users};
-use crate::runtime::cgroups::{Layout, Mounts};
-use crate::runtime::supervisor::wire::Hello;
+use crate::runtime::cgroups::Mounts;
 use crate::sandbox::cleanup::ballast::make_room_for_state;
 use crate::sandbox::cleanup::disk::Disk;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::LEAST_OUTPUT;
-use crate::tasks::launcher::Launcher;
-use crate::tasks::ledger::Ledger;
-use crate::tasks::mesos_setting::Setting;
-use crate::tasks::place;
-use crate::tasks::state::State;
+use crate::tasks::{ExecutorPolicy, TableConfig, TaskTable};
 use crate::{Config, Error};
 
 /// The most that Linux accepts in `pids.max`.
@@ -44,7 +43,6 @@ pub struct Agent {
     driver: Option<JoinHandle<Result<(), Error>>>,
     stop: oneshot::Sender<()>,
     registered: watch::Receiver<bool>,
-    gateway: Option<(TcpListener, Gateway)>,
 }
 
 impl Agent {
@@ -53,29 +51,22 @@ impl Agent {
     /// The program must call [`supervisor_main_if_requested`](crate::supervisor_main_if_requested).
     pub async fn start(config: Config) -> Result<Self, Error> {
         let masters = config.masters.clone();
-        let allowed = config.allow_users.look_up("--allow-users")?;
-        let machine_check = MachineCheck::of(&config);
+        let gateway = config.gateway.clone();
+        let host_check = HostCheck::of(&config);
         let (parts, credential, listener) =
             tokio::task::spawn_blocking(move || prepare(config)).await??;
         let dialer = Arc::new(Dialer::new(masters, credential.shown(), &parts.identity.masters));
         let (has_registered, registered) = watch::channel(false);
         let mut driver = Driver::start(parts, has_registered).await?;
-        driver.watch_health(machine_check).await;
-        let gateway = listener.map(|listener| (listener, driver.gateway(dialer.clone(), allowed)));
+        driver.start_health_checks(host_check).await;
+        if let Some((gateway, listener)) = gateway.zip(listener) {
+            gateway.serve(listener, driver.handle(dialer.clone()));
+        }
         let (events, events_in) = mpsc::channel(QUEUED_ORDERS);
         let link = tokio::spawn(link::run(dialer, credential, events));
         let (stop, stopped) = oneshot::channel();
-        Ok(Self {
-            driver: Some(tokio::spawn(driver.run(link, events_in, stopped))),
-            stop,
-            registered,
-            gateway,
-        })
-    }
-
-    /// Once, if [`Config::mesos_listen`] is set: the socket, and what it takes to serve it.
-    pub fn gateway(&mut self) -> Option<(TcpListener, Gateway)> {
-        self.gateway.take()
+        let driver = Some(tokio::spawn(driver.run(link, events_in, stopped)));
+        Ok(Self { driver, stop, registered })
     }
 
     /// Resolves once a master has accepted the agent, and never if the agent fails first.
@@ -137,7 +128,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
     make_room_for_state(&DataDir::at(config.data_dir.clone()));
     let mut state = State::open(&config.data_dir)?;
     let dir = DataDir::prepare(&config.data_dir, changes_user)?;
-    place::settle(&mut state, &dir)?;
+    dir_location::check(&mut state, &dir)?;
     let State { store, identity, tasks, user_principals, .. } = state;
     let store = Arc::new(store);
     let credential = Credential::load(config.credentials.clone(), &identity, &hostname, &store)?;
@@ -146,12 +137,13 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
     let resources =
         Machine::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
     allot_model::check_overhead(&config.executor_overhead, resources.amounts())?;
-    let listening = config.mesos_listen.map(|address| gateway::listen(address, &tasks));
-    let (listener, mesos_address) = listening.transpose()?.unzip();
+    let address = config.gateway.as_ref().and_then(|gateway| gateway.listen_address());
+    let listening = address.map(|address| gateway::listen(address, &tasks));
+    let (listener, gateway_address) = listening.transpose()?.unzip();
     let cgroups = isolation::choose(&config, &identity.agent)?;
     let (containing, containment) = containment::choose(&config, &dir, &users, &resources)?;
     let has_uncontained =
-        tasks.iter().any(|(_, it)| !it.ended && it.guest.is_none() && !it.terms.contained);
+        tasks.iter().any(|(_, it)| !it.ended && it.in_executor.is_none() && !it.options.contained);
     dir.open_sandboxes(containing.is_none() || has_uncontained)?;
     let info = AgentInfo {
         overhead: config.executor_overhead.clone(),
@@ -163,7 +155,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
         isolation: cgroups.as_ref().map_or(Isolation::None, Layout::isolation),
         enforces: cgroups.as_ref().map(Layout::enforces).unwrap_or_default(),
         version: env!("CARGO_PKG_VERSION").into(),
-        mesos_address,
+        mesos_address: gateway_address,
         task_users: users.reported(),
         containment,
     };
@@ -176,9 +168,6 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
         info.enforces,
         if containing.is_some() { "" } else { "not " }
     );
-    if let Some(address) = mesos_address {
-        info!("serving the Mesos API on {address}");
-    }
     if !info.overhead.is_empty() {
         info!("executor overhead is {} for each task", info.overhead);
     }
@@ -186,14 +175,25 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
         info!("of that, {reserved:#} is reserved for role {role}");
     }
 
+    let table_config = TableConfig {
+        boot_id: detect::boot_id(),
+        cgroups: cgroups.clone(),
+        enforces: info.enforces,
+        executor_timeout: config.executor_timeout,
+        own_uid: nix::unistd::geteuid().as_raw(),
+        gateway_port: gateway_address.map_or(0, |address| address.port()),
+        gateway_executors: config
+            .gateway
+            .as_ref()
+            .map_or(ExecutorPolicy::NATIVE, |it| it.executor_policy()),
+    };
     let parts = Parts {
         instance: host::random_id().parse()?,
         conditions: Conditions::default(),
-        executor_timeout: config.executor_timeout,
         identity,
         user_principals,
-        store,
-        ledger: Ledger::recover(detect::boot_id(), cgroups.clone(), tasks, sandboxes::list(&dir)?),
+        committer: Committer::new(store),
+        table: TaskTable::recover(table_config, tasks, sandboxes::list(&dir)?),
         hello: Hello {
             cgroups,
             embedded: config.embedded,
@@ -218,7 +218,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
             device_kinds: info.resources.devices().keys().cloned().collect(),
             max_output: config.max_output,
             master: config.credentials,
-            mesos: Setting::new(&info, config.mesos_env),
+            gateway: config.gateway.map(|gateway| (gateway, info.clone())),
             embedded: config.embedded,
             containing,
         },

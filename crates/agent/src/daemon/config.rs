@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::units::MIB;
 use allot_model::{Attributes, Hostname, Invalid, Quantities};
-use allot_proto::{Credentials, LocalUsers, Masters};
+use allot_proto::{Credentials, Masters};
 
 use crate::ResourceOverrides;
+use crate::daemon::gateway::Gateway;
 
 /// How to run an [`Agent`](crate::Agent).
 #[derive(Clone, Debug)]
@@ -36,12 +37,8 @@ pub struct Config {
     pub executor_overhead: Quantities,
     /// How long a custom executor may stay unsubscribed, or keep the memory of an ended task.
     pub executor_timeout: Duration,
-    /// Where to listen for the Mesos API. [`Agent::gateway`](crate::Agent::gateway) hands it out.
-    pub mesos_listen: Option<SocketAddr>,
-    /// Those who read its endpoints without a token, besides the agent's own user and root.
-    pub allow_users: LocalUsers,
-    /// Variables for the tasks of the Mesos API, whose own come first.
-    pub mesos_env: BTreeMap<String, String>,
+    /// Lets the agent run tasks and executors of another scheduler's API.
+    pub gateway: Option<Arc<dyn Gateway>>,
     /// Whether tasks get cgroups.
     pub isolation: IsolationMode,
     /// An existing cgroup to make the tasks' cgroups beneath, in place of the agent's own.
@@ -93,9 +90,7 @@ impl Config {
             system_reserve: None,
             executor_overhead: Quantities::default(),
             executor_timeout: Duration::from_secs(60),
-            mesos_listen: None,
-            allow_users: LocalUsers::default(),
-            mesos_env: BTreeMap::new(),
+            gateway: None,
             isolation: IsolationMode::Auto,
             cgroup_root: None,
             containment: ContainmentMode::Auto,

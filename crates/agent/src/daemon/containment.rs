@@ -6,12 +6,13 @@ use allot_model::agent::Containment;
 use allot_model::{Invalid, Resources};
 use tracing::warn;
 
+use crate::daemon::launch::containment::ContainmentSettings;
+use crate::formats::CellSpec;
 use crate::host::condition::one_line;
 use crate::host::device_nodes::{DeviceNodes, is_beneath};
 use crate::host::users::Users;
-use crate::runtime::containment::{CellSpec, probe};
+use crate::runtime::containment::probe;
 use crate::sandbox::data_dir::DataDir;
-use crate::tasks::containing::Containing;
 use crate::{Config, ContainmentMode, Error};
 
 /// Users' session buses and key agents are here, and a session bus starts programs for whoever asks.
@@ -34,7 +35,7 @@ pub(crate) fn choose(
     dir: &DataDir,
     users: &Users,
     offered: &Resources,
-) -> Result<(Option<Containing>, Containment), Error> {
+) -> Result<(Option<ContainmentSettings>, Containment), Error> {
     let why_not = match config.containment {
         ContainmentMode::Off => "containment is switched off".into(),
         ContainmentMode::Auto | ContainmentMode::Required => {
@@ -44,7 +45,7 @@ pub(crate) fn choose(
                 Ok(()) => {
                     warn_of_unknown(&nodes.unknown(offered.devices()));
                     let told = Containment { contained: true, ..Containment::default() };
-                    return Ok((Some(Containing { cell, nodes: nodes.into() }), told));
+                    return Ok((Some(ContainmentSettings { cell, nodes: nodes.into() }), told));
                 }
                 Err(cause) if config.containment == ContainmentMode::Required => {
                     return Err(Error::Containment { cause });

@@ -16,7 +16,7 @@ use tonic::Code;
 use tracing::info;
 
 use crate::Error;
-use crate::tasks::state::{self, Identity};
+use crate::daemon::state::{self, Identity};
 
 /// A master that has just started may have many agents to admit.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -11,13 +11,13 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::Error;
+use crate::formats::{KillForDisk, Request};
 use crate::host::condition::Conditions;
 use crate::host::footprint::Footprint;
-use crate::runtime::supervisor::wire::{Overflow, Request};
 use crate::sandbox::cleanup::ballast;
 use crate::sandbox::cleanup::disk::{Disk, Survey};
 use crate::sandbox::cleanup::retention::Retention;
-use crate::tasks::ledger::Ledger;
+use crate::tasks::TaskTable;
 
 const PAUSE: Duration = Duration::from_secs(2);
 /// While the disk is full, or filling fast.
@@ -44,7 +44,7 @@ struct Round {
     footprint: Footprint,
     survey: Survey,
     removed: Vec<TaskId>,
-    verdicts: Vec<(TaskId, String)>,
+    to_kill: Vec<(TaskId, String)>,
 }
 
 impl Housekeeper {
@@ -73,7 +73,7 @@ impl Housekeeper {
     /// Waits for the next round and its end, and tells the ledger. Cancelling it loses nothing.
     pub async fn round(
         &mut self,
-        ledger: &mut Ledger,
+        table: &mut TaskTable,
         conditions: &Conditions,
     ) -> Result<(), Error> {
         let running = match &mut self.round {
@@ -81,13 +81,13 @@ impl Housekeeper {
             None => {
                 // Kept, so that the agent's busy loop does not set a timer on each turn.
                 self.due.as_mut().await;
-                let running = self.begin(ledger, conditions.clone());
+                let running = self.begin(table, conditions.clone());
                 self.round.insert(running)
             }
         };
         let round = running.await;
         self.round = None;
-        let Round { retention, footprint, survey, removed, verdicts } = round?;
+        let Round { retention, footprint, survey, removed, to_kill } = round?;
         self.is_filling = self.disk.is_filling(&self.survey, &survey, PAUSE);
         self.retention = retention;
         (self.footprint, self.survey) = (footprint, survey);
@@ -96,11 +96,11 @@ impl Housekeeper {
         let least = if is_urgent { SHORT_PAUSE } else { PAUSE };
         let pause = (self.due.deadline().elapsed() * 10).clamp(least, LONGEST_PAUSE);
         self.due.as_mut().reset(Instant::now() + pause);
-        ledger.collected(&removed);
-        for (id, why) in verdicts {
-            ledger.request(Request::Overflow(Overflow { id: id.to_string(), why }));
+        table.retired.remove(&removed);
+        for (id, why) in to_kill {
+            table.request(Request::KillForDisk(KillForDisk { id: id.to_string(), why }));
         }
-        self.stuck.retain(|id| ledger.has_ended(id) == Some(false));
+        self.stuck.retain(|id| table.has_ended(id) == Some(false));
         self.warn_of_stuck(conditions);
         Ok(())
     }
@@ -122,9 +122,10 @@ impl Housekeeper {
         conditions.warn("stuck", warning);
     }
 
-    fn begin(&mut self, ledger: &mut Ledger, conditions: Conditions) -> JoinHandle<Round> {
-        let (live, ended) = (ledger.disk_limits(), ledger.retired());
-        let newly_retired = ledger.take_newly_retired();
+    fn begin(&mut self, table: &mut TaskTable, conditions: Conditions) -> JoinHandle<Round> {
+        let live = table.disk_limits();
+        let ended = table.retired.oldest_first();
+        let newly_retired = table.retired.take_new();
         let mut retention = std::mem::take(&mut self.retention);
         let (disk, supervisor, agents) =
             (self.disk.clone(), self.supervisor, self.agents_in_process);
@@ -137,7 +138,7 @@ impl Housekeeper {
             if disk.has_ballast {
                 ballast::keep(&disk.dir, disk.space());
             }
-            let (survey, verdicts) = disk.survey(live, &before, is_filling);
+            let (survey, to_kill) = disk.survey(live, &before, is_filling);
             let disk_warning = disk.shortage().map(|_| {
                 let reserve = format_size_rounded(disk.reserve);
                 format!("the data directory has less than its --disk-reserve of {reserve} free")
@@ -146,7 +147,7 @@ impl Housekeeper {
             if let Some(overhead) = footprint.measure(supervisor, agents) {
                 conditions.measured_overhead(overhead);
             }
-            Round { retention, footprint, survey, removed, verdicts }
+            Round { retention, footprint, survey, removed, to_kill }
         })
     }
 }

@@ -5,7 +5,8 @@ use std::sync::{Mutex, Once, PoisonError};
 use allot_model::AgentId;
 use tracing::warn;
 
-use crate::runtime::cgroups::{self, Layout, Mounts, Shortfall};
+use crate::formats::Layout;
+use crate::runtime::cgroups::{self, Mounts, Shortfall};
 use crate::{Config, Error, IsolationMode};
 
 pub(crate) fn choose(config: &Config, agent: &AgentId) -> Result<Option<Layout>, Error> {

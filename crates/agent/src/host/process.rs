@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::{Gid, Pid, Uid, setfsgid, setfsuid};
 
-use super::users::Credentials;
+use crate::formats::Credentials;
 
 /// A process that cannot be mistaken for a later one with the same number. Before Linux 5.3 there
 /// is only the number.

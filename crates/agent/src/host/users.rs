@@ -6,16 +6,7 @@ use std::ffi::CString;
 use allot_model::{Invalid, limits};
 use nix::unistd::{self, geteuid};
 
-/// A user's ids, as they travel to the supervisor.
-#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
-pub(crate) struct Credentials {
-    #[prost(uint32, tag = "1")]
-    pub uid: u32,
-    #[prost(uint32, tag = "2")]
-    pub gid: u32,
-    #[prost(uint32, repeated, tag = "3")]
-    pub groups: Vec<u32>,
-}
+use crate::formats::Credentials;
 
 pub(crate) struct User {
     pub name: String,
@@ -56,6 +47,10 @@ impl Users {
 
     pub fn iter(&self) -> impl Iterator<Item = &User> {
         self.permitted.iter()
+    }
+
+    pub fn uids(&self) -> impl Iterator<Item = u32> {
+        self.iter().map(|user| user.credentials.as_ref().map_or(geteuid().as_raw(), |it| it.uid))
     }
 
     /// For the master, which places no other user's tasks here.

@@ -3,7 +3,6 @@
 pub(crate) mod cgroups;
 pub(crate) mod containment;
 pub(crate) mod fetcher;
-pub(crate) mod health;
 pub(crate) mod start;
 pub(crate) mod supervisor;
 pub(crate) mod usage;

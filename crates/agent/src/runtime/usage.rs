@@ -1,28 +1,35 @@
 //! Reads what running tasks use: from their cgroups, and from `/proc` for what those do not count.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::path::Path;
 
 use allot_model::TaskId;
 use allot_proto::v1::{ReadUsageResponse, TaskUsage};
 
+use crate::formats::Layout;
 use crate::host::clock;
 use crate::host::procfs::{self, Stat};
-use crate::runtime::cgroups::{Group, Layout};
+use crate::runtime::cgroups::Group;
 
-pub(crate) struct Subject {
+/// The search for a socket gives up after this many open files.
+const MAX_FILES: usize = 16_384;
+
+/// Where to find the processes of one task.
+pub(crate) struct TaskProcesses {
     pub id: TaskId,
     pub cgroups: Option<Layout>,
     pub leader: Option<i32>,
     pub disk_bytes: Option<u64>,
 }
 
-pub(crate) fn read(subjects: Vec<Subject>) -> ReadUsageResponse {
+pub(crate) fn read(tasks: Vec<TaskProcesses>) -> ReadUsageResponse {
     let mut process_groups = HashMap::<i32, Vec<Stat>>::new();
-    if subjects.iter().any(|subject| subject.cgroups.is_none()) {
+    if tasks.iter().any(|subject| subject.cgroups.is_none()) {
         procfs::all().for_each(|stat| process_groups.entry(stat.group).or_default().push(stat));
     }
     let time_unix_micros = clock::now().as_micros();
-    let tasks = subjects.into_iter().map(|Subject { id, cgroups, leader, disk_bytes }| {
+    let tasks = tasks.into_iter().map(|TaskProcesses { id, cgroups, leader, disk_bytes }| {
         let mut usage = TaskUsage { task_id: id.to_string(), disk_bytes, ..TaskUsage::default() };
         let members = match cgroups.map(|layout| Group::of(layout.into(), id.as_str())) {
             Some(group) => {
@@ -48,4 +55,41 @@ pub(crate) fn read(subjects: Vec<Subject>) -> ReadUsageResponse {
         usage
     });
     ReadUsageResponse { time_unix_micros, tasks: tasks.collect() }
+}
+
+impl TaskProcesses {
+    /// Whether one of the processes has the socket with this inode open. It blocks.
+    pub fn have_socket(&self, inode: u64) -> bool {
+        let link = format!("socket:[{inode}]");
+        let Some(leader) = self.leader else { return false };
+        any_has_open([leader], &link)
+            || match &self.cgroups {
+                Some(layout) => {
+                    let group = Group::of(layout.clone().into(), self.id.as_str());
+                    any_has_open(group.processes(), &link)
+                }
+                None => any_has_open(group_and_descendants(leader), &link),
+            }
+    }
+}
+
+fn any_has_open(pids: impl IntoIterator<Item = i32>, link: &str) -> bool {
+    let lists = pids.into_iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok());
+    let mut files = lists.flatten().take(MAX_FILES).flatten();
+    files.any(|file| fs::read_link(file.path()).is_ok_and(|it| it == Path::new(link)))
+}
+
+fn group_and_descendants(leader: i32) -> BTreeSet<i32> {
+    let mut children = HashMap::<i32, Vec<i32>>::new();
+    let mut next = vec![leader];
+    for Stat { pid, parent, group, .. } in procfs::all() {
+        children.entry(parent).or_default().push(pid);
+        next.extend((group == leader).then_some(pid));
+    }
+    let mut found = BTreeSet::new();
+    while let Some(pid) = next.pop() {
+        found.insert(pid);
+        next.extend(children.remove(&pid).unwrap_or_default());
+    }
+    found
 }

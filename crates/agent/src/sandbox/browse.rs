@@ -16,8 +16,8 @@ use nix::sys::stat::Mode;
 use tokio::sync::{Semaphore, mpsc};
 use tonic::Code;
 
+use crate::formats::Credentials;
 use crate::host::process;
-use crate::host::users::Credentials;
 use crate::host::users::Users;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::reads::refusal;

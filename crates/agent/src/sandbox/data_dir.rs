@@ -8,7 +8,7 @@ use std::sync::Arc;
 use allot_model::Invalid;
 
 use crate::Error;
-use crate::host::users::Credentials;
+use crate::formats::Credentials;
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
 /// Holds only the socket to which custom executors connect.

@@ -157,9 +157,11 @@ impl Daemon for Flags {
         config.system_reserve = self.system_reserve;
         config.executor_overhead = self.executor_overhead.clone();
         config.executor_timeout = self.executor_timeout.0;
-        config.mesos_listen = self.mesos_listen;
-        config.allow_users = self.allow_users.clone().unwrap_or_default();
-        config.mesos_env = self.mesos_env.clone().unwrap_or_default();
+        config.gateway = Some(allot_mesos::AgentApi::new(
+            self.mesos_listen,
+            &self.allow_users.clone().unwrap_or_default(),
+            self.mesos_env.clone().unwrap_or_default(),
+        )?);
         config.isolation = self.isolation;
         config.cgroup_root = self.cgroup_root.clone();
         (config.containment, config.mix_principals) = (self.containment, self.mix_principals);
@@ -186,7 +188,6 @@ impl Daemon for Flags {
         super::raise_open_files()?;
         super::data_dir::claim(&config.data_dir)?;
         let mut agent = Agent::start(config).await?;
-        allot_mesos::serve_agent(&mut agent)?;
         // Not once it has registered: a master that is down must not fail this unit.
         notify(NotifyState::Ready);
         let outcome = signals.or_failure(agent.failed()).await;

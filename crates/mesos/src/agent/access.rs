@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use allot_agent::gateway::{Denial, Gateway, Proof, Sandbox};
+use allot_agent::gateway::{AgentHandle, is_output};
 use allot_model::{Grant, TokenKind};
 use allot_proto::connections::Class;
 use axum::http::request::Parts;
@@ -10,7 +10,9 @@ use axum::http::uri::Authority;
 use axum::http::{StatusCode, Uri, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::Peer;
+use super::callers::{Proof, unauthorized};
+use super::containers::Sandbox;
+use super::{Api, Peer};
 use crate::http::Failure;
 
 /// Someone who may read the agent's state.
@@ -39,7 +41,7 @@ pub fn refuse_other_sites(head: &Parts) -> Result<(), Failure> {
 }
 
 /// A page can point a name of its own at this machine, and is then of the same site.
-fn require_own_name(agent: &Gateway, head: &Parts) -> Result<(), Failure> {
+fn require_own_name(agent: &AgentHandle, head: &Parts) -> Result<(), Failure> {
     let names = ["localhost", agent.info().hostname.as_str()];
     let is_own = |host: Authority| {
         host.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
@@ -82,39 +84,39 @@ fn refuse_off_loopback<T>(head: &Parts) -> Result<T, Failure> {
 
 /// What a caller of the executor API has shown before its body is read. With `None` it has only the
 /// user of some executor, and must turn out to be a process of the one that it names.
-pub async fn proof(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<Option<Proof>, Failure> {
+pub async fn proof(api: &Api, peer: &Peer, head: &Parts) -> Result<Option<Proof>, Failure> {
     if !peer.is_local {
         return refuse_off_loopback(head);
     }
     let (proof, is_enough) = match secret(head) {
         Some(secret) => (Proof::Secret(secret), true),
         None => {
-            require_own_name(agent, head)?;
-            let user = Proof::User(peer.socket.ok_or(Denial::Impostor)?.uid);
-            if agent.objection_to(peer.socket).is_none() {
+            require_own_name(&api.agent, head)?;
+            let user = Proof::User(peer.socket.ok_or_else(unauthorized)?.uid);
+            if api.allowed_users.objection("this agent", peer.socket).is_none() {
                 return Ok(Some(user));
             }
             (user, false)
         }
     };
-    if !agent.is_any_executor(proof.clone()).await? {
-        return Err(Denial::Impostor.into());
+    if !proof.clone().fits_any_executor(&api.agent).await? {
+        return Err(unauthorized());
     }
     Ok(is_enough.then_some(proof))
 }
 
 /// The agent's metrics are for every user of its machine.
-pub async fn require_monitor(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<(), Failure> {
+pub async fn require_monitor(api: &Api, peer: &Peer, head: &Parts) -> Result<(), Failure> {
     if peer.is_local && secret(head).is_none() {
-        return require_own_name(agent, head);
+        return require_own_name(&api.agent, head);
     }
-    reader(agent, peer, head).await.map(drop)
+    reader(api, peer, head).await.map(drop)
 }
 
-pub async fn reader(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<Reader, Failure> {
-    let reader = match secret(head).filter(|_| agent.has_credentials()) {
-        Some(token) if peer.is_loopback => holder_of(agent, &token).await?,
-        None if peer.is_local => allowed_user(agent, peer, head)?,
+pub async fn reader(api: &Api, peer: &Peer, head: &Parts) -> Result<Reader, Failure> {
+    let reader = match secret(head).filter(|_| api.agent.has_credentials()) {
+        Some(token) if peer.is_loopback => holder_of(&api.agent, &token).await?,
+        None if peer.is_local => allowed_user(api, peer, head)?,
         _ => return refuse_off_loopback(head),
     };
     let kept = match &reader {
@@ -127,24 +129,19 @@ pub async fn reader(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<Reader
     kept.map(|()| reader).map_err(|why| Failure(StatusCode::TOO_MANY_REQUESTS, why))
 }
 
-async fn holder_of(agent: &Gateway, token: &str) -> Result<Reader, Failure> {
-    match agent.grant_of(token).await {
-        Ok(grant) if grant.kind == TokenKind::Agent => {
-            refuse(StatusCode::FORBIDDEN, "an agent's token reads nothing")
-        }
-        Ok(grant) => Ok(Reader::Holder(grant)),
-        Err(Denial::Impostor) => {
-            refuse(StatusCode::UNAUTHORIZED, "the token is unknown, expired or revoked")
-        }
-        Err(denial) => Err(denial.into()),
+async fn holder_of(agent: &AgentHandle, token: &str) -> Result<Reader, Failure> {
+    let grant = agent.grant_of(token).await?;
+    if grant.kind == TokenKind::Agent {
+        return refuse(StatusCode::FORBIDDEN, "an agent's token reads nothing");
     }
+    Ok(Reader::Holder(grant))
 }
 
-fn allowed_user(agent: &Gateway, peer: &Peer, head: &Parts) -> Result<Reader, Failure> {
-    require_own_name(agent, head)?;
-    match agent.objection_to(peer.socket) {
+fn allowed_user(api: &Api, peer: &Peer, head: &Parts) -> Result<Reader, Failure> {
+    require_own_name(&api.agent, head)?;
+    match api.allowed_users.objection("this agent", peer.socket) {
         None => Ok(Reader::Allowed),
-        Some(_) if agent.has_credentials() => refuse(
+        Some(_) if api.agent.has_credentials() => refuse(
             StatusCode::UNAUTHORIZED,
             "send a token over loopback, as a bearer token or as the password of HTTP Basic",
         ),
@@ -158,7 +155,7 @@ impl Reader {
         let (allowed, why) = match self {
             Self::Allowed => return Ok(()),
             Self::Holder(grant) if grant.kind == TokenKind::ReadOnly => {
-                (Sandbox::is_output(path), "a read-only token reads only stdout and stderr")
+                (is_output(path), "a read-only token reads only stdout and stderr")
             }
             Self::Holder(grant) => {
                 let is_own = sandbox.principal.as_deref() == Some(grant.principal.as_str());

@@ -1,13 +1,16 @@
 //! The calls of the executor API.
 
-use allot_agent::gateway::{Caller, Gateway, Update};
+use std::collections::HashSet;
+
+use allot_agent::gateway::{AgentHandle, GatewayUpdate};
 use allot_model::{Outcome, limits};
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 
-use super::{Peer, access, stream};
+use super::callers::Caller;
+use super::{Api, Peer, access, stream};
 use crate::http::{self, Failure, required};
 use crate::json;
 use crate::wire::executor::{Call, CallType, Subscribe};
@@ -16,24 +19,22 @@ use crate::wire::{Source, TaskState, TaskStatus};
 /// Bytes in a task's id.
 const ID_BYTES: usize = 1024;
 
-pub async fn serve(
-    agent: &Gateway,
-    peer: &Peer,
-    head: &Parts,
-    body: Body,
-) -> Result<Response, Failure> {
-    let proof = access::proof(agent, peer, head).await?;
+pub async fn serve(api: &Api, peer: &Peer, head: &Parts, body: Body) -> Result<Response, Failure> {
+    let agent = &api.agent;
+    let proof = access::proof(api, peer, head).await?;
     let (call, _) = http::read_call::<Call>(head, body).await?;
-    let (framework, executor) = (call.framework_id.value, call.executor_id.value);
+    let framework = call.framework_id.value;
+    let executor = call.executor_id.value;
     let caller = match proof {
         Some(proof) => Caller { framework, executor, proof },
-        None => peer.as_process_of(agent, framework, executor).await?,
+        None => peer.as_process_of(api, framework, executor).await?,
     };
     match required("type", call.r#type)? {
         CallType::Subscribe => {
             http::require_accepts_json(&head.headers)?;
             let call = required("subscribe", call.subscribe)?;
-            agent.check(caller.clone()).await?;
+            let named = caller.clone();
+            agent.with_state(move |state| named.find(state.table(), None).map(drop)).await??;
             let kept = peer.keep_for_executor(agent, &caller, "events");
             kept.map_err(|why| Failure(StatusCode::TOO_MANY_REQUESTS, why))?;
             return subscribe(agent, caller, call).await;
@@ -42,7 +43,7 @@ pub async fn serve(
             let update = read_update(&caller, required("update", call.update)?.status)?;
             let is_too_large = update.data.is_none();
             if !is_too_large || update.outcome.is_some() {
-                agent.update(caller.clone(), update).await?;
+                report(agent, caller.clone(), update).await?;
             }
             if is_too_large {
                 return Err(too_large("status", limits::STATUS_DATA_BYTES));
@@ -53,9 +54,9 @@ pub async fn serve(
             if data.len() > limits::EXECUTOR_MESSAGE_BYTES {
                 return Err(too_large("message", limits::EXECUTOR_MESSAGE_BYTES));
             }
-            agent.message(caller.clone(), Some(data)).await?;
+            message(agent, caller.clone(), Some(data)).await?;
         }
-        CallType::Heartbeat => agent.message(caller.clone(), None).await?,
+        CallType::Heartbeat => message(agent, caller.clone(), None).await?,
         CallType::Unknown => {
             let why = "the type must be SUBSCRIBE, UPDATE, MESSAGE or HEARTBEAT";
             return Err(Failure::bad_request(why));
@@ -71,19 +72,62 @@ fn too_large(what: &str, limit: usize) -> Failure {
     Failure(StatusCode::PAYLOAD_TOO_LARGE, why)
 }
 
-async fn subscribe(agent: &Gateway, caller: Caller, call: Subscribe) -> Result<Response, Failure> {
-    let tasks = call.unacknowledged_tasks.into_iter().map(|it| it.task_id.value).collect();
+async fn subscribe(
+    agent: &AgentHandle,
+    caller: Caller,
+    call: Subscribe,
+) -> Result<Response, Failure> {
+    let unacknowledged: HashSet<_> =
+        call.unacknowledged_tasks.into_iter().map(|it| it.task_id.value).collect();
     // An executor keeps an update that was refused, which must not cost it its subscription.
     let updates = call.unacknowledged_updates.into_iter();
     let updates = updates.filter_map(|it| read_update(&caller, it.status).ok());
     let updates = updates.filter(|it| it.data.is_some() || it.outcome.is_some()).collect();
-    let (subscription, container, description) = agent.subscribe(caller, tasks, updates).await?;
+    let subscribed = agent.with_state(move |mut state| {
+        let executor = caller.find(state.table(), None)?;
+        let id = executor.id.clone();
+        let description = executor.record.gateway.as_ref().map(|it| it.annotation.clone());
+        state.report(&id, updates)?;
+        // A Mesos executor names only the tasks for which no update has been acknowledged. It still
+        // has those that have started.
+        let held = state.table().tasks_in(&id).filter(|task| {
+            let gateway = task.record.gateway.as_ref();
+            task.record.started || gateway.is_some_and(|it| unacknowledged.contains(&it.task_id))
+        });
+        let held: Vec<_> = held.map(|task| task.id.to_string()).collect();
+        Ok::<_, Failure>((state.subscribe(id.clone(), &held), id, description.unwrap_or_default()))
+    });
+    let (subscription, container, description) = subscribed.await??;
     stream::open(agent.info(), subscription, &container, &description)
+}
+
+async fn report(agent: &AgentHandle, caller: Caller, update: GatewayUpdate) -> Result<(), Failure> {
+    let reported = agent.with_state(move |mut state| {
+        let executor = caller.find_subscribed(state.table(), Some(&update.task))?;
+        Ok(state.report(&executor, vec![update])?)
+    });
+    reported.await?
+}
+
+/// With no data, this only checks the caller.
+async fn message(
+    agent: &AgentHandle,
+    caller: Caller,
+    data: Option<Vec<u8>>,
+) -> Result<(), Failure> {
+    let sent = agent.with_state(move |state| {
+        let executor = caller.find_subscribed(state.table(), None)?;
+        if let Some(data) = data {
+            state.send_message(executor, data);
+        }
+        Ok(())
+    });
+    sent.await?
 }
 
 /// One that is too large has no data. If it is a task's last, the task has failed, and does not
 /// wait for ever for an end.
-fn read_update(caller: &Caller, mut status: TaskStatus) -> Result<Update, Failure> {
+fn read_update(caller: &Caller, mut status: TaskStatus) -> Result<GatewayUpdate, Failure> {
     use TaskState::*;
     let uuid = required("update.status.uuid", status.uuid.take())?;
     let tag = uuid.0.try_into().map_err(|_| Failure::bad_request("the uuid must have 16 bytes"))?;
@@ -111,7 +155,7 @@ fn read_update(caller: &Caller, mut status: TaskStatus) -> Result<Update, Failur
     if data.len() > limits::STATUS_DATA_BYTES {
         let Failure(_, why) = too_large("status", limits::STATUS_DATA_BYTES);
         let message = format!("its executor has reported its end, but {why}");
-        return Ok(Update {
+        return Ok(GatewayUpdate {
             task,
             tag,
             outcome: outcome.and(Some(Outcome::Failed)),
@@ -119,5 +163,11 @@ fn read_update(caller: &Caller, mut status: TaskStatus) -> Result<Update, Failur
             data: None,
         });
     }
-    Ok(Update { task, tag, outcome, message: status.message.unwrap_or_default(), data: Some(data) })
+    Ok(GatewayUpdate {
+        task,
+        tag,
+        outcome,
+        message: status.message.unwrap_or_default(),
+        data: Some(data),
+    })
 }

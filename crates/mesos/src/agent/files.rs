@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use allot_agent::gateway::{Gateway, Sandbox};
+use allot_agent::gateway::AgentHandle;
 use axum::body::Body;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::access::Reader;
+use super::containers::{Sandbox, sandboxes};
 use crate::http::{self, Failure};
 
 /// Sixteen pages, as in Mesos.
@@ -47,21 +48,21 @@ struct Listed {
 }
 
 /// The paths of a sandbox: as Mesos lays it out, by its two shorter names, and where it really is.
-fn paths(agent: &Gateway, sandbox: &Sandbox) -> [String; 4] {
+fn paths(agent: &AgentHandle, sandbox: &Sandbox) -> [String; 4] {
     let Sandbox { id, framework, executor, .. } = sandbox;
     let root = format!("{}/slaves/{}", agent.data_dir().display(), agent.info().id);
     let runs = format!("/frameworks/{framework}/executors/{executor}/runs");
-    let real = agent.path_of(sandbox).display().to_string();
+    let real = agent.sandbox_path(id).display().to_string();
     [format!("{root}{runs}/{id}"), format!("{root}{runs}/latest"), format!("{runs}/latest"), real]
 }
 
 pub async fn serve(
-    agent: &Gateway,
+    agent: &AgentHandle,
     reader: &Reader,
     endpoint: Endpoint,
     uri: &Uri,
 ) -> Result<Response, Failure> {
-    let sandboxes = agent.sandboxes().await?;
+    let sandboxes = sandboxes(agent).await?;
     if let Endpoint::Debug = endpoint {
         let all = sandboxes.iter().map(|it| paths(agent, it)).map(|[path, .., real]| (path, real));
         return Ok(http::answer(&all.collect::<BTreeMap<_, _>>()));
@@ -86,7 +87,7 @@ pub async fn serve(
         Endpoint::Read => read(agent, sandbox, path, &query).await,
         Endpoint::Download => download(agent.clone(), sandbox.clone(), path.into()).await,
         Endpoint::Browse | Endpoint::Debug => {
-            let entries = agent.list(sandbox, path).await?.into_iter().map(|it| Listed {
+            let entries = agent.list(&sandbox.id, path).await?.into_iter().map(|it| Listed {
                 path: format!("{whole}{}", it.name),
                 size: it.size,
                 mode: match (it.is_directory, it.is_executable) {
@@ -101,7 +102,7 @@ pub async fn serve(
 }
 
 async fn read(
-    agent: &Gateway,
+    agent: &AgentHandle,
     sandbox: &Sandbox,
     path: &str,
     query: &Query,
@@ -112,7 +113,7 @@ async fn read(
     };
     let (offset, length) = (number("offset", query.offset)?, number("length", query.length)?);
     let most = offset.map_or(0, |_| length.unwrap_or(READ_BYTES).min(READ_BYTES));
-    let piece = agent.read(sandbox, path, offset.unwrap_or(0), most).await?;
+    let piece = agent.read(&sandbox.id, path, offset.unwrap_or(0), most).await?;
     let mut data = &piece.data[..];
     // The next read begins with the character that this one would cut.
     if let Err(error) = str::from_utf8(data)
@@ -126,8 +127,8 @@ async fn read(
 }
 
 /// Gives the file as far as it reached when it was asked for.
-async fn download(agent: Gateway, sandbox: Sandbox, path: String) -> Result<Response, Failure> {
-    let mut piece = agent.read(&sandbox, &path, 0, DOWNLOAD_CHUNK_BYTES).await?;
+async fn download(agent: AgentHandle, sandbox: Sandbox, path: String) -> Result<Response, Failure> {
+    let mut piece = agent.read(&sandbox.id, &path, 0, DOWNLOAD_CHUNK_BYTES).await?;
     let (size, (chunks, body)) = (piece.size, mpsc::channel(1));
     tokio::spawn(async move {
         while !piece.data.is_empty() {
@@ -136,7 +137,7 @@ async fn download(agent: Gateway, sandbox: Sandbox, path: String) -> Result<Resp
                 return;
             }
             let most = DOWNLOAD_CHUNK_BYTES.min(size - next);
-            piece = match agent.read(&sandbox, &path, next, most).await {
+            piece = match agent.read(&sandbox.id, &path, next, most).await {
                 Ok(piece) => piece,
                 // This breaks the connection, so the part is not taken for the whole.
                 Err(why) => {

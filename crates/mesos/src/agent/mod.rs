@@ -1,23 +1,27 @@
 //! The agent's end: which path is which endpoint.
 
 mod access;
+mod callers;
+mod containers;
 mod executor;
 mod files;
+mod gateway;
 mod metrics;
 mod peer;
 mod server;
 mod state;
 mod stream;
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use allot_agent::Agent;
-use allot_agent::gateway::{Denial, Gateway};
+use allot_agent::gateway::{AgentHandle, HandleError};
+use allot_proto::UserIds;
 use axum::extract::Request;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 
+use self::callers::SocketSearch;
+pub use self::gateway::AgentApi;
 use self::peer::Peer;
 use crate::http::{self, Failure};
 use crate::translate::cluster::AGENT_PROCESS;
@@ -49,23 +53,16 @@ const ENDPOINTS: &[(&str, Endpoint)] = &[
 ];
 
 struct Api {
-    agent: Gateway,
+    agent: AgentHandle,
+    /// The local users who need no token.
+    allowed_users: UserIds,
+    socket_search: SocketSearch,
     started: Instant,
 }
 
 #[derive(serde::Serialize)]
 struct Version {
     version: &'static str,
-}
-
-/// Serves the executor API and the read endpoints in the background until the agent stops, if it
-/// has an address for them.
-pub fn serve_agent(agent: &mut Agent) -> std::io::Result<()> {
-    if let Some((listener, agent)) = agent.gateway() {
-        let api = Arc::new(Api { agent, started: Instant::now() });
-        tokio::spawn(server::run(tokio::net::TcpListener::from_std(listener)?, api));
-    }
-    Ok(())
 }
 
 impl Api {
@@ -79,9 +76,9 @@ impl Api {
         if !matches!(endpoint, Endpoint::Executor | Endpoint::Operator) {
             http::require_method(&head, Method::GET)?;
         }
-        let reader = || access::reader(&self.agent, peer, &head);
+        let reader = || access::reader(self, peer, &head);
         match endpoint {
-            Endpoint::Executor => executor::serve(&self.agent, peer, &head, body).await,
+            Endpoint::Executor => executor::serve(self, peer, &head, body).await,
             Endpoint::Operator => {
                 let why = "Allot has no operator API on agents, and no nested containers; read \
                            /state, /monitor/statistics and /files instead";
@@ -98,7 +95,7 @@ impl Api {
                 state::statistics(&self.agent).await
             }
             Endpoint::Metrics => {
-                access::require_monitor(&self.agent, peer, &head).await?;
+                access::require_monitor(self, peer, &head).await?;
                 metrics::snapshot(&self.agent, self.started.elapsed()).await
             }
             Endpoint::Files(endpoint) => {
@@ -108,28 +105,16 @@ impl Api {
     }
 }
 
-impl From<Denial> for Failure {
-    fn from(denial: Denial) -> Self {
-        let (status, why) = match denial {
-            Denial::UnknownExecutor => (
-                StatusCode::BAD_REQUEST,
-                "no live executor has this framework_id and executor_id; use MESOS_FRAMEWORK_ID \
-                 and MESOS_EXECUTOR_ID as the agent set them"
-                    .into(),
-            ),
-            Denial::Impostor => (
-                StatusCode::UNAUTHORIZED,
-                "call from one of the executor's own processes, or send \
-                 MESOS_EXECUTOR_AUTHENTICATION_TOKEN as a bearer token"
-                    .into(),
-            ),
-            Denial::NotSubscribed => {
-                (StatusCode::FORBIDDEN, "the executor is not subscribed".into())
+impl From<HandleError> for Failure {
+    fn from(error: HandleError) -> Self {
+        let (status, why) = match error {
+            HandleError::BadToken => {
+                (StatusCode::UNAUTHORIZED, "the token is unknown, expired or revoked".into())
             }
-            Denial::NotFound(why) => (StatusCode::NOT_FOUND, why),
-            Denial::Forbidden(why) => (StatusCode::FORBIDDEN, why),
-            Denial::Invalid(why) => (StatusCode::BAD_REQUEST, why),
-            Denial::Unavailable(why) => (StatusCode::SERVICE_UNAVAILABLE, why),
+            HandleError::NotFound(why) => (StatusCode::NOT_FOUND, why),
+            HandleError::Forbidden(why) => (StatusCode::FORBIDDEN, why),
+            HandleError::Invalid(why) => (StatusCode::BAD_REQUEST, why),
+            HandleError::Unavailable(why) => (StatusCode::SERVICE_UNAVAILABLE, why),
         };
         Self(status, why)
     }

@@ -5,11 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use allot_agent::gateway::{Caller, Denial, Gateway, Proof};
+use allot_agent::gateway::AgentHandle;
 use allot_proto::connections::{Class, Connection, Holder};
 use allot_proto::{FarEnd, OpenSocket};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
+
+use super::Api;
+use super::callers::{Caller, Proof, unauthorized};
+use crate::http::Failure;
 
 /// An executor may have this many connections for its calls, and as many for its stream.
 const EXECUTORS_CONNECTIONS: usize = 4;
@@ -48,18 +52,18 @@ impl Peer {
     /// The executor of these names, if one of its processes has the socket.
     pub async fn as_process_of(
         &self,
-        agent: &Gateway,
+        api: &Api,
         framework: String,
         executor: String,
-    ) -> Result<Caller, Denial> {
+    ) -> Result<Caller, Failure> {
         let found_in = || self.found_in.lock().unwrap_or_else(PoisonError::into_inner);
         let known = found_in().clone();
         if let Some(known) = known.filter(|it| it.framework == framework && it.executor == executor)
         {
             return Ok(known);
         }
-        let socket = self.socket.ok_or(Denial::Impostor)?;
-        let caller = agent.owner_of(socket, framework, executor).await?;
+        let socket = self.socket.ok_or_else(unauthorized)?;
+        let caller = api.socket_search.prove(&api.agent, socket, framework, executor).await?;
         *found_in() = Some(caller.clone());
         Ok(caller)
     }
@@ -72,7 +76,7 @@ impl Peer {
     /// Keeps the connection for as long as the executor lives. `purpose` is "calls" or "events".
     pub fn keep_for_executor(
         &self,
-        agent: &Gateway,
+        agent: &AgentHandle,
         caller: &Caller,
         purpose: &str,
     ) -> Result<(), String> {
@@ -105,10 +109,10 @@ impl Peer {
     }
 }
 
-async fn has_ended(agent: Gateway, proof: Proof) {
+async fn has_ended(agent: AgentHandle, proof: Proof) {
     loop {
         sleep(LOOK_INTERVAL).await;
-        if agent.is_any_executor(proof.clone()).await != Ok(true) {
+        if !proof.clone().fits_any_executor(&agent).await.unwrap_or(false) {
             return;
         }
     }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use allot_agent::gateway::{Container, Gateway, Sandbox};
+use allot_agent::gateway::AgentHandle;
 use allot_model::{ResourceName, Resources};
 use axum::response::Response;
 use serde::Serialize;
 
+use super::containers::{Container, Sandbox, containers, sandboxes};
 use crate::http::{self, Failure};
 use crate::translate::{cluster, resources};
 use crate::wire::{Description, ExecutorInfo, FrameworkInfo, TaskState};
@@ -120,13 +121,13 @@ fn describe(container: &Container) -> (FrameworkInfo, String, String) {
     (framework.unwrap_or_default(), name, source)
 }
 
-fn bare_executor(agent: &Gateway, sandbox: &Sandbox) -> Executor {
+fn bare_executor(agent: &AgentHandle, sandbox: &Sandbox) -> Executor {
     Executor {
         id: sandbox.executor.clone(),
         name: String::new(),
         source: String::new(),
         container: sandbox.id.to_string(),
-        directory: agent.path_of(sandbox).display().to_string(),
+        directory: agent.sandbox_path(&sandbox.id).display().to_string(),
         resources: flat(&Resources::default()),
         tasks: Vec::new(),
         queued_tasks: [],
@@ -134,35 +135,36 @@ fn bare_executor(agent: &Gateway, sandbox: &Sandbox) -> Executor {
     }
 }
 
-pub async fn state(agent: &Gateway) -> Result<Response, Failure> {
-    let (info, mut frameworks) = (agent.info(), BTreeMap::<String, Framework>::new());
-    for container in agent.containers().await? {
+pub async fn state(agent: &AgentHandle) -> Result<Response, Failure> {
+    let info = agent.info();
+    let mut frameworks = BTreeMap::<String, Framework>::new();
+    for container in containers(agent).await? {
         let (FrameworkInfo { name: framework_name, user, .. }, name, source) = describe(&container);
         let Container { sandbox, is_executor, resources, tasks, .. } = container;
         let tasks = tasks.into_iter().map(|task| Task {
-            executor_id: match is_executor || sandbox.executor != task.id {
-                true => sandbox.executor.clone(),
-                false => String::new(),
+            // Mesos leaves this empty for a command that is its own executor.
+            executor_id: if is_executor || sandbox.executor != task.id {
+                sandbox.executor.clone()
+            } else {
+                String::new()
             },
             id: task.id,
             name: task.name,
             framework_id: sandbox.framework.clone(),
             slave_id: info.id.to_string(),
-            state: match (task.is_doomed, task.has_started) {
-                (true, _) => TaskState::TaskKilling,
-                (false, true) => TaskState::TaskRunning,
-                (false, false) => TaskState::TaskStaging,
-            },
+            state: task.state,
             resources: flat(&task.resources),
         });
-        let (tasks, resources) = (tasks.collect(), flat(&resources));
+        let tasks = tasks.collect();
+        let resources = flat(&resources);
         let executor =
             Executor { name, source, resources, tasks, ..bare_executor(agent, &sandbox) };
         let framework = frameworks.entry(sandbox.framework).or_default();
-        (framework.name, framework.user) = (framework_name, user);
+        framework.name = framework_name;
+        framework.user = user;
         framework.executors.push(executor);
     }
-    for sandbox in agent.sandboxes().await?.into_iter().filter(|it| it.has_ended) {
+    for sandbox in sandboxes(agent).await?.into_iter().filter(|it| it.has_ended) {
         let executor = bare_executor(agent, &sandbox);
         frameworks.entry(sandbox.framework).or_default().completed_executors.push(executor);
     }
@@ -180,11 +182,14 @@ pub async fn state(agent: &Gateway) -> Result<Response, Failure> {
     }))
 }
 
-pub async fn statistics(agent: &Gateway) -> Result<Response, Failure> {
-    let usage = agent.usage().await?;
+pub async fn statistics(agent: &AgentHandle) -> Result<Response, Failure> {
+    let containers = containers(agent).await?;
+    let usage = agent.usage(containers.iter().map(|it| it.sandbox.id.clone()).collect()).await?;
+    let usage: BTreeMap<_, _> = usage.iter().map(|it| (it.task_id.as_str(), it)).collect();
     let timestamp = crate::wire::seconds(SystemTime::now());
     let seconds = |micros: u64| micros as f64 / 1e6;
-    let measured = usage.into_iter().map(|(container, usage)| {
+    let measured = containers.into_iter().filter_map(|container| {
+        let usage = usage.get(container.sandbox.id.as_str())?;
         let (_, executor_name, source) = describe(&container);
         let has = container.resources.amounts();
         let statistics = Statistics {
@@ -199,7 +204,7 @@ pub async fn statistics(agent: &Gateway) -> Result<Response, Failure> {
             threads: usage.processes,
         };
         let Sandbox { executor: executor_id, framework: framework_id, .. } = container.sandbox;
-        Measured { executor_id, executor_name, framework_id, source, statistics }
+        Some(Measured { executor_id, executor_name, framework_id, source, statistics })
     });
     Ok(http::answer(&measured.collect::<Vec<_>>()))
 }

@@ -3,7 +3,7 @@
 use std::future::pending;
 use std::time::Duration;
 
-use allot_agent::gateway::{self, Subscription};
+use allot_agent::gateway::{ExecutorEvent, Subscription};
 use allot_model::{TaskId, agent};
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -81,27 +81,28 @@ impl Stream {
         debug!(executor = ?self.executor.executor_id.value, "ending an executor's stream: {why}");
     }
 
-    fn pass_on(&mut self, event: gateway::Event) {
+    fn pass_on(&mut self, event: ExecutorEvent) {
         let event = match event {
-            gateway::Event::Launch { group, description } => {
-                return self.launch(group, &description);
-            }
-            gateway::Event::Kill { task, grace } => {
+            // `open` has sent the SUBSCRIBED event.
+            ExecutorEvent::Subscribed => return,
+            ExecutorEvent::Launch { launch, group } => return self.launch(group, &launch.data),
+            ExecutorEvent::Kill { task, requested_grace, .. } => {
                 let has_it = |group: &Group| group.tasks.iter().any(|it| it.task_id.value == task);
                 if let Some(index) = self.groups.iter().position(has_it) {
                     self.launch_group(index);
                 }
-                let kill_policy = grace.map(|it| KillPolicy { grace_period: Some(it.into()) });
+                let kill_policy =
+                    requested_grace.map(|it| KillPolicy { grace_period: Some(it.into()) });
                 Event::Kill { kill: Kill { task_id: Id::of(task), kill_policy } }
             }
-            gateway::Event::Acknowledged { task, tag } => Event::Acknowledged {
-                acknowledged: Acknowledged { task_id: Id::of(task), uuid: Bytes(tag.into()) },
+            ExecutorEvent::Acknowledged { task, tag } => Event::Acknowledged {
+                acknowledged: Acknowledged { task_id: Id::of(task), uuid: Bytes(tag) },
             },
-            gateway::Event::Message(_) if self.records.backlog() > BACKLOG_BYTES => return,
-            gateway::Event::Message(data) => {
+            ExecutorEvent::Message(_) if self.records.backlog() > BACKLOG_BYTES => return,
+            ExecutorEvent::Message(data) => {
                 Event::Message { message: Message { data: Bytes(data) } }
             }
-            gateway::Event::Shutdown => Event::Shutdown,
+            ExecutorEvent::Shutdown => Event::Shutdown,
         };
         self.records.send(&event);
     }

@@ -7,13 +7,11 @@ pub(crate) mod socket;
 use std::collections::HashMap;
 use std::mem::take;
 use std::sync::Arc;
-use std::time::Duration;
 
 use allot_model::scheduler::ExecutorMessage;
 use allot_model::{Outcome, TaskId, TaskState, Time, limits};
 use allot_proto::v1;
 use allot_proto::v1::executor_call::{Call, Subscribe, Update};
-use allot_proto::v1::executor_event::{Event, Subscribed};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -22,14 +20,13 @@ use tracing::debug;
 
 use crate::Error;
 use crate::daemon::gateway;
+use crate::daemon::launch::Launcher;
 use crate::daemon::link::Session;
 use crate::host::clock;
 use crate::host::device_nodes::DeviceNodes;
 use crate::runtime::cgroups::{self, Resized};
 use crate::runtime::containment::set_devices_of;
-use crate::tasks::executor_events::{MOST_EXECUTORS, Word};
-use crate::tasks::launcher::Launcher;
-use crate::tasks::ledger::{Errand, Ledger, Resize};
+use crate::tasks::{ExecutorCommand, ExecutorEvent, Resize, ResizeResult, TaskTable};
 
 /// Bytes of messages that wait for one executor.
 const MAILBOX_BYTES: usize = 4 * 1024 * 1024;
@@ -40,31 +37,30 @@ pub(crate) const QUEUED_EVENTS: usize = 3 * limits::TASKS_PER_AGENT + MAILBOX_BY
 const QUEUED_INPUTS: usize = 64;
 
 /// An event, and the room that it takes in a mailbox.
-type Letter = (Word, Option<OwnedSemaphorePermit>);
-pub(crate) type Queued = Result<Letter, Status>;
+type Delivery = (ExecutorEvent, Option<OwnedSemaphorePermit>);
+pub(crate) type Queued = Result<Delivery, Status>;
 
 pub(crate) enum Input {
     Subscribe { session: u64, subscribe: Subscribe, events: mpsc::Sender<Queued> },
     Call { session: u64, call: Call },
     Left { session: u64, error: Option<Status> },
-    Resized { executor: TaskId, result: Result<Resized, String> },
-    Visit(gateway::Visit),
+    Resized { executor: TaskId, result: ResizeResult },
+    Gateway(gateway::Job),
 }
 
 /// The way to one executor.
-struct Line {
+struct Mailbox {
     stream: Option<(u64, mpsc::Sender<Queued>)>,
     /// Messages that came while there was no stream.
-    waiting: Vec<Letter>,
-    room: Arc<Semaphore>,
+    waiting: Vec<Delivery>,
+    space: Arc<Semaphore>,
 }
 
-pub(crate) struct Hub {
-    lines: HashMap<TaskId, Line>,
+pub(crate) struct ExecutorStreams {
+    mailboxes: HashMap<TaskId, Mailbox>,
     sessions: HashMap<u64, TaskId>,
     inputs: mpsc::Receiver<Input>,
-    inlet: mpsc::Sender<Input>,
-    patience: Duration,
+    sender: mpsc::Sender<Input>,
     nodes: Arc<DeviceNodes>,
     due: Option<Time>,
     _server: JoinSet<()>,
@@ -75,16 +71,15 @@ pub(crate) fn message_cost(bytes: usize) -> u32 {
     u32::try_from(bytes + MESSAGE_COST).unwrap_or(u32::MAX)
 }
 
-impl Hub {
-    pub fn start(launcher: &Launcher, patience: Duration) -> Result<Self, Error> {
-        let users = launcher.users.iter().filter_map(|user| Some(user.credentials.as_ref()?.uid));
-        let uids = users.chain([nix::unistd::geteuid().as_raw()]).collect();
-        let (inlet, inputs) = mpsc::channel(QUEUED_INPUTS);
+impl ExecutorStreams {
+    pub fn start(launcher: &Launcher) -> Result<Self, Error> {
+        let uids = launcher.users.uids().chain([nix::unistd::geteuid().as_raw()]).collect();
+        let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
         let mut server = JoinSet::new();
-        socket::serve(&launcher.dir, uids, inlet.clone(), &mut server)?;
-        let (lines, sessions) = Default::default();
+        socket::serve(&launcher.dir, uids, sender.clone(), &mut server)?;
+        let (mailboxes, sessions) = Default::default();
         let nodes = launcher.containing.as_ref().map(|it| it.nodes.clone()).unwrap_or_default();
-        Ok(Self { lines, sessions, inputs, inlet, patience, nodes, due: None, _server: server })
+        Ok(Self { mailboxes, sessions, inputs, sender, nodes, due: None, _server: server })
     }
 
     /// Empty when a timer is due. Cancelling it loses nothing.
@@ -98,74 +93,83 @@ impl Hub {
         inputs
     }
 
-    pub fn inlet(&self) -> mpsc::Sender<Input> {
-        self.inlet.clone()
+    pub fn sender(&self) -> mpsc::Sender<Input> {
+        self.sender.clone()
     }
 
-    pub fn on_input(&mut self, ledger: &mut Ledger, master: Option<&Session>, input: Input) {
+    pub fn on_input(&mut self, table: &mut TaskTable, master: Option<&Session>, input: Input) {
         match input {
             Input::Subscribe { session, subscribe, events } => {
-                self.subscribe(ledger, session, subscribe, events);
+                self.subscribe(table, session, subscribe, events);
             }
             Input::Call { session, call } => {
                 let Some(executor) = self.sessions.get(&session).cloned() else { return };
-                match obey(ledger, executor, call) {
+                match on_call(table, executor, call) {
                     Ok(message) => {
                         message.zip(master).into_iter().for_each(|(it, to)| to.pass_on(it))
                     }
-                    Err(status) => self.hang_up(ledger, session, Some(status)),
+                    Err(status) => self.close_stream(table, session, Some(status)),
                 }
             }
-            Input::Left { session, error } => self.hang_up(ledger, session, error),
-            Input::Resized { executor, result } => ledger.resized(clock::now(), &executor, result),
-            Input::Visit(visit) => visit(gateway::Desk { hub: self, ledger, master }),
+            Input::Left { session, error } => self.close_stream(table, session, error),
+            Input::Resized { executor, result } => table.resized(clock::now(), &executor, result),
+            Input::Gateway(job) => job(gateway::AgentState { streams: self, table, master }),
         }
     }
 
     /// Passes on the framework's message, unless the executor is gone or far behind.
-    pub fn deliver(&mut self, ledger: &mut Ledger, message: ExecutorMessage) {
+    pub fn deliver(&mut self, table: &mut TaskTable, message: ExecutorMessage) {
         let ExecutorMessage { executor, data } = message;
-        if !ledger.has_executor(&executor) {
+        if table.task(executor.as_str()).is_none_or(|task| task.executor.is_none()) {
             return debug!(%executor, "dropped a message for an executor that is gone");
         }
-        let line = self.line(&executor);
-        let Ok(room) = line.room.clone().try_acquire_many_owned(message_cost(data.len())) else {
+        let mailbox = self.mailbox(&executor);
+        let Ok(space) = mailbox.space.clone().try_acquire_many_owned(message_cost(data.len()))
+        else {
             return debug!(%executor, "dropped a message for an executor that is far behind");
         };
-        let letter = (Word::Native(Event::Message(data)), Some(room));
-        if line.stream.is_some() {
-            self.send(ledger, &executor, letter);
+        let delivery = (ExecutorEvent::Message(data), Some(space));
+        if mailbox.stream.is_some() {
+            self.send(table, &executor, delivery);
         } else {
-            line.waiting.push(letter);
+            mailbox.waiting.push(delivery);
         }
     }
 
     /// Lets the ledger move its executors along, and runs its errands.
-    pub fn act(&mut self, ledger: &mut Ledger) {
+    pub fn act(&mut self, table: &mut TaskTable) {
         loop {
-            self.due = ledger.tend_executors(clock::now(), self.patience);
+            self.due = table.tick(clock::now());
             // A stream that is hung up on gives the ledger a timer to set.
             let streams = self.sessions.len();
-            self.run_errands(ledger);
+            self.run_commands(table);
             if self.sessions.len() == streams {
                 return;
             }
         }
     }
 
-    fn run_errands(&mut self, ledger: &mut Ledger) {
-        for errand in take(&mut ledger.executors.errands) {
-            match errand {
-                Errand::Tell(executor, event) => self.send(ledger, &executor, (event, None)),
-                Errand::Resize(executor, wanted) => {
-                    let (inlet, nodes) = (self.inlet.clone(), self.nodes.clone());
+    fn run_commands(&mut self, table: &mut TaskTable) {
+        for command in take(&mut table.effects.executor_commands) {
+            match command {
+                ExecutorCommand::Send(executor, event) => {
+                    self.send(table, &executor, (event, None))
+                }
+                ExecutorCommand::Resize(executor, wanted) => {
+                    let sender = self.sender.clone();
+                    let nodes = self.nodes.clone();
                     tokio::task::spawn_blocking(move || {
-                        let result = resize(&executor, *wanted, &nodes);
-                        let _ = inlet.blocking_send(Input::Resized { executor, result });
+                        let result = match resize(&executor, *wanted, &nodes) {
+                            Ok(Resized::Fully) => ResizeResult::Done,
+                            Ok(Resized::ExceptMemory(used)) => ResizeResult::MemoryInUse(used),
+                            Err(why) => ResizeResult::Failed(why),
+                        };
+                        let _ = sender.blocking_send(Input::Resized { executor, result });
                     });
                 }
-                Errand::Forget(executor) => {
-                    if let Some((session, _)) = self.lines.remove(&executor).and_then(|l| l.stream)
+                ExecutorCommand::Close(executor) => {
+                    if let Some((session, _)) =
+                        self.mailboxes.remove(&executor).and_then(|l| l.stream)
                     {
                         self.sessions.remove(&session);
                     }
@@ -174,65 +178,71 @@ impl Hub {
         }
     }
 
-    fn line(&mut self, executor: &TaskId) -> &mut Line {
-        self.lines.entry(executor.clone()).or_insert_with(|| Line {
+    fn mailbox(&mut self, executor: &TaskId) -> &mut Mailbox {
+        self.mailboxes.entry(executor.clone()).or_insert_with(|| Mailbox {
             stream: None,
             waiting: Vec::new(),
-            room: Semaphore::new(MAILBOX_BYTES).into(),
+            space: Semaphore::new(MAILBOX_BYTES).into(),
         })
     }
 
     fn subscribe(
         &mut self,
-        ledger: &mut Ledger,
+        table: &mut TaskTable,
         session: u64,
         Subscribe { executor_id, secret, task_ids }: Subscribe,
         events: mpsc::Sender<Queued>,
     ) {
-        let Some(executor) = ledger.authenticate(&executor_id, &secret) else {
+        let executor = table.task(&executor_id).filter(|task| {
+            task.executor.is_some()
+                && task.record.gateway.is_none()
+                && task.record.has_secret(&secret)
+        });
+        let Some(executor) = executor.map(|task| task.id.clone()) else {
             let why = "no live executor has this id and secret; use ALLOT_TASK_ID and \
                        ALLOT_EXECUTOR_SECRET as the agent set them";
             return drop(events.try_send(Err(Status::unauthenticated(why))));
         };
-        self.attach(ledger, session, executor, &task_ids, events);
+        self.attach(table, session, executor, &task_ids, events);
     }
 
     /// Makes this the executor's stream. `held` are the tasks that it has.
     pub fn attach(
         &mut self,
-        ledger: &mut Ledger,
+        table: &mut TaskTable,
         session: u64,
         executor: TaskId,
         held: &[String],
         events: mpsc::Sender<Queued>,
     ) {
-        if let Some(&(older, _)) = self.line(&executor).stream.as_ref() {
+        if let Some(&(older, _)) = self.mailbox(&executor).stream.as_ref() {
             let why = "the executor has subscribed again on another stream";
-            self.hang_up(ledger, older, Some(Status::aborted(why)));
+            self.close_stream(table, older, Some(Status::aborted(why)));
         }
         self.sessions.insert(session, executor.clone());
-        ledger.subscribed(clock::now(), &executor, held);
-        let line = self.line(&executor);
-        line.stream = Some((session, events));
-        let greeting = (Word::Native(Event::Subscribed(Subscribed {})), None);
-        for letter in [greeting].into_iter().chain(take(&mut line.waiting)) {
-            self.send(ledger, &executor, letter);
+        table.executor_subscribed(clock::now(), &executor, held);
+        let mailbox = self.mailbox(&executor);
+        mailbox.stream = Some((session, events));
+        let greeting = (ExecutorEvent::Subscribed, None);
+        for delivery in [greeting].into_iter().chain(take(&mut mailbox.waiting)) {
+            self.send(table, &executor, delivery);
         }
     }
 
     /// What does not arrive is made up for by the next subscription.
-    fn send(&mut self, ledger: &mut Ledger, executor: &TaskId, letter: Letter) {
-        if let Some((session, events)) = self.lines.get(executor).and_then(|l| l.stream.as_ref())
-            && events.try_send(Ok(letter)).is_err()
+    fn send(&mut self, table: &mut TaskTable, executor: &TaskId, delivery: Delivery) {
+        if let Some((session, events)) =
+            self.mailboxes.get(executor).and_then(|l| l.stream.as_ref())
+            && events.try_send(Ok(delivery)).is_err()
         {
-            self.hang_up(ledger, *session, None);
+            self.close_stream(table, *session, None);
         }
     }
 
-    fn hang_up(&mut self, ledger: &mut Ledger, session: u64, why: Option<Status>) {
+    fn close_stream(&mut self, table: &mut TaskTable, session: u64, why: Option<Status>) {
         let Some(executor) = self.sessions.remove(&session) else { return };
-        ledger.unsubscribed(&executor);
-        if let Some(((_, events), why)) = self.line(&executor).stream.take().zip(why) {
+        table.executor_unsubscribed(&executor);
+        if let Some(((_, events), why)) = self.mailbox(&executor).stream.take().zip(why) {
             debug!(%executor, "ending an executor's stream: {:?}", why.message());
             let _ = events.try_send(Err(why));
         }
@@ -255,8 +265,8 @@ fn resize(
     Ok(resized)
 }
 
-fn obey(
-    ledger: &mut Ledger,
+fn on_call(
+    table: &mut TaskTable,
     executor: TaskId,
     call: Call,
 ) -> Result<Option<ExecutorMessage>, Status> {
@@ -279,8 +289,8 @@ fn obey(
                     return Err(Status::invalid_argument(why));
                 }
             };
-            let heard = ledger.executor_reports(clock::now(), &executor, task, state, message);
-            heard.map(|()| None).map_err(Status::permission_denied)
+            let result = table.on_executor_update(clock::now(), &executor, task, state, message);
+            result.map(|()| None).map_err(Status::permission_denied)
         }
     }
 }

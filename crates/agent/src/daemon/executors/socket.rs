@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use allot_proto::connections::Connections;
 use allot_proto::v1::executor_call::Call;
+use allot_proto::v1::executor_event::{Acknowledged, Event, Kill, Subscribed};
 use allot_proto::v1::executor_link_server::{ExecutorLink, ExecutorLinkServer};
 use allot_proto::v1::{ExecutorCall, ExecutorEvent};
 use tokio::net::UnixListener;
@@ -24,12 +25,13 @@ use tonic::{Request, Response, Status, Streaming};
 use tracing::warn;
 
 use super::connection::{Socket, Subscriptions};
-use super::{Input, MOST_EXECUTORS, QUEUED_EVENTS, Queued, Word};
+use super::{Input, QUEUED_EVENTS, Queued};
 use crate::Error;
 use crate::sandbox::data_dir::DataDir;
+use crate::tasks::{self, MAX_EXECUTORS};
 
 /// Two for each executor, with room for newcomers.
-const CONNECTIONS: usize = 3 * MOST_EXECUTORS;
+const CONNECTIONS: usize = 3 * MAX_EXECUTORS;
 const STREAMS_PER_CONNECTION: u32 = 4;
 /// Holds a subscription that names every task that an agent may have.
 const CALL_BYTES: usize = 4 * 1024 * 1024;
@@ -104,7 +106,8 @@ impl ExecutorLink for Service {
         let subscriptions =
             subscriptions.ok_or_else(|| Status::internal("it has no connection"))?;
         let (claim, mut claimed) = oneshot::channel();
-        let (mut calls, inputs) = (request.into_inner(), self.inputs.clone());
+        let mut calls = request.into_inner();
+        let inputs = self.inputs.clone();
         let session = self.sessions.fetch_add(1, Ordering::Relaxed);
         let (events, events_out) = mpsc::channel::<Queued>(QUEUED_EVENTS);
         // Apart from this call, since a client may wait for the headers before it sends anything.
@@ -131,10 +134,6 @@ impl ExecutorLink for Service {
             };
             let _ = inputs.send(Input::Left { session, error }).await;
         });
-        let unwrap = |(word, _room)| match word {
-            Word::Native(event) => ExecutorEvent { event: Some(event) },
-            Word::Gateway(_) => ExecutorEvent::default(),
-        };
         let events = ReceiverStream::new(events_out).map(move |queued| {
             // Only an executor that has shown its secret is sent an event.
             if queued.is_ok()
@@ -142,8 +141,25 @@ impl ExecutorLink for Service {
             {
                 subscriptions.keep_for(executor, stream);
             }
-            queued.map(unwrap)
+            queued.map(|(event, _space)| to_message(event))
         });
         Ok(Response::new(Box::pin(events)))
     }
+}
+
+fn to_message(event: tasks::ExecutorEvent) -> ExecutorEvent {
+    let event = match event {
+        tasks::ExecutorEvent::Subscribed => Event::Subscribed(Subscribed {}),
+        tasks::ExecutorEvent::Launch { launch, .. } => Event::Launch(*launch),
+        tasks::ExecutorEvent::Kill { task, grace, .. } => {
+            Event::Kill(Kill { task_id: task, grace_millis: grace.as_millis() as u64 })
+        }
+        tasks::ExecutorEvent::Acknowledged { task, .. } => {
+            Event::Acknowledged(Acknowledged { task_id: task })
+        }
+        tasks::ExecutorEvent::Message(data) => Event::Message(data),
+        // The native policy never asks for this.
+        tasks::ExecutorEvent::Shutdown => return ExecutorEvent::default(),
+    };
+    ExecutorEvent { event: Some(event) }
 }

@@ -1,10 +1,11 @@
 //! The files of a sandbox, among which the task's output appears as `stdout` and `stderr`.
 
+use allot_model::TaskId;
 use allot_proto::v1::ReadFileRequest;
 use allot_proto::v1::file_info::Kind;
 use tonic::Code;
 
-use super::{Denial, Gateway, Sandbox};
+use super::{AgentHandle, HandleError};
 use crate::sandbox::browse::Refused;
 use crate::sandbox::data_dir::Stream;
 use crate::sandbox::segments;
@@ -16,7 +17,7 @@ const MOST_ENTRIES: usize = 10_000;
 /// A part of a file.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Piece {
+pub struct FilePart {
     /// Past the offset asked for, if the output between is no longer kept.
     pub offset: u64,
     /// Empty at the end.
@@ -29,14 +30,14 @@ pub struct Piece {
 #[derive(Debug)]
 #[non_exhaustive]
 #[allow(missing_docs)]
-pub struct Entry {
+pub struct DirEntry {
     pub name: String,
     pub is_directory: bool,
     pub is_executable: bool,
     pub size: u64,
 }
 
-impl From<Refused> for Denial {
+impl From<Refused> for HandleError {
     fn from((code, why): Refused) -> Self {
         match code {
             Code::NotFound => Self::NotFound(why),
@@ -51,50 +52,54 @@ fn stream_at(path: &str) -> Option<Stream> {
     OUTPUTS.iter().find(|(name, _)| *name == path).map(|&(_, stream)| stream)
 }
 
-impl Sandbox {
-    /// Whether this path in it is the task's output.
-    pub fn is_output(path: &str) -> bool {
-        stream_at(path).is_some()
-    }
+/// Whether this path in a sandbox stands for the task's output.
+pub fn is_output(path: &str) -> bool {
+    stream_at(path).is_some()
 }
 
-impl Gateway {
+impl AgentHandle {
     /// Up to `most` bytes of the file at `path` within the sandbox, with the rights of its user.
     pub async fn read(
         &self,
-        sandbox: &Sandbox,
+        task: &TaskId,
         path: &str,
         offset: u64,
         most: u64,
-    ) -> Result<Piece, Denial> {
-        let (shared, task_id, path) = (self.0.clone(), sandbox.id.to_string(), path.to_string());
-        self.off_loop(move || {
+    ) -> Result<FilePart, HandleError> {
+        let shared = self.0.clone();
+        let task_id = task.to_string();
+        let path = path.to_string();
+        self.blocking(move || {
             if let Some(stream) = stream_at(&path) {
                 let piece = segments::read(&shared.dir.output(&task_id, stream), offset, most)
-                    .map_err(|why| Denial::Unavailable(format!("cannot read {path}: {why}")))?;
+                    .map_err(|why| {
+                        HandleError::Unavailable(format!("cannot read {path}: {why}"))
+                    })?;
                 let size = segments::size(&shared.dir.output(&task_id, stream));
-                return Ok(Piece { offset: piece.offset, data: piece.data, size });
+                return Ok(FilePart { offset: piece.offset, data: piece.data, size });
             }
             let read = shared.browser.read(&ReadFileRequest { task_id, path, offset }, most)?;
             let file = read.info.filter(|info| info.kind() == Kind::File);
-            let file = file.ok_or_else(|| Denial::Invalid("that is a directory".into()))?;
-            Ok(Piece { offset, data: read.data, size: file.size })
+            let file = file.ok_or_else(|| HandleError::Invalid("that is a directory".into()))?;
+            Ok(FilePart { offset, data: read.data, size: file.size })
         })
         .await?
     }
 
     /// The directory at `path` within the sandbox, by name.
-    pub async fn list(&self, sandbox: &Sandbox, path: &str) -> Result<Vec<Entry>, Denial> {
-        let (shared, task_id, path) = (self.0.clone(), sandbox.id.to_string(), path.to_string());
-        self.off_loop(move || {
-            let (mut request, mut entries) =
-                (ReadFileRequest { task_id, path, offset: 0 }, Vec::new());
+    pub async fn list(&self, task: &TaskId, path: &str) -> Result<Vec<DirEntry>, HandleError> {
+        let shared = self.0.clone();
+        let task_id = task.to_string();
+        let path = path.to_string();
+        self.blocking(move || {
+            let mut request = ReadFileRequest { task_id, path, offset: 0 };
+            let mut entries = Vec::new();
             loop {
                 let read = shared.browser.read(&request, 0)?;
                 if read.info.is_none_or(|info| info.kind() != Kind::Directory) {
-                    return Err(Denial::Invalid("that is not a directory".into()));
+                    return Err(HandleError::Invalid("that is not a directory".into()));
                 }
-                entries.extend(read.entries.into_iter().map(|it| Entry {
+                entries.extend(read.entries.into_iter().map(|it| DirEntry {
                     is_directory: it.kind() == Kind::Directory,
                     is_executable: it.executable,
                     size: it.size,
@@ -105,13 +110,13 @@ impl Gateway {
                 } else if entries.len() >= MOST_ENTRIES {
                     let why =
                         format!("it has more than {MOST_ENTRIES} entries; name the files in it");
-                    return Err(Denial::Invalid(why));
+                    return Err(HandleError::Invalid(why));
                 }
                 request.offset = entries.len() as u64;
             }
             if request.path.is_empty() {
-                entries.retain(|it| !Sandbox::is_output(&it.name));
-                entries.extend(OUTPUTS.map(|(name, stream)| Entry {
+                entries.retain(|it| !is_output(&it.name));
+                entries.extend(OUTPUTS.map(|(name, stream)| DirEntry {
                     name: name.into(),
                     is_directory: false,
                     is_executable: false,

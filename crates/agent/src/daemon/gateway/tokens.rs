@@ -11,7 +11,7 @@ use allot_proto::{Dialer, Missed, Token};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
-use super::{Denial, Gateway};
+use super::{AgentHandle, HandleError};
 
 /// For this long a token that has ended may still be taken.
 const REMEMBERED_FOR: Duration = Duration::from_secs(10);
@@ -37,9 +37,9 @@ impl Tokens {
         known
     }
 
-    async fn ask(&self, text: &str) -> Result<Grant, Denial> {
+    async fn ask(&self, text: &str) -> Result<Grant, HandleError> {
         let own = self.dialer.credentials();
-        let token: Token = text.parse().map_err(|_| Denial::Impostor)?;
+        let token: Token = text.parse().map_err(|_| HandleError::BadToken)?;
         let _turn = self.questions.acquire().await;
         // The caller has no say in which master is trusted.
         let token = own.pin(token).map_err(|why| unavailable(&why.to_string()))?;
@@ -48,7 +48,7 @@ impl Tokens {
             Dialer::new(self.dialer.given().clone(), own.clone().with_token(token), &members);
         let leader = dialer.dial().await.map_err(|missed| match missed {
             Missed::Refused(it) if it.kind == RefusalKind::Busy => unavailable(&it.message),
-            Missed::Refused(_) => Denial::Impostor,
+            Missed::Refused(_) => HandleError::BadToken,
             Missed::Unreachable { cause }
             | Missed::NoLeader { cause, .. }
             | Missed::Untrusted { cause } => unavailable(&cause),
@@ -57,29 +57,29 @@ impl Tokens {
             AccessClient::new(leader.channel()).get_identity(GetIdentityRequest {}).await;
         let identity = identity.map_err(|status| unavailable(status.message()))?.into_inner();
         let grant: Grant =
-            identity.grant.and_then(|it| it.try_into().ok()).ok_or(Denial::Impostor)?;
+            identity.grant.and_then(|it| it.try_into().ok()).ok_or(HandleError::BadToken)?;
         self.known().insert(text.into(), (Instant::now(), grant.clone()));
         Ok(grant)
     }
 }
 
-fn unavailable(cause: &str) -> Denial {
-    Denial::Unavailable(format!("cannot have the master check the token: {cause}"))
+fn unavailable(cause: &str) -> HandleError {
+    HandleError::Unavailable(format!("cannot have the master check the token: {cause}"))
 }
 
-impl Gateway {
+impl AgentHandle {
     /// Whether the cluster has tokens at all.
     pub fn has_credentials(&self) -> bool {
         self.0.tokens.dialer.credentials().has_token()
     }
 
     /// What a token allows. In a cluster without credentials, none allows anything.
-    pub async fn grant_of(&self, token: &str) -> Result<Grant, Denial> {
+    pub async fn grant_of(&self, token: &str) -> Result<Grant, HandleError> {
         let tokens = &self.0.tokens;
         let known = tokens.known().get(token).map(|(_, grant)| grant.clone());
         match known {
             Some(grant) => Ok(grant),
-            None if !self.has_credentials() => Err(Denial::Impostor),
+            None if !self.has_credentials() => Err(HandleError::BadToken),
             None => {
                 let answer = timeout(PATIENCE, tokens.ask(token)).await;
                 answer.unwrap_or_else(|_| Err(unavailable("it does not answer")))

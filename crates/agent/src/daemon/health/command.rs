@@ -14,12 +14,12 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::formats::Launch;
 use crate::host::condition::one_line;
 use crate::host::process;
 use crate::runtime::cgroups::Group;
 use crate::runtime::containment::TaskProcess;
 use crate::runtime::start::{self, Failure, Inherited, Program};
-use crate::runtime::supervisor::wire::Launch;
 
 /// Of a command's output.
 const KEPT_BYTES: usize = 1024;

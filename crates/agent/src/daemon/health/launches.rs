@@ -9,9 +9,9 @@ use allot_model::agent::Assignment;
 use allot_model::{Command, Invalid, Resources, TaskId, TaskSpec};
 use tokio::time::Instant;
 
+use crate::daemon::launch::Launcher;
+use crate::formats::{Cause, End, Request};
 use crate::host::condition::Conditions;
-use crate::runtime::supervisor::wire::{Cause, End, Request};
-use crate::tasks::launcher::Launcher;
 
 const KEY: &str = "launches";
 const PREFIX: &str = "allot-probe-";
@@ -20,7 +20,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub(crate) struct Launches {
+pub(crate) struct LaunchMonitor {
     conditions: Conditions,
     streak: u32,
     /// When to launch a probe, or to give up on the one under way.
@@ -35,7 +35,7 @@ pub(crate) fn is_probe(id: &str) -> bool {
     id.starts_with(PREFIX)
 }
 
-impl Launches {
+impl LaunchMonitor {
     pub fn new(conditions: Conditions) -> Self {
         let not_before = Instant::now();
         Self { conditions, streak: 0, due: None, probe: None, not_before, pause: FIRST_PAUSE }
@@ -59,7 +59,7 @@ impl Launches {
     }
 
     /// A probe that the last supervisor had says nothing about the machine.
-    pub fn supervisor_arrived(&mut self) {
+    pub fn supervisor_connected(&mut self) {
         if self.probe.take().is_some() {
             self.due = Some(Instant::now());
         }
@@ -73,7 +73,7 @@ impl Launches {
             return Some(Request::Kill(probe.clone()));
         }
         self.due = None;
-        let launch = launcher.plan(assignment().ok()?).ok()?;
+        let launch = launcher.plan(assignment().ok()?).ok()?.launch;
         (self.probe, self.due) = (Some(launch.id.clone()), Some(Instant::now() + PATIENCE));
         Some(Request::Launch(Box::new(launch)))
     }

@@ -1,8 +1,8 @@
 //! Health: of tasks, which this module checks while they run, and of the machine.
 
 mod command;
+pub(crate) mod host;
 pub(crate) mod launches;
-pub(crate) mod machine;
 mod probe;
 
 use std::collections::HashMap;
@@ -16,14 +16,14 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use self::command::TaskCommand;
 use self::probe::Probe;
+use crate::daemon::launch::Launcher;
+use crate::formats::{HealthRecord, Launch};
 use crate::host::clock;
 use crate::runtime::cgroups::Group;
 use crate::runtime::containment::TaskProcess;
-use crate::runtime::health::{Finding, Health};
-use crate::runtime::supervisor::wire::Launch;
 use crate::sandbox::data_dir::DataDir;
-use crate::tasks::launcher::Launcher;
-use crate::tasks::state::TaskRecord;
+use crate::tasks::HealthResult;
+use crate::tasks::TaskRecord;
 
 /// The checks under way. Dropping it stops them.
 pub(crate) struct Checks {
@@ -33,13 +33,13 @@ pub(crate) struct Checks {
     embedded: bool,
     loops: JoinSet<()>,
     by_task: HashMap<TaskId, AbortHandle>,
-    sender: mpsc::Sender<(TaskId, Finding)>,
-    pub findings: mpsc::Receiver<(TaskId, Finding)>,
+    sender: mpsc::Sender<(TaskId, HealthResult)>,
+    pub results: mpsc::Receiver<(TaskId, HealthResult)>,
 }
 
 impl Checks {
     pub fn new(launcher: &Launcher, info: &AgentInfo) -> Self {
-        let (sender, findings) = mpsc::channel(64);
+        let (sender, results) = mpsc::channel(64);
         Self {
             dir: launcher.dir.clone(),
             published: info.attributes.get("address").unwrap_or(info.hostname.as_str()).into(),
@@ -47,27 +47,35 @@ impl Checks {
             loops: JoinSet::new(),
             by_task: HashMap::new(),
             sender,
-            findings,
+            results,
         }
     }
 
-    /// Does nothing for a task that has no check, or is being checked.
-    pub fn start(&mut self, id: &TaskId, record: &TaskRecord) {
-        let Some(health) = record.health.clone().filter(|_| !self.by_task.contains_key(id)) else {
+    /// Starts or stops the task's check, so that it has one exactly while it runs.
+    pub fn update(&mut self, id: &TaskId, record: Option<&TaskRecord>) {
+        let running = record.filter(|record| record.started);
+        let Some((record, health)) = running.and_then(|it| Some((it, it.health.clone()?))) else {
+            if let Some(handle) = self.by_task.remove(id) {
+                handle.abort();
+            }
             return;
         };
+        if self.by_task.contains_key(id) {
+            return;
+        }
         while self.loops.try_join_next().is_some() {}
-        let probe = match health.argv.is_empty() {
-            true => Probe::Port(self.published.clone()),
-            false => Probe::Command(Arc::new(self.command(id, record, &health))),
+        let probe = if health.argv.is_empty() {
+            Probe::Port(self.published.clone())
+        } else {
+            Probe::Command(Arc::new(self.command(id, record, &health)))
         };
         let handle = self.loops.spawn(check(id.clone(), *health, probe, self.sender.clone()));
         self.by_task.insert(id.clone(), handle);
     }
 
-    fn command(&self, id: &TaskId, record: &TaskRecord, health: &Health) -> TaskCommand {
+    fn command(&self, id: &TaskId, record: &TaskRecord, health: &HealthRecord) -> TaskCommand {
         let group = record.cgroups.clone().map(|layout| Group::of(Arc::new(layout), id.as_str()));
-        let Health { argv, env, cwd, user, .. } = health.clone();
+        let HealthRecord { argv, env, cwd, user, .. } = health.clone();
         TaskCommand {
             launch: Launch {
                 argv,
@@ -79,34 +87,28 @@ impl Checks {
             },
             sandbox: self.dir.sandbox(id.as_str()),
             leader: record
-                .terms
+                .options
                 .contained
                 .then(|| TaskProcess::open(record.leader.unwrap_or(0), group.as_ref())),
             group,
-        }
-    }
-
-    pub fn stop(&mut self, id: &TaskId) {
-        if let Some(handle) = self.by_task.remove(id) {
-            handle.abort();
         }
     }
 }
 
 async fn check(
     id: TaskId,
-    health: Health,
+    health: HealthRecord,
     probe: Probe,
-    findings: mpsc::Sender<(TaskId, Finding)>,
+    results: mpsc::Sender<(TaskId, HealthResult)>,
 ) {
     let (mut healthy, mut failures) = (health.healthy, 0u32);
     let lenient_until = health.started_unix_micros + health.start_period_millis * 1000;
     loop {
         let lenient = healthy.is_none() && clock::now().as_micros() < lenient_until;
-        let finding = match probe::once(&health, &probe).await {
+        let result = match probe::once(&health, &probe).await {
             Ok(()) => {
                 failures = 0;
-                (healthy.replace(true) != Some(true)).then_some(Finding::Healthy)
+                (healthy.replace(true) != Some(true)).then_some(HealthResult::Healthy)
             }
             Err(_) if matches!(&probe, Probe::Command(it) if it.is_over()) => return,
             Err(_) if lenient => None,
@@ -114,14 +116,14 @@ async fn check(
                 failures = failures.saturating_add(1);
                 if failures == health.max_failures {
                     let why = format!("its health check failed ({failures} in a row): {why}");
-                    let _ = findings.send((id, Finding::Fatal(why))).await;
+                    let _ = results.send((id, HealthResult::Fatal(why))).await;
                     return;
                 }
-                (healthy.replace(false) != Some(false)).then_some(Finding::Unhealthy(why))
+                (healthy.replace(false) != Some(false)).then_some(HealthResult::Unhealthy(why))
             }
         };
-        if let Some(finding) = finding {
-            let _ = findings.send((id.clone(), finding)).await;
+        if let Some(result) = result {
+            let _ = results.send((id.clone(), result)).await;
         }
         tokio::time::sleep(Duration::from_millis(health.interval_millis)).await;
     }

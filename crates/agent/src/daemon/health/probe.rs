@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use super::Health;
 use super::command::TaskCommand;
+use crate::formats::HealthRecord;
 use crate::host::condition::one_line;
 
 /// Of a response, up to the end of its final status line.
@@ -21,7 +21,7 @@ pub(super) enum Probe {
     Port(String),
 }
 
-pub(super) async fn once(health: &Health, probe: &Probe) -> Result<(), String> {
+pub(super) async fn once(health: &HealthRecord, probe: &Probe) -> Result<(), String> {
     let (limit, port) = (Duration::from_millis(health.timeout_millis), health.port as u16);
     match probe {
         Probe::Command(command) => within(limit, command.clone().run()).await,

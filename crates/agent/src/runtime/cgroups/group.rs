@@ -9,7 +9,8 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getpgid};
 
 use super::files::{self, CgroupError};
-use super::{Controller, Layout, Limits, meters, v1, v2};
+use super::{Controller, meters, v1, v2};
+use crate::formats::{Layout, Limits};
 use crate::host::process::Handle;
 
 /// Processes signalled at a time, which bounds the descriptors that this takes.

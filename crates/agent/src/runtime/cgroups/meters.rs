@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::files::{self, CgroupError};
-use super::{Controller, Group, Limits, v1, v2};
+use super::{Controller, Group, v1, v2};
+use crate::formats::Limits;
 
 const PERIOD_MICROS: u64 = 100_000;
 /// The kernel accepts no less.

@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use allot_model::Enforcement;
 use allot_model::agent::Isolation;
 
+use crate::formats::Layout;
 use crate::host::detect::Ceiling;
 pub(crate) use files::CgroupError;
 pub(crate) use group::{Entrance, Group, Usage};
@@ -27,35 +28,6 @@ pub(crate) use resize::{Resized, resize};
 pub(crate) use setup::{Shortfall, probe};
 pub(crate) use spares::Spares;
 pub(crate) use v2::leave_leaf;
-
-/// The directories that hold one agent's task cgroups.
-#[derive(Clone, PartialEq, Eq, prost::Message)]
-pub(crate) struct Layout {
-    /// The one directory on v2, and `None` on v1.
-    #[prost(string, optional, tag = "1")]
-    pub unified: Option<String>,
-    /// The directory of each controller that works. On v2 they equal `unified`.
-    #[prost(string, optional, tag = "2")]
-    pub cpu: Option<String>,
-    #[prost(string, optional, tag = "3")]
-    pub memory: Option<String>,
-    #[prost(string, optional, tag = "4")]
-    pub pids: Option<String>,
-}
-
-/// What one task may use.
-#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
-pub(crate) struct Limits {
-    #[prost(uint64, tag = "1")]
-    pub cpu_millis: u64,
-    #[prost(uint64, optional, tag = "2")]
-    pub mem_bytes: Option<u64>,
-    #[prost(uint64, tag = "3")]
-    pub processes: u64,
-    /// Whether the cpus are a hard cap as well as a weight.
-    #[prost(bool, tag = "20")]
-    pub cpu_cap: bool,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Controller {
@@ -77,11 +49,11 @@ impl Controller {
 }
 
 impl Layout {
-    pub fn isolation(&self) -> Isolation {
+    pub(crate) fn isolation(&self) -> Isolation {
         if self.unified.is_some() { Isolation::CgroupsV2 } else { Isolation::CgroupsV1 }
     }
 
-    pub fn enforces(&self) -> Enforcement {
+    pub(crate) fn enforces(&self) -> Enforcement {
         let mut set = Enforcement::default();
         set.cpus = self.cpu.is_some();
         set.mem = self.memory.is_some();
@@ -90,7 +62,7 @@ impl Layout {
     }
 
     /// Makes the directories, unless they are there.
-    pub fn create(&self) -> Result<(), CgroupError> {
+    pub(crate) fn create(&self) -> Result<(), CgroupError> {
         for dir in self.directories() {
             files::make_unless_there(dir)?;
         }
@@ -102,7 +74,7 @@ impl Layout {
     ///
     /// The packaged units make it, so that a signal to the whole unit of the tasks reaches their
     /// supervisor too, and one to the agent's unit does not.
-    pub fn move_supervisor(&self) -> Result<(), CgroupError> {
+    pub(crate) fn move_supervisor(&self) -> Result<(), CgroupError> {
         let Some(dir) = &self.unified else { return Ok(()) };
         let home = Path::new(dir).with_file_name("supervisor");
         if home.is_dir() { files::write(&home, "cgroup.procs", 0) } else { Ok(()) }
@@ -127,7 +99,7 @@ impl Layout {
     }
 
     /// Removes the directories and every empty cgroup in them.
-    pub fn remove(&self) -> Result<(), CgroupError> {
+    pub(crate) fn remove(&self) -> Result<(), CgroupError> {
         self.directories().into_iter().map(files::remove_tree).fold(Ok(()), Result::and)
     }
 
@@ -164,7 +136,7 @@ impl Ceiling {
     /// `root` is the operator's cgroup for tasks, which takes the place of the agent's own.
     pub fn read(mounts: &Mounts, root: Option<&Path>) -> Self {
         let least = |controller, read: fn(&Path) -> Option<u64>| {
-            let hierarchy = mounts.holding(controller)?;
+            let hierarchy = mounts.hierarchy_of(controller)?;
             let base: PathBuf = mounts.base(hierarchy, root);
             let within = |dir: &&Path| dir.starts_with(&hierarchy.mount_point);
             base.ancestors().take_while(within).filter_map(read).min()

@@ -46,7 +46,7 @@ impl Mounts {
         self.0.iter().find(|hierarchy| hierarchy.controllers.is_empty())
     }
 
-    pub(super) fn holding(&self, controller: Controller) -> Option<&Hierarchy> {
+    pub(super) fn hierarchy_of(&self, controller: Controller) -> Option<&Hierarchy> {
         self.v1(controller).or_else(|| self.unified())
     }
 

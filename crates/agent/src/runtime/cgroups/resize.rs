@@ -5,7 +5,8 @@ use std::path::Path;
 
 use super::files::{self, CgroupError};
 use super::meters::Memory;
-use super::{Controller, Group, Layout, Limits, meters, v1, v2};
+use super::{Controller, Group, meters, v1, v2};
+use crate::formats::{Layout, Limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Resized {

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::files::{self, CgroupError};
-use super::{Controller, Group, Layout, Limits, Mounts, v2};
+use super::{Controller, Group, Mounts, v2};
+use crate::formats::{Layout, Limits};
 use crate::runtime::start;
 
 /// Why some limit is not enforced.

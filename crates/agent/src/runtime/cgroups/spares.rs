@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::files::{self, CgroupError};
-use super::{Controller, Group, Layout};
+use super::{Controller, Group};
+use crate::formats::Layout;
 
 const KEPT_FOR: Duration = Duration::from_millis(500);
 /// For each controller.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tempfile::TempDir;
 
 use super::*;
+use crate::formats::Limits;
 
 const LIMITS: Limits =
     Limits { cpu_millis: 500, mem_bytes: Some(1 << 26), processes: 64, cpu_cap: false };
@@ -141,7 +142,7 @@ fn a_containers_view_of_v1_leads_to_its_own_cgroup() {
         "4:pids:/\n3:memory:/a:b\n2:cpuset:/\n1:cpu,cpuacct:/docker/c/job\n0::/\n",
     );
     let base = |controller, root: Option<&str>| {
-        mounts.holding(controller).map(|hierarchy| mounts.base(hierarchy, root.map(Path::new)))
+        mounts.hierarchy_of(controller).map(|hierarchy| mounts.base(hierarchy, root.map(Path::new)))
     };
     assert_eq!(base(Controller::Cpu, None), Some("/sys/fs/cgroup/cpu,cpuacct/job".into()));
     assert_eq!(base(Controller::Memory, None), Some("/mnt/my memory/a:b".into()));

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use super::files::{self, CgroupError};
 use super::meters::Memory;
-use super::{Controller, Limits, Usage};
+use super::{Controller, Usage};
+use crate::formats::Limits;
 
 pub(super) fn limit(
     dir: &Path,

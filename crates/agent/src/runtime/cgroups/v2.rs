@@ -6,7 +6,8 @@ use std::path::Path;
 
 use super::files::{self, CgroupError};
 use super::meters::Memory;
-use super::{Controller, Limits, Mounts, Usage};
+use super::{Controller, Mounts, Usage};
+use crate::formats::Limits;
 
 /// Where the agent and its supervisor go, so that the cgroup they started in has no process.
 pub(super) const LEAF: &str = "allot-daemons";

@@ -13,8 +13,8 @@ use nix::unistd::{getegid, geteuid};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::template::{self, Sources};
-use super::{CellSpec, Context, init};
-use crate::host::users::Credentials;
+use super::{Context, init};
+use crate::formats::{CellSpec, Credentials};
 use crate::runtime::start::{self, in_helper, user_namespace};
 use crate::sandbox::data_dir::DataDir;
 

@@ -18,9 +18,8 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::cell::Cell;
 use super::task_mounts::TaskMounts;
-use super::{CellSpec, Containment};
+use crate::formats::{CellSpec, Containment, Credentials};
 use crate::host::mounts;
-use crate::host::users::Credentials;
 use crate::runtime::start::{Mounts, Namespaces, OwnMounts};
 use crate::sandbox::data_dir::{DataDir, SANDBOXES};
 use crate::sandbox::sandboxes;

@@ -10,8 +10,9 @@ use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
+use super::Context;
 use super::mount::{self, Bind, Change};
-use super::{CellSpec, Context};
+use crate::formats::CellSpec;
 use crate::runtime::start::{in_helper, user_namespace};
 use crate::sandbox::tree::unless_absent;
 

@@ -24,35 +24,6 @@ pub(crate) use command::TaskProcess;
 pub(crate) use dev::set_devices_of;
 pub(crate) use probe::probe;
 
-/// How one task is contained.
-#[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct Containment {
-    #[prost(message, required, tag = "1")]
-    pub cell: CellSpec,
-    /// Whether it has a `/dev` of its own, to which nodes can be added.
-    #[prost(bool, tag = "2")]
-    pub has_own_dev: bool,
-    #[prost(string, repeated, tag = "3")]
-    pub device_nodes: Vec<String>,
-}
-
-/// Tasks share a cell if they agree in this and in their user.
-#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
-pub(crate) struct CellSpec {
-    /// The principal, or the framework on a cluster that has no principals.
-    #[prost(string, tag = "1")]
-    pub owner: String,
-    /// Whether each task has a `/tmp`, a `/var/tmp` and a `/dev/shm` of its own.
-    #[prost(bool, tag = "2")]
-    pub has_private_temp: bool,
-    /// Files and directories that tasks do not see.
-    #[prost(string, repeated, tag = "3")]
-    pub hidden: Vec<String>,
-    /// What every task has of `/dev`, beyond the standard devices.
-    #[prost(string, repeated, tag = "4")]
-    pub shared_devices: Vec<String>,
-}
-
 /// Adds to an error what could not be done.
 trait Context<T> {
     fn cannot(self, action: impl Display) -> io::Result<T>;

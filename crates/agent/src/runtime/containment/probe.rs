@@ -7,13 +7,12 @@ use std::sync::Arc;
 
 use super::cell::Cell;
 use super::task_mounts::TaskMounts;
-use super::{CellSpec, Containment};
+use crate::formats::{CellSpec, Containment, Launch};
 use crate::host::process;
 use crate::runtime::cgroups::Entrance;
 use crate::runtime::start::{
     self, Failure, Inherited, Mounts, Namespaces, OwnMounts, Program, Step,
 };
-use crate::runtime::supervisor::wire::Launch;
 use crate::sandbox::data_dir::{DataDir, EXECUTORS};
 
 const TASK: &str = "probe";

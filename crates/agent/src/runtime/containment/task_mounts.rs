@@ -14,10 +14,11 @@ use std::time::{Duration, SystemTime};
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{Mode, OFlags};
 
+use super::Context;
 use super::cell::Cell;
 use super::dev::{self, Dev};
 use super::mount::{Bind, Change, path_of};
-use super::{Containment, Context};
+use crate::formats::Containment;
 use crate::runtime::start::{in_helper, user_namespace};
 use crate::sandbox::data_dir::{DataDir, EXECUTORS, SANDBOXES, SCRATCH, TEMP_LINKS};
 use crate::sandbox::tree::{remove_tree, unless_absent};

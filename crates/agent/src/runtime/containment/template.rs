@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, unmount};
 
+use super::Context;
 use super::dev::Dev;
 use super::mount::{self, Bind, Change, path_of};
 use super::mount_plan::{self, Plan, Wishes};
-use super::{CellSpec, Context};
-use crate::host::users::Credentials;
+use crate::formats::{CellSpec, Credentials};
 use crate::host::{mounts, process};
 use crate::sandbox::data_dir::DataDir;
 

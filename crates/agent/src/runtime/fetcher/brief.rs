@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use prost::Message;
 
-use crate::runtime::supervisor::wire::Launch;
+use crate::formats::Launch;
 use crate::sandbox::fetch::Verdict;
 
 /// The first byte of a verdict. No protobuf message starts with one of them.

@@ -6,8 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use super::namespaces::Namespaces;
-use crate::host::users::Credentials;
-use crate::runtime::supervisor::wire::Launch;
+use crate::formats::{Credentials, Launch};
 
 pub(crate) struct Program<'a> {
     /// The paths to try, in order.
@@ -69,7 +68,7 @@ impl<'a> Program<'a> {
 }
 
 impl Launch {
-    pub fn executable(&self) -> &str {
+    pub(crate) fn executable(&self) -> &str {
         self.program.as_ref().or(self.argv.first()).map_or("", String::as_str)
     }
 }

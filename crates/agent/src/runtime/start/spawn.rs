@@ -18,10 +18,9 @@ use super::fork::{Parent, fork_into};
 use super::namespaces;
 use super::program::Program;
 use super::seccomp::Filter;
+use crate::formats::{Credentials, Launch};
 use crate::host::process;
-use crate::host::users::Credentials;
 use crate::runtime::cgroups::Entrance;
-use crate::runtime::supervisor::wire::Launch;
 
 /// Where the child keeps the pipe on which it reports a failure.
 const REPORT_FD: RawFd = 3;

@@ -12,14 +12,15 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
-use super::wire::{self, Hello, Inbox, Notice, NoticeFrame, Request, RequestFrame};
+use super::framing::{self, FrameReader};
+use crate::formats::{Hello, Notice, NoticeFrame, Request, RequestFrame};
 use crate::sandbox::data_dir::DataDir;
 
 const LOG_BYTES: u64 = 1024 * 1024;
 
 pub(crate) struct Client {
     stream: UnixStream,
-    inbox: Inbox,
+    inbox: FrameReader,
     outbox: Vec<u8>,
     buffer: Vec<u8>,
     /// If this agent started it.
@@ -45,14 +46,14 @@ impl Client {
         };
         let buffer = vec![0; 16 * 1024];
         let mut client =
-            Self { stream, inbox: Inbox::default(), outbox: Vec::new(), buffer, child };
+            Self { stream, inbox: FrameReader::default(), outbox: Vec::new(), buffer, child };
         client.send(Request::Hello(hello));
         Ok(client)
     }
 
     /// Queues a request, which [`exchange`](Self::exchange) writes.
     pub fn send(&mut self, request: Request) {
-        wire::put_frame(&RequestFrame { request: Some(request) }, &mut self.outbox);
+        framing::put_frame(&RequestFrame { request: Some(request) }, &mut self.outbox);
     }
 
     /// Writes what is queued, and waits for notices. Cancelling it loses nothing.

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
-use super::wire::{self, Inbox, Notice, NoticeFrame, Request, RequestFrame};
+use super::framing::{self, FrameReader};
+use crate::formats::{Notice, NoticeFrame, Request, RequestFrame};
 
 /// How long a supervisor that is leaving waits for an agent that reads nothing.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -15,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct Connection {
     stream: UnixStream,
     token: u64,
-    inbox: Inbox,
+    inbox: FrameReader,
     /// Bounded by the number of tasks: each starts and ends once.
     outbox: Vec<u8>,
     awaits_room: bool,
@@ -25,7 +26,13 @@ impl Connection {
     pub fn new(stream: UnixStream, epoll: &Epoll, token: u64) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         epoll.add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
-        Ok(Self { stream, token, inbox: Inbox::default(), outbox: Vec::new(), awaits_room: false })
+        Ok(Self {
+            stream,
+            token,
+            inbox: FrameReader::default(),
+            outbox: Vec::new(),
+            awaits_room: false,
+        })
     }
 
     pub fn close(self, epoll: &Epoll) {
@@ -66,7 +73,7 @@ impl Connection {
 
     pub fn send(&mut self, notices: impl Iterator<Item = Notice>, epoll: &Epoll) -> io::Result<()> {
         for notice in notices {
-            wire::put_frame(&NoticeFrame { notice: Some(notice) }, &mut self.outbox);
+            framing::put_frame(&NoticeFrame { notice: Some(notice) }, &mut self.outbox);
         }
         while self.is_backed_up() {
             match self.stream.write(&self.outbox) {
@@ -86,7 +93,7 @@ impl Connection {
 
     /// Sends all that is left, and then the last notice.
     pub fn take_leave(&mut self) -> io::Result<()> {
-        wire::put_frame(&NoticeFrame { notice: Some(Notice::Leaving(())) }, &mut self.outbox);
+        framing::put_frame(&NoticeFrame { notice: Some(Notice::Exiting(())) }, &mut self.outbox);
         self.stream.set_nonblocking(false)?;
         self.stream.set_write_timeout(Some(PATIENCE))?;
         self.stream.write_all(&std::mem::take(&mut self.outbox))
@@ -109,12 +116,12 @@ mod tests {
         assert!(connection.is_backed_up());
 
         let leaving = std::thread::spawn(move || connection.take_leave());
-        let (mut bytes, mut inbox) = (Vec::new(), Inbox::default());
+        let (mut bytes, mut inbox) = (Vec::new(), FrameReader::default());
         theirs.read_to_end(&mut bytes).unwrap();
         leaving.join().unwrap().unwrap();
         inbox.extend(&bytes);
         let heard = std::iter::from_fn(|| inbox.take::<NoticeFrame>().unwrap()?.notice);
-        sent.push(Notice::Leaving(()));
+        sent.push(Notice::Exiting(()));
         assert!(heard.eq(sent));
     }
 }

@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use super::framing::{self, FrameReader};
 use super::log;
-use super::wire::{self, End, Inbox};
+use crate::formats::End;
 
 pub(super) struct Journal {
     path: PathBuf,
@@ -17,7 +18,7 @@ pub(super) struct Journal {
 impl Journal {
     /// Also returns the ends in the file, up to a torn tail.
     pub fn open(path: PathBuf) -> (Self, Vec<End>) {
-        let mut inbox = Inbox::default();
+        let mut inbox = FrameReader::default();
         let exists = fs::read(&path).map(|bytes| inbox.extend(&bytes)).is_ok();
         (
             Self { path, exists, is_behind: false },
@@ -27,7 +28,7 @@ impl Journal {
 
     pub fn append(&mut self, end: &End) {
         let mut bytes = Vec::new();
-        wire::put_frame(end, &mut bytes);
+        framing::put_frame(end, &mut bytes);
         self.exists = true;
         let file = File::options().create(true).append(true).open(&self.path);
         self.note(file.and_then(|mut file| file.write_all(&bytes)));
@@ -37,7 +38,7 @@ impl Journal {
     pub fn replace<'a>(&mut self, ends: impl Iterator<Item = &'a End>) {
         self.is_behind = false;
         let mut bytes = Vec::new();
-        ends.for_each(|end| wire::put_frame(end, &mut bytes));
+        ends.for_each(|end| framing::put_frame(end, &mut bytes));
         if bytes.is_empty() {
             return self.clear();
         }

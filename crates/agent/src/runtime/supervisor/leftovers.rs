@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{Pid, getpgid};
 
-use super::wire::End;
+use crate::formats::End;
 use crate::host::condition::one_line;
 use crate::runtime::containment::init::is_init;
 

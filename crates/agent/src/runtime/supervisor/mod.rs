@@ -6,6 +6,7 @@
 
 pub(crate) mod client;
 mod connection;
+pub(crate) mod framing;
 mod journal;
 mod leftovers;
 mod output;
@@ -17,7 +18,6 @@ mod strays;
 mod task;
 mod tasks;
 mod upgrade;
-pub(crate) mod wire;
 
 use std::ffi::{CStr, OsString};
 use std::fs::File;
@@ -26,6 +26,7 @@ use std::io;
 use nix::sys::prctl;
 use nix::sys::stat::{Mode, umask};
 
+use crate::formats::Handover;
 use crate::host::process;
 use crate::runtime::containment::init;
 use crate::sandbox::data_dir::DataDir;
@@ -62,7 +63,7 @@ pub fn supervisor_main_if_requested() {
 fn run(dir: DataDir, handover: Option<OsString>) -> io::Result<()> {
     prctl::set_name(NAME)?;
     if let Some(number) = handover {
-        return server::Server::resume(dir, upgrade::Handover::receive(&number)?)?.run();
+        return server::Server::resume(dir, Handover::receive(&number)?)?.run();
     }
     process::shed_inheritance();
     // Out of reach of the signals that a terminal sends the agent.

@@ -14,8 +14,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{Mode, fchmod};
 
-use super::spool::Spool;
-use crate::host::users::Credentials;
+use crate::formats::{Credentials, Spool};
 use crate::sandbox::data_dir::Stream;
 use crate::sandbox::space::unread_limit;
 

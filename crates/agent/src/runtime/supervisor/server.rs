@@ -15,8 +15,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use super::connection::Connection;
 use super::log;
 use super::tasks::{ORPHANS, Tasks};
-use super::upgrade::{self, Handover};
-use super::wire::{Hello, Request};
+use super::upgrade;
+use crate::formats::{Handover, Hello, Request};
 use crate::host::process;
 use crate::sandbox::data_dir::DataDir;
 
@@ -70,13 +70,13 @@ impl Server {
 
     /// Goes on from where the program that this one has replaced left off.
     pub fn resume(dir: DataDir, handover: Handover) -> io::Result<Self> {
-        let Handover { table, hello, greeted, agent, lock } = handover;
+        let Handover { snapshot, hello, greeted, agent, lock } = handover;
         let mut server = Self::new(dir, process::inherit(lock)?.into())?;
         server.agent =
             Some(Connection::new(process::inherit(agent)?.into(), &server.epoll, AGENT)?);
         server.embedded = hello.embedded;
         server.tasks.disk_reserve = hello.disk_reserve;
-        server.tasks.unpack(table)?;
+        server.tasks.unpack(snapshot)?;
         match greeted {
             true => server.tasks.agent_stayed(hello.cgroups),
             false => server.tasks.agent_arrived(hello.cgroups),
@@ -92,10 +92,10 @@ impl Server {
         };
         let Some(agent) = self.agent.as_ref().and_then(Connection::at_rest) else { return };
         self.tasks.drop_spares();
-        let Some((table, mut kept)) = self.tasks.pack() else { return };
+        let Some((snapshot, mut kept)) = self.tasks.pack() else { return };
         kept.extend([agent, self.lock.as_fd()]);
         let (agent, lock) = (agent.as_raw_fd(), self.lock.as_raw_fd());
-        let handover = Handover { table, hello: hello.clone(), greeted, agent, lock };
+        let handover = Handover { snapshot, hello: hello.clone(), greeted, agent, lock };
         let error = handover.execute(program, &self.dir, &kept);
         log(format_args!("cannot change to the agent's program, and going on as before: {error}"));
         self.upgrade = None;
@@ -223,10 +223,12 @@ impl Server {
                 Ok(Some(Request::Kill(id))) => self.tasks.kill(&id),
                 Ok(Some(Request::KillWithin(kill))) => self.tasks.kill_within(&kill),
                 Ok(Some(Request::Forget(id))) => self.tasks.forget(&id),
-                Ok(Some(Request::Abandon(abandon))) => self.tasks.abandon(abandon),
-                Ok(Some(Request::Overflow(overflow))) => self.tasks.overflow(overflow),
-                Ok(Some(Request::Read(read))) => self.tasks.on_read(&read),
-                Ok(Some(Request::Reachable(it))) => self.tasks.set_reachable(it),
+                Ok(Some(Request::Recover(recover))) => self.tasks.recover(recover),
+                Ok(Some(Request::KillForDisk(kill_for_disk))) => {
+                    self.tasks.kill_for_disk(kill_for_disk)
+                }
+                Ok(Some(Request::ReaderPosition(read))) => self.tasks.on_read(&read),
+                Ok(Some(Request::MasterConnected(it))) => self.tasks.set_reachable(it),
                 Ok(None) => log("ignoring a request of a later release"),
                 Err(error) => {
                     log(format_args!("cannot read the agent's request: {error}"));

@@ -8,7 +8,7 @@ use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use super::wire::End;
+use crate::formats::End;
 
 /// For an exit that nobody is waiting for, or that SIGTERM has plainly caused.
 const LONG_WAIT: Duration = Duration::from_secs(1);

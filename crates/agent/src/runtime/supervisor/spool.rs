@@ -4,37 +4,23 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
+use crate::formats::Spool;
 use crate::sandbox::segments;
 use crate::sandbox::space::LEAST_OUTPUT;
 
 /// A stream's limit is divided into this many segments, so that little is dropped at a time.
 const SEGMENTS: u64 = 64;
 
-#[derive(Clone, PartialEq, prost::Message)]
-pub(super) struct Spool {
-    /// All that the task has written, kept or not.
-    #[prost(uint64, tag = "1")]
-    pub position: u64,
-    /// Bytes that the disk refused. They are dropped, so that the task does not block.
-    #[prost(uint64, tag = "2")]
-    pub lost: u64,
-    /// The offsets at which the present segment starts and ends.
-    #[prost(uint64, tag = "3")]
-    start: u64,
-    #[prost(uint64, tag = "4")]
-    end: u64,
-}
-
 impl Spool {
     /// Goes on where an earlier supervisor left off.
-    pub fn resume(first: &Path) -> Self {
+    pub(crate) fn resume(first: &Path) -> Self {
         let start = segments::starts(first).pop().unwrap_or(0);
         let end = start + fs::metadata(segments::path(first, start)).map_or(0, |file| file.len());
         Self { position: end, lost: 0, start, end }
     }
 
     /// Keeps the last `limit` bytes on disk, and besides all that a reader at `read` has yet to get.
-    pub fn write(&mut self, first: &Path, mut data: &[u8], limit: u64, read: Option<u64>) {
+    pub(crate) fn write(&mut self, first: &Path, mut data: &[u8], limit: u64, read: Option<u64>) {
         let size = (limit / SEGMENTS).max(LEAST_OUTPUT / 2).min(limit / 2).max(1);
         while !data.is_empty() {
             // After a loss too, so that readers see the gap.
@@ -63,7 +49,7 @@ impl Spool {
     }
 
     /// Counts bytes that are not stored, and marks the gap for readers if the disk allows that.
-    pub fn skip(&mut self, first: &Path, count: usize) {
+    pub(crate) fn skip(&mut self, first: &Path, count: usize) {
         self.lost += count as u64;
         self.position += count as u64;
         if segments::create(first, self.position).is_ok() {

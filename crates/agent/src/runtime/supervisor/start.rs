@@ -10,7 +10,7 @@ use std::path::Path;
 use nix::errno::Errno;
 
 use super::output::Output;
-use super::wire::{Cause, End, Launch};
+use crate::formats::{Cause, End, Launch};
 use crate::runtime::cgroups::{Entrance, Group};
 use crate::runtime::containment::{Cells, Contained};
 use crate::runtime::fetcher::{self, Brief};

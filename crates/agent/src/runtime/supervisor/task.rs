@@ -9,9 +9,8 @@ use nix::unistd::Pid;
 use super::leftovers::{self, Wait};
 use super::output::Output;
 use super::start::Attempt;
-use super::tasks::Ward;
-use super::wire::{Cause, End, Terms};
 use super::{log, strays};
+use crate::formats::{AdoptedProcess, Cause, End, RunOptions};
 use crate::host::process::Handle;
 use crate::host::procfs::Stat;
 use crate::runtime::cgroups::{Group, Spares};
@@ -43,8 +42,8 @@ pub(super) struct Task {
     /// Stands in for the cgroup where there is none.
     pub process_group: Option<i32>,
     /// Takes the place of the leader in an adopted task.
-    pub ward: Option<Ward>,
-    pub terms: Terms,
+    pub adopted: Option<AdoptedProcess>,
+    pub options: RunOptions,
     /// When the time limit runs out.
     pub deadline: Option<Instant>,
     /// Its entry among the alarms.
@@ -62,6 +61,12 @@ pub(super) struct Task {
     pause: Duration,
 }
 
+impl RunOptions {
+    pub(super) fn time_limit(&self) -> Option<Duration> {
+        self.time_limit_millis.map(Duration::from_millis)
+    }
+}
+
 impl Task {
     pub fn new(id: String, cause: Cause, group: Option<Group>) -> Self {
         Self {
@@ -74,8 +79,8 @@ impl Task {
             contained: None,
             leaves_spares: false,
             process_group: None,
-            ward: None,
-            terms: Terms::default(),
+            adopted: None,
+            options: RunOptions::default(),
             deadline: None,
             alarm: None,
             told_stuck: false,
@@ -88,14 +93,14 @@ impl Task {
     }
 
     /// After its pipes are set. A task with backpressure waits for a reader from its first byte.
-    pub fn set_terms(&mut self, terms: Terms) {
-        self.terms = terms;
-        self.outputs.iter_mut().for_each(|output| output.read = terms.backpressure.then_some(0));
+    pub fn set_options(&mut self, options: RunOptions) {
+        self.options = options;
+        self.outputs.iter_mut().for_each(|output| output.read = options.backpressure.then_some(0));
     }
 
     /// A task that is told to stop needs its grace period for itself.
     pub fn heeds_reader(&self) -> bool {
-        self.terms.backpressure && self.kill_at.is_none()
+        self.options.backpressure && self.kill_at.is_none()
     }
 
     pub fn waits_for_reader(&self) -> bool {
@@ -104,7 +109,7 @@ impl Task {
 
     /// Whether its command has yet to end.
     pub fn runs(&self) -> bool {
-        self.leader.is_some() || self.ward.is_some()
+        self.leader.is_some() || self.adopted.is_some()
     }
 
     pub fn is_stuck(&self, now: Instant) -> bool {
@@ -134,12 +139,12 @@ impl Task {
     }
 
     pub fn cut_grace(&mut self, now: Instant) {
-        self.terms.grace_millis = 0;
+        self.options.grace_millis = 0;
         self.kill_at = self.kill_at.map(|_| now);
     }
 
     fn grace(&self) -> Duration {
-        Duration::from_millis(self.terms.grace_millis)
+        Duration::from_millis(self.options.grace_millis)
     }
 
     fn ask_to_stop(&mut self, now: Instant) {
@@ -158,7 +163,7 @@ impl Task {
         orphans: &[i32],
         spares: &mut Spares,
     ) -> Option<Instant> {
-        self.ward.take_if(|ward| !ward.is_alive());
+        self.adopted.take_if(|adopted| !adopted.is_alive());
         let mut escaped = Vec::new();
         if !self.runs() && self.clear_away(now, spares) {
             // Its number may pass to a stranger from now on.
@@ -271,7 +276,7 @@ impl Task {
         };
         self.end.mem_peak = self.end.mem_peak.max(peak);
         self.end.cpu_micros = self.end.cpu_micros.max(group.cpu());
-        if self.terms.cpu_cap {
+        if self.options.cpu_cap {
             self.end.throttled_micros = self.end.throttled_micros.max(group.throttled());
         }
         match if self.leaves_spares { spares.take_back(group, now) } else { group.remove() } {

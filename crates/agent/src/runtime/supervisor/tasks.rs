@@ -15,21 +15,22 @@ use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
+use super::framing;
 use super::journal::Journal;
 use super::output::{Flow, Quota};
 use super::task::Task;
-use super::wire::{self, Abandon, Cause, End, Holding, Launch, Notice, Overflow, Started};
 use super::{leftovers, log, start, strays};
+use crate::formats::{
+    Cause, End, KillForDisk, KillWithin, Launch, Layout, Notice, Recover, Started, TaskList,
+};
 use crate::host::clock;
 use crate::host::process::{self, Exit};
-use crate::runtime::cgroups::{Group, Layout, Spares};
+use crate::runtime::cgroups::{Group, Spares};
 use crate::runtime::containment::{Cells, Contained, init};
 use crate::runtime::start::Inherited;
 use crate::sandbox::data_dir::{DataDir, Stream};
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::Space;
-pub(super) use adoption::Ward;
-pub(super) use carry::Table;
 
 /// An epoll token is a task's key times this, plus a stream's index or [`REPORT`]. Keys start at 1,
 /// which leaves the first tokens to the server.
@@ -133,9 +134,9 @@ impl Tasks {
         let ended = self.ended.values().cloned().map(Notice::Ended);
         let tasks = self.by_id.keys().cloned().collect();
         let pid = Some(std::process::id() as i32);
-        let holding =
-            Notice::Holding(Holding { version: wire::VERSION, tasks, pid, can_contain: true });
-        self.notices = Some(started.chain(ended).chain([holding]).collect());
+        let task_list =
+            Notice::TaskList(TaskList { version: framing::VERSION, tasks, pid, can_contain: true });
+        self.notices = Some(started.chain(ended).chain([task_list]).collect());
     }
 
     pub fn agent_left(&mut self) {
@@ -176,10 +177,10 @@ impl Tasks {
         task.contained = contained;
         task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
         // The agent resizes an executor's cgroup.
-        task.leaves_spares = !launch.terms.cpu_cap && launch.executor_secret.is_none();
+        task.leaves_spares = !launch.options.cpu_cap && launch.executor_secret.is_none();
         (task.leader, task.process_group) = (Some(child.pid), Some(child.pid));
         (task.attempt, task.outputs) = (Some(Box::new(child.attempt)), child.outputs);
-        task.set_terms(launch.terms);
+        task.set_options(launch.options);
         let key = self.insert(task);
         self.by_leader.insert(child.pid, key);
         if let Err(error) = self.watch(key) {
@@ -213,13 +214,13 @@ impl Tasks {
         self.leaving.insert(key, Instant::now());
     }
 
-    pub fn abandon(&mut self, Abandon { id, cgroups, adoption }: Abandon) {
+    pub fn recover(&mut self, Recover { id, cgroups, adoption }: Recover) {
         if self.holds(&id) {
             return;
         }
         let cause = match self.dir.sandbox(&id).try_exists() {
-            Ok(false) => Cause::NoTrace,
-            Ok(true) | Err(_) => Cause::Abandoned,
+            Ok(false) => Cause::NoSandbox,
+            Ok(true) | Err(_) => Cause::Vanished,
         };
         let group = cgroups.map(|layout| Group::of(self.remember(layout), &id));
         // One search finds the processes of all the tasks that the last supervisor left.
@@ -238,7 +239,7 @@ impl Tasks {
         }
     }
 
-    pub fn overflow(&mut self, Overflow { id, why }: Overflow) {
+    pub fn kill_for_disk(&mut self, KillForDisk { id, why }: KillForDisk) {
         let Some(&key) = self.by_id.get(&id) else { return };
         self.terminate(key, Cause::DiskLimit);
         let Some(task) = self.live.get_mut(&key) else { return };
@@ -255,9 +256,9 @@ impl Tasks {
         }
     }
 
-    pub fn kill_within(&mut self, wire::KillWithin { id, grace_millis }: &wire::KillWithin) {
+    pub fn kill_within(&mut self, KillWithin { id, grace_millis }: &KillWithin) {
         if let Some(task) = self.by_id.get(id).and_then(|key| self.live.get_mut(key)) {
-            task.terms.grace_millis = *grace_millis;
+            task.options.grace_millis = *grace_millis;
             let end = Instant::now() + Duration::from_millis(*grace_millis);
             task.kill_at = task.kill_at.map(|at| at.min(end));
         }
@@ -439,7 +440,7 @@ impl Tasks {
                 unix_micros: clock::now().as_micros(),
                 leader: task.process_group,
             };
-            task.deadline = task.terms.time_limit().map(|limit| Instant::now() + limit);
+            task.deadline = task.options.time_limit().map(|limit| Instant::now() + limit);
             task.end.started_unix_micros = Some(started.unix_micros);
             if let Some(notices) = &mut self.notices {
                 notices.push(Notice::Started(started));
@@ -454,7 +455,7 @@ impl Tasks {
         let output = &mut task.outputs[stream as usize];
         let target = || {
             let space = Space::of(self.dir.root());
-            let most = task.terms.output_bytes.unwrap_or(u64::MAX);
+            let most = task.options.output_bytes.unwrap_or(u64::MAX);
             let limit = space.output_limit(most, self.disk_reserve);
             let quota = Quota { limit, is_exhausted: space.is_exhausted() };
             (self.dir.output(&task.end.id, stream), quota)

@@ -14,27 +14,9 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use prost::Message;
 
-use super::tasks::Table;
-use super::wire::Hello;
+use crate::formats::{Handover, Hello};
 use crate::host::process;
 use crate::sandbox::data_dir::DataDir;
-
-/// One release writes this and another reads it, so fields are only ever added.
-#[derive(Message)]
-pub(super) struct Handover {
-    #[prost(message, required, tag = "1")]
-    pub table: Table,
-    #[prost(message, required, tag = "2")]
-    pub hello: Hello,
-    /// Whether the hello has been answered.
-    #[prost(bool, tag = "3")]
-    pub greeted: bool,
-    /// Descriptors: the connection to the agent, and the lock on the supervisor's directory.
-    #[prost(int32, tag = "4")]
-    pub agent: i32,
-    #[prost(int32, tag = "5")]
-    pub lock: i32,
-}
 
 /// The agent's program, if it is not the one that runs here.
 pub(super) fn newer_program(hello: &Hello) -> Option<File> {
@@ -45,7 +27,7 @@ pub(super) fn newer_program(hello: &Hello) -> Option<File> {
 
 impl Handover {
     /// Returns only if it fails, and has then changed nothing.
-    pub fn execute(&self, program: &File, dir: &DataDir, kept: &[BorrowedFd]) -> io::Error {
+    pub(crate) fn execute(&self, program: &File, dir: &DataDir, kept: &[BorrowedFd]) -> io::Error {
         let set =
             |flag| kept.iter().try_for_each(|fd| fcntl(fd, FcntlArg::F_SETFD(flag)).map(drop));
         let attempt = || -> io::Result<Infallible> {
@@ -64,7 +46,7 @@ impl Handover {
     }
 
     /// `number` is the argument that [`execute`](Self::execute) gave.
-    pub fn receive(number: &OsStr) -> io::Result<Self> {
+    pub(crate) fn receive(number: &OsStr) -> io::Result<Self> {
         let number = number.to_string_lossy().parse().map_err(io::Error::other)?;
         let (mut file, mut bytes) = (File::from(process::inherit(number)?), Vec::new());
         file.rewind()?;

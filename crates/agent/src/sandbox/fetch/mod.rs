@@ -13,52 +13,20 @@ use allot_model::Source;
 use ring::digest::{Context, SHA256};
 
 use self::tree::{Metadata, Tree};
+use crate::formats::file_item::Origin;
+use crate::formats::{FileItem, Files};
 
 /// For a task that asks for no disk.
 const DEFAULT_BYTES: u64 = 10 << 30;
 
-/// A task's files, as they travel to the supervisor.
-#[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct Files {
-    #[prost(message, repeated, tag = "1")]
-    items: Vec<Item>,
-    /// Zero if the task asks for none.
-    #[prost(uint64, tag = "2")]
-    disk_bytes: u64,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct Item {
-    #[prost(string, tag = "1")]
-    path: String,
-    #[prost(oneof = "Origin", tags = "2, 3, 4")]
-    origin: Option<Origin>,
-    #[prost(string, optional, tag = "5")]
-    sha256: Option<String>,
-    #[prost(bool, tag = "6")]
-    unpack: bool,
-    #[prost(bool, tag = "7")]
-    executable: bool,
-}
-
-#[derive(Clone, PartialEq, prost::Oneof)]
-enum Origin {
-    #[prost(bytes, tag = "2")]
-    Content(Vec<u8>),
-    #[prost(string, tag = "3")]
-    Path(String),
-    #[prost(string, tag = "4")]
-    Url(String),
-}
-
 impl Files {
     /// `None` if there are none, which leaves the fetcher out of the launch.
-    pub fn plan(files: &[allot_model::File], disk_bytes: u64) -> Option<Self> {
-        let item = |file: &allot_model::File| Item {
+    pub(crate) fn plan(files: &[allot_model::File], disk_bytes: u64) -> Option<Self> {
+        let item = |file: &allot_model::File| FileItem {
             path: file.path.clone(),
             origin: match &file.source {
                 Source::Content(content) => Some(Origin::Content(content.to_vec())),
-                Source::AgentPath(path) => Some(Origin::Path(path.clone())),
+                Source::AgentPath(path) => Some(Origin::AgentPath(path.clone())),
                 Source::Url(url) => Some(Origin::Url(url.clone())),
                 _ => None,
             },
@@ -101,10 +69,10 @@ pub(crate) fn fetch_all(files: &Files) -> Verdict {
     }
 }
 
-fn fetch(item: &Item, tree: &mut Tree) -> io::Result<()> {
+fn fetch(item: &FileItem, tree: &mut Tree) -> io::Result<()> {
     let source: Box<dyn Read + '_> = match &item.origin {
         Some(Origin::Content(content)) => Box::new(&content[..]),
-        Some(Origin::Path(path)) => Box::new(open_local(path)?),
+        Some(Origin::AgentPath(path)) => Box::new(open_local(path)?),
         Some(Origin::Url(url)) => Box::new(http::get(url)?),
         None => return Err(io::Error::other("the agent knows no such source; upgrade it")),
     };
@@ -152,7 +120,7 @@ impl<R: Read> Read for Summed<R> {
 }
 
 impl<R> Summed<R> {
-    fn check(self, item: &Item) -> io::Result<()> {
+    fn check(self, item: &FileItem) -> io::Result<()> {
         let Some((sum, wanted)) = self.sum.zip(item.sha256.as_ref()) else { return Ok(()) };
         let found: String = sum.finish().as_ref().iter().map(|it| format!("{it:02x}")).collect();
         if found.eq_ignore_ascii_case(wanted) {

@@ -3,25 +3,15 @@
 use std::time::Instant;
 
 use super::Tasks;
+use crate::formats::{AdoptedProcess, Adoption, Cause, Notice, Started};
 use crate::host::procfs::Stat;
 use crate::runtime::supervisor::log;
 use crate::runtime::supervisor::output::Output;
 use crate::runtime::supervisor::task::Task;
-use crate::runtime::supervisor::wire::{Adoption, Cause, Notice, Started};
 use crate::sandbox::data_dir::Stream;
 
-/// The command of an adopted task. It is no child, so it is only ever looked at by its number, and
-/// is signalled through its cgroup.
-#[derive(Clone, Copy, PartialEq, prost::Message)]
-pub(in crate::runtime::supervisor) struct Ward {
-    #[prost(int32, tag = "1")]
-    pid: i32,
-    #[prost(uint64, tag = "2")]
-    start_ticks: u64,
-}
-
-impl Ward {
-    pub fn is_alive(&self) -> bool {
+impl AdoptedProcess {
+    pub(crate) fn is_alive(&self) -> bool {
         Stat::of(self.pid).is_some_and(|it| it.start_ticks == self.start_ticks && !it.is_zombie)
     }
 }
@@ -40,18 +30,18 @@ impl Tasks {
         let mem_limit = group.mem_limit();
         let id = task.end.id.clone();
         task.outputs = Stream::BOTH.map(|it| Output::find(&pids, it, &self.dir.output(&id, it)));
-        task.set_terms(adoption.terms);
+        task.set_options(adoption.options);
         let Some((stat, pid)) = command else { return Some(task) };
 
         let (now, age) = (Instant::now(), stat.age());
         let unix_micros =
             crate::host::clock::now().as_micros().saturating_sub(age.as_micros() as u64);
-        task.ward = Some(Ward { pid, start_ticks: stat.start_ticks });
+        task.adopted = Some(AdoptedProcess { pid, start_ticks: stat.start_ticks });
         task.process_group = Some(pid);
         task.end.set_cause(Cause::Exited);
         (task.end.adopted, task.end.started_unix_micros) = (true, Some(unix_micros));
         task.end.mem_limit = mem_limit;
-        task.deadline = adoption.terms.time_limit().map(|limit| now + limit.saturating_sub(age));
+        task.deadline = adoption.options.time_limit().map(|limit| now + limit.saturating_sub(age));
         let key = self.insert(task);
         self.set_alarm(key, now);
         if let Err(error) = self.watch(key) {

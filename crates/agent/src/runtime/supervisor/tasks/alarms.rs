@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Key, Tasks};
-use crate::runtime::supervisor::wire::{Cause, Notice};
+use crate::formats::{Cause, Notice};
 
 /// Nothing tells the supervisor when a process that is not its child ends.
 const LOOK_AT_WARDS: Duration = Duration::from_millis(500);
@@ -17,7 +17,7 @@ impl Tasks {
         if let Some(old) = task.alarm {
             self.alarms.remove(&(old, key));
         }
-        let look = task.ward.map(|_| now + LOOK_AT_WARDS);
+        let look = task.adopted.map(|_| now + LOOK_AT_WARDS);
         task.alarm = look.into_iter().chain(task.deadline).chain(reader).min();
         self.alarms.extend(task.alarm.map(|at| (at, key)));
     }
@@ -35,7 +35,7 @@ impl Tasks {
         while let Some(&(_, key)) = self.alarms.first().filter(|(at, _)| *at <= now) {
             self.alarms.pop_first();
             let Some(task) = self.live.get_mut(&key) else { continue };
-            if task.ward.take_if(|ward| !ward.is_alive()).is_some() {
+            if task.adopted.take_if(|adopted| !adopted.is_alive()).is_some() {
                 self.leaving.insert(key, now);
             }
             if task.deadline.take_if(|deadline| *deadline <= now).is_some() {

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 
 use super::{Key, TOKENS_PER_TASK, Tasks};
+use crate::formats::{Cause, ReaderPosition};
 use crate::runtime::supervisor::log;
-use crate::runtime::supervisor::wire::{Cause, Read};
 use crate::sandbox::data_dir::Stream;
 
 /// A reader is heard from several times as often as this.
@@ -19,7 +19,7 @@ const OUTAGE: Duration = Duration::from_secs(600);
 
 impl Tasks {
     /// A reader has had everything before these offsets, and wants the rest.
-    pub fn on_read(&mut self, Read { id, stdout, stderr }: &Read) {
+    pub fn on_read(&mut self, ReaderPosition { id, stdout, stderr }: &ReaderPosition) {
         let Some(&key) = self.by_id.get(id) else { return };
         for (stream, offset) in Stream::BOTH.into_iter().zip([*stdout, *stderr]) {
             let Some(task) = self.live.get_mut(&key).filter(|it| it.heeds_reader()) else {

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::{Key, Tasks};
+use crate::formats::Cause;
 use crate::host::clock;
 use crate::runtime::supervisor::shutdown;
-use crate::runtime::supervisor::wire::Cause;
 
 impl Tasks {
     /// The commands of these tasks have just been reaped.

@@ -1,0 +1,158 @@
+//! The driver's inputs from the master: registration, orders, and reads that the master relays.
+
+use allot_model::agent::{Assignment, Order, Register, Report};
+use allot_model::{ClusterId, Epoch};
+use allot_proto::v1::{self, relayed_request};
+use tonic::Code;
+
+use super::{Driver, Parts};
+use crate::daemon::link::{self, Event, Session};
+use crate::formats::{ReaderPosition, Request};
+use crate::host::clock;
+use crate::sandbox::browse::Refused;
+use crate::sandbox::reads;
+use crate::tasks::Rejection;
+
+impl Driver {
+    pub(super) fn on_link_event(&mut self, event: Event) {
+        match event {
+            Event::Dialled(reply) => {
+                if self.session.take().is_some() {
+                    self.supervisor.send(Request::MasterConnected(false));
+                }
+                let register = self.parts.register();
+                self.registered_condition = register.condition.clone();
+                let _ = reply.send(register);
+            }
+            Event::Registered { cluster, epoch, session, reply } => {
+                let _ = reply.send(self.on_registered(cluster, epoch, session));
+            }
+            Event::Masters(masters) => {
+                self.parts.identity.masters = masters;
+                self.identity_changed = true;
+            }
+            Event::Order(Order::Message(message)) => {
+                self.executors.deliver(&mut self.parts.table, message);
+            }
+            Event::Order(order) => self.on_order(order),
+            Event::Request(v1::RelayedRequest { id, request }) => {
+                if let Err((code, message)) = self.begin_read(id, request)
+                    && let Some(session) = &self.session
+                {
+                    let _ =
+                        session.reports.send(link::report_of(reads::refusal(id, code, message)));
+                }
+            }
+        }
+    }
+
+    fn on_registered(
+        &mut self,
+        cluster: ClusterId,
+        epoch: Epoch,
+        session: Session,
+    ) -> Result<(), String> {
+        self.identity_changed |= self.parts.identity.join(cluster, epoch)?;
+        self.parts.table.registered();
+        self.session = Some(session);
+        self.supervisor.send(Request::MasterConnected(true));
+        if self.parts.conditions.current() != self.registered_condition {
+            self.report_condition();
+        }
+        self.registered.send_replace(true);
+        Ok(())
+    }
+
+    pub(super) fn report_condition(&self) {
+        if let Some(session) = &self.session {
+            let _ = session.reports.send(Report::Condition(self.parts.conditions.current()).into());
+        }
+    }
+
+    fn on_order(&mut self, order: Order) {
+        let Parts { table, launcher, conditions, info, user_principals, .. } = &mut self.parts;
+        let plan = |assignment: Assignment| {
+            // The launch was already on its way when the agent was set aside.
+            if let Some(why) = conditions.why_set_aside() {
+                return Err(Rejection::agent_fault(format!("the agent is set aside: {why}")));
+            }
+            let principal = assignment.origin.as_ref().and_then(|it| it.principal.clone());
+            let plan = launcher.plan(assignment)?;
+            if let Some(principal) = principal {
+                let exclusive = info.containment.one_principal_per_user;
+                user_principals.claim(&plan.launch.user_name, &principal, exclusive)?;
+            }
+            Ok(plan)
+        };
+        let launched = match &order {
+            Order::Launch(it) => Some((it.task.id.clone(), it.task.executor().is_some())),
+            _ => None,
+        };
+        table.on_order(clock::now(), order, plan);
+        // A read of the output may have arrived first. A task in an executor will never have any.
+        if let Some((id, is_in_executor)) = launched {
+            let has_ended = if is_in_executor { Some(true) } else { table.has_ended(id.as_str()) };
+            self.reads.wake(id.as_str(), has_ended);
+        }
+    }
+
+    /// Starts to answer a read in the background. An error is the answer, to be sent at once.
+    fn begin_read(
+        &mut self,
+        id: u64,
+        request: Option<relayed_request::Request>,
+    ) -> Result<(), Refused> {
+        let Some(session) = &self.session else { return Ok(()) };
+        let answers = session.answers.clone();
+        match request {
+            Some(relayed_request::Request::ReadUsage(_)) => {
+                let Parts { table, housekeeper, .. } = &self.parts;
+                self.usage_reads.begin(id, table, &housekeeper.sizes(), answers)
+            }
+            Some(relayed_request::Request::ReadOutput(read)) => {
+                self.require_own_files(&read.task_id)?;
+                let has_ended = self.parts.table.has_ended(&read.task_id);
+                if read.backpressure && has_ended == Some(false) {
+                    self.parts.table.request(Request::ReaderPosition(ReaderPosition {
+                        id: read.task_id.clone(),
+                        stdout: read.stdout_offset,
+                        stderr: read.stderr_offset,
+                    }));
+                }
+                self.reads.begin(id, read, has_ended, answers)
+            }
+            Some(relayed_request::Request::ReadFile(read)) => {
+                self.require_own_files(&read.task_id)?;
+                self.browser.begin(id, read, answers)
+            }
+            None => {
+                let why = "the agent is too old for this request; upgrade it";
+                Err((Code::Unimplemented, why.into()))
+            }
+        }
+    }
+
+    fn require_own_files(&self, task: &str) -> Result<(), Refused> {
+        let Some(executor) = self.parts.table.executor_of(task) else { return Ok(()) };
+        let why = format!(
+            "task {task} has no output or sandbox of its own; read those of its executor, {executor}"
+        );
+        Err((Code::InvalidArgument, why))
+    }
+}
+
+impl Parts {
+    fn register(&self) -> Register {
+        let mut info = self.info.clone();
+        if info.containment.one_principal_per_user {
+            info.containment.user_principals = self.user_principals.known.clone();
+        }
+        Register {
+            info,
+            instance: self.instance.clone(),
+            membership: self.identity.membership.clone(),
+            tasks: self.table.held_tasks(),
+            condition: self.conditions.current(),
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Works out how each task is contained: its cell, and its devices.
+
+use std::sync::Arc;
+
+use allot_model::TaskKind;
+use allot_model::agent::Assignment;
+
+use crate::formats::{CellSpec, Containment};
+use crate::host::device_nodes::DeviceNodes;
+
+/// The settings of an agent that contains tasks.
+pub(crate) struct ContainmentSettings {
+    /// With no owner.
+    pub cell: CellSpec,
+    pub nodes: Arc<DeviceNodes>,
+}
+
+impl ContainmentSettings {
+    pub fn plan(
+        &self,
+        Assignment { task, framework, resources, origin, .. }: &Assignment,
+    ) -> Containment {
+        let principal = origin.as_ref().and_then(|origin| origin.principal.as_ref());
+        let owner = match (principal, origin) {
+            (Some(principal), _) => format!("principal {principal}"),
+            (None, Some(origin)) => format!("framework {}", origin.framework),
+            (None, None) => format!("name {framework}"),
+        };
+        let nodes = self.nodes.of(resources.devices());
+        // An executor's tasks may bring devices later.
+        let may_get_more = task.kind == TaskKind::Executor && !self.nodes.is_empty();
+        Containment {
+            cell: CellSpec { owner, has_private_temp: principal.is_some(), ..self.cell.clone() },
+            has_own_dev: may_get_more || !nodes.is_empty(),
+            device_nodes: nodes.iter().map(|node| node.to_string_lossy().into_owned()).collect(),
+        }
+    }
+}

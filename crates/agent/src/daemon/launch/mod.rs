@@ -1,0 +1,279 @@
+//! Turns the master's assignment into a launch for the supervisor: the task's user, environment,
+//! limits and containment on this machine.
+
+pub(crate) mod containment;
+mod environment;
+pub(crate) mod user_principals;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allot_model::agent::{AgentInfo, Assignment};
+use allot_model::{
+    Enforcement, FrameworkName, HealthCheck, Outcome, Probe, Quantities, Reason, Resources,
+    TaskKind, TaskSpec,
+};
+
+use self::containment::ContainmentSettings;
+use crate::daemon::gateway::{Environment, Gateway, GatewayLaunch};
+use crate::formats::{Files, HealthRecord, Launch, Limits, RunOptions};
+use crate::host::devices;
+use crate::host::users::{User, Users};
+use crate::sandbox::data_dir::DataDir;
+use crate::sandbox::sandboxes;
+use crate::sandbox::space::LEAST_OUTPUT;
+use crate::tasks::{LaunchPlan, Rejection, check_task};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// A task that holds a whole range of ports would otherwise overflow its environment.
+const PORT_VARIABLES: usize = allot_model::limits::PORTS_BY_COUNT as usize;
+
+pub(crate) struct Launcher {
+    pub dir: DataDir,
+    pub users: Users,
+    pub enforces: Enforcement,
+    pub max_processes: u64,
+    /// The kinds of device that the agent has.
+    pub device_kinds: Vec<allot_model::ResourceName>,
+    pub max_output: u64,
+    /// Tasks trust the master that the agent has trusted with these.
+    pub master: allot_proto::Credentials,
+    /// The gateway, and what it is told about the agent.
+    pub gateway: Option<(Arc<dyn Gateway>, AgentInfo)>,
+    pub embedded: bool,
+    /// `None` if tasks are not contained.
+    pub containing: Option<ContainmentSettings>,
+}
+
+impl Launcher {
+    pub fn plan(&self, assignment: Assignment) -> Result<LaunchPlan, Rejection> {
+        let containment = self.containing.as_ref().map(|it| it.plan(&assignment));
+        let Assignment { task, framework, resources, overhead, .. } = assignment;
+        check_task(&task, self.enforces)?;
+        if task.cpu_cap && !self.enforces.cpus {
+            let why = "the task asks for a CPU cap, and this agent has no cgroups that limit cpus";
+            return Err(Rejection::agent_fault(why));
+        }
+        let sandbox = self.dir.sandbox(task.id.as_str()).to_string_lossy().into_owned();
+        let executor_secret = (task.kind == TaskKind::Executor).then(crate::host::random_id);
+        let api = self.api_environment(&task, &framework, &sandbox, executor_secret.as_deref())?;
+        let user = self.user_for(&task)?;
+
+        // The environment has three layers: the agent's defaults, the task's own variables, and
+        // those that the task may not change.
+        let mut own = api.defaults;
+        own.extend(task.command.env.clone());
+        let mut env = self.default_environment(&sandbox, user);
+        // An executor's allocation grows with its tasks, and its environment cannot follow.
+        if task.kind != TaskKind::Executor {
+            env.extend(environment::thread_counts(resources.amounts(), &own));
+        }
+        let has_private_temp = containment.as_ref().is_some_and(|it| it.cell.has_private_temp);
+        // A `TMPDIR` that the user cannot reach would be worse than none.
+        let is_unreachable = |user| self.dir.obstacle_for(user).is_some();
+        let has_temp_dir = !has_private_temp
+            && !own.contains_key("TMPDIR")
+            && !user.credentials.as_ref().is_some_and(is_unreachable);
+        let temp_link = sandboxes::temp_link(&self.dir, task.id.as_str()).filter(|_| has_temp_dir);
+        let temp_link = temp_link.map(|link| link.to_string_lossy().into_owned());
+        if has_private_temp {
+            env.insert("TMPDIR".into(), "/tmp".into());
+        } else if has_temp_dir {
+            let path = format!("{sandbox}/{}", sandboxes::TEMP_DIR);
+            env.insert("TMPDIR".into(), temp_link.clone().unwrap_or(path));
+        }
+        env.extend(own);
+        // These come last, because the task's own variables may be a copy of another task's.
+        env.insert("ALLOT_TASK_ID".into(), task.id.to_string());
+        env.insert("ALLOT_SANDBOX".into(), sandbox);
+        env.extend(environment::allocation(resources.amounts()));
+        env.extend(api.fixed);
+        for (index, port) in resources.ports().iter().take(PORT_VARIABLES).enumerate() {
+            env.insert(format!("ALLOT_PORT{index}"), port.to_string());
+        }
+        let nodes = self.containing.as_ref().map(|it| &*it.nodes);
+        env.extend(devices::variables(&self.device_kinds, &resources, nodes));
+
+        // Overhead raises a limit, but does not create one where the task asks for none.
+        let limit = |of: fn(&Quantities) -> u64| match of(resources.amounts()) {
+            0 => 0,
+            own => own.saturating_add(of(&overhead)),
+        };
+        let disk_bytes = limit(Quantities::disk_bytes);
+        // Output counts toward the task's disk, and there are two streams.
+        let output_bytes = match disk_bytes {
+            0 => self.max_output,
+            disk => self.max_output.min(LEAST_OUTPUT.max(disk / 2)),
+        };
+        let launch = Launch {
+            files: Files::plan(&task.files, resources.amounts().disk_bytes()),
+            id: task.id.to_string(),
+            argv: task.command.argv.clone(),
+            program: task.command.program.clone(),
+            env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            cwd: task.command.cwd.clone(),
+            user: user.credentials.clone(),
+            user_name: user.name.clone(),
+            executor_secret,
+            has_temp_dir,
+            temp_link,
+            keeps_attributes: self.embedded,
+            limits: Limits {
+                cpu_millis: resources.amounts().cpu_millis().saturating_add(overhead.cpu_millis()),
+                cpu_cap: task.cpu_cap,
+                mem_bytes: Some(limit(Quantities::mem_bytes)).filter(|&bytes| bytes > 0),
+                processes: self.max_processes,
+            },
+            options: RunOptions {
+                grace_millis: task.grace.as_millis() as u64,
+                time_limit_millis: task.time_limit.map(|limit| limit.as_millis() as u64),
+                output_bytes: Some(output_bytes),
+                disk_bytes,
+                backpressure: task.backpressure,
+                cpu_cap: task.cpu_cap,
+                contained: containment.is_some(),
+            },
+            containment,
+        };
+        let health = task.health.as_ref().and_then(|it| health_record(it, &launch, &resources));
+        Ok(LaunchPlan { launch, health })
+    }
+
+    fn user_for(&self, task: &TaskSpec) -> Result<&User, Rejection> {
+        let is_ignored = task.policy().user_is_preference && self.users.is_fixed();
+        let wanted = task.command.user.as_deref().filter(|_| !is_ignored);
+        self.users.choose(wanted).map_err(|why| Rejection {
+            exit_code: Some(126),
+            ..Rejection::new(Outcome::Failed, Reason::LaunchFailed, why)
+        })
+    }
+
+    fn default_environment(&self, sandbox: &str, user: &User) -> BTreeMap<String, String> {
+        let defaults =
+            [("PATH", PATH), ("HOME", sandbox), ("USER", &user.name), ("LOGNAME", &user.name)];
+        let mut env = BTreeMap::from(defaults.map(|(name, value)| (name.into(), value.into())));
+        let master_user = self.master.master_user_for_tasks();
+        env.extend(master_user.map(|it| (allot_proto::MASTER_USER_VARIABLE.into(), it)));
+        env
+    }
+
+    /// The variables that belong to the API through which the task was launched.
+    fn api_environment(
+        &self,
+        task: &TaskSpec,
+        framework: &FrameworkName,
+        sandbox: &str,
+        executor_secret: Option<&str>,
+    ) -> Result<Environment, Rejection> {
+        let Some(names) = &task.gateway else {
+            let mut native = Environment::default();
+            if let Some(secret) = executor_secret {
+                let socket = self.dir.executor_socket().to_string_lossy().into_owned();
+                native.fixed.insert("ALLOT_EXECUTOR_SOCKET".into(), socket);
+                native.fixed.insert("ALLOT_EXECUTOR_SECRET".into(), secret.into());
+            }
+            return Ok(native);
+        };
+        let Some((gateway, agent)) = &self.gateway else {
+            return Err(Rejection::agent_fault("this agent runs only tasks of Allot's own API"));
+        };
+        let launch = GatewayLaunch { agent, task, names, framework, sandbox, executor_secret };
+        gateway
+            .environment(&launch)
+            .map_err(|why| Rejection::new(Outcome::Failed, Reason::LaunchFailed, why))
+    }
+}
+
+fn health_record(
+    check: &HealthCheck,
+    launch: &Launch,
+    resources: &Resources,
+) -> Option<Box<HealthRecord>> {
+    let port = |index: u32| resources.ports().iter().nth(index as usize).map(u32::from);
+    let mut health = Box::new(HealthRecord {
+        interval_millis: check.interval.as_millis() as u64,
+        timeout_millis: check.timeout.as_millis() as u64,
+        start_period_millis: check.start_period.as_millis() as u64,
+        max_failures: check.max_failures,
+        ..HealthRecord::default()
+    });
+    match &check.probe {
+        Probe::Command(argv) => {
+            health.argv = argv.clone();
+            health.env = launch.env.clone();
+            health.cwd = launch.cwd.clone();
+            health.user = launch.user.clone();
+        }
+        Probe::Http { port_index, path, .. } => {
+            health.port = port(*port_index)?;
+            health.http_path = Some(path.clone());
+        }
+        Probe::Tcp { port_index, .. } => health.port = port(*port_index)?,
+        _ => return None,
+    }
+    Some(health)
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_model::Command;
+
+    use super::*;
+
+    fn plan(change: impl FnOnce(&mut TaskSpec)) -> Result<Launch, Rejection> {
+        let resources: Resources = "cpus:1;ports:[80,443]".parse().unwrap();
+        let mut task =
+            TaskSpec::new("t".parse().unwrap(), resources.clone(), Command::new(["true"]));
+        change(&mut task);
+        let (dir, enforces) = (DataDir::at("/data".into()), "cpus".parse().unwrap());
+        let launcher = Launcher {
+            dir,
+            users: Users::own(false),
+            enforces,
+            max_processes: 10,
+            max_output: 10,
+            device_kinds: Vec::new(),
+            master: allot_proto::Credentials::none(),
+            gateway: None,
+            embedded: false,
+            containing: None,
+        };
+        launcher
+            .plan(Assignment {
+                task,
+                framework: "f".parse().unwrap(),
+                resources,
+                overhead: Default::default(),
+                origin: None,
+            })
+            .map(|plan| plan.launch)
+    }
+
+    #[test]
+    fn a_task_may_replace_the_defaults_but_not_what_names_it() {
+        let own = [("PATH", "/opt"), ("ALLOT_SANDBOX", "/x")].map(|(k, v)| (k.into(), v.into()));
+        let env = plan(|task| task.command.env = own.into()).unwrap().env;
+        for variable in ["PATH=/opt", "ALLOT_SANDBOX=/data/sandboxes/t", "ALLOT_PORT1=443"] {
+            assert!(env.iter().any(|found| found == variable), "{variable} in {env:?}");
+        }
+    }
+
+    #[test]
+    fn an_executor_gets_no_thread_counts() {
+        let has_counts = |kind| {
+            let env = plan(|task| task.kind = kind).unwrap().env;
+            env.iter().any(|variable| variable.starts_with("OMP_NUM_THREADS="))
+        };
+        assert!(has_counts(TaskKind::default()) && !has_counts(TaskKind::Executor));
+    }
+
+    #[test]
+    fn a_limit_that_is_not_enforced_and_a_user_who_is_not_permitted_are_refused() {
+        let refusal = plan(|task| task.requires = "cpus,mem".parse().unwrap()).unwrap_err();
+        assert_eq!(refusal.outcome, Outcome::Dropped);
+        assert!(refusal.message.contains("limits on mem,"), "{refusal:?}");
+
+        let refusal = plan(|task| task.command.user = Some("some-stranger".into())).unwrap_err();
+        assert_eq!((refusal.reason, refusal.exit_code), (Reason::LaunchFailed, Some(126)));
+    }
+}
