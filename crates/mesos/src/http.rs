@@ -18,7 +18,7 @@ pub const JSON: &str = "application/json";
 const PROTOBUF: &str = "application/x-protobuf";
 const NO_PROTOBUF: &str = "Allot does not speak binary protobuf; use application/json";
 const BODY_BYTES: usize = limits::WIRE_BYTES;
-const BODY_PATIENCE: Duration = Duration::from_secs(30);
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// A larger body is parsed on a thread of its own, and one at a time, since its tree can take
 /// many times its size.
 const SMALL_BODY_BYTES: usize = 64 * 1024;
@@ -96,7 +96,7 @@ pub async fn read_call<T: DeserializeOwned + Send + 'static>(
         PROTOBUF => return unsupported(NO_PROTOBUF),
         _ => return unsupported("the Content-Type must be application/json"),
     }
-    let read = tokio::time::timeout(BODY_PATIENCE, Limited::new(body, BODY_BYTES).collect()).await;
+    let read = tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, BODY_BYTES).collect()).await;
     let bytes = match read {
         Ok(Ok(body)) => body.to_bytes(),
         Ok(Err(why)) if why.is::<LengthLimitError>() => {
@@ -105,7 +105,7 @@ pub async fn read_call<T: DeserializeOwned + Send + 'static>(
         }
         Ok(Err(why)) => return Err(Failure::bad_request(format!("cannot read the body: {why}"))),
         Err(_) => {
-            let why = format!("the body did not arrive within {BODY_PATIENCE:?}");
+            let why = format!("the body did not arrive within {BODY_TIMEOUT:?}");
             return Err(Failure(StatusCode::REQUEST_TIMEOUT, why));
         }
     };

@@ -23,10 +23,10 @@ const HEARTBEAT: &[u8] = b"20\n{\"type\":\"HEARTBEAT\"}";
 const NUDGE_AFTER: Duration = Duration::from_millis(2);
 /// A reader is given up once this much waits for it, or nothing was taken for this long.
 const QUEUE_BYTES: usize = 64 << 20;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The writing end. Dropping it ends the response after what was sent.
-pub struct Records {
+pub struct EventStream {
     queue: mpsc::UnboundedSender<Bytes>,
     sent: usize,
     taken: Arc<AtomicUsize>,
@@ -36,7 +36,7 @@ pub struct Records {
     has_overflowed: bool,
 }
 
-impl Records {
+impl EventStream {
     pub fn open() -> (Self, Response) {
         let (queue, queued) = mpsc::unbounded_channel::<Bytes>();
         let (taken, now) = (Arc::new(AtomicUsize::new(0)), Instant::now());
@@ -87,7 +87,7 @@ impl Records {
             if taken == self.sent || taken != self.progress.1 {
                 self.progress = (now, taken);
             }
-            if self.has_overflowed || now - self.progress.0 > PATIENCE {
+            if self.has_overflowed || now - self.progress.0 > TIMEOUT {
                 return "it does not read its stream";
             }
             tokio::select! {

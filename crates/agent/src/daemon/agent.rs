@@ -23,19 +23,19 @@ use crate::daemon::state::State;
 use crate::daemon::{containment, dir_location, isolation};
 use crate::formats::{Hello, Layout};
 use crate::host::condition::Conditions;
-use crate::host::detect::{self, Ceiling, Machine};
+use crate::host::detect::{self, CgroupCeiling, Hardware};
 use crate::host::{self, users::Users};
 use crate::runtime::cgroups::Mounts;
-use crate::sandbox::cleanup::ballast::make_room_for_state;
 use crate::sandbox::cleanup::disk::Disk;
+use crate::sandbox::cleanup::reserve_file::free_space_for_state;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::sandboxes;
-use crate::sandbox::space::LEAST_OUTPUT;
+use crate::sandbox::space::MIN_OUTPUT;
 use crate::tasks::{ExecutorPolicy, TableConfig, TaskTable};
 use crate::{Config, Error};
 
 /// The most that Linux accepts in `pids.max`.
-const MOST_PROCESSES: u64 = 4 * 1024 * 1024;
+const MAX_PROCESSES: u64 = 4 * 1024 * 1024;
 const QUEUED_ORDERS: usize = 1024;
 
 /// A running agent. Dropping it stops the agent without waiting.
@@ -100,13 +100,13 @@ impl Agent {
 }
 
 fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), Error> {
-    if !(1..=MOST_PROCESSES).contains(&config.max_processes) {
-        let why = format!("use a number from 1 to {MOST_PROCESSES}");
+    if !(1..=MAX_PROCESSES).contains(&config.max_processes) {
+        let why = format!("use a number from 1 to {MAX_PROCESSES}");
         return Err(
             Invalid::value("--max-processes", &config.max_processes.to_string(), why).into()
         );
     }
-    if config.max_output < LEAST_OUTPUT {
+    if config.max_output < MIN_OUTPUT {
         let given = allot_model::units::format_size(config.max_output);
         return Err(Invalid::value("--max-output", &given, "use at least 64KiB").into());
     }
@@ -125,7 +125,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
         warn!("--task-users is ignored: only an agent run by root can change the user");
     }
 
-    make_room_for_state(&DataDir::at(config.data_dir.clone()));
+    free_space_for_state(&DataDir::at(config.data_dir.clone()));
     let mut state = State::open(&config.data_dir)?;
     let dir = DataDir::prepare(&config.data_dir, changes_user)?;
     dir_location::check(&mut state, &dir)?;
@@ -133,18 +133,19 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
     let store = Arc::new(store);
     let credential = Credential::load(config.credentials.clone(), &identity, &hostname, &store)?;
     warn_of_obstacles(&dir, &users);
-    let ceiling = Ceiling::read(&Mounts::read(), config.cgroup_root.as_deref());
+    let ceiling = CgroupCeiling::read(&Mounts::read(), config.cgroup_root.as_deref());
     let resources =
-        Machine::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
+        Hardware::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
     allot_model::check_overhead(&config.executor_overhead, resources.amounts())?;
     let address = config.gateway.as_ref().and_then(|gateway| gateway.listen_address());
     let listening = address.map(|address| gateway::listen(address, &tasks));
     let (listener, gateway_address) = listening.transpose()?.unzip();
     let cgroups = isolation::choose(&config, &identity.agent)?;
-    let (containing, containment) = containment::choose(&config, &dir, &users, &resources)?;
+    let (containment_settings, containment) =
+        containment::choose(&config, &dir, &users, &resources)?;
     let has_uncontained =
         tasks.iter().any(|(_, it)| !it.ended && it.in_executor.is_none() && !it.options.contained);
-    dir.open_sandboxes(containing.is_none() || has_uncontained)?;
+    dir.open_sandboxes(containment_settings.is_none() || has_uncontained)?;
     let info = AgentInfo {
         overhead: config.executor_overhead.clone(),
         id: identity.agent.clone(),
@@ -166,7 +167,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
         info.resources,
         info.isolation,
         info.enforces,
-        if containing.is_some() { "" } else { "not " }
+        if containment_settings.is_some() { "" } else { "not " }
     );
     if !info.overhead.is_empty() {
         info!("executor overhead is {} for each task", info.overhead);
@@ -206,7 +207,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
                 dir: dir.clone(),
                 keep_for: config.keep_sandboxes,
                 reserve: config.disk_reserve,
-                has_ballast: !config.embedded,
+                has_reserve_file: !config.embedded,
             },
         ),
         remover: sandboxes::start_remover(dir.clone())?,
@@ -220,7 +221,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
             master: config.credentials,
             gateway: config.gateway.map(|gateway| (gateway, info.clone())),
             embedded: config.embedded,
-            containing,
+            containment_settings,
         },
         info,
     };

@@ -44,8 +44,8 @@ pub(crate) fn choose(
             match probe(&cell, dir) {
                 Ok(()) => {
                     warn_of_unknown(&nodes.unknown(offered.devices()));
-                    let told = Containment { contained: true, ..Containment::default() };
-                    return Ok((Some(ContainmentSettings { cell, nodes: nodes.into() }), told));
+                    let reported = Containment { contained: true, ..Containment::default() };
+                    return Ok((Some(ContainmentSettings { cell, nodes: nodes.into() }), reported));
                 }
                 Err(cause) if config.containment == ContainmentMode::Required => {
                     return Err(Error::Containment { cause });
@@ -63,13 +63,13 @@ pub(crate) fn choose(
         };
         warn!("tasks are not contained: {why_not}; {effect}");
     }
-    let told = Containment {
+    let reported = Containment {
         why_not,
         one_principal_per_user: !config.mix_principals,
         default_user: users.iter().next().map(|user| user.name.clone()).unwrap_or_default(),
         ..Containment::default()
     };
-    Ok((None, told))
+    Ok((None, reported))
 }
 
 fn warn_of_unknown(devices: &[String]) {

@@ -19,7 +19,7 @@ use crate::Error;
 use crate::daemon::state::{self, Identity};
 
 /// A master that has just started may have many agents to admit.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why there is no leader to register with.
 pub(crate) enum DialError {
@@ -126,7 +126,7 @@ impl Credential {
     /// `None` from a master of 0.1, which takes the join token for the session itself.
     async fn call(&self, leader: &Leader, dialer: &Dialer) -> Result<Option<String>, Missed> {
         let mut client = AccessClient::new(leader.channel());
-        let missed = match timeout(PATIENCE, client.join_agent(self.request.clone())).await {
+        let missed = match timeout(TIMEOUT, client.join_agent(self.request.clone())).await {
             Ok(Ok(answer)) => return Ok(Some(answer.into_inner().credential)),
             Ok(Err(status)) if status.code() == Code::Unimplemented => return Ok(None),
             Ok(Err(status)) => refusal_of(&status).map(Missed::Refused).unwrap_or_else(|| {

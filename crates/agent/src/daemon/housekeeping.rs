@@ -13,9 +13,9 @@ use tokio::time::{Instant, Sleep, sleep};
 use crate::Error;
 use crate::formats::{KillForDisk, Request};
 use crate::host::condition::Conditions;
-use crate::host::footprint::Footprint;
-use crate::sandbox::cleanup::ballast;
-use crate::sandbox::cleanup::disk::{Disk, Survey};
+use crate::host::overhead::OverheadMeter;
+use crate::sandbox::cleanup::disk::{Disk, DiskUsage};
+use crate::sandbox::cleanup::reserve_file;
 use crate::sandbox::cleanup::retention::Retention;
 use crate::tasks::TaskTable;
 
@@ -23,15 +23,15 @@ const PAUSE: Duration = Duration::from_secs(2);
 /// While the disk is full, or filling fast.
 const SHORT_PAUSE: Duration = Duration::from_millis(100);
 /// Sandboxes with very many files make the rounds rarer, down to this.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Housekeeper {
     disk: Disk,
     agents_in_process: NonZeroU16,
     /// The round under way has these two meanwhile.
-    footprint: Footprint,
+    overhead_meter: OverheadMeter,
     retention: Retention,
-    survey: Survey,
+    usage: DiskUsage,
     is_filling: bool,
     pub supervisor: Option<i32>,
     stuck: BTreeSet<String>,
@@ -41,8 +41,8 @@ pub(crate) struct Housekeeper {
 
 struct Round {
     retention: Retention,
-    footprint: Footprint,
-    survey: Survey,
+    overhead_meter: OverheadMeter,
+    usage: DiskUsage,
     removed: Vec<TaskId>,
     to_kill: Vec<(TaskId, String)>,
 }
@@ -50,14 +50,14 @@ struct Round {
 impl Housekeeper {
     pub fn new(agents_in_process: NonZeroU16, disk: Disk) -> Self {
         Self {
-            survey: disk.first_survey(),
+            usage: disk.empty_usage(),
             is_filling: false,
             retention: Retention::default(),
             // An agent that starts short of room has no time to lose.
             due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
             disk,
             agents_in_process,
-            footprint: Footprint::default(),
+            overhead_meter: OverheadMeter::default(),
             supervisor: None,
             stuck: BTreeSet::new(),
             round: None,
@@ -66,7 +66,7 @@ impl Housekeeper {
 
     /// What the tasks that the last round measured hold on the disk, output included.
     pub fn sizes(&self) -> HashMap<TaskId, u64> {
-        let tasks = self.survey.tasks.iter();
+        let tasks = self.usage.tasks.iter();
         tasks.map(|(task, held)| (task.clone(), held.sandbox + held.output)).collect()
     }
 
@@ -87,14 +87,14 @@ impl Housekeeper {
         };
         let round = running.await;
         self.round = None;
-        let Round { retention, footprint, survey, removed, to_kill } = round?;
-        self.is_filling = self.disk.is_filling(&self.survey, &survey, PAUSE);
+        let Round { retention, overhead_meter, usage, removed, to_kill } = round?;
+        self.is_filling = self.disk.is_filling(&self.usage, &usage, PAUSE);
         self.retention = retention;
-        (self.footprint, self.survey) = (footprint, survey);
+        (self.overhead_meter, self.usage) = (overhead_meter, usage);
         // On a full disk, the room of a task that ends is needed at once.
-        let is_urgent = self.is_filling || self.survey.space.is_exhausted();
-        let least = if is_urgent { SHORT_PAUSE } else { PAUSE };
-        let pause = (self.due.deadline().elapsed() * 10).clamp(least, LONGEST_PAUSE);
+        let is_urgent = self.is_filling || self.usage.space.is_exhausted();
+        let min = if is_urgent { SHORT_PAUSE } else { PAUSE };
+        let pause = (self.due.deadline().elapsed() * 10).clamp(min, MAX_PAUSE);
         self.due.as_mut().reset(Instant::now() + pause);
         table.retired.remove(&removed);
         for (id, why) in to_kill {
@@ -129,25 +129,25 @@ impl Housekeeper {
         let mut retention = std::mem::take(&mut self.retention);
         let (disk, supervisor, agents) =
             (self.disk.clone(), self.supervisor, self.agents_in_process);
-        let mut footprint = std::mem::take(&mut self.footprint);
-        let (before, is_filling) = (self.survey.clone(), self.is_filling);
+        let mut overhead_meter = std::mem::take(&mut self.overhead_meter);
+        let (before, is_filling) = (self.usage.clone(), self.is_filling);
         tokio::task::spawn_blocking(move || {
             newly_retired.iter().for_each(|task| disk.stamp(task));
             disk.trim_output();
             let removed = retention.collect(&disk, ended);
-            if disk.has_ballast {
-                ballast::keep(&disk.dir, disk.space());
+            if disk.has_reserve_file {
+                reserve_file::keep(&disk.dir, disk.space());
             }
-            let (survey, to_kill) = disk.survey(live, &before, is_filling);
+            let (usage, to_kill) = disk.usage(live, &before, is_filling);
             let disk_warning = disk.shortage().map(|_| {
                 let reserve = format_size_rounded(disk.reserve);
                 format!("the data directory has less than its --disk-reserve of {reserve} free")
             });
             conditions.warn("disk", disk_warning);
-            if let Some(overhead) = footprint.measure(supervisor, agents) {
+            if let Some(overhead) = overhead_meter.measure(supervisor, agents) {
                 conditions.measured_overhead(overhead);
             }
-            Round { retention, footprint, survey, removed, to_kill }
+            Round { retention, overhead_meter, usage, removed, to_kill }
         })
     }
 }

@@ -6,7 +6,7 @@ use allot_model::AgentId;
 use tracing::warn;
 
 use crate::formats::Layout;
-use crate::runtime::cgroups::{self, Mounts, Shortfall};
+use crate::runtime::cgroups::{self, Mounts, ProbeFailure};
 use crate::{Config, Error, IsolationMode};
 
 pub(crate) fn choose(config: &Config, agent: &AgentId) -> Result<Option<Layout>, Error> {
@@ -18,22 +18,22 @@ pub(crate) fn choose(config: &Config, agent: &AgentId) -> Result<Option<Layout>,
         return Ok(None);
     }
     let _one_at_a_time = PROBING.lock().unwrap_or_else(PoisonError::into_inner);
-    let (layout, shortfall) =
+    let (layout, failure) =
         cgroups::probe(&Mounts::read(), config.cgroup_root.as_deref(), &format!("allot-{agent}"));
     let required = config.isolation == IsolationMode::Cgroups
         || (nix::unistd::geteuid().is_root() && !config.embedded);
-    if let Some(warning) = judge(layout.as_ref(), shortfall, required)? {
+    if let Some(warning) = check_probe(layout.as_ref(), failure, required)? {
         WARNED.call_once(|| warn!("{warning}"));
     }
     Ok(layout)
 }
 
-fn judge(
+fn check_probe(
     layout: Option<&Layout>,
-    shortfall: Option<Shortfall>,
+    failure: Option<ProbeFailure>,
     required: bool,
 ) -> Result<Option<String>, Error> {
-    let Some(cause) = shortfall else { return Ok(None) };
+    let Some(cause) = failure else { return Ok(None) };
     match layout.map(Layout::enforces).unwrap_or_default() {
         enforced if !enforced.is_empty() => {
             Ok(Some(format!("cgroups limit only {enforced} for tasks here: {cause}")))
@@ -56,11 +56,11 @@ mod tests {
         let bare = Layout { unified: Some("/a".into()), ..Layout::default() };
         let partial = Layout { memory: Some("/a".into()), ..bare.clone() };
         for layout in [None, Some(&bare)] {
-            let refusal = judge(layout, why(), true).unwrap_err().to_string();
+            let refusal = check_probe(layout, why(), true).unwrap_err().to_string();
             assert!(refusal.contains("denied") && refusal.contains("--isolation none"));
-            assert!(judge(layout, why(), false).unwrap().unwrap().contains("without limits"));
+            assert!(check_probe(layout, why(), false).unwrap().unwrap().contains("without limits"));
         }
-        assert!(judge(Some(&partial), why(), true).unwrap().unwrap().contains("only mem"));
-        assert_eq!(judge(Some(&partial), None, true).unwrap(), None);
+        assert!(check_probe(Some(&partial), why(), true).unwrap().unwrap().contains("only mem"));
+        assert_eq!(check_probe(Some(&partial), None, true).unwrap(), None);
     }
 }

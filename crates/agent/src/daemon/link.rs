@@ -29,7 +29,7 @@ use crate::daemon::executors::message_cost;
 const REGISTRATION: Duration = Duration::from_secs(30);
 const SILENT_INTERVALS: u32 = 3;
 /// So many of the latest complaints are not logged again.
-const COMPLAINTS: usize = 16;
+const RECENT_WARNINGS: usize = 16;
 /// Bytes of executors' messages that wait for the master.
 const MESSAGE_BYTES: usize = 16 * 1024 * 1024;
 
@@ -39,14 +39,14 @@ pub(crate) struct Session {
     pub reports: mpsc::UnboundedSender<v1::AgentReport>,
     pub answers: mpsc::Sender<v1::RelayedResponse>,
     /// What is left of [`MESSAGE_BYTES`].
-    message_room: Arc<Semaphore>,
+    message_budget: Arc<Semaphore>,
 }
 
 impl Session {
     /// Queues an executor's message in order with the updates, unless the master is far behind.
     pub fn pass_on(&self, message: ExecutorMessage) {
-        if let Ok(room) = self.message_room.try_acquire_many(message_cost(message.data.len())) {
-            room.forget();
+        if let Ok(space) = self.message_budget.try_acquire_many(message_cost(message.data.len())) {
+            space.forget();
             let _ = self.reports.send(Report::Message(message).into());
         }
     }
@@ -67,12 +67,12 @@ pub(crate) enum Event {
     Request(v1::RelayedRequest),
 }
 
-enum Hangup {
+enum Disconnect {
     Retry(String),
     Stop(Error),
 }
 
-impl From<Status> for Hangup {
+impl From<Status> for Disconnect {
     fn from(status: Status) -> Self {
         let cause = std::error::Error::source(&status).map(root_cause);
         let message = cause.unwrap_or_else(|| status.message().escape_debug().to_string());
@@ -87,8 +87,8 @@ fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-fn retry(why: impl ToString) -> Hangup {
-    Hangup::Retry(why.to_string())
+fn retry(why: impl ToString) -> Disconnect {
+    Disconnect::Retry(why.to_string())
 }
 
 /// Returns only when the agent must stop.
@@ -99,7 +99,7 @@ pub(crate) async fn run(
 ) -> Error {
     tokio::select! {
         never = report_members(dialer.members(), events.clone()) => match never {},
-        error = Link { dialer, credential, events, backoff: Backoff::gentle(), complaints: VecDeque::new() }.run() => error,
+        error = Link { dialer, credential, events, backoff: Backoff::gentle(), recent_warnings: VecDeque::new() }.run() => error,
     }
 }
 
@@ -120,7 +120,7 @@ struct Link {
     events: mpsc::Sender<Event>,
     backoff: Backoff,
     /// Those logged since the last registration.
-    complaints: VecDeque<String>,
+    recent_warnings: VecDeque<String>,
 }
 
 impl Link {
@@ -132,10 +132,10 @@ impl Link {
                 Err(DialError::Missed(missed)) => Err(missed),
                 Err(DialError::Fatal(error)) => return error,
             };
-            let complaint = match dialled {
+            let warning = match dialled {
                 Ok(mut leader) => match self.session(&mut leader).await {
-                    Err(Hangup::Stop(error)) => return error,
-                    Err(Hangup::Retry(why)) => {
+                    Err(Disconnect::Stop(error)) => return error,
+                    Err(Disconnect::Retry(why)) => {
                         self.dialer.pass_over(&leader);
                         format!("no link to the master at {}: {why}", leader.address())
                     }
@@ -156,21 +156,21 @@ impl Link {
                     format!("the masters at {given} have no leader: {}", cause.escape_debug())
                 }
             };
-            if self.complaints.contains(&complaint) {
-                debug!("{complaint}");
+            if self.recent_warnings.contains(&warning) {
+                debug!("{warning}");
             } else {
-                warn!("{complaint}; tasks go on, and the agent keeps trying");
-                self.complaints.truncate(COMPLAINTS - 1);
-                self.complaints.push_front(complaint);
+                warn!("{warning}; tasks go on, and the agent keeps trying");
+                self.recent_warnings.truncate(RECENT_WARNINGS - 1);
+                self.recent_warnings.push_front(warning);
             }
             tokio::time::sleep(self.backoff.next_delay()).await;
         }
     }
 
-    async fn session(&mut self, leader: &mut Leader) -> Result<Infallible, Hangup> {
+    async fn session(&mut self, leader: &mut Leader) -> Result<Infallible, Disconnect> {
         let mut client =
             AgentLinkClient::new(leader.channel()).max_decoding_message_size(limits::WIRE_BYTES);
-        let (beats, beats_out) = mpsc::channel(1);
+        let (heartbeats, heartbeats_out) = mpsc::channel(1);
         let (reports, reports_out) = mpsc::unbounded_channel();
         let (answers, answers_out) = mpsc::channel(2);
         let mut register = v1::Register::from(self.ask(Event::Dialled).await?);
@@ -180,12 +180,12 @@ impl Link {
         let report = Some(agent_report::Report::Register(register));
         reports.send(v1::AgentReport { report }).map_err(retry)?;
 
-        let message_room = Arc::new(Semaphore::new(MESSAGE_BYTES));
+        let message_budget = Arc::new(Semaphore::new(MESSAGE_BYTES));
         let outgoing = Outgoing {
-            beats: beats_out,
+            heartbeats: heartbeats_out,
             reports: reports_out,
             answers: answers_out,
-            message_room: message_room.clone(),
+            message_budget: message_budget.clone(),
         };
         let response = timeout(REGISTRATION, client.session(outgoing)).await;
         let mut orders = response.map_err(|_| retry("it does not answer"))??.into_inner();
@@ -193,7 +193,7 @@ impl Link {
         let Order::Registered { cluster, epoch, heartbeat_interval } = first else {
             return Err(retry("it sent an order before registering the agent"));
         };
-        let (session, joined) = (Session { reports, answers, message_room }, cluster.clone());
+        let (session, joined) = (Session { reports, answers, message_budget }, cluster.clone());
         self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
             .await?
             .map_err(retry)?;
@@ -203,21 +203,21 @@ impl Link {
         let address = leader.address();
         info!("registered with the master at {address} (cluster {joined}, epoch {epoch})");
         self.backoff.reset();
-        self.complaints.clear();
+        self.recent_warnings.clear();
 
         tokio::select! {
-            never = beat(beats, heartbeat_interval) => match never {},
-            hangup = self.obey(orders, heartbeat_interval.saturating_mul(SILENT_INTERVALS)) => hangup,
+            never = send_heartbeats(heartbeats, heartbeat_interval) => match never {},
+            disconnect = self.receive_orders(orders, heartbeat_interval.saturating_mul(SILENT_INTERVALS)) => disconnect,
         }
     }
 
-    async fn obey(
+    async fn receive_orders(
         &self,
         mut orders: Streaming<v1::AgentOrder>,
-        patience: Duration,
-    ) -> Result<Infallible, Hangup> {
+        max_silence: Duration,
+    ) -> Result<Infallible, Disconnect> {
         loop {
-            let event = match next(&mut orders, patience).await?.order {
+            let event = match next(&mut orders, max_silence).await?.order {
                 // An order of a later release reads as none.
                 None | Some(agent_order::Order::Heartbeat(_)) => continue,
                 Some(agent_order::Order::Request(request)) => Event::Request(request),
@@ -227,7 +227,10 @@ impl Link {
         }
     }
 
-    async fn ask<T>(&self, event: impl FnOnce(oneshot::Sender<T>) -> Event) -> Result<T, Hangup> {
+    async fn ask<T>(
+        &self,
+        event: impl FnOnce(oneshot::Sender<T>) -> Event,
+    ) -> Result<T, Disconnect> {
         let (reply, answer) = oneshot::channel();
         self.events.send(event(reply)).await.map_err(retry)?;
         answer.await.map_err(retry)
@@ -236,43 +239,43 @@ impl Link {
 
 async fn next(
     orders: &mut Streaming<v1::AgentOrder>,
-    patience: Duration,
-) -> Result<v1::AgentOrder, Hangup> {
+    max_silence: Duration,
+) -> Result<v1::AgentOrder, Disconnect> {
     let order =
-        timeout(patience, orders.message()).await.map_err(|_| retry("it has fallen silent"))?;
+        timeout(max_silence, orders.message()).await.map_err(|_| retry("it has fallen silent"))?;
     order?.ok_or_else(|| retry("it closed the connection"))
 }
 
-async fn beat(beats: mpsc::Sender<()>, interval: Duration) -> Infallible {
+async fn send_heartbeats(heartbeats: mpsc::Sender<()>, interval: Duration) -> Infallible {
     let mut ticks = tokio::time::interval(interval.max(Duration::from_millis(1)));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
         // One that is still queued says as much.
-        let _ = beats.try_send(());
+        let _ = heartbeats.try_send(());
     }
 }
 
 /// Heartbeats go before updates, and updates before output. It ends with the session.
 struct Outgoing {
-    beats: mpsc::Receiver<()>,
+    heartbeats: mpsc::Receiver<()>,
     reports: mpsc::UnboundedReceiver<v1::AgentReport>,
     answers: mpsc::Receiver<v1::RelayedResponse>,
-    message_room: Arc<Semaphore>,
+    message_budget: Arc<Semaphore>,
 }
 
 impl Stream for Outgoing {
     type Item = v1::AgentReport;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        if let Poll::Ready(beat) = self.beats.poll_recv(context) {
-            return Poll::Ready(beat.map(|()| Report::Heartbeat.into()));
+        if let Poll::Ready(heartbeat) = self.heartbeats.poll_recv(context) {
+            return Poll::Ready(heartbeat.map(|()| Report::Heartbeat.into()));
         }
         if let Poll::Ready(report) = self.reports.poll_recv(context) {
             if let Some(v1::AgentReport { report: Some(agent_report::Report::Message(it)) }) =
                 &report
             {
-                self.message_room.add_permits(message_cost(it.data.len()) as usize);
+                self.message_budget.add_permits(message_cost(it.data.len()) as usize);
             }
             return Poll::Ready(report);
         }
@@ -293,8 +296,8 @@ mod tests {
 
     #[test]
     fn only_the_masters_marker_means_gone() {
-        let hangup = |kind| Hangup::from(status_of(Refusal::new(kind, "marked as gone")));
-        assert!(matches!(hangup(RefusalKind::Gone), Hangup::Stop(Error::Gone(_))));
-        assert!(matches!(hangup(RefusalKind::NotFound), Hangup::Retry(_)));
+        let disconnect = |kind| Disconnect::from(status_of(Refusal::new(kind, "marked as gone")));
+        assert!(matches!(disconnect(RefusalKind::Gone), Disconnect::Stop(Error::Gone(_))));
+        assert!(matches!(disconnect(RefusalKind::NotFound), Disconnect::Retry(_)));
     }
 }

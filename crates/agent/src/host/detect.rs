@@ -14,7 +14,7 @@ use super::overrides::ResourceOverrides;
 
 /// The tightest limits on the cgroup that the agent runs in, and on those above it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Ceiling {
+pub(crate) struct CgroupCeiling {
     pub cpu_millis: Option<u64>,
     pub mem_bytes: Option<u64>,
 }
@@ -23,15 +23,15 @@ pub(crate) struct Ceiling {
 const DEFAULT_PORTS: std::ops::RangeInclusive<u16> = 31000..=32000;
 const GIB: u64 = 1024 * MIB;
 
-pub(crate) struct Machine {
+pub(crate) struct Hardware {
     cpu_millis: u64,
     mem_bytes: u64,
     disk_bytes: u64,
     gpus: BTreeSet<DeviceName>,
 }
 
-impl Machine {
-    pub fn detect(data_dir: &Path, ceiling: Ceiling) -> Self {
+impl Hardware {
+    pub fn detect(data_dir: &Path, ceiling: CgroupCeiling) -> Self {
         let cpus = match sched_getaffinity(Pid::from_raw(0)) {
             Ok(set) => (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).count(),
             // The machine has more cpus than a `CpuSet` holds.
@@ -125,7 +125,7 @@ mod tests {
 
     fn offer(mem_bytes: u64, overrides: &str, reserve: Option<u64>) -> Result<String, Invalid> {
         let machine =
-            Machine { cpu_millis: 2000, mem_bytes, disk_bytes: 100 * GIB, gpus: [].into() };
+            Hardware { cpu_millis: 2000, mem_bytes, disk_bytes: 100 * GIB, gpus: [].into() };
         machine.offer(&overrides.parse()?, reserve).map(|resources| resources.to_string())
     }
 
@@ -175,7 +175,7 @@ mod tests {
     #[test]
     fn detected_gpus_are_offered_unless_the_operator_gives_others() {
         let gpus = ["0", "1"].map(|name| name.parse().unwrap()).into();
-        let machine = Machine { cpu_millis: 1000, mem_bytes: GIB, disk_bytes: 0, gpus };
+        let machine = Hardware { cpu_millis: 1000, mem_bytes: GIB, disk_bytes: 0, gpus };
         for (text, count) in
             [("", 2), ("gpus:0", 0), ("gpus:{x}", 1), ("gpus(a):1", 2), ("gpus(a):{x}", 1)]
         {
@@ -186,8 +186,8 @@ mod tests {
 
     #[test]
     fn the_limits_of_the_agents_cgroup_count() {
-        let ceiling = Ceiling { cpu_millis: Some(500), mem_bytes: Some(MIB) };
-        let machine = Machine::detect(Path::new("/"), ceiling);
+        let ceiling = CgroupCeiling { cpu_millis: Some(500), mem_bytes: Some(MIB) };
+        let machine = Hardware::detect(Path::new("/"), ceiling);
         assert_eq!((machine.cpu_millis, machine.mem_bytes), (500, MIB));
     }
 }

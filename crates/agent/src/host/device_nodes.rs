@@ -43,9 +43,9 @@ impl DeviceNodes {
             found.extend((!nodes.is_empty()).then(|| ((kind.clone(), name.clone()), nodes)));
         }
         match unused.keys().next() {
-            Some(stray) => {
+            Some(unknown_device) => {
                 let why = "the agent offers no such device; write KIND:NAME, as in --resources";
-                Err(Invalid::value("--device-nodes", stray, why))
+                Err(Invalid::value("--device-nodes", unknown_device, why))
             }
             None => Ok(Self(found)),
         }

@@ -122,7 +122,7 @@ pub(crate) fn inherit(fd: i32) -> std::io::Result<OwnedFd> {
 
 /// Drops the descriptors and ignored signals that this process inherited, so that no task has to.
 /// Must run before anything is opened.
-pub(crate) fn shed_inheritance() {
+pub(crate) fn close_inherited() {
     let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let open: Vec<i32> = listed.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
     for fd in open.into_iter().filter(|&fd| fd > 2) {

@@ -25,7 +25,7 @@ use crate::sandbox::reads::refusal;
 const CHUNK_BYTES: u64 = 1024 * 1024;
 const CHUNK_ENTRIES: usize = 1000;
 /// A directory's names are sorted in memory.
-const MOST_ENTRIES: usize = 200_000;
+const MAX_ENTRIES: usize = 200_000;
 const OPEN_READS: usize = 256;
 /// Reads that hold data in memory.
 const BUSY_READS: usize = 4;
@@ -71,8 +71,8 @@ impl Browser {
         Ok(())
     }
 
-    /// Blocks. Gives at most `most` bytes of a file.
-    pub fn read(&self, request: &ReadFileRequest, most: u64) -> Result<ReadFileResponse, Refused> {
+    /// Blocks. Gives at most `max` bytes of a file.
+    pub fn read(&self, request: &ReadFileRequest, max: u64) -> Result<ReadFileResponse, Refused> {
         let task = request.task_id.parse::<TaskId>();
         let task = task.map_err(|why| (Code::InvalidArgument, why.to_string()))?;
         let sandbox = File::open(self.dir.sandbox(task.as_str())).map_err(|error| {
@@ -84,7 +84,7 @@ impl Browser {
                 _ => (Code::Internal, format!("cannot open the sandbox of task {task}: {error}")),
             }
         })?;
-        let read = || read(&sandbox, request.path.as_ref(), request.offset, most);
+        let read = || read(&sandbox, request.path.as_ref(), request.offset, max);
         let outcome = self.owner(&sandbox).and_then(|owner| match owner {
             Some(owner) => process::with_file_rights(&owner, read)?,
             None => read(),
@@ -110,7 +110,7 @@ impl Browser {
     }
 }
 
-fn read(sandbox: &File, path: &Path, offset: u64, most: u64) -> io::Result<ReadFileResponse> {
+fn read(sandbox: &File, path: &Path, offset: u64, max: u64) -> io::Result<ReadFileResponse> {
     let mut place = sandbox.try_clone()?;
     for part in path.components().filter(|part| *part != Component::CurDir) {
         let Component::Normal(name) = part else {
@@ -135,19 +135,19 @@ fn read(sandbox: &File, path: &Path, offset: u64, most: u64) -> io::Result<ReadF
         (response.entries, response.last) = list(&pinned, offset)?;
     } else {
         let mut file = File::open(pinned)?;
-        let wanted = found.len().saturating_sub(offset).min(most);
+        let wanted = found.len().saturating_sub(offset).min(max);
         file.seek(SeekFrom::Start(offset.min(found.len())))?;
         let count = file.take(wanted).read_to_end(&mut response.data)? as u64;
-        response.last = count < most || offset + count >= found.len();
+        response.last = count < max || offset + count >= found.len();
     }
     Ok(response)
 }
 
 fn list(dir: &Path, offset: u64) -> io::Result<(Vec<FileInfo>, bool)> {
-    let names = fs::read_dir(dir)?.take(MOST_ENTRIES + 1).map(|entry| Ok(entry?.file_name()));
+    let names = fs::read_dir(dir)?.take(MAX_ENTRIES + 1).map(|entry| Ok(entry?.file_name()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
-    if names.len() > MOST_ENTRIES {
-        let why = format!("it has more than {MOST_ENTRIES} entries; name the files in it");
+    if names.len() > MAX_ENTRIES {
+        let why = format!("it has more than {MAX_ENTRIES} entries; name the files in it");
         return Err(io::Error::new(ErrorKind::Unsupported, why));
     }
     names.sort_unstable();

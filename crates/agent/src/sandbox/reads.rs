@@ -151,9 +151,9 @@ fn read(dir: &DataDir, request: &ReadOutputRequest, ended: bool) -> io::Result<R
     let mut chunk = |stream, offset: u64| -> io::Result<_> {
         let first = dir.output(&request.task_id, stream);
         let tail = request.tail_bytes.map_or(0, |tail| segments::size(&first).saturating_sub(tail));
-        let piece = segments::read(&first, offset.max(tail), CHUNK_BYTES)?;
-        caught_up &= piece.is_last;
-        Ok(Some(OutputChunk { offset: piece.offset, data: piece.data }))
+        let part = segments::read(&first, offset.max(tail), CHUNK_BYTES)?;
+        caught_up &= part.is_last;
+        Ok(Some(OutputChunk { offset: part.offset, data: part.data }))
     };
     let stdout = chunk(Stream::Stdout, request.stdout_offset)?;
     let stderr = chunk(Stream::Stderr, request.stderr_offset)?;

@@ -20,14 +20,12 @@ use crate::sandbox::tree::{remove_tree, unless_absent};
 pub const TEMP_DIR: &str = ".tmp";
 /// Programs make Unix sockets in `TMPDIR`, and a socket's path holds 107 bytes. This leaves the 32
 /// that Python's `multiprocessing` adds.
-const LONGEST_TMPDIR: usize = 75;
+const MAX_TMPDIR: usize = 75;
 
 /// A short path that stands for a task's temporary directory, if its own is too long.
 pub(crate) fn temp_link(dir: &DataDir, task: &str) -> Option<PathBuf> {
     let length = dir.sandbox(task).join(TEMP_DIR).as_os_str().len();
-    (length > LONGEST_TMPDIR)
-        .then(|| link_path(dir, task))
-        .filter(|it| it.as_os_str().len() < length)
+    (length > MAX_TMPDIR).then(|| link_path(dir, task)).filter(|it| it.as_os_str().len() < length)
 }
 
 fn link_path(dir: &DataDir, task: &str) -> PathBuf {
@@ -49,10 +47,10 @@ const ENDED_MODE: u32 = 0o1700;
 pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
     let path = dir.sandboxes();
     let entries = fs::read_dir(&path).map_err(Error::io("list", &path))?.flatten();
-    let dated = |entry: fs::DirEntry| {
+    let with_age = |entry: fs::DirEntry| {
         Some((entry.metadata().ok()?.modified().ok()?, entry.file_name().to_str()?.parse().ok()?))
     };
-    let mut found: Vec<(_, TaskId)> = entries.filter_map(dated).collect();
+    let mut found: Vec<(_, TaskId)> = entries.filter_map(with_age).collect();
     found.sort_unstable();
     Ok(found.into_iter().map(|(_, id)| id).collect())
 }

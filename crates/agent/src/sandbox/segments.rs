@@ -29,7 +29,7 @@ pub(crate) fn starts(first: &Path) -> Vec<u64> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Piece {
+pub(crate) struct Chunk {
     /// Past the offset asked for, if the bytes between are not kept.
     pub offset: u64,
     pub data: Vec<u8>,
@@ -73,36 +73,36 @@ pub(crate) fn clear(first: &Path) {
     let _ = create(first, end);
 }
 
-/// Up to `most` bytes with no gap among them.
-pub(crate) fn read(first: &Path, offset: u64, most: u64) -> io::Result<Piece> {
+/// Up to `max` bytes with no gap among them.
+pub(crate) fn read(first: &Path, offset: u64, max: u64) -> io::Result<Chunk> {
     // Listed before any is opened, so every segment but the last is complete.
     let starts = starts(first);
-    let mut piece = Piece { offset, data: Vec::new(), is_last: true };
+    let mut part = Chunk { offset, data: Vec::new(), is_last: true };
     for &start in &starts[starts.partition_point(|&start| start <= offset) - 1..] {
-        let had = piece.data.len() as u64;
-        if had > 0 && (had == most || piece.offset + had != start) {
+        let had = part.data.len() as u64;
+        if had > 0 && (had == max || part.offset + had != start) {
             break;
         }
         let mut file = match File::open(path(first, start)) {
             // The first is made by the first write. Any other has just given way to a newer one.
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                piece.is_last = start == 0;
+                part.is_last = start == 0;
                 continue;
             }
             file => file?,
         };
         if had == 0 {
-            piece.offset = piece.offset.max(start);
+            part.offset = part.offset.max(start);
         }
-        let within = piece.offset + had - start;
+        let within = part.offset + had - start;
         let left = file.metadata()?.len().saturating_sub(within);
-        let count = left.min(most - had);
-        piece.is_last = starts.last() == Some(&start) && count == left;
+        let count = left.min(max - had);
+        part.is_last = starts.last() == Some(&start) && count == left;
         if count > 0 {
             file.seek(SeekFrom::Start(within))?;
-            piece.data.reserve(count as usize);
-            file.take(count).read_to_end(&mut piece.data)?;
+            part.data.reserve(count as usize);
+            file.take(count).read_to_end(&mut part.data)?;
         }
     }
-    Ok(piece)
+    Ok(part)
 }

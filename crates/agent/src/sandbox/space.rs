@@ -5,9 +5,9 @@ use std::path::Path;
 use allot_model::units::MIB;
 
 /// The least that is kept of a stream. Any less would take a file for each read of a pipe.
-pub(crate) const LEAST_OUTPUT: u64 = 64 * 1024;
+pub(crate) const MIN_OUTPUT: u64 = 64 * 1024;
 /// How far a task with backpressure may write ahead of its reader, if its output limit allows.
-const MOST_UNREAD: u64 = 4 * MIB;
+const MAX_UNREAD: u64 = 4 * MIB;
 /// Enough for the agent's store to open, and to record many tasks.
 const STATE_BYTES: u64 = 8 * MIB;
 /// Under the reserve, one stream keeps at most this part of the free space. Writers then leave
@@ -47,13 +47,13 @@ impl Space {
             return limit;
         }
         let part = self.free.saturating_sub(self.for_state()) / PARTS;
-        limit.min(part.max(LEAST_OUTPUT))
+        limit.min(part.max(MIN_OUTPUT))
     }
 }
 
 /// The unread bytes at which a task with backpressure waits, for a stream with this limit.
 pub(crate) fn unread_limit(output_limit: u64) -> u64 {
-    MOST_UNREAD.min(output_limit / 4)
+    MAX_UNREAD.min(output_limit / 4)
 }
 
 #[cfg(test)]
@@ -65,7 +65,7 @@ mod tests {
         let limit = |free| Space { free, total: 100 << 30 }.output_limit(128 * MIB, 1024 * MIB);
         assert_eq!(
             [1024 * MIB, 808 * MIB, 24 * MIB, 0].map(limit),
-            [128 * MIB, 50 * MIB, MIB, LEAST_OUTPUT]
+            [128 * MIB, 50 * MIB, MIB, MIN_OUTPUT]
         );
     }
 }

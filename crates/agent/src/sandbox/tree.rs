@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 /// Measuring holds a descriptor for each level.
-pub(crate) const DEEPEST: usize = 256;
+pub(crate) const MAX_DEPTH: usize = 256;
 
 struct Directory(File);
 
@@ -81,7 +81,7 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     fs::remove_dir(path)
 }
 
-/// The blocks in use, or `None` for a tree with more than [`DEEPEST`] levels. It stays on one file
+/// The blocks in use, or `None` for a tree with more than [`MAX_DEPTH`] levels. It stays on one file
 /// system, and counts each file once.
 pub(crate) fn size_of_tree(root: &Path) -> Option<u64> {
     let Ok(top) = fs::symlink_metadata(root) else { return Some(0) };
@@ -89,7 +89,7 @@ pub(crate) fn size_of_tree(root: &Path) -> Option<u64> {
     // The path of each goes through its parent's descriptor, which must stay open until then.
     let mut unseen = vec![(root.to_owned(), 0, None)];
     while let Some((path, depth, _parent)) = unseen.pop() {
-        if depth > DEEPEST {
+        if depth > MAX_DEPTH {
             return None;
         }
         let Ok(directory) = Directory::open(&path).map(Rc::new) else { continue };

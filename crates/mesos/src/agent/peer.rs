@@ -19,9 +19,9 @@ use crate::http::Failure;
 const EXECUTORS_CONNECTIONS: usize = 4;
 const READERS_CONNECTIONS: usize = 64;
 /// For a whole answer, which may be a download.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(600);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 /// An executor's connection may outlive it in another process, which this look finds out.
-const LOOK_INTERVAL: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Peer {
     pub connection: Connection,
@@ -98,7 +98,7 @@ impl Peer {
     /// Keeps the connection for one answer.
     pub fn keep_for_reader(&self, class: Class, name: &str) -> Result<(), String> {
         if self.connection.hold(&Holder { class, name: name.into(), most: READERS_CONNECTIONS })? {
-            self.release_at(sleep(ANSWER_PATIENCE));
+            self.release_at(sleep(ANSWER_TIMEOUT));
         }
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Peer {
 
 async fn has_ended(agent: AgentHandle, proof: Proof) {
     loop {
-        sleep(LOOK_INTERVAL).await;
+        sleep(POLL_INTERVAL).await;
         if !proof.clone().fits_any_executor(&agent).await.unwrap_or(false) {
             return;
         }

@@ -36,9 +36,9 @@ pub async fn run(listener: TcpListener, api: Arc<Api>) {
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let place = connections.admit(from.ip()).await;
-        let conversation = Box::pin(converse(stream, place.connection(), api.clone()));
-        served.spawn(place.keep(conversation));
+        let permit = connections.admit(from.ip()).await;
+        let conversation = Box::pin(converse(stream, permit.connection(), api.clone()));
+        served.spawn(permit.keep(conversation));
     }
 }
 

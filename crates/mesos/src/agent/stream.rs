@@ -12,18 +12,18 @@ use tracing::{debug, warn};
 
 use crate::http::Failure;
 use crate::json;
-use crate::records::Records;
+use crate::records::EventStream;
 use crate::translate::cluster;
 use crate::wire::executor::{Acknowledged, Event, Kill, Launch, LaunchGroup, Message, Subscribed};
 use crate::wire::{Bytes, Description, ExecutorInfo, Id, KillPolicy, TaskGroup, TaskInfo};
 
 /// A task of a group that has not come this long after the last was killed or dropped first.
-const GROUP_PATIENCE: Duration = Duration::from_secs(2);
+const GROUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The framework's messages are dropped while this much waits for the executor.
 const BACKLOG_BYTES: usize = 4 * 1024 * 1024;
 
 struct Stream {
-    records: Records,
+    records: EventStream,
     executor: ExecutorInfo,
     /// Those that lack tasks, the next to be due first.
     groups: Vec<Group>,
@@ -47,7 +47,7 @@ pub fn open(
         let why = "the executor was launched without its description";
         return Err(Failure(StatusCode::INTERNAL_SERVER_ERROR, why.into()));
     };
-    let (mut records, response) = Records::open();
+    let (mut records, response) = EventStream::open();
     let subscribed = Box::new(Subscribed {
         executor_info: executor.clone(),
         framework_info,
@@ -120,7 +120,7 @@ impl Stream {
         let mut tasks = earlier.map(|index| self.groups.remove(index).tasks).unwrap_or_default();
         tasks.push(task);
         let is_whole = tasks.len() >= size as usize;
-        self.groups.push(Group { name, tasks, due: Instant::now() + GROUP_PATIENCE });
+        self.groups.push(Group { name, tasks, due: Instant::now() + GROUP_TIMEOUT });
         if is_whole {
             self.launch_group(self.groups.len() - 1);
         }

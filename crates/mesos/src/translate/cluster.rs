@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use allot_core::extension::OfferDetails;
 use allot_model::{DrainWindow, Invalid, RoleName, agent, limits, scheduler};
 
-use super::resources::{self, Parts, Spelling};
+use super::resources::{self, Parts, ReservationFormat};
 use crate::wire::{Address, AgentInfo, FrameworkInfo, Id, MasterInfo, Offer, Unavailability, Url};
 use crate::{VERSION, json};
 
@@ -101,7 +101,8 @@ pub fn agent_info(info: &agent::AgentInfo) -> AgentInfo {
         hostname: agent_hostname(info),
         port: agent_port(info),
         id: Id::of(&info.id),
-        resources: Parts::of(&info.resources, &fixed.collect::<Vec<_>>()).write(Spelling::Both),
+        resources: Parts::of(&info.resources, &fixed.collect::<Vec<_>>())
+            .write(ReservationFormat::Both),
         attributes: resources::attributes(&info.attributes),
     }
 }
@@ -116,7 +117,7 @@ pub fn unavailability(window: DrainWindow) -> Unavailability {
 }
 
 /// Without executors or `allocation_info`.
-pub fn offer(details: &OfferDetails, framework: &str, spelling: Spelling) -> Offer {
+pub fn offer(details: &OfferDetails, framework: &str, format: ReservationFormat) -> Offer {
     let OfferDetails { offer, agent, reserved } = details;
     Offer {
         id: Id::of(offer.id),
@@ -124,7 +125,7 @@ pub fn offer(details: &OfferDetails, framework: &str, spelling: Spelling) -> Off
         agent_id: Id::of(&offer.agent),
         hostname: agent_hostname(&agent.info),
         url: agent_url(&agent.info),
-        resources: Parts::of(&offer.resources, reserved).write(spelling),
+        resources: Parts::of(&offer.resources, reserved).write(format),
         attributes: resources::attributes(&offer.attributes),
         unavailability: offer.drain.map(unavailability),
         ..Offer::default()

@@ -8,6 +8,6 @@ pub mod task;
 use allot_model::Invalid;
 
 /// Refuses something that Mesos has.
-pub fn lacks(what: &str) -> Invalid {
+pub fn unsupported(what: &str) -> Invalid {
     Invalid::new(format!("Allot has no {what}"))
 }

@@ -8,7 +8,7 @@ use allot_model::{
     Attributes, Invalid, Ports, Quantities, ResourceName, Resources, RoleName, limits,
 };
 
-use super::lacks;
+use super::unsupported;
 use crate::wire::{
     Attribute, Range, Ranges, Reservation, ReservationType, Resource, Scalar, Set, Text, ValueType,
 };
@@ -26,7 +26,7 @@ pub struct Parts(pub BTreeMap<Option<Holder>, Resources>);
 
 /// How reservations are written.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Spelling {
+pub enum ReservationFormat {
     /// `role` and `reservation`.
     Old,
     /// `reservations`.
@@ -89,17 +89,17 @@ impl Parts {
         Ok(parts)
     }
 
-    pub fn write(&self, spelling: Spelling) -> Vec<Resource> {
+    pub fn write(&self, format: ReservationFormat) -> Vec<Resource> {
         let mut list = Vec::new();
         for (holder, resources) in &self.0 {
             let mut marked = Resource::default();
-            if spelling != Spelling::New {
+            if format != ReservationFormat::New {
                 marked.role = Some(holder.as_ref().map_or("*".into(), |it| it.role.to_string()));
                 marked.reservation =
                     holder.as_ref().filter(|it| it.dynamic).map(|_| Reservation::default());
             }
             if let Some(Holder { role, dynamic }) =
-                holder.as_ref().filter(|_| spelling != Spelling::Old)
+                holder.as_ref().filter(|_| format != ReservationFormat::Old)
             {
                 let kind =
                     if *dynamic { ReservationType::Dynamic } else { ReservationType::Static };
@@ -130,7 +130,7 @@ impl std::fmt::Display for Parts {
 
 /// With no regard to reservations.
 pub fn write(resources: &Resources) -> Vec<Resource> {
-    Parts::of(resources, &[]).write(Spelling::Both)
+    Parts::of(resources, &[]).write(ReservationFormat::Both)
 }
 
 /// An amount in the API's unit, which for `mem` and `disk` is the MiB. It is never rounded up, so
@@ -181,10 +181,12 @@ pub fn quantities(map: &BTreeMap<String, Scalar>) -> Result<Quantities, Invalid>
 
 fn read_value(resource: &Resource) -> Result<Resources, Invalid> {
     match resource {
-        Resource { revocable: Some(_), .. } => return Err(lacks("revocable resources")),
-        Resource { shared: Some(_), .. } => return Err(lacks("shared resources")),
+        Resource { revocable: Some(_), .. } => {
+            return Err(unsupported("revocable resources"));
+        }
+        Resource { shared: Some(_), .. } => return Err(unsupported("shared resources")),
         Resource { disk: Some(disk), .. } if *disk != Default::default() => {
-            return Err(lacks("persistent volumes or disk sources"));
+            return Err(unsupported("persistent volumes or disk sources"));
         }
         _ => {}
     }
@@ -203,7 +205,7 @@ fn read_value(resource: &Resource) -> Result<Resources, Invalid> {
             Ok(none.with_ports(ports.ok_or_else(|| refuse("a range must rise, and end by 65535"))?))
         }
         (ValueType::Ranges, Resource { ranges: Some(_), .. }) => {
-            Err(lacks("ranges of anything but ports"))
+            Err(unsupported("ranges of anything but ports"))
         }
         (ValueType::Set, Resource { set: Some(it), .. }) => none.with_devices(
             &name,
@@ -221,10 +223,12 @@ fn read_holder(resource: &Resource) -> Result<Option<Holder>, Invalid> {
             resource.reservation.is_some(),
         ),
         [it] => (it.role.as_deref(), Some(it), it.r#type != Some(ReservationType::Static)),
-        _ => return Err(lacks("refined reservations; reserve for the sub-role directly")),
+        _ => {
+            return Err(unsupported("refined reservations; reserve for the sub-role directly"));
+        }
     };
     if reservation.and_then(|it| it.labels.as_ref()).is_some_and(|it| !it.labels.is_empty()) {
-        return Err(lacks("labels on reservations"));
+        return Err(unsupported("labels on reservations"));
     }
     match role {
         None | Some("*") if reservation.is_none() => Ok(None),
@@ -314,13 +318,14 @@ mod tests {
         ] {
             let parts = cpus(old).unwrap();
             assert_eq!(cpus(new).unwrap(), parts);
-            for (spelling, text) in
-                [(Spelling::Old, old), (Spelling::New, &new.replace(r#""reservations":[]"#, ""))]
-            {
+            for (format, text) in [
+                (ReservationFormat::Old, old),
+                (ReservationFormat::New, &new.replace(r#""reservations":[]"#, "")),
+            ] {
                 assert!(
-                    String::from_utf8(json::write(&parts.write(spelling))).unwrap().contains(text)
+                    String::from_utf8(json::write(&parts.write(format))).unwrap().contains(text)
                 );
-                assert_eq!(Parts::read(&parts.write(spelling)).unwrap(), parts);
+                assert_eq!(Parts::read(&parts.write(format)).unwrap(), parts);
             }
         }
         assert!(

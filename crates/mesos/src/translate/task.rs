@@ -7,7 +7,7 @@ use allot_model::{
     TaskId, TaskKind, TaskPolicy, TaskSpec, limits,
 };
 
-use super::{lacks, resources};
+use super::{resources, unsupported};
 use crate::json;
 use crate::wire::{
     self, CheckType, CommandInfo, ContainerInfo, ContainerType, Description, ExecutorInfo,
@@ -61,9 +61,9 @@ impl Launcher<'_> {
             Description { framework: Some(self.framework.clone()), ..Description::default() };
         let mut spec = common(task, resources, &task.task_id.value, &description)?;
         if task.check.is_some() {
-            return Err(lacks("general checks; use health_check"));
+            return Err(unsupported("general checks; use health_check"));
         }
-        self.give_command(&mut spec, command)?;
+        self.set_command(&mut spec, command)?;
         spec.health = task
             .health_check
             .as_ref()
@@ -94,11 +94,11 @@ impl Launcher<'_> {
         spec.kind = TaskKind::Executor;
         spec.grace =
             info.shutdown_grace_period.map_or(SHUTDOWN_GRACE, |it| it.span().min(limits::GRACE));
-        self.give_command(&mut spec, command)?;
+        self.set_command(&mut spec, command)?;
         spec.validate().map(|()| spec)
     }
 
-    fn give_command(&self, spec: &mut TaskSpec, info: &CommandInfo) -> Result<(), Invalid> {
+    fn set_command(&self, spec: &mut TaskSpec, info: &CommandInfo) -> Result<(), Invalid> {
         spec.command = Command::new(argv(info)?);
         if info.shell == Some(false) && !info.arguments.is_empty() {
             spec.command.argv.clone_from(&info.arguments);
@@ -139,7 +139,7 @@ fn common(
         if !is_uncapped
             && resources::amount(&name, limit.value) != Ok(resources.amounts().get(&name))
         {
-            return Err(lacks(&format!("limit on {name} other than what the task asks for")));
+            return Err(unsupported(&format!("limit on {name} other than what the task asks for")));
         }
     }
     let id = &task.task_id.value;
@@ -193,7 +193,10 @@ pub fn check_container(container: Option<&ContainerInfo>) -> Result<(), Invalid>
         (it.rlimit_info.is_some(), "rlimit_info for a container"),
         (it.tty_info.is_some(), "terminal for a container"),
     ];
-    asked.into_iter().find(|(is_asked, _)| *is_asked).map_or(Ok(()), |(_, what)| Err(lacks(what)))
+    asked
+        .into_iter()
+        .find(|(is_asked, _)| *is_asked)
+        .map_or(Ok(()), |(_, what)| Err(unsupported(what)))
 }
 
 /// With the program first.
@@ -208,7 +211,7 @@ fn argv(info: &CommandInfo) -> Result<Vec<String>, Invalid> {
 
 fn variables(info: &CommandInfo) -> Result<Vec<(String, String)>, Invalid> {
     let read = |it: &wire::Variable| match it.secret {
-        Some(_) => Err(lacks("secrets; give the variable a value")),
+        Some(_) => Err(unsupported("secrets; give the variable a value")),
         None => Ok((it.name.clone(), it.value.clone().unwrap_or_default())),
     };
     info.environment.iter().flat_map(|it| &it.variables).map(read).collect()
@@ -221,7 +224,9 @@ fn file(uri: &wire::Uri) -> Result<File, Invalid> {
         Some(("http" | "https", rest)) => {
             (Source::Url(value.into()), rest.split(['?', '#']).next().unwrap_or(rest))
         }
-        Some((scheme, _)) => return Err(lacks(&format!("way to fetch {scheme:.20}:// addresses"))),
+        Some((scheme, _)) => {
+            return Err(unsupported(&format!("way to fetch {scheme:.20}:// addresses")));
+        }
     };
     let name = uri.output_file.as_deref().or(path.rsplit('/').next()).unwrap_or_default();
     let executable = uri.executable == Some(true);
@@ -231,7 +236,7 @@ fn file(uri: &wire::Uri) -> Result<File, Invalid> {
     };
     let unpack = ends_in(&UNPACKED).is_some();
     if let Some(ending) = ends_in(&NOT_UNPACKED).filter(|_| !unpack) {
-        return Err(lacks(&format!("way to unpack {ending} files; set extract to false")));
+        return Err(unsupported(&format!("way to unpack {ending} files; set extract to false")));
     }
     let mut file = File::new(if unpack { "." } else { name }, source);
     (file.unpack, file.executable) = (unpack, executable);
@@ -242,7 +247,7 @@ fn health(check: &wire::HealthCheck, resources: &Resources) -> Result<HealthChec
     let port_index = |port: u32| {
         let index = resources.ports().iter().position(|it| u32::from(it) == port);
         let why = || {
-            lacks(&format!(
+            unsupported(&format!(
                 "health check of a port that is not among the task's resources, as {port} is not"
             ))
         };
@@ -252,7 +257,9 @@ fn health(check: &wire::HealthCheck, resources: &Resources) -> Result<HealthChec
     let probe = match check {
         wire::HealthCheck { command: Some(command), .. } if is(CheckType::Command) => {
             if command.user.is_some() || !command.uris.is_empty() {
-                return Err(lacks("user or uris for a health check, which runs as its task does"));
+                return Err(unsupported(
+                    "user or uris for a health check, which runs as its task does",
+                ));
             }
             let set =
                 variables(command)?.into_iter().map(|(name, value)| format!("{name}={value}"));
@@ -261,7 +268,7 @@ fn health(check: &wire::HealthCheck, resources: &Resources) -> Result<HealthChec
         }
         wire::HealthCheck { http: Some(http), .. } if is(CheckType::Http) => {
             if http.scheme.as_ref().is_some_and(|it| it != "http") {
-                return Err(lacks("health checks over HTTPS"));
+                return Err(unsupported("health checks over HTTPS"));
             }
             let path =
                 format!("/{}", http.path.as_deref().unwrap_or_default().trim_start_matches('/'));

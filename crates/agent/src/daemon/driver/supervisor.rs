@@ -78,7 +78,7 @@ impl Driver {
     fn set_awaits_upgrade(&mut self, is_outdated: bool) {
         let why =
             "the supervisor of an earlier release cannot contain tasks, and has yet to upgrade";
-        let must_wait = is_outdated && self.parts.launcher.containing.is_some();
+        let must_wait = is_outdated && self.parts.launcher.containment_settings.is_some();
         self.parts.conditions.set_aside("supervisor", must_wait.then(|| why.into()));
     }
 

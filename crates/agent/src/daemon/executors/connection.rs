@@ -19,7 +19,7 @@ use super::Queued;
 
 /// One for its subscription, and one for the subscription that it has just replaced.
 const EXECUTORS_CONNECTIONS: usize = 2;
-const LOOK_INTERVAL: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Fails every read and write once its connection must close.
 pub(super) struct Socket {
@@ -48,7 +48,7 @@ impl Subscriptions {
         // Not when the stream ends: a peer that does not read can put that off for ever.
         let hung_up = async move {
             while latest.borrow().as_ref().is_some_and(|it| it.strong_count() > 0) {
-                sleep(LOOK_INTERVAL).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
         tokio::spawn(async move { connection.release_at(hung_up).await });

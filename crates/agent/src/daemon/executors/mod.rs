@@ -78,7 +78,8 @@ impl ExecutorStreams {
         let mut server = JoinSet::new();
         socket::serve(&launcher.dir, uids, sender.clone(), &mut server)?;
         let (mailboxes, sessions) = Default::default();
-        let nodes = launcher.containing.as_ref().map(|it| it.nodes.clone()).unwrap_or_default();
+        let nodes =
+            launcher.containment_settings.as_ref().map(|it| it.nodes.clone()).unwrap_or_default();
         Ok(Self { mailboxes, sessions, inputs, sender, nodes, due: None, _server: server })
     }
 

@@ -12,7 +12,7 @@ use crate::sandbox::segments;
 
 const OUTPUTS: [(&str, Stream); 2] = [("stderr", Stream::Stderr), ("stdout", Stream::Stdout)];
 /// In one listing. Each thousand of them sorts the whole directory again.
-const MOST_ENTRIES: usize = 10_000;
+const MAX_ENTRIES: usize = 10_000;
 
 /// A part of a file.
 #[derive(Debug)]
@@ -58,27 +58,27 @@ pub fn is_output(path: &str) -> bool {
 }
 
 impl AgentHandle {
-    /// Up to `most` bytes of the file at `path` within the sandbox, with the rights of its user.
+    /// Up to `max` bytes of the file at `path` within the sandbox, with the rights of its user.
     pub async fn read(
         &self,
         task: &TaskId,
         path: &str,
         offset: u64,
-        most: u64,
+        max: u64,
     ) -> Result<FilePart, HandleError> {
         let shared = self.0.clone();
         let task_id = task.to_string();
         let path = path.to_string();
         self.blocking(move || {
             if let Some(stream) = stream_at(&path) {
-                let piece = segments::read(&shared.dir.output(&task_id, stream), offset, most)
+                let part = segments::read(&shared.dir.output(&task_id, stream), offset, max)
                     .map_err(|why| {
                         HandleError::Unavailable(format!("cannot read {path}: {why}"))
                     })?;
                 let size = segments::size(&shared.dir.output(&task_id, stream));
-                return Ok(FilePart { offset: piece.offset, data: piece.data, size });
+                return Ok(FilePart { offset: part.offset, data: part.data, size });
             }
-            let read = shared.browser.read(&ReadFileRequest { task_id, path, offset }, most)?;
+            let read = shared.browser.read(&ReadFileRequest { task_id, path, offset }, max)?;
             let file = read.info.filter(|info| info.kind() == Kind::File);
             let file = file.ok_or_else(|| HandleError::Invalid("that is a directory".into()))?;
             Ok(FilePart { offset, data: read.data, size: file.size })
@@ -107,9 +107,9 @@ impl AgentHandle {
                 }));
                 if read.last {
                     break;
-                } else if entries.len() >= MOST_ENTRIES {
+                } else if entries.len() >= MAX_ENTRIES {
                     let why =
-                        format!("it has more than {MOST_ENTRIES} entries; name the files in it");
+                        format!("it has more than {MAX_ENTRIES} entries; name the files in it");
                     return Err(HandleError::Invalid(why));
                 }
                 request.offset = entries.len() as u64;

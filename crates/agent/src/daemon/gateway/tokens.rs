@@ -15,7 +15,7 @@ use super::{AgentHandle, HandleError};
 
 /// For this long a token that has ended may still be taken.
 const REMEMBERED_FOR: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Each is a connection to the master.
 const QUESTIONS: usize = 2;
 
@@ -81,7 +81,7 @@ impl AgentHandle {
             Some(grant) => Ok(grant),
             None if !self.has_credentials() => Err(HandleError::BadToken),
             None => {
-                let answer = timeout(PATIENCE, tokens.ask(token)).await;
+                let answer = timeout(TIMEOUT, tokens.ask(token)).await;
                 answer.unwrap_or_else(|_| Err(unavailable("it does not answer")))
             }
         }

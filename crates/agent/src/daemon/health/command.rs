@@ -77,11 +77,12 @@ impl TaskCommand {
     pub async fn run(self: Arc<Self>) -> io::Result<()> {
         // Before the child exists: with SIGCHLD ignored, it would leave no status.
         drop(signal(SignalKind::child())?);
-        let (output, inlet) = io::pipe()?;
-        let started = tokio::task::spawn_blocking(move || self.start(inlet.into()));
-        let (child, report) = started.await?.map_err(cannot_start)?;
+        let (output, writer) = io::pipe()?;
+        let started = tokio::task::spawn_blocking(move || self.start(writer.into()));
+        let (child, status_pipe) = started.await?.map_err(cannot_start)?;
         let outcome = collect(child.wait(), output).await;
-        Failure::read(&report).map_or(outcome, |failure| Err(cannot_start(failure.errno.into())))
+        Failure::read(&status_pipe)
+            .map_or(outcome, |failure| Err(cannot_start(failure.errno.into())))
     }
 
     /// Once the command of a contained task has ended, there is no way in, and nothing to judge.
@@ -92,28 +93,28 @@ impl TaskCommand {
         })
     }
 
-    fn start(&self, inlet: OwnedFd) -> io::Result<(Child, OwnedFd)> {
+    fn start(&self, writer: OwnedFd) -> io::Result<(Child, OwnedFd)> {
         if let Some(user) = &self.launch.user {
             // Only its owner may open it again as /dev/stdout.
-            std::os::unix::fs::fchown(&inlet, Some(user.uid), Some(user.gid))?;
+            std::os::unix::fs::fchown(&writer, Some(user.uid), Some(user.gid))?;
         }
-        let entrance = self.group.as_ref().map(Group::entrance).transpose();
-        let entrance = entrance.map_err(|error| io::Error::other(error.to_string()))?;
+        let join_files = self.group.as_ref().map(Group::join_files).transpose();
+        let join_files = join_files.map_err(|error| io::Error::other(error.to_string()))?;
         let leader = self.leader.as_ref().map(Result::as_ref).transpose();
         let leader = leader.map_err(|error| io::Error::other(error.to_string()))?;
         let mounts = leader.map(TaskProcess::mounts).transpose()?;
-        let mut program = Program::new(&self.launch, &self.sandbox, [inlet.as_fd(); 2])?;
+        let mut program = Program::new(&self.launch, &self.sandbox, [writer.as_fd(); 2])?;
         program.namespaces = leader.zip(mounts.as_ref()).map(|(it, mounts)| it.namespaces(mounts));
-        let (pid, report) =
-            start::spawn(&program, &entrance.unwrap_or_default(), &Inherited::read()?)?;
-        Ok((Child(pid), report))
+        let (pid, status_pipe) =
+            start::spawn(&program, &join_files.unwrap_or_default(), &Inherited::read()?)?;
+        Ok((Child(pid), status_pipe))
     }
 }
 
 /// As [`TaskCommand::run`], with the agent's own rights.
 pub(super) async fn run_on_host(mut command: Command) -> io::Result<()> {
-    let (output, inlet) = io::pipe()?;
-    command.stdin(Stdio::null()).stdout(inlet.try_clone()?).stderr(inlet).process_group(0);
+    let (output, writer) = io::pipe()?;
+    command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
     // Starting waits for the exec, which a hung file system can hold up.
     let started = tokio::task::spawn_blocking(move || {
         let child = tokio::process::Command::from(command).spawn()?;
@@ -132,8 +133,8 @@ async fn collect(
     output: io::PipeReader,
 ) -> io::Result<()> {
     let mut output = pipe::Receiver::from_owned_fd(output.into())?;
-    let (mut said, mut buffer) = (Vec::new(), [0; 4096]);
-    let mut keep = |bytes: &[u8]| said.extend(bytes.iter().take(KEPT_BYTES - said.len()));
+    let (mut text, mut buffer) = (Vec::new(), [0; 4096]);
+    let mut keep = |bytes: &[u8]| text.extend(bytes.iter().take(KEPT_BYTES - text.len()));
     let mut exit = std::pin::pin!(exit);
     let status = loop {
         tokio::select! {
@@ -144,9 +145,9 @@ async fn collect(
     // Not to the end: a process that it left may hold the pipe open.
     let count = nix::unistd::read(&output, &mut buffer).unwrap_or(0);
     keep(&buffer[..count]);
-    match one_line(&String::from_utf8_lossy(&said)) {
+    match one_line(&String::from_utf8_lossy(&text)) {
         _ if status.success() => Ok(()),
-        said if said.is_empty() => Err(io::Error::other(status.to_string())),
-        said => Err(io::Error::other(said)),
+        text if text.is_empty() => Err(io::Error::other(status.to_string())),
+        text => Err(io::Error::other(text)),
     }
 }

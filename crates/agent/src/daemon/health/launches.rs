@@ -17,8 +17,8 @@ const KEY: &str = "launches";
 const PREFIX: &str = "allot-probe-";
 const SUSPICIOUS_STREAK: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct LaunchMonitor {
     conditions: Conditions,
@@ -68,13 +68,13 @@ impl LaunchMonitor {
     pub fn on_due(&mut self, launcher: &Launcher) -> Option<Request> {
         if let Some(probe) = &self.probe {
             // No other is launched until it has ended, so that hung ones cannot pile up.
-            self.set_aside(&format!("a probe did not end within {PATIENCE:?}"));
-            self.due = Some(Instant::now() + PATIENCE);
+            self.set_aside(&format!("a probe did not end within {TIMEOUT:?}"));
+            self.due = Some(Instant::now() + TIMEOUT);
             return Some(Request::Kill(probe.clone()));
         }
         self.due = None;
         let launch = launcher.plan(assignment().ok()?).ok()?.launch;
-        (self.probe, self.due) = (Some(launch.id.clone()), Some(Instant::now() + PATIENCE));
+        (self.probe, self.due) = (Some(launch.id.clone()), Some(Instant::now() + TIMEOUT));
         Some(Request::Launch(Box::new(launch)))
     }
 
@@ -87,7 +87,7 @@ impl LaunchMonitor {
             (self.streak, self.due, self.pause) = (0, None, FIRST_PAUSE);
             return self.conditions.set_aside(KEY, None);
         }
-        (self.due, self.pause) = (Some(self.not_before), LONGEST_PAUSE.min(self.pause * 2));
+        (self.due, self.pause) = (Some(self.not_before), MAX_PAUSE.min(self.pause * 2));
         match end.cause() {
             Cause::Killed | Cause::Shutdown => {}
             _ if end.message.is_empty() => self.set_aside("sh cannot write a file in a sandbox"),

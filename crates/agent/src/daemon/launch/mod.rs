@@ -21,7 +21,7 @@ use crate::host::devices;
 use crate::host::users::{User, Users};
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::sandboxes;
-use crate::sandbox::space::LEAST_OUTPUT;
+use crate::sandbox::space::MIN_OUTPUT;
 use crate::tasks::{LaunchPlan, Rejection, check_task};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -42,12 +42,12 @@ pub(crate) struct Launcher {
     pub gateway: Option<(Arc<dyn Gateway>, AgentInfo)>,
     pub embedded: bool,
     /// `None` if tasks are not contained.
-    pub containing: Option<ContainmentSettings>,
+    pub containment_settings: Option<ContainmentSettings>,
 }
 
 impl Launcher {
     pub fn plan(&self, assignment: Assignment) -> Result<LaunchPlan, Rejection> {
-        let containment = self.containing.as_ref().map(|it| it.plan(&assignment));
+        let containment = self.containment_settings.as_ref().map(|it| it.plan(&assignment));
         let Assignment { task, framework, resources, overhead, .. } = assignment;
         check_task(&task, self.enforces)?;
         if task.cpu_cap && !self.enforces.cpus {
@@ -91,7 +91,7 @@ impl Launcher {
         for (index, port) in resources.ports().iter().take(PORT_VARIABLES).enumerate() {
             env.insert(format!("ALLOT_PORT{index}"), port.to_string());
         }
-        let nodes = self.containing.as_ref().map(|it| &*it.nodes);
+        let nodes = self.containment_settings.as_ref().map(|it| &*it.nodes);
         env.extend(devices::variables(&self.device_kinds, &resources, nodes));
 
         // Overhead raises a limit, but does not create one where the task asks for none.
@@ -103,7 +103,7 @@ impl Launcher {
         // Output counts toward the task's disk, and there are two streams.
         let output_bytes = match disk_bytes {
             0 => self.max_output,
-            disk => self.max_output.min(LEAST_OUTPUT.max(disk / 2)),
+            disk => self.max_output.min(MIN_OUTPUT.max(disk / 2)),
         };
         let launch = Launch {
             files: Files::plan(&task.files, resources.amounts().disk_bytes()),
@@ -236,7 +236,7 @@ mod tests {
             master: allot_proto::Credentials::none(),
             gateway: None,
             embedded: false,
-            containing: None,
+            containment_settings: None,
         };
         launcher
             .plan(Assignment {

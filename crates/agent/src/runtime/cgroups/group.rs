@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getpgid};
 
 use super::files::{self, CgroupError};
-use super::{Controller, meters, v1, v2};
+use super::{Controller, stats, v1, v2};
 use crate::formats::{Layout, Limits};
 use crate::host::process::Handle;
 
@@ -23,7 +23,7 @@ pub(crate) struct Group {
 
 /// The open files through which a new process gets into a group.
 #[derive(Default)]
-pub(crate) struct Entrance {
+pub(crate) struct JoinFiles {
     /// On v2, the directory, for `clone3`.
     pub directory: Option<File>,
     /// Otherwise the process writes `0` to each of these.
@@ -63,12 +63,12 @@ impl Group {
             }
         })?;
         match self.directory(Controller::Cpu) {
-            Some(dir) if limits.cpu_cap => meters::cap(&dir, limits, self.layout.unified.is_some()),
+            Some(dir) if limits.cpu_cap => stats::cap(&dir, limits, self.layout.unified.is_some()),
             _ => Ok(()),
         }
     }
 
-    pub fn entrance(&self) -> Result<Entrance, CgroupError> {
+    pub fn join_files(&self) -> Result<JoinFiles, CgroupError> {
         let open = |path: PathBuf, how: fn(&Path) -> std::io::Result<File>| {
             how(&path).map_err(|error| CgroupError::new("open", &path, error))
         };
@@ -76,7 +76,7 @@ impl Group {
         // On v1, moving one thread through `tasks` skips a lock that costs milliseconds.
         let list = if directory.is_some() { "cgroup.procs" } else { "tasks" };
         let lists = self.directories().map(|dir| open(dir.join(list), files::open_for_writing));
-        Ok(Entrance { directory, lists: lists.collect::<Result<_, _>>()? })
+        Ok(JoinFiles { directory, lists: lists.collect::<Result<_, _>>()? })
     }
 
     /// In rising order.

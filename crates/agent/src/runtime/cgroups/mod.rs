@@ -4,11 +4,11 @@
 
 mod files;
 mod group;
-mod meters;
 mod mounts;
 mod resize;
 mod setup;
 mod spares;
+mod stats;
 #[cfg(test)]
 mod tests;
 mod v1;
@@ -20,12 +20,12 @@ use allot_model::Enforcement;
 use allot_model::agent::Isolation;
 
 use crate::formats::Layout;
-use crate::host::detect::Ceiling;
+use crate::host::detect::CgroupCeiling;
 pub(crate) use files::CgroupError;
-pub(crate) use group::{Entrance, Group, Usage};
+pub(crate) use group::{Group, JoinFiles, Usage};
 pub(crate) use mounts::Mounts;
 pub(crate) use resize::{Resized, resize};
-pub(crate) use setup::{Shortfall, probe};
+pub(crate) use setup::{ProbeFailure, probe};
 pub(crate) use spares::Spares;
 pub(crate) use v2::leave_leaf;
 
@@ -132,20 +132,18 @@ impl Layout {
     }
 }
 
-impl Ceiling {
+impl CgroupCeiling {
     /// `root` is the operator's cgroup for tasks, which takes the place of the agent's own.
     pub fn read(mounts: &Mounts, root: Option<&Path>) -> Self {
-        let least = |controller, read: fn(&Path) -> Option<u64>| {
+        let min = |controller, read: fn(&Path) -> Option<u64>| {
             let hierarchy = mounts.hierarchy_of(controller)?;
             let base: PathBuf = mounts.base(hierarchy, root);
             let within = |dir: &&Path| dir.starts_with(&hierarchy.mount_point);
             base.ancestors().take_while(within).filter_map(read).min()
         };
         Self {
-            cpu_millis: least(Controller::Cpu, |dir| v2::cpu_cap(dir).or_else(|| v1::cpu_cap(dir))),
-            mem_bytes: least(Controller::Memory, |dir| {
-                v2::mem_cap(dir).or_else(|| v1::mem_cap(dir))
-            }),
+            cpu_millis: min(Controller::Cpu, |dir| v2::cpu_cap(dir).or_else(|| v1::cpu_cap(dir))),
+            mem_bytes: min(Controller::Memory, |dir| v2::mem_cap(dir).or_else(|| v1::mem_cap(dir))),
         }
     }
 }

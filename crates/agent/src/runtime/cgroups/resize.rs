@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::files::{self, CgroupError};
-use super::meters::Memory;
-use super::{Controller, Group, meters, v1, v2};
+use super::stats::Memory;
+use super::{Controller, Group, stats, v1, v2};
 use crate::formats::{Layout, Limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub(crate) fn resize(layout: Layout, task: &str, limits: &Limits) -> Result<Resi
         let limit = if unified { v2::limit } else { v1::limit };
         limit(&dir, Controller::Cpu, limits)?;
         if limits.cpu_cap {
-            meters::cap(&dir, limits, unified)?;
+            stats::cap(&dir, limits, unified)?;
         }
     }
     match group.directory(Controller::Memory).zip(limits.mem_bytes) {

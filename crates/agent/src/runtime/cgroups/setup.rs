@@ -9,7 +9,7 @@ use crate::formats::{Layout, Limits};
 use crate::runtime::start;
 
 /// Why some limit is not enforced.
-pub(crate) type Shortfall = String;
+pub(crate) type ProbeFailure = String;
 
 /// The layout of the cgroups called `name`, with only the controllers that work. There is none if
 /// no cgroup can be made at all. The shortfall is the first thing that went wrong.
@@ -17,15 +17,15 @@ pub(crate) fn probe(
     mounts: &Mounts,
     root: Option<&Path>,
     name: &str,
-) -> (Option<Layout>, Option<Shortfall>) {
+) -> (Option<Layout>, Option<ProbeFailure>) {
     let mut layout = Layout::default();
-    let mut shortfall = None;
+    let mut failure = None;
     let trial = format!("{name}-probe");
     let on_v1 = Controller::ALL.into_iter().any(|controller| mounts.v1(controller).is_some());
 
     let unified = mounts.unified().filter(|_| !on_v1).map(|hierarchy| mounts.base(hierarchy, root));
     if let Some(base) = &unified {
-        if let Err(error) = try_out(unified_at(&base.join(&trial))) {
+        if let Err(error) = test_layout(unified_at(&base.join(&trial))) {
             return (None, Some(error.to_string()));
         }
         layout = unified_at(&base.join(name));
@@ -44,14 +44,14 @@ pub(crate) fn probe(
         };
         let result = result.and_then(|(base, mut candidate)| {
             candidate.set_directory(controller, &base.join(&trial));
-            try_out(candidate).map(|()| base).map_err(|error| error.to_string())
+            test_layout(candidate).map(|()| base).map_err(|error| error.to_string())
         });
         match result {
             Ok(base) => layout.set_directory(controller, &base.join(name)),
-            Err(why) => shortfall = shortfall.or(Some(why)),
+            Err(why) => failure = failure.or(Some(why)),
         }
     }
-    ((layout != Layout::default()).then_some(layout), shortfall)
+    ((layout != Layout::default()).then_some(layout), failure)
 }
 
 fn unified_at(dir: &Path) -> Layout {
@@ -59,7 +59,7 @@ fn unified_at(dir: &Path) -> Layout {
 }
 
 /// Takes a cgroup through a task's steps, and leaves nothing behind.
-fn try_out(layout: Layout) -> Result<(), CgroupError> {
+fn test_layout(layout: Layout) -> Result<(), CgroupError> {
     let layout = Arc::new(layout);
     let group = Group::of(layout.clone(), "probe");
     let attempt = || {
@@ -77,7 +77,7 @@ fn try_out(layout: Layout) -> Result<(), CgroupError> {
             processes: 16,
             cpu_cap: false,
         })?;
-        start::try_entering(&group.entrance()?).map_err(|error| {
+        start::test_join(&group.join_files()?).map_err(|error| {
             let dir = layout.directories().first().copied().unwrap_or(Path::new(""));
             CgroupError::new("start a process beneath", dir, error)
         })

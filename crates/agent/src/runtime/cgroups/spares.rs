@@ -14,7 +14,7 @@ use crate::formats::Layout;
 
 const KEPT_FOR: Duration = Duration::from_millis(500);
 /// For each controller.
-const MOST: usize = 64;
+const MAX_SPARES: usize = 64;
 const CPU_AS_MADE: [(&str, &str); 3] =
     [("cpu.cfs_quota_us", "-1"), ("cpu.cfs_period_us", "100000"), ("cpu.idle", "0")];
 const CONTROLLERS: [Controller; 2] = [Controller::Cpu, Controller::Pids];
@@ -65,7 +65,7 @@ impl Spares {
             match dir.filter(|dir| *dir != memory) {
                 Some(dir)
                     if !is_shared
-                        && self.0[index].len() < MOST
+                        && self.0[index].len() < MAX_SPARES
                         && is_as_new(&dir, CONTROLLERS[index]) =>
                 {
                     kept[index] = Some((now + KEPT_FOR, dir));

@@ -161,8 +161,8 @@ fn the_ceiling_is_the_tightest_limit_above_the_agents_leaf() {
         ("a/b/cpu.max", "150000 100000\n"),
         ("a/b/allot-daemons/memory.max", "10\n"),
     ]);
-    let ceiling = Ceiling::read(&tree.v2_mounts("/a/b/allot-daemons"), None);
-    assert_eq!(ceiling, Ceiling { cpu_millis: Some(1500), mem_bytes: Some(1000) });
+    let ceiling = CgroupCeiling::read(&tree.v2_mounts("/a/b/allot-daemons"), None);
+    assert_eq!(ceiling, CgroupCeiling { cpu_millis: Some(1500), mem_bytes: Some(1000) });
 }
 
 #[test]
@@ -186,8 +186,8 @@ fn on_v2_the_agent_moves_itself_to_a_leaf_and_nobody_else() {
 #[test]
 fn a_directory_that_only_looks_like_a_cgroup_enforces_nothing() {
     let tree = Tree::with(&[("cgroup.controllers", "cpu memory pids\n")]);
-    let (layout, shortfall) = probe(&tree.v2_mounts("/"), None, "allot-a");
+    let (layout, failure) = probe(&tree.v2_mounts("/"), None, "allot-a");
     assert_eq!(layout, None);
-    assert!(shortfall.unwrap().contains("not in a cgroup file system"));
+    assert!(failure.unwrap().contains("not in a cgroup file system"));
     assert_eq!(fs::read_dir(tree.path("")).unwrap().count(), 1);
 }

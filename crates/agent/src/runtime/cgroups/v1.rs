@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::files::{self, CgroupError};
-use super::meters::Memory;
+use super::stats::Memory;
 use super::{Controller, Usage};
 use crate::formats::Limits;
 

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::files::{self, CgroupError};
-use super::meters::Memory;
+use super::stats::Memory;
 use super::{Controller, Mounts, Usage};
 use crate::formats::Limits;
 

@@ -31,12 +31,12 @@ pub(super) struct Cell {
 }
 
 impl Cell {
-    /// The init is a child of this process. It adds to the eventfd `orphans` when it reaps one.
+    /// The init is a child of this process. It adds to the eventfd `reap_events` when it reaps one.
     pub fn start(
         spec: &CellSpec,
         user: Option<&Credentials>,
         dir: &DataDir,
-        orphans: BorrowedFd,
+        reap_events: BorrowedFd,
     ) -> io::Result<Self> {
         let hidden = hidden_files(spec);
         let plan = template::plan(spec, user, dir)?;
@@ -45,7 +45,7 @@ impl Cell {
             make_namespaces()?;
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
             let sources = template::build(spec, &plan, dir)?;
-            Ok((sources, start::start_init(init::NAME, far_end.as_fd(), orphans)?))
+            Ok((sources, start::start_init(init::NAME, far_end.as_fd(), reap_events)?))
         })?;
         drop(far_end);
         socket.set_read_timeout(Some(INIT_START))?;

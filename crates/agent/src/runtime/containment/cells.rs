@@ -25,9 +25,9 @@ use crate::sandbox::data_dir::{DataDir, SANDBOXES};
 use crate::sandbox::sandboxes;
 
 const SPARES_KEPT_FOR: Duration = Duration::from_secs(5);
-const MOST_SPARES: usize = 64;
+const MAX_SPARES: usize = 64;
 /// Every fork copies the descriptors that hold namespaces, so only the latest tasks' are held.
-const MOST_HELD: usize = 256;
+const MAX_HELD: usize = 256;
 
 /// A task's place in its cell, from its launch until it is [released](Cells::release).
 pub(crate) struct Contained {
@@ -55,7 +55,7 @@ pub(crate) struct Cells {
     lingering: VecDeque<(Instant, Arc<Cell>)>,
     /// Tells when the host's mounts change.
     host_mounts: File,
-    orphans: OwnedFd,
+    reap_events: OwnedFd,
     removers: Vec<JoinHandle<()>>,
     report: fn(io::Error),
 }
@@ -71,15 +71,15 @@ impl Cells {
             spares: VecDeque::new(),
             lingering: VecDeque::new(),
             host_mounts: File::open(mounts::TABLE)?,
-            orphans: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            reap_events: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             removers: Vec::new(),
             report,
         })
     }
 
     /// An eventfd that is added to when a process has ended whose parent in a cell had gone.
-    pub fn orphans(&self) -> BorrowedFd<'_> {
-        self.orphans.as_fd()
+    pub fn reap_events(&self) -> BorrowedFd<'_> {
+        self.reap_events.as_fd()
     }
 
     pub fn admit(
@@ -107,7 +107,7 @@ impl Cells {
             }
         };
         self.held.insert(number, namespace);
-        if self.held.len() > MOST_HELD {
+        if self.held.len() > MAX_HELD {
             self.held.pop_first();
         }
         Ok(Contained { mounts, number, is_reused })
@@ -134,11 +134,11 @@ impl Cells {
         let until = Instant::now() + SPARES_KEPT_FOR;
         self.lingering.retain(|(_, cell)| !Arc::ptr_eq(cell, &mounts.cell));
         self.lingering.push_back((until, mounts.cell.clone()));
-        self.lingering.drain(..self.lingering.len().saturating_sub(MOST_SPARES));
+        self.lingering.drain(..self.lingering.len().saturating_sub(MAX_SPARES));
         match self.held.remove(&number) {
             Some(namespace) if has_started && mounts.is_as_new() => {
                 self.spares.push_back(Spare { until, mounts, namespace });
-                self.discard_spares(self.spares.len().saturating_sub(MOST_SPARES));
+                self.discard_spares(self.spares.len().saturating_sub(MAX_SPARES));
             }
             namespace => self.discard(vec![(mounts, namespace)]),
         }
@@ -183,7 +183,7 @@ impl Cells {
             return Ok(cell);
         }
         self.open.retain(|_, cell| cell.strong_count() > 0);
-        let cell = Arc::new(Cell::start(spec, user, &self.dir, self.orphans.as_fd())?);
+        let cell = Arc::new(Cell::start(spec, user, &self.dir, self.reap_events.as_fd())?);
         self.open.insert(key, Arc::downgrade(&cell));
         Ok(cell)
     }

@@ -20,7 +20,7 @@ pub(crate) const NAME: &CStr = c"allot-cell";
 /// The byte that it sends once tasks may start.
 pub(super) const READY: u8 = 0;
 /// Nothing tells it when a process that is not its child ends.
-const LOOK_MILLIS: u8 = 200;
+const POLL_MILLIS: u8 = 200;
 
 pub(crate) fn main() -> ! {
     if std::process::id() != 1 {
@@ -31,7 +31,7 @@ pub(crate) fn main() -> ! {
 }
 
 fn run() -> io::Result<()> {
-    process::shed_inheritance();
+    process::close_inherited();
     // It is outside the tasks' cgroups and mounts, so no task may trace it or look through it.
     prctl::set_dumpable(false)?;
     prctl::set_name(NAME)?;
@@ -48,7 +48,7 @@ fn run() -> io::Result<()> {
         let mut polled =
             [signals.as_fd(), socket.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let _ = match is_released {
-            true => poll(&mut polled[..1], LOOK_MILLIS),
+            true => poll(&mut polled[..1], POLL_MILLIS),
             false => poll(&mut polled, PollTimeout::NONE),
         };
         is_released |= polled[1].any() == Some(true);

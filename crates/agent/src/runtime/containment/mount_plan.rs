@@ -23,7 +23,7 @@ pub(super) struct Plan {
     pub covered: BTreeSet<PathBuf>,
 }
 
-pub(super) struct Wishes<'a> {
+pub(super) struct MountNeeds<'a> {
     /// The cell mounts its own file system here.
     pub data_dir: &'a Path,
     pub hidden: &'a [PathBuf],
@@ -32,14 +32,18 @@ pub(super) struct Wishes<'a> {
 }
 
 /// `is_closed` tells whether the tasks' user is refused the way through a directory.
-pub(super) fn plan(mounts: &[Mount], wishes: &Wishes, is_closed: impl Fn(&Path) -> bool) -> Plan {
+pub(super) fn plan(
+    mounts: &[Mount],
+    needs: &MountNeeds,
+    is_closed: impl Fn(&Path) -> bool,
+) -> Plan {
     // Of two mounts in one place, the later hides the earlier.
     let by_point: HashMap<&Path, &Mount> = mounts.iter().map(|it| (&*it.point, it)).collect();
     let is_replaced = |path: &Path| path.starts_with("/proc") || path.starts_with("/dev");
     let mut plan = Plan::default();
 
-    plan.covered.extend(wishes.hidden.iter().cloned());
-    for path in wishes.hidden.iter().map(PathBuf::as_path).chain([wishes.data_dir]) {
+    plan.covered.extend(needs.hidden.iter().cloned());
+    for path in needs.hidden.iter().map(PathBuf::as_path).chain([needs.data_dir]) {
         plan.covered.extend(other_paths_to(path, &by_point));
     }
     for mount in mounts.iter().filter(|mount| !is_replaced(&mount.point)) {
@@ -53,14 +57,14 @@ pub(super) fn plan(mounts: &[Mount], wishes: &Wishes, is_closed: impl Fn(&Path) 
 
     let is_local = |mount: &Mount| LOCAL.contains(&mount.kind.as_str());
     let is_needed =
-        |path: &Path| wishes.data_dir.starts_with(path) || path.starts_with(wishes.data_dir);
+        |path: &Path| needs.data_dir.starts_with(path) || path.starts_with(needs.data_dir);
     let (mut out_of_sight, mut closed) = (BTreeSet::new(), BTreeSet::new());
     for (&point, mount) in by_point.iter().filter(|(it, _)| !is_needed(it) && !is_replaced(it)) {
         let Some(parent) = point.parent() else { continue };
         if !parent.ancestors().filter_map(|dir| by_point.get(dir)).all(|it| is_local(it)) {
             continue;
         }
-        let is_private = |dir: &Path| wishes.private.iter().any(|it| dir == Path::new(it));
+        let is_private = |dir: &Path| needs.private.iter().any(|it| dir == Path::new(it));
         if parent.ancestors().any(|dir| plan.covered.contains(dir) || is_private(dir)) {
             out_of_sight.insert((point, is_local(mount)));
         } else if mounts.len() > FEW && is_closed(parent) {
@@ -105,8 +109,8 @@ mod tests {
             Mount { device, root: root.into(), point: point.into(), kind, options: String::new() }
         };
         let hidden = ["/run/user".into()];
-        let wishes = Wishes { data_dir: data_dir.as_ref(), hidden: &hidden, private: &["/tmp"] };
-        plan(&Vec::from_iter(mounts.iter().map(mount)), &wishes, |dir| dir.starts_with("/closed"))
+        let needs = MountNeeds { data_dir: data_dir.as_ref(), hidden: &hidden, private: &["/tmp"] };
+        plan(&Vec::from_iter(mounts.iter().map(mount)), &needs, |dir| dir.starts_with("/closed"))
     }
 
     fn table(more: &[&str]) -> Vec<String> {

@@ -9,7 +9,7 @@ use super::cell::Cell;
 use super::task_mounts::TaskMounts;
 use crate::formats::{CellSpec, Containment, Launch};
 use crate::host::process;
-use crate::runtime::cgroups::Entrance;
+use crate::runtime::cgroups::JoinFiles;
 use crate::runtime::start::{
     self, Failure, Inherited, Mounts, Namespaces, OwnMounts, Program, Step,
 };
@@ -42,9 +42,9 @@ fn start_process(cell: Arc<Cell>, dir: &DataDir, null: &File) -> io::Result<()> 
     let mut program = Program::new(&launch, &dir.sandbox(TASK), [null.as_fd(); 2])?;
     program.namespaces =
         Some(Namespaces { member: cell.init.as_fd(), mounts: Mounts::Own(own_mounts) });
-    let (pid, report) = start::spawn(&program, &Entrance::default(), &Inherited::read()?)?;
+    let (pid, status_pipe) = start::spawn(&program, &JoinFiles::default(), &Inherited::read()?)?;
     process::wait(pid, 0);
-    match Failure::read(&report) {
+    match Failure::read(&status_pipe) {
         // It has no program, and has come as far as that.
         Some(Failure { step: Step::Execute, .. }) => Ok(()),
         Some(Failure { errno, .. }) => {

@@ -12,7 +12,7 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, unmount};
 use super::Context;
 use super::dev::Dev;
 use super::mount::{self, Bind, Change, path_of};
-use super::mount_plan::{self, Plan, Wishes};
+use super::mount_plan::{self, MountNeeds, Plan};
 use crate::formats::{CellSpec, Credentials};
 use crate::host::{mounts, process};
 use crate::sandbox::data_dir::DataDir;
@@ -29,10 +29,10 @@ pub(super) fn plan(spec: &CellSpec, user: Option<&Credentials>, dir: &DataDir) -
     let mounts = mounts::read()?;
     let hidden: Vec<PathBuf> = spec.hidden.iter().map(PathBuf::from).collect();
     let private: &[&str] = if spec.has_private_temp { &["/tmp", "/var/tmp"] } else { &[] };
-    let wishes = Wishes { data_dir: dir.root(), hidden: &hidden, private };
+    let needs = MountNeeds { data_dir: dir.root(), hidden: &hidden, private };
     // Root passes through any directory here, and so keeps every mount.
     let is_closed = |dir: &Path| is_refused(&fs::metadata(dir.join(".")));
-    let plan = || mount_plan::plan(&mounts, &wishes, is_closed);
+    let plan = || mount_plan::plan(&mounts, &needs, is_closed);
     user.map_or_else(|| Ok(plan()), |user| process::with_file_rights(user, plan))
 }
 

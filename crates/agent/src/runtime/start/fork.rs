@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use nix::errno::Errno;
 
 use crate::host::process::{self, Exit};
-use crate::runtime::cgroups::Entrance;
+use crate::runtime::cgroups::JoinFiles;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
@@ -22,9 +22,9 @@ pub(crate) enum Parent {
 }
 
 /// Starts a process that joins the cgroup and exits, and waits for it.
-pub(crate) fn try_entering(entrance: &Entrance) -> io::Result<()> {
-    let report = |joined: nix::Result<()>| joined.map_or_else(|errno| errno as i32, |()| 0);
-    match process::wait(fork_into(entrance, Parent::Caller, report)?, 0) {
+pub(crate) fn test_join(join_files: &JoinFiles) -> io::Result<()> {
+    let status_pipe = |joined: nix::Result<()>| joined.map_or_else(|errno| errno as i32, |()| 0);
+    match process::wait(fork_into(join_files, Parent::Caller, status_pipe)?, 0) {
         // There is no status to collect in a process that was started with SIGCHLD ignored.
         Some((_, Exit::Code(0), _)) | None => Ok(()),
         Some((_, Exit::Code(errno), _)) => Err(io::Error::from_raw_os_error(errno)),
@@ -35,7 +35,7 @@ pub(crate) fn try_entering(entrance: &Entrance) -> io::Result<()> {
 /// Runs `child` in a new process, which exits with the code returned. It is told whether it has
 /// joined the cgroup. It must not allocate or lock, and the C library does not know of the fork.
 pub(super) fn fork_into(
-    entrance: &Entrance,
+    join_files: &JoinFiles,
     parent: Parent,
     child: impl FnOnce(nix::Result<()>) -> i32,
 ) -> io::Result<i32> {
@@ -44,7 +44,7 @@ pub(super) fn fork_into(
         Parent::Caller => (0, libc::SIGCHLD as u64),
         Parent::OfHelper => (libc::CLONE_PARENT as u64, 0),
     };
-    let cloned = entrance.directory.as_ref().map(|cgroup| {
+    let cloned = join_files.directory.as_ref().map(|cgroup| {
         // struct clone_args: flags come first, the exit signal fifth and the cgroup last.
         let mut args = [0u64; 11];
         (args[0], args[4], args[10]) =
@@ -63,7 +63,7 @@ pub(super) fn fork_into(
             // SAFETY: as above.
             let pid =
                 unsafe { libc::syscall(libc::SYS_clone, first, second, 0usize, 0usize, 0usize) };
-            (Errno::result(pid)?, &entrance.lists[..])
+            (Errno::result(pid)?, &join_files.lists[..])
         }
         Some(Err(errno)) => return Err(errno.into()),
     };

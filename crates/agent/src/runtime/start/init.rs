@@ -8,14 +8,18 @@ use nix::errno::Errno;
 use rustix::mount::{MountFlags, mount};
 
 use super::fork::{Parent, fork_into};
-use crate::runtime::cgroups::Entrance;
+use crate::runtime::cgroups::JoinFiles;
 
 /// For a helper that has made the namespaces. The process mounts `/proc`, which must be done from
 /// within, and executes this program as `name`. If it cannot, it writes the error's number to
-/// `socket`, which is otherwise its stdin. `orphans` is its stdout.
-pub(crate) fn start_init(name: &CStr, socket: BorrowedFd, orphans: BorrowedFd) -> io::Result<i32> {
+/// `socket`, which is otherwise its stdin. `reap_events` is its stdout.
+pub(crate) fn start_init(
+    name: &CStr,
+    socket: BorrowedFd,
+    reap_events: BorrowedFd,
+) -> io::Result<i32> {
     let last_pid = random_pid().to_string();
-    fork_into(&Entrance::default(), Parent::OfHelper, |_| {
+    fork_into(&JoinFiles::default(), Parent::OfHelper, |_| {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         let (argv, env) = ([name.as_ptr(), std::ptr::null()], [std::ptr::null()]);
         let errno = match mount(c"proc", c"/proc", c"proc", flags, None) {
@@ -30,7 +34,7 @@ pub(crate) fn start_init(name: &CStr, socket: BorrowedFd, orphans: BorrowedFd) -
                 );
                 libc::write(file, last_pid.as_ptr().cast(), last_pid.len());
                 libc::dup2(socket.as_raw_fd(), 0);
-                libc::dup2(orphans.as_raw_fd(), 1);
+                libc::dup2(reap_events.as_raw_fd(), 1);
                 libc::execve(c"/proc/self/exe".as_ptr(), argv.as_ptr(), env.as_ptr());
                 Errno::last_raw()
             },
@@ -43,6 +47,6 @@ pub(crate) fn start_init(name: &CStr, socket: BorrowedFd, orphans: BorrowedFd) -
 /// Programs name files in shared directories by their process id, which must not be the same in
 /// every cell.
 fn random_pid() -> u32 {
-    let most = std::fs::read_to_string("/proc/sys/kernel/pid_max").unwrap_or_default();
-    1 + uuid::Uuid::new_v4().as_fields().0 % (most.trim().parse().unwrap_or(32768) - 1)
+    let max = std::fs::read_to_string("/proc/sys/kernel/pid_max").unwrap_or_default();
+    1 + uuid::Uuid::new_v4().as_fields().0 % (max.trim().parse().unwrap_or(32768) - 1)
 }

@@ -13,7 +13,7 @@ mod program;
 mod seccomp;
 mod spawn;
 
-pub(crate) use fork::try_entering;
+pub(crate) use fork::test_join;
 pub(crate) use helper::in_helper;
 pub(crate) use init::start_init;
 pub(crate) use namespaces::{LiveMounts, Mounts, Namespaces, OwnMounts, user_namespace};

@@ -23,7 +23,7 @@ pub(crate) struct Program<'a> {
     /// Of a contained task. The process then has no privilege either.
     pub namespaces: Option<Namespaces<'a>>,
     /// For the fetcher, which takes this as stdin and reports in the command's place.
-    pub brief: Option<BorrowedFd<'a>>,
+    pub fetch_request: Option<BorrowedFd<'a>>,
     pub stdout: BorrowedFd<'a>,
     pub stderr: BorrowedFd<'a>,
     /// For a process that no cgroup would lead anyone to, should its parent die.
@@ -58,7 +58,7 @@ impl<'a> Program<'a> {
             cwd: launch.cwd.as_deref().map(CString::new).transpose()?,
             user: launch.user.as_ref(),
             namespaces: None,
-            brief: None,
+            fetch_request: None,
             stdout,
             stderr,
             dies_with_parent: false,

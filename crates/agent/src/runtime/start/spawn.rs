@@ -20,10 +20,10 @@ use super::program::Program;
 use super::seccomp::Filter;
 use crate::formats::{Credentials, Launch};
 use crate::host::process;
-use crate::runtime::cgroups::Entrance;
+use crate::runtime::cgroups::JoinFiles;
 
 /// Where the child keeps the pipe on which it reports a failure.
-const REPORT_FD: RawFd = 3;
+const STATUS_FD: RawFd = 3;
 
 /// The settings in which this process differs from the tasks' processes that it starts.
 pub(crate) struct Inherited {
@@ -75,17 +75,17 @@ impl Step {
 }
 
 impl Failure {
-    fn write(self, reporter: RawFd) {
+    fn write(self, status_writer: RawFd) {
         let bytes = [self.step as u8, self.errno as u8];
         // SAFETY: the buffer has the length given.
-        unsafe { libc::write(reporter, bytes.as_ptr().cast(), bytes.len()) };
+        unsafe { libc::write(status_writer, bytes.as_ptr().cast(), bytes.len()) };
     }
 
     /// Reads the pipe that [`spawn`] returned, once it is readable. It closes empty on exec.
-    pub fn read(report: &OwnedFd) -> Option<Self> {
+    pub fn read(status_pipe: &OwnedFd) -> Option<Self> {
         use Step::{BecomeUser, ChangeDirectory, Contain, Execute, JoinCgroup, Prepare};
         let mut bytes = [0; 2];
-        nix::unistd::read(report, &mut bytes).ok().filter(|&count| count == bytes.len())?;
+        nix::unistd::read(status_pipe, &mut bytes).ok().filter(|&count| count == bytes.len())?;
         let steps = [JoinCgroup, Contain, Prepare, BecomeUser, ChangeDirectory, Execute];
         let step = steps.into_iter().find(|&step| step as u8 == bytes[0])?;
         Some(Self { step, errno: Errno::from_raw(bytes[1].into()) })
@@ -95,16 +95,16 @@ impl Failure {
 /// Returns the child's id, and the pipe for [`Failure::read`].
 pub(crate) fn spawn(
     program: &Program,
-    entrance: &Entrance,
+    join_files: &JoinFiles,
     inherited: &Inherited,
 ) -> io::Result<(i32, OwnedFd)> {
     let (argv, env) = (pointers(&program.argv), pointers(&program.env));
-    let (report, reporter) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-    let owns_cgroup = !entrance.lists.is_empty() && program.user.is_none_or(|user| user.uid == 0);
+    let (status_pipe, status_writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+    let owns_cgroup = !join_files.lists.is_empty() && program.user.is_none_or(|user| user.uid == 0);
     let filter = program.namespaces.as_ref().map(|_| Filter::new(owns_cgroup));
     let fork = |parent| {
-        fork_into(entrance, parent, |joined| {
-            let mut reporter = reporter.as_raw_fd();
+        fork_into(join_files, parent, |joined| {
+            let mut status_writer = status_writer.as_raw_fd();
             let join = |it: &namespaces::Namespaces| it.join(&program.sandbox);
             let Err(failure) = (joined.map_err(Step::JoinCgroup.failed()))
                 // This opens a file in /proc, so it comes before the task's mounts and limits.
@@ -112,10 +112,10 @@ pub(crate) fn spawn(
                 .and_then(|()| {
                     program.namespaces.iter().try_for_each(join).map_err(Step::Contain.failed())
                 })
-                .and_then(|()| prepare(program, inherited, &mut reporter))
-                .and_then(|()| settle(program, filter.as_ref()))
+                .and_then(|()| prepare(program, inherited, &mut status_writer))
+                .and_then(|()| enter_task(program, filter.as_ref()))
                 .and_then(|()| execute(program, &argv, &env));
-            failure.write(reporter);
+            failure.write(status_writer);
             127
         })
     };
@@ -123,7 +123,7 @@ pub(crate) fn spawn(
         Some(namespaces) => namespaces.fork(inherited.pid_namespace.as_ref(), fork)?,
         None => fork(Parent::Caller)?,
     };
-    Ok((pid, report))
+    Ok((pid, status_pipe))
 }
 
 /// The fetcher's last step, which does and reports what the child of [`spawn`] would have.
@@ -133,7 +133,7 @@ pub(crate) fn become_command(launch: &Launch) {
         let program = Program::new(launch, ".".as_ref(), [stdout.as_fd(), stderr.as_fd()]);
         let program = program.map_err(|_| Failure { step: Step::Prepare, errno: Errno::EINVAL })?;
         // SAFETY: the call takes no pointer.
-        check(Step::Prepare, unsafe { libc::fcntl(REPORT_FD, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+        check(Step::Prepare, unsafe { libc::fcntl(STATUS_FD, libc::F_SETFD, libc::FD_CLOEXEC) })?;
         if let Some(cwd) = &program.cwd {
             nix::unistd::chdir(cwd.as_c_str()).map_err(Step::ChangeDirectory.failed())?;
         }
@@ -141,7 +141,7 @@ pub(crate) fn become_command(launch: &Launch) {
         execute(&program, &pointers(&program.argv), &pointers(&program.env))
     };
     let Err(failure) = attempt();
-    failure.write(REPORT_FD);
+    failure.write(STATUS_FD);
 }
 
 fn pointers(strings: &[CString]) -> Vec<*const c_char> {
@@ -153,22 +153,26 @@ fn check(step: Step, result: i32) -> Result<(), Failure> {
 }
 
 /// The steps that take the supervisor's rights.
-fn prepare(program: &Program, inherited: &Inherited, reporter: &mut RawFd) -> Result<(), Failure> {
+fn prepare(
+    program: &Program,
+    inherited: &Inherited,
+    status_writer: &mut RawFd,
+) -> Result<(), Failure> {
     let check = |result| check(Step::Prepare, result);
     // SAFETY: every pointer is to data that outlives its call. The descriptors that are replaced
     // or closed are this child's copies, and their owners are never dropped here.
     unsafe {
         check(libc::setsid())?;
-        check(libc::dup2(program.brief.unwrap_or(inherited.null.as_fd()).as_raw_fd(), 0))?;
+        check(libc::dup2(program.fetch_request.unwrap_or(inherited.null.as_fd()).as_raw_fd(), 0))?;
         check(libc::dup2(program.stdout.as_raw_fd(), 1))?;
         check(libc::dup2(program.stderr.as_raw_fd(), 2))?;
-        let flags = if program.brief.is_some() { 0 } else { libc::O_CLOEXEC };
-        if *reporter != REPORT_FD {
-            check(libc::dup3(*reporter, REPORT_FD, flags))?;
+        let flags = if program.fetch_request.is_some() { 0 } else { libc::O_CLOEXEC };
+        if *status_writer != STATUS_FD {
+            check(libc::dup3(*status_writer, STATUS_FD, flags))?;
         }
-        *reporter = REPORT_FD;
+        *status_writer = STATUS_FD;
         // Exec closes them too, but a child that hangs before it must not hold the supervisor's.
-        libc::syscall(libc::SYS_close_range, REPORT_FD + 1, u32::MAX, 0);
+        libc::syscall(libc::SYS_close_range, STATUS_FD + 1, u32::MAX, 0);
         if program.keeps_attributes {
             check(libc::setrlimit(libc::RLIMIT_NOFILE, &inherited.open_files))?;
         } else {
@@ -189,7 +193,7 @@ fn become_user(user: &Credentials) -> nix::Result<()> {
 }
 
 /// Becomes the task's user, in the task's directory. A contained process has a `filter`.
-fn settle(program: &Program, filter: Option<&Filter>) -> Result<(), Failure> {
+fn enter_task(program: &Program, filter: Option<&Filter>) -> Result<(), Failure> {
     if filter.is_some() {
         // Until its exec it holds a copy of its parent's memory, with every tenant's environment.
         // Its capabilities have kept the cell's other tasks out so far.
@@ -212,8 +216,8 @@ fn settle(program: &Program, filter: Option<&Filter>) -> Result<(), Failure> {
         if program.dies_with_parent {
             check(Step::Prepare, libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as usize))?;
             // A parent that has died already has left the pipe without a reader.
-            let mut report = libc::pollfd { fd: REPORT_FD, events: 0, revents: 0 };
-            if libc::poll(&mut report, 1, 0) > 0 {
+            let mut status_pipe = libc::pollfd { fd: STATUS_FD, events: 0, revents: 0 };
+            if libc::poll(&mut status_pipe, 1, 0) > 0 {
                 return Err(Failure { step: Step::Prepare, errno: Errno::ESRCH });
             }
         }

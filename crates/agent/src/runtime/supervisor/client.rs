@@ -20,8 +20,8 @@ const LOG_BYTES: u64 = 1024 * 1024;
 
 pub(crate) struct Client {
     stream: UnixStream,
-    inbox: FrameReader,
-    outbox: Vec<u8>,
+    frames: FrameReader,
+    send_queue: Vec<u8>,
     buffer: Vec<u8>,
     /// If this agent started it.
     child: Option<Child>,
@@ -46,21 +46,21 @@ impl Client {
         };
         let buffer = vec![0; 16 * 1024];
         let mut client =
-            Self { stream, inbox: FrameReader::default(), outbox: Vec::new(), buffer, child };
+            Self { stream, frames: FrameReader::default(), send_queue: Vec::new(), buffer, child };
         client.send(Request::Hello(hello));
         Ok(client)
     }
 
     /// Queues a request, which [`exchange`](Self::exchange) writes.
     pub fn send(&mut self, request: Request) {
-        framing::put_frame(&RequestFrame { request: Some(request) }, &mut self.outbox);
+        framing::put_frame(&RequestFrame { request: Some(request) }, &mut self.send_queue);
     }
 
     /// Writes what is queued, and waits for notices. Cancelling it loses nothing.
     pub async fn exchange(&mut self) -> io::Result<Vec<Notice>> {
         loop {
             let mut notices = Vec::new();
-            while let Some(frame) = self.inbox.take::<NoticeFrame>()? {
+            while let Some(frame) = self.frames.take::<NoticeFrame>()? {
                 notices.extend(frame.notice);
             }
             if !notices.is_empty() {
@@ -68,18 +68,18 @@ impl Client {
             }
             tokio::select! {
                 biased;
-                ready = self.stream.writable(), if !self.outbox.is_empty() => {
-                    match ready.and_then(|()| self.stream.try_write(&self.outbox)) {
-                        Ok(count) => drop(self.outbox.drain(..count)),
+                ready = self.stream.writable(), if !self.send_queue.is_empty() => {
+                    match ready.and_then(|()| self.stream.try_write(&self.send_queue)) {
+                        Ok(count) => drop(self.send_queue.drain(..count)),
                         Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                         // The supervisor is gone, and its last notices are still to be read.
-                        Err(_) => self.outbox.clear(),
+                        Err(_) => self.send_queue.clear(),
                     }
                 }
                 ready = self.stream.readable() => {
                     match ready.and_then(|()| self.stream.try_read(&mut self.buffer)) {
                         Ok(0) => return Err(io::Error::other("it closed the connection")),
-                        Ok(count) => self.inbox.extend(&self.buffer[..count]),
+                        Ok(count) => self.frames.extend(&self.buffer[..count]),
                         Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                         Err(error) => return Err(error),
                     }
@@ -90,7 +90,7 @@ impl Client {
 
     /// Writes what is queued, and says that nothing more will come.
     pub async fn hang_up(&mut self) {
-        let _ = self.stream.write_all(&self.outbox).await;
+        let _ = self.stream.write_all(&self.send_queue).await;
         let _ = self.stream.shutdown().await;
     }
 

@@ -11,15 +11,15 @@ use super::framing::{self, FrameReader};
 use crate::formats::{Notice, NoticeFrame, Request, RequestFrame};
 
 /// How long a supervisor that is leaving waits for an agent that reads nothing.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Connection {
     stream: UnixStream,
     token: u64,
-    inbox: FrameReader,
+    frames: FrameReader,
     /// Bounded by the number of tasks: each starts and ends once.
-    outbox: Vec<u8>,
-    awaits_room: bool,
+    send_queue: Vec<u8>,
+    awaits_writable: bool,
 }
 
 impl Connection {
@@ -29,9 +29,9 @@ impl Connection {
         Ok(Self {
             stream,
             token,
-            inbox: FrameReader::default(),
-            outbox: Vec::new(),
-            awaits_room: false,
+            frames: FrameReader::default(),
+            send_queue: Vec::new(),
+            awaits_writable: false,
         })
     }
 
@@ -46,7 +46,7 @@ impl Connection {
         }
         match self.stream.read(buffer) {
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-            Ok(count) => self.inbox.extend(&buffer[..count]),
+            Ok(count) => self.frames.extend(&buffer[..count]),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),
         }
@@ -54,49 +54,52 @@ impl Connection {
     }
 
     /// The socket, while no part of a message is held on this side of it.
-    pub fn at_rest(&self) -> Option<BorrowedFd<'_>> {
-        (self.inbox.is_empty() && self.outbox.is_empty()).then(|| self.stream.as_fd())
+    pub fn socket_if_idle(&self) -> Option<BorrowedFd<'_>> {
+        (self.frames.is_empty() && self.send_queue.is_empty()).then(|| self.stream.as_fd())
     }
 
     pub fn has_request(&self) -> bool {
-        self.inbox.has_frame()
+        self.frames.has_frame()
     }
 
     /// `None` also for a request that only a later release knows.
     pub fn take_request(&mut self) -> io::Result<Option<Request>> {
-        Ok(self.inbox.take::<RequestFrame>()?.and_then(|frame| frame.request))
+        Ok(self.frames.take::<RequestFrame>()?.and_then(|frame| frame.request))
     }
 
     pub fn is_backed_up(&self) -> bool {
-        !self.outbox.is_empty()
+        !self.send_queue.is_empty()
     }
 
     pub fn send(&mut self, notices: impl Iterator<Item = Notice>, epoll: &Epoll) -> io::Result<()> {
         for notice in notices {
-            framing::put_frame(&NoticeFrame { notice: Some(notice) }, &mut self.outbox);
+            framing::put_frame(&NoticeFrame { notice: Some(notice) }, &mut self.send_queue);
         }
         while self.is_backed_up() {
-            match self.stream.write(&self.outbox) {
-                Ok(count) => drop(self.outbox.drain(..count)),
+            match self.stream.write(&self.send_queue) {
+                Ok(count) => drop(self.send_queue.drain(..count)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => return Err(error),
             }
         }
-        if self.awaits_room != self.is_backed_up() {
-            self.awaits_room = self.is_backed_up();
+        if self.awaits_writable != self.is_backed_up() {
+            self.awaits_writable = self.is_backed_up();
             let mut flags = EpollFlags::EPOLLIN;
-            flags.set(EpollFlags::EPOLLOUT, self.awaits_room);
+            flags.set(EpollFlags::EPOLLOUT, self.awaits_writable);
             epoll.modify(&self.stream, &mut EpollEvent::new(flags, self.token))?;
         }
         Ok(())
     }
 
     /// Sends all that is left, and then the last notice.
-    pub fn take_leave(&mut self) -> io::Result<()> {
-        framing::put_frame(&NoticeFrame { notice: Some(Notice::Exiting(())) }, &mut self.outbox);
+    pub fn send_exiting(&mut self) -> io::Result<()> {
+        framing::put_frame(
+            &NoticeFrame { notice: Some(Notice::Exiting(())) },
+            &mut self.send_queue,
+        );
         self.stream.set_nonblocking(false)?;
-        self.stream.set_write_timeout(Some(PATIENCE))?;
-        self.stream.write_all(&std::mem::take(&mut self.outbox))
+        self.stream.set_write_timeout(Some(TIMEOUT))?;
+        self.stream.write_all(&std::mem::take(&mut self.send_queue))
     }
 }
 
@@ -115,12 +118,12 @@ mod tests {
         connection.send(sent.iter().cloned(), &epoll).unwrap();
         assert!(connection.is_backed_up());
 
-        let leaving = std::thread::spawn(move || connection.take_leave());
-        let (mut bytes, mut inbox) = (Vec::new(), FrameReader::default());
+        let stopping = std::thread::spawn(move || connection.send_exiting());
+        let (mut bytes, mut frames) = (Vec::new(), FrameReader::default());
         theirs.read_to_end(&mut bytes).unwrap();
-        leaving.join().unwrap().unwrap();
-        inbox.extend(&bytes);
-        let heard = std::iter::from_fn(|| inbox.take::<NoticeFrame>().unwrap()?.notice);
+        stopping.join().unwrap().unwrap();
+        frames.extend(&bytes);
+        let heard = std::iter::from_fn(|| frames.take::<NoticeFrame>().unwrap()?.notice);
         sent.push(Notice::Exiting(()));
         assert!(heard.eq(sent));
     }

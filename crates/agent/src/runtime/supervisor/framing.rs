@@ -56,10 +56,10 @@ mod tests {
         let mut bytes = Vec::new();
         sent.iter().for_each(|frame| put_frame(frame, &mut bytes));
         for size in 1..=bytes.len() {
-            let (mut inbox, mut received) = (FrameReader::default(), Vec::<RequestFrame>::new());
-            for piece in bytes.chunks(size) {
-                inbox.extend(piece);
-                received.extend(std::iter::from_fn(|| inbox.take().unwrap()));
+            let (mut frames, mut received) = (FrameReader::default(), Vec::<RequestFrame>::new());
+            for part in bytes.chunks(size) {
+                frames.extend(part);
+                received.extend(std::iter::from_fn(|| frames.take().unwrap()));
             }
             assert_eq!(received, sent);
         }

@@ -10,19 +10,19 @@ use crate::host::condition::one_line;
 use crate::runtime::containment::init::is_init;
 
 /// Time for a `tee` or a `gzip` to finish. A task's grace period may be shorter, and then applies.
-const MOST_WAIT: Duration = Duration::from_secs(10);
-const MOST_NAMED: usize = 8;
+const MAX_WAIT: Duration = Duration::from_secs(10);
+const MAX_NAMED: usize = 8;
 
 /// What is left of the time for which they may go on undisturbed.
 #[derive(Clone, Copy)]
-pub(super) struct Wait {
+pub(super) struct LeftoverWait {
     pub left: Duration,
     counted: Instant,
 }
 
-impl Wait {
+impl LeftoverWait {
     pub fn new(grace: Duration, now: Instant) -> Self {
-        Self { left: grace.min(MOST_WAIT), counted: now }
+        Self { left: grace.min(MAX_WAIT), counted: now }
     }
 
     /// Time does not count while their output is held up by a slow reader.
@@ -49,7 +49,7 @@ pub(super) fn orphans(is_command: impl Fn(&i32) -> bool) -> Vec<i32> {
 pub(super) fn members_of(process_group: i32) -> Vec<i32> {
     let is_member =
         |pid: &i32| getpgid(Some(Pid::from_raw(*pid))) == Ok(Pid::from_raw(process_group));
-    super::strays::all_processes().filter(is_member).collect()
+    super::escaped::all_processes().filter(is_member).collect()
 }
 
 /// Notes in `end` that these processes are about to be ended.
@@ -57,7 +57,7 @@ pub(super) fn record(end: &mut End, pids: Vec<i32>) {
     for pid in pids {
         let Ok(name) = fs::read(format!("/proc/{pid}/comm")) else { continue };
         end.leftovers += 1;
-        if end.leftover_names.len() < MOST_NAMED {
+        if end.leftover_names.len() < MAX_NAMED {
             let name = one_line(&String::from_utf8_lossy(&name));
             end.leftover_names.push(format!("{name} (pid {pid})"));
         }

@@ -6,15 +6,15 @@
 
 pub(crate) mod client;
 mod connection;
+mod escaped;
+mod exit_log;
 pub(crate) mod framing;
-mod journal;
 mod leftovers;
 mod output;
 mod server;
 pub(crate) mod shutdown;
 mod spool;
 mod start;
-mod strays;
 mod task;
 mod tasks;
 mod upgrade;
@@ -65,7 +65,7 @@ fn run(dir: DataDir, handover: Option<OsString>) -> io::Result<()> {
     if let Some(number) = handover {
         return server::Server::resume(dir, Handover::receive(&number)?)?.run();
     }
-    process::shed_inheritance();
+    process::close_inherited();
     // Out of reach of the signals that a terminal sends the agent.
     nix::unistd::setsid()?;
     // A process whose parent dies becomes this one's to reap.

@@ -30,18 +30,18 @@ pub(super) struct Output {
 
 /// What the disk can take of a stream now.
 #[derive(Clone, Copy)]
-pub(super) struct Quota {
+pub(super) struct OutputQuota {
     pub limit: u64,
     /// The rest of the disk is for the agent's state.
     pub is_exhausted: bool,
 }
 
 #[derive(PartialEq, Eq)]
-pub(super) enum Flow {
+pub(super) enum CopyResult {
     Copied,
     /// Copied, and the task should now wait until its reader is past this offset.
     Ahead(u64),
-    Dry,
+    Empty,
     Closed,
 }
 
@@ -60,20 +60,20 @@ fn mark(stream: Stream) -> u32 {
 impl Output {
     /// Also returns the task's end of the pipe.
     pub fn open(user: Option<&Credentials>) -> io::Result<(Self, OwnedFd)> {
-        let (pipe, inlet) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        let (pipe, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
         fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         if let Some(user) = user {
             // Only its owner may open it again as /dev/stdout.
-            std::os::unix::fs::fchown(&inlet, Some(user.uid), Some(user.gid))?;
+            std::os::unix::fs::fchown(&writer, Some(user.uid), Some(user.gid))?;
         }
-        Ok((Self { pipe: Some(pipe), ..Self::default() }, inlet))
+        Ok((Self { pipe: Some(pipe), ..Self::default() }, writer))
     }
 
     /// Gives an end that is open for reading too. The pipe then keeps a reader, and its content,
     /// when the supervisor dies: the task gets no SIGPIPE, and at worst waits for the next one.
-    pub fn make_lasting(inlet: OwnedFd, stream: Stream) -> io::Result<OwnedFd> {
-        fchmod(&inlet, Mode::from_bits_truncate(mark(stream)))?;
-        let path = format!("/proc/self/fd/{}", inlet.as_raw_fd());
+    pub fn make_persistent(writer: OwnedFd, stream: Stream) -> io::Result<OwnedFd> {
+        fchmod(&writer, Mode::from_bits_truncate(mark(stream)))?;
+        let path = format!("/proc/self/fd/{}", writer.as_raw_fd());
         Ok(File::options().read(true).write(true).open(path)?.into())
     }
 
@@ -101,13 +101,17 @@ impl Output {
     }
 
     /// Copies at most one buffer, so that a loud task takes turns with the others.
-    pub fn copy(&mut self, target: impl FnOnce() -> (PathBuf, Quota), buffer: &mut [u8]) -> Flow {
-        let Some(pipe) = &self.pipe else { return Flow::Closed };
+    pub fn copy(
+        &mut self,
+        target: impl FnOnce() -> (PathBuf, OutputQuota),
+        buffer: &mut [u8],
+    ) -> CopyResult {
+        let Some(pipe) = &self.pipe else { return CopyResult::Closed };
         match nix::unistd::read(pipe, buffer) {
-            Err(Errno::EAGAIN | Errno::EINTR) => Flow::Dry,
-            Ok(0) | Err(_) => Flow::Closed,
+            Err(Errno::EAGAIN | Errno::EINTR) => CopyResult::Empty,
+            Ok(0) | Err(_) => CopyResult::Closed,
             Ok(count) => {
-                let (first, Quota { limit, is_exhausted }) = target();
+                let (first, OutputQuota { limit, is_exhausted }) = target();
                 if is_exhausted && self.spool.position + count as u64 > ALWAYS_TRIED {
                     self.spool.skip(&first, count);
                 } else {
@@ -115,7 +119,7 @@ impl Output {
                 }
                 let needed = self.spool.position.checked_sub(unread_limit(limit));
                 let needed = needed.filter(|&needed| self.read.is_some_and(|read| read <= needed));
-                needed.map_or(Flow::Copied, Flow::Ahead)
+                needed.map_or(CopyResult::Copied, CopyResult::Ahead)
             }
         }
     }

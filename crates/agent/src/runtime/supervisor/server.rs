@@ -14,7 +14,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::connection::Connection;
 use super::log;
-use super::tasks::{ORPHANS, Tasks};
+use super::tasks::{ORPHAN_REAPED, Tasks};
 use super::upgrade;
 use crate::formats::{Handover, Hello, Request};
 use crate::host::process;
@@ -23,7 +23,7 @@ use crate::sandbox::data_dir::DataDir;
 const LISTENER: u64 = 0;
 const AGENT: u64 = 1;
 const SIGNALS: u64 = 2;
-const _: () = assert!(SIGNALS < ORPHANS);
+const _: () = assert!(SIGNALS < ORPHAN_REAPED);
 /// A burst of launches takes turns with the news of the first ones.
 const LAUNCHES_PER_TURN: usize = 4;
 
@@ -76,10 +76,10 @@ impl Server {
             Some(Connection::new(process::inherit(agent)?.into(), &server.epoll, AGENT)?);
         server.embedded = hello.embedded;
         server.tasks.disk_reserve = hello.disk_reserve;
-        server.tasks.unpack(snapshot)?;
+        server.tasks.restore(snapshot)?;
         match greeted {
-            true => server.tasks.agent_stayed(hello.cgroups),
-            false => server.tasks.agent_arrived(hello.cgroups),
+            true => server.tasks.resume_with_agent(hello.cgroups),
+            false => server.tasks.agent_connected(hello.cgroups),
         }
         log("changed to the agent's program");
         Ok(server)
@@ -90,9 +90,9 @@ impl Server {
         let Some((hello, program)) = self.upgrade.as_ref().filter(|_| !self.stopping) else {
             return;
         };
-        let Some(agent) = self.agent.as_ref().and_then(Connection::at_rest) else { return };
+        let Some(agent) = self.agent.as_ref().and_then(Connection::socket_if_idle) else { return };
         self.tasks.drop_spares();
-        let Some((snapshot, mut kept)) = self.tasks.pack() else { return };
+        let Some((snapshot, mut kept)) = self.tasks.to_snapshot() else { return };
         kept.extend([agent, self.lock.as_fd()]);
         let (agent, lock) = (agent.as_raw_fd(), self.lock.as_raw_fd());
         let handover = Handover { snapshot, hello: hello.clone(), greeted, agent, lock };
@@ -117,12 +117,12 @@ impl Server {
                     LISTENER => self.accept(),
                     AGENT => self.with_agent(|agent, _, _| agent.receive(&mut buffer)),
                     SIGNALS => self.take_signals(),
-                    ORPHANS => self.tasks.orphans_ended(),
+                    ORPHAN_REAPED => self.tasks.on_orphan_reaped(),
                     token => self.tasks.on_ready(token, &mut buffer),
                 }
             }
             self.serve();
-            deadline = self.tasks.wind_down(&mut buffer);
+            deadline = self.tasks.advance_stop(&mut buffer);
             self.with_agent(|agent, tasks, epoll| {
                 agent.send(std::iter::empty(), epoll)?;
                 agent.send(tasks.take_notices(!agent.is_backed_up()), epoll)
@@ -130,10 +130,10 @@ impl Server {
             self.try_upgrade(true);
             if self.stopping && self.agent.is_none() {
                 // Losing the agent just now may have made tasks due.
-                deadline = self.tasks.wind_down(&mut buffer);
+                deadline = self.tasks.advance_stop(&mut buffer);
             }
         }
-        self.with_agent(|agent, _, _| agent.take_leave());
+        self.with_agent(|agent, _, _| agent.send_exiting());
         self.tasks.close(self.embedded);
         Ok(())
     }
@@ -178,7 +178,7 @@ impl Server {
         let Some(agent) = self.agent.take() else { return };
         agent.close(&self.epoll);
         self.upgrade = None;
-        self.tasks.agent_left();
+        self.tasks.agent_disconnected();
         if self.embedded {
             self.stopping = true;
             self.tasks.stop_all(false);
@@ -211,10 +211,10 @@ impl Server {
                     self.try_upgrade(false);
                     self.embedded = hello.embedded;
                     self.tasks.disk_reserve = hello.disk_reserve;
-                    self.tasks.agent_arrived(hello.cgroups);
+                    self.tasks.agent_connected(hello.cgroups);
                 }
                 Ok(Some(Request::Launch(launch))) if self.stopping => {
-                    self.tasks.hand_back(launch);
+                    self.tasks.return_launch(launch);
                 }
                 Ok(Some(Request::Launch(launch))) => {
                     launches += 1;
@@ -228,7 +228,7 @@ impl Server {
                     self.tasks.kill_for_disk(kill_for_disk)
                 }
                 Ok(Some(Request::ReaderPosition(read))) => self.tasks.on_read(&read),
-                Ok(Some(Request::MasterConnected(it))) => self.tasks.set_reachable(it),
+                Ok(Some(Request::MasterConnected(it))) => self.tasks.set_master_connected(it),
                 Ok(None) => log("ignoring a request of a later release"),
                 Err(error) => {
                     log(format_args!("cannot read the agent's request: {error}"));

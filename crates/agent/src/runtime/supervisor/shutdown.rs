@@ -14,9 +14,9 @@ use crate::formats::End;
 const LONG_WAIT: Duration = Duration::from_secs(1);
 /// Any other exit waits for this part of the task's running time, within the bounds below.
 const PART_OF_RUNTIME: u32 = 1000;
-const SHORTEST_WAIT: Duration = Duration::from_millis(1);
-const LONGEST_WAIT: Duration = Duration::from_millis(200);
-const SYSTEMD_PATIENCE: Duration = Duration::from_secs(5);
+const MIN_WAIT: Duration = Duration::from_millis(1);
+const MAX_WAIT: Duration = Duration::from_millis(200);
+const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// For how long after a command's exit a signal to the supervisor still explains it.
 pub(super) fn wait_after(end: &End, runtime: Duration, has_agent: bool) -> Duration {
@@ -25,8 +25,8 @@ pub(super) fn wait_after(end: &End, runtime: Duration, has_agent: bool) -> Durat
     if is_terminated || !has_agent {
         return LONG_WAIT;
     }
-    let wait = LONGEST_WAIT.min(runtime / PART_OF_RUNTIME);
-    if wait < SHORTEST_WAIT { Duration::ZERO } else { wait }
+    let wait = MAX_WAIT.min(runtime / PART_OF_RUNTIME);
+    if wait < MIN_WAIT { Duration::ZERO } else { wait }
 }
 
 /// Whether systemd is shutting the machine down. It stops one unit after another, so its signals
@@ -36,7 +36,7 @@ pub(crate) fn is_under_way() -> bool {
     command.arg("is-system-running").env_remove("NOTIFY_SOCKET");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
     let Ok(mut child) = command.spawn() else { return false };
-    let deadline = Instant::now() + SYSTEMD_PATIENCE;
+    let deadline = Instant::now() + SYSTEMD_TIMEOUT;
     while let Ok(None) = child.try_wait() {
         if Instant::now() >= deadline {
             let _ = child.kill();

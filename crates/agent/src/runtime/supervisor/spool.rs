@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::formats::Spool;
 use crate::sandbox::segments;
-use crate::sandbox::space::LEAST_OUTPUT;
+use crate::sandbox::space::MIN_OUTPUT;
 
 /// A stream's limit is divided into this many segments, so that little is dropped at a time.
 const SEGMENTS: u64 = 64;
@@ -21,15 +21,15 @@ impl Spool {
 
     /// Keeps the last `limit` bytes on disk, and besides all that a reader at `read` has yet to get.
     pub(crate) fn write(&mut self, first: &Path, mut data: &[u8], limit: u64, read: Option<u64>) {
-        let size = (limit / SEGMENTS).max(LEAST_OUTPUT / 2).min(limit / 2).max(1);
+        let size = (limit / SEGMENTS).max(MIN_OUTPUT / 2).min(limit / 2).max(1);
         while !data.is_empty() {
             // After a loss too, so that readers see the gap.
             if self.end - self.start >= size || self.end != self.position {
                 (self.start, self.end) = (self.position, self.position);
             }
             let is_new = self.start == self.end;
-            let room = (size - (self.end - self.start)).min(data.len() as u64) as usize;
-            let count = match self.open(first).and_then(|mut file| file.write(&data[..room])) {
+            let space = (size - (self.end - self.start)).min(data.len() as u64) as usize;
+            let count = match self.open(first).and_then(|mut file| file.write(&data[..space])) {
                 Ok(count @ 1..) => count,
                 // An agent has removed the segment to make room.
                 Err(error) if error.kind() == ErrorKind::NotFound && !is_new => {
@@ -73,8 +73,8 @@ mod tests {
     use super::*;
 
     fn read(first: &Path, offset: u64) -> (u64, String, bool) {
-        let piece = segments::read(first, offset, 100).unwrap();
-        (piece.offset, String::from_utf8(piece.data).unwrap(), piece.is_last)
+        let part = segments::read(first, offset, 100).unwrap();
+        (part.offset, String::from_utf8(part.data).unwrap(), part.is_last)
     }
 
     #[test]

@@ -11,26 +11,26 @@ use nix::errno::Errno;
 
 use super::output::Output;
 use crate::formats::{Cause, End, Launch};
-use crate::runtime::cgroups::{Entrance, Group};
+use crate::runtime::cgroups::{Group, JoinFiles};
 use crate::runtime::containment::{Cells, Contained};
-use crate::runtime::fetcher::{self, Brief};
+use crate::runtime::fetcher::{self, FetchRequest};
 use crate::runtime::start::{self, Failure, Inherited, Namespaces, Program, Step};
 use crate::sandbox::data_dir::Stream;
-use crate::sandbox::fetch::Verdict;
+use crate::sandbox::fetch::FetchResult;
 use crate::sandbox::sandboxes::{self, TEMP_DIR};
 
 /// A process that is on its way to its program.
 pub(super) struct Child {
     pub pid: i32,
-    pub attempt: Attempt,
+    pub pending_exec: PendingExec,
     pub outputs: [Output; 2],
 }
 
 /// What it takes to learn, and to say, whether the program was reached.
-pub(super) struct Attempt {
-    pub report: OwnedFd,
+pub(super) struct PendingExec {
+    pub status_pipe: OwnedFd,
     /// Of a task that has files.
-    pub brief: Option<Brief>,
+    pub fetch_request: Option<FetchRequest>,
     program: String,
     /// The `PATH` that is searched, if the program is not given by its path.
     search: Option<String>,
@@ -68,74 +68,76 @@ pub(super) fn start(
     });
     let namespaces =
         namespaces.transpose().map_err(|error| format!("cannot contain the task: {error}"))?;
-    let entrance = match group {
-        Some(group) => group.create(&launch.limits).and_then(|()| group.entrance()),
-        None => Ok(Entrance::default()),
+    let join_files = match group {
+        Some(group) => group.create(&launch.limits).and_then(|()| group.join_files()),
+        None => Ok(JoinFiles::default()),
     };
-    let entrance = entrance.map_err(|error| error.to_string())?;
-    spawn(launch, sandbox, &entrance, namespaces, inherited)
+    let join_files = join_files.map_err(|error| error.to_string())?;
+    spawn(launch, sandbox, &join_files, namespaces, inherited)
         .map_err(|error| format!("cannot start a process: {error}"))
 }
 
 fn spawn(
     launch: &Launch,
     sandbox: &Path,
-    entrance: &Entrance,
+    join_files: &JoinFiles,
     namespaces: Option<Namespaces>,
     inherited: &Inherited,
 ) -> io::Result<Child> {
     let name = launch.executable().to_string();
-    let brief = launch.files.is_some().then(|| Brief::new(launch)).transpose()?;
+    let fetch_request = launch.files.is_some().then(|| FetchRequest::new(launch)).transpose()?;
     let user = launch.user.as_ref();
     let open = |stream| -> io::Result<_> {
-        let (output, inlet) = Output::open(user)?;
-        let is_adoptable = !entrance.lists.is_empty();
-        Ok((output, if is_adoptable { Output::make_lasting(inlet, stream)? } else { inlet }))
+        let (output, writer) = Output::open(user)?;
+        let is_adoptable = !join_files.lists.is_empty();
+        Ok((output, if is_adoptable { Output::make_persistent(writer, stream)? } else { writer }))
     };
-    let ((stdout, stdout_inlet), (stderr, stderr_inlet)) =
+    let ((stdout, stdout_writer), (stderr, stderr_writer)) =
         (open(Stream::Stdout)?, open(Stream::Stderr)?);
     let mut program = Program {
-        brief: brief.as_ref().map(Brief::as_fd),
+        fetch_request: fetch_request.as_ref().map(FetchRequest::as_fd),
         temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
         namespaces,
-        dies_with_parent: entrance.lists.is_empty(),
-        ..Program::new(launch, sandbox, [stdout_inlet.as_fd(), stderr_inlet.as_fd()])?
+        dies_with_parent: join_files.lists.is_empty(),
+        ..Program::new(launch, sandbox, [stdout_writer.as_fd(), stderr_writer.as_fd()])?
     };
     let search = program.search.clone();
-    if brief.is_some() {
+    if fetch_request.is_some() {
         (program.candidates, program.search) = (vec![c"/proc/self/exe".into()], None);
         (program.argv, program.cwd) = (vec![CString::new(fetcher::NAME)?], None);
-        program.env.retain(|variable| variable.to_str().is_ok_and(fetcher::heeds));
+        program.env.retain(|variable| variable.to_str().is_ok_and(fetcher::keeps_variable));
     }
-    let (pid, report) = start::spawn(&program, entrance, inherited)?;
+    let (pid, status_pipe) = start::spawn(&program, join_files, inherited)?;
     let (cwd, user) = (launch.cwd.clone().unwrap_or_default(), launch.user_name.clone());
-    let attempt = Attempt { report, brief, program: name, search, cwd, user };
-    Ok(Child { pid, attempt, outputs: [stdout, stderr] })
+    let pending_exec = PendingExec { status_pipe, fetch_request, program: name, search, cwd, user };
+    Ok(Child { pid, pending_exec, outputs: [stdout, stderr] })
 }
 
-impl Attempt {
+impl PendingExec {
     /// Once the report is readable. If the command has not started, `end` is told why.
     pub fn has_started(&self, end: &mut End) -> bool {
-        let (cause, why) =
-            match (self.brief.as_ref().map(Brief::verdict), Failure::read(&self.report)) {
-                (None | Some(Some(Verdict::Fetched)), None) => return true,
-                (Some(None), Some(Failure { step: Step::Execute, errno })) => {
-                    let (user, why) = (&self.user, errno.desc().to_lowercase());
-                    (
-                        Cause::FetchFailed,
-                        format!("{user} cannot run the agent's program to fetch files: {why}"),
-                    )
-                }
-                (_, Some(failure)) => {
-                    self.explain(failure, end);
-                    return false;
-                }
-                (Some(Some(Verdict::Failed(why))), None) => (Cause::FetchFailed, why),
-                (Some(Some(Verdict::Fault(why))), None) => (Cause::Fault, why),
-                (Some(None), None) => {
-                    (Cause::FetchFailed, "the process that fetches its files died".into())
-                }
-            };
+        let (cause, why) = match (
+            self.fetch_request.as_ref().map(FetchRequest::result),
+            Failure::read(&self.status_pipe),
+        ) {
+            (None | Some(Some(FetchResult::Fetched)), None) => return true,
+            (Some(None), Some(Failure { step: Step::Execute, errno })) => {
+                let (user, why) = (&self.user, errno.desc().to_lowercase());
+                (
+                    Cause::FetchFailed,
+                    format!("{user} cannot run the agent's program to fetch files: {why}"),
+                )
+            }
+            (_, Some(failure)) => {
+                self.explain(failure, end);
+                return false;
+            }
+            (Some(Some(FetchResult::Failed(why))), None) => (Cause::FetchFailed, why),
+            (Some(Some(FetchResult::Fault(why))), None) => (Cause::Fault, why),
+            (Some(None), None) => {
+                (Cause::FetchFailed, "the process that fetches its files died".into())
+            }
+        };
         // A kill keeps its cause.
         if end.cause() == Cause::Exited {
             end.set_cause(cause);

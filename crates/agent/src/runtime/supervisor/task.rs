@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
-use super::leftovers::{self, Wait};
+use super::leftovers::{self, LeftoverWait};
 use super::output::Output;
-use super::start::Attempt;
-use super::{log, strays};
+use super::start::PendingExec;
+use super::{escaped, log};
 use crate::formats::{AdoptedProcess, Cause, End, RunOptions};
 use crate::host::process::Handle;
 use crate::host::procfs::Stat;
@@ -20,7 +20,7 @@ use crate::sandbox::data_dir::DataDir;
 /// The death of a process is heard of at once. These pauses are for one that the supervisor is not
 /// the parent of, or that does not die.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// Long enough for the kernel to free the memory of a large process.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
@@ -32,13 +32,13 @@ pub(super) struct Task {
     /// The highest resident set among the command and its children, once it is reaped.
     pub largest_process: Option<u64>,
     /// Until the program is reached, or is not.
-    pub attempt: Option<Box<Attempt>>,
+    pub pending_exec: Option<Box<PendingExec>>,
     pub outputs: [Output; 2],
     pub group: Option<Group>,
     /// Unless an earlier program of the supervisor started it.
     pub contained: Option<Contained>,
     /// Whether nobody else touches its cgroup, which may then serve another task.
-    pub leaves_spares: bool,
+    pub may_reuse_cgroup: bool,
     /// Stands in for the cgroup where there is none.
     pub process_group: Option<i32>,
     /// Takes the place of the leader in an adopted task.
@@ -47,17 +47,17 @@ pub(super) struct Task {
     /// When the time limit runs out.
     pub deadline: Option<Instant>,
     /// Its entry among the alarms.
-    pub alarm: Option<Instant>,
+    pub timer: Option<Instant>,
     /// Whether the present agent has been told that it does not die.
-    pub told_stuck: bool,
+    pub reported_stuck: bool,
     /// When SIGKILL is due, once the task is on its way out.
     pub kill_at: Option<Instant>,
     /// Once its command has ended by itself and left other processes.
-    pub wait: Option<Wait>,
+    pub wait: Option<LeftoverWait>,
     /// When the reader of its output was last heard from, or was first waited for.
     pub reader_heard: Instant,
     /// Whether the processes that left its process group have had their SIGTERM.
-    told_escaped: bool,
+    signalled_escaped: bool,
     pause: Duration,
 }
 
@@ -73,21 +73,21 @@ impl Task {
             end: End { id, cause: cause.into(), ..End::default() },
             leader: None,
             largest_process: None,
-            attempt: None,
+            pending_exec: None,
             outputs: Default::default(),
             group,
             contained: None,
-            leaves_spares: false,
+            may_reuse_cgroup: false,
             process_group: None,
             adopted: None,
             options: RunOptions::default(),
             deadline: None,
-            alarm: None,
-            told_stuck: false,
+            timer: None,
+            reported_stuck: false,
             kill_at: None,
             wait: None,
             reader_heard: Instant::now(),
-            told_escaped: false,
+            signalled_escaped: false,
             pause: FIRST_PAUSE,
         }
     }
@@ -99,7 +99,7 @@ impl Task {
     }
 
     /// A task that is told to stop needs its grace period for itself.
-    pub fn heeds_reader(&self) -> bool {
+    pub fn has_backpressure(&self) -> bool {
         self.options.backpressure && self.kill_at.is_none()
     }
 
@@ -123,7 +123,7 @@ impl Task {
             return;
         }
         if !self.runs() {
-            self.wait = Some(Wait::new(Duration::ZERO, now));
+            self.wait = Some(LeftoverWait::new(Duration::ZERO, now));
             return;
         }
         if self.end.cause() == Cause::Exited {
@@ -135,7 +135,7 @@ impl Task {
             self.end.cpu_micros =
                 Some(members.map(|it| it.cpu_micros + it.children_cpu_micros).sum());
         }
-        self.ask_to_stop(now);
+        self.send_sigterm(now);
     }
 
     pub fn cut_grace(&mut self, now: Instant) {
@@ -147,7 +147,7 @@ impl Task {
         Duration::from_millis(self.options.grace_millis)
     }
 
-    fn ask_to_stop(&mut self, now: Instant) {
+    fn send_sigterm(&mut self, now: Instant) {
         self.kill_at = Some(now + self.grace());
         self.signal(Signal::SIGTERM);
         // A stopped process handles no signal until it goes on.
@@ -156,7 +156,7 @@ impl Task {
 
     /// Moves a task that is on its way out along. Returns when to call again, or `None` once no
     /// process and no cgroup is left.
-    pub fn wind_down(
+    pub fn advance_stop(
         &mut self,
         now: Instant,
         dir: &DataDir,
@@ -165,7 +165,7 @@ impl Task {
     ) -> Option<Instant> {
         self.adopted.take_if(|adopted| !adopted.is_alive());
         let mut escaped = Vec::new();
-        if !self.runs() && self.clear_away(now, spares) {
+        if !self.runs() && self.remove_cgroup(now, spares) {
             // Its number may pass to a stranger from now on.
             self.process_group.take_if(|_| self.group.is_none());
             escaped = self.escaped(dir, orphans);
@@ -174,7 +174,7 @@ impl Task {
             }
         }
         let next = now + self.pause;
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        self.pause = MAX_PAUSE.min(self.pause * 2);
         if self.kill_at.is_none()
             && let Some(until) = self.wait_for_leftovers(now, dir, orphans)
         {
@@ -186,7 +186,7 @@ impl Task {
             escaped.iter().for_each(|process| process.signal(Signal::SIGKILL));
             return Some(next);
         }
-        if !escaped.is_empty() && !std::mem::replace(&mut self.told_escaped, true) {
+        if !escaped.is_empty() && !std::mem::replace(&mut self.signalled_escaped, true) {
             for signal in [Signal::SIGTERM, Signal::SIGCONT] {
                 escaped.iter().for_each(|process| process.signal(signal));
             }
@@ -210,7 +210,7 @@ impl Task {
             return None;
         }
         let (grace, is_held_up) = (self.grace(), self.waits_for_reader());
-        let wait = self.wait.get_or_insert(Wait::new(grace, now));
+        let wait = self.wait.get_or_insert(LeftoverWait::new(grace, now));
         wait.count(now, is_held_up);
         if !wait.left.is_zero() {
             return Some(now + wait.left);
@@ -223,7 +223,7 @@ impl Task {
         pids.sort_unstable();
         pids.dedup();
         leftovers::record(&mut self.end, pids);
-        self.ask_to_stop(now);
+        self.send_sigterm(now);
         None
     }
 
@@ -232,11 +232,11 @@ impl Task {
     /// supervisor's `orphans` is the task's.
     fn escaped(&self, dir: &DataDir, orphans: &[i32]) -> Vec<Handle> {
         let is_own = |task: &str| task == self.end.id;
-        let has_orphan = || strays::find(dir, orphans.iter().copied(), is_own).next().is_some();
+        let has_orphan = || escaped::find(dir, orphans.iter().copied(), is_own).next().is_some();
         if self.group.is_some() || !(self.outputs.iter().any(Output::has_writers) || has_orphan()) {
             return Vec::new();
         }
-        strays::find(dir, strays::all_processes(), is_own).collect()
+        escaped::find(dir, escaped::all_processes(), is_own).collect()
     }
 
     fn signal(&self, signal: Signal) {
@@ -259,7 +259,7 @@ impl Task {
     }
 
     /// Takes the last readings and removes the cgroup, if it is empty.
-    fn clear_away(&mut self, now: Instant, spares: &mut Spares) -> bool {
+    fn remove_cgroup(&mut self, now: Instant, spares: &mut Spares) -> bool {
         let Some(group) = &self.group else {
             let is_empty = |id| signal::killpg(Pid::from_raw(id), None).is_err();
             return self.process_group.is_none_or(is_empty);
@@ -279,7 +279,7 @@ impl Task {
         if self.options.cpu_cap {
             self.end.throttled_micros = self.end.throttled_micros.max(group.throttled());
         }
-        match if self.leaves_spares { spares.take_back(group, now) } else { group.remove() } {
+        match if self.may_reuse_cgroup { spares.take_back(group, now) } else { group.remove() } {
             Ok(()) => true,
             // A process that is still exiting is no longer listed.
             Err(error) if error.kind() == ErrorKind::ResourceBusy => false,

@@ -1,10 +1,10 @@
 //! The supervisor's table of tasks, from a launch until the agent says to forget the end.
 
 mod adoption;
-mod alarms;
 mod backpressure;
-mod carry;
-mod doubt;
+mod snapshot;
+mod timers;
+mod unconfirmed_exits;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -15,11 +15,11 @@ use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
+use super::exit_log::ExitLog;
 use super::framing;
-use super::journal::Journal;
-use super::output::{Flow, Quota};
+use super::output::{CopyResult, OutputQuota};
 use super::task::Task;
-use super::{leftovers, log, start, strays};
+use super::{escaped, leftovers, log, start};
 use crate::formats::{
     Cause, End, KillForDisk, KillWithin, Launch, Layout, Notice, Recover, Started, TaskList,
 };
@@ -32,12 +32,12 @@ use crate::sandbox::data_dir::{DataDir, Stream};
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::Space;
 
-/// An epoll token is a task's key times this, plus a stream's index or [`REPORT`]. Keys start at 1,
+/// An epoll token is a task's key times this, plus a stream's index or [`EXEC_STATUS`]. Keys start at 1,
 /// which leaves the first tokens to the server.
 pub(super) const TOKENS_PER_TASK: u64 = 4;
-const REPORT: u64 = 2;
+const EXEC_STATUS: u64 = 2;
 /// The last of those first tokens.
-pub(super) const ORPHANS: u64 = TOKENS_PER_TASK - 1;
+pub(super) const ORPHAN_REAPED: u64 = TOKENS_PER_TASK - 1;
 /// Enough reads to empty the largest pipe. A process that escaped could keep it full for ever.
 const LAST_COPIES: usize = 32;
 
@@ -58,27 +58,27 @@ pub(super) struct Tasks {
     by_id: HashMap<String, Key>,
     by_leader: HashMap<i32, Key>,
     /// The tasks on their way out, and when to look at each again.
-    leaving: BTreeMap<Key, Instant>,
+    stopping: BTreeMap<Key, Instant>,
     /// Those whose exit a shutdown may still explain, and until when.
-    doubted: HashMap<Key, Instant>,
-    alarms: BTreeSet<(Instant, Key)>,
+    unconfirmed: HashMap<Key, Instant>,
+    timers: BTreeSet<(Instant, Key)>,
     ended: BTreeMap<String, End>,
-    journal: Journal,
+    exit_log: ExitLog,
     /// `None` while no agent listens.
     notices: Option<Vec<Notice>>,
     wrote: BTreeSet<Key>,
-    strays_killed: bool,
+    escaped_killed: bool,
     /// The agent's `--disk-reserve`.
     pub disk_reserve: u64,
     /// Since when the agent has had a master, through which readers reach it.
-    reachable_since: Option<Instant>,
+    master_connected_since: Option<Instant>,
 }
 
 impl Tasks {
     pub fn new(dir: DataDir, epoll: Rc<Epoll>) -> io::Result<Self> {
-        let (journal, ended) = Journal::open(dir.supervisor().join("ends"));
+        let (exit_log, ended) = ExitLog::open(dir.supervisor().join("ends"));
         let cells = Cells::new(dir.clone(), log)?;
-        epoll.add(cells.orphans(), EpollEvent::new(EpollFlags::EPOLLIN, ORPHANS))?;
+        epoll.add(cells.reap_events(), EpollEvent::new(EpollFlags::EPOLLIN, ORPHAN_REAPED))?;
         Ok(Self {
             cells,
             dir,
@@ -91,16 +91,16 @@ impl Tasks {
             live: HashMap::new(),
             by_id: HashMap::new(),
             by_leader: HashMap::new(),
-            leaving: BTreeMap::new(),
-            doubted: HashMap::new(),
-            alarms: BTreeSet::new(),
+            stopping: BTreeMap::new(),
+            unconfirmed: HashMap::new(),
+            timers: BTreeSet::new(),
             ended: ended.into_iter().map(|end| (end.id.clone(), end)).collect(),
-            journal,
+            exit_log,
             notices: None,
             wrote: BTreeSet::new(),
-            strays_killed: false,
+            escaped_killed: false,
             disk_reserve: 0,
-            reachable_since: None,
+            master_connected_since: None,
         })
     }
 
@@ -110,10 +110,10 @@ impl Tasks {
 
     /// Whether an end is known to this process alone.
     pub fn has_unsaved_ends(&self) -> bool {
-        self.journal.is_behind && !self.ended.is_empty()
+        self.exit_log.is_behind && !self.ended.is_empty()
     }
 
-    pub fn agent_arrived(&mut self, layout: Option<Layout>) {
+    pub fn agent_connected(&mut self, layout: Option<Layout>) {
         self.layout = layout.map(|layout| self.remember(layout));
         if let Some(layout) = &self.layout {
             [layout.create(), layout.move_supervisor()]
@@ -123,7 +123,7 @@ impl Tasks {
         }
         self.drop_spares();
         self.layout.as_deref().into_iter().for_each(Spares::sweep);
-        self.live.values_mut().for_each(|task| task.told_stuck = false);
+        self.live.values_mut().for_each(|task| task.reported_stuck = false);
         let started = self.live.values().filter_map(|Task { end, process_group, .. }| {
             Some(Notice::Started(Started {
                 id: end.id.clone(),
@@ -139,10 +139,10 @@ impl Tasks {
         self.notices = Some(started.chain(ended).chain([task_list]).collect());
     }
 
-    pub fn agent_left(&mut self) {
+    pub fn agent_disconnected(&mut self) {
         self.notices = None;
-        self.set_reachable(false);
-        self.journal.replace(self.ended.values());
+        self.set_master_connected(false);
+        self.exit_log.replace(self.ended.values());
     }
 
     /// News of output is held back while the agent is behind, so that it cannot pile up.
@@ -154,7 +154,7 @@ impl Tasks {
     }
 
     pub fn launch(&mut self, launch: &Launch) {
-        if self.holds(&launch.id) {
+        if self.knows(&launch.id) {
             return;
         }
         let group = self.layout.clone().map(|layout| Group::of(layout, &launch.id));
@@ -177,9 +177,9 @@ impl Tasks {
         task.contained = contained;
         task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
         // The agent resizes an executor's cgroup.
-        task.leaves_spares = !launch.options.cpu_cap && launch.executor_secret.is_none();
+        task.may_reuse_cgroup = !launch.options.cpu_cap && launch.executor_secret.is_none();
         (task.leader, task.process_group) = (Some(child.pid), Some(child.pid));
-        (task.attempt, task.outputs) = (Some(Box::new(child.attempt)), child.outputs);
+        (task.pending_exec, task.outputs) = (Some(Box::new(child.pending_exec)), child.outputs);
         task.set_options(launch.options);
         let key = self.insert(task);
         self.by_leader.insert(child.pid, key);
@@ -192,8 +192,8 @@ impl Tasks {
         }
     }
 
-    pub fn hand_back(&mut self, launch: Box<Launch>) {
-        if !self.holds(&launch.id)
+    pub fn return_launch(&mut self, launch: Box<Launch>) {
+        if !self.knows(&launch.id)
             && let Some(notices) = &mut self.notices
         {
             notices.push(Notice::Returned(launch));
@@ -211,11 +211,11 @@ impl Tasks {
         let mut task = Task::new(id.into(), Cause::Fault, group);
         (task.end.message, task.contained) = (why, contained);
         let key = self.insert(task);
-        self.leaving.insert(key, Instant::now());
+        self.stopping.insert(key, Instant::now());
     }
 
     pub fn recover(&mut self, Recover { id, cgroups, adoption }: Recover) {
-        if self.holds(&id) {
+        if self.knows(&id) {
             return;
         }
         let cause = match self.dir.sandbox(&id).try_exists() {
@@ -224,9 +224,9 @@ impl Tasks {
         };
         let group = cgroups.map(|layout| Group::of(self.remember(layout), &id));
         // One search finds the processes of all the tasks that the last supervisor left.
-        if group.is_none() && !self.strays_killed {
-            self.strays_killed = true;
-            strays::kill(&self.dir, |task| self.by_id.contains_key(task));
+        if group.is_none() && !self.escaped_killed {
+            self.escaped_killed = true;
+            escaped::kill(&self.dir, |task| self.by_id.contains_key(task));
         }
         let task = Task::new(id, cause, group);
         let remains = match adoption {
@@ -235,7 +235,7 @@ impl Tasks {
         };
         if let Some(task) = remains {
             let key = self.insert(task);
-            self.leaving.insert(key, Instant::now());
+            self.stopping.insert(key, Instant::now());
         }
     }
 
@@ -278,7 +278,7 @@ impl Tasks {
     pub fn forget(&mut self, id: &str) {
         self.ended.remove(id);
         if self.ended.is_empty() {
-            self.journal.clear();
+            self.exit_log.clear();
         }
     }
 
@@ -286,10 +286,10 @@ impl Tasks {
     pub fn on_ready(&mut self, token: u64, buffer: &mut [u8]) {
         let key = token / TOKENS_PER_TASK;
         match token % TOKENS_PER_TASK {
-            REPORT => self.read_report(key),
+            EXEC_STATUS => self.read_exec_status(key),
             index => {
                 let stream = Stream::BOTH[index as usize];
-                if let Flow::Ahead(offset) = self.copy(key, stream, buffer) {
+                if let CopyResult::Ahead(offset) = self.copy(key, stream, buffer) {
                     self.pause(key, stream, offset);
                 }
             }
@@ -305,7 +305,7 @@ impl Tasks {
                 orphans = true;
                 continue;
             };
-            self.read_report(key);
+            self.read_exec_status(key);
             let Some(task) = self.live.get_mut(&key) else { continue };
             task.leader = None;
             task.end.cpu_micros = task.end.cpu_micros.max(Some(used.cpu_micros));
@@ -315,27 +315,27 @@ impl Tasks {
                 Exit::Code(code) => task.end.exit_code = Some(code),
                 Exit::Signal(signal) => task.end.signal = Some(signal),
             }
-            self.leaving.insert(key, now);
+            self.stopping.insert(key, now);
             exited.push(key);
         }
-        self.doubt_exits(&exited, now);
+        self.delay_exits(&exited, now);
         if orphans {
-            self.orphans_ended();
+            self.on_orphan_reaped();
         }
     }
 
     /// Any of them may have been the last of its task.
-    pub fn orphans_ended(&mut self) {
-        let _ = nix::unistd::read(self.cells.orphans(), &mut [0; 8]);
+    pub fn on_orphan_reaped(&mut self) {
+        let _ = nix::unistd::read(self.cells.reap_events(), &mut [0; 8]);
         let now = Instant::now();
-        self.leaving.values_mut().for_each(|due| *due = now);
+        self.stopping.values_mut().for_each(|due| *due = now);
     }
 
     /// Attends to the tasks on their way out, and returns when that is next needed.
-    pub fn wind_down(&mut self, buffer: &mut [u8]) -> Option<Instant> {
+    pub fn advance_stop(&mut self, buffer: &mut [u8]) -> Option<Instant> {
         let now = Instant::now();
-        self.ring_alarms(now);
-        let due: Vec<_> = self.leaving.extract_if(.., |_, due| *due <= now).collect();
+        self.fire_timers(now);
+        let due: Vec<_> = self.stopping.extract_if(.., |_, due| *due <= now).collect();
         let lacks_cgroup =
             |(key, _): &(Key, _)| self.live.get(key).is_some_and(|it| it.group.is_none());
         let orphans = match due.iter().any(lacks_cgroup) {
@@ -343,26 +343,26 @@ impl Tasks {
             false => Vec::new(),
         };
         for (key, _) in due {
-            if let Some(until) = self.doubted_until(key, now) {
-                self.leaving.insert(key, until);
+            if let Some(until) = self.unconfirmed_until(key, now) {
+                self.stopping.insert(key, until);
                 continue;
             }
             match self
                 .live
                 .get_mut(&key)
-                .and_then(|task| task.wind_down(now, &self.dir, &orphans, &mut self.spares))
+                .and_then(|task| task.advance_stop(now, &self.dir, &orphans, &mut self.spares))
             {
                 Some(next) => {
-                    self.leaving.insert(key, next);
-                    self.tell_if_stuck(key, now);
+                    self.stopping.insert(key, next);
+                    self.report_if_stuck(key, now);
                 }
                 None => self.finish(key, buffer),
             }
         }
         let spares = [self.spares.expire(Some(now), log), self.cells.expire(now)];
-        self.leaving
+        self.stopping
             .values()
-            .chain(self.alarms.first().map(|(at, _)| at))
+            .chain(self.timers.first().map(|(at, _)| at))
             .chain(spares.iter().flatten())
             .min()
             .copied()
@@ -375,10 +375,10 @@ impl Tasks {
 
     /// Leaves the machine as it was found. No task may be left.
     pub fn close(mut self, embedded: bool) {
-        self.agent_left();
+        self.agent_disconnected();
         self.drop_spares();
         if embedded && self.layout.is_none() {
-            strays::kill(&self.dir, |_| false);
+            escaped::kill(&self.dir, |_| false);
         }
         self.cells.wait_for_removals();
         let children = leftovers::children(std::process::id() as i32).into_iter();
@@ -390,7 +390,7 @@ impl Tasks {
         }
     }
 
-    fn holds(&self, id: &str) -> bool {
+    fn knows(&self, id: &str) -> bool {
         self.by_id.contains_key(id) || self.ended.contains_key(id)
     }
 
@@ -410,11 +410,11 @@ impl Tasks {
     }
 
     fn watch(&self, key: Key) -> nix::Result<()> {
-        let Some(Task { outputs: [stdout, stderr], attempt, .. }) = self.live.get(&key) else {
+        let Some(Task { outputs: [stdout, stderr], pending_exec, .. }) = self.live.get(&key) else {
             return Ok(());
         };
-        let report = attempt.as_ref().map(|attempt| &attempt.report);
-        let pipes = [stdout.pipe.as_ref(), stderr.pipe.as_ref(), report];
+        let status_pipe = pending_exec.as_ref().map(|pending_exec| &pending_exec.status_pipe);
+        let pipes = [stdout.pipe.as_ref(), stderr.pipe.as_ref(), status_pipe];
         (key * TOKENS_PER_TASK..).zip(pipes).try_for_each(|(token, pipe)| {
             pipe.map_or(Ok(()), |it| {
                 self.epoll.add(it, EpollEvent::new(EpollFlags::EPOLLIN, token))
@@ -426,15 +426,15 @@ impl Tasks {
         if let Some(task) = self.live.get_mut(&key) {
             let now = Instant::now();
             task.terminate(cause, now);
-            self.leaving.insert(key, now);
+            self.stopping.insert(key, now);
             self.forget_reader(key);
         }
     }
 
-    fn read_report(&mut self, key: Key) {
+    fn read_exec_status(&mut self, key: Key) {
         let Some(task) = self.live.get_mut(&key) else { return };
-        let Some(attempt) = task.attempt.take() else { return };
-        if attempt.has_started(&mut task.end) {
+        let Some(pending_exec) = task.pending_exec.take() else { return };
+        if pending_exec.has_started(&mut task.end) {
             let started = Started {
                 id: task.end.id.clone(),
                 unix_micros: clock::now().as_micros(),
@@ -446,38 +446,38 @@ impl Tasks {
                 notices.push(Notice::Started(started));
             }
         }
-        unwatch(&self.epoll, Some(attempt.report));
-        self.set_alarm(key, Instant::now());
+        unwatch(&self.epoll, Some(pending_exec.status_pipe));
+        self.set_timer(key, Instant::now());
     }
 
-    fn copy(&mut self, key: Key, stream: Stream, buffer: &mut [u8]) -> Flow {
-        let Some(task) = self.live.get_mut(&key) else { return Flow::Closed };
+    fn copy(&mut self, key: Key, stream: Stream, buffer: &mut [u8]) -> CopyResult {
+        let Some(task) = self.live.get_mut(&key) else { return CopyResult::Closed };
         let output = &mut task.outputs[stream as usize];
         let target = || {
             let space = Space::of(self.dir.root());
-            let most = task.options.output_bytes.unwrap_or(u64::MAX);
-            let limit = space.output_limit(most, self.disk_reserve);
-            let quota = Quota { limit, is_exhausted: space.is_exhausted() };
+            let max = task.options.output_bytes.unwrap_or(u64::MAX);
+            let limit = space.output_limit(max, self.disk_reserve);
+            let quota = OutputQuota { limit, is_exhausted: space.is_exhausted() };
             (self.dir.output(&task.end.id, stream), quota)
         };
-        let flow = output.copy(target, buffer);
-        match flow {
-            Flow::Copied | Flow::Ahead(_) => drop(self.wrote.insert(key)),
-            Flow::Closed => unwatch(&self.epoll, output.pipe.take()),
-            Flow::Dry => {}
+        let result = output.copy(target, buffer);
+        match result {
+            CopyResult::Copied | CopyResult::Ahead(_) => drop(self.wrote.insert(key)),
+            CopyResult::Closed => unwatch(&self.epoll, output.pipe.take()),
+            CopyResult::Empty => {}
         }
-        flow
+        result
     }
 
     fn finish(&mut self, key: Key, buffer: &mut [u8]) {
         for stream in Stream::BOTH {
             for _ in 0..LAST_COPIES {
-                if let Flow::Dry | Flow::Closed = self.copy(key, stream, buffer) {
+                if let CopyResult::Empty | CopyResult::Closed = self.copy(key, stream, buffer) {
                     break;
                 }
             }
         }
-        let Some(Task { mut end, outputs, alarm, contained, .. }) = self.live.remove(&key) else {
+        let Some(Task { mut end, outputs, timer, contained, .. }) = self.live.remove(&key) else {
             return;
         };
         match contained {
@@ -487,8 +487,8 @@ impl Tasks {
             }
             None => self.cells.release_inherited(&end.id),
         }
-        if let Some(at) = alarm {
-            self.alarms.remove(&(at, key));
+        if let Some(at) = timer {
+            self.timers.remove(&(at, key));
         }
         if Space::of(self.dir.root()).free < self.disk_reserve {
             sandboxes::mark_as_ended(&self.dir, &end.id);
@@ -503,7 +503,7 @@ impl Tasks {
         }
         match &mut self.notices {
             Some(notices) => notices.push(Notice::Ended(end.clone())),
-            None => self.journal.append(&end),
+            None => self.exit_log.append(&end),
         }
         self.ended.insert(end.id.clone(), end);
     }

@@ -11,8 +11,8 @@ use nix::sys::time::TimeSpec;
 
 use super::output;
 use crate::sandbox::data_dir::DataDir;
-use crate::sandbox::space::{LEAST_OUTPUT, Space, unread_limit};
-use crate::sandbox::tree::{DEEPEST, size_of_tree};
+use crate::sandbox::space::{MIN_OUTPUT, Space, unread_limit};
+use crate::sandbox::tree::{MAX_DEPTH, size_of_tree};
 
 /// A task is ended for a full disk only if sandboxes would take the rest of it within this time.
 const HORIZON: Duration = Duration::from_secs(60);
@@ -23,27 +23,27 @@ pub(crate) struct Disk {
     pub keep_for: Duration,
     pub reserve: u64,
     /// Whether to hold some room for the next start.
-    pub has_ballast: bool,
+    pub has_reserve_file: bool,
 }
 
 /// What a live task holds.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Held {
+pub(crate) struct TaskDiskUsage {
     pub sandbox: u64,
     pub output: u64,
 }
 
 /// One round's measurements.
 #[derive(Clone)]
-pub(crate) struct Survey {
-    pub tasks: HashMap<TaskId, Held>,
+pub(crate) struct DiskUsage {
+    pub tasks: HashMap<TaskId, TaskDiskUsage>,
     pub space: Space,
     at: Instant,
 }
 
 /// A sandbox that has grown since the last round, of a task that asks for no disk.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Grower {
+struct GrowingSandbox {
     growth: u64,
     size: u64,
     task: TaskId,
@@ -59,12 +59,17 @@ impl Disk {
         Some(self.space().free).filter(|&free| free < self.reserve)
     }
 
-    pub(crate) fn first_survey(&self) -> Survey {
-        Survey { tasks: HashMap::new(), space: self.space(), at: Instant::now() }
+    pub(crate) fn empty_usage(&self) -> DiskUsage {
+        DiskUsage { tasks: HashMap::new(), space: self.space(), at: Instant::now() }
     }
 
     /// Whether free space falls so fast that the usual pause between rounds is too long.
-    pub(crate) fn is_filling(&self, before: &Survey, after: &Survey, pause: Duration) -> bool {
+    pub(crate) fn is_filling(
+        &self,
+        before: &DiskUsage,
+        after: &DiskUsage,
+        pause: Duration,
+    ) -> bool {
         let taken = before.space.free.saturating_sub(after.space.free);
         let next = scaled(taken, after.at - before.at, pause * 2);
         let free = after.space.free.saturating_sub(next);
@@ -85,23 +90,24 @@ impl Disk {
     }
 
     /// Measures live tasks, given with their `disk` or zero. Also returns those to end, with why.
-    pub(crate) fn survey(
+    pub(crate) fn usage(
         &self,
         live: Vec<(TaskId, u64)>,
-        before: &Survey,
+        before: &DiskUsage,
         is_filling: bool,
-    ) -> (Survey, Vec<(TaskId, String)>) {
-        let mut survey = self.first_survey();
-        let measures_all = is_filling || survey.space.free < self.reserve;
-        let (mut to_end, mut growers) = (Vec::new(), Vec::new());
+    ) -> (DiskUsage, Vec<(TaskId, String)>) {
+        let mut usage = self.empty_usage();
+        let measures_all = is_filling || usage.space.free < self.reserve;
+        let (mut to_end, mut growing_sandboxes) = (Vec::new(), Vec::new());
         for (task, limit) in live.into_iter().filter(|it| it.1 > 0 || measures_all) {
             let trees = [self.dir.sandbox(task.as_str()), self.dir.scratch(task.as_str())];
             let Some((sandbox, scratch)) = size_of_tree(&trees[0]).zip(size_of_tree(&trees[1]))
             else {
-                let why =
-                    format!("its sandbox is over {DEEPEST} directories deep, too deep to measure");
+                let why = format!(
+                    "its sandbox is over {MAX_DEPTH} directories deep, too deep to measure"
+                );
                 // It may hide what fills the disk.
-                let is_dangerous = limit > 0 || is_critical(survey.space, self.reserve);
+                let is_dangerous = limit > 0 || is_critical(usage.space, self.reserve);
                 to_end.extend(is_dangerous.then_some((task, why)));
                 continue;
             };
@@ -121,26 +127,26 @@ impl Disk {
                 let keep = ((limit - size) / 2).max(safe_tail(limit / 2));
                 output::trim_task(&self.dir, task.as_str(), keep);
             } else if limit == 0 && growth > 0 {
-                growers.push(Grower { growth, size, task: task.clone() });
+                growing_sandboxes.push(GrowingSandbox { growth, size, task: task.clone() });
             }
-            survey.tasks.insert(task, Held { sandbox: size, output });
+            usage.tasks.insert(task, TaskDiskUsage { sandbox: size, output });
         }
-        let culprit = culprit(growers, survey.at - before.at, survey.space, self.reserve);
-        to_end.extend(culprit.map(|Grower { size, task, .. }| {
-            let (size, free) = (format_size_rounded(size), format_size_rounded(survey.space.free));
+        let culprit = culprit(growing_sandboxes, usage.at - before.at, usage.space, self.reserve);
+        to_end.extend(culprit.map(|GrowingSandbox { size, task, .. }| {
+            let (size, free) = (format_size_rounded(size), format_size_rounded(usage.space.free));
             let why = format!(
                 "it asks for no disk, and its sandbox grew to {size} while the agent had only \
                  {free} free"
             );
             (task, why)
         }));
-        (survey, to_end)
+        (usage, to_end)
     }
 }
 
 /// The end of a stream that is never cut: twice what an attached reader may have yet to get.
 fn safe_tail(output_limit: u64) -> u64 {
-    2 * unread_limit(output_limit).max(LEAST_OUTPUT)
+    2 * unread_limit(output_limit).max(MIN_OUTPUT)
 }
 
 /// Whether less is free than half the reserve, or half of a disk that is smaller than that.
@@ -156,13 +162,18 @@ fn scaled(bytes: u64, took: Duration, span: Duration) -> u64 {
 
 /// The fastest grower, if it is the growing sandboxes that fill the disk. Ending a task helps
 /// nobody when output, or something outside Allot, has taken the room.
-fn culprit(growers: Vec<Grower>, took: Duration, space: Space, reserve: u64) -> Option<Grower> {
-    let growth = growers.iter().map(|it| it.growth).sum();
-    let size: u64 = growers.iter().map(|it| it.size).sum();
+fn culprit(
+    growing_sandboxes: Vec<GrowingSandbox>,
+    took: Duration,
+    space: Space,
+    reserve: u64,
+) -> Option<GrowingSandbox> {
+    let growth = growing_sandboxes.iter().map(|it| it.growth).sum();
+    let size: u64 = growing_sandboxes.iter().map(|it| it.size).sum();
     let is_to_blame = is_critical(space, reserve)
         && scaled(growth, took, HORIZON) >= space.free.max(space.for_state())
         && size >= space.for_state().max(space.free / 2);
-    growers.into_iter().max().filter(|_| is_to_blame)
+    growing_sandboxes.into_iter().max().filter(|_| is_to_blame)
 }
 
 #[cfg(test)]
@@ -173,14 +184,14 @@ mod tests {
 
     /// Each sandbox as its growth in two seconds and its size. Gives the index of the culprit.
     fn blamed(free: u64, sandboxes: &[(u64, u64)]) -> Option<usize> {
-        let grower = |(index, &(growth, size)): (usize, _)| Grower {
+        let growing = |(index, &(growth, size)): (usize, _)| GrowingSandbox {
             growth,
             size,
             task: index.to_string().parse().unwrap(),
         };
-        let growers = sandboxes.iter().enumerate().map(grower).collect();
+        let growing_sandboxes = sandboxes.iter().enumerate().map(growing).collect();
         let space = Space { free, total: 100 << 30 };
-        let found = culprit(growers, Duration::from_secs(2), space, 1024 * MIB);
+        let found = culprit(growing_sandboxes, Duration::from_secs(2), space, 1024 * MIB);
         found.map(|it| it.task.as_str().parse().unwrap())
     }
 

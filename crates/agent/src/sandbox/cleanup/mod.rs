@@ -1,6 +1,6 @@
 //! Keeps the data directory within its disk, and removes the files of ended tasks.
 
-pub(crate) mod ballast;
 pub(crate) mod disk;
 mod output;
+pub(crate) mod reserve_file;
 pub(crate) mod retention;

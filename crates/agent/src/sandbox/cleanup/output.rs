@@ -19,25 +19,25 @@ pub(super) fn trim_task(dir: &DataDir, task: &str, keep: u64) {
 }
 
 /// Halves the largest streams until there is room, and leaves each its last `keep` bytes.
-pub(super) fn trim_largest(dir: &DataDir, keep: u64, has_room: impl Fn() -> bool) {
+pub(super) fn trim_largest(dir: &DataDir, keep: u64, has_space: impl Fn() -> bool) {
     // A stream with one segment has nothing older to drop.
     let streams = largest_first(dir, |name| name.strip_suffix('+'));
-    let mut most = streams.first().map_or(0, |(bytes, _)| *bytes);
-    while most > keep {
-        most = keep.max(most / 2);
-        for (_, first) in streams.iter().take_while(|(bytes, _)| *bytes > most) {
-            if has_room() {
+    let mut max = streams.first().map_or(0, |(bytes, _)| *bytes);
+    while max > keep {
+        max = keep.max(max / 2);
+        for (_, first) in streams.iter().take_while(|(bytes, _)| *bytes > max) {
+            if has_space() {
                 return;
             }
-            segments::drop_before(first, segments::size(first).saturating_sub(most));
+            segments::drop_before(first, segments::size(first).saturating_sub(max));
         }
     }
 }
 
 /// Drops whole streams of more than `spared` bytes, the largest first, until there is room.
-pub(super) fn clear_largest(dir: &DataDir, spared: u64, has_room: impl Fn() -> bool) {
+pub(super) fn clear_largest(dir: &DataDir, spared: u64, has_space: impl Fn() -> bool) {
     let streams = largest_first(dir, |name| Some(name.trim_end_matches('+')));
-    for (_, first) in streams.iter().take_while(|(bytes, _)| *bytes > spared && !has_room()) {
+    for (_, first) in streams.iter().take_while(|(bytes, _)| *bytes > spared && !has_space()) {
         segments::clear(first);
     }
 }

@@ -9,14 +9,14 @@ use allot_model::TaskId;
 use tracing::warn;
 
 use super::disk::{Disk, is_critical};
-use super::{ballast, output};
+use super::{output, reserve_file};
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::sandboxes;
-use crate::sandbox::space::LEAST_OUTPUT;
+use crate::sandbox::space::MIN_OUTPUT;
 use crate::sandbox::tree::{remove_tree, size_of_tree};
 
 /// Unless the disk is full, the agent leaves this long to fetch a task's output and results.
-const LEAST_KEPT: Duration = Duration::from_secs(60);
+const MIN_KEPT: Duration = Duration::from_secs(60);
 const REMOVALS_PER_ROUND: usize = 1000;
 
 #[derive(Default)]
@@ -42,11 +42,11 @@ impl Retention {
     /// `ended` has the oldest first. Returns the tasks whose files are gone.
     pub fn collect(&mut self, disk: &Disk, ended: Vec<TaskId>) -> Vec<TaskId> {
         // One that never started has no files, and goes by count alone.
-        let mut dated =
+        let mut with_age =
             ended.into_iter().filter_map(|it| Some((age_of(&disk.dir, &it)?, it))).peekable();
         let mut removed = Vec::new();
         while removed.len() < REMOVALS_PER_ROUND
-            && let Some((_, task)) = dated.next_if(|(age, _)| *age >= disk.keep_for)
+            && let Some((_, task)) = with_age.next_if(|(age, _)| *age >= disk.keep_for)
         {
             remove(&disk.dir, &task);
             removed.push(task);
@@ -58,10 +58,10 @@ impl Retention {
                 let sandbox = sandbox.unwrap_or_else(|| sandbox_size(&disk.dir, task.as_str()));
                 Ended { output: output::kept_bytes(&disk.dir, task.as_str()), task, age, sandbox }
             };
-            let mut ended: Vec<_> = dated.map(measure).collect();
+            let mut ended: Vec<_> = with_age.map(measure).collect();
             empty_largest(disk, &mut ended);
             self.sandbox_sizes = ended.iter().map(|it| (it.task.clone(), it.sandbox)).collect();
-            removed.extend(make_room(disk, ended));
+            removed.extend(free_space(disk, ended));
         }
         removed
     }
@@ -77,16 +77,15 @@ fn empty_largest(disk: &Disk, ended: &mut [Ended]) {
     for it in ended.iter_mut().take_while(|it| it.sandbox >= space.for_state()) {
         empty_sandbox(&disk.dir, it.task.as_str());
         it.sandbox = 0;
-        if ballast::has_room(disk.space()) {
+        if reserve_file::has_space(disk.space()) {
             return;
         }
     }
 }
 
 /// What has taken most room for longest goes first, so that small results outlast a large neighbour.
-fn make_room(disk: &Disk, ended: Vec<Ended>) -> Vec<TaskId> {
-    let (recent, mut older): (Vec<_>, Vec<_>) =
-        ended.into_iter().partition(|it| it.age < LEAST_KEPT);
+fn free_space(disk: &Disk, ended: Vec<Ended>) -> Vec<TaskId> {
+    let (recent, mut older): (Vec<_>, Vec<_>) = ended.into_iter().partition(|it| it.age < MIN_KEPT);
     // Within a minute these can go too, and nothing older should go in their place.
     let coming = recent.iter().map(Ended::bytes).fold(0, u64::saturating_add);
     older.sort_unstable_by_key(|it| Reverse(u128::from(it.bytes()) * it.age.as_millis()));
@@ -97,7 +96,7 @@ fn make_room(disk: &Disk, ended: Vec<Ended>) -> Vec<TaskId> {
         if is_enough || removed.len() == REMOVALS_PER_ROUND {
             break;
         }
-        if it.bytes() > LEAST_OUTPUT || is_critical(space, disk.reserve) {
+        if it.bytes() > MIN_OUTPUT || is_critical(space, disk.reserve) {
             remove(&disk.dir, &it.task);
             removed.push(it.task);
         }

@@ -39,18 +39,18 @@ impl Files {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum FetchResult {
     Fetched,
     Failed(String),
     /// The agent's disk is to blame.
     Fault(String),
 }
 
-pub(crate) fn fetch_all(files: &Files) -> Verdict {
+pub(crate) fn fetch_all(files: &Files) -> FetchResult {
     let limit = if files.disk_bytes == 0 { DEFAULT_BYTES } else { files.disk_bytes };
     let mut tree = match Tree::open(Path::new("."), limit) {
         Ok(tree) => tree,
-        Err(error) => return Verdict::Fault(format!("cannot open the sandbox: {error}")),
+        Err(error) => return FetchResult::Fault(format!("cannot open the sandbox: {error}")),
     };
     // An address is left out: it may hold a secret.
     let fetched = files.items.iter().try_for_each(|item| {
@@ -59,13 +59,13 @@ pub(crate) fn fetch_all(files: &Files) -> Verdict {
     let finished = fetched.and_then(|()| {
         tree.finish().map_err(|error| format!("cannot set the mode of a directory: {error}"))
     });
-    let Err(why) = finished else { return Verdict::Fetched };
+    let Err(why) = finished else { return FetchResult::Fetched };
     let why = crate::host::condition::one_line(&why);
     match tree.disk_error() {
-        Some(libc::EIO | libc::EROFS) => Verdict::Fault(why),
+        Some(libc::EIO | libc::EROFS) => FetchResult::Fault(why),
         // It was promised the space.
-        Some(libc::ENOSPC) if files.disk_bytes != 0 => Verdict::Fault(why),
-        _ => Verdict::Failed(why),
+        Some(libc::ENOSPC) if files.disk_bytes != 0 => FetchResult::Fault(why),
+        _ => FetchResult::Failed(why),
     }
 }
 

@@ -5,9 +5,9 @@
 use allot_core::views::{AgentState, AgentView, FrameworkState, TaskView};
 use allot_model::{FrameworkName, MaintenanceKind, TaskKind, TaskState, Time, scheduler};
 
-use super::snapshot::{Framework, Holdings, Snapshot};
+use super::snapshot::{Allocation, Framework, Snapshot};
 use crate::translate::cluster;
-use crate::translate::resources::{self, Parts, Spelling};
+use crate::translate::resources::{self, Parts, ReservationFormat};
 use crate::translate::status::{self, Names};
 use crate::wire::operator as api;
 use crate::wire::{
@@ -48,7 +48,7 @@ pub fn forgotten_framework(id: &FrameworkName) -> FrameworkInfo {
     FrameworkInfo { name: id.to_string(), id: Some(Id::of(id)), ..FrameworkInfo::default() }
 }
 
-pub fn agent(view: &AgentView, holdings: &Holdings<'_>, now: Time) -> api::Agent {
+pub fn agent(view: &AgentView, allocation: &Allocation<'_>, now: Time) -> api::Agent {
     let deactivated = is_deactivated(view, now);
     let drained_from = match view.maintenance.as_ref().map(|it| it.kind) {
         Some(MaintenanceKind::Drain(window)) if deactivated => Some(window.start),
@@ -61,9 +61,10 @@ pub fn agent(view: &AgentView, holdings: &Holdings<'_>, now: Time) -> api::Agent
         deactivated,
         version: VERSION.into(),
         pid: cluster::agent_pid(&view.info),
-        total_resources: Parts::of(&view.info.resources, &view.reservations).write(Spelling::Both),
-        allocated_resources: resources::write(&holdings.used()),
-        offered_resources: resources::write(&holdings.offered()),
+        total_resources: Parts::of(&view.info.resources, &view.reservations)
+            .write(ReservationFormat::Both),
+        allocated_resources: resources::write(&allocation.used()),
+        offered_resources: resources::write(&allocation.offered()),
         drain_info: drained_from
             .map(|_| api::DrainInfo { state: state.into(), config: Present {} }),
         estimated_drain_start_time: drained_from.map(Into::into),
@@ -72,15 +73,17 @@ pub fn agent(view: &AgentView, holdings: &Holdings<'_>, now: Time) -> api::Agent
 
 pub fn framework(it: Framework<'_>) -> api::Framework {
     let connected = it.state == FrameworkState::Connected;
-    let offers = it.holdings.offers.iter();
+    let offers = it.allocation.offers.iter();
     api::Framework {
         framework_info: it.info,
         active: connected,
         connected,
         recovered: false,
-        offers: offers.map(|offer| cluster::offer(offer, it.id.as_str(), Spelling::Both)).collect(),
-        allocated_resources: resources::write(&it.holdings.used()),
-        offered_resources: resources::write(&it.holdings.offered()),
+        offers: offers
+            .map(|offer| cluster::offer(offer, it.id.as_str(), ReservationFormat::Both))
+            .collect(),
+        allocated_resources: resources::write(&it.allocation.used()),
+        offered_resources: resources::write(&it.allocation.offered()),
     }
 }
 
@@ -149,7 +152,7 @@ impl Snapshot {
     pub fn agents(&self) -> api::Agents {
         let agents = self.by_agent().into_iter();
         api::Agents {
-            agents: agents.map(|(it, holdings)| agent(it, &holdings, self.now)).collect(),
+            agents: agents.map(|(it, allocation)| agent(it, &allocation, self.now)).collect(),
         }
     }
 

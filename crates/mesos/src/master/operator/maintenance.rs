@@ -12,7 +12,7 @@ use super::Writer;
 use super::describe::is_deactivated;
 use super::snapshot::{self, Scope, Snapshot};
 use crate::http::Failure;
-use crate::translate::{cluster, lacks};
+use crate::translate::{cluster, unsupported};
 use crate::wire::operator::{self as api, MachineId};
 use crate::wire::{Id, Unavailability};
 
@@ -132,7 +132,7 @@ impl Writer {
     ) -> Result<(), Failure> {
         for some in agents.chunks(limits::TASKS_PER_CALL) {
             let agents = some.iter().map(|it| it.info.id.to_string()).collect();
-            self.give(Command::SetMaintenance { agents, action, reason: reason.into() }).await?;
+            self.command(Command::SetMaintenance { agents, action, reason: reason.into() }).await?;
         }
         Ok(())
     }
@@ -230,9 +230,11 @@ impl Writer {
 
     pub async fn drain(&self, call: api::DrainAgent) -> Result<(), Failure> {
         if call.max_grace_period.is_some() {
-            return Err(lacks("'max_grace_period' for a drain").into());
+            return Err(unsupported("'max_grace_period' for a drain").into());
         } else if call.mark_gone == Some(true) {
-            return Err(lacks("'mark_gone' for a drain; call MARK_AGENT_GONE after it").into());
+            return Err(
+                unsupported("'mark_gone' for a drain; call MARK_AGENT_GONE after it").into()
+            );
         }
         match self.agent(&call.agent_id).await? {
             // Another order would put the deadline off.

@@ -24,7 +24,7 @@ use self::snapshot::{Reader, Scope};
 pub use self::v0::Page;
 use crate::VERSION;
 use crate::http::{self, Failure, required};
-use crate::translate::{cluster, lacks};
+use crate::translate::{cluster, unsupported};
 use crate::wire::operator::{self as api, Answer, Call, CallType};
 use crate::wire::seconds;
 
@@ -147,12 +147,16 @@ impl Operator {
             GetMaster => Answer::GetMaster { get_master: self.master().await? },
             GetOperations => Answer::GetOperations { get_operations: api::Operations::default() },
             CreateVolumes | DestroyVolumes | GrowVolume | ShrinkVolume => {
-                return Err(lacks("persistent volumes").into());
+                return Err(unsupported("persistent volumes").into());
             }
             GetLoggingLevel | SetLoggingLevel => {
-                return Err(lacks("logging level in its API; start it with --log-level").into());
+                return Err(
+                    unsupported("logging level in its API; start it with --log-level").into()
+                );
             }
-            ListFiles | ReadFile => return Err(lacks("files to read on a master").into()),
+            ListFiles | ReadFile => {
+                return Err(unsupported("files to read on a master").into());
+            }
             _ => {
                 let why = "the master's operator API has no call of this type";
                 return Err(Failure(StatusCode::NOT_IMPLEMENTED, why.into()));
@@ -223,7 +227,7 @@ struct Writer {
 }
 
 impl Writer {
-    async fn give(&self, command: Command) -> Result<(), Failure> {
+    async fn command(&self, command: Command) -> Result<(), Failure> {
         self.leader.command(&self.caller, command).await?;
         Ok(())
     }

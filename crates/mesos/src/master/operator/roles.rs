@@ -14,8 +14,8 @@ use super::Writer;
 use super::snapshot::{self, Scope, Snapshot};
 use crate::http::Failure;
 use crate::translate::cluster::{read_role, write_role};
-use crate::translate::lacks;
 use crate::translate::resources::{self, Holder, Parts};
+use crate::translate::unsupported;
 use crate::wire::operator as api;
 use crate::wire::{Id, Scalar};
 
@@ -148,12 +148,12 @@ impl Writer {
             .ok_or_else(|| Failure::bad_request("a guarantee is of scalars without reservation"))?;
         let (limit, force) = (read_limit(amounts.into_iter())?, call.force.unwrap_or(false));
         let update = quota_update(parts.total().amounts().clone(), limit, force);
-        self.give(Command::SetRole(read_role(&call.role)?, update)).await
+        self.command(Command::SetRole(read_role(&call.role)?, update)).await
     }
 
     pub async fn remove_quota(&self, call: api::RemoveQuota) -> Result<(), Failure> {
         let update = quota_update(Quantities::default(), Limit::default(), false);
-        self.give(Command::SetRole(read_role(&call.role)?, update)).await
+        self.command(Command::SetRole(read_role(&call.role)?, update)).await
     }
 
     /// Makes all the updates, or puts back those that it made.
@@ -161,7 +161,7 @@ impl Writer {
         let before = snapshot::take(&self.leader, Scope::Roles).await?.roles;
         let (mut made, mut again) = (Vec::new(), Vec::new());
         for (role, update) in &updates {
-            match self.give(Command::SetRole(role.clone(), update.clone())).await {
+            match self.command(Command::SetRole(role.clone(), update.clone())).await {
                 Ok(()) => made.push(role),
                 Err(_) => again.push(role),
             }
@@ -169,7 +169,7 @@ impl Writer {
         // A guarantee rises from the parent down, and falls from the sub-roles up.
         for role in again.into_iter().rev() {
             let Err(failure) =
-                self.give(Command::SetRole(role.clone(), updates[role].clone())).await
+                self.command(Command::SetRole(role.clone(), updates[role].clone())).await
             else {
                 made.push(role);
                 continue;
@@ -180,7 +180,7 @@ impl Writer {
                 let mut update = quota_update(old.guarantee, old.limit, true);
                 update.weight = Some(old.weight);
                 if let Err(Failure(_, why)) =
-                    self.give(Command::SetRole(role.clone(), update)).await
+                    self.command(Command::SetRole(role.clone(), update)).await
                 {
                     warn!("role {role} keeps its part of an update that was refused: {why}");
                 }
@@ -192,7 +192,9 @@ impl Writer {
 
     pub async fn reserve(&self, call: api::Reserve, adds: bool) -> Result<(), Failure> {
         if !call.source.is_empty() {
-            return Err(lacks("'source' for a reservation; unreserve, and then reserve").into());
+            return Err(
+                unsupported("'source' for a reservation; unreserve, and then reserve").into()
+            );
         }
         let change = |(holder, resources)| match holder {
             Some(Holder { role, dynamic: true }) => Ok(ReservationChange { role, resources, adds }),
@@ -204,6 +206,6 @@ impl Writer {
             return Err(Failure::bad_request("no resources are named"));
         }
         let agent = self.agent(&call.agent_id).await?.0.info.id.clone();
-        self.give(Command::ChangeReservations { agent, changes }).await
+        self.command(Command::ChangeReservations { agent, changes }).await
     }
 }

@@ -26,7 +26,7 @@ use crate::{json, wire};
 
 /// Copies that are taken or turned into answers at one time, and how long another waits its turn.
 const COPIES: usize = 4;
-const TURN_PATIENCE: Duration = Duration::from_secs(10);
+const TURN_TIMEOUT: Duration = Duration::from_secs(10);
 /// What answers of a MiB or more may hold while their clients have yet to take them.
 const UNSENT_MIB: usize = 512;
 
@@ -57,7 +57,7 @@ pub struct Snapshot {
 
 /// What is on one agent, or of one framework.
 #[derive(Default)]
-pub struct Holdings<'a> {
+pub struct Allocation<'a> {
     pub tasks: Vec<&'a TaskView>,
     pub offers: Vec<&'a OfferDetails>,
 }
@@ -66,10 +66,10 @@ pub struct Framework<'a> {
     pub id: &'a FrameworkName,
     pub info: wire::FrameworkInfo,
     pub state: FrameworkState,
-    pub holdings: Holdings<'a>,
+    pub allocation: Allocation<'a>,
 }
 
-impl Holdings<'_> {
+impl Allocation<'_> {
     pub fn used(&self) -> Resources {
         let holding = self.tasks.iter().filter(|it| describe::is_active(it));
         sum(holding.map(|it| &it.record.resources))
@@ -89,8 +89,8 @@ pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Resources>) -> Resources {
 
 impl Snapshot {
     /// Without those that are unreachable, which Mesos does not list.
-    pub fn by_agent(&self) -> Vec<(&AgentView, Holdings<'_>)> {
-        let mut all = HashMap::<&AgentId, Holdings<'_>>::new();
+    pub fn by_agent(&self) -> Vec<(&AgentView, Allocation<'_>)> {
+        let mut all = HashMap::<&AgentId, Allocation<'_>>::new();
         self.tasks.iter().for_each(|it| all.entry(&it.record.agent).or_default().tasks.push(it));
         for (_, it) in &self.offers {
             all.entry(&it.offer.agent).or_default().offers.push(it);
@@ -105,7 +105,7 @@ impl Snapshot {
             id,
             info: describe::forgotten_framework(id),
             state: FrameworkState::Removed,
-            holdings: Holdings::default(),
+            allocation: Allocation::default(),
         };
         let mut all = BTreeMap::<_, Framework<'_>>::new();
         for view in &self.frameworks {
@@ -117,10 +117,10 @@ impl Snapshot {
         }
         for task in &self.tasks {
             let name = &task.record.framework_name;
-            all.entry(name).or_insert_with(|| removed(name)).holdings.tasks.push(task);
+            all.entry(name).or_insert_with(|| removed(name)).allocation.tasks.push(task);
         }
         for (name, offer) in &self.offers {
-            all.get_mut(name).into_iter().for_each(|it| it.holdings.offers.push(offer));
+            all.get_mut(name).into_iter().for_each(|it| it.allocation.offers.push(offer));
         }
         all.into_values().collect()
     }
@@ -157,7 +157,7 @@ impl Reader {
         scope: Scope,
         work: impl FnOnce(&Snapshot) -> T + Send + 'static,
     ) -> Result<T, Failure> {
-        let turn = tokio::time::timeout(TURN_PATIENCE, self.turns.clone().acquire_owned()).await;
+        let turn = tokio::time::timeout(TURN_TIMEOUT, self.turns.clone().acquire_owned()).await;
         let turn = turn.map_err(|_| busy("too many clients are reading the cluster's state"))?;
         let snapshot = take(&self.leader, scope).await?;
         let done = tokio::task::spawn_blocking(move || (work(&snapshot), turn).0).await;
@@ -171,9 +171,10 @@ impl Reader {
     ) -> Result<Response, Failure> {
         let text = self.with(scope, |it| json::write(&body(it))).await?;
         let mib = (text.len() >> 20).min(UNSENT_MIB) as u32;
-        let room = self.unsent.clone().try_acquire_many_owned(mib);
-        let room = room.map_err(|_| busy("other clients have yet to take their large answers"))?;
-        let body = Bytes::from_owner(Unsent(text, room));
+        let permit = self.unsent.clone().try_acquire_many_owned(mib);
+        let permit =
+            permit.map_err(|_| busy("other clients have yet to take their large answers"))?;
+        let body = Bytes::from_owner(Unsent(text, permit));
         Ok(([(header::CONTENT_TYPE, http::JSON)], body).into_response())
     }
 }

@@ -18,9 +18,9 @@ use tokio::sync::Semaphore;
 use tracing::debug;
 
 use super::describe;
-use super::snapshot::{Framework, Holdings, Reader, Scope, Snapshot, busy};
+use super::snapshot::{Allocation, Framework, Reader, Scope, Snapshot, busy};
 use crate::http::Failure;
-use crate::records::{HEARTBEAT_INTERVAL, Records};
+use crate::records::{EventStream, HEARTBEAT_INTERVAL};
 use crate::wire::operator::{self as api, Event};
 use crate::wire::{FrameworkInfo, Id, TaskState};
 
@@ -30,7 +30,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 
 /// What one subscriber has been told.
 #[derive(Default)]
-struct Told {
+struct Subscriber {
     cursor: String,
     agents_cursor: WatchCursor,
     agents: HashSet<AgentId>,
@@ -54,17 +54,17 @@ pub async fn open(
     leader: &Leader,
     streams: &Arc<Semaphore>,
 ) -> Result<Response, Failure> {
-    let place = streams.clone().try_acquire_owned();
-    let place = place.map_err(|_| busy(format!("{STREAMS} operators are subscribed already")))?;
+    let permit = streams.clone().try_acquire_owned();
+    let permit = permit.map_err(|_| busy(format!("{STREAMS} operators are subscribed already")))?;
     // Before the copy, so that nothing falls between the two.
     let cursor = leader.read(|core, _| Ok(core.latest_event())).await?;
-    let (mut records, response) = Records::open();
+    let (mut records, response) = EventStream::open();
     let begin = move |snapshot: &Snapshot| {
         let heartbeat_interval_seconds = HEARTBEAT_INTERVAL.as_secs_f64();
         let subscribed =
             api::Subscribed { get_state: snapshot.state(), heartbeat_interval_seconds };
         records.send(&Event::Subscribed { subscribed });
-        (records, Told::of(snapshot, cursor))
+        (records, Subscriber::of(snapshot, cursor))
     };
     let (mut records, mut told) = reader.with(Scope::AllTasks, begin).await?;
     let leader = leader.clone();
@@ -80,7 +80,7 @@ pub async fn open(
             }
         };
         debug!("an operator's subscription has ended: {why}");
-        drop(place);
+        drop(permit);
     });
     Ok(response)
 }
@@ -99,7 +99,7 @@ fn subject(core: &Core, event: &ClusterEvent) -> Subject {
     }
 }
 
-impl Told {
+impl Subscriber {
     fn of(snapshot: &Snapshot, cursor: String) -> Self {
         let listed = snapshot.agents.iter().filter(|it| it.state != AgentState::Unreachable);
         let current = snapshot.frameworks.iter().filter(|it| it.state != FrameworkState::Removed);
@@ -125,7 +125,11 @@ impl Told {
     }
 
     /// Sends what one page of the journal calls for, and says whether that was the last.
-    async fn follow(&mut self, leader: &Leader, records: &mut Records) -> Result<bool, Refusal> {
+    async fn follow(
+        &mut self,
+        leader: &Leader,
+        records: &mut EventStream,
+    ) -> Result<bool, Refusal> {
         let after = std::mem::take(&mut self.cursor);
         let look = move |core: &Core, _| {
             let batch = core.events_after(&after)?;
@@ -145,10 +149,10 @@ impl Told {
         };
         for (event, subject) in events.iter().zip(subjects) {
             match subject {
-                Subject::Task(_, Some(view)) => self.tell_of_task(&view, records),
+                Subject::Task(_, Some(view)) => self.send_task(&view, records),
                 Subject::Task(id, None) => _ = self.tasks.remove(&id),
                 Subject::Framework(name, view) => {
-                    self.tell_of_framework(name, &event.what, view.as_deref(), records);
+                    self.send_framework(name, &event.what, view.as_deref(), records);
                 }
                 Subject::Agent | Subject::Other => {}
             }
@@ -168,7 +172,7 @@ impl Told {
     async fn add_agents(
         &mut self,
         leader: &Leader,
-        records: &mut Records,
+        records: &mut EventStream,
     ) -> Result<Vec<AgentId>, Refusal> {
         let mut left = HashSet::new();
         loop {
@@ -187,7 +191,7 @@ impl Told {
                 }
                 left.remove(&view.info.id);
                 if self.agents.insert(view.info.id.clone()) {
-                    let agent = describe::agent(view, &Holdings::default(), now);
+                    let agent = describe::agent(view, &Allocation::default(), now);
                     records.send(&Event::AgentAdded { agent_added: api::WithAgent { agent } });
                 }
             }
@@ -197,7 +201,7 @@ impl Told {
         }
     }
 
-    fn tell_of_task(&mut self, view: &TaskView, records: &mut Records) {
+    fn send_task(&mut self, view: &TaskView, records: &mut EventStream) {
         let id = &view.record.spec.id;
         let known = self.tasks.get(id).copied();
         let is_told = known.is_some_and(|(sequence, _)| sequence == view.status.sequence);
@@ -223,12 +227,12 @@ impl Told {
         self.note(view);
     }
 
-    fn tell_of_framework(
+    fn send_framework(
         &mut self,
         id: FrameworkName,
         what: &str,
         view: Option<&FrameworkView>,
-        records: &mut Records,
+        records: &mut EventStream,
     ) {
         let known = self.frameworks.remove(&id);
         if what == "removed" {
@@ -245,7 +249,8 @@ impl Told {
             "connected" => FrameworkState::Connected,
             _ => FrameworkState::Disconnected,
         };
-        let it = Framework { id: &id, info: info.clone(), state, holdings: Holdings::default() };
+        let it =
+            Framework { id: &id, info: info.clone(), state, allocation: Allocation::default() };
         let it = api::WithFramework { framework: describe::framework(it) };
         records.send(&match is_new {
             true => Event::FrameworkAdded { framework_added: it },

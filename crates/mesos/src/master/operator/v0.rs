@@ -9,7 +9,7 @@ use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 
-use super::snapshot::{Framework, Holdings, Scope, Snapshot, sum};
+use super::snapshot::{Allocation, Framework, Scope, Snapshot, sum};
 use super::{Operator, describe, metrics, roles, version};
 use crate::VERSION;
 use crate::http::{self, Failure};
@@ -114,7 +114,7 @@ fn flat(all: &Resources) -> Flat {
     flat
 }
 
-fn slave(view: &AgentView, holdings: &Holdings<'_>, now: Time) -> v0::Slave {
+fn slave(view: &AgentView, allocation: &Allocation<'_>, now: Time) -> v0::Slave {
     let (mut unreserved, mut reserved) = (Resources::default(), BTreeMap::<_, Resources>::new());
     for (holder, part) in Parts::of(&view.info.resources, &view.reservations).0 {
         match holder {
@@ -137,8 +137,8 @@ fn slave(view: &AgentView, holdings: &Holdings<'_>, now: Time) -> v0::Slave {
         version: VERSION,
         attributes: attributes.collect(),
         resources: flat(&view.info.resources),
-        used_resources: flat(&holdings.used()),
-        offered_resources: flat(&holdings.offered()),
+        used_resources: flat(&allocation.used()),
+        offered_resources: flat(&allocation.offered()),
         unreserved_resources: flat(&unreserved),
         reserved_resources: reserved.into_iter().map(|(role, it)| (role, flat(&it))).collect(),
     }
@@ -146,7 +146,7 @@ fn slave(view: &AgentView, holdings: &Holdings<'_>, now: Time) -> v0::Slave {
 
 fn slaves(snapshot: &Snapshot, id: &Option<String>) -> v0::Slaves {
     let wanted = snapshot.by_agent().into_iter().filter(|(it, _)| admits(id, it.info.id.as_str()));
-    let slaves = wanted.map(|(it, holdings)| slave(it, &holdings, snapshot.now)).collect();
+    let slaves = wanted.map(|(it, allocation)| slave(it, &allocation, snapshot.now)).collect();
     v0::Slaves { slaves, recovered_slaves: Vec::new() }
 }
 
@@ -188,7 +188,7 @@ fn tasks(snapshot: &Snapshot, query: &Query) -> v0::Tasks {
 
 fn framework_head(it: &Framework<'_>) -> v0::FrameworkHead {
     let (info, connected) = (it.info.clone(), it.state == FrameworkState::Connected);
-    let (used, offered) = (it.holdings.used(), it.holdings.offered());
+    let (used, offered) = (it.allocation.used(), it.allocation.offered());
     let has_roles = info.can(CapabilityType::MultiRole) || !info.roles.is_empty();
     v0::FrameworkHead {
         id: it.id.to_string(),
@@ -212,7 +212,7 @@ fn framework_head(it: &Framework<'_>) -> v0::FrameworkHead {
 }
 
 fn framework(it: &Framework<'_>) -> v0::Framework {
-    let offers = it.holdings.offers.iter().map(|details| v0::Offer {
+    let offers = it.allocation.offers.iter().map(|details| v0::Offer {
         id: details.offer.id.to_string(),
         framework_id: it.id.to_string(),
         slave_id: details.offer.agent.to_string(),
@@ -222,7 +222,7 @@ fn framework(it: &Framework<'_>) -> v0::Framework {
     let (head, offers) = (framework_head(it), offers.collect());
     let mut all =
         v0::Framework { head, tasks, unreachable_tasks, completed_tasks, offers, executors };
-    for view in &it.holdings.tasks {
+    for view in &it.allocation.tasks {
         match view.status.state {
             _ if describe::is_executor(view) => {
                 all.executors.extend(describe::is_active(view).then(|| executor(view)));
@@ -282,7 +282,7 @@ fn state(snapshot: &Snapshot, master: operator::Master, flags: v0::Flags) -> v0:
     }
 }
 
-fn counts(holdings: &Holdings<'_>) -> v0::Counts {
+fn counts(allocation: &Allocation<'_>) -> v0::Counts {
     use wire::TaskState::*;
     let states = [
         TaskStaging,
@@ -297,7 +297,7 @@ fn counts(holdings: &Holdings<'_>) -> v0::Counts {
         TaskUnreachable,
     ];
     let mut counts = states.map(|it| (it, 0));
-    for task in holdings.tasks.iter().filter(|it| !describe::is_executor(it)) {
+    for task in allocation.tasks.iter().filter(|it| !describe::is_executor(it)) {
         let state = describe::statuses(task).last().map(|it| it.state).unwrap_or_default();
         let state = if states.contains(&state) { state } else { TaskLost };
         counts.iter_mut().filter(|it| it.0 == state).for_each(|it| it.1 += 1);
@@ -306,21 +306,21 @@ fn counts(holdings: &Holdings<'_>) -> v0::Counts {
 }
 
 fn summary(snapshot: &Snapshot, hostname: String) -> v0::Summary {
-    let ids = |holdings: &Holdings<'_>, id: fn(&TaskView) -> &str| {
-        let ids: BTreeSet<_> = holdings.tasks.iter().map(|it| id(it)).collect();
+    let ids = |allocation: &Allocation<'_>, id: fn(&TaskView) -> &str| {
+        let ids: BTreeSet<_> = allocation.tasks.iter().map(|it| id(it)).collect();
         ids.into_iter().map(String::from).collect()
     };
-    let slaves = snapshot.by_agent().into_iter().map(|(it, holdings)| v0::SlaveSummary {
-        slave: slave(it, &holdings, snapshot.now),
-        tasks: counts(&holdings),
-        framework_ids: ids(&holdings, |it| it.record.framework_name.as_str()),
+    let slaves = snapshot.by_agent().into_iter().map(|(it, allocation)| v0::SlaveSummary {
+        slave: slave(it, &allocation, snapshot.now),
+        tasks: counts(&allocation),
+        framework_ids: ids(&allocation, |it| it.record.framework_name.as_str()),
     });
     let current =
         snapshot.by_framework().into_iter().filter(|it| it.state != FrameworkState::Removed);
     let frameworks = current.map(|it| v0::FrameworkSummary {
         head: framework_head(&it),
-        tasks: counts(&it.holdings),
-        slave_ids: ids(&it.holdings, |it| it.record.agent.as_str()),
+        tasks: counts(&it.allocation),
+        slave_ids: ids(&it.allocation, |it| it.record.agent.as_str()),
     });
     let cluster = snapshot.status.cluster.to_string();
     v0::Summary { hostname, cluster, slaves: slaves.collect(), frameworks: frameworks.collect() }

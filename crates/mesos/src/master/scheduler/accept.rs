@@ -7,12 +7,12 @@ use allot_core::extension::{Answer, ExtensionCall, ReservationChange};
 use allot_model::scheduler::{Accept, Launch, LaunchResult, Verdict};
 use allot_model::{Invalid, Refusal, Resources, TaskId, TaskSpec, limits};
 
-use super::offers::{Held, offer_behind};
+use super::offers::{ShownOffer, offer_behind};
 use super::session::Session;
-use super::updates::made_up;
+use super::updates::master_status;
 use crate::http::{Failure, required};
 use crate::translate::resources::Parts;
-use crate::translate::{lacks, task};
+use crate::translate::{task, unsupported};
 use crate::wire::scheduler::{
     self as wire, LaunchGroup, Operation, OperationState, OperationStatus, OperationType,
 };
@@ -23,9 +23,9 @@ const TASK_INVALID: &str = "REASON_TASK_INVALID";
 const GROUP_INVALID: &str = "REASON_TASK_GROUP_INVALID";
 
 /// An offer while it is being spent.
-pub struct Spending {
+pub struct AcceptedOffer {
     /// With what is left of it.
-    pub held: Held,
+    pub held: ShownOffer,
     launches: Vec<Launch>,
     pub changes: Vec<ReservationChange>,
     /// For those of the changes that asked for feedback.
@@ -33,12 +33,12 @@ pub struct Spending {
 }
 
 /// A task, a group, or an executor with its first tasks: all of it is launched or none.
-struct Unit {
+struct LaunchUnit {
     left: Parts,
     specs: Vec<TaskSpec>,
 }
 
-impl Unit {
+impl LaunchUnit {
     fn take(&mut self, what: &str, list: &[Resource]) -> Result<Resources, Invalid> {
         let wanted = Parts::read(list)?;
         match self.left.take(&wanted) {
@@ -98,17 +98,17 @@ impl Session {
             }
         };
         let (offer, seen) = (held.offer, held.parts.total());
-        let mut spending =
-            Spending { held, launches: Vec::new(), changes: Vec::new(), feedback: Vec::new() };
-        let mut untold = None;
+        let mut accepted =
+            AcceptedOffer { held, launches: Vec::new(), changes: Vec::new(), feedback: Vec::new() };
+        let mut unreported = None;
         for operation in &call.operations {
-            if let Err(why) = self.apply(operation, &mut spending).map_err(|it| it.to_string())
+            if let Err(why) = self.apply(operation, &mut accepted).map_err(|it| it.to_string())
                 && !self.refuse_operation(operation, OperationState::OperationError, &why)
             {
-                untold.get_or_insert(why);
+                unreported.get_or_insert(why);
             }
         }
-        let Spending { launches, changes, feedback, .. } = spending;
+        let AcceptedOffer { launches, changes, feedback, .. } = accepted;
         let answer =
             Answer { accept: Accept { offer, launches }, seen, refuse: call.filters.span() };
         if changes.is_empty() {
@@ -122,13 +122,16 @@ impl Session {
             let outcome = self.leader.submit(&self.caller, command, bytes).await?;
             self.reserving.spawn(async move { (feedback, outcome.await) });
         }
-        untold.map_or(Ok(()), |why| {
+        unreported.map_or(Ok(()), |why| {
             Err(Failure::bad_request(format!("{why}; any other operations were applied")))
         })
     }
 
     /// The one offer that the ids stand for. Otherwise those that are alive go back, unfiltered.
-    async fn take_offers(&mut self, ids: &[Id]) -> Result<Result<Held, &'static str>, Refusal> {
+    async fn take_offers(
+        &mut self,
+        ids: &[Id],
+    ) -> Result<Result<ShownOffer, &'static str>, Refusal> {
         let why = match ids {
             [id] => match self.take_offer(id) {
                 Some(held) => return Ok(Ok(held)),
@@ -150,58 +153,62 @@ impl Session {
     }
 
     /// A task's refusal is an update, and no error.
-    fn apply(&mut self, operation: &Operation, spending: &mut Spending) -> Result<(), Invalid> {
+    fn apply(
+        &mut self,
+        operation: &Operation,
+        accepted: &mut AcceptedOffer,
+    ) -> Result<(), Invalid> {
         match (operation.r#type, &operation.launch_group) {
             (OperationType::Launch, _) => {
                 for task in tasks_of(operation) {
-                    let unit = self.plan_task(task, &spending.held);
-                    self.launch(unit, std::slice::from_ref(task), TASK_INVALID, spending);
+                    let unit = self.plan_task(task, &accepted.held);
+                    self.launch(unit, std::slice::from_ref(task), TASK_INVALID, accepted);
                 }
             }
             (OperationType::LaunchGroup, Some(group)) => {
-                let unit = self.plan_group(group, &spending.held);
-                self.launch(unit, &group.task_group.tasks, GROUP_INVALID, spending);
+                let unit = self.plan_group(group, &accepted.held);
+                self.launch(unit, &group.task_group.tasks, GROUP_INVALID, accepted);
             }
             (OperationType::Reserve | OperationType::Unreserve, _) => {
-                self.reserve(operation, spending)?
+                self.reserve(operation, accepted)?
             }
             (OperationType::Unknown | OperationType::LaunchGroup, _) => {
                 return Err(Invalid::new("an operation's type is missing or unknown"));
             }
             (OperationType::CreateDisk | OperationType::DestroyDisk, _) => {
-                return Err(lacks("disk sources"));
+                return Err(unsupported("disk sources"));
             }
-            _ => return Err(lacks("persistent volumes")),
+            _ => return Err(unsupported("persistent volumes")),
         }
         Ok(())
     }
 
     fn launch(
         &mut self,
-        unit: Result<Unit, Invalid>,
+        unit: Result<LaunchUnit, Invalid>,
         tasks: &[TaskInfo],
         reason: &str,
-        spending: &mut Spending,
+        accepted: &mut AcceptedOffer,
     ) {
-        let Unit { left, specs } = match unit {
+        let LaunchUnit { left, specs } = match unit {
             Ok(unit) => unit,
             Err(why) => {
                 return self.refuse_tasks(tasks, TaskState::TaskError, reason, &why.to_string());
             }
         };
-        spending.held.parts = left;
+        accepted.held.parts = left;
         for task in specs {
-            self.tasks.add(&task, spending.held.agent.clone());
+            self.tasks.add(&task, accepted.held.agent.clone());
             let is_task = task.kind != allot_model::TaskKind::Executor;
-            let slots = if is_task { &mut spending.held.slots[..] } else { &mut [] };
+            let slots = if is_task { &mut accepted.held.slots[..] } else { &mut [] };
             let demand = self.demands.take_slot(slots, task.resources.amounts());
-            spending.launches.push(Launch { task, demand });
+            accepted.launches.push(Launch { task, demand });
         }
     }
 
     fn refuse_tasks(&mut self, tasks: &[TaskInfo], state: TaskState, reason: &str, why: &str) {
         for task in tasks {
-            self.tell(made_up(
+            self.send_status(master_status(
                 task.task_id.clone(),
                 Some(task.agent_id.clone()),
                 state,
@@ -211,7 +218,7 @@ impl Session {
         }
     }
 
-    fn check_task(&self, task: &TaskInfo, held: &Held) -> Result<(), Invalid> {
+    fn check_task(&self, task: &TaskInfo, held: &ShownOffer) -> Result<(), Invalid> {
         if task.agent_id.value != held.agent.as_str() {
             return Err(Invalid::value(
                 "agent id",
@@ -233,9 +240,9 @@ impl Session {
         }
     }
 
-    fn plan_task(&self, info: &TaskInfo, held: &Held) -> Result<Unit, Invalid> {
+    fn plan_task(&self, info: &TaskInfo, held: &ShownOffer) -> Result<LaunchUnit, Invalid> {
         self.check_task(info, held)?;
-        let mut unit = Unit { left: held.parts.clone(), specs: Vec::new() };
+        let mut unit = LaunchUnit { left: held.parts.clone(), specs: Vec::new() };
         let resources = unit.take("task", &info.resources)?;
         let spec = match (&info.command, &info.executor) {
             (Some(_), None) => self.profile.launcher().command(info, resources)?,
@@ -252,9 +259,9 @@ impl Session {
     fn plan_group(
         &self,
         LaunchGroup { executor, task_group }: &LaunchGroup,
-        held: &Held,
-    ) -> Result<Unit, Invalid> {
-        let mut unit = Unit { left: held.parts.clone(), specs: Vec::new() };
+        held: &ShownOffer,
+    ) -> Result<LaunchUnit, Invalid> {
+        let mut unit = LaunchUnit { left: held.parts.clone(), specs: Vec::new() };
         let (group, executor_id) =
             (uuid::Uuid::new_v4().simple().to_string(), &executor.executor_id.value);
         let custom = match (executor.r#type, &executor.command) {
@@ -312,8 +319,8 @@ impl Session {
     fn plan_executor(
         &self,
         info: &ExecutorInfo,
-        held: &Held,
-        unit: &mut Unit,
+        held: &ShownOffer,
+        unit: &mut LaunchUnit,
     ) -> Result<TaskId, Invalid> {
         let (own, name) = (Some(Id::of(&self.profile.id)), &info.executor_id.value);
         if info.framework_id.is_some() && info.framework_id != own {
@@ -353,13 +360,13 @@ impl Session {
                     Verdict::Invalid(why) => (TaskState::TaskError, Some(TASK_INVALID), &**why),
                 };
             let (status, is_executor) =
-                (made_up(task_id, agent_id, state, reason, why), task.executor.is_some());
+                (master_status(task_id, agent_id, state, reason, why), task.executor.is_some());
             if verdict != Verdict::Accepted {
                 broken_groups.extend(self.tasks.remove(&id).map(|it| it.group));
             }
             match is_executor {
                 true => drop(refused_executors.insert(id, verdict)),
-                false => self.tell(status),
+                false => self.send_status(status),
             }
         }
         self.kill_all(broken_groups.iter().flat_map(|group| self.tasks.members(group)).collect())

@@ -32,7 +32,7 @@ pub struct AgentWatch {
 }
 
 /// One framework's end.
-pub struct AgentNews {
+pub struct AgentUpdates {
     losses: broadcast::Receiver<AgentId>,
     pub windows: watch::Receiver<Windows>,
 }
@@ -48,8 +48,8 @@ impl AgentWatch {
         watch
     }
 
-    pub fn follow(&self) -> AgentNews {
-        AgentNews { losses: self.losses.subscribe(), windows: self.windows.subscribe() }
+    pub fn follow(&self) -> AgentUpdates {
+        AgentUpdates { losses: self.losses.subscribe(), windows: self.windows.subscribe() }
     }
 
     async fn run(self, leader: Leader) {
@@ -90,7 +90,7 @@ fn window_of(agent: &AgentView) -> Option<Window> {
     Some(Window { unavailability: unavailability(window), url: agent_url(&agent.info) })
 }
 
-impl AgentNews {
+impl AgentUpdates {
     /// An agent that is lost, or `None` when the windows have changed. Safe to cancel.
     pub async fn next(&mut self) -> Option<AgentId> {
         tokio::select! {

@@ -4,7 +4,7 @@ use allot_model::agent::AgentInfo;
 use allot_model::{Invalid, limits};
 use regex_lite::{Regex, RegexBuilder};
 
-use crate::translate::lacks;
+use crate::translate::unsupported;
 use crate::wire::scheduler::{
     AttributeConstraint, Predicate, Pseudoattribute, RoleConstraints, Selector,
 };
@@ -55,7 +55,7 @@ fn read(
         Selector { attribute_name: Some(name), .. } => name.to_ascii_lowercase(),
         Selector { pseudoattribute_type: Some(Pseudoattribute::Hostname), .. } => "hostname".into(),
         Selector { pseudoattribute_type: Some(_), .. } => {
-            return Err(lacks("regions or zones; use an attribute"));
+            return Err(unsupported("regions or zones; use an attribute"));
         }
         _ => return Err(Invalid::new("an offer constraint selects nothing")),
     };

@@ -21,13 +21,13 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct InverseOffers {
-    drains: BTreeMap<AgentId, (Window, Standing)>,
+    drains: BTreeMap<AgentId, (Window, InverseState)>,
     /// Each with the time of its signal, when it lapses.
     revocations: BTreeMap<RevocationId, (Id, Instant)>,
     review_at: Option<Instant>,
 }
 
-enum Standing {
+enum InverseState {
     Unanswered(Id),
     FilteredUntil(Instant),
 }
@@ -52,9 +52,9 @@ impl InverseOffers {
     pub fn answer(&mut self, InverseAnswer { inverse_offer_ids, filters }: InverseAnswer) {
         let answered: BTreeSet<_> = inverse_offer_ids.into_iter().map(|it| it.value).collect();
         self.revocations.retain(|_, (id, _)| !answered.contains(&id.value));
-        for (_, standing) in self.drains.values_mut() {
-            if matches!(standing, Standing::Unanswered(id) if answered.contains(&id.value)) {
-                *standing = Standing::FilteredUntil(Instant::now() + filters.span());
+        for (_, state) in self.drains.values_mut() {
+            if matches!(state, InverseState::Unanswered(id) if answered.contains(&id.value)) {
+                *state = InverseState::FilteredUntil(Instant::now() + filters.span());
             }
         }
     }
@@ -65,15 +65,15 @@ impl Session {
         if self.inverse.review_at.is_none_or(|at| now < at) {
             return;
         }
-        let windows = self.news.windows.borrow().clone();
-        let outdated = self.inverse.drains.extract_if(.., |agent, (window, standing)| {
+        let windows = self.agent_updates.windows.borrow().clone();
+        let outdated = self.inverse.drains.extract_if(.., |agent, (window, state)| {
             windows.get(agent) != Some(window)
-                || matches!(standing, Standing::FilteredUntil(at) if *at <= now)
+                || matches!(state, InverseState::FilteredUntil(at) if *at <= now)
         });
         let mut rescinded: Vec<_> = outdated
             .filter_map(
-                |(_, (_, standing))| {
-                    if let Standing::Unanswered(id) = standing { Some(id) } else { None }
+                |(_, (_, state))| {
+                    if let InverseState::Unanswered(id) = state { Some(id) } else { None }
                 },
             )
             .collect();
@@ -90,7 +90,7 @@ impl Session {
                 let (id, Window { unavailability, url }) = (fresh_id(), window.clone());
                 self.inverse
                     .drains
-                    .insert(agent.clone(), (window.clone(), Standing::Unanswered(id.clone())));
+                    .insert(agent.clone(), (window.clone(), InverseState::Unanswered(id.clone())));
                 let (framework_id, agent_id) = (Id::of(&self.profile.id), Id::of(agent));
                 inverse_offers.push(InverseOffer {
                     id,
@@ -126,7 +126,7 @@ impl Session {
             agent_id,
             url: None,
             unavailability: Unavailability { start: start.into(), duration: None },
-            resources: Parts::of(&resources, &[]).write(self.profile.spelling()),
+            resources: Parts::of(&resources, &[]).write(self.profile.format()),
         };
         self.inverse
             .revocations

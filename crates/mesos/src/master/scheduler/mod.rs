@@ -32,7 +32,7 @@ use crate::wire::scheduler::{Call, CallType};
 const STREAM_ID: &str = "mesos-stream-id";
 
 /// A call, its size, and where its answer goes.
-type Errand = (Box<Call>, usize, oneshot::Sender<Result<(), Failure>>);
+type QueuedCall = (Box<Call>, usize, oneshot::Sender<Result<(), Failure>>);
 
 /// The frameworks that have subscribed while this master leads.
 pub struct Schedulers {
@@ -40,7 +40,7 @@ pub struct Schedulers {
     streams: Mutex<HashMap<String, Stream>>,
     /// The latest ids that frameworks brought from another cluster. One that the core no longer
     /// has was removed.
-    brought_ids: Mutex<VecDeque<FrameworkName>>,
+    imported_ids: Mutex<VecDeque<FrameworkName>>,
     agents: OnceLock<AgentWatch>,
 }
 
@@ -48,7 +48,7 @@ pub struct Schedulers {
 struct Stream {
     framework: FrameworkName,
     principal: Option<Principal>,
-    errands: mpsc::Sender<Errand>,
+    calls: mpsc::Sender<QueuedCall>,
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -57,8 +57,8 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Schedulers {
     pub fn new(leader: Leader) -> Arc<Self> {
-        let (streams, brought_ids, agents) = Default::default();
-        Arc::new(Self { leader, streams, brought_ids, agents })
+        let (streams, imported_ids, agents) = Default::default();
+        Arc::new(Self { leader, streams, imported_ids, agents })
     }
 
     pub async fn serve(
@@ -83,7 +83,7 @@ impl Schedulers {
                 ));
             }
             let (reply, replied) = oneshot::channel();
-            let _ = stream.errands.send((call, bytes, reply)).await;
+            let _ = stream.calls.send((call, bytes, reply)).await;
             if let Ok(outcome) = replied.await {
                 return outcome.map(|()| StatusCode::ACCEPTED.into_response());
             }

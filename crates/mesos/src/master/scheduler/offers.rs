@@ -24,13 +24,13 @@ use crate::wire::{AllocationInfo, CapabilityType, Id, Offer};
 /// Growth is shown only on an offer that the framework seems to sit on: one that has gone unanswered
 /// for several times its slowest answer, within these bounds. It would otherwise accept both ids,
 /// and lose the tasks that it put on the second.
-const GROWTH_PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
+const GROWTH_DELAY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 const SLOWEST_ANSWERS: u32 = 4;
 const IDS_KEPT: usize = 64;
 
 #[derive(Default)]
 pub struct Offers {
-    shown: BTreeMap<OfferId, Shown>,
+    shown: BTreeMap<OfferId, OfferVersions>,
     /// New from the core.
     fresh: BTreeSet<OfferId>,
     /// Those that have grown, by when to show that.
@@ -40,16 +40,16 @@ pub struct Offers {
     slowest_answer: Duration,
 }
 
-struct Shown {
+struct OfferVersions {
     /// One for each id, the latest last.
-    versions: VecDeque<Held>,
+    versions: VecDeque<ShownOffer>,
     /// When its growth is to be shown, if it has grown.
     grown: Option<Instant>,
 }
 
 /// What one of the API's offer ids stands for.
 #[derive(Clone)]
-pub struct Held {
+pub struct ShownOffer {
     pub offer: OfferId,
     version: u64,
     shown_at: Instant,
@@ -63,7 +63,7 @@ pub fn offer_behind(id: &Id) -> Option<OfferId> {
     id.value.split('.').next()?.parse().ok()
 }
 
-impl Held {
+impl ShownOffer {
     fn id(&self) -> Id {
         Id::of(if self.version == 0 {
             self.offer.to_string()
@@ -76,10 +76,10 @@ impl Held {
 impl Offers {
     /// The core has made the offer, or added to it.
     pub fn note(&mut self, offer: OfferId) {
-        if let Some(Shown { versions, grown }) = self.shown.get_mut(&offer) {
-            let patience =
-                (SLOWEST_ANSWERS * self.slowest_answer).clamp(GROWTH_PATIENCE.0, GROWTH_PATIENCE.1);
-            *grown = grown.or(versions.back().map(|it| it.shown_at + patience));
+        if let Some(OfferVersions { versions, grown }) = self.shown.get_mut(&offer) {
+            let delay =
+                (SLOWEST_ANSWERS * self.slowest_answer).clamp(GROWTH_DELAY.0, GROWTH_DELAY.1);
+            *grown = grown.or(versions.back().map(|it| it.shown_at + delay));
             self.grown.extend(grown.map(|at| (at, offer)));
         } else if Some(offer) > self.newest {
             self.newest = Some(offer);
@@ -91,7 +91,7 @@ impl Offers {
         self.grown.first().map(|&(at, _)| at)
     }
 
-    pub fn find(&self, id: &Id) -> Option<&Held> {
+    pub fn find(&self, id: &Id) -> Option<&ShownOffer> {
         self.shown.get(&offer_behind(id)?)?.versions.iter().find(|it| it.id() == *id)
     }
 
@@ -104,7 +104,7 @@ impl Offers {
         self.fresh.remove(&offer);
         let shown = self.shown.remove(&offer)?;
         shown.grown.map(|at| self.grown.remove(&(at, offer)));
-        shown.versions.back().map(Held::id)
+        shown.versions.back().map(ShownOffer::id)
     }
 }
 
@@ -123,7 +123,7 @@ impl Session {
     }
 
     /// Ends the offer that `id` stands for. A later id that has crossed this answer is rescinded.
-    pub fn take_offer(&mut self, id: &Id) -> Option<Held> {
+    pub fn take_offer(&mut self, id: &Id) -> Option<ShownOffer> {
         let held = self.offers.find(id)?.clone();
         self.offers.slowest_answer = self.offers.slowest_answer.max(held.shown_at.elapsed());
         if let Some(offer_id) = self.offers.close(held.offer).filter(|latest| latest != id) {
@@ -176,7 +176,7 @@ impl Session {
             }
             if !offers.is_empty() {
                 self.records.send(&Event::Offers { offers: wire::Offers { offers } });
-                self.inverse.review_soon(self.news.has_windows());
+                self.inverse.review_soon(self.agent_updates.has_windows());
             }
         }
         Ok(())
@@ -194,15 +194,14 @@ impl Session {
 
     /// `None` if the framework has already been shown all of it.
     fn show(&mut self, details: OfferDetails, alias: String, now: Instant) -> Option<Offer> {
-        let mut message =
-            cluster::offer(&details, self.profile.id.as_str(), self.profile.spelling());
+        let mut message = cluster::offer(&details, self.profile.id.as_str(), self.profile.format());
         let OfferDetails { offer, reserved, .. } = details;
         let parts = Parts::of(&offer.resources, &reserved);
         let shown = self
             .offers
             .shown
             .entry(offer.id)
-            .or_insert_with(|| Shown { versions: VecDeque::new(), grown: None });
+            .or_insert_with(|| OfferVersions { versions: VecDeque::new(), grown: None });
         shown.grown = None;
         let mut version = 0;
         if let Some(last) = shown.versions.back() {
@@ -212,7 +211,7 @@ impl Session {
             version = last.version + 1;
             self.records.send(&Event::Rescind { rescind: Rescind { offer_id: last.id() } });
         }
-        let held = Held {
+        let held = ShownOffer {
             offer: offer.id,
             version,
             shown_at: now,

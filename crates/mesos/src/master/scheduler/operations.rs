@@ -7,7 +7,7 @@ use allot_core::extension::ReservationChange;
 use allot_model::{Invalid, Refusal, RefusalKind, TokenKind, limits};
 use tracing::warn;
 
-use super::accept::Spending;
+use super::accept::AcceptedOffer;
 use super::session::Session;
 use crate::translate::resources::{Holder, Parts};
 use crate::wire::Id;
@@ -37,7 +37,7 @@ impl Session {
     pub fn reserve(
         &mut self,
         operation: &Operation,
-        spending: &mut Spending,
+        accepted: &mut AcceptedOffer,
     ) -> Result<(), Invalid> {
         if self.caller.grant().is_some_and(|it| it.kind != TokenKind::Admin) {
             return Err(Invalid::new("only an admin's token may reserve and unreserve"));
@@ -48,7 +48,7 @@ impl Session {
         let mut changes = Vec::new();
         for (holder, resources) in &reserved.0 {
             match holder {
-                Some(Holder { role, dynamic: true }) if spending.held.role.is_within(role) => {
+                Some(Holder { role, dynamic: true }) if accepted.held.role.is_within(role) => {
                     changes.push(ReservationChange {
                         role: role.clone(),
                         resources: resources.clone(),
@@ -58,7 +58,7 @@ impl Session {
                 Some(Holder { role, dynamic: true }) => {
                     return Err(Invalid::new(format!(
                         "an offer for {} cannot change what {role} has reserved",
-                        spending.held.role
+                        accepted.held.role
                     )));
                 }
                 _ => {
@@ -73,24 +73,24 @@ impl Session {
         }
         let unreserved = Parts::of(&reserved.total(), &[]);
         let (from, to) = if adds { (unreserved, reserved) } else { (reserved, unreserved) };
-        let left = &mut spending.held.parts;
+        let left = &mut accepted.held.parts;
         if !left.take(&from) {
             return Err(Invalid::new(format!(
                 "the operation needs {from}, and what is left of the offer is {left}"
             )));
         }
         to.0.iter().for_each(|(holder, resources)| left.add(holder.clone(), resources));
-        spending.changes.append(&mut changes);
+        accepted.changes.append(&mut changes);
         if let Some(operation_id) = operation.id.clone() {
             let pending = OperationStatus {
                 operation_id,
                 state: OperationState::OperationPending,
                 message: None,
-                agent_id: Some(Id::of(&spending.held.agent)),
-                converted_resources: to.write(self.profile.spelling()),
+                agent_id: Some(Id::of(&accepted.held.agent)),
+                converted_resources: to.write(self.profile.format()),
             };
             self.operations.remember(pending.clone());
-            spending.feedback.push(pending);
+            accepted.feedback.push(pending);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use allot_model::{FrameworkName, Grant, Invalid, Quantities, RoleName, TokenKind
 
 use super::constraints::Constraints;
 use crate::json;
-use crate::translate::resources::{self, Spelling};
+use crate::translate::resources::{self, ReservationFormat};
 use crate::translate::task::Launcher;
 use crate::wire::scheduler::Subscribe;
 use crate::wire::{self, CapabilityType, FrameworkInfo, Id};
@@ -116,11 +116,11 @@ impl Profile {
         aliases.iter().map(find).collect()
     }
 
-    pub fn spelling(&self) -> Spelling {
+    pub fn format(&self) -> ReservationFormat {
         if self.info.can(CapabilityType::ReservationRefinement) {
-            Spelling::New
+            ReservationFormat::New
         } else {
-            Spelling::Old
+            ReservationFormat::Old
         }
     }
 

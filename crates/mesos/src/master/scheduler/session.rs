@@ -13,8 +13,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::Errand;
-use super::agents::AgentNews;
+use super::QueuedCall;
+use super::agents::AgentUpdates;
 use super::demand::Demands;
 use super::inverse::InverseOffers;
 use super::offers::Offers;
@@ -22,7 +22,7 @@ use super::operations::Operations;
 use super::profile::Profile;
 use super::tasks::Tasks;
 use crate::http::{Failure, required};
-use crate::records::{HEARTBEAT_INTERVAL, Records};
+use crate::records::{EventStream, HEARTBEAT_INTERVAL};
 use crate::translate::cluster::master_info;
 use crate::wire::Id;
 use crate::wire::scheduler::{self as wire, Call, CallType, Event, Loss, OperationStatus};
@@ -35,8 +35,8 @@ pub struct Session {
     pub caller: Caller,
     pub profile: Profile,
     pub core: FrameworkSession,
-    pub records: Records,
-    pub news: AgentNews,
+    pub records: EventStream,
+    pub agent_updates: AgentUpdates,
     pub offers: Offers,
     pub tasks: Tasks,
     pub demands: Demands,
@@ -49,7 +49,7 @@ pub struct Session {
 
 /// The ERROR that a refusal calls for, if the framework is not to try again. Clients compare the
 /// first two texts.
-pub fn last_word(refusal: &Refusal) -> Option<Event> {
+pub fn error_event(refusal: &Refusal) -> Option<Event> {
     let message = match refusal.kind {
         RefusalKind::Busy => return None,
         RefusalKind::Superseded => "Framework failed over",
@@ -60,7 +60,7 @@ pub fn last_word(refusal: &Refusal) -> Option<Event> {
 }
 
 /// Ends the stream without an ERROR.
-fn over(why: &str) -> Refusal {
+fn end_silently(why: &str) -> Refusal {
     Refusal::new(RefusalKind::Busy, why)
 }
 
@@ -75,7 +75,7 @@ async fn connect(
         scheduler::Subscribe { info: profile.for_core(), instance, claim: Claim::TakeOver };
     core.call(scheduler::Call::Subscribe(subscribe), 0).await?;
     let Some(scheduler::Event::Subscribed(subscribed)) = core.next().await.transpose()? else {
-        return Err(over("the master is stopping"));
+        return Err(end_silently("the master is stopping"));
     };
     for role in profile.roles.iter().filter(|it| !it.starts_suppressed) {
         core.call(role.revive(), 0).await?;
@@ -88,8 +88,8 @@ impl Session {
         leader: Leader,
         caller: Caller,
         profile: Profile,
-        mut records: Records,
-        news: AgentNews,
+        mut records: EventStream,
+        agent_updates: AgentUpdates,
     ) -> Result<Self, Refusal> {
         let instance: allot_model::InstanceId = uuid::Uuid::new_v4().to_string().parse()?;
         let (core, Subscribed { cluster, epoch, .. }) =
@@ -108,7 +108,7 @@ impl Session {
             profile,
             core,
             records,
-            news,
+            agent_updates,
             offers,
             tasks,
             demands,
@@ -120,19 +120,19 @@ impl Session {
     }
 
     /// Returns why the subscription ended.
-    pub async fn run(mut self, mut errands: mpsc::Receiver<Errand>) -> String {
+    pub async fn run(mut self, mut calls: mpsc::Receiver<QueuedCall>) -> String {
         let refusal = loop {
-            if let Err(refusal) = self.turn(&mut errands).await {
+            if let Err(refusal) = self.turn(&mut calls).await {
                 break refusal;
             }
         };
-        if let Some(error) = last_word(&refusal) {
+        if let Some(error) = error_event(&refusal) {
             self.records.end_with(&error);
         }
         refusal.message
     }
 
-    async fn turn(&mut self, errands: &mut mpsc::Receiver<Errand>) -> Result<(), Refusal> {
+    async fn turn(&mut self, calls: &mut mpsc::Receiver<QueuedCall>) -> Result<(), Refusal> {
         let due = self.offers.next_growth().into_iter().chain(self.inverse.next_review()).min();
         let timer = async move {
             match due {
@@ -141,17 +141,17 @@ impl Session {
             }
         };
         tokio::select! {
-            why = self.records.keep_alive() => return Err(over(why)),
+            why = self.records.keep_alive() => return Err(end_silently(why)),
             event = self.core.next() => {
                 self.on_event(event).await?;
                 self.catch_up().await?;
             }
-            Some((call, bytes, reply)) = errands.recv() => {
+            Some((call, bytes, reply)) = calls.recv() => {
                 // A stream that has just been replaced must refuse the call.
                 self.catch_up().await?;
                 let _ = reply.send(self.on_call(*call, bytes).await);
             }
-            lost = self.news.next() => match lost {
+            lost = self.agent_updates.next() => match lost {
                 Some(agent) => {
                     let failure = Loss { agent_id: Id::of(agent), ..Loss::default() };
                     self.records.send(&Event::Failure { failure });
@@ -194,7 +194,7 @@ impl Session {
             DemandRefused { message, .. } => {
                 tracing::warn!("a REQUEST of {} is refused: {message}", self.profile.id)
             }
-            TornDown => return Err(over("it is torn down")),
+            TornDown => return Err(end_silently("it is torn down")),
             Subscribed(_) | Swapped { .. } | Heartbeat => {}
         }
         Ok(())

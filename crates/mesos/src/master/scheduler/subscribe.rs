@@ -13,14 +13,14 @@ use tracing::info;
 
 use super::agents::AgentWatch;
 use super::profile::Profile;
-use super::session::{Session, last_word};
+use super::session::{Session, error_event};
 use super::{STREAM_ID, Schedulers, Stream, locked};
 use crate::http::{self, Failure, required};
-use crate::records::Records;
+use crate::records::EventStream;
 use crate::translate::task::slug;
 use crate::wire::scheduler::{Call, Subscribe};
 
-const BROUGHT_IDS: usize = 10_000;
+const IMPORTED_IDS: usize = 10_000;
 const WAITING_CALLS: usize = 16;
 
 /// Ends each id that this cluster gives out, so that it knows them once their frameworks are gone.
@@ -59,9 +59,9 @@ impl Schedulers {
         let response = match self.start_session(caller, subscribe, stream_id.clone()).await {
             Ok(response) => response,
             Err(refusal) => {
-                let Some(error) = last_word(&refusal) else { return Err(refusal.into()) };
+                let Some(error) = error_event(&refusal) else { return Err(refusal.into()) };
                 info!("a Mesos framework is refused: {}", refusal.message.escape_debug());
-                let (records, response) = Records::open();
+                let (records, response) = EventStream::open();
                 records.end_with(&error);
                 response
             }
@@ -79,21 +79,23 @@ impl Schedulers {
         let framework = self.identify(&call, &cluster).await?;
         let profile = Profile::read(framework.clone(), call, caller.grant().map(|it| &**it))?;
         let principal = caller.grant().map(|it| it.principal.clone());
-        let news = self.agents.get_or_init(|| AgentWatch::start(self.leader.clone())).follow();
-        let (records, response) = Records::open();
-        let session = Session::open(self.leader.clone(), caller, profile, records, news).await?;
+        let agent_updates =
+            self.agents.get_or_init(|| AgentWatch::start(self.leader.clone())).follow();
+        let (records, response) = EventStream::open();
+        let session =
+            Session::open(self.leader.clone(), caller, profile, records, agent_updates).await?;
         if !framework.as_str().ends_with(&mark(&cluster)) {
-            let mut ids = locked(&self.brought_ids);
+            let mut ids = locked(&self.imported_ids);
             ids.retain(|it| *it != framework);
             ids.push_front(framework.clone());
-            ids.truncate(BROUGHT_IDS);
+            ids.truncate(IMPORTED_IDS);
         }
         info!(
             principal = principal.as_ref().map(|it| it.as_str()),
             "Mesos framework {framework} connected"
         );
-        let (errands, waiting) = mpsc::channel(WAITING_CALLS);
-        let stream = Stream { framework: framework.clone(), principal, errands };
+        let (calls, waiting) = mpsc::channel(WAITING_CALLS);
+        let stream = Stream { framework: framework.clone(), principal, calls };
         locked(&self.streams).insert(stream_id.clone(), stream);
         let all = self.clone();
         tokio::spawn(async move {
@@ -116,7 +118,7 @@ impl Schedulers {
         };
         let (id, name): (FrameworkName, _) = (id.value.parse()?, id.value.clone());
         let is_known =
-            id.as_str().ends_with(&mark(cluster)) || locked(&self.brought_ids).contains(&id);
+            id.as_str().ends_with(&mark(cluster)) || locked(&self.imported_ids).contains(&id);
         match self.leader.read(move |core, _| Ok(core.framework_with_name(&name))).await? {
             None if is_known => {
                 Err(Refusal::new(RefusalKind::NotFound, format!("{id} was removed")))

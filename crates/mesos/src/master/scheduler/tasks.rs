@@ -12,7 +12,7 @@ use crate::wire::{Description, ExecutorInfo};
 
 #[derive(Default)]
 pub struct Tasks {
-    rows: HashMap<TaskId, Tracked>,
+    rows: HashMap<TaskId, TrackedTask>,
     /// A task id may be used again before the end of its last use is acknowledged. The latest
     /// use is last.
     by_task_id: HashMap<String, Vec<TaskId>>,
@@ -21,7 +21,7 @@ pub struct Tasks {
     groups: HashMap<String, BTreeSet<TaskId>>,
 }
 
-pub struct Tracked {
+pub struct TrackedTask {
     pub names: Names,
     pub resources: allot_model::Resources,
     /// Set for a custom executor.
@@ -76,7 +76,7 @@ impl Tasks {
         let (resources, is_command) = (spec.resources.clone(), spec.kind == TaskKind::Command);
         self.rows.insert(
             id,
-            Tracked {
+            TrackedTask {
                 names,
                 resources,
                 executor,
@@ -88,21 +88,21 @@ impl Tasks {
         );
     }
 
-    pub fn get(&self, id: &TaskId) -> Option<&Tracked> {
+    pub fn get(&self, id: &TaskId) -> Option<&TrackedTask> {
         self.rows.get(id)
     }
 
-    pub fn live(&self) -> impl Iterator<Item = (&TaskId, &Tracked)> {
+    pub fn live(&self) -> impl Iterator<Item = (&TaskId, &TrackedTask)> {
         self.rows.iter().filter(|(_, it)| !it.has_ended)
     }
 
     /// Each use of a task id that is still tracked, the latest first.
-    pub fn uses_of(&self, task_id: &str) -> impl Iterator<Item = (&TaskId, &Tracked)> {
+    pub fn uses_of(&self, task_id: &str) -> impl Iterator<Item = (&TaskId, &TrackedTask)> {
         let ids = self.by_task_id.get(task_id).into_iter().flatten().rev();
         ids.filter_map(|id| self.rows.get_key_value(id))
     }
 
-    pub fn executor(&self, agent: &AgentId, executor_id: &str) -> Option<(&TaskId, &Tracked)> {
+    pub fn executor(&self, agent: &AgentId, executor_id: &str) -> Option<(&TaskId, &TrackedTask)> {
         self.rows.get_key_value(self.executors.get(&(agent.clone(), executor_id.into()))?)
     }
 
@@ -111,7 +111,7 @@ impl Tasks {
         self.groups.get(group).into_iter().flatten().cloned().collect()
     }
 
-    pub fn end(&mut self, id: &TaskId) -> Option<&mut Tracked> {
+    pub fn end(&mut self, id: &TaskId) -> Option<&mut TrackedTask> {
         let task = self.rows.get_mut(id)?;
         task.has_ended = true;
         let key = (task.names.agent.clone(), task.names.executor.clone());
@@ -124,7 +124,7 @@ impl Tasks {
         Some(task)
     }
 
-    pub fn remove(&mut self, id: &TaskId) -> Option<Tracked> {
+    pub fn remove(&mut self, id: &TaskId) -> Option<TrackedTask> {
         self.end(id);
         let task = self.rows.remove(id)?;
         if let Some(ids) = self.by_task_id.get_mut(&task.names.task) {

@@ -23,7 +23,7 @@ fn uuid(task: &TaskId, sequence: u64) -> Bytes {
 }
 
 /// An update that is the master's own. It has no `uuid`, and is sent once.
-pub fn made_up(
+pub fn master_status(
     task_id: Id,
     agent_id: Option<Id>,
     state: api::TaskState,
@@ -43,7 +43,7 @@ pub fn made_up(
 }
 
 impl Session {
-    pub fn tell(&mut self, mut status: api::TaskStatus) {
+    pub fn send_status(&mut self, mut status: api::TaskStatus) {
         if !self.profile.info.can(CapabilityType::PartitionAware) {
             status.state = status.state.unaware();
         }
@@ -63,9 +63,8 @@ impl Session {
                 || is_its_own && self.profile.info.can(CapabilityType::TaskKillingState)
         });
         match status {
-            Some(status) => {
-                self.tell(api::TaskStatus { uuid: Some(uuid(id, update.sequence)), ..status })
-            }
+            Some(status) => self
+                .send_status(api::TaskStatus { uuid: Some(uuid(id, update.sequence)), ..status }),
             None => {
                 self.core
                     .call(Call::Acknowledge { task: id.clone(), sequence: update.sequence }, 0)
@@ -202,7 +201,7 @@ impl Session {
                     (TaskUnknown, "the master has no such task")
                 }
             };
-            self.tell(made_up(task_id, agent_id, state, Some(RECONCILIATION), why));
+            self.send_status(master_status(task_id, agent_id, state, Some(RECONCILIATION), why));
         }
         Ok(())
     }
@@ -224,7 +223,7 @@ impl Session {
             }
             (status.source, status.reason) =
                 (Some(Source::SourceMaster), Some(RECONCILIATION.into()));
-            self.tell(status);
+            self.send_status(status);
         }
     }
 

@@ -43,7 +43,7 @@ impl Tasks {
         task.end.mem_limit = mem_limit;
         task.deadline = adoption.options.time_limit().map(|limit| now + limit.saturating_sub(age));
         let key = self.insert(task);
-        self.set_alarm(key, now);
+        self.set_timer(key, now);
         if let Err(error) = self.watch(key) {
             log(format_args!("stopping task {id}, whose pipes cannot be watched: {error}"));
             self.terminate(key, Cause::Shutdown);

@@ -22,7 +22,7 @@ impl Tasks {
     pub fn on_read(&mut self, ReaderPosition { id, stdout, stderr }: &ReaderPosition) {
         let Some(&key) = self.by_id.get(id) else { return };
         for (stream, offset) in Stream::BOTH.into_iter().zip([*stdout, *stderr]) {
-            let Some(task) = self.live.get_mut(&key).filter(|it| it.heeds_reader()) else {
+            let Some(task) = self.live.get_mut(&key).filter(|it| it.has_backpressure()) else {
                 return;
             };
             task.reader_heard = Instant::now();
@@ -35,19 +35,19 @@ impl Tasks {
     }
 
     /// Whether readers can reach the agent, which needs its link to the master.
-    pub fn set_reachable(&mut self, is_reachable: bool) {
+    pub fn set_master_connected(&mut self, is_connected: bool) {
         let now = Instant::now();
-        self.reachable_since = is_reachable.then_some(now);
+        self.master_connected_since = is_connected.then_some(now);
         let waiting = self.live.iter().filter(|(_, task)| task.waits_for_reader());
         for key in waiting.map(|(key, _)| *key).collect::<Vec<_>>() {
-            self.set_alarm(key, now);
+            self.set_timer(key, now);
         }
     }
 
     /// When a task that waits gives up on its reader.
     pub(super) fn reader_deadline(&self, key: Key) -> Option<Instant> {
         let heard = self.live.get(&key).filter(|task| task.waits_for_reader())?.reader_heard;
-        Some(match self.reachable_since {
+        Some(match self.master_connected_since {
             Some(since) => heard.max(since) + READER_SILENCE,
             None => heard + OUTAGE,
         })
@@ -61,7 +61,7 @@ impl Tasks {
         output.paused_until = Some(until);
         // Removed and not only masked, since epoll always reports a pipe whose writers have gone.
         let _ = output.pipe.as_ref().map(|pipe| self.epoll.delete(pipe));
-        self.set_alarm(key, now);
+        self.set_timer(key, now);
     }
 
     /// Lets the task write on. A reader that comes back holds it again.

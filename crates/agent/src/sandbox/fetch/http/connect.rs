@@ -9,9 +9,9 @@ use super::tls;
 use super::url::{Endpoint, Login, Scheme, Url};
 
 /// To connect, and for each read and write.
-const SILENCE: Duration = Duration::from_secs(60);
+const IO_TIMEOUT: Duration = Duration::from_secs(60);
 /// For an address that is not the host's last.
-const FIRST_TRIES: Duration = Duration::from_secs(5);
+const FALLBACK_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of a response's status line and headers.
 pub(super) const HEAD_BYTES: usize = 300 << 10;
 pub(super) const USER_AGENT: &str = concat!("allot/", env!("CARGO_PKG_VERSION"));
@@ -72,11 +72,11 @@ fn dial(endpoint: &Endpoint) -> io::Result<Box<dyn Stream>> {
     let addresses = resolve(endpoint)?;
     let mut first_error = None;
     for (index, address) in addresses.iter().enumerate() {
-        let limit = if index + 1 < addresses.len() { FIRST_TRIES } else { SILENCE };
+        let limit = if index + 1 < addresses.len() { FALLBACK_TIMEOUT } else { IO_TIMEOUT };
         match TcpStream::connect_timeout(address, limit) {
             Ok(stream) => {
-                stream.set_read_timeout(Some(SILENCE))?;
-                stream.set_write_timeout(Some(SILENCE))?;
+                stream.set_read_timeout(Some(IO_TIMEOUT))?;
+                stream.set_write_timeout(Some(IO_TIMEOUT))?;
                 stream.set_nodelay(true)?;
                 return Ok(Box::new(Timed(stream)));
             }
@@ -99,7 +99,7 @@ impl Timed {
             match call(&mut self.0) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    let why = format!("the server was silent for {SILENCE:?}");
+                    let why = format!("the server was silent for {IO_TIMEOUT:?}");
                     return Err(io::Error::new(ErrorKind::TimedOut, why));
                 }
                 result => return result,

@@ -74,16 +74,16 @@ impl Read for Filter {
         if count > 0 || buffer.is_empty() {
             return Ok(count);
         }
-        let mut said = Vec::new();
+        let mut text = Vec::new();
         if let Some(mut errors) = self.child.stderr.take() {
-            errors.read_to_end(&mut said)?;
+            errors.read_to_end(&mut text)?;
         }
         let status = self.child.wait()?;
         if status.success() {
             return Ok(0);
         }
-        let said = String::from_utf8_lossy(&said);
-        Err(io::Error::other(format!("{} failed ({status}): {said}", self.program)))
+        let text = String::from_utf8_lossy(&text);
+        Err(io::Error::other(format!("{} failed ({status}): {text}", self.program)))
     }
 }
 

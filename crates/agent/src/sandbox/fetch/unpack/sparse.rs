@@ -11,7 +11,7 @@ use super::{damaged, truncated};
 use crate::sandbox::fetch::tree::Tree;
 
 /// The map is held in memory.
-const MOST_EXTENTS: usize = 1 << 20;
+const MAX_EXTENTS: usize = 1 << 20;
 /// However short, an extent takes a block of the disk.
 const DISK_BLOCK: u64 = 4096;
 
@@ -72,7 +72,7 @@ impl Map {
         if offset.checked_add(length).is_none_or(|end| end > self.size) || offset < last_end {
             return Err(damaged("the map of a sparse file is out of order, or passes its end"));
         }
-        if self.extents.len() == MOST_EXTENTS {
+        if self.extents.len() == MAX_EXTENTS {
             return Err(too_many_holes());
         }
         self.extents.push((offset, length));
@@ -116,7 +116,7 @@ fn numbers_in_data(data: &mut dyn Read) -> io::Result<Vec<u64>> {
             }
             let number = decimal(&std::mem::take(&mut digits))?;
             match wanted {
-                None if number > MOST_EXTENTS as u64 => return Err(too_many_holes()),
+                None if number > MAX_EXTENTS as u64 => return Err(too_many_holes()),
                 None => wanted = Some(2 * number as usize),
                 Some(_) => numbers.push(number),
             }
@@ -132,5 +132,5 @@ fn unknown_format() -> io::Error {
 }
 
 fn too_many_holes() -> io::Error {
-    io::Error::other(format!("it is a sparse file with over {MOST_EXTENTS} holes"))
+    io::Error::other(format!("it is a sparse file with over {MAX_EXTENTS} holes"))
 }

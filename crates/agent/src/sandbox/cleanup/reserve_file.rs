@@ -12,41 +12,40 @@ use tracing::warn;
 use super::{output, retention};
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::sandboxes;
-use crate::sandbox::space::{LEAST_OUTPUT, Space};
+use crate::sandbox::space::{MIN_OUTPUT, Space};
 
 fn path(dir: &DataDir) -> PathBuf {
     dir.supervisor().join("ballast")
 }
 
 /// Does nothing unless the disk is all but full.
-pub(crate) fn make_room_for_state(dir: &DataDir) {
-    let has_room = || !Space::of(dir.root()).is_exhausted();
+pub(crate) fn free_space_for_state(dir: &DataDir) {
+    let has_space = || !Space::of(dir.root()).is_exhausted();
     // Without this directory it is no agent's, and nothing in it is ours to remove.
-    if has_room() || !dir.supervisor().is_dir() {
+    if has_space() || !dir.supervisor().is_dir() {
         return;
     }
     warn!("the disk of {} is full; making room for the agent's state", dir.root().display());
     let _ = fs::remove_file(path(dir));
-    output::trim_largest(dir, LEAST_OUTPUT, has_room);
+    output::trim_largest(dir, MIN_OUTPUT, has_space);
     let mut ended: Vec<_> = (sandboxes::marked_as_ended(dir).into_iter())
         .map(|task| (retention::sandbox_size(dir, task.as_str()), task))
         .collect();
     ended.sort_unstable();
-    while let Some((_, task)) =
-        ended.pop().filter(|(bytes, _)| *bytes > LEAST_OUTPUT && !has_room())
+    while let Some((_, task)) = ended.pop().filter(|(bytes, _)| *bytes > MIN_OUTPUT && !has_space())
     {
         retention::empty_sandbox(dir, task.as_str());
     }
-    output::clear_largest(dir, LEAST_OUTPUT, has_room);
+    output::clear_largest(dir, MIN_OUTPUT, has_space);
 }
 
-pub(crate) fn has_room(space: Space) -> bool {
+pub(crate) fn has_space(space: Space) -> bool {
     space.free / 4 >= space.for_state()
 }
 
 /// Makes the file if it is missing and there is room to spare.
 pub(crate) fn keep(dir: &DataDir, space: Space) {
-    if has_room(space)
+    if has_space(space)
         && let Ok(file) = File::create_new(path(dir))
     {
         // Where the file system cannot do this, the file stays empty and is not tried again.

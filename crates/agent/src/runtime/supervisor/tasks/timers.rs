@@ -7,36 +7,36 @@ use super::{Key, Tasks};
 use crate::formats::{Cause, Notice};
 
 /// Nothing tells the supervisor when a process that is not its child ends.
-const LOOK_AT_WARDS: Duration = Duration::from_millis(500);
+const ADOPTED_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Tasks {
     /// Does nothing for a plain task.
-    pub(super) fn set_alarm(&mut self, key: Key, now: Instant) {
+    pub(super) fn set_timer(&mut self, key: Key, now: Instant) {
         let reader = self.reader_deadline(key);
         let Some(task) = self.live.get_mut(&key) else { return };
-        if let Some(old) = task.alarm {
-            self.alarms.remove(&(old, key));
+        if let Some(old) = task.timer {
+            self.timers.remove(&(old, key));
         }
-        let look = task.adopted.map(|_| now + LOOK_AT_WARDS);
-        task.alarm = look.into_iter().chain(task.deadline).chain(reader).min();
-        self.alarms.extend(task.alarm.map(|at| (at, key)));
+        let look = task.adopted.map(|_| now + ADOPTED_POLL_INTERVAL);
+        task.timer = look.into_iter().chain(task.deadline).chain(reader).min();
+        self.timers.extend(task.timer.map(|at| (at, key)));
     }
 
-    pub(super) fn tell_if_stuck(&mut self, key: Key, now: Instant) {
+    pub(super) fn report_if_stuck(&mut self, key: Key, now: Instant) {
         if let Some((task, notices)) = self.live.get_mut(&key).zip(self.notices.as_mut())
             && task.is_stuck(now)
-            && !std::mem::replace(&mut task.told_stuck, true)
+            && !std::mem::replace(&mut task.reported_stuck, true)
         {
             notices.push(Notice::Stuck(task.end.id.clone()));
         }
     }
 
-    pub(super) fn ring_alarms(&mut self, now: Instant) {
-        while let Some(&(_, key)) = self.alarms.first().filter(|(at, _)| *at <= now) {
-            self.alarms.pop_first();
+    pub(super) fn fire_timers(&mut self, now: Instant) {
+        while let Some(&(_, key)) = self.timers.first().filter(|(at, _)| *at <= now) {
+            self.timers.pop_first();
             let Some(task) = self.live.get_mut(&key) else { continue };
             if task.adopted.take_if(|adopted| !adopted.is_alive()).is_some() {
-                self.leaving.insert(key, now);
+                self.stopping.insert(key, now);
             }
             if task.deadline.take_if(|deadline| *deadline <= now).is_some() {
                 self.terminate(key, Cause::TimeLimit);
@@ -44,7 +44,7 @@ impl Tasks {
             if self.reader_deadline(key).is_some_and(|deadline| deadline <= now) {
                 self.forget_reader(key);
             }
-            self.set_alarm(key, now);
+            self.set_timer(key, now);
         }
     }
 }

@@ -12,12 +12,12 @@ use crate::host::procfs::{self, Stat};
 const NOTICEABLE_CPU_MILLIS: u64 = 20;
 
 #[derive(Default)]
-pub(crate) struct Footprint {
+pub(crate) struct OverheadMeter {
     last: Option<(Instant, u64)>,
-    told: Quantities,
+    reported: Quantities,
 }
 
-impl Footprint {
+impl OverheadMeter {
     /// `None` unless it has moved noticeably since it was last given. `agents` share this process.
     pub fn measure(&mut self, supervisor: Option<i32>, agents: NonZeroU16) -> Option<Quantities> {
         let (mut cpu_micros, mut mem_bytes) = (0, 0);
@@ -35,15 +35,16 @@ impl Footprint {
     }
 
     fn tell(&mut self, cpu_millis: u64, mem_bytes: u64) -> Option<Quantities> {
-        let moved = |told: u64, now: u64, least: u64| told.abs_diff(now) >= least.max(told / 10);
-        if !moved(self.told.cpu_millis(), cpu_millis, NOTICEABLE_CPU_MILLIS)
-            && !moved(self.told.mem_bytes(), mem_bytes, MIB)
+        let moved =
+            |reported: u64, now: u64, min: u64| reported.abs_diff(now) >= min.max(reported / 10);
+        if !moved(self.reported.cpu_millis(), cpu_millis, NOTICEABLE_CPU_MILLIS)
+            && !moved(self.reported.mem_bytes(), mem_bytes, MIB)
         {
             return None;
         }
-        self.told.set(&ResourceName::Cpus, cpu_millis);
-        self.told.set(&ResourceName::Mem, mem_bytes.next_multiple_of(1024));
-        Some(self.told.clone())
+        self.reported.set(&ResourceName::Cpus, cpu_millis);
+        self.reported.set(&ResourceName::Mem, mem_bytes.next_multiple_of(1024));
+        Some(self.reported.clone())
     }
 }
 
@@ -54,15 +55,15 @@ mod tests {
     #[test]
     fn agents_in_one_process_each_count_a_part_of_it() {
         let bytes =
-            |agents| Footprint::default().measure(None, agents).map_or(0, |it| it.mem_bytes());
+            |agents| OverheadMeter::default().measure(None, agents).map_or(0, |it| it.mem_bytes());
         assert!(bytes(NonZeroU16::MAX) < bytes(NonZeroU16::MIN) / 100);
     }
 
     #[test]
     fn only_a_noticeable_change_is_told() {
-        let mut footprint = Footprint::default();
-        let told = [(5, 20), (15, 21), (5, 23), (30, 23)]
-            .map(|(cpu_millis, mib)| footprint.tell(cpu_millis, mib * MIB).is_some());
-        assert_eq!(told, [true, false, true, true]);
+        let mut overhead_meter = OverheadMeter::default();
+        let reported = [(5, 20), (15, 21), (5, 23), (30, 23)]
+            .map(|(cpu_millis, mib)| overhead_meter.tell(cpu_millis, mib * MIB).is_some());
+        assert_eq!(reported, [true, false, true, true]);
     }
 }

@@ -40,8 +40,8 @@ pub(super) fn find(
 /// Kills each process that was given one of this agent's sandboxes, unless `spared` names its task.
 pub(super) fn kill(dir: &DataDir, spared: impl Fn(&str) -> bool) {
     for _ in 0..ROUNDS {
-        let strays = find(dir, all_processes(), |task| !spared(task));
-        if strays.inspect(|handle| handle.signal(Signal::SIGKILL)).count() == 0 {
+        let escaped = find(dir, all_processes(), |task| !spared(task));
+        if escaped.inspect(|handle| handle.signal(Signal::SIGKILL)).count() == 0 {
             return;
         }
     }

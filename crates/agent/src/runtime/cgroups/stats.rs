@@ -8,7 +8,7 @@ use crate::formats::Limits;
 
 const PERIOD_MICROS: u64 = 100_000;
 /// The kernel accepts no less.
-const LEAST_QUOTA_MICROS: u64 = 1000;
+const MIN_QUOTA_MICROS: u64 = 1000;
 
 /// Below this, a peak is not worth the reading of `memory.stat`, which would slow short tasks.
 const SMALL_PEAK: u64 = 8 << 20;
@@ -30,7 +30,7 @@ impl Memory {
 
 /// On v1 a new cgroup has the period of 100 ms.
 pub(super) fn cap(dir: &Path, limits: &Limits, unified: bool) -> Result<(), CgroupError> {
-    let quota = limits.cpu_millis.saturating_mul(PERIOD_MICROS / 1000).max(LEAST_QUOTA_MICROS);
+    let quota = limits.cpu_millis.saturating_mul(PERIOD_MICROS / 1000).max(MIN_QUOTA_MICROS);
     let (file, value) = match unified {
         true => ("cpu.max", format!("{quota} {PERIOD_MICROS}")),
         false => ("cpu.cfs_quota_us", quota.to_string()),

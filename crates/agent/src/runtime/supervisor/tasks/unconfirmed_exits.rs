@@ -9,7 +9,7 @@ use crate::runtime::supervisor::shutdown;
 
 impl Tasks {
     /// The commands of these tasks have just been reaped.
-    pub(super) fn doubt_exits(&mut self, keys: &[Key], now: Instant) {
+    pub(super) fn delay_exits(&mut self, keys: &[Key], now: Instant) {
         let has_agent = self.notices.is_some();
         let mut is_shutdown = None;
         for key in keys {
@@ -24,15 +24,16 @@ impl Tasks {
                 continue;
             }
             let runtime = Duration::from_micros(clock::now().as_micros().saturating_sub(started));
-            self.doubted.insert(*key, now + shutdown::wait_after(&task.end, runtime, has_agent));
+            self.unconfirmed
+                .insert(*key, now + shutdown::wait_after(&task.end, runtime, has_agent));
         }
     }
 
     /// When the task's exit can be believed, unless that is now.
-    pub(super) fn doubted_until(&mut self, key: Key, now: Instant) -> Option<Instant> {
-        let until = *self.doubted.get(&key)?;
+    pub(super) fn unconfirmed_until(&mut self, key: Key, now: Instant) -> Option<Instant> {
+        let until = *self.unconfirmed.get(&key)?;
         if until <= now {
-            self.doubted.remove(&key);
+            self.unconfirmed.remove(&key);
             return None;
         }
         Some(until)
@@ -40,7 +41,7 @@ impl Tasks {
 
     /// The supervisor has been told to stop, so the latest exits were no ends of their own.
     pub(super) fn blame_shutdown(&mut self) {
-        for key in std::mem::take(&mut self.doubted).into_keys() {
+        for key in std::mem::take(&mut self.unconfirmed).into_keys() {
             if let Some(task) = self.live.get_mut(&key) {
                 task.end.set_cause(Cause::Shutdown);
             }

@@ -9,66 +9,66 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use prost::Message;
 
 use crate::formats::Launch;
-use crate::sandbox::fetch::Verdict;
+use crate::sandbox::fetch::FetchResult;
 
 /// The first byte of a verdict. No protobuf message starts with one of them.
 const FETCHED: u8 = 0;
 const FAILED: u8 = 1;
 const FAULT: u8 = 2;
 
-pub(crate) struct Brief(pub File);
+pub(crate) struct FetchRequest(pub File);
 
-impl Brief {
+impl FetchRequest {
     pub fn new(launch: &Launch) -> io::Result<Self> {
-        let brief = Self::from(memfd_create(c"brief", MFdFlags::MFD_CLOEXEC)?);
-        brief.0.write_all_at(&launch.encode_to_vec(), 0)?;
-        Ok(brief)
+        let fetch_request = Self::from(memfd_create(c"brief", MFdFlags::MFD_CLOEXEC)?);
+        fetch_request.0.write_all_at(&launch.encode_to_vec(), 0)?;
+        Ok(fetch_request)
     }
 
     /// Takes the brief from stdin, and leaves `/dev/null` there.
     pub(super) fn receive() -> io::Result<(Self, Launch)> {
-        let mut brief = Self::from(io::stdin().as_fd().try_clone_to_owned()?);
-        if !brief.0.metadata()?.is_file() {
+        let mut fetch_request = Self::from(io::stdin().as_fd().try_clone_to_owned()?);
+        if !fetch_request.0.metadata()?.is_file() {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
         let mut bytes = Vec::new();
-        brief.0.read_to_end(&mut bytes)?;
-        Ok((brief, Launch::decode(&bytes[..])?))
+        fetch_request.0.read_to_end(&mut bytes)?;
+        Ok((fetch_request, Launch::decode(&bytes[..])?))
     }
 
-    pub(super) fn answer(self, verdict: &Verdict) -> io::Result<()> {
-        let (kind, text) = match verdict {
-            Verdict::Fetched => (FETCHED, ""),
-            Verdict::Failed(why) => (FAILED, why.as_str()),
-            Verdict::Fault(why) => (FAULT, why.as_str()),
+    pub(super) fn answer(self, result: &FetchResult) -> io::Result<()> {
+        let (kind, text) = match result {
+            FetchResult::Fetched => (FETCHED, ""),
+            FetchResult::Failed(why) => (FAILED, why.as_str()),
+            FetchResult::Fault(why) => (FAULT, why.as_str()),
         };
         self.0.set_len(0)?;
         self.0.write_all_at(&[&[kind], text.as_bytes()].concat(), 0)
     }
 
     /// `None` if the fetcher gave none.
-    pub fn verdict(&self) -> Option<Verdict> {
+    pub fn result(&self) -> Option<FetchResult> {
         let mut bytes = [0; 1024];
         let count = self.0.read_at(&mut bytes, 0).ok()?;
         let (kind, text) = bytes[..count].split_first()?;
         let text = || String::from_utf8_lossy(text).into_owned();
         match *kind {
-            FETCHED => Some(Verdict::Fetched),
-            FAILED => Some(Verdict::Failed(text())),
-            FAULT => Some(Verdict::Fault(text())),
+            FETCHED => Some(FetchResult::Fetched),
+            FAILED => Some(FetchResult::Failed(text())),
+            FAULT => Some(FetchResult::Fault(text())),
             _ => None,
         }
     }
 }
 
-impl From<OwnedFd> for Brief {
+impl From<OwnedFd> for FetchRequest {
     fn from(fd: OwnedFd) -> Self {
         Self(fd.into())
     }
 }
 
-impl AsFd for Brief {
+impl AsFd for FetchRequest {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

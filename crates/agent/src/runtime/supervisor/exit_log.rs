@@ -8,21 +8,21 @@ use super::framing::{self, FrameReader};
 use super::log;
 use crate::formats::End;
 
-pub(super) struct Journal {
+pub(super) struct ExitLog {
     path: PathBuf,
     exists: bool,
     /// Whether the file lacks an end, because the disk refused it.
     pub is_behind: bool,
 }
 
-impl Journal {
+impl ExitLog {
     /// Also returns the ends in the file, up to a torn tail.
     pub fn open(path: PathBuf) -> (Self, Vec<End>) {
-        let mut inbox = FrameReader::default();
-        let exists = fs::read(&path).map(|bytes| inbox.extend(&bytes)).is_ok();
+        let mut frames = FrameReader::default();
+        let exists = fs::read(&path).map(|bytes| frames.extend(&bytes)).is_ok();
         (
             Self { path, exists, is_behind: false },
-            std::iter::from_fn(|| inbox.take().ok()?).collect(),
+            std::iter::from_fn(|| frames.take().ok()?).collect(),
         )
     }
 
@@ -74,13 +74,13 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("ends");
         let ends = ["a", "b", "c"].map(|id| End { id: id.into(), ..End::default() });
-        let (mut journal, _) = Journal::open(path.clone());
-        journal.replace(ends[..2].iter());
-        journal.append(&ends[2]);
-        assert_eq!(Journal::open(path.clone()).1, ends);
+        let (mut exit_log, _) = ExitLog::open(path.clone());
+        exit_log.replace(ends[..2].iter());
+        exit_log.append(&ends[2]);
+        assert_eq!(ExitLog::open(path.clone()).1, ends);
 
         let bytes = fs::read(&path).unwrap();
         fs::write(&path, &bytes[..bytes.len() - 1]).unwrap();
-        assert_eq!(Journal::open(path).1, ends[..2]);
+        assert_eq!(ExitLog::open(path).1, ends[..2]);
     }
 }

@@ -8,14 +8,14 @@ use super::Tasks;
 use crate::formats::{Cause, Layout, Notice, OutputSnapshot, Snapshot, TaskSnapshot};
 use crate::host::process;
 use crate::runtime::cgroups::Group;
-use crate::runtime::supervisor::leftovers::Wait;
+use crate::runtime::supervisor::leftovers::LeftoverWait;
 use crate::runtime::supervisor::output::Output;
 use crate::runtime::supervisor::task::Task;
 
 impl Tasks {
     /// Also gives the descriptors that must stay open. `None` while a task is still starting.
-    pub fn pack(&self) -> Option<(Snapshot, Vec<BorrowedFd<'_>>)> {
-        if self.live.values().any(|task| task.attempt.is_some()) {
+    pub fn to_snapshot(&self) -> Option<(Snapshot, Vec<BorrowedFd<'_>>)> {
+        if self.live.values().any(|task| task.pending_exec.is_some()) {
             return None;
         }
         let now = Instant::now();
@@ -47,41 +47,42 @@ impl Tasks {
         Some((snapshot, outputs.filter_map(|output| Some(output.pipe.as_ref()?.as_fd())).collect()))
     }
 
-    pub fn unpack(&mut self, snapshot: Snapshot) -> io::Result<()> {
+    pub fn restore(&mut self, snapshot: Snapshot) -> io::Result<()> {
         let now = Instant::now();
         let at = |millis| now + Duration::from_millis(millis);
         self.inherited.open_files.rlim_cur = snapshot.open_files;
         self.ended = snapshot.ended.into_iter().map(|end| (end.id.clone(), end)).collect();
         snapshot.layouts.into_iter().for_each(|layout| drop(self.remember(layout)));
-        for packed in snapshot.live {
-            let group = packed.cgroups.map(|it| Group::of(self.remember(it), &packed.end.id));
+        for saved in snapshot.live {
+            let group = saved.cgroups.map(|it| Group::of(self.remember(it), &saved.end.id));
             let mut task = Task::new(String::new(), Cause::Exited, group);
             for (output, OutputSnapshot { pipe, spool, read }) in
-                task.outputs.iter_mut().zip(packed.outputs)
+                task.outputs.iter_mut().zip(saved.outputs)
             {
                 let pipe = pipe.map(process::inherit).transpose()?;
                 *output = Output { pipe, spool, read, paused_until: None };
             }
-            (task.end, task.options, task.adopted) = (packed.end, packed.options, packed.adopted);
-            (task.leader, task.process_group) = (packed.leader, packed.process_group);
-            task.deadline = packed.deadline_millis.map(at);
-            task.kill_at = packed.kill_millis.map(at);
-            task.wait = packed.wait_millis.map(|left| Wait::new(Duration::from_millis(left), now));
+            (task.end, task.options, task.adopted) = (saved.end, saved.options, saved.adopted);
+            (task.leader, task.process_group) = (saved.leader, saved.process_group);
+            task.deadline = saved.deadline_millis.map(at);
+            task.kill_at = saved.kill_millis.map(at);
+            task.wait =
+                saved.wait_millis.map(|left| LeftoverWait::new(Duration::from_millis(left), now));
             let is_leaving = task.kill_at.is_some() || !task.runs();
             let key = self.insert(task);
-            self.by_leader.extend(packed.leader.map(|pid| (pid, key)));
-            self.leaving.extend(is_leaving.then_some((key, now)));
+            self.by_leader.extend(saved.leader.map(|pid| (pid, key)));
+            self.stopping.extend(is_leaving.then_some((key, now)));
             self.wrote.insert(key);
-            self.set_alarm(key, now);
+            self.set_timer(key, now);
             self.watch(key)?;
         }
         Ok(())
     }
 
     /// Goes on with an agent that the last program had already greeted.
-    pub fn agent_stayed(&mut self, layout: Option<Layout>) {
+    pub fn resume_with_agent(&mut self, layout: Option<Layout>) {
         self.layout = layout.map(|layout| self.remember(layout));
         self.notices = Some(vec![Notice::Upgraded(())]);
-        self.set_reachable(true);
+        self.set_master_connected(true);
     }
 }
