@@ -19,6 +19,8 @@
 pub mod api;
 mod array;
 mod background;
+#[doc(hidden)]
+pub mod batch;
 mod builder;
 mod dial;
 mod error;

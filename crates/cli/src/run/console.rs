@@ -80,13 +80,13 @@ impl Console {
         }
     }
 
-    pub fn progress(&self, done: impl FnOnce() -> u64, running: usize, failed: u64) {
+    pub fn progress(&self, done: u64, running: usize, failed: u64) {
         if self.has_bar {
             let message = match failed {
                 0 => format!("{running} running"),
                 _ => format!("{running} running, {failed} failed"),
             };
-            let _ = self.writes.send(Message::Progress { done: done(), message });
+            let _ = self.writes.send(Message::Progress { done, message });
         }
     }
 

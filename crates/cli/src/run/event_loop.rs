@@ -11,10 +11,10 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval, interval_at, sleep_until};
 
 use super::FAILOVER_TIMEOUT;
-use super::batch::Batch;
 use super::console::Console;
 use super::exit::{OWN_FAILURE, signal_code};
 use super::progress::Progress;
+use super::tasks::Tasks;
 use crate::signals::StopSignals;
 
 /// The master forgets a task some time after its end is acknowledged, and its output with it. So
@@ -40,7 +40,7 @@ pub enum End {
 
 pub struct EventLoop<'a> {
     pub framework: &'a mut Framework,
-    pub batch: Batch,
+    pub tasks: Tasks,
     pub console: Console,
     pub stdout_failure: mpsc::Receiver<io::Error>,
     pub signals: &'a mut StopSignals,
@@ -57,10 +57,10 @@ pub fn code_for(signal_name: &str) -> u8 {
 impl EventLoop<'_> {
     pub async fn run(mut self) -> anyhow::Result<End> {
         // Set once the tasks have been told to stop, to what the run then ends with.
-        let mut stopped: Option<anyhow::Result<u8>> = self.batch.progress.stopped.map(Ok);
-        if let Some(code) = self.batch.progress.stopped {
+        let mut stopped: Option<anyhow::Result<u8>> = self.tasks.progress.stopped.map(Ok);
+        if let Some(code) = self.tasks.progress.stopped {
             self.console.note("the run was being stopped; killing its tasks");
-            self.batch.stop(self.framework, code);
+            self.tasks.stop(self.framework, code);
         }
         let began = Instant::now();
         let mut ticks = interval(SAVE_INTERVAL);
@@ -69,17 +69,17 @@ impl EventLoop<'_> {
         let mut keepalives = interval_at(began + KEEPALIVE_INTERVAL, KEEPALIVE_INTERVAL);
         keepalives.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut disconnected_at = None;
-        self.batch.fill(self.framework);
+        self.tasks.fill(self.framework);
         loop {
-            let is_over = !self.batch.has_live_tasks() && self.batch.relays.count() == 0;
-            let wants_events = self.batch.has_live_tasks() && self.batch.unread() < MAX_UNREAD;
+            let is_over = !self.tasks.has_live_tasks() && self.tasks.relays.count() == 0;
+            let wants_events = self.tasks.has_live_tasks() && self.tasks.unread() < MAX_UNREAD;
             // Whoever has asked the run to stop does not wait a week for a master.
             let patience = if stopped.is_some() { STOP_TIMEOUT } else { FAILOVER_TIMEOUT };
             let give_up_at = disconnected_at.map(|at| at + patience);
             let stop = tokio::select! {
                 biased;
                 name = self.signals.next() => {
-                    if name == "SIGHUP" && self.batch.is_resumable {
+                    if name == "SIGHUP" && self.tasks.is_resumable {
                         return Ok(End::Detached(code_for(name)));
                     }
                     if std::mem::replace(&mut signalled, true) || is_over {
@@ -89,15 +89,15 @@ impl EventLoop<'_> {
                     Ok(code_for(name))
                 }
                 Some(error) = self.stdout_failure.recv() => {
-                    if self.batch.is_resumable && is_hangup(&error) {
+                    if self.tasks.is_resumable && is_hangup(&error) {
                         self.console.warn("the terminal is gone; the tasks run on");
                         return Ok(End::Detached(OWN_FAILURE));
                     }
                     stdout_failed(error)
                 }
                 () = self.console.close(), if is_over => break,
-                _ = ticks.tick(), if self.batch.is_resumable && !is_over => {
-                    self.batch.save_notes(self.framework, Progress::save_with_offsets);
+                _ = ticks.tick(), if self.tasks.is_resumable && !is_over => {
+                    self.tasks.save_notes(self.framework, Progress::save_with_offsets);
                     if began.elapsed() >= ATTACH_HINT_AFTER && std::mem::take(&mut self.show_attach_hint) {
                         let name = self.framework.name();
                         self.console.note(&format!("if cut off, resume with `allot attach {name}`"));
@@ -105,11 +105,11 @@ impl EventLoop<'_> {
                     continue;
                 }
                 _ = keepalives.tick() => {
-                    self.batch.send_keepalives(wants_events);
+                    self.tasks.send_keepalives(wants_events);
                     continue;
                 }
-                Some(()) = self.batch.relays.next_done() => {
-                    self.batch.fill(self.framework);
+                Some(()) = self.tasks.relays.next_done() => {
+                    self.tasks.fill(self.framework);
                     continue;
                 }
                 event = self.framework.wait_for_event(), if wants_events => {
@@ -128,7 +128,7 @@ impl EventLoop<'_> {
                 }
             };
             if stopped.is_none() {
-                self.batch.stop(self.framework, *stop.as_ref().unwrap_or(&OWN_FAILURE));
+                self.tasks.stop(self.framework, *stop.as_ref().unwrap_or(&OWN_FAILURE));
                 stopped = Some(stop);
             }
         }
@@ -136,7 +136,7 @@ impl EventLoop<'_> {
         // A reader that has closed the pipe wants no more words.
         let is_pipe_closed =
             matches!(stopped, Some(Ok(code)) if code == signal_code(SIGPIPE as i32));
-        if let Some(output_hint) = self.batch.output_hint(self.framework.name().as_str())
+        if let Some(output_hint) = self.tasks.output_hint(self.framework.name().as_str())
             && !(self.is_local || is_pipe_closed)
         {
             self.console.note(&output_hint);
@@ -160,17 +160,17 @@ impl EventLoop<'_> {
         disconnected_at: &mut Option<Instant>,
     ) -> anyhow::Result<()> {
         match event {
-            Event::TaskUpdated { id, status, .. } => self.batch.updated(id, &status),
+            Event::TaskUpdated { id, status, .. } => self.tasks.updated(id, &status),
             Event::HealthChanged { id, healthy, status, .. } => {
-                self.batch.health_changed(id, healthy, &status);
+                self.tasks.health_changed(id, healthy, &status);
             }
             // All the tasks are alike, so the others are as wrong.
             Event::TaskEnded { id, status, .. } if status.reason == Some(Reason::InvalidTask) => {
-                self.batch.forget(&id);
+                self.tasks.forget(&id);
                 bail!("{}", status.message);
             }
             Event::TaskEnded { id, outcome, status, avoid, .. } => {
-                self.batch.ended(self.framework, &id, outcome, &status, avoid);
+                self.tasks.ended(self.framework, &id, outcome, &status, avoid);
             }
             Event::Disconnected { message, .. } => {
                 *disconnected_at = Some(Instant::now());
@@ -182,13 +182,13 @@ impl EventLoop<'_> {
             }
             _ => {}
         }
-        self.batch.fill(self.framework);
+        self.tasks.fill(self.framework);
         Ok(())
     }
 
     async fn conclude(&self) -> u8 {
-        let progress = &self.batch.progress;
-        let (failed, total) = (progress.failed, progress.done.count());
+        let progress = &self.tasks.progress;
+        let (failed, total) = (progress.failed(), progress.batch.ended.count());
         let is_incomplete = progress.shown.has_gaps() || self.console.stderr_failed();
         if failed > 0 && total > 1 {
             self.console.warn(&format!("{failed} of {total} tasks did not succeed"));

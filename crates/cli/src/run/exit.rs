@@ -23,15 +23,9 @@ pub fn exit_code(outcome: Outcome, status: &TaskStatus) -> u8 {
     }
 }
 
-/// Whether the task was stopped in order, as by a reboot. After a crash nobody has seen its exit.
-pub fn was_shut_down(status: &TaskStatus) -> bool {
-    status.reason == Some(Reason::AgentRestarted)
-        && (status.exit_code.is_some() || status.signal.is_some())
-}
-
 pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
     // The master's message is then a whole clause, which names the claimant and its claim.
-    if outcome == Outcome::Revoked && status.message.starts_with("revoked") {
+    if outcome == Outcome::Revoked && !status.message.is_empty() {
         return format!("task {} was {}", status.task, status.message);
     }
     if outcome == Outcome::Finished {

@@ -6,7 +6,6 @@
 mod args;
 mod attach;
 mod attempt;
-mod batch;
 mod console;
 mod event_loop;
 mod exit;
@@ -17,6 +16,7 @@ mod lines;
 mod progress;
 mod relay;
 mod spec;
+mod tasks;
 mod waiting;
 
 use std::process::ExitCode;
@@ -30,11 +30,11 @@ use tokio::time::timeout;
 
 pub use self::args::{Args, login_role};
 pub use self::attach::AttachArgs;
-use self::batch::Batch;
 use self::console::Console;
 use self::event_loop::{End, EventLoop};
 use self::progress::Progress;
 use self::spec::RunSpec;
+use self::tasks::Tasks;
 use crate::embedded::{Embedded, EmbeddedOptions};
 use crate::failure;
 use crate::signals::StopSignals;
@@ -150,16 +150,16 @@ async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyh
 
     let why = waiting::explain(operator.clone(), framework.id().clone(), console.clone());
     let explainer = tokio::spawn(why);
-    let mut batch = Batch::new(spec, progress, id_prefix, operator, console.clone());
+    let mut tasks = Tasks::new(spec, progress, id_prefix, operator, console.clone());
     let show_attach_hint = history.is_none();
     match history {
-        Some(history) => batch.resume(&framework, history),
+        Some(history) => tasks.resume(&framework, history),
         None if is_local => {}
-        None => batch.make_resumable(&framework),
+        None => tasks.make_resumable(&framework),
     }
     let event_loop = EventLoop {
         framework: &mut framework,
-        batch,
+        tasks,
         console: console.clone(),
         stdout_failure,
         signals,
@@ -238,7 +238,7 @@ async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<
             return Err(error.into());
         }
     };
-    let progress = Progress::default();
+    let progress = Progress::new(spec.count);
     Ok(Start {
         operator,
         framework,

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allot_model::Indices;
+use allot_sdk::batch::{Attempts, Batch, Decision, EndCause, Policy};
 use allot_sdk::{Error, Framework, NoteKey, NoteLog, Stream};
 use prost::Message;
 
@@ -43,13 +44,10 @@ fn offsets_key() -> NoteKey {
 
 #[derive(Default)]
 pub struct Progress {
-    /// The indices that have succeeded, or failed for good.
-    pub done: Indices,
-    pub failed: u64,
-    /// The retries spent on the other indices.
-    retries: BTreeMap<u64, u32>,
-    /// How often each of them has been revoked.
-    revocations: BTreeMap<u64, u32>,
+    pub batch: Batch,
+    /// The notes keep only the number of failed indices, so those of earlier clients are not in
+    /// `batch.failed`.
+    earlier_failures: u64,
     /// That of the task that ended last.
     pub exit_code: u8,
     /// What the run ends with, once it has been told to stop.
@@ -145,6 +143,10 @@ struct StoredOffsets {
     rows: Vec<u64>,
 }
 
+fn attempts(failures: u32, requeues: u32) -> Attempts {
+    Attempts { failures, requeues, ..Attempts::default() }
+}
+
 impl Shown {
     fn lock(&self) -> MutexGuard<'_, ShownState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
@@ -167,8 +169,8 @@ impl Shown {
         let mut shown = self.lock();
         shown.complete.insert(index);
         shown.unsaved.insert(index);
-        let at = |number| Attempt { index, retry: number, revocations: number, drops: number };
-        shown.offsets.extract_if(at(0)..=at(u32::MAX), |_, _| true).for_each(drop);
+        let first = |index| Attempt { index, counts: Attempts::default() };
+        shown.offsets.extract_if(first(index)..first(index + 1), |_, _| true).for_each(drop);
     }
 
     /// Some output will never be shown.
@@ -186,26 +188,23 @@ impl Shown {
 }
 
 impl Progress {
-    /// The earliest try at an index whose end is not yet dealt with.
-    pub fn due(&self, index: u64) -> Attempt {
-        let count = |counts: &BTreeMap<u64, u32>| counts.get(&index).copied().unwrap_or(0);
-        let (retry, revocations) = (count(&self.retries), count(&self.revocations));
-        Attempt { index, retry, revocations, drops: 0 }
+    pub fn new(count: u64) -> Self {
+        Self { batch: Batch::new(count), ..Self::default() }
     }
 
-    /// Records the try that follows at an index, or that it is done.
-    pub fn set_due(&mut self, index: u64, next: Option<Attempt>) {
+    /// How many indices have failed for good.
+    pub fn failed(&self) -> u64 {
+        self.earlier_failures + self.batch.failed.count()
+    }
+
+    /// The earliest attempt at an index whose end has not been recorded.
+    pub fn due(&self, index: u64) -> Attempt {
+        Attempt { index, counts: self.batch.attempts(index) }
+    }
+
+    pub fn record_end(&mut self, policy: &Policy, index: u64, cause: EndCause) -> Decision {
         self.unsaved.insert(index);
-        if next.is_none() {
-            self.done.insert(index);
-        }
-        let (retry, revocations) = next.map_or((0, 0), |next| (next.retry, next.revocations));
-        for (counts, count) in [(&mut self.retries, retry), (&mut self.revocations, revocations)] {
-            match count {
-                0 => counts.remove(&index),
-                _ => counts.insert(index, count),
-            };
-        }
+        self.batch.record_end(policy, index, cause)
     }
 
     pub fn save(&mut self, framework: &Framework) -> Result<(), Error> {
@@ -217,7 +216,7 @@ impl Progress {
         let shown = std::mem::take(&mut self.shown.lock().unsaved);
         let ended = std::mem::take(&mut self.unsaved);
         let totals = StoredTotals {
-            failed: self.failed,
+            failed: self.failed(),
             exit_code: self.exit_code.into(),
             stopped: self.stopped.map(u32::from),
             has_gaps: self.shown.has_gaps(),
@@ -227,8 +226,9 @@ impl Progress {
             return Vec::new();
         }
         let end = |index| {
-            let Attempt { retry, revocations, .. } = self.due(index);
-            StoredEnd { index, is_done: self.done.contains(index), retry, revocations }
+            let Attempts { failures: retry, requeues: revocations, .. } =
+                self.batch.attempts(index);
+            StoredEnd { index, is_done: self.batch.ended.contains(index), retry, revocations }
         };
         let changes = StoredChanges {
             ends: ended.ranges().flatten().map(end).collect(),
@@ -244,11 +244,15 @@ impl Progress {
 
     fn snapshot(&mut self, totals: StoredTotals) -> Vec<(NoteKey, Vec<u8>)> {
         let StoredTotals { failed, exit_code, stopped, has_gaps } = totals;
+        let counts = |count: fn(Attempts) -> u32| {
+            let all = self.batch.all_attempts().map(|(index, it)| (index, count(it)));
+            all.filter(|&(_, count)| count != 0).collect()
+        };
         let mut stored = StoredProgress {
-            done: self.done.to_lengths(),
+            done: self.batch.ended.to_lengths(),
             failed,
-            retries: self.retries.clone(),
-            revocations: self.revocations.clone(),
+            retries: counts(|it| it.failures),
+            revocations: counts(|it| it.requeues),
             exit_code,
             stopped,
             shown: self.shown.lock().complete.to_lengths(),
@@ -264,8 +268,8 @@ impl Progress {
     /// The offsets are taken first and sent last, so an index that has left them is noted as whole.
     pub fn save_with_offsets(&mut self, framework: &Framework) -> Result<(), Error> {
         let row = |(it, offsets): (&Attempt, &[u64; 2])| {
-            let [retry, revocations, drops] = [it.retry, it.revocations, it.drops].map(u64::from);
-            [it.index, retry, revocations, drops, offsets[0], offsets[1]]
+            let Attempts { failures, requeues, drops, .. } = it.counts;
+            [it.index, failures.into(), requeues.into(), drops.into(), offsets[0], offsets[1]]
         };
         let rows = self.shown.lock().offsets.iter().take(MAX_OFFSETS).flat_map(row).collect();
         self.save(framework)?;
@@ -292,9 +296,9 @@ impl Progress {
         let mut offsets = BTreeMap::new();
         for row in StoredOffsets::decode(&*note(offsets_key())).ok()?.rows.chunks(6) {
             let &[index, retry, revocations, drops, stdout, stderr] = row else { return None };
-            let (retry, drops) = (retry.try_into().ok()?, drops.try_into().ok()?);
-            let revocations = revocations.try_into().ok()?;
-            offsets.insert(Attempt { index, retry, revocations, drops }, [stdout, stderr]);
+            let mut counts = attempts(retry.try_into().ok()?, revocations.try_into().ok()?);
+            counts.drops = drops.try_into().ok()?;
+            offsets.insert(Attempt { index, counts }, [stdout, stderr]);
         }
         let within_run = |index| Some(index).filter(|&it| it < spec.count);
         let mut complete = Indices::from_lengths(&stored.shown, spec.count)?;
@@ -308,11 +312,21 @@ impl Progress {
             offsets,
             has_gaps: totals.has_gaps,
         };
-        let mut progress = Self {
-            done: Indices::from_lengths(&stored.done, spec.count)?,
-            failed: totals.failed,
-            retries: stored.retries,
-            revocations: stored.revocations,
+        let mut batch = Batch::new(spec.count);
+        batch.ended = Indices::from_lengths(&stored.done, spec.count)?;
+        for &index in stored.retries.keys().chain(stored.revocations.keys()) {
+            let count = |counts: &BTreeMap<u64, u32>| counts.get(&index).copied().unwrap_or(0);
+            batch.set_attempts(index, attempts(count(&stored.retries), count(&stored.revocations)));
+        }
+        for StoredEnd { index, is_done, retry, revocations } in changes.ends {
+            batch.set_attempts(within_run(index)?, attempts(retry, revocations));
+            if is_done {
+                batch.ended.insert(index);
+            }
+        }
+        let progress = Self {
+            batch,
+            earlier_failures: totals.failed,
             exit_code: totals.exit_code.try_into().ok()?,
             stopped: totals.stopped.map(u8::try_from).transpose().ok()?,
             shown: Shown(Arc::new(Mutex::new(shown))),
@@ -320,11 +334,6 @@ impl Progress {
             unsaved: Indices::default(),
             saved_totals: totals,
         };
-        for StoredEnd { index, is_done, retry, revocations } in changes.ends {
-            let next = Attempt { index, retry, revocations, drops: 0 };
-            progress.set_due(within_run(index)?, Some(next).filter(|_| !is_done));
-        }
-        progress.unsaved = Indices::default();
         Some((spec, progress))
     }
 }

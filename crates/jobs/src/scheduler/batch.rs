@@ -1,29 +1,32 @@
-//! Runs: each index is tried until it succeeds or has spent its retries, and then never again.
+//! The runs of batch and cron jobs, on the SDK's [batch engine](allot_sdk::batch).
+//!
+//! The engine decides which indices start and which are retried. This module adds what only jobs
+//! have: edits while a run is going, backoff, and the history of runs.
 
 use std::collections::BTreeSet;
 
-use allot_sdk::{Indices, Outcome, Reason, Time};
+use allot_sdk::batch::{EndCause, Load, Policy, RetryPolicy};
+use allot_sdk::{Indices, Time};
 
 use super::Context;
 use super::job::{Job, Phase, Revision, TaskName};
 use super::run::{Run, UNKNOWN_REVISION};
 use crate::spec::{Batch, Kind};
 
-/// The most tasks of a run that wait for room or for a retry. The other indices are only a range.
-const WINDOW: usize = 1000;
-/// So many restarts of its machine spend none of an index's retries. More do, because the task may
-/// be what brings the machine down.
-const INTERRUPTIONS: u32 = 3;
+/// The most tasks of a run that wait for resources or for their backoff to end.
+const MAX_QUEUED: u64 = 1000;
+
+impl Batch {
+    pub fn policy(self) -> Policy {
+        let Self { parallelism, retries, max_failed } = self;
+        Policy { retry: RetryPolicy::job(retries), parallelism, max_queued: MAX_QUEUED, max_failed }
+    }
+}
 
 impl Job {
     pub fn begin_run(&mut self, wall: Time) {
         let number = self.state.runs.last().map_or(1, |it| it.number + 1);
-        self.state.runs.push(Run {
-            number,
-            count: self.state.count,
-            started_at: wall,
-            ..Run::default()
-        });
+        self.state.runs.push(Run::new(number, self.state.count, wall));
     }
 
     /// Has a batch job run again if it has succeeded, and no index took up its changed work.
@@ -44,60 +47,43 @@ impl Job {
         let is_batch = matches!(self.spec().kind, Kind::Batch(_));
         let open = self.latest_run().filter(|it| is_batch && it.ended_at.is_none());
         open.filter(|it| it.predates(self.target().work)).is_some_and(|run| {
-            let mut taken = run.ended.clone();
+            let mut taken = run.batch.ended.clone();
             for task in self.tasks.values() {
                 if task.series == run.number && task.phase != Phase::Waiting && !task.is_stopping {
                     taken.insert(task.index);
                 }
             }
-            taken.next_absent(0) >= run.count
+            taken.next_absent(0) >= run.batch.count
         })
     }
 
-    pub fn on_index_end(
-        &mut self,
-        now: Time,
-        task: &TaskName,
-        outcome: Outcome,
-        reason: Option<Reason>,
-    ) {
-        let Some(policy) = self.spec().batch() else { return };
-        let is_batch = matches!(self.spec().kind, Kind::Batch(_));
+    pub fn on_index_end(&mut self, now: Time, task: &TaskName, cause: EndCause) {
+        let Some(policy) = self.spec().batch().map(Batch::policy) else { return };
         let work = self.target().work;
-        // A revision that is forgotten lies at least two edits back.
-        let may_be_mended = task.revision != UNKNOWN_REVISION
+        // If the job was edited after the task started, the edit may fix the failure, so the index
+        // gets another attempt for free. A revision that is no longer kept is two or more edits old.
+        let is_outdated = matches!(self.spec().kind, Kind::Batch(_))
+            && task.revision != UNKNOWN_REVISION
             && self.revisions.get(&task.revision).is_none_or(|it| self.spec().may_mend(&it.spec));
         let run = self.state.runs.iter_mut().find(|it| it.number == task.series);
-        let Some(run) = run.filter(|it| it.totals.is_none() && !it.ended.contains(task.index))
-        else {
-            return;
-        };
-        let key = (task.series, task.index);
-        if !matches!(outcome, Outcome::Finished | Outcome::Dropped) {
-            // The edit has not had its try, as it would had the index failed before it.
-            let is_outdated = is_batch && may_be_mended;
-            // Its agent says that it is dead. One on a silent agent may still be running.
-            let is_interrupted = outcome == Outcome::Lost && reason == Some(Reason::AgentRestarted);
-            let attempts = run.attempts.entry(task.index).or_default();
-            // After a failover, an end may be heard of again.
-            let is_new = std::mem::replace(&mut attempts.last_tag, task.tag.into()) != task.tag;
-            if is_new && is_interrupted && attempts.interruptions < INTERRUPTIONS {
-                attempts.interruptions += 1;
-            } else if is_new && !is_outdated {
-                attempts.failures = attempts.failures.saturating_add(1);
-                if attempts.failures > policy.retries {
-                    run.failed.insert(task.index);
-                    run.is_given_up |= run.has_more_failed_than(policy.max_failed);
-                }
-            }
+        let is_open =
+            |run: &&mut Run| run.totals.is_none() && !run.batch.ended.contains(task.index);
+        let Some(run) = run.filter(is_open) else { return };
+        let mut counts = true;
+        if !matches!(cause, EndCause::Succeeded | EndCause::Dropped) {
+            let last_tag = run.last_tags.insert(task.index, task.tag.into());
+            counts = !is_outdated && last_tag.as_deref() != Some(task.tag);
         }
-        let has_ended = outcome == Outcome::Finished || run.failed.contains(task.index);
+        if counts {
+            run.batch.record_end(&policy, task.index, cause);
+        }
+        let has_ended = run.batch.ended.contains(task.index);
         if has_ended {
-            run.ended.insert(task.index);
             run.revision_progress(task.revision, work).ended.insert(task.index);
-            run.attempts.remove(&task.index);
+            run.last_tags.remove(&task.index);
         }
         self.saved.unsaved.add(run, task.index, task.revision);
+        let key = (task.series, task.index);
         if has_ended {
             self.backoffs.remove(&key);
         } else {
@@ -109,7 +95,7 @@ impl Job {
         const HISTORY: usize = 10;
         for at in 0..self.state.runs.len() {
             if self.state.runs[at].ended_at.is_none() {
-                self.evaluate_run(context, policy, at);
+                self.evaluate_run(context, &policy.policy(), at);
             }
         }
         let open: BTreeSet<_> =
@@ -131,15 +117,16 @@ impl Job {
         }
     }
 
-    fn evaluate_run(&mut self, context: &mut Context, policy: Batch, at: usize) {
+    fn evaluate_run(&mut self, context: &mut Context, policy: &Policy, at: usize) {
         let now = context.now;
         let Revision { generation, work, .. } = *self.target();
         self.state.runs[at].is_cancelled |= self.state.is_stopped;
         let run = &self.state.runs[at];
-        let (number, count) = (run.number, run.count);
-        let must_stop = run.is_cancelled || run.is_given_up;
-        let is_complete = run.ended.next_absent(0) >= count;
-        let is_over = must_stop || is_complete || run.has_more_failed_than(policy.max_failed);
+        let number = run.number;
+        let count = run.batch.count;
+        let must_stop = run.is_cancelled || run.batch.is_aborted;
+        let is_complete = run.batch.is_complete();
+        let is_over = run.is_cancelled || run.batch.is_over(policy);
         // Those that wait go first, or they would start in the room that the others leave.
         self.withdraw_arrays(context, |_, it| {
             it.series == number
@@ -163,23 +150,21 @@ impl Job {
             self.state.runs[at].ended_at = busy.is_empty().then_some(context.wall());
             return;
         }
-        let waiting = own().filter(|it| it.phase == Phase::Waiting).count()
-            + arrays().map(|it| it.indices.count() as usize).sum::<usize>();
-        let room = policy.parallelism.saturating_sub(busy.count());
-        let room = usize::try_from(room).unwrap_or(usize::MAX);
-        let idle = self.state.runs[at].ended.gaps(0..count).flat_map(|it| busy.gaps(it)).flatten();
-        let retry_at = |index| {
-            self.backoffs.get(&(number, index)).map(|it| it.retry_at).filter(|&at| now < at)
+        let queued = own().filter(|it| it.phase == Phase::Waiting).count() as u64
+            + arrays().map(|it| it.indices.count()).sum::<u64>();
+        let mut retry_times = Vec::new();
+        let is_due = |index| {
+            let retry_at = self.backoffs.get(&(number, index)).map(|it| it.retry_at);
+            retry_times.extend(retry_at.filter(|&at| now < at));
+            retry_at.is_none_or(|at| at <= now)
         };
-        let next: Vec<_> = idle
-            .take(WINDOW.saturating_sub(waiting))
-            .map(|index| (index, retry_at(index)))
-            .collect();
-        if let Some(at) = next.iter().filter_map(|&(_, at)| at).min() {
+        let load = Load { taken: &busy, live: busy.count(), queued };
+        let next = self.state.runs[at].batch.next_indices(policy, load, is_due);
+        if let Some(at) = retry_times.into_iter().min() {
             self.wake_at(at);
         }
         let mut first_tries = Indices::default();
-        for (index, _) in next.into_iter().filter(|(_, at)| at.is_none()).take(room) {
+        for index in next {
             self.state.runs[at].revision_progress(self.state.revision, work);
             if self.backoffs.contains_key(&(number, index)) {
                 self.launch(context, self.state.revision, index, Some(number));

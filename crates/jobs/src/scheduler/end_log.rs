@@ -6,7 +6,7 @@ use allot_sdk::Invalid;
 use prost::Message;
 
 use super::job::State;
-use super::run::{Attempts, Run};
+use super::run::Run;
 use super::stored::decode;
 
 /// Several of these in a row decode as one.
@@ -30,7 +30,7 @@ struct End {
     ended_under: Option<u64>,
     #[prost(bool, tag = "4")]
     has_failed: bool,
-    /// As in [`Attempts`], if it has any.
+    /// See [`Run::last_tags`]. Without it, the two counts below are zero.
     #[prost(string, optional, tag = "5")]
     last_tag: Option<String>,
     #[prost(uint32, tag = "6")]
@@ -50,15 +50,15 @@ impl EndLog {
 
     /// Records the index as `run` has it, after a task of `revision` has ended.
     pub fn add(&mut self, run: &Run, index: u64, revision: u64) {
-        let attempts = run.attempts.get(&index);
+        let attempts = run.batch.attempts(index);
         self.ends.push(End {
             run: run.number,
             index,
-            ended_under: run.ended.contains(index).then_some(revision),
-            has_failed: run.failed.contains(index),
-            last_tag: attempts.map(|it| it.last_tag.clone()),
-            failures: attempts.map_or(0, |it| it.failures),
-            interruptions: attempts.map_or(0, |it| it.interruptions),
+            ended_under: run.batch.ended.contains(index).then_some(revision),
+            has_failed: run.batch.failed.contains(index),
+            last_tag: run.last_tags.get(&index).cloned(),
+            failures: attempts.failures,
+            interruptions: attempts.interruptions,
         });
     }
 }
@@ -71,18 +71,13 @@ pub fn replay(log: &[u8], state: &mut State) -> Result<(), Invalid> {
     for End { run, index, ended_under, has_failed, last_tag, failures, interruptions } in ends {
         let run = state.runs.iter_mut().find(|it| it.number == run).ok_or_else(mismatch)?;
         if let Some(revision) = ended_under {
-            run.ended.insert(index);
+            run.batch.ended.insert(index);
             run.revisions.get_mut(&revision).ok_or_else(mismatch)?.ended.insert(index);
         }
         if has_failed {
-            run.failed.insert(index);
+            run.batch.failed.insert(index);
         }
-        match last_tag {
-            Some(last_tag) => {
-                run.attempts.insert(index, Attempts { failures, interruptions, last_tag })
-            }
-            None => run.attempts.remove(&index),
-        };
+        run.set_attempts(index, last_tag, failures, interruptions);
     }
     if let Some(text) = last_failure {
         state.last_failure = text;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use allot_sdk::batch::EndCause;
 use allot_sdk::{
     AgentId, Indices, Outcome, Reason, RevocationId, Task, TaskId, TaskState, TaskStatus, Time,
 };
@@ -300,26 +301,31 @@ impl Job {
     }
 
     pub fn on_end(&mut self, now: Time, id: &TaskId, status: &TaskStatus, avoid: Vec<AgentId>) {
-        let (Some(task), Some(outcome)) = (self.tasks.remove(id), status.state.outcome()) else {
+        let Some(task) = self.tasks.remove(id) else { return };
+        let Some((outcome, cause)) = status.state.outcome().zip(EndCause::of(status)) else {
             return;
         };
-        let was_preempted = outcome == Outcome::Revoked
-            || (outcome == Outcome::Lost && task.is_stopping)
-            || status.reason == Some(Reason::KilledByFramework);
-        let is_service = self.spec().service().is_some();
-        if !was_preempted && (is_service || outcome != Outcome::Finished) {
+        let batch = self.spec().batch();
+        let is_requeued =
+            batch.map_or(cause == EndCause::Revoked, |it| it.policy().retry.requeues(cause));
+        let was_stopped_by_job = status.reason == Some(Reason::KilledByFramework)
+            || (outcome == Outcome::Lost && task.is_stopping);
+        if is_requeued || was_stopped_by_job {
+            // Nothing is counted or stored. The next evaluation finds the index without a task.
+            return;
+        }
+        let is_service = batch.is_none();
+        if is_service || outcome != Outcome::Finished {
             let message = &status.message[..status.message.floor_char_boundary(300)];
             let detail = if message.is_empty() { String::new() } else { format!(": {message}") };
-            self.state.last_failure = format!(
-                "task {} {}{detail}",
-                status.task,
-                if outcome == Outcome::Finished { "exited".into() } else { outcome.to_string() }
-            );
+            let what =
+                if outcome == Outcome::Finished { "exited".into() } else { outcome.to_string() };
+            self.state.last_failure = format!("task {} {what}{detail}", status.task);
         }
-        match (was_preempted, TaskName::parse(id)) {
-            (false, _) if is_service => self.on_instance_end(now, &task, outcome),
-            (false, Some(name)) => self.on_index_end(now, &name, outcome, status.reason),
-            _ => return,
+        if is_service {
+            self.on_instance_end(now, &task, outcome);
+        } else if let Some(name) = TaskName::parse(id) {
+            self.on_index_end(now, &name, cause);
         }
         let run = if is_service { 0 } else { task.series };
         if let Some(backoff) = self.backoffs.get_mut(&(run, task.index)) {

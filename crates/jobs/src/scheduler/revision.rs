@@ -61,9 +61,9 @@ impl Job {
         self.state.count = count;
         if matches!(self.spec().kind, Kind::Batch(_))
             && !self.state.run_is_queued
-            && let Some(run) = self.state.runs.last_mut().filter(|it| it.count != count)
+            && let Some(run) = self.state.runs.last_mut().filter(|it| it.batch.count != count)
         {
-            run.count = count;
+            run.batch.count = count;
             run.resume(false);
         }
     }
@@ -79,9 +79,10 @@ impl Job {
         let unfinished = |job: &Job| match (&job.spec().kind, job.latest_run()) {
             _ if job.state.is_stopped => 0,
             (Kind::Batch(_), Some(run)) => {
-                let open: u64 = run.ended.gaps(0..run.count).map(|it| it.end - it.start).sum();
-                let runs_on = |it: &&LiveTask| it.index >= run.count && it.phase != Phase::Waiting;
-                let again = if job.needs_another_run() { run.count } else { 0 };
+                let open = run.batch.count - run.batch.ended.count_below(run.batch.count);
+                let runs_on =
+                    |it: &&LiveTask| it.index >= run.batch.count && it.phase != Phase::Waiting;
+                let again = if job.needs_another_run() { run.batch.count } else { 0 };
                 open + job.tasks.values().filter(runs_on).count() as u64 + again
             }
             _ => job.state.count,

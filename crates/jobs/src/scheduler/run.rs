@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use allot_sdk::batch::{Attempts, Batch};
 use allot_sdk::{Indices, Time};
 
 /// A run remembers its indices under this many revisions, the latest.
@@ -14,32 +15,18 @@ pub const UNKNOWN_REVISION: u64 = 0;
 #[derive(Clone, Default, PartialEq)]
 pub struct Run {
     pub number: u64,
-    pub count: u64,
-    /// By the wall clock, as is the end.
+    pub batch: Batch,
+    /// By the wall clock, like `ended_at`.
     pub started_at: Time,
     pub ended_at: Option<Time>,
     pub is_cancelled: bool,
-    /// A failure has taken it past `max_failed`.
-    pub is_given_up: bool,
-    /// Succeeded, or failed for good.
-    pub ended: Indices,
-    pub failed: Indices,
-    /// For a run that is history, in place of the indices: how many succeeded and failed.
+    /// How many indices succeeded and how many failed. Set when the run is compacted.
     pub totals: Option<(u64, u64)>,
-    /// Of the indices that are to be tried again.
-    pub attempts: BTreeMap<u64, Attempts>,
+    /// For each index that is to be retried, the tag of the task whose failure was counted last.
+    /// After a failover the same end may be delivered again, and must not count twice.
+    pub last_tags: BTreeMap<u64, String>,
     /// Each revision that has a live task or an ended index.
     pub revisions: BTreeMap<u64, RevisionProgress>,
-}
-
-#[derive(Clone, Default, PartialEq)]
-pub struct Attempts {
-    /// Those that spent a retry.
-    pub failures: u32,
-    /// Those that a restart of their machine or agent ended, and that spent none.
-    pub interruptions: u32,
-    /// Of the task that ended last.
-    pub last_tag: String,
 }
 
 #[derive(Clone, PartialEq)]
@@ -50,36 +37,38 @@ pub struct RevisionProgress {
 }
 
 impl Run {
-    fn within_count(&self, indices: &Indices) -> Indices {
-        indices.without(&Indices::of(self.count..u64::MAX))
+    pub fn new(number: u64, count: u64, started_at: Time) -> Self {
+        Self { number, batch: Batch::new(count), started_at, ..Self::default() }
     }
 
-    pub fn succeeded(&self) -> Indices {
-        self.within_count(&self.ended.without(&self.failed))
-    }
-
-    pub fn failed_within_count(&self) -> Indices {
-        self.within_count(&self.failed)
-    }
-
-    pub fn has_more_failed_than(&self, most: u64) -> bool {
-        self.failed.count() > most && self.failed.count_below(self.count) > most
-    }
-
-    /// How many have succeeded, and how many have failed.
+    /// How many indices have succeeded, and how many have failed.
     pub fn totals(&self) -> (u64, u64) {
-        let failed = self.failed.count_below(self.count);
-        self.totals.unwrap_or((self.ended.count_below(self.count).saturating_sub(failed), failed))
+        self.totals.unwrap_or_else(|| self.batch.totals())
     }
 
     pub fn has_succeeded(&self) -> bool {
-        self.ended_at.is_some() && self.totals().0 == self.count
+        self.ended_at.is_some() && self.totals().0 == self.batch.count
     }
 
-    /// How many have succeeded at other work than `work`.
+    /// How many indices have succeeded under revisions whose work differs from `work`.
     pub fn succeeded_at_other_than(&self, work: u64) -> u64 {
         let others = self.revisions.values().filter(|it| it.work != work);
-        others.map(|it| self.within_count(&it.ended.without(&self.failed)).count()).sum()
+        others.map(|it| self.batch.succeeded_among(&it.ended).count()).sum()
+    }
+
+    /// Restores what is stored of an index's attempts. With no tag, it has none.
+    pub fn set_attempts(
+        &mut self,
+        index: u64,
+        tag: Option<String>,
+        failures: u32,
+        interruptions: u32,
+    ) {
+        self.batch.set_attempts(index, Attempts { failures, interruptions, ..Attempts::default() });
+        match tag {
+            Some(tag) => self.last_tags.insert(index, tag),
+            None => self.last_tags.remove(&index),
+        };
     }
 
     /// Whether the work has been changed to `work` since the last revision that an index took up.
@@ -107,16 +96,21 @@ impl Run {
     /// Goes on with what is unfinished and, if `failed_too`, with what has failed.
     pub fn resume(&mut self, failed_too: bool) {
         if failed_too {
-            let failed = std::mem::take(&mut self.failed);
-            self.ended = self.ended.without(&failed);
+            let failed = self.batch.reset_failures();
             self.revisions.values_mut().for_each(|it| it.ended = it.ended.without(&failed));
-            self.attempts.clear();
+            self.last_tags.clear();
         }
-        if self.ended.next_absent(0) < self.count {
+        if !self.batch.is_complete() {
             self.ended_at = None;
             self.is_cancelled = false;
-            self.is_given_up = false;
+            self.batch.is_aborted = false;
         }
+    }
+
+    fn batch_without_indices(&self) -> Batch {
+        let mut batch = Batch::new(self.batch.count);
+        batch.is_aborted = self.batch.is_aborted;
+        batch
     }
 
     /// A copy without what grows with the number of its indices.
@@ -125,9 +119,8 @@ impl Run {
             (revision, RevisionProgress { work: it.work, ended: Indices::default() })
         };
         Self {
-            ended: Indices::default(),
-            failed: Indices::default(),
-            attempts: BTreeMap::new(),
+            batch: self.batch_without_indices(),
+            last_tags: BTreeMap::new(),
             revisions: self.revisions.iter().map(empty).collect(),
             ..*self
         }
@@ -136,9 +129,8 @@ impl Run {
     /// Keeps only what is shown of an earlier run.
     pub fn compact(&mut self) {
         self.totals = Some(self.totals());
-        self.ended = Indices::default();
-        self.failed = Indices::default();
-        self.attempts.clear();
+        self.batch = self.batch_without_indices();
+        self.last_tags.clear();
         for revision in self.revisions.values_mut() {
             if revision.ended.ranges().count() > RANGES_IN_HISTORY {
                 revision.ended = Indices::default();

@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 
+use allot_sdk::batch::Attempts;
 use allot_sdk::{Indices, Invalid, NoteLog, Time, api};
 use prost::Message;
 
 use super::end_log;
 use super::job::{Job, Revision, State, Update};
-use super::run::{Attempts, RevisionProgress, Run, UNKNOWN_REVISION};
+use super::run::{RevisionProgress, Run, UNKNOWN_REVISION};
 use super::store::Saved;
 use crate::spec::Spec;
 
@@ -129,11 +130,12 @@ struct StoredAttempt {
 }
 
 fn write(state: State, epoch: u64) -> StoredState {
-    let attempt = |(index, Attempts { failures, interruptions, last_tag })| StoredAttempt {
-        index,
-        failures,
-        last_tag,
-        interruptions,
+    let attempts = |run: &Run| {
+        let attempt = |(&index, last_tag): (&u64, &String)| {
+            let Attempts { failures, interruptions, .. } = run.batch.attempts(index);
+            StoredAttempt { index, failures, last_tag: last_tag.clone(), interruptions }
+        };
+        run.last_tags.iter().map(attempt).collect()
     };
     let under = |(revision, RevisionProgress { work, ended })| StoredRevisionProgress {
         revision,
@@ -142,16 +144,16 @@ fn write(state: State, epoch: u64) -> StoredState {
     };
     let run = |it: Run| StoredRun {
         number: it.number,
-        count: it.count,
+        count: it.batch.count,
         started_unix_micros: it.started_at.as_micros(),
         ended_unix_micros: it.ended_at.map(Time::as_micros),
         is_cancelled: it.is_cancelled,
-        ended: it.ended.to_lengths(),
-        failed: it.failed.to_lengths(),
+        ended: it.batch.ended.to_lengths(),
+        failed: it.batch.failed.to_lengths(),
         total_succeeded: it.totals.map(|it| it.0),
         total_failed: it.totals.map(|it| it.1),
-        attempts: it.attempts.into_iter().map(attempt).collect(),
-        is_given_up: it.is_given_up,
+        attempts: attempts(&it),
+        is_given_up: it.batch.is_aborted,
         revisions: it.revisions.into_iter().map(under).collect(),
     };
     let (rolled_back_revision, because) = state.rolled_back.unzip();
@@ -188,26 +190,22 @@ fn read(stored: StoredState) -> Result<State, Invalid> {
         Indices::from_lengths(lengths, u64::MAX)
             .ok_or_else(|| Invalid::new("its ranges are malformed"))
     };
-    let attempt = |StoredAttempt { index, failures, last_tag, interruptions }| {
-        (index, Attempts { failures, interruptions, last_tag })
-    };
     let under = |StoredRevisionProgress { revision, work, ended }| {
         indices(&ended).map(|ended| (revision, RevisionProgress { work, ended }))
     };
     let run = |it: StoredRun| {
-        Ok(Run {
-            number: it.number,
-            count: it.count,
-            started_at: Time::from_micros(it.started_unix_micros),
-            ended_at: it.ended_unix_micros.map(Time::from_micros),
-            is_cancelled: it.is_cancelled,
-            ended: indices(&it.ended)?,
-            failed: indices(&it.failed)?,
-            totals: it.total_succeeded.zip(it.total_failed),
-            attempts: it.attempts.into_iter().map(attempt).collect(),
-            is_given_up: it.is_given_up,
-            revisions: it.revisions.into_iter().map(under).collect::<Result<_, _>>()?,
-        })
+        let mut run = Run::new(it.number, it.count, Time::from_micros(it.started_unix_micros));
+        run.ended_at = it.ended_unix_micros.map(Time::from_micros);
+        run.is_cancelled = it.is_cancelled;
+        run.totals = it.total_succeeded.zip(it.total_failed);
+        run.revisions = it.revisions.into_iter().map(under).collect::<Result<_, _>>()?;
+        run.batch.ended = indices(&it.ended)?;
+        run.batch.failed = indices(&it.failed)?;
+        run.batch.is_aborted = it.is_given_up;
+        for StoredAttempt { index, failures, last_tag, interruptions } in it.attempts {
+            run.set_attempts(index, Some(last_tag), failures, interruptions);
+        }
+        Ok(run)
     };
     let update = |StoredUpdate { from, from_count, selected, failures }| {
         indices(&selected).map(|selected| Update { from, from_count, selected, failures })
@@ -264,7 +262,7 @@ pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Inv
         let work = revisions[&state.revision].work;
         for run in state.runs.iter_mut().filter(|it| it.totals.is_none() && it.revisions.is_empty())
         {
-            run.revision_progress(UNKNOWN_REVISION, work).ended = run.ended.clone();
+            run.revision_progress(UNKNOWN_REVISION, work).ended = run.batch.ended.clone();
         }
         let saved = Saved::as_read(&mut state, revisions.keys().copied().collect(), log);
         Ok(Job { saved, ..Job::new(name.into(), revisions, state) })

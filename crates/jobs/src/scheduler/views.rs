@@ -273,7 +273,7 @@ impl Job {
             state: state.into(),
             started_unix_micros: run.started_at.as_micros(),
             ended_unix_micros: run.ended_at.map(Time::as_micros),
-            count: run.count,
+            count: run.batch.count,
             succeeded_count,
             failed_count,
             ..api::JobRun::default()
@@ -288,9 +288,12 @@ impl Job {
                 .values()
                 .filter(|it| it.series == run.number && it.phase != Phase::Waiting);
             started.for_each(|it| running.insert(it.index));
-            view.pending = ranges(&Indices::of(0..run.count).without(&run.ended).without(&running));
-            (view.succeeded, view.failed, view.running) =
-                (ranges(&run.succeeded()), ranges(&run.failed_within_count()), ranges(&running));
+            let batch = &run.batch;
+            view.pending =
+                ranges(&Indices::of(0..batch.count).without(&batch.ended).without(&running));
+            view.succeeded = ranges(&batch.succeeded_among(&batch.ended));
+            view.failed = ranges(&batch.within_count(&batch.failed));
+            view.running = ranges(&running);
         }
         view
     }

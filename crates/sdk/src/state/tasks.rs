@@ -11,6 +11,7 @@ use allot_model::{
 
 use super::queue::Position;
 use super::{PendingEvent, State};
+use crate::batch::Attempts;
 use crate::{ArrayId, Event, Task};
 
 const MAX_TASKS: usize = 1_000_000;
@@ -30,8 +31,7 @@ pub(super) struct TrackedTask {
     pub(super) kill_requested: bool,
     /// It may run to its end, but is never queued again.
     withdrawn: bool,
-    /// Runs that were dropped. Revoked ones do not count.
-    pub(super) drops: u32,
+    pub(super) attempts: Attempts,
     /// The state and the health that the program was last given.
     pub(super) delivered: (Option<TaskState>, Option<bool>),
 }
@@ -70,7 +70,7 @@ impl TrackedTask {
             last_status: None,
             kill_requested: false,
             withdrawn: false,
-            drops: 0,
+            attempts: Attempts::default(),
             delivered: (None, None),
         }
     }
@@ -100,8 +100,10 @@ pub(super) fn split_attempt(attempt: &TaskId) -> (TaskId, u32) {
     split().unwrap_or_else(|| (attempt.clone(), 0))
 }
 
-pub(super) fn attempt_id(id: &TaskId, rerun: u32) -> Option<TaskId> {
-    format!("{id}{RERUN}{rerun}").parse().ok()
+/// `None` if the id would be too long.
+pub(super) fn next_attempt_id(attempt: &TaskId) -> Option<TaskId> {
+    let (id, rerun) = split_attempt(attempt);
+    format!("{id}{RERUN}{}", rerun.saturating_add(1)).parse().ok()
 }
 
 /// A status of the SDK's making. Its number is 0, which marks it as needing no acknowledgement.

@@ -6,11 +6,31 @@ use std::cmp::Reverse;
 use allot_model::scheduler::{Answer, Call, Finding, TaskRef};
 use allot_model::{Outcome, Reason, RevocationId, TaskId, TaskState, TaskStatus, limits};
 
-use super::tasks::{Origin, Stage, TrackedTask, attempt_id, local_status, split_attempt};
+use super::tasks::{Origin, Stage, TrackedTask, local_status, next_attempt_id, split_attempt};
 use super::{PendingEvent, State};
 use crate::Event;
+use crate::batch::{Decision, EndCause, RetryPolicy};
 
-const MAX_RERUNS: u32 = 5;
+impl TrackedTask {
+    /// Sets a submitted task up for its next attempt, if the retry policy gives it one.
+    fn prepare_rerun(&mut self, cause: EndCause) -> bool {
+        let Origin::Submitted { task, .. } = &self.origin else { return false };
+        let decision = RetryPolicy::submitted(task.common.requeue).decide(self.attempts, cause);
+        let Some(attempts) = decision.next_attempt().filter(|_| !self.kill_requested) else {
+            return false;
+        };
+        let Some(next_id) = next_attempt_id(&self.attempt) else { return false };
+        let avoid = self.agents_to_avoid(Outcome::Dropped);
+        if let (Decision::Retry(_), Origin::Submitted { task, .. }) = (decision, &mut self.origin) {
+            task.avoid = avoid;
+        }
+        self.attempts = attempts;
+        self.attempt = next_id;
+        self.last_status = None;
+        self.delivered = (None, None);
+        true
+    }
+}
 
 impl State {
     pub(super) fn update(&mut self, status: TaskStatus) {
@@ -34,28 +54,14 @@ impl State {
     /// Every task of the framework was inherited or launched from here. So one that is not in the
     /// table has ended and been dealt with, and no list of those is needed.
     fn apply_status(&mut self, status: TaskStatus) -> bool {
-        let (id, rerun) = split_attempt(&status.task);
+        let (id, _) = split_attempt(&status.task);
         let Some(tracked) = self.tasks.get_mut(&id) else { return false };
         let is_launched = matches!(tracked.stage, Stage::Launching(_) | Stage::Launched);
         let is_new = tracked.last_status.is_none_or(|(sequence, _)| sequence < status.sequence);
         if tracked.attempt != status.task || !is_launched || !(is_new || status.state.is_ended()) {
             return false;
         }
-        let is_dropped = status.state == TaskState::Ended(Outcome::Dropped);
-        let is_requeued = status.state == TaskState::Ended(Outcome::Revoked)
-            && matches!(&tracked.origin, Origin::Submitted { task, .. } if task.common.requeue);
-        if (is_requeued || (is_dropped && tracked.drops < MAX_RERUNS))
-            && !tracked.kill_requested
-            && matches!(tracked.origin, Origin::Submitted { .. })
-            && let Some(attempt) = attempt_id(&id, rerun.saturating_add(1))
-        {
-            tracked.drops += u32::from(is_dropped);
-            let avoid = tracked.agents_to_avoid(Outcome::Dropped);
-            if is_dropped && let Origin::Submitted { task, .. } = &mut tracked.origin {
-                task.avoid = avoid;
-            }
-            tracked.attempt = attempt;
-            (tracked.last_status, tracked.delivered) = (None, (None, None));
+        if EndCause::of(&status).is_some_and(|cause| tracked.prepare_rerun(cause)) {
             self.drop_launch(id, status.message);
             return false;
         }

@@ -1,3 +1,5 @@
+use allot_sdk::batch::RetryPolicy;
+
 use super::*;
 
 #[test]
@@ -15,9 +17,9 @@ fn the_notes_of_release_0_1_are_read() {
     );
     assert_eq!(spec.constraints, ["rack=r1".parse().unwrap()]);
 
-    assert_eq!(Vec::from_iter(progress.done.ranges()), [0..3, 5..6]);
-    assert_eq!((progress.failed, progress.exit_code, progress.stopped), (1, 7, Some(143)));
-    let due = Attempt { index: 3, retry: 2, revocations: 1, drops: 0 };
+    assert_eq!(Vec::from_iter(progress.batch.ended.ranges()), [0..3, 5..6]);
+    assert_eq!((progress.failed(), progress.exit_code, progress.stopped), (1, 7, Some(143)));
+    let due = Attempt { index: 3, counts: attempts(2, 1) };
     assert_eq!(progress.due(3), due);
     assert_eq!(
         (progress.shown.complete(), progress.shown.offsets(due)),
@@ -35,15 +37,19 @@ fn notes_of_a_run(count: u64) -> Notes {
 
 /// Of three indices one runs on, one is done, and one fails and is tried again.
 fn end_scattered(progress: &mut Progress, index: u64) {
+    let mut end = |retries, cause| {
+        progress.record_end(&crate::run::tasks::policy(RetryPolicy::run(retries)), index, cause);
+    };
     match index % 3 {
         0 => {}
         1 => {
-            progress.set_due(index, None);
+            end(0, if index % 2 == 1 { EndCause::Failed } else { EndCause::Succeeded });
             progress.shown.finish(index);
-            progress.failed += index % 2;
             progress.exit_code = (index % 2) as u8;
         }
-        _ => progress.set_due(index, Some(Attempt { index, retry: 1, revocations: 2, drops: 0 })),
+        _ => [EndCause::Revoked, EndCause::Failed, EndCause::Revoked]
+            .into_iter()
+            .for_each(|it| end(1, it)),
     }
 }
 
@@ -67,8 +73,8 @@ fn a_client_that_is_cut_off_after_any_write_leaves_all_that_it_had_saved() {
     let (mut notes, mut progress) = (notes_of_a_run(900), Progress::default());
     let read = |notes: &Notes| Progress::read(|key| notes.get(&key).cloned().unwrap_or_default());
     let facts = |it: &Progress| {
-        let tries = (it.retries.clone(), it.revocations.clone());
-        (it.done.clone(), it.shown.complete(), tries, it.failed, it.exit_code)
+        let tries = Vec::from_iter(it.batch.all_attempts());
+        (it.batch.ended.clone(), it.shown.complete(), tries, it.failed(), it.exit_code)
     };
     let mut most_segments = 0;
     for index in 0..900 {

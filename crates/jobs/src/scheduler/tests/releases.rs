@@ -60,7 +60,7 @@ fn check(notes: &Notes, now: Time) {
         (array.count, &array.runs[0].succeeded, &array.runs[0].failed),
         (4, &range(0), &range(1))
     );
-    assert_eq!(scheduler.jobs["array"].state.runs[0].attempts[&2].failures, 1);
+    assert_eq!(scheduler.jobs["array"].state.runs[0].batch.attempts(2).failures, 1);
     assert_eq!((back.state(), back.revision, back.rolled_back_revision), (JobState::Stopped, 1, 2));
     assert_eq!((&*cron.schedule, cron.skipped_runs), ("@hourly in UTC", 1));
     assert_eq!(cron.next_run_unix_micros, Some(1_798_776_000_000_000));

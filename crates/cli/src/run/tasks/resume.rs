@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashSet};
 use allot_model::{Outcome, TaskStatus};
 use allot_sdk::Framework;
 
-use super::{Attempt, Batch, TaskEnd, exit, progress};
+use super::{Attempt, TaskEnd, Tasks, exit, progress};
 
-impl Batch {
+impl Tasks {
     /// To be called before any task is submitted, so that none starts without the note.
     pub fn make_resumable(&mut self, framework: &Framework) {
         self.is_resumable = true;
@@ -17,7 +17,8 @@ impl Batch {
 
     /// Takes on what an earlier client left. `history` is the master's latest word on each task.
     pub fn resume(&mut self, framework: &Framework, history: Vec<TaskStatus>) {
-        (self.is_resumable, self.has_plain_ids) = (true, false);
+        self.is_resumable = true;
+        self.has_plain_ids = false;
         // An end may be in the notes and not yet acknowledged. It is then here again, perhaps
         // beside the try that followed it, and must not count twice.
         let mut latest = BTreeMap::new();
@@ -25,16 +26,20 @@ impl Batch {
         let tasks = tasks.filter_map(|id| Some((Attempt::of(id.as_str(), &self.id_prefix)?, id)));
         for (attempt, id) in tasks.collect::<BTreeMap<_, _>>() {
             let due = self.progress.due(attempt.index);
-            if !self.progress.done.contains(attempt.index) && attempt >= due {
+            if !self.progress.batch.ended.contains(attempt.index) && attempt >= due {
                 latest.insert(attempt.index, (id, attempt));
             }
         }
-        self.taken_over = latest.keys().copied().collect();
+        self.taken = self.progress.batch.ended.clone();
+        for (_, attempt) in latest.values() {
+            self.taken.insert(attempt.index);
+            self.progress.batch.set_attempts(attempt.index, attempt.counts);
+        }
         self.live = latest.into_values().collect();
         self.console.note(&format!(
             "attached to {}: {} of {} tasks are done, and {} are taken over",
             framework.name(),
-            self.progress.done.count(),
+            self.progress.batch.ended.count(),
             self.spec.count,
             self.live.len()
         ));
@@ -43,8 +48,8 @@ impl Batch {
 
     /// Shows the output of the tasks whose ends the earlier client had dealt with.
     fn show_unshown(&mut self, history: Vec<TaskStatus>) {
-        let (complete, live): (_, HashSet<_>) =
-            (self.progress.shown.complete(), self.live.values().copied().collect());
+        let complete = self.progress.shown.complete();
+        let live: HashSet<_> = self.live.values().copied().collect();
         let mut ended = BTreeMap::new();
         for status in history {
             if let Some(attempt) = Attempt::of(status.task.as_str(), &self.id_prefix)
@@ -62,7 +67,7 @@ impl Batch {
             if complete.contains(attempt.index) {
                 continue;
             }
-            let is_last = self.progress.done.contains(attempt.index)
+            let is_last = self.progress.batch.ended.contains(attempt.index)
                 && ended.peek().is_none_or(|(next, _)| next.index != attempt.index);
             found += u64::from(is_last);
             let bytes = status.output_bytes;
@@ -75,7 +80,7 @@ impl Batch {
             end_sender.send_replace(Some(TaskEnd { bytes, is_readable, message, is_last }));
             self.unread_ends.push_back(Some(end_sender));
         }
-        let missing = self.progress.done.count().saturating_sub(complete.count() + found);
+        let missing = self.progress.batch.ended.count().saturating_sub(complete.count() + found);
         if missing > 0 {
             self.progress.shown.mark_incomplete();
             self.console.warn(&format!("the output of {missing} ended tasks is no longer kept"));

@@ -4,7 +4,8 @@ mod resume;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use allot_model::{AgentId, Outcome, Reason, TaskId, TaskState, TaskStatus};
+use allot_model::{AgentId, Indices, Outcome, Reason, TaskId, TaskState, TaskStatus};
+use allot_sdk::batch::{Decision, EndCause, Load, Policy, RetryPolicy};
 use allot_sdk::{Error, Framework, Operator, Task};
 
 use super::attempt::Attempt;
@@ -14,13 +15,13 @@ use super::progress::{self, Progress};
 use super::relay::{EndSender, Relays, TaskEnd};
 use super::spec::RunSpec;
 
-/// No more than this many tasks are submitted and unfinished, however many the run has.
-const WINDOW: usize = 100_000;
-/// The master and the agents keep only the last 10,000 ended tasks, and a queued task runs whether
-/// or not output is being read. So this bounds the queued tasks and `unread_ends` together.
-const BACKLOG: usize = 2000;
+pub fn policy(retry: RetryPolicy) -> Policy {
+    // The master and the agents keep only the last 10,000 ended tasks, and a queued task runs whether
+    // or not output is being read. So `max_queued` covers the queued tasks and `unread_ends` together.
+    Policy { retry, parallelism: 100_000, max_queued: 2000, max_failed: u64::MAX }
+}
 
-pub struct Batch {
+pub struct Tasks {
     spec: RunSpec,
     template: Task,
     /// Starts the id of each task that this client submits.
@@ -30,10 +31,8 @@ pub struct Batch {
     pub progress: Progress,
     /// Whether the run's notes are kept, so that it can be attached to.
     pub is_resumable: bool,
-    /// Every index below this has been submitted, taken over or done.
-    next_index: u64,
-    /// The indices from `next_index` on that an earlier client has launched.
-    taken_over: HashSet<u64>,
+    /// The indices that have been submitted or taken over, or had ended before this client attached.
+    taken: Indices,
     live: HashMap<TaskId, Attempt>,
     /// The tasks that have started and not ended: the id of each in the cluster, and its relay.
     started: HashMap<TaskId, (TaskId, EndSender)>,
@@ -48,7 +47,7 @@ pub struct Batch {
     has_plain_ids: bool,
 }
 
-impl Batch {
+impl Tasks {
     pub fn new(
         spec: RunSpec,
         progress: Progress,
@@ -64,8 +63,7 @@ impl Batch {
             console,
             progress,
             is_resumable: false,
-            next_index: 0,
-            taken_over: HashSet::new(),
+            taken: Indices::default(),
             live: HashMap::new(),
             started: HashMap::new(),
             unread_ends: VecDeque::new(),
@@ -98,30 +96,28 @@ impl Batch {
         while self.unread_ends.front().is_some_and(is_read) {
             self.unread_ends.pop_front();
         }
-        while self.progress.stopped.is_none() && self.has_capacity() {
-            let index = self.progress.done.next_absent(self.next_index);
-            if index >= self.spec.count {
-                break;
-            }
-            self.next_index = index + 1;
-            if !self.taken_over.remove(&index) {
+        if self.progress.stopped.is_none() {
+            let queued =
+                self.live.len().saturating_sub(self.started.len()) + self.unread_ends.len();
+            let load =
+                Load { taken: &self.taken, live: self.live.len() as u64, queued: queued as u64 };
+            for index in self.progress.batch.next_indices(&self.policy(), load, |_| true) {
+                self.taken.insert(index);
                 self.submit(framework, self.progress.due(index), Vec::new());
             }
         }
-        self.console.progress(
-            || self.progress.done.count(),
-            self.started.len(),
-            self.progress.failed,
-        );
+        let ended = self.progress.batch.ended.count();
+        self.console.progress(ended, self.started.len(), self.progress.failed());
     }
 
-    fn has_capacity(&self) -> bool {
-        let queued = self.live.len().saturating_sub(self.started.len());
-        self.live.len() < WINDOW && queued + self.unread_ends.len() < BACKLOG
+    fn policy(&self) -> Policy {
+        let is_stopping = self.progress.stopped.is_some();
+        policy(if is_stopping { RetryPolicy::NEVER } else { RetryPolicy::run(self.spec.retries) })
     }
 
     fn submit(&mut self, framework: &Framework, attempt: Attempt, avoid: Vec<AgentId>) {
-        let (id, index) = (attempt.id(&self.id_prefix), attempt.index);
+        let id = attempt.id(&self.id_prefix);
+        let index = attempt.index;
         let mut task = self.template.clone().id(id).env("ALLOT_TASK_INDEX", index.to_string());
         if let Some(name) = self.spec.name() {
             task = task.name(format!("{name}.{index}"));
@@ -182,11 +178,10 @@ impl Batch {
     ) {
         let Some(attempt) = self.live.remove(id) else { return };
         self.unhealthy.remove(id);
-        // The task is as little at fault as one that a drain moves.
-        let counts_as = if exit::was_shut_down(status) { Outcome::Revoked } else { outcome };
-        let next =
-            attempt.next(counts_as, self.spec.retries).filter(|_| self.progress.stopped.is_none());
-        let message = self.message(outcome, status, next);
+        let cause = EndCause::of(status).unwrap_or(EndCause::Failed);
+        let decision = self.progress.record_end(&self.policy(), attempt.index, cause);
+        let next = decision.next_attempt().map(|counts| Attempt { counts, ..attempt });
+        let message = self.message(outcome, status, decision);
 
         let end_sender = self.started.remove(id).map(|(_, end_sender)| end_sender);
         let has_run =
@@ -199,7 +194,8 @@ impl Batch {
         if end_sender.is_some() || is_readable {
             let end_sender =
                 end_sender.unwrap_or_else(|| self.relays.start(status.task.clone(), attempt));
-            let (bytes, is_last) = (status.output_bytes, next.is_none());
+            let bytes = status.output_bytes;
+            let is_last = next.is_none();
             end_sender.send_replace(Some(TaskEnd { bytes, is_readable, message, is_last }));
             self.unread_ends.push_back(Some(end_sender));
         } else {
@@ -213,12 +209,7 @@ impl Batch {
         }
 
         self.progress.exit_code = exit::exit_code(outcome, status);
-        self.progress.set_due(attempt.index, next);
-        if next.is_some() {
-            self.has_plain_ids = false;
-        } else {
-            self.progress.failed += u64::from(outcome != Outcome::Finished);
-        }
+        self.has_plain_ids &= next.is_none();
         // Before the next event is asked for, which acknowledges this one.
         self.save_notes(framework, Progress::save);
         if let Some(next) = next {
@@ -230,15 +221,16 @@ impl Batch {
         &mut self,
         outcome: Outcome,
         status: &TaskStatus,
-        next: Option<Attempt>,
+        decision: Decision,
     ) -> Option<String> {
+        let next = decision.next_attempt();
         let mut message = exit::describe(outcome, status);
         match (outcome, status.reason) {
             (Outcome::Finished | Outcome::Failed, _) if status.leftover_processes > 0 => {}
             (Outcome::Finished, _) => return None,
             (Outcome::Killed, _) if self.progress.stopped.is_some() => return None,
             (Outcome::Dropped, _) if next.is_some() => return None,
-            _ if next.is_some() && (outcome == Outcome::Revoked || exit::was_shut_down(status)) => {
+            _ if matches!(decision, Decision::Requeue(_)) => {
                 return Some(message + "; it is queued again");
             }
             // The run's own exit code says it.
@@ -257,14 +249,15 @@ impl Batch {
             _ => {}
         }
         if let Some(next) = next {
-            message += &format!("; retry {} of {}", next.retry, self.spec.retries);
+            message += &format!("; retry {} of {}", next.failures, self.spec.retries);
         }
         Some(message)
     }
 
     /// Where the output and the sandboxes are, if any task has run.
     pub fn output_hint(&self, run: &str) -> Option<String> {
-        let (id, id_prefix) = (self.last_run.as_ref()?, &self.id_prefix);
+        let id = self.last_run.as_ref()?;
+        let id_prefix = &self.id_prefix;
         let uses = "for `allot logs ID` and `allot cp ID:PATH .`";
         Some(match self.spec.count {
             1 => format!("{uses}, the task is {id}"),
