@@ -66,7 +66,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_principal_that_has_read_beyond_its_burst_rests() {
+    fn only_the_principal_that_has_read_beyond_its_burst_is_throttled() {
         let read_limits = ReadLimits::default();
         let [alice, bob, nobody] =
             ["alice", "bob", ""].map(|name| read_limits.get(name.parse().ok()));

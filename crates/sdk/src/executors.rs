@@ -42,7 +42,7 @@ impl Task {
     pub fn in_executor(data: impl Into<Vec<u8>>) -> Self {
         let one_cpu = Resources::default().with_amount(&ResourceName::Cpus, 1000);
         Self::command(Vec::<String>::new()).resources(one_cpu).change(|common| {
-            common.needs.in_executors = true;
+            common.requirements.in_executors = true;
             common.runner.data = Some(data.into().into());
         })
     }

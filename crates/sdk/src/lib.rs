@@ -29,11 +29,11 @@ mod executor;
 mod executors;
 mod framework;
 mod link;
-mod needs;
 mod note_log;
 mod offer;
 mod operator;
 mod output;
+mod requirements;
 mod resuming_stream;
 mod shared;
 #[doc(hidden)]

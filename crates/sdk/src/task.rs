@@ -9,7 +9,7 @@ use allot_model::{
 };
 
 use crate::executors::Runner;
-use crate::needs::Needs;
+use crate::requirements::Requirements;
 
 /// A command to run, and what it needs.
 ///
@@ -47,7 +47,7 @@ pub(crate) fn distinct_agents(agents: impl IntoIterator<Item = AgentId>) -> Vec<
 
 #[derive(Clone, Debug)]
 pub(crate) struct Common {
-    pub(crate) needs: Needs,
+    pub(crate) requirements: Requirements,
     pub(crate) runner: Runner,
     pub(crate) demand: Option<DemandKey>,
     pub(crate) requeue: bool,
@@ -55,9 +55,9 @@ pub(crate) struct Common {
 }
 
 impl Common {
-    /// Copies into `needs` the parts of the template that decide where the task can run. Tasks
+    /// Copies into `requirements` the parts of the template that decide where the task can run. Tasks
     /// that differ in those parts need separate demands.
-    fn update_needs(&mut self) {
+    fn update_requirements(&mut self) {
         let TaskTemplate {
             resources,
             command,
@@ -71,10 +71,10 @@ impl Common {
             health: _,
             files: _,
         } = &self.template;
-        self.needs.resources.clone_from(resources);
-        self.needs.user = command.user.as_deref().map(Into::into);
-        self.needs.requires = *requires;
-        self.needs.requires.cpus |= cpu_cap;
+        self.requirements.resources.clone_from(resources);
+        self.requirements.user = command.user.as_deref().map(Into::into);
+        self.requirements.requires = *requires;
+        self.requirements.requires.cpus |= cpu_cap;
     }
 }
 
@@ -92,13 +92,13 @@ impl Task {
     #[doc(hidden)]
     pub fn from_template(template: TaskTemplate) -> Self {
         let mut common = Common {
-            needs: Needs::default(),
+            requirements: Requirements::default(),
             runner: Runner::default(),
             demand: None,
             requeue: true,
             template,
         };
-        common.update_needs();
+        common.update_requirements();
         Self {
             common: Arc::new(common),
             id: None,
@@ -168,7 +168,7 @@ impl Task {
     /// failed. By default it does. Turn this off for a service, which must be back at once. Tasks
     /// of one kind that wait together follow the first.
     pub fn wait_for_other_agents(self, waits: bool) -> Self {
-        self.change(|common| common.needs.never_waits = !waits)
+        self.change(|common| common.requirements.never_waits = !waits)
     }
 
     /// Sets the time between SIGTERM and SIGKILL. The default is 30 seconds.
@@ -228,14 +228,14 @@ impl Task {
     /// A task launched on an [`Offer`](crate::Offer) fails as invalid if the agent does not meet
     /// its constraints, or if its declared demand lacks one of them that counts tasks.
     pub fn constraint(self, constraint: Constraint) -> Self {
-        self.change(|common| common.needs.constrain(constraint))
+        self.change(|common| common.requirements.constrain(constraint))
     }
 
     /// Makes submitted tasks a kind of their own, so that the [constraints](Self::constraint) of
     /// two services with the same needs count apart. The name is written like an id, in at most
     /// 200 bytes.
     pub fn group(self, name: impl Into<String>) -> Self {
-        self.change(|common| common.needs.group = Some(name.into()))
+        self.change(|common| common.requirements.group = Some(name.into()))
     }
 
     /// Adds a label, which listings show.
@@ -246,13 +246,13 @@ impl Task {
     /// Charges a submitted task to this one of the framework's roles, and not to its first. A task
     /// launched on an [`Offer`](crate::Offer) is charged to the offer's role.
     pub fn role(self, role: RoleName) -> Self {
-        self.change(|common| common.needs.role = Some(role))
+        self.change(|common| common.requirements.role = Some(role))
     }
 
     /// Among a framework's submitted tasks in one role, a higher priority starts first. The
     /// default is 0.
     pub fn priority(self, priority: i32) -> Self {
-        self.change(|common| common.needs.priority = priority)
+        self.change(|common| common.requirements.priority = priority)
     }
 
     /// Names the declared demand that launching this task on an [`Offer`](crate::Offer) lowers.
@@ -276,7 +276,7 @@ impl Task {
     fn edit(self, edit: impl FnOnce(&mut TaskTemplate)) -> Self {
         self.change(|common| {
             edit(&mut common.template);
-            common.update_needs();
+            common.update_requirements();
         })
     }
 
@@ -285,7 +285,7 @@ impl Task {
         spec.name.clone_from(&self.name);
         spec.kind = self.common.runner.kind(&spec.id);
         spec.command.env.extend(self.env.iter().cloned());
-        spec.requires = self.common.needs.requires;
+        spec.requires = self.common.requirements.requires;
         spec
     }
 }
@@ -297,8 +297,8 @@ mod tests {
     #[test]
     fn a_cpu_cap_needs_an_agent_that_enforces_cpus() {
         let capped = Task::command(["true"]).cpu_cap(true).require("mem".parse().unwrap());
-        assert_eq!(capped.common.needs.requires, "cpus,mem".parse().unwrap());
-        assert_eq!(capped.cpu_cap(false).common.needs.requires, "mem".parse().unwrap());
+        assert_eq!(capped.common.requirements.requires, "cpus,mem".parse().unwrap());
+        assert_eq!(capped.cpu_cap(false).common.requirements.requires, "mem".parse().unwrap());
     }
 
     #[test]

@@ -105,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn the_old_picture_stands_until_a_new_listing_is_whole() {
+    fn the_old_list_stays_until_a_new_listing_is_complete() {
         let mut watch = AgentWatch::new(
             crate::dial::dialer("127.0.0.1:1", crate::Credentials::none()).unwrap(),
         );

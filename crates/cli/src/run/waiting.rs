@@ -121,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cause_is_said_once_and_asked_about_ever_less_until_it_changes() {
+    fn a_cause_is_reported_once_and_polled_less_often_until_it_changes() {
         let mut reporter = Reporter { seen: None, reported: None, pause: FIRST_PAUSE };
         let start = Instant::now();
         let mut hear = |kind, seconds| {

@@ -21,8 +21,12 @@ impl State {
         if let Some(array) = self.arrays.get_mut(&id) {
             indices.remove(array.first);
             array.rest.insert_all(&indices);
-            let needs = &array.template.common.needs;
-            return self.demands.queues.set_followers(needs, array.position, array.rest.count());
+            let requirements = &array.template.common.requirements;
+            return self.demands.queues.set_followers(
+                requirements,
+                array.position,
+                array.rest.count(),
+            );
         }
         // If the template is invalid, this ends every task.
         while let Some(first) = indices.pop_first() {
@@ -35,8 +39,8 @@ impl State {
                     (tracked.stage, &tracked.origin)
             {
                 tracked.array = Some(id.clone());
-                let needs = &template.common.needs;
-                self.demands.queues.set_followers(needs, position, indices.count());
+                let requirements = &template.common.requirements;
+                self.demands.queues.set_followers(requirements, position, indices.count());
                 self.arrays.insert(id, Array { template, first, position, rest: indices });
                 return;
             }
@@ -48,7 +52,7 @@ impl State {
             return Indices::default();
         };
         self.tasks.remove(&id.task_id(first));
-        self.demands.queues.dequeue(&template.common.needs, position);
+        self.demands.queues.dequeue(&template.common.requirements, position);
         rest.insert(first);
         rest
     }

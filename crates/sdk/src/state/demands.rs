@@ -14,7 +14,7 @@ use allot_model::{Demand, DemandKey, Invalid, RoleName, limits};
 use super::State;
 use super::queues::Queues;
 use crate::Event;
-use crate::needs::KEY_PREFIX;
+use crate::requirements::KEY_PREFIX;
 
 /// The queues get the other half of what the master allows.
 const MAX_DEMANDS: usize = limits::DEMANDS_PER_FRAMEWORK / 2;

@@ -6,7 +6,7 @@ use allot_model::{DemandKey, Invalid, TaskId, TaskSpec, limits};
 use super::State;
 use super::tasks::{Origin, Stage, TrackedTask};
 use crate::Task;
-use crate::needs::Needs;
+use crate::requirements::Requirements;
 
 const ACCEPT_BYTES: usize = limits::WIRE_BYTES / 2;
 
@@ -45,7 +45,10 @@ impl State {
         // Named ports and devices go first, or a task that takes any might be given them.
         let mut slots: Vec<_> = offer.slots.iter().collect();
         slots.sort_by_key(|(key, _)| {
-            self.demands.queues.needs(key).map(|(_, needs)| needs.resources.named().is_empty())
+            self.demands
+                .queues
+                .requirements(key)
+                .map(|(_, requirements)| requirements.resources.named().is_empty())
         });
         for (key, count) in slots {
             let Some(queue) = self.demands.queues.tasks(key) else { continue };
@@ -53,8 +56,8 @@ impl State {
             let mut slots_left = *count;
             while slots_left > 0
                 && !batch.is_full()
-                && let Some((_, needs)) = self.demands.queues.needs(key)
-                && let Some(picked) = left.pick(&needs.taken_from(offer))
+                && let Some((_, requirements)) = self.demands.queues.requirements(key)
+                && let Some(picked) = left.pick(&requirements.taken_from(offer))
                 && let Some(queue) = self.demands.queues.tasks(key)
                 && let Some((position, id)) = queue.next_for(&offer.agent, &mut cursor)
             {
@@ -108,10 +111,10 @@ impl State {
             let chosen = self.choose_executor(&mut spec, named, first);
             let demand = task.common.demand.clone();
             let demand = demand.or_else(|| self.demand_for(&spec, &mut slots, is_open));
-            let checked = (self.check_task(&id, &task))
-                .and(chosen)
-                .and_then(|()| spec.validate())
-                .and_then(|()| self.check_constraints(&task.common.needs, first, demand.as_ref()));
+            let checked =
+                (self.check_task(&id, &task)).and(chosen).and_then(|()| spec.validate()).and_then(
+                    |()| self.check_constraints(&task.common.requirements, first, demand.as_ref()),
+                );
             let demand = demand.filter(|key| self.demands.lower(key));
             let origin = Origin::Placed { task, demand: demand.clone() };
             let mut tracked = TrackedTask::new(id.clone(), origin, Stage::Launching(first.id));
@@ -141,11 +144,11 @@ impl State {
     /// The master knows constraints only as part of a demand.
     fn check_constraints(
         &self,
-        needs: &Needs,
+        requirements: &Requirements,
         offer: &Offer,
         demand: Option<&DemandKey>,
     ) -> Result<(), Invalid> {
-        if let Some(unmet) = needs.unmet_on(offer) {
+        if let Some(unmet) = requirements.unmet_on(offer) {
             return Err(Invalid::new(format!(
                 "agent {} does not meet the constraint '{unmet}'; declare a demand with it, to be \
                  offered only agents that do",
@@ -154,7 +157,7 @@ impl State {
         }
         let declared = demand.and_then(|key| self.demands.declared(key));
         let is_kept = |it| declared.is_some_and(|demand| demand.constraints.contains(it));
-        match needs.constraints.iter().find(|it| it.counts_tasks() && !is_kept(it)) {
+        match requirements.constraints.iter().find(|it| it.counts_tasks() && !is_kept(it)) {
             None => Ok(()),
             Some(uncounted) => Err(Invalid::new(format!(
                 "the constraint '{uncounted}' counts the tasks of a demand; declare one with it, \
@@ -174,12 +177,15 @@ impl State {
         let ranked = slots.iter_mut().filter_map(|slot| {
             let demand = self.demands.declared(&slot.0);
             let demand = demand.filter(|it| it.in_executors == task.executor().is_some())?;
-            let (shape, needs) = (&demand.shape, &task.resources);
-            let differs = shape.amounts() != needs.amounts();
+            let (shape, requirements) = (&demand.shape, &task.resources);
+            let differs = shape.amounts() != requirements.amounts();
             if is_open && (differs || slot.1 == 0) {
                 return None;
             }
-            Some(((differs, !needs.amounts().fits_within(shape.amounts()), slot.1 == 0), slot))
+            Some((
+                (differs, !requirements.amounts().fits_within(shape.amounts()), slot.1 == 0),
+                slot,
+            ))
         });
         let (_, (key, slots_left)) = ranked.min_by_key(|(rank, _)| *rank)?;
         *slots_left = slots_left.saturating_sub(1);

@@ -116,8 +116,9 @@ impl State {
     /// Takes back the offers that have room for submitted tasks while the program holds them.
     /// This waits for a heartbeat, to give a program that is about to answer its chance.
     pub(super) fn reclaim_offers(&mut self) {
-        let has_room =
-            |offer: &&Offer| offer.slots.iter().any(|s| self.demands.queues.needs(&s.0).is_some());
+        let has_room = |offer: &&Offer| {
+            offer.slots.iter().any(|s| self.demands.queues.requirements(&s.0).is_some())
+        };
         let offers = self.offers.values().map(|held| &held.offer).filter(has_room);
         for offer in offers.cloned().collect::<Vec<_>>() {
             if self.launch_submitted(&offer) {

@@ -65,11 +65,11 @@ impl State {
     /// Whether this is an open offer on which a task of the submitted kind might run.
     pub(super) fn could_serve(&self, offer: &Offer, key: &DemandKey) -> bool {
         offer.open
-            && self.demands.queues.needs(key).is_some_and(|(role, needs)| {
+            && self.demands.queues.requirements(key).is_some_and(|(role, requirements)| {
                 *role == offer.role
-                    && needs.taken_from(offer).fits_within(&offer.resources)
-                    && !(needs.in_executors && offer.executors.is_empty())
-                    && needs.unmet_on(offer).is_none()
+                    && requirements.taken_from(offer).fits_within(&offer.resources)
+                    && !(requirements.in_executors && offer.executors.is_empty())
+                    && requirements.unmet_on(offer).is_none()
             })
     }
 

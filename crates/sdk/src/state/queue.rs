@@ -75,7 +75,7 @@ impl Queue {
         for agent in &task.avoid {
             *self.avoiders.entry(agent.clone()).or_default() += 1;
         }
-        let user = task.common.needs.user.clone();
+        let user = task.common.requirements.user.clone();
         let avoid = task.avoid[..].into();
         self.tasks.insert(position, Waiting { id, followers: 0, user, avoid, skips: 0 });
     }

@@ -10,7 +10,7 @@ use allot_model::{Demand, DemandKey, Resources, RoleName, TaskId, limits};
 
 use super::queue::{Position, Queue};
 use crate::Task;
-use crate::needs::Needs;
+use crate::requirements::Requirements;
 
 /// The program's own demands get the other half of what the master allows.
 const MAX_DECLARED: usize = limits::DEMANDS_PER_FRAMEWORK / 2;
@@ -24,7 +24,7 @@ pub(super) struct Queues {
     /// None is empty.
     queues: HashMap<DemandKey, Kind>,
     /// Tasks come in runs of one kind, which need their key made only once.
-    last_kind: Option<(Needs, DemandKey)>,
+    last_kind: Option<(Requirements, DemandKey)>,
     made: u64,
     turn: u64,
     ranked: BTreeMap<Rank, DemandKey>,
@@ -38,7 +38,7 @@ pub(super) struct Queues {
 }
 
 struct Kind {
-    needs: Needs,
+    requirements: Requirements,
     rank: Rank,
     deferred_in: Option<u64>,
     tasks: Queue,
@@ -49,21 +49,24 @@ impl Queues {
         Self { first_role, ..Self::default() }
     }
 
-    fn key(&mut self, needs: &Needs) -> DemandKey {
-        self.last_kind.take_if(|(last, _)| last != needs);
-        self.last_kind.get_or_insert_with(|| (needs.clone(), needs.key(&self.first_role))).1.clone()
+    fn key(&mut self, requirements: &Requirements) -> DemandKey {
+        self.last_kind.take_if(|(last, _)| last != requirements);
+        self.last_kind
+            .get_or_insert_with(|| (requirements.clone(), requirements.key(&self.first_role)))
+            .1
+            .clone()
     }
 
     pub(super) fn enqueue(&mut self, task: &Task, position: Position, id: TaskId) {
-        let needs = &task.common.needs;
-        let key = self.key(needs);
+        let requirements = &task.common.requirements;
+        let key = self.key(requirements);
         let queue = self.queues.entry(key.clone()).or_insert_with(|| {
             self.made += 1;
-            let rank = (Reverse(needs.priority), self.made);
+            let rank = (Reverse(requirements.priority), self.made);
             self.ranked.insert(rank, key.clone());
             self.deferred.insert((self.turn, rank));
             Kind {
-                needs: needs.clone(),
+                requirements: requirements.clone(),
                 rank,
                 deferred_in: Some(self.turn),
                 tasks: Queue::default(),
@@ -77,8 +80,13 @@ impl Queues {
     }
 
     /// Says how many tasks of its array wait behind the one at `position`.
-    pub(super) fn set_followers(&mut self, needs: &Needs, position: Position, followers: u64) {
-        let key = self.key(needs);
+    pub(super) fn set_followers(
+        &mut self,
+        requirements: &Requirements,
+        position: Position,
+        followers: u64,
+    ) {
+        let key = self.key(requirements);
         let Some(queue) = self.queues.get_mut(&key) else { return };
         queue.tasks.set_followers(position, followers);
         if queue.deferred_in.is_none() {
@@ -94,7 +102,7 @@ impl Queues {
         id: &TaskId,
         followers: u64,
     ) {
-        let key = self.key(&task.common.needs);
+        let key = self.key(&task.common.requirements);
         if let Some(queue) = self.tasks(&key) {
             queue.insert(position, id.clone(), task);
             queue.set_followers(position, followers);
@@ -102,8 +110,8 @@ impl Queues {
     }
 
     /// Takes out a task that is not to be launched after all.
-    pub(super) fn dequeue(&mut self, needs: &Needs, position: Position) {
-        let key = self.key(needs);
+    pub(super) fn dequeue(&mut self, requirements: &Requirements, position: Position) {
+        let key = self.key(requirements);
         self.take(&key, position);
         self.changed.insert(key);
     }
@@ -187,28 +195,29 @@ impl Queues {
     }
 
     /// The role and the needs of a kind.
-    pub(super) fn needs(&self, key: &DemandKey) -> Option<(&RoleName, &Needs)> {
-        let needs = &self.queues.get(key)?.needs;
-        Some((needs.role.as_ref().unwrap_or(&self.first_role), needs))
+    pub(super) fn requirements(&self, key: &DemandKey) -> Option<(&RoleName, &Requirements)> {
+        let requirements = &self.queues.get(key)?.requirements;
+        Some((requirements.role.as_ref().unwrap_or(&self.first_role), requirements))
     }
 
     /// What the master should hold under `key`.
     pub(super) fn demand(&mut self, key: DemandKey) -> Demand {
-        let Some(Kind { needs, tasks, deferred_in: None, .. }) = self.queues.get_mut(&key) else {
+        let Some(Kind { requirements, tasks, deferred_in: None, .. }) = self.queues.get_mut(&key)
+        else {
             return Demand::new(key, Resources::default(), 0);
         };
         let mut demand =
-            Demand::new(key, needs.resources.clone(), tasks.len().min(limits::DEMAND_COUNT));
-        demand.role.clone_from(&needs.role);
-        demand.priority = needs.priority;
-        demand.in_executors = needs.in_executors;
-        demand.requires = needs.requires;
-        demand.constraints.clone_from(&needs.constraints);
+            Demand::new(key, requirements.resources.clone(), tasks.len().min(limits::DEMAND_COUNT));
+        demand.role.clone_from(&requirements.role);
+        demand.priority = requirements.priority;
+        demand.in_executors = requirements.in_executors;
+        demand.requires = requirements.requires;
+        demand.constraints.clone_from(&requirements.constraints);
         let preferences = tasks.declare_preferences();
         demand.user = preferences.user.as_deref().map(Into::into);
         demand.avoid = preferences.avoid;
         demand.avoid_failing = true;
-        demand.wait_for_other_agents = !needs.never_waits;
+        demand.wait_for_other_agents = !requirements.never_waits;
         demand
     }
 }

@@ -138,8 +138,8 @@ impl State {
         // What a clone adds is checked at its launch.
         if !self.checked.as_ref().is_some_and(|common| Arc::ptr_eq(common, &task.common)) {
             task.spec(id.clone()).validate()?;
-            task.common.needs.validate()?;
-            self.check_role(task.common.needs.role.as_ref())?;
+            task.common.requirements.validate()?;
+            self.check_role(task.common.requirements.role.as_ref())?;
             self.checked = Some(task.common.clone());
         }
         Ok(())
@@ -176,7 +176,7 @@ impl State {
             (Stage::Queued, Origin::Submitted { task, position }) => {
                 let (common, position) = (task.common.clone(), *position);
                 self.advance_array(id);
-                self.demands.queues.dequeue(&common.needs, position);
+                self.demands.queues.dequeue(&common.requirements, position);
                 self.end(id.clone(), killed_before_launch(reference.task, self.clock.wall));
             }
             (Stage::Launching(_) | Stage::Launched, _) => self.call(Call::Kill(reference)),

@@ -115,7 +115,7 @@ fn each_launch_leaves_room_for_its_overhead() {
 }
 
 #[test]
-fn a_task_whose_demand_is_refused_ends_as_invalid_with_the_masters_words() {
+fn a_task_whose_demand_is_refused_ends_as_invalid_with_the_masters_message() {
     let mut state = State::fresh();
     state.submit(task("t"));
     let (key, message) = (queue_key().parse().unwrap(), "below the overhead".to_string());

@@ -4,7 +4,7 @@ mod arrays;
 mod features;
 mod open;
 mod retries;
-mod turns;
+mod rotation;
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ fn task(id: &str) -> Task {
 }
 
 fn queue_key() -> String {
-    task("any").common.needs.key(&RoleName::default()).to_string()
+    task("any").common.requirements.key(&RoleName::default()).to_string()
 }
 
 fn offer_id(number: u64) -> OfferId {

@@ -104,7 +104,7 @@ fn a_dropped_task_is_run_again_elsewhere() {
 fn tasks_that_are_counted_together_are_declared_one_user_at_a_time() {
     let mut state = State::fresh();
     let counted = |id| task(id).constraint("max 2 per hostname".parse().unwrap());
-    let key = counted("any").common.needs.key(&RoleName::default());
+    let key = counted("any").common.requirements.key(&RoleName::default());
     state.submit(counted("a").user("alice"));
     state.submit(counted("b").user("bob"));
     assert_eq!(state.sent_in_full(), ["declare 2 as alice avoiding []"]);

@@ -12,7 +12,7 @@ const GROUP_BYTES: usize = 200;
 
 /// Submitted tasks that agree in this are of one kind, and share a demand.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Needs {
+pub(crate) struct Requirements {
     pub(crate) resources: Resources,
     pub(crate) role: Option<RoleName>,
     pub(crate) priority: i32,
@@ -25,7 +25,7 @@ pub(crate) struct Needs {
     pub(crate) never_waits: bool,
 }
 
-impl Needs {
+impl Requirements {
     /// Keeps one order however they were given, but for spreads, where the first weighs the most.
     pub(crate) fn constrain(&mut self, constraint: Constraint) {
         if !self.constraints.contains(&constraint) {
@@ -111,7 +111,7 @@ mod tests {
     use crate::{RoleName, Task};
 
     fn key(task: Task) -> String {
-        task.common.needs.key(&RoleName::default()).to_string()
+        task.common.requirements.key(&RoleName::default()).to_string()
     }
 
     fn under(constraints: &[&str]) -> Task {

@@ -17,10 +17,10 @@ fn apply(state: &mut State, held: &mut BTreeSet<DemandKey>) {
 }
 
 #[test]
-fn ten_thousand_kinds_are_all_shown_within_38_turns_and_the_best_always() {
+fn ten_thousand_kinds_are_all_declared_within_38_rotations_and_the_best_always() {
     let mut state = State::fresh();
     let kind = |n: u64| Task::command(["true"]).resources(cpus(n));
-    let key = |task: Task| task.common.needs.key(&RoleName::default());
+    let key = |task: Task| task.common.requirements.key(&RoleName::default());
     for n in 1..=10_000 {
         state.submit(kind(n));
     }
