@@ -1,7 +1,7 @@
-//! What the owners' schedulers know of each other: whose each job is, and whether it is ready.
+//! The directory of all jobs: who owns each name, and whether that job is ready.
 //!
-//! This is all that they share. Its lock is held for a lookup or for one page, and never while an
-//! owner's scheduler works or waits.
+//! It is the only state that the owners' schedulers share. Its lock is held for one lookup or one
+//! page, and never while a scheduler works or waits.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
@@ -12,15 +12,15 @@ use allot_sdk::{Invalid, Refusal, RefusalKind, suggestion};
 use crate::scheduler::Owner;
 
 const OWNERS: usize = 1000;
-/// A misspelt name is compared with this many on each side of it.
+/// To suggest a correction, an unknown name is compared with this many names before and after it.
 const NEIGHBOURS: usize = 500;
 
-/// What a job means to those that come after it.
+/// Whether the jobs that list this one in `after` may start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Readiness {
     Ready,
     Pending,
-    /// It will not become ready by itself.
+    /// It has failed or is stopped, so it will not become ready unless someone changes it.
     GivenUp,
 }
 
@@ -38,7 +38,7 @@ pub struct Directory(Mutex<Entries>);
 #[derive(Default)]
 struct Entries {
     by_name: BTreeMap<String, Entry>,
-    /// None is zero.
+    /// How many jobs each owner has. No count is zero.
     counts: BTreeMap<Owner, usize>,
 }
 
@@ -51,14 +51,15 @@ impl Directory {
         self.lock().by_name.get(name).cloned()
     }
 
-    /// Refuses an owner that would be one too many.
+    /// Fails if `owner` is new, and the limit on owners has been reached.
     pub fn check_owner_limit(&self, owner: &Owner) -> Result<(), Invalid> {
         let counts = &self.lock().counts;
         let added = usize::from(!counts.contains_key(owner));
         Invalid::unless_within("principals with jobs", counts.len() + added, OWNERS)
     }
 
-    /// Adds or replaces an entry. False, with nothing changed, if the name is another owner's.
+    /// Adds or replaces an entry. Returns false, and changes nothing, if another owner has the
+    /// name.
     pub fn put(&self, name: &str, entry: Entry) -> bool {
         let entries = &mut *self.lock();
         match entries.by_name.get_mut(name) {
@@ -102,7 +103,7 @@ impl Directory {
         self.get(name).map(|it| it.owner).ok_or_else(|| self.no_such_job(name))
     }
 
-    /// The whole name of the job with this name or unique prefix.
+    /// The full name of the job with this name or unique prefix.
     pub fn whole_name(&self, text: &str) -> Result<String, Refusal> {
         let names: Vec<_> = (self.lock().by_name.range::<str, _>((Included(text), Unbounded)))
             .map(|(name, _)| name.clone())
@@ -124,7 +125,8 @@ impl Directory {
         Refusal::new(RefusalKind::NotFound, self.describe_absence(name, "see `allot job list`"))
     }
 
-    /// Ends in a name that is close to this one, or else in `remedy`.
+    /// Says that there is no such job, and suggests a similar name. If there is none, it gives
+    /// `remedy`.
     pub fn describe_absence(&self, name: &str, remedy: &str) -> String {
         let name = &name[..name.floor_char_boundary(80)];
         let entries = self.lock();

@@ -1,4 +1,4 @@
-//! Where services' healthy instances are, over HTTP.
+//! Service discovery over HTTP: the addresses of each service's healthy instances.
 
 use std::collections::BTreeMap;
 
@@ -22,14 +22,14 @@ struct Instance {
     ports: Vec<u32>,
 }
 
-/// In Prometheus's format for discovery over HTTP.
+/// The format of Prometheus's HTTP service discovery.
 #[derive(Serialize)]
 struct TargetGroup {
     targets: [String; 1],
     labels: BTreeMap<&'static str, String>,
 }
 
-/// With brackets around an IPv6 address.
+/// Formats `address:port`, with brackets around an IPv6 address.
 pub fn host_and_port(address: &str, port: u32) -> String {
     if address.contains(':') { format!("[{address}]:{port}") } else { format!("{address}:{port}") }
 }
@@ -87,7 +87,8 @@ async fn prometheus(
             ]),
         })
     };
-    // Prometheus keeps its old targets after an error.
+    // An unknown job gives an empty list, because Prometheus would keep its old targets after an
+    // error.
     let found = instances(&jobs, caller, job)
         .await
         .or_else(|why| if is_absent(&why) { Ok(Vec::new()) } else { Err(why) });

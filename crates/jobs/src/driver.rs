@@ -1,7 +1,8 @@
-//! The shell around one owner's machine: a clock, and the owner's framework.
+//! Connects one owner's pure [`Scheduler`] to the clock and to that owner's framework.
 //!
-//! An event's effects are handed to the SDK before the next event is asked for. So what an event
-//! changed is stored before it is acknowledged, and a successor has the one or the other.
+//! The effects of an event are passed to the SDK before the next event is requested. So what an
+//! event changed is stored before the event is acknowledged, and after a failover the successor has
+//! either the change or the event.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -22,9 +23,10 @@ use crate::directory::Directory;
 use crate::placements::{Addresses, PlacementLookup};
 use crate::scheduler::{Effect, Effects, Input, Owner, Scheduler, framework_of};
 
-/// News that comes within this time is looked at together.
+/// The least time between two ticks, so that a burst of events is evaluated once.
 const TICK_INTERVAL: Duration = Duration::from_millis(10);
-/// A step of the wall clock is noticed within this time.
+/// The driver wakes at least this often while a deadline is pending, to notice a step of the wall
+/// clock.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 pub const RETRY: Duration = Duration::from_secs(1);
 /// An owner without jobs keeps its thread for this long after a request.
@@ -32,12 +34,13 @@ const IDLE: Duration = Duration::from_secs(10);
 
 /// Tells the caller whether its change was stored.
 pub type Reply = Box<dyn FnOnce(Result<(), Error>) + Send>;
-/// A request that gives what is to be stored. It gets an error while the owner's jobs cannot be read.
+/// A request that changes a job, and returns the effects to store. It gets an error instead of the
+/// scheduler while the owner's jobs cannot be loaded.
 pub type Change =
     Box<dyn FnOnce(Result<(&mut Scheduler, Time), Error>) -> Option<(Effects, Reply)> + Send>;
 pub type Read = Box<dyn FnOnce(&Scheduler, Time) + Send>;
 
-/// Apart, so that readers, who may be anyone, do not stand before the owner.
+/// Separate queues, so that reads, which anyone may make, do not delay the owner's changes.
 pub struct Requests {
     pub changes: mpsc::Receiver<Change>,
     pub reads: mpsc::Receiver<Read>,
@@ -56,27 +59,29 @@ pub struct Driver {
     jobs: ClockedScheduler,
     /// The roles to connect with, if the master has a framework for the owner.
     stored_roles: Option<Vec<String>>,
-    /// Held until the stored jobs are in the directory.
+    /// Dropped once the stored jobs are in the directory. `Owners::take_over` waits for that.
     loading: Option<mpsc::Sender<()>>,
     link: Option<Link>,
-    /// The notes may all be gone. A framework ends with its last.
+    /// Set when the last job may have been removed, in which case the framework is torn down.
     may_be_idle: bool,
 }
 
-/// The machine with its clock, and the readers that wait to see it.
+/// The scheduler with its clock, and the queue of reads.
 struct ClockedScheduler {
     scheduler: Scheduler,
     reads: mpsc::Receiver<Read>,
-    /// The wall clock at the start, from which the machine's time is counted on monotonically.
+    /// The wall clock and the monotonic clock at the start. The scheduler's time is the first plus
+    /// the monotonic time since.
     origin: (Time, Instant),
-    /// The machine has its jobs, and has yet to hear of their tasks.
+    /// The scheduler has loaded its jobs but not their tasks, so a read would show wrong counts.
     is_half_loaded: bool,
 }
 
 impl ClockedScheduler {
-    /// Reads both clocks, and gives the monotonic time.
+    /// Reads both clocks, and returns the monotonic time.
     fn now(&mut self) -> Time {
-        // First, so that a delay between the two readings makes no schedule early.
+        // The wall clock is read first, so that a delay between the two readings cannot start a
+        // cron job early.
         let wall = SystemTime::now().into();
         let now = self.origin.0 + self.origin.1.elapsed();
         self.scheduler.observe_wall_clock(now, wall);
@@ -88,8 +93,8 @@ impl ClockedScheduler {
         read(&self.scheduler, now);
     }
 
-    /// Awaits the master, and answers readers meanwhile. A listing asks every owner, so it would
-    /// otherwise wait for the one whom the master is slowing down.
+    /// Waits for the master, and answers reads in the meantime. A listing reads from every owner,
+    /// so otherwise one owner whom the master throttles would delay everyone's listings.
     async fn serve_reads_during<T>(&mut self, wait: impl Future<Output = T>) -> T {
         let mut wait = pin!(wait);
         loop {
@@ -111,7 +116,7 @@ fn nonce() -> String {
     format!("{:.8}-", uuid::Uuid::new_v4().simple().to_string())
 }
 
-/// Safe to cancel. Asking says that the last event is dealt with.
+/// This is cancel safe. Calling it acknowledges the previous event.
 async fn next_event(link: &mut Option<Link>) -> Result<Event, Error> {
     match link {
         Some(link) => link.framework.wait_for_event().await,
@@ -144,8 +149,8 @@ impl Driver {
         }
     }
 
-    /// After any failure it begins again from what is stored. `on_idle` is called from time to time
-    /// while the owner has no jobs.
+    /// Runs for ever. After any failure it reloads the stored jobs. `on_idle` is called
+    /// periodically while the owner has no jobs.
     pub async fn run(&mut self, mut failure: Option<Error>, on_idle: &impl Fn()) -> Infallible {
         let name = framework_of(&self.config.owner);
         let mut reported = String::new();
@@ -154,14 +159,14 @@ impl Driver {
             match failure {
                 Some(why) if self.stored_roles.is_none() => warn!("{name} has failed: {why}"),
                 Some(why) if why.refusal_kind() == Some(RefusalKind::NotFound) => {
-                    warn!("{why}; its jobs are gone with it");
+                    warn!("{why}; its jobs were removed with it");
                     self.stored_roles = None;
                 }
                 Some(why) => {
                     if !why.is_transient() {
                         self.loading = None;
                         if std::mem::replace(&mut reported, why.to_string()) != reported {
-                            warn!("{name} starts again from its stored jobs: {why}");
+                            warn!("{name} reloads its stored jobs after an error: {why}");
                         }
                     }
                     self.pause(&why).await;
@@ -179,7 +184,8 @@ impl Driver {
         }
     }
 
-    /// Meanwhile readers get what was last known, and changes get the reason.
+    /// Waits before the next try. Meanwhile reads get the last known state, and changes fail with
+    /// `why`.
     async fn pause(&mut self, why: &Error) {
         let mut over = pin!(sleep(RETRY));
         loop {
@@ -207,7 +213,7 @@ impl Driver {
         Ok(())
     }
 
-    /// Makes the machine hold what the framework's notes do, which without one is nothing.
+    /// Loads the scheduler's jobs from the framework's notes. Without a framework, there are none.
     fn read_notes(&mut self) {
         let now = self.jobs.now();
         let values: Vec<_> = (self.link.iter().map(|it| &it.framework))
@@ -221,11 +227,12 @@ impl Driver {
         self.loading = None;
     }
 
-    /// Reads the jobs, and hears how their tasks are doing before anything is decided.
+    /// Loads the jobs and the state of their tasks, and only then runs the first tick.
     async fn load(&mut self) -> Result<(), Error> {
         if let Some(roles) = self.stored_roles.clone() {
             match self.connect(roles).await {
-                // It has been torn down, and the owner has no room for another.
+                // The framework was torn down, and the owner's limit on frameworks allows no new
+                // one.
                 Err(why) if why.refusal_kind() == Some(RefusalKind::Denied) => {
                     self.stored_roles = None
                 }
@@ -255,7 +262,8 @@ impl Driver {
         }
         for id in self.jobs.scheduler.orphans() {
             warn!(
-                "task {id} belongs to no stored job; it runs on until you kill it, or run its job again"
+                "task {id} belongs to no stored job; it keeps running until you kill it or \
+                 run its job again"
             );
         }
         self.tick().await
@@ -273,7 +281,7 @@ impl Driver {
                 continue;
             }
             let wake = (Instant::now() + due.unwrap_or_default()).max(next_tick);
-            // Those that are ready get their turn at random, so none keeps another waiting.
+            // `select!` picks among the ready branches at random, so none of them starves.
             tokio::select! {
                 () = sleep_until(wake), if due.is_some() => {}
                 () = sleep(IDLE), if self.link.is_none() => on_idle(),
@@ -291,7 +299,8 @@ impl Driver {
         };
         let stored = self.commit(effects).await;
         if stored.is_err() && self.link.is_none() {
-            // The owner's first job is refused, as at its limit of frameworks.
+            // The framework for the owner's first job was refused, for example by its limit on
+            // frameworks. Undo the change.
             self.read_notes();
             reply(stored);
             return Ok(());
@@ -300,7 +309,7 @@ impl Driver {
         stored
     }
 
-    /// Stores what a request has changed in one job, all or nothing.
+    /// Stores what a request has changed in one job, atomically.
     async fn commit(&mut self, effects: Effects) -> Result<(), Error> {
         if effects.is_empty() {
             return Ok(());
@@ -321,7 +330,7 @@ impl Driver {
         if self.jobs.serve_reads_during(framework.swap_notes(swaps)).await? {
             Ok(())
         } else {
-            Err(Error::Internal("the stored jobs are not as they were left".into()))
+            Err(Error::Internal("the stored jobs differ from the scheduler's copy".into()))
         }
     }
 
@@ -379,17 +388,19 @@ impl Driver {
         let mut answers = Vec::new();
         for effect in effects {
             match effect {
-                // Starting again would bring the same event, and hold up the owner's other jobs.
+                // A failure is only logged. Reloading would deliver the same event again, and stall
+                // the owner's other jobs.
                 Effect::Store(key, value) => {
                     self.may_be_idle |= value.is_empty();
                     if let Err(why) = framework.set_note(key.clone(), value) {
                         error!(
-                            "{key} of {} is not stored, so its tasks may run again: {why}",
+                            "cannot store {key} of {}, so its tasks may run again: {why}",
                             framework.name()
                         );
                     }
                 }
-                // Past the limit on roles, the tasks fail and say why.
+                // If the role cannot be added because of the limit on roles, the task fails with
+                // that reason.
                 Effect::Submit(id, role, task) => {
                     let _ = framework.add_role(role);
                     framework.submit(task.id(id));

@@ -1,4 +1,4 @@
-//! The handle on the scheduler: taking each call to the owners whose jobs it is about.
+//! The handle on the job scheduler. It routes each call to the owners of the jobs concerned.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,13 +15,13 @@ use crate::read_limits::ReadLimits;
 use crate::scheduler::{Effects, Owner, Scheduler, check_owner};
 
 const PAGE: usize = 500;
-/// For the scheduler to take a call, which it does not while it reads its jobs.
+/// How long a call may take. A scheduler takes no calls while it loads its jobs.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Who calls. On a master without credentials there is no grant.
+/// The caller's grant. `None` on a master without credentials.
 pub(crate) type Caller = Option<Arc<Grant>>;
 
-/// A running scheduler of jobs. It stops with the last clone of this, and its tasks run on.
+/// A running job scheduler. It stops when the last clone is dropped, and its tasks keep running.
 #[derive(Clone)]
 pub struct Jobs {
     owners: Arc<Owners>,
@@ -30,7 +30,9 @@ pub struct Jobs {
 }
 
 fn busy() -> Error {
-    Refusal::new(RefusalKind::Busy, "the scheduler of jobs is starting or overloaded; check whether the change was made, and try again").into()
+    let message = "the job scheduler is starting or overloaded; check whether the change was \
+                   made, and try again";
+    Refusal::new(RefusalKind::Busy, message).into()
 }
 
 fn principal(caller: &Caller) -> Owner {
@@ -94,7 +96,7 @@ impl Jobs {
         .await
     }
 
-    /// Of the service with this name or unique prefix.
+    /// The endpoints of the service with this name or unique prefix.
     pub(crate) async fn endpoints_by_prefix(
         &self,
         caller: &Caller,
@@ -104,7 +106,7 @@ impl Jobs {
         Ok(self.endpoints(caller, Some(name)).await?.pop().unwrap_or_default())
     }
 
-    /// Of the service with exactly this name, or of all.
+    /// The endpoints of the service with exactly this name, or of all services.
     pub(crate) async fn endpoints(
         &self,
         caller: &Caller,
@@ -186,7 +188,8 @@ impl Jobs {
         .await
     }
 
-    /// Whose the job is or would be. A caller who may not change it takes no place in that queue.
+    /// The job's owner, or the caller if the job is new. A caller who may not change the job is
+    /// refused here, so that it cannot fill the owner's queue.
     fn owner_for(&self, caller: &Caller, request: &api::RunJobRequest) -> Result<Owner, Refusal> {
         let name = request.spec.as_ref().map_or("", |it| &it.name);
         let owner =
@@ -202,7 +205,7 @@ impl Jobs {
         outcome.await.unwrap_or_else(|_| Err(busy()))
     }
 
-    /// A call that waits for the caller's earlier ones.
+    /// A call that counts against the caller's read limit.
     async fn throttled_call<T>(
         &self,
         caller: &Caller,
@@ -241,7 +244,7 @@ impl Jobs {
         let (reply, replied) = oneshot::channel();
         let change: Change = Box::new(move |handle| {
             if reply.is_closed() {
-                // Its caller has given up, and is not to be surprised.
+                // The caller has timed out, and would not expect the change to be made now.
                 return None;
             }
             match handle.and_then(|(scheduler, now)| Ok(act(scheduler, now)?)) {

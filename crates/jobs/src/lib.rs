@@ -1,4 +1,4 @@
-//! Services, batch arrays and cron on Allot, written against the SDK alone.
+//! The job scheduler: services, batch arrays and cron jobs. It uses only the SDK.
 //!
 //! ```text
 //! service (gRPC), discovery (HTTP) ──▶ owners ──▶ directory: each job's name, owner and readiness
@@ -8,7 +8,8 @@
 //!                                     machine: every decision, with no I/O
 //! ```
 //!
-//! Owners share only the directory, so one that fails, waits or is busy holds up no other.
+//! An owner is the principal that submitted a job. Owners share only the directory, so one whose
+//! scheduler fails, waits or is busy does not delay the others.
 
 #![warn(missing_docs)]
 

@@ -1,4 +1,4 @@
-//! The owners' schedulers: starting each on a thread of its own, and the way to each.
+//! Starts and stops each owner's driver, on a thread of its own.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,10 +14,10 @@ use crate::driver::{Change, Driver, DriverConfig, RETRY, Read, Requests};
 use crate::placements::Addresses;
 use crate::scheduler::{FRAMEWORK, Owner};
 
-/// Of each kind, for one owner.
+/// The length of an owner's queue of changes, and of its queue of reads.
 const WAITING_REQUESTS: usize = 256;
 
-/// The way to the masters.
+/// How to connect to the masters.
 #[derive(Clone)]
 pub struct Cluster {
     masters: String,
@@ -25,7 +25,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// `credentials` gives an admin's, in the name of a principal or of nobody.
+    /// `credentials` returns admin credentials that act in the name of the given principal, or of
+    /// nobody.
     pub fn new(
         masters: impl Into<String>,
         credentials: impl Fn(Option<Principal>) -> Credentials + Send + Sync + 'static,
@@ -33,13 +34,13 @@ impl Cluster {
         Self { masters: masters.into(), credentials: Arc::new(credentials) }
     }
 
-    /// Its calls wait in the owner's turn at the master.
+    /// The master queues and throttles this operator's calls as the owner's.
     pub(crate) async fn operator(&self, owner: Owner) -> Result<Operator, Error> {
         Operator::connect_with(&self.masters, (self.credentials)(owner)).await
     }
 }
 
-/// The way to one owner's scheduler, which stops when this is dropped.
+/// The queues of one owner's driver. The driver stops when this is dropped.
 pub struct DriverHandle {
     pub changes: mpsc::Sender<Change>,
     pub reads: mpsc::Sender<Read>,
@@ -70,7 +71,7 @@ impl Owners {
         self.drivers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Starts a scheduler for each owner that has stored jobs. None waits for another.
+    /// Starts a driver for each owner that has stored jobs. They load their jobs in parallel.
     pub async fn take_over(self: Arc<Self>) {
         let (loading, mut all_loaded) = mpsc::channel(1);
         while let Err(why) = self.start_stored(&loading).await {
@@ -96,19 +97,21 @@ impl Owners {
                 },
                 None => continue,
             };
-            // The others are added as they are needed, which drops those that no longer are.
+            // Connect with one role only. The others are added when tasks need them, which drops
+            // unused roles.
             let roles = info.roles.into_iter().take(1).collect();
             self.start(&owner, Some((roles, loading.clone())))?;
         }
         Ok(())
     }
 
-    /// Until then a name cannot be known to be free.
+    /// Waits until every stored job is in the directory. Before that, a name that looks free may be
+    /// taken.
     pub async fn directory_is_complete(&self) {
         let _ = self.is_complete.subscribe().wait_for(|&it| it).await;
     }
 
-    /// Starts it, if the owner has none.
+    /// Starts the owner's driver if it is not running.
     pub fn driver_of(self: &Arc<Self>, owner: &Owner) -> Result<Arc<DriverHandle>, Error> {
         self.start(owner, None)
     }
@@ -134,8 +137,7 @@ impl Owners {
         let requests = Requests { changes: queued_changes, reads: queued_reads };
         let driver = Driver::new(config, self.directory.clone(), requests, stored);
         let (owners, name) = (Arc::downgrade(self), owner.clone());
-        let cannot_start =
-            |why| Error::Internal(format!("cannot start a scheduler of jobs: {why}"));
+        let cannot_start = |why| Error::Internal(format!("cannot start a job scheduler: {why}"));
         let runtime = tokio::runtime::Builder::new_current_thread;
         let main = move || match runtime().enable_time().build() {
             Ok(runtime) => serve(&runtime, driver, stopped, || retire(&owners, &name)),
@@ -148,7 +150,7 @@ impl Owners {
     }
 }
 
-/// Stops a scheduler that has no jobs, unless a request is on its way there.
+/// Stops a driver that has no jobs, unless a request is on its way to it.
 fn retire(owners: &Weak<Owners>, owner: &Owner) {
     let Some(owners) = owners.upgrade() else { return };
     let mut drivers = owners.drivers();
@@ -157,7 +159,8 @@ fn retire(owners: &Weak<Owners>, owner: &Owner) {
     }
 }
 
-/// Runs the driver until it is stopped. A panic, too, is a failure of this owner alone.
+/// Runs the driver until it is stopped. After a panic it reloads this owner's jobs, and other
+/// owners are not affected.
 fn serve(
     runtime: &tokio::runtime::Runtime,
     mut driver: Driver,

@@ -1,4 +1,4 @@
-//! Where a task runs, which its events do not say.
+//! Looks up a task's agent, address and ports, which its events do not contain.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,13 +9,13 @@ use tokio::time::Instant;
 
 use crate::scheduler::Placement;
 
-/// An agent may come back with other attributes.
+/// An agent may restart with other attributes.
 const ADDRESS_CACHE_TTL: Duration = Duration::from_secs(60);
 
-/// Each agent's attribute `address`, by its id.
+/// Each agent's `address` attribute, by the agent's id.
 type ByAgent = BTreeMap<String, Option<String>>;
 
-/// With when the agents were listed. All owners share it.
+/// A cache of the agents' addresses and the time at which it was filled. All owners share it.
 #[derive(Default)]
 pub struct Addresses(Mutex<Option<(ByAgent, Instant)>>);
 
@@ -37,7 +37,7 @@ impl PlacementLookup {
         }
     }
 
-    /// Of a framework's live tasks, by the ids that their events carry.
+    /// The placements of a framework's live tasks, by the ids that their events carry.
     pub async fn all(&self, framework: &FrameworkId) -> Result<BTreeMap<TaskId, Placement>, Error> {
         let query = TaskQuery::default().framework(framework.as_str()).live_only();
         let mut placements = BTreeMap::new();

@@ -1,5 +1,7 @@
-//! How much each principal may read. A read takes the time of the owner whose job it is about, and
-//! anyone may read any job.
+//! Limits how much each principal may read.
+//!
+//! Anyone may read any job, and a read runs on the thread of the job's owner. Without a limit, one
+//! principal could slow down another's jobs.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,20 +11,21 @@ use tokio::time::{Duration, Instant, sleep_until};
 
 use crate::scheduler::Owner;
 
-/// Of one principal. Its other reads and plans wait behind these, and not before another's.
+/// The reads and plans that one principal may have in progress.
 const READS_AT_ONCE: usize = 2;
-/// A principal's reads take at most one part in this many of the time.
+/// A principal's reads may use at most 1/20 of the time.
 const TIME_SHARE_DIVISOR: u32 = 20;
-/// One that has been idle may read for this long at once.
+/// A principal that has been idle may use this much time without being throttled.
 const BURST: Duration = Duration::from_millis(100);
 
-/// No more than there are tokens.
+/// Has one entry for each principal that has made a read, so the number of tokens bounds its size.
 #[derive(Default)]
 pub struct ReadLimits(Mutex<BTreeMap<Owner, Arc<ReadLimit>>>);
 
 pub struct ReadLimit {
     turns: Semaphore,
-    /// When its ration will be whole again. A caller without a principal has none.
+    /// When its token bucket is full again. `None` for a caller without a principal, who is not
+    /// throttled.
     refilled_at: Option<Mutex<Instant>>,
 }
 
@@ -36,7 +39,7 @@ impl ReadLimits {
 }
 
 impl ReadLimit {
-    /// Does `work` after the principal's earlier reads, once it has time left for it.
+    /// Runs `work` once the principal has a free slot, and has time left in its bucket.
     pub async fn throttle<T>(&self, work: impl Future<Output = T>) -> T {
         let _turn = self.turns.acquire().await;
         if let Some(end) = self.throttled_until(Instant::now()) {
@@ -52,7 +55,7 @@ impl ReadLimit {
         (!rest.is_zero()).then(|| now + rest)
     }
 
-    /// Counts the time that a read has taken of an owner's scheduler.
+    /// Counts the time for which a read has occupied an owner's thread.
     pub fn charge(&self, began: Instant, ended: Instant) {
         if let Some(at) = &self.refilled_at {
             let mut at = at.lock().unwrap_or_else(PoisonError::into_inner);

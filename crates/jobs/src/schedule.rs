@@ -1,4 +1,4 @@
-//! When a cron job is due.
+//! Parses a cron job's schedule, and computes when it is next due.
 
 use allot_sdk::{Invalid, Time, suggestion};
 use croner::parser::{CronParser, FixedTimeRule, Year};
@@ -26,7 +26,7 @@ impl Schedule {
             flaw(
                 "time_zone",
                 format!(
-                    "{:?} is no IANA zone; {}",
+                    "{:?} is not an IANA time zone; {}",
                     cut(zone),
                     hint.unwrap_or("write one like \"Europe/Berlin\"".into())
                 ),
@@ -35,7 +35,9 @@ impl Schedule {
         if schedule.len() > SCHEDULE_BYTES {
             return Err(refuse(schedule, "is too long"));
         }
-        // Cron looks only at a field's first character, so `*/2` counts as `*` in both these rules.
+        // Vixie cron looks only at a field's first character, so `*/2` counts as `*` in both of
+        // these rules: whether day and weekday must both match, and whether the job runs at fixed
+        // times.
         let fields: Vec<_> = schedule.split_whitespace().collect();
         let has_star = |fields: &[&str]| fields.iter().any(|it| it.starts_with(['*', '?']));
         let (needs_both_days, fixed_time_rule) = match fields[..] {
@@ -51,13 +53,18 @@ impl Schedule {
             .fixed_time_rule(fixed_time_rule)
             .build();
         let cron = parser.parse(schedule).map_err(|why| {
-            refuse(schedule, &format!("is no schedule ({})", why.to_string().trim_end_matches('.')))
+            refuse(
+                schedule,
+                &format!("is not a valid schedule ({})", why.to_string().trim_end_matches('.')),
+            )
         })?;
         Ok(Self { text: schedule.into(), cron, zone })
     }
 
     pub fn check_that_it_comes(&self) -> Result<(), Invalid> {
-        self.next_after(Time::default()).map(drop).ok_or_else(|| refuse(&self.text, "never comes"))
+        self.next_after(Time::default())
+            .map(drop)
+            .ok_or_else(|| refuse(&self.text, "never matches a date"))
     }
 
     /// Whether none of its time fields begins with `*`.
@@ -69,7 +76,7 @@ impl Schedule {
         unzoned(&self.cron.find_next_occurrence(&self.zoned(time)?, false).ok()?)
     }
 
-    /// Schedules know no fractions of a second.
+    /// Rounds down to a whole second.
     fn zoned(&self, time: Time) -> Option<ZonedDateTime> {
         let seconds = (time.as_micros() / 1_000_000).try_into().ok()?;
         Some(Timestamp::from_second(seconds).ok()?.to_zoned_datetime(self.zone.clone()))
@@ -205,7 +212,9 @@ mod tests {
             let read = Schedule::read(schedule, zone).and_then(|it| it.check_that_it_comes());
             read.unwrap_err().to_string()
         };
-        assert!(error("61 * * * *", "").starts_with("schedule: \"61 * * * *\" is no schedule"));
+        assert!(
+            error("61 * * * *", "").starts_with("schedule: \"61 * * * *\" is not a valid schedule")
+        );
         assert!(error("0 0 30 2 *", "").starts_with("schedule: \"0 0 30 2 *\""));
         assert!(error("@daily", "Europe/Berlim").ends_with("did you mean \"Europe/Berlin\"?"));
     }

@@ -14,7 +14,8 @@ const REQUEST_BYTES: usize = 1 << 20;
 
 type Answer<T> = Result<Response<T>, Status>;
 
-/// Who makes a request, among its extensions. On a master without credentials it has no grant.
+/// The caller's grant, which each request must have in its extensions. `None` on a master without
+/// credentials.
 #[derive(Clone, Debug)]
 pub struct Submitter(pub Option<Arc<Grant>>);
 

@@ -1,4 +1,4 @@
-//! Arrays: tasks that differ only in their index, and that wait as a count.
+//! Arrays: tasks that differ only in their index. Queued ones take almost no memory.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use allot_model::{Indices, Invalid, TaskId};
 
 use crate::{Framework, Task};
 
-/// Names an array by the ids of its tasks: a prefix, the index and a suffix.
+/// Identifies an array. The id of each of its tasks is a prefix, the index and a suffix.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ArrayId(Arc<(String, String)>);
 
@@ -31,18 +31,19 @@ impl ArrayId {
 }
 
 impl Framework {
-    /// As [`submit`](Self::submit) for [each index's task](ArrayId::task), but a task takes memory
-    /// only once it is the next to be launched. Only from then on is it among
+    /// Like calling [`submit`](Self::submit) with [each index's task](ArrayId::task), except that a
+    /// task is created only when it is the next to be launched. Until then it is not listed by
     /// [`tasks`](Self::tasks).
     ///
-    /// If tasks of this array still wait, the indices join them, under their template.
+    /// If the array still has queued tasks, the indices are added to them, and `template` is
+    /// ignored.
     #[doc(hidden)]
     pub fn submit_array(&self, array: ArrayId, template: Task, indices: Indices) {
         self.shared.change(|state| state.submit_array(array, template, indices));
     }
 
-    /// Takes back the array's tasks that were never given to an offer, and returns their indices.
-    /// They get no event.
+    /// Withdraws the array's tasks that have never been launched, and returns their indices. They
+    /// get no event.
     #[doc(hidden)]
     pub fn withdraw_array(&self, array: &ArrayId) -> Indices {
         self.shared.change(|state| state.withdraw_array(array))

@@ -12,7 +12,7 @@ use crate::shared::{self, Shared};
 use crate::state::State;
 use crate::{Credentials, Error, Framework, Operator, dial, link};
 
-/// The settings of a framework that has yet to connect. Made by [`Framework::builder`].
+/// The settings of a framework that has not connected yet. Created by [`Framework::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct FrameworkBuilder {
@@ -40,60 +40,70 @@ impl FrameworkBuilder {
         }
     }
 
-    /// Adds a role that tasks may be charged to. The first is for tasks that name none. Without
-    /// any, the framework has the first role of its token, or else the role `default`.
+    /// Adds a role that tasks can run in. A task that names no role runs in the first one.
+    ///
+    /// If no role is added, the framework gets the first role of its token, or else the role
+    /// `default`.
     pub fn role(mut self, role: impl Into<String>) -> Self {
         self.roles.push(role.into());
         self
     }
 
-    /// Sets how long tasks outlive the connection: a week by default, and at most a year.
+    /// Sets how long the framework's tasks keep running while it is disconnected. After that, the
+    /// master kills them and removes the framework. The default is a week, and the maximum is a
+    /// year.
     pub fn failover_timeout(mut self, timeout: Duration) -> Self {
         self.failover_timeout = timeout;
         self
     }
 
-    /// Sets how long [`connect`](Self::connect) keeps starting new tries when no master answers.
-    /// The default is a second. Masters that answer get at least 15 seconds to elect a leader.
-    /// Once connected, the SDK never gives up.
+    /// Sets how long [`connect`](Self::connect) keeps trying while no master answers. The default
+    /// is one second. If masters answer but have no leader, it waits at least 15 seconds for an
+    /// election.
+    ///
+    /// This applies only to the first connection. Afterwards the SDK reconnects for as long as it
+    /// takes.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.connect_timeout = timeout;
         self
     }
 
-    /// Makes [`connect`](Self::connect) fail with [`Taken`](crate::RefusalKind::Taken) if the name
-    /// is in use, rather than take the framework over.
+    /// Makes [`connect`](Self::connect) fail with [`Taken`](crate::RefusalKind::Taken) if a
+    /// framework with this name exists. By default it takes that framework over.
     pub fn exclusive(mut self) -> Self {
         self.claim = Claim::Exclusive;
         self
     }
 
-    /// Makes [`connect`](Self::connect) take the framework over only if it exists and has this
-    /// [note](Framework::set_note). Otherwise it fails with
-    /// [`NotFound`](crate::RefusalKind::NotFound), and nothing is added or fenced. This replaces
-    /// [`exclusive`](Self::exclusive).
+    /// Makes [`connect`](Self::connect) succeed only if a framework with this name exists and has
+    /// this [note](Framework::set_note). Otherwise it fails with
+    /// [`NotFound`](crate::RefusalKind::NotFound), and changes nothing at the master. This
+    /// overrides [`exclusive`](Self::exclusive).
     pub fn successor(mut self, note: NoteKey) -> Self {
         self.claim = Claim::Successor(note);
         self
     }
 
-    /// Takes open offers in every role from the start: all that is free on an agent, whether or
-    /// not there is demand. [`Framework::suppress`] stops them.
+    /// Asks for open offers in every role. As in Mesos, an open offer contains everything that is
+    /// free on an agent, whether or not the framework has declared demand. [`Framework::suppress`]
+    /// stops them.
     ///
-    /// Prefer declared demand where you can. Only that earns earmarks, and each offer that ends
-    /// unused puts the framework last on its agent for a while.
+    /// Prefer [declared demand](Framework::declare) where you can. The master sets resources aside
+    /// (an earmark) only for declared demand that has waited long. And a framework that leaves an
+    /// offer unused is served last on that agent for a while.
     pub fn open_offers(mut self) -> Self {
         self.open_offers = true;
         self
     }
 
-    /// Sets the least that is worth an open offer. The default is 0.01 cpus and 32 MiB.
+    /// Sets the smallest open offer that the framework wants. The default is 0.01 cpus and 32 MiB.
     pub fn minimum_offer(mut self, minimum: Quantities) -> Self {
         self.minimum_offer = Some(minimum);
         self
     }
 
-    /// Sets the token and the CA. The default is [`Credentials::from_env`].
+    /// Sets the token, and the CA with which masters are verified. The default is
+    /// [`Credentials::from_env`].
     pub fn credentials(mut self, credentials: Credentials) -> Self {
         self.credentials = Some(credentials);
         self
@@ -119,10 +129,11 @@ impl FrameworkBuilder {
         }
     }
 
-    /// Connects to `masters`, written `host:port,host:port`.
+    /// Connects to `masters`, written as `host:port,host:port`.
     ///
-    /// If a framework of this name exists, this instance takes it over and the older one is
-    /// fenced. [`Framework::tasks`] then lists the tasks that came with it, and each one's state
+    /// If a framework with this name exists, this instance takes it over, and the older instance is
+    /// fenced: it gets a [`Superseded`](crate::RefusalKind::Superseded) error and can change
+    /// nothing more. [`Framework::tasks`] then lists the inherited tasks, and the state of each
     /// arrives as an event.
     pub async fn connect(mut self, masters: &str) -> Result<Framework, Error> {
         let credentials = self.credentials.take().map_or_else(Credentials::from_env, Ok)?;
@@ -130,7 +141,7 @@ impl FrameworkBuilder {
             self.roles = Vec::from_iter(self.role_of_token(masters, &credentials).await?);
         }
         let dialer = dial::dialer(masters, credentials)?;
-        // Through the message, so that the checks are the master's own.
+        // Converting from the message applies the same validation as the master does.
         let info = FrameworkInfo::try_from(v1::FrameworkInfo {
             name: self.name,
             roles: self.roles,

@@ -1,4 +1,4 @@
-//! Reaching the leader, in the SDK's terms.
+//! Finds the leading master, and turns a failure to do so into an SDK [`Error`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ pub(crate) use allot_proto::{Dialer, Leader};
 
 use crate::{Credentials, Error};
 
-/// How long a call waits for masters that answer to elect a leader.
+/// How long a call waits for an election, if masters answer but none of them leads.
 pub(crate) const LEADER_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(crate) fn dialer(masters: &str, credentials: Credentials) -> Result<Arc<Dialer>, Error> {

@@ -1,14 +1,14 @@
-//! The one error type of the SDK, and how gRPC statuses map to it.
+//! The SDK's error type, and how gRPC statuses map to it.
 
 use allot_model::{ErrorCode, Invalid, Refusal, RefusalKind};
 use allot_proto::root_cause;
 use tonic::Status;
 
-/// Why a call failed, or why a framework cannot go on.
+/// Why a call failed, or why a framework has stopped.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A value was refused before anything was sent.
+    /// A value is invalid. Nothing was sent.
     #[error(transparent)]
     Invalid(#[from] Invalid),
     /// No master answered.
@@ -20,39 +20,39 @@ pub enum Error {
     Unreachable {
         /// The addresses that were tried.
         masters: String,
-        /// What went wrong with the last of them.
+        /// What went wrong with the last address.
         cause: String,
     },
-    /// Masters answer, and none of them leads.
+    /// Masters answer, but none of them is the leader.
     #[error("the masters at {masters} have no leader: {cause}; run `allot masters` to see why")]
     #[non_exhaustive]
     NoLeader {
         /// The addresses that were given.
         masters: String,
-        /// What they said.
+        /// What the masters answered.
         cause: String,
     },
-    /// No master could be verified, so nothing was sent: a certificate is from another CA, out of
-    /// date or for another name, the master has no TLS, a stranger on this machine runs it, or the
-    /// credentials cannot be read.
+    /// No master could be verified, so nothing was sent. Its certificate is from another CA, has
+    /// expired or is for another name; or it has no TLS; or it is run by another user of this
+    /// machine; or the credentials cannot be read.
     #[error("{cause}")]
     #[non_exhaustive]
     Untrusted {
-        /// Which of these, and the remedy.
+        /// Which of these applies, and how to fix it.
         cause: String,
     },
-    /// A call that is not safe to repeat got no answer.
+    /// A call that is not safe to repeat got no answer, so it may or may not have taken effect.
     #[error(
         "the call was cut off ({cause}), and may or may not have taken effect; check before you \
          repeat it"
     )]
     #[non_exhaustive]
     CutOff {
-        /// What became of the connection.
+        /// What happened to the connection.
         cause: String,
     },
-    /// The master said no. [`RefusalKind::Superseded`] tells a framework that a newer instance has
-    /// taken it over, and [`RefusalKind::NotFound`] that it has been removed.
+    /// The master refused the call. For a framework, [`RefusalKind::Superseded`] means that a newer
+    /// instance has taken it over, and [`RefusalKind::NotFound`] that it has been removed.
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// A fault in the master, the SDK or this machine.
@@ -83,7 +83,7 @@ impl Error {
         }
     }
 
-    /// How the master refused, if it did.
+    /// The kind of refusal, if the master refused the call.
     pub fn refusal_kind(&self) -> Option<RefusalKind> {
         match self {
             Self::Refused(refusal) => Some(refusal.kind),
@@ -91,7 +91,7 @@ impl Error {
         }
     }
 
-    /// The status with which a gRPC service passes this on.
+    /// The status with which a gRPC service returns this error to its own caller.
     #[doc(hidden)]
     pub fn into_status(self) -> Status {
         match self {
@@ -126,7 +126,7 @@ impl Error {
     pub(crate) fn from_status(masters: &impl ToString, status: &Status) -> Self {
         use tonic::Code::{Cancelled, DeadlineExceeded, ResourceExhausted, Unknown};
         if allot_proto::is_redirection(status) {
-            let cause = "the last one has stepped down".into();
+            let cause = "the previous leader has stepped down".into();
             return Self::NoLeader { masters: masters.to_string(), cause };
         }
         if allot_proto::is_cut_short(status) {

@@ -1,4 +1,4 @@
-//! What a framework is told.
+//! The events that a framework receives.
 
 use std::time::Instant;
 
@@ -6,11 +6,11 @@ use allot_model::{AgentId, DemandKey, OfferId, Outcome, Reason, RevocationId, Ta
 
 use crate::{Offer, Task};
 
-/// News for a framework. Ignore the kinds that you have no use for.
+/// An event for a framework. Ignore the kinds that you do not need.
 ///
-/// A task's `id` is the one that [`submit`](crate::Framework::submit) or
-/// [`launch`](Offer::launch) returned. The cluster knows the task as `status.task`, which differs
-/// once the SDK has run it again; use that one with an [`Operator`](crate::Operator).
+/// A task's `id` is the one that [`submit`](crate::Framework::submit) or [`launch`](Offer::launch)
+/// returned. Its id in the cluster is `status.task`, which is different once the SDK has run the
+/// task again. Pass that one to an [`Operator`](crate::Operator).
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
@@ -19,30 +19,32 @@ pub enum Event {
     TaskUpdated {
         /// The task.
         id: TaskId,
-        /// Its state, and why.
+        /// Its new state, and the reason for it.
         status: TaskStatus,
     },
-    /// A task's [health check](Task::health) gave its first verdict, or a different one.
+    /// A task's [health check](Task::health) gave its first result, or a different result from
+    /// before.
     #[non_exhaustive]
     HealthChanged {
         /// The task.
         id: TaskId,
-        /// The verdict.
+        /// Whether the task is now healthy.
         healthy: bool,
-        /// Its message says why a check failed.
+        /// The task's status. If the check failed, its message says why.
         status: TaskStatus,
     },
-    /// A task is over. This is its last event, and comes once.
+    /// A task has ended. This is its last event, and it is delivered once.
     #[non_exhaustive]
     TaskEnded {
         /// The task.
         id: TaskId,
         /// How it ended.
         outcome: Outcome,
-        /// The exit code, the reason and the like.
+        /// The final status, with the exit code and the reason.
         status: TaskStatus,
-        /// For [`Task::avoid`], should it be run again: its agent, unless it was killed or revoked
-        /// there, and then those that it avoided itself.
+        /// The agents to pass to [`Task::avoid`] if you run the task again. The list starts with
+        /// the agent that it ran on, unless it was killed or revoked, followed by those that it
+        /// already avoided.
         avoid: Vec<AgentId>,
     },
     /// Resources for a [declared](crate::Framework::declare) demand, or an
@@ -54,32 +56,33 @@ pub enum Event {
         /// The offer.
         id: OfferId,
     },
-    /// An offer that the program holds is gone. Launches on it are dropped, and show the master
-    /// that this framework needs a longer hold.
+    /// The master has taken back an offer that the program holds. A launch on it is dropped, but it
+    /// also tells the master to hold this framework's offers for longer.
     #[non_exhaustive]
     OfferRescinded {
         /// The offer.
         id: OfferId,
-        /// Why, for people.
+        /// The reason, as text.
         message: String,
     },
-    /// A task given to [`Offer::launch`] did not start, and the SDK has forgotten it. Its demand,
-    /// if any, has risen by one again, so another offer will come.
+    /// A task passed to [`Offer::launch`] did not start, and the SDK no longer tracks it. If it
+    /// belonged to a demand, that demand's count has risen by one again, so another offer will
+    /// come.
     #[non_exhaustive]
     LaunchDropped {
         /// The id that the launch returned.
         id: TaskId,
-        /// The task, which keeps that id. It may be launched again.
+        /// The task, with that id set. It can be launched again.
         task: Task,
-        /// Why, for people.
+        /// The reason, as text.
         message: String,
     },
-    /// The master did not record a declared demand, and the SDK has withdrawn it.
+    /// The master refused a declared demand, and the SDK has withdrawn it.
     #[non_exhaustive]
     DemandRefused {
         /// The demand.
         key: DemandKey,
-        /// Why, for people.
+        /// The reason, as text.
         message: String,
     },
     /// The answer to [`reconcile`](crate::Framework::reconcile), for one task.
@@ -90,48 +93,51 @@ pub enum Event {
         /// Its status, or `None` if the master has no such task.
         status: Option<TaskStatus>,
     },
-    /// From [`Executor::send_message`](crate::Executor::send_message). While 4,096 wait for the
-    /// program, later ones are dropped.
+    /// A message from [`Executor::send_message`](crate::Executor::send_message). While 4,096
+    /// messages are waiting for the program, further ones are dropped.
     #[non_exhaustive]
     Message {
-        /// The executor's task.
+        /// The executor's task id.
         executor: TaskId,
         /// What it sent.
         data: Vec<u8>,
     },
-    /// Tasks on one agent are about to be revoked. Submitted ones are then
-    /// [queued again](Task::requeue).
+    /// Tasks on one agent are about to be revoked (preempted). Submitted tasks are then [queued
+    /// again](Task::requeue). The program can offer [other tasks](crate::Framework::substitute)
+    /// instead.
     #[non_exhaustive]
     Revocation {
-        /// A later notice with the same id replaces this one.
+        /// Identifies the revocation. A later event with the same id replaces this one.
         id: RevocationId,
         /// The tasks.
         tasks: Vec<TaskId>,
         /// When they get SIGTERM.
         deadline: Instant,
-        /// False for a drain that waits: it asks the program to move or finish the tasks, and
-        /// `deadline` never comes.
+        /// False for a drain without a deadline. Such a drain only asks the program to move or
+        /// finish the tasks, and `deadline` is far in the future.
         has_deadline: bool,
-        /// For a fair share: the framework's other tasks on that agent that the master spares
-        /// because they would lose too much work.
+        /// In a revocation for a fair share: the framework's other tasks on that agent that the
+        /// master will not revoke, because they would lose too much work.
         protected: Vec<TaskId>,
-        /// Why, for programs.
+        /// The reason, as a code.
         reason: Option<Reason>,
-        /// For whom and why, for people.
+        /// Who gets the resources and why, as text.
         message: String,
-        /// Why other tasks were not taken in their place, if this answers such an offer.
+        /// Set if this answers a [`substitute`](crate::Framework::substitute) that was refused, and
+        /// says why.
         refusal: Option<String>,
     },
-    /// The tasks of an earlier [`Revocation`](Self::Revocation) run on.
+    /// An earlier [`Revocation`](Self::Revocation) is cancelled, and its tasks keep running.
     #[non_exhaustive]
     RevocationCalledOff {
         /// The revocation.
         id: RevocationId,
     },
-    /// The connection broke. Tasks run on, every call still works, and the SDK is dialling.
+    /// The connection to the master broke, and the SDK is reconnecting. Tasks keep running, and the
+    /// framework's methods still work.
     #[non_exhaustive]
     Disconnected {
-        /// Why, for people.
+        /// The reason, as text.
         message: String,
     },
     /// The connection is back.

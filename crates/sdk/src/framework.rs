@@ -1,5 +1,5 @@
-//! The program's handle on a framework. It only reads and changes the shared state; the talking is
-//! done by `link`.
+//! The program's handle on a framework. It only reads and changes the shared `state`, and `link`
+//! talks to the master.
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,17 +18,19 @@ use crate::{AgentWatch, Error, Event, FrameworkBuilder, Offer, Task};
 
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A scheduler's place in the cluster.
+/// A scheduler's connection to the cluster.
 ///
-/// [`submit`](Self::submit) gets a task run. To place tasks yourself, [`declare`](Self::declare)
-/// demand, or take [open offers](FrameworkBuilder::open_offers), and answer each [`Event::Offer`].
-/// One framework may do all three.
+/// The simplest way to run a task is [`submit`](Self::submit), which leaves offers to the SDK. To
+/// place tasks yourself, [`declare`](Self::declare) demand or ask for [open
+/// offers](FrameworkBuilder::open_offers), and answer each [`Event::Offer`]. One framework can do
+/// all three.
 ///
-/// A thread of the SDK's own watches the connection, dials again, repeats what went unanswered and
-/// launches submitted tasks, so the program may block for as long as it likes. No method but the
-/// async ones waits for the master, and all work while it is away.
+/// A background thread keeps the connection alive, reconnects, resends unanswered calls and
+/// launches submitted tasks, so the program can block for as long as it likes. Only the async
+/// methods wait for the master. The others also work while it is unreachable.
 ///
-/// Dropping a framework leaves its tasks running, as a crash would.
+/// Dropping a framework leaves its tasks running, as a crash would. See [`finish`](Self::finish)
+/// and [`detach`](Self::detach).
 pub struct Framework {
     pub(crate) shared: Arc<Shared>,
     link: Link,
@@ -37,7 +39,8 @@ pub struct Framework {
 }
 
 impl Framework {
-    /// Starts to describe a framework. A restarted program finds its tasks again by `name`.
+    /// Starts building a framework. A restarted program that uses the same `name` gets its tasks
+    /// back.
     pub fn builder(name: impl Into<String>) -> FrameworkBuilder {
         FrameworkBuilder::new(name.into())
     }
@@ -51,7 +54,7 @@ impl Framework {
         Self { shared, link, id, info }
     }
 
-    /// The id that the master gave.
+    /// The id that the master assigned.
     pub fn id(&self) -> &FrameworkId {
         &self.id
     }
@@ -61,13 +64,14 @@ impl Framework {
         &self.info.name
     }
 
-    /// The roles that its tasks may be charged to. The first is for those that name none.
+    /// The roles that its tasks can run in. A task that names no role runs in the first one.
     pub fn roles(&self) -> &[RoleName] {
         &self.info.roles
     }
 
-    /// Adds a role, unless the framework has it. This makes a new connection, which ends the offers
-    /// that are out. A role that the token does not allow stops the framework.
+    /// Adds a role, unless the framework already has it. The SDK reconnects to do this, which
+    /// rescinds all outstanding offers. If the token does not allow the role, the framework stops
+    /// with an error.
     pub fn add_role(&mut self, role: RoleName) -> Result<(), Error> {
         if !self.info.roles.contains(&role) {
             Invalid::unless_within(
@@ -81,95 +85,104 @@ impl Framework {
         Ok(())
     }
 
-    /// Queues a task to run wherever there is room, and returns the id that its events will carry.
+    /// Queues a task to run on any agent that suits it, and returns the id that its events will
+    /// carry. Submitting an id that is already in [`tasks`](Self::tasks) does nothing.
     ///
-    /// The task leads to exactly one [`Event::TaskEnded`]. If it is wrong as written, it fails
-    /// with [`Reason::InvalidTask`](crate::Reason::InvalidTask). If it ends as
-    /// [`Dropped`](crate::Outcome::Dropped), and so never started, the SDK runs it again up to 5
-    /// times before saying so. If it is revoked, it is [queued again](Task::requeue), any number
-    /// of times. Submitting an id that is among [`tasks`](Self::tasks) does nothing.
+    /// Each submitted task gets exactly one [`Event::TaskEnded`]. An invalid task fails with
+    /// [`Reason::InvalidTask`](crate::Reason::InvalidTask). A task that is
+    /// [`Dropped`](crate::Outcome::Dropped), and so never started, is run again up to 5 times in a
+    /// row before that is reported. A revoked task is [queued again](Task::requeue) any number of
+    /// times.
     ///
-    /// Tasks with the same needs stay away from an agent on which they keep failing. They start in
-    /// the order submitted, but for those that [avoid](Task::avoid) the agent. The queue is in this
-    /// process's memory; past 1,000,000 unfinished tasks, new ones end as dropped at once. The master is
-    /// shown 500 kinds of task at a time: the 250 with the highest priority, then age, and the
-    /// others in turns of a second.
+    /// Tasks with the same resources, role, priority, user, required limits, constraints and
+    /// [group](Task::group) are of one *kind*. They start in the order of submission, except that a
+    /// task lets others go first on an agent that it [avoids](Task::avoid). A kind stays away from
+    /// an agent on which its tasks keep failing.
+    ///
+    /// The queue is in this process's memory. With 1,000,000 unfinished tasks, further ones end as
+    /// dropped at once. At most 500 kinds are declared to the master at a time. If there are more,
+    /// the first 250 by priority and then age stay declared, and the others rotate every second.
     pub fn submit(&self, task: Task) -> TaskId {
         self.shared.change(|state| state.submit(task))
     }
 
-    /// Stops a task at whatever stage it has reached. One that is still queued never starts. Its
-    /// [`Event::TaskEnded`] follows, as killed unless it ended first.
+    /// Kills a task. If it is still queued, it never starts. Its [`Event::TaskEnded`] follows, with
+    /// the outcome killed unless the task ended first.
     ///
-    /// Returns false, and does nothing, if the task is not among [`tasks`](Self::tasks).
+    /// Returns false, and does nothing, if the task is not in [`tasks`](Self::tasks).
     pub fn kill(&self, id: &TaskId) -> bool {
         self.shared.change(|state| state.kill(id))
     }
 
-    /// Takes a submitted task back if it has not been launched, and leaves it alone if it has. One
-    /// that is taken back ends as killed. So does one that would be queued again later.
+    /// Cancels a submitted task if it is still queued, and lets it run on if it has been launched.
+    /// A cancelled task ends as killed. So does a launched one that would otherwise be queued
+    /// again.
     ///
-    /// Returns false, and does nothing, if the task is not among [`tasks`](Self::tasks).
+    /// Returns false, and does nothing, if the task is not in [`tasks`](Self::tasks).
     pub fn withdraw(&self, id: &TaskId) -> bool {
         self.shared.change(|state| state.withdraw(id))
     }
 
-    /// Says how many tasks of one shape the program still wants to launch, replacing the demand
-    /// with the same key. A count of zero withdraws it.
+    /// Declares how many tasks of one shape the program wants to launch. The master answers with
+    /// offers that fit them. This replaces the demand with the same key, and a count of zero
+    /// withdraws it.
     ///
-    /// Leave out of the count the tasks already given to [`Offer::launch`]: each launch lowers it,
-    /// and each [`Event::LaunchDropped`] raises it again. A program may have 500 demands. Keys
-    /// that start with `submit.` are the SDK's own.
+    /// Do not count tasks that you have already passed to [`Offer::launch`]. Each launch lowers the
+    /// count by one, and each [`Event::LaunchDropped`] raises it again. A program can have 500
+    /// demands. Keys that start with `submit.` are reserved for the SDK.
     pub fn declare(&self, demand: Demand) -> Result<(), Error> {
         Ok(self.shared.change(|state| state.declare(demand))?)
     }
 
-    /// Takes [open offers](FrameworkBuilder::open_offers) in every role, and ends the refusals made
-    /// by declining. They stay on across broken connections.
+    /// Asks for [open offers](FrameworkBuilder::open_offers) in every role, and clears the filters
+    /// set by declining offers. Open offers stay on across reconnections.
     pub fn revive(&self) {
         self.revive_roles(self.roles()).expect("the roles are the framework's own");
     }
 
-    /// As [`revive`](Self::revive), for some roles. Fails, and changes nothing, if one of them is
-    /// not the framework's.
+    /// Like [`revive`](Self::revive), for some roles only. Fails, and changes nothing, if the
+    /// framework does not have one of them.
     pub fn revive_roles(&self, roles: &[RoleName]) -> Result<(), Error> {
         Ok(self.shared.change(|state| state.revive(roles.to_vec()))?)
     }
 
-    /// Stops open offers in every role. Those in the program's hands stay valid, and demand and
-    /// submitted tasks are served as before.
+    /// Stops open offers in every role. Offers that the program already holds stay valid. Declared
+    /// demand and submitted tasks are not affected.
     pub fn suppress(&self) {
         self.suppress_roles(self.roles()).expect("the roles are the framework's own");
     }
 
-    /// As [`suppress`](Self::suppress), for some roles. Fails, and changes nothing, if one of them
-    /// is not the framework's.
+    /// Like [`suppress`](Self::suppress), for some roles only. Fails, and changes nothing, if the
+    /// framework does not have one of them.
     pub fn suppress_roles(&self, roles: &[RoleName]) -> Result<(), Error> {
         Ok(self.shared.change(|state| state.suppress(roles.to_vec()))?)
     }
 
-    /// Changes the least that is worth an open offer. This revives the roles that take them.
+    /// Changes the smallest open offer that the framework wants. This also [revives](Self::revive)
+    /// the roles that take open offers.
     pub fn set_minimum_offer(&self, minimum: Quantities) -> Result<(), Error> {
         Ok(self.shared.change(|state| state.set_minimum(minimum))?)
     }
 
-    /// Keeps a value at the master for whichever instance of the framework connects next. An empty
-    /// one removes the note. A framework may have 4,096 notes of 512 KiB each and 12 MiB in all,
-    /// and they end with it.
+    /// Stores a value at the master, for the next instance of the framework to read. An empty value
+    /// removes the note. A framework can have 4,096 notes, of up to 512 KiB each and 12 MiB in
+    /// total. They are deleted with the framework.
     ///
-    /// The note is stored before the event in hand is acknowledged, and before any task that is
-    /// submitted later starts. So a successor gets a note that covers an event, or the event again,
-    /// or both. A note that a broken connection lost is sent again.
+    /// The note is stored before the event that the program is handling is acknowledged, and before
+    /// any task submitted later starts. So if you record an event in a note and then crash, your
+    /// successor gets the note, or the event again, or both. A note that is lost with a connection
+    /// is sent again.
     pub fn set_note(&self, key: NoteKey, value: impl Into<Arc<[u8]>>) -> Result<(), Error> {
         let value = value.into();
         Ok(self.shared.change(|state| state.set_note(key, value))?)
     }
 
-    /// Compare-and-set: gives each note its new value if all have the expected one, and says whether
-    /// they had. It returns once the change is stored, on a majority where there are several
-    /// masters, and waits for as long as none leads. Cancelling it does not call the change off.
+    /// Compare-and-set for notes. If every note has its expected value, sets them all and returns
+    /// true. Otherwise changes nothing and returns false.
     ///
-    /// An instance that has been taken over gets an error, and changes nothing.
+    /// It returns once the change is stored, on a majority if there are several masters. It waits
+    /// for as long as there is no leader. Dropping the future does not cancel the change. An
+    /// instance that has been taken over gets an error, and changes nothing.
     pub async fn swap_notes(
         &mut self,
         swaps: impl IntoIterator<Item = NoteSwap>,
@@ -183,7 +196,7 @@ impl Framework {
             .map_err(|_| self.shared.lock().stop_error().unwrap_or_else(Error::thread_stopped))
     }
 
-    /// A note, as this instance last set it, or else as an earlier one left it.
+    /// The value of a note, as this instance last set it, or else as an earlier instance left it.
     pub fn note(&self, key: &NoteKey) -> Option<Arc<[u8]>> {
         self.shared.lock().note(key)
     }
@@ -193,38 +206,40 @@ impl Framework {
         self.shared.lock().note_keys()
     }
 
-    /// Follows the agents and their free capacity, which needs no offers and holds nothing.
+    /// Watches the agents and their free capacity. This needs no offers, and holds no resources.
     pub fn watch_agents(&self) -> AgentWatch {
         AgentWatch::new(self.link.dialer.clone())
     }
 
-    /// Asks the master about tasks, such as those in the program's own records. Each gets an
-    /// [`Event::Reconciled`]. The SDK does this by itself for the tasks that it knows.
+    /// Asks the master for the status of tasks, such as those in the program's own records. Each
+    /// gets an [`Event::Reconciled`]. The SDK already reconciles the tasks in
+    /// [`tasks`](Self::tasks) by itself.
     pub fn reconcile(&self, ids: impl IntoIterator<Item = TaskId>) {
         let ids = ids.into_iter().collect();
         self.shared.change(|state| state.reconcile(ids));
     }
 
-    /// Gives up at most 1,000 other tasks or executors in place of those in an
-    /// [`Event::Revocation`]. They must be on the same agent, and leave the claimant room enough.
-    /// The answer is another such event. While disconnected this does nothing; the notice comes
-    /// again after the reconnect.
+    /// Offers up to 1,000 other tasks or executors to be revoked instead of those in an
+    /// [`Event::Revocation`]. They must be on the same agent, and free enough resources for the
+    /// work that is waiting. The master answers with another such event.
+    ///
+    /// While disconnected, this does nothing. The revocation is announced again after reconnecting.
     pub fn substitute(&self, revocation: &RevocationId, tasks: impl IntoIterator<Item = TaskId>) {
         let tasks = tasks.into_iter().collect();
         self.shared.change(|state| state.substitute(revocation.clone(), tasks));
     }
 
-    /// Every task, queued, launched or taken over, whose end the program has yet to be given, in
-    /// the order of their ids.
+    /// The ids of all queued, launched and inherited tasks whose [`Event::TaskEnded`] has not been
+    /// delivered yet, sorted.
     pub fn tasks(&self) -> Vec<TaskId> {
         self.shared.lock().task_ids()
     }
 
-    /// The next event, or `None` if there are no tasks, no demand, no unanswered questions and no
-    /// role that takes open offers.
+    /// Waits for the next event. Returns `None` when there is nothing left to wait for: no tasks,
+    /// no demand, no unanswered [`reconcile`](Self::reconcile), and no role that takes open offers.
     ///
-    /// Calling this says that the event before is dealt with, and only then is the master told. If
-    /// the program dies first, its successor gets that event again.
+    /// Calling this acknowledges the previous event to the master. If the program dies before that,
+    /// its successor gets the event again.
     ///
     /// This is cancel safe. An error is final: a newer instance has taken over, or the framework
     /// was removed.
@@ -238,8 +253,8 @@ impl Framework {
         }
     }
 
-    /// As [`next_event`](Self::next_event), but goes on waiting when there is no work. For a
-    /// scheduler that takes work from elsewhere in a `select!`.
+    /// Like [`next_event`](Self::next_event), but keeps waiting when there is no work. Use it in a
+    /// `select!` when new work arrives from elsewhere.
     pub async fn wait_for_event(&mut self) -> Result<Event, Error> {
         loop {
             if let (Some(event), _) = self.poll()? {
@@ -258,16 +273,16 @@ impl Framework {
         Ok((event, idle))
     }
 
-    /// Kills the tasks that are left and removes the framework, which frees its name. Returns once
-    /// the master has stored that, or fails after 30 seconds.
+    /// Kills the remaining tasks and removes the framework, which frees its name. Returns once the
+    /// master has stored that, or fails after 30 seconds.
     pub async fn finish(self) -> Result<(), Error> {
         self.leave(Shutdown::Finish).await
     }
 
-    /// Leaves with the launched tasks running, for a successor to take over within the failover
-    /// timeout. The last event counts as dealt with. Tasks that are still queued never start.
+    /// Disconnects and leaves the launched tasks running, for a successor to take over within the
+    /// failover timeout. The last event is acknowledged. Tasks that are still queued never start.
     ///
-    /// Fails if no master can be told within 30 seconds; the tasks run on all the same.
+    /// Fails if no master can be reached within 30 seconds. The tasks keep running either way.
     pub async fn detach(self) -> Result<(), Error> {
         self.leave(Shutdown::Detach).await
     }

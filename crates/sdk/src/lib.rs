@@ -1,18 +1,19 @@
 //! Write schedulers and operator tools for an Allot cluster.
 //!
-//! A [`Framework`] runs tasks. This is a whole program:
+//! A [`Framework`] runs tasks. This is a complete program:
 //!
 //! ```no_run
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 //!
-//! A scheduler that places tasks itself calls [`Framework::declare`], or takes
-//! [open offers](FrameworkBuilder::open_offers), and answers each [`Offer`]; see
-//! `examples/work_queue.rs`. An [`Operator`] lists what is in the cluster, reads output, and
-//! sets roles and reservations. An [`Executor`] is a framework's own long-lived process on an
-//! agent; see `examples/spark.rs`.
+//! A scheduler that places tasks itself calls [`Framework::declare`] or asks for [open
+//! offers](FrameworkBuilder::open_offers), and answers each [`Offer`]; see
+//! `examples/work_queue.rs`. An [`Operator`] lists what is in the cluster, reads output, and sets
+//! roles and reservations. An [`Executor`] is a framework's own long-lived process on an agent; see
+//! `examples/spark.rs`.
 //!
-//! What these pages do not show is for Allot's own crates, and may change in any release.
+//! Items that are hidden from this documentation are for Allot's own crates, and may change in any
+//! release.
 
 #![warn(missing_docs)]
 
@@ -49,7 +50,7 @@ pub use allot_model::{
     ResourceName, Resources, RevocationId, RevocationMode, RoleName, RoleSettings, RoleUpdate,
     Rule, Source, TaskId, TaskState, TaskStatus, Time, TokenKind, Weight,
 };
-// For the scheduler of jobs.
+// For the job scheduler.
 #[doc(hidden)]
 pub use allot_model::{Indices, Setting, TaskKind, TaskSpec, TaskTemplate, suggestion};
 pub use allot_proto::{Credentials, LocalUsers, Token};
@@ -68,7 +69,7 @@ pub use output::{Output, OutputReader, Stream};
 pub use task::Task;
 pub use watch::AgentWatch;
 
-/// The bounds on what a program may send. A later release may raise them.
+/// The limits on what a program can send. A later release may raise them.
 pub mod limits {
     pub use allot_model::limits::{
         ALL_NOTES_BYTES, CONSTRAINTS, DEMAND_COUNT, EXECUTOR_MESSAGE_BYTES, FILES, GRACE,

@@ -1,7 +1,7 @@
-//! The SDK's thread: dials, carries calls and events, and notices silence.
+//! A framework's connection to the master, on the background thread: it dials, carries calls and
+//! events, and detects a silent master.
 //!
-//! Must not decide what is said; that is `state`'s. It has a runtime of its own, so nothing that
-//! the program does to its threads can hold it up.
+//! It must not decide what is sent. That belongs to `state`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,13 +20,13 @@ use crate::background::Background;
 use crate::dial::{self, Dialer, LEADER_TIMEOUT, Leader};
 use crate::shared::Shared;
 
-/// The answer to a subscription waits for a commit.
+/// The master answers a subscription only after it has stored it.
 const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A shorter silence says more about a busy machine than about the master.
+/// A shorter silence is more likely to mean that this machine is busy than that the master is gone.
 const MIN_SILENCE_TIMEOUT: Duration = Duration::from_secs(1);
-/// Demand is stated at most this often, so that a burst of submissions makes few calls.
+/// Demand is declared at most this often, so that a burst of submissions makes few calls.
 const DEMAND_INTERVAL: Duration = Duration::from_millis(2);
-/// How long the kinds of task that take turns at being declared each get.
+/// How often the declared kinds of task rotate, if there are too many to declare at once.
 const ROTATION_INTERVAL: Duration = Duration::from_secs(1);
 const CALLS_IN_TRANSIT: usize = 256;
 
@@ -58,7 +58,7 @@ struct Driver {
     shared: Arc<Shared>,
     dialer: Arc<Dialer>,
     backoff: Backoff,
-    /// Of the last subscription.
+    /// The master's epoch in the last subscription.
     epoch: Option<Epoch>,
     ready: Option<oneshot::Sender<FrameworkId>>,
 }
@@ -128,9 +128,10 @@ impl Driver {
                     return Ok(());
                 }
                 if state.must_resubscribe() {
-                    return Err(broken("the framework subscribes again, with another role"));
+                    return Err(broken("reconnecting to add a role"));
                 }
-                // Calls are taken only as fast as they leave, so changes to demand pile into one.
+                // Calls are taken only as fast as they are sent, so several changes to a demand
+                // merge into one call.
                 if unsent.is_empty() {
                     if rotate_at.take_if(|end| Instant::now() >= *end).is_some() {
                         state.rotate_kinds();
@@ -146,7 +147,7 @@ impl Driver {
                 (state.has_changed_demand(), state.is_detached())
             };
             if all_sent && unsent.is_empty() {
-                // The master hangs up in turn, once it has read all that came before.
+                // Close the sending half. The master closes its own once it has read everything.
                 sender = None;
             }
             let capacity = async { sender.as_ref()?.reserve().await.ok() };
@@ -175,13 +176,14 @@ impl Driver {
                 () = sleep_until(demand_due), if demand_waits && unsent.is_empty() => {}
                 () = sleep_until(rotate_at.unwrap_or(last_heard)),
                     if rotate_at.is_some() && unsent.is_empty() => {}
-                () = sleep_until(last_heard + silence) => return Err(broken("it fell silent")),
+                () = sleep_until(last_heard + silence) => return Err(broken("it stopped sending heartbeats")),
             }
         }
     }
 
     fn receive(&mut self, event: Event) {
-        // Not on every Subscribed: a master that hangs up straight after would be dialled without pause.
+        // The backoff is not reset on every subscription. Otherwise a master that disconnects right
+        // after it would be dialled in a tight loop.
         let is_new_leader = matches!(&event, Event::Subscribed(it) if self.epoch.replace(it.epoch) != Some(it.epoch));
         if is_new_leader || event == Event::Heartbeat {
             self.backoff.reset();
@@ -197,7 +199,7 @@ impl Driver {
     }
 }
 
-/// An event of a kind that a newer master has added is `None`.
+/// Returns `None` for a kind of event that a newer master has added.
 fn read(message: v1::SchedulerEvent) -> Result<Option<Event>, Error> {
     let event = message.event.is_some().then(|| Event::try_from(message)).transpose();
     event.map_err(|why| Error::Internal(format!("the master sent a malformed event: {why}")))

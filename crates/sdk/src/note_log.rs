@@ -1,17 +1,17 @@
-//! State that changes often, kept in notes as a snapshot and a log of the changes since.
+//! Keeps frequently changing state in notes, as a snapshot and a log of the changes since.
 //!
-//! The log is cut into segments, a note each, and a change rewrites only the last. A new snapshot is
-//! due once the log is as large as the old one. So the bytes written for each change, on average, do
-//! not depend on the size of the state.
+//! The log is split into segments of one note each, and a change rewrites only the last segment. A
+//! new snapshot is written once the log is as large as the old snapshot. So the average number of
+//! bytes written for a change does not depend on the size of the state.
 //!
-//! Each snapshot has a new epoch, and a segment counts only beside the snapshot of its own epoch.
-//! So the notes can be read whichever of the writes was the last to be stored.
+//! Each snapshot has a new epoch, and a segment is valid only with the snapshot of its own epoch.
+//! So the notes stay readable if the writer dies after any write.
 
-/// A segment takes no more changes once it has this many bytes of them. A snapshot that is no larger
-/// is simply written again.
+/// A segment is full at this size. A snapshot no larger than this is rewritten on every change, and
+/// has no log.
 const SEGMENT_BYTES: usize = 512;
 
-/// What the writer of such notes has stored. It touches no note itself.
+/// Tracks what has been stored. The caller reads and writes the notes.
 #[derive(Clone, Debug, Default)]
 pub struct NoteLog {
     epoch: u64,
@@ -23,8 +23,8 @@ pub struct NoteLog {
 }
 
 impl NoteLog {
-    /// Gives all that was appended since the snapshot of `epoch`, in order. `segment` looks a note up
-    /// by its number. The first write after this is a snapshot.
+    /// Returns everything that was appended since the snapshot of `epoch`, in order. `segment`
+    /// looks up a segment's note by its number. The next write after this must be a snapshot.
     pub fn read<B: AsRef<[u8]>>(
         epoch: u64,
         segment: impl Fn(usize) -> Option<B>,
@@ -45,8 +45,9 @@ impl NoteLog {
         snapshot_bytes > SEGMENT_BYTES
     }
 
-    /// Gives the number of a segment and its new value, or `None` if a snapshot is to be written
-    /// instead. `latest` goes behind `changes`, and the next append to the segment replaces it.
+    /// Returns the number of the segment to write and its new value, or `None` if a snapshot must
+    /// be written instead. `latest` is for values of which only the last matters: it is written
+    /// after `changes`, and replaced by the next append to the same segment.
     pub fn append(
         &mut self,
         changes: &[u8],
@@ -69,12 +70,13 @@ impl NoteLog {
         Some((self.segments - 1, [&self.epoch.to_le_bytes()[..], &self.last, latest].concat()))
     }
 
-    /// The epoch that the next snapshot is to hold.
+    /// The epoch to store in the next snapshot.
     pub fn next_epoch(&self) -> u64 {
         self.epoch + 1
     }
 
-    /// Records that snapshot. Gives the segments to remove after it is written, in that order.
+    /// Records that a new snapshot is being written. Returns the segments to remove afterwards, in
+    /// the order in which to remove them.
     pub fn restart(&mut self, snapshot_bytes: usize) -> impl Iterator<Item = usize> + use<> {
         let next = Self { epoch: self.next_epoch(), snapshot_bytes, ..Self::default() };
         (0..std::mem::replace(self, next).segments).rev()

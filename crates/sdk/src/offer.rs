@@ -1,4 +1,4 @@
-//! An offer in the program's hands.
+//! An offer that the program holds.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,13 +12,14 @@ use allot_model::{
 use crate::Task;
 use crate::shared::Shared;
 
-/// A lease on part of one agent. [`launch`](Self::launch) and [`decline`](Self::decline) consume
-/// it, so it cannot be spent twice. Dropping it declines it.
+/// An offer of resources on one agent. [`launch`](Self::launch) and [`decline`](Self::decline)
+/// consume it, so it cannot be used twice. Dropping it declines it.
 ///
-/// An offer grows in place as resources come free, and its methods report it as it is now.
+/// An offer grows as more resources become free on the agent, and its methods return the present
+/// values.
 pub struct Offer {
     shared: Arc<Shared>,
-    /// As it was when handed over, for when the master has taken it back.
+    /// The offer as it was delivered. It is used once the master has rescinded the offer.
     first: Box<scheduler::Offer>,
 }
 
@@ -26,11 +27,11 @@ pub struct Offer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DrainWindow {
-    /// From then on it takes no new tasks.
+    /// From this time the agent takes no new tasks.
     pub start: Time,
-    /// The tasks that remain then are revoked.
+    /// Tasks that are still running at this time are revoked.
     pub deadline: Time,
-    /// If not, the drain waits for the tasks to end, and `deadline` is in the year 9999.
+    /// If false, the drain waits for the tasks to end, and `deadline` is in the year 9999.
     pub has_deadline: bool,
 }
 
@@ -64,25 +65,26 @@ impl Offer {
         &self.first.attributes
     }
 
-    /// What is on offer.
+    /// The offered resources.
     pub fn resources(&self) -> Resources {
         self.read(|offer| offer.resources.clone())
     }
 
-    /// What each launch takes from [`resources`](Self::resources) beyond its task, unless that is
-    /// in an executor. The [`slots`](Self::slots) have room for it.
+    /// The executor overhead: what each launch takes from [`resources`](Self::resources) in
+    /// addition to its task's own. A task in an executor has none. The [`slots`](Self::slots)
+    /// already allow for it.
     pub fn overhead(&self) -> Quantities {
         self.read(|offer| offer.overhead.clone())
     }
 
-    /// How many tasks of the demand with this key the offer is meant for.
+    /// How many tasks of the demand with this key the offer has resources for.
     pub fn slots(&self, key: &DemandKey) -> usize {
         let count = self.read(|offer| offer.slots.iter().find(|s| s.0 == *key).map_or(0, |s| s.1));
         usize::try_from(count).unwrap_or(usize::MAX)
     }
 
-    /// Whether it holds resources beyond its slots, because the framework takes
-    /// [open offers](crate::FrameworkBuilder::open_offers).
+    /// Whether this is an [open offer](crate::FrameworkBuilder::open_offers), which has resources
+    /// beyond its slots.
     pub fn is_open(&self) -> bool {
         self.read(|offer| offer.open)
     }
@@ -96,8 +98,8 @@ impl Offer {
         })
     }
 
-    /// How much longer the offer is safe from other frameworks. After that it is rescinded as soon
-    /// as one of them wants it.
+    /// How much longer the master holds the offer for this framework alone. After that, it is
+    /// rescinded as soon as another framework wants the resources.
     pub fn held_for(&self) -> Duration {
         self.shared.lock().time_left(self.id(), |offer| offer.held_for)
     }
@@ -107,34 +109,37 @@ impl Offer {
         self.shared.lock().time_left(self.id(), |offer| offer.expires_in)
     }
 
-    /// Whether the offer is known to be gone.
+    /// Whether the SDK knows that the offer is no longer valid.
     pub fn is_rescinded(&self) -> bool {
         self.shared.lock().offer(self.id()).is_none()
     }
 
-    /// Launches tasks, and hands back what they leave over. Returns their ids, in order.
+    /// Launches tasks, and returns their ids in order. Unused resources go back to the master.
+    /// Launching no tasks declines the offer.
     ///
-    /// Each task leads to one [`TaskEnded`](crate::Event::TaskEnded) or one
-    /// [`LaunchDropped`](crate::Event::LaunchDropped). One offer takes at most 1,000 tasks and
-    /// 8 MiB of commands and files, and the launches past that are dropped. Launching none declines.
+    /// Each task gets either one [`TaskEnded`](crate::Event::TaskEnded) or one
+    /// [`LaunchDropped`](crate::Event::LaunchDropped). One offer takes at most 1,000 tasks and 8
+    /// MiB of commands and files. Launches beyond that are dropped.
     ///
-    /// Launch what you have decided on even if the offer has been rescinded meanwhile. The tasks
-    /// are handed back, but the master sees how long the decision took, and holds the framework's
-    /// later offers for twice that, up to 5 seconds.
+    /// Call this even if the offer was rescinded while you were deciding. The launches are dropped,
+    /// but the master sees how long the decision took, and holds the framework's later offers for
+    /// twice that time, up to 5 seconds.
     pub fn launch(self, tasks: impl IntoIterator<Item = Task>) -> Vec<TaskId> {
-        // The iterator is the program's code, and may itself call the SDK.
+        // Collect before locking: the iterator is the program's code, and may itself call the SDK.
         let tasks = tasks.into_iter().collect();
         self.shared.change(|state| state.launch(&self.first, tasks))
     }
 
-    /// Hands the offer back. This much, or less, of this agent is not offered again for a second.
+    /// Declines the offer. For one second, the master does not offer the same resources of this
+    /// agent again, or a part of them. It may make a larger offer.
     pub fn decline(self) {}
 
-    /// Hands the offer back, and refuses this much, or less, of this agent for `refuse`, which is
-    /// brought within a second and a year.
+    /// Like [`decline`](Self::decline), but the filter lasts for `refuse`, clamped to between a
+    /// second and a year.
     ///
-    /// Refusing an open offer does not hold up the framework's own tasks. It lasts a second if a
-    /// submitted task waits that might fit, and new demand in the role ends the role's refusals.
+    /// Declining an open offer does not delay the framework's own tasks. The filter lasts only a
+    /// second if a submitted task that might fit is waiting, and new demand in a role clears that
+    /// role's filters.
     pub fn decline_for(self, refuse: Duration) {
         self.shared.change(|state| state.decline(self.id(), refuse));
     }

@@ -1,4 +1,5 @@
-//! The client for operators' tools: its connection, listings, explanations and kills.
+//! The client for operator tools. This file has listings, explanations and kills, and the
+//! submodules have the other calls.
 
 mod backup;
 mod connection;
@@ -30,11 +31,12 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) type Client = OperatorClient<Channel>;
 
-/// Looks at a cluster, stops work in it, and sets its roles. Clones share one connection.
+/// A client that inspects and administers a cluster. Clones share one connection.
 ///
-/// Calls go to the leader. While masters answer and none leads, a call waits 15 seconds for one and
-/// then fails with [`Error::NoLeader`]. A call that is cut off is sent again, except those that say
-/// that they fail with [`Error::CutOff`].
+/// Calls go to the leading master. If masters answer but have no leader, a call waits 15 seconds
+/// for an election and then fails with [`Error::NoLeader`]. If the connection breaks during a call,
+/// the call is sent again. Those that are not safe to repeat fail with [`Error::CutOff`] instead,
+/// and say so in their documentation.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), allot_sdk::Error> {
@@ -73,13 +75,14 @@ impl TaskQuery {
 }
 
 impl Operator {
-    /// Connects to `masters`, written `host:port,host:port`, and learns of the rest of their group.
-    /// One of them must answer, but none need lead. It uses [`Credentials::from_env`].
+    /// Connects to `masters`, written as `host:port,host:port`, with [`Credentials::from_env`]. The
+    /// other masters of their group are discovered. One master must answer, but there need not be a
+    /// leader.
     pub async fn connect(masters: &str) -> Result<Self, Error> {
         Self::connect_with(masters, Credentials::from_env()?).await
     }
 
-    /// As [`connect`](Self::connect), with these credentials.
+    /// Like [`connect`](Self::connect), with these credentials.
     pub async fn connect_with(masters: &str, credentials: Credentials) -> Result<Self, Error> {
         Ok(Self(Arc::new(Connection::open(dial::dialer(masters, credentials)?).await?)))
     }
@@ -129,21 +132,22 @@ impl Operator {
         self.call(READ_TIMEOUT, api::GetTaskRequest { task: task.into() }, send).await
     }
 
-    /// Why the demand of the framework with this id, name or unique prefix is not running.
+    /// Explains why a framework's demand is not running. `framework` is an id, a name or a unique
+    /// prefix.
     pub async fn explain(&self, framework: &str) -> Result<api::ExplainResponse, Error> {
         let send = |mut client: Client, request| async move { client.explain(request).await };
         self.call(READ_TIMEOUT, api::ExplainRequest { framework: framework.into() }, send).await
     }
 
-    /// Kills the task with this whole id or name. Returns once the order is stored, which may be
-    /// before the task has ended.
+    /// Kills the task with this full id or name. Returns once the master has stored the request,
+    /// which may be before the task has ended.
     pub async fn kill_task(&self, task: &str) -> Result<api::KillTaskResponse, Error> {
         let send = |mut client: Client, request| async move { client.kill_task(request).await };
         self.call(WAIT_TIMEOUT, api::KillTaskRequest { task: task.into() }, send).await
     }
 
-    /// Kills the tasks of the framework with this whole id or name, and removes it.
-    /// It may fail with [`Error::CutOff`].
+    /// Removes the framework with this full id or name, and kills its tasks. It may fail with
+    /// [`Error::CutOff`].
     pub async fn teardown_framework(
         &self,
         framework: &str,
@@ -154,14 +158,15 @@ impl Operator {
         self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await
     }
 
-    /// Follows the agents and their free capacity. It connects at its first
+    /// Watches the agents and their free capacity. The watch connects on its first
     /// [`next`](AgentWatch::next).
     pub fn watch_agents(&self) -> AgentWatch {
         AgentWatch::new(self.0.dialer.clone())
     }
 
-    /// How many more tasks of `shape` would fit, and what stops the next. With a role, its limit,
-    /// guarantee and reservations count. Nothing is held for the caller.
+    /// Counts how many more tasks of `shape` would fit, and says what stops the next one. With a
+    /// role, that role's limit, guarantee and reservations apply. Nothing is reserved for the
+    /// caller.
     pub async fn count_room(
         &self,
         shape: Resources,

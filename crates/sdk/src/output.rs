@@ -1,4 +1,5 @@
-//! Reading a task's output, by offsets, so that a broken connection loses and repeats nothing.
+//! Reads a task's output. Each read names its offsets, so a broken connection neither loses nor
+//! repeats anything.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -18,20 +19,21 @@ pub enum Stream {
     Stderr,
 }
 
-/// The next bytes of one stream. They may end within a line, or within a character.
+/// The next bytes of one stream. They may end in the middle of a line or of a UTF-8 character.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Output {
-    /// Where the task wrote them.
+    /// The stream that the task wrote them to.
     pub stream: Stream,
     /// The bytes.
     pub data: Vec<u8>,
-    /// How many bytes before these the agent no longer keeps, could not store, or lie before the
-    /// tail. With nothing after them yet, `data` is empty.
+    /// How many bytes were skipped just before `data`: the agent has rotated them away or could not
+    /// store them, or they come before the requested [tail](OutputReader::tail). `data` is empty if
+    /// nothing follows the gap yet.
     pub skipped: u64,
 }
 
-/// Reads one task's output. Made by [`Operator::output`].
+/// Reads one task's output. Created by [`Operator::output`].
 #[derive(Debug)]
 pub struct OutputReader {
     operator: Operator,
@@ -53,14 +55,15 @@ impl OutputReader {
     }
 
     /// Sets how long [`next`](Self::next) keeps trying while the master or the task's agent is
-    /// away: 10 minutes when following, and else 3 seconds. The wait for an election comes on top.
+    /// unreachable. The default is 10 minutes when following, and 3 seconds otherwise. Time spent
+    /// waiting for an election is added to this.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
         self
     }
 
-    /// Leaves out this many bytes of each stream, such as those that an earlier reader has had.
+    /// Skips this many bytes of each stream, such as those that an earlier reader has already read.
     #[must_use]
     pub fn starting_at(mut self, stdout: u64, stderr: u64) -> Self {
         (self.request.stdout_offset, self.request.stderr_offset) = (stdout, stderr);
@@ -74,26 +77,26 @@ impl OutputReader {
         self
     }
 
-    /// Has a task with [backpressure](crate::Task::backpressure) wait for this reader.
+    /// Makes a task with [backpressure](crate::Task::backpressure) wait for this reader.
     ///
-    /// The task goes on without a reader that is silent for 30 seconds. One that may take longer
-    /// between two pieces calls [`Operator::keep_reading`] meanwhile.
+    /// The task stops waiting if the reader is silent for 30 seconds. A reader that may take longer
+    /// between two reads should call [`Operator::keep_reading`] in between.
     #[must_use]
     pub fn backpressure(mut self) -> Self {
         self.request.backpressure = true;
         self
     }
 
-    /// Starts or stops following, from where the reader is.
+    /// Starts or stops following the output, from the present position.
     pub fn set_follow(&mut self, follow: bool) {
         self.request.wait = follow;
         self.done = false;
     }
 
-    /// The next piece, or `None` at the end. Each stream is in order; the order between the two is
-    /// not kept.
+    /// Returns the next piece of output, or `None` at the end. Each stream is in order, but the
+    /// order between stdout and stderr is not preserved.
     ///
-    /// After the end, an error or a cancellation, calling again goes on from the same place.
+    /// After the end, an error or a cancellation, another call continues from the same position.
     pub async fn next(&mut self) -> Result<Option<Output>, Error> {
         while self.ready.is_empty() && !self.done {
             let response = self.read().await?;

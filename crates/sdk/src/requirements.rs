@@ -1,4 +1,5 @@
-//! What the allocator knows of a task, and the demand key that stands for it.
+//! The requirements that decide where a submitted task can run, and the demand key derived from
+//! them.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ pub(crate) const KEY_PREFIX: &str = "submit.";
 /// Leaves room in a key for the prefix and the hash.
 const GROUP_BYTES: usize = 200;
 
-/// Submitted tasks that agree in this are of one kind, and share a demand.
+/// Submitted tasks with equal requirements are of one kind, and share a demand.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Requirements {
     pub(crate) resources: Resources,
@@ -21,12 +22,14 @@ pub(crate) struct Requirements {
     pub(crate) group: Option<String>,
     pub(crate) in_executors: bool,
     pub(crate) user: Option<Arc<str>>,
-    /// Whether it would rather run where it has failed than wait. No part of the key.
+    /// Whether it runs on an agent where it has failed rather than wait for another. This is not
+    /// part of the key.
     pub(crate) never_waits: bool,
 }
 
 impl Requirements {
-    /// Keeps one order however they were given, but for spreads, where the first weighs the most.
+    /// Keeps the constraints sorted, so that their order does not change the key. Spreads stay in
+    /// the order given, because an earlier spread outweighs a later one.
     pub(crate) fn constrain(&mut self, constraint: Constraint) {
         if !self.constraints.contains(&constraint) {
             self.constraints.push(constraint);
@@ -48,7 +51,7 @@ impl Requirements {
         }
     }
 
-    /// What one such task takes from the offer, with its overhead.
+    /// The resources that one such task takes from the offer, including executor overhead.
     pub(crate) fn taken_from(&self, offer: &Offer) -> Resources {
         let mut taken = self.resources.clone();
         if !self.in_executors {
@@ -57,7 +60,7 @@ impl Requirements {
         taken
     }
 
-    /// The first constraint that the offer's agent fails, wherever the other tasks are.
+    /// The first constraint that the offer's agent would fail even for a single task.
     pub(crate) fn unmet_on(&self, offer: &Offer) -> Option<&Constraint> {
         self.constraints.iter().find(|constraint| {
             let value = match constraint.attribute() {
@@ -68,8 +71,8 @@ impl Requirements {
         })
     }
 
-    /// The master counts live tasks by this key, so it must be the same in every run and every
-    /// release. A field that is added later must leave the text as it is while it has its default.
+    /// The master counts live tasks by this key, so it must be the same in every process and every
+    /// release. When you add a field, it must not change `text` while it has its default value.
     pub(crate) fn key(&self, first_role: &RoleName) -> DemandKey {
         let role = self.role.as_ref().unwrap_or(first_role);
         let mut text = format!("{role}\n{}\n{}\n", self.priority, self.requires);
@@ -84,7 +87,8 @@ impl Requirements {
         if self.in_executors {
             text.push_str("\nin executors");
         }
-        // Tasks that a constraint counts are counted together, whatever their users.
+        // A constraint such as `max 1 per hostname` counts tasks of all users together, so they
+        // must share a key.
         if let Some(user) = &self.user
             && !self.constraints.iter().any(Constraint::counts_tasks)
         {
@@ -96,8 +100,8 @@ impl Requirements {
     }
 }
 
-/// The standard library's hash may change between releases. At 128 bits, kinds do not collide by
-/// chance.
+/// FNV-1a, because the standard library's hash may change between releases. With 128 bits, two
+/// kinds do not collide by chance.
 fn fnv1a(bytes: &[u8]) -> u128 {
     const BASIS: u128 = 0x6c62272e07bb014262b821756295c58d;
     const PRIME: u128 = (1 << 88) + 0x13b;
@@ -119,7 +123,8 @@ mod tests {
         constraints.iter().fold(Task::command(["true"]), constrain)
     }
 
-    /// A change here lets an upgraded scheduler put a second task beside each of its first.
+    /// If a key changed, an upgraded scheduler's tasks would not count against `max 1 per
+    /// hostname`.
     #[test]
     fn a_key_is_the_same_in_every_release() {
         let task = under(&["max 1 per hostname", "rack in (a,b)", "spread over rack"])

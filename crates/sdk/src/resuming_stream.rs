@@ -1,4 +1,4 @@
-//! A stream from the leader that is opened again whenever it breaks.
+//! A gRPC stream from the leader that is reopened whenever it breaks.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(crate) struct ResumingStream<M> {
     dialer: Arc<Dialer>,
-    /// On a connection of its own, so that a feed that nobody reads holds up no other call.
+    /// It has its own connection, so that a stream that nobody reads cannot block other calls.
     stream: Option<(Streaming<M>, Leader)>,
     /// How long `next` keeps trying.
     pub(crate) patience: Duration,
@@ -38,7 +38,7 @@ impl<M> ResumingStream<M> {
         }
     }
 
-    /// The reader has got somewhere, so the next break is not one of a series.
+    /// Call this when the reader has made progress, so that the next reconnection is quick.
     pub(crate) fn reset_backoff(&mut self) {
         self.backoff.reset();
     }

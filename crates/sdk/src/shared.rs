@@ -1,4 +1,5 @@
-//! Where the program's threads and the SDK's meet: the state, and a bell for each side.
+//! The state that the program's threads share with the background thread, and how each wakes the
+//! other.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Instant, SystemTime};
@@ -23,14 +24,15 @@ impl Shared {
         Self { state: Mutex::new(state), wake_link: Notify::new(), wake_program: Notify::new() }
     }
 
-    /// Poison is ignored so that a panic on the SDK's thread reaches the program as an error.
+    /// Also sets the state's clock. Poisoning is ignored, so that a panic on the background thread
+    /// reaches the program as an error.
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.set_clock(now());
         state
     }
 
-    /// Changes the state, and wakes each side that this gives something to do.
+    /// Changes the state, and wakes each side that now has something to do.
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let result = change(&mut state);

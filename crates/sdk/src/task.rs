@@ -11,10 +11,10 @@ use allot_model::{
 use crate::executors::Runner;
 use crate::requirements::Requirements;
 
-/// A command to run, and what it needs.
+/// A command to run, with its resources and settings.
 ///
-/// Clones share what they have in common, so build one task and clone it to make many. Giving a
-/// clone its own [`id`](Self::id), [`name`](Self::name) or [`env`](Self::env) copies nothing.
+/// Clones share their data, so to make many tasks, build one and clone it. Giving a clone its own
+/// [`id`](Self::id), [`name`](Self::name) or [`env`](Self::env) does not copy the shared data.
 ///
 /// ```
 /// # fn main() -> Result<(), allot_sdk::Invalid> {
@@ -29,12 +29,12 @@ pub struct Task {
     pub(crate) common: Arc<Common>,
     pub(crate) id: Option<TaskId>,
     pub(crate) name: String,
-    /// Set while `common` was shared. These win over its variables.
+    /// Variables that were set while `common` was shared. They override those in `common`.
     env: Vec<(String, String)>,
     pub(crate) avoid: Vec<AgentId>,
 }
 
-/// The first few, each once.
+/// Removes duplicates, and keeps as many agents as a demand can avoid.
 pub(crate) fn distinct_agents(agents: impl IntoIterator<Item = AgentId>) -> Vec<AgentId> {
     let mut distinct = Vec::new();
     for agent in agents {
@@ -108,17 +108,17 @@ impl Task {
         }
     }
 
-    /// Chooses the id, which must be unique in the cluster. Without this, the SDK makes one.
+    /// Sets the id, which must be unique in the cluster. By default the SDK generates one.
     ///
-    /// An id starts at most once, so a restarted program may submit again what it is unsure of.
-    /// Ids that end in `.rerun-` and a number are the SDK's own.
+    /// An id starts at most once, so a restarted program can safely submit a task again if it is
+    /// unsure whether it did. Ids that end in `.rerun-` and a number are reserved for the SDK.
     pub fn id(mut self, id: TaskId) -> Self {
         self.id = Some(id);
         self
     }
 
-    /// The id that events carry, given a task's id in the cluster. They differ once the SDK has
-    /// run the task again.
+    /// Converts a task's id in the cluster to the id that its events carry. The two differ once the
+    /// SDK has run the task again.
     pub fn first_id(id: &TaskId) -> TaskId {
         crate::state::first_attempt_id(id)
     }
@@ -129,7 +129,7 @@ impl Task {
         self
     }
 
-    /// Replaces all that the task needs, as in `"cpus:0.5;mem:1GiB;ports:2".parse()?`.
+    /// Replaces all of the task's resources, as in `"cpus:0.5;mem:1GiB;ports:2".parse()?`.
     pub fn resources(self, resources: Resources) -> Self {
         self.edit(|template| template.resources = resources)
     }
@@ -145,28 +145,30 @@ impl Task {
         self
     }
 
-    /// Sets the working directory. The default is the sandbox, where a relative path also starts.
+    /// Sets the working directory. The default is the task's sandbox, and a relative path starts
+    /// there.
     pub fn cwd(self, directory: impl Into<String>) -> Self {
         self.edit(|template| template.command.cwd = Some(directory.into()))
     }
 
-    /// Runs as this user. A submitted task waits for an agent that permits it. The default is the
-    /// token's first task user, or else the agent's.
+    /// Runs the task as this Unix user. A submitted task waits for an agent that permits the user.
+    /// The default is the token's first task user, or else the agent's default user.
     pub fn user(self, user: impl Into<String>) -> Self {
         self.edit(|template| template.command.user = Some(user.into()))
     }
 
-    /// Makes a submitted task prefer other agents than these, of which the first 16 count. For a
-    /// retry, pass the `avoid` of [`Event::TaskEnded`](crate::Event::TaskEnded). Like
-    /// [`id`](Self::id), this copies nothing.
+    /// Makes a submitted task prefer agents other than these. Only the first 16 count. For a retry,
+    /// pass the `avoid` of [`Event::TaskEnded`](crate::Event::TaskEnded). Like [`id`](Self::id),
+    /// this does not copy the shared data.
     pub fn avoid(mut self, agents: impl IntoIterator<Item = AgentId>) -> Self {
         self.avoid = distinct_agents(agents);
         self
     }
 
-    /// Whether a submitted task rather waits for a busy agent than goes where it, or its kind, has
-    /// failed. By default it does. Turn this off for a service, which must be back at once. Tasks
-    /// of one kind that wait together follow the first.
+    /// Sets what a submitted task does when the only free agents are those where it, or tasks of
+    /// its kind, have failed. By default it waits for another agent. Pass false for a service that
+    /// must be back at once. Among queued tasks of one kind, the setting of the first applies to
+    /// all.
     pub fn wait_for_other_agents(self, waits: bool) -> Self {
         self.change(|common| common.requirements.never_waits = !waits)
     }
@@ -176,8 +178,8 @@ impl Task {
         self.edit(|template| template.grace = grace)
     }
 
-    /// Makes the task's cpus a hard cap. Without this they are a weight, and it may use what is
-    /// idle. A capped task runs only on an agent that enforces `cpus`.
+    /// Makes the task's cpus a hard limit. By default they are a weight, and the task can also use
+    /// idle CPU time. A capped task runs only on an agent that enforces `cpus`.
     pub fn cpu_cap(self, capped: bool) -> Self {
         self.edit(|template| template.cpu_cap = capped)
     }
@@ -189,20 +191,21 @@ impl Task {
     }
 
     /// Declares that the task loses little if it is stopped and run again, because it saves its
-    /// progress or has none to save. It may then be revoked for a fair share however long it has
-    /// run. On an [executor](Self::executor), this covers its tasks.
+    /// progress or has none to save. The master may then revoke it for another role's fair share,
+    /// however long it has run. On an [executor](Self::executor), this applies to all its tasks.
     pub fn checkpoints(self, checkpoints: bool) -> Self {
         self.edit(|template| template.checkpoints = checkpoints)
     }
 
-    /// Has the task wait for an [`OutputReader`](crate::OutputReader::backpressure), as it would on
-    /// a pipe. Without this, a task that writes faster than it is read loses its oldest output.
+    /// Makes the task's writes wait for a slow [`OutputReader`](crate::OutputReader::backpressure),
+    /// as they would on a pipe. By default, a task that writes faster than it is read loses its
+    /// oldest output.
     pub fn backpressure(self, backpressure: bool) -> Self {
         self.edit(|template| template.backpressure = backpressure)
     }
 
-    /// Has the agent probe the task while it runs. Each new verdict is an
-    /// [`Event::HealthChanged`](crate::Event::HealthChanged).
+    /// Sets a health check, which the agent runs while the task does. Each change of its result is
+    /// an [`Event::HealthChanged`](crate::Event::HealthChanged).
     pub fn health(self, check: HealthCheck) -> Self {
         self.edit(|template| template.health = Some(check.into()))
     }
@@ -213,27 +216,28 @@ impl Task {
         self.edit(|template| template.files.push(file))
     }
 
-    /// Runs only on an agent that enforces these limits.
+    /// Runs the task only on an agent that enforces these limits.
     pub fn require(self, limits: Enforcement) -> Self {
         self.edit(|template| template.requires = limits)
     }
 
-    /// Adds a condition on where the task runs, as in `"max 1 per hostname".parse()?`. A task may
+    /// Adds a constraint on where the task runs, as in `"max 1 per hostname".parse()?`. A task can
     /// have 16.
     ///
-    /// `max N per` and `spread over` count the framework's live tasks of the same kind: those
-    /// submitted with the same resources, role, priority, required limits, constraints and
-    /// [`group`](Self::group), by this instance or an earlier one.
+    /// `max N per` and `spread over` count the framework's live tasks of the same kind, including
+    /// those submitted by an earlier instance. Tasks are of the same kind if they have the same
+    /// resources, role, priority, required limits, constraints and [`group`](Self::group).
     ///
     /// A task launched on an [`Offer`](crate::Offer) fails as invalid if the agent does not meet
-    /// its constraints, or if its declared demand lacks one of them that counts tasks.
+    /// its constraints. It also fails if it has a `max N per` or `spread over` constraint that its
+    /// declared demand lacks.
     pub fn constraint(self, constraint: Constraint) -> Self {
         self.change(|common| common.requirements.constrain(constraint))
     }
 
-    /// Makes submitted tasks a kind of their own, so that the [constraints](Self::constraint) of
-    /// two services with the same needs count apart. The name is written like an id, in at most
-    /// 200 bytes.
+    /// Puts a submitted task in a named group. [Constraints](Self::constraint) count each group
+    /// separately, so two services with the same resources can each have `max 1 per hostname`. The
+    /// name follows the rules for ids, and has at most 200 bytes.
     pub fn group(self, name: impl Into<String>) -> Self {
         self.change(|common| common.requirements.group = Some(name.into()))
     }
@@ -243,8 +247,8 @@ impl Task {
         self.edit(|template| drop(template.labels.insert(name.into(), value.into())))
     }
 
-    /// Charges a submitted task to this one of the framework's roles, and not to its first. A task
-    /// launched on an [`Offer`](crate::Offer) is charged to the offer's role.
+    /// Runs a submitted task in this role of the framework, instead of its first role. A task
+    /// launched on an [`Offer`](crate::Offer) always runs in the offer's role.
     pub fn role(self, role: RoleName) -> Self {
         self.change(|common| common.requirements.role = Some(role))
     }
@@ -255,15 +259,17 @@ impl Task {
         self.change(|common| common.requirements.priority = priority)
     }
 
-    /// Names the declared demand that launching this task on an [`Offer`](crate::Offer) lowers.
-    /// Without this, it is the demand of the task's shape among those that the offer is meant for.
-    /// What an open offer holds beyond its slots is meant for none.
+    /// Names the declared demand whose count is lowered when this task is launched on an
+    /// [`Offer`](crate::Offer). By default the SDK picks the demand that matches the task's
+    /// resources, among those for which the offer has slots. A task that uses an open offer beyond
+    /// its slots lowers no demand.
     pub fn demand(self, key: DemandKey) -> Self {
         self.change(|common| common.demand = Some(key))
     }
 
-    /// Whether [`submit`](crate::Framework::submit) queues the task again when it is revoked, as
-    /// it does by default. If not, the task ends as [`Revoked`](crate::Outcome::Revoked).
+    /// Sets whether a [submitted](crate::Framework::submit) task is queued again when it is
+    /// revoked. The default is true. If false, the task ends as
+    /// [`Revoked`](crate::Outcome::Revoked).
     pub fn requeue(self, requeue: bool) -> Self {
         self.change(|common| common.requeue = requeue)
     }

@@ -1,4 +1,4 @@
-//! Watching the agents: a picture of the cluster that follows its changes, and holds no resources.
+//! Watches the agents: keeps a copy of their list up to date, without holding any resources.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::dial::Dialer;
 use crate::operator::Client;
 use crate::resuming_stream::ResumingStream;
 
-/// Follows the agents, their attributes and their free capacity. Made by
+/// Watches the agents, their attributes and their free capacity. Created by
 /// [`Operator::watch_agents`](crate::Operator::watch_agents) or
 /// [`Framework::watch_agents`](crate::Framework::watch_agents).
 ///
@@ -27,7 +27,7 @@ use crate::resuming_stream::ResumingStream;
 pub struct AgentWatch {
     stream: ResumingStream<api::AgentChanges>,
     agents: BTreeMap<String, api::AgentView>,
-    /// A listing that is still arriving. It replaces `agents` once it is whole.
+    /// A full listing that is still arriving. It replaces `agents` once it is complete.
     listing: Option<BTreeMap<String, api::AgentView>>,
 }
 
@@ -52,10 +52,10 @@ impl AgentWatch {
 
     /// Waits for changes, applies them to [`agents`](Self::agents), and returns them.
     ///
-    /// The first answer, and the first after a broken connection, has `reset` set and lists every
-    /// agent. A slow reader gets the latest state and no backlog.
+    /// The first result, and the first after a reconnection, has `reset` set and lists every agent.
+    /// A slow reader gets the latest state, not a backlog.
     ///
-    /// After an error or a cancellation, calling again goes on with nothing missed.
+    /// After an error or a cancellation, another call continues without missing anything.
     pub async fn next(&mut self) -> Result<api::AgentChanges, Error> {
         let open = |mut client: Client| async move {
             client.watch_agents(api::WatchAgentsRequest {}).await
@@ -69,7 +69,7 @@ impl AgentWatch {
         }
     }
 
-    /// What to tell the program, which is nothing in the middle of a listing.
+    /// Returns the changes for the program, or `None` in the middle of a full listing.
     fn apply(&mut self, changes: api::AgentChanges) -> Option<api::AgentChanges> {
         if changes.reset {
             self.listing = Some(BTreeMap::new());

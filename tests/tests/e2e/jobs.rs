@@ -298,7 +298,11 @@ fn a_bad_file_is_refused_with_its_line_and_the_running_job_is_untouched() {
             "priority = '2'",
             "line 6: priority: expected a whole number, and found the text \"2\"; write 2 without quotes",
         ),
-        ("cron", "schedule = '0 25 * * *'", "line 6: schedule: \"0 25 * * *\" is no schedule"),
+        (
+            "cron",
+            "schedule = '0 25 * * *'",
+            "line 6: schedule: \"0 25 * * *\" is not a valid schedule",
+        ),
         (
             "service",
             "\nafter = ['next']",

@@ -1,4 +1,4 @@
-//! `allot attach`: taking over a run whose client has vanished.
+//! `allot attach`: takes over a run whose client was killed or disconnected.
 
 use allot_model::FrameworkName;
 use allot_sdk::{RefusalKind, TaskQuery};
@@ -14,17 +14,17 @@ Examples:
   allot attach thumbnails
   allot frameworks                                          lists the runs that had no --name
 
-Without a client, the tasks that have started run to their end, and the run is kept for a week
-after that. A client that is still there is told so, and leaves. The last half second of output
-may be shown again. Signals and exit codes are those of `allot run`.";
+While a run has no client, its running tasks finish but no new ones start. It is kept for a week
+after the last task ends. If the old client is still running, it exits. The last half second of
+output may be shown again. Signals and exit codes are the same as for `allot run`.";
 
 /// Resume a run whose client was killed, or lost its terminal
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct AttachArgs {
-    /// The run's whole name
+    /// The run's full name
     name: FrameworkName,
-    /// Show only the tasks' output, and what goes wrong
+    /// Show only the tasks' output and any problems
     #[arg(short, long)]
     pub(super) quiet: bool,
 }
@@ -36,9 +36,9 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
     let mut live = frameworks.filter(|it| it.state() != allot_sdk::api::FrameworkState::Removed);
     let Some(info) = live.find_map(|it| it.info.filter(|info| info.name == name)) else {
         bail!(
-            "there is no run named {name}: it has ended, has had neither client nor tasks for \
-             a week, or never was; `allot frameworks` lists the runs, and `allot tasks --framework \
-             {name}` what is known of this one"
+            "there is no run named {name}: it has ended, expired after a week without a client or \
+             tasks, or never existed; `allot frameworks` lists the runs, and `allot tasks \
+             --framework {name}` shows what is known of this one"
         );
     };
     let builder = target.framework(name).failover_timeout(FAILOVER_TIMEOUT);
@@ -56,7 +56,7 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
         anyhow!("cannot read the notes of {name}; attach with the release that started it")
     })?;
     let history = (operator.tasks(TaskQuery::default().framework(framework.id().as_str())).await)
-        .context("cannot list the run's tasks, which run on; attach again")?;
+        .context("cannot list the run's tasks; they keep running, so attach again")?;
     let history = history.into_iter().filter_map(|task| task.status?.try_into().ok());
     let (id_prefix, history) = (attempt::new_id_prefix(spec.name()), Some(history.collect()));
     Ok(Start { operator, framework, spec, progress, id_prefix, history, is_local: false })

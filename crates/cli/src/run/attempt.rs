@@ -14,8 +14,8 @@ pub struct Attempt {
     pub counts: Attempts,
 }
 
-/// What a client's task ids start with. A name may be used again by a later run, and an id may
-/// not; nor can a client that attaches know which ids were spent on tasks that were dropped.
+/// The start of this client's task ids. It has a random part because ids must never repeat: a later
+/// run may use the same name, and a client that attaches cannot know the ids of dropped tasks.
 pub fn new_id_prefix(name: Option<&str>) -> String {
     let unique = uuid::Uuid::new_v4().simple().to_string();
     format!("{}-{}", name.unwrap_or("run"), &unique[..UNIQUE])
@@ -33,7 +33,7 @@ impl Attempt {
         id.parse().expect("the run's name leaves room for the numbers")
     }
 
-    /// Reads an id of any of the run's clients, whose stems are all as long as `id_prefix`.
+    /// Parses a task id from any of the run's clients. All their prefixes have the same length.
     pub fn of(id: &str, id_prefix: &str) -> Option<Self> {
         let mut parts = id.get(id_prefix.len()..)?.strip_prefix('.')?.split('.');
         let index = parts.next()?.parse().ok()?;
@@ -43,7 +43,7 @@ impl Attempt {
                 ("retry", number) => counts.failures = number.parse().ok()?,
                 ("back", number) => counts.requeues = number.parse().ok()?,
                 ("again", number) => counts.drops = number.parse().ok()?,
-                // The SDK's own reruns stand for the same try.
+                // The SDK's own reruns, `.rerun-N`, belong to the same attempt.
                 _ => {}
             }
         }

@@ -1,7 +1,7 @@
-//! The run's terminal: tasks' output, the run's own notes, and the progress bar.
+//! The run's terminal: the tasks' output, the run's own messages, and the progress bar.
 //!
-//! One thread does all the writing. A slow reader of the output then holds up the fetching of more
-//! output, and never the handling of Ctrl-C.
+//! One thread does all the writing. So a slow reader of the output delays the fetching of more
+//! output, but never the handling of Ctrl-C.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
@@ -50,7 +50,7 @@ impl Console {
         Ok((Self { writes, capacity, stderr_failed, has_bar, quiet }, failure))
     }
 
-    /// Whether some of the tasks' stderr could not be written. That stops no task.
+    /// Whether some of the tasks' stderr could not be written. No task is stopped for that.
     pub fn stderr_failed(&self) -> bool {
         self.stderr_failed.load(Ordering::Relaxed)
     }
@@ -67,13 +67,13 @@ impl Console {
         let _ = self.writes.send(Message::Then(Box::new(action)));
     }
 
-    /// Says what goes wrong.
+    /// Prints a problem, even with `--quiet`.
     pub fn warn(&self, text: &str) {
         let line = format!("allot: {}\n", escaped(text));
         let _ = self.writes.send(Message::Write(Stream::Stderr, line.into_bytes(), None));
     }
 
-    /// Says how things are going.
+    /// Prints a status message, except with `--quiet`.
     pub fn note(&self, text: &str) {
         if !self.quiet {
             self.warn(text);
@@ -90,7 +90,7 @@ impl Console {
         }
     }
 
-    /// Waits until all is written, and takes the bar away.
+    /// Waits until everything is written, and removes the progress bar.
     pub async fn close(&self) {
         let (done, flushed) = oneshot::channel();
         let _ = self.writes.send(Message::Close(done));
@@ -100,7 +100,7 @@ impl Console {
 
 struct Writer {
     bar: Option<ProgressBar>,
-    /// Gone once stdout has failed, after which its output is thrown away.
+    /// `None` once stdout has failed. Further output for it is then discarded.
     failed: Option<mpsc::Sender<io::Error>>,
     stderr_failed: Arc<AtomicBool>,
 }
@@ -120,7 +120,7 @@ impl Writer {
                     bar.set_position(done);
                     bar.set_message(message);
                 }
-                // What was thrown away must not be noted as shown.
+                // Discarded output must not be recorded as shown.
                 (Message::Then(_), _) if self.failed.is_none() => {}
                 (Message::Then(action), _) => action(),
                 (Message::Close(done), _) => {

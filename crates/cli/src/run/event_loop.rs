@@ -1,4 +1,4 @@
-//! The run's loop: it waits for events, signals and output until all is over.
+//! The run's event loop: handles the framework's events, signals and output until the run is over.
 
 use std::io;
 use std::time::Duration;
@@ -17,24 +17,26 @@ use super::progress::Progress;
 use super::tasks::Tasks;
 use crate::signals::StopSignals;
 
-/// The master forgets a task some time after its end is acknowledged, and its output with it. So
-/// no more events are taken while this many ended tasks are unread.
+/// The master forgets a task, and with it the way to its output, some time after its end is
+/// acknowledged. So the run takes no more events while this many ended tasks have unread output.
 const MAX_UNREAD: usize = 1000;
-/// How often what has been shown is noted, and so how much of it `allot attach` may show again.
+/// How often the offsets of the shown output are stored. `allot attach` may repeat this much
+/// output.
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
-/// A task waits for the run to read its output until it has not heard from it for 30 seconds.
+/// A task stops waiting for a reader that has been silent for 30 seconds.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(8);
 /// How long a run that is being stopped waits for a master.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 /// A shorter run is over before anyone could want to attach to it.
 const ATTACH_HINT_AFTER: Duration = Duration::from_secs(2);
 
+/// How a run ended, with the exit code.
 pub enum End {
     /// Every task has ended, and all output is shown.
     Complete(u8),
-    /// A second signal said not to wait.
+    /// A second signal told the run not to wait for its tasks.
     Abandoned(u8),
-    /// This client cannot go on, and leaves the run as it is.
+    /// This client cannot continue, and leaves the run for `allot attach`.
     Detached(u8),
 }
 
@@ -46,7 +48,7 @@ pub struct EventLoop<'a> {
     pub signals: &'a mut StopSignals,
     /// Whether the tasks' sandboxes go away with this process.
     pub is_local: bool,
-    /// Whether the user has yet to learn how to attach.
+    /// Whether the hint about `allot attach` is still to be printed.
     pub show_attach_hint: bool,
 }
 
@@ -56,7 +58,7 @@ pub fn code_for(signal_name: &str) -> u8 {
 
 impl EventLoop<'_> {
     pub async fn run(mut self) -> anyhow::Result<End> {
-        // Set once the tasks have been told to stop, to what the run then ends with.
+        // The run's result, set once its tasks have been told to stop.
         let mut stopped: Option<anyhow::Result<u8>> = self.tasks.progress.stopped.map(Ok);
         if let Some(code) = self.tasks.progress.stopped {
             self.console.note("the run was being stopped; killing its tasks");
@@ -73,7 +75,7 @@ impl EventLoop<'_> {
         loop {
             let is_over = !self.tasks.has_live_tasks() && self.tasks.relays.count() == 0;
             let wants_events = self.tasks.has_live_tasks() && self.tasks.unread() < MAX_UNREAD;
-            // Whoever has asked the run to stop does not wait a week for a master.
+            // A user who has asked the run to stop should not have to wait a week for a master.
             let patience = if stopped.is_some() { STOP_TIMEOUT } else { FAILOVER_TIMEOUT };
             let give_up_at = disconnected_at.map(|at| at + patience);
             let stop = tokio::select! {
@@ -85,12 +87,12 @@ impl EventLoop<'_> {
                     if std::mem::replace(&mut signalled, true) || is_over {
                         return Ok(End::Abandoned(code_for(name)));
                     }
-                    self.console.note("killing the tasks; interrupt again to leave at once");
+                    self.console.note("killing the tasks; interrupt again to exit without waiting");
                     Ok(code_for(name))
                 }
                 Some(error) = self.stdout_failure.recv() => {
                     if self.tasks.is_resumable && is_hangup(&error) {
-                        self.console.warn("the terminal is gone; the tasks run on");
+                        self.console.warn("the terminal is gone; the tasks keep running");
                         return Ok(End::Detached(OWN_FAILURE));
                     }
                     stdout_failed(error)
@@ -133,7 +135,7 @@ impl EventLoop<'_> {
             }
         }
         let stopped = stopped.or_else(|| self.stdout_failure.try_recv().ok().map(stdout_failed));
-        // A reader that has closed the pipe wants no more words.
+        // Print nothing more if the reader has closed the pipe.
         let is_pipe_closed =
             matches!(stopped, Some(Ok(code)) if code == signal_code(SIGPIPE as i32));
         if let Some(output_hint) = self.tasks.output_hint(self.framework.name().as_str())
@@ -151,7 +153,7 @@ impl EventLoop<'_> {
         if error.refusal_kind() != Some(RefusalKind::Superseded) {
             return error.into();
         }
-        anyhow!("another client has attached to {}; the run goes on there", self.framework.name())
+        anyhow!("another client has attached to {}; the run continues there", self.framework.name())
     }
 
     fn handle(
@@ -164,7 +166,7 @@ impl EventLoop<'_> {
             Event::HealthChanged { id, healthy, status, .. } => {
                 self.tasks.health_changed(id, healthy, &status);
             }
-            // All the tasks are alike, so the others are as wrong.
+            // All tasks are alike, so if one is invalid, all are.
             Event::TaskEnded { id, status, .. } if status.reason == Some(Reason::InvalidTask) => {
                 self.tasks.forget(&id);
                 bail!("{}", status.message);
@@ -174,7 +176,7 @@ impl EventLoop<'_> {
             }
             Event::Disconnected { message, .. } => {
                 *disconnected_at = Some(Instant::now());
-                self.console.note(&format!("lost the master ({message}); the tasks run on"));
+                self.console.note(&format!("lost the master ({message}); the tasks keep running"));
             }
             Event::Reconnected { .. } => {
                 *disconnected_at = None;
@@ -198,7 +200,7 @@ impl EventLoop<'_> {
         }
         self.console.close().await;
         match (failed, total) {
-            // No exit code of a task may vouch for output with a hole in it.
+            // Incomplete output is a failure even if every task succeeded.
             _ if is_incomplete => OWN_FAILURE,
             (0, _) => 0,
             (_, 1) => progress.exit_code,
@@ -207,7 +209,7 @@ impl EventLoop<'_> {
     }
 }
 
-/// What a client that ignores SIGHUP gets from a terminal that has closed.
+/// A client that ignores SIGHUP gets EIO when it writes to a closed terminal.
 fn is_hangup(error: &io::Error) -> bool {
     error.raw_os_error() == Some(nix::errno::Errno::EIO as i32)
 }

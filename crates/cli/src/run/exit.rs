@@ -1,17 +1,17 @@
-//! What a task's end means for the run: its exit code, and the words for it.
+//! Turns a task's final status into the run's exit code, and into a message.
 
 use allot_model::{Outcome, Reason, TaskStatus};
 use nix::sys::signal::Signal::SIGKILL;
 
-/// The fault is the run's own, and not a task's.
+/// The exit code for a failure of Allot itself rather than of a task, as in `docker run`.
 pub const OWN_FAILURE: u8 = 125;
 
 pub fn signal_code(signal: i32) -> u8 {
     u8::try_from(signal.saturating_add(128)).unwrap_or(1)
 }
 
-/// The exit code of a run with this one task. It is 0 only for success, although a task that was
-/// killed, or lost a child to its memory limit, may have exited with 0.
+/// The exit code of a run that has only this task. It is 0 only if the task succeeded. A task that
+/// was killed, or whose child ran out of memory, has not succeeded even if it exited with 0.
 pub fn exit_code(outcome: Outcome, status: &TaskStatus) -> u8 {
     let own = status.exit_code.and_then(|code| u8::try_from(code).ok()).filter(|&code| code != 0);
     match (outcome, own.or(status.signal.map(signal_code))) {
@@ -24,7 +24,7 @@ pub fn exit_code(outcome: Outcome, status: &TaskStatus) -> u8 {
 }
 
 pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
-    // The master's message is then a whole clause, which names the claimant and its claim.
+    // The message of a revoked task is a whole clause, such as "revoked for the guarantee of ...".
     if outcome == Outcome::Revoked && !status.message.is_empty() {
         return format!("task {} was {}", status.task, status.message);
     }

@@ -1,8 +1,8 @@
-//! The words for output that is missing, in `allot run` and `allot logs`.
+//! The messages about missing output, shared by `allot run` and `allot logs`.
 
 use allot_sdk::Stream;
 
-/// A gap in a stream.
+/// Bytes are missing in the middle of a stream.
 pub fn lost(stream: Stream, bytes: u64) -> String {
     let stream = if stream == Stream::Stdout { "stdout" } else { "stderr" };
     format!(
@@ -11,7 +11,7 @@ pub fn lost(stream: Stream, bytes: u64) -> String {
     )
 }
 
-/// Output that ends before all that the task wrote.
+/// Bytes are missing at the end of the output.
 pub fn lost_end(bytes: u64) -> String {
     format!("the last {bytes} bytes of output are lost: the agent's disk could not store them")
 }

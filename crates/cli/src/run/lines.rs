@@ -1,10 +1,10 @@
-//! Labelling one stream of one task, line by line.
+//! Puts a task's label before each line of one of its streams.
 
 /// A longer line is broken, so that a task which writes no newline cannot fill the memory.
 const LONGEST_LINE: usize = 64 * 1024;
 
 pub struct Lines {
-    /// With none, bytes pass through as they come.
+    /// Without a label, bytes pass through unchanged.
     label: Option<String>,
     unfinished: Vec<u8>,
 }
@@ -14,7 +14,7 @@ impl Lines {
         Self { label, unfinished: Vec::new() }
     }
 
-    /// What can be shown now that `data` has come.
+    /// Takes in `data`, and returns the lines that are now complete.
     pub fn push(&mut self, data: Vec<u8>) -> Vec<u8> {
         if self.label.is_none() {
             return data;
@@ -34,7 +34,7 @@ impl Lines {
         self.unfinished.len() as u64
     }
 
-    /// The last line, if it lacked its newline.
+    /// Returns the last line, if it had no newline.
     pub fn finish(&mut self) -> Vec<u8> {
         let mut shown = Vec::new();
         self.end_line(&mut shown);

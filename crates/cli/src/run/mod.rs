@@ -1,7 +1,9 @@
-//! `allot run` and `allot attach`: a framework that runs one command some number of times, and
-//! shows the output.
+//! `allot run` and `allot attach`: a framework that runs one command a number of times, and shows
+//! the output.
 //!
-//! This file owns the run's beginning and end: the embedded cluster, the connections, the teardown.
+//! This file starts and ends a run: the embedded cluster for `--local`, the connections, and the
+//! teardown. In between, `event_loop` drives `tasks`, which uses the SDK's batch engine. `relay`
+//! copies output to the `console`, and `progress` stores what `allot attach` needs.
 
 mod args;
 mod attach;
@@ -40,24 +42,24 @@ use crate::failure;
 use crate::signals::StopSignals;
 use crate::target::{Target, TargetFlags};
 
-/// How long a run is kept with neither a client nor a live task.
+/// How long the master keeps a run that has neither a client nor a live task.
 const FAILOVER_TIMEOUT: Duration = DEFAULT_FAILOVER_TIMEOUT;
-/// How long a run that is interrupted as it connects waits to give its name back.
+/// If a run is interrupted while it connects, how long it waits to release its name.
 const NAME_RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long each step of tidying up may take, when the run must not wait.
+/// How long each step of cleaning up may take, when the user does not want to wait.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The exit code of a command that cannot be run, as in a shell.
 const CANNOT_EXECUTE: u8 = 126;
 
-/// A run that has its connections, whether it is new or taken over.
+/// A run that is connected, whether it is new or taken over.
 struct Start {
     operator: Operator,
     framework: Framework,
     spec: RunSpec,
     progress: Progress,
     id_prefix: String,
-    /// What the master remembers of the tasks of earlier clients, if there were any.
+    /// For a run that is taken over, the latest status of each task that the master remembers.
     history: Option<Vec<TaskStatus>>,
     is_local: bool,
 }
@@ -103,7 +105,7 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
         end = run_on(&target, args, spec, &mut signals) => end,
         error = cluster.failed() => Err(error),
     };
-    // Cut short or not, the tasks and the directory go away with the embedded cluster.
+    // However the run ended, its tasks and its directory are removed with the embedded cluster.
     if let Ok(End::Abandoned(_)) = end {
         let _ = timeout(CLEANUP_TIMEOUT, cluster.shutdown()).await;
     } else {
@@ -112,7 +114,7 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
     end
 }
 
-/// A task of another user would wait for an agent that permits it, and none can join `--local`.
+/// With `--local`, a task for another user would wait for ever, since no other agent can join.
 fn check_own_user(user: Option<&str>) -> anyhow::Result<()> {
     let Some(user) = user else { return Ok(()) };
     let uid = nix::unistd::geteuid();
@@ -175,7 +177,7 @@ async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyh
     );
     match end {
         Ok(End::Complete(_)) => {
-            // The tasks' results stand, whatever becomes of the teardown.
+            // The run's exit code does not depend on whether the teardown succeeds.
             let finished = tokio::select! {
                 finished = framework.finish() => finished,
                 _ = signals.next() => Ok(()),
@@ -202,7 +204,7 @@ async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyh
     end
 }
 
-/// Returns whether the run is known to be over, or to be another client's.
+/// Returns true if the run is known to have been removed, or taken over by another client.
 async fn tear_down_quickly(framework: Framework) -> bool {
     match timeout(CLEANUP_TIMEOUT, framework.finish()).await {
         Ok(Ok(())) => true,

@@ -1,7 +1,8 @@
-//! How far a run has come, and the notes that keep it for `allot attach`.
+//! A run's progress, and the notes in which it is stored for `allot attach`.
 //!
-//! The count of ended tasks is exact: its note is set before each end is acknowledged. What has
-//! been shown is noted after it is written, so output may be repeated but is not left out.
+//! The record of ended tasks is exact, because it is stored before each end is acknowledged. Output
+//! is recorded as shown only after it has been written, so an attach may repeat output but never
+//! skips any.
 //!
 //! `allot-run.progress` is a snapshot, and `allot-run.log.N` are the segments of its [`NoteLog`].
 
@@ -16,7 +17,8 @@ use prost::Message;
 use super::attempt::Attempt;
 use super::spec::RunSpec;
 
-/// So many fit in a note. The output of any further task is shown again from its start.
+/// This many offsets fit in one note. After an attach, any further task's output is shown from its
+/// start.
 const MAX_OFFSETS: usize = 10_000;
 /// Half of the notes that a framework may have.
 const MAX_SEGMENTS: usize = allot_sdk::limits::NOTES / 2;
@@ -48,37 +50,38 @@ pub struct Progress {
     /// The notes keep only the number of failed indices, so those of earlier clients are not in
     /// `batch.failed`.
     earlier_failures: u64,
-    /// That of the task that ended last.
+    /// The exit code of the task that ended last.
     pub exit_code: u8,
-    /// What the run ends with, once it has been told to stop.
+    /// The run's exit code, once it has been told to stop.
     pub stopped: Option<u8>,
     pub shown: Shown,
     log: NoteLog,
-    /// The indices at which a try has ended since the last save.
+    /// The indices at which an attempt has ended since the last save.
     unsaved: Indices,
     /// As last saved.
     saved_totals: StoredTotals,
 }
 
-/// What has reached the terminal. The console's thread adds to it.
+/// Which output has been written to the terminal. The console's thread updates it.
 #[derive(Clone, Default)]
 pub struct Shown(Arc<Mutex<ShownState>>);
 
 #[derive(Default)]
 struct ShownState {
+    /// The indices that have ended, and whose output has all been shown.
     complete: Indices,
-    /// The part of that which came since the last save.
+    /// The part of `complete` that was added since the last save.
     unsaved: Indices,
-    /// Bytes of stdout and stderr, for the other indices.
+    /// For the other indices, how many bytes of stdout and of stderr have been shown.
     offsets: BTreeMap<Attempt, [u64; 2]>,
     has_gaps: bool,
 }
 
-/// Another release may read these, so a tag is never used again.
+/// A stored format that other releases read, so never reuse a field number.
 #[derive(Message)]
 struct StoredProgress {
-    /// With one more 0 at its end if a log may follow. A release that knows no log then refuses to
-    /// attach, where it would run finished tasks again.
+    /// Has an extra 0 at the end if a log may follow. Release 0.1, which knows no log, then refuses
+    /// to attach instead of running finished tasks again.
     #[prost(uint64, repeated, tag = "1")]
     done: Vec<u64>,
     #[prost(uint64, tag = "2")]
@@ -99,19 +102,19 @@ struct StoredProgress {
     epoch: u64,
 }
 
-/// Several of these in a row decode as one.
+/// Protobuf merges concatenated messages, so a whole log decodes as one of these.
 #[derive(Message)]
 struct StoredChanges {
     #[prost(message, repeated, tag = "1")]
     ends: Vec<StoredEnd>,
     #[prost(uint64, repeated, tag = "2")]
     shown: Vec<u64>,
-    /// The last counts.
+    /// Only the last entry matters.
     #[prost(message, repeated, tag = "3")]
     totals: Vec<StoredTotals>,
 }
 
-/// An index as a try has left it.
+/// The state of an index after one of its attempts has ended.
 #[derive(Message)]
 struct StoredEnd {
     #[prost(uint64, tag = "1")]
@@ -164,7 +167,7 @@ impl Shown {
         }
     }
 
-    /// The index will write no more, and all that it wrote is shown.
+    /// Records that the index has ended, and that all its output has been shown.
     pub fn finish(&self, index: u64) {
         let mut shown = self.lock();
         shown.complete.insert(index);
@@ -173,7 +176,7 @@ impl Shown {
         shown.offsets.extract_if(first(index)..first(index + 1), |_, _| true).for_each(drop);
     }
 
-    /// Some output will never be shown.
+    /// Records that some output is lost.
     pub fn mark_incomplete(&self) {
         self.lock().has_gaps = true;
     }
@@ -211,7 +214,8 @@ impl Progress {
         self.writes().into_iter().try_for_each(|(key, value)| framework.set_note(key, value))
     }
 
-    /// The notes to set for what has changed, in an order of which any beginning can be read.
+    /// The notes to set for what has changed. They are ordered so that the progress stays readable
+    /// if only the first few are stored.
     fn writes(&mut self) -> Vec<(NoteKey, Vec<u8>)> {
         let shown = std::mem::take(&mut self.shown.lock().unsaved);
         let ended = std::mem::take(&mut self.unsaved);
@@ -265,7 +269,8 @@ impl Progress {
         std::iter::once((progress_key(), stored.encode_to_vec())).chain(removals).collect()
     }
 
-    /// The offsets are taken first and sent last, so an index that has left them is noted as whole.
+    /// The offsets are read first and stored last. So an index that is missing from them because it
+    /// has finished is already stored as complete.
     pub fn save_with_offsets(&mut self, framework: &Framework) -> Result<(), Error> {
         let row = |(it, offsets): (&Attempt, &[u64; 2])| {
             let Attempts { failures, requeues, drops, .. } = it.counts;

@@ -1,4 +1,4 @@
-//! Bringing each task's output to the console, with a bounded number of reads in progress.
+//! Copies each task's output to the console, with a bounded number of reads in progress.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,16 +15,16 @@ use super::gaps::{lost, lost_end};
 use super::lines::Lines;
 use super::progress::Shown;
 
-/// Tasks whose output is followed as it is written. The others are looked at in turn.
+/// This many tasks are followed as they write. The others are polled, `POLLERS` at a time.
 const FOLLOWERS: usize = 64;
 const POLLERS: usize = 16;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A task that ends within this time costs one read, or none if it wrote nothing.
 const FIRST_READ_AFTER: Duration = Duration::from_millis(50);
-/// How long an ended task's output is waited for, while the master or the agent is away.
+/// How long to wait for an ended task's output while the master or the agent is unreachable.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Calls at a time that tell tasks that the run is still there.
+/// How many keepalive calls are in progress at once.
 const KEEPALIVE_CALLS: usize = 8;
 
 /// What a relay needs to know of its task's end.
@@ -32,11 +32,11 @@ const KEEPALIVE_CALLS: usize = 8;
 pub struct TaskEnd {
     /// How much the task wrote, if that is known.
     pub bytes: Option<u64>,
-    /// Whether there is an agent to ask for it.
+    /// Whether its agent can still be asked for the output.
     pub is_readable: bool,
-    /// To be said after the output.
+    /// Printed after the output.
     pub message: Option<String>,
-    /// Whether its index is not to be run again.
+    /// Whether this is the last attempt at its index.
     pub is_last: bool,
 }
 
@@ -96,8 +96,9 @@ impl Relays {
         Some(())
     }
 
-    /// Keeps these tasks waiting for the run, although a slow reader of the console may leave their
-    /// output unread for hours. Does nothing while the last round is still under way.
+    /// Keeps these tasks waiting for the run to read their output, although a slow reader of the
+    /// console may block it for hours. Does nothing while the previous keepalives are still being
+    /// sent.
     pub fn send_keepalives(&mut self, tasks: Vec<TaskId>) {
         while self.keepalives.try_join_next().is_some() {}
         if !self.keepalives.is_empty() {
@@ -107,7 +108,7 @@ impl Relays {
             let (operator, share) = (self.shared.operator.clone(), share.to_vec());
             self.keepalives.spawn(async move {
                 for task in share {
-                    // A task that has ended, or has yet to start, refuses.
+                    // This fails for a task that has ended or has not started, which is harmless.
                     let _ = operator.keep_reading(&task).await;
                 }
             });
@@ -131,7 +132,7 @@ impl Relay {
         let shared = self.shared.clone();
         let mut pause = FIRST_READ_AFTER;
         while timeout(pause, ended(&mut ending)).await.is_err() {
-            // An error is left for the last read to report, since it may pass.
+            // Errors are ignored here, since they may be temporary. The final read reports them.
             let follower = shared.followers.try_acquire();
             let _poller = match follower {
                 Ok(_) => None,

@@ -1,4 +1,5 @@
-//! The run's tasks: submitting them, running failed and revoked ones again, and counting how they end.
+//! The run's tasks: submits those that the batch engine selects, starts a relay for each one's
+//! output, and reports how each ends.
 
 mod resume;
 
@@ -24,26 +25,28 @@ pub fn policy(retry: RetryPolicy) -> Policy {
 pub struct Tasks {
     spec: RunSpec,
     template: Task,
-    /// Starts the id of each task that this client submits.
+    /// The start of the id of each task that this client submits.
     id_prefix: String,
     console: Console,
     pub relays: Relays,
     pub progress: Progress,
-    /// Whether the run's notes are kept, so that it can be attached to.
+    /// Whether the run's progress is stored in notes, so that it can be attached to.
     pub is_resumable: bool,
     /// The indices that have been submitted or taken over, or had ended before this client attached.
     taken: Indices,
     live: HashMap<TaskId, Attempt>,
-    /// The tasks that have started and not ended: the id of each in the cluster, and its relay.
+    /// The running tasks, each with its id in the cluster and its relay.
     started: HashMap<TaskId, (TaskId, EndSender)>,
-    /// The oldest ended task that is unread, and all that ended after it, with their relays. Those
-    /// that wrote nothing count too, since they push it out of the history all the same.
+    /// The oldest ended task whose output is unread, and every task that ended after it, with their
+    /// relays. Tasks that wrote nothing count too, because they also push it out of the master's
+    /// history.
     unread_ends: VecDeque<Option<EndSender>>,
-    /// Why tasks could not be started. Each cause is said once.
+    /// The launch failures that have been reported. Each is reported once.
     launch_failures: HashSet<String>,
     unhealthy: HashSet<TaskId>,
-    /// The last task that ended after running, and whether all ids are just the stem and an index.
+    /// The last task that ended after running.
     last_run: Option<TaskId>,
+    /// Whether every task's id is just the prefix and an index.
     has_plain_ids: bool,
 }
 
@@ -78,19 +81,20 @@ impl Tasks {
         !self.live.is_empty()
     }
 
-    /// How many ended tasks have output still to be shown.
+    /// How many ended tasks have output that is not shown yet.
     pub fn unread(&self) -> usize {
         self.relays.count().saturating_sub(self.started.len())
     }
 
-    /// Tells the running tasks that the run is still there. While it takes no events, any that
-    /// seems queued may be running too.
+    /// Tells the running tasks that their output is still being read. While the run takes no
+    /// events, a task that looks queued may be running too, so those are included.
     pub fn send_keepalives(&mut self, takes_events: bool) {
         let started = self.started.values().map(|(id, _)| id);
         let queued = self.live.keys().filter(|id| !takes_events && !self.started.contains_key(*id));
         self.relays.send_keepalives(started.chain(queued).cloned().collect());
     }
 
+    /// Submits as many new tasks as the limits allow, and updates the progress bar.
     pub fn fill(&mut self, framework: &Framework) {
         let is_read = |relay: &Option<EndSender>| relay.as_ref().is_none_or(EndSender::is_closed);
         while self.unread_ends.front().is_some_and(is_read) {
@@ -125,7 +129,8 @@ impl Tasks {
         self.live.insert(framework.submit(task.avoid(avoid)), attempt);
     }
 
-    /// Kills every task, the last first, so that none starts in the room that another leaves.
+    /// Kills every task. Queued ones go first, from the last to the first, so that none starts on
+    /// the resources that another frees.
     pub fn stop(&mut self, framework: &Framework, exit_code: u8) {
         self.progress.stopped = Some(exit_code);
         self.save_notes(framework, Progress::save);
@@ -136,7 +141,7 @@ impl Tasks {
         }
     }
 
-    /// Leaves a task that never started out of the counts.
+    /// Forgets a task that never started, without counting it as ended.
     pub fn forget(&mut self, id: &TaskId) {
         self.live.remove(id);
     }
@@ -210,7 +215,7 @@ impl Tasks {
 
         self.progress.exit_code = exit::exit_code(outcome, status);
         self.has_plain_ids &= next.is_none();
-        // Before the next event is asked for, which acknowledges this one.
+        // This must come before the next event is requested, which acknowledges this one.
         self.save_notes(framework, Progress::save);
         if let Some(next) = next {
             self.submit(framework, next, avoid);
@@ -233,7 +238,7 @@ impl Tasks {
             _ if matches!(decision, Decision::Requeue(_)) => {
                 return Some(message + "; it is queued again");
             }
-            // The run's own exit code says it.
+            // The run's own exit code already reports this.
             (Outcome::Failed, Some(Reason::Exited)) if self.spec.count == 1 && next.is_none() => {
                 return None;
             }
@@ -243,7 +248,7 @@ impl Tasks {
                 }
                 if reason == Reason::LaunchFailed && self.spec.program_is_missing {
                     message += "; a task starts in its sandbox, so send the program with --file, \
-                               or give a whole path or --cwd";
+                               or give an absolute path or --cwd";
                 }
             }
             _ => {}
@@ -254,7 +259,7 @@ impl Tasks {
         Some(message)
     }
 
-    /// Where the output and the sandboxes are, if any task has run.
+    /// Tells the user how to find the output and the sandboxes, if any task has run.
     pub fn output_hint(&self, run: &str) -> Option<String> {
         let id = self.last_run.as_ref()?;
         let id_prefix = &self.id_prefix;
@@ -268,8 +273,8 @@ impl Tasks {
         })
     }
 
-    /// Sets notes. Stale ones would have tasks run twice, so if that fails the run is given up as
-    /// one to attach to.
+    /// Saves notes. If that fails, the run is marked as not attachable, because outdated notes
+    /// would make a successor run tasks twice.
     pub fn save_notes(
         &mut self,
         framework: &Framework,

@@ -1,4 +1,4 @@
-//! Saying why the run's tasks wait, and what would change that.
+//! Tells the user why the run's tasks are waiting, and what would let them start.
 
 use std::time::Duration;
 
@@ -9,8 +9,8 @@ use tokio::time::{Instant, sleep};
 
 use super::console::Console;
 
-/// An answer costs the master a look at every agent, so the questions thin out while it stays the
-/// same.
+/// An explanation makes the master examine every agent, so the pause doubles while the cause stays
+/// the same.
 const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const PAUSE_AFTER_CHANGE: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -24,14 +24,14 @@ pub async fn explain(operator: Operator, framework: FrameworkId, console: Consol
     let mut reporter = Reporter { seen: None, reported: None, pause: FIRST_PAUSE };
     loop {
         sleep(reporter.pause).await;
-        // A master that is away is reported by the run itself.
+        // The event loop reports an unreachable master.
         let answer = operator.explain(framework.as_str()).await.ok();
         let why = answer.and_then(|answer| answer.demands.into_iter().next());
         let why = why.filter(|why| why.demand.as_ref().is_some_and(|it| why.offered < it.count));
         if reporter.should_report(why.as_ref(), Instant::now())
             && let Some(why) = why
         {
-            // Even a quiet run must not wait for ever without a word.
+            // Even with `--quiet`, say so if no agent could ever run the task.
             let say = if why.suitable_agents == 0 { Console::warn } else { Console::note };
             say(&console, &line(&why));
         }
@@ -40,7 +40,7 @@ pub async fn explain(operator: Operator, framework: FrameworkId, console: Consol
 
 fn line(why: &Explanation) -> String {
     let mut line = cause_and_remedy(why);
-    // Where no agent suits, revocation is beside the point.
+    // If no agent is suitable, revocation cannot help.
     if why.suitable_agents > 0 && !why.revocation.is_empty() {
         line += &format!("; {}", why.revocation);
     }
@@ -57,12 +57,13 @@ fn cause_and_remedy(why: &Explanation) -> String {
     format!("waiting: {}; {remedy}", why.summary)
 }
 
-/// An answer less its ages, counts and hostnames, which move while the cause stays.
+/// The cause of a wait without its ages, counts and hostnames, which change while the cause does
+/// not.
 #[derive(Clone, PartialEq)]
 struct Kind {
     fits_nowhere: bool,
     has_earmark: bool,
-    /// The nearest one's kind and resource.
+    /// The kind and the resource of the first cause.
     cause: Option<(i32, String)>,
 }
 

@@ -1,4 +1,5 @@
-//! What a job must pass to be stored: its owner's rights, its order among the others, and the limits.
+//! The checks before a job is stored: the caller's rights, its dependencies in `after`, and size
+//! limits.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +10,14 @@ use super::job::Job;
 use super::{Scheduler, framework_of, refuse};
 use crate::spec::{FAILED_INDICES, Spec, flaw};
 
-/// Of one owner.
+/// The most jobs that one owner may have.
 const JOBS: usize = 1000;
-/// The rest of the notes' bytes are for retries and logs.
+/// The most bytes in one owner's jobs. The rest of the framework's space for notes is for retries
+/// and logs.
 const BYTES: usize = 8 << 20;
-/// Each job has up to four notes: its progress, two descriptions, and a third description or the
-/// first segment of its log. A few more are needed while a description is replaced.
+/// The notes left for further log segments. Each job has up to four of its own: its state, two
+/// specs, and either a third spec or its first log segment. A few more are needed while a spec is
+/// replaced.
 pub const SPARE_NOTES: usize = limits::NOTES - 4 * JOBS - 6;
 
 impl Scheduler {
@@ -33,7 +36,7 @@ impl Scheduler {
                 return Err(flaw("after", format!("{other} is a cron job, which never ends")));
             }
         }
-        // Each job that can be reached, and the one from which it was.
+        // Search for a cycle. This maps each reachable job to the job from which it was reached.
         let mut reached: BTreeMap<_, _> =
             after.iter().map(|it| (it.clone(), name.clone())).collect();
         let mut frontier = after.clone();
@@ -81,7 +84,8 @@ impl Scheduler {
     }
 }
 
-/// The owner's framework has an admin's rights, so what a token may start is decided here.
+/// The owner's framework has an admin's rights, so the master does not check the caller's role and
+/// user. That must be done here.
 pub(super) fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Refusal> {
     let Some(grant) = grant.filter(|it| it.kind != TokenKind::Admin) else { return Ok(()) };
     let (principal, role) = (&grant.principal, &spec.role);
@@ -99,7 +103,7 @@ pub(super) fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Ref
 }
 
 impl Job {
-    /// With room for a record of as many failures as it may have.
+    /// An estimate, with space for as many failed indices as the job may have.
     fn stored_bytes(&self) -> usize {
         let failures = self
             .spec()

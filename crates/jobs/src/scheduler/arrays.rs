@@ -1,7 +1,7 @@
-//! A job's tasks that wait for their first try, kept as ranges of indices.
+//! A job's tasks that are queued for their first attempt, kept as ranges of indices.
 //!
-//! The framework makes each task as it launches it. The job learns of that with the task's first
-//! news, or when it takes the array back, and only then gives the task an entry of its own.
+//! The SDK creates each task of an array only when it launches it. The job finds out with the
+//! task's first status, or when it withdraws the array, and only then adds a [`LiveTask`] for it.
 
 use allot_sdk::{ArrayId, Indices, Task, TaskId, Time};
 
@@ -15,10 +15,10 @@ pub struct Array {
     pub series: u64,
     pub generation: u64,
     pub revision: u64,
-    /// Those of which nothing has been heard. Never empty.
+    /// The indices for which no status has arrived. Never empty.
     pub indices: Indices,
     since: Time,
-    /// Indices from this one on may join it, since it has never had them.
+    /// Only indices from this one on may be added, so that no task id is used twice.
     takes_from: u64,
     pub is_withdrawn: bool,
 }
@@ -30,7 +30,7 @@ impl Array {
 }
 
 impl Job {
-    /// What the tasks with this tag have in common, and their ids. `run` is `None` for a service.
+    /// The id pattern and the template of the tasks with this tag. `run` is `None` for a service.
     pub fn describe_tasks(&self, revision: u64, run: Option<u64>, tag: &str) -> (ArrayId, Task) {
         let series = run.unwrap_or(self.revisions[&revision].generation);
         let suffix = run.map(|_| format!(".r{revision}")).unwrap_or_default();
@@ -91,7 +91,7 @@ impl Job {
         }
     }
 
-    /// Gives a task its own entry, if it is still in an array.
+    /// Moves a task from its array to the live tasks, if it is still in one.
     pub fn on_launch(&mut self, id: &TaskId) {
         let Some(TaskName { tag, index, .. }) = TaskName::parse(id) else { return };
         let Some(array) = self.arrays.get_mut(tag) else { return };

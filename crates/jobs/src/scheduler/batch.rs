@@ -29,7 +29,8 @@ impl Job {
         self.state.runs.push(Run::new(number, self.state.count, wall));
     }
 
-    /// Has a batch job run again if it has succeeded, and no index took up its changed work.
+    /// Queues a new run if a batch job has succeeded, but its work has changed and no index ran the
+    /// new work. Returns whether it did.
     pub fn queue_run_for_new_work(&mut self) -> bool {
         let work = self.target().work;
         let is_needed = matches!(self.spec().kind, Kind::Batch(_))
@@ -42,7 +43,7 @@ impl Job {
         is_needed
     }
 
-    /// Whether a batch job's work was changed after every index of its open run had started.
+    /// Whether a batch job's work was changed after every index of its present run had started.
     pub fn needs_another_run(&self) -> bool {
         let is_batch = matches!(self.spec().kind, Kind::Batch(_));
         let open = self.latest_run().filter(|it| is_batch && it.ended_at.is_none());
@@ -127,7 +128,8 @@ impl Job {
         let must_stop = run.is_cancelled || run.batch.is_aborted;
         let is_complete = run.batch.is_complete();
         let is_over = run.is_cancelled || run.batch.is_over(policy);
-        // Those that wait go first, or they would start in the room that the others leave.
+        // Queued tasks are withdrawn first. Otherwise they would start on the resources that the
+        // others free.
         self.withdraw_arrays(context, |_, it| {
             it.series == number
                 && (is_over || it.generation != generation || it.indices.end() > count)

@@ -1,6 +1,7 @@
-//! The wall clock, which only schedules and the times that people are shown go by.
+//! Tracks the wall clock, which is used only for cron schedules and for the times shown to users.
 //!
-//! Every `now` in the machine is monotonic, so no step of the wall clock changes a wait.
+//! Every `now` in the scheduler is monotonic, so a step of the wall clock changes no backoff or
+//! deadline.
 
 use std::time::Duration;
 
@@ -10,12 +11,12 @@ use allot_sdk::Time;
 const TOLERANCE: Duration = Duration::from_millis(10);
 /// A step forward of more than this may be a mistake.
 const JUMP: Duration = Duration::from_secs(60);
-/// For this long such a mistake is expected to be corrected.
+/// For this long after such a jump, the clock may still be set back.
 const CORRECTION_WINDOW: Duration = Duration::from_secs(3 * 3600);
 
 #[derive(Clone, Copy, Default)]
 pub struct WallClock {
-    /// The monotonic time and the wall clock's, at the latest step.
+    /// The monotonic time and the wall clock's time at the latest step.
     origin: (Time, Time),
     jumped_at: Option<Time>,
 }
@@ -25,7 +26,7 @@ impl WallClock {
         self.origin.1 + now.since(self.origin.0)
     }
 
-    /// Takes a reading, and says whether the clock has been stepped.
+    /// Records a reading of both clocks, and returns whether the wall clock has been stepped.
     pub fn observe(&mut self, now: Time, wall: Time) -> bool {
         let ahead = wall.since(self.at(now));
         let behind = self.at(now).since(wall);
@@ -39,7 +40,6 @@ impl WallClock {
         is_stepped
     }
 
-    /// Whether it has jumped ahead lately.
     pub fn has_jumped_recently(&self, now: Time) -> bool {
         self.jumped_at.is_some_and(|at| now < at + CORRECTION_WINDOW)
     }

@@ -1,4 +1,5 @@
-//! Cron: when a run begins, if others go on, its time was missed or the clock is set.
+//! Cron jobs: when a run begins, including when runs overlap, a time was missed, or the clock is
+//! set.
 
 use std::time::Duration;
 
@@ -10,9 +11,10 @@ use super::job::Job;
 use super::run::Run;
 use crate::spec::Cron;
 
-/// A run that is later than this was missed.
+/// A scheduled time that is further in the past than this counts as missed.
 const LATE: Duration = Duration::from_secs(60);
-/// As in cron, a clock that goes back by less does not repeat a run at a fixed time.
+/// As in Vixie cron, setting the clock back by less than this does not repeat a run at a fixed
+/// time.
 const CORRECTION: Duration = Duration::from_secs(3 * 3600);
 const RUNS_AT_ONCE: usize = 10;
 
@@ -49,7 +51,8 @@ impl Job {
         self.next_run_before_step = None;
     }
 
-    /// Goes by the clock as it is now. What was planned before may come from a wrong one.
+    /// Computes the next run from the present clock, since an earlier plan may come from a wrong
+    /// clock.
     fn plan_next_run(&mut self, context: &Context, cron: &Cron) {
         let wall = context.wall();
         let is_fixed = cron.schedule.is_at_fixed_times();
@@ -71,7 +74,7 @@ impl Job {
         let wall = context.wall();
         let has_jumped = context.clock.has_jumped_recently(context.now);
         let is_late = wall.since(due) > LATE;
-        // A clock that was set back, and has now returned, has missed nothing.
+        // If the clock was set back and has now been corrected, no run was missed.
         let planned = self.next_run_before_step.take();
         if is_late && has_jumped && planned.is_some() && planned == cron.schedule.next_after(wall) {
             return;
@@ -82,7 +85,7 @@ impl Job {
             self.state.skipped_runs += 1;
             return;
         }
-        // A run that began while the clock was ahead does not take this one's place.
+        // A run that began while the clock was ahead must not cause this one to be skipped.
         let is_from_the_future = |run: &Run| run.ended_at.is_none() && due <= run.started_at;
         let must_wait =
             cron.overlap == Overlap::Skip && self.state.runs.iter().any(is_from_the_future);

@@ -1,6 +1,6 @@
-//! The entries in a job's log: what each end of a task made of its index.
+//! The entries of a job's log. Each records the state of an index after one of its tasks has ended.
 //!
-//! Later releases read these, so a tag is never used again.
+//! This is a stored format, so never reuse a field number.
 
 use allot_sdk::Invalid;
 use prost::Message;
@@ -9,12 +9,12 @@ use super::job::State;
 use super::run::Run;
 use super::stored::decode;
 
-/// Several of these in a row decode as one.
+/// Protobuf merges concatenated messages, so a whole log decodes as one of these.
 #[derive(Clone, Message)]
 pub struct EndLog {
     #[prost(message, repeated, tag = "1")]
     ends: Vec<End>,
-    /// The last counts.
+    /// In a concatenation, the last value wins.
     #[prost(string, optional, tag = "2")]
     last_failure: Option<String>,
 }
@@ -25,7 +25,8 @@ struct End {
     run: u64,
     #[prost(uint64, tag = "2")]
     index: u64,
-    /// The revision under which it ended for good. Without this it is to be tried again.
+    /// The revision under which the index succeeded or failed for good. Unset if it will be
+    /// retried.
     #[prost(uint64, optional, tag = "3")]
     ended_under: Option<u64>,
     #[prost(bool, tag = "4")]
@@ -48,7 +49,7 @@ impl EndLog {
         self.ends.is_empty()
     }
 
-    /// Records the index as `run` has it, after a task of `revision` has ended.
+    /// Records the index's state in `run`, after a task of `revision` has ended.
     pub fn add(&mut self, run: &Run, index: u64, revision: u64) {
         let attempts = run.batch.attempts(index);
         self.ends.push(End {
@@ -63,11 +64,11 @@ impl EndLog {
     }
 }
 
-/// Brings a snapshot up to date. It has each run and revision that the log names, since a new one
-/// is a reason for another snapshot.
+/// Applies the log to a snapshot. The snapshot has every run and revision that the log names,
+/// because adding one always writes a new snapshot.
 pub fn replay(log: &[u8], state: &mut State) -> Result<(), Invalid> {
     let EndLog { ends, last_failure } = decode(log)?;
-    let mismatch = || Invalid::new("its log does not match its progress");
+    let mismatch = || Invalid::new("its log does not match its snapshot");
     for End { run, index, ended_under, has_failed, last_tag, failures, interruptions } in ends {
         let run = state.runs.iter_mut().find(|it| it.number == run).ok_or_else(mismatch)?;
         if let Some(revision) = ended_under {

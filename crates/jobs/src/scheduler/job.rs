@@ -1,4 +1,4 @@
-//! One job: its descriptions, what is stored of its progress, and its live tasks.
+//! One job: its revisions, its stored state, and its live tasks.
 
 use std::collections::BTreeMap;
 
@@ -17,36 +17,41 @@ use crate::spec::{Kind, Spec};
 #[derive(Clone)]
 pub struct Job {
     pub name: String,
-    /// The present one, the one before, and the one that an update comes from.
+    /// At most three: the present revision, the previous one, and the one that an update started
+    /// from.
     pub revisions: BTreeMap<u64, Revision>,
     pub state: State,
     pub tasks: BTreeMap<TaskId, LiveTask>,
-    /// By their tags.
+    /// Queued tasks, by their tag.
     pub arrays: BTreeMap<String, Array>,
-    /// The tag of the one that was submitted last, unless a single task has followed it. Indices that
-    /// joined any other would overtake what is queued behind it.
+    /// The tag of the array submitted last, unless a single task was submitted after it. Only this
+    /// array may grow. New indices in an earlier one would overtake the tasks queued behind it.
     pub last_array: Option<String>,
-    /// By run and index. A service's run is 0.
+    /// Keyed by run number and index. A service uses 0 as its run number.
     pub backoffs: BTreeMap<(u64, u64), Backoff>,
-    /// When the present batch of an update began.
+    /// When the present batch of a rolling update began.
     pub batch_since: Option<Time>,
     /// What `next_run` was before the wall clock was set back.
     pub next_run_before_step: Option<Time>,
-    /// When it must be looked at again.
+    /// When the job must be evaluated again.
     pub due: Option<Time>,
     pub saved: Saved,
 }
 
+/// One version of a job's spec. Each edit makes a new revision.
 #[derive(Clone)]
 pub struct Revision {
     pub spec: Spec,
-    /// Revisions whose tasks are alike share it.
+    /// Equal for revisions whose tasks are identical. A service replaces its instances when this
+    /// changes.
     pub generation: u64,
-    /// Revisions whose tasks do the same, wherever and with however much they run, share it.
+    /// Equal for revisions with the same "work": command, environment, directory and files.
+    /// Resources and constraints may differ. A finished batch job runs again when this changes.
     pub work: u64,
     pub template: Task,
 }
 
+/// The part of a job that is stored.
 #[derive(Clone, Default, PartialEq)]
 pub struct State {
     pub count: u64,
@@ -57,59 +62,63 @@ pub struct State {
     pub work_changed_in: u64,
     /// By the wall clock, as are `next_run` and `last_due`.
     pub changed_at: Time,
-    /// The jobs in `after` no longer matter.
+    /// Set once the jobs in `after` have been ready. From then on they no longer matter.
     pub has_started: bool,
     pub is_stopped: bool,
     pub is_removed: bool,
     pub update: Option<Update>,
-    /// The revision that was given up, and why.
+    /// The revision that was rolled back, and why.
     pub rolled_back: Option<(u64, String)>,
     /// The oldest first.
     pub runs: Vec<Run>,
     pub next_run: Option<Time>,
-    /// The latest time of the schedule that came with no jump of the wall clock before it.
+    /// The latest scheduled time that was reached on time, with no recent jump of the wall clock.
+    /// It keeps that time from firing twice if the clock is set back.
     pub last_due: Option<Time>,
-    /// A run is due, and waits for the others to end or, in a batch job, for the jobs in `after`.
+    /// A run is due, but waits for earlier runs to end or, in a batch job, for the jobs in `after`.
     pub run_is_queued: bool,
     pub skipped_runs: u64,
     pub last_failure: String,
 }
 
+/// A rolling update of a service, from the revision `from` to the present one.
 #[derive(Clone, PartialEq)]
 pub struct Update {
     pub from: u64,
     pub from_count: u64,
-    /// The instances that are to run the new revision by now.
+    /// The instances that have been selected to run the new revision so far.
     pub selected: Indices,
     pub failures: u64,
 }
 
+/// Delays the next task of an index that has failed.
 #[derive(Clone, Default)]
 pub struct Backoff {
-    /// In a row.
+    /// Consecutive failures.
     pub failures: u32,
     pub retry_at: Time,
-    /// Where it has failed, the latest first.
+    /// The agents on which it has failed, the latest first.
     pub avoid: Vec<AgentId>,
 }
 
 #[derive(Clone)]
 pub struct LiveTask {
     pub index: u64,
-    /// A service's generation, or the number of a run.
+    /// In a service, the task's generation. In a batch or cron job, the number of its run.
     pub series: u64,
-    /// Unknown for an inherited task of a run.
+    /// `None` for an inherited task of a run, because its id does not say.
     pub generation: Option<u64>,
-    /// Of a task of a run.
+    /// Used only for tasks of a run.
     pub revision: u64,
     pub phase: Phase,
     pub since: Time,
     pub healthy: Option<bool>,
-    /// Since when it has been running and, if it is checked, healthy.
+    /// Since when it has been running and, if it has a health check, healthy.
     pub healthy_since: Option<Time>,
     pub is_stopping: bool,
-    /// It ends as killed, unless it had been launched.
+    /// A withdrawal was requested. The task ends as killed, unless it had already been launched.
     pub is_withdrawn: bool,
+    /// Set while a drain of its agent asks for it to move.
     pub drain: Option<RevocationId>,
     pub placement: Option<Placement>,
 }
@@ -125,12 +134,12 @@ pub enum Phase {
 pub struct Placement {
     pub agent: AgentId,
     pub hostname: String,
-    /// By which the agent is reached, if that is not its hostname. Not looked up for a task without ports.
+    /// The agent's `address` attribute, if it has one. It is looked up only for tasks with ports.
     pub address: Option<String>,
     pub resources: allot_sdk::Resources,
 }
 
-/// What a task's id says: `JOB.INDEX.SERIES.TAG`, and for a task of a run `.rREVISION`.
+/// The parts of a task's id: `JOB.INDEX.SERIES.TAG`, followed by `.rREVISION` for a task of a run.
 pub struct TaskName<'a> {
     pub job: &'a str,
     pub index: u64,
@@ -226,13 +235,14 @@ impl Job {
         !(self.tasks.is_empty() && self.arrays.is_empty())
     }
 
-    /// None while a batch job's next run has yet to begin.
+    /// `None` while a batch job's next run is queued, since the last run's results are then
+    /// outdated.
     pub fn latest_run(&self) -> Option<&Run> {
         let is_outdated = self.state.run_is_queued && matches!(self.spec().kind, Kind::Batch(_));
         self.state.runs.last().filter(|_| !is_outdated)
     }
 
-    /// Whether the jobs that come after it may start.
+    /// Whether the jobs that list this one in `after` may start.
     pub fn is_ready(&self, now: Time) -> bool {
         match self.spec().kind {
             Kind::Service(policy) => {
@@ -333,7 +343,7 @@ impl Job {
         }
     }
 
-    /// Counts a failure, and has the next try wait.
+    /// Counts a failure, and delays the next attempt.
     pub fn back_off(&mut self, now: Time, key: (u64, u64)) {
         let failures = self.backoffs.get(&key).map_or(0, |it| it.failures).saturating_add(1);
         let retry_at = now + self.spec().backoff(failures);
@@ -365,7 +375,8 @@ impl Job {
         self.revisions.retain(|number, _| kept.contains(&Some(*number)));
     }
 
-    /// Submits one task, which avoids where its index has failed. `run` is `None` for a service.
+    /// Submits one task, which avoids the agents on which its index has failed. `run` is `None` for
+    /// a service.
     pub fn launch(&mut self, context: &mut Context, revision: u64, index: u64, run: Option<u64>) {
         let (ids, template) = self.describe_tasks(revision, run, &context.new_tag());
         let backoff = self.backoffs.get(&(run.unwrap_or(0), index));
@@ -382,7 +393,8 @@ impl Job {
     pub fn stop_tasks(&mut self, context: &mut Context, applies: impl Fn(&LiveTask) -> bool) {
         let mut to_stop: Vec<_> =
             self.tasks.iter_mut().filter(|(_, it)| !it.is_stopping && applies(it)).collect();
-        // Those that wait go first, or they would start in the room that the others leave.
+        // Queued tasks are killed first. Otherwise they would start on the resources that the
+        // others free.
         to_stop.sort_by_key(|(_, it)| it.phase);
         for (id, task) in to_stop {
             task.is_stopping = true;
@@ -390,8 +402,8 @@ impl Job {
         }
     }
 
-    /// Takes back the tasks that have not been launched. Only the framework knows which those are:
-    /// one that still waits, as far as the job has heard, may be running already.
+    /// Withdraws the tasks that have not been launched. Only the SDK knows which those are: a task
+    /// that looks queued here may already be running.
     pub fn withdraw_tasks(&mut self, context: &mut Context, applies: impl Fn(&LiveTask) -> bool) {
         for (id, task) in &mut self.tasks {
             let may_be_queued = task.phase == Phase::Waiting && !task.is_stopping;

@@ -1,8 +1,9 @@
-//! Every decision about one owner's jobs, as a state machine with no clock, socket or random source.
-//! It knows other owners' jobs only from the [`Directory`].
+//! The scheduler for one owner's jobs: a pure state machine, with no clock, socket or random
+//! source. It sees other owners' jobs only through the [`Directory`].
 //!
-//! News changes a job and stores it at once. What follows from it, starts and kills, is decided at
-//! the next [`Scheduler::tick`], so that a burst of news is looked at once.
+//! An [`Input`] updates a job and stores it at once. The starts and kills that follow are decided
+//! at the next [`Scheduler::tick`], which evaluates each changed job. So a burst of inputs costs
+//! one evaluation.
 
 mod admission;
 mod arrays;
@@ -37,27 +38,28 @@ use self::job::{Job, TaskName};
 pub use self::requests::check_owner;
 use crate::directory::{Directory, Readiness};
 
-/// How often a job that waits for another owner's looks whether that is ready.
+/// How often to check whether another owner's job is ready, while a job waits for it.
 const POLL_OTHER_OWNERS_EVERY: Duration = Duration::from_millis(100);
 
-/// Whose a job is. On a master without credentials, nobody's.
+/// The principal that owns a job. `None` on a master without credentials.
 pub type Owner = Option<Principal>;
 
-/// Each owner's jobs share a framework. Its name is this, then a dot and the principal.
+/// Each owner's jobs share one framework, named `allot.jobs.PRINCIPAL`, or just this without an
+/// owner.
 pub const FRAMEWORK: &str = "allot.jobs";
 
 pub fn framework_of(owner: &Owner) -> String {
     owner.as_ref().map_or(FRAMEWORK.into(), |principal| format!("{FRAMEWORK}.{principal}"))
 }
 
-/// For the owner's framework to carry out, in order.
+/// A call for the driver to make on the owner's framework. The order matters.
 #[derive(Debug)]
 pub enum Effect {
     /// An empty value removes the note.
     Store(NoteKey, Vec<u8>),
     Submit(TaskId, RoleName, Task),
     SubmitArray(ArrayId, RoleName, Task, Indices),
-    /// To be answered with [`Input::Withdrawn`] before any other news.
+    /// The driver must answer with [`Input::Withdrawn`] before any other input.
     WithdrawArray(ArrayId),
     Kill(TaskId),
     /// Kills the task only if it has not been launched.
@@ -67,18 +69,18 @@ pub enum Effect {
 
 pub type Effects = Vec<Effect>;
 
-/// What the owner's framework has heard.
+/// An event from the owner's framework.
 #[derive(Debug)]
 pub enum Input {
-    /// With its place, if the task has started and that is known.
+    /// A task's status, with its placement if it has started and that is known.
     Task(TaskId, TaskStatus, Option<Placement>),
-    /// With the agents that another attempt should avoid.
+    /// A task's final status, with the agents that its next attempt should avoid.
     Ended(TaskId, TaskStatus, Vec<AgentId>),
-    /// A task that came with the framework. Its status is still to come.
+    /// A task from before a failover. Its status follows.
     Inherited(TaskId, Option<Placement>),
-    /// With the indices that were taken back. The array's others have been launched.
+    /// The indices that were withdrawn from an array. Its other tasks have been launched.
     Withdrawn(ArrayId, Indices),
-    /// With no tasks, it is called off.
+    /// A revocation notice. With no tasks, the revocation is cancelled.
     Revocation { id: RevocationId, tasks: Vec<TaskId>, protected: Vec<TaskId>, is_drain: bool },
 }
 
@@ -86,26 +88,26 @@ pub struct Scheduler {
     owner: Owner,
     directory: Arc<Directory>,
     jobs: BTreeMap<String, Job>,
-    /// To be looked at in the next tick.
+    /// The jobs to evaluate in the next tick.
     dirty: BTreeSet<String>,
-    /// For each job that is not ready or not there, those that wait for it.
+    /// For each job that is missing or not ready, the jobs that wait for it.
     waiters: BTreeMap<String, BTreeSet<String>>,
-    /// When to look again at those of them that are not this owner's.
+    /// When to check next on awaited jobs of other owners.
     poll_other_owners_at: Option<Time>,
-    /// The notes that are left for the jobs' logs, beyond each job's first.
+    /// How many more notes the jobs' logs may use, not counting each job's first segment.
     spare_segments: usize,
-    /// Live tasks of jobs that are not stored, as after a restore from an older backup. They run on
-    /// until a job of their name does.
+    /// Live tasks of jobs that are not stored, as after a restore from an older backup. They are
+    /// killed when a job of that name is run.
     orphans: BTreeSet<TaskId>,
-    /// The latest revocation on each agent in which other tasks have been offered.
+    /// For each agent, the latest revocation for which substitutes have been offered.
     answered: BTreeMap<AgentId, RevocationId>,
-    /// Sets this run's task ids apart from every other's.
+    /// Makes the task ids unique across restarts and failovers.
     nonce: String,
     launched: u64,
     clock: WallClock,
 }
 
-/// What a job needs while it decides.
+/// What a job needs while it is evaluated.
 struct Context<'a> {
     now: Time,
     clock: WallClock,
@@ -119,7 +121,7 @@ impl Context<'_> {
         self.clock.at(self.now)
     }
 
-    /// A part of a task's id that no earlier launch had.
+    /// A tag is the part of a task's id that makes it unique. The tasks of one array share a tag.
     fn new_tag(&mut self) -> String {
         *self.launched += 1;
         format!("{}{}", self.nonce, self.launched)
@@ -156,8 +158,8 @@ impl Scheduler {
         }
     }
 
-    /// Forgets all that it knew, and takes on the jobs in the owner's notes. Returns a complaint for
-    /// each that cannot be read. `nonce` is a new one.
+    /// Discards all state, and loads the jobs from the owner's notes. Returns an error message for
+    /// each job that cannot be loaded. `nonce` must not have been used before.
     pub fn load(
         &mut self,
         now: Time,
@@ -174,7 +176,9 @@ impl Scheduler {
                     self.dirty.insert(name.clone());
                     self.jobs.insert(name, job);
                 }
-                Ok(_) => errors.push(format!("job {name} has two owners")),
+                Ok(_) => errors.push(format!(
+                    "job {name} is not loaded: another owner has a job of that name"
+                )),
                 Err(why) => errors.push(format!("job {name} cannot be read: {why}")),
             }
         }
@@ -184,7 +188,7 @@ impl Scheduler {
         errors
     }
 
-    /// Enters the job in the directory. False if another owner has its name.
+    /// Puts the job in the directory. Returns false if another owner has its name.
     fn publish(&self, now: Time, job: &Job) -> bool {
         self.directory.put(&job.name, job.entry(self.owner.clone(), now))
     }
@@ -202,7 +206,7 @@ impl Scheduler {
         roles.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// Whether `input` of this task would be of more use with its place.
+    /// Whether the driver should look up this task's placement.
     pub fn lacks_placement(&self, id: &TaskId) -> bool {
         let job = TaskName::parse(id).and_then(|name| self.jobs.get(name.job));
         job.is_some_and(|job| job.tasks.get(id).is_none_or(|it| it.placement.is_none()))
@@ -284,7 +288,8 @@ impl Scheduler {
         let is_its_own = |id: &TaskId| TaskName::parse(id).is_some_and(|it| it.job == name);
         context.effects.extend(self.orphans.extract_if(.., is_its_own).map(Effect::Kill));
         job.evaluate(&mut context);
-        // What is stored goes first, so that no task is ahead of it.
+        // The writes go first, so that no task starts before the state that accounts for it is
+        // stored.
         let mut effects = job.store(&mut self.spare_segments);
         effects.append(&mut context.effects);
         let readiness = job.readiness(now);
@@ -299,7 +304,7 @@ impl Scheduler {
         effects
     }
 
-    /// Wakes the jobs that wait for another owner's, if that is ready.
+    /// Marks the jobs dirty that wait for another owner's job, if that job is now ready.
     fn poll_other_owners(&mut self, now: Time) {
         self.waiters.retain(|other, waiters| {
             waiters.retain(|it| self.jobs.get(it).is_some_and(|it| !it.state.has_started));
@@ -318,7 +323,7 @@ impl Scheduler {
         self.jobs.get(name).ok_or_else(|| self.directory.no_such_job(name))
     }
 
-    /// A job in `after` that is not ready, and whether it never will be. Such a one comes first.
+    /// A job in `after` that is not ready, and whether it has given up. One that has is preferred.
     fn awaited_by<'a>(&self, job: &'a Job, now: Time) -> Option<(&'a str, bool)> {
         let awaited = job.spec().message.after.iter().filter_map(|name| {
             let own = self.jobs.get(name).map(|it| it.readiness(now));

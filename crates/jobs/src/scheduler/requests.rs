@@ -1,5 +1,7 @@
-//! What people ask for. A request is tried on a copy of its job, so one that is refused changes
-//! nothing, and a plan is the same request without the last step.
+//! Users' requests: run, plan and change.
+//!
+//! Each request is applied to a copy of the job, so a refused one changes nothing. A plan is a run
+//! whose copy is not committed.
 
 use allot_sdk::api::change_job_request::Change;
 use allot_sdk::api::job_plan::Difference;
@@ -22,7 +24,7 @@ pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(
     }
 }
 
-/// Another request has given the name to another owner while this one waited.
+/// While this request was queued, another one changed who owns the name.
 fn name_taken_meanwhile<T>(name: &str) -> Result<T, Refusal> {
     refuse(RefusalKind::Conflict, format!("job {name} has just been added or removed; try again"))
 }
@@ -35,7 +37,8 @@ impl Scheduler {
             return refuse(
                 RefusalKind::Conflict,
                 format!(
-                    "job {name} is being removed; wait for its tasks to end, or if their agent is dead, run `allot agent gone`"
+                    "job {name} is being removed; wait for its tasks to end or, if their agent is \
+                     dead, run `allot agent gone`"
                 ),
             );
         }
@@ -113,7 +116,8 @@ impl Scheduler {
         }
         let command = message.task.as_mut().and_then(|it| it.command.as_mut());
         if let Some((command, grant)) = command.zip(grant) {
-            // An admin who runs another's file must not change whom its tasks run as.
+            // When an admin updates another principal's job, the tasks keep running as the same
+            // user.
             let usual = match old.filter(|_| self.owner.as_ref() != Some(&grant.principal)) {
                 Some(old) => old.spec().task.command.user.as_ref(),
                 None => grant.task_users.first(),
@@ -173,9 +177,7 @@ impl Scheduler {
         let has_succeeded = matches!(job.spec().kind, Kind::Batch(_)) && job.is_ready(now);
         match change {
             Change::Restart(_) | Change::Rollback(_) if has_succeeded => {
-                return conflict(
-                    "has succeeded, and finished work never runs again; remove it and run it anew",
-                );
+                return conflict("has already succeeded; to repeat it, remove it and run it again");
             }
             Change::Scale(count) => {
                 job.spec().check_count(count)?;
@@ -194,16 +196,18 @@ impl Scheduler {
                     let skipped = job.state.skipped_runs;
                     job.run_is_due(self.clock.at(now), cron.overlap);
                     if job.state.skipped_runs != skipped {
-                        return conflict("has a run going, and its overlap allows no other now");
+                        return conflict(
+                            "has a run going, and its `overlap` setting allows no other",
+                        );
                     }
                 }
             },
             Change::Rollback(_) if job.state.update.is_some() => {
-                job.roll_back("it was asked for".into())
+                job.roll_back("a rollback was requested".into())
             }
             Change::Rollback(_) => {
                 let Some(previous) = job.state.previous else {
-                    return conflict("has no earlier description");
+                    return conflict("has no earlier revision to roll back to");
                 };
                 let spec = job.revisions[&previous].spec.clone();
                 self.check_after(&spec)?;
@@ -220,7 +224,10 @@ impl Scheduler {
                 if let Some(other) =
                     self.jobs.values().find(|it| awaits(it) && !it.state.is_removed)
                 {
-                    return conflict(&format!("is awaited by {}; remove that first", other.name));
+                    return conflict(&format!(
+                        "cannot be removed while {} waits for it; remove that job first",
+                        other.name
+                    ));
                 }
                 (job.state.is_stopped, job.state.is_removed) = (true, true);
             }

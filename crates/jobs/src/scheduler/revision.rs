@@ -1,4 +1,4 @@
-//! What a new description or count does to a job.
+//! Applies a new spec or count to a job, and counts the changes for `allot job plan`.
 
 use allot_sdk::{Indices, api};
 
@@ -6,7 +6,8 @@ use super::job::{Job, LiveTask, Phase, Revision, Update};
 use crate::spec::{Kind, Spec};
 
 impl Job {
-    /// Makes `spec` the description. Its tasks replace the present ones if they differ, or `always`.
+    /// Makes `spec` the present revision. A service's instances are replaced if their task has
+    /// changed, or in any case with `always`.
     pub(super) fn revise(&mut self, spec: Spec, always: bool) {
         let (old, old_generation) = (self.state.revision, self.target().generation);
         let stable = self.state.update.as_ref().map_or(old, |it| it.from);

@@ -1,4 +1,5 @@
-//! Notices: a drain moves a service's instances, and a revocation takes batch work in their place.
+//! Handles revocation notices. A drain moves a service's instances. For any other revocation of an
+//! instance, the owner's batch tasks on the same agent are offered instead.
 
 use std::cmp::Reverse;
 
@@ -42,7 +43,8 @@ impl Scheduler {
         }) else {
             return Vec::new();
         };
-        // The answer is a notice too. An agent has one revocation at a time.
+        // The master answers a substitution with another notice of the same id, which must not be
+        // answered again. An agent has one revocation at a time.
         if self.answered.insert(agent.clone(), id.clone()).as_ref() == Some(id) {
             return Vec::new();
         }
@@ -60,11 +62,12 @@ impl Scheduler {
                 !it.is_stopping && it.placement.as_ref().is_some_and(|it| it.agent == *agent)
             })
             .collect();
-        // The last goes first: the lowest priority, and then the youngest.
+        // Tasks are given up from the end: the lowest priority first, and then the youngest.
         spare.sort_by_key(|(job, _, it)| (Reverse(job.spec().message.priority), it.healthy_since));
         let (mut freed, mut is_any_spared) = (Quantities::default(), false);
         for service in services {
-            // The claimant may well do without the ports, and the master checks that.
+            // Ports are ignored. The waiting task probably does not need them, and the master
+            // checks that.
             let needed = amounts(service.2)
                 .map(|name, amount| if name.as_str() == "ports" { 0 } else { amount });
             let (mut trial, mut taken) = (freed.clone(), 0);

@@ -1,13 +1,13 @@
-//! One run of a batch or cron job: which indices have ended, how, and under which revision.
+//! One run of a batch or cron job: its [`Batch`], and which revision each index ended under.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_sdk::batch::{Attempts, Batch};
 use allot_sdk::{Indices, Time};
 
-/// A run remembers its indices under this many revisions, the latest.
+/// A run remembers the indices of at most this many revisions, the latest ones.
 const REVISIONS: usize = 32;
-/// A run that is history keeps a revision's indices only if they make at most this many ranges.
+/// A compacted run keeps a revision's indices only if they form at most this many ranges.
 const RANGES_IN_HISTORY: usize = 20;
 /// Stands for the revision of a task that was launched by Allot 0.1.
 pub const UNKNOWN_REVISION: u64 = 0;
@@ -31,7 +31,7 @@ pub struct Run {
 
 #[derive(Clone, PartialEq)]
 pub struct RevisionProgress {
-    /// As in [`Revision`](super::job::Revision), which may be forgotten first.
+    /// Copied from the [`Revision`](super::job::Revision), which may be dropped before the run is.
     pub work: u64,
     pub ended: Indices,
 }
@@ -71,19 +71,20 @@ impl Run {
         };
     }
 
-    /// Whether the work has been changed to `work` since the last revision that an index took up.
+    /// Whether `work` differs from the work of the latest revision that an index of this run
+    /// started under.
     pub fn predates(&self, work: u64) -> bool {
         self.revisions.values().next_back().is_some_and(|it| it.work != work)
     }
 
-    /// Adds the revision, with `work`, if it is new to the run.
+    /// The run's progress under a revision, which is added with `work` if it is new to the run.
     pub fn revision_progress(&mut self, revision: u64, work: u64) -> &mut RevisionProgress {
         self.revisions
             .entry(revision)
             .or_insert(RevisionProgress { work, ended: Indices::default() })
     }
 
-    /// `live` are the revisions of its live tasks.
+    /// Forgets unused and old revisions. Those in `live` have live tasks, and are kept.
     pub fn trim_revisions(&mut self, live: &BTreeSet<u64>) {
         self.revisions.retain(|number, it| live.contains(number) || it.ended.count() != 0);
         while self.revisions.len() > REVISIONS
@@ -93,7 +94,8 @@ impl Run {
         }
     }
 
-    /// Goes on with what is unfinished and, if `failed_too`, with what has failed.
+    /// Reopens the run if it has unfinished indices. With `failed_too`, the failed ones become
+    /// unfinished.
     pub fn resume(&mut self, failed_too: bool) {
         if failed_too {
             let failed = self.batch.reset_failures();
@@ -113,7 +115,7 @@ impl Run {
         batch
     }
 
-    /// A copy without what grows with the number of its indices.
+    /// A copy without the parts that grow with the number of indices.
     pub fn header(&self) -> Self {
         let empty = |(&revision, it): (&u64, &RevisionProgress)| {
             (revision, RevisionProgress { work: it.work, ended: Indices::default() })
@@ -126,7 +128,7 @@ impl Run {
         }
     }
 
-    /// Keeps only what is shown of an earlier run.
+    /// Reduces an earlier run to what the job's history shows.
     pub fn compact(&mut self) {
         self.totals = Some(self.totals());
         self.batch = self.batch_without_indices();

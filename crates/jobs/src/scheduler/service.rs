@@ -1,7 +1,10 @@
-//! Services: keeping each instance up, and replacing it without taking too many down.
+//! Services: keeps each instance running, and replaces instances without taking too many down.
 //!
-//! An update claims the instances a batch at a time. An instance is to run the new revision once
-//! it is claimed, and the old one until then, so one that fails meanwhile comes back as it was.
+//! A rolling update selects instances a batch at a time. A selected instance runs the new revision.
+//! Any other keeps the old one, even if it fails and is restarted during the update.
+//!
+//! An instance is *serving* while it is running and healthy, and *up* once it has been so for
+//! `min_healthy`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,16 +16,18 @@ use super::arrays::Array;
 use super::job::{Job, LiveTask, Phase};
 use crate::spec::Service;
 
-/// On a drain, a replacement that finds no room for this long is not waited for.
+/// In a drain, the old instance may be stopped once its replacement has been queued for this long.
 const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What may still be taken down, or started beside its original.
+/// How many more instances may be stopped, or started beside the ones that they replace.
 struct Budget {
-    /// Counts instances on draining agents as down already.
+    /// Instances that an update may stop. Those on draining agents count as down already.
     for_updates: i64,
+    /// Instances that a drain may stop.
     for_drains: i64,
+    /// With `max_down = 0`, replacements that may start while their originals still run.
     surges: i64,
-    /// Instances that serve. A drain stops the last of them only once its replacement is up.
+    /// Instances that are serving. A drain stops the last one only once its replacement is up.
     serving: u64,
 }
 
@@ -51,7 +56,8 @@ impl Job {
         self.indices(|it| it.is_up(now, policy) && it.series == self.target().generation)
     }
 
-    /// An update that raises the count does so last, since it may have to make the room.
+    /// An update that raises the count adds the instances last, because the update itself may free
+    /// the resources that they need.
     pub fn instances_wanted(&self) -> u64 {
         let before = self.state.update.as_ref().map_or(u64::MAX, |it| it.from_count);
         if self.is_active() { self.state.count.min(before) } else { 0 }
@@ -62,7 +68,7 @@ impl Job {
         update.map_or(self.state.revision, |it| it.from)
     }
 
-    /// Whether any of the array's instances is to run another generation by now.
+    /// Whether any of the array's instances should by now run another generation.
     fn is_outdated(&self, array: &Array) -> bool {
         let differs = |revision| self.revisions[&revision].generation != array.generation;
         let Some(update) = &self.state.update else { return differs(self.state.revision) };
@@ -90,7 +96,7 @@ impl Job {
         }
     }
 
-    /// Gives up the update that is under way.
+    /// Cancels the update in progress, and returns to the revision that it started from.
     pub fn roll_back(&mut self, why: String) {
         if let Some(update) = self.state.update.take() {
             self.state.rolled_back = Some((self.state.revision, why));
@@ -121,7 +127,7 @@ impl Job {
                     .roll_back(format!("instance {index} was not up within {:?}", policy.deadline)),
             };
         }
-        // Those that are down anyway go first, since they cost nothing.
+        // Instances that are already down go first, since replacing them costs no availability.
         let up = self.instances_up(now, policy);
         let mut rest: Vec<_> = update.selected.gaps(0..count).flatten().collect();
         rest.sort_by_key(|&index| up.contains(index));
@@ -163,7 +169,7 @@ impl Job {
         self.tasks.iter().for_each(|(id, it)| {
             by_index.entry(it.index).or_default().push((id.clone(), it.clone()))
         });
-        // An instance in an array has no other task, and only waits.
+        // An instance in an array is queued and has no other task, so it needs no evaluation.
         let mut queued = Indices::default();
         self.arrays.values().for_each(|it| queued.insert_all(&it.indices));
         let mut absent = BTreeMap::<u64, Indices>::new();
@@ -204,7 +210,8 @@ impl Job {
         let current = fit.max_by_key(|(_, it)| (it.is_up(now, policy), it.is_serving(), it.phase));
         let is_settled = current.is_some_and(|(_, it)| it.is_up(now, policy));
 
-        // Of the others, one that serves, or may, stays until its replacement is up.
+        // Any other task of this instance is stopped. One that is serving or unreachable stays
+        // until `current` is up.
         let mut serving = Vec::new();
         let mut is_vacating =
             tasks.iter().any(|(_, it)| it.is_stopping && it.phase != Phase::Unreachable);

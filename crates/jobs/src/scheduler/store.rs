@@ -1,7 +1,7 @@
-//! Which of a job's notes to write for a change.
+//! Decides which of a job's notes to write after a change. `stored` has their format.
 //!
-//! The end of a task goes to the job's log, at a cost that does not depend on the size of its array.
-//! Any other change writes a snapshot.
+//! The end of a task is appended to the job's log, at a cost that does not depend on the size of
+//! the job. Any other change writes a new snapshot.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -15,17 +15,18 @@ use super::job::{Job, State};
 use super::run::Run;
 use super::stored::{encode_revision, encode_state};
 
-/// What is stored of a job.
+/// What has been stored of a job so far.
 #[derive(Clone, Default)]
 pub struct Saved {
-    /// `None` if nothing is.
+    /// The stored state without what the log records. `None` if the job is not stored.
     header: Option<State>,
     last_failure: String,
     revisions: BTreeSet<u64>,
     log: NoteLog,
     /// The ends since the last write.
     pub unsaved: EndLog,
-    /// Set by whoever changes a run's indices other than by an end, which the outline may not show.
+    /// Must be set when a run's indices change other than by a task's end, because `header` does
+    /// not show that.
     pub needs_snapshot: bool,
 }
 
@@ -36,7 +37,7 @@ impl Saved {
     }
 }
 
-/// A copy without what the log records. `state` is left as it was.
+/// A copy of the state without what the log records. `state` is unchanged afterwards.
 fn header(state: &mut State) -> State {
     let runs = mem::take(&mut state.runs);
     let copy = State {
@@ -53,12 +54,14 @@ fn note(key: String, value: Vec<u8>) -> Effect {
 }
 
 impl Job {
-    /// The segments of its log beyond the first, for which all of an owner's jobs share the notes.
+    /// How many log segments the job has beyond its first. These come from a budget that all of the
+    /// owner's jobs share.
     pub fn extra_segments(&self) -> usize {
         self.saved.log.segments().saturating_sub(1)
     }
 
-    /// Stores what has changed, in an order of which any beginning can be read.
+    /// Returns the writes for what has changed. They are ordered so that the job stays readable if
+    /// only the first few are stored.
     pub fn store(&mut self, spare_segments: &mut usize) -> Vec<Effect> {
         let kept: BTreeSet<_> =
             self.revisions.keys().copied().filter(|_| !self.is_gone()).collect();
@@ -86,7 +89,8 @@ impl Job {
             if header.is_none() || (ends.is_empty() && !has_new_failure) {
                 return Vec::new();
             }
-            // A service has no ends to log, and its fourth note may be a description.
+            // A service never starts a log: it has no ends to record, and may need its fourth note
+            // for a spec.
             let latest = EndLog::of_last_failure(&state.last_failure).encode_to_vec();
             if !ends.is_empty()
                 && let Some((number, value)) =
@@ -101,7 +105,8 @@ impl Job {
             if is_kept { encode_state(state, saved.log.next_epoch()) } else { Vec::new() };
         let removals = saved.log.restart(snapshot.len()).map(|number| segment(number, Vec::new()));
         let mut effects: Vec<_> = removals.collect();
-        // A job that is gone leaves no log behind, which a later job of its name would read.
+        // A removed job's log is deleted before its snapshot. Otherwise a later job of the same
+        // name could read it.
         let at = if is_kept { 0 } else { effects.len() };
         effects.insert(at, note(format!("job.{name}"), snapshot));
         effects

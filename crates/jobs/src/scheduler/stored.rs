@@ -1,7 +1,7 @@
-//! Jobs as notes: `job.NAME` has a snapshot of the progress, `log.NAME.SEGMENT` the ends since
-//! then, and `spec.NAME.REVISION` each description.
+//! The stored format of jobs, as notes of the owner's framework. `job.NAME` is a snapshot of the
+//! state, `log.NAME.SEGMENT` has the task ends since then, and `spec.NAME.REVISION` is each spec.
 //!
-//! Later releases read these, so a tag is never used again.
+//! Later releases read these, so never reuse a field number.
 
 use std::collections::BTreeMap;
 
@@ -258,7 +258,8 @@ pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Inv
         if let Some(number) = needed.into_iter().flatten().find(|it| !revisions.contains_key(it)) {
             return Err(Invalid::new(format!("its revision {number} is missing")));
         }
-        // 0.1 kept no revisions in a run. What such a run has done counts as the present work.
+        // Release 0.1 stored no revisions in a run. Its ended indices are taken to have run the
+        // present work.
         let work = revisions[&state.revision].work;
         for run in state.runs.iter_mut().filter(|it| it.totals.is_none() && it.revisions.is_empty())
         {

@@ -1,4 +1,4 @@
-//! The machine on virtual time, beside a model of its framework.
+//! Tests of the scheduler on virtual time, with a model of its framework.
 
 mod batch;
 mod clock;
@@ -22,11 +22,11 @@ const SECOND: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
 struct ModelTask {
-    /// It may be so before the machine hears that it runs.
+    /// This may be set before the scheduler gets the task's first status.
     is_launched: bool,
     is_running: bool,
     is_killed: bool,
-    /// The job's, when the task was submitted.
+    /// The job's command when the task was submitted.
     command: String,
     /// Set if it was submitted as part of one.
     array: Option<ArrayId>,
@@ -130,7 +130,7 @@ impl World {
         self.tasks.insert(id, ModelTask { command, array, ..ModelTask::default() });
     }
 
-    /// A machine that has read the notes.
+    /// A new scheduler that has loaded the notes.
     fn successor(&self) -> Scheduler {
         let mut scheduler = scheduler("");
         let notes = self.notes.iter().map(|(key, value)| (key.clone(), &value[..])).collect();
@@ -217,13 +217,13 @@ impl World {
         self.ids(|it| it.is_killed).iter().for_each(|id| self.end(id, Outcome::Killed));
     }
 
-    /// Ends what was killed, and starts what waits.
+    /// Ends the tasks that were killed, and starts those that are queued.
     fn apply_kills_and_starts(&mut self) {
         self.reap();
         self.waiting().iter().for_each(|id| self.start(id));
     }
 
-    /// Obeys for so many seconds.
+    /// Applies kills and starts once a second, for this many seconds.
     fn live(&mut self, seconds: u32) {
         for _ in 0..seconds {
             self.apply_kills_and_starts();
@@ -231,7 +231,7 @@ impl World {
         }
     }
 
-    /// A new machine has only the notes and the tasks that were launched.
+    /// A new scheduler gets only the notes and the tasks that were launched.
     fn fail_over(&mut self, outage: Duration) {
         self.failovers += 1;
         self.now = self.now + outage;

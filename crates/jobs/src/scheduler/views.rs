@@ -1,4 +1,4 @@
-//! What readers are shown of a job.
+//! Builds the API's views of jobs, runs, instances and endpoints.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ fn ports(task: &LiveTask) -> Vec<u32> {
 }
 
 impl Scheduler {
-    /// Of those among these that still exist.
+    /// The summaries of those named jobs that still exist.
     pub fn summaries(&self, now: Time, names: &[String]) -> Vec<api::JobView> {
         names.iter().filter_map(|it| self.jobs.get(it)).map(|it| self.summary(now, it)).collect()
     }
@@ -33,7 +33,7 @@ impl Scheduler {
         Ok(api::JobView { instances: job.instances(now), runs, ..self.summary(now, job) })
     }
 
-    /// Of the service with exactly this name, or of all.
+    /// The endpoints of the service with exactly this name, or of all services.
     pub fn endpoints(
         &self,
         name: Option<&str>,
@@ -243,7 +243,7 @@ impl Job {
         all.into_values().take(INSTANCES_SHOWN).collect()
     }
 
-    /// The indices that have ended or are running.
+    /// For each revision, the indices that have ended or are running under it.
     fn indices_by_revision(&self, run: &Run) -> Vec<api::RevisionIndices> {
         let mut all: BTreeMap<_, _> =
             run.revisions.iter().map(|(&revision, it)| (revision, it.ended.clone())).collect();

@@ -1,4 +1,5 @@
-//! An executor's thread: dials the agent's socket, again and again, and carries calls and events.
+//! An executor's connection to its agent, on the background thread: it dials the agent's socket,
+//! reconnects, and carries calls and events.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -23,13 +24,15 @@ use crate::background::Background;
 
 pub(super) const SECRET: &str = "ALLOT_EXECUTOR_SECRET";
 const CALLS_IN_TRANSIT: usize = 64;
-/// Dialling a local socket is cheap, and the agent's patience runs from the moment it is back.
+/// Dialling a local socket is cheap, and a restarted agent waits only a limited time for its
+/// executors.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Address {
     pub executor: TaskId,
     secret: String,
-    /// Leads to the socket through `_directory`, so that it fits the 107 bytes of a socket's path.
+    /// Reaches the socket through `_directory`'s descriptor, to stay within the 107 bytes of a
+    /// socket path.
     endpoint: Endpoint,
     _directory: File,
 }
@@ -94,7 +97,7 @@ async fn run(address: &Address, mailbox: &Mailbox) -> Result<(), Error> {
     }
 }
 
-/// One connection. It ends well only when the program has finished.
+/// Runs one connection. It returns `Ok` only when the program has finished.
 async fn session(
     address: &Address,
     mailbox: &Mailbox,
@@ -116,7 +119,7 @@ async fn session(
     let mut sender = Some(sender);
     loop {
         if mailbox.lock().is_finished() {
-            // The agent hangs up in turn, once it has read all that came before.
+            // Close the sending half. The agent closes its own once it has read everything.
             sender = None;
         }
         let has_calls = mailbox.lock().has_calls();
@@ -136,7 +139,7 @@ async fn session(
                         Disconnect::Stop(Error::Internal(format!("the agent sent a bad event: {why}")))
                     })?;
                 }
-                // An event of a later release.
+                // A kind of event that a newer agent has added.
                 Some(None) => {}
                 None if sender.is_none() => return Ok(()),
                 None => return Err(Disconnect::Retry("it closed the connection".into())),

@@ -1,4 +1,4 @@
-//! All that the SDK knows as an executor, shared by the program's threads and the SDK's.
+//! An executor's state, shared by the program's threads and the background thread.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -21,16 +21,16 @@ pub(super) struct Mailbox {
     wake_program: Notify,
 }
 
-/// For the program.
+/// An event that waits for the program.
 pub(super) enum PendingEvent {
     Task(Box<TaskInfo>),
     Kill(TaskId),
     Message(Vec<u8>),
 }
 
-/// A task whose end the agent has yet to acknowledge.
+/// A task whose end the agent has not acknowledged yet.
 struct TrackedTask {
-    /// `None` until the program has it.
+    /// The state and message to report. `None` until the task is delivered to the program.
     latest: Option<(TaskState, String)>,
     killed: watch::Sender<bool>,
 }
@@ -49,13 +49,14 @@ pub(super) struct State {
     tasks: BTreeMap<TaskId, TrackedTask>,
     pending_events: VecDeque<PendingEvent>,
     unread_messages: usize,
-    /// The tasks whose latest state this stream has yet to carry.
+    /// The tasks whose latest state has not been sent on the present connection.
     unreported: BTreeSet<TaskId>,
     unsent_messages: VecDeque<Vec<u8>>,
 }
 
 impl Mailbox {
-    /// Poison is ignored so that a panic on the SDK's thread reaches the program as an error.
+    /// Poisoning is ignored, so that a panic on the background thread reaches the program as an
+    /// error.
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -100,7 +101,7 @@ impl State {
         self.tasks.keys().map(TaskId::to_string).collect()
     }
 
-    /// Messages go first, so that what a task sent is ahead of its end.
+    /// Messages go first, so that what a task sent arrives before its end.
     pub fn next_call(&mut self) -> Option<Call> {
         if let Some(data) = self.unsent_messages.pop_front() {
             return Some(Call::Message(data));
@@ -115,7 +116,7 @@ impl State {
         !(self.unsent_messages.is_empty() && self.unreported.is_empty())
     }
 
-    /// Whether the program is leaving, and the agent is owed nothing.
+    /// Whether the program is finishing, all calls are sent, and all ends are acknowledged.
     pub fn is_finished(&self) -> bool {
         self.is_finishing && !self.has_calls() && !self.tasks.values().any(TrackedTask::has_ended)
     }
@@ -174,7 +175,7 @@ impl State {
         None
     }
 
-    /// The first end is the one that counts.
+    /// Ends a task, unless it has already ended.
     pub fn end(&mut self, id: &TaskId, how: TaskState, mut message: String) {
         if let Some(tracked) = self.tasks.get_mut(id).filter(|tracked| !tracked.has_ended()) {
             message.truncate(message.floor_char_boundary(limits::MESSAGE_BYTES));

@@ -1,4 +1,4 @@
-//! The program's handle when it is a custom executor. The talking is done by `link`.
+//! The program's handle when it is a custom executor. `link` talks to the agent.
 
 mod link;
 mod mailbox;
@@ -18,7 +18,7 @@ use crate::background::Background;
 /// A framework's own long-lived process on an agent, launched as a
 /// [`Task::executor`](crate::Task::executor).
 ///
-/// A thread of the SDK's own keeps the connection. While the agent restarts, tasks run on, and
+/// A background thread keeps the connection. While the agent restarts, tasks keep running, and
 /// their ends are reported once it is back.
 ///
 /// ```no_run
@@ -40,14 +40,14 @@ pub struct Executor {
     thread: Background,
 }
 
-/// What an executor is told. Ignore the kinds that you have no use for.
+/// An event for an executor. Ignore the kinds that you do not need.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum ExecutorEvent {
     /// A task to run. It counts as running from now on.
     Task(ExecutorTask),
-    /// A task that the program holds is to stop, as [`ExecutorTask::is_killed`] also says. Unless
-    /// it ends within its grace period, the agent kills the whole executor.
+    /// The program must stop this task, as [`ExecutorTask::is_killed`] also reports. If the task
+    /// does not end within its grace period, the agent kills the whole executor.
     #[non_exhaustive]
     Kill {
         /// The task.
@@ -62,14 +62,15 @@ pub enum ExecutorEvent {
 }
 
 impl Executor {
-    /// Whether an agent started this process as an executor. For a program that is also the
-    /// scheduler.
+    /// Whether an agent started this process as an executor. Use it in a program that is both the
+    /// scheduler and the executor.
     pub fn is_requested() -> bool {
         std::env::var_os(link::SECRET).is_some()
     }
 
-    /// Subscribes with what the agent put in the environment, and waits for as long as the agent is
-    /// away. Call it early: the agent kills an executor that takes a minute, by default.
+    /// Connects to the agent, using the environment variables that it set. Waits for as long as the
+    /// agent is unreachable. Call it early: by default, the agent kills an executor that has not
+    /// connected within a minute.
     pub async fn connect() -> Result<Self, Error> {
         let address = Address::from_environment()?;
         let (id, mailbox) = (address.executor.clone(), Arc::new(Mailbox::default()));
@@ -97,16 +98,18 @@ impl Executor {
         })
     }
 
-    /// Sends up to 64 KiB to the framework, which gets an [`Event::Message`](crate::Event::Message)
-    /// at most once. It is lost if the framework, or the master, is away when the agent gets it.
+    /// Sends up to 64 KiB to the framework, which receives it as an
+    /// [`Event::Message`](crate::Event::Message) at most once. The message is lost if the framework
+    /// or the master is disconnected when the agent gets it.
     ///
-    /// Fails, as [transient](Error::is_transient), while 1,024 messages wait for the agent.
+    /// Fails with a [transient](Error::is_transient) error while 1,024 messages are waiting to be
+    /// sent.
     pub fn send_message(&self, data: impl Into<Vec<u8>>) -> Result<(), Error> {
         self.mailbox.send_message(data.into())
     }
 
-    /// Waits until the agent has the messages sent so far, and has stored the ends reported so far.
-    /// Call it before exiting: a task whose end the agent has not heard of fails with the executor.
+    /// Waits until the agent has received every message and stored every task end. Call it before
+    /// exiting: a task whose end has not reached the agent fails when the executor exits.
     pub async fn finish(self) -> Result<(), Error> {
         self.mailbox.change(|state| state.is_finishing = true);
         self.thread.join().await
@@ -122,7 +125,7 @@ impl fmt::Debug for Executor {
 /// Messages that may wait to be sent, on either side.
 const QUEUED_MESSAGES: usize = 1024;
 
-/// Checks a message that is to go behind `queued` others.
+/// Checks a message's size, and that there is space for it behind `queued` others.
 pub(crate) fn check_message(data: &[u8], queued: usize) -> Result<(), Error> {
     use allot_model::{Refusal, RefusalKind, limits};
     Invalid::unless_within("bytes in a message", data.len(), limits::EXECUTOR_MESSAGE_BYTES)?;

@@ -1,4 +1,4 @@
-//! A task in an executor's hands.
+//! A task that an executor has received.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -20,11 +20,12 @@ pub(super) struct TaskInfo {
     pub killed: watch::Receiver<bool>,
 }
 
-/// A task that an [`Executor`](crate::Executor) runs. Move it to wherever the work is done.
+/// A task that an [`Executor`](crate::Executor) runs. Move it to the thread or future that does the
+/// work.
 ///
-/// [`finish`](Self::finish) and [`fail`](Self::fail) consume it, so it ends once. Dropping it ends
-/// it too: as killed if that was asked for, and otherwise as failed. Its resources leave the
-/// executor's limits at its end, so free its memory first.
+/// [`finish`](Self::finish) and [`fail`](Self::fail) consume it, so it ends once. Dropping it also
+/// ends it: as killed if a kill was requested, and as failed otherwise. When it ends, the
+/// executor's limits shrink by the task's resources, so free its memory first.
 pub struct ExecutorTask {
     mailbox: Arc<Mailbox>,
     info: Box<TaskInfo>,
@@ -45,7 +46,7 @@ impl ExecutorTask {
         &self.info.name
     }
 
-    /// What it brings to the executor, with every port and device named.
+    /// The resources that it adds to the executor, with the ports and devices that it was given.
     pub fn resources(&self) -> &Resources {
         &self.info.resources
     }
@@ -71,13 +72,14 @@ impl ExecutorTask {
         let _ = self.info.killed.clone().wait_for(|&killed| killed).await;
     }
 
-    /// As [`Executor::send_message`](crate::Executor::send_message).
+    /// The same as [`Executor::send_message`](crate::Executor::send_message).
     pub fn send_message(&self, data: impl Into<Vec<u8>>) -> Result<(), Error> {
         self.mailbox.send_message(data.into())
     }
 
     /// Ends the task as finished. The first 2,048 bytes of `message` become the message of its
-    /// status. Unlike a [sent](Self::send_message) one it is never lost, so it can carry a result.
+    /// final status. Unlike [`send_message`](Self::send_message), that is never lost, so it can
+    /// carry a result.
     pub fn finish(self, message: impl Into<String>) {
         self.end(TaskState::Finished, message.into());
     }

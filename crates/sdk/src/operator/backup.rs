@@ -12,10 +12,11 @@ use crate::Error;
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Operator {
-    /// The bytes of a backup file, with every change that was acknowledged before the call. They
-    /// hold the environments of tasks, so keep them private.
+    /// Returns the contents of a backup file, with every change that was acknowledged before the
+    /// call. It contains the environments of tasks, so keep it private.
     pub async fn save_backup(&self) -> Result<Vec<u8>, Error> {
-        // One call from first part to last, so that a new leader starts it again.
+        // All parts are read within one call, so that a change of leader restarts the whole
+        // download.
         let fetch = |channel| async move {
             let answer = MastersClient::new(channel).save_backup(api::SaveBackupRequest {}).await?;
             let (mut parts, mut bytes) = (answer.into_inner(), Vec::new());

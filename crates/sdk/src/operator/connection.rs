@@ -1,4 +1,4 @@
-//! How an operator's call gets to the leader, and when it is sent again.
+//! Sends an operator's call to the leader, and decides when to send it again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,16 +11,17 @@ use tonic::{Code, Response, Status};
 use crate::Error;
 use crate::dial::{self, Dialer, LEADER_TIMEOUT, Leader};
 
-/// What to do with a call that was cut off, and so may have taken effect.
+/// Whether to repeat a call that got no answer, and so may have taken effect.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Repeat {
-    /// A second has the effect and the answer of the first.
+    /// Repeating it has the same effect and answer.
     Safe,
-    /// A second would be refused if the first took effect, or could hit a namesake.
+    /// A repeat would be refused if the first call took effect, or could hit a new object of the
+    /// same name.
     Never,
 }
 
-/// The outcome of a dial, and when that ended.
+/// When a dial ended, and its result.
 type Dial = (Instant, Result<Leader, Error>);
 
 #[derive(Debug)]
@@ -30,7 +31,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// Needs a master that answers, but no leader.
+    /// Succeeds if a master answers, even if there is no leader.
     pub async fn open(dialer: Arc<Dialer>) -> Result<Self, Error> {
         match dial::leader(&dialer).await {
             Err(error) if !is_worth_waiting(&error) => Err(error),
@@ -38,7 +39,8 @@ impl Connection {
         }
     }
 
-    /// Calls that fail together dial once. `failed` is the dial that has let this caller down.
+    /// Returns the last dial, or dials again if that one failed. `failed` identifies the dial whose
+    /// connection has just failed for this caller, so that concurrent calls share one new dial.
     async fn leader(&self, failed: Option<Instant>) -> Dial {
         let asked = Instant::now();
         let mut last = self.last.lock().await;
@@ -49,7 +51,7 @@ impl Connection {
         last.clone()
     }
 
-    /// Waits for a leader for as long as some master answers, up to [`LEADER_TIMEOUT`].
+    /// While some master answers, waits up to [`LEADER_TIMEOUT`] for a leader.
     pub async fn call<A, F: Future<Output = Result<Response<A>, Status>>>(
         &self,
         repeat: Repeat,
@@ -63,15 +65,16 @@ impl Connection {
             let error = match leader {
                 Err(error) if is_worth_waiting(&error) => error,
                 Err(error) => return Err(error),
-                // Its one try is not spent on a connection that broke long ago.
+                // The call gets only one try, so check first that the connection still works.
                 Ok(leader) if repeat == Repeat::Never && !leader.still_leads().await => {
-                    Error::unreachable(masters, "the leader has gone")
+                    Error::unreachable(masters, "the connection to the leader broke")
                 }
                 Ok(leader) => match timeout(call_timeout, send(leader.channel())).await {
                     Ok(Ok(response)) => return Ok(response.into_inner()),
                     Ok(Err(status)) => match Error::from_status(masters, &status) {
                         error if is_redirection(&status) => error,
-                        // Turned away at the door, and not acted on.
+                        // The master throttled the call and did not act on it, so any call can be
+                        // repeated.
                         error @ Error::Refused(_) if status.code() == Code::ResourceExhausted => {
                             let waited = failing_since.get_or_insert(Instant::now()).elapsed();
                             if waited >= LEADER_TIMEOUT {
@@ -98,7 +101,7 @@ impl Connection {
             if left.is_zero() {
                 return Err(error.after_waiting(LEADER_TIMEOUT));
             }
-            // The first failure may be no more than an old connection.
+            // The first failure may only be a stale connection, so retry it at once.
             if failed.replace(dial).is_some() {
                 sleep(backoff.next_delay().min(left)).await;
             }
@@ -106,7 +109,7 @@ impl Connection {
     }
 }
 
-/// Whether a failed dial is worth waiting out: masters answer, and are electing or busy.
+/// Whether a dial failed only because the masters are electing a leader or are busy.
 fn is_worth_waiting(error: &Error) -> bool {
     error.is_transient() && !matches!(error, Error::Unreachable { .. })
 }

@@ -1,4 +1,4 @@
-//! Reading what has happened in the cluster: a page at a time, or as a stream that resumes itself.
+//! Reads the cluster's event log, a page at a time or as a stream that resumes itself.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use crate::Error;
 use crate::resuming_stream::ResumingStream;
 
 impl Operator {
-    /// One page of the events after the one with this id, or with `None` of the oldest that the
-    /// master keeps. Until a page is `caught_up`, ask again after its `cursor`.
+    /// Returns one page of the events after the id `after`. With `None`, it starts at the oldest
+    /// event that the master keeps. Until a page is `caught_up`, call again with its `cursor`.
     pub async fn events(&self, after: Option<&str>) -> Result<api::EventBatch, Error> {
         let send = |mut client: Client, request| async move {
             let first = client.watch_events(request).await?.into_inner().message().await?;
@@ -21,8 +21,8 @@ impl Operator {
         self.call(READ_TIMEOUT, api::WatchEventsRequest { after, follow: false }, send).await
     }
 
-    /// Follows the events after the one with this id, or with `None` from the oldest that the
-    /// master keeps. It connects at its first [`next`](EventWatch::next).
+    /// Watches the events after the id `after`. With `None`, it starts at the oldest event that the
+    /// master keeps. The watch connects on its first [`next`](EventWatch::next).
     pub fn watch_events(&self, after: Option<&str>) -> EventWatch {
         EventWatch {
             stream: ResumingStream::new(self.0.dialer.clone()),

@@ -12,12 +12,12 @@ use crate::{Error, api};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum JobChange {
-    /// Gives it this count.
+    /// Sets the job's count.
     Scale(u64),
-    /// A service's instances are replaced as in an update. A batch job runs its failed and
-    /// unfinished indices. A cron job runs now. A stopped job goes on.
+    /// Replaces a service's instances as an update would. Runs a batch job's failed and unfinished
+    /// indices again. Starts a cron job's run now. Resumes a stopped job.
     Restart,
-    /// Ends an update under way, or goes back to the description before.
+    /// Cancels the update in progress, or else returns to the previous spec.
     Rollback,
     /// Kills its tasks, and keeps the job.
     Stop,
@@ -30,13 +30,14 @@ fn client(channel: Channel) -> JobsClient<Channel> {
 }
 
 impl Operator {
-    /// Adds a job, or gives it a new description. Returns what that changes, once it is stored.
+    /// Adds a job, or replaces its spec. Returns what changes, once that is stored.
     pub async fn run_job(&self, request: &api::RunJobRequest) -> Result<api::JobPlan, Error> {
         let send = |channel| async move { client(channel).run_job(request.clone()).await };
         self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
     }
 
-    /// What [`run_job`](Self::run_job) would change, and whether there is room.
+    /// What [`run_job`](Self::run_job) would change, and whether the job's tasks would fit. It
+    /// changes nothing.
     pub async fn plan_job(&self, request: &api::RunJobRequest) -> Result<api::JobPlan, Error> {
         let send = |channel| async move { client(channel).plan_job(request.clone()).await };
         self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
@@ -65,8 +66,8 @@ impl Operator {
         self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
     }
 
-    /// Scales, restarts, rolls back, stops or removes the job with this whole name. All but scaling
-    /// and stopping may fail with [`Error::CutOff`].
+    /// Scales, restarts, rolls back, stops or removes the job with this full name. Except for
+    /// scaling and stopping, it may fail with [`Error::CutOff`].
     pub async fn change_job(&self, job: &str, change: JobChange) -> Result<api::JobView, Error> {
         let (change, repeat) = match change {
             JobChange::Scale(count) => (Change::Scale(count), Repeat::Safe),

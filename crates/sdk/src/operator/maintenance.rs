@@ -18,7 +18,7 @@ impl Operator {
         self.call(WAIT_TIMEOUT, request, send).await.map(drop)
     }
 
-    /// Gives these agents, named by hostname or id, no new tasks. Returns their ids.
+    /// Stops placing new tasks on these agents, named by hostname or id. Returns their ids.
     pub async fn cordon(
         &self,
         agents: &[impl AsRef<str>],
@@ -27,11 +27,13 @@ impl Operator {
         self.maintain(agents, Action::Cordon(api::maintenance::Cordon {}), reason).await
     }
 
-    /// Cordons them after `start_in`, and revokes the tasks that remain `deadline` after that.
-    /// Without a deadline, frameworks are asked to leave and the drain waits for them.
+    /// Cordons these agents after `start_in`, and revokes the tasks that are still running
+    /// `deadline` after that. Without a deadline, frameworks are asked to move their tasks, and the
+    /// drain waits for them.
     ///
-    /// An agent whose drain starts and ends no later than that keeps it, so a repeat is harmless.
-    /// To put a drain off or take its deadline away, activate the agent first.
+    /// If an agent already has a drain that starts and ends no later, that drain stays, so
+    /// repeating the call is harmless. To postpone a drain or remove its deadline, activate the
+    /// agent first.
     pub async fn drain(
         &self,
         agents: &[impl AsRef<str>],
@@ -53,8 +55,8 @@ impl Operator {
         self.maintain(agents, Action::Activate(Activate {}), reason).await
     }
 
-    /// Marks them as gone for good, and their tasks as lost. A connected agent needs `force`.
-    /// It may fail with [`Error::CutOff`].
+    /// Marks these agents as permanently gone, and their tasks as lost. A connected agent requires
+    /// `force`. It may fail with [`Error::CutOff`].
     pub async fn mark_gone(
         &self,
         agents: &[impl AsRef<str>],

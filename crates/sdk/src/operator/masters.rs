@@ -25,10 +25,10 @@ impl Operator {
             .map(drop)
     }
 
-    /// Each master and how it stands, as the leader sees them or, with no leader, any other.
+    /// The state of each master, as the leader sees it. Without a leader, any master answers.
     pub async fn masters(&self) -> Result<Vec<api::MasterView>, Error> {
         match self.list_masters().await {
-            // The one that was asked may have gone just then.
+            // The master that was asked may have just stopped.
             Err(Error::Unreachable { .. }) if self.0.dialer.is_group() => self.list_masters().await,
             listed => listed,
         }
@@ -48,8 +48,9 @@ impl Operator {
         Ok(listed.into_inner().masters)
     }
 
-    /// Takes in the master at `address`, which runs with `--peers` on an empty data directory.
-    /// Returns once it has caught up and votes, which may take minutes. A repeat is harmless.
+    /// Adds the master at `address` to the group. It must run with `--peers` on an empty data
+    /// directory. Returns once it has caught up and votes, which may take minutes. Repeating the
+    /// call is harmless.
     pub async fn add_master(&self, address: &str) -> Result<(), Error> {
         let send = |channel| async move {
             let request = api::AddMasterRequest { address: address.into() };
@@ -58,8 +59,8 @@ impl Operator {
         self.0.call(Repeat::Safe, ADD_TIMEOUT, send).await.map(drop)
     }
 
-    /// Takes the master at `address`, which may be the leader, out of the group. It is refused
-    /// unless a majority of the rest works.
+    /// Removes the master at `address`, which may be the leader, from the group. This is refused
+    /// unless a majority of the remaining masters is working.
     pub async fn remove_master(&self, address: &str) -> Result<(), Error> {
         let may_be_done = &AtomicBool::new(false);
         let send = |channel| async move {

@@ -28,16 +28,17 @@ impl Operator {
             .map_err(|why| Error::Internal(format!("the master sent malformed settings: {why}")))
     }
 
-    /// Returns a role to its defaults. Its tasks, reservations and sub-roles stay.
-    /// It may fail with [`Error::CutOff`].
+    /// Resets a role's settings to the defaults. Its tasks, reservations and sub-roles stay. It may
+    /// fail with [`Error::CutOff`].
     pub async fn remove_role(&self, role: &RoleName) -> Result<(), Error> {
         let send = |mut client: Client, request| async move { client.remove_role(request).await };
         let request = api::RemoveRoleRequest { role: role.to_string() };
         self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await.map(drop)
     }
 
-    /// Ties part of the agent with this id or hostname to a role, in place of the role's earlier
-    /// dynamic reservation there. What other roles' tasks use of it is theirs until they end.
+    /// Reserves resources for a role on the agent with this id or hostname. This replaces the
+    /// role's earlier dynamic reservation there. Tasks of other roles that already use those
+    /// resources keep them until they end.
     pub async fn reserve(
         &self,
         agent: &str,

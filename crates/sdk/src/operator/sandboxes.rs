@@ -13,7 +13,8 @@ impl Operator {
         OutputReader::new(self.clone(), task, follow)
     }
 
-    /// Tells a task with [backpressure](crate::Task::backpressure) that its reader is still there.
+    /// Tells a task with [backpressure](crate::Task::backpressure) that its reader is still there,
+    /// so that it keeps waiting for it.
     pub async fn keep_reading(&self, task: &TaskId) -> Result<(), Error> {
         let request = api::ReadOutputRequest {
             task_id: task.to_string(),
@@ -24,9 +25,9 @@ impl Operator {
         self.read_output(request).await.map(drop)
     }
 
-    /// Reads part of a file, or of a directory's entries, in a task's sandbox. `path` is relative
-    /// to the sandbox, and links are never followed. Until the answer is the `last`, ask again with
-    /// `offset` raised by the bytes or entries that came.
+    /// Reads part of a file, or part of a directory's entries, in a task's sandbox. `path` is
+    /// relative to the sandbox, and symbolic links are never followed. Until the answer has `last`
+    /// set, call again with `offset` increased by the bytes or entries received.
     pub async fn read_file(
         &self,
         task: &TaskId,
@@ -38,7 +39,8 @@ impl Operator {
         self.call(WAIT_TIMEOUT, request, send).await
     }
 
-    /// What one agent's live tasks use now. It is refused as busy while the agent is away.
+    /// The present resource usage of one agent's live tasks. While the agent is disconnected, the
+    /// call is refused as busy.
     pub async fn usage(&self, agent: &AgentId) -> Result<api::ReadUsageResponse, Error> {
         let send = |mut client: Client, request| async move { client.read_usage(request).await };
         self.call(WAIT_TIMEOUT, api::ReadUsageRequest { agent_id: agent.to_string() }, send).await

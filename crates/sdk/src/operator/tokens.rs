@@ -27,8 +27,8 @@ impl Operator {
         identity.grant.map(Grant::try_from).transpose().map_err(malformed)
     }
 
-    /// Makes a token that pins the CA which this operator trusts. Its secret cannot be had again.
-    /// It may fail with [`Error::CutOff`].
+    /// Creates a token that pins the CA which this operator trusts. Its secret cannot be retrieved
+    /// later. It may fail with [`Error::CutOff`].
     pub async fn create_token(
         &self,
         grant: Grant,
@@ -69,8 +69,8 @@ impl Operator {
         }
     }
 
-    /// Revokes the principal's tokens, and tears down its frameworks with their tasks and its jobs.
-    /// Returns once that is stored. No task's grace period is then longer than `grace`.
+    /// Revokes the principal's tokens, and removes its frameworks, tasks and jobs. Returns once
+    /// that is stored. Each task's grace period is capped at `grace`.
     pub async fn shut_out_principal(
         &self,
         principal: &Principal,
@@ -85,8 +85,9 @@ impl Operator {
         self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
     }
 
-    /// Marks the agents with these whole ids or hostnames as gone, and revokes their credentials.
-    /// Unless told to keep them, it also revokes the join tokens with which they could come back.
+    /// Marks the agents with these full ids or hostnames as gone, and revokes their credentials.
+    /// Unless `keep_join_tokens` is set, it also revokes the join tokens with which they could
+    /// rejoin.
     pub async fn shut_out_agents(
         &self,
         agents: &[String],
@@ -102,12 +103,12 @@ impl Operator {
         self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
     }
 
-    /// Ends the token with this id now, and with it its streams.
+    /// Revokes the token with this id now, and closes the streams that use it.
     pub async fn revoke_token(&self, id: &str) -> Result<api::TokenView, Error> {
         self.end_token(id, None).await
     }
 
-    /// Has the token with this id end after `span`, unless it ends sooner anyway.
+    /// Makes the token with this id expire after `span`, unless it already expires sooner.
     pub async fn expire_token(&self, id: &str, span: Duration) -> Result<api::TokenView, Error> {
         self.end_token(id, Some(millis(span))).await
     }

@@ -1,5 +1,8 @@
-//! The waiting tasks of arrays. Only an array's first is in the table and in a queue, where it
-//! counts for the rest. As it leaves the queue, the next takes its place.
+//! The queued tasks of arrays.
+//!
+//! Only the first queued task of an array exists in the task table and in a queue. The others are a
+//! set of indices, which the queue counts. When the first task leaves the queue, the next one is
+//! created in its place.
 
 use allot_model::{Indices, TaskId};
 
@@ -10,9 +13,10 @@ use crate::{ArrayId, Task};
 
 pub(super) struct Array {
     template: Task,
-    /// The index of the task in the queue, and where it stands.
+    /// The index of the task that is in the queue.
     first: u64,
     position: Position,
+    /// The indices that wait behind `first`.
     rest: Indices,
 }
 
@@ -28,7 +32,7 @@ impl State {
                 array.rest.count(),
             );
         }
-        // If the template is invalid, this ends every task.
+        // Submits tasks until one is queued. If the template is invalid, every task fails here.
         while let Some(first) = indices.pop_first() {
             if self.tasks.contains_key(&id.task_id(first)) {
                 continue;
@@ -57,8 +61,8 @@ impl State {
         rest
     }
 
-    /// If `leaving` is the first of an array, makes the next task and queues it, unless the queue is
-    /// gone. The caller then takes `leaving` out of the queue.
+    /// If `leaving` is the first task of an array, creates the next task, queues it if the queue
+    /// still exists, and returns its id. The caller then removes `leaving` from the queue.
     pub(super) fn advance_array(&mut self, leaving: &TaskId) -> Option<TaskId> {
         let id = self.tasks.get_mut(leaving)?.array.take()?;
         let array = self.arrays.get_mut(&id)?;

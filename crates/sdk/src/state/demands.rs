@@ -1,7 +1,8 @@
-//! Demand: what the program declared, and stating it along with that of the queues.
+//! Demand: the program's own declarations, and sending them to the master together with the demand
+//! of the submitted tasks.
 //!
 //! A count here never includes a launch in flight. The master lowers its own count for each launch
-//! that it accepts, so a count is sent only when it changes in some other way, and always after
+//! that it accepts. So a count is sent only when it changes for another reason, and always after
 //! the accepts that it leaves out.
 
 use std::cmp::Reverse;
@@ -16,19 +17,21 @@ use super::queues::Queues;
 use crate::Event;
 use crate::requirements::KEY_PREFIX;
 
-/// The queues get the other half of what the master allows.
+/// The program may declare half of the demands that the master allows. Submitted tasks get the
+/// rest.
 const MAX_DEMANDS: usize = limits::DEMANDS_PER_FRAMEWORK / 2;
 
 pub(super) struct Demands {
     declared: HashMap<DemandKey, Declared>,
     pub(super) queues: Queues,
-    /// The keys whose count the master may have wrong.
+    /// The keys that must be declared to the master again.
     changed: BTreeSet<DemandKey>,
 }
 
 struct Declared {
     demand: Demand,
-    /// Launches that may yet be handed back. They keep a demand whose count has fallen to zero.
+    /// Launches that the master may still drop. While there are any, the demand is kept even if its
+    /// count is zero.
     in_flight: u64,
 }
 
@@ -38,12 +41,12 @@ impl Demands {
         Self { declared, queues: Queues::new(first_role), changed }
     }
 
-    /// A demand of the program's that still wants tasks.
+    /// The program's demand with this key, unless its count is zero.
     pub(super) fn declared(&self, key: &DemandKey) -> Option<&Demand> {
         Some(&self.declared.get(key)?.demand).filter(|demand| demand.count > 0)
     }
 
-    /// Whether a demand of the program's wants tasks, or will if its launches are handed back.
+    /// Whether the program's demand wants tasks, or would if its launches in flight were dropped.
     pub(super) fn may_want(&self, key: &DemandKey) -> bool {
         self.declared.contains_key(key)
     }
@@ -52,7 +55,8 @@ impl Demands {
         self.declared.values().all(|declared| declared.demand.count == 0)
     }
 
-    /// Counts a launch against a demand of the program's. False if there is nothing to lower.
+    /// Counts a launch against one of the program's demands. Returns false if there is no such
+    /// demand, or if its count is already zero.
     pub(super) fn lower(&mut self, key: &DemandKey) -> bool {
         let Some(declared) = self.declared.get_mut(key).filter(|d| d.demand.count > 0) else {
             return false;
@@ -62,7 +66,8 @@ impl Demands {
         true
     }
 
-    /// A launch that [`lower`](Self::lower) counted has its answer.
+    /// Ends a launch that [`lower`](Self::lower) counted. With `still_wanted`, the count rises
+    /// again.
     pub(super) fn finish_launch(&mut self, key: &DemandKey, still_wanted: bool) {
         let Some(declared) = self.declared.get_mut(key) else { return };
         declared.in_flight = declared.in_flight.saturating_sub(1);
@@ -81,7 +86,7 @@ impl Demands {
         self.changed = self.declared.keys().chain(self.queues.declared()).cloned().collect();
     }
 
-    /// What the master should hold under `key`.
+    /// The demand that the master should have under `key`. A count of zero withdraws it.
     fn current(&mut self, key: DemandKey) -> Demand {
         match self.declared.get(&key) {
             Some(declared) => declared.demand.clone(),
@@ -96,7 +101,7 @@ impl State {
         self.check_role(demand.role.as_ref())?;
         let key = demand.key.clone();
         if key.as_str().starts_with(KEY_PREFIX) {
-            let why = format!("keys that start with {KEY_PREFIX:?} are the SDK's own");
+            let why = format!("keys that start with {KEY_PREFIX:?} are reserved for the SDK");
             return Err(Invalid::value("demand key", key.as_str(), why));
         }
         let declared = &mut self.demands.declared;
@@ -129,7 +134,7 @@ impl State {
             && !(changed.is_empty() && queues.changed.is_empty())
     }
 
-    /// Whether more kinds of task wait than the master can be shown at once.
+    /// Whether more kinds of task are queued than can be declared at once.
     pub fn needs_rotation(&self) -> bool {
         self.connected && self.shutdown.is_none() && self.demands.queues.has_deferred()
     }
@@ -138,14 +143,14 @@ impl State {
         self.demands.queues.rotate();
     }
 
-    /// Makes a call for each demand that has changed.
+    /// Queues a `Declare` call for each demand that has changed.
     pub fn declare_changed_demand(&mut self) {
         let mut changed = mem::take(&mut self.demands.changed);
         changed.append(&mut self.demands.queues.changed);
         let mut demands: Vec<_> =
             changed.into_iter().map(|key| self.demands.current(key)).collect();
-        // Withdrawals make room under the master's limit. Then the highest priority goes first,
-        // because the master makes offers as each demand arrives.
+        // Withdrawals go first, to stay within the master's limit on demands. The rest go by
+        // priority, because the master makes offers as each demand arrives.
         demands.sort_by_key(|demand| (demand.count > 0, Reverse(demand.priority)));
         for demand in demands {
             self.call(Call::Declare(demand));
@@ -154,7 +159,8 @@ impl State {
         self.return_unseen_offers_for(&kinds);
     }
 
-    /// Tells the master at once if the offer's kinds now have another user, or avoid other agents.
+    /// Declares the offer's kinds again at once, if their user or their avoided agents have
+    /// changed.
     pub(super) fn declare_new_preferences(&mut self, offer: &Offer) {
         for (key, _) in &offer.slots {
             if self.demands.queues.has_new_preferences(key) {
@@ -178,7 +184,7 @@ impl State {
         } else {
             return;
         }
-        // An earlier demand under this key would otherwise stand.
+        // Withdraws any earlier demand that the master still has under this key.
         self.demands.redeclare(key);
     }
 }

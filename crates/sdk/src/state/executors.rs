@@ -8,7 +8,7 @@ use super::tasks::split_attempt;
 use crate::executor::{UNREAD_MESSAGES, check_message};
 use crate::{Error, Event, Task};
 
-/// The id by which the program knows a task of the cluster.
+/// The id that the program knows, given the task's id in the cluster, which may name a rerun.
 pub(crate) fn first_attempt_id(attempt: &TaskId) -> TaskId {
     split_attempt(attempt).0
 }
@@ -28,7 +28,8 @@ impl State {
         self.tasks.get(id).map_or(id, |tracked| &tracked.attempt).clone()
     }
 
-    /// Settles which executor runs a task, if one is to. `named` is the program's choice.
+    /// Chooses the executor for a task that runs in one. `named` is the program's choice. Without
+    /// it, the framework's executors on the agent are used in rotation.
     pub(super) fn choose_executor(
         &mut self,
         spec: &mut TaskSpec,

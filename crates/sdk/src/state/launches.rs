@@ -1,4 +1,4 @@
-//! Spending an offer: on submitted tasks, or on those that the program places.
+//! Accepting offers, either with submitted tasks or with tasks that the program places itself.
 
 use allot_model::scheduler::{Accept, Call, Launch, Offer};
 use allot_model::{DemandKey, Invalid, TaskId, TaskSpec, limits};
@@ -10,7 +10,7 @@ use crate::requirements::Requirements;
 
 const ACCEPT_BYTES: usize = limits::WIRE_BYTES / 2;
 
-/// The launches of one accept, kept within what one call may carry.
+/// Collects the launches of one accept, within the limits on the size of a call.
 #[derive(Default)]
 struct AcceptBuilder {
     launches: Vec<Launch>,
@@ -33,16 +33,18 @@ impl AcceptBuilder {
 }
 
 impl State {
-    /// Fills the offer's slots from the queues. False if that launched nothing.
+    /// Fills the offer's slots from the queues. Returns whether it launched anything.
     pub(super) fn launch_submitted(&mut self, offer: &Offer) -> bool {
         if self.shutdown.is_some() {
             return false;
         }
-        // If the offer was made on outdated terms, the master rescinds it and drops the launches.
+        // If the offer was made for an outdated user or avoid list, the master rescinds it on this
+        // call, and drops the launches that follow.
         self.declare_new_preferences(offer);
         let mut batch = AcceptBuilder::default();
         let mut left = offer.resources.clone();
-        // Named ports and devices go first, or a task that takes any might be given them.
+        // Tasks that name their ports or devices go first. Otherwise a task that takes any port
+        // might be given one of theirs.
         let mut slots: Vec<_> = offer.slots.iter().collect();
         slots.sort_by_key(|(key, _)| {
             self.demands
@@ -76,7 +78,8 @@ impl State {
                 tracked.stage = Stage::Launching(offer.id);
                 tracked.agent = Some(offer.agent.clone());
                 if let Err(why) = self.choose_executor(&mut spec, None, offer) {
-                    // The executor ended as the offer was made, so the task waits for the next.
+                    // The executor ended while the offer was being made. The task waits for another
+                    // offer.
                     self.drop_launch(id, why.to_string());
                     break;
                 }
@@ -86,14 +89,16 @@ impl State {
             }
         }
         let has_launched = self.send_accept(offer, batch);
-        // What is left over must not be offered again for the tasks that avoid this agent.
+        // The remaining tasks may all avoid this agent. Say so, or the rest of the offer would come
+        // straight back.
         self.declare_new_preferences(offer);
         has_launched
     }
 
-    /// The program's launch. `first` is the offer as it was handed over.
+    /// Launches the program's tasks. `first` is the offer as it was delivered to the program.
     pub fn launch(&mut self, first: &Offer, tasks: Vec<Task>) -> Vec<TaskId> {
-        // An accept that comes too late is how the master learns to hold offers for longer.
+        // An accept is sent even for a rescinded offer, because that is how the master learns to
+        // hold this framework's offers for longer.
         let can_send =
             self.rescinded_offers.remove(&first.id) || self.offers.contains_key(&first.id);
         let is_open = self.offer(first.id).unwrap_or(first).open;
@@ -122,9 +127,11 @@ impl State {
             self.tasks.insert(id.clone(), tracked);
             match checked {
                 Err(why) => self.refuse_task(id, &why.to_string()),
-                Ok(()) if !can_send => self.drop_launch(id, format!("offer {} is gone", first.id)),
+                Ok(()) if !can_send => {
+                    self.drop_launch(id, format!("offer {} was rescinded", first.id))
+                }
                 Ok(()) if batch.is_full() => {
-                    self.drop_launch(id, "one offer takes no more tasks than those before".into());
+                    self.drop_launch(id, "the launch is over the limit for one offer".into());
                 }
                 Ok(()) => {
                     batch.push(spec, demand);
@@ -141,7 +148,8 @@ impl State {
         ids
     }
 
-    /// The master knows constraints only as part of a demand.
+    /// Checks a placed task's constraints here, because the master sees constraints only in
+    /// demands.
     fn check_constraints(
         &self,
         requirements: &Requirements,
@@ -160,14 +168,16 @@ impl State {
         match requirements.constraints.iter().find(|it| it.counts_tasks() && !is_kept(it)) {
             None => Ok(()),
             Some(uncounted) => Err(Invalid::new(format!(
-                "the constraint '{uncounted}' counts the tasks of a demand; declare one with it, \
-                 or submit the task"
+                "the constraint '{uncounted}' applies only to a declared demand; declare a demand \
+                 with it, or submit the task"
             ))),
         }
     }
 
-    /// Of the demands that an offer is meant for, the likeliest for a task that names none.
-    /// On an open offer a task may be for none of them, so it must match a slot exactly.
+    /// Picks the demand to lower for a task that names none, among those for which the offer has
+    /// slots. It prefers the same shape, then a shape that the task fits in, then one with slots
+    /// left. On an open offer the task may belong to no demand, so only a free slot of the same
+    /// shape counts.
     fn demand_for(
         &self,
         task: &TaskSpec,

@@ -70,66 +70,78 @@ pub struct State {
     /// Set once there will be no more connections.
     outcome: Option<Result<(), Error>>,
 
-    /// For the master. Nothing is kept for a later connection, which starts from the state.
+    /// Calls waiting to be sent. They are discarded when the connection breaks, and the next
+    /// connection works out from the state what to send again.
     calls: VecDeque<Call>,
-    /// For the program.
+    /// Events waiting for the program.
     pending_events: VecDeque<PendingEvent>,
 
-    /// By the id that the program knows.
+    /// Keyed by the id that the program knows, which stays the same across reruns.
     tasks: HashMap<TaskId, TrackedTask>,
-    /// Those with tasks that wait.
+    /// The arrays that have queued tasks.
     arrays: HashMap<ArrayId, Array>,
-    /// Counts tasks, to name and to order them.
+    /// Numbers tasks and note swaps. A task's number gives it its default id and its place in the
+    /// queue.
     counter: u64,
-    /// The template of the last valid submission, so that its clones need no second look.
+    /// The template of the last valid submission, so that its clones are not validated again.
     checked: Option<Arc<Common>>,
-    /// The tasks of an earlier instance, gathered until the first reconciliation is complete.
+    /// The tasks of an earlier instance, collected during the first reconciliation. `None`
+    /// afterwards.
     inherited: Option<BTreeMap<TaskId, TaskStatus>>,
-    /// The updates that the program has yet to finish with, and the one that it is dealing with.
+    /// The updates that are queued for the program or being handled by it.
     unacknowledged: HashSet<UpdateId>,
+    /// The update that the program is handling. It is acknowledged when the program asks for the
+    /// next event.
     current_update: Option<UpdateId>,
-    /// The tasks to ask about until the master answers: for the SDK, and for the program.
+    /// Launched tasks that the master has not confirmed since the last reconnection.
     unconfirmed: BTreeSet<TaskId>,
+    /// Tasks that the program has asked about, and for which no answer has come.
     reconcile_requests: BTreeSet<TaskId>,
 
     notes: Notes,
     swaps: Swaps,
-    /// The roles have changed, which the master learns only from a subscription.
+    /// Set when a role is added, because the master learns of roles only from a subscription.
     must_resubscribe: bool,
-    /// Counts the tasks for which the SDK chose an executor.
+    /// Rotates among the framework's executors on an agent.
     executor_turn: usize,
-    /// Among the notices.
+    /// How many of the pending events are messages from executors.
     unread_messages: usize,
 
     demands: Demands,
     open: Open,
     offers: BTreeMap<OfferId, HeldOffer>,
-    /// The offers that the master has rescinded on this connection, and the program still has.
+    /// Offers that the program still holds, although the master has rescinded them on this
+    /// connection.
     rescinded_offers: HashSet<OfferId>,
-    /// The last offer spent on each agent and role. News of its growth may still be on the way.
+    /// The last offer that was answered, for each agent and role. A larger version of that offer
+    /// may already be on its way, and must be ignored.
     last_used_offers: HashMap<(AgentId, RoleName), OfferId>,
+    /// Accepts that the master has not answered. They are sent again after a reconnection.
     pending_accepts: BTreeMap<OfferId, Vec<Launch>>,
 }
 
-/// Names an update: the task as the cluster knows it, and the sequence number.
+/// Identifies an update by the task's id in the cluster and the sequence number.
 type UpdateId = (TaskId, u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shutdown {
+    /// Kill the remaining tasks and remove the framework.
     Finish,
+    /// Disconnect and leave the tasks running.
     Detach,
 }
 
-/// Something to tell the program. Most are made into events only when it asks, so that what it is
-/// told agrees with what it has done in the meantime.
+/// An event that waits for the program. Most become an [`Event`] only on delivery, so that they
+/// reflect what the program has done in the meantime.
 enum PendingEvent {
-    /// Never an offer: dropping one takes the lock on this state.
+    /// Never holds an [`Event::Offer`], because dropping one locks this state.
     Event(Event),
     Status(TaskId, TaskStatus),
     LaunchDropped(TaskId, String),
     Offer(OfferId),
 }
 
+/// What [`State::next_event`] returns. The caller wraps an offer in an [`Offer`](crate::Offer).
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub enum Delivery {
@@ -193,7 +205,7 @@ impl State {
         self.must_resubscribe
     }
 
-    /// The framework's id, once the tasks that came with it are known.
+    /// The framework's id, once the first reconciliation is complete.
     pub fn framework_id(&self) -> Option<&FrameworkId> {
         match &self.claim {
             Claim::Resume(id) if self.inherited.is_none() => Some(id),
@@ -237,8 +249,9 @@ impl State {
         }
     }
 
-    /// Notes go first. Accepts go before kills, so that a kill finds its task, and before demand,
-    /// which is stated without them.
+    /// Sends what the master may have missed. The order matters: notes come before anything that
+    /// depends on them, accepts before kills so that a kill finds its task, and accepts before
+    /// demand because the counts leave those launches out.
     fn connect(&mut self, subscribed: scheduler::Subscribed) {
         self.claim = Claim::Resume(subscribed.framework);
         self.connected = true;
@@ -291,7 +304,7 @@ impl State {
         }
     }
 
-    /// Whether the program is leaving, and this connection has been given all that it must carry.
+    /// Whether the program is detaching, and every call has been taken for the present connection.
     pub fn is_detached(&self) -> bool {
         self.shutdown == Some(Shutdown::Detach) && self.connected && self.calls.is_empty()
     }
@@ -345,7 +358,7 @@ impl State {
         !self.pending_events.is_empty() || self.outcome.is_some()
     }
 
-    /// Whether nothing that the program has asked for is outstanding.
+    /// Whether the program has no tasks, demand, unanswered reconciliations or open offers.
     pub fn is_idle(&self) -> bool {
         self.tasks.is_empty()
             && self.reconcile_requests.is_empty()
@@ -353,7 +366,7 @@ impl State {
             && self.open.roles.is_empty()
     }
 
-    /// The program has finished with the news before, and wants more.
+    /// Acknowledges the previous event, and returns the next one if there is one.
     pub fn next_event(&mut self) -> Result<Option<Delivery>, Error> {
         self.acknowledge_current_update();
         while let Some(notice) = self.pending_events.pop_front() {

@@ -1,4 +1,7 @@
-//! Notes: what the program keeps at the master for the instance that comes after it.
+//! Notes: small values that the program stores at the master for its successor.
+//!
+//! The SDK keeps a full copy. After a reconnection it compares that with the master's, and sends
+//! the differences.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,16 +15,16 @@ use crate::Error;
 
 const SWAP_BYTES: usize = limits::WIRE_BYTES / 2;
 
-/// The swaps that await their answers, by number, each with its keys.
+/// The swaps that the master has not answered, by number, each with the keys that it changes.
 pub(super) type Swaps = BTreeMap<u64, (Vec<NoteKey>, oneshot::Sender<bool>)>;
 
-/// The answer to a swap with this number is for nobody.
+/// The number of the swap that repairs the notes after a reconnection. Nobody waits for its answer.
 const CATCH_UP: u64 = 0;
 
-/// As the program has them. None is empty.
+/// The notes as the program last set them. No value is empty.
 #[derive(Default)]
 pub(super) struct Notes {
-    /// Each with the number of the write that set it.
+    /// Each value with the sequence number of the write that set it.
     values: BTreeMap<NoteKey, (u64, Arc<[u8]>)>,
     writes: u64,
     bytes: usize,
@@ -42,7 +45,7 @@ impl Notes {
         }
     }
 
-    /// All or none.
+    /// Applies all of the changes, or none if the result would exceed a limit.
     fn change(&mut self, values: BTreeMap<NoteKey, Arc<[u8]>>) -> Result<(), Invalid> {
         let old_size = |key| self.get(key).map_or(0, |it| it.len());
         let sizes = values.iter().map(|(key, value)| (old_size(key), value.len()));
@@ -51,7 +54,8 @@ impl Notes {
         Ok(())
     }
 
-    /// What turns `stored` into these: the removals, and then the rest in the order of their writes.
+    /// The swaps that turn `stored` into these notes: removals first, then the rest in the order in
+    /// which they were written.
     fn differences(&self, stored: &BTreeMap<NoteKey, Arc<[u8]>>) -> Vec<NoteSwap> {
         let swap = |key: &NoteKey| {
             let [expected, value] =
@@ -86,8 +90,8 @@ impl State {
             return Ok(());
         }
         self.notes.change([(key.clone(), value.clone())].into())?;
-        // A value that has yet to leave is replaced where it waits. The new one so overtakes
-        // acknowledgements, which is harmless, and never another note.
+        // If the last unsent write is to the same note, its value is replaced. The new value may
+        // then overtake acknowledgements, which is harmless, but it never overtakes another note.
         match self
             .calls
             .iter_mut()
@@ -99,7 +103,8 @@ impl State {
         Ok(())
     }
 
-    /// `None` if a note is not as expected. Otherwise the receiver gets the master's answer.
+    /// Returns `None` if a note does not have the expected value. Otherwise the receiver gets the
+    /// master's answer.
     pub fn swap_notes(
         &mut self,
         swaps: Vec<NoteSwap>,
@@ -123,21 +128,24 @@ impl State {
         }
     }
 
-    /// Takes on an earlier instance's notes, or sends what a broken connection lost.
+    /// On the first connection, adopts the stored notes. On a later one, sends the writes that were
+    /// lost.
     pub(super) fn sync_notes(&mut self, mut stored: BTreeMap<NoteKey, Arc<[u8]>>) {
         if self.inherited.is_some() {
             self.notes = Notes::default();
             return stored.into_iter().for_each(|(key, value)| self.notes.set(key, value));
         }
-        // The lost writes cannot be repeated in their order, since some have been overwritten. As one
-        // swap they still never show a successor a later write without an earlier one.
+        // The lost writes cannot be replayed in order, since some have been overwritten. Sending
+        // them as one atomic swap ensures that a successor never sees a later write without an
+        // earlier one.
         let lost = self.notes.differences(&stored);
         if lost.len() > 1 && check_swap(&lost).is_ok() {
             stored.extend(lost.iter().map(|it| (it.key.clone(), it.value.clone())));
             self.call(Call::Swap { number: CATCH_UP, swaps: lost });
         }
-        // This instance is the only writer, so what a swap expected still holds, whichever of its
-        // earlier writes were lost.
+        // Unanswered swaps are sent again, expecting whatever the master will then have. That is
+        // safe because this instance is the only writer, and has already checked what the program
+        // expected.
         let mut again = Vec::new();
         for (&number, (keys, _)) in &self.swaps {
             let swap = |key: &NoteKey| {
@@ -151,7 +159,7 @@ impl State {
             again.push(Call::Swap { number, swaps: keys.iter().map(swap).collect() });
         }
         stored.retain(|_, value| !value.is_empty());
-        // Removals go first, to make room under the master's limit.
+        // Removals go first, to stay within the master's limits.
         for NoteSwap { key, value, .. } in self.notes.differences(&stored) {
             self.call(Call::Note { key, value });
         }

@@ -1,7 +1,8 @@
-//! Offers: which go to submitted tasks, which are lent to the program, and how they end unused.
+//! Offers: whether each is used for submitted tasks, delivered to the program, or returned unused.
 //!
-//! An offer can be accepted once, and what an accept leaves over is offered again. So one that is
-//! meant for both kinds of demand goes to whichever side uses it first.
+//! An offer can be accepted only once, and what the accept leaves over is offered again. So an
+//! offer with slots for both submitted tasks and the program's own demand goes to whichever uses it
+//! first.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -15,14 +16,14 @@ use crate::Event;
 
 pub(super) const MIN_REFUSAL: Duration = Duration::from_secs(1);
 
-/// An offer that is the program's to answer.
+/// An offer that waits for the program's answer.
 pub(super) struct HeldOffer {
     offer: Offer,
-    /// When the offer's spans of time began.
+    /// The offer's `held_for` and `expires_in` count from this time.
     received_at: Instant,
-    /// Whether the program has it.
+    /// Whether the program has received it.
     delivered: bool,
-    /// Whether a notice about it is waiting.
+    /// Whether an event about it is queued for the program.
     has_pending_event: bool,
 }
 
@@ -31,7 +32,7 @@ impl State {
         self.offers.get(&id).map(|held| &held.offer)
     }
 
-    /// What is left of one of an offer's spans of time, which is nothing once it is gone.
+    /// What remains of the offer's hold or lifetime. Zero once the offer is gone.
     pub fn time_left(&self, id: OfferId, span: fn(&Offer) -> Duration) -> Duration {
         let left = |held: &HeldOffer| span(&held.offer).saturating_sub(self.age(held));
         self.offers.get(&id).map_or(Duration::ZERO, left)
@@ -62,7 +63,8 @@ impl State {
             }
             match (self.is_wanted(&offer), offer.open) {
                 (true, _) => {}
-                // It crossed a suppression, and a filter would only hold up later demand.
+                // The master sent it before it saw the suppression. Declining would set a filter,
+                // which would only delay later demand.
                 (false, true) => return self.return_offer(&offer),
                 (false, false) => return self.send_decline(&offer, MIN_REFUSAL),
             }
@@ -91,7 +93,6 @@ impl State {
         })
     }
 
-    /// The master has taken the offer back.
     pub(super) fn on_rescinded(&mut self, id: OfferId, reason: &str) {
         if self.offers.get(&id).is_some_and(|held| held.delivered) {
             self.rescinded_offers.insert(id);
@@ -113,8 +114,8 @@ impl State {
         }
     }
 
-    /// Takes back the offers that have room for submitted tasks while the program holds them.
-    /// This waits for a heartbeat, to give a program that is about to answer its chance.
+    /// Takes offers back from the program if submitted tasks could use them. This runs on each
+    /// heartbeat, so that a program that is about to answer has time to do so.
     pub(super) fn reclaim_offers(&mut self) {
         let has_room = |offer: &&Offer| {
             offer.slots.iter().any(|s| self.demands.queues.requirements(&s.0).is_some())
@@ -122,7 +123,7 @@ impl State {
         let offers = self.offers.values().map(|held| &held.offer).filter(has_room);
         for offer in offers.cloned().collect::<Vec<_>>() {
             if self.launch_submitted(&offer) {
-                self.rescind(offer.id, "it was spent on submitted tasks");
+                self.rescind(offer.id, "the SDK used it for submitted tasks");
             }
         }
         self.return_offers(|state, held| {
@@ -130,7 +131,8 @@ impl State {
         });
     }
 
-    /// Makes room for kinds of submitted task that the master has just been told of.
+    /// Returns open offers that the program has not seen yet, if newly declared kinds of task could
+    /// run on them. The master then offers those resources for the new demand.
     pub(super) fn return_unseen_offers_for(&mut self, kinds: &BTreeSet<DemandKey>) {
         if !kinds.is_empty() {
             self.return_offers(|state, held| {
@@ -147,7 +149,7 @@ impl State {
         let offers = self.offers.values().filter(|held| applies(self, held));
         for offer in offers.map(|held| held.offer.clone()).collect::<Vec<_>>() {
             self.return_offer(&offer);
-            self.rescind(offer.id, "it was handed back to make room for submitted tasks");
+            self.rescind(offer.id, "the SDK returned it so that submitted tasks can run");
         }
     }
 
@@ -161,7 +163,7 @@ impl State {
         }
     }
 
-    /// Returns an offer without refusing anything.
+    /// Gives an offer back without setting a filter.
     fn return_offer(&mut self, offer: &Offer) {
         self.answer_offer(offer, Call::Accept(Accept { offer: offer.id, launches: Vec::new() }));
     }

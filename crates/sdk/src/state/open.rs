@@ -1,8 +1,7 @@
-//! Open offers: the roles that take them, and keeping them out of the way of the framework's own
-//! demand.
+//! Open offers: which roles take them, and keeping them from blocking submitted tasks.
 //!
-//! The master never takes an offer back for its holder's own demand, so the SDK hands such offers
-//! back itself.
+//! The master never rescinds an offer in favour of the same framework's demand, so the SDK returns
+//! such offers itself.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -51,18 +50,18 @@ impl State {
     }
 
     fn send_revive(&mut self, roles: Vec<RoleName>) {
-        // To the master, no roles stand for all of them.
+        // The master would read an empty list as all roles.
         if roles.is_empty() || self.shutdown.is_some() {
             return;
         }
-        // Demand goes first, or an open offer would swallow the room for it.
+        // Demand goes first. Otherwise an open offer would take the resources that it needs.
         if self.has_changed_demand() {
             self.declare_changed_demand();
         }
         self.call(Call::Revive { roles, minimum: self.open.minimum.clone() });
     }
 
-    /// Whether this is an open offer on which a task of the submitted kind might run.
+    /// Whether this is an open offer on which a submitted task of this kind could run.
     pub(super) fn could_serve(&self, offer: &Offer, key: &DemandKey) -> bool {
         offer.open
             && self.demands.queues.requirements(key).is_some_and(|(role, requirements)| {
@@ -77,7 +76,8 @@ impl State {
         offer.open && self.demands.queues.declared().any(|key| self.could_serve(offer, key))
     }
 
-    /// For how long to refuse an offer that the program would refuse for `asked`.
+    /// How long to refuse an offer, given that the program asked for `asked`. The minimum applies
+    /// while submitted tasks could run there.
     pub(super) fn refusal(&self, offer: &Offer, asked: Duration) -> Duration {
         if asked <= MIN_REFUSAL || self.blocks_submitted_tasks(offer) {
             return MIN_REFUSAL;

@@ -1,7 +1,8 @@
-//! The waiting tasks of one kind, and which of them goes to an agent.
+//! The queued tasks of one kind, and the choice of which one to launch on an agent.
 //!
-//! Retries share their kind's one demand, however many there are. The master is told the agents
-//! that all the waiting tasks avoid. On any other agent, a task that avoids it lets the next go first.
+//! All tasks of a kind share one demand, even retries that avoid different agents. The master is
+//! told only the agents that every queued task avoids. When another agent is offered, a task that
+//! avoids it lets the next task go first.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -10,10 +11,11 @@ use allot_model::{AgentId, TaskId};
 
 use crate::Task;
 
-/// A task lets others go first on this many offers. So it gets its turn on a cluster of one agent.
+/// A task skips at most this many offers of agents that it avoids. Without a limit, a stream of new
+/// tasks would starve it on a cluster with one agent.
 const MAX_SKIPS: u32 = 64;
 
-/// A task's place in its queue: the number of its submission, and then its turn in its array.
+/// A task's position in its queue: the number of its submission, then its order within its array.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Position(u64, u64);
 
@@ -29,36 +31,36 @@ impl Position {
 
 struct Waiting {
     id: TaskId,
-    /// The tasks of its array that wait behind it.
+    /// How many tasks of its array wait behind it.
     followers: u64,
     user: Option<Arc<str>>,
     avoid: Box<[AgentId]>,
     skips: u32,
 }
 
-/// The part of a kind's demand that depends on which tasks wait.
+/// The part of a kind's demand that depends on which tasks are queued.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Preferences {
-    /// That of the first task. Few kinds have more than one.
+    /// The first task's user. The tasks of a kind rarely differ in this.
     pub(super) user: Option<Arc<str>>,
     pub(super) avoid: Vec<AgentId>,
 }
 
-/// How far the tasks have been gone through for one offer.
+/// How far the queue has been scanned for one offer.
 pub(super) struct Cursor {
     next: Position,
-    /// Every task avoids the agent, and the master has offered it all the same.
+    /// Every task avoids the agent, but the master has offered it anyway, having found no other.
     is_last_resort: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
     tasks: BTreeMap<Position, Waiting>,
-    /// Of all those together.
+    /// The sum of the tasks' `followers`.
     followers: u64,
     /// How many of the tasks avoid each agent.
     avoiders: HashMap<AgentId, usize>,
-    /// As the master was last told.
+    /// What the master was last told.
     declared: Preferences,
 }
 
@@ -114,7 +116,7 @@ impl Queue {
         self.preferences() != self.declared
     }
 
-    /// The terms as they are now, which the caller is to tell the master.
+    /// Returns the present preferences, and records that the caller sends them to the master.
     pub(super) fn declare_preferences(&mut self) -> Preferences {
         self.declared = self.preferences();
         self.declared.clone()

@@ -1,7 +1,9 @@
-//! The submitted tasks that wait, in a queue for each kind, and which kinds the master is shown.
+//! The queues of submitted tasks, one for each kind, and the choice of which kinds to declare.
 //!
-//! The master takes only so many demands. Past that, the best kinds stay shown, so that they keep
-//! their place in line and can earn earmarks, and the others take turns.
+//! A kind is a set of tasks with equal [`Requirements`], and has one demand. The master limits the
+//! number of demands. If there are more kinds than that, those with the highest priority and age
+//! stay declared, so that they keep their position at the master and can get earmarks. The others
+//! are declared in rotation, and are "deferred" in between.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -12,28 +14,31 @@ use super::queue::{Position, Queue};
 use crate::Task;
 use crate::requirements::Requirements;
 
-/// The program's own demands get the other half of what the master allows.
+/// Submitted tasks get half of the demands that the master allows. The program's own get the rest.
 const MAX_DECLARED: usize = limits::DEMANDS_PER_FRAMEWORK / 2;
 const ALWAYS_DECLARED: usize = MAX_DECLARED / 2;
 
+/// Orders kinds by priority, and then by age.
 type Rank = (Reverse<i32>, u64);
 
 #[derive(Default)]
 pub(super) struct Queues {
     first_role: RoleName,
-    /// None is empty.
+    /// No queue is empty.
     queues: HashMap<DemandKey, Kind>,
-    /// Tasks come in runs of one kind, which need their key made only once.
+    /// Caches the last key, since consecutive tasks are usually of the same kind.
     last_kind: Option<(Requirements, DemandKey)>,
+    /// Numbers the kinds in the order in which they appeared.
     made: u64,
+    /// Counts rotations.
     turn: u64,
     ranked: BTreeMap<Rank, DemandKey>,
     declared: BTreeSet<Rank>,
-    /// By the turn since which each has waited.
+    /// Ordered by the rotation in which each was deferred.
     deferred: BTreeSet<(u64, Rank)>,
-    /// The keys whose count the master may have wrong.
+    /// The keys that must be declared to the master again.
     pub(super) changed: BTreeSet<DemandKey>,
-    /// Those of them that it has yet to be shown.
+    /// Those of `changed` that the master does not have yet.
     pub(super) new: BTreeSet<DemandKey>,
 }
 
@@ -79,7 +84,7 @@ impl Queues {
         self.fill();
     }
 
-    /// Says how many tasks of its array wait behind the one at `position`.
+    /// Sets how many tasks of its array wait behind the task at `position`.
     pub(super) fn set_followers(
         &mut self,
         requirements: &Requirements,
@@ -94,7 +99,7 @@ impl Queues {
         }
     }
 
-    /// Adds a task that has been counted as a follower, so the master need not be told.
+    /// Queues the next task of an array. It was already counted, so the demand does not change.
     pub(super) fn enqueue_follower(
         &mut self,
         task: &Task,
@@ -109,7 +114,7 @@ impl Queues {
         }
     }
 
-    /// Takes out a task that is not to be launched after all.
+    /// Removes a task that was killed or withdrawn, which lowers the demand.
     pub(super) fn dequeue(&mut self, requirements: &Requirements, position: Position) {
         let key = self.key(requirements);
         self.take(&key, position);
@@ -120,14 +125,15 @@ impl Queues {
         Some(&mut self.queues.get_mut(key)?.tasks)
     }
 
-    /// Whether the master has the kind's demand, and with a user or a list of agents that is outdated.
+    /// Whether the kind is declared, but with an outdated user or list of avoided agents.
     pub(super) fn has_new_preferences(&self, key: &DemandKey) -> bool {
         self.queues
             .get(key)
             .is_some_and(|it| it.deferred_in.is_none() && it.tasks.has_new_preferences())
     }
 
-    /// Takes a task out of its queue, to launch it.
+    /// Removes a task in order to launch it. The master lowers its own count when it accepts the
+    /// launch.
     pub(super) fn take(&mut self, key: &DemandKey, position: Position) {
         let Some(queue) = self.queues.get_mut(key) else { return };
         queue.tasks.remove(position);
@@ -136,7 +142,7 @@ impl Queues {
         }
     }
 
-    /// Returns the tasks that were in the queue.
+    /// Removes a whole queue, and returns the ids of its tasks.
     pub(super) fn remove(&mut self, key: &DemandKey) -> Option<Vec<TaskId>> {
         let queue = self.queues.remove(key)?;
         self.ranked.remove(&queue.rank);
@@ -144,8 +150,8 @@ impl Queues {
         if let Some(turn) = queue.deferred_in {
             self.deferred.remove(&(turn, queue.rank));
         }
-        // Should the last launches be dropped, the master would count this and the next kind
-        // against its limit.
+        // Withdraw the demand explicitly. If the last launches were dropped, the master would
+        // otherwise count both this kind and its replacement against its limit.
         if self.has_deferred() {
             self.changed.insert(key.clone());
         }
@@ -157,7 +163,7 @@ impl Queues {
         !self.deferred.is_empty()
     }
 
-    /// Gives the kinds that have been parked longest the places of all but the best.
+    /// Defers every declared kind but the best, and declares those that have been deferred longest.
     pub(super) fn rotate(&mut self) {
         self.turn += 1;
         let best: BTreeSet<_> = self.ranked.keys().take(ALWAYS_DECLARED).copied().collect();
@@ -194,13 +200,14 @@ impl Queues {
         self.declared.iter().map(|rank| &self.ranked[rank])
     }
 
-    /// The role and the needs of a kind.
+    /// The role and the requirements of a kind.
     pub(super) fn requirements(&self, key: &DemandKey) -> Option<(&RoleName, &Requirements)> {
         let requirements = &self.queues.get(key)?.requirements;
         Some((requirements.role.as_ref().unwrap_or(&self.first_role), requirements))
     }
 
-    /// What the master should hold under `key`.
+    /// The demand that the master should have under `key`. Its count is zero if the kind is
+    /// deferred or gone.
     pub(super) fn demand(&mut self, key: DemandKey) -> Demand {
         let Some(Kind { requirements, tasks, deferred_in: None, .. }) = self.queues.get_mut(&key)
         else {

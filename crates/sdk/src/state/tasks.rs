@@ -1,6 +1,6 @@
-//! Tasks, from the program's request to the master's verdict on their launch.
+//! The task table: submitting, killing and withdrawing tasks, and the results of their launches.
 //!
-//! A task stays in the table until the program is given its last event.
+//! A task stays in the table until its last event has been delivered to the program.
 
 use std::sync::Arc;
 
@@ -15,24 +15,24 @@ use crate::batch::Attempts;
 use crate::{ArrayId, Event, Task};
 
 const MAX_TASKS: usize = 1_000_000;
-/// The suffix lets a later instance tell which task a rerun stands for.
+/// A rerun's id is the first id, this and a number, so that a successor can tell which task it is.
 const RERUN: &str = ".rerun-";
 
 pub(super) struct TrackedTask {
     pub(super) origin: Origin,
     pub(super) stage: Stage,
-    /// Set while it is the first waiting task of this array.
+    /// Set while it is the first queued task of this array.
     pub(super) array: Option<ArrayId>,
-    /// The id in the cluster, which changes with each rerun.
+    /// The task's id in the cluster, which changes with each rerun.
     pub(super) attempt: TaskId,
     pub(super) agent: Option<AgentId>,
-    /// The sequence number and state of the last status passed on for this attempt.
+    /// The sequence number and state of this attempt's latest status.
     pub(super) last_status: Option<(u64, TaskState)>,
     pub(super) kill_requested: bool,
     /// It may run to its end, but is never queued again.
     withdrawn: bool,
     pub(super) attempts: Attempts,
-    /// The state and the health that the program was last given.
+    /// The state and health that were last delivered to the program.
     pub(super) delivered: (Option<TaskState>, Option<bool>),
 }
 
@@ -41,12 +41,12 @@ pub(super) enum Origin {
         task: Task,
         position: Position,
     },
-    /// Given to an offer by the program, and not yet accepted.
+    /// The program has launched it on an offer, and the master has not accepted it yet.
     Placed {
         task: Task,
         demand: Option<DemandKey>,
     },
-    /// The SDK will not launch it.
+    /// It was placed and accepted, or inherited. The SDK will not launch it again.
     Launched,
 }
 
@@ -55,7 +55,7 @@ pub(super) enum Stage {
     Queued,
     Launching(OfferId),
     Launched,
-    /// Its last event is waiting for the program.
+    /// Its last event is queued for the program.
     Ended,
 }
 
@@ -75,7 +75,7 @@ impl TrackedTask {
         }
     }
 
-    /// The agents that the attempt after this one should avoid.
+    /// The agents that the next attempt should avoid.
     pub(super) fn agents_to_avoid(&self, outcome: Outcome) -> Vec<AgentId> {
         let earlier = match &self.origin {
             Origin::Submitted { task, .. } | Origin::Placed { task, .. } => &task.avoid[..],
@@ -91,7 +91,7 @@ impl TrackedTask {
     }
 }
 
-/// The id that the program knows, and which rerun of it this is.
+/// Splits an id in the cluster into the id that the program knows and the number of the rerun.
 pub(super) fn split_attempt(attempt: &TaskId) -> (TaskId, u32) {
     let split = || {
         let (id, rerun) = attempt.as_str().rsplit_once(RERUN)?;
@@ -106,7 +106,7 @@ pub(super) fn next_attempt_id(attempt: &TaskId) -> Option<TaskId> {
     format!("{id}{RERUN}{}", rerun.saturating_add(1)).parse().ok()
 }
 
-/// A status of the SDK's making. Its number is 0, which marks it as needing no acknowledgement.
+/// A status made by the SDK. Its sequence number is 0, which means that it is not acknowledged.
 pub(super) fn local_status(attempt: TaskId, state: TaskState, time: Time) -> TaskStatus {
     TaskStatus::new(attempt, 0, state, time)
 }
@@ -117,7 +117,7 @@ fn killed_before_launch(attempt: TaskId, time: Time) -> TaskStatus {
 }
 
 impl State {
-    /// Gives a task an id if it has none, and a number.
+    /// Numbers a task, and gives it an id if it has none.
     pub(super) fn identify(&mut self, task: &mut Task) -> (TaskId, u64) {
         self.counter += 1;
         let id = task.id.get_or_insert_with(|| {
@@ -132,10 +132,10 @@ impl State {
 
     pub(super) fn check_task(&mut self, id: &TaskId, task: &Task) -> Result<(), Invalid> {
         if split_attempt(id).0 != *id {
-            let why = format!("ids that end in {RERUN:?} and a number are the SDK's own");
+            let why = format!("ids that end in {RERUN:?} and a number are reserved for the SDK");
             return Err(Invalid::value("task id", id.as_str(), why));
         }
-        // What a clone adds is checked at its launch.
+        // A clone's own name and variables are validated when it is launched.
         if !self.checked.as_ref().is_some_and(|common| Arc::ptr_eq(common, &task.common)) {
             task.spec(id.clone()).validate()?;
             task.common.requirements.validate()?;
@@ -207,7 +207,7 @@ impl State {
         }
     }
 
-    /// Ends a task that is wrong as written, and is in no queue.
+    /// Fails an invalid task. It must not be in a queue.
     pub(super) fn refuse_task(&mut self, id: TaskId, why: &str) {
         let Some(tracked) = self.tasks.get(&id) else { return };
         let status = local_status(
@@ -219,7 +219,7 @@ impl State {
         self.end(id, status.because(Reason::InvalidTask, why));
     }
 
-    /// The program's launch will not be handed back to it.
+    /// Records that a placed task's launch can no longer be dropped.
     pub(super) fn finish_launch(&mut self, id: &TaskId) {
         let Some(tracked) = self.tasks.get_mut(id) else { return };
         if let Origin::Placed { demand, .. } = &tracked.origin {
@@ -245,8 +245,8 @@ impl State {
                     self.finish_launch(&id);
                     continue;
                 }
-                // Its demand is stated when the program has it back. A count without it would make
-                // the master rescind the offer that is meant for the next try.
+                // The demand is declared again only once the program has the task back. A count
+                // without this task would make the master rescind the offer for the next try.
                 Verdict::Dropped(why) if matches!(tracked.origin, Origin::Placed { .. }) => {
                     self.drop_launch(id, why);
                     continue;
@@ -260,7 +260,8 @@ impl State {
         }
     }
 
-    /// The launch came to nothing, and the id is unused.
+    /// Handles a launch that did not happen, and whose id is still unused. A submitted task is
+    /// queued again, and a placed one goes back to the program.
     pub(super) fn drop_launch(&mut self, id: TaskId, why: String) {
         let Some(tracked) = self.tasks.get_mut(&id) else { return };
         tracked.agent = None;
@@ -280,8 +281,8 @@ impl State {
         }
     }
 
-    /// The demand rises only now, as the program hears of it. Were it to rise earlier, a count
-    /// that the program declared in between would wipe that out.
+    /// Gives a dropped launch back to the program. Its demand rises only now: if it rose earlier, a
+    /// count that the program declared in between would overwrite the rise.
     pub(super) fn deliver_dropped_launch(&mut self, id: TaskId, message: String) -> Option<Event> {
         let tracked = self.tasks.remove(&id)?;
         let Origin::Placed { task, demand } = tracked.origin else { return None };
@@ -297,7 +298,7 @@ impl State {
         })
     }
 
-    /// The master knows a repeat by its offer id, and gives it the first answer.
+    /// Sending an accept again is safe: the master recognises the offer id, and repeats its answer.
     pub(super) fn repeat_accepts(&mut self) {
         for (&offer, launches) in &self.pending_accepts {
             self.calls.push_back(Call::Accept(Accept { offer, launches: launches.clone() }));

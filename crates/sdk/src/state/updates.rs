@@ -1,5 +1,7 @@
-//! Status updates: passing each on once, acknowledging it when the program is done with it, and
-//! asking the master about what may have been missed.
+//! Status updates and reconciliation.
+//!
+//! Each update is delivered to the program once, and acknowledged only after the program has
+//! handled it. After a reconnection, the SDK asks the master about every launched task.
 
 use std::cmp::Reverse;
 
@@ -44,15 +46,17 @@ impl State {
         if self.apply_status(status) {
             self.unacknowledged.insert(update);
         } else if !self.unacknowledged.contains(&update) {
-            // The acknowledgement was lost, or the SDK has dealt with the update itself.
+            // Either the earlier acknowledgement was lost, or the SDK has handled the update
+            // itself.
             self.acknowledge(update);
         }
     }
 
-    /// Queues a status for the program, unless it is a repeat or the task is run again.
+    /// Queues a status for the program, unless it is a repeat or the task is run again. Returns
+    /// whether it was queued.
     ///
-    /// Every task of the framework was inherited or launched from here. So one that is not in the
-    /// table has ended and been dealt with, and no list of those is needed.
+    /// Every task of the framework was either inherited or launched by this instance. So a task
+    /// that is not in the table has ended and been handled, and no list of ended tasks is needed.
     fn apply_status(&mut self, status: TaskStatus) -> bool {
         let (id, _) = split_attempt(&status.task);
         let Some(tracked) = self.tasks.get_mut(&id) else { return false };
@@ -90,7 +94,8 @@ impl State {
                     *health = Some(healthy);
                     return Event::HealthChanged { id, healthy, status };
                 }
-                // One update makes two events, and is acknowledged after the second.
+                // This update changes both state and health. It makes two events, and is
+                // acknowledged after the second.
                 self.current_update = None;
                 self.pending_events.push_front(PendingEvent::Status(id.clone(), status.clone()));
             }
@@ -124,14 +129,15 @@ impl State {
         self.call(Call::Substitute { revocation, tasks });
     }
 
-    /// Asks about all that is launched, which a master that lost its data may not know.
+    /// Asks about every launched task, because a master that has lost its data may not know them.
     pub(super) fn reconcile_launched_tasks(&mut self) {
         let launched = self.tasks.values().filter(|tracked| tracked.stage == Stage::Launched);
         self.unconfirmed = launched.map(|tracked| tracked.attempt.clone()).collect();
         self.repeat_reconciliation();
     }
 
-    /// A task whose agent is away stays in doubt.
+    /// Asks again about the tasks that have no final answer, such as those whose agent is
+    /// disconnected.
     pub(super) fn repeat_reconciliation(&mut self) {
         self.send_reconcile(self.unconfirmed.union(&self.reconcile_requests).cloned().collect());
     }
@@ -158,7 +164,8 @@ impl State {
                 };
                 self.emit(Event::Reconciled { id: split_attempt(&task).0, status });
             }
-            // Only a task known to be accepted is in doubt. Any other may just not be there yet.
+            // Only an accepted task can be lost. Any other may simply not have reached the master
+            // yet.
             if self.unconfirmed.remove(&task) || self.inherited.is_some() {
                 self.resolve(task, finding);
             }
@@ -194,7 +201,7 @@ impl State {
                     let status =
                         local_status(attempt.clone(), TaskState::Unreachable, self.clock.wall)
                             .with_message(
-                                "the master does not know the task, and its agent is away",
+                                "the master does not know the task, and its agent is disconnected",
                             );
                     self.pending_events.push_back(PendingEvent::Status(id, status));
                 }
@@ -203,7 +210,8 @@ impl State {
         }
     }
 
-    /// Takes on the tasks of an earlier instance. Of several runs of one task, the last counts.
+    /// Adopts the tasks of an earlier instance. Of several attempts at one task, the last one
+    /// counts.
     fn adopt_inherited_tasks(&mut self) {
         let Some(inherited) = self.inherited.take() else { return };
         let mut statuses: Vec<_> = inherited.into_values().collect();

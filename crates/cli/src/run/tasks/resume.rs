@@ -1,4 +1,4 @@
-//! Handing a batch from one client to the next.
+//! Hands a run over from one client to the next.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -8,19 +8,19 @@ use allot_sdk::Framework;
 use super::{Attempt, TaskEnd, Tasks, exit, progress};
 
 impl Tasks {
-    /// To be called before any task is submitted, so that none starts without the note.
+    /// Call this before submitting any task, so that none starts before the run's spec is stored.
     pub fn make_resumable(&mut self, framework: &Framework) {
         self.is_resumable = true;
         let spec = self.spec.encode();
         self.save_notes(framework, |_, framework| framework.set_note(progress::spec_key(), spec));
     }
 
-    /// Takes on what an earlier client left. `history` is the master's latest word on each task.
+    /// Takes over an earlier client's tasks. `history` has the master's latest status of each.
     pub fn resume(&mut self, framework: &Framework, history: Vec<TaskStatus>) {
         self.is_resumable = true;
         self.has_plain_ids = false;
-        // An end may be in the notes and not yet acknowledged. It is then here again, perhaps
-        // beside the try that followed it, and must not count twice.
+        // A task's end may be recorded in the notes but not yet acknowledged. That task is then
+        // listed here again, perhaps beside its next attempt, and must not count twice.
         let mut latest = BTreeMap::new();
         let tasks = framework.tasks().into_iter();
         let tasks = tasks.filter_map(|id| Some((Attempt::of(id.as_str(), &self.id_prefix)?, id)));
@@ -46,7 +46,7 @@ impl Tasks {
         self.show_unshown(history);
     }
 
-    /// Shows the output of the tasks whose ends the earlier client had dealt with.
+    /// Shows the remaining output of the tasks whose ends the earlier client had already recorded.
     fn show_unshown(&mut self, history: Vec<TaskStatus>) {
         let complete = self.progress.shown.complete();
         let live: HashSet<_> = self.live.values().copied().collect();

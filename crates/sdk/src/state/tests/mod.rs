@@ -1,4 +1,5 @@
-//! The state against a master that each test plays, for the races that real processes seldom show.
+//! Tests of the state in which the test plays the master, for races that real processes rarely
+//! show.
 
 mod arrays;
 mod features;
@@ -111,7 +112,7 @@ impl State {
         self.on_launched(offer_id(number), results);
     }
 
-    /// What the master is sent next.
+    /// The calls that go to the master next.
     fn sent(&mut self) -> Vec<String> {
         self.declare_changed_demand();
         let describe = |call| match call {
@@ -133,7 +134,7 @@ impl State {
         self.take_calls().into_iter().map(describe).collect()
     }
 
-    /// All that the program is told next, less the news of the connection.
+    /// The events that go to the program next, except those about the connection.
     fn events(&mut self) -> Vec<String> {
         let describe = |delivery| match delivery {
             Delivery::Offer(offer) => {

@@ -1,4 +1,4 @@
-//! More kinds of submitted task than the master can be shown.
+//! More kinds of submitted task than can be declared at once.
 
 use std::collections::BTreeSet;
 
