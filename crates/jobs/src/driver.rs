@@ -319,14 +319,13 @@ impl Driver {
         }
         let Some(Link { framework, .. }) = &mut self.link else { return Ok(()) };
         self.may_be_idle = true;
-        let swaps: Vec<_> = (effects.into_iter())
-            .filter_map(
-                |it| if let Effect::Store(key, value) = it { Some((key, value)) } else { None },
-            )
-            .map(|(key, value)| {
-                NoteSwap::new(key.clone(), framework.note(&key).unwrap_or_default(), value)
-            })
-            .collect();
+        let mut swaps = Vec::new();
+        for effect in effects {
+            if let Effect::Store(key, value) = effect {
+                let expected = framework.note(&key).unwrap_or_default();
+                swaps.push(NoteSwap::new(key, expected, value));
+            }
+        }
         if self.jobs.serve_reads_during(framework.swap_notes(swaps)).await? {
             Ok(())
         } else {

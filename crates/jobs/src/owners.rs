@@ -136,7 +136,8 @@ impl Owners {
         };
         let requests = Requests { changes: queued_changes, reads: queued_reads };
         let driver = Driver::new(config, self.directory.clone(), requests, stored);
-        let (owners, name) = (Arc::downgrade(self), owner.clone());
+        let owners = Arc::downgrade(self);
+        let name = owner.clone();
         let cannot_start = |why| Error::Internal(format!("cannot start a job scheduler: {why}"));
         let runtime = tokio::runtime::Builder::new_current_thread;
         let main = move || match runtime().enable_time().build() {

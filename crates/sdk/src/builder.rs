@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use allot_model::scheduler::{Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
 use allot_model::{NoteKey, Quantities};
-use allot_proto::{Backoff, millis, v1};
-use tokio::time::{Instant, sleep};
+use allot_proto::{millis, v1};
 
 use crate::shared::{self, Shared};
 use crate::state::State;
@@ -109,26 +108,6 @@ impl FrameworkBuilder {
         self
     }
 
-    async fn role_of_token(
-        &self,
-        masters: &str,
-        credentials: &Credentials,
-    ) -> Result<Option<String>, Error> {
-        let (began, mut backoff) = (Instant::now(), Backoff::gentle());
-        loop {
-            match async {
-                Operator::connect_with(masters, credentials.clone()).await?.identity().await
-            }
-            .await
-            {
-                Err(error) if error.is_transient() && began.elapsed() < self.connect_timeout => {
-                    sleep(backoff.next_delay()).await;
-                }
-                grant => return Ok(grant?.and_then(|it| it.roles.first().map(ToString::to_string))),
-            }
-        }
-    }
-
     /// Connects to `masters`, written as `host:port,host:port`.
     ///
     /// If a framework with this name exists, this instance takes it over, and the older instance is
@@ -138,7 +117,11 @@ impl FrameworkBuilder {
     pub async fn connect(mut self, masters: &str) -> Result<Framework, Error> {
         let credentials = self.credentials.take().map_or_else(Credentials::from_env, Ok)?;
         if self.roles.is_empty() && credentials.has_token() {
-            self.roles = Vec::from_iter(self.role_of_token(masters, &credentials).await?);
+            let identity = || async {
+                Operator::connect_with(masters, credentials.clone()).await?.identity().await
+            };
+            let grant = dial::retry(self.connect_timeout, identity).await?;
+            self.roles.extend(grant.and_then(|it| it.roles.first().map(ToString::to_string)));
         }
         let dialer = dial::dialer(masters, credentials)?;
         // Converting from the message applies the same validation as the master does.

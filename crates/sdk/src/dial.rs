@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_proto::Missed;
+use allot_proto::{Backoff, Missed};
 pub(crate) use allot_proto::{Dialer, Leader};
+use tokio::time::{Instant, sleep};
 
 use crate::{Credentials, Error};
 
@@ -30,5 +31,22 @@ pub(crate) fn error(dialer: &Dialer, missed: Missed) -> Error {
         Missed::NoLeader { cause, .. } => {
             Error::NoLeader { masters: dialer.given().to_string(), cause }
         }
+    }
+}
+
+/// Repeats a call while it fails with a transient error, for up to `limit` after the first failure.
+pub(crate) async fn retry<T, F: Future<Output = Result<T, Error>>>(
+    limit: Duration,
+    call: impl Fn() -> F,
+) -> Result<T, Error> {
+    let mut backoff = Backoff::gentle();
+    let mut failing_since = None;
+    loop {
+        let result = call().await;
+        let left = limit.saturating_sub(failing_since.get_or_insert_with(Instant::now).elapsed());
+        if left.is_zero() || !result.as_ref().is_err_and(Error::is_transient) {
+            return result;
+        }
+        sleep(backoff.next_delay().min(left)).await;
     }
 }

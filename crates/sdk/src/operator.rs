@@ -1,6 +1,18 @@
 //! The client for operator tools. This file has listings, explanations and kills, and the
 //! submodules have the other calls.
 
+/// Makes a closure that sends one gRPC request on a channel. It can be called again to repeat it.
+macro_rules! rpc {
+    ($client:ident::$method:ident, $request:expr) => {{
+        let request = $request;
+        move |channel| {
+            let request = Clone::clone(&request);
+            let limit = allot_model::limits::WIRE_BYTES;
+            async move { $client::new(channel).max_decoding_message_size(limit).$method(request).await }
+        }
+    }};
+}
+
 mod backup;
 mod connection;
 mod events;
@@ -14,7 +26,7 @@ mod tokens;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::{Resources, RoleName, limits};
+use allot_model::{Resources, RoleName};
 use allot_proto::v1::operator_client::OperatorClient;
 use allot_proto::{Channel, v1 as api};
 use tonic::{Response, Status};
@@ -30,6 +42,10 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) type Client = OperatorClient<Channel>;
+
+/// The future of one gRPC call.
+pub(crate) trait Answer<A>: Future<Output = Result<Response<A>, Status>> {}
+impl<A, F: Future<Output = Result<Response<A>, Status>>> Answer<A> for F {}
 
 /// A client that inspects and administers a cluster. Clones share one connection.
 ///
@@ -89,61 +105,52 @@ impl Operator {
 
     /// The cluster's leader, capacity and counts.
     pub async fn status(&self) -> Result<api::ClusterStatus, Error> {
-        let send = |mut client: Client, request| async move { client.get_status(request).await };
-        self.call(READ_TIMEOUT, api::GetStatusRequest {}, send).await
+        self.read(rpc!(Client::get_status, api::GetStatusRequest {})).await
     }
 
     /// Every agent.
     pub async fn agents(&self) -> Result<Vec<api::AgentView>, Error> {
-        let send = |mut client: Client, request| async move { client.list_agents(request).await };
-        let request = |page| api::ListAgentsRequest { page };
-        self.list(request, send, |page| (page.agents, page.next_page_token)).await
+        let fetch = |page| self.read(rpc!(Client::list_agents, api::ListAgentsRequest { page }));
+        all_pages(fetch, |it| (it.agents, it.next_page_token)).await
     }
 
     /// Every framework.
     pub async fn frameworks(&self) -> Result<Vec<api::FrameworkView>, Error> {
-        let send =
-            |mut client: Client, request| async move { client.list_frameworks(request).await };
-        let request = |page| api::ListFrameworksRequest { page };
-        self.list(request, send, |page| (page.frameworks, page.next_page_token)).await
+        let fetch =
+            |page| self.read(rpc!(Client::list_frameworks, api::ListFrameworksRequest { page }));
+        all_pages(fetch, |it| (it.frameworks, it.next_page_token)).await
     }
 
     /// Every outstanding offer.
     pub async fn offers(&self) -> Result<Vec<api::OfferView>, Error> {
-        let send = |mut client: Client, request| async move { client.list_offers(request).await };
-        let request = |page| api::ListOffersRequest { page };
-        self.list(request, send, |page| (page.offers, page.next_page_token)).await
+        let fetch = |page| self.read(rpc!(Client::list_offers, api::ListOffersRequest { page }));
+        all_pages(fetch, |it| (it.offers, it.next_page_token)).await
     }
 
     /// The tasks that match `query`, in the order of their ids.
     pub async fn tasks(&self, query: TaskQuery) -> Result<Vec<api::TaskView>, Error> {
-        let send = |mut client: Client, request| async move { client.list_tasks(request).await };
-        let request = |page| api::ListTasksRequest {
-            page,
-            framework: query.framework.clone(),
-            live_only: query.live_only,
-        };
-        self.list(request, send, |page| (page.tasks, page.next_page_token)).await
+        let TaskQuery { framework, live_only } = query;
+        let request =
+            |page| api::ListTasksRequest { page, framework: framework.clone(), live_only };
+        let fetch = |page| self.read(rpc!(Client::list_tasks, request(page)));
+        all_pages(fetch, |it| (it.tasks, it.next_page_token)).await
     }
 
     /// The task with this id, name or unique prefix.
     pub async fn task(&self, task: &str) -> Result<api::TaskView, Error> {
-        let send = |mut client: Client, request| async move { client.get_task(request).await };
-        self.call(READ_TIMEOUT, api::GetTaskRequest { task: task.into() }, send).await
+        self.read(rpc!(Client::get_task, api::GetTaskRequest { task: task.into() })).await
     }
 
     /// Explains why a framework's demand is not running. `framework` is an id, a name or a unique
     /// prefix.
     pub async fn explain(&self, framework: &str) -> Result<api::ExplainResponse, Error> {
-        let send = |mut client: Client, request| async move { client.explain(request).await };
-        self.call(READ_TIMEOUT, api::ExplainRequest { framework: framework.into() }, send).await
+        self.read(rpc!(Client::explain, api::ExplainRequest { framework: framework.into() })).await
     }
 
     /// Kills the task with this full id or name. Returns once the master has stored the request,
     /// which may be before the task has ended.
     pub async fn kill_task(&self, task: &str) -> Result<api::KillTaskResponse, Error> {
-        let send = |mut client: Client, request| async move { client.kill_task(request).await };
-        self.call(WAIT_TIMEOUT, api::KillTaskRequest { task: task.into() }, send).await
+        self.wait(rpc!(Client::kill_task, api::KillTaskRequest { task: task.into() })).await
     }
 
     /// Removes the framework with this full id or name, and kills its tasks. It may fail with
@@ -152,10 +159,8 @@ impl Operator {
         &self,
         framework: &str,
     ) -> Result<api::TeardownFrameworkResponse, Error> {
-        let send =
-            |mut client: Client, request| async move { client.teardown_framework(request).await };
         let request = api::TeardownFrameworkRequest { framework: framework.into() };
-        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await
+        self.once(rpc!(Client::teardown_framework, request)).await
     }
 
     /// Watches the agents and their free capacity. The watch connects on its first
@@ -184,46 +189,38 @@ impl Operator {
         &self,
         request: api::CountRoomRequest,
     ) -> Result<api::CountRoomResponse, Error> {
-        let send = |mut client: Client, request| async move { client.count_room(request).await };
-        self.call(READ_TIMEOUT, request, send).await
+        self.read(rpc!(Client::count_room, request)).await
     }
 
-    async fn list<Q: Clone, A, T, F: Future<Output = Result<Response<A>, Status>>>(
-        &self,
-        request: impl Fn(Option<api::Page>) -> Q,
-        send: impl Fn(Client, Q) -> F + Copy,
-        split: impl Fn(A) -> (Vec<T>, String),
-    ) -> Result<Vec<T>, Error> {
-        let mut all = Vec::new();
-        let mut token = String::new();
-        loop {
-            let request = request(Some(api::Page { size: 0, token }));
-            let (items, next) = split(self.call(READ_TIMEOUT, request, send).await?);
-            all.extend(items);
-            if next.is_empty() {
-                return Ok(all);
-            }
-            token = next;
+    /// A call that the master answers at once.
+    async fn read<A, F: Answer<A>>(&self, send: impl Fn(Channel) -> F) -> Result<A, Error> {
+        self.0.call(Repeat::Safe, READ_TIMEOUT, send).await
+    }
+
+    /// A call that waits for storage or for an agent, and is safe to repeat.
+    async fn wait<A, F: Answer<A>>(&self, send: impl Fn(Channel) -> F) -> Result<A, Error> {
+        self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await
+    }
+
+    /// A change that is not safe to repeat.
+    async fn once<A, F: Answer<A>>(&self, send: impl Fn(Channel) -> F) -> Result<A, Error> {
+        self.0.call(Repeat::Never, WAIT_TIMEOUT, send).await
+    }
+}
+
+/// Fetches every page of a listing. `split` returns a page's items and the next page's token.
+async fn all_pages<A, T, F: Future<Output = Result<A, Error>>>(
+    fetch: impl Fn(Option<api::Page>) -> F,
+    split: impl Fn(A) -> (Vec<T>, String),
+) -> Result<Vec<T>, Error> {
+    let mut all = Vec::new();
+    let mut token = String::new();
+    loop {
+        let (items, next) = split(fetch(Some(api::Page { size: 0, token })).await?);
+        all.extend(items);
+        if next.is_empty() {
+            return Ok(all);
         }
-    }
-
-    async fn call<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
-        &self,
-        timeout: Duration,
-        request: Q,
-        send: impl Fn(Client, Q) -> F,
-    ) -> Result<A, Error> {
-        self.call_as(Repeat::Safe, timeout, request, send).await
-    }
-
-    async fn call_as<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
-        &self,
-        repeat: Repeat,
-        timeout: Duration,
-        request: Q,
-        send: impl Fn(Client, Q) -> F,
-    ) -> Result<A, Error> {
-        let client = |channel| Client::new(channel).max_decoding_message_size(limits::WIRE_BYTES);
-        self.0.call(repeat, timeout, |channel| send(client(channel), request.clone())).await
+        token = next;
     }
 }

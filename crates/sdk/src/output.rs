@@ -5,10 +5,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use allot_model::TaskId;
-use allot_proto::{Backoff, v1 as api};
-use tokio::time::Instant;
+use allot_proto::v1 as api;
 
-use crate::{Error, Operator};
+use crate::{Error, Operator, dial};
 
 /// One of a task's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,7 +65,8 @@ impl OutputReader {
     /// Skips this many bytes of each stream, such as those that an earlier reader has already read.
     #[must_use]
     pub fn starting_at(mut self, stdout: u64, stderr: u64) -> Self {
-        (self.request.stdout_offset, self.request.stderr_offset) = (stdout, stderr);
+        self.request.stdout_offset = stdout;
+        self.request.stderr_offset = stderr;
         self
     }
 
@@ -99,7 +99,8 @@ impl OutputReader {
     /// After the end, an error or a cancellation, another call continues from the same position.
     pub async fn next(&mut self) -> Result<Option<Output>, Error> {
         while self.ready.is_empty() && !self.done {
-            let response = self.read().await?;
+            let read = || self.operator.read_output(self.request.clone());
+            let response = dial::retry(self.patience, read).await?;
             self.request.tail_bytes = None;
             self.done = response.caught_up && (response.ended || !self.request.wait);
             for (stream, chunk, offset) in [
@@ -116,22 +117,5 @@ impl OutputReader {
         }
         self.done &= !self.ready.is_empty();
         Ok(self.ready.pop_front())
-    }
-
-    async fn read(&self) -> Result<api::ReadOutputResponse, Error> {
-        let mut backoff = Backoff::gentle();
-        let mut failing_since = None;
-        loop {
-            match self.operator.read_output(self.request.clone()).await {
-                Err(error) if error.is_transient() => {
-                    let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
-                    if failing_for >= self.patience {
-                        return Err(error);
-                    }
-                    tokio::time::sleep(backoff.next_delay().min(self.patience - failing_for)).await;
-                }
-                result => return result,
-            }
-        }
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use allot_model::limits;
 use allot_proto::Backoff;
 use tokio::time::{Instant, sleep_until, timeout};
-use tonic::{Response, Status, Streaming};
+use tonic::Streaming;
 
 use crate::Error;
 use crate::dial::{self, Dialer, Leader};
-use crate::operator::Client;
+use crate::operator::{Answer, Client};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -44,7 +44,7 @@ impl<M> ResumingStream<M> {
     }
 
     /// The next message. `open` makes the call on each new connection. This is cancel safe.
-    pub(crate) async fn next<F: Future<Output = Result<Response<Streaming<M>>, Status>>>(
+    pub(crate) async fn next<F: Answer<Streaming<M>>>(
         &mut self,
         open: impl Fn(Client) -> F + Copy,
     ) -> Result<M, Error> {
@@ -67,7 +67,7 @@ impl<M> ResumingStream<M> {
         }
     }
 
-    async fn read<F: Future<Output = Result<Response<Streaming<M>>, Status>>>(
+    async fn read<F: Answer<Streaming<M>>>(
         &mut self,
         open: impl Fn(Client) -> F,
     ) -> Result<M, Error> {

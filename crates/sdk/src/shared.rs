@@ -36,7 +36,8 @@ impl Shared {
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let result = change(&mut state);
-        let (for_link, for_program) = (state.has_calls(), state.has_events());
+        let for_link = state.has_calls();
+        let for_program = state.has_events();
         drop(state);
         if for_link {
             self.wake_link.notify_one();

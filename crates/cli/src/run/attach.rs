@@ -30,7 +30,8 @@ pub struct AttachArgs {
 }
 
 pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Result<Start> {
-    let (target, name) = (target.resolve()?, args.name.as_str());
+    let target = target.resolve()?;
+    let name = args.name.as_str();
     let operator = target.operator().await?;
     let frameworks = operator.frameworks().await?.into_iter();
     let mut live = frameworks.filter(|it| it.state() != allot_sdk::api::FrameworkState::Removed);
@@ -58,6 +59,7 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
     let history = (operator.tasks(TaskQuery::default().framework(framework.id().as_str())).await)
         .context("cannot list the run's tasks; they keep running, so attach again")?;
     let history = history.into_iter().filter_map(|task| task.status?.try_into().ok());
-    let (id_prefix, history) = (attempt::new_id_prefix(spec.name()), Some(history.collect()));
+    let id_prefix = attempt::new_id_prefix(spec.name());
+    let history = Some(history.collect());
     Ok(Start { operator, framework, spec, progress, id_prefix, history, is_local: false })
 }

@@ -108,22 +108,21 @@ struct Writer {
 impl Writer {
     fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
         while let Some(message) = messages.blocking_recv() {
-            match (message, self.bar.clone()) {
-                (Message::Write(stream, bytes, capacity), None) => {
-                    self.write(stream, &bytes, capacity.is_some());
-                }
-                (Message::Write(stream, bytes, capacity), Some(bar)) => {
-                    bar.suspend(|| self.write(stream, &bytes, capacity.is_some()));
-                }
-                (Message::Progress { .. }, None) => {}
-                (Message::Progress { done, message }, Some(bar)) => {
-                    bar.set_position(done);
-                    bar.set_message(message);
+            match message {
+                Message::Write(stream, bytes, permit) => match self.bar.clone() {
+                    Some(bar) => bar.suspend(|| self.write(stream, &bytes, permit.is_some())),
+                    None => self.write(stream, &bytes, permit.is_some()),
+                },
+                Message::Progress { done, message } => {
+                    if let Some(bar) = &self.bar {
+                        bar.set_position(done);
+                        bar.set_message(message);
+                    }
                 }
                 // Discarded output must not be recorded as shown.
-                (Message::Then(_), _) if self.failed.is_none() => {}
-                (Message::Then(action), _) => action(),
-                (Message::Close(done), _) => {
+                Message::Then(_) if self.failed.is_none() => {}
+                Message::Then(action) => action(),
+                Message::Close(done) => {
                     self.bar.take().inspect(|bar| bar.finish_and_clear());
                     let _ = done.send(());
                 }

@@ -190,7 +190,8 @@ impl EventLoop<'_> {
 
     async fn conclude(&self) -> u8 {
         let progress = &self.tasks.progress;
-        let (failed, total) = (progress.failed(), progress.batch.ended.count());
+        let failed = progress.failed();
+        let total = progress.batch.ended.count();
         let is_incomplete = progress.shown.has_gaps() || self.console.stderr_failed();
         if failed > 0 && total > 1 {
             self.console.warn(&format!("{failed} of {total} tasks did not succeed"));

@@ -67,7 +67,8 @@ mod tests {
             let state = TaskState::Ended(outcome);
             let mut status = TaskStatus::new("t".parse().unwrap(), 1, state, Time::default())
                 .because(reason, "");
-            (status.exit_code, status.signal) = (code, signal);
+            status.exit_code = code;
+            status.signal = signal;
             assert_eq!(exit_code(outcome, &status), expected, "{status:?}");
         }
     }

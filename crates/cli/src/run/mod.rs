@@ -216,10 +216,8 @@ async fn tear_down_quickly(framework: Framework) -> bool {
 }
 
 async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<Start> {
-    let grant = match args.role.is_none() && target.credentials.has_token() {
-        true => target.operator().await?.identity().await?,
-        false => None,
-    };
+    let needs_grant = args.role.is_none() && target.credentials.has_token();
+    let grant = if needs_grant { target.operator().await?.identity().await? } else { None };
     let id_prefix = attempt::new_id_prefix(spec.name());
     let name = spec.name().unwrap_or(&id_prefix);
     let builder = target.framework(name).role(args.role(grant).as_str()).exclusive();

@@ -60,7 +60,8 @@ struct Shared {
 
 impl Relays {
     pub fn new(operator: Operator, console: Console, shown: Shown, is_labelled: bool) -> Self {
-        let (followers, pollers) = (Semaphore::new(FOLLOWERS), Semaphore::new(POLLERS));
+        let followers = Semaphore::new(FOLLOWERS);
+        let pollers = Semaphore::new(POLLERS);
         let shared = Arc::new(Shared { operator, console, shown, is_labelled, followers, pollers });
         Self { shared, running: JoinSet::new(), keepalives: JoinSet::new() }
     }
@@ -105,7 +106,8 @@ impl Relays {
             return;
         }
         for share in tasks.chunks(tasks.len().div_ceil(KEEPALIVE_CALLS).max(1)) {
-            let (operator, share) = (self.shared.operator.clone(), share.to_vec());
+            let operator = self.shared.operator.clone();
+            let share = share.to_vec();
             self.keepalives.spawn(async move {
                 for task in share {
                     // This fails for a task that has ended or has not started, which is harmless.
@@ -205,7 +207,8 @@ impl Relay {
         let bytes = lines.push(data);
         if !bytes.is_empty() {
             console.output(stream, bytes).await;
-            let (shown, attempt) = (self.shared.shown.clone(), self.attempt);
+            let shown = self.shared.shown.clone();
+            let attempt = self.attempt;
             let offset = *offset - lines.held_back();
             console.then(move || shown.advance(attempt, stream, offset));
         }

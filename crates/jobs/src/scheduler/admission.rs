@@ -22,7 +22,8 @@ pub const SPARE_NOTES: usize = limits::NOTES - 4 * JOBS - 6;
 
 impl Scheduler {
     pub(super) fn check_after(&self, spec: &Spec) -> Result<(), Invalid> {
-        let (name, after) = (&spec.message.name, &spec.message.after);
+        let name = &spec.message.name;
+        let after = &spec.message.after;
         let known = self
             .jobs
             .get(name)
@@ -88,7 +89,8 @@ impl Scheduler {
 /// user. That must be done here.
 pub(super) fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Refusal> {
     let Some(grant) = grant.filter(|it| it.kind != TokenKind::Admin) else { return Ok(()) };
-    let (principal, role) = (&grant.principal, &spec.role);
+    let principal = &grant.principal;
+    let role = &spec.role;
     match &spec.task.command.user {
         _ if !grant.allows_role(role) => refuse(
             RefusalKind::Denied,

@@ -9,7 +9,7 @@ use allot_sdk::batch::{EndCause, Load, Policy, RetryPolicy};
 use allot_sdk::{Indices, Time};
 
 use super::Context;
-use super::job::{Job, Phase, Revision, TaskName};
+use super::job::{Job, LiveTask, Phase, Revision, TaskName};
 use super::run::{Run, UNKNOWN_REVISION};
 use crate::spec::{Batch, Kind};
 
@@ -49,13 +49,15 @@ impl Job {
         let open = self.latest_run().filter(|it| is_batch && it.ended_at.is_none());
         open.filter(|it| it.predates(self.target().work)).is_some_and(|run| {
             let mut taken = run.batch.ended.clone();
-            for task in self.tasks.values() {
-                if task.series == run.number && task.phase != Phase::Waiting && !task.is_stopping {
-                    taken.insert(task.index);
-                }
-            }
+            self.started_tasks(run)
+                .filter(|it| !it.is_stopping)
+                .for_each(|it| taken.insert(it.index));
             taken.next_absent(0) >= run.batch.count
         })
+    }
+
+    pub fn started_tasks(&self, run: &Run) -> impl Iterator<Item = &LiveTask> {
+        self.tasks.values().filter(|it| it.series == run.number && it.phase != Phase::Waiting)
     }
 
     pub fn on_index_end(&mut self, now: Time, task: &TaskName, cause: EndCause) {

@@ -14,7 +14,7 @@ use super::{Context, Effect, Owner};
 use crate::directory::{Entry, Readiness};
 use crate::spec::{Kind, Spec};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Job {
     pub name: String,
     /// At most three: the present revision, the previous one, and the one that an update started
@@ -101,7 +101,7 @@ pub struct Backoff {
     pub avoid: Vec<AgentId>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct LiveTask {
     pub index: u64,
     /// In a service, the task's generation. In a batch or cron job, the number of its run.
@@ -123,9 +123,10 @@ pub struct LiveTask {
     pub placement: Option<Placement>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Unreachable,
+    #[default]
     Waiting,
     Running,
 }
@@ -176,21 +177,7 @@ impl LiveTask {
         generation: Option<u64>,
         revision: u64,
     ) -> Self {
-        let (healthy, healthy_since, is_stopping, drain, placement) = Default::default();
-        Self {
-            index,
-            series,
-            generation,
-            revision,
-            phase: Phase::Waiting,
-            since: now,
-            healthy,
-            healthy_since,
-            is_stopping,
-            is_withdrawn: false,
-            drain,
-            placement,
-        }
+        Self { index, series, generation, revision, since: now, ..Self::default() }
     }
 
     pub fn is_serving(&self) -> bool {
@@ -200,19 +187,7 @@ impl LiveTask {
 
 impl Job {
     pub fn new(name: String, revisions: BTreeMap<u64, Revision>, state: State) -> Self {
-        Self {
-            name,
-            revisions,
-            state,
-            tasks: BTreeMap::new(),
-            arrays: BTreeMap::new(),
-            last_array: None,
-            backoffs: BTreeMap::new(),
-            batch_since: None,
-            next_run_before_step: None,
-            due: None,
-            saved: Saved::default(),
-        }
+        Self { name, revisions, state, ..Self::default() }
     }
 
     pub fn target(&self) -> &Revision {

@@ -127,8 +127,8 @@ impl Scheduler {
         let spec = Spec::read(message)?;
         check_rights(grant, &spec)?;
         self.check_after(&spec)?;
-        let (count, mut plan) =
-            (spec.message.count, api::JobPlan { is_new: old.is_none(), ..Default::default() });
+        let count = spec.message.count;
+        let mut plan = api::JobPlan { is_new: old.is_none(), ..Default::default() };
         let job = match old {
             None if grant.map(|it| &it.principal) != self.owner.as_ref() => {
                 return name_taken_meanwhile(&spec.message.name);
@@ -152,7 +152,8 @@ impl Scheduler {
                     job.revise(spec, false);
                 }
                 if count != old.state.count {
-                    let (before, after) = (old.state.count.to_string(), count.to_string());
+                    let before = old.state.count.to_string();
+                    let after = count.to_string();
                     plan.differences.push(Difference { key: "count".into(), before, after });
                 }
                 job.set_count(count);
@@ -229,7 +230,8 @@ impl Scheduler {
                         other.name
                     ));
                 }
-                (job.state.is_stopped, job.state.is_removed) = (true, true);
+                job.state.is_stopped = true;
+                job.state.is_removed = true;
             }
         }
         if !job.state.is_stopped {

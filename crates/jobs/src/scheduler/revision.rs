@@ -9,7 +9,8 @@ impl Job {
     /// Makes `spec` the present revision. A service's instances are replaced if their task has
     /// changed, or in any case with `always`.
     pub(super) fn revise(&mut self, spec: Spec, always: bool) {
-        let (old, old_generation) = (self.state.revision, self.target().generation);
+        let old = self.state.revision;
+        let old_generation = self.target().generation;
         let stable = self.state.update.as_ref().map_or(old, |it| it.from);
         let alike = [old, stable]
             .map(|it| &self.revisions[&it])
@@ -22,7 +23,8 @@ impl Job {
         let may_mend = spec.may_mend(self.spec());
         let is_new_schedule = spec.schedule_text() != self.spec().schedule_text();
         self.state.revisions_made += 1;
-        let (number, is_service) = (self.state.revisions_made, spec.service().is_some());
+        let number = self.state.revisions_made;
+        let is_service = spec.service().is_some();
         let generation = alike.map_or(number, |it| it.generation);
         self.revisions.insert(number, Revision::new(spec, generation, same_work.unwrap_or(number)));
         self.state.revision = number;
@@ -42,7 +44,8 @@ impl Job {
             };
             let update = self.state.update.get_or_insert(fresh);
             if generation != old_generation {
-                (update.failures, self.batch_since) = (0, None);
+                update.failures = 0;
+                self.batch_since = None;
                 self.backoffs.clear();
             }
             return;
@@ -88,8 +91,10 @@ impl Job {
             }
             _ => job.state.count,
         };
-        let (before, after) = (old.map_or(0, unfinished), unfinished(self));
-        (plan.starts, plan.stops) = (after.saturating_sub(before), before.saturating_sub(after));
+        let before = old.map_or(0, unfinished);
+        let after = unfinished(self);
+        plan.starts = after.saturating_sub(before);
+        plan.stops = before.saturating_sub(after);
         let is_outdated = |it: &&LiveTask| {
             it.index < after && !it.is_stopping && it.series != self.target().generation
         };

@@ -64,13 +64,15 @@ impl Scheduler {
             .collect();
         // Tasks are given up from the end: the lowest priority first, and then the youngest.
         spare.sort_by_key(|(job, _, it)| (Reverse(job.spec().message.priority), it.healthy_since));
-        let (mut freed, mut is_any_spared) = (Quantities::default(), false);
+        let mut freed = Quantities::default();
+        let mut is_any_spared = false;
         for service in services {
             // Ports are ignored. The waiting task probably does not need them, and the master
             // checks that.
             let needed = amounts(service.2)
                 .map(|name, amount| if name.as_str() == "ports" { 0 } else { amount });
-            let (mut trial, mut taken) = (freed.clone(), 0);
+            let mut trial = freed.clone();
+            let mut taken = 0;
             for (_, _, task) in spare.iter().rev() {
                 if needed.fits_within(&trial) {
                     break;
@@ -80,7 +82,8 @@ impl Scheduler {
             }
             if needed.fits_within(&trial) {
                 given.extend(spare.split_off(spare.len() - taken));
-                (freed, is_any_spared) = (trial.beyond(&needed), true);
+                freed = trial.beyond(&needed);
+                is_any_spared = true;
             } else {
                 given.push(service);
             }

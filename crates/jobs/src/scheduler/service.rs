@@ -40,12 +40,12 @@ impl LiveTask {
 
 impl Job {
     fn indices(&self, applies: impl Fn(&LiveTask) -> bool) -> Indices {
-        let (mut indices, wanted) = (Indices::default(), self.instances_wanted());
+        let wanted = self.instances_wanted();
         self.tasks
             .values()
             .filter(|it| it.index < wanted && applies(it))
-            .for_each(|it| indices.insert(it.index));
-        indices
+            .map(|it| it.index)
+            .collect()
     }
 
     pub fn instances_up(&self, now: Time, policy: Service) -> Indices {
@@ -100,7 +100,8 @@ impl Job {
     pub fn roll_back(&mut self, why: String) {
         if let Some(update) = self.state.update.take() {
             self.state.rolled_back = Some((self.state.revision, why));
-            (self.state.revision, self.state.count) = (update.from, update.from_count);
+            self.state.revision = update.from;
+            self.state.count = update.from_count;
             self.backoffs.clear();
         }
     }
@@ -112,20 +113,14 @@ impl Job {
         };
         let count = self.instances_wanted();
         let updated = self.instances_updated(now, policy);
-        let unfinished = update
-            .selected
-            .without(&updated)
-            .ranges()
-            .next()
-            .map(|it| it.start)
-            .filter(|&it| it < count);
+        let unfinished = update.selected.without(&updated).first().filter(|&it| it < count);
         if let Some(index) = unfinished {
             let deadline = *self.batch_since.get_or_insert(now) + policy.deadline;
-            return match now < deadline {
-                true => self.wake_at(deadline),
-                false => self
-                    .roll_back(format!("instance {index} was not up within {:?}", policy.deadline)),
-            };
+            if now < deadline {
+                return self.wake_at(deadline);
+            }
+            return self
+                .roll_back(format!("instance {index} was not up within {:?}", policy.deadline));
         }
         // Instances that are already down go first, since replacing them costs no availability.
         let up = self.instances_up(now, policy);
@@ -135,14 +130,16 @@ impl Job {
             if !self.spec().differences(&self.revisions[&update.from].spec).is_empty() {
                 self.state.previous = Some(update.from);
             }
-            (self.state.update, self.batch_since) = (None, None);
+            self.state.update = None;
+            self.batch_since = None;
             return;
         }
         for index in rest.into_iter().take(policy.batch.try_into().unwrap_or(usize::MAX)) {
             update.selected.insert(index);
             self.backoffs.remove(&(0, index));
         }
-        (self.state.update, self.batch_since) = (Some(update), Some(now));
+        self.state.update = Some(update);
+        self.batch_since = Some(now);
         self.wake_at(now + policy.deadline);
     }
 
@@ -199,7 +196,8 @@ impl Job {
         tasks: &[(TaskId, LiveTask)],
         budget: &mut Budget,
     ) {
-        let (now, revision) = (context.now, self.revision_for(index));
+        let now = context.now;
+        let revision = self.revision_for(index);
         let generation = self.revisions[&revision].generation;
         let fit = tasks.iter().filter(|(_, it)| {
             it.series == generation

@@ -102,7 +102,7 @@ impl Job {
         saved.header = header;
         let is_kept = saved.header.is_some();
         let snapshot =
-            if is_kept { encode_state(state, saved.log.next_epoch()) } else { Vec::new() };
+            if is_kept { encode_state(state.clone(), saved.log.next_epoch()) } else { Vec::new() };
         let removals = saved.log.restart(snapshot.len()).map(|number| segment(number, Vec::new()));
         let mut effects: Vec<_> = removals.collect();
         // A removed job's log is deleted before its snapshot. Otherwise a later job of the same

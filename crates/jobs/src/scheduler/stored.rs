@@ -129,7 +129,7 @@ struct StoredAttempt {
     interruptions: u32,
 }
 
-fn write(state: State, epoch: u64) -> StoredState {
+pub fn encode_state(state: State, epoch: u64) -> Vec<u8> {
     let attempts = |run: &Run| {
         let attempt = |(&index, last_tag): (&u64, &String)| {
             let Attempts { failures, interruptions, .. } = run.batch.attempts(index);
@@ -183,6 +183,7 @@ fn write(state: State, epoch: u64) -> StoredState {
         last_due_unix_micros: state.last_due.map(Time::as_micros),
         epoch,
     }
+    .encode_to_vec()
 }
 
 fn read(stored: StoredState) -> Result<State, Invalid> {
@@ -276,8 +277,4 @@ pub fn encode_revision(revision: &Revision) -> Vec<u8> {
     let Revision { spec, generation, work, template: _ } = revision;
     let spec = Some(spec.message.clone());
     StoredRevision { spec, generation: *generation, work: Some(*work) }.encode_to_vec()
-}
-
-pub fn encode_state(state: &State, epoch: u64) -> Vec<u8> {
-    write(state.clone(), epoch).encode_to_vec()
 }

@@ -68,7 +68,8 @@ impl Scheduler {
     }
 
     fn summary(&self, now: Time, job: &Job) -> api::JobView {
-        let (spec, state) = (job.spec(), &job.state);
+        let spec = job.spec();
+        let state = &job.state;
         let latest = job.latest_run().map(|run| job.run_view(run, false));
         let (rolled_back_revision, rolled_back_because) =
             state.rolled_back.clone().unwrap_or_default();
@@ -156,9 +157,10 @@ impl Job {
         policy: Service,
         view: &mut api::JobView,
     ) -> (JobState, String) {
-        let (count, up) = (self.state.count, self.instances_up(now, policy));
+        let count = self.state.count;
+        let up = self.instances_up(now, policy);
         let updated = self.instances_updated(now, policy).count().min(count);
-        view.done = count - up.gaps(0..count).map(|it| it.end - it.start).sum::<u64>();
+        view.done = up.count_below(count);
         view.update = (self.state.update.as_ref()).map(|it| api::JobUpdate {
             from_revision: it.from,
             updated,
@@ -247,10 +249,8 @@ impl Job {
     fn indices_by_revision(&self, run: &Run) -> Vec<api::RevisionIndices> {
         let mut all: BTreeMap<_, _> =
             run.revisions.iter().map(|(&revision, it)| (revision, it.ended.clone())).collect();
-        for task in self.tasks.values() {
-            if task.series == run.number && task.phase != Phase::Waiting {
-                all.entry(task.revision).or_default().insert(task.index);
-            }
+        for task in self.started_tasks(run) {
+            all.entry(task.revision).or_default().insert(task.index);
         }
         all.remove(&UNKNOWN_REVISION);
         all.retain(|_, indices| run.totals.is_some() || indices.count() != 0);
@@ -282,12 +282,7 @@ impl Job {
             view.revisions = self.indices_by_revision(run);
         }
         if with_indices && run.totals.is_none() {
-            let mut running = Indices::default();
-            let started = self
-                .tasks
-                .values()
-                .filter(|it| it.series == run.number && it.phase != Phase::Waiting);
-            started.for_each(|it| running.insert(it.index));
+            let running: Indices = self.started_tasks(run).map(|it| it.index).collect();
             let batch = &run.batch;
             view.pending =
                 ranges(&Indices::of(0..batch.count).without(&batch.ended).without(&running));

@@ -44,7 +44,8 @@ impl Address {
                 Invalid::new(format!("{name} is not set; launch this program with Task::executor"))
             })
         };
-        let (secret, socket) = (variable(SECRET)?, variable("ALLOT_EXECUTOR_SOCKET")?);
+        let secret = variable(SECRET)?;
+        let socket = variable("ALLOT_EXECUTOR_SOCKET")?;
         let unusable = |why: String| Invalid::value("ALLOT_EXECUTOR_SOCKET", &socket, why);
         let mut path = PathBuf::from(&socket);
         let name = path.file_name().unwrap_or_default().display().to_string();

@@ -73,7 +73,8 @@ impl Executor {
     /// connected within a minute.
     pub async fn connect() -> Result<Self, Error> {
         let address = Address::from_environment()?;
-        let (id, mailbox) = (address.executor.clone(), Arc::new(Mailbox::default()));
+        let id = address.executor.clone();
+        let mailbox = Arc::new(Mailbox::default());
         let thread = link::start(address, mailbox.clone())?;
         mailbox.wait(|state| state.has_subscribed.then_some(())).await?;
         Ok(Self { id, mailbox, thread })

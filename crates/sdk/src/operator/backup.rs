@@ -19,7 +19,8 @@ impl Operator {
         // download.
         let fetch = |channel| async move {
             let answer = MastersClient::new(channel).save_backup(api::SaveBackupRequest {}).await?;
-            let (mut parts, mut bytes) = (answer.into_inner(), Vec::new());
+            let mut parts = answer.into_inner();
+            let mut bytes = Vec::new();
             while let Some(part) = parts.message().await? {
                 bytes.extend(part.data);
             }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use allot_proto::{Backoff, Channel, is_redirection};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use tonic::{Code, Response, Status};
+use tonic::Code;
 
+use super::Answer;
 use crate::Error;
 use crate::dial::{self, Dialer, LEADER_TIMEOUT, Leader};
 
@@ -52,14 +53,16 @@ impl Connection {
     }
 
     /// While some master answers, waits up to [`LEADER_TIMEOUT`] for a leader.
-    pub async fn call<A, F: Future<Output = Result<Response<A>, Status>>>(
+    pub async fn call<A, F: Answer<A>>(
         &self,
         repeat: Repeat,
         call_timeout: Duration,
         send: impl Fn(Channel) -> F,
     ) -> Result<A, Error> {
         let masters = self.dialer.given();
-        let (mut backoff, mut failed, mut failing_since) = (Backoff::gentle(), None, None);
+        let mut backoff = Backoff::gentle();
+        let mut failed = None;
+        let mut failing_since = None;
         loop {
             let (dial, leader) = self.leader(failed).await;
             let error = match leader {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use allot_model::limits;
 use allot_proto::v1 as api;
 use tonic::{Response, Status};
 
-use super::{Client, Operator, READ_TIMEOUT};
+use super::{Client, Operator};
 use crate::Error;
 use crate::resuming_stream::ResumingStream;
 
@@ -13,12 +14,14 @@ impl Operator {
     /// Returns one page of the events after the id `after`. With `None`, it starts at the oldest
     /// event that the master keeps. Until a page is `caught_up`, call again with its `cursor`.
     pub async fn events(&self, after: Option<&str>) -> Result<api::EventBatch, Error> {
-        let send = |mut client: Client, request| async move {
+        let send = |channel| async move {
+            let mut client = Client::new(channel).max_decoding_message_size(limits::WIRE_BYTES);
+            let request =
+                api::WatchEventsRequest { after: after.unwrap_or_default().into(), follow: false };
             let first = client.watch_events(request).await?.into_inner().message().await?;
             first.map(Response::new).ok_or_else(|| Status::cancelled("it closed the connection"))
         };
-        let after = after.unwrap_or_default().into();
-        self.call(READ_TIMEOUT, api::WatchEventsRequest { after, follow: false }, send).await
+        self.read(send).await
     }
 
     /// Watches the events after the id `after`. With `None`, it starts at the oldest event that the

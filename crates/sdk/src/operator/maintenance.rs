@@ -12,10 +12,8 @@ use crate::Error;
 impl Operator {
     /// Sets whether work is revoked for waiting demand.
     pub async fn set_revocation(&self, mode: RevocationMode) -> Result<(), Error> {
-        let send =
-            |mut client: Client, request| async move { client.set_revocation(request).await };
         let request = api::SetRevocationRequest { mode: api::RevocationMode::from(mode).into() };
-        self.call(WAIT_TIMEOUT, request, send).await.map(drop)
+        self.wait(rpc!(Client::set_revocation, request)).await.map(drop)
     }
 
     /// Stops placing new tasks on these agents, named by hostname or id. Returns their ids.
@@ -72,14 +70,16 @@ impl Operator {
         action: Action,
         reason: &str,
     ) -> Result<Vec<String>, Error> {
-        let send =
-            |mut client: Client, request| async move { client.set_maintenance(request).await };
         let repeat = if matches!(action, Action::Gone(_)) { Repeat::Never } else { Repeat::Safe };
         let request = api::SetMaintenanceRequest {
             agents: agents.iter().map(|it| it.as_ref().into()).collect(),
             action: Some(action),
             reason: reason.into(),
         };
-        Ok(self.call_as(repeat, WAIT_TIMEOUT, request, send).await?.agent_ids)
+        Ok(self
+            .0
+            .call(repeat, WAIT_TIMEOUT, rpc!(Client::set_maintenance, request))
+            .await?
+            .agent_ids)
     }
 }

@@ -8,7 +8,7 @@ use allot_proto::{Missed, is_redirection, v1 as api};
 use tokio::time::timeout;
 use tonic::{Code, Response};
 
-use super::{Operator, READ_TIMEOUT, Repeat, WAIT_TIMEOUT};
+use super::{Operator, READ_TIMEOUT, Repeat};
 use crate::{Error, dial};
 
 /// Somewhat more than the leader gives a new member to catch up.
@@ -17,12 +17,7 @@ const ADD_TIMEOUT: Duration = Duration::from_secs(16 * 60);
 impl Operator {
     /// Returns once there is a leader. Like any call, it waits 15 seconds for one.
     pub async fn wait_for_leader(&self) -> Result<(), Error> {
-        self.0
-            .call(Repeat::Safe, READ_TIMEOUT, |channel| async move {
-                MastersClient::new(channel).find_leader(api::FindLeaderRequest {}).await
-            })
-            .await
-            .map(drop)
+        self.read(rpc!(MastersClient::find_leader, api::FindLeaderRequest {})).await.map(drop)
     }
 
     /// The state of each master, as the leader sees it. Without a leader, any master answers.
@@ -52,10 +47,8 @@ impl Operator {
     /// directory. Returns once it has caught up and votes, which may take minutes. Repeating the
     /// call is harmless.
     pub async fn add_master(&self, address: &str) -> Result<(), Error> {
-        let send = |channel| async move {
-            let request = api::AddMasterRequest { address: address.into() };
-            MastersClient::new(channel).add_master(request).await
-        };
+        let send =
+            rpc!(MastersClient::add_master, api::AddMasterRequest { address: address.into() });
         self.0.call(Repeat::Safe, ADD_TIMEOUT, send).await.map(drop)
     }
 
@@ -76,6 +69,6 @@ impl Operator {
                 removed => removed,
             }
         };
-        self.0.call(Repeat::Safe, WAIT_TIMEOUT, send).await.map(drop)
+        self.wait(send).await.map(drop)
     }
 }

@@ -3,15 +3,14 @@
 use allot_model::{Resources, RoleName, RoleSettings, RoleUpdate};
 use allot_proto::v1 as api;
 
-use super::{Client, Operator, Repeat, WAIT_TIMEOUT};
+use super::{Client, Operator, all_pages};
 use crate::Error;
 
 impl Operator {
     /// Every role that has settings, frameworks, tasks or reservations, and the roles above them.
     pub async fn roles(&self) -> Result<Vec<api::RoleView>, Error> {
-        let send = |mut client: Client, request| async move { client.list_roles(request).await };
-        let request = |page| api::ListRolesRequest { page };
-        self.list(request, send, |page| (page.roles, page.next_page_token)).await
+        let fetch = |page| self.read(rpc!(Client::list_roles, api::ListRolesRequest { page }));
+        all_pages(fetch, |it| (it.roles, it.next_page_token)).await
     }
 
     /// Changes a role's settings, and returns them all once they are stored. Offers that the new
@@ -21,9 +20,9 @@ impl Operator {
         role: &RoleName,
         update: RoleUpdate,
     ) -> Result<RoleSettings, Error> {
-        let send = |mut client: Client, request| async move { client.set_role(request).await };
         let request = api::SetRoleRequest::from((role.clone(), update));
-        let settings = self.call(WAIT_TIMEOUT, request, send).await?.settings.unwrap_or_default();
+        let settings =
+            self.wait(rpc!(Client::set_role, request)).await?.settings.unwrap_or_default();
         RoleSettings::try_from(settings)
             .map_err(|why| Error::Internal(format!("the master sent malformed settings: {why}")))
     }
@@ -31,9 +30,8 @@ impl Operator {
     /// Resets a role's settings to the defaults. Its tasks, reservations and sub-roles stay. It may
     /// fail with [`Error::CutOff`].
     pub async fn remove_role(&self, role: &RoleName) -> Result<(), Error> {
-        let send = |mut client: Client, request| async move { client.remove_role(request).await };
         let request = api::RemoveRoleRequest { role: role.to_string() };
-        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await.map(drop)
+        self.once(rpc!(Client::remove_role, request)).await.map(drop)
     }
 
     /// Reserves resources for a role on the agent with this id or hostname. This replaces the
@@ -45,10 +43,10 @@ impl Operator {
         role: &RoleName,
         resources: Resources,
     ) -> Result<api::ReserveResponse, Error> {
-        let send = |mut client: Client, request| async move { client.reserve(request).await };
-        let (role, resources) = (role.to_string(), Some(resources.into()));
-        self.call(WAIT_TIMEOUT, api::ReserveRequest { agent: agent.into(), role, resources }, send)
-            .await
+        let resources = Some(resources.into());
+        let request =
+            api::ReserveRequest { agent: agent.into(), role: role.to_string(), resources };
+        self.wait(rpc!(Client::reserve, request)).await
     }
 
     /// Removes a role's dynamic reservation on the agent with this id or hostname.
@@ -58,8 +56,7 @@ impl Operator {
         agent: &str,
         role: &RoleName,
     ) -> Result<api::UnreserveResponse, Error> {
-        let send = |mut client: Client, request| async move { client.unreserve(request).await };
         let request = api::UnreserveRequest { agent: agent.into(), role: role.to_string() };
-        self.call_as(Repeat::Never, WAIT_TIMEOUT, request, send).await
+        self.once(rpc!(Client::unreserve, request)).await
     }
 }

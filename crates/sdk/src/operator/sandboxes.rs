@@ -3,7 +3,7 @@
 use allot_model::{AgentId, TaskId};
 use allot_proto::v1 as api;
 
-use super::{Client, Operator, WAIT_TIMEOUT};
+use super::{Client, Operator};
 use crate::{Error, OutputReader};
 
 impl Operator {
@@ -34,23 +34,21 @@ impl Operator {
         path: &str,
         offset: u64,
     ) -> Result<api::ReadFileResponse, Error> {
-        let send = |mut client: Client, request| async move { client.read_file(request).await };
         let request = api::ReadFileRequest { task_id: task.to_string(), path: path.into(), offset };
-        self.call(WAIT_TIMEOUT, request, send).await
+        self.wait(rpc!(Client::read_file, request)).await
     }
 
     /// The present resource usage of one agent's live tasks. While the agent is disconnected, the
     /// call is refused as busy.
     pub async fn usage(&self, agent: &AgentId) -> Result<api::ReadUsageResponse, Error> {
-        let send = |mut client: Client, request| async move { client.read_usage(request).await };
-        self.call(WAIT_TIMEOUT, api::ReadUsageRequest { agent_id: agent.to_string() }, send).await
+        let request = api::ReadUsageRequest { agent_id: agent.to_string() };
+        self.wait(rpc!(Client::read_usage, request)).await
     }
 
     pub(crate) async fn read_output(
         &self,
         request: api::ReadOutputRequest,
     ) -> Result<api::ReadOutputResponse, Error> {
-        let send = |mut client: Client, request| async move { client.read_output(request).await };
-        self.call(WAIT_TIMEOUT, request, send).await
+        self.wait(rpc!(Client::read_output, request)).await
     }
 }

@@ -37,8 +37,7 @@ struct Declared {
 
 impl Demands {
     pub(super) fn new(first_role: RoleName) -> Self {
-        let (declared, changed) = Default::default();
-        Self { declared, queues: Queues::new(first_role), changed }
+        Self { declared: HashMap::new(), queues: Queues::new(first_role), changed: BTreeSet::new() }
     }
 
     /// The program's demand with this key, unless its count is zero.

@@ -187,7 +187,8 @@ impl State {
         let ranked = slots.iter_mut().filter_map(|slot| {
             let demand = self.demands.declared(&slot.0);
             let demand = demand.filter(|it| it.in_executors == task.executor().is_some())?;
-            let (shape, requirements) = (&demand.shape, &task.resources);
+            let shape = &demand.shape;
+            let requirements = &task.resources;
             let differs = shape.amounts() != requirements.amounts();
             if is_open && (differs || slot.1 == 0) {
                 return None;

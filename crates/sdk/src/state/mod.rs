@@ -192,7 +192,8 @@ impl State {
     /// The first call of a connection.
     pub fn subscription(&mut self) -> Call {
         self.must_resubscribe = false;
-        let (info, instance) = (self.info.clone(), self.instance.clone());
+        let info = self.info.clone();
+        let instance = self.instance.clone();
         Call::Subscribe(Subscribe { info, instance, claim: self.claim.clone() })
     }
 

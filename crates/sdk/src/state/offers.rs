@@ -61,12 +61,13 @@ impl State {
             if self.launch_submitted(&offer) {
                 return;
             }
-            match (self.is_wanted(&offer), offer.open) {
-                (true, _) => {}
-                // The master sent it before it saw the suppression. Declining would set a filter,
-                // which would only delay later demand.
-                (false, true) => return self.return_offer(&offer),
-                (false, false) => return self.send_decline(&offer, MIN_REFUSAL),
+            if !self.is_wanted(&offer) {
+                // The master sent this open offer before it saw the suppression. Declining would set a
+                // filter, which would only delay later demand.
+                if offer.open {
+                    return self.return_offer(&offer);
+                }
+                return self.send_decline(&offer, MIN_REFUSAL);
             }
         }
         if !has_pending_event {

@@ -121,10 +121,12 @@ impl State {
     pub(super) fn identify(&mut self, task: &mut Task) -> (TaskId, u64) {
         self.counter += 1;
         let id = task.id.get_or_insert_with(|| {
-            let (name, instance) = (self.info.name.as_str(), self.instance.as_str());
-            let (name, instance) =
-                (&name[..name.len().min(64)], &instance[..instance.len().min(12)]);
-            let id = format!("{name}.{instance}.{}", self.counter);
+            let id = format!(
+                "{:.64}.{:.12}.{}",
+                self.info.name.as_str(),
+                self.instance.as_str(),
+                self.counter
+            );
             id.parse().expect("valid names and a number make a valid id")
         });
         (id.clone(), self.counter)
@@ -174,7 +176,8 @@ impl State {
         let reference = tracked.reference();
         match (tracked.stage, &tracked.origin) {
             (Stage::Queued, Origin::Submitted { task, position }) => {
-                let (common, position) = (task.common.clone(), *position);
+                let common = task.common.clone();
+                let position = *position;
                 self.advance_array(id);
                 self.demands.queues.dequeue(&common.requirements, position);
                 self.end(id.clone(), killed_before_launch(reference.task, self.clock.wall));
