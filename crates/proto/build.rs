@@ -13,7 +13,12 @@ const API: [&str; 7] = [
     "allot/v1/operator.proto",
     "allot/v1/scheduler.proto",
 ];
-const STORE: [&str; 2] = ["allot/store/master.proto", "allot/store/replication.proto"];
+const STORE: [&str; 4] = [
+    "allot/store/jobs.proto",
+    "allot/store/run.proto",
+    "allot/store/master.proto",
+    "allot/store/replication.proto",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");

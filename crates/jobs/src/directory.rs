@@ -5,9 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use allot_sdk::{Invalid, Refusal, RefusalKind, suggestion};
+use parking_lot::Mutex;
 
 use crate::scheduler::Owner;
 
@@ -43,17 +44,13 @@ struct Entries {
 }
 
 impl Directory {
-    fn lock(&self) -> MutexGuard<'_, Entries> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn get(&self, name: &str) -> Option<Entry> {
-        self.lock().by_name.get(name).cloned()
+        self.0.lock().by_name.get(name).cloned()
     }
 
     /// Fails if `owner` is new, and the limit on owners has been reached.
     pub fn check_owner_limit(&self, owner: &Owner) -> Result<(), Invalid> {
-        let counts = &self.lock().counts;
+        let counts = &self.0.lock().counts;
         let added = usize::from(!counts.contains_key(owner));
         Invalid::unless_within("principals with jobs", counts.len() + added, OWNERS)
     }
@@ -61,7 +58,7 @@ impl Directory {
     /// Adds or replaces an entry. Returns false, and changes nothing, if another owner has the
     /// name.
     pub fn put(&self, name: &str, entry: Entry) -> bool {
-        let entries = &mut *self.lock();
+        let entries = &mut *self.0.lock();
         match entries.by_name.get_mut(name) {
             Some(old) if old.owner != entry.owner => return false,
             Some(old) => *old = entry,
@@ -74,13 +71,13 @@ impl Directory {
     }
 
     pub fn set_readiness(&self, name: &str, readiness: Readiness) {
-        if let Some(entry) = self.lock().by_name.get_mut(name) {
+        if let Some(entry) = self.0.lock().by_name.get_mut(name) {
             entry.readiness = readiness;
         }
     }
 
     pub fn remove(&self, name: &str) {
-        let entries = &mut *self.lock();
+        let entries = &mut *self.0.lock();
         let Some(Entry { owner, .. }) = entries.by_name.remove(name) else { return };
         entries.counts.entry(owner.clone()).and_modify(|count| *count -= 1);
         if entries.counts.get(&owner) == Some(&0) {
@@ -89,12 +86,12 @@ impl Directory {
     }
 
     pub fn owners(&self) -> Vec<Owner> {
-        self.lock().counts.keys().cloned().collect()
+        self.0.lock().counts.keys().cloned().collect()
     }
 
     /// Up to `size` jobs whose names come after `token`, in order.
     pub fn page(&self, token: &str, size: usize) -> Vec<(String, Owner)> {
-        let entries = self.lock();
+        let entries = self.0.lock();
         let later = entries.by_name.range::<str, _>((Excluded(token), Unbounded));
         later.take(size).map(|(name, it)| (name.clone(), it.owner.clone())).collect()
     }
@@ -104,8 +101,8 @@ impl Directory {
     }
 
     /// The full name of the job with this name or unique prefix.
-    pub fn whole_name(&self, text: &str) -> Result<String, Refusal> {
-        let names: Vec<_> = (self.lock().by_name.range::<str, _>((Included(text), Unbounded)))
+    pub fn full_name(&self, text: &str) -> Result<String, Refusal> {
+        let names: Vec<_> = (self.0.lock().by_name.range::<str, _>((Included(text), Unbounded)))
             .map(|(name, _)| name.clone())
             .take_while(|name| !text.is_empty() && name.starts_with(text))
             .take(5)
@@ -129,7 +126,7 @@ impl Directory {
     /// `remedy`.
     pub fn describe_absence(&self, name: &str, remedy: &str) -> String {
         let name = &name[..name.floor_char_boundary(80)];
-        let entries = self.lock();
+        let entries = self.0.lock();
         let before = entries.by_name.range::<str, _>((Unbounded, Excluded(name))).rev();
         let after = entries.by_name.range::<str, _>((Excluded(name), Unbounded));
         let near = before.take(NEIGHBOURS).chain(after.take(NEIGHBOURS));

@@ -202,12 +202,10 @@ impl Driver {
         let operator = Operator::connect_with(masters, credentials.clone()).await?;
         let builder = Framework::builder(framework_of(owner)).failover_timeout(limits::TIMEOUT);
         let builder = roles.iter().fold(builder, |builder, role| builder.role(role));
-        let framework = self
-            .jobs
-            .serve_reads_during(builder.credentials(credentials.clone()).connect(masters))
-            .await?;
-        self.link =
-            Some(Link { framework, placements: PlacementLookup::new(operator, addresses.clone()) });
+        let connect = builder.credentials(credentials.clone()).connect(masters);
+        let framework = self.jobs.serve_reads_during(connect).await?;
+        let placements = PlacementLookup::new(operator, addresses.clone());
+        self.link = Some(Link { framework, placements });
         self.stored_roles = Some(roles);
         self.may_be_idle = true;
         Ok(())

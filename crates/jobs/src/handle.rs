@@ -68,14 +68,13 @@ impl Jobs {
             let found = self.owners.directory.page(&page.token, size);
             let next_page_token = found.get(size - 1).map(|it| it.0.clone()).unwrap_or_default();
             let mut by_owner = BTreeMap::<_, Vec<_>>::new();
-            found
-                .into_iter()
-                .for_each(|(name, owner)| by_owner.entry(owner).or_default().push(name));
+            for (name, owner) in found {
+                by_owner.entry(owner).or_default().push(name);
+            }
             let mut jobs = Vec::new();
             for (owner, names) in by_owner {
-                jobs.extend(
-                    self.read(caller, &owner, move |it, now| Ok(it.summaries(now, &names))).await?,
-                );
+                let read = move |it: &Scheduler, now| Ok(it.summaries(now, &names));
+                jobs.extend(self.read(caller, &owner, read).await?);
             }
             jobs.sort_unstable_by(|a, b| a.name.cmp(&b.name));
             Ok(api::ListJobsResponse { jobs, next_page_token })
@@ -89,21 +88,15 @@ impl Jobs {
         job: String,
     ) -> Result<api::JobView, Error> {
         self.throttled_call(caller, async {
-            let name = self.owners.directory.whole_name(&job)?;
+            let name = self.owners.directory.full_name(&job)?;
             let owner = self.owners.directory.owner_of(&name)?;
             self.read(caller, &owner, move |scheduler, now| scheduler.view(now, &name)).await
         })
         .await
     }
 
-    /// The endpoints of the service with this name or unique prefix.
-    pub(crate) async fn endpoints_by_prefix(
-        &self,
-        caller: &Caller,
-        job: &str,
-    ) -> Result<api::ListEndpointsResponse, Error> {
-        let name = self.call(async { Ok(self.owners.directory.whole_name(job)?) }).await?;
-        Ok(self.endpoints(caller, Some(name)).await?.pop().unwrap_or_default())
+    pub(crate) async fn full_name(&self, prefix: &str) -> Result<String, Error> {
+        self.call(async { Ok(self.owners.directory.full_name(prefix)?) }).await
     }
 
     /// The endpoints of the service with exactly this name, or of all services.
@@ -120,9 +113,8 @@ impl Jobs {
             let mut all = Vec::new();
             for owner in owners {
                 let name = name.clone();
-                all.extend(
-                    self.read(caller, &owner, move |it, _| it.endpoints(name.as_deref())).await?,
-                );
+                let read = move |it: &Scheduler, _| it.endpoints(name.as_deref());
+                all.extend(self.read(caller, &owner, read).await?);
             }
             all.sort_unstable_by(|a, b| a.job.cmp(&b.job));
             Ok(all)
@@ -138,11 +130,8 @@ impl Jobs {
         self.throttled_call(&caller, async {
             let owner = self.owner_for(&caller, &request)?;
             let grant = caller.clone();
-            let (mut plan, question) = self
-                .read(&caller, &owner, move |scheduler, _| {
-                    scheduler.plan(grant.as_deref(), request)
-                })
-                .await?;
+            let read = move |it: &Scheduler, _| it.plan(grant.as_deref(), request);
+            let (mut plan, question) = self.read(&caller, &owner, read).await?;
             let operator = self.owners.cluster.operator(principal(&caller)).await?;
             let room = operator.count_room_for(question).await?;
             plan.room = Some(room.tasks);
@@ -230,7 +219,7 @@ impl Jobs {
                 let _ = reply.send(seen);
             }
         });
-        let handle = self.owners.driver_of(owner)?;
+        let handle = self.owners.driver_of(owner, None)?;
         handle.reads.send(read).await.map_err(|_| busy())?;
         Ok(replied.await.map_err(|_| busy())??)
     }
@@ -242,12 +231,12 @@ impl Jobs {
         act: impl FnOnce(&mut Scheduler, Time) -> Result<(T, Effects), Refusal> + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, replied) = oneshot::channel();
-        let change: Change = Box::new(move |handle| {
+        let change: Change = Box::new(move |loaded| {
             if reply.is_closed() {
                 // The caller has timed out, and would not expect the change to be made now.
                 return None;
             }
-            match handle.and_then(|(scheduler, now)| Ok(act(scheduler, now)?)) {
+            match loaded.and_then(|(scheduler, now)| Ok(act(scheduler, now)?)) {
                 Ok((value, effects)) => {
                     let reply: Reply = Box::new(|stored| drop(reply.send(stored.map(|()| value))));
                     Some((effects, reply))
@@ -258,7 +247,7 @@ impl Jobs {
                 }
             }
         });
-        let handle = self.owners.driver_of(owner)?;
+        let handle = self.owners.driver_of(owner, None)?;
         handle.changes.send(change).await.map_err(|_| busy())?;
         replied.await.map_err(|_| busy())?
     }

@@ -1,4 +1,4 @@
-//! The job scheduler: services, batch arrays and cron jobs. It uses only the SDK.
+//! The job scheduler: services, batch arrays and cron jobs. It is a framework on the SDK.
 //!
 //! ```text
 //! service (gRPC), discovery (HTTP) ──▶ owners ──▶ directory: each job's name, owner and readiness

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use allot_sdk::{Credentials, Error, Operator, Principal, api};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::sleep;
 use tracing::warn;
@@ -12,7 +13,7 @@ use tracing::warn;
 use crate::directory::Directory;
 use crate::driver::{Change, Driver, DriverConfig, RETRY, Read, Requests};
 use crate::placements::Addresses;
-use crate::scheduler::{FRAMEWORK, Owner};
+use crate::scheduler::{FRAMEWORK, Owner, framework_of};
 
 /// The length of an owner's queue of changes, and of its queue of reads.
 const WAITING_REQUESTS: usize = 256;
@@ -67,10 +68,6 @@ impl Owners {
         })
     }
 
-    fn drivers(&self) -> MutexGuard<'_, BTreeMap<Owner, Arc<DriverHandle>>> {
-        self.drivers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Starts a driver for each owner that has stored jobs. They load their jobs in parallel.
     pub async fn take_over(self: Arc<Self>) {
         let (loading, mut all_loaded) = mpsc::channel(1);
@@ -89,18 +86,15 @@ impl Owners {
         let listed = self.cluster.operator(None).await?.frameworks().await?.into_iter();
         let live = listed.filter(|it| it.state() != api::FrameworkState::Removed);
         for info in live.filter_map(|it| it.info) {
-            let owner = match info.name.strip_prefix(FRAMEWORK) {
-                Some("") => None,
-                Some(rest) => match rest.strip_prefix('.').map(str::parse) {
-                    Some(Ok(principal)) => Some(principal),
-                    _ => continue,
-                },
-                None => continue,
-            };
+            let owner =
+                info.name.strip_prefix(FRAMEWORK).and_then(|it| it.strip_prefix('.')?.parse().ok());
+            if info.name != framework_of(&owner) {
+                continue;
+            }
             // Connect with one role only. The others are added when tasks need them, which drops
             // unused roles.
             let roles = info.roles.into_iter().take(1).collect();
-            self.start(&owner, Some((roles, loading.clone())))?;
+            self.driver_of(&owner, Some((roles, loading.clone())))?;
         }
         Ok(())
     }
@@ -111,17 +105,13 @@ impl Owners {
         let _ = self.is_complete.subscribe().wait_for(|&it| it).await;
     }
 
-    /// Starts the owner's driver if it is not running.
-    pub fn driver_of(self: &Arc<Self>, owner: &Owner) -> Result<Arc<DriverHandle>, Error> {
-        self.start(owner, None)
-    }
-
-    fn start(
+    /// Returns the owner's driver, which is started if it is not running.
+    pub fn driver_of(
         self: &Arc<Self>,
         owner: &Owner,
         stored: Option<(Vec<String>, mpsc::Sender<()>)>,
     ) -> Result<Arc<DriverHandle>, Error> {
-        let mut drivers = self.drivers();
+        let mut drivers = self.drivers.lock();
         if let Some(running) = drivers.get(owner) {
             return Ok(running.clone());
         }
@@ -154,7 +144,7 @@ impl Owners {
 /// Stops a driver that has no jobs, unless a request is on its way to it.
 fn retire(owners: &Weak<Owners>, owner: &Owner) {
     let Some(owners) = owners.upgrade() else { return };
-    let mut drivers = owners.drivers();
+    let mut drivers = owners.drivers.lock();
     if drivers.get(owner).is_some_and(|it| Arc::strong_count(it) == 1) {
         drivers.remove(owner);
     }

@@ -1,10 +1,11 @@
 //! Looks up a task's agent, address and ports, which its events do not contain.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_sdk::{Error, FrameworkId, Operator, RefusalKind, Task, TaskId, TaskQuery, api};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::scheduler::Placement;
@@ -59,8 +60,7 @@ impl PlacementLookup {
     }
 
     async fn address_of(&self, agent: &str) -> Result<Option<String>, Error> {
-        let shared = || self.addresses.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((known, listed_at)) = &*shared()
+        if let Some((known, listed_at)) = &*self.addresses.0.lock()
             && listed_at.elapsed() < ADDRESS_CACHE_TTL
             && let Some(address) = known.get(agent)
         {
@@ -70,7 +70,7 @@ impl PlacementLookup {
         let known: BTreeMap<_, _> =
             agents.map(|mut it| (it.id, it.attributes.remove("address"))).collect();
         let address = known.get(agent).cloned().flatten();
-        *shared() = Some((known, Instant::now()));
+        *self.addresses.0.lock() = Some((known, Instant::now()));
         Ok(address)
     }
 }

@@ -4,8 +4,9 @@
 //! principal could slow down another's jobs.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Duration, Instant, sleep_until};
 
@@ -33,7 +34,7 @@ impl ReadLimits {
     pub fn get(&self, principal: Owner) -> Arc<ReadLimit> {
         let refilled_at = principal.is_some().then(|| Mutex::new(Instant::now()));
         let fresh = || Arc::new(ReadLimit { turns: Semaphore::new(READS_AT_ONCE), refilled_at });
-        let mut read_limits = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut read_limits = self.0.lock();
         read_limits.entry(principal).or_insert_with(fresh).clone()
     }
 }
@@ -49,8 +50,7 @@ impl ReadLimit {
     }
 
     fn throttled_until(&self, now: Instant) -> Option<Instant> {
-        let refilled_at =
-            *self.refilled_at.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner);
+        let refilled_at = *self.refilled_at.as_ref()?.lock();
         let rest = refilled_at.duration_since(now).saturating_sub(BURST * TIME_SHARE_DIVISOR);
         (!rest.is_zero()).then(|| now + rest)
     }
@@ -58,7 +58,7 @@ impl ReadLimit {
     /// Counts the time for which a read has occupied an owner's thread.
     pub fn charge(&self, began: Instant, ended: Instant) {
         if let Some(at) = &self.refilled_at {
-            let mut at = at.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut at = at.lock();
             *at = began.max(*at) + (ended - began) * TIME_SHARE_DIVISOR;
         }
     }

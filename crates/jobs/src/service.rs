@@ -20,11 +20,9 @@ type Answer<T> = Result<Response<T>, Status>;
 pub struct Submitter(pub Option<Arc<Grant>>);
 
 fn submitter<T>(request: Request<T>) -> Result<(Caller, T), Status> {
-    let Submitter(grant) = request
-        .extensions()
-        .get()
-        .cloned()
-        .ok_or_else(|| Status::internal("the call has no submitter"))?;
+    let submitter = request.extensions().get().cloned();
+    let Submitter(grant) =
+        submitter.ok_or_else(|| Status::internal("the call has no submitter"))?;
     Ok((grant, request.into_inner()))
 }
 
@@ -46,12 +44,9 @@ impl jobs_server::Jobs for Jobs {
         let (caller, request) = submitter(request)?;
         let name = request.spec.as_ref().map(|it| it.name.clone()).unwrap_or_default();
         let principal = caller.as_ref().map(|it| it.principal.to_string());
-        let plan = self.run(caller, request).await;
-        answer(
-            plan.inspect(|it| {
-                tracing::info!(principal, "job {name} is at revision {}", it.revision)
-            }),
-        )
+        let plan = self.run(caller, request).await.map_err(Error::into_status)?;
+        tracing::info!(principal, "job {name} is at revision {}", plan.revision);
+        Ok(Response::new(plan))
     }
 
     async fn plan_job(&self, request: Request<api::RunJobRequest>) -> Answer<api::JobPlan> {
@@ -78,10 +73,9 @@ impl jobs_server::Jobs for Jobs {
             Status::invalid_argument("the change is missing, or is of an unknown kind")
         })?;
         let principal = caller.as_ref().map(|it| it.principal.to_string());
-        let view = self.change(caller, job, change).await;
-        answer(
-            view.inspect(|it| tracing::info!(principal, "job {} is changed: {change:?}", it.name)),
-        )
+        let view = self.change(caller, job, change).await.map_err(Error::into_status)?;
+        tracing::info!(principal, "job {} is changed: {change:?}", view.name);
+        Ok(Response::new(view))
     }
 
     async fn list_endpoints(
@@ -89,6 +83,7 @@ impl jobs_server::Jobs for Jobs {
         request: Request<api::GetJobRequest>,
     ) -> Answer<api::ListEndpointsResponse> {
         let (caller, request) = submitter(request)?;
-        answer(self.endpoints_by_prefix(&caller, &request.job).await)
+        let name = self.full_name(&request.job).await.map_err(Error::into_status)?;
+        answer(self.endpoints(&caller, Some(name)).await.map(|mut it| it.pop().unwrap_or_default()))
     }
 }

@@ -7,11 +7,13 @@
 //! `allot-run.progress` is a snapshot, and `allot-run.log.N` are the segments of its [`NoteLog`].
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use allot_model::Indices;
+use allot_proto::store::{RunLog, RunLogEntry, RunOffsets, RunSnapshot, RunTotals};
 use allot_sdk::batch::{Attempts, Batch, Decision, EndCause, Policy};
 use allot_sdk::{Error, Framework, NoteKey, NoteLog, Stream};
+use parking_lot::Mutex;
 use prost::Message;
 
 use super::attempt::Attempt;
@@ -59,7 +61,7 @@ pub struct Progress {
     /// The indices at which an attempt has ended since the last save.
     unsaved: Indices,
     /// As last saved.
-    saved_totals: StoredTotals,
+    saved_totals: RunTotals,
 }
 
 /// Which output has been written to the terminal. The console's thread updates it.
@@ -77,90 +79,17 @@ struct ShownState {
     has_gaps: bool,
 }
 
-/// A stored format that other releases read, so never reuse a field number.
-#[derive(Message)]
-struct StoredProgress {
-    /// Has an extra 0 at the end if a log may follow. Release 0.1, which knows no log, then refuses
-    /// to attach instead of running finished tasks again.
-    #[prost(uint64, repeated, tag = "1")]
-    done: Vec<u64>,
-    #[prost(uint64, tag = "2")]
-    failed: u64,
-    #[prost(btree_map = "uint64, uint32", tag = "3")]
-    retries: BTreeMap<u64, u32>,
-    #[prost(uint32, tag = "4")]
-    exit_code: u32,
-    #[prost(uint32, optional, tag = "5")]
-    stopped: Option<u32>,
-    #[prost(uint64, repeated, tag = "6")]
-    shown: Vec<u64>,
-    #[prost(btree_map = "uint64, uint32", tag = "7")]
-    revocations: BTreeMap<u64, u32>,
-    #[prost(bool, tag = "20")]
-    has_gaps: bool,
-    #[prost(uint64, tag = "21")]
-    epoch: u64,
-}
-
-/// Protobuf merges concatenated messages, so a whole log decodes as one of these.
-#[derive(Message)]
-struct StoredChanges {
-    #[prost(message, repeated, tag = "1")]
-    ends: Vec<StoredEnd>,
-    #[prost(uint64, repeated, tag = "2")]
-    shown: Vec<u64>,
-    /// Only the last entry matters.
-    #[prost(message, repeated, tag = "3")]
-    totals: Vec<StoredTotals>,
-}
-
-/// The state of an index after one of its attempts has ended.
-#[derive(Message)]
-struct StoredEnd {
-    #[prost(uint64, tag = "1")]
-    index: u64,
-    #[prost(bool, tag = "2")]
-    is_done: bool,
-    #[prost(uint32, tag = "3")]
-    retry: u32,
-    #[prost(uint32, tag = "4")]
-    revocations: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, Message)]
-struct StoredTotals {
-    #[prost(uint64, tag = "1")]
-    failed: u64,
-    #[prost(uint32, tag = "2")]
-    exit_code: u32,
-    #[prost(uint32, optional, tag = "3")]
-    stopped: Option<u32>,
-    #[prost(bool, tag = "4")]
-    has_gaps: bool,
-}
-
-#[derive(Message)]
-struct StoredOffsets {
-    /// For each attempt: its index, retry, revocations and drops, then its two offsets.
-    #[prost(uint64, repeated, tag = "1")]
-    rows: Vec<u64>,
-}
-
 fn attempts(failures: u32, requeues: u32) -> Attempts {
     Attempts { failures, requeues, ..Attempts::default() }
 }
 
 impl Shown {
-    fn lock(&self) -> MutexGuard<'_, ShownState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn offsets(&self, attempt: Attempt) -> [u64; 2] {
-        self.lock().offsets.get(&attempt).copied().unwrap_or_default()
+        self.0.lock().offsets.get(&attempt).copied().unwrap_or_default()
     }
 
     pub fn advance(&self, attempt: Attempt, stream: Stream, offset: u64) {
-        let mut shown = self.lock();
+        let mut shown = self.0.lock();
         if !shown.complete.contains(attempt.index) {
             let offsets = shown.offsets.entry(attempt).or_default();
             offsets[usize::from(stream == Stream::Stderr)] = offset;
@@ -169,7 +98,7 @@ impl Shown {
 
     /// Records that the index has ended, and that all its output has been shown.
     pub fn finish(&self, index: u64) {
-        let mut shown = self.lock();
+        let mut shown = self.0.lock();
         shown.complete.insert(index);
         shown.unsaved.insert(index);
         let first = |index| Attempt { index, counts: Attempts::default() };
@@ -178,15 +107,15 @@ impl Shown {
 
     /// Records that some output is lost.
     pub fn mark_incomplete(&self) {
-        self.lock().has_gaps = true;
+        self.0.lock().has_gaps = true;
     }
 
     pub fn has_gaps(&self) -> bool {
-        self.lock().has_gaps
+        self.0.lock().has_gaps
     }
 
     pub fn complete(&self) -> Indices {
-        self.lock().complete.clone()
+        self.0.lock().complete.clone()
     }
 }
 
@@ -217,9 +146,9 @@ impl Progress {
     /// The notes to set for what has changed. They are ordered so that the progress stays readable
     /// if only the first few are stored.
     fn writes(&mut self) -> Vec<(NoteKey, Vec<u8>)> {
-        let shown = std::mem::take(&mut self.shown.lock().unsaved);
+        let shown = std::mem::take(&mut self.shown.0.lock().unsaved);
         let ended = std::mem::take(&mut self.unsaved);
-        let totals = StoredTotals {
+        let totals = RunTotals {
             failed: self.failed(),
             exit_code: self.exit_code.into(),
             stopped: self.stopped.map(u32::from),
@@ -232,34 +161,34 @@ impl Progress {
         let end = |index| {
             let Attempts { failures: retry, requeues: revocations, .. } =
                 self.batch.attempts(index);
-            StoredEnd { index, is_done: self.batch.ended.contains(index), retry, revocations }
+            RunLogEntry { index, is_done: self.batch.ended.contains(index), retry, revocations }
         };
-        let changes = StoredChanges {
+        let changes = RunLog {
             ends: ended.ranges().flatten().map(end).collect(),
             shown: shown.ranges().flatten().collect(),
             totals: Vec::new(),
         };
-        let latest = StoredChanges { totals: vec![totals], ..StoredChanges::default() };
+        let latest = RunLog { totals: vec![totals], ..RunLog::default() };
         match self.log.append(&changes.encode_to_vec(), &latest.encode_to_vec(), MAX_SEGMENTS) {
             Some((number, segment)) => vec![(segment_key(number), segment)],
             None => self.snapshot(totals),
         }
     }
 
-    fn snapshot(&mut self, totals: StoredTotals) -> Vec<(NoteKey, Vec<u8>)> {
-        let StoredTotals { failed, exit_code, stopped, has_gaps } = totals;
+    fn snapshot(&mut self, totals: RunTotals) -> Vec<(NoteKey, Vec<u8>)> {
+        let RunTotals { failed, exit_code, stopped, has_gaps } = totals;
         let counts = |count: fn(Attempts) -> u32| {
             let all = self.batch.all_attempts().map(|(index, it)| (index, count(it)));
             all.filter(|&(_, count)| count != 0).collect()
         };
-        let mut stored = StoredProgress {
+        let mut stored = RunSnapshot {
             done: self.batch.ended.to_lengths(),
             failed,
             retries: counts(|it| it.failures),
             revocations: counts(|it| it.requeues),
             exit_code,
             stopped,
-            shown: self.shown.lock().complete.to_lengths(),
+            shown: self.shown.0.lock().complete.to_lengths(),
             has_gaps,
             epoch: self.log.next_epoch(),
         };
@@ -276,9 +205,9 @@ impl Progress {
             let Attempts { failures, requeues, drops, .. } = it.counts;
             [it.index, failures.into(), requeues.into(), drops.into(), offsets[0], offsets[1]]
         };
-        let rows = self.shown.lock().offsets.iter().take(MAX_OFFSETS).flat_map(row).collect();
+        let rows = self.shown.0.lock().offsets.iter().take(MAX_OFFSETS).flat_map(row).collect();
         self.save(framework)?;
-        framework.set_note(offsets_key(), StoredOffsets { rows }.encode_to_vec())
+        framework.set_note(offsets_key(), RunOffsets { rows }.encode_to_vec())
     }
 
     /// `None` if the notes are not those of a run.
@@ -288,18 +217,18 @@ impl Progress {
 
     fn read(note: impl Fn(NoteKey) -> Arc<[u8]>) -> Option<(RunSpec, Self)> {
         let spec = RunSpec::decode(&note(spec_key()))?;
-        let mut stored = StoredProgress::decode(&*note(progress_key())).ok()?;
+        let mut stored = RunSnapshot::decode(&*note(progress_key())).ok()?;
         if stored.done.len() % 2 == 1 {
             stored.done.pop().filter(|&mark| mark == 0)?;
         }
         let segment = |number| Some(note(segment_key(number))).filter(|it| !it.is_empty());
         let (log, changes) = NoteLog::read(stored.epoch, segment);
-        let changes = StoredChanges::decode(&*changes).ok()?;
-        let StoredProgress { failed, exit_code, stopped, has_gaps, .. } = stored;
+        let changes = RunLog::decode(&*changes).ok()?;
+        let RunSnapshot { failed, exit_code, stopped, has_gaps, .. } = stored;
         let totals = changes.totals.last().copied();
-        let totals = totals.unwrap_or(StoredTotals { failed, exit_code, stopped, has_gaps });
+        let totals = totals.unwrap_or(RunTotals { failed, exit_code, stopped, has_gaps });
         let mut offsets = BTreeMap::new();
-        for row in StoredOffsets::decode(&*note(offsets_key())).ok()?.rows.chunks(6) {
+        for row in RunOffsets::decode(&*note(offsets_key())).ok()?.rows.chunks(6) {
             let &[index, retry, revocations, drops, stdout, stderr] = row else { return None };
             let mut counts = attempts(retry.try_into().ok()?, revocations.try_into().ok()?);
             counts.drops = drops.try_into().ok()?;
@@ -311,19 +240,15 @@ impl Progress {
             complete.insert(within_run(index)?);
         }
         offsets.retain(|attempt, _| !complete.contains(attempt.index));
-        let shown = ShownState {
-            complete,
-            unsaved: Indices::default(),
-            offsets,
-            has_gaps: totals.has_gaps,
-        };
+        let shown =
+            ShownState { complete, offsets, has_gaps: totals.has_gaps, ..Default::default() };
         let mut batch = Batch::new(spec.count);
         batch.ended = Indices::from_lengths(&stored.done, spec.count)?;
         for &index in stored.retries.keys().chain(stored.revocations.keys()) {
             let count = |counts: &BTreeMap<u64, u32>| counts.get(&index).copied().unwrap_or(0);
             batch.set_attempts(index, attempts(count(&stored.retries), count(&stored.revocations)));
         }
-        for StoredEnd { index, is_done, retry, revocations } in changes.ends {
+        for RunLogEntry { index, is_done, retry, revocations } in changes.ends {
             batch.set_attempts(within_run(index)?, attempts(retry, revocations));
             if is_done {
                 batch.ended.insert(index);

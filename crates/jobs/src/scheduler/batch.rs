@@ -11,6 +11,7 @@ use allot_sdk::{Indices, Time};
 use super::Context;
 use super::job::{Job, LiveTask, Phase, Revision, TaskName};
 use super::run::{Run, UNKNOWN_REVISION};
+use super::stored::log_entry;
 use crate::spec::{Batch, Kind};
 
 /// The most tasks of a run that wait for resources or for their backoff to end.
@@ -85,7 +86,7 @@ impl Job {
             run.revision_progress(task.revision, work).ended.insert(task.index);
             run.last_tags.remove(&task.index);
         }
-        self.saved.unsaved.add(run, task.index, task.revision);
+        self.saved.unsaved.push(log_entry(run, task.index, task.revision));
         let key = (task.series, task.index);
         if has_ended {
             self.backoffs.remove(&key);

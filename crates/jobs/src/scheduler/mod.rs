@@ -10,7 +10,6 @@ mod arrays;
 mod batch;
 mod clock;
 mod cron;
-mod end_log;
 mod job;
 mod requests;
 mod revision;

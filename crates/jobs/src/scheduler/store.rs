@@ -6,11 +6,11 @@
 use std::collections::BTreeSet;
 use std::mem;
 
+use allot_proto::store::{JobLog, JobLogEntry};
 use allot_sdk::NoteLog;
 use prost::Message;
 
 use super::Effect;
-use super::end_log::EndLog;
 use super::job::{Job, State};
 use super::run::Run;
 use super::stored::{encode_revision, encode_state};
@@ -24,7 +24,7 @@ pub struct Saved {
     revisions: BTreeSet<u64>,
     log: NoteLog,
     /// The ends since the last write.
-    pub unsaved: EndLog,
+    pub unsaved: Vec<JobLogEntry>,
     /// Must be set when a run's indices change other than by a task's end, because `header` does
     /// not show that.
     pub needs_snapshot: bool,
@@ -91,10 +91,12 @@ impl Job {
             }
             // A service never starts a log: it has no ends to record, and may need its fourth note
             // for a spec.
-            let latest = EndLog::of_last_failure(&state.last_failure).encode_to_vec();
-            if !ends.is_empty()
+            let latest =
+                JobLog { ends: Vec::new(), last_failure: Some(state.last_failure.clone()) };
+            let changes = JobLog { ends, last_failure: None }.encode_to_vec();
+            if !changes.is_empty()
                 && let Some((number, value)) =
-                    saved.log.append(&ends.encode_to_vec(), &latest, most_segments)
+                    saved.log.append(&changes, &latest.encode_to_vec(), most_segments)
             {
                 return vec![segment(number, value)];
             }

@@ -89,6 +89,6 @@ fn a_client_that_is_cut_off_after_any_write_leaves_all_that_it_had_saved() {
         }
     }
     assert!(most_segments > 2, "{most_segments}");
-    let stored = StoredProgress::decode(&*notes[&progress_key()]).unwrap();
+    let stored = RunSnapshot::decode(&*notes[&progress_key()]).unwrap();
     assert_eq!(Indices::from_lengths(&stored.done, 900), None, "0.1 would miss the log");
 }
