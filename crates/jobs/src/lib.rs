@@ -5,7 +5,7 @@
 //!                                        │
 //!            for each owner, a thread: driver ◀──▶ its framework, and its notes
 //!                                        │
-//!                                     machine: every decision, with no I/O
+//!                                   scheduler: every decision, with no I/O
 //! ```
 //!
 //! An owner is the principal that submitted a job. Owners share only the directory, so one whose

@@ -100,7 +100,8 @@ impl Driver {
         }
     }
 
-    /// One connection. `Ok` means that the framework has detached, or that its state has an outcome.
+    /// One connection. `Ok` means that the framework has detached, or that its state has an
+    /// outcome.
     async fn session(&mut self, leader: &Leader) -> Result<(), Error> {
         let masters = self.dialer.given().clone();
         let broken = |cause: &str| Error::unreachable(&masters, cause);
@@ -176,7 +177,9 @@ impl Driver {
                 () = sleep_until(demand_due), if demand_waits && unsent.is_empty() => {}
                 () = sleep_until(rotate_at.unwrap_or(last_heard)),
                     if rotate_at.is_some() && unsent.is_empty() => {}
-                () = sleep_until(last_heard + silence) => return Err(broken("it stopped sending heartbeats")),
+                () = sleep_until(last_heard + silence) => {
+                    return Err(broken("it stopped sending heartbeats"));
+                }
             }
         }
     }
@@ -184,7 +187,10 @@ impl Driver {
     fn receive(&mut self, event: Event) {
         // The backoff is not reset on every subscription. Otherwise a master that disconnects right
         // after it would be dialled in a tight loop.
-        let is_new_leader = matches!(&event, Event::Subscribed(it) if self.epoch.replace(it.epoch) != Some(it.epoch));
+        let is_new_leader = match &event {
+            Event::Subscribed(it) => self.epoch.replace(it.epoch) != Some(it.epoch),
+            _ => false,
+        };
         if is_new_leader || event == Event::Heartbeat {
             self.backoff.reset();
         }

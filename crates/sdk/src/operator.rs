@@ -8,7 +8,8 @@ macro_rules! rpc {
         move |channel| {
             let request = Clone::clone(&request);
             let limit = allot_model::limits::WIRE_BYTES;
-            async move { $client::new(channel).max_decoding_message_size(limit).$method(request).await }
+            let mut client = $client::new(channel).max_decoding_message_size(limit);
+            async move { client.$method(request).await }
         }
     }};
 }

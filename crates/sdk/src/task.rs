@@ -55,8 +55,8 @@ pub(crate) struct Common {
 }
 
 impl Common {
-    /// Copies into `requirements` the parts of the template that decide where the task can run. Tasks
-    /// that differ in those parts need separate demands.
+    /// Copies into `requirements` the parts of the template that decide where the task can run.
+    /// Tasks that differ in those parts need separate demands.
     fn update_requirements(&mut self) {
         let TaskTemplate {
             resources,

@@ -100,9 +100,11 @@ impl EventLoop<'_> {
                 () = self.console.close(), if is_over => break,
                 _ = ticks.tick(), if self.tasks.is_resumable && !is_over => {
                     self.tasks.save_notes(self.framework, Progress::save_with_offsets);
-                    if began.elapsed() >= ATTACH_HINT_AFTER && std::mem::take(&mut self.show_attach_hint) {
+                    if self.show_attach_hint && began.elapsed() >= ATTACH_HINT_AFTER {
+                        self.show_attach_hint = false;
                         let name = self.framework.name();
-                        self.console.note(&format!("if cut off, resume with `allot attach {name}`"));
+                        let hint = format!("if cut off, resume with `allot attach {name}`");
+                        self.console.note(&hint);
                     }
                     continue;
                 }
@@ -125,7 +127,9 @@ impl EventLoop<'_> {
                     if give_up_at.is_some() && wants_events =>
                 {
                     let time = humantime::format_duration(patience);
-                    self.console.warn(&format!("no master has answered for {time}; the tasks may still be running"));
+                    self.console.warn(&format!(
+                        "no master has answered for {time}; the tasks may still be running"
+                    ));
                     return Ok(End::Detached(OWN_FAILURE));
                 }
             };

@@ -17,8 +17,9 @@ use super::relay::{EndSender, Relays, TaskEnd};
 use super::spec::RunSpec;
 
 pub fn policy(retry: RetryPolicy) -> Policy {
-    // The master and the agents keep only the last 10,000 ended tasks, and a queued task runs whether
-    // or not output is being read. So `max_queued` covers the queued tasks and `unread_ends` together.
+    // The master and the agents keep only the last 10,000 ended tasks, and a queued task runs
+    // whether or not output is being read. So `max_queued` covers the queued tasks and
+    // `unread_ends` together.
     Policy { retry, parallelism: 100_000, max_queued: 2000, max_failed: u64::MAX }
 }
 
@@ -32,7 +33,8 @@ pub struct Tasks {
     pub progress: Progress,
     /// Whether the run's progress is stored in notes, so that it can be attached to.
     pub is_resumable: bool,
-    /// The indices that have been submitted or taken over, or had ended before this client attached.
+    /// The indices that have been submitted or taken over, or had ended before this client
+    /// attached.
     taken: Indices,
     live: HashMap<TaskId, Attempt>,
     /// The running tasks, each with its id in the cluster and its relay.

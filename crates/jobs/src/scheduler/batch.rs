@@ -65,7 +65,8 @@ impl Job {
         let Some(policy) = self.spec().batch().map(Batch::policy) else { return };
         let work = self.target().work;
         // If the job was edited after the task started, the edit may fix the failure, so the index
-        // gets another attempt for free. A revision that is no longer kept is two or more edits old.
+        // gets another attempt for free. A revision that is no longer kept is two or more edits
+        // old.
         let is_outdated = matches!(self.spec().kind, Kind::Batch(_))
             && task.revision != UNKNOWN_REVISION
             && self.revisions.get(&task.revision).is_none_or(|it| self.spec().may_mend(&it.spec));

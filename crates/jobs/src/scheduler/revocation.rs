@@ -2,6 +2,7 @@
 //! instance, the owner's batch tasks on the same agent are offered instead.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use allot_sdk::{Quantities, RevocationId, TaskId};
 
@@ -21,7 +22,7 @@ impl Scheduler {
                 job.on_launch(id);
             }
         }
-        let named: std::collections::BTreeSet<_> = named.iter().collect();
+        let named: BTreeSet<_> = named.iter().collect();
         for job in self.jobs.values_mut().filter(|it| it.spec().service().is_some()) {
             for (task_id, task) in &mut job.tasks {
                 let is_drained = is_drain && named.contains(task_id);
@@ -31,16 +32,29 @@ impl Scheduler {
                 }
             }
         }
-        let own = self.jobs.values().filter(|_| !is_drain);
+        if is_drain {
+            return Vec::new();
+        }
+        self.offer_substitutes(id, &named, protected)
+    }
+
+    /// Offers batch tasks in place of each named instance for which there are enough of them.
+    fn offer_substitutes(
+        &mut self,
+        id: &RevocationId,
+        named: &BTreeSet<&TaskId>,
+        protected: &[TaskId],
+    ) -> Effects {
+        let own = self.jobs.values();
         let all: Vec<(&Job, &TaskId, &LiveTask)> =
             own.flat_map(|job| job.tasks.iter().map(move |(id, it)| (job, id, it))).collect();
-        let (services, mut given): (Vec<_>, Vec<_>) = all
-            .iter()
-            .filter(|(_, id, _)| named.contains(id))
-            .partition(|(job, ..)| job.spec().service().is_some());
-        let Some(agent) = services.iter().find_map(|(_, _, it): &&(&Job, &TaskId, &LiveTask)| {
-            Some(&it.placement.as_ref()?.agent)
-        }) else {
+        let is_service = |job: &Job| job.spec().service().is_some();
+        let (named, others): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|it| named.contains(it.1));
+        let (services, mut given): (Vec<_>, Vec<_>) =
+            named.into_iter().partition(|it| is_service(it.0));
+        let Some(agent) = services.iter().find_map(|it| Some(&it.2.placement.as_ref()?.agent))
+        else {
             return Vec::new();
         };
         // The master answers a substitution with another notice of the same id, which must not be
@@ -52,21 +66,18 @@ impl Scheduler {
         let amounts = |task: &LiveTask| {
             task.placement.as_ref().map(|it| it.resources.amounts().clone()).unwrap_or_default()
         };
-        let protected: std::collections::BTreeSet<_> = protected.iter().collect();
-        let mut spare: Vec<_> = (all.iter())
-            .filter(|(_, id, _)| !protected.contains(id))
-            .filter(|(job, id, it)| {
-                job.spec().service().is_none() && !named.contains(id) && it.phase == Phase::Running
-            })
-            .filter(|(_, _, it)| {
-                !it.is_stopping && it.placement.as_ref().is_some_and(|it| it.agent == *agent)
-            })
-            .collect();
+        let protected: BTreeSet<_> = protected.iter().collect();
+        let mut spare = others;
+        spare.retain(|(job, id, task)| {
+            let is_on_agent = task.placement.as_ref().is_some_and(|it| it.agent == *agent);
+            let is_running = task.phase == Phase::Running && !task.is_stopping;
+            is_on_agent && is_running && !is_service(job) && !protected.contains(id)
+        });
         // Tasks are given up from the end: the lowest priority first, and then the youngest.
         spare.sort_by_key(|(job, _, it)| (Reverse(job.spec().message.priority), it.healthy_since));
         let mut freed = Quantities::default();
         let mut is_any_spared = false;
-        for service in services {
+        for &service in &services {
             // Ports are ignored. The waiting task probably does not need them, and the master
             // checks that.
             let needed = amounts(service.2)
@@ -88,7 +99,7 @@ impl Scheduler {
                 given.push(service);
             }
         }
-        let tasks = given.into_iter().map(|(_, id, _)| (*id).clone()).collect();
+        let tasks = given.into_iter().map(|(_, id, _)| id.clone()).collect();
         is_any_spared.then(|| Effect::Substitute(id.clone(), tasks)).into_iter().collect()
     }
 }

@@ -125,14 +125,10 @@ impl Scheduler {
             ),
             Kind::Cron(_) => {
                 let is_running = state.runs.iter().any(|it| it.ended_at.is_none());
-                let summary = latest
-                    .zip(progress)
-                    .map_or("no run yet".into(), |(run, it)| format!("run {}: {it}", run.number));
-                (
-                    JobKind::Cron,
-                    if is_running { JobState::Running } else { JobState::Scheduled },
-                    summary,
-                )
+                let state = if is_running { JobState::Running } else { JobState::Scheduled };
+                let summary =
+                    latest.zip(progress).map(|(run, it)| format!("run {}: {it}", run.number));
+                (JobKind::Cron, state, summary.unwrap_or("no run yet".into()))
             }
         };
         let (job_state, summary) = match self.awaited_by(job, now).filter(|_| !state.has_started) {
@@ -166,11 +162,11 @@ impl Job {
             updated,
             failures: it.failures,
         });
-        let has_outdated = self
-            .tasks
-            .values()
-            .any(|it| it.series != self.target().generation && it.phase != Phase::Unreachable)
-            || self.arrays.values().any(|it| it.series != self.target().generation);
+        let generation = self.target().generation;
+        let reachable = self.tasks.values().filter(|it| it.phase != Phase::Unreachable);
+        let mut series =
+            reachable.map(|it| it.series).chain(self.arrays.values().map(|it| it.series));
+        let has_outdated = series.any(|it| it != generation);
         let has_failed =
             up.gaps(0..count).flatten().any(|index| self.backoffs.contains_key(&(0, index)));
         let state = match &self.state {
@@ -182,9 +178,9 @@ impl Job {
             _ => JobState::Starting,
         };
         let waiting =
-            self.tasks.values().filter(|it| it.phase == Phase::Waiting && !it.is_stopping).count()
-                as u64
-                + self.arrays.values().map(|it| it.indices.count()).sum::<u64>();
+            self.tasks.values().filter(|it| it.phase == Phase::Waiting && !it.is_stopping);
+        let waiting =
+            waiting.count() as u64 + self.arrays.values().map(|it| it.indices.count()).sum::<u64>();
         let mut summary = format!("{} of {count} up", view.done);
         if matches!(state, JobState::Updating | JobState::RollingBack) {
             summary += &format!(", {updated} on revision {}", self.state.revision);
@@ -237,10 +233,9 @@ impl Job {
         }
         for (&(_, index), it) in self.backoffs.iter().filter(|(_, it)| now < it.retry_at) {
             let state = InstanceState::BackingOff.into();
-            all.insert(
-                (index, None),
-                api::JobInstance { index, state, failures: it.failures, ..Default::default() },
-            );
+            let instance =
+                api::JobInstance { index, state, failures: it.failures, ..Default::default() };
+            all.insert((index, None), instance);
         }
         all.into_values().take(INSTANCES_SHOWN).collect()
     }

@@ -1,8 +1,9 @@
 //! The batch engine under `allot run` and batch and cron jobs.
 //!
-//! A batch runs each index from 0 to `count` until it succeeds or fails for good. The engine decides
-//! which indices start next and what follows the end of a task. It is pure: its caller submits the
-//! tasks, keeps track of those that are live, and stores the [`Batch`] in its own format.
+//! A batch runs each index from 0 to `count` until it succeeds or fails for good. The engine
+//! decides which indices start next and what follows the end of a task. It is pure: its caller
+//! submits the tasks, keeps track of those that are live, and stores the [`Batch`] in its own
+//! format.
 
 #![allow(missing_docs)]
 

@@ -24,7 +24,8 @@ pub(super) fn check_submitted(task: &Task) -> Result<(), Invalid> {
 }
 
 impl State {
-    fn attempt_of(&self, id: &TaskId) -> TaskId {
+    /// The task's present id in the cluster.
+    pub(super) fn attempt_of(&self, id: &TaskId) -> TaskId {
         self.tasks.get(id).map_or(id, |tracked| &tracked.attempt).clone()
     }
 

@@ -2,12 +2,13 @@
 //!
 //! It decides what is sent again after a reconnection, when an update is acknowledged, which tasks
 //! are reconciled, and when the framework stops. It has no socket, clock or random source, and its
-//! outputs come in a fixed order. `link` drives it for real, and the fault simulation on virtual time:
+//! outputs come in a fixed order. `link` drives it for real, and the fault simulation on virtual
+//! time:
 //!
 //! 1. Call [`State::set_clock`] before each other call.
 //! 2. On a new connection, send [`State::subscription`]. Pass what arrives to [`State::receive`].
-//! 3. After any call, if [`State::has_changed_demand`], call [`State::declare_changed_demand`]. Send
-//!    [`State::take_calls`] to the master, and give [`State::next_event`] to the program.
+//! 3. After any call, if [`State::has_changed_demand`], call [`State::declare_changed_demand`].
+//!    Send [`State::take_calls`] to the master, and give [`State::next_event`] to the program.
 //! 4. When a connection ends or cannot be made, call [`State::connection_ended`]. Connect again
 //!    unless [`State::outcome`] has a value.
 //!

@@ -62,8 +62,8 @@ impl State {
                 return;
             }
             if !self.is_wanted(&offer) {
-                // The master sent this open offer before it saw the suppression. Declining would set a
-                // filter, which would only delay later demand.
+                // The master sent this open offer before it saw the suppression. Declining would
+                // set a filter, which would only delay later demand.
                 if offer.open {
                     return self.return_offer(&offer);
                 }

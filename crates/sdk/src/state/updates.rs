@@ -117,15 +117,13 @@ impl State {
     }
 
     pub fn reconcile(&mut self, ids: Vec<TaskId>) {
-        let attempt = |id| self.tasks.get(&id).map_or(id, |tracked| tracked.attempt.clone());
-        let attempts: Vec<_> = ids.into_iter().map(attempt).collect();
+        let attempts: Vec<_> = ids.iter().map(|id| self.attempt_of(id)).collect();
         self.reconcile_requests.extend(attempts.iter().cloned());
         self.send_reconcile(attempts);
     }
 
     pub fn substitute(&mut self, revocation: RevocationId, ids: Vec<TaskId>) {
-        let attempt = |id| self.tasks.get(&id).map_or(id, |tracked| tracked.attempt.clone());
-        let tasks = ids.into_iter().map(attempt).collect();
+        let tasks = ids.iter().map(|id| self.attempt_of(id)).collect();
         self.call(Call::Substitute { revocation, tasks });
     }
 

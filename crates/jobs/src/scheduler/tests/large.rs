@@ -7,7 +7,7 @@ fn array(count: u64, retries: u32) -> api::JobSpec {
     spec("b", count, "work", Kind::Batch(policy))
 }
 
-/// Ends a task, and gives the machine's effects to the caller.
+/// Ends a task, and gives the scheduler's effects to the caller.
 fn end(world: &mut World, id: &TaskId, outcome: Outcome) -> Effects {
     world.tasks.remove(id).unwrap();
     let status = TaskStatus::new(id.clone(), 1, TaskState::Ended(outcome), world.now);

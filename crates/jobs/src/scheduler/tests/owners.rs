@@ -1,4 +1,4 @@
-//! Two owners' machines, which share a directory.
+//! Two owners' schedulers, which share a directory.
 
 use allot_sdk::{Grant, TokenKind};
 

@@ -1,6 +1,7 @@
 //! Notes that releases have written, which this one must keep reading.
 //!
-//! Each directory under `tests/notes` holds one release's. `RECORD_FIXTURES` names a new one to write.
+//! Each directory under `tests/notes` holds one release's. `RECORD_FIXTURES` names a new one to
+//! write.
 
 use std::fs;
 use std::path::Path;
