@@ -196,7 +196,7 @@ fn bad_input_gets_one_clear_message() {
         (&["-n", "0", "--", "true"], 125, "from 1"),
         (&["--name", "../x", "--", "true"], 125, "holds '/'"),
         (&["--env", "NOT_SET_ANYWHERE", "--", "true"], 125, "not set"),
-        (&["--grace", "5", "--", "true"], 125, "with its unit"),
+        (&["--grace", "5", "--", "true"], 125, "needs a unit"),
         (&["--master", &dead, "--", "true"], 125, "cannot reach a master"),
         (&["-n", "50", "--", ""], 125, "the command is empty"),
         (

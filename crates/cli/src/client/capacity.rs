@@ -7,7 +7,7 @@ use allot_sdk::Operator;
 
 use super::explain::cause_facts;
 use super::output::{self, Format};
-use crate::shape::ShapeArgs;
+use crate::options::ResourceOptions;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,7 +20,7 @@ Examples:
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Args {
     #[command(flatten)]
-    shape: ShapeArgs,
+    shape: ResourceOptions,
     /// Count with this role's limit, guarantee and reservations
     #[arg(long)]
     role: Option<RoleName>,
@@ -45,7 +45,7 @@ fn lines(room: &Room) -> Vec<String> {
 }
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
-    let shape = args.shape.resources(0);
+    let shape = args.shape.resources()?;
     let found = operator.count_room(shape.clone(), args.role.as_ref()).await?;
     let room = Room::new(shape, args.role.as_ref(), found);
     if args.format.json {

@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 use clap::Arg;
 use toml::de::DeValue;
 
-use crate::toml_file::{TomlFile, scalar};
+use crate::toml_file::{self, TomlFile, scalar};
 
 /// One key of the file.
 pub struct Entry<'a> {
@@ -20,11 +20,11 @@ pub struct Entry<'a> {
 /// Refuses a key that is none of `flags`.
 pub fn read<'a>(path: &Path, flags: &[&'a Arg]) -> anyhow::Result<Vec<Entry<'a>>> {
     let file = TomlFile::read(path, "configuration file")?;
-    let (table, place) = (file.parse()?, |offset| file.place(offset));
+    let document = file.parse()?;
 
     let mut entries: Vec<Entry> = Vec::new();
-    for (key, value) in &table {
-        let (place, key, value) = (place(key.span().start), key.get_ref(), value.get_ref());
+    for toml_file::Entry { key, offset, value } in toml_file::entries(&document.root) {
+        let place = file.place(offset);
         let long = key.to_ascii_lowercase().replace('_', "-");
         let Some(&flag) = flags.iter().find(|flag| flag.get_long() == Some(&long)) else {
             bail!("{place}: unknown key {key:?}; {}", remedy(&long, value, flags));

@@ -1,23 +1,16 @@
 //! The flags of `allot run`, and the task that they describe.
 
 use std::path::Path;
-use std::time::Duration;
 
-use allot_model::units::parse_duration;
-use allot_model::{
-    Command, Constraint, Enforcement, File, FrameworkName, Grant, Invalid, RoleName, TaskSpec,
-    limits,
-};
+use allot_model::{FrameworkName, Grant, Invalid, RoleName, TaskSpec, limits};
 use allot_proto::{TOKEN_FILE_VARIABLE, TOKEN_VARIABLE};
 use anyhow::{Context, bail};
 use nix::unistd::{User, getuid};
 
-use super::files::{self, Sandbox};
-use super::health::HealthArgs;
 use super::spec::RunSpec;
-use crate::shape::ShapeArgs;
+use crate::options::{self, TaskOptions};
 
-/// Leaves room in a task's id for what follows the run's name.
+/// A task's id begins with the run's name, and must have space left for the index and attempt.
 pub(super) const NAME_BYTES: usize = 170;
 
 const AFTER_HELP: &str = "\
@@ -73,57 +66,14 @@ pub struct Args {
     /// How many tasks to run
     #[arg(short = 'n', long, default_value = "1", value_parser = count)]
     count: u64,
-    #[command(flatten)]
-    shape: ShapeArgs,
-    /// Set a variable, or pass on your own; may be repeated
-    #[arg(short, long, value_name = "K[=V]", value_parser = variable)]
-    env: Vec<(String, String)>,
-    /// Where tasks start [default: the sandbox, or here with --local]
-    #[arg(long, value_name = "DIR")]
-    cwd: Option<String>,
-    /// Run as this user, whom the agent must permit
-    #[arg(long)]
-    user: Option<String>,
-    /// Send a file along, to the same relative path or else by its name; may be repeated, up to
-    /// 256 KiB in all
-    #[arg(long, value_name = "PATH")]
-    file: Vec<String>,
-    /// Have the agent fetch an http(s):// address, or a path of its own; may be repeated
-    #[arg(long, value_name = "SOURCE[,OPTION]...", value_parser = files::fetch)]
-    fetch: Vec<File>,
-    /// Never use more than --cpus, even when the machine is idle; implies --require cpus
-    #[arg(long)]
-    cpu_cap: bool,
-    /// Kill a task that has run this long; it has then failed
-    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse_duration)]
-    time_limit: Option<Duration>,
-    /// The tasks save their progress, so they may be revoked for a fair share at any age
-    #[arg(long)]
-    checkpoints: bool,
-    /// Rank within the role; higher is first
-    #[arg(long, value_name = "N", default_value = "0")]
-    priority: i32,
-    /// Run only on agents that meet this; may be repeated
-    #[arg(long, value_name = "EXPR")]
-    constraint: Vec<Constraint>,
-    /// The time between SIGTERM and SIGKILL
-    #[arg(long, value_name = "DURATION", default_value = "30s", allow_hyphen_values = true)]
-    #[arg(value_parser = grace)]
-    grace: Duration,
     /// How often to run a failed or lost task again
     #[arg(long, value_name = "N", default_value = "0", value_parser = retries)]
     retries: u32,
-    /// Run only where these limits are enforced: cpus, mem, processes
-    #[arg(long, value_name = "LIMITS")]
-    require: Option<Enforcement>,
     /// Show only the tasks' output, and what goes wrong
     #[arg(short, long)]
     pub(super) quiet: bool,
-    /// The program and its arguments; no shell is involved
-    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
-    command: Vec<String>,
     #[command(flatten)]
-    health: HealthArgs,
+    options: TaskOptions,
 }
 
 pub(super) fn name(text: &str) -> Result<FrameworkName, Invalid> {
@@ -140,28 +90,6 @@ fn retries(text: &str) -> Result<u32, &'static str> {
     text.parse().map_err(|_| "expected a whole number, 0 or more")
 }
 
-fn variable(text: &str) -> Result<(String, String), &'static str> {
-    match text.split_once('=') {
-        Some(("", _)) => Err("the variable has no name"),
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None if text == TOKEN_VARIABLE => Err(
-            "your own token is not passed on; make the task one of its own with `allot token create`",
-        ),
-        None => match std::env::var(text) {
-            Ok(value) => Ok((text.into(), value)),
-            Err(std::env::VarError::NotPresent) => Err("it is not set here; write NAME=VALUE"),
-            Err(std::env::VarError::NotUnicode(_)) => Err("its value is not UTF-8"),
-        },
-    }
-}
-
-fn grace(text: &str) -> Result<Duration, &'static str> {
-    match parse_duration(text) {
-        Ok(grace) if grace <= limits::GRACE => Ok(grace),
-        _ => Err("expected a duration with its unit, from 0s to 24h, such as 500ms or 5min"),
-    }
-}
-
 impl Args {
     pub(super) fn role(&self, grant: Option<Grant>) -> RoleName {
         let granted = || grant?.default_role().ok();
@@ -169,39 +97,21 @@ impl Args {
     }
 
     pub(super) fn spec(&self) -> anyhow::Result<RunSpec> {
-        let resources = self.shape.resources(self.health.ports_needed());
-        Invalid::unless_within("constraints", self.constraint.len(), limits::CONSTRAINTS)?;
-
-        let mut command = Command::new(&self.command);
-        command.user.clone_from(&self.user);
-        command.cwd.clone_from(&self.cwd);
+        let mut options = self.options.clone();
+        options.add_ports_for_health_check();
         if self.local {
-            command.cwd = Some(local_directory(self.cwd.as_deref())?);
-            command.env.extend(local_environment());
+            options.cwd = Some(local_directory(options.cwd.as_deref())?);
+            // First, so that `--env` wins.
+            options.env.splice(..0, local_environment());
         }
-        command.env.extend(self.env.iter().cloned());
-
-        let mut sandbox = Sandbox::new(self.fetch.clone(), Default::default())?;
-        self.file.iter().try_for_each(|path| sandbox.send(path))?;
-        let is_in_sandbox = |program: &&String| {
-            command.cwd.is_none() && program.contains('/') && !program.starts_with('/')
-        };
-        let program = self.command.first().filter(is_in_sandbox);
-        program.iter().try_for_each(|program| sandbox.send_program(program))?;
-        let program_is_missing = program.is_some_and(|program| !sandbox.may_hold(program));
-
-        let mut task = TaskSpec::new("template".parse()?, resources, command);
+        let constraints = options.constraints()?;
+        let mut task =
+            TaskSpec::from_template("template".parse()?, options.template(Path::new(""))?);
         task.name = self.name.as_ref().map(ToString::to_string).unwrap_or_default();
-        task.grace = self.grace;
-        task.requires = self.require.unwrap_or_default();
-        task.cpu_cap = self.cpu_cap;
-        task.time_limit = self.time_limit;
-        task.checkpoints = self.checkpoints;
-        task.health = self.health.check().map(Box::new);
-        task.files = sandbox.files;
         task.validate()?;
-        let Self { priority, count, retries, .. } = *self;
-        let constraints = self.constraint.clone();
+        let program_is_missing = options::program_is_missing(&task.command, &task.files);
+        let priority = options.priority;
+        let Self { count, retries, .. } = *self;
         Ok(RunSpec { task, priority, constraints, count, retries, program_is_missing })
     }
 }
@@ -223,9 +133,9 @@ fn local_directory(cwd: Option<&str>) -> anyhow::Result<String> {
     }
 }
 
-/// A run that is itself a task must not hand its own identity and ports down, and no run its token.
+/// This process's variables, less its token. If it is itself a task, also less its id and ports.
 fn local_environment() -> Vec<(String, String)> {
-    let is_a_tasks = |name: &str| {
+    let describes_a_task = |name: &str| {
         name == "ALLOT_SANDBOX" || name.starts_with("ALLOT_TASK_") || name.starts_with("ALLOT_PORT")
     };
     let variables = std::env::vars_os().filter_map(|(name, value)| {
@@ -237,7 +147,7 @@ fn local_environment() -> Vec<(String, String)> {
     });
     variables
         .filter(|(name, _)| {
-            !is_a_tasks(name) && name != TOKEN_VARIABLE && name != TOKEN_FILE_VARIABLE
+            !describes_a_task(name) && name != TOKEN_VARIABLE && name != TOKEN_FILE_VARIABLE
         })
         .collect()
 }

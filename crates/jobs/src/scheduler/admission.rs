@@ -7,7 +7,7 @@ use allot_sdk::{Grant, Invalid, Refusal, RefusalKind, TokenKind, limits};
 use prost::Message;
 
 use super::job::Job;
-use super::{Scheduler, framework_of, refuse};
+use super::{Scheduler, framework_of};
 use crate::spec::{FAILED_INDICES, Spec, flaw};
 
 /// The most jobs that one owner may have.
@@ -89,17 +89,17 @@ impl Scheduler {
 /// user. That must be done here.
 pub(super) fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Refusal> {
     let Some(grant) = grant.filter(|it| it.kind != TokenKind::Admin) else { return Ok(()) };
-    let principal = &grant.principal;
-    let role = &spec.role;
+    let deny = |field, why: String| {
+        let message = format!("{field}: the token of {} {why}", grant.principal);
+        Err(Refusal::new(RefusalKind::Denied, message).about(Some(field)))
+    };
+    if !grant.allows_role(&spec.role) {
+        return deny("role", format!("is not for the role {}", spec.role));
+    }
     match &spec.task.command.user {
-        _ if !grant.allows_role(role) => refuse(
-            RefusalKind::Denied,
-            format!("role: the token of {principal} is not for the role {role}"),
-        ),
-        Some(user) if !grant.task_users.contains(user) => refuse(
-            RefusalKind::Denied,
-            format!("user: the token of {principal} may not run tasks as {user:?}"),
-        ),
+        Some(user) if !grant.task_users.contains(user) => {
+            deny("user", format!("may not run tasks as {user:?}"))
+        }
         _ => Ok(()),
     }
 }

@@ -1,88 +1,149 @@
-//! How two descriptions of a job differ, by the keys of a job file.
+//! How two versions of a job differ, by the keys of a job file.
+//!
+//! An edit with no differences is not stored, so every field must be among the settings. The
+//! messages are destructured without `..` to make sure of that.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_sdk::api::job_plan::Difference;
+use allot_sdk::{Setting, api};
 
-use super::{Kind, Spec};
+use super::{Batch, Cron, Kind, Service, Spec};
 
 impl Spec {
-    /// Everything but the count that differs from `old`, which is of the same kind.
+    /// Everything but the count that differs from `old`, which is of the same kind. The values of
+    /// private settings are left out.
     pub fn differences(&self, old: &Self) -> Vec<Difference> {
-        let shown = old.settings().into_iter().zip(self.settings()).filter(|(old, new)| old != new);
-        let mut all: Vec<_> = shown
-            .map(|((key, before), (_, after))| Difference { key: key.into(), before, after })
-            .collect();
-        let (was, is) = (&old.task, &self.task);
-        let variables =
-            was.command.env.keys().chain(is.command.env.keys()).collect::<BTreeSet<_>>();
-        let variables =
-            variables.into_iter().filter(|it| was.command.env.get(*it) != is.command.env.get(*it));
-        let others = [
-            ("files", was.files != is.files),
-            ("health", was.health != is.health),
-            ("command", was.command.program != is.command.program),
-        ];
-        let others =
-            others.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_string());
-        all.extend(
-            variables
-                .map(|name| format!("env.{name}"))
-                .chain(others)
-                .map(|key| Difference { key, ..Difference::default() }),
-        );
-        all
+        let mut before = BTreeMap::from_iter(old.settings());
+        let mut differences = Vec::new();
+        let mut private = BTreeSet::new();
+        for (key, after) in self.settings() {
+            match (before.remove(&key), after) {
+                (Some(before), after) if before == after => {}
+                (Some(Setting::Public(before)), Setting::Public(after)) => {
+                    differences.push(Difference { key, before, after });
+                }
+                _ => _ = private.insert(key),
+            }
+        }
+        private.extend(before.into_keys());
+        differences.extend(private.into_iter().map(|key| Difference { key, ..Default::default() }));
+        differences
     }
 
-    fn settings(&self) -> Vec<(&'static str, String)> {
-        let (task, time) = (&self.task, |span: Duration| format!("{span:?}"));
-        let optional = |text: Option<String>| text.unwrap_or("none".into());
-        let constraints: Vec<_> = self.constraints.iter().map(ToString::to_string).collect();
-        let mut all = vec![
-            ("role", self.role.to_string()),
-            ("priority", self.message.priority.to_string()),
-            ("command", format!("{:?}", task.command.argv)),
-            ("resources", task.resources.to_string()),
-            ("cwd", optional(task.command.cwd.clone())),
-            ("user", optional(task.command.user.clone())),
-            ("grace", time(task.grace)),
-            ("time_limit", optional(task.time_limit.map(time))),
-            ("checkpoints", task.checkpoints.to_string()),
-            ("cpu_cap", task.cpu_cap.to_string()),
-            ("require", task.requires.to_string()),
-            ("labels", format!("{:?}", task.labels)),
+    /// The job in serialised form, with its defaults filled in.
+    fn settings(&self) -> Vec<(String, Setting<'_>)> {
+        let Self { message, role, task, constraints, kind, backoff } = self;
+        // The fields that are skipped here have a checked form above, or are compared elsewhere.
+        let api::JobSpec {
+            priority,
+            after,
+            name: _,
+            count: _,
+            role: _,
+            task: _,
+            constraints: _,
+            kind: _,
+            backoff_millis: _,
+            max_backoff_millis: _,
+        } = message;
+        let constraints: Vec<_> = constraints.iter().map(ToString::to_string).collect();
+        let first = [("role", role.to_string()), ("priority", priority.to_string())];
+        let mut rest = vec![
             ("constraints", format!("{constraints:?}")),
-            ("after", format!("{:?}", self.message.after)),
-            ("backoff", time(self.backoff.0)),
-            ("max_backoff", time(self.backoff.1)),
+            ("after", format!("{after:?}")),
+            ("backoff", time(backoff.0)),
+            ("max_backoff", time(backoff.1)),
         ];
-        if let Some(it) = self.service() {
-            all.extend([
-                ("max_down", it.max_down.to_string()),
-                ("min_healthy", time(it.min_healthy)),
-                ("update.batch", it.batch.to_string()),
-                ("update.deadline", time(it.deadline)),
-                ("update.max_failures", it.max_failures.to_string()),
-            ]);
+        match kind {
+            Kind::Service(service) => rest.extend(service.settings()),
+            Kind::Batch(batch) => rest.extend(batch.settings()),
+            Kind::Cron(cron) => {
+                let Cron { schedule: _, overlap, skip_missed, run } = &**cron;
+                rest.extend(run.settings());
+                rest.extend([
+                    ("schedule", self.schedule_text()),
+                    ("overlap", format!("{overlap:?}").to_lowercase()),
+                    ("missed", if *skip_missed { "skip" } else { "run" }.into()),
+                ]);
+            }
         }
-        if let Some(it) = self.batch() {
-            let parallelism =
-                optional((it.parallelism != u64::MAX).then(|| it.parallelism.to_string()));
-            all.extend([
-                ("parallelism", parallelism),
-                ("retries", it.retries.to_string()),
-                ("max_failed", it.max_failed.to_string()),
-            ]);
-        }
-        if let Kind::Cron(it) = &self.kind {
-            let missed = if it.skip_missed { "skip" } else { "run" };
-            all.extend([
-                ("schedule", self.schedule_text()),
-                ("overlap", format!("{:?}", it.overlap).to_lowercase()),
-                ("missed", missed.into()),
-            ]);
-        }
-        all
+        let public = |(key, text): (&str, String)| (key.to_string(), Setting::Public(text));
+        first
+            .map(public)
+            .into_iter()
+            .chain(task.settings())
+            .chain(rest.into_iter().map(public))
+            .collect()
+    }
+}
+
+fn time(span: Duration) -> String {
+    format!("{span:?}")
+}
+
+impl Service {
+    fn settings(self) -> [(&'static str, String); 5] {
+        let Self { max_down, batch, min_healthy, deadline, max_failures } = self;
+        [
+            ("max_down", max_down.to_string()),
+            ("min_healthy", time(min_healthy)),
+            ("update.batch", batch.to_string()),
+            ("update.deadline", time(deadline)),
+            ("update.max_failures", max_failures.to_string()),
+        ]
+    }
+}
+
+impl Batch {
+    fn settings(self) -> [(&'static str, String); 3] {
+        let Self { parallelism, retries, max_failed } = self;
+        let is_capped = parallelism != u64::MAX;
+        [
+            ("parallelism", if is_capped { parallelism.to_string() } else { "none".into() }),
+            ("retries", retries.to_string()),
+            ("max_failed", max_failed.to_string()),
+        ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_sdk::{Command, TaskTemplate};
+
+    use super::*;
+
+    fn job(change: impl FnOnce(&mut TaskTemplate)) -> Spec {
+        let mut task = TaskTemplate::new(TaskTemplate::default_resources(), Command::new(["true"]));
+        task.command.env.extend(["KEPT", "CHANGED", "GONE"].map(|name| (name.into(), "1".into())));
+        change(&mut task);
+        let kind = Some(api::job_spec::Kind::Batch(Default::default()));
+        let task = Some(task.into());
+        let message = api::JobSpec {
+            name: "j".into(),
+            role: "r".into(),
+            count: 1,
+            task,
+            kind,
+            ..Default::default()
+        };
+        Spec::read(message).unwrap()
+    }
+
+    #[test]
+    fn each_change_is_named_and_no_variable_is_shown() {
+        let edited = job(|task| {
+            task.grace = Duration::from_secs(1);
+            task.backpressure = true;
+            task.command.env.remove("GONE");
+            task.command.env.extend(["CHANGED", "NEW"].map(|name| (name.into(), "secret".into())));
+        });
+        let differences = edited.differences(&job(|_| ()));
+        let shown: Vec<_> =
+            differences.iter().map(|it| format!("{} {}>{}", it.key, it.before, it.after)).collect();
+        let expected =
+            ["grace 30s>1s", "backpressure false>true", "env.CHANGED >", "env.GONE >", "env.NEW >"];
+        assert_eq!(shown, expected);
     }
 }

@@ -1,224 +1,216 @@
-//! A job file, as the description that the master takes.
+//! Reads a job file into the `JobSpec` that the master takes.
+//!
+//! The keys that describe the task are in `options`, shared with `allot run`. Those of the job
+//! itself are the fields of the structs here.
 
-use std::collections::BTreeMap;
-use std::num::NonZeroU32;
 use std::path::Path;
-use std::time::Duration;
 
-use allot_model::units::{self, MIB};
-use allot_model::{
-    Command, Constraint, Enforcement, HealthCheck, Invalid, Probe, ResourceName, Resources, Rule,
-    TaskSpec,
-};
+use allot_model::Invalid;
+use allot_proto::millis;
 use allot_sdk::api;
-use allot_sdk::api::cron_spec::Overlap;
-use allot_sdk::api::job_spec::Kind;
-use anyhow::anyhow;
-use toml::de::DeValue;
+use allot_sdk::api::job_spec::Kind as WireKind;
+use serde::Deserialize;
 
-use super::keys::{Keys, plain, whole};
-use crate::run::files::{self, Sandbox};
-use crate::toml_file::TomlFile;
+use super::keys::{self, Key};
+use crate::options::{TaskOptions, TimeSpan};
+use crate::toml_file::{Document, TomlFile, keys_of};
+
+#[derive(Deserialize)]
+struct JobKeys {
+    name: Option<String>,
+    kind: Option<Kind>,
+    count: Option<u64>,
+    role: Option<String>,
+    #[serde(default)]
+    after: Vec<String>,
+    backoff: Option<TimeSpan>,
+    max_backoff: Option<TimeSpan>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    Service,
+    Batch,
+    Cron,
+}
+
+#[derive(Deserialize)]
+struct ServiceKeys {
+    max_down: Option<u64>,
+    min_healthy: Option<TimeSpan>,
+    #[serde(default)]
+    update: UpdateKeys,
+}
+
+#[derive(Default, Deserialize)]
+struct UpdateKeys {
+    batch: Option<u64>,
+    deadline: Option<TimeSpan>,
+    max_failures: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct BatchKeys {
+    parallelism: Option<u64>,
+    retries: Option<u32>,
+    max_failed: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct CronKeys {
+    schedule: Option<String>,
+    time_zone: Option<String>,
+    overlap: Option<Overlap>,
+    missed: Option<Missed>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Overlap {
+    Skip,
+    Queue,
+    Replace,
+    Allow,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Missed {
+    Run,
+    Skip,
+}
+
+/// Every key, with the kinds of job that may have it.
+fn known_keys() -> Vec<Key> {
+    let names = |keys: &[&str]| Vec::from_iter(keys.iter().map(ToString::to_string));
+    let update = keys_of::<UpdateKeys>().iter().map(|key| format!("update.{key}"));
+    let all = &["service", "batch", "cron"][..];
+    let groups = [
+        (names(keys_of::<JobKeys>()), all),
+        (TaskOptions::keys().collect(), all),
+        (names(keys_of::<ServiceKeys>()), &["service"]),
+        (update.collect(), &["service"]),
+        (names(keys_of::<BatchKeys>()), &["batch", "cron"]),
+        (names(keys_of::<CronKeys>()), &["cron"]),
+    ];
+    let key = |name: String, kinds| match name.as_str() {
+        "after" => Key { name, kinds: &["service", "batch"] },
+        "checkpoints" => Key { name, kinds: &["batch", "cron"] },
+        _ => Key { name, kinds },
+    };
+    let groups = groups.into_iter();
+    groups.flat_map(|(names, kinds)| names.into_iter().map(move |name| key(name, kinds))).collect()
+}
 
 pub struct JobFile {
     pub spec: api::JobSpec,
-    name: String,
-    places: BTreeMap<String, String>,
+    file: TomlFile,
 }
 
 impl JobFile {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(&TomlFile::read(path, "job file")?, &path.with_file_name(""))
+        Self::parse(TomlFile::read(path, "job file")?, &path.with_file_name(""))
     }
 
-    fn parse(file: &TomlFile, directory: &Path) -> anyhow::Result<Self> {
-        let table = file.parse()?;
-        let keys = Keys::gather(file, &table)?;
-        let job =
-            Self { spec: spec(&keys, directory)?, name: file.name.clone(), places: keys.places() };
-        allot_jobs::check(&job.spec)
-            .map_err(|why| job.locate(&why).unwrap_or_else(|| anyhow!("{}: {why}", job.name)))?;
-        Ok(job)
+    fn parse(file: TomlFile, directory: &Path) -> anyhow::Result<Self> {
+        let document = file.parse()?;
+        keys::check(&document, &known_keys())?;
+        let spec = spec(&document, directory)?;
+        if let Err(why) = allot_jobs::check(&spec) {
+            let place = why.field().and_then(|key| document.place(key));
+            let located = format!("{}: {why}", place.as_ref().unwrap_or(&file.name));
+            return Err(anyhow::Error::new(why).context(located));
+        }
+        drop(document);
+        Ok(Self { spec, file })
     }
 
-    /// A refusal that begins with one of the file's keys, with that key's line.
-    pub fn locate(&self, refusal: &impl ToString) -> Option<anyhow::Error> {
-        let message = refusal.to_string();
-        Some(anyhow!("{}: {message}", self.places.get(message.split_once(": ")?.0)?))
+    /// Adds the file and line to an error from the master that is about one of the file's keys.
+    pub fn locate(&self, error: allot_sdk::Error) -> anyhow::Error {
+        if let allot_sdk::Error::Refused(refusal) = &error
+            && let Some(key) = &refusal.field
+            && let Some(place) = self.file.parse().ok().and_then(|document| document.place(key))
+        {
+            let located = format!("{place}: {error}");
+            return anyhow::Error::new(error).context(located);
+        }
+        error.into()
     }
 }
 
-fn required<T>(keys: &Keys, key: &str, value: Option<T>, example: &str) -> anyhow::Result<T> {
-    let place = if keys.has(&format!("health.{key}")) {
-        " above [health], where it is the check's"
-    } else {
-        ""
+fn missing(document: &Document, key: &str, example: &str) -> anyhow::Error {
+    let is_misplaced = document.get(&format!("health.{key}")).is_some();
+    let place = if is_misplaced { " above [health], where it is the check's" } else { "" };
+    document.error(key, format!("it is missing; add a line like {key} = {example}{place}"))
+}
+
+fn optional_millis(span: Option<TimeSpan>) -> Option<u64> {
+    span.map(|span| millis(span.0))
+}
+
+fn spec(document: &Document, directory: &Path) -> anyhow::Result<api::JobSpec> {
+    let JobKeys { name, kind, count, role, after, backoff, max_backoff } =
+        document.deserialize()?;
+    let name = name.ok_or_else(|| missing(document, "name", "\"web\""))?;
+    let kind = kind.ok_or_else(|| missing(document, "kind", "\"service\""))?;
+    document.get("command").ok_or_else(|| missing(document, "command", "[\"echo\", \"hello\"]"))?;
+    let options = TaskOptions::from_file(document)?;
+    let located = |why: Invalid| {
+        let located = document.error(why.field().unwrap_or("command"), &why).to_string();
+        anyhow::Error::new(why).context(located)
     };
-    let why = format!("it is missing; add a line like {key} = {example}{place}");
-    value.ok_or_else(|| keys.flaw(key, why))
-}
-
-fn spec(keys: &Keys, directory: &Path) -> anyhow::Result<api::JobSpec> {
-    let name = required(keys, "name", keys.text("name")?, "\"web\"")?;
-    let kind =
-        required(keys, "kind", keys.word("kind", &["service", "batch", "cron"])?, "\"service\"")?;
-    keys.check_kind(kind)?;
+    let template = options.template(directory).map_err(located)?;
     Ok(api::JobSpec {
         name,
-        role: keys.text("role")?.unwrap_or_default(),
-        count: keys.get("count", whole)?.unwrap_or(1),
-        priority: keys.get("priority", whole)?.unwrap_or(0),
-        task: Some(task(keys, directory)?.into()),
-        constraints: constraints(keys)?.into_iter().map(Into::into).collect(),
-        after: keys.list("after", str::parse)?,
+        role: role.unwrap_or_default(),
+        count: count.unwrap_or(1),
+        priority: options.priority,
+        task: Some(template.into()),
+        constraints: options.constraints().map_err(located)?.into_iter().map(Into::into).collect(),
+        after,
         kind: Some(match kind {
-            "service" => Kind::Service(service(keys)?),
-            "batch" => Kind::Batch(batch(keys)?),
-            _ => Kind::Cron(cron(keys)?),
+            Kind::Service => WireKind::Service(service(document)?),
+            Kind::Batch => WireKind::Batch(batch(document)?),
+            Kind::Cron => WireKind::Cron(cron(document)?),
         }),
-        backoff_millis: keys.millis("backoff")?,
-        max_backoff_millis: keys.millis("max_backoff")?,
+        backoff_millis: optional_millis(backoff),
+        max_backoff_millis: optional_millis(max_backoff),
     })
 }
 
-fn service(keys: &Keys) -> anyhow::Result<api::ServiceSpec> {
+fn service(document: &Document) -> anyhow::Result<api::ServiceSpec> {
+    let ServiceKeys { max_down, min_healthy, update } = document.deserialize()?;
+    let UpdateKeys { batch, deadline, max_failures } = update;
     Ok(api::ServiceSpec {
-        max_down: keys.get("max_down", whole)?,
-        batch: keys.get("update.batch", whole)?,
-        min_healthy_millis: keys.millis("min_healthy")?,
-        deadline_millis: keys.millis("update.deadline")?,
-        max_failures: keys.get("update.max_failures", whole)?.unwrap_or(0),
+        max_down,
+        batch,
+        min_healthy_millis: optional_millis(min_healthy),
+        deadline_millis: optional_millis(deadline),
+        max_failures: max_failures.unwrap_or(0),
     })
 }
 
-fn batch(keys: &Keys) -> anyhow::Result<api::BatchSpec> {
-    Ok(api::BatchSpec {
-        parallelism: keys.get("parallelism", whole)?,
-        retries: keys.get("retries", whole)?.unwrap_or(0),
-        max_failed: keys.get("max_failed", whole)?,
-    })
+fn batch(document: &Document) -> anyhow::Result<api::BatchSpec> {
+    let BatchKeys { parallelism, retries, max_failed } = document.deserialize()?;
+    Ok(api::BatchSpec { parallelism, retries: retries.unwrap_or(0), max_failed })
 }
 
-fn cron(keys: &Keys) -> anyhow::Result<api::CronSpec> {
-    let overlap = match keys.word("overlap", &["skip", "queue", "replace", "allow"])? {
-        Some("queue") => Overlap::Queue,
-        Some("replace") => Overlap::Replace,
-        Some("allow") => Overlap::Allow,
-        _ => Overlap::Skip,
+fn cron(document: &Document) -> anyhow::Result<api::CronSpec> {
+    let CronKeys { schedule, time_zone, overlap, missed } = document.deserialize()?;
+    let overlap = match overlap {
+        None | Some(Overlap::Skip) => api::cron_spec::Overlap::Skip,
+        Some(Overlap::Queue) => api::cron_spec::Overlap::Queue,
+        Some(Overlap::Replace) => api::cron_spec::Overlap::Replace,
+        Some(Overlap::Allow) => api::cron_spec::Overlap::Allow,
     };
     Ok(api::CronSpec {
-        schedule: required(keys, "schedule", keys.text("schedule")?, "\"30 2 * * *\"")?,
-        time_zone: keys.text("time_zone")?.unwrap_or_default(),
+        schedule: schedule.ok_or_else(|| missing(document, "schedule", "\"30 2 * * *\""))?,
+        time_zone: time_zone.unwrap_or_default(),
         overlap: overlap.into(),
-        skip_missed: keys.word("missed", &["run", "skip"])? == Some("skip"),
-        run: Some(batch(keys)?),
+        skip_missed: matches!(missed, Some(Missed::Skip)),
+        run: Some(batch(document)?),
     })
-}
-
-fn constraints(keys: &Keys) -> anyhow::Result<Vec<Constraint>> {
-    let mut all = keys.list("constraints", str::parse)?;
-    let most =
-        |value: &DeValue| NonZeroU32::new(whole(value)?).ok_or("it must be at least 1".to_string());
-    for (attribute, most) in keys.table("max_per", most)? {
-        all.push(
-            Constraint::new(&attribute, Rule::MaxPer(most))
-                .map_err(|why| keys.flaw("max_per", why))?,
-        );
-    }
-    all.extend(keys.list("spread", |attribute| Constraint::new(attribute, Rule::Spread))?);
-    Ok(all)
-}
-
-/// Checks the task after each part, so that a flaw gets the line that brought it.
-fn task(keys: &Keys, directory: &Path) -> anyhow::Result<TaskSpec> {
-    let mut task = TaskSpec::new("template".parse()?, resources(keys)?, Command::new(["true"]));
-    let check =
-        |key: &str, task: &TaskSpec| task.validate().map_err(|why: Invalid| keys.flaw(key, why));
-    check(if keys.has("ports") { "ports" } else { "cpus" }, &task)?;
-    task.command.argv =
-        required(keys, "command", keys.command("command")?, "[\"echo\", \"hello\"]")?;
-    (task.command.cwd, task.command.user) = (keys.text("cwd")?, keys.text("user")?);
-    check("command", &task)?;
-    task.command.env = keys.table("env", plain)?;
-    check("env", &task)?;
-    task.labels = keys.table("labels", plain)?;
-    check("labels", &task)?;
-    task.grace = keys.millis("grace")?.map_or(task.grace, Duration::from_millis);
-    check("grace", &task)?;
-    task.time_limit = keys.parsed("time_limit", units::parse_period)?;
-    task.checkpoints = keys.switch("checkpoints")?;
-    task.cpu_cap = keys.switch("cpu_cap")?;
-    check("cpu_cap", &task)?;
-    let limits: Vec<String> = keys.list("require", str::parse)?;
-    if !limits.is_empty() {
-        task.requires =
-            limits.join(",").parse::<Enforcement>().map_err(|why| keys.flaw("require", why))?;
-    }
-    task.health = keys.has("health").then(|| health(keys).map(Box::new)).transpose()?;
-    check("health", &task)?;
-
-    let with_key = |key| move |why: anyhow::Error| keys.flaw(key, crate::failure::one_line(&why));
-    let mut sandbox = Sandbox::new(keys.list("fetch", files::fetch)?, directory.into())
-        .map_err(with_key("fetch"))?;
-    task.files.clone_from(&sandbox.files);
-    check("fetch", &task)?;
-    let paths: Vec<String> = keys.list("files", str::parse)?;
-    paths.iter().try_for_each(|path| sandbox.send(path)).map_err(with_key("files"))?;
-    if task.command.cwd.is_none() {
-        sandbox.send_program(&task.command.argv[0]).map_err(with_key("command"))?;
-    }
-    task.files = sandbox.files;
-    check("files", &task).map(|()| task)
-}
-
-fn resources(keys: &Keys) -> anyhow::Result<Resources> {
-    use ResourceName::{Cpus, Disk, Mem, Ports};
-    let mut all: Resources = keys.parsed("resources", str::parse)?.unwrap_or_default();
-    for (name, usual) in [(Cpus, 1000), (Mem, 512 * MIB), (Disk, 0), (ResourceName::gpus(), 0)] {
-        let (given, listed) =
-            (keys.parsed(name.as_str(), |text| name.parse_amount(text))?, all.amounts().get(&name));
-        if listed == 0 {
-            all = all.with_amount(&name, given.unwrap_or(usual));
-        } else if given.is_some() {
-            return Err(keys.flaw(name.as_str(), "it is in resources too; keep one of the two"));
-        }
-    }
-    // A count, or the very ports.
-    let with_ports = keys.get("ports", |value| match value {
-        DeValue::Array(ports) => {
-            let ports = ports.iter().map(|it| whole(it.get_ref()).map(|port: u16| port..=port));
-            Ok(all.clone().with_ports(ports.collect::<Result<_, _>>()?))
-        }
-        count => Ok(all.clone().with_amount(&Ports, whole(count)?)),
-    })?;
-    Ok(with_ports.unwrap_or(all))
-}
-
-fn health(keys: &Keys) -> anyhow::Result<HealthCheck> {
-    let port_index = keys.get("health.port", whole)?.unwrap_or(0);
-    let mut check = HealthCheck::new(
-        match (
-            keys.command("health.command")?,
-            keys.text("health.http")?,
-            keys.switch("health.tcp")?,
-        ) {
-            (Some(argv), None, false) => Probe::Command(argv),
-            (None, Some(path), false) => Probe::http(port_index, path),
-            (None, None, true) => Probe::tcp(port_index),
-            _ => {
-                return Err(keys.flaw(
-                    "health",
-                    "give exactly one of http = \"/path\", tcp = true and command",
-                ));
-            }
-        },
-    );
-    let span = |key, usual| anyhow::Ok(keys.millis(key)?.map_or(usual, Duration::from_millis));
-    check.interval = span("health.interval", check.interval)?;
-    check.timeout = span("health.timeout", check.timeout)?;
-    check.start_period = span("health.start_period", check.start_period)?;
-    check.max_failures = keys.get("health.max_failures", whole)?.unwrap_or(check.max_failures);
-    Ok(check)
 }
 
 #[cfg(test)]
@@ -229,9 +221,7 @@ mod tests {
 
     fn parse(text: &str) -> Result<api::JobSpec, String> {
         let file = TomlFile { name: "j.toml".into(), text: text.into() };
-        JobFile::parse(&file, Path::new("/nowhere"))
-            .map(|it| it.spec)
-            .map_err(|why| why.to_string())
+        JobFile::parse(file, Path::new("/nowhere")).map(|it| it.spec).map_err(|why| why.to_string())
     }
 
     #[test]
@@ -274,7 +264,10 @@ mod tests {
     #[test]
     fn a_variable_or_label_may_have_the_name_of_a_key() {
         let task = |rest: &str| {
-            TaskSpec::try_from(parse(&format!("{HEAD}{rest}")).unwrap().task.unwrap()).unwrap()
+            allot_model::TaskTemplate::try_from(
+                parse(&format!("{HEAD}{rest}")).unwrap().task.unwrap(),
+            )
+            .unwrap()
         };
         for rest in ["[env]\n\"mem\" = 1", "[env]\n'mem' = 1", "env = { mem = 1 }", "env.mem = 1"] {
             assert_eq!(task(rest).command.env["mem"], "1", "{rest}");
@@ -282,6 +275,18 @@ mod tests {
         }
         assert_eq!(task("[env]\nUSER = 'me'\nGPUS = 2").command.env.len(), 2);
         assert_eq!(task("[labels]\nname = 'a'\nenv = 'prod'\nschedule = 'b'").labels.len(), 3);
+    }
+
+    #[test]
+    fn a_refusal_is_located_by_its_field_and_not_by_its_words() {
+        let file = TomlFile { name: "j.toml".into(), text: format!("{HEAD}after = 'x'") };
+        let job = JobFile::parse(file, Path::new("/nowhere")).unwrap();
+        let locate = |why: Invalid| job.locate(allot_model::Refusal::from(why).into()).to_string();
+        assert_eq!(
+            locate(Invalid::new("no such job").about("after")),
+            "j.toml, line 4: no such job"
+        );
+        assert_eq!(locate(Invalid::new("after: a while")), "after: a while");
     }
 
     #[test]
@@ -315,6 +320,21 @@ mod tests {
                 "line 4: health: the health check needs ALLOT_PORT0, and the task asks for 0 ports",
             ),
             ("Name = 'k'", "name is given twice"),
+            ("\ntime_limit = '0s'", "line 5: time_limit: a time limit is from 1ms to a year"),
+            (
+                "[Health]\ntcp = true\nPort = '0'",
+                "line 6: health.port: expected a whole number, and found the text \"0\"; write 0 without quotes",
+            ),
+            ("ports = [80, 70000]", "line 4: ports: 70000 is negative or too large"),
+            ("[env]\nxY = 1\nxy = [1]", "line 6: env.xy: expected one value, not a list"),
+            (
+                "'health.tcp' = true",
+                "line 4: unknown key \"health.tcp\"; it belongs under [health]",
+            ),
+            (
+                "resources = 'mem:1'\nmem = 2",
+                "line 5: mem: it is in resources too; keep one of the two",
+            ),
         ] {
             let error = parse(&format!("{HEAD}{rest}")).unwrap_err();
             assert!(error.starts_with("j.toml, line ") && error.ends_with(message), "{error}");

@@ -1,32 +1,19 @@
-//! The keys of a job file, each with its line, and their values as the types that they should be.
+//! Refuses a key of a job file that is unknown, repeated or in the wrong place, and says what was
+//! probably meant. `file` reads the values.
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::collections::BTreeSet;
 
-use allot_model::{suggestion, units};
-use anyhow::{anyhow, bail};
-use toml::de::{DeTable, DeValue};
+use allot_model::suggestion;
+use anyhow::{bail, ensure};
+use toml::de::DeValue;
 
-use crate::toml_file::{TomlFile, scalar};
+use crate::toml_file::{Document, Entry, Value, entries, normalised};
 
-const COMMON: &str = "name kind count role priority command cpus mem disk gpus ports resources env \
-    labels cwd user grace time_limit cpu_cap require files fetch constraints max_per spread backoff \
-    max_backoff health health.command health.http health.tcp health.port health.interval \
-    health.timeout health.start_period health.max_failures";
-/// The keys that only some kinds of job have.
-const OWN: [(&str, &str); 3] = [
-    (
-        "service",
-        "after max_down min_healthy update update.batch update.deadline update.max_failures",
-    ),
-    ("batch", "after parallelism retries max_failed checkpoints"),
-    ("cron", "schedule time_zone overlap missed parallelism retries max_failed checkpoints"),
-];
-/// The tables whose keys are the user's own, each with what such a key names.
-const FREE_FORM: [(&str, &str); 3] =
-    [("env", "variable"), ("labels", "label"), ("max_per", "attribute")];
-/// What other schedulers call things.
-const ELSEWHERE: [(&str, &str); 12] = [
+/// The tables whose keys the user chooses, each with what such a key names.
+const FREE_FORM: [(&str, &str, &str); 3] =
+    [("env", "a", "variable"), ("labels", "a", "label"), ("max_per", "an", "attribute")];
+/// What other schedulers call our keys.
+const SYNONYMS: [(&str, &str); 12] = [
     ("memory", "mem"),
     ("cmd", "command"),
     ("args", "command"),
@@ -40,141 +27,109 @@ const ELSEWHERE: [(&str, &str); 12] = [
     ("tz", "time_zone"),
     ("health_check", "health"),
 ];
-
 /// Below `[env]`, these would leave a task without the limit that its author meant to give it.
 const MISTAKEN_LIMITS: [(&str, &str); 4] =
     [("cpu", "cpus"), ("gpu", "gpus"), ("memory", "mem"), ("timeout", "time_limit")];
 
-pub struct Keys<'a> {
-    file: &'a TomlFile,
-    /// By their dotted names, in lower case. Each with where it begins.
-    values: BTreeMap<String, (usize, &'a DeValue<'a>)>,
+/// A key that a job file may have.
+pub struct Key {
+    /// In a section, written like `health.timeout`.
+    pub name: String,
+    /// The kinds of job that may have it.
+    pub kinds: &'static [&'static str],
 }
 
-fn all_keys() -> impl Iterator<Item = &'static str> + Clone {
-    OWN.iter().flat_map(|(_, keys)| keys.split(' ')).chain(COMMON.split_whitespace())
+pub fn check(document: &Document, known: &[Key]) -> anyhow::Result<()> {
+    let written = document.get("kind").and_then(|entry| entry.value.as_str());
+    let written = written.map(|kind| kind.trim().to_ascii_lowercase());
+    let kind = written.filter(|kind| known.iter().any(|key| key.kinds.contains(&kind.as_str())));
+    let checker = Checker { document, known, kind };
+    checker.check_table("", &document.root)?;
+    checker.check_free_form_sections()
 }
 
-fn normalised(key: &str) -> String {
-    key.to_ascii_lowercase().replace('-', "_")
+struct Checker<'a> {
+    document: &'a Document<'a>,
+    known: &'a [Key],
+    /// `None` if the file's kind is missing or unknown.
+    kind: Option<String>,
 }
 
-fn hint(key: &str) -> String {
-    let (section, last) =
-        key.rsplit_once('.').map_or((None, key), |(section, last)| (Some(section), last));
-    let near = all_keys().filter_map(|it| {
-        section.map_or(Some(it), |section| it.strip_prefix(section)?.strip_prefix('.'))
-    });
-    let misplaced = all_keys().find(|it| it.rsplit('.').next() == Some(last)).map(|it| {
-        match it.split_once('.') {
-            Some((section, _)) => format!("it belongs under [{section}]"),
-            None => "it belongs above the first [section]".into(),
-        }
-    });
-    let renamed =
-        ELSEWHERE.iter().find(|it| it.0 == key).map(|it| format!("did you mean {:?}?", it.1));
-    renamed.or(misplaced).or_else(|| suggestion(last, near.clone())).unwrap_or_else(|| {
-        let keys: std::collections::BTreeSet<_> = near.filter(|it| !it.contains('.')).collect();
-        format!("the keys are {}", Vec::from_iter(keys).join(", "))
-    })
-}
-
-fn expected(what: &str, value: &DeValue) -> String {
-    let found = match value {
-        DeValue::String(text) => format!("the text {:?}", &text[..text.floor_char_boundary(40)]),
-        DeValue::Array(_) => "a list".into(),
-        DeValue::Table(_) => "a table".into(),
-        other => scalar(other).unwrap_or_default(),
-    };
-    format!("expected {what}, and found {found}")
-}
-
-fn text(value: &DeValue) -> Result<String, String> {
-    value.as_str().map(Into::into).ok_or_else(|| expected("text in quotes", value))
-}
-
-pub fn whole<T: TryFrom<i64>>(value: &DeValue) -> Result<T, String> {
-    match value {
-        DeValue::Integer(it) => {
-            let number =
-                i64::from_str_radix(it.as_str(), it.radix()).ok().and_then(|it| it.try_into().ok());
-            number.ok_or_else(|| format!("{it} is negative or too large"))
-        }
-        DeValue::String(it) if it.trim().parse::<i64>().is_ok() => Err(format!(
-            "{}; write {} without quotes",
-            expected("a whole number", value),
-            it.trim()
-        )),
-        _ => Err(expected("a whole number, such as 3", value)),
-    }
-}
-
-impl<'a> Keys<'a> {
-    pub fn gather(file: &'a TomlFile, table: &'a DeTable<'a>) -> anyhow::Result<Self> {
-        let mut keys = Self { file, values: BTreeMap::new() };
-        keys.add("", table)?;
-        keys.check_sections()?;
-        Ok(keys)
+impl Checker<'_> {
+    /// The known keys that begin with `prefix`, such as `health.`, without it.
+    fn keys_below(&self, prefix: &str) -> BTreeSet<&str> {
+        let keys = self.known.iter().filter_map(|key| key.name.strip_prefix(prefix));
+        keys.filter(|key| !key.contains('.')).collect()
     }
 
-    fn add(&mut self, prefix: &str, table: &'a DeTable<'a>) -> anyhow::Result<()> {
-        for (written, value) in table {
-            let key = format!("{prefix}{}", normalised(written.get_ref()));
-            let (at, value) = (written.span().start, value.get_ref());
-            if all_keys().all(|it| it != key) {
-                let shown = written.get_ref();
+    fn check_table(&self, prefix: &str, table: &DeValue) -> anyhow::Result<()> {
+        let mut seen = BTreeSet::new();
+        for Entry { key: written, offset, value } in entries(table) {
+            let place = self.document.file.place(offset);
+            let name = format!("{prefix}{}", normalised(written));
+            let key = self.known.iter().find(|key| key.name == name && !written.contains('.'));
+            let Some(Key { kinds, .. }) = key else {
+                let shown = &written[..written.floor_char_boundary(80)];
+                bail!("{place}: unknown key {shown:?}; {}", self.hint(prefix, &name));
+            };
+            ensure!(seen.insert(name.clone()), "{place}: {name} is given twice");
+            if let Some(kind) = self.kind.as_deref().filter(|kind| !kinds.contains(kind)) {
+                let kinds = kinds.join(" and ");
                 bail!(
-                    "{}: unknown key {:?}; {}",
-                    self.file.place(at),
-                    &shown[..shown.floor_char_boundary(80)],
-                    hint(&key)
+                    "{place}: {name}: it is for {kinds} jobs, and this is a {kind} job; take it out"
                 );
             }
-            if self.values.insert(key.clone(), (at, value)).is_some() {
-                bail!("{}: {key} is given twice", self.file.place(at));
-            }
-            match (&*key, value) {
-                ("health" | "update", DeValue::Table(section)) => {
-                    self.add(&format!("{key}."), section)?
-                }
-                ("health" | "update", _) => {
-                    return Err(self.flaw(&key, expected(&format!("a section [{key}]"), value)));
-                }
-                _ => {}
+            if self.is_section(&name) {
+                let expected = Value(value).expected(&format!("a section [{name}]"));
+                ensure!(value.is_table(), "{place}: {name}: {expected}");
+                self.check_table(&format!("{name}."), value)?;
             }
         }
         Ok(())
     }
 
-    /// The file from where `key` begins.
-    fn written_from(&self, key: &str) -> Option<&str> {
-        self.values.get(key).and_then(|(at, _)| self.file.text.get(*at..))
+    fn is_section(&self, name: &str) -> bool {
+        !self.keys_below(&format!("{name}.")).is_empty()
+    }
+
+    fn hint(&self, prefix: &str, unknown: &str) -> String {
+        if let Some((_, ours)) = SYNONYMS.iter().find(|(theirs, _)| *theirs == unknown) {
+            return format!("did you mean {ours:?}?");
+        }
+        let last = unknown.rsplit('.').next().unwrap_or(unknown);
+        if self.keys_below("").contains(last) {
+            return "it belongs above the first [section]".into();
+        }
+        let mut in_sections = self.known.iter().filter_map(|key| key.name.split_once('.'));
+        if let Some((section, _)) = in_sections.find(|(_, key)| *key == last) {
+            return format!("it belongs under [{section}]");
+        }
+        let keys = self.keys_below(prefix);
+        suggestion(last, keys.iter().copied())
+            .unwrap_or_else(|| format!("the keys are {}", Vec::from_iter(keys).join(", ")))
     }
 
     /// In TOML every line below a header belongs to that section. So a key of the job that is added
-    /// at the end of a file would become a variable, a label or an attribute.
-    fn check_sections(&self) -> anyhow::Result<()> {
-        for (section, what) in FREE_FORM {
-            let Some(&(at, DeValue::Table(table))) = self.values.get(section) else { continue };
-            // `env = { mem = 1 }` and `env.mem = 1` say what they mean.
-            if !self.file.text[..at].trim_end_matches([' ', '\t', '"', '\'']).ends_with('[') {
+    /// at the end of a file would silently become a variable, a label or an attribute.
+    fn check_free_form_sections(&self) -> anyhow::Result<()> {
+        let file = self.document.file;
+        for (section, article, what) in FREE_FORM {
+            let Some(header) = self.document.get(section) else { continue };
+            // Without a header, as in `env = { mem = 1 }` or `env.mem = 1`, the intent is clear.
+            if !file.text[..header.offset].trim_end_matches([' ', '\t', '"', '\'']).ends_with('[') {
                 continue;
             }
-            for (written, value) in table {
-                let at = written.span().start;
-                let is_quoted = self.file.text[at..].starts_with(['"', '\'']);
-                let mistaken = MISTAKEN_LIMITS.iter().find(|it| it.0 == written.get_ref());
-                let mistaken = mistaken.filter(|_| section == "env").map(|it| it.1.to_string());
-                let is_own = self.may_be_the_jobs(written.get_ref(), value.get_ref());
-                let meant = mistaken.or_else(|| is_own.then(|| normalised(written.get_ref())));
+            for entry in entries(header.value) {
+                let Entry { key: written, offset, .. } = entry;
+                let is_quoted = file.text[offset..].starts_with(['"', '\'']);
+                let limit = MISTAKEN_LIMITS.iter().find(|it| section == "env" && it.0 == written);
+                let meant = limit.map(|it| it.1.to_string()).or_else(|| self.key_of_job(&entry));
                 if let Some(meant) = meant.filter(|_| !is_quoted) {
                     bail!(
-                        "{}: {written} is below [{section}], so it would be a{} {what} and not the \
-                         job's {}; move it above the first [section], or write \"{written}\" in \
-                         quotes if you mean the {what}",
-                        self.file.place(at),
-                        if what == "attribute" { "n" } else { "" },
-                        meant,
+                        "{}: {written} is below [{section}], so it would be {article} {what} and not \
+                         the job's {meant}; move it above the first [section], or write \
+                         \"{written}\" in quotes if you mean the {what}",
+                        file.place(offset),
                     );
                 }
             }
@@ -182,163 +137,24 @@ impl<'a> Keys<'a> {
         Ok(())
     }
 
-    /// Whether a line in a section could have been meant for the top of this file.
-    fn may_be_the_jobs(&self, written: &str, value: &DeValue) -> bool {
-        let key = normalised(written);
-        // Variables such as USER are in capitals, and job files seldom are.
-        let file_is_in_capitals =
-            self.written_from("name").is_some_and(|it| it.starts_with("NAME"));
-        if written == written.to_ascii_uppercase() && !file_is_in_capitals {
-            return false;
+    /// The key of the job that an entry in a free-form section may have been meant as.
+    fn key_of_job(&self, entry: &Entry) -> Option<String> {
+        // A name in capitals, such as USER, is a variable, unless the job's keys are in capitals too.
+        let keys_are_in_capitals = self.document.get("name").is_some_and(|it| it.key == "NAME");
+        if entry.key == entry.key.to_ascii_uppercase() && !keys_are_in_capitals {
+            return None;
         }
-        let kind = self.values.get("kind").and_then(|(_, it)| it.as_str()).map(str::trim);
-        let own = OWN.iter().filter(|it| kind.is_none_or(|kind| kind.eq_ignore_ascii_case(it.0)));
-        let mut keys = own.flat_map(|it| it.1.split(' ')).chain(COMMON.split_whitespace());
-        match &*key {
-            // Common labels: nobody names a job twice, and `env = "prod"` is no table.
-            "name" | "kind" => !self.has(&key),
-            "env" | "labels" | "max_per" | "health" | "update" => value.is_table(),
-            _ => keys.any(|it| it == key),
-        }
-    }
-
-    /// Refuses the keys that belong to other kinds of job.
-    pub fn check_kind(&self, kind: &str) -> anyhow::Result<()> {
-        for key in self.values.keys() {
-            let kinds: Vec<_> = OWN
-                .iter()
-                .filter(|it| it.1.split(' ').any(|it| it == key))
-                .map(|it| it.0)
-                .collect();
-            if !kinds.is_empty() && !kinds.contains(&kind) {
-                return Err(self.flaw(
-                    key,
-                    format!(
-                        "it is for {} jobs, and this is a {kind} job; take it out",
-                        kinds.join(" and ")
-                    ),
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    /// The file and line of each key.
-    pub fn places(&self) -> BTreeMap<String, String> {
-        self.values.iter().map(|(key, (at, _))| (key.clone(), self.file.place(*at))).collect()
-    }
-
-    pub fn flaw(&self, key: &str, why: impl Display) -> anyhow::Error {
-        let place =
-            self.values.get(key).map_or(self.file.name.clone(), |(at, _)| self.file.place(*at));
-        anyhow!("{place}: {key}: {why}")
-    }
-
-    pub fn has(&self, key: &str) -> bool {
-        self.values.contains_key(key)
-    }
-
-    pub fn get<T>(
-        &self,
-        key: &str,
-        read: impl FnOnce(&DeValue) -> Result<T, String>,
-    ) -> anyhow::Result<Option<T>> {
-        self.values
-            .get(key)
-            .map(|(_, value)| read(value).map_err(|why| self.flaw(key, why)))
-            .transpose()
-    }
-
-    pub fn text(&self, key: &str) -> anyhow::Result<Option<String>> {
-        self.get(key, text)
-    }
-
-    /// A text or a number, as `parse` reads it.
-    pub fn parsed<T, E: Display>(
-        &self,
-        key: &str,
-        parse: impl FnOnce(&str) -> Result<T, E>,
-    ) -> anyhow::Result<Option<T>> {
-        self.get(key, |value| {
-            parse(&scalar(value).map_err(|why| why.to_string())?).map_err(|why| why.to_string())
-        })
-    }
-
-    pub fn millis(&self, key: &str) -> anyhow::Result<Option<u64>> {
-        self.parsed(key, |text| units::parse_duration(text).map(|span| span.as_millis() as u64))
-    }
-
-    pub fn switch(&self, key: &str) -> anyhow::Result<bool> {
-        Ok(self.get(key, |value| {
-            value.as_bool().ok_or_else(|| expected("true or false, without quotes", value))
-        })? == Some(true))
-    }
-
-    /// One of `words`, in any case.
-    pub fn word(&self, key: &str, words: &[&'static str]) -> anyhow::Result<Option<&'static str>> {
-        self.get(key, |value| {
-            let given = text(value)?;
-            words.iter().copied().find(|it| it.eq_ignore_ascii_case(given.trim())).ok_or_else(
-                || {
-                    let hint = suggestion(&given, words.iter().copied())
-                        .map(|it| format!("; {it}"))
-                        .unwrap_or_default();
-                    format!("{}{hint}", expected(&format!("one of {words:?}"), value))
-                },
-            )
-        })
-    }
-
-    /// One text stands for a list of one.
-    pub fn list<T, E: Display>(
-        &self,
-        key: &str,
-        parse: impl Fn(&str) -> Result<T, E>,
-    ) -> anyhow::Result<Vec<T>> {
-        let item = |value: &DeValue| parse(&text(value)?).map_err(|why| why.to_string());
-        let read = |value: &DeValue| match value {
-            DeValue::Array(items) => items.iter().map(|it| item(it.get_ref())).collect(),
-            one => Ok(vec![item(one)?]),
+        let name = normalised(entry.key);
+        let key = self.known.iter().find(|key| key.name == name)?;
+        let is_meant = if name == "name" || name == "kind" {
+            // These are common labels, and nobody names a job twice.
+            self.document.get(&name).is_none()
+        } else if self.is_section(&name) || FREE_FORM.iter().any(|it| it.0 == name) {
+            // `env = "prod"` is a label, since the job's `env` is a table.
+            entry.value.is_table()
+        } else {
+            self.kind.as_deref().is_none_or(|kind| key.kinds.contains(&kind))
         };
-        Ok(self.get(key, read)?.unwrap_or_default())
+        is_meant.then_some(name)
     }
-
-    pub fn table<T>(
-        &self,
-        key: &str,
-        read: impl Fn(&DeValue) -> Result<T, String>,
-    ) -> anyhow::Result<BTreeMap<String, T>> {
-        let table = self.values.get(key).map(|(_, it)| {
-            it.as_table()
-                .ok_or_else(|| self.flaw(key, expected("a table, such as { name = 1 }", it)))
-        });
-        let entries = table.transpose()?.into_iter().flatten().map(|(name, value)| {
-            let value = read(value.get_ref()).map_err(|why| {
-                anyhow!("{}: {key}.{name}: {why}", self.file.place(name.span().start))
-            })?;
-            Ok((name.get_ref().to_string(), value))
-        });
-        entries.collect()
-    }
-
-    /// A list is the program and its arguments. One text is for the shell.
-    pub fn command(&self, key: &str) -> anyhow::Result<Option<Vec<String>>> {
-        self.get(key, |value| match value {
-            DeValue::String(script) if !script.trim().is_empty() => {
-                Ok(vec!["/bin/sh".into(), "-c".into(), script.replace("\r\n", "\n")])
-            }
-            DeValue::Array(words) if !words.is_empty() => {
-                words.iter().map(|it| plain(it.get_ref())).collect()
-            }
-            _ => Err(expected(
-                "a list such as [\"echo\", \"hello\"], or a line for the shell",
-                value,
-            )),
-        })
-    }
-}
-
-/// Any one value, as it is spelt. The lines of a text end alike wherever the file was saved.
-pub fn plain(value: &DeValue) -> Result<String, String> {
-    scalar(value).map(|it| it.replace("\r\n", "\n")).map_err(|why| why.to_string())
 }

@@ -119,10 +119,7 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         Operation::Run { file, wait } => return run(operator, JobFile::read(&file)?, wait).await,
         Operation::Plan { file, format } => {
             let file = JobFile::read(&file)?;
-            let plan = operator
-                .plan_job(&request(&file))
-                .await
-                .map_err(|why| file.locate(&why).unwrap_or(why.into()))?;
+            let plan = operator.plan_job(&request(&file)).await.map_err(|why| file.locate(why))?;
             return plan::show(&file.spec, &plan, format);
         }
         Operation::List(format) => return show::list(operator.jobs().await?, format),
@@ -169,10 +166,7 @@ fn request(file: &JobFile) -> api::RunJobRequest {
 
 async fn run(operator: &Operator, file: JobFile, Wait { wait }: Wait) -> anyhow::Result<()> {
     let name = &file.spec.name;
-    let plan = operator
-        .run_job(&request(&file))
-        .await
-        .map_err(|why| file.locate(&why).unwrap_or(why.into()))?;
+    let plan = operator.run_job(&request(&file)).await.map_err(|why| file.locate(why))?;
     plan::show(&file.spec, &plan, Format { json: false })?;
     if wait {
         return follow::until_settled(operator, name, Goal::Revision(plan.revision)).await;

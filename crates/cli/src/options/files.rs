@@ -1,11 +1,10 @@
-//! `--file` and `--fetch`: what goes into each task's sandbox.
+//! The files for a task's sandbox: those that the client sends, and those that the agent fetches.
 
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::Path;
 
-use allot_model::{File, Source, limits};
-use anyhow::{Context, bail};
+use allot_model::{Command, File, Invalid, Source, limits};
 
 /// Reads `SOURCE[,OPTION]...`.
 pub fn fetch(text: &str) -> Result<File, String> {
@@ -45,78 +44,106 @@ pub fn fetch(text: &str) -> Result<File, String> {
     Ok(file)
 }
 
-/// The path in the sandbox that a relative one leads to, unless it leaves it.
+/// A relative path in its plain form: `./a//b` is `a/b`. `None` if it could leave the sandbox.
 fn inside(path: &str) -> Option<String> {
     let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     (!path.starts_with('/') && !parts.contains(&"..")).then(|| parts.join("/"))
 }
 
-/// The files of a task. What is sent comes last, so it wins over what an archive holds.
-pub struct Sandbox {
-    pub files: Vec<File>,
-    sent: Vec<String>,
-    /// Where the paths of the files to send begin.
-    here: PathBuf,
+fn contains(files: &[File], path: &str) -> bool {
+    files.iter().any(|file| !file.unpack && inside(&file.path) == inside(path))
 }
 
-impl Sandbox {
-    pub fn new(fetched: Vec<File>, here: PathBuf) -> anyhow::Result<Self> {
-        let mut sandbox = Self { files: Vec::new(), sent: Vec::new(), here };
-        fetched.into_iter().try_for_each(|file| sandbox.add(file))?;
-        Ok(sandbox)
-    }
+/// What an archive holds is unknown until the agent unpacks it.
+fn may_contain(files: &[File], path: &str) -> bool {
+    contains(files, path) || files.iter().any(|file| file.unpack)
+}
 
-    fn has(&self, path: &str) -> bool {
-        self.files.iter().any(|file| !file.unpack && inside(&file.path) == inside(path))
-    }
+/// Whether the program has a relative path, such as `bin/tool`, and no file could provide it.
+pub fn program_is_missing(command: &Command, files: &[File]) -> bool {
+    let is_relative = |program: &&String| program.contains('/') && !program.starts_with('/');
+    let program = command.argv.first().filter(is_relative);
+    command.cwd.is_none() && program.is_some_and(|program| !may_contain(files, program))
+}
 
-    fn add(&mut self, file: File) -> anyhow::Result<()> {
-        if !file.unpack && self.has(&file.path) {
-            bail!("two files would be {} in the sandbox; rename one, or leave it out", file.path);
+/// The files of a task. Those that are sent come last, so they replace what an archive holds. Their
+/// paths start at `directory`.
+pub fn gather(
+    fetched: impl IntoIterator<Item = File>,
+    sent: &[String],
+    command: &Command,
+    directory: &Path,
+) -> Result<Vec<File>, Invalid> {
+    let mut sandbox = Sandbox { files: Vec::new(), sent: Vec::new(), directory };
+    for file in fetched {
+        sandbox.add(file).map_err(|why| why.about("fetch"))?;
+    }
+    for path in sent {
+        sandbox.send(path).map_err(|why| why.about("files"))?;
+    }
+    if let Some(program) = command.argv.first().filter(|_| command.cwd.is_none()) {
+        sandbox.send_program(program).map_err(|why| why.about("command"))?;
+    }
+    Ok(sandbox.files)
+}
+
+struct Sandbox<'a> {
+    files: Vec<File>,
+    /// The paths that have been read, so that naming a file twice is harmless.
+    sent: Vec<String>,
+    directory: &'a Path,
+}
+
+impl Sandbox<'_> {
+    fn add(&mut self, file: File) -> Result<(), Invalid> {
+        if !file.unpack && contains(&self.files, &file.path) {
+            return Err(Invalid::new(format!(
+                "two files would be {} in the sandbox; rename one, or leave it out",
+                file.path
+            )));
         }
         self.files.push(file);
         Ok(())
     }
 
-    /// Whether the program with this relative path may be among the files.
-    pub fn may_hold(&self, program: &str) -> bool {
-        self.has(program) || self.files.iter().any(|file| file.unpack)
-    }
-
-    /// Sends a program that is named as `./PATH`, unless it comes some other way.
-    pub fn send_program(&mut self, program: &str) -> anyhow::Result<()> {
-        let is_ours = program.starts_with("./") && inside(program).is_some();
-        let is_fetched = self.may_hold(program) && !self.here.join(program).exists();
-        if !is_ours || self.has(program) || is_fetched {
+    /// Sends a program that is named as `./PATH`, unless another file provides it.
+    fn send_program(&mut self, program: &str) -> Result<(), Invalid> {
+        let is_local = program.starts_with("./") && inside(program).is_some();
+        let is_fetched =
+            may_contain(&self.files, program) && !self.directory.join(program).exists();
+        if !is_local || contains(&self.files, program) || is_fetched {
             return Ok(());
         }
         self.send(program)
     }
 
-    pub fn send(&mut self, path: &str) -> anyhow::Result<()> {
+    fn send(&mut self, path: &str) -> Result<(), Invalid> {
         let name = inside(path).unwrap_or_else(|| path.rsplit('/').next().unwrap_or(path).into());
         let identity = inside(path).unwrap_or_else(|| path.into());
         if self.sent.contains(&identity) {
             return Ok(());
         }
-        let cannot_read = || format!("cannot read {path}, to send it along");
-        // Before it is opened, since a pipe would block that.
-        let metadata = std::fs::metadata(self.here.join(path)).with_context(cannot_read)?;
+        let cannot_read =
+            |why| Invalid::new(format!("cannot read {path}, to send it along: {why}"));
+        // Checked before opening it, because opening a pipe would block.
+        let metadata = std::fs::metadata(self.directory.join(path)).map_err(cannot_read)?;
         if !metadata.is_file() {
-            bail!("{path} is not a plain file; name each file, or --fetch an archive with ,unpack");
+            return Err(Invalid::new(format!(
+                "{path} is not a plain file; name each file, or --fetch an archive with ,unpack"
+            )));
         }
         let used: usize = self.files.iter().map(|file| file.content().len()).sum();
-        let room = limits::PAYLOAD_BYTES - used;
+        let bytes_left = limits::PAYLOAD_BYTES - used;
         let mut content = Vec::new();
-        let opened = std::fs::File::open(self.here.join(path)).with_context(cannot_read)?;
-        opened.take(room as u64 + 1).read_to_end(&mut content).with_context(cannot_read)?;
-        if content.len() > room {
-            bail!(
+        let opened = std::fs::File::open(self.directory.join(path)).map_err(cannot_read)?;
+        opened.take(bytes_left as u64 + 1).read_to_end(&mut content).map_err(cannot_read)?;
+        if content.len() > bytes_left {
+            return Err(Invalid::new(format!(
                 "{path} ({} bytes) takes the files that are sent along past their limit of {} KiB \
                  in all; put it on a web server or on the agents, and use --fetch",
                 metadata.len(),
                 limits::PAYLOAD_BYTES / 1024
-            );
+            )));
         }
         let mut file = File::new(name, Source::Content(content.into()));
         file.executable = metadata.permissions().mode() & 0o111 != 0;

@@ -1,0 +1,111 @@
+//! The types of the options' values. Each is parsed by the same function from a flag and from a
+//! job file.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::str::FromStr;
+use std::time::Duration;
+
+use allot_model::{Constraint, Enforcement, File, ResourceName, Resources, units};
+use allot_proto::TOKEN_VARIABLE;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use crate::toml_file::{OneOrList, Scalar};
+
+/// Defines `$name`, which wraps what `$parse` makes of a flag's text or of one value in a file.
+macro_rules! parsed_value {
+    ($name:ident($inner:ty), $parse:expr) => {
+        #[derive(Clone)]
+        pub struct $name(pub $inner);
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                $parse(text).map(Self).map_err(|why| why.to_string())
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+                Scalar::deserialize(value)?.0.parse().map_err(D::Error::custom)
+            }
+        }
+    };
+}
+
+parsed_value!(Cpus(u64), |text| ResourceName::Cpus.parse_amount(text));
+parsed_value!(Mem(u64), |text| ResourceName::Mem.parse_amount(text));
+parsed_value!(Disk(u64), |text| ResourceName::Disk.parse_amount(text));
+parsed_value!(Gpus(u64), |text| ResourceName::gpus().parse_amount(text));
+parsed_value!(ResourceList(Resources), Resources::from_str);
+parsed_value!(TimeSpan(Duration), units::parse_duration);
+parsed_value!(Condition(Constraint), Constraint::from_str);
+parsed_value!(Fetch(File), super::files::fetch);
+
+/// A number of ports, or in a job file the ports themselves.
+pub type Ports = OneOrList<u64, u16>;
+
+pub fn port_count(text: &str) -> anyhow::Result<Ports> {
+    Ok(OneOrList::One(ResourceName::Ports.parse_amount(text).map_err(anyhow::Error::msg)?))
+}
+
+/// A program and its arguments. A single text is a script for the shell.
+#[derive(Clone)]
+pub struct CommandLine(pub Vec<String>);
+
+impl FromStr for CommandLine {
+    type Err = Infallible;
+
+    fn from_str(script: &str) -> Result<Self, Infallible> {
+        Ok(Self(["/bin/sh", "-c", script].map(Into::into).into()))
+    }
+}
+
+impl<'de> Deserialize<'de> for CommandLine {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        match OneOrList::<String, Scalar>::deserialize(value) {
+            Ok(OneOrList::One(script)) if !script.trim().is_empty() => {
+                script.parse().map_err(D::Error::custom)
+            }
+            Ok(OneOrList::List(words)) if !words.is_empty() => {
+                Ok(Self(words.into_iter().map(|word| word.0).collect()))
+            }
+            _ => Err(D::Error::custom(
+                "expected a list such as [\"echo\", \"hello\"], or a line for the shell",
+            )),
+        }
+    }
+}
+
+pub fn command<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error> {
+    Ok(CommandLine::deserialize(value)?.0)
+}
+
+/// Reads a table such as `{ name = "value" }`.
+pub fn pairs<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<(String, String)>, D::Error> {
+    let table = BTreeMap::<String, Scalar>::deserialize(value)?;
+    Ok(table.into_iter().map(|(name, value)| (name, value.0)).collect())
+}
+
+/// Reads `"cpus,mem"` or `["cpus", "mem"]`.
+pub fn limits<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Enforcement>, D::Error> {
+    Vec::<String>::deserialize(value)?.join(",").parse().map(Some).map_err(D::Error::custom)
+}
+
+/// Reads the flag `NAME=VALUE`, or `NAME` for the value that the variable has here.
+pub fn variable(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some(("", _)) => Err("the variable has no name"),
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None if text == TOKEN_VARIABLE => Err(
+            "your own token is not passed on; create one for the task with `allot token create`",
+        ),
+        None => match std::env::var(text) {
+            Ok(value) => Ok((text.into(), value)),
+            Err(std::env::VarError::NotPresent) => Err("it is not set here; write NAME=VALUE"),
+            Err(std::env::VarError::NotUnicode(_)) => Err("its value is not UTF-8"),
+        },
+    }
+}
