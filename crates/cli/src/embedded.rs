@@ -25,9 +25,9 @@ pub struct EmbeddedOptions {
     pub agents: u16,
     /// Where the master serves. With a port, the agents serve the Mesos API too.
     pub listen: Option<SocketAddr>,
-    /// Those who are served there, besides this process's user and root.
+    /// The local users who may connect there, besides this process's user and root.
     pub allow_users: LocalUsers,
-    /// What each agent has. What this leaves out is detected.
+    /// Each agent's resources. Any that are left out are detected.
     pub resources: Option<ResourceOverrides>,
     /// If not zero, the agents have an attribute `rack` with this many values.
     pub racks: u16,
@@ -54,7 +54,7 @@ pub struct Embedded {
     directory: Directory,
 }
 
-/// Removed when dropped, so also when a shutdown is cut short.
+/// A directory that is removed when this is dropped, even if the shutdown is interrupted.
 struct Directory(PathBuf);
 
 impl Drop for Directory {
@@ -104,7 +104,7 @@ impl Embedded {
             config.agents_in_process = options.agents.try_into()?;
             config.resources = options.resources.clone().unwrap_or_default();
             if options.agents > 1 {
-                // They share one machine, so they cannot share its name or its ports.
+                // The agents share one machine, so each needs its own name and its own ports.
                 let share = PORTS / options.agents;
                 let first = FIRST_PORT + index * share;
                 config.hostname = Some(name.parse()?);
@@ -113,7 +113,7 @@ impl Embedded {
                 config.resources = config.resources.or_ports(ports);
             }
             if options.listen.is_none() {
-                // The tasks of `--local` have all that their caller has.
+                // Tasks of `--local` get the same access as the user who runs them.
                 config.containment = allot_agent::ContainmentMode::Off;
             }
             if let Some(rack) = index.checked_rem(options.racks) {
@@ -133,7 +133,7 @@ impl Embedded {
         Ok(())
     }
 
-    /// The way to the master from within this process.
+    /// The target for connecting to the master from within this process.
     pub fn target(&self) -> Target {
         Target {
             masters: self.masters().to_string(),

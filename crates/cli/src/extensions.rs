@@ -1,4 +1,4 @@
-//! What a master serves on its port besides its own services.
+//! The extensions that a master serves besides its own services: Mesos, jobs and the dashboard.
 
 use std::sync::{Arc, Weak};
 
@@ -9,10 +9,10 @@ use axum::Router;
 use axum::extract::Request;
 use parking_lot::Mutex;
 
-/// The scheduler of jobs, which runs for as long as its master leads.
+/// The job scheduler, which runs while its master leads.
 #[derive(Debug, Default)]
 struct JobScheduler {
-    /// Weak, so that the scheduler ends with the routes of its reign.
+    /// Weak, so that the scheduler stops when the leader's routes are dropped.
     current: Mutex<Weak<Jobs>>,
 }
 

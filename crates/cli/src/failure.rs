@@ -10,7 +10,7 @@ use clap::error::{ContextKind, ErrorKind};
 /// The exit code for a bad flag, variable or configuration file, and for an agent that is gone.
 pub const USAGE: u8 = 2;
 
-/// Makes anyone's text safe for one line of a terminal.
+/// Escapes control characters, so that untrusted text is safe on one line of a terminal.
 pub fn escaped(text: &str) -> String {
     let is_bidi = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
@@ -24,7 +24,7 @@ pub fn escaped(text: &str) -> String {
     safe
 }
 
-/// Prints the error and gives `code`.
+/// Prints the error, and returns `code` as the exit code.
 pub fn report(error: &anyhow::Error, code: u8) -> ExitCode {
     crate::logging::end_with(|| drop(writeln!(io::stderr(), "error: {}", one_line(error))));
     ExitCode::from(code)
@@ -47,7 +47,7 @@ fn as_json(error: &anyhow::Error) -> Failure {
     Failure::new(code, field.flatten(), one_line(error))
 }
 
-/// Leaves out a cause that its error has already quoted.
+/// The error and its causes on one line, leaving out a cause that is already quoted.
 pub fn one_line(error: &anyhow::Error) -> String {
     let mut line = error.to_string();
     for cause in error.chain().skip(1).map(ToString::to_string) {

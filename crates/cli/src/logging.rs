@@ -33,8 +33,8 @@ pub enum LogFormat {
 /// Read and written only under the lock on stderr.
 static ENDED: AtomicBool = AtomicBool::new(false);
 
-/// Lets `last` write, and nobody after it. Libraries' threads outlive the program's end, and their
-/// lines would bury its cause.
+/// Runs `last`, and then silences the log. Library threads keep running during exit, and their
+/// lines would bury the error that caused it.
 pub fn end_with(last: impl FnOnce()) {
     let _stderr = io::stderr().lock();
     last();
@@ -58,7 +58,7 @@ impl Write for Log {
     }
 }
 
-/// Libraries speak only of trouble: h2 and sled would drown Allot's own debug lines.
+/// Libraries log only warnings and errors, because h2 and sled would drown Allot's debug lines.
 fn targets(level: LogLevel) -> Targets {
     let level = match level {
         LogLevel::Error => LevelFilter::ERROR,
@@ -88,7 +88,7 @@ pub fn for_daemon(level: LogLevel, format: LogFormat) {
     tracing_subscriber::registry().with(layer).with(targets(level)).init();
 }
 
-/// Warnings and errors only, written as a command writes them.
+/// Logs only warnings and errors, as plain `warning:` and `error:` lines.
 pub fn for_command() {
     let layer = tracing_subscriber::fmt::layer()
         .with_ansi(false)

@@ -1,9 +1,9 @@
-//! The tokio runtime of a program, from its start to its end.
+//! Starts and stops a program's tokio runtime.
 
 use anyhow::Context;
 
-/// Runs `program`, and does not wait for what it leaves behind: a thread that is stuck on a disk
-/// or in a name lookup must not keep the process from exiting.
+/// Runs `program` without waiting for leftover threads. One that is stuck on a disk or in a DNS
+/// lookup must not keep the process from exiting.
 pub fn block_on<T>(program: impl Future<Output = T>) -> anyhow::Result<T> {
     block_on_threads(None, program)
 }

@@ -19,7 +19,7 @@ impl StopSignals {
         })
     }
 
-    /// SIGHUP too. Under `nohup` it stays ignored.
+    /// Also catches SIGHUP, unless it is ignored, as under `nohup`.
     pub fn and_hangup(mut self) -> anyhow::Result<Self> {
         if !is_ignored(SignalKind::hangup()) {
             self.hangup = Some(signal(SignalKind::hangup()).context("cannot catch SIGHUP")?);
@@ -34,7 +34,8 @@ impl StopSignals {
             _ = self.interrupt.recv() => "SIGINT",
             Some(()) = async { self.hangup.as_mut()?.recv().await } => "SIGHUP",
         };
-        // A closing terminal may send two, which is not a request to hurry. The handler stays.
+        // A closing terminal may send SIGHUP twice, which must not cut the shutdown short. tokio
+        // keeps the handler installed.
         self.hangup = None;
         name
     }
@@ -50,7 +51,7 @@ impl StopSignals {
         }
     }
 
-    /// Awaits `shutdown`, unless another signal says that the operator will not wait.
+    /// Awaits `shutdown`, unless a second signal interrupts it.
     pub async fn unless_repeated(&mut self, shutdown: impl Future) -> anyhow::Result<()> {
         tokio::select! {
             _ = shutdown => Ok(()),

@@ -1,4 +1,5 @@
-//! Which cluster a command of `allot` is for, and as whom: flag over variable over file.
+//! Which cluster an `allot` command connects to, and with what credentials. A flag overrides an
+//! environment variable, which overrides the configuration file.
 
 use std::path::{Path, PathBuf};
 
@@ -34,7 +35,7 @@ pub struct TargetFlags {
     config: Option<PathBuf>,
 }
 
-/// A cluster, and what is shown to it.
+/// A cluster's addresses, and the credentials for it.
 pub struct Target {
     pub masters: String,
     pub credentials: Credentials,

@@ -10,7 +10,7 @@ const main = document.getElementById("main");
 const toggle = document.getElementById("live");
 const stale = document.getElementById("stale");
 
-// Selected text keeps the page as it is.
+// Updates are held while the reader has text selected.
 let isHeld = false;
 let isPaused = false;
 let failures = 0;
@@ -26,7 +26,7 @@ function patch(old, fresh) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
-  // The filters belong to the reader, and so does a log that is scrolled back.
+  // Leave the filter form alone, and also a log that the reader has scrolled back.
   const isLog = old.matches("pre.log");
   if (old.matches("form") || (isLog && !isAtEnd(old))) return;
   for (const { name } of [...old.attributes]) {
@@ -83,7 +83,7 @@ function show(problem) {
   if (stale.textContent !== text) stale.textContent = text;
 }
 
-// `isAsked` is for a change that the reader has made, which shows even while paused.
+// `isAsked` marks a refresh that the reader caused, which happens even while updates are paused.
 async function refresh(isAsked = false) {
   clearTimeout(timer);
   if (!isAsked && (isPaused || document.hidden)) return;
@@ -99,7 +99,7 @@ async function refresh(isAsked = false) {
     const text = await response.text();
     const page = new DOMParser().parseFromString(text, "text/html");
     const fresh = page.getElementById("main");
-    // What the page was about has ended, and the answer says so.
+    // The page's task, job or other subject no longer exists, and the response says so.
     const isGone = response.status === 404 && fresh;
     if (!response.ok && !isGone) {
       const why = fresh?.querySelector(".problem p")?.textContent ?? `${text.trim().slice(0, 200)}.`;

@@ -1,11 +1,12 @@
 //! Allot's dashboard: read-only web pages under `/ui/` on the master's port.
 //!
 //! ```text
-//! routes ──▶ pages ──▶ html (the frame, charts, listings, wording)
-//!              └─────▶ source (shared snapshots of the core, jobs and agents)
+//! routes ──▶ pages ──▶ html (layout, charts, listings, formatting)
+//!              └─────▶ source (cached snapshots of the core, jobs and agents)
 //! ```
 //!
-//! Every page is whole HTML. One small script fetches it again and patches what differs.
+//! Every page is rendered on the master. One small script fetches it again and patches what
+//! changed.
 
 #![warn(missing_docs)]
 
@@ -33,7 +34,7 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    /// `jobs` gives the scheduler of jobs that runs in this master now, if one does.
+    /// `jobs` returns the job scheduler that is running in this master, if there is one.
     pub fn new(jobs: impl Fn() -> Option<Jobs> + Send + Sync + 'static) -> Self {
         Self { jobs: Arc::new(jobs) }
     }

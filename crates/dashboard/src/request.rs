@@ -1,4 +1,4 @@
-//! One request for a page: who asks for what, and why it may not be shown.
+//! What a page handler is given for one request, and the error page that it can return.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::source::Source;
 
 pub struct PageContext {
     pub source: Arc<Source>,
-    /// What the last part of the path names, on a page about one thing.
+    /// On a detail page, the name or id from the path.
     pub name: String,
     pub params: Params,
     /// `None` on a master without credentials.
@@ -25,7 +25,7 @@ pub struct PageContext {
 }
 
 impl PageContext {
-    /// The permits are its place among the pages that are being made.
+    /// The permits must be held while the page is rendered.
     pub async fn of(
         source: Arc<Source>,
         request: &mut Parts,
@@ -33,9 +33,11 @@ impl PageContext {
         let name = Option::<Path<String>>::from_request_parts(request, &()).await;
         let name = name.map_err(|_| PageError::bad_url("the name in it is not UTF-8"))?;
         let caller = request.extensions.get::<Caller>();
-        let caller =
-            caller.ok_or_else(|| PageError::new(StatusCode::FORBIDDEN, "no guard was passed"))?;
-        let (name, grant) = (name.map(|it| it.0).unwrap_or_default(), caller.grant().cloned());
+        let caller = caller.ok_or_else(|| {
+            PageError::new(StatusCode::FORBIDDEN, "the request was not authenticated")
+        })?;
+        let name = name.map(|it| it.0).unwrap_or_default();
+        let grant = caller.grant().cloned();
         let permits = source.acquire_permits(grant.as_ref().map(|it| &it.principal))?;
         Ok((Self { source, name, params: Params::of(&request.uri)?, grant }, permits))
     }
@@ -60,7 +62,7 @@ impl PageError {
         let title = match self.status {
             StatusCode::NOT_FOUND => "Not found",
             StatusCode::BAD_REQUEST => "This address cannot be read",
-            StatusCode::CONFLICT => "Which one?",
+            StatusCode::CONFLICT => "The name is ambiguous",
             StatusCode::FORBIDDEN => "Not allowed",
             _ => "Not available now",
         };
@@ -71,7 +73,7 @@ impl PageError {
                 p { a href=(crate::PATH) { "Go to the overview" } }
             }
         };
-        // What is missing or wrong stays so. What is busy is worth asking for again.
+        // Only a server error may go away, so only then does the page keep refreshing.
         Page { is_live: self.status.is_server_error(), ..Page::new(title, body) }
     }
 }

@@ -1,4 +1,4 @@
-//! Which path gives what, and the headers that every answer carries.
+//! The dashboard's routes, and the security headers on every response.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::request::{PageContext, PageError};
 use crate::sign_in::{self, SIGN_IN, SIGN_OUT};
 use crate::source::Source;
 
-/// A form holds a token and an address.
+/// The size limit of the sign-in form, which holds a token and a URL.
 const FORM_BYTES: usize = 16 * 1024;
 
 const HEADERS: [(HeaderName, &str); 4] = [
@@ -29,12 +29,13 @@ const HEADERS: [(HeaderName, &str); 4] = [
          connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     ),
     (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    // With `no-referrer`, a form's `Origin` would be null, and the guard would refuse it.
+    // With `no-referrer`, a form's `Origin` would be null, and the cross-site check would refuse
+    // it.
     (header::REFERRER_POLICY, "same-origin"),
     (header::CACHE_CONTROL, "no-store"),
 ];
 
-/// Whether the path says nothing about the cluster.
+/// Whether the path needs no token, because it shows nothing of the cluster.
 pub fn is_public(path: &str) -> bool {
     ["/", "/ui", SIGN_IN, SIGN_OUT].contains(&path) || ASSETS.iter().any(|it| it.path == path)
 }
@@ -62,7 +63,7 @@ pub fn all(source: Arc<Source>) -> Router {
             Err(PageError::new(StatusCode::NOT_FOUND, "the dashboard has no page at this address"))
         }));
     for asset in &ASSETS {
-        // Pages name an asset with its checksum, so it can be kept.
+        // An asset's URL includes its checksum, so browsers may cache it.
         let headers =
             [(header::CONTENT_TYPE, asset.kind), (header::CACHE_CONTROL, "max-age=86400")];
         routes = routes.route(asset.path, get((headers, asset.text)));
@@ -77,7 +78,7 @@ async fn protect(mut response: Response) -> Response {
     response
 }
 
-/// Puts what `show` makes, or its problem, in the frame.
+/// A route that renders the page from `show`, or its error, inside the layout.
 fn page<F>(
     show: impl Fn(PageContext) -> F + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Arc<Source>>

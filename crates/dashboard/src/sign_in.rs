@@ -1,4 +1,4 @@
-//! The form that trades a token for the guard's cookie, and the way out again.
+//! Signing in, which exchanges a token for a session cookie, and signing out.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::source::Source;
 pub const SIGN_IN: &str = "/ui/sign-in";
 pub const SIGN_OUT: &str = "/ui/sign-out";
 
-/// Only a page of the dashboard, so that no link can send someone elsewhere by way of the form.
+/// Where to go after signing in. Only dashboard pages are allowed, to prevent an open redirect.
 fn destination(wanted: &str) -> &str {
     let is_plain = wanted.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
     let path = wanted.split('?').next().unwrap_or_default().to_ascii_lowercase();

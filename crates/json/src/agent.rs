@@ -100,7 +100,8 @@ impl Maintenance {
     /// `None` if the agent is not in maintenance.
     pub fn of(agent: &api::AgentView) -> Option<Self> {
         let api::Maintenance { kind, reason } = agent.maintenance.clone()?;
-        let (mut start, mut deadline) = (None, None);
+        let mut start = None;
+        let mut deadline = None;
         let state = match kind {
             Some(Kind::Cordon(_)) => "cordoned",
             Some(Kind::Drain(window)) => {

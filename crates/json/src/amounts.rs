@@ -1,4 +1,4 @@
-//! Resources as the commands show them, in JSON and in tables.
+//! Amounts of resources, as JSON and as text for tables.
 
 use std::collections::BTreeMap;
 
@@ -8,8 +8,8 @@ use allot_proto::v1 as api;
 use serde::Serialize;
 use serde_json::Number;
 
-/// In JSON, `{"cpus": 4.0, "mem": 8589934592}`, and every other resource of which there is some.
-/// Sizes are bytes, and `ports` is a count.
+/// In JSON, `{"cpus": 4.0, "mem": 8589934592}`, plus every other resource that is not zero. Sizes
+/// are bytes, and `ports` is a count.
 #[derive(Clone, Debug, Default)]
 pub struct Amounts(api::Resources);
 
@@ -31,7 +31,7 @@ impl Amounts {
         }
     }
 
-    /// `cpus` and `mem`, then every other resource of which there is some.
+    /// `cpus` and `mem`, then every other resource that is not zero.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let Self(resources) = self;
         (["cpus", "mem"].into_iter())
@@ -40,7 +40,7 @@ impl Amounts {
             .chain(resources.custom_millis.keys().map(String::as_str))
     }
 
-    /// One amount, for a reader.
+    /// One amount as text, such as `8GiB`.
     pub fn text(&self, name: &str) -> String {
         match (name, self.raw(name)) {
             (_, 0) => "0".into(),
@@ -50,7 +50,7 @@ impl Amounts {
         }
     }
 
-    /// Every amount, for a reader: `cpus:4;mem:8GiB`.
+    /// Every amount as text: `cpus:4;mem:8GiB`.
     pub fn summary(&self) -> String {
         let entries = self.names().map(|name| format!("{name}:{}", self.text(name)));
         entries.collect::<Vec<_>>().join(";")
@@ -92,7 +92,7 @@ pub(crate) fn number(resource: &str, raw: u64) -> Number {
     }
 }
 
-/// The ports and devices behind some amounts.
+/// The particular ports and devices that some amounts consist of.
 #[derive(Clone, Debug, Serialize)]
 pub struct Named {
     /// The first and last port of each range.
@@ -111,7 +111,7 @@ impl Named {
     }
 }
 
-/// `total` is the sum of the rest, but for `overcommitted`.
+/// Resources by state. `total` is the sum of the other fields except `overcommitted`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Capacity {
     pub total: Amounts,

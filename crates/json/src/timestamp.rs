@@ -20,7 +20,7 @@ impl Timestamp {
         brief(self.0.elapsed().unwrap_or_default())
     }
 
-    /// How far in the future it lies, if it does.
+    /// The time until then, or `None` if it has passed.
     pub fn ahead(self) -> Option<Duration> {
         self.0.duration_since(SystemTime::now()).ok()
     }

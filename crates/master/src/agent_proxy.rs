@@ -1,6 +1,7 @@
-//! Operators' reads that one agent has been asked to answer.
+//! Forwards reads of output, files and usage to one agent over its stream, and matches the answers.
 //!
-//! Each connection has its own table, so only the agent that was asked can answer.
+//! Each agent connection has its own table of requests, so only the agent that was asked can
+//! answer.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::send_queue::SendQueue;
 use crate::sessions::ToAgent;
 
 const WAITING_READS: usize = 4096;
-/// Twice as long as an agent may wait for a task's output.
+/// Twice as long as an agent may wait for new output before it answers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) struct AgentProxy {
@@ -30,7 +31,7 @@ struct Table {
     closed: bool,
 }
 
-/// Takes its row out of the table however the caller leaves.
+/// Removes a request from the table when dropped, also if the caller is cancelled.
 struct Row<'a>(&'a AgentProxy, u64);
 
 impl Drop for Row<'_> {
@@ -43,7 +44,7 @@ pub(crate) fn disconnected() -> Status {
     Status::unavailable("the agent has disconnected; try again when it is back")
 }
 
-/// The status for any answer but the one that was asked for.
+/// The status for an error from the agent, or for an answer of the wrong kind.
 fn failure(response: Option<Response>) -> Status {
     match response {
         Some(Response::Error(error)) => match Code::from(error.code) {
@@ -118,7 +119,7 @@ impl AgentProxy {
         Ok(Row(self, id))
     }
 
-    /// An answer that nobody waits for any more is dropped.
+    /// Delivers an answer, or drops it if its caller has gone.
     pub(crate) fn answer(&self, response: v1::RelayedResponse) {
         if let Some(reply) = self.table.lock().waiting.remove(&response.id) {
             let _ = reply.send(response.response);

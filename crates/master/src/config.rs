@@ -1,4 +1,4 @@
-//! What a master is started with.
+//! A master's configuration.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use crate::Error;
 use crate::extension::Extension;
 use crate::replication::MEMBERS;
 
-/// What a master is started with.
+/// A master's configuration.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -20,14 +20,15 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// The one port for gRPC and HTTP. Port 0 picks a free one.
     pub listen: SocketAddr,
-    /// Without a port, the only way in is [`Master::in_process_credentials`](crate::Master::in_process_credentials).
+    /// If false, the master is reachable only through
+    /// [`Master::in_process_credentials`](crate::Master::in_process_credentials).
     pub has_port: bool,
     /// The address by which others reach this master, if it is not the one listened on.
     pub advertise: Option<String>,
-    /// Each `host:port` of a group that is to be founded or joined, this master's among them. A
-    /// member goes by the list in its data directory.
+    /// The `host:port` of every master in the group to create or join, including this one. Once it
+    /// is a member, a master uses the list in its data directory.
     pub peers: Vec<String>,
-    /// In a group, a leader that is silent this long is replaced.
+    /// In a group, a leader that is silent for this long is replaced.
     pub election_timeout: Duration,
     /// In a group, the log is compacted after this many entries, and half as many are kept.
     pub checkpoint_entries: u64,
@@ -41,11 +42,12 @@ pub struct Config {
     pub max_connections: u32,
     /// Without credentials, the users who are served besides the master's own and root.
     pub allow_users: LocalUsers,
-    /// Without credentials, serves whoever reaches the port, which may then be off loopback.
+    /// Without credentials, serve anyone who reaches the port, and allow addresses other than
+    /// loopback.
     pub insecure: bool,
-    /// How the core behaves.
+    /// The settings of the core.
     pub settings: Settings,
-    /// What else is served on the port.
+    /// Other crates' routes to serve on the port.
     pub extensions: Vec<Arc<dyn Extension>>,
 }
 
@@ -75,7 +77,7 @@ impl Config {
         self.credentials.is_none() && !self.listen.ip().to_canonical().is_loopback()
     }
 
-    /// Those who may call, and whose masters may be members, as far as their user decides that.
+    /// The local users who may call this master or run another member of its group.
     pub(crate) fn users(&self) -> LocalUsers {
         if self.insecure || self.credentials.is_some() {
             return LocalUsers::everyone();
@@ -83,7 +85,7 @@ impl Config {
         self.allow_users.clone()
     }
 
-    /// Refuses settings with which a master would not start. It reads no file.
+    /// Checks the settings, without reading any file.
     pub fn check(&self) -> Result<(), Error> {
         if self.is_exposed() && !self.insecure {
             return Err(Error::NotLoopback(self.listen));

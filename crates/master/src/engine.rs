@@ -1,4 +1,5 @@
-//! The loop on the core's thread. It reads the clock, and never waits for a disk or a peer.
+//! The event loop on the core's thread. It feeds the core its inputs and the time, and hands the
+//! core's effects to the writer and the send queues. It never waits for the disk or a client.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -18,28 +19,31 @@ use crate::metrics::Metrics;
 use crate::pauses::PauseDetector;
 use crate::sessions::Sessions;
 
-/// Each turn gives inputs and reads a slice of their own, so neither can starve the other.
+/// In each turn of the loop, inputs and reads get separate time slices, so neither starves the
+/// other.
 const INPUT_SLICE: Duration = Duration::from_millis(5);
 const READ_SLICE: Duration = Duration::from_millis(1);
-/// A principal's inputs are served for this long at a time. What the core has to say and to store
-/// is then passed on, so that nobody's launch waits behind a flood.
+/// One principal's inputs are served for at most this long before the effects are flushed, so that
+/// a flood from one does not delay another's launch.
 const PRINCIPAL_SLICE: Duration = Duration::from_micros(250);
-/// An input that takes longer, such as a reconciliation of 100,000 tasks, is rationed as reads are.
+/// Time beyond this on one input, such as a reconciliation of 100,000 tasks, is throttled like
+/// reads.
 const LONG_INPUT: Duration = Duration::from_millis(2);
-/// While inputs wait, the core allocates only this often: work in hand goes before new work.
+/// While inputs are waiting, the core allocates only this often, to finish old work before new.
 const TICK_UNDER_LOAD: Duration = Duration::from_millis(20);
-/// It allocates sooner for a principal whose inputs are all served, but not before this many times
-/// the length of the last tick have passed.
+/// The core allocates sooner once a principal's inputs are all served, but first waits this many
+/// times as long as the last tick took.
 const EARLY_TICK_SPACING: u32 = 4;
-/// Offers are dated at the start of a tick and sent at its end, so one this long counts as a pause.
+/// A tick this long counts as a pause, because offers are timed from its start and sent at its end.
 const LONG_TICK: Duration = Duration::from_millis(100);
-/// Operators' commands that may wait for storage at once.
+/// The most commands that may wait for storage at once.
 const WAITING_COMMANDS: usize = 4096;
 
-/// A smaller difference between the two clocks may be a delay between their readings.
+/// A larger gap between the two clocks means that someone has set the wall clock.
 const CLOCK_STEP: Duration = Duration::from_secs(5);
 
-/// The wall clock, read once and counted on from there, so that setting it expires nothing.
+/// Reads the wall clock once and then counts monotonically, so that setting the time expires
+/// nothing.
 #[derive(Clone, Copy)]
 pub(crate) struct Clock {
     origin: Time,
@@ -59,7 +63,7 @@ impl Clock {
 pub(crate) struct Engine {
     core: Core,
     clock: Clock,
-    /// Follows each step of the wall clock that the core has been told of.
+    /// The wall clock as the core last heard of it.
     wall: Clock,
     pauses: PauseDetector,
     effects: Effects,
@@ -71,11 +75,11 @@ pub(crate) struct Engine {
     metrics: Arc<Metrics>,
     commands: HashMap<RequestId, oneshot::Sender<Result<Done, Refusal>>>,
     next_request: u64,
-    /// What the core was last told.
+    /// How many changes the core has been told are durable.
     durable: u64,
-    /// Changes that the writer has been given.
+    /// How many changes the writer has been given.
     submitted: u64,
-    /// Each waits until so many changes are durable.
+    /// Callers waiting for a flush, each with the number of changes that must be durable first.
     flushes: VecDeque<(u64, oneshot::Sender<()>)>,
 }
 
@@ -112,13 +116,13 @@ impl Engine {
             }
             let began = Instant::now();
             let more_messages = self.serve_messages(&queues);
-            // A short slice of inputs is followed by as short a slice of reads.
+            // Under load, keep reads in the same proportion to inputs, however short the slice was.
             let read_slice = if more_messages {
                 READ_SLICE.mul_f64(began.elapsed().div_duration_f64(INPUT_SLICE).min(1.0))
             } else {
                 READ_SLICE
             };
-            // Before the tick as well, so that the sync runs while the core allocates.
+            // Flush before the tick too, so that the disk syncs while the core allocates.
             self.flush_effects(writer);
             let waited = ticked.elapsed();
             let is_early = self.is_tick_awaited && waited >= tick_length * EARLY_TICK_SPACING;
@@ -134,7 +138,7 @@ impl Engine {
         }
     }
 
-    /// A wake-up that came since the last sleep makes this one end at once.
+    /// Sleeps until the next deadline or wake-up. A wake-up since the last sleep ends it at once.
     fn sleep(&self) {
         let due = self.core.next_deadline().map(|at| at.since(self.clock.now()));
         let rests =
@@ -143,7 +147,7 @@ impl Engine {
         std::thread::park_timeout(rests.chain(due).fold(self.pauses.longest_sleep(), Ord::min));
     }
 
-    /// Serves inputs for a slice. Returns whether some may be left.
+    /// Serves inputs for one time slice. Returns whether more are waiting.
     fn serve_messages(&mut self, queues: &Queues) -> bool {
         let began = Instant::now();
         let mut now = began;
@@ -168,7 +172,7 @@ impl Engine {
         }
     }
 
-    /// Serves at least one read, if any waits. Returns whether some may be left.
+    /// Serves reads for one time slice, and at least one. Returns whether more are waiting.
     fn serve_reads(&mut self, queues: &Queues, slice: Duration) -> bool {
         let began = Instant::now();
         let mut now = began;
@@ -187,7 +191,7 @@ impl Engine {
         }
     }
 
-    /// Returns how long it took.
+    /// Runs the core's timers and allocator. Returns how long that took.
     fn tick(&mut self, writer: &Writer<Change>) -> Duration {
         self.notice_clock_step();
         self.is_tick_awaited = false;
@@ -203,7 +207,8 @@ impl Engine {
     }
 
     fn notice_clock_step(&mut self) {
-        let (actual, expected) = (Clock::start(), self.wall.now());
+        let actual = Clock::start();
+        let expected = self.wall.now();
         if actual.origin.since(expected).max(expected.since(actual.origin)) > CLOCK_STEP {
             self.wall = actual;
             self.handle(Input::WallClock(actual.origin));
@@ -221,7 +226,7 @@ impl Engine {
         self.sessions.flush();
     }
 
-    /// Returns what is left of the mail at the deadline.
+    /// Handles one message. If the deadline passes first, returns the inputs that are left.
     fn receive(
         &mut self,
         messages: EngineMessage,
@@ -266,7 +271,8 @@ impl Engine {
         if let Some(span) = self.pauses.check(now, SystemTime::now()) {
             if span > 2 * self.core.heartbeat_interval() {
                 tracing::warn!(
-                    "the master did not run for {span:.1?}, which counts against nobody"
+                    "the master did not run for {span:.1?}, so all timeouts are extended by that \
+                     long"
                 );
             }
             self.core.handle(now, Input::Paused(span), &mut self.effects);
@@ -291,7 +297,7 @@ impl Engine {
     }
 }
 
-/// Of this thread. Work is rationed by it, so that nobody pays for a busy machine.
+/// This thread's CPU time. Throttling uses it, so that no principal is charged for a busy machine.
 fn cpu_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
 }

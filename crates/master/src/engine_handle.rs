@@ -1,9 +1,9 @@
-//! The ways to the engine: a bounded queue of inputs, another of reads, and two signals.
+//! How the services reach the engine: a bounded queue of inputs, a bounded queue of reads, and
+//! signals.
 //!
-//! Each principal has its own room in both queues, and its senders wait for that in turn. So a peer
-//! that floods is slowed down to the core's pace, and keeps no other principal out. The signals take
-//! no room, so a full queue cannot hold up a commit or a stop. Registrations have a small room of
-//! their own, so when every agent comes at once, little stands before a heartbeat.
+//! Each principal has its own quota in both queues. One that floods the master waits for its quota,
+//! and does not block the others. The signals (a commit, a stop) bypass the queues. Agent
+//! registrations have a small separate quota, so heartbeats get through when all agents reconnect.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -28,36 +28,36 @@ use crate::sessions::{OpenSession, Sessions};
 const INPUT_BYTES: usize = 32 * 1024 * 1024;
 const INPUTS: usize = 2048;
 const REGISTRATIONS: usize = 64;
-/// With a least weight, one budget bounds both the bytes and the count.
+/// Every input counts as at least this many bytes, so one budget limits both bytes and count.
 const MIN_WEIGHT: usize = INPUT_BYTES / INPUTS;
 pub(crate) const READS: usize = 256;
-/// What one principal may write each second. Each KiB counts as one more. All share one disk, and
-/// what is written stands before every launch that follows it.
+/// How many notes one principal may write a second; each KiB counts as one more. The limit exists
+/// because every launch waits for the disk to store what was written before it.
 const NOTES_PER_SECOND: u32 = 10_000;
-/// For a disk that is slower than that: once a principal has written this much, its next note waits
-/// until all is stored, and then for so many times as long again.
+/// Backpressure for a slow disk. After a principal has written this many bytes, its next note waits
+/// until they are stored, and then for `NOTE_BACKOFF_FACTOR` times as long again.
 const NOTE_WINDOW_BYTES: usize = 256 * 1024;
 const NOTE_BACKOFF_FACTOR: u32 = 3;
 const MAX_NOTE_BACKOFF: Duration = Duration::from_secs(1);
-/// What a note costs the disk beyond its value.
+/// The bytes that storing a note takes besides its value.
 const NOTE_OVERHEAD_BYTES: usize = 256;
-/// A principal's reads that are queued, or whose answers wait for a thread. Its others sleep, so
-/// they do not stand before everyone else's work in the runtime.
+/// How many reads one principal may have in flight. Its other reads sleep, so that they do not
+/// crowd out other principals' work in the tokio runtime.
 const PRINCIPAL_READS: usize = 4;
 
 tokio::task_local! {
-    /// That of the request which this task serves.
+    /// The quota of the caller whose request this tokio task is serving.
     static QUOTA: Arc<TenantQuota>;
 }
 
 pub(crate) enum EngineMessage {
     Opened(SessionId, OpenSession),
-    /// Dropped if the session has been closed meanwhile.
+    /// Inputs from one session. They are dropped if the session has closed meanwhile.
     Inputs(SessionId, Vec<Input>),
-    /// Ends the session's stream, after the answers to what came before.
+    /// Ends the session's stream, after the answers to its earlier inputs.
     Ended(SessionId, Option<Status>),
     Command(Command, oneshot::Sender<Result<Done, Refusal>>),
-    /// Answered once all that came before it is durable.
+    /// Answered once every earlier change is durable.
     Flush(oneshot::Sender<()>),
 }
 
@@ -70,10 +70,10 @@ pub(crate) struct ReadContext<'a> {
 
 pub(crate) type Read = Box<dyn FnOnce(ReadContext<'_>) + Send>;
 
-/// An item and the room that it takes, which is given back when the permit is dropped.
+/// An item and its share of the quota, which is released when the permit is dropped.
 pub(crate) type Queued<T> = (T, OwnedSemaphorePermit);
 
-/// The engine's end.
+/// The receiving ends of the queues, which the engine owns.
 pub(crate) struct Queues {
     pub(crate) messages: mpsc::Receiver<(Tenant, Queued<EngineMessage>)>,
     pub(crate) reads: mpsc::Receiver<(Tenant, Queued<Read>)>,
@@ -85,7 +85,8 @@ pub(crate) struct Signals {
     thread: OnceLock<Thread>,
     durable: AtomicU64,
     stop: AtomicBool,
-    /// Set if the core began with tasks to adopt.
+    /// Whether the core was restored from a backup, and needs agents' launch receipts to adopt
+    /// tasks.
     wants_receipts: bool,
 }
 
@@ -94,7 +95,7 @@ impl Signals {
         Self { wants_receipts: core.is_adopting(), ..Self::default() }
     }
 
-    /// Names the thread that parks while there is nothing to do.
+    /// Records the engine's thread, so that senders can wake it.
     pub(crate) fn attach(&self, thread: Thread) {
         self.thread.get_or_init(|| thread);
     }
@@ -124,14 +125,14 @@ impl Signals {
     }
 }
 
-/// One tenant's room in the queues.
+/// One tenant's share of the queues.
 struct TenantQuota {
     tenant: Tenant,
     message_slots: Arc<Semaphore>,
     read_slots: Arc<Semaphore>,
     read_turns: Semaphore,
     notes: RateLimiter,
-    /// Since the last flush.
+    /// The bytes of notes written since the last flush.
     note_bytes: tokio::sync::Mutex<usize>,
 }
 
@@ -148,15 +149,15 @@ impl TenantQuota {
     }
 }
 
-/// The services' end. What is sent counts for the caller whose request the sending task serves, so
-/// a task that is spawned for a caller needs an inbox from [`EngineHandle::of`].
+/// The sending ends of the queues. What is sent is charged to the caller whose request the current
+/// tokio task serves. A task spawned for a caller must use a handle from [`EngineHandle::of`].
 #[derive(Clone)]
 pub(crate) struct EngineHandle {
     messages: mpsc::Sender<(Tenant, Queued<EngineMessage>)>,
     registration_slots: Arc<Semaphore>,
     reads: mpsc::Sender<(Tenant, Queued<Read>)>,
     cluster: Arc<TenantQuota>,
-    /// No more than there are tokens.
+    /// The number of tokens bounds this map.
     principals: Arc<Mutex<HashMap<Principal, Arc<TenantQuota>>>>,
     /// Set by [`EngineHandle::of`].
     quota: Option<Arc<TenantQuota>>,
@@ -185,7 +186,7 @@ impl EngineHandle {
         (engine, Queues { messages: queued_messages, reads: queued_reads, signals })
     }
 
-    /// Has all that `routes` sends count for each request's caller. It belongs behind the guard.
+    /// Charges what `routes` sends to each request's caller. Apply it inside the auth layer.
     pub(crate) fn with_quotas(&self, routes: Router) -> Router {
         let serve = async |State(engine): State<Self>, request: Request, next: Next| {
             let quota = engine.quota_of(request.extensions().get());
@@ -194,7 +195,7 @@ impl EngineHandle {
         routes.layer(middleware::from_fn_with_state(self.clone(), serve))
     }
 
-    /// An inbox whose mail and reads count for this caller, whichever task sends them.
+    /// A handle that charges this caller, whichever tokio task uses it.
     pub(crate) fn of(&self, caller: &Caller) -> Self {
         Self { quota: Some(self.quota_of(Some(caller))), ..self.clone() }
     }
@@ -216,9 +217,10 @@ impl EngineHandle {
         SessionId(self.sessions.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// An input that is large counts as several, as it does toward the limit.
+    /// The queues' lengths. A large input counts as several, as it does toward the quota.
     pub(crate) fn queue_lengths(&self) -> [(&'static str, usize); 2] {
-        let (mut bytes, mut reads) = (0, 0);
+        let mut bytes = 0;
+        let mut reads = 0;
         for quota in self.principals.lock().values().chain([&self.cluster]) {
             bytes += INPUT_BYTES - quota.message_slots.available_permits();
             reads += READS - quota.read_slots.available_permits();
@@ -234,7 +236,7 @@ impl EngineHandle {
         self.quota().message_slots.available_permits() < INPUT_BYTES / 2
     }
 
-    /// Waits until the caller may write this many notes, which took `bytes` on the wire.
+    /// Waits until the caller may write `notes` notes, which took `bytes` on the wire.
     pub(crate) async fn pace_notes(&self, notes: usize, bytes: usize) {
         let quota = self.quota();
         if quota.tenant == Tenant::CLUSTER {
@@ -254,7 +256,7 @@ impl EngineHandle {
         *written += bytes + notes * NOTE_OVERHEAD_BYTES;
     }
 
-    /// Queues mail that took `bytes` on the wire, waiting for room.
+    /// Queues a message that took `bytes` on the wire, waiting if the quota is used up.
     pub(crate) async fn send(&self, messages: EngineMessage, bytes: usize) -> Result<(), Status> {
         let inputs =
             if let EngineMessage::Inputs(_, inputs) = &messages { &inputs[..] } else { &[] };
@@ -278,7 +280,7 @@ impl EngineHandle {
         self.submit(command, bytes).await?.await
     }
 
-    /// Returns once the command is queued, with what [`Self::command`] would wait for.
+    /// Queues the command, and returns a future for its result.
     pub(crate) async fn submit(
         &self,
         command: Command,
@@ -289,7 +291,7 @@ impl EngineHandle {
         Ok(async { replied.await.map_err(|_| stopping())?.map_err(allot_proto::status_of) })
     }
 
-    /// Runs `look` on the engine's thread. It must cost no more than one page.
+    /// Runs `read_fn` on the engine's thread. It must cost no more than one page of a listing.
     pub(crate) async fn read<T: Send + 'static>(
         &self,
         read_fn: impl FnOnce(ReadContext<'_>) -> Result<T, Refusal> + Send + 'static,
@@ -327,7 +329,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_principal_that_fills_its_room_keeps_out_neither_another_nor_the_agents() {
+    async fn a_principal_that_fills_its_quota_keeps_out_neither_another_nor_the_agents() {
         let (engine, _queues) = EngineHandle::new(Arc::default());
         let send = |caller: &Caller, bytes| {
             is_ready(engine.of(caller).send(EngineMessage::Ended(SessionId(0), None), bytes))

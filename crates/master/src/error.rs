@@ -25,7 +25,7 @@ pub enum Error {
     Credentials { path: PathBuf, why: String },
     #[error("--peers: {0}")]
     Peers(String),
-    #[error("--election-timeout is from 100ms to 1min")]
+    #[error("--election-timeout must be from 100ms to 1min")]
     ElectionTimeout,
     #[error("cannot listen on {address}: {cause}; choose another address with --listen")]
     Listen { address: SocketAddr, cause: io::Error },
@@ -38,7 +38,7 @@ pub enum Error {
     Damaged { dir: PathBuf, detail: String },
     #[error(
         "stopping, because a change could not be stored: {0}. Tasks keep running; start the master \
-         again once the cause is mended"
+         again once the cause is fixed"
     )]
     WriteFailed(allot_store::Error),
     #[error(

@@ -1,4 +1,5 @@
-//! How another crate serves paths on the master's port: behind its guard, and only while it leads.
+//! Lets another crate serve paths on the master's port. Its routes are behind the auth layer, and
+//! are served only while this master leads.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -23,13 +24,13 @@ use crate::send_queue::{SendQueue, SendStream};
 use crate::services::check_name;
 use crate::sessions::OpenSession;
 
-/// More paths on the master's port. A follower answers them with a redirect to the leader.
+/// Extra routes on the master's port. A follower redirects requests for them to the leader.
 pub trait Extension: std::fmt::Debug + Send + Sync {
     /// Who may use `path`, or `None` if it is not this extension's.
     fn access_level(&self, path: &str) -> Option<AccessLevel>;
 
-    /// Called each time this master begins to lead. Every request has a [`Caller`] among its
-    /// extensions.
+    /// Called each time this master becomes the leader. Every request's extensions hold a
+    /// [`Caller`].
     fn routes(&self, leader: Leader) -> Router;
 
     /// The path and query to which a follower sends a request for `uri`.
@@ -38,32 +39,32 @@ pub trait Extension: std::fmt::Debug + Send + Sync {
     }
 }
 
-/// The tokens that a path admits, on a master with credentials.
+/// The kinds of token that may use a path, on a master with credentials.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AccessLevel {
-    /// It needs none.
+    /// No token is needed.
     Anyone,
-    /// Admins' and read-only ones.
+    /// Admin and read-only tokens.
     Monitors,
-    /// Those, and frameworks'.
+    /// Admin, read-only and framework tokens.
     Readers,
-    /// Admins' and frameworks'.
+    /// Admin and framework tokens.
     Owners,
-    /// As `Readers`. A GET may also show the cookie from [`Leader::sign_in`].
+    /// As `Readers`, and a GET may use the session cookie from [`Leader::sign_in`] instead.
     Pages {
-        /// The path to which a GET with neither is sent. Its own path and query follow the `?`.
+        /// Where a GET without a token or cookie is redirected. The original path follows a `?`.
         sign_in: &'static str,
     },
 }
 
-/// The way to the core. Once the lead is lost, every call is refused as busy.
+/// An extension's access to the core. After leadership is lost, every call is refused as busy.
 #[derive(Clone)]
 pub struct Leader {
     pub(crate) engine: EngineHandle,
     pub(crate) address: Arc<str>,
     pub(crate) config: Arc<Config>,
-    /// The gRPC services, with no guard.
+    /// The gRPC services, without the auth layer.
     pub(crate) services: Router,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) auth: Arc<AuthLayer>,
@@ -80,7 +81,7 @@ impl Leader {
         &self.address
     }
 
-    /// What this master was started with.
+    /// This master's configuration.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -90,18 +91,19 @@ impl Leader {
         self.metrics.counts()
     }
 
-    /// Lets the SDK reach this leader from within its process, whatever address it is given. It has
-    /// an admin's rights, what it starts belongs to `principal`, and only it may name a framework
-    /// `allot.` and something.
+    /// Credentials that connect the SDK to this leader in-process, whatever address it is given.
+    /// The client has an admin's rights, and `principal` owns what it starts. Only such a client
+    /// may use a framework name that begins with `allot.`.
     pub fn credentials(&self, principal: Option<Principal>) -> Credentials {
         let caller =
             Caller::internal(principal.map(|it| Arc::new(Grant::new(it, TokenKind::Admin))));
-        let (services, runtime) = (self.services.clone(), tokio::runtime::Handle::current());
+        let services = self.services.clone();
+        let runtime = tokio::runtime::Handle::current();
         Credentials::within_master(Arc::new(InProcessConnector { services, caller, runtime }))
     }
 
-    /// The `Set-Cookie` value that opens [`AccessLevel::Pages`] to the holder of `token`, for twelve hours
-    /// or until the token ends.
+    /// The `Set-Cookie` value of a session cookie for [`AccessLevel::Pages`]. The cookie lasts for
+    /// twelve hours, or until `token` ends.
     pub fn sign_in(&self, token: &str) -> Result<String, Refusal> {
         self.auth.sign_in(token).map_err(|why| Refusal::new(RefusalKind::Unauthenticated, why))
     }
@@ -119,7 +121,7 @@ impl Leader {
         self.engine.of(caller).command(caller.on_behalf(command), 0).await.map_err(refusal)
     }
 
-    /// Returns once a command of about this many bytes is queued, with its outcome to come.
+    /// Queues a command of about `bytes` bytes, and returns a future for its result.
     pub async fn submit(
         &self,
         caller: &Caller,
@@ -131,9 +133,10 @@ impl Leader {
         Ok(async { outcome.await.map_err(refusal) })
     }
 
-    /// A connection to the core for a framework of the caller's. Its first call is `Subscribe`.
+    /// Opens a framework session for the caller. Its first call must be `Subscribe`.
     pub async fn connect(&self, caller: &Caller) -> Result<FrameworkSession, Refusal> {
-        let (id, (send_queue, events)) = (self.engine.next_session(), SendQueue::new());
+        let id = self.engine.next_session();
+        let (send_queue, events) = SendQueue::new();
         let session = FrameworkSession { id, engine: self.engine.of(caller), events };
         session
             .engine
@@ -155,7 +158,7 @@ pub struct FrameworkSession {
 }
 
 impl FrameworkSession {
-    /// How commands name it.
+    /// The id by which commands refer to this session.
     pub fn id(&self) -> SessionId {
         self.id
     }
@@ -166,7 +169,7 @@ impl FrameworkSession {
         self.input(Input::Scheduler(self.id, call), bytes).await
     }
 
-    /// The same, for a call that only the Mesos gateway makes.
+    /// As [`Self::call`], for a call that only the Mesos gateway makes.
     pub async fn gateway_call(&self, call: ExtensionCall, bytes: usize) -> Result<(), Refusal> {
         self.input(Input::Extension(self.id, call), bytes).await
     }
@@ -175,7 +178,8 @@ impl FrameworkSession {
         self.engine.send(EngineMessage::Inputs(self.id, vec![input]), bytes).await.map_err(refusal)
     }
 
-    /// The next event, or why there are no more, or `None` after a teardown. Safe to cancel.
+    /// The next event, or the error that ended the session. `None` after a teardown. Safe to
+    /// cancel.
     pub async fn next(&mut self) -> Option<Result<Event, Refusal>> {
         poll_fn(|context| self.events.poll_message(context)).await.map(|it| it.map_err(refusal))
     }
@@ -183,7 +187,8 @@ impl FrameworkSession {
 
 impl Drop for FrameworkSession {
     fn drop(&mut self) {
-        let (engine, ended) = (self.engine.clone(), EngineMessage::Ended(self.id, None));
+        let engine = self.engine.clone();
+        let ended = EngineMessage::Ended(self.id, None);
         // Without a runtime, the master is gone too.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move { engine.send(ended, 0).await });

@@ -1,48 +1,48 @@
-//! A queue for each tenant, served so that each gets the same part of the core's time.
+//! A fair queue: each tenant has its own backlog, and gets an equal share of the core's time.
 //!
-//! The tenant that has used the least time goes next, and time spent idle earns no credit. So one
-//! that asks for little waits for at most one item of each other tenant, however many they queue.
+//! The tenant that has used the least time goes next, and idle time earns no credit. So a tenant
+//! with little work waits for at most one item of each other tenant, however much they have queued.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-/// Rationed work takes at most one part in this many of the core's time, for each tenant.
+/// Each tenant's throttled work may take one part in this many of the core's time.
 const THROTTLE_FACTOR: u32 = 20;
-/// A tenant that has been idle may do this much of it at once.
+/// An idle tenant may do this much throttled work in one burst.
 const BURST: Duration = Duration::from_millis(100);
 
-/// Whose turn it is: a principal's, or the cluster's. They are numbered without gaps.
+/// One principal, or the cluster itself. Tenants are numbered from zero without gaps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Tenant(pub usize);
 
 impl Tenant {
-    /// The agents, and every caller without a principal. It gets up to half of the time, however
-    /// many principals wait, and nothing of its work is rationed.
+    /// The agents, and callers without a principal. This tenant gets up to half of the time however
+    /// many principals are waiting, and is never throttled.
     pub const CLUSTER: Self = Self(0);
 }
 
-/// What serving an item took.
+/// The time that serving one item took.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cost {
     pub time: Duration,
-    /// The part of that for which the tenant may have to rest, even while the core is idle.
+    /// The part of `time` that is throttled: it can pause the tenant even while the core is idle.
     pub throttled: Duration,
 }
 
 pub(crate) struct FairQueue<T> {
     backlogs: Vec<Backlog<T>>,
-    /// Each tenant with items is in one of these two: by the time that it has used, or by the end
-    /// of its rest.
+    /// Each tenant with items is either ready, sorted by time used, or paused, sorted by the
+    /// pause's end.
     ready: BTreeSet<(Duration, Tenant)>,
     paused: BTreeSet<(Instant, Tenant)>,
-    /// What the tenant that was served last had used. No other counts as having used less.
+    /// The time used by the tenant served last. An idle tenant is moved up to this when it returns.
     floor: Duration,
 }
 
 struct Backlog<T> {
     items: VecDeque<T>,
     used: Duration,
-    /// When its ration will be whole again.
+    /// When its budget for throttled work will be full again.
     refilled_at: Option<Instant>,
 }
 
@@ -70,7 +70,7 @@ impl<T> FairQueue<T> {
         }
     }
 
-    /// Takes the next item. Nothing else is to be done with the queue until [`Self::charge`].
+    /// Takes the next item. Call [`Self::charge`] before any other method.
     pub fn pop(&mut self, now: Instant) -> Option<(Tenant, T)> {
         while self.throttled_until().is_some_and(|end| end <= now)
             && let Some((_, tenant)) = self.paused.pop_first()
@@ -82,7 +82,7 @@ impl<T> FairQueue<T> {
         Some((tenant, self.backlogs[tenant.0].items.pop_front()?))
     }
 
-    /// Ends the tenant's turn. `unfinished` is what is left of its item, which stays its first.
+    /// Ends the tenant's turn. `unfinished` is the rest of its item, which goes back to the front.
     pub fn charge(&mut self, now: Instant, tenant: Tenant, cost: Cost, unfinished: Option<T>) {
         let backlog = &mut self.backlogs[tenant.0];
         if tenant == Tenant::CLUSTER {
@@ -116,12 +116,12 @@ impl<T> FairQueue<T> {
         self.backlogs.get(tenant.0).is_none_or(|it| it.items.is_empty())
     }
 
-    /// Whether any item waits whose tenant is not resting.
+    /// Whether any tenant that is not paused has an item.
     pub fn has_work(&self) -> bool {
         !self.ready.is_empty()
     }
 
-    /// When the first tenant that rests with items may go on.
+    /// When the first paused tenant may continue.
     pub fn throttled_until(&self) -> Option<Instant> {
         self.paused.first().map(|&(end, _)| end)
     }
@@ -200,7 +200,7 @@ mod tests {
     }
 
     #[test]
-    fn rationed_work_gets_its_burst_and_then_a_twentieth_of_an_idle_core() {
+    fn throttled_work_gets_its_burst_and_then_a_twentieth_of_an_idle_core() {
         let mut server = Server::new();
         server.add(1, 10_000, MILLI, MILLI);
         assert_eq!(server.shares(100 * MILLI), [0, 100, 0]);

@@ -1,4 +1,4 @@
-//! Connections from within this process. They pass no port.
+//! Connections from clients inside the master's process. They use in-memory pipes, and no port.
 
 use allot_proto::Pipes;
 use axum::Router;
@@ -28,7 +28,8 @@ impl std::fmt::Debug for InProcessConnector {
 
 impl Pipes for InProcessConnector {
     fn open(&self) -> DuplexStream {
-        let ((near, far), caller) = (tokio::io::duplex(PIPE_BYTES), self.caller.clone());
+        let (near, far) = tokio::io::duplex(PIPE_BYTES);
+        let caller = self.caller.clone();
         let service = self.services.clone().map_request(move |mut request: Request<_>| {
             request.extensions_mut().insert(caller.clone());
             request

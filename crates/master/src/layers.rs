@@ -17,12 +17,12 @@ use tracing::{Instrument, debug, debug_span};
 
 use crate::body::intercept;
 
-/// Calls that may wait for their answer at once. A stream counts only until it is open.
+/// The most calls in progress at once. A stream counts only until it is open.
 pub(crate) const CALLS: usize = 16_384;
 
 pub(crate) const NO_SUCH_PATH: &str = "this master has no such path";
 
-/// Traces every call, and refuses at once those beyond `calls`.
+/// Traces every call, adds error codes, and refuses new calls while `calls` are in progress.
 pub(crate) fn wrap(routes: Router, calls: usize) -> Router {
     // Routes cannot fail, so the only error is the one from shedding.
     let overloaded = move |headers: HeaderMap, _: BoxError| async move {
@@ -74,7 +74,7 @@ pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
     content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
-/// A refusal in the protocol that the caller speaks.
+/// An error response in the caller's protocol, gRPC or plain HTTP.
 pub(crate) fn refuse(headers: &HeaderMap, grpc: Code, http: StatusCode, why: &str) -> Response {
     if is_grpc(headers) {
         Status::new(grpc, why).into_http()

@@ -1,4 +1,4 @@
-//! One spell of leading: a core under a new epoch, its thread, and the writer behind it.
+//! One leadership term: a core with a new epoch, the thread that runs it, and its storage writer.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,24 +16,25 @@ use crate::metrics::Metrics;
 use crate::storage::{self, Recovered};
 use crate::{Config, Error};
 
-/// Dropping it stops the core, and every stream with it.
+/// Dropping it stops the core and ends every stream.
 #[derive(Debug)]
 pub(crate) struct LeaderTerm {
     signals: Arc<Signals>,
-    /// What has stopped the core: a write that failed, or a panic.
+    /// Receives the error that stopped the core: a failed write, or a panic.
     failures: mpsc::UnboundedReceiver<Error>,
     sink_dropped: oneshot::Receiver<()>,
 }
 
 impl LeaderTerm {
-    /// Rebuilds the core from `entries` under a new epoch, which is durable on return. Blocks.
+    /// Rebuilds the core from `entries`, and stores the new epoch before it returns. Blocks.
     pub(crate) fn start(
         config: &Config,
         metrics: Arc<Metrics>,
         entries: Vec<Entry>,
         mut sink: impl Sink,
     ) -> Result<(Self, EngineHandle), Error> {
-        let (dir, clock) = (&config.data_dir, Clock::start());
+        let dir = &config.data_dir;
+        let clock = Clock::start();
         let Recovered { cluster, epoch, records } = storage::recover(entries, dir)?;
         let identity = storage::identity(&cluster, epoch);
         let core = Core::recover(config.settings.clone(), cluster, epoch, clock.now(), records)
@@ -49,7 +50,8 @@ impl LeaderTerm {
             storage::encode(change, batch);
         };
         let writer = Writer::start(metrics.timed(sink), encode, {
-            let (signals, fail) = (signals.clone(), fail.clone());
+            let signals = signals.clone();
+            let fail = fail.clone();
             move |progress| match progress {
                 Ok(changes) => signals.set_durable(changes),
                 Err(error) => {
@@ -83,12 +85,12 @@ impl LeaderTerm {
         Ok((Self { signals, failures, sink_dropped }, engine))
     }
 
-    /// Safe to cancel.
+    /// Resolves if the core stops on an error. Safe to cancel.
     pub(crate) async fn failed(&mut self) -> Error {
         self.failures.recv().await.unwrap_or_else(|| Error::Internal("the core has stopped".into()))
     }
 
-    /// Returns once what the core has written is stored, or never will be.
+    /// Stops the core, and returns once its pending writes are stored or have failed.
     pub(crate) async fn stop(mut self) {
         self.signals.stop();
         let _ = (&mut self.sink_dropped).await;
@@ -101,7 +103,8 @@ impl Drop for LeaderTerm {
     }
 }
 
-/// A peer that leaves for good has often had no stream for long, so only its record shows it.
+/// Logs the removal of an agent or a framework. It has often had no stream for a long time by then,
+/// so the deletion of its record is the only sign.
 fn log_departure(change: &Change) {
     match change {
         Change::Delete(RecordKey::Agent(id)) => info!("agent {id} is lost, and forgotten"),

@@ -1,4 +1,5 @@
-//! A member's life: it runs a core for as long as it leads, and otherwise sends callers on.
+//! Follows the group's elections: starts a leader term when this master wins, and ends it on
+//! losing.
 
 use std::sync::Arc;
 
@@ -11,13 +12,14 @@ use crate::replication::{Group, RaftTerm};
 use crate::router::MasterRouter;
 use crate::services::Records;
 
-/// Returns at `stop`, or with what the master must stop for.
+/// Returns at `stop`, or with an error that must stop the master.
 pub(crate) async fn run(
     group: &Arc<Group>,
     router: &MasterRouter,
     mut stop: oneshot::Receiver<()>,
 ) -> Result<(), Error> {
-    let (mut status, mut leader) = (group.status(), None);
+    let mut status = group.status();
+    let mut leader = None;
     loop {
         let now = status.borrow_and_update().clone();
         if std::mem::replace(&mut leader, now.leader.clone()) != now.leader {
@@ -38,7 +40,7 @@ pub(crate) async fn run(
             _ = &mut stop => return Ok(()),
         };
         let Some(mut leader_term) = begun else {
-            // Raft knows that the lead is gone, and is about to say so.
+            // Leadership is already lost, and Raft is about to report that.
             tokio::time::sleep(std::time::Duration::from_millis(20)).await;
             continue;
         };
@@ -58,19 +60,23 @@ pub(crate) async fn run(
         leader_term.stop().await;
         match outcome {
             Some(outcome) => return outcome,
-            None => warn!("no longer leading: no majority of the members is behind this master"),
+            None => {
+                warn!("no longer leading: a majority of the members no longer follows this master")
+            }
         }
     }
 }
 
-/// `None` if the lead was lost meanwhile.
+/// Starts the core and the leader's routes. `None` if leadership was lost meanwhile.
 async fn begin(
     term: &RaftTerm,
     router: &MasterRouter,
     address: String,
 ) -> Result<Option<LeaderTerm>, Error> {
     let Ok(entries) = term.records().await else { return Ok(None) };
-    let (config, metrics, sink) = (router.config.clone(), router.metrics.clone(), term.clone());
+    let config = router.config.clone();
+    let metrics = router.metrics.clone();
+    let sink = term.clone();
     match crate::master::blocking(move || LeaderTerm::start(&config, metrics, entries, sink)).await
     {
         Ok((leader_term, engine)) => {

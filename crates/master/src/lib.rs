@@ -1,14 +1,18 @@
-//! The Allot master: the shell that gives the core a clock, a disk and a port.
+//! The Allot master. The core (`allot-core`) makes every decision and does no I/O; this crate gives
+//! it a clock, a disk and a port.
 //!
 //! ```text
-//! services ──inbox──▶ engine (one thread, owns the core) ──outboxes──▶ streams
+//! services ─queues──▶ engine (one thread, owns the core) ──send queues──▶ streams
 //!                        │ changes            ▲ how many are durable
 //!                        ▼                    │
 //!                     writer (one thread, owns the store)
 //! ```
 //!
-//! The engine waits for nothing but work: neither for the disk, nor for a peer. In a group, the
-//! writer commits through Raft, and only the leader has an engine.
+//! The engine never waits for the disk or for a client. In a group of masters, the writer commits
+//! through Raft, and only the leader runs an engine.
+//!
+//! A request passes `server` (TCP and TLS), `layers` (tracing and load shedding), `router` (leader
+//! or follower) and `access` (tokens and limits) on its way to `services`.
 
 #![warn(missing_docs)]
 

@@ -1,4 +1,4 @@
-//! A running master, alone or in a group: starting its parts, and stopping them in order.
+//! Starts a master, alone or in a group, and stops its parts in order.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::services::Records;
 use crate::tls::Tls;
 use crate::{Config, Error, FORMAT, leadership, server};
 
-/// How long a shutdown waits for peers to take their last messages, and for the last sync.
+/// How long a shutdown waits for clients to read their last messages, and for the last sync.
 const CONNECTION_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -32,9 +32,9 @@ pub struct Master {
     address: SocketAddr,
     in_process_credentials: Credentials,
     failures: mpsc::UnboundedReceiver<Error>,
-    /// Dropping it tells `life` to end.
+    /// Dropping this sender stops the `lifecycle` task.
     running: oneshot::Sender<()>,
-    life: JoinHandle<()>,
+    lifecycle: JoinHandle<()>,
     server: JoinHandle<()>,
 }
 
@@ -45,14 +45,14 @@ pub(crate) async fn blocking<T: Send + 'static>(
 }
 
 impl Master {
-    /// Recovers the cluster from the data directory, or founds one, and serves it. A member of a
-    /// group returns as soon as it listens, whoever leads.
+    /// Loads the cluster from the data directory, or creates a new one, and serves it. A member of
+    /// a group returns as soon as it is listening, without waiting for a leader.
     pub async fn start(config: Config) -> Result<Self, Error> {
         Self::start_with_sink(config, |store| store).await
     }
 
-    /// As [`Master::start`], with every write of a single master going through what `wrap` puts in
-    /// front of the store.
+    /// As [`Master::start`], but a single master writes through the sink that `wrap` returns. Tests
+    /// use this to slow down or break the disk.
     pub async fn start_with_sink<S: Sink>(
         config: Config,
         wrap: impl FnOnce(Arc<Store>) -> S + Send + 'static,
@@ -70,29 +70,29 @@ impl Master {
         .await?;
         let token_cache = Arc::new(TokenCache::new(secrets.as_ref()));
         token_cache.reset(&entries);
-        // After the store, whose lock waits for a master that is still on its way out.
+        // Bind after opening the store, whose lock waits for a previous master that is still
+        // exiting.
         let bound = config.has_port.then(|| server::bind(config.listen)).transpose()?;
         let address = bound.as_ref().map_or(config.listen, |(_, address)| *address);
-        let (config, (fail, failures)) = (Arc::new(config), mpsc::unbounded_channel());
+        let config = Arc::new(config);
+        let (fail, failures) = mpsc::unbounded_channel();
         let (running, stop) = oneshot::channel();
         let (serving, stop_serving) = oneshot::channel::<()>();
 
-        let (routes, life) = if config.peers.is_empty() && !replication::is_member(&entries) {
+        let (routes, lifecycle) = if config.peers.is_empty() && !replication::is_member(&entries) {
             let router =
                 MasterRouter::new(config.clone(), secrets.as_ref(), token_cache.clone(), None)
                     .await?;
-            let (settings, metrics, sink) = (
-                config.clone(),
-                router.metrics.clone(),
-                token_cache.following(wrap(store.clone())),
-            );
+            let settings = config.clone();
+            let metrics = router.metrics.clone();
+            let sink = token_cache.wrap_sink(wrap(store.clone()));
             let entries = replication::without_raft_keys(entries);
             let (mut leader_term, engine) =
                 blocking(move || LeaderTerm::start(&settings, metrics, entries, sink)).await?;
             let leader = config.advertise.clone().unwrap_or_else(|| address.to_string());
             router.lead(engine, leader, Records::Local(Arc::downgrade(&store))).await;
             let fail = fail.clone();
-            let life = async move {
+            let lifecycle = async move {
                 tokio::select! {
                     failure = leader_term.failed() => drop(fail.send(failure)),
                     _ = stop => {}
@@ -101,9 +101,11 @@ impl Master {
                 leader_term.stop().await;
                 drop(store);
             };
-            (router.routes(), tokio::spawn(life))
+            (router.routes(), tokio::spawn(lifecycle))
         } else {
-            let (settings, failures, tokens) = (config.clone(), fail.clone(), token_cache.clone());
+            let settings = config.clone();
+            let failures = fail.clone();
+            let tokens = token_cache.clone();
             let tls = tls.clone();
             let (group, own) =
                 blocking(move || Group::open(&settings, tls, store, &entries, tokens, failures))
@@ -115,8 +117,9 @@ impl Master {
                 Some(group.clone()),
             )
             .await?;
-            let (routes, fail) = (router.routes(), fail.clone());
-            let life = async move {
+            let routes = router.routes();
+            let fail = fail.clone();
+            let lifecycle = async move {
                 let outcome = tokio::select! {
                     failure = group.clone().run(own) => Err(failure),
                     outcome = leadership::run(&group, &router, stop) => outcome,
@@ -126,7 +129,7 @@ impl Master {
                 group.shutdown().await;
                 drop(serving);
             };
-            (routes, tokio::spawn(life))
+            (routes, tokio::spawn(lifecycle))
         };
         let in_process_credentials = Credentials::within_master(Arc::new(InProcessConnector {
             services: routes.clone(),
@@ -145,7 +148,7 @@ impl Master {
         if config.has_port {
             info!("listening on {address}");
         }
-        Ok(Self { address, in_process_credentials, failures, running, life, server })
+        Ok(Self { address, in_process_credentials, failures, running, lifecycle, server })
     }
 
     /// The address that is listened on, with its real port.
@@ -153,13 +156,13 @@ impl Master {
         self.address
     }
 
-    /// Lets an agent or the SDK reach a master without credentials from within its process,
-    /// whatever address they are given.
+    /// Credentials that connect an agent or the SDK to this master in-process, whatever address
+    /// they are given. They work only if the master itself has no credentials.
     pub fn in_process_credentials(&self) -> Credentials {
         self.in_process_credentials.clone()
     }
 
-    /// Resolves if the master has had to stop, and never else. Safe to cancel.
+    /// Resolves only if the master has stopped on an error. Safe to cancel.
     pub async fn failed(&mut self) -> Error {
         match self.failures.recv().await {
             Some(error) => error,
@@ -171,10 +174,10 @@ impl Master {
     /// Tasks keep running.
     pub async fn shutdown(mut self) {
         drop(self.running);
-        if timeout(DISK_TIMEOUT, &mut self.life).await.is_err() {
+        if timeout(DISK_TIMEOUT, &mut self.lifecycle).await.is_err() {
             warn!("the disk has not answered for {DISK_TIMEOUT:?}; stopping without it");
         }
-        // A peer that does not read, or that watches our health, would keep its connection forever.
+        // A client that does not read, or that watches the health service, would never disconnect.
         if timeout(CONNECTION_DRAIN_TIMEOUT, &mut self.server).await.is_err() {
             self.server.abort();
             let _ = (&mut self.server).await;

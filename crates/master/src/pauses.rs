@@ -1,16 +1,16 @@
-//! Notices that the engine has not run: its process was stopped, or its machine was suspended.
+//! Detects that the engine has not run, because its process was stopped or its machine suspended.
 
 use std::time::{Duration, SystemTime};
 
 use allot_model::Time;
 
-/// A shorter gap is ordinary scheduling.
+/// A shorter gap is ordinary scheduling delay.
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct PauseDetector {
     threshold: Duration,
-    /// By both clocks, because the monotonic one stands still in a suspended machine. Setting the
-    /// wall clock ahead so passes for a pause, which only makes the master more patient.
+    /// The last check by both clocks, because the monotonic clock stops during a suspend. Setting
+    /// the wall clock forward then looks like a pause, which only extends timeouts.
     last: (Time, SystemTime),
 }
 
@@ -19,12 +19,12 @@ impl PauseDetector {
         Self { threshold: heartbeat_interval.min(PAUSE), last: (now, wall) }
     }
 
-    /// A longer sleep could not be told from a pause.
+    /// The longest that the engine may sleep without that looking like a pause.
     pub(crate) fn longest_sleep(&self) -> Duration {
         self.threshold / 2
     }
 
-    /// The time since the last look, if it was a pause.
+    /// The time since the last check, if that is long enough to be a pause.
     pub(crate) fn check(&mut self, now: Time, wall: SystemTime) -> Option<Duration> {
         let (then, wall_then) = std::mem::replace(&mut self.last, (now, wall));
         let gap = now.since(then).max(wall.duration_since(wall_then).unwrap_or_default());

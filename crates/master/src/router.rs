@@ -1,4 +1,5 @@
-//! The routes behind the port, which change with the lead, and the way from a follower to it.
+//! Routes each request by whether this master leads. The leader serves everything; a follower
+//! serves health and metrics, and points other callers to the leader.
 
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ use crate::services::{
 };
 use crate::{Config, Error, layers};
 
-/// No request to the `Operator` service has more than a few names in it.
+/// The size limit for the services whose requests hold only a few names.
 const SMALL_REQUEST: usize = 64 * 1024;
 
 /// The services that only the leader has.
@@ -80,7 +81,7 @@ impl MasterRouter {
         }
         let metrics = Arc::new(Metrics::default());
         let masters = MastersService::new(group.clone(), String::new(), Records::Elsewhere, None);
-        // Nobody reads this inbox, so the page has only what needs no core.
+        // No engine is behind this handle, so the metrics page has only what needs no core.
         let nobody = EngineHandle::new(Arc::default()).0;
         let following = Router::new()
             .route_service(
@@ -90,11 +91,12 @@ impl MasterRouter {
             .route("/health", axum::routing::get(follower_health))
             .with_state(group.clone())
             .route("/metrics", metrics::route(metrics.clone(), nobody, metrics::CORE_TIMEOUT));
-        // A follower may not know a new token yet, so it points anyone to the leader.
+        // Redirect without authentication, because a follower may not know a new token yet.
         let following = auth.protect(following).fallback_service(
             axum::routing::any(redirect_to_leader).with_state((group.clone(), config.clone())),
         );
-        let (common, leading) = (auth.protect(common.into_axum_router()), Arc::default());
+        let common = auth.protect(common.into_axum_router());
+        let leading = Arc::default();
         let router =
             Self { config, metrics, group, token_cache, auth, health, common, following, leading };
         router.follow().await;
@@ -111,7 +113,7 @@ impl MasterRouter {
         let leading = self.leading.read().clone();
         let seeks_leader = leading.is_none() && request.uri().path().ends_with("/FindLeader");
         let mut response = leading.unwrap_or(self.following).oneshot(request).await.into_response();
-        // A follower that refuses a token may only be behind, so it sends the caller on all the same.
+        // Name the leader even when refusing a token, because this follower may only be behind.
         let leader = || HeaderValue::try_from(status(&self.group).leader.unwrap_or_default());
         if seeks_leader && let Ok(leader) = leader() {
             response.headers_mut().insert(LEADER_KEY, leader);
@@ -123,7 +125,7 @@ impl MasterRouter {
         response
     }
 
-    /// Serves the core behind `inbox`, as the leader at `address`.
+    /// Switches to the leader's routes, which reach the core through `engine`.
     pub(crate) async fn lead(&self, engine: EngineHandle, address: String, records: Records) {
         let settings = &self.config.settings;
         let heartbeat_interval = settings.heartbeat_interval();
@@ -179,7 +181,7 @@ fn status(group: &Option<Arc<Group>>) -> GroupStatus {
     group.as_ref().map(|it| it.status().borrow().clone()).unwrap_or_default()
 }
 
-/// Answers through the core's thread, so a core that is stuck shows as a check that times out.
+/// Goes through the core's thread, so that the check times out if the core is stuck.
 async fn leader_health(State(engine): State<EngineHandle>) -> (StatusCode, &'static str) {
     match engine.read(|_| Ok(())).await {
         Ok(()) => (StatusCode::OK, "ok\n"),
@@ -194,7 +196,7 @@ async fn follower_health(State(group): State<Option<Arc<Group>>>) -> (StatusCode
     }
 }
 
-/// Each extension, with its routes for this reign.
+/// Each extension, with its routes for this leader term.
 type Extensions = Arc<[(Arc<dyn Extension>, Router)]>;
 
 async fn route_to_extension(State(extensions): State<Extensions>, request: Request) -> Response {
@@ -208,7 +210,8 @@ async fn redirect_to_leader(
     State((group, config)): State<(Option<Arc<Group>>, Arc<Config>)>,
     request: Request,
 ) -> Response {
-    let (uri, leader) = (request.uri(), status(&group).leader);
+    let uri = request.uri();
+    let leader = status(&group).leader;
     let extension = config.extensions.iter().find(|it| it.access_level(uri.path()).is_some());
     if extension.is_none()
         && !LEADER_SERVICES.contains(&uri.path().split('/').nth(1).unwrap_or_default())
@@ -217,7 +220,7 @@ async fn redirect_to_leader(
     }
     if let Some((extension, leader)) = extension.zip(leader.as_ref())
         && !layers::is_grpc(request.headers())
-        // A leader that is still reading its records must not send callers to itself.
+        // A new leader that is still loading its state must not redirect callers to itself.
         && status(&group).leading_term.is_none()
     {
         let location = format!("//{leader}{}", extension.path_on_leader(uri));

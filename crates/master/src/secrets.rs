@@ -1,4 +1,5 @@
-//! The two files in the credentials directory by which a master knows its first callers.
+//! Reads the two files in the credentials directory that identify the other masters and the first
+//! admins.
 
 use std::path::Path;
 
@@ -13,7 +14,7 @@ pub const PEER_TOKEN_FILE: &str = "peer.token";
 /// Holds a line for each admin token that `allot init` has made: see [`admin_line`].
 pub const ADMIN_HASHES_FILE: &str = "admin.hashes";
 
-/// The token's id and hash, from which the token cannot be had.
+/// A line with the token's id and hash. The token cannot be recovered from it.
 pub fn admin_line(token: &Token) -> String {
     format!("{} {}\n", token.id(), hex::encode(token.hash()))
 }

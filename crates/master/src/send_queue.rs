@@ -1,7 +1,7 @@
-//! The queue of messages on their way to one peer. Adding to it never waits.
+//! The queue of messages for one framework or agent. Pushing never blocks; a client that falls too
+//! far behind is disconnected.
 //!
-//! Messages stay in the model's form until the connection takes them, so the engine's thread does
-//! no encoding.
+//! Messages are converted to protobuf only when the connection takes them, off the engine's thread.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -13,33 +13,34 @@ use tokio::sync::Notify;
 use tokio_stream::Stream;
 use tonic::Status;
 
-/// A queue that has drained keeps room for this many, however large a burst made it.
+/// An empty queue shrinks to this capacity, to free the memory of a burst.
 const KEPT_SLOTS: usize = 4;
-/// A message that may be lost is dropped while this much waits, so that a flood of them neither
-/// cuts the peer off nor holds up for long the messages that matter.
+/// Expendable messages are dropped while this much is queued, so that a flood of them neither
+/// disconnects the client nor delays its other messages for long.
 const EXPENDABLE_BYTES: usize = 16 << 20;
 
 pub(crate) trait Outgoing: Send + Sized + 'static {
     type Wire;
-    /// Above the largest burst that the core may send a peer that reads.
+    /// The queue's limit. It must exceed the largest burst that the core can send to a healthy
+    /// client.
     const QUEUE_BYTES: usize;
 
     /// Roughly the memory that this message holds.
     fn bytes(&self) -> usize;
-    /// Whether this message is promised at most once, and may be dropped.
+    /// Whether this message is delivered at most once, and so may be dropped.
     fn is_expendable(&self) -> bool {
         false
     }
-    /// Whether this message tells the peer that it has been admitted.
+    /// Whether this message confirms the client's subscription or registration.
     fn admits(&self) -> bool;
-    /// What the shell sends to show that an idle connection is alive, if anything.
+    /// The message that shows that an idle connection is alive, if the master sends one.
     fn heartbeat() -> Option<Self>;
     fn into_wire(self) -> Self::Wire;
 }
 
 pub(crate) struct SendQueue<T> {
     state: Mutex<State<T>>,
-    /// Told when the peer is admitted, and when the stream is closed.
+    /// Notified when the client is admitted, and when the stream is closed.
     changed: Notify,
 }
 
@@ -53,7 +54,7 @@ struct State<T> {
     reader: Option<Waker>,
 }
 
-/// An outbox at one moment.
+/// A snapshot of a queue's state.
 pub(crate) struct QueueStatus {
     pub(crate) admitted: bool,
     pub(crate) closed: bool,
@@ -77,7 +78,7 @@ impl<T: Outgoing> SendQueue<T> {
         (send_queue.clone(), SendStream { send_queue, ended: false })
     }
 
-    /// Queues a message, or cuts the peer off if that is one too many.
+    /// Queues a message, or disconnects the client if the queue is full.
     pub(crate) fn push(&self, message: T) {
         self.push_quietly(message).into_iter().for_each(Waker::wake);
     }
@@ -104,7 +105,7 @@ impl<T: Outgoing> SendQueue<T> {
         state.reader.take()
     }
 
-    /// Ends the stream after what is queued. Only the first end counts.
+    /// Ends the stream after the queued messages. Later calls have no effect.
     pub(crate) fn close(&self, error: Option<Status>) {
         let mut state = self.state.lock();
         if !state.closed {
@@ -115,12 +116,12 @@ impl<T: Outgoing> SendQueue<T> {
         }
     }
 
-    /// Ends the stream and discards what is queued. The peer gets what matters when it is back.
+    /// Ends the stream and discards the queue. The core resends what matters on reconnection.
     pub(crate) fn cut_off(&self, error: Option<Status>) {
         let mut state = self.state.lock();
         let discarded = std::mem::take(&mut state.queue);
         state.bytes = 0;
-        // A stream with a gap must not end as if all had been said.
+        // If messages were discarded, the stream must not end as a success.
         if !state.closed || state.error.is_none() && !discarded.is_empty() {
             state.error = error;
         }
@@ -142,7 +143,7 @@ impl<T: Outgoing> SendQueue<T> {
         self.state.lock().error.clone()
     }
 
-    /// For one waiter: returns when the peer is admitted or the stream is closed.
+    /// Returns when the client is admitted or the stream is closed. Only one task may wait.
     pub(crate) async fn changed(&self) {
         self.changed.notified().await;
     }
@@ -162,7 +163,7 @@ pub(crate) fn not_reading(sign: &str) -> Status {
     ))
 }
 
-/// The connection's end of an outbox. Dropping it closes the outbox.
+/// The connection's end of a send queue. Dropping it closes the queue.
 pub(crate) struct SendStream<T: Outgoing> {
     send_queue: Arc<SendQueue<T>>,
     ended: bool,

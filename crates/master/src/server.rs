@@ -1,4 +1,5 @@
-//! The one port: its socket, and the server on it.
+//! The master's one port: accepts connections, does the TLS handshake, and serves HTTP/1 and
+//! HTTP/2.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -31,7 +32,7 @@ use crate::{Error, layers};
 const BACKLOG: u32 = 4096;
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
-/// HTTP/1 has no pings, so the kernel finds the peers that are gone.
+/// HTTP/1 has no pings, so TCP keepalive detects dead clients.
 const PROBE_AFTER: Duration = Duration::from_secs(60);
 const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 const HEAD_BYTES: usize = 64 * 1024;
@@ -55,12 +56,12 @@ pub(crate) struct Server {
     tls: Option<Arc<Tls>>,
     users: UserIds,
     routes: Router,
-    /// tonic's server would close an HTTP/1 connection that has been idle for 30 s, and has no
-    /// setting for that. pymesos then loses its next call, which may be a launch.
+    /// Not tonic's server, which always closes an HTTP/1 connection after 30 idle seconds. pymesos
+    /// then loses its next call, which may be a launch.
     http: auto::Builder<TokioExecutor>,
 }
 
-/// One connection, apart from its socket.
+/// The state of one connection, apart from its socket.
 struct ConnectionContext {
     connection: Connection,
     addresses: TcpConnectInfo,
@@ -114,7 +115,7 @@ impl Server {
                 Some(Ok(socket)) => socket,
                 Some(Err(error)) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Some(Err(error)) => {
-                    // Trying again at once would spin for as long as descriptors are short.
+                    // An immediate retry would spin for as long as file descriptors are short.
                     warn!("cannot accept a connection: {error}; check the limit on open files");
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                     continue;
@@ -124,9 +125,10 @@ impl Server {
             let addresses = socket.connect_info();
             let Some(from) = addresses.remote_addr() else { continue };
             let place = connections.admit(from.ip()).await;
-            let (connection, stopping) = (place.connection(), stopping.subscribe());
+            let connection = place.connection();
+            let stopping = stopping.subscribe();
             let context = ConnectionContext { connection, addresses, stopping };
-            // Pinned inside the task, it would take its room there twice.
+            // Boxed, or the task would reserve memory for this future twice.
             tokio::spawn(place.keep(Box::pin(self.clone().handshake(socket, context))));
         }
     }
@@ -135,7 +137,7 @@ impl Server {
         let Some(tls) = &self.tls else {
             let user_refusal = match self.check_local_user(&socket).await {
                 Ok(user_refusal) => user_refusal,
-                Err(why) => return debug!("cannot tell whose a connection is: {why}"),
+                Err(why) => return debug!("cannot find the user behind a connection: {why}"),
             };
             let socket = context.connection.meter(socket);
             return self.serve(socket, self.routes.clone(), user_refusal, context).await;
@@ -169,8 +171,8 @@ impl Server {
         user_refusal: Option<String>,
         ConnectionContext { connection, addresses, mut stopping }: ConnectionContext,
     ) {
-        let (remote, counted) =
-            (ClientConnection::new(connection.clone(), user_refusal), connection.clone());
+        let remote = ClientConnection::new(connection.clone(), user_refusal);
+        let counted = connection.clone();
         let service = routes.map_request(move |mut request: Request<_>| {
             request.extensions_mut().insert(addresses.clone());
             request.extensions_mut().insert(remote.clone());
@@ -180,7 +182,8 @@ impl Server {
             counted.count_answer();
             response
         });
-        let (io, service) = (TokioIo::new(socket), TowerToHyperService::new(service));
+        let io = TokioIo::new(socket);
+        let service = TowerToHyperService::new(service);
         let mut served = Box::pin(self.http.serve_connection(io, service).into_owned());
         tokio::select! {
             _ = &mut served => return,
@@ -192,7 +195,7 @@ impl Server {
     }
 }
 
-/// A peer is told in its own protocol, or all that it would see is a broken connection.
+/// Routes that tell a plaintext client to use TLS. It would otherwise see only a broken connection.
 fn only_tls() -> Router {
     Router::new().fallback(async |headers: HeaderMap| {
         let why = "this master speaks only TLS, and needs a token; set ALLOT_TOKEN or give \

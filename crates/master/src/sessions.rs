@@ -1,4 +1,4 @@
-//! The open sessions as the engine knows them, and what each kind of peer is sent.
+//! The engine's table of open sessions, and the messages that frameworks and agents are sent.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::agent_proxy::AgentProxy;
 use crate::engine_handle;
 use crate::send_queue::{Outgoing, SendQueue};
 
-/// What a message, or an item in one, is taken to hold besides its texts.
+/// The estimated size of a message, or of an item in one, without its strings.
 const ITEM_BYTES: usize = 256;
 
 /// One session. Dropping it ends the stream, so no stream outlives the engine.
@@ -42,7 +42,7 @@ impl Drop for OpenSession {
 #[derive(Default)]
 pub(crate) struct Sessions {
     sessions: HashMap<SessionId, OpenSession>,
-    /// The connections that have been told something since the last flush.
+    /// The connections that have new messages since the last flush.
     waiting: Vec<Waker>,
 }
 
@@ -79,14 +79,15 @@ impl Sessions {
         }
     }
 
-    /// Sends what has been told, so that each connection has one write for all its messages.
+    /// Wakes the connections. Doing so once per turn lets each write all its messages at once.
     pub(crate) fn flush(&mut self) {
         self.waiting.drain(..).for_each(Waker::wake);
     }
 
-    /// The messages that connections have yet to take.
+    /// How many messages are queued for frameworks and for agents.
     pub(crate) fn queued(&self) -> [(&'static str, usize); 2] {
-        let (mut frameworks, mut agents) = (0, 0);
+        let mut frameworks = 0;
+        let mut agents = 0;
         for open_session in self.sessions.values() {
             match open_session {
                 OpenSession::Framework(send_queue) => frameworks += send_queue.queued(),
@@ -106,7 +107,8 @@ impl Sessions {
 
 impl Outgoing for Event {
     type Wire = v1::SchedulerEvent;
-    /// Holds 100,000 updates with the longest messages, all sent again on subscribing.
+    /// Enough for 100,000 of the largest updates, which may all be resent when a framework
+    /// subscribes.
     const QUEUE_BYTES: usize = 256 << 20;
 
     fn bytes(&self) -> usize {
@@ -167,7 +169,7 @@ pub(crate) enum ToAgent {
 
 impl Outgoing for ToAgent {
     type Wire = v1::AgentOrder;
-    /// Holds as many of the largest launches as one agent may have tasks.
+    /// Enough for the largest launch, times the most tasks that an agent may have.
     const QUEUE_BYTES: usize = 4 << 30;
 
     fn bytes(&self) -> usize {
@@ -189,7 +191,7 @@ impl Outgoing for ToAgent {
         matches!(self, Self::Order(Order::Registered { .. }))
     }
 
-    /// The core answers each of the agent's own.
+    /// None is needed, because the core answers each of the agent's heartbeats.
     fn heartbeat() -> Option<Self> {
         None
     }

@@ -1,4 +1,4 @@
-//! The master's records as keys and bytes, and the cluster's identity.
+//! Encodes the master's records and the cluster's identity as keys and bytes, and decodes them.
 
 use std::path::Path;
 
@@ -18,12 +18,12 @@ pub(crate) const CLUSTER_KEY: &[u8] = b"cluster";
 
 pub(crate) struct Recovered {
     pub(crate) cluster: ClusterId,
-    /// One above the stored epoch. It must be stored before anyone hears of it.
+    /// One above the stored epoch. It must be stored before any client sees it.
     pub(crate) epoch: Epoch,
     pub(crate) records: Vec<Record>,
 }
 
-/// Reads everything. A record that cannot be read is an error, and is never skipped.
+/// Decodes all entries. A damaged record is an error, and is never skipped.
 pub(crate) fn recover(entries: Vec<Entry>, dir: &Path) -> Result<Recovered, Error> {
     let damaged = |detail| Error::Damaged { dir: dir.into(), detail };
     let mut identity = None;

@@ -1,4 +1,4 @@
-//! A master's certificate, key and CA: reading them, checking them, and following their renewal.
+//! Loads and checks a master's certificate, key and CAs, and reloads them when they are renewed.
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ pub const CERTIFICATE_FILE: &str = "cert.pem";
 /// Holds the private key of this master's certificate.
 pub const KEY_FILE: &str = "key.pem";
 
-/// Every handshake carries them all.
+/// The most CAs in `ca.pem`. Every handshake sends them all.
 const MOST_AUTHORITIES: usize = 8;
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -72,7 +72,7 @@ impl Identity {
         let authorities = certificates_in(&files.authorities, CA_FILE.as_ref())?;
         Invalid::unless_within("certificates in ca.pem", authorities.len(), MOST_AUTHORITIES)?;
         let mut chain = certificates_in(&files.chain, CERTIFICATE_FILE.as_ref())?;
-        // A client has only the hash of its CA's key, and finds the CA here.
+        // Send the CAs too: a client knows only the hash of its CA's key, and finds the CA here.
         let missing: Vec<_> =
             authorities.iter().filter(|it| !chain[1..].contains(it)).cloned().collect();
         chain.extend(missing);
@@ -94,7 +94,7 @@ impl Identity {
         Ok(Self { files, authorities, chain, server: server.into() })
     }
 
-    /// What a client would say after `wait`, the host name aside.
+    /// Verifies the certificate as a client would after `wait`, except for the host name.
     fn verify(&self, wait: Duration) -> Result<(), CertificateError> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.authorities.iter().cloned());
@@ -141,8 +141,8 @@ fn is_untimely(error: &CertificateError) -> bool {
 }
 
 impl Tls {
-    /// A certificate that is out of date only earns a warning: the clock may be wrong, and clients
-    /// can then say what is the matter.
+    /// An expired certificate is only a warning. This machine's clock may be wrong, and if not,
+    /// clients get a clear error from the handshake.
     pub(crate) fn load(dir: &Path) -> Result<Arc<Self>, Error> {
         let load = || {
             check_private(&dir.join(PEER_TOKEN_FILE))?;
@@ -168,14 +168,14 @@ impl Tls {
         self.current().server.clone().into()
     }
 
-    /// For calls to the other members.
+    /// The credentials for calls to the other masters.
     pub(crate) fn peer_credentials(&self) -> Credentials {
         Credentials::none()
             .with_token(self.peer.clone())
             .with_authorities(self.current().authorities.clone())
     }
 
-    /// Says whether the files have changed.
+    /// Reloads the files, and returns whether they have changed.
     fn reload(&self) -> Result<bool, Invalid> {
         let files = Files::read(&self.dir)?;
         if files == self.current().files {
@@ -187,9 +187,10 @@ impl Tls {
         Ok(true)
     }
 
-    /// Takes up new files for new connections, and warns daily of an expiry that is near.
+    /// Uses renewed files for new connections, and warns daily when the expiry is near.
     pub(crate) async fn follow(self: Arc<Self>) -> Infallible {
-        let (mut complaint, mut warn_at) = (None, Instant::now());
+        let mut complaint = None;
+        let mut warn_at = Instant::now();
         loop {
             if Instant::now() >= warn_at {
                 self.current().warn_of_expiry();
@@ -208,7 +209,7 @@ impl Tls {
                 }
                 Err(why) if complaint.as_ref() != Some(why) => {
                     warn!(
-                        "keeping the old certificate, as the files in {} are of no use: {why}",
+                        "keeping the old certificate, as the files in {} cannot be used: {why}",
                         self.dir.display()
                     );
                 }

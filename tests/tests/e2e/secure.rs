@@ -195,7 +195,7 @@ fn init_overwrites_nothing_and_replaces_a_lost_admin_token() {
     let mut cluster = Secured::start(1);
     let first = cluster.admin_token();
     fails_with(cluster.init("--masters localhost"), "is not empty");
-    fails_with(cluster.init("--renew --masters .."), "no name or address");
+    fails_with(cluster.init("--renew --masters .."), "not a name or address");
     assert_eq!(cluster.admin_token(), first);
 
     fs::remove_file(cluster.file("admin.toml")).unwrap();

@@ -1,11 +1,12 @@
 //! The entry point of `allot-master`.
 
-/// The master frees most of its memory on another thread than the one that took it, which the
-/// system's allocator does slowly.
+/// The master frees most memory on another thread than the one that allocated it. The system's
+/// allocator is slow at that.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Freed memory is kept for four times this. The default of 1000 leaves a burst's resident.
+/// mimalloc keeps freed memory for four times this. Its default of 1000 keeps a burst's memory
+/// resident.
 const PURGE_DELAY_MILLIS: std::ffi::c_long = 100;
 
 fn main() -> std::process::ExitCode {

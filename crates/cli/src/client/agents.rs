@@ -21,14 +21,14 @@ Examples:
 CPUS and MEM are used/total, and OVERHEAD is the executor overhead that is booked. With --wide,
 PER-TASK is what each new task adds to that, and MEASURED what the agent and its supervisor use.";
 
-/// List the agents, with what each has and uses, and its maintenance
+/// List the agents, with their resources, usage and maintenance
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Go on printing each agent's free capacity when it changes; with --json, an object a line
+    /// Keep printing each agent's free capacity as it changes; with --json, one object per line
     #[arg(short, long)]
     watch: bool,
-    /// Also show each one's overhead in detail, the limits that it enforces, whether it contains
+    /// Also show each agent's overhead in detail, the limits that it enforces, whether it contains
     /// tasks, and its id
     #[arg(long, conflicts_with = "watch")]
     wide: bool,
@@ -48,7 +48,7 @@ fn state(agent: &Agent) -> String {
     }
 }
 
-/// Its maintenance and what is wrong with it, a line each.
+/// One line for the agent's maintenance, and one for each of its problems.
 fn problems(agent: &Agent) -> impl Iterator<Item = String> {
     let set_aside =
         agent.set_aside.iter().map(|why| format!("{} is set aside: {why}", agent.hostname));
@@ -152,12 +152,11 @@ async fn watch_as_table(operator: &Operator) -> anyhow::Result<()> {
         let changes = watch.next().await?;
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let agents = by_hostname(changes.agents);
-        // A new listing names no removals, so those that it lacks are worked out here.
-        let mut removed: BTreeMap<_, _> = match changes.reset {
-            true => std::mem::take(&mut hostnames),
-            false => {
-                changes.removed_ids.iter().filter_map(|id| hostnames.remove_entry(id)).collect()
-            }
+        // A reset lists no removals, so an agent that is missing from it was removed.
+        let mut removed: BTreeMap<_, _> = if changes.reset {
+            std::mem::take(&mut hostnames)
+        } else {
+            changes.removed_ids.iter().filter_map(|id| hostnames.remove_entry(id)).collect()
         };
         for agent in &agents {
             removed.remove(&agent.id);

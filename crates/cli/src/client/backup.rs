@@ -17,7 +17,7 @@ pub enum Operation {
     Save {
         /// The file to write. It holds the environments of tasks
         file: PathBuf,
-        /// Read the directory of a stopped master, and ask no running one
+        /// Read the data directory of a stopped master, instead of asking a running one
         #[arg(long, value_name = "DIR")]
         data_dir: Option<PathBuf>,
         /// Replace the file if it exists

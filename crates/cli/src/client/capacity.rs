@@ -15,13 +15,13 @@ Examples:
   allot capacity --cpus 8 --mem 64GiB --gpus 1 --role ml
   allot capacity --cpus 1 --mem 2GiB --json | jq .tasks";
 
-/// Say how many more tasks of one size would fit, and what stops the next
+/// Show how many more tasks of one size would fit, and why no more would
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Args {
     #[command(flatten)]
     shape: ResourceOptions,
-    /// Count with this role's limit, guarantee and reservations
+    /// Apply this role's limit, guarantee and reservations
     #[arg(long)]
     role: Option<RoleName>,
     #[command(flatten)]
@@ -30,7 +30,8 @@ pub struct Args {
 
 fn lines(room: &Room) -> Vec<String> {
     let role = room.role.as_ref().map(|role| format!(", in role {role}")).unwrap_or_default();
-    let (tasks, shape) = (counted(room.tasks, "more task"), room.shape.brief());
+    let tasks = counted(room.tasks, "more task");
+    let shape = room.shape.brief();
     let mut lines = vec![format!("Room for {tasks} of {shape}{role}.")];
     if room.tasks_without_overhead > room.tasks {
         let more = room.tasks_without_overhead;

@@ -24,9 +24,9 @@ struct Team {
     name: &'static str,
     role: &'static str,
     shape: &'static str,
-    /// How many tasks it wants, for half a minute each and then from the start again.
+    /// How many tasks it wants in each half minute. The list repeats.
     wanted_tasks: &'static [usize],
-    /// The fewest steps of a task.
+    /// The least number of steps in one of its tasks.
     steps: usize,
 }
 
@@ -55,11 +55,11 @@ const TEAMS: [Team; 3] = [
     },
 ];
 
-/// Revocation comes soon enough to be watched.
+/// Settings with which revocation happens soon enough to watch.
 pub fn settings() -> Settings {
     let mut settings = Settings::default();
-    (settings.revoke_after, settings.min_runtime) =
-        (Duration::from_secs(10), Duration::from_secs(10));
+    settings.revoke_after = Duration::from_secs(10);
+    settings.min_runtime = Duration::from_secs(10);
     settings
 }
 
@@ -92,13 +92,16 @@ impl Team {
     async fn run(&self, masters: &str) -> anyhow::Result<Infallible> {
         let builder = Framework::builder(self.name).role(self.role);
         let mut framework = builder.credentials(Credentials::none()).connect(masters).await?;
-        let (shape, mut open, mut made) = (self.shape.parse::<Resources>()?, 0, 0);
+        let shape = self.shape.parse::<Resources>()?;
+        let mut open = 0;
+        let mut made = 0;
         loop {
             for &wanted in self.wanted_tasks {
                 let until = Instant::now() + Duration::from_secs(30);
                 loop {
                     while open < wanted {
-                        (open, made) = (open + 1, made + 1);
+                        open = open + 1;
+                        made = made + 1;
                         let task = Task::command(work(
                             self.steps + made * 7 % 11,
                             u8::from(made % 13 == 0),
@@ -117,7 +120,7 @@ impl Team {
     }
 }
 
-/// Takes open offers, sits on them for a moment, and wants nothing.
+/// A framework that holds each open offer for a moment, and then declines it.
 async fn idle(masters: &str) -> anyhow::Result<Infallible> {
     let builder = Framework::builder("notebooks").role("analytics").open_offers();
     let mut framework = builder.credentials(Credentials::none()).connect(masters).await?;
@@ -136,7 +139,9 @@ async fn run_jobs(operator: &Operator) -> anyhow::Result<Infallible> {
     let run = async |name: &str, role: &str, count, shape: &str, command, kind| {
         let resources = Some(shape.parse::<Resources>()?.into());
         let task = Some(api::TaskSpec { command: Some(command), resources, ..Default::default() });
-        let (name, role, kind) = (name.into(), role.into(), Some(kind));
+        let name = name.into();
+        let role = role.into();
+        let kind = Some(kind);
         let spec = Some(api::JobSpec { name, role, count, task, kind, ..Default::default() });
         anyhow::Ok(operator.run_job(&api::RunJobRequest { spec, ..Default::default() }).await?)
     };
@@ -148,10 +153,8 @@ async fn run_jobs(operator: &Operator) -> anyhow::Result<Infallible> {
     let mut release = 0;
     loop {
         release += 1;
-        let (argv, env) = (
-            ["sh", "-c", SERVE].map(String::from).into(),
-            [("RELEASE".into(), format!("{release}"))].into(),
-        );
+        let argv = ["sh", "-c", SERVE].map(String::from).into();
+        let env = [("RELEASE".into(), format!("{release}"))].into();
         let command = api::Command { argv, env, ..Default::default() };
         run(
             "storefront",

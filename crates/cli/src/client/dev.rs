@@ -18,7 +18,7 @@ Examples:
   allot dev --demo                        with work to look at in the dashboard
   allot dev --agents 3 --resources 'cpus:2;mem:1GiB'";
 
-/// Run a cluster in the foreground, to play with; it keeps nothing when it stops
+/// Run a cluster in the foreground, to try things out; it keeps nothing when it stops
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -29,7 +29,7 @@ pub struct Args {
     /// Fill the cluster with roles, frameworks and jobs whose tasks only sleep
     #[arg(long)]
     demo: bool,
-    /// What each agent claims to have [default: the whole machine, or made up for the demo]
+    /// Each agent's resources [default: the whole machine, or made-up ones for the demo]
     #[arg(long, value_name = "NAME:AMOUNT;...")]
     resources: Option<ResourceOverrides>,
     /// The loopback address to serve on; port 0 picks a free one
@@ -39,7 +39,8 @@ pub struct Args {
     /// The users to serve besides you and root; they can run commands as you
     #[arg(long, value_name = "USER,...", env = "ALLOT_ALLOW_USERS")]
     allow_users: Option<LocalUsers>,
-    /// How much to log to stderr; the demo logs only errors, since its agents warn of their claims
+    /// How much to log to stderr; with --demo only errors, because its agents warn that their
+    /// resources are made up
     #[arg(long, value_name = "LEVEL", default_value = "warn", ignore_case = true)]
     #[arg(default_value_if("demo", "true", "error"))]
     log_level: LogLevel,
@@ -65,18 +66,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     if demo {
         options.resources.get_or_insert(demo::RESOURCES.parse()?);
-        (options.settings, options.racks) = (demo::settings(), demo::RACKS);
+        options.settings = demo::settings();
+        options.racks = demo::RACKS;
     }
     let mut cluster = Embedded::start(options).await?;
 
     let masters = cluster.masters();
     let dashboard = allot_dashboard::PATH;
     let agents = counted(agents, "agent");
-    let export = match masters == Masters::default() {
-        true => String::new(),
-        false => format!("  export ALLOT_MASTER={masters}\n"),
+    let export = if masters == Masters::default() {
+        String::new()
+    } else {
+        format!("  export ALLOT_MASTER={masters}\n")
     };
-    // The cluster is of use even if nobody reads this.
+    // Keep running even if stdout is closed.
     let _ = output::line(format_args!(
         "A master with {agents} is listening on {masters}\n\
          Its dashboard is at http://{masters}{dashboard}\n\

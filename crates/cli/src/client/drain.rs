@@ -1,4 +1,4 @@
-//! An agent's maintenance as the commands show it, and the progress of a drain.
+//! Describes an agent's maintenance, and follows the progress of a drain.
 
 mod remaining;
 
@@ -13,10 +13,10 @@ use tokio::time::{Instant, timeout_at};
 use super::output;
 use crate::failure::escaped;
 
-/// Saying what a drain waits for takes a listing of all live tasks, so it is not done more often.
+/// How often to say what a drain is waiting for. Each time needs a listing of all live tasks.
 const LISTING_INTERVAL: Duration = Duration::from_secs(5);
 
-/// A sentence, with the window and the reason. It is not escaped.
+/// A sentence about the maintenance, with its window and reason. It is not escaped.
 pub fn describe(maintenance: &Maintenance, hostname: &str) -> String {
     let deadline = match maintenance.deadline {
         Some(deadline) => format!("the deadline {}", deadline.to_the_second()),
@@ -41,7 +41,7 @@ fn among<'a>(
     agents.filter(|(info, _)| ids.contains(&info.id))
 }
 
-/// Prints the windows that hold, which are not those asked for if an earlier drain is sooner.
+/// Prints the drain windows in force. They differ from the request if an earlier drain is sooner.
 pub async fn show(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
     for (info, view) in among(operator.agents().await?.iter(), ids) {
         if let Some(maintenance) = Maintenance::of(view) {
@@ -51,8 +51,7 @@ pub async fn show(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Prints a line whenever the number of tasks changes, until there are none, and beneath it what
-/// they are.
+/// Waits until the agents have no tasks. Prints the count whenever it changes, and whose they are.
 pub async fn wait(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
     let mut watch = operator.watch_agents();
     let mut shown = None;
@@ -60,14 +59,19 @@ pub async fn wait(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
     let mut next_listing = Instant::now();
     watch.next().await?;
     loop {
-        let (mut found, mut tasks, mut busy, mut away, mut deadlines) = (0, 0, 0, 0, Vec::new());
+        let mut found = 0;
+        let mut tasks = 0;
+        let mut busy = 0;
+        let mut away = 0;
+        let mut deadlines = Vec::new();
         for (info, view) in among(watch.agents(), ids) {
             let Some(drain) = Maintenance::of(view).filter(|it| it.start.is_some()) else {
                 bail!("another command has called off the drain of {}", info.hostname);
             };
             found += 1;
             if view.live_tasks != 0 {
-                (tasks, busy) = (tasks + view.live_tasks, busy + 1);
+                tasks = tasks + view.live_tasks;
+                busy = busy + 1;
                 away += u64::from(view.state() != api::AgentState::Connected);
                 deadlines.push(drain.deadline);
             }
@@ -90,11 +94,12 @@ pub async fn wait(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
                 Some(None) => "the deadline has passed".into(),
             };
             let away = if away == 0 { String::new() } else { format!(" ({away} not connected)") };
-            let (tasks, busy) = (counted(tasks, "task"), counted(busy, "agent"));
+            let tasks = counted(tasks, "task");
+            let busy = counted(busy, "agent");
             output::line(format_args!("draining: {tasks} left on {busy}{away}; {when}"))?;
         }
         if Instant::now() >= next_listing {
-            // If the master is away, the watch decides when to give up.
+            // Ignore a failure here: the watch below decides when to give up on the master.
             if let Ok(lines) = remaining::describe(operator, ids).await {
                 for line in lines.iter().filter(|line| !shown_remaining.contains(*line)) {
                     output::line(format_args!("  {}", escaped(line)))?;

@@ -12,16 +12,16 @@ Examples:
   allot events -f --agent n1
   allot events -f --json --after e3-1200 | jq -r .message
 
-The master keeps the last 10,000 events since its start. An entry of the kind `missed` stands
-where some may be lost, whatever the filters.";
+The master keeps the last 10,000 events since its start. An entry of the kind `missed` marks
+where some may have been lost, and is shown whatever the filters.";
 
 const KINDS: [&str; 7] = ["task", "agent", "framework", "rescind", "revocation", "master", "admin"];
 
-/// Show what has happened to tasks, agents, frameworks and offers, and who lost what to whom
+/// Show the event log: changes to tasks, agents and frameworks, rescinds and revocations
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Go on printing events as they happen; with --json, an object a line
+    /// Keep printing events as they happen; with --json, one object per line
     #[arg(short, long)]
     follow: bool,
     /// Start after the event with this id
@@ -30,20 +30,20 @@ pub struct Args {
     /// Only these kinds
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', value_parser = KINDS)]
     kind: Vec<String>,
-    /// Only those of the framework with this whole name, as owner or as claimant
+    /// Only events of the framework with this exact name, including revocations made for it
     #[arg(long, value_name = "NAME")]
     framework: Option<String>,
-    /// Only those on the agent with this whole hostname
+    /// Only events on the agent with this exact hostname
     #[arg(long, value_name = "HOSTNAME")]
     agent: Option<String>,
-    /// Only those of the task with this whole id
+    /// Only events of the task with this exact id
     #[arg(long, value_name = "TASK")]
     task: Option<String>,
     #[command(flatten)]
     format: Format,
 }
 
-/// Fixed widths, because a follower cannot know what is to come.
+/// The columns have fixed widths, because --follow cannot know the later rows.
 fn line(event: &Event) -> String {
     let time = event.time.map_or("-".into(), Timestamp::to_the_second);
     let id = event.id.as_deref().unwrap_or("-");
@@ -69,7 +69,8 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if args.follow {
         return follow(operator, &args).await;
     }
-    let (mut events, mut after) = (Vec::new(), args.after.clone());
+    let mut events = Vec::new();
+    let mut after = args.after.clone();
     loop {
         let page = operator.events(after.as_deref()).await?;
         let caught_up = page.caught_up;
@@ -79,9 +80,10 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
             break;
         }
     }
-    match args.format.json {
-        true => output::json(&events),
-        false => events.iter().try_for_each(|event| output::line(line(event))),
+    if args.format.json {
+        output::json(&events)
+    } else {
+        events.iter().try_for_each(|event| output::line(line(event)))
     }
 }
 
@@ -89,9 +91,10 @@ async fn follow(operator: &Operator, args: &Args) -> anyhow::Result<()> {
     let mut watch = operator.watch_events(args.after.as_deref());
     loop {
         for event in args.select(watch.next().await?) {
-            match args.format.json {
-                true => output::line(serde_json::to_string(&event)?)?,
-                false => output::line(line(&event))?,
+            if args.format.json {
+                output::line(serde_json::to_string(&event)?)?
+            } else {
+                output::line(line(&event))?
             }
         }
     }

@@ -24,9 +24,9 @@ pub struct Args {
     format: Format,
 }
 
-/// The cause and its remedy, each with its label.
+/// Two labelled lines: the cause, and its remedy.
 pub fn cause_facts(cause: &Cause) -> [(String, String); 2] {
-    // A quota may be next in the way while something else comes first on every agent.
+    // No agents means that the cause, such as a quota, would apply once the others were gone.
     let label = if cause.agents == 0 { "Also".into() } else { counted(cause.agents, "agent") };
     [(label, cause.detail.clone()), (String::new(), format!("-> {}", cause.remedy))]
 }
@@ -37,11 +37,12 @@ fn heading(demand: &Demand) -> String {
     if demand.open {
         return format!("Open offers of at least {shape}, in role {role}");
     }
-    let (tasks, waited) = (counted(demand.count, "task"), brief_seconds(demand.waited_seconds));
+    let tasks = counted(demand.count, "task");
+    let waited = brief_seconds(demand.waited_seconds);
     format!("{tasks} of {shape}, in role {role}, waiting for {waited} (demand {key})")
 }
 
-/// Each with its label.
+/// The labelled lines about one demand.
 fn demand_facts(demand: &Demand) -> Vec<(String, String)> {
     let mut facts = Vec::new();
     let mut add = |label: &str, fact: String| {
@@ -63,7 +64,8 @@ fn demand_facts(demand: &Demand) -> Vec<(String, String)> {
         [demand.framework_share, demand.role_share, demand.role_fair_share].map(percent);
     add("Shares", format!("framework {own}, role {role}, the role's fair share {fair}"));
     for Earmark { hostname, gathered, age_seconds } in &demand.earmarks {
-        let (gathered, age) = (gathered.summary(), brief_seconds(*age_seconds));
+        let gathered = gathered.summary();
+        let age = brief_seconds(*age_seconds);
         add("Earmark", format!("{hostname} has gathered {gathered} in {age}"));
     }
     facts.extend(demand.causes.iter().flat_map(cause_facts));
@@ -89,8 +91,9 @@ fn lines(report: &Explanation) -> Vec<String> {
 }
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
-    // A whole name comes before a prefix, and then a framework before a job.
-    let (text, job) = (&args.framework, operator.job(&args.framework).await.ok());
+    // An exact name wins over a prefix. Between equal matches, a framework wins over a job.
+    let text = &args.framework;
+    let job = operator.job(&args.framework).await.ok();
     let found = match (operator.explain(text).await, job) {
         (Ok(it), Some(job))
             if job.name != *text || [&it.framework_name, &it.framework_id].contains(&text) =>

@@ -1,4 +1,4 @@
-//! Numbers, spans, moments and states as the commands show them.
+//! Formats numbers and durations for tables.
 
 use std::fmt::Display;
 use std::time::Duration;

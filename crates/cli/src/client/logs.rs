@@ -16,7 +16,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Go on printing until the task ends
+    /// Keep printing until the task ends
     #[arg(short, long)]
     follow: bool,
     /// A task's id, its name, or a unique prefix of either
@@ -29,9 +29,10 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
 }
 
 pub async fn print(operator: &Operator, id: &TaskId, follow: bool) -> anyhow::Result<()> {
-    // Asked before the reading, so that the total cannot hold what was written after it.
+    // Get the total first, so that it cannot include output written after the read.
     let mut written = if follow { None } else { written_bytes(operator, id).await };
-    let (mut reader, mut passed) = (operator.output(id, follow), 0);
+    let mut reader = operator.output(id, follow);
+    let mut passed = 0;
     while let Some(Output { stream, data, skipped, .. }) = reader.next().await? {
         passed += skipped + data.len() as u64;
         if skipped > 0 {
@@ -45,14 +46,14 @@ pub async fn print(operator: &Operator, id: &TaskId, follow: bool) -> anyhow::Re
     if follow {
         written = written_bytes(operator, id).await;
     }
-    // A disk that is full cannot always record even that there is a gap.
+    // On a full disk the agent may not even have recorded the gap.
     if let Some(missing @ 1..) = written.map(|written| written.saturating_sub(passed)) {
         tracing::warn!("{}", lost_end(missing));
     }
     Ok(())
 }
 
-/// Known once the task has ended.
+/// How many bytes the task wrote. It is known only once the task has ended.
 async fn written_bytes(operator: &Operator, id: &TaskId) -> Option<u64> {
     operator.task(id.as_str()).await.ok()?.status?.output_bytes
 }

@@ -18,24 +18,24 @@ Examples:
 Services move to other agents. With no --deadline the drain waits for all other work to end.
 
 A drain goes on if this command is interrupted. Repeat it with --deadline to stop waiting. A repeat
-never puts the window off or takes a deadline away; to do that, cordon or activate the agent first.";
+never postpones the window or removes a deadline; to do that, cordon or activate the agent first.";
 
 #[derive(clap::Args)]
 pub struct Agents {
-    /// An agent's whole hostname or id
+    /// An agent's exact hostname or id
     #[arg(value_name = "HOSTNAME", required = true)]
     names: Vec<String>,
-    /// Why, for whoever looks later
+    /// A reason, which `allot agents` shows
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     reason: String,
 }
 
 #[derive(clap::Subcommand)]
 pub enum Operation {
-    /// Give agents no new tasks, and kill nothing
+    /// Stop giving agents new tasks; running tasks continue
     #[command(after_help = "Examples:\n  allot agent cordon n1 n2 --reason 'bad disk'")]
     Cordon(Agents),
-    /// Give agents no new tasks, move their services, and wait for the rest to end
+    /// Stop giving agents new tasks, move their services, and wait for their other tasks to end
     #[command(after_help = DRAIN_EXAMPLES)]
     Drain {
         #[command(flatten)]
@@ -58,7 +58,7 @@ pub enum Operation {
     Gone {
         #[command(flatten)]
         agents: Agents,
-        /// Even if one is connected
+        /// Do it even if an agent is connected
         #[arg(long)]
         force: bool,
     },
@@ -89,9 +89,10 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             let ids = operator
                 .drain(&agents.names, start_in, deadline.map(|it| it.0), &agents.reason)
                 .await?;
-            return match no_wait || !start_in.is_zero() {
-                true => drain::show(operator, &ids).await,
-                false => drain::wait(operator, &ids).await,
+            return if no_wait || !start_in.is_zero() {
+                drain::show(operator, &ids).await
+            } else {
+                drain::wait(operator, &ids).await
             };
         }
     };

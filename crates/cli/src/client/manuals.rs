@@ -1,4 +1,4 @@
-//! `allot completions` and `allot man-pages`: what shells and `man` need, for all three programs.
+//! `allot completions` and `allot man-pages`, for all three programs.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -32,11 +32,11 @@ Examples:
   source <(allot completions bash)
   allot completions fish allot-agent > ~/.config/fish/completions/allot-agent.fish";
 
-/// Print a script with which a shell completes commands and flags
+/// Print a shell completion script
 #[derive(clap::Args)]
 #[command(after_help = COMPLETIONS_EXAMPLES)]
 pub struct Completions {
-    /// The shell that is to read it
+    /// The shell to print it for
     #[arg(ignore_case = true)]
     shell: Shell,
     /// The program to complete
@@ -47,7 +47,8 @@ pub struct Completions {
 pub fn completions(args: &Completions) -> anyhow::Result<()> {
     let mut command = args.program.command();
     // The generator panics if a write fails, so it does not get stdout itself.
-    let (name, mut script) = (command.get_name().to_owned(), Vec::new());
+    let name = command.get_name().to_owned();
+    let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, name, &mut script);
     output::bytes(io::stdout(), &script)
 }
@@ -68,7 +69,8 @@ pub fn man_pages(ManPages { directory }: &ManPages) -> anyhow::Result<()> {
 
 /// The daemons go in section 8, which also keeps `allot-agent` apart from `allot agent`.
 fn write_pages(directory: &Path) -> io::Result<()> {
-    let (commands, daemons) = (directory.join("man1"), directory.join("man8"));
+    let commands = directory.join("man1");
+    let daemons = directory.join("man8");
     fs::create_dir_all(&commands)?;
     fs::create_dir_all(&daemons)?;
     for daemon in [Program::AllotMaster, Program::AllotAgent] {

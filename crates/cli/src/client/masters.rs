@@ -27,10 +27,10 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Change {
-    /// Take in a master that runs with --peers on an empty data directory, and wait until it votes
+    /// Add a master that runs with --peers on an empty data directory, and wait until it can vote
     #[command(after_help = "Examples:\n  allot masters add 10.0.0.4:5050")]
     Add(Member),
-    /// Take a master out of the group, if a majority of the rest works
+    /// Remove a master from the group, provided that a majority of the rest is working
     #[command(after_help = "Examples:\n  allot masters remove 10.0.0.1:5050")]
     Remove(Member),
 }

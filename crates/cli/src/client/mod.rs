@@ -1,4 +1,4 @@
-//! `allot`: its command line, and the way from there to each command.
+//! The command line of `allot`, and the dispatch to each command.
 
 mod agents;
 mod backup;
@@ -38,7 +38,7 @@ use self::output::Format;
 use crate::target::TargetFlags;
 use crate::{failure, logging, run, runtime};
 
-/// What `allot run` exits with when the fault is its own, and not a task's.
+/// The exit code of `allot run` when it fails itself, as opposed to a task failing.
 const RUN_FAILED: u8 = 125;
 
 const EXAMPLES: &str = "\
@@ -85,7 +85,7 @@ enum Operation {
     /// List the frameworks, with each one's share of the cluster
     #[command(after_help = "Examples:\n  allot frameworks\n  allot frameworks --json")]
     Frameworks(Format),
-    /// List the offers that frameworks have yet to answer
+    /// List the offers that frameworks have not answered yet
     #[command(after_help = "Examples:\n  allot offers\n  allot offers --json")]
     Offers(Format),
     /// List the roles, with each one's settings, its share and its fair share
@@ -107,7 +107,7 @@ enum Operation {
     /// Stop tasks: SIGTERM, then SIGKILL after each one's grace period
     #[command(after_help = "Examples:\n  allot kill web-1 web-2")]
     Kill {
-        /// A task's whole id
+        /// A task's exact id
         #[arg(value_name = "TASK", required = true)]
         tasks: Vec<TaskId>,
     },
@@ -130,13 +130,13 @@ enum Operation {
     /// Record the cluster's workload, for the simulator
     #[command(subcommand, after_help = "Examples:\n  allot trace export today")]
     Trace(trace::Operation),
-    /// Create, list and end the tokens that callers show
+    /// Create, list and revoke access tokens
     #[command(
         subcommand,
         after_help = "Examples:\n  allot token create alice --kind framework\n  allot token list"
     )]
     Token(tokens::Operation),
-    /// Shut a principal out, with its tokens, jobs and frameworks
+    /// Shut out a principal: revoke its tokens, and remove its jobs and frameworks
     #[command(subcommand, after_help = "Examples:\n  allot principal shut-out alice")]
     Principal(shut_out::PrincipalOperation),
     Reserve(Box<reservations::Reserve>),
@@ -148,7 +148,7 @@ enum FrameworkOperation {
     /// Kill a framework's tasks, and remove it
     #[command(after_help = "Examples:\n  allot framework teardown nightly-etl")]
     Teardown {
-        /// The framework's whole name or id
+        /// The framework's exact name or id
         #[arg(value_name = "NAME")]
         framework: allot_model::FrameworkName,
     },
@@ -197,7 +197,7 @@ fn asks_for_json() -> bool {
     flags.any(|word| word == "--json") && !asks_for_run()
 }
 
-/// Finds the subcommand of a command line that did not parse.
+/// Whether the subcommand is `run` or `attach`. It works on a command line that did not parse.
 fn asks_for_run() -> bool {
     let command = Cli::command();
     let mut words = std::env::args_os().skip(1);
@@ -208,7 +208,7 @@ fn asks_for_run() -> bool {
 
 async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<()> {
     let operator = target.resolve()?.operator().await?;
-    // Commands that follow something are more patient, but only once they have begun.
+    // Fail early without a leader. Commands that follow a stream retry only once they have begun.
     if !matches!(operation, Operation::Masters(_)) {
         operator.wait_for_leader().await?;
     }

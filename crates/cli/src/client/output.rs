@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::failure::escaped;
 
-/// Whoever read the output has gone, as `head` does. That ends a command, and is no failure.
+/// The reader of the output has gone, as `head` does. The command then ends successfully.
 #[derive(Debug, thiserror::Error)]
 #[error("the output is closed")]
 pub struct Closed;
@@ -81,7 +81,7 @@ impl<const N: usize> GrowingTable<N> {
         let rows: Vec<_> = std::iter::once(header).chain(rows.map(|row| row.map(cell))).collect();
         let before = self.widths;
         for row in &rows {
-            // The last column pushes no other aside.
+            // The last column needs no padding.
             for (width, text) in self.widths.iter_mut().zip(row).take(N - 1) {
                 *width = text.chars().count().max(*width);
             }

@@ -11,13 +11,13 @@ Examples:
   allot reserve node-7 --role db --resources 'cpus:8;mem:32GiB'
   allot reserve edge-1 --role eng/web --resources 'cpus:1;ports:[31080]'";
 
-/// Keep part of one agent for a role and its sub-roles; tasks that run there are not stopped
+/// Reserve part of one agent for a role and its sub-roles; running tasks are not stopped
 #[derive(clap::Args)]
 #[command(after_help = RESERVE_EXAMPLES)]
 pub struct Reserve {
     #[command(flatten)]
     target: Target,
-    /// All that the role is to have reserved there, beyond the agent's own --resources
+    /// The role's whole reservation on that agent, apart from any in the agent's --resources
     #[arg(long)]
     resources: Resources,
 }
@@ -32,10 +32,10 @@ pub struct Unreserve {
 
 #[derive(clap::Args)]
 struct Target {
-    /// The agent's whole hostname or id
+    /// The agent's exact hostname or id
     #[arg(value_name = "HOSTNAME")]
     agent: Hostname,
-    /// The role whose reservation it is
+    /// The role that the reservation is for
     #[arg(long)]
     role: RoleName,
     #[command(flatten)]

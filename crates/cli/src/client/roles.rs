@@ -23,7 +23,7 @@ pub enum Operation {
     /// Return a role to its defaults; its tasks, reservations and sub-roles stay
     #[command(after_help = "Examples:\n  allot role remove interns")]
     Remove {
-        /// The role's whole name
+        /// The role's exact name
         role: RoleName,
         #[command(flatten)]
         format: Format,
@@ -37,13 +37,13 @@ pub enum Operation {
 pub struct Set {
     /// A name such as eng or eng/web; the role need not exist yet
     role: RoleName,
-    /// Its claim against its siblings, from 0.001 to 1000000; a role starts with 1
+    /// Its weight relative to sibling roles, from 0.001 to 1000000; a role starts with 1
     #[arg(long, group = "setting", allow_hyphen_values = true)]
     weight: Option<Weight>,
-    /// What the role can always have; while idle it is lent to work that can be revoked
+    /// Resources that the role can always get; while unused, they are lent to revocable work
     #[arg(long, group = "setting", value_name = "RESOURCES|none", value_parser = guarantee)]
     guarantee: Option<Quantities>,
-    /// The most that it may hold; a resource that is left out has no limit, and 0 forbids one
+    /// The most that it may use; a resource that is left out has no limit, and 0 forbids it
     #[arg(long, group = "setting", value_name = "RESOURCES|none")]
     limit: Option<Limit>,
     /// Whether its work may be revoked; a role starts with true
@@ -127,7 +127,7 @@ const COLUMNS: &[Column<Role>] = &[
 pub async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let roles = operator.roles().await?.into_iter().map(Role::try_from);
     let mut roles = roles.collect::<Result<Vec<_>, _>>()?;
-    // By parts, or `eng-x` would come between `eng` and `eng/web`.
+    // Compare level by level, or `eng-x` would come between `eng` and `eng/web`.
     roles.sort_by(|left, right| left.settings.name.split('/').cmp(right.settings.name.split('/')));
     output::listing(format, &roles, COLUMNS)
 }

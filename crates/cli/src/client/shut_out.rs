@@ -9,7 +9,7 @@ use anyhow::ensure;
 use super::output;
 use crate::daemon::values::{Span, span_or_zero};
 
-/// The names of the jobs are only for the report, which must not hold up the shutting out.
+/// Short, because the jobs' names are only for the report and must not delay the shut-out.
 const JOB_LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Subcommand)]
@@ -19,14 +19,14 @@ pub enum PrincipalOperation {
     ShutOut {
         /// As `allot token list` shows it
         principal: Principal,
-        /// The longest that its tasks get between SIGTERM and SIGKILL
+        /// The longest grace period that its tasks get between SIGTERM and SIGKILL
         #[arg(long, value_name = "DURATION", default_value = "30s", allow_hyphen_values = true)]
         #[arg(value_parser = span_or_zero)]
         grace: Span,
     },
 }
 
-/// A line such as `revoked 2 tokens: a, b`, or none.
+/// A line such as `revoked 2 tokens: a, b`, or `None` if there are no names.
 fn list_line(verb: &str, noun: &str, names: &[String]) -> Option<String> {
     let count = counted(names.len(), noun);
     (!names.is_empty()).then(|| format!("{verb} {count}: {}", names.join(", ")))

@@ -1,4 +1,4 @@
-//! `allot sim`: from flags to a scenario, and from its runs to the terminal or a page.
+//! `allot sim`: builds a scenario from the flags, runs it, and prints or writes the report.
 
 use std::path::PathBuf;
 
@@ -23,13 +23,13 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A TOML file, or the name of a shipped scenario
+    /// A TOML file, or the name of a built-in scenario
     #[arg(required_unless_present_any = ["trace", "list"])]
     scenario: Option<PathBuf>,
     /// A recorded workload: plain CSV, Alibaba's pod list, Cook's JSON or Standard Workload Format
     #[arg(long, value_name = "FILE")]
     trace: Option<String>,
-    /// csv, alibaba, cook or swf [default: told from the content]
+    /// csv, alibaba, cook or swf [default: detected from the content]
     #[arg(long, value_name = "FORMAT")]
     trace_format: Option<String>,
     /// Submit all of the trace at the start
@@ -64,10 +64,10 @@ pub struct Args {
     html: Option<PathBuf>,
     #[command(flatten)]
     format: output::Format,
-    /// List the shipped scenarios
+    /// List the built-in scenarios
     #[arg(long, conflicts_with_all = ["scenario", "trace", "json"])]
     list: bool,
-    /// Print a shipped scenario, to start one of your own from
+    /// Print a built-in scenario, as a starting point for your own
     #[arg(long, requires = "scenario", conflicts_with_all = ["json", "html", "set", "sweep", "variant", "seed", "trace"])]
     print: bool,
 }
@@ -115,7 +115,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         return output::line(text.trim_end());
     }
     let scenarios = args.source()?.scenarios()?;
-    // Opened first, so that a wrong path does not cost a long run.
+    // Open the report now, so that a wrong path fails before a long run.
     let unwritable = |path: &PathBuf| format!("cannot write {}", path.display());
     if let Some(path) = &args.html {
         let is_input = |input: PathBuf| {

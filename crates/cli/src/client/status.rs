@@ -43,7 +43,8 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
     output::line("")?;
     if status.losses_on_hold > 0 {
         output::line(format_args!(
-            "Most agents are silent, so the master may be the one that is cut off. It declares none \
+            "Most agents are silent, so the master may be the one that is cut off. It declares \
+             none \
              lost, though {} are overdue.\nIf they are dead, `allot agent gone` gives up their tasks.\n",
             status.losses_on_hold
         ))?;

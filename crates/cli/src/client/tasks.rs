@@ -10,7 +10,7 @@ use super::output::{self, Column, Format};
 use super::usage::Sample;
 
 const COMMAND_WIDTH: usize = 40;
-/// These say more than the exit code or signal that comes with them.
+/// The EXIT column shows these reasons, which say more than the exit code or signal.
 const REASONS_SHOWN_AS_EXIT: [&str; 6] =
     ["out_of_memory", "time_limit", "disk_limit", "unhealthy", "fetch_failed", "executor_ended"];
 
@@ -144,7 +144,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     output::listing(args.format, &tasks, COLUMNS)
 }
 
-/// Tries every task, whatever becomes of the others or of the output.
+/// Tries every task, even if another kill or a write to stdout fails.
 pub async fn kill(operator: &Operator, tasks: &[TaskId]) -> anyhow::Result<()> {
     let mut failure = None;
     for task in tasks {

@@ -8,10 +8,11 @@ use allot_sdk::{Grant, Operator, Principal, RoleName, TokenKind, api};
 use super::output::{self, Column, Format};
 
 const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-/// Whoever has a join token can add a machine, and agents need it only once.
+/// A join token's default lifetime. It is short because anyone who has the token can add a machine,
+/// and an agent needs it only once.
 const JOIN_TOKEN_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
-/// `None` lasts until it is revoked.
+/// `None` means until the token is revoked.
 #[derive(Clone, Copy)]
 pub struct Lifetime(Option<Duration>);
 
@@ -23,7 +24,7 @@ pub enum Operation {
         allot token create etl --kind framework --role eng/etl --task-user etl --expires-in 90d"
     )]
     Create {
-        /// Who owns what is started with it; several tokens may have the same
+        /// The owner of whatever is started with the token; several tokens may share one
         principal: Principal,
         /// admin, read-only, agent or framework
         #[arg(long)]
@@ -51,18 +52,18 @@ pub enum Operation {
         #[arg(long)]
         agents: bool,
     },
-    /// End a token now, and with it its streams
+    /// Revoke a token now, and close the streams that use it
     #[command(after_help = "Examples:\n  allot token revoke 3f9c01ab77d2")]
     Revoke {
         /// As `allot token list` shows it
         id: String,
     },
-    /// Have a token end later, to leave time for replacing it
+    /// Make a token expire later, to leave time for replacing it
     #[command(after_help = "Examples:\n  allot token expire 3f9c01ab77d2 --in 24h")]
     Expire {
         /// As `allot token list` shows it
         id: String,
-        /// How long it has left; a token's life is never lengthened
+        /// The time until it expires; this never extends a token's lifetime
         #[arg(long = "in", value_name = "DURATION", allow_hyphen_values = true, value_parser = lifetime)]
         span: Duration,
     },
@@ -86,7 +87,7 @@ fn lifetime_or_never(text: &str) -> Result<Lifetime, String> {
     lifetime(text).map(|span| Lifetime(Some(span))).map_err(|why| format!("{why}, or never"))
 }
 
-/// Of a whole token given by mistake, only the id goes any further.
+/// Extracts the id, so that a whole token given by mistake is not sent or printed.
 fn id_in(text: &str) -> String {
     let text = text.trim().to_ascii_lowercase();
     text.trim_start_matches("allot.").split('.').next().unwrap_or_default().into()
@@ -132,7 +133,8 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
     match operation {
         Operation::Create { principal, kind, role, task_user, expires_in } => {
             let mut grant = Grant::new(principal, kind);
-            (grant.roles, grant.task_users) = (role, task_user);
+            grant.roles = role;
+            grant.task_users = task_user;
             let usual = (kind == TokenKind::Agent).then_some(JOIN_TOKEN_LIFETIME);
             let token = operator.create_token(grant, expires_in.map_or(usual, |it| it.0)).await?;
             if expires_in.is_none() && usual.is_some() {

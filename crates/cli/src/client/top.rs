@@ -74,7 +74,7 @@ fn interval(text: &str) -> Result<Duration, String> {
     (span >= SHORTEST_INTERVAL).then_some(span).ok_or_else(|| "it must be at least 100ms".into())
 }
 
-/// The rows, with rates since `last`, which becomes the new sample.
+/// Takes a new sample into `last`, and returns the rows with CPU rates since the previous one.
 async fn measure(
     operator: &Operator,
     args: &Args,
@@ -85,7 +85,7 @@ async fn measure(
         query = query.framework(framework.as_str());
     }
     let mut tasks = operator.tasks(query).await?;
-    // What a task in an executor uses is in that executor's row.
+    // A task in a custom executor is counted in that executor's row.
     tasks.retain(|task| task.executor_id.is_empty());
     let now = Sample::take(operator, &tasks).await;
     let row = |task: api::TaskView| TopRow {
@@ -142,8 +142,8 @@ fn page(rows: &[TopRow], warning: Option<String>, height: usize) -> String {
     )
 }
 
-/// Draws over the last frame, which does not flicker as clearing does. No mode is set, so however
-/// the process ends there is none to restore.
+/// Draws over the previous frame, because clearing the screen would flicker. It sets no terminal
+/// mode, so nothing needs restoring when the process ends.
 fn frame(text: &str, width: usize, height: usize) -> String {
     let lines = text
         .lines()

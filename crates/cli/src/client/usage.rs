@@ -16,26 +16,26 @@ const TOTAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// One task's usage at one moment.
 #[derive(Clone, Copy)]
 pub struct Reading {
-    /// By its agent's clock.
+    /// The time of the reading, by the agent's clock.
     micros: u64,
     pub usage: Usage,
 }
 
 impl Reading {
-    /// The cores that the task kept busy since `earlier`.
+    /// The average number of cores that the task used since `earlier`.
     pub fn cpus_since(&self, earlier: &Self) -> Option<f64> {
         let span = self.micros.checked_sub(earlier.micros).filter(|&span| span > 0)?;
         let used = self.usage.cpu_seconds? - earlier.usage.cpu_seconds?;
-        // A count that fell was restarted, and says nothing.
+        // A counter that went down was reset, and gives no rate.
         (used >= 0.0).then(|| used / (span as f64 / 1e6))
     }
 }
 
 #[derive(Default)]
 pub struct Sample {
-    /// By the ids of the agent and the task, so that no agent speaks for another's.
+    /// By agent id and then task id, so that an agent cannot report on another agent's tasks.
     readings: HashMap<String, HashMap<String, Reading>>,
-    /// The hostname of each agent that gave nothing, and why.
+    /// The hostname of each agent that did not answer, and why.
     silent: Vec<(String, String)>,
 }
 
@@ -45,11 +45,14 @@ impl Sample {
         let running = tasks.iter().filter(|task| is_running(task));
         let agents: BTreeMap<_, _> = running.map(|it| (&it.agent_id, &it.hostname)).collect();
         let end = Instant::now() + TOTAL_TIMEOUT;
-        let (mut sample, mut asked) = (Self::default(), JoinSet::new());
+        let mut sample = Self::default();
+        let mut asked = JoinSet::new();
         let mut agents = agents.into_iter();
         loop {
             for (id, hostname) in agents.by_ref().take(AGENTS_AT_ONCE - asked.len()) {
-                let (operator, id, hostname) = (operator.clone(), id.clone(), hostname.clone());
+                let operator = operator.clone();
+                let id = id.clone();
+                let hostname = hostname.clone();
                 asked.spawn(async move { (ask(&operator, &id, end).await, id, hostname) });
             }
             match asked.join_next().await.map(|it| it.expect("asking an agent does not panic")) {
@@ -75,7 +78,7 @@ impl Sample {
         Task::new(view, live)
     }
 
-    /// One line on the agents that gave nothing, if there are any.
+    /// A warning about the agents that did not answer, if there are any.
     pub fn warning(&self) -> Option<String> {
         let (hostname, why) = self.silent.iter().min()?;
         Some(crate::failure::escaped(&match self.silent.len() - 1 {

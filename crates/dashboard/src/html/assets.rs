@@ -26,7 +26,7 @@ pub static ASSETS: [Asset; 3] = [
     },
 ];
 
-/// The address of each, which changes with its text.
+/// The URL of each asset. It includes a checksum, so it changes with the content.
 pub static ADDRESSES: LazyLock<[String; 3]> = LazyLock::new(|| {
     ASSETS.each_ref().map(|it| format!("{}?{:08x}", it.path, crc32fast::hash(it.text.as_bytes())))
 });

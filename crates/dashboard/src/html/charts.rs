@@ -10,16 +10,16 @@ use maud::{Markup, html};
 use super::components::empty;
 use super::format::{amount, fraction, percent, span};
 
-/// A line chart shows the shortest of these that holds its samples, in minutes.
+/// The time spans of a line chart, in minutes. A chart uses the shortest that holds its samples.
 const SPANS: [u64; 5] = [2, 4, 10, 30, 60];
-/// And reaches up to the lowest of these that holds its values.
+/// The tops of a line chart's y axis. A chart uses the lowest that holds its values.
 const TOPS: [f64; 6] = [0.02, 0.1, 0.2, 0.4, 0.6, 1.0];
 
 fn along(fraction: f64) -> String {
     format!("{:.2}%", fraction.clamp(0.0, 1.0) * 100.0)
 }
 
-/// The fills that tell the parts of a bar apart without colour. Once on a page.
+/// The fill patterns that tell the parts of a bar apart without colour. Include them once per page.
 fn patterns() -> Markup {
     html! {
         svg.defs aria-hidden="true" { defs {
@@ -44,7 +44,8 @@ pub fn capacity(capacity: &Capacity, stranded: &Quantities) -> Markup {
         ("earmarked", earmarked),
         ("free", free),
     ];
-    // Disk and ports are left over on every full agent. The two are read at different moments.
+    // Every full agent has spare disk and ports, so those do not count as stranded. `stranded` was
+    // read at another moment than `free`, so it is capped by that.
     let is_scarce = |name: &ResourceName| !matches!(name, ResourceName::Disk | ResourceName::Ports);
     let stranded =
         stranded.least(free).map(|name, amount| if is_scarce(name) { amount } else { 0 });
@@ -103,13 +104,14 @@ pub fn capacity(capacity: &Capacity, stranded: &Quantities) -> Markup {
         .resources { @for (name, all) in total.iter() { (resource(name, all)) } }
         @if !stranded.is_empty() {
             p.footnote {
-                "Stranded: free, but reserved for one role, or on an agent that is closed, away, or out of cpus or memory."
+                "Stranded: free, but reserved for one role, or on an agent that takes no tasks, \
+                 is not connected, or has no cpus or memory left."
             }
         }
     }
 }
 
-/// A fraction as a bar beside its figure. `mark` is another to compare it with.
+/// A fraction as a bar and a percentage. `mark` draws a second fraction to compare it with.
 pub fn meter(value: f64, mark: Option<f64>) -> Markup {
     html! {
         span.meter {
@@ -125,7 +127,7 @@ pub fn meter(value: f64, mark: Option<f64>) -> Markup {
     }
 }
 
-/// How line number `index` of a chart is drawn.
+/// The legend's sample of line number `index`.
 pub fn line_sample(index: usize) -> Markup {
     html! {
         svg.sample aria-hidden="true" {
@@ -134,20 +136,21 @@ pub fn line_sample(index: usize) -> Markup {
     }
 }
 
-/// A name, and its fractions by time, the oldest first. It has a gap where one is missing.
+/// A line's name and its points, oldest first. The line has a gap where a value is `None`.
 pub type Line = (String, Vec<(Time, Option<f64>)>);
 
 pub fn lines(lines: &[Line], now: Time) -> Markup {
     let points = || lines.iter().flat_map(|(_, points)| points);
     let Some(first) = points().map(|it| it.0).min() else {
-        return empty("No role holds or wants anything.");
+        return empty("No role has tasks or demand.");
     };
     let mut spans = SPANS.into_iter().map(|minutes| Duration::from_secs(minutes * 60));
     let width = spans.find(|&it| now.since(first) <= it).unwrap_or(Duration::from_secs(3600));
     let highest = points().filter_map(|it| it.1).fold(0.0, f64::max);
     let top = TOPS.into_iter().find(|&it| highest <= it).unwrap_or(1.0);
     let path = |points: &[(Time, Option<f64>)]| {
-        let (mut path, mut pen) = (String::new(), 'M');
+        let mut path = String::new();
+        let mut pen = 'M';
         for &(time, value) in points.iter().filter(|it| now.since(it.0) <= width) {
             let Some(value) = value else {
                 pen = 'M';

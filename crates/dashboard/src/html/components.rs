@@ -5,7 +5,7 @@ use std::fmt::Display;
 use allot_model::{Outcome, TaskState};
 use maud::{Markup, Render, html};
 
-/// How a state should strike the reader. Each has a shape as well as a colour.
+/// How a state is highlighted. Each tone has a shape as well as a colour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
     Good,
@@ -54,7 +54,7 @@ pub fn heading(title: &str, summary: impl Render) -> Markup {
     html! { header.heading { h1 { (title) } p.quiet { (summary) } } }
 }
 
-/// For a page about one thing of a section.
+/// The heading of a detail page, with a link back to its section.
 pub fn subject(section: &str, name: impl Display, badges: Markup) -> Markup {
     html! {
         header.heading.subject {
@@ -65,7 +65,7 @@ pub fn subject(section: &str, name: impl Display, badges: Markup) -> Markup {
     }
 }
 
-/// `id` lets an address point at it, and the script keep it when others come and go.
+/// `id` is the card's anchor, and lets the script keep the card when others come and go.
 pub fn card(id: &str, title: &str, aside: impl Render, body: Markup) -> Markup {
     html! {
         section.card id=(id) aria-label=(title) {
@@ -79,9 +79,9 @@ pub fn empty(text: impl Render) -> Markup {
     html! { p.empty { (text) } }
 }
 
-/// A column is its heading, then perhaps `|` and its classes: `n` for numbers, `name`, `text` for
-/// sentences, `tight`, `wide` for one that a narrow screen leaves out, and `lean` for one that it
-/// shows without its bar. With no rows it shows `or`.
+/// A column is written `Heading` or `Heading|classes`. The classes are `n` for numbers, `name`,
+/// `text` for sentences, `tight`, `wide` (hidden on a narrow screen) and `lean` (shown there
+/// without its bar). A table without rows shows `or`.
 pub fn table<const N: usize>(
     columns: [&str; N],
     rows: impl IntoIterator<Item = (impl Display, [Markup; N])>,

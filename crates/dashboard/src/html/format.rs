@@ -1,4 +1,4 @@
-//! Numbers, spans and names as people read them.
+//! Formats numbers, durations and names for the pages.
 
 use std::fmt::{Debug, Display};
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub fn count(how_many: impl Display, noun: &str) -> String {
     display::counted(number(how_many), noun)
 }
 
-/// Never rounded to nothing or to all.
+/// A percentage. Only exactly 0 and 1 are shown as 0% and 100%.
 pub fn percent(fraction: f64) -> String {
     match fraction * 100.0 {
         it if it > 0.0 && it < 0.1 => "<0.1%".into(),
@@ -71,7 +71,7 @@ pub fn dash() -> Markup {
     html! { span.dash { "–" } }
 }
 
-/// A count in a table, where a zero would only be noise.
+/// A count for a table, with a dash for zero.
 pub fn count_or_dash(how_many: u64) -> Markup {
     if how_many == 0 {
         dash()
@@ -80,7 +80,7 @@ pub fn count_or_dash(how_many: u64) -> Markup {
     }
 }
 
-/// In its two largest units.
+/// A duration in its two largest units.
 pub fn span(span: Duration) -> String {
     let pair = |large, large_unit, small, small_unit| match small {
         0 => format!("{large}{large_unit}"),
@@ -111,10 +111,12 @@ pub fn ago(time: Time, now: Time) -> Markup {
     }
 }
 
-/// In UTC, with the date unless that is today's.
+/// A time of day in UTC, with the date unless that is today.
 pub fn clock(time: Time, now: Time) -> Markup {
-    let (stamp, today) = (stamp(time), stamp(now));
-    let (date, clock) = (&stamp[..10], &stamp[11..19]);
+    let today = stamp(now);
+    let stamp = stamp(time);
+    let date = &stamp[..10];
+    let clock = &stamp[11..19];
     html! {
         time datetime=(stamp) title=(stamp) { @if !today.starts_with(date) { (date) " " } (clock) }
     }
@@ -135,7 +137,7 @@ pub fn variant(variant: impl Debug) -> String {
     name.trim_start().to_lowercase()
 }
 
-/// One of the master's messages, to stand alone.
+/// Gives one of the master's messages a capital letter and a full stop.
 pub fn sentence(message: &str) -> String {
     let mut rest = message.trim_end_matches('.').chars();
     let first = rest.next();

@@ -1,4 +1,4 @@
-//! The address of each thing. Names and ids hold only what a path may.
+//! Links to the page of each object. Names and ids need no escaping in a path.
 
 use std::fmt::Display;
 
@@ -15,7 +15,7 @@ pub fn role(name: impl Display) -> Markup {
     html! { a href={ "/ui/roles/" (name) } { (role_name(&name)) } }
 }
 
-/// It may break after each level.
+/// A role's name, with a possible line break after each level.
 pub fn role_name(name: &str) -> Markup {
     html! { @for level in name.split_inclusive('/') { (level) wbr; } }
 }
@@ -36,17 +36,18 @@ pub fn job(name: impl Display) -> Markup {
     link("jobs", &name, &name)
 }
 
-/// A listing with filters.
+/// The URL of a listing with these filters.
 pub fn filtered(section: &str, filters: &[(&str, &str)]) -> String {
     format!("/ui/{section}?{}", serde_urlencoded::to_string(filters).unwrap_or_default())
 }
 
 pub fn demand(waiting: &WaitingDemand) -> String {
-    let (framework, key) = (waiting.framework_name.as_str(), waiting.demand.key.as_str());
+    let framework = waiting.framework_name.as_str();
+    let key = waiting.demand.key.as_str();
     filtered("waiting", &[("framework", framework), ("demand", key)])
 }
 
-/// Only the master's own schedulers may have such a name. Others' labels and keys mean nothing.
+/// Only the master's job scheduler has such a name. Other frameworks' job labels are not trusted.
 fn is_built_in(framework: &str) -> bool {
     framework.starts_with("allot.")
 }

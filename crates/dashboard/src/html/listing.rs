@@ -1,4 +1,4 @@
-//! Search, filters and pages. All of them live in the address, so that it can be shared.
+//! Search, filters and pagination. Their state is all in the URL, so a link to it can be shared.
 
 use std::ops::Range;
 
@@ -11,17 +11,17 @@ use crate::request::PageError;
 const ADDRESS_BYTES: usize = 2048;
 const SEARCH_WORDS: usize = 8;
 
-/// The query of an address. An empty value counts as none.
+/// A URL's query parameters. An empty value counts as absent.
 pub struct Params {
     path: String,
     pairs: Vec<(String, String)>,
 }
 
-/// Words that must all be found, in any case.
+/// Search words. All must match, ignoring case.
 #[derive(Clone)]
 pub struct Search(Vec<String>);
 
-/// One of a few values of a parameter, each with its label. The first is the default.
+/// A parameter with a fixed set of values, each with its label. The first is the default.
 pub struct Choice<'a> {
     name: &'a str,
     label: &'a str,
@@ -29,7 +29,7 @@ pub struct Choice<'a> {
     pub value: &'a str,
 }
 
-/// The rows of one page among all.
+/// Which rows of a listing are on the current page.
 pub struct Window {
     pub rows: Range<usize>,
     all: usize,
@@ -38,7 +38,8 @@ pub struct Window {
 
 impl Params {
     pub fn of(uri: &Uri) -> Result<Self, PageError> {
-        let (path, query) = (uri.path().to_string(), uri.query().unwrap_or_default());
+        let path = uri.path().to_string();
+        let query = uri.query().unwrap_or_default();
         if path.len() + query.len() > ADDRESS_BYTES {
             return Err(PageError::bad_url(format!("it is longer than {ADDRESS_BYTES} bytes")));
         }
@@ -75,12 +76,15 @@ impl Params {
         let (value, _) =
             options.iter().find(|it| it.0.eq_ignore_ascii_case(given)).ok_or_else(|| {
                 let known: Vec<_> = options.iter().map(|it| it.0).collect();
-                PageError::bad_url(format!("{given:?} is no {name}; use {}", known.join(", ")))
+                PageError::bad_url(format!(
+                    "{given:?} is not a valid {name}; use {}",
+                    known.join(", ")
+                ))
             })?;
         Ok(Choice { name, label, options, value })
     }
 
-    /// A number from 1.
+    /// Reads a parameter that must be 1 or more.
     pub fn ordinal(&self, name: &str) -> Result<Option<usize>, PageError> {
         let parse = |text: &str| {
             let wrong = || PageError::bad_url(format!("{name} is {text:?}; use a number from 1"));
@@ -95,8 +99,7 @@ impl Params {
         Ok(Window { rows: (page - 1) * size..all.min(page * size), all, size })
     }
 
-    /// This address with one parameter changed, or removed if `value` is empty, and else on its
-    /// first page.
+    /// This URL with one parameter changed, or removed if `value` is empty. It resets the page.
     pub fn with(&self, name: &str, value: &str) -> String {
         let others = self.pairs.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let others = others.filter(|it| ![name, "page", "before"].contains(&it.0));
@@ -105,7 +108,8 @@ impl Params {
         format!("{}?{query}", self.path).trim_end_matches('?').into()
     }
 
-    /// The search box and the choices. Each of `pinned` that is set shows as a chip to remove.
+    /// The search box and the drop-downs. Each `pinned` parameter that is set shows as a removable
+    /// chip.
     pub fn form(&self, hint: &str, choices: &[&Choice<'_>], pinned: &[&str]) -> Markup {
         html! {
             form.filters #filters method="get" action=(self.path) role="search" {
@@ -136,7 +140,8 @@ impl Params {
 
     pub fn pager(&self, window: &Window) -> Markup {
         let Window { rows, all, size } = window;
-        let (page, pages) = (rows.start / size + 1, all.div_ceil(*size));
+        let page = rows.start / size + 1;
+        let pages = all.div_ceil(*size);
         let to = |page: usize| self.with("page", &page.to_string());
         html! {
             @if pages > 1 {
@@ -162,7 +167,8 @@ impl Search {
         self.0.iter().all(|word| texts().any(|text| contains(text, word)))
     }
 
-    /// The same, where a word such as `rack=r1` must be exactly one of the pairs.
+    /// As [`Self::finds`], and also searches `pairs`. A word such as `rack=r1` must match a pair
+    /// exactly.
     pub fn finds_with<'a, I, P>(&self, texts: impl Fn() -> I, pairs: impl Fn() -> P) -> bool
     where
         I: Iterator<Item = &'a str>,
@@ -184,7 +190,8 @@ fn contains(text: &str, word: &str) -> bool {
     if !text.is_ascii() {
         return text.to_lowercase().contains(word);
     }
-    let (first, word) = (word.as_bytes()[0], word.as_bytes());
+    let first = word.as_bytes()[0];
+    let word = word.as_bytes();
     let is_word = |it: &[u8]| it[0].to_ascii_lowercase() == first && it.eq_ignore_ascii_case(word);
     text.as_bytes().windows(word.len()).any(is_word)
 }

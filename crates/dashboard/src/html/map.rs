@@ -1,4 +1,4 @@
-//! The map of agents. A cell is as full as its agent, so the colour only repeats its shape.
+//! The map of agents. Each cell is filled to its agent's load, so it can be read without colour.
 
 use std::fmt::Write;
 
@@ -31,14 +31,15 @@ impl Cell<'_> {
     }
 }
 
-/// Cells ten units apart and ten to a row, as one path for each colour.
+/// Draws the cells ten to a row and ten units apart, as one path for each colour.
 fn drawing(cells: &[Cell<'_>]) -> Markup {
     let [mut ground, mut closed, mut away] = <[String; 3]>::default();
     let mut fills = <[String; LEVELS.len()]>::default();
     for (row, cells) in cells.chunks(10).enumerate() {
         let _ = write!(ground, "M1 {}h{}", row * 10 + 5, cells.len() * 10 - 2);
         for (column, cell) in cells.iter().enumerate() {
-            let (x, y) = (column * 10 + 5, row * 10 + 9);
+            let x = column * 10 + 5;
+            let y = row * 10 + 9;
             // In a block, a unit is about a pixel.
             let steps = if cells.len() == 1 { 10.0 } else { 1.0 };
             let height = (cell.load.min(1.0) * 8.0 * steps).ceil() / steps;
@@ -66,8 +67,8 @@ fn single(cell: &Cell<'_>) -> Markup {
     html! { svg viewBox="1 1 8 8" aria-hidden="true" { (drawing(std::slice::from_ref(cell))) } }
 }
 
-/// Up to one block is shown as tiles that lead to their agents. More are shown in blocks that lead
-/// to their pages, by `page_address`.
+/// Up to `BLOCK` agents are tiles that link to each agent. More are drawn in blocks, which link to
+/// their page of the table through `page_address`.
 pub fn map(cells: &[Cell<'_>], page: usize, page_address: impl Fn(usize) -> String) -> Markup {
     let example = |load, mark| single(&Cell { id: "", hostname: "", load, mark });
     html! {

@@ -21,23 +21,24 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
     let (AgentDetails { view, is_stranded, tasks: mut held }, now) =
         source.leader.read(look).await?;
     held.sort_by_key(|it| Reverse(it.launched_at));
-    let (hostname, own) = (&view.info.hostname, Some(view.info.hostname.clone()));
+    let hostname = &view.info.hostname;
+    let own = Some(view.info.hostname.clone());
     let latest = source
         .events(EVENTS, move |_, it| {
             !matches!(it.subject, "task" | "rescind") && it.hostname == own
         })
         .await?;
     let capacity = match view.state {
-        AgentState::Unreachable => {
-            empty("While it is unreachable, its resources count toward nothing.")
-        }
+        AgentState::Unreachable => empty(
+            "While it is unreachable, its resources are not counted in the cluster's capacity.",
+        ),
         _ if is_stranded => charts::capacity(&view.capacity, &view.capacity.free),
         _ => charts::capacity(&view.capacity, &Quantities::default()),
     };
     let all = |section| links::filtered(section, &[("agent", hostname.as_str())]);
     let all_tasks = html! {
         (count(view.live_tasks, "live task")) " · "
-        a href=(all("tasks")) { "All, with those that ended" }
+        a href=(all("tasks")) { "All, including ended tasks" }
     };
     let body = html! {
         (subject("Agents", hostname, agents::badges(&view, now)))
@@ -55,8 +56,8 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
         (card(
             "events",
             "Events",
-            html! { a href=(all("events")) { "All, with those of tasks and offers" } },
-            events::rows(&latest, now, "Nothing has happened to it lately."),
+            html! { a href=(all("events")) { "All, including tasks and offers" } },
+            events::rows(&latest, now, "No recent events."),
         ))
     };
     Ok(Page::new(hostname, body))
@@ -65,7 +66,7 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
 fn notices(view: &AgentView, now: Time) -> Markup {
     html! {
         @if view.state != AgentState::Connected {
-            (Tone::Bad.notice(format!("It has been silent for {}.", span(view.silent_for))))
+            (Tone::Bad.notice(format!("The master has not heard from it for {}.", span(view.silent_for))))
         }
         @if let Some(why) = &view.condition.set_aside {
             (Tone::Warn.notice(format!("It has set itself aside: {why}")))
@@ -92,7 +93,8 @@ fn notices(view: &AgentView, now: Time) -> Markup {
         }
         @if let Some(name) = &view.earmarked_for {
             (Tone::Busy.notice(html! {
-                "What comes free here is gathered for " (links::framework(name, name)) "."
+                "Resources that come free here are earmarked for "
+                (links::framework(name, name)) "."
             }))
         }
     }

@@ -1,4 +1,4 @@
-//! The agents as a map, and as a table of one block of it.
+//! The list of agents: a map of all of them, and a table of one block of the map.
 
 use allot_core::views::{AgentState, AgentView};
 use allot_model::{MaintenanceKind, ResourceName, Time};
@@ -22,9 +22,11 @@ const SHOW: [(&str, &str); 5] = [
 const ATTRIBUTES: usize = 4;
 
 pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
-    let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
+    let search = params.search()?;
+    let show = params.choice("state", "Show", &SHOW)?;
     let look = |core: &allot_core::Core, now| Ok((core.capacity().total, now));
-    let ((total, now), all) = (source.leader.read(look).await?, source.agents().await?);
+    let (total, now) = source.leader.read(look).await?;
+    let all = source.agents().await?;
     let mut measures = vec![("fullest", "fullest resource")];
     let asked = params.get("load").and_then(|it| it.parse::<ResourceName>().ok());
     let others = asked.iter().filter(|it| total.get(it) == 0 && it.as_str() != "fullest");
@@ -41,7 +43,7 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
             "warned" => !it.condition.warnings.is_empty(),
             _ => true,
         };
-        // Ids are random, so a part of one would match by chance.
+        // An id must match exactly. Ids are random, so a part of one would match by chance.
         is_shown
             && (params.get("q") == Some(it.info.id.as_str())
                 || search.finds_with(
@@ -60,7 +62,8 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
         load,
         mark: mark(it, now),
     });
-    let (cells, page) = (cells.collect::<Vec<_>>(), window.rows.start / BLOCK + 1);
+    let cells = cells.collect::<Vec<_>>();
+    let page = window.rows.start / BLOCK + 1;
     let rows = found[window.rows.clone()].iter().map(|&(it, load)| {
         let cells = [
             links::agent(&it.info.id, &it.info.hostname),
@@ -98,7 +101,7 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
     Ok(Page::new("Agents", body))
 }
 
-/// Of one resource, or of that of which its tasks hold the most.
+/// The fraction in use of `resource`, or without one, of the agent's fullest resource.
 fn load(agent: &AgentView, resource: Option<&ResourceName>) -> f64 {
     let capacity = &agent.capacity;
     let of = |name| {
@@ -107,7 +110,7 @@ fn load(agent: &AgentView, resource: Option<&ResourceName>) -> f64 {
     resource.map_or_else(|| capacity.total.iter().map(|it| of(it.0)).fold(0.0, f64::max), of)
 }
 
-/// Zeros too, since it is the resource that has run out that matters.
+/// The free resources. Zeros are shown, because they say what has run out.
 fn free(agent: &AgentView) -> Markup {
     let names = agent.capacity.total.iter().map(|it| it.0).filter(|it| **it != ResourceName::Ports);
     amount_list(names.map(|name| (name, agent.capacity.free.get(name))))

@@ -1,4 +1,4 @@
-//! The journal, the latest first. A revocation shows its reason, and who gains by it.
+//! The event log, newest first. A revocation shows its reason and the framework that it is for.
 
 use allot_core::views::ClusterEvent;
 use allot_model::Time;
@@ -31,8 +31,10 @@ fn is_routine(event: &ClusterEvent) -> bool {
 }
 
 pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
-    let (search, kind) = (params.search()?, params.choice("kind", "Show", &KINDS)?);
-    let (wanted, before) = (kind.value.to_string(), params.ordinal("before")?);
+    let search = params.search()?;
+    let kind = params.choice("kind", "Show", &KINDS)?;
+    let wanted = kind.value.to_string();
+    let before = params.ordinal("before")?;
     let [framework, agent] = ["framework", "agent"].map(|it| params.owned(it));
     let keep = move |number, it: &ClusterEvent| {
         let parties = || it.framework.iter().chain(&it.claimant).map(|name| name.as_str());
@@ -44,7 +46,8 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
                 .is_none_or(|name| it.hostname.as_ref().is_some_and(|own| own.as_str() == name))
             && search.finds(|| [&*it.message, &it.what].into_iter())
     };
-    let (mut events, now) = (source.events(ROWS + 1, keep).await?, source.now().await?);
+    let mut events = source.events(ROWS + 1, keep).await?;
+    let now = source.now().await?;
     let older = (events.len() > ROWS).then(|| events[ROWS - 1].0);
     events.truncate(ROWS);
     let body = html! {

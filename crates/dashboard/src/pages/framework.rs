@@ -19,7 +19,8 @@ const EVENTS: usize = 5;
 pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
     let look = move |core: &Core, now| Ok((core.framework_details(now, &name)?, now));
     let (details, now) = source.leader.read(look).await?;
-    let (view, name) = (&details.view, &details.view.info.name);
+    let view = &details.view;
+    let name = &details.view.info.name;
     let own = name.clone();
     let (demands, waits) =
         source.waiting(move |it, _, _| *it == own, 0, DEMANDS, Depth::Revocation).await?;
@@ -30,7 +31,8 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
             it.subject == subject && (it.framework == own || it.claimant == own)
         })
     };
-    let (rescinds, revocations) = (latest("rescind").await?, latest("revocation").await?);
+    let rescinds = latest("rescind").await?;
+    let revocations = latest("revocation").await?;
     let rescinds =
         rescinds.iter().map(|(number, it)| (number, [ago(it.time, now), cell(&it.message)]));
     let filter = ("framework", name.as_str());
@@ -42,7 +44,9 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
         @if let Some(it) = &*open_offers {
             (card("open", "Open offers", "", html! {
                 p { (sentence(&it.summary)) }
-                p.footnote { "Nothing is earmarked or revoked for open offers. That takes declared demand." }
+                p.footnote {
+                    "Nothing is earmarked or revoked for open offers. That needs declared demand."
+                }
             }))
         }
         @for wait in &waits { (waiting::explained(wait)) }
@@ -66,7 +70,7 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
                 "Rescinds",
                 all("rescind"),
                 table(
-                    ["When|tight", "What|text"], rescinds, "No offer has been taken back lately.",
+                    ["When|tight", "What|text"], rescinds, "No recent rescinds.",
                 ),
             ))
         }
@@ -95,7 +99,7 @@ fn facts(FrameworkDetails { view, principal, .. }: &FrameworkDetails) -> Markup 
         dl.facts {
             (fact("Share", charts::meter(view.share, None)))
             (fact("Used", amounts(&view.used)))
-            (fact("Offered, and not in its share", amounts(&view.offered)))
+            (fact("Offered (not counted in its share)", amounts(&view.offered)))
             @if !view.overhead.is_empty() { (fact("Overhead", amounts(&view.overhead))) }
             @if !view.earmarked.is_empty() { (fact("Earmarked", amounts(&view.earmarked))) }
             (fact(
@@ -121,7 +125,7 @@ fn facts(FrameworkDetails { view, principal, .. }: &FrameworkDetails) -> Markup 
 fn offers_note(view: &FrameworkView, shown: usize) -> Markup {
     html! {
         @if view.offers > shown as u64 { "the oldest " (shown) " of " (number(view.offers)) " · " }
-        "each is safe from others for " (view.hold.as_millis()) "\u{a0}ms"
+        "each is exclusive for " (view.hold.as_millis()) "\u{a0}ms"
     }
 }
 
@@ -146,8 +150,8 @@ fn offers(details: &FrameworkDetails) -> Markup {
         (table(columns, rows, "It holds no offers."))
         @if details.penalised_on > 0 {
             p.footnote {
-                "It is last in line on " (count(details.penalised_on, "agent"))
-                ", for offers that it did not use."
+                "It is served last on " (count(details.penalised_on, "agent"))
+                ", because it did not use its offers there."
             }
         }
     }
@@ -162,9 +166,5 @@ fn filters(details: &FrameworkDetails) -> Markup {
         ];
         (format!("{} {} {}", it.agent, it.role, it.refused), cells)
     });
-    table(
-        ["Agent|name", "Refused up to", "Ends in|n"],
-        rows,
-        "It has refused nothing that still counts.",
-    )
+    table(["Agent|name", "Refused up to", "Ends in|n"], rows, "It has no active filters.")
 }

@@ -1,4 +1,4 @@
-//! The list of frameworks: what each uses, beside what it is only offered.
+//! The list of frameworks, with what each uses and what it is offered.
 
 use allot_core::views::{FrameworkState, FrameworkView};
 use maud::{Markup, html};
@@ -19,7 +19,8 @@ const SHOW: [(&str, &str); 4] = [
 const ROLES: usize = 3;
 
 pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
-    let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
+    let search = params.search()?;
+    let show = params.choice("state", "Show", &SHOW)?;
     let all = source.frameworks().await?;
     let keep = |it: &&FrameworkView| {
         let roles = || it.info.roles.iter().map(|role| role.as_str());
@@ -60,7 +61,8 @@ pub fn rows(frameworks: &[&FrameworkView], none: &str) -> Markup {
         _ => html! { a href=(links::filtered(section, filters)) { (number(how_many)) } },
     };
     let rows = frameworks.iter().map(|it| {
-        let (name, roles) = (it.info.name.as_str(), &it.info.roles);
+        let name = it.info.name.as_str();
+        let roles = &it.info.roles;
         let roles = html! {
             @for (index, role) in roles.iter().take(ROLES).enumerate() {
                 @if index > 0 { ", " } (links::role(role))

@@ -19,7 +19,8 @@ const DEMANDS: usize = 3;
 const RANGES: usize = 20;
 
 pub async fn show(PageContext { source, name, params, .. }: PageContext) -> PageResult {
-    let (job, now) = (source.scheduler()?.view(name).await?, source.now().await?);
+    let job = source.scheduler()?.view(name).await?;
+    let now = source.now().await?;
     let own = job.name.clone();
     let (_, waits) = source
         .waiting(
@@ -54,7 +55,7 @@ pub async fn show(PageContext { source, name, params, .. }: PageContext) -> Page
         @for wait in &waits { (waiting::explained(wait)) }
         (card(
             "instances",
-            if is_service { "Instances" } else { "Indices under way" },
+            if is_service { "Instances" } else { "Running indices" },
             tasks,
             instances(&job.instances[window.rows.clone()]),
         ))
@@ -87,7 +88,7 @@ fn facts(job: &JobView, now: Time) -> Markup {
             @if let Some(next) = job.next_run_unix_micros {
                 (fact("Next run", ago(Time::from_micros(next), now)))
             }
-            @if job.skipped_runs > 0 { (fact("Runs left out", number(job.skipped_runs))) }
+            @if job.skipped_runs > 0 { (fact("Skipped runs", number(job.skipped_runs))) }
             @if !job.after.is_empty() {
                 (fact("Starts after", html! { @for it in &job.after { (links::job(it)) " " } }))
             }

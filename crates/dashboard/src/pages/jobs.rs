@@ -32,9 +32,11 @@ pub fn badge(state: JobState) -> Markup {
 }
 
 pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
-    let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
+    let search = params.search()?;
+    let show = params.choice("state", "Show", &SHOW)?;
     let kind = params.choice("kind", "Kind", &KINDS)?;
-    let (all, now) = (source.jobs().await?, source.now().await?);
+    let all = source.jobs().await?;
+    let now = source.now().await?;
     let keep = |it: &&JobView| {
         let has_ended =
             matches!(it.state(), JobState::Succeeded | JobState::Failed | JobState::Stopped);

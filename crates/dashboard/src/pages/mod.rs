@@ -1,4 +1,4 @@
-//! One module for each page. A plural lists, and a singular shows one.
+//! One module for each page. A plural name is a listing, and a singular name is a detail page.
 
 pub mod agent;
 pub mod agents;
@@ -13,7 +13,7 @@ pub mod task;
 pub mod tasks;
 pub mod waiting;
 
-/// In one page of a table.
+/// The rows on one page of a table.
 const ROWS: usize = 50;
 
 type PageResult = Result<crate::html::layout::Page, crate::request::PageError>;

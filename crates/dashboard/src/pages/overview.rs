@@ -1,6 +1,6 @@
-//! The first page: who has the cluster, whether that is fair, and what waits.
+//! The first page: who is using the cluster, whether that is fair, and what is waiting.
 //!
-//! It is the same for everyone, so it is made once for all who follow it.
+//! It is the same for every viewer, so it is rendered once and cached.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::html::links;
 use crate::request::{PageContext, PageError};
 use crate::source::{Depth, MIN_TTL, Masters, Role, Source};
 
-/// As many as the chart has kinds of line.
+/// The most roles shown. The chart has this many line styles.
 const ROLES: usize = 6;
 const DEMANDS: usize = 5;
 
@@ -29,7 +29,8 @@ pub async fn show(PageContext { source, .. }: PageContext) -> PageResult {
 
 async fn body(source: &Arc<Source>) -> Result<Markup, PageError> {
     let (status, now) = source.leader.read(|core, now| Ok((core.status(), now))).await?;
-    let (stranded, roles) = (source.stranded().await?, source.roles().await?);
+    let stranded = source.stranded().await?;
+    let roles = source.roles().await?;
     let (demands, waits) = source.waiting(|_, _, _| true, 0, DEMANDS, Depth::Causes).await?;
     let masters = source.masters().await;
     let summary = html! {
@@ -38,11 +39,12 @@ async fn body(source: &Arc<Source>) -> Result<Markup, PageError> {
         a href="/ui/tasks?state=live" { (count(status.live_tasks, "live task")) } " · "
         a href="/ui/waiting" { (number(status.waiting_tasks)) " waiting" }
     };
-    let capacity = match status.capacity.total.is_empty() {
-        true => empty(html! {
+    let capacity = if status.capacity.total.is_empty() {
+        empty(html! {
             "No agent is connected. Start " code { "allot-agent" } " on a machine to add it."
-        }),
-        false => charts::capacity(&status.capacity, &stranded),
+        })
+    } else {
+        charts::capacity(&status.capacity, &stranded)
     };
     let all_waiting = waiting::more(demands, &waits, "/ui/waiting");
     let what_waits = html! {
@@ -50,7 +52,7 @@ async fn body(source: &Arc<Source>) -> Result<Markup, PageError> {
         @if roles.iter().any(|it| it.takes_open_offers) {
             p.footnote {
                 "Only declared demand is listed. " a href="/ui/frameworks" { "Frameworks" }
-                " that take open offers, as those of the Mesos API do, may wait without saying so."
+                " that take open offers, as those of the Mesos API do, may be waiting too."
             }
         }
     };
@@ -100,16 +102,16 @@ fn notices(status: &ClusterStatus, masters: Option<&Masters>) -> Markup {
             (notice(Tone::Idle, "/ui/events?kind=revocation", format!(
                 "Revocation is {},", status.revocation,
             ),
-                "so nothing is taken back for what waits."))
+                "so no task is revoked for waiting demand."))
         }
     }
 }
 
-/// The roles in which work runs, the largest first. Their parents would only repeat them.
+/// The largest roles that have frameworks of their own. Their parent roles would only repeat them.
 fn shares(source: &Source, all: &[Role], now: Time) -> Markup {
     let has_own_work = |role: &&Role| role.view.frameworks > 0 && roles::is_busy(role);
     let mut busy: Vec<_> = all.iter().filter(has_own_work).collect();
-    // One that waits with nothing is as much of the answer as one that has much.
+    // Rank a waiting role by its fair share, so that a starved role is shown too.
     let claim = |role: &Role| {
         role.view.share.max(if role.waiting > 0 || role.takes_open_offers {
             role.view.fair_share
@@ -134,7 +136,7 @@ fn shares(source: &Source, all: &[Role], now: Time) -> Markup {
     });
     html! {
         (table(
-            ["Role|name", "Share", "Fair|n", "Standing"], rows, "No role holds or wants anything.",
+            ["Role|name", "Share", "Fair|n", "Status"], rows, "No role has tasks or demand.",
         ))
         @if more > 0 {
             p.footnote { a href="/ui/roles" { (count(more, "more role")) } " not shown." }

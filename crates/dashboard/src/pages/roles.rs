@@ -16,7 +16,7 @@ use crate::request::{PageContext, PageError};
 use crate::source::{Depth, Role};
 
 const ROWS: usize = 200;
-/// Tasks are lumps, so a share this near its fair share counts as at it.
+/// A share within this of the fair share counts as equal to it, because tasks cannot be split.
 const NEAR: f64 = 0.01;
 const LEGEND: &str = "A share is the largest fraction of any one resource that a role's tasks \
                       hold. Offers never count. The upright mark is the fair share.";
@@ -41,17 +41,19 @@ pub fn share_badge(role: &Role) -> Markup {
 }
 
 pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
-    let (search, all) = (params.search()?, source.roles().await?);
+    let search = params.search()?;
+    let all = source.roles().await?;
     let found = all.iter().filter(|it| search.finds(|| [it.view.name.as_str()].into_iter()));
     let found: Vec<_> = found.collect();
     let window = params.window(found.len(), ROWS)?;
-    let none = match search.is_empty() {
-        true => "No role has settings, frameworks or tasks yet.",
-        false => "No role matches.",
+    let none = if search.is_empty() {
+        "No role has settings, frameworks or tasks yet."
+    } else {
+        "No role matches."
     };
     let body = html! {
         (heading(
-            "Roles", html! { (count(found.len(), "role")) ", each with its sub-roles counted in" },
+            "Roles", html! { (count(found.len(), "role")) ", each including its sub-roles" },
         ))
         (params.form("Search roles", &[], &[]))
         section.card #table {
@@ -63,7 +65,7 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
     Ok(Page::new("Roles", body))
 }
 
-/// A role whose parent is among the rows is indented under it. Any other has its whole name.
+/// A role is indented under its parent if that is listed. Otherwise its full name is shown.
 fn tree(roles: &[&Role], none: &str) -> Markup {
     let mut above: Vec<&RoleName> = Vec::new();
     let rows = roles.iter().map(|role| {
@@ -97,7 +99,7 @@ fn tree(roles: &[&Role], none: &str) -> Markup {
         "Role|name",
         "Share",
         "Fair|n",
-        "Standing",
+        "Status",
         "Waiting|n wide",
         "Used|wide",
         "Guarantee|wide",
@@ -108,14 +110,17 @@ fn tree(roles: &[&Role], none: &str) -> Markup {
 }
 
 pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
-    let (name, all) = (name.parse::<RoleName>()?, source.roles().await?);
+    let name = name.parse::<RoleName>()?;
+    let all = source.roles().await?;
     let role = all.iter().find(|it| it.view.name == name).ok_or_else(|| {
         PageError::new(
             StatusCode::NOT_FOUND,
             format!("role {name} has no settings, frameworks or tasks"),
         )
     })?;
-    let (view, now, own) = (&role.view, source.now().await?, name.clone());
+    let view = &role.view;
+    let now = source.now().await?;
+    let own = name.clone();
     let (demands, waits) = source
         .waiting(move |_, it, _| it.is_within(&own), 0, waiting::DEMANDS, Depth::Causes)
         .await?;
@@ -158,7 +163,7 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
         .columns #glance {
             (card(
                 "quota",
-                "Holdings and quota",
+                "Usage and quota",
                 html! { a href=(links::filtered("tasks", &filter)) { "Its tasks" } },
                 facts,
             ))
@@ -177,7 +182,7 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
             "frameworks",
             "Frameworks",
             "with what they hold in all their roles",
-            frameworks::rows(&members, "No framework is in this very role."),
+            frameworks::rows(&members, "No framework uses this role directly."),
         ))
         @if !view.reservations.is_empty() {
             (card(
@@ -192,7 +197,8 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
 }
 
 fn quota(view: &RoleView) -> Markup {
-    let (guarantee, limit) = (&view.settings.guarantee, &view.settings.limit);
+    let guarantee = &view.settings.guarantee;
+    let limit = &view.settings.limit;
     let held = [&view.charged, &view.offered, guarantee].into_iter().flat_map(|it| it.iter());
     let names: std::collections::BTreeSet<_> = held.chain(limit.iter()).map(|it| it.0).collect();
     let row = |name: &ResourceName| {

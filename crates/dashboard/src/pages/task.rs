@@ -21,15 +21,16 @@ use crate::request::{PageContext, PageError};
 use crate::source::sandbox::{Reading, Tail};
 
 const EVENTS: usize = 50;
-/// Of a command line, in characters.
+/// The most characters of a command line that are shown.
 const COMMAND: usize = 4000;
 
 pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageResult {
     let text = name.clone();
     let (task, now) =
         source.leader.read(move |core: &Core, now| Ok((core.find_task(&text)?, now))).await?;
-    let (spec, status) = (&task.record.spec, &task.status);
-    // Once `web.1` is forgotten, its address must not lead to `web.10`.
+    let spec = &task.record.spec;
+    let status = &task.status;
+    // Refuse a match by prefix: once `web.1` is forgotten, its URL must not show `web.10`.
     if spec.id.as_str() != name && spec.name != name {
         return Err(PageError::new(
             StatusCode::NOT_FOUND,
@@ -96,7 +97,7 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
     Ok(Page::new(title, body))
 }
 
-/// Why it is in its state, if that needs saying.
+/// A notice that says why the task is in its state, unless it is running normally.
 fn status_notice(TaskView { status, .. }: &TaskView) -> Markup {
     let tone = match status.state.outcome() {
         Some(Outcome::Finished) => Tone::Done,
@@ -112,7 +113,7 @@ fn status_notice(TaskView { status, .. }: &TaskView) -> Markup {
         @let state = status.state.to_string();
         @if !status.message.starts_with(&state) { b { (sentence(&state)) } " " }
         bdi { (sentence(&status.message)) }
-        // With these two reasons, the message has said it all.
+        // For these two reasons, the message already has the exit code or the signal.
         @if let Some(reason) = status.reason.filter(|it| !matches!(
             it, Reason::Exited | Reason::Signalled,
         )) {
@@ -123,7 +124,7 @@ fn status_notice(TaskView { status, .. }: &TaskView) -> Markup {
     })
 }
 
-/// As a shell would take it.
+/// The command line, quoted for a shell and cut to `COMMAND` characters.
 fn command_line(argv: &[String]) -> String {
     let line = allot_model::display::command_line(argv);
     line.char_indices()
@@ -158,7 +159,8 @@ fn facts(TaskView { record, .. }: &TaskView) -> Markup {
 }
 
 fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
-    let (status, record) = (&task.status, &task.record);
+    let status = &task.status;
+    let record = &task.record;
     let Some(started) = task.started_at else { return empty("It has not run.") };
     let ran = if status.state.is_ended() { status.time } else { now }.since(started);
     let measured = reading.map(|it| &it.usage);
@@ -186,7 +188,8 @@ fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
         None => (what, [cell(what), cell(used), dash(), html! {}]),
     };
     let rows = figures.into_iter().filter_map(|(what, name, used)| {
-        let (used, limit) = (used?, Some(limits.get(&name)).filter(|&it| it > 0));
+        let used = used?;
+        let limit = Some(limits.get(&name)).filter(|&it| it > 0);
         Some(against(
             what,
             amount(&name, used),
@@ -201,12 +204,12 @@ fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
     html! {
         (table(["What", "Used|n", "Limit|n", "Of the limit"], rows, ""))
         p.footnote {
-            @if cpu_time.is_none() && peak.is_none() { "Its agent has measured nothing of it. " }
+            @if cpu_time.is_none() && peak.is_none() { "Its agent has not measured its usage. " }
             @else if !record.spec.cpu_cap {
-                "Its cpus are a weight and no cap, so it may use more. "
+                "Its cpus are a weight and not a cap, so it may use more. "
             }
             @if let Some(held) = throttled.filter(|it| !it.is_zero()) {
-                "Its cap has held it back for " (span(held)) ". "
+                "Its CPU cap has throttled it for " (span(held)) ". "
             }
             @if let Some(processes) = measured.and_then(|it| it.processes) {
                 "Processes and threads: " (number(processes)) "."
@@ -215,9 +218,11 @@ fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
     }
 }
 
-/// The journal forgets, and so does a restart. What the task's record has fills in for it.
+/// The task's timeline. The event log is bounded and lost on a restart, so the task's record fills
+/// in the missing steps.
 fn history(task: &TaskView, events: &[(u64, ClusterEvent)], now: Time) -> Markup {
-    let (record, status) = (&task.record, &task.status);
+    let record = &task.record;
+    let status = &task.status;
     let mut steps = Vec::new();
     if let Some(waited) = record.waited {
         let declared = record.launched_at.as_micros().saturating_sub(waited.as_micros() as u64);

@@ -46,13 +46,17 @@ fn test_of(state: &str) -> fn(&TaskBrief) -> bool {
 }
 
 pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
-    let (search, show) = (params.search()?, params.choice("state", "Show", &SHOW)?);
+    let search = params.search()?;
+    let show = params.choice("state", "Show", &SHOW)?;
     let [framework, role, agent, job] = PINNED.map(|it| params.get(it));
-    let (role, is_shown) = (role.map(str::parse::<RoleName>).transpose()?, test_of(show.value));
+    let role = role.map(str::parse::<RoleName>).transpose()?;
+    let is_shown = test_of(show.value);
     let look = |core: &Core, now| Ok((core.status().waiting_tasks, now));
-    let (all, (waiting, now)) = (source.tasks().await?, source.leader.read(look).await?);
+    let all = source.tasks().await?;
+    let (waiting, now) = source.leader.read(look).await?;
     let keep = |task: &TaskBrief| {
-        let (it, spec) = (&task.record, &task.record.spec);
+        let it = &task.record;
+        let spec = &task.record.spec;
         let texts = || {
             [
                 spec.id.as_str(),
@@ -97,7 +101,7 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
     Ok(Page::new("Tasks", body))
 }
 
-/// In a word or two, if there is more to say than the state.
+/// Why the task ended, in a word or two, if the state does not say.
 fn ending(task: &TaskBrief) -> Markup {
     match (task.reason, task.exit_code) {
         _ if task.state.outcome().is_none_or(|it| it == Outcome::Finished) => dash(),
@@ -108,7 +112,8 @@ fn ending(task: &TaskBrief) -> Markup {
 
 pub fn rows<'a>(tasks: impl Iterator<Item = &'a TaskBrief>, now: Time, none: &str) -> Markup {
     let rows = tasks.map(|task| {
-        let (it, spec) = (&task.record, &task.record.spec);
+        let it = &task.record;
+        let spec = &task.record.spec;
         let name = html! {
             a href={ "/ui/tasks/" (spec.id) } title=(spec.id) {
                 bdi { @if spec.name.is_empty() { (spec.id) } @else { (spec.name) } }

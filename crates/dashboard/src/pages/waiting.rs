@@ -1,4 +1,4 @@
-//! Demand that waits, with its age and the allocator's own reasons.
+//! The waiting demands, each with its age and the allocator's explanation.
 
 use allot_core::views::{Explanation, WaitingDemand};
 use allot_model::{DemandKey, FrameworkName, RoleName};
@@ -12,7 +12,7 @@ use crate::html::links;
 use crate::request::PageContext;
 use crate::source::{Depth, Wait};
 
-/// On one page. Explaining each costs a look at every agent.
+/// The demands on one page. Explaining each one reads every agent.
 pub const DEMANDS: usize = 10;
 const NOTHING_WAITS: &str = "Nothing is waiting.";
 
@@ -24,7 +24,8 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
         || role.is_some()
         || [&framework, &demand, &job].iter().any(|it| it.is_some());
     let keep = move |name: &FrameworkName, own: &RoleName, key: &DemandKey| {
-        let (name, key) = (name.as_str(), key.as_str());
+        let name = name.as_str();
+        let key = key.as_str();
         framework.as_ref().is_none_or(|it| it == name)
             && demand.as_ref().is_none_or(|it| it == key)
             && job.as_deref().is_none_or(|it| links::job_of_demand(name, key) == Some(it))
@@ -54,7 +55,7 @@ fn key(waiting: &WaitingDemand) -> String {
     format!("{}.{}", waiting.framework, waiting.demand.key)
 }
 
-/// Its job, if it has one, and else its framework.
+/// A link to the demand's job, or else to its framework.
 fn owner(waiting: &WaitingDemand) -> Markup {
     match links::job_of_demand(waiting.framework_name.as_str(), waiting.demand.key.as_str()) {
         Some(job) => html! { span.quiet { "job " } (links::job(job)) },
@@ -62,12 +63,12 @@ fn owner(waiting: &WaitingDemand) -> Markup {
     }
 }
 
-/// Reasons begin with hostnames too, so their case is left alone.
+/// The summary is not capitalised, because it may begin with a hostname.
 fn reason((_, explanation): &Wait) -> &str {
     explanation.as_ref().as_ref().map_or("it has just been served", |it| &it.summary)
 }
 
-/// The way from a brief listing of some of `all` demands to the whole one.
+/// The link from a short listing of some of `all` demands to the full listing.
 pub fn more(all: usize, waits: &[Wait], address: &str) -> Markup {
     html! {
         @if all > waits.len() { a href=(address) { "All " (count(all, "demand")) } }
@@ -75,13 +76,13 @@ pub fn more(all: usize, waits: &[Wait], address: &str) -> Markup {
     }
 }
 
-/// One line for each.
+/// A table with one row for each demand.
 pub fn brief(waits: &[Wait]) -> Markup {
     let rows = waits.iter().map(|wait| {
         let waiting = &wait.0;
         let why = html! { a.reason href=(links::demand(waiting)) { (reason(wait)) } };
-        let (shape, tasks) =
-            (amounts(waiting.demand.shape.amounts()), number(waiting.demand.count));
+        let shape = amounts(waiting.demand.shape.amounts());
+        let tasks = number(waiting.demand.count);
         (
             key(waiting),
             [
@@ -101,11 +102,13 @@ pub fn brief(waits: &[Wait]) -> Markup {
     )
 }
 
-/// A card with all that is known.
+/// A card with the full explanation of one demand.
 pub fn explained(wait: &Wait) -> Markup {
-    let (waiting, explanation) = (&wait.0, wait.1.as_ref().as_ref());
+    let waiting = &wait.0;
+    let explanation = wait.1.as_ref().as_ref();
     let demand = &waiting.demand;
-    let (framework, demand_key) = (waiting.framework_name.as_str(), demand.key.as_str());
+    let framework = waiting.framework_name.as_str();
+    let demand_key = demand.key.as_str();
     let (who, way) = match links::job_of_demand(framework, demand_key) {
         Some(job) => (job, html! { a href={ "/ui/jobs/" (job) } { "The job" } }),
         None => (framework, links::framework(&waiting.framework, "The framework")),
@@ -116,7 +119,7 @@ pub fn explained(wait: &Wait) -> Markup {
     let body = html! {
         (if never_fits { Tone::Warn } else { Tone::Busy }.notice(reason(wait)))
         dl.facts {
-            // The keys that the SDK makes up say nothing.
+            // The keys that the SDK generates mean nothing to a reader.
             @if !demand_key.starts_with("submit.") { (fact("Demand", demand_key)) }
             (fact("Role", links::role(&waiting.role)))
             (fact("Each needs", amounts(demand.shape.amounts())))

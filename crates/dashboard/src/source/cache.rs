@@ -1,4 +1,4 @@
-//! Values that are made once for everyone who asks within their lifetime.
+//! A cache whose values expire. Concurrent requests for one key share a single computation.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -8,10 +8,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// After its lifetime, a value is kept this long for the one that follows it to build on.
+/// How long an expired value is kept, so that the next one can be computed from it.
 const KEEP_STALE: Duration = Duration::from_secs(10);
 
-/// A value, and when it goes stale. It is locked while the next is being made.
+/// A value and its expiry. The slot is locked while the next value is computed.
 type Slot<T> = Arc<tokio::sync::Mutex<Option<(Arc<T>, Instant)>>>;
 
 pub struct Cache<T, K = ()>(Mutex<HashMap<K, Slot<T>>>);
@@ -23,8 +23,8 @@ impl<T, K> Default for Cache<T, K> {
 }
 
 impl<T, K: Eq + Hash> Cache<T, K> {
-    /// The value for `key`. If it is stale, `make` is given it, and returns the next with its
-    /// lifetime.
+    /// The value for `key`. If that is missing or expired, `make` gets the old value, and returns a
+    /// new one with its lifetime.
     pub async fn get<E, F>(
         &self,
         key: K,
@@ -42,7 +42,7 @@ impl<T, K: Eq + Hash> Cache<T, K> {
         Ok(slot.insert((Arc::new(value), Instant::now() + lifetime)).0.clone())
     }
 
-    /// Frees what nobody has asked for lately.
+    /// Drops the values that expired more than `KEEP_STALE` ago.
     pub fn evict(&self) {
         let is_wanted = |slot: &Slot<T>| {
             let held = slot.try_lock();

@@ -1,4 +1,4 @@
-//! The roles' shares over the last hour. It begins anew with each leader.
+//! The roles' shares over the last hour. A new leader starts with an empty history.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,14 +7,14 @@ use allot_model::{RoleName, Time};
 
 pub const INTERVAL: Duration = Duration::from_secs(5);
 const SAMPLES: usize = 720;
-/// Of each sample, the largest.
+/// Each sample keeps this many roles, those with the largest shares.
 const ROLES: usize = 64;
 
 struct Sample {
     time: Time,
-    /// Each with its share and fair share.
+    /// Each role, with its share and fair share.
     roles: Vec<(RoleName, f32, f32)>,
-    /// A role that is missing was idle.
+    /// Whether no role was left out. If so, a role that is missing was idle.
     is_whole: bool,
 }
 
@@ -42,7 +42,7 @@ impl History {
         self.0.push_back(Sample { time, roles: roles.collect(), is_whole });
     }
 
-    /// The oldest first.
+    /// The role's points, oldest first.
     pub fn of(&self, role: &RoleName) -> Vec<Point> {
         let point = |sample: &Sample| {
             let found = sample.roles.iter().find(|it| it.0 == *role);

@@ -1,7 +1,7 @@
-//! Where the pages get their facts.
+//! Reads the data for the pages from the core, the job scheduler and the agents.
 //!
-//! What costs a pass over agents or tasks is read a slice at a time, only when someone asks, and is
-//! shared by all who ask. The larger it is, the longer it is kept.
+//! Listings are read on demand, a page at a time, and cached for all viewers. A larger listing
+//! costs the core more, so it is cached for longer.
 
 mod cache;
 pub mod history;
@@ -34,13 +34,13 @@ use crate::CurrentJobs;
 use crate::html::format::natural_key;
 use crate::request::PageError;
 
-/// Half of the core's queue of reads.
+/// The most pages being rendered at once: half of the core's quota of reads.
 const PAGES_AT_ONCE: usize = 128;
-/// A page may wait seconds for an agent, and one principal must not take all the places so.
+/// A page may wait seconds for an agent, so one principal must not be able to take every permit.
 const PAGES_PER_PRINCIPAL: usize = 32;
-/// The shortest lifetime of what is shared.
+/// The shortest time for which anything is cached.
 pub const MIN_TTL: Duration = Duration::from_millis(500);
-/// Foreseeing a revocation may cost a look at every task. A page takes no more looks than this.
+/// Predicting a revocation may examine every task. One page examines at most this many in all.
 const PREDICTION_TASK_BUDGET: usize = 20_000;
 const MASTERS_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -48,11 +48,11 @@ pub struct Source {
     pub leader: Leader,
     current_jobs: CurrentJobs,
     permits: Arc<Semaphore>,
-    /// No more than there are tokens.
+    /// The number of tokens bounds this map.
     principal_permits: Mutex<BTreeMap<Principal, Arc<Semaphore>>>,
     operator: OnceCell<Operator>,
     history: Mutex<History>,
-    /// The latest answer, and whether a page has shown it.
+    /// The latest list of masters, and whether a page has asked for it since it was last refreshed.
     masters: Mutex<(Option<Arc<Masters>>, bool)>,
     pub overview: Cache<Markup>,
     roles: Cache<Vec<Role>>,
@@ -66,19 +66,19 @@ pub struct Source {
     usage: Cache<Readings, AgentId>,
 }
 
-/// How far demands are explained.
+/// How much detail the explanation of a demand has.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
     Causes,
-    /// Also whether revocation will help. The larger the cluster, the fewer are told.
+    /// Also whether revocation will help. In a large cluster only the first demands get this.
     Revocation,
 }
 
 pub struct Role {
     pub view: RoleView,
-    /// Tasks, with those of its sub-roles.
+    /// The waiting tasks, including those of sub-roles.
     pub waiting: u64,
-    /// A limit holds all of those up.
+    /// Whether a limit blocks all of the waiting tasks.
     pub is_limited: bool,
     pub takes_open_offers: bool,
 }
@@ -86,10 +86,10 @@ pub struct Role {
 /// The masters, or why they could not be listed.
 pub type Masters = Result<Vec<api::MasterView>, String>;
 
-/// A demand that waits, and why. The reason is missing if it has been served meanwhile.
+/// A waiting demand and its explanation, which is `None` if the demand was served meanwhile.
 pub type Wait = (WaitingDemand, Arc<Option<Explanation>>);
 
-/// For what has `rows`, of which `each_second` are worth reading again each second.
+/// How long to cache `rows` rows, so that at most `each_second` rows are read a second.
 fn lifetime(rows: usize, each_second: usize) -> Duration {
     MIN_TTL + Duration::from_secs_f64(rows as f64 / each_second as f64)
 }
@@ -119,7 +119,7 @@ impl Source {
         source
     }
 
-    /// One of all the places, and one of the principal's.
+    /// Permits to render one page: one of the principal's, and one of the master's.
     pub fn acquire_permits(
         &self,
         principal: Option<&Principal>,
@@ -133,12 +133,15 @@ impl Source {
         let permits =
             own.into_iter().chain([self.permits.clone()]).map(Semaphore::try_acquire_owned);
         permits.collect::<Result<_, _>>().map_err(|_| {
-            let why = format!("the master makes {PAGES_AT_ONCE} pages at once, and {PAGES_PER_PRINCIPAL} for one principal; try again");
+            let why = format!(
+                "the master renders at most {PAGES_AT_ONCE} pages at once, and \
+                 {PAGES_PER_PRINCIPAL} for one principal; try again"
+            );
             Refusal::new(RefusalKind::Busy, why)
         })
     }
 
-    /// It has an admin's rights, so check the visitor's first.
+    /// An in-process client with an admin's rights. Check the viewer's own rights before using it.
     async fn operator(&self) -> Result<&Operator, allot_sdk::Error> {
         let connect =
             || Operator::connect_with(self.leader.address(), self.leader.credentials(None));
@@ -157,7 +160,8 @@ impl Source {
         &self,
         list: fn(&Core, Time, &PageRequest) -> Page<T>,
     ) -> Result<Vec<T>, Refusal> {
-        let (mut all, mut next) = (Vec::new(), Some(String::new()));
+        let mut all = Vec::new();
+        let mut next = Some(String::new());
         while let Some(token) = next {
             let request = PageRequest { size: 0, token };
             let page = self.leader.read(move |core, now| Ok(list(core, now, &request))).await?;
@@ -167,15 +171,15 @@ impl Source {
         Ok(all)
     }
 
-    /// Each before its sub-roles.
+    /// All roles, each before its sub-roles.
     pub async fn roles(&self) -> Result<Arc<Vec<Role>>, Refusal> {
         let make = |_| async {
             let mut roles = self.all(|core, _, page| core.list_roles(page)).await?;
             roles.sort_by(|a, b| a.name.as_str().split('/').cmp(b.name.as_str().split('/')));
-            let standings = self.leader.read(|core, now| Ok(core.figures(now).roles)).await?;
+            let figures = self.leader.read(|core, now| Ok(core.figures(now).roles)).await?;
             let with_waiting = |view: RoleView| {
-                let found = standings.binary_search_by(|it| it.0.cmp(&view.name));
-                let it = found.map(|at| standings[at].1).unwrap_or_default();
+                let found = figures.binary_search_by(|it| it.0.cmp(&view.name));
+                let it = found.map(|at| figures[at].1).unwrap_or_default();
                 let is_limited = it.waiting_tasks > 0 && it.limited_tasks == it.waiting_tasks;
                 Role {
                     waiting: it.waiting_tasks,
@@ -191,7 +195,7 @@ impl Source {
         self.roles.get((), make).await
     }
 
-    /// The largest share first.
+    /// All frameworks, largest share first.
     pub async fn frameworks(&self) -> Result<Arc<Vec<FrameworkView>>, Refusal> {
         let make = |_| async {
             let mut all = self.all(|core, _, page| core.list_frameworks(page)).await?;
@@ -204,7 +208,7 @@ impl Source {
         self.frameworks.get((), make).await
     }
 
-    /// By hostname.
+    /// All agents, by hostname.
     pub async fn agents(&self) -> Result<Arc<Vec<AgentView>>, Refusal> {
         let make = |_| async {
             let mut agents = self.all(Core::list_agents).await?;
@@ -215,7 +219,7 @@ impl Source {
         self.agents.get((), make).await
     }
 
-    /// By id. That is near their order in memory, which a search through all of them feels.
+    /// All tasks, by id. That is close to their order in memory, which makes a search faster.
     pub async fn tasks(&self) -> Result<Arc<Vec<TaskBrief>>, Refusal> {
         let make = |_| async {
             let tasks = self.all(|core, _, page| core.task_briefs(page)).await?;
@@ -226,14 +230,16 @@ impl Source {
     }
 
     pub fn scheduler(&self) -> Result<Jobs, Refusal> {
-        let none = || Refusal::new(RefusalKind::NotFound, "this master runs no scheduler of jobs");
+        let none = || Refusal::new(RefusalKind::NotFound, "this master runs no job scheduler");
         (self.current_jobs)().ok_or_else(none)
     }
 
-    /// By name, and without their instances.
+    /// All jobs, by name, without their instances.
     pub async fn jobs(&self) -> Result<Arc<Vec<api::JobView>>, PageError> {
         let make = |_| async {
-            let (scheduler, mut jobs, mut token) = (self.scheduler()?, Vec::new(), String::new());
+            let scheduler = self.scheduler()?;
+            let mut jobs = Vec::new();
+            let mut token = String::new();
             loop {
                 let page = scheduler.list(api::Page { size: 0, token }).await?;
                 jobs.extend(page.jobs);
@@ -253,7 +259,8 @@ impl Source {
         self.stranded.get((), |_| self.leader.read(look)).await
     }
 
-    /// How many demands `keep` takes and, past `skip`, those that have waited longest.
+    /// Counts the demands that `keep` selects, and explains the `most` oldest after skipping
+    /// `skip`.
     pub async fn waiting(
         &self,
         keep: impl Fn(&FrameworkName, &RoleName, &DemandKey) -> bool + Send + 'static,
@@ -264,8 +271,10 @@ impl Source {
         let look = move |core: &Core, now| {
             Ok((core.longest_waiting(now, keep, skip, most), core.status()))
         };
-        let (((all, demands), status), mut waits) = (self.leader.read(look).await?, Vec::new());
-        let (agents, tasks) = (status.agents as usize, status.live_tasks as usize);
+        let ((all, demands), status) = self.leader.read(look).await?;
+        let mut waits = Vec::new();
+        let agents = status.agents as usize;
+        let tasks = status.live_tasks as usize;
         for (index, waiting) in demands.into_iter().enumerate() {
             let predict_revocation =
                 depth == Depth::Revocation && (index + 1) * tasks <= PREDICTION_TASK_BUDGET;
@@ -296,7 +305,7 @@ impl Source {
         self.open_offers.get(id.clone(), |_| self.leader.read(explain)).await
     }
 
-    /// The latest first, each with its number.
+    /// The newest events that `keep` selects, each with its number.
     pub async fn events(
         &self,
         most: usize,
@@ -305,8 +314,8 @@ impl Source {
         self.leader.read(move |core, _| Ok(core.latest_events(most, keep))).await
     }
 
-    /// A member that is silent takes seconds to be found so. Hence they are asked in the
-    /// background, and a page waits only a moment for the first answer.
+    /// The masters. Finding out that one is down takes seconds, so the list is refreshed in the
+    /// background, and a page waits only briefly for the first one.
     pub async fn masters(self: &Arc<Self>) -> Option<Arc<Masters>> {
         let latest = || self.masters.lock();
         let was_shown = std::mem::replace(&mut latest().1, true);
@@ -339,14 +348,15 @@ impl Source {
         self.open_offers.evict();
         self.usage.evict();
         let mut masters = self.masters.lock();
-        match std::mem::take(&mut masters.1) {
-            true => drop(tokio::spawn(self.clone().ask_masters())),
-            false => masters.0 = None,
+        if std::mem::take(&mut masters.1) {
+            drop(tokio::spawn(self.clone().ask_masters()))
+        } else {
+            masters.0 = None
         }
     }
 }
 
-/// All that runs while nobody looks. It ends with the lead.
+/// The dashboard's only background work: samples shares and evicts caches, until leadership ends.
 async fn sample_and_evict(source: Weak<Source>) {
     while let Some(source) = source.upgrade() {
         let sample = source.leader.read(|core, now| Ok((now, core.busy_roles()))).await;

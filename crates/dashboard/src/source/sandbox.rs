@@ -1,4 +1,4 @@
-//! What only a task's agent knows: its usage and its output.
+//! Reads a task's usage and output from its agent.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,11 +11,11 @@ use axum::http::StatusCode;
 use super::Source;
 use crate::request::PageError;
 
-/// Of each stream.
+/// How much of the end of each output stream is shown.
 pub const TAIL_BYTES: usize = 32 * 1024;
-/// The rest of a page is of use without its agent's answer.
+/// Short, because the rest of the page is useful without the agent's answer.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(2);
-/// Long enough for a rate to mean something.
+/// How long a reading is cached. A CPU rate over a shorter time would be too noisy.
 const READING_LIFETIME: Duration = Duration::from_secs(1);
 
 /// What an agent's tasks used at one moment.
@@ -26,7 +26,7 @@ pub struct Readings {
 
 pub struct Reading {
     pub usage: api::TaskUsage,
-    /// The thousandths of a core that it kept busy since the reading before.
+    /// The task's CPU use since the previous reading, in thousandths of a core.
     pub cpu_millis: Option<u64>,
 }
 
@@ -69,7 +69,7 @@ impl Tail {
         self.skipped = self.skipped.saturating_add(extra as u64);
     }
 
-    /// As a terminal would leave it, from the first whole line and without colours.
+    /// The text as a terminal would show it, from the first complete line and without colours.
     pub fn text(&self) -> String {
         let text = String::from_utf8_lossy(&self.bytes);
         let whole = text.split_once('\n').filter(|(_, rest)| self.skipped > 0 && !rest.is_empty());

@@ -1,4 +1,5 @@
-//! The layer that authenticates, authorises and paces each call, and ends it with its token.
+//! The layer that authenticates, authorises and rate-limits each call, and ends the call when its
+//! token expires or is revoked.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -34,7 +35,7 @@ const NO_TOKEN: &str = "this master needs a token; give it as ALLOT_TOKEN, as 'A
                         Bearer TOKEN', or as the password of HTTP Basic";
 
 pub(crate) struct AuthLayer {
-    /// `None` without credentials.
+    /// The hash of the token that masters show each other. `None` on a master without credentials.
     peer: Option<Hash>,
     is_local: bool,
     tokens: Lookup,
@@ -72,7 +73,7 @@ impl AuthLayer {
         })
     }
 
-    /// Guards all that `routes` has by now, its fallback included.
+    /// Applies this layer to the routes that `routes` already has, including its fallback.
     pub(crate) fn protect(self: &Arc<Self>, routes: Router) -> Router {
         let connection_limits = middleware::from_fn_with_state(
             self.connection_limits.clone(),
@@ -85,7 +86,7 @@ impl AuthLayer {
         self.extensions.iter().find_map(|extension| extension.access_level(path))
     }
 
-    /// Where a browser signs in for this request, if it is one for which a pass counts.
+    /// The sign-in page, if this request may use a session cookie in place of a token.
     fn sign_in_page(&self, request: &Parts) -> Option<&'static str> {
         let is_page_view = matches!(request.method, Method::GET | Method::HEAD)
             && !layers::is_grpc(&request.headers)
@@ -96,7 +97,7 @@ impl AuthLayer {
         }
     }
 
-    /// The `Set-Cookie` value that opens the doors for pages to the holder of this token.
+    /// Checks `token`, and returns the `Set-Cookie` value of a session cookie for it.
     pub(crate) fn sign_in(&self, token: &str) -> Result<String, String> {
         let peer = self.peer.ok_or("this master has no credentials, and needs no token")?;
         let token: Token = token.parse().map_err(|_| "the token is malformed or cut short")?;
@@ -108,7 +109,7 @@ impl AuthLayer {
             None if READERS.admits(kind) => {
                 Ok(session_cookie::issue(&peer, &token.id(), wall_clock()))
             }
-            None => Err(format!("a token of the kind {kind} may not look at the cluster")),
+            None => Err(format!("a token of the kind {kind} may not view the dashboard")),
         }
     }
 
@@ -116,7 +117,8 @@ impl AuthLayer {
         &self,
         request: &Parts,
     ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Refused> {
-        let (path, headers) = (request.uri.path(), &request.headers);
+        let path = request.uri.path();
+        let headers = &request.headers;
         let Some(peer) = self.peer else { return Ok(Default::default()) };
         let unknown = |why: &str| Refused(Code::Unauthenticated, why.into());
         let rule = any_rule_for(path, &self.extensions)
@@ -130,9 +132,10 @@ impl AuthLayer {
                 session_cookie::verify(&peer, &self.tokens.token_cache, headers, wall_clock());
             key.ok_or_else(|| unknown("this browser has not signed in"))?
         } else {
-            let shown = headers.get(header::AUTHORIZATION).ok_or_else(|| unknown(NO_TOKEN))?;
-            let token =
-                token_in(shown).ok_or_else(|| unknown("the token is malformed or cut short"))?;
+            let authorization =
+                headers.get(header::AUTHORIZATION).ok_or_else(|| unknown(NO_TOKEN))?;
+            let token = token_in(authorization)
+                .ok_or_else(|| unknown("the token is malformed or cut short"))?;
             if rule == Rule::Peers && token.hash() == peer {
                 return Ok(Default::default());
             }
@@ -142,7 +145,8 @@ impl AuthLayer {
             };
             key.ok_or_else(|| match rule {
                 Rule::Peers => unknown(
-                    "its peer.token differs; give all masters credentials from one 'allot init'",
+                    "the masters' peer.token files differ; give all masters credentials from one \
+                     'allot init'",
                 ),
                 _ => unknown("this cluster does not know the token"),
             })?
@@ -152,7 +156,8 @@ impl AuthLayer {
         }
         let grant = key.grant();
         if !rule.admits(grant.kind) {
-            let (kind, what) = (grant.kind, path.trim_start_matches("/allot.v1."));
+            let kind = grant.kind;
+            let what = path.trim_start_matches("/allot.v1.");
             return Err(Refused(
                 Code::PermissionDenied,
                 format!("a token of the kind {kind} may not use {what}"),
@@ -172,7 +177,7 @@ impl AuthLayer {
     }
 }
 
-/// As a bearer token, or as the password of HTTP Basic, whatever the user's name.
+/// Reads a bearer token, or the password of HTTP Basic. The user name is ignored.
 fn token_in(authorization: &HeaderValue) -> Option<Token> {
     let (scheme, text) = authorization.to_str().ok()?.trim().split_once(' ')?;
     match &*scheme.to_ascii_lowercase() {
@@ -212,13 +217,14 @@ async fn auth(State(auth): State<Arc<AuthLayer>>, request: Request, next: Next) 
             return response;
         }
     };
-    // What lies behind the guard has no use for the secret, and so cannot leak it.
+    // Handlers do not need the secrets, and cannot leak what they do not have.
     parts.headers.remove(header::AUTHORIZATION);
     parts.headers.remove(header::COOKIE);
     parts.extensions.insert(caller.clone());
     let body =
         auth.request_memory.charge(caller.grant.as_deref(), body, layers::is_grpc(&parts.headers));
-    let (headers, request) = (parts.headers.clone(), Request::from_parts(parts, body));
+    let headers = parts.headers.clone();
+    let request = Request::from_parts(parts, body);
     let Some((grant, permit)) = caller.grant().zip(permit) else { return next.run(request).await };
     let span = info_span!("as", principal = %grant.principal);
     if outlives_its_token(request.uri().path()) {
@@ -246,7 +252,7 @@ impl Refused {
         };
         let mut response = layers::refuse(headers, code, status, &why);
         if code == Code::Unavailable {
-            // As from a follower: nothing was done, and the caller is to look for the leader.
+            // Answer as a follower does: nothing was done, and the caller should find the leader.
             response.headers_mut().insert(LEADER_KEY, HeaderValue::from_static(""));
         }
         if response.status() == StatusCode::UNAUTHORIZED {

@@ -1,5 +1,8 @@
-//! The layer behind the guard that turns this machine's strangers away, and counts each connection
-//! against whoever has called on it.
+//! The layer after authentication. It refuses local users who are not allowed, and counts each
+//! connection against the principal that calls on it.
+//!
+//! A connection that is counted is "held". When connections run short, the server closes those that
+//! nobody holds.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,15 +28,16 @@ use crate::body::intercept;
 use crate::extension::Extension;
 use crate::{Config, layers};
 
-/// Open calls that show no token: on one anonymous connection, and on all of one principal's.
+/// Limits on open calls without a token: for one anonymous connection, and for all connections of
+/// one principal.
 const OPEN_CALLS: usize = 8;
 const PRINCIPALS_OPEN_CALLS: usize = 64;
 
-/// The connection of a request, as the server leaves it there. One from within the process has none.
+/// The connection that a request came on. A request from within this process has none.
 #[derive(Clone)]
 pub(crate) struct ClientConnection {
     connection: Connection,
-    /// Why its user is not served, on a master without credentials.
+    /// Why the local user behind it is refused, on a master without credentials.
     user_refusal: Option<Arc<str>>,
     open_calls: Arc<Mutex<Arc<Semaphore>>>,
 }
@@ -42,7 +46,7 @@ pub(super) struct ConnectionLimits {
     has_credentials: bool,
     max_connections: usize,
     extensions: Vec<Arc<dyn Extension>>,
-    /// No more than there are tokens.
+    /// Each principal's slots for calls without a token. The number of tokens bounds the map.
     open_calls: Mutex<HashMap<Principal, Arc<Semaphore>>>,
 }
 
@@ -67,7 +71,7 @@ impl ConnectionLimits {
         })
     }
 
-    /// Until the caller's token ends.
+    /// Counts the connection against the caller until the caller's token ends.
     fn hold_for(&self, caller: &Caller, remote: &ClientConnection) -> Result<(), String> {
         let Some(grant) = caller.grant().filter(|_| !remote.connection.is_held()) else {
             return Ok(());
@@ -88,7 +92,8 @@ impl ConnectionLimits {
             *remote.open_calls.lock() =
                 shared.or_insert_with(|| Semaphore::new(PRINCIPALS_OPEN_CALLS).into()).clone();
         }
-        let (connection, token_ended) = (remote.connection.clone(), caller.clone().token_ended());
+        let connection = remote.connection.clone();
+        let token_ended = caller.clone().token_ended();
         tokio::spawn(async move { connection.release_at(token_ended).await });
         Ok(())
     }
@@ -105,17 +110,18 @@ pub(super) async fn layer(
     let path = request.uri().path();
     let rule = any_rule_for(path, &connection_limits.extensions);
     if let Some(why) = &remote.user_refusal {
-        // Health and metrics, and not the public pages of extensions.
+        // A refused user may still read health and metrics, but no page of an extension.
         if rule_for(path) == Some(Rule::Anyone) || rule == Some(MONITORS) {
             return serve_anonymously(&remote, request, next).await;
         }
         debug!("refused: {why}");
-        let (code, status) = (Code::PermissionDenied, StatusCode::FORBIDDEN);
+        let code = Code::PermissionDenied;
+        let status = StatusCode::FORBIDDEN;
         return layers::refuse(request.headers(), code, status, why);
     }
     let held = match (rule, request.extensions().get::<Caller>()) {
         (None, _) | (_, None) => return serve_anonymously(&remote, request, next).await,
-        // Nothing would ever release the connections of an agent that has been shut out.
+        // A fixed handle never ends, so a shut-out agent would hold its connections for ever.
         (_, Some(caller)) if caller.token.as_ref().is_some_and(|it| it.key.is_fixed()) => {
             return serve_anonymously(&remote, request, next).await;
         }
@@ -142,7 +148,8 @@ pub(super) async fn layer(
 
 fn too_many(headers: &HeaderMap, version: Version, why: &str) -> Response {
     debug!("refused: {why}");
-    let (code, status) = (Code::ResourceExhausted, StatusCode::TOO_MANY_REQUESTS);
+    let code = Code::ResourceExhausted;
+    let status = StatusCode::TOO_MANY_REQUESTS;
     let mut response = layers::refuse(headers, code, status, why);
     if version < Version::HTTP_2 {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -153,7 +160,7 @@ fn too_many(headers: &HeaderMap, version: Version, why: &str) -> Response {
 async fn serve_anonymously(remote: &ClientConnection, request: Request, next: Next) -> Response {
     let open_calls = remote.open_calls.lock().clone();
     let Ok(permit) = open_calls.try_acquire_owned() else {
-        let why = "too many calls without a token are open; wait for their answers";
+        let why = "too many calls without a token are open; wait for them to finish";
         return too_many(request.headers(), request.version(), why);
     };
     // The call is open for as long as the body of its answer lives.
@@ -164,8 +171,8 @@ async fn serve_anonymously(remote: &ClientConnection, request: Request, next: Ne
     next.run(request).await.map(|body| Body::new(body.map_err(keep_permit)))
 }
 
-/// With no token to show, a caller earns its place by finishing a request, or by being answered. If
-/// there is no room, it is served all the same while its connection lasts.
+/// On a master without credentials, a connection is held once it has sent a whole request or got an
+/// answer. If the limit is reached it is still served, but may be closed.
 async fn serve_and_hold(connection: Connection, request: Request, next: Next) -> Response {
     connection.unmeter();
     if request.body().is_end_stream() {

@@ -1,4 +1,4 @@
-//! Keeps a web page in the operator's browser from calling the master.
+//! Stops a web page of another site from calling the master through the operator's browser.
 
 use std::net::IpAddr;
 
@@ -6,8 +6,8 @@ use axum::extract::Request;
 use axum::http::uri::Authority;
 use axum::http::{Uri, Version, header};
 
-/// Why the request is refused, if it is. `is_local` is for a master that trusts whoever reaches
-/// it on loopback.
+/// Why the request is refused, if it is. `is_local` means that the master has no credentials and
+/// listens on loopback.
 pub(super) fn refusal_reason(request: &Request, is_local: bool) -> Option<&'static str> {
     let header = |name| request.headers().get(name).map(|it| it.to_str().unwrap_or("?"));
     let host = request.uri().authority().cloned();
@@ -16,7 +16,8 @@ pub(super) fn refusal_reason(request: &Request, is_local: bool) -> Option<&'stat
     if origin.is_some_and(|origin| origin.is_none() || origin != host) {
         return Some("a page of another site may not call this master");
     }
-    // A page can point its own name at loopback. No browser speaks HTTP/2 without TLS.
+    // DNS rebinding: a site can resolve its own name to loopback. Only HTTP/1 needs the check,
+    // because browsers do not speak HTTP/2 without TLS.
     let may_be_rebound =
         is_local && request.version() < Version::HTTP_2 && header(header::HOST).is_some();
     (may_be_rebound && !host.is_some_and(|it| is_loopback(it.host()))).then_some(

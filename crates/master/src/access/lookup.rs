@@ -1,4 +1,4 @@
-//! Finds the record of a token that a caller shows, and never trusts a keyring that may be stale.
+//! Finds the record for a caller's token, after making sure that the token cache is up to date.
 
 use std::sync::Arc;
 
@@ -9,12 +9,12 @@ use super::token_cache::{TokenCache, TokenHandle, agent_credential_record, token
 use crate::replication::Group;
 use crate::storage::TOKEN_PREFIX;
 
-/// This member cannot tell whether the token holds, and another must be asked.
+/// This master cannot tell whether the token is valid. The caller must ask another.
 pub(super) struct CannotVerify;
 
 impl CannotVerify {
     pub const MESSAGE: &str =
-        "this master is not in touch with a leader, and cannot check the token; try again";
+        "this master cannot reach a leader, so it cannot check the token; try again";
 }
 
 pub(super) struct Lookup {
@@ -23,7 +23,7 @@ pub(super) struct Lookup {
 }
 
 impl Lookup {
-    /// Returns once the keyring has every change that was acknowledged before this call.
+    /// Returns once the cache has every change that was acknowledged before this call.
     pub async fn catch_up(&self) -> Result<(), CannotVerify> {
         match &self.group {
             Some(group) if !group.catch_up().await => Err(CannotVerify),
@@ -41,8 +41,8 @@ impl Lookup {
         }
         Ok(match self.token_cache.find(token) {
             Some(key) if key.why_invalid().is_none() => Some(key),
-            // An agent whose credential is revoked must hear from the core that it is gone, and a
-            // restored master may take back one of which it has no record.
+            // Let any signed credential reach the core. A revoked agent must be told that it is
+            // gone, and a master restored from a backup may have no record of a valid one.
             _ if is_part_of_joining(path) && self.token_cache.has_issued(token) => {
                 Some(TokenHandle::fixed(agent_credential_record(token)))
             }
@@ -50,8 +50,9 @@ impl Lookup {
         })
     }
 
-    /// Without a leader a member applies nothing, so its log knows more than its keyring. A token
-    /// that neither has may be newer than both, and is not called unknown.
+    /// The best guess without a leader, for the few paths that work then. Nothing is applied
+    /// meanwhile, so the Raft log may be newer than the cache. A token that is in neither may be
+    /// newer still, so it is not reported as unknown.
     fn last_known(&self, token: &Token, path: &str) -> Result<TokenHandle, CannotVerify> {
         let group =
             self.group.as_ref().filter(|_| works_without_leader(path)).ok_or(CannotVerify)?;

@@ -1,4 +1,4 @@
-//! Who is calling, whether it may, and how much. Every door, gRPC or HTTP, has the same guard.
+//! Authentication, authorisation and per-principal limits, for gRPC and HTTP alike.
 
 mod auth;
 mod connection_limits;
@@ -25,13 +25,13 @@ pub use self::session_cookie::sign_out_cookie;
 use self::token_cache::TokenHandle;
 pub(crate) use self::token_cache::{TokenCache, agent_credential_record, wall_clock};
 
-/// What the guard has found out, as it leaves it in a request. The default is anyone, on a master
-/// without credentials.
+/// Who is calling. The auth layer adds this to each request. The default is an anonymous caller on
+/// a master without credentials.
 #[derive(Clone, Default)]
 pub struct Caller {
     grant: Option<Arc<Grant>>,
     token: Option<PresentedToken>,
-    /// It runs in this process, and is neither paced nor cut off.
+    /// The caller runs in this process. It has no rate limit and no token that could end.
     pub(crate) is_internal: bool,
 }
 
@@ -46,18 +46,18 @@ impl Caller {
         Self { grant, token: None, is_internal: true }
     }
 
-    /// Fails if the request has not been through the guard.
+    /// Fails if the request has not passed the auth layer.
     pub(crate) fn of<T>(request: &tonic::Request<T>) -> Result<Self, Status> {
         let caller = request.extensions().get::<Self>().cloned();
-        caller.ok_or_else(|| Status::internal("this call has passed no guard"))
+        caller.ok_or_else(|| Status::internal("this call was not authenticated"))
     }
 
-    /// What its token allows. A master without credentials asks for none.
+    /// What the caller's token allows. `None` on a master without credentials.
     pub fn grant(&self) -> Option<&Arc<Grant>> {
         self.grant.as_ref()
     }
 
-    /// The token that it has shown, as that is now.
+    /// The current record of the caller's token.
     pub(crate) fn token(&self) -> Option<TokenRecord> {
         self.token.as_ref().map(|it| it.key.record())
     }
@@ -66,13 +66,13 @@ impl Caller {
         self.token.as_ref().is_some_and(|it| it.key.is_join_token())
     }
 
-    /// Fails if its token has ended since it was let in.
+    /// Fails if the token has expired or been revoked since the call was admitted.
     pub(crate) fn check_token(&self) -> Result<(), Status> {
         let why = self.token.as_ref().and_then(|it| it.key.why_invalid());
         why.map_or(Ok(()), |why| Err(Status::unauthenticated(why)))
     }
 
-    /// The command, as this caller's.
+    /// Wraps the command, so that the core checks it against this caller's rights.
     pub(crate) fn on_behalf(&self, command: Command) -> Command {
         match self.grant() {
             Some(grant) => Command::As(grant.clone(), Box::new(command)),
@@ -80,7 +80,7 @@ impl Caller {
         }
     }
 
-    /// Resolves when its token expires or is revoked.
+    /// Resolves when the caller's token expires or is revoked.
     pub async fn token_ended(self) -> Status {
         match self.token {
             Some(token) => Status::unauthenticated(token.key.ended().await),

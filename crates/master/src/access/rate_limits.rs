@@ -1,7 +1,7 @@
-//! How fast one principal may call, and how many calls it may have open.
+//! Limits how fast one principal may call, and how many calls it may have open.
 //!
 //! A principal has one budget for all its tokens and connections. Agents may share a join token, so
-//! each of their streams has a budget of its own.
+//! each agent stream has its own budget for messages.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,35 +11,36 @@ use allot_model::{Grant, Principal, TokenKind};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// In messages: what a call costs, and how many bytes cost as much as one more.
+/// Costs are counted in messages. A call costs ten, and each KiB costs one more.
 const CALL: u32 = 10;
 const MESSAGE_BYTES: usize = 1024;
-/// An idle principal may spend this long's budget at once.
+/// An idle principal may spend the budget for this much time in one burst.
 const BURST: Duration = Duration::from_secs(2);
 /// A call that would wait longer is refused.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
-/// So many calls beyond `max-streams` are paced before they are refused, or a client that asks again
-/// at once would have no limit on its rate.
+/// This many calls above `--max-streams` are delayed before they are refused. Otherwise a client
+/// that retries at once would escape the rate limit.
 const PACED_REFUSALS: usize = 256;
-/// All principals share a few places for following events and agents.
+/// Watches per principal. The limit is low because the master has few slots for watches in all.
 const WATCHES: usize = 16;
 const JOIN_TOKEN_STREAMS: usize = 1_000_000;
-/// One machine needs two, and a few more for connections that have broken unnoticed.
+/// An agent needs two streams. The rest is for connections that have broken unnoticed.
 pub(super) const AGENT_STREAMS: usize = 64;
 
 pub(super) struct RateLimits {
     rate: u32,
     streams: usize,
-    /// No more than there are tokens.
+    /// By principal, and by whether the token is an agent's. The number of tokens bounds the map.
     accounts: Mutex<HashMap<(Principal, bool), Account>>,
 }
 
-/// A budget, and the places for open calls, for watches and for calls that wait to be refused.
+/// A rate limiter, and the slots for open calls, for watches and for delayed refusals.
 type Account = (Arc<RateLimiter>, [Arc<Semaphore>; 3]);
 
+/// A token bucket, kept as one timestamp.
 pub(crate) struct RateLimiter {
     cost: Duration,
-    /// When all that has been spent is earned.
+    /// When the bucket will be full again.
     full_at: Mutex<Instant>,
 }
 
@@ -48,14 +49,15 @@ impl RateLimits {
         Self { rate, streams, accounts: Mutex::default() }
     }
 
-    /// Waits for the caller's turn. The permit is its place among its open calls and streams.
+    /// Waits until the rate limit allows the call. The permit is one of the caller's open calls.
     pub async fn admit(
         &self,
         grant: &Grant,
         is_join_token: bool,
         is_watch: bool,
     ) -> Result<(Arc<RateLimiter>, OwnedSemaphorePermit), String> {
-        let (principal, is_agent) = (&grant.principal, grant.kind == TokenKind::Agent);
+        let principal = &grant.principal;
+        let is_agent = grant.kind == TokenKind::Agent;
         let streams = match grant.kind {
             TokenKind::Agent if is_join_token => JOIN_TOKEN_STREAMS,
             TokenKind::Agent => AGENT_STREAMS,
@@ -90,14 +92,16 @@ impl RateLimits {
 }
 
 impl RateLimiter {
-    /// For so many messages a second.
+    /// Allows `rate` messages a second.
     pub fn new(rate: u32) -> Self {
         Self { cost: Duration::from_secs(1) / rate.max(1), full_at: Mutex::new(Instant::now()) }
     }
 
-    /// How long the spender must wait. If that is above `longest`, nothing is spent.
+    /// Takes the cost of `messages`, and returns how long the caller must wait. If that would be
+    /// more than `longest`, takes nothing and returns `None`.
     fn spend(&self, messages: u32, longest: Duration) -> Option<Duration> {
-        let (mut full_at, now) = (self.full_at.lock(), Instant::now());
+        let mut full_at = self.full_at.lock();
+        let now = Instant::now();
         let until = now.max(*full_at) + self.cost * messages;
         let wait = Some((until - now).saturating_sub(BURST)).filter(|&wait| wait <= longest)?;
         *full_at = until;
@@ -110,7 +114,7 @@ impl RateLimiter {
     }
 }
 
-/// Even a sleep of no time would wait for the timer's next millisecond.
+/// Skips a sleep of zero, which tokio would round up to the next millisecond.
 async fn sleep(wait: Duration) {
     if !wait.is_zero() {
         tokio::time::sleep(wait).await;

@@ -1,7 +1,7 @@
-//! Bounds the memory that one principal's requests make the master hold.
+//! Limits the memory that one principal's requests can make the master hold.
 //!
-//! A gRPC stream keeps a buffer as large as its largest message for as long as it is open, and any
-//! other request is read whole. So each is charged for that size until its body is dropped.
+//! A gRPC stream keeps a buffer as large as its largest message until it closes, and any other
+//! request is read whole. Each request is charged that size until its body is dropped.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,14 +17,14 @@ use tonic::Status;
 
 use crate::body::intercept;
 
-/// For each principal.
+/// The budget of one principal.
 const BUDGET_BYTES: usize = 512 << 20;
-/// Of each request. `max-streams` bounds their sum.
+/// The first bytes of each request are not charged. `--max-streams` limits their sum.
 const FREE_BYTES: usize = 64 << 10;
-/// Before each gRPC message: a flag, and the length in four bytes.
+/// The header of a gRPC message: a flag, and the length in four bytes.
 const PREFIX_BYTES: usize = 5;
 
-/// No more than there are tokens.
+/// Each principal's remaining budget. The number of tokens bounds the map.
 #[derive(Default)]
 pub(super) struct RequestMemory(Mutex<HashMap<Principal, Arc<Semaphore>>>);
 
@@ -45,7 +45,7 @@ struct Charged {
     held: Option<OwnedSemaphorePermit>,
 }
 
-/// The size of the buffer that a request has needed so far.
+/// Tracks the size of the buffer that a request has needed so far.
 enum Size {
     Whole(usize),
     Messages { largest: usize, prefix: Vec<u8>, unread: usize },
@@ -68,7 +68,7 @@ impl Size {
             prefix.push(byte);
             if let Ok([_, length @ ..]) = <[u8; PREFIX_BYTES]>::try_from(&prefix[..]) {
                 *unread = u32::from_be_bytes(length) as usize;
-                // A longer one is refused for its own size, before any room is made for it.
+                // tonic refuses a longer message before it allocates a buffer for it.
                 *largest = (*largest).max(if *unread <= WIRE_BYTES { *unread } else { 0 });
                 prefix.clear();
             }
@@ -78,9 +78,10 @@ impl Size {
 
 impl Charged {
     fn wrap(body: Body, is_grpc: bool, budget: Arc<Semaphore>) -> Body {
-        let size = match is_grpc {
-            true => Size::Messages { largest: 0, prefix: Vec::new(), unread: 0 },
-            false => Size::Whole(0),
+        let size = if is_grpc {
+            Size::Messages { largest: 0, prefix: Vec::new(), unread: 0 }
+        } else {
+            Size::Whole(0)
         };
         let mut charged = Self { size, budget, held: None };
         intercept(body, move |body, cx| {
@@ -100,8 +101,8 @@ impl Charged {
         }
         let more = self.budget.clone().try_acquire_many_owned(more as u32).map_err(|_| {
             Status::resource_exhausted(format!(
-                "the largest messages of this principal's open streams come to its limit of {} \
-                 MiB; send smaller ones, or close some streams",
+                "the buffers of this principal's open streams have reached its limit of {} MiB; \
+                 send smaller messages, or close some streams",
                 BUDGET_BYTES >> 20
             ))
         })?;

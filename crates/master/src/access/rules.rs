@@ -1,4 +1,4 @@
-//! Who may use each RPC and route. What is not here is for nobody.
+//! The kinds of token that may use each RPC and route. A path without a rule is refused.
 
 use std::sync::Arc;
 
@@ -8,9 +8,9 @@ use crate::extension::{AccessLevel, Extension};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Rule {
-    /// Even without a token.
+    /// No token is needed.
     Anyone,
-    /// The other members of the group.
+    /// Only the other masters of the group.
     Peers,
     Kinds(&'static [TokenKind]),
 }
@@ -35,7 +35,7 @@ impl From<AccessLevel> for Rule {
 pub(super) const MONITORS: Rule = Rule::Kinds(&[Admin, ReadOnly]);
 const ANY_TOKEN: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework, Agent]);
 pub(super) const READERS: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework]);
-/// The core then holds a framework's token to its principal's own.
+/// The core also checks that a framework token acts only on what its principal owns.
 const OWNERS: Rule = Rule::Kinds(&[Admin, Framework]);
 const ADMINS: Rule = Rule::Kinds(&[Admin]);
 
@@ -85,22 +85,22 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
     })
 }
 
-/// Whether the call counts among a principal's watches, and not among its other streams.
+/// Whether the call counts toward a principal's watches, and not toward its other streams.
 pub(super) fn is_watch(path: &str) -> bool {
     matches!(path, "/allot.v1.Operator/WatchEvents" | "/allot.v1.Operator/WatchAgents")
 }
 
-/// Whether the call may end the caller's own token, and then still owes an answer.
+/// Whether the call may revoke the caller's own token, and must be answered even so.
 pub(super) fn outlives_its_token(path: &str) -> bool {
     matches!(path, "/allot.v1.Access/EndToken" | "/allot.v1.Access/ShutOutPrincipal")
 }
 
-/// Whether the call is needed to see why there is no leader, and shows nothing of the cluster's state.
+/// Whether the call helps to diagnose a missing leader. These show none of the cluster's state.
 pub(super) fn works_without_leader(path: &str) -> bool {
     matches!(path, "/metrics" | "/allot.v1.Masters/ListMasters")
 }
 
-/// Whether an agent makes the call before its session.
+/// Whether an agent makes this call before it opens its session.
 pub(super) fn is_part_of_joining(path: &str) -> bool {
     matches!(path, "/allot.v1.Masters/FindLeader" | "/allot.v1.Access/JoinAgent")
 }

@@ -1,7 +1,7 @@
-//! The cookie by which a browser stays signed in.
+//! The session cookie that keeps a browser signed in to the dashboard.
 //!
-//! A browser sends a host's cookies to all of its ports. So the cookie is not the token, but a
-//! signed pass that names it, and that opens only the doors for pages.
+//! A browser sends a host's cookies to all of its ports, so other programs on the host may see this
+//! one. It therefore holds only a token's id and a signature, and is accepted only for pages.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use ring::hmac;
 
 use super::token_cache::{TokenCache, TokenHandle};
 
-/// With this prefix, a browser takes the cookie only from this very host, and over TLS.
+/// The prefix makes a browser accept the cookie only from this exact host, and only over TLS.
 const NAME: &str = "__Host-allot";
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
 
@@ -28,7 +28,7 @@ fn cookie(value: &str, lifetime: Duration) -> String {
     )
 }
 
-/// All masters of a group sign alike, so a pass outlives a restart.
+/// All masters of a cluster use the same key, so a cookie survives a restart or a failover.
 fn signer(peer: &Hash) -> hmac::Key {
     hmac::Key::new(hmac::HMAC_SHA256, peer)
 }
@@ -40,7 +40,7 @@ pub(super) fn issue(peer: &Hash, token_id: &str, now: Time) -> String {
     cookie(&format!("{claim}.{signature}"), LIFETIME)
 }
 
-/// The token of the pass among a request's cookies, if that is genuine and has not run out.
+/// The token that the request's session cookie names, if the cookie is genuine and not expired.
 pub(super) fn verify(
     peer: &Hash,
     token_cache: &TokenCache,
@@ -69,7 +69,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pass_holds_for_its_lifetime_on_its_own_cluster_and_cannot_be_altered() {
+    fn a_cookie_is_valid_for_its_lifetime_on_its_own_cluster_and_cannot_be_altered() {
         let (token_cache, now) = (TokenCache::default(), Time::from_micros(1));
         for id in ["aa", "bb"] {
             token_cache.put(TokenRecord {

@@ -1,4 +1,5 @@
-//! The tokens that this master knows. It follows the stored records, so a follower has them too.
+//! The tokens that this master knows. The cache mirrors the stored records, so followers have it
+//! too.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use tokio::sync::watch;
 use crate::secrets::Secrets;
 use crate::storage::{self, TOKEN_PREFIX};
 
-/// The wall clock may be set, so an expiry is not slept for in one piece.
+/// The longest sleep while waiting for an expiry, because someone may set the wall clock.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
 
 pub(crate) fn wall_clock() -> Time {
@@ -24,14 +25,15 @@ pub(crate) fn wall_clock() -> Time {
 #[derive(Default)]
 pub(crate) struct TokenCache {
     tokens: RwLock<BTreeMap<TokenId, watch::Sender<TokenRecord>>>,
-    /// From the credentials directory. Each holds until a stored record says otherwise.
+    /// The admin tokens from the credentials directory. A stored record with the same id overrides
+    /// one.
     bootstrap_admins: Vec<TokenRecord>,
     /// Signs agents' credentials. All masters of a cluster have the same.
     signer: Option<Hash>,
 }
 
-/// The record of an agent's credential, as yet without the agent. Each has a principal of its own,
-/// so that no machine can use up another's limits.
+/// The record for an agent's credential, with `agent` not yet filled in. Each agent gets its own
+/// principal, so that no machine can use up another's limits.
 pub(crate) fn agent_credential_record(credential: &Token) -> TokenRecord {
     let id = credential.id();
     let principal = format!("agent-{id}").parse().expect("hex digits make a valid name");
@@ -46,11 +48,11 @@ pub(crate) fn agent_credential_record(credential: &Token) -> TokenRecord {
     }
 }
 
-/// One token, as it is now and from now on.
+/// A live view of one token, which sees it revoked or changed.
 #[derive(Clone)]
 pub(super) struct TokenHandle {
     token: watch::Receiver<TokenRecord>,
-    /// Keeps a token that is not on the keyring from counting as removed.
+    /// Keeps the channel of a fixed handle open, so that its token does not count as removed.
     own: Option<watch::Sender<TokenRecord>>,
 }
 
@@ -59,7 +61,7 @@ impl TokenHandle {
         Self { token: token.subscribe(), own: None }
     }
 
-    /// For a record that is not on the keyring, and so never changes.
+    /// A handle for a record that is not in the cache, and so never changes.
     pub fn fixed(record: TokenRecord) -> Self {
         let (sender, token) = watch::channel(record);
         Self { token, own: Some(sender) }
@@ -73,7 +75,7 @@ impl TokenHandle {
         self.token.borrow().clone()
     }
 
-    /// Whether many agents may share it. A fixed key of the kind agent is one agent's credential.
+    /// Whether it is a join token, which many agents may share, and not one agent's credential.
     pub fn is_join_token(&self) -> bool {
         let token = self.token.borrow();
         token.grant.kind == TokenKind::Agent && token.agent.is_none() && !self.is_fixed()
@@ -85,9 +87,10 @@ impl TokenHandle {
 
     pub fn why_invalid(&self) -> Option<String> {
         let token = self.token.borrow();
-        let how = match token.revoked {
-            true => "has been revoked",
-            false => Some("has expired").filter(|_| token.has_expired(wall_clock()))?,
+        let how = if token.revoked {
+            "has been revoked"
+        } else {
+            Some("has expired").filter(|_| token.has_expired(wall_clock()))?
         };
         Some(format!("token {} {how}; ask an admin for another", token.id))
     }
@@ -126,14 +129,14 @@ impl TokenCache {
         }
     }
 
-    /// Hashes are compared, so the time that this takes says nothing about a secret.
+    /// Compares hashes, so that the time taken reveals nothing about the secret.
     pub(super) fn find(&self, token: &Token) -> Option<TokenHandle> {
         let tokens = self.tokens.read();
         let known = tokens.get(&*token.id()).filter(|it| it.borrow().hash == token.hash());
         known.map(TokenHandle::following)
     }
 
-    /// For a caller that has proved by other means that it had the token.
+    /// Skips the check of the secret. Only for a caller that has a signed session cookie.
     pub(super) fn with_id(&self, id: &str) -> Option<TokenHandle> {
         let tokens = self.tokens.read();
         tokens.get(id).map(TokenHandle::following)
@@ -143,7 +146,7 @@ impl TokenCache {
         self.with_id(id).as_ref().map(TokenHandle::record)
     }
 
-    /// Leaves out the agents' own credentials.
+    /// All tokens except the agents' own credentials.
     pub(crate) fn all(&self) -> Vec<TokenRecord> {
         let tokens = self.tokens.read();
         let records = tokens.values().map(watch::Sender::borrow);
@@ -155,17 +158,17 @@ impl TokenCache {
         self.signer.as_ref().map(|signer| Token::for_agent(key, signer))
     }
 
-    /// Whether a master of this cluster has issued it to an agent, whatever became of it since.
+    /// Whether a master of this cluster signed this agent credential, even if it was revoked since.
     pub(super) fn has_issued(&self, token: &Token) -> bool {
         self.signer.as_ref().is_some_and(|signer| token.is_signed_by(signer))
     }
 
-    /// Its record must stay, or the credentials directory would bring the token back.
+    /// Such a token's record must be kept. Without it, a revoked token would be valid again.
     pub(crate) fn is_bootstrap_admin(&self, id: &TokenId) -> bool {
         self.bootstrap_admins.iter().any(|it| it.id == *id)
     }
 
-    /// Starts again from all of the cluster's records.
+    /// Rebuilds the cache from all of the cluster's records.
     pub(crate) fn reset(&self, entries: &[Entry]) {
         let stored = entries.iter().filter_map(|(key, value)| token_in(key, value));
         let all = self.bootstrap_admins.iter().cloned().chain(stored);
@@ -174,7 +177,7 @@ impl TokenCache {
         all.into_values().for_each(|token| self.put(token));
     }
 
-    /// Takes one durable write, to any record.
+    /// Applies one durable write. Writes to records other than tokens are ignored.
     pub(crate) fn observe(&self, key: &[u8], value: Option<&[u8]>) {
         let Some(id) = key.strip_prefix(TOKEN_PREFIX.as_bytes()) else { return };
         match value.and_then(|value| token_in(key, value)) {
@@ -193,13 +196,13 @@ impl TokenCache {
         known.send_replace(token);
     }
 
-    /// A sink that tells this keyring of what it has stored.
-    pub(crate) fn following<S: Sink>(self: Arc<Self>, sink: S) -> impl Sink {
-        Followed(self, sink)
+    /// Wraps `sink`, so that each commit also updates this cache.
+    pub(crate) fn wrap_sink<S: Sink>(self: Arc<Self>, sink: S) -> impl Sink {
+        CachingSink(self, sink)
     }
 }
 
-/// One that cannot be read opens nothing, and stops the master that is to lead with it.
+/// Decodes a token record. A damaged one grants nothing, and stops a master that tries to lead.
 pub(super) fn token_in(key: &[u8], value: &[u8]) -> Option<TokenRecord> {
     key.starts_with(TOKEN_PREFIX.as_bytes()).then_some(())?;
     match storage::decode_record(key, value) {
@@ -208,9 +211,9 @@ pub(super) fn token_in(key: &[u8], value: &[u8]) -> Option<TokenRecord> {
     }
 }
 
-struct Followed<S>(Arc<TokenCache>, S);
+struct CachingSink<S>(Arc<TokenCache>, S);
 
-impl<S: Sink> Sink for Followed<S> {
+impl<S: Sink> Sink for CachingSink<S> {
     fn commit(&mut self, batch: Batch) -> Result<(), allot_store::Error> {
         let tokens = batch.writes().filter(|(key, _)| key.starts_with(TOKEN_PREFIX.as_bytes()));
         let tokens: Vec<_> =

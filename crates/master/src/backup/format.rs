@@ -1,4 +1,4 @@
-//! The bytes of a backup file. docs/operators/reference/backups.md has the layout.
+//! Encodes and decodes a backup file. The manual's page on backups describes the layout.
 
 use std::io::{self, Read};
 
@@ -55,7 +55,7 @@ pub(crate) fn encode(entries: &[Entry], saved_at: Time) -> Vec<u8> {
     bytes
 }
 
-/// Takes from `source` what [`decode`] needs to judge it, which of any other file is very little.
+/// Reads what [`decode`] needs. Of a file that is not a backup, it reads only the first bytes.
 pub(super) fn read(mut source: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.by_ref().take(PREAMBLE as u64).read_to_end(&mut bytes)?;

@@ -1,4 +1,5 @@
-//! Backups: the cluster's records in one file, which owes nothing to the store's layout.
+//! Saves and restores backups: the cluster's records in one file, independent of the store's
+//! layout.
 //!
 //! Every function here blocks.
 
@@ -74,12 +75,12 @@ pub struct Summary {
     pub live_tasks: u64,
 }
 
-/// The bytes of a backup of these records, which are in the order of their keys.
+/// Encodes a backup of `entries`, which must be sorted by key.
 pub(crate) fn of_records(entries: &[Entry]) -> Vec<u8> {
     format::encode(entries, wall_clock())
 }
 
-/// The bytes of a backup of a master that is not running, whether it is single or a member.
+/// Encodes a backup from the data directory of a stopped master, single or in a group.
 pub fn of_directory(dir: &Path) -> Result<Vec<u8>, Error> {
     // Opening a store would create one.
     match fs::metadata(dir.join("state")) {
@@ -96,7 +97,7 @@ pub fn of_directory(dir: &Path) -> Result<Vec<u8>, Error> {
     if entries.is_empty() { Err(Error::NoState(dir.into())) } else { Ok(of_records(&entries)) }
 }
 
-/// A backup file to be. It appears whole or not at all, and only its owner can read it.
+/// A backup file being written. It appears complete or not at all, and only its owner can read it.
 #[derive(Debug)]
 pub struct Destination {
     path: PathBuf,
@@ -119,8 +120,8 @@ impl Destination {
         Ok(Self { path: path.into(), folder: folder.into(), draft, replaces })
     }
 
-    /// Writes the backup durably and reads it back. It gets its name only if a master could start
-    /// on it.
+    /// Writes and syncs the backup, and reads it back. The file gets its final name only if a
+    /// master could start from it.
     pub fn save(self, bytes: Vec<u8>) -> Result<Summary, Error> {
         let Self { path, folder, draft, replaces } = self;
         let written = draft.as_file().write_all(&bytes).and_then(|()| draft.as_file().sync_all());
@@ -147,7 +148,7 @@ struct Backup {
     recovered: Recovered,
 }
 
-/// Reads a backup, and checks all that a master checks at its start.
+/// Reads a backup, with every check that a master makes when it starts.
 fn open(path: &Path) -> Result<Backup, Error> {
     let unusable = |flaw| Error::Unusable { path: path.into(), flaw };
     let damaged = |detail| unusable(FormatError::Damaged(detail));
@@ -161,11 +162,14 @@ fn open(path: &Path) -> Result<Backup, Error> {
         Err(crate::Error::Damaged { detail, .. }) => return Err(damaged(detail)),
         recovered => recovered?,
     };
-    let (cluster, records) = (recovered.cluster.clone(), recovered.records.clone());
+    let cluster = recovered.cluster.clone();
+    let records = recovered.records.clone();
     let core = Core::recover(Settings::default(), cluster, recovered.epoch, saved_at, records);
     let status = core.map_err(|why| damaged(why.to_string()))?.status();
-    let (cluster, agents, frameworks, live_tasks) =
-        (status.cluster, status.agents, status.frameworks, status.live_tasks);
+    let cluster = status.cluster;
+    let agents = status.agents;
+    let frameworks = status.frameworks;
+    let live_tasks = status.live_tasks;
     let summary = Summary { cluster, saved_at, agents, frameworks, live_tasks };
     Ok(Backup { summary, entries, recovered })
 }
@@ -174,8 +178,8 @@ fn open(path: &Path) -> Result<Backup, Error> {
 pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
     check_empty(dir)?;
     let Backup { summary, entries, recovered } = open(file)?;
-    // An epoch rises by one at each start or election, which is slower than the clock. So this is
-    // above every one so far, whatever became of the cluster or of other restores of this backup.
+    // The epoch rises by one per start or election, far slower than once a millisecond. So the time
+    // in milliseconds is above every earlier epoch, also those of other restores of this backup.
     let epoch = Epoch(wall_clock().as_micros() / 1000);
     if epoch < recovered.epoch {
         return Err(Error::ClockBehind);
@@ -189,7 +193,8 @@ pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
     if !store.entries()?.is_empty() {
         return Err(Error::NotEmpty { dir: dir.into(), entry: "state".into() });
     }
-    // The cluster's id goes last. A master refuses records without one, and so a restore cut short.
+    // Write the cluster's id last. A master refuses records without one, and so refuses the result
+    // of an interrupted restore.
     let mut batch = Batch::new();
     for (key, value) in entries.into_iter().filter(|(key, _)| key != storage::CLUSTER_KEY) {
         batch.put(key, value);
@@ -209,7 +214,7 @@ fn check_empty(dir: &Path) -> Result<(), Error> {
     };
     for name in names {
         let name = name.map_err(Error::io("read", dir))?.file_name();
-        // A file system of its own has this from the start.
+        // The root of a new file system has this directory.
         if name != "lost+found" {
             return Err(Error::NotEmpty { dir: dir.into(), entry: name.to_string_lossy().into() });
         }

@@ -1,4 +1,4 @@
-//! The agents' gauges, from what the master knows of them.
+//! The gauges for agents.
 
 use std::fmt;
 
@@ -14,12 +14,12 @@ const STATES: [&str; 6] =
 /// One agent, or the sum of several.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Row {
-    /// How many are in each of [`STATES`].
+    /// How many agents are in each of [`STATES`].
     states: [u64; STATES.len()],
     tasks: u64,
     warnings: u64,
     silent_seconds: f64,
-    /// Each in the order of [`resources`].
+    /// This and the arrays below are in the order of [`resources`].
     total: [f64; 4],
     used: [f64; 4],
     overhead: [f64; 4],
@@ -30,7 +30,7 @@ fn resources() -> [ResourceName; 4] {
     [ResourceName::Cpus, ResourceName::Mem, ResourceName::Disk, ResourceName::gpus()]
 }
 
-/// What an operator decided goes first, so that a machine that is down on purpose alerts nobody.
+/// Maintenance takes precedence, so that a machine that is down on purpose raises no alert.
 fn state(view: &AgentView) -> &'static str {
     match (view.maintenance.as_ref().map(|it| it.kind), view.state) {
         (Some(MaintenanceKind::Cordon | MaintenanceKind::Gone), _) => "cordoned",
@@ -77,10 +77,10 @@ impl Fold for Row {
 type Amounts = (&'static str, &'static str, fn(&Row) -> [f64; 4]);
 
 const AMOUNTS: [Amounts; 4] = [
-    ("allot_agent_capacity", "What it adds to the cluster.", |row| row.total),
-    ("allot_agent_used", "What its tasks hold, without their overhead.", |row| row.used),
-    ("allot_agent_overhead", "The executor overhead that is booked on it.", |row| row.overhead),
-    ("allot_agent_measured_overhead", "What it and its supervisor use themselves.", |row| {
+    ("allot_agent_capacity", "The agent's total resources.", |row| row.total),
+    ("allot_agent_used", "Resources held by the agent's tasks.", |row| row.used),
+    ("allot_agent_overhead", "Executor overhead booked on the agent.", |row| row.overhead),
+    ("allot_agent_measured_overhead", "Usage of the agent and its supervisor.", |row| {
         row.measured_overhead
     }),
 ];
@@ -89,7 +89,7 @@ pub(super) fn write(agents: &[(Hostname, Row)], page: &mut MetricWriter<'_>) -> 
     let count = |index: usize| agents.iter().map(|(_, row)| row.states[index]).sum::<u64>();
     let states = STATES.into_iter().enumerate();
     let counts = states.map(|(index, state)| ([("state", state)], count(index) as f64));
-    page.gauges("allot_agents", "Agents that are known.", counts)?;
+    page.gauges("allot_agents", "Agents, by state.", counts)?;
 
     let is_well = |row: &Row| row.warnings == 0 && row.states[1..].iter().all(|&count| count == 0);
     let rows = agents.iter().map(|(name, row)| (name.as_str(), row.clone()));
@@ -102,11 +102,15 @@ pub(super) fn write(agents: &[(Hostname, Row)], page: &mut MetricWriter<'_>) -> 
         let states = STATES.into_iter().zip(row.states).filter(|&(_, count)| count != 0);
         states.map(move |(state, count)| ([("agent", name), ("state", state)], count as f64))
     });
-    page.gauges("allot_agent_state", "One for the state that it is in.", states)?;
-    page.gauges("allot_agent_live_tasks", "Its live tasks.", each(|row| row.tasks as f64))?;
-    page.gauges("allot_agent_warnings", "Its warnings.", each(|row| row.warnings as f64))?;
+    page.gauges("allot_agent_state", "1 for the agent's current state.", states)?;
+    page.gauges(
+        "allot_agent_live_tasks",
+        "Live tasks on the agent.",
+        each(|row| row.tasks as f64),
+    )?;
+    page.gauges("allot_agent_warnings", "The agent's warnings.", each(|row| row.warnings as f64))?;
     let silence = each(|row| row.silent_seconds);
-    page.gauges("allot_agent_silent_seconds", "Since the master last heard from it.", silence)?;
+    page.gauges("allot_agent_silent_seconds", "Time since the agent's last message.", silence)?;
     let resources = resources();
     for (metric, help, amounts) in AMOUNTS {
         let series = rows().flat_map(|(name, row)| {

@@ -1,4 +1,4 @@
-//! The limits on label values that users choose, and the folding of what is beyond them.
+//! Limits how many series a label with user-chosen values can have. The rest are merged into one.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -9,16 +9,16 @@ pub(super) const FRAMEWORKS: usize = 256;
 pub(super) const AGENTS: usize = 512;
 pub(super) const RESOURCES: usize = 64;
 
-/// Stands for all that are beyond a limit. No name may hold a bracket.
+/// The label value of the merged series. It cannot clash, because no name may contain a bracket.
 pub(super) const OTHER: &str = "(other)";
 
-/// Counters by name, for those who came first.
+/// Counters by name. Once `limit` names exist, new names are counted under [`OTHER`].
 #[derive(Clone, Debug)]
 pub(super) struct Series<K, V> {
     limit: usize,
-    /// How long a series outlives its owner.
+    /// How long a series is kept after its role or framework has gone.
     linger: Duration,
-    /// Each with the time at which a scrape first found its owner gone.
+    /// Each counter, with the time at which a scrape first found its owner gone.
     named: BTreeMap<K, (V, Option<Instant>)>,
     other: V,
 }
@@ -40,7 +40,7 @@ impl<K: Ord + std::borrow::Borrow<str>, V: Default> Series<K, V> {
         }
     }
 
-    /// Drops the series of those that have left. None lingers while room is short.
+    /// Drops the series whose owners have gone: after `linger`, or at once if the limit is reached.
     pub(super) fn sweep(&mut self, now: Instant, is_present: impl Fn(&K) -> bool) {
         let linger = if self.named.len() >= self.limit { Duration::ZERO } else { self.linger };
         self.named.retain(|name, (_, gone_since)| {
@@ -55,13 +55,13 @@ impl<K: Ord + std::borrow::Borrow<str>, V: Default> Series<K, V> {
     }
 }
 
-/// The gauges of one label set, which can stand for several.
+/// The gauges for one set of labels. Several can be merged into one.
 pub(super) trait Fold: Default {
     fn absorb(&mut self, other: Self);
 }
 
-/// Joins rows of the same name, keeps the `limit` that rank lowest, and folds the rest into one
-/// without a name. Equal ranks go by name, so that the choice is steady.
+/// Merges rows with the same name, keeps the `limit` rows that rank lowest, and merges the rest
+/// into one row without a name. Ties go by name, so the same rows are kept from scrape to scrape.
 pub(super) fn fold<K: Ord, V: Fold, R: Ord>(
     rows: impl IntoIterator<Item = (K, V)>,
     limit: usize,

@@ -10,22 +10,24 @@ use allot_model::ResourceName;
 use super::cardinality::{self, Fold, OTHER, fold};
 use super::writer::{MetricWriter, in_base_unit};
 
-/// A [`ShareFigures`] with its gap worked out, since a gap between two maxima would be nobody's.
+/// The figures of one role or framework. The gap is computed before rows are merged, because the
+/// gap between the largest share and the largest fair share would be meaningless.
 #[derive(Default)]
 struct Row {
-    standing: ShareFigures,
+    figures: ShareFigures,
     gap: f64,
 }
 
 impl From<&ShareFigures> for Row {
-    fn from(standing: &ShareFigures) -> Self {
-        Self { standing: *standing, gap: standing.fair_share_gap() }
+    fn from(figures: &ShareFigures) -> Self {
+        Self { figures: *figures, gap: figures.fair_share_gap() }
     }
 }
 
 impl Fold for Row {
     fn absorb(&mut self, other: Self) {
-        let (mine, theirs) = (&mut self.standing, other.standing);
+        let mine = &mut self.figures;
+        let theirs = other.figures;
         mine.waiting_tasks += theirs.waiting_tasks;
         mine.oldest_wait = mine.oldest_wait.max(theirs.oldest_wait);
         mine.share = mine.share.max(theirs.share);
@@ -35,38 +37,38 @@ impl Fold for Row {
 }
 
 impl Row {
-    /// The longest wait first, then the largest share. Shares are not negative, so their bits
-    /// are in the same order as they are.
+    /// Sorts by longest wait, then by largest share. The bits of non-negative floats sort as they
+    /// do.
     fn rank(&self) -> impl Ord + use<> {
-        Reverse((self.standing.oldest_wait, self.standing.share.to_bits()))
+        Reverse((self.figures.oldest_wait, self.figures.share.to_bits()))
     }
 }
 
 type Gauge = (&'static str, &'static str, fn(&Row) -> f64);
 
 /// Each is written for roles, and again for frameworks.
-const STANDING: [Gauge; 5] = [
+const SHARE_GAUGES: [Gauge; 5] = [
     ("waiting_tasks", "Tasks that are declared and not yet launched.", |row| {
-        row.standing.waiting_tasks as f64
+        row.figures.waiting_tasks as f64
     }),
-    ("oldest_wait_seconds", "Since the longest waiting task was declared.", |row| {
-        row.standing.oldest_wait.as_secs_f64()
+    ("oldest_wait_seconds", "How long the oldest waiting task has waited.", |row| {
+        row.figures.oldest_wait.as_secs_f64()
     }),
-    ("share", "The dominant share of its tasks, with their overhead.", |row| row.standing.share),
-    ("fair_share", "Its weighted part among those that hold or want something.", |row| {
-        row.standing.fair_share
+    ("share", "Dominant share, including executor overhead.", |row| row.figures.share),
+    ("fair_share", "Fair share by weight, among those with tasks or demand.", |row| {
+        row.figures.fair_share
     }),
-    ("fair_share_gap", "How far it is below its fair share while tasks wait.", |row| row.gap),
+    ("fair_share_gap", "Fair share minus share, while tasks wait.", |row| row.gap),
 ];
 
-pub(super) fn write_standings(figures: &Figures, page: &mut MetricWriter<'_>) -> fmt::Result {
+pub(super) fn write_shares(figures: &Figures, page: &mut MetricWriter<'_>) -> fmt::Result {
     let depth = |role: &str| role.matches('/').count();
     let roles = fold(
-        figures.roles.iter().map(|(role, standing)| (role.as_str(), Row::from(standing))),
+        figures.roles.iter().map(|(role, figures)| (role.as_str(), Row::from(figures))),
         cardinality::ROLES,
         |role, row| (depth(role), row.rank()),
-        // The role at the top has counted them already.
-        |role, row| row.standing.waiting_tasks *= u64::from(depth(role) == 0),
+        // A sub-role's waiting tasks are already counted in its top-level role.
+        |role, row| row.figures.waiting_tasks *= u64::from(depth(role) == 0),
     );
     let members = figures.frameworks.iter();
     let members = fold(
@@ -75,7 +77,7 @@ pub(super) fn write_standings(figures: &Figures, page: &mut MetricWriter<'_>) ->
         |_, row| row.rank(),
         |_, _| {},
     );
-    for (name, help, value) in STANDING {
+    for (name, help, value) in SHARE_GAUGES {
         let rows = roles.iter().map(|(role, row)| ([("role", role.unwrap_or(OTHER))], value(row)));
         page.gauges(&format!("allot_{name}"), help, rows)?;
         let rows = members.iter().map(|(member, row)| {
@@ -110,7 +112,7 @@ pub(super) fn write_capacity(figures: &Figures, page: &mut MetricWriter<'_>) -> 
     let capacity @ Capacity { total, used, overhead, offered, earmarked, free, overcommitted } =
         &figures.capacity;
     let idle = capacity.idle_while_wanted(&figures.wanted);
-    // These two stay at zero when the last agent goes, so that a rule can see it.
+    // Report these two as zero when no agent is left, so that an alert can fire on that.
     let always = [ResourceName::Cpus, ResourceName::Mem];
     let others = total.iter().map(|(name, _)| name).filter(|name| !always.contains(name));
     let rows = always.iter().chain(others).map(|name| {
@@ -132,7 +134,7 @@ pub(super) fn write_capacity(figures: &Figures, page: &mut MetricWriter<'_>) -> 
         let states = STATES.into_iter().zip(row.by_state);
         states.map(move |(state, amount)| ([("resource", name), ("state", state)], amount))
     });
-    page.gauges("allot_capacity", "Cores, bytes or pieces. The states add up to all.", by_state)?;
+    page.gauges("allot_capacity", "Resources by state, in cores, bytes or units.", by_state)?;
     page.gauges(
         "allot_overcommitted",
         "The executor overhead of launches through the Mesos API, on top of the capacity.",
@@ -140,12 +142,12 @@ pub(super) fn write_capacity(figures: &Figures, page: &mut MetricWriter<'_>) -> 
     )?;
     page.gauges(
         "allot_utilisation",
-        "The fraction that tasks have, without their overhead.",
+        "The fraction of a resource that tasks hold, without their overhead.",
         rows().map(|(name, row)| ([("resource", name)], row.utilisation)),
     )?;
     page.gauges(
         "allot_idle_while_wanted",
-        "What no task has, up to the amount that waiting tasks ask for.",
+        "Unused resources, up to the amount that waiting tasks ask for.",
         rows().map(|(name, row)| ([("resource", name)], row.idle_while_wanted)),
     )
 }
@@ -156,7 +158,7 @@ pub(super) fn write_counts(status: &ClusterStatus, page: &mut MetricWriter<'_>) 
     page.gauges("allot_tasks", "Tasks that have not ended.", tasks.map(by_state))?;
     let connected = status.connected_frameworks;
     let frameworks = [("connected", connected), ("disconnected", status.frameworks - connected)];
-    page.gauges("allot_frameworks", "Frameworks that are known.", frameworks.map(by_state))?;
+    page.gauges("allot_frameworks", "Frameworks, by state.", frameworks.map(by_state))?;
     page.gauge("allot_offers", "Offers that await an answer.", status.offers as f64)?;
     page.gauge(
         "allot_revocations_in_progress",

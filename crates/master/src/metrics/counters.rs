@@ -18,10 +18,10 @@ const HOLD_BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1., 5., 30
 const WORK_BUCKETS: [f64; 12] =
     [0.0001, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1., 2.5, 10.];
 
-/// A role is gone between any two of its jobs, and its counts should not start again each time.
+/// How long an idle role's series are kept, so that they do not reset between two of its jobs.
 pub(super) const ROLE_LINGER: Duration = Duration::from_secs(3600);
 
-/// These are shown from the start, since a rate misses the first count of a new series.
+/// These series start at zero, because `rate()` misses the first increment of a new series.
 const OUTCOMES: [Outcome; 6] = {
     use Outcome::{Dropped, Failed, Finished, Killed, Lost, Revoked};
     [Finished, Failed, Killed, Lost, Dropped, Revoked]
@@ -95,7 +95,7 @@ impl Default for Counters {
     }
 }
 
-/// Who is in the cluster.
+/// The roles and frameworks that exist now.
 #[derive(Default)]
 pub(super) struct Present {
     roles: HashSet<RoleName>,
@@ -145,7 +145,7 @@ impl Counters {
         }
     }
 
-    /// A copy for one scrape, which is the last to show those that have left.
+    /// Returns a copy for one scrape, and then drops the series of owners that have gone.
     pub(super) fn copy_and_sweep(&mut self, now: Instant, present: Option<&Present>) -> Self {
         let copy = self.clone();
         if let Some(present) = present {
@@ -166,17 +166,17 @@ impl Counters {
         )?;
         page.histograms(
             "allot_wait_seconds",
-            "From a task's being declared to its launch.",
+            "Time from declaring a task to launching it.",
             self.waits.iter().map(|(role, waits)| ([("role", role)], &waits.0)),
         )?;
         page.histograms(
             "allot_start_seconds",
-            "From a launch to the agent's word that the task runs.",
+            "Time from a launch until the agent reports the task as running.",
             [([], &self.starts)],
         )?;
         page.histograms(
             "allot_offer_hold_seconds",
-            "From an offer's making to its end.",
+            "Time from making an offer until it is accepted, declined or rescinded.",
             self.offers.iter().map(|(name, offers)| ([("framework", name)], &offers.holds)),
         )?;
         let ends = self.offers.iter().flat_map(|(name, offers)| {
@@ -199,12 +199,12 @@ impl Counters {
         )?;
         page.histograms(
             "allot_allocation_seconds",
-            "One pass of the allocator, with the timers that were due.",
+            "Time for one pass of the allocator, including the timers that were due.",
             [([], &self.allocations)],
         )?;
         page.histograms(
             "allot_commit_seconds",
-            "Writing and syncing one batch of changes.",
+            "Time to write and sync one batch of changes.",
             [([], &self.commits)],
         )
     }

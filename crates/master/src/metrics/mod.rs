@@ -1,7 +1,7 @@
-//! `/metrics`: what is counted as it happens, and what a scrape asks the core for.
+//! Serves `/metrics`: counters that are updated as things happen, and gauges read from the core.
 //!
-//! [`Metrics`] belongs to the process and not to the engine, so counters outlast a core and a
-//! master without one still has a page.
+//! [`Metrics`] belongs to the process and not to the engine. So counters survive a change of
+//! leader, and a follower has a metrics page too.
 
 mod agents;
 mod cardinality;
@@ -24,17 +24,17 @@ use prometheus_client::metrics::histogram::Histogram;
 use self::counters::Counters;
 pub(crate) use self::scrape::{CORE_TIMEOUT, route};
 
-/// A scrape holds the lock only to copy the tally, whose size is bounded.
+/// A scrape holds the lock only to copy the counters, whose size is bounded.
 #[derive(Debug, Default)]
 pub(crate) struct Metrics(Mutex<Counters>);
 
-/// Some of what one process has counted.
+/// The counters that extensions can read.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Counts {
-    /// For how long it has counted.
+    /// The time since the process started.
     pub uptime: Duration,
-    /// Tasks that have ended, with custom executors.
+    /// Tasks that have ended, including custom executors.
     pub ended: HashMap<Outcome, u64>,
     /// Passes of the allocator.
     pub allocations: u64,

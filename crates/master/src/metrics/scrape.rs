@@ -1,4 +1,5 @@
-//! Answers scrapes: one gathering at a time, with a rest after each in proportion to its cost.
+//! Answers scrapes. Only one collection runs at a time, and each is followed by a pause in
+//! proportion to the time that it took from the core.
 
 use std::fmt;
 use std::sync::Arc;
@@ -26,15 +27,15 @@ use crate::engine_handle::{EngineHandle, ReadContext};
 /// Half of the time that Prometheus gives a scrape by default.
 pub(crate) const CORE_TIMEOUT: Duration = Duration::from_secs(5);
 /// However many scrapes come, the core spends at most a twentieth of its time on them.
-const REST_PER_COST: u32 = 19;
+const PAUSE_PER_COST: u32 = 19;
 
 struct Scraper {
     metrics: Arc<Metrics>,
     engine: EngineHandle,
     time_limit: Duration,
-    /// The latest page, and when its gathering began.
+    /// The latest page, and when its collection began.
     latest: Option<(Instant, Bytes)>,
-    /// The core's time that the latest gathering took, and when that ended.
+    /// The core's time that the latest collection took, and when that collection ended.
     cost: Duration,
     ended: Instant,
 }
@@ -58,7 +59,7 @@ pub(crate) fn route(
 async fn answer(State(scraper): State<Arc<Mutex<Scraper>>>) -> Response {
     let asked = Instant::now();
     let mut scraper = scraper.lock_owned().await;
-    // In a task of its own, so that a caller who hangs up cannot skip the rest.
+    // Spawned, so that a caller cannot skip the pause by disconnecting.
     match tokio::spawn(async move { scraper.page(asked).await }).await {
         Ok(Some(page)) => {
             ([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], page).into_response()
@@ -68,15 +69,16 @@ async fn answer(State(scraper): State<Arc<Mutex<Scraper>>>) -> Response {
 }
 
 impl Scraper {
-    /// A page that is no older than `asked`. Those who ask while one is gathered share the next.
+    /// A page collected after `asked`. Scrapes that arrive during a collection share the next one.
     async fn page(&mut self, asked: Instant) -> Option<Bytes> {
         if let Some((_, page)) = self.latest.as_ref().filter(|(began, _)| *began > asked) {
             return Some(page.clone());
         }
-        let rest = std::mem::take(&mut self.cost) * REST_PER_COST;
-        tokio::time::sleep_until((self.ended + rest).into()).await;
+        let pause = std::mem::take(&mut self.cost) * PAUSE_PER_COST;
+        tokio::time::sleep_until((self.ended + pause).into()).await;
 
-        let (began, queues) = (Instant::now(), self.engine.queue_lengths());
+        let began = Instant::now();
+        let queues = self.engine.queue_lengths();
         let core = match tokio::time::timeout(self.time_limit, self.ask_core()).await {
             Ok(Ok(snapshot)) => Core::Answered(Box::new(snapshot)),
             Ok(Err(_)) => Core::Absent,
@@ -90,12 +92,13 @@ impl Scraper {
         Some(page)
     }
 
-    /// The agents come a page at a time, and the core goes on with its work in between.
+    /// Reads the agents a page at a time, so that the core can do other work in between.
     async fn ask_core(&mut self) -> Result<Snapshot, Status> {
         let look =
             |at: ReadContext<'_>| (at.core.figures(at.now), at.core.status(), at.sessions.queued());
         let (figures, status, outgoing) = self.read(look).await?;
-        let (mut agents, mut next) = (Vec::new(), Some(String::new()));
+        let mut agents = Vec::new();
+        let mut next = Some(String::new());
         while let Some(token) = next {
             let request = PageRequest { size: 0, token };
             let page = self.read(move |at| at.core.list_agents(at.now, &request)).await?;
@@ -168,14 +171,14 @@ impl Collector for Scrape {
         let version = [([("version", env!("CARGO_PKG_VERSION"))], 1.0)];
         page.gauges("allot_build_info", "The release that this master runs.", version)?;
         let leading = !matches!(self.core, Core::Absent);
-        page.gauge("allot_leading", "One if this master runs the core.", leading.into())?;
+        page.gauge("allot_leading", "1 if this master is the leader.", leading.into())?;
         let stuck = matches!(self.core, Core::Stuck);
-        page.gauge("allot_core_stuck", "One if the core did not answer in time.", stuck.into())?;
+        page.gauge("allot_core_stuck", "1 if the core did not answer in time.", stuck.into())?;
         self.counters.write(page)?;
 
         let mut queues = Vec::from(self.incoming);
         if let Core::Answered(snapshot) = &self.core {
-            cluster::write_standings(&snapshot.figures, page)?;
+            cluster::write_shares(&snapshot.figures, page)?;
             cluster::write_capacity(&snapshot.figures, page)?;
             cluster::write_counts(&snapshot.status, page)?;
             agents::write(&snapshot.agents, page)?;
@@ -183,6 +186,6 @@ impl Collector for Scrape {
             queues.push(("uncommitted", snapshot.status.uncommitted_changes as usize));
         }
         let queues = queues.into_iter().map(|(name, length)| ([("queue", name)], length as f64));
-        page.gauges("allot_queue_length", "What waits in each of the master's queues.", queues)
+        page.gauges("allot_queue_length", "Items waiting in each of the master's queues.", queues)
     }
 }

@@ -61,7 +61,7 @@ impl MetricWriter<'_> {
     }
 }
 
-/// An amount in cores, bytes or pieces, and never in thousandths.
+/// Converts an amount to cores, bytes or units. The model counts some resources in thousandths.
 pub(super) fn in_base_unit(resource: &ResourceName, amount: u64) -> f64 {
     match resource {
         ResourceName::Mem | ResourceName::Disk | ResourceName::Ports => amount as f64,

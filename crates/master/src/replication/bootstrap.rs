@@ -1,7 +1,8 @@
-//! How a group comes to be: once, and only when every listed master says that it is in none.
+//! Creates a new group. That happens once, and only when every master in `--peers` says that it is
+//! not in a group yet.
 //!
-//! The founder writes a checkpoint that names all members. The others know nothing until it sends
-//! them that as a snapshot, along with any state that it had as a single master.
+//! One master, the founder, writes a checkpoint that names all members. It sends that to the others
+//! as a snapshot, with any state that it had as a single master.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,16 +22,16 @@ pub const GREETING_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Decision {
-    /// Nothing is to be done until something changes, for this reason.
+    /// Ask again later, for this reason.
     Wait(String),
-    /// The group's founder, or its leader, is going to call.
+    /// Start Raft, and wait for the founder or the leader to make contact.
     Listen(String),
     Bootstrap(BTreeMap<u64, BasicNode>),
-    /// The list is wrong, and waiting would not mend it.
+    /// `--peers` is wrong, and waiting would not help.
     Refuse(String),
 }
 
-/// What a master that is in no group makes of the answers of all `peers`, its own among them.
+/// Decides what a master outside any group does, from the answers of all `peers`, itself included.
 pub fn decide(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Status>]) -> Decision {
     let answered =
         || peers.iter().zip(answers).filter_map(|(peer, it)| Some((peer, it.as_ref().ok()?)));
@@ -40,11 +41,12 @@ pub fn decide(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Stat
         return match (own.has_state, member.members.contains(&own.node)) {
             (true, _) => Decision::Refuse(format!(
                 "{peer} is in a group already, and this data directory holds a cluster of its own; \
-                 give an empty one to whichever is to join the other"
+                 give an empty data directory to the master that should join the other"
             )),
             (false, true) => Decision::Listen("waiting for the leader's records".into()),
             (false, false) => Decision::Listen(format!(
-                "{peer} is in a group already; to join it, run 'allot masters add {address}', after \
+                "{peer} is in a group already; to join it, run 'allot masters add {address}', \
+                 after \
                  'allot masters remove {address}' if this master has lost its data directory"
             )),
         };
@@ -68,7 +70,8 @@ pub fn decide(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Stat
         Decision::Refuse(format!("{peer} runs a release with another stored format"))
     } else if let [(one, _), (other, _), ..] = connection_limits[..] {
         Decision::Refuse(format!(
-            "{one} and {other} both hold a cluster's state; start all but one with an empty data directory"
+            "{one} and {other} both hold a cluster's state; start all but one with an empty data \
+             directory"
         ))
     } else {
         let founder =
@@ -82,9 +85,10 @@ pub fn decide(own: &Greeting, peers: &[String], answers: &[Result<Greeting, Stat
     }
 }
 
-/// What makes a store that of a founder.
+/// The writes that make this master the founder of a group of `nodes`.
 pub fn initial_batch(founder: u64, nodes: BTreeMap<u64, BasicNode>) -> Batch {
-    let (id, mut batch) = (LogId::new(CommittedLeaderId::new(1, founder), 1), Batch::new());
+    let id = LogId::new(CommittedLeaderId::new(1, founder), 1);
+    let mut batch = Batch::new();
     let membership = Membership::new(vec![nodes.keys().copied().collect()], nodes);
     let membership = StoredMembership::new(Some(id), membership);
     state::put_checkpoint(&Checkpoint { applied: Some(id), membership }, &mut batch);
@@ -97,7 +101,8 @@ pub fn initial_batch(founder: u64, nodes: BTreeMap<u64, BasicNode>) -> Batch {
 mod tests {
     use super::*;
 
-    /// The first of three judges. `e` is empty, `s` has state, `m` is a member and `-` is silent.
+    /// The decision of the first of three masters. `e` is empty, `s` has state, `m` is a member and
+    /// `-` does not answer.
     fn decision(kinds: &str, nodes: [u64; 3]) -> String {
         let greeting = |(kind, node)| Greeting {
             node,

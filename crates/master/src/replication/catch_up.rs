@@ -1,7 +1,8 @@
-//! Whether this member has applied every change that the group has acknowledged.
+//! Makes sure that this master has applied every change that the group has acknowledged.
 //!
-//! Tokens are checked against what a member has applied. That is only its last checkpoint after a
-//! restart, lags on a follower, and stands still on a leader that has been replaced.
+//! Token checks depend on that. A master's applied state can be stale in three ways: after a
+//! restart it is only the last checkpoint, a follower lags, and a replaced leader gets no more
+//! changes.
 
 use std::time::Instant;
 
@@ -9,17 +10,18 @@ use tokio::time::timeout;
 
 use super::Group;
 
-/// When a follower last began to catch up with its leader, and whether it did.
+/// When a follower last began to catch up with its leader, and whether it succeeded.
 pub(super) type LastAttempt = tokio::sync::Mutex<Option<(Instant, bool)>>;
 
-/// The member has yet to read its log.
+/// This master has not read its log yet.
 pub(crate) struct Starting;
 
 impl Group {
-    /// Waits briefly until that is certain for all that was acknowledged before this call. On a
-    /// sound leader it returns at once.
+    /// Waits briefly until all changes acknowledged before this call are applied, and returns
+    /// whether they are. A leader with a valid lease returns at once.
     pub async fn catch_up(&self) -> bool {
-        // No member votes for another within an election timeout of hearing from this one.
+        // The lease: no member votes for another within an election timeout of hearing from this
+        // one.
         let is_fresh =
             |at: &Option<Instant>| at.is_some_and(|at| at.elapsed() < self.election_timeout);
         if is_fresh(&self.confirmed_as_leader.borrow()) {
@@ -37,7 +39,7 @@ impl Group {
         }
     }
 
-    /// Callers that wait together share one question to the leader.
+    /// Concurrent callers share one request to the leader.
     async fn catch_up_as_follower(&self) -> bool {
         let asked = Instant::now();
         let mut last = self.last_catch_up.lock().await;
@@ -57,7 +59,7 @@ impl Group {
         raft.wait(None).applied_index_at_least(Some(end), "catch up").await.ok().map(drop)
     }
 
-    /// The last value that this member's log gives the record, whether or not that is committed.
+    /// The last value for `key` in this master's log, committed or not.
     pub fn last_logged(&self, key: &[u8]) -> Result<Option<Vec<u8>>, Starting> {
         match self.log() {
             Some(log) => Ok(log.last_value(key)),

@@ -1,7 +1,7 @@
-//! A commit as entries of the log, and back.
+//! Splits a commit into log entries, called parts, and reassembles it.
 //!
-//! An append that is not answered in time is sent again from its start, so on a slow link a large
-//! entry would never arrive. A commit therefore goes in parts, and still counts all or not at all.
+//! An append that times out is resent from its start, so a large entry would never cross a slow
+//! link. A commit in parts is still applied completely or not at all.
 
 use allot_proto::store::{Changes, Write};
 use allot_store::Batch;
@@ -9,12 +9,14 @@ use openraft::EntryPayload;
 
 use super::LogEntry;
 
-/// A part is closed once it holds this much, and so is a request to a follower.
+/// A part, or a request to a follower, is full at this size.
 pub const PART_BYTES: usize = 256 << 10;
 
-/// At least one part.
+/// Returns at least one part.
 pub fn split(batch: Batch, term: u64) -> Vec<Changes> {
-    let (mut parts, mut part, mut bytes) = (Vec::new(), Changes { term, ..Default::default() }, 0);
+    let mut parts = Vec::new();
+    let mut part = Changes { term, ..Default::default() };
+    let mut bytes = 0;
     for (key, value) in batch.last_writes() {
         if bytes >= PART_BYTES {
             let next = Changes { term, follows_a_part: true, ..Default::default() };
@@ -37,13 +39,14 @@ impl Reassembly {
         self.0.is_empty()
     }
 
-    /// The writes that count from this entry on. `None` if it is void, because its core had lost
-    /// the lead by then.
+    /// The writes that this entry completes. `None` if the entry must be ignored, because the core
+    /// that made it had already lost the leadership.
     pub fn take(&mut self, entry: LogEntry) -> Option<Vec<Write>> {
         let mut changes = match entry.payload {
             EntryPayload::Normal(it) if it.term != entry.log_id.leader_id.term => return None,
             EntryPayload::Normal(it) if !it.writes.is_empty() => it,
-            // A new leader begins so, and what the last one left unfinished stays so.
+            // A new leader's first entry. It discards any commit that the last leader left
+            // unfinished.
             EntryPayload::Blank => Changes::default(),
             _ => return Some(Vec::new()),
         };

@@ -1,7 +1,7 @@
-//! Heartbeats and elections, which openraft is told to leave to this loop.
+//! Times heartbeats and elections, with openraft's own timers turned off, to add a pre-vote.
 //!
-//! Its own would have a member that was cut off raise its term, and depose a sound leader on its
-//! return. Here a member stands only once a majority has said that it, too, has no leader.
+//! Without one, a partitioned member raises its term and deposes a healthy leader when it returns.
+//! Here a member starts an election only after a majority has said that it has no leader either.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,7 +14,7 @@ use super::{Group, Raft, wire};
 /// A checkpoint is made once this much has been applied since the last.
 const CHECKPOINT_BYTES: usize = 4 << 20;
 
-/// Returns only if Raft has stopped.
+/// Sends heartbeats and triggers checkpoints. Returns only if Raft has stopped.
 pub async fn beat(group: Arc<Group>, raft: Raft) {
     let mut beats = interval(group.election_timeout / 8);
     beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -23,7 +23,7 @@ pub async fn beat(group: Arc<Group>, raft: Raft) {
         if group.state().is_some_and(|it| it.recent_bytes() > CHECKPOINT_BYTES) {
             let _ = raft.trigger().snapshot().await;
         }
-        // Only a leader acts on this. Any member then reports afresh how it stands.
+        // Only a leader sends a heartbeat, but the call makes every member refresh its metrics.
         if raft.trigger().heartbeat().await.is_err() {
             return;
         }
@@ -39,12 +39,13 @@ pub async fn campaign(group: Arc<Group>, raft: Raft) {
         sleep(due.unwrap_or_default() + jitter).await;
         if !group.hears_leader() && would_win(&group, &raft).await && !group.hears_leader() {
             let _ = raft.trigger().elect().await;
-            // Long enough for the voters' disks, on all but the slowest.
+            // Give the voters time to sync their votes to disk.
             sleep(timeout.mul_f32(0.25 + fastrand::f32() / 2.0)).await;
         }
     }
 }
 
+/// The pre-vote: whether a majority has no leader, and no log newer than this member's.
 async fn would_win(group: &Group, raft: &Raft) -> bool {
     let metrics = raft.metrics().borrow().clone();
     let membership = metrics.membership_config.membership();

@@ -1,4 +1,5 @@
-//! This master as a member of a group: getting in, and what it may do once it leads.
+//! This master's membership of a Raft group: joining it, tracking who leads, and writing as the
+//! leader.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -30,11 +31,12 @@ pub(crate) struct Group {
     pub(super) election_timeout: Duration,
     pub(super) raft: OnceLock<Raft>,
     pub(super) peers: Vec<String>,
-    /// Why it is in no group yet.
+    /// Why this master is not in a group yet.
     pub(super) waiting: Mutex<String>,
-    /// One change of members at a time.
+    /// Held during a membership change, so that only one runs at a time.
     pub(super) changing: tokio::sync::Mutex<()>,
-    /// When a majority last answered it as the leader, once it has applied all earlier terms.
+    /// When a majority last confirmed this master as leader. `None` until it has applied the
+    /// entries of all earlier terms.
     pub(super) confirmed_as_leader: watch::Sender<Option<Instant>>,
     pub(super) last_catch_up: LastAttempt,
     storage: OnceLock<(Log, State)>,
@@ -47,18 +49,18 @@ pub(crate) struct Group {
     status: watch::Sender<GroupStatus>,
 }
 
-/// What this member knows of the lead.
+/// What this member knows about the group's leadership.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct GroupStatus {
-    /// The term in which it leads with a majority behind it.
+    /// The Raft term in which it leads, while a majority confirms that.
     pub leading_term: Option<u64>,
-    /// The address of another member that leads.
+    /// The leader's address, if another member leads.
     pub leader: Option<String>,
     pub members: Vec<String>,
 }
 
 impl Group {
-    /// `entries` are all that the store holds.
+    /// `entries` is the whole content of the store.
     pub fn open(
         config: &Config,
         tls: Option<Arc<Tls>>,
@@ -94,7 +96,7 @@ impl Group {
         Ok((Arc::new(group), own))
     }
 
-    /// Gets into the group and takes part in it. Returns only with what has ended that.
+    /// Joins the group and takes part in it. Returns only on an error.
     pub async fn run(self: Arc<Self>, mut own: RaftState) -> Error {
         let outcome = async {
             if !self.was_member && self.await_bootstrap().await? {
@@ -125,7 +127,7 @@ impl Group {
         }
     }
 
-    /// Whether this master has founded the group. If not, another is going to call.
+    /// Returns whether this master created the group. If not, another master will contact it.
     async fn await_bootstrap(&self) -> Result<bool, Error> {
         loop {
             match self.poll_peers().await {
@@ -162,8 +164,8 @@ impl Group {
     async fn start_raft(&self, own: RaftState) -> Result<Raft, Error> {
         let millis = self.election_timeout.as_millis() as u64;
         let config = openraft::Config {
-            // openraft takes this for the time within which an append must be answered, and the
-            // longer election timeout for the leader's lease.
+            // openraft uses the heartbeat interval as the timeout of an append, and the maximum
+            // election timeout as the leader's lease.
             heartbeat_interval: millis * 8 / 10,
             election_timeout_min: millis * 9 / 10,
             election_timeout_max: millis,
@@ -188,10 +190,10 @@ impl Group {
     async fn follow_metrics(&self, raft: &Raft) -> Result<std::convert::Infallible, Error> {
         let mut metrics = raft.metrics();
         let mut acknowledged = None;
-        // A tenth more than the followers wait would do. The rest is for a machine that is busy.
+        // 1.1 election timeouts would be enough. The rest is a margin for a busy machine.
         let lease = self.election_timeout * 3 / 2;
         loop {
-            // If Raft is stuck on its disk it reports nothing, and the lease runs out all the same.
+            // Raft reports nothing while it is stuck on the disk, and the lease must still run out.
             let changed = tokio::time::timeout(self.election_timeout / 4, metrics.changed()).await;
             let now = metrics.borrow_and_update();
             now.running_state.clone().map_err(internal)?;
@@ -221,7 +223,8 @@ impl Group {
         }
     }
 
-    /// On an empty disk, only `--peers` keeps this master from founding a cluster of its own.
+    /// Warns if `--peers` lacks a member. After a lost disk, only that flag keeps this master from
+    /// creating a separate cluster.
     fn check_peers(&self, members: &[String]) {
         if members.iter().any(|it| !self.peers.contains(it)) {
             warn!(
@@ -267,7 +270,8 @@ impl Group {
     }
 
     pub(super) fn greeting(&self) -> Greeting {
-        let (last_log, is_leader) = (self.last_log(), self.status.borrow().leading_term.is_some());
+        let last_log = self.last_log();
+        let is_leader = self.status.borrow().leading_term.is_some();
         let membership = self.raft.get().map(|it| it.metrics().borrow().membership_config.clone());
         Greeting {
             node: self.node,
@@ -282,7 +286,7 @@ impl Group {
         }
     }
 
-    /// The means to act as the leader, for as long as this member leads in `term`.
+    /// A handle for writing as the leader, valid while this member leads in `term`.
     pub fn term(self: &Arc<Self>, term: u64) -> RaftTerm {
         RaftTerm { group: self.clone(), term, runtime: tokio::runtime::Handle::current() }
     }
@@ -299,7 +303,7 @@ fn internal(error: impl std::fmt::Display) -> Error {
     Error::Internal(format!("replication failed ({error})"))
 }
 
-/// One spell as the leader. It is over for good at the first write that fails.
+/// One Raft term in which this master leads. It is over for good after the first failed write.
 #[derive(Clone)]
 pub(crate) struct RaftTerm {
     group: Arc<Group>,
@@ -316,7 +320,8 @@ impl RaftTerm {
         let _ = self.group.status().wait_for(|it| it.leading_term != Some(self.term)).await;
     }
 
-    /// Returns once a majority has synced the batch. After an error it may yet take effect.
+    /// Returns once a majority has synced the batch. After an error, the batch may still take
+    /// effect.
     async fn write(&self, batch: Batch) -> Result<(), LostLeadership> {
         let raft = self.group.raft.get().ok_or(LostLeadership)?;
         for part in chunks::split(batch, self.term) {
@@ -329,13 +334,13 @@ impl RaftTerm {
         Ok(())
     }
 
-    /// All records, with every write that anyone has been told of or could still be.
+    /// All records, including every write that has been acknowledged or still could be.
     pub async fn records(&self) -> Result<Vec<Entry>, LostLeadership> {
         self.write(Batch::new()).await?;
         self.group.state().ok_or(LostLeadership)?.records().await.map_err(|_| LostLeadership)
     }
 
-    /// Ends a change of members that an earlier leader left half done.
+    /// Completes a membership change that an earlier leader left half done.
     pub async fn finish_change(&self) {
         let Some(raft) = self.group.raft.get() else { return };
         let _turn = self.group.changing.lock().await;

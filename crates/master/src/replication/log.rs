@@ -42,7 +42,7 @@ impl Log {
     /// The value of the latest write to `key` that is not a deletion.
     pub fn last_value(&self, key: &[u8]) -> Option<Vec<u8>> {
         self.kept.lock().entries.values().rev().find_map(|entry| match &entry.payload {
-            // In an entry of another term, the writes are void.
+            // Writes count only in an entry from the term in which they were made.
             EntryPayload::Normal(changes) if changes.term == entry.log_id.leader_id.term => {
                 changes.writes.iter().find(|write| write.key == key)?.value.clone()
             }
@@ -76,7 +76,8 @@ impl RaftLogReader<Types> for Log {
         start: u64,
         end: u64,
     ) -> StorageResult<Vec<LogEntry>> {
-        let (kept, mut bytes) = (self.kept.lock(), 0);
+        let kept = self.kept.lock();
+        let mut bytes = 0;
         let entries = kept.entries.range(start..end.max(start)).map(|(_, entry)| entry);
         let fits = |entry: &&LogEntry| {
             let had_room = bytes < PART_BYTES;
@@ -117,7 +118,8 @@ impl RaftLogStorage<Types> for Log {
     where
         I: IntoIterator<Item = LogEntry, IntoIter: Send> + Send,
     {
-        let (entries, mut batch) = (Vec::from_iter(entries), Batch::new());
+        let entries = Vec::from_iter(entries);
+        let mut batch = Batch::new();
         for entry in &entries {
             let bytes = wire::write_entry(entry.clone()).encode_to_vec();
             batch.put(wire::log_key(entry.log_id.index), bytes);
@@ -140,7 +142,8 @@ impl RaftLogStorage<Types> for Log {
         batch.put(PURGED_KEY, wire::write_id(up_to).encode_to_vec());
         self.disk.commit(batch).await?;
         let mut kept = self.kept.lock();
-        (kept.entries, kept.purged) = (kept.entries.split_off(&(up_to.index + 1)), Some(up_to));
+        kept.entries = kept.entries.split_off(&(up_to.index + 1));
+        kept.purged = Some(up_to);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Listing the members, and adding and removing them without risking the majority.
+//! Lists, adds and removes the members of a group, without putting its majority at risk.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,10 +13,10 @@ use super::network::cause;
 use super::{Group, Membership, Raft};
 use crate::FORMAT;
 
-/// More would only make each write slower.
+/// The most members in a group. More would only make each write slower.
 pub(crate) const MEMBERS: usize = 9;
 const CATCH_UP: Duration = Duration::from_secs(900);
-/// A learner this close to the leader holds up no write by getting its vote.
+/// A learner gets its vote once it is within this many entries, so that it delays no write.
 const CLOSE_ENOUGH: u64 = 50;
 
 pub(super) const REPLACED: &str = "it has lost the member's data directory, and is kept out; \
@@ -28,7 +28,7 @@ fn refuse<T>(why: impl Into<String>) -> Result<T, Status> {
 
 fn interrupted(error: impl std::fmt::Display) -> Status {
     tracing::debug!("a change of members failed: {error}");
-    allot_proto::cut_short("the lead changed meanwhile; see 'allot masters', and try again")
+    allot_proto::cut_short("the leader changed meanwhile; see 'allot masters', and try again")
 }
 
 impl Group {
@@ -43,7 +43,7 @@ impl Group {
         membership.nodes().map(|(&node, _)| node).zip(answers).collect()
     }
 
-    /// A master that is in no group yet shows its peers.
+    /// Lists the members, or the `--peers` if this master is not in a group yet.
     pub async fn list(&self) -> Vec<MasterView> {
         let membership = self.membership();
         let mut listed: Vec<_> =
@@ -55,7 +55,7 @@ impl Group {
         let answers = self.network.greet_all(listed.iter().map(|it| it.1), GREETING_TIMEOUT).await;
         let end = |it: &Greeting| it.last_log.map_or((0, 0), |id| (id.term, id.index));
         let best = answers.iter().flatten().map(end).max().unwrap_or_default();
-        // A deposed leader's log may be longer than the best, and is behind all the same.
+        // A deposed leader's log may be longer than the newest log, and still counts as behind.
         let lag = |it: &Greeting| best.1.saturating_sub(end(it).1).max(u64::from(end(it) != best));
         let view =
             |((node, address), answer): ((Option<u64>, &String), Result<Greeting, Status>)| {
@@ -98,10 +98,11 @@ impl Group {
         listed.into_iter().zip(answers).map(view).collect()
     }
 
-    /// Goes on if the caller leaves, since a change that stops halfway needs both majorities.
+    /// Adds or removes a member. It continues if the caller disconnects, because after a half-done
+    /// change every write needs a majority of both the old and the new members.
     pub async fn change(self: Arc<Self>, address: String, adds: bool) -> Result<(), Status> {
         let change = async move {
-            // A new leader first ends any change that the last left half done.
+            // Wait a little: a new leader may be completing its predecessor's change.
             let turn = tokio::time::timeout(3 * GREETING_TIMEOUT, self.changing.lock());
             let Ok(_turn) = turn.await else {
                 return refuse("another change of members is under way; see 'allot masters'");
@@ -120,7 +121,8 @@ impl Group {
                 cause(&why)
             ))
         })?;
-        let (node, known) = (newcomer.node, membership.get_node(&newcomer.node));
+        let node = newcomer.node;
+        let known = membership.get_node(&newcomer.node);
         if let Some(known) = known.filter(|it| it.addr != address) {
             return refuse(format!("{address} is the member {}", known.addr));
         } else if known.is_none() {
@@ -176,17 +178,18 @@ impl Group {
         };
         let others: Vec<_> = membership.voter_ids().filter(|&it| it != node).collect();
         let answers = self.greet_members(&membership).await;
-        let is_sound = |(node, it): &&(u64, Result<Greeting, Status>)| {
+        let is_healthy = |(node, it): &&(u64, Result<Greeting, Status>)| {
             others.contains(node) && it.as_ref().is_ok_and(|it| it.node == *node && it.has_leader)
         };
-        let sound = answers.iter().filter(is_sound).count();
+        let healthy = answers.iter().filter(is_healthy).count();
         let change = if membership.learner_ids().any(|it| it == node) {
             ChangeMembers::RemoveNodes([node].into())
         } else if others.is_empty() {
             return refuse(format!("{address} is the only member"));
-        } else if 2 * sound <= others.len() {
+        } else if 2 * healthy <= others.len() {
             return refuse(format!(
-                "without {address}, only {sound} of {} members would be working, which is no majority; \
+                "without {address}, only {healthy} of {} members would be working, which is no \
+                 majority; \
                  first bring back or remove those that are not",
                 others.len()
             ));

@@ -1,7 +1,8 @@
-//! A group of masters that keep the same records, by Raft. Only this module knows openraft.
+//! Replicates the cluster's records across a group of masters with Raft. Only this module uses
+//! openraft.
 //!
-//! The log's entries are the core's group commits, as keys and bytes. The records in the store
-//! stand for the log up to a checkpoint, and so are also the snapshot.
+//! A log entry is a batch of the core's writes, as keys and bytes. The records in the store reflect
+//! the log up to a checkpoint, so they also serve as the Raft snapshot.
 
 mod bootstrap;
 mod catch_up;
@@ -39,7 +40,7 @@ type Membership = openraft::Membership<u64, BasicNode>;
 type StoredMembership = openraft::StoredMembership<u64, BasicNode>;
 type StorageResult<T> = Result<T, openraft::StorageError<u64>>;
 
-/// The keys that are one member's own. All others are the cluster's.
+/// The prefix of this member's own Raft keys. All other keys are the cluster's records.
 const RAFT_PREFIX: &[u8] = b"raft/";
 const NODE_KEY: &[u8] = b"raft/node";
 const VOTE_KEY: &[u8] = b"raft/vote";
@@ -47,7 +48,7 @@ const PURGED_KEY: &[u8] = b"raft/purged";
 const CHECKPOINT_KEY: &[u8] = b"raft/checkpoint";
 const LOG_PREFIX: &[u8] = b"raft/log/";
 
-/// Whether the directory that holds these has been in a group.
+/// Whether the data directory with these entries has been in a group.
 pub(crate) fn is_member(entries: &[Entry]) -> bool {
     entries.iter().any(|(key, _)| key.starts_with(RAFT_PREFIX) && key != NODE_KEY)
 }
@@ -57,13 +58,14 @@ pub(crate) fn without_raft_keys(mut entries: Vec<Entry>) -> Vec<Entry> {
     entries
 }
 
-/// The cluster's records in a stopped master's store. A member's include all of its log, whose
-/// last entries may never have been acknowledged.
+/// The cluster's records in a stopped master's store. For a member of a group this applies its
+/// whole log, even the last entries, which may never have been acknowledged.
 pub(crate) fn records_of(store: &Store) -> Result<Vec<Entry>, crate::Error> {
     let entries = store.entries()?;
     let own = wire::RaftState::read(&entries).map_err(crate::Error::damaged(store))?;
     let applied = own.checkpoint.applied.map(|id| id.index);
-    let (mut writes, mut assembly) = (allot_store::Batch::new(), chunks::Reassembly::default());
+    let mut writes = allot_store::Batch::new();
+    let mut assembly = chunks::Reassembly::default();
     for entry in own.log.into_values().filter(|it| Some(it.log_id.index) > applied) {
         chunks::add_writes(assembly.take(entry).unwrap_or_default(), &mut writes);
     }
@@ -80,8 +82,8 @@ async fn blocking<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) 
     }
 }
 
-/// The store as the log and the state use it. It keeps the first error for the operator, since
-/// openraft passes on only its own account of it.
+/// The store, as the Raft log and state machine use it. Errors also go to `failures`, because
+/// openraft passes on only its own description of them.
 #[derive(Clone)]
 struct Disk {
     store: std::sync::Arc<Store>,

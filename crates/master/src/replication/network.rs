@@ -1,4 +1,4 @@
-//! The calls that this member makes to the others.
+//! The Raft calls that this member makes to the others.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -35,7 +35,7 @@ type CallError = RPCError<u64, BasicNode, RaftError<u64>>;
 pub struct Network {
     channels: Arc<Mutex<HashMap<String, Channel>>>,
     tls: Option<Arc<Tls>>,
-    /// Without TLS, those who may run a member on this machine.
+    /// Without TLS, the local users who may run a member.
     users: LocalUsers,
 }
 
@@ -58,8 +58,8 @@ impl Network {
         Ok(ReplicationClient::new(channel))
     }
 
-    /// After a silence the next call dials afresh. On the old connection TCP would go on backing
-    /// off for long after the network has healed.
+    /// Makes one call. After a failure the next call reconnects, because TCP on the old connection
+    /// would keep backing off long after the network has recovered.
     async fn call<T, F: Future<Output = Result<tonic::Response<T>, Status>>>(
         &self,
         address: &str,
@@ -80,15 +80,16 @@ impl Network {
         self.call(address, time_limit, greet).await
     }
 
-    /// Greets all at once. Each answer comes with the place of its address.
+    /// Greets all addresses concurrently. Each answer comes with the index of its address.
     pub fn greet_each<'a>(
         &self,
         addresses: impl Iterator<Item = &'a String>,
         time_limit: Duration,
     ) -> JoinSet<(usize, Result<Greeting, Status>)> {
-        let greet = |(place, address): (usize, &String)| {
-            let (network, address) = (self.clone(), address.clone());
-            async move { (place, network.greet(&address, time_limit).await) }
+        let greet = |(index, address): (usize, &String)| {
+            let network = self.clone();
+            let address = address.clone();
+            async move { (index, network.greet(&address, time_limit).await) }
         };
         addresses.enumerate().map(greet).collect()
     }
@@ -99,12 +100,12 @@ impl Network {
         time_limit: Duration,
     ) -> Vec<Result<Greeting, Status>> {
         let mut answers = self.greet_each(addresses, time_limit).join_all().await;
-        answers.sort_by_key(|&(place, _)| place);
+        answers.sort_by_key(|&(index, _)| index);
         answers.into_iter().map(|(_, answer)| answer).collect()
     }
 }
 
-/// Why a call failed, with the cause that tonic keeps beneath its own words.
+/// Why a call failed, using the root cause and not tonic's generic message.
 pub fn cause(status: &Status) -> String {
     if status.code() == tonic::Code::Unimplemented {
         return "it runs without --peers, as a cluster of its own".into();
@@ -130,8 +131,8 @@ pub struct Link {
 }
 
 impl Link {
-    /// Logs the first failure of a series, and its end.
-    fn noted<T>(&mut self, answer: Result<T, Status>) -> Result<T, Unreachable> {
+    /// Logs when calls begin to fail, and when they succeed again.
+    fn log_state<T>(&mut self, answer: Result<T, Status>) -> Result<T, Unreachable> {
         match (&answer, std::mem::replace(&mut self.is_down, answer.is_err())) {
             (Err(why), false) => {
                 tracing::warn!("cannot replicate to {}: {}", self.address, cause(why))
@@ -156,11 +157,11 @@ impl RaftNetwork<Types> for Link {
             entries: request.entries.into_iter().map(wire::write_entry).collect(),
             committed: request.leader_commit.map(wire::write_id),
         };
-        // A little short of openraft's own limit, at which it would drop this call unseen.
+        // Time out just before openraft would cancel the call, so that the failure is logged.
         let time_limit = option.hard_ttl().mul_f32(0.95);
         let append = async |mut client: ReplicationClient<_>| client.append(request).await;
         let answer = self.network.call(&self.address, time_limit, append).await;
-        Ok(match self.noted(answer)? {
+        Ok(match self.log_state(answer)? {
             it if it.higher_vote.is_some() => {
                 AppendEntriesResponse::HigherVote(wire::read_vote(it.higher_vote))
             }
@@ -195,7 +196,7 @@ impl RaftNetwork<Types> for Link {
     ) -> Result<SnapshotResponse<u64>, StreamingError<Types, Fatal<u64>>> {
         tokio::select! {
             closed = cancel => Err(closed.into()),
-            answer = self.install(vote, *snapshot.snapshot) => Ok(self.noted(answer)?),
+            answer = self.install(vote, *snapshot.snapshot) => Ok(self.log_state(answer)?),
         }
     }
 
@@ -205,13 +206,13 @@ impl RaftNetwork<Types> for Link {
 }
 
 impl Link {
-    /// Sends the latest snapshot, which may be newer than the one that openraft has in mind.
+    /// Sends the latest snapshot, which may be newer than the one that openraft asked for.
     async fn install(
         &self,
         vote: Vote,
         data: SnapshotData,
     ) -> Result<SnapshotResponse<u64>, Status> {
-        // Reading all records is too dear to repeat for a member that is down.
+        // Check first that the member is up, because reading all records is expensive.
         let greeting = self.network.greet(&self.address, Duration::from_secs(3)).await?;
         super::service::check_addressee(self.to, greeting.node, greeting.format)?;
         let SnapshotData::Stored(state) = data else {

@@ -1,4 +1,4 @@
-//! The calls that this member takes from the others.
+//! The Raft calls that this member serves to the others.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::{Group, RAFT_PREFIX, Raft, state, wire};
 use crate::FORMAT;
 use crate::services::Answer;
 
-/// Far above a request, whose parts end with the record that fills them.
+/// Far above the size of a request, which exceeds its target size by at most one record.
 const REQUEST_BYTES: usize = 16 << 20;
 
 pub(crate) struct Service(Arc<Group>);
@@ -20,7 +20,8 @@ pub(crate) fn service(group: Arc<Group>) -> ReplicationServer<Service> {
     ReplicationServer::new(Service(group)).max_decoding_message_size(REQUEST_BYTES)
 }
 
-/// Keeps out a master that has lost its disk, and with it the promises that it gave.
+/// Refuses a call meant for another node id. A master that has lost its disk has a new id, and must
+/// not act for the old one, whose votes it has forgotten.
 pub(super) fn check_addressee(to: Option<Addressee>, node: u64, format: u32) -> Result<(), Status> {
     let to = to.unwrap_or_default();
     if to.node != node {
@@ -43,9 +44,10 @@ fn check_writes(writes: &[stored::Write]) -> Result<(), Status> {
     let is_bad = |it: &stored::Write| {
         it.key.starts_with(RAFT_PREFIX) || it.key.len() > allot_store::KEY_BYTES
     };
-    match writes.iter().any(is_bad) {
-        true => Err(Status::invalid_argument("a key is not that of a cluster's record")),
-        false => Ok(()),
+    if writes.iter().any(is_bad) {
+        Err(Status::invalid_argument("a key is not that of a cluster's record"))
+    } else {
+        Ok(())
     }
 }
 
@@ -114,7 +116,8 @@ impl Replication for Service {
             parts.message().await?.ok_or_else(|| Status::aborted("the snapshot is cut short"))
         };
         let mut part = next().await?;
-        let (raft, vote) = (self.raft(part.to)?, wire::read_vote(part.vote));
+        let raft = self.raft(part.to)?;
+        let vote = wire::read_vote(part.vote);
         let checkpoint =
             part.checkpoint.take().ok_or_else(|| Status::invalid_argument("no checkpoint"))?;
         let mut records = Vec::new();

@@ -1,7 +1,8 @@
-//! The replicated records: those in the store, under the writes applied since its checkpoint.
+//! The Raft state machine: the records in the store, overlaid with the writes since the last
+//! checkpoint.
 //!
-//! Applying costs no disk, since the log is durable already, and a record that comes and goes
-//! between two checkpoints never reaches the store.
+//! Applying an entry does not touch the disk, because the log is already durable. A record that is
+//! created and deleted between two checkpoints never reaches the store.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,19 +25,19 @@ pub struct State(Arc<Shared>);
 
 struct Shared {
     disk: Disk,
-    /// Kept in step with what is applied.
+    /// Updated as entries are applied.
     token_cache: Arc<TokenCache>,
-    /// Held while the store's records change or are read. Taken before `recent`.
+    /// Locked while the store's records are read or changed. Lock it before `recent`.
     stored: Mutex<Checkpoint>,
     recent: Mutex<Recent>,
     recent_bytes: AtomicUsize,
-    /// The checkpoint's last entry, and how many snapshots are on their way into the store.
+    /// The checkpoint's last entry, and how many received snapshots are waiting to be stored.
     progress: watch::Sender<(Option<LogId>, usize)>,
 }
 
 struct Recent {
     applied: Checkpoint,
-    /// What `writes` stand for. It is never in the middle of a commit's parts.
+    /// The point in the log that `writes` reflect. It is never between the parts of one commit.
     whole: Checkpoint,
     writes: Batch,
     assembly: Reassembly,
@@ -44,12 +45,13 @@ struct Recent {
 
 impl Recent {
     fn at(checkpoint: &Checkpoint) -> Self {
-        let (applied, whole) = (checkpoint.clone(), checkpoint.clone());
+        let applied = checkpoint.clone();
+        let whole = checkpoint.clone();
         Self { applied, whole, writes: Batch::new(), assembly: Reassembly::default() }
     }
 }
 
-/// Counts a snapshot as on its way for as long as it lives.
+/// Counts a received snapshot as waiting to be stored, until it is dropped.
 pub struct Arriving(State);
 
 impl Drop for Arriving {
@@ -58,7 +60,7 @@ impl Drop for Arriving {
     }
 }
 
-/// The leader's is read only when a follower needs it.
+/// A snapshot. The leader reads its records only when a follower needs them.
 pub enum SnapshotData {
     Stored(State),
     Received(Vec<Entry>, Arriving),
@@ -85,15 +87,15 @@ pub(super) fn snapshot(checkpoint: &Checkpoint, data: SnapshotData) -> Snapshot<
     Snapshot { meta, snapshot: Box::new(data) }
 }
 
-/// The caller holds the checkpoint, so these are the records that it stands for.
+/// The cluster's records. The caller must have locked `stored`, so that they match the checkpoint.
 fn read(store: &Store) -> Result<Vec<Entry>, allot_store::Error> {
     store.entries_where(|key| !key.starts_with(super::RAFT_PREFIX))
 }
 
 impl State {
     pub(super) fn new(disk: Disk, checkpoint: Checkpoint, token_cache: Arc<TokenCache>) -> Self {
-        let (recent, progress) =
-            (Recent::at(&checkpoint).into(), watch::Sender::new((checkpoint.applied, 0)));
+        let recent = Recent::at(&checkpoint).into();
+        let progress = watch::Sender::new((checkpoint.applied, 0));
         Self(Arc::new(Shared {
             disk,
             token_cache,
@@ -109,14 +111,14 @@ impl State {
         SnapshotData::Received(records, Arriving(self.clone()))
     }
 
-    /// Waits for a snapshot that is to stand in for the log up to `id`. openraft purges the log as
-    /// soon as it has asked for the install, and a crash in between would leave neither.
+    /// Waits until the snapshot that replaces the log up to `id` is stored. openraft purges the log
+    /// as soon as it has asked for the install, and a crash in between would lose both.
     pub async fn covers(&self, id: LogId) {
         let mut progress = self.0.progress.subscribe();
         let _ = progress.wait_for(|&(stored, arriving)| stored >= Some(id) || arriving == 0).await;
     }
 
-    /// What the next checkpoint would write.
+    /// The size of what the next checkpoint would write.
     pub fn recent_bytes(&self) -> usize {
         self.0.recent_bytes.load(Ordering::Relaxed)
     }
@@ -138,7 +140,8 @@ impl RaftSnapshotBuilder<Types> for State {
     async fn build_snapshot(&mut self) -> StorageResult<Snapshot<Types>> {
         let mut stored = self.0.stored.lock().await;
         let mut recent = self.0.recent.lock().await;
-        let (checkpoint, mut batch) = (recent.whole.clone(), std::mem::take(&mut recent.writes));
+        let checkpoint = recent.whole.clone();
+        let mut batch = std::mem::take(&mut recent.writes);
         self.0.recent_bytes.store(0, Ordering::Relaxed);
         drop(recent);
         put_checkpoint(&checkpoint, &mut batch);
@@ -190,7 +193,7 @@ impl RaftStateMachine<Types> for State {
         Ok(Box::new(self.received(Vec::new())))
     }
 
-    /// One batch, so that a crash leaves either the old records or the new.
+    /// Uses one batch, so that a crash leaves either the old records or the new.
     async fn install_snapshot(
         &mut self,
         meta: &SnapshotMeta<u64, BasicNode>,

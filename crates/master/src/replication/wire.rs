@@ -1,4 +1,5 @@
-//! openraft's values as protobuf and back, so that nothing stored or sent depends on its version.
+//! Converts openraft's types to protobuf and back, so that nothing stored or sent depends on its
+//! version.
 
 use std::collections::BTreeMap;
 
@@ -19,11 +20,12 @@ pub fn read_id(id: wire::LogId) -> LogId {
 }
 
 pub fn write_vote(vote: Vote) -> wire::Vote {
-    let (term, node) = (vote.leader_id.term, vote.leader_id.node_id);
+    let term = vote.leader_id.term;
+    let node = vote.leader_id.node_id;
     wire::Vote { term, node, committed: vote.committed }
 }
 
-/// One that is absent is the lowest.
+/// A missing vote is read as the lowest.
 pub fn read_vote(vote: Option<wire::Vote>) -> Vote {
     let vote = vote.unwrap_or_default();
     Vote { committed: vote.committed, ..Vote::new(vote.term, vote.node) }
@@ -65,7 +67,7 @@ pub fn read_entry(entry: wire::LogEntry) -> Result<LogEntry, &'static str> {
     Ok(LogEntry { log_id: read_id(entry.id.ok_or("an entry of the log has no id")?), payload })
 }
 
-/// How much of the log some records stand for.
+/// The point in the log that a set of records reflects.
 #[derive(Clone, Debug, Default)]
 pub struct Checkpoint {
     pub applied: Option<LogId>,
@@ -94,7 +96,7 @@ pub fn log_key(index: u64) -> Vec<u8> {
     [LOG_PREFIX, format!("{index:020}").as_bytes()].concat()
 }
 
-/// What a member keeps beside the cluster's records.
+/// The Raft state that a member stores beside the cluster's records.
 #[derive(Default)]
 pub struct RaftState {
     pub node: Option<u64>,
@@ -105,7 +107,7 @@ pub struct RaftState {
 }
 
 impl RaftState {
-    /// Says what is damaged, if anything is.
+    /// The error says which record is damaged.
     pub fn read(entries: &[Entry]) -> Result<Self, String> {
         let mut own = Self::default();
         for (key, value) in entries.iter().filter(|(key, _)| key.starts_with(RAFT_PREFIX)) {

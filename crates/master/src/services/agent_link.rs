@@ -30,7 +30,7 @@ impl AgentLink for AgentLinkService {
     ) -> Result<Response<Self::SessionStream>, Status> {
         let (send_queue, orders) = SendQueue::new();
         let proxy = AgentProxy::new(send_queue.clone());
-        let peer = (OpenSession::Agent(proxy.clone()), send_queue);
+        let open_session = (OpenSession::Agent(proxy.clone()), send_queue);
         let caller = Caller::of(&request)?;
         let agent = Agent {
             proxy,
@@ -38,7 +38,7 @@ impl AgentLink for AgentLinkService {
             only_id: caller.token().and_then(|it| it.agent).map(|it| it.id),
             wants_receipts: self.engine.wants_receipts(),
         };
-        Session::spawn(agent, self.engine.clone(), peer, self.heartbeat_interval, request)?;
+        Session::spawn(agent, self.engine.clone(), open_session, self.heartbeat_interval, request)?;
         Ok(Response::new(orders))
     }
 }
@@ -46,12 +46,12 @@ impl AgentLink for AgentLinkService {
 struct Agent {
     proxy: Arc<AgentProxy>,
     needs_key: bool,
-    /// Set if it has shown an agent's own credential.
+    /// The agent that the caller must be, if it used an agent's own credential.
     only_id: Option<AgentId>,
     wants_receipts: bool,
 }
 
-/// Agents may share a join token, so only the key keeps one from speaking for another.
+/// Agents may share a join token, so only the key stops one from impersonating another.
 fn check_key(register: &v1::Register, only_id: Option<&AgentId>) -> Result<(), Invalid> {
     if register.key.is_empty() {
         return Err(Invalid::new("the agent has no key"));
@@ -85,7 +85,7 @@ impl Protocol for Agent {
                 self.proxy.answer(response);
                 Ok(None)
             }
-            // A kind of report that a newer agent knows must not cost it its connection.
+            // Ignore an unknown kind of report from a newer agent, and keep its connection.
             None => Ok(None),
             Some(_) => Ok(Some(Input::Agent(session, message.try_into()?))),
         }

@@ -7,7 +7,8 @@ use tonic::Status;
 use super::streams::{POLL_INTERVAL, Sender};
 use crate::engine_handle::EngineHandle;
 
-/// With the watchers of agents, this leaves a quarter of a tenant's room for other reads.
+/// The most concurrent readers. With the agent watchers, they leave a quarter of the read quota
+/// free.
 pub(super) const READERS: usize = crate::engine_handle::READS / 4;
 /// Even with the longest texts, this many stay below the size that clients accept.
 const EVENTS_PER_MESSAGE: usize = 250;
@@ -19,7 +20,7 @@ pub(super) async fn feed(
     follow: bool,
 ) -> Result<(), Status> {
     let left = |_| Status::cancelled("the reader has left");
-    // Even with nothing to read, the reader needs a cursor, or it could not tell a restart.
+    // Always send a first batch. Without its cursor, the reader could not detect a restart.
     let mut is_first = true;
     loop {
         drop(stream.reserve().await.map_err(left)?);

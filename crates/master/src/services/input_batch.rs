@@ -1,7 +1,7 @@
-//! The inputs that one stream has ready, on their way to the core together.
+//! Batches the inputs that one stream has ready, so that they are queued for the core together.
 //!
-//! Senders take turns at a full inbox. With one input to a turn, a framework that speaks for
-//! thousands of tasks would get no more than each agent that sends a heartbeat.
+//! Senders take turns when the queue is full. With one input per turn, a framework with thousands
+//! of tasks would get no more through than an agent that only sends heartbeats.
 
 use std::pin::pin;
 use std::task::Poll;
@@ -13,7 +13,7 @@ use tonic::Status;
 use crate::engine_handle::{EngineHandle, EngineMessage};
 
 const MOST_INPUTS: usize = 64;
-/// It is sent once its messages took this much on the wire.
+/// A batch is sent once its messages took this many bytes on the wire.
 const MOST_BYTES: usize = 32 * 1024;
 
 pub(super) struct InputBatch<'a> {
@@ -29,7 +29,7 @@ impl<'a> InputBatch<'a> {
     }
 
     pub async fn add(&mut self, input: Input, bytes: usize) -> Result<(), Status> {
-        // Registrations have their own room.
+        // Registrations have a separate quota, so each is sent alone.
         if matches!(input, Input::Agent(_, Report::Register(_))) {
             self.send().await?;
             return self.engine.send(EngineMessage::Inputs(self.session, vec![input]), bytes).await;
@@ -45,7 +45,7 @@ impl<'a> InputBatch<'a> {
         Ok(())
     }
 
-    /// Awaits `future`. No input waits along with it.
+    /// Awaits `future`. If that has to wait, the batch is sent first.
     pub async fn during<T>(&mut self, future: impl Future<Output = T>) -> Result<T, Status> {
         let mut future = pin!(future);
         match std::future::poll_fn(|context| Poll::Ready(future.as_mut().poll(context))).await {
@@ -61,7 +61,8 @@ impl<'a> InputBatch<'a> {
         if self.inputs.is_empty() {
             return Ok(());
         }
-        let (inputs, bytes) = (std::mem::take(&mut self.inputs), std::mem::take(&mut self.bytes));
+        let inputs = std::mem::take(&mut self.inputs);
+        let bytes = std::mem::take(&mut self.bytes);
         self.engine.send(EngineMessage::Inputs(self.session, inputs), bytes).await
     }
 }

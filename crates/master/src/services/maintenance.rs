@@ -1,4 +1,4 @@
-//! An operator's request for maintenance, as a checked command that is harmless to repeat.
+//! Turns a `SetMaintenance` request into a validated command that is safe to repeat.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -36,8 +36,9 @@ pub(super) fn command(request: v1::SetMaintenanceRequest) -> Result<Command, Inv
     Ok(Command::SetMaintenance { agents, action, reason })
 }
 
-/// Takes out of a drain the agents whose window starts and ends no later, and returns their ids.
-/// The request counts from now, so without this each retry would put the window off.
+/// Removes from a drain command the agents whose current window starts and ends no later, and
+/// returns their ids. The request's times count from now, so each retry would otherwise postpone
+/// the window.
 pub(super) async fn skip_draining(
     engine: &EngineHandle,
     command: &mut Command,
@@ -54,7 +55,8 @@ pub(super) async fn skip_draining(
     let asked_start = engine.read(|at| Ok(at.now)).await? + *start_in;
     let asked_deadline = deadline.map_or(DrainWindow::NEVER, |span| asked_start + span);
 
-    // For each name, the agents that answer to it, and whether each is drained soon enough.
+    // For each name: the agents that have it, and whether each is connected and drained soon
+    // enough.
     let mut named: BTreeMap<_, _> = agents.iter().map(|name| (name.clone(), Vec::new())).collect();
     let mut next = Some(String::new());
     while let Some(token) = next {
@@ -75,8 +77,8 @@ pub(super) async fn skip_draining(
             }
         }
     }
-    // As in the core, a connected agent hides an absent one of its name. The core refuses a name
-    // that is still ambiguous.
+    // As in the core, a connected agent wins over a disconnected one with the same name. The core
+    // refuses a name that is still ambiguous.
     for matches in named.values_mut().filter(|it| it.iter().any(|&(_, connected, _)| connected)) {
         matches.retain(|&(_, connected, _)| connected);
     }

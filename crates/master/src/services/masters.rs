@@ -14,7 +14,7 @@ use crate::access::Caller;
 use crate::engine_handle::EngineHandle;
 use crate::replication::{self, Group, RaftTerm};
 
-/// Backups that may be on their way at once. Each is held in memory.
+/// The most backups being sent at once. Each is held in memory.
 const BACKUPS: usize = 4;
 const PART_BYTES: usize = 1024 * 1024;
 
@@ -48,7 +48,7 @@ impl Records {
 
 pub(crate) struct MastersService {
     pub(crate) group: Option<Arc<Group>>,
-    /// This master's, if it leads.
+    /// This master's address, if it leads.
     pub(crate) address: String,
     pub(crate) records: Records,
     engine: Option<EngineHandle>,
@@ -65,12 +65,13 @@ impl MastersService {
         Self { group, address, records, engine, backups: Arc::new(Semaphore::new(BACKUPS)) }
     }
 
-    /// A leader that has removed itself has no event log left, and only its own log tells.
-    async fn log(&self, caller: Caller, what: &'static str, deed: String) {
-        tracing::info!("an operator {deed}");
+    /// Records an action in the process's log and in the event log. A leader that has just removed
+    /// itself has no event log any more.
+    async fn log(&self, caller: Caller, what: &'static str, description: String) {
+        tracing::info!("an operator {description}");
         if let Some(engine) = &self.engine {
             let _ = engine
-                .command(caller.on_behalf(allot_core::Command::Log { what, description: deed }), 0)
+                .command(caller.on_behalf(allot_core::Command::Log { what, description }), 0)
                 .await;
         }
     }

@@ -1,4 +1,4 @@
-//! The gRPC services. Messages become model values here, and nothing unchecked goes further.
+//! The gRPC services. They validate requests and convert them to model types for the core.
 
 mod access;
 mod agent_link;

@@ -1,4 +1,4 @@
-//! The `Operator` service. The engine hands out copies, which are converted here.
+//! The `Operator` service: reads and commands for the command line and other tools.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ use crate::engine_handle::{EngineHandle, ReadContext};
 const TEXT_BYTES: usize = 1024;
 /// Linux's `PATH_MAX`.
 const PATH_BYTES: usize = 4096;
-/// Half of the calls that the server takes at once, since these may wait for seconds.
+/// Proxied reads may wait for seconds, so they get only half of the server's concurrent calls.
 const MAX_PROXIED_READS: usize = crate::layers::CALLS / 2;
 
 pub(crate) struct OperatorService {
@@ -48,8 +48,8 @@ impl OperatorService {
         }
     }
 
-    /// One page, and the token of the next. A page that comes out too large is asked for again
-    /// with fewer items, since only the core can say where a shorter one ends.
+    /// One page, and the token of the next. If the page is too large to send, it is read again with
+    /// fewer items, because only the core can make the token for a shorter page.
     async fn page<V: Send + 'static, M: prost::Message>(
         &self,
         page: Option<v1::Page>,
@@ -60,12 +60,15 @@ impl OperatorService {
         convert: fn(V) -> M,
     ) -> Result<(Vec<M>, String), Status> {
         let page = page.unwrap_or_default();
-        let (mut size, token) = (page.size as usize, short("page token", page.token)?);
+        let mut size = page.size as usize;
+        let token = short("page token", page.token)?;
         loop {
-            let (list, request) = (list.clone(), PageRequest { size, token: token.clone() });
+            let list = list.clone();
+            let request = PageRequest { size, token: token.clone() };
             let Page { items, next } =
                 self.engine.read(move |context| list(context, &request)).await?;
-            let (found, mut bytes) = (items.len(), 0);
+            let found = items.len();
+            let mut bytes = 0;
             let fits = |item: &M| {
                 let is_first = bytes == 0;
                 bytes += item.encoded_len() + 1;
@@ -79,7 +82,7 @@ impl OperatorService {
         }
     }
 
-    /// The way to one agent, and a place among the reads that are under way.
+    /// The proxy to one agent, and a permit for one proxied read.
     async fn proxy(
         &self,
         session: impl FnOnce(&Core) -> Result<SessionId, Refusal> + Send + 'static,
@@ -93,7 +96,7 @@ impl OperatorService {
         Ok((self.engine.read(find).await?.ok_or_else(agent_proxy::disconnected)?, permit))
     }
 
-    /// The id of what the command acted on.
+    /// Runs a command, and returns the id of what it acted on.
     async fn command(&self, command: Command) -> Result<String, Status> {
         match self.engine.command(command, TEXT_BYTES).await? {
             Done::Task(id) => Ok(id.to_string()),
@@ -103,7 +106,7 @@ impl OperatorService {
         }
     }
 
-    /// The settings that the command left its role with.
+    /// Runs a command on a role, and returns the role's new settings.
     async fn role_command(&self, command: Command) -> Result<RoleSettings, Status> {
         match self.engine.command(command, TEXT_BYTES).await? {
             Done::Role(settings) => Ok(settings),
@@ -112,7 +115,7 @@ impl OperatorService {
     }
 }
 
-/// The session of the task's agent, unless the caller is a framework and the task another's.
+/// The session of the task's agent. A framework token is refused for another principal's task.
 fn sandbox_of(core: &Core, caller: &Caller, task: &TaskId) -> Result<SessionId, Refusal> {
     let mut framework = caller.grant().into_iter().filter(|it| it.kind == TokenKind::Framework);
     framework.try_for_each(|grant| core.check_sandbox_owner(grant, task))?;
@@ -212,9 +215,10 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ReadOutputRequest>,
     ) -> Answer<v1::ReadOutputResponse> {
-        let (caller, mut request) = (Caller::of(&request)?, request.into_inner());
+        let caller = Caller::of(&request)?;
+        let mut request = request.into_inner();
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
-        // A token that may only look must neither hold a task up nor let it run ahead of its owner.
+        // A read-only token must not affect the flow control between a task and its owner.
         request.backpressure &= caller
             .grant()
             .is_none_or(|it| matches!(it.kind, TokenKind::Admin | TokenKind::Framework));
@@ -226,7 +230,8 @@ impl Operator for OperatorService {
         &self,
         request: Request<v1::ReadFileRequest>,
     ) -> Answer<v1::ReadFileResponse> {
-        let (caller, request) = (Caller::of(&request)?, request.into_inner());
+        let caller = Caller::of(&request)?;
+        let request = request.into_inner();
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
         Invalid::unless_within("bytes in a path", request.path.len(), PATH_BYTES)
             .map_err(invalid)?;
@@ -316,7 +321,8 @@ impl Operator for OperatorService {
     async fn reserve(&self, request: Request<v1::ReserveRequest>) -> Answer<v1::ReserveResponse> {
         let (from, caller) = origin(&request)?;
         let v1::ReserveRequest { agent, role, resources } = request.into_inner();
-        let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
+        let agent = short("agent", agent)?;
+        let role = role.parse::<RoleName>().map_err(invalid)?;
         let resources = Resources::try_from(resources.unwrap_or_default()).map_err(invalid)?;
         let what = format!("{resources} reserved for role {role}");
         let agent_id =
@@ -331,7 +337,8 @@ impl Operator for OperatorService {
     ) -> Answer<v1::UnreserveResponse> {
         let (from, caller) = origin(&request)?;
         let v1::UnreserveRequest { agent, role } = request.into_inner();
-        let (agent, role) = (short("agent", agent)?, role.parse::<RoleName>().map_err(invalid)?);
+        let agent = short("agent", agent)?;
+        let role = role.parse::<RoleName>().map_err(invalid)?;
         let agent_id = self
             .command(caller.on_behalf(Command::Unreserve { agent, role: role.clone() }))
             .await?;
@@ -358,10 +365,12 @@ impl Operator for OperatorService {
         let mut request = request.into_inner();
         let agents = request.agents.into_iter().map(|agent| short("agent", agent));
         request.agents = agents.collect::<Result<_, _>>()?;
-        let (action, bytes) = (request.action, prost::Message::encoded_len(&request));
+        let action = request.action;
+        let bytes = prost::Message::encoded_len(&request);
         let mut command = maintenance::command(request).map_err(invalid)?;
         let mut ids = maintenance::skip_draining(&self.engine, &mut command).await?;
-        // Sent even with no agent left, so that the answer waits for the first try to be durable.
+        // Send it even if no agent is left, so that a retry waits until the first attempt is
+        // durable.
         match self.engine.command(caller.on_behalf(command), TEXT_BYTES + bytes).await? {
             Done::Agents(done) => ids.extend(done.iter().map(ToString::to_string)),
             other => return Err(unexpected_answer(&other)),

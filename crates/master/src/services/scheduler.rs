@@ -28,13 +28,13 @@ impl Scheduler for SchedulerService {
         request: Request<Streaming<v1::SchedulerCall>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
         let (send_queue, events) = SendQueue::new();
-        let peer = (OpenSession::Framework(send_queue.clone()), send_queue);
+        let open_session = (OpenSession::Framework(send_queue.clone()), send_queue);
         let caller = Caller::of(&request)?;
         let default_role = caller.grant().and_then(|it| it.roles.first().cloned());
         Session::spawn(
             Framework { default_role, is_internal: caller.is_internal },
             self.engine.clone(),
-            peer,
+            open_session,
             self.heartbeat_interval,
             request,
         )?;
@@ -43,12 +43,13 @@ impl Scheduler for SchedulerService {
 }
 
 struct Framework {
-    /// The first of its token's.
+    /// The first role of the caller's token.
     default_role: Option<allot_model::RoleName>,
     is_internal: bool,
 }
 
-/// The master's own frameworks act on their notes with an admin's rights, so nobody else may be one.
+/// Reserves the names `allot.*`. The master's own frameworks have them, and act on their stored
+/// notes with an admin's rights.
 pub(crate) fn check_name(call: &Call) -> Result<(), Invalid> {
     match call {
         Call::Subscribe(it) if it.info.name.as_str().starts_with("allot.") => {

@@ -1,5 +1,5 @@
-//! The life of one stream, a framework's or an agent's: passing on what it says, keeping it alive,
-//! noticing when it is of no more use, and telling the log.
+//! Serves one framework's or agent's stream: passes its messages to the core, sends heartbeats,
+//! disconnects it if it stalls, and logs its arrival and departure.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
@@ -18,8 +18,8 @@ use crate::engine_handle::{EngineHandle, EngineMessage};
 use crate::send_queue::{self, Outgoing, SendQueue};
 use crate::sessions::OpenSession;
 
-/// A peer is cut off once it has said nothing at all, or left waiting messages untouched, for this
-/// many heartbeat intervals. Beats are counted, not time, so a pause of our own is not its fault.
+/// A client is disconnected if it has sent no first message, or read none of its waiting messages,
+/// for this many heartbeat intervals. Counting ticks and not time excludes pauses of the master.
 const MAX_IDLE_BEATS: u32 = 12;
 
 /// What differs between frameworks and agents.
@@ -29,7 +29,7 @@ pub(super) trait Protocol: Send + Sync + 'static {
     const NOUN: &'static str;
     const FIRST_MESSAGE: &'static str;
 
-    /// The input for the core, or `None` for a message that has been dealt with.
+    /// The input for the core, or `None` if the message needs nothing more.
     fn decode(&self, session: SessionId, message: Self::In) -> Result<Option<Input>, Invalid>;
 }
 
@@ -40,7 +40,7 @@ pub(super) struct Session<D: Protocol> {
     send_queue: Arc<SendQueue<D::Out>>,
     from: Option<SocketAddr>,
     caller: Caller,
-    /// From the peer's first message.
+    /// The framework's name or the agent's hostname, from its first message.
     name: OnceLock<String>,
 }
 
@@ -49,23 +49,29 @@ impl<D: Protocol> Session<D> {
     pub(super) fn spawn(
         protocol: D,
         engine: EngineHandle,
-        (peer, send_queue): (OpenSession, Arc<SendQueue<D::Out>>),
+        (open_session, send_queue): (OpenSession, Arc<SendQueue<D::Out>>),
         beat: Duration,
         request: Request<Streaming<D::In>>,
     ) -> Result<(), Status> {
-        let (id, from, caller) =
-            (engine.next_session(), request.remote_addr(), Caller::of(&request)?);
+        let id = engine.next_session();
+        let from = request.remote_addr();
+        let caller = Caller::of(&request)?;
         let engine = engine.of(&caller);
         let session =
             Self { id, protocol, engine, send_queue, from, caller, name: OnceLock::new() };
-        // Each future that it is passed through keeps room for it.
+        // Boxed, because every future that it passes through would otherwise reserve space for it.
         let messages = Box::new(request.into_inner());
-        tokio::spawn(session.serve(peer, beat, messages));
+        tokio::spawn(session.serve(open_session, beat, messages));
         Ok(())
     }
 
-    async fn serve(self, peer: OpenSession, beat: Duration, messages: Box<Streaming<D::In>>) {
-        if self.engine.send(EngineMessage::Opened(self.id, peer), 0).await.is_err() {
+    async fn serve(
+        self,
+        open_session: OpenSession,
+        beat: Duration,
+        messages: Box<Streaming<D::In>>,
+    ) {
+        if self.engine.send(EngineMessage::Opened(self.id, open_session), 0).await.is_err() {
             return;
         }
         let error = tokio::select! {
@@ -88,19 +94,20 @@ impl<D: Protocol> Session<D> {
         }
     }
 
-    /// Passes messages on until the peer hangs up or says something malformed.
+    /// Passes messages to the core until the client disconnects or sends a malformed one.
     async fn listen(&self, messages: Box<Streaming<D::In>>) -> Result<(), Status> {
         let mut batch = InputBatch::new(&self.engine, self.id);
         let awaits_teardown = self.read(messages, &mut batch).await;
         batch.send().await?;
         if awaits_teardown? {
-            // It has no more to say, and still wants its answer. The core ends the stream.
+            // The client has closed its side, but still expects the answer. The core ends the
+            // stream.
             std::future::pending::<()>().await;
         }
         Ok(())
     }
 
-    /// Returns whether the peer has asked for its teardown.
+    /// Returns whether the client has asked for a teardown.
     async fn read(
         &self,
         mut messages: Box<Streaming<D::In>>,
@@ -143,11 +150,13 @@ impl<D: Protocol> Session<D> {
         Ok(awaits_teardown)
     }
 
-    /// Sends heartbeats until the stream is closed, or closes it. Returns the stream's error.
+    /// Sends heartbeats until the stream closes, and closes it if it stalls. Returns its error.
     async fn watch(&self, beat: Duration) -> Option<Status> {
         let mut beats = tokio::time::interval_at(Instant::now() + beat, beat);
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut announced, mut taken, mut idle_beats) = (false, 0, 0);
+        let mut announced = false;
+        let mut taken = 0;
+        let mut idle_beats = 0;
         loop {
             let is_beat = tokio::select! {
                 () = self.send_queue.changed() => false,
@@ -186,7 +195,7 @@ impl<D: Protocol> Session<D> {
         }
     }
 
-    /// Frees the last messages of a closed stream if the peer does not take them.
+    /// Waits for the client to read the rest of a closed stream, and discards that if it stalls.
     async fn drain(&self, beat: Duration) {
         let mut taken = None;
         loop {
@@ -238,7 +247,7 @@ impl<D: Protocol> Session<D> {
     }
 }
 
-/// The next message, or `None` once the peer is gone.
+/// The next message, or `None` once the client has gone.
 async fn next<T>(messages: &mut Streaming<T>) -> Result<Option<T>, Status> {
     match messages.message().await {
         Ok(message) => Ok(message),

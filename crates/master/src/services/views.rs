@@ -1,4 +1,4 @@
-//! The core's views as messages.
+//! Converts the core's views to gRPC messages.
 
 use std::sync::Arc;
 

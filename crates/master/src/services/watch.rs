@@ -9,7 +9,8 @@ use super::streams::{POLL_INTERVAL, Sender};
 use super::{PAGE_BYTES, views};
 use crate::engine_handle::EngineHandle;
 
-/// Half of a tenant's room for reads, so that watchers cannot keep listings and health checks out of it.
+/// The most concurrent watchers: half of the read quota, which leaves room for listings and health
+/// checks.
 pub(super) const WATCHERS: usize = crate::engine_handle::READS / 2;
 
 /// Returns when the master stops or the watcher leaves.
@@ -18,13 +19,15 @@ pub(super) async fn feed(
     stream: Sender<v1::AgentChanges>,
 ) -> Result<(), Status> {
     let left = |_| Status::cancelled("the watcher has left");
-    let (mut cursor, mut is_current) = (WatchCursor::default(), false);
+    let mut cursor = WatchCursor::default();
+    let mut is_current = false;
     loop {
         drop(stream.reserve().await.map_err(left)?);
         let changes = engine.read(move |at| Ok(at.core.watch_agents(at.now, cursor))).await?;
         let is_news = changes.reset || !changes.removed.is_empty() || !changes.agents.is_empty();
         let must_tell = is_news || !is_current;
-        (cursor, is_current) = (changes.cursor, changes.caught_up);
+        cursor = changes.cursor;
+        is_current = changes.caught_up;
         if must_tell {
             for message in split(message(changes), PAGE_BYTES) {
                 stream.reserve().await.map_err(left)?.send(Ok(message));
@@ -45,11 +48,13 @@ fn message(changes: AgentChanges) -> v1::AgentChanges {
     }
 }
 
-/// Messages that together mean the same. Only a lone agent may take one above `most` bytes.
+/// Splits a message into parts of at most `most` bytes. A single agent may exceed that.
 fn split(mut whole: v1::AgentChanges, most: usize) -> Vec<v1::AgentChanges> {
     let agents = std::mem::take(&mut whole.agents);
     let caught_up = std::mem::take(&mut whole.caught_up);
-    let (mut parts, mut bytes, mut part) = (Vec::new(), whole.encoded_len(), whole);
+    let mut parts = Vec::new();
+    let mut bytes = whole.encoded_len();
+    let mut part = whole;
     for agent in agents {
         let size = agent.encoded_len();
         let size = 1 + prost::length_delimiter_len(size) + size;

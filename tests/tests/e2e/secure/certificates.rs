@@ -74,7 +74,7 @@ fn an_operators_own_ca_works_through_an_intermediate_and_is_verified_in_full() {
     fails_with(cluster.init("--renew"), "a CA of your own");
 
     install(&cluster, &intermediate, now - year);
-    cluster.masters[0].process().wait_for_output("are of no use: cert.pem expired at");
+    cluster.masters[0].process().wait_for_output("cannot be used: cert.pem expired at");
     cluster.admin("status").success();
     cluster.restart_master(0);
     fails_with(cluster.admin("status"), "expired at");

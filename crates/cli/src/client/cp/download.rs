@@ -1,4 +1,4 @@
-//! Writes what a sandbox holds to this machine. The names come from a task, and are not trusted.
+//! Copies files from a sandbox to this machine. File names come from the task, and are not trusted.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -19,7 +19,7 @@ const UNREADABLE: &str = "it is a link or a special file, or its name is not UTF
 /// Holds the function that reads one path of the sandbox from an offset.
 pub struct Download<Read>(pub Read);
 
-/// Where something is in the sandbox, and where it goes.
+/// A path in the sandbox, and its local destination.
 type Move = (String, PathBuf);
 
 fn kind(part: &Part) -> Kind {
@@ -27,7 +27,7 @@ fn kind(part: &Part) -> Kind {
 }
 
 impl<Read: AsyncFn(&str, u64) -> Result<Part, Error>> Download<Read> {
-    /// Copies `path`, and names the copy as `cp -r` would. Returns how much was skipped.
+    /// Copies `path`, and names the copy as `cp -r` would. Returns how many files were skipped.
     pub async fn copy(&self, path: &str, destination: &Path) -> anyhow::Result<u64> {
         let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
         let names_the_contents = path.trim_end_matches('/').ends_with("/.");
@@ -35,7 +35,7 @@ impl<Read: AsyncFn(&str, u64) -> Result<Part, Error>> Download<Read> {
         let first = self.0(&path, 0).await?;
         let target = match parts.last() {
             Some(name) if destination.is_dir() && !names_the_contents => destination.join(name),
-            // The user chose this very name, so a link here is followed.
+            // The user gave this exact path, so a link here is followed.
             _ => destination.canonicalize().unwrap_or_else(|_| destination.into()),
         };
         ensure!(
@@ -44,7 +44,8 @@ impl<Read: AsyncFn(&str, u64) -> Result<Part, Error>> Download<Read> {
             target.display()
         );
 
-        let (mut pending, mut skipped) = (Vec::new(), 0);
+        let mut pending = Vec::new();
+        let mut skipped = 0;
         let mut skip = |path: &str, why: &str| {
             tracing::warn!("{}", escaped(&format!("skipped {path}: {why}")));
             skipped += 1;
@@ -98,11 +99,16 @@ impl<Read: AsyncFn(&str, u64) -> Result<Part, Error>> Download<Read> {
         Ok(())
     }
 
-    /// By name, since a directory that changes between pages may list one twice.
+    /// A directory's entries. A map, because one that changes between pages may list an entry
+    /// twice.
     async fn entries(&self, path: &str, mut part: Part) -> anyhow::Result<BTreeMap<String, Kind>> {
-        let (mut entries, mut offset) = (BTreeMap::new(), 0);
+        let mut entries = BTreeMap::new();
+        let mut offset = 0;
         loop {
-            ensure!(part.last || !part.entries.is_empty(), "the agent's listing makes no progress");
+            ensure!(
+                part.last || !part.entries.is_empty(),
+                "the agent sent an empty page of the directory"
+            );
             offset += part.entries.len();
             ensure!(
                 offset <= ENTRIES_IN_A_DIRECTORY,
@@ -116,9 +122,9 @@ impl<Read: AsyncFn(&str, u64) -> Result<Part, Error>> Download<Read> {
         }
     }
 
-    /// The copy gets its name only once it is whole.
+    /// Writes to a temporary file, which is renamed once it is complete.
     async fn file(&self, path: &str, mut part: Part, target: &Path) -> anyhow::Result<()> {
-        // A rename would put a plain file in the place of /dev/null, or of a link.
+        // The rename would replace /dev/null or a link with a plain file.
         if target.symlink_metadata().is_ok_and(|found| !found.is_file()) {
             bail!("{} is in the way, and is not a plain file", target.display());
         }
@@ -133,7 +139,7 @@ impl<Read: AsyncFn(&str, u64) -> Result<Part, Error>> Download<Read> {
         loop {
             copy.write_all(&part.data).with_context(cannot_write)?;
             offset += part.data.len() as u64;
-            // A file that keeps growing would otherwise never be done.
+            // Stop at the first size seen, or a growing file would never be done.
             if offset >= info.size {
                 break;
             }
@@ -145,7 +151,7 @@ impl<Read: AsyncFn(&str, u64) -> Result<Part, Error>> Download<Read> {
     }
 }
 
-/// Before the umask. A private file that is replaced stays private.
+/// The copy's mode before the umask. A private file that is replaced stays private.
 fn mode(target: &Path, executable: bool) -> u32 {
     let plain = target.metadata().map_or(0o666, |found| found.permissions().mode() & 0o666);
     if executable { plain | (plain & 0o444) >> 2 } else { plain }

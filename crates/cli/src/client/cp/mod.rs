@@ -39,7 +39,7 @@ fn source(text: &str) -> Result<(String, String), &'static str> {
         "expected TASK:PATH, such as web-1:out.txt; to send a file to a task, use allot run --file",
     )?;
     if path.starts_with('/') || path.split('/').any(|part| part == "..") {
-        return Err("name a place inside the sandbox, with no leading '/' and no '..'");
+        return Err("give a path inside the sandbox, with no leading '/' and no '..'");
     }
     Ok((task.into(), path.into()))
 }
@@ -50,7 +50,7 @@ pub async fn copy(
 ) -> anyhow::Result<()> {
     let id: TaskId = operator.task(&task).await?.id.parse()?;
     let download = Download(async |path: &str, offset| operator.read_file(&id, path, offset).await);
-    // Caught, so that the file under way is removed.
+    // Catch signals, so that the temporary file is removed.
     let mut signals = StopSignals::catch()?.and_hangup()?;
     let skipped = tokio::select! {
         skipped = download.copy(&path, &destination) => skipped?,

@@ -1,4 +1,4 @@
-//! Downloads from a mock sandbox that answers as no sound agent would.
+//! Downloads from a mock sandbox that gives answers which a correct agent would not.
 
 use std::fs;
 use std::path::Path;

@@ -18,7 +18,7 @@ pub async fn describe(operator: &Operator, agents: &[String]) -> Result<Vec<Stri
 
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for task in &tasks {
-        // Anyone can set the label.
+        // Check the framework too, because anyone can set the label.
         let job = jobs.iter().position(|job| {
             task.labels.get(JOB_LABEL) == Some(&job.name) && task.framework_name == job.framework
         });

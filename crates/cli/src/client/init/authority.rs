@@ -11,14 +11,15 @@ use rcgen::{
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const CA_DAYS: u32 = 20 * 365;
 
-/// All but its dates follows from its key, so the key is enough to sign again.
+/// A CA's key. Its certificate follows from the key except for the dates, so only the key is needed
+/// to sign again.
 pub struct Authority(pub KeyPair);
 
 fn params(name: &str, hosts: Vec<String>, days: u32) -> anyhow::Result<CertificateParams> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    // From yesterday, for machines whose clocks are behind.
+    // Valid from yesterday, for machines whose clocks are behind.
     params.not_before = (SystemTime::now() - DAY).into();
     params.not_after = (SystemTime::now() + DAY * days).into();
     Ok(params)
@@ -49,7 +50,7 @@ impl Authority {
     /// A master's certificate, in PEM.
     pub fn sign(&self, host: &str, key: &KeyPair, days: u32) -> anyhow::Result<String> {
         let mut params = params("Allot master", vec![host.into()], days)?;
-        // rcgen would derive it from the key, which a renewal keeps.
+        // rcgen would derive the serial number from the key, which stays the same in a renewal.
         params.serial_number = Some(uuid::Uuid::new_v4().as_bytes().to_vec().into());
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];

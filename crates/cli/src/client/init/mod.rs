@@ -47,7 +47,7 @@ pub struct Args {
     /// Sign new certificates with the same CA, for --masters or else for all
     #[arg(long, conflicts_with = "new_admin")]
     renew: bool,
-    /// Make another admin token, for one that is lost
+    /// Make another admin token, to replace a lost one
     #[arg(long)]
     new_admin: bool,
     /// Your own CA's certificate, in PEM; you then add each master's cert.pem and key.pem
@@ -59,7 +59,7 @@ pub struct Args {
     days: u32,
 }
 
-/// Files by their path in the directory. Nothing is written until all are made.
+/// The files to write, by relative path. Nothing is written until all of them are ready.
 type Plan = Vec<(PathBuf, Vec<u8>)>;
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
@@ -75,7 +75,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     output::line(steps)
 }
 
-/// Privately, and whole or not at all: a master may be reading it.
+/// Writes a private file atomically, because a master may be reading it.
 fn write(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     let dir = path.parent().unwrap_or(Path::new("."));
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
@@ -92,7 +92,7 @@ fn hosts(masters: &Masters) -> anyhow::Result<BTreeSet<&str>> {
         let is_unspecified = host.parse::<std::net::IpAddr>().is_ok_and(|it| it.is_unspecified());
         ensure!(
             ServerName::try_from(host).is_ok() && !is_unspecified,
-            "--masters: {host:?} is no name or address that a client could dial"
+            "--masters: {host:?} is not a name or address that a client could dial"
         );
     }
     Ok(hosts)
@@ -116,10 +116,12 @@ fn admin_config(masters: &Masters, token: &Token) -> (PathBuf, Vec<u8>) {
 }
 
 fn create_cluster(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, String)> {
-    let (dir, hosts) = (args.dir.display(), hosts(masters)?);
+    let dir = args.dir.display();
+    let hosts = hosts(masters)?;
     ensure!(
         !fs::read_dir(&args.dir).is_ok_and(|mut entries| entries.next().is_some()),
-        "{dir} is not empty, and is left as it is; name a new directory, or use --renew or --new-admin"
+        "{dir} is not empty, and is left as it is; name a new directory, or use --renew or \
+         --new-admin"
     );
     let (authority, ca) = match &args.ca {
         Some(path) => (None, read_public(path)?),
@@ -154,11 +156,13 @@ fn create_cluster(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, Strin
     }
     let own_part = match authority {
         Some(_) => format!(
-            "Keep {dir} safe and off the masters: its {CA_KEY_FILE} renews the certificates, which last {} days.",
+            "Keep {dir} safe and off the masters: its {CA_KEY_FILE} renews the certificates, \
+             which last {} days.",
             args.days
         ),
         None => format!(
-            "Before that, put {CERTIFICATE_FILE} (the master's certificate, then any intermediate ones) and {KEY_FILE} (mode 600) into each master's directory."
+            "Before that, put {CERTIFICATE_FILE} (the master's certificate, then any intermediate \
+             ones) and {KEY_FILE} (mode 600) into each master's directory."
         ),
     };
     let peers =
@@ -177,7 +181,7 @@ fn create_cluster(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, Strin
     Ok((plan, steps))
 }
 
-/// A master keeps its key, so that a renewal is one file.
+/// Signs a master's certificate. An existing key is kept, so that a renewal changes only one file.
 fn certify(args: &Args, authority: &Authority, host: &str, plan: &mut Plan) -> anyhow::Result<()> {
     let own = Path::new(host);
     let key = match args.dir.join(own).join(KEY_FILE) {
@@ -197,9 +201,9 @@ fn read_key(path: &Path) -> anyhow::Result<KeyPair> {
     key.ok().with_context(|| format!("{} is not a private key in PEM", path.display()))
 }
 
-/// What an earlier `allot init` has left.
+/// A directory that an earlier `allot init` has made.
 struct ExistingDir {
-    /// With those on the command line.
+    /// The masters listed there, and those on the command line.
     masters: Masters,
     ca: Vec<u8>,
     /// A master's directory, with the files that all masters share.
@@ -208,7 +212,8 @@ struct ExistingDir {
 
 impl ExistingDir {
     fn read(args: &Args) -> anyhow::Result<Self> {
-        let (dir, list) = (args.dir.display(), args.dir.join(MASTERS_FILE));
+        let dir = args.dir.display();
+        let list = args.dir.join(MASTERS_FILE);
         let text = read_public(&list)
             .with_context(|| format!("{dir} is not a directory that `allot init` has made"))?;
         let known: Masters =
@@ -227,7 +232,8 @@ impl ExistingDir {
 }
 
 fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
-    let (existing, key_path) = (ExistingDir::read(args)?, args.dir.join(CA_KEY_FILE));
+    let existing = ExistingDir::read(args)?;
+    let key_path = args.dir.join(CA_KEY_FILE);
     let authority = key_path.exists().then(|| read_key(&key_path).map(Authority)).transpose()?;
     if let Some(authority) = &authority {
         let name = authority.name();
@@ -239,8 +245,8 @@ fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
             key_path.display()
         );
     }
-    let (hosts, mut plan) =
-        (hosts(args.masters.as_ref().unwrap_or(&existing.masters))?, Plan::new());
+    let hosts = hosts(args.masters.as_ref().unwrap_or(&existing.masters))?;
+    let mut plan = Plan::new();
     for host in &hosts {
         for name in [CA_FILE, PEER_TOKEN_FILE, ADMIN_HASHES_FILE] {
             if !args.dir.join(host).join(name).exists() {
@@ -253,7 +259,8 @@ fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
     }
     ensure!(
         !plan.is_empty(),
-        "there is no {}; with a CA of your own, replace each master's {CERTIFICATE_FILE} and {KEY_FILE} yourself",
+        "there is no {}; with a CA of your own, replace each master's {CERTIFICATE_FILE} and \
+         {KEY_FILE} yourself",
         key_path.display()
     );
     plan.push((MASTERS_FILE.into(), format!("{}\n", existing.masters).into()));
@@ -264,7 +271,8 @@ fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
             args.days
         ),
         None => format!(
-            "there is no {CA_KEY_FILE}, so put {CERTIFICATE_FILE} and {KEY_FILE} from your own CA into:{listed}"
+            "there is no {CA_KEY_FILE}, so put {CERTIFICATE_FILE} and {KEY_FILE} from your own CA \
+             into:{listed}"
         ),
     };
     Ok((plan, steps))
@@ -273,7 +281,8 @@ fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
 fn new_admin(args: &Args) -> anyhow::Result<(Plan, String)> {
     let existing = ExistingDir::read(args)?;
     let admin = Token::generate().with_pin(Some(first_pin(&existing.ca, &args.dir.join(CA_FILE))?));
-    let (mut plan, config) = (Plan::new(), args.dir.join(ADMIN_FILE));
+    let mut plan = Plan::new();
+    let config = args.dir.join(ADMIN_FILE);
     if config.exists() {
         plan.push((format!("admin-before-{}.toml", admin.id()).into(), read_public(&config)?));
     }
@@ -288,7 +297,7 @@ fn new_admin(args: &Args) -> anyhow::Result<(Plan, String)> {
     let steps = format!(
         "made admin token {} in {}. Next:\n\
          1. Copy {ADMIN_HASHES_FILE} to each master, and restart them one at a time:{}\n\
-         2. End the lost token, with `allot token list` and `allot token revoke ID`.",
+         2. Revoke the lost token, with `allot token list` and `allot token revoke ID`.",
         admin.id(),
         config.display(),
         listed(&args.dir, &hosts),

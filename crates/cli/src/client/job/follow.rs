@@ -1,4 +1,5 @@
-//! Waiting for the outcome of a change, with a line for each step on the way.
+//! `--wait` for `allot job`: polls a job until a change has succeeded or failed, and prints its
+//! progress.
 
 use std::time::{Duration, Instant};
 
@@ -11,12 +12,12 @@ use crate::client::output;
 use crate::failure::escaped;
 
 const POLL: Duration = Duration::from_millis(100);
-/// Progress within one state is told at most this often.
+/// Progress within one state is printed at most this often.
 const PACE: Duration = Duration::from_secs(1);
-/// A job that has not moved for this long is explained.
+/// After this long without progress, the reason for the wait is printed.
 const STALL: Duration = Duration::from_secs(3);
 const MASTER_TIMEOUT: Duration = Duration::from_secs(600);
-/// A service is tried for ever. Whoever waits for it gives up after this many failures in a row.
+/// A service retries for ever, so `--wait` gives up after this many failures in a row.
 const FAILURES: u32 = 3;
 
 /// What is waited for.
@@ -25,19 +26,20 @@ pub enum Goal {
     Revision(u64),
     /// The end of a cron job's run.
     Run(u64),
-    /// That it has stopped, or is gone.
+    /// The job has stopped, or has been removed.
     Stopped,
 }
 
-/// Whether other work replaced that of a batch job's revision before any index took it up.
+/// Whether a batch job's revision was replaced before any index ran under it.
 fn was_passed_over(job: &api::JobView, revision: u64) -> bool {
     let mut ran = job.runs.iter().flat_map(|run| &run.revisions);
     job.work_changed_in_revision > revision && ran.all(|it| it.revision != revision)
 }
 
-/// `None` while the job is on its way.
+/// `None` while the outcome is still open.
 fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
-    let (name, is_service) = (&job.name, job.kind() == api::JobKind::Service);
+    let name = &job.name;
+    let is_service = job.kind() == api::JobKind::Service;
     let keeps_failing =
         job.instances.iter().any(|it| it.failures >= FAILURES && it.task_id.is_empty());
     let failed = || Err(anyhow!("{}; {}", headline(job), job.last_failure));
@@ -61,7 +63,8 @@ fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
         }
         (Goal::Revision(revision), JobState::Succeeded) if was_passed_over(job, revision) => {
             Err(anyhow!(
-                "revision {revision} of {name} never ran: the job has since been changed, to revision {}",
+                "revision {revision} of {name} never ran: the job has since been changed, to \
+                 revision {}",
                 job.revision
             ))
         }
@@ -69,17 +72,19 @@ fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
         (_, JobState::Succeeded | JobState::Scheduled) => Ok(()),
         (_, JobState::Failed) => failed(),
         _ if is_service && keeps_failing && job.update.is_none() => Err(anyhow!(
-            "{name} keeps failing, and is tried until you stop it; {}",
+            "{name} keeps failing, and is retried until you stop it; {}",
             job.last_failure
         )),
         _ => return None,
     })
 }
 
-/// Fails if the job does.
+/// Waits for `goal`. Fails if the job fails.
 pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyhow::Result<()> {
     let tell = |line: &str| output::note(escaped(line));
-    let (mut told, mut told_at, mut is_explained) = (None, Instant::now(), false);
+    let mut told = None;
+    let mut told_at = Instant::now();
+    let mut is_explained = false;
     let mut heard_at = Instant::now();
     loop {
         let job = match operator.job(name).await {
@@ -96,7 +101,7 @@ pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyho
             {
                 return Err(error.into());
             }
-            // Only other jobs begin with its name.
+            // The job no longer exists. The name may have matched other jobs as a prefix.
             _ if goal == Goal::Stopped => return output::line(format_args!("{name} is removed")),
             _ => bail!("{name} has been removed"),
         };
@@ -109,7 +114,9 @@ pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyho
             told.0 != now.0 || (*told != now && told_at.elapsed() >= PACE)
         }) {
             tell(&now.1)?;
-            (told, told_at, is_explained) = (Some(now), Instant::now(), false);
+            told = Some(now);
+            told_at = Instant::now();
+            is_explained = false;
         } else if told_at.elapsed() >= STALL && !std::mem::replace(&mut is_explained, true) {
             super::why_waiting(operator, &job)
                 .await

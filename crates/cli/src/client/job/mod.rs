@@ -55,13 +55,13 @@ pub enum Operation {
     /// Show one job, with its instances or indices
     #[command(after_help = "Examples:\n  allot job status web")]
     Status(Reading),
-    /// Print the addresses of a service's healthy instances, one instance to a line
+    /// Print the addresses of a service's healthy instances, one instance per line
     #[command(after_help = "Examples:\n  curl $(allot job endpoints web | head -1)")]
     Endpoints(Reading),
     /// Print the output of the latest task of one index
     #[command(after_help = "Examples:\n  allot job logs web\n  allot job logs -f thumbnails 17")]
     Logs {
-        /// Go on printing until that task ends
+        /// Keep printing until that task ends
         #[arg(short, long)]
         follow: bool,
         /// A job's name, or a unique prefix
@@ -80,10 +80,10 @@ pub enum Operation {
     /// Replace a service's instances, retry a batch job's failed indices, or run a cron job now
     #[command(after_help = "Examples:\n  allot job restart web --wait")]
     Restart(Changing),
-    /// End an update, or go back to the description before it
+    /// Cancel an update in progress, or go back to the previous revision
     #[command(after_help = "Examples:\n  allot job rollback web --wait")]
     Rollback(Changing),
-    /// Kill a job's tasks; `run` or `restart` goes on from there
+    /// Kill a job's tasks; `run` or `restart` resumes the job
     #[command(after_help = "Examples:\n  allot job stop web")]
     Stop(Changing),
     /// Kill a job's tasks, and forget the job
@@ -93,7 +93,7 @@ pub enum Operation {
 
 #[derive(clap::Args)]
 pub struct Wait {
-    /// Show progress until there is an outcome, and exit with 1 if that is a failure
+    /// Show progress until the change succeeds or fails, and exit with 1 if it fails
     #[arg(short, long)]
     wait: bool,
 }
@@ -108,7 +108,7 @@ pub struct Reading {
 
 #[derive(clap::Args)]
 pub struct Changing {
-    /// A job's whole name
+    /// A job's exact name
     name: String,
     #[command(flatten)]
     wait: Wait,
@@ -145,15 +145,16 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
     let goal = match (change, view.runs.first()) {
         (JobChange::Stop | JobChange::Remove, _) => Goal::Stopped,
         (JobChange::Scale(_) | JobChange::Rollback, _) if is_stopped => Goal::Stopped,
-        // Unless the run began with this change, it is queued.
+        // If the latest run did not begin with this restart, the new run is queued after it.
         (JobChange::Restart, Some(run)) if view.kind() == api::JobKind::Cron => {
             Goal::Run(run.number + u64::from(run.started_unix_micros != view.changed_unix_micros))
         }
         _ => Goal::Revision(view.revision),
     };
-    match job.wait.wait {
-        true => follow::until_settled(operator, &view.name, goal).await,
-        false => output::line(escaped(&headline(&view))),
+    if job.wait.wait {
+        follow::until_settled(operator, &view.name, goal).await
+    } else {
+        output::line(escaped(&headline(&view)))
     }
 }
 
@@ -180,8 +181,8 @@ pub async fn explanation(
     operator: &Operator,
     job: &api::JobView,
 ) -> Result<api::ExplainResponse, allot_sdk::Error> {
-    let (mut found, prefix) =
-        (operator.explain(&job.framework).await?, format!("submit.{}.", job.name));
+    let mut found = operator.explain(&job.framework).await?;
+    let prefix = format!("submit.{}.", job.name);
     found.demands.retain(|it| it.demand.as_ref().is_some_and(|it| it.key.starts_with(&prefix)));
     Ok(found)
 }

@@ -1,4 +1,4 @@
-//! What running a job file changes, in words and as JSON.
+//! Prints what running a job file would change.
 
 use allot_json::job::Plan;
 use allot_json::non_empty;
@@ -8,7 +8,8 @@ use allot_sdk::api;
 use crate::client::output::{self, Format};
 
 pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow::Result<()> {
-    let (name, is_cron) = (&spec.name, matches!(spec.kind, Some(api::job_spec::Kind::Cron(_))));
+    let name = &spec.name;
+    let is_cron = matches!(spec.kind, Some(api::job_spec::Kind::Cron(_)));
     if format.json {
         return output::json(&Plan::new(name.clone(), plan.clone()));
     }
@@ -34,17 +35,21 @@ pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow:
         non_empty(effects.join(", ")).unwrap_or("no task to start or stop".into())
     )];
     lines.extend(plan.differences.iter().map(|it| {
-        match it.before.is_empty() && it.after.is_empty() {
-            true => format!("  {}: changed", it.key),
-            false => format!("  {}: {} -> {}", it.key, it.before, it.after),
+        if it.before.is_empty() && it.after.is_empty() {
+            format!("  {}: changed", it.key)
+        } else {
+            format!("  {}: {} -> {}", it.key, it.before, it.after)
         }
     }));
-    lines.extend(plan.room.filter(|_| plan.needed != 0).map(|room| match room >= plan.needed {
-        true => format!("It fits: there is room for {room}, and it needs {}.", plan.needed),
-        false => format!(
-            "It does not fit at once: there is room for {room} of {}. Cause: {}",
-            plan.needed, plan.obstacle
-        ),
+    lines.extend(plan.room.filter(|_| plan.needed != 0).map(|room| {
+        if room >= plan.needed {
+            format!("It fits: there is room for {room}, and it needs {}.", plan.needed)
+        } else {
+            format!(
+                "It does not fit at once: there is room for {room} of {}. Cause: {}",
+                plan.needed, plan.obstacle
+            )
+        }
     }));
     output::escaped_lines(lines)
 }

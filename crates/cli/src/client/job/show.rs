@@ -7,7 +7,7 @@ use allot_sdk::api;
 
 use crate::client::output::{self, Column, Format};
 
-/// A table shows no more instances than this, and no more ranges in one line.
+/// The most instances in the table, and the most index ranges in one line.
 const ROWS: usize = 50;
 const RANGES: usize = 20;
 
@@ -73,7 +73,7 @@ fn revisions_text(run: &Run) -> String {
     run.revisions.iter().map(text).collect::<Vec<_>>().join("; ")
 }
 
-/// `waits` says why its tasks do not start.
+/// `waits` says why the job's tasks are not starting, if they are not.
 pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyhow::Result<()> {
     let job = Job::from(view);
     if format.json {

@@ -25,8 +25,9 @@ pub fn table(agents: &[api::AgentView]) -> anyhow::Result<Vec<u8>> {
     let mut csv = csv::Writer::from_writer(Vec::new());
     csv.write_record(["name", "resources", "count", "attributes", "executor_overhead"])?;
     for (info, reserved) in rows {
-        // Agents may share a hostname, and rows may not.
-        let (mut name, mut number) = (cells::name(info.hostname.as_str()), 1);
+        // Agents may share a hostname, but row names must be unique.
+        let mut name = cells::name(info.hostname.as_str());
+        let mut number = 1;
         while !names.insert(name.clone()) {
             number += 1;
             name = format!("{}_{number}", cells::name(info.hostname.as_str()));
@@ -44,10 +45,11 @@ pub fn table(agents: &[api::AgentView]) -> anyhow::Result<Vec<u8>> {
     Ok(csv.into_inner()?)
 }
 
-/// In the text form a role's entries come on top of the plain ones, and name each port and device.
+/// Writes resources as `--resources` takes them. There, reservations are in addition to the
+/// unreserved amounts, and must name each port and device.
 fn resources(mut left: Resources, reserved: &[(String, Resources)]) -> String {
     let mut by_role = BTreeMap::<&str, Resources>::new();
-    // The named come first, or a count might take the very port that a later one names.
+    // Take named ports and devices first, or a count might pick one that another reservation names.
     let named = reserved.iter().map(|(role, all)| (role, all.named()));
     let counted = reserved.iter().map(|(role, all)| (role, all.lacking(&all.named())));
     for (role, part) in named.chain(counted) {

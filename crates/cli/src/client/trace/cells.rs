@@ -1,14 +1,14 @@
-//! Users' text as cells that a spreadsheet does not take for formulas.
+//! Escapes users' text for CSV cells, so that a spreadsheet does not run it as a formula.
 
 use crate::failure::escaped;
 
-/// A name that must still be valid when it is read back. Of the characters that start a formula,
-/// only `@` can start one.
+/// Escapes a name so that it stays a valid name. `@` is the only formula prefix that a name can
+/// have.
 pub fn name(name: &str) -> String {
     if name.starts_with('@') { format!("_{name}") } else { name.into() }
 }
 
-/// Any text. In many locales a spreadsheet starts a new cell after each semicolon too.
+/// Escapes any text. In many locales a spreadsheet also starts a new cell after each semicolon.
 pub fn text(text: &str) -> String {
     let guard = |part: &str| {
         let is_formula = part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']);

@@ -1,4 +1,4 @@
-//! Writes the files of an export. None gets its name before all are whole.
+//! Writes the files of an export. They are renamed into place only once all are complete.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -31,7 +31,7 @@ pub fn write(dir: &Path, files: &[(&str, Vec<u8>)], force: bool) -> anyhow::Resu
 }
 
 fn draft(dir: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
-    // Less the umask, as for any new file.
+    // The umask still applies, as for any new file.
     let usual = Permissions::from_mode(0o666);
     let mut file = tempfile::Builder::new().permissions(usual).tempfile_in(dir)?;
     file.write_all(bytes)?;

@@ -1,4 +1,5 @@
-//! `allot trace export`: a live cluster's history, agents and settings, as files that replay.
+//! `allot trace export`: writes a cluster's task history, agents and settings as input for `allot
+//! sim`.
 
 mod agents;
 mod cells;
@@ -37,9 +38,10 @@ pub enum Operation {
 pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
     let Operation::Export { dir, force } = operation;
     let tasks = operator.tasks(TaskQuery::default()).await?;
-    // After the tasks, so that its time is later than every launch.
+    // Read after the tasks, so that its time is later than every launch.
     let status = operator.status().await?;
-    let (agents, roles) = (operator.agents().await?, operator.roles().await?);
+    let agents = operator.agents().await?;
+    let roles = operator.roles().await?;
     let trace = tasks::table(&tasks, status.time_unix_micros)?;
     ensure!(trace.rows != 0, "the master remembers no task that can be replayed; run some first");
     ensure!(!agents.is_empty(), "the cluster has no agent to replay its tasks on; start one first");
@@ -52,14 +54,15 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
     files::write(&dir, &files, force)?;
 
     let shown = |path: PathBuf| escaped(&path.to_string_lossy());
-    let (rows, hosts) = (counted(trace.rows, "task"), counted(agents.len(), "agent"));
+    let rows = counted(trace.rows, "task");
+    let hosts = counted(agents.len(), "agent");
     output::line(format_args!("wrote {rows} and {hosts} to {}", shown(dir.clone())))?;
     for (count, what) in [
         (trace.running, "still running, and written with the time so far"),
         (status.waiting_tasks, "left out, as still waiting"),
         (trace.unstarted, "left out, as never started"),
         (trace.cut_short, "left out, as revoked or lost"),
-        (trace.undeclared, "written as submitted at the launch, for want of a declared demand"),
+        (trace.undeclared, "written as submitted at the launch, because no demand was declared"),
     ] {
         if count != 0 {
             output::line(format_args!("  {} {what}", counted(count, "task")))?;

@@ -9,7 +9,7 @@ use allot_sdk::api;
 
 use super::{AGENTS, TRACE, cells};
 
-/// JSON's escapes are all TOML's too.
+/// Quotes a string for TOML, which accepts every JSON escape.
 fn quoted(text: impl ToString) -> serde_json::Value {
     text.to_string().into()
 }

@@ -24,7 +24,8 @@ pub struct Trace {
 
 /// `now` is by the master's clock.
 pub fn table(tasks: &[api::TaskView], now: u64) -> anyhow::Result<Trace> {
-    let (mut trace, mut rows) = (Trace::default(), Vec::new());
+    let mut trace = Trace::default();
+    let mut rows = Vec::new();
     for task in tasks {
         let end = task.status.as_ref().filter(|status| has_ended(status));
         trace.ended += u64::from(end.is_some());
@@ -32,9 +33,10 @@ pub fn table(tasks: &[api::TaskView], now: u64) -> anyhow::Result<Trace> {
             trace.unstarted += 1;
             continue;
         };
-        // Each span is by one clock: an agent's for a start and an end, and else the master's.
+        // Never mix clocks: the start and end are by the agent's, the launch and `now` by the
+        // master's.
         let duration = match end {
-            // Its framework runs it again, and that attempt stands for the work.
+            // Its framework reruns it, and the rerun is what goes into the trace.
             Some(end) if matches!(end.state(), TaskState::Revoked | TaskState::Lost) => {
                 trace.cut_short += 1;
                 continue;
@@ -62,13 +64,16 @@ pub fn table(tasks: &[api::TaskView], now: u64) -> anyhow::Result<Trace> {
 
 fn row(submit: u64, duration: u64, task: &api::TaskView) -> anyhow::Result<[String; 13]> {
     let given = Resources::try_from(task.resources.clone().unwrap_or_default())?;
-    let (amounts, gpus) = (given.amounts(), ResourceName::gpus());
+    let amounts = given.amounts();
+    let gpus = ResourceName::gpus();
     let others =
         amounts.map(|name, amount| if name.is_custom() && *name != gpus { amount } else { 0 });
-    let (mut others, mut ports) = (Resources::from(others), amounts.port_count());
+    let mut others = Resources::from(others);
+    let mut ports = amounts.port_count();
     if ports > limits::PORTS_BY_COUNT {
-        // So many can be asked for only by name.
-        (others, ports) = (others.with_ports(given.ports().clone()), 0);
+        // More ports than this can only be requested by number, not by count.
+        others = others.with_ports(given.ports().clone());
+        ports = 0;
     }
     Ok([
         format_thousandths(submit / 1000),

@@ -1,4 +1,5 @@
-//! Arbitrary messages at every RPC: the master goes on, and its books balance.
+//! Sends arbitrary messages to every RPC, and checks that the master runs on with its invariants
+//! intact.
 //!
 //! Messages are made from the API's descriptors, so a new field or RPC is covered unasked. Their
 //! values are mostly such as would pass, or few would get beyond the first check.
@@ -109,7 +110,7 @@ impl Maker {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn no_message_stops_the_master_or_upsets_its_books() {
+async fn no_message_stops_the_master_or_breaks_its_invariants() {
     let mut messages = BTreeMap::new();
     descriptors()
         .iter()

@@ -1,4 +1,4 @@
-//! A whole master behind its guard, called without a socket.
+//! A whole master with its auth layer, called without a socket.
 
 mod agents;
 mod any_message;
@@ -72,7 +72,7 @@ impl Site {
             MasterRouter::new(Arc::new(config), secrets.as_ref(), token_cache.clone(), None)
                 .await
                 .unwrap();
-        let sink = token_cache.following(store.clone());
+        let sink = token_cache.wrap_sink(store.clone());
         let (leader_term, engine) =
             LeaderTerm::start(&router.config, router.metrics.clone(), Vec::new(), sink).unwrap();
         router.lead(engine.clone(), "here".into(), Records::Local(Arc::downgrade(&store))).await;
@@ -137,7 +137,7 @@ impl Site {
     }
 }
 
-/// The API's own account of itself.
+/// The API's protobuf descriptors.
 fn descriptors() -> Vec<prost_types::FileDescriptorProto> {
     <prost_types::FileDescriptorSet as prost::Message>::decode(allot_proto::API_DESCRIPTORS)
         .unwrap()

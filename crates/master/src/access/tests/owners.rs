@@ -156,7 +156,7 @@ async fn a_framework_keeps_to_its_roles_users_and_number_of_tasks_and_frameworks
 }
 
 #[tokio::test]
-async fn one_principal_cannot_read_kill_or_take_over_what_is_anothers_and_an_admins_deeds_are_logged()
+async fn one_principal_cannot_read_kill_or_take_over_what_is_anothers_and_an_admins_actions_are_logged()
  {
     let site = Site::secured().await;
     let _link = agent(&site).await;
@@ -323,7 +323,7 @@ async fn a_task_that_its_agent_refuses_opens_no_sandbox() {
 async fn a_subscription_that_was_let_in_before_a_shut_out_starts_nothing() {
     let site = Site::secured().await;
     let token = site.token("ann", TokenKind::Framework).await;
-    // With no tokens named, hers stays valid, as it seems to a call that has passed the guard.
+    // With no tokens named, hers stays valid, as it seems to a call that has passed authentication.
     let framework = Framework::subscribe(&site, &token, "a", &[]).await.unwrap();
     let command = allot_core::Command::ShutOutPrincipal {
         principal: "ann".parse().unwrap(),

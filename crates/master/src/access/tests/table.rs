@@ -35,7 +35,7 @@ fn table() -> Vec<(String, &'static str)> {
 }
 
 #[tokio::test]
-async fn each_door_opens_to_the_kinds_in_the_table_and_to_nothing_else() {
+async fn each_path_admits_the_kinds_in_the_table_and_nothing_else() {
     let (site, table) = (Site::secured().await, table());
     for (path, _) in methods() {
         assert!(table.iter().any(|row| row.0 == path), "{path} needs a rule, and a row here");

@@ -1,4 +1,4 @@
-//! An agent's trade of a join token for a credential of its own.
+//! `JoinAgent`: an agent exchanges a join token for a credential of its own.
 
 use allot_core::Command;
 use allot_model::{Invalid, JoinedAgent, TokenRecord};
@@ -9,7 +9,7 @@ use crate::access::{Caller, TokenCache, agent_credential_record};
 use crate::engine_handle::EngineHandle;
 use crate::services::invalid;
 
-/// Returns the credential once it is stored, if the caller has shown a join token.
+/// Returns the new credential once it is stored. `None` if the caller already has its own.
 pub(super) async fn join(
     engine: &EngineHandle,
     token_cache: &TokenCache,
@@ -20,7 +20,8 @@ pub(super) async fn join(
         return Err(invalid(Invalid::new("the agent has no key")));
     }
     let both = caller.token().zip(token_cache.issue(&request.key));
-    let (shown, credential) = both.ok_or_else(|| Status::unauthenticated("no token is shown"))?;
+    let (shown, credential) =
+        both.ok_or_else(|| Status::unauthenticated("the call has no token"))?;
     let is_trade = caller.has_join_token();
     let agent = JoinedAgent {
         id: agent_id_of(&request.key).parse().map_err(invalid)?,
@@ -33,13 +34,14 @@ pub(super) async fn join(
     if !is_trade && shown.id.as_str() != credential.id() {
         return Err(Status::permission_denied("the credential belongs to another agent"));
     }
-    // This is the usual case, and costs the core nothing when every agent connects at once.
+    // The usual case: nothing has changed. Skip the core, as every agent may be connecting at once.
     if shown.agent.is_some_and(|it| it.id == agent.id && it.hostname == agent.hostname) {
         return Ok(None);
     }
     if token_cache.record(&credential.id()).is_some_and(|it| it.agent.is_none()) {
         return Err(Status::already_exists(
-            "this agent's id is too like that of a token; give it an empty data directory",
+            "this agent's credential would have the same id as an existing token; give it an \
+             empty data directory",
         ));
     }
     let record = TokenRecord { agent: Some(agent), ..agent_credential_record(&credential) };

@@ -19,14 +19,14 @@ use super::{Answer, invalid};
 use crate::access::{Caller, TokenCache, wall_clock};
 use crate::engine_handle::EngineHandle;
 
-/// Past this many, a new token takes the place of the oldest that is void.
+/// The most tokens. At the limit, a new token replaces the oldest expired or revoked one.
 const TOKENS: usize = 10_000;
 const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub(crate) struct AccessService {
     engine: EngineHandle,
     token_cache: Arc<TokenCache>,
-    /// Each change is judged against the outcome of the one before.
+    /// Serialises changes, so that each is checked against the result of the one before.
     turn: Arc<Mutex<()>>,
 }
 
@@ -46,16 +46,18 @@ fn view(token: TokenRecord) -> v1::TokenView {
     }
 }
 
-/// Anyone could make an admin's token here, which would still hold once the cluster is secured.
+/// Refuses on a master without credentials. Anyone could create an admin token there, and it would
+/// still be valid after the cluster was secured.
 fn secured_caller<T>(request: &Request<T>) -> Result<Caller, Status> {
     Some(Caller::of(request)?).filter(|it| it.grant().is_some()).ok_or_else(|| {
         Status::failed_precondition(
-            "this master has no credentials, so it has no tokens; see 'allot init' and --credentials",
+            "this master has no credentials, so it has no tokens; see 'allot init' and \
+             --credentials",
         )
     })
 }
 
-/// Refuses to end an admin's token unless one remains that does not expire.
+/// Refuses to end an admin token unless another remains that never expires.
 fn check_an_admin_remains(
     all: &[TokenRecord],
     is_ended: impl Fn(&TokenRecord) -> bool,
@@ -77,16 +79,17 @@ impl AccessService {
         Self { engine, token_cache, turn: Arc::default() }
     }
 
-    /// Keeps its turn until the change is stored, even if the caller leaves.
+    /// Runs `decide` and stores its command, holding the lock even if the caller disconnects.
     async fn store(
         &self,
         caller: Caller,
         decide: impl FnOnce() -> Result<Command, Status>,
     ) -> Result<Done, Status> {
         let turn = self.turn.clone().lock_owned().await;
-        // The change before may have shut this caller out.
+        // The previous change may have revoked this caller's token.
         caller.check_token()?;
-        let (engine, command) = (self.engine.clone(), caller.on_behalf(decide()?));
+        let engine = self.engine.clone();
+        let command = caller.on_behalf(decide()?);
         let stored = tokio::spawn(async move { (engine.command(command, 0).await, turn).0 });
         stored.await.map_err(|_| crate::engine_handle::stopping())?
     }
@@ -103,8 +106,9 @@ impl Access for AccessService {
         &self,
         request: Request<v1::CreateTokenRequest>,
     ) -> Answer<v1::CreateTokenResponse> {
-        let (caller, request, now) =
-            (secured_caller(&request)?, request.into_inner(), wall_clock());
+        let caller = secured_caller(&request)?;
+        let request = request.into_inner();
+        let now = wall_clock();
         let grant = Grant::try_from(request.grant.unwrap_or_default()).map_err(invalid)?;
         let secret = Token::generate();
         let token = TokenRecord {
@@ -156,11 +160,12 @@ impl Access for AccessService {
     }
 
     async fn end_token(&self, request: Request<v1::EndTokenRequest>) -> Answer<v1::TokenView> {
-        let (caller, request, now) =
-            (secured_caller(&request)?, request.into_inner(), wall_clock());
+        let caller = secured_caller(&request)?;
+        let request = request.into_inner();
+        let now = wall_clock();
         let mut ended = None;
         self.store(caller, || {
-            // The text is not quoted, in case it is a whole token.
+            // Do not quote the id, in case the user gave a whole token by mistake.
             let token = self.token_cache.record(&request.id);
             let mut token = token
                 .ok_or_else(|| Status::not_found("no token has that id; see 'allot token list'"))?;

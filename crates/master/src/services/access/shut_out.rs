@@ -1,4 +1,5 @@
-//! Shutting out a principal or agents. The core does it, and is handed the tokens concerned.
+//! Shuts out a principal or agents. The core does the work, and this module finds their tokens for
+//! it.
 
 use std::time::Duration;
 
