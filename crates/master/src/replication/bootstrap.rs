@@ -122,9 +122,9 @@ mod tests {
     #[test]
     fn only_a_full_list_of_newcomers_founds_a_group_and_only_one_of_them_does() {
         for (kinds, nodes, wanted) in [
-            ("eee", [5, 6, 7], "Found"),
+            ("eee", [5, 6, 7], "Bootstrap"),
             ("eee", [5, 4, 7], "Listen(\"waiting for b to found"),
-            ("see", [5, 4, 3], "Found"),
+            ("see", [5, 4, 3], "Bootstrap"),
             ("ees", [5, 6, 7], "Listen(\"waiting for c to found"),
             ("ee-", [5, 6, 7], "Wait(\"a new group needs all its members; waiting for c"),
             (
