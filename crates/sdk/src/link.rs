@@ -177,9 +177,7 @@ impl Driver {
                 () = sleep_until(demand_due), if demand_waits && unsent.is_empty() => {}
                 () = sleep_until(rotate_at.unwrap_or(last_heard)),
                     if rotate_at.is_some() && unsent.is_empty() => {}
-                () = sleep_until(last_heard + silence) => {
-                    return Err(broken("it stopped sending heartbeats"));
-                }
+                () = sleep_until(last_heard + silence) => return Err(broken("it went silent")),
             }
         }
     }

@@ -24,8 +24,11 @@ pub fn exit_code(outcome: Outcome, status: &TaskStatus) -> u8 {
 }
 
 pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
-    // The message of a revoked task is a whole clause, such as "revoked for the guarantee of ...".
-    if outcome == Outcome::Revoked && !status.message.is_empty() {
+    // When a task is revoked for other work, the master's message is a whole clause, such as
+    // "revoked for the guarantee of ...".
+    let is_for_other_work =
+        matches!(status.reason, Some(Reason::Guarantee | Reason::FairShare | Reason::Priority));
+    if outcome == Outcome::Revoked && is_for_other_work {
         return format!("task {} was {}", status.task, status.message);
     }
     if outcome == Outcome::Finished {
