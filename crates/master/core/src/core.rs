@@ -1,284 +1,345 @@
-//! The core's state, and the dispatch of each input to the module whose subject it is.
+//! [`Core`], which passes each input, timer and read to the module that handles it.
 
-use allot_model::agent::Report;
-use allot_model::records::Restore;
-use allot_model::scheduler::{Call, Event};
-use allot_model::{ClusterId, Epoch, Refusal, RefusalKind, Time};
-use foldhash::HashMap;
+use std::time::Duration;
 
-use crate::access::Principals;
-use crate::accounting::Totals;
-use crate::accounts::Accounts;
-use crate::agents::Agents;
+use allot_model::records::Record;
+use allot_model::scheduler::Finding;
+use allot_model::{
+    AgentId, ClusterId, DemandKey, Epoch, FrameworkName, Grant, OfferId, Quantities, Refusal,
+    RoleName, TaskId, Time, TokenRecord,
+};
+
 use crate::allocator::Allocator;
-use crate::commit_gate::CommitGate;
-use crate::demands::Demands;
-use crate::event_log::EventLog;
-use crate::frameworks::Frameworks;
-use crate::offers::Offers;
+use crate::extension::OfferDetails;
+use crate::figures::Figures;
+use crate::io::{Effects, Input, SessionId};
 use crate::revocation::Revoker;
-use crate::roles::DynamicReservations;
-use crate::table::{AgentKey, FrameworkKey};
-use crate::tasks::Tasks;
-use crate::timers::{Timer, Timers};
-use crate::wall_clock::WallClock;
-use crate::{Effects, Input, Message, SessionId, Settings};
+use crate::settings::Settings;
+use crate::state::{RecoveryError, State, Timer, Violation};
+use crate::views::{
+    AgentChanges, AgentDetails, AgentView, Capacity, ClusterEvent, ClusterStatus, EventBatch,
+    Explanation, Explanations, FrameworkDetails, FrameworkView, OfferView, Page, PageRequest,
+    RoleView, RoomCount, RoomQuery, TaskBrief, TaskFilter, TaskView, WaitingDemand, WatchCursor,
+};
+use crate::{allocator, avoidance, handlers, reads, revocation};
 
-/// Everything that the leading master knows. Made by [`Core::recover`].
+/// The leading master's state and decisions. Made by [`Core::recover`].
 pub struct Core {
-    pub(crate) settings: Settings,
-    pub(crate) cluster: ClusterId,
-    pub(crate) epoch: Epoch,
-    pub(crate) restore: Option<Restore>,
-    /// The time of the input in hand.
-    pub(crate) now: Time,
-    pub(crate) sessions: HashMap<SessionId, Peer>,
-    pub(crate) principals: Principals,
-    pub(crate) agents: Agents,
-    pub(crate) frameworks: Frameworks,
-    pub(crate) tasks: Tasks,
-    pub(crate) offers: Offers,
-    pub(crate) demands: Demands,
-    pub(crate) accounts: Accounts,
-    pub(crate) dynamic: DynamicReservations,
-    pub(crate) totals: Totals,
-    pub(crate) allocator: Allocator,
-    pub(crate) revoker: Revoker,
-    pub(crate) event_log: EventLog,
-    pub(crate) timers: Timers,
-    pub(crate) wall_clock: WallClock,
-    pub(crate) gate: CommitGate,
-}
-
-/// Who is at the other end of a session.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Peer {
-    Agent(AgentKey),
-    Framework(FrameworkKey),
-    /// A framework that is torn down or an agent that is gone, which waits to be told so.
-    Leaving,
+    state: State,
+    allocator: Allocator,
+    revoker: Revoker,
 }
 
 impl Core {
-    pub(crate) fn empty(settings: Settings, cluster: ClusterId, epoch: Epoch, now: Time) -> Self {
-        Self {
-            settings,
-            cluster,
-            epoch,
-            restore: None,
-            now,
-            sessions: HashMap::default(),
-            principals: Principals::default(),
-            agents: Agents::default(),
-            frameworks: Frameworks::default(),
-            tasks: Tasks::default(),
-            offers: Offers::default(),
-            demands: Demands::default(),
-            accounts: Accounts::default(),
-            dynamic: DynamicReservations::new(),
-            totals: Totals::default(),
-            allocator: Allocator::default(),
-            revoker: Revoker::default(),
-            event_log: EventLog::default(),
-            timers: Timers::default(),
-            wall_clock: WallClock::default(),
-            gate: CommitGate::default(),
-        }
+    /// Builds a core from stored records, in any order. It has no connections, and every timeout
+    /// starts again, since no peer is to blame for the master's absence.
+    pub fn recover(
+        settings: Settings,
+        cluster: ClusterId,
+        epoch: Epoch,
+        now: Time,
+        records: Vec<Record>,
+    ) -> Result<Self, RecoveryError> {
+        let mut state = State::recover(settings, cluster, epoch, now, records)?;
+        handlers::resume_maintenance(&mut state);
+        let mut core = Self { state, allocator: Allocator::default(), revoker: Revoker::default() };
+        core.catch_up();
+        Ok(core)
     }
 
     /// Takes one input, and adds what follows from it to `effects`.
     pub fn handle(&mut self, now: Time, input: Input, effects: &mut Effects) {
-        let elapsed = now.since(self.now);
-        self.now = now.max(self.now);
-        let before = effects.messages.len();
-        self.gate.begin_input(effects);
+        let state = &mut self.state;
+        let elapsed = now.since(state.now());
+        let first_new = effects.messages.len();
+        state.begin_input(now, effects);
         match input {
-            Input::Scheduler(session, call) => self.on_call(session, call),
-            Input::Extension(session, call) => self.on_extension_call(session, call),
-            Input::Authenticated(session, grant) => {
-                drop(self.principals.grants.insert(session, grant))
-            }
-            Input::Agent(session, report) => self.on_report(session, report),
-            Input::Closed(session) => self.on_closed(session),
-            Input::Operator(request, command) => match self.on_command(command) {
-                Ok(done) => self.gate.send_when_durable(Message::Reply(request, Ok(done))),
-                Err(refusal) => self.gate.send(Message::Reply(request, Err(refusal))),
-            },
-            Input::Committed(changes) => {
-                self.gate.commit(changes);
-                self.confirm_durable_subscriptions();
-            }
-            Input::Paused(span) => self.on_pause(span, span.min(elapsed)),
-            Input::WallClock(wall) => self.on_wall_clock(wall),
-            Input::Behind(session) => {
-                if let Some(&Peer::Framework(framework)) = self.sessions.get(&session) {
-                    self.extend_holds(framework);
-                }
-            }
+            Input::Scheduler(session, call) => handlers::on_call(state, session, call),
+            Input::Extension(session, call) => handlers::on_extension_call(state, session, call),
+            Input::Authenticated(session, grant) => state.authenticate(session, grant),
+            Input::Agent(session, report) => handlers::on_report(state, session, report),
+            Input::Closed(session) => state.session_closed(session),
+            Input::Operator(request, command) => handlers::on_request(state, request, command),
+            Input::Committed(changes) => handlers::on_committed(state, changes),
+            Input::Paused(span) => state.on_pause(span, span.min(elapsed)),
+            Input::WallClock(wall) => state.on_wall_clock(wall),
+            Input::Behind(session) => state.extend_holds(session),
             Input::Tick => self.tick(),
         }
-        self.gate.end_input(effects);
-        for message in &effects.messages[before..] {
-            if let Message::Close(session, _) = message {
-                self.sessions.remove(session);
-            }
-        }
+        self.catch_up();
+        self.state.end_input(effects, first_new);
     }
 
-    /// When the next [`Input::Tick`] is due, if no other input comes first.
-    pub fn next_deadline(&self) -> Option<Time> {
-        self.timers.next()
-    }
-
-    /// As [`Settings::heartbeat_interval`].
-    pub fn heartbeat_interval(&self) -> std::time::Duration {
-        self.settings.heartbeat_interval()
+    /// Lets the allocator and revocation read what has changed in the state.
+    fn catch_up(&mut self) {
+        self.allocator.catch_up(&mut self.state);
+        self.revoker.catch_up(&mut self.state);
     }
 
     fn tick(&mut self) {
         loop {
-            self.resume_revocations();
-            // Room that has appeared must be handed out before anything is revoked for want of it.
-            let mut afterwards = Vec::new();
-            while let Some(timer) = self.timers.pop_due(self.now) {
+            revocation::resume_stored(&mut self.state);
+            self.catch_up();
+            // Whatever is free must be handed out before anything is revoked.
+            let mut after_allocation = Vec::new();
+            while let Some(timer) = self.state.pop_due_timer() {
                 match timer {
-                    Timer::VictimSearch | Timer::Revocation(_) => afterwards.push(timer),
+                    Timer::VictimSearch | Timer::Revocation(_) | Timer::StartBy(_) => {
+                        after_allocation.push(timer)
+                    }
                     _ => self.on_timer(timer),
                 }
             }
-            self.allocate();
-            if afterwards.is_empty() {
-                return self.send_new_offers();
+            self.allocator.run(&mut self.state);
+            self.catch_up();
+            if after_allocation.is_empty() {
+                return self.state.send_new_offers();
             }
-            afterwards.into_iter().rev().for_each(|timer| self.on_timer(timer));
-        }
-    }
-
-    fn on_call(&mut self, session: SessionId, call: Call) {
-        let handled = match (self.sessions.get(&session).copied(), call) {
-            (None, Call::Subscribe(subscribe)) => self.subscribe(session, subscribe),
-            (Some(Peer::Framework(framework)), call) => self.on_subscribed_call(framework, call),
-            (Some(Peer::Leaving), _) => Ok(()),
-            _ => Err(Refusal::new(RefusalKind::Invalid, "the first call must be Subscribe")),
-        };
-        if let Err(refusal) = handled {
-            self.close(session, refusal);
-        }
-    }
-
-    fn on_subscribed_call(&mut self, framework: FrameworkKey, call: Call) -> Result<(), Refusal> {
-        match call {
-            Call::Subscribe(_) => {
-                return Err(Refusal::new(RefusalKind::Invalid, "a stream subscribes only once"));
-            }
-            Call::Declare(demand) => {
-                let key = demand.key.clone();
-                if let Err(invalid) = self.declare(framework, demand) {
-                    self.tell(
-                        framework,
-                        Event::DemandRefused { key, message: invalid.to_string() },
-                    );
-                }
-            }
-            Call::Revive { roles, minimum } => self.revive(framework, roles, minimum)?,
-            Call::Suppress { roles } => self.suppress(framework, roles)?,
-            Call::Accept(accept) => self.accept(framework, accept),
-            Call::Decline { offer, refuse } => self.decline(framework, offer, refuse),
-            Call::Kill(task) => self.kill_for_framework(framework, task),
-            Call::Acknowledge { task, sequence } => self.acknowledge(framework, &task, sequence),
-            Call::Reconcile(tasks) => self.reconcile(framework, &tasks),
-            Call::Message(message) => self.message_to_executor(framework, message),
-            Call::Note { key, value } => self.set_notes(framework, [(key, value)].into())?,
-            Call::Swap { number, swaps } => self.swap_notes(framework, number, swaps)?,
-            Call::Substitute { revocation, tasks } => self.substitute(framework, revocation, tasks),
-            Call::Teardown => self.tear_down_on_request(framework),
-        }
-        Ok(())
-    }
-
-    fn on_report(&mut self, session: SessionId, report: Report) {
-        let peer = self.sessions.get(&session).copied();
-        if let Some(Peer::Agent(agent)) = peer {
-            self.end_missing_tasks(agent);
-        }
-        let handled = match (peer, report) {
-            (None, Report::Register(register)) => self.register(session, *register),
-            (Some(Peer::Agent(agent)), Report::Update(status)) => self.record_update(agent, status),
-            (Some(Peer::Agent(agent)), Report::Condition(condition)) => {
-                self.set_condition(agent, condition);
-                Ok(())
-            }
-            (Some(Peer::Agent(agent)), Report::Message(message)) => {
-                self.message_from_executor(agent, message);
-                Ok(())
-            }
-            (Some(Peer::Agent(agent)), Report::Heartbeat) => {
-                self.answer_heartbeat(agent, session);
-                Ok(())
-            }
-            (Some(Peer::Leaving), _) => Ok(()),
-            _ => Err(Refusal::new(RefusalKind::Invalid, "an agent registers first, and only once")),
-        };
-        if let Err(refusal) = handled {
-            self.close(session, refusal);
+            after_allocation.into_iter().rev().for_each(|timer| self.on_timer(timer));
         }
     }
 
     fn on_timer(&mut self, timer: Timer) {
+        let Self { state, allocator, revoker } = self;
         match timer {
-            Timer::Silence(agent) => self.check_silence(agent),
-            Timer::Reconciliation => self.review_reconciliation(),
-            Timer::Adoption => self.review_adoption(),
-            Timer::Failover(_) if self.is_reconciling() => {
-                self.timers.set(timer, self.now + self.settings.agent_timeout)
+            Timer::Silence(agent) => state.check_silence(agent),
+            Timer::Losses => state.declare_losses(),
+            Timer::Reconciliation => state.review_reconciliation(),
+            Timer::Adoption => state.review_adoption(),
+            Timer::Failover(framework) => state.end_failover_timeout(framework),
+            Timer::Offer(offer) => state.on_offer_timer(offer),
+            Timer::Penalty(agent, framework) => state.end_penalty(agent, framework),
+            Timer::Filters(agent, member) => state.expire_filters(agent, member),
+            Timer::Resend => state.resend_updates(),
+            Timer::Floor(tenant) => state.restore_floor(tenant),
+            Timer::StartBy(claim) => state.end_claim(claim, Err("the room did not come free")),
+            Timer::Drain(agent) => handlers::on_drain_timer(state, agent),
+            Timer::Avoidance(demand) => avoidance::review(state, demand),
+            Timer::Overdue(demand) => allocator.review_overdue(state, demand),
+            Timer::Stall(agent) => allocator.review_stall(state, agent),
+            Timer::Contest => allocator.end_contests(state),
+            Timer::Revocation(agent) => revocation::end_notice(state, agent),
+            Timer::RevokeAfter(demand) => revoker.review_claimant(state, demand),
+            Timer::VictimSearch => {
+                let mut round =
+                    revoker.begin_round(state, |it| allocator.queue_position(state, it).0);
+                while self.revoker.search_next(&mut self.state, &mut round) {
+                    self.catch_up();
+                }
             }
-            Timer::Losses => self.declare_losses(),
-            Timer::Failover(_) if self.now < self.frameworks.grace_until => {
-                self.timers.set(timer, self.frameworks.grace_until)
-            }
-            Timer::Failover(framework) => self.end_failover_timeout(framework),
-            Timer::Offer(offer) => self.on_offer_timer(offer),
-            Timer::Overdue(demand) => self.review_overdue(demand),
-            Timer::Stall(agent) => self.review_stall(agent),
-            Timer::Penalty(agent, framework) => self.end_penalty(agent, framework),
-            Timer::Filters(agent, member) => self.expire_filters(agent, member),
-            Timer::RevokeAfter(demand) => self.review_claimant(demand),
-            Timer::VictimSearch => self.search_for_victims(),
-            Timer::Revocation(agent) if self.revoker.by_agent.contains_key(&agent) => {
-                self.on_revocation_timer(agent)
-            }
-            Timer::Revocation(_) => {}
-            Timer::Drain(agent) => self.on_drain_timer(agent),
-            Timer::Avoidance(demand) => self.review_avoidance(demand),
-            Timer::Contest => self.end_contests(),
-            Timer::Floor(tenant) => self.restore_floor(tenant),
-            Timer::Resend => self.resend_updates(),
         }
+        self.catch_up();
     }
 
-    fn on_closed(&mut self, session: SessionId) {
-        self.principals.grants.remove(&session);
-        match self.sessions.remove(&session) {
-            Some(Peer::Agent(agent)) => self.disconnect_agent(agent),
-            Some(Peer::Framework(framework)) => self.disconnect_framework(framework),
-            Some(Peer::Leaving) | None => {}
-        }
+    /// When the next [`Input::Tick`] is due, if no other input comes first.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.state.next_deadline()
     }
 
-    /// Hangs up once the peer can rely on the reason.
-    pub(crate) fn close_when_durable(&mut self, session: SessionId, refusal: Refusal) {
-        self.on_closed(session);
-        self.sessions.insert(session, Peer::Leaving);
-        self.gate.send_when_durable(Message::Close(session, Some(refusal)));
+    /// See [`Settings::heartbeat_interval`].
+    pub fn heartbeat_interval(&self) -> Duration {
+        self.state.settings().heartbeat_interval()
     }
 
-    /// Hangs up on a peer.
-    pub(crate) fn close(&mut self, session: SessionId, refusal: Refusal) {
-        // These are final, and rest on a removal that a crash could still undo.
-        if matches!(refusal.kind, RefusalKind::NotFound | RefusalKind::Gone) {
-            return self.close_when_durable(session, refusal);
-        }
-        self.on_closed(session);
-        self.gate.send(Message::Close(session, Some(refusal)));
+    /// Checks every sum and index. This takes time in proportion to the cluster, so it is for tests.
+    pub fn check_invariants(&self) -> Result<(), Violation> {
+        self.state.check_invariants()?;
+        self.allocator.check_indexes(&self.state)
+    }
+
+    /// Checks what must hold after a tick: no waiting demand fits on any agent.
+    pub fn check_nothing_is_left_free(&self) -> Result<(), Violation> {
+        allocator::check_nothing_fits(&self.state)
+    }
+
+    /// Whether a restored master still adopts tasks that its backup lacks.
+    pub fn is_adopting(&self) -> bool {
+        self.state.is_adopting()
+    }
+
+    /// Refuses unless the grant may read the task's output and files, and the task has started.
+    pub fn check_sandbox_owner(&self, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
+        handlers::check_sandbox_owner(&self.state, grant, id)
+    }
+
+    /// Explains the longest waiting demands of the framework with this id, name or prefix.
+    pub fn explain(&self, now: Time, framework: &str) -> Result<Explanations, Refusal> {
+        reads::explain(&self.state, &self.allocator, now, framework)
+    }
+
+    /// Explains one demand of the framework with this id, if it is still declared. Predicting
+    /// whether revocation will help may cost a look at every task.
+    pub fn explain_demand(
+        &self,
+        now: Time,
+        framework: &str,
+        demand: &DemandKey,
+        predict_revocation: bool,
+    ) -> Option<Explanation> {
+        reads::explain_demand(
+            &self.state,
+            &self.allocator,
+            now,
+            framework,
+            demand,
+            predict_revocation,
+        )
+    }
+
+    /// Explains the first role in which the framework with this id takes open offers.
+    pub fn explain_open_offers(&self, now: Time, framework: &str) -> Option<Explanation> {
+        reads::explain_open_offers(&self.state, &self.allocator, now, framework)
+    }
+
+    /// How many more tasks of one shape would fit. Resources on offer count as available.
+    pub fn count_room(&self, query: &RoomQuery) -> Result<RoomCount, Refusal> {
+        reads::count_room(&self.state, query)
+    }
+
+    pub fn status(&self) -> ClusterStatus {
+        reads::status(&self.state)
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        reads::capacity(&self.state)
+    }
+
+    pub fn figures(&self, now: Time) -> Figures {
+        reads::figures(&self.state, now)
+    }
+
+    /// What is free but of little use: reserved, on a closed agent, or on an agent that has run out
+    /// of cpus or memory.
+    pub fn stranded(&self) -> Quantities {
+        reads::stranded(&self.state)
+    }
+
+    /// The share and the fair share of each role that holds or demands something.
+    pub fn busy_roles(&self) -> Vec<(RoleName, f64, f64)> {
+        reads::busy_roles(&self.state)
+    }
+
+    /// How many declared demands `keep` accepts, and a page of them, the longest waiting first.
+    pub fn longest_waiting(
+        &self,
+        now: Time,
+        keep: impl Fn(&FrameworkName, &RoleName, &DemandKey) -> bool,
+        skip: usize,
+        most: usize,
+    ) -> (usize, Vec<WaitingDemand>) {
+        reads::longest_waiting(&self.state, now, keep, skip, most)
+    }
+
+    pub fn list_agents(&self, now: Time, request: &PageRequest) -> Page<AgentView> {
+        reads::list_agents(&self.state, now, request)
+    }
+
+    pub fn list_agent_credentials(&self, request: &PageRequest) -> Page<TokenRecord> {
+        reads::list_agent_credentials(&self.state, request)
+    }
+
+    pub fn list_frameworks(&self, request: &PageRequest) -> Page<FrameworkView> {
+        reads::list_frameworks(&self.state, request)
+    }
+
+    pub fn list_roles(&self, request: &PageRequest) -> Page<RoleView> {
+        reads::list_roles(&self.state, request)
+    }
+
+    pub fn list_offers(
+        &self,
+        now: Time,
+        request: &PageRequest,
+    ) -> Result<Page<OfferView>, Refusal> {
+        reads::list_offers(&self.state, now, request)
+    }
+
+    pub fn list_tasks(&self, filter: &TaskFilter, request: &PageRequest) -> Page<TaskView> {
+        reads::list_tasks(&self.state, filter, request)
+    }
+
+    /// Like [`Self::list_tasks`], with less about each task and ten times as many on a page.
+    pub fn task_briefs(&self, request: &PageRequest) -> Page<TaskBrief> {
+        reads::task_briefs(&self.state, request)
+    }
+
+    /// A page of the framework's tasks that are alive, or whose end it has not acknowledged.
+    pub fn tracked_tasks(&self, framework: &str, after: Option<&TaskId>) -> Vec<TaskView> {
+        reads::tracked_tasks(&self.state, framework, after)
+    }
+
+    /// The task with this id or name, or with a unique prefix of either.
+    pub fn find_task(&self, text: &str) -> Result<TaskView, Refusal> {
+        reads::find_task(&self.state, text)
+    }
+
+    /// What to tell a framework about a task that the master does not know.
+    pub fn fate_of_unknown_task(&self, agent: Option<&AgentId>) -> Finding {
+        reads::fate_of_unknown_task(&self.state, agent)
+    }
+
+    /// The agent with this id or hostname, and up to `most` of its live tasks.
+    pub fn agent_details(
+        &self,
+        now: Time,
+        agent: &str,
+        most: usize,
+    ) -> Result<AgentDetails, Refusal> {
+        reads::agent_details(&self.state, now, agent, most)
+    }
+
+    pub fn agent_with_id(&self, now: Time, id: &AgentId) -> Option<AgentView> {
+        reads::agent_with_id(&self.state, now, id)
+    }
+
+    /// The framework with this id or name.
+    pub fn framework_details(&self, now: Time, text: &str) -> Result<FrameworkDetails, Refusal> {
+        reads::framework_details(&self.state, now, text)
+    }
+
+    /// `None` if the framework has been removed.
+    pub fn framework_with_name(&self, name: &str) -> Option<FrameworkView> {
+        reads::framework_with_name(&self.state, name)
+    }
+
+    /// `None` once the offer has ended.
+    pub fn offer_details(&self, now: Time, id: OfferId) -> Option<OfferDetails> {
+        reads::offer_details(&self.state, now, id)
+    }
+
+    /// The connection of the agent that has the task's sandbox.
+    pub fn session_of_task(&self, id: &TaskId) -> Result<SessionId, Refusal> {
+        reads::session_of_task(&self.state, id)
+    }
+
+    pub fn session_of_agent(&self, id: &AgentId) -> Result<SessionId, Refusal> {
+        reads::session_of_agent(&self.state, id)
+    }
+
+    pub fn watch_agents(&self, now: Time, cursor: WatchCursor) -> AgentChanges {
+        reads::watch_agents(&self.state, now, cursor)
+    }
+
+    /// The id of the latest event. Pass it to [`Self::events_after`] to see only new ones.
+    pub fn latest_event(&self) -> String {
+        reads::latest_event(&self.state)
+    }
+
+    /// The latest `most` events that `keep` accepts, the latest first, each with its number. Their
+    /// ids are empty.
+    pub fn latest_events(
+        &self,
+        most: usize,
+        keep: impl Fn(u64, &ClusterEvent) -> bool,
+    ) -> Vec<(u64, ClusterEvent)> {
+        reads::latest_events(&self.state, most, keep)
+    }
+
+    /// The events after the one with this id. With an empty id, the oldest that are kept.
+    pub fn events_after(&self, after: &str) -> Result<EventBatch, Refusal> {
+        reads::events_after(&self.state, after)
     }
 }
+
+#[cfg(test)]
+mod tests;

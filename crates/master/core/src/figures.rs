@@ -16,7 +16,7 @@ pub struct Figures {
     pub wanted: Quantities,
     /// In order of name. Each includes its sub-roles.
     pub roles: Vec<(RoleName, ShareFigures)>,
-    /// One for each framework and role in which it holds or wants something.
+    /// One for each framework and role in which it holds or demands something.
     pub frameworks: Vec<(FrameworkName, RoleName, ShareFigures)>,
 }
 
@@ -25,20 +25,20 @@ pub struct Figures {
 pub struct ShareFigures {
     /// The dominant share of its tasks, with their overhead and without its offers.
     pub share: f64,
-    /// Its weighted part of the cluster, among those that hold or want something.
+    /// Its weighted part of the cluster, among those that hold or demand something.
     pub fair_share: f64,
     /// Declared and not yet launched.
     pub waiting_tasks: u64,
-    /// Those of them that a role's limit holds up.
+    /// The waiting tasks that a role's limit blocks.
     pub limited_tasks: u64,
-    /// How many frameworks take open offers in it. They may want more, and do not say.
+    /// How many of its frameworks take open offers. Those do not say how much more they need.
     pub open_takers: u64,
-    /// Since the longest waiting of those was declared.
+    /// How long ago the oldest waiting task was declared.
     pub oldest_wait: Duration,
 }
 
 impl ShareFigures {
-    /// How far it is below its fair share. Who wants nothing more is not short of anything.
+    /// How far it is below its fair share. This is zero if it has no waiting tasks.
     pub fn fair_share_gap(&self) -> f64 {
         if self.waiting_tasks == 0 { 0.0 } else { (self.fair_share - self.share).max(0.0) }
     }
@@ -62,9 +62,9 @@ pub enum Observation {
     /// A launch was accepted, this long after the task was added to its declared demand. Tasks of
     /// one demand count as launched in the order in which they were declared.
     Launched { role: RoleName, waited: Option<Duration> },
-    /// The agent's word that a task runs came this long after its launch was accepted.
+    /// The agent reported a task as running, this long after its launch was accepted.
     Started { took: Duration },
-    /// `lost` is the running time that a revocation threw away. Times `amounts`, it is lost work.
+    /// `lost` is the running time that a revocation threw away. The lost work is `lost * amounts`.
     Ended { outcome: Outcome, reason: Option<Reason>, lost: Duration, amounts: Quantities },
     /// An offer that a framework was sent has ended, this long after it was made.
     OfferEnded { framework: FrameworkName, held: Duration, end: OfferEnd },

@@ -7,13 +7,13 @@ use allot_model::agent::{Order, Report};
 use allot_model::records::Change;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{
-    AgentId, ClusterId, DemandKey, DrainWindow, FrameworkId, Grant, Principal, Refusal, Resources,
-    RevocationMode, RoleName, RoleSettings, RoleUpdate, TaskId, TokenId, TokenRecord,
+    AgentId, ClusterId, DemandKey, DrainWindow, FrameworkId, FrameworkName, Grant, JoinedAgent,
+    Principal, Refusal, Resources, RevocationMode, RoleName, RoleSettings, RoleUpdate, TaskId,
+    TokenId, TokenRecord,
 };
 
 use crate::extension::{Answer, ExtensionCall, ReservationChange};
 use crate::figures::Observation;
-use crate::{AgentsShutOut, PrincipalShutOut};
 
 /// One connection of a framework or an agent. The shell never uses a number twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,11 +28,11 @@ pub enum Input {
     /// A framework's call. On a session that has not subscribed, or was closed, any call but
     /// `Subscribe` is answered with [`Message::Close`].
     Scheduler(SessionId, Call),
-    /// The same, from the Mesos gateway on a framework's behalf.
+    /// A call that an extension of the master makes on a framework's behalf.
     Extension(SessionId, ExtensionCall),
-    /// On a master with credentials, comes before a framework's first call.
+    /// On a master with credentials, this comes before a framework's first call.
     Authenticated(SessionId, Arc<Grant>),
-    /// An agent's report, under the same rule with `Register`.
+    /// An agent's report. The first one on a session must be `Register`.
     Agent(SessionId, Report),
     /// The connection is gone. Safe to repeat.
     Closed(SessionId),
@@ -44,7 +44,7 @@ pub enum Input {
     Paused(Duration),
     /// What the wall clock shows now, after it has been set. The core's own time does not follow it.
     WallClock(allot_model::Time),
-    /// The master is overloaded, and has fallen behind with what this session says.
+    /// The master is overloaded, and this session's calls are waiting in its queue.
     Behind(SessionId),
     /// Runs the timers that are due, then allocates. Send one after each batch of inputs, and at
     /// `next_deadline`. With nothing to do it costs nothing.
@@ -95,20 +95,20 @@ pub enum Command {
         credential: Box<TokenRecord>,
         cluster: Option<ClusterId>,
     },
-    /// `join_tokens` are all that are valid.
+    /// `join_tokens` lists all join tokens that are currently valid.
     ShutOutAgents {
         agents: Vec<String>,
         reason: String,
         join_tokens: Vec<TokenRecord>,
         keep_join_tokens: bool,
     },
-    /// `tokens` are all of the principal's.
+    /// `tokens` lists all of the principal's tokens.
     ShutOutPrincipal {
         principal: Principal,
         tokens: Vec<TokenRecord>,
         longest_grace: std::time::Duration,
     },
-    /// Puts in the journal what the shell has done: one word, and a sentence without its subject.
+    /// Logs what the shell has done: the kind of event, and a sentence without its subject.
     Log {
         what: &'static str,
         description: String,
@@ -127,7 +127,7 @@ pub enum MaintenanceAction {
         start_in: Duration,
         deadline: Option<Duration>,
     },
-    /// A drain at stated times, which is the same however often it is ordered.
+    /// A drain at fixed times. Repeating it changes nothing.
     DrainDuring(DrainWindow),
     Gone {
         force: bool,
@@ -139,7 +139,7 @@ pub enum MaintenanceAction {
 pub enum Done {
     Task(TaskId),
     Framework(FrameworkId),
-    /// With the settings that it now has.
+    /// The settings that the role now has.
     Role(RoleSettings),
     Agent(AgentId),
     Agents(Vec<AgentId>),
@@ -156,7 +156,7 @@ pub struct Effects {
     /// To be stored in order. What one call of `handle` adds is stored all or not at all.
     pub changes: Vec<Change>,
     pub messages: Vec<Message>,
-    /// In the order in which they were decided, if the settings ask for them.
+    /// The allocator's decisions in order, if `Simulation::trace_placements` is set.
     pub placements: Vec<Placement>,
     pub observations: Vec<Observation>,
 }
@@ -172,7 +172,7 @@ pub struct Placement {
     pub resources: Resources,
 }
 
-/// One that is addressed to a session that no longer exists is dropped by the shell.
+/// The shell drops a message to a session that no longer exists.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub enum Message {
@@ -182,4 +182,26 @@ pub enum Message {
     /// on nothing more from that session.
     Close(SessionId, Option<Refusal>),
     Reply(RequestId, Result<Done, Refusal>),
+}
+
+/// What shutting out a principal has ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PrincipalShutOut {
+    pub revoked_tokens: Vec<TokenId>,
+    pub frameworks: Vec<FrameworkName>,
+    /// All of these are being killed.
+    pub live_tasks: u64,
+    /// The agents that joined with its tokens. They stay in the cluster.
+    pub joined_agents: u64,
+}
+
+/// What shutting out agents has ended, and which join tokens it has left.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AgentsShutOut {
+    pub agents: Vec<JoinedAgent>,
+    pub lost_tasks: u64,
+    pub revoked_tokens: Vec<TokenId>,
+    pub valid_tokens: Vec<TokenId>,
+    /// Agents that have no credential of their own. If there are any, no join token is revoked.
+    pub agents_needing_join_token: u64,
 }

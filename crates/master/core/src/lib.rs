@@ -2,47 +2,44 @@
 //!
 //! [`Core::handle`] takes the time and an [`Input`], and adds to [`Effects`]. The core has no
 //! clock, socket, disk or random source, and iterates in a fixed order, so equal inputs give equal
-//! effects. Its shell stores the changes, reports them [`Input::Committed`], and delivers the
-//! messages.
+//! effects. The code around it (the *shell*) stores the changes, reports them as
+//! [`Input::Committed`], and delivers the messages.
+//!
+//! Each module uses only those listed above it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `state` | Everything that the master knows. It keeps its sums right, and records what changed. |
+//! | `fit` | Whether a task fits on an agent, within reservations and quotas |
+//! | `share` | The rank of a role or framework under dominant resource fairness |
+//! | `avoidance` | Which agents a demand avoids, because its tasks have failed there |
+//! | `allocator` | Who is offered what. Start here to see how the next task is chosen. |
+//! | `revocation` | Which tasks are killed for a demand that has waited. It does not use `allocator`. |
+//! | `reads` | Listings and explanations |
+//! | `handlers` | Checks and carries out the calls of frameworks, agents and operators |
+//! | `core` | [`Core`], which passes each input and each read to one of the above |
 
-mod access;
-mod accounting;
-mod accounts;
-mod agents;
 mod allocator;
-mod commands;
-mod commit_gate;
+mod avoidance;
 mod core;
-mod demands;
-mod event_log;
 pub mod extension;
 pub mod figures;
-mod frameworks;
-mod invariants;
+mod fit;
+mod handlers;
 mod io;
-mod offers;
-mod pause;
 mod reads;
-mod recovery;
-mod restore;
 mod revocation;
-mod roles;
 mod settings;
-mod shut_out;
+mod share;
 mod small_map;
+mod state;
 mod table;
-mod tasks;
-mod tenants;
-mod timers;
 pub mod views;
-mod wall_clock;
 
 pub use self::core::Core;
-pub use invariants::Violation;
-pub use io::{
-    Command, Done, Effects, Input, MaintenanceAction, Message, Placement, RequestId, SessionId,
+pub use self::io::{
+    AgentsShutOut, Command, Done, Effects, Input, MaintenanceAction, Message, Placement,
+    PrincipalShutOut, RequestId, SessionId,
 };
-pub use recovery::RecoveryError;
-pub use restore::restoration;
-pub use settings::{PlacementPolicy, Protections, Settings};
-pub use shut_out::{AgentsShutOut, PrincipalShutOut};
+pub use self::settings::{PlacementPolicy, Protections, Settings, Simulation};
+pub use self::state::{RecoveryError, Violation, restoration};

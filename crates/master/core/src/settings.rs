@@ -1,4 +1,4 @@
-//! The knobs of the core, and their defaults.
+//! The core's settings, and their defaults.
 
 use std::fmt;
 use std::str::FromStr;
@@ -39,21 +39,32 @@ impl fmt::Display for PlacementPolicy {
     }
 }
 
-/// The rules that keep Allot's promises. A master always has them all. The simulator can switch
-/// each off, to show what it is worth.
+/// Switches for the simulator and for tests. A real master leaves all of them at their defaults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Simulation {
+    /// Reports each decision in [`Effects::placements`](crate::Effects::placements).
+    pub trace_placements: bool,
+    /// Counts a connected agent as alive, so that a simulated year needs no heartbeats.
+    pub trust_connections: bool,
+    pub protections: Protections,
+}
+
+/// The rules that prevent hoarding, starvation and fragmentation. The simulator can switch each one
+/// off, to show what it is worth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Protections {
-    /// Without it an offer is safe for its whole lease, and leaving it unused costs nothing.
+    /// If off, an offer is safe for its whole lease, and leaving it unused has no penalty.
     pub holds: bool,
-    /// Without it, ranks are plain dominant shares.
+    /// If off, ranks are plain dominant shares.
     pub progress_floor: bool,
-    /// Without it nothing is gathered for a big task.
+    /// If off, no agent is earmarked for a large task.
     pub earmarks: bool,
-    /// Without it what a launch leaves over counts as refused, an offer does not grow once it is
-    /// sent, and the pieces of an agent are not joined.
+    /// If off, what a launch leaves over counts as declined, an offer does not grow once it is
+    /// sent, and the free pieces of an agent are not joined.
     pub whole_offers: bool,
-    /// Without it, overhead is taken at launch but is in no offer, and is reported as free.
+    /// If off, overhead is taken at launch, but is in no offer and is reported as free.
     pub visible_overhead: bool,
 }
 
@@ -80,24 +91,24 @@ pub struct Settings {
     /// Declared demand that has waited this long, and is passed over, gets an earmark.
     pub earmark_after: Duration,
     pub placement: PlacementPolicy,
-    /// An operator's choice on the live cluster goes before this.
+    /// The mode at start. An operator can override it on the running cluster.
     pub revocation: RevocationMode,
-    /// Work is signalled for declared demand that has waited this long.
+    /// Tasks are killed for a declared demand that has waited this long.
     pub revoke_after: Duration,
-    /// Its framework is told this much sooner, or half of `revoke_after` if that is less.
+    /// A victim's framework is told this much earlier, or half of `revoke_after` if that is less.
     pub revoke_notice: Duration,
-    /// Victims a second, for the claims of one tenant. Drains are not counted.
+    /// The most victims per second for one tenant. Drains are not counted.
     pub revoke_rate: u32,
-    /// A victim gets no more of its grace period than this. Drains are not held to it.
+    /// The longest grace period that a victim gets. It does not apply to drains.
     pub max_revoke_grace: Duration,
-    /// Younger work is revoked only for a guarantee.
+    /// A task that has run for less than this is revoked only for a guarantee.
     pub min_runtime: Duration,
     /// Work that would lose more running time than this is not revoked for a fair share, unless
     /// the claimant holds nothing and has waited long.
     pub max_lost_work: Duration,
     /// The bytes of memory for a task that asks for none. An executor gets half.
     pub default_mem: u64,
-    /// For launches from now on. Each task keeps the policy that it was launched under.
+    /// Applies to new launches. Each task keeps the policy that it was launched under.
     pub overhead_policy: OverheadPolicy,
     /// An agent that is silent this long is unreachable, and so are its tasks.
     pub agent_timeout: Duration,
@@ -107,16 +118,11 @@ pub struct Settings {
     pub task_history: usize,
     /// With this many changes not yet durable, launches are dropped as retryable.
     pub max_uncommitted: u64,
-    /// Of one principal, connected or not.
+    /// The most frameworks of one principal, connected or not.
     pub max_frameworks: u64,
-    /// Of one principal. Further launches are dropped as retryable.
+    /// The most live tasks of one principal. Further launches are dropped as retryable.
     pub max_live_tasks: u64,
-    /// Report each decision in [`Effects::placements`](crate::Effects::placements).
-    pub trace_placements: bool,
-    /// An agent counts as heard from while it is connected, so that a simulated year needs no
-    /// heartbeats.
-    pub trust_connections: bool,
-    pub protections: Protections,
+    pub simulation: Simulation,
 }
 
 impl Default for Settings {
@@ -141,9 +147,7 @@ impl Default for Settings {
             max_uncommitted: 50_000,
             max_frameworks: 1000,
             max_live_tasks: 100_000,
-            trace_placements: false,
-            trust_connections: false,
-            protections: Protections::default(),
+            simulation: Simulation::default(),
         }
     }
 }
@@ -178,7 +182,7 @@ impl Settings {
         Ok(())
     }
 
-    /// Those that an operator can set, as the master's configuration file has them.
+    /// The settings that an operator can set, under their names in the configuration file.
     pub fn entries(&self) -> Vec<(&'static str, String)> {
         let span = |span| humantime::format_duration(span).to_string();
         vec![

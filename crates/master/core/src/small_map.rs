@@ -6,7 +6,7 @@ use std::ops::Index;
 
 use smallvec::SmallVec;
 
-/// Up to this many entries are read in turn, which the processor can fetch ahead of.
+/// Up to this many entries are searched linearly, which is faster than a binary search.
 const READ_IN_TURN: usize = 32;
 
 pub(crate) struct SmallMap<K, V>(SmallVec<[(K, V); 1]>);

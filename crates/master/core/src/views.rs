@@ -1,4 +1,4 @@
-//! What readers are shown: copies, bounded in size, that owe nothing to the core afterwards.
+//! What readers are shown: copies of a bounded size, which do not borrow from the core.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ pub struct Capacity {
     pub offered: Quantities,
     pub earmarked: Quantities,
     pub free: Quantities,
-    /// The overhead of tasks from the Mesos API, which is outside the sum.
+    /// Overhead that gateways' tasks take on top of the agent's resources. It is outside the sum.
     pub overcommitted: Quantities,
 }
 
@@ -62,7 +62,7 @@ pub struct ClusterStatus {
     pub overhead_policy: OverheadPolicy,
     pub measured_overhead: Quantities,
     pub set_aside_agents: u64,
-    /// Agents that would be lost by now, were not most of the cluster silent.
+    /// Agents that would have been declared lost, if most of the cluster were not silent.
     pub losses_on_hold: u64,
     pub revocation: RevocationMode,
     pub revocations: u64,
@@ -113,7 +113,7 @@ pub struct AgentChanges {
     pub reset: bool,
     pub removed: Vec<AgentId>,
     pub agents: Vec<AgentView>,
-    /// If not, ask again at once.
+    /// If false, ask again at once.
     pub caught_up: bool,
     pub cursor: WatchCursor,
 }
@@ -190,7 +190,7 @@ pub struct TaskView {
 #[derive(Clone, Debug)]
 pub struct TaskBrief {
     pub record: Arc<TaskRecord>,
-    /// As in the record. Sorting by it follows no pointer.
+    /// A copy from the record, which makes sorting by it faster.
     pub launched_at: Time,
     pub state: TaskState,
     pub since: Time,
@@ -216,7 +216,7 @@ pub struct FrameworkDetails {
     /// The first fifty.
     pub filters: Vec<FilterView>,
     pub has_more_filters: bool,
-    /// The agents on which it is last in line, for an offer that it did not use.
+    /// On how many agents it is penalised, for an offer that it did not use.
     pub penalised_on: u64,
 }
 
@@ -236,7 +236,7 @@ pub struct WaitingDemand {
     pub framework_name: FrameworkName,
     pub role: RoleName,
     pub demand: Demand,
-    /// Since the oldest of its tasks was declared.
+    /// How long ago the oldest of its tasks was declared.
     pub waited: Duration,
 }
 
@@ -267,7 +267,7 @@ pub struct Explanation {
     pub revocation: String,
 }
 
-/// In order of how near the demand is to starting on the agent, the nearest last.
+/// Ordered by how close the demand is to starting on the agent, the closest last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CauseKind {
     Disconnected,
@@ -342,17 +342,17 @@ pub struct RoomCount {
 
 #[derive(Clone, Debug)]
 pub struct EventBatch {
-    /// Events before these are lost to the reader.
+    /// Whether some events before these were dropped before the reader saw them.
     pub missed: bool,
     pub events: Vec<ClusterEvent>,
-    /// If not, ask again at once.
+    /// If false, ask again at once.
     pub caught_up: bool,
-    /// What to ask for the events after, next time.
+    /// Pass this to the next call.
     pub cursor: String,
 }
 
 /// `operator.proto` says what each field holds.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ClusterEvent {
     pub id: String,
     pub time: Time,

@@ -59,9 +59,10 @@ pub fn read(entries: &[Entry]) -> Result<Settings> {
     it.task_history = counted("task_history")?.map_or(it.task_history, |tasks| tasks as usize);
     it.max_uncommitted = counted("max_uncommitted")?.unwrap_or(it.max_uncommitted);
     it.check().or_else(|why| refuse(master.place, why))?;
-    it.trust_connections = true;
+    it.simulation.trust_connections = true;
 
-    let (protections, on) = (table(entries, "protections", &PROTECTIONS)?, &mut it.protections);
+    let (protections, on) =
+        (table(entries, "protections", &PROTECTIONS)?, &mut it.simulation.protections);
     let switches = [
         &mut on.holds,
         &mut on.progress_floor,

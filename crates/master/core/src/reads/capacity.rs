@@ -1,4 +1,4 @@
-//! How many more tasks of one shape would fit, and what stops the next.
+//! `allot capacity`: how many more tasks of one shape would fit, and what stops the next one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,8 +7,8 @@ use allot_model::{
 };
 
 use super::restrictions::Restrictions;
-use crate::Core;
-use crate::agents::Agent;
+use crate::fit;
+use crate::state::{Agent, State};
 use crate::table::AccountKey;
 use crate::views::{Cause, CauseKind, RoomCount, RoomQuery};
 
@@ -31,173 +31,167 @@ struct Count {
     shortfall: u64,
 }
 
-impl Core {
-    /// What is on offer counts as room, since it can be had once its hold ends.
-    pub fn count_room(&self, query: &RoomQuery) -> Result<RoomCount, Refusal> {
-        let shape = &query.shape;
-        shape.check_request()?;
-        let known = std::iter::successors(query.role.clone(), RoleName::parent)
-            .find_map(|it| self.accounts.roles.get(&it));
-        let account = known.copied().unwrap_or(self.accounts.root);
-        let defaults = self.defaults_for(account, shape);
-        let with = |defaults: Quantities| {
-            let mut whole = shape.clone();
-            whole += &defaults.into();
-            whole
-        };
-        let (mut tasks, mut without_overhead) = (0, 0);
-        let mut stops = BTreeMap::<_, (u64, u64)>::new();
-        let replaced = self.replaced_tasks(query);
-        let mut restrictions = Restrictions::new(query);
-        for (_, agent) in self.agents.rows.iter() {
-            let shape = with(self.defaults_on(&defaults, agent));
-            let count = self.count_on(agent, account, &shape, &replaced);
-            let admitted = restrictions.admit(&agent.info, count.tasks);
-            tasks += admitted;
-            if admitted < count.tasks {
-                without_overhead += admitted;
-                continue;
-            }
-            without_overhead += count.without_overhead;
-            let (agents, nearest) = stops.entry(count.stop).or_insert((0, u64::MAX));
-            (*agents, *nearest) = (*agents + 1, count.shortfall.min(*nearest));
+pub(crate) fn count_room(state: &State, query: &RoomQuery) -> Result<RoomCount, Refusal> {
+    let shape = &query.shape;
+    shape.check_request()?;
+    let known = std::iter::successors(query.role.clone(), RoleName::parent)
+        .find_map(|it| state.accounts().roles.get(&it));
+    let account = known.copied().unwrap_or(state.root());
+    let defaults = state.defaults_for(account, shape);
+    let with = |defaults: Quantities| {
+        let mut whole = shape.clone();
+        whole += &defaults.into();
+        whole
+    };
+    let (mut tasks, mut without_overhead) = (0, 0);
+    let mut stops = BTreeMap::<_, (u64, u64)>::new();
+    let replaced = replaced_tasks(state, query);
+    let mut restrictions = Restrictions::new(query);
+    for (_, agent) in state.agents().iter() {
+        let shape = with(state.defaults_on(&defaults, agent));
+        let count = count_on(state, agent, account, &shape, &replaced);
+        let admitted = restrictions.admit(&agent.info, count.tasks);
+        tasks += admitted;
+        if admitted < count.tasks {
+            without_overhead += admitted;
+            continue;
         }
-        let describe = |((kind, resource), (agents, short)): ((_, Option<ResourceName>), _)| {
-            let is_named = resource.as_ref().is_some_and(|name| shape.named_amount(name) != 0);
-            let mut cause = cause(kind, agents, resource.map(|name| (name, short)));
-            if is_named && kind == CauseKind::Busy {
-                cause.detail =
-                    "each agent has the ports or devices that it names at most once".into();
-            }
-            cause
-        };
-        let mut causes = restrictions.causes();
-        causes.extend(stops.into_iter().rev().map(describe));
-        let shape = with(defaults.least(&self.totals.total));
-        if let Some((allowed, quota)) = self.count_allowed(account, shape.amounts(), &replaced) {
-            without_overhead = without_overhead.min(allowed);
-            if allowed <= tasks {
-                causes.retain(|_| allowed == tasks);
-                causes.insert(0, quota);
-                tasks = allowed;
-            }
-        }
-        if let Some(cause) = restrictions.user_permitted_nowhere() {
-            causes = vec![cause];
-        }
-        Ok(RoomCount { tasks, tasks_without_overhead: without_overhead.max(tasks), causes })
+        without_overhead += count.without_overhead;
+        let (agents, nearest) = stops.entry(count.stop).or_insert((0, u64::MAX));
+        *agents += 1;
+        *nearest = count.shortfall.min(*nearest);
     }
-
-    fn replaced_tasks(&self, query: &RoomQuery) -> BTreeSet<&TaskId> {
-        let Some(selector) = &query.replaces else { return BTreeSet::new() };
-        let framework = self.frameworks.by_name.get(&selector.framework);
-        let tasks = framework.into_iter().flat_map(|&key| &self.frameworks.rows[key].tasks);
-        let is_selected = |id: &&TaskId| {
-            let labels = &self.tasks.rows[*id].record.spec.labels;
-            selector.labels.iter().all(|(name, value)| labels.get(name) == Some(value))
-        };
-        tasks.filter(is_selected).collect()
+    let describe = |((kind, resource), (agents, short)): ((_, Option<ResourceName>), _)| {
+        let is_named = resource.as_ref().is_some_and(|name| shape.named_amount(name) != 0);
+        let mut cause = cause(kind, agents, resource.map(|name| (name, short)));
+        if is_named && kind == CauseKind::Busy {
+            cause.detail = "each agent has the ports or devices that it names at most once".into();
+        }
+        cause
+    };
+    let mut causes = restrictions.causes();
+    causes.extend(stops.into_iter().rev().map(describe));
+    let shape = with(defaults.least(&state.totals().total));
+    if let Some((allowed, quota)) = count_allowed(state, account, shape.amounts(), &replaced) {
+        without_overhead = without_overhead.min(allowed);
+        if allowed <= tasks {
+            causes.retain(|_| allowed == tasks);
+            causes.insert(0, quota);
+            tasks = allowed;
+        }
     }
+    if let Some(cause) = restrictions.user_permitted_nowhere() {
+        causes = vec![cause];
+    }
+    Ok(RoomCount { tasks, tasks_without_overhead: without_overhead.max(tasks), causes })
+}
 
-    fn count_on(
-        &self,
-        agent: &Agent,
-        account: AccountKey,
-        shape: &Resources,
-        replaced: &BTreeSet<&TaskId>,
-    ) -> Count {
-        let none = |kind| Count { tasks: 0, without_overhead: 0, stop: (kind, None), shortfall: 0 };
-        if !agent.is_open() {
-            return none(if agent.cordoned {
-                CauseKind::Maintenance
-            } else if agent.session.is_some() {
-                CauseKind::SetAside
-            } else {
-                CauseKind::Disconnected
-            });
-        }
-        if let Some(most) = self.exceeded_port_limit(account, shape, agent) {
-            let shortfall = shape.amounts().get(&ResourceName::Ports) - most;
-            let stop = (CauseKind::TooSmall, Some(ResourceName::Ports));
-            return Count { tasks: 0, without_overhead: 0, stop, shortfall };
-        }
-        let replaced: BTreeSet<_> = if replaced.is_empty() {
-            BTreeSet::new()
+fn replaced_tasks<'a>(state: &'a State, query: &RoomQuery) -> BTreeSet<&'a TaskId> {
+    let Some(selector) = &query.replaces else { return BTreeSet::new() };
+    let framework = state.frameworks().by_name.get(&selector.framework);
+    let tasks = framework.into_iter().flat_map(|&key| &state.framework(key).tasks);
+    let is_selected = |id: &&TaskId| {
+        let labels = &state.task(*id).record.spec.labels;
+        selector.labels.iter().all(|(name, value)| labels.get(name) == Some(value))
+    };
+    tasks.filter(is_selected).collect()
+}
+
+fn count_on(
+    state: &State,
+    agent: &Agent,
+    account: AccountKey,
+    shape: &Resources,
+    replaced: &BTreeSet<&TaskId>,
+) -> Count {
+    let none = |kind| Count { tasks: 0, without_overhead: 0, stop: (kind, None), shortfall: 0 };
+    if !agent.is_open() {
+        return none(if agent.cordoned {
+            CauseKind::Maintenance
+        } else if agent.session.is_some() {
+            CauseKind::SetAside
         } else {
-            agent.allocations.keys().filter(|id| replaced.contains(id)).collect()
-        };
-        let mut pool = if replaced.is_empty() {
-            self.usable(account, agent, Some(&|_| true)).pool.into_owned()
-        } else {
-            let pool = self.usable_after(account, agent, &replaced, true).pool.into_owned();
-            agent.earmark.iter().fold(pool, |pool, it| pool.without(&it.gathered.resources))
-        };
-        let mut need = shape.clone();
-        need += &self.added_overhead(agent).into();
-        let (fitting, resource, shortfall) = times(&need, &pool);
-        pool += &self.settings.overhead_policy.added(&agent.overhead).into();
-        let staying = agent.allocations.len() - replaced.len();
-        let most = limits::TASKS_PER_AGENT.saturating_sub(staying) as u64;
-        let without_overhead = times(shape, &pool).0.min(most);
-        let kind = match () {
-            () if self.is_below_overhead(shape, agent) => {
-                return Count { without_overhead, ..none(CauseKind::Overhead) };
-            }
-            () if fitting > most => {
-                return Count { tasks: most, without_overhead, ..none(CauseKind::Full) };
-            }
-            () if without_overhead > fitting => CauseKind::Overhead,
-            () if !shape.fits_within(&agent.info.resources) => CauseKind::TooSmall,
-            () if !need.fits_within(&self.capacity_for(account, agent)) => CauseKind::Reserved,
-            () => CauseKind::Busy,
-        };
-        Count { tasks: fitting, without_overhead, stop: (kind, Some(resource)), shortfall }
-    }
-
-    /// The tightest quota. Where overhead is charged, each task is taken to have the largest.
-    fn count_allowed(
-        &self,
-        account: AccountKey,
-        shape: &Quantities,
-        replaced: &BTreeSet<&TaskId>,
-    ) -> Option<(u64, Cause)> {
-        let allocation =
-            |id: &&TaskId| self.agents.rows[self.tasks.rows[*id].agent?].allocations.get(*id);
-        let replaced: Vec<_> = replaced.iter().filter_map(allocation).collect();
-        let counts = self.quota(account).0.into_iter().filter_map(|bound| {
-            let (name, holder) = (&bound.resource, &self.accounts[bound.account]);
-            let is_limit = holder.parent.is_some();
-            let is_charged = !is_limit || self.settings.overhead_policy == OverheadPolicy::Charged;
-            let overheads =
-                self.agents.rows.iter().map(|(_, agent)| self.added_overhead(agent).get(name));
-            let each = shape.get(name) + if is_charged { overheads.max().unwrap_or(0) } else { 0 };
-            let reserved = if account == self.accounts.root {
-                0
-            } else {
-                self.accounts[account].idle_reserved.get(name)
-            };
-            let released: u64 = (replaced.iter())
-                .filter(|it| it.member.is_some_and(|it| self.accounts.is_within(it, bound.account)))
-                .map(|it| {
-                    let is_uncharged = !is_charged && it.policy == OverheadPolicy::Uncharged;
-                    let uncharged = if is_uncharged { it.overhead.get(name) } else { 0 };
-                    it.needs.amounts().get(name).saturating_sub(uncharged)
-                })
-                .sum();
-            let room = bound
-                .headroom
-                .saturating_add(released)
-                .saturating_add(holder.offered().get(name))
-                .min(bound.most)
-                .saturating_add(reserved);
-            let kind = if is_limit { CauseKind::Limit } else { CauseKind::Guarantee };
-            Some((
-                room.checked_div(each)?,
-                cause(kind, 0, Some((name.clone(), each - room % each))),
-            ))
+            CauseKind::Disconnected
         });
-        counts.min_by_key(|(count, _)| *count)
     }
+    if let Some(most) = fit::exceeded_port_limit(state, account, shape, agent) {
+        let shortfall = shape.amounts().get(&ResourceName::Ports) - most;
+        let stop = (CauseKind::TooSmall, Some(ResourceName::Ports));
+        return Count { tasks: 0, without_overhead: 0, stop, shortfall };
+    }
+    let replaced: BTreeSet<_> = if replaced.is_empty() {
+        BTreeSet::new()
+    } else {
+        agent.allocations.keys().filter(|id| replaced.contains(id)).collect()
+    };
+    let mut pool = if replaced.is_empty() {
+        fit::usable_on(state, account, agent, Some(&|_| true)).pool.into_owned()
+    } else {
+        let pool = fit::usable_after(state, account, agent, &replaced, true).pool.into_owned();
+        agent.claimed.iter().fold(pool, |pool, it| pool.without(&it.gathered.resources))
+    };
+    let mut need = shape.clone();
+    need += &state.added_overhead(agent).into();
+    let (fitting, resource, shortfall) = times(&need, &pool);
+    pool += &state.settings().overhead_policy.added(&agent.overhead).into();
+    let staying = agent.allocations.len() - replaced.len();
+    let most = limits::TASKS_PER_AGENT.saturating_sub(staying) as u64;
+    let without_overhead = times(shape, &pool).0.min(most);
+    let kind = match () {
+        () if state.is_below_overhead(shape, agent) => {
+            return Count { without_overhead, ..none(CauseKind::Overhead) };
+        }
+        () if fitting > most => {
+            return Count { tasks: most, without_overhead, ..none(CauseKind::Full) };
+        }
+        () if without_overhead > fitting => CauseKind::Overhead,
+        () if !shape.fits_within(&agent.info.resources) => CauseKind::TooSmall,
+        () if !need.fits_within(&fit::capacity_for(state, account, agent)) => CauseKind::Reserved,
+        () => CauseKind::Busy,
+    };
+    Count { tasks: fitting, without_overhead, stop: (kind, Some(resource)), shortfall }
+}
+
+/// The tightest quota. Where overhead is charged, each task is taken to have the largest.
+fn count_allowed(
+    state: &State,
+    account: AccountKey,
+    shape: &Quantities,
+    replaced: &BTreeSet<&TaskId>,
+) -> Option<(u64, Cause)> {
+    let allocation = |id: &&TaskId| state.agent(state.task(*id).agent?).allocations.get(*id);
+    let replaced: Vec<_> = replaced.iter().filter_map(allocation).collect();
+    let counts = fit::quota_of(state, account).0.into_iter().filter_map(|bound| {
+        let name = &bound.resource;
+        let holder = state.account(bound.account);
+        let is_limit = holder.parent.is_some();
+        let is_charged = !is_limit || state.settings().overhead_policy == OverheadPolicy::Charged;
+        let overheads =
+            state.agents().iter().map(|(_, agent)| state.added_overhead(agent).get(name));
+        let each = shape.get(name) + if is_charged { overheads.max().unwrap_or(0) } else { 0 };
+        let reserved = if account == state.root() {
+            0
+        } else {
+            state.account(account).idle_reserved.get(name)
+        };
+        let released: u64 = (replaced.iter())
+            .filter(|it| it.member.is_some_and(|it| state.is_within(it, bound.account)))
+            .map(|it| {
+                let is_uncharged = !is_charged && it.policy == OverheadPolicy::Uncharged;
+                let uncharged = if is_uncharged { it.overhead.get(name) } else { 0 };
+                it.needs.amounts().get(name).saturating_sub(uncharged)
+            })
+            .sum();
+        let room = bound
+            .headroom
+            .saturating_add(released)
+            .saturating_add(holder.offered().get(name))
+            .min(bound.most)
+            .saturating_add(reserved);
+        let kind = if is_limit { CauseKind::Limit } else { CauseKind::Guarantee };
+        Some((room.checked_div(each)?, cause(kind, 0, Some((name.clone(), each - room % each)))))
+    });
+    counts.min_by_key(|(count, _)| *count)
 }
 
 fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -> Cause {

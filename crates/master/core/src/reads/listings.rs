@@ -4,17 +4,18 @@ use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::ops::Bound;
 
-use allot_model::{FrameworkName, Quantities, Refusal, RefusalKind, Time, TokenRecord};
+use allot_model::{
+    AgentId, FrameworkName, OfferId, Quantities, Refusal, RefusalKind, TaskId, Time, TokenRecord,
+};
 
 use super::roles::static_reservation;
-use crate::Core;
-use crate::agents::Agent;
-use crate::allocator::dominant_share;
+use crate::extension::OfferDetails;
+use crate::share::dominant_share;
+use crate::state::{Agent, State, Task};
 use crate::table::{AgentKey, FrameworkKey};
-use crate::tasks::Task;
 use crate::views::{
     AgentView, Capacity, ClusterStatus, FrameworkState, FrameworkView, OfferView, PAGE_SIZE, Page,
-    PageRequest, TaskFilter, TaskView,
+    PageRequest, ReservationView, TaskFilter, TaskView,
 };
 
 /// A filtered page ends after looking at this many rows, however few it has found.
@@ -51,157 +52,201 @@ impl From<&Task> for TaskView {
     }
 }
 
-impl Core {
-    pub fn list_agent_credentials(&self, request: &PageRequest) -> Page<TokenRecord> {
-        page(after(&self.agents.credentials.by_id, request), request, |_, it| Some(it.clone()))
-    }
+pub(crate) fn list_agent_credentials(state: &State, request: &PageRequest) -> Page<TokenRecord> {
+    page(after(&state.agents().credentials.by_id, request), request, |_, it| Some(it.clone()))
+}
 
-    pub fn capacity(&self) -> Capacity {
-        let mut capacity = Capacity {
-            total: self.totals.total.clone(),
-            used: self.totals.used.beyond(&self.totals.overhead),
-            overhead: self.totals.overhead.clone(),
-            offered: self.totals.offered.clone(),
-            earmarked: self.totals.earmarked.clone(),
-            free: self.totals.free.clone(),
-            overcommitted: self.totals.overcommitted.clone(),
-        };
-        if !self.settings.protections.visible_overhead {
-            capacity.free += &std::mem::take(&mut capacity.overhead);
+pub(crate) fn capacity(state: &State) -> Capacity {
+    let mut capacity = Capacity {
+        total: state.totals().total.clone(),
+        used: state.totals().used.beyond(&state.totals().overhead),
+        overhead: state.totals().overhead.clone(),
+        offered: state.totals().offered.clone(),
+        earmarked: state.totals().earmarked.clone(),
+        free: state.totals().free.clone(),
+        overcommitted: state.totals().overcommitted.clone(),
+    };
+    if !state.protections().visible_overhead {
+        capacity.free += &std::mem::take(&mut capacity.overhead);
+    }
+    capacity
+}
+
+pub(crate) fn status(state: &State) -> ClusterStatus {
+    ClusterStatus {
+        cluster: state.cluster().clone(),
+        epoch: state.epoch(),
+        capacity: capacity(state),
+        agents: state.agents().len() as u64,
+        connected_agents: state.agents().connected,
+        frameworks: state.frameworks().len() as u64,
+        connected_frameworks: state.frameworks().connected,
+        live_tasks: state.tasks().live,
+        waiting_tasks: state.demands().tasks,
+        offers: state.offers().rows.len() as u64,
+        changes: state.gate().written(),
+        uncommitted_changes: state.gate().uncommitted(),
+        overhead_policy: state.settings().overhead_policy,
+        measured_overhead: state.agents().measured_overhead.clone(),
+        losses_on_hold: state.agents().losses.on_hold(),
+        set_aside_agents: state.agents().set_aside,
+        revocation: state.revocations().mode,
+        revocation_notice: state.settings().notice(),
+        revocations: state.revocations().by_agent.len() as u64,
+    }
+}
+
+pub(crate) fn list_agents(state: &State, now: Time, request: &PageRequest) -> Page<AgentView> {
+    page(after(&state.agents().by_id, request), request, |_, &agent| {
+        Some(agent_view(state, agent, now))
+    })
+}
+
+pub(super) fn agent_view(state: &State, agent: AgentKey, now: Time) -> AgentView {
+    let agent = state.agent(agent);
+    let total = Some(agent.info.resources.amounts()).filter(|_| agent.counted);
+    let earmarked = agent.claimed.as_ref().map(|earmark| earmark.gathered.resources.amounts());
+    let fixed = agent.info.reservations.keys().filter_map(|role| static_reservation(agent, role));
+    AgentView {
+        info: agent.info.clone(),
+        state: agent.state(),
+        condition: agent.condition.clone(),
+        maintenance: state.agents().maintenance.get(&agent.info.id).cloned(),
+        capacity: Capacity {
+            total: total.cloned().unwrap_or_default(),
+            used: agent.used.beyond(&agent.overhead),
+            overhead: agent.overhead.clone(),
+            offered: agent.offered.clone(),
+            earmarked: earmarked.cloned().unwrap_or_default(),
+            free: agent.free.amounts().clone(),
+            overcommitted: agent.overcommitted.clone(),
+        },
+        live_tasks: agent.allocations.len() as u64,
+        silent_for: now.since(agent.last_heard),
+        reservations: fixed
+            .chain(state.dynamic_reservations_on(&agent.info.id).map(Into::into))
+            .collect(),
+        earmarked_for: earmarked_for(state, agent).cloned(),
+    }
+}
+
+pub(super) fn earmarked_for<'a>(state: &'a State, agent: &Agent) -> Option<&'a FrameworkName> {
+    let framework = state.demand(agent.claimed.as_ref()?.demand).framework;
+    Some(&state.framework(framework).record.info.name)
+}
+
+pub(crate) fn list_frameworks(state: &State, request: &PageRequest) -> Page<FrameworkView> {
+    page(after(&state.frameworks().by_id, request), request, |_, &framework| {
+        Some(framework_view(state, framework))
+    })
+}
+
+pub(super) fn framework_view(state: &State, key: FrameworkKey) -> FrameworkView {
+    let framework = state.framework(key);
+    let [mut used, mut overhead, mut offered, mut earmarked] = <[Quantities; 4]>::default();
+    for &member in framework.members.values() {
+        used += &state.account(member).used;
+        overhead += &state.account(member).overhead;
+        offered += &state.account(member).offered();
+        earmarked += &state.account(member).earmarked;
+    }
+    FrameworkView {
+        id: framework.record.id.clone(),
+        info: framework.record.info.clone(),
+        state: match (framework.record.removed, framework.session) {
+            (true, _) => FrameworkState::Removed,
+            (false, Some(_)) => FrameworkState::Connected,
+            (false, None) => FrameworkState::Disconnected,
+        },
+        share: dominant_share(&used, &state.totals().total),
+        used: used.beyond(&overhead),
+        overhead,
+        offered,
+        earmarked,
+        open_roles: framework.open.keys().map(|&it| state.account(it).role.clone()).collect(),
+        hold: state.hold_of(key),
+        live_tasks: framework.live_tasks,
+        waiting_tasks: framework.demands.values().map(|&w| state.demand(w).spec.count).sum(),
+        offers: framework.offers.len() as u64,
+    }
+}
+
+pub(crate) fn list_offers(
+    state: &State,
+    now: Time,
+    request: &PageRequest,
+) -> Result<Page<OfferView>, Refusal> {
+    let last = if request.token.is_empty() { Ok(0) } else { request.token.parse::<u64>() };
+    let last = last.map_err(|_| {
+        Refusal::new(RefusalKind::Invalid, "the page token is not one from this listing")
+    })?;
+    let rows = state.offers().rows.range((Bound::Excluded(last), Bound::Unbounded));
+    Ok(page(rows, request, |&&number, _| Some(offer_view(state, number, now))))
+}
+
+pub(crate) fn list_tasks(
+    state: &State,
+    filter: &TaskFilter,
+    request: &PageRequest,
+) -> Page<TaskView> {
+    page(after(&state.tasks().ids, request), request, |&id, ()| {
+        let task = state.task(id);
+        let owner = [task.record.framework.as_str(), task.record.framework_name.as_str()];
+        let is_owned = filter.framework.as_deref().is_none_or(|name| owner.contains(&name));
+        (is_owned && !(filter.live_only && task.state().is_ended())).then(|| task.into())
+    })
+}
+
+/// `None` once the offer has ended.
+pub(crate) fn offer_details(state: &State, now: Time, id: OfferId) -> Option<OfferDetails> {
+    let offer = state.offers().rows.get(&id.number).filter(|_| id.epoch == state.epoch())?;
+    let host = state.agent(offer.agent);
+    let agent = agent_view(state, offer.agent, now);
+    let idle = state.idle_reservations(host, |other| other.member == offer.member);
+    let mut left = offer.resources.clone();
+    let mut reserved = Vec::new();
+    for (whole, mut idle) in host.reserved.iter().zip(idle) {
+        let is_open_to_it = state.is_within(offer.member, whole.role);
+        let role = &state.account(whole.role).role;
+        for part in agent.reservations.iter().filter(|it| is_open_to_it && it.role == *role) {
+            let present = left.pick_up_to(&part.resources);
+            let resources = present.pick_up_to(&idle.clone().into());
+            idle = idle.beyond(resources.amounts());
+            left -= &resources;
+            if !resources.is_empty() {
+                reserved.push(ReservationView { resources, ..part.clone() });
+            }
         }
-        capacity
     }
+    Some(OfferDetails { offer: state.describe_offer(id.number, now), agent, reserved })
+}
 
-    pub fn status(&self) -> ClusterStatus {
-        ClusterStatus {
-            cluster: self.cluster.clone(),
-            epoch: self.epoch,
-            capacity: self.capacity(),
-            agents: self.agents.rows.len() as u64,
-            connected_agents: self.agents.connected,
-            frameworks: self.frameworks.rows.len() as u64,
-            connected_frameworks: self.frameworks.connected,
-            live_tasks: self.tasks.live,
-            waiting_tasks: self.demands.tasks,
-            offers: self.offers.rows.len() as u64,
-            changes: self.gate.written(),
-            uncommitted_changes: self.gate.uncommitted(),
-            overhead_policy: self.settings.overhead_policy,
-            measured_overhead: self.agents.measured_overhead.clone(),
-            losses_on_hold: self.agents.losses.on_hold(),
-            set_aside_agents: self.agents.set_aside,
-            revocation: self.revoker.mode,
-            revocation_notice: self.settings.notice(),
-            revocations: self.revoker.by_agent.len() as u64,
-        }
-    }
+pub(crate) fn agent_with_id(state: &State, now: Time, id: &AgentId) -> Option<AgentView> {
+    state.agents().by_id.get(id).map(|&agent| agent_view(state, agent, now))
+}
 
-    pub fn list_agents(&self, now: Time, request: &PageRequest) -> Page<AgentView> {
-        page(after(&self.agents.by_id, request), request, |_, &agent| {
-            Some(self.agent_view(agent, now))
-        })
-    }
+pub(crate) fn framework_with_name(state: &State, name: &str) -> Option<FrameworkView> {
+    state.frameworks().by_name.get(name).map(|&framework| framework_view(state, framework))
+}
 
-    pub(crate) fn agent_view(&self, agent: AgentKey, now: Time) -> AgentView {
-        let agent = &self.agents.rows[agent];
-        let total = Some(agent.info.resources.amounts()).filter(|_| agent.counted);
-        let earmarked = agent.earmark.as_ref().map(|earmark| earmark.gathered.resources.amounts());
-        let fixed =
-            agent.info.reservations.keys().filter_map(|role| static_reservation(agent, role));
-        AgentView {
-            info: agent.info.clone(),
-            state: agent.state(),
-            condition: agent.condition.clone(),
-            maintenance: self.agents.maintenance.get(&agent.info.id).cloned(),
-            capacity: Capacity {
-                total: total.cloned().unwrap_or_default(),
-                used: agent.used.beyond(&agent.overhead),
-                overhead: agent.overhead.clone(),
-                offered: agent.offered.clone(),
-                earmarked: earmarked.cloned().unwrap_or_default(),
-                free: agent.free.amounts().clone(),
-                overcommitted: agent.overcommitted.clone(),
-            },
-            live_tasks: agent.allocations.len() as u64,
-            silent_for: now.since(agent.last_heard),
-            reservations: fixed.chain(self.dynamic_on(&agent.info.id).map(Into::into)).collect(),
-            earmarked_for: self.earmarked_for(agent).cloned(),
-        }
-    }
+pub(crate) fn tracked_tasks(
+    state: &State,
+    framework: &str,
+    after: Option<&TaskId>,
+) -> Vec<TaskView> {
+    let Some(&framework) = state.frameworks().by_name.get(framework) else { return Vec::new() };
+    let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
+    let ids = state.framework(framework).tasks.range::<TaskId, _>(range).take(PAGE_SIZE);
+    ids.map(|id| state.task(id).into()).collect()
+}
 
-    pub(super) fn earmarked_for(&self, agent: &Agent) -> Option<&FrameworkName> {
-        let framework = self.demands.rows[agent.earmark.as_ref()?.demand].framework;
-        Some(&self.frameworks.rows[framework].record.info.name)
-    }
-
-    pub fn list_frameworks(&self, request: &PageRequest) -> Page<FrameworkView> {
-        page(after(&self.frameworks.by_id, request), request, |_, &framework| {
-            Some(self.framework_view(framework))
-        })
-    }
-
-    pub(crate) fn framework_view(&self, key: FrameworkKey) -> FrameworkView {
-        let framework = &self.frameworks.rows[key];
-        let [mut used, mut overhead, mut offered, mut earmarked] = <[Quantities; 4]>::default();
-        for &member in framework.members.values() {
-            used += &self.accounts[member].used;
-            overhead += &self.accounts[member].overhead;
-            offered += &self.accounts[member].offered();
-            earmarked += &self.accounts[member].earmarked;
-        }
-        FrameworkView {
-            id: framework.record.id.clone(),
-            info: framework.record.info.clone(),
-            state: match (framework.record.removed, framework.session) {
-                (true, _) => FrameworkState::Removed,
-                (false, Some(_)) => FrameworkState::Connected,
-                (false, None) => FrameworkState::Disconnected,
-            },
-            share: dominant_share(&used, &self.totals.total),
-            used: used.beyond(&overhead),
-            overhead,
-            offered,
-            earmarked,
-            open_roles: framework.open.keys().map(|&it| self.accounts[it].role.clone()).collect(),
-            hold: self.hold_of(key),
-            live_tasks: framework.live_tasks,
-            waiting_tasks: framework
-                .demands
-                .values()
-                .map(|&w| self.demands.rows[w].spec.count)
-                .sum(),
-            offers: framework.offers.len() as u64,
-        }
-    }
-
-    pub fn list_offers(
-        &self,
-        now: Time,
-        request: &PageRequest,
-    ) -> Result<Page<OfferView>, Refusal> {
-        let last = if request.token.is_empty() { Ok(0) } else { request.token.parse::<u64>() };
-        let last = last.map_err(|_| {
-            Refusal::new(RefusalKind::Invalid, "the page token is not one from this listing")
-        })?;
-        let rows = self.offers.rows.range((Bound::Excluded(last), Bound::Unbounded));
-        Ok(page(rows, request, |&&number, offer| {
-            let framework = &self.frameworks.rows[offer.framework].record;
-            Some(OfferView {
-                offer: self.describe_offer(number, now),
-                framework: framework.id.clone(),
-                framework_name: framework.info.name.clone(),
-                age: now.since(offer.made_at),
-            })
-        }))
-    }
-
-    pub fn list_tasks(&self, filter: &TaskFilter, request: &PageRequest) -> Page<TaskView> {
-        page(after(&self.tasks.ids, request), request, |&id, ()| {
-            let task = &self.tasks.rows[id];
-            let owner = [task.record.framework.as_str(), task.record.framework_name.as_str()];
-            let is_owned = filter.framework.as_deref().is_none_or(|name| owner.contains(&name));
-            (is_owned && !(filter.live_only && task.state().is_ended()))
-                .then(|| task.as_ref().into())
-        })
+pub(super) fn offer_view(state: &State, number: u64, now: Time) -> OfferView {
+    let offer = state.offer(number);
+    let framework = &state.framework(offer.framework).record;
+    OfferView {
+        offer: state.describe_offer(number, now),
+        framework: framework.id.clone(),
+        framework_name: framework.info.name.clone(),
+        age: now.since(offer.made_at),
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use allot_model::Rule;
 use allot_model::agent::AgentInfo;
 
-use crate::allocator::user_on;
+use crate::state::user_on;
 use crate::views::{Cause, CauseKind, RoomQuery};
 
 const ADD_USER: &str = "choose another user, or add this one to an agent's --task-users";

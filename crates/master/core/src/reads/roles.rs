@@ -1,4 +1,4 @@
-//! The listing of roles, with each one's share beside its fair share.
+//! The listing of roles, with each role's share beside its fair share.
 
 use std::collections::BTreeMap;
 
@@ -6,9 +6,8 @@ use allot_model::RoleName;
 use allot_model::records::ReservationRecord;
 
 use super::listings::{after, page};
-use crate::Core;
-use crate::agents::Agent;
-use crate::allocator::dominant_share;
+use crate::share::dominant_share;
+use crate::state::{Agent, State};
 use crate::table::AccountKey;
 use crate::views::{Page, PageRequest, ReservationView, RoleView};
 
@@ -34,49 +33,43 @@ pub(super) fn static_reservation(agent: &Agent, role: &RoleName) -> Option<Reser
     })
 }
 
-impl Core {
-    pub fn list_roles(&self, request: &PageRequest) -> Page<RoleView> {
-        let mut busy = BusyWeights::new();
-        page(after(&self.accounts.roles, request), request, |_, &key| {
-            Some(self.role_view(key, &mut busy))
-        })
-    }
+pub(crate) fn list_roles(state: &State, request: &PageRequest) -> Page<RoleView> {
+    let mut busy = BusyWeights::new();
+    page(after(&state.accounts().roles, request), request, |_, &key| {
+        Some(role_view(state, key, &mut busy))
+    })
+}
 
-    fn role_view(&self, key: AccountKey, busy: &mut BusyWeights) -> RoleView {
-        let account = &self.accounts[key];
-        let agents = || account.reserved_on.iter().map(|&agent| &self.agents.rows[agent]);
-        let dynamic = account.dynamic_on.iter().map(|id| (&self.dynamic[id][&account.role]).into());
-        let fixed = agents().filter_map(|agent| static_reservation(agent, &account.role));
-        RoleView {
-            name: account.role.clone(),
-            settings: account.settings.clone(),
-            used: account.used.beyond(&account.overhead),
-            overhead: account.overhead.clone(),
-            charged: account.charged(),
-            offered: account.offered(),
-            earmarked: account.earmarked.clone(),
-            share: dominant_share(&account.used, &self.totals.total),
-            fair_share: self.fair_share(key, busy),
-            frameworks: account.group.map_or(0, |group| self.accounts[group].children.len() as u64),
-            reservations: dynamic.chain(fixed).take(RESERVATIONS_SHOWN).collect(),
-            reserved: account.own_reserved.clone(),
-        }
+fn role_view(state: &State, key: AccountKey, busy: &mut BusyWeights) -> RoleView {
+    let account = state.account(key);
+    let agents = || account.reserved_on.iter().map(|&agent| state.agent(agent));
+    let dynamic = account.dynamic_on.iter().map(|id| (&state.dynamic()[id][&account.role]).into());
+    let fixed = agents().filter_map(|agent| static_reservation(agent, &account.role));
+    RoleView {
+        name: account.role.clone(),
+        settings: account.settings.clone(),
+        used: account.used.beyond(&account.overhead),
+        overhead: account.overhead.clone(),
+        charged: account.charged(),
+        offered: account.offered(),
+        earmarked: account.earmarked.clone(),
+        share: dominant_share(&account.used, &state.totals().total),
+        fair_share: fair_share(state, key, busy),
+        frameworks: account.group.map_or(0, |group| state.account(group).children.len() as u64),
+        reservations: dynamic.chain(fixed).take(RESERVATIONS_SHOWN).collect(),
+        reserved: account.own_reserved.clone(),
     }
+}
 
-    /// The account's weighted part of its parent's, among itself and the siblings that are busy.
-    pub(super) fn fair_share(&self, key: AccountKey, busy: &mut BusyWeights) -> f64 {
-        let Some(parent) = self.accounts[key].parent else { return 1.0 };
-        let busy_weight = |&key: &AccountKey| {
-            let account = &self.accounts[key];
-            if account.used.is_empty() && account.waiting_for.is_empty() {
-                0
-            } else {
-                account.weight()
-            }
-        };
-        let siblings = &self.accounts[parent].children;
-        let all = *busy.entry(parent).or_insert_with(|| siblings.iter().map(busy_weight).sum());
-        let weight = self.accounts[key].weight();
-        self.fair_share(parent, busy) * weight as f64 / (all - busy_weight(&key) + weight) as f64
-    }
+/// The account's weighted part of its parent's, among itself and the siblings that are busy.
+pub(super) fn fair_share(state: &State, key: AccountKey, busy: &mut BusyWeights) -> f64 {
+    let Some(parent) = state.account(key).parent else { return 1.0 };
+    let busy_weight = |&key: &AccountKey| {
+        let account = state.account(key);
+        if account.used.is_empty() && account.waiting_for.is_empty() { 0 } else { account.weight() }
+    };
+    let siblings = &state.account(parent).children;
+    let all = *busy.entry(parent).or_insert_with(|| siblings.iter().map(busy_weight).sum());
+    let weight = state.account(key).weight();
+    fair_share(state, parent, busy) * weight as f64 / (all - busy_weight(&key) + weight) as f64
 }

@@ -1,30 +1,71 @@
-//! What has changed among the agents since a watcher last asked.
+//! What has changed since a watcher last asked: agents, and events.
 //!
-//! The core keeps nothing for a watcher. Each agent has the number of its latest change, so a slow
-//! reader skips to the present and costs no memory.
+//! The core keeps nothing for a watcher. Each change has a number, so a slow reader skips to the
+//! present and costs no memory.
 
-use allot_model::Time;
+use allot_model::{Epoch, Invalid, Refusal, Time};
 
-use crate::Core;
-use crate::views::{AgentChanges, PAGE_SIZE, WatchCursor};
+use super::listings::agent_view;
+use crate::state::{EventLog, State};
+use crate::views::{AgentChanges, ClusterEvent, EventBatch, PAGE_SIZE, WatchCursor};
 
-impl Core {
-    pub fn watch_agents(&self, now: Time, cursor: WatchCursor) -> AgentChanges {
-        let log = &self.agents.changes;
-        let kept = cursor.began.filter(|&began| cursor.seen.max(began) >= log.forgotten_up_to);
-        let (seen, began) = kept.map_or((0, log.latest), |began| (cursor.seen, began));
-        let mut changed = self.agents.changed_after(seen);
-        let page: Vec<_> = changed.by_ref().take(PAGE_SIZE).collect();
-        let caught_up = changed.next().is_none();
-        let up_to = page.last().filter(|_| !caught_up).map_or(log.latest, |&(number, _)| number);
-        let first = log.removed.partition_point(|&(number, _)| number <= seen.max(began));
-        let removed = log.removed.range(first..).take_while(|&&(number, _)| number <= up_to);
-        AgentChanges {
-            reset: kept.is_none(),
-            removed: removed.map(|(_, id)| id.clone()).collect(),
-            agents: page.into_iter().map(|(_, agent)| self.agent_view(agent, now)).collect(),
-            caught_up,
-            cursor: WatchCursor { seen: up_to, began: Some(began) },
-        }
+pub(crate) fn watch_agents(state: &State, now: Time, cursor: WatchCursor) -> AgentChanges {
+    let log = &state.agents().changes;
+    let kept = cursor.began.filter(|&began| cursor.seen.max(began) >= log.forgotten_up_to);
+    let (seen, began) = kept.map_or((0, log.latest), |began| (cursor.seen, began));
+    let mut changed = state.agents().changed_after(seen);
+    let page: Vec<_> = changed.by_ref().take(PAGE_SIZE).collect();
+    let caught_up = changed.next().is_none();
+    let up_to = page.last().filter(|_| !caught_up).map_or(log.latest, |&(number, _)| number);
+    let first = log.removed.partition_point(|&(number, _)| number <= seen.max(began));
+    let removed = log.removed.range(first..).take_while(|&&(number, _)| number <= up_to);
+    AgentChanges {
+        reset: kept.is_none(),
+        removed: removed.map(|(_, id)| id.clone()).collect(),
+        agents: page.into_iter().map(|(_, agent)| agent_view(state, agent, now)).collect(),
+        caught_up,
+        cursor: WatchCursor { seen: up_to, began: Some(began) },
     }
+}
+
+pub(crate) fn latest_event(state: &State) -> String {
+    format!("e{}-{}", state.epoch(), state.event_log().latest)
+}
+
+pub(crate) fn latest_events(
+    state: &State,
+    most: usize,
+    keep: impl Fn(u64, &ClusterEvent) -> bool,
+) -> Vec<(u64, ClusterEvent)> {
+    let all = (1..=state.event_log().latest).rev().zip(state.event_log().events.iter().rev());
+    let kept = all.filter(|(number, event)| keep(*number, event)).take(most);
+    kept.map(|(number, event)| (number, event.clone())).collect()
+}
+
+pub(crate) fn events_after(state: &State, after: &str) -> Result<EventBatch, Refusal> {
+    let parse = || {
+        let (epoch, number) = after.strip_prefix('e')?.split_once('-')?;
+        Some((Epoch(epoch.parse().ok()?), number.parse::<u64>().ok()?))
+    };
+    let seen = parse();
+    if seen.is_none() && !after.is_empty() {
+        return Err(Invalid::value("event id", after, "use the id that an event carried").into());
+    }
+    let EventLog { events, latest } = state.event_log();
+    let forgotten = latest - events.len() as u64;
+    let kept = seen.filter(|&(epoch, number)| {
+        epoch == state.epoch() && (forgotten..=*latest).contains(&number)
+    });
+    let from = kept.map_or(forgotten, |(_, number)| number);
+    let id = |number| format!("e{}-{number}", state.epoch());
+    let page = events.range((from - forgotten) as usize..).take(PAGE_SIZE).zip(from + 1..);
+    let events: Vec<_> =
+        page.map(|(event, number)| ClusterEvent { id: id(number), ..event.clone() }).collect();
+    let up_to = from + events.len() as u64;
+    Ok(EventBatch {
+        missed: seen.is_some() && kept.is_none(),
+        events,
+        caught_up: up_to == *latest,
+        cursor: id(up_to),
+    })
 }

@@ -1,20 +1,20 @@
-//! How much running time a fair share may throw away.
+//! How much running time a revocation for a fair share may throw away.
 //!
-//! Work that has run longer than `max_lost_work` is protected. So that this starves nobody, a
-//! claimant that holds nothing overrides the protection once it has waited as long as the work had
-//! run when its wait began. It then holds something, so each such wait revokes for one task.
+//! A task that has run longer than `--max-lost-work` is protected. So that this starves nobody, a
+//! claimant that holds nothing can override the protection by waiting. For example, if the task had
+//! run for two hours when the claimant began to wait, the claimant may revoke it two hours later. The
+//! claimant then holds something, so each such wait gains it one task.
 
 use std::time::Duration;
 
-use allot_model::{TaskId, TaskKind, Time};
+use allot_model::{TaskKind, Time};
 
-use crate::Core;
-use crate::demands::DemandEntry;
+use crate::state::{DemandEntry, State};
 
-/// A claimant that holds nothing waits no longer than this, however old the work in its way.
+/// A claimant that holds nothing waits at most this long, however old the tasks in its way are.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
-/// A framework with more live tasks is not searched for those of one demand.
+/// Bounds the cost of `holds_nothing`, which looks at each of the framework's tasks.
 const MOST_TASKS_SEARCHED: u64 = 1000;
 
 fn before(time: Time, span: Duration) -> Time {
@@ -30,10 +30,10 @@ pub(super) struct LossLimit {
 }
 
 impl LossLimit {
-    pub fn new(core: &Core, demand: &DemandEntry, has_revocation: bool) -> Self {
-        let is_starved = !has_revocation && core.holds_nothing(demand);
+    pub fn new(state: &State, demand: &DemandEntry, has_revocation: bool) -> Self {
+        let is_starved = !has_revocation && holds_nothing(state, demand);
         Self {
-            max: core.settings.max_lost_work,
+            max: state.settings().max_lost_work,
             starved_since: is_starved.then(|| demand.unserved_since.max(demand.since)),
         }
     }
@@ -54,37 +54,26 @@ impl LossLimit {
     }
 }
 
-impl Core {
-    /// Since when the task has made progress that revoking it would lose. An executor makes none of
-    /// its own.
-    pub(crate) fn at_risk_since(&self, id: &TaskId) -> Option<Time> {
-        let record = &self.tasks.rows[id].record;
-        let executor = record.spec.executor().and_then(|id| self.tasks.rows.get(id));
-        let is_covered = executor.is_some_and(|it| it.record.spec.checkpoints);
-        crate::agents::at_risk_since(record).filter(|_| !is_covered)
-    }
+pub(super) fn loses_too_much(state: &State, at_risk_since: Option<Time>, now: Time) -> bool {
+    at_risk_since.is_some_and(|since| now.since(since) > state.settings().max_lost_work)
+}
 
-    pub(super) fn loses_too_much(&self, at_risk_since: Option<Time>, now: Time) -> bool {
-        at_risk_since.is_some_and(|since| now.since(since) > self.settings.max_lost_work)
-    }
-
-    /// Whether the demand has neither a task nor an offer. One framework may serve many jobs, so its
-    /// tasks under other keys do not count.
-    fn holds_nothing(&self, demand: &DemandEntry) -> bool {
-        let framework = &self.frameworks.rows[demand.framework];
-        let account = &self.accounts[demand.member];
-        let live = || {
-            let tasks = framework.tasks.iter().map(|id| &self.tasks.rows[id]);
-            tasks.filter(|it| it.agent.is_some() && it.record.role == account.role)
-        };
-        let has_only_executors = || live().all(|it| it.record.spec.kind == TaskKind::Executor);
-        let has_only_other_tasks = || {
-            framework.live_tasks <= MOST_TASKS_SEARCHED
-                && live().all(|it| it.record.demand.as_ref() != Some(&demand.spec.key))
-        };
-        demand.offered == 0
-            && (account.used.is_empty()
-                || (demand.spec.in_executors && has_only_executors())
-                || has_only_other_tasks())
-    }
+/// Whether the demand has neither a task nor an offer. One framework may serve many jobs, so its
+/// tasks under other keys do not count.
+fn holds_nothing(state: &State, demand: &DemandEntry) -> bool {
+    let framework = state.framework(demand.framework);
+    let account = state.account(demand.member);
+    let live = || {
+        let tasks = framework.tasks.iter().map(|id| state.task(id));
+        tasks.filter(|it| it.agent.is_some() && it.record.role == account.role)
+    };
+    let has_only_executors = || live().all(|it| it.record.spec.kind == TaskKind::Executor);
+    let has_only_other_tasks = || {
+        framework.live_tasks <= MOST_TASKS_SEARCHED
+            && live().all(|it| it.record.demand.as_ref() != Some(&demand.spec.key))
+    };
+    demand.offered == 0
+        && (account.used.is_empty()
+            || (demand.spec.in_executors && has_only_executors())
+            || has_only_other_tasks())
 }

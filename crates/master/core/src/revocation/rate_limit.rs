@@ -1,5 +1,5 @@
-//! Shares the searches for victims among tenants, and holds each to its own rate of revocation, so
-//! that one tenant's claims never stand before another's.
+//! Shares the searches for victims among tenants, and limits each tenant to `--revoke-rate`, so that
+//! one tenant's claimants cannot delay another's.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,13 +10,13 @@ use crate::table::DemandId;
 
 #[derive(Clone, Copy, Default)]
 struct RateLimit {
-    /// The latest look in which the tenant had a search.
+    /// The latest round in which the tenant had a search.
     searched_in: u64,
-    /// Each victim moves this on by its part of a second.
+    /// When the tenant's token bucket is full again. Each victim moves this later.
     spent_until: Time,
 }
 
-/// By the tenant's role, which outlives its account.
+/// Keyed by the tenant's role name, because its account may be closed and opened again.
 #[derive(Default)]
 pub(super) struct RateLimits {
     tenants: BTreeMap<RoleName, RateLimit>,
@@ -24,7 +24,7 @@ pub(super) struct RateLimits {
 }
 
 impl RateLimits {
-    /// A tenant may spend a second's worth of victims ahead.
+    /// The bucket holds one second's worth of victims.
     pub fn has_budget(&self, tenant: &RoleName, now: Time) -> bool {
         self.tenants.get(tenant).is_none_or(|it| it.spent_until <= now + Duration::from_secs(1))
     }
@@ -34,8 +34,8 @@ impl RateLimits {
         rate_limit.spent_until = rate_limit.spent_until.max(now) + cost;
     }
 
-    /// Up to `most` claimants, one of each tenant in turn. `due` has each tenant's claimants, with
-    /// the turn at which each was last looked at.
+    /// Picks up to `most` claimants, one of each tenant in turn. `due` lists each tenant's
+    /// claimants, with when each was last searched for.
     pub fn choose(
         &mut self,
         due: BTreeMap<&RoleName, Vec<(u64, DemandId)>>,

@@ -1,40 +1,36 @@
 //! Whether one claimant may have one piece of work revoked, and for which reason.
 
-use std::collections::BTreeMap;
+use std::cmp::Ordering;
 
 use allot_model::{Quantities, Reason, Time};
 
 use super::lost_work::LossLimit;
-use crate::Core;
-use crate::accounts::{Account, Level};
-use crate::allocator::{Rank, equal_split, fraction, rank};
-use crate::demands::DemandEntry;
-use crate::table::AccountKey;
+use crate::share::{AccountSums, Outlook, Rank, RankBasis};
+use crate::state::{Account, DemandEntry, Level, State};
+use crate::table::{AccountKey, AgentKey};
 
-/// Why work is safe from a claimant. The later, the nearer it is to being revocable.
+/// Why work cannot be revoked for a claimant. Later variants are closer to being revocable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Protection {
     NoGrounds,
     Guaranteed,
     NotRevocable,
-    /// It would lose too much. If the claimant holds nothing, that protects it only until then.
+    /// It has run longer than `--max-lost-work`. If the claimant holds nothing, this ends at that
+    /// time.
     LongRunning(Option<Time>),
-    /// Until then.
+    /// It has not had its `--min-runtime`, which it will have at that time.
     Young(Time),
 }
 
-/// What each account is about to lose, beyond what is already on its way out.
-pub(super) type AccountSums = BTreeMap<AccountKey, Quantities>;
-
-/// How much a victim's owners have, as dominant ranks.
+/// The dominant ranks of the accounts that own a victim.
 #[derive(Clone, Copy)]
 pub(super) struct OwnerRanks {
-    /// Where its path parts from the claimant's, then its own role's. Zero in the claimant's role.
+    /// Its side where its path parts from the claimant's, then its own role. Zero in the same role.
     pub roles: (Rank, Rank),
     pub framework: Rank,
 }
 
-/// Work that a claimant has its eye on.
+/// A task, or an executor with its tasks, that might be revoked.
 pub(super) struct Work<'a> {
     pub member: AccountKey,
     pub amounts: &'a Quantities,
@@ -44,144 +40,74 @@ pub(super) struct Work<'a> {
     pub at_risk_since: Option<Time>,
 }
 
-/// One claimant's view of the books, with the revocations in progress taken as done.
+/// The rules as they apply to one claimant.
 pub(super) struct Rules<'a> {
-    pub core: &'a Core,
-    pub demand: &'a DemandEntry,
+    state: &'a State,
+    demand: &'a DemandEntry,
+    outlook: Outlook<'a>,
+    basis: RankBasis,
     pub loss_limit: LossLimit,
     /// What the claimant lacks on the agent in question, which is what it would take from victims.
     pub lacking: Quantities,
-    chain: Vec<AccountKey>,
-    terminating: AccountSums,
-    coming: AccountSums,
 }
 
-pub(super) fn post(core: &Core, sums: &mut AccountSums, member: AccountKey, amounts: &Quantities) {
-    core.accounts.chain(member).for_each(|account| *sums.entry(account).or_default() += amounts);
+/// The part of `held` that is of the resources in `kinds`.
+fn only_kinds(held: &Quantities, kinds: &Quantities) -> Quantities {
+    held.least(&kinds.map(|_, _| u64::MAX))
 }
 
 impl<'a> Rules<'a> {
-    /// Leaves out the revocation on `except`, which is being judged again.
-    pub fn new(
-        core: &'a Core,
-        demand: &'a DemandEntry,
-        except: Option<crate::table::AgentKey>,
-    ) -> Self {
-        let (mut terminating, mut coming) = (AccountSums::new(), AccountSums::new());
-        for (&agent, revocation) in
-            core.revoker.by_agent.iter().filter(|(agent, _)| Some(**agent) != except)
-        {
-            let row = &core.agents.rows[agent];
-            // Those that have had their signal are in each account's own sum.
-            let noticed = revocation
-                .record
-                .victims
-                .iter()
-                .filter_map(|victim| row.allocations.get(&victim.task));
-            for allocation in noticed.filter(|allocation| !allocation.terminating) {
-                allocation
-                    .member
-                    .into_iter()
-                    .for_each(|it| post(core, &mut terminating, it, allocation.booked.amounts()));
-            }
-            if let Some(claimant) = revocation.demand.map(|demand| &core.demands.rows[demand]) {
-                post(
-                    core,
-                    &mut coming,
-                    claimant.member,
-                    core.needs(claimant, row).resources.amounts(),
-                );
-            }
-        }
-        let loss_limit = LossLimit::new(core, demand, coming.contains_key(&demand.member));
-        let chain = core.accounts.chain(demand.member).collect();
+    /// Leaves out the revocation on `except`, which is being checked again.
+    pub fn new(state: &'a State, demand: &'a DemandEntry, except: Option<AgentKey>) -> Self {
+        let outlook = Outlook::new(state, except);
         Self {
-            core,
+            state,
             demand,
-            loss_limit,
+            loss_limit: LossLimit::new(state, demand, outlook.will_gain(demand.member)),
+            outlook,
+            basis: RankBasis::of(&state.totals().total, state.protections().progress_floor),
             lacking: Quantities::default(),
-            chain,
-            terminating,
-            coming,
         }
     }
 
-    /// What the account will have once all that is under way has happened, and then `losses`.
-    fn outlook(&self, key: AccountKey, losses: &AccountSums) -> Quantities {
-        let account = &self.core.accounts[key];
-        let mut holds = account.used.beyond(&account.terminating);
-        self.coming.get(&key).into_iter().for_each(|coming| holds += coming);
-        [&self.terminating, losses]
-            .into_iter()
-            .filter_map(|it| it.get(&key))
-            .fold(holds, |rest, it| rest.beyond(it))
+    fn dominant_rank(&self, key: AccountKey, held: &Quantities) -> Rank {
+        self.basis.dominant_rank(held, self.state.account(key).weight())
     }
 
-    /// The same, as it counts toward the account's guarantee.
-    fn charged(&self, key: AccountKey, losses: &AccountSums) -> Quantities {
-        let account = &self.core.accounts[key];
-        let mut charged = self.outlook(key, losses).beyond(&account.uncharged_in_use);
-        charged += &account.idle_reserved;
-        charged
+    /// The account's rank among the children of `parent`, for a task of this shape. It is never
+    /// below the account's share of what the claimant lacks, so the progress floor can neither win
+    /// nor protect the very resource that is being fought over.
+    fn rank(
+        &self,
+        parent: &Account,
+        key: AccountKey,
+        held: &Quantities,
+        shape: &Quantities,
+    ) -> Rank {
+        let contested = only_kinds(held, &self.lacking.least(shape));
+        let weight = self.state.account(key).weight();
+        self.basis.rank_for(parent, held, weight, shape).max(self.dominant_rank(key, &contested))
     }
 
-    /// The dominant share, or under the progress floor the share of what dominates `shape`.
-    fn rank(&self, key: AccountKey, holds: &Quantities, shape: &Quantities) -> Rank {
-        let (account, total) = (&self.core.accounts[key], &self.core.totals.total);
-        let share = |name| rank(holds.get(name), total.get(name), account.weight());
-        let dominant_rank = holds.iter().map(|(name, _)| share(name)).max().unwrap_or(0);
-        let dominant = shape
-            .iter()
-            .min_by_key(|&(name, amount)| std::cmp::Reverse(fraction(amount, total.get(name))));
-        let split = |name| {
-            let parent = account.parent.map(|it| &self.core.accounts[it]);
-            parent.map_or(0, |parent| equal_split(parent, name, total.get(name)))
-        };
-        dominant
-            .map(|(name, _)| (share(name), split(name)))
-            .filter(|(share, split)| share < split && self.core.settings.protections.progress_floor)
-            .map_or(dominant_rank, |it| it.0)
-    }
-
-    /// The floor neither wins nor shelters a resource that the claimant lacks, so neither side ranks
-    /// below its share of those that its task takes.
-    fn rank_in_contest(&self, key: AccountKey, holds: &Quantities, shape: &Quantities) -> Rank {
-        let contested = holds.least(&self.lacking.least(shape).map(|_, _| u64::MAX));
-        self.rank(key, holds, shape).max(self.rank(key, &contested, &Quantities::default()))
+    /// The accounts from the member up that the claimant is not within.
+    fn side_of(&self, member: AccountKey) -> impl Iterator<Item = AccountKey> {
+        self.state.chain(member).take_while(|&key| !self.state.is_within(self.demand.member, key))
     }
 
     pub fn owner_ranks(&self, member: AccountKey) -> OwnerRanks {
-        let rank =
-            |key| self.rank(key, &self.outlook(key, &AccountSums::new()), &Quantities::default());
-        let theirs = self.core.accounts.chain(member).take_while(|key| !self.chain.contains(key));
-        let mut groups = theirs.skip(1).peekable();
+        let rank = |key| self.dominant_rank(key, &self.outlook.used(key, &AccountSums::default()));
+        let mut groups = self.side_of(member).skip(1).peekable();
         let role = groups.peek().copied().map_or(0, rank);
         OwnerRanks { roles: (groups.last().map_or(0, rank), role), framework: rank(member) }
     }
 
     pub fn has_guarantee(&self) -> bool {
-        self.is_guaranteed(&self.chain[..self.chain.len() - 1])
+        self.outlook.is_guaranteed(self.demand, self.state.root())
     }
 
-    /// Whether the task that is wanted lies within a guarantee among `side`.
-    fn is_guaranteed(&self, side: &[AccountKey]) -> bool {
-        let shape = self.demand.spec.shape.amounts();
-        let (mut named, mut unused) = (Quantities::default(), Quantities::default());
-        for &key in side {
-            let account = &self.core.accounts[key];
-            let mut taken = self.charged(key, &AccountSums::new());
-            taken += &account.offered();
-            taken += &account.terminating;
-            taken += &account.children_uncovered();
-            named += &account.settings.guarantee;
-            unused += &account.settings.guarantee.beyond(&taken);
-        }
-        let mut covered = shape.iter().filter(|(name, _)| named.get(name) != 0).peekable();
-        covered.peek().is_some() && covered.all(|(name, amount)| amount <= unused.get(name))
-    }
-
-    /// Work is beyond a guarantee if, without it, the role still has all of one resource that it uses.
-    /// Work that lies only partly beyond has borrowed that part, and another guarantee takes it back.
+    /// Whether the guarantee of `key` protects the work. It does not if the role would still have
+    /// its full guarantee of some resource that the work uses. Work that lies only partly beyond the
+    /// guarantee has borrowed that part, so it can be revoked for another role's guarantee.
     fn is_within_guarantee(
         &self,
         key: AccountKey,
@@ -189,11 +115,11 @@ impl<'a> Rules<'a> {
         losses: &AccountSums,
         reason: Reason,
     ) -> bool {
-        let guarantee = &self.core.accounts[key].settings.guarantee;
+        let guarantee = &self.state.account(key).settings.guarantee;
         let mut covered =
             guarantee.iter().filter(|(name, _)| work.amounts.get(name) != 0).peekable();
         covered.peek().is_some() && {
-            let left = self.charged(key, losses);
+            let left = self.outlook.charged(key, losses);
             covered.all(|(name, guaranteed)| match reason {
                 Reason::Guarantee => left.get(name) + work.amounts.get(name) <= guaranteed,
                 _ => left.get(name) < guaranteed,
@@ -201,25 +127,20 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// Whether any work of the member could be revoked, and the strongest reason. It errs toward yes.
+    /// A quick test of whether any work of the member could be revoked, with the strongest reason.
+    /// It may say yes wrongly, but never no.
     pub fn may_revoke_from(&self, member: AccountKey) -> Result<Reason, Protection> {
-        let account = &self.core.accounts[member];
-        let Some(&lowest) = account.priorities.keys().next() else {
-            return Err(Protection::NoGrounds);
-        };
-        // With no shape, the member ranks by its dominant share, which is as high as it can.
-        let work = Work {
-            member,
-            amounts: &Quantities::default(),
-            priority: lowest,
-            launched_at: Time::default(),
-            at_risk_since: None,
-        };
-        let reason = self.grounds(&work, &AccountSums::new())?;
+        let account = self.state.account(member);
+        let &priority = account.priorities.keys().next().ok_or(Protection::NoGrounds)?;
+        // With no shape, the member ranks by its dominant share, which is its highest rank.
+        let amounts = &Quantities::default();
+        let work =
+            Work { member, amounts, priority, launched_at: Time::default(), at_risk_since: None };
+        let reason = self.grounds(&work, &AccountSums::default())?;
         if account.non_revocable { Err(Protection::NotRevocable) } else { Ok(reason) }
     }
 
-    /// `losses` includes the work itself.
+    /// Why the work may be revoked, or what protects it. `losses` includes the work itself.
     pub fn check(
         &self,
         work: &Work,
@@ -227,8 +148,8 @@ impl<'a> Rules<'a> {
         now: Time,
     ) -> Result<Reason, Protection> {
         let reason = self.grounds(work, losses)?;
-        let mature_at = work.launched_at + self.core.settings.min_runtime;
-        if self.core.accounts[work.member].non_revocable {
+        let mature_at = work.launched_at + self.state.settings().min_runtime;
+        if self.state.account(work.member).non_revocable {
             Err(Protection::NotRevocable)
         } else if let Some(since) = work.at_risk_since
             && reason == Reason::FairShare
@@ -242,45 +163,61 @@ impl<'a> Rules<'a> {
         }
     }
 
+    /// Compares the claimant with the work's owner, at the account where their paths part.
     fn grounds(&self, work: &Work, losses: &AccountSums) -> Result<Reason, Protection> {
-        let accounts = &self.core.accounts;
-        let theirs: Vec<_> =
-            accounts.chain(work.member).take_while(|key| !self.chain.contains(key)).collect();
-        let common = theirs.last().and_then(|&key| accounts[key].parent).unwrap_or(work.member);
-        let ours = &self.chain[..self.chain.iter().position(|&key| key == common).unwrap_or(0)];
-        if matches!(accounts[common], Account { level: Level::Group | Level::Member, .. }) {
-            // Fair shares must not take back what a priority has won, or the two would never settle.
+        let state = self.state;
+        let their_side = self.side_of(work.member).last();
+        let common = their_side.and_then(|key| state.account(key).parent).unwrap_or(work.member);
+        if matches!(state.account(common).level, Level::Group | Level::Member) {
+            // Within a role, priority decides. If a fair share could undo that, the two would keep
+            // revoking each other.
             match work.priority.cmp(&self.demand.spec.priority) {
-                std::cmp::Ordering::Less => return Ok(Reason::Priority),
-                std::cmp::Ordering::Greater => return Err(Protection::NoGrounds),
-                std::cmp::Ordering::Equal => {}
+                Ordering::Less => return Ok(Reason::Priority),
+                Ordering::Greater => return Err(Protection::NoGrounds),
+                Ordering::Equal => {}
             }
         }
-        let (Some(&our_side), Some(&their_side)) = (ours.last(), theirs.last()) else {
+        let our_side = state.chain(self.demand.member).take_while(|&key| key != common).last();
+        let (ours, theirs) = our_side.zip(their_side).ok_or(Protection::NoGrounds)?;
+        let reason = if self.outlook.is_guaranteed(self.demand, common) {
+            Reason::Guarantee
+        } else if self.ranks_lower(state.account(common), ours, theirs, work, losses) {
+            Reason::FairShare
+        } else {
             return Err(Protection::NoGrounds);
         };
-        let reason = if self.is_guaranteed(ours) {
-            Reason::Guarantee
-        } else {
-            let mut holds = self.outlook(our_side, &AccountSums::new());
-            holds += &accounts[our_side].offered();
-            // Or killing its own tasks slowly would give a claimant room on top of theirs.
-            holds += &accounts[our_side].terminating;
-            let (nothing, has_floor) = (Quantities::default(), self.core.has_floor(self.demand));
-            let shape = if has_floor { &self.demand.profile } else { &nothing };
-            let our_rank = self.rank_in_contest(our_side, &holds, shape);
-            let left = self.outlook(their_side, losses);
-            let mut their_rank = self.rank_in_contest(their_side, &left, work.amounts);
-            if !self.lacking.is_empty() && our_rank < self.rank(our_side, &holds, &nothing) {
-                // A claim that rests on the floor holds only against more of what is lacking.
-                let of_lacking = left.least(&self.lacking.map(|_, _| u64::MAX));
-                their_rank = their_rank.min(self.rank(their_side, &of_lacking, &nothing));
-            }
-            (our_rank < their_rank).then_some(Reason::FairShare).ok_or(Protection::NoGrounds)?
-        };
-        match theirs.iter().any(|&key| self.is_within_guarantee(key, work, losses, reason)) {
-            true => Err(Protection::Guaranteed),
-            false => Ok(reason),
+        if self.side_of(work.member).any(|key| self.is_within_guarantee(key, work, losses, reason))
+        {
+            return Err(Protection::Guaranteed);
         }
+        Ok(reason)
+    }
+
+    /// Whether `ours` ranks lower than `theirs` will after its losses.
+    fn ranks_lower(
+        &self,
+        parent: &Account,
+        ours: AccountKey,
+        theirs: AccountKey,
+        work: &Work,
+        losses: &AccountSums,
+    ) -> bool {
+        let mut held = self.outlook.used(ours, &AccountSums::default());
+        held += &self.state.account(ours).offered();
+        // Otherwise a claimant could gain extra resources by killing its own tasks slowly.
+        held += &self.state.account(ours).terminating;
+        let no_shape = Quantities::default();
+        let shape =
+            if self.state.has_floor(self.demand) { &self.demand.profile } else { &no_shape };
+        let our_rank = self.rank(parent, ours, &held, shape);
+        let left = self.outlook.used(theirs, losses);
+        let mut their_rank = self.rank(parent, theirs, &left, work.amounts);
+        if !self.lacking.is_empty() && our_rank < self.dominant_rank(ours, &held) {
+            // A claimant that relies on the floor may take only from an account that holds more of
+            // what it lacks.
+            their_rank =
+                their_rank.min(self.dominant_rank(theirs, &only_kinds(&left, &self.lacking)));
+        }
+        our_rank < their_rank
     }
 }

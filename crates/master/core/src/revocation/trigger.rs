@@ -1,316 +1,211 @@
-//! When to look for victims: once a demand has waited, and again only after something has changed.
+//! Decides when to search for victims: once a demand has waited long enough, and after that only
+//! when something has changed. Searches happen in *rounds* of a bounded size.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use allot_model::records::Record;
-use allot_model::{RevocationMode, Rule, Time};
+use allot_model::{RevocationMode, RoleName, Time};
 
-use super::rules::{Protection, Rules};
-use super::victims::{NoPlan, VictimSearch};
-use crate::Core;
-use crate::demands::DemandEntry;
-use crate::reads::brief;
-use crate::table::{AgentKey, DemandId, FrameworkKey};
-use crate::timers::Timer;
+use super::course::{begin, log_victims};
+use super::rate_limit::RateLimits;
+use super::victims::{Blocker, NoPlan, VictimSearch, plan};
+use crate::state::{ClaimKind, DemandEntry, State, Timer, WaitChange};
+use crate::table::{AgentKey, DemandId};
+use crate::{fit, share};
 
-/// A cluster that keeps changing is looked at no more often than this.
+/// The time between rounds on a cluster that keeps changing.
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+
 const SEARCHES_PER_ROUND: usize = 16;
 
-/// While more claimants are due than one look takes, new ones bring on looks no faster than this.
+/// The least time between rounds while more claimants are due than one round can take.
 const BUSY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// A suspension doubles each time, up to about a day.
-const FIRST_SUSPENSION: Duration = Duration::from_secs(300);
-const DOUBLINGS: u32 = 8;
-
-fn tasks(count: usize) -> String {
-    if count == 1 { "1 task".into() } else { format!("{count} tasks") }
+#[derive(Default)]
+pub(crate) struct Revoker {
+    /// Demands that have waited long enough, each with the value of `changes` at its last search.
+    claimants: BTreeMap<DemandId, u64>,
+    /// Counts changes to the cluster, and searches.
+    changes: u64,
+    /// A claimant that was last searched for before this is due another search.
+    changed_at: u64,
+    /// Whether the timer for the next round is set.
+    round_is_due: bool,
+    /// A new claimant starts no round before this, because the last round left others waiting.
+    next_round_after: Time,
+    rate_limits: RateLimits,
 }
 
-impl Core {
-    pub(crate) fn set_revocation_mode(&mut self, mode: RevocationMode) {
-        if std::mem::replace(&mut self.revoker.mode, mode) == mode {
-            return;
-        }
-        self.gate
-            .put(Record::RevocationMode { chosen: mode, configured: self.settings.revocation });
-        self.log_mode(mode);
-        if mode != RevocationMode::On {
-            let unsignalled = self.revoker.by_agent.iter().filter(|(_, it)| !it.record.signalled);
-            for agent in unsignalled.map(|(&agent, _)| agent).collect::<Vec<_>>() {
-                self.abandon_revocation(agent, "revocation was turned off");
-            }
-            if !self.accounts[self.accounts.root].children_unmet.fits_within(&self.totals.spare) {
-                self.rescind_where(|_, _, _| true, "guarantees are no longer lent");
-            }
-        }
-        self.all_quotas_changed();
-        self.note_cluster_change();
-    }
+/// One round of searches.
+#[derive(Default)]
+pub(crate) struct SearchRound {
+    due: VecDeque<DemandId>,
+    searches: usize,
+    /// Whether some claimant is left for the next round.
+    is_unfinished: bool,
+}
 
-    /// The notice is given ahead, so that the signal comes when the demand has waited its time.
-    fn eligible_at(&self, demand: &DemandEntry) -> Time {
-        let wait = self.settings.revoke_after.saturating_sub(self.settings.notice());
-        let suspension = self.frameworks.rows[demand.framework].suspension;
-        (demand.unserved_since + wait).max(suspension.map(|it| it.0).unwrap_or_default())
-    }
+/// When the demand becomes a claimant. The notice comes first, so that the kill is at
+/// `--revoke-after`.
+pub(crate) fn eligible_at(state: &State, demand: &DemandEntry) -> Time {
+    let wait = state.settings().revoke_after.saturating_sub(state.settings().notice());
+    let suspension = state.framework(demand.framework).suspension;
+    (demand.unserved_since + wait).max(suspension.map(|it| it.0).unwrap_or_default())
+}
 
-    /// Work was killed for the framework, and it has left the room unused.
-    pub(crate) fn suspend_revocations(&mut self, framework: FrameworkKey) {
-        let suspension = &mut self.frameworks.rows[framework].suspension;
-        if suspension.is_none_or(|(until, _)| until <= self.now) {
-            let times = suspension.map_or(0, |it| it.1 + 1).min(DOUBLINGS);
-            *suspension = Some((self.now + FIRST_SUSPENSION * (1 << times), times));
-        }
-        let claimant = self.frameworks.rows[framework].record.id.clone();
-        let own = self.revoker.by_agent.iter().filter(|(_, it)| it.record.claimant == claimant);
-        let pending = own.filter(|(_, it)| !it.record.signalled).map(|(&agent, _)| agent);
-        for agent in pending.collect::<Vec<_>>() {
-            self.abandon_revocation(agent, "its claimant has left revoked room unused");
-        }
-        self.review_claimants_of(framework);
-    }
-
-    /// A launch shows that the framework uses what it gets.
-    pub(crate) fn lift_suspension(&mut self, framework: FrameworkKey) {
-        if self.frameworks.rows[framework].suspension.take().is_some() {
-            self.review_claimants_of(framework);
-        }
-    }
-
-    fn review_claimants_of(&mut self, framework: FrameworkKey) {
-        for demand in self.frameworks.rows[framework].demands.values().copied().collect::<Vec<_>>()
-        {
-            if self.demands.rows[demand].waiting {
-                self.review_claimant(demand);
+impl Revoker {
+    /// Reads what has changed in the state.
+    pub fn catch_up(&mut self, state: &mut State) {
+        while let Some((demand, change)) = state.next_wait_change() {
+            match change {
+                WaitChange::Ended => {
+                    self.claimants.remove(&demand);
+                    state.cancel_timer(Timer::RevokeAfter(demand));
+                }
+                // Its timer is still set, and checks again when it fires.
+                WaitChange::Restarted if !self.claimants.contains_key(&demand) => {}
+                WaitChange::Began | WaitChange::Restarted => self.review_claimant(state, demand),
             }
         }
+        if state.take_cluster_changed() && !self.claimants.is_empty() {
+            self.changed_at = self.next_change();
+            self.search_again_soon(state);
+        }
     }
 
-    /// The timer is left alone while the demand is being served, and looks again when it fires.
-    pub(crate) fn review_claimant(&mut self, demand: DemandId) {
-        let begins = self.eligible_at(&self.demands.rows[demand]);
-        if self.now < begins {
-            self.revoker.claimants.remove(&demand);
-            self.timers.set(Timer::RevokeAfter(demand), begins);
+    fn next_change(&mut self) -> u64 {
+        self.changes += 1;
+        self.changes
+    }
+
+    /// Makes the demand a claimant, or sets a timer for when it will be one.
+    pub fn review_claimant(&mut self, state: &mut State, key: DemandId) {
+        let Some(demand) = state.demands().waiting(key) else { return };
+        let at = eligible_at(state, demand);
+        if state.now() < at {
+            self.claimants.remove(&key);
+            state.set_timer(Timer::RevokeAfter(key), at);
         } else {
-            self.revoker.claimants.insert(demand, 0);
-            self.revoker.changed_at = self.allocator.next_turn();
-            self.revoker.round_is_due = true;
-            self.timers.set(Timer::VictimSearch, self.now.max(self.revoker.next_round_after));
+            self.claimants.insert(key, 0);
+            self.changed_at = self.next_change();
+            self.round_is_due = true;
+            state.set_timer(Timer::VictimSearch, state.now().max(self.next_round_after));
         }
     }
 
-    /// The demand has been served in the ordinary way, so its wait starts again.
-    pub(crate) fn restart_wait(&mut self, demand: DemandId) {
-        self.demands.rows[demand].unserved_since = self.now;
-        if self.revoker.claimants.contains_key(&demand) {
-            self.review_claimant(demand);
+    fn search_again_soon(&mut self, state: &mut State) {
+        if !std::mem::replace(&mut self.round_is_due, true) {
+            state.set_timer(Timer::VictimSearch, state.now() + ROUND_INTERVAL);
         }
     }
 
-    pub(crate) fn remove_claimant(&mut self, demand: DemandId) {
-        self.revoker.claimants.remove(&demand);
-        self.timers.cancel(Timer::RevokeAfter(demand));
-    }
-
-    /// While there are no claimants this costs nothing.
-    pub(crate) fn note_cluster_change(&mut self) {
-        if !self.revoker.claimants.is_empty() {
-            self.revoker.changed_at = self.allocator.next_turn();
-            self.search_again_soon();
-        }
-    }
-
-    fn search_again_soon(&mut self) {
-        if !std::mem::replace(&mut self.revoker.round_is_due, true) {
-            self.timers.set(Timer::VictimSearch, self.now + ROUND_INTERVAL);
-        }
-    }
-
-    fn needs_another_revocation(&self, demand: &DemandEntry) -> bool {
-        let under_way = demand
-            .earmarks
-            .iter()
-            .filter(|agent| self.revoker.by_agent.contains_key(agent))
-            .count() as u64;
-        // Two at once could each be for the one task that a rack still has room for.
-        let is_capped =
-            demand.spec.constraints.iter().any(|it| matches!(it.rule(), Rule::MaxPer(_)));
-        under_way < if is_capped { 1 } else { demand.unserved() }
-    }
-
-    /// Runs after allocation, so every claimant is known to fit nowhere.
-    pub(crate) fn search_for_victims(&mut self) {
-        self.revoker.round_is_due = false;
-        if self.revoker.mode == RevocationMode::Off {
-            return;
+    /// Chooses the claimants of this round, and orders them by their `position` in the fair queue.
+    /// It runs after allocation, so none of them fits anywhere.
+    pub fn begin_round(
+        &mut self,
+        state: &State,
+        position: impl Fn(DemandId) -> u64,
+    ) -> SearchRound {
+        self.round_is_due = false;
+        if state.revocations().mode == RevocationMode::Off {
+            return SearchRound::default();
         }
         let mut by_tenant = BTreeMap::<_, Vec<_>>::new();
-        for (&demand, &searched) in &self.revoker.claimants {
-            if searched < self.revoker.changed_at {
-                let tenant = &self.accounts[self.demands.rows[demand].tenant].role;
-                by_tenant.entry(tenant).or_default().push((searched, demand));
-            }
+        for (&demand, &searched) in self.claimants.iter().filter(|it| *it.1 < self.changed_at) {
+            by_tenant.entry(tenant_role(state, demand)).or_default().push((searched, demand));
         }
         let count: usize = by_tenant.values().map(Vec::len).sum();
         if count > SEARCHES_PER_ROUND {
-            self.revoker.next_round_after = self.now + BUSY_INTERVAL;
+            self.next_round_after = state.now() + BUSY_INTERVAL;
         }
-        let mut due = self.revoker.rate_limits.choose(by_tenant, SEARCHES_PER_ROUND, self.now);
-        let mut is_unfinished = due.len() < count;
-        due.sort_by_cached_key(|&demand| self.queue_position(demand).0);
-        let mut due = VecDeque::from(due);
-        for _ in 0..2 * SEARCHES_PER_ROUND {
-            let Some(demand) = due.pop_front() else { break };
-            let tenant = &self.accounts[self.demands.rows[demand].tenant].role;
-            if self.revoker.rate_limits.has_budget(tenant, self.now) {
-                due.extend(self.search_for(demand).then_some(demand));
-            } else {
-                is_unfinished = true;
-            }
-        }
-        if is_unfinished || !due.is_empty() {
-            self.search_again_soon();
-        }
+        let mut due = self.rate_limits.choose(by_tenant, SEARCHES_PER_ROUND, state.now());
+        due.sort_by_cached_key(|&demand| position(demand));
+        SearchRound { is_unfinished: due.len() < count, due: due.into(), searches: 0 }
     }
 
-    /// Whether the demand's next task lies within a guarantee.
-    pub(crate) fn is_guaranteed(&self, demand: DemandId) -> bool {
-        let demand = &self.demands.rows[demand];
-        self.accounts
-            .chain(demand.member)
-            .any(|it| !self.accounts[it].settings.guarantee.is_empty())
-            && Rules::new(self, demand, None).has_guarantee()
-    }
-
-    /// An agent on which nothing but another's earmark keeps a guaranteed task from starting.
-    fn borrowing_earmark(&self, key: DemandId) -> Option<AgentKey> {
-        let demand = &self.demands.rows[key];
-        let search = VictimSearch::new(Rules::new(self, demand, None), self.now);
-        self.earmarks().into_iter().map(|(agent, _)| agent).find(|agent| {
-            let row = &self.agents.rows[*agent];
-            !self.revoker.by_agent.contains_key(agent)
-                && row.earmark.as_ref().is_some_and(|it| !self.is_guaranteed(it.demand))
-                && self.could_start_on(demand, row)
-                && search.lacking(row, &Default::default(), true).is_empty()
-        })
-    }
-
-    /// Whether a revocation began.
-    fn search_for(&mut self, key: DemandId) -> bool {
-        let Some(searched) = self.revoker.claimants.get_mut(&key) else { return false };
-        *searched = self.allocator.next_turn();
-        let demand = &self.demands.rows[key];
-        if !self.needs_another_revocation(demand) {
-            return false;
-        }
-        if self.revoker.mode == RevocationMode::On
-            && self.is_guaranteed(key)
-            && let Some(agent) = self.borrowing_earmark(key)
+    /// Searches for the round's next claimant. Returns false when the round is over.
+    pub fn search_next(&mut self, state: &mut State, round: &mut SearchRound) -> bool {
+        if round.searches < 2 * SEARCHES_PER_ROUND
+            && let Some(demand) = round.due.pop_front()
         {
-            self.withdraw_from_offer(agent, "its resources are claimed by a guarantee");
-            self.add_earmark(key, agent);
+            round.searches += 1;
+            if !self.rate_limits.has_budget(tenant_role(state, demand), state.now()) {
+                round.is_unfinished = true;
+            } else if self.search_for(state, demand) {
+                round.due.push_back(demand);
+            }
+            return true;
+        }
+        if round.is_unfinished || !round.due.is_empty() {
+            self.search_again_soon(state);
+        }
+        false
+    }
+
+    /// Returns whether a revocation has begun.
+    fn search_for(&mut self, state: &mut State, key: DemandId) -> bool {
+        let searched = self.next_change();
+        let Some(last_search) = self.claimants.get_mut(&key) else { return false };
+        *last_search = searched;
+        let demand = state.demand(key);
+        // With `max_per`, two revocations at once could both be for the last task that a rack may have.
+        let most = if demand.constraints.caps().next().is_some() { 1 } else { demand.unserved() };
+        if state.claims().of(demand, ClaimKind::Revocation).len() as u64 >= most {
             return false;
         }
-        let mut search = VictimSearch::new(Rules::new(self, demand, None), self.now);
-        let plan = search.plan();
-        let matures_at = search.matures_at;
-        let overrides_at = search.overrides_at.map(|at| at.max(self.now + ROUND_INTERVAL));
-        match plan {
-            Ok(plan) if self.revoker.mode == RevocationMode::On => {
+        let is_on = state.revocations().mode == RevocationMode::On;
+        if is_on && let Some(agent) = earmark_on_guarantee(state, key) {
+            state.withdraw_from_offer(agent, "its resources are claimed by a guarantee");
+            state.open_claim(key, &[agent], ClaimKind::Earmark);
+            return false;
+        }
+        match plan(state, demand, state.now()) {
+            Ok(plan) if is_on => {
                 let cost = Duration::from_secs(plan.victims.len() as u64)
-                    / self.settings.revoke_rate.max(1);
-                self.revoker.rate_limits.spend(&self.accounts[demand.tenant].role, cost, self.now);
-                // It may want more, so it is due another look whether or not anything changes.
-                self.revoker.claimants.insert(key, 0);
-                self.begin_revocation(key, plan.agent, plan.victims);
+                    / state.settings().revoke_rate.max(1);
+                self.rate_limits.spend(tenant_role(state, key), cost, state.now());
+                // It may need more, so it is due another search even if nothing changes.
+                self.claimants.insert(key, 0);
+                begin(state, key, plan);
                 return true;
             }
             Ok(plan) => {
-                self.log_victims(
-                    self.demands.rows[key].framework,
-                    &plan.victims,
-                    "would_revoke",
-                    "would lose",
-                );
-                self.restart_wait(key);
+                log_victims(state, key, &plan.victims, "would_revoke", "would lose");
+                state.restart_wait(key);
             }
-            Err(no_plan) => {
-                let soon = matches!(no_plan, NoPlan::AlreadyFreeing | NoPlan::IdleExecutorIsNext)
-                    .then(|| self.now + Duration::from_secs(30));
+            Err(NoPlan { blocker, matures_at, overrides_at }) => {
+                let is_temporary =
+                    matches!(blocker, Blocker::AlreadyFreeing | Blocker::IdleExecutorIsNext);
+                let soon = is_temporary.then(|| state.now() + Duration::from_secs(30));
+                let overrides_at = overrides_at.map(|at| at.max(state.now() + ROUND_INTERVAL));
                 if let Some(at) = [matures_at.or(soon), overrides_at].into_iter().flatten().min() {
-                    self.timers.set(Timer::RevokeAfter(key), at);
+                    state.set_timer(Timer::RevokeAfter(key), at);
                 }
             }
         }
         false
     }
+}
 
-    /// When revocation will help the demand, or why it will not.
-    pub(crate) fn explain_revocation(&self, demand: &DemandEntry, now: Time) -> String {
-        let mut own = demand
-            .earmarks
-            .iter()
-            .filter_map(|agent| Some((agent, &self.revoker.by_agent.get(agent)?.record)));
-        if let Some((&agent, record)) = own.next() {
-            let (host, count) =
-                (&self.agents.rows[agent].info.hostname, tasks(record.victims.len()));
-            return match record.signalled {
-                true => {
-                    format!("{count} on {host} had the signal, and it starts when the room is free")
-                }
-                false => format!(
-                    "{count} on {host} will be revoked for it in {}",
-                    brief(record.signal_at.since(now))
-                ),
-            };
-        }
-        match self.revoker.mode {
-            _ if demand.open => return "nothing is revoked for open offers; declare demand".into(),
-            _ if !demand.waiting => return String::new(),
-            RevocationMode::Off => return "revocation is off".into(),
-            _ => {}
-        }
-        if let Some((until, _)) =
-            self.frameworks.rows[demand.framework].suspension.filter(|it| now < it.0)
-        {
-            let wait = brief(until.since(now));
-            return format!(
-                "it left revoked room unused, so nothing is revoked for it for {wait}, or until it launches a task"
-            );
-        }
-        let at = self.eligible_at(demand).max(now);
-        let mut search = VictimSearch::new(Rules::new(self, demand, None), at);
-        match search.plan() {
-            Ok(plan) => {
-                let (host, count) = (&self.agents.rows[plan.agent].info.hostname, tasks(plan.victims.len()));
-                let verb = if self.revoker.mode == RevocationMode::On { "will" } else { "would, but for the dry run," };
-                let (reason, wait) = (plan.victims[0].reason, brief((at + self.settings.notice()).since(now)));
-                format!("as things stand, {count} on {host} {verb} be revoked for it in {wait} ({reason})")
-            }
-            Err(NoPlan::AlreadyFreeing) => "nothing need be revoked: enough is already on its way out".into(),
-            Err(NoPlan::IdleExecutorIsNext) => "an idle executor will be revoked for it, after the revocation that is under way on its agent".into(),
-            Err(NoPlan::NoUse) => "revocation cannot help: on no agent would what may be revoked let it start".into(),
-            Err(NoPlan::Protected(protection)) => match protection {
-                Protection::NoGrounds => "revocation cannot help: no guarantee, fair share or priority gives it a claim on enough".into(),
-                Protection::Guaranteed => "revocation cannot help: the work in its way is within its role's guarantee".into(),
-                Protection::NotRevocable => "revocation cannot help: the work in its way is in a role that is not revocable".into(),
-                Protection::LongRunning(_) => {
-                    let limit = humantime::format_duration(self.settings.max_lost_work);
-                    let why = format!("the work in its way has run longer than --max-lost-work ({limit})");
-                    match search.overrides_at.map(|at| brief(at.since(now))) {
-                        Some(wait) => format!("{why}; since none of these tasks runs, revocation may help in {wait}"),
-                        None => format!("revocation cannot help: {why}"),
-                    }
-                }
-                Protection::Young(_) => {
-                    let wait = brief(search.matures_at.unwrap_or(at).since(now));
-                    format!("revocation may help in {wait}, when work in its way has had its minimum runtime")
-                }
-            },
-        }
+fn tenant_role(state: &State, demand: DemandId) -> &RoleName {
+    &state.account(state.demand(demand).tenant).role
+}
+
+/// An agent on which only another demand's earmark keeps a guaranteed task of `key` from starting.
+fn earmark_on_guarantee(state: &State, key: DemandId) -> Option<AgentKey> {
+    if !share::is_guaranteed(state, key) {
+        return None;
     }
+    let demand = state.demand(key);
+    let search = VictimSearch::new(state, demand, None, state.now());
+    let earmarks = state
+        .claims()
+        .iter()
+        .map(|(_, claim)| claim)
+        .filter(|it| it.kind == ClaimKind::Earmark && !share::is_guaranteed(state, it.demand));
+    earmarks.flat_map(|claim| claim.parts.iter().copied()).find(|&agent| {
+        let row = state.agent(agent);
+        fit::could_start_on(state, demand, row)
+            && search.lacking(row, &BTreeSet::new(), true).is_empty()
+    })
 }

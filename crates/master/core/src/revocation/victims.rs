@@ -1,4 +1,4 @@
-//! Picks the smallest, least costly set of work on one agent after which a claimant can start.
+//! Picks the smallest and cheapest set of work on one agent whose end would let a claimant start.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,17 +7,18 @@ use std::time::Duration;
 use allot_model::records::Victim;
 use allot_model::{Quantities, Reason, TaskId, TaskKind, TaskSpec, Time};
 
-use super::Revocation;
-use super::rules::{AccountSums, OwnerRanks, Protection, Rules, Work, post};
-use crate::agents::Agent;
-use crate::allocator::{Rank, dominant_share};
-use crate::roles::Quota;
+use super::lost_work::loses_too_much;
+use super::rules::{OwnerRanks, Protection, Rules, Work};
+use crate::fit;
+use crate::fit::Quota;
+use crate::share::{AccountSums, Rank, dominant_share};
+use crate::state::{Agent, ClaimKind, DemandEntry, Revocation, State};
 use crate::table::{AccountKey, AgentKey, Column, RowKey};
 
-/// The search takes the best of this many agents that would do.
+/// The search picks the cheapest plan among the first this many agents that have one.
 const CHOICES: usize = 32;
 
-/// A task that has not gone this long after its grace period is not counted on to go.
+/// A task that is still there this long after its grace period is no longer expected to exit.
 const OVERDUE_EXIT: Duration = Duration::from_secs(30);
 
 /// What is revoked as one: a task, or an executor with its tasks.
@@ -30,9 +31,9 @@ struct Unit<'a> {
     at_risk_since: Option<Time>,
     /// Whether it is revocable only because the claimant holds nothing and has waited long.
     is_last_resort: bool,
-    /// None for an idle executor.
+    /// How many tasks lose work. Zero for an idle executor.
     work_lost: usize,
-    /// Taking from any but the richest would give the victim a claim on them in turn.
+    /// The highest ranks are taken from first. Otherwise the victim could revoke from them in turn.
     owner_ranks: OwnerRanks,
 }
 
@@ -48,11 +49,11 @@ impl Unit<'_> {
     }
 }
 
-/// Lower is better, field by field.
+/// The cost of a plan. Lower is better, and earlier fields matter more.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
     last_resorts: usize,
-    /// The claimant would soon be revoked there itself.
+    /// On such an agent the claimant's task would soon be revoked itself.
     is_to_be_drained: bool,
     work_lost: usize,
     victims: usize,
@@ -64,7 +65,7 @@ struct Cost {
     running_time: Duration,
 }
 
-pub(super) struct Plan {
+pub(crate) struct Plan {
     pub agent: AgentKey,
     pub victims: Vec<Victim>,
     cost: Cost,
@@ -72,38 +73,64 @@ pub(super) struct Plan {
 
 /// Why nothing is to be revoked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum NoPlan {
-    /// Enough is on its way out already.
+pub(crate) enum Blocker {
+    /// Enough tasks are already being killed.
     AlreadyFreeing,
-    /// The weakest protection that was met.
+    /// The weakest protection that the search met.
     Protected(Protection),
     /// An idle executor would do, once the revocation on its agent is over.
     IdleExecutorIsNext,
-    /// There is work to revoke, and it would not make room.
+    /// There is work that may be revoked, but not enough on any one agent.
     NoUse,
 }
 
-/// One search, and what has stood in its way.
+pub(crate) struct NoPlan {
+    pub blocker: Blocker,
+    /// When the first task that is too young to be revoked will have had its minimum runtime.
+    pub matures_at: Option<Time>,
+    /// When the claimant will first override the protection of long-running work.
+    pub overrides_at: Option<Time>,
+}
+
+/// The victims that would let one task of the demand start, if they were chosen at `now`.
+pub(crate) fn plan(state: &State, demand: &DemandEntry, now: Time) -> Result<Plan, NoPlan> {
+    let mut search = VictimSearch::new(state, demand, None, now);
+    let result = search.best_plan();
+    result.map_err(|blocker| NoPlan {
+        blocker,
+        matures_at: search.matures_at,
+        overrides_at: search.overrides_at,
+    })
+}
+
+/// One search for victims. It also records what stood in the way, for `allot explain`.
 pub(super) struct VictimSearch<'a> {
+    state: &'a State,
+    demand: &'a DemandEntry,
     rules: Rules<'a>,
     quota: Quota,
     now: Time,
     protection: Protection,
-    /// When the first of the work that is too young ceases to be.
-    pub matures_at: Option<Time>,
-    /// When the claimant first overrides the protection of work that has run too long.
-    pub overrides_at: Option<Time>,
+    matures_at: Option<Time>,
+    overrides_at: Option<Time>,
     met_revocable: bool,
-    /// For how many of the claimant's tasks room is on its way.
+    /// How many of the claimant's tasks will fit once the tasks that are being killed have exited.
     tasks_covered: u64,
 }
 
 impl<'a> VictimSearch<'a> {
-    pub fn new(rules: Rules<'a>, now: Time) -> Self {
-        let quota = rules.core.quota(rules.demand.member);
+    /// Leaves out the revocation on `except`, which is being checked again.
+    pub fn new(
+        state: &'a State,
+        demand: &'a DemandEntry,
+        except: Option<AgentKey>,
+        now: Time,
+    ) -> Self {
         Self {
-            rules,
-            quota,
+            state,
+            demand,
+            rules: Rules::new(state, demand, except),
+            quota: fit::quota_of(state, demand.member),
             now,
             protection: Protection::NoGrounds,
             matures_at: None,
@@ -125,8 +152,8 @@ impl<'a> VictimSearch<'a> {
 
     /// The agents on which the member may have work to revoke, some of them more than once.
     fn agents_to_search(&mut self, member: AccountKey, reason: Reason) -> Vec<AgentKey> {
-        let (core, demand) = (self.rules.core, self.rules.demand);
-        let account = &core.accounts[member];
+        let Self { state, demand, .. } = *self;
+        let account = state.account(member);
         let all = account.tasks_on.keys().copied();
         let cutoff = (self.rules.loss_limit.cutoff(self.now), AgentKey::from_row(0));
         let protected = account.at_risk.range(..cutoff).map(|(&key, _)| key);
@@ -136,7 +163,7 @@ impl<'a> VictimSearch<'a> {
         let mut tried = Column::<bool>::default();
         let youngest_in_the_way = protected.rev().find(|&(_, agent)| {
             !std::mem::replace(&mut tried[agent], true)
-                && core.could_start_on(demand, &core.agents.rows[agent])
+                && fit::could_start_on(state, demand, state.agent(agent))
         });
         match youngest_in_the_way {
             Some((since, _)) => {
@@ -145,20 +172,20 @@ impl<'a> VictimSearch<'a> {
             None => self.met_revocable = true,
         }
         let mut agents: Vec<_> = account.at_risk.range(cutoff..).map(|(key, _)| key.1).collect();
-        // Room that is on its way counts, however long the work that leaves has run.
+        // A task that is being killed frees its resources, however long it has run.
         if !account.terminating.is_empty() {
-            let allocations = |agent| core.agents.rows[agent].allocations.values();
+            let allocations = |agent| state.agent(agent).allocations.values();
             agents.extend(all.filter(|&agent| allocations(agent).any(|it| it.terminating)));
         }
         agents
     }
 
-    pub fn plan(&mut self) -> Result<Plan, NoPlan> {
-        let core = self.rules.core;
+    fn best_plan(&mut self) -> Result<Plan, Blocker> {
+        let state = self.state;
         let mut members = Vec::new();
-        for (_, framework) in core.frameworks.rows.iter() {
+        for (_, framework) in state.frameworks().iter() {
             for &member in
-                framework.members.values().filter(|&&it| !core.accounts[it].used.is_empty())
+                framework.members.values().filter(|&&it| !state.account(it).used.is_empty())
             {
                 match self.rules.may_revoke_from(member) {
                     Ok(reason) => members.push((member, reason)),
@@ -167,11 +194,12 @@ impl<'a> VictimSearch<'a> {
             }
         }
         let share = |member: AccountKey| {
-            (dominant_share(&core.accounts[member].used, &core.totals.total) * 1e12) as u64
+            (dominant_share(&state.account(member).used, &state.totals().total) * 1e12) as u64
         };
         members.sort_by_cached_key(|&(member, _)| Reverse(share(member)));
         let candidates: BTreeSet<_> = members.iter().map(|&(member, _)| member).collect();
-        let (mut seen, mut plans) = (Column::<bool>::default(), Vec::new());
+        let mut seen = Column::<bool>::default();
+        let mut plans = Vec::new();
         'search: for (member, reason) in members {
             let mut agents = self.agents_to_search(member, reason);
             agents.retain(|&agent| !std::mem::replace(&mut seen[agent], true));
@@ -184,36 +212,39 @@ impl<'a> VictimSearch<'a> {
             }
         }
         let best = plans.into_iter().min_by_key(|plan| plan.cost).ok_or(match self.protection {
-            _ if self.tasks_covered != 0 => NoPlan::AlreadyFreeing,
-            Protection::NoGrounds if self.met_revocable => NoPlan::NoUse,
-            protection => NoPlan::Protected(protection),
+            _ if self.tasks_covered != 0 => Blocker::AlreadyFreeing,
+            Protection::NoGrounds if self.met_revocable => Blocker::NoUse,
+            protection => Blocker::Protected(protection),
         })?;
         // A guarantee does not wait for a cheaper victim.
         let can_wait = best.cost.work_lost != 0 && best.victims[0].reason != Reason::Guarantee;
-        match can_wait && self.is_idle_executor_next(&candidates) {
-            true => Err(NoPlan::IdleExecutorIsNext),
-            false => Ok(best),
+        if can_wait && self.is_idle_executor_next(&candidates) {
+            return Err(Blocker::IdleExecutorIsNext);
         }
+        Ok(best)
     }
 
     /// Whether an agent that is busy with another revocation has an idle executor that would do.
     fn is_idle_executor_next(&mut self, candidates: &BTreeSet<AccountKey>) -> bool {
-        let (core, demand) = (self.rules.core, self.rules.demand);
+        let Self { state, demand, .. } = *self;
         self.rules.lacking = Quantities::default();
-        core.revoker.by_agent.iter().any(|(&key, revocation)| {
-            let agent = &core.agents.rows[key];
+        state.revocations().by_agent.iter().any(|(&key, revocation)| {
+            let agent = state.agent(key);
             let would_do = |unit: &Unit| {
                 unit.work_lost == 0
                     && revocation.record.victims.iter().all(|it| it.task != *unit.tasks[0])
-                    && core.needs(demand, agent).resources.amounts().fits_within(&unit.amounts)
+                    && fit::task_needs(state, demand, agent)
+                        .resources
+                        .amounts()
+                        .fits_within(&unit.amounts)
             };
             !agent.executors.is_empty()
-                && core.could_start_on(demand, agent)
+                && fit::could_start_on(state, demand, agent)
                 && self.units(agent, candidates).iter().any(would_do)
         })
     }
 
-    /// The tasks that are being killed anyway, and will be gone as soon as a usual victim would.
+    /// The tasks that are being killed anyway, and will be gone as soon as a new victim would be.
     pub fn terminating_soon(&self, agent: &'a Agent) -> BTreeSet<&'a TaskId> {
         let terminating = agent
             .allocations
@@ -221,32 +252,32 @@ impl<'a> VictimSearch<'a> {
             .filter(|(_, allocation)| allocation.terminating)
             .map(|(id, _)| id);
         let is_expected = |id: &&TaskId| {
-            let task = &self.rules.core.tasks.rows[*id];
+            let task = self.state.task(*id);
             let killed_at = task.progress.latest.time + task.grace();
-            let soon = self.rules.core.settings.notice() + TaskSpec::DEFAULT_GRACE;
+            let soon = self.state.settings().notice() + TaskSpec::DEFAULT_GRACE;
             self.now < killed_at + OVERDUE_EXIT && killed_at <= self.now + soon
         };
         terminating.filter(is_expected).collect()
     }
 
-    /// What the claimant would still lack with these tasks gone, and with them any offer or earmark.
+    /// What the claimant would still lack on the agent, if the tasks in `gone` ended. With
+    /// `bookings_too`, offers and claims count as free as well.
     pub fn lacking(
         &self,
         agent: &Agent,
         gone: &BTreeSet<&TaskId>,
         bookings_too: bool,
     ) -> Quantities {
-        let (core, demand) = (self.rules.core, self.rules.demand);
-        let needs = core.needs(demand, agent);
-        let usable = core.usable_after(demand.member, agent, gone, bookings_too);
+        let Self { state, demand, .. } = *self;
+        let needs = fit::task_needs(state, demand, agent);
+        let usable = fit::usable_after(state, demand.member, agent, gone, bookings_too);
         let mut lacking =
             needs.resources.lacking(&usable.pool.pick_up_to(&needs.resources)).amounts().clone();
         for bound in &self.quota.0 {
-            // What is revoked was never counted against the guarantees, so it gives nothing back.
-            let shares = |member| {
-                bound.account != core.accounts.root
-                    && core.accounts.is_within(member, bound.account)
-            };
+            // Revocable work never counted against the root's bounds, so revoking it gives nothing
+            // back.
+            let shares =
+                |member| bound.account != state.root() && state.is_within(member, bound.account);
             let tasks = gone
                 .iter()
                 .map(|id| &agent.allocations[*id])
@@ -254,12 +285,11 @@ impl<'a> VictimSearch<'a> {
             let freed: u64 = tasks
                 .map(|it| it.booked.amounts().beyond(&it.uncharged()).get(&bound.resource))
                 .sum();
-            let own = agent.earmark.iter().filter(|it| shares(it.member)).map(|it| &it.gathered);
+            let own = agent.claimed.iter().filter(|it| shares(it.member)).map(|it| &it.gathered);
             let held: u64 = own
                 .map(|it| it.resources.amounts().beyond(&it.uncharged).get(&bound.resource))
                 .sum();
-            let over = core
-                .usable(demand.member, agent, None)
+            let over = fit::usable_on(state, demand.member, agent, None)
                 .excess(bound, &needs)
                 .saturating_sub(freed + held);
             lacking.set(&bound.resource, lacking.get(&bound.resource).max(over));
@@ -267,12 +297,12 @@ impl<'a> VictimSearch<'a> {
         lacking
     }
 
-    /// An agent has one revocation at a time, and a guarantee does not wait behind another tenant's
-    /// lesser claim for which nothing has been killed yet.
+    /// An agent has one revocation at a time. A guarantee replaces another tenant's revocation for
+    /// a lesser reason, if that has not killed anything yet.
     fn displaces(&self, revocation: &Revocation) -> bool {
-        let (core, tenant) = (self.rules.core, self.rules.demand.tenant);
+        let Self { state, demand, .. } = *self;
         !revocation.record.signalled
-            && revocation.demand.is_some_and(|it| core.demands.rows[it].tenant != tenant)
+            && revocation.demand.is_some_and(|it| state.demand(it).tenant != demand.tenant)
             && revocation.record.victims.iter().all(|it| it.reason != Reason::Guarantee)
             && self.rules.has_guarantee()
     }
@@ -281,37 +311,32 @@ impl<'a> VictimSearch<'a> {
         &mut self,
         key: AgentKey,
         candidates: &BTreeSet<AccountKey>,
-    ) -> Result<Option<Plan>, NoPlan> {
-        let (core, demand) = (self.rules.core, self.rules.demand);
-        let agent = &core.agents.rows[key];
+    ) -> Result<Option<Plan>, Blocker> {
+        let Self { state, demand, .. } = *self;
+        let agent = state.agent(key);
         if agent.overbooked
-            || core.revoker.by_agent.get(&key).is_some_and(|it| !self.displaces(it))
-            || !core.could_start_on(demand, agent)
+            || state.revocations().by_agent.get(&key).is_some_and(|it| !self.displaces(it))
+            || !fit::could_start_on(state, demand, agent)
         {
             self.met_revocable = true;
             return Ok(None);
         }
         let terminating = self.terminating_soon(agent);
         if !terminating.is_empty()
-            && agent.earmark.is_none()
+            && agent.claimed.is_none()
             && self.lacking(agent, &terminating, false).is_empty()
         {
-            let (usable, needs) = (
-                core.usable_after(demand.member, agent, &terminating, false),
-                core.needs(demand, agent),
-            );
+            let usable = fit::usable_after(state, demand.member, agent, &terminating, false);
+            let needs = fit::task_needs(state, demand, agent);
             let times = needs
                 .resources
                 .amounts()
                 .iter()
                 .map(|(name, it)| usable.pool.amounts().get(name) / it);
             self.tasks_covered += times.min().unwrap_or(1).max(1);
-            let under_way =
-                demand.earmarks.iter().filter(|it| core.revoker.by_agent.contains_key(it));
-            return match self.tasks_covered + under_way.count() as u64 >= demand.unserved() {
-                true => Err(NoPlan::AlreadyFreeing),
-                false => Ok(None),
-            };
+            let under_way = state.claims().of(demand, ClaimKind::Revocation).len() as u64;
+            let is_covered = self.tasks_covered + under_way >= demand.unserved();
+            return if is_covered { Err(Blocker::AlreadyFreeing) } else { Ok(None) };
         }
         let whole = self.lacking(agent, &terminating, true);
         self.rules.lacking = whole.clone();
@@ -334,16 +359,17 @@ impl<'a> VictimSearch<'a> {
             if short.least(&unit.amounts).is_empty() {
                 continue;
             }
-            // An executor takes the place of those of its tasks that were chosen before it.
+            // An executor replaces those of its own tasks that were chosen earlier.
             let mut wider = gathered.clone();
             wider.retain(|other| !overlaps || !unit.tasks.contains(&other.tasks[0]));
             wider.push(unit);
             let less = lacking(&wider);
             if less != short && self.reasons(&wider).is_some() {
-                (gathered, short) = (wider, less);
+                gathered = wider;
+                short = less;
             }
         }
-        // No victim stays that could be spared, the dearest being spared first.
+        // Spare every victim that is not needed, the most costly first.
         for index in (0..gathered.len()).rev().filter(|_| short.is_empty()) {
             let spared = gathered.remove(index);
             if !lacking(&gathered).is_empty() {
@@ -366,27 +392,27 @@ impl<'a> VictimSearch<'a> {
         }))
     }
 
-    /// The work there that could be revoked by itself, the cheapest first.
+    /// The units on the agent that could each be revoked alone, the cheapest first.
     fn units(&mut self, agent: &'a Agent, candidates: &BTreeSet<AccountKey>) -> Vec<Unit<'a>> {
-        let (core, demand) = (self.rules.core, self.rules.demand);
+        let Self { state, demand, .. } = *self;
         let staying =
             agent.allocations.iter().filter(|(_, it)| !it.terminating && it.member.is_some());
         let ids =
             staying.filter(|(_, it)| it.member.is_some_and(|member| candidates.contains(&member)));
         let mut units = self.group(agent, ids.map(|(id, _)| id));
         units.retain_mut(|unit| {
-            let task = &core.tasks.rows[unit.tasks[0]];
+            let task = state.task(unit.tasks[0]);
             let is_needed = demand.spec.in_executors
                 && task.record.spec.kind == TaskKind::Executor
                 && task.framework == Some(demand.framework);
-            let mut losses = AccountSums::new();
-            post(core, &mut losses, unit.member, &unit.amounts);
+            let mut losses = AccountSums::default();
+            losses.add(state, unit.member, &unit.amounts);
             if is_needed {
                 return false;
             }
             let reason = self.rules.check(&unit.work(), &losses, self.now);
             unit.is_last_resort = reason == Ok(Reason::FairShare)
-                && core.loses_too_much(unit.at_risk_since, self.now);
+                && loses_too_much(state, unit.at_risk_since, self.now);
             reason.inspect_err(|&it| self.note(it)).is_ok()
         });
         self.met_revocable |= !units.is_empty();
@@ -398,34 +424,36 @@ impl<'a> VictimSearch<'a> {
         units
     }
 
-    /// A unit for each of these tasks. That of an executor has the executor first.
+    /// A unit for each of these tasks. An executor's unit lists the executor first, then its tasks.
     fn group(&self, agent: &'a Agent, ids: impl Iterator<Item = &'a TaskId>) -> Vec<Unit<'a>> {
-        let core = self.rules.core;
+        let state = self.state;
         let mut inside = BTreeMap::<_, Vec<_>>::new();
         for (id, _) in agent
             .allocations
             .iter()
             .filter(|(_, it)| !agent.executors.is_empty() && !it.terminating && it.member.is_some())
         {
-            if let Some(executor) = core.tasks.rows[id].record.spec.executor() {
+            if let Some(executor) = state.task(id).record.spec.executor() {
                 inside.entry(executor).or_default().push(id);
             }
         }
         let mut owner_ranks = BTreeMap::new();
         ids.filter_map(|id| {
-            let (record, member) = (&core.tasks.rows[id].record, agent.allocations[id].member?);
+            let record = &state.task(id).record;
+            let member = agent.allocations[id].member?;
             let tasks: Vec<_> =
                 [id].into_iter().chain(inside.get(id).into_iter().flatten().copied()).collect();
             let mut amounts = Quantities::default();
             for allocation in tasks.iter().map(|id| &agent.allocations[*id]) {
-                // The protections of another role are not the executor's to give away.
+                // An executor with a task in another role is no unit, since that role may be
+                // protected.
                 (allocation.member == Some(member))
                     .then(|| amounts += allocation.booked.amounts())?;
             }
-            let priority = tasks.iter().map(|id| core.tasks.rows[*id].record.priority).max()?;
+            let priority = tasks.iter().map(|id| state.task(*id).record.priority).max()?;
             let work_lost = tasks.len() - usize::from(record.spec.kind == TaskKind::Executor);
             Some(Unit {
-                at_risk_since: tasks.iter().filter_map(|id| core.at_risk_since(id)).min(),
+                at_risk_since: tasks.iter().filter_map(|id| state.at_risk_since(id)).min(),
                 is_last_resort: false,
                 tasks,
                 member,
@@ -443,18 +471,18 @@ impl<'a> VictimSearch<'a> {
 
     /// The reason for each, if the rules hold for the set as a whole.
     fn reasons(&self, set: &[&Unit]) -> Option<Vec<Reason>> {
-        let mut losses = AccountSums::new();
-        set.iter().for_each(|unit| post(self.rules.core, &mut losses, unit.member, &unit.amounts));
+        let mut losses = AccountSums::default();
+        set.iter().for_each(|unit| losses.add(self.state, unit.member, &unit.amounts));
         set.iter().map(|unit| self.rules.check(&unit.work(), &losses, self.now).ok()).collect()
     }
 
     fn cost(&self, agent: AgentKey, set: &[&Unit]) -> Cost {
         let size = |unit: &&Unit| {
-            (dominant_share(&unit.amounts, &self.rules.core.totals.total) * 1e12) as u64
+            (dominant_share(&unit.amounts, &self.state.totals().total) * 1e12) as u64
         };
         Cost {
             last_resorts: set.iter().filter(|unit| unit.is_last_resort).count(),
-            is_to_be_drained: self.rules.core.drain_of(agent).is_some(),
+            is_to_be_drained: self.state.drain_of(agent).is_some(),
             work_lost: set.iter().map(|unit| unit.work_lost).sum(),
             victims: set.len(),
             poorest_role: Reverse(set.iter().map(|unit| unit.owner_ranks.roles).min()),
@@ -465,13 +493,13 @@ impl<'a> VictimSearch<'a> {
         }
     }
 
-    /// Those of a revocation's victims that are still needed, or `None` if it is no longer right.
+    /// The victims that are still needed, or `None` if the revocation is no longer justified.
     pub fn confirm(&mut self, agent: &'a Agent, victims: &'a [Victim]) -> Option<Vec<Victim>> {
         let live = victims
             .iter()
             .filter(|it| agent.allocations.get(&it.task).is_some_and(|it| !it.terminating));
         let heads = live.filter(|victim| {
-            let executor = self.rules.core.tasks.rows[&victim.task].record.spec.executor();
+            let executor = self.state.task(&victim.task).record.spec.executor();
             executor.is_none_or(|executor| victims.iter().all(|other| other.task != *executor))
         });
         let heads: BTreeMap<_, _> = heads.map(|victim| (&victim.task, victim)).collect();

@@ -35,7 +35,8 @@ fn frameworks(count: u64) -> impl Strategy<Value = Vec<(usize, Vec<(Size, u64)>)
 
 fn world() -> World {
     let mut settings = Settings::default();
-    (settings.trace_placements, settings.task_history) = (true, 0);
+    settings.simulation.trace_placements = true;
+    settings.task_history = 0;
     settings.revocation = allot_model::RevocationMode::Off;
     World::new(settings)
 }

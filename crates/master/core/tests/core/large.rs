@@ -46,7 +46,8 @@ struct Cluster {
 impl Cluster {
     fn new(placement: PlacementPolicy) -> Self {
         let mut settings = Settings::default();
-        (settings.trace_placements, settings.placement) = (true, placement);
+        settings.simulation.trace_placements = true;
+        settings.placement = placement;
         let (now, agents, demands, placed, running, launched) = Default::default();
         let core = Core::recover(settings, "c".parse().unwrap(), Epoch(1), now, vec![]).unwrap();
         Self { core, now, agents, demands, placed, running, launched }

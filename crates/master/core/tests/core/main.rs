@@ -5,6 +5,7 @@ mod bots;
 mod clock;
 mod fairness;
 mod large;
+mod layers;
 mod limits;
 mod master;
 mod reference;

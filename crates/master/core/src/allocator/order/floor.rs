@@ -1,0 +1,121 @@
+//! Two rules that keep a tenant from abusing the progress floor.
+//!
+//! The floor ranks a demand by the one resource that dominates its shape. So a tenant could go first
+//! by naming a resource of which it holds none, such as a lot of disk with each cpu.
+//!
+//! - If its tasks really take that disk, they still must not put it further ahead in cpus while a
+//!   rival waits for cpus. The demand then loses the floor for a second.
+//! - If it accepts the offer and launches tasks without the disk, the tenant loses the floor for
+//!   thirty seconds.
+
+use std::time::Duration;
+
+use allot_model::{Quantities, ResourceName};
+
+use super::FairQueue;
+use super::rivals::Rival;
+use crate::allocator::{Allocator, Available, FitFilter};
+use crate::fit;
+use crate::share::{RankBasis, each_dominant, fraction, rank};
+use crate::state::{State, Timer, UnrequestedLaunches};
+use crate::table::{AgentKey, DemandId};
+
+const SUSPENSION: Duration = Duration::from_secs(30);
+
+/// How long a demand that gave way to a rival has no floor. This saves testing it in every run.
+const CONTEST: Duration = Duration::from_secs(1);
+
+/// How many rivals are examined at each level, which bounds the cost of one turn.
+const RIVALS_TRIED: usize = 4;
+
+/// How many tasks of this shape fit in `free`.
+fn times(shape: &Quantities, free: &Quantities) -> u64 {
+    shape.iter().map(|(name, amount)| free.get(name) / amount).min().unwrap_or(0)
+}
+
+impl Allocator {
+    /// Takes the floor from the demand for a moment, if serving it on the agent would harm a rival.
+    pub fn yields_to_rival(
+        &mut self,
+        state: &mut State,
+        demand: DemandId,
+        agent: AgentKey,
+    ) -> bool {
+        let queue = if self.contenders.has(demand) { &self.contenders } else { &self.queue };
+        if !self.basis.has_floor || !is_contested(state, &self.basis, queue, demand, agent) {
+            return false;
+        }
+        if self.contested.is_empty() {
+            state.set_timer(Timer::Contest, state.now() + CONTEST);
+        }
+        self.contested.insert(demand);
+        self.update_entry(state, demand);
+        true
+    }
+
+    pub fn end_contests(&mut self, state: &State) {
+        for demand in std::mem::take(&mut self.contested) {
+            self.update_entry(state, demand);
+        }
+    }
+}
+
+/// Whether serving the demand on this agent would take the resource that limits a rival there,
+/// while the demand's side is already ahead in that resource. It is ahead if that is its dominant
+/// resource, or if its share of it exceeds the rival's dominant share.
+fn is_contested(
+    state: &State,
+    basis: &RankBasis,
+    queue: &FairQueue,
+    key: DemandId,
+    agent: AgentKey,
+) -> bool {
+    if !queue.may_overtake(key, state.accounts()) {
+        return false;
+    }
+    let demand = state.demand(key);
+    let host = state.agent(agent);
+    let Some((own, _)) = queue.entry(key).and_then(|it| basis.resource(it.dominant)) else {
+        return false;
+    };
+    let free = host.free.amounts();
+    let most = if demand.open { u64::MAX } else { demand.unserved() };
+    let tasks = times(&demand.profile, free).min(most).max(1);
+    let left = free.beyond(&demand.profile.map(|_, amount| amount.saturating_mul(tasks)));
+    let fit_filter = FitFilter::of(Available::of(free));
+    queue.any_rival(key, (&fit_filter, RIVALS_TRIED), state.accounts(), |rival: Rival| {
+        let theirs = state.demand(rival.demand);
+        let overtaker = state.account(rival.overtaker);
+        let fitting = times(&theirs.profile, free);
+        if free.get(own).checked_div(theirs.profile.get(own)) == Some(fitting) {
+            // The rival is limited by the demand's own dominant resource, where the floor applies.
+            return false;
+        }
+        let lost =
+            theirs.profile.iter().filter(|&(name, amount)| left.get(name) / amount < fitting);
+        let mut limiting = lost.filter(|&(name, amount)| free.get(name) / amount == fitting);
+        let is_ahead_in = |(name, _): (&ResourceName, u64)| {
+            let total = basis.total_of(name);
+            let share = rank(overtaker.held.get(name), total, overtaker.weight());
+            share > rival.rank || share >= rival.overtaker_rank
+        };
+        limiting.any(is_ahead_in)
+            && host.penalised_until(theirs.framework).is_none()
+            && fit::check_fit(state, theirs, host, &fit::quota_of(state, theirs.member)).is_ok()
+    })
+}
+
+/// Suspends the floor if an offer was won by the tenant's share of one resource, and then used for
+/// tasks that mainly need another resource, of which the tenant holds more.
+pub(crate) fn review_floor(state: &mut State, basis: &RankBasis, launches: &UnrequestedLaunches) {
+    let share_of = |dominant| {
+        let (name, total) = basis.resource(dominant)?;
+        Some(fraction(state.account(launches.tenant).held.get(name), *total))
+    };
+    let won_at = each_dominant(launches.ranked_by).filter_map(share_of).min();
+    let used_at =
+        launches.shapes.iter().filter_map(|it| share_of(basis.dominant_resource(it))).max();
+    if won_at.is_some() && won_at < used_at {
+        state.suspend_floor(launches.tenant, SUSPENSION);
+    }
+}

@@ -1,0 +1,312 @@
+//! Moves resources between free, offered, claimed and used. Each move updates the agent, the
+//! accounts and the cluster's totals together. No other module changes those sums.
+
+use allot_model::records::TaskRecord;
+use allot_model::{OverheadPolicy, Quantities, Resources, TaskId, TaskKind, Time};
+
+use super::State;
+use super::changes::StateChange;
+use crate::table::{AccountKey, AgentKey};
+
+/// Sums over the *counted* agents, which are all but the unreachable ones.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Totals {
+    pub total: Quantities,
+    /// Includes the overhead.
+    pub used: Quantities,
+    pub overhead: Quantities,
+    pub overcommitted: Quantities,
+    pub offered: Quantities,
+    pub earmarked: Quantities,
+    pub free: Quantities,
+    /// What is free, on an open agent, and not reserved. Only this can go to meet a guarantee.
+    pub spare: Quantities,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Booking {
+    Offer,
+    Claim,
+}
+
+/// Some of one agent's resources, as given to an offer or a claim.
+#[derive(Clone, Default)]
+pub(crate) struct Slice {
+    pub resources: Resources,
+    /// The part that is executor overhead and counts toward no quota.
+    pub uncharged: Quantities,
+}
+
+impl From<Resources> for Slice {
+    fn from(resources: Resources) -> Self {
+        Self { resources, uncharged: Quantities::default() }
+    }
+}
+
+impl Slice {
+    /// A slice of some of these resources. The overhead is counted first.
+    pub fn part(&self, resources: Resources) -> Self {
+        Self { uncharged: self.uncharged.least(resources.amounts()), resources }
+    }
+}
+
+/// The resources of one task that has not ended.
+#[derive(Default)]
+pub(crate) struct Allocation {
+    /// `None` for an *orphan*: a task that the master does not know, and is having killed.
+    pub member: Option<AccountKey>,
+    /// Includes the overhead.
+    pub needs: Resources,
+    /// As it was at the launch, whatever the settings are now.
+    pub overhead: Quantities,
+    /// In place of `overhead`, if the task overcommits its overhead.
+    pub overcommitted: Quantities,
+    pub policy: OverheadPolicy,
+    pub priority: i32,
+    /// See [`at_risk_since`].
+    pub at_risk_since: Option<Time>,
+    pub in_executor: bool,
+    /// Whether it is being killed.
+    pub terminating: bool,
+    /// What was taken from the agent's free pool for it: `needs`, unless the agent is overbooked.
+    pub booked: Resources,
+}
+
+/// Since when a task has made progress that revoking it would lose. An executor makes none itself.
+pub(super) fn at_risk_since(record: &TaskRecord) -> Option<Time> {
+    let is_at_risk = !record.spec.checkpoints && record.spec.kind != TaskKind::Executor;
+    is_at_risk.then_some(record.launched_at)
+}
+
+impl Allocation {
+    pub fn of(record: &TaskRecord, member: AccountKey) -> Self {
+        let mut needs = record.resources.clone();
+        let policy = record.overhead_policy;
+        let (overhead, overcommitted) = if record.spec.policy().overcommits_overhead {
+            (Quantities::default(), record.overhead.clone())
+        } else {
+            (record.overhead.clone(), Quantities::default())
+        };
+        needs += &policy.added(&overhead).into();
+        Self {
+            member: Some(member),
+            needs,
+            overhead,
+            overcommitted,
+            policy,
+            priority: record.priority,
+            at_risk_since: at_risk_since(record),
+            in_executor: record.spec.executor().is_some(),
+            terminating: false,
+            booked: Resources::default(),
+        }
+    }
+
+    pub fn orphan(needs: Resources) -> Self {
+        Self { needs, ..Self::default() }
+    }
+
+    pub fn booked_overhead(&self) -> Quantities {
+        self.overhead.least(self.booked.amounts())
+    }
+
+    /// The part of what is booked that counts toward no quota.
+    pub fn uncharged(&self) -> Quantities {
+        if self.policy == OverheadPolicy::Uncharged {
+            self.booked_overhead()
+        } else {
+            Quantities::default()
+        }
+    }
+}
+
+/// Most parts are empty, and skipping them saves a cache miss on the sum.
+#[inline(always)]
+fn post(sum: &mut Quantities, part: &Quantities, added: bool) {
+    match (part.is_empty(), added) {
+        (true, _) => {}
+        (false, true) => *sum += part,
+        (false, false) => *sum -= part,
+    }
+}
+
+impl State {
+    pub(super) fn book(
+        &mut self,
+        kind: Booking,
+        agent: AgentKey,
+        member: AccountKey,
+        taken: &Slice,
+    ) {
+        self.agents.rows[agent].free -= &taken.resources;
+        self.totals.free -= taken.resources.amounts();
+        self.post_booking(kind, agent, member, taken, true);
+    }
+
+    /// The caller must then call `resources_returned`, unless this is only a trial.
+    pub(super) fn unbook(
+        &mut self,
+        kind: Booking,
+        agent: AgentKey,
+        member: AccountKey,
+        given: &Slice,
+    ) {
+        self.agents.rows[agent].free += &given.resources;
+        self.totals.free += given.resources.amounts();
+        self.post_booking(kind, agent, member, given, false);
+    }
+
+    fn post_booking(
+        &mut self,
+        kind: Booking,
+        agent: AgentKey,
+        member: AccountKey,
+        slice: &Slice,
+        added: bool,
+    ) {
+        let post = |sum: &mut Quantities, part: &Quantities| post(sum, part, added);
+        let change = |sum: &mut Quantities| post(sum, slice.resources.amounts());
+        match kind {
+            Booking::Offer => {
+                change(&mut self.agents.rows[agent].offered);
+                change(&mut self.totals.offered);
+            }
+            Booking::Claim => change(&mut self.totals.earmarked),
+        }
+        self.accounts.post_booking(member, |account| {
+            change(&mut account.held);
+            post(&mut account.uncharged, &slice.uncharged);
+            if kind == Booking::Claim {
+                change(&mut account.earmarked);
+            }
+        });
+        self.record(StateChange::Account(member));
+        self.agent_changed(agent);
+    }
+
+    /// Sets resources aside for a task.
+    pub fn add_allocation(&mut self, agent: AgentKey, task: TaskId, mut allocation: Allocation) {
+        if self.agents.rows[agent].counted {
+            self.book_allocation(agent, &mut allocation);
+        }
+        self.agents.rows[agent].allocations.insert(task, Box::new(allocation));
+        self.agent_changed(agent);
+    }
+
+    pub(super) fn release_allocation(&mut self, agent: AgentKey, task: &TaskId) {
+        let Some(mut allocation) = self.agents.rows[agent].allocations.remove(task) else { return };
+        if self.agents.rows[agent].counted {
+            self.unbook_allocation(agent, &mut allocation);
+        }
+        if self.agents.rows[agent].overbooked {
+            // What has come free goes first to the tasks that are running with less than they need.
+            self.for_each_allocation(agent, Self::unbook_allocation);
+            self.agents.rows[agent].overbooked = false;
+            self.for_each_allocation(agent, Self::book_allocation);
+        }
+        self.agent_freed(agent);
+    }
+
+    /// Counts a task that is being killed as about to free its resources.
+    pub(super) fn mark_terminating(&mut self, agent: AgentKey, task: &TaskId) {
+        if self.tasks.rows[task].is_terminating(&self.settings)
+            && let Some(allocation) = self.agents.rows[agent].allocations.get_mut(task)
+            && let Some(member) = allocation.member.filter(|_| !allocation.terminating)
+        {
+            allocation.terminating = true;
+            self.accounts
+                .post(member, |account| account.terminating += allocation.booked.amounts());
+        }
+    }
+
+    fn book_allocation(&mut self, agent: AgentKey, allocation: &mut Allocation) {
+        let row = &mut self.agents.rows[agent];
+        allocation.booked = row.free.pick_up_to(&allocation.needs);
+        row.overbooked |= !allocation.needs.fits_within(&allocation.booked);
+        row.free -= &allocation.booked;
+        self.totals.free -= allocation.booked.amounts();
+        self.post_allocation(agent, allocation, true);
+        if let Some(member) = allocation.member {
+            self.accounts.count_task(member, agent, allocation, true);
+        }
+    }
+
+    fn unbook_allocation(&mut self, agent: AgentKey, allocation: &mut Allocation) {
+        self.agents.rows[agent].free += &allocation.booked;
+        self.totals.free += allocation.booked.amounts();
+        self.post_allocation(agent, allocation, false);
+        allocation.booked = Resources::default();
+        if let Some(member) = allocation.member {
+            self.accounts.count_task(member, agent, allocation, false);
+            self.quota_freed(member);
+        }
+    }
+
+    fn post_allocation(&mut self, agent: AgentKey, allocation: &Allocation, added: bool) {
+        let post = |sum: &mut Quantities, part: &Quantities| post(sum, part, added);
+        let amounts = allocation.booked.amounts();
+        let overhead = allocation.booked_overhead();
+        let uncharged = allocation.uncharged();
+        let row = &mut self.agents.rows[agent];
+        post(&mut row.used, amounts);
+        post(&mut row.overhead, &overhead);
+        post(&mut row.overcommitted, &allocation.overcommitted);
+        post(&mut self.totals.overcommitted, &allocation.overcommitted);
+        post(&mut self.totals.used, amounts);
+        post(&mut self.totals.overhead, &overhead);
+        if let Some(member) = allocation.member {
+            self.accounts.post(member, |account| {
+                post(&mut account.used, amounts);
+                post(&mut account.held, amounts);
+                if allocation.terminating {
+                    post(&mut account.terminating, amounts);
+                }
+                post(&mut account.overhead, &overhead);
+                post(&mut account.uncharged, &uncharged);
+                post(&mut account.uncharged_in_use, &uncharged);
+            });
+            self.record(StateChange::Account(member));
+        }
+    }
+
+    fn for_each_allocation(
+        &mut self,
+        agent: AgentKey,
+        act: fn(&mut Self, AgentKey, &mut Allocation),
+    ) {
+        let mut allocations = std::mem::take(&mut self.agents.rows[agent].allocations);
+        allocations.values_mut().for_each(|allocation| act(self, agent, allocation));
+        self.agents.rows[agent].allocations = allocations;
+    }
+
+    /// Adds an agent's resources to the cluster's, and charges its tasks, unless that has been
+    /// done.
+    pub fn count_agent(&mut self, agent: AgentKey) {
+        let row = &mut self.agents.rows[agent];
+        if std::mem::replace(&mut row.counted, true) {
+            return self.agent_freed(agent);
+        }
+        row.free = row.info.resources.clone();
+        self.totals.total += row.free.amounts();
+        self.totals.free += row.free.amounts();
+        self.for_each_allocation(agent, Self::book_allocation);
+        self.apply_reservations(agent);
+        self.agent_freed(agent);
+    }
+
+    /// Undoes `count_agent`. The agent has no connection, and so no offers and no claim.
+    pub fn uncount_agent(&mut self, agent: AgentKey) {
+        if !self.agents.rows[agent].counted {
+            return;
+        }
+        self.lift_reservations(agent);
+        self.for_each_allocation(agent, Self::unbook_allocation);
+        let row = &mut self.agents.rows[agent];
+        row.counted = false;
+        row.overbooked = false;
+        let all = std::mem::take(&mut row.free);
+        self.totals.total -= all.amounts();
+        self.totals.free -= all.amounts();
+        self.agent_changed(agent);
+    }
+}

@@ -1,0 +1,200 @@
+//! An agent's life cycle: connected, disconnected, unreachable after `--agent-timeout` of silence,
+//! and lost after `--lost-after`. `handlers::registration` describes how an agent comes back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allot_model::agent::{AgentInfo, Condition, Order};
+use allot_model::records::{Record, RecordKey};
+use allot_model::{InstanceId, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId};
+
+use crate::io::{Message, SessionId};
+use crate::state::{Peer, State, StateChange, Timer};
+use crate::table::AgentKey;
+
+impl State {
+    /// Adds the agent or updates its description, and closes any old connection. An agent whose
+    /// description has changed is left uncounted. Nothing is stored if nothing has changed.
+    pub fn update_agent_info(&mut self, info: AgentInfo) -> AgentKey {
+        let info = Arc::new(info);
+        let Some(&agent) = self.agents.by_id.get(&info.id) else {
+            self.gate.put(Record::Agent(info.clone()));
+            return self.agents.add(info, self.now);
+        };
+        if let Some(old) = self.agents.rows[agent].session {
+            let message = format!("agent {} has registered over another connection", info.id);
+            // Connections can arrive out of order, so the old one may be the one in use.
+            self.close_session(old, Refusal::new(RefusalKind::Busy, message));
+        }
+        if self.agents.rows[agent].info != info {
+            self.uncount_agent(agent);
+            self.clear_location(agent);
+            let row = &mut self.agents.rows[agent];
+            row.location = self.agents.domains.move_in(agent, &info);
+            self.agents.known_total -= row.info.resources.amounts();
+            self.agents.known_total += info.resources.amounts();
+            row.info = info.clone();
+            self.gate.put(Record::Agent(info));
+            self.recount_tasks_on(agent);
+        }
+        agent
+    }
+
+    pub fn connect_agent(&mut self, agent: AgentKey, session: SessionId, instance: InstanceId) {
+        let heartbeat_interval = self.settings.heartbeat_interval();
+        let row = &mut self.agents.rows[agent];
+        row.session = Some(session);
+        row.instance = Some(instance);
+        row.last_heard = self.now;
+        // `handlers::registration` finds both again in the agent's list of tasks.
+        row.missing.clear();
+        row.allocations.retain(|_, allocation| allocation.member.is_some());
+        if std::mem::take(&mut row.expected) {
+            // Other agents' registrations may be queued behind this one.
+            self.extend_agent_grace(heartbeat_interval);
+        }
+        self.remove_from_losses(agent);
+        self.agents.connected += 1;
+        self.agents.set_awaited(agent, false);
+        self.sessions.insert(session, Peer::Agent(agent));
+        self.timers.set(Timer::Silence(agent), self.now + self.settings.agent_timeout);
+        let registered = Order::Registered {
+            cluster: self.cluster.clone(),
+            epoch: self.epoch,
+            heartbeat_interval,
+        };
+        self.gate.send(Message::Agent(session, registered));
+    }
+
+    /// Does not move the silence timer, which checks `last_heard` when it fires.
+    pub fn heard_from(&mut self, agent: AgentKey) {
+        self.agents.rows[agent].last_heard = self.now;
+    }
+
+    pub fn mark_missing(&mut self, agent: AgentKey, task: TaskId) {
+        self.agents.rows[agent].missing.push(task);
+    }
+
+    pub fn take_missing(&mut self, agent: AgentKey) -> Vec<TaskId> {
+        std::mem::take(&mut self.agents.rows[agent].missing)
+    }
+
+    fn clear_location(&mut self, agent: AgentKey) {
+        let location = std::mem::take(&mut self.agents.rows[agent].location);
+        self.agents.domains.move_out(agent, &location);
+        self.record(StateChange::AgentMoved(agent));
+    }
+
+    pub(in crate::state) fn disconnect_agent(&mut self, agent: AgentKey) {
+        self.agents.rows[agent].session = None;
+        self.agents.connected -= 1;
+        if self.settings.simulation.trust_connections {
+            self.agents.rows[agent].last_heard = self.now;
+            self.timers.set(Timer::Silence(agent), self.now + self.settings.agent_timeout);
+        }
+        self.log_agent(agent, "disconnected", "");
+        self.withdraw_from_offer(agent, "its agent disconnected");
+        self.set_condition(agent, Condition::default());
+    }
+
+    pub fn withdraw_from_offer(&mut self, agent: AgentKey, reason: &str) {
+        for offer in self.agents.rows[agent].offers.values().copied().collect::<Vec<_>>() {
+            self.rescind(offer, reason);
+        }
+        self.drop_claim_on(agent);
+    }
+
+    pub fn set_condition(&mut self, agent: AgentKey, mut condition: Condition) {
+        let row = &mut self.agents.rows[agent];
+        // Capping it at what the agent has keeps the sum from overflowing.
+        condition.measured_overhead =
+            condition.measured_overhead.least(row.info.resources.amounts());
+        self.agents.measured_overhead -= &row.condition.measured_overhead;
+        self.agents.measured_overhead += &condition.measured_overhead;
+        let was_aside = row.condition.set_aside.is_some();
+        let is_aside = condition.set_aside.is_some();
+        let why = condition.set_aside.as_ref().filter(|_| !was_aside).map(|why| format!(": {why}"));
+        row.condition = condition;
+        why.into_iter().for_each(|why| self.log_agent(agent, "set_aside", &why));
+        self.agents.set_aside = self.agents.set_aside + u64::from(is_aside) - u64::from(was_aside);
+        if is_aside {
+            self.withdraw_from_offer(agent, "its agent is set aside");
+        }
+        if was_aside && !is_aside { self.agent_freed(agent) } else { self.agent_changed(agent) }
+    }
+
+    pub fn check_silence(&mut self, agent: AgentKey) {
+        let row = &self.agents.rows[agent];
+        if self.settings.simulation.trust_connections && row.session.is_some() {
+            return;
+        }
+        let due = |timeout| (row.last_heard + timeout).max(self.agents.grace_until);
+        let unreachable_at = due(self.settings.agent_timeout);
+        let lost_at = due(self.settings.lost_after);
+        if row.counted && self.now < unreachable_at {
+            self.timers.set(Timer::Silence(agent), unreachable_at);
+        } else if row.counted {
+            self.mark_unreachable(agent);
+            self.timers.set(Timer::Silence(agent), lost_at);
+        } else if self.now < lost_at {
+            self.timers.set(Timer::Silence(agent), lost_at);
+        } else {
+            self.queue_loss(agent);
+        }
+    }
+
+    pub(in crate::state) fn extend_agent_grace(&mut self, span: Duration) {
+        self.agents.grace_until = self.agents.grace_until.max(self.now + span);
+    }
+
+    fn mark_unreachable(&mut self, agent: AgentKey) {
+        let silence = format!("silent for {:?}", self.settings.agent_timeout);
+        if let Some(session) = self.agents.rows[agent].session {
+            self.close_session(
+                session,
+                Refusal::new(RefusalKind::Busy, format!("the agent was {silence}")),
+            );
+        }
+        self.log_agent(agent, "unreachable", "");
+        self.agents.set_awaited(agent, false);
+        self.uncount_agent(agent);
+        let message = format!("agent {} has been {silence}", self.agents.rows[agent].info.hostname);
+        self.advance_all_on(agent, TaskEvent::AgentSilent, Reason::AgentUnreachable, &message);
+    }
+
+    pub(super) fn forget_agent(&mut self, agent: AgentKey) {
+        let hostname = &self.agents.rows[agent].info.hostname;
+        let message = format!("agent {hostname} was silent for {:?}", self.settings.lost_after);
+        self.advance_all_on(agent, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
+        self.log_agent(agent, "lost", "");
+        self.remove_agent(agent);
+        self.end_adoption();
+    }
+
+    /// The agent must be uncounted, and have no live tasks.
+    pub(super) fn remove_agent(&mut self, agent: AgentKey) {
+        self.abandon_revocation(agent, "its agent is gone");
+        self.timers.cancel(Timer::Silence(agent));
+        self.remove_from_losses(agent);
+        self.timers.cancel(Timer::Drain(agent));
+        self.clear_filters_and_penalties(agent);
+        self.clear_location(agent);
+        let row = self.agents.rows.remove(agent);
+        self.agents.note_removal(&row);
+        self.agents.by_id.remove(&row.info.id);
+        self.agents.known_total -= row.info.resources.amounts();
+        self.gate.delete(RecordKey::Agent(row.info.id.clone()));
+    }
+
+    pub(super) fn advance_all_on(
+        &mut self,
+        agent: AgentKey,
+        event: TaskEvent,
+        reason: Reason,
+        message: &str,
+    ) {
+        for id in self.agents.rows[agent].live_tasks().cloned().collect::<Vec<_>>() {
+            self.advance(&id, event, reason, message);
+        }
+    }
+}
