@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_proto::connections::{Connection, Connections};
-use allot_proto::{FarEnd, UserIds};
+use allot_proto::{PeerSocket, UserIds};
 use axum::Router;
 use axum::http::{HeaderMap, Request, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -161,7 +161,7 @@ impl Server {
         if self.users.is_everyone() {
             return Ok(None);
         }
-        Ok(self.users.objection("this master", FarEnd::of(socket).await?.open()))
+        Ok(self.users.denial("this master", PeerSocket::of(socket).await?.open()))
     }
 
     async fn serve(

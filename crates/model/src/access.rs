@@ -109,7 +109,7 @@ impl Grant {
     /// Whether it may act on what belongs to `owner`. What was started before the cluster had
     /// credentials has none.
     #[doc(hidden)]
-    pub fn rules_over(&self, owner: Option<&Principal>) -> bool {
+    pub fn may_manage(&self, owner: Option<&Principal>) -> bool {
         self.kind == TokenKind::Admin || owner == Some(&self.principal)
     }
 }

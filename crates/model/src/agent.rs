@@ -58,7 +58,7 @@ impl Containment {
     pub const NO_REASON: &str = "its release of Allot has no containment; upgrade it";
 
     /// Why its tasks are not contained, if they are not.
-    pub fn lack(&self) -> Option<&str> {
+    pub fn why_not_contained(&self) -> Option<&str> {
         let why = if self.why_not.is_empty() { Self::NO_REASON } else { &self.why_not };
         (!self.contained).then_some(why)
     }

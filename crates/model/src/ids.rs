@@ -26,13 +26,13 @@ macro_rules! text_id {
     ($(#[$doc:meta])* $name:ident, $what:literal) => {
         text_id!($(#[$doc])* $name, $what, SHORT);
     };
-    ($(#[$doc:meta])* $name:ident, $what:literal, $in_place:ident) => {
+    ($(#[$doc:meta])* $name:ident, $what:literal, $inline:ident) => {
         $(#[$doc])*
         ///
         /// Holds up to 253 letters, digits, `.`, `_`, `-` and `@`, and starts with neither `.`
         /// nor `-`.
         #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(Text<$in_place>);
+        pub struct $name(Text<$inline>);
 
         impl $name {
             /// The text of this value.

@@ -181,7 +181,7 @@ impl Quantities {
     }
 
     #[cold]
-    fn post_custom(&mut self, other: &Self, with: fn(u64, u64) -> u64) {
+    fn update_custom(&mut self, other: &Self, with: fn(u64, u64) -> u64) {
         for (name, amount) in other.custom() {
             self.set(name, with(self.get(name), amount));
         }
@@ -189,7 +189,7 @@ impl Quantities {
 }
 
 #[cold]
-pub(crate) fn overdrawn(taken: &dyn std::fmt::Display, from: &dyn std::fmt::Display) -> ! {
+pub(crate) fn panic_on_underflow(taken: &dyn std::fmt::Display, from: &dyn std::fmt::Display) -> ! {
     panic!("{taken} was taken from {from}")
 }
 
@@ -210,7 +210,7 @@ impl AddAssign<&Self> for Quantities {
             *mine += theirs;
         }
         if other.has_custom() {
-            self.post_custom(other, |mine, theirs| mine + theirs);
+            self.update_custom(other, |mine, theirs| mine + theirs);
         }
     }
 }
@@ -222,13 +222,13 @@ impl SubAssign<&Self> for Quantities {
     #[inline]
     fn sub_assign(&mut self, other: &Self) {
         if !other.fits_within(self) {
-            overdrawn(other, self);
+            panic_on_underflow(other, self);
         }
         for (mine, theirs) in self.built_in.iter_mut().zip(other.built_in) {
             *mine -= theirs;
         }
         if other.has_custom() {
-            self.post_custom(other, |mine, theirs| mine - theirs);
+            self.update_custom(other, |mine, theirs| mine - theirs);
         }
     }
 }

@@ -172,7 +172,7 @@ pub struct Restore {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RestorePhase {
     /// Agents report what they run, and frameworks wait.
-    TakingStock,
+    Reconciling,
     /// Agents and frameworks that come late are still believed.
     Adopting,
     Over,

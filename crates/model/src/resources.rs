@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{AddAssign, SubAssign};
 use std::sync::Arc;
 
-use crate::quantities::overdrawn;
+use crate::quantities::panic_on_underflow;
 use crate::{DeviceName, Invalid, Ports, Quantities, ResourceName, limits};
 
 const PER_DEVICE: u64 = 1000;
@@ -317,7 +317,7 @@ impl SubAssign<&Self> for Resources {
     #[inline]
     fn sub_assign(&mut self, other: &Self) {
         if !other.fits_within(self) {
-            overdrawn(other, self);
+            panic_on_underflow(other, self);
         }
         self.amounts -= &other.amounts;
         if let Some(named) = &other.named {

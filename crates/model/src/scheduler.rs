@@ -108,12 +108,12 @@ pub fn check_notes(
 pub struct Subscribe {
     pub info: FrameworkInfo,
     pub instance: InstanceId,
-    pub claim: Claim,
+    pub claim: SubscribeMode,
 }
 
 /// What a subscriber expects of the name that it gives.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Claim {
+pub enum SubscribeMode {
     /// Add the framework, or take it over from an older instance.
     TakeOver,
     /// Add the framework, and be refused if the name is in use.

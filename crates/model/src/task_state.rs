@@ -51,7 +51,7 @@ pub enum TaskEvent {
         /// Whether it had started.
         started: bool,
         /// Whether a kill is outstanding.
-        doomed: bool,
+        kill_requested: bool,
     },
     /// It is over.
     Ended(Outcome),
@@ -84,7 +84,7 @@ pub fn transition(state: TaskState, event: TaskEvent) -> Step {
         (Staging | Running | Killing, AgentSilent) => MoveTo(Unreachable),
         (Unreachable, AgentSilent) => Stay,
 
-        (Unreachable, AgentReturned { doomed: true, .. }) => MoveTo(Killing),
+        (Unreachable, AgentReturned { kill_requested: true, .. }) => MoveTo(Killing),
         (Unreachable, AgentReturned { started: true, .. }) => MoveTo(Running),
         (Unreachable, AgentReturned { .. }) => MoveTo(Staging),
         (Staging | Running | Killing, AgentReturned { .. }) => Stay,
@@ -138,7 +138,8 @@ mod tests {
     #[test]
     fn every_pair_of_state_and_event() {
         use TaskState::{Ended, Killing, Running, Staging, Unreachable};
-        let returned = |started, doomed| TaskEvent::AgentReturned { started, doomed };
+        let returned =
+            |started, kill_requested| TaskEvent::AgentReturned { started, kill_requested };
         let events = [
             TaskEvent::Started,
             TaskEvent::KillRequested,

@@ -15,7 +15,7 @@ pub(crate) const LONG: usize = 38;
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Text<const N: usize> {
     /// The length, and the bytes with zeros after them.
-    InPlace(u8, [u8; N]),
+    Inline(u8, [u8; N]),
     /// Longer than `N`.
     Shared(Arc<str>),
 }
@@ -28,13 +28,13 @@ impl<const N: usize> Text<N> {
             Some(start) => start.copy_from_slice(text.as_bytes()),
             None => return Self::Shared(text.into()),
         }
-        Self::InPlace(text.len() as u8, bytes)
+        Self::Inline(text.len() as u8, bytes)
     }
 
     #[inline]
     pub fn as_str(&self) -> &str {
         match self {
-            Self::InPlace(len, bytes) => {
+            Self::Inline(len, bytes) => {
                 str::from_utf8(&bytes[..usize::from(*len)]).expect("it was copied from a str")
             }
             Self::Shared(text) => text,
@@ -45,7 +45,7 @@ impl<const N: usize> Text<N> {
 impl<const N: usize> Ord for Text<N> {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        let (Self::InPlace(_, mine), Self::InPlace(_, theirs)) = (self, other) else {
+        let (Self::Inline(_, mine), Self::Inline(_, theirs)) = (self, other) else {
             return self.as_str().cmp(other.as_str());
         };
         // Eight bytes at a time. The last word overlaps the one before it.

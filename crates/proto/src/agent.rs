@@ -314,10 +314,10 @@ impl TryFrom<v1::Origin> for Origin {
     type Error = Invalid;
 
     fn try_from(message: v1::Origin) -> Result<Self, Invalid> {
-        let patience = message.failover_timeout_millis;
+        let limit = message.failover_timeout_millis;
         Ok(Self {
             framework: message.framework_id.parse()?,
-            failover_timeout: fields::timeout("the failover timeout", patience)?,
+            failover_timeout: fields::timeout("the failover timeout", limit)?,
             role: message.role.parse()?,
             offer: message.offer_id.parse()?,
             demand: optional(&message.demand_key)?,

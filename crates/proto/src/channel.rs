@@ -19,7 +19,7 @@ use tonic::transport::{Endpoint, Uri};
 use tonic::{Request, Status};
 use tower::service_fn;
 
-use crate::plain::{ACCEPT_PATIENCE, Plain};
+use crate::plain::{ACCEPT_TIMEOUT, Plain};
 use crate::{Credentials, Pipes, Token, certificate_fault, masters};
 
 /// A connection whose calls carry the token, if there is one.
@@ -49,15 +49,15 @@ impl Interceptor for Bearer {
 
 /// Something answers at the address, and cannot be verified as a master of this cluster.
 #[derive(Debug)]
-pub(crate) struct Distrust(pub String);
+pub(crate) struct Untrusted(pub String);
 
-impl fmt::Display for Distrust {
+impl fmt::Display for Untrusted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl Error for Distrust {}
+impl Error for Untrusted {}
 
 /// The way to one master.
 pub struct Route {
@@ -96,7 +96,7 @@ impl Route {
                 Some(pipes) => Transport::Pipes(pipes.clone()),
                 None => Transport::Plain(Plain::new(address, &credentials.master_users)?),
             };
-            let endpoint = endpoint.connect_timeout(ACCEPT_PATIENCE);
+            let endpoint = endpoint.connect_timeout(ACCEPT_TIMEOUT);
             return Ok(Self { endpoint, transport, bearer: Bearer(None) });
         };
         let name =
@@ -164,7 +164,7 @@ impl Tls {
         match self.connector.connect(self.name, stream).await {
             Ok(stream) => Ok(TokioIo::new(stream)),
             Err(error) => match error.get_ref().and_then(|it| it.downcast_ref()) {
-                Some(error) => Err(Distrust(explain(&self.address, error)).into()),
+                Some(error) => Err(Untrusted(explain(&self.address, error)).into()),
                 None => Err(error.into()),
             },
         }

@@ -9,17 +9,17 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 
-use crate::channel::Distrust;
-use crate::leader::{MOST_LEARNED, Roster, addresses_in, is_redirection};
+use crate::channel::Untrusted;
+use crate::leader::{KnownMasters, MAX_LEARNED, addresses_in, is_redirection};
 use crate::v1::FindLeaderRequest;
 use crate::v1::masters_client::MastersClient;
 use crate::{Channel, Credentials, LEADER_KEY, MASTERS_KEY, Masters, Route};
 
 /// For a connection and its first answer. A lone master gets longer, as there is no other to try.
-const MEMBER_PATIENCE: Duration = Duration::from_secs(3);
-const LONE_PATIENCE: Duration = Duration::from_secs(10);
+const MEMBER_TIMEOUT: Duration = Duration::from_secs(3);
+const SINGLE_MASTER_TIMEOUT: Duration = Duration::from_secs(10);
 /// A master that has not answered by then does not keep the next from being asked.
-const HEAD_START: Duration = Duration::from_millis(250);
+const STAGGER: Duration = Duration::from_millis(250);
 /// A member that has been silent this long is pinged, and after as long again it is left.
 const MEMBER_SILENCE: Duration = Duration::from_secs(2);
 /// Members may all be replaced while one connection lasts, so they are asked for every one to two
@@ -31,7 +31,7 @@ const REFRESH: Duration = Duration::from_secs(10);
 pub struct Dialer {
     given: Masters,
     credentials: Mutex<Credentials>,
-    roster: Mutex<Roster>,
+    known_masters: Mutex<KnownMasters>,
     members: watch::Sender<Vec<String>>,
 }
 
@@ -47,7 +47,7 @@ pub struct Leader {
 
 /// Why no leader was found.
 #[derive(Debug)]
-pub enum Missed {
+pub enum DialError {
     /// No master answered.
     Unreachable {
         /// What went wrong with the last.
@@ -58,7 +58,7 @@ pub enum Missed {
         /// What they said.
         cause: String,
         /// To one that answered, and a member if any did.
-        witness: Channel,
+        responder: Channel,
     },
     /// Nothing that answered could be verified, or the credentials cannot be read.
     Untrusted {
@@ -92,13 +92,13 @@ struct Answer {
 impl Dialer {
     /// `remembered` is what [`members`](Self::members) held in an earlier run.
     pub fn new(given: Masters, credentials: Credentials, remembered: &[String]) -> Self {
-        let roster = Mutex::new(Roster::new(&given, remembered));
+        let known_masters = Mutex::new(KnownMasters::new(&given, remembered));
         let credentials = Mutex::new(credentials);
-        Self { given, credentials, roster, members: watch::Sender::new(remembered.into()) }
+        Self { given, credentials, known_masters, members: watch::Sender::new(remembered.into()) }
     }
 
-    fn roster(&self) -> MutexGuard<'_, Roster> {
-        self.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    fn known_masters(&self) -> MutexGuard<'_, KnownMasters> {
+        self.known_masters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The addresses that it was given.
@@ -118,7 +118,7 @@ impl Dialer {
 
     /// Whether there may be another master to turn to.
     pub fn is_group(&self) -> bool {
-        self.roster().is_group()
+        self.known_masters().is_group()
     }
 
     /// The group's members, by the word of the leader last [adopted](Self::adopt).
@@ -127,17 +127,17 @@ impl Dialer {
     }
 
     /// Asks each master at most once, until one says that it leads.
-    pub async fn dial(&self) -> Result<Leader, Missed> {
+    pub async fn dial(&self) -> Result<Leader, DialError> {
         self.dial_with(&self.credentials()).await
     }
 
     /// As [`dial`](Self::dial), with other credentials for this once.
-    pub async fn dial_with(&self, credentials: &Credentials) -> Result<Leader, Missed> {
+    pub async fn dial_with(&self, credentials: &Credentials) -> Result<Leader, DialError> {
         let (mut asked, mut answers) = (Vec::new(), JoinSet::new());
-        let (mut failures, mut witness, mut named) = (Vec::new(), None, None);
-        let most = self.given.addresses().len() + 2 * MOST_LEARNED;
+        let (mut failures, mut responder, mut named) = (Vec::new(), None, None);
+        let most = self.given.addresses().len() + 2 * MAX_LEARNED;
         loop {
-            let next = self.roster().order().into_iter().find(|it| !asked.contains(it));
+            let next = self.known_masters().order().into_iter().find(|it| !asked.contains(it));
             let next = next.filter(|_| asked.len() < most);
             if let Some(address) = next.clone() {
                 asked.push(address.clone());
@@ -147,7 +147,7 @@ impl Dialer {
             }
             let joined = tokio::select! {
                 joined = answers.join_next() => joined,
-                () = sleep(HEAD_START), if next.is_some() => continue,
+                () = sleep(STAGGER), if next.is_some() => continue,
             };
             match joined {
                 None => break,
@@ -155,10 +155,10 @@ impl Dialer {
                     return Ok(Leader { address, channel, members, refresher: None });
                 }
                 Some(Ok((Ok(answer), _))) => {
-                    self.roster().hear(&answer.members, answer.named.as_ref());
+                    self.known_masters().learn(&answer.members, answer.named.as_ref());
                     named = answer.named.or(named);
-                    if witness.is_none() || !answer.members.is_empty() {
-                        witness = Some(answer.channel);
+                    if responder.is_none() || !answer.members.is_empty() {
+                        responder = Some(answer.channel);
                     }
                 }
                 Some(Ok((Err(cause), address))) => failures.push((address, cause)),
@@ -171,29 +171,29 @@ impl Dialer {
         let is_refusal = |(address, (fault, _)): &(String, (Fault, String))| {
             *fault > Fault::Untrusted && Some(address) == named.as_ref()
         };
-        let Some(witness) = witness.filter(|_| !failures.iter().any(is_refusal)) else {
+        let Some(responder) = responder.filter(|_| !failures.iter().any(is_refusal)) else {
             let worst = failures.into_iter().map(|it| it.1).max_by(|a, b| a.0.cmp(&b.0));
             let (fault, cause) = worst.unwrap_or((Fault::Unreachable, String::new()));
             return Err(match fault {
-                Fault::Unreachable => Missed::Unreachable { cause },
-                Fault::Untrusted => Missed::Untrusted { cause },
+                Fault::Unreachable => DialError::Unreachable { cause },
+                Fault::Untrusted => DialError::Untrusted { cause },
                 Fault::Unauthenticated => {
-                    Missed::Refused(Refusal::new(RefusalKind::Unauthenticated, cause))
+                    DialError::Refused(Refusal::new(RefusalKind::Unauthenticated, cause))
                 }
-                Fault::Denied => Missed::Refused(Refusal::new(RefusalKind::Denied, cause)),
-                Fault::Busy => Missed::Refused(Refusal::new(RefusalKind::Busy, cause)),
+                Fault::Denied => DialError::Refused(Refusal::new(RefusalKind::Denied, cause)),
+                Fault::Busy => DialError::Refused(Refusal::new(RefusalKind::Busy, cause)),
             });
         };
         let cause = match failures.iter().find(|(address, _)| Some(address) == named.as_ref()) {
             Some((address, (_, cause))) => format!("{address} is said to lead, but: {cause}"),
             None => format!("{} of {} answer", asked.len() - failures.len(), asked.len()),
         };
-        Err(Missed::NoLeader { cause, witness })
+        Err(DialError::NoLeader { cause, responder })
     }
 
     /// Takes this leader's word for who the members are, now and for as long as `leader` is kept.
     pub fn adopt(self: &Arc<Self>, leader: &mut Leader) {
-        self.settle(&leader.address, leader.members.clone());
+        self.set_members(&leader.address, leader.members.clone());
         if leader.members.is_empty() {
             return;
         }
@@ -202,9 +202,11 @@ impl Dialer {
         refresher.spawn(async move {
             loop {
                 sleep(REFRESH.mul_f64(1.0 + fastrand::f64())).await;
-                match within(MEMBER_PATIENCE, ask(channel.clone())).await {
-                    Ok(answer) if answer.leads => dialer.settle(&address, answer.members),
-                    Ok(answer) => dialer.roster().hear(&answer.members, answer.named.as_ref()),
+                match within(MEMBER_TIMEOUT, ask(channel.clone())).await {
+                    Ok(answer) if answer.leads => dialer.set_members(&address, answer.members),
+                    Ok(answer) => {
+                        dialer.known_masters().learn(&answer.members, answer.named.as_ref())
+                    }
                     Err(_) => {}
                 }
             }
@@ -212,14 +214,14 @@ impl Dialer {
         leader.refresher = Some(Arc::new(refresher));
     }
 
-    fn settle(&self, leader: &str, members: Vec<String>) {
-        self.roster().settle(leader, &members);
+    fn set_members(&self, leader: &str, members: Vec<String>) {
+        self.known_masters().set_members(leader, &members);
         self.members.send_if_modified(|old| std::mem::replace(old, members) != *old);
     }
 
     /// Has all others asked before this one, which may go on saying that it leads.
     pub fn pass_over(&self, leader: &Leader) {
-        self.roster().pass_over(&leader.address);
+        self.known_masters().pass_over(&leader.address);
     }
 }
 
@@ -236,21 +238,22 @@ impl Leader {
 
     /// Asks it again.
     pub async fn still_leads(&self) -> bool {
-        within(MEMBER_PATIENCE, ask(self.channel())).await.is_ok_and(|answer| answer.leads)
+        within(MEMBER_TIMEOUT, ask(self.channel())).await.is_ok_and(|answer| answer.leads)
     }
 }
 
 async fn greet(address: &str, credentials: &Credentials, is_group: bool) -> Greeting {
     if !is_group {
-        let answer =
-            within(LONE_PATIENCE, async { ask(connect(address, credentials, false).await?).await });
+        let answer = within(SINGLE_MASTER_TIMEOUT, async {
+            ask(connect(address, credentials, false).await?).await
+        });
         let answer = answer.await?;
         // Pings are set when a connection is made, so a member's leader is dialled again.
         if !answer.leads || answer.members.is_empty() {
             return Ok(answer);
         }
     }
-    within(MEMBER_PATIENCE, async { ask(connect(address, credentials, true).await?).await }).await
+    within(MEMBER_TIMEOUT, async { ask(connect(address, credentials, true).await?).await }).await
 }
 
 async fn connect(
@@ -261,13 +264,13 @@ async fn connect(
     let route =
         Route::new(address, credentials).map_err(|why| (Fault::Untrusted, why.to_string()))?;
     let route = if is_member { route.pinging(MEMBER_SILENCE) } else { route };
-    route.connect().await.map_err(|error| broken(&error))
+    route.connect().await.map_err(|error| classify(&error))
 }
 
-fn broken(error: &(dyn std::error::Error + 'static)) -> (Fault, String) {
-    let is_distrust =
-        std::iter::successors(Some(error), |it| it.source()).any(|it| it.is::<Distrust>());
-    (if is_distrust { Fault::Untrusted } else { Fault::Unreachable }, root_cause(error))
+fn classify(error: &(dyn std::error::Error + 'static)) -> (Fault, String) {
+    let is_untrusted =
+        std::iter::successors(Some(error), |it| it.source()).any(|it| it.is::<Untrusted>());
+    (if is_untrusted { Fault::Untrusted } else { Fault::Unreachable }, root_cause(error))
 }
 
 async fn ask(channel: Channel) -> Greeting {
@@ -285,16 +288,16 @@ async fn ask(channel: Channel) -> Greeting {
                 _ => Fault::Unreachable,
             };
             let source = std::error::Error::source(status);
-            return Err(source.map_or_else(|| (fault, status.message().into()), broken));
+            return Err(source.map_or_else(|| (fault, status.message().into()), classify));
         }
     };
     let named = addresses_in(metadata, LEADER_KEY).pop();
     Ok(Answer { channel, leads, named, members: addresses_in(metadata, MASTERS_KEY) })
 }
 
-async fn within(patience: Duration, answer: impl Future<Output = Greeting>) -> Greeting {
-    let silence = |_| Err((Fault::Unreachable, format!("no answer in {} s", patience.as_secs())));
-    timeout(patience, answer).await.unwrap_or_else(silence)
+async fn within(limit: Duration, answer: impl Future<Output = Greeting>) -> Greeting {
+    let silence = |_| Err((Fault::Unreachable, format!("no answer in {} s", limit.as_secs())));
+    timeout(limit, answer).await.unwrap_or_else(silence)
 }
 
 /// The innermost error. The outer layers of a transport error say only "transport error".

@@ -16,7 +16,7 @@ pub const MASTERS_KEY: &str = "allot-masters";
 const CUT_SHORT_KEY: &str = "allot-cut-short";
 
 /// The most addresses that a client learns. A group has at most nine members.
-pub(crate) const MOST_LEARNED: usize = 16;
+pub(crate) const MAX_LEARNED: usize = 16;
 /// The longest name in DNS, and a port.
 const ADDRESS_BYTES: usize = 260;
 
@@ -45,12 +45,12 @@ pub(crate) fn addresses_in(metadata: &MetadataMap, key: &str) -> Vec<String> {
 
 fn well_formed<'a>(items: impl Iterator<Item = &'a str>) -> Vec<String> {
     let items = items.map(str::trim).filter(|item| item.len() <= ADDRESS_BYTES);
-    items.filter_map(read_address).take(MOST_LEARNED).collect()
+    items.filter_map(read_address).take(MAX_LEARNED).collect()
 }
 
 /// The masters that a client knows of, and the order in which to ask them.
 #[derive(Debug)]
-pub(crate) struct Roster {
+pub(crate) struct KnownMasters {
     /// Never forgotten.
     given: Vec<String>,
     /// The latest news first.
@@ -61,7 +61,7 @@ pub(crate) struct Roster {
     passed_over: Vec<String>,
 }
 
-impl Roster {
+impl KnownMasters {
     pub fn new(given: &Masters, remembered: &[String]) -> Self {
         let learned = well_formed(remembered.iter().map(String::as_str));
         Self { given: given.addresses().into(), learned, leader: None, passed_over: Vec::new() }
@@ -80,14 +80,14 @@ impl Roster {
     }
 
     /// Any master's word only adds, since it may be out of date, or about another cluster.
-    pub fn hear(&mut self, members: &[String], leader: Option<&String>) {
+    pub fn learn(&mut self, members: &[String], leader: Option<&String>) {
         self.learned = distinct(leader.into_iter().chain(members).chain(&self.learned));
-        self.learned.truncate(MOST_LEARNED);
+        self.learned.truncate(MAX_LEARNED);
         self.leader = leader.cloned().or(self.leader.take());
     }
 
     /// The word of the client's own leader replaces all that was learned.
-    pub fn settle(&mut self, leader: &str, members: &[String]) {
+    pub fn set_members(&mut self, leader: &str, members: &[String]) {
         (self.leader, self.learned) = (Some(leader.into()), members.into());
         self.passed_over.clear();
     }
@@ -114,24 +114,24 @@ mod tests {
 
     #[test]
     fn the_named_leader_comes_first_and_only_a_leader_makes_a_client_forget() {
-        let mut roster = Roster::new(&"a:1".parse().unwrap(), &[]);
-        assert!(!roster.is_group());
-        roster.hear(&list("a b c"), list("c").first());
-        roster.hear(&list("d"), None);
-        assert_eq!((roster.order(), roster.is_group()), (list("c a d b"), true));
-        roster.settle("e:1", &list("d e"));
-        assert_eq!(roster.order(), list("e a d"));
+        let mut known_masters = KnownMasters::new(&"a:1".parse().unwrap(), &[]);
+        assert!(!known_masters.is_group());
+        known_masters.learn(&list("a b c"), list("c").first());
+        known_masters.learn(&list("d"), None);
+        assert_eq!((known_masters.order(), known_masters.is_group()), (list("c a d b"), true));
+        known_masters.set_members("e:1", &list("d e"));
+        assert_eq!(known_masters.order(), list("e a d"));
     }
 
     #[test]
     fn leaders_of_no_use_take_turns_at_the_end_whoever_names_them() {
-        let mut roster = Roster::new(&"a:1,b:1".parse().unwrap(), &list("c"));
-        roster.pass_over("a:1");
-        roster.hear(&[], list("a").first());
-        assert_eq!(roster.order(), list("b c a"));
-        roster.pass_over("b:1");
-        roster.pass_over("a:1");
-        assert_eq!(roster.order(), list("c b a"));
+        let mut known_masters = KnownMasters::new(&"a:1,b:1".parse().unwrap(), &list("c"));
+        known_masters.pass_over("a:1");
+        known_masters.learn(&[], list("a").first());
+        assert_eq!(known_masters.order(), list("b c a"));
+        known_masters.pass_over("b:1");
+        known_masters.pass_over("a:1");
+        assert_eq!(known_masters.order(), list("c b a"));
     }
 
     #[test]
@@ -140,9 +140,9 @@ mod tests {
         let text = format!("a b,,x:0,{}:1, {}", "h".repeat(300), many.join(","));
         let mut metadata = MetadataMap::new();
         metadata.insert(MASTERS_KEY, text.parse().unwrap());
-        assert_eq!(addresses_in(&metadata, MASTERS_KEY), many[..MOST_LEARNED]);
-        let mut roster = Roster::new(&"a:1".parse().unwrap(), &[]);
-        many.chunks(10).for_each(|members| roster.hear(members, None));
-        assert_eq!(roster.order().len(), 1 + MOST_LEARNED);
+        assert_eq!(addresses_in(&metadata, MASTERS_KEY), many[..MAX_LEARNED]);
+        let mut known_masters = KnownMasters::new(&"a:1".parse().unwrap(), &[]);
+        many.chunks(10).for_each(|members| known_masters.learn(members, None));
+        assert_eq!(known_masters.order().len(), 1 + MAX_LEARNED);
     }
 }

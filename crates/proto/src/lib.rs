@@ -37,12 +37,12 @@ pub use credentials::{
     Credentials, MASTER_USER_VARIABLE, Pipes, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, check_private,
     read_public, read_secret,
 };
-pub use dial::{Dialer, Leader, Missed, root_cause};
+pub use dial::{DialError, Dialer, Leader, root_cause};
 pub use fields::millis;
 pub use leader::{LEADER_KEY, MASTERS_KEY, cut_short, is_cut_short, is_redirection};
 pub use masters::Masters;
 pub use refusal::{add_error_code, error_code, refusal_of, status_of};
-pub use sockets::{FarEnd, OpenSocket, is_local};
+pub use sockets::{OpenSocket, PeerSocket, is_local};
 pub use task::write_reason;
 pub use token::{Hash, Token, agent_id_of, hash_of, new_agent_key};
 pub use trust::{certificate_fault, certificates_in, crypto_provider, pin_of};

@@ -14,16 +14,16 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Uri;
 use tower::ServiceExt;
 
-use crate::channel::Distrust;
+use crate::channel::Untrusted;
 use crate::masters::CONNECT_TIMEOUT;
-use crate::{FarEnd, LocalUsers, MASTER_USER_VARIABLE, OpenSocket, UserIds, is_local};
+use crate::{LocalUsers, MASTER_USER_VARIABLE, OpenSocket, PeerSocket, UserIds, is_local};
 
 /// The user as whom `deploy/allot-master.service` runs a master. Only root can create it.
 const SERVICE_USER: &str = "allot";
 /// For a master on this machine to accept the connection, as after a pause.
-pub(crate) const ACCEPT_PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const ACCEPT_TIMEOUT: Duration = Duration::from_secs(20);
 /// For the other end to appear at all. Address translation can hide it for good.
-const ABSENCE_PATIENCE: Duration = Duration::from_secs(2);
+const ABSENCE_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
@@ -81,7 +81,7 @@ impl Plain {
         Ok(stream)
     }
 
-    fn check(&self, socket: OpenSocket) -> Result<(), Distrust> {
+    fn check(&self, socket: OpenSocket) -> Result<(), Untrusted> {
         // A user namespace makes all users outside it look alike, the one who was named included.
         if self.trusted.has(socket.uid) || (socket.is_ambiguous() && !self.users.named.is_empty()) {
             return Ok(());
@@ -95,7 +95,7 @@ impl Plain {
         } else {
             (format!("user {name}"), &*name)
         };
-        Err(Distrust(format!(
+        Err(Untrusted(format!(
             "{} is served by {who}, and without a token only a master of your own user, root or \
              {SERVICE_USER} is trusted; if it is the one that you want, give --master-user {entry} \
              or set {MASTER_USER_VARIABLE}={entry}",
@@ -110,16 +110,16 @@ async fn once_accepted(stream: &TcpStream) -> Result<Option<OpenSocket>, Failure
     let began = Instant::now();
     let mut pause = FIRST_PAUSE;
     loop {
-        match FarEnd::of(stream).await? {
-            FarEnd::Open(socket) => return Ok(Some(socket)),
-            FarEnd::Absent if !is_local(stream)? => return Ok(None),
-            FarEnd::Absent if began.elapsed() > ABSENCE_PATIENCE => {
+        match PeerSocket::of(stream).await? {
+            PeerSocket::Open(socket) => return Ok(Some(socket)),
+            PeerSocket::Absent if !is_local(stream)? => return Ok(None),
+            PeerSocket::Absent if began.elapsed() > ABSENCE_TIMEOUT => {
                 let why = format!(
                     "cannot tell which user serves it; to trust any, set {MASTER_USER_VARIABLE}='*'"
                 );
                 return Err(why.into());
             }
-            FarEnd::Absent | FarEnd::Unowned => {}
+            PeerSocket::Absent | PeerSocket::Unowned => {}
         }
         if let Ok(waiting) = timeout(pause, stream.peek(&mut [0])).await {
             if waiting? == 0 {

@@ -59,7 +59,7 @@ impl From<Record> for store::Record {
             }
             Record::Restore(Restore { epoch, phase }) => {
                 let phase = match phase {
-                    RestorePhase::TakingStock => Phase::TakingStock,
+                    RestorePhase::Reconciling => Phase::TakingStock,
                     RestorePhase::Adopting => Phase::Adopting,
                     RestorePhase::Over => Phase::Over,
                 };
@@ -125,7 +125,7 @@ impl TryFrom<store::Record> for Record {
             Stored::Restore(it) => Self::Restore(Restore {
                 epoch: Epoch(it.epoch),
                 phase: match it.phase() {
-                    Phase::TakingStock => RestorePhase::TakingStock,
+                    Phase::TakingStock => RestorePhase::Reconciling,
                     Phase::Adopting => RestorePhase::Adopting,
                     Phase::Over => RestorePhase::Over,
                     Phase::Unspecified => return Err(Invalid::new("its phase is unknown")),

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use allot_model::scheduler::{
-    Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, Launch, NoteSwap, Subscribe,
-    TaskRef,
+    Accept, Call, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, Launch, NoteSwap, Subscribe,
+    SubscribeMode, TaskRef,
 };
 use allot_model::{Demand, Invalid, RoleName, limits};
 
@@ -157,10 +157,10 @@ impl TryFrom<v1::FrameworkInfo> for FrameworkInfo {
 impl From<Subscribe> for v1::Subscribe {
     fn from(subscribe: Subscribe) -> Self {
         let claim = match subscribe.claim {
-            Claim::TakeOver => None,
-            Claim::Exclusive => Some(v1::subscribe::Claim::Exclusive(true)),
-            Claim::Successor(key) => Some(v1::subscribe::Claim::Successor(key.to_string())),
-            Claim::Resume(id) => Some(v1::subscribe::Claim::Resume(id.to_string())),
+            SubscribeMode::TakeOver => None,
+            SubscribeMode::Exclusive => Some(v1::subscribe::Claim::Exclusive(true)),
+            SubscribeMode::Successor(key) => Some(v1::subscribe::Claim::Successor(key.to_string())),
+            SubscribeMode::Resume(id) => Some(v1::subscribe::Claim::Resume(id.to_string())),
         };
         let instance_id = subscribe.instance.to_string();
         Self { info: Some(subscribe.info.into()), instance_id, claim }
@@ -172,10 +172,10 @@ impl TryFrom<v1::Subscribe> for Subscribe {
 
     fn try_from(message: v1::Subscribe) -> Result<Self, Invalid> {
         let claim = match message.claim {
-            None | Some(v1::subscribe::Claim::Exclusive(false)) => Claim::TakeOver,
-            Some(v1::subscribe::Claim::Exclusive(true)) => Claim::Exclusive,
-            Some(v1::subscribe::Claim::Successor(key)) => Claim::Successor(key.parse()?),
-            Some(v1::subscribe::Claim::Resume(id)) => Claim::Resume(id.parse()?),
+            None | Some(v1::subscribe::Claim::Exclusive(false)) => SubscribeMode::TakeOver,
+            Some(v1::subscribe::Claim::Exclusive(true)) => SubscribeMode::Exclusive,
+            Some(v1::subscribe::Claim::Successor(key)) => SubscribeMode::Successor(key.parse()?),
+            Some(v1::subscribe::Claim::Resume(id)) => SubscribeMode::Resume(id.parse()?),
         };
         let info = required("the framework's info", message.info)?;
         Ok(Self { info, instance: message.instance_id.parse()?, claim })

@@ -86,7 +86,7 @@ impl UserIds {
     }
 
     /// Why `server`, as in "this master", does not serve the user of `socket`, if it does not.
-    pub fn objection(&self, server: &str, socket: Option<OpenSocket>) -> Option<String> {
+    pub fn denial(&self, server: &str, socket: Option<OpenSocket>) -> Option<String> {
         let (who, entry) = match socket {
             _ if self.is_everyone => return None,
             None => ("it cannot tell whose this connection is".into(), "'*'".into()),
@@ -111,18 +111,18 @@ mod tests {
         text.parse::<LocalUsers>()?.look_up("--allow-users")
     }
 
-    fn objection(users: &UserIds, uid: u32) -> Option<String> {
-        users.objection("this master", Some(OpenSocket { uid, inode: 1 }))
+    fn denial(users: &UserIds, uid: u32) -> Option<String> {
+        users.denial("this master", Some(OpenSocket { uid, inode: 1 }))
     }
 
     #[test]
     fn a_list_has_names_numbers_or_everyone() {
         let users = ids("root, 4242").unwrap();
-        assert_eq!((objection(&users, 0), objection(&users, 4242)), (None, None));
-        assert!(objection(&users, 4243).unwrap().ends_with("--allow-users 4243"));
-        assert!(users.objection("this master", None).unwrap().contains("cannot tell"));
-        assert!(objection(&ids("").unwrap(), 0).is_some());
-        assert_eq!(ids("*").unwrap().objection("this master", None), None);
+        assert_eq!((denial(&users, 0), denial(&users, 4242)), (None, None));
+        assert!(denial(&users, 4243).unwrap().ends_with("--allow-users 4243"));
+        assert!(users.denial("this master", None).unwrap().contains("cannot tell"));
+        assert!(denial(&ids("").unwrap(), 0).is_some());
+        assert_eq!(ids("*").unwrap().denial("this master", None), None);
     }
 
     #[test]

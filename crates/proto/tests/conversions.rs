@@ -142,9 +142,9 @@ fn calls_survive() {
         |claim| Call::Subscribe(Subscribe { info: framework(), instance: read("i"), claim });
     let launches = [None, Some(read("k"))].map(|demand| Launch { task: spec(), demand }).into();
     for call in [
-        subscribe(Claim::TakeOver),
-        subscribe(Claim::Exclusive),
-        subscribe(Claim::Resume(read("f1-1"))),
+        subscribe(SubscribeMode::TakeOver),
+        subscribe(SubscribeMode::Exclusive),
+        subscribe(SubscribeMode::Resume(read("f1-1"))),
         Call::Declare(demand),
         Call::Declare(Demand::new(read("k"), Resources::default(), 0)),
         Call::Accept(Accept { offer: read("o1-2"), launches }),

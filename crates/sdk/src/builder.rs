@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::scheduler::{Claim, DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo};
+use allot_model::scheduler::{DEFAULT_FAILOVER_TIMEOUT, FrameworkInfo, SubscribeMode};
 use allot_model::{NoteKey, Quantities};
 use allot_proto::{millis, v1};
 
@@ -19,7 +19,7 @@ pub struct FrameworkBuilder {
     roles: Vec<String>,
     failover_timeout: Duration,
     connect_timeout: Duration,
-    claim: Claim,
+    claim: SubscribeMode,
     open_offers: bool,
     minimum_offer: Option<Quantities>,
     credentials: Option<Credentials>,
@@ -32,7 +32,7 @@ impl FrameworkBuilder {
             roles: Vec::new(),
             failover_timeout: DEFAULT_FAILOVER_TIMEOUT,
             connect_timeout: Duration::from_secs(1),
-            claim: Claim::TakeOver,
+            claim: SubscribeMode::TakeOver,
             open_offers: false,
             minimum_offer: None,
             credentials: None,
@@ -70,7 +70,7 @@ impl FrameworkBuilder {
     /// Makes [`connect`](Self::connect) fail with [`Taken`](crate::RefusalKind::Taken) if a
     /// framework with this name exists. By default it takes that framework over.
     pub fn exclusive(mut self) -> Self {
-        self.claim = Claim::Exclusive;
+        self.claim = SubscribeMode::Exclusive;
         self
     }
 
@@ -79,7 +79,7 @@ impl FrameworkBuilder {
     /// [`NotFound`](crate::RefusalKind::NotFound), and changes nothing at the master. This
     /// overrides [`exclusive`](Self::exclusive).
     pub fn successor(mut self, note: NoteKey) -> Self {
-        self.claim = Claim::Successor(note);
+        self.claim = SubscribeMode::Successor(note);
         self
     }
 

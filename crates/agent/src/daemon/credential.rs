@@ -9,7 +9,7 @@ use std::time::Duration;
 use allot_model::{ClusterId, Hostname, Invalid, JoinedAgent, Refusal, RefusalKind};
 use allot_proto::v1::JoinAgentRequest;
 use allot_proto::v1::access_client::AccessClient;
-use allot_proto::{Credentials, Dialer, Leader, Missed, Token, refusal_of, root_cause};
+use allot_proto::{Credentials, DialError, Dialer, Leader, Token, refusal_of, root_cause};
 use allot_store::Store;
 use tokio::time::timeout;
 use tonic::Code;
@@ -23,17 +23,17 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why there is no leader to register with.
 pub(crate) enum DialError {
-    Missed(Missed),
+    DialError(DialError),
     Fatal(Error),
 }
 
-impl From<Missed> for DialError {
-    fn from(missed: Missed) -> Self {
+impl From<DialError> for DialError {
+    fn from(missed: DialError) -> Self {
         match missed {
-            Missed::Refused(it) if it.kind == RefusalKind::Gone => {
+            DialError::Refused(it) if it.kind == RefusalKind::Gone => {
                 Self::Fatal(Error::Gone(it.message.escape_debug().to_string()))
             }
-            missed => Self::Missed(missed),
+            missed => Self::DialError(missed),
         }
     }
 }
@@ -93,7 +93,7 @@ impl Credential {
     pub async fn dial(&mut self, dialer: &Dialer) -> Result<Leader, DialError> {
         let Some(own) = self.pinned() else { return self.join(dialer).await };
         match self.dial_with(own, dialer).await {
-            Err(DialError::Missed(Missed::Refused(refusal)))
+            Err(DialError::DialError(DialError::Refused(refusal)))
                 if refusal.kind == RefusalKind::Unauthenticated && self.given.has_token() =>
             {
                 self.join(dialer).await.map_err(|error| after(refusal, error))
@@ -116,7 +116,7 @@ impl Credential {
             return Ok(leader);
         }
         let Some(text) = self.call(&leader, dialer).await? else { return Ok(leader) };
-        let untrusted = |why: Invalid| Missed::Untrusted { cause: why.to_string() };
+        let untrusted = |why: Invalid| DialError::Untrusted { cause: why.to_string() };
         let own = text.parse().and_then(|it| self.given.pin(it)).map_err(untrusted)?;
         self.keep(own.clone()).await.map_err(DialError::Fatal)?;
         info!("this agent now has a credential of its own, and no longer needs the join token");
@@ -124,16 +124,16 @@ impl Credential {
     }
 
     /// `None` from a master of 0.1, which takes the join token for the session itself.
-    async fn call(&self, leader: &Leader, dialer: &Dialer) -> Result<Option<String>, Missed> {
+    async fn call(&self, leader: &Leader, dialer: &Dialer) -> Result<Option<String>, DialError> {
         let mut client = AccessClient::new(leader.channel());
         let missed = match timeout(TIMEOUT, client.join_agent(self.request.clone())).await {
             Ok(Ok(answer)) => return Ok(Some(answer.into_inner().credential)),
             Ok(Err(status)) if status.code() == Code::Unimplemented => return Ok(None),
-            Ok(Err(status)) => refusal_of(&status).map(Missed::Refused).unwrap_or_else(|| {
+            Ok(Err(status)) => refusal_of(&status).map(DialError::Refused).unwrap_or_else(|| {
                 let cause = std::error::Error::source(&status).map(root_cause);
-                Missed::Unreachable { cause: cause.unwrap_or_else(|| status.message().into()) }
+                DialError::Unreachable { cause: cause.unwrap_or_else(|| status.message().into()) }
             }),
-            Err(_) => Missed::Unreachable { cause: "it does not answer".into() },
+            Err(_) => DialError::Unreachable { cause: "it does not answer".into() },
         };
         dialer.pass_over(leader);
         Err(missed)
@@ -154,11 +154,11 @@ impl Credential {
 /// Tells both why the credential was refused, and why the join token was of no use.
 fn after(mut first: Refusal, second: DialError) -> DialError {
     match second {
-        DialError::Missed(
-            Missed::Refused(Refusal { message: cause, .. }) | Missed::Untrusted { cause },
+        DialError::DialError(
+            DialError::Refused(Refusal { message: cause, .. }) | DialError::Untrusted { cause },
         ) => {
             first.message = format!("{} (joining again failed: {cause})", first.message);
-            DialError::Missed(Missed::Refused(first))
+            DialError::DialError(DialError::Refused(first))
         }
         other => other,
     }

@@ -71,7 +71,7 @@ fn notices(view: &AgentView, now: Time) -> Markup {
         @if let Some(why) = &view.condition.set_aside {
             (Tone::Warn.notice(format!("It has set itself aside: {why}")))
         }
-        @if let Some(why) = view.info.containment.lack() {
+        @if let Some(why) = view.info.containment.why_not_contained() {
             (Tone::Warn.notice(format!("It does not contain tasks: {why}")))
         }
         @for warning in &view.condition.warnings { (Tone::Warn.notice(sentence(warning))) }

@@ -93,7 +93,7 @@ pub async fn proof(api: &Api, peer: &Peer, head: &Parts) -> Result<Option<Proof>
         None => {
             require_own_name(&api.agent, head)?;
             let user = Proof::User(peer.socket.ok_or_else(unauthorized)?.uid);
-            if api.allowed_users.objection("this agent", peer.socket).is_none() {
+            if api.allowed_users.denial("this agent", peer.socket).is_none() {
                 return Ok(Some(user));
             }
             (user, false)
@@ -139,7 +139,7 @@ async fn holder_of(agent: &AgentHandle, token: &str) -> Result<Reader, Failure> 
 
 fn allowed_user(api: &Api, peer: &Peer, head: &Parts) -> Result<Reader, Failure> {
     require_own_name(&api.agent, head)?;
-    match api.allowed_users.objection("this agent", peer.socket) {
+    match api.allowed_users.denial("this agent", peer.socket) {
         None => Ok(Reader::Allowed),
         Some(_) if api.agent.has_credentials() => refuse(
             StatusCode::UNAUTHORIZED,

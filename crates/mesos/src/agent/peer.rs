@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allot_agent::gateway::AgentHandle;
 use allot_proto::connections::{Class, Connection, Holder};
-use allot_proto::{FarEnd, OpenSocket};
+use allot_proto::{OpenSocket, PeerSocket};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
@@ -43,7 +43,7 @@ impl Peer {
             connection,
             is_local,
             is_loopback: stream.peer_addr()?.ip().to_canonical().is_loopback(),
-            socket: if is_local { FarEnd::of(stream).await?.open() } else { None },
+            socket: if is_local { PeerSocket::of(stream).await?.open() } else { None },
             found_in: Mutex::default(),
             is_executors: AtomicBool::new(false),
         })

@@ -19,9 +19,9 @@ use tokio::time::{Instant, timeout_at};
 pub use self::metered::Metered;
 use self::table::{Full, Id, Table};
 
-/// An anonymous connection is asked to end after this long, and is closed `LAST_WORDS` later.
-const PATIENCE: Duration = Duration::from_secs(10);
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// An anonymous connection is asked to end after this long, and is closed `CLOSE_GRACE` later.
+const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(10);
+const CLOSE_GRACE: Duration = Duration::from_secs(2);
 /// It is also asked to end after this many answers, and is closed after twice as many.
 const ANSWERS: u32 = 100;
 /// Anonymous connections that may be past their meter at once, where that is allowed at all.
@@ -82,7 +82,7 @@ enum Stage {
 }
 
 /// One connection's room on the port, which is given up when this is dropped.
-pub struct Place(Connection);
+pub struct Permit(Connection);
 
 /// A handle on one connection.
 #[derive(Clone)]
@@ -100,7 +100,7 @@ impl Port {
 
 impl Stage {
     fn anonymous(now: Instant) -> Self {
-        Self::Anonymous { until: now + PATIENCE, answers: 0 }
+        Self::Anonymous { until: now + ANONYMOUS_TIMEOUT, answers: 0 }
     }
 }
 
@@ -117,35 +117,35 @@ impl Connections {
     }
 
     /// Makes room for a connection that has just been accepted. That takes at most about a second.
-    pub async fn admit(&self, from: IpAddr) -> Place {
+    pub async fn admit(&self, from: IpAddr) -> Permit {
         loop {
             match self.try_admit(from) {
-                Ok(place) => return place,
+                Ok(permit) => return permit,
                 Err(until) => drop(timeout_at(until, self.0.freed.notified()).await),
             }
         }
     }
 
     /// The error says when to try again.
-    fn try_admit(&self, from: IpAddr) -> Result<Place, Instant> {
+    fn try_admit(&self, from: IpAddr) -> Result<Permit, Instant> {
         let (mut open, now) = (self.0.open(), Instant::now());
         match open.table.admit(now, from) {
             Ok(id) => {
                 let stage = Stage::anonymous(now);
                 let status = watch::Sender::new(Status { stage, is_metered: true });
                 open.statuses.insert(id, status.clone());
-                Ok(Place(Connection { id, port: self.0.clone(), status }))
+                Ok(Permit(Connection { id, port: self.0.clone(), status }))
             }
             Err(Full::Evict(id)) => {
                 open.statuses[&id].send_modify(|it| it.stage = Stage::Closed);
-                Err(now + LAST_WORDS)
+                Err(now + CLOSE_GRACE)
             }
             Err(Full::Wait(until)) => Err(until),
         }
     }
 }
 
-impl Place {
+impl Permit {
     /// The handle on its connection.
     pub fn connection(&self) -> Connection {
         self.0.clone()
@@ -155,12 +155,12 @@ impl Place {
     pub async fn keep(self, serve: impl Future<Output = ()>) {
         tokio::select! {
             () = serve => {}
-            () = self.0.overdue_by(LAST_WORDS) => {}
+            () = self.0.overdue_by(CLOSE_GRACE) => {}
         }
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
         let Connection { id, port, status } = &self.0;
         let mut open = port.open();

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{Class, Holder};
 
-const MOST_ANONYMOUS: usize = 1024;
+const MAX_ANONYMOUS: usize = 1024;
 /// On a full port an anonymous connection is safe for this long, so that a rush of agents does not
 /// cut its own handshakes short.
 const GRACE: Duration = Duration::from_secs(1);
@@ -75,7 +75,7 @@ impl Table {
     pub fn admit(&mut self, now: Instant, from: IpAddr) -> Result<Id, Full> {
         let source = source_of(from);
         let anonymous = self.open.len() - self.by_class.iter().sum::<usize>();
-        if self.open.len() >= self.capacity || anonymous >= MOST_ANONYMOUS {
+        if self.open.len() >= self.capacity || anonymous >= MAX_ANONYMOUS {
             return Err(self.make_room(now, source));
         }
         self.next_id += 1;
@@ -128,7 +128,7 @@ impl Table {
     /// Some places are always left for newcomers. Of the others, an eighth is kept for admins and
     /// an eighth for workers. Tenants share half, and each takes no more than it leaves of that.
     fn has_room(&self, class: Class, held: usize) -> bool {
-        let room = self.capacity - MOST_ANONYMOUS.min(self.capacity / 8);
+        let room = self.capacity - MAX_ANONYMOUS.min(self.capacity / 8);
         let [admins, workers, tenants] = self.by_class;
         let spares_admins = workers + tenants < room - room / 8;
         let spares_workers = admins + tenants < room - room / 8;
@@ -246,7 +246,7 @@ mod tests {
     #[test]
     fn a_rush_from_many_addresses_waits_for_the_oldest_handshake() {
         let (mut table, now) = (Table::new(100_000), Instant::now());
-        let rush = (0..MOST_ANONYMOUS).map(|it| table.admit(now, ip(it as u8)).unwrap());
+        let rush = (0..MAX_ANONYMOUS).map(|it| table.admit(now, ip(it as u8)).unwrap());
         let first = Vec::from_iter(rush)[0];
         assert_eq!(table.admit(now, ip(0)), Err(Full::Wait(now + GRACE)));
         assert_eq!(table.admit(now + GRACE, ip(0)), Err(Full::Evict(first)));

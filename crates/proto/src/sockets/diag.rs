@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::libc::{AF_INET, AF_INET6, IPPROTO_TCP, NLM_F_REQUEST, NLMSG_ERROR};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 
-use super::{Ends, FarEnd};
+use super::{Ends, PeerSocket};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const TCP_LISTEN: u8 = 10;
@@ -22,7 +22,7 @@ const STATE_AT: usize = HEADER_BYTES + 1;
 const UID_AT: usize = HEADER_BYTES + 64;
 const INODE_AT: usize = HEADER_BYTES + 68;
 
-pub(super) fn find(ends: Ends) -> io::Result<FarEnd> {
+pub(super) fn find(ends: Ends) -> io::Result<PeerSocket> {
     let kernel = socket::socket(
         AddressFamily::Netlink,
         SockType::Datagram,
@@ -59,21 +59,21 @@ fn request(Ends { own, other }: Ends) -> Vec<u8> {
     fields.concat()
 }
 
-fn read(answer: &[u8]) -> io::Result<FarEnd> {
+fn read(answer: &[u8]) -> io::Result<PeerSocket> {
     if i32::from(u16::from_ne_bytes(field(answer, TYPE_AT)?)) == NLMSG_ERROR {
         return match Errno::from_raw(-i32::from_ne_bytes(field(answer, HEADER_BYTES)?)) {
-            Errno::ENOENT => Ok(FarEnd::Absent),
+            Errno::ENOENT => Ok(PeerSocket::Absent),
             errno => Err(errno.into()),
         };
     }
     let [state] = field(answer, STATE_AT)?;
     // With no such connection, the kernel offers the listener that would take it.
     if state == TCP_LISTEN {
-        return Ok(FarEnd::Absent);
+        return Ok(PeerSocket::Absent);
     }
     let uid = u32::from_ne_bytes(field(answer, UID_AT)?);
     let inode = u32::from_ne_bytes(field(answer, INODE_AT)?);
-    Ok(FarEnd::listed(state, uid, inode.into()))
+    Ok(PeerSocket::listed(state, uid, inode.into()))
 }
 
 fn field<const N: usize>(answer: &[u8], at: usize) -> io::Result<[u8; N]> {

@@ -32,7 +32,7 @@ static UNMAPPED: LazyLock<Option<u32>> = LazyLock::new(|| {
 
 /// The other end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FarEnd {
+pub enum PeerSocket {
     /// A process of this machine has it open.
     Open(OpenSocket),
     /// It is on this machine, and no process has it: it is closed, or not yet accepted.
@@ -81,11 +81,11 @@ pub fn is_local(stream: &TcpStream) -> io::Result<bool> {
     Ok(other.0.is_loopback() || other.0 == own.0)
 }
 
-impl FarEnd {
+impl PeerSocket {
     /// Fails if the connection has been reset.
     pub async fn of(stream: &TcpStream) -> io::Result<Self> {
         let near = Ends::new(stream.local_addr()?, stream.peer_addr()?);
-        let found = match quick_look(stream, near)? {
+        let found = match look_up_directly(stream, near)? {
             Some(found) => found,
             None => {
                 let turn = SEARCHES.acquire().await;
@@ -118,13 +118,13 @@ impl FarEnd {
 }
 
 /// `None` if the kernel cannot be asked this way.
-fn quick_look(stream: &TcpStream, near: Ends) -> io::Result<Option<FarEnd>> {
+fn look_up_directly(stream: &TcpStream, near: Ends) -> io::Result<Option<PeerSocket>> {
     if LACKS_DIAG.load(Relaxed) {
         return Ok(None);
     }
     let Ok(found) = diag::find(near.reversed()) else { return Ok(None) };
     // A kernel without its module `tcp_diag` calls every socket absent, even our own.
-    if found == FarEnd::Absent && diag::find(near)? == FarEnd::Absent {
+    if found == PeerSocket::Absent && diag::find(near)? == PeerSocket::Absent {
         stream.peer_addr()?;
         LACKS_DIAG.store(true, Relaxed);
         return Ok(None);
@@ -142,16 +142,16 @@ mod tests {
     use super::*;
 
     /// Both ways of asking must agree.
-    async fn far_end(stream: &TcpStream) -> FarEnd {
+    async fn far_end(stream: &TcpStream) -> PeerSocket {
         let far = Ends::new(stream.peer_addr().unwrap(), stream.local_addr().unwrap());
-        let found = FarEnd::of(stream).await.unwrap();
+        let found = PeerSocket::of(stream).await.unwrap();
         assert_eq!(table::find(far).unwrap(), found);
         found
     }
 
-    fn open(stream: &TcpStream) -> FarEnd {
+    fn open(stream: &TcpStream) -> PeerSocket {
         let file = fs::metadata(format!("/proc/self/fd/{}", stream.as_raw_fd())).unwrap();
-        FarEnd::Open(OpenSocket { uid: nix::unistd::geteuid().as_raw(), inode: file.ino() })
+        PeerSocket::Open(OpenSocket { uid: nix::unistd::geteuid().as_raw(), inode: file.ino() })
     }
 
     #[tokio::test]
@@ -165,13 +165,13 @@ mod tests {
             let listener = TcpListener::bind(format!("{bound}:0")).await.unwrap();
             let port = listener.local_addr().unwrap().port();
             let client = TcpStream::connect(format!("{dialled}:{port}")).await.unwrap();
-            assert_eq!(far_end(&client).await, FarEnd::Unowned, "{bound}");
+            assert_eq!(far_end(&client).await, PeerSocket::Unowned, "{bound}");
             let (served, _) = listener.accept().await.unwrap();
             assert!(is_local(&client).unwrap() && is_local(&served).unwrap());
             assert_eq!(far_end(&client).await, open(&served), "{bound}");
             assert_eq!(far_end(&served).await, open(&client), "{bound}");
             drop(client);
-            assert_eq!(far_end(&served).await, FarEnd::Unowned, "{bound}");
+            assert_eq!(far_end(&served).await, PeerSocket::Unowned, "{bound}");
         }
     }
 
@@ -179,7 +179,7 @@ mod tests {
     async fn a_listener_does_not_pass_for_a_connection_to_its_port() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let ends = Ends::new(listener.local_addr().unwrap(), "127.0.0.1:1".parse().unwrap());
-        assert_eq!(diag::find(ends).unwrap(), FarEnd::Absent);
-        assert_eq!(table::find(ends).unwrap(), FarEnd::Absent);
+        assert_eq!(diag::find(ends).unwrap(), PeerSocket::Absent);
+        assert_eq!(table::find(ends).unwrap(), PeerSocket::Absent);
     }
 }

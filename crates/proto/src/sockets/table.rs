@@ -4,12 +4,12 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::IpAddr;
 
-use super::{Ends, FarEnd};
+use super::{Ends, PeerSocket};
 
 /// The kernel lists its sockets page by page, and may skip one while others come and go.
 const TRIES: usize = 3;
 
-pub(super) fn find(ends: Ends) -> io::Result<FarEnd> {
+pub(super) fn find(ends: Ends) -> io::Result<PeerSocket> {
     for path in ["/proc/net/tcp", "/proc/net/tcp6"].repeat(TRIES) {
         let file = match File::open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
@@ -21,11 +21,11 @@ pub(super) fn find(ends: Ends) -> io::Result<FarEnd> {
             }
         }
     }
-    Ok(FarEnd::Absent)
+    Ok(PeerSocket::Absent)
 }
 
 /// The socket on this line, if it has these ends.
-fn read(line: &str, ends: Ends) -> Option<FarEnd> {
+fn read(line: &str, ends: Ends) -> Option<PeerSocket> {
     let mut fields = line.split_whitespace();
     if end(fields.nth(1)?)? != ends.own || end(fields.next()?)? != ends.other {
         return None;
@@ -33,7 +33,7 @@ fn read(line: &str, ends: Ends) -> Option<FarEnd> {
     let state = u8::from_str_radix(fields.next()?, 16).ok()?;
     let uid = fields.nth(3)?.parse().ok()?;
     let inode = fields.nth(1)?.parse().ok()?;
-    Some(FarEnd::listed(state, uid, inode))
+    Some(PeerSocket::listed(state, uid, inode))
 }
 
 /// The address is written as 32-bit words, each in this machine's byte order.

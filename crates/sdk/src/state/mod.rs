@@ -36,7 +36,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
-use allot_model::scheduler::{self, Call, Claim, FrameworkInfo, Launch, Subscribe};
+use allot_model::scheduler::{self, Call, FrameworkInfo, Launch, Subscribe, SubscribeMode};
 use allot_model::{
     AgentId, FrameworkId, InstanceId, OfferId, Refusal, RefusalKind, RoleName, TaskId, TaskStatus,
     Time,
@@ -65,7 +65,7 @@ pub struct State {
     clock: Clock,
     info: FrameworkInfo,
     instance: InstanceId,
-    claim: Claim,
+    claim: SubscribeMode,
     connected: bool,
     shutdown: Option<Shutdown>,
     /// Set once there will be no more connections.
@@ -151,7 +151,12 @@ pub enum Delivery {
 }
 
 impl State {
-    pub fn new(info: FrameworkInfo, instance: InstanceId, claim: Claim, clock: Clock) -> Self {
+    pub fn new(
+        info: FrameworkInfo,
+        instance: InstanceId,
+        claim: SubscribeMode,
+        clock: Clock,
+    ) -> Self {
         let first_role = info.roles.first().cloned().unwrap_or_default();
         Self {
             clock,
@@ -210,7 +215,7 @@ impl State {
     /// The framework's id, once the first reconciliation is complete.
     pub fn framework_id(&self) -> Option<&FrameworkId> {
         match &self.claim {
-            Claim::Resume(id) if self.inherited.is_none() => Some(id),
+            SubscribeMode::Resume(id) if self.inherited.is_none() => Some(id),
             _ => None,
         }
     }
@@ -255,7 +260,7 @@ impl State {
     /// depends on them, accepts before kills so that a kill finds its task, and accepts before
     /// demand because the counts leave those launches out.
     fn connect(&mut self, subscribed: scheduler::Subscribed) {
-        self.claim = Claim::Resume(subscribed.framework);
+        self.claim = SubscribeMode::Resume(subscribed.framework);
         self.connected = true;
         self.sync_notes(subscribed.notes);
         if self.inherited.is_some() {

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use allot_core::{Input, SessionId};
 use allot_model::scheduler::{
-    Call, Claim, DEFAULT_FAILOVER_TIMEOUT, Event, FrameworkInfo, LaunchResult, Offer, Subscribe,
-    Verdict,
+    Call, DEFAULT_FAILOVER_TIMEOUT, Event, FrameworkInfo, LaunchResult, Offer, Subscribe,
+    SubscribeMode, Verdict,
 };
 use allot_model::{Demand, DemandKey, OfferId, Outcome, Resources, TaskId, TaskStatus, Time};
 
@@ -117,7 +117,7 @@ impl<'a> World<'a> {
                 gateway: None,
             },
             instance: "model".parse().expect("a valid id"),
-            claim: Claim::TakeOver,
+            claim: SubscribeMode::TakeOver,
         };
         self.call(framework, Call::Subscribe(subscribe));
     }

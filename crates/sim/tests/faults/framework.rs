@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use allot_core::SessionId;
 use allot_model::scheduler::{
-    Accept, Answer, Call, Claim, Event, Finding, FrameworkInfo, Launch, LaunchResult, Offer,
-    Subscribe, TaskRef, Verdict,
+    Accept, Answer, Call, Event, Finding, FrameworkInfo, Launch, LaunchResult, Offer, Subscribe,
+    SubscribeMode, TaskRef, Verdict,
 };
 use allot_model::{
     AgentId, Command, Demand, InstanceId, OfferId, Outcome, RefusalKind, Resources, TaskId,
@@ -58,7 +58,7 @@ pub struct Framework {
     index: usize,
     pub info: FrameworkInfo,
     instance: InstanceId,
-    claim: Claim,
+    claim: SubscribeMode,
     /// Whether it takes open offers instead of declaring demand.
     is_open: bool,
     pub is_alive: bool,
@@ -92,7 +92,7 @@ impl Framework {
             index,
             info,
             instance: parse(&format!("i{index}")),
-            claim: Claim::TakeOver,
+            claim: SubscribeMode::TakeOver,
             is_open: stage.one_in(3),
             is_alive: true,
             is_leaving: false,
@@ -181,7 +181,7 @@ impl Framework {
         self.heard_at = stage.now;
         match message {
             Down::Event(Event::Subscribed(it)) => {
-                (self.claim, self.is_subscribed) = (Claim::Resume(it.framework), true);
+                (self.claim, self.is_subscribed) = (SubscribeMode::Resume(it.framework), true);
                 self.catch_up(stage);
             }
             Down::Event(Event::Offer(offer)) => {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_core::{Input, Message, SessionId};
 use allot_model::agent::{AgentInfo, Order, Report};
 use allot_model::records::{Change, Record, RecordKey};
-use allot_model::scheduler::{Call, Claim, Event, Finding, Verdict};
+use allot_model::scheduler::{Call, Event, Finding, SubscribeMode, Verdict};
 use allot_model::{
     AgentId, FrameworkId, FrameworkName, InstanceId, MaintenanceKind, OfferId, Outcome, Reason,
     RefusalKind, Resources, TaskId, TaskState, TaskStatus, Time,
@@ -154,7 +154,7 @@ impl Referee {
             }
             Input::Scheduler(session, Call::Subscribe(it)) => {
                 self.subscribers.entry(it.info.name.clone()).or_default().push(it.instance.clone());
-                if let Claim::Resume(id) = &it.claim {
+                if let SubscribeMode::Resume(id) = &it.claim {
                     self.frameworks.insert(*session, id.clone());
                 }
             }

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use allot_proto::connections::{Class, Connection, Holder, Metered, Place};
+use allot_proto::connections::{Class, Connection, Holder, Metered, Permit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::WeakSender;
@@ -56,7 +56,7 @@ impl Subscriptions {
 }
 
 impl Socket {
-    pub fn new(stream: UnixStream, place: Place) -> Self {
+    pub fn new(stream: UnixStream, place: Permit) -> Self {
         let connection = place.connection();
         let stream = connection.meter_in_turns(stream);
         let subscriptions = Subscriptions { connection, latest: watch::Sender::new(None) };

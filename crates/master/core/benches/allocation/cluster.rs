@@ -8,7 +8,7 @@ use allot_core::{Core, Effects, Input, Message, SessionId, Settings};
 use allot_model::agent::{AgentInfo, HeldTask, Isolation, Order, Register, Report};
 use allot_model::records::{Change, Record};
 use allot_model::scheduler::{
-    Accept, Call, Claim, Event, FrameworkInfo, Launch, Offer, Subscribe, Verdict,
+    Accept, Call, Event, FrameworkInfo, Launch, Offer, Subscribe, SubscribeMode, Verdict,
 };
 use allot_model::{
     Command, Demand, Epoch, Outcome, Resources, TaskId, TaskSpec, TaskState, TaskStatus, Time,
@@ -111,7 +111,7 @@ impl Cluster {
             failover_timeout: Duration::from_secs(60),
             gateway: None,
         };
-        let (instance, claim) = ("i".parse().unwrap(), Claim::TakeOver);
+        let (instance, claim) = ("i".parse().unwrap(), SubscribeMode::TakeOver);
         self.call(framework, Call::Subscribe(Subscribe { info, instance, claim }));
     }
 

@@ -80,7 +80,8 @@ impl Cluster {
             failover_timeout: Duration::ZERO,
             gateway: None,
         };
-        let call = Subscribe { info, instance: parse("i"), claim: scheduler::Claim::TakeOver };
+        let call =
+            Subscribe { info, instance: parse("i"), claim: scheduler::SubscribeMode::TakeOver };
         self.send(Input::Scheduler(session, Call::Subscribe(call)));
         self.send(Input::Scheduler(session, Call::Declare(demand)));
     }

@@ -28,7 +28,7 @@ pub(super) fn check_subscriber(
     let name = &call.info.name;
     // A framework that resumes is told instead that it was torn down.
     if state.principals().shut_out.contains(principal)
-        && !matches!(call.claim, scheduler::Claim::Resume(_))
+        && !matches!(call.claim, scheduler::SubscribeMode::Resume(_))
     {
         return deny(format!("an admin has shut {principal} out"));
     }
@@ -39,7 +39,7 @@ pub(super) fn check_subscriber(
         ));
     }
     match state.frameworks().by_name.get(name).map(|&it| &state.framework(it).record) {
-        Some(holder) if grant.rules_over(holder.principal.as_ref()) => Ok(()),
+        Some(holder) if grant.may_manage(holder.principal.as_ref()) => Ok(()),
         // It has run since before the cluster had credentials. Only it knows its instance id.
         Some(holder) if holder.principal.is_none() && holder.instance == call.instance => Ok(()),
         Some(_) => {
@@ -99,7 +99,7 @@ fn owner_of<'a>(state: &'a State, task: &'a Task) -> Option<&'a Principal> {
 /// Refuses unless the task belongs to the grant's principal, or the grant is an admin's.
 fn check_task_owner(state: &State, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
     match state.tasks().get(id) {
-        Some(task) if !grant.rules_over(owner_of(state, task)) => {
+        Some(task) if !grant.may_manage(owner_of(state, task)) => {
             deny(format!("task {id} belongs to another principal than {}", grant.principal))
         }
         _ => Ok(()),
@@ -136,7 +136,7 @@ pub(super) fn check_command(
         Command::KillTask(task) => check_task_owner(state, grant, &task_named(state, task)?),
         Command::TeardownFramework(name) => {
             let record = &state.framework(framework_named(state, name)?).record;
-            if grant.rules_over(record.principal.as_ref()) {
+            if grant.may_manage(record.principal.as_ref()) {
                 return Ok(());
             }
             deny(format!("framework {name} belongs to another principal than {}", grant.principal))

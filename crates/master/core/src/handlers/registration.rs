@@ -147,7 +147,7 @@ fn resume_task(state: &mut State, agent: AgentKey, id: &TaskId, started: bool) {
     let progress = &state.task(id).progress;
     let started = started || progress.started_at.is_some();
     let kill_requested = progress.kill.is_some();
-    let event = TaskEvent::AgentReturned { started, doomed: kill_requested };
+    let event = TaskEvent::AgentReturned { started, kill_requested };
     state.advance(id, event, Reason::AgentReturned, "its agent is back");
     if kill_requested {
         state.order_when_durable(agent, state.task(id).kill_order());

@@ -30,7 +30,7 @@ pub(super) fn subscribe(
     state.check_not_reconciling()?;
     let grant = state.take_grant(session);
     grant.iter().try_for_each(|grant| check_subscriber(state, grant, &call))?;
-    if let scheduler::Claim::Resume(id) = &call.claim
+    if let scheduler::SubscribeMode::Resume(id) = &call.claim
         && state.is_adopting()
     {
         adopt_framework(
@@ -57,14 +57,16 @@ fn claimed_framework(state: &State, call: &Subscribe) -> Result<Option<Framework
     let holder = state.frameworks().by_name.get(name).map(|&key| (key, state.framework(key)));
     let is_same_instance = holder.is_some_and(|(_, row)| row.record.instance == call.instance);
     match (&call.claim, holder) {
-        (scheduler::Claim::Resume(id), Some((_, row)))
+        (scheduler::SubscribeMode::Resume(id), Some((_, row)))
             if row.record.id == *id
                 && !is_same_instance
                 && row.record.instance != any_instance() =>
         {
             Err(superseded(&row.record))
         }
-        (scheduler::Claim::Resume(id), _) if holder.is_none_or(|(_, row)| row.record.id != *id) => {
+        (scheduler::SubscribeMode::Resume(id), _)
+            if holder.is_none_or(|(_, row)| row.record.id != *id) =>
+        {
             Err(Refusal::new(
                 RefusalKind::NotFound,
                 format!(
@@ -73,13 +75,13 @@ fn claimed_framework(state: &State, call: &Subscribe) -> Result<Option<Framework
                 ),
             ))
         }
-        (scheduler::Claim::Successor(key), _)
+        (scheduler::SubscribeMode::Successor(key), _)
             if holder.is_none_or(|(_, row)| !row.notes.contains_key(key)) =>
         {
             let message = format!("there is no framework named {name} with the note {key}");
             Err(Refusal::new(RefusalKind::NotFound, message))
         }
-        (scheduler::Claim::Exclusive, Some(_)) if !is_same_instance => Err(Refusal::new(
+        (scheduler::SubscribeMode::Exclusive, Some(_)) if !is_same_instance => Err(Refusal::new(
             RefusalKind::Taken,
             format!("a framework named {name} exists; choose another name, or tear it down"),
         )),

@@ -39,13 +39,13 @@ pub fn restoration(records: &[Record], epoch: Epoch) -> Vec<Change> {
         }
         _ => None,
     };
-    let restore = Record::Restore(Restore { epoch, phase: RestorePhase::TakingStock });
+    let restore = Record::Restore(Restore { epoch, phase: RestorePhase::Reconciling });
     records.iter().filter_map(amend).chain([Change::Put(restore)]).collect()
 }
 
 impl State {
     pub(super) fn is_reconciling(&self) -> bool {
-        self.restore.is_some_and(|it| it.phase == RestorePhase::TakingStock)
+        self.restore.is_some_and(|it| it.phase == RestorePhase::Reconciling)
     }
 
     /// Whether unknown tasks are adopted. Once this is over, it does not begin again.

@@ -11,7 +11,7 @@ use std::time::Duration;
 use allot_core::{Command, Input, MaintenanceAction, Message, RequestId, SessionId, Settings};
 use allot_model::agent::{AgentInfo, Condition, HeldTask, Isolation, Order, Register, Report};
 use allot_model::scheduler::{
-    Accept, Call, Claim, Event, FrameworkInfo, Launch, Offer, Subscribe, TaskRef,
+    Accept, Call, Event, FrameworkInfo, Launch, Offer, Subscribe, SubscribeMode, TaskRef,
 };
 use allot_model::{
     Demand, Outcome, Resources, RoleUpdate, TaskId, TaskKind, TaskState, TaskStatus,
@@ -102,8 +102,11 @@ impl Peers {
             failover_timeout: Duration::from_secs(100),
             gateway: None,
         };
-        let call =
-            Subscribe { info, instance: pick(&["1", "2"], instance), claim: Claim::TakeOver };
+        let call = Subscribe {
+            info,
+            instance: pick(&["1", "2"], instance),
+            claim: SubscribeMode::TakeOver,
+        };
         Input::Scheduler(SessionId(self.sessions), Call::Subscribe(call))
     }
 

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use allot_core::{Core, Effects, Input, Message, Placement, PlacementPolicy, SessionId, Settings};
 use allot_model::agent::{AgentInfo, Isolation, Order, Register, Report};
-use allot_model::scheduler::{Accept, Call, Claim, Event, FrameworkInfo, Launch, Subscribe};
+use allot_model::scheduler::{
+    Accept, Call, Event, FrameworkInfo, Launch, Subscribe, SubscribeMode,
+};
 use allot_model::{
     Command, Demand, Epoch, Outcome, Quantities, Rule, TaskId, TaskSpec, TaskState, TaskStatus,
     Time,
@@ -108,7 +110,8 @@ impl Cluster {
             failover_timeout: Duration::ZERO,
             gateway: None,
         };
-        let subscribe = Subscribe { info, instance: "i".parse().unwrap(), claim: Claim::TakeOver };
+        let subscribe =
+            Subscribe { info, instance: "i".parse().unwrap(), claim: SubscribeMode::TakeOver };
         self.call(index, Call::Subscribe(subscribe));
         let key = index.to_string().parse().unwrap();
         let mut demand = Demand::new(key, shape.parse().unwrap(), count);

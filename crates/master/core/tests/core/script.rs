@@ -10,8 +10,8 @@ use std::time::Duration;
 use allot_core::{Command, Input, MaintenanceAction, RequestId, Settings};
 use allot_model::agent::{AgentInfo, Condition, Containment, Isolation, Report};
 use allot_model::scheduler::{
-    Accept, Call, Claim, DEFAULT_FAILOVER_TIMEOUT, ExecutorMessage, FrameworkInfo, Launch,
-    Subscribe, TaskRef,
+    Accept, Call, DEFAULT_FAILOVER_TIMEOUT, ExecutorMessage, FrameworkInfo, Launch, Subscribe,
+    SubscribeMode, TaskRef,
 };
 use allot_model::{
     Demand, Grant, Outcome, Resources, RoleUpdate, TaskKind, TaskState, TaskStatus, TokenKind,
@@ -272,8 +272,11 @@ fn subscribe(world: &mut World, name: &str, options: &mut Options) {
         gateway: None,
     };
     let session = world.open_session(name);
-    let claim =
-        if options.text("claim") == Some("exclusive") { Claim::Exclusive } else { Claim::TakeOver };
+    let claim = if options.text("claim") == Some("exclusive") {
+        SubscribeMode::Exclusive
+    } else {
+        SubscribeMode::TakeOver
+    };
     let call = Subscribe { info, instance: parse(options.text("instance").unwrap_or("1")), claim };
     let framework = world.frameworks.entry(name.into()).or_default();
     framework.session = Some(session);
@@ -398,7 +401,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             let framework = world.frameworks.get_mut(name).unwrap();
             framework.session = Some(session);
             let mut call = framework.subscribe.clone().unwrap();
-            call.claim = Claim::Resume(framework.id.clone().unwrap());
+            call.claim = SubscribeMode::Resume(framework.id.clone().unwrap());
             call.instance = options.get("instance").unwrap_or(call.instance);
             Call::Subscribe(call)
         }

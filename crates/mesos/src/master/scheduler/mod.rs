@@ -76,7 +76,7 @@ impl Schedulers {
         let stream_id = head.headers.get(STREAM_ID).map(|it| it.to_str().unwrap_or_default());
         let stream = stream_id.and_then(|id| locked(&self.streams).get(id).cloned());
         if let Some(stream) = stream.filter(|it| it.framework.as_str() == framework) {
-            if caller.grant().is_some_and(|it| !it.rules_over(stream.principal.as_ref())) {
+            if caller.grant().is_some_and(|it| !it.may_manage(stream.principal.as_ref())) {
                 return Err(Failure(
                     StatusCode::FORBIDDEN,
                     "the framework belongs to another principal".into(),

@@ -6,7 +6,7 @@ use std::future::{pending, ready};
 
 use allot_core::Done;
 use allot_master::extension::{Caller, FrameworkSession, Leader};
-use allot_model::scheduler::{self, Claim, Subscribed};
+use allot_model::scheduler::{self, SubscribeMode, Subscribed};
 use allot_model::{Refusal, RefusalKind};
 use axum::http::StatusCode;
 use tokio::sync::mpsc;
@@ -72,7 +72,7 @@ async fn connect(
 ) -> Result<(FrameworkSession, Subscribed), Refusal> {
     let mut core = leader.connect(caller).await?;
     let subscribe =
-        scheduler::Subscribe { info: profile.for_core(), instance, claim: Claim::TakeOver };
+        scheduler::Subscribe { info: profile.for_core(), instance, claim: SubscribeMode::TakeOver };
     core.call(scheduler::Call::Subscribe(subscribe), 0).await?;
     let Some(scheduler::Event::Subscribed(subscribed)) = core.next().await.transpose()? else {
         return Err(end_silently("the master is stopping"));

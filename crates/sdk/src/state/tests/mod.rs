@@ -10,7 +10,7 @@ mod rotation;
 use std::time::Duration;
 
 use allot_model::scheduler::{
-    Answer, Call, Claim, Event as MasterEvent, Finding, FrameworkInfo, LaunchResult, Offer,
+    Answer, Call, Event as MasterEvent, Finding, FrameworkInfo, LaunchResult, Offer, SubscribeMode,
     Subscribed, Verdict,
 };
 use allot_model::{
@@ -52,7 +52,7 @@ impl State {
         let (name, roles) = ("f".parse().unwrap(), vec![RoleName::default()]);
         let info = FrameworkInfo { name, roles, failover_timeout: Duration::ZERO, gateway: None };
         let mut state =
-            Self::new(info, "i".parse().unwrap(), Claim::TakeOver, crate::shared::now());
+            Self::new(info, "i".parse().unwrap(), SubscribeMode::TakeOver, crate::shared::now());
         state.reconnect();
         let answer = |s: TaskStatus| Answer { task: s.task.clone(), finding: Finding::Known(s) };
         let answers = statuses.into_iter().map(answer).collect();
