@@ -1,4 +1,4 @@
-//! A job's description, checked, and with its defaults filled in.
+//! Checks a job's `JobSpec` message, fills in its defaults, and compares two versions of it.
 
 mod differences;
 
@@ -22,12 +22,13 @@ pub const FAILED_INDICES: u64 = 10_000;
 
 #[derive(Clone, Debug)]
 pub struct Spec {
-    /// As it is stored.
+    /// The message that it was read from, which is also its stored form.
     pub message: api::JobSpec,
     pub role: RoleName,
     pub task: TaskTemplate,
     pub constraints: Vec<Constraint>,
     pub kind: Kind,
+    /// The wait after the first failure, and the longest wait.
     backoff: (Duration, Duration),
 }
 
@@ -62,8 +63,8 @@ pub struct Cron {
     pub run: Batch,
 }
 
-/// Checks all of a job that needs no cluster. The error begins with the key of the job file that
-/// is at fault, where that is one key.
+/// Makes the checks that need no cluster. If one key of the job file is at fault, it is the error's
+/// `field`, and begins its message.
 pub fn check(message: &api::JobSpec) -> Result<(), Invalid> {
     let role = if message.role.is_empty() {
         RoleName::default().to_string()
@@ -137,7 +138,8 @@ impl Spec {
         Ok(spec)
     }
 
-    /// Takes a schedule that never comes too, since an earlier release may have read it otherwise.
+    /// Like `read`, but accepts a schedule that never fires. An earlier release may have read it
+    /// differently and stored it.
     pub fn read_stored(message: api::JobSpec) -> Result<Self, Invalid> {
         check_name("name", &message.name)?;
         let kind = match &message.kind {
@@ -200,13 +202,11 @@ impl Spec {
 
     pub fn check_count(&self, count: u64) -> Result<(), Invalid> {
         let allowed = if self.service().is_some() { 0..=INSTANCES } else { 1..=INDICES };
-        match allowed.contains(&count) {
-            true => Ok(()),
-            false => Err(flaw(
-                "count",
-                format!("a {} job has {} to {}", self.kind_name(), allowed.start(), allowed.end()),
-            )),
+        if allowed.contains(&count) {
+            return Ok(());
         }
+        let (least, most) = allowed.into_inner();
+        Err(flaw("count", format!("a {} job has {least} to {most}", self.kind_name())))
     }
 
     pub fn kind_name(&self) -> &'static str {
@@ -221,7 +221,7 @@ impl Spec {
         if let Kind::Service(it) = self.kind { Some(it) } else { None }
     }
 
-    /// How each run goes, for a batch or a cron job.
+    /// The settings of each run, for a batch or a cron job.
     pub fn batch(&self) -> Option<Batch> {
         match &self.kind {
             Kind::Service(_) => None,
@@ -236,23 +236,24 @@ impl Spec {
         first.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(longest)
     }
 
-    /// An instance that stays up this long has put its failures behind it.
+    /// After an instance has been up this long, its count of failures starts again from zero.
     pub fn backoff_reset(&self) -> Duration {
         (10 * self.backoff.1).max(LEAST_BACKOFF_RESET)
     }
 
+    /// If not, an edit replaces a service's instances.
     pub fn has_same_tasks(&self, other: &Self) -> bool {
         (&self.task, &self.constraints, &self.role, self.message.priority)
             == (&other.task, &other.constraints, &other.role, other.message.priority)
     }
 
-    /// Whether a task that failed under `old` might succeed under this. Neither a priority nor a role
-    /// mends a failure.
+    /// Whether a task that failed under `old` might succeed under this. A new priority or
+    /// role alone would not help.
     pub fn may_mend(&self, old: &Self) -> bool {
         (&self.task, &self.constraints) != (&old.task, &old.constraints)
     }
 
-    /// Whether its tasks do the same, wherever and with however much they run.
+    /// If not, an edit runs a batch job's succeeded indices again.
     pub fn has_same_work(&self, other: &Self) -> bool {
         self.task.has_same_work(&other.task)
     }
@@ -266,7 +267,7 @@ impl Spec {
         let task = task.role(self.role.clone()).priority(self.message.priority).requeue(false);
         // An instance of a service has no progress to lose.
         let task = task.checkpoints(self.task.checkpoints || self.service().is_some());
-        // It has no retries to spend either, and is down while it waits.
+        // A service is down while it waits, so it takes any agent, even one where it has failed.
         let task = task.wait_for_other_agents(self.service().is_none());
         self.constraints.iter().cloned().fold(task, Task::constraint)
     }

@@ -1,4 +1,4 @@
-//! Who a caller is, and what its token allows.
+//! Tokens: who a caller is, and what it may do.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,7 +10,7 @@ use crate::{AgentId, Hostname, Invalid, Principal, RoleName, Time, TokenId, limi
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TokenKind {
-    /// Everything but an agent's link.
+    /// May make every call except those of agents.
     Admin,
     /// Listings, events, metrics and tasks' output.
     ReadOnly,
@@ -70,7 +70,7 @@ impl Grant {
         Self { principal, kind, roles: Vec::new(), task_users: Vec::new() }
     }
 
-    /// Checks the grant, and gives a framework that has no role its principal's own.
+    /// Checks the grant. A framework's grant that names no role gets `users/PRINCIPAL`.
     #[doc(hidden)]
     pub fn checked(mut self) -> Result<Self, Invalid> {
         Invalid::unless_within("roles of a token", self.roles.len(), limits::TOKEN_NAMES)?;
@@ -95,8 +95,8 @@ impl Grant {
         Ok(self)
     }
 
-    /// The role of work that names none: its first, or else `users/PRINCIPAL`. Fails if the
-    /// principal's name is too long for that.
+    /// The role of a task that names none: the grant's first role, or else `users/PRINCIPAL`. Fails
+    /// if the principal's name is too long for that.
     pub fn default_role(&self) -> Result<RoleName, Invalid> {
         self.roles.first().cloned().map_or_else(|| format!("users/{}", self.principal).parse(), Ok)
     }
@@ -106,15 +106,15 @@ impl Grant {
         self.kind == TokenKind::Admin || self.roles.iter().any(|own| role.is_within(own))
     }
 
-    /// Whether it may act on what belongs to `owner`. What was started before the cluster had
-    /// credentials has none.
+    /// Whether the caller may act on something that `owner` owns. Anything started before the
+    /// cluster had credentials has no owner, and only admins may act on it.
     #[doc(hidden)]
     pub fn may_manage(&self, owner: Option<&Principal>) -> bool {
         self.kind == TokenKind::Admin || owner == Some(&self.principal)
     }
 }
 
-/// What a master keeps of a token.
+/// A token as the master stores it, without its secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct TokenRecord {
@@ -135,12 +135,13 @@ pub struct TokenRecord {
 pub struct JoinedAgent {
     pub id: AgentId,
     pub hostname: Hostname,
-    /// The token that it traded, and that token's principal. A backup may be too old to know it.
+    /// The join token that the agent used, and that token's principal. After a restore from an
+    /// older backup it may be unknown.
     pub join_token: Option<(TokenId, Principal)>,
 }
 
 impl JoinedAgent {
-    /// The id of this agent's credential: as much of its own id as a token's id holds.
+    /// The id of an agent's credential, which is the first 12 characters of the agent's id.
     pub fn credential_id(agent: &AgentId) -> &str {
         agent.as_str().get(..12).unwrap_or(agent.as_str())
     }
@@ -152,7 +153,7 @@ impl TokenRecord {
         !self.revoked && !self.has_expired(now)
     }
 
-    /// Whether its time is over.
+    /// Whether its expiry time has passed.
     pub fn has_expired(&self, now: Time) -> bool {
         self.expires_at.is_some_and(|at| at <= now)
     }

@@ -1,4 +1,4 @@
-//! What an agent and the master say to each other. `agent.proto` states each rule.
+//! The messages between an agent and the master. `agent.proto` documents the protocol.
 //!
 //! Reads of a task's output share the connection, but never reach the core and are not here.
 
@@ -16,15 +16,15 @@ use crate::{
     TaskId, TaskSpec, TaskStatus, Time,
 };
 
-/// What an agent says about itself. The master stores it when it changes, and never else.
+/// An agent's description of itself. The master writes it to disk only when it changes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AgentInfo {
     pub id: AgentId,
     pub hostname: Hostname,
     pub resources: Resources,
-    /// The static ones. They are part of `resources`.
+    /// The reservations from the agent's own configuration. They are part of `resources`.
     pub reservations: Reservations,
-    /// For each task that it starts itself.
+    /// The executor overhead of each task that the agent starts as a process.
     pub overhead: Quantities,
     pub attributes: Arc<Attributes>,
     pub isolation: Isolation,
@@ -41,11 +41,12 @@ pub struct AgentInfo {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Containment {
     pub contained: bool,
-    /// Empty if it contains them, or does not say.
+    /// Why tasks are not contained. Empty if they are, or if the agent gives no reason.
     pub why_not: String,
-    /// Each task user belongs for good to the first principal whose task is launched as that user.
+    /// If set, each task user belongs permanently to the first principal that launches a task as
+    /// that user.
     pub one_principal_per_user: bool,
-    /// By task user, as of the agent's registration.
+    /// The principal that each task user belonged to when the agent registered.
     pub user_principals: BTreeMap<String, crate::Principal>,
     /// The user of a task that names none.
     pub default_user: String,
@@ -64,7 +65,7 @@ impl Containment {
     }
 }
 
-/// How an agent holds a task's processes together.
+/// How an agent tracks and limits a task's processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isolation {
     None,
@@ -103,10 +104,10 @@ pub struct Register {
     pub condition: Condition,
 }
 
-/// How the agent is doing. It is never stored.
+/// The agent's health. It is never stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Condition {
-    /// Why it should be given no tasks, if it should not.
+    /// If set, the agent takes no new tasks, and this is the reason.
     pub set_aside: Option<String>,
     pub warnings: Vec<String>,
     /// The cpus and memory that the agent and its supervisor have lately used themselves.
@@ -120,7 +121,8 @@ pub struct HeldTask {
     pub resources: Resources,
     pub started: bool,
     pub ended: bool,
-    /// Its assignment without the inputs, for a restored master that does not know the task.
+    /// The task's assignment without its environment, files and data. A master that was restored
+    /// from a backup uses it to adopt a task that the backup lacks.
     pub receipt: Option<Box<Assignment>>,
 }
 
@@ -148,7 +150,8 @@ pub struct Assignment {
     pub origin: Option<Box<Origin>>,
 }
 
-/// What else the master knows of a launch. The agent only keeps it, and hands it back.
+/// The rest of the master's record of a launch. The agent does not use it, but stores it and
+/// returns it in [`HeldTask::receipt`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub framework: FrameworkId,
@@ -158,7 +161,7 @@ pub struct Origin {
     pub offer: OfferId,
     pub demand: Option<DemandKey>,
     pub priority: i32,
-    /// As it was booked, whether or not it is added to the task's limits.
+    /// The overhead that the master accounted for, whether or not it is added to the task's limits.
     pub overhead: Quantities,
     pub overhead_policy: OverheadPolicy,
     pub launched_at: Time,

@@ -1,4 +1,4 @@
-//! What an operator says about an agent, such as `rack:r1`.
+//! An agent's attributes, such as `rack:r1`, which constraints can test.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -25,7 +25,9 @@ pub(crate) fn attribute_value(text: &str) -> Result<String, Invalid> {
         return refuse(&format!("it must have 1 to {} bytes", limits::NAME_BYTES));
     }
     if text.chars().any(|c| c.is_control() || matches!(c, ';' | ',')) || text.trim() != text {
-        return refuse("it must hold no ';', ',' or control character, and no space at either end");
+        return refuse(
+            "it must contain no ';', ',' or control character, and no space at either end",
+        );
     }
     Ok(text.to_string())
 }

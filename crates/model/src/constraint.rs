@@ -78,7 +78,8 @@ impl Constraint {
         matches!(self.rule, Rule::MaxPer(_) | Rule::Spread)
     }
 
-    /// Whether `tasks` of the demand, in all, may be where the attribute has `value`.
+    /// Whether the constraint is met if a total of `tasks` of the demand's tasks run on agents
+    /// where the attribute has `value`.
     #[doc(hidden)]
     pub fn allows(&self, value: Option<&str>, tasks: u64) -> bool {
         match &self.rule {

@@ -1,8 +1,9 @@
-//! What a framework says that it still wants to launch.
+//! Demand: a framework's request for offers.
 
 use crate::{AgentId, Constraint, DemandKey, Enforcement, Invalid, Resources, RoleName, limits};
 
-/// A number of tasks of one shape, still to be launched. No demand, no offers.
+/// A number of tasks, all with the same resources, that a framework still wants to launch. The
+/// master makes offers to meet it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Demand {
@@ -21,35 +22,35 @@ pub struct Demand {
     pub requires: Enforcement,
     /// Only agents that meet all of these are offered.
     pub constraints: Vec<Constraint>,
-    /// Whether the tasks are for the framework's executors. Only agents that run one are then
-    /// offered, and with no room for overhead.
+    /// Whether the tasks will run inside the framework's executors. Only agents that run one of
+    /// those executors are then offered, and the offers include no overhead.
     pub in_executors: bool,
     /// Only agents that run tasks as this user are offered. `None` stands for the token's first
     /// task user, or else for each agent's default.
     pub user: Option<String>,
-    /// Up to 16 agents on which the tasks have failed, the latest first. These are offered only if
-    /// no other has room.
+    /// Up to 16 agents on which the tasks have failed, most recent first. They are offered only if
+    /// no other agent has enough free.
     pub avoid: Vec<AgentId>,
-    /// Whether to likewise avoid the agents, devices and ports on which tasks under this key keep
-    /// failing.
+    /// Whether to also avoid the agents, devices and ports on which the master sees tasks under
+    /// this key keep failing.
     pub avoid_failing: bool,
-    /// Whether to rather wait for a busy agent than take an avoided one: for 20 seconds, and in the
-    /// case of a failing one for as long as tasks under this key do well elsewhere.
+    /// Whether to wait for another agent when only avoided ones have enough free. The wait is 20
+    /// seconds for an agent in `avoid`. For one found by `avoid_failing`, it lasts as long as tasks
+    /// under this key succeed on other agents.
     pub wait_for_other_agents: bool,
 }
 
 impl Demand {
     /// A demand for `count` tasks of `shape`, in the framework's first role.
     pub fn new(key: DemandKey, shape: Resources, count: u64) -> Self {
-        let (requires, constraints) = Default::default();
         Self {
             key,
             role: None,
             shape,
             count,
             priority: 0,
-            requires,
-            constraints,
+            requires: Enforcement::default(),
+            constraints: Vec::new(),
             in_executors: false,
             user: None,
             avoid: Vec::new(),

@@ -68,11 +68,11 @@ impl File {
             || parts.any(|part| part == "..")
             || !(names_a_file || self.unpack)
         {
-            let why = "name a place inside the sandbox, with no leading '/' and no '..'";
+            let why = "name a path inside the sandbox, with no leading '/' and no '..'";
             return Err(Invalid::value("file path", &self.path, why));
         }
         if let Some(text) = self.texts().find(|text| text.contains(char::is_control)) {
-            return Err(Invalid::value("file", text, "it holds a control character"));
+            return Err(Invalid::value("file", text, "it contains a control character"));
         }
         let is_digest =
             |sum: &&String| sum.len() == 64 && sum.bytes().all(|it| it.is_ascii_hexdigit());

@@ -1,30 +1,32 @@
-//! How an agent tells whether a running task is well.
+//! Health checks of running tasks.
 
 use std::time::Duration;
 
 use crate::{Invalid, Resources, limits};
 
-/// A probe that the agent repeats while the task runs. Each change of verdict is an update.
+/// A probe that the agent repeats while the task runs. A status update is sent whenever the task
+/// becomes healthy or unhealthy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HealthCheck {
-    /// What to try.
+    /// What the agent tests.
     pub probe: Probe,
-    /// The time between the end of one try and the start of the next.
+    /// The time between the end of one probe and the start of the next.
     pub interval: Duration,
-    /// A try that takes longer has failed.
+    /// A probe that takes longer has failed.
     pub timeout: Duration,
-    /// Failures do not count for this long after the start, unless a try has succeeded.
+    /// Failures do not count for this long after the task starts, unless a probe has already
+    /// succeeded.
     pub start_period: Duration,
     /// After this many failures in a row the task is killed, and has failed. Zero never kills.
     pub max_failures: u32,
 }
 
-/// One try of a [`HealthCheck`].
+/// The test that a [`HealthCheck`] repeats.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Probe {
-    /// Runs as the task does, within its limits, and must exit with 0.
+    /// A command that must exit with 0. It runs as the task's user, within the task's limits.
     Command(Vec<String>),
     /// A GET on loopback that must be answered with a status from 200 to 399.
     #[non_exhaustive]
@@ -55,7 +57,8 @@ impl Probe {
 }
 
 impl HealthCheck {
-    /// Every 10 seconds, with 5 to answer, 30 to start, and a kill after 3 failures.
+    /// A check with an interval of 10 seconds, a timeout of 5, a start period of 30, and a kill
+    /// after 3 failures.
     pub fn new(probe: Probe) -> Self {
         let seconds = Duration::from_secs;
         Self {
@@ -91,7 +94,7 @@ impl HealthCheck {
                 if argv.first().is_none_or(String::is_empty)
                     || argv.iter().any(|it| it.contains('\0')) =>
             {
-                Err(Invalid::new("the health command is empty, or holds a NUL byte"))
+                Err(Invalid::new("the health command is empty, or contains a NUL byte"))
             }
             Probe::Http { port_index, .. } | Probe::Tcp { port_index }
                 if u64::from(*port_index) >= ports =>

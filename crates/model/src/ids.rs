@@ -6,7 +6,8 @@ use std::str::FromStr;
 use crate::text::{LONG, SHORT, Text};
 use crate::{Invalid, limits};
 
-/// Ids end up in paths, logs and command lines, so they hold nothing that means something there.
+/// Ids end up in paths, logs and command lines, so they may contain no character that is special
+/// there.
 pub(crate) fn check_name(text: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-' | '@');
     if text.is_empty() {
@@ -14,7 +15,7 @@ pub(crate) fn check_name(text: &str) -> Result<(), String> {
     } else if text.len() > limits::NAME_BYTES {
         Err(format!("it is longer than {} bytes", limits::NAME_BYTES))
     } else if let Some(c) = text.chars().find(|&c| !allowed(c)) {
-        Err(format!("it holds {c:?}; use letters, digits, '.', '_', '-' and '@'"))
+        Err(format!("it contains {c:?}; use letters, digits, '.', '_', '-' and '@'"))
     } else if text.starts_with(['.', '-']) {
         Err("it must not start with '.' or '-'".into())
     } else {
@@ -92,7 +93,8 @@ text_id!(
     FrameworkName, "framework name"
 );
 text_id!(
-    /// Tells one run of a process from the next, so that the older can be fenced.
+    /// Identifies one run of a process, so that the master can refuse the older run once a newer
+    /// one has connected.
     InstanceId, "instance id"
 );
 text_id!(
@@ -149,7 +151,8 @@ impl FrameworkId {
         Self(Text::new(&format!("f{epoch}-{number}")))
     }
 
-    /// The reverse of [`numbered`](Self::numbered). A later framework's is greater.
+    /// The reverse of [`numbered`](Self::numbered). A framework that was added later has a greater
+    /// result.
     #[doc(hidden)]
     pub fn number(&self) -> Option<(Epoch, u64)> {
         let (epoch, number) = self.as_str().strip_prefix('f')?.split_once('-')?;
@@ -207,7 +210,7 @@ mod tests {
             assert!(text.parse::<TaskId>().is_err(), "{text:?}");
         }
         let error = "../x".parse::<TaskId>().unwrap_err().to_string();
-        assert!(error.starts_with("invalid task id \"../x\": it holds '/'"), "{error}");
+        assert!(error.starts_with("invalid task id \"../x\": it contains '/'"), "{error}");
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A set of task indices, which stays small because they come in runs.
+//! A set of task indices, stored as ranges so that millions of consecutive ones take little space.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::ops::Range;
 /// A set of task indices, kept as ranges.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Indices {
-    /// The end, exclusive, of each run by its start. No two runs touch.
+    /// Maps the start of each range to its exclusive end. No two ranges touch.
     runs: BTreeMap<u64, u64>,
     count: u64,
 }
@@ -40,7 +40,7 @@ impl Indices {
         }
     }
 
-    /// None of `gap` is in the set.
+    /// Adds a range of which no index is in the set yet.
     fn fill_gap(&mut self, gap: Range<u64>) {
         self.count += gap.end - gap.start;
         let end = self.runs.remove(&gap.end).unwrap_or(gap.end);
@@ -122,16 +122,19 @@ impl Indices {
         self.runs.values().next_back().copied().unwrap_or(0)
     }
 
-    /// The lengths of the gaps and the runs in turn, which are small numbers.
+    /// The stored form: the lengths of the gaps and the ranges, alternately. `{2, 3, 4, 9}` is `[2,
+    /// 3, 4, 1]`.
     pub fn to_lengths(&self) -> Vec<u64> {
         let mut last = 0;
         let edges = self.runs.iter().flat_map(|(&start, &end)| [start, end]);
         edges.map(|edge| edge - std::mem::replace(&mut last, edge)).collect()
     }
 
-    /// `None` unless they describe a set of indices below `limit`.
+    /// The reverse of [`to_lengths`](Self::to_lengths). `None` if the lengths are malformed, or an
+    /// index would reach `limit`.
     pub fn from_lengths(lengths: &[u64], limit: u64) -> Option<Self> {
-        let (mut ranges, mut end) = (BTreeMap::new(), 0u64);
+        let mut ranges = BTreeMap::new();
+        let mut end = 0u64;
         for pair in lengths.chunks(2) {
             let &[gap, run @ 1..=u64::MAX] = pair else { return None };
             let start = end.checked_add(gap).filter(|_| gap > 0 || ranges.is_empty())?;

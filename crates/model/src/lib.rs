@@ -1,4 +1,4 @@
-//! Allot's vocabulary: ids, resources, tasks, and the messages that carry them.
+//! The types that all of Allot shares: ids, resources, tasks, and the messages that carry them.
 //!
 //! Values are checked when they are made, so code that holds one need not check it again.
 //! Nothing here touches a clock, socket or disk.

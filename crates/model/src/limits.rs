@@ -56,7 +56,7 @@ pub const PAYLOAD_BYTES: usize = 256 * 1024;
 pub const EXECUTOR_MESSAGE_BYTES: usize = 64 * 1024;
 /// Bytes of data in one status.
 pub const STATUS_DATA_BYTES: usize = 256 * 1024;
-/// Updates with data that wait for one task, on its agent and again on the master.
+/// Unacknowledged updates with data that one task may have, on its agent and again on the master.
 pub const QUEUED_STATUSES: usize = 256;
 /// Bytes of data in those updates together.
 pub const QUEUED_STATUS_BYTES: usize = 1024 * 1024;
@@ -68,5 +68,5 @@ pub const ALL_NOTES_BYTES: usize = 12 * 1024 * 1024;
 pub const NOTE_BYTES: usize = 512 * 1024;
 /// Warnings in one report of an agent's condition.
 pub const WARNINGS: usize = 16;
-/// Roles of one token, and task users.
+/// Roles of one token, and also its task users.
 pub const TOKEN_NAMES: usize = 32;

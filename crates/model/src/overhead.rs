@@ -9,12 +9,14 @@ use crate::{Invalid, Quantities, ResourceName};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OverheadPolicy {
-    /// It takes capacity and counts toward shares, but not toward the role's quota.
+    /// Overhead uses the agent's capacity and counts toward shares, but not toward the role's
+    /// guarantee or limit.
     #[default]
     Uncharged,
-    /// It counts toward the role's quota too.
+    /// Overhead also counts toward the role's guarantee and limit.
     Charged,
-    /// It lies within what the task asks for, and a task that asks for less is refused.
+    /// Overhead is taken out of what the task asks for. A task that asks for less than the overhead
+    /// is refused.
     Minimum,
 }
 
@@ -33,7 +35,7 @@ pub fn check_overhead(overhead: &Quantities, total: &Quantities) -> Result<(), I
     let refuse = |why: String| Err(Invalid::value("executor overhead", &overhead.to_string(), why));
     for (name, amount) in overhead.iter() {
         if name.is_custom() || *name == ResourceName::Ports {
-            return refuse("it may hold only cpus, mem and disk".into());
+            return refuse("it may include only cpus, mem and disk".into());
         }
         if amount > total.get(name) {
             return refuse(format!(

@@ -14,8 +14,9 @@ static BUILT_IN: [ResourceName; 4] =
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Quantities {
     built_in: [u64; 4],
-    /// Sorted by name, with no zeros, and never empty. The allocator copies and adds quantities all
-    /// the time and nearly all have nothing custom, so each operation is inlined without that part.
+    /// Sorted by name, with no zeros, and never empty. The allocator copies and adds quantities
+    /// constantly, and few have custom resources. So each operation inlines only the built-in part,
+    /// and calls a cold function for this one.
     custom: Option<Arc<Vec<(ResourceName, u64)>>>,
 }
 
@@ -136,7 +137,7 @@ impl Quantities {
         Some(sum)
     }
 
-    /// What this has beyond `other`.
+    /// The difference `self - other` for each resource, or zero where `other` has more.
     #[inline]
     pub fn beyond(&self, other: &Self) -> Self {
         self.combine(other, u64::saturating_sub)
@@ -148,7 +149,7 @@ impl Quantities {
         self.combine(other, u64::min)
     }
 
-    /// `with` must leave a zero on its left at zero.
+    /// `with(0, x)` must be zero, because custom resources that only `other` has are skipped.
     #[inline(always)]
     fn combine(&self, other: &Self, with: impl Fn(u64, u64) -> u64) -> Self {
         let built_in = std::array::from_fn(|at| with(self.built_in[at], other.built_in[at]));

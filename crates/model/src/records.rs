@@ -1,4 +1,4 @@
-//! What the master keeps on disk. Offers, demand and connections are never kept.
+//! The records that the master stores. Offers, demand and connections are never stored.
 
 #![allow(missing_docs)]
 
@@ -33,7 +33,8 @@ pub enum Record {
     Note(FrameworkId, NoteKey, Arc<[u8]>),
     Revocation(Box<RevocationRecord>),
     Maintenance(AgentId, Maintenance),
-    /// An operator's choice. It holds for as long as the master's own setting stays `configured`.
+    /// The revocation mode that an operator chose. It applies as long as the master's
+    /// `--revocation` equals `configured`.
     RevocationMode {
         chosen: RevocationMode,
         configured: RevocationMode,
@@ -82,11 +83,11 @@ impl Record {
 pub struct FrameworkRecord {
     pub id: FrameworkId,
     pub info: FrameworkInfo,
-    /// The one instance that may resume.
+    /// The only instance of the scheduler that may resume the session.
     pub instance: InstanceId,
     /// Torn down, and kept only until its last task has ended.
     pub removed: bool,
-    /// Whose it is, on a cluster with credentials.
+    /// Its owner, on a cluster with credentials.
     pub principal: Option<Principal>,
 }
 
@@ -101,18 +102,19 @@ pub struct TaskRecord {
     pub role: RoleName,
     pub agent: AgentId,
     pub hostname: Hostname,
-    /// With the task's id, the key by which a repeated launch is known.
+    /// A launch with the same offer and task id is a repeat.
     pub offer: OfferId,
     pub demand: Option<DemandKey>,
-    /// That demand's, or zero.
+    /// The priority of its demand, or zero if it had none.
     pub priority: i32,
     /// What the task was given, with every port and device named.
     pub resources: Resources,
-    /// The agent's and the master's settings at the launch. Exactly this is given back.
+    /// The overhead as it was at the launch. Exactly this is released when the task ends, even if
+    /// the settings have changed.
     pub overhead: Quantities,
     pub overhead_policy: OverheadPolicy,
     pub launched_at: Time,
-    /// From its being declared to its launch, if it was declared.
+    /// The time from the declaration of its demand to its launch, if it had a demand.
     pub waited: Option<Duration>,
 }
 
@@ -128,11 +130,12 @@ pub struct Progress {
     /// The grace period that came with the kill, in place of the task's own.
     pub kill_grace: Option<std::time::Duration>,
     pub started_at: Option<Time>,
-    /// The agent's number of the last update with data that was taken, by which a repeat is known.
+    /// The agent's sequence number of the last accepted update that carried data. It identifies
+    /// repeats.
     pub relayed: u64,
 }
 
-/// A dynamic reservation. It outlives its agent's absence, however long.
+/// A reservation made with `allot reserve`. It is kept however long its agent is away.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReservationRecord {
     pub agent: AgentId,
@@ -157,23 +160,24 @@ pub struct RevocationRecord {
 pub struct Victim {
     pub task: TaskId,
     pub reason: Reason,
-    /// Its framework gave it up in place of another.
+    /// Its framework offered it as a substitute for another task.
     pub volunteered: bool,
 }
 
 /// The latest restore from a backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Restore {
-    /// Of what was made in an earlier epoch, the records may be stale or missing.
+    /// The records of anything created before this epoch may be stale or missing.
     pub epoch: Epoch,
     pub phase: RestorePhase,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RestorePhase {
-    /// Agents report what they run, and frameworks wait.
+    /// Agents report their tasks, and frameworks wait.
     Reconciling,
-    /// Agents and frameworks that come late are still believed.
+    /// Scheduling has resumed. The master still adopts the unknown tasks and frameworks that
+    /// reconnect late.
     Adopting,
     Over,
 }

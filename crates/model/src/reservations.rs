@@ -1,4 +1,4 @@
-//! Parts of one agent that are tied to roles.
+//! Reservations: parts of one agent's resources that are set apart for a role.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,8 @@ pub fn check_reservations<'a>(
     let reservations: Vec<_> = reservations.into_iter().collect();
     Invalid::unless_within("reservations on one agent", reservations.len(), limits::RESERVATIONS)?;
     let mut left = total.clone();
-    // The named come first, or a count might take the very port that a later one names.
+    // Named ports and devices are taken first. Otherwise `ports:1` might pick the port that a later
+    // reservation names.
     let named = reservations.iter().map(|&(role, all)| (role, all, all.named()));
     let counted = reservations.iter().map(|&(role, all)| (role, all, all.lacking(&all.named())));
     for (role, all, part) in named.chain(counted) {
@@ -33,7 +34,8 @@ pub fn check_reservations<'a>(
 
 /// Takes the entries that name a role out of resource text such as `cpus:2;cpus(eng):4`.
 ///
-/// Returns the text of the other entries, and what each role is given beyond them.
+/// Returns the text of the entries without a role, and each role's reservation. The reservations
+/// are in addition to those entries.
 pub fn split_reservations(text: &str) -> Result<(String, Reservations), Invalid> {
     let mut texts = BTreeMap::<Option<RoleName>, String>::new();
     for entry in entries("resources", "cpus:2;cpus(eng):4", text) {

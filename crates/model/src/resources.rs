@@ -18,7 +18,7 @@ const PER_DEVICE: u64 = 1000;
 pub struct Resources {
     /// Includes the ports and devices named below.
     amounts: Quantities,
-    /// Never empty. As with custom resources, each operation is inlined without this part.
+    /// Never empty. Few bundles name ports or devices, so each operation inlines only the amounts.
     named: Option<Arc<Named>>,
 }
 
@@ -170,8 +170,8 @@ impl Resources {
         let by_count = self.amounts.port_count() - self.ports().count();
         if by_count > limits::PORTS_BY_COUNT {
             return Err(Invalid::new(format!(
-                "a task may ask for {} ports by count, not {by_count}; to ask for that very \
-                 port, write ports:[{by_count}]",
+                "a task may ask for {} ports by count, not {by_count}; to ask for the port with \
+                 that number, write ports:[{by_count}]",
                 limits::PORTS_BY_COUNT
             ))
             .about("ports"));
@@ -211,16 +211,15 @@ impl Resources {
     #[inline]
     pub fn pick_up_to(&self, request: &Self) -> Self {
         let picked = Self::from(request.amounts.least(&self.amounts));
-        match picked.amounts.port_count() != 0 || request.amounts.has_custom() {
-            true => self.pick_names(request, picked),
-            false => picked,
-        }
+        let may_have_names = picked.amounts.port_count() != 0 || request.amounts.has_custom();
+        if may_have_names { self.pick_names(request, picked) } else { picked }
     }
 
     fn pick_names(&self, request: &Self, mut picked: Self) -> Self {
         let unnamed = |name| request.amounts.get(name) - request.named_amount(name);
         if picked.amounts.port_count() != 0 {
-            let (have, wanted) = (self.ports(), request.ports());
+            let have = self.ports();
+            let wanted = request.ports();
             picked = picked.with_ports(match unnamed(&ResourceName::Ports) {
                 count if wanted.is_empty() => have.lowest(count),
                 0 if wanted.is_subset(have) => wanted.clone(),
@@ -254,7 +253,7 @@ impl Resources {
         rest
     }
 
-    /// What this request still lacks when it has `held`, which was picked for it.
+    /// The part of this request that `held` does not cover. `held` must have been picked for it.
     #[doc(hidden)]
     #[inline]
     pub fn lacking(&self, held: &Self) -> Self {

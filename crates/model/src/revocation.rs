@@ -1,4 +1,4 @@
-//! Taking resources back: for another's claim, or for maintenance.
+//! Revocation (preemption) and maintenance: the two reasons for which the master stops tasks.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,12 +10,12 @@ use crate::{Invalid, Reason, RevocationId, TaskId, Time};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RevocationMode {
-    /// It does, and lends idle guarantees to revocable roles.
+    /// Tasks are revoked, and unused guarantees are lent to revocable roles.
     #[default]
     On,
-    /// It only reports what it would revoke.
+    /// The master only reports what it would revoke.
     DryRun,
-    /// It does not.
+    /// Nothing is revoked.
     Off,
 }
 
@@ -48,27 +48,36 @@ impl fmt::Display for RevocationMode {
 pub struct RevocationNotice {
     /// A later notice with the same id replaces this one.
     pub id: RevocationId,
-    /// The tasks. With none, the revocation is called off for this framework.
+    /// The tasks. An empty list means that the revocation is cancelled for this framework.
     pub tasks: Vec<TaskId>,
     /// When they get SIGTERM.
     pub signal_in: Duration,
-    /// False for a drain that waits. `signal_in` then reaches to [`DrainWindow::NEVER`].
+    /// False for a drain without a deadline. `signal_in` then reaches to [`DrainWindow::NEVER`].
     pub has_deadline: bool,
-    /// For a fair share: the framework's other tasks there that would lose too much work.
+    /// Only for a fair share: the framework's other tasks on the agent that were not chosen because
+    /// they would lose too much work.
     pub protected: Vec<TaskId>,
     /// Why, for programs.
     pub reason: Option<Reason>,
-    /// For whom and why, for people.
+    /// Who gets the resources and why, as text for people.
     pub message: String,
-    /// Why the framework's offer of other tasks was not taken, if this answers one.
+    /// If this notice answers a substitution that was refused: the reason.
     pub refusal: Option<String>,
 }
 
 impl RevocationNotice {
     /// A notice that calls the revocation off.
     pub fn new(id: RevocationId) -> Self {
-        let (tasks, signal_in, protected, reason, message, refusal) = Default::default();
-        Self { id, tasks, signal_in, has_deadline: true, protected, reason, message, refusal }
+        Self {
+            id,
+            tasks: Vec::new(),
+            signal_in: Duration::ZERO,
+            has_deadline: true,
+            protected: Vec::new(),
+            reason: None,
+            message: String::new(),
+            refusal: None,
+        }
     }
 }
 
@@ -77,7 +86,7 @@ impl RevocationNotice {
 pub struct Maintenance {
     /// What is to happen.
     pub kind: MaintenanceKind,
-    /// The operator's own words.
+    /// The reason that the operator gave.
     pub reason: String,
 }
 
@@ -86,7 +95,7 @@ pub struct Maintenance {
 pub enum MaintenanceKind {
     /// It gets no new tasks, and nothing is killed.
     Cordon,
-    /// The same from the window's start, when frameworks are asked to leave.
+    /// From the window's start it gets no new tasks, and frameworks are asked to move theirs.
     Drain(DrainWindow),
     /// Its tasks are lost, and it never returns under its id.
     Gone,
@@ -97,7 +106,8 @@ pub enum MaintenanceKind {
 pub struct DrainWindow {
     /// Until then the agent is offered, with the window announced.
     pub start: Time,
-    /// The tasks that remain then are revoked. Without one, the drain waits for them.
+    /// The tasks that remain at this time are revoked. Without a deadline, the drain waits for
+    /// them.
     pub deadline: Option<Time>,
     /// When a scheduled maintenance is expected to be over. It is only announced.
     pub expected_end: Option<Time>,

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use crate::{Invalid, Quantities, ResourceName, Resources, limits, units};
 
-/// A role's claim against its siblings, from 0.001 to 1,000,000. The default is 1.
+/// A role's weight relative to its sibling roles, from 0.001 to 1,000,000. The default is 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Weight(u64);
 
@@ -107,9 +107,9 @@ impl fmt::Display for Limit {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RoleSettings {
-    /// Its claim against its siblings.
+    /// Its weight relative to its sibling roles.
     pub weight: Weight,
-    /// What it can always have. While idle, this is lent only to work that can be revoked.
+    /// What it can always get. The unused part is lent only to tasks that can be revoked.
     pub guarantee: Quantities,
     /// The most that it may hold.
     pub limit: Limit,
@@ -119,8 +119,12 @@ pub struct RoleSettings {
 
 impl Default for RoleSettings {
     fn default() -> Self {
-        let (weight, guarantee, limit) = Default::default();
-        Self { weight, guarantee, limit, revocable: true }
+        Self {
+            weight: Weight::default(),
+            guarantee: Quantities::default(),
+            limit: Limit::default(),
+            revocable: true,
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a framework and the master say to each other. `scheduler.proto` states each rule.
+//! The messages between a framework and the master. `scheduler.proto` documents the protocol.
 
 #![allow(missing_docs)]
 
@@ -87,8 +87,8 @@ impl NoteSwap {
     }
 }
 
-/// Checks a change to so many `notes` of so many `bytes`, given as the old and the new size of each
-/// note that it sets. Returns their bytes after it.
+/// Checks a change against the limits on notes. `notes` and `bytes` are the totals before it, and
+/// `changes` has the old and new size of each note that it sets. Returns the new total of bytes.
 pub fn check_notes(
     mut notes: usize,
     mut bytes: usize,
@@ -111,7 +111,7 @@ pub struct Subscribe {
     pub claim: SubscribeMode,
 }
 
-/// What a subscriber expects of the name that it gives.
+/// What to do if the framework's name is, or is not, already in use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SubscribeMode {
     /// Add the framework, or take it over from an older instance.
@@ -133,7 +133,7 @@ pub struct Accept {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
     pub task: TaskSpec,
-    /// The demand that this launch lowers.
+    /// The demand whose count this launch lowers.
     pub demand: Option<DemandKey>,
 }
 
@@ -196,7 +196,8 @@ pub struct Offer {
     /// How many tasks of each demand the resources are meant for.
     pub slots: Vec<(DemandKey, u64)>,
     pub open: bool,
-    /// What each launch takes beyond its task, unless that is in an executor.
+    /// What each launch takes in addition to the task's own resources. A task in an executor takes
+    /// none.
     pub overhead: Quantities,
     pub executors: Vec<TaskId>,
     /// A drain that is planned.
@@ -217,7 +218,7 @@ pub enum Verdict {
     Accepted,
     /// Nothing happened, and the same task may be launched on a later offer.
     Dropped(String),
-    /// Nothing happened, and the task is wrong as written.
+    /// Nothing happened. The task itself is invalid, so launching it again would fail again.
     Invalid(String),
 }
 
@@ -229,7 +230,7 @@ pub struct Answer {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finding {
-    /// The status that the framework is being sent, or else the latest.
+    /// The update that awaits the framework's acknowledgement, or else the latest status.
     Known(TaskStatus),
     /// The named agent is connected and has no such task.
     Gone,
@@ -241,7 +242,7 @@ pub enum Finding {
     GoneByOperator,
 }
 
-/// Passes between a framework and one of its executors, at most once.
+/// A message between a framework and one of its executors. It is delivered at most once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExecutorMessage {
     pub executor: TaskId,

@@ -1,4 +1,4 @@
-//! The numbered reports of a task's progress.
+//! A task's status updates, and the reasons that they give.
 
 use std::fmt;
 use std::time::Duration;
@@ -31,7 +31,7 @@ pub enum Reason {
     AgentUnreachable,
     /// The agent is back.
     AgentReturned,
-    /// The agent stayed silent too long.
+    /// The agent was unreachable for longer than the master's `--lost-after`.
     AgentLost,
     /// The agent, or its machine, started again and cannot tell how the task ended.
     AgentRestarted,
@@ -57,7 +57,8 @@ pub enum Reason {
     AgentGone,
     /// The custom executor did not subscribe, or did not stop a task, in time.
     ExecutorUnresponsive,
-    /// The master was restored from a backup, and lacks what became of the task after that.
+    /// The master was restored from a backup, and does not know what happened to the task after the
+    /// backup was made.
     MasterRestored,
 }
 
@@ -100,7 +101,7 @@ impl fmt::Display for Reason {
     }
 }
 
-/// One step in a task's life.
+/// A status update: the task has entered a state, or its health has changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TaskStatus {
@@ -111,11 +112,11 @@ pub struct TaskStatus {
     pub sequence: u64,
     /// The state entered.
     pub state: TaskState,
-    /// When, by the clock of whoever saw it.
+    /// When, by the clock of the agent or master that made the update.
     pub time: Time,
     /// Why, where there is more to say than the state.
     pub reason: Option<Reason>,
-    /// The same, for people.
+    /// The reason, as text for people.
     pub message: String,
     /// The command's exit code, if it exited. A program that is not found gives 127, and one that
     /// cannot be run 126, as in a shell.
@@ -128,15 +129,16 @@ pub struct TaskStatus {
     pub mem_peak: Option<u64>,
     /// Bytes written to stdout and stderr together, once the task has ended and if they are known.
     pub output_bytes: Option<u64>,
-    /// The verdict of its health check, once there is one. A change is an update of a running task.
+    /// The result of its health check, once there is one. Each change is sent as an update in the
+    /// state `Running`.
     pub healthy: Option<bool>,
     /// The CPU time that it used, once it has ended and where that was measured.
     pub cpu_time: Option<Duration>,
-    /// For how long its CPU cap held it back.
+    /// How long its CPU cap throttled it.
     pub throttled_time: Option<Duration>,
     /// How many processes outlived its command and had to be ended. The message names them.
     pub leftover_processes: u32,
-    /// What its custom executor said with this update, for the framework alone.
+    /// Data that its custom executor sent with this update. Only the framework sees it.
     #[doc(hidden)]
     pub data: Option<std::sync::Arc<[u8]>>,
 }
@@ -170,7 +172,7 @@ impl TaskStatus {
         self.data.as_ref().map_or(0, |data| data.len())
     }
 
-    /// Whether these updates of one task are more than may wait.
+    /// Whether one task's queue of updates is over the limit on their number or size.
     #[doc(hidden)]
     pub fn are_too_many<'a>(queue: impl ExactSizeIterator<Item = &'a Self>) -> bool {
         queue.len() > limits::QUEUED_STATUSES

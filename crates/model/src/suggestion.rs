@@ -1,4 +1,4 @@
-//! The remedy for a misspelt name.
+//! Suggests a correction for a misspelt name.
 
 /// "did you mean" and the nearest of `names`, if one is near.
 pub fn suggestion<'a>(given: &str, names: impl IntoIterator<Item = &'a str>) -> Option<String> {

@@ -12,11 +12,11 @@ pub enum TaskKind {
     /// The agent runs its command.
     #[default]
     Command,
-    /// The agent runs its command, which is a custom executor: it holds its own resources for as
-    /// long as it lives, and runs the framework's tasks of the next kind.
+    /// The agent runs its command, which is a custom executor. That holds its own resources for as
+    /// long as it lives, and runs the framework's [`InExecutor`](Self::InExecutor) tasks.
     Executor,
-    /// A custom executor runs it, and has its resources for that long. It has no command, files or
-    /// health check of its own.
+    /// A custom executor runs it. Its resources are added to the executor's limits until it ends.
+    /// It has no command, files or health check of its own.
     InExecutor {
         /// The executor's task. It is alive, on the same agent and of the same framework.
         executor: TaskId,

@@ -17,7 +17,8 @@ pub enum Outcome {
     Lost,
     /// It never started, through no fault of its own, so running it again is safe.
     Dropped,
-    /// The master took its resources back, whatever its exit code was. It did nothing wrong.
+    /// The master stopped it to give its resources to someone else, or to drain its agent. This is
+    /// not the task's fault, whatever its exit code was.
     Revoked,
 }
 

@@ -1,4 +1,4 @@
-//! The text of an id, kept in place when it is short.
+//! The text of an id, stored inline when it is short.
 //!
 //! Ids are copied, compared and hashed many times for each task. Behind a pointer, each of those
 //! is a cache miss on a large cluster, and a copy is an atomic operation as well.
@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-/// The longest text that is kept in place, for a size of 24 bytes and for one of 40.
+/// The longest text that is stored inline. With these, a `Text` takes 24 or 40 bytes.
 pub(crate) const SHORT: usize = 22;
 pub(crate) const LONG: usize = 38;
 

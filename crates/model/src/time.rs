@@ -1,4 +1,4 @@
-//! Moments, as plain numbers that the caller supplies.
+//! Timestamps. They are plain numbers that the caller supplies, so pure code needs no clock.
 
 use std::ops::Add;
 use std::time::{Duration, SystemTime};

@@ -19,7 +19,8 @@ use crate::v1;
 use crate::v1::agent_order::Order as WireOrder;
 use crate::v1::agent_report::Report as WireReport;
 
-/// A full agent also holds the ended tasks whose acknowledgements it missed.
+/// More than `TASKS_PER_AGENT`, because an agent also reports ended tasks whose acknowledgements it
+/// missed.
 const HELD_TASKS: usize = 2 * limits::TASKS_PER_AGENT;
 
 impl From<Isolation> for v1::Isolation {
@@ -185,7 +186,8 @@ impl TryFrom<v1::Condition> for Condition {
 impl From<HeldTask> for v1::HeldTask {
     fn from(HeldTask { id, resources, started, ended, receipt }: HeldTask) -> Self {
         let receipt = receipt.map(|it| v1::Assignment::from(*it).encode_to_vec());
-        let (resources, receipt) = (Some(resources.into()), receipt.unwrap_or_default());
+        let resources = Some(resources.into());
+        let receipt = receipt.unwrap_or_default();
         Self { id: id.to_string(), resources, started, ended, receipt }
     }
 }
@@ -195,7 +197,8 @@ impl TryFrom<v1::HeldTask> for HeldTask {
 
     fn try_from(message: v1::HeldTask) -> Result<Self, Invalid> {
         let v1::HeldTask { id, resources, started, ended, receipt } = message;
-        // One that cannot be read, perhaps from a later release, must not cost the agent its others.
+        // A receipt that cannot be read, perhaps from a later release, is ignored so that the
+        // registration still succeeds.
         let receipt = Some(receipt).filter(|it| !it.is_empty());
         let receipt = receipt.and_then(|it| v1::Assignment::decode(&*it).ok()?.try_into().ok());
         Ok(Self {
@@ -314,10 +317,12 @@ impl TryFrom<v1::Origin> for Origin {
     type Error = Invalid;
 
     fn try_from(message: v1::Origin) -> Result<Self, Invalid> {
-        let limit = message.failover_timeout_millis;
         Ok(Self {
             framework: message.framework_id.parse()?,
-            failover_timeout: fields::timeout("the failover timeout", limit)?,
+            failover_timeout: fields::timeout(
+                "the failover timeout",
+                message.failover_timeout_millis,
+            )?,
             role: message.role.parse()?,
             offer: message.offer_id.parse()?,
             demand: optional(&message.demand_key)?,

@@ -21,8 +21,8 @@ impl Backoff {
         Self { first: FIRST, growth: 2.0, ceiling: FIRST }
     }
 
-    /// Grows by a quarter from 100 ms, so that the end of an election is noticed in a fraction of
-    /// the time that it took.
+    /// Grows by a quarter from 100 ms. The slow growth lets a client find a newly elected leader
+    /// soon after the election ends.
     pub fn gentle() -> Self {
         Self { first: FIRST_GENTLE, growth: 1.25, ceiling: FIRST_GENTLE }
     }

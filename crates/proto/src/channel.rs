@@ -25,7 +25,8 @@ use crate::{Credentials, Pipes, Token, certificate_fault, masters};
 /// A connection whose calls carry the token, if there is one.
 pub type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
 
-/// Adds the token to a call. Only this module makes one, and with a token only for TLS.
+/// Adds the token to each call. Only this module creates one, and it has a token only if the
+/// connection uses TLS.
 #[derive(Clone, Debug)]
 pub struct Bearer(Option<AsciiMetadataValue>);
 
@@ -59,7 +60,7 @@ impl fmt::Display for Untrusted {
 
 impl Error for Untrusted {}
 
-/// The way to one master.
+/// The address, transport and token with which to connect to one master.
 pub struct Route {
     endpoint: Endpoint,
     transport: Transport,
@@ -111,7 +112,8 @@ impl Route {
         })
     }
 
-    /// Pings after this much silence, and hangs up after as much again.
+    /// Sends a ping after this much silence, and closes the connection if no answer comes within
+    /// the same time.
     pub(crate) fn pinging(self, silence: Duration) -> Self {
         Self {
             endpoint: self.endpoint.http2_keep_alive_interval(silence).keep_alive_timeout(silence),

@@ -1,4 +1,4 @@
-//! What a client shows to masters, and what it knows them by.
+//! A client's credentials: the token that it sends, and the CA with which it verifies masters.
 
 use std::fs::File;
 use std::io::Read;
@@ -22,7 +22,7 @@ pub const TOKEN_FILE_VARIABLE: &str = "ALLOT_TOKEN_FILE";
 /// The variable that names more users whose master is trusted without a token.
 pub const MASTER_USER_VARIABLE: &str = "ALLOT_MASTER_USER";
 
-/// Above a system's whole bundle of CAs.
+/// The largest token or CA file. It is enough for a system's whole bundle of CAs.
 const FILE_BYTES: u64 = 1 << 20;
 
 /// A token, and the CA if it is not the one that the token pins. With either, every connection uses
@@ -37,7 +37,8 @@ pub struct Credentials {
     pub(crate) pipes: Option<Arc<dyn Pipes>>,
 }
 
-/// Opens connections to a master in this process, which knows whose they are.
+/// Opens in-memory connections to a master in the same process. They need no token, since the
+/// master knows who opened them.
 #[doc(hidden)]
 pub trait Pipes: std::fmt::Debug + Send + Sync {
     fn open(&self) -> tokio::io::DuplexStream;
@@ -81,12 +82,12 @@ impl Credentials {
         Ok(ca_file.into_iter().fold(credentials, Self::with_ca_file))
     }
 
-    /// Shows this token.
+    /// Sends this token.
     pub fn with_token(self, token: Token) -> Self {
         Self { token: Some(Source::Given(token)), ..self }
     }
 
-    /// Shows the token in this file, which other users must not be able to read.
+    /// Sends the token in this file, which other users must not be able to read.
     pub fn with_token_file(self, path: impl Into<PathBuf>) -> Self {
         Self { token: Some(Source::File(path.into())), ..self }
     }
@@ -125,7 +126,7 @@ impl Credentials {
         Some(path)
     }
 
-    /// Whether there is a token to show.
+    /// Whether there is a token to send.
     pub fn has_token(&self) -> bool {
         self.token.is_some()
     }
@@ -143,7 +144,7 @@ impl Credentials {
         loaded.read().map(|_| loaded)
     }
 
-    /// Gives a new token of the same cluster the pin of the CA that these trust.
+    /// Adds the pin of the trusted CA to a new token for the same cluster.
     #[doc(hidden)]
     pub fn pin(&self, token: Token) -> Result<Token, Invalid> {
         let own = self.token()?.and_then(|it| it.pin());
@@ -172,7 +173,8 @@ impl Credentials {
         self.authorities.as_ref().map(read).transpose()
     }
 
-    /// There is never a token without a way to verify whom it is shown to.
+    /// Fails if there is a token and no CA or pin, because a token must never go to an unverified
+    /// server.
     pub(crate) fn read(&self) -> Result<(Option<Token>, Option<Trust>), Invalid> {
         let token = self.token()?;
         let trust = match (self.authorities()?, &token) {
@@ -199,7 +201,7 @@ pub fn check_private(path: &Path) -> Result<(), Invalid> {
     if found.is_file() && found.mode() & 0o006 != 0 {
         let path = path.display();
         return Err(Invalid::new(format!(
-            "{path} holds a secret, and is open to other users; run `chmod 600 {path}`"
+            "{path} holds a secret, and other users can read or write it; run `chmod 600 {path}`"
         )));
     }
     Ok(())
@@ -227,7 +229,9 @@ fn unreadable(path: &Path, why: impl std::fmt::Display) -> Invalid {
         .split_once('.')
         .is_some_and(|(word, rest)| word == "allot" && rest.len() > 24)
     {
-        return Invalid::new("a token stands where a file's name belongs; give it as ALLOT_TOKEN");
+        return Invalid::new(
+            "a token was given where a file name is expected; put it in ALLOT_TOKEN",
+        );
     }
     Invalid::new(format!("cannot read {}: {why}", path.display()))
 }

@@ -1,4 +1,4 @@
-//! Connecting to the leader. Agents and the SDK dial nowhere else.
+//! Finds the leading master and connects to it. Agents and the SDK both connect through this.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -15,15 +15,17 @@ use crate::v1::FindLeaderRequest;
 use crate::v1::masters_client::MastersClient;
 use crate::{Channel, Credentials, LEADER_KEY, MASTERS_KEY, Masters, Route};
 
-/// For a connection and its first answer. A lone master gets longer, as there is no other to try.
+/// The time allowed to connect and get the first answer. A single master gets longer, since there
+/// is no other to try.
 const MEMBER_TIMEOUT: Duration = Duration::from_secs(3);
 const SINGLE_MASTER_TIMEOUT: Duration = Duration::from_secs(10);
-/// A master that has not answered by then does not keep the next from being asked.
+/// If a master has not answered in this time, the next one is asked in parallel.
 const STAGGER: Duration = Duration::from_millis(250);
-/// A member that has been silent this long is pinged, and after as long again it is left.
+/// A member is pinged after this much silence. If it stays silent as long again, the connection is
+/// closed.
 const MEMBER_SILENCE: Duration = Duration::from_secs(2);
-/// Members may all be replaced while one connection lasts, so they are asked for every one to two
-/// times this.
+/// The list of members is refreshed at a random interval between this and twice this, because all
+/// of them may be replaced while one connection lasts.
 const REFRESH: Duration = Duration::from_secs(10);
 
 /// Finds the leader among the masters that it was given and those that it learns of.
@@ -41,7 +43,7 @@ pub struct Leader {
     address: String,
     channel: Channel,
     members: Vec<String>,
-    /// Ends with the last clone.
+    /// The task that refreshes the list of members. It stops when the last clone is dropped.
     refresher: Option<Arc<JoinSet<()>>>,
 }
 
@@ -50,33 +52,34 @@ pub struct Leader {
 pub enum DialError {
     /// No master answered.
     Unreachable {
-        /// What went wrong with the last.
+        /// The error from the last master that was tried.
         cause: String,
     },
     /// Some master answered, so an election may be under way.
     NoLeader {
         /// What they said.
         cause: String,
-        /// To one that answered, and a member if any did.
+        /// A connection to a master that answered. It is a member of the group if any member
+        /// answered.
         responder: Channel,
     },
     /// Nothing that answered could be verified, or the credentials cannot be read.
     Untrusted {
-        /// A whole message.
+        /// A complete error message.
         cause: String,
     },
     /// A master refused the token, or the lack of one, and none took it.
     Refused(Refusal),
 }
 
-/// Why one master gave no answer, from the least telling to the most.
+/// Why one master gave no answer, from the least informative to the most.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
     Unreachable,
     Untrusted,
     Unauthenticated,
     Denied,
-    /// It knows the token, whatever the others say.
+    /// This master accepted the token, so it outranks another's refusal.
     Busy,
 }
 
@@ -106,12 +109,12 @@ impl Dialer {
         &self.given
     }
 
-    /// What it shows to masters.
+    /// The credentials that it sends to masters.
     pub fn credentials(&self) -> Credentials {
         self.credentials.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Shows these on the connections that it makes from now on.
+    /// Uses these for the connections that it makes from now on.
     pub fn set_credentials(&self, credentials: Credentials) {
         *self.credentials.lock().unwrap_or_else(PoisonError::into_inner) = credentials;
     }
@@ -121,7 +124,7 @@ impl Dialer {
         self.known_masters().is_group()
     }
 
-    /// The group's members, by the word of the leader last [adopted](Self::adopt).
+    /// The group's members, as reported by the leader that was last [adopted](Self::adopt).
     pub fn members(&self) -> watch::Receiver<Vec<String>> {
         self.members.subscribe()
     }
@@ -133,15 +136,19 @@ impl Dialer {
 
     /// As [`dial`](Self::dial), with other credentials for this once.
     pub async fn dial_with(&self, credentials: &Credentials) -> Result<Leader, DialError> {
-        let (mut asked, mut answers) = (Vec::new(), JoinSet::new());
-        let (mut failures, mut responder, mut named) = (Vec::new(), None, None);
+        let mut asked = Vec::new();
+        let mut answers = JoinSet::new();
+        let mut failures = Vec::new();
+        let mut responder = None;
+        let mut named = None;
         let most = self.given.addresses().len() + 2 * MAX_LEARNED;
         loop {
             let next = self.known_masters().order().into_iter().find(|it| !asked.contains(it));
             let next = next.filter(|_| asked.len() < most);
             if let Some(address) = next.clone() {
                 asked.push(address.clone());
-                let (is_group, credentials) = (self.is_group(), credentials.clone());
+                let is_group = self.is_group();
+                let credentials = credentials.clone();
                 answers
                     .spawn(async move { (greet(&address, &credentials, is_group).await, address) });
             }
@@ -185,20 +192,25 @@ impl Dialer {
             });
         };
         let cause = match failures.iter().find(|(address, _)| Some(address) == named.as_ref()) {
-            Some((address, (_, cause))) => format!("{address} is said to lead, but: {cause}"),
+            Some((address, (_, cause))) => {
+                format!("{address} is reported to be the leader, but: {cause}")
+            }
             None => format!("{} of {} answer", asked.len() - failures.len(), asked.len()),
         };
         Err(DialError::NoLeader { cause, responder })
     }
 
-    /// Takes this leader's word for who the members are, now and for as long as `leader` is kept.
+    /// Takes the list of members from this leader, and keeps refreshing it for as long as `leader`
+    /// is kept.
     pub fn adopt(self: &Arc<Self>, leader: &mut Leader) {
         self.set_members(&leader.address, leader.members.clone());
         if leader.members.is_empty() {
             return;
         }
-        let (dialer, address) = (self.clone(), leader.address.clone());
-        let (channel, mut refresher) = (leader.channel.clone(), JoinSet::new());
+        let dialer = self.clone();
+        let address = leader.address.clone();
+        let channel = leader.channel.clone();
+        let mut refresher = JoinSet::new();
         refresher.spawn(async move {
             loop {
                 sleep(REFRESH.mul_f64(1.0 + fastrand::f64())).await;
@@ -219,7 +231,8 @@ impl Dialer {
         self.members.send_if_modified(|old| std::mem::replace(old, members) != *old);
     }
 
-    /// Has all others asked before this one, which may go on saying that it leads.
+    /// Moves this master to the end of the order in which masters are asked. A former leader may go
+    /// on claiming to lead.
     pub fn pass_over(&self, leader: &Leader) {
         self.known_masters().pass_over(&leader.address);
     }
@@ -236,7 +249,7 @@ impl Leader {
         self.channel.clone()
     }
 
-    /// Asks it again.
+    /// Asks the master again whether it leads.
     pub async fn still_leads(&self) -> bool {
         within(MEMBER_TIMEOUT, ask(self.channel())).await.is_ok_and(|answer| answer.leads)
     }
@@ -248,7 +261,8 @@ async fn greet(address: &str, credentials: &Credentials, is_group: bool) -> Gree
             ask(connect(address, credentials, false).await?).await
         });
         let answer = answer.await?;
-        // Pings are set when a connection is made, so a member's leader is dialled again.
+        // Keep-alive pings can be set only when connecting. So if the master turns out to lead a
+        // group, it is dialled again with the pings for a group.
         if !answer.leads || answer.members.is_empty() {
             return Ok(answer);
         }
@@ -278,7 +292,8 @@ async fn ask(channel: Channel) -> Greeting {
     let (leads, metadata) = match &answer {
         Ok(response) => (true, response.metadata()),
         Err(status) if is_redirection(status) => (false, status.metadata()),
-        // A server with only the service that the caller is after. That call will tell.
+        // The server lacks the Masters service. Assume that it leads; the caller's own call will
+        // show.
         Err(status) if status.code() == Code::Unimplemented => (true, status.metadata()),
         Err(status) => {
             let fault = match status.code() {
@@ -304,7 +319,8 @@ async fn within(limit: Duration, answer: impl Future<Output = Greeting>) -> Gree
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source());
     match chain.last().unwrap_or(error).to_string() {
-        // rustls's words for any master that dies, with a link to its manual. h2 keeps only the text.
+        // rustls reports any master that dies with this text and a link to its manual. h2 keeps
+        // only the text, so there is no error type to match on.
         cause if cause.contains("close_notify") => "it closed the connection".into(),
         cause => cause,
     }

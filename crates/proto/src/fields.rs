@@ -69,7 +69,8 @@ pub(crate) fn heartbeat_interval(millis: u64) -> Result<Duration, Invalid> {
     timeout("the heartbeat interval", millis)
 }
 
-/// Cuts a message for people to its limit. Refusing it would lose the news that it comes with.
+/// Truncates a human-readable message to its limit. Refusing it would lose the status or event that
+/// carries it.
 pub(crate) fn message(mut text: String) -> String {
     text.truncate(text.floor_char_boundary(limits::MESSAGE_BYTES));
     text.shrink_to_fit();

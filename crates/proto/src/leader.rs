@@ -1,5 +1,5 @@
-//! The metadata by which masters lead their callers to the leader, and the choice of whom to ask
-//! next. `masters.proto` has the rule.
+//! The gRPC metadata with which masters redirect callers to the leader, and the order in which a
+//! client tries masters. `masters.proto` documents the protocol.
 
 use tonic::Status;
 use tonic::metadata::{MetadataMap, MetadataValue};
@@ -53,11 +53,11 @@ fn well_formed<'a>(items: impl Iterator<Item = &'a str>) -> Vec<String> {
 pub(crate) struct KnownMasters {
     /// Never forgotten.
     given: Vec<String>,
-    /// The latest news first.
+    /// Addresses that masters have reported, most recent first.
     learned: Vec<String>,
     /// The last that led, or was said to.
     leader: Option<String>,
-    /// Those that lead and were of no use, the longest ago first.
+    /// Masters that claimed to lead and then failed the client, oldest first.
     passed_over: Vec<String>,
 }
 
@@ -79,16 +79,18 @@ impl KnownMasters {
         self.given.len() > 1 || !self.learned.is_empty()
     }
 
-    /// Any master's word only adds, since it may be out of date, or about another cluster.
+    /// Adds what any master reports. It removes nothing, since the report may be out of date or
+    /// about another cluster.
     pub fn learn(&mut self, members: &[String], leader: Option<&String>) {
         self.learned = distinct(leader.into_iter().chain(members).chain(&self.learned));
         self.learned.truncate(MAX_LEARNED);
         self.leader = leader.cloned().or(self.leader.take());
     }
 
-    /// The word of the client's own leader replaces all that was learned.
+    /// Replaces all that was learned with what the client's own leader reports.
     pub fn set_members(&mut self, leader: &str, members: &[String]) {
-        (self.leader, self.learned) = (Some(leader.into()), members.into());
+        self.leader = Some(leader.into());
+        self.learned = members.into();
         self.passed_over.clear();
     }
 

@@ -1,8 +1,9 @@
-//! Allot's gRPC API and stored records, with their conversions to and from the model.
+//! Allot's gRPC API and stored records, with their conversions to and from the model. The crate
+//! also has the connection code that masters, agents and the SDK share: dialling, TLS and tokens.
 //!
 //! A model value becomes a message through `From`. A message becomes a model value through
-//! `TryFrom`, which is where outside input is checked. Whether a well-formed task or demand makes
-//! sense is not judged here, so that the master can answer for each one alone.
+//! `TryFrom`, which checks that it is well formed. Tasks and demands are validated later, by the
+//! master, so that one bad task is refused alone and does not end the whole stream.
 
 mod access;
 mod agent;

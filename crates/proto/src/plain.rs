@@ -20,9 +20,11 @@ use crate::{LocalUsers, MASTER_USER_VARIABLE, OpenSocket, PeerSocket, UserIds, i
 
 /// The user as whom `deploy/allot-master.service` runs a master. Only root can create it.
 const SERVICE_USER: &str = "allot";
-/// For a master on this machine to accept the connection, as after a pause.
+/// How long a master on this machine may take to accept the connection, for example after it was
+/// paused.
 pub(crate) const ACCEPT_TIMEOUT: Duration = Duration::from_secs(20);
-/// For the other end to appear at all. Address translation can hide it for good.
+/// How long the master's socket may take to appear in the kernel's table. With address translation
+/// it never does.
 const ABSENCE_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -33,7 +35,7 @@ type Failure = Box<dyn Error + Send + Sync>;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct MasterUsers {
     named: LocalUsers,
-    /// Whose the last trusted master was. Clones share it.
+    /// The uid of the last master that was trusted. Clones share it.
     last_seen: Arc<Mutex<Option<u32>>>,
 }
 
@@ -104,8 +106,9 @@ impl Plain {
     }
 }
 
-/// The master's socket, or `None` if that is on another machine. It has no owner until it has been
-/// accepted, and the listener's owner would not do: the port may change hands meanwhile.
+/// Waits for the master to accept the connection, and returns its socket, or `None` if it is on
+/// another machine. The socket has no owner until it is accepted. Checking the listener's owner is
+/// not enough, since another user may take over the port meanwhile.
 async fn once_accepted(stream: &TcpStream) -> Result<Option<OpenSocket>, Failure> {
     let began = Instant::now();
     let mut pause = FIRST_PAUSE;

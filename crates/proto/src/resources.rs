@@ -48,8 +48,8 @@ impl TryFrom<v1::Resources> for Resources {
     }
 }
 
-/// Reads what the master carved out of an agent. Its ports may be in any number of pieces, so the
-/// limit on ranges, which binds what clients write, does not apply.
+/// Reads resources that the master allocated on an agent. Their ports may be in any number of
+/// ranges, so the limit on ranges that applies to clients is not checked.
 pub(crate) fn granted(message: Option<v1::Resources>) -> Result<Resources, Invalid> {
     let message = message.unwrap_or_default();
     // Counted before they are read, because each insertion costs as much as those before it.
@@ -89,7 +89,7 @@ pub(crate) fn read_overhead(message: Option<v1::Resources>) -> Result<Quantities
     counted("executor overhead", message.unwrap_or_default())
 }
 
-/// None is left out, so that it costs nothing on the wire or on disk.
+/// An empty amount is omitted, so that it takes no space on the wire or on disk.
 pub(crate) fn write_overhead(overhead: Quantities) -> Option<v1::Resources> {
     (!overhead.is_empty()).then(|| overhead.into())
 }
@@ -105,16 +105,14 @@ impl From<OverheadPolicy> for v1::OverheadPolicy {
     }
 }
 
-/// One from a newer release is refused, because a guess would put the books wrong.
+/// A policy from a newer release is refused, because a guess would make the accounting wrong.
 pub(crate) fn read_policy(number: i32) -> Result<OverheadPolicy, Invalid> {
     use v1::OverheadPolicy as Wire;
     match Wire::try_from(number) {
         Ok(Wire::Unspecified | Wire::Uncharged) => Ok(OverheadPolicy::Uncharged),
         Ok(Wire::Charged) => Ok(OverheadPolicy::Charged),
         Ok(Wire::Minimum) => Ok(OverheadPolicy::Minimum),
-        Err(_) => {
-            Err(Invalid::new(format!("{number} is no overhead policy that this release knows")))
-        }
+        Err(_) => Err(Invalid::new(format!("overhead policy {number} is unknown to this release"))),
     }
 }
 

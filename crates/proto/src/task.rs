@@ -188,7 +188,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
     match STATES.iter().find(|row| i32::from(row.1) == number) {
         Some(row) => Ok(row.0),
         None if number >= v1::TaskState::Finished.into() => Ok(TaskState::Ended(Outcome::Failed)),
-        None => Err(Invalid::new(format!("{number} is no task state that this release knows"))),
+        None => Err(Invalid::new(format!("task state {number} is unknown to this release"))),
     }
 }
 
@@ -258,7 +258,8 @@ impl TryFrom<v1::TaskStatus> for TaskStatus {
     type Error = Invalid;
 
     fn try_from(message: v1::TaskStatus) -> Result<Self, Invalid> {
-        let (task, state) = (message.task_id.parse()?, read_state(message.state)?);
+        let task = message.task_id.parse()?;
+        let state = read_state(message.state)?;
         let time = Time::from_micros(message.time_unix_micros);
         let mut status =
             Self::new(task, message.sequence, state, time).with_message(message.message);

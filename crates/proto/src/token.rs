@@ -14,7 +14,8 @@ const SECRET_BYTES: usize = 24;
 /// A SHA-256 hash.
 pub type Hash = [u8; 32];
 
-/// What its holder shows to a master. Only [`reveal`](Self::reveal) gives the secret away.
+/// The secret with which a caller authenticates to a master. Only [`reveal`](Self::reveal) returns
+/// the secret.
 #[derive(Clone)]
 pub struct Token {
     id: [u8; ID_BYTES],
@@ -22,12 +23,13 @@ pub struct Token {
     pin: Option<Hash>,
 }
 
-/// A secret is random, so no slower hash would make it harder to guess.
+/// SHA-256. Secrets are long and random, so they need no slow password hash.
 pub fn hash_of(secret: &[u8]) -> Hash {
     digest(&SHA256, secret).as_ref().try_into().expect("SHA-256 has 32 bytes")
 }
 
-/// What proves an agent's id to be its own.
+/// A new secret key for an agent. The agent's id is derived from it, so only that agent can claim
+/// the id.
 pub fn new_agent_key() -> Vec<u8> {
     let mut key = vec![0; 32];
     SystemRandom::new().fill(&mut key).expect("the kernel has random numbers");
@@ -43,7 +45,8 @@ impl Token {
     /// A new token, which pins no CA.
     #[doc(hidden)]
     pub fn generate() -> Self {
-        let (mut id, mut secret) = ([0; ID_BYTES], [0; SECRET_BYTES]);
+        let mut id = [0; ID_BYTES];
+        let mut secret = [0; SECRET_BYTES];
         for bytes in [&mut id[..], &mut secret] {
             SystemRandom::new().fill(bytes).expect("the kernel has random numbers");
         }
@@ -76,7 +79,7 @@ impl Token {
         hex::encode(self.id)
     }
 
-    /// All that a master keeps of the secret.
+    /// The hash of the secret, which is all that a master stores of it.
     #[doc(hidden)]
     pub fn hash(&self) -> Hash {
         hash_of(&self.secret)

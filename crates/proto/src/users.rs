@@ -85,7 +85,8 @@ impl UserIds {
         self.ids.contains(&uid)
     }
 
-    /// Why `server`, as in "this master", does not serve the user of `socket`, if it does not.
+    /// If the user of `socket` is not allowed, the message that tells them. `server` is its
+    /// subject, such as "this master".
     pub fn denial(&self, server: &str, socket: Option<OpenSocket>) -> Option<String> {
         let (who, entry) = match socket {
             _ if self.is_everyone => return None,

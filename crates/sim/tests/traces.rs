@@ -194,7 +194,7 @@ fn a_bad_row_is_named_by_line_and_column() {
         ("0,1e30,a,1,1", "column 2 (duration): found \"1e30\": expected at most 315360000 seconds"),
         ("NaN,1,a,1,1", "column 1 (submit): found \"NaN\": expected a number of seconds"),
         ("1700000000000,1,a,1,1", "column 1 (submit): found \"1700000000000\": expected at most"),
-        ("0,1,a b,1,1", "column 3 (tenant): invalid tenant name \"a b\": it holds ' '"),
+        ("0,1,a b,1,1", "column 3 (tenant): invalid tenant name \"a b\": it contains ' '"),
         ("0,1,a,,1", "column 4 (cpus): found nothing: expected a value"),
         ("0,1,a,1,2 parsecs", "column 5 (mem): found \"2 parsecs\": unknown unit"),
         ("0,1,a,1,1,2.5", "column 6 (count): found \"2.5\": expected a whole number"),

@@ -22,7 +22,7 @@ Examples:
   allot-agent --data-dir /var/lib/allot-agent --master m1,m2,m3 --token-file agent.token
   allot-agent --config /etc/allot/agent.toml";
 
-/// An agent of an Allot cluster: it lends this machine's resources, and runs tasks on them
+/// An agent of an Allot cluster: it offers this machine's resources, and runs tasks on them
 #[derive(Debug, clap::Parser)]
 #[command(name = "allot-agent", version, after_help = format!("{LAYERS_HELP}\n\n{EXAMPLES}"))]
 struct Flags {
@@ -38,18 +38,18 @@ struct Flags {
     /// The CAs to verify masters against, in PEM [default: the one that the token pins]
     #[arg(long, value_name = "FILE", value_parser = values::directory)]
     ca_file: Option<PathBuf>,
-    /// Without a token, also obey a master on this machine that one of these users runs [default:
+    /// Without a token, also trust a master on this machine that one of these users runs [default:
     /// only the agent's own user, root and allot]
     #[arg(long, value_name = "USER,...")]
     master_user: Option<LocalUsers>,
     /// The name under which this agent is listed [default: the machine's]
     #[arg(long, value_name = "NAME")]
     hostname: Option<Hostname>,
-    /// What to lend, as in 'cpus:4;mem:8GiB;ports:[31000-32000]'; the rest is detected. An entry
-    /// such as 'cpus(ROLE):2' is reserved for that role
+    /// The resources to offer, as in 'cpus:4;mem:8GiB;ports:[31000-32000]'; the rest are detected.
+    /// An entry such as 'cpus(ROLE):2' is reserved for that role
     #[arg(long, value_name = "NAME:AMOUNT;...")]
     resources: Option<ResourceOverrides>,
-    /// What describes this machine, as in 'rack:r1;zone:west'
+    /// Attributes for constraints to test, as in 'rack:r1;zone:west'
     #[arg(long, value_name = "NAME:VALUE;...")]
     attributes: Option<Attributes>,
     /// Memory to leave for the system when mem is detected [default: 5%, at least 256MiB]
@@ -84,19 +84,19 @@ struct Flags {
     /// required or off
     #[arg(long, value_name = "MODE", default_value = "auto")]
     containment: ContainmentMode,
-    /// Where tasks are not contained, let one Unix user run those of several principals, which can
-    /// then read and kill each other
+    /// Without containment, let one Unix user run the tasks of several principals, which can then
+    /// read and kill each other
     #[arg(long, value_name = "BOOL", value_parser = units::parse_bool, action = clap::ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true", default_value_t = false)]
     mix_principals: bool,
     /// Files and directories that contained tasks do not see
     #[arg(long, value_name = "PATH,...", value_parser = values::paths)]
     hide: Option<values::Paths>,
-    /// What every contained task has of /dev, beyond null, zero, random and terminals
-    /// [default: /dev/fuse,/dev/hugepages,/dev/infiniband]
+    /// The devices in /dev that every contained task can use, besides null, zero, random and
+    /// terminals [default: /dev/fuse,/dev/hugepages,/dev/infiniband]
     #[arg(long, value_name = "PATH,...", value_parser = values::paths)]
     shared_devices: Option<values::Paths>,
-    /// The nodes of devices that are not found by their names, as in
+    /// The device files of devices that are not detected by name, as in
     /// 'gpus:0=/dev/dri/renderD128,/dev/kfd;fpga:a=/dev/xdma0_user'
     #[arg(long, value_name = "KIND:NAME=PATH,...;...", value_parser = values::device_nodes)]
     device_nodes: Option<BTreeMap<String, String>>,
@@ -134,7 +134,7 @@ struct Flags {
 impl Daemon for Flags {
     type Config = Config;
 
-    /// What takes time runs elsewhere, and the machine's cores are for its tasks.
+    /// One is enough, since slow work runs on other threads and processes. The cores are for tasks.
     const THREADS: Option<usize> = Some(1);
 
     fn common(&self) -> &CommonFlags {
@@ -164,14 +164,15 @@ impl Daemon for Flags {
         )?);
         config.isolation = self.isolation;
         config.cgroup_root = self.cgroup_root.clone();
-        (config.containment, config.mix_principals) = (self.containment, self.mix_principals);
+        config.containment = self.containment;
+        config.mix_principals = self.mix_principals;
         config.hide = self.hide.clone().unwrap_or_default();
         config.shared_devices = self.shared_devices.clone().unwrap_or(config.shared_devices);
         config.device_nodes = self.device_nodes.clone().unwrap_or_default();
         config.max_processes = self.max_processes;
         config.health_command = self.health_command.clone();
-        (config.health_interval, config.health_timeout) =
-            (self.health_interval.0, self.health_timeout.0);
+        config.health_interval = self.health_interval.0;
+        config.health_timeout = self.health_timeout.0;
         config.max_output = self.max_output.unwrap_or(config.max_output);
         config.keep_sandboxes = self.keep_sandboxes.map_or(config.keep_sandboxes, |span| span.0);
         config.disk_reserve = self.disk_reserve.unwrap_or(config.disk_reserve);
@@ -188,7 +189,8 @@ impl Daemon for Flags {
         super::raise_open_files()?;
         super::data_dir::claim(&config.data_dir)?;
         let mut agent = Agent::start(config).await?;
-        // Not once it has registered: a master that is down must not fail this unit.
+        // Ready is sent before the agent has registered, so that a master that is down does not
+        // fail this systemd unit.
         notify(NotifyState::Ready);
         let outcome = signals.or_failure(agent.failed()).await;
         notify(NotifyState::Stopping);

@@ -1,4 +1,4 @@
-//! Keeps a daemon out of a data directory that a stranger has made first, as anyone can in `/tmp`.
+//! Refuses a data directory that another user created first, as anyone can in `/tmp`.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 /// Sticky, and writable by everyone.
 const SHARED: u32 = 0o1002;
 
-/// Makes `dir` if it lies in a shared directory, and fails if it is another user's.
+/// If the parent of `dir` is world-writable, creates `dir`, and fails if another user owns it.
 pub fn claim(dir: &Path) -> anyhow::Result<()> {
     // With no slash at its end, so that a link is not followed.
     let dir = std::path::absolute(dir)?.components().collect::<std::path::PathBuf>();

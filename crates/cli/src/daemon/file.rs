@@ -45,8 +45,8 @@ fn remedy(unknown: &str, value: &DeValue, flags: &[&Arg]) -> String {
     }
 }
 
-/// A flag shows by the name of its value, such as `USER,...` or `NAME:VALUE;...`, that it takes
-/// a list or a table.
+/// Converts a TOML value to the flag's text. A flag takes a list or a table if its `value_name`
+/// ends like `USER,...` or `NAME:VALUE;...`.
 fn flag_text(flag: &Arg, value: &DeValue) -> anyhow::Result<String> {
     let shape = flag.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
     match value {

@@ -1,7 +1,8 @@
-//! Flag over variable over file.
+//! Merges a daemon's flags, environment variables and configuration file. A flag wins over a
+//! variable, and a variable over the file.
 //!
-//! A daemon defines each setting once, as a flag. The variable and the key take their names from
-//! it and become its default, so all three go through the same parser.
+//! A daemon defines each setting once, as a flag. The variable and the file's key are named after
+//! the flag. Their value becomes the flag's default, so all three go through the same parser.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -23,10 +24,7 @@ pub fn read<Flags: Parser>(
 ) -> anyhow::Result<Flags> {
     let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
     let defined = Flags::command().args_override_self(true).mut_args(|flag| {
-        match flag.get_action().takes_values() {
-            true => flag.allow_negative_numbers(true),
-            false => flag,
-        }
+        if flag.get_action().takes_values() { flag.allow_negative_numbers(true) } else { flag }
     });
     let given = defined.clone().try_get_matches_from(arguments).map_err(usage_error)?;
     let is_setting = |flag: &&Arg| !NOT_SETTINGS.contains(&flag.get_id().as_str());
@@ -47,7 +45,8 @@ pub fn read<Flags: Parser>(
         }
     }
 
-    // The file is checked whole, so that a mistake does not lie in wait behind a flag.
+    // Every value in the file is checked, even one that a flag overrides. Otherwise a mistake would
+    // surface only when the flag is removed.
     let mut layered = defined.clone();
     for file::Entry { flag, text, origin } in entries {
         check(flag, &text).context(origin)?;

@@ -47,23 +47,24 @@ struct Flags {
     /// they can run commands on every agent
     #[arg(long, value_name = "USER,...")]
     allow_users: Option<LocalUsers>,
-    /// Messages a second from one principal; a call counts as ten, and each KiB as one more
+    /// The most messages a second from one principal; a call counts as ten, and each KiB as one
+    /// more
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
     #[arg(default_value_t = Config::new(PathBuf::new()).max_call_rate)]
     max_call_rate: u32,
-    /// Calls and streams that one principal may have open
+    /// The most calls and streams that one principal may have open
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
     #[arg(default_value_t = Config::new(PathBuf::new()).max_streams)]
     max_streams: u32,
-    /// Connections of one principal, unless it is an admin or an agent
+    /// The most connections of one principal, unless it is an admin or an agent
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
     #[arg(default_value_t = Config::new(PathBuf::new()).max_connections)]
     max_connections: u32,
-    /// Frameworks of one principal
+    /// The most frameworks of one principal
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
     #[arg(default_value_t = Settings::default().max_frameworks)]
     max_frameworks: u64,
-    /// Live tasks of one principal
+    /// The most live tasks of one principal
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
     #[arg(default_value_t = Settings::default().max_live_tasks)]
     max_live_tasks: u64,
@@ -79,38 +80,40 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().offer_lease))]
     offer_lease: Span,
-    /// For this long an offer is safe from other frameworks [default: 500ms, or the lease if shorter]
+    /// How long a new offer cannot be rescinded for another framework [default: 500ms, or the lease
+    /// if shorter]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     offer_hold: Option<Span>,
-    /// Demand that has waited this long, and is passed over, has an agent's resources gathered for it
+    /// After demand has waited this long while others overtake it, resources on one agent are kept
+    /// free for it as tasks end
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().earmark_after))]
     earmark_after: Span,
-    /// Whether work is revoked for waiting demand: on, dry-run or off
+    /// Whether running tasks are revoked (preempted) for waiting demand: on, dry-run or off
     #[arg(long, value_name = "MODE")]
     #[arg(default_value_t = Settings::default().revocation)]
     revocation: allot_model::RevocationMode,
-    /// Work is revoked for declared demand that has waited this long
+    /// How long declared demand waits before tasks are revoked for it
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().revoke_after))]
     revoke_after: Span,
-    /// A framework is told this long before the signal; at most half of revoke-after
+    /// How long before SIGTERM a framework is told of a revocation; at most half of --revoke-after
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().revoke_notice))]
     revoke_notice: Span,
-    /// The most tasks revoked in a second for one tenant, drains aside
+    /// The most tasks revoked in a second for one tenant; drains do not count
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u32>)]
     #[arg(default_value_t = Settings::default().revoke_rate)]
     revoke_rate: u32,
-    /// A revoked task gets no more of its grace period than this, drains aside
+    /// The longest grace period that a revoked task gets, except in a drain
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().max_revoke_grace))]
     max_revoke_grace: Span,
-    /// Younger work is revoked only for a guarantee
+    /// A task that has run for less than this is revoked only for a guarantee
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().min_runtime), value_parser = values::span_or_zero)]
     min_runtime: Span,
-    /// Work that would lose more running time than this is not revoked for a fair share
+    /// A task that would lose more running time than this is not revoked for a fair share
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().max_lost_work))]
     #[arg(value_parser = values::span_or_zero)]
@@ -169,7 +172,8 @@ impl Daemon for Flags {
         config.peers = self.peers.iter().flat_map(Masters::addresses).cloned().collect();
         config.election_timeout = self.election_timeout.0;
         config.credentials.clone_from(&self.credentials);
-        (config.max_call_rate, config.max_streams) = (self.max_call_rate, self.max_streams);
+        config.max_call_rate = self.max_call_rate;
+        config.max_streams = self.max_streams;
         config.settings.max_frameworks = self.max_frameworks;
         config.settings.max_live_tasks = self.max_live_tasks;
         config.max_connections = self.max_connections;
@@ -196,7 +200,7 @@ impl Daemon for Flags {
         let heartbeat = config.settings.heartbeat_interval();
         ensure!(
             agent_timeout.0 >= 2 * heartbeat,
-            "--agent-timeout ({agent_timeout}) would pass between heartbeats; make it at least {}",
+            "--agent-timeout ({agent_timeout}) is too short for the heartbeat interval; make it at least {}",
             Span(2 * heartbeat)
         );
         config.data_dir = self.common.data_dir()?;
@@ -209,7 +213,8 @@ impl Daemon for Flags {
         super::raise_open_files()?;
         super::data_dir::claim(&config.data_dir)?;
         let mut master = Master::start(config).await?;
-        // Not once there is a leader: a group is founded only when all its members have started.
+        // Ready is sent before there is a leader, because a group forms only once all its members
+        // have started.
         notify(NotifyState::Ready);
         signals.or_failure(master.failed()).await?;
         notify(NotifyState::Stopping);

@@ -54,7 +54,7 @@ impl CommonFlags {
 trait Daemon: clap::Parser {
     type Config;
 
-    /// Those of its runtime, unless it is to have one for each core.
+    /// The number of runtime threads. `None` means one for each core.
     const THREADS: Option<usize> = None;
 
     fn common(&self) -> &CommonFlags;
@@ -66,7 +66,7 @@ trait Daemon: clap::Parser {
     async fn serve(config: Self::Config) -> anyhow::Result<()>;
 }
 
-/// Tells systemd, if it has asked to be told.
+/// Notifies systemd, if `NOTIFY_SOCKET` is set.
 fn notify(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::warn!("cannot write to NOTIFY_SOCKET: {error}");
@@ -96,7 +96,7 @@ fn main<D: Daemon>() -> ExitCode {
     else {
         return ExitCode::SUCCESS;
     };
-    // Starting it again would not help.
+    // These errors exit with the usage code, since a restart would not fix them.
     let is_gone = matches!(error.downcast_ref(), Some(allot_agent::Error::Gone(_)));
     let is_misconfigured =
         matches!(error.downcast_ref(), Some(allot_master::Error::Credentials { .. }));

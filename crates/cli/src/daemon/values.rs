@@ -67,7 +67,7 @@ pub fn variables(text: &str) -> Result<BTreeMap<String, String>, String> {
     text.split(';').filter(|entry| !entry.trim().is_empty()).enumerate().map(read).collect()
 }
 
-/// Named, since clap would take a plain `Vec` for a flag that is given several times.
+/// An alias, because clap takes a plain `Vec` for a flag that may be repeated.
 pub type Paths = Vec<std::path::PathBuf>;
 
 /// `PATH,...`, or `none`.

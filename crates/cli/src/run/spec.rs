@@ -1,4 +1,4 @@
-//! What a run is to do, in the form that a note keeps for `allot attach`.
+//! The description of a run, and its stored form. It is kept in a note for `allot attach`.
 
 use allot_model::{Constraint, TaskSpec};
 use allot_proto::v1;
@@ -12,7 +12,7 @@ pub struct RunSpec {
     pub constraints: Vec<Constraint>,
     pub count: u64,
     pub retries: u32,
-    /// The program's path leads into the sandbox, where nothing puts it.
+    /// The program has a relative path, and none of the task's files provides it.
     pub program_is_missing: bool,
 }
 

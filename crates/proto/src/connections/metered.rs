@@ -1,4 +1,4 @@
-//! A socket from which only so much is read until its peer is known.
+//! Limits how much is read from a socket until its peer is authenticated.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -6,12 +6,13 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// Room for a handshake and the largest head.
+/// Enough for a TLS handshake and the largest request headers.
 const ANONYMOUS_BYTES: usize = 128 * 1024;
 
 type Lifted = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-/// Past the limit it waits, and does not fail: a call with a good token may be just behind its body.
+/// At the limit, reading waits instead of failing: the server may be about to authenticate a call
+/// whose body has already filled the limit.
 pub struct Metered<S> {
     stream: S,
     /// The bytes that are left, and what lifts the limit.

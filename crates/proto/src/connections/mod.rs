@@ -1,8 +1,10 @@
-//! The connections of one port: the master's, or an agent's for the Mesos API or for executors.
+//! Limits the connections to one listening port, so that no caller can use them all up. The master
+//! uses this, and so does an agent for its executors and the Mesos API.
 //!
-//! A connection is anonymous until its server knows who is calling. Anonymous ones are short-lived,
-//! may send little, and give way to newcomers. A held one may be idle for ever, and counts against
-//! its holder. This module knows nothing of HTTP or tokens.
+//! A connection is anonymous until the server has authenticated the caller. An anonymous connection
+//! is short-lived, may send little, and is closed to make space for new ones. After that it is
+//! held: it may stay idle for ever, and counts against its holder's limit. This module knows
+//! nothing of HTTP or tokens.
 
 mod metered;
 mod table;
@@ -24,30 +26,31 @@ const ANONYMOUS_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_GRACE: Duration = Duration::from_secs(2);
 /// It is also asked to end after this many answers, and is closed after twice as many.
 const ANSWERS: u32 = 100;
-/// Anonymous connections that may be past their meter at once, where that is allowed at all.
+/// How many anonymous connections may exceed the read limit at once. See
+/// [`Connection::meter_in_turns`].
 const TURNS: usize = 4;
 /// A quarter of the descriptors, and at most this many, are left for files and outgoing connections.
 const SPARE_DESCRIPTORS: usize = 1024;
 
-/// Some of a port's room is kept for each class.
+/// The kind of caller. Part of a port's capacity is reserved for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Class {
-    /// Those who run the cluster, and other masters.
+    /// Admins, and other masters.
     Admin,
     /// Agents, or on an agent's port its executors.
     Worker,
-    /// Anyone else who is known.
+    /// Any other authenticated caller.
     Tenant,
 }
 
-/// Whom a connection counts against.
+/// The authenticated caller that a connection counts against.
 #[derive(Clone, Debug)]
 pub struct Holder {
-    /// The part of the port's room that it draws on.
+    /// Which part of the port's capacity it uses.
     pub class: Class,
     /// Tells holders apart, and appears in refusals.
     pub name: String,
-    /// The connections that it may have, if the port has room.
+    /// The most connections that it may have.
     pub most: usize,
 }
 
@@ -81,7 +84,7 @@ enum Stage {
     Closed,
 }
 
-/// One connection's room on the port, which is given up when this is dropped.
+/// Permission for one connection to be open. Dropping it frees the capacity.
 pub struct Permit(Connection);
 
 /// A handle on one connection.
@@ -105,7 +108,7 @@ impl Stage {
 }
 
 impl Connections {
-    /// With room for `most`, or for fewer if the process may open too few files.
+    /// Allows `most` connections, or fewer if the process's limit on open files is too low.
     pub fn new(most: usize) -> Self {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
         let descriptors = usize::try_from(limit).unwrap_or(usize::MAX);
@@ -116,7 +119,8 @@ impl Connections {
         Self(Arc::new(Port { open: Mutex::new(open), freed: Notify::new(), turns }))
     }
 
-    /// Makes room for a connection that has just been accepted. That takes at most about a second.
+    /// Admits a connection that has just been accepted. If the port is full, this closes an
+    /// anonymous connection first, which takes at most about a second.
     pub async fn admit(&self, from: IpAddr) -> Permit {
         loop {
             match self.try_admit(from) {
@@ -128,7 +132,8 @@ impl Connections {
 
     /// The error says when to try again.
     fn try_admit(&self, from: IpAddr) -> Result<Permit, Instant> {
-        let (mut open, now) = (self.0.open(), Instant::now());
+        let mut open = self.0.open();
+        let now = Instant::now();
         match open.table.admit(now, from) {
             Ok(id) => {
                 let stage = Stage::anonymous(now);
@@ -210,8 +215,9 @@ impl Connection {
         matches!(self.status.borrow().stage, Stage::Held(_))
     }
 
-    /// Counts it as `holder`'s, and says whether that is new. It stays with its first holder, unless
-    /// it turns out to be a worker's. The error says which limit is in the way.
+    /// Counts the connection against `holder`, and returns whether that changed anything. A
+    /// connection keeps its first holder, unless the new one is a worker and the first was not. The
+    /// error names the limit that was reached.
     pub fn hold(&self, holder: &Holder) -> Result<bool, String> {
         let mut open = self.port.open();
         if let Stage::Held(class) = self.status.borrow().stage
@@ -233,13 +239,15 @@ impl Connection {
             _ = end => {}
             _ = status.wait_for(|it| it.stage == Stage::Closed) => return,
         }
-        let (mut open, now) = (self.port.open(), Instant::now());
+        let mut open = self.port.open();
+        let now = Instant::now();
         if open.table.release(now, self.id) {
             self.status.send_modify(|it| it.stage = Stage::anonymous(now));
         }
     }
 
-    /// Answers that are never read would pile up, so an anonymous connection gets only so many.
+    /// Counts one response. An anonymous connection gets a limited number, because unread responses
+    /// would pile up in memory.
     pub fn count_answer(&self) {
         self.status.send_if_modified(|status| {
             let Stage::Anonymous { until, answers } = &mut status.stage else { return false };

@@ -1,4 +1,5 @@
-//! Who holds each connection of a port, and who gives way when it is full. No clock and no socket.
+//! Counts a port's connections by holder, and decides which to close when the port is full. It
+//! touches no clock or socket.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -10,10 +11,11 @@ use tokio::time::Instant;
 use super::{Class, Holder};
 
 const MAX_ANONYMOUS: usize = 1024;
-/// On a full port an anonymous connection is safe for this long, so that a rush of agents does not
-/// cut its own handshakes short.
+/// On a full port, an anonymous connection is not closed before it is this old. Otherwise many
+/// agents that connect at once would evict each other in the middle of their handshakes.
 const GRACE: Duration = Duration::from_secs(1);
-/// An address that has more than `FEW` gets less, so that a flood holds the queue up for less long.
+/// The same for an address with more than `FEW` anonymous connections, so that a flood from one
+/// address delays others less.
 const SHORT_GRACE: Duration = Duration::from_millis(250);
 const FEW: usize = 16;
 
@@ -42,15 +44,15 @@ enum State {
     Evicted,
 }
 
-/// What must happen before there is room.
+/// What must happen before a full port can admit a connection.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Full {
     Evict(Id),
-    /// Until a place is given up, or until this time.
+    /// Wait until a connection closes, or until this time.
     Wait(Instant),
 }
 
-/// One machine may have a whole /64.
+/// IPv6 addresses are grouped by their /64 prefix, since one machine may have all of it.
 fn source_of(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & (u128::MAX << 64)).into(),
@@ -83,7 +85,7 @@ impl Table {
         Ok(self.next_id)
     }
 
-    /// The oldest anonymous connection of the source that has the most gives way.
+    /// Evicts the oldest anonymous connection of the source address that has the most.
     fn make_room(&mut self, now: Instant, newcomer: IpAddr) -> Full {
         let sources = self.anonymous.values().filter_map(|it| Some((it.len(), *it.first()?)));
         let largest = sources.max_by_key(|&(count, oldest)| (count, Reverse(oldest)));
@@ -105,13 +107,14 @@ impl Table {
         Full::Evict(id)
     }
 
-    /// Counts the connection as `holder`'s. The error says which limit is in the way.
+    /// Counts the connection against `holder`. The error names the limit that was reached.
     pub fn hold(&mut self, id: Id, holder: &Holder) -> Result<(), String> {
         if self.open.get(&id).is_none_or(|it| matches!(it.state, State::Evicted)) {
             return Err("the connection is being closed; connect again".into());
         }
         let key = (holder.class, holder.name.clone());
-        let (name, held) = (&holder.name, self.by_holder.get(&key).copied().unwrap_or(0));
+        let name = &holder.name;
+        let held = self.by_holder.get(&key).copied().unwrap_or(0);
         if held >= holder.most {
             return Err(format!("{name} has its limit of {held} connections"));
         }
@@ -125,8 +128,9 @@ impl Table {
         Ok(())
     }
 
-    /// Some places are always left for newcomers. Of the others, an eighth is kept for admins and
-    /// an eighth for workers. Tenants share half, and each takes no more than it leaves of that.
+    /// Part of the capacity is always left for anonymous connections. Of the rest, an eighth is
+    /// reserved for admins and an eighth for workers. Tenants share half, and a tenant must leave
+    /// as many of those free as it holds.
     fn has_room(&self, class: Class, held: usize) -> bool {
         let room = self.capacity - MAX_ANONYMOUS.min(self.capacity / 8);
         let [admins, workers, tenants] = self.by_class;

@@ -1,5 +1,5 @@
-//! Which user of this machine has the other end of a TCP connection. The kernel is asked, so the
-//! other end has no say.
+//! Finds out which local user has the other end of a TCP connection. It asks the kernel, so the
+//! peer cannot lie.
 
 mod diag;
 mod table;
@@ -17,7 +17,7 @@ const CONNECTED: [u8; 4] = [1, 4, 5, 8];
 
 /// Set once the kernel has shown that it cannot look up a single socket.
 static LACKS_DIAG: AtomicBool = AtomicBool::new(false);
-/// The whole table is long on a busy machine.
+/// Limits concurrent searches of `/proc/net/tcp`, which is long on a busy machine.
 static SEARCHES: Semaphore = Semaphore::const_new(2);
 
 /// The id that stands for every user whom this process's user namespace does not map.
@@ -107,7 +107,8 @@ impl PeerSocket {
         }
     }
 
-    /// A socket that no process has is listed with no inode, and as root's whoever had it.
+    /// The kernel lists a socket that no process has open with inode 0 and uid 0, whoever opened
+    /// it.
     fn listed(state: u8, uid: u32, inode: u64) -> Self {
         if inode != 0 && CONNECTED.contains(&state) {
             Self::Open(OpenSocket { uid, inode })
