@@ -6,8 +6,6 @@ use croner::{Cron, JobType};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 
-use crate::spec::flaw;
-
 const SCHEDULE_BYTES: usize = 200;
 
 #[derive(Clone, Debug)]
@@ -23,7 +21,7 @@ impl Schedule {
         let zone = TimeZone::get(zone).map_err(|_| {
             let names: Vec<_> = jiff::tz::db().available().map(|it| it.to_string()).collect();
             let hint = suggestion(zone, names.iter().map(String::as_str));
-            flaw(
+            Invalid::in_field(
                 "time_zone",
                 format!(
                     "{:?} is not an IANA time zone; {}",
@@ -85,7 +83,7 @@ impl Schedule {
 
 fn refuse(schedule: &str, why: &str) -> Invalid {
     let form = "write minute, hour, day, month and weekday, as in \"30 2 * * mon-fri\", or @daily";
-    flaw("schedule", format!("{:?} {why}; {form}", cut(schedule)))
+    Invalid::in_field("schedule", format!("{:?} {why}; {form}", cut(schedule)))
 }
 
 fn cut(text: &str) -> &str {

@@ -2,7 +2,6 @@
 
 mod differences;
 
-use std::fmt::Display;
 use std::time::Duration;
 
 use allot_sdk::api::cron_spec::Overlap;
@@ -74,16 +73,12 @@ pub fn check(message: &api::JobSpec) -> Result<(), Invalid> {
     Spec::read(api::JobSpec { role, ..message.clone() }).map(drop)
 }
 
-pub fn flaw(key: &'static str, why: impl Display) -> Invalid {
-    Invalid::in_field(key, why)
-}
-
 fn check_name(key: &'static str, name: &str) -> Result<(), Invalid> {
     let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || matches!(it, b'_' | b'-'));
     if is_plain && (1..=NAME_BYTES).contains(&name.len()) && !name.starts_with('-') {
         return Ok(());
     }
-    Err(flaw(
+    Err(Invalid::in_field(
         key,
         Invalid::value(
             "job name",
@@ -95,11 +90,15 @@ fn check_name(key: &'static str, name: &str) -> Result<(), Invalid> {
 
 fn span(key: &'static str, millis: Option<u64>, usual: u64) -> Result<Duration, Invalid> {
     let span = millis.map_or(Duration::from_secs(usual), Duration::from_millis);
-    if span > limits::TIMEOUT { Err(flaw(key, "it must be at most 365 days")) } else { Ok(span) }
+    if span > limits::TIMEOUT {
+        Err(Invalid::in_field(key, "it must be at most 365 days"))
+    } else {
+        Ok(span)
+    }
 }
 
 fn at_least_one(key: &'static str, number: u64) -> Result<u64, Invalid> {
-    if number == 0 { Err(flaw(key, "it must be at least 1")) } else { Ok(number) }
+    if number == 0 { Err(Invalid::in_field(key, "it must be at least 1")) } else { Ok(number) }
 }
 
 impl Service {
@@ -108,7 +107,7 @@ impl Service {
         let min_healthy = span("min_healthy", it.min_healthy_millis, 3)?;
         let deadline = span("update.deadline", it.deadline_millis, 300)?;
         if deadline <= min_healthy {
-            return Err(flaw(
+            return Err(Invalid::in_field(
                 "update.deadline",
                 "it must be longer than min_healthy, or no update could succeed",
             ));
@@ -122,7 +121,10 @@ impl Batch {
     fn read(it: &api::BatchSpec) -> Result<Self, Invalid> {
         let max_failed = it.max_failed.unwrap_or(FAILED_INDICES);
         if max_failed > FAILED_INDICES {
-            return Err(flaw("max_failed", format!("it must be at most {FAILED_INDICES}")));
+            return Err(Invalid::in_field(
+                "max_failed",
+                format!("it must be at most {FAILED_INDICES}"),
+            ));
         }
         let parallelism = at_least_one("parallelism", it.parallelism.unwrap_or(u64::MAX))?;
         Ok(Self { parallelism, retries: it.retries, max_failed })
@@ -144,7 +146,7 @@ impl Spec {
         check_name("name", &message.name)?;
         let kind = match &message.kind {
             None => {
-                return Err(flaw(
+                return Err(Invalid::in_field(
                     "kind",
                     "it is missing; write \"service\", \"batch\" or \"cron\"",
                 ));
@@ -152,7 +154,7 @@ impl Spec {
             Some(WireKind::Service(it)) => Kind::Service(Service::read(it)?),
             Some(WireKind::Batch(it)) => Kind::Batch(Batch::read(it)?),
             Some(WireKind::Cron(_)) if !message.after.is_empty() => {
-                return Err(flaw(
+                return Err(Invalid::in_field(
                     "after",
                     "a cron job goes by its schedule, and waits for no other",
                 ));
@@ -169,30 +171,31 @@ impl Spec {
             })),
         };
         Invalid::unless_within("jobs", message.after.len(), AFTER)
-            .map_err(|why| flaw("after", why))?;
+            .map_err(|why| Invalid::in_field("after", why))?;
         message.after.iter().try_for_each(|name| check_name("after", name))?;
         if message.after.contains(&message.name) {
-            return Err(flaw(
+            return Err(Invalid::in_field(
                 "after",
                 format!("{0} -> {0} is a cycle; take {0:?} out", message.name),
             ));
         }
         Invalid::unless_within("constraints", message.constraints.len(), limits::CONSTRAINTS)
-            .map_err(|why| flaw("constraints", why))?;
+            .map_err(|why| Invalid::in_field("constraints", why))?;
         let constraints = message.constraints.iter().cloned().map(Constraint::try_from);
         let task = message.task.clone().unwrap_or_default();
         if task.kind.is_some() || task.mesos.is_some() {
             return Err(Invalid::new("a job's task is a plain command"));
         }
         let task = TaskTemplate::try_from(task)?;
-        task.validate().map_err(|why| why.field().map_or(why.clone(), |key| flaw(key, why)))?;
+        task.validate()
+            .map_err(|why| why.field().map_or(why.clone(), |key| Invalid::in_field(key, why)))?;
         let first = span("backoff", message.backoff_millis, 1)?.max(Duration::from_millis(10));
         let spec = Self {
-            role: message.role.parse().map_err(|why| flaw("role", why))?,
+            role: message.role.parse().map_err(|why| Invalid::in_field("role", why))?,
             task,
             constraints: constraints
                 .collect::<Result<_, _>>()
-                .map_err(|why| flaw("constraints", why))?,
+                .map_err(|why| Invalid::in_field("constraints", why))?,
             kind,
             backoff: (first, span("max_backoff", message.max_backoff_millis, 60)?.max(first)),
             message,
@@ -206,7 +209,7 @@ impl Spec {
             return Ok(());
         }
         let (least, most) = allowed.into_inner();
-        Err(flaw("count", format!("a {} job has {least} to {most}", self.kind_name())))
+        Err(Invalid::in_field("count", format!("a {} job has {least} to {most}", self.kind_name())))
     }
 
     pub fn kind_name(&self) -> &'static str {

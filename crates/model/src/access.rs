@@ -1,9 +1,8 @@
 //! Tokens: who a caller is, and what it may do.
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
+use crate::words::words;
 use crate::{AgentId, Hostname, Invalid, Principal, RoleName, Time, TokenId, limits};
 
 /// What a token is for.
@@ -20,34 +19,12 @@ pub enum TokenKind {
     Framework,
 }
 
-impl FromStr for TokenKind {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        match &*text.trim().to_ascii_lowercase().replace(['_', '-'], "") {
-            "admin" => Ok(Self::Admin),
-            "readonly" => Ok(Self::ReadOnly),
-            "agent" => Ok(Self::Agent),
-            "framework" => Ok(Self::Framework),
-            _ => Err(Invalid::value(
-                "kind of token",
-                text,
-                "use admin, read-only, agent or framework",
-            )),
-        }
-    }
-}
-
-impl fmt::Display for TokenKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Admin => "admin",
-            Self::ReadOnly => "read-only",
-            Self::Agent => "agent",
-            Self::Framework => "framework",
-        })
-    }
-}
+words!(TokenKind, "kind of token" {
+    Admin => "admin",
+    ReadOnly => "read-only",
+    Agent => "agent",
+    Framework => "framework",
+});
 
 /// What a token allows, and to whom.
 #[derive(Clone, Debug, PartialEq, Eq)]

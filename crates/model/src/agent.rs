@@ -5,11 +5,11 @@
 #![allow(missing_docs)]
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::scheduler::ExecutorMessage;
+use crate::words::words;
 use crate::{
     AgentId, Attributes, ClusterId, DemandKey, Enforcement, Epoch, FrameworkId, FrameworkName,
     Hostname, InstanceId, OfferId, OverheadPolicy, Quantities, Reservations, Resources, RoleName,
@@ -73,15 +73,11 @@ pub enum Isolation {
     CgroupsV2,
 }
 
-impl fmt::Display for Isolation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::None => "none",
-            Self::CgroupsV1 => "cgroups-v1",
-            Self::CgroupsV2 => "cgroups-v2",
-        })
-    }
-}
+words!(Isolation {
+    None => "none",
+    CgroupsV1 => "cgroups-v1",
+    CgroupsV2 => "cgroups-v2",
+});
 
 /// From the agent to the master.
 #[derive(Clone, Debug, PartialEq, Eq)]

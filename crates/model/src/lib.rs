@@ -43,6 +43,7 @@ mod template;
 mod text;
 mod time;
 pub mod units;
+mod words;
 
 pub use access::{Grant, JoinedAgent, TokenKind, TokenRecord};
 pub use attributes::Attributes;

@@ -1,8 +1,6 @@
 //! Executor overhead: what running a task costs an agent beyond the task itself, and who pays.
 
-use std::fmt;
-use std::str::FromStr;
-
+use crate::words::words;
 use crate::{Invalid, Quantities, ResourceName};
 
 /// Who pays for executor overhead.
@@ -58,25 +56,8 @@ pub fn parse_overhead(text: &str) -> Result<Quantities, Invalid> {
     Ok(overhead)
 }
 
-impl FromStr for OverheadPolicy {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "uncharged" => Ok(Self::Uncharged),
-            "charged" => Ok(Self::Charged),
-            "minimum" => Ok(Self::Minimum),
-            _ => Err(Invalid::value("overhead policy", text, "use uncharged, charged or minimum")),
-        }
-    }
-}
-
-impl fmt::Display for OverheadPolicy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Uncharged => "uncharged",
-            Self::Charged => "charged",
-            Self::Minimum => "minimum",
-        })
-    }
-}
+words!(OverheadPolicy, "overhead policy" {
+    Uncharged => "uncharged",
+    Charged => "charged",
+    Minimum => "minimum",
+});

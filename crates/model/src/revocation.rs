@@ -1,10 +1,9 @@
 //! Revocation (preemption) and maintenance: the two reasons for which the master stops tasks.
 
-use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Invalid, Reason, RevocationId, TaskId, Time};
+use crate::words::words;
+use crate::{Reason, RevocationId, TaskId, Time};
 
 /// Whether the master revokes work for waiting demand. A drain works in every mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,28 +18,11 @@ pub enum RevocationMode {
     Off,
 }
 
-impl FromStr for RevocationMode {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text.trim().to_ascii_lowercase().replace('_', "-").as_str() {
-            "on" => Ok(Self::On),
-            "dry-run" => Ok(Self::DryRun),
-            "off" => Ok(Self::Off),
-            _ => Err(Invalid::value("revocation mode", text, "use on, dry-run or off")),
-        }
-    }
-}
-
-impl fmt::Display for RevocationMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::On => "on",
-            Self::DryRun => "dry-run",
-            Self::Off => "off",
-        })
-    }
-}
+words!(RevocationMode, "revocation mode" {
+    On => "on",
+    DryRun => "dry-run",
+    Off => "off",
+});
 
 /// Tells a framework that some of its tasks on one agent are about to be revoked.
 #[derive(Clone, Debug, PartialEq, Eq)]

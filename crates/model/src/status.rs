@@ -1,8 +1,8 @@
 //! A task's status updates, and the reasons that they give.
 
-use std::fmt;
 use std::time::Duration;
 
+use crate::words::words;
 use crate::{TaskId, TaskState, Time, limits};
 
 /// Why a task entered its state, for programs. The status's message says it for people.
@@ -69,37 +69,33 @@ impl Reason {
     }
 }
 
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Exited => "exited",
-            Self::Signalled => "signalled",
-            Self::OutOfMemory => "out_of_memory",
-            Self::LaunchFailed => "launch_failed",
-            Self::InvalidTask => "invalid_task",
-            Self::AgentFault => "agent_fault",
-            Self::KilledByFramework => "killed_by_framework",
-            Self::KilledByOperator => "killed_by_operator",
-            Self::FrameworkRemoved => "framework_removed",
-            Self::AgentUnreachable => "agent_unreachable",
-            Self::AgentReturned => "agent_returned",
-            Self::AgentLost => "agent_lost",
-            Self::AgentRestarted => "agent_restarted",
-            Self::TimeLimit => "time_limit",
-            Self::DiskLimit => "disk_limit",
-            Self::Unhealthy => "unhealthy",
-            Self::FetchFailed => "fetch_failed",
-            Self::ExecutorEnded => "executor_ended",
-            Self::Guarantee => "guarantee",
-            Self::FairShare => "fair_share",
-            Self::Priority => "priority",
-            Self::Drained => "drained",
-            Self::AgentGone => "agent_gone",
-            Self::ExecutorUnresponsive => "executor_unresponsive",
-            Self::MasterRestored => "master_restored",
-        })
-    }
-}
+words!(Reason {
+    Exited => "exited",
+    Signalled => "signalled",
+    OutOfMemory => "out_of_memory",
+    LaunchFailed => "launch_failed",
+    InvalidTask => "invalid_task",
+    AgentFault => "agent_fault",
+    KilledByFramework => "killed_by_framework",
+    KilledByOperator => "killed_by_operator",
+    FrameworkRemoved => "framework_removed",
+    AgentUnreachable => "agent_unreachable",
+    AgentReturned => "agent_returned",
+    AgentLost => "agent_lost",
+    AgentRestarted => "agent_restarted",
+    TimeLimit => "time_limit",
+    DiskLimit => "disk_limit",
+    Unhealthy => "unhealthy",
+    FetchFailed => "fetch_failed",
+    ExecutorEnded => "executor_ended",
+    Guarantee => "guarantee",
+    FairShare => "fair_share",
+    Priority => "priority",
+    Drained => "drained",
+    AgentGone => "agent_gone",
+    ExecutorUnresponsive => "executor_unresponsive",
+    MasterRestored => "master_restored",
+});
 
 /// A status update: the task has entered a state, or its health has changed.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::words::words;
+
 /// How a task ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -107,18 +109,14 @@ impl TaskState {
     }
 }
 
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Finished => "finished",
-            Self::Failed => "failed",
-            Self::Killed => "killed",
-            Self::Lost => "lost",
-            Self::Dropped => "dropped",
-            Self::Revoked => "revoked",
-        })
-    }
-}
+words!(Outcome {
+    Finished => "finished",
+    Failed => "failed",
+    Killed => "killed",
+    Lost => "lost",
+    Dropped => "dropped",
+    Revoked => "revoked",
+});
 
 impl fmt::Display for TaskState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

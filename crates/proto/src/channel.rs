@@ -49,16 +49,9 @@ impl Interceptor for Bearer {
 }
 
 /// Something answers at the address, and cannot be verified as a master of this cluster.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub(crate) struct Untrusted(pub String);
-
-impl fmt::Display for Untrusted {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl Error for Untrusted {}
 
 /// The address, transport and token with which to connect to one master.
 pub struct Route {

@@ -8,7 +8,7 @@ use prost::Message;
 
 use super::job::Job;
 use super::{Scheduler, framework_of};
-use crate::spec::{FAILED_INDICES, Spec, flaw};
+use crate::spec::{FAILED_INDICES, Spec};
 
 /// The most jobs that one owner may have.
 const JOBS: usize = 1000;
@@ -31,10 +31,16 @@ impl Scheduler {
             .map(|it| &it.spec().message.after);
         for other in after.iter().filter(|it| known.is_none_or(|known| !known.contains(it))) {
             let Some(entry) = self.directory.get(other) else {
-                return Err(flaw("after", self.directory.describe_absence(other, "run it first")));
+                return Err(Invalid::in_field(
+                    "after",
+                    self.directory.describe_absence(other, "run it first"),
+                ));
             };
             if entry.is_cron {
-                return Err(flaw("after", format!("{other} is a cron job, which never ends")));
+                return Err(Invalid::in_field(
+                    "after",
+                    format!("{other} is a cron job, which never ends"),
+                ));
             }
         }
         // Search for a cycle. This maps each reachable job to the job from which it was reached.
@@ -48,7 +54,7 @@ impl Scheduler {
                     let back = std::iter::successors(Some(&from), |it| reached.get(*it));
                     let mut cycle: Vec<_> = back.map(String::as_str).collect();
                     cycle.reverse();
-                    return Err(flaw(
+                    return Err(Invalid::in_field(
                         "after",
                         format!(
                             "{} -> {name} is a cycle; take {:?} out",

@@ -5,13 +5,13 @@
 
 use allot_sdk::api::change_job_request::Change;
 use allot_sdk::api::job_plan::Difference;
-use allot_sdk::{Grant, Refusal, RefusalKind, Time, api};
+use allot_sdk::{Grant, Invalid, Refusal, RefusalKind, Time, api};
 
 use super::admission::check_rights;
 use super::job::{Job, Revision, State};
 use super::{Effects, Owner, Scheduler, framework_of, refuse};
 use crate::JOB_LABEL;
-use crate::spec::{Kind, Spec, flaw};
+use crate::spec::{Kind, Spec};
 
 /// Refuses unless the grant may change the owner's job of this name.
 pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(), Refusal> {
@@ -143,7 +143,7 @@ impl Scheduler {
                     old.name,
                     old.spec().kind_name()
                 );
-                return Err(flaw("kind", why).into());
+                return Err(Invalid::in_field("kind", why).into());
             }
             Some(old) => {
                 plan.differences = spec.differences(old.spec());
