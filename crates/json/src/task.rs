@@ -38,6 +38,9 @@ pub struct Task {
     pub healthy: Option<bool>,
     pub is_executor: bool,
     pub executor_id: Option<String>,
+    /// Only when a single task is asked for.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub options: BTreeMap<String, String>,
 }
 
 /// Whether the state is final. Every state from `FINISHED` on is, also those of a newer master.
@@ -67,6 +70,7 @@ impl Task {
             overhead,
             is_executor,
             executor_id,
+            options,
             waited_micros: _,
             priority: _,
         } = view;
@@ -99,6 +103,7 @@ impl Task {
             healthy: status.healthy,
             is_executor,
             executor_id: non_empty(executor_id),
+            options,
             message: status.message,
         }
     }

@@ -127,6 +127,22 @@ impl TaskTemplate {
         fixed.into_iter().map(|(key, value)| (key.into(), value)).chain(variables).collect()
     }
 
+    /// The public settings that differ from their defaults, for the views of one task. The command,
+    /// resources and labels are left out, since views show them in their own way, and so is the
+    /// working directory, which other users have no need to see.
+    pub fn options(&self) -> BTreeMap<String, String> {
+        let mut plain = Self::new(self.resources.clone(), Command::new(&self.command.argv));
+        plain.labels.clone_from(&self.labels);
+        plain.command.cwd.clone_from(&self.command.cwd);
+        let defaults = plain.settings();
+        let changed = self.settings().into_iter().filter(|setting| !defaults.contains(setting));
+        let shown = changed.filter_map(|(key, value)| match value {
+            Setting::Public(text) => Some((key, text)),
+            Setting::Private(_) => None,
+        });
+        shown.collect()
+    }
+
     /// Whether tasks of both templates compute the same result. If an edit of a batch job changes
     /// this, the indices that had succeeded run again. More memory does not; another command does.
     pub fn has_same_work(&self, other: &Self) -> bool {
@@ -288,5 +304,20 @@ impl TaskTemplate {
             let largest = self.text_bytes_by_key().max_by_key(|(_, bytes)| *bytes);
             why.about(largest.map_or("command", |(key, _)| key))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn views_show_the_options_that_were_set_and_nothing_private() {
+        let mut task = TaskTemplate::new(TaskTemplate::default_resources(), Command::new(["true"]));
+        task.command.env.insert("TOKEN".into(), "secret".into());
+        task.command.cwd = Some("/home/me".into());
+        task.files.push(File::new("f", crate::Source::Url("https://me:secret@host/f".into())));
+        task.time_limit = Some(Duration::from_secs(60));
+        assert_eq!(task.options(), [("time_limit".into(), "60s".into())].into());
     }
 }

@@ -131,6 +131,7 @@ fn the_listings_agree_on_what_runs() {
 
     let task = cluster.json(["tasks", &id[..5]]);
     assert_eq!((&task["resources"], &task["port_ranges"]), (&used, &json!([[4000, 4000]])));
+    assert_eq!(task["options"]["backpressure"], "true");
     assert!(task["started_at"].is_string() && task["ended_at"].is_null());
     let live = cluster.list(["tasks", "--live"]);
     assert_eq!((live.len(), &live[0]["id"]), (1, &task["id"]));

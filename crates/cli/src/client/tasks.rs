@@ -1,5 +1,7 @@
 //! `allot tasks` and `allot kill`.
 
+use std::collections::BTreeMap;
+
 use allot_json::{Task, Timestamp};
 use allot_model::display::command_line;
 use allot_model::{FrameworkName, TaskId};
@@ -86,7 +88,9 @@ const COLUMNS: &[Column<Task>] = &[
 
 fn print_detail(task: &Task) -> anyhow::Result<()> {
     let moment = |moment: Option<Timestamp>| moment.map(Timestamp::with_age).unwrap_or_default();
-    let labels = task.labels.iter().map(|(name, value)| format!("{name}={value}"));
+    let pairs = |all: &BTreeMap<String, String>| {
+        Vec::from_iter(all.iter().map(|(name, value)| format!("{name}={value}"))).join(" ")
+    };
     let facts = [
         ("Task", task.id.clone()),
         ("Name", task.name.clone()),
@@ -111,7 +115,8 @@ fn print_detail(task: &Task) -> anyhow::Result<()> {
         ("Memory peak", size(task.usage.mem_peak)),
         ("Disk used", size(task.usage.disk_used)),
         ("Processes", or_blank(task.usage.processes)),
-        ("Labels", labels.collect::<Vec<_>>().join(" ")),
+        ("Options", pairs(&task.options)),
+        ("Labels", pairs(&task.labels)),
         ("Launched", task.launched_at.with_age()),
         ("Started", moment(task.started_at)),
         ("Ended", moment(task.ended_at)),

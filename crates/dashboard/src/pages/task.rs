@@ -134,6 +134,8 @@ fn command_line(argv: &[String]) -> String {
 
 fn facts(TaskView { record, .. }: &TaskView) -> Markup {
     let spec = &record.spec;
+    let mut options = spec.options();
+    let user = options.remove("user");
     html! {
         dl.facts {
             @if let Some(job) = links::job_of_task(record) { (fact("Job", links::job(job))) }
@@ -146,7 +148,10 @@ fn facts(TaskView { record, .. }: &TaskView) -> Markup {
             }
             @if !record.overhead.is_empty() { (fact("Overhead", amounts(&record.overhead))) }
             @if record.priority != 0 { (fact("Priority", record.priority)) }
-            @if let Some(user) = &spec.command.user { (fact("User", user)) }
+            @if let Some(user) = user { (fact("User", user)) }
+            @if !options.is_empty() {
+                (fact("Options", pairs(options.iter().map(|it| (it.0.as_str(), it.1.as_str())))))
+            }
             @if !spec.labels.is_empty() {
                 (fact("Labels", pairs(spec.labels.iter().map(|it| (it.0.as_str(), it.1.as_str())))))
             }

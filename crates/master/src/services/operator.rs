@@ -208,7 +208,9 @@ impl Operator for OperatorService {
 
     async fn get_task(&self, request: Request<v1::GetTaskRequest>) -> Answer<v1::TaskView> {
         let task = short("task", request.into_inner().task)?;
-        Ok(Response::new(views::task(self.engine.read(move |at| at.core.find_task(&task)).await?)))
+        let view = self.engine.read(move |at| at.core.find_task(&task)).await?;
+        let options = view.record.spec.options();
+        Ok(Response::new(v1::TaskView { options, ..views::task(view) }))
     }
 
     async fn read_output(

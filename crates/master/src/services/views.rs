@@ -154,6 +154,7 @@ pub(super) fn task(view: TaskView) -> v1::TaskView {
         overhead: Some(record.overhead.clone().into()),
         waited_micros: record.waited.map(|span| span.as_micros() as u64),
         priority: record.priority,
+        options: Default::default(),
         is_executor: record.spec.kind == TaskKind::Executor,
         executor_id: record.spec.executor().map(ToString::to_string).unwrap_or_default(),
     }
