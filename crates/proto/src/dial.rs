@@ -49,7 +49,7 @@ pub struct Leader {
 
 /// Why no leader was found.
 #[derive(Debug)]
-pub enum DialError {
+pub enum FindLeaderError {
     /// No master answered.
     Unreachable {
         /// The error from the last master that was tried.
@@ -130,12 +130,12 @@ impl Dialer {
     }
 
     /// Asks each master at most once, until one says that it leads.
-    pub async fn dial(&self) -> Result<Leader, DialError> {
+    pub async fn dial(&self) -> Result<Leader, FindLeaderError> {
         self.dial_with(&self.credentials()).await
     }
 
     /// As [`dial`](Self::dial), with other credentials for this once.
-    pub async fn dial_with(&self, credentials: &Credentials) -> Result<Leader, DialError> {
+    pub async fn dial_with(&self, credentials: &Credentials) -> Result<Leader, FindLeaderError> {
         let mut asked = Vec::new();
         let mut answers = JoinSet::new();
         let mut failures = Vec::new();
@@ -182,13 +182,13 @@ impl Dialer {
             let worst = failures.into_iter().map(|it| it.1).max_by(|a, b| a.0.cmp(&b.0));
             let (fault, cause) = worst.unwrap_or((Fault::Unreachable, String::new()));
             return Err(match fault {
-                Fault::Unreachable => DialError::Unreachable { cause },
-                Fault::Untrusted => DialError::Untrusted { cause },
+                Fault::Unreachable => FindLeaderError::Unreachable { cause },
+                Fault::Untrusted => FindLeaderError::Untrusted { cause },
                 Fault::Unauthenticated => {
-                    DialError::Refused(Refusal::new(RefusalKind::Unauthenticated, cause))
+                    FindLeaderError::Refused(Refusal::new(RefusalKind::Unauthenticated, cause))
                 }
-                Fault::Denied => DialError::Refused(Refusal::new(RefusalKind::Denied, cause)),
-                Fault::Busy => DialError::Refused(Refusal::new(RefusalKind::Busy, cause)),
+                Fault::Denied => FindLeaderError::Refused(Refusal::new(RefusalKind::Denied, cause)),
+                Fault::Busy => FindLeaderError::Refused(Refusal::new(RefusalKind::Busy, cause)),
             });
         };
         let cause = match failures.iter().find(|(address, _)| Some(address) == named.as_ref()) {
@@ -197,7 +197,7 @@ impl Dialer {
             }
             None => format!("{} of {} answer", asked.len() - failures.len(), asked.len()),
         };
-        Err(DialError::NoLeader { cause, responder })
+        Err(FindLeaderError::NoLeader { cause, responder })
     }
 
     /// Takes the list of members from this leader, and keeps refreshing it for as long as `leader`

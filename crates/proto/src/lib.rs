@@ -38,7 +38,7 @@ pub use credentials::{
     Credentials, MASTER_USER_VARIABLE, Pipes, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, check_private,
     read_public, read_secret,
 };
-pub use dial::{DialError, Dialer, Leader, root_cause};
+pub use dial::{Dialer, FindLeaderError, Leader, root_cause};
 pub use fields::millis;
 pub use leader::{LEADER_KEY, MASTERS_KEY, cut_short, is_cut_short, is_redirection};
 pub use masters::Masters;

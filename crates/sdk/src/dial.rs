@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_proto::{Backoff, DialError};
+use allot_proto::{Backoff, FindLeaderError};
 pub(crate) use allot_proto::{Dialer, Leader};
 use tokio::time::{Instant, sleep};
 
@@ -23,12 +23,12 @@ pub(crate) async fn leader(dialer: &Arc<Dialer>) -> Result<Leader, Error> {
     Ok(leader)
 }
 
-pub(crate) fn error(dialer: &Dialer, missed: DialError) -> Error {
+pub(crate) fn error(dialer: &Dialer, missed: FindLeaderError) -> Error {
     match missed {
-        DialError::Unreachable { cause } => Error::unreachable(dialer.given(), cause),
-        DialError::Untrusted { cause } => Error::Untrusted { cause },
-        DialError::Refused(refusal) => refusal.into(),
-        DialError::NoLeader { cause, .. } => {
+        FindLeaderError::Unreachable { cause } => Error::unreachable(dialer.given(), cause),
+        FindLeaderError::Untrusted { cause } => Error::Untrusted { cause },
+        FindLeaderError::Refused(refusal) => refusal.into(),
+        FindLeaderError::NoLeader { cause, .. } => {
             Error::NoLeader { masters: dialer.given().to_string(), cause }
         }
     }

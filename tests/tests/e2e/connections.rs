@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use allot_model::RefusalKind;
-use allot_proto::{Credentials, DialError, Dialer};
+use allot_proto::{Credentials, Dialer, FindLeaderError};
 use allot_tests::{Cluster, DEADLINE, Daemon, Process, Secured, Site};
 
 const HALF_A_HEAD: &str = "GET /health HTTP/1.1\r\nHost: localhost\r\n";
@@ -76,7 +76,9 @@ async fn a_principal_and_a_flood_leave_room_for_other_tenants_agents_and_admins(
     for _ in 0..42 {
         held.push(dialer.dial().await.unwrap());
     }
-    let Err(DialError::Refused(refusal)) = dialer.dial().await else { panic!("it has no limit") };
+    let Err(FindLeaderError::Refused(refusal)) = dialer.dial().await else {
+        panic!("it has no limit")
+    };
     assert_eq!(refusal.kind, RefusalKind::Busy);
     assert!(refusal.message.contains("greedy has 42 connections"), "{}", refusal.message);
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use allot_model::{ClusterId, Hostname, Invalid, JoinedAgent, Refusal, RefusalKind};
 use allot_proto::v1::JoinAgentRequest;
 use allot_proto::v1::access_client::AccessClient;
-use allot_proto::{Credentials, DialError, Dialer, Leader, Token, refusal_of, root_cause};
+use allot_proto::{Credentials, Dialer, FindLeaderError, Leader, Token, refusal_of, root_cause};
 use allot_store::Store;
 use tokio::time::timeout;
 use tonic::Code;
@@ -23,17 +23,17 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why there is no leader to register with.
 pub(crate) enum DialError {
-    DialError(DialError),
+    Missed(FindLeaderError),
     Fatal(Error),
 }
 
-impl From<DialError> for DialError {
-    fn from(missed: DialError) -> Self {
+impl From<FindLeaderError> for DialError {
+    fn from(missed: FindLeaderError) -> Self {
         match missed {
-            DialError::Refused(it) if it.kind == RefusalKind::Gone => {
+            FindLeaderError::Refused(it) if it.kind == RefusalKind::Gone => {
                 Self::Fatal(Error::Gone(it.message.escape_debug().to_string()))
             }
-            missed => Self::DialError(missed),
+            missed => Self::Missed(missed),
         }
     }
 }
@@ -93,7 +93,7 @@ impl Credential {
     pub async fn dial(&mut self, dialer: &Dialer) -> Result<Leader, DialError> {
         let Some(own) = self.pinned() else { return self.join(dialer).await };
         match self.dial_with(own, dialer).await {
-            Err(DialError::DialError(DialError::Refused(refusal)))
+            Err(DialError::Missed(FindLeaderError::Refused(refusal)))
                 if refusal.kind == RefusalKind::Unauthenticated && self.given.has_token() =>
             {
                 self.join(dialer).await.map_err(|error| after(refusal, error))
@@ -116,7 +116,7 @@ impl Credential {
             return Ok(leader);
         }
         let Some(text) = self.call(&leader, dialer).await? else { return Ok(leader) };
-        let untrusted = |why: Invalid| DialError::Untrusted { cause: why.to_string() };
+        let untrusted = |why: Invalid| FindLeaderError::Untrusted { cause: why.to_string() };
         let own = text.parse().and_then(|it| self.given.pin(it)).map_err(untrusted)?;
         self.keep(own.clone()).await.map_err(DialError::Fatal)?;
         info!("this agent now has a credential of its own, and no longer needs the join token");
@@ -124,16 +124,24 @@ impl Credential {
     }
 
     /// `None` from a master of 0.1, which takes the join token for the session itself.
-    async fn call(&self, leader: &Leader, dialer: &Dialer) -> Result<Option<String>, DialError> {
+    async fn call(
+        &self,
+        leader: &Leader,
+        dialer: &Dialer,
+    ) -> Result<Option<String>, FindLeaderError> {
         let mut client = AccessClient::new(leader.channel());
         let missed = match timeout(TIMEOUT, client.join_agent(self.request.clone())).await {
             Ok(Ok(answer)) => return Ok(Some(answer.into_inner().credential)),
             Ok(Err(status)) if status.code() == Code::Unimplemented => return Ok(None),
-            Ok(Err(status)) => refusal_of(&status).map(DialError::Refused).unwrap_or_else(|| {
-                let cause = std::error::Error::source(&status).map(root_cause);
-                DialError::Unreachable { cause: cause.unwrap_or_else(|| status.message().into()) }
-            }),
-            Err(_) => DialError::Unreachable { cause: "it does not answer".into() },
+            Ok(Err(status)) => {
+                refusal_of(&status).map(FindLeaderError::Refused).unwrap_or_else(|| {
+                    let cause = std::error::Error::source(&status).map(root_cause);
+                    FindLeaderError::Unreachable {
+                        cause: cause.unwrap_or_else(|| status.message().into()),
+                    }
+                })
+            }
+            Err(_) => FindLeaderError::Unreachable { cause: "it does not answer".into() },
         };
         dialer.pass_over(leader);
         Err(missed)
@@ -154,11 +162,12 @@ impl Credential {
 /// Tells both why the credential was refused, and why the join token was of no use.
 fn after(mut first: Refusal, second: DialError) -> DialError {
     match second {
-        DialError::DialError(
-            DialError::Refused(Refusal { message: cause, .. }) | DialError::Untrusted { cause },
+        DialError::Missed(
+            FindLeaderError::Refused(Refusal { message: cause, .. })
+            | FindLeaderError::Untrusted { cause },
         ) => {
             first.message = format!("{} (joining again failed: {cause})", first.message);
-            DialError::DialError(DialError::Refused(first))
+            DialError::Missed(FindLeaderError::Refused(first))
         }
         other => other,
     }

@@ -14,7 +14,7 @@ use allot_model::scheduler::ExecutorMessage;
 use allot_model::{ClusterId, Epoch, RefusalKind, limits};
 use allot_proto::v1::agent_link_client::AgentLinkClient;
 use allot_proto::v1::{self, agent_order, agent_report};
-use allot_proto::{Backoff, DialError, Dialer, Leader, refusal_of, root_cause};
+use allot_proto::{Backoff, Dialer, FindLeaderError, Leader, refusal_of, root_cause};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, timeout};
 use tokio_stream::Stream;
@@ -129,7 +129,7 @@ impl Link {
             let given = self.dialer.given().clone();
             let dialled = match self.credential.dial(&self.dialer).await {
                 Ok(leader) => Ok(leader),
-                Err(DialError::DialError(missed)) => Err(missed),
+                Err(DialError::Missed(missed)) => Err(missed),
                 Err(DialError::Fatal(error)) => return error,
             };
             let warning = match dialled {
@@ -140,19 +140,19 @@ impl Link {
                         format!("no link to the master at {}: {why}", leader.address())
                     }
                 },
-                Err(DialError::Unreachable { cause }) => {
+                Err(FindLeaderError::Unreachable { cause }) => {
                     format!("no link to the master at {given}: {}", cause.escape_debug())
                 }
-                Err(DialError::Untrusted { cause }) => {
+                Err(FindLeaderError::Untrusted { cause }) => {
                     format!("no link to a master: {}", printable(&cause))
                 }
-                Err(DialError::Refused(refusal)) => {
+                Err(FindLeaderError::Refused(refusal)) => {
                     format!(
                         "the master at {given} refuses this agent: {}",
                         printable(&refusal.message)
                     )
                 }
-                Err(DialError::NoLeader { cause, .. }) => {
+                Err(FindLeaderError::NoLeader { cause, .. }) => {
                     format!("the masters at {given} have no leader: {}", cause.escape_debug())
                 }
             };

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use allot_proto::v1::masters_client::MastersClient;
-use allot_proto::{DialError, is_redirection, v1 as api};
+use allot_proto::{FindLeaderError, is_redirection, v1 as api};
 use tokio::time::timeout;
 use tonic::{Code, Response};
 
@@ -33,7 +33,7 @@ impl Operator {
         let dialer = &self.0.dialer;
         let mut client = MastersClient::new(match dialer.dial().await {
             Ok(leader) => leader.channel(),
-            Err(DialError::NoLeader { responder, .. }) => responder,
+            Err(FindLeaderError::NoLeader { responder, .. }) => responder,
             Err(missed) => return Err(dial::error(dialer, missed)),
         });
         let answer = timeout(READ_TIMEOUT, client.list_masters(api::ListMastersRequest {}))

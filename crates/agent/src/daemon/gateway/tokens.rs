@@ -7,7 +7,7 @@ use std::time::Duration;
 use allot_model::{Grant, RefusalKind};
 use allot_proto::v1::GetIdentityRequest;
 use allot_proto::v1::access_client::AccessClient;
-use allot_proto::{DialError, Dialer, Token};
+use allot_proto::{Dialer, FindLeaderError, Token};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
@@ -47,11 +47,13 @@ impl Tokens {
         let dialer =
             Dialer::new(self.dialer.given().clone(), own.clone().with_token(token), &members);
         let leader = dialer.dial().await.map_err(|missed| match missed {
-            DialError::Refused(it) if it.kind == RefusalKind::Busy => unavailable(&it.message),
-            DialError::Refused(_) => HandleError::BadToken,
-            DialError::Unreachable { cause }
-            | DialError::NoLeader { cause, .. }
-            | DialError::Untrusted { cause } => unavailable(&cause),
+            FindLeaderError::Refused(it) if it.kind == RefusalKind::Busy => {
+                unavailable(&it.message)
+            }
+            FindLeaderError::Refused(_) => HandleError::BadToken,
+            FindLeaderError::Unreachable { cause }
+            | FindLeaderError::NoLeader { cause, .. }
+            | FindLeaderError::Untrusted { cause } => unavailable(&cause),
         })?;
         let identity =
             AccessClient::new(leader.channel()).get_identity(GetIdentityRequest {}).await;
