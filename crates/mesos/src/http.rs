@@ -125,15 +125,24 @@ pub fn required<T>(field: &str, payload: Option<T>) -> Result<T, Failure> {
     payload.ok_or_else(|| Failure::bad_request(format!("the field '{field}' is missing")))
 }
 
+/// `field!(call.kill)` is `required("kill", call.kill)`.
+macro_rules! field {
+    ($call:ident . $name:ident) => {
+        $crate::http::required(stringify!($name), $call.$name)
+    };
+}
+pub(crate) use field;
+
 pub fn require_accepts_json(headers: &HeaderMap) -> Result<(), Failure> {
     let lists = headers.get_all(header::ACCEPT).iter().filter_map(|it| it.to_str().ok());
     let types: Vec<_> = lists.flat_map(|list| list.split(',')).map(media_type).collect();
     if types.is_empty() || types.iter().any(|it| matches!(&**it, JSON | "application/*" | "*/*")) {
         return Ok(());
     }
-    let why = match types.iter().any(|it| it == PROTOBUF) {
-        true => NO_PROTOBUF,
-        false => "the header Accept must allow application/json",
+    let why = if types.iter().any(|it| it == PROTOBUF) {
+        NO_PROTOBUF
+    } else {
+        "the header Accept must allow application/json"
     };
     Err(Failure(StatusCode::NOT_ACCEPTABLE, why.into()))
 }

@@ -18,3 +18,15 @@ pub use master::MasterApi;
 
 /// The release of Mesos whose API this is. Clients parse it as dotted integers.
 const VERSION: &str = "1.11.0";
+
+fn version() -> wire::operator::VersionInfo {
+    wire::operator::VersionInfo { version: VERSION.into() }
+}
+
+/// Sleeps until `moment`, or for ever if there is none.
+async fn until(moment: Option<tokio::time::Instant>) {
+    match moment {
+        Some(moment) => tokio::time::sleep_until(moment).await,
+        None => std::future::pending().await,
+    }
+}

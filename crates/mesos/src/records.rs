@@ -39,7 +39,8 @@ pub struct EventStream {
 impl EventStream {
     pub fn open() -> (Self, Response) {
         let (queue, queued) = mpsc::unbounded_channel::<Bytes>();
-        let (taken, now) = (Arc::new(AtomicUsize::new(0)), Instant::now());
+        let taken = Arc::new(AtomicUsize::new(0));
+        let now = Instant::now();
         let count = taken.clone();
         let body = Body::from_stream(UnboundedReceiverStream::new(queued).map(move |record| {
             count.fetch_add(record.len(), Relaxed);
@@ -83,7 +84,8 @@ impl EventStream {
     /// Sends heartbeats until the reader has left or is given up, and says which. Safe to cancel.
     pub async fn keep_alive(&mut self) -> &'static str {
         loop {
-            let (now, taken) = (Instant::now(), self.taken.load(Relaxed));
+            let now = Instant::now();
+            let taken = self.taken.load(Relaxed);
             if taken == self.sent || taken != self.progress.1 {
                 self.progress = (now, taken);
             }

@@ -231,7 +231,8 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
 fn warn_of_obstacles(dir: &DataDir, users: &Users) {
     for user in users.iter() {
         if let Some(obstacle) = user.credentials.as_ref().and_then(|user| dir.obstacle_for(user)) {
-            let (name, obstacle) = (&user.name, obstacle.display());
+            let name = &user.name;
+            let obstacle = obstacle.display();
             warn!(
                 "user {name} may not pass through {obstacle}: its tasks start in their sandboxes, but \
                  cannot use $ALLOT_SANDBOX or $HOME, and get no $TMPDIR; run `chmod o+x {obstacle}`, \

@@ -55,11 +55,10 @@ pub(crate) fn choose(
         }
     };
     if !config.embedded {
-        let effect = match config.mix_principals {
-            true => "tasks of one user can read and signal each other, whoever started them",
-            false => {
-                "each task user serves only the first principal to use it, unless --mix-principals is given"
-            }
+        let effect = if config.mix_principals {
+            "tasks of one user can read and signal each other, whoever started them"
+        } else {
+            "each task user serves only the first principal to use it, unless --mix-principals is given"
         };
         warn!("tasks are not contained: {why_not}; {effect}");
     }

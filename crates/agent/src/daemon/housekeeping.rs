@@ -28,9 +28,8 @@ const MAX_PAUSE: Duration = Duration::from_secs(60);
 pub(crate) struct Housekeeper {
     disk: Disk,
     agents_in_process: NonZeroU16,
-    /// The round under way has these two meanwhile.
-    overhead_meter: OverheadMeter,
-    retention: Retention,
+    /// Lent to the running round.
+    carried: Carried,
     usage: DiskUsage,
     is_filling: bool,
     pub supervisor: Option<i32>,
@@ -39,9 +38,15 @@ pub(crate) struct Housekeeper {
     round: Option<JoinHandle<Round>>,
 }
 
-struct Round {
+/// What one round leaves for the next.
+#[derive(Default)]
+struct Carried {
     retention: Retention,
     overhead_meter: OverheadMeter,
+}
+
+struct Round {
+    carried: Carried,
     usage: DiskUsage,
     removed: Vec<TaskId>,
     to_kill: Vec<(TaskId, String)>,
@@ -52,12 +57,11 @@ impl Housekeeper {
         Self {
             usage: disk.empty_usage(),
             is_filling: false,
-            retention: Retention::default(),
+            carried: Carried::default(),
             // An agent that starts short of room has no time to lose.
             due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
             disk,
             agents_in_process,
-            overhead_meter: OverheadMeter::default(),
             supervisor: None,
             stuck: BTreeSet::new(),
             round: None,
@@ -87,10 +91,10 @@ impl Housekeeper {
         };
         let round = running.await;
         self.round = None;
-        let Round { retention, overhead_meter, usage, removed, to_kill } = round?;
+        let Round { carried, usage, removed, to_kill } = round?;
         self.is_filling = self.disk.is_filling(&self.usage, &usage, PAUSE);
-        self.retention = retention;
-        (self.overhead_meter, self.usage) = (overhead_meter, usage);
+        self.carried = carried;
+        self.usage = usage;
         // On a full disk, the room of a task that ends is needed at once.
         let is_urgent = self.is_filling || self.usage.space.is_exhausted();
         let min = if is_urgent { SHORT_PAUSE } else { PAUSE };
@@ -126,15 +130,16 @@ impl Housekeeper {
         let live = table.disk_limits();
         let ended = table.retired.oldest_first();
         let newly_retired = table.retired.take_new();
-        let mut retention = std::mem::take(&mut self.retention);
-        let (disk, supervisor, agents) =
-            (self.disk.clone(), self.supervisor, self.agents_in_process);
-        let mut overhead_meter = std::mem::take(&mut self.overhead_meter);
-        let (before, is_filling) = (self.usage.clone(), self.is_filling);
+        let mut carried = std::mem::take(&mut self.carried);
+        let disk = self.disk.clone();
+        let supervisor = self.supervisor;
+        let agents = self.agents_in_process;
+        let before = self.usage.clone();
+        let is_filling = self.is_filling;
         tokio::task::spawn_blocking(move || {
             newly_retired.iter().for_each(|task| disk.stamp(task));
             disk.trim_output();
-            let removed = retention.collect(&disk, ended);
+            let removed = carried.retention.collect(&disk, ended);
             if disk.has_reserve_file {
                 reserve_file::keep(&disk.dir, disk.space());
             }
@@ -144,10 +149,10 @@ impl Housekeeper {
                 format!("the data directory has less than its --disk-reserve of {reserve} free")
             });
             conditions.warn("disk", disk_warning);
-            if let Some(overhead) = overhead_meter.measure(supervisor, agents) {
+            if let Some(overhead) = carried.overhead_meter.measure(supervisor, agents) {
                 conditions.measured_overhead(overhead);
             }
-            Round { retention, overhead_meter, usage, removed, to_kill }
+            Round { carried, usage, removed, to_kill }
         })
     }
 }

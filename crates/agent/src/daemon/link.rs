@@ -193,7 +193,8 @@ impl Link {
         let Order::Registered { cluster, epoch, heartbeat_interval } = first else {
             return Err(retry("it sent an order before registering the agent"));
         };
-        let (session, joined) = (Session { reports, answers, message_budget }, cluster.clone());
+        let session = Session { reports, answers, message_budget };
+        let joined = cluster.clone();
         self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
             .await?
             .map_err(retry)?;

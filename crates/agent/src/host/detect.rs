@@ -79,7 +79,8 @@ impl Hardware {
             if !overrides.names.contains(&name) {
                 resources = resources.with_amount(&name, offered);
             } else if given > present {
-                let (given, present) = (name.format_rounded(given), name.format_rounded(present));
+                let given = name.format_rounded(given);
+                let present = name.format_rounded(present);
                 warn!(
                     "offering {name}:{given}, which is more than the {present} that this machine has"
                 );

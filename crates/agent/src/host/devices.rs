@@ -92,9 +92,10 @@ pub(crate) fn variables(
                 let is_known = |it| nodes.is_some_and(|nodes| nodes.knows(kind, &it));
                 name.parse::<u32>().is_ok() && name.parse().is_ok_and(is_known)
             };
-            let visible = match names.iter().all(is_index_with_node) {
-                true => Vec::from_iter((0..names.len()).map(|it| it.to_string())).join(","),
-                false => names.join(","),
+            let visible = if names.iter().all(is_index_with_node) {
+                Vec::from_iter((0..names.len()).map(|it| it.to_string())).join(",")
+            } else {
+                names.join(",")
             };
             variables.push(("CUDA_VISIBLE_DEVICES".into(), visible));
             // CUDA would otherwise put the fastest GPU first.

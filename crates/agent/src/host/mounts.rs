@@ -28,7 +28,8 @@ pub(crate) fn parse(table: &[u8]) -> Vec<Mount> {
         let mut fields = line.split(|&byte| byte == b' ');
         let text = |field| String::from_utf8_lossy(field).into_owned();
         let device = text(fields.nth(2)?);
-        let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
+        let root = unescape(fields.next()?);
+        let point = unescape(fields.next()?);
         let mut rest = fields.skip_while(|field| *field != b"-").skip(1);
         Some(Mount { device, root, point, kind: text(rest.next()?), options: text(rest.nth(1)?) })
     };

@@ -20,7 +20,8 @@ pub(crate) struct OverheadMeter {
 impl OverheadMeter {
     /// `None` unless it has moved noticeably since it was last given. `agents` share this process.
     pub fn measure(&mut self, supervisor: Option<i32>, agents: NonZeroU16) -> Option<Quantities> {
-        let (mut cpu_micros, mut mem_bytes) = (0, 0);
+        let mut cpu_micros = 0;
+        let mut mem_bytes = 0;
         let own = (std::process::id() as i32, u64::from(agents.get()));
         for (pid, parts) in supervisor.map(|pid| (pid, 1)).into_iter().chain([own]) {
             let stat = Stat::of(pid)?;

@@ -4,9 +4,10 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{self, Signal};
 use nix::unistd::{Gid, Pid, Uid, setfsgid, setfsuid};
 
@@ -22,12 +23,9 @@ pub(crate) struct Handle {
 impl Handle {
     /// `None` if the process is gone.
     pub fn open(pid: i32) -> Option<Self> {
-        // SAFETY: the call takes no pointer.
-        match Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }) {
-            // SAFETY: the descriptor is new, and nothing else owns it.
-            Ok(fd) => Some(Self { pid, fd: Some(unsafe { OwnedFd::from_raw_fd(fd as i32) }) }),
-            Err(Errno::ESRCH) => None,
-            Err(_) => Some(Self { pid, fd: None }),
+        match open_pidfd(pid) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            opened => Some(Self { pid, fd: opened.ok() }),
         }
     }
 
@@ -37,15 +35,30 @@ impl Handle {
 
     /// Does nothing if the process is gone.
     pub fn signal(&self, signal: Signal) {
-        let Some(fd) = &self.fd else {
-            let _ = signal::kill(Pid::from_raw(self.pid), signal);
-            return;
-        };
-        let info = std::ptr::null::<libc::siginfo_t>();
-        // SAFETY: the descriptor is open, and the call accepts a null `info`.
-        unsafe {
-            libc::syscall(libc::SYS_pidfd_send_signal, fd.as_raw_fd(), signal as i32, info, 0)
-        };
+        match self.fd.as_ref().zip(rustix::process::Signal::from_named_raw(signal as i32)) {
+            Some((fd, signal)) => _ = rustix::process::pidfd_send_signal(fd, signal),
+            None => _ = signal::kill(Pid::from_raw(self.pid), signal),
+        }
+    }
+}
+
+/// The error's kind is `NotFound` if the process is gone.
+pub(crate) fn open_pidfd(pid: i32) -> io::Result<OwnedFd> {
+    let pid = rustix::process::Pid::from_raw(pid).ok_or(io::ErrorKind::NotFound)?;
+    match rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()) {
+        Err(rustix::io::Errno::SRCH) => Err(io::ErrorKind::NotFound.into()),
+        opened => Ok(opened?),
+    }
+}
+
+/// Whether the descriptor has one of these events, an error or a hangup right now. It makes only a
+/// system call, so a forked child may call it.
+pub(crate) fn has_event(fd: impl AsFd, events: PollFlags) -> bool {
+    loop {
+        match poll(&mut [PollFd::new(fd.as_fd(), events)], PollTimeout::ZERO) {
+            Err(Errno::EINTR) => {}
+            result => return result != Ok(0),
+        }
     }
 }
 
@@ -70,7 +83,8 @@ pub(crate) fn reap() -> Option<(i32, Exit, Used)> {
 
 pub(crate) fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, Used)> {
     // SAFETY: the structure holds only integers.
-    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    let mut status = 0;
+    let mut usage = unsafe { std::mem::zeroed::<libc::rusage>() };
     let pid = loop {
         // SAFETY: `status` and `usage` outlive the call.
         match Errno::result(unsafe { libc::wait4(pid, &mut status, flags, &mut usage) }) {
@@ -79,9 +93,10 @@ pub(crate) fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, Used)> {
             Ok(pid) => break pid,
         }
     };
-    let exit = match libc::WIFSIGNALED(status) {
-        true => Exit::Signal(libc::WTERMSIG(status)),
-        false => Exit::Code(libc::WEXITSTATUS(status)),
+    let exit = if libc::WIFSIGNALED(status) {
+        Exit::Signal(libc::WTERMSIG(status))
+    } else {
+        Exit::Code(libc::WEXITSTATUS(status))
     };
     let micros = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
     let cpu_micros = micros(usage.ru_utime) + micros(usage.ru_stime);
@@ -159,7 +174,8 @@ pub(crate) fn with_file_rights<T: Send>(
 ) -> io::Result<T> {
     let run = || {
         set_thread_groups(user)?;
-        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+        let uid = Uid::from_raw(user.uid);
+        let gid = Gid::from_raw(user.gid);
         // These report no failure, only the value before the call.
         let _ = (setfsgid(gid), setfsuid(uid));
         if (setfsgid(gid), setfsuid(uid)) != (gid, uid) {

@@ -1,6 +1,8 @@
 //! What `/proc` tells of a process: its age, its group, and what it uses.
 
 use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::unistd::{SysconfVar, sysconf};
@@ -56,9 +58,23 @@ impl Stat {
     }
 }
 
-pub(crate) fn all() -> impl Iterator<Item = Stat> {
+pub(crate) fn pids() -> impl Iterator<Item = i32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Stat::of(entry.file_name().to_str()?.parse().ok()?))
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub(crate) fn all() -> impl Iterator<Item = Stat> {
+    pids().filter_map(Stat::of)
+}
+
+/// The links in `/proc` to a process's open files.
+pub(crate) fn open_files(pid: i32) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().map(|it| it.path())
+}
+
+/// A path to the file that a descriptor has open. It works only where `/proc` is the host's.
+pub(crate) fn fd_path(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 /// Its memory, with each shared page divided among those who share it.

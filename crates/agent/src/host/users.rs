@@ -25,9 +25,10 @@ impl Users {
     pub fn own(embedded: bool) -> Self {
         let entry = unistd::User::from_uid(geteuid()).ok().flatten();
         let name = entry.map_or_else(|| geteuid().to_string(), |user| user.name);
-        let remedy = match embedded {
-            true => "--local and dev never change the user; leave out --user, or use a cluster",
-            false => "only an agent run by root can change the user",
+        let remedy = if embedded {
+            "--local and dev never change the user; leave out --user, or use a cluster"
+        } else {
+            "only an agent run by root can change the user"
         };
         Self { permitted: vec![User { name, credentials: None }], remedy }
     }

@@ -33,7 +33,8 @@ pub(crate) fn read(tasks: Vec<TaskProcesses>) -> ReadUsageResponse {
         let mut usage = TaskUsage { task_id: id.to_string(), disk_bytes, ..TaskUsage::default() };
         let members = match cgroups.map(|layout| Group::of(layout.into(), id.as_str())) {
             Some(group) => {
-                (usage.cpu_micros, usage.throttled_micros) = (group.cpu(), group.throttled());
+                usage.cpu_micros = group.cpu();
+                usage.throttled_micros = group.throttled();
                 usage.mem_bytes = group.mem();
                 let largest = || {
                     let peaks =
@@ -74,9 +75,8 @@ impl TaskProcesses {
 }
 
 fn any_has_open(pids: impl IntoIterator<Item = i32>, link: &str) -> bool {
-    let lists = pids.into_iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok());
-    let mut files = lists.flatten().take(MAX_FILES).flatten();
-    files.any(|file| fs::read_link(file.path()).is_ok_and(|it| it == Path::new(link)))
+    let mut files = pids.into_iter().flat_map(procfs::open_files).take(MAX_FILES);
+    files.any(|file| fs::read_link(file).is_ok_and(|it| it == Path::new(link)))
 }
 
 fn group_and_descendants(leader: i32) -> BTreeSet<i32> {

@@ -2,9 +2,8 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 use std::sync::Arc;
 
 use allot_model::TaskId;
@@ -18,6 +17,7 @@ use tonic::Code;
 
 use crate::formats::Credentials;
 use crate::host::process;
+use crate::host::procfs::fd_path;
 use crate::host::users::Users;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::reads::refusal;
@@ -43,7 +43,8 @@ pub(crate) struct Browser {
 impl Browser {
     pub fn new(dir: DataDir, users: &Users) -> Self {
         let users = users.iter().filter_map(|user| user.credentials.clone()).collect();
-        let (open, busy) = (Semaphore::new(OPEN_READS).into(), Semaphore::new(BUSY_READS).into());
+        let open = Semaphore::new(OPEN_READS).into();
+        let busy = Semaphore::new(BUSY_READS).into();
         Self { dir, users, open, busy }
     }
 
@@ -103,7 +104,8 @@ impl Browser {
 
     /// The task's user, unless that is the agent's own. A task cannot give its sandbox away.
     fn owner(&self, sandbox: &File) -> io::Result<Option<Credentials>> {
-        let (found, own) = (sandbox.metadata()?, nix::unistd::geteuid());
+        let found = sandbox.metadata()?;
+        let own = nix::unistd::geteuid();
         let listed = self.users.iter().find(|user| user.uid == found.uid()).cloned();
         let unlisted = Credentials { uid: found.uid(), gid: found.gid(), groups: Vec::new() };
         Ok((own.is_root() && found.uid() != 0).then_some(listed.unwrap_or(unlisted)))
@@ -130,7 +132,7 @@ fn read(sandbox: &File, path: &Path, offset: u64, max: u64) -> io::Result<ReadFi
     let mut response =
         ReadFileResponse { info: Some(info(name.into(), &found)), ..Default::default() };
     // Leads to the very file that was examined, whatever has become of its name.
-    let pinned = PathBuf::from(format!("/proc/self/fd/{}", place.as_raw_fd()));
+    let pinned = fd_path(&place);
     if found.is_dir() {
         (response.entries, response.last) = list(&pinned, offset)?;
     } else {

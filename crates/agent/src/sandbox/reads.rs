@@ -45,7 +45,8 @@ pub(crate) fn refusal(id: u64, code: Code, message: String) -> RelayedResponse {
 
 impl Reads {
     pub fn new(dir: DataDir) -> Self {
-        let (open, busy) = (Semaphore::new(OPEN_READS).into(), Semaphore::new(BUSY_READS).into());
+        let open = Semaphore::new(OPEN_READS).into();
+        let busy = Semaphore::new(BUSY_READS).into();
         Self { dir, watched: HashMap::new(), open, busy }
     }
 
@@ -102,7 +103,8 @@ struct Reader {
 
 impl Reader {
     async fn answer(mut self, answers: &mpsc::Sender<RelayedResponse>) {
-        let (begun, task) = (Instant::now(), self.request.task_id.clone());
+        let begun = Instant::now();
+        let task = self.request.task_id.clone();
         let _ = timeout_at(begun + WAIT_FOR_LAUNCH, self.progress.wait_for(Option::is_some)).await;
         let mut may_wait = self.request.wait;
         loop {
@@ -114,7 +116,8 @@ impl Reader {
                 return;
             };
             let Ok(busy) = self.busy.acquire().await else { return };
-            let (dir, request) = (self.dir.clone(), self.request.clone());
+            let dir = self.dir.clone();
+            let request = self.request.clone();
             let read = tokio::task::spawn_blocking(move || read(&dir, &request, ended)).await;
             let answer = match read.unwrap_or_else(|error| Err(error.into())) {
                 Ok(response) if may_wait && !ended && has_no_news(&self.request, &response) => {
@@ -200,7 +203,8 @@ mod tests {
     async fn a_read_that_comes_before_its_launch_waits_for_the_first_output() {
         let root = tempfile::tempdir().unwrap();
         let dir = DataDir::prepare(root.path(), false).unwrap();
-        let (mut reads, (answers, mut answered)) = (Reads::new(dir.clone()), mpsc::channel(1));
+        let mut reads = Reads::new(dir.clone());
+        let (answers, mut answered) = mpsc::channel(1);
         reads.begin(7, request(0), None, answers).unwrap();
         reads.wake("t", Some(false));
         tokio::task::yield_now().await;

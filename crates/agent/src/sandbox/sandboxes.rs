@@ -30,8 +30,7 @@ pub(crate) fn temp_link(dir: &DataDir, task: &str) -> Option<PathBuf> {
 
 fn link_path(dir: &DataDir, task: &str) -> PathBuf {
     let hash = digest(&SHA256, task.as_bytes());
-    let name: String = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-    dir.root().join(TEMP_LINKS).join(name)
+    dir.root().join(TEMP_LINKS).join(hex::encode(&hash.as_ref()[..8]))
 }
 
 pub(crate) fn make_temp_link(link: &Path, sandbox: &Path) -> io::Result<()> {
@@ -114,7 +113,8 @@ mod tests {
     fn a_sandbox_goes_with_its_read_only_parts_and_without_what_it_links_to() {
         let root = tempfile::tempdir().unwrap();
         let dir = DataDir::prepare(root.path(), false).unwrap();
-        let (cache, kept) = (dir.sandbox("t").join("cache"), root.path().join("kept"));
+        let cache = dir.sandbox("t").join("cache");
+        let kept = root.path().join("kept");
         for path in [&cache, &kept] {
             fs::create_dir_all(path.join("inner")).unwrap();
         }

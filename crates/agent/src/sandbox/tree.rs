@@ -7,10 +7,11 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+
+use crate::host::procfs::fd_path;
 
 /// Measuring holds a descriptor for each level.
 pub(crate) const MAX_DEPTH: usize = 256;
@@ -24,7 +25,7 @@ impl Directory {
     }
 
     fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+        fd_path(&self.0)
     }
 
     /// Removes all but the subdirectories, and names those.
@@ -85,7 +86,8 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
 /// system, and counts each file once.
 pub(crate) fn size_of_tree(root: &Path) -> Option<u64> {
     let Ok(top) = fs::symlink_metadata(root) else { return Some(0) };
-    let (mut size, mut linked) = (0, HashSet::new());
+    let mut size = 0;
+    let mut linked = HashSet::new();
     // The path of each goes through its parent's descriptor, which must stay open until then.
     let mut unseen = vec![(root.to_owned(), 0, None)];
     while let Some((path, depth, _parent)) = unseen.pop() {
@@ -128,7 +130,8 @@ mod tests {
 
     #[test]
     fn links_and_holes_take_no_room() {
-        let (sandbox, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let sandbox = tempfile::tempdir().unwrap();
+        let outside = tempfile::tempdir().unwrap();
         let at = |name| sandbox.path().join(name);
         bury(sandbox.path(), "inner", 1);
         bury(outside.path(), "inner", 1);

@@ -136,7 +136,8 @@ mod tests {
 
     #[test]
     fn only_the_kernels_count_makes_an_end_out_of_memory() {
-        let (mem_limit, mem_peak) = (Some(64 << 20), Some(63 << 20));
+        let mem_limit = Some(64 << 20);
+        let mem_peak = Some(63 << 20);
         let child_died =
             End { exit_code: Some(0), oom_kills: 1, mem_limit, mem_peak, ..End::default() };
         let status = read(Cause::Exited, child_died, true, false);

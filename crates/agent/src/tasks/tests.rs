@@ -53,7 +53,8 @@ fn commit(table: &mut TaskTable) -> Vec<(TaskId, TaskRecord)> {
 }
 
 fn exit(task: &str) -> End {
-    let (started_unix_micros, cause) = (Some(1), Cause::Exited.into());
+    let started_unix_micros = Some(1);
+    let cause = Cause::Exited.into();
     End { id: task.into(), started_unix_micros, cause, exit_code: Some(0), ..End::default() }
 }
 

@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 
 use super::callers::Caller;
 use super::{Api, Peer, access, stream};
-use crate::http::{self, Failure, required};
+use crate::http::{self, Failure, field, required};
 use crate::json;
 use crate::wire::executor::{Call, CallType, Subscribe};
 use crate::wire::{Source, TaskState, TaskStatus};
@@ -32,7 +32,7 @@ pub async fn serve(api: &Api, peer: &Peer, head: &Parts, body: Body) -> Result<R
     match required("type", call.r#type)? {
         CallType::Subscribe => {
             http::require_accepts_json(&head.headers)?;
-            let call = required("subscribe", call.subscribe)?;
+            let call = field!(call.subscribe)?;
             let named = caller.clone();
             agent.with_state(move |state| named.find(state.table(), None).map(drop)).await??;
             let kept = peer.keep_for_executor(agent, &caller, "events");
@@ -40,7 +40,7 @@ pub async fn serve(api: &Api, peer: &Peer, head: &Parts, body: Body) -> Result<R
             return subscribe(agent, caller, call).await;
         }
         CallType::Update => {
-            let update = read_update(&caller, required("update", call.update)?.status)?;
+            let update = read_update(&caller, field!(call.update)?.status)?;
             let is_too_large = update.data.is_none();
             if !is_too_large || update.outcome.is_some() {
                 report(agent, caller.clone(), update).await?;
@@ -50,7 +50,7 @@ pub async fn serve(api: &Api, peer: &Peer, head: &Parts, body: Body) -> Result<R
             }
         }
         CallType::Message => {
-            let data = required("message", call.message)?.data.0;
+            let data = field!(call.message)?.data.0;
             if data.len() > limits::EXECUTOR_MESSAGE_BYTES {
                 return Err(too_large("message", limits::EXECUTOR_MESSAGE_BYTES));
             }
@@ -148,7 +148,8 @@ fn read_update(caller: &Caller, mut status: TaskStatus) -> Result<GatewayUpdate,
         TaskFailed | TaskError => Some(Outcome::Failed),
         TaskLost | TaskDropped | TaskGone | TaskGoneByOperator => Some(Outcome::Lost),
     };
-    let (data, task) = (json::write(&status), status.task_id.value);
+    let data = json::write(&status);
+    let task = status.task_id.value;
     if task.len() > ID_BYTES {
         return Err(Failure::bad_request("the task_id is longer than any task's"));
     }

@@ -111,7 +111,8 @@ async fn read(
         Some(..-1) => Err(Failure::bad_request(format!("the {name} is negative, and not -1"))),
         _ => Ok(value.and_then(|it| u64::try_from(it).ok())),
     };
-    let (offset, length) = (number("offset", query.offset)?, number("length", query.length)?);
+    let offset = number("offset", query.offset)?;
+    let length = number("length", query.length)?;
     let most = offset.map_or(0, |_| length.unwrap_or(READ_BYTES).min(READ_BYTES));
     let piece = agent.read(&sandbox.id, path, offset.unwrap_or(0), most).await?;
     let mut data = &piece.data[..];
@@ -129,7 +130,8 @@ async fn read(
 /// Gives the file as far as it reached when it was asked for.
 async fn download(agent: AgentHandle, sandbox: Sandbox, path: String) -> Result<Response, Failure> {
     let mut piece = agent.read(&sandbox.id, &path, 0, DOWNLOAD_CHUNK_BYTES).await?;
-    let (size, (chunks, body)) = (piece.size, mpsc::channel(1));
+    let size = piece.size;
+    let (chunks, body) = mpsc::channel(1);
     tokio::spawn(async move {
         while !piece.data.is_empty() {
             let next = piece.offset + piece.data.len() as u64;

@@ -60,11 +60,6 @@ struct Api {
     started: Instant,
 }
 
-#[derive(serde::Serialize)]
-struct Version {
-    version: &'static str,
-}
-
 impl Api {
     async fn serve(&self, peer: &Peer, request: Request) -> Result<Response, Failure> {
         let (head, body) = request.into_parts();
@@ -85,7 +80,7 @@ impl Api {
                 Err(Failure(StatusCode::NOT_IMPLEMENTED, why.into()))
             }
             Endpoint::Health => Ok(().into_response()),
-            Endpoint::Version => Ok(http::answer(&Version { version: crate::VERSION })),
+            Endpoint::Version => Ok(http::answer(&crate::version())),
             Endpoint::State => {
                 reader().await?;
                 state::state(&self.agent).await

@@ -2,12 +2,12 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use allot_agent::gateway::AgentHandle;
 use allot_proto::connections::{Class, Connection, Holder};
 use allot_proto::{OpenSocket, PeerSocket};
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
@@ -56,15 +56,14 @@ impl Peer {
         framework: String,
         executor: String,
     ) -> Result<Caller, Failure> {
-        let found_in = || self.found_in.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = found_in().clone();
+        let known = self.found_in.lock().clone();
         if let Some(known) = known.filter(|it| it.framework == framework && it.executor == executor)
         {
             return Ok(known);
         }
         let socket = self.socket.ok_or_else(unauthorized)?;
         let caller = api.socket_search.prove(&api.agent, socket, framework, executor).await?;
-        *found_in() = Some(caller.clone());
+        *self.found_in.lock() = Some(caller.clone());
         Ok(caller)
     }
 

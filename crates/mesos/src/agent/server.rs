@@ -25,7 +25,8 @@ const HEAD_BYTES: usize = 64 * 1024;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub async fn run(listener: TcpListener, api: Arc<Api>) {
-    let (connections, mut served) = (Connections::new(CONNECTIONS), JoinSet::new());
+    let connections = Connections::new(CONNECTIONS);
+    let mut served = JoinSet::new();
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use allot_agent::gateway::AgentHandle;
-use allot_model::{ResourceName, Resources};
+use allot_model::Resources;
 use axum::response::Response;
 use serde::Serialize;
 
 use super::containers::{Container, Sandbox, containers, sandboxes};
 use crate::http::{self, Failure};
 use crate::translate::{cluster, resources};
+use crate::wire::v0::{Flat, Value};
 use crate::wire::{Description, ExecutorInfo, FrameworkInfo, TaskState};
 use crate::{VERSION, json};
 
@@ -59,15 +60,6 @@ struct Task {
     resources: Flat,
 }
 
-type Flat = BTreeMap<String, Amount>;
-
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Amount {
-    Scalar(f64),
-    Text(String),
-}
-
 #[derive(Serialize)]
 struct Measured {
     executor_id: String,
@@ -92,17 +84,12 @@ struct Statistics {
     threads: Option<u64>,
 }
 
+/// An agent shows a set of devices as their number, where the master lists their names.
 fn flat(all: &Resources) -> Flat {
-    let mut flat =
-        Flat::from(["cpus", "mem", "disk", "gpus"].map(|it| (it.into(), Amount::Scalar(0.0))));
-    for (name, amount) in all.amounts().iter().filter(|it| *it.0 != ResourceName::Ports) {
-        flat.insert(name.to_string(), Amount::Scalar(resources::scalar(name, amount)));
-    }
-    let ports = resources::write(all).into_iter().filter_map(|it| it.ranges);
-    let ports: Vec<_> =
-        ports.flat_map(|it| it.range).map(|it| format!("{}-{}", it.begin, it.end)).collect();
-    if !ports.is_empty() {
-        flat.insert("ports".into(), Amount::Text(format!("[{}]", ports.join(", "))));
+    let mut flat = resources::flat(all);
+    for name in all.devices().keys() {
+        let count = resources::scalar(name, all.amounts().get(name));
+        flat.insert(name.to_string(), Value::Number(count));
     }
     flat
 }

@@ -1,13 +1,12 @@
 //! An executor's stream: the agent's events as the API's, with the tasks of a group gathered.
 
-use std::future::pending;
 use std::time::Duration;
 
 use allot_agent::gateway::{ExecutorEvent, Subscription};
 use allot_model::{TaskId, agent};
 use axum::http::StatusCode;
 use axum::response::Response;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 use tracing::{debug, warn};
 
 use crate::http::Failure;
@@ -63,18 +62,12 @@ impl Stream {
     async fn run(mut self, mut subscription: Subscription) {
         let why = loop {
             let due = self.groups.first().map(|group| group.due);
-            let group_is_due = async {
-                match due {
-                    Some(due) => sleep_until(due).await,
-                    None => pending().await,
-                }
-            };
             tokio::select! {
                 event = subscription.next() => match event {
                     Some(event) => self.pass_on(event),
                     None => break "it has ended, or subscribed again",
                 },
-                () = group_is_due => self.launch_group(0),
+                () = crate::until(due) => self.launch_group(0),
                 why = self.records.keep_alive() => break why,
             }
         };

@@ -70,8 +70,8 @@ impl Extension for MasterApi {
     }
 
     fn routes(&self, leader: Leader) -> Router {
-        let (schedulers, operator) =
-            (Schedulers::new(leader.clone()), Operator::new(leader.clone()));
+        let schedulers = Schedulers::new(leader.clone());
+        let operator = Operator::new(leader.clone());
         let gateway = Arc::new(Gateway { leader, schedulers, operator });
         Router::new().fallback(move |request| gateway.clone().serve(request))
     }

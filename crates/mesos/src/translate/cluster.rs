@@ -38,7 +38,8 @@ pub fn framework_info(info: &scheduler::FrameworkInfo) -> FrameworkInfo {
 /// `address` is a `host:port`.
 pub fn master_info(id: String, address: &str) -> MasterInfo {
     let (host, port) = address.rsplit_once(':').unwrap_or((address, ""));
-    let (hostname, port) = (host.trim_matches(['[', ']']).to_string(), port.parse().unwrap_or(0));
+    let hostname = host.trim_matches(['[', ']']).to_string();
+    let port = port.parse().unwrap_or(0);
     let ip = hostname.parse::<IpAddr>().ok();
     MasterInfo {
         id,
@@ -56,7 +57,7 @@ pub fn master_info(id: String, address: &str) -> MasterInfo {
 }
 
 /// The agent's own IP address, unless it listens on all or on none.
-fn agent_ip(info: &agent::AgentInfo) -> Option<IpAddr> {
+pub fn agent_ip(info: &agent::AgentInfo) -> Option<IpAddr> {
     info.mesos_address.map(|it| it.ip()).filter(|ip| !ip.is_unspecified())
 }
 
@@ -81,7 +82,8 @@ pub fn agent_pid(info: &agent::AgentInfo) -> String {
 }
 
 pub fn agent_url(info: &agent::AgentInfo) -> Option<Url> {
-    let (hostname, port) = (agent_hostname(info), info.mesos_address?.port());
+    let hostname = agent_hostname(info);
+    let port = info.mesos_address?.port();
     // Clients build addresses from `ip` alone.
     let ip = Some(agent_ip(info).map_or(hostname.clone(), |ip| ip.to_string()));
     let address = Address { hostname: Some(hostname), ip, port };

@@ -9,6 +9,7 @@ use allot_model::{
 };
 
 use super::unsupported;
+use crate::wire::v0::{Flat, Value};
 use crate::wire::{
     Attribute, Range, Ranges, Reservation, ReservationType, Resource, Scalar, Set, Text, ValueType,
 };
@@ -38,7 +39,8 @@ pub enum ReservationFormat {
 impl Parts {
     /// `all`, of which `reserved` are parts.
     pub fn of(all: &Resources, reserved: &[ReservationView]) -> Self {
-        let (mut parts, mut rest) = (Self::default(), all.clone());
+        let mut parts = Self::default();
+        let mut rest = all.clone();
         for it in reserved {
             let part = rest.pick_up_to(&it.resources);
             rest -= &part;
@@ -66,13 +68,12 @@ impl Parts {
     }
 
     pub fn total(&self) -> Resources {
-        let mut total = Resources::default();
-        self.0.values().for_each(|part| total += part);
-        total
+        sum(self.0.values())
     }
 
     pub fn read(list: &[Resource]) -> Result<Self, Invalid> {
-        let (mut parts, mut total) = (Self::default(), Resources::default());
+        let mut parts = Self::default();
+        let mut total = Resources::default();
         for resource in list {
             let value = read_value(resource)?;
             if !value.ports().intersection(total.ports()).is_empty()
@@ -103,7 +104,8 @@ impl Parts {
             {
                 let kind =
                     if *dynamic { ReservationType::Dynamic } else { ReservationType::Static };
-                let (r#type, role) = (Some(kind), Some(role.to_string()));
+                let r#type = Some(kind);
+                let role = Some(role.to_string());
                 marked.reservations.push(Reservation { r#type, role, ..Reservation::default() });
             }
             let names = resources.amounts().iter().map(|(name, _)| name);
@@ -128,9 +130,38 @@ impl std::fmt::Display for Parts {
     }
 }
 
+/// A port or device that is in several parts counts once, as it does in Mesos.
+pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Resources>) -> Resources {
+    let mut total = Resources::default();
+    parts.into_iter().for_each(|part| total += part);
+    total
+}
+
 /// With no regard to reservations.
 pub fn write(resources: &Resources) -> Vec<Resource> {
     Parts::of(resources, &[]).write(ReservationFormat::Both)
+}
+
+pub fn flat_ranges(ranges: &[Range]) -> Value {
+    let ranges: Vec<_> = ranges.iter().map(|it| format!("{}-{}", it.begin, it.end)).collect();
+    Value::Text(format!("[{}]", ranges.join(", ")))
+}
+
+/// Always with the four scalars, which some clients do not check for.
+pub fn flat(all: &Resources) -> Flat {
+    let mut flat =
+        Flat::from(["cpus", "mem", "disk", "gpus"].map(|it| (it.into(), Value::Number(0.0))));
+    for it in write(all) {
+        let set = it.set.map(|it| Value::Text(format!("{{{}}}", it.item.join(", "))));
+        let value = it.scalar.map(|it| Value::Number(it.value));
+        flat.extend(
+            value
+                .or(it.ranges.map(|it| flat_ranges(&it.range)))
+                .or(set)
+                .map(|value| (it.name, value)),
+        );
+    }
+    flat
 }
 
 /// An amount in the API's unit, which for `mem` and `disk` is the MiB. It is never rounded up, so
@@ -246,11 +277,12 @@ fn write_value(resources: &Resources, name: &ResourceName, mut resource: Resourc
     if *name == ResourceName::Ports && !resources.ports().is_empty() {
         let ranges = resources.ports().ranges();
         let range = ranges.map(|it| Range { begin: (*it.start()).into(), end: (*it.end()).into() });
-        (resource.r#type, resource.ranges) =
-            (ValueType::Ranges, Some(Ranges { range: range.collect() }));
+        resource.r#type = ValueType::Ranges;
+        resource.ranges = Some(Ranges { range: range.collect() });
     } else if let Some(items) = items {
         let item = items.iter().map(ToString::to_string).collect();
-        (resource.r#type, resource.set) = (ValueType::Set, Some(Set { item }));
+        resource.r#type = ValueType::Set;
+        resource.set = Some(Set { item });
     } else {
         resource.scalar = Some(Scalar { value: scalar(name, resources.amounts().get(name)) });
     }

@@ -64,11 +64,9 @@ impl Launcher<'_> {
             return Err(unsupported("general checks; use health_check"));
         }
         self.set_command(&mut spec, command)?;
-        spec.health = task
-            .health_check
-            .as_ref()
-            .map(|it| health(it, &spec.resources).map(Box::new))
-            .transpose()?;
+        if let Some(check) = &task.health_check {
+            spec.health = Some(Box::new(health(check, &spec.resources)?));
+        }
         spec.cpu_cap = task.limits.get("cpus").is_some_and(|it| it.value.is_finite());
         spec.validate().map(|()| spec)
     }
@@ -84,13 +82,8 @@ impl Launcher<'_> {
             executor: Some(info.clone()),
             ..Description::default()
         };
-        describe(
-            &mut spec,
-            info.name.as_ref().unwrap_or(id),
-            info.labels.as_ref(),
-            ("", id),
-            &description,
-        );
+        let name = info.name.as_ref().unwrap_or(id);
+        describe(&mut spec, name, info.labels.as_ref(), ("", id), &description);
         spec.kind = TaskKind::Executor;
         spec.grace =
             info.shutdown_grace_period.map_or(SHUTDOWN_GRACE, |it| it.span().min(limits::GRACE));
@@ -178,6 +171,12 @@ fn describe(
     }));
 }
 
+/// How the framework described an executor. Empty for a native one.
+pub fn executor_info(spec: &TaskSpec) -> ExecutorInfo {
+    let description = spec.gateway.as_ref().and_then(|it| json::read(&it.annotation).ok());
+    description.and_then(|it: Description| it.executor).unwrap_or_default()
+}
+
 pub fn check_container(container: Option<&ContainerInfo>) -> Result<(), Invalid> {
     let Some(it) = container else { return Ok(()) };
     let asked = [
@@ -239,7 +238,8 @@ fn file(uri: &wire::Uri) -> Result<File, Invalid> {
         return Err(unsupported(&format!("way to unpack {ending} files; set extract to false")));
     }
     let mut file = File::new(if unpack { "." } else { name }, source);
-    (file.unpack, file.executable) = (unpack, executable);
+    file.unpack = unpack;
+    file.executable = executable;
     Ok(file)
 }
 

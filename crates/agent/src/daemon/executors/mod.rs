@@ -1,12 +1,12 @@
 //! The driver's side of custom executors: their streams, their messages, their timers, and the
 //! resizing of their cgroups. What becomes of their tasks is the ledger's to decide.
 
-mod connection;
-pub(crate) mod socket;
+mod socket;
 
 use std::collections::HashMap;
 use std::mem::take;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use allot_model::scheduler::ExecutorMessage;
 use allot_model::{Outcome, TaskId, TaskState, Time, limits};
@@ -66,6 +66,12 @@ pub(crate) struct ExecutorStreams {
     _server: JoinSet<()>,
 }
 
+/// A number for a new stream, on the native socket or through a gateway.
+pub(crate) fn next_session() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
 /// The bytes that a message of this length counts for in a queue.
 pub(crate) fn message_cost(bytes: usize) -> u32 {
     u32::try_from(bytes + MESSAGE_COST).unwrap_or(u32::MAX)
@@ -75,8 +81,9 @@ impl ExecutorStreams {
     pub fn start(launcher: &Launcher) -> Result<Self, Error> {
         let uids = launcher.users.uids().chain([nix::unistd::geteuid().as_raw()]).collect();
         let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
-        let mut server = JoinSet::new();
-        socket::serve(&launcher.dir, uids, sender.clone(), &mut server)?;
+        let listener = socket::listen(&launcher.dir)
+            .map_err(Error::io("listen for executors at", &launcher.dir.executor_socket()))?;
+        let server = JoinSet::from_iter([socket::serve(listener, uids, sender.clone())]);
         let (mailboxes, sessions) = Default::default();
         let nodes =
             launcher.containment_settings.as_ref().map(|it| it.nodes.clone()).unwrap_or_default();

@@ -3,30 +3,29 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use allot_proto::connections::Connections;
+use allot_proto::connections::{Class, Connection, Connections, Holder};
 use allot_proto::v1::executor_call::Call;
 use allot_proto::v1::executor_event::{Acknowledged, Event, Kill, Subscribed};
 use allot_proto::v1::executor_link_server::{ExecutorLink, ExecutorLinkServer};
 use allot_proto::v1::{ExecutorCall, ExecutorEvent};
-use tokio::net::UnixListener;
-use tokio::sync::{mpsc, oneshot};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc::WeakSender;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
-use tonic::transport::Server;
 use tonic::{Request, Response, Status, Streaming};
-use tracing::warn;
 
-use super::connection::{Socket, Subscriptions};
-use super::{Input, QUEUED_EVENTS, Queued};
-use crate::Error;
+use super::{Input, QUEUED_EVENTS, Queued, next_session};
+use crate::host::procfs::fd_path;
 use crate::sandbox::data_dir::DataDir;
 use crate::tasks::{self, MAX_EXECUTORS};
 
@@ -38,60 +37,74 @@ const CALL_BYTES: usize = 4 * 1024 * 1024;
 const FIRST_CALL: Duration = Duration::from_secs(10);
 /// Being out of descriptors fails every accept at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// One for an executor's subscription, and one for the subscription that it has just replaced.
+const CONNECTIONS_PER_EXECUTOR: usize = 2;
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Serves processes of the users in `uids`, for as long as `jobs` lives.
-pub(super) fn serve(
-    dir: &DataDir,
-    uids: Vec<u32>,
-    inputs: mpsc::Sender<Input>,
-    jobs: &mut JoinSet<()>,
-) -> Result<(), Error> {
-    let listener =
-        listen(dir).map_err(Error::io("listen for executors at", &dir.executor_socket()))?;
-    let (admitted, incoming) = mpsc::channel(1);
-    jobs.spawn(admit(listener, uids, admitted));
-    let service = ExecutorLinkServer::new(Service { inputs, sessions: AtomicU64::new(0) })
-        .max_decoding_message_size(CALL_BYTES);
-    let server = Server::builder()
-        .max_concurrent_streams(STREAMS_PER_CONNECTION)
-        .serve_with_incoming(service, ReceiverStream::new(incoming).map(Ok::<_, io::Error>));
-    jobs.spawn(async move {
-        if let Err(error) = server.await {
-            warn!("the socket for executors is no longer served: {error}");
-        }
-    });
-    Ok(())
-}
-
-fn listen(dir: &DataDir) -> io::Result<UnixListener> {
-    // The lock on the store admits one agent at a time, so a socket that is here is a dead one's.
+pub(super) fn listen(dir: &DataDir) -> io::Result<UnixListener> {
+    // The store's lock admits one agent at a time, so an existing socket belongs to a dead agent.
     let _ = fs::remove_file(dir.executor_socket());
-    // The path of a socket may have 107 bytes. This one is short wherever the directory is.
+    // A socket's path is limited to 107 bytes. This one is short wherever the directory is.
     let home = File::open(dir.executors())?;
-    let listener = UnixListener::bind(format!("/proc/self/fd/{}/socket", home.as_raw_fd()))?;
+    let listener = UnixListener::bind(fd_path(&home).join("socket"))?;
     fs::set_permissions(dir.executor_socket(), Permissions::from_mode(0o666))?;
     Ok(listener)
 }
 
-async fn admit(listener: UnixListener, uids: Vec<u32>, admitted: mpsc::Sender<Socket>) {
+/// Accepts connections from the users in `uids`. Dropping the future closes them all.
+pub(super) async fn serve(listener: UnixListener, uids: Vec<u32>, inputs: mpsc::Sender<Input>) {
     let connections = Connections::new(CONNECTIONS);
+    let mut served = JoinSet::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
+        while served.try_join_next().is_some() {}
         if stream.peer_cred().is_ok_and(|peer| uids.contains(&peer.uid())) {
             let place = connections.admit(Ipv4Addr::LOCALHOST.into()).await;
-            if admitted.send(Socket::new(stream, place)).await.is_err() {
-                return;
-            }
+            let serve = Box::pin(serve_connection(stream, place.connection(), inputs.clone()));
+            served.spawn(place.keep(serve));
         }
     }
 }
 
+async fn serve_connection(stream: UnixStream, connection: Connection, inputs: mpsc::Sender<Input>) {
+    let stream = TokioIo::new(connection.meter_in_turns(stream));
+    let service = Service { inputs, connection, latest: watch::Sender::new(None) };
+    let service = ExecutorLinkServer::new(service).max_decoding_message_size(CALL_BYTES);
+    let mut server = auto::Builder::new(TokioExecutor::new()).http2_only();
+    server.http2().max_concurrent_streams(STREAMS_PER_CONNECTION);
+    let _ = server.serve_connection(stream, TowerToHyperService::new(service)).await;
+}
+
+/// Serves one connection.
+#[derive(Clone)]
 struct Service {
     inputs: mpsc::Sender<Input>,
-    sessions: AtomicU64,
+    connection: Connection,
+    /// The event queue of the latest subscription on this connection.
+    latest: watch::Sender<Option<WeakSender<Queued>>>,
+}
+
+impl Service {
+    /// Keeps the connection open, if the limits allow, until the agent drops the sender of `events`.
+    fn keep_open_for(&self, executor: String, events: WeakSender<Queued>) {
+        self.latest.send_replace(Some(events));
+        let holder =
+            Holder { class: Class::Worker, name: executor, most: CONNECTIONS_PER_EXECUTOR };
+        if self.connection.hold(&holder) != Ok(true) {
+            return;
+        }
+        let Self { connection, latest, .. } = self.clone();
+        // Waiting for the stream to end would not do: a peer that does not read can delay that.
+        let closed = async move {
+            while latest.borrow().as_ref().is_some_and(|it| it.strong_count() > 0) {
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        tokio::spawn(async move { connection.release_at(closed).await });
+    }
 }
 
 #[tonic::async_trait]
@@ -102,13 +115,11 @@ impl ExecutorLink for Service {
         &self,
         request: Request<Streaming<ExecutorCall>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
-        let subscriptions = request.extensions().get::<Subscriptions>().cloned();
-        let subscriptions =
-            subscriptions.ok_or_else(|| Status::internal("it has no connection"))?;
+        let service = self.clone();
         let (claim, mut claimed) = oneshot::channel();
         let mut calls = request.into_inner();
         let inputs = self.inputs.clone();
-        let session = self.sessions.fetch_add(1, Ordering::Relaxed);
+        let session = next_session();
         let (events, events_out) = mpsc::channel::<Queued>(QUEUED_EVENTS);
         // Apart from this call, since a client may wait for the headers before it sends anything.
         tokio::spawn(async move {
@@ -139,7 +150,7 @@ impl ExecutorLink for Service {
             if queued.is_ok()
                 && let Ok((executor, stream)) = claimed.try_recv()
             {
-                subscriptions.keep_for(executor, stream);
+                service.keep_open_for(executor, stream);
             }
             queued.map(|(event, _space)| to_message(event))
         });

@@ -1,18 +1,13 @@
 //! What a gateway can do for its executors: subscribe them, and pass on their updates and messages.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
 use allot_model::TaskId;
 use allot_model::scheduler::ExecutorMessage;
 use tokio::sync::mpsc;
 
 use super::{ExecutorEvent, GatewayUpdate, HandleError, TaskTable};
-use crate::daemon::executors::{ExecutorStreams, Input, QUEUED_EVENTS, Queued};
+use crate::daemon::executors::{ExecutorStreams, Input, QUEUED_EVENTS, Queued, next_session};
 use crate::daemon::link::Session;
 use crate::host::clock;
-
-/// The native socket numbers its streams from zero, so the two never meet.
-static NEXT_SESSION: AtomicU64 = AtomicU64::new(1 << 63);
 
 /// The agent's state, lent to [`AgentHandle::with_state`](super::AgentHandle::with_state). The
 /// gateway must authenticate an executor before it acts in that executor's name.
@@ -35,7 +30,7 @@ impl AgentState<'_> {
 
     /// Replaces the executor's stream. `held` are Allot's ids of the tasks that the executor has.
     pub fn subscribe(&mut self, executor: TaskId, held: &[String]) -> Subscription {
-        let session = NEXT_SESSION.fetch_add(1, Relaxed);
+        let session = next_session();
         let (sender, events) = mpsc::channel(QUEUED_EVENTS);
         self.streams.attach(self.table, session, executor, held, sender);
         Subscription { session, events, inputs: self.streams.sender() }

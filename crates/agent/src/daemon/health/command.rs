@@ -133,7 +133,8 @@ async fn collect(
     output: io::PipeReader,
 ) -> io::Result<()> {
     let mut output = pipe::Receiver::from_owned_fd(output.into())?;
-    let (mut text, mut buffer) = (Vec::new(), [0; 4096]);
+    let mut text = Vec::new();
+    let mut buffer = [0; 4096];
     let mut keep = |bytes: &[u8]| text.extend(bytes.iter().take(KEPT_BYTES - text.len()));
     let mut exit = std::pin::pin!(exit);
     let status = loop {

@@ -20,7 +20,8 @@ pub(crate) struct HostCheck {
 
 impl HostCheck {
     pub fn of(config: &Config) -> Option<Self> {
-        let (interval, timeout) = (config.health_interval, config.health_timeout);
+        let interval = config.health_interval;
+        let timeout = config.health_timeout;
         Some(Self { script: config.health_command.clone()?, interval, timeout })
     }
 

@@ -74,7 +74,8 @@ impl LaunchMonitor {
         }
         self.due = None;
         let launch = launcher.plan(assignment().ok()?).ok()?.launch;
-        (self.probe, self.due) = (Some(launch.id.clone()), Some(Instant::now() + TIMEOUT));
+        self.probe = Some(launch.id.clone());
+        self.due = Some(Instant::now() + TIMEOUT);
         Some(Request::Launch(Box::new(launch)))
     }
 
@@ -84,10 +85,13 @@ impl LaunchMonitor {
         }
         self.not_before = Instant::now() + self.pause;
         if end.cause() == Cause::Exited && end.exit_code == Some(0) {
-            (self.streak, self.due, self.pause) = (0, None, FIRST_PAUSE);
+            self.streak = 0;
+            self.due = None;
+            self.pause = FIRST_PAUSE;
             return self.conditions.set_aside(KEY, None);
         }
-        (self.due, self.pause) = (Some(self.not_before), MAX_PAUSE.min(self.pause * 2));
+        self.due = Some(self.not_before);
+        self.pause = MAX_PAUSE.min(self.pause * 2);
         match end.cause() {
             Cause::Killed | Cause::Shutdown => {}
             _ if end.message.is_empty() => self.set_aside("sh cannot write a file in a sandbox"),

@@ -101,7 +101,8 @@ async fn check(
     probe: Probe,
     results: mpsc::Sender<(TaskId, HealthResult)>,
 ) {
-    let (mut healthy, mut failures) = (health.healthy, 0u32);
+    let mut healthy = health.healthy;
+    let mut failures = 0u32;
     let lenient_until = health.started_unix_micros + health.start_period_millis * 1000;
     loop {
         let lenient = healthy.is_none() && clock::now().as_micros() < lenient_until;

@@ -22,7 +22,8 @@ pub(super) enum Probe {
 }
 
 pub(super) async fn once(health: &HealthRecord, probe: &Probe) -> Result<(), String> {
-    let (limit, port) = (Duration::from_millis(health.timeout_millis), health.port as u16);
+    let limit = Duration::from_millis(health.timeout_millis);
+    let port = health.port as u16;
     match probe {
         Probe::Command(command) => within(limit, command.clone().run()).await,
         Probe::Port(published) => {

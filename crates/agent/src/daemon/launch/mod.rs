@@ -225,7 +225,8 @@ mod tests {
         let mut task =
             TaskSpec::new("t".parse().unwrap(), resources.clone(), Command::new(["true"]));
         change(&mut task);
-        let (dir, enforces) = (DataDir::at("/data".into()), "cpus".parse().unwrap());
+        let dir = DataDir::at("/data".into());
+        let enforces = "cpus".parse().unwrap();
         let launcher = Launcher {
             dir,
             users: Users::own(false),

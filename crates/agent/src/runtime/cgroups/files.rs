@@ -34,7 +34,8 @@ pub(super) fn open_for_writing(path: &Path) -> io::Result<File> {
 }
 
 pub(super) fn write(dir: &Path, file: &str, value: impl Display) -> Result<(), CgroupError> {
-    let (path, value) = (dir.join(file), value.to_string());
+    let path = dir.join(file);
+    let value = value.to_string();
     open_for_writing(&path)
         .and_then(|mut file| file.write_all(value.as_bytes()))
         .map_err(|error| CgroupError::new(format!("write {value:?} to"), &path, error))

@@ -31,9 +31,10 @@ impl Memory {
 /// On v1 a new cgroup has the period of 100 ms.
 pub(super) fn cap(dir: &Path, limits: &Limits, unified: bool) -> Result<(), CgroupError> {
     let quota = limits.cpu_millis.saturating_mul(PERIOD_MICROS / 1000).max(MIN_QUOTA_MICROS);
-    let (file, value) = match unified {
-        true => ("cpu.max", format!("{quota} {PERIOD_MICROS}")),
-        false => ("cpu.cfs_quota_us", quota.to_string()),
+    let (file, value) = if unified {
+        ("cpu.max", format!("{quota} {PERIOD_MICROS}"))
+    } else {
+        ("cpu.cfs_quota_us", quota.to_string())
     };
     files::write(dir, file, value).map_err(|error| error.during("enforce the CPU cap"))
 }

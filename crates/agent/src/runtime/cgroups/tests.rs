@@ -37,7 +37,9 @@ impl Tree {
     }
 
     fn v1_group(&self) -> Group {
-        let (cpu, memory, pids) = (self.dir("cpu"), self.dir("memory"), self.dir("pids"));
+        let cpu = self.dir("cpu");
+        let memory = self.dir("memory");
+        let pids = self.dir("pids");
         Group::of(Arc::new(Layout { unified: None, cpu, memory, pids }), "a")
     }
 

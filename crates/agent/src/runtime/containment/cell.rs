@@ -1,20 +1,20 @@
 //! A cell: the namespaces that one principal's tasks share, and the init that keeps them.
 
 use std::fs;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::PollFlags;
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::template::{self, Sources};
 use super::{Context, init};
 use crate::formats::{CellSpec, Credentials};
+use crate::host::process::{has_event, open_pidfd};
 use crate::runtime::start::{self, in_helper, user_namespace};
 use crate::sandbox::data_dir::DataDir;
 
@@ -55,18 +55,13 @@ impl Cell {
             let error = io::Error::from_raw_os_error(answer[0].into());
             return Err(error).cannot("mount /proc and start an init");
         }
-        let init = pidfd_open(
-            Pid::from_raw(init_pid).ok_or(ErrorKind::InvalidData)?,
-            PidfdFlags::empty(),
-        )?;
+        let init = open_pidfd(init_pid)?;
         Ok(Self { spec: spec.clone(), init_pid, init, sources, socket, hidden })
     }
 
     /// A cell ends with its init, and a hidden file that is replaced loses its cover.
     pub fn takes_tasks(&self) -> bool {
-        hidden_files(&self.spec) == self.hidden
-            && poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
-                == Ok(0)
+        hidden_files(&self.spec) == self.hidden && !has_event(&self.socket, PollFlags::POLLIN)
     }
 }
 
@@ -77,7 +72,9 @@ fn hidden_files(spec: &CellSpec) -> Vec<Option<(u64, u64)>> {
 
 /// An ordinary user keeps its own ids in its user namespace, where no other user is mapped.
 fn make_namespaces() -> io::Result<()> {
-    let (uid, gid, user) = (geteuid(), getegid(), user_namespace());
+    let uid = geteuid();
+    let gid = getegid();
+    let user = user_namespace();
     if !user.is_empty() {
         unshare(user).cannot("make a user namespace")?;
         let maps = [

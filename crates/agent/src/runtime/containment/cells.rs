@@ -13,13 +13,14 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::PollFlags;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::cell::Cell;
 use super::task_mounts::TaskMounts;
 use crate::formats::{CellSpec, Containment, Credentials};
 use crate::host::mounts;
+use crate::host::process::has_event;
 use crate::runtime::start::{Mounts, Namespaces, OwnMounts};
 use crate::sandbox::data_dir::{DataDir, SANDBOXES};
 use crate::sandbox::sandboxes;
@@ -28,14 +29,6 @@ const SPARES_KEPT_FOR: Duration = Duration::from_secs(5);
 const MAX_SPARES: usize = 64;
 /// Every fork copies the descriptors that hold namespaces, so only the latest tasks' are held.
 const MAX_HELD: usize = 256;
-
-/// A task's place in its cell, from its launch until it is [released](Cells::release).
-pub(crate) struct Contained {
-    mounts: TaskMounts,
-    /// Its key among the held namespaces.
-    number: u64,
-    is_reused: bool,
-}
 
 struct Spare {
     until: Instant,
@@ -47,6 +40,8 @@ pub(crate) struct Cells {
     dir: DataDir,
     /// Those that take new tasks.
     open: HashMap<(CellSpec, Option<Credentials>), Weak<Cell>>,
+    /// The mounts of each live task, and its key in `held`.
+    tasks: HashMap<String, (TaskMounts, u64)>,
     last_number: u64,
     held: BTreeMap<u64, File>,
     /// Oldest first.
@@ -66,6 +61,7 @@ impl Cells {
         Ok(Self {
             dir,
             open: HashMap::new(),
+            tasks: HashMap::new(),
             last_number: 0,
             held: BTreeMap::new(),
             spares: VecDeque::new(),
@@ -82,12 +78,15 @@ impl Cells {
         self.reap_events.as_fd()
     }
 
+    /// Gives the task a place in its cell until it is released, and returns the namespaces for its
+    /// first process.
     pub fn admit(
         &mut self,
         task: &str,
         containment: &Containment,
         user: Option<&Credentials>,
-    ) -> io::Result<Contained> {
+    ) -> io::Result<Namespaces<'_>> {
+        let sandbox = CString::new(format!("{SANDBOXES}/{task}"))?;
         let cell = self.cell(&containment.cell, user)?;
         self.last_number += 1;
         let number = self.last_number;
@@ -106,31 +105,28 @@ impl Cells {
                 }
             }
         };
-        self.held.insert(number, namespace);
-        if self.held.len() > MAX_HELD {
+        if self.held.len() == MAX_HELD {
             self.held.pop_first();
         }
-        Ok(Contained { mounts, number, is_reused })
+        let namespace: &File = self.held.entry(number).or_insert(namespace);
+        let (mounts, _) = &*self.tasks.entry(task.into()).or_insert((mounts, number));
+        let data_dir = mounts.cell.sources.data_dir.as_fd();
+        let own = OwnMounts { namespace: namespace.as_fd(), data_dir, sandbox, is_reused };
+        Ok(Namespaces { member: mounts.cell.init.as_fd(), mounts: Mounts::Own(own) })
     }
 
-    /// For the first process of the task that was admitted last.
-    pub fn namespaces<'a>(
-        &'a self,
-        contained: &'a Contained,
-        task: &str,
-    ) -> io::Result<Namespaces<'a>> {
-        let Contained { mounts: TaskMounts { cell, .. }, number, is_reused } = contained;
-        let own_mounts = OwnMounts {
-            namespace: self.held.get(number).ok_or(io::ErrorKind::NotFound)?.as_fd(),
-            data_dir: cell.sources.data_dir.as_fd(),
-            sandbox: CString::new(format!("{SANDBOXES}/{task}"))?,
-            is_reused: *is_reused,
+    /// Call this for any task once none of its processes is left. Its mount namespace is reused only
+    /// if it `has_started`, because only then has it mounted its sandbox.
+    pub fn release(&mut self, task: &str, has_started: bool) {
+        let Some((mounts, number)) = self.tasks.remove(task) else {
+            // The task was not contained, or an earlier supervisor admitted it.
+            if self.dir.scratch(task).exists() {
+                let dir = self.dir.clone();
+                let task = task.to_owned();
+                self.in_background(move || sandboxes::remove_scratch(&dir, &task));
+            }
+            return;
         };
-        Ok(Namespaces { member: cell.init.as_fd(), mounts: Mounts::Own(own_mounts) })
-    }
-
-    /// Once no process of the task is left. Only one that `has_started` has mounted its sandbox.
-    pub fn release(&mut self, Contained { mounts, number, .. }: Contained, has_started: bool) {
         let until = Instant::now() + SPARES_KEPT_FOR;
         self.lingering.retain(|(_, cell)| !Arc::ptr_eq(cell, &mounts.cell));
         self.lingering.push_back((until, mounts.cell.clone()));
@@ -141,14 +137,6 @@ impl Cells {
                 self.discard_spares(self.spares.len().saturating_sub(MAX_SPARES));
             }
             namespace => self.discard(vec![(mounts, namespace)]),
-        }
-    }
-
-    /// Removes the temporary files of an ended task that an earlier supervisor admitted.
-    pub fn release_inherited(&mut self, task: &str) {
-        if self.dir.scratch(task).exists() {
-            let (dir, task) = (self.dir.clone(), task.to_owned());
-            self.in_background(move || sandboxes::remove_scratch(&dir, &task));
         }
     }
 
@@ -171,8 +159,7 @@ impl Cells {
 
     fn cell(&mut self, spec: &CellSpec, user: Option<&Credentials>) -> io::Result<Arc<Cell>> {
         // Not every host passes its mounts on, and a new one may have to be covered.
-        let mut change = [PollFd::new(self.host_mounts.as_fd(), PollFlags::POLLPRI)];
-        if poll(&mut change, PollTimeout::ZERO) != Ok(0) {
+        if has_event(&self.host_mounts, PollFlags::POLLPRI) {
             self.open.clear();
             self.drop_spares();
         }

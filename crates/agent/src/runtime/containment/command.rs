@@ -5,9 +5,10 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use nix::poll::PollFlags;
 
 use super::mount::owner_of;
+use crate::host::process::{has_event, open_pidfd};
 use crate::runtime::cgroups::Group;
 use crate::runtime::start::{LiveMounts, Mounts, Namespaces};
 
@@ -20,24 +21,17 @@ pub(crate) struct TaskProcess {
 impl TaskProcess {
     /// The error's kind is `NotFound` if it is gone.
     pub fn open(pid: i32, group: Option<&Group>) -> io::Result<Self> {
-        let pidfd =
-            match pidfd_open(Pid::from_raw(pid).ok_or(ErrorKind::NotFound)?, PidfdFlags::empty()) {
-                Err(rustix::io::Errno::SRCH) => return Err(ErrorKind::NotFound.into()),
-                opened => opened?,
-            };
+        let pidfd = open_pidfd(pid)?;
         let is_tasks = group.is_none_or(|group| group.processes().contains(&pid));
         is_tasks.then_some(Self { pid, pidfd }).ok_or(ErrorKind::NotFound.into())
     }
 
     /// Whether it has begun to exit. It then has no mounts, before its pidfd tells of its end.
     pub fn has_ended(&self) -> bool {
-        use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
         let is_gone = |error: io::Error| {
             error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH)
         };
-        self.namespace("mnt").is_err_and(is_gone)
-            || poll(&mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
-                == Ok(1)
+        self.namespace("mnt").is_err_and(is_gone) || has_event(&self.pidfd, PollFlags::POLLIN)
     }
 
     pub fn mounts(&self) -> io::Result<LiveMounts> {

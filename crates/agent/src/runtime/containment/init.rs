@@ -47,9 +47,10 @@ fn run() -> io::Result<()> {
     while !is_released || kill(Pid::from_raw(-1), None).is_ok() {
         let mut polled =
             [signals.as_fd(), socket.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let _ = match is_released {
-            true => poll(&mut polled[..1], POLL_MILLIS),
-            false => poll(&mut polled, PollTimeout::NONE),
+        let _ = if is_released {
+            poll(&mut polled[..1], POLL_MILLIS)
+        } else {
+            poll(&mut polled, PollTimeout::NONE)
         };
         is_released |= polled[1].any() == Some(true);
         while let Ok(Some(_)) = signals.read_signal() {}

@@ -19,7 +19,7 @@ mod template;
 use std::fmt::Display;
 use std::io;
 
-pub(crate) use cells::{Cells, Contained};
+pub(crate) use cells::Cells;
 pub(crate) use command::TaskProcess;
 pub(crate) use dev::set_devices_of;
 pub(crate) use probe::probe;

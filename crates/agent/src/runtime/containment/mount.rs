@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nix::errno::Errno;
 use rustix::fs::CWD;
@@ -78,8 +78,8 @@ fn set(dir: BorrowedFd, path: &Path, change: Change) -> io::Result<()> {
         Change::FollowHost => ([0, 0, libc::MS_SLAVE as _, 0], libc::AT_RECURSIVE),
     };
     let name = CString::new(path.as_os_str().as_bytes())?;
-    let (flags, size) =
-        (libc::AT_EMPTY_PATH | libc::AT_NO_AUTOMOUNT | depth, size_of_val(&attributes));
+    let flags = libc::AT_EMPTY_PATH | libc::AT_NO_AUTOMOUNT | depth;
+    let size = size_of_val(&attributes);
     // SAFETY: both pointers outlive the call, and the structure has the size given.
     Errno::result(unsafe {
         libc::syscall(
@@ -101,9 +101,4 @@ pub(super) fn owner_of(namespace: &File) -> io::Result<File> {
     let fd = Errno::result(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) })?;
     // SAFETY: the descriptor is new, and nothing else owns it.
     Ok(unsafe { File::from_raw_fd(fd) })
-}
-
-/// A path to what a descriptor names. It works only where `/proc` is the host's.
-pub(super) fn path_of(fd: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }

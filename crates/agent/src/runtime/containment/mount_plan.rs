@@ -58,7 +58,8 @@ pub(super) fn plan(
     let is_local = |mount: &Mount| LOCAL.contains(&mount.kind.as_str());
     let is_needed =
         |path: &Path| needs.data_dir.starts_with(path) || path.starts_with(needs.data_dir);
-    let (mut out_of_sight, mut closed) = (BTreeSet::new(), BTreeSet::new());
+    let mut out_of_sight = BTreeSet::new();
+    let mut closed = BTreeSet::new();
     for (&point, mount) in by_point.iter().filter(|(it, _)| !is_needed(it) && !is_replaced(it)) {
         let Some(parent) = point.parent() else { continue };
         if !parent.ancestors().filter_map(|dir| by_point.get(dir)).all(|it| is_local(it)) {
@@ -105,7 +106,8 @@ mod tests {
     fn plan_for(mounts: &[String], data_dir: &str) -> Plan {
         let mount = |line: &String| {
             let [device, root, point, kind] = Vec::from_iter(line.split(' '))[..] else { panic!() };
-            let (device, kind) = (device.into(), kind.into());
+            let device = device.into();
+            let kind = kind.into();
             Mount { device, root: root.into(), point: point.into(), kind, options: String::new() }
         };
         let hidden = ["/run/user".into()];

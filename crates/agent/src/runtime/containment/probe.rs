@@ -22,7 +22,8 @@ pub(crate) fn probe(spec: &CellSpec, dir: &DataDir) -> Result<(), String> {
     let attempt = || {
         let null = File::options().write(true).open("/dev/null")?;
         let cell = Arc::new(Cell::start(spec, None, dir, null.as_fd())?);
-        let (init, outcome) = (cell.init_pid, start_process(cell, dir, &null));
+        let init = cell.init_pid;
+        let outcome = start_process(cell, dir, &null);
         process::kill_and_reap(init);
         outcome
     };

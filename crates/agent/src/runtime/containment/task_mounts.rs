@@ -17,8 +17,9 @@ use rustix::fs::{Mode, OFlags};
 use super::Context;
 use super::cell::Cell;
 use super::dev::{self, Dev};
-use super::mount::{Bind, Change, path_of};
+use super::mount::{Bind, Change};
 use crate::formats::Containment;
+use crate::host::procfs::fd_path;
 use crate::runtime::start::{in_helper, user_namespace};
 use crate::sandbox::data_dir::{DataDir, EXECUTORS, SANDBOXES, SCRATCH, TEMP_LINKS};
 use crate::sandbox::tree::{remove_tree, unless_absent};
@@ -58,7 +59,8 @@ impl TaskMounts {
     /// Makes the namespace, with all but the sandbox mounted.
     pub fn make(&mut self, containment: &Containment) -> io::Result<File> {
         self.has_own_dev = containment.has_own_dev;
-        let (home, is_private) = (self.home(), self.cell.spec.has_private_temp);
+        let home = self.home();
+        let is_private = self.cell.spec.has_private_temp;
         // These lie beside the sandboxes, and hold nothing of another principal's.
         let common: &[&str] = if is_private { &[EXECUTORS] } else { &[EXECUTORS, TEMP_LINKS] };
         fs::create_dir_all(self.mount_point(&self.task))?;
@@ -150,7 +152,7 @@ impl TaskMounts {
     }
 
     fn home(&self) -> PathBuf {
-        path_of(&self.cell.sources.tmpfs).join(&self.name)
+        fd_path(&self.cell.sources.tmpfs).join(&self.name)
     }
 
     fn mount_point(&self, task: &str) -> PathBuf {

@@ -11,9 +11,10 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, unmount};
 
 use super::Context;
 use super::dev::Dev;
-use super::mount::{self, Bind, Change, path_of};
+use super::mount::{self, Bind, Change};
 use super::mount_plan::{self, MountNeeds, Plan};
 use crate::formats::{CellSpec, Credentials};
+use crate::host::procfs::fd_path;
 use crate::host::{mounts, process};
 use crate::sandbox::data_dir::DataDir;
 
@@ -61,12 +62,12 @@ pub(super) fn build(spec: &CellSpec, plan: &Plan, dir: &DataDir) -> io::Result<S
     }
     // In a user namespace, the mounts that came from outside cannot be taken away.
     if nix::unistd::geteuid().is_root() && !plan.dropped.is_empty() {
-        drop_mounts(&plan.dropped, &path_of(&tmpfs))?;
+        drop_mounts(&plan.dropped, &fd_path(&tmpfs))?;
     }
     for (number, path) in plan.covered.iter().enumerate() {
         cover(path, &tmpfs, &format!("cover-{number}"), dir)?;
     }
-    fs::create_dir(path_of(&tmpfs).join("dev"))?;
+    fs::create_dir(fd_path(&tmpfs).join("dev"))?;
     dev.mount(Bind::of(&tmpfs, "dev")?)?;
     Ok(Sources { data_dir, tmpfs })
 }
@@ -94,7 +95,7 @@ fn drop_mounts(points: &[(PathBuf, bool)], tmpfs: &Path) -> io::Result<()> {
 
 /// Puts an empty directory, or a file that cannot be read, in the place of `path`.
 fn cover(path: &Path, tmpfs: &OwnedFd, name: &str, dir: &DataDir) -> io::Result<()> {
-    let blank = path_of(tmpfs).join(name);
+    let blank = fd_path(tmpfs).join(name);
     match fs::metadata(path) {
         Err(error) if is_out_of_reach(&error) => return Ok(()),
         Err(error) => return Err(error).cannot(format_args!("hide {}", path.display())),

@@ -47,8 +47,9 @@ pub(super) fn fork_into(
     let cloned = join_files.directory.as_ref().map(|cgroup| {
         // struct clone_args: flags come first, the exit signal fifth and the cgroup last.
         let mut args = [0u64; 11];
-        (args[0], args[4], args[10]) =
-            (flags | CLONE_INTO_CGROUP, signal, cgroup.as_raw_fd() as u64);
+        args[0] = flags | CLONE_INTO_CGROUP;
+        args[4] = signal;
+        args[10] = cgroup.as_raw_fd() as u64;
         // SAFETY: with no stack and no sharing asked for, this is a fork. The child makes only
         // system calls and never returns from this function.
         Errno::result(unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) })

@@ -23,7 +23,8 @@ pub(crate) fn in_helper<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T
         catch_unwind(AssertUnwindSafe(call)).map_or(1, |()| 0)
     }
 
-    let (mut work, mut outcome) = (Some(work), None);
+    let mut work = Some(work);
+    let mut outcome = None;
     let mut call: &mut dyn FnMut() = &mut || outcome = work.take().map(|work| work());
     let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end;

@@ -21,7 +21,8 @@ pub(crate) fn start_init(
     let last_pid = random_pid().to_string();
     fork_into(&JoinFiles::default(), Parent::OfHelper, |_| {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        let (argv, env) = ([name.as_ptr(), std::ptr::null()], [std::ptr::null()]);
+        let argv = [name.as_ptr(), std::ptr::null()];
+        let env = [std::ptr::null()];
         let errno = match mount(c"proc", c"/proc", c"proc", flags, None) {
             Err(error) => error.raw_os_error(),
             // SAFETY: the text has the length given, and both arrays end in null. The descriptors that are replaced are this child's

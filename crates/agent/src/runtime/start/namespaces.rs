@@ -51,10 +51,7 @@ pub(crate) struct OwnMounts<'a> {
 
 /// An ordinary user has the right to make and enter namespaces only within a user namespace.
 pub(crate) fn user_namespace() -> CloneFlags {
-    match nix::unistd::geteuid().is_root() {
-        true => CloneFlags::empty(),
-        false => CloneFlags::CLONE_NEWUSER,
-    }
+    if nix::unistd::geteuid().is_root() { CloneFlags::empty() } else { CloneFlags::CLONE_NEWUSER }
 }
 
 /// This process's PID namespace, if it has the right to return to it.

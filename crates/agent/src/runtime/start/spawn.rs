@@ -6,10 +6,11 @@ use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 
@@ -98,7 +99,8 @@ pub(crate) fn spawn(
     join_files: &JoinFiles,
     inherited: &Inherited,
 ) -> io::Result<(i32, OwnedFd)> {
-    let (argv, env) = (pointers(&program.argv), pointers(&program.env));
+    let argv = pointers(&program.argv);
+    let env = pointers(&program.env);
     let (status_pipe, status_writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
     let owns_cgroup = !join_files.lists.is_empty() && program.user.is_none_or(|user| user.uid == 0);
     let filter = program.namespaces.as_ref().map(|_| Filter::new(owns_cgroup));
@@ -129,7 +131,8 @@ pub(crate) fn spawn(
 /// The fetcher's last step, which does and reports what the child of [`spawn`] would have.
 pub(crate) fn become_command(launch: &Launch) {
     let attempt = || {
-        let (stdout, stderr) = (io::stdout(), io::stderr());
+        let stdout = io::stdout();
+        let stderr = io::stderr();
         let program = Program::new(launch, ".".as_ref(), [stdout.as_fd(), stderr.as_fd()]);
         let program = program.map_err(|_| Failure { step: Step::Prepare, errno: Errno::EINVAL })?;
         // SAFETY: the call takes no pointer.
@@ -210,14 +213,13 @@ fn enter_task(program: &Program, filter: Option<&Filter>) -> Result<(), Failure>
     if is_tasks_path {
         enter()?;
     }
-    // SAFETY: every pointer is to data that outlives its call, with the length given.
+    // SAFETY: every pointer is to data that outlives its call, and `prepare` opened `STATUS_FD`.
     unsafe {
         // After the change of user, which clears it.
         if program.dies_with_parent {
             check(Step::Prepare, libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as usize))?;
             // A parent that has died already has left the pipe without a reader.
-            let mut status_pipe = libc::pollfd { fd: STATUS_FD, events: 0, revents: 0 };
-            if libc::poll(&mut status_pipe, 1, 0) > 0 {
+            if process::has_event(BorrowedFd::borrow_raw(STATUS_FD), PollFlags::empty()) {
                 return Err(Failure { step: Step::Prepare, errno: Errno::ESRCH });
             }
         }

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixListener;
 use std::process::Stdio;
@@ -14,6 +14,7 @@ use tokio::process::{Child, Command};
 
 use super::framing::{self, FrameReader};
 use crate::formats::{Hello, Notice, NoticeFrame, Request, RequestFrame};
+use crate::host::procfs::fd_path;
 use crate::sandbox::data_dir::DataDir;
 
 const LOG_BYTES: u64 = 1024 * 1024;
@@ -31,7 +32,7 @@ impl Client {
     pub async fn connect(dir: &DataDir, hello: Hello) -> io::Result<Self> {
         // The path of a socket may have 107 bytes. This one is short wherever the directory is.
         let home = File::open(dir.supervisor())?;
-        let path = format!("/proc/self/fd/{}/socket", home.as_raw_fd());
+        let path = fd_path(&home).join("socket");
         let (stream, child) = match UnixStream::connect(&path).await {
             Ok(stream) => (stream, None),
             Err(error)

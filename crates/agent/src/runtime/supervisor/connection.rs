@@ -119,7 +119,8 @@ mod tests {
         assert!(connection.is_backed_up());
 
         let stopping = std::thread::spawn(move || connection.send_exiting());
-        let (mut bytes, mut frames) = (Vec::new(), FrameReader::default());
+        let mut bytes = Vec::new();
+        let mut frames = FrameReader::default();
         theirs.read_to_end(&mut bytes).unwrap();
         stopping.join().unwrap().unwrap();
         frames.extend(&bytes);

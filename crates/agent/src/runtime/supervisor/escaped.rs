@@ -7,15 +7,11 @@ use std::fs;
 use nix::sys::signal::Signal;
 
 use crate::host::process::Handle;
+use crate::host::procfs;
 use crate::sandbox::data_dir::DataDir;
 
 /// A process may fork between being seen and being killed, so the search is repeated.
 const ROUNDS: usize = 20;
-
-pub(super) fn all_processes() -> impl Iterator<Item = i32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-}
 
 /// Those of the processes that were given the sandbox of a task that is `wanted`.
 pub(super) fn find(
@@ -40,7 +36,7 @@ pub(super) fn find(
 /// Kills each process that was given one of this agent's sandboxes, unless `spared` names its task.
 pub(super) fn kill(dir: &DataDir, spared: impl Fn(&str) -> bool) {
     for _ in 0..ROUNDS {
-        let escaped = find(dir, all_processes(), |task| !spared(task));
+        let escaped = find(dir, procfs::pids(), |task| !spared(task));
         if escaped.inspect(|handle| handle.signal(Signal::SIGKILL)).count() == 0 {
             return;
         }

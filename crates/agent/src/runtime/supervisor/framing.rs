@@ -56,7 +56,8 @@ mod tests {
         let mut bytes = Vec::new();
         sent.iter().for_each(|frame| put_frame(frame, &mut bytes));
         for size in 1..=bytes.len() {
-            let (mut frames, mut received) = (FrameReader::default(), Vec::<RequestFrame>::new());
+            let mut frames = FrameReader::default();
+            let mut received = Vec::<RequestFrame>::new();
             for part in bytes.chunks(size) {
                 frames.extend(part);
                 received.extend(std::iter::from_fn(|| frames.take().unwrap()));

@@ -7,6 +7,7 @@ use nix::unistd::{Pid, getpgid};
 
 use crate::formats::End;
 use crate::host::condition::one_line;
+use crate::host::procfs;
 use crate::runtime::containment::init::is_init;
 
 /// Time for a `tee` or a `gzip` to finish. A task's grace period may be shorter, and then applies.
@@ -49,7 +50,7 @@ pub(super) fn orphans(is_command: impl Fn(&i32) -> bool) -> Vec<i32> {
 pub(super) fn members_of(process_group: i32) -> Vec<i32> {
     let is_member =
         |pid: &i32| getpgid(Some(Pid::from_raw(*pid))) == Ok(Pid::from_raw(process_group));
-    super::escaped::all_processes().filter(is_member).collect()
+    procfs::pids().filter(is_member).collect()
 }
 
 /// Notes in `end` that these processes are about to be ended.

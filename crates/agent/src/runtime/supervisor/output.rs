@@ -5,16 +5,18 @@
 
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::PollFlags;
 use nix::sys::stat::{Mode, fchmod};
 
 use crate::formats::{Credentials, Spool};
+use crate::host::process::has_event;
+use crate::host::procfs::{fd_path, open_files};
 use crate::sandbox::data_dir::Stream;
 use crate::sandbox::space::unread_limit;
 
@@ -73,8 +75,7 @@ impl Output {
     /// when the supervisor dies: the task gets no SIGPIPE, and at worst waits for the next one.
     pub fn make_persistent(writer: OwnedFd, stream: Stream) -> io::Result<OwnedFd> {
         fchmod(&writer, Mode::from_bits_truncate(mark(stream)))?;
-        let path = format!("/proc/self/fd/{}", writer.as_raw_fd());
-        Ok(File::options().read(true).write(true).open(path)?.into())
+        Ok(File::options().read(true).write(true).open(fd_path(&writer))?.into())
     }
 
     /// Opens again the lasting pipe that one of these processes holds.
@@ -83,21 +84,18 @@ impl Output {
         let open = |path: PathBuf| {
             // Pinned without being opened: the task may put anything in its place meanwhile.
             let pin = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
-            let path = format!("/proc/self/fd/{}", pin.as_raw_fd());
+            let path = fd_path(&pin);
             let is_pipe = fs::read_link(&path).ok()?.to_str()?.starts_with("pipe:");
             (is_pipe && pin.metadata().is_ok_and(is_marked)).then_some(())?;
             File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()
         };
-        let lists = pids.iter().filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok());
-        let pipe = lists.flatten().flatten().find_map(|entry| open(entry.path()));
+        let pipe = pids.iter().copied().flat_map(open_files).find_map(open);
         Self { pipe: pipe.map(OwnedFd::from), spool: Spool::resume(first), ..Self::default() }
     }
 
     /// Whether any process can still write to it.
     pub fn has_writers(&self) -> bool {
-        let Some(pipe) = &self.pipe else { return false };
-        let mut polled = [PollFd::new(pipe.as_fd(), PollFlags::empty())];
-        poll(&mut polled, PollTimeout::ZERO) == Ok(0)
+        self.pipe.as_ref().is_some_and(|pipe| !has_event(pipe, PollFlags::empty()))
     }
 
     /// Copies at most one buffer, so that a loud task takes turns with the others.

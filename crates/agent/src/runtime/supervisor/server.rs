@@ -77,9 +77,10 @@ impl Server {
         server.embedded = hello.embedded;
         server.tasks.disk_reserve = hello.disk_reserve;
         server.tasks.restore(snapshot)?;
-        match greeted {
-            true => server.tasks.resume_with_agent(hello.cgroups),
-            false => server.tasks.agent_connected(hello.cgroups),
+        if greeted {
+            server.tasks.resume_with_agent(hello.cgroups)
+        } else {
+            server.tasks.agent_connected(hello.cgroups)
         }
         log("changed to the agent's program");
         Ok(server)
@@ -94,7 +95,8 @@ impl Server {
         self.tasks.drop_spares();
         let Some((snapshot, mut kept)) = self.tasks.to_snapshot() else { return };
         kept.extend([agent, self.lock.as_fd()]);
-        let (agent, lock) = (agent.as_raw_fd(), self.lock.as_raw_fd());
+        let agent = agent.as_raw_fd();
+        let lock = self.lock.as_raw_fd();
         let handover = Handover { snapshot, hello: hello.clone(), greeted, agent, lock };
         let error = handover.execute(program, &self.dir, &kept);
         log(format_args!("cannot change to the agent's program, and going on as before: {error}"));

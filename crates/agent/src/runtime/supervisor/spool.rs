@@ -25,7 +25,8 @@ impl Spool {
         while !data.is_empty() {
             // After a loss too, so that readers see the gap.
             if self.end - self.start >= size || self.end != self.position {
-                (self.start, self.end) = (self.position, self.position);
+                self.start = self.position;
+                self.end = self.position;
             }
             let is_new = self.start == self.end;
             let space = (size - (self.end - self.start)).min(data.len() as u64) as usize;
@@ -56,7 +57,8 @@ impl Spool {
             if self.start == self.end {
                 let _ = fs::remove_file(segments::path(first, self.start));
             }
-            (self.start, self.end) = (self.position, self.position);
+            self.start = self.position;
+            self.end = self.position;
         }
     }
 
@@ -91,7 +93,8 @@ mod tests {
     #[test]
     fn bytes_that_the_disk_refuses_leave_a_gap() {
         let dir = tempfile::tempdir().unwrap();
-        let (first, mut spool) = (dir.path().join("t"), Spool::default());
+        let first = dir.path().join("t");
+        let mut spool = Spool::default();
         spool.write(&first, b"one", 100, None);
         spool.write(&dir.path().join("missing/t"), b"two", 100, None);
         spool.write(&first, b"three", 100, None);
@@ -102,7 +105,8 @@ mod tests {
     #[test]
     fn a_loss_at_the_end_shows_as_a_gap() {
         let dir = tempfile::tempdir().unwrap();
-        let (first, mut spool) = (dir.path().join("t"), Spool::default());
+        let first = dir.path().join("t");
+        let mut spool = Spool::default();
         spool.write(&first, b"one", 100, None);
         spool.skip(&first, 4);
         spool.skip(&first, 5);
@@ -113,7 +117,8 @@ mod tests {
     #[test]
     fn what_a_reader_has_yet_to_get_is_kept_past_the_limit() {
         let dir = tempfile::tempdir().unwrap();
-        let (first, mut spool) = (dir.path().join("t"), Spool::default());
+        let first = dir.path().join("t");
+        let mut spool = Spool::default();
         spool.write(&first, b"0123456789abcdefgh", 8, Some(5));
         assert_eq!(read(&first, 0), (4, "456789abcdefgh".into(), true));
     }
@@ -121,7 +126,8 @@ mod tests {
     #[test]
     fn offsets_stay_true_when_the_segment_in_use_is_removed() {
         let dir = tempfile::tempdir().unwrap();
-        let (first, mut spool) = (dir.path().join("t"), Spool::default());
+        let first = dir.path().join("t");
+        let mut spool = Spool::default();
         spool.write(&first, b"one", 100, None);
         segments::clear(&first);
         spool.write(&first, b"two", 100, None);

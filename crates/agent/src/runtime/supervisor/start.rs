@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use super::output::Output;
 use crate::formats::{Cause, End, Launch};
 use crate::runtime::cgroups::{Group, JoinFiles};
-use crate::runtime::containment::{Cells, Contained};
+use crate::runtime::containment::Cells;
 use crate::runtime::fetcher::{self, FetchRequest};
 use crate::runtime::start::{self, Failure, Inherited, Namespaces, Program, Step};
 use crate::sandbox::data_dir::Stream;
@@ -38,14 +38,13 @@ pub(super) struct PendingExec {
     user: String,
 }
 
-/// The error is the supervisor's own trouble, never the task's. `contained` may be set even then.
+/// The error is the supervisor's own trouble, never the task's.
 pub(super) fn start(
     launch: &Launch,
     sandbox: &Path,
     group: Option<&Group>,
     inherited: &Inherited,
     cells: &mut Cells,
-    contained: &mut Option<Contained>,
 ) -> Result<Child, String> {
     let user = launch.user.as_ref();
     // This fails if the id has been here before, and it comes first: a task without a sandbox
@@ -62,10 +61,7 @@ pub(super) fn start(
         sandboxes::make_temp_link(link.as_ref(), sandbox)
             .map_err(|error| format!("cannot make the link {link} for TMPDIR: {error}"))?;
     }
-    let namespaces = launch.containment.as_ref().map(|containment| {
-        let contained = contained.insert(cells.admit(&launch.id, containment, user)?);
-        cells.namespaces(contained, &launch.id)
-    });
+    let namespaces = launch.containment.as_ref().map(|it| cells.admit(&launch.id, it, user));
     let namespaces =
         namespaces.transpose().map_err(|error| format!("cannot contain the task: {error}"))?;
     let join_files = match group {
@@ -92,8 +88,8 @@ fn spawn(
         let is_adoptable = !join_files.lists.is_empty();
         Ok((output, if is_adoptable { Output::make_persistent(writer, stream)? } else { writer }))
     };
-    let ((stdout, stdout_writer), (stderr, stderr_writer)) =
-        (open(Stream::Stdout)?, open(Stream::Stderr)?);
+    let (stdout, stdout_writer) = open(Stream::Stdout)?;
+    let (stderr, stderr_writer) = open(Stream::Stderr)?;
     let mut program = Program {
         fetch_request: fetch_request.as_ref().map(FetchRequest::as_fd),
         temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
@@ -103,12 +99,15 @@ fn spawn(
     };
     let search = program.search.clone();
     if fetch_request.is_some() {
-        (program.candidates, program.search) = (vec![c"/proc/self/exe".into()], None);
-        (program.argv, program.cwd) = (vec![CString::new(fetcher::NAME)?], None);
+        program.candidates = vec![c"/proc/self/exe".into()];
+        program.search = None;
+        program.argv = vec![CString::new(fetcher::NAME)?];
+        program.cwd = None;
         program.env.retain(|variable| variable.to_str().is_ok_and(fetcher::keeps_variable));
     }
     let (pid, status_pipe) = start::spawn(&program, join_files, inherited)?;
-    let (cwd, user) = (launch.cwd.clone().unwrap_or_default(), launch.user_name.clone());
+    let cwd = launch.cwd.clone().unwrap_or_default();
+    let user = launch.user_name.clone();
     let pending_exec = PendingExec { status_pipe, fetch_request, program: name, search, cwd, user };
     Ok(Child { pid, pending_exec, outputs: [stdout, stderr] })
 }
@@ -122,7 +121,8 @@ impl PendingExec {
         ) {
             (None | Some(Some(FetchResult::Fetched)), None) => return true,
             (Some(None), Some(Failure { step: Step::Execute, errno })) => {
-                let (user, why) = (&self.user, errno.desc().to_lowercase());
+                let user = &self.user;
+                let why = errno.desc().to_lowercase();
                 (
                     Cause::FetchFailed,
                     format!("{user} cannot run the agent's program to fetch files: {why}"),
@@ -181,6 +181,7 @@ impl PendingExec {
             (Step::Execute, ..) => (Some(126), format!("cannot run {program:?} as {user}: {why}")),
         };
         end.set_cause(if exit_code.is_some() { Cause::BadCommand } else { Cause::Fault });
-        (end.exit_code, end.message) = (exit_code, message);
+        end.exit_code = exit_code;
+        end.message = message;
     }
 }

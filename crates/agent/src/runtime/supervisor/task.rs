@@ -12,9 +12,8 @@ use super::start::PendingExec;
 use super::{escaped, log};
 use crate::formats::{AdoptedProcess, Cause, End, RunOptions};
 use crate::host::process::Handle;
-use crate::host::procfs::Stat;
+use crate::host::procfs::{self, Stat};
 use crate::runtime::cgroups::{Group, Spares};
-use crate::runtime::containment::Contained;
 use crate::sandbox::data_dir::DataDir;
 
 /// The death of a process is heard of at once. These pauses are for one that the supervisor is not
@@ -35,8 +34,6 @@ pub(super) struct Task {
     pub pending_exec: Option<Box<PendingExec>>,
     pub outputs: [Output; 2],
     pub group: Option<Group>,
-    /// Unless an earlier program of the supervisor started it.
-    pub contained: Option<Contained>,
     /// Whether nobody else touches its cgroup, which may then serve another task.
     pub may_reuse_cgroup: bool,
     /// Stands in for the cgroup where there is none.
@@ -76,7 +73,6 @@ impl Task {
             pending_exec: None,
             outputs: Default::default(),
             group,
-            contained: None,
             may_reuse_cgroup: false,
             process_group: None,
             adopted: None,
@@ -209,7 +205,8 @@ impl Task {
         if self.end.cause() != Cause::Exited {
             return None;
         }
-        let (grace, is_held_up) = (self.grace(), self.waits_for_reader());
+        let grace = self.grace();
+        let is_held_up = self.waits_for_reader();
         let wait = self.wait.get_or_insert(LeftoverWait::new(grace, now));
         wait.count(now, is_held_up);
         if !wait.left.is_zero() {
@@ -236,7 +233,7 @@ impl Task {
         if self.group.is_some() || !(self.outputs.iter().any(Output::has_writers) || has_orphan()) {
             return Vec::new();
         }
-        escaped::find(dir, escaped::all_processes(), is_own).collect()
+        escaped::find(dir, procfs::pids(), is_own).collect()
     }
 
     fn signal(&self, signal: Signal) {

@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::ffi::{CString, OsStr};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -16,12 +16,14 @@ use prost::Message;
 
 use crate::formats::{Handover, Hello};
 use crate::host::process;
+use crate::host::procfs::fd_path;
 use crate::sandbox::data_dir::DataDir;
 
 /// The agent's program, if it is not the one that runs here.
 pub(super) fn newer_program(hello: &Hello) -> Option<File> {
     let program = File::open(format!("/proc/{}/exe", hello.pid?)).ok()?;
-    let (theirs, ours) = (program.metadata().ok()?, fs::metadata("/proc/self/exe").ok()?);
+    let theirs = program.metadata().ok()?;
+    let ours = fs::metadata("/proc/self/exe").ok()?;
     ((theirs.dev(), theirs.ino()) != (ours.dev(), ours.ino())).then_some(program)
 }
 
@@ -33,7 +35,7 @@ impl Handover {
         let attempt = || -> io::Result<Infallible> {
             let mut file = File::from(memfd_create(c"handover", MFdFlags::empty())?);
             file.write_all(&self.encode_to_vec())?;
-            let path = CString::new(format!("/proc/self/fd/{}", program.as_fd().as_raw_fd()))?;
+            let path = CString::new(fd_path(program).as_os_str().as_encoded_bytes())?;
             let dir = CString::new(dir.root().as_os_str().as_encoded_bytes())?;
             let number = CString::new(file.as_raw_fd().to_string())?;
             set(FdFlag::empty())?;
@@ -48,7 +50,8 @@ impl Handover {
     /// `number` is the argument that [`execute`](Self::execute) gave.
     pub(crate) fn receive(number: &OsStr) -> io::Result<Self> {
         let number = number.to_string_lossy().parse().map_err(io::Error::other)?;
-        let (mut file, mut bytes) = (File::from(process::inherit(number)?), Vec::new());
+        let mut file = File::from(process::inherit(number)?);
+        let mut bytes = Vec::new();
         file.rewind()?;
         file.read_to_end(&mut bytes)?;
         Ok(Self::decode(&bytes[..])?)

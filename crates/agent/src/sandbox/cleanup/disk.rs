@@ -78,7 +78,8 @@ impl Disk {
 
     /// A sandbox's age counts from the end of its task, across restarts too.
     pub(crate) fn stamp(&self, task: &TaskId) {
-        let (path, now) = (self.dir.sandbox(task.as_str()), &TimeSpec::UTIME_NOW);
+        let path = self.dir.sandbox(task.as_str());
+        let now = &TimeSpec::UTIME_NOW;
         let _ = utimensat(AT_FDCWD, &path, now, now, UtimensatFlags::NoFollowSymlink);
     }
 
@@ -98,7 +99,8 @@ impl Disk {
     ) -> (DiskUsage, Vec<(TaskId, String)>) {
         let mut usage = self.empty_usage();
         let measures_all = is_filling || usage.space.free < self.reserve;
-        let (mut to_end, mut growing_sandboxes) = (Vec::new(), Vec::new());
+        let mut to_end = Vec::new();
+        let mut growing_sandboxes = Vec::new();
         for (task, limit) in live.into_iter().filter(|it| it.1 > 0 || measures_all) {
             let trees = [self.dir.sandbox(task.as_str()), self.dir.scratch(task.as_str())];
             let Some((sandbox, scratch)) = size_of_tree(&trees[0]).zip(size_of_tree(&trees[1]))
@@ -115,7 +117,8 @@ impl Disk {
             let output = output::kept_bytes(&self.dir, task.as_str());
             let growth = before.tasks.get(&task).map_or(0, |it| size.saturating_sub(it.sandbox));
             if limit > 0 && size > limit {
-                let (size, limit) = (format_size_rounded(size), format_size_rounded(limit));
+                let size = format_size_rounded(size);
+                let limit = format_size_rounded(limit);
                 let holds = if scratch > sandbox {
                     "sandbox, /tmp and /var/tmp hold"
                 } else {
@@ -133,7 +136,8 @@ impl Disk {
         }
         let culprit = culprit(growing_sandboxes, usage.at - before.at, usage.space, self.reserve);
         to_end.extend(culprit.map(|GrowingSandbox { size, task, .. }| {
-            let (size, free) = (format_size_rounded(size), format_size_rounded(usage.space.free));
+            let size = format_size_rounded(size);
+            let free = format_size_rounded(usage.space.free);
             let why = format!(
                 "it asks for no disk, and its sandbox grew to {size} while the agent had only \
                  {free} free"
@@ -197,8 +201,9 @@ mod tests {
 
     #[test]
     fn only_a_sandbox_that_fills_the_disk_ends_its_task() {
-        let (innocent, slow, filler) =
-            ((4096, 24 << 10), (4096, 9000 * MIB), (99 * MIB, 900 * MIB));
+        let innocent = (4096, 24 << 10);
+        let slow = (4096, 9000 * MIB);
+        let filler = (99 * MIB, 900 * MIB);
         assert_eq!(blamed(400 * MIB, &[innocent, slow, filler]), Some(2));
         assert_eq!(blamed(600 * MIB, &[filler]), None);
         assert_eq!(blamed(400 * MIB, &[innocent, slow]), None);

@@ -122,7 +122,7 @@ impl<R: Read> Read for Summed<R> {
 impl<R> Summed<R> {
     fn check(self, item: &FileItem) -> io::Result<()> {
         let Some((sum, wanted)) = self.sum.zip(item.sha256.as_ref()) else { return Ok(()) };
-        let found: String = sum.finish().as_ref().iter().map(|it| format!("{it:02x}")).collect();
+        let found = hex::encode(sum.finish());
         if found.eq_ignore_ascii_case(wanted) {
             return Ok(());
         }

@@ -6,15 +6,16 @@ use allot_core::views::{AgentState, AgentView, FrameworkState, TaskView};
 use allot_model::{FrameworkName, MaintenanceKind, TaskKind, TaskState, Time, scheduler};
 
 use super::snapshot::{Allocation, Framework, Snapshot};
+use crate::VERSION;
 use crate::translate::cluster;
 use crate::translate::resources::{self, Parts, ReservationFormat};
 use crate::translate::status::{self, Names};
+use crate::translate::task::executor_info;
 use crate::wire::operator as api;
 use crate::wire::{
-    AllocationInfo, Description, ExecutorInfo, ExecutorType, FrameworkInfo, Id, Label, Labels,
-    Present, Resource, TaskStatus,
+    AllocationInfo, ExecutorInfo, ExecutorType, FrameworkInfo, Id, Label, Labels, Present,
+    Resource, TaskStatus,
 };
-use crate::{VERSION, json};
 
 pub fn is_executor(task: &TaskView) -> bool {
     task.record.spec.kind == TaskKind::Executor
@@ -118,7 +119,8 @@ fn allocated(view: &TaskView) -> Vec<Resource> {
 }
 
 pub fn task(view: &TaskView) -> api::Task {
-    let (record, statuses) = (&view.record, statuses(view));
+    let record = &view.record;
+    let statuses = statuses(view);
     api::Task {
         name: record.spec.name.clone(),
         task_id: Id::of(Names::of(record).task),
@@ -134,8 +136,7 @@ pub fn task(view: &TaskView) -> api::Task {
 
 pub fn executor(view: &TaskView) -> ExecutorInfo {
     let spec = &view.record.spec;
-    let described = spec.gateway.as_ref().and_then(|it| json::read(&it.annotation).ok());
-    let own = described.and_then(|it: Description| it.executor).unwrap_or_default();
+    let own = executor_info(spec);
     ExecutorInfo {
         executor_id: Id::of(Names::of(&view.record).executor),
         r#type: own.r#type.or(Some(ExecutorType::Custom)),

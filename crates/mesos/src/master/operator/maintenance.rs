@@ -37,7 +37,7 @@ fn is_down(agent: &AgentView, now: Time) -> bool {
 }
 
 fn machine(agent: &AgentView) -> MachineId {
-    let ip = agent.info.mesos_address.map(|it| it.ip()).filter(|it| !it.is_unspecified());
+    let ip = cluster::agent_ip(&agent.info);
     MachineId { hostname: Some(agent.info.hostname.to_string()), ip: ip.map(|it| it.to_string()) }
 }
 
@@ -61,7 +61,8 @@ pub fn status(snapshot: &Snapshot) -> api::Maintenance {
         drained.filter(|it| is_down(it, snapshot.now) == down).map(machine).collect()
     };
     let draining = machines(false).into_iter().map(|id| api::DrainingMachine { id });
-    let (draining_machines, down_machines) = (draining.collect(), Vec::from_iter(machines(true)));
+    let draining_machines = draining.collect();
+    let down_machines = Vec::from_iter(machines(true));
     api::Maintenance { status: api::MaintenanceStatus { draining_machines, down_machines } }
 }
 
@@ -148,7 +149,9 @@ impl Writer {
     pub async fn replace_schedule(&self, schedule: api::Schedule) -> Result<(), Failure> {
         let Snapshot { agents, now, .. } = snapshot::take(&self.leader, Scope::Agents).await?;
         let directory = Directory::new(&agents);
-        let (mut named, mut reopened, mut drains) = (BTreeSet::new(), Vec::new(), Vec::new());
+        let mut named = BTreeSet::new();
+        let mut reopened = Vec::new();
+        let mut drains = Vec::new();
         for api::Window { machine_ids, unavailability } in &schedule.windows {
             let window = window(unavailability, now)?;
             let mut changed = Vec::new();

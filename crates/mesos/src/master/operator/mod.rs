@@ -22,9 +22,9 @@ use tokio::sync::{Mutex, Semaphore};
 
 use self::snapshot::{Reader, Scope};
 pub use self::v0::Page;
-use crate::VERSION;
-use crate::http::{self, Failure, required};
+use crate::http::{self, Failure, field};
 use crate::translate::{cluster, unsupported};
+use crate::version;
 use crate::wire::operator::{self as api, Answer, Call, CallType};
 use crate::wire::seconds;
 
@@ -78,7 +78,7 @@ impl Operator {
             Teardown => {
                 // The core holds a framework's token to its principal's own.
                 require_token(&caller, &[TokenKind::Admin, TokenKind::Framework])?;
-                let id = required("teardown", call.teardown)?.framework_id.value;
+                let id = field!(call.teardown)?.framework_id.value;
                 self.leader.command(&caller, Command::TeardownFramework(id)).await?;
                 Ok(StatusCode::OK.into_response())
             }
@@ -185,8 +185,8 @@ impl Operator {
 
     /// The master's own settings. None of them names a file.
     fn flags(&self) -> Vec<(&'static str, String)> {
-        let (config, span) =
-            (self.leader.config(), |it: std::time::Duration| format!("{}secs", it.as_secs_f64()));
+        let config = self.leader.config();
+        let span = |it: std::time::Duration| format!("{}secs", it.as_secs_f64());
         let settings = &config.settings;
         vec![
             ("agent_timeout", span(settings.agent_timeout)),
@@ -203,10 +203,6 @@ impl Operator {
             ("task_history", settings.task_history.to_string()),
         ]
     }
-}
-
-fn version() -> api::VersionInfo {
-    api::VersionInfo { version: VERSION.into() }
 }
 
 /// One path serves calls of every kind, so its door admits all readers.
@@ -236,40 +232,27 @@ impl Writer {
         use CallType::*;
         match call.r#type {
             ReserveResources => {
-                let call = required("reserve_resources", call.reserve_resources)?;
+                let call = field!(call.reserve_resources)?;
                 return self.reserve(call, true).await.map(|()| StatusCode::ACCEPTED);
             }
             UnreserveResources => {
-                let call = required("unreserve_resources", call.unreserve_resources)?;
+                let call = field!(call.unreserve_resources)?;
                 return self.reserve(call, false).await.map(|()| StatusCode::ACCEPTED);
             }
-            UpdateWeights => {
-                self.set_weights(required("update_weights", call.update_weights)?).await
-            }
-            UpdateQuota => self.update_quota(required("update_quota", call.update_quota)?).await,
-            SetQuota => self.set_quota(required("set_quota", call.set_quota)?.quota_request).await,
-            RemoveQuota => self.remove_quota(required("remove_quota", call.remove_quota)?).await,
+            UpdateWeights => self.set_weights(field!(call.update_weights)?).await,
+            UpdateQuota => self.update_quota(field!(call.update_quota)?).await,
+            SetQuota => self.set_quota(field!(call.set_quota)?.quota_request).await,
+            RemoveQuota => self.remove_quota(field!(call.remove_quota)?).await,
             UpdateMaintenanceSchedule => {
-                let call =
-                    required("update_maintenance_schedule", call.update_maintenance_schedule);
+                let call = field!(call.update_maintenance_schedule);
                 self.replace_schedule(call?.schedule).await
             }
-            StartMaintenance => {
-                self.take_down(required("start_maintenance", call.start_maintenance)?).await
-            }
-            StopMaintenance => {
-                self.bring_up(required("stop_maintenance", call.stop_maintenance)?).await
-            }
-            MarkAgentGone => {
-                self.mark_gone(required("mark_agent_gone", call.mark_agent_gone)?).await
-            }
-            DeactivateAgent => {
-                self.deactivate(required("deactivate_agent", call.deactivate_agent)?).await
-            }
-            ReactivateAgent => {
-                self.reactivate(required("reactivate_agent", call.reactivate_agent)?).await
-            }
-            DrainAgent => self.drain(required("drain_agent", call.drain_agent)?).await,
+            StartMaintenance => self.take_down(field!(call.start_maintenance)?).await,
+            StopMaintenance => self.bring_up(field!(call.stop_maintenance)?).await,
+            MarkAgentGone => self.mark_gone(field!(call.mark_agent_gone)?).await,
+            DeactivateAgent => self.deactivate(field!(call.deactivate_agent)?).await,
+            ReactivateAgent => self.reactivate(field!(call.reactivate_agent)?).await,
+            DrainAgent => self.drain(field!(call.drain_agent)?).await,
             _ => Err(Failure::bad_request("this call is no write")),
         }
         .map(|()| StatusCode::OK)

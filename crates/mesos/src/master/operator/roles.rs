@@ -88,7 +88,9 @@ pub fn quota(snapshot: &Snapshot) -> api::Quota {
 
 fn quota_update(guarantee: Quantities, limit: Limit, force: bool) -> RoleUpdate {
     let mut update = RoleUpdate::default();
-    (update.guarantee, update.limit, update.force) = (Some(guarantee), Some(limit), force);
+    update.guarantee = Some(guarantee);
+    update.limit = Some(limit);
+    update.force = force;
     update
 }
 
@@ -146,31 +148,35 @@ impl Writer {
         let amounts = amounts.filter(|_| parts.0.keys().all(Option::is_none));
         let amounts = amounts
             .ok_or_else(|| Failure::bad_request("a guarantee is of scalars without reservation"))?;
-        let (limit, force) = (read_limit(amounts.into_iter())?, call.force.unwrap_or(false));
+        let limit = read_limit(amounts.into_iter())?;
+        let force = call.force.unwrap_or(false);
         let update = quota_update(parts.total().amounts().clone(), limit, force);
-        self.command(Command::SetRole(read_role(&call.role)?, update)).await
+        self.set_role(&read_role(&call.role)?, update).await
     }
 
     pub async fn remove_quota(&self, call: api::RemoveQuota) -> Result<(), Failure> {
         let update = quota_update(Quantities::default(), Limit::default(), false);
-        self.command(Command::SetRole(read_role(&call.role)?, update)).await
+        self.set_role(&read_role(&call.role)?, update).await
+    }
+
+    async fn set_role(&self, role: &RoleName, update: RoleUpdate) -> Result<(), Failure> {
+        self.command(Command::SetRole(role.clone(), update)).await
     }
 
     /// Makes all the updates, or puts back those that it made.
     async fn set_roles(&self, updates: BTreeMap<RoleName, RoleUpdate>) -> Result<(), Failure> {
         let before = snapshot::take(&self.leader, Scope::Roles).await?.roles;
-        let (mut made, mut again) = (Vec::new(), Vec::new());
+        let mut made = Vec::new();
+        let mut again = Vec::new();
         for (role, update) in &updates {
-            match self.command(Command::SetRole(role.clone(), update.clone())).await {
+            match self.set_role(role, update.clone()).await {
                 Ok(()) => made.push(role),
                 Err(_) => again.push(role),
             }
         }
         // A guarantee rises from the parent down, and falls from the sub-roles up.
         for role in again.into_iter().rev() {
-            let Err(failure) =
-                self.command(Command::SetRole(role.clone(), updates[role].clone())).await
-            else {
+            let Err(failure) = self.set_role(role, updates[role].clone()).await else {
                 made.push(role);
                 continue;
             };
@@ -179,9 +185,7 @@ impl Writer {
                 let old = old.unwrap_or_default();
                 let mut update = quota_update(old.guarantee, old.limit, true);
                 update.weight = Some(old.weight);
-                if let Err(Failure(_, why)) =
-                    self.command(Command::SetRole(role.clone(), update)).await
-                {
+                if let Err(Failure(_, why)) = self.set_role(role, update).await {
                     warn!("role {role} keeps its part of an update that was refused: {why}");
                 }
             }

@@ -22,6 +22,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::describe;
 use crate::http::{self, Failure};
+use crate::translate::resources::sum;
 use crate::{json, wire};
 
 /// Copies that are taken or turned into answers at one time, and how long another waits its turn.
@@ -80,13 +81,6 @@ impl Allocation<'_> {
     }
 }
 
-/// A port or device that is in several parts counts once, as it does in Mesos.
-pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Resources>) -> Resources {
-    let mut total = Resources::default();
-    parts.into_iter().for_each(|part| total += part);
-    total
-}
-
 impl Snapshot {
     /// Without those that are unreachable, which Mesos does not list.
     pub fn by_agent(&self) -> Vec<(&AgentView, Allocation<'_>)> {
@@ -112,7 +106,8 @@ impl Snapshot {
             // A native framework may have the name of one that is still on its way out.
             let it = all.entry(&view.info.name).or_insert_with(|| removed(&view.info.name));
             if it.state == FrameworkState::Removed {
-                (it.info, it.state) = (describe::framework_info(&view.info), view.state);
+                it.info = describe::framework_info(&view.info);
+                it.state = view.state;
             }
         }
         for task in &self.tasks {
@@ -218,7 +213,8 @@ async fn all<T: Send + 'static>(
     leader: &Leader,
     list: impl Fn(&Core, Time, &PageRequest) -> Result<Page<T>, Refusal> + Copy + Send + 'static,
 ) -> Result<Vec<T>, Refusal> {
-    let (mut items, mut next) = (Vec::new(), Some(String::new()));
+    let mut items = Vec::new();
+    let mut next = Some(String::new());
     while let Some(token) = next {
         let request = PageRequest { size: 0, token };
         let page = leader.read(move |core, now| list(core, now, &request)).await?;

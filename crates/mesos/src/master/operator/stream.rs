@@ -143,9 +143,10 @@ impl Subscriber {
         }
         self.cursor = cursor;
         // An agent is added before its tasks, and removed after them.
-        let removed = match subjects.iter().any(|it| matches!(it, Subject::Agent)) {
-            true => self.add_agents(leader, records).await?,
-            false => Vec::new(),
+        let removed = if subjects.iter().any(|it| matches!(it, Subject::Agent)) {
+            self.add_agents(leader, records).await?
+        } else {
+            Vec::new()
         };
         for (event, subject) in events.iter().zip(subjects) {
             match subject {
@@ -209,8 +210,8 @@ impl Subscriber {
             return;
         }
         let mut task = describe::task(view);
-        let (mut statuses, framework_id) =
-            (std::mem::take(&mut task.statuses), task.framework_id.clone());
+        let mut statuses = std::mem::take(&mut task.statuses);
+        let framework_id = task.framework_id.clone();
         match known {
             None => {
                 task.state = TaskState::TaskStaging;
@@ -220,7 +221,8 @@ impl Subscriber {
             Some((_, false)) => {}
         }
         for status in statuses {
-            let (framework_id, state) = (framework_id.clone(), status.state);
+            let framework_id = framework_id.clone();
+            let state = status.state;
             let task_updated = api::TaskUpdated { framework_id, status, state };
             records.send(&Event::TaskUpdated { task_updated });
         }
@@ -252,9 +254,10 @@ impl Subscriber {
         let it =
             Framework { id: &id, info: info.clone(), state, allocation: Allocation::default() };
         let it = api::WithFramework { framework: describe::framework(it) };
-        records.send(&match is_new {
-            true => Event::FrameworkAdded { framework_added: it },
-            false => Event::FrameworkUpdated { framework_updated: it },
+        records.send(&if is_new {
+            Event::FrameworkAdded { framework_added: it }
+        } else {
+            Event::FrameworkUpdated { framework_updated: it }
         });
         self.frameworks.insert(id, info);
     }

@@ -9,15 +9,15 @@ use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 
-use super::snapshot::{Allocation, Framework, Scope, Snapshot, sum};
-use super::{Operator, describe, metrics, roles, version};
-use crate::VERSION;
+use super::snapshot::{Allocation, Framework, Scope, Snapshot};
+use super::{Operator, describe, metrics, roles};
 use crate::http::{self, Failure};
 use crate::translate::cluster::{self, write_role};
-use crate::translate::resources::{self, Parts};
+use crate::translate::resources::{self, Parts, flat, flat_ranges, sum};
 use crate::translate::status::Names;
-use crate::wire::v0::{self, Flat, Value};
-use crate::wire::{self, CapabilityType, Range, operator};
+use crate::wire::v0::{self, Value};
+use crate::wire::{self, CapabilityType, operator};
+use crate::{VERSION, version};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Page {
@@ -62,8 +62,8 @@ impl Operator {
     pub async fn page(&self, page: Page, head: &Head) -> Result<Response, Failure> {
         http::require_method(head, Method::GET)?;
         let query: Query = http::query(&head.uri)?;
-        let (reader, flags) =
-            (&self.reader, v0::Flags { flags: self.flags().into_iter().collect() });
+        let reader = &self.reader;
+        let flags = v0::Flags { flags: self.flags().into_iter().collect() };
         match page {
             Page::Version => Ok(http::answer(&version())),
             Page::Health => {
@@ -95,27 +95,9 @@ impl Operator {
     }
 }
 
-fn ranges(ranges: &[Range]) -> Value {
-    let ranges: Vec<_> = ranges.iter().map(|it| format!("{}-{}", it.begin, it.end)).collect();
-    Value::Text(format!("[{}]", ranges.join(", ")))
-}
-
-/// Always with the four scalars, which some clients do not check for.
-fn flat(all: &Resources) -> Flat {
-    let mut flat =
-        Flat::from(["cpus", "mem", "disk", "gpus"].map(|it| (it.into(), Value::Number(0.0))));
-    for it in resources::write(all) {
-        let set = it.set.map(|it| Value::Text(format!("{{{}}}", it.item.join(", "))));
-        let value = it.scalar.map(|it| Value::Number(it.value));
-        flat.extend(
-            value.or(it.ranges.map(|it| ranges(&it.range))).or(set).map(|value| (it.name, value)),
-        );
-    }
-    flat
-}
-
 fn slave(view: &AgentView, allocation: &Allocation<'_>, now: Time) -> v0::Slave {
-    let (mut unreserved, mut reserved) = (Resources::default(), BTreeMap::<_, Resources>::new());
+    let mut unreserved = Resources::default();
+    let mut reserved = BTreeMap::<_, Resources>::new();
     for (holder, part) in Parts::of(&view.info.resources, &view.reservations).0 {
         match holder {
             None => unreserved = part,
@@ -124,7 +106,7 @@ fn slave(view: &AgentView, allocation: &Allocation<'_>, now: Time) -> v0::Slave 
     }
     let attributes = resources::attributes(&view.info.attributes).into_iter().filter_map(|it| {
         let value = it.scalar.map(|it| Value::Number(it.value));
-        let value = value.or(it.ranges.map(|it| ranges(&it.range)));
+        let value = value.or(it.ranges.map(|it| flat_ranges(&it.range)));
         Some((it.name, value.or(it.text.map(|it| Value::Text(it.value)))?))
     });
     v0::Slave {
@@ -151,7 +133,8 @@ fn slaves(snapshot: &Snapshot, id: &Option<String>) -> v0::Slaves {
 }
 
 fn task(view: &TaskView) -> v0::Task {
-    let (record, statuses) = (&view.record, describe::statuses(view));
+    let record = &view.record;
+    let statuses = describe::statuses(view);
     v0::Task {
         id: Names::of(record).task,
         name: record.spec.name.clone(),
@@ -187,8 +170,10 @@ fn tasks(snapshot: &Snapshot, query: &Query) -> v0::Tasks {
 }
 
 fn framework_head(it: &Framework<'_>) -> v0::FrameworkHead {
-    let (info, connected) = (it.info.clone(), it.state == FrameworkState::Connected);
-    let (used, offered) = (it.allocation.used(), it.allocation.offered());
+    let info = it.info.clone();
+    let connected = it.state == FrameworkState::Connected;
+    let used = it.allocation.used();
+    let offered = it.allocation.offered();
     let has_roles = info.can(CapabilityType::MultiRole) || !info.roles.is_empty();
     v0::FrameworkHead {
         id: it.id.to_string(),
@@ -219,7 +204,8 @@ fn framework(it: &Framework<'_>) -> v0::Framework {
         resources: flat(&details.offer.resources),
     });
     let (tasks, unreachable_tasks, completed_tasks, executors) = Default::default();
-    let (head, offers) = (framework_head(it), offers.collect());
+    let head = framework_head(it);
+    let offers = offers.collect();
     let mut all =
         v0::Framework { head, tasks, unreachable_tasks, completed_tasks, offers, executors };
     for view in &it.allocation.tasks {
@@ -259,8 +245,8 @@ fn frameworks(snapshot: &Snapshot, id: &Option<String>) -> v0::Frameworks {
 }
 
 fn state(snapshot: &Snapshot, master: operator::Master, flags: v0::Flags) -> v0::State {
-    let (wire::MasterInfo { id, pid, hostname, port, .. }, slaves) =
-        (master.master_info, slaves(snapshot, &None));
+    let wire::MasterInfo { id, pid, hostname, port, .. } = master.master_info;
+    let slaves = slaves(snapshot, &None);
     let activated_slaves = slaves.slaves.iter().filter(|it| it.active).count();
     let unreachable = snapshot.agents.iter().filter(|it| it.state == AgentState::Unreachable);
     v0::State {

@@ -41,12 +41,13 @@ struct LaunchUnit {
 impl LaunchUnit {
     fn take(&mut self, what: &str, list: &[Resource]) -> Result<Resources, Invalid> {
         let wanted = Parts::read(list)?;
-        match self.left.take(&wanted) {
-            true => Ok(wanted.total()),
-            false => Err(Invalid::new(format!(
+        if self.left.take(&wanted) {
+            Ok(wanted.total())
+        } else {
+            Err(Invalid::new(format!(
                 "the {what} needs {wanted}, and what is left of the offer is {}",
                 self.left
-            ))),
+            )))
         }
     }
 }
@@ -75,29 +76,24 @@ impl Session {
             }
         }
         // Some clients decline by accepting with nothing.
-        if call
-            .operations
-            .iter()
-            .all(|it| it.r#type == OperationType::Launch && tasks_of(it).is_empty())
-        {
+        let is_empty =
+            |it: &Operation| it.r#type == OperationType::Launch && tasks_of(it).is_empty();
+        if call.operations.iter().all(is_empty) {
             return Ok(self.decline(call).await?);
         }
         let held = match self.take_offers(&call.offer_ids).await? {
             Ok(held) => held,
             Err(why) => {
                 for operation in &call.operations {
-                    self.refuse_tasks(
-                        tasks_of(operation),
-                        TaskState::TaskDropped,
-                        INVALID_OFFERS,
-                        why,
-                    );
+                    let tasks = tasks_of(operation);
+                    self.refuse_tasks(tasks, TaskState::TaskDropped, INVALID_OFFERS, why);
                     self.refuse_operation(operation, OperationState::OperationDropped, why);
                 }
                 return Ok(());
             }
         };
-        let (offer, seen) = (held.offer, held.parts.total());
+        let offer = held.offer;
+        let seen = held.parts.total();
         let mut accepted =
             AcceptedOffer { held, launches: Vec::new(), changes: Vec::new(), feedback: Vec::new() };
         let mut unreported = None;
@@ -208,23 +204,15 @@ impl Session {
 
     fn refuse_tasks(&mut self, tasks: &[TaskInfo], state: TaskState, reason: &str, why: &str) {
         for task in tasks {
-            self.send_status(master_status(
-                task.task_id.clone(),
-                Some(task.agent_id.clone()),
-                state,
-                Some(reason),
-                why,
-            ));
+            let agent = Some(task.agent_id.clone());
+            self.send_status(master_status(task.task_id.clone(), agent, state, Some(reason), why));
         }
     }
 
     fn check_task(&self, task: &TaskInfo, held: &ShownOffer) -> Result<(), Invalid> {
         if task.agent_id.value != held.agent.as_str() {
-            return Err(Invalid::value(
-                "agent id",
-                &task.agent_id.value,
-                format!("the offer is of {}", held.agent),
-            ));
+            let why = format!("the offer is of {}", held.agent);
+            return Err(Invalid::value("agent id", &task.agent_id.value, why));
         }
         if self.tasks.uses_of(&task.task_id.value).any(|(_, it)| !it.has_ended) {
             return Err(Invalid::value("task id", &task.task_id.value, "a live task has it"));
@@ -262,8 +250,8 @@ impl Session {
         held: &ShownOffer,
     ) -> Result<LaunchUnit, Invalid> {
         let mut unit = LaunchUnit { left: held.parts.clone(), specs: Vec::new() };
-        let (group, executor_id) =
-            (uuid::Uuid::new_v4().simple().to_string(), &executor.executor_id.value);
+        let group = uuid::Uuid::new_v4().simple().to_string();
+        let executor_id = &executor.executor_id.value;
         let custom = match (executor.r#type, &executor.command) {
             (Some(ExecutorType::Default), Some(_)) => {
                 return Err(Invalid::new("the default executor takes no command"));
@@ -280,22 +268,19 @@ impl Session {
         for info in &task_group.tasks {
             self.check_task(info, held)?;
             if !ids.insert(&info.task_id.value) {
-                return Err(Invalid::value(
-                    "task id",
-                    &info.task_id.value,
-                    "the group has it twice",
-                ));
+                let why = "the group has it twice";
+                return Err(Invalid::value("task id", &info.task_id.value, why));
             }
-            let (resources, size) =
-                (unit.take("task", &info.resources)?, Some(task_group.tasks.len() as u32));
+            let resources = unit.take("task", &info.resources)?;
+            let size = Some(task_group.tasks.len() as u32);
             let mut spec = match custom.clone() {
                 Some(id) => task::in_executor(info, resources, (id, executor_id), size)?,
                 None => self.profile.launcher().command(info, resources)?,
             };
             self.check_user(&spec)?;
             if let Some(mesos) = &mut spec.gateway {
-                (mesos.group, mesos.executor_id) =
-                    (group.clone(), task::checked_id("executor id", executor_id)?.into());
+                mesos.group = group.clone();
+                mesos.executor_id = task::checked_id("executor id", executor_id)?.into();
             }
             unit.specs.push(spec);
         }
@@ -322,7 +307,8 @@ impl Session {
         held: &ShownOffer,
         unit: &mut LaunchUnit,
     ) -> Result<TaskId, Invalid> {
-        let (own, name) = (Some(Id::of(&self.profile.id)), &info.executor_id.value);
+        let own = Some(Id::of(&self.profile.id));
+        let name = &info.executor_id.value;
         if info.framework_id.is_some() && info.framework_id != own {
             return Err(Invalid::value("executor", name, "it names another framework"));
         }
@@ -330,16 +316,13 @@ impl Session {
         info.resources.iter_mut().for_each(|it| it.allocation_info = None);
         match self.tasks.executor(&held.agent, name) {
             Some((id, running)) if running.executor.as_deref() == Some(&info) => Ok(id.clone()),
-            Some(_) => Err(Invalid::value(
-                "executor",
-                name,
-                "it runs on the agent under another description",
-            )),
+            Some(_) => {
+                let why = "it runs on the agent under another description";
+                Err(Invalid::value("executor", name, why))
+            }
             None => {
-                let spec = self
-                    .profile
-                    .launcher()
-                    .executor(&info, unit.take("executor", &info.resources)?)?;
+                let resources = unit.take("executor", &info.resources)?;
+                let spec = self.profile.launcher().executor(&info, resources)?;
                 let id = spec.id.clone();
                 unit.specs.push(spec);
                 Ok(id)
@@ -348,10 +331,12 @@ impl Session {
     }
 
     pub async fn on_launched(&mut self, results: Vec<LaunchResult>) -> Result<(), Refusal> {
-        let (mut refused_executors, mut broken_groups) = (HashMap::new(), BTreeSet::new());
+        let mut refused_executors = HashMap::new();
+        let mut broken_groups = BTreeSet::new();
         for LaunchResult { task: id, verdict } in results {
             let Some(task) = self.tasks.get(&id) else { continue };
-            let (task_id, agent_id) = (Id::of(&task.names.task), Some(Id::of(&task.names.agent)));
+            let task_id = Id::of(&task.names.task);
+            let agent_id = Some(Id::of(&task.names.agent));
             let (state, reason, why) =
                 match refused_executors.get(&task.names.container).unwrap_or(&verdict) {
                     Verdict::Accepted if !task.is_command => continue,
@@ -359,14 +344,15 @@ impl Session {
                     Verdict::Dropped(why) => (TaskState::TaskDropped, Some(INVALID_OFFERS), &**why),
                     Verdict::Invalid(why) => (TaskState::TaskError, Some(TASK_INVALID), &**why),
                 };
-            let (status, is_executor) =
-                (master_status(task_id, agent_id, state, reason, why), task.executor.is_some());
+            let status = master_status(task_id, agent_id, state, reason, why);
+            let is_executor = task.executor.is_some();
             if verdict != Verdict::Accepted {
                 broken_groups.extend(self.tasks.remove(&id).map(|it| it.group));
             }
-            match is_executor {
-                true => drop(refused_executors.insert(id, verdict)),
-                false => self.send_status(status),
+            if is_executor {
+                drop(refused_executors.insert(id, verdict))
+            } else {
+                self.send_status(status)
             }
         }
         self.kill_all(broken_groups.iter().flat_map(|group| self.tasks.members(group)).collect())

@@ -53,7 +53,8 @@ impl AgentWatch {
     }
 
     async fn run(self, leader: Leader) {
-        let (mut cursor, mut reachable) = (WatchCursor::default(), BTreeSet::new());
+        let mut cursor = WatchCursor::default();
+        let mut reachable = BTreeSet::new();
         while let Ok(changes) =
             leader.read(move |core, now| Ok(core.watch_agents(now, cursor))).await
         {

@@ -5,9 +5,7 @@ use allot_model::{Invalid, limits};
 use regex_lite::{Regex, RegexBuilder};
 
 use crate::translate::unsupported;
-use crate::wire::scheduler::{
-    AttributeConstraint, Predicate, Pseudoattribute, RoleConstraints, Selector,
-};
+use crate::wire::scheduler::{AttributeConstraint, Pseudoattribute, RoleConstraints, Selector};
 
 const COMPILED_PATTERN_BYTES: usize = 16 * 1024;
 
@@ -59,21 +57,13 @@ fn read(
         }
         _ => return Err(Invalid::new("an offer constraint selects nothing")),
     };
-    let Predicate {
-        exists,
-        not_exists,
-        text_equals,
-        text_not_equals,
-        text_matches,
-        text_not_matches,
-    } = predicate;
-    let is_negated =
-        not_exists.is_some() || text_not_equals.is_some() || text_not_matches.is_some();
-    let test = match (
-        exists.or(not_exists),
-        text_equals.or(text_not_equals),
-        text_matches.or(text_not_matches),
-    ) {
+    let is_negated = predicate.not_exists.is_some()
+        || predicate.text_not_equals.is_some()
+        || predicate.text_not_matches.is_some();
+    let exists = predicate.exists.or(predicate.not_exists);
+    let equals = predicate.text_equals.or(predicate.text_not_equals);
+    let matches = predicate.text_matches.or(predicate.text_not_matches);
+    let test = match (exists, equals, matches) {
         (Some(_), None, None) => Test::Exists,
         (None, Some(text), None) => Test::Equals(text.value),
         (None, None, Some(it)) => {

@@ -67,11 +67,8 @@ impl Session {
         let mut counts = HashMap::<Kind, u64>::new();
         for request in requests {
             *counts.entry(self.kind_of(request)?).or_default() += 1;
-            Invalid::unless_within(
-                "kinds of request",
-                counts.len(),
-                limits::DEMANDS_PER_FRAMEWORK,
-            )?;
+            let max = limits::DEMANDS_PER_FRAMEWORK;
+            Invalid::unless_within("kinds of request", counts.len(), max)?;
         }
         let mut demands = Vec::new();
         for (kind, &count) in &counts {
@@ -82,14 +79,9 @@ impl Session {
             demand.role = Some(kind.role.clone());
             if let Some(id) = kind.agent.clone() {
                 let unknown = Invalid::value("agent id", id.as_str(), "no agent has it");
-                let agent = self
-                    .leader
-                    .read(move |core, now| Ok(core.agent_with_id(now, &id).ok_or(unknown)?))
-                    .await?;
-                demand.constraints.push(Constraint::new(
-                    "hostname",
-                    Rule::Equals(agent.info.hostname.to_string()),
-                )?);
+                let agent = self.leader.read(move |core, now| Ok(core.agent_with_id(now, &id)));
+                let hostname = agent.await?.ok_or(unknown)?.info.hostname.to_string();
+                demand.constraints.push(Constraint::new("hostname", Rule::Equals(hostname))?);
             }
             demand.validate()?;
             demands.push((kind, demand));

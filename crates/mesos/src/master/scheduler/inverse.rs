@@ -70,37 +70,31 @@ impl Session {
             windows.get(agent) != Some(window)
                 || matches!(state, InverseState::FilteredUntil(at) if *at <= now)
         });
-        let mut rescinded: Vec<_> = outdated
-            .filter_map(
-                |(_, (_, state))| {
-                    if let InverseState::Unanswered(id) = state { Some(id) } else { None }
-                },
-            )
-            .collect();
-        rescinded.extend(
-            self.inverse.revocations.extract_if(.., |_, (_, at)| *at <= now).map(|(_, (id, _))| id),
-        );
+        let mut rescinded = Vec::new();
+        for (_, (_, state)) in outdated {
+            if let InverseState::Unanswered(id) = state {
+                rescinded.push(id);
+            }
+        }
+        let lapsed = self.inverse.revocations.extract_if(.., |_, (_, at)| *at <= now);
+        rescinded.extend(lapsed.map(|(_, (id, _))| id));
         rescinded.into_iter().for_each(|id| self.rescind_inverse(id));
 
         let mut inverse_offers = Vec::new();
         for agent in self.tasks.live().map(|(_, it)| &it.names.agent).chain(self.offers.agents()) {
-            if let Some(window) =
-                windows.get(agent).filter(|_| !self.inverse.drains.contains_key(agent))
-            {
-                let (id, Window { unavailability, url }) = (fresh_id(), window.clone());
-                self.inverse
-                    .drains
-                    .insert(agent.clone(), (window.clone(), InverseState::Unanswered(id.clone())));
-                let (framework_id, agent_id) = (Id::of(&self.profile.id), Id::of(agent));
-                inverse_offers.push(InverseOffer {
-                    id,
-                    framework_id,
-                    agent_id,
-                    url,
-                    unavailability,
-                    resources: Vec::new(),
-                });
-            }
+            let window = windows.get(agent).filter(|_| !self.inverse.drains.contains_key(agent));
+            let Some(window) = window else { continue };
+            let id = fresh_id();
+            let state = InverseState::Unanswered(id.clone());
+            self.inverse.drains.insert(agent.clone(), (window.clone(), state));
+            inverse_offers.push(InverseOffer {
+                id,
+                framework_id: Id::of(&self.profile.id),
+                agent_id: Id::of(agent),
+                url: window.url.clone(),
+                unavailability: window.unavailability.clone(),
+                resources: Vec::new(),
+            });
         }
         self.send_inverse(inverse_offers);
         let is_idle = windows.is_empty() && self.inverse.revocations.is_empty();
@@ -111,7 +105,8 @@ impl Session {
         if let Some((id, _)) = self.inverse.revocations.remove(&notice.id) {
             self.rescind_inverse(id);
         }
-        let (mut agent, mut resources) = (None, Resources::default());
+        let mut agent = None;
+        let mut resources = Resources::default();
         for task in notice.tasks.iter().filter_map(|id| self.tasks.get(id)) {
             agent = Some(Id::of(&task.names.agent));
             resources += &task.resources;
@@ -128,18 +123,16 @@ impl Session {
             unavailability: Unavailability { start: start.into(), duration: None },
             resources: Parts::of(&resources, &[]).write(self.profile.format()),
         };
-        self.inverse
-            .revocations
-            .insert(notice.id, (offer.id.clone(), Instant::now() + notice.signal_in));
+        let lapses_at = Instant::now() + notice.signal_in;
+        self.inverse.revocations.insert(notice.id, (offer.id.clone(), lapses_at));
         self.inverse.review_soon(true);
         self.send_inverse(vec![offer]);
     }
 
     fn send_inverse(&mut self, inverse_offers: Vec<InverseOffer>) {
         if !inverse_offers.is_empty() {
-            self.records.send(&Event::InverseOffers {
-                inverse_offers: wire::InverseOffers { inverse_offers },
-            });
+            let inverse_offers = wire::InverseOffers { inverse_offers };
+            self.records.send(&Event::InverseOffers { inverse_offers });
         }
     }
 

@@ -14,7 +14,7 @@ mod tasks;
 mod updates;
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use allot_core::views::FrameworkState;
 use allot_master::extension::{Caller, Leader};
@@ -23,6 +23,7 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use self::agents::AgentWatch;
@@ -51,10 +52,6 @@ struct Stream {
     calls: mpsc::Sender<QueuedCall>,
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Schedulers {
     pub fn new(leader: Leader) -> Arc<Self> {
         let (streams, imported_ids, agents) = Default::default();
@@ -74,7 +71,7 @@ impl Schedulers {
         }
         let framework = required("framework_id", call.framework_id.clone())?.value;
         let stream_id = head.headers.get(STREAM_ID).map(|it| it.to_str().unwrap_or_default());
-        let stream = stream_id.and_then(|id| locked(&self.streams).get(id).cloned());
+        let stream = stream_id.and_then(|id| self.streams.lock().get(id).cloned());
         if let Some(stream) = stream.filter(|it| it.framework.as_str() == framework) {
             if caller.grant().is_some_and(|it| !it.may_manage(stream.principal.as_ref())) {
                 return Err(Failure(

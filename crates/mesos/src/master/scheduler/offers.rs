@@ -40,6 +40,7 @@ pub struct Offers {
     slowest_answer: Duration,
 }
 
+#[derive(Default)]
 struct OfferVersions {
     /// One for each id, the latest last.
     versions: VecDeque<ShownOffer>,
@@ -65,11 +66,8 @@ pub fn offer_behind(id: &Id) -> Option<OfferId> {
 
 impl ShownOffer {
     fn id(&self) -> Id {
-        Id::of(if self.version == 0 {
-            self.offer.to_string()
-        } else {
-            format!("{}.{}", self.offer, self.version)
-        })
+        let Self { offer, version, .. } = self;
+        if *version == 0 { Id::of(offer) } else { Id::of(format!("{offer}.{version}")) }
     }
 }
 
@@ -157,10 +155,7 @@ impl Session {
         due.extend(self.offers.grown.extract_if(.., |&(at, _)| at <= now).map(|(_, offer)| offer));
         for page in due.chunks(PAGE_SIZE).map(<[_]>::to_vec) {
             let read = self.leader.read(move |core, now| {
-                Ok(page
-                    .into_iter()
-                    .filter_map(|id| core.offer_details(now, id))
-                    .collect::<Vec<_>>())
+                Ok(Vec::from_iter(page.into_iter().filter_map(|id| core.offer_details(now, id))))
             });
             let mut offers = Vec::new();
             for details in read.await? {
@@ -197,11 +192,7 @@ impl Session {
         let mut message = cluster::offer(&details, self.profile.id.as_str(), self.profile.format());
         let OfferDetails { offer, reserved, .. } = details;
         let parts = Parts::of(&offer.resources, &reserved);
-        let shown = self
-            .offers
-            .shown
-            .entry(offer.id)
-            .or_insert_with(|| OfferVersions { versions: VecDeque::new(), grown: None });
+        let shown = self.offers.shown.entry(offer.id).or_default();
         shown.grown = None;
         let mut version = 0;
         if let Some(last) = shown.versions.back() {
@@ -221,17 +212,13 @@ impl Session {
             slots: offer.slots,
         };
         message.id = held.id();
-        message.executor_ids = offer
-            .executors
-            .iter()
-            .filter_map(|it| Some(Id::of(&self.tasks.get(it)?.names.executor)))
-            .collect();
+        let executors = offer.executors.iter().filter_map(|id| self.tasks.get(id));
+        message.executor_ids = executors.map(|it| Id::of(&it.names.executor)).collect();
         if self.profile.info.can(CapabilityType::MultiRole) {
             message.allocation_info = Some(AllocationInfo { role: Some(alias) });
-            message
-                .resources
-                .iter_mut()
-                .for_each(|it| it.allocation_info.clone_from(&message.allocation_info));
+            for resource in &mut message.resources {
+                resource.allocation_info.clone_from(&message.allocation_info);
+            }
         }
         if shown.versions.len() == IDS_KEPT {
             shown.versions.pop_front();

@@ -47,26 +47,16 @@ impl Session {
         let reserved = Parts::read(payload.as_ref().map_or(&[], |it| &it.resources))?;
         let mut changes = Vec::new();
         for (holder, resources) in &reserved.0 {
-            match holder {
-                Some(Holder { role, dynamic: true }) if accepted.held.role.is_within(role) => {
-                    changes.push(ReservationChange {
-                        role: role.clone(),
-                        resources: resources.clone(),
-                        adds,
-                    });
-                }
-                Some(Holder { role, dynamic: true }) => {
-                    return Err(Invalid::new(format!(
-                        "an offer for {} cannot change what {role} has reserved",
-                        accepted.held.role
-                    )));
-                }
-                _ => {
-                    return Err(Invalid::new(
-                        "list the resources as they are when reserved dynamically",
-                    ));
-                }
+            let Some(Holder { role, dynamic: true }) = holder.clone() else {
+                let why = "list the resources as they are when reserved dynamically";
+                return Err(Invalid::new(why));
+            };
+            let own = &accepted.held.role;
+            if !own.is_within(&role) {
+                let why = format!("an offer for {own} cannot change what {role} has reserved");
+                return Err(Invalid::new(why));
             }
+            changes.push(ReservationChange { role, resources: resources.clone(), adds });
         }
         if changes.is_empty() {
             return Err(Invalid::new("the reservation lists no resources"));

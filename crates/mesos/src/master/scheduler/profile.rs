@@ -63,7 +63,8 @@ impl Profile {
             return Err(not_subscribed(other));
         }
         let default_role = grant.and_then(|it| it.roles.first().cloned()).unwrap_or_default();
-        let (mut roles, mut names) = (Vec::new(), BTreeSet::new());
+        let mut roles = Vec::new();
+        let mut names = BTreeSet::new();
         for alias in aliases {
             let name = if alias == "*" { default_role.clone() } else { alias.parse()? };
             if !names.insert(name.clone()) {

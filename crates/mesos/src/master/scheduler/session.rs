@@ -2,7 +2,7 @@
 //!
 //! It waits for the core, and never for the framework or for storage.
 
-use std::future::{pending, ready};
+use std::future::ready;
 
 use allot_core::Done;
 use allot_master::extension::{Caller, FrameworkSession, Leader};
@@ -11,7 +11,7 @@ use allot_model::{Refusal, RefusalKind};
 use axum::http::StatusCode;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::QueuedCall;
 use super::agents::AgentUpdates;
@@ -21,7 +21,7 @@ use super::offers::Offers;
 use super::operations::Operations;
 use super::profile::Profile;
 use super::tasks::Tasks;
-use crate::http::{Failure, required};
+use crate::http::{Failure, field};
 use crate::records::{EventStream, HEARTBEAT_INTERVAL};
 use crate::translate::cluster::master_info;
 use crate::wire::Id;
@@ -134,12 +134,6 @@ impl Session {
 
     async fn turn(&mut self, calls: &mut mpsc::Receiver<QueuedCall>) -> Result<(), Refusal> {
         let due = self.offers.next_growth().into_iter().chain(self.inverse.next_review()).min();
-        let timer = async move {
-            match due {
-                Some(due) => sleep_until(due).await,
-                None => pending().await,
-            }
-        };
         tokio::select! {
             why = self.records.keep_alive() => return Err(end_silently(why)),
             event = self.core.next() => {
@@ -159,7 +153,7 @@ impl Session {
                 None => self.inverse.review_now(),
             },
             Some(Ok((operations, outcome))) = self.reserving.join_next() => self.on_reserved(operations, outcome),
-            () = timer => {}
+            () = crate::until(due) => {}
         }
         self.show_offers(Instant::now()).await?;
         self.review_inverse_offers(Instant::now());
@@ -203,40 +197,33 @@ impl Session {
     async fn on_call(&mut self, call: Call, bytes: usize) -> Result<(), Failure> {
         match call.r#type {
             CallType::Teardown => self.core.call(scheduler::Call::Teardown, 0).await?,
-            CallType::Accept => self.accept(required("accept", call.accept)?, bytes).await?,
-            CallType::Decline => self.decline(required("decline", call.decline)?).await?,
+            CallType::Accept => self.accept(field!(call.accept)?, bytes).await?,
+            CallType::Decline => self.decline(field!(call.decline)?).await?,
             CallType::AcceptInverseOffers => {
-                self.inverse.answer(required("accept_inverse_offers", call.accept_inverse_offers)?)
+                self.inverse.answer(field!(call.accept_inverse_offers)?)
             }
-            CallType::DeclineInverseOffers => self
-                .inverse
-                .answer(required("decline_inverse_offers", call.decline_inverse_offers)?),
+            CallType::DeclineInverseOffers => {
+                self.inverse.answer(field!(call.decline_inverse_offers)?)
+            }
             CallType::Revive => self.revive(&call.revive.unwrap_or_default().roles).await?,
             CallType::Suppress => self.suppress(&call.suppress.unwrap_or_default().roles).await?,
-            CallType::Request => self.request(required("request", call.request)?.requests).await?,
-            CallType::Kill => self.kill(required("kill", call.kill)?).await?,
-            CallType::Shutdown => self.shut_down(required("shutdown", call.shutdown)?).await?,
-            CallType::Acknowledge => {
-                self.acknowledge(required("acknowledge", call.acknowledge)?).await?
-            }
-            CallType::Reconcile => {
-                self.reconcile(required("reconcile", call.reconcile)?.tasks).await?
-            }
-            CallType::Message => self.send_message(required("message", call.message)?).await?,
+            CallType::Request => self.request(field!(call.request)?.requests).await?,
+            CallType::Kill => self.kill(field!(call.kill)?).await?,
+            CallType::Shutdown => self.shut_down(field!(call.shutdown)?).await?,
+            CallType::Acknowledge => self.acknowledge(field!(call.acknowledge)?).await?,
+            CallType::Reconcile => self.reconcile(field!(call.reconcile)?.tasks).await?,
+            CallType::Message => self.send_message(field!(call.message)?).await?,
             // An operation's status is sent once, so there is nothing to stop.
             CallType::AcknowledgeOperationStatus => {
-                drop(required("acknowledge_operation_status", call.acknowledge_operation_status)?)
+                drop(field!(call.acknowledge_operation_status)?)
             }
-            CallType::ReconcileOperations => self
-                .reconcile_operations(required("reconcile_operations", call.reconcile_operations)?),
-            CallType::UpdateFramework => {
-                self.update(required("update_framework", call.update_framework)?).await?
+            CallType::ReconcileOperations => {
+                self.reconcile_operations(field!(call.reconcile_operations)?)
             }
+            CallType::UpdateFramework => self.update(field!(call.update_framework)?).await?,
             CallType::Subscribe | CallType::Unknown => {
-                return Err(Failure(
-                    StatusCode::NOT_IMPLEMENTED,
-                    "the call's type is unknown".into(),
-                ));
+                let why = "the call's type is unknown";
+                return Err(Failure(StatusCode::NOT_IMPLEMENTED, why.into()));
             }
         }
         Ok(())
@@ -244,7 +231,8 @@ impl Session {
 
     /// The core reads a framework's description only when it subscribes, so this connects again.
     async fn update(&mut self, call: wire::Subscribe) -> Result<(), Failure> {
-        let (old, new) = (&self.profile.info, &call.framework_info);
+        let old = &self.profile.info;
+        let new = &call.framework_info;
         let fixed = |it: &crate::wire::FrameworkInfo| {
             (it.user.clone(), it.checkpoint == Some(true), it.principal.clone())
         };

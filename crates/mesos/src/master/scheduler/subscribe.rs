@@ -14,8 +14,8 @@ use tracing::info;
 use super::agents::AgentWatch;
 use super::profile::Profile;
 use super::session::{Session, error_event};
-use super::{STREAM_ID, Schedulers, Stream, locked};
-use crate::http::{self, Failure, required};
+use super::{STREAM_ID, Schedulers, Stream};
+use crate::http::{self, Failure, field};
 use crate::records::EventStream;
 use crate::translate::task::slug;
 use crate::wire::scheduler::{Call, Subscribe};
@@ -35,7 +35,7 @@ impl Schedulers {
         headers: &HeaderMap,
         call: Box<Call>,
     ) -> Result<Response, Failure> {
-        let subscribe = required("subscribe", call.subscribe)?;
+        let subscribe = field!(call.subscribe)?;
         let info = &subscribe.framework_info;
         if call.framework_id.is_some() && call.framework_id != info.id {
             return Err(Failure::bad_request(
@@ -85,7 +85,7 @@ impl Schedulers {
         let session =
             Session::open(self.leader.clone(), caller, profile, records, agent_updates).await?;
         if !framework.as_str().ends_with(&mark(&cluster)) {
-            let mut ids = locked(&self.imported_ids);
+            let mut ids = self.imported_ids.lock();
             ids.retain(|it| *it != framework);
             ids.push_front(framework.clone());
             ids.truncate(IMPORTED_IDS);
@@ -96,11 +96,11 @@ impl Schedulers {
         );
         let (calls, waiting) = mpsc::channel(WAITING_CALLS);
         let stream = Stream { framework: framework.clone(), principal, calls };
-        locked(&self.streams).insert(stream_id.clone(), stream);
+        self.streams.lock().insert(stream_id.clone(), stream);
         let all = self.clone();
         tokio::spawn(async move {
             let why = session.run(waiting).await;
-            locked(&all.streams).remove(&stream_id);
+            all.streams.lock().remove(&stream_id);
             info!("Mesos framework {framework} disconnected: {why}");
         });
         Ok(response)
@@ -118,7 +118,7 @@ impl Schedulers {
         };
         let (id, name): (FrameworkName, _) = (id.value.parse()?, id.value.clone());
         let is_known =
-            id.as_str().ends_with(&mark(cluster)) || locked(&self.imported_ids).contains(&id);
+            id.as_str().ends_with(&mark(cluster)) || self.imported_ids.lock().contains(&id);
         match self.leader.read(move |core, _| Ok(core.framework_with_name(&name))).await? {
             None if is_known => {
                 Err(Refusal::new(RefusalKind::NotFound, format!("{id} was removed")))

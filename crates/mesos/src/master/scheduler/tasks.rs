@@ -6,9 +6,9 @@ use std::collections::{BTreeSet, HashMap};
 use allot_master::extension::Leader;
 use allot_model::{AgentId, FrameworkName, Refusal, TaskId, TaskKind, TaskSpec};
 
-use crate::json;
 use crate::translate::status::Names;
-use crate::wire::{Description, ExecutorInfo};
+use crate::translate::task::executor_info;
+use crate::wire::ExecutorInfo;
 
 #[derive(Default)]
 pub struct Tasks {
@@ -35,7 +35,8 @@ pub struct TrackedTask {
 
 impl Tasks {
     pub async fn load(leader: &Leader, framework: &FrameworkName) -> Result<Self, Refusal> {
-        let (mut all, mut after) = (Vec::new(), None);
+        let mut all = Vec::new();
+        let mut after = None;
         loop {
             let framework = framework.clone();
             let page = leader
@@ -57,35 +58,28 @@ impl Tasks {
     }
 
     pub fn add(&mut self, spec: &TaskSpec, agent: AgentId) {
-        let (names, id) = (Names::new(spec, agent), spec.id.clone());
+        let names = Names::new(spec, agent);
+        let id = spec.id.clone();
         let group = spec.gateway.as_ref().map(|it| it.group.clone()).unwrap_or_default();
-        let executor = (spec.kind == TaskKind::Executor).then(|| {
-            let described =
-                spec.gateway.as_ref().and_then(|it| json::read::<Description>(&it.annotation).ok());
-            Box::new(described.and_then(|it| it.executor).unwrap_or_default())
-        });
-        match executor {
-            Some(_) => drop(
-                self.executors.insert((names.agent.clone(), names.executor.clone()), id.clone()),
-            ),
-            None => self.by_task_id.entry(names.task.clone()).or_default().push(id.clone()),
+        let executor = (spec.kind == TaskKind::Executor).then(|| Box::new(executor_info(spec)));
+        if executor.is_some() {
+            self.executors.insert((names.agent.clone(), names.executor.clone()), id.clone());
+        } else {
+            self.by_task_id.entry(names.task.clone()).or_default().push(id.clone());
         }
         if !group.is_empty() {
             self.groups.entry(group.clone()).or_default().insert(id.clone());
         }
-        let (resources, is_command) = (spec.resources.clone(), spec.kind == TaskKind::Command);
-        self.rows.insert(
-            id,
-            TrackedTask {
-                names,
-                resources,
-                executor,
-                is_command,
-                group,
-                has_ended: false,
-                last_sequence: None,
-            },
-        );
+        let task = TrackedTask {
+            names,
+            resources: spec.resources.clone(),
+            executor,
+            is_command: spec.kind == TaskKind::Command,
+            group,
+            has_ended: false,
+            last_sequence: None,
+        };
+        self.rows.insert(id, task);
     }
 
     pub fn get(&self, id: &TaskId) -> Option<&TrackedTask> {

@@ -62,15 +62,11 @@ impl Session {
             status.state != TaskKilling
                 || is_its_own && self.profile.info.can(CapabilityType::TaskKillingState)
         });
-        match status {
-            Some(status) => self
-                .send_status(api::TaskStatus { uuid: Some(uuid(id, update.sequence)), ..status }),
-            None => {
-                self.core
-                    .call(Call::Acknowledge { task: id.clone(), sequence: update.sequence }, 0)
-                    .await?
-            }
-        }
+        let sequence = update.sequence;
+        let Some(status) = status else {
+            return self.core.call(Call::Acknowledge { task: id.clone(), sequence }, 0).await;
+        };
+        self.send_status(api::TaskStatus { uuid: Some(uuid(id, sequence)), ..status });
         Ok(())
     }
 
@@ -79,8 +75,8 @@ impl Session {
         task.last_sequence = Some(end.sequence);
         if task.executor.is_some() {
             let status = end.signal.or(end.exit_code.map(|code| code << 8)).unwrap_or(-1);
-            let (agent_id, executor_id) =
-                (Id::of(&task.names.agent), Some(Id::of(&task.names.executor)));
+            let agent_id = Id::of(&task.names.agent);
+            let executor_id = Some(Id::of(&task.names.executor));
             self.records.send(&Event::Failure {
                 failure: Loss { agent_id, executor_id, status: Some(status) },
             });
@@ -117,30 +113,19 @@ impl Session {
         Ok(())
     }
 
-    pub async fn kill(
-        &mut self,
-        Kill { task_id, agent_id, kill_policy }: Kill,
-    ) -> Result<(), Refusal> {
-        let Some((id, task)) = self
-            .tasks
-            .uses_of(&task_id.value)
-            .next()
-            .map(|(id, it)| (id.clone(), it.names.agent.clone()))
-        else {
+    pub async fn kill(&mut self, call: Kill) -> Result<(), Refusal> {
+        let Kill { task_id, agent_id, kill_policy } = call;
+        let Some((id, task)) = self.tasks.uses_of(&task_id.value).next() else {
             return self.reconcile(vec![wire::TaskRef { task_id, agent_id }]).await;
         };
-        if agent_id.is_some_and(|it| it.value != task.as_str()) {
+        if agent_id.is_some_and(|it| it.value != task.names.agent.as_str()) {
             return Ok(());
         }
-        match kill_policy.and_then(|it| it.grace_period) {
-            None => self.kill_all(vec![id]).await,
-            Some(grace) => {
-                let call = ExtensionCall::Kill(
-                    TaskRef { task: id, agent: None },
-                    grace.span().min(limits::GRACE),
-                );
-                self.core.gateway_call(call, 0).await
-            }
+        let task = TaskRef { task: id.clone(), agent: None };
+        let grace = kill_policy.and_then(|it| it.grace_period);
+        match grace.map(|it| it.span().min(limits::GRACE)) {
+            None => self.core.call(Call::Kill(task), 0).await,
+            Some(grace) => self.core.gateway_call(ExtensionCall::Kill(task, grace), 0).await,
         }
     }
 
@@ -163,7 +148,8 @@ impl Session {
             return self.core.call(Call::Reconcile(Vec::new()), 0).await;
         }
         for part in asked.chunks(limits::TASKS_PER_CALL) {
-            let (mut known, mut unknown) = (Vec::new(), Vec::new());
+            let mut known = Vec::new();
+            let mut unknown = Vec::new();
             for it in part {
                 match self.tasks.uses_of(&it.task_id.value).next() {
                     Some((id, _)) => known.push(TaskRef { task: id.clone(), agent: None }),
@@ -221,8 +207,8 @@ impl Session {
             {
                 status.state = TaskRunning;
             }
-            (status.source, status.reason) =
-                (Some(Source::SourceMaster), Some(RECONCILIATION.into()));
+            status.source = Some(Source::SourceMaster);
+            status.reason = Some(RECONCILIATION.into());
             self.send_status(status);
         }
     }
@@ -237,17 +223,14 @@ impl Session {
         else {
             return Ok(());
         };
-        self.core
-            .call(
-                Call::Message(ExecutorMessage { executor: executor.clone(), data: data.0 }),
-                bytes,
-            )
-            .await
+        let message = ExecutorMessage { executor: executor.clone(), data: data.0 };
+        self.core.call(Call::Message(message), bytes).await
     }
 
     pub fn on_message(&mut self, ExecutorMessage { executor, data }: ExecutorMessage) {
         if let Some(it) = self.tasks.get(&executor) {
-            let (agent_id, executor_id) = (Id::of(&it.names.agent), Id::of(&it.names.executor));
+            let agent_id = Id::of(&it.names.agent);
+            let executor_id = Id::of(&it.names.executor);
             self.records.send(&Event::Message {
                 message: Message { agent_id, executor_id, data: Bytes(data) },
             });

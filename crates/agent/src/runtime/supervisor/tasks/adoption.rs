@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use super::Tasks;
-use crate::formats::{AdoptedProcess, Adoption, Cause, Notice, Started};
+use crate::formats::{AdoptedProcess, Adoption, Cause, Notice, Recover, Started};
 use crate::host::procfs::Stat;
-use crate::runtime::supervisor::log;
+use crate::runtime::cgroups::Group;
+use crate::runtime::supervisor::escaped;
 use crate::runtime::supervisor::output::Output;
 use crate::runtime::supervisor::task::Task;
 use crate::sandbox::data_dir::Stream;
@@ -17,8 +18,32 @@ impl AdoptedProcess {
 }
 
 impl Tasks {
+    pub fn recover(&mut self, Recover { id, cgroups, adoption }: Recover) {
+        if self.knows(&id) {
+            return;
+        }
+        let cause = match self.dir.sandbox(&id).try_exists() {
+            Ok(false) => Cause::NoSandbox,
+            Ok(true) | Err(_) => Cause::Vanished,
+        };
+        let group = cgroups.map(|layout| Group::of(self.remember(layout), &id));
+        // One search finds the processes of all the tasks that the last supervisor left.
+        if group.is_none() && !self.escaped_killed {
+            self.escaped_killed = true;
+            escaped::kill(&self.dir, |task| self.by_id.contains_key(task));
+        }
+        let task = Task::new(id, cause, group);
+        let remains = match adoption {
+            Some(adoption) => self.adopt(task, adoption),
+            None => Some(task),
+        };
+        if let Some(task) = remains {
+            self.clean_up(task);
+        }
+    }
+
     /// Gives the task back if its command no longer runs.
-    pub(super) fn adopt(&mut self, mut task: Task, adoption: Adoption) -> Option<Task> {
+    fn adopt(&mut self, mut task: Task, adoption: Adoption) -> Option<Task> {
         let Some(group) = &task.group else { return Some(task) };
         let mut members: Vec<_> =
             group.processes().into_iter().filter_map(|pid| Some((Stat::of(pid)?, pid))).collect();
@@ -33,21 +58,20 @@ impl Tasks {
         task.set_options(adoption.options);
         let Some((stat, pid)) = command else { return Some(task) };
 
-        let (now, age) = (Instant::now(), stat.age());
+        let now = Instant::now();
+        let age = stat.age();
         let unix_micros =
             crate::host::clock::now().as_micros().saturating_sub(age.as_micros() as u64);
         task.adopted = Some(AdoptedProcess { pid, start_ticks: stat.start_ticks });
         task.process_group = Some(pid);
         task.end.set_cause(Cause::Exited);
-        (task.end.adopted, task.end.started_unix_micros) = (true, Some(unix_micros));
+        task.end.adopted = true;
+        task.end.started_unix_micros = Some(unix_micros);
         task.end.mem_limit = mem_limit;
         task.deadline = adoption.options.time_limit().map(|limit| now + limit.saturating_sub(age));
         let key = self.insert(task);
         self.set_timer(key, now);
-        if let Err(error) = self.watch(key) {
-            log(format_args!("stopping task {id}, whose pipes cannot be watched: {error}"));
-            self.terminate(key, Cause::Shutdown);
-        }
+        self.watch_or_stop(key);
         if let Some(notices) = &mut self.notices {
             notices.push(Notice::Started(Started { id, unix_micros, leader: Some(pid) }));
         }

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 
 use super::{Key, TOKENS_PER_TASK, Tasks};
-use crate::formats::{Cause, ReaderPosition};
-use crate::runtime::supervisor::log;
+use crate::formats::ReaderPosition;
 use crate::sandbox::data_dir::Stream;
 
 /// A reader is heard from several times as often as this.
@@ -81,11 +80,7 @@ impl Tasks {
         if output.paused_until.take().is_some()
             && let Some(Err(error)) = output.pipe.as_ref().map(|pipe| self.epoll.add(pipe, event))
         {
-            log(format_args!(
-                "stopping task {}, whose pipe cannot be watched: {error}",
-                task.end.id
-            ));
-            self.terminate(key, Cause::Shutdown);
+            self.stop_unwatched(key, error);
         }
     }
 }

@@ -62,8 +62,11 @@ impl Tasks {
                 let pipe = pipe.map(process::inherit).transpose()?;
                 *output = Output { pipe, spool, read, paused_until: None };
             }
-            (task.end, task.options, task.adopted) = (saved.end, saved.options, saved.adopted);
-            (task.leader, task.process_group) = (saved.leader, saved.process_group);
+            task.end = saved.end;
+            task.options = saved.options;
+            task.adopted = saved.adopted;
+            task.leader = saved.leader;
+            task.process_group = saved.process_group;
             task.deadline = saved.deadline_millis.map(at);
             task.kill_at = saved.kill_millis.map(at);
             task.wait =

@@ -63,7 +63,8 @@ fn unpacked(bytes: &[u8]) -> io::Result<TempDir> {
 fn no_archive_writes_outside_the_sandbox_or_opens_it_to_others() {
     use EntryType::{Char, Directory, Link, Regular, Symlink};
     let root = tempfile::tempdir().unwrap();
-    let (sandbox, outside) = (root.path().join("sandbox"), root.path().join("outside"));
+    let sandbox = root.path().join("sandbox");
+    let outside = root.path().join("outside");
     fs::create_dir(&sandbox).unwrap();
     fs::set_permissions(&sandbox, Permissions::from_mode(0o700)).unwrap();
     fs::write(&outside, "kept").unwrap();
