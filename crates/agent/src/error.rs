@@ -1,11 +1,11 @@
-//! Why an agent cannot start or go on, in words for the operator.
+//! The errors that stop an agent, or keep it from starting.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use allot_model::Invalid;
 
-/// Each message is complete, with its cause and its remedy.
+/// Each message names the cause and the remedy, and is meant for the operator.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -35,7 +35,7 @@ pub enum Error {
     SupervisorVersion { found: u32, supported: u32 },
     #[error("this agent has killed its tasks and stops: {0}")]
     Gone(String),
-    #[error("the agent stopped through a bug in Allot: {0}")]
+    #[error("the agent stopped because of a bug in Allot: {0}")]
     Bug(String),
 }
 

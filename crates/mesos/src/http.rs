@@ -1,4 +1,4 @@
-//! What every endpoint shares: paths, reading a call, and answering with JSON or a refusal.
+//! What all endpoints share: routing, reading a call, and answering with JSON or an error.
 
 use std::time::Duration;
 
@@ -19,12 +19,12 @@ const PROTOBUF: &str = "application/x-protobuf";
 const NO_PROTOBUF: &str = "Allot does not speak binary protobuf; use application/json";
 const BODY_BYTES: usize = limits::WIRE_BYTES;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-/// A larger body is parsed on a thread of its own, and one at a time, since its tree can take
-/// many times its size.
+/// Larger bodies are parsed one at a time on another thread, because parsing can take many times
+/// their size in memory.
 const SMALL_BODY_BYTES: usize = 64 * 1024;
 static LARGE_BODY: Semaphore = Semaphore::const_new(1);
 
-/// A status, and its cause as plain text.
+/// An HTTP error status, and its cause as plain text.
 #[derive(Debug)]
 pub struct Failure(pub StatusCode, pub String);
 
@@ -60,8 +60,8 @@ impl IntoResponse for Failure {
     }
 }
 
-/// The endpoint among `all` that serves `path`: the longest that it lies in, with or without the
-/// process's name before it.
+/// The endpoint with the longest prefix of `path`. The path may start with the `process` name, such
+/// as `/master`.
 pub fn endpoint<T: Copy>(path: &str, process: &str, all: &[(&str, T)]) -> Option<T> {
     let within = |rest: &&str| rest.is_empty() || rest.starts_with('/');
     let path = path.strip_prefix(process).filter(within).unwrap_or(path);
@@ -81,7 +81,7 @@ pub fn require_method(head: &Parts, method: Method) -> Result<(), Failure> {
     Err(Failure(StatusCode::METHOD_NOT_ALLOWED, format!("this endpoint takes only {method}")))
 }
 
-/// The call in the body of a POST, and how many bytes it had.
+/// Parses the body of a POST. Also returns its size.
 pub async fn read_call<T: DeserializeOwned + Send + 'static>(
     head: &Parts,
     body: Body,
@@ -120,7 +120,7 @@ pub async fn read_call<T: DeserializeOwned + Send + 'static>(
     Ok((call.map_err(Failure::bad_request)?, size))
 }
 
-/// The payload that a call's type requires.
+/// Fails with 400 if a required field is missing.
 pub fn required<T>(field: &str, payload: Option<T>) -> Result<T, Failure> {
     payload.ok_or_else(|| Failure::bad_request(format!("the field '{field}' is missing")))
 }

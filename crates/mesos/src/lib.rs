@@ -1,7 +1,7 @@
-//! The Mesos v1 HTTP API on Allot. It only translates: every decision is the core's or the agent's.
+//! A gateway that serves the Mesos v1 HTTP API on Allot's masters and agents.
 //!
-//! `wire` has the messages, `translate` turns them into the model's values and back, and `master`
-//! and `agent` serve them.
+//! It only translates, and sets options where Mesos behaves differently. `wire` has the messages,
+//! `translate` converts them to and from the model, and `master` and `agent` serve them.
 
 #![warn(missing_docs)]
 

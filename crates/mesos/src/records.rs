@@ -1,4 +1,4 @@
-//! A subscription's endless response, in RecordIO. Writing to it never waits for its reader.
+//! A subscription's endless HTTP response, in RecordIO format. Writing never waits for the reader.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -18,10 +18,10 @@ use crate::{http, json};
 
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 const HEARTBEAT: &[u8] = b"20\n{\"type\":\"HEARTBEAT\"}";
-/// Some clients hand an event over only when the next record starts, so a heartbeat follows the
-/// last of a burst.
+/// Some clients deliver an event only when the next record starts, so a heartbeat follows each
+/// burst of events after this long.
 const NUDGE_AFTER: Duration = Duration::from_millis(2);
-/// A reader is given up once this much waits for it, or nothing was taken for this long.
+/// The stream is closed once this many bytes are unread, or nothing has been read for `TIMEOUT`.
 const QUEUE_BYTES: usize = 64 << 20;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -30,7 +30,8 @@ pub struct EventStream {
     queue: mpsc::UnboundedSender<Bytes>,
     sent: usize,
     taken: Arc<AtomicUsize>,
-    /// When the reader was last seen to keep up or to take something, and how much it had by then.
+    /// When the reader last made progress or was up to date, and how many bytes it had read by
+    /// then.
     progress: (Instant, usize),
     next_heartbeat: Instant,
     has_overflowed: bool,
@@ -81,7 +82,7 @@ impl EventStream {
         }
     }
 
-    /// Sends heartbeats until the reader has left or is given up, and says which. Safe to cancel.
+    /// Sends heartbeats until the reader has left or is too slow, and returns why. Safe to cancel.
     pub async fn keep_alive(&mut self) -> &'static str {
         loop {
             let now = Instant::now();

@@ -70,7 +70,7 @@ fn invalid_tasks_are_judged_one_by_one_and_what_is_lacking_is_named() {
     let mut volume = scalar("disk", 1.0);
     volume["disk"] = json!({"persistence": {"id": "v"}});
     let refused = [
-        (task(&offer, "live", SMALL, "true"), "a live task has it"),
+        (task(&offer, "live", SMALL, "true"), "a live task already has this id"),
         (task(&offer, "big", (3.5, 1.0), "true"), "what is left of the offer is cpus:3"),
         (task(&offer, "tiny", (0.0004, 1.0), "true"), "below a thousandth"),
         (task(&offer, "a/b", SMALL, "true"), "no slash"),

@@ -181,10 +181,7 @@ fn after_a_reboot_tasks_are_lost_and_the_agent_is_the_same() {
 
     assert_eq!(rig.restart_agent().info.id, first.info.id);
     let end = rig.end_of("t");
-    assert_eq!(
-        (end.state.outcome(), &*end.message),
-        (Some(Outcome::Lost), "the machine started again")
-    );
+    assert_eq!((end.state.outcome(), &*end.message), (Some(Outcome::Lost), "the machine rebooted"));
     assert_eq!(rig.output("t"), "up\n");
 }
 

@@ -1,4 +1,4 @@
-//! Starts an agent from its configuration, and is the handle on it.
+//! Starts an agent. `prepare` reads the store and examines the machine, and the driver then runs.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -46,7 +46,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Takes over the tasks of an earlier run, and starts to dial the master.
+    /// Recovers the tasks of an earlier run, and starts to connect to the master.
     ///
     /// The program must call [`supervisor_main_if_requested`](crate::supervisor_main_if_requested).
     pub async fn start(config: Config) -> Result<Self, Error> {
@@ -76,7 +76,7 @@ impl Agent {
         }
     }
 
-    /// Resolves, once, if the agent cannot go on. Losing the master is no failure.
+    /// Resolves, once, if the agent cannot go on. Losing the master is not a failure.
     pub async fn failed(&mut self) -> Error {
         let Some(driver) = &mut self.driver else { return pending().await };
         let outcome = driver.await;
@@ -88,7 +88,7 @@ impl Agent {
         }
     }
 
-    /// Stops the agent. Its tasks run on, unless it is embedded or the machine is shutting down.
+    /// Stops the agent. Tasks keep running, unless it is embedded or the machine is shutting down.
     pub async fn shutdown(self) {
         drop(self.stop);
         if let Some(driver) = self.driver
@@ -111,7 +111,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
         return Err(Invalid::value("--max-output", &given, "use at least 64KiB").into());
     }
     let hostname = match config.hostname.clone().map_or_else(detect::hostname, Ok) {
-        // Nobody has to tell an embedded agent's machine from another.
+        // An embedded agent is alone with its master, so any hostname will do.
         Err(_) if config.embedded => "localhost".parse()?,
         hostname => hostname?,
     };

@@ -19,21 +19,22 @@ use crate::daemon::gateway::Gateway;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// Holds the agent's state, and its tasks' sandboxes and output. It is made if missing.
+    /// Holds the agent's state, and its tasks' sandboxes and output. It is created if missing.
     pub data_dir: PathBuf,
     /// The masters to dial.
     pub masters: Masters,
-    /// A join token, for masters that have credentials. The agent trades it for one of its own.
+    /// A join token, if the masters require one. The agent exchanges it for a credential of its
+    /// own.
     pub credentials: Credentials,
-    /// The default is the machine's.
+    /// Defaults to the machine's hostname.
     pub hostname: Option<Hostname>,
-    /// What it leaves out is detected.
+    /// Replaces detected resources. Anything not given here is detected.
     pub resources: ResourceOverrides,
     /// Shown to frameworks with each offer.
     pub attributes: Attributes,
     /// Bytes of the detected memory to keep for the system. The default is 5%, at least 256 MiB.
     pub system_reserve: Option<u64>,
-    /// What each task that the agent starts costs beyond itself: cpus, mem and disk.
+    /// The cpus, mem and disk that each task costs on top of its own resources.
     pub executor_overhead: Quantities,
     /// How long a custom executor may stay unsubscribed, or keep the memory of an ended task.
     pub executor_timeout: Duration,
@@ -41,28 +42,28 @@ pub struct Config {
     pub gateway: Option<Arc<dyn Gateway>>,
     /// Whether tasks get cgroups.
     pub isolation: IsolationMode,
-    /// An existing cgroup to make the tasks' cgroups beneath, in place of the agent's own.
+    /// An existing cgroup under which to create the tasks' cgroups. Defaults to the agent's own.
     pub cgroup_root: Option<PathBuf>,
     /// Whether tasks are kept apart by namespaces.
     pub containment: ContainmentMode,
-    /// Whether an agent that does not contain tasks may run several principals' as one Unix user.
+    /// Whether an agent without containment may run different principals' tasks as one Unix user.
     pub mix_principals: bool,
     /// Files and directories that contained tasks do not see.
     pub hide: Vec<PathBuf>,
-    /// Nodes, or directories of them, that every contained task has in its `/dev`.
+    /// Device nodes, or directories of them, that every contained task gets in its `/dev`.
     pub shared_devices: Vec<PathBuf>,
-    /// The nodes of devices that are not found by their names: from `KIND:NAME` to `PATH,...`.
+    /// The nodes of devices that cannot be found by name. Maps `KIND:NAME` to `PATH,...`.
     pub device_nodes: BTreeMap<String, String>,
     /// The users that an agent run by root starts tasks as. The first is the default.
     pub task_users: Vec<String>,
-    /// The processes and threads that one task may have.
+    /// The limit on processes and threads for one task.
     pub max_processes: u64,
-    /// A shell command that the agent repeats as its own user. While it fails, the agent takes no
-    /// new tasks, and its output is the reason.
+    /// A shell command that checks the machine, run repeatedly as the agent's own user. While it
+    /// fails, the agent takes no new tasks, and reports the command's output as the reason.
     pub health_command: Option<String>,
-    /// The time between two runs of it.
+    /// The time between two runs of the health command.
     pub health_interval: Duration,
-    /// A run that takes longer has failed.
+    /// A run of the health command that takes longer than this has failed.
     pub health_timeout: Duration,
     /// The bytes kept of a task's stdout, and again of its stderr. Older output is dropped.
     pub max_output: u64,
@@ -70,10 +71,10 @@ pub struct Config {
     pub keep_sandboxes: Duration,
     /// The bytes to keep free on the data directory's file system.
     pub disk_reserve: u64,
-    /// The agent is part of a program that a person runs. Tasks run as that person, missing cgroups
-    /// are only a warning, and the tasks end when the agent does, however it ends.
+    /// Set when the agent runs inside `allot dev` or `allot run --local`. Tasks then run as the
+    /// current user and end with the agent, and missing cgroups are only a warning.
     pub embedded: bool,
-    /// Each counts an equal part of the process in its measured overhead.
+    /// How many agents share this process. Each reports an equal part of it as its overhead.
     pub agents_in_process: NonZeroU16,
 }
 
@@ -118,12 +119,12 @@ impl Config {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ContainmentMode {
-    /// If it can.
+    /// Contain tasks if the machine allows it.
     #[default]
     Auto,
-    /// Always, or it does not start.
+    /// Refuse to start if tasks cannot be contained.
     Required,
-    /// Never.
+    /// Never contain tasks.
     Off,
 }
 
@@ -144,12 +145,12 @@ impl FromStr for ContainmentMode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum IsolationMode {
-    /// If it can. An agent that is run by root, and is not embedded, must be able to.
+    /// Use cgroups if possible. They are required for an agent that is root and not embedded.
     #[default]
     Auto,
-    /// Always, or it does not start.
+    /// Refuse to start without cgroups.
     Cgroups,
-    /// Never. Each task has a process group and no limits.
+    /// Never use cgroups. Each task has a process group and no limits.
     None,
 }
 

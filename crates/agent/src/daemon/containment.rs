@@ -15,9 +15,9 @@ use crate::runtime::containment::probe;
 use crate::sandbox::data_dir::DataDir;
 use crate::{Config, ContainmentMode, Error};
 
-/// Users' session buses and key agents are here, and a session bus starts programs for whoever asks.
+/// Hidden from tasks, because it holds users' key agents and D-Bus sessions, which start programs.
 const SESSIONS: &str = "/run/user";
-/// Every task has its own, or else the host's.
+/// These cannot be shared devices, because containment sets them up itself.
 const RESERVED: [&str; 8] = [
     "/dev/fd",
     "/dev/stdin",
@@ -29,7 +29,7 @@ const RESERVED: [&str; 8] = [
     "/dev/shm",
 ];
 
-/// `None` if tasks are not contained. Also gives what the master is told.
+/// Returns the settings, or `None` if tasks are not contained, and what to tell the master.
 pub(crate) fn choose(
     config: &Config,
     dir: &DataDir,
@@ -100,7 +100,7 @@ fn cell_spec(config: &Config, nodes: &DeviceNodes) -> Result<CellSpec, Invalid> 
             let why = "name a node or a directory of nodes in /dev, such as /dev/kvm";
             return Err(Invalid::value("--shared-devices", &path.to_string_lossy(), why));
         }
-        // What is handed out to one task is not shared with all.
+        // A device that is allocated to single tasks must not also be shared with all of them.
         shared
             .extend((!assigned.iter().any(|node| node.starts_with(path))).then_some(path.clone()));
     }

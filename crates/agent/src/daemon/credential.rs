@@ -1,7 +1,7 @@
-//! The agent's own credential: trades the join token for it, stores it, and dials with it.
+//! The agent's own credential: exchanges the join token for it, stores it, and dials with it.
 //!
-//! The master gives one key the same credential each time, so a trade that a crash has cut short is
-//! simply made again. An agent that has a credential never connects without TLS.
+//! The master always gives the same key the same credential, so an exchange that a crash
+//! interrupted is simply repeated. An agent that has a credential never connects without TLS.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -12,7 +12,6 @@ use allot_proto::v1::access_client::AccessClient;
 use allot_proto::{Credentials, Dialer, FindLeaderError, Leader, Token, refusal_of, root_cause};
 use allot_store::Store;
 use tokio::time::timeout;
-use tonic::Code;
 use tracing::info;
 
 use crate::Error;
@@ -21,7 +20,7 @@ use crate::daemon::state::{self, Identity};
 /// A master that has just started may have many agents to admit.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Why there is no leader to register with.
+/// Why the agent did not reach a leader.
 pub(crate) enum DialError {
     Missed(FindLeaderError),
     Fatal(Error),
@@ -39,23 +38,23 @@ impl From<FindLeaderError> for DialError {
 }
 
 pub(crate) struct Credential {
-    /// The operator's: the join token, if there is one, and the CA.
+    /// What the operator configured: the join token, if there is one, and the CA.
     given: Credentials,
     own: Option<Token>,
     request: JoinAgentRequest,
-    /// Weak, so that the data directory is free as soon as the driver has ended.
+    /// Weak, so that the store closes as soon as the driver has ended.
     store: Weak<Store>,
 }
 
 impl Credential {
-    /// Fails if what the agent must show cannot be read.
+    /// Fails if the token file or the CA file cannot be read.
     pub fn load(
         given: Credentials,
         identity: &Identity,
         hostname: &Hostname,
         store: &Arc<Store>,
     ) -> Result<Self, Error> {
-        // A copied data directory has a new id, and the original's credential.
+        // A copied data directory has a new id, and must not use the original's credential.
         let own = state::credential(store)?
             .filter(|it| it.id() == JoinedAgent::credential_id(&identity.agent));
         let cluster = identity.membership.as_ref().map(|(cluster, _)| cluster.to_string());
@@ -65,17 +64,17 @@ impl Credential {
             cluster_id: cluster.unwrap_or_default(),
         };
         let credential = Self { given, own, request, store: Arc::downgrade(store) };
-        // Only a check: the files are read again for each connection.
+        // This only checks the files. They are read again for each connection.
         let _ = credential.shown().loaded()?;
         Ok(credential)
     }
 
-    /// Its own credential if it has one, and otherwise what it was given.
+    /// The agent's own credential if it has one, and otherwise the configured ones.
     pub fn shown(&self) -> Credentials {
         self.pinned().into_iter().fold(self.given.clone(), Credentials::with_token)
     }
 
-    /// The CA that the operator names now replaces the one that was stored.
+    /// The agent's own credential. A CA that the operator has configured replaces the stored one.
     fn pinned(&self) -> Option<Token> {
         let own = self.own.clone()?;
         Some(self.given.pin(own.clone()).ok().filter(|it| it.pin().is_some()).unwrap_or(own))
@@ -89,7 +88,7 @@ impl Credential {
         self.request.cluster_id = cluster.to_string();
     }
 
-    /// Connects to the leader with the agent's own credential, which it first gets if need be.
+    /// Connects to the leader with the agent's own credential, first obtaining one if necessary.
     pub async fn dial(&mut self, dialer: &Dialer) -> Result<Leader, DialError> {
         let Some(own) = self.pinned() else { return self.join(dialer).await };
         match self.dial_with(own, dialer).await {
@@ -115,7 +114,7 @@ impl Credential {
         if !self.given.has_token() {
             return Ok(leader);
         }
-        let Some(text) = self.call(&leader, dialer).await? else { return Ok(leader) };
+        let text = self.call(&leader, dialer).await?;
         let untrusted = |why: Invalid| FindLeaderError::Untrusted { cause: why.to_string() };
         let own = text.parse().and_then(|it| self.given.pin(it)).map_err(untrusted)?;
         self.keep(own.clone()).await.map_err(DialError::Fatal)?;
@@ -123,23 +122,16 @@ impl Credential {
         self.dial_with(own, dialer).await
     }
 
-    /// `None` from a master of 0.1, which takes the join token for the session itself.
-    async fn call(
-        &self,
-        leader: &Leader,
-        dialer: &Dialer,
-    ) -> Result<Option<String>, FindLeaderError> {
+    /// Asks the master for this agent's credential.
+    async fn call(&self, leader: &Leader, dialer: &Dialer) -> Result<String, FindLeaderError> {
         let mut client = AccessClient::new(leader.channel());
         let missed = match timeout(TIMEOUT, client.join_agent(self.request.clone())).await {
-            Ok(Ok(answer)) => return Ok(Some(answer.into_inner().credential)),
-            Ok(Err(status)) if status.code() == Code::Unimplemented => return Ok(None),
+            Ok(Ok(answer)) => return Ok(answer.into_inner().credential),
             Ok(Err(status)) => {
-                refusal_of(&status).map(FindLeaderError::Refused).unwrap_or_else(|| {
-                    let cause = std::error::Error::source(&status).map(root_cause);
-                    FindLeaderError::Unreachable {
-                        cause: cause.unwrap_or_else(|| status.message().into()),
-                    }
-                })
+                let cause = std::error::Error::source(&status).map(root_cause);
+                let cause = cause.unwrap_or_else(|| status.message().into());
+                let unreachable = FindLeaderError::Unreachable { cause };
+                refusal_of(&status).map_or(unreachable, FindLeaderError::Refused)
             }
             Err(_) => FindLeaderError::Unreachable { cause: "it does not answer".into() },
         };
@@ -147,7 +139,8 @@ impl Credential {
         Err(missed)
     }
 
-    /// Returns once it is on disk, so an agent that is listed no longer needs its join token.
+    /// Waits until the credential is on disk, so that a registered agent never needs its join
+    /// token.
     async fn keep(&mut self, own: Token) -> Result<(), Error> {
         let is_stored = self.own.as_ref().is_some_and(|it| it.reveal() == own.reveal());
         if let Some(store) = self.store.upgrade().filter(|_| !is_stored) {
@@ -159,7 +152,7 @@ impl Credential {
     }
 }
 
-/// Tells both why the credential was refused, and why the join token was of no use.
+/// Combines two errors: why the credential was refused, and why joining again failed.
 fn after(mut first: Refusal, second: DialError) -> DialError {
     match second {
         DialError::Missed(

@@ -1,4 +1,4 @@
-//! Tells whether a data directory is the one that an agent left, has been moved, or is a copy.
+//! Detects a data directory that has been moved or copied. Two agents must never share one id.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -17,7 +17,7 @@ use crate::sandbox::data_dir::DataDir;
 
 #[derive(Debug, PartialEq, Eq)]
 enum Relation {
-    /// Or restored where it was.
+    /// The same path on the same machine, which includes a backup restored in place.
     Same,
     Moved,
     Copy,
@@ -48,7 +48,7 @@ impl DirLocation {
     }
 }
 
-/// Makes a copy into a new agent with no tasks, and records where the directory now is.
+/// Records where the directory is now. A copy becomes a new agent, with a new id and no tasks.
 pub(crate) fn check(state: &mut State, dir: &DataDir) -> Result<(), Error> {
     let here = DirLocation::of(dir.root())?;
     let was = &state.location;
@@ -70,7 +70,7 @@ pub(crate) fn check(state: &mut State, dir: &DataDir) -> Result<(), Error> {
             info!("the data directory has been moved from {}", was.path);
         }
         Relation::Copy => {
-            // A copy made of hard links would lead to the original's supervisor.
+            // If the copy was made with hard links, these would lead to the original's supervisor.
             for path in ["socket", "lock", "ends"].map(|name| dir.supervisor().join(name)) {
                 match fs::remove_file(&path) {
                     Err(error) if error.kind() == ErrorKind::NotFound => {}

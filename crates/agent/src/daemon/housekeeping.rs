@@ -1,4 +1,5 @@
-//! The agent's rounds: every few seconds, off its loop, it looks at the disk and at itself.
+//! Periodic work on another thread: measures sandboxes, frees disk space, removes the files of old
+//! tasks, and measures the agent's own overhead. One pass over all of this is a round.
 
 use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroU16;
@@ -20,9 +21,9 @@ use crate::sandbox::cleanup::retention::Retention;
 use crate::tasks::TaskTable;
 
 const PAUSE: Duration = Duration::from_secs(2);
-/// While the disk is full, or filling fast.
+/// The pause while the disk is full, or filling fast.
 const SHORT_PAUSE: Duration = Duration::from_millis(100);
-/// Sandboxes with very many files make the rounds rarer, down to this.
+/// The pause is ten times what the last round took, up to this.
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Housekeeper {
@@ -58,7 +59,7 @@ impl Housekeeper {
             usage: disk.empty_usage(),
             is_filling: false,
             carried: Carried::default(),
-            // An agent that starts short of room has no time to lose.
+            // If the disk is already short of space, the first round starts at once.
             due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
             disk,
             agents_in_process,
@@ -68,13 +69,13 @@ impl Housekeeper {
         }
     }
 
-    /// What the tasks that the last round measured hold on the disk, output included.
+    /// The bytes of sandbox and output of each task that the last round measured.
     pub fn sizes(&self) -> HashMap<TaskId, u64> {
         let tasks = self.usage.tasks.iter();
         tasks.map(|(task, held)| (task.clone(), held.sandbox + held.output)).collect()
     }
 
-    /// Waits for the next round and its end, and tells the ledger. Cancelling it loses nothing.
+    /// Waits for the next round to finish, and applies its results to the table. Safe to cancel.
     pub async fn round(
         &mut self,
         table: &mut TaskTable,
@@ -83,7 +84,8 @@ impl Housekeeper {
         let running = match &mut self.round {
             Some(running) => running,
             None => {
-                // Kept, so that the agent's busy loop does not set a timer on each turn.
+                // The timer is a field, so that it is not set anew on every turn of the agent's
+                // loop.
                 self.due.as_mut().await;
                 let running = self.begin(table, conditions.clone());
                 self.round.insert(running)
@@ -95,7 +97,7 @@ impl Housekeeper {
         self.is_filling = self.disk.is_filling(&self.usage, &usage, PAUSE);
         self.carried = carried;
         self.usage = usage;
-        // On a full disk, the room of a task that ends is needed at once.
+        // On a full disk, the space of a task that has ended is needed at once.
         let is_urgent = self.is_filling || self.usage.space.is_exhausted();
         let min = if is_urgent { SHORT_PAUSE } else { PAUSE };
         let pause = (self.due.deadline().elapsed() * 10).clamp(min, MAX_PAUSE);
@@ -109,7 +111,7 @@ impl Housekeeper {
         Ok(())
     }
 
-    /// Warns of a task until it has ended.
+    /// Warns about a task that survives SIGKILL, until it has ended.
     pub fn stuck(&mut self, task: String, conditions: &Conditions) {
         self.stuck.insert(task);
         self.warn_of_stuck(conditions);
@@ -118,7 +120,7 @@ impl Housekeeper {
     fn warn_of_stuck(&self, conditions: &Conditions) {
         let warning = (!self.stuck.is_empty()).then(|| {
             format!(
-                "a process outlasts SIGKILL, as on a hung mount or device, so these tasks keep \
+                "a process survives SIGKILL, as can happen on a hung mount or device, so these tasks keep \
                  their resources: {}",
                 Vec::from_iter(self.stuck.iter().map(String::as_str)).join(", ")
             )

@@ -1,4 +1,4 @@
-//! Decides, from what the probe of cgroups found, whether the agent starts and what it warns of.
+//! Probes the cgroups, and decides whether missing ones are an error or only a warning.
 
 use std::sync::{Mutex, Once, PoisonError};
 
@@ -10,7 +10,7 @@ use crate::runtime::cgroups::{self, Mounts, ProbeFailure};
 use crate::{Config, Error, IsolationMode};
 
 pub(crate) fn choose(config: &Config, agent: &AgentId) -> Result<Option<Layout>, Error> {
-    // The agents of one process share its cgroup, and its terminal.
+    // Agents in one process share its cgroup and its terminal, so they probe in turn and warn once.
     static PROBING: Mutex<()> = Mutex::new(());
     static WARNED: Once = Once::new();
 
@@ -40,7 +40,7 @@ fn check_probe(
         }
         _ if required => Err(Error::Cgroups { cause }),
         _ => Ok(Some(format!(
-            "tasks run without limits, for want of cgroups: {cause}; for limits, start this under \
+            "tasks run without limits, because cgroups cannot be used: {cause}; for limits, start this under \
              `systemd-run --user --scope -p Delegate=yes`"
         ))),
     }

@@ -1,6 +1,6 @@
-//! The connection to the leading master: dials, registers, sends heartbeats, and passes orders on.
+//! The connection to the leading master: dials, registers, sends heartbeats, and receives orders.
 //!
-//! It runs apart from the driver, so a heartbeat waits for nothing that the agent is doing.
+//! It runs as its own tokio task, so that heartbeats never wait for the driver.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -28,14 +28,14 @@ use crate::daemon::executors::message_cost;
 /// A master that has just started may have many agents to admit.
 const REGISTRATION: Duration = Duration::from_secs(30);
 const SILENT_INTERVALS: u32 = 3;
-/// So many of the latest complaints are not logged again.
+/// A warning is not logged again while it is among this many recent ones.
 const RECENT_WARNINGS: usize = 16;
-/// Bytes of executors' messages that wait for the master.
+/// The most bytes of executors' messages that may wait to be sent to the master.
 const MESSAGE_BYTES: usize = 16 * 1024 * 1024;
 
-/// The driver's way to the master, for as long as one connection lasts.
+/// The driver's queues to the master. They last as long as one connection.
 pub(crate) struct Session {
-    /// Bounded by the number of tasks, and by the master's bound on its requests.
+    /// In effect bounded, by the number of tasks and by the master's limit on relayed reads.
     pub reports: mpsc::UnboundedSender<v1::AgentReport>,
     pub answers: mpsc::Sender<v1::RelayedResponse>,
     /// What is left of [`MESSAGE_BYTES`].
@@ -43,7 +43,7 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// Queues an executor's message in order with the updates, unless the master is far behind.
+    /// Queues an executor's message in order with the updates. Drops it if the queue is full.
     pub fn pass_on(&self, message: ExecutorMessage) {
         if let Ok(space) = self.message_budget.try_acquire_many(message_cost(message.data.len())) {
             space.forget();
@@ -54,14 +54,14 @@ impl Session {
 
 pub(crate) enum Event {
     Dialled(oneshot::Sender<Register>),
-    /// The reply says why the agent will not take this master's orders.
+    /// A master has accepted the agent. The driver replies with an error to reject that master.
     Registered {
         cluster: ClusterId,
         epoch: Epoch,
         session: Session,
         reply: oneshot::Sender<Result<(), String>>,
     },
-    /// The members of the group have changed.
+    /// The addresses of the cluster's masters have changed.
     Masters(Vec<String>),
     Order(Order),
     Request(v1::RelayedRequest),
@@ -119,7 +119,7 @@ struct Link {
     credential: Credential,
     events: mpsc::Sender<Event>,
     backoff: Backoff,
-    /// Those logged since the last registration.
+    /// The warnings logged since the last registration.
     recent_warnings: VecDeque<String>,
 }
 
@@ -198,7 +198,7 @@ impl Link {
         self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
             .await?
             .map_err(retry)?;
-        // Only now, so that another cluster's members never take the place of its own.
+        // Only now that the driver has accepted the cluster may its masters replace the known ones.
         self.dialer.adopt(leader);
         self.credential.set_cluster(&joined);
         let address = leader.address();
@@ -219,7 +219,7 @@ impl Link {
     ) -> Result<Infallible, Disconnect> {
         loop {
             let event = match next(&mut orders, max_silence).await?.order {
-                // An order of a later release reads as none.
+                // An order from a newer release decodes as `None`.
                 None | Some(agent_order::Order::Heartbeat(_)) => continue,
                 Some(agent_order::Order::Request(request)) => Event::Request(request),
                 order => Event::Order(v1::AgentOrder { order }.try_into().map_err(retry)?),
@@ -252,12 +252,12 @@ async fn send_heartbeats(heartbeats: mpsc::Sender<()>, interval: Duration) -> In
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        // One that is still queued says as much.
+        // If a heartbeat is still queued, a second one is not needed.
         let _ = heartbeats.try_send(());
     }
 }
 
-/// Heartbeats go before updates, and updates before output. It ends with the session.
+/// The stream to the master. Heartbeats go first, then updates, then answers to reads.
 struct Outgoing {
     heartbeats: mpsc::Receiver<()>,
     reports: mpsc::UnboundedReceiver<v1::AgentReport>,

@@ -1,4 +1,4 @@
-//! The agent's process: its configuration, its loop, and its links to the master and to executors.
+//! The agent's process: its configuration, its store, its loop, and its connections.
 
 pub(crate) mod agent;
 mod committer;

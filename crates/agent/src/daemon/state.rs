@@ -25,14 +25,14 @@ pub(crate) struct Identity {
     pub agent: AgentId,
     /// The secret from which the id is derived.
     pub key: Vec<u8>,
-    /// The cluster joined, and the highest epoch seen there.
+    /// The cluster that the agent has joined, and the highest epoch that it has seen there.
     pub membership: Option<(ClusterId, Epoch)>,
-    /// The members of that cluster's group of masters, as last heard.
+    /// The addresses of that cluster's masters, as last heard.
     pub masters: Vec<String>,
 }
 
 impl Identity {
-    /// A new agent, of no cluster.
+    /// A new identity that belongs to no cluster yet.
     pub fn generate() -> Result<Self, Invalid> {
         let key = allot_proto::new_agent_key();
         Ok(Self {
@@ -43,7 +43,7 @@ impl Identity {
         })
     }
 
-    /// Accepts a master, and says whether that changed anything. The error is why not.
+    /// Accepts or rejects a master. Returns whether the identity has changed and must be stored.
     pub fn join(&mut self, cluster: ClusterId, epoch: Epoch) -> Result<bool, String> {
         match &self.membership {
             Some((own, _)) if *own != cluster => Err(format!(
@@ -73,7 +73,7 @@ pub(crate) struct State {
 }
 
 impl State {
-    /// Gives a new directory its identity.
+    /// Reads every record. A new directory is given a new identity.
     pub fn open(dir: &Path) -> Result<Self, Error> {
         let store = Store::open(dir, FORMAT)?;
         let mut identity = None;
@@ -123,7 +123,7 @@ pub(crate) fn put_identity(batch: &mut Batch, identity: &Identity) {
     batch.put(IDENTITY, stored.encode_to_vec());
 }
 
-/// What the agent has traded its join token for. One that cannot be read is asked for again.
+/// The credential that the agent got for its join token. If it is unreadable, the agent asks again.
 pub(crate) fn credential(store: &Store) -> Result<Option<Token>, Error> {
     let entry = store.entries_where(|key| key == CREDENTIAL.as_bytes())?.pop();
     Ok(entry.and_then(|(_, text)| String::from_utf8_lossy(&text).parse().ok()))

@@ -1,4 +1,4 @@
-//! Answers the master's reads of what tasks use.
+//! Answers the master's requests for the resource usage of running tasks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ impl UsageReads {
         Self(Semaphore::new(READS).into())
     }
 
-    /// Answers on `answers` in the background. The error is an answer to send at once.
+    /// Sends the answer on `answers` in the background. An error is the answer, to be sent at once.
     pub fn begin(
         &self,
         id: u64,

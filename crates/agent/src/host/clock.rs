@@ -1,4 +1,4 @@
-//! The wall clock, for the times that statuses show. Nothing is timed by it.
+//! The wall clock. The task table takes its time from here, and statuses show it.
 
 use std::time::SystemTime;
 

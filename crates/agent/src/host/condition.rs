@@ -1,4 +1,5 @@
-//! The agent's condition: why it is set aside, what the operator should know, and what it uses.
+//! The agent's condition, as the master shows it: the reasons for which the agent is set aside
+//! (takes no new tasks), warnings for the operator, and its measured overhead.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,10 +9,10 @@ use allot_model::{Quantities, limits};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-/// Characters kept of one reason or warning.
+/// A reason or warning is cut to this many characters.
 const TEXT_CHARS: usize = 240;
 
-/// By the key of whoever reported it.
+/// Each part of the agent that reports a text has its own key.
 type Texts = BTreeMap<&'static str, String>;
 
 #[derive(Default)]
@@ -21,11 +22,11 @@ struct Entries {
     overhead: Quantities,
 }
 
-/// A handle for any thread. The driver tells the master of each change.
+/// A handle that any thread can use. The driver reports each change to the master.
 #[derive(Clone, Default)]
 pub(crate) struct Conditions(Arc<watch::Sender<Entries>>);
 
-/// Hears of changes, and of several at once as one.
+/// Waits for changes. Several changes in a row may be seen as one.
 pub(crate) struct Changes(watch::Receiver<Entries>);
 
 impl Conditions {
@@ -34,7 +35,7 @@ impl Conditions {
         let reason = reason.as_deref().map(one_line);
         match (self.set(|entries| &mut entries.reasons, key, reason.clone()), reason) {
             (false, Some(reason)) => warn!("this agent takes no new tasks: {reason}"),
-            (true, None) => info!("no longer set aside for its {key}"),
+            (true, None) => info!("no longer set aside because of: {key}"),
             _ => {}
         }
     }
@@ -49,7 +50,7 @@ impl Conditions {
         }
     }
 
-    /// Every new value is a message to the master, so the caller rounds it.
+    /// Every new value causes a message to the master, so the caller must ignore small changes.
     pub fn measured_overhead(&self, overhead: Quantities) {
         self.0.send_if_modified(|entries| {
             std::mem::replace(&mut entries.overhead, overhead) != entries.overhead
@@ -100,7 +101,7 @@ impl Changes {
     }
 }
 
-/// Makes a program's output fit for a log or a table.
+/// Turns a program's output into one short line, for a log or a table.
 pub(crate) fn one_line(text: &str) -> String {
     let words = text.split(|it: char| it.is_control() || it == ' ').filter(|it| !it.is_empty());
     words.collect::<Vec<_>>().join(" ").chars().take(TEXT_CHARS).collect()

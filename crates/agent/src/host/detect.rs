@@ -1,4 +1,4 @@
-//! What the machine has, and what the agent offers of it.
+//! Detects the machine's cpus, memory, disk and GPUs, and decides how much the agent offers.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,7 +12,7 @@ use tracing::warn;
 
 use super::overrides::ResourceOverrides;
 
-/// The tightest limits on the cgroup that the agent runs in, and on those above it.
+/// The tightest limits among the agent's cgroup and its ancestors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CgroupCeiling {
     pub cpu_millis: Option<u64>,
@@ -41,7 +41,7 @@ impl Hardware {
         let kib = meminfo.lines().find_map(|line| {
             line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse::<u64>().ok()
         });
-        // The size and not the free space, which would change with every restart.
+        // Use the disk's size, because its free space would differ after every restart.
         let disk = nix::sys::statvfs::statvfs(data_dir)
             .map_or(0, |disk| u128::from(disk.blocks()) * u128::from(disk.fragment_size()));
         Self {
@@ -88,7 +88,7 @@ impl Hardware {
         }
         let gpus = ResourceName::gpus();
         if !overrides.names.contains(&gpus) && !self.gpus.is_empty() {
-            // A device that a role names otherwise than by number may be any of those detected.
+            // If a role reserves a GPU by UUID, it may be one of the detected ones, so add none.
             let named = resources.devices().get(&gpus).cloned().unwrap_or_default();
             let numbered = named.iter().all(|name| name.as_str().parse::<u8>().is_ok());
             if numbered {
@@ -115,7 +115,7 @@ pub(crate) fn hostname() -> Result<Hostname, Invalid> {
         .map_err(|error| Invalid::new(format!("{error}; choose another with --hostname")))
 }
 
-/// Changes when the machine starts again. Empty if the kernel does not say.
+/// Changes when the machine reboots. Empty if the kernel does not provide one.
 pub(crate) fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }

@@ -1,4 +1,4 @@
-//! Which nodes in `/dev` belong to each device that the agent offers.
+//! Maps each device that the agent offers to its nodes in `/dev`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
@@ -8,14 +8,14 @@ use allot_model::{DeviceName, Invalid, ResourceName};
 
 use super::devices::{self, Devices, Gpu};
 
-/// NVIDIA's libraries need these beside the node of any GPU.
+/// NVIDIA's libraries need these nodes in addition to a GPU's own.
 const NVIDIA_COMMON: [&str; 4] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"];
 
 #[derive(Debug, Default)]
 pub(crate) struct DeviceNodes(BTreeMap<(ResourceName, DeviceName), Vec<PathBuf>>);
 
 impl DeviceNodes {
-    /// `named` is the operator's list, from `KIND:NAME` to paths with commas between them.
+    /// `named` is `--device-nodes`, which maps `KIND:NAME` to comma-separated paths.
     pub fn find(offered: &Devices, named: &BTreeMap<String, String>) -> Result<Self, Invalid> {
         let mut gpus = Vec::new();
         if offered.contains_key(&ResourceName::gpus()) {
@@ -59,7 +59,7 @@ impl DeviceNodes {
         self.0.contains_key(&(kind.clone(), name.clone()))
     }
 
-    /// As `KIND:NAME`.
+    /// The offered devices for which no node was found, each as `KIND:NAME`.
     pub fn unknown(&self, offered: &Devices) -> Vec<String> {
         let unknown = each(offered).filter(|(kind, name)| !self.knows(kind, name));
         unknown.map(|(kind, name)| format!("{kind}:{name}")).collect()
@@ -114,7 +114,7 @@ fn usual_nodes(dev: &Path, gpus: &[Gpu], kind: &ResourceName, name: &str) -> Vec
     names.iter().map(|it| dev.join(it)).find(|node| is_node(node)).into_iter().collect()
 }
 
-/// NVIDIA's libraries make missing nodes with this set-user-id program, which a task cannot use.
+/// Creates missing nodes with `nvidia-modprobe`. It is setuid, so a contained task could not.
 fn make_nvidia_nodes(gpus: &[Gpu]) {
     let dev = Path::new("/dev");
     let missing = gpus.iter().filter(|gpu| !gpu.node(dev).exists());
@@ -123,7 +123,7 @@ fn make_nvidia_nodes(gpus: &[Gpu]) {
         calls.push(vec!["-u".into(), "-c=0".into()]);
     }
     for arguments in calls {
-        // A GPU that is still without a node is warned of.
+        // Errors are ignored here. The agent later warns about each GPU that has no node.
         let _ = Command::new("nvidia-modprobe").args(arguments).stdin(Stdio::null()).output();
     }
 }

@@ -1,4 +1,4 @@
-//! Devices: finding the machine's GPUs, and telling a task which devices are its own.
+//! Finds the machine's GPUs, and builds the variables that tell a task which devices it has.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -13,7 +13,7 @@ pub(crate) type Devices = BTreeMap<ResourceName, BTreeSet<DeviceName>>;
 
 pub(super) struct Gpu {
     pub minor: u32,
-    /// Empty if the driver does not tell.
+    /// Empty if the driver does not report it.
     pub uuid: String,
 }
 
@@ -27,22 +27,22 @@ pub(crate) fn detect_gpus() -> BTreeSet<DeviceName> {
     (0..list_gpus().len()).filter_map(|number| number.to_string().parse().ok()).collect()
 }
 
-/// The GPUs that `nvidia-smi` lists. It numbers those that it can open from 0, in the order of
-/// their PCI addresses, whatever the numbers of their nodes in `/dev`.
+/// The GPUs in the order of `nvidia-smi`, which numbers the usable ones from 0 by PCI address.
+/// Those numbers can differ from the ones in the names of their nodes in `/dev`.
 pub(super) fn list_gpus() -> Vec<Gpu> {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
     let driver = Path::new("/proc/driver/nvidia/gpus");
     find_gpus(driver, Path::new("/dev"), has_the_machines_dev(&mounts))
 }
 
-/// A container has a `/dev` of its own, which holds only the devices that it was given.
+/// False in a container, whose `/dev` holds only the devices that it was given.
 fn has_the_machines_dev(mounts: &str) -> bool {
     let mut kinds = mounts.lines().filter_map(|line| line.split_once(" /dev "));
     kinds.next_back().is_none_or(|(_, rest)| rest.starts_with("devtmpfs "))
 }
 
-/// The driver lists every GPU of the machine, also to a container. It makes no nodes: the first
-/// program that uses a GPU does that, if `nodes_may_appear`.
+/// The driver lists all the machine's GPUs, even in a container. A GPU without a node counts only
+/// if `nodes_may_appear`: on a host, the first program to use a GPU creates its node.
 fn find_gpus(driver: &Path, dev: &Path, nodes_may_appear: bool) -> Vec<Gpu> {
     let may_open = |node: &Path| access(node, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
     let entries = |dir| fs::read_dir(dir).into_iter().flatten().flatten();
@@ -73,8 +73,8 @@ fn find_gpus(driver: &Path, dev: &Path, nodes_may_appear: bool) -> Vec<Gpu> {
     by_address.values().filter_map(usable).collect()
 }
 
-/// One variable for each kind that the agent has, empty if the task holds none of it. `nodes` are
-/// given for a contained task.
+/// One variable for each kind of device that the agent has, empty if the task has none of that
+/// kind. `nodes` is set for a contained task.
 pub(crate) fn variables(
     kinds: &[ResourceName],
     held: &Resources,
@@ -87,7 +87,7 @@ pub(crate) fn variables(
         // So that 2 comes before 10.
         names.sort_by_key(|name| (name.len(), *name));
         if *kind == ResourceName::gpus() {
-            // CUDA counts only the GPUs that a process can open.
+            // CUDA numbers only the GPUs that a process can open, so a contained task's start at 0.
             let is_index_with_node = |name: &&str| {
                 let is_known = |it| nodes.is_some_and(|nodes| nodes.knows(kind, &it));
                 name.parse::<u32>().is_ok() && name.parse().is_ok_and(is_known)

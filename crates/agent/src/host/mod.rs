@@ -1,4 +1,4 @@
-//! The machine: what it has, its users and its processes, and the agent's condition on it.
+//! The machine: its resources, users, processes and mounts, and the agent's condition.
 
 pub(crate) mod clock;
 pub(crate) mod condition;

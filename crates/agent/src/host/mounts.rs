@@ -9,13 +9,13 @@ pub(crate) const TABLE: &str = "/proc/self/mountinfo";
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Mount {
-    /// Of its file system, as `MAJOR:MINOR`.
+    /// The file system's device, as `MAJOR:MINOR`.
     pub device: String,
-    /// The directory of that file system which it shows.
+    /// The directory of the file system that is visible at the mount point.
     pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
-    /// Of the file system, with commas between them.
+    /// The file system's options, separated by commas.
     pub options: String,
 }
 

@@ -1,4 +1,4 @@
-//! Measures what the agent and its supervisor use themselves.
+//! Measures the CPU and memory that the agent and its supervisor use themselves.
 
 use std::num::NonZeroU16;
 use std::time::Instant;
@@ -8,7 +8,7 @@ use allot_model::{Quantities, ResourceName};
 
 use crate::host::procfs::{self, Stat};
 
-/// Several times the resolution of one measurement.
+/// Smaller changes are not reported. This is several times the resolution of a measurement.
 const NOTICEABLE_CPU_MILLIS: u64 = 20;
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(crate) struct OverheadMeter {
 }
 
 impl OverheadMeter {
-    /// `None` unless it has moved noticeably since it was last given. `agents` share this process.
+    /// Returns the overhead only if it has changed noticeably. `agents` share this process.
     pub fn measure(&mut self, supervisor: Option<i32>, agents: NonZeroU16) -> Option<Quantities> {
         let mut cpu_micros = 0;
         let mut mem_bytes = 0;

@@ -1,4 +1,4 @@
-//! The meaning of `--resources`: amounts that replace the detected ones, and static reservations.
+//! Parses `--resources`: amounts that replace the detected ones, and static reservations.
 
 use std::collections::BTreeSet;
 use std::str::FromStr;
@@ -52,7 +52,7 @@ impl FromStr for ResourceOverrides {
                     "{twice} is given twice; a role's entry is in addition to the others"
                 ));
             }
-            // A count of the default ports adds none.
+            // Reserving a count of ports takes them from the default range, and adds none.
             let adds_ports = names.contains(&ResourceName::Ports);
             let ports = if adds_ports { reserved.amounts().port_count() } else { 0 };
             given += &reserved.clone().with_amount(&ResourceName::Ports, ports);
@@ -63,7 +63,7 @@ impl FromStr for ResourceOverrides {
     }
 }
 
-/// Turns each count of gpus into the lowest numbers that no part names.
+/// Turns each count of gpus into devices, with the lowest numbers that are not already named.
 fn number_gpus(parts: Vec<&mut Resources>) -> Result<(), Invalid> {
     let gpus = ResourceName::gpus();
     let named = parts.iter().filter_map(|part| part.devices().get(&gpus));

@@ -1,5 +1,4 @@
-//! The system calls on processes that have no safe wrapper. Those that start a task are in
-//! `runtime::start`.
+//! System calls on processes and descriptors. Those that start a task are in `runtime::start`.
 
 #![allow(unsafe_code)]
 
@@ -13,8 +12,8 @@ use nix::unistd::{Gid, Pid, Uid, setfsgid, setfsuid};
 
 use crate::formats::Credentials;
 
-/// A process that cannot be mistaken for a later one with the same number. Before Linux 5.3 there
-/// is only the number.
+/// A pidfd, which cannot be confused with a later process that has the same pid. Before Linux 5.3
+/// this falls back on the pid.
 pub(crate) struct Handle {
     pid: i32,
     fd: Option<OwnedFd>,
@@ -72,11 +71,11 @@ pub(crate) enum Exit {
 /// What a process and the children that it waited for have used.
 pub(crate) struct Used {
     pub cpu_micros: u64,
-    /// The highest resident set of any one of them.
+    /// The highest resident set size of any one of those processes.
     pub resident_bytes: u64,
 }
 
-/// Collects one child that has ended. The wrapper in nix loses those that a real-time signal ended.
+/// Reaps one child that has exited. nix's wrapper would lose one killed by a real-time signal.
 pub(crate) fn reap() -> Option<(i32, Exit, Used)> {
     wait(-1, libc::WNOHANG)
 }
@@ -103,7 +102,7 @@ pub(crate) fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, Used)> {
     Some((pid, exit, Used { cpu_micros, resident_bytes: usage.ru_maxrss as u64 * 1024 }))
 }
 
-/// For a child of this process. It blocks until the child has died.
+/// Kills a child of this process, and blocks until it has died.
 pub(crate) fn kill_and_reap(pid: i32) {
     let _ = signal::kill(Pid::from_raw(pid), Signal::SIGKILL);
     wait(pid, 0);
@@ -122,7 +121,7 @@ pub(crate) fn local_time(year: u16, month: u8, day: u8, clock: [u8; 3]) -> Optio
     Some(unsafe { libc::mktime(&mut time) }).filter(|&seconds| seconds != -1)
 }
 
-/// Takes a descriptor that was left open across the exec of this program, and closes it to the next.
+/// Takes ownership of a descriptor that was inherited across exec, and marks it close-on-exec.
 pub(crate) fn inherit(fd: i32) -> std::io::Result<OwnedFd> {
     // SAFETY: the calls take no pointer. All that this program opens or has already taken is closed
     // on exec, so a descriptor that is not, beyond the standard three, has no owner.
@@ -135,8 +134,8 @@ pub(crate) fn inherit(fd: i32) -> std::io::Result<OwnedFd> {
     }
 }
 
-/// Drops the descriptors and ignored signals that this process inherited, so that no task has to.
-/// Must run before anything is opened.
+/// Closes inherited descriptors and resets ignored signals, so that tasks do not inherit them in
+/// turn. Must run before anything is opened.
 pub(crate) fn close_inherited() {
     let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let open: Vec<i32> = listed.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
@@ -149,7 +148,7 @@ pub(crate) fn close_inherited() {
     }
 }
 
-/// Goes past the C library, which refuses the two signals that its own `posix_spawn` leaves ignored.
+/// A raw system call, because libc refuses the two signals that its `posix_spawn` leaves ignored.
 pub(crate) fn restore_default_action(signal: i32) {
     let default = [0u64; 8];
     // SAFETY: zeros are the default action in every layout of the kernel's structure, and the
@@ -157,8 +156,8 @@ pub(crate) fn restore_default_action(signal: i32) {
     unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, 8usize) };
 }
 
-/// The C library's wrapper would change every thread. This is only a system call, so a forked child
-/// may make it.
+/// Sets the groups of this thread only, where libc's wrapper would change every thread. It makes
+/// only a system call, so a forked child may call it.
 pub(crate) fn set_thread_groups(user: &Credentials) -> nix::Result<()> {
     // SAFETY: the pointer is to as many groups as stated.
     Errno::result(unsafe {
@@ -167,7 +166,7 @@ pub(crate) fn set_thread_groups(user: &Credentials) -> nix::Result<()> {
     .map(drop)
 }
 
-/// Runs `work` on a thread of its own, whose every access to files the kernel checks as `user`'s.
+/// Runs `work` on a new thread whose file accesses the kernel checks as if `user` made them.
 pub(crate) fn with_file_rights<T: Send>(
     user: &Credentials,
     work: impl FnOnce() -> T + Send,
@@ -176,7 +175,7 @@ pub(crate) fn with_file_rights<T: Send>(
         set_thread_groups(user)?;
         let uid = Uid::from_raw(user.uid);
         let gid = Gid::from_raw(user.gid);
-        // These report no failure, only the value before the call.
+        // These calls return only the previous value, so call them twice to check for success.
         let _ = (setfsgid(gid), setfsuid(uid));
         if (setfsgid(gid), setfsuid(uid)) != (gid, uid) {
             return Err(Errno::EPERM.into());

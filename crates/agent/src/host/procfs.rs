@@ -1,4 +1,4 @@
-//! What `/proc` tells of a process: its age, its group, and what it uses.
+//! Reads `/proc`: the list of processes, and each one's age, group, usage and open files.
 
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
@@ -17,10 +17,10 @@ pub(crate) struct Stat {
     pub is_zombie: bool,
     pub group: i32,
     pub cpu_micros: u64,
-    /// Of the children that it has waited for.
+    /// The CPU time of the children that it has waited for.
     pub children_cpu_micros: u64,
     pub threads: u64,
-    /// Since the machine started. With the id, this tells one process from any other.
+    /// When it started, in ticks since boot. Together with the pid, this identifies a process.
     pub start_ticks: u64,
     pub resident_bytes: u64,
 }
@@ -31,7 +31,7 @@ impl Stat {
     }
 
     fn parse(text: &str) -> Option<Self> {
-        // The name before them may hold anything. They are numbered as in proc_pid_stat(5).
+        // Skip the name, which may contain anything. Fields are numbered as in proc_pid_stat(5).
         let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten()? as u64;
@@ -39,7 +39,7 @@ impl Stat {
         Some(Self {
             pid: text.split(' ').next()?.parse().ok()?,
             parent: field(4)? as i32,
-            // A process whose first thread alone has exited shows the same state.
+            // A live process also shows `Z` if only its main thread has exited.
             is_zombie: matches!(fields[0], "Z" | "X") && threads <= 1,
             group: field(5)? as i32,
             cpu_micros: (field(14)? + field(15)?) * TICK_MICROS,
@@ -77,12 +77,12 @@ pub(crate) fn fd_path(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
-/// Its memory, with each shared page divided among those who share it.
+/// The process's memory, with each shared page divided among the processes that share it.
 pub(crate) fn proportional_bytes(pid: i32) -> Option<u64> {
     size(pid, "smaps_rollup", "Pss:")
 }
 
-/// The most memory that it has had resident.
+/// The process's peak resident set size.
 pub(crate) fn peak_resident_bytes(pid: i32) -> Option<u64> {
     size(pid, "status", "VmHWM:")
 }

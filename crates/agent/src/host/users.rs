@@ -1,4 +1,5 @@
-//! The users that tasks may run as, looked up once: a slow directory service must not stall a launch.
+//! The Unix users that tasks may run as. They are looked up once, so that a slow directory service
+//! cannot stall a launch.
 
 use std::collections::BTreeSet;
 use std::ffi::CString;
@@ -10,14 +11,14 @@ use crate::formats::Credentials;
 
 pub(crate) struct User {
     pub name: String,
-    /// `None` for the agent's own.
+    /// `None` for the agent's own user.
     pub credentials: Option<Credentials>,
 }
 
 pub(crate) struct Users {
     /// Never empty. The first is the default.
     permitted: Vec<User>,
-    /// For whoever asks for another user.
+    /// The advice in the error for a user that is not permitted.
     remedy: &'static str,
 }
 
@@ -54,7 +55,7 @@ impl Users {
         self.iter().map(|user| user.credentials.as_ref().map_or(geteuid().as_raw(), |it| it.uid))
     }
 
-    /// For the master, which places no other user's tasks here.
+    /// The names to report to the master, which places no other user's tasks here.
     pub fn reported(&self) -> BTreeSet<String> {
         self.iter().map(|user| user.name.clone()).collect()
     }

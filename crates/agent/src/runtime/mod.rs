@@ -1,4 +1,4 @@
-//! Tasks' processes: the supervisor, and the one path that starts or enters a task.
+//! Tasks' processes: the supervisor, cgroups, containment, and the code that starts a process.
 
 pub(crate) mod cgroups;
 pub(crate) mod containment;

@@ -1,4 +1,4 @@
-//! Reads what running tasks use: from their cgroups, and from `/proc` for what those do not count.
+//! Reads what running tasks use, from their cgroups and otherwise from `/proc`.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;

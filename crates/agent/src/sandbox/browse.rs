@@ -1,4 +1,4 @@
-//! Answers the reads of a sandbox's files and directories, with the rights of the task's user.
+//! Reads files and directories in a sandbox for the master, with the rights of the task's user.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
@@ -24,10 +24,10 @@ use crate::sandbox::reads::refusal;
 
 const CHUNK_BYTES: u64 = 1024 * 1024;
 const CHUNK_ENTRIES: usize = 1000;
-/// A directory's names are sorted in memory.
+/// The largest directory that is listed. Its names are sorted in memory.
 const MAX_ENTRIES: usize = 200_000;
 const OPEN_READS: usize = 256;
-/// Reads that hold data in memory.
+/// How many reads may hold data in memory at one time.
 const BUSY_READS: usize = 4;
 
 pub(crate) type Refused = (Code, String);
@@ -48,7 +48,7 @@ impl Browser {
         Self { dir, users, open, busy }
     }
 
-    /// Answers on `answers` in the background. The error is an answer to send at once.
+    /// Sends the answer on `answers` in the background. An error is the answer, to be sent at once.
     pub fn begin(
         &self,
         id: u64,
@@ -72,7 +72,7 @@ impl Browser {
         Ok(())
     }
 
-    /// Blocks. Gives at most `max` bytes of a file.
+    /// Reads a directory, or at most `max` bytes of a file. It blocks.
     pub fn read(&self, request: &ReadFileRequest, max: u64) -> Result<ReadFileResponse, Refused> {
         let task = request.task_id.parse::<TaskId>();
         let task = task.map_err(|why| (Code::InvalidArgument, why.to_string()))?;
@@ -102,7 +102,7 @@ impl Browser {
         })
     }
 
-    /// The task's user, unless that is the agent's own. A task cannot give its sandbox away.
+    /// The sandbox's owner, which a task cannot change, or `None` if that is the agent's own user.
     fn owner(&self, sandbox: &File) -> io::Result<Option<Credentials>> {
         let found = sandbox.metadata()?;
         let own = nix::unistd::geteuid();
@@ -119,7 +119,7 @@ fn read(sandbox: &File, path: &Path, offset: u64, max: u64) -> io::Result<ReadFi
             let why = "give a path within the sandbox, with no leading '/' and no '..'";
             return Err(io::Error::new(ErrorKind::InvalidInput, why));
         };
-        // This opens nothing, so a FIFO cannot block it.
+        // `O_PATH` does not really open the file, so a FIFO cannot block it.
         let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
         place = openat(&place, name, flags, Mode::empty())?.into();
         if kind(&place.metadata()?) == Kind::Other {
@@ -131,7 +131,7 @@ fn read(sandbox: &File, path: &Path, offset: u64, max: u64) -> io::Result<ReadFi
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut response =
         ReadFileResponse { info: Some(info(name.into(), &found)), ..Default::default() };
-    // Leads to the very file that was examined, whatever has become of its name.
+    // This path leads to the file that was checked, even if it has since been renamed.
     let pinned = fd_path(&place);
     if found.is_dir() {
         (response.entries, response.last) = list(&pinned, offset)?;

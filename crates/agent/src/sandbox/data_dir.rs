@@ -1,4 +1,4 @@
-//! Where everything lies in the data directory, and who may get at it.
+//! The layout of the data directory, and the permissions of its parts.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -43,14 +43,14 @@ impl DataDir {
         Self(root.into())
     }
 
-    /// Makes what is missing in a directory whose store is open.
+    /// Creates the missing subdirectories. The store must already be open.
     pub fn prepare(root: &Path, for_other_users: bool) -> Result<Self, Error> {
         let dir = Self::at(root.canonicalize().map_err(Error::io("resolve", root))?);
         if dir.root().to_str().is_none() {
             let shown = dir.root().to_string_lossy();
             return Err(Invalid::value("data directory", &shown, "its path must be UTF-8").into());
         }
-        // A directory that holds only the new store is the agent's to open up.
+        // Let other users pass through only if the directory is new, and so holds only the store.
         if for_other_users && fs::read_dir(root).is_ok_and(|entries| entries.count() == 1) {
             let mode = fs::metadata(root).map_err(Error::io("read", root))?.mode();
             set_mode(root, mode | 0o011)?;
@@ -98,13 +98,13 @@ impl DataDir {
         self.0.join(SCRATCH).join(task)
     }
 
-    /// A contained task gets its sandbox by a mount, and needs no way through their directory.
-    /// Closing it also keeps out the user's other processes, such as another agent's tasks.
+    /// Sets whether other users may pass through `sandboxes/`. Contained tasks do not need to, and
+    /// closing it keeps out other processes of their user, such as another agent's tasks.
     pub fn open_sandboxes(&self, is_open: bool) -> Result<(), Error> {
         set_mode(&self.sandboxes(), if is_open { 0o711 } else { 0o700 })
     }
 
-    /// Outside the sandbox, where the task cannot put a link or a FIFO in its place.
+    /// Output is outside the sandbox, so that the task cannot replace it with a link or a FIFO.
     pub fn output(&self, task: &str, stream: Stream) -> PathBuf {
         self.outputs(stream).join(task)
     }
@@ -113,7 +113,7 @@ impl DataDir {
         self.0.join(stream.name())
     }
 
-    /// The directory, if any, whose mode keeps `user` from the sandboxes.
+    /// The ancestor of the data directory, if any, whose mode keeps `user` from passing through.
     pub fn obstacle_for(&self, user: &Credentials) -> Option<&Path> {
         let bars = |dir: &&Path| {
             fs::metadata(dir).is_ok_and(|dir| {

@@ -1,4 +1,4 @@
-//! Tasks' files in the data directory: what goes in, their output, reads of both, and disk space.
+//! Tasks' files in the data directory: fetching, output, reads of files and output, and disk space.
 
 pub(crate) mod browse;
 pub(crate) mod cleanup;

@@ -1,4 +1,4 @@
-//! Answers the reads of output that the master passes on, waiting for more where asked to.
+//! Answers the master's reads of a task's output. A read can wait for more output to arrive.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,11 +19,11 @@ use crate::sandbox::segments;
 
 const CHUNK_BYTES: u64 = 256 * 1024;
 const WAIT: Duration = Duration::from_secs(10);
-/// The master answers a launch before the agent has it, so a read may come first.
+/// The master confirms a launch before the agent has received it, so a read may arrive first.
 const WAIT_FOR_LAUNCH: Duration = Duration::from_secs(3);
-/// Reads under way, most of them waiting: enough to follow every task.
+/// The most open reads. Most of them are waiting, and there are enough to follow every task.
 const OPEN_READS: usize = limits::TASKS_PER_AGENT;
-/// Reads that hold data in memory.
+/// How many reads may hold data in memory at one time.
 const BUSY_READS: usize = 8;
 
 /// Whether a task has ended, or `None` while the agent does not know it.
@@ -50,7 +50,7 @@ impl Reads {
         Self { dir, watched: HashMap::new(), open, busy }
     }
 
-    /// Wakes the readers of a task that has arrived, written or ended.
+    /// Wakes the readers of a task that has been launched, has written or has ended.
     pub fn wake(&mut self, task: &str, progress: Progress) {
         let Some(readers) = self.watched.get(task) else { return };
         if readers.send(progress).is_err() || progress == Some(true) {
@@ -58,7 +58,7 @@ impl Reads {
         }
     }
 
-    /// Answers on `answers` in the background. The error is an answer to send at once.
+    /// Sends the answer on `answers` in the background. An error is the answer, to be sent at once.
     pub fn begin(
         &mut self,
         id: u64,
@@ -108,10 +108,11 @@ impl Reader {
         let _ = timeout_at(begun + WAIT_FOR_LAUNCH, self.progress.wait_for(Option::is_some)).await;
         let mut may_wait = self.request.wait;
         loop {
-            // Before the files are read: the output of a task that has ended is complete.
+            // Check this before reading, so that `ended` guarantees that the output is complete.
             let Some(ended) = *self.progress.borrow_and_update() else {
-                let why =
-                    format!("the agent has no output of task {task}: it is not kept for ever");
+                let why = format!(
+                    "the agent has no output of task {task}: it did not run here, or its files were removed"
+                );
                 let _ = answers.send(refusal(self.id, Code::NotFound, why)).await;
                 return;
             };
@@ -140,7 +141,7 @@ impl Reader {
     }
 }
 
-/// A gap is news too, even if nothing follows it yet.
+/// A gap in the output counts as news, even if no data follows it yet.
 fn has_no_news(request: &ReadOutputRequest, response: &ReadOutputResponse) -> bool {
     let is_unmoved = |chunk: &Option<OutputChunk>, offset| {
         chunk.as_ref().is_none_or(|chunk| chunk.data.is_empty() && chunk.offset == offset)

@@ -1,5 +1,4 @@
-//! Sandboxes: where `TMPDIR` points, and the files of ended tasks, which are listed at start-up and
-//! removed on a thread of their own.
+//! Sandboxes: the path of `TMPDIR`, listing sandboxes at start-up, and removing a task's files.
 
 use std::fs;
 use std::io;
@@ -18,11 +17,11 @@ use crate::sandbox::tree::{remove_tree, unless_absent};
 
 /// The directory in a task's sandbox that `TMPDIR` names.
 pub const TEMP_DIR: &str = ".tmp";
-/// Programs make Unix sockets in `TMPDIR`, and a socket's path holds 107 bytes. This leaves the 32
-/// that Python's `multiprocessing` adds.
+/// Programs create Unix sockets in `TMPDIR`, and a socket's path is limited to 107 bytes. This
+/// leaves the 32 that Python's `multiprocessing` adds.
 const MAX_TMPDIR: usize = 75;
 
-/// A short path that stands for a task's temporary directory, if its own is too long.
+/// The path for a short link to the task's temporary directory, if its real path is too long.
 pub(crate) fn temp_link(dir: &DataDir, task: &str) -> Option<PathBuf> {
     let length = dir.sandbox(task).join(TEMP_DIR).as_os_str().len();
     (length > MAX_TMPDIR).then(|| link_path(dir, task)).filter(|it| it.as_os_str().len() < length)
@@ -34,15 +33,15 @@ fn link_path(dir: &DataDir, task: &str) -> PathBuf {
 }
 
 pub(crate) fn make_temp_link(link: &Path, sandbox: &Path) -> io::Result<()> {
-    // One is left if the same id has run here before, and its sandbox was removed by hand.
+    // An old link exists if the same id ran here before, and its sandbox was removed by hand.
     let _ = fs::remove_file(link);
     std::os::unix::fs::symlink(sandbox.join(TEMP_DIR), link)
 }
 
-/// A sandbox's own mode with the sticky bit, which means nothing where only the owner can write.
+/// Marks an ended task's sandbox with the sticky bit, which has no other effect with this mode.
 const ENDED_MODE: u32 = 0o1700;
 
-/// Oldest first.
+/// The tasks that have a sandbox, oldest first.
 pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
     let path = dir.sandboxes();
     let entries = fs::read_dir(&path).map_err(Error::io("list", &path))?.flatten();
@@ -54,7 +53,7 @@ pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
     Ok(found.into_iter().map(|(_, id)| id).collect())
 }
 
-/// Lets an agent know, without its state, that the task has ended. It takes no room on the disk.
+/// Lets an agent that cannot open its store see that the task has ended. It needs no disk space.
 pub(crate) fn mark_as_ended(dir: &DataDir, task: &str) {
     let _ = fs::set_permissions(dir.sandbox(task), fs::Permissions::from_mode(ENDED_MODE));
 }
@@ -67,7 +66,7 @@ pub(crate) fn marked_as_ended(dir: &DataDir) -> Vec<TaskId> {
     list(dir).unwrap_or_default().into_iter().filter(is_marked).collect()
 }
 
-/// The thread ends when the sender is dropped.
+/// Starts a thread that removes the files of the tasks sent to it, until the sender is dropped.
 pub(crate) fn start_remover(dir: DataDir) -> Result<mpsc::Sender<TaskId>, Error> {
     let (sender, tasks) = mpsc::channel::<TaskId>();
     let path = dir.sandboxes();
@@ -83,7 +82,7 @@ pub(crate) fn start_remover(dir: DataDir) -> Result<mpsc::Sender<TaskId>, Error>
     Ok(sender)
 }
 
-/// The supervisor may be about to pass the directory to another task, also by a rename.
+/// Renames the directory first, because the supervisor may be renaming it for another task.
 pub(crate) fn remove_scratch(dir: &DataDir, task: &str) -> io::Result<()> {
     let taken = dir.scratch(&format!("{task}+"));
     unless_absent(remove_tree(&taken))?;
@@ -92,14 +91,14 @@ pub(crate) fn remove_scratch(dir: &DataDir, task: &str) -> io::Result<()> {
 }
 
 pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
-    // There is one only if the supervisor has kept it for a next task, or died.
+    // A scratch directory remains only if the supervisor kept it as a spare, or died.
     remove_scratch(dir, task)?;
     for stream in Stream::BOTH {
         unless_absent(fs::remove_file(dir.output(task, stream)))?;
         unless_absent(fs::remove_dir_all(segments::later(&dir.output(task, stream))))?;
     }
     unless_absent(fs::remove_file(link_path(dir, task)))?;
-    // Last, since it is how a restarted agent finds the rest. Links in it are not followed.
+    // The sandbox goes last, because a restarted agent finds the task's other files by it.
     unless_absent(remove_tree(&dir.sandbox(task))).map(drop)
 }
 

@@ -1,14 +1,14 @@
-//! The files that hold one stream of a task's output, each named for the offset where it starts.
+//! Segments: the files that hold one stream of a task's output, each named for its start offset.
 //!
 //! The first is `STREAM/TASK`, and later ones are `STREAM/TASK+/OFFSET`. None is ever renamed, so a
-//! reader needs no word with the writer, and a gap between two tells how many bytes are missing.
-//! An empty last segment marks the end of a gap that nothing has followed yet.
+//! reader needs no coordination with the writer, and a gap between two shows how many bytes are
+//! missing. An empty last segment marks the end of a gap that no data has followed yet.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-/// The directory of the later segments. No task id holds a `+`.
+/// The directory of the later segments. No task id contains a `+`.
 pub(crate) fn later(first: &Path) -> PathBuf {
     let mut path = first.as_os_str().to_owned();
     path.push("+");
@@ -19,7 +19,7 @@ pub(crate) fn path(first: &Path, start: u64) -> PathBuf {
     if start == 0 { first.into() } else { later(first).join(start.to_string()) }
 }
 
-/// In rising order, and always with 0, whose file may be missing.
+/// The segments' start offsets, ascending. It always includes 0, whose file may be missing.
 pub(crate) fn starts(first: &Path) -> Vec<u64> {
     let entries = fs::read_dir(later(first)).into_iter().flatten().flatten();
     let named = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -30,26 +30,26 @@ pub(crate) fn starts(first: &Path) -> Vec<u64> {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Chunk {
-    /// Past the offset asked for, if the bytes between are not kept.
+    /// Where `data` starts. Later than requested, if the bytes in between have been dropped.
     pub offset: u64,
     pub data: Vec<u8>,
-    /// Nothing follows it for now.
+    /// Whether this reaches the current end of the stream.
     pub is_last: bool,
 }
 
-/// How many bytes the stream has had, kept or not.
+/// How many bytes have been written to the stream, including dropped ones.
 pub(crate) fn size(first: &Path) -> u64 {
     let start = starts(first).pop().unwrap_or(0);
     start + fs::metadata(path(first, start)).map_or(0, |file| file.len())
 }
 
-/// How many of them are on the disk.
+/// How many bytes of the stream are on disk.
 pub(crate) fn kept_bytes(first: &Path) -> u64 {
     let bytes = |start| fs::metadata(path(first, start)).map_or(0, |file| file.len());
     starts(first).into_iter().map(bytes).sum()
 }
 
-/// Removes the segments that hold nothing from `offset` on, but never the last.
+/// Removes the segments that end at or before `offset`, but never the last one.
 pub(crate) fn drop_before(first: &Path, offset: u64) {
     for pair in starts(first).windows(2).take_while(|pair| pair[1] <= offset) {
         let _ = fs::remove_file(path(first, pair[0]));
@@ -64,7 +64,7 @@ pub(crate) fn create(first: &Path, start: u64) -> io::Result<File> {
     File::options().create(true).append(true).open(path(first, start))
 }
 
-/// Removes all that is kept, and leaves readers a gap.
+/// Removes all the stream's data. Readers then see a gap.
 pub(crate) fn clear(first: &Path) {
     let end = size(first);
     for start in starts(first).into_iter().filter(|&start| start < end) {
@@ -73,9 +73,9 @@ pub(crate) fn clear(first: &Path) {
     let _ = create(first, end);
 }
 
-/// Up to `max` bytes with no gap among them.
+/// Reads up to `max` contiguous bytes.
 pub(crate) fn read(first: &Path, offset: u64, max: u64) -> io::Result<Chunk> {
-    // Listed before any is opened, so every segment but the last is complete.
+    // The list is taken before any file is opened, so every segment but the last is complete.
     let starts = starts(first);
     let mut part = Chunk { offset, data: Vec::new(), is_last: true };
     for &start in &starts[starts.partition_point(|&start| start <= offset) - 1..] {
@@ -84,7 +84,7 @@ pub(crate) fn read(first: &Path, offset: u64, max: u64) -> io::Result<Chunk> {
             break;
         }
         let mut file = match File::open(path(first, start)) {
-            // The first is made by the first write. Any other has just given way to a newer one.
+            // The first segment may not exist yet. Any other has just been dropped for a newer one.
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 part.is_last = start == 0;
                 continue;

@@ -4,14 +4,14 @@ use std::path::Path;
 
 use allot_model::units::MIB;
 
-/// The least that is kept of a stream. Any less would take a file for each read of a pipe.
+/// The smallest limit on a stream. A smaller one would need a new file for each read of the pipe.
 pub(crate) const MIN_OUTPUT: u64 = 64 * 1024;
 /// How far a task with backpressure may write ahead of its reader, if its output limit allows.
 const MAX_UNREAD: u64 = 4 * MIB;
 /// Enough for the agent's store to open, and to record many tasks.
 const STATE_BYTES: u64 = 8 * MIB;
-/// Under the reserve, one stream keeps at most this part of the free space. Writers then leave
-/// some of it free, however many they are.
+/// Below the reserve, one stream may keep at most a sixteenth of the free space. Some space then
+/// stays free, however many tasks write.
 const PARTS: u64 = 16;
 
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +21,7 @@ pub(crate) struct Space {
 }
 
 impl Space {
-    /// A file system that gives no figures counts as having room.
+    /// A file system that reports no size counts as having unlimited space.
     pub fn of(path: &Path) -> Self {
         let disk = nix::sys::statvfs::statvfs(path).ok().filter(|disk| disk.blocks() > 0);
         let Some(disk) = disk else { return Self { free: u64::MAX, total: u64::MAX } };
@@ -31,17 +31,17 @@ impl Space {
         Self { free: bytes(disk.blocks_available()), total: bytes(disk.blocks()) }
     }
 
-    /// The free space that output leaves for the agent's own state.
+    /// The free space that is reserved for the agent's store. Output may not use it.
     pub fn for_state(self) -> u64 {
         STATE_BYTES.min(self.total / PARTS)
     }
 
-    /// Whether no more is free than the agent's state needs.
+    /// Whether less space is free than the agent's store needs.
     pub fn is_exhausted(self) -> bool {
         self.free < self.for_state()
     }
 
-    /// How much of a stream to keep now, if `limit` is what is kept on a disk with room.
+    /// How much of a stream to keep now. `limit` applies in full only while the reserve is free.
     pub fn output_limit(self, limit: u64, reserve: u64) -> u64 {
         if self.free >= reserve {
             return limit;
@@ -51,7 +51,7 @@ impl Space {
     }
 }
 
-/// The unread bytes at which a task with backpressure waits, for a stream with this limit.
+/// How far a task with backpressure may write ahead of its reader, given its output limit.
 pub(crate) fn unread_limit(output_limit: u64) -> u64 {
     MAX_UNREAD.min(output_limit / 4)
 }

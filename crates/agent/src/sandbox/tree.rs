@@ -1,7 +1,7 @@
-//! Measures and removes directory trees that tasks have made, however deep they are.
+//! Measures and removes directory trees that tasks have created, however deep they are.
 //!
-//! Each step goes through an open directory and follows no link, so neither the length of a path
-//! nor a task that moves things meanwhile can lead it astray.
+//! Every step is relative to an open directory and follows no link. So paths cannot become too
+//! long, and a task that renames things meanwhile cannot redirect the walk.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 use crate::host::procfs::fd_path;
 
-/// Measuring holds a descriptor for each level.
+/// Deeper trees are not measured, because each level needs an open descriptor.
 pub(crate) const MAX_DEPTH: usize = 256;
 
 struct Directory(File);
@@ -28,7 +28,7 @@ impl Directory {
         fd_path(&self.0)
     }
 
-    /// Removes all but the subdirectories, and names those.
+    /// Removes everything except subdirectories, and returns their names.
     fn remove_files(&self) -> io::Result<Vec<OsString>> {
         let mut directories = Vec::new();
         for entry in fs::read_dir(self.path())? {
@@ -44,15 +44,15 @@ impl Directory {
     }
 }
 
-/// Build tools leave read-only directories. Root is not stopped by modes, and must not change one
-/// by a name that a task's user can replace with a link.
+/// Build tools leave read-only directories. Root does not need this, and must not do it, because a
+/// task could replace the path with a link.
 fn make_writable(directory: &Path) {
     if !nix::unistd::geteuid().is_root() {
         let _ = fs::set_permissions(directory, Permissions::from_mode(0o700));
     }
 }
 
-/// Passes over a path that is not there.
+/// Turns `NotFound` into `None`.
 pub(crate) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -69,7 +69,7 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     }
     let top = Directory::open(path)?;
     let mut waiting = top.remove_files()?;
-    // What lies deeper is moved up to the top, so depth costs neither stack nor descriptors.
+    // Deeper directories are moved up to the top, so that depth needs no stack or descriptors.
     while let Some(name) = waiting.pop() {
         let directory = Directory::open(&top.path().join(&name))?;
         for inner in directory.remove_files()? {
@@ -82,13 +82,13 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     fs::remove_dir(path)
 }
 
-/// The blocks in use, or `None` for a tree with more than [`MAX_DEPTH`] levels. It stays on one file
-/// system, and counts each file once.
+/// The bytes allocated on disk, or `None` for a tree of more than [`MAX_DEPTH`] levels. It stays on
+/// one file system, and counts a hard-linked file once.
 pub(crate) fn size_of_tree(root: &Path) -> Option<u64> {
     let Ok(top) = fs::symlink_metadata(root) else { return Some(0) };
     let mut size = 0;
     let mut linked = HashSet::new();
-    // The path of each goes through its parent's descriptor, which must stay open until then.
+    // Each entry keeps its parent directory open, because its path goes through that descriptor.
     let mut unseen = vec![(root.to_owned(), 0, None)];
     while let Some((path, depth, _parent)) = unseen.pop() {
         if depth > MAX_DEPTH {

@@ -66,7 +66,7 @@ pub(super) fn status(task: TaskId, end: &End, context: Context) -> TaskStatus {
             "its machine was shutting down, or the agent's supervisor was told to stop; the command \
              {exit}"
         )),
-        Cause::Vanished | Cause::NoSandbox if context.rebooted => lost("the machine started again"),
+        Cause::Vanished | Cause::NoSandbox if context.rebooted => lost("the machine rebooted"),
         Cause::NoSandbox if !context.started => (
             Outcome::Dropped,
             Some(Reason::AgentFault),

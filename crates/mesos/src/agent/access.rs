@@ -1,4 +1,4 @@
-//! Who may call the agent's port: never a page of another site, and nobody on another machine.
+//! Access control for the agent's Mesos port. It refuses cross-site requests and remote callers.
 
 use std::net::IpAddr;
 
@@ -40,7 +40,7 @@ pub fn refuse_other_sites(head: &Parts) -> Result<(), Failure> {
     Ok(())
 }
 
-/// A page can point a name of its own at this machine, and is then of the same site.
+/// Prevents DNS rebinding, by which a web page could make its own hostname lead to this machine.
 fn require_own_name(agent: &AgentHandle, head: &Parts) -> Result<(), Failure> {
     let names = ["localhost", agent.info().hostname.as_str()];
     let is_own = |host: Authority| {
@@ -82,8 +82,9 @@ fn refuse_off_loopback<T>(head: &Parts) -> Result<T, Failure> {
     refuse(StatusCode::FORBIDDEN, &why)
 }
 
-/// What a caller of the executor API has shown before its body is read. With `None` it has only the
-/// user of some executor, and must turn out to be a process of the one that it names.
+/// Authenticates a caller of the executor API before its body is read. `None` means that it only
+/// runs as some executor's user, and must still be shown to be a process of the executor that it
+/// names.
 pub async fn proof(api: &Api, peer: &Peer, head: &Parts) -> Result<Option<Proof>, Failure> {
     if !peer.is_local {
         return refuse_off_loopback(head);
@@ -105,7 +106,7 @@ pub async fn proof(api: &Api, peer: &Peer, head: &Parts) -> Result<Option<Proof>
     Ok(is_enough.then_some(proof))
 }
 
-/// The agent's metrics are for every user of its machine.
+/// Any local user may read the agent's metrics.
 pub async fn require_monitor(api: &Api, peer: &Peer, head: &Parts) -> Result<(), Failure> {
     if peer.is_local && secret(head).is_none() {
         return require_own_name(&api.agent, head);
@@ -132,7 +133,7 @@ pub async fn reader(api: &Api, peer: &Peer, head: &Parts) -> Result<Reader, Fail
 async fn holder_of(agent: &AgentHandle, token: &str) -> Result<Reader, Failure> {
     let grant = agent.grant_of(token).await?;
     if grant.kind == TokenKind::Agent {
-        return refuse(StatusCode::FORBIDDEN, "an agent's token reads nothing");
+        return refuse(StatusCode::FORBIDDEN, "an agent's token may not read this");
     }
     Ok(Reader::Holder(grant))
 }

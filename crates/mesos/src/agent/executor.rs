@@ -16,7 +16,7 @@ use crate::json;
 use crate::wire::executor::{Call, CallType, Subscribe};
 use crate::wire::{Source, TaskState, TaskStatus};
 
-/// Bytes in a task's id.
+/// The limit on the length of a task id.
 const ID_BYTES: usize = 1024;
 
 pub async fn serve(api: &Api, peer: &Peer, head: &Parts, body: Body) -> Result<Response, Failure> {
@@ -62,7 +62,7 @@ pub async fn serve(api: &Api, peer: &Peer, head: &Parts, body: Body) -> Result<R
             return Err(Failure::bad_request(why));
         }
     }
-    // With no room, the connection closes after this answer.
+    // If the executor has too many connections, this one closes after the answer.
     let _ = peer.keep_for_executor(agent, &caller, "calls");
     Ok(StatusCode::ACCEPTED.into_response())
 }
@@ -79,7 +79,7 @@ async fn subscribe(
 ) -> Result<Response, Failure> {
     let unacknowledged: HashSet<_> =
         call.unacknowledged_tasks.into_iter().map(|it| it.task_id.value).collect();
-    // An executor keeps an update that was refused, which must not cost it its subscription.
+    // An executor resends an update that was refused. Skip it, so that it can still subscribe.
     let updates = call.unacknowledged_updates.into_iter();
     let updates = updates.filter_map(|it| read_update(&caller, it.status).ok());
     let updates = updates.filter(|it| it.data.is_some() || it.outcome.is_some()).collect();
@@ -125,8 +125,8 @@ async fn message(
     sent.await?
 }
 
-/// One that is too large has no data. If it is a task's last, the task has failed, and does not
-/// wait for ever for an end.
+/// An update that is too large is returned without data. If it was the task's last, the task fails,
+/// so that it does not wait for ever for an end.
 fn read_update(caller: &Caller, mut status: TaskStatus) -> Result<GatewayUpdate, Failure> {
     use TaskState::*;
     let uuid = required("update.status.uuid", status.uuid.take())?;

@@ -1,4 +1,4 @@
-//! The endpoints under `/files`: which sandbox a path names, and what is answered from it.
+//! The endpoints under `/files`: maps a Mesos path to a sandbox, and reads from it.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -47,7 +47,7 @@ struct Listed {
     mode: &'static str,
 }
 
-/// The paths of a sandbox: as Mesos lays it out, by its two shorter names, and where it really is.
+/// A sandbox's four paths: Mesos's full path, its two `latest` aliases, and the real one.
 fn paths(agent: &AgentHandle, sandbox: &Sandbox) -> [String; 4] {
     let Sandbox { id, framework, executor, .. } = sandbox;
     let root = format!("{}/slaves/{}", agent.data_dir().display(), agent.info().id);
@@ -70,14 +70,14 @@ pub async fn serve(
     let query: Query = http::query(uri)?;
     let steps: Vec<_> = query.path.split('/').filter(|it| !matches!(*it, "" | ".")).collect();
     if steps.contains(&"..") {
-        return Err(Failure::bad_request("a path may not hold '..'"));
+        return Err(Failure::bad_request("a path may not contain '..'"));
     }
     let whole = format!("/{}/", steps.join("/"));
     let within = |sandbox: &Sandbox| {
         let rest = |path: &String| whole.strip_prefix(&**path)?.strip_prefix('/');
         paths(agent, sandbox).iter().find_map(rest).map(|rest| rest.trim_end_matches('/'))
     };
-    // From the back, for `latest`.
+    // Search from the newest, so that `latest` finds the latest run.
     let found = sandboxes.iter().rev().find_map(|it| Some((it, within(it)?)));
     let (sandbox, path) = found.ok_or_else(|| {
         Failure(StatusCode::NOT_FOUND, "the path is in no sandbox; /files/debug lists them".into())
@@ -116,7 +116,7 @@ async fn read(
     let most = offset.map_or(0, |_| length.unwrap_or(READ_BYTES).min(READ_BYTES));
     let piece = agent.read(&sandbox.id, path, offset.unwrap_or(0), most).await?;
     let mut data = &piece.data[..];
-    // The next read begins with the character that this one would cut.
+    // Do not split a UTF-8 character. The next read starts with it.
     if let Err(error) = str::from_utf8(data)
         && error.error_len().is_none()
         && error.valid_up_to() > 0
@@ -127,7 +127,7 @@ async fn read(
     Ok(http::answer(&Read { data: String::from_utf8_lossy(data).into(), offset }))
 }
 
-/// Gives the file as far as it reached when it was asked for.
+/// Streams the file up to the size that it had when the request arrived.
 async fn download(agent: AgentHandle, sandbox: Sandbox, path: String) -> Result<Response, Failure> {
     let mut piece = agent.read(&sandbox.id, &path, 0, DOWNLOAD_CHUNK_BYTES).await?;
     let size = piece.size;
@@ -141,7 +141,7 @@ async fn download(agent: AgentHandle, sandbox: Sandbox, path: String) -> Result<
             let most = DOWNLOAD_CHUNK_BYTES.min(size - next);
             piece = match agent.read(&sandbox.id, &path, next, most).await {
                 Ok(piece) => piece,
-                // This breaks the connection, so the part is not taken for the whole.
+                // An error breaks the connection, so the client knows that the file is partial.
                 Err(why) => {
                     return drop(chunks.send(Err(io::Error::other(Failure::from(why).1))).await);
                 }

@@ -1,4 +1,5 @@
-//! The agent's end: which path is which endpoint.
+//! The agent's side of the Mesos API. This file routes requests, and `gateway` plugs into the
+//! agent.
 
 mod access;
 mod callers;

@@ -1,4 +1,4 @@
-//! The other end of a connection: where it is, whose socket it is, and whom it counts against.
+//! The peer of one connection: where it is, who owns its socket, and whose limit it counts against.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,20 +18,20 @@ use crate::http::Failure;
 /// An executor may have this many connections for its calls, and as many for its stream.
 const EXECUTORS_CONNECTIONS: usize = 4;
 const READERS_CONNECTIONS: usize = 64;
-/// For a whole answer, which may be a download.
+/// The time allowed for a whole answer, which may be a download.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
-/// An executor's connection may outlive it in another process, which this look finds out.
+/// How often to check that a connection's executor is alive. Another process may have inherited it.
 const POLL_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Peer {
     pub connection: Connection,
-    /// It is on this machine.
+    /// Whether the peer is on this machine.
     pub is_local: bool,
-    /// It has also come from a loopback address.
+    /// Whether it also connected from a loopback address.
     pub is_loopback: bool,
-    /// `None` if it is elsewhere, or had closed its socket by the time that it was accepted.
+    /// The peer's socket. `None` if it is remote, or was closed before the connection was accepted.
     pub socket: Option<OpenSocket>,
-    /// The executor among whose processes that socket was found.
+    /// The executor that was found to own that socket.
     found_in: Mutex<Option<Caller>>,
     is_executors: AtomicBool,
 }
@@ -49,7 +49,7 @@ impl Peer {
         })
     }
 
-    /// The executor of these names, if one of its processes has the socket.
+    /// Succeeds if a process of the executor with these ids owns the peer's socket.
     pub async fn as_process_of(
         &self,
         api: &Api,

@@ -1,5 +1,5 @@
-//! The agent's port. Only an executor keeps its connection, which may then be idle for ever. Anyone
-//! else gets one answer.
+//! Accepts connections on the agent's Mesos port. An executor's connection stays open, however
+//! idle. Any other closes after one answer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +18,10 @@ use tokio::time::sleep;
 
 use super::{Api, Peer};
 
-/// All that the executors of a full agent may have, with room for readers and newcomers.
+/// Enough for all the executors of a full agent, and for readers and unauthenticated peers.
 const CONNECTIONS: usize = 3072;
 const HEAD_BYTES: usize = 64 * 1024;
-/// Being out of descriptors fails every accept at once.
+/// When the process is out of descriptors, every accept fails at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub async fn run(listener: TcpListener, api: Arc<Api>) {

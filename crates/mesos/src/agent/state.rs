@@ -74,7 +74,7 @@ struct Measured {
 struct Statistics {
     timestamp: f64,
     cpus_limit: f64,
-    /// With the system's time, which is not counted apart.
+    /// Includes system time, which Allot does not count separately.
     cpus_user_time_secs: Option<f64>,
     cpus_system_time_secs: Option<f64>,
     cpus_throttled_time_secs: Option<f64>,
@@ -94,7 +94,7 @@ fn flat(all: &Resources) -> Flat {
     flat
 }
 
-/// Its framework, and its executor's name and source.
+/// Returns the container's framework, and its executor's name and source.
 fn describe(container: &Container) -> (FrameworkInfo, String, String) {
     let Description { framework, executor, .. } =
         json::read(&container.description).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! An executor's stream: the agent's events as the API's, with the tasks of a group gathered.
+//! An executor's event stream: translates the agent's events, and gathers a group's tasks into one.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::translate::cluster;
 use crate::wire::executor::{Acknowledged, Event, Kill, Launch, LaunchGroup, Message, Subscribed};
 use crate::wire::{Bytes, Description, ExecutorInfo, Id, KillPolicy, TaskGroup, TaskInfo};
 
-/// A task of a group that has not come this long after the last was killed or dropped first.
+/// An incomplete group is sent after this long. Its missing tasks were killed or dropped.
 const GROUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The framework's messages are dropped while this much waits for the executor.
 const BACKLOG_BYTES: usize = 4 * 1024 * 1024;
@@ -24,7 +24,7 @@ const BACKLOG_BYTES: usize = 4 * 1024 * 1024;
 struct Stream {
     records: EventStream,
     executor: ExecutorInfo,
-    /// Those that lack tasks, the next to be due first.
+    /// The incomplete groups, in order of their deadlines.
     groups: Vec<Group>,
 }
 

@@ -1,11 +1,11 @@
-//! Reads a JSON value as the type that is asked for, with the liberties that Mesos allows.
+//! A JSON deserializer that accepts the same loose input as Mesos does.
 
 use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{Deserializer, IntoDeserializer, Visitor};
 use serde_json::{Error, Value};
 
-/// A null field is absent, one value stands for a list of one, and numbers and booleans may be
-/// quoted.
+/// A null field counts as absent, a single value counts as a list of one, and numbers and booleans
+/// may be quoted.
 pub struct Lenient(pub Value);
 
 impl IntoDeserializer<'_, Error> for Lenient {
@@ -60,7 +60,7 @@ impl<'de> Deserializer<'de> for Lenient {
         _: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        // serde would take a list for the fields in their order.
+        // Require an object, because serde would also accept an array of the fields.
         if self.0.is_object() {
             self.deserialize_any(visitor)
         } else {

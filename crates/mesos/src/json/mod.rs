@@ -1,4 +1,4 @@
-//! JSON as Mesos reads it, and as its most brittle clients need it written.
+//! Reads JSON as leniently as Mesos does, and writes it so that fragile clients can parse it.
 
 mod lenient;
 
@@ -7,12 +7,12 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The error names the field. Nesting deeper than 128 levels is one.
+/// An error names the field at fault. Nesting deeper than 128 levels is an error.
 pub fn read<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     let value =
         serde_json::from_slice(bytes).map_err(|why| format!("the body is not JSON: {why}"))?;
     serde_path_to_error::deserialize(lenient::Lenient(value)).map_err(|why| {
-        // The message may quote the value, whatever its size.
+        // Truncate the message, which may quote a value of any size.
         why.to_string().chars().take(500).collect()
     })
 }
@@ -24,7 +24,7 @@ pub fn write(value: &impl Serialize) -> Vec<u8> {
     serializer.into_inner()
 }
 
-/// Some clients apply a record's length in bytes to its characters.
+/// Escapes non-ASCII characters, because some clients take a record's byte length for characters.
 struct Ascii;
 
 impl serde_json::ser::Formatter for Ascii {

@@ -1,4 +1,4 @@
-//! The master's end: which path is which endpoint, and who may use it.
+//! The master's side of the Mesos API: its endpoints, and the access level of each.
 
 mod operator;
 mod scheduler;
@@ -50,7 +50,7 @@ fn endpoint(path: &str) -> Option<(Endpoint, AccessLevel)> {
     http::endpoint(path, "/master", ENDPOINTS)
 }
 
-/// What lasts for as long as this master leads.
+/// The gateway's state for one leadership term.
 struct Gateway {
     leader: Leader,
     schedulers: Arc<Schedulers>,

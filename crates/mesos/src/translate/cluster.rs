@@ -1,4 +1,4 @@
-//! Roles, frameworks, agents, offers and the master, as the API describes them.
+//! Converts roles, frameworks, agents, offers and the master to their Mesos messages.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -11,7 +11,7 @@ use crate::{VERSION, json};
 
 /// The first segment of an agent's paths, and its name in a `pid`.
 pub const AGENT_PROCESS: &str = "/slave(1)";
-/// What clients assume of an agent that names no port.
+/// Mesos's default port, shown for an agent that does not serve the Mesos API.
 const AGENT_PORT: u16 = 5051;
 
 /// `*` is the role `default`.
@@ -23,7 +23,7 @@ pub fn write_role(role: &RoleName) -> String {
     if *role == RoleName::default() { "*".into() } else { role.to_string() }
 }
 
-/// As a Mesos framework described itself, or the nearest for a native one. Its id is its name.
+/// A Mesos framework's own description, or an equivalent for a native one, whose id is its name.
 pub fn framework_info(info: &scheduler::FrameworkInfo) -> FrameworkInfo {
     let described = info.gateway.as_ref().and_then(|it| json::read(&it.annotation).ok());
     described.unwrap_or_else(|| FrameworkInfo {
@@ -56,13 +56,13 @@ pub fn master_info(id: String, address: &str) -> MasterInfo {
     }
 }
 
-/// The agent's own IP address, unless it listens on all or on none.
+/// The IP address of the agent's Mesos port, unless it listens on all addresses or not at all.
 pub fn agent_ip(info: &agent::AgentInfo) -> Option<IpAddr> {
     info.mesos_address.map(|it| it.ip()).filter(|ip| !ip.is_unspecified())
 }
 
-/// Clients resolve it. So an agent with a loopback address of its own, as under `allot dev`, goes
-/// by that address.
+/// Clients connect to this name. So an agent with a loopback address of its own, as under `allot
+/// dev`, is named by that address.
 pub fn agent_hostname(info: &agent::AgentInfo) -> String {
     match agent_ip(info) {
         Some(IpAddr::V4(ip)) if ip.is_loopback() && ip != Ipv4Addr::LOCALHOST => ip.to_string(),
@@ -109,8 +109,8 @@ pub fn agent_info(info: &agent::AgentInfo) -> AgentInfo {
     }
 }
 
-/// A drain that is planned for a time ahead lasts until its deadline. One with the furthest
-/// deadline has no end.
+/// A drain lasts until its expected end, or else its deadline. With neither, or with the longest
+/// possible deadline, it has no duration.
 pub fn unavailability(window: DrainWindow) -> Unavailability {
     let DrainWindow { start, deadline, expected_end } = window;
     let span = expected_end.or(deadline).map(|end| end.since(start));
@@ -118,7 +118,7 @@ pub fn unavailability(window: DrainWindow) -> Unavailability {
     Unavailability { start: start.into(), duration: span.map(Into::into) }
 }
 
-/// Without executors or `allocation_info`.
+/// The caller fills in `executor_ids` and `allocation_info`.
 pub fn offer(details: &OfferDetails, framework: &str, format: ReservationFormat) -> Offer {
     let OfferDetails { offer, agent, reserved } = details;
     Offer {

@@ -1,4 +1,4 @@
-//! Between the API's messages and the model's values. Nothing here does I/O.
+//! Conversions between Mesos messages and the model's values. Nothing here does I/O.
 
 pub mod cluster;
 pub mod resources;
@@ -7,7 +7,7 @@ pub mod task;
 
 use allot_model::Invalid;
 
-/// Refuses something that Mesos has.
+/// The error for a Mesos feature that Allot does not have.
 pub fn unsupported(what: &str) -> Invalid {
     Invalid::new(format!("Allot has no {what}"))
 }

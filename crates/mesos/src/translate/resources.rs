@@ -1,4 +1,4 @@
-//! Resources, with their reservations in either spelling, and attributes.
+//! Converts resources, their reservations in both Mesos formats, and attributes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,14 +14,14 @@ use crate::wire::{
     Attribute, Range, Ranges, Reservation, ReservationType, Resource, Scalar, Set, Text, ValueType,
 };
 
-/// For whom a part of an agent is reserved.
+/// The role for which some resources are reserved.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Holder {
     pub role: RoleName,
     pub dynamic: bool,
 }
 
-/// Resources by their reservation. Those under `None` have none.
+/// Resources grouped by reservation. The unreserved ones are under `None`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Parts(pub BTreeMap<Option<Holder>, Resources>);
 
@@ -32,12 +32,12 @@ pub enum ReservationFormat {
     Old,
     /// `reservations`.
     New,
-    /// As the operator's endpoints do.
+    /// Both formats, as the operator endpoints write them.
     Both,
 }
 
 impl Parts {
-    /// `all`, of which `reserved` are parts.
+    /// Splits `all` into the `reserved` parts and the rest.
     pub fn of(all: &Resources, reserved: &[ReservationView]) -> Self {
         let mut parts = Self::default();
         let mut rest = all.clone();
@@ -56,7 +56,8 @@ impl Parts {
         }
     }
 
-    /// Takes all of `wanted` out, each part from the same reservation, or nothing.
+    /// Subtracts `wanted`, reservation by reservation. If any part does not fit, it changes
+    /// nothing.
     pub fn take(&mut self, wanted: &Self) -> bool {
         let picks =
             wanted.0.iter().map(|(holder, it)| Some((holder, self.0.get(holder)?.pick(it)?)));
@@ -137,7 +138,7 @@ pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Resources>) -> Resources {
     total
 }
 
-/// With no regard to reservations.
+/// Writes the resources as unreserved.
 pub fn write(resources: &Resources) -> Vec<Resource> {
     Parts::of(resources, &[]).write(ReservationFormat::Both)
 }
@@ -147,7 +148,7 @@ pub fn flat_ranges(ranges: &[Range]) -> Value {
     Value::Text(format!("[{}]", ranges.join(", ")))
 }
 
-/// Always with the four scalars, which some clients do not check for.
+/// Resources as a map by name. It always has the four scalars, which some clients assume.
 pub fn flat(all: &Resources) -> Flat {
     let mut flat =
         Flat::from(["cpus", "mem", "disk", "gpus"].map(|it| (it.into(), Value::Number(0.0))));
@@ -164,8 +165,8 @@ pub fn flat(all: &Resources) -> Flat {
     flat
 }
 
-/// An amount in the API's unit, which for `mem` and `disk` is the MiB. It is never rounded up, so
-/// that a task which asks for all of it fits.
+/// An amount in Mesos's unit, which is MiB for `mem` and `disk`. It is never rounded up, so that a
+/// task that asks for the whole amount fits.
 pub fn scalar(name: &ResourceName, amount: u64) -> f64 {
     match name {
         ResourceName::Mem | ResourceName::Disk => {
@@ -182,7 +183,7 @@ pub fn amount(name: &ResourceName, value: f64) -> Result<u64, Invalid> {
         |why: &str| Err(Invalid::value(&format!("amount of {name}"), &value.to_string(), why));
     let thousandths = (value * 1000.0).round();
     if value < 0.0 || !value.is_finite() {
-        return refuse("it must be a number from zero up");
+        return refuse("it must be finite and not negative");
     } else if thousandths == 0.0 && value != 0.0 {
         return refuse("it is below a thousandth");
     }
@@ -190,7 +191,7 @@ pub fn amount(name: &ResourceName, value: f64) -> Result<u64, Invalid> {
     let amount = match name {
         ResourceName::Mem | ResourceName::Disk => thousandths * u128::from(MIB) / 1000,
         _ if thousandths % 1000 != 0 && matches!(name.as_str(), "gpus" | "ports") => {
-            return refuse("they come only in whole numbers");
+            return refuse("it must be a whole number");
         }
         ResourceName::Ports => thousandths / 1000,
         _ => thousandths,
@@ -233,7 +234,9 @@ fn read_value(resource: &Resource) -> Result<Resources, Invalid> {
                     .filter(|it| !it.is_empty())
             };
             let ports: Option<Ports> = it.range.iter().map(read).collect();
-            Ok(none.with_ports(ports.ok_or_else(|| refuse("a range must rise, and end by 65535"))?))
+            Ok(none.with_ports(
+                ports.ok_or_else(|| refuse("a range must have begin <= end <= 65535"))?,
+            ))
         }
         (ValueType::Ranges, Resource { ranges: Some(_), .. }) => {
             Err(unsupported("ranges of anything but ports"))
@@ -242,7 +245,7 @@ fn read_value(resource: &Resource) -> Result<Resources, Invalid> {
             &name,
             it.item.iter().map(|it| it.parse()).collect::<Result<BTreeSet<_>, _>>()?,
         ),
-        _ => Err(refuse("it lacks the value that its type calls for")),
+        _ => Err(refuse("it lacks the value that its type requires")),
     }
 }
 
@@ -272,7 +275,7 @@ fn read_holder(resource: &Resource) -> Result<Option<Holder>, Invalid> {
 
 fn write_value(resources: &Resources, name: &ResourceName, mut resource: Resource) -> Resource {
     resource.name = name.to_string();
-    // Mesos counts GPUs, and its clients know no other form.
+    // GPUs are written as a count, because Mesos clients know no other form.
     let items = resources.devices().get(name).filter(|_| name.as_str() != "gpus");
     if *name == ResourceName::Ports && !resources.ports().is_empty() {
         let ranges = resources.ports().ranges();
@@ -289,7 +292,7 @@ fn write_value(resources: &Resources, name: &ResourceName, mut resource: Resourc
     resource
 }
 
-/// A value that reads as a number or as `[1-4]` has that type.
+/// A value that parses as a number or as a range like `[1-4]` gets that type. Others are text.
 pub fn attributes(attributes: &Attributes) -> Vec<Attribute> {
     let range = |text: &str| {
         let (begin, end) = text.strip_prefix('[')?.strip_suffix(']')?.split_once('-')?;

@@ -1,4 +1,4 @@
-//! A task's status, as Mesos would have reported it.
+//! Converts a task's status to the one that Mesos would have reported.
 
 use allot_model::records::TaskRecord;
 use allot_model::{AgentId, Outcome, Reason, TaskId, TaskSpec, TaskState};
@@ -6,18 +6,18 @@ use allot_model::{AgentId, Outcome, Reason, TaskId, TaskSpec, TaskState};
 use crate::json;
 use crate::wire::{self, ContainerStatus, Id, Source, TaskState::*, TaskStatus};
 
-/// What the API calls one task.
+/// The Mesos ids of one task.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
     pub task: String,
     pub executor: String,
     pub agent: AgentId,
-    /// The task whose cgroup and sandbox it has: its executor, or itself.
+    /// The task that owns the cgroup and sandbox: its executor, or the task itself.
     pub container: TaskId,
 }
 
 impl Names {
-    /// A native task goes by its own ids.
+    /// A native task uses its Allot ids.
     pub fn new(spec: &TaskSpec, agent: AgentId) -> Self {
         let container = spec.executor().unwrap_or(&spec.id).clone();
         let (task, executor) = match &spec.gateway {
@@ -32,7 +32,7 @@ impl Names {
     }
 }
 
-/// With the precise states of `PARTITION_AWARE`, and no `uuid`.
+/// The status has the detailed states of `PARTITION_AWARE`, and no `uuid`.
 pub fn write(names: &Names, status: &allot_model::TaskStatus) -> TaskStatus {
     let (state, source, reason) = classify(status);
     let mut ours = TaskStatus {
@@ -45,7 +45,7 @@ pub fn write(names: &Names, status: &allot_model::TaskStatus) -> TaskStatus {
         unreachable_time: (state == TaskUnreachable).then(|| status.time.into()),
         ..TaskStatus::default()
     };
-    // What a custom executor reported is passed on, unless Allot knows more of the cause.
+    // Pass on a custom executor's own status, unless Allot has a more specific reason.
     if let Some(own) = status.data.as_ref().and_then(|it| json::read::<TaskStatus>(it).ok()) {
         ours = match reason {
             None => TaskStatus { timestamp: own.timestamp.or(ours.timestamp), ..own },

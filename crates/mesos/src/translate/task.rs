@@ -1,4 +1,4 @@
-//! Tasks and executors, as the specifications that agents run.
+//! Converts Mesos tasks and executors to Allot's task specifications.
 
 use std::time::Duration;
 
@@ -19,17 +19,17 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 const ID_CHARACTERS: usize = 255;
 const UNPACKED: [&str; 8] =
     [".tar", ".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz", ".zip"];
-/// Mesos unpacks these too.
+/// Mesos unpacks these too, and Allot cannot.
 const NOT_UNPACKED: [&str; 1] = [".gz"];
 
-/// The framework that launches.
+/// Converts the tasks and executors of one framework.
 pub struct Launcher<'a> {
     pub framework: &'a FrameworkInfo,
-    /// As whom a command runs that names nobody.
+    /// The user for a command that names none.
     pub user: Option<&'a str>,
 }
 
-/// What remains of anyone's text as the start of an id or a name.
+/// Reduces any text to characters that may start an Allot id or name.
 pub fn slug(text: &str) -> String {
     let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
     let mut slug = words.filter(|it| !it.is_empty()).collect::<Vec<_>>().join("-");
@@ -46,7 +46,7 @@ pub fn checked_id<'a>(what: &str, id: &'a str) -> Result<&'a str, Invalid> {
     Ok(id)
 }
 
-/// A Mesos id may be used again, and by other frameworks. Allot's may not, so it gets 16 random
+/// Makes an Allot task id. Those must be unique, and Mesos ids need not be, so it appends 16 random
 /// hexadecimal digits.
 fn fresh_id(what: &str, id: &str) -> Result<TaskId, Invalid> {
     let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
@@ -198,7 +198,7 @@ pub fn check_container(container: Option<&ContainerInfo>) -> Result<(), Invalid>
         .map_or(Ok(()), |(_, what)| Err(unsupported(what)))
 }
 
-/// With the program first.
+/// The command line, starting with the program.
 fn argv(info: &CommandInfo) -> Result<Vec<String>, Invalid> {
     let value = info.value.clone().filter(|it| !it.is_empty());
     let value = value.ok_or_else(|| Invalid::new("the command has no value"))?;
@@ -279,7 +279,7 @@ fn health(check: &wire::HealthCheck, resources: &Resources) -> Result<HealthChec
         }
         _ => {
             return Err(Invalid::new(
-                "the health check lacks the command, http or tcp that its type calls for",
+                "the health check lacks the command, http or tcp that its type requires",
             ));
         }
     };
@@ -288,10 +288,10 @@ fn health(check: &wire::HealthCheck, resources: &Resources) -> Result<HealthChec
         |seconds, usual| span(seconds, usual).clamp(Duration::from_millis(100), limits::GRACE);
     let mut health = HealthCheck::new(probe);
     health.interval = period(check.interval_seconds, 10.0);
-    // To Mesos, zero is no time limit.
+    // In Mesos, a timeout of zero means no timeout.
     health.timeout =
         period(check.timeout_seconds.map(|it| if it == 0.0 { f64::INFINITY } else { it }), 20.0);
-    // Both count from the launch.
+    // Mesos counts both the delay and the grace period from the launch.
     let start_period = span(check.delay_seconds, 15.0).max(span(check.grace_period_seconds, 10.0));
     health.start_period = start_period.min(limits::GRACE);
     health.max_failures = check.consecutive_failures.unwrap_or(3);

@@ -44,7 +44,7 @@ messages! {
 
     pub struct OfferFilters { pub min_allocatable_resources: Option<Minimums> }
 
-    /// An offer must reach one of them.
+    /// An offer must contain at least one of these.
     pub struct Minimums { #[serde(default)] pub quantities: Vec<Minimum> }
 
     pub struct Minimum { #[serde(default)] pub quantities: BTreeMap<String, Scalar> }

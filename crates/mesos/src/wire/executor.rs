@@ -27,7 +27,7 @@ messages! {
         pub unacknowledged_updates: Vec<Update>,
     }
 
-    /// All that is read of a `TaskInfo` that comes back.
+    /// The only field that is read from a `TaskInfo` that an executor sends back.
     pub struct NamedTask { pub task_id: Id }
 
     pub struct Update { pub status: TaskStatus }

@@ -1,6 +1,6 @@
-//! The messages of the Mesos v1 API, with its names. Fields that are unset are left out.
+//! The messages of the Mesos v1 API, under their Mesos names. Unset fields are not written.
 //!
-//! What Allot lacks is read only as far as it takes to refuse it by name.
+//! A feature that Allot lacks is parsed only far enough to refuse it by name.
 
 /// Declares messages that are both read and written.
 macro_rules! messages {

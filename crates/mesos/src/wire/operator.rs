@@ -62,7 +62,7 @@ messages! {
 
     pub struct SetQuota { pub quota_request: QuotaInfo }
 
-    /// Also the request that sets it, which alone has `force`.
+    /// Also used to set a quota. Only that request has `force`.
     pub struct QuotaInfo { pub role: String, #[serde(default)] pub guarantee: Vec<Resource>, pub force: Option<bool> }
 
     pub struct RemoveQuota { pub role: String }
@@ -156,7 +156,7 @@ messages! {
 
     pub struct Executor { pub executor_info: ExecutorInfo, pub agent_id: Id }
 
-    /// Those that are under way, which none is for long enough to be seen.
+    /// Always empty, because Allot's operations finish too quickly to be listed.
     pub struct Operations { pub operations: Vec<Present> }
 
     pub struct State {

@@ -103,7 +103,7 @@ messages! {
 
     pub struct Pattern { pub regex: String }
 
-    /// A decline is one with no operations.
+    /// A DECLINE is parsed as an `Accept` with no operations.
     pub struct Accept {
         #[serde(default)]
         pub offer_ids: Vec<Id>,
@@ -174,7 +174,7 @@ messages! {
         pub agent_id: Id,
         pub url: Option<Url>,
         pub unavailability: Unavailability,
-        /// With none, the whole agent.
+        /// If empty, the whole agent is meant.
         pub resources: Vec<Resource>,
     }
 
@@ -190,7 +190,8 @@ messages! {
         pub converted_resources: Vec<Resource>,
     }
 
-    /// With an executor, its wait status. Without, the agent is lost.
+    /// With `executor_id`, an executor has exited with this wait status. Without, the agent is
+    /// lost.
     pub struct Loss { pub agent_id: Id, pub executor_id: Option<Id>, pub status: Option<i32> }
 
     pub struct Error { pub message: String }

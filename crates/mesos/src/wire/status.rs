@@ -1,4 +1,4 @@
-//! How a task is doing.
+//! A task's state and status.
 
 use super::{Bytes, Id, Labels, Nanoseconds, NetworkInfo};
 

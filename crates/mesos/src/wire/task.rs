@@ -1,4 +1,4 @@
-//! What a framework asks to have run.
+//! The messages that describe a task or an executor.
 
 use std::collections::BTreeMap;
 
@@ -132,14 +132,14 @@ messages! {
         pub labels: Option<Labels>,
     }
 
-    /// What the master's end of the gateway tells the agent's, in `GatewayTask::annotation`. It is
-    /// stored, so its fields keep their names.
+    /// What the gateway on the master tells the gateway on the agent, in `GatewayTask::annotation`.
+    /// It is stored, so its fields must keep their names.
     pub struct Description {
-        /// For an executor and for a command. With its id.
+        /// Set for an executor and for a command. It includes the framework's id.
         pub framework: Option<super::FrameworkInfo>,
-        /// For an executor. With its framework's id.
+        /// Set for an executor. It includes the framework's id.
         pub executor: Option<ExecutorInfo>,
-        /// For a task in an executor, without the field `executor`.
+        /// Set for a task in an executor. Its `executor` field is removed.
         pub task: Option<TaskInfo>,
         /// For such a task in a group: how many tasks the group has.
         pub group_size: Option<u32>,

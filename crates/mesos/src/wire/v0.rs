@@ -1,4 +1,5 @@
-//! The bodies of the master's read endpoints, in which agents are slaves and ids are bare.
+//! The bodies of the master's unversioned endpoints, which say "slave" and use plain strings as
+//! ids.
 
 use std::collections::BTreeMap;
 

@@ -33,12 +33,12 @@ names! {
 }
 
 messages! {
-    /// A message of which only the presence matters.
+    /// A message whose content is ignored, because only its presence matters.
     pub struct Present {}
 
     pub struct Id { pub value: String }
 
-    /// A moment since 1970, or a span.
+    /// A time since 1970, or a duration.
     #[derive(Copy)]
     pub struct Nanoseconds { pub nanoseconds: i64 }
 
@@ -102,7 +102,7 @@ impl Id {
 }
 
 impl Nanoseconds {
-    /// A negative span is none.
+    /// A negative duration counts as zero.
     pub fn span(self) -> Duration {
         Duration::from_nanos(self.nanoseconds.try_into().unwrap_or(0))
     }
@@ -120,12 +120,12 @@ impl From<Time> for Nanoseconds {
     }
 }
 
-/// Since 1970, as in `timestamp`.
+/// Seconds since 1970, as in a status's `timestamp`.
 pub fn seconds(time: impl Into<Time>) -> f64 {
     time.into().since(Time::default()).as_secs_f64()
 }
 
-/// A span given in seconds. A negative one is none.
+/// Converts seconds to a duration of at most a year. A negative number counts as zero.
 pub fn at_most_a_year(seconds: f64) -> Duration {
     let year = allot_model::limits::TIMEOUT;
     Duration::try_from_secs_f64(seconds.max(0.0)).map_or(year, |span| span.min(year))

@@ -76,8 +76,7 @@ impl Driver {
     /// A supervisor from a release without containment upgrades itself as soon as no task is
     /// starting. Until then, an agent that contains tasks must not launch any.
     fn set_awaits_upgrade(&mut self, is_outdated: bool) {
-        let why =
-            "the supervisor of an earlier release cannot contain tasks, and has yet to upgrade";
+        let why = "the supervisor is from an earlier release that cannot contain tasks, and has not upgraded yet";
         let must_wait = is_outdated && self.parts.launcher.containment_settings.is_some();
         self.parts.conditions.set_aside("supervisor", must_wait.then(|| why.into()));
     }

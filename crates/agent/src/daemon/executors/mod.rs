@@ -1,5 +1,5 @@
-//! The driver's side of custom executors: their streams, their messages, their timers, and the
-//! resizing of their cgroups. What becomes of their tasks is the ledger's to decide.
+//! The streams of custom executors, native or through a gateway, and the resizing of their cgroups.
+//! The task table makes the decisions, and this module carries them out.
 
 mod socket;
 
@@ -28,15 +28,15 @@ use crate::runtime::cgroups::{self, Resized};
 use crate::runtime::containment::set_devices_of;
 use crate::tasks::{ExecutorCommand, ExecutorEvent, Resize, ResizeResult, TaskTable};
 
-/// Bytes of messages that wait for one executor.
+/// The most bytes of messages that may wait for one executor.
 const MAILBOX_BYTES: usize = 4 * 1024 * 1024;
-/// What a message counts for beyond its data, so that empty ones cannot pile up.
+/// Added to each message's size, so that empty messages cannot pile up without limit.
 const MESSAGE_COST: usize = 256;
-/// A launch, a kill and an acknowledgement for each task, and a full mailbox.
+/// Enough for a launch, a kill and an acknowledgement for each task, and a full mailbox.
 pub(crate) const QUEUED_EVENTS: usize = 3 * limits::TASKS_PER_AGENT + MAILBOX_BYTES / MESSAGE_COST;
 const QUEUED_INPUTS: usize = 64;
 
-/// An event, and the room that it takes in a mailbox.
+/// An event and, for a message, its share of [`MAILBOX_BYTES`].
 type Delivery = (ExecutorEvent, Option<OwnedSemaphorePermit>);
 pub(crate) type Queued = Result<Delivery, Status>;
 
@@ -48,10 +48,10 @@ pub(crate) enum Input {
     Gateway(gateway::Job),
 }
 
-/// The way to one executor.
+/// What is needed to send events to one executor.
 struct Mailbox {
     stream: Option<(u64, mpsc::Sender<Queued>)>,
-    /// Messages that came while there was no stream.
+    /// Messages that arrived while the executor was not subscribed.
     waiting: Vec<Delivery>,
     space: Arc<Semaphore>,
 }
@@ -90,7 +90,7 @@ impl ExecutorStreams {
         Ok(Self { mailboxes, sessions, inputs, sender, nodes, due: None, _server: server })
     }
 
-    /// Empty when a timer is due. Cancelling it loses nothing.
+    /// Waits for inputs. Returns none when the table's next tick is due. Safe to cancel.
     pub async fn inputs(&mut self) -> Vec<Input> {
         let mut inputs = Vec::new();
         let receive = self.inputs.recv_many(&mut inputs, QUEUED_INPUTS);
@@ -125,7 +125,7 @@ impl ExecutorStreams {
         }
     }
 
-    /// Passes on the framework's message, unless the executor is gone or far behind.
+    /// Sends the framework's message to its executor. Drops it if that is gone or far behind.
     pub fn deliver(&mut self, table: &mut TaskTable, message: ExecutorMessage) {
         let ExecutorMessage { executor, data } = message;
         if table.task(executor.as_str()).is_none_or(|task| task.executor.is_none()) {
@@ -144,11 +144,11 @@ impl ExecutorStreams {
         }
     }
 
-    /// Lets the ledger move its executors along, and runs its errands.
+    /// Ticks the table, and carries out its commands for executors.
     pub fn act(&mut self, table: &mut TaskTable) {
         loop {
             self.due = table.tick(clock::now());
-            // A stream that is hung up on gives the ledger a timer to set.
+            // If a command closes a stream, the table must tick again to start its timeout.
             let streams = self.sessions.len();
             self.run_commands(table);
             if self.sessions.len() == streams {
@@ -214,7 +214,7 @@ impl ExecutorStreams {
         self.attach(table, session, executor, &task_ids, events);
     }
 
-    /// Makes this the executor's stream. `held` are the tasks that it has.
+    /// Makes `events` the executor's stream. `held` are the tasks that the executor has.
     pub fn attach(
         &mut self,
         table: &mut TaskTable,
@@ -237,7 +237,7 @@ impl ExecutorStreams {
         }
     }
 
-    /// What does not arrive is made up for by the next subscription.
+    /// An event that cannot be queued closes the stream. The next subscription catches up.
     fn send(&mut self, table: &mut TaskTable, executor: &TaskId, delivery: Delivery) {
         if let Some((session, events)) =
             self.mailboxes.get(executor).and_then(|l| l.stream.as_ref())
@@ -257,7 +257,7 @@ impl ExecutorStreams {
     }
 }
 
-/// Blocks.
+/// Changes the executor's cgroup limits and device nodes. It blocks.
 fn resize(
     executor: &TaskId,
     Resize { limits, cgroups, devices }: Resize,
@@ -265,7 +265,7 @@ fn resize(
 ) -> Result<Resized, String> {
     let resize = |layout| cgroups::resize(layout, executor.as_str(), &limits);
     let resized = cgroups.map_or(Ok(Resized::Fully), resize).map_err(|error| error.to_string())?;
-    // An agent that no longer contains tasks knows no nodes.
+    // `nodes` is empty if the agent has been restarted without containment.
     if let Some((leader, devices)) = devices.filter(|_| !nodes.is_empty()) {
         set_devices_of(leader, &nodes.of(&devices), &nodes.all())
             .map_err(|error| format!("cannot change its devices: {error}"))?;

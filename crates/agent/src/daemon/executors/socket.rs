@@ -1,4 +1,6 @@
-//! The Unix socket that executors connect to: who may connect, and reading their calls.
+//! The Unix socket on which native executors call the gRPC service of `executor.proto`.
+//!
+//! Any task can connect, so a connection stays open only while an executor is subscribed on it.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -29,13 +31,13 @@ use crate::host::procfs::fd_path;
 use crate::sandbox::data_dir::DataDir;
 use crate::tasks::{self, MAX_EXECUTORS};
 
-/// Two for each executor, with room for newcomers.
+/// Two for each executor, and one more for a connection that has not authenticated yet.
 const CONNECTIONS: usize = 3 * MAX_EXECUTORS;
 const STREAMS_PER_CONNECTION: u32 = 4;
-/// Holds a subscription that names every task that an agent may have.
+/// Large enough for a subscription that names every task that an agent may have.
 const CALL_BYTES: usize = 4 * 1024 * 1024;
 const FIRST_CALL: Duration = Duration::from_secs(10);
-/// Being out of descriptors fails every accept at once.
+/// When the process is out of descriptors, every accept fails at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// One for an executor's subscription, and one for the subscription that it has just replaced.
 const CONNECTIONS_PER_EXECUTOR: usize = 2;
@@ -121,7 +123,7 @@ impl ExecutorLink for Service {
         let inputs = self.inputs.clone();
         let session = next_session();
         let (events, events_out) = mpsc::channel::<Queued>(QUEUED_EVENTS);
-        // Apart from this call, since a client may wait for the headers before it sends anything.
+        // Read in the background, because a client may wait for the headers before it sends.
         tokio::spawn(async move {
             let first = timeout(FIRST_CALL, calls.message()).await;
             let Ok(Ok(Some(ExecutorCall { call: Some(Call::Subscribe(subscribe)) }))) = first
@@ -146,7 +148,7 @@ impl ExecutorLink for Service {
             let _ = inputs.send(Input::Left { session, error }).await;
         });
         let events = ReceiverStream::new(events_out).map(move |queued| {
-            // Only an executor that has shown its secret is sent an event.
+            // The first event shows that the executor has authenticated.
             if queued.is_ok()
                 && let Ok((executor, stream)) = claimed.try_recv()
             {

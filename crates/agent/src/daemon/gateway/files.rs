@@ -1,4 +1,4 @@
-//! The files of a sandbox, among which the task's output appears as `stdout` and `stderr`.
+//! A gateway's reads of a sandbox. The task's output appears as the files `stdout` and `stderr`.
 
 use allot_model::TaskId;
 use allot_proto::v1::ReadFileRequest;
@@ -11,18 +11,18 @@ use crate::sandbox::data_dir::Stream;
 use crate::sandbox::segments;
 
 const OUTPUTS: [(&str, Stream); 2] = [("stderr", Stream::Stderr), ("stdout", Stream::Stdout)];
-/// In one listing. Each thousand of them sorts the whole directory again.
+/// The most entries in one listing. Each page of a thousand sorts the whole directory again.
 const MAX_ENTRIES: usize = 10_000;
 
 /// A part of a file.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct FilePart {
-    /// Past the offset asked for, if the output between is no longer kept.
+    /// Where `data` starts. Later than requested, if the output in between has been dropped.
     pub offset: u64,
-    /// Empty at the end.
+    /// Empty at the end of the file.
     pub data: Vec<u8>,
-    /// Of the whole file.
+    /// The size of the whole file.
     pub size: u64,
 }
 
@@ -58,7 +58,7 @@ pub fn is_output(path: &str) -> bool {
 }
 
 impl AgentHandle {
-    /// Up to `max` bytes of the file at `path` within the sandbox, with the rights of its user.
+    /// Reads up to `max` bytes of a file in the sandbox, with the rights of the task's user.
     pub async fn read(
         &self,
         task: &TaskId,
@@ -86,7 +86,7 @@ impl AgentHandle {
         .await?
     }
 
-    /// The directory at `path` within the sandbox, by name.
+    /// Lists a directory in the sandbox, sorted by name.
     pub async fn list(&self, task: &TaskId, path: &str) -> Result<Vec<DirEntry>, HandleError> {
         let shared = self.0.clone();
         let task_id = task.to_string();

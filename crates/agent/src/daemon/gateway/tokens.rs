@@ -1,4 +1,4 @@
-//! Asks the master whose a token is, and remembers the answer for a moment.
+//! Asks the master what a token allows, and caches the answer briefly.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,15 +13,15 @@ use tokio::time::{Instant, timeout};
 
 use super::{AgentHandle, HandleError};
 
-/// For this long a token that has ended may still be taken.
+/// A revoked or expired token may still be accepted for this long.
 const REMEMBERED_FOR: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Each is a connection to the master.
+/// Parallel requests to the master. Each needs a connection of its own.
 const QUESTIONS: usize = 2;
 
 pub(super) struct Tokens {
     dialer: Arc<Dialer>,
-    /// Only good ones, so the master's tokens bound it.
+    /// Only valid tokens are cached, so this cannot outgrow the master's list of tokens.
     known: Mutex<HashMap<String, (Instant, Grant)>>,
     questions: Semaphore,
 }
@@ -41,7 +41,7 @@ impl Tokens {
         let own = self.dialer.credentials();
         let token: Token = text.parse().map_err(|_| HandleError::BadToken)?;
         let _turn = self.questions.acquire().await;
-        // The caller has no say in which master is trusted.
+        // Pin the agent's own CA, so that the caller's token cannot choose which master is trusted.
         let token = own.pin(token).map_err(|why| unavailable(&why.to_string()))?;
         let members = self.dialer.members().borrow().clone();
         let dialer =
@@ -66,7 +66,7 @@ impl Tokens {
 }
 
 fn unavailable(cause: &str) -> HandleError {
-    HandleError::Unavailable(format!("cannot have the master check the token: {cause}"))
+    HandleError::Unavailable(format!("the master cannot be asked to check the token: {cause}"))
 }
 
 impl AgentHandle {
@@ -75,7 +75,7 @@ impl AgentHandle {
         self.0.tokens.dialer.credentials().has_token()
     }
 
-    /// What a token allows. In a cluster without credentials, none allows anything.
+    /// What a token allows. In a cluster without credentials, every token is refused.
     pub async fn grant_of(&self, token: &str) -> Result<Grant, HandleError> {
         let tokens = &self.0.tokens;
         let known = tokens.known().get(token).map(|(_, grant)| grant.clone());

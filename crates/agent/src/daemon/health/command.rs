@@ -1,4 +1,4 @@
-//! Runs the command of a health check: a task's, as part of that task, or the machine's.
+//! Runs the command of a health check, either inside a task or on the host.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -21,7 +21,7 @@ use crate::runtime::cgroups::Group;
 use crate::runtime::containment::TaskProcess;
 use crate::runtime::start::{self, Failure, Inherited, Program};
 
-/// Of a command's output.
+/// How much of a command's output is kept.
 const KEPT_BYTES: usize = 1024;
 
 /// A command to run in a live task.
@@ -29,11 +29,11 @@ pub(super) struct TaskCommand {
     pub launch: Launch,
     pub sandbox: PathBuf,
     pub group: Option<Group>,
-    /// Of a contained task.
+    /// For a contained task, the process whose namespaces the command must enter.
     pub leader: Option<io::Result<TaskProcess>>,
 }
 
-/// Kills what a command leaves behind, however the wait for it ends.
+/// Kills the command's process group when dropped, so that no process is left behind.
 struct ProcessGroup(i32);
 
 impl Drop for ProcessGroup {
@@ -42,7 +42,7 @@ impl Drop for ProcessGroup {
     }
 }
 
-/// A child that is reaped only when this is dropped, so its number is its own until then.
+/// A child that is reaped only when this is dropped, so that its pid is not reused before then.
 struct Child(i32);
 
 impl Child {
@@ -66,16 +66,16 @@ impl Drop for Child {
         drop(ProcessGroup(self.0));
         let pid = self.0;
         if process::wait(pid, libc::WNOHANG).is_none() {
-            // A hung file system can hold up its death.
+            // A hung file system can delay its death, so wait on another thread.
             let _ = std::thread::Builder::new().spawn(move || process::kill_and_reap(pid));
         }
     }
 }
 
 impl TaskCommand {
-    /// The error is the command's output, or else how it ended.
+    /// If the command fails, the error is its output, or its exit status if it printed nothing.
     pub async fn run(self: Arc<Self>) -> io::Result<()> {
-        // Before the child exists: with SIGCHLD ignored, it would leave no status.
+        // Install a SIGCHLD handler first: if the signal is ignored, a child leaves no status.
         drop(signal(SignalKind::child())?);
         let (output, writer) = io::pipe()?;
         let started = tokio::task::spawn_blocking(move || self.start(writer.into()));
@@ -85,7 +85,7 @@ impl TaskCommand {
             .map_or(outcome, |failure| Err(cannot_start(failure.errno.into())))
     }
 
-    /// Once the command of a contained task has ended, there is no way in, and nothing to judge.
+    /// Whether a contained task's command has ended. A check then fails, and that means nothing.
     pub fn is_over(&self) -> bool {
         self.leader.as_ref().is_some_and(|leader| match leader {
             Ok(leader) => leader.has_ended(),
@@ -95,7 +95,7 @@ impl TaskCommand {
 
     fn start(&self, writer: OwnedFd) -> io::Result<(Child, OwnedFd)> {
         if let Some(user) = &self.launch.user {
-            // Only its owner may open it again as /dev/stdout.
+            // Only the pipe's owner may reopen it as /dev/stdout.
             std::os::unix::fs::fchown(&writer, Some(user.uid), Some(user.gid))?;
         }
         let join_files = self.group.as_ref().map(Group::join_files).transpose();
@@ -111,11 +111,11 @@ impl TaskCommand {
     }
 }
 
-/// As [`TaskCommand::run`], with the agent's own rights.
+/// As [`TaskCommand::run`], but on the host and as the agent's own user.
 pub(super) async fn run_on_host(mut command: Command) -> io::Result<()> {
     let (output, writer) = io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
-    // Starting waits for the exec, which a hung file system can hold up.
+    // Spawning waits for the exec, which a hung file system can block.
     let started = tokio::task::spawn_blocking(move || {
         let child = tokio::process::Command::from(command).spawn()?;
         io::Result::Ok((child.id().map(|id| ProcessGroup(id as i32)), child))
@@ -143,7 +143,7 @@ async fn collect(
             Ok(count @ 1..) = output.read(&mut buffer) => keep(&buffer[..count]),
         }
     };
-    // Not to the end: a process that it left may hold the pipe open.
+    // One last read, and not to the end: a leftover process may hold the pipe open.
     let count = nix::unistd::read(&output, &mut buffer).unwrap_or(0);
     keep(&buffer[..count]);
     match one_line(&String::from_utf8_lossy(&text)) {

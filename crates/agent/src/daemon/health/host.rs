@@ -1,4 +1,4 @@
-//! The operator's `--health-command`, whose failure sets the agent aside.
+//! Runs the operator's `--health-command`. While it fails, the agent is set aside.
 
 use std::process::Command;
 use std::time::Duration;
@@ -25,8 +25,8 @@ impl HostCheck {
         Some(Self { script: config.health_command.clone()?, interval, timeout })
     }
 
-    /// Returns after the first try, so that a sick machine never registers as well. The rest go on
-    /// until the set is dropped.
+    /// Returns after the first run, so that an unhealthy machine never registers as healthy. Later
+    /// runs continue until `set` is dropped.
     pub async fn start(self, conditions: Conditions, set: &mut JoinSet<()>) {
         self.once(&conditions).await;
         set.spawn(async move {
@@ -40,7 +40,7 @@ impl HostCheck {
     async fn once(&self, conditions: &Conditions) {
         let mut command = Command::new("/bin/sh");
         command.arg("-c").arg(&self.script);
-        // Only the agent speaks for itself, to the masters and to systemd.
+        // The command must not be able to act as the agent, toward the masters or systemd.
         for name in [TOKEN_VARIABLE, TOKEN_FILE_VARIABLE, "NOTIFY_SOCKET"] {
             command.env_remove(name);
         }

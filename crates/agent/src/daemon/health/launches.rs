@@ -1,7 +1,8 @@
-//! Notices a machine that fails every launch, sets it aside, and brings it back.
+//! Detects a machine on which every launch fails, and sets the agent aside until launches work.
 //!
-//! Failures only raise the suspicion, since one framework can cause any number of them. What decides
-//! is a probe: a task of the agent's own that any working machine can run.
+//! Failed launches alone prove nothing, because one framework can cause any number of them. So
+//! after a few in a row the agent launches a probe: a trivial task that any working machine can
+//! run.
 
 use std::time::Duration;
 
@@ -23,14 +24,14 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) struct LaunchMonitor {
     conditions: Conditions,
     streak: u32,
-    /// When to launch a probe, or to give up on the one under way.
+    /// When to launch a probe, or to give up on the running one.
     due: Option<Instant>,
     probe: Option<String>,
     not_before: Instant,
     pause: Duration,
 }
 
-/// For an id that the ledger does not know.
+/// A framework could choose such an id too, so callers also check that the table does not have it.
 pub(crate) fn is_probe(id: &str) -> bool {
     id.starts_with(PREFIX)
 }
@@ -58,7 +59,8 @@ impl LaunchMonitor {
         }
     }
 
-    /// A probe that the last supervisor had says nothing about the machine.
+    /// Starts over, because a probe that was lost with its supervisor says nothing about the
+    /// machine.
     pub fn supervisor_connected(&mut self) {
         if self.probe.take().is_some() {
             self.due = Some(Instant::now());
@@ -67,7 +69,7 @@ impl LaunchMonitor {
 
     pub fn on_due(&mut self, launcher: &Launcher) -> Option<Request> {
         if let Some(probe) = &self.probe {
-            // No other is launched until it has ended, so that hung ones cannot pile up.
+            // No new probe starts until this one has ended, so that hung ones cannot pile up.
             self.set_aside(&format!("a probe did not end within {TIMEOUT:?}"));
             self.due = Some(Instant::now() + TIMEOUT);
             return Some(Request::Kill(probe.clone()));
@@ -95,7 +97,7 @@ impl LaunchMonitor {
         match end.cause() {
             Cause::Killed | Cause::Shutdown => {}
             _ if end.message.is_empty() => self.set_aside("sh cannot write a file in a sandbox"),
-            // Without the id, the reason stays the same from probe to probe.
+            // Replace the id, so that the reason stays the same from one probe to the next.
             _ => self.set_aside(&end.message.replace(&end.id, "TASK")),
         }
     }

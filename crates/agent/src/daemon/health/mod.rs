@@ -1,4 +1,4 @@
-//! Health: of tasks, which this module checks while they run, and of the machine.
+//! Runs tasks' health checks. `host` and `launches` check the machine itself.
 
 mod command;
 pub(crate) mod host;
@@ -25,7 +25,7 @@ use crate::sandbox::data_dir::DataDir;
 use crate::tasks::HealthResult;
 use crate::tasks::TaskRecord;
 
-/// The checks under way. Dropping it stops them.
+/// The running health checks of tasks. Dropping this stops them.
 pub(crate) struct Checks {
     dir: DataDir,
     /// The address or name under which discovery lists this agent's tasks.
@@ -51,7 +51,7 @@ impl Checks {
         }
     }
 
-    /// Starts or stops the task's check, so that it has one exactly while it runs.
+    /// Starts or stops the task's health check, so that it runs exactly while the task does.
     pub fn update(&mut self, id: &TaskId, record: Option<&TaskRecord>) {
         let running = record.filter(|record| record.started);
         let Some((record, health)) = running.and_then(|it| Some((it, it.health.clone()?))) else {

@@ -1,4 +1,4 @@
-//! One try of a health check. Every error is a reason, in words.
+//! One attempt of a health check. An error is the reason for the failure, as text.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -12,12 +12,12 @@ use super::command::TaskCommand;
 use crate::formats::HealthRecord;
 use crate::host::condition::one_line;
 
-/// Of a response, up to the end of its final status line.
+/// How much of a response is read in search of its final status line.
 const RESPONSE_BYTES: u64 = 16 * 1024;
 
 pub(super) enum Probe {
     Command(Arc<TaskCommand>),
-    /// With the address or name under which discovery lists the task.
+    /// A TCP or HTTP check, with the address or name under which discovery lists the task.
     Port(String),
 }
 
@@ -54,7 +54,7 @@ async fn connect(published: &str, port: u16) -> io::Result<(TcpStream, String)> 
     }
     let host = published.trim_matches(['[', ']']);
     let addresses = tokio::net::lookup_host((host, port)).await.into_iter().flatten();
-    // What answers at another machine's address is not this task.
+    // Only local addresses: whatever answers on another machine is not this task.
     for address in addresses.filter(|&address| is_local(address)).collect::<Vec<_>>() {
         if let Ok(stream) = TcpStream::connect(address).await {
             return Ok((

@@ -1,4 +1,4 @@
-//! Works out how each task is contained: its cell, and its devices.
+//! Decides how each task is contained: which cell it joins, and which device nodes it gets.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::host::device_nodes::DeviceNodes;
 
 /// The settings of an agent that contains tasks.
 pub(crate) struct ContainmentSettings {
-    /// With no owner.
+    /// The spec for every cell. The owner is filled in for each task.
     pub cell: CellSpec,
     pub nodes: Arc<DeviceNodes>,
 }
@@ -27,7 +27,7 @@ impl ContainmentSettings {
             (None, None) => format!("name {framework}"),
         };
         let nodes = self.nodes.of(resources.devices());
-        // An executor's tasks may bring devices later.
+        // An executor's later tasks may add devices.
         let may_get_more = task.kind == TaskKind::Executor && !self.nodes.is_empty();
         Containment {
             cell: CellSpec { owner, has_private_temp: principal.is_some(), ..self.cell.clone() },

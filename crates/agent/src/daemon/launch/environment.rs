@@ -9,7 +9,7 @@ const OPENMP: &str = "OMP_NUM_THREADS";
 /// Without these, each library starts a thread for every cpu of the machine.
 const THREAD_COUNTS: [&str; 5] =
     [OPENMP, "GOMAXPROCS", "NUMBA_NUM_THREADS", "PYTHON_CPU_COUNT", "RAYON_NUM_THREADS"];
-/// These libraries fall back on `OMP_NUM_THREADS`, so a default must not override the task's own.
+/// These libraries fall back on `OMP_NUM_THREADS`, so they get no default if the task sets that.
 const LIKE_OPENMP: [&str; 4] =
     ["BLIS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS", "OPENBLAS_NUM_THREADS"];
 

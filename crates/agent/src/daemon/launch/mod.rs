@@ -25,7 +25,7 @@ use crate::sandbox::space::MIN_OUTPUT;
 use crate::tasks::{LaunchPlan, Rejection, check_task};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// A task that holds a whole range of ports would otherwise overflow its environment.
+/// The most `ALLOT_PORTn` variables. A task with a whole range would overflow its environment.
 const PORT_VARIABLES: usize = allot_model::limits::PORTS_BY_COUNT as usize;
 
 pub(crate) struct Launcher {
@@ -36,7 +36,7 @@ pub(crate) struct Launcher {
     /// The kinds of device that the agent has.
     pub device_kinds: Vec<allot_model::ResourceName>,
     pub max_output: u64,
-    /// Tasks trust the master that the agent has trusted with these.
+    /// The agent's credentials. Tasks are told to trust the same master as the agent does.
     pub master: allot_proto::Credentials,
     /// The gateway, and what it is told about the agent.
     pub gateway: Option<(Arc<dyn Gateway>, AgentInfo)>,

@@ -1,5 +1,5 @@
-//! Which principal each Unix user has served. An agent that does not contain tasks keeps it to that
-//! one for good, because sandboxes and other files outlive tasks.
+//! Records which principal each Unix user has run tasks for. Without containment, a user stays with
+//! its first principal for ever, because sandboxes and other files outlive tasks.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +8,10 @@ use allot_store::Batch;
 
 use crate::tasks::Rejection;
 
-/// Of a key in the store, before the user's name. The value is the principal's.
+/// The store's key is this prefix and the user's name. The value is the principal's name.
 pub(crate) const KEY_PREFIX: &str = "user/";
 
-/// Stands for the principal of a user that has served more than one.
+/// Recorded for a user that has run tasks for more than one principal.
 const SEVERAL: &str = "several-principals";
 
 #[derive(Default)]
@@ -21,8 +21,8 @@ pub(crate) struct UserPrincipals {
 }
 
 impl UserPrincipals {
-    /// A new claim is stored with the launch that makes it. One that is not `exclusive` is kept too,
-    /// for a later agent that cannot contain.
+    /// Records that `user` runs a task for `principal`, and fails if it is `exclusive` to another.
+    /// The claim is recorded even with containment, in case a later run of the agent has none.
     pub fn claim(
         &mut self,
         user: &str,

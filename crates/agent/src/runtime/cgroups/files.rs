@@ -19,7 +19,7 @@ impl CgroupError {
         Self { action: action.into(), path: path.into(), error }
     }
 
-    /// Names the purpose that the failed step had.
+    /// Adds to the message what the failed step was for.
     pub(super) fn during(self, purpose: &str) -> Self {
         Self { action: format!("{purpose}: the kernel refuses to {}", self.action), ..self }
     }
@@ -41,7 +41,7 @@ pub(super) fn write(dir: &Path, file: &str, value: impl Display) -> Result<(), C
         .map_err(|error| CgroupError::new(format!("write {value:?} to"), &path, error))
 }
 
-/// For files that only some kernels have. Returns whether this one does.
+/// Writes a file that only some kernels have. Returns whether this kernel has it.
 pub(super) fn write_if_there(
     dir: &Path,
     file: &str,
@@ -84,7 +84,7 @@ pub(super) fn make_unless_there(dir: &Path) -> Result<(), CgroupError> {
 }
 
 pub(super) fn children(dir: &Path) -> Vec<PathBuf> {
-    // A directory with two links has none, which spares listing its many files.
+    // A directory with two links has no subdirectories, so its many files need not be listed.
     if fs::metadata(dir).is_ok_and(|dir| dir.nlink() == 2) {
         return Vec::new();
     }
@@ -95,7 +95,7 @@ pub(super) fn children(dir: &Path) -> Vec<PathBuf> {
 /// Adds the processes of a cgroup and of those beneath it.
 pub(super) fn collect_processes(dir: &Path, into: &mut Vec<i32>) {
     let listed = text(dir, "cgroup.procs");
-    // A process of another pid namespace is listed as 0, which `kill` reads as "my own group".
+    // A process in another PID namespace is listed as 0, which to `kill` means "my own group".
     into.extend(listed.lines().filter_map(|pid| pid.parse::<i32>().ok()).filter(|&pid| pid > 0));
     for child in children(dir) {
         collect_processes(&child, into);

@@ -1,4 +1,4 @@
-//! One task's cgroup: made with its limits, joined before exec, emptied, and removed.
+//! One task's cgroup: creating it with limits, joining it, signalling it, and removing it.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -13,7 +13,7 @@ use super::{Controller, stats, v1, v2};
 use crate::formats::{Layout, Limits};
 use crate::host::process::Handle;
 
-/// Processes signalled at a time, which bounds the descriptors that this takes.
+/// How many processes are signalled at a time. Each needs a descriptor.
 const SIGNAL_BATCH: usize = 128;
 
 pub(crate) struct Group {
@@ -21,12 +21,12 @@ pub(crate) struct Group {
     name: String,
 }
 
-/// The open files through which a new process gets into a group.
+/// The open files with which a new process joins a cgroup.
 #[derive(Default)]
 pub(crate) struct JoinFiles {
     /// On v2, the directory, for `clone3`.
     pub directory: Option<File>,
-    /// Otherwise the process writes `0` to each of these.
+    /// If `clone3` is not used, the process writes `0` to each of these.
     pub lists: Vec<File>,
 }
 
@@ -37,9 +37,9 @@ pub(crate) struct Usage {
 }
 
 impl Group {
-    /// Names a task's group, without making it.
+    /// Refers to a task's cgroup, without creating it.
     pub fn of(layout: Arc<Layout>, task: &str) -> Self {
-        // The prefix keeps an id such as `tasks` apart from the kernel's files.
+        // The prefix keeps a task id such as `tasks` from clashing with the kernel's files.
         Self { layout, name: format!("t-{task}") }
     }
 
@@ -79,7 +79,7 @@ impl Group {
         Ok(JoinFiles { directory, lists: lists.collect::<Result<_, _>>()? })
     }
 
-    /// In rising order.
+    /// The pids in the cgroup and its descendants, in ascending order.
     pub fn processes(&self) -> Vec<i32> {
         let mut pids = Vec::new();
         if let Some(dir) = self.directories().next() {
@@ -97,8 +97,8 @@ impl Group {
             pids.retain(|&pid| getpgid(Some(Pid::from_raw(pid))) != Ok(except));
         }
         for batch in pids.chunks(SIGNAL_BATCH) {
-            // A number may pass to a stranger at any time. One that is still listed after its
-            // handle was opened has not.
+            // Pids can be reused. One that is still listed after its handle was opened is the
+            // task's.
             let handles: Vec<_> = batch.iter().filter_map(|&pid| Handle::open(pid)).collect();
             let listed = self.processes();
             for handle in handles.iter().filter(|h| listed.binary_search(&h.pid()).is_ok()) {

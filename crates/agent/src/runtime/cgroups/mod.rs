@@ -1,6 +1,6 @@
-//! Cgroups, on v1 and v2: where the agent may make them, and the life of each task's.
+//! Cgroups v1 and v2: where the agent may create them, and the life of each task's cgroup.
 //!
-//! Knows the kernel's files and nothing about tasks beyond their ids and limits.
+//! This module knows the kernel's files, and nothing about tasks beyond their ids and limits.
 
 mod files;
 mod group;
@@ -61,7 +61,7 @@ impl Layout {
         set
     }
 
-    /// Makes the directories, unless they are there.
+    /// Creates the directories if they are missing.
     pub(crate) fn create(&self) -> Result<(), CgroupError> {
         for dir in self.directories() {
             files::make_unless_there(dir)?;
@@ -70,18 +70,18 @@ impl Layout {
         self.enable_controllers(Path::new(dir))
     }
 
-    /// Moves this process to the v2 cgroup `supervisor` beside the layout's own, if there is one.
+    /// Moves this process to the v2 cgroup `supervisor` next to the layout's own, if it exists.
     ///
-    /// The packaged units make it, so that a signal to the whole unit of the tasks reaches their
-    /// supervisor too, and one to the agent's unit does not.
+    /// The packaged systemd units create it. A signal to the tasks' unit then reaches the
+    /// supervisor too, and a signal to the agent's unit does not.
     pub(crate) fn move_supervisor(&self) -> Result<(), CgroupError> {
         let Some(dir) = &self.unified else { return Ok(()) };
         let home = Path::new(dir).with_file_name("supervisor");
         if home.is_dir() { files::write(&home, "cgroup.procs", 0) } else { Ok(()) }
     }
 
-    /// Makes the directories again, and their parents too. systemd removes the empty cgroups of a
-    /// unit whose last process has ended.
+    /// Recreates the directories and their parents. systemd removes the empty cgroups of a unit
+    /// whose last process has ended.
     fn remake(&self) -> Result<(), CgroupError> {
         for parent in self.directories().into_iter().filter_map(Path::parent) {
             files::make_unless_there(parent)?;
@@ -120,7 +120,7 @@ impl Layout {
         *slot = Some(dir.to_string_lossy().into_owned());
     }
 
-    /// Each directory once: controllers may share a hierarchy.
+    /// The distinct directories. Controllers may share a hierarchy.
     fn directories(&self) -> Vec<&Path> {
         let mut dirs = Vec::new();
         for dir in [&self.unified, &self.pids, &self.memory, &self.cpu].into_iter().flatten() {
@@ -133,7 +133,7 @@ impl Layout {
 }
 
 impl CgroupCeiling {
-    /// `root` is the operator's cgroup for tasks, which takes the place of the agent's own.
+    /// `root` is `--cgroup-root`, which is examined instead of the agent's own cgroup.
     pub fn read(mounts: &Mounts, root: Option<&Path>) -> Self {
         let min = |controller, read: fn(&Path) -> Option<u64>| {
             let hierarchy = mounts.hierarchy_of(controller)?;

@@ -1,4 +1,4 @@
-//! Finds the mounted hierarchies, and this process's cgroup in each.
+//! Finds the mounted cgroup hierarchies, and this process's cgroup in each.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -50,8 +50,8 @@ impl Mounts {
         self.v1(controller).or_else(|| self.unified())
     }
 
-    /// The directory beneath which the agent makes its cgroups. The operator's `root` may be
-    /// written as a cgroup, `/batch`, or as its directory in any hierarchy.
+    /// The directory under which the agent creates its cgroups. `root` is `--cgroup-root`, which
+    /// may be a cgroup's name, such as `/batch`, or its directory in any hierarchy.
     pub(super) fn base(&self, hierarchy: &Hierarchy, root: Option<&Path>) -> PathBuf {
         match (root, hierarchy.own.parent()) {
             (Some(root), _) => {

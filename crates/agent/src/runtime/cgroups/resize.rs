@@ -11,12 +11,12 @@ use crate::formats::{Layout, Limits};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Resized {
     Fully,
-    /// The memory limit is where it was, because the new one is below these bytes in use.
+    /// The memory limit is unchanged, because the new one is below the bytes in use, given here.
     ExceptMemory(u64),
 }
 
-/// Blocks while the kernel reclaims memory. The limit on processes is not touched, because the
-/// supervisor lowers it to kill the group.
+/// Blocks while the kernel reclaims memory. The process limit is left alone, because the supervisor
+/// lowers it when it kills the cgroup.
 pub(crate) fn resize(layout: Layout, task: &str, limits: &Limits) -> Result<Resized, CgroupError> {
     let unified = layout.unified.is_some();
     let group = Group::of(layout.into(), task);
@@ -34,7 +34,7 @@ pub(crate) fn resize(layout: Layout, task: &str, limits: &Limits) -> Result<Resi
     }
 }
 
-/// The kernel would meet a limit below the use by killing.
+/// A limit below the current use is not set, because the kernel would enforce it by killing.
 fn resize_v2(dir: &Path, bytes: u64) -> Result<Resized, CgroupError> {
     let used = v2::memory(dir).map_or(0, Memory::in_use);
     if used > bytes && v2::mem_cap(dir).is_none_or(|limit| bytes < limit) {
@@ -43,7 +43,7 @@ fn resize_v2(dir: &Path, bytes: u64) -> Result<Resized, CgroupError> {
     files::write(dir, "memory.max", bytes).map(|()| Resized::Fully)
 }
 
-/// The limit on memory and swap together may at no moment be the lower one.
+/// The limit on memory plus swap must never be below the limit on memory, so the order matters.
 fn resize_v1(dir: &Path, bytes: u64) -> Result<Resized, CgroupError> {
     let memory = || files::write(dir, "memory.limit_in_bytes", bytes);
     let both = || files::write_if_there(dir, "memory.memsw.limit_in_bytes", bytes).map(drop);
@@ -51,7 +51,7 @@ fn resize_v1(dir: &Path, bytes: u64) -> Result<Resized, CgroupError> {
         return both().and_then(|()| memory()).map(|()| Resized::Fully);
     }
     let used = v1::memory(dir).map_or(0, Memory::in_use);
-    // The kernel would refuse too, but only after emptying the cache, or swapping.
+    // The kernel would refuse this too, but only after dropping the cache or swapping.
     if used > bytes {
         return Ok(Resized::ExceptMemory(used));
     }

@@ -1,4 +1,4 @@
-//! Finds out, by trying each, which limits this agent can really put on a task.
+//! Probes which cgroup controllers work for this agent, by trying each one.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use crate::runtime::start;
 /// Why some limit is not enforced.
 pub(crate) type ProbeFailure = String;
 
-/// The layout of the cgroups called `name`, with only the controllers that work. There is none if
-/// no cgroup can be made at all. The shortfall is the first thing that went wrong.
+/// Returns the layout for cgroups called `name`, with only the controllers that work, or `None` if
+/// no cgroup can be created. Also returns the first failure, if there was one.
 pub(crate) fn probe(
     mounts: &Mounts,
     root: Option<&Path>,
@@ -58,7 +58,7 @@ fn unified_at(dir: &Path) -> Layout {
     Layout { unified: Some(dir.to_string_lossy().into_owned()), ..Layout::default() }
 }
 
-/// Takes a cgroup through a task's steps, and leaves nothing behind.
+/// Creates, limits, joins and removes a cgroup, as a task would.
 fn test_layout(layout: Layout) -> Result<(), CgroupError> {
     let layout = Arc::new(layout);
     let group = Group::of(layout.clone(), "probe");

@@ -1,7 +1,7 @@
-//! The v1 cgroups of ended tasks that are as good as new, for the next tasks to take by a rename.
+//! Spare v1 cgroups: those of ended tasks, kept briefly and renamed for the next tasks.
 //!
-//! Making and removing three cgroups costs more than a short task does. One for memory is never
-//! kept, because page cache and the kernel's own objects stay charged to it.
+//! Creating and removing three cgroups costs more than a short task does. A memory cgroup is never
+//! kept, because page cache and kernel objects stay charged to it.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -13,25 +13,25 @@ use super::{Controller, Group};
 use crate::formats::Layout;
 
 const KEPT_FOR: Duration = Duration::from_millis(500);
-/// For each controller.
+/// The most spares for each controller.
 const MAX_SPARES: usize = 64;
 const CPU_AS_MADE: [(&str, &str); 3] =
     [("cpu.cfs_quota_us", "-1"), ("cpu.cfs_period_us", "100000"), ("cpu.idle", "0")];
 const CONTROLLERS: [Controller; 2] = [Controller::Cpu, Controller::Pids];
 
-/// Each keeps the name of its last task, and is listed with the time at which it is to go.
+/// For each controller, when each spare expires and its path, still named after its last task.
 #[derive(Default)]
 pub(crate) struct Spares([VecDeque<(Instant, PathBuf)>; CONTROLLERS.len()]);
 
-/// Whether the cgroup is empty, and has no count that its next task would not reach by starting.
+/// Whether the cgroup is empty, and has no counter or setting that would affect the next task.
 fn is_as_new(dir: &Path, controller: Controller) -> bool {
     let is_unspoiled = match controller {
-        // Where `cpuacct` shares the hierarchy, it counts time. Root may have set what we do not.
+        // A shared `cpuacct` has counted CPU time. A task run as root may have changed settings.
         Controller::Cpu => {
             let is_as_made = |(file, value)| ["", value].contains(&files::text(dir, file).trim());
             !dir.join("cpuacct.usage").exists() && CPU_AS_MADE.into_iter().all(is_as_made)
         }
-        // The peak is there since Linux 6.1, and before that only refused forks are counted.
+        // `pids.peak` exists since Linux 6.1. Before that, only refused forks are counted.
         Controller::Pids => {
             let marks = files::number(dir, "pids.peak").map(|peak| peak <= 1);
             marks.unwrap_or_else(|| files::keyed(dir, "pids.events", "max") == Some(0))
@@ -43,7 +43,7 @@ fn is_as_new(dir: &Path, controller: Controller) -> bool {
 }
 
 impl Spares {
-    /// Gives `group` what there is. The caller makes the rest, and sets every limit.
+    /// Renames spares for `group`, if there are any. The caller creates the rest, and sets limits.
     pub fn supply(&mut self, group: &Group) {
         for (spares, controller) in self.0.iter_mut().zip(CONTROLLERS) {
             let Some(dir) = group.directory(controller) else { continue };
@@ -53,9 +53,10 @@ impl Spares {
         }
     }
 
-    /// Removes a group that has no process, and never had a CPU cap, but for what is worth keeping.
+    /// Removes an empty cgroup that never had a CPU cap, but keeps the reusable parts as spares.
     pub fn take_back(&mut self, group: &Group, now: Instant) -> Result<(), CgroupError> {
-        // The kernel removes no cgroup that has a process, which shows that the others have none.
+        // Removing the memory cgroup fails if it has a process, so success shows that all are
+        // empty.
         let Some(memory) = group.directory(Controller::Memory) else { return group.remove() };
         files::remove_tree(&memory)?;
         let dirs = CONTROLLERS.map(|controller| group.directory(controller));
@@ -78,19 +79,19 @@ impl Spares {
         Ok(())
     }
 
-    /// Removes those that a killed supervisor has left, which have no memory cgroup beside them.
+    /// Removes the spares of a supervisor that was killed. They have no matching memory cgroup.
     pub fn sweep(layout: &Layout) {
         let Some(memory) = layout.directory(Controller::Memory) else { return };
         let parents = CONTROLLERS.into_iter().filter_map(|it| layout.directory(it));
         for dir in parents.flat_map(files::children) {
             if dir.file_name().is_some_and(|name| !memory.join(name).exists()) {
-                // It fails for one that has a process.
+                // This fails, harmlessly, for a cgroup that has a process.
                 let _ = fs::remove_dir(dir);
             }
         }
     }
 
-    /// Removes those that are due by `now`, or with `None` all. Returns when the next one is.
+    /// Removes the spares that have expired, or all if `now` is `None`. Returns the next expiry.
     pub fn expire(&mut self, now: Option<Instant>, report: fn(CgroupError)) -> Option<Instant> {
         for spares in &mut self.0 {
             let due = spares.partition_point(|(at, _)| now.is_none_or(|now| *at <= now));

@@ -1,4 +1,4 @@
-//! A task's cgroup as a set of meters, and its hard cap on CPU.
+//! Reads the usage statistics of a task's cgroup, and sets its hard cap on CPU.
 
 use std::path::Path;
 
@@ -7,18 +7,18 @@ use super::{Controller, Group, v1, v2};
 use crate::formats::Limits;
 
 const PERIOD_MICROS: u64 = 100_000;
-/// The kernel accepts no less.
+/// The smallest quota that the kernel accepts.
 const MIN_QUOTA_MICROS: u64 = 1000;
 
-/// Below this, a peak is not worth the reading of `memory.stat`, which would slow short tasks.
+/// A smaller peak is not corrected for caches, because reading `memory.stat` slows short tasks.
 const SMALL_PEAK: u64 = 8 << 20;
 
 /// What is charged to a memory cgroup, in bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Memory {
     pub charged: u64,
-    /// The page cache and the kernel's caches of inodes and names. Files in a tmpfs and locked
-    /// pages cannot be dropped, and are not among them.
+    /// The page cache and the inode and dentry caches. Files in a tmpfs and locked pages are not
+    /// included, because the kernel cannot drop them.
     pub caches: u64,
 }
 
@@ -28,7 +28,7 @@ impl Memory {
     }
 }
 
-/// On v1 a new cgroup has the period of 100 ms.
+/// On v1 the period need not be written, because a new cgroup already has 100 ms.
 pub(super) fn cap(dir: &Path, limits: &Limits, unified: bool) -> Result<(), CgroupError> {
     let quota = limits.cpu_millis.saturating_mul(PERIOD_MICROS / 1000).max(MIN_QUOTA_MICROS);
     let (file, value) = if unified {
@@ -40,8 +40,8 @@ pub(super) fn cap(dir: &Path, limits: &Limits, unified: bool) -> Result<(), Cgro
 }
 
 impl Group {
-    /// In microseconds. On v1 only where `cpuacct` shares the hierarchy of `cpu`, as systemd has
-    /// it: one more cgroup would slow every launch.
+    /// CPU time in microseconds. On v1 it is known only if `cpuacct` shares the hierarchy of `cpu`,
+    /// as it does under systemd. A separate cgroup for it would slow every launch.
     pub fn cpu(&self) -> Option<u64> {
         match self.unified() {
             Some(dir) => files::keyed(&dir, "cpu.stat", "usage_usec"),
@@ -49,7 +49,7 @@ impl Group {
         }
     }
 
-    /// In microseconds.
+    /// The time for which the CPU cap has throttled the task, in microseconds.
     pub fn throttled(&self) -> Option<u64> {
         let dir = self.directory(Controller::Cpu)?;
         match self.layout().unified {
@@ -63,10 +63,10 @@ impl Group {
         self.memory().map(Memory::in_use)
     }
 
-    /// Estimates the most memory that was in use, from the kernel's `peak`, which counts caches.
+    /// Estimates the peak memory use without caches, from the kernel's `peak`, which includes them.
     ///
-    /// The caches of now are taken off. That is too much if they grew after the true peak, so the
-    /// result is at least `largest_process`: the highest resident set of any one process.
+    /// The current caches are subtracted. That is too much if they grew after the real peak, so the
+    /// result is at least `largest_process`, the peak resident set size of any one process.
     pub fn mem_peak(&self, peak: u64, largest_process: impl FnOnce() -> u64) -> u64 {
         if peak < SMALL_PEAK {
             return peak;

@@ -1,4 +1,4 @@
-//! Both versions against a tree of plain files. What the kernel does is left to the end-to-end tests.
+//! Tests both cgroup versions on a tree of plain files. The end-to-end tests use the kernel.
 
 use std::fs;
 use std::io::ErrorKind;

@@ -19,7 +19,7 @@ pub(super) fn limit(
         }
         Controller::Memory => {
             let Some(bytes) = limits.mem_bytes else { return Ok(()) };
-            // In this order: the limit on memory and swap together may not be the lower one.
+            // In this order, because the limit on memory plus swap must never be the lower one.
             files::write(dir, "memory.limit_in_bytes", bytes)?;
             if !files::write_if_there(dir, "memory.memsw.limit_in_bytes", bytes)? {
                 files::write_if_there(dir, "memory.swappiness", 0)?;
@@ -37,7 +37,7 @@ pub(super) fn usage(memory: &Path) -> Usage {
     }
 }
 
-/// v1 does not say how much of the kernel's memory is reclaimable. Where there is much, nearly all is.
+/// All kernel memory counts as cache. v1 does not report the reclaimable part, which is most of it.
 pub(super) fn memory(dir: &Path) -> Option<Memory> {
     let pages = files::sum(dir, "memory.stat", &["total_active_file", "total_inactive_file"]);
     let kernel = files::number(dir, "memory.kmem.usage_in_bytes").unwrap_or(0);

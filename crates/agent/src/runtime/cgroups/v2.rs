@@ -1,5 +1,5 @@
-//! The files of cgroup v2, and its rule that a cgroup has processes or controllers for its
-//! children, never both.
+//! The files of cgroup v2, where a cgroup cannot both have processes and enable controllers for its
+//! children.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -9,7 +9,7 @@ use super::stats::Memory;
 use super::{Controller, Mounts, Usage};
 use crate::formats::Limits;
 
-/// Where the agent and its supervisor go, so that the cgroup they started in has no process.
+/// The child cgroup to which the agent and its supervisor move, to leave their own one empty.
 pub(super) const LEAF: &str = "allot-daemons";
 
 pub(super) fn limit(
@@ -71,10 +71,10 @@ pub(super) fn enable(dir: &Path, controller: Controller) -> Result<(), CgroupErr
     files::write(dir, "cgroup.subtree_control", format!("+{}", controller.name()))
 }
 
-/// Leaves `base` without processes, if the only one is this one. Others are not ours to move.
+/// Moves this process out of `base`. Fails if another process is there, which it must not move.
 ///
-/// Asking the kernel is no substitute: it accepts `+cpu` and `+pids` beside processes, and then
-/// treats the children as threaded, which no process can join.
+/// The check is needed because the kernel accepts `+cpu` and `+pids` in a cgroup with processes,
+/// and then treats its children as threaded, so that no process can join them.
 pub(super) fn vacate(base: &Path) -> Result<(), CgroupError> {
     // Only the machine's root cgroup lacks this file, and it is exempt from the rule.
     if !base.join("cgroup.type").exists() {
@@ -83,8 +83,8 @@ pub(super) fn vacate(base: &Path) -> Result<(), CgroupError> {
     let me = std::process::id().to_string();
     let inside = files::text(base, "cgroup.procs");
     if inside.lines().any(|pid| pid != me) {
-        let why = std::io::Error::new(ErrorKind::ResourceBusy, "it holds other processes");
-        return Err(CgroupError::new("hand out the controllers of", base, why));
+        let why = std::io::Error::new(ErrorKind::ResourceBusy, "it contains other processes");
+        return Err(CgroupError::new("enable controllers in", base, why));
     }
     if inside.is_empty() {
         return Ok(());

@@ -1,4 +1,4 @@
-//! A cell: the namespaces that one principal's tasks share, and the init that keeps them.
+//! A cell: the namespaces that one principal's tasks share, and the init process that holds them.
 
 use std::fs;
 use std::io::{self, Read};
@@ -20,7 +20,7 @@ use crate::sandbox::data_dir::DataDir;
 
 const INIT_START: Duration = Duration::from_secs(60);
 
-/// Once this is dropped, its init exits when no other process is left.
+/// After this is dropped, its init exits as soon as no other process is left in the cell.
 pub(super) struct Cell {
     pub spec: CellSpec,
     pub init_pid: i32,
@@ -31,7 +31,7 @@ pub(super) struct Cell {
 }
 
 impl Cell {
-    /// The init is a child of this process. It adds to the eventfd `reap_events` when it reaps one.
+    /// The init is a child of this process. It increments `reap_events` when it reaps an orphan.
     pub fn start(
         spec: &CellSpec,
         user: Option<&Credentials>,
@@ -59,18 +59,18 @@ impl Cell {
         Ok(Self { spec: spec.clone(), init_pid, init, sources, socket, hidden })
     }
 
-    /// A cell ends with its init, and a hidden file that is replaced loses its cover.
+    /// False if the init has exited, or if a hidden file has been replaced and so is visible again.
     pub fn takes_tasks(&self) -> bool {
         hidden_files(&self.spec) == self.hidden && !has_event(&self.socket, PollFlags::POLLIN)
     }
 }
 
-/// The device and the inode of each.
+/// The device and inode of each hidden file.
 fn hidden_files(spec: &CellSpec) -> Vec<Option<(u64, u64)>> {
     spec.hidden.iter().map(|path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()))).collect()
 }
 
-/// An ordinary user keeps its own ids in its user namespace, where no other user is mapped.
+/// An agent that is not root also needs a user namespace, which maps only its own ids.
 fn make_namespaces() -> io::Result<()> {
     let uid = geteuid();
     let gid = getegid();

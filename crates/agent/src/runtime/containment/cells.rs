@@ -1,8 +1,8 @@
-//! The supervisor's cells, and the mount namespaces that are kept for their next tasks.
+//! The supervisor's cells, and the spare mount namespaces that are kept for their next tasks.
 //!
-//! A cell lives as long as any of its namespaces, and a little longer than its last task. Nothing
-//! here crosses an upgrade or a crash: a cell that is let go takes no new task, and ends by itself
-//! with its last one.
+//! A cell lives as long as any of its namespaces, and a little longer than its last task. None of
+//! this state survives an upgrade or a crash: the old cells then take no new tasks, and each exits
+//! by itself after its last one.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::CString;
@@ -27,7 +27,8 @@ use crate::sandbox::sandboxes;
 
 const SPARES_KEPT_FOR: Duration = Duration::from_secs(5);
 const MAX_SPARES: usize = 64;
-/// Every fork copies the descriptors that hold namespaces, so only the latest tasks' are held.
+/// Only the latest tasks' namespaces are held open for reuse, because every fork copies
+/// descriptors.
 const MAX_HELD: usize = 256;
 
 struct Spare {
@@ -38,7 +39,7 @@ struct Spare {
 
 pub(crate) struct Cells {
     dir: DataDir,
-    /// Those that take new tasks.
+    /// The cells that take new tasks.
     open: HashMap<(CellSpec, Option<Credentials>), Weak<Cell>>,
     /// The mounts of each live task, and its key in `held`.
     tasks: HashMap<String, (TaskMounts, u64)>,
@@ -46,9 +47,9 @@ pub(crate) struct Cells {
     held: BTreeMap<u64, File>,
     /// Oldest first.
     spares: VecDeque<Spare>,
-    /// Those whose tasks have lately ended, and until when each is kept. Oldest first.
+    /// The cells whose tasks have recently ended, and until when each is kept. Oldest first.
     lingering: VecDeque<(Instant, Arc<Cell>)>,
-    /// Tells when the host's mounts change.
+    /// `mountinfo`, which polls as ready when the host's mounts change.
     host_mounts: File,
     reap_events: OwnedFd,
     removers: Vec<JoinHandle<()>>,
@@ -56,7 +57,7 @@ pub(crate) struct Cells {
 }
 
 impl Cells {
-    /// `report` hears of files that cannot be removed.
+    /// `report` is called for files that cannot be removed.
     pub fn new(dir: DataDir, report: fn(io::Error)) -> io::Result<Self> {
         Ok(Self {
             dir,
@@ -73,7 +74,7 @@ impl Cells {
         })
     }
 
-    /// An eventfd that is added to when a process has ended whose parent in a cell had gone.
+    /// An eventfd that becomes readable when a cell's init has reaped an orphan.
     pub fn reap_events(&self) -> BorrowedFd<'_> {
         self.reap_events.as_fd()
     }
@@ -140,7 +141,7 @@ impl Cells {
         }
     }
 
-    /// Drops the spares that are due by `now`, and returns when the next one is.
+    /// Drops the spares that have expired, and returns the next expiry.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
         self.discard_spares(self.spares.partition_point(|spare| spare.until <= now));
         self.lingering.retain(|(until, _)| *until > now);
@@ -158,7 +159,8 @@ impl Cells {
     }
 
     fn cell(&mut self, spec: &CellSpec, user: Option<&Credentials>) -> io::Result<Arc<Cell>> {
-        // Not every host passes its mounts on, and a new one may have to be covered.
+        // Start new cells when the host's mounts change: old ones may miss a mount, or fail to hide
+        // it.
         if has_event(&self.host_mounts, PollFlags::POLLPRI) {
             self.open.clear();
             self.drop_spares();
@@ -203,7 +205,7 @@ impl Cells {
     fn discard(&mut self, all: Vec<(TaskMounts, Option<File>)>) {
         self.in_background(move || {
             let remove = |(mounts, namespace): (TaskMounts, _)| {
-                // First, or the kernel would take its mounts away one by one.
+                // Close the namespace first, or the kernel would detach its mounts one by one.
                 drop(namespace);
                 mounts.remove()
             };
@@ -211,7 +213,7 @@ impl Cells {
         });
     }
 
-    /// Each removal has a thread, so that one task's million files hold up nobody else's memory.
+    /// Each removal has its own thread, so that one task's many files do not delay freeing others'.
     fn in_background(&mut self, work: impl FnOnce() -> io::Result<()> + Send + 'static) {
         self.removers.retain(|remover| !remover.is_finished());
         let report = self.report;

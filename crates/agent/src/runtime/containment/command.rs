@@ -1,4 +1,4 @@
-//! The process of a contained task's command, through which a later process enters the task.
+//! The command of a contained task, whose namespaces a health check enters.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -14,7 +14,7 @@ use crate::runtime::start::{LiveMounts, Mounts, Namespaces};
 
 pub(crate) struct TaskProcess {
     pid: i32,
-    /// Its number alone may pass to a stranger. Entering through this then fails.
+    /// Used instead of the pid, which may be reused.
     pidfd: OwnedFd,
 }
 
@@ -26,7 +26,7 @@ impl TaskProcess {
         is_tasks.then_some(Self { pid, pidfd }).ok_or(ErrorKind::NotFound.into())
     }
 
-    /// Whether it has begun to exit. It then has no mounts, before its pidfd tells of its end.
+    /// Whether it has begun to exit. It loses its mounts before its pidfd becomes readable.
     pub fn has_ended(&self) -> bool {
         let is_gone = |error: io::Error| {
             error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH)
@@ -35,7 +35,7 @@ impl TaskProcess {
     }
 
     pub fn mounts(&self) -> io::Result<LiveMounts> {
-        // No process can leave its PID namespace, so that is the cell's.
+        // A process cannot leave its PID namespace, so that namespace is always the cell's.
         let user_namespace = owner_of(&self.namespace("pid")?)?;
         let namespace = self.namespace("mnt")?;
         let is_made_by_task =

@@ -1,4 +1,4 @@
-//! A task's `/dev`: the harmless devices, those that the operator shares, and its own.
+//! Builds a task's `/dev`: the standard devices, the shared ones, and those allocated to the task.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -36,17 +36,17 @@ enum Entry {
 /// The entries of a `/dev` that is yet to be mounted.
 pub(super) struct Dev {
     entries: Vec<(PathBuf, Entry)>,
-    /// Whether it gets terminals and message queues of its own.
+    /// Whether it gets new instances of `/dev/pts` and `/dev/mqueue`.
     is_new: bool,
 }
 
 impl Dev {
-    /// For a cell's template.
+    /// The `/dev` of a cell's template, made from the host's.
     pub fn of_host(spec: &CellSpec) -> io::Result<Self> {
         Ok(Self { entries: entries(spec, &[])?, is_new: true })
     }
 
-    /// For a task that has devices, from within its cell's template.
+    /// The `/dev` of a task that has devices, made from within its cell's template.
     pub fn of_cell(spec: &CellSpec) -> io::Result<Self> {
         Ok(Self { entries: entries(spec, &[TERMINALS, QUEUES])?, is_new: false })
     }
@@ -83,7 +83,7 @@ impl Dev {
     }
 }
 
-/// What the present `/dev` has of the cell's devices, and of `more`.
+/// The entries of the current `/dev` that the cell needs, and those in `more`.
 fn entries(spec: &CellSpec, more: &[&str]) -> io::Result<Vec<(PathBuf, Entry)>> {
     let shared = spec.shared_devices.iter().map(String::as_str);
     let paths = STANDARD_DEVICES.into_iter().chain(shared).chain(more.iter().copied());
@@ -95,7 +95,7 @@ fn entries(spec: &CellSpec, more: &[&str]) -> io::Result<Vec<(PathBuf, Entry)>> 
         }
         let entry = match unless_absent(path.canonicalize())? {
             None => continue,
-            // Such as the socket for syslog, which its server may make again.
+            // Link to a target outside `/dev`, such as syslog's socket, which may be recreated.
             Some(target) if !target.starts_with("/dev") => Entry::Link(target),
             Some(_) => Entry::Bind(Bind::of_tree(path)?),
         };
@@ -113,8 +113,8 @@ pub(crate) fn set_devices_of(
     set_devices(&File::open(format!("/proc/{leader}/ns/mnt"))?, held, all)
 }
 
-/// Gives a namespace that has a `/dev` of its own the nodes that are `held`, and takes the rest of
-/// `all` away. A node that is open stays open.
+/// In a namespace with its own `/dev`, adds the nodes in `held` and removes the rest of `all`. A
+/// node that a process has open stays usable.
 pub(super) fn set_devices(
     namespace: &File,
     held: &BTreeSet<PathBuf>,
@@ -128,7 +128,7 @@ pub(super) fn set_devices(
     }
     in_helper(|| {
         if !is_root {
-            // An ordinary user may bind only from a namespace of its own.
+            // An agent that is not root may create bind mounts only in a namespace that it owns.
             setns(&owner, CloneFlags::CLONE_NEWUSER)?;
             unshare(CloneFlags::CLONE_NEWNS)?;
         }
@@ -147,7 +147,7 @@ pub(super) fn set_devices(
             let mut dir = PathBuf::new();
             for part in name(node).parent().into_iter().flatten() {
                 dir.push(part);
-                // It may be there for another node.
+                // The directory may already exist for another node.
                 let _ = rustix::fs::mkdirat(&dev, &dir, Mode::from_raw_mode(0o755));
                 rustix::fs::chmodat(&dev, &dir, Mode::from_raw_mode(0o755), AtFlags::empty())?;
             }

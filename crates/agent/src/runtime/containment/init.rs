@@ -1,7 +1,7 @@
-//! The init of a cell. It reaps orphans, and outlives the supervisor for as long as tasks do.
+//! The init process of a cell. It reaps orphans, and keeps running for as long as tasks do.
 //!
-//! It is this program executed again, so that it has none of the supervisor's memory. Its stdin is a
-//! socket to the supervisor, and its stdout an eventfd that it adds to when it has reaped.
+//! It is this program executed again, so that it has none of the supervisor's memory. Its stdin is
+//! a socket to the supervisor, and its stdout is an eventfd that it increments when it has reaped.
 
 use std::ffi::CStr;
 use std::os::fd::AsFd;
@@ -15,11 +15,11 @@ use nix::unistd::Pid;
 
 use crate::host::process;
 
-/// The process's name, and the `argv[0]` that asks for it.
+/// The process's name, and the `argv[0]` that makes this program run as an init.
 pub(crate) const NAME: &CStr = c"allot-cell";
 /// The byte that it sends once tasks may start.
 pub(super) const READY: u8 = 0;
-/// Nothing tells it when a process that is not its child ends.
+/// After the supervisor has released the cell, the init checks this often whether it is empty.
 const POLL_MILLIS: u8 = 200;
 
 pub(crate) fn main() -> ! {
@@ -32,7 +32,8 @@ pub(crate) fn main() -> ! {
 
 fn run() -> io::Result<()> {
     process::close_inherited();
-    // It is outside the tasks' cgroups and mounts, so no task may trace it or look through it.
+    // The init is outside the tasks' cgroups and mounts, so tasks must not trace it or use its
+    // /proc.
     prctl::set_dumpable(false)?;
     prctl::set_name(NAME)?;
     nix::unistd::setsid()?;
@@ -61,7 +62,7 @@ fn run() -> io::Result<()> {
     Ok(())
 }
 
-/// Whether a child of the supervisor is an init. An orphan of an uncontained task could take the name.
+/// Whether a child of the supervisor is a cell's init. An uncontained orphan could fake the name.
 pub(crate) fn is_init(pid: i32) -> bool {
     fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it == NAME.to_bytes_with_nul())
 }

@@ -1,9 +1,9 @@
-//! Containment: keeps each principal's tasks from the processes, files and devices of the others.
+//! Containment: hides each principal's processes, files and devices from other principals' tasks.
 //!
-//! The tasks of one principal and Unix user share a *cell*: PID and IPC namespaces, an idle init,
-//! and a template of mounts. Each task has a mount namespace of its own, copied from the template
-//! with only bind mounts added, since a file system for each task gets slower with every live one.
-//! Tasks remain children of the supervisor.
+//! The tasks of one principal and Unix user share a *cell*, which is like a Kubernetes pod: PID and
+//! IPC namespaces, an idle init process, and a template of mounts. Each task has its own mount
+//! namespace, copied from the template. Only bind mounts are added to it, because creating a file
+//! system for each task gets slower as more exist. Tasks remain children of the supervisor.
 
 mod cell;
 mod cells;
@@ -24,7 +24,7 @@ pub(crate) use command::TaskProcess;
 pub(crate) use dev::set_devices_of;
 pub(crate) use probe::probe;
 
-/// Adds to an error what could not be done.
+/// Prefixes an error with the action that failed.
 trait Context<T> {
     fn cannot(self, action: impl Display) -> io::Result<T>;
 }

@@ -1,4 +1,4 @@
-//! Bind mounts, made by descriptor: each is copied in one step, and attached in another.
+//! Bind mounts through descriptors: `open_tree` copies a mount, and `move_mount` attaches the copy.
 
 #![allow(unsafe_code)]
 
@@ -15,21 +15,21 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::Context;
 
-/// A copy of a mount, or of a part of one, that is in no namespace yet.
+/// A copy of a mount, or of a part of one, that is not attached anywhere yet.
 pub(super) struct Bind(OwnedFd);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Change {
     ReadOnly,
     Writable,
-    /// This one and the next apply to the mounts beneath too.
+    /// This change and the next are recursive.
     NoDevices,
-    /// It gets the host's later mounts, and passes none of its own back.
+    /// The mount receives the host's later mounts, and propagates none back (`MS_SLAVE`).
     FollowHost,
 }
 
 impl Bind {
-    /// Without the mounts beneath it. `dir` must be in the caller's mount namespace.
+    /// Copies `path` without the mounts beneath it. `dir` must be in the caller's mount namespace.
     pub fn of(dir: impl AsFd, path: impl AsRef<Path>) -> io::Result<Self> {
         Self::open(dir.as_fd(), path.as_ref(), OpenTreeFlags::empty())
     }

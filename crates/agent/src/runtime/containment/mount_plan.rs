@@ -10,16 +10,17 @@ const LOCAL: [&str; 12] = [
     "btrfs", "devtmpfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "rootfs", "squashfs", "tmpfs",
     "xfs", "zfs",
 ];
-/// A directory's mode may change while a cell lives, so a few mounts behind closed ones are kept.
+/// Mounts in directories that the user cannot enter are dropped only if there are more than this,
+/// because a directory's mode may change while the cell lives.
 const FEW: usize = 32;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Plan {
-    /// Mounts that no task could reach, and that every task's namespace would otherwise copy. Each
-    /// comes with whether it is local, and takes those beneath it along.
+    /// Mounts that no task can reach, and that would slow the copy for each task. The flag says
+    /// whether a mount is local. Dropping a mount also drops those beneath it.
     pub dropped: Vec<(PathBuf, bool)>,
     pub read_only: Vec<PathBuf>,
-    /// Parents come before what they hold.
+    /// The paths to hide. Parents sort before their children.
     pub covered: BTreeSet<PathBuf>,
 }
 
@@ -27,11 +28,11 @@ pub(super) struct MountNeeds<'a> {
     /// The cell mounts its own file system here.
     pub data_dir: &'a Path,
     pub hidden: &'a [PathBuf],
-    /// Directories that each task covers with its own.
+    /// Directories that each task replaces with a private one.
     pub private: &'a [&'a str],
 }
 
-/// `is_closed` tells whether the tasks' user is refused the way through a directory.
+/// `is_closed` says whether the tasks' user lacks permission to enter a directory.
 pub(super) fn plan(
     mounts: &[Mount],
     needs: &MountNeeds,
@@ -49,7 +50,7 @@ pub(super) fn plan(
     for mount in mounts.iter().filter(|mount| !is_replaced(&mount.point)) {
         match mount.kind.as_str() {
             "cgroup" | "cgroup2" => plan.read_only.push(mount.point.clone()),
-            // As in a chroot. These show the processes and queues of the host's namespaces.
+            // Extra mounts, as in a chroot, would show the host's processes and message queues.
             "proc" | "mqueue" => drop(plan.covered.insert(mount.point.clone())),
             _ => {}
         }
@@ -83,7 +84,7 @@ pub(super) fn plan(
     plan
 }
 
-/// Where bind mounts show `path`, or a part of it, a second time.
+/// The other paths at which bind mounts show `path`, or a part of it.
 fn other_paths_to(path: &Path, by_point: &HashMap<&Path, &Mount>) -> Vec<PathBuf> {
     let Some(home) = path.ancestors().find_map(|dir| by_point.get(dir)) else { return Vec::new() };
     let within = home.root.join(path.strip_prefix(&home.point).unwrap_or(path));

@@ -1,4 +1,4 @@
-//! Finds out, by trying every step, whether this agent can contain tasks.
+//! Probes whether this agent can contain tasks, by containing one test process.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -17,7 +17,7 @@ use crate::sandbox::data_dir::{DataDir, EXECUTORS};
 
 const TASK: &str = "probe";
 
-/// The error says why not, and what would help. It writes nothing to disk, which may be full.
+/// The error gives the cause and a remedy. The probe writes nothing to disk, which may be full.
 pub(crate) fn probe(spec: &CellSpec, dir: &DataDir) -> Result<(), String> {
     let attempt = || {
         let null = File::options().write(true).open("/dev/null")?;
@@ -46,7 +46,7 @@ fn start_process(cell: Arc<Cell>, dir: &DataDir, null: &File) -> io::Result<()> 
     let (pid, status_pipe) = start::spawn(&program, &JoinFiles::default(), &Inherited::read()?)?;
     process::wait(pid, 0);
     match Failure::read(&status_pipe) {
-        // It has no program, and has come as far as that.
+        // The test process has no program, so reaching the exec is success.
         Some(Failure { step: Step::Execute, .. }) => Ok(()),
         Some(Failure { errno, .. }) => {
             let error = io::Error::from(errno);
@@ -61,7 +61,7 @@ fn remedy(error: &io::Error) -> &'static str {
     let apparmor =
         std::fs::read_to_string("/proc/sys/kernel/apparmor_restrict_unprivileged_userns");
     match error.kind() {
-        ErrorKind::Unsupported => "; it takes Linux 5.12 or later, with namespaces and seccomp",
+        ErrorKind::Unsupported => "; it needs Linux 5.12 or later, with namespaces and seccomp",
         ErrorKind::PermissionDenied if is_root => {
             "; root needs CAP_SYS_ADMIN for it, which a container usually lacks"
         }

@@ -1,7 +1,7 @@
-//! One task's mount namespace, and the directories that it has to itself.
+//! One task's mount namespace, and its private directories.
 //!
-//! Copying the template costs more than a short task does on a host with many mounts, so a
-//! namespace that its task has left as it found it can serve the cell's next task.
+//! On a host with many mounts, copying the template costs more than a short task does. So a
+//! namespace that its task has left unchanged is reused for the cell's next task.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
@@ -24,25 +24,26 @@ use crate::runtime::start::{in_helper, user_namespace};
 use crate::sandbox::data_dir::{DataDir, EXECUTORS, SANDBOXES, SCRATCH, TEMP_LINKS};
 use crate::sandbox::tree::{remove_tree, unless_absent};
 
-/// The directories in a task's scratch directory, and where it finds them.
+/// The directories in a task's scratch directory, and where each is mounted.
 const ON_DISK: [(&str, &str); 2] = [("tmp", "/tmp"), ("var-tmp", "/var/tmp")];
 const LIKE_TMP: u32 = 0o1777;
 
 pub(super) struct TaskMounts {
     pub cell: Arc<Cell>,
     dir: DataDir,
-    /// Of its directory in the cell's tmpfs.
+    /// The name of its directory in the cell's tmpfs.
     name: String,
     task: String,
     has_own_dev: bool,
-    /// The time that its private directories were given. Any change of their entries replaces it.
+    /// The modification time given to its private directories. If it differs, the task has used
+    /// them.
     stamp: SystemTime,
 }
 
 impl TaskMounts {
-    /// Touches nothing. `number` is unique within the cell.
+    /// Creates nothing yet. `number` must be unique within the cell.
     pub fn new(cell: Arc<Cell>, dir: &DataDir, number: u64, task: &str) -> Self {
-        // Far enough back for the coarsest clock of a file system.
+        // Two seconds ago, so that any change is newer even with the coarsest file timestamps.
         let seconds =
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(2);
         let stamp = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
@@ -56,12 +57,12 @@ impl TaskMounts {
         }
     }
 
-    /// Makes the namespace, with all but the sandbox mounted.
+    /// Creates the namespace, with everything mounted except the sandbox.
     pub fn make(&mut self, containment: &Containment) -> io::Result<File> {
         self.has_own_dev = containment.has_own_dev;
         let home = self.home();
         let is_private = self.cell.spec.has_private_temp;
-        // These lie beside the sandboxes, and hold nothing of another principal's.
+        // The parts of the data directory that tasks see. They hold no other principal's data.
         let common: &[&str] = if is_private { &[EXECUTORS] } else { &[EXECUTORS, TEMP_LINKS] };
         fs::create_dir_all(self.mount_point(&self.task))?;
         common.iter().try_for_each(|name| fs::create_dir(home.join("data").join(name)))?;
@@ -89,7 +90,8 @@ impl TaskMounts {
         Ok(namespace)
     }
 
-    /// For a helper. Every source is taken in the template, before the copy is made.
+    /// Runs in a helper process. It opens every source in the template, and then copies the
+    /// template.
     fn mount(&self, common: &[&str]) -> io::Result<()> {
         let Cell { spec, init, sources, .. } = &*self.cell;
         setns(init, user_namespace() | CloneFlags::CLONE_NEWNS).cannot("enter the task's cell")?;
@@ -117,12 +119,12 @@ impl TaskMounts {
         for (bind, target) in private {
             unless_absent(bind.attach(target))?;
         }
-        // The data directory may lie in one of those.
+        // The data directory may be inside one of the private directories.
         fs::create_dir_all(root)?;
         data.into_iter().try_for_each(|(bind, target)| bind.with(Change::ReadOnly)?.attach(target))
     }
 
-    /// Whether it could serve another task, now that its own has ended.
+    /// Whether the ended task has left the namespace unchanged, so that it can be reused.
     pub fn is_as_new(&self) -> bool {
         let is_untouched = |path: PathBuf| {
             fs::metadata(path).is_ok_and(|it| {
@@ -132,7 +134,7 @@ impl TaskMounts {
         !self.has_own_dev && self.private_directories().into_iter().all(is_untouched)
     }
 
-    /// The last task's sandbox is then mounted at the next one's path, for that task to replace.
+    /// Renames the directories for the next task, which then replaces the mounted sandbox.
     pub fn pass_to(&mut self, task: &str) -> io::Result<()> {
         fs::rename(self.mount_point(&self.task), self.mount_point(task))?;
         if self.cell.spec.has_private_temp {
@@ -142,9 +144,9 @@ impl TaskMounts {
         Ok(())
     }
 
-    /// Takes as long as the task has left files.
+    /// Removes the private directories, which is slow if the task has left many files.
     pub fn remove(self) -> io::Result<()> {
-        // Memory first.
+        // The tmpfs comes first, because it holds memory.
         let removed = [self.home(), self.dir.scratch(&self.task)]
             .map(|path| unless_absent(remove_tree(&path)));
         let removed = removed.into_iter().try_for_each(|result| result.map(drop));

@@ -1,4 +1,5 @@
-//! Turns a copy of the host's mounts into a cell's template. No task runs in the template itself.
+//! Builds a cell's template: a copy of the host's mounts, with some hidden, dropped or read-only.
+//! Each task gets a copy of the template, and none runs in the template itself.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -21,17 +22,17 @@ use crate::sandbox::data_dir::DataDir;
 /// The directories of a template that its tasks' mounts are made from.
 pub(super) struct Sources {
     pub data_dir: OwnedFd,
-    /// Holds shared memory, and the directories on which things are mounted.
+    /// Holds `/dev/shm`, and the directories that serve as mount points.
     pub tmpfs: OwnedFd,
 }
 
-/// Looks at the host. It runs outside the helper, because it starts a thread.
+/// Examines the host's mounts. It starts a thread, so it cannot run in the helper process.
 pub(super) fn plan(spec: &CellSpec, user: Option<&Credentials>, dir: &DataDir) -> io::Result<Plan> {
     let mounts = mounts::read()?;
     let hidden: Vec<PathBuf> = spec.hidden.iter().map(PathBuf::from).collect();
     let private: &[&str] = if spec.has_private_temp { &["/tmp", "/var/tmp"] } else { &[] };
     let needs = MountNeeds { data_dir: dir.root(), hidden: &hidden, private };
-    // Root passes through any directory here, and so keeps every mount.
+    // Root can enter every directory, so no mount is dropped on that account for root's tasks.
     let is_closed = |dir: &Path| is_refused(&fs::metadata(dir.join(".")));
     let plan = || mount_plan::plan(&mounts, &needs, is_closed);
     user.map_or_else(|| Ok(plan()), |user| process::with_file_rights(user, plan))
@@ -41,12 +42,12 @@ fn is_refused<T>(result: &io::Result<T>) -> bool {
     result.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }
 
-/// For a helper in a new mount namespace.
+/// Runs in a helper process that is in a new mount namespace.
 pub(super) fn build(spec: &CellSpec, plan: &Plan, dir: &DataDir) -> io::Result<Sources> {
     mount::change("/", Change::FollowHost)?;
     let open = || rustix::fs::open(dir.root(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     let data_dir = open()?;
-    // While the host's nodes can still be opened.
+    // This must come before `NoDevices`, while the host's nodes can still be opened.
     let dev = Dev::of_host(spec)?;
     mount::change("/", Change::NoDevices)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
@@ -55,12 +56,12 @@ pub(super) fn build(spec: &CellSpec, plan: &Plan, dir: &DataDir) -> io::Result<S
 
     for point in &plan.read_only {
         match mount::change(point, Change::ReadOnly) {
-            // Another mount hides it, or a directory that is closed to the tasks too.
+            // The mount is hidden by another, or is in a directory that tasks cannot enter either.
             Err(error) if is_out_of_reach(&error) => {}
             result => result?,
         }
     }
-    // In a user namespace, the mounts that came from outside cannot be taken away.
+    // In a user namespace, inherited mounts cannot be unmounted.
     if nix::unistd::geteuid().is_root() && !plan.dropped.is_empty() {
         drop_mounts(&plan.dropped, &fd_path(&tmpfs))?;
     }
@@ -77,15 +78,15 @@ fn is_out_of_reach(error: &io::Error) -> bool {
     matches!(error.kind(), NotFound | NotADirectory | InvalidInput | PermissionDenied)
 }
 
-/// Each unmount waits for every CPU, so the mounts are first moved beneath a single one. One that
-/// stays only costs time.
+/// Each unmount waits for every CPU, so the mounts are moved beneath one and unmounted together.
+/// Failing to drop one is harmless, and only slows launches.
 fn drop_mounts(points: &[(PathBuf, bool)], tmpfs: &Path) -> io::Result<()> {
     let heap = tmpfs.join("dropped");
     fs::create_dir(&heap)?;
     mount("tmpfs", &heap, "tmpfs", MountFlags::empty(), None).cannot("mount a tmpfs")?;
     for (number, (point, is_local)) in points.iter().enumerate() {
         let place = heap.join(number.to_string());
-        // A move would ask the server of a remote one.
+        // Moving a remote mount would contact its server, which may be down.
         if !(*is_local && fs::create_dir(&place).is_ok() && mount_move(point, &place).is_ok()) {
             let _ = unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
         }
@@ -99,7 +100,7 @@ fn cover(path: &Path, tmpfs: &OwnedFd, name: &str, dir: &DataDir) -> io::Result<
     match fs::metadata(path) {
         Err(error) if is_out_of_reach(&error) => return Ok(()),
         Err(error) => return Err(error).cannot(format_args!("hide {}", path.display())),
-        // The way to the sandbox stays.
+        // If the data directory is inside, keep the path to it.
         Ok(found) if found.is_dir() => {
             fs::create_dir_all(blank.join(dir.root().strip_prefix(path).unwrap_or("".as_ref())))?;
         }

@@ -1,7 +1,7 @@
-//! The fetcher: puts a task's files into its sandbox, and then becomes its command.
+//! The fetcher: puts a task's files into its sandbox, and then executes the task's command.
 //!
-//! It is the task's own first process, so it has the task's user, cgroup and limits, and a kill
-//! reaches it like any other. Its stdin is a [`FetchRequest`].
+//! It is the task's first process, so it has the task's user, cgroup and limits, and a kill reaches
+//! it like any other. Its stdin is a [`FetchRequest`].
 
 mod request;
 
@@ -9,11 +9,11 @@ pub(crate) use self::request::FetchRequest;
 use super::start;
 use crate::sandbox::fetch::{FetchResult, fetch_all};
 
-/// The `argv[0]` that asks for the fetcher.
+/// The `argv[0]` that makes this program run as the fetcher.
 pub(crate) const NAME: &str = "allot-fetch";
 
-/// Whether the fetcher sees this `NAME=VALUE` of the task's. Others, such as `LD_PRELOAD`, are
-/// meant for the command.
+/// Whether the fetcher gets this `NAME=VALUE` from the task's environment. Others, such as
+/// `LD_PRELOAD`, are meant only for the command.
 pub(crate) fn keeps_variable(variable: &str) -> bool {
     let name = variable.split('=').next().unwrap_or_default().to_ascii_uppercase();
     name.ends_with("_PROXY")

@@ -1,4 +1,4 @@
-//! The file in memory that takes a launch to the fetcher, and brings its verdict back.
+//! The in-memory file that carries a launch to the fetcher, and the fetcher's result back.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use prost::Message;
 use crate::formats::Launch;
 use crate::sandbox::fetch::FetchResult;
 
-/// The first byte of a verdict. No protobuf message starts with one of them.
+/// The first byte of a result. No protobuf message, and so no launch, starts with one of these.
 const FETCHED: u8 = 0;
 const FAILED: u8 = 1;
 const FAULT: u8 = 2;
@@ -20,12 +20,12 @@ pub(crate) struct FetchRequest(pub File);
 
 impl FetchRequest {
     pub fn new(launch: &Launch) -> io::Result<Self> {
-        let fetch_request = Self::from(memfd_create(c"brief", MFdFlags::MFD_CLOEXEC)?);
+        let fetch_request = Self::from(memfd_create(c"fetch-request", MFdFlags::MFD_CLOEXEC)?);
         fetch_request.0.write_all_at(&launch.encode_to_vec(), 0)?;
         Ok(fetch_request)
     }
 
-    /// Takes the brief from stdin, and leaves `/dev/null` there.
+    /// Takes the request from stdin, and replaces stdin with `/dev/null`.
     pub(super) fn receive() -> io::Result<(Self, Launch)> {
         let mut fetch_request = Self::from(io::stdin().as_fd().try_clone_to_owned()?);
         if !fetch_request.0.metadata()?.is_file() {
@@ -47,7 +47,7 @@ impl FetchRequest {
         self.0.write_all_at(&[&[kind], text.as_bytes()].concat(), 0)
     }
 
-    /// `None` if the fetcher gave none.
+    /// `None` if the fetcher wrote no result.
     pub fn result(&self) -> Option<FetchResult> {
         let mut bytes = [0; 1024];
         let count = self.0.read_at(&mut bytes, 0).ok()?;

@@ -1,7 +1,7 @@
-//! The attributes that a process inherits, and the values that a task gets in their place.
+//! Resets the rlimits, priorities and other attributes that a task would inherit from the agent.
 //!
-//! CPU affinity and the NUMA policy are kept, because they bound what the agent offers. Seccomp
-//! filters, namespaces and `no_new_privs` cannot be shed.
+//! CPU affinity and the NUMA policy are kept, because they limit what the agent offers. Seccomp
+//! filters, namespaces and `no_new_privs` cannot be undone.
 
 use libc::{RLIM_INFINITY, c_ulong, rlim_t};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -76,7 +76,7 @@ pub(super) fn reset(changes_user: bool) {
     }
 }
 
-/// This process's `oom_score_adj`, read ahead of a fork so that the usual 0 costs a child nothing.
+/// This process's `oom_score_adj`. It is read before a fork, so that a child can skip the usual 0.
 #[derive(Clone, Copy)]
 pub(super) struct OomScore(i32);
 
@@ -86,8 +86,8 @@ impl OomScore {
         Self(text.trim().parse().unwrap_or(0))
     }
 
-    /// Sets it to 0 in a forked child. Only a failure to give up protection is an error: lowering
-    /// the score may take rights that the agent lacks.
+    /// Sets it to 0 in a forked child. Only failing to raise a negative score is an error, because
+    /// lowering a positive one may need rights that the agent lacks.
     pub fn reset(self) -> nix::Result<()> {
         use nix::fcntl::{OFlag, open};
         if self.0 == 0 {

@@ -1,7 +1,7 @@
-//! Makes a process, inside a cgroup.
+//! Forks a process into a cgroup.
 //!
-//! This forks where `vfork` would be a little cheaper, because `vfork` stops the caller until the
-//! exec: one program on a hung file system would stop the supervision of every task.
+//! `vfork` would be a little cheaper, but it blocks the caller until the exec. One program on a
+//! hung file system would then stop the supervision of every task.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -17,7 +17,7 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Parent {
     Caller,
-    /// The caller is a helper, and the child is that of the process which it helps.
+    /// The caller is a helper process, and the new process becomes a child of the helper's parent.
     OfHelper,
 }
 
@@ -32,8 +32,8 @@ pub(crate) fn test_join(join_files: &JoinFiles) -> io::Result<()> {
     }
 }
 
-/// Runs `child` in a new process, which exits with the code returned. It is told whether it has
-/// joined the cgroup. It must not allocate or lock, and the C library does not know of the fork.
+/// Runs `child` in a new process, which exits with the returned code. Its argument says whether
+/// joining the cgroup worked. It must not allocate or lock, and libc does not know of the fork.
 pub(super) fn fork_into(
     join_files: &JoinFiles,
     parent: Parent,

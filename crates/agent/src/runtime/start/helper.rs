@@ -1,6 +1,6 @@
-//! Runs a function in a process that shares this one's memory and descriptors.
+//! Runs a function in a helper process that shares this one's memory and descriptors.
 //!
-//! A thread would not do: only a process with one thread may enter a user namespace, and it can
+//! A thread would not do: only a single-threaded process may enter a user namespace, and it can
 //! never leave it again.
 
 use std::ffi::c_void;
@@ -14,8 +14,8 @@ use crate::host::process;
 
 const STACK_BYTES: usize = 256 * 1024;
 
-/// The calling thread waits. What `work` opens stays open, and the namespaces that it enters are
-/// left behind. It must not start a thread, nor recurse.
+/// Blocks the calling thread. Descriptors that `work` opens stay open, and namespaces that it
+/// enters do not affect the caller. `work` must not start a thread or recurse.
 pub(crate) fn in_helper<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     extern "C" fn enter(call: *mut c_void) -> i32 {
         // SAFETY: this is the pointer to `call` below, whose thread waits until the helper ends.
@@ -29,7 +29,7 @@ pub(crate) fn in_helper<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T
     let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::SIGCHLD;
-    // No signal may end it while it holds a lock in the shared memory.
+    // Block all signals, so that the helper cannot die while it holds a lock in the shared memory.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     // SAFETY: the stack is aligned and otherwise unused. This thread is stopped until the helper
     // has ended, so the helper has this thread's locals to itself and stands in for it.

@@ -10,9 +10,9 @@ use rustix::mount::{MountFlags, mount};
 use super::fork::{Parent, fork_into};
 use crate::runtime::cgroups::JoinFiles;
 
-/// For a helper that has made the namespaces. The process mounts `/proc`, which must be done from
-/// within, and executes this program as `name`. If it cannot, it writes the error's number to
-/// `socket`, which is otherwise its stdin. `reap_events` is its stdout.
+/// Call this in a helper that has created the namespaces. The new process mounts `/proc`, which
+/// only works from inside, and executes this program as `name`, with `socket` as stdin and
+/// `reap_events` as stdout. If that fails, it writes the errno to `socket`.
 pub(crate) fn start_init(
     name: &CStr,
     socket: BorrowedFd,
@@ -28,7 +28,7 @@ pub(crate) fn start_init(
             // SAFETY: the text has the length given, and both arrays end in null. The descriptors that are replaced are this child's
             // copies, and their owners are never dropped here.
             Ok(()) => unsafe {
-                // Without checkpoint and restore in the kernel, the ids start at 2.
+                // On a kernel without checkpoint/restore this fails, and pids start at 2.
                 let file = libc::open(
                     c"/proc/sys/kernel/ns_last_pid".as_ptr(),
                     libc::O_WRONLY | libc::O_CLOEXEC,
@@ -45,8 +45,8 @@ pub(crate) fn start_init(
     })
 }
 
-/// Programs name files in shared directories by their process id, which must not be the same in
-/// every cell.
+/// Each cell starts its pids at a random number, because programs use their pid to name files in
+/// shared directories.
 fn random_pid() -> u32 {
     let max = std::fs::read_to_string("/proc/sys/kernel/pid_max").unwrap_or_default();
     1 + uuid::Uuid::new_v4().as_fields().0 % (max.trim().parse().unwrap_or(32768) - 1)

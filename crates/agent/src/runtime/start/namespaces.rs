@@ -1,4 +1,4 @@
-//! How a new process gets into a task's namespaces, and gives up the rights that this took.
+//! How a new process enters a task's namespaces, and then drops the privileges that this needed.
 //!
 //! All but [`Namespaces::fork`] make only system calls, so a forked child may call them.
 
@@ -19,24 +19,25 @@ use super::helper::in_helper;
 use super::seccomp::Filter;
 
 pub(crate) struct Namespaces<'a> {
-    /// A pidfd of a process that is in them: a cell's init, or a task's command.
+    /// A pidfd of a process in the namespaces: a cell's init, or a task's command.
     pub member: BorrowedFd<'a>,
     pub mounts: Mounts<'a>,
 }
 
 pub(crate) enum Mounts<'a> {
-    /// For a task's first process, which goes on from its cell's mounts to the task's own.
+    /// For a task's first process, which enters the cell's mounts and then the task's own.
     Own(OwnMounts<'a>),
-    /// For a later one.
+    /// For a later process, such as a health check.
     Live(&'a LiveMounts),
 }
 
-/// The mounts of a task's command. It may have left for namespaces that it has made and controls.
+/// The mounts of a task's running command, which may have moved into namespaces of its own making.
 pub(crate) struct LiveMounts {
     pub namespace: File,
-    /// The cell's, whichever the command is in. The task has no rights over a process there.
+    /// The cell's user namespace, even if the command has left it. The task has no rights there.
     pub user_namespace: File,
-    /// If so, no path may be resolved there with more than the task's rights.
+    /// If the task made the mount namespace, paths in it must be resolved with the task's rights
+    /// only.
     pub is_made_by_task: bool,
 }
 
@@ -45,11 +46,11 @@ pub(crate) struct OwnMounts<'a> {
     /// The data directory among the cell's mounts, and the sandbox's path from there.
     pub data_dir: BorrowedFd<'a>,
     pub sandbox: CString,
-    /// Whether an earlier task's sandbox is still mounted where this one's belongs.
+    /// Whether an earlier task's sandbox is still mounted at this task's path.
     pub is_reused: bool,
 }
 
-/// An ordinary user has the right to make and enter namespaces only within a user namespace.
+/// A user other than root can create and enter namespaces only within a user namespace.
 pub(crate) fn user_namespace() -> CloneFlags {
     if nix::unistd::geteuid().is_root() { CloneFlags::empty() } else { CloneFlags::CLONE_NEWUSER }
 }
@@ -87,7 +88,7 @@ impl Namespaces<'_> {
         setns(self.member, CloneFlags::CLONE_NEWPID)?;
         let forked = fork(Parent::Caller);
         if setns(own, CloneFlags::CLONE_NEWPID).is_err() {
-            // Later children would be born among this principal's tasks.
+            // Otherwise all later children would start in this principal's PID namespace.
             std::process::abort();
         }
         forked
@@ -104,7 +105,8 @@ impl Namespaces<'_> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
         let sandbox = open_tree(own.data_dir, own.sandbox.as_c_str(), flags).map_err(errno)?;
         setns(own.namespace, CloneFlags::CLONE_NEWNS)?;
-        // The last task may have put a link in the way, to have something else unmounted.
+        // Follow no symlinks: the previous task may have planted one to get something else
+        // unmounted.
         let open = || {
             let flags = OFlags::PATH | OFlags::DIRECTORY;
             openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).map_err(errno)
@@ -123,9 +125,9 @@ impl Namespaces<'_> {
     }
 }
 
-/// Leaves this process no privilege, and no way to gain one.
+/// Drops all privileges, and every way to regain them.
 pub(super) fn confine(filter: &Filter) -> nix::Result<()> {
-    // Again, since a change of user takes it from the sysctl `fs.suid_dumpable`.
+    // Set this again, because a change of user resets it to the sysctl `fs.suid_dumpable`.
     prctl::set_dumpable(false)?;
     prctl::set_no_new_privs()?;
     let none = CapabilitySet::empty();

@@ -1,4 +1,4 @@
-//! What a new process is to run, prepared so that its child side needs only system calls.
+//! The program for a new process, prepared so that the forked child needs only system calls.
 
 use std::ffi::CString;
 use std::io;
@@ -11,7 +11,7 @@ use crate::formats::{Credentials, Launch};
 pub(crate) struct Program<'a> {
     /// The paths to try, in order.
     pub candidates: Vec<CString>,
-    /// The `PATH` that they come from, if they do.
+    /// The `PATH` that was searched for them, if the program was not given by a path.
     pub search: Option<String>,
     pub argv: Vec<CString>,
     pub env: Vec<CString>,
@@ -20,13 +20,13 @@ pub(crate) struct Program<'a> {
     pub temp_dir: Option<CString>,
     pub cwd: Option<CString>,
     pub user: Option<&'a Credentials>,
-    /// Of a contained task. The process then has no privilege either.
+    /// Set for a contained task, whose process also drops all privileges.
     pub namespaces: Option<Namespaces<'a>>,
-    /// For the fetcher, which takes this as stdin and reports in the command's place.
+    /// Set if the process is the fetcher, which gets this as stdin and inherits the status pipe.
     pub fetch_request: Option<BorrowedFd<'a>>,
     pub stdout: BorrowedFd<'a>,
     pub stderr: BorrowedFd<'a>,
-    /// For a process that no cgroup would lead anyone to, should its parent die.
+    /// Set for a task without a cgroup, which a new supervisor could not adopt.
     pub dies_with_parent: bool,
     /// Whether it keeps the limits and priorities that the supervisor was started with.
     pub keeps_attributes: bool,

@@ -1,14 +1,14 @@
-//! The system calls that a contained task may not make.
+//! The seccomp filter for contained tasks.
 //!
-//! Keyrings belong to a Unix user in every namespace, so those calls are refused. A task whose user
-//! owns its cgroup could also get past the read-only mounts: by mounting the hierarchy again in a
-//! new cgroup namespace, or with `CLONE_INTO_CGROUP`.
+//! Keyring calls are refused, because a Unix user's keyrings are shared across namespaces. A task
+//! whose user owns its cgroup is also refused cgroup namespaces and `CLONE_INTO_CGROUP`, with which
+//! it could get around the read-only cgroup mounts.
 
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, sock_filter};
 use nix::errno::Errno;
 
-/// One set of call numbers that programs on this machine can use.
+/// One set of system call numbers that programs on this machine can use.
 struct Abi {
     /// `AUDIT_ARCH_*`.
     arch: u32,
@@ -68,7 +68,7 @@ impl Filter {
         let mut program = vec![load(ARCH)];
         for abi in ABIS {
             let mut rules = vec![load(NUMBER), instruction(BPF_ALU | BPF_AND, !X32, 0, 0)];
-            // The flags of `clone3` are out of a filter's sight. C libraries fall back on `clone`.
+            // A filter cannot inspect the flags of `clone3`. On ENOSYS, libc falls back on `clone`.
             for number in abi.keyring.into_iter().chain(owns_cgroup.then_some(CLONE3)) {
                 rules.extend([skip_unless(number, 1), refuse(libc::ENOSYS)]);
             }

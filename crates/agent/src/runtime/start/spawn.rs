@@ -1,4 +1,4 @@
-//! Starts a process as part of a task, from a clean slate, without waiting for it.
+//! Forks and executes a process as part of a task, without waiting for the exec.
 //!
 //! The child makes only system calls, on data prepared beforehand.
 
@@ -23,10 +23,10 @@ use crate::formats::{Credentials, Launch};
 use crate::host::process;
 use crate::runtime::cgroups::JoinFiles;
 
-/// Where the child keeps the pipe on which it reports a failure.
+/// The child's descriptor for the status pipe, on which it reports a failure before the exec.
 const STATUS_FD: RawFd = 3;
 
-/// The settings in which this process differs from the tasks' processes that it starts.
+/// What this process needs to know about itself in order to start tasks' processes.
 pub(crate) struct Inherited {
     pub open_files: libc::rlimit,
     oom_score: OomScore,
@@ -45,7 +45,7 @@ impl Inherited {
         })
     }
 
-    /// For the supervisor, which holds two descriptors for each task.
+    /// Raises the limit on open files. The supervisor holds two descriptors for each task.
     pub fn raise_own_limit(self) -> io::Result<Self> {
         setrlimit(Resource::RLIMIT_NOFILE, self.open_files.rlim_max, self.open_files.rlim_max)?;
         Ok(self)
@@ -62,7 +62,7 @@ pub(crate) enum Step {
     Execute,
 }
 
-/// Why a child never reached its program.
+/// Why a child failed before or at its exec.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Failure {
     pub step: Step,
@@ -82,7 +82,7 @@ impl Failure {
         unsafe { libc::write(status_writer, bytes.as_ptr().cast(), bytes.len()) };
     }
 
-    /// Reads the pipe that [`spawn`] returned, once it is readable. It closes empty on exec.
+    /// Reads the status pipe once it is readable. A successful exec closes it with nothing written.
     pub fn read(status_pipe: &OwnedFd) -> Option<Self> {
         use Step::{BecomeUser, ChangeDirectory, Contain, Execute, JoinCgroup, Prepare};
         let mut bytes = [0; 2];
@@ -93,7 +93,7 @@ impl Failure {
     }
 }
 
-/// Returns the child's id, and the pipe for [`Failure::read`].
+/// Returns the child's pid, and the status pipe for [`Failure::read`].
 pub(crate) fn spawn(
     program: &Program,
     join_files: &JoinFiles,
@@ -128,7 +128,7 @@ pub(crate) fn spawn(
     Ok((pid, status_pipe))
 }
 
-/// The fetcher's last step, which does and reports what the child of [`spawn`] would have.
+/// The fetcher's last step: executes the command, or reports a failure on the status pipe.
 pub(crate) fn become_command(launch: &Launch) {
     let attempt = || {
         let stdout = io::stdout();
@@ -155,7 +155,7 @@ fn check(step: Step, result: i32) -> Result<(), Failure> {
     Errno::result(result).map(drop).map_err(step.failed())
 }
 
-/// The steps that take the supervisor's rights.
+/// The steps that need the supervisor's privileges.
 fn prepare(
     program: &Program,
     inherited: &Inherited,
@@ -174,7 +174,7 @@ fn prepare(
             check(libc::dup3(*status_writer, STATUS_FD, flags))?;
         }
         *status_writer = STATUS_FD;
-        // Exec closes them too, but a child that hangs before it must not hold the supervisor's.
+        // Exec would close these too, but a child that hangs before it must not keep them open.
         libc::syscall(libc::SYS_close_range, STATUS_FD + 1, u32::MAX, 0);
         if program.keeps_attributes {
             check(libc::setrlimit(libc::RLIMIT_NOFILE, &inherited.open_files))?;
@@ -186,7 +186,7 @@ fn prepare(
     Ok(())
 }
 
-/// Goes past the C library, which would wait for the parent's other threads to follow.
+/// Uses raw system calls, because libc would wait for threads that exist only in the parent.
 fn become_user(user: &Credentials) -> nix::Result<()> {
     use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_uid};
     process::set_thread_groups(user)?;
@@ -198,14 +198,14 @@ fn become_user(user: &Credentials) -> nix::Result<()> {
 /// Becomes the task's user, in the task's directory. A contained process has a `filter`.
 fn enter_task(program: &Program, filter: Option<&Filter>) -> Result<(), Failure> {
     if filter.is_some() {
-        // Until its exec it holds a copy of its parent's memory, with every tenant's environment.
-        // Its capabilities have kept the cell's other tasks out so far.
+        // Until its exec, the child has a copy of the supervisor's memory, with every tenant's
+        // environment. Up to here, its capabilities have kept other tasks from reading it.
         nix::sys::prctl::set_dumpable(false).map_err(Step::Contain.failed())?;
     }
     let enter = || nix::unistd::chdir(program.sandbox.as_c_str()).map_err(Step::Prepare.failed());
     let is_tasks_path = program.namespaces.as_ref().is_some_and(|it| it.are_made_by_task());
     if !is_tasks_path {
-        // Before the change of user, who may have no way through the directories above.
+        // Do this before the change of user, who may not be allowed through the parent directories.
         enter()?;
     }
     program.user.map_or(Ok(()), become_user).map_err(Step::BecomeUser.failed())?;
@@ -215,10 +215,10 @@ fn enter_task(program: &Program, filter: Option<&Filter>) -> Result<(), Failure>
     }
     // SAFETY: every pointer is to data that outlives its call, and `prepare` opened `STATUS_FD`.
     unsafe {
-        // After the change of user, which clears it.
+        // This must follow the change of user, which clears the setting.
         if program.dies_with_parent {
             check(Step::Prepare, libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as usize))?;
-            // A parent that has died already has left the pipe without a reader.
+            // If the parent has already died, the status pipe has no reader.
             if process::has_event(BorrowedFd::borrow_raw(STATUS_FD), PollFlags::empty()) {
                 return Err(Failure { step: Step::Prepare, errno: Errno::ESRCH });
             }

@@ -1,4 +1,4 @@
-//! The agent's side of the supervisor: finds the one that runs, or starts one, and talks to it.
+//! The agent's client for the supervisor: connects to the running one, or starts a new one.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -24,13 +24,13 @@ pub(crate) struct Client {
     frames: FrameReader,
     send_queue: Vec<u8>,
     buffer: Vec<u8>,
-    /// If this agent started it.
+    /// Set if this agent started the supervisor.
     child: Option<Child>,
 }
 
 impl Client {
     pub async fn connect(dir: &DataDir, hello: Hello) -> io::Result<Self> {
-        // The path of a socket may have 107 bytes. This one is short wherever the directory is.
+        // A socket's path is limited to 107 bytes. This one is short wherever the directory is.
         let home = File::open(dir.supervisor())?;
         let path = fd_path(&home).join("socket");
         let (stream, child) = match UnixStream::connect(&path).await {
@@ -38,7 +38,8 @@ impl Client {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
             {
-                // Listening and connecting first leaves nothing to wait for.
+                // Bind and connect before starting the supervisor, so there is no need to wait for
+                // it.
                 let _ = fs::remove_file(&path);
                 let listener = UnixListener::bind(&path)?;
                 (UnixStream::connect(&path).await?, Some(start(dir, listener)?))
@@ -57,7 +58,7 @@ impl Client {
         framing::put_frame(&RequestFrame { request: Some(request) }, &mut self.send_queue);
     }
 
-    /// Writes what is queued, and waits for notices. Cancelling it loses nothing.
+    /// Writes the queued requests, and waits for notices. Safe to cancel.
     pub async fn exchange(&mut self) -> io::Result<Vec<Notice>> {
         loop {
             let mut notices = Vec::new();
@@ -73,7 +74,7 @@ impl Client {
                     match ready.and_then(|()| self.stream.try_write(&self.send_queue)) {
                         Ok(count) => drop(self.send_queue.drain(..count)),
                         Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                        // The supervisor is gone, and its last notices are still to be read.
+                        // The supervisor is gone, but its last notices must still be read.
                         Err(_) => self.send_queue.clear(),
                     }
                 }
@@ -89,7 +90,7 @@ impl Client {
         }
     }
 
-    /// Writes what is queued, and says that nothing more will come.
+    /// Writes the queued requests, and closes the sending side of the socket.
     pub async fn hang_up(&mut self) {
         let _ = self.stream.write_all(&self.send_queue).await;
         let _ = self.stream.shutdown().await;
@@ -108,7 +109,7 @@ fn start(dir: &DataDir, listener: UnixListener) -> io::Result<Child> {
     if log.metadata()?.len() > LOG_BYTES {
         log.set_len(0)?;
     }
-    // This link leads to the running program even after an upgrade has replaced its file.
+    // `/proc/self/exe` is the running program, even after an upgrade has replaced its file.
     Command::new("/proc/self/exe")
         .arg0(OsStr::from_bytes(super::NAME.to_bytes()))
         .arg(dir.root())

@@ -1,4 +1,4 @@
-//! The supervisor's end of its connection to the agent. It blocks only to say goodbye.
+//! The supervisor's end of its connection to the agent. It blocks only when the supervisor exits.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,14 +10,14 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use super::framing::{self, FrameReader};
 use crate::formats::{Notice, NoticeFrame, Request, RequestFrame};
 
-/// How long a supervisor that is leaving waits for an agent that reads nothing.
+/// How long an exiting supervisor waits for an agent that does not read.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Connection {
     stream: UnixStream,
     token: u64,
     frames: FrameReader,
-    /// Bounded by the number of tasks: each starts and ends once.
+    /// In effect bounded by the number of tasks, because each starts and ends only once.
     send_queue: Vec<u8>,
     awaits_writable: bool,
 }
@@ -39,7 +39,7 @@ impl Connection {
         let _ = epoll.delete(&self.stream);
     }
 
-    /// Reads more only once every request in hand is taken, so a backlog waits in the agent.
+    /// Reads only when every buffered request has been taken, so that a backlog stays in the agent.
     pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<()> {
         if self.has_request() {
             return Ok(());
@@ -53,7 +53,7 @@ impl Connection {
         Ok(())
     }
 
-    /// The socket, while no part of a message is held on this side of it.
+    /// The socket, if nothing is buffered in either direction. Only then can it survive an upgrade.
     pub fn socket_if_idle(&self) -> Option<BorrowedFd<'_>> {
         (self.frames.is_empty() && self.send_queue.is_empty()).then(|| self.stream.as_fd())
     }
@@ -62,7 +62,7 @@ impl Connection {
         self.frames.has_frame()
     }
 
-    /// `None` also for a request that only a later release knows.
+    /// Also returns `None` for a request from a newer release.
     pub fn take_request(&mut self) -> io::Result<Option<Request>> {
         Ok(self.frames.take::<RequestFrame>()?.and_then(|frame| frame.request))
     }
@@ -91,7 +91,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Sends all that is left, and then the last notice.
+    /// Sends everything that is queued, and then `Exiting`. It blocks.
     pub fn send_exiting(&mut self) -> io::Result<()> {
         framing::put_frame(
             &NoticeFrame { notice: Some(Notice::Exiting(())) },

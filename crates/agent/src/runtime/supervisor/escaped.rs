@@ -1,6 +1,7 @@
-//! Finds, by their environment, the processes of tasks that have neither cgroup nor supervisor.
+//! Finds a task's processes by the `ALLOT_SANDBOX` in their environment.
 //!
-//! A saved process id would not do: it may have passed to a stranger.
+//! Without cgroups, nothing else finds a process that has left the task's process group, or whose
+//! supervisor has died. A saved pid would be unsafe, because it may have been reused.
 
 use std::fs;
 
@@ -13,7 +14,7 @@ use crate::sandbox::data_dir::DataDir;
 /// A process may fork between being seen and being killed, so the search is repeated.
 const ROUNDS: usize = 20;
 
-/// Those of the processes that were given the sandbox of a task that is `wanted`.
+/// Those of `pids` that belong to a task for which `wanted` is true.
 pub(super) fn find(
     dir: &DataDir,
     pids: impl Iterator<Item = i32>,
@@ -28,12 +29,12 @@ pub(super) fn find(
     };
     pids.filter_map(move |pid| {
         let handle = is_wanted(pid).then(|| Handle::open(pid))??;
-        // Checked again, now that the number cannot change hands unnoticed.
+        // Check again, in case the pid was reused before the handle was opened.
         is_wanted(pid).then_some(handle)
     })
 }
 
-/// Kills each process that was given one of this agent's sandboxes, unless `spared` names its task.
+/// Kills the processes of all this agent's tasks, except the tasks for which `spared` is true.
 pub(super) fn kill(dir: &DataDir, spared: impl Fn(&str) -> bool) {
     for _ in 0..ROUNDS {
         let escaped = find(dir, procfs::pids(), |task| !spared(task));

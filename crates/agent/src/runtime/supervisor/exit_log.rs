@@ -1,4 +1,5 @@
-//! The ends that no agent has collected, kept in a file so that the supervisor is free to exit.
+//! The exit log: a file with the ends that no agent has stored yet. With it, the supervisor can
+//! exit while no agent runs, and the next supervisor reports those ends.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -11,12 +12,12 @@ use crate::formats::End;
 pub(super) struct ExitLog {
     path: PathBuf,
     exists: bool,
-    /// Whether the file lacks an end, because the disk refused it.
+    /// Whether an end is missing from the file, because a write failed.
     pub is_behind: bool,
 }
 
 impl ExitLog {
-    /// Also returns the ends in the file, up to a torn tail.
+    /// Also returns the ends in the file. A partly written last one is ignored.
     pub fn open(path: PathBuf) -> (Self, Vec<End>) {
         let mut frames = FrameReader::default();
         let exists = fs::read(&path).map(|bytes| frames.extend(&bytes)).is_ok();
@@ -34,7 +35,7 @@ impl ExitLog {
         self.note(file.and_then(|mut file| file.write_all(&bytes)));
     }
 
-    /// Makes these the only ends in the file, durably.
+    /// Atomically and durably replaces the file's content with these ends.
     pub fn replace<'a>(&mut self, ends: impl Iterator<Item = &'a End>) {
         self.is_behind = false;
         let mut bytes = Vec::new();

@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-/// The version of that protocol. An agent refuses a supervisor that has another.
+/// The version of that protocol. An agent refuses to work with a supervisor of another version.
 pub(crate) const VERSION: u32 = 1;
 
 pub(crate) fn put_frame(message: &impl Message, buffer: &mut Vec<u8>) {
@@ -11,7 +11,7 @@ pub(crate) fn put_frame(message: &impl Message, buffer: &mut Vec<u8>) {
     buffer.extend(body);
 }
 
-/// Bytes that have arrived, and are taken out one whole message at a time.
+/// Buffers received bytes, and returns them as whole messages.
 #[derive(Default)]
 pub(crate) struct FrameReader {
     bytes: Vec<u8>,

@@ -1,4 +1,5 @@
-//! The processes that a command leaves behind: how long they may go on, and how they are named.
+//! Leftovers: processes that still run after a task's command has exited. They get a short time to
+//! finish, and are then killed and named in the task's status.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -10,11 +11,11 @@ use crate::host::condition::one_line;
 use crate::host::procfs;
 use crate::runtime::containment::init::is_init;
 
-/// Time for a `tee` or a `gzip` to finish. A task's grace period may be shorter, and then applies.
+/// Long enough for a `tee` or a `gzip` to finish. A shorter grace period takes precedence.
 const MAX_WAIT: Duration = Duration::from_secs(10);
 const MAX_NAMED: usize = 8;
 
-/// What is left of the time for which they may go on undisturbed.
+/// The time that the leftovers still have.
 #[derive(Clone, Copy)]
 pub(super) struct LeftoverWait {
     pub left: Duration,
@@ -26,7 +27,7 @@ impl LeftoverWait {
         Self { left: grace.min(MAX_WAIT), counted: now }
     }
 
-    /// Time does not count while their output is held up by a slow reader.
+    /// Counts the time since the last call, unless a slow reader is blocking the task's output.
     pub fn count(&mut self, now: Instant, is_held_up: bool) {
         let passed = now.saturating_duration_since(std::mem::replace(&mut self.counted, now));
         if !is_held_up {
@@ -35,13 +36,13 @@ impl LeftoverWait {
     }
 }
 
-/// Of a process's first thread.
+/// The children of a process's main thread.
 pub(super) fn children(pid: i32) -> Vec<i32> {
     let list = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
     list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
 }
 
-/// The processes whose parent has died. They pass to the supervisor, or to their cell's init.
+/// The processes whose parent has died. They are reparented to the supervisor or a cell's init.
 pub(super) fn orphans(is_command: impl Fn(&i32) -> bool) -> Vec<i32> {
     let own = children(std::process::id() as i32).into_iter().filter(|pid| !is_command(pid));
     own.flat_map(|pid| if is_init(pid) { children(pid) } else { vec![pid] }).collect()
@@ -53,7 +54,7 @@ pub(super) fn members_of(process_group: i32) -> Vec<i32> {
     procfs::pids().filter(is_member).collect()
 }
 
-/// Notes in `end` that these processes are about to be ended.
+/// Records in `end` that these processes are about to be killed.
 pub(super) fn record(end: &mut End, pids: Vec<i32>) {
     for pid in pids {
         let Ok(name) = fs::read(format!("/proc/{pid}/comm")) else { continue };

@@ -1,8 +1,9 @@
-//! The supervisor: one small process for each agent, and the parent of all its tasks.
+//! The supervisor: a small separate process that is the parent of all of one agent's tasks.
 //!
-//! It starts tasks, copies their output, reaps them and keeps their ends until the agent has
-//! stored them. It has no runtime, starts threads only to remove files, knows nothing of the master, and outlives the
-//! agent for as long as it has tasks. `client` is the agent's side.
+//! It lets tasks survive a restart of the agent. It starts them, copies their output, reaps them,
+//! and keeps each end until the agent has stored it. It runs for as long as it has an agent or a
+//! task. It is a single epoll loop (`server`) over a table (`tasks`), and knows nothing of the
+//! master. `client` is the agent's side, and `proto/allot/agent/supervisor.proto` is the protocol.
 
 pub(crate) mod client;
 mod connection;
@@ -31,7 +32,7 @@ use crate::host::process;
 use crate::runtime::containment::init;
 use crate::sandbox::data_dir::DataDir;
 
-/// The process's name, and the `argv[0]` that asks for it.
+/// The process's name, and the `argv[0]` that makes this program run as the supervisor.
 const NAME: &CStr = c"allot-supervisor";
 
 /// Runs the supervisor and exits, if this process was started as one. Otherwise does nothing.
@@ -66,18 +67,19 @@ fn run(dir: DataDir, handover: Option<OsString>) -> io::Result<()> {
         return server::Server::resume(dir, Handover::receive(&number)?)?.run();
     }
     process::close_inherited();
-    // Out of reach of the signals that a terminal sends the agent.
+    // A new session, so that the signals that a terminal sends to the agent do not arrive here.
     nix::unistd::setsid()?;
-    // A process whose parent dies becomes this one's to reap.
+    // Orphaned descendants are reparented to this process, which reaps them.
     prctl::set_child_subreaper(true)?;
     umask(Mode::from_bits_truncate(0o022));
-    // The last supervisor may still be writing its journal and removing its cgroups.
+    // Wait for the previous supervisor, which may still be writing its exit log or removing
+    // cgroups.
     let lock = File::create(dir.supervisor().join("lock"))?;
     lock.lock()?;
     server::Server::new(dir, lock)?.run()
 }
 
-/// Writes a line to the supervisor's log. A full disk is no reason to stop.
+/// Writes a line to the supervisor's log. Errors, such as a full disk, are ignored.
 fn log(message: impl std::fmt::Display) {
     use io::Write;
     let seconds = crate::host::clock::now().as_micros() / 1_000_000;

@@ -1,7 +1,7 @@
-//! The pipe that carries one stream of a task's output to the supervisor.
+//! The pipe that carries a task's stdout or stderr to the supervisor.
 //!
-//! Through a pipe, a task can neither swap the file nor truncate it with `> /dev/stderr`, and a
-//! silent task costs no file at all.
+//! With a pipe, a task cannot replace its output file or truncate it with `> /dev/stderr`, and a
+//! task that prints nothing needs no file.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -24,34 +24,34 @@ use crate::sandbox::space::unread_limit;
 pub(super) struct Output {
     pub pipe: Option<OwnedFd>,
     pub spool: Spool,
-    /// How far the reader has come, while the task has one to wait for.
+    /// Under backpressure, the offset that the reader has reached.
     pub read: Option<u64>,
-    /// While this is set, the pipe is left unread until that reader is past this offset.
+    /// While this is set, the pipe is not read until the reader has passed this offset.
     pub paused_until: Option<u64>,
 }
 
-/// What the disk can take of a stream now.
+/// How much of a stream may be kept on disk at the moment.
 #[derive(Clone, Copy)]
 pub(super) struct OutputQuota {
     pub limit: u64,
-    /// The rest of the disk is for the agent's state.
+    /// The remaining free space is reserved for the agent's state.
     pub is_exhausted: bool,
 }
 
 #[derive(PartialEq, Eq)]
 pub(super) enum CopyResult {
     Copied,
-    /// Copied, and the task should now wait until its reader is past this offset.
+    /// Data was copied, and the task must now wait until its reader has passed this offset.
     Ahead(u64),
     Empty,
     Closed,
 }
 
-/// So much of a stream is tried even on a full disk: a short result, or the words of an error.
+/// This much of a stream is written even to a full disk. It may be a short result or an error.
 const ALWAYS_TRIED: u64 = 4096;
 
-/// The mode of a pipe means nothing to the kernel beyond its owner's bits. It tells the next
-/// supervisor which of a task's descriptors is which stream, with no record on disk.
+/// A mode that marks a pipe as stdout or stderr. The kernel ignores the extra bits, and a new
+/// supervisor can find the pipe by them among the task's descriptors, with no record on disk.
 fn mark(stream: Stream) -> u32 {
     match stream {
         Stream::Stdout => 0o1600,
@@ -60,29 +60,30 @@ fn mark(stream: Stream) -> u32 {
 }
 
 impl Output {
-    /// Also returns the task's end of the pipe.
+    /// Creates the pipe, and also returns its write end for the task.
     pub fn open(user: Option<&Credentials>) -> io::Result<(Self, OwnedFd)> {
         let (pipe, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
         fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         if let Some(user) = user {
-            // Only its owner may open it again as /dev/stdout.
+            // Only the pipe's owner may reopen it as /dev/stdout.
             std::os::unix::fs::fchown(&writer, Some(user.uid), Some(user.gid))?;
         }
         Ok((Self { pipe: Some(pipe), ..Self::default() }, writer))
     }
 
-    /// Gives an end that is open for reading too. The pipe then keeps a reader, and its content,
-    /// when the supervisor dies: the task gets no SIGPIPE, and at worst waits for the next one.
+    /// Reopens the write end for reading too. If the supervisor dies, the pipe then still has a
+    /// reader: the task gets no SIGPIPE, and at worst blocks until the next supervisor reads.
     pub fn make_persistent(writer: OwnedFd, stream: Stream) -> io::Result<OwnedFd> {
         fchmod(&writer, Mode::from_bits_truncate(mark(stream)))?;
         Ok(File::options().read(true).write(true).open(fd_path(&writer))?.into())
     }
 
-    /// Opens again the lasting pipe that one of these processes holds.
+    /// Reopens the persistent pipe that one of these processes holds, to adopt its task.
     pub fn find(pids: &[i32], stream: Stream, first: &Path) -> Self {
         let is_marked = |file: Metadata| file.mode() == libc::S_IFIFO | mark(stream);
         let open = |path: PathBuf| {
-            // Pinned without being opened: the task may put anything in its place meanwhile.
+            // Use `O_PATH` and check first, because the task can replace the descriptor at any
+            // time.
             let pin = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
             let path = fd_path(&pin);
             let is_pipe = fs::read_link(&path).ok()?.to_str()?.starts_with("pipe:");
@@ -98,7 +99,7 @@ impl Output {
         self.pipe.as_ref().is_some_and(|pipe| !has_event(pipe, PollFlags::empty()))
     }
 
-    /// Copies at most one buffer, so that a loud task takes turns with the others.
+    /// Copies at most one buffer, so that a task with much output cannot starve the others.
     pub fn copy(
         &mut self,
         target: impl FnOnce() -> (PathBuf, OutputQuota),

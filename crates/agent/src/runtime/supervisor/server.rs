@@ -24,7 +24,7 @@ const LISTENER: u64 = 0;
 const AGENT: u64 = 1;
 const SIGNALS: u64 = 2;
 const _: () = assert!(SIGNALS < ORPHAN_REAPED);
-/// A burst of launches takes turns with the news of the first ones.
+/// A burst of launches is interrupted after this many, so that their notices are not delayed.
 const LAUNCHES_PER_TURN: usize = 4;
 
 pub(super) struct Server {
@@ -37,7 +37,7 @@ pub(super) struct Server {
     stopping: bool,
     dir: DataDir,
     lock: File,
-    /// The agent's hello and its program, until this process has changed to that.
+    /// A pending upgrade: the agent's `Hello`, and the executable to switch to.
     upgrade: Option<(Hello, File)>,
 }
 
@@ -68,7 +68,7 @@ impl Server {
         })
     }
 
-    /// Goes on from where the program that this one has replaced left off.
+    /// Continues after an upgrade, with the state that the previous executable handed over.
     pub fn resume(dir: DataDir, handover: Handover) -> io::Result<Self> {
         let Handover { snapshot, hello, greeted, agent, lock } = handover;
         let mut server = Self::new(dir, process::inherit(lock)?.into())?;
@@ -82,11 +82,11 @@ impl Server {
         } else {
             server.tasks.agent_connected(hello.cgroups)
         }
-        log("changed to the agent's program");
+        log("upgraded to the agent's program");
         Ok(server)
     }
 
-    /// Returns if no upgrade is due, if it must wait for a quieter moment, or if it fails.
+    /// Does not return if the upgrade succeeds. It is put off while any task is starting.
     fn try_upgrade(&mut self, greeted: bool) {
         let Some((hello, program)) = self.upgrade.as_ref().filter(|_| !self.stopping) else {
             return;
@@ -99,7 +99,7 @@ impl Server {
         let lock = self.lock.as_raw_fd();
         let handover = Handover { snapshot, hello: hello.clone(), greeted, agent, lock };
         let error = handover.execute(program, &self.dir, &kept);
-        log(format_args!("cannot change to the agent's program, and going on as before: {error}"));
+        log(format_args!("cannot upgrade to the agent's program, so continuing without: {error}"));
         self.upgrade = None;
     }
 
@@ -131,7 +131,7 @@ impl Server {
             });
             self.try_upgrade(true);
             if self.stopping && self.agent.is_none() {
-                // Losing the agent just now may have made tasks due.
+                // Losing an embedded agent just now has started to stop the tasks.
                 deadline = self.tasks.advance_stop(&mut buffer);
             }
         }
@@ -140,7 +140,7 @@ impl Server {
         Ok(())
     }
 
-    /// With a full disk it waits for the next agent, since exiting would lose how tasks ended.
+    /// If the exit log could not be written, the supervisor stays, or those ends would be lost.
     fn has_work(&self) -> bool {
         let is_needed = self.agent.is_some() || self.tasks.has_unsaved_ends();
         !self.tasks.is_empty() || (is_needed && !self.stopping)
@@ -156,7 +156,7 @@ impl Server {
         })
     }
 
-    /// The lock on the store admits one agent at a time, so the newest is the only one.
+    /// The store's lock admits one agent at a time, so a new connection replaces the old one.
     fn accept(&mut self) {
         let Ok((stream, _)) = self.listener.accept() else { return };
         self.drop_agent();
@@ -197,7 +197,7 @@ impl Server {
                 self.stopping = true;
                 self.tasks.stop_all(true);
             }
-            // Within the loop, so that a signal that came with these exits is read next.
+            // Reap inside the loop, so that a SIGTERM that arrives with these exits is seen next.
             self.tasks.reap();
         }
     }
@@ -231,7 +231,7 @@ impl Server {
                 }
                 Ok(Some(Request::ReaderPosition(read))) => self.tasks.on_read(&read),
                 Ok(Some(Request::MasterConnected(it))) => self.tasks.set_master_connected(it),
-                Ok(None) => log("ignoring a request of a later release"),
+                Ok(None) => log("ignoring a request from a newer release"),
                 Err(error) => {
                     log(format_args!("cannot read the agent's request: {error}"));
                     self.drop_agent();

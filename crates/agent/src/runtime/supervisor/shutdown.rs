@@ -1,8 +1,8 @@
-//! Tells a command that has finished from one that the machine's shutdown has interrupted.
+//! Distinguishes a command that has finished from one that a machine shutdown has interrupted.
 //!
-//! A command may answer SIGTERM with exit code 0, and the kernel keeps no trace of a signal that
-//! was handled. But a shutdown signals the supervisor too, at nearly the same time. So an exit is
-//! believed only once a short while has passed without that signal.
+//! A command may handle SIGTERM by exiting with code 0, which looks like success. But a shutdown
+//! signals the supervisor too, at nearly the same time. So the supervisor waits briefly after each
+//! exit, and reports the task as interrupted if it gets a signal itself within that time.
 
 use std::io::Read;
 use std::process::{Command, Stdio};
@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 
 use crate::formats::End;
 
-/// For an exit that nobody is waiting for, or that SIGTERM has plainly caused.
+/// The wait if no agent is connected, or if the exit status shows SIGTERM.
 const LONG_WAIT: Duration = Duration::from_secs(1);
-/// Any other exit waits for this part of the task's running time, within the bounds below.
+/// Otherwise the wait is a thousandth of the task's running time, within the bounds below.
 const PART_OF_RUNTIME: u32 = 1000;
 const MIN_WAIT: Duration = Duration::from_millis(1);
 const MAX_WAIT: Duration = Duration::from_millis(200);
 const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// For how long after a command's exit a signal to the supervisor still explains it.
+/// How long to wait after a command's exit before reporting it.
 pub(super) fn wait_after(end: &End, runtime: Duration, has_agent: bool) -> Duration {
     let is_terminated =
         end.signal == Some(libc::SIGTERM) || end.exit_code == Some(128 + libc::SIGTERM);
@@ -29,8 +29,8 @@ pub(super) fn wait_after(end: &End, runtime: Duration, has_agent: bool) -> Durat
     if wait < MIN_WAIT { Duration::ZERO } else { wait }
 }
 
-/// Whether systemd is shutting the machine down. It stops one unit after another, so its signals
-/// can be minutes apart. This blocks, as a rule for a few milliseconds.
+/// Asks systemd whether the machine is shutting down. systemd stops units one after another, so its
+/// signals can be minutes apart. This blocks, usually for a few milliseconds.
 pub(crate) fn is_under_way() -> bool {
     let mut command = Command::new("systemctl");
     command.arg("is-system-running").env_remove("NOTIFY_SOCKET");

@@ -1,4 +1,4 @@
-//! Writes one stream of a task's output to its segments, and drops the oldest of them.
+//! Writes one stream of a task's output to its segment files, and removes the oldest segments.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -12,18 +12,18 @@ use crate::sandbox::space::MIN_OUTPUT;
 const SEGMENTS: u64 = 64;
 
 impl Spool {
-    /// Goes on where an earlier supervisor left off.
+    /// Continues where an earlier supervisor stopped writing.
     pub(crate) fn resume(first: &Path) -> Self {
         let start = segments::starts(first).pop().unwrap_or(0);
         let end = start + fs::metadata(segments::path(first, start)).map_or(0, |file| file.len());
         Self { position: end, lost: 0, start, end }
     }
 
-    /// Keeps the last `limit` bytes on disk, and besides all that a reader at `read` has yet to get.
+    /// Keeps the last `limit` bytes on disk, and also everything after the reader's offset `read`.
     pub(crate) fn write(&mut self, first: &Path, mut data: &[u8], limit: u64, read: Option<u64>) {
         let size = (limit / SEGMENTS).max(MIN_OUTPUT / 2).min(limit / 2).max(1);
         while !data.is_empty() {
-            // After a loss too, so that readers see the gap.
+            // Also start a new segment after lost bytes, so that readers see the gap.
             if self.end - self.start >= size || self.end != self.position {
                 self.start = self.position;
                 self.end = self.position;
@@ -32,7 +32,7 @@ impl Spool {
             let space = (size - (self.end - self.start)).min(data.len() as u64) as usize;
             let count = match self.open(first).and_then(|mut file| file.write(&data[..space])) {
                 Ok(count @ 1..) => count,
-                // An agent has removed the segment to make room.
+                // The agent has removed the segment to free disk space.
                 Err(error) if error.kind() == ErrorKind::NotFound && !is_new => {
                     self.start = self.end;
                     continue;

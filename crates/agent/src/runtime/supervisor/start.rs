@@ -1,4 +1,4 @@
-//! The steps of a launch: sandbox, namespaces, cgroup, pipes, process. Also says in words why one failed.
+//! The steps of a launch: sandbox, namespaces, cgroup, pipes, process. Also explains a failed exec.
 
 use std::ffi::CString;
 use std::fs::DirBuilder;
@@ -19,17 +19,17 @@ use crate::sandbox::data_dir::Stream;
 use crate::sandbox::fetch::FetchResult;
 use crate::sandbox::sandboxes::{self, TEMP_DIR};
 
-/// A process that is on its way to its program.
+/// A process that has been forked, and may not have executed its program yet.
 pub(super) struct Child {
     pub pid: i32,
     pub pending_exec: PendingExec,
     pub outputs: [Output; 2],
 }
 
-/// What it takes to learn, and to say, whether the program was reached.
+/// What is needed to learn whether the exec succeeded, and to explain a failure.
 pub(super) struct PendingExec {
     pub status_pipe: OwnedFd,
-    /// Of a task that has files.
+    /// Set if the task has files to fetch.
     pub fetch_request: Option<FetchRequest>,
     program: String,
     /// The `PATH` that is searched, if the program is not given by its path.
@@ -38,7 +38,7 @@ pub(super) struct PendingExec {
     user: String,
 }
 
-/// The error is the supervisor's own trouble, never the task's.
+/// An error here is the machine's fault. A bad command shows up later, in [`PendingExec`].
 pub(super) fn start(
     launch: &Launch,
     sandbox: &Path,
@@ -47,8 +47,8 @@ pub(super) fn start(
     cells: &mut Cells,
 ) -> Result<Child, String> {
     let user = launch.user.as_ref();
-    // This fails if the id has been here before, and it comes first: a task without a sandbox
-    // never started.
+    // This must come first, because recovery assumes that a task without a sandbox never started.
+    // It also fails if the id has been used before.
     DirBuilder::new()
         .mode(0o700)
         .create(sandbox)
@@ -113,7 +113,7 @@ fn spawn(
 }
 
 impl PendingExec {
-    /// Once the report is readable. If the command has not started, `end` is told why.
+    /// Call this once the status pipe is readable. If the exec failed, it records why in `end`.
     pub fn has_started(&self, end: &mut End) -> bool {
         let (cause, why) = match (
             self.fetch_request.as_ref().map(FetchRequest::result),
@@ -138,7 +138,7 @@ impl PendingExec {
                 (Cause::FetchFailed, "the process that fetches its files died".into())
             }
         };
-        // A kill keeps its cause.
+        // If the task is being killed, that stays the cause.
         if end.cause() == Cause::Exited {
             end.set_cause(cause);
             end.message = why;
@@ -174,7 +174,7 @@ impl PendingExec {
             (Step::Execute, Errno::ENOEXEC, _) => (
                 Some(126),
                 format!(
-                    "cannot run {program:?}: it is no program for this machine; a script needs a \
+                    "cannot run {program:?}: it is not an executable for this machine; a script needs a \
                      first line such as #!/bin/sh"
                 ),
             ),

@@ -1,4 +1,4 @@
-//! The processes of one task: signalling them, and telling when the last has gone.
+//! The processes of one task: signalling them, and detecting when the last one has gone.
 
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
@@ -16,44 +16,43 @@ use crate::host::procfs::{self, Stat};
 use crate::runtime::cgroups::{Group, Spares};
 use crate::sandbox::data_dir::DataDir;
 
-/// The death of a process is heard of at once. These pauses are for one that the supervisor is not
-/// the parent of, or that does not die.
+/// A child's death is signalled at once. Other processes are polled, at growing intervals.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
-/// Long enough for the kernel to free the memory of a large process.
+/// How long after SIGKILL a task counts as stuck. Freeing a large process's memory takes a while.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) struct Task {
-    /// Filled in as things happen.
+    /// The end to report, filled in as things happen.
     pub end: End,
-    /// The command's own process, until it is reaped.
+    /// The command's pid, until it is reaped.
     pub leader: Option<i32>,
-    /// The highest resident set among the command and its children, once it is reaped.
+    /// The peak resident set size among the command and its children, once it is reaped.
     pub largest_process: Option<u64>,
-    /// Until the program is reached, or is not.
+    /// Set until the exec has succeeded or failed.
     pub pending_exec: Option<Box<PendingExec>>,
     pub outputs: [Output; 2],
     pub group: Option<Group>,
-    /// Whether nobody else touches its cgroup, which may then serve another task.
+    /// Whether its cgroup may be kept for another task.
     pub may_reuse_cgroup: bool,
-    /// Stands in for the cgroup where there is none.
+    /// Used to find the task's processes if it has no cgroup.
     pub process_group: Option<i32>,
-    /// Takes the place of the leader in an adopted task.
+    /// The command of an adopted task, which is not a child of this supervisor.
     pub adopted: Option<AdoptedProcess>,
     pub options: RunOptions,
     /// When the time limit runs out.
     pub deadline: Option<Instant>,
-    /// Its entry among the alarms.
+    /// The time of its entry in the table's timers.
     pub timer: Option<Instant>,
-    /// Whether the present agent has been told that it does not die.
+    /// Whether the current agent has been told that the task is stuck.
     pub reported_stuck: bool,
-    /// When SIGKILL is due, once the task is on its way out.
+    /// When SIGKILL is due. Set once SIGTERM has been sent.
     pub kill_at: Option<Instant>,
-    /// Once its command has ended by itself and left other processes.
+    /// Set if its command has exited and left other processes running.
     pub wait: Option<LeftoverWait>,
     /// When the reader of its output was last heard from, or was first waited for.
     pub reader_heard: Instant,
-    /// Whether the processes that left its process group have had their SIGTERM.
+    /// Whether the processes that left its process group have been sent SIGTERM.
     signalled_escaped: bool,
     pause: Duration,
 }
@@ -88,13 +87,13 @@ impl Task {
         }
     }
 
-    /// After its pipes are set. A task with backpressure waits for a reader from its first byte.
+    /// Call this after setting the pipes. Backpressure applies from the task's first byte.
     pub fn set_options(&mut self, options: RunOptions) {
         self.options = options;
         self.outputs.iter_mut().for_each(|output| output.read = options.backpressure.then_some(0));
     }
 
-    /// A task that is told to stop needs its grace period for itself.
+    /// Backpressure ends at SIGTERM, so that a task does not spend its grace period blocked.
     pub fn has_backpressure(&self) -> bool {
         self.options.backpressure && self.kill_at.is_none()
     }
@@ -103,7 +102,7 @@ impl Task {
         self.outputs.iter().any(|output| output.paused_until.is_some())
     }
 
-    /// Whether its command has yet to end.
+    /// Whether its command is still running.
     pub fn runs(&self) -> bool {
         self.leader.is_some() || self.adopted.is_some()
     }
@@ -112,8 +111,8 @@ impl Task {
         self.kill_at.is_some_and(|kill_at| now >= kill_at + STUCK_AFTER)
     }
 
-    /// Sends SIGTERM to every process, and starts the grace period. A task whose command has
-    /// already ended keeps that outcome, and only stops waiting for what the command left.
+    /// Sends SIGTERM to every process, and starts the grace period. If the command has already
+    /// exited, its outcome stands, and this only ends the wait for its leftovers.
     pub fn terminate(&mut self, cause: Cause, now: Instant) {
         if self.kill_at.is_some() {
             return;
@@ -126,7 +125,7 @@ impl Task {
             self.end.set_cause(cause);
         }
         if let Some(group) = self.group.as_ref().filter(|group| group.cpu().is_none()) {
-            // A command that is killed waits for no child, so its own count would lack theirs.
+            // A killed command does not wait for its children, so add up their CPU time now.
             let members = group.processes().into_iter().filter_map(Stat::of);
             self.end.cpu_micros =
                 Some(members.map(|it| it.cpu_micros + it.children_cpu_micros).sum());
@@ -146,11 +145,11 @@ impl Task {
     fn send_sigterm(&mut self, now: Instant) {
         self.kill_at = Some(now + self.grace());
         self.signal(Signal::SIGTERM);
-        // A stopped process handles no signal until it goes on.
+        // A stopped process handles no signal until it is continued.
         self.signal(Signal::SIGCONT);
     }
 
-    /// Moves a task that is on its way out along. Returns when to call again, or `None` once no
+    /// Takes the next step in stopping the task. Returns when to call again, or `None` once no
     /// process and no cgroup is left.
     pub fn advance_stop(
         &mut self,
@@ -162,7 +161,7 @@ impl Task {
         self.adopted.take_if(|adopted| !adopted.is_alive());
         let mut escaped = Vec::new();
         if !self.runs() && self.remove_cgroup(now, spares) {
-            // Its number may pass to a stranger from now on.
+            // The process group is empty, so its id may be reused from now on.
             self.process_group.take_if(|_| self.group.is_none());
             escaped = self.escaped(dir, orphans);
             if escaped.is_empty() {
@@ -194,14 +193,14 @@ impl Task {
         Some(next.min(kill_at))
     }
 
-    /// Gives the end of their wait. Once that has come, it names them and asks them to stop.
+    /// Returns when the leftovers' time ends. Once it has, this records them and sends SIGTERM.
     fn wait_for_leftovers(
         &mut self,
         now: Instant,
         dir: &DataDir,
         orphans: &[i32],
     ) -> Option<Instant> {
-        // What a failed launch or a dead supervisor left is not the work of a command.
+        // Only a command that exited by itself may have leftovers that are doing useful work.
         if self.end.cause() != Cause::Exited {
             return None;
         }
@@ -237,15 +236,15 @@ impl Task {
     }
 
     fn signal(&self, signal: Signal) {
-        // The process group goes first and in one step, which no fork outruns. One by one, a shell
-        // could see its child die, and exit, before its own trap is due. With a cgroup to go by,
-        // the group's number is used only while the unreaped leader keeps it from changing hands.
+        // Signal the process group first, atomically. Signalled one by one, a shell could see its
+        // child die and exit before its own trap runs. With a cgroup, the group's id is used only
+        // while the unreaped command keeps that id from being reused.
         let id = if self.group.is_some() { self.leader } else { self.process_group };
         let id = id.map(Pid::from_raw);
         if id.is_some_and(|id| signal::killpg(id, signal).is_err())
             && let Some(leader) = self.leader
         {
-            // It has yet to make its process group.
+            // The command has not created its process group yet.
             let _ = signal::kill(Pid::from_raw(leader), signal);
         }
         match &self.group {
@@ -255,7 +254,7 @@ impl Task {
         }
     }
 
-    /// Takes the last readings and removes the cgroup, if it is empty.
+    /// If the task has no process left, reads its final usage, removes its cgroup and returns true.
     fn remove_cgroup(&mut self, now: Instant, spares: &mut Spares) -> bool {
         let Some(group) = &self.group else {
             let is_empty = |id| signal::killpg(Pid::from_raw(id), None).is_err();
@@ -266,7 +265,7 @@ impl Task {
         }
         let usage = group.usage();
         self.end.oom_kills = self.end.oom_kills.max(usage.oom_kills);
-        // Where the kernel has killed for memory, it had already dropped the caches.
+        // Before an OOM kill the kernel drops the caches, so the peak needs no correction then.
         let peak = match self.largest_process.filter(|_| self.end.oom_kills == 0) {
             Some(largest) => usage.mem_peak.map(|peak| group.mem_peak(peak, || largest)),
             None => usage.mem_peak,
@@ -278,7 +277,7 @@ impl Task {
         }
         match if self.may_reuse_cgroup { spares.take_back(group, now) } else { group.remove() } {
             Ok(()) => true,
-            // A process that is still exiting is no longer listed.
+            // A process that is still exiting is not listed, but keeps the cgroup busy.
             Err(error) if error.kind() == ErrorKind::ResourceBusy => false,
             Err(error) => {
                 log(error);

@@ -1,7 +1,7 @@
-//! Replaces the supervisor's program with the agent's, in the same process.
+//! Upgrades the supervisor by executing the agent's executable in the same process.
 //!
-//! Children, pending signals and the role of subreaper last through an exec by themselves. The
-//! rest travels in a file in memory, along with the descriptors that it names.
+//! Children, pending signals and the subreaper flag survive an exec by themselves. The rest of the
+//! state is passed in an in-memory file, along with the descriptors that it refers to.
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr};
@@ -19,7 +19,7 @@ use crate::host::process;
 use crate::host::procfs::fd_path;
 use crate::sandbox::data_dir::DataDir;
 
-/// The agent's program, if it is not the one that runs here.
+/// The agent's executable, if it is a different file from this process's.
 pub(super) fn newer_program(hello: &Hello) -> Option<File> {
     let program = File::open(format!("/proc/{}/exe", hello.pid?)).ok()?;
     let theirs = program.metadata().ok()?;
@@ -28,7 +28,7 @@ pub(super) fn newer_program(hello: &Hello) -> Option<File> {
 }
 
 impl Handover {
-    /// Returns only if it fails, and has then changed nothing.
+    /// Returns only if the exec fails, and has then changed nothing.
     pub(crate) fn execute(&self, program: &File, dir: &DataDir, kept: &[BorrowedFd]) -> io::Error {
         let set =
             |flag| kept.iter().try_for_each(|fd| fcntl(fd, FcntlArg::F_SETFD(flag)).map(drop));
@@ -39,7 +39,7 @@ impl Handover {
             let dir = CString::new(dir.root().as_os_str().as_encoded_bytes())?;
             let number = CString::new(file.as_raw_fd().to_string())?;
             set(FdFlag::empty())?;
-            // The standard library's exec would unblock the signals, and a pending one be lost.
+            // The standard library's exec would unblock signals, and a pending one would be lost.
             Ok(nix::unistd::execv(&path, &[super::NAME, &dir, &number])?)
         };
         let Err(error) = attempt();
@@ -47,7 +47,7 @@ impl Handover {
         error
     }
 
-    /// `number` is the argument that [`execute`](Self::execute) gave.
+    /// `number` is the descriptor that [`execute`](Self::execute) passed as an argument.
     pub(crate) fn receive(number: &OsStr) -> io::Result<Self> {
         let number = number.to_string_lossy().parse().map_err(io::Error::other)?;
         let mut file = File::from(process::inherit(number)?);

@@ -1,4 +1,4 @@
-//! Keeps the data directory within bounds: measures what live tasks hold, and cuts their output.
+//! Measures the disk use of live tasks, trims their output, and decides which to kill for disk.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::space::{MIN_OUTPUT, Space, unread_limit};
 use crate::sandbox::tree::{MAX_DEPTH, size_of_tree};
 
-/// A task is ended for a full disk only if sandboxes would take the rest of it within this time.
+/// A task is killed for a full disk only if growing sandboxes would fill it within this time.
 const HORIZON: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
@@ -22,11 +22,11 @@ pub(crate) struct Disk {
     pub dir: DataDir,
     pub keep_for: Duration,
     pub reserve: u64,
-    /// Whether to hold some room for the next start.
+    /// Whether to keep a reserve file, so that the agent can restart on a full disk.
     pub has_reserve_file: bool,
 }
 
-/// What a live task holds.
+/// The bytes on disk of one live task.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct TaskDiskUsage {
     pub sandbox: u64,
@@ -41,7 +41,7 @@ pub(crate) struct DiskUsage {
     at: Instant,
 }
 
-/// A sandbox that has grown since the last round, of a task that asks for no disk.
+/// A sandbox that has grown since the last round, and whose task has no disk limit.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct GrowingSandbox {
     growth: u64,
@@ -54,7 +54,7 @@ impl Disk {
         Space::of(self.dir.root())
     }
 
-    /// The free space, if it is under the reserve.
+    /// The free space, if it is below `--disk-reserve`.
     pub(crate) fn shortage(&self) -> Option<u64> {
         Some(self.space().free).filter(|&free| free < self.reserve)
     }
@@ -76,21 +76,23 @@ impl Disk {
         next > 0 && is_critical(Space { free, ..after.space }, self.reserve)
     }
 
-    /// A sandbox's age counts from the end of its task, across restarts too.
+    /// Sets the sandbox's modification time, so that its age counts from the end of its task.
     pub(crate) fn stamp(&self, task: &TaskId) {
         let path = self.dir.sandbox(task.as_str());
         let now = &TimeSpec::UTIME_NOW;
         let _ = utimensat(AT_FDCWD, &path, now, now, UtimensatFlags::NoFollowSymlink);
     }
 
-    /// Comes before any sandbox is removed, so that one task's printing costs no other its results.
+    /// Call this before removing sandboxes, so that one task's output cannot cost another its
+    /// results.
     pub(crate) fn trim_output(&self) {
         if self.shortage().is_some() {
             output::trim_largest(&self.dir, safe_tail(u64::MAX), || self.shortage().is_none());
         }
     }
 
-    /// Measures live tasks, given with their `disk` or zero. Also returns those to end, with why.
+    /// Measures the `live` tasks, each given with its disk limit or zero. Also returns those to
+    /// kill.
     pub(crate) fn usage(
         &self,
         live: Vec<(TaskId, u64)>,
@@ -108,7 +110,7 @@ impl Disk {
                 let why = format!(
                     "its sandbox is over {MAX_DEPTH} directories deep, too deep to measure"
                 );
-                // It may hide what fills the disk.
+                // The part that cannot be measured may be what is filling the disk.
                 let is_dangerous = limit > 0 || is_critical(usage.space, self.reserve);
                 to_end.extend(is_dangerous.then_some((task, why)));
                 continue;
@@ -124,7 +126,7 @@ impl Disk {
                 } else {
                     "sandbox holds"
                 };
-                let why = format!("its {holds} {size}, and its disk is {limit}");
+                let why = format!("its {holds} {size}, and its disk limit is {limit}");
                 to_end.push((task.clone(), why));
             } else if limit > 0 && size + output > limit {
                 let keep = ((limit - size) / 2).max(safe_tail(limit / 2));
@@ -148,24 +150,25 @@ impl Disk {
     }
 }
 
-/// The end of a stream that is never cut: twice what an attached reader may have yet to get.
+/// The last bytes of a stream that are never trimmed: twice what an attached reader may lag.
 fn safe_tail(output_limit: u64) -> u64 {
     2 * unread_limit(output_limit).max(MIN_OUTPUT)
 }
 
-/// Whether less is free than half the reserve, or half of a disk that is smaller than that.
+/// Whether less than half the reserve is free, or less than half of a disk smaller than the
+/// reserve.
 pub(crate) fn is_critical(space: Space, reserve: u64) -> bool {
     space.free < reserve.min(space.total) / 2
 }
 
-/// What `bytes` in `took` come to in `span`.
+/// Extrapolates `bytes` per `took` to the time `span`.
 fn scaled(bytes: u64, took: Duration, span: Duration) -> u64 {
     let bytes = u128::from(bytes) * span.as_millis() / took.as_millis().max(1);
     bytes.try_into().unwrap_or(u64::MAX)
 }
 
-/// The fastest grower, if it is the growing sandboxes that fill the disk. Ending a task helps
-/// nobody when output, or something outside Allot, has taken the room.
+/// The fastest-growing sandbox, if growing sandboxes are what is filling the disk. Killing a task
+/// helps nobody if output, or something outside Allot, has taken the space.
 fn culprit(
     growing_sandboxes: Vec<GrowingSandbox>,
     took: Duration,

@@ -1,4 +1,4 @@
-//! Keeps the data directory within its disk, and removes the files of ended tasks.
+//! Keeps the data directory from filling its disk, and removes the files of ended tasks.
 
 pub(crate) mod disk;
 mod output;

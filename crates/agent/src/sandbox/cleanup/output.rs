@@ -1,4 +1,4 @@
-//! Makes room on the disk by dropping the oldest output of the tasks that have written most.
+//! Frees disk space by dropping the oldest output of the tasks that have written most.
 
 use std::fs;
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ pub(super) fn trim_task(dir: &DataDir, task: &str, keep: u64) {
     }
 }
 
-/// Halves the largest streams until there is room, and leaves each its last `keep` bytes.
+/// Halves the largest streams until there is enough space, but leaves each its last `keep` bytes.
 pub(super) fn trim_largest(dir: &DataDir, keep: u64, has_space: impl Fn() -> bool) {
     // A stream with one segment has nothing older to drop.
     let streams = largest_first(dir, |name| name.strip_suffix('+'));
@@ -34,7 +34,7 @@ pub(super) fn trim_largest(dir: &DataDir, keep: u64, has_space: impl Fn() -> boo
     }
 }
 
-/// Drops whole streams of more than `spared` bytes, the largest first, until there is room.
+/// Drops whole streams of more than `spared` bytes, the largest first, until there is enough space.
 pub(super) fn clear_largest(dir: &DataDir, spared: u64, has_space: impl Fn() -> bool) {
     let streams = largest_first(dir, |name| Some(name.trim_end_matches('+')));
     for (_, first) in streams.iter().take_while(|(bytes, _)| *bytes > spared && !has_space()) {
@@ -42,7 +42,7 @@ pub(super) fn clear_largest(dir: &DataDir, spared: u64, has_space: impl Fn() -> 
     }
 }
 
-/// `task_of` picks among the names in the directories of output.
+/// `task_of` maps a name in an output directory to its task, or to `None` to skip it.
 fn largest_first(dir: &DataDir, task_of: fn(&str) -> Option<&str>) -> Vec<(u64, PathBuf)> {
     let mut streams = Vec::new();
     for stream in Stream::BOTH {

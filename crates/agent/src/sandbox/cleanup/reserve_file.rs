@@ -1,7 +1,7 @@
 //! Lets an agent start on a disk that tasks have filled.
 //!
-//! The room for its state comes from a file that is kept for this purpose, from output, and from the
-//! sandboxes that the supervisor has marked as ended. Any other sandbox may be in use.
+//! To free space for the store, it removes a reserve file kept for this purpose, then old output,
+//! and then sandboxes that the supervisor has marked as ended. Any other sandbox may be in use.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -18,10 +18,10 @@ fn path(dir: &DataDir) -> PathBuf {
     dir.supervisor().join("ballast")
 }
 
-/// Does nothing unless the disk is all but full.
+/// Does nothing unless the disk is almost full.
 pub(crate) fn free_space_for_state(dir: &DataDir) {
     let has_space = || !Space::of(dir.root()).is_exhausted();
-    // Without this directory it is no agent's, and nothing in it is ours to remove.
+    // Without a supervisor directory, this is not an agent's data directory, so remove nothing.
     if has_space() || !dir.supervisor().is_dir() {
         return;
     }
@@ -43,12 +43,12 @@ pub(crate) fn has_space(space: Space) -> bool {
     space.free / 4 >= space.for_state()
 }
 
-/// Makes the file if it is missing and there is room to spare.
+/// Creates the reserve file if it is missing and there is space to spare.
 pub(crate) fn keep(dir: &DataDir, space: Space) {
     if has_space(space)
         && let Ok(file) = File::create_new(path(dir))
     {
-        // Where the file system cannot do this, the file stays empty and is not tried again.
+        // If the file system has no `fallocate`, the file stays empty, and this is not tried again.
         let _ = fallocate(file, FallocateFlags::empty(), 0, space.for_state() as i64);
     }
 }

@@ -1,4 +1,4 @@
-//! Removes the files of ended tasks: when they are old, and when the disk needs their room.
+//! Removes the files of ended tasks when they are old, or when the disk needs their space.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -15,13 +15,13 @@ use crate::sandbox::sandboxes;
 use crate::sandbox::space::MIN_OUTPUT;
 use crate::sandbox::tree::{remove_tree, size_of_tree};
 
-/// Unless the disk is full, the agent leaves this long to fetch a task's output and results.
+/// Unless the disk is full, files are kept at least this long, so that results can be fetched.
 const MIN_KEPT: Duration = Duration::from_secs(60);
 const REMOVALS_PER_ROUND: usize = 1000;
 
 #[derive(Default)]
 pub(crate) struct Retention {
-    /// Measured once, while the disk is short of room.
+    /// Cached while the disk is short of space, because an ended task's sandbox does not change.
     sandbox_sizes: HashMap<TaskId, u64>,
 }
 
@@ -39,9 +39,9 @@ impl Ended {
 }
 
 impl Retention {
-    /// `ended` has the oldest first. Returns the tasks whose files are gone.
+    /// `ended` is sorted oldest first. Returns the tasks whose files were removed.
     pub fn collect(&mut self, disk: &Disk, ended: Vec<TaskId>) -> Vec<TaskId> {
-        // One that never started has no files, and goes by count alone.
+        // A task that never started has no files. The table forgets it when it has too many.
         let mut with_age =
             ended.into_iter().filter_map(|it| Some((age_of(&disk.dir, &it)?, it))).peekable();
         let mut removed = Vec::new();
@@ -67,7 +67,7 @@ impl Retention {
     }
 }
 
-/// A full disk fails every task and stops the agent, so no large sandbox is too recent to go.
+/// Empties large sandboxes however recent they are, because a full disk fails every task.
 fn empty_largest(disk: &Disk, ended: &mut [Ended]) {
     let space = disk.space();
     if !space.is_exhausted() {
@@ -83,10 +83,10 @@ fn empty_largest(disk: &Disk, ended: &mut [Ended]) {
     }
 }
 
-/// What has taken most room for longest goes first, so that small results outlast a large neighbour.
+/// Removes tasks in order of size times age, so that small results outlast large ones.
 fn free_space(disk: &Disk, ended: Vec<Ended>) -> Vec<TaskId> {
     let (recent, mut older): (Vec<_>, Vec<_>) = ended.into_iter().partition(|it| it.age < MIN_KEPT);
-    // Within a minute these can go too, and nothing older should go in their place.
+    // These become removable within a minute, so do not remove older tasks in their place.
     let coming = recent.iter().map(Ended::bytes).fold(0, u64::saturating_add);
     older.sort_unstable_by_key(|it| Reverse(u128::from(it.bytes()) * it.age.as_millis()));
     let mut removed = Vec::new();
@@ -109,12 +109,12 @@ fn age_of(dir: &DataDir, task: &TaskId) -> Option<Duration> {
     Some(ended.elapsed().unwrap_or_default())
 }
 
-/// One that is too deep to measure counts as larger than any other.
+/// A sandbox that is too deep to measure counts as larger than any other.
 pub(crate) fn sandbox_size(dir: &DataDir, task: &str) -> u64 {
     size_of_tree(&dir.sandbox(task)).unwrap_or(u64::MAX)
 }
 
-/// The task's output stays, and so does the directory, by which a restarted agent finds that.
+/// Keeps the task's output, and the empty directory by which a restarted agent finds the task.
 pub(crate) fn empty_sandbox(dir: &DataDir, task: &str) {
     warn!("the disk is full; emptying the sandbox of task {task}, which has ended");
     let sandbox = dir.sandbox(task);

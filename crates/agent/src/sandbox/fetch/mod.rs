@@ -16,11 +16,11 @@ use self::tree::{Metadata, Tree};
 use crate::formats::file_item::Origin;
 use crate::formats::{FileItem, Files};
 
-/// For a task that asks for no disk.
+/// The limit on the size of the files, for a task that asks for no disk.
 const DEFAULT_BYTES: u64 = 10 << 30;
 
 impl Files {
-    /// `None` if there are none, which leaves the fetcher out of the launch.
+    /// `None` if the task has no files, and so needs no fetcher.
     pub(crate) fn plan(files: &[allot_model::File], disk_bytes: u64) -> Option<Self> {
         let item = |file: &allot_model::File| FileItem {
             path: file.path.clone(),
@@ -42,7 +42,7 @@ impl Files {
 pub(crate) enum FetchResult {
     Fetched,
     Failed(String),
-    /// The agent's disk is to blame.
+    /// The agent's disk has failed, so the task may succeed elsewhere.
     Fault(String),
 }
 
@@ -52,7 +52,7 @@ pub(crate) fn fetch_all(files: &Files) -> FetchResult {
         Ok(tree) => tree,
         Err(error) => return FetchResult::Fault(format!("cannot open the sandbox: {error}")),
     };
-    // An address is left out: it may hold a secret.
+    // The message leaves out the URL, which may contain a secret.
     let fetched = files.items.iter().try_for_each(|item| {
         fetch(item, &mut tree).map_err(|error| format!("cannot fetch {:?}: {error}", item.path))
     });
@@ -63,7 +63,7 @@ pub(crate) fn fetch_all(files: &Files) -> FetchResult {
     let why = crate::host::condition::one_line(&why);
     match tree.disk_error() {
         Some(libc::EIO | libc::EROFS) => FetchResult::Fault(why),
-        // It was promised the space.
+        // The task was allocated this space, so a full disk is the agent's fault.
         Some(libc::ENOSPC) if files.disk_bytes != 0 => FetchResult::Fault(why),
         _ => FetchResult::Failed(why),
     }
@@ -74,7 +74,11 @@ fn fetch(item: &FileItem, tree: &mut Tree) -> io::Result<()> {
         Some(Origin::Content(content)) => Box::new(&content[..]),
         Some(Origin::AgentPath(path)) => Box::new(open_local(path)?),
         Some(Origin::Url(url)) => Box::new(http::get(url)?),
-        None => return Err(io::Error::other("the agent knows no such source; upgrade it")),
+        None => {
+            return Err(io::Error::other(
+                "the agent does not support this kind of source; upgrade it",
+            ));
+        }
     };
     let mut source = Summed { source, sum: item.sha256.as_ref().map(|_| Context::new(&SHA256)) };
     let path = Path::new(&item.path);
@@ -84,7 +88,7 @@ fn fetch(item: &FileItem, tree: &mut Tree) -> io::Result<()> {
         tree.file(path, metadata, |tree, file| tree.fill(file, &mut source).map(drop))?;
         return source.check(item);
     }
-    // Stored first, so that nothing is unpacked before its checksum is known to be right.
+    // Save the archive first, so that nothing is unpacked before its checksum is verified.
     let (archive, size) = tree.scratch(&mut source)?;
     source.check(item)?;
     unpack::unpack(archive, path, tree)?;
@@ -103,7 +107,7 @@ fn open_local(path: &str) -> io::Result<File> {
     Ok(file)
 }
 
-/// Sums what is read through it.
+/// Computes the SHA-256 of what is read through it.
 struct Summed<R> {
     source: R,
     sum: Option<Context>,

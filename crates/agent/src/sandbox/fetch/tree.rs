@@ -1,4 +1,4 @@
-//! Writes beneath one directory, within a limit. No path that could lead outside is followed.
+//! Creates files under one directory, up to a size limit, and never follows a path out of it.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -14,17 +14,17 @@ use nix::sys::stat::{Mode, UtimensatFlags, fchmod, fstatat, futimens, mkdirat, u
 use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, linkat, mkfifoat, symlinkat, unlinkat};
 
-/// What a name counts for, so that empty files are bounded too.
+/// The size that each name counts for, so that the number of empty files is limited too.
 const ENTRY_BYTES: u64 = 1024;
-/// In one path, as in the kernel.
+/// The most symbolic links followed in one path, as in the kernel.
 const LINKS_FOLLOWED: usize = 40;
 const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
 
-/// The mode and the time of last change that something is to have.
+/// The mode and modification time to give a file.
 #[derive(Clone, Copy)]
 pub(super) struct Metadata {
     pub mode: u32,
-    /// `None` leaves it at now.
+    /// `None` leaves the current time.
     pub modified: Option<TimeSpec>,
 }
 
@@ -48,7 +48,7 @@ pub(super) struct Tree {
     limit: u64,
     used: u64,
     disk_error: Option<i32>,
-    /// Applied by [`finish`](Self::finish), since a directory may be read-only. The paths hold no links.
+    /// Applied last, by [`finish`](Self::finish), as a mode may be read-only. Paths have no links.
     directories: BTreeMap<PathBuf, Metadata>,
 }
 
@@ -58,17 +58,17 @@ impl Tree {
         Ok(Self { root, limit, used: 0, disk_error: None, directories: BTreeMap::new() })
     }
 
-    /// The number of the error, if a write has failed.
+    /// The errno of a failed write, if there was one.
     pub fn disk_error(&self) -> Option<i32> {
         self.disk_error
     }
 
-    /// Makes what is missing of a path.
+    /// Creates the missing directories of a path.
     pub fn make_path(&mut self, path: &Path) -> io::Result<()> {
         self.descend(&parts(path)?).map(drop)
     }
 
-    /// Takes the place of a file or a link. The root keeps its mode, which keeps other users out.
+    /// Replaces a file or link of that name. The root's mode, which keeps other users out, is kept.
     pub fn directory(&mut self, path: &Path, metadata: Metadata) -> io::Result<()> {
         let mut parts = parts(path)?;
         let Some(name) = parts.pop() else { return Ok(()) };
@@ -93,7 +93,7 @@ impl Tree {
         self.on_disk(metadata.apply(&file))
     }
 
-    /// A file with no name, and its size.
+    /// Writes the content to an unnamed file, and returns the file and its size.
     pub fn scratch(&mut self, content: &mut dyn Read) -> io::Result<(File, u64)> {
         let name = format!(".allot-{}", crate::host::random_id());
         let before = self.used;
@@ -107,7 +107,7 @@ impl Tree {
         self.used -= bytes;
     }
 
-    /// The target may be anything. Only one that leads downward is ever followed here.
+    /// Any target is allowed, but this module follows only relative ones without `..`.
     pub fn symlink(&mut self, path: &Path, target: &Path, metadata: Metadata) -> io::Result<()> {
         let (parent, name) = self.vacate(path)?;
         self.on_disk(symlinkat(target, &parent, name))?;
@@ -152,12 +152,12 @@ impl Tree {
         }
     }
 
-    /// Gives directories their modes and times, each after all that is in it.
+    /// Sets the directories' modes and times, children first.
     pub fn finish(&mut self) -> io::Result<()> {
         for (path, metadata) in std::mem::take(&mut self.directories).into_iter().rev() {
             let enter = |dir: OwnedFd, part| openat(&dir, part, DIRECTORY, Mode::empty());
             match path.iter().try_fold(self.root.try_clone()?, enter) {
-                // Something else has taken its place.
+                // A later member has replaced the directory.
                 Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => {}
                 dir => self.on_disk(dir.and_then(|dir| metadata.apply(&dir)))?,
             }
@@ -183,7 +183,7 @@ impl Tree {
         Ok((parent, name))
     }
 
-    /// Removes anything but a directory that holds something.
+    /// Removes a file, a link or an empty directory.
     fn remove(&mut self, parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
         let removed = match unlinkat(parent, name, UnlinkatFlags::NoRemoveDir) {
             Err(Errno::EISDIR) => unlinkat(parent, name, UnlinkatFlags::RemoveDir),
@@ -204,8 +204,8 @@ impl Tree {
         Ok((self.descend(&parts)?.0, name))
     }
 
-    /// Makes what is missing, and also returns the path with its links resolved. Like GNU tar, it
-    /// follows a link only if that is relative and holds no `..`.
+    /// Opens a directory, creating what is missing, and also returns its path with links resolved.
+    /// Like GNU tar, it follows a link only if that is relative and contains no `..`.
     fn descend(&mut self, path: &[&OsStr]) -> io::Result<(OwnedFd, PathBuf)> {
         let mut ahead: Vec<OsString> = path.iter().rev().map(Into::into).collect();
         let mut dir = self.root.try_clone()?;
@@ -228,7 +228,7 @@ impl Tree {
                         .map_err(|_| refuse("a link that may lead out of the sandbox"))?;
                     links += 1;
                     if links > LINKS_FOLLOWED {
-                        return Err(refuse("a link that leads in a circle"));
+                        return Err(refuse("part of a loop of symbolic links"));
                     }
                     ahead.extend(target.into_iter().rev().map(Into::into));
                 }
@@ -252,13 +252,13 @@ impl Tree {
     }
 }
 
-/// Refuses a path that could lead out.
+/// Splits a path into names. Refuses one that could lead outside the tree.
 fn parts(path: &Path) -> io::Result<Vec<&OsStr>> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
     parts
         .map(|part| match part {
             Component::Normal(name) => Ok(name),
-            _ => Err(io::Error::other("its path starts with '/' or holds '..'")),
+            _ => Err(io::Error::other("its path starts with '/' or contains '..'")),
         })
         .collect()
 }

@@ -1,6 +1,6 @@
-//! Agents, frameworks, tasks and executors, as the operator API shows them to any reader.
+//! Describes agents, frameworks, tasks and executors for the operator API.
 //!
-//! Environments, URIs and what executors say to their frameworks are never among it.
+//! Any reader sees these, so they never include environments, URIs or executors' data.
 
 use allot_core::views::{AgentState, AgentView, FrameworkState, TaskView};
 use allot_model::{FrameworkName, MaintenanceKind, TaskKind, TaskState, Time, scheduler};
@@ -26,7 +26,7 @@ pub fn is_active(task: &TaskView) -> bool {
     !task.status.state.is_ended() && task.status.state != TaskState::Unreachable
 }
 
-/// Whether an operator keeps new tasks from it.
+/// Whether the agent is cordoned, draining or gone, and so takes no new tasks.
 pub fn is_deactivated(agent: &AgentView, now: Time) -> bool {
     match agent.maintenance.as_ref().map(|it| it.kind) {
         None => false,
@@ -40,7 +40,8 @@ pub fn is_agent_active(agent: &AgentView, now: Time) -> bool {
 }
 
 pub fn framework_info(info: &scheduler::FrameworkInfo) -> FrameworkInfo {
-    // JSON has no infinity, and this is the timeout that holds.
+    // Show the timeout that is in effect. The requested one may be infinite, which JSON cannot
+    // hold.
     let failover_timeout = Some(info.failover_timeout.as_secs_f64());
     FrameworkInfo { failover_timeout, ..cluster::framework_info(info) }
 }
@@ -88,7 +89,7 @@ pub fn framework(it: Framework<'_>) -> api::Framework {
     }
 }
 
-/// Its start and its latest status, which are all that the master keeps. Oldest first.
+/// The task's start and its latest status, oldest first. The master keeps no others.
 pub fn statuses(view: &TaskView) -> Vec<TaskStatus> {
     let mut latest = view.status.clone();
     latest.data = None;

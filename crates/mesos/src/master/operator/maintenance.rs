@@ -16,7 +16,7 @@ use crate::translate::{cluster, unsupported};
 use crate::wire::operator::{self as api, MachineId};
 use crate::wire::{Id, Unavailability};
 
-/// The reasons that operators see. They are stored, and by them a drain's origin is known.
+/// The reasons stored with a drain. Operators see them, and they identify the drain's origin.
 const SCHEDULED: &str = "in the Mesos maintenance schedule";
 const STARTED: &str = "Mesos maintenance has started";
 const ASKED: &str = "through the Mesos API";
@@ -82,7 +82,7 @@ impl<'a> Directory<'a> {
         Self(all)
     }
 
-    /// A hostname decides, since the master may not know an agent's address.
+    /// Matches by hostname if one is given, because the master may not know an agent's address.
     fn find(&self, machines: &[MachineId]) -> Result<Vec<&'a AgentView>, Failure> {
         if machines.is_empty() {
             return Err(Failure::bad_request("no machine is named"));
@@ -105,7 +105,7 @@ impl<'a> Directory<'a> {
     }
 }
 
-/// The drain that stands for it. As in Mesos, a schedule kills nothing, so it has no deadline.
+/// The drain for a maintenance window. It has no deadline, because a Mesos schedule kills nothing.
 fn window(it: &Unavailability, now: Time) -> Result<DrainWindow, Failure> {
     let start = Time::default() + it.start.span();
     if start.since(now) > limits::TIMEOUT {
@@ -116,7 +116,7 @@ fn window(it: &Unavailability, now: Time) -> Result<DrainWindow, Failure> {
 }
 
 impl Writer {
-    /// Only by its id, with the time.
+    /// Finds an agent by its id, and also returns the current time.
     pub async fn agent(&self, id: &Id) -> Result<(AgentView, Time), Failure> {
         let id: AgentId = id.value.parse()?;
         let unknown = Failure::bad_request(format!("no agent has the id {id}"));
@@ -138,14 +138,14 @@ impl Writer {
         Ok(())
     }
 
-    /// Revokes their tasks after the usual notice. In Mesos, the calls that lead here kill tasks.
+    /// Drains the agents, revoking tasks after the usual notice. In Mesos these calls kill tasks.
     async fn evict(&self, agents: &[&AgentView], reason: &str) -> Result<(), Failure> {
         let notice = self.leader.read(|core, _| Ok(core.status().revocation_notice)).await?;
         let drain = MaintenanceAction::Drain { start_in: Duration::ZERO, deadline: Some(notice) };
         self.maintain(agents, drain, reason).await
     }
 
-    /// Changes nothing until all of it is found sound. A machine that is down stays down.
+    /// Validates the whole schedule before changing anything. A machine that is down stays down.
     pub async fn replace_schedule(&self, schedule: api::Schedule) -> Result<(), Failure> {
         let Snapshot { agents, now, .. } = snapshot::take(&self.leader, Scope::Agents).await?;
         let directory = Directory::new(&agents);
@@ -178,7 +178,7 @@ impl Writer {
             }
             drains.push((changed, MaintenanceAction::DrainDuring(window)));
         }
-        // A drain that was ordered in another way, and has begun, is no schedule's to end.
+        // End the drains that left the schedule, but not a running drain that came from elsewhere.
         reopened.extend(agents.iter().filter(|it| {
             let is_planned = has_reason(it, SCHEDULED) || !is_deactivated(it, now);
             drain(it).is_some() && is_planned && !is_down(it, now) && !named.contains(&it.info.id)
@@ -240,7 +240,7 @@ impl Writer {
             );
         }
         match self.agent(&call.agent_id).await? {
-            // Another order would put the deadline off.
+            // Draining again would postpone the deadline.
             (agent, _) if drain(&agent).is_some() && has_reason(&agent, ASKED) => Ok(()),
             (agent, now) if is_down(&agent, now) => Ok(()),
             (agent, _) => self.evict(&[&agent], ASKED).await,

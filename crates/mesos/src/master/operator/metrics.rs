@@ -1,4 +1,4 @@
-//! Those of Mesos's metrics for which Allot has the figure.
+//! The master's `/metrics/snapshot`: those Mesos metrics for which Allot has a value.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The operator API and the read endpoints: which call gets which answer, and who may make it.
+//! The Mesos operator API: dispatches each call, and checks who may make it.
 
 mod describe;
 mod maintenance;
@@ -28,12 +28,12 @@ use crate::version;
 use crate::wire::operator::{self as api, Answer, Call, CallType};
 use crate::wire::seconds;
 
-/// Lasts for as long as this master leads.
+/// The operator API's state for one leadership term.
 pub struct Operator {
     leader: Leader,
     reader: Reader,
     streams: Arc<Semaphore>,
-    /// A write may be several commands, which must not mix with another's.
+    /// Serialises writes, because one write may consist of several commands.
     writing: Arc<Mutex<()>>,
     elected: SystemTime,
 }
@@ -76,7 +76,7 @@ impl Operator {
                 self.write(caller, call).await
             }
             Teardown => {
-                // The core holds a framework's token to its principal's own.
+                // The core lets a framework token tear down only its own principal's frameworks.
                 require_token(&caller, &[TokenKind::Admin, TokenKind::Framework])?;
                 let id = field!(call.teardown)?.framework_id.value;
                 self.leader.command(&caller, Command::TeardownFramework(id)).await?;
@@ -167,7 +167,7 @@ impl Operator {
     async fn write(&self, caller: Caller, call: Call) -> Result<Response, Failure> {
         let turn = self.writing.clone().lock_owned().await;
         let writer = Writer { leader: self.leader.clone(), caller };
-        // On its own task, so that a caller who hangs up leaves no write half done.
+        // Spawned, so that a caller who disconnects cannot leave a write half done.
         let done = tokio::spawn(async move { (writer.write(call).await, turn).0 }).await;
         let failed = |why| Failure(StatusCode::INTERNAL_SERVER_ERROR, format!("{why}"));
         Ok(done.map_err(failed)??.into_response())
@@ -205,7 +205,7 @@ impl Operator {
     }
 }
 
-/// One path serves calls of every kind, so its door admits all readers.
+/// All calls share one path that any reader may use, so each call checks the token itself.
 fn require_token(caller: &Caller, kinds: &[TokenKind]) -> Result<(), Failure> {
     match caller.grant().map(|it| it.kind).filter(|kind| !kinds.contains(kind)) {
         None => Ok(()),
@@ -216,7 +216,7 @@ fn require_token(caller: &Caller, kinds: &[TokenKind]) -> Result<(), Failure> {
     }
 }
 
-/// Gives commands as one caller.
+/// Sends commands to the core in one caller's name.
 struct Writer {
     leader: Leader,
     caller: Caller,
@@ -253,7 +253,7 @@ impl Writer {
             DeactivateAgent => self.deactivate(field!(call.deactivate_agent)?).await,
             ReactivateAgent => self.reactivate(field!(call.reactivate_agent)?).await,
             DrainAgent => self.drain(field!(call.drain_agent)?).await,
-            _ => Err(Failure::bad_request("this call is no write")),
+            _ => Err(Failure::bad_request("this call does not change anything")),
         }
         .map(|()| StatusCode::OK)
     }

@@ -1,4 +1,4 @@
-//! Roles: their weights, quotas and reservations, read and written.
+//! The operator API's calls that read and change roles: weights, quotas and reservations.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -34,7 +34,7 @@ pub fn members(snapshot: &Snapshot) -> HashMap<&RoleName, Vec<&FrameworkName>> {
     members
 }
 
-/// Ports are ranges in the API, and of a role only their number is known.
+/// Leaves out ports, because the API shows them as ranges, and a role has only a count.
 pub fn without_ports(amounts: &Quantities) -> Quantities {
     amounts.map(|name, amount| if *name == ResourceName::Ports { 0 } else { amount })
 }
@@ -94,7 +94,7 @@ fn quota_update(guarantee: Quantities, limit: Limit, force: bool) -> RoleUpdate 
     update
 }
 
-/// A limit of zero forbids, so it is kept.
+/// A limit of zero is kept, because it forbids the resource.
 fn read_limit<'a>(amounts: impl Iterator<Item = (&'a str, f64)>) -> Result<Limit, Invalid> {
     let mut limit = BTreeMap::new();
     for (text, value) in amounts {
@@ -107,7 +107,7 @@ fn read_limit<'a>(amounts: impl Iterator<Item = (&'a str, f64)>) -> Result<Limit
     Limit::new(limit)
 }
 
-/// In order of name, which puts each before its sub-roles.
+/// Sorts the items by role, which puts each role before its sub-roles.
 fn by_role<T>(
     items: impl ExactSizeIterator<Item = Result<(String, T), Invalid>>,
 ) -> Result<BTreeMap<RoleName, T>, Invalid> {
@@ -146,8 +146,9 @@ impl Writer {
         let amounts = call.guarantee.iter().map(|it| Some((&*it.name, it.scalar?.value)));
         let amounts = amounts.collect::<Option<Vec<_>>>();
         let amounts = amounts.filter(|_| parts.0.keys().all(Option::is_none));
-        let amounts = amounts
-            .ok_or_else(|| Failure::bad_request("a guarantee is of scalars without reservation"))?;
+        let amounts = amounts.ok_or_else(|| {
+            Failure::bad_request("a guarantee may have only unreserved scalar resources")
+        })?;
         let limit = read_limit(amounts.into_iter())?;
         let force = call.force.unwrap_or(false);
         let update = quota_update(parts.total().amounts().clone(), limit, force);
@@ -163,7 +164,7 @@ impl Writer {
         self.command(Command::SetRole(role.clone(), update)).await
     }
 
-    /// Makes all the updates, or puts back those that it made.
+    /// Applies all the updates. If one fails, it undoes those that it has applied.
     async fn set_roles(&self, updates: BTreeMap<RoleName, RoleUpdate>) -> Result<(), Failure> {
         let before = snapshot::take(&self.leader, Scope::Roles).await?.roles;
         let mut made = Vec::new();
@@ -174,7 +175,8 @@ impl Writer {
                 Err(_) => again.push(role),
             }
         }
-        // A guarantee rises from the parent down, and falls from the sub-roles up.
+        // Retry failures in reverse: guarantees must be raised from the top, and lowered from
+        // below.
         for role in again.into_iter().rev() {
             let Err(failure) = self.set_role(role, updates[role].clone()).await else {
                 made.push(role);

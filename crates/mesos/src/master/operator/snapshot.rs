@@ -1,6 +1,6 @@
-//! A copy of the cluster, taken a page at a time, and the limits on those who ask for one.
+//! A snapshot of the cluster, read a page at a time, and the limits on concurrent readers.
 //!
-//! The core runs on between pages, so a copy of a large cluster is not of one moment.
+//! The core keeps running between pages, so a snapshot of a large cluster is not atomic.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -25,19 +25,19 @@ use crate::http::{self, Failure};
 use crate::translate::resources::sum;
 use crate::{json, wire};
 
-/// Copies that are taken or turned into answers at one time, and how long another waits its turn.
+/// How many snapshots may be in use at one time, and how long a further request waits.
 const COPIES: usize = 4;
 const TURN_TIMEOUT: Duration = Duration::from_secs(10);
-/// What answers of a MiB or more may hold while their clients have yet to take them.
+/// The memory for answers of 1 MiB or more that their clients have not read yet.
 const UNSENT_MIB: usize = 512;
 
-/// What a copy has.
+/// What a snapshot includes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
     Agents,
-    /// With frameworks.
+    /// Roles and frameworks.
     Roles,
-    /// With agents, frameworks and offers.
+    /// Agents, frameworks, offers and live tasks.
     LiveTasks,
     /// The same, and the tasks that have ended.
     AllTasks,
@@ -51,12 +51,12 @@ pub struct Snapshot {
     pub agents: Vec<AgentView>,
     pub frameworks: Vec<FrameworkView>,
     pub offers: Vec<(FrameworkName, OfferDetails)>,
-    /// With the executors.
+    /// Includes executors.
     pub tasks: Vec<TaskView>,
     pub roles: Vec<RoleView>,
 }
 
-/// What is on one agent, or of one framework.
+/// The tasks and offers of one agent or one framework.
 #[derive(Default)]
 pub struct Allocation<'a> {
     pub tasks: Vec<&'a TaskView>,
@@ -82,7 +82,7 @@ impl Allocation<'_> {
 }
 
 impl Snapshot {
-    /// Without those that are unreachable, which Mesos does not list.
+    /// Leaves out unreachable agents, as Mesos does.
     pub fn by_agent(&self) -> Vec<(&AgentView, Allocation<'_>)> {
         let mut all = HashMap::<&AgentId, Allocation<'_>>::new();
         self.tasks.iter().for_each(|it| all.entry(&it.record.agent).or_default().tasks.push(it));
@@ -93,7 +93,7 @@ impl Snapshot {
         listed.map(|it| (it, all.remove(&it.info.id).unwrap_or_default())).collect()
     }
 
-    /// With the removed ones, of which there may be no more than the name in their tasks.
+    /// Includes removed frameworks, of which only the name in their tasks may be left.
     pub fn by_framework(&self) -> Vec<Framework<'_>> {
         let removed = |id| Framework {
             id,
@@ -103,7 +103,7 @@ impl Snapshot {
         };
         let mut all = BTreeMap::<_, Framework<'_>>::new();
         for view in &self.frameworks {
-            // A native framework may have the name of one that is still on its way out.
+            // A native framework may share its name with one that is still being removed.
             let it = all.entry(&view.info.name).or_insert_with(|| removed(&view.info.name));
             if it.state == FrameworkState::Removed {
                 it.info = describe::framework_info(&view.info);
@@ -127,7 +127,7 @@ pub struct Reader {
     unsent: Arc<Semaphore>,
 }
 
-/// An answer that gives its room back once it is sent.
+/// An answer that releases its share of [`UNSENT_MIB`] once it is sent.
 struct Unsent(Vec<u8>, #[expect(dead_code, reason = "held for its drop")] OwnedSemaphorePermit);
 
 impl AsRef<[u8]> for Unsent {
@@ -146,7 +146,7 @@ impl Reader {
         Self { leader, turns, unsent }
     }
 
-    /// Takes a copy, and runs `work` on it where that holds up no other request.
+    /// Takes a snapshot, and runs `work` on it on another thread.
     pub async fn with<T: Send + 'static>(
         &self,
         scope: Scope,
@@ -167,8 +167,7 @@ impl Reader {
         let text = self.with(scope, |it| json::write(&body(it))).await?;
         let mib = (text.len() >> 20).min(UNSENT_MIB) as u32;
         let permit = self.unsent.clone().try_acquire_many_owned(mib);
-        let permit =
-            permit.map_err(|_| busy("other clients have yet to take their large answers"))?;
+        let permit = permit.map_err(|_| busy("other clients are still reading large answers"))?;
         let body = Bytes::from_owner(Unsent(text, permit));
         Ok(([(header::CONTENT_TYPE, http::JSON)], body).into_response())
     }
@@ -192,7 +191,7 @@ pub async fn take(leader: &Leader, scope: Scope) -> Result<Snapshot, Refusal> {
         };
         it.tasks = all(leader, tasks).await?;
     }
-    // After the tasks, so that a task whose framework is not among these has really lost it.
+    // Read these after the tasks, so that a task's framework is missing only if it was removed.
     if matches!(scope, Roles | LiveTasks | AllTasks) {
         it.frameworks = all(leader, |core, _, page| Ok(core.list_frameworks(page))).await?;
     }

@@ -1,7 +1,7 @@
-//! The operator's SUBSCRIBE: the state, and then what the core's journal says has changed.
+//! The operator API's SUBSCRIBE: sends the state, and then the changes from the core's event log.
 //!
-//! The core keeps nothing for a subscriber. One that falls behind the journal loses its stream, and
-//! gets the state anew when it subscribes again.
+//! The core keeps nothing for a subscriber. One that falls behind the event log loses its stream,
+//! and gets the whole state when it subscribes again.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::wire::operator::{self as api, Event};
 use crate::wire::{FrameworkInfo, Id, TaskState};
 
 pub const STREAMS: usize = 32;
-/// The pause of a subscriber that has caught up.
+/// How often the event log is polled once a subscriber has caught up.
 const INTERVAL: Duration = Duration::from_millis(100);
 
 /// What one subscriber has been told.
@@ -37,11 +37,11 @@ struct Subscriber {
     frameworks: HashMap<FrameworkName, FrameworkInfo>,
     /// For each live task, its latest update, and whether it had started by then.
     tasks: HashMap<TaskId, (u64, bool)>,
-    /// Those that have ended, for as long as the journal may have more about them.
+    /// The tasks that have ended, for as long as the event log may have more events about them.
     ended: HashSet<TaskId>,
 }
 
-/// What an event of the journal is about, as that is now.
+/// The current state of whatever an event is about.
 enum Subject {
     Task(TaskId, Option<Box<TaskView>>),
     Framework(FrameworkName, Option<Box<FrameworkView>>),
@@ -56,7 +56,7 @@ pub async fn open(
 ) -> Result<Response, Failure> {
     let permit = streams.clone().try_acquire_owned();
     let permit = permit.map_err(|_| busy(format!("{STREAMS} operators are subscribed already")))?;
-    // Before the copy, so that nothing falls between the two.
+    // Take the cursor before the snapshot, so that no event falls between the two.
     let cursor = leader.read(|core, _| Ok(core.latest_event())).await?;
     let (mut records, response) = EventStream::open();
     let begin = move |snapshot: &Snapshot| {
@@ -124,7 +124,7 @@ impl Subscriber {
         }
     }
 
-    /// Sends what one page of the journal calls for, and says whether that was the last.
+    /// Sends the changes for one page of the event log. Returns whether that was the last page.
     async fn follow(
         &mut self,
         leader: &Leader,
@@ -139,7 +139,7 @@ impl Subscriber {
         let (EventBatch { missed, events, caught_up, cursor }, subjects) =
             leader.read(look).await?;
         if missed {
-            return Err(Refusal::new(RefusalKind::Busy, "it has fallen behind the journal"));
+            return Err(Refusal::new(RefusalKind::Busy, "it has fallen behind the event log"));
         }
         self.cursor = cursor;
         // An agent is added before its tasks, and removed after them.
@@ -169,7 +169,7 @@ impl Subscriber {
         Ok(caught_up)
     }
 
-    /// Tells of the new agents, and returns those that have left.
+    /// Sends AGENT_ADDED for new agents, and returns the agents that have left.
     async fn add_agents(
         &mut self,
         leader: &Leader,

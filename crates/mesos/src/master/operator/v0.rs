@@ -1,4 +1,4 @@
-//! The read endpoints, which are older than the v1 API and flatter.
+//! The master's older, unversioned read endpoints, such as `/state` and `/slaves`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,7 +38,7 @@ struct Query {
     slave_id: Option<String>,
     framework_id: Option<String>,
     task_id: Option<String>,
-    /// A negative one is none.
+    /// A negative limit means no limit.
     limit: Option<i64>,
     offset: Option<usize>,
     order: Option<Order>,

@@ -1,4 +1,4 @@
-//! ACCEPT: each operation is judged in turn against what is left of the offer.
+//! The ACCEPT call: checks each operation in turn against what is left of the offer.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -22,13 +22,13 @@ const INVALID_OFFERS: &str = "REASON_INVALID_OFFERS";
 const TASK_INVALID: &str = "REASON_TASK_INVALID";
 const GROUP_INVALID: &str = "REASON_TASK_GROUP_INVALID";
 
-/// An offer while it is being spent.
+/// An offer while its operations are being applied.
 pub struct AcceptedOffer {
-    /// With what is left of it.
+    /// Its resources are what the operations so far have left.
     pub held: ShownOffer,
     launches: Vec<Launch>,
     pub changes: Vec<ReservationChange>,
-    /// For those of the changes that asked for feedback.
+    /// The pending statuses of the reservation changes that have an operation id.
     pub feedback: Vec<OperationStatus>,
 }
 
@@ -123,7 +123,8 @@ impl Session {
         })
     }
 
-    /// The one offer that the ids stand for. Otherwise those that are alive go back, unfiltered.
+    /// Takes the single offer that `ids` must name. If they do not, the valid ones are returned to
+    /// the core without a filter.
     async fn take_offers(
         &mut self,
         ids: &[Id],
@@ -148,7 +149,7 @@ impl Session {
         Ok(Err(why))
     }
 
-    /// A task's refusal is an update, and no error.
+    /// An invalid task is reported with a status update, and is not an error of the call.
     fn apply(
         &mut self,
         operation: &Operation,
@@ -211,11 +212,15 @@ impl Session {
 
     fn check_task(&self, task: &TaskInfo, held: &ShownOffer) -> Result<(), Invalid> {
         if task.agent_id.value != held.agent.as_str() {
-            let why = format!("the offer is of {}", held.agent);
+            let why = format!("the offer is for agent {}", held.agent);
             return Err(Invalid::value("agent id", &task.agent_id.value, why));
         }
         if self.tasks.uses_of(&task.task_id.value).any(|(_, it)| !it.has_ended) {
-            return Err(Invalid::value("task id", &task.task_id.value, "a live task has it"));
+            return Err(Invalid::value(
+                "task id",
+                &task.task_id.value,
+                "a live task already has this id",
+            ));
         }
         let aliases =
             task.resources.iter().filter_map(|it| it.allocation_info.as_ref()?.role.as_ref());
@@ -259,7 +264,7 @@ impl Session {
             (_, Some(_)) if !task_group.tasks.is_empty() => {
                 Some(self.plan_executor(executor, held, &mut unit)?)
             }
-            // There is no process to give its resources to, but they must be ones that Allot has.
+            // The default executor has no process, so its resources are only validated.
             _ => task::check_container(executor.container.as_ref())
                 .and(Parts::read(&executor.resources))
                 .map(|_| None)?,
@@ -268,7 +273,7 @@ impl Session {
         for info in &task_group.tasks {
             self.check_task(info, held)?;
             if !ids.insert(&info.task_id.value) {
-                let why = "the group has it twice";
+                let why = "it appears twice in the group";
                 return Err(Invalid::value("task id", &info.task_id.value, why));
             }
             let resources = unit.take("task", &info.resources)?;
@@ -287,7 +292,7 @@ impl Session {
         Ok(unit)
     }
 
-    /// The core checks this too, but a task at a time.
+    /// The core checks this for each task, but a group must be refused as a whole.
     fn check_user(&self, spec: &TaskSpec) -> Result<(), Invalid> {
         match self.caller.grant().zip(spec.command.user.as_ref()) {
             Some((grant, user))
@@ -300,7 +305,7 @@ impl Session {
         }
     }
 
-    /// The executor that is already there, or one that the unit starts and pays for.
+    /// Returns the running executor, or adds a new one to the unit and takes its resources.
     fn plan_executor(
         &self,
         info: &ExecutorInfo,
@@ -317,7 +322,7 @@ impl Session {
         match self.tasks.executor(&held.agent, name) {
             Some((id, running)) if running.executor.as_deref() == Some(&info) => Ok(id.clone()),
             Some(_) => {
-                let why = "it runs on the agent under another description";
+                let why = "it already runs on the agent with a different ExecutorInfo";
                 Err(Invalid::value("executor", name, why))
             }
             None => {

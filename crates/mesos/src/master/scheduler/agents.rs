@@ -1,4 +1,4 @@
-//! One watch on the agents for all frameworks: which are lost, and which are to be drained.
+//! Watches the agents once for all frameworks, to learn which are lost and which will be drained.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
@@ -14,7 +14,7 @@ use crate::translate::cluster::{agent_url, unavailability};
 use crate::wire::{Unavailability, Url};
 
 const INTERVAL: Duration = Duration::from_millis(250);
-/// A framework that falls further behind misses some. It still hears of each of its tasks there.
+/// A framework that falls further behind misses some agents, but still gets its tasks' updates.
 const QUEUED_LOSSES: usize = 4096;
 
 #[derive(Clone, PartialEq)]
@@ -31,14 +31,14 @@ pub struct AgentWatch {
     windows: watch::Sender<Windows>,
 }
 
-/// One framework's end.
+/// One framework's subscription to the watch.
 pub struct AgentUpdates {
     losses: broadcast::Receiver<AgentId>,
     pub windows: watch::Receiver<Windows>,
 }
 
 impl AgentWatch {
-    /// It runs until the lead is lost.
+    /// The watch runs until this master stops leading.
     pub fn start(leader: Leader) -> Self {
         let watch = Self {
             losses: broadcast::Sender::new(QUEUED_LOSSES),
@@ -92,7 +92,7 @@ fn window_of(agent: &AgentView) -> Option<Window> {
 }
 
 impl AgentUpdates {
-    /// An agent that is lost, or `None` when the windows have changed. Safe to cancel.
+    /// Returns a lost agent, or `None` when the drain windows have changed. Safe to cancel.
     pub async fn next(&mut self) -> Option<AgentId> {
         tokio::select! {
             Ok(()) = self.windows.changed() => None,

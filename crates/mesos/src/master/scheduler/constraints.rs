@@ -1,4 +1,4 @@
-//! `offer_constraints`: the agents from which a role wants offers.
+//! `offer_constraints`: limits the agents from which a role gets offers.
 
 use allot_model::agent::AgentInfo;
 use allot_model::{Invalid, limits};
@@ -9,7 +9,8 @@ use crate::wire::scheduler::{AttributeConstraint, Pseudoattribute, RoleConstrain
 
 const COMPILED_PATTERN_BYTES: usize = 16 * 1024;
 
-/// An agent must meet all of one group, if there are any.
+/// Groups of constraints. An agent must meet every constraint of at least one group, if there are
+/// any.
 pub struct Constraints(Vec<Vec<Constraint>>);
 
 struct Constraint {
@@ -55,7 +56,7 @@ fn read(
         Selector { pseudoattribute_type: Some(_), .. } => {
             return Err(unsupported("regions or zones; use an attribute"));
         }
-        _ => return Err(Invalid::new("an offer constraint selects nothing")),
+        _ => return Err(Invalid::new("an offer constraint has no selector")),
     };
     let is_negated = predicate.not_exists.is_some()
         || predicate.text_not_equals.is_some()

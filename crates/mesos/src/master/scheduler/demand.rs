@@ -1,4 +1,4 @@
-//! What a framework wants: open offers until it suppresses them, and REQUEST as declared demand.
+//! A framework's demand: open offers until it sends SUPPRESS, and declared demand from REQUEST.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use super::session::Session;
 use crate::translate::resources::Parts;
 use crate::wire::scheduler::Request;
 
-/// What sets one demand apart from the others.
+/// Requests that agree in these fields form one demand.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Kind {
     role: RoleName,
@@ -20,7 +20,7 @@ struct Kind {
     agent: Option<AgentId>,
 }
 
-/// A kind keeps its key from one REQUEST to the next, and so the time that it has waited.
+/// A demand keeps its key from one REQUEST to the next, so that it keeps its waiting time.
 #[derive(Default)]
 pub struct Demands {
     keys: HashMap<Kind, DemandKey>,
@@ -28,7 +28,8 @@ pub struct Demands {
 }
 
 impl Demands {
-    /// Uses up the slot of an offer that a task of this size was most likely asked for under.
+    /// A Mesos task does not name its demand. This picks the offer's slot whose shape is closest to
+    /// the task's, uses it up, and returns its demand.
     pub fn take_slot(
         &self,
         slots: &mut [(DemandKey, u64)],
@@ -62,7 +63,7 @@ impl Session {
         self.core.call(Call::Suppress { roles }, 0).await
     }
 
-    /// Each request is for one task, and together they replace the earlier ones.
+    /// Each request is for one task. Together they replace all earlier requests.
     pub async fn request(&mut self, requests: Vec<Request>) -> Result<(), Refusal> {
         let mut counts = HashMap::<Kind, u64>::new();
         for request in requests {
@@ -78,7 +79,7 @@ impl Session {
             let mut demand = Demand::new(key, kind.shape.clone(), count);
             demand.role = Some(kind.role.clone());
             if let Some(id) = kind.agent.clone() {
-                let unknown = Invalid::value("agent id", id.as_str(), "no agent has it");
+                let unknown = Invalid::value("agent id", id.as_str(), "no agent has this id");
                 let agent = self.leader.read(move |core, now| Ok(core.agent_with_id(now, &id)));
                 let hostname = agent.await?.ok_or(unknown)?.info.hostname.to_string();
                 demand.constraints.push(Constraint::new("hostname", Rule::Equals(hostname))?);

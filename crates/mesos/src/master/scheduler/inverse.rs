@@ -1,5 +1,5 @@
-//! Inverse offers: for a drain of an agent that the framework uses, and for a revocation. Their
-//! answers change nothing but when the next is sent.
+//! Inverse offers, which warn a framework of a revocation, or of a drain of an agent that it uses.
+//! The framework's answer affects only when the next one is sent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
@@ -15,14 +15,13 @@ use crate::wire::scheduler::{
 };
 use crate::wire::{Id, Unavailability};
 
-/// A review looks at all of the framework's tasks, so there is at most one in this time, unless a
-/// window changes.
+/// A review scans all the framework's tasks, so reviews are this far apart unless a window changes.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct InverseOffers {
     drains: BTreeMap<AgentId, (Window, InverseState)>,
-    /// Each with the time of its signal, when it lapses.
+    /// The inverse offer for each revocation, and the time of the signal, when the offer lapses.
     revocations: BTreeMap<RevocationId, (Id, Instant)>,
     review_at: Option<Instant>,
 }

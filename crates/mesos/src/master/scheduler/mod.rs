@@ -32,15 +32,14 @@ use crate::wire::scheduler::{Call, CallType};
 
 const STREAM_ID: &str = "mesos-stream-id";
 
-/// A call, its size, and where its answer goes.
+/// A call, its size in bytes, and the channel for its answer.
 type QueuedCall = (Box<Call>, usize, oneshot::Sender<Result<(), Failure>>);
 
 /// The frameworks that have subscribed while this master leads.
 pub struct Schedulers {
     leader: Leader,
     streams: Mutex<HashMap<String, Stream>>,
-    /// The latest ids that frameworks brought from another cluster. One that the core no longer
-    /// has was removed.
+    /// Recent framework ids that came from another cluster. If the core lacks one, it was removed.
     imported_ids: Mutex<VecDeque<FrameworkName>>,
     agents: OnceLock<AgentWatch>,
 }

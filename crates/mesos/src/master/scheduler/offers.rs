@@ -1,7 +1,7 @@
-//! The offers that a framework has been shown.
+//! The offers that have been sent to a framework.
 //!
-//! The core's offers grow in place, and Mesos's never change. So one that has grown is rescinded
-//! and shown again under a new id, and its older ids stay good for what they showed.
+//! The core's offers grow in place, and Mesos offers never change. So an offer that has grown is
+//! rescinded and sent again under a new id. Its older ids stay valid for what they contained.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -21,9 +21,9 @@ use crate::translate::resources::Parts;
 use crate::wire::scheduler::{self as wire, Event, Rescind};
 use crate::wire::{AllocationInfo, CapabilityType, Id, Offer};
 
-/// Growth is shown only on an offer that the framework seems to sit on: one that has gone unanswered
-/// for several times its slowest answer, within these bounds. It would otherwise accept both ids,
-/// and lose the tasks that it put on the second.
+/// A grown offer is sent again only once it has gone unanswered for several times the framework's
+/// slowest answer, within these bounds. Otherwise the framework might accept both ids, and lose the
+/// tasks that it put on the second.
 const GROWTH_DELAY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 const SLOWEST_ANSWERS: u32 = 4;
 const IDS_KEPT: usize = 64;
@@ -31,20 +31,20 @@ const IDS_KEPT: usize = 64;
 #[derive(Default)]
 pub struct Offers {
     shown: BTreeMap<OfferId, OfferVersions>,
-    /// New from the core.
+    /// New offers from the core that have not been sent yet.
     fresh: BTreeSet<OfferId>,
-    /// Those that have grown, by when to show that.
+    /// The offers that have grown, by the time at which to send them again.
     grown: BTreeSet<(Instant, OfferId)>,
-    /// News of an older offer that is not shown is of one that has been answered.
+    /// The newest offer seen. An older one that is not in `shown` has already been answered.
     newest: Option<OfferId>,
     slowest_answer: Duration,
 }
 
 #[derive(Default)]
 struct OfferVersions {
-    /// One for each id, the latest last.
+    /// One version for each id that was sent, the latest last.
     versions: VecDeque<ShownOffer>,
-    /// When its growth is to be shown, if it has grown.
+    /// If the offer has grown, when to send it again.
     grown: Option<Instant>,
 }
 
@@ -120,7 +120,7 @@ impl Session {
         }
     }
 
-    /// Ends the offer that `id` stands for. A later id that has crossed this answer is rescinded.
+    /// Consumes the offer behind `id`. If a newer id for it was sent meanwhile, that is rescinded.
     pub fn take_offer(&mut self, id: &Id) -> Option<ShownOffer> {
         let held = self.offers.find(id)?.clone();
         self.offers.slowest_answer = self.offers.slowest_answer.max(held.shown_at.elapsed());
@@ -149,7 +149,7 @@ impl Session {
         self.core.gateway_call(ExtensionCall::Answer(answer), 0).await
     }
 
-    /// Sends the offers that are new, and the growth that is due.
+    /// Sends the new offers, and the grown ones that are due.
     pub async fn show_offers(&mut self, now: Instant) -> Result<(), Refusal> {
         let mut due: Vec<_> = std::mem::take(&mut self.offers.fresh).into_iter().collect();
         due.extend(self.offers.grown.extract_if(.., |&(at, _)| at <= now).map(|(_, offer)| offer));

@@ -95,7 +95,7 @@ impl Session {
                 Err(refusal) => OperationStatus {
                     state: match refusal.kind {
                         RefusalKind::NotFound => OperationState::OperationDropped,
-                        // The master stopped before it could say.
+                        // The master stopped before the outcome was known.
                         RefusalKind::Busy => OperationState::OperationUnknown,
                         _ => OperationState::OperationError,
                     },
@@ -107,7 +107,7 @@ impl Session {
         }
     }
 
-    /// Says whether the operation had asked to be told.
+    /// Returns false if the operation has no id, so that no status can be sent for it.
     pub fn refuse_operation(
         &mut self,
         operation: &Operation,

@@ -1,4 +1,4 @@
-//! What a framework has said about itself, checked.
+//! A framework's validated description: its `FrameworkInfo`, roles and offer constraints.
 
 use std::collections::BTreeSet;
 
@@ -12,25 +12,25 @@ use crate::translate::task::Launcher;
 use crate::wire::scheduler::Subscribe;
 use crate::wire::{self, CapabilityType, FrameworkInfo, Id};
 
-/// It is stored, and sent along with each task.
+/// The limit on a `FrameworkInfo`, which is stored, and sent along with each task.
 const INFO_BYTES: usize = 16 * 1024;
 
 pub struct Profile {
     pub id: FrameworkName,
     pub info: FrameworkInfo,
     pub roles: Vec<Role>,
-    /// Where its tasks would go if it had no role.
+    /// The role that the core is given if the framework has none.
     default_role: RoleName,
-    /// Its token leaves the choice of a user to each agent.
+    /// Whether its token names no task user, so that each agent uses its default.
     has_no_user: bool,
 }
 
 pub struct Role {
-    /// As the framework calls it.
+    /// The framework's own name for the role, such as `*`.
     pub alias: String,
     pub name: RoleName,
     pub starts_suppressed: bool,
-    /// An offer must reach one of these, if there are any.
+    /// An offer must contain at least one of these, if there are any.
     pub minimums: Vec<Quantities>,
     pub constraints: Constraints,
 }
@@ -134,7 +134,7 @@ impl Profile {
 }
 
 impl Role {
-    /// The core takes one minimum, so it gets what all have in common.
+    /// The core takes only one minimum, so it gets the least of all of them for each resource.
     pub fn revive(&self) -> Call {
         let common = self.minimums.iter().cloned().reduce(|one, other| one.least(&other));
         Call::Revive { roles: vec![self.name.clone()], minimum: common.filter(|it| !it.is_empty()) }

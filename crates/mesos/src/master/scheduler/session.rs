@@ -1,6 +1,6 @@
-//! One subscription: a stream to the framework, a connection to the core, and the loop between.
+//! One framework's subscription: the loop between its event stream and its connection to the core.
 //!
-//! It waits for the core, and never for the framework or for storage.
+//! The loop waits for the core, but never for the framework or for storage.
 
 use std::future::ready;
 
@@ -27,7 +27,7 @@ use crate::translate::cluster::master_info;
 use crate::wire::Id;
 use crate::wire::scheduler::{self as wire, Call, CallType, Event, Loss, OperationStatus};
 
-/// Events that are taken from the core in one turn. Their offers go out together.
+/// The most events taken from the core in one turn. Their offers are sent together.
 const BATCH: usize = 500;
 
 pub struct Session {
@@ -47,8 +47,8 @@ pub struct Session {
     instance: allot_model::InstanceId,
 }
 
-/// The ERROR that a refusal calls for, if the framework is not to try again. Clients compare the
-/// first two texts.
+/// The ERROR event for a refusal, or `None` if the framework should retry. Mesos clients match on
+/// the exact text of the two fixed messages.
 pub fn error_event(refusal: &Refusal) -> Option<Event> {
     let message = match refusal.kind {
         RefusalKind::Busy => return None,
@@ -141,7 +141,7 @@ impl Session {
                 self.catch_up().await?;
             }
             Some((call, bytes, reply)) = calls.recv() => {
-                // A stream that has just been replaced must refuse the call.
+                // Process events first, so that a session that was just replaced refuses the call.
                 self.catch_up().await?;
                 let _ = reply.send(self.on_call(*call, bytes).await);
             }
@@ -213,7 +213,7 @@ impl Session {
             CallType::Acknowledge => self.acknowledge(field!(call.acknowledge)?).await?,
             CallType::Reconcile => self.reconcile(field!(call.reconcile)?.tasks).await?,
             CallType::Message => self.send_message(field!(call.message)?).await?,
-            // An operation's status is sent once, so there is nothing to stop.
+            // An operation's status is sent only once, so its acknowledgement changes nothing.
             CallType::AcknowledgeOperationStatus => {
                 drop(field!(call.acknowledge_operation_status)?)
             }
@@ -248,7 +248,7 @@ impl Session {
             connect(&self.leader, &self.caller, &profile, self.instance.clone()).await?;
         let mut old = std::mem::replace(&mut self.core, core);
         self.profile = profile;
-        // The answers to its last launches are on the old connection.
+        // The results of the latest launches arrive on the old connection.
         while let Some(Ok(event)) = old.next().await {
             self.on_event(Some(Ok(event))).await?;
         }

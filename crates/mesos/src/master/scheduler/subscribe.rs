@@ -1,4 +1,4 @@
-//! SUBSCRIBE: which framework the caller is, and the start of its session.
+//! The SUBSCRIBE call: identifies the framework, and starts its session.
 //!
 //! A framework's Mesos id is its name in Allot.
 
@@ -23,7 +23,7 @@ use crate::wire::scheduler::{Call, Subscribe};
 const IMPORTED_IDS: usize = 10_000;
 const WAITING_CALLS: usize = 16;
 
-/// Ends each id that this cluster gives out, so that it knows them once their frameworks are gone.
+/// The suffix of each id that this cluster assigns. It identifies the id of a removed framework.
 fn mark(cluster: &ClusterId) -> String {
     format!("-{cluster:.8}")
 }
@@ -123,7 +123,7 @@ impl Schedulers {
             None if is_known => {
                 Err(Refusal::new(RefusalKind::NotFound, format!("{id} was removed")))
             }
-            // One that a restored master has adopted lacks its description.
+            // A known id may lack its gateway data, if a restored master has adopted the framework.
             Some(it) if it.info.gateway.is_none() && !is_known => Err(Refusal::new(
                 RefusalKind::Taken,
                 format!("{id} is the name of a framework of Allot's own API"),

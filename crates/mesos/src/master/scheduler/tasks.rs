@@ -1,5 +1,5 @@
-//! One framework's tasks and executors under both their ids, from the launch until the end is
-//! acknowledged. All of it can be read again from the core's records.
+//! Maps one framework's tasks and executors between their Mesos ids and Allot's, from the launch
+//! until the end is acknowledged. All of it can be rebuilt from the core's records.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -13,8 +13,8 @@ use crate::wire::ExecutorInfo;
 #[derive(Default)]
 pub struct Tasks {
     rows: HashMap<TaskId, TrackedTask>,
-    /// A task id may be used again before the end of its last use is acknowledged. The latest
-    /// use is last.
+    /// Allot's ids for each Mesos task id, the latest last. A Mesos id may be reused before the end
+    /// of its previous use is acknowledged.
     by_task_id: HashMap<String, Vec<TaskId>>,
     /// The custom executors that are alive.
     executors: HashMap<(AgentId, String), TaskId>,
@@ -29,7 +29,7 @@ pub struct TrackedTask {
     pub is_command: bool,
     pub group: String,
     pub has_ended: bool,
-    /// The number of the update that says so, once it has been sent.
+    /// The sequence number of the update for the task's end, once that has been sent.
     pub last_sequence: Option<u64>,
 }
 

@@ -16,13 +16,14 @@ use crate::wire::{self as api, Bytes, CapabilityType, Id, Source, TaskState::*};
 
 const RECONCILIATION: &str = "REASON_RECONCILIATION";
 
-/// The random end of the task's id, then the update's number. So any master can read it back.
+/// An update's `uuid`: the random end of the task's id and the sequence number. Any master can
+/// decode it.
 fn uuid(task: &TaskId, sequence: u64) -> Bytes {
     let random = task.as_str().rsplit('-').next().and_then(|it| u64::from_str_radix(it, 16).ok());
     Bytes([random.unwrap_or(0).to_be_bytes(), sequence.to_be_bytes()].concat())
 }
 
-/// An update that is the master's own. It has no `uuid`, and is sent once.
+/// An update that comes from the master itself. It has no `uuid`, and is sent only once.
 pub fn master_status(
     task_id: Id,
     agent_id: Option<Id>,
@@ -57,7 +58,8 @@ impl Session {
         }
         let task = self.tasks.get(id).filter(|it| it.executor.is_none());
         let status = task.map(|task| status::write(&task.names, &update)).filter(|status| {
-            // A custom executor says for itself that it has begun to kill a task.
+            // TASK_KILLING for a task in a custom executor is sent only if the executor reported
+            // it.
             let is_its_own = task.is_some_and(|it| it.is_command) || update.data.is_some();
             status.state != TaskKilling
                 || is_its_own && self.profile.info.can(CapabilityType::TaskKillingState)
@@ -129,7 +131,7 @@ impl Session {
         }
     }
 
-    /// A command is its own executor, and a group of them shares one.
+    /// The SHUTDOWN call. A command counts as its own executor, and a group of commands shares one.
     pub async fn shut_down(
         &mut self,
         Shutdown { executor_id, agent_id }: Shutdown,

@@ -1,4 +1,7 @@
-//! Takes on a task whose supervisor has died. Its cgroup is the proof of whose a process is.
+//! Recovers a task whose supervisor has died.
+//!
+//! If the command still runs in the task's cgroup, this supervisor adopts it: it reopens the pipes
+//! and polls the process, but cannot learn its exit status. Otherwise it kills what is left.
 
 use std::time::Instant;
 
@@ -27,7 +30,8 @@ impl Tasks {
             Ok(true) | Err(_) => Cause::Vanished,
         };
         let group = cgroups.map(|layout| Group::of(self.remember(layout), &id));
-        // One search finds the processes of all the tasks that the last supervisor left.
+        // Without cgroups nothing can be adopted. One search kills all the earlier tasks'
+        // processes.
         if group.is_none() && !self.escaped_killed {
             self.escaped_killed = true;
             escaped::kill(&self.dir, |task| self.by_id.contains_key(task));
@@ -42,13 +46,13 @@ impl Tasks {
         }
     }
 
-    /// Gives the task back if its command no longer runs.
+    /// Returns the task if it cannot be adopted, because its command no longer runs.
     fn adopt(&mut self, mut task: Task, adoption: Adoption) -> Option<Task> {
         let Some(group) = &task.group else { return Some(task) };
         let mut members: Vec<_> =
             group.processes().into_iter().filter_map(|pid| Some((Stat::of(pid)?, pid))).collect();
         members.sort_by_key(|(stat, pid)| (stat.start_ticks, *pid));
-        // An agent that died just after the start has no number. The command is then the oldest.
+        // The agent may have died before it stored the command's pid. Then take the oldest process.
         let is_command = |(_, pid): &&(Stat, i32)| adoption.leader.is_none_or(|it| it == *pid);
         let command = members.iter().find(is_command).copied();
         let pids: Vec<_> = members.iter().map(|(_, pid)| *pid).collect();

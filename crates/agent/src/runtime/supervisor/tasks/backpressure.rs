@@ -1,7 +1,7 @@
-//! Makes a task wait for the reader of its output, as it would on a pipe.
+//! Backpressure: makes a task wait for the reader of its output, as it would on a pipe.
 //!
-//! The supervisor stops reading a stream that is too far ahead of its reader. A reader that falls
-//! silent has left, and the task then goes on without it.
+//! The supervisor stops reading a stream that is too far ahead of its reader. If the reader stays
+//! silent for too long, the task continues without it.
 
 use std::time::{Duration, Instant};
 
@@ -11,9 +11,9 @@ use super::{Key, TOKENS_PER_TASK, Tasks};
 use crate::formats::ReaderPosition;
 use crate::sandbox::data_dir::Stream;
 
-/// A reader is heard from several times as often as this.
+/// A reader that is silent for this long has left. A live one reports several times as often.
 const READER_SILENCE: Duration = Duration::from_secs(30);
-/// While the agent or the master is away, no reader can be heard.
+/// The longer timeout while the agent or the master is away, when no reader can report.
 const OUTAGE: Duration = Duration::from_secs(600);
 
 impl Tasks {
@@ -33,7 +33,7 @@ impl Tasks {
         }
     }
 
-    /// Whether readers can reach the agent, which needs its link to the master.
+    /// Readers can reach the agent only while it is connected to a master.
     pub fn set_master_connected(&mut self, is_connected: bool) {
         let now = Instant::now();
         self.master_connected_since = is_connected.then_some(now);
@@ -43,7 +43,7 @@ impl Tasks {
         }
     }
 
-    /// When a task that waits gives up on its reader.
+    /// When a blocked task gives up on its reader.
     pub(super) fn reader_deadline(&self, key: Key) -> Option<Instant> {
         let heard = self.live.get(&key).filter(|task| task.waits_for_reader())?.reader_heard;
         Some(match self.master_connected_since {
@@ -58,12 +58,12 @@ impl Tasks {
         task.reader_heard = now;
         let output = &mut task.outputs[stream as usize];
         output.paused_until = Some(until);
-        // Removed and not only masked, since epoll always reports a pipe whose writers have gone.
+        // Remove the pipe, because epoll reports a hangup even if all events are masked.
         let _ = output.pipe.as_ref().map(|pipe| self.epoll.delete(pipe));
         self.set_timer(key, now);
     }
 
-    /// Lets the task write on. A reader that comes back holds it again.
+    /// Unblocks the task. If the reader returns, backpressure applies again.
     pub(super) fn forget_reader(&mut self, key: Key) {
         for stream in Stream::BOTH {
             if let Some(task) = self.live.get_mut(&key) {

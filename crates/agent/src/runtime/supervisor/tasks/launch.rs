@@ -30,7 +30,7 @@ impl Tasks {
         let limited = group.as_ref().is_some_and(Group::limits_memory);
         let mut task = Task::new(launch.id.clone(), Cause::Exited, group);
         task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
-        // The agent resizes an executor's cgroup.
+        // An executor's cgroup is not reused, because the agent changes its limits.
         task.may_reuse_cgroup = !launch.options.cpu_cap && launch.executor_secret.is_none();
         task.leader = Some(child.pid);
         task.process_group = Some(child.pid);

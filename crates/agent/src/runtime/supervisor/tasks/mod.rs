@@ -1,4 +1,7 @@
 //! The supervisor's table of tasks, from a launch until the agent says to forget the end.
+//!
+//! This file has the state and the agent's comings and goings. A task's life runs through `launch`,
+//! `pipes` and `stop`.
 
 mod adoption;
 mod backpressure;
@@ -28,11 +31,11 @@ use crate::runtime::containment::{Cells, init};
 use crate::runtime::start::Inherited;
 use crate::sandbox::data_dir::DataDir;
 
-/// An epoll token is a task's key times this, plus a stream's index or [`EXEC_STATUS`]. Keys start at 1,
-/// which leaves the first tokens to the server.
+/// A task's epoll tokens are its key times this, plus a stream's index or [`EXEC_STATUS`]. Keys
+/// start at 1, so the tokens below this are free for other uses.
 pub(super) const TOKENS_PER_TASK: u64 = 4;
 const EXEC_STATUS: u64 = 2;
-/// The last of those first tokens.
+/// The epoll token that fires when a cell's init has reaped an orphan.
 pub(super) const ORPHAN_REAPED: u64 = TOKENS_PER_TASK - 1;
 type Key = u64;
 
@@ -40,7 +43,7 @@ pub(super) struct Tasks {
     dir: DataDir,
     epoll: Rc<Epoll>,
     inherited: Inherited,
-    /// For new tasks.
+    /// Where to create the cgroups of new tasks.
     layout: Option<Arc<Layout>>,
     /// Every layout that has been in use, to be removed at the end.
     layouts: Vec<Arc<Layout>>,
@@ -50,20 +53,20 @@ pub(super) struct Tasks {
     live: HashMap<Key, Task>,
     by_id: HashMap<String, Key>,
     by_leader: HashMap<i32, Key>,
-    /// The tasks on their way out, and when to look at each again.
+    /// The tasks that are stopping, and when to check each again.
     stopping: BTreeMap<Key, Instant>,
-    /// Those whose exit a shutdown may still explain, and until when.
+    /// The tasks whose exit is not reported yet, in case a shutdown caused it, and until when.
     unconfirmed: HashMap<Key, Instant>,
     timers: BTreeSet<(Instant, Key)>,
     ended: BTreeMap<String, End>,
     exit_log: ExitLog,
-    /// `None` while no agent listens.
+    /// The notices to send, or `None` while no agent is connected.
     notices: Option<Vec<Notice>>,
     wrote: BTreeSet<Key>,
     escaped_killed: bool,
     /// The agent's `--disk-reserve`.
     pub disk_reserve: u64,
-    /// Since when the agent has had a master, through which readers reach it.
+    /// Since when the agent has been connected to a master.
     master_connected_since: Option<Instant>,
 }
 
@@ -101,7 +104,7 @@ impl Tasks {
         self.live.is_empty()
     }
 
-    /// Whether an end is known to this process alone.
+    /// Whether an end is neither stored by the agent nor in the exit log.
     pub fn has_unsaved_ends(&self) -> bool {
         self.exit_log.is_behind && !self.ended.is_empty()
     }
@@ -138,7 +141,8 @@ impl Tasks {
         self.exit_log.replace(self.ended.values());
     }
 
-    /// News of output is held back while the agent is behind, so that it cannot pile up.
+    /// `Wrote` notices are taken only `with_output`, so that they cannot pile up behind a slow
+    /// agent.
     pub fn take_notices(&mut self, with_output: bool) -> impl Iterator<Item = Notice> {
         let wrote = if with_output { std::mem::take(&mut self.wrote) } else { BTreeSet::new() };
         let notices = self.notices.as_mut().map(std::mem::take).unwrap_or_default();
@@ -158,7 +162,7 @@ impl Tasks {
         self.cells.drop_spares();
     }
 
-    /// Leaves the machine as it was found. No task may be left.
+    /// Writes the exit log, and removes the cgroups and cells. No task may be left.
     pub fn close(mut self, embedded: bool) {
         self.agent_disconnected();
         self.drop_spares();

@@ -74,7 +74,7 @@ impl Tasks {
     }
 }
 
-/// Closing is not enough while a new child still has a copy of the descriptor.
+/// Closing the pipe would not remove it from epoll while a new child has a copy of the descriptor.
 pub(super) fn unwatch(epoll: &Epoll, pipe: Option<OwnedFd>) {
     if let Some(pipe) = pipe {
         let _ = epoll.delete(pipe);

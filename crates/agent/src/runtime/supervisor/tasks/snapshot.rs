@@ -1,4 +1,4 @@
-//! The table of tasks as it crosses an upgrade: packed before the exec, and unpacked after.
+//! Saves the table of tasks before the exec of an upgrade, and restores it afterwards.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -13,7 +13,7 @@ use crate::runtime::supervisor::output::Output;
 use crate::runtime::supervisor::task::Task;
 
 impl Tasks {
-    /// Also gives the descriptors that must stay open. `None` while a task is still starting.
+    /// Also returns the descriptors that must stay open. `None` while any task is still starting.
     pub fn to_snapshot(&self) -> Option<(Snapshot, Vec<BorrowedFd<'_>>)> {
         if self.live.values().any(|task| task.pending_exec.is_some()) {
             return None;
@@ -82,7 +82,7 @@ impl Tasks {
         Ok(())
     }
 
-    /// Goes on with an agent that the last program had already greeted.
+    /// Continues with an agent whose `Hello` was answered before the upgrade.
     pub fn resume_with_agent(&mut self, layout: Option<Layout>) {
         self.layout = layout.map(|layout| self.remember(layout));
         self.notices = Some(vec![Notice::Upgraded(())]);

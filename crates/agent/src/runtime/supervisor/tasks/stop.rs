@@ -13,7 +13,7 @@ use crate::sandbox::data_dir::Stream;
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::Space;
 
-/// Enough reads to empty the largest pipe. A process that escaped could keep it full for ever.
+/// Enough reads to empty the largest pipe. An escaped process could keep it full for ever.
 const LAST_COPIES: usize = 32;
 
 impl Tasks {
@@ -39,7 +39,7 @@ impl Tasks {
         if task.end.cause() == Cause::DiskLimit {
             task.end.message = why;
         }
-        // It would spend its grace period filling the disk.
+        // No grace period, because the task would spend it filling the disk.
         task.cut_grace(Instant::now());
     }
 
@@ -90,14 +90,14 @@ impl Tasks {
         }
     }
 
-    /// Any of them may have been the last of its task.
+    /// The orphan may have been the last process of a stopping task, so check them all now.
     pub fn on_orphan_reaped(&mut self) {
         let _ = nix::unistd::read(self.cells.reap_events(), &mut [0; 8]);
         let now = Instant::now();
         self.stopping.values_mut().for_each(|due| *due = now);
     }
 
-    /// Attends to the tasks on their way out, and returns when that is next needed.
+    /// Fires timers, advances the stopping tasks and expires spares. Returns when to call again.
     pub fn advance_stop(&mut self, buffer: &mut [u8]) -> Option<Instant> {
         let now = Instant::now();
         self.fire_timers(now);

@@ -1,16 +1,16 @@
-//! What a running task needs at a set time: its time limit, a look at an adopted command, the end
-//! of its wait for a reader, and word to the agent if it does not die.
+//! A running task's timers: its time limit, the polling of an adopted command, and the timeout of
+//! its reader. Also reports a task that survives SIGKILL.
 
 use std::time::{Duration, Instant};
 
 use super::{Key, Tasks};
 use crate::formats::{Cause, Notice};
 
-/// Nothing tells the supervisor when a process that is not its child ends.
+/// The kernel sends no SIGCHLD for a process that is not a child, so it must be polled.
 const ADOPTED_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Tasks {
-    /// Does nothing for a plain task.
+    /// Sets the task's timer to its earliest deadline, if it has any.
     pub(super) fn set_timer(&mut self, key: Key, now: Instant) {
         let reader = self.reader_deadline(key);
         let Some(task) = self.live.get_mut(&key) else { return };

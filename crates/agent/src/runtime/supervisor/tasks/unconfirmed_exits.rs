@@ -1,4 +1,5 @@
-//! Exits that a shutdown may yet turn out to have caused. `supervisor::shutdown` has the rule.
+//! Delays the report of an exit that a machine shutdown may have caused. See
+//! `supervisor::shutdown`.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use crate::host::clock;
 use crate::runtime::supervisor::shutdown;
 
 impl Tasks {
-    /// The commands of these tasks have just been reaped.
+    /// Starts the wait for tasks whose commands have just been reaped.
     pub(super) fn delay_exits(&mut self, keys: &[Key], now: Instant) {
         let has_agent = self.notices.is_some();
         let mut is_shutdown = None;
@@ -18,7 +19,7 @@ impl Tasks {
             if task.end.cause() != Cause::Exited {
                 continue;
             }
-            // An agent asks systemd itself, when it is stopped.
+            // With no agent, ask systemd here. An agent asks by itself when it is stopped.
             if !has_agent && *is_shutdown.get_or_insert_with(shutdown::is_under_way) {
                 task.end.set_cause(Cause::Shutdown);
                 continue;
@@ -29,7 +30,7 @@ impl Tasks {
         }
     }
 
-    /// When the task's exit can be believed, unless that is now.
+    /// The time until which the task's exit is delayed, or `None` if it may be reported now.
     pub(super) fn unconfirmed_until(&mut self, key: Key, now: Instant) -> Option<Instant> {
         let until = *self.unconfirmed.get(&key)?;
         if until <= now {
@@ -39,7 +40,7 @@ impl Tasks {
         Some(until)
     }
 
-    /// The supervisor has been told to stop, so the latest exits were no ends of their own.
+    /// The supervisor has been told to stop, so the delayed exits count as caused by the shutdown.
     pub(super) fn blame_shutdown(&mut self) {
         for key in std::mem::take(&mut self.unconfirmed).into_keys() {
             if let Some(task) = self.live.get_mut(&key) {

@@ -8,11 +8,11 @@ use super::proxy::{Protocol, Proxy};
 use super::tls;
 use super::url::{Endpoint, Login, Scheme, Url};
 
-/// To connect, and for each read and write.
+/// The timeout for connecting, and for each read and write.
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
-/// For an address that is not the host's last.
+/// The shorter timeout for connecting while the host has further addresses to try.
 const FALLBACK_TIMEOUT: Duration = Duration::from_secs(5);
-/// Of a response's status line and headers.
+/// The limit on a response's status line and headers.
 pub(super) const HEAD_BYTES: usize = 300 << 10;
 pub(super) const USER_AGENT: &str = concat!("allot/", env!("CARGO_PKG_VERSION"));
 
@@ -20,7 +20,7 @@ pub(super) trait Stream: Read + Write {}
 
 impl<T: Read + Write> Stream for T {}
 
-/// Whether the proxy takes the request itself, in place of making a tunnel.
+/// Whether the request is sent to the proxy itself, instead of through a tunnel.
 pub(super) fn is_forwarded(url: &Url, proxy: &Proxy) -> bool {
     url.scheme == Scheme::Http && matches!(proxy.protocol, Protocol::Http | Protocol::Https)
 }
@@ -49,7 +49,7 @@ fn through(proxy: &Proxy, url: &Url) -> io::Result<Box<dyn Stream>> {
         Protocol::Socks5h => socks(&mut *stream, &url.endpoint, login)?,
         Protocol::Socks5 => {
             let mut target = url.endpoint.clone();
-            // A proxy is less likely to have IPv6.
+            // Prefer IPv4, which a proxy is more likely to support.
             if let Some(address) = resolve(&target)?.into_iter().min_by_key(SocketAddr::is_ipv6) {
                 target.host = address.ip().to_string();
             }
@@ -87,7 +87,7 @@ fn dial(endpoint: &Endpoint) -> io::Result<Box<dyn Stream>> {
     Err(io::Error::other(format!("cannot connect to {endpoint}: {error}")))
 }
 
-/// Reports a timeout as one. The socket says "would block", which TLS would take as "try again".
+/// Turns a socket's timeout into `TimedOut`. TLS would retry on the original `WouldBlock`.
 struct Timed(TcpStream);
 
 impl Timed {
@@ -169,7 +169,7 @@ fn socks(stream: &mut dyn Stream, target: &Endpoint, login: Option<&Login>) -> i
                 return Err(io::Error::other("it refused the user and password"));
             }
         }
-        ([5, _], _) => return Err(io::Error::other("it needs a login of another kind")),
+        ([5, _], _) => return Err(io::Error::other("it needs an unsupported kind of login")),
         _ => return Err(io::Error::other("its answer is not SOCKS5")),
     }
     let (kind, address) = match target.ip() {

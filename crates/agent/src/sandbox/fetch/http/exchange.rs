@@ -1,7 +1,7 @@
-//! One GET and its response. `ureq-proto` knows HTTP/1.1, and this module moves its bytes.
+//! One GET and its response. `ureq-proto` implements HTTP/1.1, and this module does the I/O.
 //!
 //! The `ureq` client is not used because it tunnels plain HTTP through a proxy, which most proxies
-//! forbid, and takes a reset connection for the end of a body.
+//! forbid, and mistakes a connection reset for the end of a body.
 
 use std::io::{self, ErrorKind, Read};
 
@@ -92,8 +92,8 @@ fn receive_head(call: &mut Call<RecvResponse>, input: &mut Input) -> io::Result<
     }
 }
 
-/// A `Content-Encoding` is part of the file, and is kept. Any transfer coding that is not undone
-/// would corrupt it.
+/// Refuses a transfer coding that cannot be decoded, which would corrupt the file. A
+/// `Content-Encoding` is part of the file, and is kept.
 fn check_transfer_coding(response: &Response<()>) -> io::Result<()> {
     let values = response.headers().get_all(header::TRANSFER_ENCODING).iter();
     for coding in values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')) {
@@ -143,9 +143,9 @@ impl Input {
     }
 }
 
-/// Ends only where the response says that it does.
+/// A response's body. Reading fails if the connection ends before the body does.
 pub(super) struct Body {
-    /// `None` for an empty one.
+    /// `None` for an empty body.
     call: Option<Call<RecvBody>>,
     input: Input,
 }

@@ -1,7 +1,7 @@
-//! Downloads over HTTP and HTTPS as `curl --fail --location` does.
+//! Downloads over HTTP and HTTPS, as `curl --fail --location` does.
 //!
-//! This module follows redirects and decides who sees which password. No error quotes an address
-//! beyond its host, since the rest may hold a secret.
+//! This file follows redirects and decides which servers get the password. Errors quote only a
+//! URL's host, because the rest may contain a secret.
 
 mod connect;
 mod exchange;

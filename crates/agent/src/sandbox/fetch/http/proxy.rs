@@ -1,4 +1,4 @@
-//! Which proxy, if any, the environment names for an address.
+//! Chooses the proxy for a URL from the environment.
 
 use std::io;
 use std::net::IpAddr;
@@ -22,7 +22,7 @@ pub(super) struct Proxy {
     pub login: Option<Login>,
 }
 
-/// The variables are curl's, and `HTTP_PROXY`, which curl ignores for the sake of CGI programs.
+/// Reads curl's variables, and also `HTTP_PROXY`, which curl ignores to protect CGI programs.
 pub(super) fn choose(url: &Url, env: impl Fn(&str) -> Option<String>) -> io::Result<Option<Proxy>> {
     let first_set = |names: &[&'static str]| {
         names.iter().find_map(|&name| Some((name, env(name).filter(|it| !it.is_empty())?)))
@@ -45,7 +45,7 @@ fn parse(text: &str) -> Result<Proxy, &'static str> {
         "https" => (Protocol::Https, 443),
         "socks5" => (Protocol::Socks5, 1080),
         "socks5h" => (Protocol::Socks5h, 1080),
-        _ => return Err("its scheme is none of http, https, socks5 and socks5h"),
+        _ => return Err("its scheme is not http, https, socks5 or socks5h"),
     };
     let (endpoint, login) = Endpoint::parse(split_before(rest, &['/', '?', '#']).0, default_port)?;
     Ok(Proxy { protocol, endpoint, login })

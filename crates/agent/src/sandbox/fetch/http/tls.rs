@@ -22,7 +22,7 @@ pub(super) fn secure(mut stream: Box<dyn Stream>, host: &str) -> io::Result<Box<
     Ok(Box::new(rustls::StreamOwned::new(connection, stream)))
 }
 
-/// Made for each connection, because an earlier file of the task may be its certificate.
+/// Built for each connection, because one of the task's earlier files may be the CA bundle.
 fn config() -> io::Result<ClientConfig> {
     let trusted = match std::env::var_os("CURL_CA_BUNDLE").filter(|path| !path.is_empty()) {
         Some(path) => rustls_native_certs::load_certs_from_paths(Some(path.as_ref()), None),
@@ -50,8 +50,8 @@ fn config() -> io::Result<ClientConfig> {
     Ok(builder.with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
 }
 
-/// Also accepts a server whose own certificate is a trusted one. `openssl req -x509` marks a
-/// self-signed certificate as an authority, and WebPKI lets no authority be a server.
+/// Also accepts a server whose own certificate is in the trusted set. `openssl req -x509` marks a
+/// self-signed certificate as a CA, and WebPKI does not accept a CA as a server.
 #[derive(Debug)]
 struct Verifier {
     chains: Arc<WebPkiServerVerifier>,
@@ -68,7 +68,7 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         match self.chains.verify_server_cert(own, intermediates, name, ocsp, now) {
-            // The dates are checked first, and have errors of their own.
+            // WebPKI checks the dates first, so a certificate that gets this error has not expired.
             Err(Error::InvalidCertificate(CertificateError::Other(why)))
                 if format!("{why:?}").contains("CaUsedAsEndEntity") =>
             {

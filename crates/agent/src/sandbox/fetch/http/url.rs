@@ -1,11 +1,11 @@
-//! Addresses, read as curl reads them: by RFC 3986, and not by the rules of browsers.
+//! Parses URLs as curl does: by RFC 3986, and not by the rules of browsers.
 
 use std::net::{IpAddr, Ipv6Addr};
 
 use base64::Engine;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
-/// What cannot stand in a request line, besides bytes outside ASCII.
+/// The characters that must be percent-encoded in a request line, besides non-ASCII bytes.
 const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ impl Endpoint {
         });
         let (host, port) = if let Some(rest) = place.strip_prefix('[') {
             let (host, rest) = rest.split_once(']').ok_or("its IPv6 address lacks a ']'")?;
-            host.parse::<Ipv6Addr>().map_err(|_| "what stands in brackets is no IPv6 address")?;
+            host.parse::<Ipv6Addr>().map_err(|_| "the text in brackets is not an IPv6 address")?;
             let port = rest.strip_prefix(':').or(rest.is_empty().then_some(""));
             (host.to_string(), port.ok_or("only a port may follow an IPv6 address")?)
         } else {
@@ -84,7 +84,7 @@ fn host_name(text: &str) -> Result<String, &'static str> {
     } else if !host.is_ascii() {
         Err("its host is not ASCII; write it in Punycode (xn--...)")
     } else if !host.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._~".contains(&it)) {
-        Err("its host holds a character that no host name has")
+        Err("its host has a character that is not allowed")
     } else {
         Ok(host.into_owned())
     }
@@ -103,14 +103,14 @@ pub(super) struct Url {
 impl Url {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         if text.contains(' ') {
-            return Err("it holds a space; write that as %20");
+            return Err("it contains a space; write that as %20");
         }
         let (scheme, rest) =
-            text.split_once("://").ok_or("it starts with no http:// or https://")?;
+            text.split_once("://").ok_or("it does not start with http:// or https://")?;
         let (scheme, default_port) = match &*scheme.to_ascii_lowercase() {
             "http" => (Scheme::Http, 80),
             "https" => (Scheme::Https, 443),
-            _ => return Err("it starts with no http:// or https://"),
+            _ => return Err("it does not start with http:// or https://"),
         };
         let (authority, rest) = split_before(rest, &['/', '?', '#']);
         let (endpoint, login) = Endpoint::parse(authority, default_port)?;
@@ -119,7 +119,7 @@ impl Url {
         Ok(Self { scheme, login, endpoint, path: without_dots(path), query: query.into() })
     }
 
-    /// Where a `Location` header leads. The login stays only if it names no host.
+    /// Resolves a `Location` header. The login is kept only if the header names no host.
     pub fn join(&self, location: &[u8]) -> Result<Self, &'static str> {
         // Servers send spaces and raw bytes, which curl encodes.
         let location = percent_encode(location.trim_ascii(), UNSAFE).to_string();
@@ -149,7 +149,7 @@ impl Url {
         (self.scheme, self.endpoint.host.to_ascii_lowercase(), self.endpoint.port)
     }
 
-    /// The whole address, less its login.
+    /// The whole URL without its user and password.
     pub fn without_login(&self) -> String {
         format!("{}://{}{}{}", self.scheme_name(), self.endpoint, self.path, self.query)
     }

@@ -1,5 +1,5 @@
-//! Decompresses a tar archive. gzip is built in. For the rest the machine's programs are run, as
-//! GNU tar runs them.
+//! Decompresses a tar archive. gzip is built in. For other formats it runs the machine's programs,
+//! as GNU tar does.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
@@ -11,13 +11,13 @@ const PROGRAMS: [(&[u8], &str); 5] = [
     (b"BZh", "bzip2"),
     (b"\xfd7zXZ\0", "xz"),
     (b"\x28\xb5\x2f\xfd", "zstd"),
-    // A frame to skip, with which pzstd starts.
+    // A skippable frame, with which pzstd starts.
     (b"\x50\x2a\x4d\x18", "zstd"),
     (b"LZIP", "lzip"),
 ];
 
-/// `None` if `start` is the mark of no compression. The reader fails, at its end at the latest, if
-/// the data is damaged.
+/// `None` if `start` is not the magic number of a known compression. If the data is damaged, the
+/// reader fails, at the latest at its end.
 pub(super) fn open(archive: &File, start: &[u8]) -> io::Result<Option<Box<dyn Read>>> {
     if start.starts_with(b"\x1f\x8b") {
         let decoder = GzDecoder::new(BufReader::new(archive.try_clone()?));

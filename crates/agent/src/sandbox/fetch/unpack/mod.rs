@@ -1,6 +1,7 @@
 //! Unpacks archives into a [`Tree`], as GNU tar and unzip do for an ordinary user with umask 022.
 //!
-//! The format is told from the first bytes. Whatever cannot be unpacked exactly is an error.
+//! The format is detected from the first bytes. Anything that cannot be unpacked exactly is an
+//! error.
 
 mod compression;
 mod pax;
@@ -24,7 +25,7 @@ pub(super) fn unpack(mut archive: File, into: &Path, tree: &mut Tree) -> io::Res
     archive.rewind()?;
     (&mut archive).take(tar::BLOCK as u64).read_to_end(&mut start)?;
     archive.rewind()?;
-    // A tar archive starts with a file's name, which may look like any other format's mark.
+    // Check for tar first: it starts with a file name, which may look like any magic number.
     if tar::is_header(&start) {
         return tar::unpack(&mut BufReader::new(archive), into, tree, false);
     }
@@ -32,11 +33,11 @@ pub(super) fn unpack(mut archive: File, into: &Path, tree: &mut Tree) -> io::Res
         return zip::unpack(&archive, &start, into, tree);
     };
     tar::unpack(&mut content, into, tree, true)?;
-    // The checksum comes after the padding.
+    // Read to the end, because the compression's checksum comes after tar's padding.
     io::copy(&mut content, &mut io::sink()).map(drop)
 }
 
-/// Where a member goes. A leading `/` is dropped, and the tree refuses `..`.
+/// The path for a member. A leading `/` is dropped, and the tree refuses `..`.
 fn beneath(into: &Path, name: &[u8]) -> PathBuf {
     let slashes = name.iter().take_while(|&&byte| byte == b'/').count();
     into.join(OsStr::from_bytes(&name[slashes..]))
@@ -45,7 +46,7 @@ fn beneath(into: &Path, name: &[u8]) -> PathBuf {
 /// Names the member that an error is about.
 fn in_member(name: &[u8], error: io::Error) -> io::Error {
     let name = String::from_utf8_lossy(name);
-    // The end of a long name, so that the cause still fits in a status message.
+    // Show only the end of a long name, so that the cause still fits in a status message.
     let skipped = name.chars().count().saturating_sub(80);
     let shown: String = name.chars().skip(skipped).collect();
     io::Error::other(format!("{}{shown:?}: {error}", if skipped > 0 { "..." } else { "" }))

@@ -6,7 +6,7 @@ use nix::sys::time::TimeSpec;
 
 use super::damaged;
 
-/// In their order, in which a key may repeat.
+/// The records in order. A key may repeat.
 #[derive(Clone, Default)]
 pub(super) struct Records(Vec<(String, Vec<u8>)>);
 
@@ -29,7 +29,7 @@ impl Records {
         self.0.iter().filter(move |(name, _)| name == key).map(|(_, value)| &value[..])
     }
 
-    /// The last one counts, and an empty one stands for none.
+    /// The last value of the key. An empty value counts as absent.
     pub fn get(&self, key: &str) -> Option<&[u8]> {
         self.all(key).next_back().filter(|value| !value.is_empty())
     }
@@ -38,7 +38,7 @@ impl Records {
         self.get(key).map(decimal).transpose()
     }
 
-    /// Written as seconds, with a sign and a fraction if need be.
+    /// `mtime` is in seconds, with an optional sign and fraction.
     pub fn modified(&self) -> Option<TimeSpec> {
         let text = str::from_utf8(self.get("mtime")?).ok()?;
         let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));

@@ -10,9 +10,9 @@ use super::tar::{BLOCK, read_exact};
 use super::{damaged, truncated};
 use crate::sandbox::fetch::tree::Tree;
 
-/// The map is held in memory.
+/// The limit on a sparse file's map, which is held in memory.
 const MAX_EXTENTS: usize = 1 << 20;
-/// However short, an extent takes a block of the disk.
+/// Even the shortest extent takes one block of the disk.
 const DISK_BLOCK: u64 = 4096;
 
 /// Where a file's data goes.
@@ -101,7 +101,8 @@ impl Map {
     }
 }
 
-/// Lines of digits in whole blocks: a count, and that many pairs.
+/// Reads the map of version 1.0: a count and that many pairs, one number to a line, in whole
+/// blocks.
 fn numbers_in_data(data: &mut dyn Read) -> io::Result<Vec<u64>> {
     let mut wanted = None;
     let mut numbers = Vec::new();

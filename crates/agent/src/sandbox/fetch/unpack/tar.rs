@@ -19,7 +19,7 @@ use crate::sandbox::fetch::tree::{Metadata, Tree};
 pub(super) const BLOCK: usize = 512;
 const CHECKSUM: std::ops::Range<usize> = 148..156;
 const UMASK: u32 = 0o022;
-/// Of the pax headers and long names before one member, which are held in memory.
+/// The limit on the pax headers and long names before one member, which are held in memory.
 const EXTENSION_BYTES: u64 = 16 << 20;
 
 /// Whether this can start an archive: a header with the right checksum, or an empty archive's end.
@@ -80,7 +80,7 @@ fn skip_padding(archive: &mut dyn Read, size: u64) -> io::Result<()> {
     read_exact(archive, &mut [0; BLOCK][..size.wrapping_neg() as usize % BLOCK])
 }
 
-/// A header, with what the headers before it have said about it.
+/// A header, together with the extended headers that precede it.
 struct Member {
     header: Header,
     records: Records,
@@ -96,7 +96,7 @@ struct Walk<'a> {
     is_at_start: bool,
 }
 
-/// `has_checksum` says that the caller notices truncation, so the archive may lack its end mark.
+/// With `has_checksum`, the caller detects truncation, so the archive may lack its end marker.
 pub(super) fn unpack(
     archive: &mut dyn Read,
     into: &Path,
@@ -127,7 +127,7 @@ impl Walk<'_> {
         } else if is_zero(&read_block(self.archive)?) {
             Ok(None)
         } else {
-            Err(damaged("a block of zeros stands in the place of a header"))
+            Err(damaged("a header is all zeros"))
         }
     }
 

@@ -22,7 +22,7 @@ const DOS_READ_ONLY: u32 = 1;
 
 type Entry<'a, 'file> = ZipFile<'a, BufReader<&'file File>>;
 
-/// A zip archive is known by its end, and a self-extracting one has a program at its `start`.
+/// A zip archive is recognised by its end, because a self-extracting one starts with a program.
 pub(super) fn unpack(file: &File, start: &[u8], into: &Path, tree: &mut Tree) -> io::Result<()> {
     let is_marked = start.starts_with(b"PK");
     let mut archive = ZipArchive::new(BufReader::new(file)).map_err(|error| {
@@ -32,7 +32,7 @@ pub(super) fn unpack(file: &File, start: &[u8], into: &Path, tree: &mut Tree) ->
             io::Error::other("it is not a tar or zip archive")
         }
     })?;
-    // The index that was found then belongs to an archive within this one, or after it.
+    // With an offset, the index belongs to another archive inside this one or appended to it.
     if is_marked && archive.offset() != 0 {
         return Err(io::Error::other("the archive is truncated, or is several joined together"));
     }
@@ -84,8 +84,8 @@ fn extract(mut entry: Entry, name: &[u8], into: &Path, tree: &mut Tree) -> io::R
     }
 }
 
-/// Unix programs store a name's own bytes, and many others store UTF-8 without saying so. Only
-/// what is left is in the format's code page, 437.
+/// Unix programs store a name's raw bytes, and many others store UTF-8 without saying so. Only the
+/// remaining names are decoded from the format's code page, 437.
 fn name_of(entry: &Entry) -> Vec<u8> {
     let system = entry.get_metadata().system as u8;
     let raw = entry.name_raw();
