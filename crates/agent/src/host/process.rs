@@ -81,8 +81,8 @@ pub(crate) fn reap() -> Option<(i32, Exit, Used)> {
 }
 
 pub(crate) fn wait(pid: i32, flags: i32) -> Option<(i32, Exit, Used)> {
-    // SAFETY: the structure holds only integers.
     let mut status = 0;
+    // SAFETY: the structure holds only integers.
     let mut usage = unsafe { std::mem::zeroed::<libc::rusage>() };
     let pid = loop {
         // SAFETY: `status` and `usage` outlive the call.

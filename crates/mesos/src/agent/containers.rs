@@ -1,10 +1,13 @@
 //! The agent's Mesos tasks as Mesos sees them: each command or executor is a container with a sandbox.
 
 use allot_agent::gateway::{AgentHandle, GatewayRecord, TaskTable, TaskView};
-use allot_model::{Resources, TaskId};
+use allot_model::{AgentId, Resources, TaskId};
+use serde::Serialize;
 
 use crate::http::Failure;
+use crate::translate::resources;
 use crate::wire::TaskState;
+use crate::wire::v0::{Flat, Value};
 
 /// The directory of a command or an executor.
 #[derive(Clone)]
@@ -30,11 +33,25 @@ pub struct Container {
     pub tasks: Vec<Task>,
 }
 
+#[derive(Serialize)]
 pub struct Task {
     pub id: String,
-    pub name: String,
-    pub resources: Resources,
-    pub state: TaskState,
+    name: String,
+    framework_id: String,
+    executor_id: String,
+    slave_id: String,
+    state: TaskState,
+    resources: Flat,
+}
+
+/// An agent shows a set of devices as their number, where the master lists their names.
+pub fn flat(all: &Resources) -> Flat {
+    let mut flat = resources::flat(all);
+    for name in all.devices().keys() {
+        let count = resources::scalar(name, all.amounts().get(name));
+        flat.insert(name.to_string(), Value::Number(count));
+    }
+    flat
 }
 
 impl Sandbox {
@@ -55,12 +72,17 @@ impl Sandbox {
 }
 
 impl Task {
-    fn of(view: TaskView) -> Option<Self> {
+    fn of(agent: &AgentId, view: TaskView) -> Option<Self> {
         let gateway = view.record.gateway.as_ref()?;
+        // Mesos leaves `executor_id` empty for a command that is its own executor.
+        let is_own = view.record.in_executor.is_none() && gateway.executor_id == gateway.task_id;
         Some(Self {
             id: gateway.task_id.clone(),
             name: gateway.name.clone(),
-            resources: view.record.resources.clone(),
+            framework_id: gateway.framework.clone(),
+            executor_id: if is_own { String::new() } else { gateway.executor_id.clone() },
+            slave_id: agent.to_string(),
+            resources: flat(&view.record.resources),
             state: match (view.kill_requested, view.record.started) {
                 (true, _) => TaskState::TaskKilling,
                 (false, true) => TaskState::TaskRunning,
@@ -71,26 +93,24 @@ impl Task {
 }
 
 impl Container {
-    fn of(table: &TaskTable, view: TaskView) -> Option<Self> {
-        let mut container = Self {
+    fn of(agent: &AgentId, table: &TaskTable, view: TaskView) -> Option<Self> {
+        let members = || table.tasks_in(view.id).chain([view]);
+        let tasks = members().filter(|it| it.executor.is_none());
+        Some(Self {
             sandbox: Sandbox::of(view).filter(|it| !it.has_ended)?,
             is_executor: view.executor.is_some(),
             description: view.record.gateway.as_ref()?.annotation.clone(),
-            resources: view.record.resources.clone(),
-            tasks: table.tasks_in(view.id).filter_map(Task::of).collect(),
-        };
-        container.tasks.iter().for_each(|task| container.resources += &task.resources);
-        if !container.is_executor {
-            container.tasks.extend(Task::of(view));
-        }
-        Some(container)
+            resources: resources::sum(members().map(|it| &it.record.resources)),
+            tasks: tasks.filter_map(|it| Task::of(agent, it)).collect(),
+        })
     }
 }
 
 pub async fn containers(agent: &AgentHandle) -> Result<Vec<Container>, Failure> {
-    let found = agent.with_state(|state| {
+    let id = agent.info().id.clone();
+    let found = agent.with_state(move |state| {
         let table = state.table();
-        table.tasks().filter_map(|task| Container::of(table, task)).collect()
+        table.tasks().filter_map(|task| Container::of(&id, table, task)).collect()
     });
     Ok(found.await?)
 }

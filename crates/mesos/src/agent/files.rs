@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use allot_agent::gateway::AgentHandle;
+use allot_proto::v1::file_info::Kind;
 use axum::body::Body;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
@@ -90,7 +91,7 @@ pub async fn serve(
             let entries = agent.list(&sandbox.id, path).await?.into_iter().map(|it| Listed {
                 path: format!("{whole}{}", it.name),
                 size: it.size,
-                mode: match (it.is_directory, it.is_executable) {
+                mode: match (it.kind() == Kind::Directory, it.executable) {
                     (true, _) => "drwxr-xr-x",
                     (false, true) => "-rwxr-xr-x",
                     (false, false) => "-rw-r--r--",

@@ -8,11 +8,11 @@ use allot_model::Resources;
 use axum::response::Response;
 use serde::Serialize;
 
-use super::containers::{Container, Sandbox, containers, sandboxes};
+use super::containers::{Container, Sandbox, Task, containers, flat, sandboxes};
 use crate::http::{self, Failure};
-use crate::translate::{cluster, resources};
-use crate::wire::v0::{Flat, Value};
-use crate::wire::{Description, ExecutorInfo, FrameworkInfo, TaskState};
+use crate::translate::cluster;
+use crate::wire::v0::Flat;
+use crate::wire::{Description, ExecutorInfo, FrameworkInfo};
 use crate::{VERSION, json};
 
 #[derive(Serialize)]
@@ -50,17 +50,6 @@ struct Executor {
 }
 
 #[derive(Serialize)]
-struct Task {
-    id: String,
-    name: String,
-    framework_id: String,
-    executor_id: String,
-    slave_id: String,
-    state: TaskState,
-    resources: Flat,
-}
-
-#[derive(Serialize)]
 struct Measured {
     executor_id: String,
     executor_name: String,
@@ -82,16 +71,6 @@ struct Statistics {
     mem_rss_bytes: Option<u64>,
     mem_total_bytes: Option<u64>,
     threads: Option<u64>,
-}
-
-/// An agent shows a set of devices as their number, where the master lists their names.
-fn flat(all: &Resources) -> Flat {
-    let mut flat = resources::flat(all);
-    for name in all.devices().keys() {
-        let count = resources::scalar(name, all.amounts().get(name));
-        flat.insert(name.to_string(), Value::Number(count));
-    }
-    flat
 }
 
 /// Returns the container's framework, and its executor's name and source.
@@ -127,22 +106,7 @@ pub async fn state(agent: &AgentHandle) -> Result<Response, Failure> {
     let mut frameworks = BTreeMap::<String, Framework>::new();
     for container in containers(agent).await? {
         let (FrameworkInfo { name: framework_name, user, .. }, name, source) = describe(&container);
-        let Container { sandbox, is_executor, resources, tasks, .. } = container;
-        let tasks = tasks.into_iter().map(|task| Task {
-            // Mesos leaves this empty for a command that is its own executor.
-            executor_id: if is_executor || sandbox.executor != task.id {
-                sandbox.executor.clone()
-            } else {
-                String::new()
-            },
-            id: task.id,
-            name: task.name,
-            framework_id: sandbox.framework.clone(),
-            slave_id: info.id.to_string(),
-            state: task.state,
-            resources: flat(&task.resources),
-        });
-        let tasks = tasks.collect();
+        let Container { sandbox, resources, tasks, .. } = container;
         let resources = flat(&resources);
         let executor =
             Executor { name, source, resources, tasks, ..bare_executor(agent, &sandbox) };

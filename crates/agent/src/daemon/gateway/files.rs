@@ -1,14 +1,14 @@
 //! A gateway's reads of a sandbox. The task's output appears as the files `stdout` and `stderr`.
 
 use allot_model::TaskId;
-use allot_proto::v1::ReadFileRequest;
 use allot_proto::v1::file_info::Kind;
+use allot_proto::v1::{FileInfo, ReadFileRequest};
 use tonic::Code;
 
 use super::{AgentHandle, HandleError};
 use crate::sandbox::browse::Refused;
 use crate::sandbox::data_dir::Stream;
-use crate::sandbox::segments;
+use crate::sandbox::segments::{self, Chunk};
 
 const OUTPUTS: [(&str, Stream); 2] = [("stderr", Stream::Stderr), ("stdout", Stream::Stdout)];
 /// The most entries in one listing. Each page of a thousand sorts the whole directory again.
@@ -23,17 +23,6 @@ pub struct FilePart {
     /// Empty at the end of the file.
     pub data: Vec<u8>,
     /// The size of the whole file.
-    pub size: u64,
-}
-
-/// A name in a directory. Links and special files are listed as empty files.
-#[derive(Debug)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub struct DirEntry {
-    pub name: String,
-    pub is_directory: bool,
-    pub is_executable: bool,
     pub size: u64,
 }
 
@@ -71,12 +60,11 @@ impl AgentHandle {
         let path = path.to_string();
         self.blocking(move || {
             if let Some(stream) = stream_at(&path) {
-                let part = segments::read(&shared.dir.output(&task_id, stream), offset, max)
-                    .map_err(|why| {
-                        HandleError::Unavailable(format!("cannot read {path}: {why}"))
-                    })?;
-                let size = segments::size(&shared.dir.output(&task_id, stream));
-                return Ok(FilePart { offset: part.offset, data: part.data, size });
+                let first = shared.dir.output(&task_id, stream);
+                let failed = |why| HandleError::Unavailable(format!("cannot read {path}: {why}"));
+                let Chunk { offset, data, .. } =
+                    segments::read(&first, offset, max).map_err(failed)?;
+                return Ok(FilePart { offset, data, size: segments::size(&first) });
             }
             let read = shared.browser.read(&ReadFileRequest { task_id, path, offset }, max)?;
             let file = read.info.filter(|info| info.kind() == Kind::File);
@@ -87,7 +75,7 @@ impl AgentHandle {
     }
 
     /// Lists a directory in the sandbox, sorted by name.
-    pub async fn list(&self, task: &TaskId, path: &str) -> Result<Vec<DirEntry>, HandleError> {
+    pub async fn list(&self, task: &TaskId, path: &str) -> Result<Vec<FileInfo>, HandleError> {
         let shared = self.0.clone();
         let task_id = task.to_string();
         let path = path.to_string();
@@ -99,12 +87,7 @@ impl AgentHandle {
                 if read.info.is_none_or(|info| info.kind() != Kind::Directory) {
                     return Err(HandleError::Invalid("that is not a directory".into()));
                 }
-                entries.extend(read.entries.into_iter().map(|it| DirEntry {
-                    is_directory: it.kind() == Kind::Directory,
-                    is_executable: it.executable,
-                    size: it.size,
-                    name: it.name,
-                }));
+                entries.extend(read.entries);
                 if read.last {
                     break;
                 } else if entries.len() >= MAX_ENTRIES {
@@ -116,10 +99,10 @@ impl AgentHandle {
             }
             if request.path.is_empty() {
                 entries.retain(|it| !is_output(&it.name));
-                entries.extend(OUTPUTS.map(|(name, stream)| DirEntry {
+                entries.extend(OUTPUTS.map(|(name, stream)| FileInfo {
                     name: name.into(),
-                    is_directory: false,
-                    is_executable: false,
+                    kind: Kind::File.into(),
+                    executable: false,
                     size: segments::size(&shared.dir.output(&request.task_id, stream)),
                 }));
                 entries.sort_by(|a, b| a.name.cmp(&b.name));

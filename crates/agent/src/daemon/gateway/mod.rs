@@ -18,7 +18,7 @@ use allot_model::{FrameworkName, GatewayTask, TaskId, TaskSpec};
 use tokio::net::TcpListener;
 
 pub use self::executors::{AgentState, Subscription};
-pub use self::files::{DirEntry, FilePart, is_output};
+pub use self::files::{FilePart, is_output};
 pub(crate) use self::handle::Job;
 pub use self::handle::{AgentHandle, HandleError};
 use crate::Error;

@@ -106,7 +106,10 @@ impl Launcher {
             disk => self.max_output.min(MIN_OUTPUT.max(disk / 2)),
         };
         let launch = Launch {
-            files: Files::plan(&task.files, resources.amounts().disk_bytes()),
+            files: (!task.files.is_empty()).then(|| Files {
+                items: task.files.iter().cloned().map(Into::into).collect(),
+                disk_bytes: resources.amounts().disk_bytes(),
+            }),
             id: task.id.to_string(),
             argv: task.command.argv.clone(),
             program: task.command.program.clone(),

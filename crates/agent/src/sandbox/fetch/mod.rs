@@ -9,34 +9,14 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use allot_model::Source;
+use allot_proto::v1::{self, file::Source};
 use ring::digest::{Context, SHA256};
 
 use self::tree::{Metadata, Tree};
-use crate::formats::file_item::Origin;
-use crate::formats::{FileItem, Files};
+use crate::formats::Files;
 
 /// The limit on the size of the files, for a task that asks for no disk.
 const DEFAULT_BYTES: u64 = 10 << 30;
-
-impl Files {
-    /// `None` if the task has no files, and so needs no fetcher.
-    pub(crate) fn plan(files: &[allot_model::File], disk_bytes: u64) -> Option<Self> {
-        let item = |file: &allot_model::File| FileItem {
-            path: file.path.clone(),
-            origin: match &file.source {
-                Source::Content(content) => Some(Origin::Content(content.to_vec())),
-                Source::AgentPath(path) => Some(Origin::AgentPath(path.clone())),
-                Source::Url(url) => Some(Origin::Url(url.clone())),
-                _ => None,
-            },
-            sha256: file.sha256.clone(),
-            unpack: file.unpack,
-            executable: file.executable,
-        };
-        (!files.is_empty()).then(|| Self { items: files.iter().map(item).collect(), disk_bytes })
-    }
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum FetchResult {
@@ -69,18 +49,19 @@ pub(crate) fn fetch_all(files: &Files) -> FetchResult {
     }
 }
 
-fn fetch(item: &FileItem, tree: &mut Tree) -> io::Result<()> {
-    let source: Box<dyn Read + '_> = match &item.origin {
-        Some(Origin::Content(content)) => Box::new(&content[..]),
-        Some(Origin::AgentPath(path)) => Box::new(open_local(path)?),
-        Some(Origin::Url(url)) => Box::new(http::get(url)?),
+fn fetch(item: &v1::File, tree: &mut Tree) -> io::Result<()> {
+    let source: Box<dyn Read + '_> = match &item.source {
+        Some(Source::Content(content)) => Box::new(&content[..]),
+        Some(Source::AgentPath(path)) => Box::new(open_local(path)?),
+        Some(Source::Url(url)) => Box::new(http::get(url)?),
         None => {
             return Err(io::Error::other(
                 "the agent does not support this kind of source; upgrade it",
             ));
         }
     };
-    let mut source = Summed { source, sum: item.sha256.as_ref().map(|_| Context::new(&SHA256)) };
+    let mut source =
+        Summed { source, sum: (!item.sha256.is_empty()).then(|| Context::new(&SHA256)) };
     let path = Path::new(&item.path);
     if !item.unpack {
         let metadata =
@@ -124,8 +105,9 @@ impl<R: Read> Read for Summed<R> {
 }
 
 impl<R> Summed<R> {
-    fn check(self, item: &FileItem) -> io::Result<()> {
-        let Some((sum, wanted)) = self.sum.zip(item.sha256.as_ref()) else { return Ok(()) };
+    fn check(self, item: &v1::File) -> io::Result<()> {
+        let Some(sum) = self.sum else { return Ok(()) };
+        let wanted = &item.sha256;
         let found = hex::encode(sum.finish());
         if found.eq_ignore_ascii_case(wanted) {
             return Ok(());

@@ -22,7 +22,7 @@ impl Tasks {
         let from_now = |at: Instant| at.saturating_duration_since(now).as_millis() as u64;
         let output = |Output { pipe, spool, read, paused_until: _ }: &Output| OutputSnapshot {
             pipe: pipe.as_ref().map(AsRawFd::as_raw_fd),
-            spool: spool.clone(),
+            spool: *spool,
             read: *read,
         };
         let live = self.live.values().map(|task| TaskSnapshot {
