@@ -7,7 +7,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `daemon` | Configuration, the store, the loop, and the connections to the master and executors |
+//! | `daemon` | Configuration, the store, the loop, and connections to the master and executors |
 //! | `tasks` | The task table: a pure state machine that decides what happens to each task |
 //! | `runtime` | The supervisor, cgroups, containment, and starting a process |
 //! | `sandbox` | Tasks' files and output |
@@ -17,10 +17,10 @@
 //! # When the agent restarts
 //!
 //! 1. While no agent runs, the supervisor keeps running the tasks and writing their output. It
-//!    records each end in its exit log (`runtime/supervisor/exit_log.rs`), and exits when no task is
-//!    left.
-//! 2. The new agent reads its id and one record for each task from its store (`daemon/state.rs`), and
-//!    rebuilds the task table from them (`TaskTable::recover` in `tasks/mod.rs`).
+//!    records each end in its exit log (`runtime/supervisor/exit_log.rs`), and exits when no task
+//!    is left.
+//! 2. The new agent reads its id and one record for each task from its store (`daemon/state.rs`),
+//!    and rebuilds the task table from them (`TaskTable::recover` in `tasks/mod.rs`).
 //! 3. It connects to the supervisor, or starts one (`runtime/supervisor/client.rs`). A supervisor
 //!    from another release executes the agent's program (`runtime/supervisor/upgrade.rs`).
 //! 4. The supervisor reports every start and end that it knows, and then lists its live tasks. The
@@ -29,10 +29,11 @@
 //!    no record is killed. A recorded task that is missing from the list is never launched again.
 //!    The supervisor is asked to recover it (`runtime/supervisor/tasks/adoption.rs`):
 //!    - If its command still runs in its cgroup, the supervisor adopts it.
-//!    - If it has no sandbox and the machine has not rebooted, it never started, and is *dropped*.
+//!    - If it has no sandbox and the machine has not rebooted, it never started, and is
+//!      *dropped*.
 //!    - Otherwise its exit status is unknown, and it is *lost* (`tasks/final_status.rs`).
-//! 6. Health checks resume. Executors subscribe again, and each task that its executor no longer has
-//!    ends (`tasks/executors.rs`).
+//! 6. Health checks resume. Executors subscribe again, and each task that its executor no longer
+//!    has ends (`tasks/executors.rs`).
 //! 7. The agent registers with the master under its old id (`daemon/link.rs`). It lists its tasks,
 //!    and sends every update that the master has not acknowledged (`tasks/registration.rs`). The
 //!    master sends again any launch that the agent died too early to store.

@@ -55,8 +55,8 @@ impl Committer {
         Ok(result??)
     }
 
-    /// Closes the store, unless its disk no longer takes writes. sled panics if its last sync fails,
-    /// and that panic would hide the real error.
+    /// Closes the store, unless its disk no longer takes writes. sled panics if its last sync
+    /// fails, and that panic would hide the real error.
     pub fn close(self, has_failed: bool) {
         let sync = || std::fs::File::open(self.store.path())?.sync_all();
         if has_failed || sync().is_err() {

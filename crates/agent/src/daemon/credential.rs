@@ -22,17 +22,17 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why the agent did not reach a leader.
 pub(crate) enum DialError {
-    Missed(FindLeaderError),
+    NoLeader(FindLeaderError),
     Fatal(Error),
 }
 
 impl From<FindLeaderError> for DialError {
-    fn from(missed: FindLeaderError) -> Self {
-        match missed {
+    fn from(error: FindLeaderError) -> Self {
+        match error {
             FindLeaderError::Refused(it) if it.kind == RefusalKind::Gone => {
                 Self::Fatal(Error::Gone(it.message.escape_debug().to_string()))
             }
-            missed => Self::Missed(missed),
+            error => Self::NoLeader(error),
         }
     }
 }
@@ -92,7 +92,7 @@ impl Credential {
     pub async fn dial(&mut self, dialer: &Dialer) -> Result<Leader, DialError> {
         let Some(own) = self.pinned() else { return self.join(dialer).await };
         match self.dial_with(own, dialer).await {
-            Err(DialError::Missed(FindLeaderError::Refused(refusal)))
+            Err(DialError::NoLeader(FindLeaderError::Refused(refusal)))
                 if refusal.kind == RefusalKind::Unauthenticated && self.given.has_token() =>
             {
                 self.join(dialer).await.map_err(|error| after(refusal, error))
@@ -125,7 +125,7 @@ impl Credential {
     /// Asks the master for this agent's credential.
     async fn call(&self, leader: &Leader, dialer: &Dialer) -> Result<String, FindLeaderError> {
         let mut client = AccessClient::new(leader.channel());
-        let missed = match timeout(TIMEOUT, client.join_agent(self.request.clone())).await {
+        let error = match timeout(TIMEOUT, client.join_agent(self.request.clone())).await {
             Ok(Ok(answer)) => return Ok(answer.into_inner().credential),
             Ok(Err(status)) => {
                 let cause = std::error::Error::source(&status).map(root_cause);
@@ -136,7 +136,7 @@ impl Credential {
             Err(_) => FindLeaderError::Unreachable { cause: "it does not answer".into() },
         };
         dialer.pass_over(leader);
-        Err(missed)
+        Err(error)
     }
 
     /// Waits until the credential is on disk, so that a registered agent never needs its join
@@ -155,12 +155,12 @@ impl Credential {
 /// Combines two errors: why the credential was refused, and why joining again failed.
 fn after(mut first: Refusal, second: DialError) -> DialError {
     match second {
-        DialError::Missed(
+        DialError::NoLeader(
             FindLeaderError::Refused(Refusal { message: cause, .. })
             | FindLeaderError::Untrusted { cause },
         ) => {
             first.message = format!("{} (joining again failed: {cause})", first.message);
-            DialError::Missed(FindLeaderError::Refused(first))
+            DialError::NoLeader(FindLeaderError::Refused(first))
         }
         other => other,
     }

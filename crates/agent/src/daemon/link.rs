@@ -129,7 +129,7 @@ impl Link {
             let given = self.dialer.given().clone();
             let dialled = match self.credential.dial(&self.dialer).await {
                 Ok(leader) => Ok(leader),
-                Err(DialError::Missed(missed)) => Err(missed),
+                Err(DialError::NoLeader(error)) => Err(error),
                 Err(DialError::Fatal(error)) => return error,
             };
             let warning = match dialled {

@@ -316,7 +316,8 @@ impl TaskTable {
         reason: Option<Reason>,
         message: String,
     ) {
-        // Always update 2. The master may have a start, update 1, that a crash made the agent forget.
+        // Always update 2. The master may have a start, update 1, that a crash made the agent
+        // forget.
         let mut status =
             TaskStatus::new(id, 2, TaskState::Ended(outcome), now).with_message(message);
         status.reason = reason;

@@ -27,8 +27,8 @@ pub(super) type Devices = BTreeMap<ResourceName, BTreeSet<DeviceName>>;
 pub struct ExecutorPolicy {
     /// The variable that tells an executor where to connect. Error messages name it.
     pub endpoint_variable: &'static str,
-    /// If set, killing an executor first sends it [`ExecutorEvent::Shutdown`] and waits for its grace
-    /// period. It then gets SIGTERM, and SIGKILL after this much longer.
+    /// If set, killing an executor first sends it [`ExecutorEvent::Shutdown`] and waits for its
+    /// grace period. It then gets SIGTERM, and SIGKILL after this much longer.
     pub grace_after_shutdown: Option<Duration>,
     /// The executor has the executor timeout, on top of a task's grace period, to stop that task.
     pub tolerates_slow_kills: bool,
@@ -196,8 +196,8 @@ impl Executor {
         (self.devices.as_ref() != Some(&devices)).then_some((leader, devices))
     }
 
-    /// Starts a resize if one is needed. A failed one is retried after a pause, or at once for a new
-    /// task.
+    /// Starts a resize if one is needed. A failed one is retried after a pause, or at once for a
+    /// new task.
     fn begin_resize(&mut self, now: Time, record: &TaskRecord, limits: Limits) -> Option<Resize> {
         if self.resizing.is_some() {
             return None;

@@ -1,8 +1,8 @@
 //! Finds the executor that is making a call, and checks that the caller really is that executor.
 //!
 //! A caller without a token is accepted if its Unix user is on the allowed list, or if one of the
-//! executor's processes owns the socket. Running as the executor's user is not enough, because other
-//! principals' tasks may run as that user too.
+//! executor's processes owns the socket. Running as the executor's user is not enough, because
+//! other principals' tasks may run as that user too.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;

@@ -1,4 +1,5 @@
-//! The agent's Mesos tasks as Mesos sees them: each command or executor is a container with a sandbox.
+//! The agent's Mesos tasks as Mesos sees them: each command or executor is a container with a
+//! sandbox.
 
 use allot_agent::gateway::{AgentHandle, GatewayRecord, TaskTable, TaskView};
 use allot_model::{AgentId, Resources, TaskId};

@@ -24,8 +24,8 @@ pub struct AgentApi {
 }
 
 impl AgentApi {
-    /// The arguments are the agent's `--mesos-listen`, `--allow-users` and `--mesos-env`. Without an
-    /// address to listen on, the agent runs Mesos commands but no Mesos executors.
+    /// The arguments are the agent's `--mesos-listen`, `--allow-users` and `--mesos-env`. Without
+    /// an address to listen on, the agent runs Mesos commands but no Mesos executors.
     pub fn new(
         listen: Option<SocketAddr>,
         allow_users: &LocalUsers,

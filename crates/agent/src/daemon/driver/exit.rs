@@ -20,8 +20,8 @@ use crate::host::process::Handle;
 use crate::runtime::supervisor::shutdown;
 
 const SHUTDOWN_REASON: &str = "the machine is shutting down";
-/// How long the agent waits for tasks to end. systemd allows it 90 seconds. The supervisor completes
-/// slower kills by itself, and the next agent reports those ends.
+/// How long the agent waits for tasks to end. systemd allows it 90 seconds. The supervisor
+/// completes slower kills by itself, and the next agent reports those ends.
 const TASKS_TIMEOUT: Duration = Duration::from_secs(60);
 /// A task that cannot be killed keeps its supervisor alive, and must not block the agent's exit.
 const SUPERVISOR_EXIT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,5 +1,6 @@
-//! The agent's loop. It feeds the task table with inputs from the master, the supervisor, executors,
-//! health checks and the store, and carries out the table's effects. Nothing in it may block.
+//! The agent's loop. It feeds the task table with inputs from the master, the supervisor,
+//! executors, health checks and the store, and carries out the table's effects. Nothing in it may
+//! block.
 //!
 //! `master` and `supervisor` handle the inputs from those two, and `exit` has the ways to stop.
 

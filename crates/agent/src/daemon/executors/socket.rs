@@ -64,9 +64,9 @@ pub(super) async fn serve(listener: UnixListener, uids: Vec<u32>, inputs: mpsc::
         };
         while served.try_join_next().is_some() {}
         if stream.peer_cred().is_ok_and(|peer| uids.contains(&peer.uid())) {
-            let place = connections.admit(Ipv4Addr::LOCALHOST.into()).await;
-            let serve = Box::pin(serve_connection(stream, place.connection(), inputs.clone()));
-            served.spawn(place.keep(serve));
+            let permit = connections.admit(Ipv4Addr::LOCALHOST.into()).await;
+            let serve = Box::pin(serve_connection(stream, permit.connection(), inputs.clone()));
+            served.spawn(permit.keep(serve));
         }
     }
 }
@@ -90,7 +90,8 @@ struct Service {
 }
 
 impl Service {
-    /// Keeps the connection open, if the limits allow, until the agent drops the sender of `events`.
+    /// Keeps the connection open, if the limits allow, until the agent drops the sender of
+    /// `events`.
     fn keep_open_for(&self, executor: String, events: WeakSender<Queued>) {
         self.latest.send_replace(Some(events));
         let holder =

@@ -116,8 +116,8 @@ impl Cells {
         Ok(Namespaces { member: mounts.cell.init.as_fd(), mounts: Mounts::Own(own) })
     }
 
-    /// Call this for any task once none of its processes is left. Its mount namespace is reused only
-    /// if it `has_started`, because only then has it mounted its sandbox.
+    /// Call this for any task once none of its processes is left. Its mount namespace is reused
+    /// only if it `has_started`, because only then has it mounted its sandbox.
     pub fn release(&mut self, task: &str, has_started: bool) {
         let Some((mounts, number)) = self.tasks.remove(task) else {
             // The task was not contained, or an earlier supervisor admitted it.

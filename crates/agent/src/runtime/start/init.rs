@@ -25,8 +25,8 @@ pub(crate) fn start_init(
         let env = [std::ptr::null()];
         let errno = match mount(c"proc", c"/proc", c"proc", flags, None) {
             Err(error) => error.raw_os_error(),
-            // SAFETY: the text has the length given, and both arrays end in null. The descriptors that are replaced are this child's
-            // copies, and their owners are never dropped here.
+            // SAFETY: the text has the length given, and both arrays end in null. The descriptors
+            // that are replaced are this child's copies, and their owners are never dropped here.
             Ok(()) => unsafe {
                 // On a kernel without checkpoint/restore this fails, and pids start at 2.
                 let file = libc::open(

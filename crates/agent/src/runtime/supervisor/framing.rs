@@ -1,4 +1,5 @@
-//! Framing for the protocol in `proto/allot/agent/supervisor.proto`: each message follows its length.
+//! Framing for the protocol in `proto/allot/agent/supervisor.proto`: each message follows its
+//! length.
 
 use prost::Message;
 

@@ -1,4 +1,5 @@
-//! Opens the connection on which a request is sent: directly or through a proxy, with or without TLS.
+//! Opens the connection on which a request is sent: directly or through a proxy, with or without
+//! TLS.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};

@@ -11,7 +11,8 @@ use super::damaged;
 pub(super) struct Records(Vec<(String, Vec<u8>)>);
 
 impl Records {
-    /// Adds the records that matter here. Each is `LENGTH KEY=VALUE\n`, and a value may hold any byte.
+    /// Adds the records that matter here. Each is `LENGTH KEY=VALUE\n`, and a value may hold any
+    /// byte.
     pub fn extend(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while bytes.first().is_some_and(|&byte| byte != 0) {
             let (key, value, rest) =

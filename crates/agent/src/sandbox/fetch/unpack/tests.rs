@@ -1,4 +1,5 @@
-//! Archives that no standard tool would make. The end-to-end tests compare the rest with those tools.
+//! Archives that no standard tool would make. The end-to-end tests compare the rest with those
+//! tools.
 
 use std::fs::{self, Permissions};
 use std::io::Write;
