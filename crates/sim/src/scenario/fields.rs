@@ -1,11 +1,12 @@
 //! Reads the fields of one table, and names the place of each mistake.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
-use allot_model::units;
+use allot_model::{Invalid, units};
 
 use super::document::Entry;
 use super::{Result, refuse};
@@ -63,21 +64,23 @@ impl Fields<'_> {
         self.entries.contains_key(field)
     }
 
-    pub fn list<T, E: Display>(
+    pub fn list<T, E: Display + Any>(
         &self,
         field: &str,
         parse: impl Fn(&str) -> std::result::Result<T, E>,
     ) -> Result<Vec<T>> {
         let read = |text: &String| {
-            parse(text).or_else(|why| match why.to_string() {
-                why if why.starts_with("invalid ") => refuse(self.origin(field), why),
-                why => refuse(self.origin(field), format!("invalid value {text:?}: {why}")),
+            parse(text).or_else(|why| {
+                if (&why as &dyn Any).downcast_ref().is_some_and(Invalid::quotes_value) {
+                    return refuse(self.origin(field), why.to_string());
+                }
+                refuse(self.origin(field), format!("invalid value {text:?}: {why}"))
             })
         };
         self.entries.get(field).into_iter().flat_map(|entry| &entry.values).map(read).collect()
     }
 
-    pub fn get<T, E: Display>(
+    pub fn get<T, E: Display + Any>(
         &self,
         field: &str,
         parse: impl Fn(&str) -> std::result::Result<T, E>,
@@ -88,7 +91,7 @@ impl Fields<'_> {
         Ok(self.list(field, parse)?.pop())
     }
 
-    pub fn parsed<T: FromStr<Err: Display>>(&self, field: &str) -> Result<Option<T>> {
+    pub fn parsed<T: FromStr<Err: Display + Any>>(&self, field: &str) -> Result<Option<T>> {
         self.get(field, str::parse)
     }
 

@@ -1,79 +1,77 @@
-//! A model of the agent's link and ledger, and of the supervisor that outlives them.
-//!
-//! As in the real one, a task starts only once its record is stored, updates wait for no commit,
-//! and each is sent again on every connection until it is acknowledged.
+//! One agent: the real task table, between a simulated connection, store and [`Host`]. This file does
+//! what the agent's `driver` and `link` do in production.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
 use std::time::Duration;
 
-use allot_core::SessionId;
-use allot_model::agent::{AgentInfo, Assignment, HeldTask, Isolation, Order, Register, Report};
-use allot_model::{
-    ClusterId, Epoch, Outcome, RefusalKind, Resources, TaskId, TaskKind, TaskState, TaskStatus,
-    Time,
+use allot_agent::formats::Launch;
+use allot_agent::tasks::{
+    ExecutorCommand, LaunchPlan, Rejection, TableConfig, TaskRecord, TaskTable,
 };
+use allot_core::SessionId;
+use allot_model::agent::{AgentInfo, Assignment, Isolation, Order, Register, Report};
+use allot_model::{ClusterId, Epoch, Outcome, RefusalKind, TaskId, TaskKind, Time};
 
+use crate::checker::Rule;
+use crate::env::{Coverage, Env, PlantedBug, Step, parse};
+use crate::host::{Host, HostEvent};
 use crate::master::HEARTBEAT;
 use crate::network::{Down, Peer, Up};
-use crate::referee::Rule;
-use crate::stage::{Plant, Seen, Stage, Step, parse};
 
 /// How long the answer to a registration may take.
-const REGISTRATION: Duration = Duration::from_secs(6);
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(6);
 
-pub enum Alarm {
+pub enum Timer {
     Start,
-    /// These three carry the life of the process that set them.
-    Dial(u32),
-    Beat(u32),
-    Stored(u32),
     Exit(TaskId, Outcome),
+    ExecutorConnects(TaskId),
+    /// Carries the run of the agent that set it, and is ignored in any later run.
+    Daemon(u32, DaemonTimer),
 }
 
-#[derive(Clone)]
-struct Entry {
-    resources: Resources,
-    kind: TaskKind,
-    is_service: bool,
-    started: bool,
-    ended: bool,
-    unacknowledged: Vec<TaskStatus>,
-}
-
-/// What the supervisor has.
-struct Process {
-    resources: Resources,
-    executor: Option<TaskId>,
+pub enum DaemonTimer {
+    Dial,
+    Heartbeat,
+    BeginCommit,
+    Committed,
+    Tick,
 }
 
 pub struct Agent {
     index: usize,
     pub info: AgentInfo,
-    life: u32,
-    is_up: bool,
-    pub is_dismissed: bool,
-    session: Option<SessionId>,
-    pub is_registered: bool,
-    heard_at: Time,
+    pub host: Host,
+    boots: u32,
+    runs: u32,
+    pub is_gone: bool,
+    /// The store: the cluster that it belongs to, and its tasks in their stored form.
     membership: Option<(ClusterId, Epoch)>,
-    ledger: BTreeMap<TaskId, Entry>,
-    stored: BTreeMap<TaskId, Entry>,
-    has_changes: bool,
-    /// Those whose sandboxes are on disk.
-    retired: BTreeSet<TaskId>,
-    running: BTreeMap<TaskId, Process>,
-    exited: BTreeMap<TaskId, Outcome>,
+    stored: BTreeMap<TaskId, Vec<u8>>,
+    daemon: Option<Daemon>,
+}
+
+/// The memory of the agent's process, which a crash loses.
+struct Daemon {
+    table: TaskTable,
+    session: Option<SessionId>,
+    is_registered: bool,
+    heard_at: Time,
+    /// From when a commit is scheduled until it is done. It is empty until it begins.
+    commit: Option<Vec<(TaskId, Option<TaskRecord>)>>,
+    tick_at: Option<Time>,
+    subscribed_executors: BTreeSet<TaskId>,
 }
 
 impl Agent {
-    pub fn new(stage: &mut Stage, index: usize) -> Self {
-        let cpus = stage.dice.u32(3..6);
+    pub fn new(env: &mut Env, index: usize) -> Self {
+        let cpus = env.rng.u32(3..6);
         let info = AgentInfo {
             id: parse(&format!("a{index}")),
             hostname: parse(&format!("a{index}")),
             resources: parse(&format!("cpus:{cpus};mem:8GiB;ports:[8000-8003]")),
             reservations: Default::default(),
-            overhead: stage.pick(&[Default::default(), parse("cpus:0.1;mem:32MiB")]),
+            overhead: env.pick(&[Default::default(), parse("cpus:0.1;mem:32MiB")]),
             attributes: Default::default(),
             isolation: Isolation::None,
             enforces: Default::default(),
@@ -82,298 +80,284 @@ impl Agent {
             task_users: Default::default(),
             containment: Default::default(),
         };
-        stage.after(0..500, Step::Agent(index, Alarm::Start));
-        let (ledger, stored, retired, running, exited) = Default::default();
+        env.after(0..500, Step::Agent(index, Timer::Start));
         Self {
             index,
             info,
-            life: 0,
-            is_up: false,
-            is_dismissed: false,
-            session: None,
-            is_registered: false,
-            heard_at: stage.now,
+            host: Host::new(index),
+            boots: 0,
+            runs: 0,
+            is_gone: false,
             membership: None,
-            ledger,
-            stored,
-            has_changes: false,
-            retired,
-            running,
-            exited,
+            stored: BTreeMap::new(),
+            daemon: None,
         }
     }
 
-    pub fn running(&self) -> impl Iterator<Item = &TaskId> {
-        self.running.keys()
+    pub fn is_registered(&self) -> bool {
+        self.daemon.as_ref().is_some_and(|it| it.is_registered)
     }
 
-    /// The tasks that it has a record of.
+    /// The tasks in its table.
     pub fn held(&self) -> impl Iterator<Item = &TaskId> {
-        self.ledger.keys().filter(|_| !self.is_dismissed)
+        self.daemon.iter().flat_map(|it| it.table.tasks().map(|task| task.id))
     }
 
-    pub fn wake(&mut self, stage: &mut Stage, alarm: Alarm) {
-        match alarm {
-            Alarm::Start => self.start(stage),
-            Alarm::Exit(id, outcome) => self.exit(stage, &id, outcome),
-            Alarm::Dial(life) | Alarm::Beat(life) | Alarm::Stored(life) if life != self.life => {}
-            Alarm::Dial(_) => self.dial(stage),
-            Alarm::Beat(_) => self.beat(stage),
-            Alarm::Stored(_) => self.committed(stage),
+    pub fn wake(&mut self, env: &mut Env, timer: Timer) {
+        match timer {
+            Timer::Start => self.start(env),
+            Timer::Exit(id, outcome) => self.host.exit(env, id, outcome),
+            Timer::ExecutorConnects(id) => self.host.executor_connects(id),
+            Timer::Daemon(run, timer) if run == self.runs => self.wake_daemon(env, timer),
+            Timer::Daemon(..) => {}
         }
+        self.run_until_idle(env);
     }
 
-    pub fn receive(&mut self, stage: &mut Stage, session: SessionId, message: Down) {
-        if self.session != Some(session) {
-            return;
-        }
-        self.heard_at = stage.now;
-        match message {
-            Down::Order(Order::Registered { cluster, epoch, .. }) => {
-                (self.membership, self.is_registered) = (Some((cluster, epoch)), true);
-                self.send(stage, Report::Heartbeat);
-                if stage.plant != Some(Plant::AgentNeverResends) {
-                    self.resend(stage);
+    fn wake_daemon(&mut self, env: &mut Env, timer: DaemonTimer) {
+        let Some(daemon) = &mut self.daemon else { return };
+        match timer {
+            DaemonTimer::Dial => self.dial(env),
+            DaemonTimer::Heartbeat => {
+                let timeout =
+                    if daemon.is_registered { 3 * HEARTBEAT } else { REGISTRATION_TIMEOUT };
+                let is_silent =
+                    daemon.session.is_some() && env.now.since(daemon.heard_at) >= timeout;
+                if is_silent {
+                    env.cover(Coverage::SilenceNoticed);
+                    self.redial(env);
+                } else {
+                    daemon.send(env, Report::Heartbeat);
+                }
+                env.at(env.now + HEARTBEAT, self.step(DaemonTimer::Heartbeat));
+            }
+            DaemonTimer::BeginCommit => {
+                daemon.commit = Some(daemon.table.begin_commit());
+                let most = if env.fault_one_in(10) { 2000 } else { 100 };
+                env.after(1..most, self.step(DaemonTimer::Committed));
+            }
+            DaemonTimer::Committed => {
+                daemon.table.committed();
+                self.store_commit();
+                // The commit is on disk, and what waited for it has not been sent.
+                if env.fault_one_in(60) {
+                    self.crash(env, false);
                 }
             }
-            Down::Order(Order::Launch(assignment)) => self.launch(stage, *assignment),
-            Down::Order(Order::Kill(id) | Order::KillWithin { task: id, .. }) => {
-                self.kill(stage, id)
+            DaemonTimer::Tick => daemon.tick_at = None,
+        }
+    }
+
+    pub fn receive(&mut self, env: &mut Env, session: SessionId, message: Down) {
+        let Some(daemon) = self.daemon.as_mut().filter(|it| it.session == Some(session)) else {
+            return;
+        };
+        daemon.heard_at = env.now;
+        match message {
+            Down::Order(Order::Registered { cluster, epoch, .. }) => {
+                self.membership = Some((cluster, epoch));
+                daemon.is_registered = true;
+                daemon.send(env, Report::Heartbeat);
+                if env.bug != Some(PlantedBug::AgentNeverResends) {
+                    daemon.table.registered();
+                }
             }
-            Down::Order(Order::Acknowledge { task, sequence }) => {
-                self.acknowledge(stage, task, sequence)
+            Down::Order(order) => {
+                let is_launch = matches!(order, Order::Launch(_));
+                if let Order::Launch(assignment) = &order {
+                    self.host.note_allocation(assignment);
+                }
+                daemon.table.on_order(env.now, order, plan);
+                if is_launch && env.fault_one_in(40) {
+                    self.crash(env, false);
+                }
             }
-            Down::Order(Order::Heartbeat | Order::Message(_)) | Down::Event(_) => {}
             Down::Hangup(Some(RefusalKind::Gone)) => {
-                stage.see(Seen::AgentDismissed);
-                self.is_dismissed = true;
-                self.stop(stage);
-                self.end_all(stage, Outcome::Killed);
+                env.cover(Coverage::AgentMarkedGone);
+                daemon.table.kill_all(env.now);
+                self.is_gone = true;
+                self.run_until_idle(env);
+                self.stop(env);
             }
             Down::Hangup(Some(RefusalKind::Superseded)) => {
                 let detail = format!("{} is told to stop, and has no twin", self.info.id);
-                stage.referee.fail(Rule::FencedForCause, detail);
+                env.checker.fail(Rule::FencedForCause, detail);
             }
-            Down::Hangup(_) => self.redial(stage),
+            Down::Hangup(_) => self.redial(env),
+            Down::Event(_) => unreachable!("only frameworks get events"),
         }
+        self.run_until_idle(env);
     }
 
-    /// The process dies, and what it had not stored may be lost. A reboot takes the tasks too.
-    pub fn crash(&mut self, stage: &mut Stage, is_reboot: bool) {
-        if !self.is_up {
-            return;
-        }
-        stage.trace(|| format!("{} dies", self.info.id));
-        stage.see(if is_reboot { Seen::AgentReboot } else { Seen::AgentRestart });
-        if self.has_changes && stage.one_in(2) {
-            stage.see(Seen::AgentRestartLosingWrites);
+    /// The process dies, and loses what it has not stored. A reboot ends the tasks too.
+    pub fn crash(&mut self, env: &mut Env, is_reboot: bool) {
+        let Some(daemon) = &self.daemon else { return };
+        env.trace(|| format!("{} dies", self.info.id));
+        env.cover(if is_reboot { Coverage::AgentReboot } else { Coverage::AgentRestart });
+        if daemon.commit.is_some() && env.one_in(2) {
+            env.cover(Coverage::AgentRestartLosingWrites);
         } else {
-            self.stored = self.ledger.clone();
+            self.store_commit();
         }
-        self.stop(stage);
+        self.stop(env);
         if is_reboot {
-            self.end_all(stage, Outcome::Lost);
+            self.boots += 1;
+            self.host.reboot(env);
         }
-        let most = stage.pick(&[200, 2000, 2000, 15_000]);
-        stage.after(10..most, Step::Agent(self.index, Alarm::Start));
+        let most = env.pick(&[200, 2000, 2000, 15_000]);
+        env.after(10..most, Step::Agent(self.index, Timer::Start));
     }
 
-    fn stop(&mut self, stage: &mut Stage) {
-        self.session.take().into_iter().for_each(|session| stage.hang_up(session));
-        (self.is_up, self.is_registered, self.has_changes) = (false, false, false);
-        self.life += 1;
+    fn stop(&mut self, env: &mut Env) {
+        if let Some(session) = self.daemon.take().and_then(|it| it.session) {
+            env.hang_up(session);
+        }
     }
 
-    fn start(&mut self, stage: &mut Stage) {
-        self.is_up = true;
-        if stage.plant == Some(Plant::AgentForgetsIds) {
+    fn start(&mut self, env: &mut Env) {
+        self.runs += 1;
+        if env.bug == Some(PlantedBug::AgentForgetsIds) {
             self.stored.clear();
+            self.host.sandboxes.clear();
         }
-        self.ledger = self.stored.clone();
-        for id in self.ledger.keys().cloned().collect::<Vec<_>>() {
-            let outcome = self.exited.get(&id).copied();
-            if outcome.is_some() || self.running.contains_key(&id) {
-                self.report(stage, &id, TaskState::Running);
-            }
-            if !self.running.contains_key(&id) {
-                self.report(stage, &id, TaskState::Ended(outcome.unwrap_or(Outcome::Dropped)));
-            }
-        }
-        self.dial(stage);
-        self.beat(stage);
+        let decode =
+            |(id, bytes): (&TaskId, &Vec<u8>)| (id.clone(), TaskRecord::decode(bytes).unwrap());
+        self.daemon = Some(Daemon {
+            table: TaskTable::recover(
+                TableConfig::new(format!("boot-{}", self.boots)),
+                self.stored.iter().map(decode).collect(),
+                self.host.sandboxes.iter().cloned().collect(),
+            ),
+            session: None,
+            is_registered: false,
+            heard_at: env.now,
+            commit: None,
+            tick_at: None,
+            subscribed_executors: BTreeSet::new(),
+        });
+        self.host.agent_connected(env);
+        // The agent dials once it has the supervisor's task list.
+        env.after(0..20, self.step(DaemonTimer::Dial));
+        env.after(0..2000, self.step(DaemonTimer::Heartbeat));
     }
 
-    fn dial(&mut self, stage: &mut Stage) {
-        self.session = stage.dial(Peer::Agent(self.index));
-        let Some(session) = self.session else { return self.redial(stage) };
-        self.heard_at = stage.now;
+    fn step(&self, timer: DaemonTimer) -> Step {
+        Step::Agent(self.index, Timer::Daemon(self.runs, timer))
+    }
+
+    fn dial(&mut self, env: &mut Env) {
+        let Some(daemon) = &mut self.daemon else { return };
+        daemon.session = env.dial(Peer::Agent(self.index));
+        let Some(session) = daemon.session else { return self.redial(env) };
+        daemon.heard_at = env.now;
         let mut info = self.info.clone();
-        if stage.plant == Some(Plant::AgentOverstatesResources) {
+        if env.bug == Some(PlantedBug::AgentOverstatesResources) {
             info.resources += &parse("cpus:1");
         }
-        let held = |(id, entry): (&TaskId, &Entry)| HeldTask {
-            id: id.clone(),
-            resources: entry.resources.clone(),
-            started: entry.started,
-            ended: entry.ended,
-            receipt: None,
-        };
         let register = Register {
             info,
-            instance: parse(&format!("life-{}", self.life)),
+            instance: parse(&format!("run-{}", self.runs)),
             membership: self.membership.clone(),
-            tasks: self.ledger.iter().map(held).collect(),
+            tasks: daemon.table.held_tasks(),
             condition: Default::default(),
         };
-        stage.send_up(session, Up::Report(Report::Register(Box::new(register))));
+        env.send_up(session, Up::Report(Report::Register(Box::new(register))));
     }
 
-    fn redial(&mut self, stage: &mut Stage) {
-        self.session.take().into_iter().for_each(|session| stage.hang_up(session));
-        self.is_registered = false;
-        stage.after(50..1000, Step::Agent(self.index, Alarm::Dial(self.life)));
+    fn redial(&mut self, env: &mut Env) {
+        let Some(daemon) = &mut self.daemon else { return };
+        daemon.session.take().into_iter().for_each(|session| env.hang_up(session));
+        daemon.is_registered = false;
+        env.after(50..1000, self.step(DaemonTimer::Dial));
     }
 
-    fn beat(&mut self, stage: &mut Stage) {
-        stage.at(stage.now + HEARTBEAT, Step::Agent(self.index, Alarm::Beat(self.life)));
-        let patience = if self.is_registered { 3 * HEARTBEAT } else { REGISTRATION };
-        if self.session.is_some() && stage.now.since(self.heard_at) >= patience {
-            stage.see(Seen::SilenceNoticed);
-            self.redial(stage);
-        }
-        self.send(stage, Report::Heartbeat);
-    }
-
-    fn send(&self, stage: &mut Stage, report: Report) {
-        if let Some(session) = self.session.filter(|_| self.is_registered) {
-            stage.send_up(session, Up::Report(report));
+    fn store_commit(&mut self) {
+        for (id, record) in self.daemon.as_mut().and_then(|it| it.commit.take()).unwrap_or_default()
+        {
+            match record {
+                Some(record) => self.stored.insert(id, record.encode()),
+                None => self.stored.remove(&id),
+            };
         }
     }
 
-    /// The end of a task in an executor goes before the executor's.
-    fn resend(&self, stage: &mut Stage) {
-        let (guests, others): (Vec<_>, Vec<_>) =
-            self.ledger.values().partition(|it| matches!(it.kind, TaskKind::InExecutor { .. }));
-        for status in guests.into_iter().chain(others).flat_map(|it| &it.unacknowledged) {
-            self.send(stage, Report::Update(status.clone()));
-        }
-    }
-
-    fn admit(&mut self, id: &TaskId, resources: Resources, kind: TaskKind, is_service: bool) {
-        let (started, ended, unacknowledged) = Default::default();
-        let entry = Entry { resources, kind, is_service, started, ended, unacknowledged };
-        self.ledger.insert(id.clone(), entry);
-    }
-
-    fn launch(&mut self, stage: &mut Stage, assignment: Assignment) {
-        let Assignment { task, mut resources, overhead, .. } = assignment;
-        if self.ledger.contains_key(&task.id) {
-            return;
-        }
-        resources += &overhead.into();
-        self.admit(&task.id, resources, task.kind, task.name == "service");
-        self.changed(stage);
-        if self.retired.contains(&task.id) {
-            self.report(stage, &task.id, TaskState::Ended(Outcome::Dropped));
-        }
-        if stage.mishap(40) {
-            self.crash(stage, false);
-        }
-    }
-
-    fn kill(&mut self, stage: &mut Stage, id: TaskId) {
-        if self.running.contains_key(&id) {
-            if stage.referee.is_given_up(&id) {
-                stage.see(Seen::StrayKilled);
+    /// Passes the table's effects to the host and the host's events to the table, until both rest.
+    fn run_until_idle(&mut self, env: &mut Env) {
+        let [begin_commit, tick] =
+            [DaemonTimer::BeginCommit, DaemonTimer::Tick].map(|it| self.step(it));
+        let Some(daemon) = &mut self.daemon else { return };
+        let tick_at = loop {
+            let tick_at = daemon.table.tick(env.now);
+            daemon.apply_effects(env, &self.info, &mut self.host);
+            match self.host.events.pop_front() {
+                Some(event) => daemon.on_host_event(env, event),
+                None => break tick_at,
             }
-            return stage.after(1..1500, Step::Agent(self.index, Alarm::Exit(id, Outcome::Killed)));
-        }
-        if !self.ledger.contains_key(&id) {
-            self.admit(&id, Resources::default(), TaskKind::Command, false);
-        }
-        self.report(stage, &id, TaskState::Ended(Outcome::Killed));
-    }
-
-    fn acknowledge(&mut self, stage: &mut Stage, id: TaskId, sequence: u64) {
-        let Some(entry) = self.ledger.get_mut(&id) else { return };
-        entry.unacknowledged.retain(|status| status.sequence > sequence);
-        if entry.ended && entry.unacknowledged.is_empty() {
-            if !matches!(entry.kind, TaskKind::InExecutor { .. }) {
-                self.retired.insert(id.clone());
-            }
-            self.ledger.remove(&id);
-        }
-        self.changed(stage);
-    }
-
-    fn report(&mut self, stage: &mut Stage, id: &TaskId, state: TaskState) {
-        let Some(entry) = self.ledger.get_mut(id).filter(|_| self.is_up) else { return };
-        if entry.ended || (entry.started && !state.is_ended()) {
-            return;
-        }
-        let status = TaskStatus::new(id.clone(), 1 + u64::from(entry.started), state, stage.now);
-        entry.started |= !state.is_ended();
-        entry.ended = state.is_ended();
-        entry.unacknowledged.push(status.clone());
-        self.send(stage, Report::Update(status));
-        self.changed(stage);
-    }
-
-    fn changed(&mut self, stage: &mut Stage) {
-        if !std::mem::replace(&mut self.has_changes, true) {
-            let most = if stage.mishap(10) { 2000 } else { 100 };
-            stage.after(1..most, Step::Agent(self.index, Alarm::Stored(self.life)));
-        }
-    }
-
-    fn committed(&mut self, stage: &mut Stage) {
-        (self.stored, self.has_changes) = (self.ledger.clone(), false);
-        let waiting = self.ledger.iter().filter(|(_, it)| !it.started && !it.ended);
-        let mut waiting: Vec<_> = waiting.map(|(id, it)| (id.clone(), it.clone())).collect();
-        waiting.sort_by_key(|(_, it)| it.kind != TaskKind::Executor);
-        waiting.into_iter().for_each(|(id, entry)| self.spawn(stage, id, entry));
-    }
-
-    fn spawn(&mut self, stage: &mut Stage, id: TaskId, entry: Entry) {
-        let (executor, lasts) = match entry.kind {
-            TaskKind::InExecutor { executor, .. } if !self.running.contains_key(&executor) => {
-                return self.report(stage, &id, TaskState::Ended(Outcome::Dropped));
-            }
-            TaskKind::InExecutor { executor, .. } => {
-                stage.see(Seen::StartInExecutor);
-                (Some(executor), 1..2000)
-            }
-            TaskKind::Executor => (None, 2000..8000),
-            _ => (None, 1..stage.pick(&[100, 3000, 8000])),
         };
-        if !entry.is_service {
-            let outcome = if stage.one_in(5) { Outcome::Failed } else { Outcome::Finished };
-            stage.after(lasts, Step::Agent(self.index, Alarm::Exit(id.clone(), outcome)));
+        if let Some(at) = tick_at.filter(|&at| daemon.tick_at.is_none_or(|other| at < other)) {
+            daemon.tick_at = Some(at);
+            env.at(at, tick);
         }
-        stage.trace(|| format!("{} starts {id}", self.info.id));
-        self.running.insert(id.clone(), Process { resources: entry.resources, executor });
-        stage.referee.started(&id, &self.info, self.running.values().map(|it| &it.resources));
-        self.report(stage, &id, TaskState::Running);
+        if daemon.table.has_changes() && daemon.commit.is_none() {
+            daemon.commit = Some(Vec::new());
+            env.after(if daemon.table.launch_waits() { 0..1 } else { 0..100 }, begin_commit);
+        }
+    }
+}
+
+impl Daemon {
+    fn send(&self, env: &mut Env, report: Report) {
+        if let Some(session) = self.session.filter(|_| self.is_registered) {
+            env.send_up(session, Up::Report(report));
+        }
     }
 
-    fn exit(&mut self, stage: &mut Stage, id: &TaskId, outcome: Outcome) {
-        if self.running.remove(id).is_none() {
-            return;
+    fn apply_effects(&mut self, env: &mut Env, info: &AgentInfo, host: &mut Host) {
+        let effects = take(&mut self.table.effects);
+        for command in effects.executor_commands {
+            match command {
+                ExecutorCommand::Send(id, event) if self.subscribed_executors.contains(&id) => {
+                    host.on_executor_event(env, info, id, event);
+                }
+                ExecutorCommand::Send(..) => {}
+                ExecutorCommand::Close(id) => drop(self.subscribed_executors.remove(&id)),
+                ExecutorCommand::Resize(..) => unreachable!("the agent has no cgroups"),
+            }
         }
-        let guests = self.running.iter().filter(|(_, it)| it.executor.as_ref() == Some(id));
-        for guest in guests.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
-            let shared = if outcome == Outcome::Lost { outcome } else { Outcome::Failed };
-            self.exit(stage, &guest, shared);
-        }
-        stage.trace(|| format!("on {}, {id} ends as {outcome}", self.info.id));
-        self.exited.insert(id.clone(), outcome);
-        stage.referee.exited(id, outcome);
-        self.report(stage, id, TaskState::Ended(outcome));
+        effects.requests.into_iter().for_each(|request| host.on_request(env, info, request));
+        effects.updates.into_iter().for_each(|status| self.send(env, Report::Update(status)));
     }
 
-    fn end_all(&mut self, stage: &mut Stage, outcome: Outcome) {
-        while let Some(id) = self.running.keys().next().cloned() {
-            self.exit(stage, &id, outcome);
+    fn on_host_event(&mut self, env: &mut Env, event: HostEvent) {
+        match event {
+            HostEvent::Notice(notice) => self.table.on_notice(env.now, notice),
+            HostEvent::ExecutorSubscribed { executor, held } => {
+                self.table.executor_subscribed(env.now, &executor, &held);
+                self.subscribed_executors.insert(executor);
+            }
+            HostEvent::ExecutorUpdate { executor, task, state } => {
+                if self.subscribed_executors.contains(&executor)
+                    && let Err(why) = self.table.on_executor_update(
+                        env.now,
+                        &executor,
+                        task,
+                        state,
+                        String::new(),
+                    )
+                {
+                    env.checker.fail(Rule::ValidCallsPass, why);
+                }
+            }
         }
     }
+}
+
+fn plan(Assignment { task, .. }: Assignment) -> Result<LaunchPlan, Rejection> {
+    let launch = Launch {
+        id: task.id.to_string(),
+        argv: task.command.argv.clone(),
+        executor_secret: (task.kind == TaskKind::Executor).then(|| "secret".into()),
+        ..Launch::default()
+    };
+    Ok(LaunchPlan { launch, health: None })
 }

@@ -1,39 +1,40 @@
-//! What happens to a cluster while it is stormy: faults, operators' commands and new work.
+//! What happens during the fault phase: faults, operators' commands and new work.
 
 use std::time::Duration;
 
 use allot_core::{Command, MaintenanceAction};
 use allot_model::{RevocationMode, RoleUpdate};
 
+use crate::env::{Coverage, parse};
 use crate::framework::ROLES;
 use crate::network::Peer;
-use crate::stage::{Seen, parse};
+use crate::program::Program;
 use crate::world::World;
 
 impl World {
-    pub fn inflict_fault(&mut self) {
-        let (agent, framework) = (self.stage.dice.usize(..self.agents.len()), self.any_framework());
-        let stage = &mut self.stage;
-        match stage.dice.u32(..14) {
+    pub fn inject_fault(&mut self) {
+        let (agent, framework) = (self.env.rng.usize(..self.agents.len()), self.any_framework());
+        let env = &mut self.env;
+        match env.rng.u32(..14) {
             0..4 => {
-                let sessions = stage.served_sessions();
-                if let Some(session) = stage.dice.choice(sessions) {
-                    stage.break_connection(session);
+                let sessions = env.served_sessions();
+                if let Some(session) = env.rng.choice(sessions) {
+                    env.break_connection(session);
                 }
             }
             4..7 => {
                 let peers = [Peer::Agent(agent), Peer::Agent(agent), Peer::Framework(framework)];
-                let (peer, until) = (stage.pick(&peers), stage.moment(500..15_000));
-                stage.partition(peer, until);
+                let (peer, until) = (env.pick(&peers), env.moment(500..15_000));
+                env.partition(peer, until);
             }
-            7..9 => self.agents[agent].crash(stage, false),
-            9 => self.agents[agent].crash(stage, true),
-            10..12 => self.master.crash(stage),
+            7..9 => self.agents[agent].crash(env, false),
+            9 => self.agents[agent].crash(env, true),
+            10..12 => self.master.crash(env),
             _ => {
-                stage.see(Seen::Failover);
+                env.cover(Coverage::Failover);
                 // Otherwise the old instance lives on until it is fenced.
-                if stage.one_in(2) {
-                    self.frameworks[framework].die(stage);
+                if env.one_in(2) {
+                    self.frameworks[framework].die(env);
                 }
                 self.start_framework(self.frameworks[framework].info.name.clone().as_str());
             }
@@ -41,28 +42,28 @@ impl World {
     }
 
     pub fn give_command(&mut self) {
-        let (agent, framework) = (self.stage.dice.usize(..self.agents.len()), self.any_framework());
-        let (stage, framework) = (&mut self.stage, &mut self.frameworks[framework]);
-        let (name, role) = (format!("a{agent}"), parse(stage.pick(&ROLES)));
-        let command = match stage.dice.u32(..20) {
+        let (agent, framework) = (self.env.rng.usize(..self.agents.len()), self.any_framework());
+        let (env, framework) = (&mut self.env, &mut self.frameworks[framework]);
+        let (name, role) = (format!("a{agent}"), parse(env.pick(&ROLES)));
+        let command = match env.rng.u32(..20) {
             0..6 => {
-                stage.see(Seen::RoleChanged);
+                env.cover(Coverage::RoleChanged);
                 let mut update = RoleUpdate::default();
-                update.weight = Some(parse(stage.pick(&["1", "3"])));
-                update.guarantee = stage.one_in(2).then(|| parse("cpus:3"));
-                update.limit = stage.one_in(4).then(|| parse("cpus:4"));
-                (update.revocable, update.force) = (Some(!stage.one_in(4)), true);
+                update.weight = Some(parse(env.pick(&["1", "3"])));
+                update.guarantee = env.one_in(2).then(|| parse("cpus:3"));
+                update.limit = env.one_in(4).then(|| parse("cpus:4"));
+                (update.revocable, update.force) = (Some(!env.one_in(4)), true);
                 Command::SetRole(role, update)
             }
             6 => Command::RemoveRole(role),
             7 => {
-                stage.see(Seen::Reserved);
+                env.cover(Coverage::Reserved);
                 Command::Reserve { agent: name, role, resources: parse("cpus:1;mem:1GiB") }
             }
-            8 => Command::SetRevocation(stage.pick(&[RevocationMode::On, RevocationMode::Off])),
+            8 => Command::SetRevocation(env.pick(&[RevocationMode::On, RevocationMode::Off])),
             9..12 => {
-                let start_in = Duration::from_millis(stage.dice.u64(..2000));
-                let deadline = Some(stage.dice.u64(..4000)).filter(|&it| it < 3000);
+                let start_in = Duration::from_millis(env.rng.u64(..2000));
+                let deadline = Some(env.rng.u64(..4000)).filter(|&it| it < 3000);
                 let deadline = deadline.map(Duration::from_millis);
                 maintain(name, MaintenanceAction::Drain { start_in, deadline })
             }
@@ -71,29 +72,27 @@ impl World {
             13 if agent > 0 => maintain(name, MaintenanceAction::Gone { force: true }),
             13..16 => maintain(name, MaintenanceAction::Activate),
             16 => Command::TeardownFramework(framework.info.name.to_string()),
-            17 => return framework.tear_down(stage),
+            17 => return framework.tear_down(env),
             _ => {
-                let tasks: Vec<_> = framework.tasks().collect();
-                let Some((id, _)) = stage.dice.choice(tasks) else { return };
+                let tasks: Vec<_> = framework.program.live_tasks().collect();
+                let Some((id, _)) = env.rng.choice(tasks) else { return };
                 Command::KillTask(id.to_string())
             }
         };
-        self.master.command(stage, command);
+        self.master.command(env, command);
     }
 
     pub fn bring_work(&mut self) {
         let framework = self.any_framework();
-        match self.stage.one_in(4) {
-            true => self.frameworks[framework].kill_one(&mut self.stage),
-            false => self.frameworks[framework].submit_some(&mut self.stage),
-        }
+        let action = if self.env.one_in(4) { Program::kill_one } else { Program::submit_some };
+        self.frameworks[framework].act(&mut self.env, action);
     }
 
     /// Takes back the commands that could keep work waiting for ever.
     pub fn lift_restrictions(&mut self) {
         let Some(core) = &self.master.core else { return };
         let mut commands = Vec::new();
-        for agent in core.list_agents(self.stage.now, &Default::default()).items {
+        for agent in core.list_agents(self.env.now, &Default::default()).items {
             let name = agent.info.id.to_string();
             for it in agent.reservations {
                 commands.push(Command::Unreserve { agent: name.clone(), role: it.role });
@@ -103,14 +102,14 @@ impl World {
         let roles = core.list_roles(&Default::default()).items.into_iter();
         let roles = roles.filter(|it| it.settings != Default::default());
         commands.extend(roles.map(|it| Command::RemoveRole(it.name)));
-        commands.into_iter().for_each(|command| self.master.command(&mut self.stage, command));
+        commands.into_iter().for_each(|command| self.master.command(&mut self.env, command));
     }
 
     /// One that is alive, if any is.
     fn any_framework(&mut self) -> usize {
         let alive: Vec<_> =
             (0..self.frameworks.len()).filter(|&it| self.frameworks[it].is_alive).collect();
-        self.stage.dice.choice(alive).unwrap_or(0)
+        self.env.rng.choice(alive).unwrap_or(0)
     }
 }
 

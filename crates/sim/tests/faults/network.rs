@@ -8,7 +8,7 @@ use allot_model::agent::{Order, Report};
 use allot_model::scheduler::{Call, Event};
 use allot_model::{RefusalKind, Time};
 
-use crate::stage::{Seen, Stage, Step};
+use crate::env::{Coverage, Env, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Peer {
@@ -64,7 +64,7 @@ impl Up {
     }
 }
 
-impl Stage {
+impl Env {
     pub fn connection(&mut self, session: SessionId) -> &mut Connection {
         &mut self.network.connections[session.0 as usize]
     }
@@ -114,16 +114,16 @@ impl Stage {
         self.survives(is_lost && !matches!(message, Down::Hangup(None)))
     }
 
-    /// The peer lets go. What it has sent may still arrive.
+    /// The peer closes the connection. What it has sent may still arrive.
     pub fn hang_up(&mut self, session: SessionId) {
-        self.connection(session).up.is_cut |= self.mishap(2);
+        self.connection(session).up.is_cut |= self.fault_one_in(2);
         self.send_up(session, Up::Hangup);
     }
 
     /// What is under way is lost, in one direction or both. The master hears of it in the end,
     /// through its keepalive. The peer may be left to its own timeout.
     pub fn break_connection(&mut self, session: SessionId) {
-        self.see(Seen::ConnectionBroken);
+        self.cover(Coverage::ConnectionBroken);
         self.connection(session).up.is_cut |= !self.one_in(3);
         self.connection(session).down.is_cut = true;
         let most = self.pick(&[20, 1000, 10_000]);
@@ -135,7 +135,7 @@ impl Stage {
 
     /// What is sent meanwhile arrives afterwards, if the connection lasts.
     pub fn partition(&mut self, peer: Peer, until: Time) {
-        self.see(Seen::Partition);
+        self.cover(Coverage::Partition);
         self.network.partitioned_until.insert(peer, until);
     }
 
@@ -161,8 +161,8 @@ impl Stage {
 
     fn arrival(&mut self, session: SessionId, way: fn(&mut Connection) -> &mut Direction) -> Time {
         let mut time = self.moment(1..20);
-        if self.mishap(40) {
-            self.see(Seen::MessageLate);
+        if self.fault_one_in(40) {
+            self.cover(Coverage::MessageLate);
             let most = self.pick(&[500, 2000, 12_000]);
             time = self.moment(100..most);
         }
@@ -176,16 +176,16 @@ impl Stage {
     }
 
     fn repeats(&mut self) -> bool {
-        let repeats = self.mishap(30);
+        let repeats = self.fault_one_in(30);
         if repeats {
-            self.see(Seen::MessageRepeated);
+            self.cover(Coverage::MessageRepeated);
         }
         repeats
     }
 
     fn survives(&mut self, is_lost: bool) -> bool {
         if is_lost {
-            self.see(Seen::MessageLost);
+            self.cover(Coverage::MessageLost);
         }
         !is_lost
     }

@@ -5,7 +5,7 @@ use allot_model::TaskStatus;
 use allot_model::agent::{Order, Report};
 use allot_model::scheduler::{Call, Event, Finding};
 
-use crate::stage::Stage;
+use crate::env::Env;
 
 fn status(it: &TaskStatus) -> String {
     let reason = it.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
@@ -16,34 +16,34 @@ fn list<T>(items: &[T], show: impl Fn(&T) -> String) -> String {
     items.iter().map(show).collect::<Vec<_>>().join(", ")
 }
 
-fn peer(stage: &Stage, session: SessionId) -> String {
-    format!("{:?}/{}", stage.network.connections[session.0 as usize].peer, session.0)
+fn peer(env: &Env, session: SessionId) -> String {
+    format!("{:?}/{}", env.network.connections[session.0 as usize].peer, session.0)
 }
 
-pub fn input(stage: &Stage, input: &Input) {
+pub fn input(env: &Env, input: &Input) {
     if matches!(input, Input::Tick | Input::Agent(_, Report::Heartbeat)) {
         return;
     }
-    stage.trace(|| {
+    env.trace(|| {
         let (session, text) = match input {
             Input::Agent(session, report) => (session, describe_report(report)),
             Input::Scheduler(session, call) => (session, describe_call(call)),
             Input::Closed(session) => (session, "closed".into()),
             other => return format!("{other:?}"),
         };
-        format!("{} > {text}", peer(stage, *session))
+        format!("{} > {text}", peer(env, *session))
     });
 }
 
-pub fn message(stage: &Stage, message: &Message) {
+pub fn message(env: &Env, message: &Message) {
     match message {
         Message::Agent(_, Order::Heartbeat) => {}
         Message::Agent(session, _)
         | Message::Scheduler(session, _)
         | Message::Close(session, _) => {
-            stage.trace(|| format!("  {} < {}", peer(stage, *session), describe(message)))
+            env.trace(|| format!("  {} < {}", peer(env, *session), describe(message)))
         }
-        Message::Reply(..) => stage.trace(|| format!("  {message:?}")),
+        Message::Reply(..) => env.trace(|| format!("  {message:?}")),
     }
 }
 

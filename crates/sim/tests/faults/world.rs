@@ -1,4 +1,5 @@
-//! One run: a storm, then calm until all views agree, then the end of all work.
+//! One run, in three phases: faults, then recovery until the master, the agents and the frameworks
+//! agree, then finishing all work.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,21 +9,22 @@ use allot_core::{Command, Input};
 use allot_model::{RoleUpdate, TaskState, Time};
 
 use crate::agent::Agent;
+use crate::checker::{Failure, Rule};
+use crate::env::{Coverage, Env, PlantedBug, Step, parse};
 use crate::framework::{Framework, ROLES};
 use crate::master::{HEARTBEAT, Master};
 use crate::network::Peer;
-use crate::referee::{Failure, Rule};
-use crate::stage::{Plant, Seen, Stage, Step, parse};
+use crate::program::Program;
 
-const STORM: Duration = Duration::from_secs(20);
-/// Since the start. A run ends as soon as it has settled, which most do long before.
-const PATIENCE: Duration = Duration::from_secs(300);
+const FAULT_PHASE: Duration = Duration::from_secs(20);
+/// Counted from the start. Most runs end long before.
+const TIME_LIMIT: Duration = Duration::from_secs(300);
 /// Far more than any run takes, so that one which spins fails.
 const STEPS: u32 = 200_000;
 const NAMES: [&str; 3] = ["f", "g", "h"];
 
 pub struct World {
-    pub stage: Stage,
+    pub env: Env,
     pub master: Master,
     pub agents: Vec<Agent>,
     /// Every instance that there has been.
@@ -35,24 +37,24 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64, plant: Option<Plant>, traced: bool) -> Self {
-        let mut stage = Stage::new(seed, plant, traced);
-        let mut master = Master::new(&mut stage);
-        master.start(&mut stage);
+    pub fn new(seed: u64, bug: Option<PlantedBug>, traced: bool) -> Self {
+        let mut env = Env::new(seed, bug, traced);
+        let mut master = Master::new(&mut env);
+        master.start(&mut env);
         for role in &ROLES[1..] {
             let mut update = RoleUpdate::default();
             update.revocable = Some(true);
-            master.command(&mut stage, Command::SetRole(parse(role), update));
+            master.command(&mut env, Command::SetRole(parse(role), update));
         }
-        let agents = (0..stage.dice.usize(1..4)).map(|it| Agent::new(&mut stage, it)).collect();
-        stage.after(0..1, Step::Inspect);
-        stage.after(1..500, Step::Work);
-        stage.after(1000..4000, Step::Fault);
-        stage.after(1000..4000, Step::Command);
+        let agents = (0..env.rng.usize(1..4)).map(|it| Agent::new(&mut env, it)).collect();
+        env.after(0..1, Step::Inspect);
+        env.after(1..500, Step::Work);
+        env.after(1000..4000, Step::Fault);
+        env.after(1000..4000, Step::Command);
         Self {
-            names: &NAMES[..stage.dice.usize(2..4)],
-            fault_gap: stage.pick(&[1500, 4000, 10_000]),
-            stage,
+            names: &NAMES[..env.rng.usize(2..4)],
+            fault_gap: env.pick(&[1500, 4000, 10_000]),
+            env,
             master,
             agents,
             frameworks: Vec::new(),
@@ -61,86 +63,86 @@ impl World {
         }
     }
 
-    pub fn run(mut self) -> Result<BTreeMap<Seen, u64>, Failure> {
+    pub fn run(mut self) -> Result<BTreeMap<Coverage, u64>, Failure> {
         for _ in 0..STEPS {
-            match self.stage.advance(self.master.deadline()) {
+            match self.env.advance(self.master.deadline()) {
                 Some(step) => self.take(step),
-                None => self.master.handle(&mut self.stage, Input::Tick),
+                None => self.master.handle(&mut self.env, Input::Tick),
             }
-            if let Some(failure) = self.stage.referee.failure.take() {
+            if let Some(failure) = self.env.checker.failure.take() {
                 return Err(failure);
             }
             if self.is_over {
-                return Ok(self.stage.seen);
+                return Ok(self.env.coverage);
             }
         }
-        Err(Failure { rule: Rule::Settles, detail: format!("still busy after {STEPS} steps") })
+        Err(Failure { rule: Rule::Converges, detail: format!("still busy after {STEPS} steps") })
     }
 
     pub fn start_framework(&mut self, name: &str) {
-        self.frameworks.push(Framework::new(&mut self.stage, self.frameworks.len(), name));
+        self.frameworks.push(Framework::new(&mut self.env, self.frameworks.len(), name));
     }
 
     fn take(&mut self, step: Step) {
-        let stage = &mut self.stage;
+        let env = &mut self.env;
         match step {
             Step::ToMaster(session, message) => {
-                if stage.reaches_master(session, &message) {
-                    self.master.handle(stage, message.into_input(session));
+                if env.reaches_master(session, &message) {
+                    self.master.handle(env, message.into_input(session));
                 }
             }
-            Step::ToPeer(session, message) if !stage.reaches_peer(session, &message) => {}
-            Step::ToPeer(session, message) => match stage.connection(session).peer {
-                Peer::Agent(it) => self.agents[it].receive(stage, session, message),
-                Peer::Framework(it) => self.frameworks[it].receive(stage, session, message),
+            Step::ToPeer(session, message) if !env.reaches_peer(session, &message) => {}
+            Step::ToPeer(session, message) => match env.connection(session).peer {
+                Peer::Agent(it) => self.agents[it].receive(env, session, message),
+                Peer::Framework(it) => self.frameworks[it].receive(env, session, message),
             },
-            Step::Synced(epoch) => self.master.synced(stage, epoch),
-            Step::Tick(epoch) => self.master.tick(stage, epoch),
-            Step::MasterStarts => self.master.start(stage),
-            Step::Agent(it, alarm) => self.agents[it].wake(stage, alarm),
-            Step::Framework(it, alarm) => self.frameworks[it].wake(stage, alarm),
+            Step::Synced(epoch) => self.master.synced(env, epoch),
+            Step::Tick(epoch) => self.master.tick(env, epoch),
+            Step::MasterStarts => self.master.start(env),
+            Step::Agent(it, timer) => self.agents[it].wake(env, timer),
+            Step::Framework(it, timer) => self.frameworks[it].wake(env, timer),
             Step::Inspect => self.inspect(),
-            Step::Fault | Step::Command | Step::Work if !stage.stormy => {}
+            Step::Fault | Step::Command | Step::Work if !env.faults_enabled => {}
             Step::Fault => {
-                stage.after(0..self.fault_gap, step);
-                self.inflict_fault();
+                env.after(0..self.fault_gap, step);
+                self.inject_fault();
             }
             Step::Command => {
-                stage.after(0..6000, step);
+                env.after(0..6000, step);
                 self.give_command();
             }
             Step::Work => {
-                stage.after(0..4000, step);
+                env.after(0..4000, step);
                 self.bring_work();
             }
         }
     }
 
     fn inspect(&mut self) {
-        self.stage.at(self.stage.now + HEARTBEAT, Step::Inspect);
-        self.master.send_heartbeats(&mut self.stage);
+        self.env.at(self.env.now + HEARTBEAT, Step::Inspect);
+        self.master.send_heartbeats(&mut self.env);
         // As a service manager would.
         for name in self.names {
             if !self.frameworks.iter().any(|it| it.is_alive && it.info.name.as_str() == *name) {
                 self.start_framework(name);
             }
         }
-        let age = self.stage.now.since(Time::default());
-        if age < STORM {
+        let age = self.env.now.since(Time::default());
+        if age < FAULT_PHASE {
             return;
         }
-        self.stage.stormy = false;
-        let mut verdict = self.compare_views();
-        self.views_have_agreed |= verdict.is_ok();
+        self.env.faults_enabled = false;
+        let mut result = self.compare_views();
+        self.views_have_agreed |= result.is_ok();
         if self.views_have_agreed {
-            verdict = verdict.and_then(|()| self.check_all_is_done());
+            result = result.and_then(|()| self.check_all_is_done());
             self.lift_restrictions();
-            self.frameworks.iter_mut().for_each(|it| it.wind_down(&mut self.stage));
+            self.frameworks.iter_mut().for_each(|it| it.act(&mut self.env, Program::wind_down));
         }
-        match verdict {
+        match result {
             Ok(()) => self.is_over = true,
-            Err(why) if age >= PATIENCE => self.stage.referee.fail(Rule::Settles, why),
-            Err(why) => self.stage.trace(|| format!("not settled: {why}")),
+            Err(why) if age >= TIME_LIMIT => self.env.checker.fail(Rule::Converges, why),
+            Err(why) => self.env.trace(|| format!("not settled: {why}")),
         }
     }
 
@@ -148,7 +150,7 @@ impl World {
     fn compare_views(&self) -> Result<(), String> {
         let core = self.master.core.as_ref().ok_or("the master is down")?;
         let frameworks = || self.frameworks.iter().filter(|it| it.is_alive);
-        if !self.agents.iter().all(|it| it.is_registered || it.is_dismissed)
+        if !self.agents.iter().all(|it| it.is_registered() || it.is_gone)
             || !frameworks().all(Framework::is_ready)
             || frameworks().count() != self.names.len()
         {
@@ -160,7 +162,8 @@ impl World {
         let placed: BTreeSet<_> =
             live.iter().map(|it| (&it.record.agent, &it.record.spec.id)).collect();
         let agents = || self.agents.iter();
-        let running = agents().flat_map(|it| it.running().map(|id| (&it.info.id, id))).collect();
+        let running =
+            agents().flat_map(|it| it.host.running().map(|id| (&it.info.id, id))).collect();
         let held = agents().flat_map(|it| it.held().map(|id| (&it.info.id, id))).collect();
         if placed != running || placed != held {
             return Err(format!("the master has {placed:?}; agents run {running:?} of {held:?}"));
@@ -169,7 +172,8 @@ impl World {
         let states: BTreeSet<_> = (live.iter())
             .map(|it| (&it.record.framework_name, (&it.record.spec.id, it.status.state)))
             .collect();
-        let known = frameworks().flat_map(|it| it.tasks().map(|task| (&it.info.name, task)));
+        let known =
+            frameworks().flat_map(|it| it.program.live_tasks().map(|task| (&it.info.name, task)));
         let known: BTreeSet<_> = known.collect();
         if states != known || live.iter().any(|it| it.status.state != TaskState::Running) {
             return Err(format!("the master has {states:?}; frameworks have {known:?}"));
@@ -179,12 +183,13 @@ impl World {
 
     fn check_all_is_done(&self) -> Result<(), String> {
         let status = self.master.core.as_ref().ok_or("the master is down")?.status();
-        let queued: usize =
-            self.frameworks.iter().filter(|it| it.is_alive).map(Framework::queued).sum();
-        if queued > 0 || status.waiting_tasks > 0 {
-            return Err(format!("{queued} tasks wait; the master has {}", status.waiting_tasks));
+        if let Some(busy) = self.frameworks.iter().find(|it| it.is_alive && !it.is_idle()) {
+            return Err(format!("framework {} still has tasks", busy.info.name));
         }
-        if let Some(id) = self.stage.referee.untold().next() {
+        if status.waiting_tasks > 0 {
+            return Err(format!("{} tasks wait at the master", status.waiting_tasks));
+        }
+        if let Some(id) = self.env.checker.unreported_ends().next() {
             return Err(format!("the end of {id} has not reached its framework"));
         }
         let is_at_rest = status.capacity.free == status.capacity.total

@@ -1,4 +1,5 @@
-//! What every actor shares: the clock, the dice, the agenda, the network and the referee.
+//! The environment that every actor shares: the virtual clock, the random generator, the queue of
+//! future steps, the network and the checker.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -9,13 +10,13 @@ use std::time::Duration;
 use allot_core::SessionId;
 use allot_model::Time;
 
+use crate::checker::Checker;
 use crate::network::{Down, Network, Up};
-use crate::referee::Referee;
 use crate::{agent, framework};
 
-/// A bug at the core's edge, put there to show that the checks find it.
+/// A deliberate bug, which shows that the checks can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Plant {
+pub enum PlantedBug {
     /// The shell reports changes durable as it hands them to the disk.
     CommitReportedEarly,
     /// The disk confirms a task's records, and does not keep them.
@@ -29,23 +30,23 @@ pub enum Plant {
     AgentNeverResends,
 }
 
-macro_rules! seen {
+macro_rules! coverage {
     ($($name:ident)+) => {
         /// The faults and situations that the usual seeds must reach.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Seen { $($name),+ }
+        pub enum Coverage { $($name),+ }
 
-        impl Seen {
+        impl Coverage {
             pub const ALL: &[Self] = &[$(Self::$name),+];
         }
     };
 }
 
-seen! {
+coverage! {
     Input MessageLost MessageLate MessageRepeated ConnectionBroken Partition SilenceNoticed
     SlowCommit RestartLosingWrites RestartKeepingUnconfirmedWrites RestartDuringRevocation
-    AgentRestart AgentRestartLosingWrites AgentReboot AgentDismissed StrayKilled
-    Failover InstanceFenced TaskInherited FrameworkRemoved AcceptRepeated LaunchRefused
+    AgentRestart AgentRestartLosingWrites AgentReboot AgentMarkedGone OrphanKilled
+    Failover InstanceFenced TaskInherited FrameworkRemoved AcceptRepeated LaunchRefused Rerun
     DeclaredLaunch OpenLaunch StartInExecutor OfferRescinded RoleChanged Reserved
     Finished Failed Killed Dropped Unreachable LostToSilence RevokedForClaim Drained
 }
@@ -57,42 +58,53 @@ pub enum Step {
     Synced(u64),
     Tick(u64),
     MasterStarts,
-    Agent(usize, agent::Alarm),
-    Framework(usize, framework::Alarm),
+    Agent(usize, agent::Timer),
+    Framework(usize, framework::Timer),
     Fault,
     Command,
     Work,
     Inspect,
 }
 
-pub struct Stage {
+pub struct Env {
     pub now: Time,
-    pub dice: fastrand::Rng,
+    pub rng: fastrand::Rng,
     pub network: Network,
-    pub referee: Referee,
-    pub plant: Option<Plant>,
+    pub checker: Checker,
+    pub bug: Option<PlantedBug>,
     pub traced: bool,
     /// Whether faults still happen.
-    pub stormy: bool,
-    pub seen: BTreeMap<Seen, u64>,
-    agenda: BTreeMap<(Time, u64), Step>,
-    planned: u64,
+    pub faults_enabled: bool,
+    pub coverage: BTreeMap<Coverage, u64>,
+    queue: BTreeMap<(Time, u64), Step>,
+    scheduled: u64,
 }
 
 pub fn parse<T: FromStr<Err: Debug>>(text: &str) -> T {
     text.parse().unwrap()
 }
 
-impl Stage {
-    pub fn new(seed: u64, plant: Option<Plant>, traced: bool) -> Self {
-        let (now, network, referee, seen, agenda) = Default::default();
-        let dice = fastrand::Rng::with_seed(seed);
-        Self { now, dice, network, referee, plant, traced, stormy: true, seen, agenda, planned: 0 }
+impl Env {
+    pub fn new(seed: u64, bug: Option<PlantedBug>, traced: bool) -> Self {
+        let (now, network, checker, coverage, queue) = Default::default();
+        let rng = fastrand::Rng::with_seed(seed);
+        Self {
+            now,
+            rng,
+            network,
+            checker,
+            bug,
+            traced,
+            faults_enabled: true,
+            coverage,
+            queue,
+            scheduled: 0,
+        }
     }
 
     pub fn at(&mut self, time: Time, step: Step) {
-        self.planned += 1;
-        self.agenda.insert((time, self.planned), step);
+        self.scheduled += 1;
+        self.queue.insert((time, self.scheduled), step);
     }
 
     pub fn after(&mut self, millis: Range<u64>, step: Step) {
@@ -102,12 +114,12 @@ impl Stage {
 
     /// A random moment, this many milliseconds from now.
     pub fn moment(&mut self, millis: Range<u64>) -> Time {
-        self.now + Duration::from_millis(self.dice.u64(millis))
+        self.now + Duration::from_millis(self.rng.u64(millis))
     }
 
-    /// Moves the clock to the next step. The core's `deadline` is one too, and shows as `None`.
+    /// Advances the clock to the next step. Returns `None` if the core's `deadline` comes first.
     pub fn advance(&mut self, deadline: Option<Time>) -> Option<Step> {
-        let first = self.agenda.first_entry().expect("an inspection is always planned");
+        let first = self.queue.first_entry().expect("an inspection is always planned");
         if let Some(deadline) = deadline.filter(|&it| it < first.key().0) {
             self.now = self.now.max(deadline);
             return None;
@@ -117,21 +129,21 @@ impl Stage {
     }
 
     pub fn one_in(&mut self, times: u32) -> bool {
-        self.dice.u32(..times) == 0
+        self.rng.u32(..times) == 0
     }
 
     /// Like `one_in`, and never once the faults have stopped.
-    pub fn mishap(&mut self, times: u32) -> bool {
-        self.stormy && self.one_in(times)
+    pub fn fault_one_in(&mut self, times: u32) -> bool {
+        self.faults_enabled && self.one_in(times)
     }
 
     pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
-        choices[self.dice.usize(..choices.len())].clone()
+        choices[self.rng.usize(..choices.len())].clone()
     }
 
-    pub fn see(&mut self, what: Seen) {
-        *self.seen.entry(what).or_default() += 1;
-        if what != Seen::Input {
+    pub fn cover(&mut self, what: Coverage) {
+        *self.coverage.entry(what).or_default() += 1;
+        if what != Coverage::Input {
             self.trace(|| format!("    ({what:?})"));
         }
     }

@@ -1,4 +1,5 @@
-//! Knows what is on the master's disk and what really ran, and judges what anybody is told.
+//! The checker knows what is on the master's disk and what really ran. It compares every message
+//! with that.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,13 +12,13 @@ use allot_model::{
     RefusalKind, Resources, TaskId, TaskState, TaskStatus, Time,
 };
 
+use crate::env::{Coverage, Env};
 use crate::master::LOST_AFTER;
-use crate::stage::{Seen, Stage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
     NoPanic,
-    /// The core's own, and that it can read what it has stored.
+    /// The core's invariants hold, and it can recover from what it has stored.
     Invariants,
     /// No id starts twice, nor after its framework was told that it is over.
     StartsOnce,
@@ -32,7 +33,7 @@ pub enum Rule {
     FencedForCause,
     ValidCallsPass,
     /// Once the faults stop, all views agree, all work ends, and every end is told.
-    Settles,
+    Converges,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -49,6 +50,8 @@ struct History {
     stored: Stored,
     has_started: bool,
     exit: Option<Outcome>,
+    /// The executor in which it ended, if it ran in one.
+    executor: Option<TaskId>,
     /// The states that have reached its framework, by sequence number less one.
     arrived: Vec<TaskState>,
     told_end: Option<Outcome>,
@@ -63,14 +66,14 @@ struct Stored {
 }
 
 #[derive(Default)]
-pub struct Referee {
+pub struct Checker {
     pub failure: Option<Failure>,
     tasks: BTreeMap<TaskId, History>,
-    /// These three are as stored.
+    /// These three mirror the master's disk.
     instances: BTreeSet<(FrameworkId, InstanceId)>,
     removed: BTreeSet<FrameworkId>,
     gone: BTreeSet<AgentId>,
-    /// These are as the master has heard.
+    /// These follow the inputs that the master has received.
     agents: BTreeMap<SessionId, AgentId>,
     frameworks: BTreeMap<SessionId, FrameworkId>,
     subscribers: BTreeMap<FrameworkName, Vec<InstanceId>>,
@@ -79,9 +82,10 @@ pub struct Referee {
     /// The agents that the master has not heard from for long enough to give them up.
     long_silent: BTreeSet<AgentId>,
     latest_updates: BTreeMap<(SessionId, TaskId), u64>,
+    accepted_offers: BTreeSet<OfferId>,
 }
 
-impl Referee {
+impl Checker {
     pub fn fail(&mut self, rule: Rule, detail: String) {
         self.failure.get_or_insert(Failure { rule, detail });
     }
@@ -91,7 +95,7 @@ impl Referee {
     }
 
     /// The stored launches whose end has not been told, though their framework is still there.
-    pub fn untold(&self) -> impl Iterator<Item = &TaskId> {
+    pub fn unreported_ends(&self) -> impl Iterator<Item = &TaskId> {
         let is_owed = |it: &History| it.told_end.is_none() && !self.removed.contains(&it.framework);
         self.tasks.iter().filter(move |(_, it)| is_owed(it)).map(|(id, _)| id)
     }
@@ -106,6 +110,7 @@ impl Referee {
                     stored: Stored::default(),
                     has_started: false,
                     exit: None,
+                    executor: None,
                     arrived: Vec::new(),
                     told_end: None,
                 });
@@ -135,11 +140,11 @@ impl Referee {
         }
     }
 
-    pub fn master_hears(&mut self, now: Time, input: &Input) {
+    pub fn on_master_input(&mut self, now: Time, input: &Input) {
         let silent = self.heard_at.iter().filter(|(_, at)| now.since(**at) >= LOST_AFTER);
         self.long_silent.extend(silent.map(|(agent, _)| agent.clone()));
         match input {
-            // One that is refused does not count as word from the agent. `Registered` does.
+            // A registration that the master refuses does not reset the agent's timeout.
             Input::Agent(session, Report::Register(it)) => {
                 self.agents.insert(*session, it.info.id.clone());
                 self.heard_at.entry(it.info.id.clone()).or_insert(now);
@@ -162,7 +167,7 @@ impl Referee {
         }
     }
 
-    pub fn master_says(&mut self, message: &Message) {
+    pub fn on_master_message(&mut self, message: &Message) {
         if let Message::Scheduler(session, Event::Subscribed(it)) = message {
             self.frameworks.insert(*session, it.framework.clone());
         }
@@ -232,19 +237,21 @@ impl Referee {
         }
     }
 
-    pub fn exited(&mut self, id: &TaskId, outcome: Outcome) {
-        self.tasks.entry(id.clone()).and_modify(|it| it.exit = Some(outcome));
-    }
-
-    pub fn launch_refused(&mut self, id: &TaskId, offer: OfferId) {
-        let is_taken = |it: &History| it.offer == offer && !self.removed.contains(&it.framework);
-        if self.tasks.get(id).is_some_and(is_taken) {
-            self.fail(Rule::TrueEnd, format!("{id} was launched, and is said to be dropped"));
+    pub fn exited(&mut self, id: &TaskId, outcome: Outcome, executor: Option<TaskId>) {
+        if let Some(task) = self.tasks.get_mut(id) {
+            task.exit = Some(outcome);
+            task.executor = executor;
         }
     }
 
-    pub fn disowned(&mut self, id: &TaskId) {
-        self.fail(Rule::TrueEnd, format!("{id} was accepted, and the master does not know it"));
+    pub fn launch_refused(&mut self, id: &TaskId, offer: OfferId) {
+        // Once an update has arrived, the SDK ignores the answer to a repeated accept.
+        let is_taken = |it: &History| {
+            it.offer == offer && it.arrived.is_empty() && !self.removed.contains(&it.framework)
+        };
+        if self.tasks.get(id).is_some_and(is_taken) {
+            self.fail(Rule::TrueEnd, format!("{id} was launched, and is said to be dropped"));
+        }
     }
 
     pub fn fenced(&mut self, name: &FrameworkName, instance: &InstanceId) {
@@ -274,14 +281,26 @@ impl Referee {
         }
     }
 
-    fn judge_end(&mut self, id: &TaskId, outcome: Outcome, reason: Option<Reason>) {
+    fn check_end(&mut self, id: &TaskId, outcome: Outcome, reason: Option<Reason>) {
         let Some(task) = self.tasks.get_mut(id) else { return };
         task.told_end = Some(outcome);
-        let (exit, never_ran, kill) = (task.exit, !task.has_started, task.stored.kill);
+        let task = &self.tasks[id];
+        let exit = task.exit;
+        let never_ran = !task.has_started;
+        let kill = task.stored.kill;
+        let executor = task.executor.as_ref().and_then(|id| self.tasks.get(id));
+        let executor_has_ended = executor.is_some_and(|it| it.exit.is_some());
         let is_true = match (outcome, reason) {
             (Outcome::Lost, Some(Reason::AgentLost)) => self.long_silent.contains(&task.agent),
             (Outcome::Lost, Some(Reason::AgentGone)) => self.gone.contains(&task.agent),
             (Outcome::Dropped, _) => never_ran,
+            // After a reboot, the agent cannot know whether a stored launch had started.
+            (Outcome::Lost, Some(Reason::AgentRestarted)) => never_ran || exit == Some(outcome),
+            // An executor that dies takes with it the ends that the agent has not stored.
+            (Outcome::Failed | Outcome::Lost, Some(Reason::ExecutorEnded)) => {
+                never_ran || executor_has_ended
+            }
+            (Outcome::Killed, _) if executor_has_ended => kill.is_some(),
             (Outcome::Killed, _) => never_ran || (exit == Some(outcome) && kill.is_some()),
             (Outcome::Revoked, _) => {
                 (never_ran || exit.is_some()) && kill.is_some_and(|it| it.is_revocation())
@@ -295,21 +314,27 @@ impl Referee {
     }
 }
 
-impl Stage {
+impl Env {
+    pub fn accept_is_sent(&mut self, offer: OfferId) {
+        if !self.checker.accepted_offers.insert(offer) {
+            self.cover(Coverage::AcceptRepeated);
+        }
+    }
+
     /// A framework's program is given a status that is new to it.
     pub fn program_is_told(&mut self, status: &TaskStatus) {
         if let Some(outcome) = status.state.outcome() {
-            self.referee.judge_end(&status.task, outcome, status.reason);
+            self.checker.check_end(&status.task, outcome, status.reason);
         }
-        self.see(match (status.state.outcome(), status.reason) {
-            (None, _) if status.state == TaskState::Unreachable => Seen::Unreachable,
-            (Some(Outcome::Finished), _) => Seen::Finished,
-            (Some(Outcome::Failed), _) => Seen::Failed,
-            (Some(Outcome::Killed), _) => Seen::Killed,
-            (Some(Outcome::Dropped), _) => Seen::Dropped,
-            (Some(Outcome::Lost), Some(Reason::AgentLost)) => Seen::LostToSilence,
-            (Some(Outcome::Revoked), Some(Reason::Drained)) => Seen::Drained,
-            (Some(Outcome::Revoked), _) => Seen::RevokedForClaim,
+        self.cover(match (status.state.outcome(), status.reason) {
+            (None, _) if status.state == TaskState::Unreachable => Coverage::Unreachable,
+            (Some(Outcome::Finished), _) => Coverage::Finished,
+            (Some(Outcome::Failed), _) => Coverage::Failed,
+            (Some(Outcome::Killed), _) => Coverage::Killed,
+            (Some(Outcome::Dropped), _) => Coverage::Dropped,
+            (Some(Outcome::Lost), Some(Reason::AgentLost)) => Coverage::LostToSilence,
+            (Some(Outcome::Revoked), Some(Reason::Drained)) => Coverage::Drained,
+            (Some(Outcome::Revoked), _) => Coverage::RevokedForClaim,
             _ => return,
         });
     }
