@@ -28,6 +28,8 @@ fn build() -> anyhow::Result<BTreeMap<String, PathBuf>> {
     let target_dir = profile_dir.parent().context("the test is outside a target directory")?;
     let profile = match profile_dir.file_name().and_then(|name| name.to_str()) {
         Some("debug") | None => "dev",
+        // Benchmarks share this directory, and must measure fully optimised programs.
+        Some("release") => "bench",
         Some(other) => other,
     };
 
