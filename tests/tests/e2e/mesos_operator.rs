@@ -182,7 +182,7 @@ fn weights_and_quotas_are_set_whole_or_not_at_all() {
     update(&json!([config("eng/web", 3.0), config("eng", 3.0)])).is(200, "");
     let lower = json!([config("eng", 1.0), config("eng/web", 1.0)]);
     update(&lower).is(200, "");
-    update(&json!([config("eng", 2.0), config("ops", 3.0)])).is(409, "the cluster has 4");
+    update(&json!([config("eng", 2.0), config("ops", 3.0)])).is(409, "the cluster has only 4");
     assert_eq!(configs(), lower);
 
     let request = json!({"role": "ops", "guarantee": [scalar("mem", 512.0)]});

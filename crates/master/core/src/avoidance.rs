@@ -1,5 +1,5 @@
-//! Works out which agents, devices and ports a demand stays away from, because its tasks have failed
-//! there or because its framework has listed them.
+//! Works out which agents, devices and ports a demand stays away from, because its tasks have
+//! failed there or because its framework has listed them.
 //!
 //! There are two degrees. What is *avoided* is used only if the task fits nowhere else. What is
 //! *excluded* is not used at all, so the demand waits. Nothing is excluded unless the demand could

@@ -112,7 +112,9 @@ impl Core {
             Timer::Filters(agent, member) => state.expire_filters(agent, member),
             Timer::Resend => state.resend_updates(),
             Timer::Floor(tenant) => state.restore_floor(tenant),
-            Timer::StartBy(claim) => state.end_claim(claim, Err("the room did not come free")),
+            Timer::StartBy(claim) => {
+                state.end_claim(claim, Err("the resources did not come free in time"))
+            }
             Timer::Drain(agent) => handlers::on_drain_timer(state, agent),
             Timer::Avoidance(demand) => avoidance::review(state, demand),
             Timer::Overdue(demand) => allocator.review_overdue(state, demand),
@@ -141,7 +143,8 @@ impl Core {
         self.state.settings().heartbeat_interval()
     }
 
-    /// Checks every sum and index. This takes time in proportion to the cluster, so it is for tests.
+    /// Checks every sum and index. This takes time in proportion to the cluster, so it is for
+    /// tests.
     pub fn check_invariants(&self) -> Result<(), Violation> {
         self.state.check_invariants()?;
         self.allocator.check_indexes(&self.state)

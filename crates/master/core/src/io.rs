@@ -42,7 +42,8 @@ pub enum Input {
     Committed(u64),
     /// The master has not run for this long since the last input. Send it before any other.
     Paused(Duration),
-    /// What the wall clock shows now, after it has been set. The core's own time does not follow it.
+    /// What the wall clock shows now, after it has been set. The core's own time does not follow
+    /// it.
     WallClock(allot_model::Time),
     /// The master is overloaded, and this session's calls are waiting in its queue.
     Behind(SessionId),

@@ -175,9 +175,8 @@ impl Settings {
             )));
         }
         if self.default_mem < MIB {
-            let (given, why) =
-                (format_size(self.default_mem), "every task has a memory limit; use at least 1MiB");
-            return Err(Invalid::value("--default-mem", &given, why));
+            let why = "every task has a memory limit; use at least 1MiB";
+            return Err(Invalid::value("--default-mem", &format_size(self.default_mem), why));
         }
         Ok(())
     }

@@ -119,7 +119,7 @@ async fn a_framework_answers_a_notice_by_giving_up_another_task() {
     framework.substitute(&revocation, []);
     framework.substitute(&revocation, [other.clone()]);
     let (_, tasks, _, refusal) = until(&mut framework, notice).await;
-    assert_eq!((&tasks, refusal.as_deref()), (&chosen, Some("those would not free enough")));
+    assert_eq!((&tasks, refusal.as_deref()), (&chosen, Some("those tasks would not free enough")));
     let (id, tasks, _, refusal) = until(&mut framework, notice).await;
     assert_eq!((id, tasks, refusal), (revocation, vec![other.clone()], None));
 

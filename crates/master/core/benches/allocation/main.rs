@@ -102,7 +102,7 @@ fn fill_and_churn(agents: usize, role: fn(usize) -> String) {
     std::mem::forget(cluster);
 }
 
-/// Beneath several parent roles the line is walked want by want, so fewer ends must do.
+/// Beneath several parent roles the queue is walked demand by demand, so this ends fewer tasks.
 fn nested_churn() {
     let mut cluster = mixed(5000, |index| format!("p{}/r{index}", index % 50));
     cluster.settle();

@@ -22,7 +22,7 @@ impl Allocator {
         if !state.accounts().closed.is_empty() {
             // The queues must let go of a closed account before its key is used again.
             self.queue.reindex(state.accounts(), &self.basis);
-            self.contenders.reindex(state.accounts(), &self.basis);
+            self.fitting_queue.reindex(state.accounts(), &self.basis);
             state.release_closed_accounts();
         }
     }
@@ -47,7 +47,7 @@ impl Allocator {
             StateChange::AgentMoved(agent) => self.index.free_index.unindex(agent),
             StateChange::Account(account) => {
                 self.queue.touch(account, state.accounts());
-                self.contenders.touch(account, state.accounts());
+                self.fitting_queue.touch(account, state.accounts());
             }
             StateChange::QuotaFreed(account) => self.unblock_quotas(state, account),
             StateChange::AllQuotas => {
@@ -94,8 +94,8 @@ impl Allocator {
             }
         }
         self.queue.leave(key, state.accounts());
-        self.contenders.leave(key, state.accounts());
-        self.contested.remove(&key);
+        self.fitting_queue.leave(key, state.accounts());
+        self.gave_way.remove(&key);
         self.unsearched.remove(&key);
         self.set_overdue(state, key, false);
         state.cancel_timer(Timer::Overdue(key));
@@ -103,11 +103,11 @@ impl Allocator {
 
     pub(super) fn entry(&self, state: &State, key: DemandId) -> QueueEntry {
         let demand = state.demand(key);
-        let has_floor = state.has_floor(demand) && !self.contested.contains(&key);
+        let has_floor = state.has_floor(demand) && !self.gave_way.contains(&key);
         QueueEntry {
             member: self.waits[key].member,
             dominant: if has_floor {
-                self.basis.dominant_resource(&demand.profile)
+                self.basis.dominant_resource(&demand.ranking_shape)
             } else {
                 NO_DOMINANT
             },
@@ -141,7 +141,7 @@ impl Allocator {
             return;
         }
         let entry = self.entry(state, key);
-        for queue in [&mut self.queue, &mut self.contenders] {
+        for queue in [&mut self.queue, &mut self.fitting_queue] {
             if queue.entry(key).is_some() {
                 queue.enter(key, entry, state.accounts());
             }

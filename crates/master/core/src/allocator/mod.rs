@@ -65,7 +65,7 @@ pub(crate) struct Allocator {
     /// Every waiting demand, in the order in which they are served.
     queue: FairQueue,
     /// During a round: a second queue, of only the demands that are known to fit somewhere.
-    contenders: FairQueue,
+    fitting_queue: FairQueue,
     waiting: BTreeSet<DemandId>,
     waits: Column<Wait>,
     /// How many waiting demands need each amount of cpus, and of memory.
@@ -78,7 +78,7 @@ pub(crate) struct Allocator {
     /// How many kinds of resource were owed to guarantees in the last round.
     owed_kinds: usize,
     /// Waiting demands that have just given up the progress floor to a rival.
-    contested: BTreeSet<DemandId>,
+    gave_way: BTreeSet<DemandId>,
     claims: ClaimTracker,
     index: AgentIndex,
 }
@@ -96,12 +96,14 @@ struct Wait {
     progress_at: Time,
     /// Claims opened for it since it was last served.
     claims_tried: u32,
-    /// Turns in which it was overdue and fitted nowhere, since it was last checked against all agents.
+    /// Turns in which it was overdue and fitted nowhere, since it was last checked against all
+    /// agents.
     failed_turns: u64,
 }
 
 impl Allocator {
-    /// The demand's position in the queue from 1, or 0 if it is not waiting, and the queue's length.
+    /// The demand's position in the queue from 1, or 0 if it is not waiting, and the queue's
+    /// length.
     pub fn queue_position(&self, state: &State, demand: DemandId) -> (u64, u64) {
         let others = self.waiting.iter().copied();
         let ahead = self.queue.count_ahead(demand, others, state.accounts(), &self.basis);
@@ -123,7 +125,7 @@ impl Allocator {
                     .queue
                     .entry(key)
                     .map_or(!demand.waiting, |it| demand.waiting && is_right(it))
-                && self.contenders.entry(key).is_none()
+                && self.fitting_queue.entry(key).is_none()
         };
         let checks = [
             ("what is available", state.agents().iter().all(is_indexed)),

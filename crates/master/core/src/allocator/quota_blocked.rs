@@ -1,5 +1,5 @@
-//! Demands that a limit or a guarantee blocks: when to try them again, and which offers and earmarks
-//! to end so that they fit within the quota.
+//! Demands that a limit or a guarantee blocks: when to try them again, and which offers and
+//! earmarks to end so that they fit within the quota.
 
 use super::place::{Candidate, Search, Shortlist};
 use super::{Allocator, Scope};
@@ -56,7 +56,7 @@ impl Allocator {
         let demand = state.demand(key);
         let offers = state.offers().rescindable.iter().copied().filter(|&number| {
             let offer = state.offer(number);
-            fit::may_reclaim(demand, offer) && state.is_within(offer.member, blocker)
+            fit::may_rescind(demand, offer) && state.is_within(offer.member, blocker)
         });
         let own =
             state.claims().of(demand, ClaimKind::Earmark).into_iter().map(QuotaUse::OwnEarmark);

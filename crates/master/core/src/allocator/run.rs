@@ -154,17 +154,17 @@ impl Allocator {
             );
         }
         for demand in demands {
-            self.contenders.enter(demand, self.entry(state, demand), state.accounts());
+            self.fitting_queue.enter(demand, self.entry(state, demand), state.accounts());
         }
         loop {
-            self.contenders.reindex(state.accounts(), &self.basis);
+            self.fitting_queue.reindex(state.accounts(), &self.basis);
             let Some(demand) =
-                self.contenders.first(&FitFilter::OPEN, state.accounts(), &self.basis)
+                self.fitting_queue.first(&FitFilter::OPEN, state.accounts(), &self.basis)
             else {
                 return;
             };
             if !self.take_turn(state, demand, round) {
-                self.contenders.leave(demand, state.accounts());
+                self.fitting_queue.leave(demand, state.accounts());
             }
         }
     }
@@ -233,14 +233,15 @@ impl Allocator {
                 reserved.filter(|&it| index.free_index.has(it)).take(RESERVED_TRIED).collect();
             let hinted = index.hints.agent_of(key).filter(|_| also.is_empty());
             if let Some(candidate) = hinted.and_then(|it| search.candidate(it))
-                && !candidate.fit.reclaims
+                && !candidate.fit.rescinds
             {
                 return Some(candidate);
             }
             let mut unlisted = Shortlist::default();
             let shortlist = round.shortlists.get_mut(&key).unwrap_or(&mut unlisted);
             let candidate = search.among(scope, &also, shortlist).or_else(|| {
-                // No agent has enough for a new open offer, but an existing one may be able to grow.
+                // No agent has enough for a new open offer, but an existing one may be able to
+                // grow.
                 let freed = round.growable.get(&key).into_iter().flatten().rev().copied();
                 let try_all = demand.open && (is_new || round.even_if_penalised);
                 let offers = state.framework(demand.framework).offers.iter().filter(|_| try_all);
@@ -279,7 +280,7 @@ impl Allocator {
         let DemandEntry { framework, member, .. } = *state.demand(key);
         let turn = state.mark_served(key);
         self.queue.send_to_back(key, turn, state.accounts());
-        self.contenders.send_to_back(key, turn, state.accounts());
+        self.fitting_queue.send_to_back(key, turn, state.accounts());
         self.waits[key].claims_tried = 0;
         self.note_progress(state, key);
         let slice = take_resources(state, key, agent, &request);

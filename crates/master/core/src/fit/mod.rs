@@ -29,7 +29,7 @@ pub(crate) struct Fit {
     pub slots: u64,
     pub request: Slice,
     /// Whether another framework's offer must be rescinded for it.
-    pub reclaims: bool,
+    pub rescinds: bool,
 }
 
 /// Why a demand cannot be served on an agent.
@@ -125,8 +125,10 @@ pub(crate) fn check_fit(
     quota: &Quota,
 ) -> Result<Fit, Misfit> {
     check_eligible(state, demand, agent)?;
-    let is_whole = state.protections().whole_offers;
-    if !is_whole && agent.offers.get(&demand.member).is_some_and(|&it| state.offers().is_sent(it)) {
+    let joins_offers = state.protections().whole_offers;
+    if !joins_offers
+        && agent.offers.get(&demand.member).is_some_and(|&it| state.offers().is_sent(it))
+    {
         return Err(Misfit::TooLittle);
     }
     let is_enough = |offer: &Offer| {
@@ -136,23 +138,23 @@ pub(crate) fn check_fit(
             demand.spec.shape.fits_within(&offer.resources)
         }
     };
-    let can_reclaim = !agent.rescindable.is_empty()
+    let can_rescind = !agent.rescindable.is_empty()
         && agent.penalised_until(demand.framework).is_none()
         && state
             .offers_on(agent)
-            .any(|(_, it)| may_reclaim(demand, it) && (is_whole || is_enough(it)));
-    let attempt = |reclaims: bool| {
-        let returned = |offer: &_| may_reclaim(demand, offer);
-        let usable = usable_on(state, demand.member, agent, reclaims.then_some(&returned));
+            .any(|(_, it)| may_rescind(demand, it) && (joins_offers || is_enough(it)));
+    let attempt = |rescinds: bool| {
+        let returned = |offer: &_| may_rescind(demand, offer);
+        let usable = usable_on(state, demand.member, agent, rescinds.then_some(&returned));
         let (slots, request) = if demand.open {
             (0, open_addition(state, demand, agent, usable, quota)?)
         } else {
             declared_addition(state, demand, agent, &usable, quota)?
         };
-        Ok(Fit { slots, request, reclaims })
+        Ok(Fit { slots, request, rescinds })
     };
     // An open offer takes all that it can. A task has offers rescinded only if it needs them.
-    match (can_reclaim, demand.open) {
+    match (can_rescind, demand.open) {
         (false, _) => attempt(false),
         (true, true) => attempt(true),
         (true, false) => attempt(false).or_else(|_: Misfit| attempt(true)),
@@ -280,7 +282,7 @@ pub(crate) fn task_needs(state: &State, demand: &DemandEntry, agent: &Agent) -> 
 }
 
 /// Whether the demand may have this offer rescinded, and take its resources.
-pub(crate) fn may_reclaim(demand: &DemandEntry, offer: &Offer) -> bool {
+pub(crate) fn may_rescind(demand: &DemandEntry, offer: &Offer) -> bool {
     offer.rescindable && offer.framework != demand.framework
 }
 

@@ -57,7 +57,7 @@ pub(crate) fn usable_on<'a>(
     agent: &'a Agent,
     returned: Option<&dyn Fn(&Offer) -> bool>,
 ) -> Usable<'a> {
-    let mut usable = Usable { state: state, pool: Cow::Borrowed(&agent.free), own: Vec::new() };
+    let mut usable = Usable { state, pool: Cow::Borrowed(&agent.free), own: Vec::new() };
     let idle = match returned {
         None => agent.reserved.iter().map(|reserved| reserved.idle.clone()).collect(),
         Some(returned) => {
@@ -92,7 +92,7 @@ pub(crate) fn usable_after<'a>(
     );
     withhold_reservations(
         state,
-        Usable { state: state, pool: Cow::Owned(pool), own: Vec::new() },
+        Usable { state, pool: Cow::Owned(pool), own: Vec::new() },
         member,
         agent,
         idle,

@@ -100,7 +100,7 @@ fn owner_of<'a>(state: &'a State, task: &'a Task) -> Option<&'a Principal> {
 fn check_task_owner(state: &State, grant: &Grant, id: &TaskId) -> Result<(), Refusal> {
     match state.tasks().get(id) {
         Some(task) if !grant.may_manage(owner_of(state, task)) => {
-            deny(format!("task {id} belongs to another principal than {}", grant.principal))
+            deny(format!("task {id} does not belong to {}", grant.principal))
         }
         _ => Ok(()),
     }
@@ -139,7 +139,7 @@ pub(super) fn check_command(
             if grant.may_manage(record.principal.as_ref()) {
                 return Ok(());
             }
-            deny(format!("framework {name} belongs to another principal than {}", grant.principal))
+            deny(format!("framework {name} does not belong to {}", grant.principal))
         }
         _ => deny("only an admin's token may do this".into()),
     }

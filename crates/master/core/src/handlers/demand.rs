@@ -62,7 +62,8 @@ fn check_above_overhead(state: &State, spec: &Demand) -> Result<(), Invalid> {
         |agent: &Agent| !spec.in_executors && state.is_below_overhead(&spec.shape, agent);
     match agents.next() {
         Some(first) if is_below(first) && agents.all(is_below) => Err(Invalid::new(format!(
-            "{} is below the executor overhead on every agent ({} on {}), and the overhead policy is minimum; ask for at least that",
+            "{} is below the executor overhead on every agent ({} on {}), and the overhead \
+             policy is minimum; ask for at least that",
             spec.shape, first.info.overhead, first.info.hostname
         ))),
         _ => Ok(()),

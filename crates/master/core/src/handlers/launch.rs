@@ -45,10 +45,10 @@ pub(super) fn accept_offer(
 ) -> Option<(Offer, Resources)> {
     let number = state.offer_of(framework, accept.offer);
     let as_offered = number.and_then(|number| agent_if_as_offered(state, number, &accept));
-    let open_offer = number.map(|number| state.offer(number));
-    let sizes = open_offer.map(|it| size_launches(state, it, &accept.launches));
+    let current = number.map(|number| state.offer(number));
+    let sizes = current.map(|it| size_launches(state, it, &accept.launches));
     let mut sizes = sizes.into_iter().flatten();
-    let matched = open_offer.map(|it| match_slots(state, it, &accept.launches)).unwrap_or_default();
+    let matched = current.map(|it| match_slots(state, it, &accept.launches)).unwrap_or_default();
     let mut spending = number.map(|number| {
         let offer = state.close_offer(number);
         let mut named = Resources::default();
@@ -68,7 +68,7 @@ pub(super) fn accept_offer(
         Spending { left, offer, named }
     });
     let mut results = Vec::with_capacity(accept.launches.len());
-    let mut unasked = Vec::new();
+    let mut unrequested = Vec::new();
     for (at, launch) in accept.launches.into_iter().enumerate() {
         let task = launch.task.id.clone();
         let verdict = launch_task(
@@ -80,13 +80,13 @@ pub(super) fn accept_offer(
         )
         .err();
         if verdict.is_none() && matched.get(at) == Some(&false) {
-            unasked
+            unrequested
                 .extend(state.tasks().get(&task).map(|it| it.record.resources.amounts().clone()));
         }
         results.push(LaunchResult { task, verdict: verdict.unwrap_or(Verdict::Accepted) });
     }
-    if let Some(spent) = spending.as_ref().filter(|_| !unasked.is_empty()) {
-        state.note_unrequested(&spent.offer, unasked);
+    if let Some(spent) = spending.as_ref().filter(|_| !unrequested.is_empty()) {
+        state.note_unrequested(&spent.offer, unrequested);
     }
     let any_accepted = results.iter().any(|result| result.verdict == Verdict::Accepted);
     if let Some((agent, free)) = as_offered
@@ -183,7 +183,8 @@ fn launch_task(
             && state.is_below_overhead(&launch.task.resources, host) =>
         {
             return Err(Verdict::Invalid(format!(
-                "task {} asks for {}, which is below the executor overhead of {overhead} on {}; ask for at least that",
+                "task {} asks for {}, which is below the executor overhead of {overhead} on {}; \
+                 ask for at least that",
                 launch.task.id, launch.task.resources, host.info.hostname
             )));
         }
@@ -293,7 +294,7 @@ fn check_launch_limits(state: &State, offer: &Offer, task: &TaskSpec) -> Result<
     let cause = if state.gate().uncommitted() >= state.settings().max_uncommitted {
         "the master's storage is behind; launch again later".to_string()
     } else if row.tasks.len() as u64 - row.live_tasks >= UNACKNOWLEDGED_ENDS {
-        format!("the ends of {UNACKNOWLEDGED_ENDS} tasks await acknowledgement; send it first")
+        format!("{UNACKNOWLEDGED_ENDS} ended tasks are not acknowledged; acknowledge them first")
     } else if fit::task_slots_left(state, tenant, agent) == 0 {
         let most = limits::TASKS_PER_AGENT;
         format!("the agent has its limit of {most} tasks, or keeps the rest for other tenants")

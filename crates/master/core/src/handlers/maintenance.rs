@@ -80,14 +80,15 @@ fn check_drain(
     let start_in = window.start.since(state.now());
     let span = window.deadline.map(|at| at.since(window.start)).unwrap_or_default();
     if start_in.max(span) > limits::TIMEOUT {
-        return Err(Invalid::new("a drain's start and deadline are within a year").into());
+        return Err(Invalid::new("a drain's start and its deadline must be within a year").into());
     }
     let mut rows = agents.iter().map(|&agent| state.agent(agent));
     let Some(closed) = rows.find(|it| it.cordoned && !start_in.is_zero()) else {
         return Ok(());
     };
     let message = format!(
-        "agent {} takes no tasks now, and would until a later window began; drain it now, or activate it first",
+        "agent {} is closed to new tasks, and a later drain would open it until then; drain it \
+         now, or activate it first",
         closed.info.hostname
     );
     Err(Refusal::new(RefusalKind::Conflict, message))

@@ -55,7 +55,7 @@ fn on_subscribed_call(
 ) -> Result<(), Refusal> {
     match call {
         Call::Subscribe(_) => {
-            return Err(Refusal::new(RefusalKind::Invalid, "a stream subscribes only once"));
+            return Err(Refusal::new(RefusalKind::Invalid, "this stream has already subscribed"));
         }
         Call::Declare(demand) => {
             let key = demand.key.clone();
@@ -97,7 +97,7 @@ pub(crate) fn on_report(state: &mut State, session: SessionId, report: Report) {
     }
 }
 
-const REGISTER_ONCE: &str = "an agent registers first, and only once";
+const REGISTER_ONCE: &str = "an agent must register first, and only once";
 
 fn on_registered_report(
     state: &mut State,

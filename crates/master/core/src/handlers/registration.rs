@@ -206,7 +206,8 @@ pub(super) fn join_agent(
     let stored = state.agents().credentials.by_id.get(&credential.id);
     match stored.and_then(|token| Some((token, token.agent.as_ref()?))) {
         Some((_, holder)) if holder.id != agent.id => {
-            let why = "this agent's id is too like another's; give it an empty data directory";
+            let why = "this agent's id is too similar to another agent's; give it an \
+                       empty data directory";
             return refuse(RefusalKind::Taken, why);
         }
         Some((stored, holder)) => {

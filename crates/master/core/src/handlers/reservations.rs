@@ -19,7 +19,9 @@ pub(super) fn reserve(
     resources: Resources,
 ) -> Result<AgentId, Refusal> {
     if resources.is_empty() {
-        return Err(Invalid::new("a reservation needs some resource; unreserve removes one").into());
+        return Err(
+            Invalid::new("a reservation cannot be empty; use unreserve to remove one").into()
+        );
     }
     let agent = agent_named(state, agent)?;
     let info = state.agent(agent).info.clone();
@@ -54,7 +56,8 @@ fn check_limits_allow(state: &State, role: &RoleName, more: &Quantities) -> Resu
             let total = name.format_rounded(total.get(name));
             let limit = name.format_rounded(limit);
             let message = format!(
-                "role {} would have {name}:{total} reserved, which is above its limit of {limit}; raise the limit first",
+                "role {} would have {name}:{total} reserved, which is above its limit of {limit}; \
+                 raise the limit first",
                 account.role
             );
             return Err(Refusal::new(RefusalKind::Conflict, message));
@@ -142,12 +145,12 @@ pub(super) fn plan_reservations(
             }
             (true, None) => {
                 return conflict(format!(
-                    "{hostname} has {spare:#} free and unreserved, which does not hold {resources}"
+                    "{hostname} has {spare:#} free and unreserved, which is not enough for {resources}"
                 ));
             }
             (false, None) => {
                 return conflict(format!(
-                    "the dynamic reservation of {role} on {hostname} does not hold {resources}"
+                    "the dynamic reservation of {role} on {hostname} does not include {resources}"
                 ));
             }
         }

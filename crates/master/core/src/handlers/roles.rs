@@ -60,7 +60,10 @@ fn try_settings(
         sum.iter().all(|(_, amount)| amount <= 2 * limits::AMOUNT) && sum.iter().count() <= 256
     });
     if !fits {
-        return Err(Invalid::new("the guarantees together would be beyond any cluster").into());
+        return Err(Invalid::new(
+            "the sum of all guarantees would be larger than any cluster can be",
+        )
+        .into());
     }
     state.try_role_settings(key, new.clone());
     state.chain(key).try_for_each(|above| check_guarantees(state, above))?;
@@ -68,7 +71,7 @@ fn try_settings(
         return Ok(());
     }
     let unless_forced = |problem: String| {
-        let message = format!("{problem}; it is set only by force");
+        let message = format!("{problem}; force the change to make it anyway");
         Err(Refusal::new(RefusalKind::Conflict, message).with_code(ErrorCode::NeedsForce))
     };
     let guaranteed = &state.account(state.root()).children_guaranteed;
@@ -78,7 +81,7 @@ fn try_settings(
         let amount = name.format_rounded(amount);
         let total = name.format_rounded(state.totals().total.get(name));
         return unless_forced(format!(
-            "guarantees would come to {name}:{amount}, and the cluster has {total}"
+            "guarantees would add up to {name}:{amount}, and the cluster has only {total}"
         ));
     }
     let account = state.account(key);

@@ -43,7 +43,8 @@ pub(crate) fn count_room(state: &State, query: &RoomQuery) -> Result<RoomCount, 
         whole += &defaults.into();
         whole
     };
-    let (mut tasks, mut without_overhead) = (0, 0);
+    let mut tasks = 0;
+    let mut without_overhead = 0;
     let mut stops = BTreeMap::<_, (u64, u64)>::new();
     let replaced = replaced_tasks(state, query);
     let mut restrictions = Restrictions::new(query);
@@ -91,7 +92,7 @@ fn replaced_tasks<'a>(state: &'a State, query: &RoomQuery) -> BTreeSet<&'a TaskI
     let framework = state.frameworks().by_name.get(&selector.framework);
     let tasks = framework.into_iter().flat_map(|&key| &state.framework(key).tasks);
     let is_selected = |id: &&TaskId| {
-        let labels = &state.task(*id).record.spec.labels;
+        let labels = &state.task(id).record.spec.labels;
         selector.labels.iter().all(|(name, value)| labels.get(name) == Some(value))
     };
     tasks.filter(is_selected).collect()
@@ -159,7 +160,7 @@ fn count_allowed(
     shape: &Quantities,
     replaced: &BTreeSet<&TaskId>,
 ) -> Option<(u64, Cause)> {
-    let allocation = |id: &&TaskId| state.agent(state.task(*id).agent?).allocations.get(*id);
+    let allocation = |id: &&TaskId| state.agent(state.task(id).agent?).allocations.get(*id);
     let replaced: Vec<_> = replaced.iter().filter_map(allocation).collect();
     let counts = fit::quota_of(state, account).0.into_iter().filter_map(|bound| {
         let name = &bound.resource;
@@ -199,7 +200,7 @@ fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -
         shortfall.as_ref().map(|(name, amount)| format!("{name}:{}", name.format_rounded(*amount)));
     let (detail, remedy) = match kind {
         CauseKind::Disconnected => {
-            ("the agent is not connected", "start it, or mend its connection")
+            ("the agent is not connected", "start it, or fix its connection")
         }
         CauseKind::SetAside => ("the agent has set itself aside", "see why in the list of agents"),
         CauseKind::Maintenance => ("the agent is cordoned or being drained", "activate it"),
@@ -208,12 +209,12 @@ fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -
             ("the task is smaller than the executor overhead", "ask for more")
         }
         CauseKind::Overhead => (
-            "executor overhead takes the room",
+            "executor overhead leaves too little",
             "use fewer, larger tasks, or lower --executor-overhead",
         ),
         CauseKind::TooSmall => ("the agent is too small", "ask for less, or add a larger agent"),
         CauseKind::Reserved => {
-            ("the room is reserved for another role", "run in that role, or unreserve")
+            ("the rest is reserved for another role", "run in that role, or unreserve")
         }
         CauseKind::Limit => ("the role is at its limit", "raise the limit"),
         CauseKind::Guarantee => {
@@ -222,6 +223,6 @@ fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -
         _ => ("nothing more is free", "ask for less, or add an agent"),
     };
     let detail =
-        short.map_or(detail.into(), |short| format!("{detail}: the next task is {short} short"));
+        short.map_or(detail.into(), |short| format!("{detail}: the next task lacks {short}"));
     Cause { kind, agents, shortfall, detail, remedy: remedy.into() }
 }

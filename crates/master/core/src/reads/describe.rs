@@ -1,7 +1,6 @@
 //! The words of `allot explain` for each obstacle: what is in the way, and what would change that.
 
-use std::time::Duration;
-
+use allot_model::display::brief;
 use allot_model::{ResourceName, Rule, Time, limits};
 
 use super::listings::earmarked_for;
@@ -10,14 +9,6 @@ use crate::fit;
 use crate::fit::{Quota, QuotaBound};
 use crate::state::{Agent, DemandEntry, State};
 use crate::views::CauseKind;
-
-pub(super) fn brief(span: Duration) -> String {
-    match span.as_millis() {
-        millis @ ..1000 => format!("{millis}ms"),
-        1000..120_000 => format!("{}s", span.as_secs()),
-        _ => format!("{}min", span.as_secs() / 60),
-    }
-}
 
 /// What stops the demand, and what would change that.
 pub(super) fn describe_obstacle(
@@ -34,17 +25,18 @@ pub(super) fn describe_obstacle(
     let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
     let needed = amount(shape.amounts().get(name));
     let short = amount(shortfall);
+    let has = amount(shape.amounts().get(name).saturating_sub(shortfall));
     let named = shape.named();
     match obstacle.kind {
         CauseKind::Disconnected => {
-            (format!("{host} is not connected"), "start its agent, or mend its connection".into())
+            (format!("{host} is not connected"), "start its agent, or fix its connection".into())
         }
         CauseKind::SetAside => (
             format!(
                 "{host} is set aside: {}",
                 agent.condition.set_aside.as_deref().unwrap_or_default()
             ),
-            "mend the machine, and it returns by itself".into(),
+            "repair the machine, and the agent returns by itself".into(),
         ),
         CauseKind::Maintenance => {
             (format!("{host} is cordoned or being drained"), "activate it, or add an agent".into())
@@ -61,7 +53,8 @@ pub(super) fn describe_obstacle(
         ),
         CauseKind::Overhead => (
             format!(
-                "executor overhead takes the room: it needs {needed} with its own, overhead on {host} already holds {}, and it is {short} short",
+                "executor overhead leaves too little: a task needs {needed} with its overhead, \
+                 and lacks {short} on {host}, where overhead already takes {}",
                 amount(agent.overhead.get(name))
             ),
             "use fewer, larger tasks, or lower the agent's --executor-overhead".into(),
@@ -105,8 +98,8 @@ pub(super) fn describe_obstacle(
                 None => format!("on {host}"),
             };
             (
-                format!("the room is avoided: its tasks have failed {place}"),
-                format!("wait for other room, or mend {host} and restart its agent"),
+                format!("its tasks have failed {place}, so it waits for another place"),
+                format!("wait, or repair {host} and restart its agent"),
             )
         }
         CauseKind::Constraint => {
@@ -123,7 +116,7 @@ pub(super) fn describe_obstacle(
         CauseKind::TooSmall if obstacle.index == PORT_LIMIT => (
             format!(
                 "one task may have at most {} of the ports of {host}",
-                demand.profile.get(&ResourceName::Ports) - shortfall
+                demand.ranking_shape.get(&ResourceName::Ports) - shortfall
             ),
             "ask for fewer, or reserve ports for the role".into(),
         ),
@@ -132,7 +125,7 @@ pub(super) fn describe_obstacle(
             "ask for others, or for any by count".into(),
         ),
         CauseKind::TooSmall => (
-            format!("it needs {needed}, and the largest ({host}) is {short} short even when empty"),
+            format!("a task needs {needed}, and the largest ({host}) has only {has}"),
             "ask for less, or add a larger agent".into(),
         ),
         CauseKind::Full => (
@@ -143,9 +136,7 @@ pub(super) fn describe_obstacle(
             "wait for a task to end".into(),
         ),
         CauseKind::Busy => (
-            format!(
-                "tasks use too much: it needs {needed}, and the nearest ({host}) is {short} short"
-            ),
+            format!("busy: a task needs {needed}, and the most available is {has}, on {host}"),
             "wait for tasks to end, ask for less, or add an agent".into(),
         ),
         CauseKind::Taken => {
@@ -165,7 +156,7 @@ pub(super) fn describe_obstacle(
                 foreign.map(|it| state.account(it.role).role.as_str()).take(3).collect();
             (
                 format!(
-                    "the room is reserved: on {host} for {}, which leaves it {short} short",
+                    "resources on {host} are reserved for {}, so a task lacks {short}",
                     roles.join(", ")
                 ),
                 "run in that role, or unreserve".into(),
@@ -177,10 +168,10 @@ pub(super) fn describe_obstacle(
         ),
         CauseKind::Earmarked => (
             format!(
-                "the room is earmarked: on {host} for {}",
+                "{host} is earmarked for {}",
                 earmarked_for(state, agent).map_or("a revocation", |it| it.as_str())
             ),
-            "wait until the task for which it gathers has started".into(),
+            "wait until that framework's task has started".into(),
         ),
         CauseKind::Offered => describe_offered(state, now, demand, agent),
         CauseKind::Filter => {
@@ -189,7 +180,7 @@ pub(super) fn describe_obstacle(
             let left = filters.map(|filter| filter.until.since(now)).max().unwrap_or_default();
             (
                 format!(
-                    "the framework has declined that much: on {host} for another {}",
+                    "the framework has declined this much on {host}, for another {}",
                     brief(left)
                 ),
                 "wait for the filter to end, or revive".into(),
@@ -218,7 +209,7 @@ fn describe_quota(
     else {
         let owed = owed.unwrap_or_else(|| "other roles' guarantees need the rest".into());
         return (
-            format!("{owed}, which leaves it {short} short"),
+            format!("{owed}, so a task lacks {short}"),
             "lower that guarantee, raise this role's, or add an agent".into(),
         );
     };
@@ -226,7 +217,7 @@ fn describe_quota(
     let idle = Some(account.idle_reserved.get(name)).filter(|&idle| idle != 0);
     let idle = idle.map(|idle| format!(" ({} of it reserved and idle)", name.format_rounded(idle)));
     let detail = format!(
-        "role {role} has a limit of {} and holds {}{}{}, which leaves it {short} short",
+        "role {role} has a limit of {} and holds {}{}{}, so a task lacks {short}",
         amount(limit),
         name.format_rounded(account.consumed().get(name)),
         idle.unwrap_or_default(),
@@ -256,7 +247,7 @@ fn describe_offered(
     let remedy = match agent.penalised_until(demand.framework) {
         _ if offer.framework == demand.framework => "answer the framework's own offer".into(),
         Some(until) => format!(
-            "it left an offer there unused, so it takes from no other for another {}",
+            "wait {}: the framework left an offer there unused, so it cannot take others'",
             brief(until.since(now))
         ),
         None => format!(
@@ -264,5 +255,5 @@ fn describe_offered(
             brief(state.hold_ends(state.offer(number)).since(now))
         ),
     };
-    (format!("the room is on offer: on {host} to {holder}, for {age} so far"), remedy)
+    (format!("{host} has been on offer to {holder} for {age}"), remedy)
 }

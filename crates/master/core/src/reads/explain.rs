@@ -134,7 +134,7 @@ fn causes_of(state: &State, now: Time, demand: &DemandEntry) -> Vec<(Obstacle, C
         }
     }
     // Free resources would not help a demand that its quota blocks, so always report the quota.
-    let shape = if demand.open { demand.spec.shape.amounts() } else { &demand.profile };
+    let shape = if demand.open { demand.spec.shape.amounts() } else { &demand.ranking_shape };
     let is_to_blame = |it: &QuotaBound| {
         shape.get(&it.resource) > it.headroom
             && (it.account != state.root() || owed_to_others(state, demand, it).is_some())
@@ -170,7 +170,7 @@ fn summarise(
         _ if state.agents().connected == 0 => "no agent is connected".into(),
         (_, Some(earmark)) => {
             format!(
-                "{} is gathering {shape:#} for it, and has {:#}",
+                "{} is earmarked for it, and has collected {:#} of {shape:#}",
                 earmark.hostname, earmark.gathered
             )
         }
@@ -178,7 +178,16 @@ fn summarise(
         (Some(cause), _) if cause.kind >= CauseKind::Limit => cause.detail.clone(),
         (Some(cause), _) if suitable == 0 => format!("fits no agent: {}", cause.detail),
         (Some(cause), _) => {
-            format!("on {} of {} agents, {}", cause.agents, state.agents().len(), cause.detail)
+            let agents = match (cause.agents, state.agents().len() as u64) {
+                (_, 1) => "the only agent".into(),
+                (some, all) if some == all => format!("all {all} agents"),
+                (some, all) => format!("{some} of {all} agents"),
+            };
+            match cause.kind {
+                CauseKind::Busy if cause.agents == 1 => format!("{agents} is {}", cause.detail),
+                CauseKind::Busy => format!("{agents} are {}", cause.detail),
+                _ => format!("on {agents}, {}", cause.detail),
+            }
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Gathers the figures of one moment. The cost depends on demands and roles, not on tasks or agents.
+//! Gathers the figures of one moment. The cost depends on demands and roles, not on tasks or
+//! agents.
 
 use std::collections::BTreeMap;
 

@@ -62,7 +62,7 @@ pub(crate) fn task_named(state: &State, text: &str) -> Result<TaskId, Refusal> {
             .map_err(|invalid: Invalid| Refusal::new(RefusalKind::NotFound, invalid.to_string()))?;
         return only("task", text, std::iter::empty());
     };
-    let mut live = named.iter().filter(|id| state.task(*id).agent.is_some()).peekable();
+    let mut live = named.iter().filter(|id| state.task(id).agent.is_some()).peekable();
     if live.peek().is_some() { only("task", text, live) } else { only("task", text, named.iter()) }
         .cloned()
 }

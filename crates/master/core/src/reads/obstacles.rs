@@ -93,7 +93,7 @@ pub(super) fn obstacle_on<'a>(
         Err(Misfit::Constraint(index)) => plain(CauseKind::Constraint, false, index),
         Err(Misfit::Ports(most)) => (
             plain(CauseKind::TooSmall, true, PORT_LIMIT).0,
-            demand.profile.get(&ResourceName::Ports) - most,
+            demand.ranking_shape.get(&ResourceName::Ports) - most,
         ),
         Err(Misfit::Full) => plain(CauseKind::Full, false, 0),
         Err(Misfit::Filtered) => plain(CauseKind::Filter, false, 0),
@@ -115,7 +115,7 @@ pub(super) fn quota_obstacle(
 ) -> (Obstacle, u64) {
     let bound = &quota.0[index];
     let kind = if bound.account == state.root() { CauseKind::Guarantee } else { CauseKind::Limit };
-    let shape = if demand.open { demand.spec.shape.amounts() } else { &demand.profile };
+    let shape = if demand.open { demand.spec.shape.amounts() } else { &demand.ranking_shape };
     let shortfall = shape.get(&bound.resource).saturating_sub(bound.headroom);
     let is_permanent = shape.get(&bound.resource) > bound.most;
     (Obstacle { is_permanent, kind, resource: Some(bound.resource.clone()), index }, shortfall)

@@ -2,24 +2,23 @@
 
 use allot_model::{RevocationMode, Time};
 
-use super::describe::brief;
 use crate::revocation;
 use crate::revocation::{Blocker, NoPlan, Plan, Protection};
 use crate::state::{DemandEntry, State};
-
-fn tasks(count: usize) -> String {
-    if count == 1 { "1 task".into() } else { format!("{count} tasks") }
-}
+use allot_model::display::{brief, counted};
 
 pub(super) fn explain_revocation(state: &State, demand: &DemandEntry, now: Time) -> String {
     let claims = demand.claims.iter().filter_map(|&id| state.claims().get(id));
     let mut agents = claims.flat_map(|claim| &claim.parts);
     if let Some((&agent, it)) = agents.find_map(|it| state.revocations().by_agent.get_key_value(it))
     {
-        let victims =
-            format!("{} on {}", tasks(it.record.victims.len()), state.agent(agent).info.hostname);
+        let victims = format!(
+            "{} on {}",
+            counted(it.record.victims.len(), "task"),
+            state.agent(agent).info.hostname
+        );
         if it.record.signalled {
-            return format!("killing {victims} to make room; it starts when the room is free");
+            return format!("killing {victims} for it; it starts when they have exited");
         }
         return format!(
             "{victims} will be revoked for it in {}",
@@ -51,7 +50,7 @@ pub(super) fn explain_revocation(state: &State, demand: &DemandEntry, now: Time)
             let wait = brief((at + state.settings().notice()).since(now));
             format!(
                 "as things stand, {} on {host} {verb} be revoked for it in {wait} ({})",
-                tasks(victims.len()),
+                counted(victims.len(), "task"),
                 victims[0].reason
             )
         }

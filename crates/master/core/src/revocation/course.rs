@@ -58,7 +58,7 @@ fn send_notice(
         .unwrap_or_default();
     if notice.reason == Some(Reason::FairShare) {
         let others = state.agent(agent).live_tasks().filter(|id| {
-            state.task(*id).framework == Some(framework)
+            state.task(id).framework == Some(framework)
                 && loses_too_much(state, state.at_risk_since(id), record.signal_at)
                 && !notice.tasks.contains(id)
         });
@@ -123,14 +123,17 @@ pub(crate) fn substitute(
         volunteered: true,
     }));
     let result = match (stranger, revocation.demand.filter(|_| !revocation.record.signalled)) {
-        (_, None) => Err("it is too late, or too soon after a restart of the master".to_string()),
+        (_, None) => {
+            Err("the victims are already being killed, or the master has just restarted"
+                .to_string())
+        }
         (Some(id), _) => {
-            Err(format!("{id} is no live task of this framework on {}", row.info.hostname))
+            Err(format!("{id} is not a live task of this framework on {}", row.info.hostname))
         }
         (None, Some(demand)) => {
             VictimSearch::new(state, state.demand(demand), Some(agent), state.now())
                 .confirm(row, &victims)
-                .ok_or_else(|| "those would not free enough".to_string())
+                .ok_or_else(|| "those tasks would not free enough".to_string())
         }
     };
     match result {
@@ -156,7 +159,7 @@ pub(crate) fn end_notice(state: &mut State, agent: AgentKey) {
     let confirmed =
         VictimSearch::new(state, demand, Some(agent), state.now()).confirm(row, &record.victims);
     let Some(victims) = confirmed.filter(|_| state.revocations().mode == RevocationMode::On) else {
-        return state.abandon_revocation(agent, "the claim no longer holds");
+        return state.abandon_revocation(agent, "it is no longer justified");
     };
     let claimant = state.framework(demand.framework).record.info.name.clone();
     state.set_start_by(claim, exit_deadline(state, row.live_tasks()));

@@ -2,8 +2,8 @@
 //!
 //! A task that has run longer than `--max-lost-work` is protected. So that this starves nobody, a
 //! claimant that holds nothing can override the protection by waiting. For example, if the task had
-//! run for two hours when the claimant began to wait, the claimant may revoke it two hours later. The
-//! claimant then holds something, so each such wait gains it one task.
+//! run for two hours when the claimant began to wait, the claimant may revoke it two hours later.
+//! The claimant then holds something, so each such wait gains it one task.
 
 use std::time::Duration;
 

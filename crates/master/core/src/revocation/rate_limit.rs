@@ -1,5 +1,5 @@
-//! Shares the searches for victims among tenants, and limits each tenant to `--revoke-rate`, so that
-//! one tenant's claimants cannot delay another's.
+//! Shares the searches for victims among tenants, and limits each tenant to `--revoke-rate`, so
+//! that one tenant's claimants cannot delay another's.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

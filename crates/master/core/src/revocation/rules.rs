@@ -106,8 +106,8 @@ impl<'a> Rules<'a> {
     }
 
     /// Whether the guarantee of `key` protects the work. It does not if the role would still have
-    /// its full guarantee of some resource that the work uses. Work that lies only partly beyond the
-    /// guarantee has borrowed that part, so it can be revoked for another role's guarantee.
+    /// its full guarantee of some resource that the work uses. Work that lies only partly beyond
+    /// the guarantee has borrowed that part, so it can be revoked for another role's guarantee.
     fn is_within_guarantee(
         &self,
         key: AccountKey,
@@ -208,7 +208,7 @@ impl<'a> Rules<'a> {
         held += &self.state.account(ours).terminating;
         let no_shape = Quantities::default();
         let shape =
-            if self.state.has_floor(self.demand) { &self.demand.profile } else { &no_shape };
+            if self.state.has_floor(self.demand) { &self.demand.ranking_shape } else { &no_shape };
         let our_rank = self.rank(parent, ours, &held, shape);
         let left = self.outlook.used(theirs, losses);
         let mut their_rank = self.rank(parent, theirs, &left, work.amounts);

@@ -148,7 +148,8 @@ impl Revoker {
         let Some(last_search) = self.claimants.get_mut(&key) else { return false };
         *last_search = searched;
         let demand = state.demand(key);
-        // With `max_per`, two revocations at once could both be for the last task that a rack may have.
+        // With `max_per`, two revocations at once could both be for the last task that a rack may
+        // have.
         let most = if demand.constraints.caps().next().is_some() { 1 } else { demand.unserved() };
         if state.claims().of(demand, ClaimKind::Revocation).len() as u64 >= most {
             return false;

@@ -252,7 +252,7 @@ impl<'a> VictimSearch<'a> {
             .filter(|(_, allocation)| allocation.terminating)
             .map(|(id, _)| id);
         let is_expected = |id: &&TaskId| {
-            let task = self.state.task(*id);
+            let task = self.state.task(id);
             let killed_at = task.progress.latest.time + task.grace();
             let soon = self.state.settings().notice() + TaskSpec::DEFAULT_GRACE;
             self.now < killed_at + OVERDUE_EXIT && killed_at <= self.now + soon
@@ -450,7 +450,7 @@ impl<'a> VictimSearch<'a> {
                 (allocation.member == Some(member))
                     .then(|| amounts += allocation.booked.amounts())?;
             }
-            let priority = tasks.iter().map(|id| state.task(*id).record.priority).max()?;
+            let priority = tasks.iter().map(|id| state.task(id).record.priority).max()?;
             let work_lost = tasks.len() - usize::from(record.spec.kind == TaskKind::Executor);
             Some(Unit {
                 at_risk_since: tasks.iter().filter_map(|id| state.at_risk_since(id)).min(),

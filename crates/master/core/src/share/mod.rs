@@ -5,11 +5,11 @@
 //! weight. Its rank is normally its *dominant share*, the largest of those shares. That is dominant
 //! resource fairness (DRF).
 //!
-//! The *progress floor* is the one exception. If a task mainly needs a resource of which the account
-//! holds less than an equal split, then for that task the account ranks by its share of that
-//! resource. Suppose that A holds 80% of the memory and 5% of the cpus, and B holds 60% of the cpus.
-//! For a CPU-heavy task A ranks at 5%, and goes before B. For a memory-heavy task it ranks at 80%.
-//! Without the floor, A would never get the cpus that it needs in order to use its memory.
+//! The *progress floor* is the one exception. If a task mainly needs a resource of which the
+//! account holds less than an equal split, then for that task the account ranks by its share of
+//! that resource. Suppose that A holds 80% of the memory and 5% of the cpus, and B holds 60% of the
+//! cpus. For a CPU-heavy task A ranks at 5%, and goes before B. For a memory-heavy task it ranks at
+//! 80%. Without the floor, A would never get the cpus that it needs in order to use its memory.
 
 mod outlook;
 

@@ -70,17 +70,25 @@ pub(super) struct Changes {
     is_newly_freed: Column<bool>,
 }
 
+/// Gives back the memory of a burst, such as recovery, once the queue has been read.
+fn pop<T>(queue: &mut VecDeque<T>) -> Option<T> {
+    if queue.is_empty() {
+        queue.shrink_to(1024);
+    }
+    queue.pop_front()
+}
+
 impl State {
     pub(super) fn record(&mut self, change: StateChange) {
         self.changes.for_allocator.push_back(change);
     }
 
     pub fn next_change(&mut self) -> Option<StateChange> {
-        self.changes.for_allocator.pop_front()
+        pop(&mut self.changes.for_allocator)
     }
 
     pub fn next_wait_change(&mut self) -> Option<(DemandId, WaitChange)> {
-        self.changes.waits.pop_front()
+        pop(&mut self.changes.waits)
     }
 
     pub fn take_cluster_changed(&mut self) -> bool {

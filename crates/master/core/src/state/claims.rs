@@ -172,7 +172,7 @@ impl State {
     pub fn drop_claim(&mut self, id: ClaimId) {
         self.end_claim(
             id,
-            Err("its claimant has left, has room elsewhere, or can no longer use the agent"),
+            Err("its claimant has left, fits elsewhere, or can no longer use the agent"),
         );
     }
 

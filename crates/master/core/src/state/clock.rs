@@ -66,7 +66,7 @@ impl State {
         for agent in self.agents.by_id.values() {
             let row = &mut self.agents.rows[*agent];
             row.last_heard = row.last_heard + unseen;
-            row.expected |= is_long;
+            row.must_reregister |= is_long;
         }
         self.timers.postpone(unseen, |timer| {
             matches!(

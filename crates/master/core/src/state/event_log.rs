@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::fmt::Write;
 
 use allot_model::records::TaskRecord;
-use allot_model::{TaskStatus, Time};
+use allot_model::{Outcome, TaskState, TaskStatus, Time};
 
 use super::State;
 use crate::table::{AgentKey, FrameworkKey};
@@ -50,12 +50,16 @@ impl EventLog {
         what.clear();
         message.clear();
         write!(what, "{}", status.state).expect("a string takes all that is written");
-        let detail = match status.message.strip_prefix("revoked") {
-            Some(why) if status.state.is_ended() => ["", why],
-            _ if status.message.is_empty() => ["", ""],
-            _ => [": ", &status.message],
+        let detail = match (status.state, status.message.as_str()) {
+            (_, "") => ["", ""],
+            // The message of a revoked task may repeat its state, as in "revoked for ...".
+            (TaskState::Ended(Outcome::Revoked), text) if text.starts_with(&what) => {
+                ["", &text[what.len()..]]
+            }
+            (_, text) => [": ", text],
         };
-        let (id, framework) = (status.task.as_str(), task.framework_name.as_str());
+        let id = status.task.as_str();
+        let framework = task.framework_name.as_str();
         message.extend(["task ", id, " of ", framework, " is ", &what, detail[0], detail[1]]);
         let event = ClusterEvent::new("task", "", message).about(task);
         self.add(now, ClusterEvent { what, reason: status.reason, ..event });

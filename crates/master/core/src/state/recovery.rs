@@ -40,7 +40,7 @@ impl State {
                 Record::Agent(info) => {
                     let agent = state.agents.add(info, now);
                     state.agents.set_awaited(agent, true);
-                    state.agents.rows[agent].expected = true;
+                    state.agents.rows[agent].must_reregister = true;
                     state.count_agent(agent);
                     state.timers.set(Timer::Silence(agent), now + state.settings.agent_timeout);
                 }

@@ -75,7 +75,7 @@ impl State {
             return Ok(());
         }
         let message = format!(
-            "the master was restored from a backup, and first hears from its agents what they \
+            "the master was restored from a backup, and is waiting for its agents to say what they \
              run; try again in {:?}, if not sooner",
             self.settings.agent_timeout
         );
@@ -91,7 +91,8 @@ impl State {
             // Agents that the backup lacks cannot be awaited by name, so always wait a little.
             self.timers
                 .set(Timer::Reconciliation, self.now + 2 * self.settings.heartbeat_interval());
-            let message = "the master was restored from a backup, and takes stock of its agents";
+            let message = "the master was restored from a backup, and waits for its agents to \
+                           report their tasks";
             self.log_master("restored", message.into());
         }
     }
@@ -130,7 +131,7 @@ impl State {
         for framework in self.frameworks.by_id.values().copied().collect::<Vec<_>>() {
             self.forget_framework_if_done(framework);
         }
-        let message = "the restore is over, and a task that turns up unknown is killed";
+        let message = "the restore is over; from now on an unknown task is killed";
         self.log_master("restore_over", message.into());
     }
 

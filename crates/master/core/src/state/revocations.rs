@@ -56,7 +56,10 @@ impl State {
         if mode != RevocationMode::On {
             self.call_off_where(|_| true, "revocation was turned off");
             if !self.are_guarantees_covered() {
-                self.rescind_where(|_, _, _| true, "guarantees are no longer lent");
+                self.rescind_where(
+                    |_, _, _| true,
+                    "unused guarantees are no longer lent to other roles",
+                );
             }
         }
         self.all_quotas_changed();
@@ -137,7 +140,7 @@ impl State {
         let mut claims = self.claims.of(row, ClaimKind::Revocation);
         claims.sort_by_key(|&id| !self.has_signalled(id));
         for id in claims.into_iter().skip(row.unserved() as usize) {
-            self.end_claim(id, Err("its claimant has room elsewhere, or wants less"));
+            self.end_claim(id, Err("its claimant fits elsewhere, or needs less"));
         }
     }
 
@@ -175,9 +178,13 @@ impl State {
             }
         }
         let (what, how) = match (record.signalled, outcome) {
-            (true, Ok(())) => ("completed", "is complete, and the room is offered".to_string()),
-            (true, Err(why)) => ("unclaimed", format!("ends with no hand-over: {why}")),
-            (false, Ok(())) => ("called_off", "is called off: the room came free".to_string()),
+            (true, Ok(())) => {
+                ("completed", "is complete, and the resources are offered".to_string())
+            }
+            (true, Err(why)) => ("unclaimed", format!("has ended without an offer: {why}")),
+            (false, Ok(())) => {
+                ("called_off", "is called off: enough came free without it".to_string())
+            }
             (false, Err(why)) => ("called_off", format!("is called off: {why}")),
         };
         let claimant = self.claimant_name(&record);
@@ -212,7 +219,7 @@ impl State {
         let claimant = row.record.id.clone();
         self.call_off_where(
             |it| it.claimant == claimant,
-            "its claimant has left revoked room unused",
+            "its claimant did not use an earlier revocation",
         );
         self.suspension_changed(framework);
     }

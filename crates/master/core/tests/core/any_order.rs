@@ -1,4 +1,4 @@
-//! Whatever arrives, in whatever order, the books balance.
+//! Whatever arrives, in whatever order, the invariants hold.
 //!
 //! The inputs come from small pools of names, so that they collide: stale offers, repeated
 //! launches, reports from the wrong agent, crashes that lose what was not synced. [`Master`] checks
@@ -319,7 +319,7 @@ proptest! {
     })]
 
     #[test]
-    fn the_books_balance_and_equal_inputs_give_equal_effects(steps in steps()) {
+    fn invariants_hold_and_equal_inputs_give_equal_effects(steps in steps()) {
         prop_assert_eq!(play(&steps), play(&steps));
     }
 }

@@ -9,7 +9,7 @@ use crate::world::{Action, World, task};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Behaviour {
-    /// What it is sent is shown, and the script answers.
+    /// Its events appear in the scenario's output, and the script answers them.
     #[default]
     Scripted,
     /// Launches all that it can, and declines what it cannot use.

@@ -9,7 +9,7 @@ use allot_model::{Outcome, Quantities, ResourceName, TaskState};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::reference::{Reference, Wish};
+use crate::reference::{Reference, Request};
 use crate::script::run;
 use crate::world::World;
 
@@ -63,7 +63,7 @@ proptest! {
     })]
 
     #[test]
-    fn every_placement_goes_to_the_first_in_line_that_fits(
+    fn every_placement_goes_to_the_first_in_the_queue_that_fits(
         machines in machines(),
         weights in [1u64..4, 1..4, 1..4, 1..4],
         frameworks in frameworks(30),
@@ -82,7 +82,7 @@ proptest! {
         for (index, (role, demands)) in frameworks.iter().enumerate() {
             let (name, role) = (format!("F{index}"), format!("r{role}"));
             declare(&mut world, &name, &format!("roles={role}"), demands);
-            reference.wishes.extend(demands.iter().enumerate().map(|(key, &(size, count))| Wish {
+            reference.requests.extend(demands.iter().enumerate().map(|(key, &(size, count))| Request {
                 framework: name.clone(),
                 role: role.clone(),
                 key: key.to_string(),
@@ -188,7 +188,7 @@ proptest! {
     }
 }
 
-/// Ends some tasks, lets the cluster come to rest, and has the reference judge each placement.
+/// Ends some tasks, lets the cluster come to rest, and has the reference check each placement.
 fn replay(world: &mut World, reference: &mut Reference, ends: &[prop::sample::Index]) {
     for end in ends {
         let held = world

@@ -1,4 +1,4 @@
-//! Clusters that are large enough for searches to go by sites, and lines long enough to be sieved.
+//! Clusters large enough for searches by domain, and queues long enough for the fit filter to matter.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -33,7 +33,7 @@ const CONSTRAINTS: [&[&str]; 13] = [
     &["spread over zone", "max 1 per rack"],
 ];
 
-/// The core, beside books that are kept from its placements alone.
+/// The core, and separate accounting that is kept only from its placements.
 struct Cluster {
     core: Core,
     now: Time,
@@ -226,10 +226,10 @@ fn a_large_demand_gets_whole_agents_and_shares_stay_equal() {
 }
 
 #[test]
-fn gathering_tasks_takes_no_more_agents_than_packing_them() {
+fn placement_hints_use_no_more_agents_than_packing_them() {
     let agents = |placed: Vec<Vec<usize>>| BTreeSet::from_iter(placed.concat()).len();
     assert!(agents(handed_out(&["cpus:1;mem:512MiB"], 99)) <= 99 + 1);
-    // Two of each fill an agent, which holds only two of one alone.
+    // Two tasks of each shape fill an agent, which holds only two of either shape alone.
     assert!(agents(handed_out(&["cpus:3;mem:1GiB", "cpus:1;mem:3GiB"], 100)) <= 200 + 4);
 }
 

@@ -17,7 +17,7 @@ fn shapes_past_the_limit_are_refused_and_those_before_stand() {
 }
 
 #[test]
-fn one_tenant_cannot_take_all_of_an_agents_places_for_executors() {
+fn one_tenant_cannot_take_all_of_an_agents_executor_slots() {
     let mut world = World::new(Settings::default());
     run(&mut world, "agent a1 has cpus:100");
     for (name, role, count) in [("A1", "a/x", 100), ("A2", "a/y", 100), ("B", "b", 1)] {

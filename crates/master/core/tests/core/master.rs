@@ -90,7 +90,7 @@ impl Master {
         }
     }
 
-    /// After a tick, whatever waits is stopped by something on every agent.
+    /// After a tick, each waiting demand has an obstacle on every agent.
     pub fn check_explanations(&self) {
         let agents = self.core.status().agents;
         for framework in self.core.list_frameworks(&PageRequest::default()).items {

@@ -1,11 +1,11 @@
-//! A naive allocator for flat roles, with books of its own and no index: it works out every rank
-//! afresh for every placement, and objects if a demand that fits was ahead of the one served.
+//! A naive allocator for flat roles, with its own accounting and no index: it works out every rank
+//! again for every placement, and fails if a demand that fits was ahead of the one served.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{Quantities, ResourceName};
 
-pub struct Wish {
+pub struct Request {
     pub framework: String,
     pub role: String,
     pub key: String,
@@ -16,20 +16,20 @@ pub struct Wish {
 #[derive(Default)]
 pub struct Reference {
     pub weights: BTreeMap<String, f64>,
-    pub wishes: Vec<Wish>,
+    pub requests: Vec<Request>,
     total: Quantities,
     free: BTreeMap<String, Quantities>,
     /// By framework. `held` includes offers.
     used: BTreeMap<String, Quantities>,
     held: BTreeMap<String, Quantities>,
-    /// The wishes that may have had to give up the floor to a rival.
+    /// The demands that may have had to give up the floor to a rival.
     may_have_yielded: BTreeSet<(String, String)>,
 }
 
 /// The accounts that are compared at one level: roles, or the frameworks of one role.
 struct Level<'a> {
-    wishes: Vec<&'a Wish>,
-    account: fn(&Wish) -> &String,
+    requests: Vec<&'a Request>,
+    account: fn(&Request) -> &String,
     weights: Option<&'a BTreeMap<String, f64>>,
 }
 
@@ -52,11 +52,14 @@ impl Reference {
     /// The pass is over, so nothing that waits may fit.
     pub fn launch_offers(&mut self) {
         self.used = self.held.clone();
-        assert!(!self.wishes.iter().any(|wish| self.fits(wish)), "something that fits was left");
+        assert!(
+            !self.requests.iter().any(|request| self.fits(request)),
+            "something that fits was left"
+        );
     }
 
-    fn fits(&self, wish: &Wish) -> bool {
-        wish.count != 0 && self.free.values().any(|free| wish.shape.fits_within(free))
+    fn fits(&self, request: &Request) -> bool {
+        request.count != 0 && self.free.values().any(|free| request.shape.fits_within(free))
     }
 
     fn fraction(&self, name: &ResourceName, amount: u64) -> f64 {
@@ -70,23 +73,23 @@ impl Reference {
             .fold((ResourceName::Cpus, 0.0), |top, next| if next.1 > top.1 { next } else { top })
     }
 
-    fn rank(&self, level: &Level, wish: &Wish) -> f64 {
+    fn rank(&self, level: &Level, request: &Request) -> f64 {
         let of = |account: &String| {
-            level.wishes.iter().filter(|it| (level.account)(it) == account).collect::<Vec<_>>()
+            level.requests.iter().filter(|it| (level.account)(it) == account).collect::<Vec<_>>()
         };
-        let sum = |books: &BTreeMap<String, Quantities>, account: &String| {
-            let own = books
+        let sum = |accounting: &BTreeMap<String, Quantities>, account: &String| {
+            let own = accounting
                 .iter()
                 .filter(|(name, _)| of(account).iter().any(|it| it.framework == **name));
             own.fold(Quantities::default(), |sum, (_, amounts)| sum.checked_add(amounts).unwrap())
         };
         let weight = |account: &String| level.weights.map_or(1.0, |weights| weights[account]);
-        let (account, (resource, _)) = ((level.account)(wish), self.dominant(&wish.shape));
+        let (account, (resource, _)) = ((level.account)(request), self.dominant(&request.shape));
         let has_stake = |account: &&String| {
             sum(&self.used, account).get(&resource) != 0
                 || of(account).iter().any(|it| it.count != 0 && it.shape.get(&resource) != 0)
         };
-        let siblings: BTreeSet<_> = level.wishes.iter().map(|it| (level.account)(it)).collect();
+        let siblings: BTreeSet<_> = level.requests.iter().map(|it| (level.account)(it)).collect();
         let asks = |account: &&String| {
             of(account).iter().any(|it| it.count != 0 && it.shape.get(&resource) != 0)
         };
@@ -101,41 +104,43 @@ impl Reference {
         (if share < split - 1e-9 { share } else { self.dominant(&held).1 }) / weight(account)
     }
 
-    /// Whether the wish takes a resource of which its framework or role holds more than of the one
+    /// Whether the demand takes a resource of which its framework or role holds more than of the one
     /// that dominates it. `splitting` tests the order of those.
-    fn may_yield(&self, wish: &Wish) -> bool {
-        let (mut of_role, own) = (Quantities::default(), self.held.get(&wish.framework));
+    fn may_yield(&self, request: &Request) -> bool {
+        let (mut of_role, own) = (Quantities::default(), self.held.get(&request.framework));
         for (framework, held) in &self.held {
-            if self.wishes.iter().any(|it| it.framework == *framework && it.role == wish.role) {
+            if self.requests.iter().any(|it| it.framework == *framework && it.role == request.role)
+            {
                 of_role += held;
             }
         }
-        let lane = self.dominant(&wish.shape).0;
+        let lane = self.dominant(&request.shape).0;
         own.into_iter().chain([&of_role]).any(|held| {
             let share = |name| self.fraction(name, held.get(name));
-            wish.shape.iter().any(|(name, _)| share(name) > share(&lane))
+            request.shape.iter().any(|(name, _)| share(name) > share(&lane))
         })
     }
 
     pub fn judge(&mut self, framework: &str, key: &str, agent: &str) {
-        let name = |wish: &Wish| (wish.framework.clone(), wish.key.clone());
+        let name = |request: &Request| (request.framework.clone(), request.key.clone());
         let yielding: Vec<_> =
-            self.wishes.iter().filter(|it| self.may_yield(it)).map(name).collect();
+            self.requests.iter().filter(|it| self.may_yield(it)).map(name).collect();
         self.may_have_yielded.extend(yielding);
-        let has_yielded = |wish: &Wish| self.may_have_yielded.contains(&name(wish));
+        let has_yielded = |request: &Request| self.may_have_yielded.contains(&name(request));
         let at =
-            self.wishes.iter().position(|it| it.framework == framework && it.key == key).unwrap();
-        let served = &self.wishes[at];
+            self.requests.iter().position(|it| it.framework == framework && it.key == key).unwrap();
+        let served = &self.requests[at];
         let roles = Level {
-            wishes: self.wishes.iter().collect(),
+            requests: self.requests.iter().collect(),
             account: |it| &it.role,
             weights: Some(&self.weights),
         };
-        let peers = self.wishes.iter().filter(|it| it.role == served.role).collect();
-        let peers = Level { wishes: peers, account: |it| &it.framework, weights: None };
-        let other_roles_wait = self.wishes.iter().any(|it| it.role != served.role && it.count != 0);
-        for rival in self.wishes.iter().filter(|it| self.fits(it) && it.framework != framework) {
-            // Against other roles, a role's turn is earned by a shape, and is only for such shapes.
+        let peers = self.requests.iter().filter(|it| it.role == served.role).collect();
+        let peers = Level { requests: peers, account: |it| &it.framework, weights: None };
+        let other_roles_wait =
+            self.requests.iter().any(|it| it.role != served.role && it.count != 0);
+        for rival in self.requests.iter().filter(|it| self.fits(it) && it.framework != framework) {
+            // Against other roles, a role that is ahead for one shape may use its turn only for such shapes.
             let is_same_lane = self.dominant(&rival.shape).0 == self.dominant(&served.shape).0;
             let level = match rival.role == served.role {
                 _ if has_yielded(rival) => continue,
@@ -151,7 +156,7 @@ impl Reference {
             );
         }
         let shape = served.shape.clone();
-        self.wishes[at].count -= 1;
+        self.requests[at].count -= 1;
         *self.free.get_mut(agent).unwrap() -= &shape;
         *self.held.entry(framework.into()).or_default() += &shape;
     }

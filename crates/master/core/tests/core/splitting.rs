@@ -1,4 +1,4 @@
-//! However a tenant divides or dresses up its work, it gets at most one task more than it would with
+//! However a tenant divides or disguises its work, it gets at most one task more than it would with
 //! one plain demand.
 
 use std::time::Duration;
@@ -18,7 +18,7 @@ const DRESSED: [&str; 4] =
     [PLAIN, "cpus:1;mem:1100", "cpus:1;mem:64;disk:1100", "cpus:1;mem:64;ports:11"];
 
 /// No agent will ever run these.
-const PHANTOMS: [&str; 6] = [
+const UNRUNNABLE: [&str; 6] = [
     "cpus:1000;mem:64",
     "cpus:1;mem:900GiB",
     "cpus:0.001;mem:1;gpus:1",
@@ -58,11 +58,11 @@ fn parts(shapes: &'static [&'static str], count: usize) -> impl Strategy<Value =
     prop::collection::vec(part.prop_map(|(path, demands)| Part { path, demands }), 1..count)
 }
 
-/// Real work in many parts, and often phantom demand beside it.
+/// Real work in many parts, and often demand that can never run beside it.
 fn split(shapes: &'static [&'static str]) -> impl Strategy<Value = Vec<Part>> {
-    let phantoms = prop::option::of(parts(&PHANTOMS, 4));
-    (parts(shapes, 8), phantoms)
-        .prop_map(|(real, phantoms)| [real, phantoms.unwrap_or_default()].concat())
+    let unrunnables = prop::option::of(parts(&UNRUNNABLE, 4));
+    (parts(shapes, 8), unrunnables)
+        .prop_map(|(real, unrunnables)| [real, unrunnables.unwrap_or_default()].concat())
 }
 
 fn whole() -> [Part; 1] {
@@ -125,7 +125,7 @@ impl Cluster {
 
     /// The fewest tasks that the rivals have at once, while the tenant has a tiny task on each agent
     /// and wants either plain tasks or whole agents, which the tiny ones keep it from ever having.
-    fn fewest_of_rivals_beside_pins(&self, wants_whole_agents: bool) -> usize {
+    fn fewest_of_rivals_beside_blocking_tasks(&self, wants_whole_agents: bool) -> usize {
         let mut world = self.start();
         self.add_agents(&mut world);
         run(&mut world, &format!("framework TP roles={}t0 offers=accepts", self.parent));
@@ -179,7 +179,7 @@ proptest! {
     })]
 
     #[test]
-    fn no_split_and_no_phantom_earns_more_offers(
+    fn no_split_and_no_unrunnable_demand_earns_more_offers(
         cluster in cluster(),
         parts in prop_oneof![split(&[PLAIN]), split(&DRESSED)],
         runtime in prop::sample::select(&["1s", "1s..3s"][..]),
@@ -190,16 +190,16 @@ proptest! {
     }
 
     #[test]
-    fn no_pinned_phantom_idles_more_than_a_share(cluster in cluster()) {
-        let share = cluster.fewest_of_rivals_beside_pins(false);
-        let got = cluster.fewest_of_rivals_beside_pins(true);
+    fn no_self_blocked_earmark_idles_more_than_a_share(cluster in cluster()) {
+        let share = cluster.fewest_of_rivals_beside_blocking_tasks(false);
+        let got = cluster.fewest_of_rivals_beside_blocking_tasks(true);
         // An earmark may end in a fraction of a cpu on each agent.
         let is_fair = got != 0 && got + cluster.agents.len() >= share;
         prop_assert!(is_fair, "the rivals have {got} tasks, and their share is {share}");
     }
 
     #[test]
-    fn no_split_and_no_phantom_wins_or_keeps_more_in_revocation(
+    fn no_split_and_no_unrunnable_demand_wins_or_keeps_more_in_revocation(
         cluster in cluster(),
         parts in prop_oneof![split(&[PLAIN]), split(&DRESSED)],
         is_first: bool,

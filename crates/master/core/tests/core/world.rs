@@ -21,7 +21,7 @@ pub struct Agent {
     pub fault: Option<Resources>,
     pub info: AgentInfo,
     pub session: SessionId,
-    /// Its orders are shown, and the script reports for it.
+    /// Its orders appear in the scenario's output, and the script reports for it.
     pub manual: bool,
     pub silent: bool,
     pub instance: InstanceId,
@@ -33,14 +33,14 @@ pub struct Framework {
     pub subscribe: Option<Subscribe>,
     pub id: Option<FrameworkId>,
     pub session: Option<SessionId>,
-    /// Its updates are shown, and the script acknowledges them.
+    /// Its updates appear in the scenario's output, and the script acknowledges them.
     pub manual_acks: bool,
     pub behaviour: Behaviour,
     /// How long it takes to answer an offer.
     pub delay: Duration,
     pub in_hand: BTreeMap<OfferId, Offer>,
     pub offers_seen: usize,
-    /// Each with the count that it has yet to launch.
+    /// Its demands, each with the count that it has yet to launch.
     pub demands: BTreeMap<DemandKey, Demand>,
     /// What it fills open offers with.
     pub open_shape: Option<Resources>,

@@ -1,8 +1,8 @@
 //! Decides when a demand gets an earmark: a claim on an agent, so that smaller tasks stop taking
 //! each piece that comes free there.
 //!
-//! A demand is *overdue* once it has made no progress for `--earmark-after`. It gets an earmark when
-//! a demand behind it in the queue is about to take resources on an agent where it could run.
+//! A demand is *overdue* once it has made no progress for `--earmark-after`. It gets an earmark
+//! when a demand behind it in the queue is about to take resources on an agent where it could run.
 //!
 //! An earmark has no time limit, because a limit would starve the demand. If it stops growing, the
 //! demand becomes overdue again and may get a second agent. After that, each new earmark replaces
@@ -122,12 +122,14 @@ impl Allocator {
                     && taken.get(&bound.resource) != 0
                     && state.is_within(taker, bound.account)
             };
-            quota.could_ever_admit(&demand.profile) && quota.blocking(shape).is_none_or(is_shared)
+            quota.could_ever_admit(&demand.ranking_shape)
+                && quota.blocking(shape).is_none_or(is_shared)
         }
     }
 
-    /// Whether the demand would rank behind another tenant's `taker` if its side's other claims were
-    /// complete. Each claim begins empty, so one tenant could otherwise be first for all of them.
+    /// Whether the demand would rank behind another tenant's `taker` if its side's other claims
+    /// were complete. Each claim begins empty, so one tenant could otherwise be first for all of
+    /// them.
     fn has_earmarked_its_share(&self, state: &State, key: DemandId, taker: AccountKey) -> bool {
         let DemandEntry { member, tenant, .. } = *state.demand(key);
         if !self.claims.claiming_by_tenant.contains_key(&tenant) || state.is_within(taker, tenant) {
@@ -154,9 +156,9 @@ impl Allocator {
         !lacking.is_empty() && rank(ours, lacking) > rank(theirs, Quantities::default())
     }
 
-    /// An overdue demand gets a turn in every round. If no agent could ever hold it, that is wasted,
-    /// so its wait starts again. Checking that visits every agent, so it is done only once the
-    /// failed turns have cost as much.
+    /// An overdue demand gets a turn in every round. If no agent could ever hold it, that is
+    /// wasted, so its wait starts again. Checking that visits every agent, so it is done only once
+    /// the failed turns have cost as much.
     pub fn note_failed_turn(&mut self, state: &mut State, key: DemandId) {
         self.waits[key].failed_turns += 1;
         if self.waits[key].failed_turns <= state.agents().connected / 8 {

@@ -123,7 +123,7 @@ impl Allocator {
         let demand = state.demand(key);
         let quota = fit::quota_of(state, member);
         if fit::check_eligible(state, demand, row).is_err()
-            || !quota.could_ever_admit(&demand.profile)
+            || !quota.could_ever_admit(&demand.ranking_shape)
         {
             return Gathered::Useless;
         }
@@ -133,7 +133,7 @@ impl Allocator {
             uncharged: needs.uncharged.beyond(&part.gathered.uncharged),
         };
         let usable =
-            fit::usable_on(state, member, row, Some(&|offer| fit::may_reclaim(demand, offer)));
+            fit::usable_on(state, member, row, Some(&|offer| fit::may_rescind(demand, offer)));
         let mut more = usable.cut(&quota, lacking.part(usable.pool.pick_up_to(&lacking.resources)));
         let blocker = usable.blocking(&quota, &lacking).map(|bound| quota.0[bound].account);
         let is_enough = lacking.resources.fits_within(&more.resources);

@@ -5,7 +5,8 @@
 //! tasks that were in its way have ended, it gathers in full again and gets twice as long before it
 //! counts as stalled. That way it outlasts tasks of any length in the end.
 //!
-//! A tenant decides how long its own tasks run, so an earmark that waits for those is capped at once.
+//! A tenant decides how long its own tasks run, so an earmark that waits for those is capped at
+//! once.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -88,13 +89,13 @@ fn keeps_a_rival_waiting(
         !state.is_within(rival.member, tenant)
             && fit::task_needs(state, rival, agent).resources.fits_within(&idle)
             && fit::could_start_on(state, rival, agent)
-            && fit::quota_of(state, rival.member).blocking(&rival.profile).is_none()
+            && fit::quota_of(state, rival.member).blocking(&rival.ranking_shape).is_none()
     })
 }
 
 /// By how much the demand's tenant would exceed its share, if it also had `more`.
 pub(super) fn beyond_share(state: &State, demand: &DemandEntry, more: &Resources) -> Resources {
-    let excess = demand.profile.map(|name, _| {
+    let excess = demand.ranking_shape.map(|name, _| {
         let held = state.account(demand.tenant).held.get(name);
         let all = held.saturating_add(more.amounts().get(name));
         all.saturating_sub(portion(state, demand.tenant, name))

@@ -1,5 +1,6 @@
-//! The fit filter: a cheap test of whether a demand might fit on any freed agent. The fair queue uses
-//! it to skip many demands at once. It may pass a demand that does not fit, but never the reverse.
+//! The fit filter: a cheap test of whether a demand might fit on any freed agent. The fair queue
+//! uses it to skip many demands at once. It may pass a demand that does not fit, but never the
+//! reverse.
 
 use super::free_index::Available;
 use crate::allocator::FEW;

@@ -1,7 +1,7 @@
 //! The free index: agents in buckets by how much they have available.
 //!
-//! A change only marks the agent, and it moves to its new bucket when a search needs the index. On a
-//! busy cluster most changes undo each other before that.
+//! A change only marks the agent, and it moves to its new bucket when a search needs the index. On
+//! a busy cluster most changes undo each other before that.
 
 use std::collections::BTreeSet;
 

@@ -114,7 +114,8 @@ impl AgentIndex {
                 let ratios = declared.map(|it| mem_per_cpu(Available::of(it.spec.shape.amounts())));
                 ratios.fold((f64::MAX, 0.0), |(least, most), it| (least.min(it), most.max(it)))
             });
-            // If both CPU-heavy and memory-heavy tasks wait, it takes a mix of them to fill an agent.
+            // If both CPU-heavy and memory-heavy tasks wait, it takes a mix of them to fill an
+            // agent.
             let is_one_sided = most <= mem_per_cpu(available) || least >= mem_per_cpu(available);
             if is_one_sided && !available.scarce {
                 tasks = hints.tasks_that_fit(agent, available, shape).min(demand.unserved());

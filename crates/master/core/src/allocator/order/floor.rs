@@ -1,7 +1,8 @@
 //! Two rules that keep a tenant from abusing the progress floor.
 //!
-//! The floor ranks a demand by the one resource that dominates its shape. So a tenant could go first
-//! by naming a resource of which it holds none, such as a lot of disk with each cpu.
+//! The floor ranks a demand by the one resource that dominates its shape. So a tenant could go
+//! first by naming a resource of which it holds none, such as a lot of disk with each cpu. A
+//! *rival* is a waiting demand of another role or framework that fits on the same agent.
 //!
 //! - If its tasks really take that disk, they still must not put it further ahead in cpus while a
 //!   rival waits for cpus. The demand then loses the floor for a second.
@@ -41,20 +42,20 @@ impl Allocator {
         demand: DemandId,
         agent: AgentKey,
     ) -> bool {
-        let queue = if self.contenders.has(demand) { &self.contenders } else { &self.queue };
+        let queue = if self.fitting_queue.has(demand) { &self.fitting_queue } else { &self.queue };
         if !self.basis.has_floor || !is_contested(state, &self.basis, queue, demand, agent) {
             return false;
         }
-        if self.contested.is_empty() {
+        if self.gave_way.is_empty() {
             state.set_timer(Timer::Contest, state.now() + CONTEST);
         }
-        self.contested.insert(demand);
+        self.gave_way.insert(demand);
         self.update_entry(state, demand);
         true
     }
 
     pub fn end_contests(&mut self, state: &State) {
-        for demand in std::mem::take(&mut self.contested) {
+        for demand in std::mem::take(&mut self.gave_way) {
             self.update_entry(state, demand);
         }
     }
@@ -80,19 +81,19 @@ fn is_contested(
     };
     let free = host.free.amounts();
     let most = if demand.open { u64::MAX } else { demand.unserved() };
-    let tasks = times(&demand.profile, free).min(most).max(1);
-    let left = free.beyond(&demand.profile.map(|_, amount| amount.saturating_mul(tasks)));
+    let tasks = times(&demand.ranking_shape, free).min(most).max(1);
+    let left = free.beyond(&demand.ranking_shape.map(|_, amount| amount.saturating_mul(tasks)));
     let fit_filter = FitFilter::of(Available::of(free));
     queue.any_rival(key, (&fit_filter, RIVALS_TRIED), state.accounts(), |rival: Rival| {
         let theirs = state.demand(rival.demand);
         let overtaker = state.account(rival.overtaker);
-        let fitting = times(&theirs.profile, free);
-        if free.get(own).checked_div(theirs.profile.get(own)) == Some(fitting) {
+        let fitting = times(&theirs.ranking_shape, free);
+        if free.get(own).checked_div(theirs.ranking_shape.get(own)) == Some(fitting) {
             // The rival is limited by the demand's own dominant resource, where the floor applies.
             return false;
         }
         let lost =
-            theirs.profile.iter().filter(|&(name, amount)| left.get(name) / amount < fitting);
+            theirs.ranking_shape.iter().filter(|&(name, amount)| left.get(name) / amount < fitting);
         let mut limiting = lost.filter(|&(name, amount)| free.get(name) / amount == fitting);
         let is_ahead_in = |(name, _): (&ResourceName, u64)| {
             let total = basis.total_of(name);

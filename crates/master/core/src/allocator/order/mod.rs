@@ -94,7 +94,7 @@ struct Node {
     unranked: Option<AccountKey>,
     active_children: usize,
     /// Whether it is among its parent's `active_children`.
-    counted: bool,
+    is_counted_active: bool,
     /// Whether it is among its parent's `stale_children`.
     stale: bool,
     stale_children: SmallVec<[AccountKey; 2]>,
@@ -204,9 +204,10 @@ impl FairQueue {
     /// Notes that the account, and so each account above it, may rank differently.
     pub fn touch(&mut self, account: AccountKey, accounts: &Accounts) {
         if self.nodes[accounts.root].active_children != 0
-            && let Some(counted) = accounts.chain(account).find(|&key| self.nodes[key].counted)
+            && let Some(is_counted_active) =
+                accounts.chain(account).find(|&key| self.nodes[key].is_counted_active)
         {
-            self.mark_stale(counted, accounts);
+            self.mark_stale(is_counted_active, accounts);
         }
     }
 

@@ -33,9 +33,9 @@ impl FairQueue {
             at = alone;
         }
         if accounts[at].level == Level::Member {
-            let is_alive = |order: &DemandOrder| !self.skipped[order.2];
+            let has_turn = |order: &DemandOrder| !self.skipped[order.2];
             let firsts = in_set(&self.nodes[at].demands, dominants)
-                .filter_map(|(_, demands)| demands.first(scan, None, is_alive, |_| true));
+                .filter_map(|(_, demands)| demands.first(scan, None, has_turn, |_| true));
             return firsts.min().map(|(_, _, demand)| demand);
         }
         loop {
@@ -68,12 +68,12 @@ impl FairQueue {
             let mut best = None;
             let other = |order: &RankOrder| Some(order.2) != except;
             for (dominant, sorted) in in_set(&node.children, dominants & node.dominants) {
-                let is_alive =
+                let has_turn =
                     |order: &RankOrder| self.exhausted_set(order.2) & (1 << dominant) == 0;
-                best = sorted.by_dominant_share.first(scan, best, is_alive, other).or(best);
+                best = sorted.by_dominant_share.first(scan, best, has_turn, other).or(best);
                 // If `best` is still `None`, no child has a demand with this dominant resource.
                 let floor =
-                    best.and_then(|_| sorted.by_resource_share.first(scan, best, is_alive, other));
+                    best.and_then(|_| sorted.by_resource_share.first(scan, best, has_turn, other));
                 best = floor.filter(|order| order.0 < floor_in(dominant)).or(best);
             }
             best

@@ -21,9 +21,9 @@ impl FairQueue {
         for &child in &stale {
             self.reindex_beneath(child, accounts, basis);
             let node = &mut self.nodes[child];
-            active = active + usize::from(node.is_active()) - usize::from(node.counted);
+            active = active + usize::from(node.is_active()) - usize::from(node.is_counted_active);
             node.stale = false;
-            node.counted = node.is_active();
+            node.is_counted_active = node.is_active();
         }
         self.nodes[parent].active_children = active;
         if active > 1 {

@@ -1,5 +1,5 @@
-//! A sorted list that is split into short *runs*. Each run knows the least that its entries need, so
-//! a search can skip a whole run whose demands cannot use what has come free.
+//! A sorted list that is split into short *runs*. Each run knows the least that its entries need,
+//! so a search can skip a whole run whose demands cannot use what has come free.
 
 use std::cell::Cell;
 
@@ -136,22 +136,22 @@ impl<K: Copy + Ord> SortedRuns<K> {
     }
 
     /// The first entry before `limit` that passes the filter and both tests. An entry that fails
-    /// `is_alive` must fail it for the rest of the scan.
+    /// `has_turn` must fail it for the rest of the scan.
     pub fn first(
         &self,
         scan: &Scan,
         limit: Option<K>,
-        is_alive: impl Fn(&K) -> bool,
+        has_turn: impl Fn(&K) -> bool,
         is_wanted: impl Fn(&K) -> bool,
     ) -> Option<K> {
         let is_early = |key: &K| limit.is_none_or(|limit| *key < limit);
         for run in &self.runs {
             if run.exhausted_in.get() != scan.number && scan.fit_filter.passes(&run.need) {
                 let passing = run.entries.iter().filter(|entry| scan.fit_filter.passes(&entry.1));
-                let mut alive = passing.map(|entry| entry.0).filter(&is_alive).peekable();
-                if alive.peek().is_none() {
+                let mut eligible = passing.map(|entry| entry.0).filter(&has_turn).peekable();
+                if eligible.peek().is_none() {
                     run.exhausted_in.set(scan.number);
-                } else if let Some(key) = alive.find(&is_wanted) {
+                } else if let Some(key) = eligible.find(&is_wanted) {
                     return Some(key).filter(is_early);
                 }
             }

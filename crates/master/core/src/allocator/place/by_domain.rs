@@ -1,5 +1,6 @@
 //! The search for a demand with a `spread` or `max_per` constraint, among many agents. It tries one
-//! domain at a time, because each task changes what is best, or allowed, on every agent of its domain.
+//! domain at a time, because each task changes what is best, or allowed, on every agent of its
+//! domain.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

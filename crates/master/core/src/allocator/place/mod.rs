@@ -34,10 +34,13 @@ const FIRST_SHORTLIST: usize = 16;
 struct Cost {
     /// Whether the agent has scarce resources that the task does not need.
     wastes_scarce: bool,
+    /// For a `spread` constraint: how many of the demand's tasks are in the agent's domain.
     crowding: u64,
-    reclaims: bool,
+    /// Whether another framework's offer must be rescinded.
+    rescinds: bool,
     /// A role's own reservation is of use to nobody else, so it is used first.
     unreserved: bool,
+    /// See [`placement_cost`].
     placement: i64,
     agent: AgentKey,
 }
@@ -48,8 +51,8 @@ pub(crate) struct Candidate {
     cost: Cost,
 }
 
-/// What a full search found for a demand, kept for the rest of the round so that each of its further
-/// tasks does not need another.
+/// What a full search found for a demand, kept for the rest of the round so that each of its
+/// further tasks does not need another.
 #[derive(Default)]
 pub(crate) struct Shortlist {
     agents: BinaryHeap<Reverse<Cost>>,
@@ -149,7 +152,7 @@ impl<'a> Search<'a> {
         if !row.is_open() || (demand.avoids(row) && !self.even_if_avoided) {
             return None;
         }
-        let reclaims = match fit::fits_plainly(self.state, demand, row, self.quota) {
+        let rescinds = match fit::fits_plainly(self.state, demand, row, self.quota) {
             Some(fits) => fits.then_some(false)?,
             None => {
                 let fit =
@@ -157,7 +160,7 @@ impl<'a> Search<'a> {
                         self.met_quota
                             .set(self.met_quota.get() || matches!(misfit, Misfit::Quota(_)));
                     });
-                fit.ok()?.reclaims
+                fit.ok()?.rescinds
             }
         };
         if !self.even_if_penalised && row.penalised_until(demand.framework).is_some() {
@@ -170,7 +173,7 @@ impl<'a> Search<'a> {
             wastes_scarce: row.free.amounts().has_custom()
                 && row.free.amounts().custom().any(|(name, _)| shape.get(name) == 0),
             crowding: demand.constraints.crowding(&row.location),
-            reclaims,
+            rescinds,
             unreserved: !own.any(|it| !shape.least(&it.idle).is_empty()),
             placement: placement_cost(row, shape, self.policy()),
             agent,

@@ -133,7 +133,8 @@ impl<'a> Search<'a> {
     fn skim(&self, buckets: &Buckets, scarce: bool, mut visit: impl FnMut(AgentKey) -> bool) {
         let shape = self.shape();
         for mut bucket in self.in_order(buckets, scarce) {
-            let (mut taken, mut seen) = (0, 0);
+            let mut taken = 0;
+            let mut seen = 0;
             while taken < PER_BUCKET
                 && seen < PER_BUCKET + RULED_OUT
                 && let Some(agent) = bucket.next()

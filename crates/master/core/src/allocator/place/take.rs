@@ -54,7 +54,7 @@ fn offer_in_the_way(
     {
         return None;
     }
-    let rescindable = state.offers_on(agent).filter(|(_, offer)| fit::may_reclaim(demand, offer));
+    let rescindable = state.offers_on(agent).filter(|(_, offer)| fit::may_rescind(demand, offer));
     let usefulness = |offer: &Offer| {
         (!lacking.fits_within(&offer.resources), offer.resources.pick_up_to(&lacking).is_empty())
     };

@@ -1,9 +1,9 @@
 //! The attribute index: attributes and their values as small numbers, so that checking a constraint
 //! compares no strings.
 //!
-//! A *domain* is the set of agents with one value of one attribute, such as `rack:r1`. The attribute
-//! itself also has a key, which stands for the agents that lack it. A domain exists while it has an
-//! agent, or while a demand's constraint names it.
+//! A *domain* is the set of agents with one value of one attribute, such as `rack:r1`. The
+//! attribute itself also has a key, which stands for the agents that lack it. A domain exists while
+//! it has an agent, or while a demand's constraint names it.
 
 use std::collections::BTreeMap;
 use std::ops::Index;

@@ -49,7 +49,7 @@ impl State {
         // `handlers::registration` finds both again in the agent's list of tasks.
         row.missing.clear();
         row.allocations.retain(|_, allocation| allocation.member.is_some());
-        if std::mem::take(&mut row.expected) {
+        if std::mem::take(&mut row.must_reregister) {
             // Other agents' registrations may be queued behind this one.
             self.extend_agent_grace(heartbeat_interval);
         }

@@ -33,6 +33,7 @@ pub(crate) struct Agent {
     pub session: Option<SessionId>,
     /// Identifies the agent's process. It changes when that restarts.
     pub instance: Option<InstanceId>,
+    /// What it reports of its health, and of its measured overhead.
     pub condition: Condition,
     /// Closed to new tasks, by an operator or by a drain that has begun.
     pub cordoned: bool,
@@ -42,7 +43,7 @@ pub(crate) struct Agent {
     /// It was read from storage, and has neither registered nor become unreachable since.
     pub awaited: bool,
     /// It has not registered since the master started, or since a long pause of the master.
-    pub expected: bool,
+    pub must_reregister: bool,
     /// Whether its resources are in the cluster's totals. If not, its sums below are all zero.
     pub counted: bool,
     /// Its tasks need more than it has, because it came back with less.
@@ -60,7 +61,7 @@ pub(crate) struct Agent {
     pub rescindable: Quantities,
     /// How many tasks its offers are for.
     pub slots: u64,
-    /// Its part of the cluster's spare resources.
+    /// What is free and not reserved, or nothing if the agent is closed.
     pub spare: Quantities,
     /// Its part of a claim. An agent is in at most one claim.
     pub claimed: Option<Box<ClaimPart>>,
@@ -174,7 +175,7 @@ impl Agents {
             awaits_claimant: false,
             last_heard: now,
             awaited: false,
-            expected: false,
+            must_reregister: false,
             counted: false,
             overbooked: false,
             free: Resources::default(),

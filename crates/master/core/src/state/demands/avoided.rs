@@ -1,4 +1,5 @@
-//! The agents, devices and ports that a demand currently avoids. The `avoidance` module works them out.
+//! The agents, devices and ports that a demand currently avoids. The `avoidance` module works them
+//! out.
 
 use allot_model::{AgentId, Resources, Time};
 use foldhash::HashMap;

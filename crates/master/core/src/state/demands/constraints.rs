@@ -44,7 +44,7 @@ impl Constraints {
                 Rule::Exists => Test::Outside(domains.name(None, constraint.attribute())),
                 Rule::MaxPer(most) => Test::AtMost(most.get().into()),
                 Rule::Spread => Test::Spread,
-                rule => unreachable!("{rule:?} is a rule that the core was not taught"),
+                rule => unreachable!("{rule:?} is a rule that the core does not implement"),
             };
             this.tests.push((attribute, test));
             if constraint.counts_tasks() && !this.counted.contains(&attribute) {

@@ -100,7 +100,7 @@ impl State {
                 surplus_offers.push(*number);
             }
         }
-        let reason = "the demand that it was for has fallen";
+        let reason = "the demand that it was for has been lowered";
         surplus_offers.into_iter().map(|number| self.rescind(number, reason)).collect()
     }
 

@@ -267,7 +267,8 @@ impl State {
         }
     }
 
-    /// Whether a task that was launched there after the last failure has outlived those that failed.
+    /// Whether a task that was launched there after the last failure has outlived those that
+    /// failed.
     fn has_lasting_task(
         &self,
         demand: &DemandEntry,

@@ -1,7 +1,8 @@
 //! What frameworks ask for. There is one *demand entry* for each declared demand, and one for each
 //! role in which a framework takes open offers.
 //!
-//! An entry is *waiting* while some of its tasks are not on offer. The allocator serves waiting entries.
+//! An entry is *waiting* while some of its tasks are not on offer. The allocator serves waiting
+//! entries.
 
 mod arrivals;
 pub(super) mod avoided;
@@ -29,19 +30,21 @@ const SLOTS_ON_OFFER: u64 = 50_000;
 
 pub(crate) struct DemandEntry {
     pub framework: FrameworkKey,
+    /// The framework's account in the demand's role.
     pub member: AccountKey,
     /// See `state::roles`.
     pub tenant: AccountKey,
     /// As it was declared. For open offers, the shape is their minimum and the count stays at one.
     pub spec: Demand,
+    /// Whether this stands for open offers, and not for a declared demand.
     pub open: bool,
     /// Open offers with the default minimum need some memory, unless an executor is on the agent.
     pub needs_some_mem: bool,
     /// What each task is offered of the resources that a declared shape leaves out.
     pub defaults: Quantities,
     /// The shape by which it is ranked. For open offers, the shape of the member's last task.
-    pub profile: Quantities,
-    /// Whether it counts among those that divide the resources of its profile for the progress
+    pub ranking_shape: Quantities,
+    /// Whether it counts among those that divide the resources of its shape for the progress
     /// floor. Open offers count only while the framework uses them.
     pub active: bool,
     /// How many of its tasks are on offer. This never exceeds the demand's count.
@@ -49,7 +52,7 @@ pub(crate) struct DemandEntry {
     pub constraints: Constraints,
     /// `None` while it avoids nothing.
     pub avoidance: Option<Box<Avoidance>>,
-    /// Empty for open offers.
+    /// When each waiting task was declared. Empty for open offers.
     pub arrivals: Arrivals,
     /// Whether some of its tasks are not on offer, and its framework is subscribed.
     pub waiting: bool,
@@ -97,14 +100,18 @@ impl Demands {
     }
 }
 impl State {
-    fn defaults_and_profile(&self, member: AccountKey, spec: &Demand) -> (Quantities, Quantities) {
-        let mut profile = spec.shape.amounts().clone();
+    fn defaults_and_ranking_shape(
+        &self,
+        member: AccountKey,
+        spec: &Demand,
+    ) -> (Quantities, Quantities) {
+        let mut ranking_shape = spec.shape.amounts().clone();
         if spec.in_executors {
-            return (Quantities::default(), profile);
+            return (Quantities::default(), ranking_shape);
         }
         let defaults = self.defaults_for(member, &spec.shape);
-        profile += &defaults;
-        (defaults, profile)
+        ranking_shape += &defaults;
+        (defaults, ranking_shape)
     }
 
     /// Recomputes the defaults of the demands beneath a role whose limit has changed.
@@ -113,13 +120,14 @@ impl State {
         let within = declared.filter(|(_, it)| self.accounts.is_within(it.member, role));
         for key in within.map(|(key, _)| key).collect::<Vec<_>>() {
             let demand = &self.demands.rows[key];
-            let (defaults, profile) = self.defaults_and_profile(demand.member, &demand.spec);
+            let (defaults, ranking_shape) =
+                self.defaults_and_ranking_shape(demand.member, &demand.spec);
             if defaults != demand.defaults {
                 self.drop_claims_of(key);
-                self.change_profile(key, profile.clone(), true);
+                self.change_ranking_shape(key, ranking_shape.clone(), true);
                 let demand = &mut self.demands.rows[key];
                 demand.defaults = defaults;
-                demand.profile = profile;
+                demand.ranking_shape = ranking_shape;
                 self.retry_demand(key);
             }
         }
@@ -131,7 +139,7 @@ impl State {
         member: AccountKey,
         spec: Demand,
     ) -> DemandEntry {
-        let (defaults, profile) = self.defaults_and_profile(member, &spec);
+        let (defaults, ranking_shape) = self.defaults_and_ranking_shape(member, &spec);
         DemandEntry {
             framework,
             member,
@@ -139,7 +147,7 @@ impl State {
             defaults,
             open: false,
             needs_some_mem: false,
-            profile,
+            ranking_shape,
             active: true,
             constraints: Constraints::new(&spec.constraints, &mut self.agents.domains),
             avoidance: None,
@@ -197,7 +205,7 @@ impl State {
     fn count_waiting_for(&mut self, demand: DemandId, added: bool) {
         let row = &self.demands.rows[demand];
         if row.active {
-            let ones = row.profile.map(|_, _| 1);
+            let ones = row.ranking_shape.map(|_, _| 1);
             self.accounts.post(row.member, |account| {
                 if added { account.waiting_for += &ones } else { account.waiting_for -= &ones }
             });
@@ -205,11 +213,11 @@ impl State {
     }
 
     /// Changes the shape by which a waiting demand is ranked, and whether it is active.
-    fn change_profile(&mut self, demand: DemandId, profile: Quantities, active: bool) {
+    fn change_ranking_shape(&mut self, demand: DemandId, ranking_shape: Quantities, active: bool) {
         let row = &self.demands.rows[demand];
-        if row.waiting && (row.profile != profile || row.active != active) {
+        if row.waiting && (row.ranking_shape != ranking_shape || row.active != active) {
             self.count_waiting_for(demand, false);
-            self.demands.rows[demand].profile = profile;
+            self.demands.rows[demand].ranking_shape = ranking_shape;
             self.demands.rows[demand].active = active;
             self.count_waiting_for(demand, true);
             self.record(StateChange::Reranked(demand));

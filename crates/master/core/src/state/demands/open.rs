@@ -16,13 +16,13 @@ impl State {
         needs_some_mem: bool,
     ) {
         self.suppress(framework, member);
-        let profile =
+        let ranking_shape =
             self.frameworks.rows[framework].last_shapes.get(&member).cloned().unwrap_or_default();
         let demand = DemandEntry {
             open: true,
             needs_some_mem,
             defaults: Quantities::default(),
-            profile,
+            ranking_shape,
             active: false,
             ..self.new_demand(framework, member, spec)
         };
@@ -56,7 +56,7 @@ impl State {
         row.last_shapes.insert(member, shape.clone());
         if let Some(&demand) = row.open.get(&member) {
             self.demands.rows[demand].since = self.now;
-            self.change_profile(demand, shape.clone(), true);
+            self.change_ranking_shape(demand, shape.clone(), true);
         }
     }
 
@@ -66,7 +66,11 @@ impl State {
         member: AccountKey,
     ) {
         if let Some(&demand) = self.frameworks.rows[framework].open.get(&member) {
-            self.change_profile(demand, self.demands.rows[demand].profile.clone(), false);
+            self.change_ranking_shape(
+                demand,
+                self.demands.rows[demand].ranking_shape.clone(),
+                false,
+            );
         }
     }
 }

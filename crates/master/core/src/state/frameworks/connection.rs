@@ -88,8 +88,8 @@ impl State {
         self.timers.cancel(Timer::Failover(framework));
     }
 
-    /// The next framework that awaits `Subscribed` and whose record is durable. A framework must not
-    /// learn its id before a restarted master would know that id too.
+    /// The next framework that awaits `Subscribed` and whose record is durable. A framework must
+    /// not learn its id before a restarted master would know that id too.
     pub fn next_durable_subscriber(&mut self) -> Option<FrameworkKey> {
         while let Some(&(durable_at, session)) = self.frameworks.joining.first()
             && self.gate.is_durable(durable_at)

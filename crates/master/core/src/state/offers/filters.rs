@@ -1,7 +1,8 @@
 //! What follows when a framework does not use an offer: filters and penalties, both per agent.
 //!
 //! A *filter* stops the framework from being offered what it has declined, or less. A *penalty*
-//! means that it is served on that agent only after everyone else, and its offers there get no hold.
+//! means that it is served on that agent only after everyone else, and its offers there get no
+//! hold.
 
 use std::time::Duration;
 

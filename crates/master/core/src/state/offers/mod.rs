@@ -96,7 +96,7 @@ impl State {
     ) {
         let DemandEntry { framework, member, .. } = self.demands.rows[demand];
         let existing = self.agents.rows[agent].offers.get(&member).copied();
-        let number = existing.unwrap_or_else(|| self.open_offer(framework, member, agent));
+        let number = existing.unwrap_or_else(|| self.new_offer(framework, member, agent));
         let offer = self.offers.get_mut(number);
         offer.resources += &slice.resources;
         offer.uncharged += &slice.uncharged;
@@ -114,7 +114,7 @@ impl State {
         self.book(Booking::Offer, agent, member, slice);
     }
 
-    fn open_offer(&mut self, framework: FrameworkKey, member: AccountKey, agent: AgentKey) -> u64 {
+    fn new_offer(&mut self, framework: FrameworkKey, member: AccountKey, agent: AgentKey) -> u64 {
         self.offers.made += 1;
         let number = self.offers.made;
         let partly_accepted = self.agents.rows[agent].partly_accepted.take();
@@ -248,7 +248,8 @@ impl State {
         offer
     }
 
-    /// Rescinds, without a penalty, the offers and claims for whose member and agent `applies` holds.
+    /// Rescinds, without a penalty, the offers and claims for whose member and agent `applies`
+    /// holds.
     pub(super) fn rescind_where(
         &mut self,
         applies: impl Fn(&Self, AccountKey, AgentKey) -> bool,

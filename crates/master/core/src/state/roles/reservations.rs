@@ -46,7 +46,8 @@ impl State {
         }
     }
 
-    /// The agent's offers may include what is now reserved, or exceed a quota without a reservation.
+    /// The agent's offers may include what is now reserved, or exceed a quota without a
+    /// reservation.
     fn reservations_changed(&mut self, agent: AgentKey) {
         self.rescind_where(|_, _, on| on == agent, "a reservation on its agent changed");
         self.reapply_reservations(agent);

@@ -24,7 +24,8 @@ impl State {
             TaskState::Running => TaskEvent::Started,
             TaskState::Ended(outcome) => TaskEvent::Ended(outcome),
             other => {
-                let message = format!("an agent reports a task as running or ended, not {other}");
+                let message =
+                    format!("an agent may report a task only as running or ended, not {other}");
                 return Err(Refusal::new(RefusalKind::Invalid, message));
             }
         };
@@ -63,7 +64,8 @@ impl State {
             task.progress.kill.filter(|it| it.is_revocation() && status.state.is_ended())
         {
             let why = Some(&task.progress.latest).filter(|it| it.reason == Some(reason));
-            status = status.because(reason, why.map_or("revoked", |it| &it.message));
+            let usual = if reason == Reason::Drained { "its agent was drained" } else { "revoked" };
+            status = status.because(reason, why.map_or(usual, |it| &it.message));
             status.state = TaskState::Ended(Outcome::Revoked);
         } else if event == TaskEvent::Ended(Outcome::Killed) {
             // The agent does not know who asked.
@@ -228,7 +230,8 @@ impl State {
         self.retire_if_acknowledged(id);
     }
 
-    /// Records that a task runs, when the report of its start was lost with a restored master's records.
+    /// Records that a task runs, when the report of its start was lost with a restored master's
+    /// records.
     pub fn assume_started(&mut self, id: &TaskId) {
         let task = self.tasks.get_mut(id);
         task.progress.started_at = Some(task.record.launched_at);
