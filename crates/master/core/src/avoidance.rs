@@ -118,11 +118,9 @@ fn avoidance_of(
         }
     }
     let avoided = entries.iter().filter(|(_, it)| it.degree == Degree::Avoided);
-    let mut fallbacks: Vec<_> = avoided
-        .filter_map(|(agent, it)| Some((it.avoidance_order, *state.agents().by_id.get(agent)?)))
-        .collect();
+    let mut fallbacks: Vec<_> = avoided.map(|(agent, it)| (it.avoidance_order, agent)).collect();
     fallbacks.sort_unstable();
-    let fallbacks = fallbacks.into_iter().map(|(_, agent)| agent).collect();
+    let fallbacks = fallbacks.into_iter().map(|(_, agent)| agent.clone()).collect();
     Avoidance { entries, fallbacks, waiting_since: since }
 }
 

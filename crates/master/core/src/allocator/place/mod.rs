@@ -127,7 +127,9 @@ impl<'a> Search<'a> {
 
     /// The first of the avoided agents on which the task fits, the least avoided first.
     pub fn among_avoided(&self) -> Option<Candidate> {
-        let mut agents = self.demand.avoidance.as_ref()?.fallbacks.iter().copied();
+        let fallbacks = &self.demand.avoidance.as_ref()?.fallbacks;
+        let mut agents =
+            fallbacks.iter().filter_map(|id| self.state.agents().by_id.get(id).copied());
         agents.find_map(|agent| self.index.free_index.has(agent).then(|| self.candidate(agent))?)
     }
 

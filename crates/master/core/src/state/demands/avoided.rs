@@ -41,8 +41,9 @@ impl AgentAvoidance {
 #[derive(Default)]
 pub(crate) struct Avoidance {
     pub entries: HashMap<AgentId, AgentAvoidance>,
-    /// The avoided agents, in the order in which to fall back on them. A key may be out of date.
-    pub fallbacks: Vec<AgentKey>,
+    /// The avoided agents, in the order in which to fall back on them. They are kept by id, because
+    /// an agent gets a new key when it is lost and registers again.
+    pub fallbacks: Vec<AgentId>,
     /// When the demand's list last gained an agent, or the demand was last served elsewhere.
     pub waiting_since: Time,
 }
