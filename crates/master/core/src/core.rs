@@ -13,7 +13,7 @@ use crate::allocator::Allocator;
 use crate::extension::OfferDetails;
 use crate::figures::Figures;
 use crate::io::{Effects, Input, SessionId};
-use crate::revocation::Revoker;
+use crate::revocation::{self, Revoker};
 use crate::settings::Settings;
 use crate::state::{RecoveryError, State, Timer, Violation};
 use crate::views::{
@@ -21,7 +21,7 @@ use crate::views::{
     Explanation, Explanations, FrameworkDetails, FrameworkView, OfferView, Page, PageRequest,
     RoleView, RoomCount, RoomQuery, TaskBrief, TaskFilter, TaskView, WaitingDemand, WatchCursor,
 };
-use crate::{allocator, avoidance, handlers, reads, revocation};
+use crate::{allocator, avoidance, handlers, reads};
 
 /// The leading master's state and decisions. Made by [`Core::recover`].
 pub struct Core {

@@ -3,8 +3,7 @@
 
 use super::place::{Candidate, Search, Shortlist};
 use super::{Allocator, Scope};
-use crate::fit;
-use crate::fit::Quota;
+use crate::fit::{self, Quota};
 use crate::state::{ClaimId, ClaimKind, State};
 use crate::table::{AccountKey, DemandId};
 

@@ -13,13 +13,13 @@ use super::{
     ALWAYS, Allocator, EFFORT_OF_A_MISFIT, EFFORT_OF_A_PLACEMENT, FitFilter, OVERDUE, Scope,
     take_resources,
 };
-use crate::fit::Fit;
+use crate::avoidance;
+use crate::fit::{self, Fit};
 use crate::io::Placement;
-use crate::share::RankBasis;
+use crate::share::{self, RankBasis};
 use crate::small_map::SmallMap;
 use crate::state::{ClaimKind, DemandEntry, State};
 use crate::table::{AccountKey, AgentKey, DemandId};
-use crate::{avoidance, fit, share};
 
 /// Each search first tries up to this many agents on which the demand's role has a reservation.
 const RESERVED_TRIED: usize = 4;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allot_model::agent::{AgentInfo, HeldTask, Isolation, Register, Report};
-use allot_model::scheduler::{self, Call, Event, FrameworkInfo, Subscribe};
+use allot_model::scheduler::{Call, Event, FrameworkInfo, Subscribe, SubscribeMode};
 use allot_model::{Demand, Epoch, Outcome, TaskState, TaskStatus, Time};
 
 use super::Core;
@@ -80,8 +80,7 @@ impl Cluster {
             failover_timeout: Duration::ZERO,
             gateway: None,
         };
-        let call =
-            Subscribe { info, instance: parse("i"), claim: scheduler::SubscribeMode::TakeOver };
+        let call = Subscribe { info, instance: parse("i"), claim: SubscribeMode::TakeOver };
         self.send(Input::Scheduler(session, Call::Subscribe(call)));
         self.send(Input::Scheduler(session, Call::Declare(demand)));
     }

@@ -3,8 +3,8 @@
 //! The shell decides which calls a kind of token may make at all. On a master without credentials a
 //! caller has no grant, and may do anything.
 
-use allot_model::scheduler::{Subscribe, Verdict};
-use allot_model::{Grant, Principal, Refusal, RefusalKind, TaskId, TaskSpec, TokenKind, scheduler};
+use allot_model::scheduler::{Subscribe, SubscribeMode, Verdict};
+use allot_model::{Grant, Principal, Refusal, RefusalKind, TaskId, TaskSpec, TokenKind};
 
 use crate::io::Command;
 use crate::reads::{framework_named, task_named};
@@ -28,7 +28,7 @@ pub(super) fn check_subscriber(
     let name = &call.info.name;
     // A framework that resumes is told instead that it was torn down.
     if state.principals().shut_out.contains(principal)
-        && !matches!(call.claim, scheduler::SubscribeMode::Resume(_))
+        && !matches!(call.claim, SubscribeMode::Resume(_))
     {
         return deny(format!("an admin has shut {principal} out"));
     }

@@ -28,6 +28,26 @@ struct Spending {
 }
 
 impl Spending {
+    /// Closes the offer. Its resources are free again, until the launches take them.
+    fn begin(state: &mut State, number: u64, launches: &[Launch]) -> Self {
+        let offer = state.close_offer(number);
+        let mut named = Resources::default();
+        let asked = launches.iter().map(|launch| launch.task.resources.named());
+        for asked in asked.filter(|asked| !asked.is_empty()) {
+            named += &offer.resources.without(&named).pick_up_to(&asked);
+        }
+        let mut left = offer.resources.clone();
+        if !state.protections().visible_overhead {
+            // Without this protection no offer includes overhead, so it comes out of what is free.
+            let host = state.agent(offer.agent);
+            let all = host.info.overhead.map(|_, it| it * launches.len() as u64);
+            left += &host.free.amounts().beyond(left.amounts()).least(&all).into();
+        }
+        let end = if launches.is_empty() { OfferEnd::Declined } else { OfferEnd::Accepted };
+        state.observe_end(&offer, end);
+        Self { offer, left, named }
+    }
+
     fn take(&mut self, request: &Resources) -> Option<Resources> {
         let others = Some(self.named.lacking(&request.named())).filter(|it| !it.is_empty());
         let apart = others.and_then(|others| self.left.without(&others).pick(request));
@@ -49,36 +69,13 @@ pub(super) fn accept_offer(
     let sizes = current.map(|it| size_launches(state, it, &accept.launches));
     let mut sizes = sizes.into_iter().flatten();
     let matched = current.map(|it| match_slots(state, it, &accept.launches)).unwrap_or_default();
-    let mut spending = number.map(|number| {
-        let offer = state.close_offer(number);
-        let mut named = Resources::default();
-        let asked = accept.launches.iter().map(|launch| launch.task.resources.named());
-        for asked in asked.filter(|asked| !asked.is_empty()) {
-            named += &offer.resources.without(&named).pick_up_to(&asked);
-        }
-        let mut left = offer.resources.clone();
-        if !state.protections().visible_overhead {
-            // Without this protection no offer includes overhead, so it comes out of what is free.
-            let host = state.agent(offer.agent);
-            let all = host.info.overhead.map(|_, it| it * accept.launches.len() as u64);
-            left += &host.free.amounts().beyond(left.amounts()).least(&all).into();
-        }
-        let is_used = !accept.launches.is_empty();
-        state.observe_end(&offer, if is_used { OfferEnd::Accepted } else { OfferEnd::Declined });
-        Spending { left, offer, named }
-    });
+    let mut spending = number.map(|number| Spending::begin(state, number, &accept.launches));
     let mut results = Vec::with_capacity(accept.launches.len());
     let mut unrequested = Vec::new();
     for (at, launch) in accept.launches.into_iter().enumerate() {
         let task = launch.task.id.clone();
-        let verdict = launch_task(
-            state,
-            framework,
-            accept.offer,
-            spending.as_mut().zip(sizes.next()),
-            launch,
-        )
-        .err();
+        let funds = spending.as_mut().zip(sizes.next());
+        let verdict = launch_task(state, framework, accept.offer, funds, launch).err();
         if verdict.is_none() && matched.get(at) == Some(&false) {
             unrequested
                 .extend(state.tasks().get(&task).map(|it| it.record.resources.amounts().clone()));

@@ -1,8 +1,8 @@
 //! A framework's subscription: as a new framework, resuming an old one, or taking one over.
 
 use allot_model::records::FrameworkRecord;
-use allot_model::scheduler::Subscribe;
-use allot_model::{Refusal, RefusalKind, scheduler};
+use allot_model::scheduler::{Subscribe, SubscribeMode};
+use allot_model::{Refusal, RefusalKind};
 
 use super::access::check_subscriber;
 use super::adoption::adopt_framework;
@@ -30,7 +30,7 @@ pub(super) fn subscribe(
     state.check_not_reconciling()?;
     let grant = state.take_grant(session);
     grant.iter().try_for_each(|grant| check_subscriber(state, grant, &call))?;
-    if let scheduler::SubscribeMode::Resume(id) = &call.claim
+    if let SubscribeMode::Resume(id) = &call.claim
         && state.is_adopting()
     {
         adopt_framework(
@@ -57,16 +57,14 @@ fn claimed_framework(state: &State, call: &Subscribe) -> Result<Option<Framework
     let holder = state.frameworks().by_name.get(name).map(|&key| (key, state.framework(key)));
     let is_same_instance = holder.is_some_and(|(_, row)| row.record.instance == call.instance);
     match (&call.claim, holder) {
-        (scheduler::SubscribeMode::Resume(id), Some((_, row)))
+        (SubscribeMode::Resume(id), Some((_, row)))
             if row.record.id == *id
                 && !is_same_instance
                 && row.record.instance != any_instance() =>
         {
             Err(superseded(&row.record))
         }
-        (scheduler::SubscribeMode::Resume(id), _)
-            if holder.is_none_or(|(_, row)| row.record.id != *id) =>
-        {
+        (SubscribeMode::Resume(id), _) if holder.is_none_or(|(_, row)| row.record.id != *id) => {
             Err(Refusal::new(
                 RefusalKind::NotFound,
                 format!(
@@ -75,13 +73,13 @@ fn claimed_framework(state: &State, call: &Subscribe) -> Result<Option<Framework
                 ),
             ))
         }
-        (scheduler::SubscribeMode::Successor(key), _)
+        (SubscribeMode::Successor(key), _)
             if holder.is_none_or(|(_, row)| !row.notes.contains_key(key)) =>
         {
             let message = format!("there is no framework named {name} with the note {key}");
             Err(Refusal::new(RefusalKind::NotFound, message))
         }
-        (scheduler::SubscribeMode::Exclusive, Some(_)) if !is_same_instance => Err(Refusal::new(
+        (SubscribeMode::Exclusive, Some(_)) if !is_same_instance => Err(Refusal::new(
             RefusalKind::Taken,
             format!("a framework named {name} exists; choose another name, or tear it down"),
         )),

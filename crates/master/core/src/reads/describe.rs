@@ -5,8 +5,7 @@ use allot_model::{ResourceName, Rule, Time, limits};
 
 use super::listings::earmarked_for;
 use super::obstacles::{Example, Obstacle, PORT_LIMIT, TAKEN_USER, owed_to_others};
-use crate::fit;
-use crate::fit::{Quota, QuotaBound};
+use crate::fit::{self, Quota, QuotaBound};
 use crate::state::{Agent, DemandEntry, State};
 use crate::views::CauseKind;
 

@@ -10,8 +10,7 @@ use super::obstacles::{Example, Obstacle, obstacle_on, owed_to_others, quota_obs
 use super::revocation::explain_revocation;
 use super::roles::fair_share;
 use crate::allocator::Allocator;
-use crate::fit;
-use crate::fit::QuotaBound;
+use crate::fit::{self, QuotaBound};
 use crate::share::dominant_share;
 use crate::state::{DemandEntry, State};
 use crate::table::DemandId;

@@ -2,8 +2,7 @@
 
 use allot_model::{ResourceName, Resources, RoleName};
 
-use crate::fit;
-use crate::fit::{Misfit, Quota, QuotaBound};
+use crate::fit::{self, Misfit, Quota, QuotaBound};
 use crate::state::{Agent, DemandEntry, State};
 use crate::views::CauseKind;
 

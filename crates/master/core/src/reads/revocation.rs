@@ -2,8 +2,7 @@
 
 use allot_model::{RevocationMode, Time};
 
-use crate::revocation;
-use crate::revocation::{Blocker, NoPlan, Plan, Protection};
+use crate::revocation::{self, Blocker, NoPlan, Plan, Protection};
 use crate::state::{DemandEntry, State};
 use allot_model::display::{brief, counted};
 

@@ -155,6 +155,10 @@ pub(crate) fn end_notice(state: &mut State, agent: AgentKey) {
     else {
         return state.abandon_revocation(agent, "its claimant or its agent did not come back");
     };
+    if record.signalled || state.now() < record.signal_at {
+        // The timer was for an earlier revocation, which this one has replaced in the same tick.
+        return;
+    }
     // Much can change during a notice.
     let confirmed =
         VictimSearch::new(state, demand, Some(agent), state.now()).confirm(row, &record.victims);

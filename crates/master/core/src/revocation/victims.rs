@@ -9,8 +9,7 @@ use allot_model::{Quantities, Reason, TaskId, TaskKind, TaskSpec, Time};
 
 use super::lost_work::loses_too_much;
 use super::rules::{OwnerRanks, Protection, Rules, Work};
-use crate::fit;
-use crate::fit::Quota;
+use crate::fit::{self, Quota};
 use crate::share::{AccountSums, Rank, dominant_share};
 use crate::state::{Agent, ClaimKind, DemandEntry, Revocation, State};
 use crate::table::{AccountKey, AgentKey, Column, RowKey};

@@ -15,8 +15,7 @@ use allot_model::Quantities;
 
 use super::ClaimTracker;
 use crate::allocator::{Allocator, Candidate, Wait};
-use crate::fit;
-use crate::fit::QuotaBound;
+use crate::fit::{self, QuotaBound};
 use crate::state::{Agent, DemandEntry, State, Timer};
 use crate::table::{AccountKey, DemandId};
 

@@ -14,10 +14,10 @@ use std::time::Duration;
 use allot_model::{ResourceName, Resources, TaskId, Time};
 
 use crate::allocator::Allocator;
-use crate::share::equal_split;
+use crate::fit;
+use crate::share::{self, equal_split};
 use crate::state::{Agent, ClaimPart, DemandEntry, State, Timer};
 use crate::table::{AccountKey, AgentKey, DemandId};
-use crate::{fit, share};
 
 const LEAST_BETWEEN_REVIEWS: Duration = Duration::from_secs(1);
 

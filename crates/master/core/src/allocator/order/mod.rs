@@ -21,8 +21,7 @@ use smallvec::SmallVec;
 
 use self::sorted_runs::SortedRuns;
 use super::MinNeed;
-use crate::share;
-use crate::share::{DominantResource, Rank};
+use crate::share::{self, DominantResource, Rank};
 use crate::state::{Accounts, DominantSet};
 use crate::table::{AccountKey, Column, DemandId};
 
