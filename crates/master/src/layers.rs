@@ -27,7 +27,7 @@ pub(crate) fn wrap(routes: Router, calls: usize) -> Router {
     // Routes cannot fail, so the only error is the one from shedding.
     let overloaded = move |headers: HeaderMap, _: BoxError| async move {
         let why = format!("the master is already serving {calls} calls; try again later");
-        refuse(&headers, Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE, &why)
+        refuse(&headers, Status::unavailable(why))
     };
     routes.layer(
         ServiceBuilder::new()
@@ -75,12 +75,19 @@ pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
 }
 
 /// An error response in the caller's protocol, gRPC or plain HTTP.
-pub(crate) fn refuse(headers: &HeaderMap, grpc: Code, http: StatusCode, why: &str) -> Response {
+pub(crate) fn refuse(headers: &HeaderMap, status: Status) -> Response {
+    debug!("refused: {}", status.message());
     if is_grpc(headers) {
-        Status::new(grpc, why).into_http()
-    } else {
-        (http, format!("{why}\n")).into_response()
+        return status.into_http();
     }
+    let http = match status.code() {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+        Code::Unimplemented => StatusCode::NOT_FOUND,
+        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        _ => StatusCode::FORBIDDEN,
+    };
+    (http, format!("{}\n", status.message())).into_response()
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use parking_lot::RwLock;
-use tonic::Code;
+use tonic::Status;
 use tonic::service::Routes;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
@@ -158,18 +158,16 @@ impl MasterRouter {
             .route("/health", axum::routing::get(leader_health).with_state(engine.clone()))
             .route("/metrics", metrics_page)
             .fallback_service(axum::routing::any(route_to_extension).with_state(extensions));
-        self.set_leading(
-            Some(self.auth.protect(engine.with_quotas(routes))),
-            ServingStatus::Serving,
-        )
-        .await;
+        self.set_leading(Some(self.auth.protect(engine.with_quotas(routes)))).await;
     }
 
     pub(crate) async fn follow(&self) {
-        self.set_leading(None, ServingStatus::NotServing).await;
+        self.set_leading(None).await;
     }
 
-    async fn set_leading(&self, routes: Option<Router>, status: ServingStatus) {
+    async fn set_leading(&self, routes: Option<Router>) {
+        let status =
+            if routes.is_some() { ServingStatus::Serving } else { ServingStatus::NotServing };
         *self.leading.write() = routes;
         for service in LEADER_SERVICES {
             self.health.set_service_status(service, status).await;
@@ -202,7 +200,7 @@ type Extensions = Arc<[(Arc<dyn Extension>, Router)]>;
 async fn route_to_extension(State(extensions): State<Extensions>, request: Request) -> Response {
     match extensions.iter().find(|(it, _)| it.access_level(request.uri().path()).is_some()) {
         Some((_, routes)) => routes.clone().oneshot(request).await.into_response(),
-        None => not_found(request.headers().clone()).await,
+        None => not_found(request.headers()),
     }
 }
 
@@ -216,7 +214,7 @@ async fn redirect_to_leader(
     if extension.is_none()
         && !LEADER_SERVICES.contains(&uri.path().split('/').nth(1).unwrap_or_default())
     {
-        return not_found(request.headers().clone()).await;
+        return not_found(request.headers());
     }
     if let Some((extension, leader)) = extension.zip(leader.as_ref())
         && !layers::is_grpc(request.headers())
@@ -230,14 +228,13 @@ async fn redirect_to_leader(
         Some(leader) => format!("this master does not lead; {leader} does"),
         None => "this master does not lead, and knows of no leader; see 'allot masters'".into(),
     };
-    let mut response =
-        layers::refuse(request.headers(), Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE, &why);
+    let mut response = layers::refuse(request.headers(), Status::unavailable(why));
     if let Ok(leader) = HeaderValue::try_from(leader.unwrap_or_default()) {
         response.headers_mut().insert(LEADER_KEY, leader);
     }
     response
 }
 
-async fn not_found(headers: HeaderMap) -> Response {
-    layers::refuse(&headers, Code::Unimplemented, StatusCode::NOT_FOUND, layers::NO_SUCH_PATH)
+fn not_found(headers: &HeaderMap) -> Response {
+    layers::refuse(headers, Status::unimplemented(layers::NO_SUCH_PATH))
 }

@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
-use tonic::Code;
+use tonic::Status;
 use tonic::transport::server::{Connected, TcpConnectInfo, TcpIncoming};
 use tower::ServiceExt;
 use tracing::{debug, warn};
@@ -200,6 +200,11 @@ fn only_tls() -> Router {
     Router::new().fallback(async |headers: HeaderMap| {
         let why = "this master speaks only TLS, and needs a token; set ALLOT_TOKEN or give \
                    --token-file, and for HTTP use https://";
-        layers::refuse(&headers, Code::Unauthenticated, StatusCode::BAD_REQUEST, why)
+        let mut response = layers::refuse(&headers, Status::unauthenticated(why));
+        // A 401 would invite the client to send its token in the clear.
+        if response.status() == StatusCode::UNAUTHORIZED {
+            *response.status_mut() = StatusCode::BAD_REQUEST;
+        }
+        response
     })
 }

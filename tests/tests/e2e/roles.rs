@@ -146,6 +146,15 @@ fn a_limit_binds_sub_roles_and_kills_nothing() {
 
     let refused = cluster.allot(["role", "set", "eng", "--limit", "cpus:1"]).failure();
     assert!(refused.stderr.contains("holds cpus:2") && refused.stderr.contains("--force"));
+    for (words, code) in [
+        ("role set eng --limit cpus:1 --json", "needs_force"),
+        ("role set eng --weight heavy --json", "invalid"),
+        ("role remove nobody --json", "not_found"),
+    ] {
+        let refused = cluster.allot(words.split(' ')).failure();
+        let json: Value = serde_json::from_str(&refused.stderr).unwrap();
+        assert!(json["error"]["code"] == code && refused.stdout.is_empty(), "{refused}");
+    }
     allot(&cluster, "role set eng --limit cpus:1 --force");
     crash_master(&mut cluster);
     settle(&cluster, &[("web", 2, 2)]);

@@ -100,8 +100,8 @@ impl Team {
                 let until = Instant::now() + Duration::from_secs(30);
                 loop {
                     while open < wanted {
-                        open = open + 1;
-                        made = made + 1;
+                        open += 1;
+                        made += 1;
                         let task = Task::command(work(
                             self.steps + made * 7 % 11,
                             u8::from(made % 13 == 0),

@@ -70,8 +70,8 @@ pub async fn wait(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
             };
             found += 1;
             if view.live_tasks != 0 {
-                tasks = tasks + view.live_tasks;
-                busy = busy + 1;
+                tasks += view.live_tasks;
+                busy += 1;
                 away += u64::from(view.state() != api::AgentState::Connected);
                 deadlines.push(drain.deadline);
             }

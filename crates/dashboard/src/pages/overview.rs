@@ -24,7 +24,7 @@ const DEMANDS: usize = 5;
 
 pub async fn show(PageContext { source, .. }: PageContext) -> PageResult {
     let make = |_| async { Ok::<_, PageError>((body(&source).await?, MIN_TTL)) };
-    Ok(Page::new("Overview", Markup::clone(&*source.overview.get((), make).await?)))
+    Ok(Page::new("Overview", Markup::clone(&*source.caches.overview.get((), make).await?)))
 }
 
 async fn body(source: &Arc<Source>) -> Result<Markup, PageError> {

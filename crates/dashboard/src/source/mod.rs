@@ -54,6 +54,11 @@ pub struct Source {
     history: Mutex<History>,
     /// The latest list of masters, and whether a page has asked for it since it was last refreshed.
     masters: Mutex<(Option<Arc<Masters>>, bool)>,
+    pub caches: Caches,
+}
+
+#[derive(Default)]
+pub struct Caches {
     pub overview: Cache<Markup>,
     roles: Cache<Vec<Role>>,
     frameworks: Cache<Vec<FrameworkView>>,
@@ -104,16 +109,7 @@ impl Source {
             operator: OnceCell::new(),
             history: Mutex::default(),
             masters: Mutex::default(),
-            overview: Cache::default(),
-            roles: Cache::default(),
-            frameworks: Cache::default(),
-            agents: Cache::default(),
-            tasks: Cache::default(),
-            jobs: Cache::default(),
-            stranded: Cache::default(),
-            explanations: Cache::default(),
-            open_offers: Cache::default(),
-            usage: Cache::default(),
+            caches: Caches::default(),
         });
         tokio::spawn(sample_and_evict(Arc::downgrade(&source)));
         source
@@ -192,7 +188,7 @@ impl Source {
             let lifetime = lifetime(roles.len(), 1000);
             Ok((roles, lifetime))
         };
-        self.roles.get((), make).await
+        self.caches.roles.get((), make).await
     }
 
     /// All frameworks, largest share first.
@@ -205,7 +201,7 @@ impl Source {
             let lifetime = lifetime(all.len(), 5000);
             Ok((all, lifetime))
         };
-        self.frameworks.get((), make).await
+        self.caches.frameworks.get((), make).await
     }
 
     /// All agents, by hostname.
@@ -216,7 +212,7 @@ impl Source {
             let lifetime = lifetime(agents.len(), 4000);
             Ok((agents, lifetime))
         };
-        self.agents.get((), make).await
+        self.caches.agents.get((), make).await
     }
 
     /// All tasks, by id. That is close to their order in memory, which makes a search faster.
@@ -226,7 +222,7 @@ impl Source {
             let lifetime = lifetime(tasks.len(), 20_000);
             Ok((tasks, lifetime))
         };
-        self.tasks.get((), make).await
+        self.caches.tasks.get((), make).await
     }
 
     pub fn scheduler(&self) -> Result<Jobs, Refusal> {
@@ -250,13 +246,13 @@ impl Source {
                 }
             }
         };
-        self.jobs.get((), make).await
+        self.caches.jobs.get((), make).await
     }
 
     pub async fn stranded(&self) -> Result<Arc<Quantities>, Refusal> {
         let look =
             |core: &Core, _| Ok((core.stranded(), lifetime(core.status().agents as usize, 4000)));
-        self.stranded.get((), |_| self.leader.read(look)).await
+        self.caches.stranded.get((), |_| self.leader.read(look)).await
     }
 
     /// Counts the demands that `keep` selects, and explains the `most` oldest after skipping
@@ -288,7 +284,10 @@ impl Source {
                     lifetime,
                 ))
             };
-            waits.push((waiting, self.explanations.get(key, |_| self.leader.read(explain)).await?));
+            waits.push((
+                waiting,
+                self.caches.explanations.get(key, |_| self.leader.read(explain)).await?,
+            ));
         }
         Ok((all, waits))
     }
@@ -302,7 +301,7 @@ impl Source {
                 lifetime(core.status().agents as usize, 1000),
             ))
         };
-        self.open_offers.get(id.clone(), |_| self.leader.read(explain)).await
+        self.caches.open_offers.get(id.clone(), |_| self.leader.read(explain)).await
     }
 
     /// The newest events that `keep` selects, each with its number.
@@ -337,16 +336,16 @@ impl Source {
     }
 
     fn evict(self: &Arc<Self>) {
-        self.overview.evict();
-        self.roles.evict();
-        self.frameworks.evict();
-        self.agents.evict();
-        self.tasks.evict();
-        self.jobs.evict();
-        self.stranded.evict();
-        self.explanations.evict();
-        self.open_offers.evict();
-        self.usage.evict();
+        self.caches.overview.evict();
+        self.caches.roles.evict();
+        self.caches.frameworks.evict();
+        self.caches.agents.evict();
+        self.caches.tasks.evict();
+        self.caches.jobs.evict();
+        self.caches.stranded.evict();
+        self.caches.explanations.evict();
+        self.caches.open_offers.evict();
+        self.caches.usage.evict();
         let mut masters = self.masters.lock();
         if std::mem::take(&mut masters.1) {
             drop(tokio::spawn(self.clone().ask_masters()))

@@ -105,7 +105,7 @@ impl Source {
             let answer = self.operator().await?.usage(agent).await?;
             Ok((Readings::new(answer, earlier.as_deref()), READING_LIFETIME))
         };
-        in_time(self.usage.get(agent.clone(), make)).await
+        in_time(self.caches.usage.get(agent.clone(), make)).await
     }
 
     /// Standard output, then standard error. A framework's token sees only its own tasks'.

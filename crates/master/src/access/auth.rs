@@ -17,10 +17,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body::Frame;
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::{Code, Status};
-use tracing::{Instrument, debug, info_span};
+use tracing::{Instrument, info_span};
 
 use super::connection_limits::{self, ConnectionLimits};
-use super::lookup::{CannotVerify, Lookup};
+use super::lookup::Lookup;
 use super::rate_limits::RateLimits;
 use super::request_memory::RequestMemory;
 use super::rules::{READERS, Rule, any_rule_for, is_watch, outlives_its_token};
@@ -46,14 +46,6 @@ pub(crate) struct AuthLayer {
 }
 
 type TokenEnded = Pin<Box<dyn Future<Output = Status> + Send>>;
-
-struct Refused(Code, String);
-
-impl From<CannotVerify> for Refused {
-    fn from(CannotVerify: CannotVerify) -> Self {
-        Self(Code::Unavailable, CannotVerify::MESSAGE.into())
-    }
-}
 
 impl AuthLayer {
     pub(crate) fn new(
@@ -116,13 +108,13 @@ impl AuthLayer {
     async fn admit(
         &self,
         request: &Parts,
-    ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Refused> {
+    ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Status> {
         let path = request.uri.path();
         let headers = &request.headers;
         let Some(peer) = self.peer else { return Ok(Default::default()) };
-        let unknown = |why: &str| Refused(Code::Unauthenticated, why.into());
+        let unauthenticated = |why: &str| Status::unauthenticated(why);
         let rule = any_rule_for(path, &self.extensions)
-            .ok_or_else(|| Refused(Code::Unimplemented, layers::NO_SUCH_PATH.into()))?;
+            .ok_or_else(|| Status::unimplemented(layers::NO_SUCH_PATH))?;
         if rule == Rule::Anyone {
             return Ok(Default::default());
         }
@@ -130,12 +122,12 @@ impl AuthLayer {
             self.tokens.catch_up().await?;
             let key =
                 session_cookie::verify(&peer, &self.tokens.token_cache, headers, wall_clock());
-            key.ok_or_else(|| unknown("this browser has not signed in"))?
+            key.ok_or_else(|| unauthenticated("this browser has not signed in"))?
         } else {
             let authorization =
-                headers.get(header::AUTHORIZATION).ok_or_else(|| unknown(NO_TOKEN))?;
+                headers.get(header::AUTHORIZATION).ok_or_else(|| unauthenticated(NO_TOKEN))?;
             let token = token_in(authorization)
-                .ok_or_else(|| unknown("the token is malformed or cut short"))?;
+                .ok_or_else(|| unauthenticated("the token is malformed or cut short"))?;
             if rule == Rule::Peers && token.hash() == peer {
                 return Ok(Default::default());
             }
@@ -144,36 +136,27 @@ impl AuthLayer {
                 _ => self.tokens.find(&token, path).await?,
             };
             key.ok_or_else(|| match rule {
-                Rule::Peers => unknown(
+                Rule::Peers => unauthenticated(
                     "the masters' peer.token files differ; give all masters credentials from one \
                      'allot init'",
                 ),
-                _ => unknown("this cluster does not know the token"),
+                _ => unauthenticated("this cluster does not know the token"),
             })?
         };
         if let Some(why) = key.why_invalid() {
-            return Err(unknown(&why));
+            return Err(unauthenticated(&why));
         }
         let grant = key.grant();
         if !rule.admits(grant.kind) {
             let kind = grant.kind;
             let what = path.trim_start_matches("/allot.v1.");
-            return Err(Refused(
-                Code::PermissionDenied,
-                format!("a token of the kind {kind} may not use {what}"),
-            ));
+            let why = format!("a token of the kind {kind} may not use {what}");
+            return Err(Status::permission_denied(why));
         }
         let admitted = self.limits.admit(&grant, key.is_join_token(), is_watch(path)).await;
-        let (rate_limiter, permit) =
-            admitted.map_err(|why| Refused(Code::ResourceExhausted, why))?;
-        Ok((
-            Caller {
-                grant: Some(grant),
-                token: Some(PresentedToken { key, rate_limiter }),
-                is_internal: false,
-            },
-            Some(permit),
-        ))
+        let (rate_limiter, permit) = admitted.map_err(Status::resource_exhausted)?;
+        let token = Some(PresentedToken { key, rate_limiter });
+        Ok((Caller { grant: Some(grant), token, is_internal: false }, Some(permit)))
     }
 }
 
@@ -191,22 +174,23 @@ fn token_in(authorization: &HeaderValue) -> Option<Token> {
 }
 
 async fn auth(State(auth): State<Arc<AuthLayer>>, request: Request, next: Next) -> Response {
-    let user_refusal = cross_site::refusal_reason(&request, auth.is_local);
+    let cross_site_refusal = cross_site::refusal_reason(&request, auth.is_local);
     let (mut parts, body) = request.into_parts();
-    let admitted = match user_refusal {
-        Some(why) => Err(Refused(Code::PermissionDenied, why.into())),
+    let admitted = match cross_site_refusal {
+        Some(why) => Err(Status::permission_denied(why)),
         None => auth.admit(&parts).await,
     };
     let (caller, permit) = match admitted {
         Ok(admitted) => admitted,
         Err(refused) => {
-            if let (Code::Unauthenticated, Some(page)) = (refused.0, auth.sign_in_page(&parts)) {
+            if let (Code::Unauthenticated, Some(page)) = (refused.code(), auth.sign_in_page(&parts))
+            {
                 let wanted = parts.uri.path_and_query().map_or("/", |it| it.as_str());
                 let headers = [(header::LOCATION, format!("{page}?{wanted}"))];
-                return (StatusCode::SEE_OTHER, headers, format!("{}\n", refused.1))
+                return (StatusCode::SEE_OTHER, headers, format!("{}\n", refused.message()))
                     .into_response();
             }
-            let mut response = refused.into_response(&parts.headers);
+            let mut response = refuse(&parts.headers, refused);
             if response.status() == StatusCode::UNAUTHORIZED
                 && auth.access_level(parts.uri.path()).is_some()
             {
@@ -235,33 +219,21 @@ async fn auth(State(auth): State<Arc<AuthLayer>>, request: Request, next: Next) 
         response = next.run(request).instrument(span) => {
             response.map(|body| end_with_token(body, token_ended, permit))
         }
-        status = &mut token_ended => Refused(status.code(), status.message().into()).into_response(&headers),
+        status = &mut token_ended => refuse(&headers, status),
     }
 }
 
-impl Refused {
-    fn into_response(self, headers: &HeaderMap) -> Response {
-        let Self(code, why) = self;
-        debug!("refused: {why}");
-        let status = match code {
-            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
-            Code::Unimplemented => StatusCode::NOT_FOUND,
-            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::FORBIDDEN,
-        };
-        let mut response = layers::refuse(headers, code, status, &why);
-        if code == Code::Unavailable {
-            // Answer as a follower does: nothing was done, and the caller should find the leader.
-            response.headers_mut().insert(LEADER_KEY, HeaderValue::from_static(""));
-        }
-        if response.status() == StatusCode::UNAUTHORIZED {
-            response
-                .headers_mut()
-                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        response
+/// An error response, with the headers that tell a client what to try next.
+fn refuse(headers: &HeaderMap, status: Status) -> Response {
+    let code = status.code();
+    let mut response = layers::refuse(headers, status);
+    if code == Code::Unavailable {
+        // Answer as a follower does: nothing was done, and the caller should find the leader.
+        response.headers_mut().insert(LEADER_KEY, HeaderValue::from_static(""));
+    } else if response.status() == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
+    response
 }
 
 /// Ends a response with the status from `token_ended` as soon as that is ready. `permit` is held

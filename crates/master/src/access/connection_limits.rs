@@ -12,14 +12,13 @@ use allot_model::{Principal, TokenKind};
 use allot_proto::connections::{Class, Connection, Holder};
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
+use axum::http::{HeaderMap, HeaderValue, Version, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tonic::Code;
-use tracing::debug;
+use tonic::Status;
 
 use super::Caller;
 use super::rate_limits::AGENT_STREAMS;
@@ -114,10 +113,7 @@ pub(super) async fn layer(
         if rule_for(path) == Some(Rule::Anyone) || rule == Some(MONITORS) {
             return serve_anonymously(&remote, request, next).await;
         }
-        debug!("refused: {why}");
-        let code = Code::PermissionDenied;
-        let status = StatusCode::FORBIDDEN;
-        return layers::refuse(request.headers(), code, status, why);
+        return layers::refuse(request.headers(), Status::permission_denied(&**why));
     }
     let held = match (rule, request.extensions().get::<Caller>()) {
         (None, _) | (_, None) => return serve_anonymously(&remote, request, next).await,
@@ -147,10 +143,7 @@ pub(super) async fn layer(
 }
 
 fn too_many(headers: &HeaderMap, version: Version, why: &str) -> Response {
-    debug!("refused: {why}");
-    let code = Code::ResourceExhausted;
-    let status = StatusCode::TOO_MANY_REQUESTS;
-    let mut response = layers::refuse(headers, code, status, why);
+    let mut response = layers::refuse(headers, Status::resource_exhausted(why));
     if version < Version::HTTP_2 {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use allot_proto::Token;
+use tonic::Status;
 
 use super::rules::{is_part_of_joining, works_without_leader};
 use super::token_cache::{TokenCache, TokenHandle, agent_credential_record, token_in};
 use crate::replication::Group;
 use crate::storage::TOKEN_PREFIX;
 
-/// This master cannot tell whether the token is valid. The caller must ask another.
-pub(super) struct CannotVerify;
-
-impl CannotVerify {
-    pub const MESSAGE: &str =
-        "this master cannot reach a leader, so it cannot check the token; try again";
+/// The error when this master cannot tell whether a token is valid. The caller must ask another.
+fn cannot_verify() -> Status {
+    Status::unavailable(
+        "this master cannot reach a leader, so it cannot check the token; try again",
+    )
 }
 
 pub(super) struct Lookup {
@@ -24,18 +24,14 @@ pub(super) struct Lookup {
 
 impl Lookup {
     /// Returns once the cache has every change that was acknowledged before this call.
-    pub async fn catch_up(&self) -> Result<(), CannotVerify> {
+    pub async fn catch_up(&self) -> Result<(), Status> {
         match &self.group {
-            Some(group) if !group.catch_up().await => Err(CannotVerify),
+            Some(group) if !group.catch_up().await => Err(cannot_verify()),
             _ => Ok(()),
         }
     }
 
-    pub async fn find(
-        &self,
-        token: &Token,
-        path: &str,
-    ) -> Result<Option<TokenHandle>, CannotVerify> {
+    pub async fn find(&self, token: &Token, path: &str) -> Result<Option<TokenHandle>, Status> {
         if self.catch_up().await.is_err() {
             return self.last_known(token, path).map(Some);
         }
@@ -53,21 +49,21 @@ impl Lookup {
     /// The best guess without a leader, for the few paths that work then. Nothing is applied
     /// meanwhile, so the Raft log may be newer than the cache. A token that is in neither may be
     /// newer still, so it is not reported as unknown.
-    fn last_known(&self, token: &Token, path: &str) -> Result<TokenHandle, CannotVerify> {
+    fn last_known(&self, token: &Token, path: &str) -> Result<TokenHandle, Status> {
         let group =
-            self.group.as_ref().filter(|_| works_without_leader(path)).ok_or(CannotVerify)?;
+            self.group.as_ref().filter(|_| works_without_leader(path)).ok_or_else(cannot_verify)?;
         let applied = self.token_cache.find(token);
         // No later write makes a token valid again.
         if let Some(invalid) = applied.clone().filter(|it| it.why_invalid().is_some()) {
             return Ok(invalid);
         }
         let name = format!("{TOKEN_PREFIX}{}", token.id());
-        let logged = group.last_logged(name.as_bytes()).map_err(|_| CannotVerify)?;
+        let logged = group.last_logged(name.as_bytes()).map_err(|_| cannot_verify())?;
         let logged = logged.and_then(|value| token_in(name.as_bytes(), &value));
         logged
             .filter(|it| it.hash == token.hash())
             .map(TokenHandle::fixed)
             .or(applied)
-            .ok_or(CannotVerify)
+            .ok_or_else(cannot_verify)
     }
 }
