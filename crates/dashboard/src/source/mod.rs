@@ -207,7 +207,7 @@ impl Source {
     /// All agents, by hostname.
     pub async fn agents(&self) -> Result<Arc<Vec<AgentView>>, Refusal> {
         let make = |_| async {
-            let mut agents = self.all(Core::list_agents).await?;
+            let mut agents = self.all(|core, now, page| core.list_agents(now, page)).await?;
             agents.sort_by_cached_key(|it| natural_key(it.info.hostname.as_str()));
             let lifetime = lifetime(agents.len(), 4000);
             Ok((agents, lifetime))

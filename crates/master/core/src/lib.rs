@@ -17,7 +17,7 @@
 //! | `revocation` | Which tasks are killed for a demand that has waited. It does not use `allocator`. |
 //! | `reads` | Listings and explanations |
 //! | `handlers` | Checks and carries out the calls of frameworks, agents and operators |
-//! | `core` | [`Core`], which passes each input and each read to one of the above |
+//! | `core` | [`Core`], which passes each input to one of the above |
 
 mod allocator;
 mod avoidance;
@@ -41,5 +41,6 @@ pub use self::io::{
     AgentsShutOut, Command, Done, Effects, Input, MaintenanceAction, Message, Placement,
     PrincipalShutOut, RequestId, SessionId,
 };
+pub use self::reads::Cluster;
 pub use self::settings::{PlacementPolicy, Protections, Settings, Simulation};
 pub use self::state::{RecoveryError, Violation, restoration};

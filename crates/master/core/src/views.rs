@@ -202,7 +202,7 @@ pub struct TaskBrief {
 #[derive(Clone, Debug)]
 pub struct AgentDetails {
     pub view: AgentView,
-    /// Whether what it has free counts in [`Core::stranded`](crate::Core::stranded).
+    /// Whether what it has free counts in [`stranded`](crate::Cluster::stranded).
     pub is_stranded: bool,
     pub tasks: Vec<TaskBrief>,
 }
@@ -309,7 +309,7 @@ pub struct EarmarkView {
     pub age: Duration,
 }
 
-/// The tasks that [`count_room`](crate::Core::count_room) is asked about.
+/// The tasks that [`count_room`](crate::Cluster::count_room) is asked about.
 #[derive(Clone, Debug, Default)]
 pub struct RoomQuery {
     pub shape: Resources,

@@ -18,27 +18,27 @@ fn parse<T: std::str::FromStr<Err: std::fmt::Debug>>(text: &str) -> T {
     text.parse().unwrap()
 }
 
-struct Cluster {
+struct Rig {
     core: Core,
     now: Time,
 }
 
-impl Cluster {
+impl Rig {
     /// Agents 0 and 1 each run two tasks of 2 cpus, and are full. `big` waits for two tasks of
     /// 4 cpus and has a claim on both agents. `small` waits for tasks of 1 cpu.
     fn with_claim() -> (Self, ClaimId) {
         let now = Time::default();
         let core = Core::recover(Settings::default(), parse("c"), Epoch(1), now, vec![]).unwrap();
-        let mut cluster = Self { core, now };
-        (0..2).for_each(|agent| cluster.add_full_agent(agent));
-        cluster.add_framework(BIG, "big", Demand::new(parse("d"), parse("cpus:4;mem:1GiB"), 2));
-        cluster.add_framework(SMALL, "small", Demand::new(parse("d"), parse("cpus:1;mem:1GiB"), 9));
-        let state = &mut cluster.core.state;
+        let mut rig = Self { core, now };
+        (0..2).for_each(|agent| rig.add_full_agent(agent));
+        rig.add_framework(BIG, "big", Demand::new(parse("d"), parse("cpus:4;mem:1GiB"), 2));
+        rig.add_framework(SMALL, "small", Demand::new(parse("d"), parse("cpus:1;mem:1GiB"), 9));
+        let state = &mut rig.core.cluster.state;
         let agents: Vec<_> = state.agents().iter().map(|(key, _)| key).collect();
         let (demand, _) = state.demands().iter().next().unwrap();
         let claim = state.open_claim(demand, &agents, ClaimKind::Earmark);
-        assert_eq!(cluster.send(Input::Tick), [""; 0]);
-        (cluster, claim)
+        assert_eq!(rig.send(Input::Tick), [""; 0]);
+        (rig, claim)
     }
 
     fn add_full_agent(&mut self, agent: u64) {
@@ -117,35 +117,35 @@ impl Cluster {
 
 #[test]
 fn a_claim_is_offered_only_when_every_part_is_complete() {
-    let (mut cluster, _) = Cluster::with_claim();
+    let (mut rig, _) = Rig::with_claim();
     for (agent, number) in [(0, 0), (0, 1), (1, 0)] {
-        assert_eq!(cluster.end_task(agent, number), [""; 0]);
+        assert_eq!(rig.end_task(agent, number), [""; 0]);
     }
-    assert_eq!(cluster.claimed_cpus(), 6);
-    assert_eq!(cluster.end_task(1, 1), ["big on a0: 1 tasks", "big on a1: 1 tasks"]);
-    assert_eq!(cluster.claimed_cpus(), 0);
+    assert_eq!(rig.claimed_cpus(), 6);
+    assert_eq!(rig.end_task(1, 1), ["big on a0: 1 tasks", "big on a1: 1 tasks"]);
+    assert_eq!(rig.claimed_cpus(), 0);
 }
 
 #[test]
 fn a_claim_frees_all_its_parts_when_one_agent_drops_out() {
-    let (mut cluster, _) = Cluster::with_claim();
-    assert_eq!(cluster.end_task(0, 0), [""; 0]);
-    assert_eq!(cluster.send(Input::Closed(SessionId(1))), ["small on a0: 2 tasks"]);
-    assert_eq!(cluster.claimed_cpus(), 0);
+    let (mut rig, _) = Rig::with_claim();
+    assert_eq!(rig.end_task(0, 0), [""; 0]);
+    assert_eq!(rig.send(Input::Closed(SessionId(1))), ["small on a0: 2 tasks"]);
+    assert_eq!(rig.claimed_cpus(), 0);
 }
 
 #[test]
 fn a_claim_frees_all_its_parts_at_its_deadline_which_a_pause_postpones() {
-    let (mut cluster, claim) = Cluster::with_claim();
+    let (mut rig, claim) = Rig::with_claim();
     let second = Duration::from_secs(1);
-    cluster.core.state.set_start_by(claim, cluster.now + 2 * second);
-    cluster.end_task(0, 0);
-    cluster.end_task(1, 0);
-    cluster.now = cluster.now + 2 * second;
-    assert_eq!(cluster.send(Input::Paused(second)), [""; 0]);
-    assert_eq!(cluster.claimed_cpus(), 4);
-    cluster.now = cluster.now + second;
-    let mut offers = cluster.send(Input::Tick);
+    rig.core.cluster.state.set_start_by(claim, rig.now + 2 * second);
+    rig.end_task(0, 0);
+    rig.end_task(1, 0);
+    rig.now = rig.now + 2 * second;
+    assert_eq!(rig.send(Input::Paused(second)), [""; 0]);
+    assert_eq!(rig.claimed_cpus(), 4);
+    rig.now = rig.now + second;
+    let mut offers = rig.send(Input::Tick);
     offers.sort();
     assert_eq!(offers, ["small on a0: 2 tasks", "small on a1: 2 tasks"]);
 }

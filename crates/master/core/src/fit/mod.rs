@@ -297,10 +297,7 @@ pub(crate) fn could_start_on(state: &State, demand: &DemandEntry, agent: &Agent)
 
 /// Whether the agent is eligible for the demand, and large enough for one of its tasks.
 pub(crate) fn could_ever_hold(state: &State, demand: &DemandEntry, agent: &Agent) -> bool {
+    let capacity = || capacity_for(state, demand.member, agent);
     check_eligible(state, demand, agent).is_ok()
-        && task_needs(state, demand, agent).resources.fits_within(&capacity_for(
-            state,
-            demand.member,
-            agent,
-        ))
+        && task_needs(state, demand, agent).resources.fits_within(&capacity())
 }

@@ -6,6 +6,7 @@ use allot_model::{
     OverheadPolicy, Quantities, Refusal, ResourceName, Resources, RoleName, TaskId, limits,
 };
 
+use super::Cluster;
 use super::restrictions::Restrictions;
 use crate::fit;
 use crate::state::{Agent, State};
@@ -31,60 +32,65 @@ struct Count {
     shortfall: u64,
 }
 
-pub(crate) fn count_room(state: &State, query: &RoomQuery) -> Result<RoomCount, Refusal> {
-    let shape = &query.shape;
-    shape.check_request()?;
-    let known = std::iter::successors(query.role.clone(), RoleName::parent)
-        .find_map(|it| state.accounts().roles.get(&it));
-    let account = known.copied().unwrap_or(state.root());
-    let defaults = state.defaults_for(account, shape);
-    let with = |defaults: Quantities| {
-        let mut whole = shape.clone();
-        whole += &defaults.into();
-        whole
-    };
-    let mut tasks = 0;
-    let mut without_overhead = 0;
-    let mut stops = BTreeMap::<_, (u64, u64)>::new();
-    let replaced = replaced_tasks(state, query);
-    let mut restrictions = Restrictions::new(query);
-    for (_, agent) in state.agents().iter() {
-        let shape = with(state.defaults_on(&defaults, agent));
-        let count = count_on(state, agent, account, &shape, &replaced);
-        let admitted = restrictions.admit(&agent.info, count.tasks);
-        tasks += admitted;
-        if admitted < count.tasks {
-            without_overhead += admitted;
-            continue;
+impl Cluster {
+    /// How many more tasks of one shape would fit. Resources on offer count as available.
+    pub fn count_room(&self, query: &RoomQuery) -> Result<RoomCount, Refusal> {
+        let state = &self.state;
+        let shape = &query.shape;
+        shape.check_request()?;
+        let known = std::iter::successors(query.role.clone(), RoleName::parent)
+            .find_map(|it| state.accounts().roles.get(&it));
+        let account = known.copied().unwrap_or(state.root());
+        let defaults = state.defaults_for(account, shape);
+        let with = |defaults: Quantities| {
+            let mut whole = shape.clone();
+            whole += &defaults.into();
+            whole
+        };
+        let mut tasks = 0;
+        let mut without_overhead = 0;
+        let mut stops = BTreeMap::<_, (u64, u64)>::new();
+        let replaced = replaced_tasks(state, query);
+        let mut restrictions = Restrictions::new(query);
+        for (_, agent) in state.agents().iter() {
+            let shape = with(state.defaults_on(&defaults, agent));
+            let count = count_on(state, agent, account, &shape, &replaced);
+            let admitted = restrictions.admit(&agent.info, count.tasks);
+            tasks += admitted;
+            if admitted < count.tasks {
+                without_overhead += admitted;
+                continue;
+            }
+            without_overhead += count.without_overhead;
+            let (agents, nearest) = stops.entry(count.stop).or_insert((0, u64::MAX));
+            *agents += 1;
+            *nearest = count.shortfall.min(*nearest);
         }
-        without_overhead += count.without_overhead;
-        let (agents, nearest) = stops.entry(count.stop).or_insert((0, u64::MAX));
-        *agents += 1;
-        *nearest = count.shortfall.min(*nearest);
-    }
-    let describe = |((kind, resource), (agents, short)): ((_, Option<ResourceName>), _)| {
-        let is_named = resource.as_ref().is_some_and(|name| shape.named_amount(name) != 0);
-        let mut cause = cause(kind, agents, resource.map(|name| (name, short)));
-        if is_named && kind == CauseKind::Busy {
-            cause.detail = "each agent has the ports or devices that it names at most once".into();
+        let describe = |((kind, resource), (agents, short)): ((_, Option<ResourceName>), _)| {
+            let is_named = resource.as_ref().is_some_and(|name| shape.named_amount(name) != 0);
+            let mut cause = cause(kind, agents, resource.map(|name| (name, short)));
+            if is_named && kind == CauseKind::Busy {
+                cause.detail =
+                    "each agent has the ports or devices that it names at most once".into();
+            }
+            cause
+        };
+        let mut causes = restrictions.causes();
+        causes.extend(stops.into_iter().rev().map(describe));
+        let shape = with(defaults.least(&state.totals().total));
+        if let Some((allowed, quota)) = count_allowed(state, account, shape.amounts(), &replaced) {
+            without_overhead = without_overhead.min(allowed);
+            if allowed <= tasks {
+                causes.retain(|_| allowed == tasks);
+                causes.insert(0, quota);
+                tasks = allowed;
+            }
         }
-        cause
-    };
-    let mut causes = restrictions.causes();
-    causes.extend(stops.into_iter().rev().map(describe));
-    let shape = with(defaults.least(&state.totals().total));
-    if let Some((allowed, quota)) = count_allowed(state, account, shape.amounts(), &replaced) {
-        without_overhead = without_overhead.min(allowed);
-        if allowed <= tasks {
-            causes.retain(|_| allowed == tasks);
-            causes.insert(0, quota);
-            tasks = allowed;
+        if let Some(cause) = restrictions.user_permitted_nowhere() {
+            causes = vec![cause];
         }
+        Ok(RoomCount { tasks, tasks_without_overhead: without_overhead.max(tasks), causes })
     }
-    if let Some(cause) = restrictions.user_permitted_nowhere() {
-        causes = vec![cause];
-    }
-    Ok(RoomCount { tasks, tasks_without_overhead: without_overhead.max(tasks), causes })
 }
 
 fn replaced_tasks<'a>(state: &'a State, query: &RoomQuery) -> BTreeSet<&'a TaskId> {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use allot_model::{DemandKey, Refusal, Time};
 
-use super::describe::describe_obstacle;
+use super::Cluster;
+
 use super::lookup::find_framework;
-use super::obstacles::{Example, Obstacle, obstacle_on, owed_to_others, quota_obstacle};
+use super::obstacles::{Diagnosis, Example, Obstacle};
 use super::revocation::explain_revocation;
 use super::roles::fair_share;
-use crate::allocator::Allocator;
 use crate::fit::{self, QuotaBound};
 use crate::share::dominant_share;
 use crate::state::{DemandEntry, State};
@@ -21,136 +21,134 @@ const DEMANDS: usize = 20;
 /// Each demand costs a look at every agent, so on a large cluster fewer are explained.
 const LOOKS: usize = 50_000;
 
-pub(crate) fn explain(
-    state: &State,
-    allocator: &Allocator,
-    now: Time,
-    framework: &str,
-) -> Result<Explanations, Refusal> {
-    let framework = find_framework(state, framework)?;
-    let record = &state.framework(framework).record;
-    let mut demands = state.demands_of(framework);
-    demands.sort_by_key(|&demand| (state.demand(demand).open, state.demand(demand).since));
-    let shown = (LOOKS / state.agents().len().max(1)).clamp(1, DEMANDS);
-    Ok(Explanations {
-        framework: record.id.clone(),
-        framework_name: record.info.name.clone(),
-        omitted: demands.len().saturating_sub(shown) as u64,
-        demands: demands
-            .iter()
-            .take(shown)
-            .map(|&demand| explanation(state, allocator, now, demand, true))
-            .collect(),
-    })
-}
-
-pub(crate) fn explain_demand(
-    state: &State,
-    allocator: &Allocator,
-    now: Time,
-    framework: &str,
-    demand: &DemandKey,
-    predict_revocation: bool,
-) -> Option<Explanation> {
-    let framework = state.framework(*state.frameworks().by_id.get(framework)?);
-    Some(explanation(state, allocator, now, *framework.demands.get(demand)?, predict_revocation))
-}
-
-/// Explains the first role in which the framework with this id takes open offers.
-pub(crate) fn explain_open_offers(
-    state: &State,
-    allocator: &Allocator,
-    now: Time,
-    framework: &str,
-) -> Option<Explanation> {
-    let framework = state.framework(*state.frameworks().by_id.get(framework)?);
-    Some(explanation(state, allocator, now, *framework.open.values().next()?, false))
-}
-
-fn explanation(
-    state: &State,
-    allocator: &Allocator,
-    now: Time,
-    key: DemandId,
-    predict_revocation: bool,
-) -> Explanation {
-    let demand = state.demand(key);
-    let causes = if demand.unserved() == 0 { Vec::new() } else { causes_of(state, now, demand) };
-    let is_permanent_cause = |cause: &&(Obstacle, Cause)| cause.0.is_permanent;
-    let unsuitable: u64 =
-        causes.iter().filter(is_permanent_cause).map(|(_, cause)| cause.agents).sum();
-    let suitable_agents = state.agents().len() as u64 - unsuitable;
-    let mut earmarks = Vec::new();
-    for claim in demand.claims.iter().filter_map(|&id| state.claims().get(id)) {
-        for agent in claim.parts.iter().map(|&it| state.agent(it)) {
-            earmarks.extend(agent.claimed.as_ref().map(|part| EarmarkView {
-                hostname: agent.info.hostname.clone(),
-                gathered: part.gathered.resources.clone(),
-                age: now.since(claim.since),
-            }));
-        }
+impl Cluster {
+    /// Explains the longest waiting demands of the framework with this id, name or prefix.
+    pub fn explain(&self, now: Time, framework: &str) -> Result<Explanations, Refusal> {
+        let state = &self.state;
+        let framework = find_framework(state, framework)?;
+        let record = &state.framework(framework).record;
+        let mut demands = state.demands_of(framework);
+        demands.sort_by_key(|&demand| (state.demand(demand).open, state.demand(demand).since));
+        let shown = (LOOKS / state.agents().len().max(1)).clamp(1, DEMANDS);
+        Ok(Explanations {
+            framework: record.id.clone(),
+            framework_name: record.info.name.clone(),
+            omitted: demands.len().saturating_sub(shown) as u64,
+            demands: demands
+                .iter()
+                .take(shown)
+                .map(|&demand| self.explanation(now, demand, true))
+                .collect(),
+        })
     }
-    let causes: Vec<_> = causes.into_iter().map(|(_, cause)| cause).collect();
-    let (place_in_line, line_length) = allocator.queue_position(state, key);
-    let role = state.accounts().roles[&state.account(demand.member).role];
-    let share = |account| dominant_share(&state.account(account).used, &state.totals().total);
-    Explanation {
-        demand: demand.spec.clone(),
-        offered: demand.offered,
-        waited: now.since(demand.since),
-        suitable_agents,
-        summary: summarise(state, demand, &causes, &earmarks, suitable_agents),
-        open: demand.open,
-        revocation: if suitable_agents == 0 {
-            "revocation cannot help: it fits no agent".into()
-        } else if predict_revocation {
-            explain_revocation(state, demand, now)
+
+    /// Explains one demand of the framework with this id, if it is still declared. Predicting
+    /// whether revocation will help may cost a look at every task.
+    pub fn explain_demand(
+        &self,
+        now: Time,
+        framework: &str,
+        demand: &DemandKey,
+        predict_revocation: bool,
+    ) -> Option<Explanation> {
+        let framework = self.state.framework(*self.state.frameworks().by_id.get(framework)?);
+        Some(self.explanation(now, *framework.demands.get(demand)?, predict_revocation))
+    }
+
+    /// Explains the first role in which the framework with this id takes open offers.
+    pub fn explain_open_offers(&self, now: Time, framework: &str) -> Option<Explanation> {
+        let framework = self.state.framework(*self.state.frameworks().by_id.get(framework)?);
+        Some(self.explanation(now, *framework.open.values().next()?, false))
+    }
+
+    fn explanation(&self, now: Time, key: DemandId, predict_revocation: bool) -> Explanation {
+        let state = &self.state;
+        let demand = state.demand(key);
+        let quota = fit::quota_of(state, demand.member);
+        let causes = if demand.unserved() == 0 {
+            Vec::new()
         } else {
-            String::new()
-        },
-        causes,
-        place_in_line,
-        line_length,
-        framework_share: share(demand.member),
-        role_share: share(role),
-        role_fair_share: fair_share(state, role, &mut BTreeMap::new()),
-        earmarks,
+            Diagnosis { state, now, demand, quota: &quota }.causes()
+        };
+        let is_permanent_cause = |cause: &&(Obstacle, Cause)| cause.0.is_permanent;
+        let unsuitable: u64 =
+            causes.iter().filter(is_permanent_cause).map(|(_, cause)| cause.agents).sum();
+        let suitable_agents = state.agents().len() as u64 - unsuitable;
+        let mut earmarks = Vec::new();
+        for claim in demand.claims.iter().filter_map(|&id| state.claims().get(id)) {
+            for agent in claim.parts.iter().map(|&it| state.agent(it)) {
+                earmarks.extend(agent.claimed.as_ref().map(|part| EarmarkView {
+                    hostname: agent.info.hostname.clone(),
+                    gathered: part.gathered.resources.clone(),
+                    age: now.since(claim.since),
+                }));
+            }
+        }
+        let causes: Vec<_> = causes.into_iter().map(|(_, cause)| cause).collect();
+        let (place_in_line, line_length) = self.allocator.queue_position(state, key);
+        let role = state.accounts().roles[&state.account(demand.member).role];
+        let share = |account| dominant_share(&state.account(account).used, &state.totals().total);
+        Explanation {
+            demand: demand.spec.clone(),
+            offered: demand.offered,
+            waited: now.since(demand.since),
+            suitable_agents,
+            summary: summarise(state, demand, &causes, &earmarks, suitable_agents),
+            open: demand.open,
+            revocation: if suitable_agents == 0 {
+                "revocation cannot help: it fits no agent".into()
+            } else if predict_revocation {
+                explain_revocation(state, demand, now)
+            } else {
+                String::new()
+            },
+            causes,
+            place_in_line,
+            line_length,
+            framework_share: share(demand.member),
+            role_share: share(role),
+            role_fair_share: fair_share(state, role, &mut BTreeMap::new()),
+            earmarks,
+        }
     }
 }
 
-/// The causes that are closest to being overcome come first.
-fn causes_of(state: &State, now: Time, demand: &DemandEntry) -> Vec<(Obstacle, Cause)> {
-    let quota = fit::quota_of(state, demand.member);
-    let mut tally = BTreeMap::<Obstacle, (u64, Example)>::new();
-    for (_, agent) in state.agents().iter() {
-        let Some((obstacle, example)) = obstacle_on(state, demand, agent, &quota) else {
-            continue;
-        };
-        let (agents, nearest) = tally.entry(obstacle).or_insert((0, example));
-        *agents += 1;
-        if example.shortfall < nearest.shortfall {
-            *nearest = example;
+impl Diagnosis<'_> {
+    /// The causes that are closest to being overcome come first.
+    fn causes(&self) -> Vec<(Obstacle, Cause)> {
+        let Self { state, demand, quota, .. } = *self;
+        let mut tally = BTreeMap::<Obstacle, (u64, Example)>::new();
+        for (_, agent) in state.agents().iter() {
+            let Some((obstacle, example)) = self.obstacle_on(agent) else {
+                continue;
+            };
+            let (agents, nearest) = tally.entry(obstacle).or_insert((0, example));
+            *agents += 1;
+            if example.shortfall < nearest.shortfall {
+                *nearest = example;
+            }
         }
+        // Free resources would not help a demand that its quota blocks, so always report the quota.
+        let shape = if demand.open { demand.spec.shape.amounts() } else { &demand.ranking_shape };
+        let is_to_blame = |it: &QuotaBound| {
+            shape.get(&it.resource) > it.headroom
+                && (it.account != state.root() || self.owed_to_others(it).is_some())
+        };
+        if let Some(bound) = quota.0.iter().position(is_to_blame)
+            && let Some((_, example)) =
+                tally.iter().find(|(it, _)| !it.is_permanent).map(|(_, it)| *it)
+        {
+            let (obstacle, shortfall) = self.quota_obstacle(bound);
+            tally.entry(obstacle).or_insert((0, Example { shortfall, ..example }));
+        }
+        let describe = |(obstacle, (agents, nearest)): (Obstacle, (u64, Example))| {
+            let (detail, remedy) = self.describe_obstacle(&obstacle, nearest);
+            let shortfall = obstacle.resource.clone().map(|name| (name, nearest.shortfall));
+            let cause = Cause { kind: obstacle.kind, agents, shortfall, detail, remedy };
+            (obstacle, cause)
+        };
+        tally.into_iter().rev().map(describe).collect()
     }
-    // Free resources would not help a demand that its quota blocks, so always report the quota.
-    let shape = if demand.open { demand.spec.shape.amounts() } else { &demand.ranking_shape };
-    let is_to_blame = |it: &QuotaBound| {
-        shape.get(&it.resource) > it.headroom
-            && (it.account != state.root() || owed_to_others(state, demand, it).is_some())
-    };
-    if let Some(bound) = quota.0.iter().position(is_to_blame)
-        && let Some((_, example)) = tally.iter().find(|(it, _)| !it.is_permanent).map(|(_, it)| *it)
-    {
-        let (obstacle, shortfall) = quota_obstacle(state, demand, &quota, bound);
-        tally.entry(obstacle).or_insert((0, Example { shortfall, ..example }));
-    }
-    let describe = |(obstacle, (agents, nearest)): (Obstacle, (u64, Example))| {
-        let (detail, remedy) = describe_obstacle(state, now, demand, &quota, &obstacle, nearest);
-        let shortfall = obstacle.resource.clone().map(|name| (name, nearest.shortfall));
-        let cause = Cause { kind: obstacle.kind, agents, shortfall, detail, remedy };
-        (obstacle, cause)
-    };
-    tally.into_iter().rev().map(describe).collect()
 }
 
 fn summarise(

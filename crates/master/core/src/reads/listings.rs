@@ -8,6 +8,7 @@ use allot_model::{
     AgentId, FrameworkName, OfferId, Quantities, Refusal, RefusalKind, TaskId, Time, TokenRecord,
 };
 
+use super::Cluster;
 use super::roles::static_reservation;
 use crate::extension::OfferDetails;
 use crate::share::dominant_share;
@@ -52,54 +53,60 @@ impl From<&Task> for TaskView {
     }
 }
 
-pub(crate) fn list_agent_credentials(state: &State, request: &PageRequest) -> Page<TokenRecord> {
-    page(after(&state.agents().credentials.by_id, request), request, |_, it| Some(it.clone()))
-}
-
-pub(crate) fn capacity(state: &State) -> Capacity {
-    let mut capacity = Capacity {
-        total: state.totals().total.clone(),
-        used: state.totals().used.beyond(&state.totals().overhead),
-        overhead: state.totals().overhead.clone(),
-        offered: state.totals().offered.clone(),
-        earmarked: state.totals().earmarked.clone(),
-        free: state.totals().free.clone(),
-        overcommitted: state.totals().overcommitted.clone(),
-    };
-    if !state.protections().visible_overhead {
-        capacity.free += &std::mem::take(&mut capacity.overhead);
+impl Cluster {
+    pub fn list_agent_credentials(&self, request: &PageRequest) -> Page<TokenRecord> {
+        page(after(&self.state.agents().credentials.by_id, request), request, |_, it| {
+            Some(it.clone())
+        })
     }
-    capacity
-}
 
-pub(crate) fn status(state: &State) -> ClusterStatus {
-    ClusterStatus {
-        cluster: state.cluster().clone(),
-        epoch: state.epoch(),
-        capacity: capacity(state),
-        agents: state.agents().len() as u64,
-        connected_agents: state.agents().connected,
-        frameworks: state.frameworks().len() as u64,
-        connected_frameworks: state.frameworks().connected,
-        live_tasks: state.tasks().live,
-        waiting_tasks: state.demands().tasks,
-        offers: state.offers().rows.len() as u64,
-        changes: state.gate().written(),
-        uncommitted_changes: state.gate().uncommitted(),
-        overhead_policy: state.settings().overhead_policy,
-        measured_overhead: state.agents().measured_overhead.clone(),
-        losses_on_hold: state.agents().losses.on_hold(),
-        set_aside_agents: state.agents().set_aside,
-        revocation: state.revocations().mode,
-        revocation_notice: state.settings().notice(),
-        revocations: state.revocations().by_agent.len() as u64,
+    pub fn capacity(&self) -> Capacity {
+        let state = &self.state;
+        let mut capacity = Capacity {
+            total: state.totals().total.clone(),
+            used: state.totals().used.beyond(&state.totals().overhead),
+            overhead: state.totals().overhead.clone(),
+            offered: state.totals().offered.clone(),
+            earmarked: state.totals().earmarked.clone(),
+            free: state.totals().free.clone(),
+            overcommitted: state.totals().overcommitted.clone(),
+        };
+        if !state.protections().visible_overhead {
+            capacity.free += &std::mem::take(&mut capacity.overhead);
+        }
+        capacity
     }
-}
 
-pub(crate) fn list_agents(state: &State, now: Time, request: &PageRequest) -> Page<AgentView> {
-    page(after(&state.agents().by_id, request), request, |_, &agent| {
-        Some(agent_view(state, agent, now))
-    })
+    pub fn status(&self) -> ClusterStatus {
+        let state = &self.state;
+        ClusterStatus {
+            cluster: state.cluster().clone(),
+            epoch: state.epoch(),
+            capacity: self.capacity(),
+            agents: state.agents().len() as u64,
+            connected_agents: state.agents().connected,
+            frameworks: state.frameworks().len() as u64,
+            connected_frameworks: state.frameworks().connected,
+            live_tasks: state.tasks().live,
+            waiting_tasks: state.demands().tasks,
+            offers: state.offers().rows.len() as u64,
+            changes: state.gate().written(),
+            uncommitted_changes: state.gate().uncommitted(),
+            overhead_policy: state.settings().overhead_policy,
+            measured_overhead: state.agents().measured_overhead.clone(),
+            losses_on_hold: state.agents().losses.on_hold(),
+            set_aside_agents: state.agents().set_aside,
+            revocation: state.revocations().mode,
+            revocation_notice: state.settings().notice(),
+            revocations: state.revocations().by_agent.len() as u64,
+        }
+    }
+
+    pub fn list_agents(&self, now: Time, request: &PageRequest) -> Page<AgentView> {
+        page(after(&self.state.agents().by_id, request), request, |_, &agent| {
+            Some(agent_view(&self.state, agent, now))
+        })
+    }
 }
 
 pub(super) fn agent_view(state: &State, agent: AgentKey, now: Time) -> AgentView {
@@ -135,10 +142,12 @@ pub(super) fn earmarked_for<'a>(state: &'a State, agent: &Agent) -> Option<&'a F
     Some(&state.framework(framework).record.info.name)
 }
 
-pub(crate) fn list_frameworks(state: &State, request: &PageRequest) -> Page<FrameworkView> {
-    page(after(&state.frameworks().by_id, request), request, |_, &framework| {
-        Some(framework_view(state, framework))
-    })
+impl Cluster {
+    pub fn list_frameworks(&self, request: &PageRequest) -> Page<FrameworkView> {
+        page(after(&self.state.frameworks().by_id, request), request, |_, &framework| {
+            Some(framework_view(&self.state, framework))
+        })
+    }
 }
 
 pub(super) fn framework_view(state: &State, key: FrameworkKey) -> FrameworkView {
@@ -171,73 +180,76 @@ pub(super) fn framework_view(state: &State, key: FrameworkKey) -> FrameworkView 
     }
 }
 
-pub(crate) fn list_offers(
-    state: &State,
-    now: Time,
-    request: &PageRequest,
-) -> Result<Page<OfferView>, Refusal> {
-    let last = if request.token.is_empty() { Ok(0) } else { request.token.parse::<u64>() };
-    let last = last.map_err(|_| {
-        Refusal::new(RefusalKind::Invalid, "the page token is not one from this listing")
-    })?;
-    let rows = state.offers().rows.range((Bound::Excluded(last), Bound::Unbounded));
-    Ok(page(rows, request, |&&number, _| Some(offer_view(state, number, now))))
-}
+impl Cluster {
+    pub fn list_offers(
+        &self,
+        now: Time,
+        request: &PageRequest,
+    ) -> Result<Page<OfferView>, Refusal> {
+        let last = if request.token.is_empty() { Ok(0) } else { request.token.parse::<u64>() };
+        let last = last.map_err(|_| {
+            Refusal::new(RefusalKind::Invalid, "the page token is not one from this listing")
+        })?;
+        let rows = self.state.offers().rows.range((Bound::Excluded(last), Bound::Unbounded));
+        Ok(page(rows, request, |&&number, _| Some(offer_view(&self.state, number, now))))
+    }
 
-pub(crate) fn list_tasks(
-    state: &State,
-    filter: &TaskFilter,
-    request: &PageRequest,
-) -> Page<TaskView> {
-    page(after(&state.tasks().ids, request), request, |&id, ()| {
-        let task = state.task(id);
-        let owner = [task.record.framework.as_str(), task.record.framework_name.as_str()];
-        let is_owned = filter.framework.as_deref().is_none_or(|name| owner.contains(&name));
-        (is_owned && !(filter.live_only && task.state().is_ended())).then(|| task.into())
-    })
-}
+    pub fn list_tasks(&self, filter: &TaskFilter, request: &PageRequest) -> Page<TaskView> {
+        let state = &self.state;
+        page(after(&state.tasks().ids, request), request, |&id, ()| {
+            let task = state.task(id);
+            let owner = [task.record.framework.as_str(), task.record.framework_name.as_str()];
+            let is_owned = filter.framework.as_deref().is_none_or(|name| owner.contains(&name));
+            (is_owned && !(filter.live_only && task.state().is_ended())).then(|| task.into())
+        })
+    }
 
-/// `None` once the offer has ended.
-pub(crate) fn offer_details(state: &State, now: Time, id: OfferId) -> Option<OfferDetails> {
-    let offer = state.offers().rows.get(&id.number).filter(|_| id.epoch == state.epoch())?;
-    let host = state.agent(offer.agent);
-    let agent = agent_view(state, offer.agent, now);
-    let idle = state.idle_reservations(host, |other| other.member == offer.member);
-    let mut left = offer.resources.clone();
-    let mut reserved = Vec::new();
-    for (whole, mut idle) in host.reserved.iter().zip(idle) {
-        let is_open_to_it = state.is_within(offer.member, whole.role);
-        let role = &state.account(whole.role).role;
-        for part in agent.reservations.iter().filter(|it| is_open_to_it && it.role == *role) {
-            let present = left.pick_up_to(&part.resources);
-            let resources = present.pick_up_to(&idle.clone().into());
-            idle = idle.beyond(resources.amounts());
-            left -= &resources;
-            if !resources.is_empty() {
-                reserved.push(ReservationView { resources, ..part.clone() });
+    /// `None` once the offer has ended.
+    pub fn offer_details(&self, now: Time, id: OfferId) -> Option<OfferDetails> {
+        let state = &self.state;
+        let offer = state.offers().rows.get(&id.number).filter(|_| id.epoch == state.epoch())?;
+        let host = state.agent(offer.agent);
+        let agent = agent_view(state, offer.agent, now);
+        let idle = state.idle_reservations(host, |other| other.member == offer.member);
+        let mut left = offer.resources.clone();
+        let mut reserved = Vec::new();
+        for (whole, mut idle) in host.reserved.iter().zip(idle) {
+            let is_open_to_it = state.is_within(offer.member, whole.role);
+            let role = &state.account(whole.role).role;
+            for part in agent.reservations.iter().filter(|it| is_open_to_it && it.role == *role) {
+                let present = left.pick_up_to(&part.resources);
+                let resources = present.pick_up_to(&idle.clone().into());
+                idle = idle.beyond(resources.amounts());
+                left -= &resources;
+                if !resources.is_empty() {
+                    reserved.push(ReservationView { resources, ..part.clone() });
+                }
             }
         }
+        Some(OfferDetails { offer: state.describe_offer(id.number, now), agent, reserved })
     }
-    Some(OfferDetails { offer: state.describe_offer(id.number, now), agent, reserved })
-}
 
-pub(crate) fn agent_with_id(state: &State, now: Time, id: &AgentId) -> Option<AgentView> {
-    state.agents().by_id.get(id).map(|&agent| agent_view(state, agent, now))
-}
+    pub fn agent_with_id(&self, now: Time, id: &AgentId) -> Option<AgentView> {
+        self.state.agents().by_id.get(id).map(|&agent| agent_view(&self.state, agent, now))
+    }
 
-pub(crate) fn framework_with_name(state: &State, name: &str) -> Option<FrameworkView> {
-    state.frameworks().by_name.get(name).map(|&framework| framework_view(state, framework))
-}
+    /// `None` if the framework has been removed.
+    pub fn framework_with_name(&self, name: &str) -> Option<FrameworkView> {
+        self.state
+            .frameworks()
+            .by_name
+            .get(name)
+            .map(|&framework| framework_view(&self.state, framework))
+    }
 
-pub(crate) fn tracked_tasks(
-    state: &State,
-    framework: &str,
-    after: Option<&TaskId>,
-) -> Vec<TaskView> {
-    let Some(&framework) = state.frameworks().by_name.get(framework) else { return Vec::new() };
-    let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
-    let ids = state.framework(framework).tasks.range::<TaskId, _>(range).take(PAGE_SIZE);
-    ids.map(|id| state.task(id).into()).collect()
+    /// A page of the framework's tasks that are alive, or whose end it has not acknowledged.
+    pub fn tracked_tasks(&self, framework: &str, after: Option<&TaskId>) -> Vec<TaskView> {
+        let state = &self.state;
+        let Some(&framework) = state.frameworks().by_name.get(framework) else { return Vec::new() };
+        let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
+        let ids = state.framework(framework).tasks.range::<TaskId, _>(range).take(PAGE_SIZE);
+        ids.map(|id| state.task(id).into()).collect()
+    }
 }
 
 pub(super) fn offer_view(state: &State, number: u64, now: Time) -> OfferView {

@@ -8,6 +8,7 @@ use std::ops::Bound;
 use allot_model::scheduler::Finding;
 use allot_model::{AgentId, ErrorCode, Invalid, Refusal, RefusalKind, TaskId};
 
+use super::Cluster;
 use crate::io::SessionId;
 use crate::state::State;
 use crate::table::{AgentKey, FrameworkKey};
@@ -67,30 +68,39 @@ pub(crate) fn task_named(state: &State, text: &str) -> Result<TaskId, Refusal> {
         .cloned()
 }
 
-pub(crate) fn find_task(state: &State, text: &str) -> Result<TaskView, Refusal> {
-    let id = task_named(state, text).or_else(|refusal| {
-        let by_id = with_prefix(&state.tasks().ids, text).map(|(id, _)| id);
-        let by_name = with_prefix(&state.tasks().by_name, text).flat_map(|(_, ids)| ids);
-        let mut matches = by_id.chain(by_name).peekable();
-        if refusal.kind != RefusalKind::NotFound || matches.peek().is_none() {
-            return Err(refusal);
-        }
-        only("task", text, matches).cloned()
-    })?;
-    Ok(state.task(&id).into())
-}
+impl Cluster {
+    /// The task with this id or name, or with a unique prefix of either.
+    pub fn find_task(&self, text: &str) -> Result<TaskView, Refusal> {
+        let state = &self.state;
+        let id = task_named(state, text).or_else(|refusal| {
+            let by_id = with_prefix(&state.tasks().ids, text).map(|(id, _)| id);
+            let by_name = with_prefix(&state.tasks().by_name, text).flat_map(|(_, ids)| ids);
+            let mut matches = by_id.chain(by_name).peekable();
+            if refusal.kind != RefusalKind::NotFound || matches.peek().is_none() {
+                return Err(refusal);
+            }
+            only("task", text, matches).cloned()
+        })?;
+        Ok(state.task(&id).into())
+    }
 
-/// The connection of the agent that has the task's sandbox.
-pub(crate) fn session_of_task(state: &State, id: &TaskId) -> Result<SessionId, Refusal> {
-    let not_found = |message: String| Refusal::new(RefusalKind::NotFound, message);
-    let task =
-        state.tasks().get(id).ok_or_else(|| not_found(format!("no task has the id {id}")))?;
-    let host = &task.record.hostname;
-    let agent = state.agents().by_id.get(&task.record.agent);
-    let agent = agent.ok_or_else(|| not_found(format!("agent {host}, which ran {id}, is gone")))?;
-    state.agent(*agent).session.ok_or_else(|| {
-        Refusal::new(RefusalKind::Busy, format!("agent {host}, which has {id}, is not connected"))
-    })
+    /// The connection of the agent that has the task's sandbox.
+    pub fn session_of_task(&self, id: &TaskId) -> Result<SessionId, Refusal> {
+        let state = &self.state;
+        let not_found = |message: String| Refusal::new(RefusalKind::NotFound, message);
+        let task =
+            state.tasks().get(id).ok_or_else(|| not_found(format!("no task has the id {id}")))?;
+        let host = &task.record.hostname;
+        let agent = state.agents().by_id.get(&task.record.agent);
+        let agent =
+            agent.ok_or_else(|| not_found(format!("agent {host}, which ran {id}, is gone")))?;
+        state.agent(*agent).session.ok_or_else(|| {
+            Refusal::new(
+                RefusalKind::Busy,
+                format!("agent {host}, which has {id}, is not connected"),
+            )
+        })
+    }
 }
 
 /// By id or hostname. Among agents with one hostname, those that are connected come first.
@@ -104,12 +114,17 @@ pub(crate) fn agent_named(state: &State, text: &str) -> Result<AgentKey, Refusal
     Ok(state.agents().by_id[only("agent", text, matches.map(|(_, it)| &it.info.id))?])
 }
 
-pub(crate) fn session_of_agent(state: &State, id: &AgentId) -> Result<SessionId, Refusal> {
-    let agent = state.agent(agent_named(state, id.as_str())?);
-    let away = || {
-        Refusal::new(RefusalKind::Busy, format!("agent {} is not connected", agent.info.hostname))
-    };
-    agent.session.ok_or_else(away)
+impl Cluster {
+    pub fn session_of_agent(&self, id: &AgentId) -> Result<SessionId, Refusal> {
+        let agent = self.state.agent(agent_named(&self.state, id.as_str())?);
+        let away = || {
+            Refusal::new(
+                RefusalKind::Busy,
+                format!("agent {} is not connected", agent.info.hostname),
+            )
+        };
+        agent.session.ok_or_else(away)
+    }
 }
 
 pub(crate) fn framework_named(state: &State, text: &str) -> Result<FrameworkKey, Refusal> {

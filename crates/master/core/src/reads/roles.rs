@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use allot_model::RoleName;
 use allot_model::records::ReservationRecord;
 
+use super::Cluster;
 use super::listings::{after, page};
 use crate::share::dominant_share;
 use crate::state::{Agent, State};
@@ -33,11 +34,13 @@ pub(super) fn static_reservation(agent: &Agent, role: &RoleName) -> Option<Reser
     })
 }
 
-pub(crate) fn list_roles(state: &State, request: &PageRequest) -> Page<RoleView> {
-    let mut busy = BusyWeights::new();
-    page(after(&state.accounts().roles, request), request, |_, &key| {
-        Some(role_view(state, key, &mut busy))
-    })
+impl Cluster {
+    pub fn list_roles(&self, request: &PageRequest) -> Page<RoleView> {
+        let mut busy = BusyWeights::new();
+        page(after(&self.state.accounts().roles, request), request, |_, &key| {
+            Some(role_view(&self.state, key, &mut busy))
+        })
+    }
 }
 
 fn role_view(state: &State, key: AccountKey, busy: &mut BusyWeights) -> RoleView {

@@ -74,10 +74,8 @@ impl State {
     pub fn log_agent(&mut self, agent: AgentKey, what: &str, detail: &str) {
         let hostname = self.agents.rows[agent].info.hostname.clone();
         let message = format!("agent {hostname} is {}{detail}", what.replace('_', " "));
-        self.log(ClusterEvent {
-            hostname: Some(hostname),
-            ..ClusterEvent::new("agent", what, message)
-        });
+        let event = ClusterEvent::new("agent", what, message);
+        self.log(ClusterEvent { hostname: Some(hostname), ..event });
     }
 
     pub fn log_framework(&mut self, framework: FrameworkKey, what: &str) {

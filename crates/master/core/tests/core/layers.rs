@@ -65,7 +65,12 @@ fn each_module_uses_only_those_below_it() {
 
 #[test]
 fn only_their_own_modules_add_methods_to_the_main_types() {
-    let homes = [("Core", "core.rs"), ("State", "state/"), ("Allocator", "allocator/")];
+    let homes = [
+        ("Core", "core.rs"),
+        ("State", "state/"),
+        ("Cluster", "reads/"),
+        ("Allocator", "allocator/"),
+    ];
     for (path, _, code) in sources() {
         for (name, home) in homes {
             let adds_methods = code.contains(&format!("impl {name} "));

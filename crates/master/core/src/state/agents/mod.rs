@@ -9,6 +9,7 @@ pub(super) mod unix_users;
 mod watch_log;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Deref;
 use std::sync::Arc;
 
 use allot_model::agent::{AgentInfo, Condition};
@@ -141,19 +142,15 @@ pub(crate) struct Agents {
     pub known_total: Quantities,
 }
 
+impl Deref for Agents {
+    type Target = Table<AgentKey, Agent>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.rows
+    }
+}
+
 impl Agents {
-    pub fn iter(&self) -> impl Iterator<Item = (AgentKey, &Agent)> {
-        self.rows.iter()
-    }
-
-    pub fn len(&self) -> usize {
-        self.rows.len()
-    }
-
-    pub fn get(&self, key: AgentKey) -> Option<&Agent> {
-        self.rows.get(key)
-    }
-
     pub fn with_id(&self, id: &AgentId) -> Option<&Agent> {
         self.by_id.get(id).map(|&key| &self.rows[key])
     }
