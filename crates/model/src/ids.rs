@@ -23,16 +23,23 @@ pub(crate) fn check_name(text: &str) -> Result<(), String> {
     }
 }
 
+/// Defines a type that holds checked text. Ids are checked by [`check_name`].
 macro_rules! text_id {
     ($(#[$doc:meta])* $name:ident, $what:literal) => {
         text_id!($(#[$doc])* $name, $what, SHORT);
     };
     ($(#[$doc:meta])* $name:ident, $what:literal, $inline:ident) => {
+        text_id!(
+            $(#[$doc])*
+            ///
+            /// Holds up to 253 letters, digits, `.`, `_`, `-` and `@`, and starts with neither `.`
+            /// nor `-`.
+            $name, $what, $inline, check_name
+        );
+    };
+    ($(#[$doc:meta])* $name:ident, $what:literal, $inline:ident, $check:ident) => {
         $(#[$doc])*
-        ///
-        /// Holds up to 253 letters, digits, `.`, `_`, `-` and `@`, and starts with neither `.`
-        /// nor `-`.
-        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
         pub struct $name(Text<$inline>);
 
         impl $name {
@@ -47,7 +54,7 @@ macro_rules! text_id {
             type Err = Invalid;
 
             fn from_str(text: &str) -> Result<Self, Invalid> {
-                check_name(text).map_err(|why| Invalid::value($what, text, why))?;
+                $check(text).map_err(|why| Invalid::value($what, text, why))?;
                 Ok(Self(Text::new(text)))
             }
         }
@@ -58,12 +65,6 @@ macro_rules! text_id {
             }
         }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(self.as_str())
-            }
-        }
-
         impl fmt::Debug for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(self.as_str())
@@ -71,6 +72,8 @@ macro_rules! text_id {
         }
     };
 }
+
+pub(crate) use text_id;
 
 text_id!(
     /// Made by a cluster's first master. Agents take orders from one cluster only.
@@ -161,17 +164,14 @@ impl FrameworkId {
 }
 
 /// Rises each time a master starts to lead. Orders from an older epoch are refused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display,
+)]
 pub struct Epoch(pub u64);
 
-impl fmt::Display for Epoch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// Carries the master's epoch, so a late accept cannot match an offer made after a restart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
+#[display("o{epoch}-{number}")]
 pub struct OfferId {
     /// The epoch in which the offer was made.
     #[doc(hidden)]
@@ -179,12 +179,6 @@ pub struct OfferId {
     /// Counts the offers of that epoch.
     #[doc(hidden)]
     pub number: u64,
-}
-
-impl fmt::Display for OfferId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "o{}-{}", self.epoch, self.number)
-    }
 }
 
 impl FromStr for OfferId {

@@ -3,20 +3,16 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::ids::check_name;
+use crate::ids::{check_name, text_id};
 use crate::text::{SHORT, Text};
 use crate::{Invalid, limits};
 
-/// The account that a task is charged to. A `/` nests one role within another.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RoleName(Text<SHORT>);
+text_id!(
+    /// The account that a task is charged to. A `/` nests one role within another.
+    RoleName, "role", SHORT, check_path
+);
 
 impl RoleName {
-    /// The whole path.
-    pub fn as_str(&self) -> &str {
-        self.0.as_str()
-    }
-
     /// The role that this one is nested in.
     pub fn parent(&self) -> Option<Self> {
         self.as_str().rsplit_once('/').map(|(parent, _)| Self(Text::new(parent)))
@@ -37,40 +33,17 @@ impl Default for RoleName {
     }
 }
 
-impl FromStr for RoleName {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let refuse = |why: String| Invalid::value("role", text, why);
-        if text.len() > limits::NAME_BYTES {
-            return Err(refuse(format!("it is longer than {} bytes", limits::NAME_BYTES)));
-        }
-        if text.split('/').count() > limits::ROLE_DEPTH {
-            return Err(refuse(format!("it has more than {} levels", limits::ROLE_DEPTH)));
-        }
-        for (index, level) in text.split('/').enumerate() {
-            check_name(level).map_err(|why| refuse(format!("at level {}, {why}", index + 1)))?;
-        }
-        Ok(Self(Text::new(text)))
+fn check_path(text: &str) -> Result<(), String> {
+    if text.len() > limits::NAME_BYTES {
+        return Err(format!("it is longer than {} bytes", limits::NAME_BYTES));
     }
-}
-
-impl std::borrow::Borrow<str> for RoleName {
-    fn borrow(&self) -> &str {
-        self.0.as_str()
+    if text.split('/').count() > limits::ROLE_DEPTH {
+        return Err(format!("it has more than {} levels", limits::ROLE_DEPTH));
     }
-}
-
-impl fmt::Display for RoleName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
+    for (index, level) in text.split('/').enumerate() {
+        check_name(level).map_err(|why| format!("at level {}, {why}", index + 1))?;
     }
-}
-
-impl fmt::Debug for RoleName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -7,7 +7,8 @@ use std::str::FromStr;
 use crate::{Invalid, Quantities, ResourceName, Resources, limits, units};
 
 /// A role's weight relative to its sibling roles, from 0.001 to 1,000,000. The default is 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{}", units::format_thousandths(self.0))]
 pub struct Weight(u64);
 
 impl Weight {
@@ -38,12 +39,6 @@ impl FromStr for Weight {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let refuse = |why| Invalid::value("weight", text, format!("{why}; use 0.001 to 1000000"));
         Self::from_thousandths(units::parse_thousandths(text).map_err(refuse)?)
-    }
-}
-
-impl fmt::Display for Weight {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&units::format_thousandths(self.0))
     }
 }
 

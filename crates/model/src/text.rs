@@ -42,6 +42,12 @@ impl<const N: usize> Text<N> {
     }
 }
 
+impl<const N: usize> std::fmt::Display for Text<N> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
 impl<const N: usize> Ord for Text<N> {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {

@@ -1,6 +1,5 @@
 //! The list of addresses at which a client looks for the master.
 
-use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
@@ -13,7 +12,8 @@ pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// One or more masters, written `host:port,host:port`. The port is 5050 unless given.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{}", self.0.join(","))]
 pub struct Masters(Vec<String>);
 
 impl Masters {
@@ -77,12 +77,6 @@ impl From<SocketAddr> for Masters {
 impl Default for Masters {
     fn default() -> Self {
         SocketAddr::from(([127, 0, 0, 1], DEFAULT_PORT)).into()
-    }
-}
-
-impl fmt::Display for Masters {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0.join(","))
     }
 }
 

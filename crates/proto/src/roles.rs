@@ -1,7 +1,7 @@
 //! Conversions for the settings of roles, in `operator.proto`.
 
 use allot_model::{
-    Invalid, Limit, Quantities, ResourceName, RoleName, RoleSettings, RoleUpdate, Weight, limits,
+    Invalid, Limit, ResourceName, RoleName, RoleSettings, RoleUpdate, Weight, limits,
 };
 
 use crate::resources::counted;
@@ -31,10 +31,6 @@ impl TryFrom<v1::Limit> for Limit {
     }
 }
 
-fn read_guarantee(message: v1::Resources) -> Result<Quantities, Invalid> {
-    counted("a guarantee", message)
-}
-
 impl From<RoleSettings> for v1::RoleSettings {
     fn from(settings: RoleSettings) -> Self {
         Self {
@@ -52,7 +48,7 @@ impl TryFrom<v1::RoleSettings> for RoleSettings {
     fn try_from(message: v1::RoleSettings) -> Result<Self, Invalid> {
         let mut settings = Self::default();
         settings.weight = Weight::from_thousandths(message.weight_millis)?;
-        settings.guarantee = read_guarantee(message.guarantee.unwrap_or_default())?;
+        settings.guarantee = counted("a guarantee", message.guarantee.unwrap_or_default())?;
         settings.limit = message.limit.unwrap_or_default().try_into()?;
         settings.revocable = message.revocable;
         Ok(settings)
@@ -79,7 +75,7 @@ impl TryFrom<v1::SetRoleRequest> for (RoleName, RoleUpdate) {
         let role = message.role.parse()?;
         let mut update = RoleUpdate::default();
         update.weight = message.weight_millis.map(Weight::from_thousandths).transpose()?;
-        update.guarantee = message.guarantee.map(read_guarantee).transpose()?;
+        update.guarantee = message.guarantee.map(|it| counted("a guarantee", it)).transpose()?;
         update.limit = message.limit.map(Limit::try_from).transpose()?;
         update.revocable = message.revocable;
         update.force = message.force;

@@ -1,7 +1,6 @@
 //! The kinds of value that the daemons' flags take.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -10,7 +9,8 @@ use std::time::Duration;
 use allot_model::units;
 
 /// A duration from a millisecond to a year, written like `500ms`, `30s` or `5min`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{}", humantime::format_duration(self.0))]
 pub struct Span(pub Duration);
 
 impl FromStr for Span {
@@ -18,12 +18,6 @@ impl FromStr for Span {
 
     fn from_str(text: &str) -> Result<Self, String> {
         units::parse_period(text).map(Self)
-    }
-}
-
-impl fmt::Display for Span {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(f)
     }
 }
 
