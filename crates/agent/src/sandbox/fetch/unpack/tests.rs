@@ -76,7 +76,7 @@ fn no_archive_writes_outside_the_sandbox_or_opens_it_to_others() {
         (tar_of(&[(Symlink, "up", ".."), (Regular, "up/outside", "")]), "is a link"),
         (tar_of(&[(Symlink, "top", top), (Regular, "top/outside", "")]), "is a link"),
         (tar_of(&[(Symlink, "via", "up"), (Regular, "via/outside", "")]), "is a link"),
-        (tar_of(&[(Symlink, "ring", "ring"), (Regular, "ring/f", "")]), "circle"),
+        (tar_of(&[(Symlink, "ring", "ring"), (Regular, "ring/f", "")]), "loop of symbolic links"),
         (tar_of(&[(Link, "same", "../outside")]), "'..'"),
         (tar_of(&[(Link, "same", "up/outside")]), "is a link"),
         (tar_of(&[(Link, "same", outside.to_str().unwrap())]), "is missing"),
