@@ -40,12 +40,6 @@ pub type Change =
     Box<dyn FnOnce(Result<(&mut Scheduler, Time), Error>) -> Option<(Effects, Reply)> + Send>;
 pub type Read = Box<dyn FnOnce(&Scheduler, Time) + Send>;
 
-/// Separate queues, so that reads, which anyone may make, do not delay the owner's changes.
-pub struct Requests {
-    pub changes: mpsc::Receiver<Change>,
-    pub reads: mpsc::Receiver<Read>,
-}
-
 pub struct DriverConfig {
     pub owner: Owner,
     pub masters: String,
@@ -55,6 +49,7 @@ pub struct DriverConfig {
 
 pub struct Driver {
     config: DriverConfig,
+    /// Anyone may make reads, so they have a separate queue and cannot delay the owner's changes.
     changes: mpsc::Receiver<Change>,
     jobs: ClockedScheduler,
     /// The roles to connect with, if the master has a framework for the owner.
@@ -128,25 +123,18 @@ impl Driver {
     pub fn new(
         config: DriverConfig,
         directory: Arc<Directory>,
-        requests: Requests,
+        changes: mpsc::Receiver<Change>,
+        reads: mpsc::Receiver<Read>,
         stored: Option<(Vec<String>, mpsc::Sender<()>)>,
     ) -> Self {
         let (stored_roles, loading) = stored.unzip();
         let jobs = ClockedScheduler {
             scheduler: Scheduler::new(config.owner.clone(), directory, nonce()),
-            reads: requests.reads,
+            reads,
             origin: (SystemTime::now().into(), Instant::now()),
             is_half_loaded: false,
         };
-        Self {
-            config,
-            changes: requests.changes,
-            jobs,
-            stored_roles,
-            loading,
-            link: None,
-            may_be_idle: false,
-        }
+        Self { config, changes, jobs, stored_roles, loading, link: None, may_be_idle: false }
     }
 
     /// Runs for ever. After any failure it reloads the stored jobs. `on_idle` is called
@@ -204,7 +192,7 @@ impl Driver {
         let builder = roles.iter().fold(builder, |builder, role| builder.role(role));
         let connect = builder.credentials(credentials.clone()).connect(masters);
         let framework = self.jobs.serve_reads_during(connect).await?;
-        let placements = PlacementLookup::new(operator, addresses.clone());
+        let placements = PlacementLookup { operator, addresses: addresses.clone() };
         self.link = Some(Link { framework, placements });
         self.stored_roles = Some(roles);
         self.may_be_idle = true;

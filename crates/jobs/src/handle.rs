@@ -48,17 +48,8 @@ impl Jobs {
         Self { owners, read_limits: Arc::default(), _takeover: Arc::new(takeover) }
     }
 
-    /// One page of the jobs, in the order of their names.
-    pub async fn list(&self, page: api::Page) -> Result<api::ListJobsResponse, Error> {
-        self.list_for(&None, page).await
-    }
-
-    /// The job with this name or unique prefix.
-    pub async fn view(&self, job: String) -> Result<api::JobView, Error> {
-        self.view_for(&None, job).await
-    }
-
-    pub(crate) async fn list_for(
+    /// One page of the jobs, in the order of their names. `caller` is charged for the read.
+    pub async fn list(
         &self,
         caller: &Caller,
         page: api::Page,
@@ -82,11 +73,8 @@ impl Jobs {
         .await
     }
 
-    pub(crate) async fn view_for(
-        &self,
-        caller: &Caller,
-        job: String,
-    ) -> Result<api::JobView, Error> {
+    /// The job with this name or unique prefix.
+    pub async fn view(&self, caller: &Caller, job: String) -> Result<api::JobView, Error> {
         self.throttled_call(caller, async {
             let name = self.owners.directory.full_name(&job)?;
             let owner = self.owners.directory.owner_of(&name)?;

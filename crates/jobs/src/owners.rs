@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use crate::directory::Directory;
-use crate::driver::{Change, Driver, DriverConfig, RETRY, Read, Requests};
+use crate::driver::{Change, Driver, DriverConfig, RETRY, Read};
 use crate::placements::Addresses;
 use crate::scheduler::{FRAMEWORK, Owner, framework_of};
 
@@ -121,11 +121,13 @@ impl Owners {
         let config = DriverConfig {
             owner: owner.clone(),
             masters: self.cluster.masters.clone(),
+            // Made here and not on the driver's thread: the master serves their calls on the
+            // runtime on which they were made.
             credentials: (self.cluster.credentials)(owner.clone()),
             addresses: self.addresses.clone(),
         };
-        let requests = Requests { changes: queued_changes, reads: queued_reads };
-        let driver = Driver::new(config, self.directory.clone(), requests, stored);
+        let driver =
+            Driver::new(config, self.directory.clone(), queued_changes, queued_reads, stored);
         let owners = Arc::downgrade(self);
         let name = owner.clone();
         let cannot_start = |why| Error::Internal(format!("cannot start a job scheduler: {why}"));

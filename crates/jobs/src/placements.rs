@@ -21,15 +21,11 @@ type ByAgent = BTreeMap<String, Option<String>>;
 pub struct Addresses(Mutex<Option<(ByAgent, Instant)>>);
 
 pub struct PlacementLookup {
-    operator: Operator,
-    addresses: Arc<Addresses>,
+    pub operator: Operator,
+    pub addresses: Arc<Addresses>,
 }
 
 impl PlacementLookup {
-    pub fn new(operator: Operator, addresses: Arc<Addresses>) -> Self {
-        Self { operator, addresses }
-    }
-
     /// `None` if the master has forgotten the task.
     pub async fn of(&self, task: &TaskId) -> Result<Option<Placement>, Error> {
         match self.operator.task(task.as_str()).await {

@@ -59,12 +59,12 @@ impl jobs_server::Jobs for Jobs {
         request: Request<api::ListJobsRequest>,
     ) -> Answer<api::ListJobsResponse> {
         let (caller, request) = submitter(request)?;
-        answer(self.list_for(&caller, request.page.unwrap_or_default()).await)
+        answer(self.list(&caller, request.page.unwrap_or_default()).await)
     }
 
     async fn get_job(&self, request: Request<api::GetJobRequest>) -> Answer<api::JobView> {
         let (caller, request) = submitter(request)?;
-        answer(self.view_for(&caller, request.job).await)
+        answer(self.view(&caller, request.job).await)
     }
 
     async fn change_job(&self, request: Request<api::ChangeJobRequest>) -> Answer<api::JobView> {

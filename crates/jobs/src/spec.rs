@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use allot_sdk::api::cron_spec::Overlap;
 use allot_sdk::api::job_spec::Kind as WireKind;
+use allot_sdk::batch::{Policy, RetryPolicy};
 use allot_sdk::{Constraint, Invalid, RoleName, Task, TaskTemplate, api, limits};
 
 use crate::JOB_LABEL;
@@ -18,6 +19,8 @@ const AFTER: usize = 64;
 const LEAST_BACKOFF_RESET: Duration = Duration::from_secs(600);
 /// Each failed index may add a range to what is stored.
 pub const FAILED_INDICES: u64 = 10_000;
+/// The most tasks of a run that wait for resources or for their backoff to end.
+const MAX_QUEUED: u64 = 1000;
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -34,7 +37,7 @@ pub struct Spec {
 #[derive(Clone, Debug)]
 pub enum Kind {
     Service(Service),
-    Batch(Batch),
+    Batch(Policy),
     Cron(Box<Cron>),
 }
 
@@ -47,19 +50,12 @@ pub struct Service {
     pub max_failures: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Batch {
-    pub parallelism: u64,
-    pub retries: u32,
-    pub max_failed: u64,
-}
-
 #[derive(Clone, Debug)]
 pub struct Cron {
     pub schedule: Schedule,
     pub overlap: Overlap,
     pub skip_missed: bool,
-    pub run: Batch,
+    pub run: Policy,
 }
 
 /// Makes the checks that need no cluster. If one key of the job file is at fault, it is the error's
@@ -117,18 +113,17 @@ impl Service {
     }
 }
 
-impl Batch {
-    fn read(it: &api::BatchSpec) -> Result<Self, Invalid> {
-        let max_failed = it.max_failed.unwrap_or(FAILED_INDICES);
-        if max_failed > FAILED_INDICES {
-            return Err(Invalid::in_field(
-                "max_failed",
-                format!("it must be at most {FAILED_INDICES}"),
-            ));
-        }
-        let parallelism = at_least_one("parallelism", it.parallelism.unwrap_or(u64::MAX))?;
-        Ok(Self { parallelism, retries: it.retries, max_failed })
+fn read_policy(it: &api::BatchSpec) -> Result<Policy, Invalid> {
+    let max_failed = it.max_failed.unwrap_or(FAILED_INDICES);
+    if max_failed > FAILED_INDICES {
+        return Err(Invalid::in_field(
+            "max_failed",
+            format!("it must be at most {FAILED_INDICES}"),
+        ));
     }
+    let parallelism = at_least_one("parallelism", it.parallelism.unwrap_or(u64::MAX))?;
+    let retry = RetryPolicy::job(it.retries);
+    Ok(Policy { retry, parallelism, max_queued: MAX_QUEUED, max_failed })
 }
 
 impl Spec {
@@ -152,7 +147,7 @@ impl Spec {
                 ));
             }
             Some(WireKind::Service(it)) => Kind::Service(Service::read(it)?),
-            Some(WireKind::Batch(it)) => Kind::Batch(Batch::read(it)?),
+            Some(WireKind::Batch(it)) => Kind::Batch(read_policy(it)?),
             Some(WireKind::Cron(_)) if !message.after.is_empty() => {
                 return Err(Invalid::in_field(
                     "after",
@@ -167,7 +162,7 @@ impl Spec {
                     it.overlap()
                 },
                 skip_missed: it.skip_missed,
-                run: Batch::read(&it.run.unwrap_or_default())?,
+                run: read_policy(&it.run.unwrap_or_default())?,
             })),
         };
         Invalid::unless_within("jobs", message.after.len(), AFTER)
@@ -225,7 +220,7 @@ impl Spec {
     }
 
     /// The settings of each run, for a batch or a cron job.
-    pub fn batch(&self) -> Option<Batch> {
+    pub fn batch(&self) -> Option<Policy> {
         match &self.kind {
             Kind::Service(_) => None,
             Kind::Batch(it) => Some(*it),
@@ -254,11 +249,6 @@ impl Spec {
     /// role alone would not help.
     pub fn may_mend(&self, old: &Self) -> bool {
         (&self.task, &self.constraints) != (&old.task, &old.constraints)
-    }
-
-    /// If not, an edit runs a batch job's succeeded indices again.
-    pub fn has_same_work(&self, other: &Self) -> bool {
-        self.task.has_same_work(&other.task)
     }
 
     pub fn template(&self) -> Task {

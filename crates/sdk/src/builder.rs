@@ -139,10 +139,10 @@ impl FrameworkBuilder {
             state.revive(info.roles.clone())?;
         }
         let shared = Arc::new(Shared::new(state));
-        let (link, ready) = link::start(shared.clone(), dialer, self.connect_timeout)?;
+        let (thread, ready) = link::start(shared.clone(), dialer.clone(), self.connect_timeout)?;
         match ready.await {
-            Ok(id) => Ok(Framework::new(shared, link, id, info)),
-            Err(_) => Err(link.thread.join().await.err().unwrap_or_else(Error::thread_stopped)),
+            Ok(id) => Ok(Framework { shared, dialer, thread, id, info }),
+            Err(_) => Err(thread.join().await.err().unwrap_or_else(Error::thread_stopped)),
         }
     }
 }

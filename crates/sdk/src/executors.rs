@@ -61,7 +61,7 @@ impl Offer {
     /// The framework's executors on this agent that can take tasks, by the ids that
     /// [`submit`](Framework::submit) or [`launch`](Self::launch) returned.
     pub fn executors(&self) -> Vec<TaskId> {
-        self.read(|offer| offer.executors.iter().map(crate::state::first_attempt_id).collect())
+        self.read(|offer| offer.executors.iter().map(Task::first_id).collect())
     }
 }
 

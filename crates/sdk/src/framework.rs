@@ -11,7 +11,8 @@ use allot_model::{
     TaskId, limits,
 };
 
-use crate::link::Link;
+use crate::background::Background;
+use crate::dial::Dialer;
 use crate::shared::Shared;
 use crate::state::{Delivery, Shutdown};
 use crate::{AgentWatch, Error, Event, FrameworkBuilder, Offer, Task};
@@ -33,9 +34,10 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 /// and [`detach`](Self::detach).
 pub struct Framework {
     pub(crate) shared: Arc<Shared>,
-    link: Link,
-    id: FrameworkId,
-    info: FrameworkInfo,
+    pub(crate) dialer: Arc<Dialer>,
+    pub(crate) thread: Background,
+    pub(crate) id: FrameworkId,
+    pub(crate) info: FrameworkInfo,
 }
 
 impl Framework {
@@ -43,15 +45,6 @@ impl Framework {
     /// back.
     pub fn builder(name: impl Into<String>) -> FrameworkBuilder {
         FrameworkBuilder::new(name.into())
-    }
-
-    pub(crate) fn new(
-        shared: Arc<Shared>,
-        link: Link,
-        id: FrameworkId,
-        info: FrameworkInfo,
-    ) -> Self {
-        Self { shared, link, id, info }
     }
 
     /// The id that the master assigned.
@@ -208,7 +201,7 @@ impl Framework {
 
     /// Watches the agents and their free capacity. This needs no offers, and holds no resources.
     pub fn watch_agents(&self) -> AgentWatch {
-        AgentWatch::new(self.link.dialer.clone())
+        AgentWatch::new(self.dialer.clone())
     }
 
     /// Asks the master for the status of tasks, such as those in the program's own records. Each
@@ -268,7 +261,7 @@ impl Framework {
         let (delivery, idle) = self.shared.change(|state| (state.next_event(), state.is_idle()));
         let event = delivery?.map(|delivery| match delivery {
             Delivery::Event(event) => event,
-            Delivery::Offer(offer) => Event::Offer(Offer::new(self.shared.clone(), offer)),
+            Delivery::Offer(first) => Event::Offer(Offer { shared: self.shared.clone(), first }),
         });
         Ok((event, idle))
     }
@@ -289,8 +282,8 @@ impl Framework {
 
     async fn leave(self, shutdown: Shutdown) -> Result<(), Error> {
         self.shared.change(|state| state.begin_shutdown(shutdown));
-        let masters = self.link.dialer.given().clone();
-        let ended = tokio::time::timeout(SHUTDOWN_TIMEOUT, self.link.thread.join()).await;
+        let masters = self.dialer.given().clone();
+        let ended = tokio::time::timeout(SHUTDOWN_TIMEOUT, self.thread.join()).await;
         ended.unwrap_or_else(|_| Err(Error::unreachable(&masters, "no answer in 30 s")))
     }
 }

@@ -30,28 +30,22 @@ const DEMAND_INTERVAL: Duration = Duration::from_millis(2);
 const ROTATION_INTERVAL: Duration = Duration::from_secs(1);
 const CALLS_IN_TRANSIT: usize = 256;
 
-pub(crate) struct Link {
-    pub(crate) dialer: Arc<Dialer>,
-    pub(crate) thread: Background,
-}
-
 /// The receiver gets the framework's id once its tasks are known. It is closed if connecting fails.
 pub(crate) fn start(
     shared: Arc<Shared>,
     dialer: Arc<Dialer>,
     connect_timeout: Duration,
-) -> Result<(Link, oneshot::Receiver<FrameworkId>), Error> {
+) -> Result<(Background, oneshot::Receiver<FrameworkId>), Error> {
     let (ready, on_ready) = oneshot::channel();
     let driver = Driver {
         shared: shared.clone(),
-        dialer: dialer.clone(),
+        dialer,
         backoff: Backoff::gentle(),
         epoch: None,
         ready: Some(ready),
     };
     let on_end = move |result| shared.change(|state| state.stop(result));
-    let thread = Background::spawn(driver.run(connect_timeout), on_end)?;
-    Ok((Link { dialer, thread }, on_ready))
+    Ok((Background::spawn(driver.run(connect_timeout), on_end)?, on_ready))
 }
 
 struct Driver {
@@ -73,7 +67,7 @@ impl Driver {
                     let Err(error) = self.session(&leader).await else {
                         return self.shared.lock().outcome().unwrap_or(Ok(()));
                     };
-                    is_deliberate = self.shared.lock().must_resubscribe();
+                    is_deliberate = self.shared.lock().must_resubscribe;
                     if !is_deliberate {
                         self.dialer.pass_over(&leader);
                     }
@@ -128,7 +122,7 @@ impl Driver {
                 if state.outcome().is_some() {
                     return Ok(());
                 }
-                if state.must_resubscribe() {
+                if state.must_resubscribe {
                     return Err(broken("reconnecting to add a role"));
                 }
                 // Calls are taken only as fast as they are sent, so several changes to a demand

@@ -18,9 +18,9 @@ use crate::shared::Shared;
 /// An offer grows as more resources become free on the agent, and its methods return the present
 /// values.
 pub struct Offer {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     /// The offer as it was delivered. It is used once the master has rescinded the offer.
-    first: Box<scheduler::Offer>,
+    pub(crate) first: Box<scheduler::Offer>,
 }
 
 /// When an agent is to be drained.
@@ -36,10 +36,6 @@ pub struct DrainWindow {
 }
 
 impl Offer {
-    pub(crate) fn new(shared: Arc<Shared>, first: Box<scheduler::Offer>) -> Self {
-        Self { shared, first }
-    }
-
     /// The id, as in [`Event::OfferRescinded`](crate::Event::OfferRescinded).
     pub fn id(&self) -> OfferId {
         self.first.id

@@ -120,7 +120,7 @@ impl Task {
     /// Converts a task's id in the cluster to the id that its events carry. The two differ once the
     /// SDK has run the task again.
     pub fn first_id(id: &TaskId) -> TaskId {
-        crate::state::first_attempt_id(id)
+        crate::state::split_attempt(id).0
     }
 
     /// Sets a name for listings. It need not be unique.

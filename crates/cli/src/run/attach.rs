@@ -53,7 +53,8 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
         }
         framework => framework?,
     };
-    let (spec, progress) = Progress::load(&framework).ok_or_else(|| {
+    let note = |key| framework.note(&key).unwrap_or_default();
+    let (spec, progress) = Progress::read(note).ok_or_else(|| {
         anyhow!("cannot read the notes of {name}; attach with the release that started it")
     })?;
     let history = (operator.tasks(TaskQuery::default().framework(framework.id().as_str())).await)

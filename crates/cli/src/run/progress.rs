@@ -211,11 +211,7 @@ impl Progress {
     }
 
     /// `None` if the notes are not those of a run.
-    pub fn load(framework: &Framework) -> Option<(RunSpec, Self)> {
-        Self::read(|key| framework.note(&key).unwrap_or_default())
-    }
-
-    fn read(note: impl Fn(NoteKey) -> Arc<[u8]>) -> Option<(RunSpec, Self)> {
+    pub fn read(note: impl Fn(NoteKey) -> Arc<[u8]>) -> Option<(RunSpec, Self)> {
         let spec = RunSpec::decode(&note(spec_key()))?;
         let mut stored = RunSnapshot::decode(&*note(progress_key())).ok()?;
         if stored.done.len() % 2 == 1 {

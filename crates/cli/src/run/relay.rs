@@ -89,7 +89,6 @@ impl Relays {
         self.running.len()
     }
 
-    /// Waits for a relay to end.
     pub async fn next_done(&mut self) -> Option<()> {
         if self.running.join_next().await?.is_err() {
             self.shared.shown.mark_incomplete();

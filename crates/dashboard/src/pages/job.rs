@@ -19,7 +19,7 @@ const DEMANDS: usize = 3;
 const RANGES: usize = 20;
 
 pub async fn show(PageContext { source, name, params, .. }: PageContext) -> PageResult {
-    let job = source.scheduler()?.view(name).await?;
+    let job = source.scheduler()?.view(&None, name).await?;
     let now = source.now().await?;
     let own = job.name.clone();
     let (_, waits) = source

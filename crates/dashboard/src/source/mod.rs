@@ -237,7 +237,7 @@ impl Source {
             let mut jobs = Vec::new();
             let mut token = String::new();
             loop {
-                let page = scheduler.list(api::Page { size: 0, token }).await?;
+                let page = scheduler.list(&None, api::Page { size: 0, token }).await?;
                 jobs.extend(page.jobs);
                 token = page.next_page_token;
                 if token.is_empty() {

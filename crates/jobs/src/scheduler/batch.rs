@@ -5,24 +5,14 @@
 
 use std::collections::BTreeSet;
 
-use allot_sdk::batch::{EndCause, Load, Policy, RetryPolicy};
+use allot_sdk::batch::{EndCause, Load, Policy};
 use allot_sdk::{Indices, Time};
 
 use super::Context;
 use super::job::{Job, LiveTask, Phase, Revision, TaskName};
 use super::run::{Run, UNKNOWN_REVISION};
 use super::stored::log_entry;
-use crate::spec::{Batch, Kind};
-
-/// The most tasks of a run that wait for resources or for their backoff to end.
-const MAX_QUEUED: u64 = 1000;
-
-impl Batch {
-    pub fn policy(self) -> Policy {
-        let Self { parallelism, retries, max_failed } = self;
-        Policy { retry: RetryPolicy::job(retries), parallelism, max_queued: MAX_QUEUED, max_failed }
-    }
-}
+use crate::spec::Kind;
 
 impl Job {
     pub fn begin_run(&mut self, wall: Time) {
@@ -62,7 +52,7 @@ impl Job {
     }
 
     pub fn on_index_end(&mut self, now: Time, task: &TaskName, cause: EndCause) {
-        let Some(policy) = self.spec().batch().map(Batch::policy) else { return };
+        let Some(policy) = self.spec().batch() else { return };
         let work = self.target().work;
         // If the job was edited after the task started, the edit may fix the failure, so the index
         // gets another attempt for free. A revision that is no longer kept is two or more edits
@@ -96,11 +86,11 @@ impl Job {
         }
     }
 
-    pub fn evaluate_runs(&mut self, context: &mut Context, policy: Batch) {
+    pub fn evaluate_runs(&mut self, context: &mut Context, policy: Policy) {
         const HISTORY: usize = 10;
         for at in 0..self.state.runs.len() {
             if self.state.runs[at].ended_at.is_none() {
-                self.evaluate_run(context, &policy.policy(), at);
+                self.evaluate_run(context, &policy, at);
             }
         }
         let open: BTreeSet<_> =

@@ -290,16 +290,13 @@ impl Job {
         let Some((outcome, cause)) = status.state.outcome().zip(EndCause::of(status)) else {
             return;
         };
-        let batch = self.spec().batch();
-        let is_requeued =
-            batch.map_or(cause == EndCause::Revoked, |it| it.policy().retry.requeues(cause));
         let was_stopped_by_job = status.reason == Some(Reason::KilledByFramework)
             || (outcome == Outcome::Lost && task.is_stopping);
-        if is_requeued || was_stopped_by_job {
+        if cause == EndCause::Revoked || was_stopped_by_job {
             // Nothing is counted or stored. The next evaluation finds the index without a task.
             return;
         }
-        let is_service = batch.is_none();
+        let is_service = self.spec().service().is_some();
         if is_service || outcome != Outcome::Finished {
             let message = &status.message[..status.message.floor_char_boundary(300)];
             let detail = if message.is_empty() { String::new() } else { format!(": {message}") };

@@ -83,6 +83,7 @@ pub enum Input {
     Revocation { id: RevocationId, tasks: Vec<TaskId>, protected: Vec<TaskId>, is_drain: bool },
 }
 
+#[derive(Default)]
 pub struct Scheduler {
     owner: Owner,
     directory: Arc<Directory>,
@@ -133,20 +134,7 @@ fn refuse<T>(kind: RefusalKind, message: String) -> Result<T, Refusal> {
 
 impl Scheduler {
     pub fn new(owner: Owner, directory: Arc<Directory>, nonce: String) -> Self {
-        Self {
-            owner,
-            directory,
-            jobs: BTreeMap::new(),
-            dirty: BTreeSet::new(),
-            waiters: BTreeMap::new(),
-            poll_other_owners_at: None,
-            spare_segments: admission::SPARE_NOTES,
-            orphans: BTreeSet::new(),
-            answered: BTreeMap::new(),
-            nonce,
-            launched: 0,
-            clock: WallClock::default(),
-        }
+        Self { owner, directory, nonce, spare_segments: admission::SPARE_NOTES, ..Self::default() }
     }
 
     /// Says what the wall clock shows at the monotonic time `now`.

@@ -17,7 +17,7 @@ impl Job {
             .into_iter()
             .find(|it| !always && it.spec.has_same_tasks(&spec));
         let same_work = (std::iter::once(self.target()).chain(self.revisions.values()))
-            .find(|it| it.spec.has_same_work(&spec))
+            .find(|it| it.spec.task.has_same_work(&spec.task))
             .map(|it| it.work);
         let is_new_work = same_work != Some(self.target().work);
         let may_mend = spec.may_mend(self.spec());

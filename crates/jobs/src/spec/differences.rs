@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allot_sdk::api::job_plan::Difference;
+use allot_sdk::batch::Policy;
 use allot_sdk::{Setting, api};
 
-use super::{Batch, Cron, Kind, Service, Spec};
+use super::{Cron, Kind, Service, Spec};
 
 impl Spec {
     /// Everything but the count that differs from `old`, which is of the same kind. The values of
@@ -58,10 +59,10 @@ impl Spec {
         ];
         match kind {
             Kind::Service(service) => rest.extend(service.settings()),
-            Kind::Batch(batch) => rest.extend(batch.settings()),
+            Kind::Batch(batch) => rest.extend(run_settings(*batch)),
             Kind::Cron(cron) => {
                 let Cron { schedule: _, overlap, skip_missed, run } = &**cron;
-                rest.extend(run.settings());
+                rest.extend(run_settings(*run));
                 rest.extend([
                     ("schedule", self.schedule_text()),
                     ("overlap", format!("{overlap:?}").to_lowercase()),
@@ -96,16 +97,14 @@ impl Service {
     }
 }
 
-impl Batch {
-    fn settings(self) -> [(&'static str, String); 3] {
-        let Self { parallelism, retries, max_failed } = self;
-        let is_capped = parallelism != u64::MAX;
-        [
-            ("parallelism", if is_capped { parallelism.to_string() } else { "none".into() }),
-            ("retries", retries.to_string()),
-            ("max_failed", max_failed.to_string()),
-        ]
-    }
+fn run_settings(policy: Policy) -> [(&'static str, String); 3] {
+    let Policy { retry, parallelism, max_queued: _, max_failed } = policy;
+    let is_capped = parallelism != u64::MAX;
+    [
+        ("parallelism", if is_capped { parallelism.to_string() } else { "none".into() }),
+        ("retries", retry.retries.to_string()),
+        ("max_failed", max_failed.to_string()),
+    ]
 }
 
 #[cfg(test)]

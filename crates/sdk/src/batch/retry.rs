@@ -90,7 +90,7 @@ impl Decision {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RetryPolicy {
     /// How often a failed task runs again.
-    retries: u32,
+    pub retries: u32,
     /// Whether a kill counts as a failure. If not, it is final.
     retry_killed: bool,
     requeue_revoked: bool,
@@ -142,17 +142,13 @@ impl RetryPolicy {
         }
     }
 
-    /// Whether such an end always leads to [`Decision::Requeue`].
-    pub fn requeues(&self, cause: EndCause) -> bool {
-        (cause == EndCause::Revoked && self.requeue_revoked)
-            || (cause == EndCause::Shutdown && self.requeue_after_shutdown)
-    }
-
     /// Decides what follows an attempt, given the counts with which it started.
     pub fn decide(&self, before: Attempts, cause: EndCause) -> Decision {
         let started = Attempts { drops: 0, ..before };
+        let is_requeued = (cause == EndCause::Revoked && self.requeue_revoked)
+            || (cause == EndCause::Shutdown && self.requeue_after_shutdown);
         match cause {
-            _ if self.requeues(cause) => (before.requeues.checked_add(1))
+            _ if is_requeued => (before.requeues.checked_add(1))
                 .map_or(Decision::Failed, |requeues| {
                     Decision::Requeue(Attempts { requeues, ..started })
                 }),

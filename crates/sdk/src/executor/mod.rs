@@ -92,7 +92,7 @@ impl Executor {
     pub async fn next_event(&mut self) -> Result<ExecutorEvent, Error> {
         Ok(match self.mailbox.wait(|state| state.next_event()).await? {
             PendingEvent::Task(info) => {
-                ExecutorEvent::Task(ExecutorTask::new(self.mailbox.clone(), info))
+                ExecutorEvent::Task(ExecutorTask { mailbox: self.mailbox.clone(), info })
             }
             PendingEvent::Kill(id) => ExecutorEvent::Kill { id },
             PendingEvent::Message(data) => ExecutorEvent::Message { data },

@@ -27,15 +27,11 @@ pub(super) struct TaskInfo {
 /// ends it: as killed if a kill was requested, and as failed otherwise. When it ends, the
 /// executor's limits shrink by the task's resources, so free its memory first.
 pub struct ExecutorTask {
-    mailbox: Arc<Mailbox>,
-    info: Box<TaskInfo>,
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) info: Box<TaskInfo>,
 }
 
 impl ExecutorTask {
-    pub(super) fn new(mailbox: Arc<Mailbox>, info: Box<TaskInfo>) -> Self {
-        Self { mailbox, info }
-    }
-
     /// The task's id in the cluster.
     pub fn id(&self) -> &TaskId {
         &self.info.id

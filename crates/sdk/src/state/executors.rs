@@ -4,14 +4,8 @@ use allot_model::scheduler::{Call, ExecutorMessage, Offer};
 use allot_model::{Invalid, TaskId, TaskKind, TaskSpec};
 
 use super::State;
-use super::tasks::split_attempt;
 use crate::executor::{UNREAD_MESSAGES, check_message};
 use crate::{Error, Event, Task};
-
-/// The id that the program knows, given the task's id in the cluster, which may name a rerun.
-pub(crate) fn first_attempt_id(attempt: &TaskId) -> TaskId {
-    split_attempt(attempt).0
-}
 
 pub(super) fn check_submitted(task: &Task) -> Result<(), Invalid> {
     match &task.common.runner.executor {
@@ -70,7 +64,7 @@ impl State {
     pub(super) fn on_message(&mut self, ExecutorMessage { executor, data }: ExecutorMessage) {
         if self.unread_messages < UNREAD_MESSAGES {
             self.unread_messages += 1;
-            self.emit(Event::Message { executor: first_attempt_id(&executor), data });
+            self.emit(Event::Message { executor: Task::first_id(&executor), data });
         }
     }
 }

@@ -88,7 +88,7 @@ impl State {
                 slots_left -= 1;
             }
         }
-        let has_launched = self.send_accept(offer, batch);
+        let has_launched = self.send_accept(offer, batch.launches);
         // The remaining tasks may all avoid this agent. Say so, or the rest of the offer would come
         // straight back.
         self.declare_new_preferences(offer);
@@ -142,7 +142,7 @@ impl State {
                 self.demands.redeclare(key);
             }
         }
-        if self.send_accept(first, batch) {
+        if self.send_accept(first, batch.launches) {
             self.offers.remove(&first.id);
         }
         ids
@@ -187,27 +187,19 @@ impl State {
         let ranked = slots.iter_mut().filter_map(|slot| {
             let demand = self.demands.declared(&slot.0);
             let demand = demand.filter(|it| it.in_executors == task.executor().is_some())?;
-            let shape = &demand.shape;
-            let requirements = &task.resources;
-            let differs = shape.amounts() != requirements.amounts();
+            let shape = demand.shape.amounts();
+            let differs = shape != task.resources.amounts();
             if is_open && (differs || slot.1 == 0) {
                 return None;
             }
-            Some((
-                (differs, !requirements.amounts().fits_within(shape.amounts()), slot.1 == 0),
-                slot,
-            ))
+            Some(((differs, !task.resources.amounts().fits_within(shape), slot.1 == 0), slot))
         });
         let (_, (key, slots_left)) = ranked.min_by_key(|(rank, _)| *rank)?;
         *slots_left = slots_left.saturating_sub(1);
         Some(key.clone())
     }
 
-    fn send_accept(
-        &mut self,
-        offer: &Offer,
-        AcceptBuilder { launches, .. }: AcceptBuilder,
-    ) -> bool {
+    fn send_accept(&mut self, offer: &Offer, launches: Vec<Launch>) -> bool {
         if launches.is_empty() {
             return false;
         }

@@ -44,15 +44,14 @@ use allot_model::{
 
 use self::arrays::Array;
 use self::demands::Demands;
-pub(crate) use self::executors::first_attempt_id;
 use self::notes::{Notes, Swaps};
 use self::offers::HeldOffer;
 use self::open::Open;
 use self::tasks::TrackedTask;
+pub(crate) use self::tasks::split_attempt;
 use crate::task::Common;
-use crate::{ArrayId, Error, Event};
+use crate::{ArrayId, Error, Event, Task};
 
-/// The present time.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     /// Only differences matter, so a simulation may add its virtual time to any fixed instant.
@@ -102,7 +101,7 @@ pub struct State {
     notes: Notes,
     swaps: Swaps,
     /// Set when a role is added, because the master learns of roles only from a subscription.
-    must_resubscribe: bool,
+    pub(crate) must_resubscribe: bool,
     /// Rotates among the framework's executors on an agent.
     executor_turn: usize,
     /// How many of the pending events are messages from executors.
@@ -208,10 +207,6 @@ impl State {
         self.must_resubscribe = true;
     }
 
-    pub fn must_resubscribe(&self) -> bool {
-        self.must_resubscribe
-    }
-
     /// The framework's id, once the first reconciliation is complete.
     pub fn framework_id(&self) -> Option<&FrameworkId> {
         match &self.claim {
@@ -235,10 +230,10 @@ impl State {
             }
             MasterEvent::Revocation(notice) => self.emit(Event::Revocation {
                 id: notice.id,
-                tasks: notice.tasks.iter().map(|task| tasks::split_attempt(task).0).collect(),
+                tasks: notice.tasks.iter().map(Task::first_id).collect(),
                 deadline: self.clock.monotonic + notice.signal_in,
                 has_deadline: notice.has_deadline,
-                protected: notice.protected.iter().map(first_attempt_id).collect(),
+                protected: notice.protected.iter().map(Task::first_id).collect(),
                 reason: notice.reason,
                 message: notice.message,
                 refusal: notice.refusal,

@@ -92,7 +92,7 @@ impl TrackedTask {
 }
 
 /// Splits an id in the cluster into the id that the program knows and the number of the rerun.
-pub(super) fn split_attempt(attempt: &TaskId) -> (TaskId, u32) {
+pub(crate) fn split_attempt(attempt: &TaskId) -> (TaskId, u32) {
     let split = || {
         let (id, rerun) = attempt.as_str().rsplit_once(RERUN)?;
         Some((id.parse().ok()?, rerun.parse().ok()?))
@@ -106,13 +106,13 @@ pub(super) fn next_attempt_id(attempt: &TaskId) -> Option<TaskId> {
     format!("{id}{RERUN}{}", rerun.saturating_add(1)).parse().ok()
 }
 
-/// A status made by the SDK. Its sequence number is 0, which means that it is not acknowledged.
-pub(super) fn local_status(attempt: TaskId, state: TaskState, time: Time) -> TaskStatus {
-    TaskStatus::new(attempt, 0, state, time)
+/// A final status made by the SDK. Its sequence number is 0, so it is not acknowledged.
+pub(super) fn local_end(attempt: TaskId, outcome: Outcome, time: Time) -> TaskStatus {
+    TaskStatus::new(attempt, 0, TaskState::Ended(outcome), time)
 }
 
 fn killed_before_launch(attempt: TaskId, time: Time) -> TaskStatus {
-    local_status(attempt, TaskState::Ended(Outcome::Killed), time)
+    local_end(attempt, Outcome::Killed, time)
         .because(Reason::KilledByFramework, "killed before it was launched")
 }
 
@@ -159,8 +159,7 @@ impl State {
         if let Err(why) = checked {
             self.refuse_task(id.clone(), &why.to_string());
         } else if let Err(why) = Invalid::unless_within("tasks", self.tasks.len(), MAX_TASKS) {
-            let status =
-                local_status(id.clone(), TaskState::Ended(Outcome::Dropped), self.clock.wall);
+            let status = local_end(id.clone(), Outcome::Dropped, self.clock.wall);
             self.end(id.clone(), status.with_message(why.to_string()));
         } else if let Origin::Submitted { task, .. } = &self.tasks[&id].origin {
             self.demands.queues.enqueue(task, position, id.clone());
@@ -213,11 +212,7 @@ impl State {
     /// Fails an invalid task. It must not be in a queue.
     pub(super) fn refuse_task(&mut self, id: TaskId, why: &str) {
         let Some(tracked) = self.tasks.get(&id) else { return };
-        let status = local_status(
-            tracked.attempt.clone(),
-            TaskState::Ended(Outcome::Failed),
-            self.clock.wall,
-        );
+        let status = local_end(tracked.attempt.clone(), Outcome::Failed, self.clock.wall);
         self.finish_launch(&id);
         self.end(id, status.because(Reason::InvalidTask, why));
     }

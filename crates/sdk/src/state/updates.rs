@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use allot_model::scheduler::{Answer, Call, Finding, TaskRef};
 use allot_model::{Outcome, Reason, RevocationId, TaskId, TaskState, TaskStatus, limits};
 
-use super::tasks::{Origin, Stage, TrackedTask, local_status, next_attempt_id, split_attempt};
+use super::tasks::{Origin, Stage, TrackedTask, local_end, next_attempt_id, split_attempt};
 use super::{PendingEvent, State};
 use crate::Event;
 use crate::batch::{Decision, EndCause, RetryPolicy};
@@ -180,13 +180,11 @@ impl State {
             }
             Finding::Known(_) => {}
             Finding::Gone | Finding::Unknown => {
-                let status =
-                    local_status(attempt, TaskState::Ended(Outcome::Lost), self.clock.wall);
+                let status = local_end(attempt, Outcome::Lost, self.clock.wall);
                 self.apply_status(status.with_message("the master no longer knows the task"));
             }
             Finding::GoneByOperator => {
-                let mut status =
-                    local_status(attempt, TaskState::Ended(Outcome::Lost), self.clock.wall);
+                let mut status = local_end(attempt, Outcome::Lost, self.clock.wall);
                 status.reason = Some(Reason::AgentGone);
                 self.apply_status(status.with_message("an operator has marked its agent as gone"));
             }
@@ -196,11 +194,15 @@ impl State {
                 let (sequence, state) = tracked.last_status.unwrap_or((0, TaskState::Staging));
                 if tracked.stage == Stage::Launched && state != TaskState::Unreachable {
                     tracked.last_status = Some((sequence, TaskState::Unreachable));
-                    let status =
-                        local_status(attempt.clone(), TaskState::Unreachable, self.clock.wall)
-                            .with_message(
-                                "the master does not know the task, and its agent is disconnected",
-                            );
+                    let status = TaskStatus::new(
+                        attempt.clone(),
+                        0,
+                        TaskState::Unreachable,
+                        self.clock.wall,
+                    )
+                    .with_message(
+                        "the master does not know the task, and its agent is disconnected",
+                    );
                     self.pending_events.push_back(PendingEvent::Status(id, status));
                 }
                 self.unconfirmed.insert(attempt);

@@ -1,37 +1,13 @@
 //! Why a file was refused, and where in it.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// A file could not be read. The message names the file, the line and column, the text that was
 /// found and what was expected.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TraceError {
-    path: PathBuf,
-    fault: Fault,
-}
-
-impl TraceError {
-    /// The line at fault, counted from 1, unless the fault is with the whole file.
-    pub fn line(&self) -> Option<u64> {
-        self.fault.line
-    }
-}
-
-impl fmt::Display for TraceError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.path.display())?;
-        if let Some(line) = self.fault.line {
-            write!(f, ", line {line}")?;
-        }
-        if let Some(column) = &self.fault.column {
-            write!(f, ", column {column}")?;
-        }
-        write!(f, ": {}", self.fault.message)
-    }
-}
-
-impl std::error::Error for TraceError {}
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct TraceError(String);
 
 /// A [`TraceError`] that does not yet know its file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,7 +40,9 @@ impl Fault {
     }
 
     pub fn in_file(self, path: &Path) -> TraceError {
-        TraceError { path: path.into(), fault: self }
+        let line = self.line.map(|line| format!(", line {line}")).unwrap_or_default();
+        let column = self.column.map(|column| format!(", column {column}")).unwrap_or_default();
+        TraceError(format!("{}{line}{column}: {}", path.display(), self.message))
     }
 }
 

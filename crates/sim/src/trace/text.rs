@@ -49,7 +49,6 @@ pub(super) fn read(path: &Path) -> Result<String, Fault> {
     Ok(text)
 }
 
-/// Each line with its number.
 pub(super) fn lines(text: &str) -> impl Iterator<Item = (u64, &str)> {
     (1..).zip(text.split_terminator('\n'))
 }

@@ -17,7 +17,7 @@ use super::arrivals::{Arrivals, Durations};
 use super::backlog::{Backlog, Batch, Job};
 use super::event_queue::SimEvent;
 use super::{Peer, World, fit};
-use crate::report::Unplaced;
+use crate::report::{Tasks, Unplaced};
 use crate::scenario::{Behaviour, Framework};
 
 pub struct SimFramework<'a> {
@@ -32,16 +32,8 @@ pub struct SimFramework<'a> {
     pub executors: BTreeSet<TaskId>,
     /// Tasks that are launched and not known to have ended.
     pub running: u64,
-    pub counts: Counts,
-}
-
-#[derive(Default)]
-pub struct Counts {
-    pub submitted: u64,
-    pub finished: u64,
-    pub never_fit: u64,
-    pub revoked: u64,
-    pub lost: u64,
+    /// The summary fills in how many are running, waiting and launched.
+    pub counts: Tasks,
     /// In microseconds, one for each launch.
     pub waits: Vec<u64>,
 }
@@ -77,7 +69,8 @@ impl<'a> SimFramework<'a> {
             wants_open_offers: false,
             executors: BTreeSet::new(),
             running: 0,
-            counts: Counts::default(),
+            counts: Tasks::default(),
+            waits: Vec::new(),
         }
     }
 
@@ -129,9 +122,9 @@ impl<'a> World<'a> {
             let (spec, shape, count) = (it.spec, arrival.shape, arrival.count);
             let never_fits = || fit::never_fits(self.scenario, &self.agents, spec, shape);
             let class = it.backlog.class(shape, arrival.priority, never_fits);
-            it.counts.submitted += count;
+            it.counts.tasks_submitted += count;
             if let Some(why) = &it.backlog.classes[class].never_fits {
-                it.counts.never_fit += count;
+                it.counts.tasks_never_fit += count;
                 self.meter.never_fit.push(Unplaced::new(
                     &spec.name,
                     arrival.name,
@@ -245,7 +238,7 @@ impl<'a> World<'a> {
         } else if let Some(job) = self.attempts.get(&number_of(&result.task)).and_then(|it| it.job)
         {
             let waited = self.now.since(job.since).as_micros() as u64;
-            self.frameworks[framework].counts.waits.push(waited);
+            self.frameworks[framework].waits.push(waited);
             self.last_progress = self.now;
         }
     }
@@ -269,11 +262,11 @@ impl<'a> World<'a> {
         it.running -= 1;
         self.meter.running -= 1;
         if outcome == Some(Outcome::Finished) {
-            it.counts.finished += 1;
+            it.counts.tasks_finished += 1;
             self.meter.finished += 1;
         } else {
-            it.counts.revoked += u64::from(outcome == Some(Outcome::Revoked));
-            it.counts.lost += u64::from(outcome == Some(Outcome::Lost));
+            it.counts.tasks_revoked += u64::from(outcome == Some(Outcome::Revoked));
+            it.counts.tasks_lost += u64::from(outcome == Some(Outcome::Lost));
             let since = if outcome.is_some() { self.now } else { job.since };
             let is_saved = it.spec.checkpoints && outcome == Some(Outcome::Revoked);
             let saved = if is_saved { self.now.since(attempt.launched_at) } else { Duration::ZERO };

@@ -155,7 +155,8 @@ impl<'a> World<'a> {
             refusal: None,
         };
         for (role, update) in &scenario.roles {
-            world.command(Command::SetRole(role.clone(), update.clone()));
+            let command = Command::SetRole(role.clone(), update.clone());
+            world.tell_core(Input::Operator(RequestId(0), command));
         }
         for (agent, sim_agent) in world.agents.iter().enumerate() {
             world.events.set(now + sim_agent.group.joins_at, SimEvent::Join(agent));
@@ -195,10 +196,6 @@ impl<'a> World<'a> {
         }
     }
 
-    fn command(&mut self, command: Command) {
-        self.tell_core(Input::Operator(RequestId(0), command));
-    }
-
     fn new_session(&mut self, peer: Peer) -> SessionId {
         self.peers.push(peer);
         SessionId(self.peers.len() as u64 - 1)
@@ -216,7 +213,7 @@ impl<'a> World<'a> {
     fn pass_messages(&mut self) {
         let mut messages = std::mem::take(&mut self.spare_messages);
         loop {
-            self.store(self.scenario.commit_time.is_zero());
+            self.store();
             self.effects.observations.drain(..).for_each(|it| self.meter.observe(it));
             if self.effects.messages.is_empty() {
                 break;
@@ -227,7 +224,7 @@ impl<'a> World<'a> {
         self.spare_messages = messages;
     }
 
-    fn store(&mut self, at_once: bool) {
+    fn store(&mut self) {
         let before = self.written;
         self.written += self.effects.changes.len() as u64;
         for change in self.effects.changes.drain(..) {
@@ -237,7 +234,7 @@ impl<'a> World<'a> {
                 (None, _) => {}
             }
         }
-        if at_once && self.written != before {
+        if self.scenario.commit_time.is_zero() && self.written != before {
             self.tell_core(Input::Committed(self.written));
         } else {
             self.schedule_commit(before);

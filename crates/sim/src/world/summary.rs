@@ -18,17 +18,13 @@ impl World<'_> {
         let mut gap = 0.0;
         for (it, shares) in self.frameworks.iter_mut().zip(&self.meter.shares) {
             let own = Tasks {
-                tasks_submitted: it.counts.submitted,
-                tasks_finished: it.counts.finished,
-                tasks_never_fit: it.counts.never_fit,
                 tasks_running: it.running,
                 waiting_tasks: it.backlog.waiting,
-                tasks_launched: it.counts.waits.len() as u64,
-                tasks_revoked: it.counts.revoked,
-                tasks_lost: it.counts.lost,
+                tasks_launched: it.waits.len() as u64,
+                ..it.counts
             };
             tasks += own;
-            let mut waits = std::mem::take(&mut it.counts.waits);
+            let mut waits = std::mem::take(&mut it.waits);
             for batch in it.backlog.classes.iter().flat_map(|class| &class.queue) {
                 let so_far = match ending {
                     Ending::Stalled => Waits::NEVER,
