@@ -324,7 +324,7 @@ fn a_newer_masters_final_state_is_a_failure_and_long_messages_are_cut() {
     let read = TaskStatus::try_from(newer).unwrap();
     assert_eq!((read.state, read.reason), (TaskState::Ended(Outcome::Failed), None));
     assert_eq!(read.message.len(), limits::MESSAGE_BYTES);
-    refused::<TaskStatus, _>(v1::TaskStatus { state: 0, ..status().into() }, "no task state");
+    refused::<TaskStatus, _>(v1::TaskStatus { state: 0, ..status().into() }, "task state 0");
 }
 
 #[test]
