@@ -1,7 +1,6 @@
 //! What an operator can set on an agent.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -164,15 +163,5 @@ impl FromStr for IsolationMode {
             "none" => Ok(Self::None),
             _ => Err(Invalid::value("isolation", text, "use auto, cgroups or none")),
         }
-    }
-}
-
-impl fmt::Display for IsolationMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Cgroups => "cgroups",
-            Self::None => "none",
-        })
     }
 }

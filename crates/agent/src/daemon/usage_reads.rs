@@ -49,5 +49,5 @@ impl UsageReads {
 
 pub(crate) fn processes_of(id: &TaskId, record: &TaskRecord) -> TaskProcesses {
     let cgroups = record.cgroups.clone();
-    TaskProcesses { id: id.clone(), cgroups, leader: record.leader, disk_bytes: None }
+    TaskProcesses { id: id.clone(), cgroups, command_pid: record.command_pid, disk_bytes: None }
 }

@@ -16,7 +16,7 @@ const TEXT_CHARS: usize = 240;
 type Texts = BTreeMap<&'static str, String>;
 
 #[derive(Default)]
-struct Entries {
+pub(crate) struct Entries {
     reasons: Texts,
     warnings: Texts,
     overhead: Quantities,
@@ -25,9 +25,6 @@ struct Entries {
 /// A handle that any thread can use. The driver reports each change to the master.
 #[derive(Clone, Default)]
 pub(crate) struct Conditions(Arc<watch::Sender<Entries>>);
-
-/// Waits for changes. Several changes in a row may be seen as one.
-pub(crate) struct Changes(watch::Receiver<Entries>);
 
 impl Conditions {
     /// `None` withdraws the reason. The agent is set aside while any key has one.
@@ -70,8 +67,8 @@ impl Conditions {
         Condition { set_aside, warnings, measured_overhead: entries.overhead.clone() }
     }
 
-    pub fn changes(&self) -> Changes {
-        Changes(self.0.subscribe())
+    pub fn changes(&self) -> watch::Receiver<Entries> {
+        self.0.subscribe()
     }
 
     /// Returns whether the key had a text before.
@@ -90,14 +87,6 @@ impl Conditions {
             old != text
         });
         old.is_some()
-    }
-}
-
-impl Changes {
-    pub async fn next(&mut self) {
-        if self.0.changed().await.is_err() {
-            std::future::pending().await
-        }
     }
 }
 
@@ -121,9 +110,9 @@ mod tests {
         let changes = conditions.changes();
         conditions.set_aside("b", Some("no gpu".into()));
         conditions.warn("c", None);
-        assert!(!changes.0.has_changed().unwrap());
+        assert!(!changes.has_changed().unwrap());
         conditions.set_aside("a", None);
-        assert!(changes.0.has_changed().unwrap());
+        assert!(changes.has_changed().unwrap());
         assert_eq!(conditions.current().set_aside.unwrap(), "no gpu");
     }
 }

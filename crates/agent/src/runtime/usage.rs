@@ -19,7 +19,7 @@ const MAX_FILES: usize = 16_384;
 pub(crate) struct TaskProcesses {
     pub id: TaskId,
     pub cgroups: Option<Layout>,
-    pub leader: Option<i32>,
+    pub command_pid: Option<i32>,
     pub disk_bytes: Option<u64>,
 }
 
@@ -29,7 +29,7 @@ pub(crate) fn read(tasks: Vec<TaskProcesses>) -> ReadUsageResponse {
         procfs::all().for_each(|stat| process_groups.entry(stat.group).or_default().push(stat));
     }
     let time_unix_micros = clock::now().as_micros();
-    let tasks = tasks.into_iter().map(|TaskProcesses { id, cgroups, leader, disk_bytes }| {
+    let tasks = tasks.into_iter().map(|TaskProcesses { id, cgroups, command_pid, disk_bytes }| {
         let mut usage = TaskUsage { task_id: id.to_string(), disk_bytes, ..TaskUsage::default() };
         let members = match cgroups.map(|layout| Group::of(layout.into(), id.as_str())) {
             Some(group) => {
@@ -47,7 +47,7 @@ pub(crate) fn read(tasks: Vec<TaskProcesses>) -> ReadUsageResponse {
                 let pids = if is_whole { Vec::new() } else { group.processes() };
                 pids.into_iter().filter_map(Stat::of).collect()
             }
-            None => leader.and_then(|pid| process_groups.remove(&pid)).unwrap_or_default(),
+            None => command_pid.and_then(|pid| process_groups.remove(&pid)).unwrap_or_default(),
         };
         let sum = |of: fn(&Stat) -> u64| members.iter().map(of).reduce(u64::saturating_add);
         usage.cpu_micros = usage.cpu_micros.or(sum(|it| it.cpu_micros + it.children_cpu_micros));
@@ -62,14 +62,14 @@ impl TaskProcesses {
     /// Whether one of the processes has the socket with this inode open. It blocks.
     pub fn have_socket(&self, inode: u64) -> bool {
         let link = format!("socket:[{inode}]");
-        let Some(leader) = self.leader else { return false };
-        any_has_open([leader], &link)
+        let Some(command_pid) = self.command_pid else { return false };
+        any_has_open([command_pid], &link)
             || match &self.cgroups {
                 Some(layout) => {
                     let group = Group::of(layout.clone().into(), self.id.as_str());
                     any_has_open(group.processes(), &link)
                 }
-                None => any_has_open(group_and_descendants(leader), &link),
+                None => any_has_open(group_and_descendants(command_pid), &link),
             }
     }
 }
@@ -79,12 +79,12 @@ fn any_has_open(pids: impl IntoIterator<Item = i32>, link: &str) -> bool {
     files.any(|file| fs::read_link(file).is_ok_and(|it| it == Path::new(link)))
 }
 
-fn group_and_descendants(leader: i32) -> BTreeSet<i32> {
+fn group_and_descendants(command_pid: i32) -> BTreeSet<i32> {
     let mut children = HashMap::<i32, Vec<i32>>::new();
-    let mut next = vec![leader];
+    let mut next = vec![command_pid];
     for Stat { pid, parent, group, .. } in procfs::all() {
         children.entry(parent).or_default().push(pid);
-        next.extend((group == leader).then_some(pid));
+        next.extend((group == command_pid).then_some(pid));
     }
     let mut found = BTreeSet::new();
     while let Some(pid) = next.pop() {

@@ -188,12 +188,12 @@ impl Executor {
     /// The executor's pid and the devices that it needs, unless it is known to have exactly those.
     fn changed_devices(&self, record: &TaskRecord) -> Option<(i32, Devices)> {
         let has_own_dev = record.executor.as_ref()?.has_own_dev;
-        let leader = record.leader.filter(|_| has_own_dev)?;
+        let command_pid = record.command_pid.filter(|_| has_own_dev)?;
         let mut devices = record.resources.devices().clone();
         for (kind, names) in self.tasks.values().flat_map(|task| &task.devices) {
             devices.entry(kind.clone()).or_default().extend(names.iter().cloned());
         }
-        (self.devices.as_ref() != Some(&devices)).then_some((leader, devices))
+        (self.devices.as_ref() != Some(&devices)).then_some((command_pid, devices))
     }
 
     /// Starts a resize if one is needed. A failed one is retried after a pause, or at once for a

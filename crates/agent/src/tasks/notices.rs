@@ -34,10 +34,10 @@ impl TaskTable {
         self.tasks.values_mut().for_each(|task| task.sent_launch = None);
     }
 
-    pub(super) fn started(&mut self, Started { id, unix_micros, leader }: &Started) {
+    pub(super) fn started(&mut self, Started { id, unix_micros, command_pid }: &Started) {
         let Ok(id) = id.parse::<TaskId>() else { return };
         let Some(Task { record, .. }) = self.tasks.get_mut(&id) else { return };
-        record.leader = leader.or(record.leader);
+        record.command_pid = command_pid.or(record.command_pid);
         if !record.started && !record.ended {
             let time = Time::from_micros(*unix_micros);
             self.report(TaskStatus::new(id, 1, TaskState::Running, time));
@@ -46,7 +46,7 @@ impl TaskTable {
 
     pub(super) fn ended(&mut self, end: &End) {
         if let Some(unix_micros) = end.started_unix_micros {
-            self.started(&Started { id: end.id.clone(), unix_micros, leader: None });
+            self.started(&Started { id: end.id.clone(), unix_micros, command_pid: None });
         }
         match self.tasks.get_key_value(end.id.as_str()) {
             Some((id, Task { record, .. })) if !record.ended => {
@@ -90,12 +90,12 @@ impl TaskTable {
                 continue;
             } else {
                 // An earlier supervisor may have started it. It is never launched a second time.
-                let TaskRecord { options, leader, ref cgroups, ref boot_id, .. } = task.record;
+                let TaskRecord { options, command_pid, ref cgroups, ref boot_id, .. } = task.record;
                 requests.push(Request::Recover(Recover {
                     id: id.to_string(),
                     cgroups: cgroups.clone(),
                     adoption: (*boot_id == self.config.boot_id)
-                        .then_some(Adoption { options, leader }),
+                        .then_some(Adoption { options, command_pid }),
                 }));
             }
             if task.kill_requested {

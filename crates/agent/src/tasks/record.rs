@@ -20,7 +20,7 @@ pub struct TaskRecord {
     pub cgroups: Option<Layout>,
     pub options: RunOptions,
     /// The command's pid. It is trusted only within the same boot, and if it is in the cgroup.
-    pub leader: Option<i32>,
+    pub command_pid: Option<i32>,
     pub started: bool,
     pub ended: bool,
     /// The updates that the master has not acknowledged, oldest first.
@@ -44,7 +44,7 @@ impl TaskRecord {
             boot_id: self.boot_id,
             cgroups: self.cgroups,
             options: self.options,
-            leader: self.leader,
+            command_pid: self.command_pid,
             started: self.started,
             ended: self.ended,
             unacknowledged: self.unacknowledged.into_iter().map(Into::into).collect(),
@@ -65,7 +65,7 @@ impl TaskRecord {
             boot_id: stored.boot_id,
             cgroups: stored.cgroups,
             options: stored.options,
-            leader: stored.leader,
+            command_pid: stored.command_pid,
             started: stored.started,
             ended: stored.ended,
             unacknowledged: unacknowledged.collect::<Result<_, _>>()?,

@@ -89,7 +89,7 @@ impl TaskTable {
     /// The tasks that have running processes of their own.
     pub fn running(&self) -> impl Iterator<Item = (&TaskId, &TaskRecord)> {
         let records = self.live_tasks().map(|(id, task)| (id, &task.record));
-        records.filter(|(_, record)| record.leader.is_some())
+        records.filter(|(_, record)| record.command_pid.is_some())
     }
 
     pub(super) fn live_tasks(&self) -> impl Iterator<Item = (&TaskId, &Task)> {

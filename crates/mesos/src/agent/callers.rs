@@ -133,7 +133,7 @@ impl SocketSearch {
             let caller = claim.clone();
             let found = agent.with_state(move |state| {
                 let found = caller.candidates(state.table())?;
-                let is_starting = found.iter().any(|it| it.record.leader.is_none());
+                let is_starting = found.iter().any(|it| it.record.command_pid.is_none());
                 Ok::<_, Failure>((
                     Vec::from_iter(found.iter().map(|it| it.id.clone())),
                     is_starting,

@@ -230,6 +230,6 @@ fn started(id: &TaskId, process: &Process) -> Notice {
     Notice::Started(Started {
         id: id.to_string(),
         unix_micros: process.started_micros,
-        leader: None,
+        command_pid: None,
     })
 }

@@ -178,7 +178,7 @@ impl Driver {
                     }
                     Ok(())
                 }
-                () = condition.next() => {
+                Ok(()) = condition.changed() => {
                     self.report_condition();
                     Ok(())
                 }

@@ -24,7 +24,7 @@ use crate::daemon::launch::Launcher;
 use crate::daemon::link::Session;
 use crate::host::clock;
 use crate::host::device_nodes::DeviceNodes;
-use crate::runtime::cgroups::{self, Resized};
+use crate::runtime::cgroups;
 use crate::runtime::containment::set_devices_of;
 use crate::tasks::{ExecutorCommand, ExecutorEvent, Resize, ResizeResult, TaskTable};
 
@@ -167,11 +167,8 @@ impl ExecutorStreams {
                     let sender = self.sender.clone();
                     let nodes = self.nodes.clone();
                     tokio::task::spawn_blocking(move || {
-                        let result = match resize(&executor, *wanted, &nodes) {
-                            Ok(Resized::Fully) => ResizeResult::Done,
-                            Ok(Resized::ExceptMemory(used)) => ResizeResult::MemoryInUse(used),
-                            Err(why) => ResizeResult::Failed(why),
-                        };
+                        let result =
+                            resize(&executor, *wanted, &nodes).unwrap_or_else(ResizeResult::Failed);
                         let _ = sender.blocking_send(Input::Resized { executor, result });
                     });
                 }
@@ -262,15 +259,15 @@ fn resize(
     executor: &TaskId,
     Resize { limits, cgroups, devices }: Resize,
     nodes: &DeviceNodes,
-) -> Result<Resized, String> {
+) -> Result<ResizeResult, String> {
     let resize = |layout| cgroups::resize(layout, executor.as_str(), &limits);
-    let resized = cgroups.map_or(Ok(Resized::Fully), resize).map_err(|error| error.to_string())?;
+    let in_use = cgroups.map_or(Ok(None), resize).map_err(|error| error.to_string())?;
     // `nodes` is empty if the agent has been restarted without containment.
-    if let Some((leader, devices)) = devices.filter(|_| !nodes.is_empty()) {
-        set_devices_of(leader, &nodes.of(&devices), &nodes.all())
+    if let Some((command_pid, devices)) = devices.filter(|_| !nodes.is_empty()) {
+        set_devices_of(command_pid, &nodes.of(&devices), &nodes.all())
             .map_err(|error| format!("cannot change its devices: {error}"))?;
     }
-    Ok(resized)
+    Ok(in_use.map_or(ResizeResult::Done, ResizeResult::MemoryInUse))
 }
 
 fn on_call(

@@ -127,7 +127,7 @@ impl AgentHandle {
     async fn processes(&self, tasks: Vec<TaskId>) -> Result<Vec<TaskProcesses>, HandleError> {
         self.with_state(move |state| {
             let found = tasks.iter().filter_map(|id| state.table.task(id.as_str()));
-            let running = found.filter(|it| it.record.leader.is_some() && !it.record.ended);
+            let running = found.filter(|it| it.record.command_pid.is_some() && !it.record.ended);
             running.map(|it| processes_of(it.id, it.record)).collect()
         })
         .await

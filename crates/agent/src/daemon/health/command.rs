@@ -30,7 +30,7 @@ pub(super) struct TaskCommand {
     pub sandbox: PathBuf,
     pub group: Option<Group>,
     /// For a contained task, the process whose namespaces the command must enter.
-    pub leader: Option<io::Result<TaskProcess>>,
+    pub process: Option<io::Result<TaskProcess>>,
 }
 
 /// Kills the command's process group when dropped, so that no process is left behind.
@@ -87,8 +87,8 @@ impl TaskCommand {
 
     /// Whether a contained task's command has ended. A check then fails, and that means nothing.
     pub fn is_over(&self) -> bool {
-        self.leader.as_ref().is_some_and(|leader| match leader {
-            Ok(leader) => leader.has_ended(),
+        self.process.as_ref().is_some_and(|process| match process {
+            Ok(process) => process.has_ended(),
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         })
     }
@@ -100,11 +100,11 @@ impl TaskCommand {
         }
         let join_files = self.group.as_ref().map(Group::join_files).transpose();
         let join_files = join_files.map_err(|error| io::Error::other(error.to_string()))?;
-        let leader = self.leader.as_ref().map(Result::as_ref).transpose();
-        let leader = leader.map_err(|error| io::Error::other(error.to_string()))?;
-        let mounts = leader.map(TaskProcess::mounts).transpose()?;
+        let process = self.process.as_ref().map(Result::as_ref).transpose();
+        let process = process.map_err(|error| io::Error::other(error.to_string()))?;
+        let mounts = process.map(TaskProcess::mounts).transpose()?;
         let mut program = Program::new(&self.launch, &self.sandbox, [writer.as_fd(); 2])?;
-        program.namespaces = leader.zip(mounts.as_ref()).map(|(it, mounts)| it.namespaces(mounts));
+        program.namespaces = process.zip(mounts.as_ref()).map(|(it, mounts)| it.namespaces(mounts));
         let (pid, status_pipe) =
             start::spawn(&program, &join_files.unwrap_or_default(), &Inherited::read()?)?;
         Ok((Child(pid), status_pipe))

@@ -86,10 +86,10 @@ impl Checks {
                 ..Launch::default()
             },
             sandbox: self.dir.sandbox(id.as_str()),
-            leader: record
+            process: record
                 .options
                 .contained
-                .then(|| TaskProcess::open(record.leader.unwrap_or(0), group.as_ref())),
+                .then(|| TaskProcess::open(record.command_pid.unwrap_or(0), group.as_ref())),
             group,
         }
     }

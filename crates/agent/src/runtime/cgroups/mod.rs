@@ -24,7 +24,7 @@ use crate::host::detect::CgroupCeiling;
 pub(crate) use files::CgroupError;
 pub(crate) use group::{Group, JoinFiles, Usage};
 pub(crate) use mounts::Mounts;
-pub(crate) use resize::{Resized, resize};
+pub(crate) use resize::resize;
 pub(crate) use setup::{ProbeFailure, probe};
 pub(crate) use spares::Spares;
 pub(crate) use v2::leave_leaf;

@@ -104,13 +104,13 @@ fn entries(spec: &CellSpec, more: &[&str]) -> io::Result<Vec<(PathBuf, Entry)>> 
     Ok(entries)
 }
 
-/// As [`set_devices`], for the task whose command is `leader`.
+/// As [`set_devices`], for the task whose command is `command_pid`.
 pub(crate) fn set_devices_of(
-    leader: i32,
+    command_pid: i32,
     held: &BTreeSet<PathBuf>,
     all: &BTreeSet<PathBuf>,
 ) -> io::Result<()> {
-    set_devices(&File::open(format!("/proc/{leader}/ns/mnt"))?, held, all)
+    set_devices(&File::open(format!("/proc/{command_pid}/ns/mnt"))?, held, all)
 }
 
 /// In a namespace with its own `/dev`, adds the nodes in `held` and removes the rest of `all`. A

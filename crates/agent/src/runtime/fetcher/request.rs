@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -20,14 +20,14 @@ pub(crate) struct FetchRequest(pub File);
 
 impl FetchRequest {
     pub fn new(launch: &Launch) -> io::Result<Self> {
-        let fetch_request = Self::from(memfd_create(c"fetch-request", MFdFlags::MFD_CLOEXEC)?);
+        let fetch_request = Self(memfd_create(c"fetch-request", MFdFlags::MFD_CLOEXEC)?.into());
         fetch_request.0.write_all_at(&launch.encode_to_vec(), 0)?;
         Ok(fetch_request)
     }
 
     /// Takes the request from stdin, and replaces stdin with `/dev/null`.
     pub(super) fn receive() -> io::Result<(Self, Launch)> {
-        let mut fetch_request = Self::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let mut fetch_request = Self(io::stdin().as_fd().try_clone_to_owned()?.into());
         if !fetch_request.0.metadata()?.is_file() {
             return Err(io::ErrorKind::InvalidInput.into());
         }
@@ -59,17 +59,5 @@ impl FetchRequest {
             FAULT => Some(FetchResult::Fault(text())),
             _ => None,
         }
-    }
-}
-
-impl From<OwnedFd> for FetchRequest {
-    fn from(fd: OwnedFd) -> Self {
-        Self(fd.into())
-    }
-}
-
-impl AsFd for FetchRequest {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }

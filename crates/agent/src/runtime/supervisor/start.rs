@@ -91,7 +91,7 @@ fn spawn(
     let (stdout, stdout_writer) = open(Stream::Stdout)?;
     let (stderr, stderr_writer) = open(Stream::Stderr)?;
     let mut program = Program {
-        fetch_request: fetch_request.as_ref().map(FetchRequest::as_fd),
+        fetch_request: fetch_request.as_ref().map(|it| it.0.as_fd()),
         temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
         namespaces,
         dies_with_parent: join_files.lists.is_empty(),

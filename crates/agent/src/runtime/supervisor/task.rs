@@ -22,11 +22,12 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// How long after SIGKILL a task counts as stuck. Freeing a large process's memory takes a while.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub(super) struct Task {
     /// The end to report, filled in as things happen.
     pub end: End,
     /// The command's pid, until it is reaped.
-    pub leader: Option<i32>,
+    pub command_pid: Option<i32>,
     /// The peak resident set size among the command and its children, once it is reaped.
     pub largest_process: Option<u64>,
     /// Set until the exec has succeeded or failed.
@@ -51,7 +52,7 @@ pub(super) struct Task {
     /// Set if its command has exited and left other processes running.
     pub wait: Option<LeftoverWait>,
     /// When the reader of its output was last heard from, or was first waited for.
-    pub reader_heard: Instant,
+    pub reader_heard: Option<Instant>,
     /// Whether the processes that left its process group have been sent SIGTERM.
     signalled_escaped: bool,
     pause: Duration,
@@ -65,26 +66,7 @@ impl RunOptions {
 
 impl Task {
     pub fn new(id: String, cause: Cause, group: Option<Group>) -> Self {
-        Self {
-            end: End { id, cause: cause.into(), ..End::default() },
-            leader: None,
-            largest_process: None,
-            pending_exec: None,
-            outputs: Default::default(),
-            group,
-            may_reuse_cgroup: false,
-            process_group: None,
-            adopted: None,
-            options: RunOptions::default(),
-            deadline: None,
-            timer: None,
-            reported_stuck: false,
-            kill_at: None,
-            wait: None,
-            reader_heard: Instant::now(),
-            signalled_escaped: false,
-            pause: FIRST_PAUSE,
-        }
+        Self { end: End { id, cause: cause.into(), ..End::default() }, group, ..Self::default() }
     }
 
     /// Call this after setting the pipes. Backpressure applies from the task's first byte.
@@ -104,7 +86,7 @@ impl Task {
 
     /// Whether its command is still running.
     pub fn runs(&self) -> bool {
-        self.leader.is_some() || self.adopted.is_some()
+        self.command_pid.is_some() || self.adopted.is_some()
     }
 
     pub fn is_stuck(&self, now: Instant) -> bool {
@@ -168,6 +150,7 @@ impl Task {
                 return None;
             }
         }
+        self.pause = self.pause.max(FIRST_PAUSE);
         let next = now + self.pause;
         self.pause = MAX_PAUSE.min(self.pause * 2);
         if self.kill_at.is_none()
@@ -186,7 +169,7 @@ impl Task {
                 escaped.iter().for_each(|process| process.signal(signal));
             }
         }
-        if self.leader.is_some() {
+        if self.command_pid.is_some() {
             self.pause = FIRST_PAUSE;
             return Some(kill_at);
         }
@@ -239,13 +222,13 @@ impl Task {
         // Signal the process group first, atomically. Signalled one by one, a shell could see its
         // child die and exit before its own trap runs. With a cgroup, the group's id is used only
         // while the unreaped command keeps that id from being reused.
-        let id = if self.group.is_some() { self.leader } else { self.process_group };
+        let id = if self.group.is_some() { self.command_pid } else { self.process_group };
         let id = id.map(Pid::from_raw);
         if id.is_some_and(|id| signal::killpg(id, signal).is_err())
-            && let Some(leader) = self.leader
+            && let Some(command_pid) = self.command_pid
         {
             // The command has not created its process group yet.
-            let _ = signal::kill(Pid::from_raw(leader), signal);
+            let _ = signal::kill(Pid::from_raw(command_pid), signal);
         }
         match &self.group {
             Some(group) if signal == Signal::SIGKILL => group.kill(),

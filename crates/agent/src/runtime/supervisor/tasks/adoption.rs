@@ -53,7 +53,7 @@ impl Tasks {
             group.processes().into_iter().filter_map(|pid| Some((Stat::of(pid)?, pid))).collect();
         members.sort_by_key(|(stat, pid)| (stat.start_ticks, *pid));
         // The agent may have died before it stored the command's pid. Then take the oldest process.
-        let is_command = |(_, pid): &&(Stat, i32)| adoption.leader.is_none_or(|it| it == *pid);
+        let is_command = |(_, pid): &&(Stat, i32)| adoption.command_pid.is_none_or(|it| it == *pid);
         let command = members.iter().find(is_command).copied();
         let pids: Vec<_> = members.iter().map(|(_, pid)| *pid).collect();
         let mem_limit = group.mem_limit();
@@ -77,7 +77,7 @@ impl Tasks {
         self.set_timer(key, now);
         self.watch_or_stop(key);
         if let Some(notices) = &mut self.notices {
-            notices.push(Notice::Started(Started { id, unix_micros, leader: Some(pid) }));
+            notices.push(Notice::Started(Started { id, unix_micros, command_pid: Some(pid) }));
         }
         None
     }

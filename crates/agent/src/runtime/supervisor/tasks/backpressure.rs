@@ -24,7 +24,7 @@ impl Tasks {
             let Some(task) = self.live.get_mut(&key).filter(|it| it.has_backpressure()) else {
                 return;
             };
-            task.reader_heard = Instant::now();
+            task.reader_heard = Some(Instant::now());
             let output = &mut task.outputs[stream as usize];
             output.read = output.read.max(Some(offset));
             if output.read > output.paused_until {
@@ -45,7 +45,7 @@ impl Tasks {
 
     /// When a blocked task gives up on its reader.
     pub(super) fn reader_deadline(&self, key: Key) -> Option<Instant> {
-        let heard = self.live.get(&key).filter(|task| task.waits_for_reader())?.reader_heard;
+        let heard = self.live.get(&key).filter(|task| task.waits_for_reader())?.reader_heard?;
         Some(match self.master_connected_since {
             Some(since) => heard.max(since) + READER_SILENCE,
             None => heard + OUTAGE,
@@ -55,7 +55,7 @@ impl Tasks {
     pub(super) fn pause(&mut self, key: Key, stream: Stream, until: u64) {
         let Some(task) = self.live.get_mut(&key) else { return };
         let now = Instant::now();
-        task.reader_heard = now;
+        task.reader_heard = Some(now);
         let output = &mut task.outputs[stream as usize];
         output.paused_until = Some(until);
         // Remove the pipe, because epoll reports a hangup even if all events are masked.

@@ -32,13 +32,13 @@ impl Tasks {
         task.end.mem_limit = launch.limits.mem_bytes.filter(|_| limited);
         // An executor's cgroup is not reused, because the agent changes its limits.
         task.may_reuse_cgroup = !launch.options.cpu_cap && launch.executor_secret.is_none();
-        task.leader = Some(child.pid);
+        task.command_pid = Some(child.pid);
         task.process_group = Some(child.pid);
         task.pending_exec = Some(Box::new(child.pending_exec));
         task.outputs = child.outputs;
         task.set_options(launch.options);
         let key = self.insert(task);
-        self.by_leader.insert(child.pid, key);
+        self.by_command_pid.insert(child.pid, key);
         self.watch_or_stop(key);
     }
 
@@ -57,7 +57,7 @@ impl Tasks {
             let started = Started {
                 id: task.end.id.clone(),
                 unix_micros: clock::now().as_micros(),
-                leader: task.process_group,
+                command_pid: task.process_group,
             };
             task.deadline = task.options.time_limit().map(|limit| Instant::now() + limit);
             task.end.started_unix_micros = Some(started.unix_micros);

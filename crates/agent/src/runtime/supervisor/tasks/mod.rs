@@ -52,7 +52,7 @@ pub(super) struct Tasks {
     last_key: Key,
     live: HashMap<Key, Task>,
     by_id: HashMap<String, Key>,
-    by_leader: HashMap<i32, Key>,
+    by_command_pid: HashMap<i32, Key>,
     /// The tasks that are stopping, and when to check each again.
     stopping: BTreeMap<Key, Instant>,
     /// The tasks whose exit is not reported yet, in case a shutdown caused it, and until when.
@@ -86,7 +86,7 @@ impl Tasks {
             last_key: 0,
             live: HashMap::new(),
             by_id: HashMap::new(),
-            by_leader: HashMap::new(),
+            by_command_pid: HashMap::new(),
             stopping: BTreeMap::new(),
             unconfirmed: HashMap::new(),
             timers: BTreeSet::new(),
@@ -124,7 +124,7 @@ impl Tasks {
             Some(Notice::Started(Started {
                 id: end.id.clone(),
                 unix_micros: end.started_unix_micros?,
-                leader: *process_group,
+                command_pid: *process_group,
             }))
         });
         let ended = self.ended.values().cloned().map(Notice::Ended);

@@ -29,7 +29,7 @@ impl Tasks {
             end: task.end.clone(),
             options: task.options,
             cgroups: task.group.as_ref().map(|group| group.layout().clone()),
-            leader: task.leader,
+            command_pid: task.command_pid,
             process_group: task.process_group,
             adopted: task.adopted,
             outputs: task.outputs.iter().map(output).collect(),
@@ -65,7 +65,7 @@ impl Tasks {
             task.end = saved.end;
             task.options = saved.options;
             task.adopted = saved.adopted;
-            task.leader = saved.leader;
+            task.command_pid = saved.command_pid;
             task.process_group = saved.process_group;
             task.deadline = saved.deadline_millis.map(at);
             task.kill_at = saved.kill_millis.map(at);
@@ -73,7 +73,7 @@ impl Tasks {
                 saved.wait_millis.map(|left| LeftoverWait::new(Duration::from_millis(left), now));
             let is_leaving = task.kill_at.is_some() || !task.runs();
             let key = self.insert(task);
-            self.by_leader.extend(saved.leader.map(|pid| (pid, key)));
+            self.by_command_pid.extend(saved.command_pid.map(|pid| (pid, key)));
             self.stopping.extend(is_leaving.then_some((key, now)));
             self.wrote.insert(key);
             self.set_timer(key, now);

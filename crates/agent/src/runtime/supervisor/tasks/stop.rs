@@ -67,13 +67,13 @@ impl Tasks {
         let mut orphans = false;
         let mut exited = Vec::new();
         while let Some((pid, exit, used)) = process::reap() {
-            let Some(key) = self.by_leader.remove(&pid) else {
+            let Some(key) = self.by_command_pid.remove(&pid) else {
                 orphans = true;
                 continue;
             };
             self.read_exec_status(key);
             let Some(task) = self.live.get_mut(&key) else { continue };
-            task.leader = None;
+            task.command_pid = None;
             task.end.cpu_micros = task.end.cpu_micros.max(Some(used.cpu_micros));
             task.largest_process = Some(used.resident_bytes);
             match exit {
@@ -105,7 +105,7 @@ impl Tasks {
         let lacks_cgroup =
             |(key, _): &(Key, _)| self.live.get(key).is_some_and(|it| it.group.is_none());
         let orphans = if due.iter().any(lacks_cgroup) {
-            leftovers::orphans(|pid| self.by_leader.contains_key(pid))
+            leftovers::orphans(|pid| self.by_command_pid.contains_key(pid))
         } else {
             Vec::new()
         };
