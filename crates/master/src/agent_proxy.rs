@@ -45,7 +45,7 @@ pub(crate) fn disconnected() -> Status {
 }
 
 /// The status for an error from the agent, or for an answer of the wrong kind.
-fn failure(response: Option<Response>) -> Status {
+pub(crate) fn failure(response: Option<Response>) -> Status {
     match response {
         Some(Response::Error(error)) => match Code::from(error.code) {
             Code::Ok => Status::unknown(error.message),
@@ -60,37 +60,8 @@ impl AgentProxy {
         Arc::new(Self { send_queue, table: Mutex::default() })
     }
 
-    pub(crate) async fn read_output(
-        &self,
-        request: v1::ReadOutputRequest,
-    ) -> Result<v1::ReadOutputResponse, Status> {
-        match self.ask(Request::ReadOutput(request)).await? {
-            Some(Response::ReadOutput(output)) => Ok(output),
-            other => Err(failure(other)),
-        }
-    }
-
-    pub(crate) async fn read_file(
-        &self,
-        request: v1::ReadFileRequest,
-    ) -> Result<v1::ReadFileResponse, Status> {
-        match self.ask(Request::ReadFile(request)).await? {
-            Some(Response::ReadFile(file)) => Ok(file),
-            other => Err(failure(other)),
-        }
-    }
-
-    pub(crate) async fn read_usage(
-        &self,
-        request: v1::ReadUsageRequest,
-    ) -> Result<v1::ReadUsageResponse, Status> {
-        match self.ask(Request::ReadUsage(request)).await? {
-            Some(Response::ReadUsage(usage)) => Ok(usage),
-            other => Err(failure(other)),
-        }
-    }
-
-    async fn ask(&self, request: Request) -> Result<Option<Response>, Status> {
+    /// Sends a request to the agent, and waits for its answer.
+    pub(crate) async fn ask(&self, request: Request) -> Result<Option<Response>, Status> {
         let (reply, replied) = oneshot::channel();
         let row = self.enter(reply)?;
         let request = v1::RelayedRequest { id: row.1, request: Some(request) };

@@ -27,9 +27,7 @@ use crate::extension::{Extension, Leader};
 use crate::metrics::{self, Metrics};
 use crate::replication::{self, Group, GroupStatus};
 use crate::secrets::Secrets;
-use crate::services::{
-    AccessService, AgentLinkService, MastersService, OperatorService, Records, SchedulerService,
-};
+use crate::services::{AccessService, MastersService, OperatorService, Records, SessionService};
 use crate::{Config, Error, layers};
 
 /// The size limit for the services whose requests hold only a few names.
@@ -129,15 +127,15 @@ impl MasterRouter {
     pub(crate) async fn lead(&self, engine: EngineHandle, address: String, records: Records) {
         let settings = &self.config.settings;
         let heartbeat_interval = settings.heartbeat_interval();
-        let scheduler = SchedulerService { engine: engine.clone(), heartbeat_interval };
-        let agent_link = AgentLinkService { engine: engine.clone(), heartbeat_interval };
+        let sessions = SessionService { engine: engine.clone(), heartbeat_interval };
         let operator = OperatorService::new(engine.clone(), address.clone(), settings.clone());
         let masters =
             MastersService::new(self.group.clone(), address.clone(), records, Some(engine.clone()));
         let access = AccessService::new(engine.clone(), self.token_cache.clone());
-        let scheduler = SchedulerServer::new(scheduler).max_decoding_message_size(WIRE_BYTES);
+        let scheduler =
+            SchedulerServer::new(sessions.clone()).max_decoding_message_size(WIRE_BYTES);
         let grpc = Routes::new(scheduler)
-            .add_service(AgentLinkServer::new(agent_link).max_decoding_message_size(WIRE_BYTES))
+            .add_service(AgentLinkServer::new(sessions).max_decoding_message_size(WIRE_BYTES))
             .add_service(OperatorServer::new(operator).max_decoding_message_size(SMALL_REQUEST))
             .add_service(AccessServer::new(access).max_decoding_message_size(SMALL_REQUEST))
             .add_service(MastersServer::new(masters).max_decoding_message_size(SMALL_REQUEST))

@@ -1,27 +1,20 @@
 //! The `AgentLink` service: an agent's stream.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use allot_core::{Input, SessionId};
 use allot_model::{AgentId, Invalid};
 use allot_proto::v1::{self, agent_link_server::AgentLink, agent_report::Report};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::session::{Protocol, Session};
+use super::session::{Protocol, Session, SessionService};
 use crate::access::Caller;
 use crate::agent_proxy::AgentProxy;
-use crate::engine_handle::EngineHandle;
 use crate::send_queue::{SendQueue, SendStream};
 use crate::sessions::{OpenSession, ToAgent};
 
-pub(crate) struct AgentLinkService {
-    pub(crate) engine: EngineHandle,
-    pub(crate) heartbeat_interval: Duration,
-}
-
 #[tonic::async_trait]
-impl AgentLink for AgentLinkService {
+impl AgentLink for SessionService {
     type SessionStream = SendStream<ToAgent>;
 
     async fn session(
@@ -38,7 +31,7 @@ impl AgentLink for AgentLinkService {
             only_id: caller.token().and_then(|it| it.agent).map(|it| it.id),
             wants_receipts: self.engine.wants_receipts(),
         };
-        Session::spawn(agent, self.engine.clone(), open_session, self.heartbeat_interval, request)?;
+        Session::spawn(agent, self, open_session, request)?;
         Ok(Response::new(orders))
     }
 }

@@ -17,10 +17,10 @@ use allot_model::Invalid;
 use tonic::{Response, Status};
 
 pub(crate) use access::AccessService;
-pub(crate) use agent_link::AgentLinkService;
 pub(crate) use masters::{MastersService, Records};
 pub(crate) use operator::OperatorService;
-pub(crate) use scheduler::{SchedulerService, check_name};
+pub(crate) use scheduler::check_name;
+pub(crate) use session::SessionService;
 
 /// Below the 4 MiB that most gRPC clients accept by default.
 const PAGE_BYTES: usize = 3 * 1024 * 1024;

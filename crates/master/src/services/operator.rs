@@ -7,8 +7,10 @@ use allot_core::{Command, Core, Done, SessionId, Settings};
 use allot_model::{
     AgentId, Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId, TokenKind, limits,
 };
+use allot_proto::v1::relayed_request::Request as ToAgent;
+use allot_proto::v1::relayed_response::Response as FromAgent;
 use allot_proto::v1::{self, operator_server::Operator};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 use tracing::info;
 
@@ -17,7 +19,7 @@ use super::streams::{self, Stream};
 use super::watch::{self, WATCHERS};
 use super::{Answer, PAGE_BYTES, invalid, maintenance, unexpected_answer, views};
 use crate::access::Caller;
-use crate::agent_proxy::{self, AgentProxy};
+use crate::agent_proxy;
 use crate::engine_handle::{EngineHandle, ReadContext};
 
 /// Far above any id, name or page token.
@@ -82,18 +84,19 @@ impl OperatorService {
         }
     }
 
-    /// The proxy to one agent, and a permit for one proxied read.
-    async fn proxy(
+    /// Forwards a read to the agent whose session `session` finds.
+    async fn ask_agent(
         &self,
         session: impl FnOnce(&Core) -> Result<SessionId, Refusal> + Send + 'static,
-    ) -> Result<(Arc<AgentProxy>, SemaphorePermit<'_>), Status> {
-        let permit = self.proxied_reads.try_acquire().map_err(|_| {
+        request: ToAgent,
+    ) -> Result<Option<FromAgent>, Status> {
+        let _permit = self.proxied_reads.try_acquire().map_err(|_| {
             Status::unavailable(format!(
                 "{MAX_PROXIED_READS} reads from agents are already under way; try again later"
             ))
         })?;
         let find = move |at: ReadContext<'_>| Ok(at.sessions.proxy(session(at.core)?).cloned());
-        Ok((self.engine.read(find).await?.ok_or_else(agent_proxy::disconnected)?, permit))
+        self.engine.read(find).await?.ok_or_else(agent_proxy::disconnected)?.ask(request).await
     }
 
     /// Runs a command, and returns the id of what it acted on.
@@ -224,8 +227,11 @@ impl Operator for OperatorService {
         request.backpressure &= caller
             .grant()
             .is_none_or(|it| matches!(it.kind, TokenKind::Admin | TokenKind::Framework));
-        let (proxy, _permit) = self.proxy(move |core| sandbox_of(core, &caller, &task)).await?;
-        proxy.read_output(request).await.map(Response::new)
+        let session = move |core: &Core| sandbox_of(core, &caller, &task);
+        match self.ask_agent(session, ToAgent::ReadOutput(request)).await? {
+            Some(FromAgent::ReadOutput(answer)) => Ok(Response::new(answer)),
+            other => Err(agent_proxy::failure(other)),
+        }
     }
 
     async fn read_file(
@@ -237,8 +243,11 @@ impl Operator for OperatorService {
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
         Invalid::unless_within("bytes in a path", request.path.len(), PATH_BYTES)
             .map_err(invalid)?;
-        let (proxy, _permit) = self.proxy(move |core| sandbox_of(core, &caller, &task)).await?;
-        proxy.read_file(request).await.map(Response::new)
+        let session = move |core: &Core| sandbox_of(core, &caller, &task);
+        match self.ask_agent(session, ToAgent::ReadFile(request)).await? {
+            Some(FromAgent::ReadFile(answer)) => Ok(Response::new(answer)),
+            other => Err(agent_proxy::failure(other)),
+        }
     }
 
     async fn read_usage(
@@ -247,8 +256,11 @@ impl Operator for OperatorService {
     ) -> Answer<v1::ReadUsageResponse> {
         let request = request.into_inner();
         let agent: AgentId = request.agent_id.parse().map_err(invalid)?;
-        let (proxy, _permit) = self.proxy(move |core| core.session_of_agent(&agent)).await?;
-        proxy.read_usage(request).await.map(Response::new)
+        let session = move |core: &Core| core.session_of_agent(&agent);
+        match self.ask_agent(session, ToAgent::ReadUsage(request)).await? {
+            Some(FromAgent::ReadUsage(answer)) => Ok(Response::new(answer)),
+            other => Err(agent_proxy::failure(other)),
+        }
     }
 
     async fn count_room(

@@ -1,26 +1,18 @@
 //! The `Scheduler` service: a framework's stream.
 
-use std::time::Duration;
-
 use allot_core::{Input, SessionId};
 use allot_model::Invalid;
 use allot_model::scheduler::{Call, Event};
 use allot_proto::v1::{self, scheduler_server::Scheduler};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::session::{Protocol, Session};
+use super::session::{Protocol, Session, SessionService};
 use crate::access::Caller;
-use crate::engine_handle::EngineHandle;
 use crate::send_queue::{SendQueue, SendStream};
 use crate::sessions::OpenSession;
 
-pub(crate) struct SchedulerService {
-    pub(crate) engine: EngineHandle,
-    pub(crate) heartbeat_interval: Duration,
-}
-
 #[tonic::async_trait]
-impl Scheduler for SchedulerService {
+impl Scheduler for SessionService {
     type SessionStream = SendStream<Event>;
 
     async fn session(
@@ -33,9 +25,8 @@ impl Scheduler for SchedulerService {
         let default_role = caller.grant().and_then(|it| it.roles.first().cloned());
         Session::spawn(
             Framework { default_role, is_internal: caller.is_internal },
-            self.engine.clone(),
+            self,
             open_session,
-            self.heartbeat_interval,
             request,
         )?;
         Ok(Response::new(events))

@@ -33,6 +33,13 @@ pub(super) trait Protocol: Send + Sync + 'static {
     fn decode(&self, session: SessionId, message: Self::In) -> Result<Option<Input>, Invalid>;
 }
 
+/// Serves `Scheduler` and `AgentLink`, which each have one streaming call.
+#[derive(Clone)]
+pub(crate) struct SessionService {
+    pub(crate) engine: EngineHandle,
+    pub(crate) heartbeat_interval: Duration,
+}
+
 pub(super) struct Session<D: Protocol> {
     id: SessionId,
     protocol: D,
@@ -48,9 +55,8 @@ impl<D: Protocol> Session<D> {
     /// Serves the stream on a task of its own until either side ends it.
     pub(super) fn spawn(
         protocol: D,
-        engine: EngineHandle,
+        SessionService { engine, heartbeat_interval }: &SessionService,
         (open_session, send_queue): (OpenSession, Arc<SendQueue<D::Out>>),
-        beat: Duration,
         request: Request<Streaming<D::In>>,
     ) -> Result<(), Status> {
         let id = engine.next_session();
@@ -61,7 +67,7 @@ impl<D: Protocol> Session<D> {
             Self { id, protocol, engine, send_queue, from, caller, name: OnceLock::new() };
         // Boxed, because every future that it passes through would otherwise reserve space for it.
         let messages = Box::new(request.into_inner());
-        tokio::spawn(session.serve(open_session, beat, messages));
+        tokio::spawn(session.serve(open_session, *heartbeat_interval, messages));
         Ok(())
     }
 
