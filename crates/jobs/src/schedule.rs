@@ -1,6 +1,7 @@
 //! Parses a cron job's schedule, and computes when it is next due.
 
 use allot_sdk::{Invalid, Time, suggestion};
+use croner::errors::CronError;
 use croner::parser::{CronParser, FixedTimeRule, Year};
 use croner::{Cron, JobType};
 use jiff::tz::TimeZone;
@@ -51,10 +52,13 @@ impl Schedule {
             .fixed_time_rule(fixed_time_rule)
             .build();
         let cron = parser.parse(schedule).map_err(|why| {
-            refuse(
-                schedule,
-                &format!("is not a valid schedule ({})", why.to_string().trim_end_matches('.')),
-            )
+            let why = match why {
+                CronError::ComponentError(why)
+                | CronError::InvalidPattern(why)
+                | CronError::IllegalCharacters(why) => why,
+                _ => "it is empty".into(),
+            };
+            refuse(schedule, &format!("is not a valid schedule ({})", why.trim_end_matches('.')))
         })?;
         Ok(Self { text: schedule.into(), cron, zone })
     }
@@ -82,7 +86,7 @@ impl Schedule {
 }
 
 fn refuse(schedule: &str, why: &str) -> Invalid {
-    let form = "write minute, hour, day, month and weekday, as in \"30 2 * * mon-fri\", or @daily";
+    let form = "write minute (0-59), hour (0-23), day, month and weekday, as in \"30 2 * * mon-fri\", or @daily";
     Invalid::in_field("schedule", format!("{:?} {why}; {form}", cut(schedule)))
 }
 

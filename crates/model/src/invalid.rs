@@ -3,12 +3,19 @@
 use std::fmt::Display;
 
 /// A value was refused. The message names the value, the cause and the remedy.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Invalid {
     message: String,
     field: Option<&'static str>,
     quotes_value: bool,
+}
+
+/// Two errors are equal if their messages are.
+impl PartialEq for Invalid {
+    fn eq(&self, other: &Self) -> bool {
+        self.message == other.message
+    }
 }
 
 impl Invalid {

@@ -88,7 +88,7 @@ fn a_sandbox_over_its_disk_ends_the_task() {
     }
     let end = rig.end_of("over");
     assert_eq!((end.state.outcome(), end.reason), (Some(Outcome::Failed), Some(Reason::DiskLimit)));
-    assert!(end.message.contains("its disk is 1MiB"), "{end:?}");
+    assert!(end.message.contains("its disk limit is 1MiB"), "{end:?}");
     rig.open_gate();
     assert_eq!(rig.end_of("within").state.outcome(), Some(Outcome::Finished));
 }

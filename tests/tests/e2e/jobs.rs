@@ -443,7 +443,7 @@ fn jobs_run_under_their_submitters_rights() {
     assert_eq!((&job["role"], &job["owner"]), (&json!("users/alice"), &json!("alice")));
     let kill = format!("kill {}", job["instances"][0]["task_id"].as_str().unwrap());
     for command in ["job stop web", &kill, "framework teardown allot.jobs.alice"] {
-        assert!(cluster.allot(&bob, command).failure().stderr.contains("another principal"));
+        assert!(cluster.allot(&bob, command).failure().stderr.contains("does not belong to bob"));
     }
     // Its notes are read with an admin's rights, so not even its owner may write them.
     assert!(

@@ -194,7 +194,7 @@ fn bad_input_gets_one_clear_message() {
         (&["--cpus", "NaN", "--", "true"], 125, "expected a number"),
         (&["--cpus", "0", "--mem", "0", "--", "true"], 125, "must ask for some resource"),
         (&["-n", "0", "--", "true"], 125, "from 1"),
-        (&["--name", "../x", "--", "true"], 125, "holds '/'"),
+        (&["--name", "../x", "--", "true"], 125, "contains '/'"),
         (&["--env", "NOT_SET_ANYWHERE", "--", "true"], 125, "not set"),
         (&["--grace", "5", "--", "true"], 125, "needs a unit"),
         (&["--master", &dead, "--", "true"], 125, "cannot reach a master"),

@@ -176,6 +176,8 @@ impl TaskTable {
             health: HealthProgress::recover(&record),
             kill_requested: record.health.as_ref().is_some_and(|health| health.fatal.is_some()),
             is_stored: true,
+            // Only a gateway changes the grace period, and the supervisor may not have heard of it.
+            grace_changed: record.gateway.is_some(),
             record,
             ..Task::default()
         };

@@ -88,7 +88,7 @@ async fn set(operator: &Operator, args: Set) -> anyhow::Result<()> {
     match operator.set_role(&args.role, update).await {
         Ok(settings) => report(&args.role, settings, args.format),
         Err(error) if error.code() == ErrorCode::NeedsForce => {
-            let message = format!("{error} (--force)");
+            let message = format!("{error}, with --force");
             Err(anyhow::Error::new(error).context(message))
         }
         Err(error) => Err(error.into()),

@@ -6,6 +6,8 @@ use std::path::Path;
 
 use allot_model::{Command, File, Invalid, Source, limits};
 
+use super::values::SHELL;
+
 /// Reads `SOURCE[,OPTION]...`.
 pub fn fetch(text: &str) -> Result<File, String> {
     let mut parts = text.split(',');
@@ -81,8 +83,8 @@ pub fn gather(
     for path in sent {
         sandbox.send(path).map_err(|why| why.about("files"))?;
     }
-    if let Some(program) = command.argv.first().filter(|_| command.cwd.is_none()) {
-        sandbox.send_program(program).map_err(|why| why.about("command"))?;
+    if command.cwd.is_none() {
+        sandbox.send_programs(&command.argv).map_err(|why| why.about("command"))?;
     }
     Ok(sandbox.files)
 }
@@ -104,6 +106,22 @@ impl Sandbox<'_> {
         }
         self.files.push(file);
         Ok(())
+    }
+
+    /// Sends the command's program. For a line for the shell, that is the line's first word.
+    fn send_programs(&mut self, argv: &[String]) -> Result<(), Invalid> {
+        match argv {
+            [shell, flag, line] if shell == SHELL && flag == "-c" => {
+                // The line is not parsed, so a word that names no file here is left to the shell.
+                let word = line.split_whitespace().next().unwrap_or_default();
+                if self.directory.join(word).is_file() && !may_contain(&self.files, word) {
+                    self.send_program(word)?;
+                }
+                Ok(())
+            }
+            [program, ..] => self.send_program(program),
+            [] => Ok(()),
+        }
     }
 
     /// Sends a program that is named as `./PATH`, unless another file provides it.
@@ -155,6 +173,19 @@ impl Sandbox<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_local_program_is_sent_whether_the_command_is_a_list_or_a_line() {
+        let sent = |argv: &[&str]| {
+            let here = Path::new(env!("CARGO_MANIFEST_DIR"));
+            let files = gather([], &[], &Command::new(argv.iter().copied()), here).unwrap();
+            files.into_iter().map(|file| file.path).collect::<Vec<_>>()
+        };
+        assert_eq!(sent(&["./Cargo.toml", "x"]), ["Cargo.toml"]);
+        assert_eq!(sent(&[SHELL, "-c", "./Cargo.toml x | wc"]), ["Cargo.toml"]);
+        assert_eq!(sent(&[SHELL, "-c", "./$PROGRAM"]), [""; 0]);
+        assert_eq!(sent(&[SHELL, "-c", "Cargo.toml"]), [""; 0]);
+    }
 
     #[test]
     fn a_fetched_file_is_named_after_its_source_unless_told_otherwise() {

@@ -51,6 +51,8 @@ pub fn port_count(text: &str) -> anyhow::Result<Ports> {
     Ok(OneOrList::One(ResourceName::Ports.parse_amount(text).map_err(anyhow::Error::msg)?))
 }
 
+pub const SHELL: &str = "/bin/sh";
+
 /// A program and its arguments. A single text is a script for the shell.
 #[derive(Clone)]
 pub struct CommandLine(pub Vec<String>);
@@ -59,7 +61,7 @@ impl FromStr for CommandLine {
     type Err = Infallible;
 
     fn from_str(script: &str) -> Result<Self, Infallible> {
-        Ok(Self(["/bin/sh", "-c", script].map(Into::into).into()))
+        Ok(Self([SHELL, "-c", script].map(Into::into).into()))
     }
 }
 

@@ -103,7 +103,7 @@ impl EventLoop<'_> {
                     if self.show_attach_hint && began.elapsed() >= ATTACH_HINT_AFTER {
                         self.show_attach_hint = false;
                         let name = self.framework.name();
-                        let hint = format!("if cut off, resume with `allot attach {name}`");
+                        let hint = format!("if this command is disconnected, resume with `allot attach {name}`");
                         self.console.note(&hint);
                     }
                     continue;

@@ -1,7 +1,7 @@
 //! The description of a run, and its stored form. It is kept in a note for `allot attach`.
 
 use allot_model::{Constraint, TaskSpec};
-use allot_proto::v1;
+use allot_proto::store::RunDescription;
 use allot_sdk::Task;
 use prost::Message;
 
@@ -14,23 +14,6 @@ pub struct RunSpec {
     pub retries: u32,
     /// The program has a relative path, and none of the task's files provides it.
     pub program_is_missing: bool,
-}
-
-/// Another release may read this, so a tag is never used again.
-#[derive(Message)]
-struct Stored {
-    #[prost(message, optional, tag = "1")]
-    task: Option<v1::TaskSpec>,
-    #[prost(sint32, tag = "2")]
-    priority: i32,
-    #[prost(string, repeated, tag = "3")]
-    constraints: Vec<String>,
-    #[prost(uint64, tag = "4")]
-    count: u64,
-    #[prost(uint32, tag = "5")]
-    retries: u32,
-    #[prost(bool, tag = "6")]
-    program_is_missing: bool,
 }
 
 impl RunSpec {
@@ -49,12 +32,13 @@ impl RunSpec {
         let Self { priority, count, retries, program_is_missing, .. } = *self;
         let task = Some(self.task.clone().into());
         let constraints = self.constraints.iter().map(ToString::to_string).collect();
-        Stored { task, priority, constraints, count, retries, program_is_missing }.encode_to_vec()
+        RunDescription { task, priority, constraints, count, retries, program_is_missing }
+            .encode_to_vec()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let Stored { task, priority, constraints, count, retries, program_is_missing } =
-            Stored::decode(bytes).ok()?;
+        let RunDescription { task, priority, constraints, count, retries, program_is_missing } =
+            RunDescription::decode(bytes).ok()?;
         let task = TaskSpec::try_from(task?).ok()?;
         super::args::name(if task.name.is_empty() { "run" } else { &task.name }).ok()?;
         let constraints = constraints.iter().map(|it| it.parse().ok()).collect::<Option<_>>()?;

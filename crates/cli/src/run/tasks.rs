@@ -265,14 +265,18 @@ impl Tasks {
     pub fn output_hint(&self, run: &str) -> Option<String> {
         let id = self.last_run.as_ref()?;
         let id_prefix = &self.id_prefix;
-        let uses = "for `allot logs ID` and `allot cp ID:PATH .`";
-        Some(match self.spec.count {
-            1 => format!("{uses}, the task is {id}"),
-            count if self.has_plain_ids => {
-                format!("{uses}, the tasks are {id_prefix}.0 to {id_prefix}.{}", count - 1)
+        let ids = match self.spec.count {
+            1 => {
+                return Some(format!(
+                    "for its output and files, use `allot logs {id}` and `allot cp {id}:PATH .`"
+                ));
             }
-            _ => format!("{uses}, `allot tasks --framework {run}` lists the tasks"),
-        })
+            count if self.has_plain_ids => {
+                format!("the task ids are {id_prefix}.0 to {id_prefix}.{}", count - 1)
+            }
+            _ => format!("`allot tasks --framework {run}` lists the task ids"),
+        };
+        Some(format!("{ids}; pass one to `allot logs` or `allot cp`"))
     }
 
     /// Saves notes. If that fails, the run is marked as not attachable, because outdated notes

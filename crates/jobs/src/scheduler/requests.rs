@@ -16,10 +16,9 @@ use crate::spec::{Kind, Spec};
 /// Refuses unless the grant may change the owner's job of this name.
 pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(), Refusal> {
     match grant.filter(|it| !it.may_manage(owner.as_ref())) {
-        Some(it) => refuse(
-            RefusalKind::Denied,
-            format!("job {name} belongs to another principal than {}", it.principal),
-        ),
+        Some(it) => {
+            refuse(RefusalKind::Denied, format!("job {name} does not belong to {}", it.principal))
+        }
         None => Ok(()),
     }
 }

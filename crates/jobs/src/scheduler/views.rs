@@ -97,10 +97,13 @@ impl Scheduler {
             ..api::JobView::default()
         };
         let progress = latest.as_ref().map(|run| {
-            let counts = [(run.failed_count, "failed"), (view.running, "running")]
-                .into_iter()
-                .filter(|it| it.0 != 0);
-            let rest: String = counts.map(|(count, what)| format!(", {count} {what}")).collect();
+            let mut rest = String::new();
+            if run.failed_count != 0 {
+                rest += &format!(", {} failed", run.failed_count);
+            }
+            if view.running != 0 || run.state() == JobState::Running {
+                rest += &format!(", {} running", view.running);
+            }
             let work = job.target().work;
             let earlier = match job.latest_run().map_or(0, |it| it.succeeded_at_other_than(work)) {
                 0 => String::new(),

@@ -148,9 +148,8 @@ impl AuthLayer {
         }
         let grant = key.grant();
         if !rule.admits(grant.kind) {
-            let kind = grant.kind;
             let what = path.trim_start_matches("/allot.v1.");
-            let why = format!("a token of the kind {kind} may not use {what}");
+            let why = format!("this {} token may not use {what}; {}", grant.kind, rule.needs());
             return Err(Status::permission_denied(why));
         }
         let admitted = self.limits.admit(&grant, key.is_join_token(), is_watch(path)).await;

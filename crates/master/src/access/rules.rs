@@ -19,6 +19,13 @@ impl Rule {
     pub(super) fn admits(self, kind: TokenKind) -> bool {
         matches!(self, Self::Kinds(kinds) if kinds.contains(&kind))
     }
+
+    /// For a refusal: who may make the call.
+    pub(super) fn needs(self) -> String {
+        let Self::Kinds(kinds) = self else { return "only the group's masters may".into() };
+        let kinds: Vec<_> = kinds.iter().map(ToString::to_string).collect();
+        format!("it needs a token of the kind {}", kinds.join(" or "))
+    }
 }
 
 impl From<AccessLevel> for Rule {

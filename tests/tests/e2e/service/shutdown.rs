@@ -108,7 +108,7 @@ fn an_agent_stops_its_tasks_only_if_the_machine_is_going_down_and_they_move_at_o
     fs::write(scratch.join("job.toml"), job).unwrap();
     cluster.allot(["job", "run", "job.toml"]).success();
     let run = start(&cluster, &[], &work);
-    run.wait_for_output("if cut off");
+    run.wait_for_output("resume with");
     cluster.wait_until("the job's task is ready", || {
         cluster.allot(["job", "logs", "job"]).stdout.ends_with('\n')
     });

@@ -102,7 +102,7 @@ fn a_job_has_no_more_rights_than_its_submitter() {
     run(&alice, |_| {}).unwrap();
     // Nor does an admin's run change its user.
     run(&Grant::new("root".parse().unwrap(), TokenKind::Admin), |_| {}).unwrap();
-    assert!(run(&grant("bob"), |_| {}).unwrap_err().contains("another principal"));
+    assert!(run(&grant("bob"), |_| {}).unwrap_err().contains("does not belong to bob"));
     assert!(
         scheduler.change(Time::default(), Some(&grant("bob")), "b", Change::Stop(Stop {})).is_err()
     );

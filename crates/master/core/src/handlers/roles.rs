@@ -71,7 +71,7 @@ fn try_settings(
         return Ok(());
     }
     let unless_forced = |problem: String| {
-        let message = format!("{problem}; force the change to make it anyway");
+        let message = format!("{problem}; force the change to apply it anyway");
         Err(Refusal::new(RefusalKind::Conflict, message).with_code(ErrorCode::NeedsForce))
     };
     let guaranteed = &state.account(state.root()).children_guaranteed;

@@ -86,7 +86,7 @@ impl Cluster {
                 tasks = allowed;
             }
         }
-        if let Some(cause) = restrictions.user_permitted_nowhere() {
+        if let Some(cause) = restrictions.met_nowhere() {
             causes = vec![cause];
         }
         Ok(RoomCount { tasks, tasks_without_overhead: without_overhead.max(tasks), causes })
@@ -152,7 +152,12 @@ fn count_on(
             return Count { tasks: most, without_overhead, ..none(CauseKind::Full) };
         }
         () if without_overhead > fitting => CauseKind::Overhead,
-        () if !shape.fits_within(&agent.info.resources) => CauseKind::TooSmall,
+        () if !shape.fits_within(&agent.info.resources) => {
+            // Names what the agent lacks even when it is empty, and not what is busy now.
+            let (_, resource, shortfall) = times(&need, &agent.info.resources);
+            let stop = (CauseKind::TooSmall, Some(resource));
+            return Count { tasks: 0, without_overhead, stop, shortfall };
+        }
         () if !need.fits_within(&fit::capacity_for(state, account, agent)) => CauseKind::Reserved,
         () => CauseKind::Busy,
     };

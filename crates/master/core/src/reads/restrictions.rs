@@ -3,13 +3,14 @@
 
 use std::collections::BTreeMap;
 
-use allot_model::Rule;
 use allot_model::agent::AgentInfo;
+use allot_model::{Constraint, Rule};
 
 use crate::state::user_on;
 use crate::views::{Cause, CauseKind, RoomQuery};
 
 const ADD_USER: &str = "choose another user, or add this one to an agent's --task-users";
+const CHANGE_CONSTRAINT: &str = "change the constraint, or add an agent that meets it";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Restriction {
@@ -30,6 +31,8 @@ pub(super) struct Restrictions<'a> {
     hits: BTreeMap<Restriction, (u64, &'a AgentInfo)>,
     agents: u64,
     is_user_permitted: bool,
+    /// The query's constraints that no agent so far has met.
+    unmet: Vec<&'a Constraint>,
 }
 
 impl<'a> Restrictions<'a> {
@@ -40,6 +43,7 @@ impl<'a> Restrictions<'a> {
             hits: BTreeMap::new(),
             agents: 0,
             is_user_permitted: false,
+            unmet: query.constraints.iter().collect(),
         }
     }
 
@@ -47,6 +51,7 @@ impl<'a> Restrictions<'a> {
     pub fn admit(&mut self, agent: &'a AgentInfo, fitting: u64) -> u64 {
         self.agents += 1;
         self.is_user_permitted |= agent.permits(self.query.user.as_deref());
+        self.unmet.retain(|it| !it.allows(agent.attribute(it.attribute()), 1));
         let mut admitted = fitting;
         if let Some((most, restriction)) = self.tightest(agent).filter(|it| it.0 < fitting) {
             admitted = most;
@@ -97,10 +102,10 @@ impl<'a> Restrictions<'a> {
                 Restriction::Constraint(index) => (
                     CauseKind::Constraint,
                     format!(
-                        "the constraint '{}' rules out the room that is left",
+                        "the constraint '{}' excludes the agents that still have room",
                         self.query.constraints[index]
                     ),
-                    "change the constraint, or add an agent that meets it",
+                    CHANGE_CONSTRAINT,
                 ),
                 Restriction::UserNotPermitted => (
                     CauseKind::User,
@@ -128,16 +133,18 @@ impl<'a> Restrictions<'a> {
         self.hits.iter().map(describe).collect()
     }
 
-    /// The only cause that matters if there are agents and none of them permits the user.
-    pub fn user_permitted_nowhere(&self) -> Option<Cause> {
-        let user =
-            self.query.user.as_ref().filter(|_| self.agents != 0 && !self.is_user_permitted)?;
-        Some(Cause {
-            kind: CauseKind::User,
-            agents: self.agents,
-            shortfall: None,
-            detail: format!("no agent permits user {user:?}"),
-            remedy: ADD_USER.into(),
-        })
+    /// A restriction that no agent meets, busy or not. It is then the only cause that matters.
+    pub fn met_nowhere(&self) -> Option<Cause> {
+        let (kind, detail, remedy) = match self.query.user.as_ref() {
+            _ if self.agents == 0 => return None,
+            Some(user) if !self.is_user_permitted => {
+                (CauseKind::User, format!("no agent permits user {user:?}"), ADD_USER)
+            }
+            _ => {
+                let detail = format!("no agent meets the constraint '{}'", self.unmet.first()?);
+                (CauseKind::Constraint, detail, CHANGE_CONSTRAINT)
+            }
+        };
+        Some(Cause { kind, agents: self.agents, shortfall: None, detail, remedy: remedy.into() })
     }
 }

@@ -85,7 +85,7 @@ fn explain_no_plan(state: &State, no_plan: &NoPlan, at: Time, now: Time) -> Stri
         }
         Blocker::NoUse => "no agent has enough revocable work to make room for it",
         Blocker::Protected(Protection::NoGrounds) => {
-            "no guarantee, fair share or priority entitles it to enough"
+            "its guarantee, fair share and priority do not entitle it to the resources of one task"
         }
         Blocker::Protected(Protection::Guaranteed) => {
             "the work in its way is within its role's guarantee"

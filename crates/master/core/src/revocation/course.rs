@@ -25,7 +25,7 @@ fn for_what(reason: Reason, claimant: &FrameworkName) -> String {
 /// Claims the plan's agent for the demand, and gives notice to the victims' frameworks.
 pub(super) fn begin(state: &mut State, demand: DemandId, plan: Plan) {
     state.add_revocation(demand, plan.agent);
-    log_victims(state, demand, &plan.victims, "noticed", "is to lose");
+    log_victims(state, demand, &plan.victims, "noticed", "will lose");
     set_victims(state, plan.agent, &plan.victims, false);
 }
 

@@ -190,7 +190,7 @@ impl State {
         let claimant = self.claimant_name(&record);
         let hostname = self.agents.rows[agent].info.hostname.clone();
         let name = claimant.as_ref().map_or(record.claimant.as_str(), |name| name.as_str());
-        let message = format!("{} on {hostname} for {name} {how}", record.id);
+        let message = format!("revocation {} on {hostname} for {name} {how}", record.id);
         let event = ClusterEvent::new("revocation", what, message);
         self.log(ClusterEvent { claimant, hostname: Some(hostname), ..event });
     }
