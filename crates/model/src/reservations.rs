@@ -23,10 +23,12 @@ pub fn check_reservations<'a>(
     for (role, all, part) in named.chain(counted) {
         all.check_limits()?;
         left -= &left.pick(&part).ok_or_else(|| {
-            Invalid::new(format!(
-                "role {role} cannot have {all} reserved: the agent has {total:#}, of which other \
-                 reservations leave {left:#}"
-            ))
+            let mut why =
+                format!("role {role} cannot have {all} reserved: the agent has {total:#}");
+            if left != *total {
+                why += &format!(", of which other reservations leave {left:#}");
+            }
+            Invalid::new(why)
         })?;
     }
     Ok(())

@@ -135,10 +135,11 @@ impl TaskTemplate {
         plain.labels.clone_from(&self.labels);
         plain.command.cwd.clone_from(&self.command.cwd);
         let defaults = plain.settings();
-        let changed = self.settings().into_iter().filter(|setting| !defaults.contains(setting));
-        let shown = changed.filter_map(|(key, value)| match value {
-            Setting::Public(text) => Some((key, text)),
-            Setting::Private(_) => None,
+        let shown = self.settings().into_iter().filter_map(|setting| match &setting {
+            (key, Setting::Public(text)) if !defaults.contains(&setting) => {
+                Some((key.clone(), text.clone()))
+            }
+            _ => None,
         });
         shown.collect()
     }

@@ -42,6 +42,9 @@ pub(crate) fn rank(amount: u64, total: u64, weight: u64) -> Rank {
 
 /// A share that may be far above one, in units of 2^-64.
 pub(crate) fn fraction(amount: u64, total: u64) -> u128 {
+    if amount == 0 {
+        return 0;
+    }
     (u128::from(amount) << 64).checked_div(total.into()).unwrap_or(0)
 }
 

@@ -1,8 +1,10 @@
 //! Claims: resources that are kept for one demand, on one or more agents, until its tasks fit.
 //!
 //! A claim has one *part* on each of its agents, and each part gathers resources for one task. When
-//! all parts are complete, the allocator offers them together. If one agent drops out, the whole
-//! claim ends. Whatever has gathered counts toward the demand's share, and is shown as "earmarked".
+//! all parts are complete, the allocator offers them in the same tick. Whoever opens a claim must
+//! choose agents that the demand's count and constraints allow together. If one agent drops out,
+//! the whole claim ends. Whatever has gathered counts toward the demand's share, and is shown as
+//! "earmarked".
 //!
 //! The allocator opens a claim for a large demand that smaller ones keep overtaking (an *earmark*).
 //! Revocation opens one for the resources that its victims will free. Both kinds gather alike.
