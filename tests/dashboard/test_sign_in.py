@@ -108,5 +108,5 @@ def test_a_frameworks_token_sees_only_its_own_output(secured: Cluster, page: Pag
     sign_in(page, tokens["mine"])
     expect(page.locator("#output")).to_contain_text("said-42")
     page.goto(secured.url(f"tasks/{secured.task_of('theirs')}"))
-    expect(page.locator("#output")).to_contain_text("belongs to")
+    expect(page.locator("#output")).to_contain_text("does not belong to mine")
     assert "said-42" not in page.content()

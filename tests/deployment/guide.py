@@ -1,4 +1,4 @@
-"""Runs the commands of docs/operators/how-to/deploy.md on empty machines, and checks what they leave.
+"""Follows docs/operators/how-to/deploy.md on empty machines, and checks the result.
 
 Usage: guide.py SCRATCH PACKAGE NEWER_PACKAGE GENERATED_PYTHON
 """
