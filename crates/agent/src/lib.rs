@@ -7,7 +7,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `daemon` | Configuration, the store, the loop, and connections to the master and executors |
+//! | `daemon` | Configuration, the store, the main loop (the *driver*), and connections to the master and executors |
 //! | `tasks` | The task table: a pure state machine that decides what happens to each task |
 //! | `runtime` | The supervisor, cgroups, containment, and starting a process |
 //! | `sandbox` | Tasks' files and output |
@@ -29,11 +29,11 @@
 //!    no record is killed. A recorded task that is missing from the list is never launched again.
 //!    The supervisor is asked to recover it (`runtime/supervisor/tasks/adoption.rs`):
 //!    - If its command still runs in its cgroup, the supervisor adopts it.
-//!    - If it has no sandbox and the machine has not rebooted, it never started, and is
-//!      *dropped*.
+//!    - If it has no sandbox, no start was recorded, and the machine has not rebooted, then it never
+//!      started, and is *dropped*.
 //!    - Otherwise its exit status is unknown, and it is *lost* (`tasks/final_status.rs`).
-//! 6. Health checks resume. Executors subscribe again, and each task that its executor no longer
-//!    has ends (`tasks/executors.rs`).
+//! 6. Health checks resume. Each executor subscribes again and lists its tasks. If it was sent a task
+//!    that it does not list, the agent reports that task as ended (`tasks/executors.rs`).
 //! 7. The agent registers with the master under its old id (`daemon/link.rs`). It lists its tasks,
 //!    and sends every update that the master has not acknowledged (`tasks/registration.rs`). The
 //!    master sends again any launch that the agent died too early to store.

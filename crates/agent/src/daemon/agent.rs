@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use crate::daemon::committer::Committer;
 use crate::daemon::credential::Credential;
-use crate::daemon::driver::{Driver, Parts};
+use crate::daemon::driver::{Components, Driver};
 use crate::daemon::gateway;
 use crate::daemon::health::host::HostCheck;
 use crate::daemon::housekeeping::Housekeeper;
@@ -53,11 +53,12 @@ impl Agent {
         let masters = config.masters.clone();
         let gateway = config.gateway.clone();
         let host_check = HostCheck::of(&config);
-        let (parts, credential, listener) =
+        let (components, credential, listener) =
             tokio::task::spawn_blocking(move || prepare(config)).await??;
-        let dialer = Arc::new(Dialer::new(masters, credential.shown(), &parts.identity.masters));
+        let dialer =
+            Arc::new(Dialer::new(masters, credential.shown(), &components.identity.masters));
         let (has_registered, registered) = watch::channel(false);
-        let mut driver = Driver::start(parts, has_registered).await?;
+        let mut driver = Driver::start(components, has_registered).await?;
         driver.start_health_checks(host_check).await;
         if let Some((gateway, listener)) = gateway.zip(listener) {
             gateway.serve(listener, driver.handle(dialer.clone()));
@@ -99,7 +100,7 @@ impl Agent {
     }
 }
 
-fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), Error> {
+fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener>), Error> {
     if !(1..=MAX_PROCESSES).contains(&config.max_processes) {
         let why = format!("use a number from 1 to {MAX_PROCESSES}");
         return Err(
@@ -188,7 +189,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
             .as_ref()
             .map_or(ExecutorPolicy::NATIVE, |it| it.executor_policy()),
     };
-    let parts = Parts {
+    let components = Components {
         instance: host::random_id().parse()?,
         conditions: Conditions::default(),
         identity,
@@ -225,7 +226,7 @@ fn prepare(config: Config) -> Result<(Parts, Credential, Option<TcpListener>), E
         },
         info,
     };
-    Ok((parts, credential, listener))
+    Ok((components, credential, listener))
 }
 
 fn warn_of_obstacles(dir: &DataDir, users: &Users) {

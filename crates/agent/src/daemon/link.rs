@@ -1,6 +1,7 @@
 //! The connection to the leading master: dials, registers, sends heartbeats, and receives orders.
 //!
-//! It runs as its own tokio task, so that heartbeats never wait for the driver.
+//! It runs as its own tokio task, so that heartbeats never wait for the agent's main loop, the
+//! *driver* (`daemon::driver`).
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -35,8 +36,12 @@ const MESSAGE_BYTES: usize = 16 * 1024 * 1024;
 
 /// The driver's queues to the master. They last as long as one connection.
 pub(crate) struct Session {
-    /// In effect bounded, by the number of tasks and by the master's limit on relayed reads.
+    /// Status updates, executors' messages, and refusals of relayed reads. The channel needs no
+    /// limit of its own: each task has few updates, messages are limited by `message_budget`, and
+    /// the master limits how many reads it relays at once.
     pub reports: mpsc::UnboundedSender<v1::AgentReport>,
+    /// Answers to *relayed reads*: clients' requests for a task's output, files or usage, which the
+    /// master forwards to the agent.
     pub answers: mpsc::Sender<v1::RelayedResponse>,
     /// What is left of [`MESSAGE_BYTES`].
     message_budget: Arc<Semaphore>,

@@ -84,7 +84,9 @@ pub(super) fn status(task: TaskId, end: &End, context: Context) -> TaskStatus {
         message += &format!("; {size} of output could not be written to the agent's disk");
     }
 
-    // Update 1 is the start. For a lost task, the master may have a start that the agent forgot.
+    // A task's start is update 1, so its end is update 2, or 1 if it never started. A lost task
+    // always gets 2: the agent may have sent the start and died before storing it, and the master
+    // would take a second update 1 for a repeat.
     let sequence = if context.started || outcome == Outcome::Lost { 2 } else { 1 };
     let time = Time::from_micros(end.unix_micros);
     let mut status =

@@ -62,15 +62,18 @@ pub use self::retired::RetiredTasks;
 pub use self::view::{EndCounts, ExecutorView, TaskView};
 use crate::formats::{KillWithin, Launch, Layout, Request};
 
-/// The facts about this run of the agent that the table needs.
+/// What the table needs to know about the agent's process and machine.
 #[derive(Clone)]
 pub struct TableConfig {
     /// Changes when the machine reboots.
     pub boot_id: String,
+    /// The directories under which tasks' cgroups are created, or `None` without cgroups. Each
+    /// task's record has a copy, because they may be different after the agent restarts.
     pub cgroups: Option<Layout>,
     /// The limits that this agent enforces.
     pub enforces: Enforcement,
-    /// How long an executor may stay unsubscribed, or keep the memory of an ended task.
+    /// The agent kills an executor that has not subscribed for this long. It also kills one that,
+    /// this long after a task's end, still uses more memory than it is now entitled to.
     pub executor_timeout: Duration,
     /// The agent's own Unix user.
     pub own_uid: u32,
@@ -124,7 +127,8 @@ pub struct TaskTable {
 enum SupervisorState {
     Disconnected,
     Connected,
-    /// Still connected, but it would return any launch.
+    /// The supervisor is still connected, but is shutting down and starts no more tasks. Launches
+    /// wait for the next supervisor.
     Stopping,
 }
 

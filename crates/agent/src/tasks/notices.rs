@@ -17,20 +17,24 @@ impl TaskTable {
             Notice::Ended(end) => self.ended(&end),
             Notice::Returned(launch) => self.take_back(now, launch),
             Notice::Exiting(()) => {
-                // It has not read the launches that it has not reported on.
+                // Before it exits, the supervisor reports on every launch that it has read. So a
+                // launch with no report never started, and can safely go to the next supervisor.
                 self.supervisor = SupervisorState::Stopping;
                 let unread = self.tasks.values_mut().filter_map(|task| task.sent_launch.take());
                 for launch in unread.collect::<Vec<_>>() {
                     self.take_back(now, launch);
                 }
             }
+            // The daemon handles these: new output, a process that survives SIGKILL (`Stuck`), and
+            // an upgrade of the supervisor.
             Notice::Wrote(_) | Notice::Stuck(_) | Notice::Upgraded(()) => {}
         }
     }
 
     pub fn supervisor_disconnected(&mut self) {
         self.supervisor = SupervisorState::Disconnected;
-        // It may have started any launch that it did not give back, so none is sent again.
+        // The supervisor may have started any launch that it did not give back, so none is sent
+        // again.
         self.tasks.values_mut().for_each(|task| task.sent_launch = None);
     }
 

@@ -1,4 +1,8 @@
 //! What the agent tells a master when it registers: its tasks, and every unacknowledged update.
+//!
+//! An *assignment* is the master's description of a task, as sent in a launch order. (A `Launch` is
+//! what the agent makes of it for the supervisor.) The agent stores a summary of each assignment,
+//! and returns it when it registers. The protocol calls that summary the *receipt*.
 
 use std::sync::Arc;
 
@@ -20,9 +24,11 @@ pub(super) fn summarize(assignment: &Assignment) -> Arc<[u8]> {
 }
 
 impl TaskTable {
-    /// The tasks to list in a `Register`. Each comes with its assignment, from which a master that
-    /// was restored from a backup can adopt it. One above its equal share of the space loses its
-    /// command, labels and health check.
+    /// The tasks to list in a `Register`. Each comes with its receipt, from which a master that was
+    /// restored from a backup can rebuild its record of the task.
+    ///
+    /// The receipts must fit in `ASSIGNMENTS_BYTES`. With 100 tasks, for example, a receipt that is
+    /// larger than a hundredth of that is sent without the task's command, labels and health check.
     pub fn held_tasks(&self) -> Vec<HeldTask> {
         let share = ASSIGNMENTS_BYTES / self.tasks.len().max(1);
         let mut left = ASSIGNMENTS_BYTES;

@@ -194,6 +194,6 @@ fn could_run_on_any(
     is_chosen: impl Fn(&AgentId) -> bool,
 ) -> bool {
     state.agents().iter().any(|(_, agent)| {
-        agent.is_open() && is_chosen(&agent.info.id) && fit::could_ever_hold(state, demand, agent)
+        agent.is_open() && is_chosen(&agent.info.id) && fit::could_ever_fit(state, demand, agent)
     })
 }

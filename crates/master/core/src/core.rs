@@ -73,7 +73,7 @@ impl Core {
 
     /// Lets the allocator and revocation read what has changed in the state.
     fn catch_up(&mut self) {
-        self.cluster.allocator.catch_up(&mut self.cluster.state);
+        self.cluster.allocator.apply_changes_and_start_claims(&mut self.cluster.state);
         self.revoker.catch_up(&mut self.cluster.state);
     }
 

@@ -56,7 +56,7 @@ pub struct Meter {
     pub resources: Vec<(ResourceName, Integrals)>,
     indexes: HashMap<FrameworkName, usize>,
     pub shares: Vec<Shares>,
-    /// The latest look: when, and the standing of each framework that had tasks then.
+    /// The latest look: when, and the share figures of each framework that had tasks then.
     last_shares: (Time, Vec<(ShareFigures, bool)>),
     steps_until_measuring: usize,
     pub samples: Vec<Sample>,
@@ -160,26 +160,26 @@ impl World<'_> {
 
     /// Integrates the previous measurement up to now, and takes a new one.
     pub(super) fn measure_shares(&mut self) {
-        let mut standings = vec![(ShareFigures::default(), false); self.frameworks.len()];
-        for (name, _, standing) in self.core.figures(self.now).frameworks {
-            standings[self.meter.indexes[&name]].0 = standing;
+        let mut all_figures = vec![(ShareFigures::default(), false); self.frameworks.len()];
+        for (name, _, figures) in self.core.figures(self.now).frameworks {
+            all_figures[self.meter.indexes[&name]].0 = figures;
         }
         let mut size = 0;
-        for ((standing, is_active), it) in standings.iter_mut().zip(&self.frameworks) {
+        for ((figures, is_active), it) in all_figures.iter_mut().zip(&self.frameworks) {
             // The master cannot see the queue of a framework that takes open offers.
-            standing.waiting_tasks = it.backlog.waiting;
+            figures.waiting_tasks = it.backlog.waiting;
             *is_active = it.backlog.waiting + it.running != 0;
             size += 1 + it.backlog.active.len();
         }
         let meter = &mut self.meter;
         meter.steps_until_measuring = if size <= EXACT_UP_TO { 0 } else { 4 * size };
-        let (then, before) = std::mem::replace(&mut meter.last_shares, (self.now, standings));
+        let (then, before) = std::mem::replace(&mut meter.last_shares, (self.now, all_figures));
         let seconds = self.now.since(then).as_secs_f64();
-        for (sums, (standing, _)) in meter.shares.iter_mut().zip(before).filter(|(_, it)| it.1) {
+        for (sums, (figures, _)) in meter.shares.iter_mut().zip(before).filter(|(_, it)| it.1) {
             sums.active += seconds;
-            sums.share += standing.share * seconds;
-            sums.fair_share += standing.fair_share * seconds;
-            sums.gap += standing.fair_share_gap() * seconds;
+            sums.share += figures.share * seconds;
+            sums.fair_share += figures.fair_share * seconds;
+            sums.gap += figures.fair_share_gap() * seconds;
         }
     }
 

@@ -30,15 +30,17 @@ impl Driver {
     /// Called when the agent is told to stop. If the host is shutting down, this starts to stop the
     /// tasks, and returns the latest time at which to exit.
     pub(super) async fn begin_host_shutdown(&mut self) -> Option<Instant> {
-        if self.parts.hello.embedded || self.awaits_task_list || !self.parts.table.has_live_tasks()
+        if self.components.hello.embedded
+            || self.awaits_task_list
+            || !self.components.table.has_live_tasks()
         {
             return None;
         }
-        let supervisor = Handle::open(self.parts.housekeeper.supervisor?)?;
+        let supervisor = Handle::open(self.components.housekeeper.supervisor?)?;
         if !spawn_blocking(shutdown::is_under_way).await.ok()? {
             return None;
         }
-        self.parts.conditions.set_aside("shutdown", Some(SHUTDOWN_REASON.into()));
+        self.components.conditions.set_aside("shutdown", Some(SHUTDOWN_REASON.into()));
         // This must precede any task's end, or the master would offer this agent for the retry.
         self.report_condition();
         supervisor.signal(Signal::SIGTERM);
@@ -47,7 +49,7 @@ impl Driver {
 
     /// Returns true when every task has ended, and the master has been told or cannot be.
     pub(super) fn continue_host_shutdown(&mut self) -> bool {
-        let table = &mut self.parts.table;
+        let table = &mut self.components.table;
         table.drop_pending_launches(clock::now(), SHUTDOWN_REASON);
         !table.has_live_tasks()
             && (self.session.is_none() || table.unacknowledged().next().is_none())
@@ -57,7 +59,7 @@ impl Driver {
     pub(super) async fn kill_all_tasks(&mut self, stop: oneshot::Receiver<()>) -> bool {
         warn!("an operator has marked this agent as gone; killing its tasks");
         self.session = None;
-        self.parts.table.kill_all(clock::now());
+        self.components.table.kill_all(clock::now());
         let ended = tokio::select! {
             ended = timeout(TASKS_TIMEOUT, self.await_ends()) => ended.ok(),
             _ = stop => None,
@@ -73,12 +75,12 @@ impl Driver {
     }
 
     async fn await_ends(&mut self) -> Result<(), Error> {
-        while self.parts.table.has_live_tasks() {
+        while self.components.table.has_live_tasks() {
             self.apply_effects();
             tokio::select! {
                 notices = self.supervisor.exchange() => self.on_notices(notices).await?,
                 inputs = self.executors.inputs() => self.on_executor_inputs(inputs),
-                result = self.parts.committer.finished() => result.map(|()| self.parts.table.committed())?,
+                result = self.components.committer.finished() => result.map(|()| self.components.table.committed())?,
             }
         }
         Ok(())
@@ -88,12 +90,15 @@ impl Driver {
         self.session = None;
         // Once for the running commit, and once for what has changed since it began.
         for _ in 0..2 {
-            if save && !self.parts.committer.is_running() && self.parts.table.has_changes() {
+            if save
+                && !self.components.committer.is_running()
+                && self.components.table.has_changes()
+            {
                 self.begin_commit();
             }
-            if self.parts.committer.is_running() {
-                match self.parts.committer.finished().await {
-                    Ok(()) => self.parts.table.committed(),
+            if self.components.committer.is_running() {
+                match self.components.committer.finished().await {
+                    Ok(()) => self.components.table.committed(),
                     Err(error) => {
                         warn!("{error}");
                         save = false;
@@ -101,10 +106,10 @@ impl Driver {
                 }
             }
         }
-        for request in self.parts.table.effects.requests.drain(..) {
+        for request in self.components.table.effects.requests.drain(..) {
             self.supervisor.send(request);
         }
-        let will_exit = self.parts.hello.embedded || !self.parts.table.has_live_tasks();
+        let will_exit = self.components.hello.embedded || !self.components.table.has_live_tasks();
         let disconnect = async {
             self.supervisor.hang_up().await;
             if will_exit {
@@ -117,6 +122,6 @@ impl Driver {
         if let Err(error) = crate::runtime::cgroups::leave_leaf() {
             warn!("{error}");
         }
-        self.parts.committer.close(store_has_failed);
+        self.components.committer.close(store_has_failed);
     }
 }

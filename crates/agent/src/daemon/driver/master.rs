@@ -5,7 +5,7 @@ use allot_model::{ClusterId, Epoch};
 use allot_proto::v1::{self, relayed_request};
 use tonic::Code;
 
-use super::{Driver, Parts};
+use super::{Components, Driver};
 use crate::daemon::link::{self, Event, Session};
 use crate::formats::{ReaderPosition, Request};
 use crate::host::clock;
@@ -20,7 +20,7 @@ impl Driver {
                 if self.session.take().is_some() {
                     self.supervisor.send(Request::MasterConnected(false));
                 }
-                let register = self.parts.register();
+                let register = self.components.register();
                 self.registered_condition = register.condition.clone();
                 let _ = reply.send(register);
             }
@@ -28,11 +28,11 @@ impl Driver {
                 let _ = reply.send(self.on_registered(cluster, epoch, session));
             }
             Event::Masters(masters) => {
-                self.parts.identity.masters = masters;
+                self.components.identity.masters = masters;
                 self.identity_changed = true;
             }
             Event::Order(Order::Message(message)) => {
-                self.executors.deliver(&mut self.parts.table, message);
+                self.executors.deliver(&mut self.components.table, message);
             }
             Event::Order(order) => self.on_order(order),
             Event::Request(v1::RelayedRequest { id, request }) => {
@@ -52,11 +52,11 @@ impl Driver {
         epoch: Epoch,
         session: Session,
     ) -> Result<(), String> {
-        self.identity_changed |= self.parts.identity.join(cluster, epoch)?;
-        self.parts.table.registered();
+        self.identity_changed |= self.components.identity.join(cluster, epoch)?;
+        self.components.table.registered();
         self.session = Some(session);
         self.supervisor.send(Request::MasterConnected(true));
-        if self.parts.conditions.current() != self.registered_condition {
+        if self.components.conditions.current() != self.registered_condition {
             self.report_condition();
         }
         self.registered.send_replace(true);
@@ -65,12 +65,15 @@ impl Driver {
 
     pub(super) fn report_condition(&self) {
         if let Some(session) = &self.session {
-            let _ = session.reports.send(Report::Condition(self.parts.conditions.current()).into());
+            let _ = session
+                .reports
+                .send(Report::Condition(self.components.conditions.current()).into());
         }
     }
 
     fn on_order(&mut self, order: Order) {
-        let Parts { table, launcher, conditions, info, user_principals, .. } = &mut self.parts;
+        let Components { table, launcher, conditions, info, user_principals, .. } =
+            &mut self.components;
         let plan = |assignment: Assignment| {
             // The launch was already on its way when the agent was set aside.
             if let Some(why) = conditions.why_set_aside() {
@@ -106,14 +109,14 @@ impl Driver {
         let answers = session.answers.clone();
         match request {
             Some(relayed_request::Request::ReadUsage(_)) => {
-                let Parts { table, housekeeper, .. } = &self.parts;
+                let Components { table, housekeeper, .. } = &self.components;
                 self.usage_reads.begin(id, table, &housekeeper.sizes(), answers)
             }
             Some(relayed_request::Request::ReadOutput(read)) => {
                 self.require_own_files(&read.task_id)?;
-                let has_ended = self.parts.table.has_ended(&read.task_id);
+                let has_ended = self.components.table.has_ended(&read.task_id);
                 if read.backpressure && has_ended == Some(false) {
-                    self.parts.table.request(Request::ReaderPosition(ReaderPosition {
+                    self.components.table.request(Request::ReaderPosition(ReaderPosition {
                         id: read.task_id.clone(),
                         stdout: read.stdout_offset,
                         stderr: read.stderr_offset,
@@ -133,7 +136,7 @@ impl Driver {
     }
 
     fn require_own_files(&self, task: &str) -> Result<(), Refused> {
-        let Some(executor) = self.parts.table.executor_of(task) else { return Ok(()) };
+        let Some(executor) = self.components.table.executor_of(task) else { return Ok(()) };
         let why = format!(
             "task {task} has no output or sandbox of its own; read those of its executor, {executor}"
         );
@@ -141,7 +144,7 @@ impl Driver {
     }
 }
 
-impl Parts {
+impl Components {
     fn register(&self) -> Register {
         let mut info = self.info.clone();
         if info.containment.one_principal_per_user {

@@ -1,6 +1,6 @@
-//! The agent's loop. It feeds the task table with inputs from the master, the supervisor,
-//! executors, health checks and the store, and carries out the table's effects. Nothing in it may
-//! block.
+//! The *driver*: the agent's main loop. It feeds the task table with inputs from the master, the
+//! supervisor, executors, health checks and the store, and carries out the table's effects. Nothing
+//! in it may block.
 //!
 //! `master` and `supervisor` handle the inputs from those two, and `exit` has the ways to stop.
 
@@ -44,8 +44,8 @@ use crate::tasks::TaskTable;
 
 const EVENTS_PER_TURN: usize = 256;
 
-/// The parts of the driver that are prepared from the configuration and the store.
-pub(crate) struct Parts {
+/// The driver's components that are built from the configuration and the store, before it starts.
+pub(crate) struct Components {
     pub info: AgentInfo,
     pub instance: InstanceId,
     pub conditions: Conditions,
@@ -61,7 +61,7 @@ pub(crate) struct Parts {
 }
 
 pub(crate) struct Driver {
-    parts: Parts,
+    components: Components,
     reads: Reads,
     browser: Browser,
     usage_reads: UsageReads,
@@ -87,17 +87,20 @@ pub(crate) struct Driver {
 
 impl Driver {
     /// Returns once the table has been reconciled with the supervisor's tasks.
-    pub async fn start(parts: Parts, registered: watch::Sender<bool>) -> Result<Self, Error> {
+    pub async fn start(
+        components: Components,
+        registered: watch::Sender<bool>,
+    ) -> Result<Self, Error> {
         let mut driver = Self {
-            executors: ExecutorStreams::start(&parts.launcher)?,
-            supervisor: parts.connect_to_supervisor().await?,
-            reads: Reads::new(parts.launcher.dir.clone()),
-            browser: Browser::new(parts.launcher.dir.clone(), &parts.launcher.users),
+            executors: ExecutorStreams::start(&components.launcher)?,
+            supervisor: components.connect_to_supervisor().await?,
+            reads: Reads::new(components.launcher.dir.clone()),
+            browser: Browser::new(components.launcher.dir.clone(), &components.launcher.users),
             usage_reads: UsageReads::new(),
-            checks: Checks::new(&parts.launcher, &parts.info),
+            checks: Checks::new(&components.launcher, &components.info),
             host_check: JoinSet::new(),
-            launch_monitor: LaunchMonitor::new(parts.conditions.clone()),
-            parts,
+            launch_monitor: LaunchMonitor::new(components.conditions.clone()),
+            components,
             awaits_task_list: true,
             supervisor_failures: 0,
             supervisor_backoff: Backoff::new(),
@@ -112,16 +115,16 @@ impl Driver {
 
     /// Resumes the health checks of recovered tasks, and starts the host's.
     pub async fn start_health_checks(&mut self, host: Option<HostCheck>) {
-        for task in self.parts.table.tasks() {
+        for task in self.components.table.tasks() {
             self.checks.update(task.id, Some(task.record));
         }
         if let Some(check) = host {
-            check.start(self.parts.conditions.clone(), &mut self.host_check).await;
+            check.start(self.components.conditions.clone(), &mut self.host_check).await;
         }
     }
 
     pub fn handle(&self, dialer: Arc<Dialer>) -> AgentHandle {
-        let Parts { info, launcher, .. } = &self.parts;
+        let Components { info, launcher, .. } = &self.components;
         AgentHandle::new(
             info.clone(),
             launcher,
@@ -139,7 +142,7 @@ impl Driver {
         mut stop: oneshot::Receiver<()>,
     ) -> Result<(), Error> {
         let mut batch = Vec::new();
-        let mut condition = self.parts.conditions.changes();
+        let mut condition = self.components.conditions.changes();
         // Set once the host is shutting down.
         let mut exit_at = None;
         let outcome = loop {
@@ -147,7 +150,7 @@ impl Driver {
                 break Ok(());
             }
             self.apply_effects();
-            let commit_at = self.parts.committer.deadline();
+            let commit_at = self.components.committer.deadline();
             let step = tokio::select! {
                 _ = &mut stop, if exit_at.is_none() => {
                     exit_at = self.begin_host_shutdown().await;
@@ -167,13 +170,13 @@ impl Driver {
                     self.on_executor_inputs(inputs);
                     Ok(())
                 }
-                result = self.parts.committer.finished() => result.map(|()| self.parts.table.committed()),
+                result = self.components.committer.finished() => result.map(|()| self.components.table.committed()),
                 Some((task, result)) = self.checks.results.recv() => {
-                    self.parts.table.on_health_result(clock::now(), task, result);
+                    self.components.table.on_health_result(clock::now(), task, result);
                     Ok(())
                 }
                 () = until(self.launch_monitor.due()), if !self.awaits_task_list => {
-                    if let Some(request) = self.launch_monitor.on_due(&self.parts.launcher) {
+                    if let Some(request) = self.launch_monitor.on_due(&self.components.launcher) {
                         self.supervisor.send(request);
                     }
                     Ok(())
@@ -182,7 +185,7 @@ impl Driver {
                     self.report_condition();
                     Ok(())
                 }
-                result = self.parts.housekeeper.round(&mut self.parts.table, &self.parts.conditions) => result,
+                result = self.components.housekeeper.round(&mut self.components.table, &self.components.conditions) => result,
                 () = until(commit_at) => Ok(()),
             };
             if step.is_err() {
@@ -200,13 +203,13 @@ impl Driver {
 
     fn on_executor_inputs(&mut self, inputs: Vec<Input>) {
         for input in inputs {
-            self.executors.on_input(&mut self.parts.table, self.session.as_ref(), input);
+            self.executors.on_input(&mut self.components.table, self.session.as_ref(), input);
         }
     }
 
     /// Carries out the table's effects, and starts a commit if one is due.
     fn apply_effects(&mut self) {
-        let Parts { table, committer, remover, .. } = &mut self.parts;
+        let Components { table, committer, remover, .. } = &mut self.components;
         self.executors.act(table);
         for request in take(&mut table.effects.requests) {
             self.supervisor.send(request);
@@ -234,13 +237,13 @@ impl Driver {
     fn begin_commit(&mut self) {
         let mut batch = Batch::new();
         if take(&mut self.identity_changed) {
-            state::put_identity(&mut batch, &self.parts.identity);
+            state::put_identity(&mut batch, &self.components.identity);
         }
-        self.parts.user_principals.put_changes(&mut batch);
-        for (id, record) in self.parts.table.begin_commit() {
+        self.components.user_principals.put_changes(&mut batch);
+        for (id, record) in self.components.table.begin_commit() {
             state::put_task(&mut batch, &id, record);
         }
-        self.parts.committer.begin(batch);
+        self.components.committer.begin(batch);
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::{Driver, Parts};
+use super::{Components, Driver};
 use crate::Error;
 use crate::daemon::health::launches::is_probe;
 use crate::formats::{Notice, Request};
@@ -23,7 +23,7 @@ impl Driver {
         while self.awaits_task_list {
             let Ok(notices) = timeout(HELLO_TIMEOUT, self.supervisor.exchange()).await else {
                 let cause = io::Error::other("it is running, but does not answer");
-                return Err(self.parts.supervisor_error(cause));
+                return Err(self.components.supervisor_error(cause));
             };
             self.on_notices(notices).await?;
         }
@@ -42,7 +42,7 @@ impl Driver {
 
     /// Does the daemon's own part, and passes the notice on to the table.
     fn on_notice(&mut self, notice: Notice) -> Result<(), Error> {
-        let Parts { table, housekeeper, conditions, .. } = &mut self.parts;
+        let Components { table, housekeeper, conditions, .. } = &mut self.components;
         match &notice {
             Notice::TaskList(list) if list.version != VERSION => {
                 return Err(Error::SupervisorVersion { found: list.version, supported: VERSION });
@@ -69,7 +69,7 @@ impl Driver {
             Notice::Wrote(id) => self.reads.wake(id, table.has_ended(id)),
             Notice::Started(_) | Notice::Returned(_) | Notice::Exiting(()) => {}
         }
-        self.parts.table.on_notice(clock::now(), notice);
+        self.components.table.on_notice(clock::now(), notice);
         Ok(())
     }
 
@@ -77,27 +77,27 @@ impl Driver {
     /// starting. Until then, an agent that contains tasks must not launch any.
     fn set_awaits_upgrade(&mut self, is_outdated: bool) {
         let why = "the supervisor is from an earlier release that cannot contain tasks, and has not upgraded yet";
-        let must_wait = is_outdated && self.parts.launcher.containment_settings.is_some();
-        self.parts.conditions.set_aside("supervisor", must_wait.then(|| why.into()));
+        let must_wait = is_outdated && self.components.launcher.containment_settings.is_some();
+        self.components.conditions.set_aside("supervisor", must_wait.then(|| why.into()));
     }
 
     async fn replace_supervisor(&mut self, cause: io::Error) -> Result<(), Error> {
-        self.parts.table.supervisor_disconnected();
+        self.components.table.supervisor_disconnected();
         // One that never answered may simply have been exiting, with no agent and no tasks.
         if !std::mem::replace(&mut self.awaits_task_list, true) {
             warn!("lost the supervisor: {cause}; starting another");
         }
         self.supervisor_failures += 1;
         if self.supervisor_failures >= MAX_FAILURES {
-            return Err(self.parts.supervisor_error(cause));
+            return Err(self.components.supervisor_error(cause));
         }
         sleep(self.supervisor_backoff.next_delay()).await;
-        self.supervisor = self.parts.connect_to_supervisor().await?;
+        self.supervisor = self.components.connect_to_supervisor().await?;
         Ok(())
     }
 }
 
-impl Parts {
+impl Components {
     pub(super) async fn connect_to_supervisor(&self) -> Result<Client, Error> {
         let client = Client::connect(&self.launcher.dir, self.hello.clone()).await;
         client.map_err(|cause| self.supervisor_error(cause))

@@ -1,4 +1,5 @@
-//! Finds a task's processes by the `ALLOT_SANDBOX` in their environment.
+//! Finds *escaped* processes: those of a task that the supervisor cannot reach through a cgroup or
+//! a process group. It recognises them by the `ALLOT_SANDBOX` in their environment.
 //!
 //! Without cgroups, nothing else finds a process that has left the task's process group, or whose
 //! supervisor has died. A saved pid would be unsafe, because it may have been reused.

@@ -2,19 +2,22 @@
 
 use super::order::QueueEntry;
 use super::{
-    ALWAYS, ANYWHERE, Allocator, Available, MinNeed, OVERDUE, SCARCE, Wait, flag_of, review_floor,
+    ALWAYS_TRY, ANYWHERE, Allocator, Available, MinNeed, OVERDUE, SCARCE, Wait, flag_of,
+    review_floor,
 };
 use crate::share::NO_DOMINANT;
 use crate::state::{DemandEntry, State, StateChange, Timer};
 use crate::table::DemandId;
 
 impl Allocator {
-    /// Reads all changes, and lets new claims gather. This is due after every change to the state.
-    pub fn catch_up(&mut self, state: &mut State) {
+    /// Brings the queues and indexes up to date with the state, and lets each new claim gather what
+    /// is free. Call this after every change to the state.
+    pub fn apply_changes_and_start_claims(&mut self, state: &mut State) {
         self.apply_changes(state);
         self.start_new_claims(state);
     }
 
+    /// Only updates the queues and indexes, so it is safe to call while a claim is gathering.
     pub(super) fn apply_changes(&mut self, state: &mut State) {
         while let Some(change) = state.next_change() {
             self.apply(state, change);
@@ -127,10 +130,10 @@ impl Allocator {
             None => ANYWHERE,
         };
         if self.claims.overdue.contains(&key) {
-            flags |= if demand.claims.is_empty() { OVERDUE } else { ALWAYS };
+            flags |= if demand.claims.is_empty() { OVERDUE } else { ALWAYS_TRY };
         }
         if demand.open || self.unsearched.contains(&key) {
-            flags |= ALWAYS;
+            flags |= ALWAYS_TRY;
         }
         MinNeed::new(cpus, mem, flags)
     }

@@ -1,5 +1,27 @@
 //! The allocator: decides which demand is offered which resources.
 //!
+//! # Terms
+//!
+//! These add to `docs/glossary.md`.
+//!
+//! | Term | Meaning |
+//! |---|---|
+//! | account | A node in the tree of roles, with sums of all that is beneath it. See `state::roles::accounts`. |
+//! | member | A leaf of that tree: the account of one framework in one role |
+//! | side | When two members are compared, each one's account just below their common ancestor. For members of `eng/ci` and `ops`, the sides are `eng` and `ops`. |
+//! | held | What an account's tasks use, plus what is offered to it or claimed for it. An offer's *hold* is unrelated: the time before the offer may be rescinded. |
+//! | quota | How much more a member may get, given its roles' limits and other roles' guarantees. It has a *bound* for each account and resource that restricts it. |
+//! | allotment | Resources on one agent for an offer or a claim. Its *uncharged* amount is executor overhead that counts toward no quota. |
+//! | claim | Resources that are kept for one demand as they come free: an earmark, or what a revocation frees. It has one *part* on each of its agents. |
+//! | overdue | Said of a declared demand that has made no progress for `--earmark-after`, and so may get an earmark |
+//! | open | An open *demand* stands for a framework's open offers. An open *agent* is one whose resources may be offered. |
+//! | ranking shape | A demand's shape plus the default resources that its tasks get. For open offers, the shape of the last task launched. |
+//! | need | A demand's cpus, memory and kind of agent, in the rough form (`MinNeed`) that the fit filter tests |
+//! | fit filter | A cheap test that rules out demands too large for any freed agent. An *offer filter* is unrelated: it results from a decline. |
+//! | run | One call of [`Allocator::run`] |
+//! | round | One pass over the queue within a run. Another follows if it freed something, such as by rescinding an offer. |
+//! | turn | One attempt, within a round, to place one task of one demand |
+//!
 //! # How the next task is chosen
 //!
 //! [`Allocator::run`] is called on every tick. It places one task at a time, like this:
@@ -11,8 +33,8 @@
 //!    ends at a framework. Take its demand with the highest priority. On any tie, whoever was served
 //!    longest ago goes first.
 //! 3. **Pick an agent** (`place`). The task must pass `crate::fit`: constraints, free resources,
-//!    reservations, filters and quotas. Among a sample of the agents that pass, `--placement` picks
-//!    the fullest or the emptiest. If no agent passes, skip the demand and go back to step 2.
+//!    reservations, offer filters and quotas. Among a sample of the agents that pass, `--placement`
+//!    picks the fullest or the emptiest. If none passes, skip the demand and go back to step 2.
 //! 4. **Check two exceptions.** If only the progress floor put the demand first, and its task would
 //!    take what a rival is short of, it gives way (`order::floor`). If a demand that was skipped in
 //!    step 3 has waited `--earmark-after`, and could run on this agent once more is free, the agent
@@ -45,7 +67,7 @@ use allot_model::Time;
 
 use self::claims::ClaimTracker;
 use self::index::AgentIndex;
-use self::index::fit_filter::{ALWAYS, ANYWHERE, FitFilter, MinNeed, OVERDUE, SCARCE, flag_of};
+use self::index::fit_filter::{ALWAYS_TRY, ANYWHERE, FitFilter, MinNeed, OVERDUE, SCARCE, flag_of};
 use self::index::free_index::{Available, Buckets, FreeIndex};
 use self::index::freed::{EFFORT_OF_A_MISFIT, EFFORT_OF_A_PLACEMENT};
 use self::order::floor::review_floor;
@@ -61,6 +83,7 @@ use crate::table::{AccountKey, Column, DemandId};
 
 #[derive(Default)]
 pub(crate) struct Allocator {
+    /// The cluster's total resources, against which shares are measured.
     basis: RankBasis,
     /// Every waiting demand, in the order in which they are served.
     queue: FairQueue,
@@ -73,9 +96,10 @@ pub(crate) struct Allocator {
     least_mem: SmallMap<u64, usize>,
     /// Waiting demands that have yet to be tried against all agents.
     unsearched: BTreeSet<DemandId>,
-    /// Waiting demands that a quota blocks, under each account that bounds them.
+    /// Waiting demands that their quota blocks. Each is listed with every account that restricts
+    /// it, so that it is tried again when any of those accounts gives resources back.
     quota_blocked: BTreeSet<(AccountKey, DemandId)>,
-    /// How many kinds of resource were owed to guarantees in the last round.
+    /// How many kinds of resource were being kept free for unmet guarantees in the last round.
     owed_kinds: usize,
     /// Waiting demands that have just given up the progress floor to a rival.
     gave_way: BTreeSet<DemandId>,
@@ -96,8 +120,8 @@ struct Wait {
     progress_at: Time,
     /// Claims opened for it since it was last served.
     claims_tried: u32,
-    /// Turns in which it was overdue and fitted nowhere, since it was last checked against all
-    /// agents.
+    /// How many turns the demand has failed while overdue. When there have been enough,
+    /// `note_failed_turn` checks whether any agent is large enough for it, and resets this count.
     failed_turns: u64,
 }
 
@@ -118,7 +142,7 @@ impl Allocator {
             let is_right = |entry: QueueEntry| {
                 entry.need.amounts == self.need(state, key).amounts
                     && (!self.claims.overdue.contains(&key)
-                        || entry.need.flags & (ALWAYS | OVERDUE) != 0)
+                        || entry.need.flags & (ALWAYS_TRY | OVERDUE) != 0)
             };
             demand.waiting == self.waiting.contains(&key)
                 && self
@@ -146,8 +170,9 @@ impl Allocator {
 pub(crate) fn check_nothing_fits(state: &State) -> Result<(), Violation> {
     for (_, demand) in state.demands().iter().filter(|(_, it)| it.waiting) {
         let quota = fit::quota_of(state, demand.member);
-        let mut open = state.agents().iter().map(|(_, agent)| agent).filter(|it| it.is_open());
-        if let Some(agent) = open.find(|agent| fit::check_fit(state, demand, agent, &quota).is_ok())
+        let mut agents = state.agents().iter().map(|(_, agent)| agent).filter(|it| it.is_open());
+        if let Some(agent) =
+            agents.find(|agent| fit::check_fit(state, demand, agent, &quota).is_ok())
         {
             return Err(Violation(format!(
                 "demand {} waits, and fits on {}",

@@ -10,7 +10,7 @@ use allot_model::Time;
 
 use super::place::{Candidate, Search, Shortlist};
 use super::{
-    ALWAYS, Allocator, EFFORT_OF_A_MISFIT, EFFORT_OF_A_PLACEMENT, FitFilter, OVERDUE, Scope,
+    ALWAYS_TRY, Allocator, EFFORT_OF_A_MISFIT, EFFORT_OF_A_PLACEMENT, FitFilter, OVERDUE, Scope,
     take_resources,
 };
 use crate::avoidance;
@@ -39,7 +39,8 @@ struct Round {
 }
 
 impl Allocator {
-    /// Makes offers until no waiting demand fits anywhere. The allocator must have caught up.
+    /// Makes offers until no waiting demand fits anywhere. Call `apply_changes_and_start_claims`
+    /// first.
     pub fn run(&mut self, state: &mut State) {
         let mut penalised = BTreeMap::<DemandId, bool>::new();
         let mut all_freed = Vec::new();
@@ -83,7 +84,9 @@ impl Allocator {
 
     fn run_round(&mut self, state: &mut State, freed: &[AgentKey], round: &mut Round) {
         self.index.add_freed(state, freed);
-        // An open offer can grow by less than its minimum, so the free index would not find these.
+        // A new open offer has a minimum size, but an existing one can grow by any amount. A search
+        // of the free index finds only agents that have the minimum, so list the freed agents with
+        // an existing offer separately.
         for &agent in freed.iter().filter(|&&it| self.index.freed.free_index.has(it)) {
             for (_, offer) in state.offers_on(state.agent(agent)) {
                 if let Some(&demand) = state.framework(offer.framework).open.get(&offer.member) {
@@ -106,7 +109,7 @@ impl Allocator {
     /// Whether a freed agent may still have enough for the smallest waiting demand.
     fn is_anything_freed(&self) -> bool {
         let least = |counts: &SmallMap<u64, usize>| counts.keys().next().copied().unwrap_or(0);
-        self.index.freed.fit_filter.may_hold(least(&self.least_cpus), least(&self.least_mem))
+        self.index.freed.fit_filter.may_have_room(least(&self.least_cpus), least(&self.least_mem))
     }
 
     /// Hands out what has come free, in the order of the whole queue.
@@ -119,20 +122,23 @@ impl Allocator {
         }
         self.queue.begin_scan();
         while self.is_anything_freed() {
-            let forced = if self.claims.may_add_any(state) { ALWAYS | OVERDUE } else { ALWAYS };
+            // Demands with these flags get a turn even if the fit filter says that they cannot fit.
+            // An overdue demand needs that turn in order to get an earmark.
+            let bypass_flags =
+                if self.claims.may_add_any(state) { ALWAYS_TRY | OVERDUE } else { ALWAYS_TRY };
             let filter = &mut self.index.freed.fit_filter;
             self.queue.reindex(state.accounts(), &self.basis);
-            if std::mem::replace(&mut filter.forced, forced) != forced {
+            if std::mem::replace(&mut filter.bypass_flags, bypass_flags) != bypass_flags {
                 self.queue.begin_scan();
             }
             let Some(demand) = self.queue.first(filter, state.accounts(), &self.basis) else {
                 break;
             };
             if self.take_turn(state, demand, round) {
-                self.index.freed.spend(EFFORT_OF_A_PLACEMENT);
+                self.index.freed.add_effort(EFFORT_OF_A_PLACEMENT);
             } else {
                 self.queue.set_skipped(demand, true);
-                self.index.freed.spend(EFFORT_OF_A_MISFIT);
+                self.index.freed.add_effort(EFFORT_OF_A_MISFIT);
                 round.skipped.push(demand);
             }
         }
@@ -159,7 +165,7 @@ impl Allocator {
         loop {
             self.fitting_queue.reindex(state.accounts(), &self.basis);
             let Some(demand) =
-                self.fitting_queue.first(&FitFilter::OPEN, state.accounts(), &self.basis)
+                self.fitting_queue.first(&FitFilter::PASS_ALL, state.accounts(), &self.basis)
             else {
                 return;
             };
@@ -191,7 +197,7 @@ impl Allocator {
         // An earmark must not keep a guaranteed task from starting.
         if let Some(at) = overtaken.filter(|_| open || !share::is_guaranteed(state, demand)) {
             state.open_claim(round.passed_over.remove(at), &[agent], ClaimKind::Earmark);
-            self.catch_up(state);
+            self.apply_changes_and_start_claims(state);
             self.review_stall(state, agent);
         } else {
             state.restart_wait(demand);
@@ -213,7 +219,7 @@ impl Allocator {
         let shape = demand.spec.shape.amounts();
         if !is_new
             && !demand.open
-            && !self.index.freed.fit_filter.may_hold(shape.cpu_millis(), shape.mem_bytes())
+            && !self.index.freed.fit_filter.may_have_room(shape.cpu_millis(), shape.mem_bytes())
         {
             return None;
         }
@@ -283,7 +289,7 @@ impl Allocator {
         self.fitting_queue.send_to_back(key, turn, state.accounts());
         self.waits[key].claims_tried = 0;
         self.note_progress(state, key);
-        let slice = take_resources(state, key, agent, &request);
+        let allotment = take_resources(state, key, agent, &request);
         if state.settings().simulation.trace_placements {
             let demand = state.demand(key);
             state.trace(Placement {
@@ -291,13 +297,15 @@ impl Allocator {
                 role: state.account(member).role.clone(),
                 demand: (!demand.open).then(|| demand.spec.key.clone()),
                 agent: state.agent(agent).info.id.clone(),
-                resources: slice.resources.clone(),
+                resources: allotment.resources.clone(),
             });
         }
         let ranked_by = self.queue.entry(key).map_or(0, |it| 1 << it.dominant);
-        state.add_to_offer(key, agent, &slice, slots, held_since, ranked_by);
-        if state.note_served(key, agent, &slice.resources) {
-            // A probe is one task, however many would fit.
+        state.add_to_offer(key, agent, &allotment, slots, held_since, ranked_by);
+        if state.note_served(key, agent, &allotment.resources) {
+            // That was a trial task, to see whether an agent on which the demand's tasks kept
+            // failing has recovered. Avoid the agent again now, or more tasks would follow it
+            // there.
             avoidance::update(state, key);
         }
         if !state.demand(key).claims.is_empty() {
@@ -313,7 +321,9 @@ impl Allocator {
         if row.offer_filters.contains_key(&member)
             || (slots != 0 && state.framework(framework).open.contains_key(&member))
         {
-            // Now that the member has an offer there, its other demands may be able to join it.
+            // The framework's other demands may now fit on this agent by adding to this offer: the
+            // sum may exceed what it declined here, or reach the minimum of an open offer. Marking
+            // the agent as freed has them tried again.
             state.agent_freed(agent);
             self.apply_changes(state);
         }

@@ -1,6 +1,7 @@
 //! Whether one demand can be served on one agent, and if not, why. Nothing here changes the state.
 //!
-//! The allocator, revocation and `allot explain` all ask here, so they cannot disagree.
+//! The allocator, revocation and `allot explain` all ask here, so they cannot disagree. `allocator`
+//! defines the terms, such as *member*, *quota* and *allotment*.
 
 mod quota;
 mod task_limits;
@@ -18,16 +19,18 @@ use self::unix_users::is_user_taken;
 pub(crate) use self::unix_users::{other_owner, user_conflict, user_of};
 use self::usable::Usable;
 pub(crate) use self::usable::{capacity_for, usable_after, usable_on};
-use crate::state::{Agent, DemandEntry, Offer, Slice, State};
+use crate::state::{Agent, Allotment, DemandEntry, Offer, State};
 
 /// The least memory in an open offer, unless the framework has an executor on the agent.
 const OPEN_OFFER_MEM: u64 = 32 * MIB;
 
 /// What the demand would be given.
 pub(crate) struct Fit {
-    /// The number of tasks: one, unless it takes more to get past a filter. Zero for an open offer.
+    /// The number of tasks to add to the offer, or zero for an open offer. It is normally one. It
+    /// is more if the framework has declined an offer here, because the new offer must be larger:
+    /// after it declined room for two tasks, this is three.
     pub slots: u64,
-    pub request: Slice,
+    pub request: Allotment,
     /// Whether another framework's offer must be rescinded for it.
     pub rescinds: bool,
 }
@@ -125,8 +128,10 @@ pub(crate) fn check_fit(
     quota: &Quota,
 ) -> Result<Fit, Misfit> {
     check_eligible(state, demand, agent)?;
-    let joins_offers = state.protections().whole_offers;
-    if !joins_offers
+    // Normally a member has one offer on an agent, which grows even after it has been sent. Only
+    // the simulator switches that off.
+    let whole_offers = state.protections().whole_offers;
+    if !whole_offers
         && agent.offers.get(&demand.member).is_some_and(|&it| state.offers().is_sent(it))
     {
         return Err(Misfit::TooLittle);
@@ -142,7 +147,7 @@ pub(crate) fn check_fit(
         && agent.penalised_until(demand.framework).is_none()
         && state
             .offers_on(agent)
-            .any(|(_, it)| may_rescind(demand, it) && (joins_offers || is_enough(it)));
+            .any(|(_, it)| may_rescind(demand, it) && (whole_offers || is_enough(it)));
     let attempt = |rescinds: bool| {
         let returned = |offer: &_| may_rescind(demand, offer);
         let usable = usable_on(state, demand.member, agent, rescinds.then_some(&returned));
@@ -167,7 +172,7 @@ fn declared_addition(
     agent: &Agent,
     usable: &Usable,
     quota: &Quota,
-) -> Result<(u64, Slice), Misfit> {
+) -> Result<(u64, Allotment), Misfit> {
     let shape = &demand.spec.shape;
     if !shape.fits_within(&usable.pool) {
         return Err(Misfit::TooLittle);
@@ -177,12 +182,13 @@ fn declared_addition(
     if !request.resources.fits_within(&usable.pool) {
         return Err(Misfit::TooLittle);
     }
+    // The task must fit without the devices and ports on which the demand's tasks keep failing.
     if demand.excluded_parts(agent).is_some_and(|it| !shape.fits_within(&usable.pool.without(it))) {
         return Err(Misfit::Avoided);
     }
     if slots > 1 {
         let times = |one: &Quantities| one.map(|_, amount| amount.saturating_mul(slots));
-        request = Slice {
+        request = Allotment {
             resources: times(request.resources.amounts()).into(),
             uncharged: times(&request.uncharged),
         };
@@ -227,7 +233,7 @@ fn open_addition(
     agent: &Agent,
     usable: Usable,
     quota: &Quota,
-) -> Result<Slice, Misfit> {
+) -> Result<Allotment, Misfit> {
     let mut minimum = task_needs(state, demand, agent);
     let own = own_offer(state, demand, agent);
     let least = minimum.resources.amounts();
@@ -239,10 +245,12 @@ fn open_addition(
         return Err(Misfit::Quota(bound));
     }
     if own.is_some() {
-        // Only one launch is sure to follow from an offer, so only one overhead is uncharged.
+        // An offer may include the overhead of one task without counting it toward the quota, since
+        // only one launch is sure to follow. The existing offer has used that allowance, so all
+        // that is added to it counts.
         minimum.uncharged = Quantities::default();
     }
-    let all = minimum.part(usable.pool.as_ref().clone());
+    let all = minimum.narrowed_to(usable.pool.as_ref().clone());
     let cut_by = usable.blocking(quota, &all);
     let addition = usable.cut(quota, all);
     let added = &addition.resources;
@@ -258,27 +266,27 @@ fn open_addition(
 }
 
 /// What one task of the demand takes on the agent, with defaults and executor overhead.
-pub(crate) fn task_needs(state: &State, demand: &DemandEntry, agent: &Agent) -> Slice {
-    let mut slice = Slice::from(demand.spec.shape.clone());
+pub(crate) fn task_needs(state: &State, demand: &DemandEntry, agent: &Agent) -> Allotment {
+    let mut allotment = Allotment::from(demand.spec.shape.clone());
     if demand.spec.in_executors || (demand.open && agent.executors.contains_key(&demand.framework))
     {
-        return slice;
+        return allotment;
     }
     if demand.needs_some_mem {
-        slice.resources = slice.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);
+        allotment.resources = allotment.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);
     } else if !demand.defaults.is_empty() {
-        slice.resources += &state.defaults_on(&demand.defaults, agent).into();
+        allotment.resources += &state.defaults_on(&demand.defaults, agent).into();
     }
     if !agent.info.overhead.is_empty()
         && state.protections().visible_overhead
         && !state.overcommits(demand.framework)
     {
-        slice.resources += &state.added_overhead(agent).into();
+        allotment.resources += &state.added_overhead(agent).into();
         if state.settings().overhead_policy == OverheadPolicy::Uncharged {
-            slice.uncharged = agent.info.overhead.clone();
+            allotment.uncharged = agent.info.overhead.clone();
         }
     }
-    slice
+    allotment
 }
 
 /// Whether the demand may have this offer rescinded, and take its resources.
@@ -291,12 +299,12 @@ pub(crate) fn could_start_on(state: &State, demand: &DemandEntry, agent: &Agent)
     agent.is_open()
         && agent.penalised_until(demand.framework).is_none()
         && demand.excluded_parts(agent).is_none()
-        && could_ever_hold(state, demand, agent)
+        && could_ever_fit(state, demand, agent)
         && slots_past_filters(state, demand, agent) == 1
 }
 
 /// Whether the agent is eligible for the demand, and large enough for one of its tasks.
-pub(crate) fn could_ever_hold(state: &State, demand: &DemandEntry, agent: &Agent) -> bool {
+pub(crate) fn could_ever_fit(state: &State, demand: &DemandEntry, agent: &Agent) -> bool {
     let capacity = || capacity_for(state, demand.member, agent);
     check_eligible(state, demand, agent).is_ok()
         && task_needs(state, demand, agent).resources.fits_within(&capacity())

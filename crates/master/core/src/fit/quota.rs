@@ -1,4 +1,5 @@
-//! How much more a member may be given, under the limits of its roles and the guarantees of others.
+//! A member's *quota*: how much more it may be given, under the limits of its roles and the
+//! guarantees of others.
 
 use allot_model::{Quantities, ResourceName, RevocationMode};
 

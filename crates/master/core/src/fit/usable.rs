@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use allot_model::{Quantities, ResourceName, Resources, TaskId};
 
 use super::quota::{Quota, QuotaBound};
-use crate::state::{Agent, Offer, Slice, State};
+use crate::state::{Agent, Allotment, Offer, State};
 use crate::table::AccountKey;
 
 pub(crate) struct Usable<'a> {
@@ -17,36 +17,36 @@ pub(crate) struct Usable<'a> {
 }
 
 impl Usable<'_> {
-    /// By how much the slice exceeds a bound on this agent.
-    pub fn excess(&self, bound: &QuotaBound, slice: &Slice) -> u64 {
+    /// By how much the allotment exceeds a bound on this agent.
+    pub fn excess(&self, bound: &QuotaBound, allotment: &Allotment) -> u64 {
         let name = &bound.resource;
         // An idle reservation is charged already, so taking it costs nothing more.
         let within = self.own.iter().filter(|(role, _)| self.state.is_within(*role, bound.account));
         let idle = within.fold(0, |sum: u64, (_, idle)| sum.saturating_add(idle.get(name)));
         let most =
             bound.headroom.saturating_add(idle.min(bound.reserved)).saturating_sub(bound.overdraft);
-        let whole = slice.resources.amounts().get(name);
-        let charged = whole.saturating_sub(slice.uncharged.get(name));
+        let whole = allotment.resources.amounts().get(name);
+        let charged = whole.saturating_sub(allotment.uncharged.get(name));
         // Uncharged overhead still uses up the free resources that are held back for guarantees.
         let takes_spare = bound.account == self.state.root() && charged > bound.own_guarantee;
         (if takes_spare { whole } else { charged }).saturating_sub(most)
     }
 
-    /// The index of the first bound that the slice exceeds on this agent.
-    pub fn blocking(&self, quota: &Quota, slice: &Slice) -> Option<usize> {
-        quota.0.iter().position(|bound| self.excess(bound, slice) != 0)
+    /// The index of the first bound that the allotment exceeds on this agent.
+    pub fn blocking(&self, quota: &Quota, allotment: &Allotment) -> Option<usize> {
+        quota.0.iter().position(|bound| self.excess(bound, allotment) != 0)
     }
 
-    /// The part of `slice` that the quota admits on this agent.
-    pub fn cut(&self, quota: &Quota, mut slice: Slice) -> Slice {
+    /// The part of `allotment` that the quota admits on this agent.
+    pub fn cut(&self, quota: &Quota, mut allotment: Allotment) -> Allotment {
         for bound in &quota.0 {
-            let over = self.excess(bound, &slice);
+            let over = self.excess(bound, &allotment);
             if over != 0 {
                 let over = Resources::default().with_amount(&bound.resource, over);
-                slice = slice.part(slice.resources.without(&over));
+                allotment = allotment.narrowed_to(allotment.resources.without(&over));
             }
         }
-        slice
+        allotment
     }
 }
 

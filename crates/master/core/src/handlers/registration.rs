@@ -82,6 +82,8 @@ fn check_admission(state: &State, call: &Register) -> Result<(), Refusal> {
         agent.session.is_some()
             && state.now().since(agent.last_heard) < 2 * state.settings().heartbeat_interval()
     };
+    // An instance id names one process of an agent. Two live processes with the same agent id mean
+    // that a data directory was copied.
     if let Some(twin) =
         known.filter(is_alive).filter(|it| it.instance.as_ref() != Some(&call.instance))
     {
@@ -104,27 +106,30 @@ fn check_admission(state: &State, call: &Register) -> Result<(), Refusal> {
     }
 }
 
-/// Whether booking the agent's tasks from scratch would give what is already booked.
-fn is_accounting_current(state: &State, agent: AgentKey, held: &[HeldTask]) -> bool {
+/// Whether the master's sums for this agent can stay as they are, which saves removing the agent
+/// from the cluster's totals and adding it again with all its tasks. They cannot if the agent lists
+/// a task that the master does not have there, or if it has orphans, reservations, or tasks that
+/// need more than it has.
+fn is_accounting_current(state: &State, agent: AgentKey, listed: &[HeldTask]) -> bool {
     let row = state.agent(agent);
     !row.overbooked
         && row.reserved.is_empty()
         && row.allocations.values().all(|allocation| allocation.member.is_some())
-        && held.iter().all(|task| row.allocations.contains_key(&task.id))
+        && listed.iter().all(|task| row.allocations.contains_key(&task.id))
 }
 
-fn compare_tasks(state: &mut State, agent: AgentKey, held: Vec<HeldTask>) {
-    let mut held: BTreeMap<_, _> = held.into_iter().map(|t| (t.id.clone(), t)).collect();
+fn compare_tasks(state: &mut State, agent: AgentKey, listed: Vec<HeldTask>) {
+    let mut listed: BTreeMap<_, _> = listed.into_iter().map(|t| (t.id.clone(), t)).collect();
 
     if state.is_adopting() {
-        held.values_mut().for_each(|task| adopt_task(state, agent, task));
+        listed.values_mut().for_each(|task| adopt_task(state, agent, task));
     }
     let allocations = state.agent(agent).allocations.iter();
     let mut ids: Vec<_> = allocations.map(|(id, it)| (it.in_executor, id.clone())).collect();
     // If launches are sent again, an executor's must go before those of its tasks.
     ids.sort_by_key(|&(in_executor, _)| in_executor);
     for (_, id) in ids {
-        match held.remove(&id) {
+        match listed.remove(&id) {
             // The agent is about to send its final update.
             Some(task) if task.ended => {}
             Some(task) => resume_task(state, agent, &id, task.started),
@@ -132,7 +137,7 @@ fn compare_tasks(state: &mut State, agent: AgentKey, held: Vec<HeldTask>) {
         }
     }
     // An orphan's resources are not offered until the agent reports that it has ended.
-    for orphan in held.into_values().filter(|task| !task.ended) {
+    for orphan in listed.into_values().filter(|task| !task.ended) {
         state.order_when_durable(agent, Order::Kill(orphan.id.clone()));
         state.add_allocation(agent, orphan.id, Allocation::orphan(orphan.resources));
     }

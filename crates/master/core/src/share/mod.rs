@@ -62,8 +62,11 @@ pub(crate) fn dominant_share(amounts: &Quantities, total: &Quantities) -> f64 {
     shares.max().unwrap_or(0) as f64 / 2f64.powi(64)
 }
 
-/// The rank below which a child of `parent` holds less than its weighted part of a resource. The
-/// children that wait for more of it also divide what the others leave of their parts.
+/// The rank below which a child of `parent` has less than an equal split of a resource, by weight.
+///
+/// What satisfied children leave unused is split among those that wait for more. For example, four
+/// children split 100 cpus at 25 each. If two of them use 10 cpus in all and want no more, the
+/// other two split the remaining 90 at 45 each.
 pub(crate) fn equal_split(parent: &Account, name: &ResourceName, total: u64) -> Rank {
     let left = total.saturating_sub(parent.children_satisfied_use.get(name));
     let of_all = rank(1, 1, parent.children_active_weight.get(name));

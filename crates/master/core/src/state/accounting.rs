@@ -1,5 +1,9 @@
 //! Moves resources between free, offered, claimed and used. Each move updates the agent, the
 //! accounts and the cluster's totals together. No other module changes those sums.
+//!
+//! To *book* resources is to take them from an agent's free resources, for an offer, a claim or a
+//! task. To *count* an agent is to add its resources to the cluster's totals, and book its tasks.
+//! Every agent is counted except while it is unreachable, or is being counted afresh.
 
 use allot_model::records::TaskRecord;
 use allot_model::{OverheadPolicy, Quantities, Resources, TaskId, TaskKind, Time};
@@ -31,21 +35,21 @@ pub(crate) enum Booking {
 
 /// Some of one agent's resources, as given to an offer or a claim.
 #[derive(Clone, Default)]
-pub(crate) struct Slice {
+pub(crate) struct Allotment {
     pub resources: Resources,
     /// The part that is executor overhead and counts toward no quota.
     pub uncharged: Quantities,
 }
 
-impl From<Resources> for Slice {
+impl From<Resources> for Allotment {
     fn from(resources: Resources) -> Self {
         Self { resources, uncharged: Quantities::default() }
     }
 }
 
-impl Slice {
-    /// A slice of some of these resources. The overhead is counted first.
-    pub fn part(&self, resources: Resources) -> Self {
+impl Allotment {
+    /// The allotment cut down to `resources`. It keeps as much of its uncharged overhead as fits.
+    pub fn narrowed_to(&self, resources: Resources) -> Self {
         Self { uncharged: self.uncharged.least(resources.amounts()), resources }
     }
 }
@@ -136,7 +140,7 @@ impl State {
         kind: Booking,
         agent: AgentKey,
         member: AccountKey,
-        taken: &Slice,
+        taken: &Allotment,
     ) {
         self.agents.rows[agent].free -= &taken.resources;
         self.totals.free -= taken.resources.amounts();
@@ -149,7 +153,7 @@ impl State {
         kind: Booking,
         agent: AgentKey,
         member: AccountKey,
-        given: &Slice,
+        given: &Allotment,
     ) {
         self.agents.rows[agent].free += &given.resources;
         self.totals.free += given.resources.amounts();
@@ -161,11 +165,11 @@ impl State {
         kind: Booking,
         agent: AgentKey,
         member: AccountKey,
-        slice: &Slice,
+        allotment: &Allotment,
         added: bool,
     ) {
         let post = |sum: &mut Quantities, part: &Quantities| post(sum, part, added);
-        let change = |sum: &mut Quantities| post(sum, slice.resources.amounts());
+        let change = |sum: &mut Quantities| post(sum, allotment.resources.amounts());
         match kind {
             Booking::Offer => {
                 change(&mut self.agents.rows[agent].offered);
@@ -173,9 +177,9 @@ impl State {
             }
             Booking::Claim => change(&mut self.totals.earmarked),
         }
-        self.accounts.post_booking(member, |account| {
+        self.accounts.post_without_weights(member, |account| {
             change(&mut account.held);
-            post(&mut account.uncharged, &slice.uncharged);
+            post(&mut account.uncharged, &allotment.uncharged);
             if kind == Booking::Claim {
                 change(&mut account.earmarked);
             }

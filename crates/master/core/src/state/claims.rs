@@ -16,7 +16,7 @@ use allot_model::Time;
 use smallvec::SmallVec;
 
 use super::State;
-use super::accounting::{Booking, Slice};
+use super::accounting::{Allotment, Booking};
 use super::changes::StateChange;
 use super::demands::DemandEntry;
 use super::timers::Timer;
@@ -50,9 +50,9 @@ pub(crate) struct ClaimPart {
     pub claim: ClaimId,
     pub demand: DemandId,
     pub member: AccountKey,
-    pub gathered: Slice,
+    pub gathered: Allotment,
     /// Holds `gathered` while the claim is lifted.
-    lifted: Slice,
+    lifted: Allotment,
 }
 
 #[derive(Default)]
@@ -100,8 +100,8 @@ impl State {
                 claim: id,
                 demand,
                 member: row.member,
-                gathered: Slice::default(),
-                lifted: Slice::default(),
+                gathered: Allotment::default(),
+                lifted: Allotment::default(),
             };
             self.agents.rows[agent].claimed = Some(Box::new(part));
         }
@@ -121,7 +121,7 @@ impl State {
     }
 
     /// Adds free resources to the claim's part on the agent.
-    pub fn add_to_claim(&mut self, agent: AgentKey, more: &Slice) {
+    pub fn add_to_claim(&mut self, agent: AgentKey, more: &Allotment) {
         let Some(part) = &mut self.agents.rows[agent].claimed else { return };
         part.gathered.resources += &more.resources;
         part.gathered.uncharged += &more.uncharged;
@@ -130,7 +130,7 @@ impl State {
     }
 
     /// Frees all but `kept` of what has gathered on the agent.
-    pub fn shrink_claim(&mut self, agent: AgentKey, kept: Slice) {
+    pub fn shrink_claim(&mut self, agent: AgentKey, kept: Allotment) {
         let Some(part) = &mut self.agents.rows[agent].claimed else { return };
         let old = std::mem::take(&mut part.gathered);
         let member = part.member;
@@ -144,13 +144,13 @@ impl State {
     pub fn lift_claim(&mut self, id: ClaimId, lifted: bool) {
         for agent in self.claims.rows[&id].parts.clone() {
             let Some(part) = &mut self.agents.rows[agent].claimed else { continue };
-            let slice = if lifted { &part.gathered } else { &part.lifted }.clone();
+            let allotment = if lifted { &part.gathered } else { &part.lifted }.clone();
             let member = part.member;
             std::mem::swap(&mut part.gathered, &mut part.lifted);
             if lifted {
-                self.unbook(Booking::Claim, agent, member, &slice);
+                self.unbook(Booking::Claim, agent, member, &allotment);
             } else {
-                self.book(Booking::Claim, agent, member, &slice);
+                self.book(Booking::Claim, agent, member, &allotment);
             }
         }
     }

@@ -85,8 +85,9 @@ impl State {
         self.claims.postpone(unseen);
         if is_long {
             let timeout = self.settings.agent_timeout;
-            self.extend_agent_grace(timeout);
-            self.frameworks.grace_until = self.frameworks.grace_until.max(self.now + timeout);
+            self.pause_agent_timeouts(timeout);
+            self.frameworks.timeouts_paused_until =
+                self.frameworks.timeouts_paused_until.max(self.now + timeout);
             let message = format!(
                 "the master did not run for {:.1} s, and gives everyone {timeout:?} to come back",
                 span.as_secs_f64()

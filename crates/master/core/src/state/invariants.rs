@@ -165,11 +165,11 @@ impl State {
                 mut satisfied_use,
             ] = <[Quantities; 5]>::default();
             for child in account.children.iter().map(|&child| &self.accounts[child]) {
-                unmet += &child.due_unmet();
-                protected += &child.due_protected();
-                active_weights += &child.due_active_weight();
-                waiting_weight += &child.due_waiting_weight();
-                satisfied_use += &child.due_satisfied_use();
+                unmet += &child.compute_unmet();
+                protected += &child.compute_protected();
+                active_weights += &child.compute_active_weight();
+                waiting_weight += &child.compute_waiting_weight();
+                satisfied_use += &child.compute_satisfied_use();
             }
             ensure!(
                 (&protected, &active_weights)

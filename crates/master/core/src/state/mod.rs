@@ -32,7 +32,7 @@ use allot_model::{ClusterId, Epoch, TaskId, Time};
 use foldhash::HashMap;
 
 use self::accounting::Totals;
-pub(crate) use self::accounting::{Allocation, Slice};
+pub(crate) use self::accounting::{Allocation, Allotment};
 use self::agents::attributes::attributes_of;
 pub(crate) use self::agents::attributes::{AttributeIndex, Location};
 pub(crate) use self::agents::maintenance::gone_refusal;
@@ -150,6 +150,8 @@ impl State {
         self.epoch
     }
 
+    /// Which of the rules against hoarding and starvation apply. On a real master they all do, and
+    /// only the simulator switches any off.
     pub fn protections(&self) -> &Protections {
         &self.settings.simulation.protections
     }

@@ -98,13 +98,13 @@ impl State {
     }
 
     pub fn review_reconciliation(&mut self) {
-        if self.agents.awaited > 0 || self.now < self.agents.grace_until {
+        if self.agents.awaited > 0 || self.now < self.agents.timeouts_paused_until {
             return self
                 .timers
                 .set(Timer::Reconciliation, self.now + self.settings.heartbeat_interval() / 5);
         }
         self.enter_phase(RestorePhase::Adopting);
-        self.frameworks.grace_until = self.now + self.settings.agent_timeout;
+        self.frameworks.timeouts_paused_until = self.now + self.settings.agent_timeout;
         let message = format!(
             "frameworks may connect again; connected agents: {}, live tasks: {}",
             self.agents.connected, self.tasks.live
@@ -114,7 +114,10 @@ impl State {
 
     pub fn review_adoption(&mut self) {
         let has_overdue_agents = !self.agents.losses.overdue.is_empty();
-        if self.is_reconciling() || has_overdue_agents || self.now < self.agents.grace_until {
+        if self.is_reconciling()
+            || has_overdue_agents
+            || self.now < self.agents.timeouts_paused_until
+        {
             self.timers.set(Timer::Adoption, self.now + self.settings.heartbeat_interval());
         } else {
             self.end_adoption();

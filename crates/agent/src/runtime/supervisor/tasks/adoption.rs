@@ -29,11 +29,12 @@ impl Tasks {
             Ok(false) => Cause::NoSandbox,
             Ok(true) | Err(_) => Cause::Vanished,
         };
-        let group = cgroups.map(|layout| Group::of(self.remember(layout), &id));
-        // Without cgroups nothing can be adopted. One search kills all the earlier tasks'
-        // processes.
-        if group.is_none() && !self.escaped_killed {
-            self.escaped_killed = true;
+        let group = cgroups.map(|layout| Group::of(self.register_for_removal(layout), &id));
+        // Without cgroups, a task cannot be adopted, so its processes are killed. `escaped::kill`
+        // finds them by their environment. It kills the processes of every task that this
+        // supervisor does not run, so one call is enough for all tasks of earlier supervisors.
+        if group.is_none() && !self.has_killed_earlier_tasks {
+            self.has_killed_earlier_tasks = true;
             escaped::kill(&self.dir, |task| self.by_id.contains_key(task));
         }
         let task = Task::new(id, cause, group);

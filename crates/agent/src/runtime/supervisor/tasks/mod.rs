@@ -63,7 +63,8 @@ pub(super) struct Tasks {
     /// The notices to send, or `None` while no agent is connected.
     notices: Option<Vec<Notice>>,
     wrote: BTreeSet<Key>,
-    escaped_killed: bool,
+    /// Whether `recover` has killed the processes that earlier supervisors left outside cgroups.
+    has_killed_earlier_tasks: bool,
     /// The agent's `--disk-reserve`.
     pub disk_reserve: u64,
     /// Since when the agent has been connected to a master.
@@ -94,7 +95,7 @@ impl Tasks {
             exit_log,
             notices: None,
             wrote: BTreeSet::new(),
-            escaped_killed: false,
+            has_killed_earlier_tasks: false,
             disk_reserve: 0,
             master_connected_since: None,
         })
@@ -110,7 +111,7 @@ impl Tasks {
     }
 
     pub fn agent_connected(&mut self, layout: Option<Layout>) {
-        self.layout = layout.map(|layout| self.remember(layout));
+        self.layout = layout.map(|layout| self.register_for_removal(layout));
         if let Some(layout) = &self.layout {
             [layout.create(), layout.move_supervisor()]
                 .into_iter()
@@ -183,7 +184,8 @@ impl Tasks {
         self.by_id.contains_key(id) || self.ended.contains_key(id)
     }
 
-    fn remember(&mut self, layout: Layout) -> Arc<Layout> {
+    /// Notes the cgroup directories of `layout`, so that the supervisor removes them when it exits.
+    fn register_for_removal(&mut self, layout: Layout) -> Arc<Layout> {
         let layout = Arc::new(layout);
         if !self.layouts.contains(&layout) {
             self.layouts.push(layout.clone());

@@ -52,9 +52,10 @@ impl Tasks {
         let at = |millis| now + Duration::from_millis(millis);
         self.inherited.open_files.rlim_cur = snapshot.open_files;
         self.ended = snapshot.ended.into_iter().map(|end| (end.id.clone(), end)).collect();
-        snapshot.layouts.into_iter().for_each(|layout| drop(self.remember(layout)));
+        snapshot.layouts.into_iter().for_each(|layout| drop(self.register_for_removal(layout)));
         for saved in snapshot.live {
-            let group = saved.cgroups.map(|it| Group::of(self.remember(it), &saved.end.id));
+            let group =
+                saved.cgroups.map(|it| Group::of(self.register_for_removal(it), &saved.end.id));
             let mut task = Task::new(String::new(), Cause::Exited, group);
             for (output, OutputSnapshot { pipe, spool, read }) in
                 task.outputs.iter_mut().zip(saved.outputs)
@@ -84,7 +85,7 @@ impl Tasks {
 
     /// Continues with an agent whose `Hello` was answered before the upgrade.
     pub fn resume_with_agent(&mut self, layout: Option<Layout>) {
-        self.layout = layout.map(|layout| self.remember(layout));
+        self.layout = layout.map(|layout| self.register_for_removal(layout));
         self.notices = Some(vec![Notice::Upgraded(())]);
         self.set_master_connected(true);
     }

@@ -95,8 +95,8 @@ impl Allocator {
         }
     }
 
-    /// Whether giving `candidate` to `taker` would overtake the demand `key`, which is ahead of it
-    /// in the queue, on an agent where that demand could start one day.
+    /// Whether giving `candidate` to the member `taker` would overtake the demand `key`, which is
+    /// ahead in the queue, on an agent where that demand could start once enough is free.
     pub fn would_overtake(
         &self,
         state: &State,
@@ -126,9 +126,12 @@ impl Allocator {
         }
     }
 
-    /// Whether the demand would rank behind another tenant's `taker` if its side's other claims
-    /// were complete. Each claim begins empty, so one tenant could otherwise be first for all of
-    /// them.
+    /// Whether the demand's side has earmarked enough already, compared with `taker`, a member of
+    /// another tenant. It has if it would rank behind the taker's side once its other claims were
+    /// complete.
+    ///
+    /// A new claim is empty, and does not raise a rank. Without this check, a tenant with a share
+    /// of 10% could earmark another 50% of the cluster ahead of a tenant with 20%.
     fn has_earmarked_its_share(&self, state: &State, key: DemandId, taker: AccountKey) -> bool {
         let DemandEntry { member, tenant, .. } = *state.demand(key);
         if !self.claims.claiming_by_tenant.contains_key(&tenant) || state.is_within(taker, tenant) {
@@ -155,9 +158,12 @@ impl Allocator {
         !lacking.is_empty() && rank(ours, lacking) > rank(theirs, Quantities::default())
     }
 
-    /// An overdue demand gets a turn in every round. If no agent could ever hold it, that is
-    /// wasted, so its wait starts again. Checking that visits every agent, so it is done only once
-    /// the failed turns have cost as much.
+    /// Counts a turn in which an overdue demand fitted nowhere.
+    ///
+    /// An overdue demand gets a turn in every round, which is wasted if the demand would not fit
+    /// even on an empty agent. Such a demand stops being overdue, and its wait starts again.
+    /// Finding that out takes a visit to every agent, so it is done only after one failed turn for
+    /// every eight agents.
     pub fn note_failed_turn(&mut self, state: &mut State, key: DemandId) {
         self.waits[key].failed_turns += 1;
         if self.waits[key].failed_turns <= state.agents().connected / 8 {
@@ -165,11 +171,11 @@ impl Allocator {
         }
         self.waits[key].failed_turns = 0;
         let demand = state.demand(key);
-        let could_hold = |(_, agent): (_, &Agent)| {
+        let could_fit = |(_, agent): (_, &Agent)| {
             demand.spec.shape.fits_within(&agent.info.resources)
                 && fit::check_eligible(state, demand, agent).is_ok()
         };
-        if demand.claims.is_empty() && !state.agents().iter().any(could_hold) {
+        if demand.claims.is_empty() && !state.agents().iter().any(could_fit) {
             self.note_progress(state, key);
         }
     }

@@ -11,7 +11,7 @@ use super::place::Search;
 use super::{Allocator, take_resources};
 use crate::fit;
 use crate::small_map::SmallMap;
-use crate::state::{Claim, ClaimId, ClaimKind, ClaimPart, Slice, State};
+use crate::state::{Allotment, Claim, ClaimId, ClaimKind, ClaimPart, State};
 use crate::table::{AccountKey, AgentKey, DemandId};
 
 /// A demand that gets one more earmark than this loses its oldest.
@@ -34,7 +34,7 @@ pub(crate) struct ClaimTracker {
     overdue_by_tenant: SmallMap<AccountKey, usize>,
 }
 
-/// How far one part of a claim has got.
+/// How much a claim has gathered on one of its agents.
 enum Gathered {
     Enough,
     /// With the account whose quota is in the way, if one is.
@@ -128,17 +128,22 @@ impl Allocator {
             return Gathered::Useless;
         }
         let needs = fit::task_needs(state, demand, row);
-        let lacking = Slice {
+        let lacking = Allotment {
             resources: needs.resources.lacking(&part.gathered.resources),
             uncharged: needs.uncharged.beyond(&part.gathered.uncharged),
         };
         let usable =
             fit::usable_on(state, member, row, Some(&|offer| fit::may_rescind(demand, offer)));
-        let mut more = usable.cut(&quota, lacking.part(usable.pool.pick_up_to(&lacking.resources)));
+        let mut more =
+            usable.cut(&quota, lacking.narrowed_to(usable.pool.pick_up_to(&lacking.resources)));
         let blocker = usable.blocking(&quota, &lacking).map(|bound| quota.0[bound].account);
         let is_enough = lacking.resources.fits_within(&more.resources);
         if !is_enough && self.claims.stalls.get(&claim).is_some_and(|it| it.capped_at.is_some()) {
-            more = more.part(more.resources.without(&beyond_share(state, demand, &more.resources)));
+            more = more.narrowed_to(more.resources.without(&beyond_share(
+                state,
+                demand,
+                &more.resources,
+            )));
         }
         if !more.resources.is_empty() {
             let more = take_resources(state, key, agent, &more);
@@ -176,9 +181,9 @@ impl Allocator {
         let tracker = &self.claims;
         let claiming: BTreeSet<_> = state.claims().iter().map(|(_, claim)| claim.demand).collect();
         let is_tally = |tally: &SmallMap<AccountKey, usize>, demands: &BTreeSet<DemandId>| {
-            let mut due = SmallMap::default();
-            demands.iter().for_each(|&demand| due.tally(state.demand(demand).tenant, true));
-            tally.iter().eq(due.iter())
+            let mut expected = SmallMap::default();
+            demands.iter().for_each(|&demand| expected.tally(state.demand(demand).tenant, true));
+            tally.iter().eq(expected.iter())
         };
         tracker.claiming == claiming.len()
             && tracker.stalled == claiming.intersection(&tracker.overdue).count()
@@ -201,9 +206,12 @@ fn depends_on_other_agents(state: &State, claim: &Claim) -> bool {
     fit::has_quota(state, demand.member) || demand.constraints.caps().next().is_some()
 }
 
-/// Two claims that each hold part of one quota would wait for each other for ever. So this one ends
-/// the younger earmarks within `quota`. If a younger one is its own demand's, it ends itself
-/// instead, since it is the one that stalled.
+/// Called when the limit or guarantee of the account `quota` stops a claim from growing. Two claims
+/// that each have half of a role's limit would wait for each other for ever, so this ends the
+/// younger earmarks within that account.
+///
+/// There is one exception. If the claim is an earmark and its demand also has a younger one, the
+/// claim itself is ended: the demand got the younger earmark because this one had stalled.
 fn break_quota_deadlock(state: &mut State, id: ClaimId, claim: &Claim, quota: AccountKey) {
     let younger =
         state.claims().iter().filter(|(other, it)| *other > id && it.kind == ClaimKind::Earmark);

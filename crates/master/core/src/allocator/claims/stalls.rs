@@ -63,7 +63,7 @@ impl Allocator {
         let is_capped = stall.capped_at.is_some();
         if is_capped {
             let excess = beyond_share(state, demand, &Resources::default());
-            let kept = part.gathered.part(part.gathered.resources.without(&excess));
+            let kept = part.gathered.narrowed_to(part.gathered.resources.without(&excess));
             if kept.resources != part.gathered.resources {
                 state.shrink_claim(agent, kept);
             }

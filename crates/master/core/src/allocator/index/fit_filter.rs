@@ -9,9 +9,11 @@ use crate::table::{DomainKey, RowKey};
 
 pub(crate) type Flags = u64;
 
-/// Flags that give a demand a turn whatever has come free.
-pub(crate) const ALWAYS: Flags = 1;
+/// The demand gets a turn whatever has come free. It is set for demands that have yet to be tried
+/// against all agents, for open offers, and for overdue demands that have a claim.
+pub(crate) const ALWAYS_TRY: Flags = 1;
 
+/// The demand is overdue and has no claim. It gets a turn whenever another earmark is allowed.
 pub(crate) const OVERDUE: Flags = 1 << 1;
 
 /// Flags for the kind of agent that a demand needs. Each higher bit stands for some domains.
@@ -67,16 +69,20 @@ pub(crate) struct FitFilter {
     /// Each agent has no more cpus and no more memory than one of these.
     steps: Vec<Coarse>,
     flags: Flags,
-    /// The flags that pass whatever the agents have.
-    pub forced: Flags,
+    /// A demand with any of these flags passes, whatever the agents have available.
+    pub bypass_flags: Flags,
 }
 
 impl FitFilter {
-    pub const OPEN: Self = Self { steps: Vec::new(), flags: 0, forced: Flags::MAX };
+    pub const PASS_ALL: Self = Self { steps: Vec::new(), flags: 0, bypass_flags: Flags::MAX };
 
     /// A filter for one agent with this much available, in any domain.
     pub fn of(available: Available) -> Self {
-        Self { steps: vec![coarse(available.cpus, available.mem)], flags: Flags::MAX, forced: 0 }
+        Self {
+            steps: vec![coarse(available.cpus, available.mem)],
+            flags: Flags::MAX,
+            bypass_flags: 0,
+        }
     }
 
     pub fn clear(&mut self) {
@@ -108,7 +114,7 @@ impl FitFilter {
         self.steps.clear();
     }
 
-    pub fn may_hold(&self, cpus: u64, mem: u64) -> bool {
+    pub fn may_have_room(&self, cpus: u64, mem: u64) -> bool {
         self.covers(coarse(cpus, mem))
     }
 
@@ -117,6 +123,7 @@ impl FitFilter {
     }
 
     pub fn passes(&self, need: &MinNeed) -> bool {
-        need.flags & self.forced != 0 || (need.flags & self.flags != 0 && self.covers(need.amounts))
+        need.flags & self.bypass_flags != 0
+            || (need.flags & self.flags != 0 && self.covers(need.amounts))
     }
 }

@@ -66,7 +66,7 @@ impl Available {
         u128::from(key) << 96 | entry(self.cpus, agent)
     }
 
-    pub fn may_hold(self, shape: Self) -> bool {
+    pub fn may_have_room(self, shape: Self) -> bool {
         self.cpus >= shape.cpus && self.mem >= shape.mem && self.scarce >= shape.scarce
     }
 }

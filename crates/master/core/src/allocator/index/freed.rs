@@ -6,9 +6,11 @@ use super::free_index::{Available, FreeIndex};
 use crate::state::Agents;
 use crate::table::AgentKey;
 
-/// The fit filter is rebuilt once the effort since a change exceeds the number of freed agents.
+/// The rough cost of a turn that places a task, in units of one visit to an agent. See
+/// [`Freed::add_effort`].
 pub(crate) const EFFORT_OF_A_PLACEMENT: usize = 8;
 
+/// The same for a turn in which the demand passed the fit filter, and then fitted nowhere.
 pub(crate) const EFFORT_OF_A_MISFIT: usize = 64;
 
 #[derive(Default)]
@@ -42,7 +44,10 @@ impl Freed {
         }
     }
 
-    pub fn spend(&mut self, more: usize) {
+    /// Counts work that was done with an outdated fit filter, which lets through demands that no
+    /// longer fit. Rebuilding the filter visits every freed agent, so this rebuilds it only once
+    /// the work adds up to that many visits.
+    pub fn add_effort(&mut self, more: usize) {
         let Some(effort) = &mut self.effort else { return };
         *effort += more;
         if *effort >= self.agents.len() {

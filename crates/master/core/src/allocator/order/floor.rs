@@ -4,10 +4,11 @@
 //! first by naming a resource of which it holds none, such as a lot of disk with each cpu. A
 //! *rival* is a waiting demand of another role or framework that fits on the same agent.
 //!
-//! - If its tasks really take that disk, they still must not put it further ahead in cpus while a
-//!   rival waits for cpus. The demand then loses the floor for a second.
-//! - If it accepts the offer and launches tasks without the disk, the tenant loses the floor for
-//!   thirty seconds.
+//! - The tenant's tasks may really take that disk. Suppose that it has 60% of the cpus, and a rival
+//!   with a share of 20% waits for cpus. The floor would put the tenant first, and give it still
+//!   more cpus. So its demand loses the floor for a second, and the rival goes first.
+//! - The tenant may accept the offer, and launch tasks without the disk. It then loses the floor
+//!   for thirty seconds.
 
 use std::time::Duration;
 
@@ -61,9 +62,15 @@ impl Allocator {
     }
 }
 
-/// Whether serving the demand on this agent would take the resource that limits a rival there,
-/// while the demand's side is already ahead in that resource. It is ahead if that is its dominant
-/// resource, or if its share of it exceeds the rival's dominant share.
+/// Whether the demand must give way to a rival on this agent. It must if both of these are true:
+///
+/// - Serving the demand would leave room for fewer of the rival's tasks, by taking the resource
+///   that the rival runs out of first there.
+/// - The demand's side already has plenty of that resource: it is that side's dominant resource, or
+///   that side's share of it exceeds the dominant share of the rival's side.
+///
+/// For example, a disk-heavy task would take the agent's last cpu, its role has 60% of all cpus,
+/// and the rival's role has a dominant share of 20%. `allocator` defines *side*.
 fn is_contested(
     state: &State,
     basis: &RankBasis,

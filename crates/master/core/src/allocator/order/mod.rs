@@ -9,17 +9,17 @@
 //! An account ranks by the plain sum of all that is beneath it, so dividing work among more
 //! sub-roles or frameworks does not change its rank.
 
+mod chunked_list;
 pub(super) mod floor;
 mod next;
 mod reindex;
 mod rivals;
-mod sorted_runs;
 
 use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use self::sorted_runs::SortedRuns;
+use self::chunked_list::ChunkedList;
 use super::MinNeed;
 use crate::share::{self, DominantResource, Rank};
 use crate::state::{Accounts, DominantSet};
@@ -32,6 +32,7 @@ pub(crate) struct QueueEntry {
     pub dominant: DominantResource,
     pub priority: i32,
     pub last_served: u64,
+    /// What the fit filter tests.
     pub need: MinNeed,
 }
 
@@ -48,8 +49,8 @@ type RankOrder = (Rank, u64, AccountKey);
 
 #[derive(Default)]
 struct Sorted {
-    by_resource_share: SortedRuns<RankOrder>,
-    by_dominant_share: SortedRuns<RankOrder>,
+    by_resource_share: ChunkedList<RankOrder>,
+    by_dominant_share: ChunkedList<RankOrder>,
 }
 
 /// What an account is sorted by among its siblings, for one dominant resource.
@@ -99,7 +100,7 @@ struct Node {
     stale_children: SmallVec<[AccountKey; 2]>,
     sort_keys: SortKeys,
     /// For a member: its waiting demands.
-    demands: ByDominant<SortedRuns<DemandOrder>>,
+    demands: ByDominant<ChunkedList<DemandOrder>>,
     /// For any other account: its children that have waiting demands.
     children: ByDominant<Sorted>,
 }
@@ -133,10 +134,12 @@ pub(crate) struct FairQueue {
     entries: Column<Option<QueueEntry>>,
     /// Demands that keep their positions, but get no more turns in this round.
     skipped: Column<bool>,
-    /// Numbers the scans. Within one scan, a demand that could not have a turn is not tried again.
+    /// The number of the current *scan*: a series of walks between which no demand can have become
+    /// eligible. Within one scan, a demand that could not have a turn is not tried again.
     scan: u64,
-    /// For each account: a scan, and the dominant resources for which that found nothing beneath
-    /// it.
+    /// Remembers failed searches, so that a scan does not repeat them. For each account, it has the
+    /// number of the last scan that found no demand beneath the account, and the dominant resources
+    /// for which that scan looked.
     exhausted: Column<(u64, DominantSet)>,
 }
 
@@ -226,7 +229,7 @@ impl FairQueue {
         accounts.iter().all(|(key, account)| {
             let node = &self.nodes[key];
             let has_right_entry =
-                |&(dominant, ref demands): &(DominantResource, SortedRuns<DemandOrder>)| {
+                |&(dominant, ref demands): &(DominantResource, ChunkedList<DemandOrder>)| {
                     demands.is_consistent()
                         && demands.entries().all(|(order, need)| {
                             self.entries[order.2].is_some_and(|it| {
@@ -239,11 +242,11 @@ impl FairQueue {
                 let sort_keys = account.children.iter().flat_map(|&it| &self.nodes[it].sort_keys);
                 let sort_keys = sort_keys.filter(|it| it.dominant == *dominant);
                 let holds_just =
-                    |sorted_runs: &SortedRuns<RankOrder>, order: fn(&SortKey) -> RankOrder| {
-                        let mut due: Vec<_> =
+                    |chunked_list: &ChunkedList<RankOrder>, order: fn(&SortKey) -> RankOrder| {
+                        let mut expected: Vec<_> =
                             sort_keys.clone().map(|it| (order(it), it.need)).collect();
-                        due.sort_by_key(|it| it.0);
-                        sorted_runs.is_consistent() && sorted_runs.entries().eq(due)
+                        expected.sort_by_key(|it| it.0);
+                        chunked_list.is_consistent() && chunked_list.entries().eq(expected)
                     };
                 holds_just(&sorted.by_resource_share, |it| it.resource_share())
                     && holds_just(&sorted.by_dominant_share, |it| it.dominant_share())

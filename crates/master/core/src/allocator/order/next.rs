@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::sorted_runs::Scan;
+use super::chunked_list::Scan;
 use super::{DemandOrder, FairQueue, QueueEntry, RankOrder, in_set};
 use crate::allocator::FitFilter;
 use crate::share::{DominantResource, RankBasis};
@@ -10,7 +10,7 @@ use crate::state::{Accounts, DominantSet, Level};
 use crate::table::{AccountKey, DemandId};
 
 impl FairQueue {
-    /// The first demand that passes the filter and is not skipped. Call `reindex` first.
+    /// The first demand that passes the fit filter and is not skipped. Call `reindex` first.
     pub fn first(
         &mut self,
         fit_filter: &FitFilter,

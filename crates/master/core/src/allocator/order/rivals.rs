@@ -16,8 +16,8 @@ pub(crate) struct Rival {
 }
 
 impl FairQueue {
-    /// Whether `is_harmed` holds for a rival that passes the filter. It examines the first `most`
-    /// at each level and for each dominant resource. Call `reindex` first.
+    /// Whether `is_harmed` is true of a rival that passes the fit filter. It examines the first
+    /// `most` rivals at each level and for each dominant resource. Call `reindex` first.
     pub fn any_rival(
         &self,
         demand: DemandId,

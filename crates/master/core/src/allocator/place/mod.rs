@@ -24,8 +24,9 @@ use crate::table::AgentKey;
 /// The length of the shortlist, after a search that had to visit all agents.
 const SHORTLIST: usize = 512;
 
-/// If agents can be visited best first, a demand's first shortlist has this many, and each further
-/// one twice as many. Most demands need only one agent.
+/// The length of a demand's first shortlist, when the index can list agents from best to worst and
+/// so the search can stop early. It is short because most demands need only one agent. Each refill
+/// doubles the length, up to `SHORTLIST`.
 const FIRST_SHORTLIST: usize = 16;
 
 /// How good an agent is for a task. Lower is better, and earlier fields matter more.

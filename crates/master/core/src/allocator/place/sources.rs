@@ -103,7 +103,8 @@ impl<'a> Search<'a> {
         sample.lacking != 0
     }
 
-    /// The buckets that may hold the demand, and the agents in each, in the policy's order.
+    /// The buckets that may have room for the demand, and the agents in each, in the policy's
+    /// order.
     fn in_order(
         &self,
         buckets: &Buckets,
@@ -167,7 +168,7 @@ impl<'a> Search<'a> {
     /// A quicker, rougher test than `candidate`, for an agent from a bucket.
     fn has_enough(&self, agent: AgentKey) -> bool {
         let available = self.index.free_index.available(agent);
-        self.demand.open || available.is_some_and(|available| available.may_hold(self.shape()))
+        self.demand.open || available.is_some_and(|available| available.may_have_room(self.shape()))
     }
 
     fn fits_beside_hints(&self, agent: AgentKey, shape: Available) -> bool {
@@ -206,8 +207,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Calls `visit` for each agent of the sources that may hold the demand, until it returns
-    /// false.
+    /// Calls `visit` for each agent of the sources that may have room for the demand, until it
+    /// returns false.
     pub(super) fn visit(
         &self,
         sources: &[Source],
@@ -223,10 +224,10 @@ impl<'a> Search<'a> {
                 agents.filter(|&it| self.has_enough(it)).all(&mut visit)
             }
             Source::List(agents, free_index) => {
-                let may_hold = |it: Available| it.scarce == scarce && it.may_hold(shape);
+                let may_have_room = |it: Available| it.scarce == scarce && it.may_have_room(shape);
                 agents
                     .iter()
-                    .filter(|&&it| free_index.available(it).is_some_and(may_hold))
+                    .filter(|&&it| free_index.available(it).is_some_and(may_have_room))
                     .all(|&it| visit(it))
             }
         });

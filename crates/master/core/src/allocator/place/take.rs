@@ -5,23 +5,25 @@ use std::borrow::Cow;
 use allot_model::Resources;
 
 use crate::fit;
-use crate::state::{DemandEntry, Offer, Slice, State};
+use crate::state::{Allotment, DemandEntry, Offer, State};
 use crate::table::{AgentKey, DemandId};
 
-/// Picks the exact resources for `slice`, after rescinding as few offers as that takes.
+/// Picks the exact resources for `allotment`, after rescinding as few offers as that takes.
 pub(crate) fn take_resources(
     state: &mut State,
     demand: DemandId,
     agent: AgentKey,
-    slice: &Slice,
-) -> Slice {
-    let request = &slice.resources;
-    while let Some(number) = offer_in_the_way(state, state.demand(demand), agent, slice) {
+    allotment: &Allotment,
+) -> Allotment {
+    let request = &allotment.resources;
+    while let Some(number) = offer_in_the_way(state, state.demand(demand), agent, allotment) {
         state.rescind_unused(number, "its hold is over, and another framework wants it");
     }
     let member = state.demand(demand).member;
     if !state.agent(agent).reserved.is_empty() {
-        // Using a parent's reservation can meet a guarantee, so less is held back from others.
+        // If the task uses a parent role's reservation, that can meet part of its own role's
+        // guarantee. Less must then be kept free for the guarantee, so demands that it blocked are
+        // tried again.
         state.quota_freed(member);
     }
     let row = state.agent(agent);
@@ -34,23 +36,24 @@ pub(crate) fn take_resources(
             &pool.pick_up_to(&reserved.resources.named()).pick_up_to(&request.lacking(&picked));
     }
     if picked.is_empty() {
-        return slice.part(pool.pick_up_to(request));
+        return allotment.narrowed_to(pool.pick_up_to(request));
     }
     picked += &pool.without(&picked).pick_up_to(&request.lacking(&picked));
-    slice.part(picked)
+    allotment.narrowed_to(picked)
 }
 
 fn offer_in_the_way(
     state: &State,
     demand: &DemandEntry,
     agent: AgentKey,
-    slice: &Slice,
+    allotment: &Allotment,
 ) -> Option<u64> {
-    let request = &slice.resources;
+    let request = &allotment.resources;
     let agent = Some(state.agent(agent)).filter(|agent| !agent.rescindable.is_empty())?;
     let usable = fit::usable_on(state, demand.member, agent, None);
     let lacking = request.lacking(&usable.pool.pick_up_to(request));
-    if lacking.is_empty() && usable.blocking(&fit::quota_of(state, demand.member), slice).is_none()
+    if lacking.is_empty()
+        && usable.blocking(&fit::quota_of(state, demand.member), allotment).is_none()
     {
         return None;
     }

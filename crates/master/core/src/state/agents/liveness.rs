@@ -13,8 +13,9 @@ use crate::state::{Peer, State, StateChange, Timer};
 use crate::table::AgentKey;
 
 impl State {
-    /// Adds the agent or updates its description, and closes any old connection. An agent whose
-    /// description has changed is left uncounted. Nothing is stored if nothing has changed.
+    /// Adds the agent or updates its description, and closes any old connection. If the description
+    /// has changed, the agent is taken out of the cluster's totals, and the caller must put it back
+    /// with `count_agent`. Nothing is stored if nothing has changed.
     pub fn update_agent_info(&mut self, info: AgentInfo) -> AgentKey {
         let info = Arc::new(info);
         let Some(&agent) = self.agents.by_id.get(&info.id) else {
@@ -46,12 +47,14 @@ impl State {
         row.session = Some(session);
         row.instance = Some(instance);
         row.last_heard = self.now;
-        // `handlers::registration` finds both again in the agent's list of tasks.
+        // Forget the missing tasks and the orphans from the last registration.
+        // `handlers::registration` works both out again from the agent's new list of tasks.
         row.missing.clear();
         row.allocations.retain(|_, allocation| allocation.member.is_some());
         if std::mem::take(&mut row.must_reregister) {
-            // Other agents' registrations may be queued behind this one.
-            self.extend_agent_grace(heartbeat_interval);
+            // After the master has started or been paused, all agents register at once. Others may
+            // still be queued behind this one, and must not time out because the master is busy.
+            self.pause_agent_timeouts(heartbeat_interval);
         }
         self.remove_from_losses(agent);
         self.agents.connected += 1;
@@ -128,7 +131,7 @@ impl State {
         if self.settings.simulation.trust_connections && row.session.is_some() {
             return;
         }
-        let due = |timeout| (row.last_heard + timeout).max(self.agents.grace_until);
+        let due = |timeout| (row.last_heard + timeout).max(self.agents.timeouts_paused_until);
         let unreachable_at = due(self.settings.agent_timeout);
         let lost_at = due(self.settings.lost_after);
         if row.counted && self.now < unreachable_at {
@@ -143,8 +146,9 @@ impl State {
         }
     }
 
-    pub(in crate::state) fn extend_agent_grace(&mut self, span: Duration) {
-        self.agents.grace_until = self.agents.grace_until.max(self.now + span);
+    /// For the next `span`, no agent becomes unreachable or lost.
+    pub(in crate::state) fn pause_agent_timeouts(&mut self, span: Duration) {
+        self.agents.timeouts_paused_until = self.agents.timeouts_paused_until.max(self.now + span);
     }
 
     fn mark_unreachable(&mut self, agent: AgentKey) {
@@ -171,7 +175,7 @@ impl State {
         self.end_adoption();
     }
 
-    /// The agent must be uncounted, and have no live tasks.
+    /// The agent must be out of the cluster's totals (`uncount_agent`), and have no live tasks.
     pub(super) fn remove_agent(&mut self, agent: AgentKey) {
         self.abandon_revocation(agent, "its agent is gone");
         self.timers.cancel(Timer::Silence(agent));

@@ -59,8 +59,8 @@ impl State {
         if self.agents.losses.is_on_hold || self.agents.losses.overdue.is_empty() {
             return;
         }
-        if self.now < self.agents.grace_until {
-            return self.timers.set(Timer::Losses, self.agents.grace_until);
+        if self.now < self.agents.timeouts_paused_until {
+            return self.timers.set(Timer::Losses, self.agents.timeouts_paused_until);
         }
         for agent in self.agents.losses.overdue.clone() {
             if self.agents.rows[agent].live_tasks().next().is_some() {
@@ -108,7 +108,7 @@ impl State {
             ),
             (true, false) => {
                 // Give the other agents time to come back.
-                self.extend_agent_grace(self.settings.agent_timeout);
+                self.pause_agent_timeouts(self.settings.agent_timeout);
                 let message = format!(
                     "{silent} of {known} agents are silent, and agents can be declared lost again"
                 );

@@ -130,7 +130,7 @@ pub(crate) struct Agents {
     pub awaited: u64,
     /// No agent becomes unreachable or lost before this, since its silence may be the master's
     /// fault.
-    pub grace_until: Time,
+    pub timeouts_paused_until: Time,
     pub losses: Losses,
     pub set_aside: u64,
     /// An entry stays even after its agent has been forgotten.

@@ -42,7 +42,9 @@ pub(crate) struct DemandEntry {
     pub needs_some_mem: bool,
     /// What each task is offered of the resources that a declared shape leaves out.
     pub defaults: Quantities,
-    /// The shape by which it is ranked. For open offers, the shape of the member's last task.
+    /// `spec.shape` plus `defaults`, which is what one task really takes. Ranks use it, and so does
+    /// the check of whether a quota could ever admit a task. For open offers, it is the shape of
+    /// the member's last task.
     pub ranking_shape: Quantities,
     /// Whether it counts among those that divide the resources of its shape for the progress
     /// floor. Open offers count only while the framework uses them.

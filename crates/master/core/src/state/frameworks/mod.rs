@@ -65,7 +65,7 @@ pub(crate) struct Frameworks {
     pub by_name: BTreeMap<FrameworkName, FrameworkKey>,
     pub connected: u64,
     /// No framework is removed before this, since its absence may be the master's fault.
-    pub grace_until: Time,
+    pub timeouts_paused_until: Time,
     /// Frameworks added in this epoch.
     added: u64,
     /// Sessions that wait for their framework's record to be durable, by `durable_at`.

@@ -13,8 +13,8 @@ impl State {
     pub fn end_failover_timeout(&mut self, framework: FrameworkKey) {
         if self.is_reconciling() {
             self.timers.set(Timer::Failover(framework), self.now + self.settings.agent_timeout);
-        } else if self.now < self.frameworks.grace_until {
-            self.timers.set(Timer::Failover(framework), self.frameworks.grace_until);
+        } else if self.now < self.frameworks.timeouts_paused_until {
+            self.timers.set(Timer::Failover(framework), self.frameworks.timeouts_paused_until);
         } else if self.frameworks.rows[framework].live_tasks == 0 || !self.keeps_tasks(framework) {
             self.remove_framework(framework);
         }

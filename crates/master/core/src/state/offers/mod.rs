@@ -14,7 +14,7 @@ use allot_model::scheduler::Event;
 use allot_model::{OfferId, Quantities, Resources, Time, scheduler};
 
 use super::State;
-use super::accounting::{Booking, Slice};
+use super::accounting::{Allotment, Booking};
 use super::agents::Agent;
 use super::demands::DemandEntry;
 use super::timers::Timer;
@@ -89,7 +89,7 @@ impl State {
         &mut self,
         demand: DemandId,
         agent: AgentKey,
-        slice: &Slice,
+        allotment: &Allotment,
         slots: u64,
         held_since: Time,
         ranked_by: DominantSet,
@@ -98,20 +98,20 @@ impl State {
         let existing = self.agents.rows[agent].offers.get(&member).copied();
         let number = existing.unwrap_or_else(|| self.new_offer(framework, member, agent));
         let offer = self.offers.get_mut(number);
-        offer.resources += &slice.resources;
-        offer.uncharged += &slice.uncharged;
+        offer.resources += &allotment.resources;
+        offer.uncharged += &allotment.uncharged;
         offer.held_since = offer.held_since.min(held_since);
         offer.open |= slots == 0;
         offer.dominants |= ranked_by;
         if offer.rescindable {
-            self.agents.rows[agent].rescindable += slice.resources.amounts();
+            self.agents.rows[agent].rescindable += allotment.resources.amounts();
         }
         if slots != 0 {
             *offer.slots.get_or_insert_with(&demand, || 0) += slots;
             self.count_slots(demand, agent, slots, true);
         }
         self.offers.unsent.push(number);
-        self.book(Booking::Offer, agent, member, slice);
+        self.book(Booking::Offer, agent, member, allotment);
     }
 
     fn new_offer(&mut self, framework: FrameworkKey, member: AccountKey, agent: AgentKey) -> u64 {
@@ -194,19 +194,19 @@ impl State {
     pub fn lift_offer(&mut self, number: u64, lifted: bool) {
         let offer = &self.offers.rows[&number];
         let Offer { agent, member, .. } = **offer;
-        let slice =
-            Slice { resources: offer.resources.clone(), uncharged: offer.uncharged.clone() };
+        let allotment =
+            Allotment { resources: offer.resources.clone(), uncharged: offer.uncharged.clone() };
         let row = &mut self.agents.rows[agent];
         let rescindable =
             if offer.rescindable { offer.resources.amounts().clone() } else { Default::default() };
         if lifted {
             row.offers.remove(&member);
             row.rescindable -= &rescindable;
-            self.unbook(Booking::Offer, agent, member, &slice);
+            self.unbook(Booking::Offer, agent, member, &allotment);
         } else {
             row.offers.insert(member, number);
             row.rescindable += &rescindable;
-            self.book(Booking::Offer, agent, member, &slice);
+            self.book(Booking::Offer, agent, member, &allotment);
         }
     }
 

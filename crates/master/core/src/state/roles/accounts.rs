@@ -1,8 +1,9 @@
 //! The tree of accounts: who holds how much, at every level of the role hierarchy.
 //!
-//! The root's children are the top-level roles. A role's children are its sub-roles and one
-//! *group*. The group has a *member* for each framework in the role, so a role's own frameworks
-//! together compete as one sub-role. For example, with frameworks A and B in `eng`:
+//! An *account* is any node of this tree. The root's children are the top-level roles. A role's
+//! children are its sub-roles and one *group*, which stands for the role's own frameworks and has
+//! nothing to do with a group of masters. The group has a *member* for each of those frameworks, so
+//! together they compete as one sub-role. For example, with frameworks A and B in `eng`:
 //!
 //! ```text
 //! root ─ eng ─┬─ eng/ci
@@ -52,26 +53,28 @@ pub(crate) struct Account {
     pub used: Quantities,
     /// For each resource, how many waiting demands need some.
     pub waiting_for: Quantities,
-    /// Its weight, for each resource that it uses or waits for.
+    /// For each resource that the account uses or waits for, the account's weight.
     active_weight: Quantities,
-    /// Its weight, for each resource that it waits for. `satisfied_use` is its use of the others.
+    /// For each resource that the account waits for, the account's weight.
     waiting_weight: Quantities,
+    /// How much the account uses of each resource that it does not wait for.
     satisfied_use: Quantities,
     /// Only a role can have settings other than the defaults.
     pub settings: RoleSettings,
     /// For a member: how many of its tasks are on each agent, and have each priority.
     pub tasks_on: HashMap<AgentKey, u32>,
     pub priorities: SmallMap<i32, usize>,
-    /// For a member: its tasks by the start of their unsaved progress, and by agent. This lets the
-    /// search for victims skip tasks that have run too long.
+    /// For a member: how many tasks it has for each launch time and agent. Revoking a task loses
+    /// its work since the launch, so the search for victims uses this to skip tasks that have run
+    /// too long. Tasks that checkpoint, and executors, are listed under `NOTHING_AT_RISK`.
     pub at_risk: BTreeMap<(Time, AgentKey), u32>,
-    /// An equal split divides by this.
+    /// The divisor in `share::equal_split`.
     pub children_active_weight: Quantities,
     pub children_waiting_weight: Quantities,
     pub children_satisfied_use: Quantities,
     pub children: BTreeSet<AccountKey>,
     pub group: Option<AccountKey>,
-    /// The counted agents on which this role itself has a reservation.
+    /// The agents on which this role itself has a reservation, except unreachable ones.
     pub reserved_on: BTreeSet<AgentKey>,
     /// The role that this is, or belongs to. Meaningless at the root.
     pub role: RoleName,
@@ -98,8 +101,15 @@ pub(crate) struct Account {
     /// children's.
     pub unmet: Quantities,
     pub children_unmet: Quantities,
-    /// What nobody else could have, even by revocation: its guarantee, or its reservations and its
-    /// work that is not revocable if those come to more.
+    /// The resources that no other role could get, even by revocation. For each resource, this is
+    /// the largest of:
+    ///
+    /// - the account's guarantee,
+    /// - its reservations,
+    /// - its non-revocable work plus its idle reservations,
+    /// - the sum of `protected` over its children.
+    ///
+    /// For example, with a guarantee of 10 cpus and non-revocable tasks that use 12, it is 12.
     pub protected: Quantities,
     pub children_protected: Quantities,
     /// The part of `held` that is not revocable.
@@ -136,7 +146,8 @@ impl Account {
         charged
     }
 
-    /// Whether something other than a child keeps it open.
+    /// Whether the account must be kept even with no children, because it has a reservation or
+    /// settings.
     pub fn is_pinned(&self) -> bool {
         !self.reserved_on.is_empty()
             || !self.dynamic_on.is_empty()
@@ -144,21 +155,21 @@ impl Account {
     }
 
     /// Offers are ignored here, so that idle frameworks cannot shrink the others' progress floor.
-    pub fn due_active_weight(&self) -> Quantities {
+    pub fn compute_active_weight(&self) -> Quantities {
         let mut in_play = self.used.clone();
         in_play += &self.waiting_for;
         in_play.map(|_, _| self.weight())
     }
 
-    pub fn due_waiting_weight(&self) -> Quantities {
+    pub fn compute_waiting_weight(&self) -> Quantities {
         self.waiting_for.map(|_, _| self.weight())
     }
 
-    pub fn due_satisfied_use(&self) -> Quantities {
+    pub fn compute_satisfied_use(&self) -> Quantities {
         self.used.beyond(&self.waiting_for.map(|_, _| u64::MAX))
     }
 
-    pub fn due_non_revocable(&self) -> Quantities {
+    pub fn compute_non_revocable(&self) -> Quantities {
         match self.level {
             Level::Member if self.non_revocable => self.held.clone(),
             _ => self.children_non_revocable.clone(),
@@ -167,13 +178,13 @@ impl Account {
 
     /// What revocation could not free, even if the account had no guarantee.
     pub fn tied_up(&self) -> Quantities {
-        let mut tied_up = self.due_non_revocable();
+        let mut tied_up = self.compute_non_revocable();
         tied_up += &self.idle_reserved;
         tied_up
     }
 
     /// A reservation is part of the guarantee, and does not come on top of it.
-    pub fn due_protected(&self) -> Quantities {
+    pub fn compute_protected(&self) -> Quantities {
         match self.level {
             Level::Member if self.non_revocable => self.held.clone(),
             _ if self.settings.guarantee.is_empty() && self.reserved.is_empty() => {
@@ -191,7 +202,7 @@ impl Account {
         self.children_unmet.beyond(&self.own_idle_reserved)
     }
 
-    pub fn due_unmet(&self) -> Quantities {
+    pub fn compute_unmet(&self) -> Quantities {
         if self.settings.guarantee.is_empty() {
             return self.children_uncovered();
         }
@@ -205,7 +216,7 @@ pub(crate) struct Accounts {
     pub roles: BTreeMap<RoleName, AccountKey>,
     /// How many roles have a limit.
     pub limited: usize,
-    /// Closed accounts whose rows are kept until the allocator has caught up.
+    /// Closed accounts. Their rows are kept until the allocator has removed them from its queues.
     pub closed: VecDeque<AccountKey>,
 }
 
@@ -256,7 +267,7 @@ impl Accounts {
         child
     }
 
-    /// A role exists as soon as it is named.
+    /// Returns the role's account, and creates it and its ancestors if they do not exist yet.
     pub fn open_role(&mut self, role: &RoleName) -> AccountKey {
         if let Some(&account) = self.roles.get(role) {
             return account;
@@ -354,7 +365,7 @@ impl Accounts {
         }
     }
 
-    /// Counts a task of the member when it is booked or unbooked.
+    /// Adds a task to the member's `tasks_on`, `priorities` and `at_risk`, or removes it from them.
     pub fn count_task(
         &mut self,
         member: AccountKey,
@@ -390,8 +401,9 @@ impl Accounts {
         }
     }
 
-    /// Like `post`, for a change that affects neither `used` nor `waiting_for`.
-    pub fn post_booking(&mut self, account: AccountKey, change: impl Fn(&mut Account)) {
+    /// A faster `post` that does not recompute the weights for the progress floor. The change must
+    /// affect neither `used` nor `waiting_for`, which is true of offers and claims.
+    pub fn post_without_weights(&mut self, account: AccountKey, change: impl Fn(&mut Account)) {
         let mut next = Some(account);
         while let Some(key) = next {
             change(&mut self.rows[key]);
@@ -401,15 +413,15 @@ impl Accounts {
 
     fn carry_weights(&mut self, key: AccountKey) {
         if self.rows[key].parent.is_some() {
-            let active_weight = self.rows[key].due_active_weight();
+            let active_weight = self.rows[key].compute_active_weight();
             self.carry_up(
                 key,
                 active_weight,
                 |it| &mut it.active_weight,
                 |it| &mut it.children_active_weight,
             );
-            let waiting_weight = self.rows[key].due_waiting_weight();
-            let satisfied_use = self.rows[key].due_satisfied_use();
+            let waiting_weight = self.rows[key].compute_waiting_weight();
+            let satisfied_use = self.rows[key].compute_satisfied_use();
             self.carry_up(
                 key,
                 waiting_weight,
@@ -431,9 +443,9 @@ impl Accounts {
         let account = &mut self.rows[key];
         let parent = account.parent?;
         if account.has_guarantees {
-            let unmet = account.due_unmet();
-            let protected = account.due_protected();
-            let non_revocable_held = account.due_non_revocable();
+            let unmet = account.compute_unmet();
+            let protected = account.compute_protected();
+            let non_revocable_held = account.compute_non_revocable();
             // `protected` includes whatever is unmet or not revocable.
             account.has_guarantees = account.non_revocable || !protected.is_empty();
             self.carry_up(key, protected, |it| &mut it.protected, |it| &mut it.children_protected);

@@ -54,7 +54,8 @@ impl State {
         }
     }
 
-    /// Whether the framework's offers leave no space for executor overhead.
+    /// Whether the framework overcommits executor overhead: its tasks incur the overhead, but
+    /// nothing is set aside for it in offers or on agents. Only a gateway's framework can do so.
     pub fn overcommits(&self, framework: FrameworkKey) -> bool {
         let gateway = self.frameworks.rows[framework].record.info.gateway.as_ref();
         gateway.is_some_and(|it| it.overcommits_overhead)
