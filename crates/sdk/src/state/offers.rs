@@ -50,7 +50,9 @@ impl State {
     pub(super) fn on_offer(&mut self, offer: Offer) {
         let id = offer.id;
         let key = (offer.agent.clone(), offer.role.clone());
-        if self.shutdown.is_some() || self.last_used_offers.get(&key) == Some(&id) {
+        if self.shutdown.is_some()
+            || self.last_used_offers.get(&key).is_some_and(|used| id <= *used)
+        {
             return;
         }
         let (delivered, has_pending_event) = self
@@ -174,7 +176,10 @@ impl State {
     }
 
     pub(super) fn answer_offer(&mut self, offer: &Offer, call: Call) {
-        self.last_used_offers.insert((offer.agent.clone(), offer.role.clone()), offer.id);
+        // The program may answer an older, rescinded offer after a newer one.
+        let key = (offer.agent.clone(), offer.role.clone());
+        let last = self.last_used_offers.entry(key).or_insert(offer.id);
+        *last = offer.id.max(*last);
         self.call(call);
     }
 }

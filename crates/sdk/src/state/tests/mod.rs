@@ -268,6 +268,22 @@ fn an_offer_that_grows_is_one_offer() {
 }
 
 #[test]
+fn an_accepted_offer_is_not_offered_again_after_a_late_answer_to_an_older_one() {
+    let mut state = State::fresh();
+    state.declare_own(9);
+    let older = state.get_offer(1, &[("own", 1)]);
+    state.events();
+    state.receive(MasterEvent::Rescinded { offer: older.id, message: String::new() });
+    let newer = state.get_offer(2, &[("own", 1)]);
+    state.events();
+    state.launch(&newer, vec![task("a")]);
+    state.launch(&older, vec![task("b")]);
+    // The master sent this growth before it got the accept.
+    state.get_offer(2, &[("own", 2)]);
+    assert_eq!(state.events(), NOTHING);
+}
+
+#[test]
 fn a_launch_on_an_offer_that_is_gone_is_handed_back_with_its_demand() {
     let mut state = State::fresh();
     state.declare_own(1);
