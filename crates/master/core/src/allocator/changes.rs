@@ -12,9 +12,13 @@ use crate::table::DemandId;
 impl Allocator {
     /// Brings the queues and indexes up to date with the state, and lets each new claim gather what
     /// is free. Call this after every change to the state.
+    #[inline]
     pub fn apply_changes_and_start_claims(&mut self, state: &mut State) {
-        self.apply_changes(state);
-        self.start_new_claims(state);
+        // Most inputs, such as heartbeats, change nothing that the allocator indexes.
+        if state.has_unread_changes() || !self.claims.new.is_empty() {
+            self.apply_changes(state);
+            self.start_new_claims(state);
+        }
     }
 
     /// Only updates the queues and indexes, so it is safe to call while a claim is gathering.

@@ -83,6 +83,10 @@ impl State {
         self.changes.for_allocator.push_back(change);
     }
 
+    pub fn has_unread_changes(&self) -> bool {
+        !self.changes.for_allocator.is_empty() || !self.accounts.closed.is_empty()
+    }
+
     pub fn next_change(&mut self) -> Option<StateChange> {
         pop(&mut self.changes.for_allocator)
     }

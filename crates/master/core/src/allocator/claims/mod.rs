@@ -20,7 +20,7 @@ const EARMARKS_PER_DEMAND: usize = 2;
 #[derive(Default)]
 pub(crate) struct ClaimTracker {
     /// Claims that have been opened, and have not gathered yet.
-    new: VecDeque<ClaimId>,
+    pub new: VecDeque<ClaimId>,
     /// Claims that may be able to gather more, or may have become useless.
     pub dirty: BTreeSet<ClaimId>,
     stalls: BTreeMap<ClaimId, Stall>,
