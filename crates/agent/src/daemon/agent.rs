@@ -55,6 +55,7 @@ impl Agent {
         let host_check = HostCheck::of(&config);
         let (components, credential, listener) =
             tokio::task::spawn_blocking(move || prepare(config)).await??;
+        // `shown` gives the credentials that the agent presents to a master.
         let dialer =
             Arc::new(Dialer::new(masters, credential.shown(), &components.identity.masters));
         let (has_registered, registered) = watch::channel(false);
@@ -89,7 +90,8 @@ impl Agent {
         }
     }
 
-    /// Stops the agent. Tasks keep running, unless it is embedded or the machine is shutting down.
+    /// Stops the agent. Tasks keep running, unless the machine is shutting down or the agent is
+    /// *embedded*, which means that it runs inside `allot dev` or `allot run --local`.
     pub async fn shutdown(self) {
         drop(self.stop);
         if let Some(driver) = self.driver

@@ -203,7 +203,9 @@ impl Link {
         self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
             .await?
             .map_err(retry)?;
-        // Only now that the driver has accepted the cluster may its masters replace the known ones.
+        // The driver has now checked that this master leads the agent's own cluster. Only then may
+        // the dialer take (`adopt`) this master's list of masters in place of the one that it
+        // knows. Otherwise a master of another cluster could redirect the agent.
         self.dialer.adopt(leader);
         self.credential.set_cluster(&joined);
         let address = leader.address();

@@ -1,4 +1,5 @@
-//! The agent's store: its identity, its credential, and a record for each task.
+//! The agent's store: its identity, its credential, a record for each task, and the principal that
+//! each Unix user has run tasks for.
 //!
 //! `proto/allot/agent/store.proto` defines the values.
 
@@ -69,6 +70,8 @@ pub(crate) struct State {
     /// Where the directory was when it was last used.
     pub location: DirLocation,
     pub tasks: Vec<(TaskId, TaskRecord)>,
+    /// The principal that each Unix user has run tasks for. Without containment, the agent can keep
+    /// a user for that one principal, so that no other can read the files that its tasks left.
     pub user_principals: UserPrincipals,
 }
 

@@ -14,7 +14,9 @@ pub(super) struct Commits {
     pub changed: BTreeSet<TaskId>,
     /// Whether one of them cannot start until it is stored.
     pub launch_waits: bool,
-    /// The tasks in the running commit, and whether each had ended when it began.
+    /// The tasks whose records are being written now. The flag is true if the record being written
+    /// shows the task as ended, or is being deleted. Once that is on disk, the supervisor may
+    /// forget the task.
     running: Vec<(TaskId, bool)>,
     /// Commands that wait for the next commit, and for the running one.
     after_next: Vec<ExecutorCommand>,

@@ -72,8 +72,11 @@ pub struct TableConfig {
     pub cgroups: Option<Layout>,
     /// The limits that this agent enforces.
     pub enforces: Enforcement,
-    /// The agent kills an executor that has not subscribed for this long. It also kills one that,
-    /// this long after a task's end, still uses more memory than it is now entitled to.
+    /// The agent kills an executor that has not subscribed for this long.
+    ///
+    /// An executor also has this long to free a task's memory after the task ends. For example, one
+    /// with 1 GiB of its own runs a task of 4 GiB. If it still uses more than 1 GiB this long after
+    /// the task's end, the agent kills it.
     pub executor_timeout: Duration,
     /// The agent's own Unix user.
     pub own_uid: u32,
@@ -213,6 +216,8 @@ impl TaskTable {
 
     /// Applies a status update to its task's record, and sends it to the master.
     fn report(&mut self, mut status: TaskStatus) {
+        // If this is an executor's final status, end the executor's tasks too, and correct the
+        // status with what the agent knows, such as why it killed the executor.
         self.close_executor(&mut status);
         let Some(task) = self.tasks.get_mut(&status.task) else { return };
         task.sent_launch = None;

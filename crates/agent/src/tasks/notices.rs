@@ -94,6 +94,8 @@ impl TaskTable {
                 continue;
             } else {
                 // An earlier supervisor may have started it. It is never launched a second time.
+                // `Recover` asks this supervisor to adopt the task if it still runs, and otherwise
+                // to kill what is left of it and report its end.
                 let TaskRecord { options, command_pid, ref cgroups, ref boot_id, .. } = task.record;
                 requests.push(Request::Recover(Recover {
                     id: id.to_string(),

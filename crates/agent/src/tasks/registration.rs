@@ -27,8 +27,9 @@ impl TaskTable {
     /// The tasks to list in a `Register`. Each comes with its receipt, from which a master that was
     /// restored from a backup can rebuild its record of the task.
     ///
-    /// The receipts must fit in `ASSIGNMENTS_BYTES`. With 100 tasks, for example, a receipt that is
-    /// larger than a hundredth of that is sent without the task's command, labels and health check.
+    /// All receipts together must fit in `ASSIGNMENTS_BYTES`, so each task gets an equal part of
+    /// those bytes. A receipt that is larger than its part is shortened, by leaving out the task's
+    /// command, labels and health check.
     pub fn held_tasks(&self) -> Vec<HeldTask> {
         let share = ASSIGNMENTS_BYTES / self.tasks.len().max(1);
         let mut left = ASSIGNMENTS_BYTES;

@@ -30,7 +30,8 @@ pub(crate) struct Client {
 
 impl Client {
     pub async fn connect(dir: &DataDir, hello: Hello) -> io::Result<Self> {
-        // A socket's path is limited to 107 bytes. This one is short wherever the directory is.
+        // A socket's path is limited to 107 bytes, and the data directory's path may be longer. So
+        // open the directory, and reach the socket through the short path `/proc/self/fd/N/socket`.
         let home = File::open(dir.supervisor())?;
         let path = fd_path(&home).join("socket");
         let (stream, child) = match UnixStream::connect(&path).await {

@@ -16,11 +16,16 @@
 //! | overdue | Said of a declared demand that has made no progress for `--earmark-after`, and so may get an earmark |
 //! | open | An open *demand* stands for a framework's open offers. An open *agent* is one whose resources may be offered. |
 //! | ranking shape | A demand's shape plus the default resources that its tasks get. For open offers, the shape of the last task launched. |
-//! | need | A demand's cpus, memory and kind of agent, in the rough form (`MinNeed`) that the fit filter tests |
+//! | scarce | Said of custom resources, such as GPUs, however many are free |
+//! | domain | All agents with the same value of one attribute, such as those with `rack:r1` |
+//! | location | An agent's attribute values, and so the domains that it is in |
+//! | need | A task's cpus and memory, and flags for scarce resources and domains (`MinNeed`) |
 //! | fit filter | A cheap test that rules out demands too large for any freed agent. An *offer filter* is unrelated: it results from a decline. |
 //! | run | One call of [`Allocator::run`] |
 //! | round | One pass over the queue within a run. Another follows if it freed something, such as by rescinding an offer. |
 //! | turn | One attempt, within a round, to place one task of one demand |
+//! | turn number | A counter that rises each time a demand is served. It breaks ties in rank. |
+//! | protections | The rules against hoarding and starvation. Only the simulator turns any off. |
 //!
 //! # How the next task is chosen
 //!
@@ -90,6 +95,7 @@ pub(crate) struct Allocator {
     /// During a round: a second queue, of only the demands that are known to fit somewhere.
     fitting_queue: FairQueue,
     waiting: BTreeSet<DemandId>,
+    /// One `Wait` for each demand. A `Column` maps a table's keys to values, with a default.
     waits: Column<Wait>,
     /// How many waiting demands need each amount of cpus, and of memory.
     least_cpus: SmallMap<u64, usize>,

@@ -34,7 +34,9 @@ struct Round {
     skipped: Vec<DemandId>,
     /// Overdue demands that had their turn and did not fit, in the order of the queue.
     passed_over: Vec<DemandId>,
-    /// Demands that fit only where they are penalised, and whether to search all agents for each.
+    /// Demands that fit only on agents where their framework is penalised, and so wait for the last
+    /// round. The value is true if that round must search all agents for the demand, and false if
+    /// the freed agents are enough.
     penalised: BTreeMap<DemandId, bool>,
 }
 
@@ -134,6 +136,8 @@ impl Allocator {
             let Some(demand) = self.queue.first(filter, state.accounts(), &self.basis) else {
                 break;
             };
+            // *Effort* estimates the work done with an outdated fit filter. Once there has been
+            // enough of it, `add_effort` rebuilds the filter.
             if self.take_turn(state, demand, round) {
                 self.index.freed.add_effort(EFFORT_OF_A_PLACEMENT);
             } else {
@@ -264,6 +268,7 @@ impl Allocator {
             if search.fits_where_penalised.get() {
                 *round.penalised.entry(key).or_default() |= is_new;
             }
+            // `met_quota` means that a quota ruled out some agent during the search.
             if is_blocked || search.met_quota.get() {
                 self.block_on_quota(key, &quota);
             }
@@ -284,6 +289,7 @@ impl Allocator {
     ) {
         let Candidate { agent, fit: Fit { slots, request, .. }, .. } = candidate;
         let DemandEntry { framework, member, .. } = *state.demand(key);
+        // `turn` is a sequence number. Among equals, the lowest was served longest ago.
         let turn = state.mark_served(key);
         self.queue.send_to_back(key, turn, state.accounts());
         self.fitting_queue.send_to_back(key, turn, state.accounts());
@@ -300,6 +306,8 @@ impl Allocator {
                 resources: allotment.resources.clone(),
             });
         }
+        // The demand's dominant resource, as one bit of a `DominantSet`. The offer records it, so
+        // that `review_floor` can compare it with the tasks that are launched.
         let ranked_by = self.queue.entry(key).map_or(0, |it| 1 << it.dominant);
         state.add_to_offer(key, agent, &allotment, slots, held_since, ranked_by);
         if state.note_served(key, agent, &allotment.resources) {
@@ -321,9 +329,11 @@ impl Allocator {
         if row.offer_filters.contains_key(&member)
             || (slots != 0 && state.framework(framework).open.contains_key(&member))
         {
-            // The framework's other demands may now fit on this agent by adding to this offer: the
-            // sum may exceed what it declined here, or reach the minimum of an open offer. Marking
-            // the agent as freed has them tried again.
+            // This offer has grown, so another demand of the framework may now fit here by adding
+            // to it. For example, a framework that declined 2 cpus here cannot be offered a single
+            // cpu. But once it has an offer of 3 cpus, that cpu can be added. An open offer can
+            // reach its minimum size in the same way. Marking the agent as freed makes the
+            // allocator try those demands again.
             state.agent_freed(agent);
             self.apply_changes(state);
         }

@@ -54,7 +54,8 @@ pub(crate) enum Misfit {
     Ports(u64),
     /// The tasks are to run in an executor, and the framework has none on the agent.
     NoExecutor,
-    /// Under the `minimum` policy, the task is smaller than the executor overhead.
+    /// The task is smaller than the executor overhead, and `--overhead-policy` is `minimum`, under
+    /// which a task's own resources must include the overhead.
     BelowOverhead,
     TooLittle,
     /// The framework has declined that much on the agent.
@@ -64,6 +65,9 @@ pub(crate) enum Misfit {
 }
 
 /// The checks that do not depend on what is free.
+///
+/// A framework that *overcommits* has no resources set aside for its tasks' overhead, so its tasks
+/// may be smaller than that overhead.
 #[inline]
 pub(crate) fn check_eligible(
     state: &State,
@@ -182,7 +186,8 @@ fn declared_addition(
     if !request.resources.fits_within(&usable.pool) {
         return Err(Misfit::TooLittle);
     }
-    // The task must fit without the devices and ports on which the demand's tasks keep failing.
+    // The task must fit without the *excluded parts* of the agent: the devices and ports on which
+    // the demand's tasks keep failing.
     if demand.excluded_parts(agent).is_some_and(|it| !shape.fits_within(&usable.pool.without(it))) {
         return Err(Misfit::Avoided);
     }
@@ -192,6 +197,8 @@ fn declared_addition(
             resources: times(request.resources.amounts()).into(),
             uncharged: times(&request.uncharged),
         };
+        // `named` gives the specific ports and devices that the shape asks for, such as port 80.
+        // Two tasks on one agent cannot both have those.
         let can_repeat = shape.named().is_empty()
             && slots <= demand.unserved().min(task_slots_left(state, demand.tenant, agent))
             && demand.constraints.first_violated(&agent.location, slots).is_none();
@@ -245,9 +252,9 @@ fn open_addition(
         return Err(Misfit::Quota(bound));
     }
     if own.is_some() {
-        // An offer may include the overhead of one task without counting it toward the quota, since
-        // only one launch is sure to follow. The existing offer has used that allowance, so all
-        // that is added to it counts.
+        // Under the `uncharged` policy, overhead does not count toward a quota. The master cannot
+        // know how many tasks an open offer will be used for, so it exempts the overhead of just
+        // one. The existing offer already has that exemption, so all that is added to it counts.
         minimum.uncharged = Quantities::default();
     }
     let all = minimum.narrowed_to(usable.pool.as_ref().clone());

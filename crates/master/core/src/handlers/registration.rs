@@ -34,6 +34,8 @@ pub(super) fn register(
     mut call: Register,
 ) -> Result<(), Refusal> {
     check_admission(state, &call)?;
+    // The agent reports which principal owns each Unix user (`user_principals`). Add the owners
+    // that it does not know yet, because their launches have not reached it.
     state.add_pending_user_owners(&mut call.info);
     let agent = state.update_agent_info(call.info);
     if !is_accounting_current(state, agent, &call.tasks) {
@@ -45,6 +47,7 @@ pub(super) fn register(
     state.set_condition(agent, call.condition);
     state.log_agent(agent, "connected", "");
     follow_maintenance(state, agent);
+    // A simulated agent that sends no heartbeats may send no next message to wait for.
     if state.settings().simulation.trust_connections {
         end_missing_tasks(state, agent);
     }
@@ -194,7 +197,10 @@ pub(super) fn end_missing_tasks(state: &mut State, agent: AgentKey) {
     }
 }
 
-/// Stores an agent's credential. If it names no join token, the agent has shown its old credential.
+/// Stores an agent's credential.
+///
+/// An agent authenticates either with a join token, which `credential` then names, or with the
+/// credential that it got earlier. In the second case, the stored hash and join token are kept.
 pub(super) fn join_agent(
     state: &mut State,
     mut credential: TokenRecord,

@@ -31,7 +31,10 @@ pub(crate) const NO_DOMINANT: DominantResource = 63;
 /// that joins thousands does not cost a visit to every demand.
 const DRIFT: u64 = 256;
 
-/// Weights are in thousandths, so this saturates only for the whole cluster at the lowest weight.
+/// The share `amount / total`, divided by `weight`, which is in thousandths.
+///
+/// A result too large for a `Rank` becomes `Rank::MAX`. That happens only to an account that holds
+/// all of a resource and has the lowest possible weight, 0.001.
 pub(crate) fn rank(amount: u64, total: u64, weight: u64) -> Rank {
     if amount == 0 {
         return 0;

@@ -29,6 +29,8 @@ impl Tasks {
             Ok(false) => Cause::NoSandbox,
             Ok(true) | Err(_) => Cause::Vanished,
         };
+        // `register_for_removal` removes nothing now. It notes the directories above the task's
+        // cgroup, so that this supervisor removes them when it exits.
         let group = cgroups.map(|layout| Group::of(self.register_for_removal(layout), &id));
         // Without cgroups, a task cannot be adopted, so its processes are killed. `escaped::kill`
         // finds them by their environment. It kills the processes of every task that this
@@ -76,6 +78,8 @@ impl Tasks {
         task.deadline = adoption.options.time_limit().map(|limit| now + limit.saturating_sub(age));
         let key = self.insert(task);
         self.set_timer(key, now);
+        // Watch the task's output pipes. If that fails, stop the task, because it would block on
+        // pipes that nobody reads.
         self.watch_or_stop(key);
         if let Some(notices) = &mut self.notices {
             notices.push(Notice::Started(Started { id, unix_micros, command_pid: Some(pid) }));

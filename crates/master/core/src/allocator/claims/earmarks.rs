@@ -126,9 +126,11 @@ impl Allocator {
         }
     }
 
-    /// Whether the demand's side has earmarked enough already, compared with `taker`, a member of
-    /// another tenant. It has if it would rank behind the taker's side once its other claims were
-    /// complete.
+    /// Whether the demand must do without a new earmark, because its side has claimed enough
+    /// already. `taker` is the member of another tenant that is about to get the resources.
+    ///
+    /// This counts the other claims of the demand's side as if they were complete. It returns true
+    /// if that side would then rank behind the taker's side.
     ///
     /// A new claim is empty, and does not raise a rank. Without this check, a tenant with a share
     /// of 10% could earmark another 50% of the cluster ahead of a tenant with 20%.
@@ -162,8 +164,8 @@ impl Allocator {
     ///
     /// An overdue demand gets a turn in every round, which is wasted if the demand would not fit
     /// even on an empty agent. Such a demand stops being overdue, and its wait starts again.
-    /// Finding that out takes a visit to every agent, so it is done only after one failed turn for
-    /// every eight agents.
+    /// The check for that visits every agent, so a larger cluster runs it less often: once the
+    /// failed turns exceed an eighth of the connected agents. With 800 agents, that is 101 turns.
     pub fn note_failed_turn(&mut self, state: &mut State, key: DemandId) {
         self.waits[key].failed_turns += 1;
         if self.waits[key].failed_turns <= state.agents().connected / 8 {

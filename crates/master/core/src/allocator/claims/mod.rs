@@ -14,7 +14,7 @@ use crate::small_map::SmallMap;
 use crate::state::{Allotment, Claim, ClaimId, ClaimKind, ClaimPart, State};
 use crate::table::{AccountKey, AgentKey, DemandId};
 
-/// A demand that gets one more earmark than this loses its oldest.
+/// The most earmarks that one demand may have. If it gets another, it loses its oldest.
 const EARMARKS_PER_DEMAND: usize = 2;
 
 #[derive(Default)]

@@ -24,7 +24,8 @@ use crate::table::{AgentKey, DemandId};
 
 const SUSPENSION: Duration = Duration::from_secs(30);
 
-/// How long a demand that gave way to a rival has no floor. This saves testing it in every run.
+/// A *contest* is the time for which a demand has no floor after it gives way (yields) to a rival.
+/// This is its longest duration. It saves testing the demand in every run.
 const CONTEST: Duration = Duration::from_secs(1);
 
 /// How many rivals are examined at each level, which bounds the cost of one turn.
@@ -55,6 +56,7 @@ impl Allocator {
         true
     }
 
+    /// Gives the floor back to every demand that gave way to a rival.
     pub fn end_contests(&mut self, state: &State) {
         for demand in std::mem::take(&mut self.gave_way) {
             self.update_entry(state, demand);
@@ -66,8 +68,9 @@ impl Allocator {
 ///
 /// - Serving the demand would leave room for fewer of the rival's tasks, by taking the resource
 ///   that the rival runs out of first there.
-/// - The demand's side already has plenty of that resource: it is that side's dominant resource, or
-///   that side's share of it exceeds the dominant share of the rival's side.
+/// - The demand's side (its role or framework, at the level where the two compete) already has
+///   plenty of that resource. *Plenty* means that the side holds no larger share of any other
+///   resource, or that its share of this one exceeds the dominant share of the rival's side.
 ///
 /// For example, a disk-heavy task would take the agent's last cpu, its role has 60% of all cpus,
 /// and the rival's role has a dominant share of 20%. `allocator` defines *side*.
@@ -89,6 +92,7 @@ fn is_contested(
     let free = host.free.amounts();
     let most = if demand.open { u64::MAX } else { demand.unserved() };
     let tasks = times(&demand.ranking_shape, free).min(most).max(1);
+    // What would still be free afterwards. `beyond` subtracts, and stops at zero.
     let left = free.beyond(&demand.ranking_shape.map(|_, amount| amount.saturating_mul(tasks)));
     let fit_filter = FitFilter::of(Available::of(free));
     queue.any_rival(key, (&fit_filter, RIVALS_TRIED), state.accounts(), |rival: Rival| {
@@ -96,7 +100,8 @@ fn is_contested(
         let overtaker = state.account(rival.overtaker);
         let fitting = times(&theirs.ranking_shape, free);
         if free.get(own).checked_div(theirs.ranking_shape.get(own)) == Some(fitting) {
-            // The rival is limited by the demand's own dominant resource, where the floor applies.
+            // What the rival runs out of first here is the demand's own dominant resource. The
+            // floor exists to share out that resource, so the demand rightly goes first.
             return false;
         }
         let lost =
@@ -115,6 +120,8 @@ fn is_contested(
 
 /// Suspends the floor if an offer was won by the tenant's share of one resource, and then used for
 /// tasks that mainly need another resource, of which the tenant holds more.
+///
+/// `launches` are *unrequested* in that their shapes differ from those that the offer was made for.
 pub(crate) fn review_floor(state: &mut State, basis: &RankBasis, launches: &UnrequestedLaunches) {
     let share_of = |dominant| {
         let (name, total) = basis.resource(dominant)?;

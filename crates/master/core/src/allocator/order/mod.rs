@@ -44,7 +44,7 @@ impl QueueEntry {
     }
 }
 
-/// A rank, then the turn at which the account was last served.
+/// A rank, then the turn number at which the account was last served. The lowest goes first.
 type RankOrder = (Rank, u64, AccountKey);
 
 #[derive(Default)]
@@ -134,8 +134,9 @@ pub(crate) struct FairQueue {
     entries: Column<Option<QueueEntry>>,
     /// Demands that keep their positions, but get no more turns in this round.
     skipped: Column<bool>,
-    /// The number of the current *scan*: a series of walks between which no demand can have become
-    /// eligible. Within one scan, a demand that could not have a turn is not tried again.
+    /// The number of the current *scan*. A scan is a series of walks down the tree, and remembers
+    /// which demands could not have a turn, so that later walks skip them. `begin_scan` starts a
+    /// new one whenever such a demand may have become able to have a turn.
     scan: u64,
     /// Remembers failed searches, so that a scan does not repeat them. For each account, it has the
     /// number of the last scan that found no demand beneath the account, and the dominant resources

@@ -39,6 +39,8 @@ impl FairQueue {
             return firsts.min().map(|(_, _, demand)| demand);
         }
         loop {
+            // `earned` is the set of dominant resources for which the child ranks first. Only its
+            // demands with one of those may take this turn.
             let (child, earned) = self.first_child(at, dominants, scan, accounts, basis)?;
             if let Some(demand) = self.first_beneath(child, earned, scan, accounts, basis) {
                 return Some(demand);
@@ -52,8 +54,12 @@ impl FairQueue {
         if scan == self.scan { dominants } else { 0 }
     }
 
-    /// The child with the lowest rank, and the dominant resources for which it is ahead of all the
-    /// others. A child that is ahead only for CPU-heavy tasks may not use the turn for other tasks.
+    /// Returns the child with the lowest rank, and the dominant resources for which it has that
+    /// lead.
+    ///
+    /// Under the progress floor, a child has a separate rank for each dominant resource. One that
+    /// holds much memory and few cpus may rank first for CPU-heavy tasks only. The set then has
+    /// only cpus, and the child may not use the turn for a memory-heavy task.
     fn first_child(
         &self,
         parent: AccountKey,
@@ -68,6 +74,7 @@ impl FairQueue {
             let mut best = None;
             let other = |order: &RankOrder| Some(order.2) != except;
             for (dominant, sorted) in in_set(&node.children, dominants & node.dominants) {
+                // A child can have a turn unless this scan has already searched it in vain.
                 let has_turn =
                     |order: &RankOrder| self.exhausted_set(order.2) & (1 << dominant) == 0;
                 best = sorted.by_dominant_share.first(scan, best, has_turn, other).or(best);

@@ -32,9 +32,11 @@ const FIRST_SHORTLIST: usize = 16;
 /// How good an agent is for a task. Lower is better, and earlier fields matter more.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
-    /// Whether the agent has scarce resources that the task does not need.
+    /// Whether the agent has free *scarce* resources (custom ones, such as GPUs) that the task does
+    /// not need.
     wastes_scarce: bool,
-    /// For a `spread` constraint: how many of the demand's tasks are in the agent's domain.
+    /// For a `spread` constraint: how many of the demand's tasks are in the agent's *domain*. With
+    /// `spread over rack`, that is all the agents in the same rack.
     crowding: u64,
     /// Whether another framework's offer must be rescinded.
     rescinds: bool,
@@ -78,6 +80,7 @@ pub(crate) struct Search<'a> {
     even_if_penalised: bool,
     even_if_avoided: bool,
     pub fits_where_penalised: Cell<bool>,
+    /// Whether the search ran into a quota: some agent was rejected because of one.
     pub met_quota: Cell<bool>,
 }
 
@@ -182,7 +185,11 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// `None` only if the demand fits on no agent of the scope, nor any of `also`.
+    /// Finds a good agent for the task among those of `scope` and those in `also`. Returns `None`
+    /// only if the task fits on none of them.
+    ///
+    /// `also` lists a few agents on which the demand's role has a reservation. They are compared
+    /// even if the sample would miss them.
     pub fn among(
         &self,
         scope: Scope,
@@ -225,6 +232,8 @@ impl<'a> Search<'a> {
                 return Some(candidate);
             }
         }
+        // The *counted* attribute is one by which a `spread` or `max_per` constraint counts the
+        // demand's tasks, such as `rack`.
         if are_many && let Some(attribute) = self.counted_attribute() {
             if domains.is_none() {
                 *domains = self.list_domains(attribute, sources, scarce);

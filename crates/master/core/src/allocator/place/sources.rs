@@ -67,7 +67,8 @@ impl AgentIndex {
             self.free_index.reindex(agents);
         }
         if by_domain {
-            // An attribute with more values than this has mostly small domains.
+            // Only a domain with more than `FEW` agents gets its own buckets. So skip an attribute
+            // that has too many values for its average domain to be that large, such as `hostname`.
             let spread = demand.constraints.spreads().map(|it| &agents.domains[it].values);
             let spread = spread.filter(|values| values.len() <= agents.len() / FEW);
             let within = demand.constraints.narrowest(&agents.domains).into_iter().flatten();

@@ -24,7 +24,8 @@ impl State {
         };
         if let Some(old) = self.agents.rows[agent].session {
             let message = format!("agent {} has registered over another connection", info.id);
-            // Connections can arrive out of order, so the old one may be the one in use.
+            // Registrations can arrive out of order, so the agent may in fact be using the
+            // connection that is closed here. `Busy` tells it to connect again.
             self.close_session(old, Refusal::new(RefusalKind::Busy, message));
         }
         if self.agents.rows[agent].info != info {
@@ -41,6 +42,8 @@ impl State {
         agent
     }
 
+    /// Records that the agent is connected on `session`. `instance` identifies the agent's process,
+    /// and changes when that restarts.
     pub fn connect_agent(&mut self, agent: AgentKey, session: SessionId, instance: InstanceId) {
         let heartbeat_interval = self.settings.heartbeat_interval();
         let row = &mut self.agents.rows[agent];
@@ -48,7 +51,9 @@ impl State {
         row.instance = Some(instance);
         row.last_heard = self.now;
         // Forget the missing tasks and the orphans from the last registration.
-        // `handlers::registration` works both out again from the agent's new list of tasks.
+        // `handlers::registration` works both out again from the agent's new list of tasks. An
+        // *allocation* is one live task's resources on the agent. An orphan, which is a task that
+        // the master does not know, has an allocation with no member.
         row.missing.clear();
         row.allocations.retain(|_, allocation| allocation.member.is_some());
         if std::mem::take(&mut row.must_reregister) {
@@ -58,6 +63,8 @@ impl State {
         }
         self.remove_from_losses(agent);
         self.agents.connected += 1;
+        // A master that has just started *awaits* each stored agent, until that agent registers or
+        // becomes unreachable.
         self.agents.set_awaited(agent, false);
         self.sessions.insert(session, Peer::Agent(agent));
         self.timers.set(Timer::Silence(agent), self.now + self.settings.agent_timeout);
@@ -91,6 +98,8 @@ impl State {
     pub(in crate::state) fn disconnect_agent(&mut self, agent: AgentKey) {
         self.agents.rows[agent].session = None;
         self.agents.connected -= 1;
+        // With `trust_connections`, the simulator sends no heartbeats, and a connected agent counts
+        // as alive. Its silence therefore begins only now.
         if self.settings.simulation.trust_connections {
             self.agents.rows[agent].last_heard = self.now;
             self.timers.set(Timer::Silence(agent), self.now + self.settings.agent_timeout);
@@ -128,6 +137,7 @@ impl State {
 
     pub fn check_silence(&mut self, agent: AgentKey) {
         let row = &self.agents.rows[agent];
+        // A simulated agent that sends no heartbeats is alive for as long as it is connected.
         if self.settings.simulation.trust_connections && row.session.is_some() {
             return;
         }
@@ -172,6 +182,8 @@ impl State {
         self.advance_all_on(agent, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
         self.log_agent(agent, "lost", "");
         self.remove_agent(agent);
+        // A master that was restored from a backup adopts unknown tasks for a while. That period
+        // must end now, or it could later adopt a task that has been reported lost.
         self.end_adoption();
     }
 
