@@ -36,11 +36,11 @@ fn a_script_and_its_files_are_sent_along_and_the_task_is_named_at_the_end() {
     let args = ["--file", "conf/a", "--file", whole.to_str().unwrap(), "--", "./go.sh"];
     let ran = run_in_sandbox(&cluster, &args).success();
     assert_eq!(ran.stdout, "one\ntwo\n");
-    let id = ran.stderr.split_whitespace().last().unwrap();
+    let id = ran.stderr.split_once("`allot logs ").unwrap().1.split('`').next().unwrap();
     assert_eq!(cluster.allot(["logs", id]).success().stdout, ran.stdout);
 
     let ran = run_in_sandbox(&cluster, &[&["-n", "3"], &args[..]].concat()).success();
-    let last = ran.stderr.split_whitespace().last().unwrap();
+    let last = ran.stderr.rsplit_once(".0 to ").unwrap().1.split(';').next().unwrap();
     assert!(last.ends_with(".2"), "{ran}");
     assert_eq!(cluster.allot(["logs", last]).success().stdout, "one\ntwo\n");
 }
