@@ -10,6 +10,7 @@
 //! | `daemon` | Configuration, the store, the main loop (the *driver*), and connections to the master and executors |
 //! | `tasks` | The task table: a pure state machine that decides what happens to each task |
 //! | `runtime` | The supervisor, cgroups, containment, and starting a process |
+//! | `image` | Pulling, unpacking and caching container images |
 //! | `sandbox` | Tasks' files and output |
 //! | `host` | The machine's resources, users and processes |
 //! | `formats` | The stored records and the supervisor's protocol, from `proto/allot/agent` |
@@ -57,6 +58,7 @@ mod error;
 #[doc(hidden)]
 pub mod formats;
 mod host;
+mod image;
 mod runtime;
 mod sandbox;
 #[doc(hidden)]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const LOWEST_FIRST: [&str; 5] = ["host", "sandbox", "runtime", "tasks", "daemon"];
+const LOWEST_FIRST: [&str; 6] = ["host", "sandbox", "image", "runtime", "tasks", "daemon"];
 
 fn files(dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
@@ -25,7 +25,8 @@ fn no_module_uses_one_above_it() {
 
 #[test]
 fn the_task_table_touches_no_clock_socket_or_file() {
-    let impure = ["crate::host", "crate::sandbox", "crate::runtime", "allot_store", "tokio"];
+    let impure =
+        ["crate::host", "crate::sandbox", "crate::image", "crate::runtime", "allot_store", "tokio"];
     let impure_std = ["std::fs", "std::io", "std::net", "std::env", "SystemTime", "Instant"];
     for file in files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/tasks")) {
         let text = fs::read_to_string(&file).unwrap();

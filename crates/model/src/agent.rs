@@ -11,9 +11,9 @@ use std::time::Duration;
 use crate::scheduler::ExecutorMessage;
 use crate::words::words;
 use crate::{
-    AgentId, Attributes, ClusterId, DemandKey, Enforcement, Epoch, FrameworkId, FrameworkName,
-    Hostname, InstanceId, OfferId, OverheadPolicy, Quantities, Reservations, Resources, RoleName,
-    TaskId, TaskSpec, TaskStatus, Time,
+    AgentId, Attributes, ClusterId, DemandKey, Enforcement, Epoch, Features, FrameworkId,
+    FrameworkName, Hostname, InstanceId, OfferId, OverheadPolicy, Quantities, Reservations,
+    Resources, RoleName, TaskId, TaskSpec, TaskStatus, Time,
 };
 
 /// An agent's description of itself. The master writes it to disk only when it changes.
@@ -29,6 +29,7 @@ pub struct AgentInfo {
     pub attributes: Arc<Attributes>,
     pub isolation: Isolation,
     pub enforces: Enforcement,
+    pub features: Features,
     pub version: String,
     /// Where it serves the Mesos API, if it does.
     pub mesos_address: Option<std::net::SocketAddr>,

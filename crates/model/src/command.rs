@@ -33,8 +33,10 @@ impl Command {
         argv.iter().chain(cwd).chain(user).chain(program)
     }
 
-    pub(crate) fn validate(&self) -> Result<(), Invalid> {
-        if self.argv.is_empty() || self.program.as_ref().unwrap_or(&self.argv[0]).is_empty() {
+    /// With an image, `argv` may be empty, or be only arguments for the image's entrypoint.
+    pub(crate) fn validate(&self, has_image: bool) -> Result<(), Invalid> {
+        let program = self.argv.first().map(|first| self.program.as_ref().unwrap_or(first));
+        if !has_image && program.is_none_or(String::is_empty) {
             return Err(
                 Invalid::new("the command is empty; name a program to run").about("command")
             );

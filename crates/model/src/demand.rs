@@ -1,6 +1,8 @@
 //! Demand: a framework's request for offers.
 
-use crate::{AgentId, Constraint, DemandKey, Enforcement, Invalid, Resources, RoleName, limits};
+use crate::{
+    AgentId, Constraint, DemandKey, Enforcement, Features, Invalid, Resources, RoleName, limits,
+};
 
 /// A number of tasks, all with the same resources, that a framework still wants to launch. The
 /// master makes offers to meet it.
@@ -20,6 +22,8 @@ pub struct Demand {
     pub priority: i32,
     /// Only agents that enforce these limits are offered.
     pub requires: Enforcement,
+    /// Only agents that have these features are offered. Set those that the tasks use.
+    pub needs: Features,
     /// Only agents that meet all of these are offered.
     pub constraints: Vec<Constraint>,
     /// Whether the tasks will run inside the framework's executors. Only agents that run one of
@@ -50,6 +54,7 @@ impl Demand {
             count,
             priority: 0,
             requires: Enforcement::default(),
+            needs: Features::default(),
             constraints: Vec::new(),
             in_executors: false,
             user: None,

@@ -114,6 +114,10 @@ text_id!(
     "note key"
 );
 text_id!(
+    /// The name of one of a principal's secrets.
+    SecretName, "secret name"
+);
+text_id!(
     /// One device of an agent, such as the `0` in `gpus:{0,1}`.
     DeviceName, "device name"
 );

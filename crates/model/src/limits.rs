@@ -50,6 +50,10 @@ pub const CONSTRAINT_VALUES: usize = 256;
 pub const RESERVATIONS: usize = 64;
 /// Files of one task.
 pub const FILES: usize = 64;
+/// Volumes and paths of the host that one task mounts.
+pub const MOUNTS: usize = 64;
+/// Secrets of one task.
+pub const TASK_SECRETS: usize = 64;
 /// Bytes that travel with one task: the content of its files, or the data for its executor.
 pub const PAYLOAD_BYTES: usize = 256 * 1024;
 /// Bytes in one message between a framework and its executor.

@@ -8,7 +8,11 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use crate::units::MIB;
-use crate::{Command, Enforcement, File, HealthCheck, Invalid, ResourceName, Resources, limits};
+use crate::words::words;
+use crate::{
+    Command, Enforcement, Features, File, HealthCheck, Image, Invalid, Mount, ResourceName,
+    Resources, SecretRef, limits,
+};
 
 /// What a task runs, what it needs and how it is supervised. Many tasks can share one template. A
 /// [`TaskSpec`](crate::TaskSpec) adds what identifies one of them.
@@ -37,7 +41,34 @@ pub struct TaskTemplate {
     pub health: Option<Box<HealthCheck>>,
     /// Put into its sandbox before it starts, in order.
     pub files: Vec<File>,
+    /// The container image that it runs in. Without one, it sees the host's files.
+    pub image: Option<Box<Image>>,
+    /// Its volumes, and the paths of the host that it mounts.
+    pub mounts: Vec<Mount>,
+    /// The secrets that it gets. Their values are never part of a template.
+    pub secrets: Vec<SecretRef>,
+    /// Where its standard input comes from.
+    pub stdin: Stdin,
 }
+
+/// Where a task's standard input comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stdin {
+    /// `/dev/null`.
+    #[default]
+    Null,
+    /// A pipe that a client writes to.
+    Pipe,
+    /// A terminal, which is also the task's stdout and stderr.
+    Terminal,
+}
+
+words!(Stdin {
+    Null => "none",
+    Pipe => "pipe",
+    Terminal => "terminal",
+});
 
 /// The value of one of a template's [settings](TaskTemplate::settings).
 pub enum Setting<'a> {
@@ -85,6 +116,10 @@ impl TaskTemplate {
             backpressure: false,
             health: None,
             files: Vec::new(),
+            image: None,
+            mounts: Vec::new(),
+            secrets: Vec::new(),
+            stdin: Stdin::Null,
         }
     }
 
@@ -104,9 +139,19 @@ impl TaskTemplate {
             backpressure,
             health,
             files,
+            image,
+            mounts,
+            secrets,
+            stdin,
         } = self;
         let Command { argv, env, cwd, user, program } = command;
         let optional = |text: Option<String>| Public(text.unwrap_or("none".into()));
+        let of_image =
+            |part: fn(&Image) -> Option<String>| optional(image.as_deref().and_then(part));
+        let list = |items: Vec<String>| optional((!items.is_empty()).then(|| items.join(", ")));
+        let mounts = |key| {
+            list(mounts.iter().filter(|it| it.key() == key).map(ToString::to_string).collect())
+        };
         let fixed = [
             ("command", Public(format!("{argv:?}"))),
             ("resources", Public(resources.to_string())),
@@ -119,6 +164,15 @@ impl TaskTemplate {
             ("require", Public(requires.to_string())),
             ("labels", Public(format!("{labels:?}"))),
             ("backpressure", Public(backpressure.to_string())),
+            ("image", of_image(|it| Some(it.reference.clone()))),
+            ("image_digest", of_image(|it| it.digest.clone())),
+            ("image_login", of_image(|it| it.login.as_ref().map(ToString::to_string))),
+            ("image_user", of_image(|it| it.user.clone())),
+            ("entrypoint", of_image(|it| it.entrypoint.as_ref().map(|it| format!("{it:?}")))),
+            ("volumes", mounts("volumes")),
+            ("mounts", mounts("mounts")),
+            ("secrets", list(secrets.iter().map(ToString::to_string).collect())),
+            ("stdin", Public(stdin.to_string())),
             ("files", Private(files)),
             ("health", Private(health)),
             ("program", Private(program)),
@@ -159,11 +213,28 @@ impl TaskTemplate {
             backpressure: _,
             health: _,
             files,
+            image,
+            mounts,
+            secrets,
+            stdin: _,
         } = self;
         let Command { argv, env, cwd, user: _, program } = command;
         let theirs = &other.command;
         (argv, env, cwd, program) == (&theirs.argv, &theirs.env, &theirs.cwd, &theirs.program)
-            && *files == other.files
+            && (files, image, mounts, secrets)
+                == (&other.files, &other.image, &other.mounts, &other.secrets)
+    }
+
+    /// The features that an agent must have to run the task.
+    pub fn needs(&self) -> Features {
+        let has_secret_file = self.secrets.iter().any(|secret| secret.variable.is_none());
+        let has_login = self.image.as_ref().is_some_and(|image| image.login.is_some());
+        Features {
+            images: self.image.is_some(),
+            mounts: !self.mounts.is_empty() || has_secret_file,
+            secrets: !self.secrets.is_empty() || has_login,
+            stdin: self.stdin != Stdin::Null,
+        }
     }
 
     /// The bytes of text under each key of a job file. Each string counts eight more, for its
@@ -184,6 +255,10 @@ impl TaskTemplate {
             backpressure: _,
             health,
             files,
+            image,
+            mounts,
+            secrets,
+            stdin: _,
         } = self;
         [
             ("command", bytes(command.texts())),
@@ -191,6 +266,9 @@ impl TaskTemplate {
             ("labels", bytes(labels.keys().chain(labels.values()))),
             ("health", bytes(health.iter().flat_map(|check| check.texts()))),
             ("fetch", bytes(files.iter().flat_map(File::texts))),
+            ("image", bytes(image.iter().flat_map(|image| image.texts()))),
+            ("mounts", bytes(mounts.iter().flat_map(Mount::texts))),
+            ("secrets", bytes(secrets.iter().flat_map(|secret| &secret.variable))),
         ]
         .into_iter()
     }
@@ -219,6 +297,10 @@ impl TaskTemplate {
             backpressure: _,
             health: _,
             files,
+            image: _,
+            mounts: _,
+            secrets: _,
+            stdin: _,
         } = self;
         !command.env.is_empty() || !files.is_empty()
     }
@@ -237,6 +319,10 @@ impl TaskTemplate {
             backpressure: _,
             health: _,
             files,
+            image: _,
+            mounts: _,
+            secrets: _,
+            stdin: _,
         } = self;
         command.env.clear();
         files.clear();
@@ -264,9 +350,22 @@ impl TaskTemplate {
             backpressure: _,
             health,
             files,
+            image,
+            mounts,
+            secrets,
+            stdin,
         } = self;
         if has_own_process {
-            command.validate()?;
+            command.validate(image.is_some())?;
+        } else if image.is_some()
+            || !mounts.is_empty()
+            || !secrets.is_empty()
+            || *stdin != Stdin::Null
+        {
+            return Err(Invalid::new(
+                "a task in an executor has no image, mounts, secrets or input; give them to the \
+                 executor",
+            ));
         } else if *command != Command::default()
             || !files.is_empty()
             || health.is_some()
@@ -290,6 +389,13 @@ impl TaskTemplate {
         if let Some(check) = health {
             check.validate(resources).map_err(|why| why.about("health"))?;
         }
+        if let Some(image) = image {
+            image.validate().map_err(|why| why.about("image"))?;
+        }
+        validate_mounts(mounts)?;
+        Invalid::unless_within("secrets", secrets.len(), limits::TASK_SECRETS)
+            .and_then(|()| secrets.iter().try_for_each(SecretRef::validate))
+            .map_err(|why| why.about("secrets"))?;
         Invalid::unless_within("files", files.len(), limits::FILES)
             .map_err(|why| why.about(files[limits::FILES].key()))?;
         files.iter().try_for_each(|file| file.validate().map_err(|why| why.about(file.key())))
@@ -306,6 +412,20 @@ impl TaskTemplate {
             why.about(largest.map_or("command", |(key, _)| key))
         })
     }
+}
+
+fn validate_mounts(mounts: &[Mount]) -> Result<(), Invalid> {
+    Invalid::unless_within("volumes and mounts", mounts.len(), limits::MOUNTS)
+        .map_err(|why| why.about(mounts[limits::MOUNTS].key()))?;
+    let mut paths = std::collections::BTreeSet::new();
+    for mount in mounts {
+        mount.validate().map_err(|why| why.about(mount.key()))?;
+        if !paths.insert(mount.plain_path()) {
+            let why = "two things are mounted there; choose another path for one";
+            return Err(Invalid::value("mount point", &mount.path, why).about(mount.key()));
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

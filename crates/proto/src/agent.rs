@@ -103,6 +103,7 @@ impl From<AgentInfo> for v1::AgentInfo {
             attributes: write_attributes(&info.attributes),
             isolation: v1::Isolation::from(info.isolation).into(),
             enforces: Some(info.enforces.into()),
+            features: crate::write_features(info.features),
             version: info.version,
             mesos_address: fields::text_or_empty(info.mesos_address),
             task_users: info.task_users.into_iter().collect(),
@@ -149,6 +150,7 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
             attributes: read_attributes(&message.attributes)?,
             isolation,
             enforces: message.enforces.unwrap_or_default().try_into()?,
+            features: message.features.unwrap_or_default().into(),
             version,
             mesos_address: (Some(&message.mesos_address).filter(|it| !it.is_empty()))
                 .map(|it| it.parse().map_err(|why| Invalid::value("Mesos address", it, why)))

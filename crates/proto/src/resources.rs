@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use allot_model::{
-    Enforcement, Invalid, OverheadPolicy, Ports, Quantities, ResourceName, Resources, limits,
+    Enforcement, Features, Invalid, OverheadPolicy, Ports, Quantities, ResourceName, Resources,
+    limits,
 };
 
 use crate::v1;
@@ -136,6 +137,23 @@ fn port_range(range: &v1::PortRange) -> Result<RangeInclusive<u16>, Invalid> {
             range.first, range.last
         ))),
     }
+}
+
+impl From<v1::Features> for Features {
+    fn from(v1::Features { images, mounts, secrets, stdin }: v1::Features) -> Self {
+        let mut set = Self::default();
+        set.images = images;
+        set.mounts = mounts;
+        set.secrets = secrets;
+        set.stdin = stdin;
+        set
+    }
+}
+
+/// An empty set is left out of its message.
+pub fn write_features(set: Features) -> Option<v1::Features> {
+    let Features { images, mounts, secrets, stdin, .. } = set;
+    (!set.is_empty()).then_some(v1::Features { images, mounts, secrets, stdin })
 }
 
 impl From<Enforcement> for v1::Enforcement {

@@ -191,6 +191,7 @@ impl From<Demand> for v1::Demand {
             count: demand.count,
             priority: demand.priority,
             requires: Some(demand.requires.into()),
+            needs: crate::write_features(demand.needs),
             constraints: write_all(demand.constraints),
             in_executors: demand.in_executors,
             user: demand.user.unwrap_or_default(),
@@ -211,6 +212,7 @@ impl TryFrom<v1::Demand> for Demand {
         demand.priority = message.priority;
         demand.in_executors = message.in_executors;
         demand.requires = message.requires.unwrap_or_default().try_into()?;
+        demand.needs = message.needs.unwrap_or_default().into();
         let count = message.constraints.len();
         Invalid::unless_within("constraints on one demand", count, limits::CONSTRAINTS)?;
         demand.constraints = read_all(message.constraints)?;

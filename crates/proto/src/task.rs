@@ -26,6 +26,10 @@ impl From<TaskTemplate> for v1::TaskSpec {
             backpressure,
             health,
             files,
+            image,
+            mounts,
+            secrets,
+            stdin,
         } = template;
         Self {
             id: String::new(),
@@ -43,6 +47,10 @@ impl From<TaskTemplate> for v1::TaskSpec {
             backpressure,
             health: health.map(|check| (*check).into()),
             files: write_all(files),
+            image: image.map(|image| (*image).into()),
+            mounts: write_all(mounts),
+            secrets: write_all(secrets),
+            stdin: v1::Stdin::from(stdin).into(),
         }
     }
 }
@@ -67,6 +75,10 @@ impl TryFrom<v1::TaskSpec> for TaskTemplate {
             backpressure,
             health,
             files,
+            image,
+            mounts,
+            secrets,
+            stdin,
         } = message;
         Ok(Self {
             resources: resources.unwrap_or_default().try_into()?,
@@ -80,6 +92,10 @@ impl TryFrom<v1::TaskSpec> for TaskTemplate {
             backpressure,
             health: health.map(|check| check.try_into().map(Box::new)).transpose()?,
             files: read_all(files)?,
+            image: image.map(|image| image.try_into().map(Box::new)).transpose()?,
+            mounts: read_all(mounts)?,
+            secrets: read_all(secrets)?,
+            stdin: crate::container::read_stdin(stdin)?,
         })
     }
 }

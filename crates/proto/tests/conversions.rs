@@ -43,6 +43,18 @@ fn spec() -> TaskSpec {
     command.env.insert("A".into(), "1".into());
     (command.cwd, command.user) = (Some("/tmp".into()), Some("nobody".into()));
     let mut spec = TaskSpec::new(read("t"), read("cpus:1;ports:2;gpus:1"), command);
+    let mut image = allot_model::Image::new("redis:7");
+    image.digest = Some("sha256:00".into());
+    image.login = Some(read("hub"));
+    image.entrypoint = Some(String::new());
+    image.user = Some("redis:1".into());
+    spec.image = Some(image.into());
+    spec.mounts = vec![
+        allot_model::Mount::volume("db", "data"),
+        allot_model::Mount::host("/srv", "/in").read_only(),
+    ];
+    spec.secrets = vec![allot_model::SecretRef::variable(read("password"), "PASSWORD")];
+    spec.stdin = allot_model::Stdin::Terminal;
     (spec.name, spec.grace, spec.requires) = ("name".into(), SPAN, read("cpus,processes"));
     spec.labels.insert("k".into(), "v".into());
     (spec.cpu_cap, spec.time_limit, spec.kind) = (true, Some(SPAN), TaskKind::Executor);
@@ -81,6 +93,7 @@ fn agent() -> AgentInfo {
         attributes: Arc::new(read("rack:r1")),
         isolation: Isolation::CgroupsV2,
         enforces: read("mem"),
+        features: read("images,stdin"),
         version: "1".into(),
         overhead: read("cpus:0.25;mem:1"),
         mesos_address: None,
@@ -134,6 +147,7 @@ fn update() -> RoleUpdate {
 #[test]
 fn calls_survive() {
     let mut demand = Demand::new(read("k"), resources(), 7);
+    demand.needs = read("mounts,secrets");
     (demand.role, demand.priority, demand.requires) = (Some(read("r")), -1, read("mem"));
     let constraints = ["a=1", "a!=1", "a in (1,2)", "a exists", "max 2 per a", "spread over a"];
     demand.in_executors = true;

@@ -45,10 +45,11 @@ mod watch;
 pub use allot_model::scheduler::NoteSwap;
 pub use allot_model::{
     AgentId, Attributes, Command, Constraint, Demand, DemandKey, DeviceName, Enforcement,
-    ErrorCode, File, FrameworkId, FrameworkName, Grant, HealthCheck, Hostname, Invalid, Limit,
-    NoteKey, OfferId, Outcome, Ports, Principal, Probe, Quantities, Reason, Refusal, RefusalKind,
-    ResourceName, Resources, RevocationId, RevocationMode, RoleName, RoleSettings, RoleUpdate,
-    Rule, Source, TaskId, TaskState, TaskStatus, Time, TokenKind, Weight,
+    ErrorCode, Features, File, FrameworkId, FrameworkName, Grant, HealthCheck, Hostname, Image,
+    Invalid, Limit, Mount, MountSource, NoteKey, OfferId, Outcome, Ports, Principal, Probe,
+    Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources, RevocationId,
+    RevocationMode, RoleName, RoleSettings, RoleUpdate, Rule, SecretName, SecretRef, Source, Stdin,
+    TaskId, TaskState, TaskStatus, Time, TokenKind, Weight,
 };
 // For the job scheduler.
 #[doc(hidden)]

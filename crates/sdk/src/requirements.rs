@@ -5,7 +5,9 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use allot_model::scheduler::Offer;
-use allot_model::{Constraint, DemandKey, Enforcement, Invalid, Resources, RoleName, Rule, limits};
+use allot_model::{
+    Constraint, DemandKey, Enforcement, Features, Invalid, Resources, RoleName, Rule, limits,
+};
 
 pub(crate) const KEY_PREFIX: &str = "submit.";
 /// Leaves room in a key for the prefix and the hash.
@@ -18,6 +20,7 @@ pub(crate) struct Requirements {
     pub(crate) role: Option<RoleName>,
     pub(crate) priority: i32,
     pub(crate) requires: Enforcement,
+    pub(crate) needs: Features,
     pub(crate) constraints: Vec<Constraint>,
     pub(crate) group: Option<String>,
     pub(crate) in_executors: bool,
@@ -84,6 +87,9 @@ impl Requirements {
             names.iter().for_each(|name| _ = write!(text, "{kind}={name};"));
         }
         self.constraints.iter().for_each(|constraint| _ = write!(text, "\n{constraint}"));
+        if !self.needs.is_empty() {
+            let _ = write!(text, "\nneeds {}", self.needs);
+        }
         if self.in_executors {
             text.push_str("\nin executors");
         }
@@ -150,6 +156,7 @@ mod tests {
             plain().group("web"),
             plain().group("db"),
             plain().priority(1),
+            plain().image("redis"),
             plain().user("alice"),
             plain().role("eng".parse().unwrap()),
             plain().require("mem".parse().unwrap()),

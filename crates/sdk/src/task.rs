@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{
-    AgentId, Command, Constraint, DemandKey, Enforcement, File, HealthCheck, Resources, RoleName,
-    TaskId, TaskSpec, TaskTemplate, limits,
+    AgentId, Command, Constraint, DemandKey, Enforcement, File, HealthCheck, Image, Mount,
+    Resources, RoleName, SecretRef, Stdin, TaskId, TaskSpec, TaskTemplate, limits,
 };
 
 use crate::executors::Runner;
@@ -70,7 +70,12 @@ impl Common {
             backpressure: _,
             health: _,
             files: _,
+            image: _,
+            mounts: _,
+            secrets: _,
+            stdin: _,
         } = &self.template;
+        self.requirements.needs = self.template.needs();
         self.requirements.resources.clone_from(resources);
         self.requirements.user = command.user.as_deref().map(Into::into);
         self.requirements.requires = *requires;
@@ -214,6 +219,27 @@ impl Task {
     /// [content](crate::Source::Content) in all. Clones and queued tasks share that content.
     pub fn file(self, file: File) -> Self {
         self.edit(|template| template.files.push(file))
+    }
+
+    /// Runs the task in a container image, as in `.image("redis:7")`. The task's command replaces
+    /// the image's, and follows its entrypoint. With an empty command, the image's own runs.
+    pub fn image(self, image: impl Into<Image>) -> Self {
+        self.edit(|template| template.image = Some(Box::new(image.into())))
+    }
+
+    /// Mounts a volume or a path of the host, as in `.mount(Mount::volume("db", "/data"))`.
+    pub fn mount(self, mount: Mount) -> Self {
+        self.edit(|template| template.mounts.push(mount))
+    }
+
+    /// Gives the task one of its owner's secrets, as a file or as a variable.
+    pub fn secret(self, secret: SecretRef) -> Self {
+        self.edit(|template| template.secrets.push(secret))
+    }
+
+    /// Sets where the task's standard input comes from. The default is `/dev/null`.
+    pub fn stdin(self, stdin: Stdin) -> Self {
+        self.edit(|template| template.stdin = stdin)
     }
 
     /// Runs the task only on an agent that enforces these limits.

@@ -3,8 +3,8 @@
 use std::future::pending;
 use std::sync::Arc;
 
-use allot_model::Invalid;
 use allot_model::agent::{AgentInfo, Isolation};
+use allot_model::{Features, Invalid};
 use allot_proto::Dialer;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -149,7 +149,11 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
     let has_uncontained =
         tasks.iter().any(|(_, it)| !it.ended && it.in_executor.is_none() && !it.options.contained);
     dir.open_sandboxes(containment_settings.is_none() || has_uncontained)?;
+    let mut features = Features::ALL;
+    features.images = containment_settings.is_some();
+    features.mounts = containment_settings.is_some();
     let info = AgentInfo {
+        features,
         overhead: config.executor_overhead.clone(),
         id: identity.agent.clone(),
         hostname,

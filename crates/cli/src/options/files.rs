@@ -70,10 +70,14 @@ pub fn program_is_missing(command: &Command, files: &[File]) -> bool {
 
 /// The files of a task. Those that are sent come last, so they replace what an archive holds. Their
 /// paths start at `directory`.
+///
+/// With an image, a program such as `./run.sh` is taken to be the image's unless it exists here. If
+/// it does, it is sent, and the command starts in the sandbox.
 pub fn gather(
     fetched: impl IntoIterator<Item = File>,
     sent: &[String],
-    command: &Command,
+    command: &mut Command,
+    has_image: bool,
     directory: &Path,
 ) -> Result<Vec<File>, Invalid> {
     let mut sandbox = Sandbox { files: Vec::new(), sent: Vec::new(), directory };
@@ -83,10 +87,24 @@ pub fn gather(
     for path in sent {
         sandbox.send(path).map_err(|why| why.about("files"))?;
     }
-    if command.cwd.is_none() {
+    let program = first_word(&command.argv);
+    let is_here = program.starts_with("./") && directory.join(program).is_file();
+    if command.cwd.is_none() && (is_here || !has_image) {
         sandbox.send_programs(&command.argv).map_err(|why| why.about("command"))?;
+        command.cwd = has_image.then(|| ".".into());
     }
     Ok(sandbox.files)
+}
+
+/// The command's program. For a line for the shell, that is the line's first word.
+fn first_word(argv: &[String]) -> &str {
+    match argv {
+        [shell, flag, line] if shell == SHELL && flag == "-c" => {
+            line.split_whitespace().next().unwrap_or_default()
+        }
+        [program, ..] => program,
+        [] => "",
+    }
 }
 
 struct Sandbox<'a> {
@@ -108,20 +126,14 @@ impl Sandbox<'_> {
         Ok(())
     }
 
-    /// Sends the command's program. For a line for the shell, that is the line's first word.
     fn send_programs(&mut self, argv: &[String]) -> Result<(), Invalid> {
-        match argv {
-            [shell, flag, line] if shell == SHELL && flag == "-c" => {
-                // The line is not parsed, so a word that names no file here is left to the shell.
-                let word = line.split_whitespace().next().unwrap_or_default();
-                if self.directory.join(word).is_file() && !may_contain(&self.files, word) {
-                    self.send_program(word)?;
-                }
-                Ok(())
-            }
-            [program, ..] => self.send_program(program),
-            [] => Ok(()),
+        let word = first_word(argv);
+        // A line for the shell is not parsed, so a word that names no file here is left to it.
+        let is_in_line = argv.first().is_some_and(|program| program != word);
+        if is_in_line && (!self.directory.join(word).is_file() || may_contain(&self.files, word)) {
+            return Ok(());
         }
+        self.send_program(word)
     }
 
     /// Sends a program that is named as `./PATH`, unless another file provides it.
@@ -178,7 +190,8 @@ mod tests {
     fn a_local_program_is_sent_whether_the_command_is_a_list_or_a_line() {
         let sent = |argv: &[&str]| {
             let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-            let files = gather([], &[], &Command::new(argv.iter().copied()), here).unwrap();
+            let files =
+                gather([], &[], &mut Command::new(argv.iter().copied()), false, here).unwrap();
             files.into_iter().map(|file| file.path).collect::<Vec<_>>()
         };
         assert_eq!(sent(&["./Cargo.toml", "x"]), ["Cargo.toml"]);

@@ -10,14 +10,17 @@ use std::num::NonZeroU32;
 use std::path::Path;
 
 use allot_model::{
-    Command, Constraint, Enforcement, HealthCheck, Invalid, Probe, ResourceName, Resources, Rule,
-    TaskTemplate, limits,
+    Command, Constraint, Enforcement, HealthCheck, Image, Invalid, Probe, ResourceName, Resources,
+    Rule, Stdin, TaskTemplate, limits,
 };
 use serde::Deserialize;
 
 pub use self::files::program_is_missing;
 pub use self::values::TimeSpan;
-use self::values::{CommandLine, Condition, Cpus, Disk, Fetch, Gpus, Mem, Ports, ResourceList};
+use self::values::{
+    CommandLine, Condition, Cpus, Disk, Fetch, Gpus, HostMount, Login, Mem, Ports, ResourceList,
+    Secret, Text, Volume,
+};
 use crate::toml_file::{Document, OneOrList, keys_of};
 
 #[derive(Clone, Default, clap::Args, Deserialize)]
@@ -47,6 +50,29 @@ pub struct TaskOptions {
     /// Have the agent fetch an http(s):// address, or a path on its machine; may be repeated
     #[arg(long, value_name = "SOURCE[,OPTION]...")]
     fetch: Vec<Fetch>,
+    /// Run in a container image: a name in a registry, or oci-archive:PATH or docker-archive:PATH
+    /// on the agent
+    #[arg(long, value_name = "REF")]
+    pub image: Option<String>,
+    /// The secret that holds USER:PASSWORD for the image's registry
+    #[arg(long, value_name = "SECRET", requires = "image")]
+    image_login: Option<Login>,
+    /// Be this user in the image, in place of the one that it names
+    #[arg(long, value_name = "USER[:GROUP]", requires = "image")]
+    image_user: Option<Text>,
+    /// Run this in place of the image's entrypoint; '' removes it
+    #[arg(long, value_name = "PROGRAM", requires = "image")]
+    entrypoint: Option<String>,
+    /// Mount one of your volumes; a relative PATH is in the sandbox; may be repeated
+    #[arg(long = "volume", value_name = "NAME:PATH[:ro]")]
+    volumes: Vec<Volume>,
+    /// Mount a path of the agent's that its operator allows; may be repeated
+    #[arg(long = "mount", value_name = "HOSTPATH:PATH[:ro]")]
+    mounts: Vec<HostMount>,
+    /// Give tasks one of your secrets, as the file $ALLOT_SECRETS/NAME or as a variable; may be
+    /// repeated
+    #[arg(long = "secret", value_name = "NAME[=VARIABLE]")]
+    secrets: Vec<Secret>,
     /// Never use more than --cpus, even when the machine is idle; implies --require cpus
     #[arg(long)]
     cpu_cap: bool,
@@ -73,8 +99,9 @@ pub struct TaskOptions {
     #[arg(long, value_name = "LIMITS")]
     #[serde(deserialize_with = "values::limits")]
     require: Option<Enforcement>,
-    /// The program and its arguments; no shell is involved
-    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    /// The program and its arguments; no shell is involved. With an image, it replaces the image's
+    /// command and may be left out
+    #[arg(value_name = "COMMAND", required_unless_present = "image", trailing_var_arg = true)]
     #[serde(deserialize_with = "values::command")]
     command: Vec<String>,
     // Last, because its heading in the help covers all that follows.
@@ -110,6 +137,13 @@ impl TaskOptions {
             user,
             files,
             fetch,
+            image,
+            image_login,
+            image_user,
+            entrypoint,
+            volumes,
+            mounts,
+            secrets,
             cpu_cap,
             time_limit,
             checkpoints,
@@ -126,9 +160,35 @@ impl TaskOptions {
         command.env.extend(env);
         command.cwd = cwd;
         command.user = user;
+        let image = match image {
+            Some(reference) => {
+                let mut image = Image::new(reference);
+                image.login = image_login.map(|it| it.0);
+                image.user = image_user.map(|it| it.0);
+                image.entrypoint = entrypoint;
+                Some(Box::new(image))
+            }
+            None => {
+                let keys = [
+                    ("image_login", image_login.is_some()),
+                    ("image_user", image_user.is_some()),
+                    ("entrypoint", entrypoint.is_some()),
+                ];
+                if let Some((key, _)) = keys.into_iter().find(|(_, is_given)| *is_given) {
+                    return Err(Invalid::new("it needs an image").about(key));
+                }
+                None
+            }
+        };
+        let fetched = fetch.into_iter().map(|it| it.0);
+        let mounts = mounts.into_iter().map(|it| it.0);
         let template = TaskTemplate {
             resources: resources.resources()?,
-            files: files::gather(fetch.into_iter().map(|it| it.0), &files, &command, directory)?,
+            files: files::gather(fetched, &files, &mut command, image.is_some(), directory)?,
+            image,
+            mounts: volumes.into_iter().map(|it| it.0).chain(mounts).collect(),
+            secrets: secrets.into_iter().map(|it| it.0).collect(),
+            stdin: Stdin::Null,
             command,
             grace: grace.map_or(TaskTemplate::DEFAULT_GRACE, |span| span.0),
             requires: require.unwrap_or_default(),
@@ -297,12 +357,16 @@ mod tests {
         let all_flags = "--cpus 0.5 --mem 1g --disk 2g --gpus 1 --ports 2 -e A=1.10 --cwd /srv \
             --user www --file Cargo.toml --fetch /data/a.tar,unpack --cpu-cap --time-limit 1h \
             --checkpoints --priority 3 --constraint rack=r1 --grace 5s --require cpus,mem \
+            --image redis:7 --image-login hub --image-user 999 --entrypoint sh \
+            --volume db:/data --mount /srv:in:ro --secret a --secret b=B \
             --health-http /up --health-port 1 --health-interval 1s --health-timeout 2s \
             --health-start-period 3s --health-max-failures 4 -- sleep 10";
         let all_keys = "cpus = 0.5\nmem = '1g'\ndisk = 2048\ngpus = 1\nports = 2\nenv.A = 1.10\n\
             cwd = '/srv'\nuser = 'www'\nfiles = 'Cargo.toml'\nfetch = ['/data/a.tar,unpack']\n\
             cpu_cap = true\ntime_limit = '1h'\ncheckpoints = true\npriority = 3\n\
             constraints = ['rack=r1']\ngrace = '5s'\nrequire = ['cpus', 'mem']\n\
+            image = 'redis:7'\nimage_login = 'hub'\nimage_user = 999\nentrypoint = 'sh'\n\
+            volumes = 'db:/data'\nmounts = ['/srv:in:ro']\nsecrets = ['a', 'b=B']\n\
             command = ['sleep', 10]\n[health]\nhttp = '/up'\nport = 1\ninterval = '1s'\n\
             timeout = '2s'\nstart_period = '3s'\nmax_failures = 4";
         for (flags, keys) in [

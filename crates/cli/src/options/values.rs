@@ -6,7 +6,10 @@ use std::convert::Infallible;
 use std::str::FromStr;
 use std::time::Duration;
 
-use allot_model::{Constraint, Enforcement, File, ResourceName, Resources, units};
+use allot_model::{
+    Constraint, Enforcement, File, Invalid, Mount, ResourceName, Resources, SecretName, SecretRef,
+    units,
+};
 use allot_proto::TOKEN_VARIABLE;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -43,6 +46,40 @@ parsed_value!(ResourceList(Resources), Resources::from_str);
 parsed_value!(TimeSpan(Duration), units::parse_duration);
 parsed_value!(Condition(Constraint), Constraint::from_str);
 parsed_value!(Fetch(File), super::files::fetch);
+parsed_value!(Text(String), String::from_str);
+parsed_value!(Login(SecretName), SecretName::from_str);
+parsed_value!(Volume(Mount), volume);
+parsed_value!(HostMount(Mount), host_mount);
+parsed_value!(Secret(SecretRef), secret);
+
+/// Reads `SOURCE:PATH[:ro]`.
+fn mount(text: &str, new: fn(String, String) -> Mount) -> Option<Mount> {
+    match Vec::from_iter(text.split(':'))[..] {
+        [source, path] | [source, path, "rw"] => Some(new(source.into(), path.into())),
+        [source, path, "ro"] => Some(new(source.into(), path.into()).read_only()),
+        _ => None,
+    }
+}
+
+fn volume(text: &str) -> Result<Mount, &'static str> {
+    if text.starts_with(['/', '.', '~']) {
+        return Err("a volume has a name, not a path; for a path on the agent use --mount, or \
+                    `mounts` in a job file");
+    }
+    mount(text, Mount::volume).ok_or("expected NAME:PATH or NAME:PATH:ro")
+}
+
+fn host_mount(text: &str) -> Result<Mount, &'static str> {
+    mount(text, Mount::host).ok_or("expected HOSTPATH:PATH or HOSTPATH:PATH:ro")
+}
+
+/// Reads `NAME[=VARIABLE]`.
+fn secret(text: &str) -> Result<SecretRef, Invalid> {
+    match text.split_once('=') {
+        Some((name, variable)) => Ok(SecretRef::variable(name.parse()?, variable)),
+        None => Ok(SecretRef::file(text.parse()?)),
+    }
+}
 
 /// A number of ports, or in a job file the ports themselves.
 pub type Ports = OneOrList<u64, u16>;

@@ -99,7 +99,7 @@ impl Args {
     pub(super) fn spec(&self) -> anyhow::Result<RunSpec> {
         let mut options = self.options.clone();
         options.add_ports_for_health_check();
-        if self.local {
+        if self.local && options.image.is_none() {
             options.cwd = Some(local_directory(options.cwd.as_deref())?);
             // First, so that `--env` wins.
             options.env.splice(..0, local_environment());
@@ -109,7 +109,8 @@ impl Args {
             TaskSpec::from_template("template".parse()?, options.template(Path::new(""))?);
         task.name = self.name.as_ref().map(ToString::to_string).unwrap_or_default();
         task.validate()?;
-        let program_is_missing = options::program_is_missing(&task.command, &task.files);
+        let program_is_missing =
+            task.image.is_none() && options::program_is_missing(&task.command, &task.files);
         let priority = options.priority;
         let Self { count, retries, .. } = *self;
         Ok(RunSpec { task, priority, constraints, count, retries, program_is_missing })

@@ -59,6 +59,7 @@ impl Scheduler {
             role: role.to_string(),
             constraints: message.constraints.clone(),
             requires: Some(requires.into()),
+            needs: allot_proto::write_features(task.needs()),
             user: task.command.user.clone(),
             principal: self.owner.as_ref().map(ToString::to_string),
             replaces: Some(api::TaskSelector {

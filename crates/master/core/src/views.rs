@@ -273,6 +273,7 @@ pub enum CauseKind {
     Disconnected,
     SetAside,
     Maintenance,
+    Unsupported,
     Unenforced,
     User,
     Constraint,
@@ -317,6 +318,7 @@ pub struct RoomQuery {
     pub role: Option<RoleName>,
     pub constraints: Vec<Constraint>,
     pub requires: Enforcement,
+    pub needs: allot_model::Features,
     pub user: Option<String>,
     /// Who would launch them. An agent that cannot contain tasks gives each user to one principal.
     pub principal: Option<Principal>,

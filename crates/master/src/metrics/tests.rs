@@ -153,6 +153,7 @@ fn among_many_agents_the_one_in_trouble_keeps_its_name() {
             attributes: Default::default(),
             isolation: Isolation::None,
             enforces: Default::default(),
+            features: allot_model::Features::ALL,
             version: String::new(),
             mesos_address: None,
             task_users: Default::default(),

@@ -140,8 +140,16 @@ fn short(what: &str, text: String) -> Result<String, Status> {
 }
 
 fn room_query(request: v1::CountRoomRequest) -> Result<RoomQuery, Invalid> {
-    let v1::CountRoomRequest { shape, role, constraints, requires, user, principal, replaces } =
-        request;
+    let v1::CountRoomRequest {
+        shape,
+        role,
+        constraints,
+        requires,
+        needs,
+        user,
+        principal,
+        replaces,
+    } = request;
     Invalid::unless_within("constraints", constraints.len(), limits::CONSTRAINTS)?;
     Invalid::unless_within("bytes in a user", user.as_ref().map_or(0, String::len), TEXT_BYTES)?;
     let selector = |v1::TaskSelector { framework_name, labels }| {
@@ -153,6 +161,7 @@ fn room_query(request: v1::CountRoomRequest) -> Result<RoomQuery, Invalid> {
         role: (!role.is_empty()).then(|| role.parse()).transpose()?,
         constraints: constraints.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
         requires: requires.unwrap_or_default().try_into()?,
+        needs: needs.unwrap_or_default().into(),
         user,
         principal: principal.map(|name| name.parse()).transpose()?,
         replaces: replaces.map(selector).transpose()?,

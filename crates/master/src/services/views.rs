@@ -197,6 +197,7 @@ fn cause(cause: Cause) -> v1::Cause {
     use v1::cause::Kind;
     let kind = match cause.kind {
         CauseKind::Disconnected => Kind::Disconnected,
+        CauseKind::Unsupported => Kind::Unsupported,
         CauseKind::Unenforced => Kind::Unenforced,
         CauseKind::User => Kind::User,
         CauseKind::Avoided => Kind::Avoided,

@@ -219,6 +219,7 @@ impl Queues {
         demand.priority = requirements.priority;
         demand.in_executors = requirements.in_executors;
         demand.requires = requirements.requires;
+        demand.needs = requirements.needs;
         demand.constraints.clone_from(&requirements.constraints);
         let preferences = tasks.declare_preferences();
         demand.user = preferences.user.as_deref().map(Into::into);

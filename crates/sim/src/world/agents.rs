@@ -45,6 +45,7 @@ pub fn from_groups(groups: &[AgentGroup]) -> Result<Vec<SimAgent<'_>>, Invalid> 
                 attributes: group.attributes.clone(),
                 isolation: Isolation::None,
                 enforces: Default::default(),
+                features: allot_model::Features::ALL,
                 version: String::new(),
                 mesos_address: None,
                 task_users: Default::default(),

@@ -75,6 +75,7 @@ impl Agent {
             attributes: Default::default(),
             isolation: Isolation::None,
             enforces: Default::default(),
+            features: allot_model::Features::ALL,
             version: String::new(),
             mesos_address: None,
             task_users: Default::default(),

@@ -80,7 +80,7 @@ impl Driver {
                 return Err(Rejection::agent_fault(format!("the agent is set aside: {why}")));
             }
             let principal = assignment.origin.as_ref().and_then(|it| it.principal.clone());
-            let plan = launcher.plan(assignment)?;
+            let plan = launcher.plan(assignment, None)?;
             if let Some(principal) = principal {
                 let exclusive = info.containment.one_principal_per_user;
                 user_principals.claim(&plan.launch.user_name, &principal, exclusive)?;

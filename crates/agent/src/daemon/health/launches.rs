@@ -75,7 +75,7 @@ impl LaunchMonitor {
             return Some(Request::Kill(probe.clone()));
         }
         self.due = None;
-        let launch = launcher.plan(assignment().ok()?).ok()?.launch;
+        let launch = launcher.plan(assignment().ok()?, None).ok()?.launch;
         self.probe = Some(launch.id.clone());
         self.due = Some(Instant::now() + TIMEOUT);
         Some(Request::Launch(Box::new(launch)))

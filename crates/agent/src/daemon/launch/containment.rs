@@ -33,6 +33,7 @@ impl ContainmentSettings {
             cell: CellSpec { owner, has_private_temp: principal.is_some(), ..self.cell.clone() },
             has_own_dev: may_get_more || !nodes.is_empty(),
             device_nodes: nodes.iter().map(|node| node.to_string_lossy().into_owned()).collect(),
+            ..Containment::default()
         }
     }
 }

@@ -19,6 +19,7 @@ use crate::daemon::gateway::{Environment, Gateway, GatewayLaunch};
 use crate::formats::{Files, HealthRecord, Launch, Limits, RunOptions};
 use crate::host::devices;
 use crate::host::users::{User, Users};
+use crate::image::LocalImage;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::MIN_OUTPUT;
@@ -46,7 +47,12 @@ pub(crate) struct Launcher {
 }
 
 impl Launcher {
-    pub fn plan(&self, assignment: Assignment) -> Result<LaunchPlan, Rejection> {
+    /// `image` is the task's image, if it has one.
+    pub fn plan(
+        &self,
+        assignment: Assignment,
+        image: Option<&LocalImage>,
+    ) -> Result<LaunchPlan, Rejection> {
         let containment = self.containment_settings.as_ref().map(|it| it.plan(&assignment));
         let Assignment { task, framework, resources, overhead, .. } = assignment;
         check_task(&task, self.enforces)?;
@@ -118,6 +124,7 @@ impl Launcher {
             user: user.credentials.clone(),
             user_name: user.name.clone(),
             executor_secret,
+            secret_env: Vec::new(),
             has_temp_dir,
             temp_link,
             keeps_attributes: self.embedded,
@@ -135,6 +142,8 @@ impl Launcher {
                 backpressure: task.backpressure,
                 cpu_cap: task.cpu_cap,
                 contained: containment.is_some(),
+                in_image: image.is_some(),
+                stop_signal: None,
             },
             containment,
         };
@@ -243,13 +252,16 @@ mod tests {
             containment_settings: None,
         };
         launcher
-            .plan(Assignment {
-                task,
-                framework: "f".parse().unwrap(),
-                resources,
-                overhead: Default::default(),
-                origin: None,
-            })
+            .plan(
+                Assignment {
+                    task,
+                    framework: "f".parse().unwrap(),
+                    resources,
+                    overhead: Default::default(),
+                    origin: None,
+                },
+                None,
+            )
             .map(|plan| plan.launch)
     }
 

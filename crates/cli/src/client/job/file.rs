@@ -154,7 +154,10 @@ fn spec(document: &Document, directory: &Path) -> anyhow::Result<api::JobSpec> {
         document.deserialize()?;
     let name = name.ok_or_else(|| missing(document, "name", "\"web\""))?;
     let kind = kind.ok_or_else(|| missing(document, "kind", "\"service\""))?;
-    document.get("command").ok_or_else(|| missing(document, "command", "[\"echo\", \"hello\"]"))?;
+    document
+        .get("command")
+        .or(document.get("image"))
+        .ok_or_else(|| missing(document, "command", "[\"echo\", \"hello\"]"))?;
     let options = TaskOptions::from_file(document)?;
     let located = |why: Invalid| {
         let located = document.error(why.field().unwrap_or("command"), &why).to_string();

@@ -40,6 +40,8 @@ pub(crate) struct Fit {
 pub(crate) enum Misfit {
     /// The agent does not enforce a limit that is required.
     Unenforced,
+    /// The agent lacks a feature that the tasks need.
+    Unsupported,
     /// The agent does not run tasks as the demand's user.
     User,
     /// The agent cannot contain tasks, and another principal has the demand's user there.
@@ -76,6 +78,8 @@ pub(crate) fn check_eligible(
 ) -> Result<(), Misfit> {
     if !demand.spec.requires.missing_from(agent.info.enforces).is_empty() {
         Err(Misfit::Unenforced)
+    } else if !demand.spec.needs.missing_from(agent.info.features).is_empty() {
+        Err(Misfit::Unsupported)
     } else if !agent.info.permits(demand.spec.user.as_deref()) {
         Err(Misfit::User)
     } else if let Some(index) = demand.constraints.first_violated(&agent.location, 1) {

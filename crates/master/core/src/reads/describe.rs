@@ -59,6 +59,9 @@ impl Diagnosis<'_> {
                 ),
                 "use fewer, larger tasks, or lower the agent's --executor-overhead".into(),
             ),
+            CauseKind::Unsupported => {
+                super::restrictions::unsupported(demand.spec.needs, &agent.info)
+            }
             CauseKind::Unenforced => (
                 format!(
                     "limits on {} are not enforced",

@@ -82,6 +82,7 @@ impl<'a> Diagnosis<'a> {
             Ok(_) => return None,
             Err(Misfit::NoExecutor) => plain(CauseKind::NoExecutor, true, 0),
             Err(Misfit::BelowOverhead) => plain(CauseKind::Overhead, true, 0),
+            Err(Misfit::Unsupported) => plain(CauseKind::Unsupported, true, 0),
             Err(Misfit::Unenforced) => plain(CauseKind::Unenforced, true, 0),
             Err(Misfit::User) => plain(CauseKind::User, true, 0),
             Err(Misfit::UserTaken) => {

@@ -20,6 +20,18 @@ enum Restriction {
     /// The agent cannot contain tasks, and the user belongs to another principal there.
     UserTaken,
     Unenforced,
+    Unsupported,
+}
+
+/// Says which of `needs` the agent lacks and why, and gives the remedy.
+pub(super) fn unsupported(needs: allot_model::Features, agent: &AgentInfo) -> (String, String) {
+    let missing = needs.missing_from(agent.features).names().collect::<Vec<_>>().join(" and ");
+    let (why, remedy) = match agent.containment.why_not_contained() {
+        _ if agent.features.is_empty() => (" in its release of Allot".into(), "upgrade the agent"),
+        Some(why) => (format!(", since it cannot contain tasks: {why}"), "use an agent that can"),
+        None => (String::new(), "see why in the agent's warnings, with `allot agents`"),
+    };
+    (format!("{} does not support {missing}{why}", agent.hostname), remedy.into())
 }
 
 /// Applies the restrictions to one agent after another, and remembers which of them cost room.
@@ -66,12 +78,15 @@ impl<'a> Restrictions<'a> {
 
     /// The restriction that allows the fewest tasks on the agent, and how many that is.
     fn tightest(&self, agent: &'a AgentInfo) -> Option<(u64, Restriction)> {
-        let RoomQuery { constraints, requires, user, principal, .. } = self.query;
+        let RoomQuery { constraints, requires, needs, user, principal, .. } = self.query;
         if !agent.permits(user.as_deref()) {
             return Some((0, Restriction::UserNotPermitted));
         }
         if !requires.missing_from(agent.enforces).is_empty() {
             return Some((0, Restriction::Unenforced));
+        }
+        if !needs.missing_from(agent.features).is_empty() {
+            return Some((0, Restriction::Unsupported));
         }
         let owner = agent.containment.user_principals.get(user_on(agent, user.as_deref()));
         if agent.containment.one_principal_per_user
@@ -122,6 +137,11 @@ impl<'a> Restrictions<'a> {
                     ),
                     "give each principal its own task user",
                 ),
+                Restriction::Unsupported => {
+                    let (detail, remedy) = unsupported(self.query.needs, agent);
+                    let kind = CauseKind::Unsupported;
+                    return Cause { kind, agents, shortfall: None, detail, remedy };
+                }
                 Restriction::Unenforced => (
                     CauseKind::Unenforced,
                     "agents do not enforce the limits that it requires".into(),

@@ -77,6 +77,7 @@ impl Peers {
             overhead: pick(&["", "cpus:0.25;mem:64", "", "cpus:0.1"], machine),
             isolation: Isolation::None,
             enforces: Default::default(),
+            features: allot_model::Features::ALL,
             version: String::new(),
             mesos_address: None,
             task_users: ["u", "v"].into_iter().skip(machine % 3).map(Into::into).collect(),

@@ -85,6 +85,7 @@ impl Cluster {
             overhead: Default::default(),
             isolation: Isolation::None,
             enforces: Default::default(),
+            features: allot_model::Features::ALL,
             version: String::new(),
             mesos_address: None,
             task_users: Default::default(),

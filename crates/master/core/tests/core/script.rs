@@ -202,6 +202,7 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                 overhead: options.get("overhead").unwrap_or_default(),
                 isolation: Isolation::None,
                 enforces: options.get("enforces").unwrap_or_default(),
+                features: options.get("features").unwrap_or(allot_model::Features::ALL),
                 version: String::new(),
                 mesos_address: None,
                 task_users: users.into_iter().collect(),
@@ -313,6 +314,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             demand.in_executors = options.text("in") == Some("executors");
             demand.priority = options.get("priority").unwrap_or(0);
             demand.requires = options.get("requires").unwrap_or_default();
+            demand.needs = options.get("needs").unwrap_or_default();
             demand.user = options.get("user");
             demand.avoid = options.list("avoid");
             demand.avoid_failing = options.text("failing") == Some("avoided");
