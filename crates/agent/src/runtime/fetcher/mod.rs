@@ -1,7 +1,7 @@
 //! The fetcher: puts a task's files into its sandbox, and then executes the task's command.
 //!
 //! It is the task's first process, so it has the task's user, cgroup and limits, and a kill reaches
-//! it like any other. Its stdin is a [`FetchRequest`].
+//! it like any other. It inherits a [`FetchRequest`].
 
 mod request;
 

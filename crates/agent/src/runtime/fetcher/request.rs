@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use prost::Message;
 
 use crate::formats::Launch;
+use crate::host::process;
+use crate::runtime::start::FETCH_REQUEST_FD;
 use crate::sandbox::fetch::FetchResult;
 
 /// The first byte of a result. No protobuf message, and so no launch, starts with one of these.
@@ -25,13 +26,12 @@ impl FetchRequest {
         Ok(fetch_request)
     }
 
-    /// Takes the request from stdin, and replaces stdin with `/dev/null`.
+    /// Takes the request that this process has inherited.
     pub(super) fn receive() -> io::Result<(Self, Launch)> {
-        let mut fetch_request = Self(io::stdin().as_fd().try_clone_to_owned()?.into());
+        let mut fetch_request = Self(process::inherit(FETCH_REQUEST_FD)?.into());
         if !fetch_request.0.metadata()?.is_file() {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
         let mut bytes = Vec::new();
         fetch_request.0.read_to_end(&mut bytes)?;
         Ok((fetch_request, Launch::decode(&bytes[..])?))

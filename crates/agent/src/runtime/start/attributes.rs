@@ -89,13 +89,22 @@ impl OomScore {
     /// Sets it to 0 in a forked child. Only failing to raise a negative score is an error, because
     /// lowering a positive one may need rights that the agent lacks.
     pub fn reset(self) -> nix::Result<()> {
-        use nix::fcntl::{OFlag, open};
         if self.0 == 0 {
             return Ok(());
         }
+        let written = Self::write(b"0");
+        if self.0 < 0 { written } else { Ok(()) }
+    }
+
+    /// Makes a forked child the first to be killed when its cgroup runs out of memory.
+    pub fn maximize() -> nix::Result<()> {
+        Self::write(b"1000")
+    }
+
+    fn write(score: &[u8]) -> nix::Result<()> {
+        use nix::fcntl::{OFlag, open};
         let flags = OFlag::O_WRONLY | OFlag::O_CLOEXEC;
-        let written = open(c"/proc/self/oom_score_adj", flags, nix::sys::stat::Mode::empty())
-            .and_then(|file| nix::unistd::write(file, b"0"));
-        if self.0 < 0 { written.map(drop) } else { Ok(()) }
+        let file = open(c"/proc/self/oom_score_adj", flags, nix::sys::stat::Mode::empty())?;
+        nix::unistd::write(file, score).map(drop)
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
+use super::exec_mark::ExecMark;
 use super::namespaces::Namespaces;
 use crate::formats::{Credentials, Launch};
 
@@ -22,8 +23,14 @@ pub(crate) struct Program<'a> {
     pub user: Option<&'a Credentials>,
     /// Set for a contained task, whose process also drops all privileges.
     pub namespaces: Option<Namespaces<'a>>,
-    /// Set if the process is the fetcher, which gets this as stdin and inherits the status pipe.
+    /// Set if the process is the fetcher, which inherits this and the status pipe.
     pub fetch_request: Option<BorrowedFd<'a>>,
+    /// `None` for `/dev/null`.
+    pub stdin: Option<BorrowedFd<'a>>,
+    /// Whether stdin is a terminal, which becomes the controlling terminal.
+    pub has_terminal: bool,
+    /// Set for a process of `allot exec`.
+    pub exec_mark: Option<ExecMark>,
     pub stdout: BorrowedFd<'a>,
     pub stderr: BorrowedFd<'a>,
     /// Set for a task without a cgroup, which a new supervisor could not adopt.
@@ -59,6 +66,9 @@ impl<'a> Program<'a> {
             user: launch.user.as_ref(),
             namespaces: None,
             fetch_request: None,
+            stdin: None,
+            has_terminal: false,
+            exec_mark: None,
             stdout,
             stderr,
             dies_with_parent: false,

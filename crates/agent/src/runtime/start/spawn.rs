@@ -15,6 +15,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 
 use super::attributes::{self, OomScore};
+use super::exec_mark::ExecMark;
 use super::fork::{Parent, fork_into};
 use super::namespaces;
 use super::program::Program;
@@ -25,6 +26,8 @@ use crate::runtime::cgroups::JoinFiles;
 
 /// The child's descriptor for the status pipe, on which it reports a failure before the exec.
 const STATUS_FD: RawFd = 3;
+/// The fetcher's descriptor for its request.
+pub(crate) const FETCH_REQUEST_FD: RawFd = 4;
 
 /// What this process needs to know about itself in order to start tasks' processes.
 pub(crate) struct Inherited {
@@ -110,7 +113,7 @@ pub(crate) fn spawn(
             let join = |it: &namespaces::Namespaces| it.join(&program.sandbox);
             let Err(failure) = (joined.map_err(Step::JoinCgroup.failed()))
                 // This opens a file in /proc, so it comes before the task's mounts and limits.
-                .and_then(|()| inherited.oom_score.reset().map_err(Step::Prepare.failed()))
+                .and_then(|()| set_oom_score(program, inherited).map_err(Step::Prepare.failed()))
                 .and_then(|()| {
                     program.namespaces.iter().try_for_each(join).map_err(Step::Contain.failed())
                 })
@@ -155,6 +158,10 @@ fn check(step: Step, result: i32) -> Result<(), Failure> {
     Errno::result(result).map(drop).map_err(step.failed())
 }
 
+fn set_oom_score(program: &Program, inherited: &Inherited) -> nix::Result<()> {
+    if program.exec_mark.is_some() { OomScore::maximize() } else { inherited.oom_score.reset() }
+}
+
 /// The steps that need the supervisor's privileges.
 fn prepare(
     program: &Program,
@@ -166,16 +173,29 @@ fn prepare(
     // or closed are this child's copies, and their owners are never dropped here.
     unsafe {
         check(libc::setsid())?;
-        check(libc::dup2(program.fetch_request.unwrap_or(inherited.null.as_fd()).as_raw_fd(), 0))?;
+        check(libc::dup2(program.stdin.unwrap_or(inherited.null.as_fd()).as_raw_fd(), 0))?;
+        if program.has_terminal {
+            check(libc::ioctl(0, libc::TIOCSCTTY, 0))?;
+        }
         check(libc::dup2(program.stdout.as_raw_fd(), 1))?;
         check(libc::dup2(program.stderr.as_raw_fd(), 2))?;
-        let flags = if program.fetch_request.is_some() { 0 } else { libc::O_CLOEXEC };
+        // Copy the request out of the way first, in case it has the status pipe's number.
+        let copy =
+            |it: BorrowedFd| libc::fcntl(it.as_raw_fd(), libc::F_DUPFD, FETCH_REQUEST_FD + 1);
+        let fetch_request = program.fetch_request.map(copy);
+        let flags = if fetch_request.is_some() { 0 } else { libc::O_CLOEXEC };
         if *status_writer != STATUS_FD {
             check(libc::dup3(*status_writer, STATUS_FD, flags))?;
         }
         *status_writer = STATUS_FD;
+        let mut last_kept = STATUS_FD;
+        if let Some(request) = fetch_request {
+            check(libc::dup2(request, FETCH_REQUEST_FD))?;
+            libc::close(request);
+            last_kept = FETCH_REQUEST_FD;
+        }
         // Exec would close these too, but a child that hangs before it must not keep them open.
-        libc::syscall(libc::SYS_close_range, STATUS_FD + 1, u32::MAX, 0);
+        libc::syscall(libc::SYS_close_range, last_kept + 1, u32::MAX, 0);
         if program.keeps_attributes {
             check(libc::setrlimit(libc::RLIMIT_NOFILE, &inherited.open_files))?;
         } else {
@@ -183,6 +203,7 @@ fn prepare(
         }
         libc::umask(0o022);
     }
+    program.exec_mark.into_iter().for_each(ExecMark::apply);
     Ok(())
 }
 
