@@ -24,6 +24,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .boxed(".allot.agent.NoticeFrame.notice.returned")
         .boxed(".allot.agent.StoredTask.health")
         .boxed(".allot.agent.StoredTask.gateway")
+        .skip_debug([".allot.agent.Launch", ".allot.agent.SecretFile"])
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use prost::Message;
 
-const API: [&str; 7] = [
+const API: &[&str] = &[
     "allot/v1/access.proto",
     "allot/v1/agent.proto",
     "allot/v1/executor.proto",
@@ -12,6 +12,7 @@ const API: [&str; 7] = [
     "allot/v1/masters.proto",
     "allot/v1/operator.proto",
     "allot/v1/scheduler.proto",
+    "allot/v1/secrets.proto",
 ];
 const STORE: [&str; 4] = [
     "allot/store/jobs.proto",
@@ -26,6 +27,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("api.bin"), protox::compile(API, ["proto"])?.encode_to_vec())?;
     tonic_prost_build::configure()
         .btree_map(".")
+        .skip_debug([".allot.v1.AssignedSecrets", ".allot.v1.SetSecretRequest"])
         .codec_path("crate::codec::Codec")
         .compile_fds(protox::compile(API.iter().chain(&STORE), ["proto"])?)?;
     Ok(())

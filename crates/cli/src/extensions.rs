@@ -35,9 +35,10 @@ pub fn all(with_jobs: bool) -> Vec<Arc<dyn Extension>> {
 impl Extension for JobScheduler {
     fn access_level(&self, path: &str) -> Option<AccessLevel> {
         match path.strip_prefix(allot_jobs::API_PATH) {
-            Some("ListJobs" | "GetJob" | "ListEndpoints") => Some(AccessLevel::Readers),
+            Some("ListJobs" | "GetJob") => Some(AccessLevel::Readers),
+            Some("ListEndpoints") => Some(AccessLevel::Discovery),
             Some("RunJob" | "PlanJob" | "ChangeJob") => Some(AccessLevel::Owners),
-            _ => path.starts_with(allot_jobs::DISCOVERY_PATH).then_some(AccessLevel::Readers),
+            _ => path.starts_with(allot_jobs::DISCOVERY_PATH).then_some(AccessLevel::Discovery),
         }
     }
 

@@ -86,8 +86,30 @@ impl Saved {
 }
 
 impl TargetFlags {
+    fn file(&self) -> Option<PathBuf> {
+        self.config.clone().or_else(|| path_in("ALLOT_CLI_CONFIG")).or_else(usual_file)
+    }
+
+    /// Inside a task, the task's own cluster and token. As [`Self::resolve`] if the user has given a
+    /// token, or has chosen other masters.
+    pub fn resolve_for_discovery(&self) -> anyhow::Result<Target> {
+        let chosen = self.resolve()?;
+        if chosen.credentials.has_token() {
+            return Ok(chosen);
+        }
+        let Some((masters, credentials)) = allot_proto::discovery::from_env()? else {
+            return Ok(chosen);
+        };
+        let is_default = self.master.is_none() && self.file().is_none();
+        let is_own = |address| masters.addresses().iter().any(|own| own == address);
+        if is_default || chosen.masters.split(',').all(is_own) {
+            return Ok(Target { masters: masters.to_string(), credentials });
+        }
+        Ok(chosen)
+    }
+
     pub fn resolve(&self) -> anyhow::Result<Target> {
-        let file = self.config.clone().or_else(|| path_in("ALLOT_CLI_CONFIG")).or_else(usual_file);
+        let file = self.file();
         let mut saved = file.as_deref().map(Saved::read).transpose()?.unwrap_or_default();
         let masters = self.master.clone().unwrap_or_else(|| saved.masters.clone());
         let is_saved = |address: &String| {

@@ -351,15 +351,19 @@ impl Driver {
                 };
                 Input::Task(id, status, placement)
             }
-            Event::Revocation { id, tasks, protected, reason, .. } => Input::Revocation {
-                id,
-                tasks,
-                protected,
-                is_drain: reason == Some(Reason::Drained),
-            },
-            Event::RevocationCalledOff { id, .. } => {
-                Input::Revocation { id, tasks: Vec::new(), protected: Vec::new(), is_drain: false }
+            Event::Revocation { id, tasks, protected, reason, deadline, has_deadline, .. } => {
+                let left = deadline.saturating_duration_since(std::time::Instant::now());
+                let signal_at = has_deadline.then(|| self.jobs.now() + left);
+                let is_drain = reason == Some(Reason::Drained);
+                Input::Revocation { id, tasks, protected, is_drain, signal_at }
             }
+            Event::RevocationCalledOff { id, .. } => Input::Revocation {
+                id,
+                tasks: Vec::new(),
+                protected: Vec::new(),
+                is_drain: false,
+                signal_at: None,
+            },
             _ => return Ok(()),
         };
         let now = self.jobs.now();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_sdk::api::change_job_request::Change as JobChange;
-use allot_sdk::{Error, Grant, Refusal, RefusalKind, Time, api};
+use allot_sdk::{Error, Grant, Refusal, RefusalKind, SecretOwner, TaskTemplate, Time, api};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Duration, Instant, timeout};
@@ -37,6 +37,11 @@ fn busy() -> Error {
 
 fn principal(caller: &Caller) -> Owner {
     caller.as_ref().map(|it| it.principal.clone())
+}
+
+/// `None` if the task is invalid, which the scheduler reports.
+fn task_in(request: &api::RunJobRequest) -> Option<TaskTemplate> {
+    request.spec.as_ref()?.task.clone()?.try_into().ok()
 }
 
 impl Jobs {
@@ -101,7 +106,7 @@ impl Jobs {
             let mut all = Vec::new();
             for owner in owners {
                 let name = name.clone();
-                let read = move |it: &Scheduler, _| it.endpoints(name.as_deref());
+                let read = move |it: &Scheduler, now| it.endpoints(now, name.as_deref());
                 all.extend(self.read(caller, &owner, read).await?);
             }
             all.sort_unstable_by(|a, b| a.job.cmp(&b.job));
@@ -117,6 +122,7 @@ impl Jobs {
     ) -> Result<api::JobPlan, Error> {
         self.throttled_call(&caller, async {
             let owner = self.owner_for(&caller, &request)?;
+            self.check_secrets(&caller, &owner, task_in(&request)).await?;
             let grant = caller.clone();
             let read = move |it: &Scheduler, _| it.plan(grant.as_deref(), request);
             let (mut plan, question) = self.read(&caller, &owner, read).await?;
@@ -141,6 +147,7 @@ impl Jobs {
     ) -> Result<api::JobPlan, Error> {
         self.call(async {
             let owner = self.owner_for(&caller, &request)?;
+            self.check_secrets(&caller, &owner, task_in(&request)).await?;
             self.write(&owner, move |scheduler, now| scheduler.run(now, caller.as_deref(), request))
                 .await
         })
@@ -156,6 +163,12 @@ impl Jobs {
         self.call(async {
             let owner = self.owners.directory.owner_of(&name)?;
             check_owner(caller.as_deref(), &name, &owner)?;
+            // Otherwise a restart would stop an instance that it cannot replace.
+            if matches!(change, JobChange::Restart(_)) {
+                let name = name.clone();
+                let task = self.read(&caller, &owner, move |it, _| it.task_of(&name)).await?;
+                self.check_secrets(&caller, &owner, Some(task)).await?;
+            }
             self.write(&owner, move |scheduler, now| {
                 let effects = scheduler.change(now, caller.as_deref(), &name, change)?;
                 Ok((scheduler.view(now, &name)?, effects))
@@ -172,6 +185,18 @@ impl Jobs {
         let owner =
             self.owners.directory.get(name).map_or_else(|| principal(caller), |it| it.owner);
         check_owner(caller.as_deref(), name, &owner).map(|()| owner)
+    }
+
+    /// A job's tasks get its owner's secrets, also when an admin submits it.
+    async fn check_secrets(
+        &self,
+        caller: &Caller,
+        owner: &Owner,
+        task: Option<TaskTemplate>,
+    ) -> Result<(), Error> {
+        let Some(task) = task.filter(|it| it.needs().secrets) else { return Ok(()) };
+        let owner = owner.clone().map_or(SecretOwner::Nobody, SecretOwner::Principal);
+        self.owners.cluster.operator(principal(caller)).await?.check_secrets(&owner, &task).await
     }
 
     async fn call<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

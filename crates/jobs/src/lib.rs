@@ -28,6 +28,7 @@ mod spec;
 pub use discovery::host_and_port;
 pub use handle::Jobs;
 pub use owners::Cluster;
+pub use placements::PlacementLookup;
 pub use service::Submitter;
 pub use spec::check;
 

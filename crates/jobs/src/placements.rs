@@ -20,12 +20,18 @@ type ByAgent = BTreeMap<String, Option<String>>;
 #[derive(Default)]
 pub struct Addresses(Mutex<Option<(ByAgent, Instant)>>);
 
+/// Finds where tasks run.
 pub struct PlacementLookup {
-    pub operator: Operator,
-    pub addresses: Arc<Addresses>,
+    pub(crate) operator: Operator,
+    pub(crate) addresses: Arc<Addresses>,
 }
 
 impl PlacementLookup {
+    /// A lookup with a cache of its own.
+    pub fn new(operator: Operator) -> Self {
+        Self { operator, addresses: Arc::default() }
+    }
+
     /// `None` if the master has forgotten the task.
     pub async fn of(&self, task: &TaskId) -> Result<Option<Placement>, Error> {
         match self.operator.task(task.as_str()).await {

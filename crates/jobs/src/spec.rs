@@ -48,6 +48,7 @@ pub struct Service {
     pub min_healthy: Duration,
     pub deadline: Duration,
     pub max_failures: u64,
+    pub shutdown_delay: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -108,8 +109,22 @@ impl Service {
                 "it must be longer than min_healthy, or no update could succeed",
             ));
         }
+        let shutdown_delay = span("shutdown_delay", Some(it.shutdown_delay_millis), 0)?;
+        if deadline <= min_healthy + shutdown_delay {
+            let why = format!(
+                "with min_healthy it must be shorter than update.deadline, which is {deadline:?}"
+            );
+            return Err(Invalid::in_field("shutdown_delay", why));
+        }
         let batch = at_least_one("update.batch", it.batch.unwrap_or(max_down.max(1)))?;
-        Ok(Self { max_down, batch, min_healthy, deadline, max_failures: it.max_failures })
+        Ok(Self {
+            max_down,
+            batch,
+            min_healthy,
+            deadline,
+            max_failures: it.max_failures,
+            shutdown_delay,
+        })
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use allot_core::{Core, Done, Effects, Input, Message, RequestId};
+use allot_model::agent::Order;
 use allot_model::records::Change;
 use allot_model::{Refusal, RefusalKind, Time};
 use allot_store::Writer;
@@ -17,7 +18,8 @@ use crate::engine_handle::{EngineMessage, Queued, Queues, Read, ReadContext};
 use crate::fair_queue::{Cost, FairQueue, Tenant};
 use crate::metrics::Metrics;
 use crate::pauses::PauseDetector;
-use crate::sessions::Sessions;
+use crate::secrets::{Delivery, PendingLaunch};
+use crate::sessions::{Sessions, ToAgent};
 
 /// In each turn of the loop, inputs and reads get separate time slices, so neither starves the
 /// other.
@@ -73,6 +75,7 @@ pub(crate) struct Engine {
     is_tick_awaited: bool,
     sessions: Sessions,
     metrics: Arc<Metrics>,
+    delivery: Arc<Delivery>,
     commands: HashMap<RequestId, oneshot::Sender<Result<Done, Refusal>>>,
     next_request: u64,
     /// How many changes the core has been told are durable.
@@ -84,7 +87,12 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(core: Core, clock: Clock, metrics: Arc<Metrics>) -> Self {
+    pub(crate) fn new(
+        core: Core,
+        clock: Clock,
+        metrics: Arc<Metrics>,
+        delivery: Arc<Delivery>,
+    ) -> Self {
         Self {
             pauses: PauseDetector::new(core.heartbeat_interval(), clock.now(), SystemTime::now()),
             core,
@@ -96,6 +104,7 @@ impl Engine {
             is_tick_awaited: false,
             sessions: Sessions::default(),
             metrics,
+            delivery,
             commands: HashMap::new(),
             next_request: 0,
             durable: 0,
@@ -283,7 +292,13 @@ impl Engine {
                 Message::Scheduler(session, event) => {
                     self.sessions.send_to_framework(session, event)
                 }
-                Message::Agent(session, order) => self.sessions.send_to_agent(session, order),
+                Message::Agent(session, Order::Launch(assignment)) => {
+                    let launch = PendingLaunch::new(assignment, &self.core, self.delivery.clone());
+                    self.sessions.send_to_agent(session, ToAgent::Launch(launch));
+                }
+                Message::Agent(session, order) => {
+                    self.sessions.send_to_agent(session, ToAgent::Order(order))
+                }
                 Message::Close(session, refusal) => {
                     self.sessions.close(session, refusal.map(allot_proto::status_of));
                 }

@@ -23,6 +23,8 @@ pub enum Error {
     ZeroDuration(&'static str),
     #[error("cannot use {path}: {why}; 'allot init' makes a master's credentials")]
     Credentials { path: PathBuf, why: String },
+    #[error("cannot use the key for secrets in {path}: {why}")]
+    SecretsKey { path: PathBuf, why: String },
     #[error("--peers: {0}")]
     Peers(String),
     #[error("--election-timeout must be from 100ms to 1min")]

@@ -49,6 +49,8 @@ pub enum AccessLevel {
     Monitors,
     /// Admin, read-only and framework tokens.
     Readers,
+    /// As `Readers`, and also discovery tokens, which every task has.
+    Discovery,
     /// Admin and framework tokens.
     Owners,
     /// As `Readers`, and a GET may use the session cookie from [`Leader::sign_in`] instead.

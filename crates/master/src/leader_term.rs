@@ -5,14 +5,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use allot_core::Core;
-use allot_model::records::{Change, RecordKey};
+use allot_model::records::{Change, Record, RecordKey};
 use allot_store::{Entry, Sink, Writer};
 use tokio::sync::{mpsc, oneshot};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::engine::{Clock, Engine};
 use crate::engine_handle::{EngineHandle, Signals};
 use crate::metrics::Metrics;
+use crate::secrets::Delivery;
 use crate::storage::{self, Recovered};
 use crate::{Config, Error};
 
@@ -30,12 +31,17 @@ impl LeaderTerm {
     pub(crate) fn start(
         config: &Config,
         metrics: Arc<Metrics>,
+        delivery: Arc<Delivery>,
         entries: Vec<Entry>,
         mut sink: impl Sink,
     ) -> Result<(Self, EngineHandle), Error> {
         let dir = &config.data_dir;
         let clock = Clock::start();
         let Recovered { cluster, epoch, records } = storage::recover(entries, dir)?;
+        warn_of_missing_keys(&delivery, &records);
+        if config.has_port {
+            delivery.keyring.create_if_empty()?;
+        }
         let identity = storage::identity(&cluster, epoch);
         let core = Core::recover(config.settings.clone(), cluster, epoch, clock.now(), records)
             .map_err(|why| Error::Damaged { dir: dir.clone(), detail: why.to_string() })?;
@@ -64,7 +70,7 @@ impl LeaderTerm {
         let thread = std::thread::Builder::new().name("master-core".into()).spawn(move || {
             queues.signals.attach(std::thread::current());
             // The changes of a turn that panicked never reach the writer.
-            let run = || Engine::new(core, clock, metrics).run(queues, &writer);
+            let run = || Engine::new(core, clock, metrics, delivery).run(queues, &writer);
             if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
                 let _ = fail.send(Error::Internal(describe(&*panic)));
             }
@@ -100,6 +106,19 @@ impl LeaderTerm {
 impl Drop for LeaderTerm {
     fn drop(&mut self) {
         self.signals.stop();
+    }
+}
+
+fn warn_of_missing_keys(delivery: &Delivery, records: &[Record]) {
+    let mut unreadable = records.iter().filter_map(|record| match record {
+        Record::Secret(secret) if !delivery.keyring.has_key_of(secret) => Some(secret),
+        _ => None,
+    });
+    if let Some(why) = unreadable.next().and_then(|first| delivery.keyring.decrypt(first).err()) {
+        warn!(
+            "tasks cannot get {} of the stored secrets; for example, {why}",
+            1 + unreadable.count()
+        );
     }
 }
 

@@ -76,8 +76,12 @@ async fn begin(
     let Ok(entries) = term.records().await else { return Ok(None) };
     let config = router.config.clone();
     let metrics = router.metrics.clone();
+    let delivery = router.delivery.clone();
     let sink = term.clone();
-    match crate::master::blocking(move || LeaderTerm::start(&config, metrics, entries, sink)).await
+    match crate::master::blocking(move || {
+        LeaderTerm::start(&config, metrics, delivery, entries, sink)
+    })
+    .await
     {
         Ok((leader_term, engine)) => {
             router.lead(engine, address, Records::Replicated(term.clone())).await;

@@ -21,6 +21,7 @@ mod agent_proxy;
 pub mod backup;
 mod body;
 mod config;
+mod credential_files;
 mod engine;
 mod engine_handle;
 mod error;
@@ -45,8 +46,9 @@ mod tls;
 
 pub use allot_core::{PlacementPolicy, Settings};
 pub use config::Config;
+pub use credential_files::{ADMIN_HASHES_FILE, PEER_TOKEN_FILE, admin_line};
 pub use error::Error;
 pub use master::Master;
-pub use secrets::{ADMIN_HASHES_FILE, PEER_TOKEN_FILE, admin_line};
+pub use secrets::{SECRETS_KEY_FILE, new_secrets_key, secrets_key_of};
 pub use storage::FORMAT;
 pub use tls::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};

@@ -13,11 +13,12 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use crate::access::{Caller, TokenCache};
+use crate::credential_files::CredentialFiles;
 use crate::in_process::InProcessConnector;
 use crate::leader_term::LeaderTerm;
-use crate::replication::{self, Group};
+use crate::replication::{self, Group, Network};
 use crate::router::MasterRouter;
-use crate::secrets::Secrets;
+use crate::secrets::Delivery;
 use crate::services::Records;
 use crate::tls::Tls;
 use crate::{Config, Error, FORMAT, leadership, server};
@@ -59,7 +60,7 @@ impl Master {
     ) -> Result<Self, Error> {
         config.check()?;
         let users = config.users().look_up("--allow-users").map_err(Error::Users)?.and_own();
-        let secrets = config.credentials.as_deref().map(Secrets::load).transpose()?;
+        let credentials = config.credentials.as_deref().map(CredentialFiles::load).transpose()?;
         let tls = config.credentials.as_deref().map(Tls::load).transpose()?;
         let dir = config.data_dir.clone();
         let (store, entries) = blocking(move || {
@@ -68,7 +69,8 @@ impl Master {
             Ok((Arc::new(store), entries))
         })
         .await?;
-        let token_cache = Arc::new(TokenCache::new(secrets.as_ref()));
+        let delivery = Delivery::new(&config, credentials.as_ref(), tls.clone())?;
+        let token_cache = Arc::new(TokenCache::new(credentials.as_ref()));
         token_cache.reset(&entries);
         // Bind after opening the store, whose lock waits for a previous master that is still
         // exiting.
@@ -80,15 +82,21 @@ impl Master {
         let (serving, stop_serving) = oneshot::channel::<()>();
 
         let (routes, lifecycle) = if config.peers.is_empty() && !replication::is_member(&entries) {
-            let router =
-                MasterRouter::new(config.clone(), secrets.as_ref(), token_cache.clone(), None)
-                    .await?;
+            let router = MasterRouter::new(
+                config.clone(),
+                credentials.as_ref(),
+                token_cache.clone(),
+                delivery.clone(),
+                None,
+            )
+            .await?;
             let settings = config.clone();
             let metrics = router.metrics.clone();
             let sink = token_cache.wrap_sink(wrap(store.clone()));
             let entries = replication::without_raft_keys(entries);
             let (mut leader_term, engine) =
-                blocking(move || LeaderTerm::start(&settings, metrics, entries, sink)).await?;
+                blocking(move || LeaderTerm::start(&settings, metrics, delivery, entries, sink))
+                    .await?;
             let leader = config.advertise.clone().unwrap_or_else(|| address.to_string());
             router.lead(engine, leader, Records::Local(Arc::downgrade(&store))).await;
             let fail = fail.clone();
@@ -106,14 +114,16 @@ impl Master {
             let settings = config.clone();
             let failures = fail.clone();
             let tokens = token_cache.clone();
-            let tls = tls.clone();
-            let (group, own) =
-                blocking(move || Group::open(&settings, tls, store, &entries, tokens, failures))
-                    .await?;
+            let network = Network::new(tls.clone(), config.users(), delivery.keyring.clone());
+            let (group, own) = blocking(move || {
+                Group::open(&settings, network, store, &entries, tokens, failures)
+            })
+            .await?;
             let router = MasterRouter::new(
                 config.clone(),
-                secrets.as_ref(),
+                credentials.as_ref(),
                 token_cache,
+                delivery,
                 Some(group.clone()),
             )
             .await?;

@@ -9,6 +9,7 @@ use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
 use allot_proto::v1::masters_server::{self, MastersServer};
 use allot_proto::v1::operator_server::{self, OperatorServer};
 use allot_proto::v1::scheduler_server::{self, SchedulerServer};
+use allot_proto::v1::secrets_server::{self, SecretsServer};
 use allot_proto::{LEADER_KEY, MASTERS_KEY};
 use axum::Router;
 use axum::extract::{Request, State};
@@ -22,21 +23,25 @@ use tonic_health::server::HealthReporter;
 use tower::ServiceExt;
 
 use crate::access::{AuthLayer, TokenCache};
+use crate::credential_files::CredentialFiles;
 use crate::engine_handle::EngineHandle;
 use crate::extension::{Extension, Leader};
 use crate::metrics::{self, Metrics};
 use crate::replication::{self, Group, GroupStatus};
-use crate::secrets::Secrets;
-use crate::services::{AccessService, MastersService, OperatorService, Records, SessionService};
+use crate::secrets::Delivery;
+use crate::services::{
+    AccessService, MastersService, OperatorService, Records, SecretsService, SessionService,
+};
 use crate::{Config, Error, layers};
 
 /// The size limit for the services whose requests hold only a few names.
 const SMALL_REQUEST: usize = 64 * 1024;
 
 /// The services that only the leader has.
-const LEADER_SERVICES: [&str; 5] = [
+const LEADER_SERVICES: &[&str] = &[
     access_server::SERVICE_NAME,
     scheduler_server::SERVICE_NAME,
+    secrets_server::SERVICE_NAME,
     agent_link_server::SERVICE_NAME,
     operator_server::SERVICE_NAME,
     masters_server::SERVICE_NAME,
@@ -46,6 +51,7 @@ const LEADER_SERVICES: [&str; 5] = [
 pub(crate) struct MasterRouter {
     pub(crate) config: Arc<Config>,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) delivery: Arc<Delivery>,
     group: Option<Arc<Group>>,
     token_cache: Arc<TokenCache>,
     auth: Arc<AuthLayer>,
@@ -59,11 +65,18 @@ pub(crate) struct MasterRouter {
 impl MasterRouter {
     pub(crate) async fn new(
         config: Arc<Config>,
-        secrets: Option<&Secrets>,
+        credentials: Option<&CredentialFiles>,
         token_cache: Arc<TokenCache>,
+        delivery: Arc<Delivery>,
         group: Option<Arc<Group>>,
     ) -> Result<Self, Error> {
-        let auth = AuthLayer::new(&config, secrets, token_cache.clone(), group.clone());
+        let auth = AuthLayer::new(
+            &config,
+            credentials,
+            token_cache.clone(),
+            delivery.keyring.clone(),
+            group.clone(),
+        );
         let (health, health_service) = tonic_health::server::health_reporter();
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -95,8 +108,18 @@ impl MasterRouter {
         );
         let common = auth.protect(common.into_axum_router());
         let leading = Arc::default();
-        let router =
-            Self { config, metrics, group, token_cache, auth, health, common, following, leading };
+        let router = Self {
+            config,
+            metrics,
+            delivery,
+            group,
+            token_cache,
+            auth,
+            health,
+            common,
+            following,
+            leading,
+        };
         router.follow().await;
         Ok(router)
     }
@@ -132,11 +155,17 @@ impl MasterRouter {
         let masters =
             MastersService::new(self.group.clone(), address.clone(), records, Some(engine.clone()));
         let access = AccessService::new(engine.clone(), self.token_cache.clone());
+        let secrets = SecretsService::new(engine.clone(), self.delivery.clone());
+        self.auth.set_engine(engine.clone());
         let scheduler =
             SchedulerServer::new(sessions.clone()).max_decoding_message_size(WIRE_BYTES);
         let grpc = Routes::new(scheduler)
             .add_service(AgentLinkServer::new(sessions).max_decoding_message_size(WIRE_BYTES))
             .add_service(OperatorServer::new(operator).max_decoding_message_size(SMALL_REQUEST))
+            .add_service(
+                SecretsServer::new(secrets)
+                    .max_decoding_message_size(SecretsService::REQUEST_BYTES),
+            )
             .add_service(AccessServer::new(access).max_decoding_message_size(SMALL_REQUEST))
             .add_service(MastersServer::new(masters).max_decoding_message_size(SMALL_REQUEST))
             .into_axum_router();
@@ -167,7 +196,7 @@ impl MasterRouter {
         let status =
             if routes.is_some() { ServingStatus::Serving } else { ServingStatus::NotServing };
         *self.leading.write() = routes;
-        for service in LEADER_SERVICES {
+        for &service in LEADER_SERVICES {
             self.health.set_service_status(service, status).await;
         }
     }

@@ -13,6 +13,7 @@ use tonic::Status;
 
 use crate::agent_proxy::AgentProxy;
 use crate::engine_handle;
+use crate::secrets::PendingLaunch;
 use crate::send_queue::{Outgoing, SendQueue};
 
 /// The estimated size of a message, or of an item in one, without its strings.
@@ -73,9 +74,9 @@ impl Sessions {
         }
     }
 
-    pub(crate) fn send_to_agent(&mut self, session: SessionId, order: Order) {
+    pub(crate) fn send_to_agent(&mut self, session: SessionId, message: ToAgent) {
         if let Some(OpenSession::Agent(proxy)) = self.sessions.get(&session) {
-            self.waiting.extend(proxy.send_queue.push_quietly(ToAgent::Order(order)));
+            self.waiting.extend(proxy.send_queue.push_quietly(message));
         }
     }
 
@@ -163,7 +164,9 @@ impl Outgoing for Event {
 }
 
 pub(crate) enum ToAgent {
+    /// Any order but a launch.
     Order(Order),
+    Launch(PendingLaunch),
     Request(v1::RelayedRequest),
 }
 
@@ -174,7 +177,7 @@ impl Outgoing for ToAgent {
 
     fn bytes(&self) -> usize {
         match self {
-            Self::Order(Order::Launch(assignment)) => {
+            Self::Launch(PendingLaunch { assignment, .. }) => {
                 2 * ITEM_BYTES + assignment.task.text_bytes() + assignment.task.payload_bytes()
             }
             Self::Order(Order::Message(message)) => ITEM_BYTES + message.data.len(),
@@ -199,6 +202,7 @@ impl Outgoing for ToAgent {
     fn into_wire(self) -> Self::Wire {
         match self {
             Self::Order(order) => order.into(),
+            Self::Launch(launch) => launch.into_order().into(),
             Self::Request(request) => {
                 v1::AgentOrder { order: Some(v1::agent_order::Order::Request(request)) }
             }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use allot_model::records::{Change, Record, RecordKey};
-use allot_model::{ClusterId, Epoch};
+use allot_model::{ClusterId, Epoch, SecretRecord};
 use allot_proto::store as stored;
 use allot_store::{Batch, Entry, Format};
 use prost::Message;
@@ -70,6 +70,9 @@ fn key_of(key: &RecordKey) -> String {
         RecordKey::Progress(id) => ["progress/", id.as_str()].concat(),
         RecordKey::Note(framework, key) => format!("note/{framework}/{key}"),
         RecordKey::Token(id) => format!("{TOKEN_PREFIX}{id}"),
+        RecordKey::Secret(owner, name) => {
+            format!("secret/{}", SecretRecord::path(owner.as_ref(), name))
+        }
         RecordKey::Role(role) => format!("role/{role}"),
         RecordKey::Revocation(agent) => format!("revocation/{agent}"),
         RecordKey::Maintenance(agent) => format!("maintenance/{agent}"),

@@ -9,6 +9,7 @@ use allot_model::Invalid;
 use allot_proto::{
     Credentials, Token, certificate_fault, certificates_in, check_private, read_public, read_secret,
 };
+use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::RwLock;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::pki_types::pem::PemObject;
@@ -19,7 +20,7 @@ use tokio::time::{Instant, sleep};
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
-use crate::secrets::Secrets;
+use crate::credential_files::CredentialFiles;
 use crate::{Error, PEER_TOKEN_FILE};
 
 /// Holds the CAs that sign the masters' certificates. Tokens pin one of them.
@@ -53,6 +54,8 @@ struct Files {
 struct Identity {
     files: Files,
     authorities: Vec<CertificateDer<'static>>,
+    /// `authorities` as tasks get them: in PEM, encoded in base64.
+    encoded_authorities: String,
     chain: Vec<CertificateDer<'static>>,
     server: Arc<ServerConfig>,
 }
@@ -91,7 +94,9 @@ impl Identity {
         // A resumed session would skip the check of the certificate.
         server.session_storage = Arc::new(NoServerSessionStorage {});
         server.send_tls13_tickets = 0;
-        Ok(Self { files, authorities, chain, server: server.into() })
+        let encoded_authorities =
+            BASE64_STANDARD.encode(authorities.iter().map(pem).collect::<String>());
+        Ok(Self { files, authorities, encoded_authorities, chain, server: server.into() })
     }
 
     /// Verifies the certificate as a client would after `wait`, except for the host name.
@@ -129,6 +134,13 @@ impl Identity {
     }
 }
 
+/// Written afresh, because `ca.pem` may hold more than certificates.
+fn pem(certificate: &CertificateDer<'_>) -> String {
+    let lines: String =
+        certificate.chunks(48).map(|it| BASE64_STANDARD.encode(it) + "\n").collect();
+    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+}
+
 fn fault(error: &CertificateError) -> Invalid {
     Invalid::new(format!("{CERTIFICATE_FILE} {}", certificate_fault(error)))
 }
@@ -156,7 +168,7 @@ impl Tls {
             path: dir.into(),
             why: why.to_string(),
         })?;
-        let peer = Secrets::load(dir)?.peer;
+        let peer = CredentialFiles::load(dir)?.peer;
         Ok(Arc::new(Self { dir: dir.into(), peer, current: RwLock::new(identity.into()) }))
     }
 
@@ -166,6 +178,10 @@ impl Tls {
 
     pub(crate) fn acceptor(&self) -> TlsAcceptor {
         self.current().server.clone().into()
+    }
+
+    pub(crate) fn encoded_authorities(&self) -> String {
+        self.current.read().encoded_authorities.clone()
     }
 
     /// The credentials for calls to the other masters.

@@ -17,6 +17,8 @@ pub enum TokenKind {
     Agent,
     /// Runs frameworks, reads listings, and acts on its principal's own tasks.
     Framework,
+    /// Only looks up the endpoints of services. Every task gets such a token.
+    Discovery,
 }
 
 words!(TokenKind, "kind of token" {
@@ -24,6 +26,7 @@ words!(TokenKind, "kind of token" {
     ReadOnly => "read-only",
     Agent => "agent",
     Framework => "framework",
+    Discovery => "discovery",
 });
 
 /// What a token allows, and to whom.

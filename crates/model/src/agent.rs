@@ -145,6 +145,8 @@ pub struct Assignment {
     /// Added to `resources` for the task's limits.
     pub overhead: Quantities,
     pub origin: Option<Box<Origin>>,
+    /// Empty when the core makes the assignment, and in a receipt.
+    pub secrets: crate::AssignedSecrets,
 }
 
 /// The rest of the master's record of a launch. The agent does not use it, but stores it and

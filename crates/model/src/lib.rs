@@ -39,6 +39,7 @@ mod role;
 mod role_settings;
 pub mod scheduler;
 mod secret;
+mod secret_value;
 mod status;
 mod suggestion;
 mod task;
@@ -79,6 +80,9 @@ pub use revocation::{DrainWindow, Maintenance, MaintenanceKind, RevocationMode, 
 pub use role::RoleName;
 pub use role_settings::{Limit, RoleSettings, RoleUpdate, Weight};
 pub use secret::SecretRef;
+pub use secret_value::{
+    AssignedSecrets, DiscoveryAccess, SecretRecord, SecretValue, unknown_secret,
+};
 pub use status::{Reason, TaskStatus};
 pub use suggestion::suggestion;
 pub use task::{TaskKind, TaskSpec};

@@ -54,6 +54,14 @@ pub const FILES: usize = 64;
 pub const MOUNTS: usize = 64;
 /// Secrets of one task.
 pub const TASK_SECRETS: usize = 64;
+/// Bytes in the values of one task's secrets together.
+pub const TASK_SECRET_BYTES: usize = 256 * 1024;
+/// Bytes in the value of one secret.
+pub const SECRET_BYTES: usize = 64 * 1024;
+/// Secrets of one owner.
+pub const SECRETS: usize = 1000;
+/// Bytes in all the secrets of one owner, as they are stored.
+pub const ALL_SECRETS_BYTES: usize = 4 * 1024 * 1024;
 /// Bytes that travel with one task: the content of its files, or the data for its executor.
 pub const PAYLOAD_BYTES: usize = 256 * 1024;
 /// Bytes in one message between a framework and its executor.

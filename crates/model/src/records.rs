@@ -11,8 +11,8 @@ use crate::scheduler::FrameworkInfo;
 use crate::{
     AgentId, DemandKey, Epoch, FrameworkId, FrameworkName, Hostname, InstanceId, Maintenance,
     NoteKey, OfferId, OverheadPolicy, Principal, Quantities, Reason, Resources, RevocationId,
-    RevocationMode, RoleName, RoleSettings, TaskId, TaskSpec, TaskStatus, Time, TokenId,
-    TokenRecord,
+    RevocationMode, RoleName, RoleSettings, SecretName, SecretRecord, TaskId, TaskSpec, TaskStatus,
+    Time, TokenId, TokenRecord,
 };
 
 /// Changes are applied in order. Those from one input to the core are stored all or not at all.
@@ -31,6 +31,7 @@ pub enum Record {
     Role(RoleName, RoleSettings),
     Reservation(ReservationRecord),
     Note(FrameworkId, NoteKey, Arc<[u8]>),
+    Secret(Arc<SecretRecord>),
     Revocation(Box<RevocationRecord>),
     Maintenance(AgentId, Maintenance),
     /// The revocation mode that an operator chose. It applies as long as the master's
@@ -52,6 +53,7 @@ pub enum RecordKey {
     Role(RoleName),
     Reservation(AgentId, RoleName),
     Note(FrameworkId, NoteKey),
+    Secret(Option<Principal>, SecretName),
     Revocation(AgentId),
     Maintenance(AgentId),
     RevocationMode,
@@ -68,6 +70,7 @@ impl Record {
             Self::Task(task) => RecordKey::Task(task.spec.id.clone()),
             Self::Progress(progress) => RecordKey::Progress(progress.latest.task.clone()),
             Self::Note(framework, key, _) => RecordKey::Note(framework.clone(), key.clone()),
+            Self::Secret(it) => RecordKey::Secret(it.owner.clone(), it.name.clone()),
             Self::Revocation(it) => RecordKey::Revocation(it.agent.clone()),
             Self::Maintenance(agent, _) => RecordKey::Maintenance(agent.clone()),
             Self::RevocationMode { .. } => RecordKey::RevocationMode,

@@ -7,11 +7,12 @@ use allot_model::{Grant, Invalid, JoinedAgent, Time, TokenKind, TokenRecord};
 use crate::fields::required;
 use crate::{store, v1};
 
-const KINDS: [(TokenKind, v1::TokenKind); 4] = [
+const KINDS: [(TokenKind, v1::TokenKind); 5] = [
     (TokenKind::Admin, v1::TokenKind::Admin),
     (TokenKind::ReadOnly, v1::TokenKind::ReadOnly),
     (TokenKind::Agent, v1::TokenKind::Agent),
     (TokenKind::Framework, v1::TokenKind::Framework),
+    (TokenKind::Discovery, v1::TokenKind::Discovery),
 ];
 
 impl From<Grant> for v1::Grant {

@@ -280,6 +280,9 @@ impl From<Assignment> for v1::Assignment {
             resources: Some(assignment.resources.into()),
             overhead: write_overhead(assignment.overhead),
             origin: assignment.origin.map(|it| (*it).into()),
+            secrets: Some(assignment.secrets)
+                .filter(|it| *it != Default::default())
+                .map(Into::into),
         }
     }
 }
@@ -294,6 +297,7 @@ impl TryFrom<v1::Assignment> for Assignment {
             resources: granted(message.resources)?,
             overhead: read_overhead(message.overhead)?,
             origin: message.origin.map(|it| it.try_into().map(Box::new)).transpose()?,
+            secrets: message.secrets.unwrap_or_default().try_into()?,
         })
     }
 }

@@ -25,17 +25,19 @@ use crate::{Credentials, Pipes, Token, certificate_fault, masters};
 /// A connection whose calls carry the token, if there is one.
 pub type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
 
-/// Adds the token to each call. Only this module creates one, and it has a token only if the
-/// connection uses TLS.
+/// Adds the token to each call. Without TLS it has none, or a task's discovery token.
 #[derive(Clone, Debug)]
 pub struct Bearer(Option<AsciiMetadataValue>);
 
 impl Bearer {
     fn of(token: &Token) -> Self {
-        let text = format!("Bearer {}", token.clone().with_pin(None).reveal());
-        let mut value: AsciiMetadataValue = text.parse().expect("a token is ASCII");
+        Self::of_text(&token.clone().with_pin(None).reveal()).expect("a token is ASCII")
+    }
+
+    pub(crate) fn of_text(token: &str) -> Option<Self> {
+        let mut value: AsciiMetadataValue = format!("Bearer {token}").parse().ok()?;
         value.set_sensitive(true);
-        Self(Some(value))
+        Some(Self(Some(value)))
     }
 }
 
@@ -85,19 +87,20 @@ impl Route {
             |why: &dyn fmt::Display| Invalid::value("master address", address, why.to_string());
         let address = masters::read_address(address).ok_or_else(|| refuse(&"write HOST:PORT"))?;
         let endpoint = masters::tuned_endpoint(&address);
+        let task_bearer = credentials.task_bearer.clone().unwrap_or(Bearer(None));
         let (token, Some(trust)) = credentials.read()? else {
             let transport = match &credentials.pipes {
                 Some(pipes) => Transport::Pipes(pipes.clone()),
                 None => Transport::Plain(Plain::new(address, &credentials.master_users)?),
             };
             let endpoint = endpoint.connect_timeout(ACCEPT_TIMEOUT);
-            return Ok(Self { endpoint, transport, bearer: Bearer(None) });
+            return Ok(Self { endpoint, transport, bearer: task_bearer });
         };
         let name =
             ServerName::try_from(host_of(&address).to_owned()).map_err(|why| refuse(&why))?;
         let origin = format!("https://{address}").parse().map_err(|why| refuse(&why))?;
         let connector = Arc::new(trust.client_config().map_err(|why| refuse(&why))?).into();
-        let bearer = token.as_ref().map_or(Bearer(None), Bearer::of);
+        let bearer = token.as_ref().map_or(task_bearer, Bearer::of);
         Ok(Self {
             endpoint: endpoint.origin(origin),
             transport: Transport::Tls(Tls { connector, name, address }),

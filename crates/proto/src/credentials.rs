@@ -11,7 +11,7 @@ use rustls::pki_types::CertificateDer;
 
 use crate::plain::MasterUsers;
 use crate::trust::{Trust, certificates_in, pin_of};
-use crate::{LocalUsers, Token};
+use crate::{Bearer, LocalUsers, Token};
 
 /// The variable that holds a token.
 pub const TOKEN_VARIABLE: &str = "ALLOT_TOKEN";
@@ -33,6 +33,8 @@ const FILE_BYTES: u64 = 1 << 20;
 pub struct Credentials {
     token: Option<Source<Token>>,
     authorities: Option<Source<Vec<CertificateDer<'static>>>>,
+    /// Sends a task's discovery token in place of `token`.
+    pub(crate) task_bearer: Option<Bearer>,
     pub(crate) master_users: MasterUsers,
     pub(crate) pipes: Option<Arc<dyn Pipes>>,
 }
@@ -53,7 +55,19 @@ enum Source<T> {
 impl Credentials {
     /// No token and no TLS, for a master that has no credentials.
     pub fn none() -> Self {
-        Self { token: None, authorities: None, master_users: MasterUsers::default(), pipes: None }
+        Self {
+            token: None,
+            authorities: None,
+            task_bearer: None,
+            master_users: MasterUsers::default(),
+            pipes: None,
+        }
+    }
+
+    /// Sends a task's discovery token. Unlike any other, it is also sent without TLS.
+    pub(crate) fn of_task(token: &str) -> Result<Self, Invalid> {
+        let bearer = Bearer::of_text(token).ok_or(Invalid::new("the task's token is malformed"))?;
+        Ok(Self { task_bearer: Some(bearer), ..Self::none() })
     }
 
     /// From `ALLOT_TOKEN_FILE` or else `ALLOT_TOKEN`, `ALLOT_CA_FILE` and `ALLOT_MASTER_USER`.
@@ -137,6 +151,7 @@ impl Credentials {
         let loaded = Self {
             token: self.token()?.map(Source::Given),
             authorities: self.authorities()?.map(Source::Given),
+            task_bearer: self.task_bearer.clone(),
             master_users: self.master_users.clone(),
             pipes: self.pipes.clone(),
         };

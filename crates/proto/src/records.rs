@@ -32,6 +32,7 @@ impl From<Record> for store::Record {
                 principal: text_or_empty(framework.principal),
             }),
             Record::Token(token) => Stored::Token((*token).into()),
+            Record::Secret(secret) => Stored::Secret(Arc::unwrap_or_clone(secret).into()),
             Record::Task(task) => Stored::Task(write_task(Arc::unwrap_or_clone(task))),
             Record::Progress(progress) => Stored::Progress(store::Progress {
                 kill_grace_millis: progress.kill_grace.map(crate::fields::millis),
@@ -101,6 +102,7 @@ impl TryFrom<store::Record> for Record {
                 removed: framework.removed,
             }),
             Stored::Token(token) => Self::Token(Box::new(token.try_into()?)),
+            Stored::Secret(secret) => Self::Secret(Arc::new(secret.try_into()?)),
             Stored::Task(task) => Self::Task(Arc::new(read_task(task)?)),
             Stored::Progress(progress) => Self::Progress(Box::new(Progress {
                 kill_grace: progress.kill_grace_millis.map(std::time::Duration::from_millis),

@@ -230,6 +230,7 @@ fn assignment() -> Assignment {
         framework: read("f"),
         resources: resources(),
         overhead: read("mem:1"),
+        secrets: Default::default(),
         origin: Some(Box::new(origin)),
     }
 }

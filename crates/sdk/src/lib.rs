@@ -65,7 +65,7 @@ pub use framework::Framework;
 #[doc(hidden)]
 pub use note_log::NoteLog;
 pub use offer::{DrainWindow, Offer};
-pub use operator::{EventWatch, JobChange, Operator, TaskQuery};
+pub use operator::{EventWatch, JobChange, Operator, SecretOwner, TaskQuery};
 pub use output::{Output, OutputReader, Stream};
 pub use task::Task;
 pub use watch::AgentWatch;
@@ -75,6 +75,6 @@ pub mod limits {
     pub use allot_model::limits::{
         ALL_NOTES_BYTES, CONSTRAINTS, DEMAND_COUNT, EXECUTOR_MESSAGE_BYTES, FILES, GRACE,
         MESSAGE_BYTES, NAME_BYTES, NOTE_BYTES, NOTES, PAYLOAD_BYTES, ROLES_PER_FRAMEWORK,
-        TASK_BYTES, TASKS_PER_CALL, TIMEOUT,
+        SECRET_BYTES, TASK_BYTES, TASKS_PER_CALL, TIMEOUT,
     };
 }

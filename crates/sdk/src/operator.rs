@@ -22,6 +22,7 @@ mod maintenance;
 mod masters;
 mod roles;
 mod sandboxes;
+mod secrets;
 mod tokens;
 
 use std::sync::Arc;
@@ -35,6 +36,7 @@ use tonic::{Response, Status};
 use self::connection::{Connection, Repeat};
 pub use self::events::EventWatch;
 pub use self::jobs::JobChange;
+pub use self::secrets::SecretOwner;
 use crate::{AgentWatch, Credentials, Error, dial};
 
 /// Reads never wait for storage, so a master that takes this long is not working.
@@ -102,6 +104,24 @@ impl Operator {
     /// Like [`connect`](Self::connect), with these credentials.
     pub async fn connect_with(masters: &str, credentials: Credentials) -> Result<Self, Error> {
         Ok(Self(Arc::new(Connection::open(dial::dialer(masters, credentials)?).await?)))
+    }
+
+    /// Inside a task, connects to the task's cluster with the token that every task gets. That
+    /// token allows only [`endpoints`](Self::endpoints).
+    ///
+    /// ```no_run
+    /// # async fn example() -> Result<(), allot_sdk::Error> {
+    /// let cluster = allot_sdk::Operator::connect_as_task().await?;
+    /// for database in cluster.endpoints("db").await? {
+    ///     println!("{} {:?}", database.address, database.ports);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn connect_as_task() -> Result<Self, Error> {
+        let why = "this process is not a task of a cluster: ALLOT_DISCOVERY_TOKEN is not set";
+        let (masters, credentials) =
+            allot_proto::discovery::from_env()?.ok_or(allot_model::Invalid::new(why))?;
+        Self::connect_with(&masters.to_string(), credentials).await
     }
 
     /// The cluster's leader, capacity and counts.

@@ -191,6 +191,7 @@ impl Rig {
             resources,
             overhead,
             origin,
+            secrets: Default::default(),
         })));
     }
 

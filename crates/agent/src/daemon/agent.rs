@@ -226,6 +226,7 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
             device_kinds: info.resources.devices().keys().cloned().collect(),
             max_output: config.max_output,
             master: config.credentials,
+            master_addresses: Default::default(),
             gateway: config.gateway.map(|gateway| (gateway, info.clone())),
             embedded: config.embedded,
             containment_settings,

@@ -63,6 +63,8 @@ pub(crate) enum Event {
     Registered {
         cluster: ClusterId,
         epoch: Epoch,
+        /// That master's address, and then those that the agent was given.
+        addresses: Vec<String>,
         session: Session,
         reply: oneshot::Sender<Result<(), String>>,
     },
@@ -200,7 +202,8 @@ impl Link {
         };
         let session = Session { reports, answers, message_budget };
         let joined = cluster.clone();
-        self.ask(|reply| Event::Registered { cluster, epoch, session, reply })
+        let addresses = [&[leader.address().into()], self.dialer.given().addresses()].concat();
+        self.ask(|reply| Event::Registered { cluster, epoch, addresses, session, reply })
             .await?
             .map_err(retry)?;
         // The driver has now checked that this master leads the agent's own cluster. Only then may

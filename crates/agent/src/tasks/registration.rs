@@ -16,10 +16,11 @@ use super::TaskTable;
 /// The bytes that all assignments together may take in one registration.
 const ASSIGNMENTS_BYTES: usize = limits::WIRE_BYTES / 2;
 
-/// The assignment without its environment and files. Encoded, it takes far less memory.
+/// The assignment without its environment, files and secrets. Encoded, it takes far less memory.
 pub(super) fn summarize(assignment: &Assignment) -> Arc<[u8]> {
     let mut assignment = assignment.clone();
     assignment.task.drop_inputs();
+    assignment.secrets = Default::default();
     v1::Assignment::from(assignment).encode_to_vec().into()
 }
 

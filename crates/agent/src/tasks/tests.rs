@@ -32,6 +32,7 @@ fn assign(table: &mut TaskTable, task: TaskSpec, health: bool) {
         task,
         framework: "f".parse().unwrap(),
         overhead: Default::default(),
+        secrets: Default::default(),
         origin: None,
     };
     let plan = LaunchPlan { launch, health: health.then(Box::default) };

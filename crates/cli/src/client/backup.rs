@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use allot_json::Timestamp;
+use allot_master::SECRETS_KEY_FILE;
 use allot_master::backup::{self, Destination, Summary};
 
 use super::output;
@@ -49,8 +50,14 @@ pub async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Resu
             output::line(format_args!("saved and verified {}: {summary}", shown(file)))
         }
         Operation::Restore { file, data_dir } => {
-            let summary = describe(&backup::restore(&file, &data_dir)?);
-            output::line(format_args!("restored {summary}"))?;
+            let summary = backup::restore(&file, &data_dir)?;
+            output::line(format_args!("restored {}", describe(&summary)))?;
+            if summary.secrets != 0 {
+                output::line(format_args!(
+                    "its secrets need the old {SECRETS_KEY_FILE}: use the same --credentials or, \
+                     without any, copy that file from the old data directory into the new one"
+                ))?;
+            }
             output::line(format_args!(
                 "with every other master stopped, start allot-master with --data-dir {}",
                 shown(data_dir)

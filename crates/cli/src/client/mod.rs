@@ -20,6 +20,7 @@ mod masters;
 mod output;
 mod reservations;
 mod roles;
+mod secrets;
 mod shut_out;
 mod sim;
 mod status;
@@ -101,6 +102,12 @@ enum Operation {
         after_help = "Examples:\n  allot job run web.toml --wait\n  allot job list"
     )]
     Job(job::Operation),
+    /// Set, list and remove the secrets that your tasks can get
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  allot secret set db-password\n  allot secret list"
+    )]
+    Secret(secrets::Operation),
     Capacity(capacity::Args),
     Logs(logs::Args),
     Cp(cp::Args),
@@ -207,7 +214,11 @@ fn asks_for_run() -> bool {
 }
 
 async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<()> {
-    let operator = target.resolve()?.operator().await?;
+    let target = match operation {
+        Operation::Job(job::Operation::Endpoints(_)) => target.resolve_for_discovery()?,
+        _ => target.resolve()?,
+    };
+    let operator = target.operator().await?;
     // Fail early without a leader. Commands that follow a stream retry only once they have begun.
     if !matches!(operation, Operation::Masters(_)) {
         operator.wait_for_leader().await?;
@@ -222,6 +233,7 @@ async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<(
         Operation::Roles(format) => roles::list(&operator, format).await,
         Operation::Explain(args) => explain::show(&operator, args).await,
         Operation::Job(operation) => job::operate(&operator, operation).await,
+        Operation::Secret(operation) => secrets::operate(&operator, operation).await,
         Operation::Role(operation) => roles::operate(&operator, operation).await,
         Operation::Reserve(args) => reservations::reserve(&operator, *args).await,
         Operation::Unreserve(args) => reservations::unreserve(&operator, args).await,

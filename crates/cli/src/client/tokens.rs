@@ -26,7 +26,7 @@ pub enum Operation {
     Create {
         /// The owner of whatever is started with the token; several tokens may share one
         principal: Principal,
-        /// admin, read-only, agent or framework
+        /// admin, read-only, agent, framework or discovery
         #[arg(long)]
         kind: TokenKind,
         /// For a framework: a role that it may use, with its sub-roles; may be repeated, and the

@@ -134,10 +134,14 @@ fn local_directory(cwd: Option<&str>) -> anyhow::Result<String> {
     }
 }
 
-/// This process's variables, less its token. If it is itself a task, also less its id and ports.
+/// This process's variables, less its token. If it is itself a task, also less its id, its ports
+/// and its discovery token.
 fn local_environment() -> Vec<(String, String)> {
     let describes_a_task = |name: &str| {
-        name == "ALLOT_SANDBOX" || name.starts_with("ALLOT_TASK_") || name.starts_with("ALLOT_PORT")
+        name == "ALLOT_SANDBOX"
+            || name.starts_with("ALLOT_TASK_")
+            || name.starts_with("ALLOT_PORT")
+            || name.starts_with(allot_proto::discovery::PREFIX)
     };
     let variables = std::env::vars_os().filter_map(|(name, value)| {
         let text = name.to_str().zip(value.to_str()).filter(|(name, _)| !name.contains('='));

@@ -5,6 +5,7 @@
 //! teardown. In between, `event_loop` drives `tasks`, which uses the SDK's batch engine. `relay`
 //! copies output to the `console`, and `progress` stores what `allot attach` needs.
 
+mod addresses;
 mod args;
 mod attach;
 mod attempt;
@@ -216,6 +217,13 @@ async fn tear_down_quickly(framework: Framework) -> bool {
 async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<Start> {
     let needs_grant = args.role.is_none() && target.credentials.has_token();
     let grant = if needs_grant { target.operator().await?.identity().await? } else { None };
+    if spec.task.needs().secrets {
+        anyhow::ensure!(
+            !args.local,
+            "--local has no secrets; use --env, or a cluster such as `allot dev`"
+        );
+        target.operator().await?.check_secrets(&Default::default(), &spec.task).await?;
+    }
     let id_prefix = attempt::new_id_prefix(spec.name());
     let name = spec.name().unwrap_or(&id_prefix);
     let builder = target.framework(name).role(args.role(grant).as_str()).exclusive();

@@ -9,6 +9,7 @@ use allot_model::{AgentId, Indices, Outcome, Reason, TaskId, TaskState, TaskStat
 use allot_sdk::batch::{Decision, EndCause, Load, Policy, RetryPolicy};
 use allot_sdk::{Error, Framework, Operator, Task};
 
+use super::addresses::Addresses;
 use super::attempt::Attempt;
 use super::console::Console;
 use super::exit;
@@ -29,6 +30,8 @@ pub struct Tasks {
     /// The start of the id of each task that this client submits.
     id_prefix: String,
     console: Console,
+    /// Set if the tasks have ports.
+    addresses: Option<Addresses>,
     pub relays: Relays,
     pub progress: Progress,
     /// Whether the run's progress is stored in notes, so that it can be attached to.
@@ -60,7 +63,9 @@ impl Tasks {
         operator: Operator,
         console: Console,
     ) -> Self {
+        let has_ports = spec.task.resources.amounts().port_count() != 0;
         Self {
+            addresses: has_ports.then(|| Addresses::start(operator.clone(), console.clone())),
             template: spec.template().backpressure(true),
             relays: Relays::new(operator, console.clone(), progress.shown.clone(), spec.count > 1),
             spec,
@@ -152,6 +157,7 @@ impl Tasks {
         let Some(&attempt) = self.live.get(&id) else { return };
         match status.state {
             TaskState::Running | TaskState::Killing if !self.started.contains_key(&id) => {
+                self.addresses.iter().for_each(|it| it.print(status.task.clone()));
                 let end_sender = self.relays.start(status.task.clone(), attempt);
                 self.started.insert(id, (status.task.clone(), end_sender));
             }

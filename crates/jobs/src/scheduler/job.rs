@@ -115,7 +115,13 @@ pub struct LiveTask {
     pub healthy: Option<bool>,
     /// Since when it has been running and, if it has a health check, healthy.
     pub healthy_since: Option<Time>,
+    /// It is unlisted, and has been killed or will be at `kill_at`.
     pub is_stopping: bool,
+    pub kill_at: Option<Time>,
+    /// Discovery has listed it, or may have under an earlier leader.
+    pub may_have_clients: bool,
+    /// When each revocation that names it will send SIGTERM.
+    pub signals_at: BTreeMap<RevocationId, Time>,
     /// A withdrawal was requested. The task ends as killed, unless it had already been launched.
     pub is_withdrawn: bool,
     /// Set while a drain of its agent asks for it to move.
@@ -257,7 +263,7 @@ impl Job {
     ) {
         let generation = self.spec().service().map(|_| name.series);
         let live = LiveTask::waiting(now, name.index, name.series, generation, name.revision);
-        self.tasks.insert(id, LiveTask { placement, ..live });
+        self.tasks.insert(id, LiveTask { placement, may_have_clients: true, ..live });
     }
 
     pub fn on_status(
@@ -283,6 +289,7 @@ impl Job {
         let is_healthy =
             task.phase == Phase::Running && (!is_checked || status.healthy == Some(true));
         task.healthy_since = is_healthy.then(|| task.healthy_since.unwrap_or(now));
+        task.may_have_clients |= is_healthy;
     }
 
     pub fn on_end(&mut self, now: Time, id: &TaskId, status: &TaskStatus, avoid: Vec<AgentId>) {
@@ -329,7 +336,10 @@ impl Job {
     pub fn evaluate(&mut self, context: &mut Context) {
         self.due = None;
         match self.spec().kind.clone() {
-            Kind::Service(_) => self.evaluate_service(context),
+            Kind::Service(_) => {
+                self.evaluate_service(context);
+                self.kill_after_delay(context);
+            }
             Kind::Batch(policy) => {
                 if self.is_active() && self.latest_run().is_none() {
                     self.state.run_is_queued = false;
@@ -363,14 +373,14 @@ impl Job {
     }
 
     pub fn stop_tasks(&mut self, context: &mut Context, applies: impl Fn(&LiveTask) -> bool) {
+        let delay = self.shutdown_delay();
         let mut to_stop: Vec<_> =
             self.tasks.iter_mut().filter(|(_, it)| !it.is_stopping && applies(it)).collect();
         // Queued tasks are killed first. Otherwise they would start on the resources that the
         // others free.
         to_stop.sort_by_key(|(_, it)| it.phase);
         for (id, task) in to_stop {
-            task.is_stopping = true;
-            context.effects.push(Effect::Kill(id.clone()));
+            task.stop(context, id, delay);
         }
     }
 
@@ -387,9 +397,9 @@ impl Job {
     }
 
     pub fn stop_task(&mut self, context: &mut Context, id: &TaskId) {
+        let delay = self.shutdown_delay();
         if let Some(task) = self.tasks.get_mut(id).filter(|it| !it.is_stopping) {
-            task.is_stopping = true;
-            context.effects.push(Effect::Kill(id.clone()));
+            task.stop(context, id, delay);
         }
     }
 }

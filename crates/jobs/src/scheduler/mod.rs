@@ -16,6 +16,7 @@ mod revision;
 mod revocation;
 mod run;
 mod service;
+mod shutdown_delay;
 mod store;
 mod stored;
 #[cfg(test)]
@@ -80,7 +81,14 @@ pub enum Input {
     /// The indices that were withdrawn from an array. Its other tasks have been launched.
     Withdrawn(ArrayId, Indices),
     /// A revocation notice. With no tasks, the revocation is cancelled.
-    Revocation { id: RevocationId, tasks: Vec<TaskId>, protected: Vec<TaskId>, is_drain: bool },
+    Revocation {
+        id: RevocationId,
+        tasks: Vec<TaskId>,
+        protected: Vec<TaskId>,
+        is_drain: bool,
+        /// When the master will send SIGTERM. `None` for a drain without a deadline.
+        signal_at: Option<Time>,
+    },
 }
 
 #[derive(Default)]
@@ -203,8 +211,8 @@ impl Scheduler {
         let id = match &input {
             Input::Task(id, ..) | Input::Ended(id, ..) | Input::Inherited(id, _) => id.clone(),
             Input::Withdrawn(array, _) => array.task_id(0),
-            Input::Revocation { id, tasks, protected, is_drain } => {
-                return self.on_revocation(id, tasks, protected, *is_drain);
+            Input::Revocation { id, tasks, protected, is_drain, signal_at } => {
+                return self.on_revocation(id, tasks, protected, *is_drain, *signal_at);
             }
         };
         let name = TaskName::parse(&id);

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use allot_sdk::{Quantities, RevocationId, TaskId};
+use allot_sdk::{Quantities, RevocationId, TaskId, Time};
 
 use super::job::{Job, LiveTask, Phase, TaskName};
 use super::{Effect, Effects, Scheduler};
@@ -16,6 +16,7 @@ impl Scheduler {
         named: &[TaskId],
         protected: &[TaskId],
         is_drain: bool,
+        signal_at: Option<Time>,
     ) -> Effects {
         for id in named {
             if let Some(job) = TaskName::parse(id).and_then(|it| self.jobs.get_mut(it.job)) {
@@ -25,6 +26,10 @@ impl Scheduler {
         let named: BTreeSet<_> = named.iter().collect();
         for job in self.jobs.values_mut().filter(|it| it.spec().service().is_some()) {
             for (task_id, task) in &mut job.tasks {
+                match signal_at.filter(|_| named.contains(task_id)) {
+                    Some(at) => task.signals_at.insert(id.clone(), at),
+                    None => task.signals_at.remove(id),
+                };
                 let is_drained = is_drain && named.contains(task_id);
                 if is_drained != (task.drain.as_ref() == Some(id)) {
                     task.drain = is_drained.then(|| id.clone());

@@ -8,6 +8,7 @@ mod large;
 mod owners;
 mod releases;
 mod services;
+mod shutdown_delay;
 
 use std::time::Duration;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allot_sdk::api::job_instance::State as InstanceState;
 use allot_sdk::api::{self, JobKind, JobState};
-use allot_sdk::{Indices, Refusal, RefusalKind, TaskId, Time};
+use allot_sdk::{Indices, Refusal, RefusalKind, TaskId, TaskTemplate, Time};
 
 use super::job::{Job, LiveTask, Phase};
 use super::run::{Run, UNKNOWN_REVISION};
@@ -33,9 +33,15 @@ impl Scheduler {
         Ok(api::JobView { instances: job.instances(now), runs, ..self.summary(now, job) })
     }
 
+    /// The task of the job's present revision.
+    pub fn task_of(&self, name: &str) -> Result<TaskTemplate, Refusal> {
+        Ok(self.named(name)?.spec().task.clone())
+    }
+
     /// The endpoints of the service with exactly this name, or of all services.
     pub fn endpoints(
         &self,
+        now: Time,
         name: Option<&str>,
     ) -> Result<Vec<api::ListEndpointsResponse>, Refusal> {
         let named = name.map(|name| self.named(name)).transpose()?;
@@ -50,7 +56,8 @@ impl Scheduler {
         let all = self.jobs.values().filter(|it| named.is_none() && it.spec().service().is_some());
         let of_job = |job: &Job| {
             let endpoint = |(id, task): (&TaskId, &LiveTask)| {
-                let placement = task.placement.clone().filter(|_| task.is_serving())?;
+                let placement =
+                    task.placement.clone().filter(|_| task.is_listed(now, job.shutdown_delay()))?;
                 let address = placement.address.unwrap_or(placement.hostname.clone());
                 Some(api::Endpoint {
                     index: task.index,

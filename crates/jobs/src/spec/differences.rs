@@ -85,11 +85,12 @@ fn time(span: Duration) -> String {
 }
 
 impl Service {
-    fn settings(self) -> [(&'static str, String); 5] {
-        let Self { max_down, batch, min_healthy, deadline, max_failures } = self;
+    fn settings(self) -> [(&'static str, String); 6] {
+        let Self { max_down, batch, min_healthy, deadline, max_failures, shutdown_delay } = self;
         [
             ("max_down", max_down.to_string()),
             ("min_healthy", time(min_healthy)),
+            ("shutdown_delay", time(shutdown_delay)),
             ("update.batch", batch.to_string()),
             ("update.deadline", time(deadline)),
             ("update.max_failures", max_failures.to_string()),

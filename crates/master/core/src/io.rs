@@ -8,8 +8,8 @@ use allot_model::records::Change;
 use allot_model::scheduler::{Call, Event};
 use allot_model::{
     AgentId, ClusterId, DemandKey, DrainWindow, FrameworkId, FrameworkName, Grant, JoinedAgent,
-    Principal, Refusal, Resources, RevocationMode, RoleName, RoleSettings, RoleUpdate, TaskId,
-    TokenId, TokenRecord,
+    Principal, Refusal, Resources, RevocationMode, RoleName, RoleSettings, RoleUpdate, SecretName,
+    SecretRecord, TaskId, TokenId, TokenRecord,
 };
 
 use crate::extension::{Answer, ExtensionCall, ReservationChange};
@@ -109,6 +109,12 @@ pub enum Command {
         tokens: Vec<TokenRecord>,
         longest_grace: std::time::Duration,
     },
+    /// Adds or replaces a secret, which the shell has encrypted.
+    SetSecret(Arc<SecretRecord>),
+    RemoveSecret {
+        owner: Option<Principal>,
+        name: SecretName,
+    },
     /// Logs what the shell has done: the kind of event, and a sentence without its subject.
     Log {
         what: &'static str,
@@ -147,6 +153,8 @@ pub enum Done {
     AgentsShutOut(Box<AgentsShutOut>),
     PrincipalShutOut(Box<PrincipalShutOut>),
     RevocationMode,
+    /// The secret that was removed.
+    Secret(Arc<SecretRecord>),
     Recorded,
 }
 

@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
 
+use allot_model::TokenKind;
 use allot_proto::{Hash, LEADER_KEY, Token};
 use axum::Router;
 use axum::body::{Body, HttpBody};
@@ -24,11 +25,14 @@ use super::lookup::Lookup;
 use super::rate_limits::RateLimits;
 use super::request_memory::RequestMemory;
 use super::rules::{READERS, Rule, any_rule_for, is_watch, outlives_its_token};
+use super::task_token::{self, TaskTokens};
 use super::{Caller, PresentedToken, TokenCache, cross_site, session_cookie, wall_clock};
 use crate::body::intercept;
+use crate::credential_files::CredentialFiles;
+use crate::engine_handle::EngineHandle;
 use crate::extension::{AccessLevel, Extension};
 use crate::replication::Group;
-use crate::secrets::Secrets;
+use crate::secrets::Keyring;
 use crate::{Config, layers};
 
 const NO_TOKEN: &str = "this master needs a token; give it as ALLOT_TOKEN, as 'Authorization: \
@@ -39,6 +43,7 @@ pub(crate) struct AuthLayer {
     peer: Option<Hash>,
     is_local: bool,
     tokens: Lookup,
+    task_tokens: TaskTokens,
     limits: RateLimits,
     extensions: Vec<Arc<dyn Extension>>,
     connection_limits: Arc<ConnectionLimits>,
@@ -50,19 +55,26 @@ type TokenEnded = Pin<Box<dyn Future<Output = Status> + Send>>;
 impl AuthLayer {
     pub(crate) fn new(
         config: &Config,
-        secrets: Option<&Secrets>,
+        credentials: Option<&CredentialFiles>,
         token_cache: Arc<TokenCache>,
+        keyring: Arc<Keyring>,
         group: Option<Arc<Group>>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            peer: secrets.map(|it| it.peer.hash()),
-            is_local: secrets.is_none() && !config.is_exposed(),
+            peer: credentials.map(|it| it.peer.hash()),
+            is_local: credentials.is_none() && !config.is_exposed(),
             tokens: Lookup { token_cache, group },
+            task_tokens: TaskTokens::new(keyring),
             extensions: config.extensions.clone(),
             limits: RateLimits::new(config.max_call_rate, config.max_streams as usize),
-            connection_limits: ConnectionLimits::new(config, secrets.is_some()),
+            connection_limits: ConnectionLimits::new(config, credentials.is_some()),
             request_memory: RequestMemory::default(),
         })
+    }
+
+    /// Call this at the start of each leader term. Only the core knows whether a task is live.
+    pub(crate) fn set_engine(&self, engine: EngineHandle) {
+        self.task_tokens.set_engine(engine);
     }
 
     /// Applies this layer to the routes that `routes` already has, including its fallback.
@@ -111,22 +123,30 @@ impl AuthLayer {
     ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Status> {
         let path = request.uri.path();
         let headers = &request.headers;
-        let Some(peer) = self.peer else { return Ok(Default::default()) };
+        let text = headers.get(header::AUTHORIZATION).map(token_in);
+        let task_token = text.iter().flatten().find(|it| it.starts_with(task_token::PREFIX));
+        let Some(peer) = self.peer else {
+            return self.admit_without_credentials(path, task_token).await;
+        };
         let unauthenticated = |why: &str| Status::unauthenticated(why);
         let rule = any_rule_for(path, &self.extensions)
             .ok_or_else(|| Status::unimplemented(layers::NO_SUCH_PATH))?;
         if rule == Rule::Anyone {
             return Ok(Default::default());
         }
-        let key = if self.sign_in_page(request).is_some() {
+        let key = if let Some(text) = task_token {
+            check_kind(rule, TokenKind::Discovery, path)?;
+            self.task_tokens.find(text).await?
+        } else if self.sign_in_page(request).is_some() {
             self.tokens.catch_up().await?;
             let key =
                 session_cookie::verify(&peer, &self.tokens.token_cache, headers, wall_clock());
             key.ok_or_else(|| unauthenticated("this browser has not signed in"))?
         } else {
-            let authorization =
-                headers.get(header::AUTHORIZATION).ok_or_else(|| unauthenticated(NO_TOKEN))?;
-            let token = token_in(authorization)
+            let text = text.as_ref().ok_or_else(|| unauthenticated(NO_TOKEN))?;
+            let token: Token = text
+                .as_ref()
+                .and_then(|it| it.parse().ok())
                 .ok_or_else(|| unauthenticated("the token is malformed or cut short"))?;
             if rule == Rule::Peers && token.hash() == peer {
                 return Ok(Default::default());
@@ -147,26 +167,47 @@ impl AuthLayer {
             return Err(unauthenticated(&why));
         }
         let grant = key.grant();
-        if !rule.admits(grant.kind) {
-            let what = path.trim_start_matches("/allot.v1.");
-            let why = format!("this {} token may not use {what}; {}", grant.kind, rule.needs());
-            return Err(Status::permission_denied(why));
-        }
+        check_kind(rule, grant.kind, path)?;
         let admitted = self.limits.admit(&grant, key.is_join_token(), is_watch(path)).await;
         let (rate_limiter, permit) = admitted.map_err(Status::resource_exhausted)?;
         let token = Some(PresentedToken { key, rate_limiter });
-        Ok((Caller { grant: Some(grant), token, is_internal: false }, Some(permit)))
+        Ok((Caller { grant: Some(grant), token, ..Caller::default() }, Some(permit)))
+    }
+
+    /// Here a task's token only lets a Unix user who is not otherwise allowed read discovery.
+    async fn admit_without_credentials(
+        &self,
+        path: &str,
+        task_token: Option<&String>,
+    ) -> Result<(Caller, Option<OwnedSemaphorePermit>), Status> {
+        let is_discovery = |_: &_| {
+            any_rule_for(path, &self.extensions).is_some_and(|it| it.admits(TokenKind::Discovery))
+        };
+        let Some(text) = task_token.filter(is_discovery) else { return Ok(Default::default()) };
+        self.task_tokens.find(text).await?;
+        Ok((Caller { is_task: true, ..Caller::default() }, None))
     }
 }
 
+fn check_kind(rule: Rule, kind: TokenKind, path: &str) -> Result<(), Status> {
+    if rule.admits(kind) {
+        return Ok(());
+    }
+    let what = path.trim_start_matches("/allot.v1.");
+    Err(Status::permission_denied(format!(
+        "this {kind} token may not use {what}; {}",
+        rule.needs()
+    )))
+}
+
 /// Reads a bearer token, or the password of HTTP Basic. The user name is ignored.
-fn token_in(authorization: &HeaderValue) -> Option<Token> {
+fn token_in(authorization: &HeaderValue) -> Option<String> {
     let (scheme, text) = authorization.to_str().ok()?.trim().split_once(' ')?;
     match &*scheme.to_ascii_lowercase() {
-        "bearer" => text.parse().ok(),
+        "bearer" => Some(text.trim().into()),
         "basic" => {
             let pair = String::from_utf8(BASE64_STANDARD.decode(text.trim()).ok()?).ok()?;
-            pair.split_once(':')?.1.parse().ok()
+            Some(pair.split_once(':')?.1.into())
         }
         _ => None,
     }

@@ -80,6 +80,10 @@ impl ConnectionLimits {
             TokenKind::Admin => unlimited(Class::Admin, name),
             TokenKind::Agent if caller.has_join_token() => unlimited(Class::Worker, name),
             TokenKind::Agent => Holder { most: AGENT_STREAMS, ..unlimited(Class::Worker, name) },
+            TokenKind::Discovery => {
+                let name = format!("{name}'s tasks");
+                Holder { most: self.max_connections, ..unlimited(Class::Tenant, &name) }
+            }
             _ => Holder { class: Class::Tenant, name: name.into(), most: self.max_connections },
         };
         if !remote.connection.hold(&holder)? {
@@ -109,16 +113,21 @@ pub(super) async fn layer(
     let path = request.uri().path();
     let rule = any_rule_for(path, &connection_limits.extensions);
     if let Some(why) = &remote.user_refusal {
-        // A refused user may still read health and metrics, but no page of an extension.
-        if rule_for(path) == Some(Rule::Anyone) || rule == Some(MONITORS) {
+        // A refused user may still read health and metrics, and its tasks may read discovery.
+        let is_task = request.extensions().get::<Caller>().is_some_and(|it| it.is_task);
+        if rule_for(path) == Some(Rule::Anyone) || rule == Some(MONITORS) || is_task {
             return serve_anonymously(&remote, request, next).await;
         }
         return layers::refuse(request.headers(), Status::permission_denied(&**why));
     }
     let held = match (rule, request.extensions().get::<Caller>()) {
         (None, _) | (_, None) => return serve_anonymously(&remote, request, next).await,
-        // A fixed handle never ends, so a shut-out agent would hold its connections for ever.
-        (_, Some(caller)) if caller.token.as_ref().is_some_and(|it| it.key.is_fixed()) => {
+        // A fixed handle is never revoked, so a shut-out agent would hold its connections for ever.
+        // A task's expires by itself.
+        (_, Some(caller))
+            if caller.token.as_ref().is_some_and(|it| it.key.is_fixed())
+                && caller.grant().is_some_and(|it| it.kind != TokenKind::Discovery) =>
+        {
             return serve_anonymously(&remote, request, next).await;
         }
         (_, Some(caller)) if caller.grant().is_some() => {

@@ -8,6 +8,7 @@ mod rate_limits;
 mod request_memory;
 mod rules;
 mod session_cookie;
+pub(crate) mod task_token;
 #[cfg(test)]
 mod tests;
 mod token_cache;
@@ -33,6 +34,8 @@ pub struct Caller {
     token: Option<PresentedToken>,
     /// The caller runs in this process. It has no rate limit and no token that could end.
     pub(crate) is_internal: bool,
+    /// On a master without credentials, the caller has shown a live task's discovery token.
+    is_task: bool,
 }
 
 #[derive(Clone)]
@@ -43,7 +46,7 @@ struct PresentedToken {
 
 impl Caller {
     pub(crate) fn internal(grant: Option<Arc<Grant>>) -> Self {
-        Self { grant, token: None, is_internal: true }
+        Self { grant, token: None, is_internal: true, is_task: false }
     }
 
     /// Fails if the request has not passed the auth layer.

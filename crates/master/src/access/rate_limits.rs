@@ -1,7 +1,8 @@
 //! Limits how fast one principal may call, and how many calls it may have open.
 //!
 //! A principal has one budget for all its tokens and connections. Agents may share a join token, so
-//! each agent stream has its own budget for messages.
+//! each agent stream has its own budget for messages. A principal's tasks share another budget for
+//! discovery, so that they cannot lock their owner out.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -30,8 +31,9 @@ pub(super) const AGENT_STREAMS: usize = 64;
 pub(super) struct RateLimits {
     rate: u32,
     streams: usize,
-    /// By principal, and by whether the token is an agent's. The number of tokens bounds the map.
-    accounts: Mutex<HashMap<(Principal, bool), Account>>,
+    /// By principal, and by whether the token is an agent's or for discovery. The number of tokens
+    /// bounds the map.
+    accounts: Mutex<HashMap<(Principal, bool, bool), Account>>,
 }
 
 /// A rate limiter, and the slots for open calls, for watches and for delayed refusals.
@@ -66,7 +68,7 @@ impl RateLimits {
         let fresh = || Arc::new(RateLimiter::new(self.rate));
         let new_account =
             || (fresh(), [streams, WATCHES, PACED_REFUSALS].map(|it| Arc::new(Semaphore::new(it))));
-        let key = (principal.clone(), is_agent);
+        let key = (principal.clone(), is_agent, grant.kind == TokenKind::Discovery);
         let (shared, [slots, watches, refusals]) =
             self.accounts.lock().entry(key).or_insert_with(new_account).clone();
         let (slots, most, what) = if is_watch {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allot_model::TokenKind::{self, Admin, Agent, Framework, ReadOnly};
+use allot_model::TokenKind::{self, Admin, Agent, Discovery, Framework, ReadOnly};
 
 use crate::extension::{AccessLevel, Extension};
 
@@ -34,13 +34,15 @@ impl From<AccessLevel> for Rule {
             AccessLevel::Anyone => Self::Anyone,
             AccessLevel::Monitors => MONITORS,
             AccessLevel::Readers | AccessLevel::Pages { .. } => READERS,
+            AccessLevel::Discovery => Self::Kinds(&[Admin, ReadOnly, Framework, Discovery]),
             AccessLevel::Owners => OWNERS,
         }
     }
 }
 
 pub(super) const MONITORS: Rule = Rule::Kinds(&[Admin, ReadOnly]);
-const ANY_TOKEN: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework, Agent]);
+const ANY_TOKEN: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework, Agent, Discovery]);
+const ANY_BUT_DISCOVERY: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework, Agent]);
 pub(super) const READERS: Rule = Rule::Kinds(&[Admin, ReadOnly, Framework]);
 /// The core also checks that a framework token acts only on what its principal owns.
 const OWNERS: Rule = Rule::Kinds(&[Admin, Framework]);
@@ -61,13 +63,18 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
         (
             "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection",
             "ServerReflectionInfo",
-        ) => ANY_TOKEN,
+        ) => ANY_BUT_DISCOVERY,
         ("allot.store.Replication", "Greet" | "Append" | "Elect" | "Install") => Rule::Peers,
         ("allot.v1.AgentLink", "Session") | ("allot.v1.Access", "JoinAgent") => {
             Rule::Kinds(&[Agent])
         }
         ("allot.v1.Scheduler", "Session") => OWNERS,
-        ("allot.v1.Access", "GetIdentity") | ("allot.v1.Masters", "FindLeader") => ANY_TOKEN,
+        ("allot.v1.Secrets", "SetSecret" | "ListSecrets" | "RemoveSecret" | "CheckSecrets") => {
+            OWNERS
+        }
+        // An agent's Mesos port treats a token that has an identity as its principal.
+        ("allot.v1.Access", "GetIdentity") => ANY_BUT_DISCOVERY,
+        ("allot.v1.Masters", "FindLeader") => ANY_TOKEN,
         (
             "allot.v1.Access",
             "CreateToken"

@@ -12,7 +12,7 @@ use allot_store::{Batch, Entry, Sink};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use crate::secrets::Secrets;
+use crate::credential_files::CredentialFiles;
 use crate::storage::{self, TOKEN_PREFIX};
 
 /// The longest sleep while waiting for an expiry, because someone may set the wall clock.
@@ -111,7 +111,7 @@ impl TokenHandle {
 }
 
 impl TokenCache {
-    pub(crate) fn new(secrets: Option<&Secrets>) -> Self {
+    pub(crate) fn new(credentials: Option<&CredentialFiles>) -> Self {
         let admin = |(id, hash): &(TokenId, _)| TokenRecord {
             id: id.clone(),
             hash: *hash,
@@ -121,11 +121,11 @@ impl TokenCache {
             revoked: false,
             agent: None,
         };
-        let bootstrap_admins = secrets.iter().flat_map(|it| &it.admins).map(admin).collect();
+        let bootstrap_admins = credentials.iter().flat_map(|it| &it.admins).map(admin).collect();
         Self {
             tokens: RwLock::default(),
             bootstrap_admins,
-            signer: secrets.map(|it| it.peer.hash()),
+            signer: credentials.map(|it| it.peer.hash()),
         }
     }
 

@@ -10,6 +10,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use allot_core::{Core, Settings};
+use allot_model::records::Record;
 use allot_model::{ClusterId, Epoch, Time};
 use allot_store::{Batch, Entry, Store};
 
@@ -73,6 +74,8 @@ pub struct Summary {
     pub agents: u64,
     pub frameworks: u64,
     pub live_tasks: u64,
+    /// These are encrypted, and their key is not in the backup.
+    pub secrets: usize,
 }
 
 /// Encodes a backup of `entries`, which must be sorted by key.
@@ -170,7 +173,8 @@ fn open(path: &Path) -> Result<Backup, Error> {
     let agents = status.agents;
     let frameworks = status.frameworks;
     let live_tasks = status.live_tasks;
-    let summary = Summary { cluster, saved_at, agents, frameworks, live_tasks };
+    let secrets = recovered.records.iter().filter(|it| matches!(it, Record::Secret(_))).count();
+    let summary = Summary { cluster, saved_at, agents, frameworks, live_tasks, secrets };
     Ok(Backup { summary, entries, recovered })
 }
 

@@ -20,7 +20,6 @@ use super::network::Network;
 use super::state::State;
 use super::wire::{self, RaftState};
 use super::{Disk, LogId, NODE_KEY, Raft, chunks, election};
-use crate::tls::Tls;
 use crate::{Config, Error, FORMAT};
 
 const BOOTSTRAP_RETRY: Duration = Duration::from_millis(200);
@@ -63,7 +62,7 @@ impl Group {
     /// `entries` is the whole content of the store.
     pub fn open(
         config: &Config,
-        tls: Option<Arc<Tls>>,
+        network: Network,
         store: Arc<Store>,
         entries: &[Entry],
         token_cache: Arc<crate::access::TokenCache>,
@@ -76,7 +75,7 @@ impl Group {
         Store::commit(&store, batch)?;
         let group = Self {
             node,
-            network: Network::new(tls, config.users()),
+            network,
             election_timeout: config.election_timeout,
             raft: OnceLock::new(),
             peers: config.peers.clone(),

@@ -24,6 +24,7 @@ use openraft::BasicNode;
 
 pub(crate) use self::group::{Group, GroupStatus, RaftTerm};
 pub(crate) use self::members::MEMBERS;
+pub(crate) use self::network::Network;
 pub(crate) use self::service::service;
 use self::state::SnapshotData;
 

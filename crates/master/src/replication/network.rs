@@ -22,6 +22,7 @@ use tracing::info;
 use super::state::SnapshotData;
 use super::{Types, Vote, wire};
 use crate::FORMAT;
+use crate::secrets::Keyring;
 use crate::tls::Tls;
 
 const PART_BYTES: usize = 1 << 20;
@@ -37,11 +38,12 @@ pub struct Network {
     tls: Option<Arc<Tls>>,
     /// Without TLS, the local users who may run a member.
     users: LocalUsers,
+    pub(super) keyring: Arc<Keyring>,
 }
 
 impl Network {
-    pub(crate) fn new(tls: Option<Arc<Tls>>, users: LocalUsers) -> Self {
-        Self { channels: Arc::default(), tls, users }
+    pub(crate) fn new(tls: Option<Arc<Tls>>, users: LocalUsers, keyring: Arc<Keyring>) -> Self {
+        Self { channels: Arc::default(), tls, users, keyring }
     }
 
     fn client(&self, address: &str) -> Result<ReplicationClient<Channel>, Status> {
@@ -156,6 +158,7 @@ impl RaftNetwork<Types> for Link {
             previous: request.prev_log_id.map(wire::write_id),
             entries: request.entries.into_iter().map(wire::write_entry).collect(),
             committed: request.leader_commit.map(wire::write_id),
+            secrets_keys: self.network.keyring.shared(),
         };
         // Time out just before openraft would cancel the call, so that the failure is logged.
         let time_limit = option.hard_ttl().mul_f32(0.95);
@@ -226,6 +229,7 @@ impl Link {
             to: self.to,
             vote: Some(wire::write_vote(vote)),
             checkpoint: Some((&checkpoint).into()),
+            secrets_keys: self.network.keyring.shared(),
             ..Default::default()
         };
         let mut bytes = 0;

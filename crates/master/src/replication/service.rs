@@ -56,6 +56,16 @@ impl Service {
         check_addressee(to, self.0.node, FORMAT.version)?;
         self.0.raft.get().ok_or_else(|| stopped("it is still starting"))
     }
+
+    /// Stores the leader's keys before its entries, so that a member that has a secret can read it.
+    async fn store_keys(&self, shared: &[Vec<u8>]) -> Result<(), Status> {
+        let lacking = self.0.network.keyring.lacking(shared);
+        if lacking.is_empty() {
+            return Ok(());
+        }
+        let keyring = self.0.network.keyring.clone();
+        crate::master::blocking(move || keyring.add(&lacking)).await.map_err(stopped)
+    }
 }
 
 #[tonic::async_trait]
@@ -70,6 +80,7 @@ impl Replication for Service {
     ) -> Answer<stored::AppendResponse> {
         let request = request.into_inner();
         let raft = self.raft(request.to)?;
+        self.store_keys(&request.secrets_keys).await?;
         for entry in &request.entries {
             if let Some(stored::log_entry::Payload::Changes(changes)) = &entry.payload {
                 check_writes(&changes.writes)?;
@@ -117,6 +128,7 @@ impl Replication for Service {
         };
         let mut part = next().await?;
         let raft = self.raft(part.to)?;
+        self.store_keys(&part.secrets_keys).await?;
         let vote = wire::read_vote(part.vote);
         let checkpoint =
             part.checkpoint.take().ok_or_else(|| Status::invalid_argument("no checkpoint"))?;

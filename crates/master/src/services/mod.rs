@@ -8,6 +8,7 @@ mod maintenance;
 mod masters;
 mod operator;
 mod scheduler;
+mod secrets;
 mod session;
 mod streams;
 mod views;
@@ -20,6 +21,7 @@ pub(crate) use access::AccessService;
 pub(crate) use masters::{MastersService, Records};
 pub(crate) use operator::OperatorService;
 pub(crate) use scheduler::check_name;
+pub(crate) use secrets::SecretsService;
 pub(crate) use session::SessionService;
 
 /// Below the 4 MiB that most gRPC clients accept by default.

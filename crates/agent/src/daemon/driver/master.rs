@@ -6,6 +6,7 @@ use allot_proto::v1::{self, relayed_request};
 use tonic::Code;
 
 use super::{Components, Driver};
+use crate::daemon::launch::secrets::MasterAddresses;
 use crate::daemon::link::{self, Event, Session};
 use crate::formats::{ReaderPosition, Request};
 use crate::host::clock;
@@ -24,10 +25,14 @@ impl Driver {
                 self.registered_condition = register.condition.clone();
                 let _ = reply.send(register);
             }
-            Event::Registered { cluster, epoch, session, reply } => {
+            Event::Registered { cluster, epoch, addresses, session, reply } => {
+                let members = self.components.identity.masters.clone();
+                self.components.launcher.master_addresses =
+                    MasterAddresses { dialled: addresses, members };
                 let _ = reply.send(self.on_registered(cluster, epoch, session));
             }
             Event::Masters(masters) => {
+                self.components.launcher.master_addresses.members.clone_from(&masters);
                 self.components.identity.masters = masters;
                 self.identity_changed = true;
             }

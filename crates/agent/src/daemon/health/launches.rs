@@ -116,6 +116,7 @@ fn assignment() -> Result<Assignment, Invalid> {
         framework: "agent".parse()?,
         resources,
         overhead: Default::default(),
+        secrets: Default::default(),
         origin: None,
     })
 }

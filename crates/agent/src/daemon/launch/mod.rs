@@ -3,6 +3,7 @@
 
 pub(crate) mod containment;
 mod environment;
+pub(crate) mod secrets;
 pub(crate) mod user_principals;
 
 use std::collections::BTreeMap;
@@ -39,6 +40,7 @@ pub(crate) struct Launcher {
     pub max_output: u64,
     /// The agent's credentials. Tasks are told to trust the same master as the agent does.
     pub master: allot_proto::Credentials,
+    pub master_addresses: secrets::MasterAddresses,
     /// The gateway, and what it is told about the agent.
     pub gateway: Option<(Arc<dyn Gateway>, AgentInfo)>,
     pub embedded: bool,
@@ -54,7 +56,7 @@ impl Launcher {
         image: Option<&LocalImage>,
     ) -> Result<LaunchPlan, Rejection> {
         let containment = self.containment_settings.as_ref().map(|it| it.plan(&assignment));
-        let Assignment { task, framework, resources, overhead, .. } = assignment;
+        let Assignment { task, framework, resources, overhead, secrets, .. } = assignment;
         check_task(&task, self.enforces)?;
         if task.cpu_cap && !self.enforces.cpus {
             let why = "the task asks for a CPU cap, and this agent has no cgroups that limit cpus";
@@ -111,7 +113,7 @@ impl Launcher {
             0 => self.max_output,
             disk => self.max_output.min(MIN_OUTPUT.max(disk / 2)),
         };
-        let launch = Launch {
+        let mut launch = Launch {
             files: (!task.files.is_empty()).then(|| Files {
                 items: task.files.iter().cloned().map(Into::into).collect(),
                 disk_bytes: resources.amounts().disk_bytes(),
@@ -147,6 +149,7 @@ impl Launcher {
             },
             containment,
         };
+        secrets::add(&mut launch, &task.secrets, &secrets, &self.master_addresses)?;
         let health = task.health.as_ref().and_then(|it| health_record(it, &launch, &resources));
         Ok(LaunchPlan { launch, health })
     }
@@ -247,6 +250,7 @@ mod tests {
             max_output: 10,
             device_kinds: Vec::new(),
             master: allot_proto::Credentials::none(),
+            master_addresses: Default::default(),
             gateway: None,
             embedded: false,
             containment_settings: None,
@@ -258,6 +262,7 @@ mod tests {
                     framework: "f".parse().unwrap(),
                     resources,
                     overhead: Default::default(),
+                    secrets: Default::default(),
                     origin: None,
                 },
                 None,

@@ -50,6 +50,9 @@ impl<'a> Program<'a> {
             texts.iter().map(|text| CString::new(text.as_str())).collect()
         };
         let name = launch.executable();
+        let mut env = c_strings(&launch.env)?;
+        env.extend(c_strings(&launch.secret_env)?);
+        // A `PATH` from a secret is not searched, because a failure would quote it.
         let path = launch.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
         let search = (!name.contains('/')).then_some(path.unwrap_or_default());
         let directories = search.unwrap_or_default().split(':');
@@ -59,7 +62,7 @@ impl<'a> Program<'a> {
                 .collect::<Result<_, _>>()?,
             search: search.map(Into::into),
             argv: c_strings(&launch.argv)?,
-            env: c_strings(&launch.env)?,
+            env,
             sandbox: c_path(sandbox)?,
             temp_dir: None,
             cwd: launch.cwd.as_deref().map(CString::new).transpose()?,

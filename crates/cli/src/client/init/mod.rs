@@ -9,7 +9,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use allot_master::{
-    ADMIN_HASHES_FILE, CA_FILE, CERTIFICATE_FILE, KEY_FILE, PEER_TOKEN_FILE, admin_line,
+    ADMIN_HASHES_FILE, CA_FILE, CERTIFICATE_FILE, KEY_FILE, PEER_TOKEN_FILE, SECRETS_KEY_FILE,
+    admin_line, new_secrets_key, secrets_key_of,
 };
 use allot_proto::{
     Hash, Masters, Token, certificates_in, host_of, pin_of, read_public, read_secret,
@@ -139,6 +140,7 @@ fn create_cluster(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, Strin
     );
     let admin = Token::generate().with_pin(Some(first_pin(&ca, origin)?));
     let peer = Token::generate().reveal() + "\n";
+    let secrets_key = new_secrets_key();
     let mut plan = vec![
         (CA_FILE.into(), ca.clone()),
         (MASTERS_FILE.into(), format!("{masters}\n").into()),
@@ -149,6 +151,7 @@ fn create_cluster(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, Strin
         let own = Path::new(host);
         plan.push((own.join(CA_FILE), ca.clone()));
         plan.push((own.join(PEER_TOKEN_FILE), peer.clone().into()));
+        plan.push((own.join(SECRETS_KEY_FILE), secrets_key.clone().into()));
         plan.push((own.join(ADMIN_HASHES_FILE), admin_line(&admin).into()));
         if let Some(authority) = &authority {
             certify(args, authority, host, &mut plan)?;
@@ -229,6 +232,18 @@ impl ExistingDir {
             })?;
         Ok(Self { masters, ca: read_public(&args.dir.join(CA_FILE))?, sample })
     }
+
+    /// The cluster's key for secrets. Release 0.1 made no such file, and a master without one
+    /// derives its key from the peer token.
+    fn secrets_key(&self, dir: &Path) -> anyhow::Result<Vec<u8>> {
+        let hosts = hosts(&self.masters)?;
+        let mut files = hosts.iter().map(|host| dir.join(host).join(SECRETS_KEY_FILE));
+        if let Some(path) = files.find(|path| path.exists()) {
+            return Ok(read_public(&path)?);
+        }
+        let peer = read_public(&self.sample.join(PEER_TOKEN_FILE))?;
+        Ok(secrets_key_of(&String::from_utf8_lossy(&peer).parse()?).into())
+    }
 }
 
 fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
@@ -252,6 +267,9 @@ fn renew(args: &Args) -> anyhow::Result<(Plan, String)> {
             if !args.dir.join(host).join(name).exists() {
                 plan.push((Path::new(host).join(name), read_public(&existing.sample.join(name))?));
             }
+        }
+        if !args.dir.join(host).join(SECRETS_KEY_FILE).exists() {
+            plan.push((Path::new(host).join(SECRETS_KEY_FILE), existing.secrets_key(&args.dir)?));
         }
         if let Some(authority) = &authority {
             certify(args, authority, host, &mut plan)?;

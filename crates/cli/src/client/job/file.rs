@@ -39,6 +39,7 @@ enum Kind {
 struct ServiceKeys {
     max_down: Option<u64>,
     min_healthy: Option<TimeSpan>,
+    shutdown_delay: Option<TimeSpan>,
     #[serde(default)]
     update: UpdateKeys,
 }
@@ -183,12 +184,13 @@ fn spec(document: &Document, directory: &Path) -> anyhow::Result<api::JobSpec> {
 }
 
 fn service(document: &Document) -> anyhow::Result<api::ServiceSpec> {
-    let ServiceKeys { max_down, min_healthy, update } = document.deserialize()?;
+    let ServiceKeys { max_down, min_healthy, shutdown_delay, update } = document.deserialize()?;
     let UpdateKeys { batch, deadline, max_failures } = update;
     Ok(api::ServiceSpec {
         max_down,
         batch,
         min_healthy_millis: optional_millis(min_healthy),
+        shutdown_delay_millis: optional_millis(shutdown_delay).unwrap_or(0),
         deadline_millis: optional_millis(deadline),
         max_failures: max_failures.unwrap_or(0),
     })

@@ -27,6 +27,7 @@ fn drain(world: &mut World, name: &str, tasks: &[TaskId]) {
         tasks: tasks.to_vec(),
         protected: Vec::new(),
         is_drain: true,
+        signal_at: None,
     });
     world.pass(Duration::ZERO);
 }
@@ -149,7 +150,10 @@ fn an_unreachable_instance_is_replaced_and_kept_if_it_returns_first() {
     world.report(&first, TaskState::Unreachable, None);
     world.pass(SECOND);
     assert_eq!(
-        (world.waiting().len(), world.scheduler.endpoints(Some("web")).unwrap()[0].endpoints.len()),
+        (
+            world.waiting().len(),
+            world.scheduler.endpoints(world.now, Some("web")).unwrap()[0].endpoints.len()
+        ),
         (1, 0)
     );
     world.start(&first);
@@ -172,6 +176,7 @@ fn batch_work_is_offered_once_in_place_of_an_instance() {
             tasks: instance.clone(),
             protected: Vec::new(),
             is_drain: false,
+            signal_at: None,
         });
     }
     assert_eq!(world.substitutes, [[world.running()[1].clone()]]);
@@ -184,6 +189,7 @@ fn batch_work_is_offered_once_in_place_of_an_instance() {
             tasks: instance.clone(),
             protected: protected.to_vec(),
             is_drain: false,
+            signal_at: None,
         });
     }
     assert_eq!(world.substitutes[1..], [[batch[0].clone()]]);

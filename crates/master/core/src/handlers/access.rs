@@ -55,7 +55,8 @@ pub(super) fn check_subscriber(
     }
 }
 
-/// Checks the task's user and the principal's limit. It fills in the token's default user.
+/// Checks the task's user, its secrets and the principal's limit. It fills in the token's default
+/// user.
 pub(super) fn check_launch_access(
     state: &State,
     framework: FrameworkKey,
@@ -63,6 +64,12 @@ pub(super) fn check_launch_access(
 ) -> Result<(), Verdict> {
     if task.executor().is_none() || task.command.user.is_some() {
         check_user(state, framework, &mut task.command.user).map_err(Verdict::Invalid)?;
+    }
+    // The secrets are those of the framework's owner, even if an admin has taken it over.
+    let owner = state.framework(framework).record.principal.as_ref();
+    if let Some(name) = task.secret_names().find(|name| state.secrets().get(owner, name).is_none())
+    {
+        return Err(Verdict::Invalid(allot_model::unknown_secret(owner, name, false).to_string()));
     }
     state.task_limit_reached(framework).map_or(Ok(()), |why| Err(Verdict::Dropped(why)))
 }
@@ -133,6 +140,8 @@ pub(super) fn check_command(
 ) -> Result<(), Refusal> {
     match command {
         _ if grant.kind == TokenKind::Admin => Ok(()),
+        Command::SetSecret(secret) if grant.may_manage(secret.owner.as_ref()) => Ok(()),
+        Command::RemoveSecret { owner, .. } if grant.may_manage(owner.as_ref()) => Ok(()),
         Command::KillTask(task) => check_task_owner(state, grant, &task_named(state, task)?),
         Command::TeardownFramework(name) => {
             let record = &state.framework(framework_named(state, name)?).record;

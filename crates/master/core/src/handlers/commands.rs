@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allot_model::{Grant, Reason, Refusal};
+use allot_model::{Grant, Principal, Reason, Refusal, SecretName};
 
 use super::access::{check_command, listed};
 use super::extension::answer_and_reserve;
@@ -81,6 +81,8 @@ fn run_command(state: &mut State, command: Command) -> Result<Done, Refusal> {
             let done = shut_out_principal(state, principal, tokens, longest_grace)?;
             Ok(Done::PrincipalShutOut(Box::new(done)))
         }
+        Command::SetSecret(secret) => Ok(state.set_secret(secret).map(|()| Done::Recorded)?),
+        Command::RemoveSecret { owner, name } => state.remove_secret(owner, name).map(Done::Secret),
         Command::Log { .. } => Ok(Done::Recorded),
         Command::As(..) => on_command(state, command),
     }
@@ -141,9 +143,17 @@ fn describe_command(command: &Command) -> Option<(&'static str, String)> {
             let Grant { kind, principal, .. } = &*token.grant;
             (what, format!("{verb} the {kind} token {} of {principal}", token.id))
         }
+        Command::SetSecret(it) => ("set_secret", format!("set {}", secret(&it.owner, &it.name))),
+        Command::RemoveSecret { owner, name } => {
+            ("remove_secret", format!("removed {}", secret(owner, name)))
+        }
         Command::Log { what, description } => (what, description.clone()),
         Command::As(..) | Command::JoinAgent { .. } => return None,
     })
+}
+
+fn secret(owner: &Option<Principal>, name: &SecretName) -> String {
+    owner.as_ref().map_or(format!("secret {name}"), |owner| format!("secret {name} of {owner}"))
 }
 
 fn some_of(agents: &[String]) -> Option<String> {

@@ -164,6 +164,9 @@ fn resume_task(state: &mut State, agent: AgentKey, id: &TaskId, started: bool) {
 
 /// An agent forgets a task only after the master has stored its end. So a task that it lacks never
 /// reached it, unless the agent or the master has lost state.
+///
+/// An adopted task predates the restore, so it is never launched. If it were, an agent could make
+/// up a task to get any secret.
 fn handle_missing_task(state: &mut State, agent: AgentKey, id: &TaskId) {
     let Task { record, progress, .. } = state.task(id);
     if progress.started_at.is_some() || progress.kill.is_some() || state.predates_restore(record) {

@@ -11,6 +11,7 @@ mod obstacles;
 mod restrictions;
 mod revocation;
 mod roles;
+mod secrets;
 mod watch;
 
 pub(crate) use self::lookup::{agent_named, fate_of_unknown_task, framework_named, task_named};

@@ -23,6 +23,7 @@ mod recovery;
 mod restore;
 mod revocations;
 mod roles;
+mod secrets;
 mod sessions;
 mod tasks;
 mod timers;
@@ -62,6 +63,7 @@ pub(crate) use self::revocations::Revocation;
 use self::revocations::Revocations;
 pub(crate) use self::roles::accounts::{Account, Accounts, Level};
 use self::roles::reservations::{DynamicReservations, Reserved};
+use self::secrets::Secrets;
 pub(crate) use self::sessions::Peer;
 pub(crate) use self::tasks::Task;
 use self::tasks::Tasks;
@@ -82,6 +84,7 @@ pub(crate) struct State {
     wall_clock: WallClock,
     sessions: HashMap<SessionId, Peer>,
     principals: Principals,
+    secrets: Secrets,
     agents: Agents,
     frameworks: Frameworks,
     tasks: Tasks,
@@ -119,6 +122,7 @@ impl State {
             wall_clock: WallClock::default(),
             sessions: HashMap::default(),
             principals: Principals::default(),
+            secrets: Secrets::default(),
             agents: Agents::default(),
             frameworks: Frameworks::default(),
             tasks: Tasks::default(),
@@ -139,7 +143,7 @@ impl State {
         settings: Settings, cluster: ClusterId, principals: Principals, agents: Agents,
         frameworks: Frameworks, tasks: Tasks, offers: Offers, demands: Demands, accounts: Accounts,
         dynamic: DynamicReservations, totals: Totals, claims: Claims, revocations: Revocations,
-        event_log: EventLog, gate: CommitGate,
+        event_log: EventLog, gate: CommitGate, secrets: Secrets,
     }
 
     pub fn now(&self) -> Time {

@@ -62,6 +62,7 @@ impl State {
                     agent.into_iter().for_each(|agent| state.reapply_reservations(agent));
                 }
                 Record::Note(framework, key, value) => notes.push((framework, key, value)),
+                Record::Secret(secret) => state.secrets.put(secret),
                 Record::Revocation(mut record) => {
                     record.signal_at = record.signal_at.min(now + state.settings.notice());
                     revocations.push(*record);

@@ -19,10 +19,11 @@ use tonic::{Code, Request, Status};
 use tower::ServiceExt;
 
 use super::TokenCache;
+use crate::credential_files::CredentialFiles;
 use crate::engine_handle::EngineHandle;
 use crate::leader_term::LeaderTerm;
 use crate::router::MasterRouter;
-use crate::secrets::Secrets;
+use crate::secrets::Delivery;
 use crate::services::Records;
 use crate::{Config, FORMAT};
 
@@ -64,17 +65,25 @@ impl Site {
         config.settings.agent_timeout = Duration::from_secs(300);
         change(&mut config);
         let admins = vec![(admin.id().parse().unwrap(), admin.hash())];
-        let secrets = Some(Secrets { peer: peer.clone(), admins }).filter(|_| is_secured);
-        let token_cache = Arc::new(TokenCache::new(secrets.as_ref()));
+        let credentials =
+            Some(CredentialFiles { peer: peer.clone(), admins }).filter(|_| is_secured);
+        let token_cache = Arc::new(TokenCache::new(credentials.as_ref()));
         token_cache.reset(&[]);
         let store = Arc::new(Store::open(&dir, FORMAT).unwrap());
-        let router =
-            MasterRouter::new(Arc::new(config), secrets.as_ref(), token_cache.clone(), None)
-                .await
-                .unwrap();
+        let delivery = Delivery::new(&config, credentials.as_ref(), None).unwrap();
+        let router = MasterRouter::new(
+            Arc::new(config),
+            credentials.as_ref(),
+            token_cache.clone(),
+            delivery.clone(),
+            None,
+        )
+        .await
+        .unwrap();
         let sink = token_cache.wrap_sink(store.clone());
         let (leader_term, engine) =
-            LeaderTerm::start(&router.config, router.metrics.clone(), Vec::new(), sink).unwrap();
+            LeaderTerm::start(&router.config, router.metrics.clone(), delivery, Vec::new(), sink)
+                .unwrap();
         router.lead(engine.clone(), "here".into(), Records::Local(Arc::downgrade(&store))).await;
         let (admin, peer) = (admin.reveal(), peer.reveal());
         Self { routes: router.routes(), engine, store, admin, peer, _reign: leader_term, _dir: dir }

@@ -6,7 +6,7 @@ use tonic::Code;
 
 use super::{Site, methods};
 
-/// Who gets in: `*` anyone, or `A`dmin, `R`ead-only, `F`ramework, a`G`ent and `P`eer.
+/// Who gets in: `*` anyone, or `A`dmin, `R`ead-only, `F`ramework, a`G`ent, `D`iscovery and `P`eer.
 const TABLE: &str = "
     /health *  /grpc.health.v1.Health/Check *  /grpc.health.v1.Health/Watch *  /metrics AR
     /grpc.reflection.v1.ServerReflection/ServerReflectionInfo ARFG
@@ -17,7 +17,8 @@ const TABLE: &str = "
     Access/GetIdentity ARFG  Access/CreateToken A  Access/ListTokens A  Access/EndToken A
     Access/JoinAgent G  Access/ListAgentCredentials A
     Access/ShutOutAgents A  Access/ShutOutPrincipal A
-    Masters/FindLeader ARFG  Masters/ListMasters ARF
+    Masters/FindLeader ARFGD  Masters/ListMasters ARF
+    Secrets/SetSecret AF  Secrets/ListSecrets AF  Secrets/RemoveSecret AF  Secrets/CheckSecrets AF
     Masters/AddMaster A  Masters/RemoveMaster A  Masters/SaveBackup A
     Operator/GetStatus ARF  Operator/ListAgents ARF  Operator/ListFrameworks ARF
     Operator/ListOffers ARF  Operator/ListTasks ARF  Operator/GetTask ARF  Operator/ListRoles ARF
@@ -51,6 +52,7 @@ async fn each_path_admits_the_kinds_in_the_table_and_nothing_else() {
         ('R', site.token("r", TokenKind::ReadOnly).await),
         ('F', site.token("f", TokenKind::Framework).await),
         ('G', site.token("g", TokenKind::Agent).await),
+        ('D', site.token("d", TokenKind::Discovery).await),
         ('P', site.peer.clone()),
     ];
     let invalid = [expired, revoked, stranger, wrong_secret, "nonsense".into()].map(|it| ('-', it));

@@ -173,6 +173,7 @@ impl State {
                 record.overhead_policy.added(&record.overhead)
             },
             origin: origin.map(Box::new),
+            secrets: Default::default(),
         };
         self.order_when_durable(agent, Order::Launch(Box::new(assignment)));
     }

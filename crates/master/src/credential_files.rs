@@ -20,12 +20,12 @@ pub fn admin_line(token: &Token) -> String {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Secrets {
+pub(crate) struct CredentialFiles {
     pub peer: Token,
     pub admins: Vec<(TokenId, Hash)>,
 }
 
-impl Secrets {
+impl CredentialFiles {
     pub(crate) fn load(dir: &Path) -> Result<Self, Error> {
         let refuse = |name, why: String| Error::Credentials { path: dir.join(name), why };
         let read = |name| {
