@@ -31,6 +31,8 @@ pub struct EmbeddedOptions {
     pub resources: Option<ResourceOverrides>,
     /// If not zero, the agents have an attribute `rack` with this many values.
     pub racks: u16,
+    /// Whether to contain tasks even without a port, as images and mounts need.
+    pub contains_tasks: bool,
     pub settings: Settings,
 }
 
@@ -42,6 +44,7 @@ impl Default for EmbeddedOptions {
             allow_users: LocalUsers::default(),
             resources: None,
             racks: 0,
+            contains_tasks: false,
             settings: Settings::default(),
         }
     }
@@ -101,6 +104,8 @@ impl Embedded {
             config.masters = self.masters();
             config.credentials = self.master.in_process_credentials();
             config.embedded = true;
+            // The machine is the user's own.
+            config.allow_mount = vec!["/".into()];
             config.agents_in_process = options.agents.try_into()?;
             config.resources = options.resources.clone().unwrap_or_default();
             if options.agents > 1 {
@@ -112,7 +117,7 @@ impl Embedded {
                 let ports = format!("[{first}-{}]", first + share - 1).parse()?;
                 config.resources = config.resources.or_ports(ports);
             }
-            if options.listen.is_none() {
+            if options.listen.is_none() && !options.contains_tasks {
                 // Tasks of `--local` get the same access as the user who runs them.
                 config.containment = allot_agent::ContainmentMode::Off;
             }

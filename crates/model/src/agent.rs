@@ -44,6 +44,8 @@ pub struct Containment {
     pub contained: bool,
     /// Why tasks are not contained. Empty if they are, or if the agent gives no reason.
     pub why_not: String,
+    /// Why tasks cannot run in images, although they are contained.
+    pub why_no_images: String,
     /// If set, each task user belongs permanently to the first principal that launches a task as
     /// that user.
     pub one_principal_per_user: bool,

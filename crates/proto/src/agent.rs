@@ -53,13 +53,21 @@ impl From<Containment> for v1::Containment {
         let Containment {
             contained,
             why_not,
+            why_no_images,
             one_principal_per_user,
             user_principals,
             default_user,
         } = containment;
         let user_principals =
             user_principals.into_iter().map(|(user, it)| (user, it.to_string())).collect();
-        Self { contained, why_not, one_principal_per_user, user_principals, default_user }
+        Self {
+            contained,
+            why_not,
+            why_no_images,
+            one_principal_per_user,
+            user_principals,
+            default_user,
+        }
     }
 }
 
@@ -70,11 +78,13 @@ impl TryFrom<v1::Containment> for Containment {
         let v1::Containment {
             contained,
             why_not,
+            why_no_images,
             one_principal_per_user,
             user_principals,
             default_user,
         } = message;
         check_text("reason for not containing tasks", &why_not, Self::REASON_BYTES)?;
+        check_text("reason for not running images", &why_no_images, Self::REASON_BYTES)?;
         Invalid::unless_within("task users", user_principals.len(), limits::AGENT_USERS)?;
         for user in user_principals.keys().chain([&default_user]) {
             check_text("task user", user, limits::NAME_BYTES)?;
@@ -82,7 +92,14 @@ impl TryFrom<v1::Containment> for Containment {
         let user_principals = (user_principals.into_iter())
             .map(|(user, principal)| Ok((user, principal.parse()?)))
             .collect::<Result<_, Invalid>>()?;
-        Ok(Self { contained, why_not, one_principal_per_user, user_principals, default_user })
+        Ok(Self {
+            contained,
+            why_not,
+            why_no_images,
+            one_principal_per_user,
+            user_principals,
+            default_user,
+        })
     }
 }
 

@@ -150,8 +150,8 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
         tasks.iter().any(|(_, it)| !it.ended && it.in_executor.is_none() && !it.options.contained);
     dir.open_sandboxes(containment_settings.is_none() || has_uncontained)?;
     let mut features = Features::ALL;
-    features.images = containment_settings.is_some();
-    features.mounts = containment_settings.is_some();
+    features.mounts = containment.contained;
+    features.images = containment.contained && containment.why_no_images.is_empty();
     let info = AgentInfo {
         features,
         overhead: config.executor_overhead.clone(),

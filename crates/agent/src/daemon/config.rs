@@ -49,6 +49,10 @@ pub struct Config {
     pub mix_principals: bool,
     /// Files and directories that contained tasks do not see.
     pub hide: Vec<PathBuf>,
+    /// The directories beneath which tasks may mount paths of the host.
+    pub allow_mount: Vec<PathBuf>,
+    /// The directories with CDI files, which name the drivers that a device needs in an image.
+    pub cdi_dirs: Vec<PathBuf>,
     /// Device nodes, or directories of them, that every contained task gets in its `/dev`.
     pub shared_devices: Vec<PathBuf>,
     /// The nodes of devices that cannot be found by name. Maps `KIND:NAME` to `PATH,...`.
@@ -96,6 +100,8 @@ impl Config {
             containment: ContainmentMode::Auto,
             mix_principals: false,
             hide: Vec::new(),
+            allow_mount: Vec::new(),
+            cdi_dirs: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
             shared_devices: ["/dev/fuse", "/dev/hugepages", "/dev/infiniband"]
                 .map(Into::into)
                 .into(),

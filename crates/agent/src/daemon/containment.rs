@@ -7,11 +7,12 @@ use allot_model::{Invalid, Resources};
 use tracing::warn;
 
 use crate::daemon::launch::containment::ContainmentSettings;
+use crate::daemon::launch::host_mounts::AllowedMounts;
 use crate::formats::CellSpec;
 use crate::host::condition::one_line;
 use crate::host::device_nodes::{DeviceNodes, is_beneath};
 use crate::host::users::Users;
-use crate::runtime::containment::probe;
+use crate::runtime::containment::{probe, probe_images};
 use crate::sandbox::data_dir::DataDir;
 use crate::{Config, ContainmentMode, Error};
 
@@ -41,11 +42,21 @@ pub(crate) fn choose(
         ContainmentMode::Auto | ContainmentMode::Required => {
             let nodes = DeviceNodes::find(offered.devices(), &config.device_nodes)?;
             let cell = cell_spec(config, &nodes)?;
+            let allowed_mounts = AllowedMounts::new(&config.allow_mount)?;
             match probe(&cell, dir) {
                 Ok(()) => {
                     warn_of_unknown(&nodes.unknown(offered.devices()));
-                    let reported = Containment { contained: true, ..Containment::default() };
-                    return Ok((Some(ContainmentSettings { cell, nodes: nodes.into() }), reported));
+                    let why_no_images = probe_images(&cell, dir).err().map(|why| one_line(&why));
+                    if let Some(why) = why_no_images.as_ref().filter(|_| !config.embedded) {
+                        warn!("tasks cannot run in images: {why}");
+                    }
+                    let why_no_images = why_no_images.unwrap_or_default();
+                    let reported =
+                        Containment { contained: true, why_no_images, ..Containment::default() };
+                    let cdi_dirs = config.cdi_dirs.clone();
+                    let settings =
+                        ContainmentSettings { cell, nodes: nodes.into(), allowed_mounts, cdi_dirs };
+                    return Ok((Some(settings), reported));
                 }
                 Err(cause) if config.containment == ContainmentMode::Required => {
                     return Err(Error::Containment { cause });

@@ -1,5 +1,6 @@
 //! The machine: its resources, users, processes and mounts, and the agent's condition.
 
+pub(crate) mod cdi;
 pub(crate) mod clock;
 pub(crate) mod condition;
 pub(crate) mod detect;

@@ -13,10 +13,22 @@ use crate::formats::Credentials;
 pub(crate) const SANDBOXES: &str = "sandboxes";
 /// Holds only the socket to which custom executors connect.
 pub(crate) const EXECUTORS: &str = "executors";
-/// Holds the private `/tmp` and `/var/tmp` of each live task that has them.
+/// Holds the private `/tmp` and `/var/tmp` of each live task that has them, and what tasks have
+/// written in their images.
 pub(crate) const SCRATCH: &str = "scratch";
 /// Holds short links to the temporary directories in sandboxes.
 pub(crate) const TEMP_LINKS: &str = "tmp";
+/// Holds a task's secrets. It exists only in that task's view of the data directory, in memory.
+pub(crate) const SECRETS: &str = "secrets";
+
+/// Where a task in an image sees its files.
+pub(crate) mod in_image {
+    /// The task's view of the data directory.
+    pub const ALLOT: &str = "/allot";
+    pub const SANDBOX: &str = "/allot/sandbox";
+    pub const EXECUTOR_SOCKET: &str = "/allot/executors/socket";
+    pub const SECRETS: &str = "/run/secrets";
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stream {

@@ -36,6 +36,11 @@ impl Rejection {
         Self::new(Outcome::Dropped, Reason::AgentFault, message)
     }
 
+    /// The task cannot be started as it was written. It exits as such a command does in a shell.
+    pub fn bad_command(message: impl Into<String>) -> Self {
+        Self { exit_code: Some(126), ..Self::new(Outcome::Failed, Reason::LaunchFailed, message) }
+    }
+
     pub(super) fn reused_id() -> Self {
         let why = "this agent has already had a task with this id; choose a new one";
         Self::new(Outcome::Dropped, Reason::InvalidTask, why)

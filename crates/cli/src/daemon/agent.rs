@@ -92,6 +92,14 @@ struct Flags {
     /// Files and directories that contained tasks do not see
     #[arg(long, value_name = "PATH,...", value_parser = values::paths)]
     hide: Option<values::Paths>,
+    /// The directories beneath which tasks may --mount paths, with the rights of their user
+    /// [default: none]
+    #[arg(long, value_name = "DIR,...", value_parser = values::paths)]
+    allow_mount: Option<values::Paths>,
+    /// Where CDI files name the drivers that a GPU needs in an image [default:
+    /// /etc/cdi,/var/run/cdi]
+    #[arg(long, value_name = "DIR,...", value_parser = values::paths)]
+    cdi_dirs: Option<values::Paths>,
     /// The devices in /dev that every contained task can use, besides null, zero, random and
     /// terminals [default: /dev/fuse,/dev/hugepages,/dev/infiniband]
     #[arg(long, value_name = "PATH,...", value_parser = values::paths)]
@@ -167,6 +175,8 @@ impl Daemon for Flags {
         config.containment = self.containment;
         config.mix_principals = self.mix_principals;
         config.hide = self.hide.clone().unwrap_or_default();
+        config.allow_mount = self.allow_mount.clone().unwrap_or_default();
+        config.cdi_dirs = self.cdi_dirs.clone().unwrap_or(config.cdi_dirs);
         config.shared_devices = self.shared_devices.clone().unwrap_or(config.shared_devices);
         config.device_nodes = self.device_nodes.clone().unwrap_or_default();
         config.max_processes = self.max_processes;

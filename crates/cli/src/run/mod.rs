@@ -98,7 +98,9 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
         let _ = failure::report(&error, CANNOT_EXECUTE);
         return Ok(End::Complete(CANNOT_EXECUTE));
     }
-    let mut cluster = Embedded::start(EmbeddedOptions::default()).await?;
+    let contains_tasks = spec.task.needs().images || spec.task.needs().mounts;
+    let options = EmbeddedOptions { contains_tasks, ..EmbeddedOptions::default() };
+    let mut cluster = Embedded::start(options).await?;
     let target = cluster.target();
     let end = tokio::select! {
         end = run_on(&target, args, spec, &mut signals) => end,

@@ -50,7 +50,7 @@ impl Driver {
             Notice::TaskList(list) => {
                 housekeeper.supervisor = list.pid;
                 self.launch_monitor.supervisor_connected();
-                self.set_awaits_upgrade(!list.can_contain);
+                self.set_awaits_upgrade(!list.is_current);
                 self.supervisor.send(Request::MasterConnected(self.session.is_some()));
                 self.awaits_task_list = false;
                 self.supervisor_failures = 0;
@@ -73,12 +73,11 @@ impl Driver {
         Ok(())
     }
 
-    /// A supervisor from a release without containment upgrades itself as soon as no task is
-    /// starting. Until then, an agent that contains tasks must not launch any.
+    /// A supervisor from an earlier release upgrades itself as soon as no task is starting. Until
+    /// then it would ignore parts of a launch, so the agent must not send it any.
     fn set_awaits_upgrade(&mut self, is_outdated: bool) {
-        let why = "the supervisor is from an earlier release that cannot contain tasks, and has not upgraded yet";
-        let must_wait = is_outdated && self.components.launcher.containment_settings.is_some();
-        self.components.conditions.set_aside("supervisor", must_wait.then(|| why.into()));
+        let why = "the supervisor is from an earlier release, and has not upgraded yet";
+        self.components.conditions.set_aside("supervisor", is_outdated.then(|| why.into()));
     }
 
     async fn replace_supervisor(&mut self, cause: io::Error) -> Result<(), Error> {

@@ -102,7 +102,7 @@ impl TaskCommand {
         let join_files = join_files.map_err(|error| io::Error::other(error.to_string()))?;
         let process = self.process.as_ref().map(Result::as_ref).transpose();
         let process = process.map_err(|error| io::Error::other(error.to_string()))?;
-        let mounts = process.map(TaskProcess::mounts).transpose()?;
+        let mounts = process.map(|it| it.mounts(self.launch.options.in_image)).transpose()?;
         let mut program = Program::new(&self.launch, &self.sandbox, [writer.as_fd(); 2])?;
         program.namespaces = process.zip(mounts.as_ref()).map(|(it, mounts)| it.namespaces(mounts));
         let (pid, status_pipe) =

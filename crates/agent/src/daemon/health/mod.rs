@@ -83,6 +83,7 @@ impl Checks {
                 cwd,
                 user,
                 keeps_attributes: self.embedded,
+                options: record.options,
                 ..Launch::default()
             },
             sandbox: self.dir.sandbox(id.as_str()),

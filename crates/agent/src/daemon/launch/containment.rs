@@ -1,10 +1,12 @@
 //! Decides how each task is contained: which cell it joins, and which device nodes it gets.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use allot_model::TaskKind;
 use allot_model::agent::Assignment;
 
+use super::host_mounts::AllowedMounts;
 use crate::formats::{CellSpec, Containment};
 use crate::host::device_nodes::DeviceNodes;
 
@@ -13,6 +15,8 @@ pub(crate) struct ContainmentSettings {
     /// The spec for every cell. The owner is filled in for each task.
     pub cell: CellSpec,
     pub nodes: Arc<DeviceNodes>,
+    pub allowed_mounts: AllowedMounts,
+    pub cdi_dirs: Vec<PathBuf>,
 }
 
 impl ContainmentSettings {

@@ -3,6 +3,9 @@
 
 pub(crate) mod containment;
 mod environment;
+pub(crate) mod host_mounts;
+mod image;
+mod image_user;
 pub(crate) mod secrets;
 pub(crate) mod user_principals;
 
@@ -16,12 +19,13 @@ use allot_model::{
 };
 
 use self::containment::ContainmentSettings;
+use self::image::{ImageTask, InImage};
 use crate::daemon::gateway::{Environment, Gateway, GatewayLaunch};
-use crate::formats::{Files, HealthRecord, Launch, Limits, RunOptions};
+use crate::formats::{Containment, Files, HealthRecord, Launch, Limits, RunOptions};
 use crate::host::devices;
 use crate::host::users::{User, Users};
 use crate::image::LocalImage;
-use crate::sandbox::data_dir::DataDir;
+use crate::sandbox::data_dir::{DataDir, SECRETS, in_image};
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::MIN_OUTPUT;
 use crate::tasks::{LaunchPlan, Rejection, check_task};
@@ -55,28 +59,32 @@ impl Launcher {
         assignment: Assignment,
         image: Option<&LocalImage>,
     ) -> Result<LaunchPlan, Rejection> {
-        let containment = self.containment_settings.as_ref().map(|it| it.plan(&assignment));
+        let mut containment = self.containment_settings.as_ref().map(|it| it.plan(&assignment));
         let Assignment { task, framework, resources, overhead, secrets, .. } = assignment;
         check_task(&task, self.enforces)?;
         if task.cpu_cap && !self.enforces.cpus {
             let why = "the task asks for a CPU cap, and this agent has no cgroups that limit cpus";
             return Err(Rejection::agent_fault(why));
         }
-        let sandbox = self.dir.sandbox(task.id.as_str()).to_string_lossy().into_owned();
+        let host_sandbox = self.dir.sandbox(task.id.as_str()).to_string_lossy().into_owned();
+        let sandbox = if image.is_some() { in_image::SANDBOX.into() } else { host_sandbox.clone() };
         let executor_secret = (task.kind == TaskKind::Executor).then(crate::host::random_id);
         let api = self.api_environment(&task, &framework, &sandbox, executor_secret.as_deref())?;
         let user = self.user_for(&task)?;
+        let image = self.plan_mounts(&task, &resources, user, image, containment.as_mut())?;
 
         // The environment has three layers: the agent's defaults, the task's own variables, and
         // those that the task may not change.
         let mut own = api.defaults;
+        own.extend(image.iter().flat_map(|image| image.env.clone()));
         own.extend(task.command.env.clone());
-        let mut env = self.default_environment(&sandbox, user);
+        let mut env = self.default_environment(&sandbox, image.is_none().then_some(user));
         // An executor's allocation grows with its tasks, and its environment cannot follow.
         if task.kind != TaskKind::Executor {
             env.extend(environment::thread_counts(resources.amounts(), &own));
         }
-        let has_private_temp = containment.as_ref().is_some_and(|it| it.cell.has_private_temp);
+        let has_private_temp =
+            image.is_some() || containment.as_ref().is_some_and(|it| it.cell.has_private_temp);
         // A `TMPDIR` that the user cannot reach would be worse than none.
         let is_unreachable = |user| self.dir.obstacle_for(user).is_some();
         let has_temp_dir = !has_private_temp
@@ -84,7 +92,7 @@ impl Launcher {
             && !user.credentials.as_ref().is_some_and(is_unreachable);
         let temp_link = sandboxes::temp_link(&self.dir, task.id.as_str()).filter(|_| has_temp_dir);
         let temp_link = temp_link.map(|link| link.to_string_lossy().into_owned());
-        if has_private_temp {
+        if has_private_temp && image.is_none() {
             env.insert("TMPDIR".into(), "/tmp".into());
         } else if has_temp_dir {
             let path = format!("{sandbox}/{}", sandboxes::TEMP_DIR);
@@ -94,6 +102,15 @@ impl Launcher {
         // These come last, because the task's own variables may be a copy of another task's.
         env.insert("ALLOT_TASK_ID".into(), task.id.to_string());
         env.insert("ALLOT_SANDBOX".into(), sandbox);
+        if let Some(image) = &image {
+            env.insert("ALLOT_HOST_SANDBOX".into(), host_sandbox);
+            image.add_drivers_to(&mut env);
+        }
+        if task.secrets.iter().any(|secret| secret.variable.is_none()) {
+            let on_host = self.dir.root().join(SECRETS).to_string_lossy().into_owned();
+            let dir = if image.is_some() { in_image::SECRETS.into() } else { on_host };
+            env.insert("ALLOT_SECRETS".into(), dir);
+        }
         env.extend(environment::allocation(resources.amounts()));
         env.extend(api.fixed);
         for (index, port) in resources.ports().iter().take(PORT_VARIABLES).enumerate() {
@@ -119,11 +136,11 @@ impl Launcher {
                 disk_bytes: resources.amounts().disk_bytes(),
             }),
             id: task.id.to_string(),
-            argv: task.command.argv.clone(),
+            argv: image.as_ref().map_or(&task.command.argv, |it| &it.argv).clone(),
             program: task.command.program.clone(),
             env: env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
-            cwd: task.command.cwd.clone(),
-            user: user.credentials.clone(),
+            cwd: image.as_ref().map_or(&task.command.cwd, |it| &it.cwd).clone(),
+            user: image.as_ref().map_or(&user.credentials, |it| &it.user).clone(),
             user_name: user.name.clone(),
             executor_secret,
             secret_env: Vec::new(),
@@ -145,7 +162,7 @@ impl Launcher {
                 cpu_cap: task.cpu_cap,
                 contained: containment.is_some(),
                 in_image: image.is_some(),
-                stop_signal: None,
+                stop_signal: image.and_then(|it| it.stop_signal),
             },
             containment,
         };
@@ -154,19 +171,46 @@ impl Launcher {
         Ok(LaunchPlan { launch, health })
     }
 
+    /// Adds the task's image and its mounts of host paths to `containment`.
+    fn plan_mounts(
+        &self,
+        task: &TaskSpec,
+        resources: &Resources,
+        user: &User,
+        local: Option<&LocalImage>,
+        containment: Option<&mut Containment>,
+    ) -> Result<Option<InImage>, Rejection> {
+        let Some((settings, containment)) = self.containment_settings.as_ref().zip(containment)
+        else {
+            if task.needs().images || task.needs().mounts {
+                let why =
+                    "the task needs an image or mounts, and this agent does not contain tasks";
+                return Err(Rejection::agent_fault(why));
+            }
+            return Ok(None);
+        };
+        let user = user.credentials.as_ref();
+        let is_for_root = user.is_none_or(|user| user.uid == 0);
+        containment.binds.extend(settings.allowed_mounts.binds(&task.mounts, is_for_root)?);
+        let Some(image) = &task.image else { return Ok(None) };
+        let local = local.ok_or_else(|| Rejection::agent_fault("its image has not been pulled"))?;
+        let task = ImageTask { task, image, local, resources, user };
+        InImage::plan(task, &self.dir, &settings.cdi_dirs, containment).map(Some)
+    }
+
     fn user_for(&self, task: &TaskSpec) -> Result<&User, Rejection> {
         let is_ignored = task.policy().user_is_preference && self.users.is_fixed();
         let wanted = task.command.user.as_deref().filter(|_| !is_ignored);
-        self.users.choose(wanted).map_err(|why| Rejection {
-            exit_code: Some(126),
-            ..Rejection::new(Outcome::Failed, Reason::LaunchFailed, why)
-        })
+        self.users.choose(wanted).map_err(Rejection::bad_command)
     }
 
-    fn default_environment(&self, sandbox: &str, user: &User) -> BTreeMap<String, String> {
-        let defaults =
-            [("PATH", PATH), ("HOME", sandbox), ("USER", &user.name), ("LOGNAME", &user.name)];
-        let mut env = BTreeMap::from(defaults.map(|(name, value)| (name.into(), value.into())));
+    /// `user` is `None` in an image, where the host's names for users mean nothing.
+    fn default_environment(&self, sandbox: &str, user: Option<&User>) -> BTreeMap<String, String> {
+        let mut env = BTreeMap::from([("PATH".into(), PATH.into())]);
+        if let Some(User { name, .. }) = user {
+            let defaults = [("HOME", sandbox), ("USER", name), ("LOGNAME", name)];
+            env.extend(defaults.map(|(name, value)| (name.into(), value.into())));
+        }
         let master_user = self.master.master_user_for_tasks();
         env.extend(master_user.map(|it| (allot_proto::MASTER_USER_VARIABLE.into(), it)));
         env
@@ -183,7 +227,9 @@ impl Launcher {
         let Some(names) = &task.gateway else {
             let mut native = Environment::default();
             if let Some(secret) = executor_secret {
-                let socket = self.dir.executor_socket().to_string_lossy().into_owned();
+                let on_host = self.dir.executor_socket().to_string_lossy().into_owned();
+                let socket =
+                    if task.image.is_some() { in_image::EXECUTOR_SOCKET.into() } else { on_host };
                 native.fixed.insert("ALLOT_EXECUTOR_SOCKET".into(), socket);
                 native.fixed.insert("ALLOT_EXECUTOR_SECRET".into(), secret.into());
             }

@@ -1,10 +1,12 @@
 //! A cell: the namespaces that one principal's tasks share, and the init process that holds them.
 
-use std::fs;
+use std::collections::HashMap;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use nix::poll::PollFlags;
@@ -13,7 +15,7 @@ use nix::unistd::{getegid, geteuid};
 
 use super::template::{self, Sources};
 use super::{Context, init};
-use crate::formats::{CellSpec, Credentials};
+use crate::formats::{CellSpec, Credentials, IdMap, Root};
 use crate::host::process::{has_event, open_pidfd};
 use crate::runtime::start::{self, in_helper, user_namespace};
 use crate::sandbox::data_dir::DataDir;
@@ -28,6 +30,8 @@ pub(super) struct Cell {
     pub sources: Sources,
     socket: UnixStream,
     hidden: Vec<Option<(u64, u64)>>,
+    /// The user namespaces of its tasks in images. Tasks with the same maps share one.
+    user_namespaces: Mutex<HashMap<(IdMap, IdMap), Weak<File>>>,
 }
 
 impl Cell {
@@ -56,7 +60,28 @@ impl Cell {
             return Err(error).cannot("mount /proc and start an init");
         }
         let init = open_pidfd(init_pid)?;
-        Ok(Self { spec: spec.clone(), init_pid, init, sources, socket, hidden })
+        Ok(Self {
+            spec: spec.clone(),
+            init_pid,
+            init,
+            sources,
+            socket,
+            hidden,
+            user_namespaces: Mutex::default(),
+        })
+    }
+
+    /// The user namespace for a task in this image.
+    pub fn user_namespace(&self, root: &Root) -> io::Result<Arc<File>> {
+        let mut known = self.user_namespaces.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(namespace) = known.get(&(root.uids, root.gids)).and_then(Weak::upgrade) {
+            return Ok(namespace);
+        }
+        known.retain(|_, namespace| namespace.strong_count() > 0);
+        let namespace = start::make_user_namespace(root.uids, root.gids, self.init.as_fd());
+        let namespace = Arc::new(namespace.cannot("make a user namespace for an image")?);
+        known.insert((root.uids, root.gids), Arc::downgrade(&namespace));
+        Ok(namespace)
     }
 
     /// False if the init has exited, or if a hidden file has been replaced and so is visible again.

@@ -5,7 +5,6 @@
 //! by itself after its last one.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -21,7 +20,7 @@ use super::task_mounts::TaskMounts;
 use crate::formats::{CellSpec, Containment, Credentials};
 use crate::host::mounts;
 use crate::host::process::has_event;
-use crate::runtime::start::{Mounts, Namespaces, OwnMounts};
+use crate::runtime::start::Namespaces;
 use crate::sandbox::data_dir::{DataDir, SANDBOXES};
 use crate::sandbox::sandboxes;
 
@@ -87,7 +86,6 @@ impl Cells {
         containment: &Containment,
         user: Option<&Credentials>,
     ) -> io::Result<Namespaces<'_>> {
-        let sandbox = CString::new(format!("{SANDBOXES}/{task}"))?;
         let cell = self.cell(&containment.cell, user)?;
         self.last_number += 1;
         let number = self.last_number;
@@ -110,10 +108,8 @@ impl Cells {
             self.held.pop_first();
         }
         let namespace: &File = self.held.entry(number).or_insert(namespace);
-        let (mounts, _) = &*self.tasks.entry(task.into()).or_insert((mounts, number));
-        let data_dir = mounts.cell.sources.data_dir.as_fd();
-        let own = OwnMounts { namespace: namespace.as_fd(), data_dir, sandbox, is_reused };
-        Ok(Namespaces { member: mounts.cell.init.as_fd(), mounts: Mounts::Own(own) })
+        let (mounts, _) = self.tasks.entry(task.into()).or_insert((mounts, number));
+        mounts.furnish(namespace, &format!("{SANDBOXES}/{task}"), is_reused, containment, user)
     }
 
     /// Call this for any task once none of its processes is left. Its mount namespace is reused
@@ -183,8 +179,9 @@ impl Cells {
         task: &str,
         containment: &Containment,
     ) -> Option<(TaskMounts, File)> {
-        let fits =
-            |spare: &Spare| !containment.has_own_dev && Arc::ptr_eq(&spare.mounts.cell, cell);
+        let fits = |spare: &Spare| {
+            spare.mounts.suits(containment) && Arc::ptr_eq(&spare.mounts.cell, cell)
+        };
         let Spare { mut mounts, namespace, .. } =
             self.spares.remove(self.spares.iter().rposition(fits)?)?;
         if mounts.pass_to(task).is_err() {

@@ -34,13 +34,26 @@ impl TaskProcess {
         self.namespace("mnt").is_err_and(is_gone) || has_event(&self.pidfd, PollFlags::POLLIN)
     }
 
-    pub fn mounts(&self) -> io::Result<LiveMounts> {
+    pub fn mounts(&self, in_image: bool) -> io::Result<LiveMounts> {
         // A process cannot leave its PID namespace, so that namespace is always the cell's.
         let user_namespace = owner_of(&self.namespace("pid")?)?;
         let namespace = self.namespace("mnt")?;
         let is_made_by_task =
             owner_of(&namespace)?.metadata()?.ino() != user_namespace.metadata()?.ino();
-        Ok(LiveMounts { namespace, user_namespace, is_made_by_task })
+        let image = in_image.then(|| self.user_namespace_below(&user_namespace)).transpose()?;
+        Ok(LiveMounts { namespace, user_namespace, is_made_by_task, image })
+    }
+
+    /// The child of the user namespace `outer` that the process is in, directly or not.
+    fn user_namespace_below(&self, outer: &File) -> io::Result<File> {
+        let mut namespace = self.namespace("user")?;
+        loop {
+            let parent = owner_of(&namespace)?;
+            if parent.metadata()?.ino() == outer.metadata()?.ino() {
+                return Ok(namespace);
+            }
+            namespace = parent;
+        }
     }
 
     pub fn namespaces<'a>(&'a self, mounts: &'a LiveMounts) -> Namespaces<'a> {

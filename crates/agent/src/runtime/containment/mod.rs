@@ -4,6 +4,8 @@
 //! IPC namespaces, an idle init process, and a template of mounts. Each task has its own mount
 //! namespace, copied from the template. Only bind mounts are added to it, because creating a file
 //! system for each task gets slower as more exist. Tasks remain children of the supervisor.
+//!
+//! A task in an image also has an overlay as its root directory, and a user namespace.
 
 mod cell;
 mod cells;
@@ -13,6 +15,7 @@ pub(crate) mod init;
 mod mount;
 mod mount_plan;
 mod probe;
+mod root;
 mod task_mounts;
 mod template;
 
@@ -22,7 +25,7 @@ use std::io;
 pub(crate) use cells::Cells;
 pub(crate) use command::TaskProcess;
 pub(crate) use dev::set_devices_of;
-pub(crate) use probe::probe;
+pub(crate) use probe::{probe, probe_images};
 
 /// Prefixes an error with the action that failed.
 trait Context<T> {

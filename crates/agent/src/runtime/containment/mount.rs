@@ -14,19 +14,11 @@ use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::Context;
+pub(super) use crate::runtime::start::Change;
+use crate::runtime::start::change_mount;
 
 /// A copy of a mount, or of a part of one, that is not attached anywhere yet.
 pub(super) struct Bind(OwnedFd);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Change {
-    ReadOnly,
-    Writable,
-    /// This change and the next are recursive.
-    NoDevices,
-    /// The mount receives the host's later mounts, and propagates none back (`MS_SLAVE`).
-    FollowHost,
-}
 
 impl Bind {
     /// Copies `path` without the mounts beneath it. `dir` must be in the caller's mount namespace.
@@ -70,32 +62,11 @@ pub(super) fn change(point: impl AsRef<Path>, change: Change) -> io::Result<()> 
 }
 
 fn set(dir: BorrowedFd, path: &Path, change: Change) -> io::Result<()> {
-    // struct mount_attr: flags to set, flags to clear, the propagation, and a user namespace.
-    let (attributes, depth): ([u64; 4], _) = match change {
-        Change::ReadOnly => ([libc::MOUNT_ATTR_RDONLY, 0, 0, 0], 0),
-        Change::Writable => ([0, libc::MOUNT_ATTR_RDONLY, 0, 0], 0),
-        Change::NoDevices => ([libc::MOUNT_ATTR_NODEV, 0, 0, 0], libc::AT_RECURSIVE),
-        Change::FollowHost => ([0, 0, libc::MS_SLAVE as _, 0], libc::AT_RECURSIVE),
-    };
     let name = CString::new(path.as_os_str().as_bytes())?;
-    let flags = libc::AT_EMPTY_PATH | libc::AT_NO_AUTOMOUNT | depth;
-    let size = size_of_val(&attributes);
-    // SAFETY: both pointers outlive the call, and the structure has the size given.
-    Errno::result(unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            dir.as_raw_fd(),
-            name.as_ptr(),
-            flags,
-            attributes.as_ptr(),
-            size,
-        )
-    })
-    .map(drop)
-    .cannot(format_args!("change the mount {}", path.display()))
+    change_mount(dir, &name, change).cannot(format_args!("change the mount {}", path.display()))
 }
 
-/// The user namespace that owns a namespace.
+/// The user namespace that owns a namespace. For a user namespace, that is its parent.
 pub(super) fn owner_of(namespace: &File) -> io::Result<File> {
     // SAFETY: the request takes no argument.
     let fd = Errno::result(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) })?;

@@ -7,42 +7,63 @@ use std::sync::Arc;
 
 use super::cell::Cell;
 use super::task_mounts::TaskMounts;
-use crate::formats::{CellSpec, Containment, Launch};
+use crate::formats::{CellSpec, Containment, Launch, Root};
 use crate::host::process;
 use crate::runtime::cgroups::JoinFiles;
-use crate::runtime::start::{
-    self, Failure, Inherited, Mounts, Namespaces, OwnMounts, Program, Step,
-};
-use crate::sandbox::data_dir::{DataDir, EXECUTORS};
+use crate::runtime::start::{self, Failure, Inherited, Program, Step};
+use crate::sandbox::data_dir::{DataDir, EXECUTORS, TEMP_LINKS};
+use crate::sandbox::space::Space;
+use crate::sandbox::tree::remove_tree;
 
-const TASK: &str = "probe";
+/// No task can have this id.
+const TASK: &str = "+probe";
 
 /// The error gives the cause and a remedy. The probe writes nothing to disk, which may be full.
 pub(crate) fn probe(spec: &CellSpec, dir: &DataDir) -> Result<(), String> {
-    let attempt = || {
-        let null = File::options().write(true).open("/dev/null")?;
-        let cell = Arc::new(Cell::start(spec, None, dir, null.as_fd())?);
-        let init = cell.init_pid;
-        let outcome = start_process(cell, dir, &null);
-        process::kill_and_reap(init);
-        outcome
-    };
-    attempt().map_err(|error| format!("{error}{}", remedy(&error)))
+    contain(spec, &Containment::default(), dir)
+        .map_err(|error| format!("{error}{}", remedy(&error)))
 }
 
-fn start_process(cell: Arc<Cell>, dir: &DataDir, null: &File) -> io::Result<()> {
-    let namespace = TaskMounts::new(cell.clone(), dir, 0, TASK).make(&Containment::default())?;
-    let own_mounts = OwnMounts {
-        namespace: namespace.as_fd(),
-        data_dir: cell.sources.data_dir.as_fd(),
-        // Any directory can stand in for a sandbox.
-        sandbox: std::ffi::CString::new(EXECUTORS)?,
-        is_reused: false,
-    };
-    let launch = Launch::default();
+/// As [`probe`], for running tasks in images. Call it only if `probe` has succeeded.
+pub(crate) fn probe_images(spec: &CellSpec, dir: &DataDir) -> Result<(), String> {
+    let (uids, gids) = start::own_id_maps(0, 0);
+    // Any directory can stand in for an image.
+    let root = Root { tree: TEMP_LINKS.into(), uids, gids, ..Root::default() };
+    let _ = remove_tree(&dir.scratch(TASK));
+    let outcome = contain(spec, &Containment { root: Some(root), ..Containment::default() }, dir);
+    let _ = remove_tree(&dir.scratch(TASK));
+    match outcome {
+        // A full disk says nothing about the kernel, and will not last.
+        Err(error) if Space::of(dir.root()).free > 1 << 20 => Err(format!(
+            "{error}; images need Linux 5.19 or later with overlayfs and user namespaces, and a data \
+             directory on a local file system such as ext4 or XFS"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn contain(spec: &CellSpec, containment: &Containment, dir: &DataDir) -> io::Result<()> {
+    let null = File::options().write(true).open("/dev/null")?;
+    let cell = Arc::new(Cell::start(spec, None, dir, null.as_fd())?);
+    let init = cell.init_pid;
+    let outcome = start_process(cell, containment, dir, &null);
+    process::kill_and_reap(init);
+    outcome
+}
+
+fn start_process(
+    cell: Arc<Cell>,
+    containment: &Containment,
+    dir: &DataDir,
+    null: &File,
+) -> io::Result<()> {
+    let mut mounts = TaskMounts::new(cell, dir, 0, TASK);
+    let namespace = mounts.make(containment)?;
+    let mut launch = Launch::default();
+    launch.options.in_image = containment.root.is_some();
     let mut program = Program::new(&launch, &dir.sandbox(TASK), [null.as_fd(); 2])?;
-    program.namespaces =
-        Some(Namespaces { member: cell.init.as_fd(), mounts: Mounts::Own(own_mounts) });
+    // Any directory can stand in for a sandbox.
+    program.namespaces = Some(mounts.furnish(&namespace, EXECUTORS, false, containment, None)?);
     let (pid, status_pipe) = start::spawn(&program, &JoinFiles::default(), &Inherited::read()?)?;
     process::wait(pid, 0);
     match Failure::read(&status_pipe) {

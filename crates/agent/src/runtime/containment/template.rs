@@ -1,5 +1,5 @@
 //! Builds a cell's template: a copy of the host's mounts, with some hidden, dropped or read-only.
-//! Each task gets a copy of the template, and none runs in the template itself.
+//! Each task gets a copy of the template, and only a fetcher runs in the template itself.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -22,7 +22,7 @@ use crate::sandbox::data_dir::DataDir;
 /// The directories of a template that its tasks' mounts are made from.
 pub(super) struct Sources {
     pub data_dir: OwnedFd,
-    /// Holds `/dev/shm`, and the directories that serve as mount points.
+    /// Holds `/dev/shm`, secrets, and the directories that serve as mount points.
     pub tmpfs: OwnedFd,
 }
 
@@ -70,6 +70,8 @@ pub(super) fn build(spec: &CellSpec, plan: &Plan, dir: &DataDir) -> io::Result<S
     }
     fs::create_dir(fd_path(&tmpfs).join("dev"))?;
     dev.mount(Bind::of(&tmpfs, "dev")?)?;
+    // A task may mount a parent of the data directory from here, and must not reach the tmpfs.
+    cover(dir.root(), &tmpfs, "cover-data", dir)?;
     Ok(Sources { data_dir, tmpfs })
 }
 

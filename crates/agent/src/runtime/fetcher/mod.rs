@@ -1,7 +1,8 @@
 //! The fetcher: puts a task's files into its sandbox, and then executes the task's command.
 //!
 //! It is the task's first process, so it has the task's user, cgroup and limits, and a kill reaches
-//! it like any other. It inherits a [`FetchRequest`].
+//! it like any other. It inherits a [`FetchRequest`]. In an image, it is a child of the first
+//! process instead, which executes the command once the fetcher has exited.
 
 mod request;
 
@@ -18,7 +19,7 @@ pub(crate) fn keeps_variable(variable: &str) -> bool {
     let name = variable.split('=').next().unwrap_or_default().to_ascii_uppercase();
     name.ends_with("_PROXY")
         || name.starts_with("SSL_CERT_")
-        || matches!(&*name, "ALLOT_SANDBOX" | "CURL_CA_BUNDLE" | "TZ")
+        || matches!(&*name, "ALLOT_SANDBOX" | "ALLOT_HOST_SANDBOX" | "CURL_CA_BUNDLE" | "TZ")
 }
 
 pub(crate) fn main() -> ! {
@@ -28,6 +29,9 @@ pub(crate) fn main() -> ! {
     };
     let result = launch.files.as_ref().map_or(FetchResult::Fetched, fetch_all);
     if fetch_request.answer(&result).is_ok() && result == FetchResult::Fetched {
+        if launch.options.in_image {
+            std::process::exit(0);
+        }
         start::become_command(&launch);
     }
     std::process::exit(1)

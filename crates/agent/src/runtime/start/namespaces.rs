@@ -1,11 +1,12 @@
 //! How a new process enters a task's namespaces, and then drops the privileges that this needed.
 //!
-//! All but [`Namespaces::fork`] make only system calls, so a forked child may call them.
+//! What a forked child calls here makes only system calls.
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns};
@@ -14,9 +15,25 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
+use super::binds::Binds;
+use super::failure::Failure;
 use super::fork::Parent;
 use super::helper::in_helper;
 use super::seccomp::Filter;
+use crate::formats::{Bind, Credentials};
+use crate::host::process;
+
+/// What an image's root may do, within its user namespace: Docker's default capabilities, less
+/// those that have no effect there.
+const OF_IMAGE_ROOT: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SYS_CHROOT);
 
 pub(crate) struct Namespaces<'a> {
     /// A pidfd of a process in the namespaces: a cell's init, or a task's command.
@@ -39,6 +56,8 @@ pub(crate) struct LiveMounts {
     /// If the task made the mount namespace, paths in it must be resolved with the task's rights
     /// only.
     pub is_made_by_task: bool,
+    /// The user namespace of the task's image, even if the command has left it.
+    pub image: Option<File>,
 }
 
 pub(crate) struct OwnMounts<'a> {
@@ -48,6 +67,11 @@ pub(crate) struct OwnMounts<'a> {
     pub sandbox: CString,
     /// Whether an earlier task's sandbox is still mounted at this task's path.
     pub is_reused: bool,
+    /// The cell's tmpfs.
+    pub tmpfs: BorrowedFd<'a>,
+    /// The user namespace of the task's image.
+    pub image: Option<BorrowedFd<'a>>,
+    pub binds: Binds,
 }
 
 /// A user other than root can create and enter namespaces only within a user namespace.
@@ -105,12 +129,7 @@ impl Namespaces<'_> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
         let sandbox = open_tree(own.data_dir, own.sandbox.as_c_str(), flags).map_err(errno)?;
         setns(own.namespace, CloneFlags::CLONE_NEWNS)?;
-        // Follow no symlinks: the previous task may have planted one to get something else
-        // unmounted.
-        let open = || {
-            let flags = OFlags::PATH | OFlags::DIRECTORY;
-            openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).map_err(errno)
-        };
+        let open = || open_directory(path);
         if own.is_reused {
             nix::unistd::fchdir(open()?)?;
             unmount(c".", UnmountFlags::DETACH).map_err(errno)?;
@@ -120,18 +139,78 @@ impl Namespaces<'_> {
         move_mount(&sandbox, c"", open()?, c"", flags).map_err(errno)
     }
 
+    /// Mounts the volumes, secrets and host paths, if the process is its task's first.
+    pub(super) fn mount_binds(
+        &self,
+        sandbox: &CStr,
+        user: Option<&Credentials>,
+    ) -> Result<(), Failure> {
+        match &self.mounts {
+            Mounts::Own(own) => own.binds.mount(self.member, own, sandbox, user),
+            Mounts::Live(_) => Ok(()),
+        }
+    }
+
+    /// The mounts that a [`Failure`] refers to by index.
+    pub fn binds(&self) -> Vec<Bind> {
+        match &self.mounts {
+            Mounts::Own(own) => own.binds.names.clone(),
+            Mounts::Live(_) => Vec::new(),
+        }
+    }
+
+    /// The user namespace of the task's image.
+    pub(super) fn image(&self) -> Option<BorrowedFd<'_>> {
+        match &self.mounts {
+            Mounts::Own(own) => own.image,
+            Mounts::Live(live) => live.image.as_ref().map(File::as_fd),
+        }
+    }
+
+    /// The descriptors that a process still needs after it has joined, in rising order.
+    pub(super) fn descriptors(&self) -> Vec<RawFd> {
+        let mut all = Vec::from_iter(self.image());
+        if let Mounts::Own(own) = &self.mounts {
+            all.extend([self.member, own.namespace, own.data_dir, own.tmpfs]);
+        }
+        BTreeSet::from_iter(all.iter().map(AsRawFd::as_raw_fd)).into_iter().collect()
+    }
+
     pub(super) fn are_made_by_task(&self) -> bool {
         matches!(self.mounts, Mounts::Live(live) if live.is_made_by_task)
     }
 }
 
-/// Drops all privileges, and every way to regain them.
-pub(super) fn confine(filter: &Filter) -> nix::Result<()> {
+/// Opens a directory without following any link, because a task may have planted one.
+pub(super) fn open_directory(path: &CStr) -> nix::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).map_err(errno)
+}
+
+/// Uses raw system calls, because libc would wait for threads that exist only in the parent.
+pub(super) fn become_user(user: &Credentials) -> nix::Result<()> {
+    use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_uid};
+    process::set_thread_groups(user)?;
+    let changed = set_thread_gid(Gid::from_raw(user.gid))
+        .and_then(|()| set_thread_uid(Uid::from_raw(user.uid)));
+    changed.map_err(errno)
+}
+
+/// Drops all privileges on the host, and every way to regain them. `image` is the user namespace of
+/// the task's image, which the process enters.
+pub(super) fn confine(filter: &Filter, image: Option<BorrowedFd>) -> nix::Result<()> {
+    let mut kept = CapabilitySet::empty();
+    if let Some(namespace) = image {
+        setns(namespace, CloneFlags::CLONE_NEWUSER)?;
+        if nix::unistd::getuid().is_root() {
+            kept = OF_IMAGE_ROOT;
+        }
+    }
     // Set this again, because a change of user resets it to the sysctl `fs.suid_dumpable`.
     prctl::set_dumpable(false)?;
     prctl::set_no_new_privs()?;
-    let none = CapabilitySet::empty();
-    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    let sets =
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
     set_capabilities(None, sets).map_err(errno)?;
     filter.install()
 }

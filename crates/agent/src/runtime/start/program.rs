@@ -5,9 +5,11 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
+use super::binds::c_path;
 use super::exec_mark::ExecMark;
 use super::namespaces::Namespaces;
-use crate::formats::{Credentials, Launch};
+use crate::formats::{Credentials, Launch, RunOptions};
+use crate::sandbox::data_dir::in_image;
 
 pub(crate) struct Program<'a> {
     /// The paths to try, in order.
@@ -23,8 +25,8 @@ pub(crate) struct Program<'a> {
     pub user: Option<&'a Credentials>,
     /// Set for a contained task, whose process also drops all privileges.
     pub namespaces: Option<Namespaces<'a>>,
-    /// Set if the process is the fetcher, which inherits this and the status pipe.
-    pub fetch_request: Option<BorrowedFd<'a>>,
+    /// Set if the task's files are to be fetched first.
+    pub fetcher: Option<Fetcher<'a>>,
     /// `None` for `/dev/null`.
     pub stdin: Option<BorrowedFd<'a>>,
     /// Whether stdin is a terminal, which becomes the controlling terminal.
@@ -37,6 +39,14 @@ pub(crate) struct Program<'a> {
     pub dies_with_parent: bool,
     /// Whether it keeps the limits and priorities that the supervisor was started with.
     pub keeps_attributes: bool,
+}
+
+/// How to execute the fetcher. It inherits `request` and the status pipe.
+pub(crate) struct Fetcher<'a> {
+    pub request: BorrowedFd<'a>,
+    pub program: [CString; 1],
+    pub argv: Vec<CString>,
+    pub env: Vec<CString>,
 }
 
 impl<'a> Program<'a> {
@@ -58,17 +68,17 @@ impl<'a> Program<'a> {
         let directories = search.unwrap_or_default().split(':');
         Ok(Self {
             candidates: directories
-                .map(|dir| c_path(&Path::new(dir).join(name)))
+                .map(|dir| c_path(Path::new(dir).join(name)))
                 .collect::<Result<_, _>>()?,
             search: search.map(Into::into),
             argv: c_strings(&launch.argv)?,
             env,
-            sandbox: c_path(sandbox)?,
+            sandbox: c_path(launch.options.sandbox_in_task(sandbox))?,
             temp_dir: None,
             cwd: launch.cwd.as_deref().map(CString::new).transpose()?,
             user: launch.user.as_ref(),
             namespaces: None,
-            fetch_request: None,
+            fetcher: None,
             stdin: None,
             has_terminal: false,
             exec_mark: None,
@@ -86,6 +96,9 @@ impl Launch {
     }
 }
 
-fn c_path(path: &Path) -> io::Result<CString> {
-    Ok(CString::new(path.as_os_str().as_encoded_bytes())?)
+impl RunOptions {
+    /// Where the task sees its sandbox, given where that is on the host.
+    pub(crate) fn sandbox_in_task<'a>(&self, on_host: &'a Path) -> &'a Path {
+        if self.in_image { in_image::SANDBOX.as_ref() } else { on_host }
+    }
 }

@@ -11,17 +11,20 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::PollFlags;
+use nix::sched::{CloneFlags, setns};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 
 use super::attributes::{self, OomScore};
 use super::exec_mark::ExecMark;
+use super::failure::{Failure, Step};
 use super::fork::{Parent, fork_into};
-use super::namespaces;
+use super::namespaces::{self, Namespaces, become_user, open_directory};
 use super::program::Program;
 use super::seccomp::Filter;
+use super::user_namespace::become_user_with_capabilities;
 use crate::formats::{Credentials, Launch};
-use crate::host::process;
+use crate::host::process::{self, Exit};
 use crate::runtime::cgroups::JoinFiles;
 
 /// The child's descriptor for the status pipe, on which it reports a failure before the exec.
@@ -55,47 +58,6 @@ impl Inherited {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
-    JoinCgroup,
-    Contain,
-    Prepare,
-    BecomeUser,
-    ChangeDirectory,
-    Execute,
-}
-
-/// Why a child failed before or at its exec.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Failure {
-    pub step: Step,
-    pub errno: Errno,
-}
-
-impl Step {
-    fn failed(self) -> impl Fn(Errno) -> Failure {
-        move |errno| Failure { step: self, errno }
-    }
-}
-
-impl Failure {
-    fn write(self, status_writer: RawFd) {
-        let bytes = [self.step as u8, self.errno as u8];
-        // SAFETY: the buffer has the length given.
-        unsafe { libc::write(status_writer, bytes.as_ptr().cast(), bytes.len()) };
-    }
-
-    /// Reads the status pipe once it is readable. A successful exec closes it with nothing written.
-    pub fn read(status_pipe: &OwnedFd) -> Option<Self> {
-        use Step::{BecomeUser, ChangeDirectory, Contain, Execute, JoinCgroup, Prepare};
-        let mut bytes = [0; 2];
-        nix::unistd::read(status_pipe, &mut bytes).ok().filter(|&count| count == bytes.len())?;
-        let steps = [JoinCgroup, Contain, Prepare, BecomeUser, ChangeDirectory, Execute];
-        let step = steps.into_iter().find(|&step| step as u8 == bytes[0])?;
-        Some(Self { step, errno: Errno::from_raw(bytes[1].into()) })
-    }
-}
-
 /// Returns the child's pid, and the status pipe for [`Failure::read`].
 pub(crate) fn spawn(
     program: &Program,
@@ -107,19 +69,36 @@ pub(crate) fn spawn(
     let (status_pipe, status_writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
     let owns_cgroup = !join_files.lists.is_empty() && program.user.is_none_or(|user| user.uid == 0);
     let filter = program.namespaces.as_ref().map(|_| Filter::new(owns_cgroup));
+    let namespaces = program.namespaces.as_ref();
+    let kept = namespaces.map(Namespaces::descriptors).unwrap_or_default();
+    let fetcher = program.fetcher.as_ref().map(|it| (it, pointers(&it.argv), pointers(&it.env)));
+    let start = |status_writer: &mut RawFd| {
+        // This opens a file in /proc, so it comes before the task's mounts and limits.
+        set_oom_score(program, inherited).map_err(Step::Prepare.failed())?;
+        if let Some(namespaces) = namespaces {
+            // Until its exec, the child has a copy of the supervisor's memory, with every tenant's
+            // environment. Up to here, its capabilities have kept other tasks from reading it.
+            nix::sys::prctl::set_dumpable(false).map_err(Step::Contain.failed())?;
+            namespaces.join(&program.sandbox).map_err(Step::Contain.failed())?;
+        }
+        prepare(program, inherited, &kept, status_writer)?;
+        namespaces.map_or(Ok(()), |it| it.mount_binds(&program.sandbox, program.user))?;
+        if let Some((fetcher, argv, env)) = &fetcher {
+            let become_fetcher = || execute(&fetcher.program, false, argv, env);
+            let Some(namespaces) = namespaces.filter(|it| it.image().is_some()) else {
+                enter_task(program, filter.as_ref())?;
+                return become_fetcher();
+            };
+            fetch_for_image(program, namespaces.member, filter.as_ref(), become_fetcher)?;
+        }
+        enter_task(program, filter.as_ref())?;
+        execute(&program.candidates, program.search.is_some(), &argv, &env)
+    };
     let fork = |parent| {
         fork_into(join_files, parent, |joined| {
             let mut status_writer = status_writer.as_raw_fd();
-            let join = |it: &namespaces::Namespaces| it.join(&program.sandbox);
-            let Err(failure) = (joined.map_err(Step::JoinCgroup.failed()))
-                // This opens a file in /proc, so it comes before the task's mounts and limits.
-                .and_then(|()| set_oom_score(program, inherited).map_err(Step::Prepare.failed()))
-                .and_then(|()| {
-                    program.namespaces.iter().try_for_each(join).map_err(Step::Contain.failed())
-                })
-                .and_then(|()| prepare(program, inherited, &mut status_writer))
-                .and_then(|()| enter_task(program, filter.as_ref()))
-                .and_then(|()| execute(program, &argv, &env));
+            let joined = joined.map_err(Step::JoinCgroup.failed());
+            let Err(failure) = joined.and_then(|()| start(&mut status_writer));
             failure.write(status_writer);
             127
         })
@@ -144,7 +123,8 @@ pub(crate) fn become_command(launch: &Launch) {
             nix::unistd::chdir(cwd.as_c_str()).map_err(Step::ChangeDirectory.failed())?;
         }
         process::restore_default_action(libc::SIGPIPE);
-        execute(&program, &pointers(&program.argv), &pointers(&program.env))
+        let is_search = program.search.is_some();
+        execute(&program.candidates, is_search, &pointers(&program.argv), &pointers(&program.env))
     };
     let Err(failure) = attempt();
     failure.write(STATUS_FD);
@@ -162,10 +142,12 @@ fn set_oom_score(program: &Program, inherited: &Inherited) -> nix::Result<()> {
     if program.exec_mark.is_some() { OomScore::maximize() } else { inherited.oom_score.reset() }
 }
 
-/// The steps that need the supervisor's privileges.
+/// Sets up the session, descriptors and attributes. `kept` are the other descriptors that stay open
+/// until the exec, in rising order.
 fn prepare(
     program: &Program,
     inherited: &Inherited,
+    kept: &[RawFd],
     status_writer: &mut RawFd,
 ) -> Result<(), Failure> {
     let check = |result| check(Step::Prepare, result);
@@ -182,7 +164,7 @@ fn prepare(
         // Copy the request out of the way first, in case it has the status pipe's number.
         let copy =
             |it: BorrowedFd| libc::fcntl(it.as_raw_fd(), libc::F_DUPFD, FETCH_REQUEST_FD + 1);
-        let fetch_request = program.fetch_request.map(copy);
+        let fetch_request = program.fetcher.as_ref().map(|it| copy(it.request));
         let flags = if fetch_request.is_some() { 0 } else { libc::O_CLOEXEC };
         if *status_writer != STATUS_FD {
             check(libc::dup3(*status_writer, STATUS_FD, flags))?;
@@ -195,7 +177,12 @@ fn prepare(
             last_kept = FETCH_REQUEST_FD;
         }
         // Exec would close these too, but a child that hangs before it must not keep them open.
-        libc::syscall(libc::SYS_close_range, last_kept + 1, u32::MAX, 0);
+        for &next in kept.iter().chain(&[RawFd::MAX]) {
+            if next > last_kept + 1 {
+                libc::syscall(libc::SYS_close_range, last_kept + 1, next - 1, 0);
+            }
+            last_kept = last_kept.max(next);
+        }
         if program.keeps_attributes {
             check(libc::setrlimit(libc::RLIMIT_NOFILE, &inherited.open_files))?;
         } else {
@@ -207,30 +194,70 @@ fn prepare(
     Ok(())
 }
 
-/// Uses raw system calls, because libc would wait for threads that exist only in the parent.
-fn become_user(user: &Credentials) -> nix::Result<()> {
-    use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_uid};
-    process::set_thread_groups(user)?;
-    let changed = set_thread_gid(Gid::from_raw(user.gid))
-        .and_then(|()| set_thread_uid(Uid::from_raw(user.uid)));
-    changed.map_err(namespaces::errno)
+/// Runs the fetcher as a child, and waits for it. It needs the host's libraries and certificates,
+/// so it runs in the cell's template, with the task's sandbox as its directory. If it fails, it has
+/// left the reason for the supervisor, and this process exits.
+fn fetch_for_image(
+    program: &Program,
+    cell: BorrowedFd,
+    filter: Option<&Filter>,
+    become_fetcher: impl FnOnce() -> Result<Infallible, Failure>,
+) -> Result<(), Failure> {
+    let sandbox = open_directory(&program.sandbox).map_err(Step::Prepare.failed())?;
+    let fetcher = fork_into(&JoinFiles::default(), Parent::Caller, |_| {
+        let Err(failure) = setns(cell, CloneFlags::CLONE_NEWNS)
+            .and_then(|()| nix::unistd::fchdir(&sandbox))
+            .map_err(Step::Contain.failed())
+            .and_then(|()| drop_privileges(program.user, None, filter))
+            .and_then(|()| restore_signals())
+            .and_then(|()| become_fetcher());
+        failure.write(STATUS_FD);
+        127
+    });
+    let fetcher = fetcher.map_err(|_| Failure { step: Step::Prepare, errno: Errno::EAGAIN })?;
+    // SAFETY: the calls take no pointer. This process is a forked child, which owns neither
+    // descriptor, and must not run what belongs to its parent.
+    unsafe {
+        if process::wait(fetcher, 0).is_none_or(|(_, exit, _)| exit != Exit::Code(0)) {
+            libc::_exit(127);
+        }
+        libc::close(FETCH_REQUEST_FD);
+        check(Step::Prepare, libc::fcntl(STATUS_FD, libc::F_SETFD, libc::FD_CLOEXEC))
+    }
 }
 
-/// Becomes the task's user, in the task's directory. A contained process has a `filter`.
+/// `image` is the user namespace of the task's image. A contained process has a `filter`.
+fn drop_privileges(
+    user: Option<&Credentials>,
+    image: Option<BorrowedFd>,
+    filter: Option<&Filter>,
+) -> Result<(), Failure> {
+    let become_user = if image.is_some() { become_user_with_capabilities } else { become_user };
+    user.map_or(Ok(()), become_user).map_err(Step::BecomeUser.failed())?;
+    filter.map_or(Ok(()), |it| namespaces::confine(it, image)).map_err(Step::Contain.failed())
+}
+
+fn restore_signals() -> Result<(), Failure> {
+    process::restore_default_action(libc::SIGPIPE);
+    SigSet::empty().thread_set_mask().map_err(Step::Prepare.failed())
+}
+
+/// Becomes the task's user, in the task's directory.
 fn enter_task(program: &Program, filter: Option<&Filter>) -> Result<(), Failure> {
-    if filter.is_some() {
-        // Until its exec, the child has a copy of the supervisor's memory, with every tenant's
-        // environment. Up to here, its capabilities have kept other tasks from reading it.
-        nix::sys::prctl::set_dumpable(false).map_err(Step::Contain.failed())?;
-    }
-    let enter = || nix::unistd::chdir(program.sandbox.as_c_str()).map_err(Step::Prepare.failed());
+    let enter = || {
+        let entered = if program.namespaces.is_some() {
+            open_directory(&program.sandbox).and_then(nix::unistd::fchdir)
+        } else {
+            nix::unistd::chdir(program.sandbox.as_c_str())
+        };
+        entered.map_err(Step::Prepare.failed())
+    };
     let is_tasks_path = program.namespaces.as_ref().is_some_and(|it| it.are_made_by_task());
     if !is_tasks_path {
         // Do this before the change of user, who may not be allowed through the parent directories.
         enter()?;
     }
-    program.user.map_or(Ok(()), become_user).map_err(Step::BecomeUser.failed())?;
-    filter.map_or(Ok(()), namespaces::confine).map_err(Step::Contain.failed())?;
+    drop_privileges(program.user, program.namespaces.as_ref().and_then(|it| it.image()), filter)?;
     if is_tasks_path {
         enter()?;
     }
@@ -251,25 +278,25 @@ fn enter_task(program: &Program, filter: Option<&Filter>) -> Result<(), Failure>
             check(Step::ChangeDirectory, libc::chdir(cwd.as_ptr()))?;
         }
     }
-    process::restore_default_action(libc::SIGPIPE);
-    SigSet::empty().thread_set_mask().map_err(Step::Prepare.failed())
+    restore_signals()
 }
 
 fn execute(
-    program: &Program,
+    candidates: &[CString],
+    is_search: bool,
     argv: &[*const c_char],
     env: &[*const c_char],
 ) -> Result<Infallible, Failure> {
     // SAFETY: the path ends in NUL.
     let exists = |path: &CStr| unsafe { libc::access(path.as_ptr(), libc::F_OK) } == 0;
     let mut errno = Errno::ENOENT;
-    for path in &program.candidates {
+    for path in candidates {
         // SAFETY: both arrays end in null, and point to strings that the caller owns.
         unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
         match Errno::last() {
             Errno::ENOENT | Errno::ENOTDIR => {}
             // A directory in PATH that the user may not enter does not hold the program.
-            Errno::EACCES if program.search.is_some() && !exists(path) => {}
+            Errno::EACCES if is_search && !exists(path) => {}
             Errno::EACCES => errno = Errno::EACCES,
             errno => return Err(Failure { step: Step::Execute, errno }),
         }

@@ -1,5 +1,6 @@
 //! Finds *escaped* processes: those of a task that the supervisor cannot reach through a cgroup or
-//! a process group. It recognises them by the `ALLOT_SANDBOX` in their environment.
+//! a process group. It recognises them by the `ALLOT_SANDBOX` in their environment, or in an image
+//! by `ALLOT_HOST_SANDBOX`.
 //!
 //! Without cgroups, nothing else finds a process that has left the task's process group, or whose
 //! supervisor has died. A saved pid would be unsafe, because it may have been reused.
@@ -21,11 +22,13 @@ pub(super) fn find(
     pids: impl Iterator<Item = i32>,
     wanted: impl Fn(&str) -> bool,
 ) -> impl Iterator<Item = Handle> {
-    let mark = format!("ALLOT_SANDBOX={}/", dir.sandboxes().display());
+    let marks = ["ALLOT_SANDBOX", "ALLOT_HOST_SANDBOX"]
+        .map(|name| format!("{name}={}/", dir.sandboxes().display()));
     let is_wanted = move |pid: i32| {
         let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        let mut tasks =
-            environment.split(|&byte| byte == 0).filter_map(|v| v.strip_prefix(mark.as_bytes()));
+        let mut tasks = environment.split(|&byte| byte == 0).filter_map(|variable| {
+            marks.iter().find_map(|mark| variable.strip_prefix(mark.as_bytes()))
+        });
         tasks.any(|task| wanted(&String::from_utf8_lossy(task)))
     };
     pids.filter_map(move |pid| {

@@ -10,11 +10,11 @@ use std::path::Path;
 use nix::errno::Errno;
 
 use super::output::Output;
-use crate::formats::{Cause, End, Launch};
+use crate::formats::{Bind, Cause, End, Launch};
 use crate::runtime::cgroups::{Group, JoinFiles};
 use crate::runtime::containment::Cells;
 use crate::runtime::fetcher::{self, FetchRequest};
-use crate::runtime::start::{self, Failure, Inherited, Namespaces, Program, Step};
+use crate::runtime::start::{self, Failure, Fetcher, Inherited, Namespaces, Program, Step};
 use crate::sandbox::data_dir::Stream;
 use crate::sandbox::fetch::FetchResult;
 use crate::sandbox::sandboxes::{self, TEMP_DIR};
@@ -36,6 +36,8 @@ pub(super) struct PendingExec {
     search: Option<String>,
     cwd: String,
     user: String,
+    binds: Vec<Bind>,
+    in_image: bool,
 }
 
 /// An error here is the machine's fault. A bad command shows up later, in [`PendingExec`].
@@ -91,24 +93,37 @@ fn spawn(
     let (stdout, stdout_writer) = open(Stream::Stdout)?;
     let (stderr, stderr_writer) = open(Stream::Stderr)?;
     let mut program = Program {
-        fetch_request: fetch_request.as_ref().map(|it| it.0.as_fd()),
         temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
         namespaces,
         dies_with_parent: join_files.lists.is_empty(),
         ..Program::new(launch, sandbox, [stdout_writer.as_fd(), stderr_writer.as_fd()])?
     };
     let search = program.search.clone();
-    if fetch_request.is_some() {
-        program.candidates = vec![c"/proc/self/exe".into()];
-        program.search = None;
-        program.argv = vec![CString::new(fetcher::NAME)?];
-        program.cwd = None;
-        program.env.retain(|variable| variable.to_str().is_ok_and(fetcher::keeps_variable));
+    if let Some(request) = &fetch_request {
+        let is_kept = |variable: &&CString| variable.to_str().is_ok_and(fetcher::keeps_variable);
+        program.fetcher = Some(Fetcher {
+            request: request.0.as_fd(),
+            program: [c"/proc/self/exe".into()],
+            argv: vec![CString::new(fetcher::NAME)?],
+            env: program.env.iter().filter(is_kept).cloned().collect(),
+        });
+        // The fetcher enters the directory itself, since it may be among the files.
+        program.cwd.take_if(|_| !launch.options.in_image);
     }
+    let binds = program.namespaces.as_ref().map(Namespaces::binds).unwrap_or_default();
     let (pid, status_pipe) = start::spawn(&program, join_files, inherited)?;
     let cwd = launch.cwd.clone().unwrap_or_default();
     let user = launch.user_name.clone();
-    let pending_exec = PendingExec { status_pipe, fetch_request, program: name, search, cwd, user };
+    let pending_exec = PendingExec {
+        status_pipe,
+        fetch_request,
+        program: name,
+        search,
+        cwd,
+        user,
+        binds,
+        in_image: launch.options.in_image,
+    };
     Ok(Child { pid, pending_exec, outputs: [stdout, stderr] })
 }
 
@@ -154,6 +169,14 @@ impl PendingExec {
             (Step::Contain, ..) => (None, format!("cannot contain the task's process: {why}")),
             (Step::Prepare, ..) => (None, format!("cannot prepare the task's process: {why}")),
             (Step::BecomeUser, ..) => (None, format!("cannot become the user {user}: {why}")),
+            (Step::Open(index) | Step::Mount(index), ..) => {
+                let bind = self.binds.get(usize::from(index)).cloned().unwrap_or_default();
+                explain_mount(&bind, Failure { step, errno }, user)
+            }
+            (Step::Execute, Errno::ENOENT, Some(path)) if self.in_image => (
+                Some(127),
+                format!("program {program:?} not found in the image, whose PATH is {path:?}"),
+            ),
             (Step::Execute, Errno::EIO | Errno::ENFILE, _) => {
                 (None, format!("cannot run {program:?}: {why}"))
             }
@@ -183,5 +206,29 @@ impl PendingExec {
         end.set_cause(if exit_code.is_some() { Cause::BadCommand } else { Cause::Fault });
         end.exit_code = exit_code;
         end.message = message;
+    }
+}
+
+/// The exit code, if the task is at fault, and the message.
+fn explain_mount(
+    bind: &Bind,
+    Failure { step, errno }: Failure,
+    user: &str,
+) -> (Option<i32>, String) {
+    let Bind { source, target, .. } = bind;
+    let why = errno.desc().to_lowercase();
+    match (step, &bind.allowed, errno) {
+        (Step::Open(_), None, _) => (None, format!("cannot open {source} to mount it: {why}")),
+        (Step::Open(_), Some(allowed), Errno::EXDEV) => {
+            (Some(126), format!("cannot mount {source}: a link leads outside {allowed}"))
+        }
+        (Step::Open(_), ..) => {
+            (Some(126), format!("cannot open {source} as {user} to mount it: {why}"))
+        }
+        (_, _, Errno::E2BIG) => (
+            Some(126),
+            format!("cannot create {target}: its directory is too large; mount it elsewhere"),
+        ),
+        _ => (Some(126), format!("cannot mount on {target}: {why}")),
     }
 }

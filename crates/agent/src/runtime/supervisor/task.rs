@@ -126,7 +126,13 @@ impl Task {
 
     fn send_sigterm(&mut self, now: Instant) {
         self.kill_at = Some(now + self.grace());
-        self.signal(Signal::SIGTERM);
+        let own_signal = self.options.stop_signal.and_then(|it| Signal::try_from(it).ok());
+        match own_signal.zip(self.command_pid.or(self.adopted.map(|it| it.pid))) {
+            // As in Docker, only the command gets the image's signal. To the command's children it
+            // may mean something else.
+            Some((own, pid)) => _ = signal::kill(Pid::from_raw(pid), own),
+            None => self.signal(Signal::SIGTERM),
+        }
         // A stopped process handles no signal until it is continued.
         self.signal(Signal::SIGCONT);
     }

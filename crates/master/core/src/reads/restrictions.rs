@@ -29,7 +29,7 @@ pub(super) fn unsupported(needs: allot_model::Features, agent: &AgentInfo) -> (S
     let (why, remedy) = match agent.containment.why_not_contained() {
         _ if agent.features.is_empty() => (" in its release of Allot".into(), "upgrade the agent"),
         Some(why) => (format!(", since it cannot contain tasks: {why}"), "use an agent that can"),
-        None => (String::new(), "see why in the agent's warnings, with `allot agents`"),
+        None => (format!(": {}", agent.containment.why_no_images), "use an agent that does"),
     };
     (format!("{} does not support {missing}{why}", agent.hostname), remedy.into())
 }

@@ -132,7 +132,7 @@ impl Tasks {
         let tasks = self.by_id.keys().cloned().collect();
         let pid = Some(std::process::id() as i32);
         let task_list =
-            Notice::TaskList(TaskList { version: framing::VERSION, tasks, pid, can_contain: true });
+            Notice::TaskList(TaskList { version: framing::VERSION, tasks, pid, is_current: true });
         self.notices = Some(started.chain(ended).chain([task_list]).collect());
     }
 
